@@ -1,0 +1,159 @@
+//! The C ABI, field for field as in `include/rlhf.h`, which is the specification.
+//!
+//! These structs grow with the ABI's minor version. Start from `Default::default()`, which sets `size` and zeroes
+//! the rest, and assign the fields.
+
+#![allow(missing_docs)]
+
+use std::ffi::{c_char, c_void};
+
+pub const MAJOR: u32 = 1;
+pub const MINOR: u32 = 0;
+
+pub const OK: i32 = 0;
+pub const ERROR: i32 = 1;
+
+pub const KIND_REWARD: u32 = 1;
+pub const KIND_SHAPER: u32 = 2;
+pub const KIND_ADVANTAGE: u32 = 3;
+pub const KIND_KL: u32 = 4;
+pub const KIND_KL_CONTROL: u32 = 5;
+pub const KIND_POLICY_LOSS: u32 = 6;
+
+pub const FLAG_SURROGATE: u32 = 0x01;
+
+pub type Entry = unsafe extern "C" fn() -> *const Library;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Text {
+    pub data: *const c_char,
+    pub length: usize,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Param {
+    pub name: *const c_char,
+    pub default_value: *const c_char,
+    pub about: *const c_char,
+}
+
+/// Declares structs that begin with their size and for which all zeros is a valid value.
+macro_rules! growing {
+    ($(struct $name:ident { $($field:ident: $type:ty,)+ })+) => {$(
+        #[repr(C)]
+        #[derive(Clone, Copy)]
+        #[non_exhaustive]
+        pub struct $name {
+            pub size: usize,
+            $(pub $field: $type,)+
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                // SAFETY: every field is an integer, a raw pointer or an optional function pointer.
+                Self { size: size_of::<Self>(), ..unsafe { std::mem::zeroed() } }
+            }
+        }
+    )+};
+}
+
+growing! {
+    struct Host {
+        context: *mut c_void,
+        error: Option<unsafe extern "C" fn(*const Host, *const c_char)>,
+        metric: Option<unsafe extern "C" fn(*const Host, *const c_char, f64)>,
+        write: Option<unsafe extern "C" fn(*const Host, *const u8, usize)>,
+    }
+
+    struct Response {
+        prompt: Text,
+        text: Text,
+        ground_truth: Text,
+        data_source: Text,
+        extra_json: Text,
+        token_count: usize,
+        tokens: *const u32,
+        mask: *const u8,
+        max_tokens: usize,
+        truncated: u32,
+    }
+
+    struct AdvantageBatch {
+        sequences: usize,
+        offsets: *const usize,
+        rewards: *const f32,
+        mask: *const u8,
+        groups: *const u32,
+        values: *const f32,
+        baselines: *const f32,
+        old_log_probs: *const f32,
+        sum_pi_squared: *const f32,
+        component_count: usize,
+        component_names: *const *const c_char,
+        components: *const f32,
+        advantages: *mut f32,
+        returns: *mut f32,
+    }
+
+    struct KlBatch {
+        tokens: usize,
+        log_probs: *const f32,
+        ref_log_probs: *const f32,
+        values: *mut f32,
+        derivatives: *mut f32,
+    }
+
+    struct Progress {
+        step: u64,
+        total_steps: u64,
+    }
+
+    struct LossBatch {
+        sequences: usize,
+        offsets: *const usize,
+        log_probs: *const f32,
+        old_log_probs: *const f32,
+        advantages: *const f32,
+        mask: *const u8,
+        importance: *const f32,
+        weights: *const f32,
+        keys: *const u64,
+        total_tokens: usize,
+        total_sequences: usize,
+    }
+
+    struct Plugin {
+        kind: u32,
+        needs: u32,
+        flags: u32,
+        name: *const c_char,
+        version: *const c_char,
+        about: *const c_char,
+        aliases: *const c_char,
+        data_sources: *const c_char,
+        param_count: usize,
+        params: *const Param,
+        create: Option<unsafe extern "C" fn(*const Host, *const *const c_char, *mut *mut c_void) -> i32>,
+        destroy: Option<unsafe extern "C" fn(*mut c_void)>,
+        save: Option<unsafe extern "C" fn(*mut c_void, *const Host) -> i32>,
+        load: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const u8, usize) -> i32>,
+        check_truth: Option<unsafe extern "C" fn(*mut c_void, *const Host, Text) -> i32>,
+        score: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const Response, *mut f64) -> i32>,
+        shape: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const Response, *mut f32) -> i32>,
+        estimate: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const AdvantageBatch) -> i32>,
+        divergence: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const KlBatch) -> i32>,
+        coefficient: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const Progress, *mut f64) -> i32>,
+        observe: Option<unsafe extern "C" fn(*mut c_void, *const Host, f64, u64) -> i32>,
+        prepare: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const LossBatch) -> i32>,
+        loss: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const LossBatch, *mut f64, *mut f32) -> i32>,
+    }
+
+    struct Library {
+        abi_major: u32,
+        abi_minor: u32,
+        plugin_count: usize,
+        plugins: *const *const Plugin,
+    }
+}

@@ -1,0 +1,295 @@
+//! The C functions behind [`export_plugins!`](crate::export_plugins). Not for direct use.
+//!
+//! Every `unsafe` block here rests on the host keeping the rules of `rlhf.h`: its pointers are valid for the stated
+//! lengths until the call returns, its text is UTF-8, its masks are 0 or 1, and calls on an instance do not overlap.
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::OnceLock;
+
+use crate::{
+    Advantage, AdvantageBatch, Kl, KlControl, LossBatch, Params, Plugin, PolicyLoss, Progress, Report, Response,
+    Result, Reward, Shaper, abi,
+};
+
+/// A library's descriptors, built on first use and never freed.
+#[derive(Default)]
+pub struct Table(OnceLock<Shared>);
+
+struct Shared(abi::Library);
+
+// SAFETY: the pointers lead to leaked data that is never changed.
+unsafe impl Send for Shared {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Shared {}
+
+impl Table {
+    pub const fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    pub fn get(&'static self, version: &str, describe: fn() -> Vec<abi::Plugin>) -> *const abi::Library {
+        let build = || {
+            let version = leak(version);
+            let place = |plugin| &raw const *Box::leak(Box::new(abi::Plugin { version, ..plugin }));
+            let plugins = describe().into_iter().map(place).collect::<Vec<_>>().leak();
+            Shared(abi::Library {
+                abi_major: abi::MAJOR,
+                abi_minor: abi::MINOR,
+                plugin_count: plugins.len(),
+                plugins: plugins.as_ptr(),
+                ..Default::default()
+            })
+        };
+        &self.0.get_or_init(build).0
+    }
+}
+
+pub fn reward<P: Reward>() -> abi::Plugin {
+    let data_sources = leak(&P::DATA_SOURCES.join(","));
+    let common = describe::<P>(abi::KIND_REWARD, false);
+    abi::Plugin { check_truth: Some(check_truth::<P>), score: Some(score::<P>), data_sources, ..common }
+}
+
+pub fn shaper<P: Shaper>() -> abi::Plugin {
+    abi::Plugin { shape: Some(shape::<P>), ..describe::<P>(abi::KIND_SHAPER, false) }
+}
+
+pub fn advantage<P: Advantage>() -> abi::Plugin {
+    abi::Plugin { estimate: Some(estimate::<P>), ..describe::<P>(abi::KIND_ADVANTAGE, false) }
+}
+
+pub fn kl<P: Kl>() -> abi::Plugin {
+    abi::Plugin { divergence: Some(divergence::<P>), ..describe::<P>(abi::KIND_KL, P::SURROGATE) }
+}
+
+pub fn kl_control<P: KlControl>() -> abi::Plugin {
+    let common = describe::<P>(abi::KIND_KL_CONTROL, false);
+    abi::Plugin { coefficient: Some(coefficient::<P>), observe: Some(observe::<P>), ..common }
+}
+
+pub fn policy_loss<P: PolicyLoss>() -> abi::Plugin {
+    let common = describe::<P>(abi::KIND_POLICY_LOSS, P::SURROGATE);
+    abi::Plugin { prepare: Some(prepare::<P>), loss: Some(loss::<P>), ..common }
+}
+
+fn describe<P: Plugin>(kind: u32, surrogate: bool) -> abi::Plugin {
+    let params = P::PARAMS.iter().map(|param| abi::Param {
+        name: leak(param.name),
+        default_value: leak(param.default),
+        about: leak(param.about),
+    });
+    abi::Plugin {
+        kind,
+        needs: P::NEEDS.bits(),
+        flags: if surrogate { abi::FLAG_SURROGATE } else { 0 },
+        name: leak(P::NAME),
+        about: leak(P::ABOUT),
+        aliases: leak(&P::ALIASES.join(",")),
+        param_count: P::PARAMS.len(),
+        params: params.collect::<Vec<_>>().leak().as_ptr(),
+        create: Some(create::<P>),
+        destroy: Some(destroy::<P>),
+        save: Some(save::<P>),
+        load: Some(load::<P>),
+        ..Default::default()
+    }
+}
+
+fn c_string(text: &str) -> CString {
+    CString::new(text.replace('\0', " ")).unwrap_or_default()
+}
+
+fn leak(text: &str) -> *const c_char {
+    c_string(text).into_raw()
+}
+
+/// Runs a plugin's code, passing its report, error or panic to the host. A panic that left would abort the process.
+unsafe fn guard(host: *const abi::Host, body: impl FnOnce(&mut Report) -> Result<()>) -> i32 {
+    let mut report = Report::default();
+    let outcome = catch_unwind(AssertUnwindSafe(|| body(&mut report))).unwrap_or_else(|panic| {
+        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(format!("it panicked: {}", message.unwrap_or("no message")).into())
+    });
+    // SAFETY: see the module's note; the host copies the strings.
+    unsafe {
+        if let Some(metric) = (*host).metric {
+            report.iter().for_each(|(name, value)| metric(host, c_string(name).as_ptr(), value));
+        }
+        if let (Err(cause), Some(error)) = (&outcome, (*host).error) {
+            error(host, c_string(&cause.to_string()).as_ptr());
+        }
+    }
+    if outcome.is_ok() { abi::OK } else { abi::ERROR }
+}
+
+/// An input array; empty when the host left it out.
+unsafe fn input<'a, T>(data: *const T, count: usize) -> &'a [T] {
+    // SAFETY: see the module's note.
+    if data.is_null() || count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(data, count) } }
+}
+
+unsafe fn output<'a>(data: *mut f32, count: usize) -> &'a mut [f32] {
+    // SAFETY: see the module's note; outputs overlap nothing.
+    if count == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(data, count) } }
+}
+
+unsafe fn text<'a>(raw: abi::Text) -> &'a str {
+    // SAFETY: see the module's note.
+    unsafe { std::str::from_utf8_unchecked(input(raw.data.cast(), raw.length)) }
+}
+
+unsafe fn response<'a>(raw: &abi::Response) -> Response<'a> {
+    // SAFETY: see the module's note.
+    unsafe {
+        Response {
+            prompt: text(raw.prompt),
+            text: text(raw.text),
+            ground_truth: (!raw.ground_truth.data.is_null()).then(|| text(raw.ground_truth)),
+            data_source: text(raw.data_source),
+            extra_json: text(raw.extra_json),
+            tokens: input(raw.tokens, raw.token_count),
+            mask: input(raw.mask.cast(), raw.token_count),
+            max_tokens: raw.max_tokens,
+            truncated: raw.truncated != 0,
+        }
+    }
+}
+
+unsafe fn loss_batch<'a>(raw: &abi::LossBatch) -> LossBatch<'a> {
+    // SAFETY: see the module's note.
+    unsafe {
+        let offsets = input(raw.offsets, raw.sequences + 1);
+        let tokens = offsets[raw.sequences];
+        LossBatch {
+            offsets,
+            log_probs: input(raw.log_probs, tokens),
+            old_log_probs: input(raw.old_log_probs, tokens),
+            advantages: input(raw.advantages, tokens),
+            mask: input(raw.mask.cast(), tokens),
+            importance: input(raw.importance, tokens),
+            weights: input(raw.weights, tokens),
+            keys: input(raw.keys, raw.sequences),
+            total_tokens: raw.total_tokens,
+            total_sequences: raw.total_sequences,
+        }
+    }
+}
+
+unsafe extern "C" fn create<P: Plugin>(
+    host: *const abi::Host,
+    values: *const *const c_char,
+    this: *mut *mut c_void,
+) -> i32 {
+    // SAFETY: see the module's note.
+    unsafe {
+        guard(host, |_| {
+            let mut params = Params(Vec::new());
+            for (param, &value) in P::PARAMS.iter().zip(input(values, P::PARAMS.len())) {
+                params.0.push((param.name, CStr::from_ptr(value).to_str()?));
+            }
+            *this = Box::into_raw(Box::new(P::new(&params)?)).cast();
+            Ok(())
+        })
+    }
+}
+
+unsafe extern "C" fn destroy<P: Plugin>(this: *mut c_void) {
+    // SAFETY: `this` is the box that `create` made, and this is its last use.
+    let plugin = unsafe { Box::from_raw(this.cast::<P>()) };
+    // The panic hook has already printed a panic in `drop`, and the ABI has no way to return it.
+    let _ = catch_unwind(AssertUnwindSafe(|| drop(plugin)));
+}
+
+/// Declares functions of the ABI that act on an instance, which their bodies see as `&mut P`.
+macro_rules! methods {
+    ($(
+        fn $name:ident<P: $kind:ident>($this:ident, $host:ident, $report:pat $(, $arg:ident: $type:ty)*) $body:block
+    )+) => {$(
+        unsafe extern "C" fn $name<P: $kind>(this: *mut c_void, $host: *const abi::Host $(, $arg: $type)*) -> i32 {
+            // SAFETY: see the module's note; `this` is the box that `create` made.
+            unsafe {
+                let $this = &mut *this.cast::<P>();
+                guard($host, |$report| $body)
+            }
+        }
+    )+};
+}
+
+methods! {
+    fn save<P: Plugin>(plugin, host, _) {
+        let state = plugin.save();
+        (*host).write.ok_or("the host cannot take saved state")?(host, state.as_ptr(), state.len());
+        Ok(())
+    }
+
+    fn load<P: Plugin>(plugin, host, _, bytes: *const u8, count: usize) {
+        plugin.load(input(bytes, count))
+    }
+
+    fn check_truth<P: Reward>(plugin, host, _, ground_truth: abi::Text) {
+        plugin.check_truth(text(ground_truth))
+    }
+
+    fn score<P: Reward>(plugin, host, details, raw: *const abi::Response, score: *mut f64) {
+        *score = plugin.score(&response(&*raw), details)?;
+        Ok(())
+    }
+
+    fn shape<P: Shaper>(plugin, host, _, raw: *const abi::Response, rewards: *mut f32) {
+        plugin.shape(&response(&*raw), output(rewards, (*raw).token_count))
+    }
+
+    fn estimate<P: Advantage>(plugin, host, _, raw: *const abi::AdvantageBatch) {
+        let raw = &*raw;
+        let offsets = input(raw.offsets, raw.sequences + 1);
+        let tokens = offsets[raw.sequences];
+        let mut components = Vec::new();
+        for (index, &name) in input(raw.component_names, raw.component_count).iter().enumerate() {
+            let values = input(raw.components.add(index * raw.sequences), raw.sequences);
+            components.push((CStr::from_ptr(name).to_str()?, values));
+        }
+        let batch = AdvantageBatch {
+            offsets,
+            rewards: input(raw.rewards, tokens),
+            mask: input(raw.mask.cast(), tokens),
+            group_ids: input(raw.groups, raw.sequences),
+            values: input(raw.values, tokens),
+            baselines: input(raw.baselines, raw.sequences),
+            old_log_probs: input(raw.old_log_probs, tokens),
+            sum_pi_squared: input(raw.sum_pi_squared, tokens),
+            components: &components,
+        };
+        plugin.estimate(&batch, output(raw.advantages, tokens), output(raw.returns, tokens))
+    }
+
+    fn divergence<P: Kl>(plugin, host, _, raw: *const abi::KlBatch) {
+        let raw = &*raw;
+        let (policy, reference) = (input(raw.log_probs, raw.tokens), input(raw.ref_log_probs, raw.tokens));
+        let (values, derivatives) = (output(raw.values, raw.tokens), output(raw.derivatives, raw.tokens));
+        for token in 0..raw.tokens {
+            let (value, derivative) = plugin.divergence(policy[token].into(), reference[token].into());
+            (values[token], derivatives[token]) = (value as f32, derivative as f32);
+        }
+        Ok(())
+    }
+
+    fn coefficient<P: KlControl>(plugin, host, _, raw: *const abi::Progress, coefficient: *mut f64) {
+        *coefficient = plugin.coefficient(&Progress { step: (*raw).step, total_steps: (*raw).total_steps })?;
+        Ok(())
+    }
+
+    fn observe<P: KlControl>(plugin, host, _, kl: f64, samples: u64) {
+        plugin.observe(kl, samples)
+    }
+
+    fn prepare<P: PolicyLoss>(plugin, host, _, raw: *const abi::LossBatch) {
+        plugin.prepare(&loss_batch(&*raw))
+    }
+
+    fn loss<P: PolicyLoss>(plugin, host, metrics, raw: *const abi::LossBatch, loss: *mut f64, gradient: *mut f32) {
+        let batch = loss_batch(&*raw);
+        *loss = plugin.loss(&batch, output(gradient, batch.mask.len()), metrics)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,139 @@
+//! Writes trajectories as Parquet: verl's columns, the responses, and a record of how they were sampled.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use arrow_array::builder::{ListBuilder, StringBuilder, StructBuilder};
+use arrow_array::types::{Float32Type, Int64Type};
+use arrow_array::{ArrayRef, Float64Array, ListArray, RecordBatch, StringArray, StructArray};
+use arrow_schema::{DataType, Field};
+use parquet::arrow::ArrowWriter;
+use parquet::basic::Compression;
+use parquet::file::properties::WriterProperties;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::Row;
+
+/// The key of the [`Provenance`] in the schema's metadata.
+const KEY: &str = "rlhf";
+const VERSION: u64 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Provenance {
+    pub model: String,
+    pub temperature: f64,
+    pub top_k: Option<usize>,
+    pub top_p: f64,
+    pub n: usize,
+    pub max_response_length: usize,
+    pub ignore_eos: bool,
+    pub seed: u64,
+}
+
+impl Provenance {
+    pub(crate) fn read<'a>(metadata: impl IntoIterator<Item = (&'a String, &'a String)>) -> Result<Option<Self>> {
+        let Some((_, json)) = metadata.into_iter().find(|(key, _)| *key == KEY) else { return Ok(None) };
+        let damaged = "its record of how it was sampled is damaged";
+        let record: Value = serde_json::from_str(json).context(damaged)?;
+        let version = &record["version"];
+        ensure!(version == VERSION, "its format version is {version}, and this rlhf reads {VERSION}; upgrade rlhf");
+        serde_json::from_value(record).context(damaged)
+    }
+}
+
+/// The file appears only once it is whole.
+pub struct TrajectoryWriter {
+    writer: ArrowWriter<File>,
+    partial: Partial,
+    path: PathBuf,
+}
+
+/// Removes an unfinished file.
+struct Partial(PathBuf);
+
+impl Drop for Partial {
+    fn drop(&mut self) {
+        // It is gone already if it was finished.
+        let _ = std::fs::remove_file(&self.0);
+    }
+}
+
+impl TrajectoryWriter {
+    pub fn create(path: &Path, provenance: &Provenance) -> Result<Self> {
+        let create = || {
+            let mut record = serde_json::to_value(provenance)?;
+            record["version"] = VERSION.into();
+            let schema =
+                (*columns(&[])?.schema()).clone().with_metadata(HashMap::from([(KEY.to_owned(), record.to_string())]));
+            let properties = WriterProperties::builder()
+                .set_compression(Compression::SNAPPY)
+                .set_max_row_group_row_count(Some(16_384));
+            path.parent().map(std::fs::create_dir_all).transpose()?;
+            let partial = Partial(path.with_added_extension(format!("{}.partial", std::process::id())));
+            let writer = ArrowWriter::try_new(File::create(&partial.0)?, Arc::new(schema), Some(properties.build()))?;
+            anyhow::Ok(Self { writer, partial, path: path.into() })
+        };
+        create().with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    pub fn write(&mut self, rows: &[Row]) -> Result<()> {
+        self.writer.write(&columns(rows)?).with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    pub fn finish(self) -> Result<()> {
+        let Self { writer, partial, path } = self;
+        let finish = || {
+            writer.into_inner()?.sync_all()?;
+            anyhow::Ok(std::fs::rename(&partial.0, &path)?)
+        };
+        finish().with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+fn columns(rows: &[Row]) -> Result<RecordBatch> {
+    let texts = |field: fn(&Row) -> Option<&str>| Arc::new(rows.iter().map(field).collect::<StringArray>()) as ArrayRef;
+    fn integers<T: Copy + Into<i64>>(rows: &[Row], field: fn(&Row) -> &Option<Vec<T>>) -> ArrayRef {
+        let lists = rows.iter().map(|row| Some(field(row).as_ref()?.iter().map(|&value| Some(value.into()))));
+        Arc::new(ListArray::from_iter_primitive::<Int64Type, _, _>(lists))
+    }
+    let text_field = |name: &str| Arc::new(Field::new(name, DataType::Utf8, true));
+
+    let mut prompts = ListBuilder::new(StructBuilder::from_fields(vec![text_field("role"), text_field("content")], 0));
+    for row in rows {
+        for message in &row.prompt {
+            for (index, text) in [&message.role, &message.content].into_iter().enumerate() {
+                prompts
+                    .values()
+                    .field_builder::<StringBuilder>(index)
+                    .context("a message has two texts")?
+                    .append_value(text);
+            }
+            prompts.values().append(true);
+        }
+        prompts.append(!row.prompt.is_empty());
+    }
+    let reward_model = StructArray::from(vec![
+        (text_field("style"), texts(|_| Some("rule"))),
+        (text_field("ground_truth"), texts(|row| row.ground_truth.as_deref())),
+    ]);
+    let log_probs = rows.iter().map(|row| Some(row.rollout_log_probs.as_ref()?.iter().copied().map(Some)));
+    let columns: [(&str, ArrayRef); 12] = [
+        ("data_source", texts(|row| row.data_source.as_deref())),
+        ("prompt", Arc::new(prompts.finish())),
+        ("ability", texts(|row| row.ability.as_deref())),
+        ("reward_model", Arc::new(reward_model)),
+        ("extra_info", texts(|row| row.extra_info.as_deref())),
+        ("uid", texts(|row| row.uid.as_deref())),
+        ("response", texts(|row| row.response.as_deref())),
+        ("reward", Arc::new(rows.iter().map(|row| row.reward).collect::<Float64Array>())),
+        ("prompt_ids", integers(rows, |row| &row.prompt_ids)),
+        ("response_ids", integers(rows, |row| &row.response_ids)),
+        ("response_mask", integers(rows, |row| &row.response_mask)),
+        ("rollout_log_probs", Arc::new(ListArray::from_iter_primitive::<Float32Type, _, _>(log_probs))),
+    ];
+    Ok(RecordBatch::try_from_iter_with_nullable(columns.map(|(name, array)| (name, array, true)))?)
+}

@@ -1,0 +1,255 @@
+//! The calls of each kind. Lengths are checked on the way in, since the plugin trusts them, and numbers on the way out.
+
+use std::ffi::CString;
+
+use anyhow::{Result, ensure};
+use rlhf_core::{AdvantageBatch, LossBatch, Needs, Report, Response, abi};
+
+use crate::Instance;
+
+/// Words that follow each output array, to notice a plugin that writes past its end before that corrupts the heap.
+const FENCE: [u32; 16] = [0x7fc0_fe4c; 16];
+
+#[derive(Debug)]
+pub struct Score {
+    pub score: f64,
+    pub details: Report,
+}
+
+/// Each `[tokens]`, and 0 where masked.
+#[derive(Debug, PartialEq)]
+pub struct Estimate {
+    pub advantages: Vec<f32>,
+    pub returns: Vec<f32>,
+}
+
+/// Each `[tokens]`.
+#[derive(Debug, PartialEq)]
+pub struct Divergence {
+    pub values: Vec<f32>,
+    pub derivatives: Vec<f32>,
+}
+
+#[derive(Debug)]
+pub struct Loss {
+    pub loss: f64,
+    /// `[tokens]`
+    pub gradient: Vec<f32>,
+    pub metrics: Report,
+}
+
+impl Instance {
+    /// Asks a reward whether it can use a row's ground truth.
+    pub fn check_truth(&mut self, ground_truth: &str) -> Result<()> {
+        let Some(function) = self.descriptor().table.check_truth else { return Ok(()) };
+        let owned = format!("{ground_truth}\0");
+        // SAFETY: `owned` outlives the call.
+        self.call(|this, host| unsafe { function(this, host, raw_text(&owned)) }).map(drop)
+    }
+
+    pub fn score(&mut self, response: &Response) -> Result<Score> {
+        let function = self.function(self.descriptor().table.score, "score")?;
+        let mut score = 0.0;
+        // SAFETY: `raw` is valid throughout the closure.
+        let replies =
+            with_response(response, |raw| self.call(|this, host| unsafe { function(this, host, raw, &mut score) }))?;
+        // Rewards are kept as float32.
+        self.require_finite("score", &[score as f32], &[])?;
+        for (name, value) in replies.report.iter() {
+            self.require_finite(&format!("detail `{name}`"), &[value as f32], &[])?;
+        }
+        Ok(Score { score, details: replies.report })
+    }
+
+    /// Changes `rewards`, which has one entry for each token of the response.
+    pub fn shape(&mut self, response: &Response, rewards: &mut [f32]) -> Result<()> {
+        let function = self.function(self.descriptor().table.shape, "shape")?;
+        ensure!(rewards.len() == response.tokens.len(), "rewards and tokens differ in length");
+        let mut shaped = fenced(rewards.to_vec());
+        // SAFETY: `raw` is valid throughout the closure, and `shaped` has room for every token.
+        with_response(response, |raw| {
+            self.call(|this, host| unsafe { function(this, host, raw, shaped.as_mut_ptr()) })
+        })?;
+        let shaped = self.unfence("rewards", shaped)?;
+        self.require_finite("reward", &shaped, &[rewards])?;
+        rewards.copy_from_slice(&shaped);
+        Ok(())
+    }
+
+    pub fn estimate(&mut self, batch: &AdvantageBatch) -> Result<Estimate> {
+        let function = self.function(self.descriptor().table.estimate, "estimate")?;
+        let (sequences, tokens) = shape_of(batch.offsets)?;
+        let on_request = |need: Needs, name: &str, data: &[f32], count: usize| {
+            if self.descriptor().needs(need) { array(name, data, count) } else { Ok(std::ptr::null()) }
+        };
+        let components = if self.descriptor().needs(Needs::COMPONENTS) { batch.components } else { &[] };
+        let names = components.iter().map(|(name, _)| CString::new(*name)).collect::<Result<Vec<_>, _>>()?;
+        let name_pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
+        let component_values: Vec<f32> = components.iter().flat_map(|(_, values)| *values).copied().collect();
+        let (mut advantages, mut returns) = (fenced(vec![0.0; tokens]), fenced(vec![0.0; tokens]));
+        ensure!(batch.group_ids.iter().all(|&group| (group as usize) < sequences), "group numbers are not dense");
+
+        let mut raw = abi::AdvantageBatch::default();
+        (raw.sequences, raw.offsets) = (sequences, batch.offsets.as_ptr());
+        raw.rewards = array("rewards", batch.rewards, tokens)?;
+        raw.mask = array("mask", batch.mask, tokens)?.cast();
+        raw.groups = array("groups", batch.group_ids, sequences)?;
+        raw.values = on_request(Needs::VALUES, "values", batch.values, tokens)?;
+        raw.baselines = on_request(Needs::BASELINES, "baselines", batch.baselines, sequences)?;
+        raw.old_log_probs = on_request(Needs::OLD_LOG_PROBS, "old_log_probs", batch.old_log_probs, tokens)?;
+        raw.sum_pi_squared = on_request(Needs::SUM_PI_SQUARED, "sum_pi_squared", batch.sum_pi_squared, tokens)?;
+        raw.components = on_request(Needs::COMPONENTS, "components", &component_values, names.len() * sequences)?;
+        (raw.component_count, raw.component_names) = (names.len(), name_pointers.as_ptr());
+        (raw.advantages, raw.returns) = (advantages.as_mut_ptr(), returns.as_mut_ptr());
+        // SAFETY: every array was checked above to have the length that `rlhf.h` states.
+        self.call(|this, host| unsafe { function(this, host, &raw) })?;
+
+        let inputs = [
+            batch.rewards,
+            batch.values,
+            batch.baselines,
+            batch.old_log_probs,
+            batch.sum_pi_squared,
+            &component_values,
+        ];
+        let finish = |name: &str, output: Vec<f32>| {
+            let mut output = self.unfence(name, output)?;
+            output.iter_mut().zip(batch.mask).filter(|(_, trained)| !**trained).for_each(|(value, _)| *value = 0.0);
+            self.require_finite(name, &output, &inputs).map(|()| output)
+        };
+        Ok(Estimate { advantages: finish("advantages", advantages)?, returns: finish("returns", returns)? })
+    }
+
+    pub fn divergence(&mut self, log_probs: &[f32], ref_log_probs: &[f32]) -> Result<Divergence> {
+        let function = self.function(self.descriptor().table.divergence, "divergence")?;
+        let tokens = log_probs.len();
+        let (mut values, mut derivatives) = (fenced(vec![0.0; tokens]), fenced(vec![0.0; tokens]));
+        let mut raw = abi::KlBatch::default();
+        (raw.tokens, raw.log_probs) = (tokens, log_probs.as_ptr());
+        raw.ref_log_probs = array("ref_log_probs", ref_log_probs, tokens)?;
+        (raw.values, raw.derivatives) = (values.as_mut_ptr(), derivatives.as_mut_ptr());
+        // SAFETY: all four arrays have room for `tokens` elements.
+        self.call(|this, host| unsafe { function(this, host, &raw) })?;
+
+        let finish = |name: &str, output: Vec<f32>| {
+            let output = self.unfence(name, output)?;
+            self.require_finite(name, &output, &[log_probs, ref_log_probs]).map(|()| output)
+        };
+        Ok(Divergence { values: finish("values", values)?, derivatives: finish("derivatives", derivatives)? })
+    }
+
+    /// The KL coefficient for `step`, which counts from 1.
+    pub fn coefficient(&mut self, step: usize, total_steps: usize) -> Result<f64> {
+        let function = self.function(self.descriptor().table.coefficient, "coefficient")?;
+        let mut raw = abi::Progress::default();
+        (raw.step, raw.total_steps) = (step as u64, total_steps as u64);
+        let mut coefficient = 0.0;
+        // SAFETY: both pointers are to locals.
+        self.call(|this, host| unsafe { function(this, host, &raw, &mut coefficient) })?;
+        self.require_finite("coefficient", &[coefficient as f32], &[])?;
+        Ok(coefficient)
+    }
+
+    pub fn observe(&mut self, kl: f64, samples: usize) -> Result<()> {
+        let Some(function) = self.descriptor().table.observe else { return Ok(()) };
+        // SAFETY: the call takes only numbers.
+        self.call(|this, host| unsafe { function(this, host, kl, samples as u64) }).map(drop)
+    }
+
+    /// Shows a loss that has [`Needs::MINI_BATCH`] the whole mini-batch.
+    pub fn prepare(&mut self, mini_batch: &LossBatch) -> Result<()> {
+        let function = self.function(self.descriptor().table.prepare, "prepare")?;
+        let raw = raw_loss_batch(mini_batch)?;
+        // SAFETY: `raw_loss_batch` checked the lengths.
+        self.call(|this, host| unsafe { function(this, host, &raw) }).map(drop)
+    }
+
+    pub fn loss(&mut self, batch: &LossBatch) -> Result<Loss> {
+        let function = self.function(self.descriptor().table.loss, "loss")?;
+        let raw = raw_loss_batch(batch)?;
+        let (mut loss, mut gradient) = (0.0, fenced(vec![0.0; batch.mask.len()]));
+        // SAFETY: `raw_loss_batch` checked the lengths, and `gradient` has room for every token.
+        let replies =
+            self.call(|this, host| unsafe { function(this, host, &raw, &mut loss, gradient.as_mut_ptr()) })?;
+
+        let gradient = self.unfence("gradient", gradient)?;
+        let inputs = [batch.log_probs, batch.old_log_probs, batch.advantages, batch.importance];
+        self.require_finite("loss", &[loss as f32], &inputs)?;
+        self.require_finite("gradient", &gradient, &inputs)?;
+        if gradient.iter().zip(batch.mask).any(|(slope, trained)| !trained && slope.abs() > 0.0) {
+            return Err(self.failure("its gradient is not 0 on a masked token"));
+        }
+        Ok(Loss { loss, gradient, metrics: replies.report })
+    }
+
+    fn function<F>(&self, function: Option<F>, name: &str) -> Result<F> {
+        function.ok_or_else(|| self.failure(format!("it has no `{name}` function")))
+    }
+
+    fn unfence(&self, name: &str, mut output: Vec<f32>) -> Result<Vec<f32>> {
+        let fence = output.drain(output.len() - FENCE.len()..).map(f32::to_bits);
+        if fence.eq(FENCE) { Ok(output) } else { Err(self.failure(format!("it wrote past the end of its {name}"))) }
+    }
+
+    /// A NaN that came in is not the plugin's fault, and is left to the trainer.
+    fn require_finite(&self, name: &str, output: &[f32], inputs: &[&[f32]]) -> Result<()> {
+        match output.iter().find(|value| !value.is_finite()) {
+            Some(value) if inputs.iter().copied().flatten().all(|input| input.is_finite()) => {
+                Err(self.failure(format!("it gave {value} for its {name}, from finite inputs")))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn fenced(mut output: Vec<f32>) -> Vec<f32> {
+    output.extend(FENCE.map(f32::from_bits));
+    output
+}
+
+fn array<T>(name: &str, data: &[T], count: usize) -> Result<*const T> {
+    ensure!(data.len() == count, "a plugin's input `{name}` has {} elements, not {count}", data.len());
+    Ok(data.as_ptr())
+}
+
+/// The counts of sequences and of tokens.
+fn shape_of(offsets: &[usize]) -> Result<(usize, usize)> {
+    ensure!(offsets.first() == Some(&0) && offsets.is_sorted_by(|a, b| a < b), "a batch's offsets must rise from 0");
+    Ok((offsets.len() - 1, offsets[offsets.len() - 1]))
+}
+
+fn raw_loss_batch(batch: &LossBatch) -> Result<abi::LossBatch> {
+    let (sequences, tokens) = shape_of(batch.offsets)?;
+    let mut raw = abi::LossBatch::default();
+    (raw.sequences, raw.offsets) = (sequences, batch.offsets.as_ptr());
+    raw.log_probs = array("log_probs", batch.log_probs, tokens)?;
+    raw.old_log_probs = array("old_log_probs", batch.old_log_probs, tokens)?;
+    raw.advantages = array("advantages", batch.advantages, tokens)?;
+    raw.mask = array("mask", batch.mask, tokens)?.cast();
+    raw.importance = array("importance", batch.importance, tokens)?;
+    raw.weights = array("weights", batch.weights, tokens)?;
+    raw.keys = array("keys", batch.keys, sequences)?;
+    (raw.total_tokens, raw.total_sequences) = (batch.total_tokens, batch.total_sequences);
+    Ok(raw)
+}
+
+fn raw_text(with_nul: &str) -> abi::Text {
+    abi::Text { data: with_nul.as_ptr().cast(), length: with_nul.len() - 1 }
+}
+
+/// Lends `call` the C form of a response, whose texts are copies that end in NUL.
+fn with_response<T>(response: &Response, call: impl FnOnce(&abi::Response) -> Result<T>) -> Result<T> {
+    let truth = response.ground_truth.unwrap_or_default();
+    let owned =
+        [response.prompt, response.text, truth, response.data_source, response.extra_json].map(|t| format!("{t}\0"));
+    let mut raw = abi::Response::default();
+    [raw.prompt, raw.text, raw.ground_truth, raw.data_source, raw.extra_json] =
+        owned.each_ref().map(|text| raw_text(text));
+    if response.ground_truth.is_none() {
+        raw.ground_truth.data = std::ptr::null();
+    }
+    (raw.token_count, raw.tokens) = (response.tokens.len(), response.tokens.as_ptr());
+    raw.mask = array("mask", response.mask, raw.token_count)?.cast();
+    (raw.max_tokens, raw.truncated) = (response.max_tokens, response.truncated.into());
+    call(&raw)
+}

@@ -1,0 +1,102 @@
+//! Opens plugin libraries: the ones linked in, and files.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use object::{Object, ObjectSymbol};
+use rlhf_core::abi;
+use sha2::{Digest, Sha256};
+
+use crate::descriptor::{Descriptor, read_growing};
+
+const ENTRY: &str = "rlhf_plugin_entry";
+
+/// `cargo install` installs no shared libraries, so ours are linked in as well.
+const BUILT_IN: &[abi::Entry] = &[
+    rlhf_reward::rlhf_plugin_entry,
+    rlhf_advantage::rlhf_plugin_entry,
+    rlhf_kl::rlhf_plugin_entry,
+    rlhf_kl_control::rlhf_plugin_entry,
+    rlhf_policy_loss::rlhf_plugin_entry,
+];
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Origin {
+    BuiltIn,
+    File { path: PathBuf, sha256: String },
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::BuiltIn => f.write_str("built in"),
+            Self::File { path, .. } => path.display().fmt(f),
+        }
+    }
+}
+
+pub(crate) fn built_in() -> Result<Vec<Descriptor>> {
+    // SAFETY: these entry points come from `export_plugins!`.
+    let libraries = BUILT_IN.iter().map(|&entry| unsafe { read(entry, &Origin::BuiltIn) });
+    Ok(libraries.collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// The plugins in a file, or `None` for a library with no entry point, which is then never loaded.
+pub(crate) fn open(path: &Path) -> Result<Option<Vec<Descriptor>>> {
+    let open = || {
+        // The loader would search the system's folders for a bare file name.
+        let path = std::path::absolute(path)?;
+        let bytes = std::fs::read(&path)?;
+        let Some(symbol) = entry_symbol(&bytes)? else { return Ok(None) };
+        let sha256 = Sha256::digest(&bytes).iter().map(|byte| format!("{byte:02x}")).collect();
+        // SAFETY: the user chose to run this library, and by exporting the entry point it promises to keep the rules
+        // of `rlhf.h`. It is never unloaded, so its pointers stay valid.
+        unsafe {
+            let library = Box::leak(Box::new(libloading::Library::new(&path)?));
+            let entry = *library.get::<abi::Entry>(symbol.as_str())?;
+            read(entry, &Origin::File { path, sha256 }).map(Some)
+        }
+    };
+    open().with_context(|| format!("cannot load the plugin library {}", path.display()))
+}
+
+/// Looks the entry point up in the file's own symbols, since its name may carry any suffix.
+fn entry_symbol(bytes: &[u8]) -> Result<Option<String>> {
+    let Ok(file) = object::File::parse(bytes) else { bail!("it is not a shared library") };
+    let exported = file.dynamic_symbols().chain(file.symbols()).filter(|s| s.is_definition() && s.is_global());
+    // Mach-O puts an underscore before C names.
+    let names = exported.filter_map(|symbol| symbol.name().ok()).map(|name| name.trim_start_matches('_'));
+    let mut entries: Vec<&str> = names.filter(|name| name.starts_with(ENTRY)).collect();
+    entries.sort_unstable();
+    entries.dedup();
+    ensure!(entries.len() <= 1, "it has several entry points ({}); export one", entries.join(", "));
+    Ok(entries.pop().map(Into::into))
+}
+
+/// # Safety
+/// `entry` keeps the rules of `rlhf.h`.
+unsafe fn read(entry: abi::Entry, origin: &Origin) -> Result<Vec<Descriptor>> {
+    // SAFETY: the caller's promise; pointers are checked for null before they are read.
+    unsafe {
+        let raw = entry();
+        ensure!(!raw.is_null(), "its {ENTRY} returned NULL");
+        let library = read_growing(raw);
+        ensure!(
+            library.abi_major == abi::MAJOR,
+            "it was built for plugin ABI version {}.{}, and this rlhf loads major version {}; rebuild it against \
+             this release's rlhf.h or rlhf-core",
+            library.abi_major,
+            library.abi_minor,
+            abi::MAJOR
+        );
+        ensure!(library.plugin_count > 0 && !library.plugins.is_null(), "it lists no plugins");
+        let mut descriptors = Vec::new();
+        for index in 0..library.plugin_count {
+            let plugin = *library.plugins.add(index);
+            ensure!(!plugin.is_null(), "its plugin number {} is NULL", index + 1);
+            descriptors.extend(Descriptor::read(plugin, origin)?);
+        }
+        Ok(descriptors)
+    }
+}

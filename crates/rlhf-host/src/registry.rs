@@ -1,0 +1,111 @@
+//! Resolves a [`Spec`]: by its path, else in `RLHF_PLUGIN_PATH`, else in the installation's plugin folder, else among
+//! the built-in plugins. The current folder is never searched.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::{Descriptor, Kind, Spec, library, suggestion};
+
+/// The plugins that can be named without a path.
+pub struct Registry {
+    /// The first of each kind and name, in search order.
+    plugins: Vec<Descriptor>,
+}
+
+impl Registry {
+    /// Searches the places that the environment and the installation give.
+    pub fn discover() -> Result<Self> {
+        let listed = std::env::var_os("RLHF_PLUGIN_PATH").unwrap_or_default();
+        // An empty entry would mean the current folder.
+        let mut places: Vec<PathBuf> = std::env::split_paths(&listed).filter(|p| p != Path::new("")).collect();
+        if let Some(missing) = places.iter().find(|place| !place.exists()) {
+            bail!("RLHF_PLUGIN_PATH names {}, which does not exist; correct or unset it", missing.display());
+        }
+        let installation = std::env::current_exe().ok().and_then(|exe| Some(exe.parent()?.parent()?.join("lib/rlhf")));
+        places.extend(installation.filter(|folder| folder.is_dir()));
+        Self::search(&places)
+    }
+
+    /// Searches `places`, which are folders or libraries, and then the built-in plugins.
+    pub fn search(places: &[PathBuf]) -> Result<Self> {
+        let mut found = Vec::new();
+        for place in places {
+            for file in libraries_in(place).with_context(|| format!("cannot list plugins in {}", place.display()))? {
+                found.extend(library::open(&file)?.unwrap_or_default());
+            }
+        }
+        let mut plugins: Vec<Descriptor> = Vec::new();
+        for plugin in found.into_iter().chain(library::built_in()?) {
+            if !plugins.iter().any(|earlier| earlier.kind == plugin.kind && earlier.name == plugin.name) {
+                plugins.push(plugin);
+            }
+        }
+        Ok(Self { plugins })
+    }
+
+    pub fn plugins(&self) -> &[Descriptor] {
+        &self.plugins
+    }
+
+    /// The reward that scores rows from `data_source` when a run names none.
+    pub fn reward_for(&self, data_source: &str) -> Option<&Descriptor> {
+        self.plugins.iter().find(|p| p.kind == Kind::Reward && p.data_sources.iter().any(|s| s == data_source))
+    }
+
+    /// The plugin that `spec` means. `slot` is the kind that the context calls for, if it calls for one.
+    pub fn find(&self, spec: &Spec, slot: Option<Kind>) -> Result<Descriptor> {
+        let Some(path) = &spec.path else { return choose(&self.plugins, spec, slot, "") };
+        let plugins = library::open(path)?.with_context(|| {
+            format!("{} is not an rlhf plugin: it does not export rlhf_plugin_entry", path.display())
+        })?;
+        choose(&plugins, spec, slot, &format!(" in {}", path.display()))
+    }
+}
+
+fn libraries_in(place: &Path) -> std::io::Result<Vec<PathBuf>> {
+    if !place.is_dir() {
+        return Ok(vec![place.to_owned()]);
+    }
+    let mut files = std::fs::read_dir(place)?.map(|entry| Ok(entry?.path())).collect::<std::io::Result<Vec<_>>>()?;
+    files.retain(|file| file.extension().is_some_and(|suffix| suffix == std::env::consts::DLL_EXTENSION));
+    files.sort();
+    Ok(files)
+}
+
+fn choose(plugins: &[Descriptor], spec: &Spec, slot: Option<Kind>, place: &str) -> Result<Descriptor> {
+    if let (Some(named), Some(slot)) = (spec.kind, slot) {
+        ensure!(named == slot, "`{spec}` names a {named} plugin where a {slot} plugin belongs");
+    }
+    let kind = spec.kind.or(slot);
+    let is_named = |plugin: &&Descriptor| spec.name.as_ref().is_none_or(|name| plugin.answers_to(name));
+    let of_kind = || plugins.iter().filter(|plugin| kind.is_none_or(|kind| plugin.kind == kind));
+    let matches: Vec<&Descriptor> = of_kind().filter(is_named).collect();
+    let names = |plugins: &[&Descriptor], qualified: bool| {
+        let name = |p: &&Descriptor| if qualified { format!("{}/{}", p.kind, p.name) } else { p.name.clone() };
+        plugins.iter().map(name).collect::<Vec<_>>().join(", ")
+    };
+
+    match (&spec.name, matches.as_slice()) {
+        (None, [only]) => Ok((*only).clone()),
+        (Some(_), [first, rest @ ..]) if rest.iter().all(|other| other.kind == first.kind) => Ok((*first).clone()),
+        (Some(name), [_, ..]) => {
+            bail!("several kinds of plugin are named `{name}`; write one of {}", names(&matches, true))
+        }
+        (None, [_, ..]) => bail!("there are several plugins{place}; add #NAME with one of {}", names(&matches, false)),
+        (name, []) => {
+            if let (Some(other), Some(kind)) = (plugins.iter().find(is_named), kind) {
+                bail!("`{}`{place} is a plugin of kind {}, where one of kind {kind} belongs", other.name, other.kind);
+            }
+            let name = name.as_deref().unwrap_or_default();
+            let known: Vec<&Descriptor> = of_kind().collect();
+            bail!(
+                "there is no {}plugin named `{name}`{place}{}\nThere are: {}. Name your own by its path, or put its \
+                 folder in RLHF_PLUGIN_PATH.",
+                kind.map(|kind| format!("{kind} ")).unwrap_or_default(),
+                suggestion(name, known.iter().map(|plugin| plugin.name.as_str())),
+                names(&known, false),
+            )
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! Attention, a tile of queries at a time with a running softmax, so no whole score matrix ever exists.
+//!
+//! Queries lie across the vector lanes, and keys are read where they lie. So the softmax needs no sums across lanes,
+//! and a shared prefix or a page of the cache is only another range of rows.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
+use pulp::Simd;
+use rayon::prelude::*;
+
+use super::memory::{Output, Scratch, Shared, read};
+use super::require;
+use super::simd::{Tiled, dispatch_tiled, exp, prefetch, vector_shape};
+use super::tile::{Lanes, Matrix, as_floats_mut, as_panel_mut, product};
+use crate::{Attended, Heads, Pages, Qkv, Segment};
+
+/// Rows that are scored at a time.
+pub const BLOCK: usize = 96;
+
+pub fn packed(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Attended> {
+    require!(input.key.dim(0)? == input.query.dim(0)?);
+    forward(input, heads, segments, true)
+}
+
+pub fn paged(input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor> {
+    let segment = |row: usize| Segment { rows: row..row + 1, context: pages.slots(row).collect() };
+    let segments: Vec<Segment> = (0..pages.sequences.len()).map(segment).collect();
+    Ok(forward(input, heads, &segments, false)?.output)
+}
+
+/// The queries, keys and values as slices.
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub query: &'a [f32],
+    pub key: &'a [f32],
+    pub value: &'a [f32],
+    pub heads: Heads,
+}
+
+/// Checks that the shapes agree and that the segments cover the queries, and gives the count of those.
+pub fn check(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<usize> {
+    let (tokens, width) = input.query.dims2()?;
+    require!(width == heads.query_width() && heads.query.is_multiple_of(heads.key));
+    require!(input.key.dim(1)? == heads.key_width() && input.key.dims() == input.value.dims());
+    let follows =
+        |end: usize, Segment { rows, .. }: &Segment| (rows.start == end && rows.end > end).then_some(rows.end);
+    require!(segments.iter().try_fold(0, follows) == Some(tokens));
+    Ok(tokens)
+}
+
+/// One head's columns in some rows of a `[_, width]` buffer.
+#[inline(always)]
+pub fn head_rows<'a>(data: &'a [f32], width: usize, head: usize, size: usize, rows: &Range<usize>) -> Matrix<'a> {
+    Matrix::row_major(&data[rows.start * width + head * size..], rows.len(), size, width)
+}
+
+pub fn blocks(rows: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    rows.clone().step_by(size).map(move |start| start..rows.end.min(start + size))
+}
+
+/// As many queries as there are lanes, all of one segment and one key head.
+#[derive(Clone)]
+pub struct QueryTile<'a> {
+    segment: &'a Segment,
+    pub key_head: usize,
+    group: usize,
+    query_heads: usize,
+    /// Each is `token × group + head within the group`.
+    members: Range<usize>,
+}
+
+impl<'a> QueryTile<'a> {
+    pub fn all(segments: &'a [Segment], heads: Heads, lanes: usize) -> Vec<Self> {
+        let (group, mut tiles) = (heads.group(), Vec::new());
+        for segment in segments {
+            for key_head in 0..heads.key {
+                let members = blocks(segment.rows.start * group..segment.rows.end * group, lanes);
+                tiles.extend(members.map(|members| Self {
+                    segment,
+                    key_head,
+                    group,
+                    query_heads: heads.query,
+                    members,
+                }));
+            }
+        }
+        tiles
+    }
+
+    /// Each lane's index into a `[tokens, query heads]` buffer.
+    pub fn places(&self) -> impl Iterator<Item = usize> + Clone {
+        let first_head = self.key_head * self.group;
+        self.members
+            .clone()
+            .map(move |member| member / self.group * self.query_heads + first_head + member % self.group)
+    }
+
+    /// The blocks of keys that any lane sees. With `causal`, the segment's own rows are among the keys.
+    pub fn key_blocks(&self, causal: bool) -> impl Iterator<Item = Range<usize>> + Clone {
+        let own = causal.then(|| self.segment.rows.start..self.members.end.div_ceil(self.group));
+        self.segment.context.iter().cloned().chain(own).flat_map(|rows| blocks(rows, BLOCK))
+    }
+
+    /// Hides each of `keys` from the lanes whose token comes before it.
+    #[inline(always)]
+    pub fn mask(&self, keys: &Range<usize>, scores: &mut [f32], lanes: usize) {
+        for key in keys.start.max(self.members.start / self.group + 1)..keys.end {
+            scores[(key - keys.start) * lanes..][..key * self.group - self.members.start].fill(f32::NEG_INFINITY);
+        }
+    }
+}
+
+/// Fills a `[size, lanes]` panel with `scale` times one head of `data` in each lane; `places` count in heads.
+#[inline(always)]
+pub fn load_lanes(panel: &mut [f32], lanes: usize, data: &[f32], places: impl Iterator<Item = usize>, scale: f32) {
+    let size = panel.len() / lanes;
+    panel.fill(0.0);
+    for (lane, place) in places.enumerate() {
+        for (row, value) in panel.chunks_exact_mut(lanes).zip(&data[place * size..][..size]) {
+            row[lane] = value * scale;
+        }
+    }
+}
+
+/// The reverse of [`load_lanes`].
+///
+/// # Safety
+/// The heads at `places` lie within `data`, and no other task touches them.
+#[inline(always)]
+pub unsafe fn store_lanes(panel: &[f32], lanes: usize, data: Shared, places: impl Iterator<Item = usize>, scale: f32) {
+    let size = panel.len() / lanes;
+    for (lane, place) in places.enumerate() {
+        for (index, row) in panel.chunks_exact(lanes).enumerate() {
+            // SAFETY: the caller's promise.
+            unsafe { data.at(place * size + index).write(row[lane] * scale) };
+        }
+    }
+}
+
+fn forward(input: &Qkv, heads: Heads, segments: &[Segment], causal: bool) -> Result<Attended> {
+    let tokens = check(input, heads, segments)?;
+    let (query, key, value) = (read(&input.query)?, read(&input.key)?, read(&input.value)?);
+    let inputs = Inputs { query: &query, key: &key, value: &value, heads };
+    let (mut output, mut log_sum_exp) = (Output::new(input.query.shape()), Output::new((tokens, heads.query)));
+    let targets = (output.shared(), log_sum_exp.shared());
+
+    let (lanes, _) = vector_shape();
+    let vectors = if !causal && heads.group() <= lanes { 1 } else { 2 };
+    QueryTile::all(segments, heads, lanes * vectors).into_par_iter().for_each(|tile| {
+        dispatch_tiled(vectors, Forward { inputs, tile, causal, output: targets.0, log_sum_exp: targets.1 });
+    });
+    // SAFETY: the segments cover the tokens, and the tiles cover every head of each segment.
+    unsafe { Ok(Attended { output: output.finish()?, log_sum_exp: log_sum_exp.finish()? }) }
+}
+
+struct Forward<'a> {
+    inputs: Inputs<'a>,
+    tile: QueryTile<'a>,
+    causal: bool,
+    output: Shared,
+    log_sum_exp: Shared,
+}
+
+impl Tiled for Forward<'_> {
+    #[inline(always)]
+    fn run<S: Simd, const V: usize>(self, simd: S) {
+        let Self { inputs: Inputs { query, key, value, heads }, tile, causal, .. } = self;
+        let (lanes, size) = (V * S::F32_LANES, heads.size);
+        let of_head = |data, rows: &Range<usize>| head_rows(data, heads.key_width(), tile.key_head, size, rows);
+        let mut scratch = Scratch::take();
+        let (queries, rest) = as_panel_mut::<S, V>(scratch.floats((2 * size + BLOCK) * lanes)).split_at_mut(size);
+        let (mixed, scores) = rest.split_at_mut(size);
+        load_lanes(as_floats_mut::<S, V>(queries), lanes, query, tile.places(), heads.scale());
+        as_floats_mut::<S, V>(mixed).fill(0.0);
+
+        let mut softmax = Softmax { max: [simd.splat_f32s(f32::NEG_INFINITY); V], sum: [simd.splat_f32s(0.0); V] };
+        let mut key_blocks = tile.key_blocks(causal).peekable();
+        while let Some(keys) = key_blocks.next() {
+            if !causal {
+                // The cache is far larger than the processor's, and its pages are scattered.
+                fetch(of_head(value, &keys));
+                key_blocks.peek().into_iter().for_each(|next| fetch(of_head(key, next)));
+            }
+            let scores = &mut scores[..keys.len()];
+            product::<S, V, false>(simd, of_head(key, &keys), queries, scores);
+            if causal {
+                tile.mask(&keys, as_floats_mut::<S, V>(scores), lanes);
+            }
+            softmax.take_in(simd, scores, mixed);
+            product::<S, V, true>(simd, of_head(value, &keys).transposed(), scores, mixed);
+        }
+
+        for row in mixed.iter_mut() {
+            for (mixed, &sum) in row.iter_mut().zip(&softmax.sum) {
+                *mixed = simd.div_f32s(*mixed, sum);
+            }
+        }
+        let (max, sum): (&[f32], &[f32]) = (bytemuck::cast_slice(&softmax.max), bytemuck::cast_slice(&softmax.sum));
+        // SAFETY: `check` put every place within the outputs, and each belongs to one tile.
+        unsafe {
+            store_lanes(as_floats_mut::<S, V>(mixed), lanes, self.output, tile.places(), 1.0);
+            for (lane, place) in tile.places().enumerate() {
+                self.log_sum_exp.at(place).write(max[lane] + sum[lane].ln());
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn fetch(matrix: Matrix) {
+    for row in 0..matrix.rows {
+        for column in (0..matrix.columns).step_by(16) {
+            prefetch(matrix.data.as_ptr().wrapping_add(row * matrix.row_stride + column));
+        }
+    }
+}
+
+/// For each lane, the largest score so far, and the sum of the exponentials relative to it.
+struct Softmax<S: Simd, const V: usize> {
+    max: Lanes<S, V>,
+    sum: Lanes<S, V>,
+}
+
+impl<S: Simd, const V: usize> Softmax<S, V> {
+    /// Turns `scores` into weights relative to the new maximum, and rescales what was `mixed` under the old one.
+    #[inline(always)]
+    fn take_in(&mut self, simd: S, scores: &mut [Lanes<S, V>], mixed: &mut [Lanes<S, V>]) {
+        let mut shrink = self.max;
+        for (vector, shrink) in shrink.iter_mut().enumerate() {
+            for row in scores.iter() {
+                self.max[vector] = simd.max_f32s(self.max[vector], row[vector]);
+            }
+            for row in scores.iter_mut() {
+                row[vector] = simd.sub_f32s(row[vector], self.max[vector]);
+            }
+            *shrink = simd.sub_f32s(*shrink, self.max[vector]);
+        }
+        exponentiate(bytemuck::cast_slice_mut(&mut shrink));
+        exponentiate(as_floats_mut::<S, V>(scores));
+        for (vector, &shrink) in shrink.iter().enumerate() {
+            self.sum[vector] = simd.mul_f32s(self.sum[vector], shrink);
+            for row in scores.iter() {
+                self.sum[vector] = simd.add_f32s(self.sum[vector], row[vector]);
+            }
+            for row in mixed.iter_mut() {
+                row[vector] = simd.mul_f32s(row[vector], shrink);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+pub fn exponentiate(values: &mut [f32]) {
+    for value in values {
+        *value = exp(*value);
+    }
+}

@@ -1,0 +1,202 @@
+//! The gradients of attention, in two passes: one over tiles of queries, and one over tiles of keys.
+//!
+//! Each pass computes the weights again. In return no two tasks add to the same place, however many sequences share
+//! a prefix, so there are no locks and the result is reproducible.
+//!
+//! With weights `P = exp(S - log_sum_exp)`, the gradient of the scores is `dS = P × (dO · V - dO · O)`.
+
+use std::ops::Range;
+
+use candle_core::{Result, Tensor};
+use pulp::Simd;
+use rayon::prelude::*;
+
+use super::attention::{BLOCK, Inputs, QueryTile, blocks, check, exponentiate, head_rows, load_lanes, store_lanes};
+use super::memory::{Output, Scratch, Shared, from_rows, read};
+use super::require;
+use super::simd::{Tiled, dispatch_tiled, sum_pairs, vector_shape};
+use super::tile::{Lanes, as_floats_mut, as_panel_mut, product};
+use crate::{Attended, Heads, Qkv, Segment};
+
+const VECTORS: usize = 2;
+
+pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segments: &[Segment]) -> Result<Qkv> {
+    let tokens = check(input, heads, segments)?;
+    require!(input.key.dim(0)? == tokens && d.dims() == input.query.dims() && d.dims() == attended.output.dims());
+    let (query, key, value) = (read(&input.query)?, read(&input.key)?, read(&input.value)?);
+    let (d, output, log_sum_exp) = (read(d)?, read(&attended.output)?, read(&attended.log_sum_exp)?);
+    let (d_output, output) = (&d[..], &output[..]);
+    let along_output = from_rows(
+        (tokens, heads.query),
+        heads.query,
+        #[inline(always)]
+        |token, row| {
+            for (head, dot) in row.iter_mut().enumerate() {
+                let start = (token * heads.query + head) * heads.size;
+                *dot =
+                    sum_pairs(&d_output[start..][..heads.size], &output[start..][..heads.size], |d, output| d * output);
+            }
+        },
+    )?;
+    let along_output = read(&along_output)?;
+    let inputs = Inputs { query: &query, key: &key, value: &value, heads };
+    let saved = Saved { inputs, d_output, log_sum_exp: &log_sum_exp, along_output: &along_output };
+
+    let mut gradients = [&input.query, &input.key, &input.value].map(|like| Output::new(like.shape()));
+    let [d_query, d_key, d_value] = gradients.each_mut().map(Output::shared);
+    let lanes = VECTORS * vector_shape().0;
+    QueryTile::all(segments, heads, lanes).into_par_iter().for_each(|tile| {
+        dispatch_tiled(VECTORS, Queries { saved, tile, d_query });
+    });
+    let reach = reach(segments, tokens);
+    let key_tiles: Vec<Range<usize>> =
+        segments.iter().flat_map(|segment| blocks(segment.rows.clone(), lanes)).collect();
+    (0..key_tiles.len() * heads.key).into_par_iter().with_max_len(1).for_each(|task| {
+        let (keys, key_head) = (key_tiles[task / heads.key].clone(), task % heads.key);
+        dispatch_tiled(VECTORS, Keys { saved, reach: &reach[keys.clone()], keys, key_head, d_key, d_value });
+    });
+
+    let [query, key, value] = gradients;
+    // SAFETY: the segments cover the tokens, and both kinds of tile cover every head of each segment.
+    unsafe { Ok(Qkv { query: query.finish()?, key: key.finish()?, value: value.finish()? }) }
+}
+
+/// For each row, the end of the rows that attend to it.
+fn reach(segments: &[Segment], tokens: usize) -> Vec<usize> {
+    let mut reach = vec![0; tokens];
+    for segment in segments {
+        for rows in segment.context.iter().chain([&segment.rows]) {
+            reach[rows.clone()].fill(segment.rows.end);
+        }
+    }
+    reach
+}
+
+#[derive(Clone, Copy)]
+struct Saved<'a> {
+    inputs: Inputs<'a>,
+    /// `[tokens, query heads × size]`
+    d_output: &'a [f32],
+    /// `[tokens, query heads]`
+    log_sum_exp: &'a [f32],
+    /// `[tokens, query heads]`: `dO · O`.
+    along_output: &'a [f32],
+}
+
+/// Cuts consecutive panels of the given heights from `scratch`, filled with zeros.
+#[inline(always)]
+fn panels<S: Simd, const V: usize, const N: usize>(
+    scratch: &mut Scratch,
+    heights: [usize; N],
+) -> [&mut [Lanes<S, V>]; N] {
+    let floats = scratch.floats(heights.iter().sum::<usize>() * V * S::F32_LANES);
+    floats.fill(0.0);
+    let mut rest = as_panel_mut::<S, V>(floats);
+    heights.map(|height| rest.split_off_mut(..height).unwrap_or_default())
+}
+
+#[inline(always)]
+fn subtract<S: Simd, const V: usize>(simd: S, row: &mut Lanes<S, V>, amounts: Lanes<S, V>) {
+    for vector in 0..V {
+        row[vector] = simd.sub_f32s(row[vector], amounts[vector]);
+    }
+}
+
+/// From `S - log_sum_exp` and `dO · V - dO · O` to `P` and `dS`.
+#[inline(always)]
+fn through_softmax(weights: &mut [f32], d_scores: &mut [f32]) {
+    exponentiate(weights);
+    for (d_score, weight) in d_scores.iter_mut().zip(weights) {
+        *d_score *= *weight;
+    }
+}
+
+struct Queries<'a> {
+    saved: Saved<'a>,
+    tile: QueryTile<'a>,
+    d_query: Shared,
+}
+
+impl Tiled for Queries<'_> {
+    #[inline(always)]
+    fn run<S: Simd, const V: usize>(self, simd: S) {
+        let Self { saved, tile, .. } = self;
+        let Inputs { query, key, value, heads } = saved.inputs;
+        let (lanes, size, floats) = (V * S::F32_LANES, heads.size, as_floats_mut::<S, V>);
+        let of_head = |data, rows: &Range<usize>| head_rows(data, heads.key_width(), tile.key_head, size, rows);
+        let mut scratch = Scratch::take();
+        let [queries, d_outputs, d_queries, log_sum_exp, along_output, weights, d_scores] =
+            panels::<S, V, 7>(&mut scratch, [size, size, size, 1, 1, BLOCK, BLOCK]);
+        load_lanes(floats(queries), lanes, query, tile.places(), heads.scale());
+        load_lanes(floats(d_outputs), lanes, saved.d_output, tile.places(), 1.0);
+        load_lanes(floats(log_sum_exp), lanes, saved.log_sum_exp, tile.places(), 1.0);
+        load_lanes(floats(along_output), lanes, saved.along_output, tile.places(), 1.0);
+
+        for keys in tile.key_blocks(true) {
+            let (weights, d_scores) = (&mut weights[..keys.len()], &mut d_scores[..keys.len()]);
+            product::<S, V, false>(simd, of_head(key, &keys), queries, weights);
+            product::<S, V, false>(simd, of_head(value, &keys), d_outputs, d_scores);
+            for (weights, d_scores) in weights.iter_mut().zip(d_scores.iter_mut()) {
+                subtract(simd, weights, log_sum_exp[0]);
+                subtract(simd, d_scores, along_output[0]);
+            }
+            tile.mask(&keys, floats(weights), lanes);
+            through_softmax(floats(weights), floats(d_scores));
+            product::<S, V, true>(simd, of_head(key, &keys).transposed(), d_scores, d_queries);
+        }
+        // SAFETY: `check` put every place within the gradient, and each belongs to one tile.
+        unsafe { store_lanes(floats(d_queries), lanes, self.d_query, tile.places(), heads.scale()) };
+    }
+}
+
+struct Keys<'a> {
+    saved: Saved<'a>,
+    keys: Range<usize>,
+    /// Of each of `keys`. It never rises, since whoever sees a key sees those before it in its segment.
+    reach: &'a [usize],
+    key_head: usize,
+    d_key: Shared,
+    d_value: Shared,
+}
+
+impl Tiled for Keys<'_> {
+    #[inline(always)]
+    fn run<S: Simd, const V: usize>(self, simd: S) {
+        let Self { saved, keys, reach, key_head, .. } = self;
+        let Inputs { query, key, value, heads } = saved.inputs;
+        let (lanes, size, floats) = (V * S::F32_LANES, heads.size, as_floats_mut::<S, V>);
+        let places = keys.clone().map(|row| row * heads.key + key_head);
+        let mut scratch = Scratch::take();
+        let [own_keys, own_values, d_keys, d_values, weights, d_scores] =
+            panels::<S, V, 6>(&mut scratch, [size, size, size, size, BLOCK, BLOCK]);
+        load_lanes(floats(own_keys), lanes, key, places.clone(), heads.scale());
+        load_lanes(floats(own_values), lanes, value, places.clone(), 1.0);
+
+        for rows in blocks(keys.start..reach[0], BLOCK) {
+            let (weights, d_scores) = (&mut weights[..rows.len()], &mut d_scores[..rows.len()]);
+            for head in key_head * heads.group()..(key_head + 1) * heads.group() {
+                let queries = head_rows(query, heads.query_width(), head, size, &rows);
+                let d_outputs = head_rows(saved.d_output, heads.query_width(), head, size, &rows);
+                product::<S, V, false>(simd, queries, own_keys, weights);
+                product::<S, V, false>(simd, d_outputs, own_values, d_scores);
+                for (index, row) in rows.clone().enumerate() {
+                    let place = row * heads.query + head;
+                    subtract(simd, &mut weights[index], [simd.splat_f32s(saved.log_sum_exp[place]); V]);
+                    subtract(simd, &mut d_scores[index], [simd.splat_f32s(saved.along_output[place]); V]);
+                    if row < keys.end || row >= reach[keys.len() - 1] {
+                        let seen = reach.partition_point(|&end| end > row).min(row + 1 - keys.start);
+                        floats(&mut weights[index..=index])[seen..].fill(f32::NEG_INFINITY);
+                    }
+                }
+                through_softmax(floats(weights), floats(d_scores));
+                product::<S, V, true>(simd, d_outputs.transposed(), weights, d_values);
+                product::<S, V, true>(simd, queries.transposed(), d_scores, d_keys);
+            }
+        }
+        // SAFETY: `check` put every place within the gradients, and each belongs to one tile.
+        unsafe {
+            store_lanes(floats(d_keys), lanes, self.d_key, places.clone(), heads.scale());
+            store_lanes(floats(d_values), lanes, self.d_value, places, 1.0);
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! From rows of logits to log-probabilities, entropy, their gradient, and sampled tokens.
+
+use candle_core::{Result, Tensor};
+use rayon::prelude::*;
+
+use super::memory::{Scratch, for_rows, read, write};
+use super::require;
+use super::simd::{dispatch, exp, max, sum, sum_pairs};
+use crate::{Draw, Sampled, Sampling, TokenGradient, TokenStats};
+
+/// Weights are summed this many at a time in float32, and those sums in float64.
+const RUN: usize = 1024;
+
+/// `softmax(logits / temperature)` for one row.
+struct Distribution<'a> {
+    logits: &'a [f32],
+    /// Proportional to the probabilities; the largest is 1.
+    weights: &'a [f32],
+    largest_logit: f32,
+    sharpness: f32,
+    total: f64,
+    entropy: f32,
+    sum_pi_squared: f32,
+}
+
+impl<'a> Distribution<'a> {
+    fn new(logits: &'a [f32], temperature: f32, scratch: &'a mut Scratch) -> Self {
+        let (weights, sharpness) = (scratch.floats(logits.len()), temperature.recip());
+        let (largest_logit, total, weighted, squares) = dispatch(
+            #[inline(always)]
+            || {
+                let largest_logit = max(logits);
+                let (mut total, mut weighted, mut squares) = (0.0, 0.0, 0.0);
+                for (weights, logits) in weights.chunks_mut(RUN).zip(logits.chunks(RUN)) {
+                    for (weight, logit) in weights.iter_mut().zip(logits) {
+                        *weight = exp((logit - largest_logit) * sharpness);
+                    }
+                    total += f64::from(sum(weights, |weight| weight));
+                    weighted += f64::from(sum_pairs(weights, logits, |weight, logit| weight * (logit - largest_logit)));
+                    squares += f64::from(sum(weights, |weight| weight * weight));
+                }
+                (largest_logit, total, weighted, squares)
+            },
+        );
+        let entropy = (total.ln() - weighted * f64::from(sharpness) / total) as f32;
+        let sum_pi_squared = (squares / (total * total)) as f32;
+        Self { logits, weights, largest_logit, sharpness, total, entropy, sum_pi_squared }
+    }
+
+    fn log_weight(&self, token: usize) -> f64 {
+        f64::from((self.logits[token] - self.largest_logit) * self.sharpness)
+    }
+
+    fn stats(&self, token: usize) -> TokenStats {
+        TokenStats {
+            log_prob: (self.log_weight(token) - self.total.ln()) as f32,
+            entropy: self.entropy,
+            sum_pi_squared: self.sum_pi_squared,
+            log_sum_exp: (f64::from(self.largest_logit * self.sharpness) + self.total.ln()) as f32,
+        }
+    }
+
+    fn mass(&self, tokens: &[usize]) -> f64 {
+        tokens.iter().map(|&token| f64::from(self.weights[token])).sum()
+    }
+
+    /// The index of the first of `tokens` at which their running weight passes `mass`.
+    fn passes(&self, tokens: impl Iterator<Item = usize>, mut mass: f64) -> usize {
+        let mut last_possible = 0;
+        for (index, token) in tokens.enumerate().filter(|(_, token)| self.weights[*token] > 0.0) {
+            mass -= f64::from(self.weights[token]);
+            last_possible = index;
+            if mass < 0.0 {
+                break;
+            }
+        }
+        last_possible
+    }
+
+    fn draw(&self, uniform: f64) -> usize {
+        let (mut mass, mut start) = (uniform * self.total, 0);
+        for (index, weights) in self.weights.chunks(RUN).enumerate() {
+            let run = f64::from(dispatch(
+                #[inline(always)]
+                || sum(weights, |weight| weight),
+            ));
+            if run > 0.0 {
+                start = index * RUN;
+                if mass < run {
+                    break;
+                }
+                mass -= run;
+            }
+        }
+        start + self.passes(start..self.weights.len().min(start + RUN), mass)
+    }
+
+    /// The tokens that top-k and then top-p keep, in token order.
+    fn shortlist(&self, top_k: Option<usize>, top_p: f64) -> Vec<usize> {
+        let likelier = |a: &usize, b: &usize| self.logits[*b].total_cmp(&self.logits[*a]).then(a.cmp(b));
+        // Tokens lighter than this cannot together reach into the nucleus, so they need no sorting.
+        let floor = if top_k.is_some() { 0.0 } else { ((1.0 - top_p) * self.total / self.weights.len() as f64) as f32 };
+        let mut kept: Vec<usize> = (0..self.weights.len()).filter(|&token| self.weights[token] >= floor).collect();
+        let mut total = self.total;
+        if let Some(top_k) = top_k.filter(|&top_k| top_k < kept.len()) {
+            kept.select_nth_unstable_by(top_k, likelier);
+            kept.truncate(top_k);
+            total = self.mass(&kept);
+        }
+        kept.sort_unstable_by(likelier);
+        kept.truncate(self.passes(kept.iter().copied(), top_p * total) + 1);
+        kept.sort_unstable();
+        kept
+    }
+
+    fn sample(&self, uniform: f64, sampling: Sampling) -> Sampled {
+        let (token, mass) = if sampling.temperature == 0.0 || !self.total.is_finite() {
+            (self.logits.iter().position(|&logit| logit == self.largest_logit).unwrap_or(0), 1.0)
+        } else if sampling.top_k.is_none() && sampling.top_p >= 1.0 {
+            (self.draw(uniform), self.total)
+        } else {
+            let kept = self.shortlist(sampling.top_k, sampling.top_p.into());
+            let mass = self.mass(&kept);
+            (kept[self.passes(kept.iter().copied(), uniform * mass)], mass)
+        };
+        let drawn_log_prob = (self.log_weight(token) - mass.ln()).min(0.0) as f32;
+        Sampled { token: token as u32, stats: self.stats(token), drawn_log_prob }
+    }
+}
+
+pub fn stats(logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {
+    let (rows, vocabulary) = logits.dims2()?;
+    require!(targets.len() == rows && targets.iter().all(|&target| (target as usize) < vocabulary));
+    let describe = |(logits, &target): (&[f32], &u32)| {
+        Distribution::new(logits, temperature, &mut Scratch::take()).stats(target as usize)
+    };
+    Ok(read(logits)?.par_chunks(vocabulary).zip(targets).map(describe).collect())
+}
+
+pub fn sample(logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<Sampled>> {
+    let (rows, vocabulary) = logits.dims2()?;
+    require!(draws.iter().all(|draw| draw.row < rows) && sampling.top_k != Some(0));
+    let logits = read(logits)?;
+    let logits = &logits[..];
+    let draw_one = |draw: &Draw| {
+        let row = &logits[draw.row * vocabulary..][..vocabulary];
+        Distribution::new(row, sampling.stats_temperature(), &mut Scratch::take()).sample(draw.uniform, sampling)
+    };
+    Ok(draws.par_iter().map(draw_one).collect())
+}
+
+pub fn backward(logits: &Tensor, rows: &[TokenGradient], temperature: f32) -> Result<()> {
+    let (count, vocabulary) = logits.dims2()?;
+    require!(rows.len() == count && rows.iter().all(|row| (row.target as usize) < vocabulary));
+    let sharpness = temperature.recip();
+    write(logits, |logits| {
+        for_rows(
+            logits,
+            vocabulary,
+            #[inline(always)]
+            |row, logits| {
+                let TokenGradient { target, stats, d_log_prob, d_entropy } = rows[row];
+                let (d_log_prob, d_entropy) = (d_log_prob * sharpness, d_entropy * sharpness);
+                for logit in logits.iter_mut() {
+                    let log_prob = *logit * sharpness - stats.log_sum_exp;
+                    *logit = -exp(log_prob) * (d_log_prob + d_entropy * (log_prob + stats.entropy));
+                }
+                // Written afresh, because 1 - p loses its digits when the target is nearly certain.
+                let from_entropy = stats.log_prob.exp() * d_entropy * (stats.log_prob + stats.entropy);
+                logits[target as usize] = -stats.log_prob.exp_m1() * d_log_prob - from_entropy;
+            },
+        );
+        Ok(())
+    })
+}

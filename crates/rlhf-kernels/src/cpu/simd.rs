@@ -1,0 +1,169 @@
+//! The choice of instruction set, and scalar arithmetic written so that the compiler vectorises it.
+//!
+//! Code gains the chosen instructions only where it is inlined into [`dispatch`], hence each `#[inline(always)]`.
+
+use pulp::{Arch, Simd, WithSimd};
+
+/// Independent partial sums, enough to fill the widest vectors twice.
+const PARTIALS: usize = 32;
+
+pub fn instruction_set() -> &'static str {
+    struct Name;
+    impl WithSimd for Name {
+        type Output = &'static str;
+
+        fn with_simd<S: Simd>(self, _: S) -> &'static str {
+            match S::F32_LANES {
+                16 => "AVX-512",
+                8 => "AVX2",
+                4 => "NEON",
+                _ => "no SIMD",
+            }
+        }
+    }
+    dispatch(Name)
+}
+
+#[inline(always)]
+pub fn dispatch<Op: WithSimd>(op: Op) -> Op::Output {
+    #[cfg(test)]
+    match EMULATED.get() {
+        Some(Emulated::FourLanes) => return pulp::Scalar128b.vectorize(op),
+        Some(Emulated::SixteenLanes) => return pulp::Scalar512b.vectorize(op),
+        None => {}
+    }
+    Arch::new().dispatch(op)
+}
+
+/// The floats in a vector, and the vectors across a tile: 4 where there are 32 registers, else 2.
+pub fn vector_shape() -> (usize, usize) {
+    struct Shape;
+    impl WithSimd for Shape {
+        type Output = (usize, usize);
+
+        fn with_simd<S: Simd>(self, _: S) -> (usize, usize) {
+            (S::F32_LANES, if S::F32_LANES == 8 { 2 } else { 4 })
+        }
+    }
+    dispatch(Shape)
+}
+
+/// Work on tiles that are `V` vectors wide.
+pub trait Tiled {
+    fn run<S: Simd, const V: usize>(self, simd: S);
+}
+
+/// Runs `work` with tiles of 1, 2 or 4 `vectors`.
+pub fn dispatch_tiled(vectors: usize, work: impl Tiled) {
+    struct Width<T, const V: usize>(T);
+    impl<T: Tiled, const V: usize> WithSimd for Width<T, V> {
+        type Output = ();
+
+        #[inline(always)]
+        fn with_simd<S: Simd>(self, simd: S) {
+            self.0.run::<S, V>(simd);
+        }
+    }
+    match vectors {
+        1 => dispatch(Width::<_, 1>(work)),
+        2 => dispatch(Width::<_, 2>(work)),
+        _ => dispatch(Width::<_, 4>(work)),
+    }
+}
+
+/// eˣ to about one unit in the last place. Below -64 it gives 0, which keeps slow subnormal numbers out of products.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    const FLOOR: f32 = -64.0;
+    // Adding this rounds to a whole number, and leaves that number in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    const LN_2_HIGH: f32 = 0.693_359_4;
+    const LN_2_LOW: f32 = -2.121_944_4e-4;
+
+    let bounded = x.clamp(FLOOR, 88.0);
+    let rounded = bounded.mul_add(std::f32::consts::LOG2_E, ROUNDER);
+    let n = rounded - ROUNDER;
+    let r = n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, bounded));
+    let mut series = 1.0f32 / 5040.0;
+    for term in [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        series = series.mul_add(r, term);
+    }
+    let two_to_n = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
+    if x < FLOOR { 0.0 } else { series * two_to_n }
+}
+
+/// The sum of `term` over two slices of one length.
+#[inline(always)]
+pub fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
+    let ((a_chunks, a_rest), (b_chunks, b_rest)) = (a.as_chunks::<PARTIALS>(), b.as_chunks::<PARTIALS>());
+    let mut partials = [0.0; PARTIALS];
+    for (a, b) in a_chunks.iter().zip(b_chunks) {
+        for lane in 0..PARTIALS {
+            partials[lane] += term(a[lane], b[lane]);
+        }
+    }
+    let mut total = 0.0;
+    for (&a, &b) in a_rest.iter().zip(b_rest) {
+        total += term(a, b);
+    }
+    // Out of line, or the compiler lays the loop above out to suit this sum, and not the vectors.
+    total + add_up(&partials)
+}
+
+#[inline(never)]
+fn add_up(partials: &[f32; PARTIALS]) -> f32 {
+    let quarter = |lane: usize| (partials[lane] + partials[lane + 8]) + (partials[lane + 16] + partials[lane + 24]);
+    (0..8).map(quarter).sum()
+}
+
+#[inline(always)]
+pub fn sum(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
+    sum_pairs(
+        values,
+        values,
+        #[inline(always)]
+        |value, _| term(value),
+    )
+}
+
+/// The largest value that is not NaN.
+#[inline(always)]
+pub fn max(values: &[f32]) -> f32 {
+    let (chunks, rest) = values.as_chunks::<PARTIALS>();
+    let mut partials = [f32::NEG_INFINITY; PARTIALS];
+    for chunk in chunks {
+        for lane in 0..PARTIALS {
+            partials[lane] = if chunk[lane] > partials[lane] { chunk[lane] } else { partials[lane] };
+        }
+    }
+    std::hint::black_box(&partials).iter().chain(rest).fold(f32::NEG_INFINITY, |max, &value| max.max(value))
+}
+
+/// Asks for the cache line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch(address.cast(), std::arch::x86_64::_MM_HINT_T1);
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Vector widths that tests run in software, to cover the tilings of NEON and AVX-512 on any machine.
+#[cfg(test)]
+#[derive(Clone, Copy, Debug)]
+pub enum Emulated {
+    FourLanes,
+    SixteenLanes,
+}
+
+#[cfg(test)]
+thread_local!(static EMULATED: std::cell::Cell<Option<Emulated>> = const { std::cell::Cell::new(None) });
+
+/// Sets the width for this thread.
+#[cfg(test)]
+pub fn emulate(width: Option<Emulated>) {
+    EMULATED.set(width);
+}

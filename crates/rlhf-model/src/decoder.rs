@@ -1,0 +1,190 @@
+//! The decoder's structure, laid out from a config with no weights. The model families differ only here.
+
+use anyhow::{Result, ensure};
+use rlhf_kernels::NormKind;
+
+use crate::block::{Block, Projection};
+use crate::config::{Config, Family};
+use crate::layers::{Adapter, Linear, Normalizer};
+use crate::parameters::Id;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Head {
+    /// Logits over the vocabulary.
+    Language,
+    /// One number for each token.
+    Value,
+}
+
+/// Which parameters learn.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Training {
+    Frozen,
+    Full,
+    /// Adapters, and a value head.
+    Lora(Lora),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Lora {
+    pub rank: usize,
+    pub alpha: f64,
+    /// Ends of module names, as in peft; `all-linear` is every product within the blocks.
+    pub targets: Vec<String>,
+    /// For the adapters' starting values.
+    pub seed: u64,
+}
+
+#[derive(Clone)]
+pub(crate) struct Decoder {
+    /// `[vocabulary, hidden]`
+    pub embedding: Id,
+    /// `[context, hidden]`, where positions are learned.
+    pub positions: Option<Id>,
+    pub blocks: Vec<Block>,
+    pub norm: Normalizer,
+    pub head: Linear,
+}
+
+/// A parameter that the decoder needs.
+pub(crate) struct Slot {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub source: Source,
+    pub trainable: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Source {
+    Stored,
+    /// Stored if the checkpoint has it, else zeros.
+    StoredOrZeros,
+    Zeros,
+    /// Uniform within ±1/√inputs, as peft starts an adapter's first matrix.
+    Uniform,
+}
+
+impl Decoder {
+    pub fn plan(config: &Config, head: Head, training: &Training) -> Result<(Self, Vec<Slot>)> {
+        let mut plan = Planner { config, training, slots: Vec::new(), modules: Vec::new() };
+        let is_gpt2 = config.family == Family::Gpt2;
+        let (table, hidden) = (if is_gpt2 { "transformer.wte" } else { "model.embed_tokens" }, config.hidden);
+        let embedding = plan.stored(table, "weight", &[config.vocabulary, hidden]);
+        let positions = is_gpt2.then(|| plan.stored("transformer.wpe", "weight", &[config.context, hidden]));
+        let blocks =
+            (0..config.layers).map(|layer| if is_gpt2 { plan.gpt2_block(layer) } else { plan.llama_block(layer) });
+        let blocks = blocks.collect();
+        let norm = plan.norm(if is_gpt2 { "transformer.ln_f" } else { "model.norm" }, hidden);
+        let (weight, bias) = match head {
+            Head::Language if config.tied => (embedding, None),
+            Head::Language => (plan.stored("lm_head", "weight", &[config.vocabulary, hidden]), None),
+            Head::Value => plan.value_head(if is_gpt2 { "classifier" } else { "score" }),
+        };
+        plan.check_targets()?;
+        let head = Linear { weight, bias, inputs_first: false, adapter: None };
+        Ok((Self { embedding, positions, blocks, norm, head }, plan.slots))
+    }
+}
+
+struct Planner<'a> {
+    config: &'a Config,
+    training: &'a Training,
+    slots: Vec<Slot>,
+    /// The names of the products within the blocks.
+    modules: Vec<String>,
+}
+
+impl Planner<'_> {
+    fn llama_block(&mut self, layer: usize) -> Block {
+        let Config { hidden, intermediate, heads, qkv_bias, output_bias, mlp_bias, family, .. } = *self.config;
+        let name = |module: &str| format!("model.layers.{layer}.{module}");
+        let widths = [("q", heads.query_width()), ("k", heads.key_width()), ("v", heads.key_width())];
+        Block {
+            attention_norm: self.norm(&name("input_layernorm"), hidden),
+            projection: Projection::Separate(
+                widths
+                    .map(|(part, width)| self.linear(name(&format!("self_attn.{part}_proj")), hidden, width, qkv_bias)),
+            ),
+            head_norms: (family == Family::Qwen3)
+                .then(|| ["self_attn.q_norm", "self_attn.k_norm"].map(|module| self.norm(&name(module), heads.size))),
+            output: self.linear(name("self_attn.o_proj"), heads.query_width(), hidden, output_bias),
+            mlp_norm: self.norm(&name("post_attention_layernorm"), hidden),
+            gate: self.linear(name("mlp.gate_proj"), hidden, intermediate, mlp_bias),
+            up: Some(self.linear(name("mlp.up_proj"), hidden, intermediate, mlp_bias)),
+            down: self.linear(name("mlp.down_proj"), intermediate, hidden, mlp_bias),
+        }
+    }
+
+    fn gpt2_block(&mut self, layer: usize) -> Block {
+        let Config { hidden, intermediate, .. } = *self.config;
+        let name = |module: &str| format!("transformer.h.{layer}.{module}");
+        Block {
+            attention_norm: self.norm(&name("ln_1"), hidden),
+            projection: Projection::Fused(self.linear(name("attn.c_attn"), hidden, 3 * hidden, true)),
+            head_norms: None,
+            output: self.linear(name("attn.c_proj"), hidden, hidden, true),
+            mlp_norm: self.norm(&name("ln_2"), hidden),
+            gate: self.linear(name("mlp.c_fc"), hidden, intermediate, true),
+            up: None,
+            down: self.linear(name("mlp.c_proj"), intermediate, hidden, true),
+        }
+    }
+
+    fn value_head(&mut self, module: &str) -> (Id, Option<Id>) {
+        let trainable = *self.training != Training::Frozen;
+        let source = if self.config.is_classifier { Source::Stored } else { Source::Zeros };
+        let weight = self.slot(format!("{module}.weight"), &[1, self.config.hidden], source, trainable);
+        // A sequence classifier, such as a reward model, has no bias.
+        (weight, Some(self.slot(format!("{module}.bias"), &[1], Source::StoredOrZeros, trainable)))
+    }
+
+    fn linear(&mut self, module: String, inputs: usize, outputs: usize, bias: bool) -> Linear {
+        let inputs_first = self.config.family == Family::Gpt2;
+        let weight = self.stored(&module, "weight", &if inputs_first { [inputs, outputs] } else { [outputs, inputs] });
+        let bias = bias.then(|| self.stored(&module, "bias", &[outputs]));
+        let adapter = match self.training {
+            Training::Lora(lora) if lora.targets.iter().any(|target| is_target(&module, target)) => Some(Adapter {
+                a: self.slot(format!("{module}.lora_A.weight"), &[lora.rank, inputs], Source::Uniform, true),
+                b: self.slot(format!("{module}.lora_B.weight"), &[outputs, lora.rank], Source::Zeros, true),
+                scale: (lora.alpha / lora.rank as f64) as f32,
+            }),
+            _ => None,
+        };
+        self.modules.push(module);
+        Linear { weight, bias, inputs_first, adapter }
+    }
+
+    fn norm(&mut self, module: &str, width: usize) -> Normalizer {
+        let kind = if self.config.family == Family::Gpt2 { NormKind::Layer } else { NormKind::Rms };
+        let weight = self.stored(module, "weight", &[width]);
+        Normalizer { kind, weight, bias: (kind == NormKind::Layer).then(|| self.stored(module, "bias", &[width])) }
+    }
+
+    fn stored(&mut self, module: &str, tensor: &str, shape: &[usize]) -> Id {
+        self.slot(format!("{module}.{tensor}"), shape, Source::Stored, *self.training == Training::Full)
+    }
+
+    fn slot(&mut self, name: String, shape: &[usize], source: Source, trainable: bool) -> Id {
+        self.slots.push(Slot { name, shape: shape.to_vec(), source, trainable });
+        Id(self.slots.len() - 1)
+    }
+
+    fn check_targets(&self) -> Result<()> {
+        let Training::Lora(lora) = self.training else { return Ok(()) };
+        let first_block = &self.modules[..self.modules.len() / self.config.layers];
+        let known: Vec<&str> = first_block.iter().filter_map(|module| module.rsplit('.').next()).collect();
+        for target in &lora.targets {
+            let matches = self.modules.iter().any(|module| is_target(module, target));
+            ensure!(
+                matches,
+                "the LoRA target module `{target}` is not in this model; use all-linear, or {}",
+                known.join(", ")
+            );
+        }
+        Ok(())
+    }
+}
+
+fn is_target(module: &str, target: &str) -> bool {
+    target == "all-linear" || module.strip_suffix(target).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+}

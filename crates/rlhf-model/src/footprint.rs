@@ -1,0 +1,51 @@
+//! The memory that a model will take, from its config alone.
+
+use anyhow::Result;
+
+use crate::decoder::{Decoder, Slot};
+use crate::passes::MOST_LOGITS;
+use crate::{Config, Head, Options};
+
+const FLOAT: u64 = 4;
+
+/// In bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Footprint {
+    /// Trainable weights. Their gradients take as much again, and their moments twice that.
+    pub trainable: u64,
+    pub frozen: u64,
+    /// For each token in the KV cache.
+    pub cached_token: u64,
+    activations: u64,
+    logits: u64,
+}
+
+impl Footprint {
+    pub fn of(config: &Config, options: &Options) -> Result<Self> {
+        let (_, slots) = Decoder::plan(config, options.head, &options.training)?;
+        let count = |trainable: bool| -> u64 {
+            let elements = |slot: &Slot| slot.shape.iter().product::<usize>() as u64;
+            slots.iter().filter(|slot| slot.trainable == trainable).map(elements).sum()
+        };
+        let Config { hidden, intermediate, layers, heads, .. } = *config;
+        let block = 2 * (hidden + heads.query_width() + heads.key_width() + intermediate);
+        let kept = layers * if options.recompute { hidden } else { block };
+        Ok(Self {
+            trainable: count(true) * FLOAT,
+            frozen: count(false) * if config.stored_in_half { 2 } else { FLOAT },
+            cached_token: cached_token(config) as u64,
+            // The block in progress needs about three times its own share.
+            activations: (kept + 3 * block) as u64 * FLOAT,
+            logits: if options.head == Head::Language { config.vocabulary as u64 * FLOAT } else { 0 },
+        })
+    }
+
+    /// The working memory of a forward and backward pass over this many tokens.
+    pub fn pass(&self, tokens: usize) -> u64 {
+        self.activations * tokens as u64 + (self.logits * tokens as u64).min(MOST_LOGITS as u64 * FLOAT)
+    }
+}
+
+pub(crate) fn cached_token(config: &Config) -> usize {
+    config.layers * 2 * config.heads.key_width() * FLOAT as usize
+}

@@ -1,0 +1,101 @@
+//! Linear and normalisation layers, forward and backward. Inputs and outputs are `[tokens, features]`.
+
+use anyhow::Result;
+use candle_core::Tensor;
+use rlhf_kernels::{Norm, NormKind};
+
+use crate::parameters::Id;
+use crate::{Gradients, Model};
+
+#[derive(Clone)]
+pub(crate) struct Linear {
+    /// `[outputs, inputs]`, or the reverse with `inputs_first`.
+    pub weight: Id,
+    pub bias: Option<Id>,
+    pub inputs_first: bool,
+    pub adapter: Option<Adapter>,
+}
+
+/// LoRA: adds `scale × b a` to the weight.
+#[derive(Clone, Copy)]
+pub(crate) struct Adapter {
+    /// `[rank, inputs]`
+    pub a: Id,
+    /// `[outputs, rank]`
+    pub b: Id,
+    pub scale: f32,
+}
+
+impl Linear {
+    /// A view of the weight as `[outputs, inputs]`.
+    fn matrix(&self, model: &Model) -> Result<Tensor> {
+        let weight = model.tensor(self.weight);
+        Ok(if self.inputs_first { weight.t()? } else { weight.clone() })
+    }
+
+    pub fn forward(&self, model: &Model, x: &Tensor) -> Result<Tensor> {
+        let y = model.matmul(x, &self.matrix(model)?.t()?)?;
+        if let Some(bias) = self.bias {
+            model.kernels.add(&y, model.tensor(bias))?;
+        }
+        if let Some(Adapter { a, b, scale }) = self.adapter {
+            model.matmul_add(&y, scale, &model.matmul(x, &model.tensor(a).t()?)?, &model.tensor(b).t()?)?;
+        }
+        Ok(y)
+    }
+
+    /// Adds to the parameters' gradients, and gives that of `x`, added to `d_x` where `x` has other users.
+    pub fn backward(
+        &self,
+        model: &Model,
+        sums: &Gradients,
+        x: &Tensor,
+        d_y: &Tensor,
+        d_x: Option<Tensor>,
+    ) -> Result<Tensor> {
+        if let Some(d_weight) = sums.get(self.weight) {
+            let (left, right) = if self.inputs_first { (x, d_y) } else { (d_y, x) };
+            model.matmul_add(d_weight, 1.0, &left.t()?, right)?;
+        }
+        if let Some(d_bias) = self.bias.and_then(|bias| sums.get(bias)) {
+            model.kernels.add_rows(d_bias, d_y)?;
+        }
+        let d_x = match d_x {
+            Some(d_x) => model.matmul_add(&d_x, 1.0, d_y, &self.matrix(model)?).map(|()| d_x)?,
+            None => model.matmul(d_y, &self.matrix(model)?)?,
+        };
+        if let Some(Adapter { a, b, scale }) = self.adapter {
+            let d_low = model.matmul(d_y, model.tensor(b))?; // [tokens, rank]
+            model.matmul_add(&d_x, scale, &d_low, model.tensor(a))?;
+            if let (Some(d_a), Some(d_b)) = (sums.get(a), sums.get(b)) {
+                model.matmul_add(d_a, scale, &d_low.t()?, x)?;
+                model.matmul_add(d_b, scale, &d_y.t()?, &model.matmul(x, &model.tensor(a).t()?)?)?;
+            }
+        }
+        Ok(d_x)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Normalizer {
+    pub kind: NormKind,
+    pub weight: Id,
+    pub bias: Option<Id>,
+}
+
+impl Normalizer {
+    fn norm<'a>(&self, model: &'a Model) -> Norm<'a> {
+        let (weight, bias) = (model.tensor(self.weight), self.bias.map(|bias| model.tensor(bias)));
+        Norm { kind: self.kind, epsilon: model.config.epsilon, weight, bias }
+    }
+
+    pub fn forward(&self, model: &Model, x: &Tensor) -> Result<Tensor> {
+        Ok(model.kernels.norm(x, &self.norm(model))?)
+    }
+
+    /// Turns `d`, the gradient of the output, into that of `x`.
+    pub fn backward(&self, model: &Model, sums: &Gradients, x: &Tensor, d: &Tensor) -> Result<()> {
+        let d_bias = self.bias.and_then(|bias| sums.get(bias));
+        Ok(model.kernels.norm_backward(d, x, &self.norm(model), sums.get(self.weight), d_bias)?)
+    }
+}

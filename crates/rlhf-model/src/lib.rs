@@ -1,0 +1,45 @@
+//! One decoder for sampling, scoring and training, with a hand-written backward pass. Internal to rlhf: nothing here
+//! is a stable interface.
+//!
+//! Work comes as a [`Pack`]: sequences end to end with no padding, and each shared prefix stored once. This crate
+//! knows nothing of PPO: a loss reaches it as a derivative for each token.
+
+mod block;
+mod cache;
+mod config;
+mod decoder;
+mod export;
+mod footprint;
+mod layers;
+mod model;
+mod optimizer;
+mod pack;
+mod parameters;
+mod passes;
+mod rope;
+mod sampler;
+mod weights;
+
+use rand::SeedableRng;
+use rand_chacha::ChaCha8Rng;
+
+pub use candle_core::DType;
+pub use config::Config;
+pub use decoder::{Head, Lora, Training};
+pub use footprint::Footprint;
+pub use model::{Model, Options};
+pub use optimizer::{AdamW, AdamWConfig};
+pub use pack::{Limits, Pack, Sequence, micro_batches};
+pub use parameters::{Gradients, Parameter};
+pub use passes::{PolicyPass, ValuePass};
+pub use rlhf_kernels::{Cpu, Kernels, Sampled, Sampling, TokenStats, instruction_set};
+pub use sampler::{Completion, Request, SamplerConfig};
+
+/// Names a stream of random numbers. What is drawn depends on the key alone, never on what was drawn elsewhere.
+pub type StreamKey = [u64; 4];
+
+pub fn stream(key: StreamKey) -> ChaCha8Rng {
+    let mut seed = [0; 32];
+    seed.copy_from_slice(key.map(u64::to_le_bytes).as_flattened());
+    ChaCha8Rng::from_seed(seed)
+}

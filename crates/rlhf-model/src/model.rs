@@ -1,0 +1,144 @@
+//! A decoder with its weights, and how they are loaded.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use anyhow::{Context, Result, bail, ensure};
+use candle_core::{DType, Tensor};
+use rand::Rng;
+use rlhf_kernels::{Cpu, Kernels};
+
+use crate::decoder::{Decoder, Slot, Source};
+use crate::parameters::Id;
+use crate::weights::Weights;
+use crate::{Config, Head, Parameter, Training, stream};
+
+pub struct Model {
+    pub(crate) config: Config,
+    pub(crate) head: Head,
+    pub(crate) training: Training,
+    pub(crate) recompute: bool,
+    pub(crate) kernels: Arc<dyn Kernels>,
+    pub(crate) decoder: Decoder,
+    parameters: Vec<Parameter>,
+    flops: AtomicU64,
+}
+
+#[derive(Clone)]
+pub struct Options<'a> {
+    pub head: Head,
+    pub training: Training,
+    /// Keep only each block's input, and compute the block again in the backward pass.
+    pub recompute: bool,
+    pub kernels: Arc<dyn Kernels>,
+    /// A model from the same folder, whose frozen tensors are used in place of a second copy.
+    pub share: Option<&'a Model>,
+}
+
+impl Options<'_> {
+    pub fn new(head: Head, training: Training) -> Self {
+        Self { head, training, recompute: false, kernels: Arc::new(Cpu), share: None }
+    }
+}
+
+impl Model {
+    /// Loads a Hugging Face folder.
+    pub fn load(folder: &Path, options: Options) -> Result<Self> {
+        let config = Config::read(folder)?;
+        let load = || {
+            ensure!(
+                !(config.is_classifier && options.head == Head::Language),
+                "it is a classifier, and has no language-model head; name a causal language model"
+            );
+            let mut weights = Weights::open(folder)?;
+            let model = Self::build(config, &options, |slot| weights.take(&slot.name, &slot.shape))?;
+            weights.check_all_used(&model)?;
+            Ok(model)
+        };
+        load().with_context(|| format!("cannot load the model in {}", folder.display()))
+    }
+
+    /// A model with random weights, for tests and benchmarks.
+    pub fn random(config: Config, options: Options, seed: u64) -> Result<Self> {
+        let mut rng = stream([seed, 0, 0, 0]);
+        Self::build(config, &options, |slot| {
+            let around = if slot.shape.len() == 1 && slot.name.ends_with("weight") { 1.0 } else { 0.0 };
+            Ok(Some((uniform(&slot.shape, &mut rng)? + around)?))
+        })
+    }
+
+    fn build(
+        config: Config,
+        options: &Options,
+        mut stored: impl FnMut(&Slot) -> Result<Option<Tensor>>,
+    ) -> Result<Self> {
+        let (decoder, slots) = Decoder::plan(&config, options.head, &options.training)?;
+        let seed = if let Training::Lora(lora) = &options.training { lora.seed } else { 0 };
+        let (mut parameters, mut rng) = (Vec::new(), stream([seed, options.head as u64, u64::MAX, u64::MAX]));
+        for slot in slots {
+            let frozen = options.share.iter().flat_map(|other| &other.parameters).filter(|other| !other.trainable);
+            let shared = frozen.filter(|_| !slot.trainable).find(|other| other.name == slot.name);
+            let zeros = || Tensor::zeros(&slot.shape[..], DType::F32, options.kernels.device());
+            let value = match (shared, slot.source) {
+                (Some(shared), _) => shared.value.clone(),
+                (None, Source::Zeros) => zeros()?,
+                (None, Source::Uniform) => uniform(&slot.shape, &mut rng)?,
+                (None, source) => match stored(&slot)? {
+                    // Products widen a frozen matrix as they read it, which is exact.
+                    Some(matrix) if !slot.trainable && matrix.rank() == 2 => matrix,
+                    Some(tensor) => tensor.to_dtype(DType::F32)?,
+                    None if source == Source::StoredOrZeros => zeros()?,
+                    None => bail!("the tensor `{}` is missing", slot.name),
+                },
+            };
+            let value = value.to_device(options.kernels.device())?;
+            parameters.push(Parameter { name: slot.name, value, trainable: slot.trainable });
+        }
+        let Options { head, training, recompute, kernels, .. } = options.clone();
+        Ok(Self { config, head, training, recompute, kernels, decoder, parameters, flops: AtomicU64::new(0) })
+    }
+
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    pub fn kernels(&self) -> &dyn Kernels {
+        &*self.kernels
+    }
+
+    pub fn parameters(&self) -> &[Parameter] {
+        &self.parameters
+    }
+
+    /// The floating-point operations of the linear layers since the last call. Attention is not counted.
+    pub fn take_flops(&self) -> u64 {
+        self.flops.swap(0, Ordering::Relaxed)
+    }
+
+    pub(crate) fn tensor(&self, id: Id) -> &Tensor {
+        &self.parameters[id.0].value
+    }
+
+    pub(crate) fn matmul(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        self.count_product(a, b)?;
+        Ok(self.kernels.matmul(a, b)?)
+    }
+
+    pub(crate) fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> Result<()> {
+        self.count_product(a, b)?;
+        Ok(self.kernels.matmul_add(c, scale, a, b)?)
+    }
+
+    fn count_product(&self, a: &Tensor, b: &Tensor) -> Result<()> {
+        self.flops.fetch_add(2 * a.elem_count() as u64 * b.dim(1)? as u64, Ordering::Relaxed);
+        Ok(())
+    }
+}
+
+/// Within ±1/√n, where n is the last dimension.
+fn uniform(shape: &[usize], rng: &mut impl Rng) -> Result<Tensor> {
+    let bound = (shape[shape.len() - 1] as f32).powf(-0.5);
+    let values: Vec<f32> = (0..shape.iter().product()).map(|_| rng.random_range(-bound..bound)).collect();
+    Ok(Tensor::from_vec(values, shape, &candle_core::Device::Cpu)?)
+}

@@ -1,0 +1,139 @@
+//! Packing: sequences end to end with no padding, and each shared prefix stored once.
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use rlhf_kernels::Segment;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Sequence<'a> {
+    /// At least one token.
+    pub prompt: &'a [u32],
+    /// The tokens to predict; at least one.
+    pub response: &'a [u32],
+}
+
+impl Sequence<'_> {
+    /// The tokens that the model reads: all but the last, from which nothing is predicted.
+    fn inputs(self) -> impl Iterator<Item = u32> {
+        self.prompt.iter().chain(self.response).copied().take(self.input_count())
+    }
+
+    fn input_count(self) -> usize {
+        (self.prompt.len() + self.response.len()).saturating_sub(1)
+    }
+
+    fn shared_with(self, other: Self) -> usize {
+        self.inputs().zip(other.inputs()).take_while(|(a, b)| a == b).count()
+    }
+}
+
+/// The input of one pass. Its *outputs* are the response tokens, in the order that the sequences were given.
+#[derive(Debug, Default)]
+pub struct Pack {
+    /// `[tokens]`
+    pub(crate) tokens: Vec<u32>,
+    /// `[tokens]`
+    pub(crate) positions: Vec<u32>,
+    pub(crate) segments: Vec<Segment>,
+    /// `[outputs]`: the row that predicts each response token, which is that of the token before it.
+    pub(crate) predictors: Vec<u32>,
+    /// `[outputs]`
+    pub(crate) targets: Vec<u32>,
+    /// For each sequence, the rows that hold its inputs.
+    paths: Vec<Vec<Range<usize>>>,
+}
+
+impl Pack {
+    pub fn new(sequences: &[Sequence], share_prefixes: bool) -> Result<Self> {
+        let is_whole = |sequence: &Sequence| !sequence.prompt.is_empty() && !sequence.response.is_empty();
+        ensure!(!sequences.is_empty() && sequences.iter().all(is_whole), "cannot pack an empty prompt or response");
+
+        // In sorted order each sequence shares most with the one before it, and the prefix tree is walked depth first.
+        let mut order: Vec<usize> = (0..sequences.len()).collect();
+        if share_prefixes {
+            order.sort_by(|&a, &b| sequences[a].inputs().cmp(sequences[b].inputs()));
+        }
+        let mut pack = Self { paths: vec![Vec::new(); sequences.len()], ..Self::default() };
+        let mut previous: Option<usize> = None;
+        for index in order {
+            let sequence = sequences[index];
+            let shared = previous.map_or(0, |previous| sequence.shared_with(sequences[previous]));
+            let mut path = previous.map_or(Vec::new(), |previous| first_rows(&pack.paths[previous], shared));
+            let rows = pack.tokens.len()..pack.tokens.len() + sequence.input_count() - shared;
+            if !rows.is_empty() {
+                pack.tokens.extend(sequence.inputs().skip(shared));
+                pack.positions.extend(shared as u32..sequence.input_count() as u32);
+                pack.segments.push(Segment { rows: rows.clone(), context: path.clone() });
+                path.push(rows);
+            }
+            pack.paths[index] = path;
+            previous = share_prefixes.then_some(index);
+        }
+
+        for (index, sequence) in sequences.iter().enumerate() {
+            let predictors: Vec<u32> = pack.rows_of(index).skip(sequence.prompt.len() - 1).collect();
+            pack.predictors.extend(predictors);
+            pack.targets.extend(sequence.response);
+        }
+        Ok(pack)
+    }
+
+    /// The rows that a pass computes.
+    pub fn token_count(&self) -> usize {
+        self.tokens.len()
+    }
+
+    pub(crate) fn rows_of(&self, sequence: usize) -> impl Iterator<Item = u32> {
+        self.paths[sequence].iter().cloned().flatten().map(|row| row as u32)
+    }
+}
+
+fn first_rows(path: &[Range<usize>], mut count: usize) -> Vec<Range<usize>> {
+    let take = |rows: &Range<usize>| {
+        let taken = rows.len().min(count);
+        count -= taken;
+        (taken > 0).then(|| rows.start..rows.start + taken)
+    };
+    path.iter().map_while(take).collect()
+}
+
+/// How much goes into one pass.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Rows after sharing. A longer sequence gets a pass to itself.
+    pub tokens: usize,
+    pub sequences: usize,
+    pub share_prefixes: bool,
+}
+
+/// Splits sequences into passes, as lists of indices. Those with one prompt stay together if the limits allow.
+pub fn micro_batches(sequences: &[Sequence], limits: Limits) -> Vec<Vec<usize>> {
+    let mut order: Vec<usize> = (0..sequences.len()).collect();
+    order.sort_by_key(|&index| sequences[index]);
+    // The rows that `added` brings to a pass that ends with `last`.
+    let cost = |mut last: Option<usize>, added: &[usize]| -> usize {
+        let cost_of = |&index: &usize| {
+            let neighbour = last.replace(index).filter(|_| limits.share_prefixes);
+            sequences[index].input_count() - neighbour.map_or(0, |last| sequences[index].shared_with(sequences[last]))
+        };
+        added.iter().map(cost_of).sum()
+    };
+
+    let (mut batches, mut open, mut rows) = (Vec::new(), Vec::<usize>::new(), 0);
+    for group in order.chunk_by(|&a, &b| limits.share_prefixes && sequences[a].prompt == sequences[b].prompt) {
+        let fits_alone = group.len() <= limits.sequences && cost(None, group) <= limits.tokens;
+        for unit in group.chunks(if fits_alone { group.len() } else { 1 }) {
+            let fits =
+                open.len() + unit.len() <= limits.sequences && rows + cost(open.last().copied(), unit) <= limits.tokens;
+            if !fits && !open.is_empty() {
+                batches.push(std::mem::take(&mut open));
+                rows = 0;
+            }
+            rows += cost(open.last().copied(), unit);
+            open.extend(unit);
+        }
+    }
+    batches.extend((!open.is_empty()).then_some(open));
+    batches
+}

@@ -1,0 +1,136 @@
+//! Reads a folder's safetensors, single or sharded, a tensor at a time, so that no file is ever held whole.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use candle_core::{DType, Device, Tensor};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use serde_json::Value;
+
+use crate::{Head, Model};
+
+const HEAD: &str = "lm_head.weight";
+
+pub(crate) struct Weights {
+    /// Those not yet taken, by [`bare`] name.
+    tensors: BTreeMap<String, Location>,
+}
+
+struct Location {
+    file: PathBuf,
+    data_start: u64,
+    info: TensorInfo,
+}
+
+/// A checkpoint saved from the model without its head lacks this prefix.
+fn bare(name: &str) -> &str {
+    name.strip_prefix("model.").or(name.strip_prefix("transformer.")).unwrap_or(name)
+}
+
+impl Weights {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let mut tensors = BTreeMap::new();
+        for file in files(folder)? {
+            let (metadata, data_start) = header(&file).with_context(|| format!("cannot read {}", file.display()))?;
+            for (name, info) in metadata.tensors() {
+                tensors.insert(bare(&name).to_owned(), Location { file: file.clone(), data_start, info: info.clone() });
+            }
+        }
+        Ok(Self { tensors })
+    }
+
+    pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Option<Tensor>> {
+        let other_name = match bare(name) {
+            // Either half of a tied pair may be the one that was saved.
+            "embed_tokens.weight" | "wte.weight" => HEAD,
+            // GPT-2's sequence and token classifiers name their heads differently.
+            "classifier.weight" => "score.weight",
+            same => same,
+        };
+        let Some(location) = self.tensors.remove(bare(name)).or_else(|| self.tensors.remove(other_name)) else {
+            return Ok(None);
+        };
+        let found = &location.info.shape;
+        ensure!(found == shape, "the tensor `{name}` has shape {found:?}, where config.json calls for {shape:?}");
+        location.read().map(Some).with_context(|| format!("cannot read `{name}` from {}", location.file.display()))
+    }
+
+    /// A tensor with no place in the model means that the config describes another one.
+    pub fn check_all_used(mut self, model: &Model) -> Result<()> {
+        let embedding = model.tensor(model.decoder.embedding);
+        if model.config.tied
+            && model.head == Head::Language
+            && self.tensors.contains_key(HEAD)
+            && let Some(head) = self.take(HEAD, embedding.dims())?
+        {
+            let same = head.to_dtype(embedding.dtype())?.to_device(embedding.device())?.eq(embedding)?;
+            let advice = "set `tie_word_embeddings` to false in config.json";
+            ensure!(
+                same.min_all()?.to_scalar::<u8>()? == 1,
+                "`{HEAD}` differs from the embedding that it is tied to; {advice}"
+            );
+        }
+        let known: BTreeSet<&str> = model.parameters().iter().map(|parameter| bare(&parameter.name)).collect();
+        let is_buffer =
+            |name: &str| [".inv_freq", ".attn.bias", ".attn.masked_bias"].iter().any(|end| name.ends_with(end));
+        match self.tensors.keys().find(|name| *name != HEAD && !known.contains(name.as_str()) && !is_buffer(name)) {
+            Some(name) => bail!("the tensor `{name}` has no place in the model that config.json describes"),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Location {
+    fn read(&self) -> Result<Tensor> {
+        let dtype = match self.info.dtype {
+            Dtype::F32 => DType::F32,
+            Dtype::F16 => DType::F16,
+            Dtype::BF16 => DType::BF16,
+            other => bail!("its type {other:?} is not supported; use float32, float16 or bfloat16 weights"),
+        };
+        let (start, end) = self.info.data_offsets;
+        let (mut file, mut bytes) = (File::open(&self.file)?, vec![0; end - start]);
+        file.seek(SeekFrom::Start(self.data_start + start as u64))?;
+        file.read_exact(&mut bytes)?;
+        Ok(Tensor::from_raw_buffer(&bytes, dtype, &self.info.shape, &Device::Cpu)?)
+    }
+}
+
+fn files(folder: &Path) -> Result<Vec<PathBuf>> {
+    let (single, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
+    if single.exists() {
+        return Ok(vec![single]);
+    }
+    ensure!(
+        index.exists(),
+        "it has neither model.safetensors nor model.safetensors.index.json; pickle weights (.bin) are not read, so \
+         save the model again with transformers' save_pretrained"
+    );
+    let read = || -> Result<Vec<PathBuf>> {
+        let index: Value = serde_json::from_slice(&std::fs::read(&index)?)?;
+        let names =
+            index["weight_map"].as_object().context("it has no `weight_map`")?.values().filter_map(Value::as_str);
+        Ok(names.collect::<BTreeSet<_>>().into_iter().map(|name| folder.join(name)).collect())
+    };
+    read().with_context(|| format!("cannot read {}", index.display()))
+}
+
+/// A file's table of tensors, and where their data starts.
+fn header(path: &Path) -> Result<(Metadata, u64)> {
+    const CUT_SHORT: &str = "it is cut short, or is not a safetensors file; download or copy it again";
+    let (mut file, mut prefix) = (File::open(path)?, [0; 8]);
+    let size = file.metadata()?.len();
+    file.read_exact(&mut prefix).context(CUT_SHORT)?;
+    ensure!(&prefix != b"version ", "it is a Git LFS pointer, not the weights; run `git lfs pull`");
+    let length = u64::from_le_bytes(prefix);
+    ensure!(length <= (size - 8).min(100 << 20), CUT_SHORT);
+    let mut json = vec![0; length as usize];
+    file.read_exact(&mut json)?;
+    let metadata: Metadata = serde_json::from_slice(&json).context("its header is damaged")?;
+    ensure!(metadata.data_len() as u64 <= size - 8 - length, CUT_SHORT);
+    Ok((metadata, 8 + length))
+}

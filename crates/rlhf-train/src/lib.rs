@@ -1,0 +1,49 @@
+//! Settings, the PPO step and the run around it. Internal to rlhf: nothing here is a stable interface.
+//!
+//! Start at `step.rs`. A *prompt* is a row of data; a *group* is the responses to one prompt; a *trajectory* is one
+//! response with all that is computed for it.
+
+pub mod correction;
+mod dataset;
+mod folder;
+mod job;
+pub mod learner;
+pub mod loss;
+mod memory;
+mod order;
+mod plan;
+mod plugins;
+mod policy;
+mod report;
+mod rewards;
+mod rollout;
+mod run;
+pub mod settings;
+mod statistics;
+mod step;
+mod trajectory;
+mod update;
+mod validation;
+
+pub use rollout::rollout;
+pub use run::train;
+pub use validation::eval;
+
+use rlhf_model::StreamKey;
+
+/// What random numbers are for. Each use has streams of its own, so that none disturbs another.
+#[derive(Clone, Copy)]
+enum Draws {
+    Subset,
+    DataOrder,
+    Sampling,
+    Validation,
+    MiniBatches,
+    Plugins,
+}
+
+impl Draws {
+    fn key(self, seed: u64, step: usize, row: usize, sample: usize) -> StreamKey {
+        [seed, (self as u64) << 56 | step as u64, row as u64, sample as u64]
+    }
+}

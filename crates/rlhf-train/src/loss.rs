@@ -1,0 +1,93 @@
+//! The parts of the objective that are not plugins: aggregation over tokens, the value loss, and the KL penalty.
+
+use anyhow::Result;
+use rlhf_host::Instance;
+
+use crate::settings::Aggregation;
+
+/// How token losses become one number. The totals are the whole mini-batch's, so that its parts simply add up.
+#[derive(Clone, Copy, Debug)]
+pub struct Aggregator {
+    pub mode: Aggregation,
+    /// Unmasked tokens.
+    pub tokens: usize,
+    pub sequences: usize,
+    /// The further divisor of `seq-mean-token-sum-norm`.
+    pub scale_factor: f64,
+}
+
+impl Aggregator {
+    /// Each token's weight in the loss, 0 where masked, for some whole sequences of the mini-batch.
+    pub fn weights(&self, offsets: &[usize], mask: &[bool]) -> Vec<f32> {
+        let sequences = self.sequences as f64;
+        let of_sequence = |span: &[usize]| {
+            let mask = &mask[span[0]..span[1]];
+            let divisor = match self.mode {
+                Aggregation::TokenMean => self.tokens as f64,
+                Aggregation::TokenSum => 1.0,
+                Aggregation::SeqMeanTokenSum => sequences,
+                Aggregation::SeqMeanTokenMean => sequences * count(mask) as f64,
+                Aggregation::SeqMeanTokenSumNorm => sequences * self.scale_factor,
+            };
+            mask.iter().map(move |&trained| if trained { divisor.recip() as f32 } else { 0.0 })
+        };
+        offsets.windows(2).flat_map(of_sequence).collect()
+    }
+
+    /// These tokens' share of a mean over the mini-batch's unmasked tokens.
+    pub fn token_mean(&self, values: impl IntoIterator<Item = f32>, mask: &[bool]) -> f64 {
+        let trained = values.into_iter().zip(mask).filter(|(_, trained)| **trained);
+        trained.map(|(value, _)| f64::from(value)).sum::<f64>() / self.tokens.max(1) as f64
+    }
+}
+
+pub fn count(mask: &[bool]) -> usize {
+    mask.iter().filter(|&&trained| trained).count()
+}
+
+/// `weight × value` for each token. A masked token gives 0 even if its value is NaN.
+pub fn weigh(weights: &[f32], values: &[f32]) -> impl Iterator<Item = f64> {
+    weights
+        .iter()
+        .zip(values)
+        .map(|(&weight, &value)| if weight == 0.0 { 0.0 } else { f64::from(weight) * f64::from(value) })
+}
+
+/// Each `[tokens]`.
+pub struct ValueLoss {
+    pub losses: Vec<f32>,
+    pub slopes: Vec<f32>,
+    /// 1 where clipping raised the loss.
+    pub clipped: Vec<f32>,
+}
+
+/// Half the larger squared error of the prediction, and of the prediction held within `range` of its old value.
+pub fn value_loss(predictions: &[f32], old_values: &[f32], returns: &[f32], range: f32) -> ValueLoss {
+    let mut result = ValueLoss { losses: Vec::new(), slopes: Vec::new(), clipped: Vec::new() };
+    for ((&prediction, &old), &target) in predictions.iter().zip(old_values).zip(returns) {
+        let (error, held_error) = (prediction - target, prediction.max(old - range).min(old + range) - target);
+        let clipped = held_error.abs() > error.abs();
+        result.losses.push(0.5 * if clipped { held_error } else { error }.powi(2));
+        result.slopes.push(if clipped { 0.0 } else { error });
+        result.clipped.push(clipped.into());
+    }
+    result
+}
+
+/// Takes `coefficient × KL` from the rewards of one sequence's unmasked tokens, and gives their mean KL.
+pub fn penalise(
+    rewards: &mut [f32],
+    mask: &[bool],
+    [log_probs, ref_log_probs]: [&[f32]; 2],
+    estimator: &mut Instance,
+    coefficient: f64,
+) -> Result<f64> {
+    let mut total = 0.0;
+    for (token, kl) in estimator.divergence(log_probs, ref_log_probs)?.values.into_iter().enumerate() {
+        if mask[token] {
+            rewards[token] -= coefficient as f32 * kl;
+            total += f64::from(kl);
+        }
+    }
+    Ok(total / count(mask).max(1) as f64)
+}

@@ -1,0 +1,124 @@
+//! Starts the plugins that a run uses, and writes what was resolved back into its settings.
+
+use anyhow::{Context, Result};
+use rlhf_core::Needs;
+use rlhf_host::{Instance, Origin, Registry, Spec};
+use serde_json::{Value, json};
+
+use crate::settings::Config;
+
+/// The plugins of training, apart from the rewards.
+pub struct Algorithm {
+    pub shapers: Vec<Instance>,
+    pub advantage: Instance,
+    pub policy_loss: Instance,
+    pub kl_in_loss: Option<KlTerm>,
+    pub kl_in_reward: Option<KlTerm>,
+}
+
+pub struct KlTerm {
+    pub estimator: Instance,
+    pub control: Instance,
+}
+
+impl Algorithm {
+    pub fn start(config: &mut Config, registry: &Registry) -> Result<Self> {
+        let switches = config.settings.algorithm.clone();
+        Ok(Self {
+            shapers: start_all(config, registry, "shapers")?,
+            advantage: start_one(config, registry, "advantage")?,
+            policy_loss: start_one(config, registry, "policy_loss")?,
+            kl_in_loss: KlTerm::start(config, registry, switches.kl_in_loss, "kl", "loss")?,
+            kl_in_reward: KlTerm::start(config, registry, switches.kl_in_reward, "reward_kl", "reward")?,
+        })
+    }
+
+    pub fn advantage_needs(&self, needs: Needs) -> bool {
+        self.advantage.descriptor().needs(needs)
+    }
+
+    pub fn needs_reference(&self) -> bool {
+        self.kl_in_loss.is_some() || self.kl_in_reward.is_some()
+    }
+
+    /// Each instance with the name of its slot.
+    pub fn instances(&self) -> Vec<(&'static str, &Instance)> {
+        let mut all: Vec<_> = self.shapers.iter().map(|shaper| ("shaper", shaper)).collect();
+        all.extend([("advantage", &self.advantage), ("policy_loss", &self.policy_loss)]);
+        for (term, slots) in
+            [(&self.kl_in_loss, ["kl", "kl_control"]), (&self.kl_in_reward, ["reward_kl", "reward_kl_control"])]
+        {
+            all.extend(term.iter().flat_map(|term| slots.into_iter().zip([&term.estimator, &term.control])));
+        }
+        all
+    }
+}
+
+impl KlTerm {
+    fn start(config: &mut Config, registry: &Registry, is_on: bool, slot: &str, place: &str) -> Result<Option<Self>> {
+        let control = format!("{slot}_control");
+        if !is_on {
+            let reason = format!("there is no KL in the {place} (algorithm.kl_in_{place})");
+            config.set_aside(&[&format!("plugins.{slot}"), &format!("plugins.{control}")], &reason);
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            estimator: start_one(config, registry, slot)?,
+            control: start_one(config, registry, &control)?,
+        }))
+    }
+}
+
+fn start_one(config: &mut Config, registry: &Registry, key: &str) -> Result<Instance> {
+    start_all(config, registry, key)?.pop().with_context(|| format!("plugins.{key} names no plugin"))
+}
+
+pub fn start_all(config: &mut Config, registry: &Registry, key: &str) -> Result<Vec<Instance>> {
+    let slot = config.settings.plugins.slot(key)?.clone();
+    if let (None, Some(param)) = (slot.specs.first(), slot.params.first()) {
+        anyhow::bail!("plugins.{key}.{} is set, but no plugin is named in plugins.{key}", param.name);
+    }
+    let (mut instances, mut resolved) = (Vec::new(), Vec::new());
+    for spec in slot.specs {
+        let descriptor =
+            registry.find(&spec, Some(slot.kind)).with_context(|| format!("plugins.{key}={spec} is not valid"))?;
+        let mut params = spec.params;
+        for param in &slot.params {
+            match &param.verl_key {
+                Some(verl_key) if !descriptor.has_param(&param.name) => {
+                    config.report(&format!("the plugin `{}` has no such parameter", descriptor.name), verl_key);
+                }
+                _ => params.push((param.name.clone(), param.value.clone())),
+            }
+        }
+        let instance = Instance::create(&descriptor, &params)?;
+        let path = spec.path.map(std::path::absolute).transpose()?;
+        resolved.push(Spec { kind: None, path, name: Some(descriptor.name), params: instance.params() });
+        instances.push(instance);
+    }
+    let slot = config.settings.plugins.slot(key)?;
+    (slot.specs, slot.params) = (resolved, Vec::new());
+    Ok(instances)
+}
+
+/// One line on what fills a slot, and where it was found.
+pub fn describe(slot: &str, instance: &Instance) -> String {
+    let plugin = instance.descriptor();
+    let spec = Spec { name: Some(plugin.name.clone()), params: instance.params(), ..Spec::default() };
+    format!("{slot}: {spec} ({})", plugin.origin)
+}
+
+/// What a run's `plugins.json` holds for one plugin.
+pub fn record(slot: &str, instance: &Instance) -> Value {
+    let plugin = instance.descriptor();
+    let sha256 = if let Origin::File { sha256, .. } = &plugin.origin { Some(sha256) } else { None };
+    json!({
+        "slot": slot,
+        "kind": plugin.kind.name(),
+        "name": plugin.name,
+        "version": plugin.version,
+        "params": instance.params().into_iter().collect::<Value>(),
+        "origin": plugin.origin.to_string(),
+        "sha256": sha256,
+    })
+}

@@ -1,0 +1,90 @@
+//! `rlhf rollout`: samples and scores every prompt, and stores the trajectories.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use rlhf_data::{Provenance, Row, TrajectoryWriter};
+use rlhf_track::console::{self, Bar};
+
+use crate::Draws;
+use crate::dataset::{Example, Use};
+use crate::job::Job;
+use crate::policy::Responder;
+use crate::rewards::Rewards;
+use crate::settings::Inputs;
+
+/// Prompts that are sampled and written at a time.
+const CHUNK: usize = 1024;
+
+pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
+    ensure!(
+        out.extension().is_some_and(|extension| extension == "parquet"),
+        "--out must name a .parquet file, not {}",
+        out.display()
+    );
+    ensure!(!out.exists(), "{} already exists; remove it, or choose another --out", out.display());
+    let mut job = Job::open(inputs)?;
+    let examples = job.training_data(Use::Prompts)?;
+    let mut rewards = Rewards::start(&mut job.config, &job.registry, examples.iter())?;
+    let responder = Responder::for_training(&job.config.settings, &job.tokenizer);
+    let model = job.load_for_sampling(
+        &responder,
+        &examples,
+        &["val", "data.val_files", "data.val_max_samples", "rollout.recompute_log_probs"],
+    )?;
+
+    let (settings, rollout) = (&job.config.settings, &job.config.settings.rollout);
+    let provenance = Provenance {
+        model: job.actor.name.clone(),
+        temperature: rollout.temperature,
+        top_k: rollout.top_k,
+        top_p: rollout.top_p,
+        n: rollout.n,
+        max_response_length: settings.data.max_response_length,
+        ignore_eos: rollout.ignore_eos,
+        seed: settings.seed,
+    };
+    let mut writer = TrajectoryWriter::create(out, &provenance)?;
+    let (bar, mut total) = (Bar::new("prompts", examples.len()), 0.0);
+    for chunk in examples.chunks(CHUNK) {
+        let key = |row, sample| Draws::Sampling.key(settings.seed, 0, row, sample);
+        let mut batch = responder.respond(&model, &chunk.iter().collect::<Vec<_>>(), key, "sampling")?;
+        rewards.score(&mut batch, &job.tokenizer)?;
+        let mut rows = Vec::new();
+        for trajectory in batch {
+            let (example, response) = (trajectory.example, trajectory.response);
+            total += trajectory.score;
+            rows.push(Row {
+                uid: Some(uid(example)),
+                prompt_ids: Some(example.prompt.clone()),
+                response: Some(job.tokenizer.decode(&response.tokens)?),
+                response_ids: Some(response.tokens),
+                response_mask: Some(response.mask),
+                // A greedy choice had no chance to speak of.
+                rollout_log_probs: response.rollout_log_probs.filter(|_| rollout.temperature > 0.0),
+                reward: Some(trajectory.score),
+                ..example.row.clone()
+            });
+        }
+        writer.write(&rows)?;
+        bar.advance(chunk.len());
+    }
+    writer.finish()?;
+
+    let count = examples.len() * rollout.n;
+    console::result(format!(
+        "{count} trajectories for {} prompts, mean reward {:.4}, are in {}",
+        examples.len(),
+        total / count as f64,
+        out.display()
+    ));
+    Ok(())
+}
+
+/// The row's own, or else its number and a hash of its prompt, so that files can be trained on together without
+/// merging the groups of different prompts.
+fn uid(example: &Example) -> String {
+    let fnv = |hash: u64, &token: &u32| (hash ^ u64::from(token)).wrapping_mul(0x100_0000_01b3);
+    let hash = example.prompt.iter().fold(0xcbf2_9ce4_8422_2325, fnv);
+    example.row.uid.clone().unwrap_or_else(|| format!("{}-{hash:016x}", example.index))
+}

@@ -1,0 +1,139 @@
+//! A step's metrics about its data and its time, under verl's names.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use rlhf_track::Metrics;
+
+use crate::learner::Learner;
+use crate::loss::{Aggregator, weigh};
+use crate::settings::{Importance, Settings};
+use crate::trajectory::{Flat, Trajectory};
+use crate::update::importance;
+
+pub fn describe(batch: &[Trajectory], settings: &Settings, actor: &Learner, metrics: &mut Metrics) {
+    let each = |field: fn(&Trajectory) -> f64| batch.iter().map(field).collect::<Vec<_>>();
+    let trained = |field: for<'a> fn(&'a Trajectory) -> &'a [f32]| {
+        batch.iter().flat_map(|t| t.trained(field(t))).collect::<Vec<_>>()
+    };
+    let (returns, values) = (trained(|t| &t.returns), trained(|t| &t.values));
+    metrics.summarise("critic/score", &each(|t| t.score));
+    metrics.summarise("critic/rewards", &each(|t| t.rewards.iter().copied().map(f64::from).sum()));
+    metrics.summarise("critic/advantages", &trained(|t| &t.advantages));
+    metrics.summarise("critic/returns", &returns);
+    metrics.summarise("critic/values", &values);
+    if values.len() > 1 {
+        let errors: Vec<f64> = returns.iter().zip(&values).map(|(target, value)| target - value).collect();
+        metrics.set("critic/vf_explained_var", 1.0 - variance(&errors) / (variance(&returns) + 1e-5));
+    }
+
+    let (data, response_lengths) = (&settings.data, each(|t| t.length() as f64));
+    for (name, lengths, limit) in [
+        ("prompt_length", &each(|t| t.example.prompt.len() as f64), data.max_prompt_length),
+        ("response_length", &response_lengths, data.max_response_length),
+        // verl counts a response with no tokens as aborted. Here every one has at least its end token.
+        ("response_length_non_aborted", &response_lengths, data.max_response_length),
+    ] {
+        metrics.summarise(name, lengths);
+        let at_limit = lengths.iter().filter(|&&length| length == limit as f64).count();
+        metrics.set(format!("{name}/clip_ratio"), at_limit as f64 / lengths.len() as f64);
+    }
+    metrics.set("response/aborted_ratio", 0.0);
+
+    // Here verl leaves wholly masked sequences out of the count.
+    let flat = Flat::all(batch);
+    let sequences = batch.iter().filter(|trajectory| trajectory.response.mask.contains(&true)).count();
+    let weights = Aggregator { sequences, ..actor.aggregator(&flat) }.weights(&flat.offsets, &flat.mask);
+    metrics.set("actor/entropy", weigh(&weights, &flat.old(|stats| stats.entropy)).sum());
+
+    if settings.algorithm.importance != Importance::Off {
+        describe_importance(batch, settings, metrics);
+    }
+}
+
+fn describe_importance(batch: &[Trajectory], settings: &Settings, metrics: &mut Metrics) {
+    let (mut weights, mut log_ratios) = (Vec::new(), Vec::new());
+    for trajectory in batch {
+        let Some(rollout) = &trajectory.response.rollout_log_probs else { continue };
+        weights.extend(trajectory.trained(&importance(trajectory, settings)));
+        let old = trajectory.old_log_probs();
+        log_ratios
+            .extend(trajectory.trained(rollout).zip(trajectory.trained(&old)).map(|(rollout, old)| rollout - old));
+    }
+    if !weights.is_empty() {
+        let squares: Vec<f64> = weights.iter().map(|weight| weight * weight).collect();
+        metrics.set("rollout_corr/kl", mean(&log_ratios));
+        metrics.set("rollout_corr/rollout_is_mean", mean(&weights));
+        metrics.set("rollout_corr/rollout_is_eff_sample_size", mean(&weights).powi(2) / mean(&squares));
+    }
+}
+
+/// How far the sampler's log-probabilities were from the trainer's; nothing if there are none.
+pub fn compare_with_sampler(sampled: &[f32], recomputed: &[f32], metrics: &mut Metrics) {
+    for (name, convert) in
+        [("rollout_log_probs", f64::from as fn(f32) -> f64), ("rollout_probs", |x| f64::from(x).exp())]
+    {
+        let gaps: Vec<f64> = sampled.iter().zip(recomputed).map(|(&a, &b)| (convert(a) - convert(b)).abs()).collect();
+        if !gaps.is_empty() {
+            metrics.set(format!("training/{name}_diff_mean"), mean(&gaps));
+            metrics.set(format!("training/{name}_diff_max"), gaps.into_iter().fold(0.0, f64::max));
+        }
+    }
+}
+
+/// The score and each named detail, for every trajectory. One that lacks a detail has 0 for it.
+pub fn reward_components(batch: &[Trajectory]) -> BTreeMap<String, Vec<f32>> {
+    let mut components = BTreeMap::new();
+    for (index, trajectory) in batch.iter().enumerate() {
+        for (name, value) in [("score", trajectory.score)].into_iter().chain(trajectory.details.iter()) {
+            components.entry(name.to_owned()).or_insert_with(|| vec![0.0; batch.len()])[index] = value as f32;
+        }
+    }
+    components
+}
+
+pub fn mean(values: &[f64]) -> f64 {
+    values.iter().sum::<f64>() / values.len() as f64
+}
+
+/// With n - 1.
+pub fn variance(values: &[f64]) -> f64 {
+    let mean = mean(values);
+    values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / (values.len() - 1) as f64
+}
+
+/// Times the phases of a step.
+pub struct Clock {
+    last: Instant,
+    laps: Vec<(&'static str, f64)>,
+}
+
+impl Clock {
+    pub fn start() -> Self {
+        Self { last: Instant::now(), laps: Vec::new() }
+    }
+
+    /// Ends a phase.
+    pub fn lap(&mut self, phase: &'static str) {
+        let started = std::mem::replace(&mut self.last, Instant::now());
+        self.laps.push((phase, (self.last - started).as_secs_f64()));
+    }
+
+    pub fn report(self, batch: &[Trajectory], flops: u64, metrics: &mut Metrics) {
+        let seconds = self.laps.iter().map(|(_, seconds)| seconds).sum::<f64>() + self.last.elapsed().as_secs_f64();
+        let response_tokens = batch.iter().map(Trajectory::length).sum::<usize>() as f64;
+        let tokens = response_tokens + batch.iter().map(|t| t.example.prompt.len()).sum::<usize>() as f64;
+        for (phase, seconds) in self.laps {
+            metrics.set(format!("timing_s/{phase}"), seconds);
+            metrics.set(
+                format!("timing_per_token_ms/{phase}"),
+                1e3 * seconds / if phase == "gen" { response_tokens } else { tokens },
+            );
+        }
+        metrics.set("timing_s/step", seconds);
+        metrics.set("perf/time_per_step", seconds);
+        metrics.set("perf/total_num_tokens", tokens);
+        metrics.set("perf/throughput", tokens / seconds);
+        metrics.set("perf/flops_per_second", flops as f64 / seconds);
+    }
+}

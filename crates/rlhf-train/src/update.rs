@@ -1,0 +1,188 @@
+//! The gradients of one mini-batch, for the critic and for the actor, added up over its passes.
+
+use anyhow::Result;
+use rand::Rng;
+use rlhf_core::{LossBatch, Needs};
+use rlhf_model::{Gradients, Pack, StreamKey, TokenStats, stream};
+use rlhf_track::Metrics;
+use rlhf_track::console::Bar;
+
+use crate::correction::importance_weights;
+use crate::learner::Learner;
+use crate::loss::{Aggregator, value_loss, weigh};
+use crate::plugins::Algorithm;
+use crate::policy::{evaluate, passes};
+use crate::settings::Settings;
+use crate::trajectory::{Flat, Trajectory};
+
+/// The mean over tokens of the KL in the loss, whatever the aggregation. It is for the controller, and is not logged.
+pub const MEASURED_KL: &str = "measured_kl";
+
+pub fn critic_gradients(
+    critic: &Learner,
+    batch: &[Trajectory],
+    mini_batch: &[usize],
+    range: f32,
+    sums: &Gradients,
+    bar: &Bar,
+) -> Result<Metrics> {
+    let (aggregator, mut metrics) = (critic.aggregator(&Flat::of(batch, mini_batch)), Metrics::default());
+    for members in passes(batch, mini_batch, critic.limits) {
+        let flat = Flat::of(batch, &members);
+        let pack = Pack::new(&flat.sequences(), critic.limits.share_prefixes)?;
+        let pass = critic.model.value_pass(&pack)?;
+
+        let weights = aggregator.weights(&flat.offsets, &flat.mask);
+        let tokens = value_loss(&pass.values, &flat.column(|t| &t.values), &flat.column(|t| &t.returns), range);
+        let loss = weigh(&weights, &tokens.losses).sum();
+        metrics.add("critic/vf_loss", loss);
+        metrics.add("critic/loss", loss);
+        metrics.add("critic/vf_clipfrac", aggregator.token_mean(tokens.clipped, &flat.mask));
+        metrics.add("critic/vpred_mean", aggregator.token_mean(pass.values.iter().copied(), &flat.mask));
+
+        pass.backward(&weigh(&weights, &tokens.slopes).map(|slope| slope as f32).collect::<Vec<_>>(), sums)?;
+        bar.advance(members.len());
+    }
+    Ok(metrics)
+}
+
+/// `policy loss - entropy_coeff × entropy + kl_coefficient × KL`
+pub struct ActorObjective<'a> {
+    pub algorithm: &'a mut Algorithm,
+    pub settings: &'a Settings,
+    pub kl_coefficient: f64,
+    /// Seeds the keys that the policy loss gets for each sequence.
+    pub key: StreamKey,
+}
+
+impl ActorObjective<'_> {
+    pub fn gradients(
+        &mut self,
+        actor: &Learner,
+        batch: &mut [Trajectory],
+        mini_batch: &[usize],
+        sums: &Gradients,
+        bar: &Bar,
+    ) -> Result<Metrics> {
+        let temperature = self.settings.rollout.temperature as f32;
+        let (aggregator, mut metrics) = (actor.aggregator(&Flat::of(batch, mini_batch)), Metrics::default());
+        // Each optimizer step gets keys of its own.
+        self.key[3] += 1;
+        if self.algorithm.policy_loss.descriptor().needs(Needs::MINI_BATCH) {
+            self.prepare(actor, batch, mini_batch, aggregator)?;
+        }
+
+        for members in passes(batch, mini_batch, actor.limits) {
+            let pack = Pack::new(&Flat::of(batch, &members).sequences(), actor.limits.share_prefixes)?;
+            let pass = actor.model.policy_pass(&pack, temperature)?;
+            adopt_as_old(batch, &members, &pass.stats);
+            let inputs = self.inputs(batch, &members, &pass.stats, aggregator);
+
+            let policy = self.algorithm.policy_loss.loss(&inputs.as_batch())?;
+            policy.metrics.iter().for_each(|(name, share)| metrics.add(name, share));
+            metrics.add("actor/pg_loss", policy.loss);
+            let (mut loss, mut d_log_probs) = (policy.loss, policy.gradient);
+
+            let entropy_coeff = self.settings.actor.entropy_coeff;
+            let entropy: f64 =
+                weigh(&inputs.weights, &pass.stats.iter().map(|stats| stats.entropy).collect::<Vec<_>>()).sum();
+            let d_entropy: Vec<f32> = inputs.weights.iter().map(|weight| -entropy_coeff as f32 * weight).collect();
+            metrics.add("actor/entropy_loss", entropy);
+            loss -= entropy_coeff * entropy;
+
+            if let Some(term) = &mut self.algorithm.kl_in_loss {
+                let tokens = term.estimator.divergence(&inputs.log_probs, &inputs.flat.column(|t| &t.ref_log_probs))?;
+                let kl: f64 = weigh(&inputs.weights, &tokens.values).sum();
+                for (d_log_prob, slope) in d_log_probs.iter_mut().zip(weigh(&inputs.weights, &tokens.derivatives)) {
+                    *d_log_prob += (self.kl_coefficient * slope) as f32;
+                }
+                metrics.add("actor/kl_loss", kl);
+                metrics.add(MEASURED_KL, aggregator.token_mean(tokens.values, &inputs.flat.mask));
+                loss += self.kl_coefficient * kl;
+            }
+
+            metrics.add("actor/loss", loss);
+            pass.backward(&d_log_probs, &d_entropy, sums)?;
+            bar.advance(members.len());
+        }
+        Ok(metrics)
+    }
+
+    /// Shows the policy loss the whole mini-batch under the current weights.
+    fn prepare(
+        &mut self,
+        actor: &Learner,
+        batch: &mut [Trajectory],
+        mini_batch: &[usize],
+        aggregator: Aggregator,
+    ) -> Result<()> {
+        let score = |pack: &Pack| actor.model.token_stats(pack, self.settings.rollout.temperature as f32);
+        let mut scored = evaluate(batch, mini_batch, actor.limits, "ranking tokens", score)?;
+        // The order of the passes depends on their size, and the plugin's view must not.
+        scored.sort_by_key(|(index, _)| *index);
+        let (members, stats): (Vec<usize>, Vec<Vec<TokenStats>>) = scored.into_iter().unzip();
+        adopt_as_old(batch, &members, &stats.concat());
+        let inputs = self.inputs(batch, &members, &stats.concat(), aggregator);
+        self.algorithm.policy_loss.prepare(&inputs.as_batch())
+    }
+
+    fn inputs<'a>(
+        &self,
+        batch: &'a [Trajectory],
+        members: &[usize],
+        stats: &[TokenStats],
+        aggregator: Aggregator,
+    ) -> LossInputs<'a> {
+        let flat = Flat::of(batch, members);
+        let [seed, purpose, _, update] = self.key;
+        LossInputs {
+            log_probs: stats.iter().map(|stats| stats.log_prob).collect(),
+            old_log_probs: flat.old(|stats| stats.log_prob),
+            advantages: flat.column(|t| &t.advantages),
+            importance: flat.members().flat_map(|trajectory| importance(trajectory, self.settings)).collect(),
+            weights: aggregator.weights(&flat.offsets, &flat.mask),
+            keys: members.iter().map(|&index| stream([seed, purpose, index as u64, update]).random()).collect(),
+            aggregator,
+            flat,
+        }
+    }
+}
+
+/// A trajectory reaches its update with no old statistics only while the weights are still the old ones.
+fn adopt_as_old(batch: &mut [Trajectory], members: &[usize], stats: &[TokenStats]) {
+    for (&index, stats) in members.iter().zip(Flat::of(batch, members).split(stats)) {
+        if batch[index].old.is_empty() {
+            batch[index].old = stats;
+        }
+    }
+}
+
+/// A trajectory's importance weights; 1 where its sampling probabilities are unknown.
+pub fn importance(trajectory: &Trajectory, settings: &Settings) -> Vec<f32> {
+    let (algorithm, response, old) = (&settings.algorithm, &trajectory.response, trajectory.old_log_probs());
+    let rollout = response.rollout_log_probs.as_ref().unwrap_or(&old);
+    importance_weights(algorithm.importance, algorithm.importance_threshold, [&old, rollout], &response.mask)
+}
+
+/// Owns what a [`LossBatch`] borrows.
+struct LossInputs<'a> {
+    flat: Flat<'a>,
+    log_probs: Vec<f32>,
+    old_log_probs: Vec<f32>,
+    advantages: Vec<f32>,
+    importance: Vec<f32>,
+    weights: Vec<f32>,
+    keys: Vec<u64>,
+    aggregator: Aggregator,
+}
+
+impl LossInputs<'_> {
+    fn as_batch(&self) -> LossBatch<'_> {
+        let mut batch = LossBatch::default();
+        (batch.offsets, batch.mask, batch.keys) = (&self.flat.offsets, &self.flat.mask, &self.keys);
+        (batch.log_probs, batch.old_log_probs) = (&self.log_probs, &self.old_log_probs);
+        (batch.advantages, batch.importance, batch.weights) = (&self.advantages, &self.importance, &self.weights);
+        (batch.total_tokens, batch.total_sequences) = (self.aggregator.tokens, self.aggregator.sequences);
+        batch
+    }
+}

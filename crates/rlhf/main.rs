@@ -1,0 +1,115 @@
+//! The `rlhf` command line.
+
+mod plugin;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::{Args, Parser, Subcommand};
+use rlhf_track::console;
+use rlhf_train::settings::{self, Inputs};
+
+/// Keeps freed tensors for reuse. The system's allocator hands them back, and each pass then pays for new pages.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Reinforcement learning on language models: verl's PPO recipe in one binary
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXAMPLES: &str = "\
+Examples:
+  rlhf train --plugin gae --plugin low_var_kl        the demo
+  rlhf train model.path=Qwen/Qwen2.5-0.5B-Instruct data.train_files=train.parquet --plugin grpo rollout.n=8
+  rlhf eval runs/first/config.yaml model.path=runs/first/model";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Train a model, on its own samples or on stored trajectories; with no model and no data, run the demo
+    Train {
+        #[command(flatten)]
+        settings: SettingsArgs,
+        /// The run's folder [default: a new one under runs/]
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+        /// Check the settings and the data, print the resolved settings, and load no weights
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Sample and score every training prompt, and store the trajectories
+    Rollout {
+        #[command(flatten)]
+        settings: SettingsArgs,
+        /// The file to write
+        #[arg(long, value_name = "FILE.parquet")]
+        out: PathBuf,
+    },
+    /// Score a model on the validation data
+    Eval {
+        #[command(flatten)]
+        settings: SettingsArgs,
+        /// Print the metrics as one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// List and describe plugins
+    #[command(subcommand)]
+    Plugin(plugin::Command),
+    /// List every setting, with its default and verl's keys for it
+    Settings,
+}
+
+#[derive(Args)]
+struct SettingsArgs {
+    /// A YAML file of settings, and settings that override it, in our keys or verl's
+    #[arg(value_name = "CONFIG.yaml | KEY=VALUE")]
+    arguments: Vec<String>,
+    /// A plugin to use: NAME, or the path of a library, optionally followed by :key=value,...
+    #[arg(long = "plugin", value_name = "SPEC")]
+    plugins: Vec<String>,
+}
+
+impl SettingsArgs {
+    fn into_inputs(self, out: Option<PathBuf>) -> Result<Inputs> {
+        let is_file = |argument: &String| !argument.contains('=') || PathBuf::from(argument).is_file();
+        let (files, overrides): (Vec<String>, _) = self.arguments.into_iter().partition(is_file);
+        for file in &files {
+            ensure!(
+                PathBuf::from(file).exists(),
+                "`{file}` is neither a config file that exists nor a KEY=VALUE setting"
+            );
+        }
+        ensure!(files.len() <= 1, "give one config file, not {}", files.join(" and "));
+        Ok(Inputs { file: files.first().map(Into::into), overrides, plugins: self.plugins, out })
+    }
+}
+
+fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Train { settings, out, dry_run } => rlhf_train::train(&settings.into_inputs(out)?, dry_run),
+        Command::Rollout { settings, out } => rlhf_train::rollout(&settings.into_inputs(None)?, &out),
+        Command::Eval { settings, json } => rlhf_train::eval(&settings.into_inputs(None)?, json),
+        Command::Plugin(command) => plugin::run(command),
+        Command::Settings => {
+            console::result(settings::reference().trim_end());
+            Ok(())
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    // Within rayon's pool, starting a kernel costs no hand-over between threads.
+    match rayon::scope(|_| run(command)) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            console::note(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Generalised advantage estimation (Schulman et al. 2015, arXiv:1506.02438); verl's `gae`.
+//!
+//! `δₜ = rₜ + γ Vₜ₊₁ - Vₜ` and `Aₜ = δₜ + γ λ Aₜ₊₁`, with value 0 after the last token. The return is `A + V`; the
+//! advantage is then whitened over the batch. Masked tokens are stepped over, and any reward on them is dropped.
+
+use rlhf_core::{Advantage, AdvantageBatch, Needs, Param, Params, Plugin, Result};
+
+use crate::stats::whiten;
+
+pub struct Gae {
+    gamma: f64,
+    lam: f64,
+}
+
+impl Plugin for Gae {
+    const NAME: &str = "gae";
+    const ABOUT: &str = "Generalised advantage estimation, with a critic";
+    const NEEDS: Needs = Needs::VALUES;
+    const PARAMS: &[Param] = &[
+        Param::new("gamma", "1.0", "discount for each token"),
+        Param::new("lam", "1.0", "1 trusts the rewards, 0 the critic"),
+    ];
+
+    fn new(params: &Params) -> Result<Self> {
+        let fraction = |name| params.number(name, "from 0 to 1", |value| (0.0..=1.0).contains(&value));
+        Ok(Self { gamma: fraction("gamma")?, lam: fraction("lam")? })
+    }
+}
+
+impl Advantage for Gae {
+    fn estimate(&mut self, batch: &AdvantageBatch, advantages: &mut [f32], returns: &mut [f32]) -> Result<()> {
+        let mut raw = vec![0.0; advantages.len()];
+        for tokens in batch.sequences() {
+            let (mut next_value, mut advantage) = (0.0, 0.0);
+            for token in tokens.rev().filter(|&token| batch.mask[token]) {
+                let value = f64::from(batch.values[token]);
+                let delta = f64::from(batch.rewards[token]) + self.gamma * next_value - value;
+                advantage = delta + self.gamma * self.lam * advantage;
+                raw[token] = advantage;
+                returns[token] = (advantage + value) as f32;
+                next_value = value;
+            }
+        }
+        whiten(&raw, batch.mask, advantages)
+    }
+}

@@ -1,0 +1,37 @@
+//! 1 if the last number in the response equals the ground truth, else 0.
+//!
+//! A number may have thousands separators and decimals. A minus sign counts unless it follows a letter or a digit,
+//! so `10-4` ends in 4.
+
+use regex::Regex;
+use rlhf_core::{Needs, Params, Plugin, Report, Response, Result, Reward};
+
+use crate::number::Decimal;
+
+pub struct LastNumber {
+    number: Regex,
+}
+
+impl Plugin for LastNumber {
+    const NAME: &str = "last_number";
+    const ABOUT: &str = "1 if the last number in the response is the ground truth";
+    const NEEDS: Needs = Needs::GROUND_TRUTH;
+
+    fn new(_: &Params) -> Result<Self> {
+        let whole = r"(?:[0-9]{1,3}(?:,[0-9]{3})+\b|[0-9]+)";
+        Ok(Self { number: Regex::new(&format!(r"(?:(?-u:\B)-)?(?:{whole}(?:\.[0-9]+)?|(?-u:\B)\.[0-9]+)"))? })
+    }
+}
+
+impl Reward for LastNumber {
+    const DATA_SOURCES: &[&str] = &["arithmetic"];
+
+    fn check_truth(&mut self, ground_truth: &str) -> Result<()> {
+        Decimal::ground_truth(Some(ground_truth)).map(drop)
+    }
+
+    fn score(&mut self, response: &Response, _: &mut Report) -> Result<f64> {
+        let answer = self.number.find_iter(response.text).last().and_then(|found| Decimal::parse(found.as_str()));
+        Ok(f64::from(answer == Some(Decimal::ground_truth(response.ground_truth)?)))
+    }
+}
