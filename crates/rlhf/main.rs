@@ -7,12 +7,12 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::{Args, Parser, Subcommand};
+use rlhf_kernels::allocator::{self, Allocator};
 use rlhf_track::console;
 use rlhf_train::settings::{self, Inputs};
 
-/// Keeps freed tensors for reuse. The system's allocator hands them back, and each pass then pays for new pages.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: Allocator = Allocator;
 
 /// Reinforcement learning on language models: verl's PPO recipe in one binary
 #[derive(Parser)]
@@ -103,6 +103,7 @@ fn run(command: Command) -> Result<()> {
 }
 
 fn main() -> ExitCode {
+    allocator::keep_freed_memory();
     let command = Cli::parse().command;
     // Within rayon's pool, starting a kernel costs no hand-over between threads.
     match rayon::scope(|_| run(command)) {

@@ -7,6 +7,8 @@
 //! recorded. An operation that says it changes a tensor does so in place, and every clone sees it.
 
 #[allow(unsafe_code)]
+pub mod allocator;
+#[allow(unsafe_code)]
 mod cpu;
 mod reference;
 #[cfg(test)]

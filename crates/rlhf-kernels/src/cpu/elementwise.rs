@@ -3,9 +3,9 @@
 use candle_core::{Result, Tensor};
 use rayon::prelude::*;
 
-use super::memory::{Element, GRAIN, for_rows, from_rows, read, with_elements, write};
+use super::memory::{GRAIN, for_rows, from_rows, read, widen, with_elements, write};
 use super::require;
-use super::simd::{dispatch, exp, sum};
+use super::simd::{exp, sum, vectorized};
 use crate::{Activation, AdamStep, Rotation};
 
 #[inline(always)]
@@ -38,11 +38,7 @@ pub fn gather(table: &Tensor, rows: &[u32]) -> Result<Tensor> {
         (rows.len(), width),
         width,
         #[inline(always)]
-        |index, out| {
-            for (out, value) in out.iter_mut().zip(&table[rows[index] as usize * width..]) {
-                *out = value.widen();
-            }
-        }
+        |index, out| widen(&table[rows[index] as usize * width..], out)
     ))
 }
 
@@ -130,7 +126,7 @@ pub fn activate_backward(activation: Activation, d: &Tensor, x: &Tensor, up: Opt
         Some(up) => write(up, |up| {
             (d.par_chunks_mut(GRAIN), up.par_chunks_mut(GRAIN), x.par_chunks(GRAIN)).into_par_iter().for_each(
                 |(d, up, x)| {
-                    dispatch(
+                    vectorized(
                         #[inline(always)]
                         || {
                             for ((d, up), &x) in d.iter_mut().zip(up).zip(x) {
@@ -151,7 +147,7 @@ pub fn sum_squares(x: &Tensor) -> Result<f64> {
     let chunks: Vec<f32> = x
         .par_chunks(GRAIN)
         .map(|x| {
-            dispatch(
+            vectorized(
                 #[inline(always)]
                 || sum(x, |x| x * x),
             )
@@ -167,7 +163,7 @@ pub fn adamw(weight: &Tensor, gradient: &Tensor, [m, v]: &[Tensor; 2], step: &Ad
         [step.gradient_scale, step.epsilon, step.decay, step.rate, step.v_correction.powf(-0.5)].map(|x| x as f32);
     let [m_share, v_share] = step.betas.map(|beta| (1.0 - beta) as f32);
     let update = |(weight, m, v, gradient): (&mut [f32], &mut [f32], &mut [f32], &[f32])| {
-        dispatch(
+        vectorized(
             #[inline(always)]
             move || {
                 for (((weight, m), v), gradient) in weight.iter_mut().zip(m).zip(v).zip(gradient) {

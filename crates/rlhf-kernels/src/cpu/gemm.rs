@@ -11,15 +11,15 @@ use candle_core::{Result, Tensor};
 use pulp::Simd;
 use rayon::prelude::*;
 
-use super::memory::{Element, Output, Scratch, Shared, for_rows, read_strided, with_elements, write};
+use super::memory::{Element, Output, Scratch, Shared, for_rows, read_strided, widen, with_elements, write};
 use super::require;
 use super::simd::{Tiled, dispatch_tiled, prefetch, vector_shape};
 use super::tile::{Ahead, Lanes, Matrix, ROWS, as_floats_mut, as_panel, tile};
 
 /// The most terms that are summed in registers before they are added to `c`.
-const DEPTH: usize = 384;
-/// Floats of `b` that a task holds as panels: 192 KiB.
-const BLOCK: usize = 48 << 10;
+const DEPTH: usize = 768;
+/// Vectors of `b` that a task holds as panels: about half of its L2 cache, which is larger where vectors are.
+const BLOCK: usize = 8 << 10;
 /// Up to this many rows of `a`, the weights are streamed.
 const FEW_ROWS: usize = 64;
 /// Floats of a transposed `a` that are regrouped at a time.
@@ -89,31 +89,44 @@ fn threads_for(multiplications: usize) -> usize {
     rayon::current_num_threads().min(multiplications.div_ceil(SMALL))
 }
 
-/// Copies `source` into a panel that is `width` wide, with zeros past its last column.
+/// Copies `source` into panels that are `width` wide, one after another, with zeros past its last column.
+///
+/// The source comes from main memory, so it is read in the order that it is stored, and fetched ahead.
 #[inline(always)]
-fn pack<T: Element>(source: Matrix<T>, panel: &mut [f32], width: usize) {
-    if source.columns < width {
-        panel.fill(0.0);
-    }
+fn pack<T: Element>(source: Matrix<T>, panels: &mut [f32], width: usize) {
+    let (panel, line) = (source.rows * width, 64 / size_of::<T>());
+    panels[source.columns / width * panel..].fill(0.0);
     if source.column_stride == 1 {
-        for (row, lanes) in panel.chunks_exact_mut(width).enumerate() {
-            for (lane, value) in lanes.iter_mut().zip(&source.data[row * source.row_stride..][..source.columns]) {
-                *lane = value.widen();
+        for row in 0..source.rows {
+            let values = &source.data[row * source.row_stride..][..source.columns];
+            for at in (0..source.columns + line).step_by(line) {
+                prefetch(values.as_ptr().wrapping_add(8 * source.row_stride + at));
+            }
+            let whole = values.chunks_exact(width);
+            widen(
+                whole.remainder(),
+                panels.get_mut(source.columns / width * panel + row * width..).unwrap_or_default(),
+            );
+            for (index, values) in whole.enumerate() {
+                widen(values, &mut panels[index * panel + row * width..][..width]);
             }
         }
         return;
     }
     let column = |index: usize| &source.data[index * source.column_stride..][..source.rows];
-    let in_fours = source.columns / 4 * 4;
+    let in_fours = if width.is_multiple_of(4) { source.columns / 4 * 4 } else { 0 };
     for first in (0..in_fours).step_by(4) {
         let columns = column(first).iter().zip(column(first + 1)).zip(column(first + 2)).zip(column(first + 3));
-        for (lanes, (((a, b), c), d)) in panel.chunks_exact_mut(width).zip(columns) {
-            lanes[first..first + 4].copy_from_slice(&[a.widen(), b.widen(), c.widen(), d.widen()]);
+        let (next, lane) = (column(first).as_ptr().wrapping_add(8 * source.column_stride), first % width);
+        let rows = panels[first / width * panel..][..panel].chunks_exact_mut(width).zip(columns);
+        for (row, (lanes, (((a, b), c), d))) in rows.enumerate() {
+            prefetch(next.wrapping_add(row % 4 * source.column_stride + row));
+            lanes[lane..lane + 4].copy_from_slice(&[a.widen(), b.widen(), c.widen(), d.widen()]);
         }
     }
     for index in in_fours..source.columns {
-        for (lanes, value) in panel.chunks_exact_mut(width).zip(column(index)) {
-            lanes[index] = value.widen();
+        for (lanes, value) in panels[index / width * panel..].chunks_exact_mut(width).zip(column(index)) {
+            lanes[index % width] = value.widen();
         }
     }
 }
@@ -169,7 +182,7 @@ fn pack_blocks<T: Element>(c: Target, a: Slivers, b: Matrix<T>) {
     let (lanes, vectors) = vector_shape();
     let (width, threads) = (lanes * vectors, threads_for(rows * b.rows * b.columns));
     let panels = b.columns.div_ceil(width);
-    let needed = panels.div_ceil((BLOCK / depth_of(b.rows) / width).max(1));
+    let needed = panels.div_ceil((BLOCK / depth_of(b.rows) / vectors).max(1));
     // Splitting rows repeats the packing, so it is only for when there are too few columns to go round.
     let (across, down) = match needed.next_multiple_of(threads) {
         even if even <= panels && even <= 2 * needed => (even, 1),
@@ -200,9 +213,7 @@ impl<T: Element> Tiled for Block<'_, T> {
             let block = b.rows(first_term, depth).columns(columns.start, columns.len());
             let terms = block.rows;
             let panels = scratch.floats(columns.len().next_multiple_of(width) * terms);
-            for (index, panel) in panels.chunks_exact_mut(terms * width).enumerate() {
-                pack(block.columns(index * width, width), panel, width);
-            }
+            pack(block, panels, width);
 
             let c = Target { add: c.add || first_term > 0, ..c };
             for row in rows.clone().step_by(ROWS) {
@@ -325,7 +336,9 @@ impl<T: Element> Tiled for Stream<'_, T> {
                 Some(data) => Matrix::row_major(data, stored.rows, terms, stored.row_stride),
                 None => {
                     let widened = scratch.floats(stored.rows * terms);
-                    pack(stored, widened, terms);
+                    for (row, widened) in widened.chunks_exact_mut(terms).enumerate() {
+                        widen(stored.rows(row, 1).data, widened);
+                    }
                     Matrix::row_major(widened, stored.rows, terms, terms)
                 }
             };

@@ -5,7 +5,7 @@ use rayon::prelude::*;
 
 use super::memory::{Scratch, for_rows, read, write};
 use super::require;
-use super::simd::{dispatch, exp, max, sum, sum_pairs};
+use super::simd::{exp, max, sum, sum_pairs, vectorized};
 use crate::{Draw, Sampled, Sampling, TokenGradient, TokenStats};
 
 /// Weights are summed this many at a time in float32, and those sums in float64.
@@ -26,7 +26,7 @@ struct Distribution<'a> {
 impl<'a> Distribution<'a> {
     fn new(logits: &'a [f32], temperature: f32, scratch: &'a mut Scratch) -> Self {
         let (weights, sharpness) = (scratch.floats(logits.len()), temperature.recip());
-        let (largest_logit, total, weighted, squares) = dispatch(
+        let (largest_logit, total, weighted, squares) = vectorized(
             #[inline(always)]
             || {
                 let largest_logit = max(logits);
@@ -80,7 +80,7 @@ impl<'a> Distribution<'a> {
     fn draw(&self, uniform: f64) -> usize {
         let (mut mass, mut start) = (uniform * self.total, 0);
         for (index, weights) in self.weights.chunks(RUN).enumerate() {
-            let run = f64::from(dispatch(
+            let run = f64::from(vectorized(
                 #[inline(always)]
                 || sum(weights, |weight| weight),
             ));

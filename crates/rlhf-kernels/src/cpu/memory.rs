@@ -8,7 +8,7 @@ use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Result, Shape, Storage
 use half::{bf16, f16};
 use rayon::prelude::*;
 
-use super::simd::dispatch;
+use super::simd::vectorized;
 
 /// Elements in a task: enough work to be worth handing to another thread.
 pub const GRAIN: usize = 1 << 13;
@@ -49,6 +49,14 @@ impl Element for f16 {
         let magnitude = (f32::from_bits(rest) * f32::from_bits((127 + 112) << 23)).to_bits();
         let not_finite = if rest >= 0x1f << 23 { 0xff << 23 } else { 0 };
         f32::from_bits(sign | magnitude | not_finite)
+    }
+}
+
+/// As many as both have room for.
+#[inline(always)]
+pub fn widen<T: Element>(values: &[T], out: &mut [f32]) {
+    for (out, value) in out.iter_mut().zip(values) {
+        *out = value.widen();
     }
 }
 
@@ -132,7 +140,7 @@ pub fn write(tensor: &Tensor, change: impl FnOnce(&mut [f32]) -> Result<()>) -> 
 pub fn for_rows<T: Send>(data: &mut [T], width: usize, work: impl Fn(usize, &mut [T]) + Sync) {
     let rows = GRAIN.div_ceil(width);
     let task = |(task, chunk): (usize, &mut [T])| {
-        dispatch(
+        vectorized(
             #[inline(always)]
             || {
                 for (row, values) in chunk.chunks_mut(width).enumerate() {

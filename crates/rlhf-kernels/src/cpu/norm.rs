@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use super::elementwise::add_to;
 use super::memory::{GRAIN, from_rows, read, write};
 use super::require;
-use super::simd::{dispatch, sum, sum_pairs};
+use super::simd::{sum, sum_pairs, vectorized};
 use crate::{Gradient, Norm, NormKind};
 
 /// The mean to subtract, which is 0 under RMS, and the factor that then gives a mean square of 1.
@@ -51,7 +51,7 @@ pub fn backward(d: &Tensor, x: &Tensor, norm: &Norm, gradients: [Gradient; 2]) -
     // Each chunk gives its own sums for the weight and the bias, and these are added in order.
     let task = |(d, x): (&mut [f32], &[f32])| {
         let (mut d_weight, mut d_bias) = (vec![0.0; width], vec![0.0; width]);
-        dispatch(
+        vectorized(
             #[inline(always)]
             || {
                 for (d, x) in d.chunks_exact_mut(width).zip(x.chunks_exact(width)) {

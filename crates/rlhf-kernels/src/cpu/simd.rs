@@ -1,6 +1,7 @@
 //! The choice of instruction set, and scalar arithmetic written so that the compiler vectorises it.
 //!
-//! Code gains the chosen instructions only where it is inlined into [`dispatch`], hence each `#[inline(always)]`.
+//! Code gains the chosen instructions only where it is inlined into [`vectorized`] or [`dispatch_tiled`],
+//! hence each `#[inline(always)]`.
 
 use pulp::{Arch, Simd, WithSimd};
 
@@ -24,8 +25,16 @@ pub fn instruction_set() -> &'static str {
     dispatch(Name)
 }
 
+/// Runs a closure, which must be `#[inline(always)]`, with the chosen instructions.
+///
+/// The bound makes the closure a true `FnOnce`. Any other is called through a shim that is not inlined.
 #[inline(always)]
-pub fn dispatch<Op: WithSimd>(op: Op) -> Op::Output {
+pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
+    dispatch(work)
+}
+
+#[inline(always)]
+fn dispatch<Op: WithSimd>(op: Op) -> Op::Output {
     #[cfg(test)]
     match EMULATED.get() {
         Some(Emulated::FourLanes) => return pulp::Scalar128b.vectorize(op),

@@ -1,0 +1,31 @@
+"""Writes a Llama model's weights as float32 GGUF, for timing llama.cpp.
+
+It has no tokenizer and keeps transformers' order of rotary pairs, so it costs the same to run but says nothing useful.
+"""
+
+import sys
+
+import gguf
+import torch
+from transformers import AutoModelForCausalLM
+
+name, path = sys.argv[1:]
+model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+config = model.config
+writer = gguf.GGUFWriter(path, "llama")
+writer.add_context_length(config.max_position_embeddings)
+writer.add_embedding_length(config.hidden_size)
+writer.add_block_count(config.num_hidden_layers)
+writer.add_feed_forward_length(config.intermediate_size)
+writer.add_head_count(config.num_attention_heads)
+writer.add_head_count_kv(config.num_key_value_heads)
+writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+writer.add_vocab_size(config.vocab_size)
+writer.add_tokenizer_model("none")
+names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+for key, tensor in model.named_parameters():
+    writer.add_tensor(names.get_name(key, try_suffixes=[".weight"]), tensor.detach().numpy())
+writer.write_header_to_file()
+writer.write_kv_data_to_file()
+writer.write_tensors_to_file()
+writer.close()

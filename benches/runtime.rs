@@ -1,0 +1,168 @@
+//! Kernels, packing, sampling and the plugin call, at the sizes of SmolLM2-135M: `cargo bench [-- FILTER]`.
+//!
+//! For products an "element" is a floating-point operation, so Gelem/s reads as GFLOP/s.
+
+use std::time::Duration;
+
+use candle_core::{DType, Device, Tensor};
+use criterion::{Criterion, Throughput};
+use rlhf_core::{AdvantageBatch, LossBatch, Response};
+use rlhf_host::{Instance, Registry};
+use rlhf_kernels::allocator::{self, Allocator};
+use rlhf_kernels::{Activation, AdamStep, Cpu, Heads, Kernels, Norm, NormKind, Qkv, Rotation, Segment};
+use rlhf_model::{
+    Config, Head, Limits, Model, Options, Pack, Request, SamplerConfig, Sampling, Sequence, Training, micro_batches,
+};
+use serde_json::json;
+
+#[global_allocator]
+static ALLOCATOR: Allocator = Allocator;
+
+const HEADS: Heads = Heads { query: 9, key: 3, size: 64 };
+const HIDDEN: usize = 576;
+const INTERMEDIATE: usize = 1536;
+const VOCABULARY: usize = 49_152;
+const TOKENS: usize = 768;
+const LIMITS: Limits = Limits { tokens: 1024, sequences: 128, share_prefixes: true };
+
+fn random(shape: &[usize]) -> Tensor {
+    Tensor::rand(-1f32, 1.0, shape, &Device::Cpu).unwrap()
+}
+
+fn products(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("product");
+    for (inputs, outputs) in [(HIDDEN, INTERMEDIATE), (INTERMEDIATE, HIDDEN)] {
+        // Enough weights to be out of cache, as a model's are.
+        let weights: Vec<Tensor> = (0..48).map(|_| random(&[outputs, inputs])).collect();
+        let halves: Vec<Tensor> = weights.iter().map(|weight| weight.to_dtype(DType::BF16).unwrap()).collect();
+        let mut run = |name: &str, rows: usize, weights: &[Tensor], product: &dyn Fn(&Tensor)| {
+            let mut next = weights.iter().cycle();
+            group.throughput(Throughput::Elements((2 * rows * inputs * outputs) as u64));
+            let name = format!("{name}/{rows}x{inputs}x{outputs}");
+            group.bench_function(name, |bencher| bencher.iter(|| product(next.next().unwrap())));
+        };
+        for rows in [1, 16, 32, 64, TOKENS] {
+            let x = random(&[rows, inputs]);
+            run("forward", rows, &weights, &|weight| drop(Cpu.matmul(&x, &weight.t().unwrap()).unwrap()));
+        }
+        let (x, d) = (random(&[TOKENS, inputs]), random(&[TOKENS, outputs]));
+        run("forward_bf16", TOKENS, &halves, &|weight| drop(Cpu.matmul(&x, &weight.t().unwrap()).unwrap()));
+        run("d_input", TOKENS, &weights, &|weight| drop(Cpu.matmul(&d, weight).unwrap()));
+        run("d_weight", TOKENS, &weights, &|sum| Cpu.matmul_add(sum, 1.0, &d.t().unwrap(), &x).unwrap());
+    }
+}
+
+fn kernels(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("kernel");
+    let mut run = |name: &str, kernel: &dyn Fn()| {
+        group.bench_function(name, |bencher| bencher.iter(kernel));
+    };
+
+    let [query, key, value] = [HIDDEN, HEADS.key_width(), HEADS.key_width()].map(|width| random(&[TOKENS, width]));
+    let (qkv, d) = (Qkv { query, key, value }, random(&[TOKENS, HIDDEN]));
+    let segments: Vec<Segment> =
+        (0..4).map(|index| Segment { rows: index * 192..(index + 1) * 192, context: vec![] }).collect();
+    let attended = Cpu.attend(&qkv, HEADS, &segments).unwrap();
+    run("attention", &|| drop(Cpu.attend(&qkv, HEADS, &segments).unwrap()));
+    run("attention_backward", &|| drop(Cpu.attend_backward(&d, &qkv, &attended, HEADS, &segments).unwrap()));
+
+    let (weight, d_weight, angles) = (random(&[HIDDEN]), random(&[HIDDEN]), random(&[TOKENS, HEADS.size / 2]));
+    let norm = Norm { kind: NormKind::Rms, epsilon: 1e-5, weight: &weight, bias: None };
+    let rotation = Rotation { cos: angles.cos().unwrap(), sin: angles.sin().unwrap() };
+    run("norm", &|| drop(Cpu.norm(&qkv.query, &norm).unwrap()));
+    run("norm_backward", &|| Cpu.norm_backward(&d.copy().unwrap(), &qkv.query, &norm, Some(&d_weight), None).unwrap());
+    run("rotate", &|| Cpu.rotate(&d, &rotation, false).unwrap());
+
+    let [gate, up, m] = [(); 3].map(|()| random(&[TOKENS, INTERMEDIATE]));
+    run("activate", &|| drop(Cpu.activate(Activation::Silu, &gate, Some(&up)).unwrap()));
+    let logits = random(&[256, VOCABULARY]);
+    run("token_stats", &|| drop(Cpu.token_stats(&logits, &[0; 256], 1.0).unwrap()));
+    let moments = [m, up.sqr().unwrap()];
+    let step =
+        AdamStep { gradient_scale: 1.0, betas: [0.9, 0.999], epsilon: 1e-8, decay: 1.0, rate: 1e-6, v_correction: 1.0 };
+    run("adamw", &|| Cpu.adamw(&gate, &up, &moments, &step).unwrap());
+}
+
+/// `count` different runs of token ids, all with the same first `shared`.
+fn token_runs(count: u32, shared: u32, length: u32) -> Vec<Vec<u32>> {
+    (0..count)
+        .map(|run| (0..length).map(|at| if at < shared { at } else { (run * 7919 + at) % 49_000 }).collect())
+        .collect()
+}
+
+fn packing(criterion: &mut Criterion) {
+    let (prompts, responses) = (token_runs(128, 24, 110), token_runs(1024, 0, 64));
+    let sequences: Vec<Sequence> =
+        (0..1024).map(|at| Sequence { prompt: &prompts[at / 8], response: &responses[at] }).collect();
+    let pack =
+        |members: Vec<usize>| Pack::new(&members.iter().map(|&at| sequences[at]).collect::<Vec<_>>(), true).unwrap();
+    criterion.bench_function("packing/128x8", |bencher| {
+        bencher.iter(|| micro_batches(&sequences, LIMITS).into_iter().map(pack).collect::<Vec<_>>());
+    });
+}
+
+fn sampling(criterion: &mut Criterion) {
+    let json = json!({
+        "model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": HIDDEN, "intermediate_size": INTERMEDIATE,
+        "num_hidden_layers": 30, "num_attention_heads": HEADS.query, "num_key_value_heads": HEADS.key,
+        "tie_word_embeddings": true,
+    });
+    let config = Config::parse(serde_json::from_value(json).unwrap()).unwrap();
+    let model =
+        std::cell::LazyCell::new(|| Model::random(config, Options::new(Head::Language, Training::Full), 0).unwrap());
+    let prompts = token_runs(16, 24, 110);
+    let requests: Vec<Request> =
+        prompts.iter().zip(0..).map(|(prompt, row)| Request { prompt, streams: vec![[row; 4]] }).collect();
+    let sampling = Sampling { temperature: 1.0, top_k: None, top_p: 1.0 };
+    let config =
+        SamplerConfig { sampling, max_new_tokens: 64, end_tokens: vec![], limits: LIMITS, cache_bytes: 1 << 30 };
+    criterion
+        .benchmark_group("sampling")
+        .sample_size(10)
+        .throughput(Throughput::Elements(16 * 64))
+        .bench_function("16x64", |bencher| bencher.iter(|| model.sample(&requests, &config, &|_| {}).unwrap()));
+}
+
+/// Every plugin call of one step of the `ppo` workload: 16 responses of 64 tokens, in two mini-batches.
+fn plugins(criterion: &mut Criterion) {
+    let registry = Registry::search(&[]).unwrap();
+    let [mut reward, mut advantage, mut loss, mut kl, mut control] =
+        ["gsm8k", "gae", "vanilla", "low_var_kl", "fixed_kl"]
+            .map(|name| Instance::create(&registry.find(&name.parse().unwrap(), None).unwrap(), &[]).unwrap());
+    let (offsets, numbers): (Vec<usize>, Vec<f32>) =
+        ((0..=1024).step_by(64).collect(), random(&[1024]).to_vec1().unwrap());
+    let (mask, text) = ([true; 1024], "She sells 16 - 3 - 4 = 9 eggs a day. ".repeat(6) + "#### 18");
+
+    let mut response = Response::default();
+    (response.text, response.ground_truth, response.tokens, response.mask) = (&text, Some("18"), &[0; 64], &mask[..64]);
+    let mut batch = AdvantageBatch::default();
+    (batch.offsets, batch.mask, batch.group_ids, batch.rewards, batch.values) =
+        (&offsets, &mask, &[0; 16], &numbers, &numbers);
+    let (mut half, (first, second)) = (LossBatch::default(), numbers.split_at(512));
+    (half.offsets, half.mask, half.keys, half.total_tokens) = (&offsets[..=8], &mask[..512], &[0; 8], 512);
+    (half.log_probs, half.old_log_probs, half.advantages, half.importance, half.weights) =
+        (first, second, first, first, first);
+    criterion.bench_function("plugins/ppo_step", |bencher| {
+        bencher.iter(|| {
+            (0..16).for_each(|_| drop(reward.score(&response).unwrap()));
+            advantage.estimate(&batch).unwrap();
+            control.coefficient(1, 1).unwrap();
+            (0..2).for_each(|_| drop((loss.loss(&half).unwrap(), kl.divergence(first, second).unwrap())));
+            control.observe(0.1, 16).unwrap();
+        });
+    });
+}
+
+fn main() {
+    allocator::keep_freed_memory();
+    // Within rayon's pool, as the trainer runs.
+    rayon::scope(|_| {
+        let quick =
+            Criterion::default().warm_up_time(Duration::from_millis(300)).measurement_time(Duration::from_secs(1));
+        let mut criterion = quick.sample_size(20).configure_from_args();
+        for bench in [products, kernels, packing, sampling, plugins] {
+            bench(&mut criterion);
+        }
+        criterion.final_summary();
+    });
+}
