@@ -2,6 +2,7 @@
 
 mod plugin;
 
+use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -26,6 +27,7 @@ const EXAMPLES: &str = "\
 Examples:
   rlhf train --plugin gae --plugin low_var_kl        the demo
   rlhf train model.path=Qwen/Qwen2.5-0.5B-Instruct data.train_files=train.parquet --plugin grpo rollout.n=8
+  rlhf ablate --vary advantage=gae,grpo,rloo --seeds 3 --out runs/estimators
   rlhf eval runs/first/config.yaml model.path=runs/first/model";
 
 #[derive(Subcommand)]
@@ -57,7 +59,21 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// List and describe plugins
+    /// Train every combination of some plugins or settings, over several seeds, and compare them
+    Ablate {
+        #[command(flatten)]
+        settings: SettingsArgs,
+        /// A kind of plugin or a setting, and its values, as in advantage=gae,grpo or actor.lr=1e-5,2e-5
+        #[arg(long, value_name = "NAME=A,B...", required = true)]
+        vary: Vec<String>,
+        /// Runs of each variant, with seeds counted up from `seed`
+        #[arg(long, value_name = "N", default_value = "1")]
+        seeds: NonZeroU16,
+        /// The folder for the runs and summary.csv
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+    },
+    /// List, describe, write and check plugins
     #[command(subcommand)]
     Plugin(plugin::Command),
     /// List every setting, with its default and verl's keys for it
@@ -94,6 +110,9 @@ fn run(command: Command) -> Result<()> {
         Command::Train { settings, out, dry_run } => rlhf_train::train(&settings.into_inputs(out)?, dry_run),
         Command::Rollout { settings, out } => rlhf_train::rollout(&settings.into_inputs(None)?, &out),
         Command::Eval { settings, json } => rlhf_train::eval(&settings.into_inputs(None)?, json),
+        Command::Ablate { settings, vary, seeds, out } => {
+            rlhf_train::ablate(&settings.into_inputs(None)?, &vary, seeds.get().into(), &out)
+        }
         Command::Plugin(command) => plugin::run(command),
         Command::Settings => {
             console::result(settings::reference().trim_end());

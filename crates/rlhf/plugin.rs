@@ -1,8 +1,11 @@
 //! `rlhf plugin`
 
-use anyhow::Result;
+use std::path::{Path, PathBuf};
+use std::process;
+
+use anyhow::{Result, bail, ensure};
 use clap::Subcommand;
-use rlhf_host::{Descriptor, Registry};
+use rlhf_host::{Descriptor, Kind, Language, Registry, Spec};
 use rlhf_track::console;
 use serde_json::{Value, json};
 
@@ -19,6 +22,24 @@ pub enum Command {
         /// NAME, KIND/NAME or the path of a library
         name: String,
     },
+    /// Write a folder with a working plugin to start from
+    New {
+        /// The plugin's name, which is also the new folder's
+        name: PathBuf,
+        /// reward, shaper, advantage, kl, kl-control or policy-loss
+        #[arg(long)]
+        kind: Kind,
+        #[arg(long, default_value = "rust", value_parser = ["rust", "c"])]
+        lang: String,
+    },
+    /// Try a plugin, or all in a library, on edge cases and random batches
+    Check {
+        /// As for --plugin
+        spec: String,
+        /// Do not start another process to watch for a crash
+        #[arg(long, hide = true)]
+        in_process: bool,
+    },
 }
 
 pub fn run(command: Command) -> Result<()> {
@@ -28,9 +49,58 @@ pub fn run(command: Command) -> Result<()> {
             console::result(format!("{:#}", sorted(&registry).map(to_json).collect::<Value>()))
         }
         Command::List { json: false } => list(&registry),
-        Command::Show { name } => show(&registry.find(&name.parse()?, None)?),
+        Command::Show { name } => named(&registry, &name.parse()?)?.iter().for_each(show),
+        Command::New { name, kind, lang } => new(&name, kind, if lang == "c" { Language::C } else { Language::Rust })?,
+        Command::Check { spec, in_process: true } => check(&registry, &spec.parse()?)?,
+        Command::Check { spec, in_process: false } => check_apart(&spec)?,
     }
     Ok(())
+}
+
+/// The plugin that a spec means, or all in a library that it names alone.
+fn named(registry: &Registry, spec: &Spec) -> Result<Vec<Descriptor>> {
+    match (&spec.path, &spec.name) {
+        (Some(path), None) => Registry::library(path),
+        _ => Ok(vec![registry.find(spec, None)?]),
+    }
+}
+
+fn new(folder: &Path, kind: Kind, language: Language) -> Result<()> {
+    let name = folder.file_name().unwrap_or_default().to_string_lossy();
+    let (build, library) = rlhf_host::scaffold(folder, &name, kind, language)?;
+    console::result(format!(
+        "Wrote the {kind} plugin `{name}`. Next:\n  cd {}\n  {build}\n  rlhf plugin check ./{library}\n  rlhf train --plugin ./{library}",
+        folder.display()
+    ));
+    Ok(())
+}
+
+fn check(registry: &Registry, spec: &Spec) -> Result<()> {
+    let mut failed = Vec::new();
+    for plugin in named(registry, spec)? {
+        console::result(format!("{}/{} ({})", plugin.kind, plugin.name, plugin.origin));
+        for (name, outcome) in rlhf_host::check(&plugin, &spec.params)? {
+            console::result(match &outcome {
+                Ok(remark) if remark.is_empty() => format!("  ok      {name}"),
+                Ok(remark) => format!("  ok      {name} ({remark})"),
+                Err(fault) => format!("  FAILED  {name}: {fault:#}"),
+            });
+            failed.extend(outcome.is_err().then(|| format!("`{}` failed the check for {name}", plugin.name)));
+        }
+    }
+    ensure!(failed.is_empty(), "{}", failed.join("; "));
+    Ok(())
+}
+
+/// A plugin that crashes takes its process with it, and that too should be reported.
+fn check_apart(spec: &str) -> Result<()> {
+    let status = process::Command::new(std::env::current_exe()?)
+        .args(["plugin", "check", "--in-process", "--", spec])
+        .status()?;
+    match status.code() {
+        Some(code) => process::exit(code),
+        None => bail!("`{spec}` crashed ({status}) in the check after those shown; look for a bad pointer or index"),
+    }
 }
 
 fn sorted(registry: &Registry) -> impl Iterator<Item = &Descriptor> {

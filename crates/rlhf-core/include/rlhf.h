@@ -69,7 +69,7 @@ extern "C" {
 #define RLHF_NEEDS_BASELINES 0x08u      /* advantage: each prompt is also answered greedily, and scored */
 #define RLHF_NEEDS_OLD_LOG_PROBS 0x10u  /* advantage */
 #define RLHF_NEEDS_SUM_PI_SQUARED 0x20u /* advantage */
-#define RLHF_NEEDS_COMPONENTS 0x40u     /* advantage: the rewards' named details */
+#define RLHF_NEEDS_COMPONENTS 0x40u     /* advantage: the score, its details, and each shaper's contribution */
 #define RLHF_NEEDS_MINI_BATCH 0x80u     /* policy loss: prepare is called; it costs a forward pass */
 
 /* Flags: facts about a plugin that a host may ignore. */
@@ -193,7 +193,8 @@ typedef struct rlhf_plugin {
     int32_t (*save)(void *self, const rlhf_host *host);
     int32_t (*load)(void *self, const rlhf_host *host, const uint8_t *bytes, size_t count);
 
-    /* Optional, for a reward. Called before training with each row's ground truth, to refuse one it cannot use. */
+    /* Optional, for a reward. Called before training with each row's ground truth, whose data is NULL if the row has
+     * none, to refuse one that it cannot use. */
     int32_t (*check_truth)(void *self, const rlhf_host *host, rlhf_text ground_truth);
     /* Scores one response. The host puts the score on the last unmasked token. */
     int32_t (*score)(void *self, const rlhf_host *host, const rlhf_response *response, double *score);

@@ -56,7 +56,7 @@ pub struct AdvantageBatch<'a> {
     pub old_log_probs: &'a [f32],
     /// `[tokens]`: the sum of that policy's squared probabilities over the vocabulary.
     pub sum_pi_squared: &'a [f32],
-    /// The rewards' named details, each `[sequences]`.
+    /// The score, the reward's named details and each shaper's contribution, each `[sequences]`.
     pub components: &'a [(&'a str, &'a [f32])],
 }
 

@@ -134,20 +134,20 @@ unsafe fn output<'a>(data: *mut f32, count: usize) -> &'a mut [f32] {
     if count == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(data, count) } }
 }
 
-unsafe fn text<'a>(raw: abi::Text) -> &'a str {
+unsafe fn text<'a>(raw: abi::Text) -> Option<&'a str> {
     // SAFETY: see the module's note.
-    unsafe { std::str::from_utf8_unchecked(input(raw.data.cast(), raw.length)) }
+    (!raw.data.is_null()).then(|| unsafe { std::str::from_utf8_unchecked(input(raw.data.cast(), raw.length)) })
 }
 
 unsafe fn response<'a>(raw: &abi::Response) -> Response<'a> {
     // SAFETY: see the module's note.
     unsafe {
         Response {
-            prompt: text(raw.prompt),
-            text: text(raw.text),
-            ground_truth: (!raw.ground_truth.data.is_null()).then(|| text(raw.ground_truth)),
-            data_source: text(raw.data_source),
-            extra_json: text(raw.extra_json),
+            prompt: text(raw.prompt).unwrap_or_default(),
+            text: text(raw.text).unwrap_or_default(),
+            ground_truth: text(raw.ground_truth),
+            data_source: text(raw.data_source).unwrap_or_default(),
+            extra_json: text(raw.extra_json).unwrap_or_default(),
             tokens: input(raw.tokens, raw.token_count),
             mask: input(raw.mask.cast(), raw.token_count),
             max_tokens: raw.max_tokens,

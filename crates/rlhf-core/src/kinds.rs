@@ -8,7 +8,7 @@ pub trait Reward: Plugin {
     const DATA_SOURCES: &'static [&'static str] = &[];
 
     /// Called before training with each row's ground truth, to refuse one that it cannot use.
-    fn check_truth(&mut self, _ground_truth: &str) -> Result<()> {
+    fn check_truth(&mut self, _ground_truth: Option<&str>) -> Result<()> {
         Ok(())
     }
 

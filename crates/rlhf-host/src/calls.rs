@@ -6,9 +6,7 @@ use anyhow::{Result, ensure};
 use rlhf_core::{AdvantageBatch, LossBatch, Needs, Report, Response, abi};
 
 use crate::Instance;
-
-/// Words that follow each output array, to notice a plugin that writes past its end before that corrupts the heap.
-const FENCE: [u32; 16] = [0x7fc0_fe4c; 16];
+use crate::fence::Fenced;
 
 #[derive(Debug)]
 pub struct Score {
@@ -40,11 +38,11 @@ pub struct Loss {
 
 impl Instance {
     /// Asks a reward whether it can use a row's ground truth.
-    pub fn check_truth(&mut self, ground_truth: &str) -> Result<()> {
+    pub fn check_truth(&mut self, ground_truth: Option<&str>) -> Result<()> {
         let Some(function) = self.descriptor().table.check_truth else { return Ok(()) };
-        let owned = format!("{ground_truth}\0");
+        let owned = Text::new(ground_truth);
         // SAFETY: `owned` outlives the call.
-        self.call(|this, host| unsafe { function(this, host, raw_text(&owned)) }).map(drop)
+        self.call(|this, host| unsafe { function(this, host, owned.raw()) }).map(drop)
     }
 
     pub fn score(&mut self, response: &Response) -> Result<Score> {
@@ -65,11 +63,9 @@ impl Instance {
     pub fn shape(&mut self, response: &Response, rewards: &mut [f32]) -> Result<()> {
         let function = self.function(self.descriptor().table.shape, "shape")?;
         ensure!(rewards.len() == response.tokens.len(), "rewards and tokens differ in length");
-        let mut shaped = fenced(rewards.to_vec());
+        let mut shaped = Fenced::new(rewards);
         // SAFETY: `raw` is valid throughout the closure, and `shaped` has room for every token.
-        with_response(response, |raw| {
-            self.call(|this, host| unsafe { function(this, host, raw, shaped.as_mut_ptr()) })
-        })?;
+        with_response(response, |raw| self.call(|this, host| unsafe { function(this, host, raw, shaped.start()) }))?;
         let shaped = self.unfence("rewards", shaped)?;
         self.require_finite("reward", &shaped, &[rewards])?;
         rewards.copy_from_slice(&shaped);
@@ -86,7 +82,7 @@ impl Instance {
         let names = components.iter().map(|(name, _)| CString::new(*name)).collect::<Result<Vec<_>, _>>()?;
         let name_pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
         let component_values: Vec<f32> = components.iter().flat_map(|(_, values)| *values).copied().collect();
-        let (mut advantages, mut returns) = (fenced(vec![0.0; tokens]), fenced(vec![0.0; tokens]));
+        let (mut advantages, mut returns) = (Fenced::zeros(tokens), Fenced::zeros(tokens));
         ensure!(batch.group_ids.iter().all(|&group| (group as usize) < sequences), "group numbers are not dense");
 
         let mut raw = abi::AdvantageBatch::default();
@@ -100,7 +96,7 @@ impl Instance {
         raw.sum_pi_squared = on_request(Needs::SUM_PI_SQUARED, "sum_pi_squared", batch.sum_pi_squared, tokens)?;
         raw.components = on_request(Needs::COMPONENTS, "components", &component_values, names.len() * sequences)?;
         (raw.component_count, raw.component_names) = (names.len(), name_pointers.as_ptr());
-        (raw.advantages, raw.returns) = (advantages.as_mut_ptr(), returns.as_mut_ptr());
+        (raw.advantages, raw.returns) = (advantages.start(), returns.start());
         // SAFETY: every array was checked above to have the length that `rlhf.h` states.
         self.call(|this, host| unsafe { function(this, host, &raw) })?;
 
@@ -112,7 +108,7 @@ impl Instance {
             batch.sum_pi_squared,
             &component_values,
         ];
-        let finish = |name: &str, output: Vec<f32>| {
+        let finish = |name: &str, output: Fenced| {
             let mut output = self.unfence(name, output)?;
             output.iter_mut().zip(batch.mask).filter(|(_, trained)| !**trained).for_each(|(value, _)| *value = 0.0);
             self.require_finite(name, &output, &inputs).map(|()| output)
@@ -123,15 +119,15 @@ impl Instance {
     pub fn divergence(&mut self, log_probs: &[f32], ref_log_probs: &[f32]) -> Result<Divergence> {
         let function = self.function(self.descriptor().table.divergence, "divergence")?;
         let tokens = log_probs.len();
-        let (mut values, mut derivatives) = (fenced(vec![0.0; tokens]), fenced(vec![0.0; tokens]));
+        let (mut values, mut derivatives) = (Fenced::zeros(tokens), Fenced::zeros(tokens));
         let mut raw = abi::KlBatch::default();
         (raw.tokens, raw.log_probs) = (tokens, log_probs.as_ptr());
         raw.ref_log_probs = array("ref_log_probs", ref_log_probs, tokens)?;
-        (raw.values, raw.derivatives) = (values.as_mut_ptr(), derivatives.as_mut_ptr());
+        (raw.values, raw.derivatives) = (values.start(), derivatives.start());
         // SAFETY: all four arrays have room for `tokens` elements.
         self.call(|this, host| unsafe { function(this, host, &raw) })?;
 
-        let finish = |name: &str, output: Vec<f32>| {
+        let finish = |name: &str, output: Fenced| {
             let output = self.unfence(name, output)?;
             self.require_finite(name, &output, &[log_probs, ref_log_probs]).map(|()| output)
         };
@@ -167,10 +163,9 @@ impl Instance {
     pub fn loss(&mut self, batch: &LossBatch) -> Result<Loss> {
         let function = self.function(self.descriptor().table.loss, "loss")?;
         let raw = raw_loss_batch(batch)?;
-        let (mut loss, mut gradient) = (0.0, fenced(vec![0.0; batch.mask.len()]));
+        let (mut loss, mut gradient) = (0.0, Fenced::zeros(batch.mask.len()));
         // SAFETY: `raw_loss_batch` checked the lengths, and `gradient` has room for every token.
-        let replies =
-            self.call(|this, host| unsafe { function(this, host, &raw, &mut loss, gradient.as_mut_ptr()) })?;
+        let replies = self.call(|this, host| unsafe { function(this, host, &raw, &mut loss, gradient.start()) })?;
 
         let gradient = self.unfence("gradient", gradient)?;
         let inputs = [batch.log_probs, batch.old_log_probs, batch.advantages, batch.importance];
@@ -186,9 +181,8 @@ impl Instance {
         function.ok_or_else(|| self.failure(format!("it has no `{name}` function")))
     }
 
-    fn unfence(&self, name: &str, mut output: Vec<f32>) -> Result<Vec<f32>> {
-        let fence = output.drain(output.len() - FENCE.len()..).map(f32::to_bits);
-        if fence.eq(FENCE) { Ok(output) } else { Err(self.failure(format!("it wrote past the end of its {name}"))) }
+    fn unfence(&self, name: &str, output: Fenced) -> Result<Vec<f32>> {
+        output.finish().ok_or_else(|| self.failure(format!("it wrote out of the bounds of its {name}")))
     }
 
     /// A NaN that came in is not the plugin's fault, and is left to the trainer.
@@ -200,11 +194,6 @@ impl Instance {
             _ => Ok(()),
         }
     }
-}
-
-fn fenced(mut output: Vec<f32>) -> Vec<f32> {
-    output.extend(FENCE.map(f32::from_bits));
-    output
 }
 
 fn array<T>(name: &str, data: &[T], count: usize) -> Result<*const T> {
@@ -233,21 +222,27 @@ fn raw_loss_batch(batch: &LossBatch) -> Result<abi::LossBatch> {
     Ok(raw)
 }
 
-fn raw_text(with_nul: &str) -> abi::Text {
-    abi::Text { data: with_nul.as_ptr().cast(), length: with_nul.len() - 1 }
+/// A copy of a text that ends in NUL, if there is a text.
+struct Text(Option<String>);
+
+impl Text {
+    fn new(text: Option<&str>) -> Self {
+        Self(text.map(|text| format!("{text}\0")))
+    }
+
+    fn raw(&self) -> abi::Text {
+        let absent = abi::Text { data: std::ptr::null(), length: 0 };
+        self.0.as_ref().map_or(absent, |text| abi::Text { data: text.as_ptr().cast(), length: text.len() - 1 })
+    }
 }
 
-/// Lends `call` the C form of a response, whose texts are copies that end in NUL.
+/// Lends `call` the C form of a response.
 fn with_response<T>(response: &Response, call: impl FnOnce(&abi::Response) -> Result<T>) -> Result<T> {
-    let truth = response.ground_truth.unwrap_or_default();
-    let owned =
-        [response.prompt, response.text, truth, response.data_source, response.extra_json].map(|t| format!("{t}\0"));
+    let texts = [response.prompt, response.text, response.data_source, response.extra_json].map(Some).map(Text::new);
+    let ground_truth = Text::new(response.ground_truth);
     let mut raw = abi::Response::default();
-    [raw.prompt, raw.text, raw.ground_truth, raw.data_source, raw.extra_json] =
-        owned.each_ref().map(|text| raw_text(text));
-    if response.ground_truth.is_none() {
-        raw.ground_truth.data = std::ptr::null();
-    }
+    [raw.prompt, raw.text, raw.data_source, raw.extra_json] = texts.each_ref().map(Text::raw);
+    raw.ground_truth = ground_truth.raw();
     (raw.token_count, raw.tokens) = (response.tokens.len(), response.tokens.as_ptr());
     raw.mask = array("mask", response.mask, raw.token_count)?.cast();
     (raw.max_tokens, raw.truncated) = (response.max_tokens, response.truncated.into());

@@ -27,6 +27,18 @@ pub(crate) struct Replies {
     written: Vec<u8>,
 }
 
+/// An error that a plugin meant to give.
+#[derive(Debug)]
+pub(crate) struct Refusal(String);
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Refusal {}
+
 impl Instance {
     /// `params` override the plugin's defaults; a later one wins.
     pub fn create(descriptor: &Descriptor, params: &[(String, String)]) -> Result<Self> {
@@ -67,7 +79,7 @@ impl Instance {
     }
 
     pub(crate) fn call(&mut self, function: impl FnOnce(*mut c_void, *const abi::Host) -> i32) -> Result<Replies> {
-        serve(|host| function(self.this, host)).map_err(|cause| self.failure(cause))
+        serve(|host| function(self.this, host)).with_context(|| format!("the {} failed", label(&self.descriptor)))
     }
 
     pub(crate) fn failure(&self, cause: impl fmt::Display) -> Error {
@@ -111,7 +123,12 @@ fn serve(call: impl FnOnce(*const abi::Host) -> i32) -> Result<Replies> {
     host.write = Some(on_write);
     match call(&host) {
         abi::OK => Ok(replies),
-        status => bail!("{}", replies.error.unwrap_or_else(|| format!("it returned {status} and gave no reason"))),
+        status => match replies.error {
+            // As `rlhf-core` words a caught panic.
+            Some(panic) if panic.starts_with("it panicked") => bail!("{panic}"),
+            Some(reason) => Err(Refusal(reason).into()),
+            None => bail!("it returned {status} and gave no reason"),
+        },
     }
 }
 

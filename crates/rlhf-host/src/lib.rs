@@ -5,22 +5,27 @@
 
 #[allow(unsafe_code)]
 mod calls;
+mod check;
 #[allow(unsafe_code)]
 mod descriptor;
+mod fence;
 #[allow(unsafe_code)]
 mod instance;
 mod kind;
 #[allow(unsafe_code)]
 mod library;
 mod registry;
+mod scaffold;
 mod spec;
 
 pub use calls::{Divergence, Estimate, Loss, Score};
+pub use check::check;
 pub use descriptor::{Descriptor, Param};
 pub use instance::Instance;
 pub use kind::Kind;
 pub use library::Origin;
 pub use registry::Registry;
+pub use scaffold::{Language, scaffold};
 pub use spec::Spec;
 
 /// "; did you mean `x`?" for the known name nearest to a misspelt one, or nothing if none is near.

@@ -15,6 +15,7 @@ const ENTRY: &str = "rlhf_plugin_entry";
 /// `cargo install` installs no shared libraries, so ours are linked in as well.
 const BUILT_IN: &[abi::Entry] = &[
     rlhf_reward::rlhf_plugin_entry,
+    rlhf_shaper::rlhf_plugin_entry,
     rlhf_advantage::rlhf_plugin_entry,
     rlhf_kl::rlhf_plugin_entry,
     rlhf_kl_control::rlhf_plugin_entry,

@@ -56,10 +56,13 @@ impl Registry {
     /// The plugin that `spec` means. `slot` is the kind that the context calls for, if it calls for one.
     pub fn find(&self, spec: &Spec, slot: Option<Kind>) -> Result<Descriptor> {
         let Some(path) = &spec.path else { return choose(&self.plugins, spec, slot, "") };
-        let plugins = library::open(path)?.with_context(|| {
-            format!("{} is not an rlhf plugin: it does not export rlhf_plugin_entry", path.display())
-        })?;
-        choose(&plugins, spec, slot, &format!(" in {}", path.display()))
+        choose(&Self::library(path)?, spec, slot, &format!(" in {}", path.display()))
+    }
+
+    /// All the plugins in a file.
+    pub fn library(path: &Path) -> Result<Vec<Descriptor>> {
+        library::open(path)?
+            .with_context(|| format!("{} is not an rlhf plugin: it does not export rlhf_plugin_entry", path.display()))
     }
 }
 

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::settings::{Config, Section, Settings};
 
 const CONFIG: &str = "config.yaml";
-const METRICS: &str = "metrics.jsonl";
+pub const METRICS: &str = "metrics.jsonl";
 pub const MODEL: &str = "model";
 
 /// The folder that the settings name, if they name one.

@@ -34,11 +34,6 @@ impl Job {
     pub fn open(inputs: &Inputs) -> Result<Self> {
         let registry = Registry::discover()?;
         let mut config = Config::resolve(inputs, &registry)?;
-        if config.is_demo {
-            console::note(
-                "Neither a model nor data is named, so this is the demo: small sums, with 16 tokens to answer in.",
-            );
-        }
         let settings = &mut config.settings;
         let name = settings
             .model
@@ -74,6 +69,14 @@ impl Job {
         Ok(examples)
     }
 
+    pub fn announce_demo(&self) {
+        if self.config.is_demo {
+            console::note(
+                "Neither a model nor data is named, so this is the demo: small sums, answered in a few tokens.",
+            );
+        }
+    }
+
     fn loader(&self) -> Loader<'_> {
         Loader { settings: &self.config.settings, tokenizer: &self.tokenizer, model: &self.actor.config }
     }
@@ -99,6 +102,7 @@ impl Job {
             &others.chain(training).chain(unused.iter().copied()).collect::<Vec<_>>(),
             "this command only samples",
         );
+        self.announce_demo();
         self.config.not_applying().for_each(console::note);
 
         let options = Options::new(Head::Language, Training::Frozen);

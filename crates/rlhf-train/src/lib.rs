@@ -3,6 +3,7 @@
 //! Start at `step.rs`. A *prompt* is a row of data; a *group* is the responses to one prompt; a *trajectory* is one
 //! response with all that is computed for it.
 
+mod ablate;
 pub mod correction;
 mod dataset;
 mod folder;
@@ -25,6 +26,7 @@ mod trajectory;
 mod update;
 mod validation;
 
+pub use ablate::ablate;
 pub use rollout::rollout;
 pub use run::train;
 pub use validation::eval;
@@ -46,4 +48,9 @@ impl Draws {
     fn key(self, seed: u64, step: usize, row: usize, sample: usize) -> StreamKey {
         [seed, (self as u64) << 56 | step as u64, row as u64, sample as u64]
     }
+}
+
+/// FNV-1a, for names that are stored and so must be the same in every release.
+fn stable_hash(words: impl IntoIterator<Item = u32>) -> u64 {
+    words.into_iter().fold(0xcbf2_9ce4_8422_2325, |hash, word| (hash ^ u64::from(word)).wrapping_mul(0x100_0000_01b3))
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use rlhf_model::{Config as ModelConfig, Footprint, Head, Options, Training};
-use sysinfo::System;
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::dataset::Example;
 use crate::policy::Responder;
@@ -92,6 +92,17 @@ impl Budget {
             self.limit as f64 / GB
         )
     }
+}
+
+/// This process's resident memory in bytes, if the system says. Freed memory is kept, so this is also about its peak.
+pub fn resident() -> Option<u64> {
+    let (mut system, id) = (System::new().ok()?, sysinfo::get_current_pid().ok()?);
+    system.refresh_processes_specifics(
+        ProcessesToUpdate::Some(&[id]),
+        false,
+        ProcessRefreshKind::nothing().with_memory(),
+    );
+    Some(system.process(id)?.memory())
 }
 
 fn available() -> u64 {

@@ -205,6 +205,7 @@ impl Plan {
     pub fn announce(&self) -> Result<()> {
         let settings = self.settings();
         let Settings { data, rollout, trainer, .. } = settings;
+        self.job.announce_demo();
         let (threads, memory) = (rayon::current_num_threads(), self.budget(settings)?.peak() as f64 / GB);
         console::note(format!(
             "model: {}, on {threads} threads with {}, in about {memory:.1} GB",

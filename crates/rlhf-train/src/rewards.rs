@@ -65,7 +65,7 @@ impl Rewards {
             "`reward_model.ground_truth` is null or missing, and the reward `{}` needs it",
             plugin.name
         );
-        truth.map_or(Ok(()), |truth| reward.check_truth(truth))
+        reward.check_truth(truth)
     }
 
     /// Sets each trajectory's score and details. A stored reward is used as it is.
@@ -93,17 +93,21 @@ impl Rewards {
         let (count, total) =
             (batch.len() as f64, |rewards: &[f32]| rewards.iter().copied().map(f64::from).sum::<f64>());
         for trajectory in batch {
-            let mut rewards = vec![0.0; trajectory.length()];
+            let (mut rewards, mut changes) = (vec![0.0; trajectory.length()], Vec::new());
             with_response(trajectory, tokenizer, self.max_tokens, |response| {
                 rewards[response.last_token()] = trajectory.score as f32;
                 for shaper in shapers.iter_mut() {
                     let before = total(&rewards);
                     shaper.shape(response, &mut rewards)?;
-                    metrics.add(format!("shaper/{}", shaper.descriptor().name), (total(&rewards) - before) / count);
+                    changes.push(total(&rewards) - before);
                 }
                 Ok(())
             })?;
             trajectory.rewards = rewards;
+            for (shaper, change) in shapers.iter().zip(changes) {
+                trajectory.details.add(&shaper.descriptor().name, change);
+                metrics.add(format!("shaper/{}", shaper.descriptor().name), change / count);
+            }
         }
         Ok(())
     }

@@ -84,7 +84,6 @@ pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
 /// The row's own, or else its number and a hash of its prompt, so that files can be trained on together without
 /// merging the groups of different prompts.
 fn uid(example: &Example) -> String {
-    let fnv = |hash: u64, &token: &u32| (hash ^ u64::from(token)).wrapping_mul(0x100_0000_01b3);
-    let hash = example.prompt.iter().fold(0xcbf2_9ce4_8422_2325, fnv);
+    let hash = crate::stable_hash(example.prompt.iter().copied());
     example.row.uid.clone().unwrap_or_else(|| format!("{}-{hash:016x}", example.index))
 }

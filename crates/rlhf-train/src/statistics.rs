@@ -7,6 +7,7 @@ use rlhf_track::Metrics;
 
 use crate::learner::Learner;
 use crate::loss::{Aggregator, weigh};
+use crate::memory;
 use crate::settings::{Importance, Settings};
 use crate::trajectory::{Flat, Trajectory};
 use crate::update::importance;
@@ -133,6 +134,9 @@ impl Clock {
         metrics.set("timing_s/step", seconds);
         metrics.set("perf/time_per_step", seconds);
         metrics.set("perf/total_num_tokens", tokens);
+        memory::resident()
+            .into_iter()
+            .for_each(|bytes| metrics.set("perf/cpu_memory_used_gb", bytes as f64 / memory::GB));
         metrics.set("perf/throughput", tokens / seconds);
         metrics.set("perf/flops_per_second", flops as f64 / seconds);
     }

@@ -12,6 +12,7 @@ pub struct Trajectory<'a> {
     pub example: &'a Example,
     pub response: Response,
     pub score: f64,
+    /// The reward's named details, and each shaper's contribution.
     pub details: Report,
     /// Under the policy at the start of the step.
     pub old: Vec<TokenStats>,

@@ -5,7 +5,7 @@
 
 use rlhf_core::{Advantage, AdvantageBatch, Needs, Param, Params, Plugin, Result};
 
-use crate::stats::whiten;
+use crate::stats::{whiten, write};
 
 pub struct Gae {
     gamma: f64,
@@ -41,6 +41,7 @@ impl Advantage for Gae {
                 next_value = value;
             }
         }
-        whiten(&raw, batch.mask, advantages)
+        write(&whiten(&raw, batch.mask)?, [advantages]);
+        Ok(())
     }
 }

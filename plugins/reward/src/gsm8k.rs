@@ -69,8 +69,8 @@ impl Gsm8k {
 impl Reward for Gsm8k {
     const DATA_SOURCES: &[&str] = &["openai/gsm8k"];
 
-    fn check_truth(&mut self, ground_truth: &str) -> Result<()> {
-        self.as_number(Some(ground_truth)).map(drop)
+    fn check_truth(&mut self, ground_truth: Option<&str>) -> Result<()> {
+        self.as_number(ground_truth).map(drop)
     }
 
     fn score(&mut self, response: &Response, _: &mut Report) -> Result<f64> {

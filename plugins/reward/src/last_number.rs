@@ -26,8 +26,8 @@ impl Plugin for LastNumber {
 impl Reward for LastNumber {
     const DATA_SOURCES: &[&str] = &["arithmetic"];
 
-    fn check_truth(&mut self, ground_truth: &str) -> Result<()> {
-        Decimal::ground_truth(Some(ground_truth)).map(drop)
+    fn check_truth(&mut self, ground_truth: Option<&str>) -> Result<()> {
+        Decimal::ground_truth(ground_truth).map(drop)
     }
 
     fn score(&mut self, response: &Response, _: &mut Report) -> Result<f64> {

@@ -1,7 +1,16 @@
 //! rlhf's rule-based rewards. Internal: use them by name, or load the library.
 
+mod exact_match;
 mod gsm8k;
 mod last_number;
+mod math;
 mod number;
+mod pattern;
 
-rlhf_core::export_plugins!(reward: gsm8k::Gsm8k, reward: last_number::LastNumber);
+rlhf_core::export_plugins!(
+    reward: gsm8k::Gsm8k,
+    reward: last_number::LastNumber,
+    reward: exact_match::ExactMatch,
+    reward: pattern::Pattern,
+    reward: math::Math,
+);

@@ -25,10 +25,29 @@ impl Decimal {
         Some(Self { negative, whole: whole.into(), fraction: fraction.into() })
     }
 
+    /// Takes commas only as thousands separators, so that the list `1,2` is not the number 12.
+    pub fn parse_strictly(text: &str) -> Option<Self> {
+        let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
+        let is_grouped = whole.split(',').skip(1).all(|group| group.len() == 3) && !fraction.contains(',');
+        Self::parse(text).filter(|_| is_grouped)
+    }
+
+    /// A numerator and a denominator, if they fit.
+    pub fn as_fraction(&self) -> Option<(i128, i128)> {
+        let digits: i128 = format!("0{}{}", self.whole, self.fraction).parse().ok()?;
+        Some((if self.negative { -digits } else { digits }, 10_i128.checked_pow(self.fraction.len().try_into().ok()?)?))
+    }
+
     /// The row's ground truth. One that is no number could never be matched, which would pass for a poor model.
     pub fn ground_truth(truth: Option<&str>) -> Result<Self> {
         let truth = truth.ok_or("the row has no ground_truth")?;
         let advice = "give the bare number, or name another reward with --plugin";
         Self::parse(truth).ok_or_else(|| format!("the ground_truth {truth:?} is not a number; {advice}").into())
     }
+}
+
+/// Whether two short answers agree: as numbers if both are, else as text without space around it or a last full stop.
+pub fn same_answer(a: &str, b: &str) -> bool {
+    let [a, b] = [a, b].map(|text| text.trim().strip_suffix('.').unwrap_or(text.trim()));
+    Decimal::parse_strictly(a).zip(Decimal::parse_strictly(b)).map_or(a == b, |(a, b)| a == b)
 }

@@ -1,1 +1,13 @@
+//! rlhf's reward shapers. Internal: use them by name, or load the library.
 
+mod clip_reward;
+mod length_penalty;
+mod repetition_penalty;
+mod truncation_penalty;
+
+rlhf_core::export_plugins!(
+    shaper: length_penalty::LengthPenalty,
+    shaper: repetition_penalty::RepetitionPenalty,
+    shaper: truncation_penalty::TruncationPenalty,
+    shaper: clip_reward::ClipReward,
+);

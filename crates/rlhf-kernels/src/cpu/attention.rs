@@ -1,7 +1,8 @@
 //! Attention, a tile of queries at a time with a running softmax, so no whole score matrix ever exists.
 //!
 //! Queries lie across the vector lanes, and keys are read where they lie. So the softmax needs no sums across lanes,
-//! and a shared prefix or a page of the cache is only another range of rows.
+//! and a shared prefix or a page of the cache is only another range of rows. The softmax advances by position,
+//! wherever the rows lie, so a token's result has the same bits in any pack and in the sampler.
 
 use std::ops::Range;
 
@@ -96,10 +97,19 @@ impl<'a> QueryTile<'a> {
             .map(move |member| member / self.group * self.query_heads + first_head + member % self.group)
     }
 
-    /// The blocks of keys that any lane sees. With `causal`, the segment's own rows are among the keys.
-    pub fn key_blocks(&self, causal: bool) -> impl Iterator<Item = Range<usize>> + Clone {
+    /// The keys that any lane sees, as ranges of rows, each with its offset in its block of [`BLOCK`] positions. With
+    /// `causal`, the segment's own rows are among them.
+    pub fn keys(&self, causal: bool) -> Vec<(usize, Range<usize>)> {
         let own = causal.then(|| self.segment.rows.start..self.members.end.div_ceil(self.group));
-        self.segment.context.iter().cloned().chain(own).flat_map(|rows| blocks(rows, BLOCK))
+        let (mut pieces, mut offset) = (Vec::new(), 0);
+        for mut rows in self.segment.context.iter().cloned().chain(own) {
+            while !rows.is_empty() {
+                let count = rows.len().min(BLOCK - offset);
+                pieces.push((offset, rows.start..rows.start + count));
+                (rows.start, offset) = (rows.start + count, (offset + count) % BLOCK);
+            }
+        }
+        pieces
     }
 
     /// Hides each of `keys` from the lanes whose token comes before it.
@@ -175,20 +185,26 @@ impl Tiled for Forward<'_> {
         as_floats_mut::<S, V>(mixed).fill(0.0);
 
         let mut softmax = Softmax { max: [simd.splat_f32s(f32::NEG_INFINITY); V], sum: [simd.splat_f32s(0.0); V] };
-        let mut key_blocks = tile.key_blocks(causal).peekable();
-        while let Some(keys) = key_blocks.next() {
-            if !causal {
-                // The cache is far larger than the processor's, and its pages are scattered.
-                fetch(of_head(value, &keys));
-                key_blocks.peek().into_iter().for_each(|next| fetch(of_head(key, next)));
+        let pieces = tile.keys(causal);
+        let mut upcoming = pieces.iter().skip(1);
+        for block in pieces.chunk_by(|_, (offset, _)| *offset > 0) {
+            let mut filled = 0;
+            for (offset, keys) in block {
+                filled = offset + keys.len();
+                if !causal {
+                    // The cache is far larger than the processor's, and its pages are scattered.
+                    fetch(of_head(value, keys));
+                    upcoming.next().into_iter().for_each(|(_, next)| fetch(of_head(key, next)));
+                }
+                product::<S, V, false>(simd, of_head(key, keys), queries, &mut scores[*offset..filled]);
+                if causal {
+                    tile.mask(keys, as_floats_mut::<S, V>(&mut scores[*offset..filled]), lanes);
+                }
             }
-            let scores = &mut scores[..keys.len()];
-            product::<S, V, false>(simd, of_head(key, &keys), queries, scores);
-            if causal {
-                tile.mask(&keys, as_floats_mut::<S, V>(scores), lanes);
+            softmax.take_in(simd, &mut scores[..filled], mixed);
+            for (offset, keys) in block {
+                product::<S, V, true>(simd, of_head(value, keys).transposed(), &scores[*offset..][..keys.len()], mixed);
             }
-            softmax.take_in(simd, scores, mixed);
-            product::<S, V, true>(simd, of_head(value, &keys).transposed(), scores, mixed);
         }
 
         for row in mixed.iter_mut() {

@@ -132,7 +132,7 @@ impl Tiled for Queries<'_> {
         load_lanes(floats(log_sum_exp), lanes, saved.log_sum_exp, tile.places(), 1.0);
         load_lanes(floats(along_output), lanes, saved.along_output, tile.places(), 1.0);
 
-        for keys in tile.key_blocks(true) {
+        for (_, keys) in tile.keys(true) {
             let (weights, d_scores) = (&mut weights[..keys.len()], &mut d_scores[..keys.len()]);
             product::<S, V, false>(simd, of_head(key, &keys), queries, weights);
             product::<S, V, false>(simd, of_head(value, &keys), d_outputs, d_scores);

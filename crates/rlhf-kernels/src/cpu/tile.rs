@@ -65,6 +65,18 @@ impl Ahead {
 /// `a × panel`, for an `a` of at most [`ROWS`] rows. Rows past `a`'s last repeat it.
 #[inline(always)]
 pub fn tile<S: Simd, const V: usize>(simd: S, a: Matrix, panel: &[Lanes<S, V>], ahead: Ahead) -> [Lanes<S, V>; ROWS] {
+    tile_onto(simd, [[simd.splat_f32s(0.0); V]; ROWS], a, panel, ahead)
+}
+
+/// Adds the terms to `sums` one by one, so that a product taken in pieces has the same bits as one taken whole.
+#[inline(always)]
+fn tile_onto<S: Simd, const V: usize>(
+    simd: S,
+    mut sums: [Lanes<S, V>; ROWS],
+    a: Matrix,
+    panel: &[Lanes<S, V>],
+    ahead: Ahead,
+) -> [Lanes<S, V>; ROWS] {
     assert!(a.rows > 0 && a.columns > 0 && a.columns == panel.len());
     assert!((a.rows - 1) * a.row_stride + (a.columns - 1) * a.column_stride < a.data.len());
     let mut starts = [a.data.as_ptr(); ROWS];
@@ -72,7 +84,6 @@ pub fn tile<S: Simd, const V: usize>(simd: S, a: Matrix, panel: &[Lanes<S, V>], 
         *start = start.wrapping_add(row.min(a.rows - 1) * a.row_stride);
     }
 
-    let mut sums = [[simd.splat_f32s(0.0); V]; ROWS];
     let (mut offset, mut next) = (0, ahead.start);
     macro_rules! accumulate {
         ($lanes:expr) => {
@@ -108,11 +119,16 @@ pub fn product<S: Simd, const V: usize, const ADD: bool>(
     out: &mut [Lanes<S, V>],
 ) {
     for (index, out) in out[..a.rows].chunks_mut(ROWS).enumerate() {
-        let sums = tile(simd, a.rows(index * ROWS, ROWS), panel, Ahead::nothing(panel));
-        for row in 0..ROWS {
-            let Some(out) = out.get_mut(row) else { break };
-            for vector in 0..V {
-                out[vector] = if ADD { simd.add_f32s(out[vector], sums[row][vector]) } else { sums[row][vector] };
+        let mut sums = [[simd.splat_f32s(0.0); V]; ROWS];
+        if ADD {
+            for (row, sums) in sums.iter_mut().enumerate() {
+                *sums = out[row.min(out.len() - 1)];
+            }
+        }
+        let sums = tile_onto(simd, sums, a.rows(index * ROWS, ROWS), panel, Ahead::nothing(panel));
+        for (row, sums) in sums.into_iter().enumerate() {
+            if let Some(out) = out.get_mut(row) {
+                *out = sums;
             }
         }
     }

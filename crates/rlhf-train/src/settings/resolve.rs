@@ -6,7 +6,6 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_core::Needs;
 use rlhf_host::{Kind, Registry, Spec, suggestion};
 use serde_json::{Map, Value, json};
 
@@ -54,7 +53,7 @@ impl Config {
 
         let Settings { model, data, .. } = &config.settings;
         if model.path.is_none() && data.train_files.is_empty() && data.val_files.is_empty() {
-            config.use_demo(registry)?;
+            config.use_demo()?;
         }
         config.derive_defaults();
         Ok(config)
@@ -102,18 +101,25 @@ impl Config {
                 bail!("`{first}` and `{second}` are both {kind} plugins, and a run has only one; leave one out");
             }
             for key in Plugins::keys_for(kind) {
-                self.settings.plugins.slot(key)?.fill(specs.clone());
-                self.given.insert(format!("plugins.{key}"), format!("--plugin {}", specs[0]));
+                let (slot, spelling) = (self.settings.plugins.slot(key)?, format!("--plugin {}", specs[0]));
+                let is_same =
+                    |old: &Spec| registry.find(old, Some(kind)).is_ok_and(|old| Some(old.name) == specs[0].name);
+                let replaces = !slot.specs.iter().all(is_same);
+                slot.fill(specs.clone());
+                if let Some(earlier) =
+                    self.given.insert(format!("plugins.{key}"), spelling.clone()).filter(|_| replaces)
+                {
+                    self.report(&format!("{spelling} takes its place"), &earlier);
+                }
             }
             self.settings.algorithm.kl_in_loss |= kind == Kind::Kl;
         }
         Ok(())
     }
 
-    fn use_demo(&mut self, registry: &Registry) -> Result<()> {
+    fn use_demo(&mut self) -> Result<()> {
         self.is_demo = true;
-        let advantage = registry.find(&self.settings.plugins.slot("advantage")?.specs[0], Some(Kind::Advantage))?;
-        for (key, value) in demo::settings(advantage.needs(Needs::GROUPS)) {
+        for &(key, value) in demo::SETTINGS {
             // Whoever sets the epochs has chosen the run's length.
             let is_chosen = self.is_given(key) || (key == "trainer.steps" && self.is_given("trainer.epochs"));
             if !is_chosen {

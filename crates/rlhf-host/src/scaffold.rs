@@ -1,0 +1,93 @@
+//! `rlhf plugin new`: writes a folder that builds by itself, with its own copy of the interface.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::Kind;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Language {
+    Rust,
+    C,
+}
+
+macro_rules! core_files {
+    ($($path:literal),+) => { [$((concat!("rlhf-core/", $path), include_str!(concat!("../../rlhf-core/", $path)))),+] };
+}
+
+/// `rlhf-core` is not published, so each Rust plugin carries it.
+const CORE: [(&str, &str); 7] = core_files!(
+    "Cargo.toml",
+    "src/lib.rs",
+    "src/abi.rs",
+    "src/batch.rs",
+    "src/export.rs",
+    "src/kinds.rs",
+    "src/plugin.rs"
+);
+
+const MANIFEST: &str = r#"[package]
+name = "my_plugin"
+version = "0.1.0"
+edition = "2024"
+
+[lib]
+crate-type = ["cdylib"]
+
+[dependencies]
+rlhf-core = { path = "rlhf-core" }
+
+# Its own workspace, so that it builds wherever it is put.
+[workspace]
+"#;
+
+const MAKEFILE: &str = "CFLAGS ?= -O2 -Wall -Wextra -Wno-unused-parameter
+
+LIBRARY: plugin.c rlhf.h
+\t$(CC) $(CFLAGS) -shared -fPIC plugin.c -o $@ -lm
+";
+
+/// Writes the plugin `name` into `folder`, and gives the command that builds it and the library that results.
+pub fn scaffold(folder: &Path, name: &str, kind: Kind, language: Language) -> Result<(&'static str, String)> {
+    let is_name = name.starts_with(|c: char| c.is_ascii_alphabetic())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
+    ensure!(is_name, "`{name}` cannot name a plugin; use letters, digits, `_` and `-`, and begin with a letter");
+    let is_free = !folder.exists() || folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+    ensure!(is_free, "{} already exists; choose another name, or remove it", folder.display());
+
+    macro_rules! sources {
+        ($stem:literal) => {
+            (include_str!(concat!("../templates/", $stem, ".rs")), include_str!(concat!("../templates/", $stem, ".c")))
+        };
+    }
+    let (rust, c) = match kind {
+        Kind::Reward => sources!("reward"),
+        Kind::Shaper => sources!("shaper"),
+        Kind::Advantage => sources!("advantage"),
+        Kind::Kl => sources!("kl"),
+        Kind::KlControl => sources!("kl_control"),
+        Kind::PolicyLoss => sources!("policy_loss"),
+    };
+    let library = format!("{}{}{}", std::env::consts::DLL_PREFIX, name.replace('-', "_"), std::env::consts::DLL_SUFFIX);
+    let (makefile, c) = (MAKEFILE.replace("LIBRARY", &library), [c, include_str!("../templates/entry.c")].concat());
+    let (files, build, library) = match language {
+        Language::Rust => {
+            let own = [("Cargo.toml", MANIFEST), ("src/lib.rs", rust), (".gitignore", "/target\n")];
+            ([&own[..], &CORE].concat(), "cargo build --release", format!("target/release/{library}"))
+        }
+        Language::C => {
+            let header = include_str!("../../rlhf-core/include/rlhf.h");
+            (vec![("Makefile", &*makefile), ("plugin.c", &c), ("rlhf.h", header)], "make", library)
+        }
+    };
+    for (file, text) in files {
+        let path = folder.join(file);
+        let write = || {
+            std::fs::create_dir_all(path.parent().unwrap_or(folder))
+                .and_then(|()| std::fs::write(&path, text.replace("my_plugin", name)))
+        };
+        write().with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    Ok((build, library))
+}

@@ -1,0 +1,83 @@
+//! `rlhf ablate`: trains every combination of some values, over several seeds, and compares them.
+
+mod summary;
+mod variants;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rlhf_host::Registry;
+use rlhf_track::console;
+
+use self::variants::{Axis, Variant};
+use crate::plan::Plan;
+use crate::run::{has_finished, train};
+use crate::settings::{Config, Inputs};
+
+pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path) -> Result<()> {
+    let registry = Registry::discover()?;
+    let axes = Axis::parse_all(vary)?;
+    let mut variants = Variant::all(base, &axes, &registry)?;
+    console::note(format!("Checking {} variants", variants.len()));
+    let mut resolved = Vec::new();
+    for variant in &mut variants {
+        resolved.push(check(variant, seeds, out, &registry).with_context(|| format!("the variant {}", variant.label))?);
+    }
+    ensure!(
+        variants.len() == 1 || resolved.iter().any(|settings| *settings != resolved[0]),
+        "all the variants come to the same settings; vary one that applies to this run, and that --plugin does not override"
+    );
+
+    // Seeds go outermost, so that a stopped ablation has compared every variant on the same seeds.
+    let (total, mut failures) = (variants.len() as u64 * seeds, Vec::new());
+    let runs = (0..seeds).flat_map(|offset| variants.iter().map(move |variant| (variant, offset)));
+    for ((variant, offset), number) in runs.zip(1..) {
+        let name = format!("{}, seed {}", variant.label, variant.seed(offset));
+        console::note(format!("\nRun {number} of {total}: {name}"));
+        if let Err(error) = train(&variant.run(offset, out), false) {
+            console::warn(format!("{name} failed, and the others go on: {error:#}"));
+            failures.push(name);
+        }
+    }
+    summary::write(&axes, &variants, seeds, out)?;
+    ensure!(
+        failures.is_empty(),
+        "{} of {total} runs failed: {}. The same command tries them again",
+        failures.len(),
+        failures.join("; ")
+    );
+    Ok(())
+}
+
+/// Checks all that can be checked short of loading weights, and gives the resolved settings.
+fn check(variant: &mut Variant, seeds: u64, out: &Path, registry: &Registry) -> Result<String> {
+    let settings = Config::resolve(&variant.inputs, registry)?.settings;
+    variant.first_seed = settings.seed;
+    if !settings.data.val_files.is_empty() && settings.val.every.is_none() {
+        // The comparison needs a score from after the last step.
+        variant.inputs.overrides.push(format!("val.every={}", i32::MAX));
+    }
+    let plan = Plan::new(&variant.run(0, out))?;
+    plan.check_memory()?;
+    has_finished(&plan, &variant.folder(0, out))?;
+    for offset in (1..seeds).filter(|&offset| variant.folder(offset, out).exists()) {
+        has_finished(&Plan::new(&variant.run(offset, out))?, &variant.folder(offset, out))?;
+    }
+    plan.job.config.to_yaml()
+}
+
+impl Variant {
+    fn seed(&self, offset: u64) -> u64 {
+        self.first_seed.wrapping_add(offset)
+    }
+
+    fn folder(&self, offset: u64, out: &Path) -> PathBuf {
+        out.join(&self.folder_name).join(format!("seed-{}", self.seed(offset)))
+    }
+
+    fn run(&self, offset: u64, out: &Path) -> Inputs {
+        let mut inputs = Inputs { out: Some(self.folder(offset, out)), ..self.inputs.clone() };
+        inputs.overrides.push(format!("seed={}", self.seed(offset)));
+        inputs
+    }
+}

@@ -1,0 +1,36 @@
+//! On-policy RL with the optimal reward baseline (Hao et al. 2025, arXiv:2505.23585); verl's `opo`.
+//!
+//! Every token gets `R` less its group's mean `R`, weighted by unmasked length. A group of one keeps its raw reward.
+
+use rlhf_core::{Advantage, AdvantageBatch, Needs, Params, Plugin, Result};
+
+use crate::stats::{by_group, per_token, subtract, write};
+
+pub struct Opo;
+
+impl Plugin for Opo {
+    const NAME: &str = "opo";
+    const ABOUT: &str = "Each reward relative to its group's length-weighted mean";
+    const NEEDS: Needs = Needs::GROUPS;
+
+    fn new(_: &Params) -> Result<Self> {
+        Ok(Self)
+    }
+}
+
+impl Advantage for Opo {
+    fn estimate(&mut self, batch: &AdvantageBatch, advantages: &mut [f32], returns: &mut [f32]) -> Result<()> {
+        let lengths: Vec<f64> =
+            batch.sequences().map(|tokens| tokens.filter(|&token| batch.mask[token]).count() as f64).collect();
+        let scores = by_group(batch, batch.scores(), |group, members| {
+            if group.len() > 1 {
+                // Measured from one member, so that equal rewards give exactly 0.
+                subtract(group, group[0]);
+                let weighted: f64 = group.iter().zip(members).map(|(score, &member)| score * lengths[member]).sum();
+                subtract(group, weighted / members.iter().map(|&member| lengths[member]).sum::<f64>().max(1.0));
+            }
+        });
+        write(&per_token(batch, &scores), [advantages, returns]);
+        Ok(())
+    }
+}

@@ -1,0 +1,28 @@
+//! Bounds the sum of a response's rewards, by adjusting that of its last trained token. verl has no counterpart.
+
+use rlhf_core::{Param, Params, Plugin, Response, Result, Shaper};
+
+pub struct ClipReward {
+    min: f64,
+    max: f64,
+}
+
+impl Plugin for ClipReward {
+    const NAME: &str = "clip_reward";
+    const ABOUT: &str = "Bounds a response's total reward";
+    const PARAMS: &[Param] =
+        &[Param::new("min", "-1.0", "the least total"), Param::new("max", "1.0", "the greatest total")];
+
+    fn new(params: &Params) -> Result<Self> {
+        let min = params.number("min", "finite", |_| true)?;
+        Ok(Self { min, max: params.number("max", "at least `min`", |value| value >= min)? })
+    }
+}
+
+impl Shaper for ClipReward {
+    fn shape(&mut self, response: &Response, rewards: &mut [f32]) -> Result<()> {
+        let (last, total) = (response.last_token(), rewards.iter().copied().map(f64::from).sum::<f64>());
+        rewards[last] = (total.clamp(self.min, self.max) - (total - f64::from(rewards[last]))) as f32;
+        Ok(())
+    }
+}

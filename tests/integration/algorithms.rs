@@ -1,0 +1,170 @@
+//! What our plugins do beyond, or differently from, verl's numbers.
+
+use proptest::prelude::*;
+use rlhf_core::{AdvantageBatch, LossBatch, Response};
+
+use crate::common::{Sandbox, number, plugin};
+use crate::{OFFLINE, ONLINE, seeded};
+
+proptest! {
+    #![proptest_config(seeded(50))]
+
+    #[test]
+    fn equal_rewards_get_exactly_zero(reward in -9.0..9.0f32, lengths in prop::collection::vec(1..5usize, 2..12)) {
+        let offsets: Vec<usize> = (0..=lengths.len()).map(|end| lengths[..end].iter().sum()).collect();
+        let tokens = offsets[lengths.len()];
+        let rewards: Vec<f32> = (1..=tokens).map(|end| if offsets.contains(&end) { reward } else { 0.0 }).collect();
+        let (mask, groups, mut batch) = (vec![true; tokens], vec![0; lengths.len()], AdvantageBatch::default());
+        (batch.offsets, batch.rewards, batch.mask, batch.group_ids) = (&offsets, &rewards, &mask, &groups);
+        for name in ["grpo", "grpo_passk", "rloo", "rloo_vectorized", "opo", "advantage/gpg", "reinforce_plus_plus_baseline"] {
+            assert_eq!(plugin(name).estimate(&batch).unwrap().advantages, vec![0.0; tokens], "{name}");
+        }
+    }
+}
+
+#[test]
+fn rewards_compare_answers_as_people_would() {
+    for (spec, truth, right, wrong) in [
+        (
+            "gsm8k",
+            "1800",
+            &["#### 1800", "#### 1,800.", "#### 1800.0", "#### 01800"][..],
+            &["1800", "#### 1800.5", "#### -1800"][..],
+        ),
+        ("gsm8k:method=flexible", "18.0", &["It is 18 eggs, yes.", "18."], &["18 or 19", "None."]),
+        (
+            "last_number",
+            "4",
+            &["10-4", "It is 4.", "4.00", "1, 2,4"],
+            &["-4", "4.5", "0.4", ".4", "4 or 5", "1,004", ""],
+        ),
+        ("last_number", "-1200", &["= -1,200.", "(-1200)"], &["1200"]),
+        ("last_number", "9007199254740993", &["9007199254740993"], &["9007199254740992"]),
+        ("exact_match", "Paris", &[" Paris.\n"], &["paris", "In Paris"]),
+        ("exact_match:ignore_case=True", "Paris", &["PARIS"], &["Rome"]),
+        ("exact_match", "12", &["12.0", "12."], &["1,2", "12 eggs"]),
+        ("regex", "12", &["Answer: 3. No, the answer is 12."], &["12", "Answer: 13"]),
+        ("regex:pattern=^<a>.{1,3}</a>$", "", &["<a>12</a>"], &["<a>1234</a>"]),
+        (
+            "math",
+            r"\frac{1}{2}",
+            &[
+                r"\boxed{3} or \boxed{0.5}",
+                r"\boxed{\dfrac{2}{4}}",
+                r"\boxed{ 1/2 }",
+                r"\boxed{\frac12}",
+                r"\boxed{x = .50}",
+            ],
+            &["0.5", r"\boxed{0.5", r"\boxed{-\frac{1}{2}}", r"\boxed{0/0}"],
+        ),
+        ("math", "1/3", &[r"\boxed{\frac{-1}{-3}}"], &[r"\boxed{0.333333333}"]),
+        ("math", r"So $\boxed{\left(1, \sqrt{2}\right)}$.", &[r"\boxed{(1,\sqrt{2})}"], &[r"\boxed{(\sqrt{2},1)}"]),
+        ("math", "1200", &[r"\boxed{\$1{,}200}", r"\boxed{\text{1200}}"], &[r"\boxed{12,00}"]),
+    ] {
+        for (text, want) in right.iter().map(|text| (text, 1.0)).chain(wrong.iter().map(|text| (text, 0.0))) {
+            let mut response = Response::default();
+            (response.text, response.ground_truth) = (text, Some(truth));
+            assert_eq!(plugin(spec).score(&response).unwrap().score, want, "{spec} on {text}");
+        }
+    }
+}
+
+#[test]
+fn clip_cov_drops_a_seeded_few_of_the_tokens_within_its_bounds() {
+    // The covariances are 2 for the first eight tokens, and 8 for the last two.
+    let advantages = [1.0, 1.0, 1.0, 1.0, -1.0, -1.0, -1.0, -1.0, 4.0, -4.0];
+    let log_probs = advantages.map(|advantage: f32| -3.0 + 2.0 * advantage.signum());
+    let dropped = |key: u64| -> Vec<usize> {
+        let (keys, mut batch, mut loss) = ([key], LossBatch::default(), plugin("clip_cov:clip_cov_ratio=0.35"));
+        (batch.offsets, batch.keys, batch.mask, batch.total_tokens) = (&[0, 10], &keys, &[true; 10], 10);
+        (batch.log_probs, batch.old_log_probs, batch.advantages) = (&log_probs, &log_probs, &advantages);
+        (batch.importance, batch.weights) = (&[1.0; 10], &[1.0; 10]);
+        loss.prepare(&batch).unwrap();
+        let gradient = loss.loss(&batch).unwrap().gradient;
+        assert!((0..10).all(|token| [0.0, -advantages[token]].contains(&gradient[token])));
+        (0..10).filter(|&token| gradient[token] == 0.0).collect()
+    };
+    assert!((0..20).all(|key| dropped(key).len() == 3 && dropped(key) == dropped(key)));
+    assert!((0..20).flat_map(dropped).collect::<std::collections::BTreeSet<_>>().into_iter().eq(0..8));
+}
+
+#[test]
+fn no_policy_loss_depends_on_the_micro_batch_size() {
+    let sandbox = Sandbox::new();
+    let registry = rlhf_host::Registry::search(&[]).unwrap();
+    for loss in registry.plugins().iter().filter(|plugin| plugin.kind == rlhf_host::Kind::PolicyLoss) {
+        let (name, shares) = (&loss.name, "actor_rollout_ref.actor.policy_loss");
+        let settings = format!(
+            "{ONLINE} --plugin policy-loss/{name} trainer.steps=1 actor.epochs=2 {shares}.kl_cov_ratio=0.1 {shares}.clip_cov_ratio=0.1"
+        );
+        [1, 12].into_iter().for_each(|size| {
+            drop(sandbox.train(&format!("{name}{size}"), &format!("{settings} actor.micro_batch_size={size}")))
+        });
+        sandbox.assert_same_update(
+            &format!("{name}1/model"),
+            &sandbox.weights(&format!("{name}12/model")),
+            "models/llama",
+        );
+    }
+}
+
+#[test]
+fn a_named_controller_steers_whichever_kl_is_on_and_verls_keys_only_the_reward() {
+    let sandbox = Sandbox::new();
+    let column =
+        |steps: &[serde_json::Value], name: &str| steps.iter().map(|step| number(step, name)).collect::<Vec<_>>();
+    let schedule = [0.08, 0.08, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05, 0.06, 0.06];
+    let scheduled = format!("{ONLINE} trainer.steps=10 --plugin scheduled_kl");
+    assert_eq!(column(&sandbox.train("loss", &format!("{scheduled} --plugin low_var_kl")), "actor/kl_coef"), schedule);
+    assert_eq!(
+        column(
+            &sandbox.train("reward", &format!("{scheduled} algorithm.use_kl_in_reward=true")),
+            "actor/reward_kl_penalty_coeff"
+        ),
+        schedule
+    );
+    assert!(sandbox.run(&format!("train --dry-run {scheduled}")).stderr.contains(": --plugin scheduled_kl"));
+
+    // The first step's KL is 0, so the coefficient falls by 0.2 × 12 sequences / horizon.
+    let adaptive =
+        sandbox.train("adaptive", &format!("{ONLINE} --plugin low_var_kl --plugin adaptive_kl:kl_coef=1,horizon=24"));
+    assert_eq!(column(&adaptive, "actor/kl_coef"), [1.0, 0.9]);
+    let keys = "algorithm.use_kl_in_reward=true algorithm.kl_ctrl.type=adaptive algorithm.kl_ctrl.kl_coef=1 algorithm.kl_ctrl.horizon=24";
+    let both = sandbox.train("both", &format!("{ONLINE} --plugin low_var_kl {keys}"));
+    assert_eq!(
+        [column(&both, "actor/reward_kl_penalty_coeff"), column(&both, "actor/kl_coef")],
+        [[1.0, 0.9], [0.001, 0.001]]
+    );
+}
+
+#[test]
+fn shapers_chain_in_order_and_each_has_its_metric() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .write_rows("rows.jsonl", [serde_json::json!({"prompt_ids": [5], "response_ids": [7, 7, 7, 2], "reward": 3})]);
+    let (length, clip) = ("--plugin length_penalty:per_token=0.25", "--plugin clip_reward");
+    for (out, shapers, want) in
+        [("a", [length, clip], [3.0, -1.0, -1.0, 1.0]), ("b", [clip, length], [3.0, -1.0, -2.0, 0.0])]
+    {
+        let step = &sandbox
+            .train(out, &format!("{OFFLINE} data.train_files=rows.jsonl data.batch_size=1 {}", shapers.join(" ")))[0];
+        assert_eq!(
+            ["critic/score/mean", "shaper/length_penalty", "shaper/clip_reward", "critic/rewards/mean"]
+                .map(|name| number(step, name)),
+            want
+        );
+    }
+}
+
+#[test]
+fn remax_subtracts_the_greedy_responses_reward() {
+    let sandbox = Sandbox::new();
+    // With top-k of 1 every sample is the greedy response.
+    let step = &sandbox.train("run", &format!("{ONLINE} --plugin remax rollout.top_k=1 data.batch_size=64"))[0];
+    assert_eq!(
+        ["critic/score/min", "critic/score/max", "critic/advantages/min", "critic/advantages/max"]
+            .map(|name| number(step, name)),
+        [0.0, 1.0, 0.0, 0.0]
+    );
+    sandbox.refuse(&format!("train {OFFLINE} --plugin remax"), &["remax", "stored trajectories"]);
+}

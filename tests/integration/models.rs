@@ -1,0 +1,112 @@
+//! Model folders as they are published, and as they go wrong.
+
+use std::collections::HashMap;
+
+use candle_core::{DType, Device, Tensor};
+use serde_json::{Map, json};
+
+use crate::OFFLINE;
+use crate::common::Sandbox;
+
+#[test]
+fn shards_and_bare_tensor_names_load_like_one_file() {
+    let sandbox = Sandbox::new();
+    sandbox.copy_model("gpt2", "model");
+    let mut weights: Vec<_> =
+        sandbox.weights("model").into_iter().map(|(name, tensor)| (name.replace("transformer.", ""), tensor)).collect();
+    // Published GPT-2 files also hold the causal mask.
+    weights.push(("h.0.attn.bias".into(), Tensor::ones((1, 1, 4, 4), DType::U8, &Device::Cpu).unwrap()));
+    std::fs::remove_file(sandbox.path("model/model.safetensors")).unwrap();
+    let mut index = Map::new();
+    for (number, shard) in weights.chunks(10).enumerate() {
+        let file = format!("model-{number}.safetensors");
+        candle_core::safetensors::save(
+            &shard.iter().cloned().collect::<HashMap<_, _>>(),
+            sandbox.path("model").join(&file),
+        )
+        .unwrap();
+        index.extend(shard.iter().map(|(name, _)| (name.clone(), json!(file))));
+    }
+    sandbox.write("model/model.safetensors.index.json", json!({"weight_map": index}).to_string());
+
+    sandbox.train("sharded", &format!("{OFFLINE} model.path=model"));
+    sandbox.train("single", &format!("{OFFLINE} model.path=models/gpt2"));
+    assert!(sandbox.same_bits("sharded/model", "single/model"));
+}
+
+#[test]
+fn what_is_not_supported_is_refused_by_name() {
+    let sandbox = Sandbox::new();
+    for (model, key, value, word) in [
+        ("llama", "model_type", json!("mixtral"), "mixtral"),
+        ("llama", "architectures", json!(["LlamaForQuestionAnswering"]), "LlamaForQuestionAnswering"),
+        ("llama", "rope_scaling", json!({"type": "yarn", "factor": 4}), "yarn"),
+        ("llama", "rope_parameters", json!({"rope_type": "dynamic"}), "dynamic"),
+        ("llama", "partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
+        ("llama", "hidden_act", json!("relu"), "relu"),
+        ("llama", "quantization_config", json!({"bits": 4}), "quantization_config"),
+        ("llama", "num_attention_heads", json!(0), "num_attention_heads"),
+        ("llama", "num_key_value_heads", json!(3), "num_key_value_heads"),
+        ("llama", "intermediate_size", json!(95), "mlp.gate_proj.weight` has shape [96, 64]"),
+        ("llama", "num_hidden_layers", json!(1), "layers.1."),
+        ("llama", "tie_word_embeddings", json!(false), "`lm_head.weight` is missing"),
+        ("llama3", "tie_word_embeddings", json!(true), "tie_word_embeddings"),
+        ("qwen2", "use_sliding_window", json!(true), "use_sliding_window"),
+        ("qwen3", "layer_types", json!(["sliding_attention"]), "sliding_attention"),
+        ("gpt2", "scale_attn_by_inverse_layer_idx", json!(true), "scale_attn_by_inverse_layer_idx"),
+    ] {
+        sandbox.copy_model(model, "model");
+        sandbox.edit_json("model/config.json", |config| config[key] = value);
+        sandbox.refuse(&format!("train {OFFLINE} model.path=model"), &[word]);
+    }
+    sandbox.refuse(&format!("train {OFFLINE} model.path=models/llama_critic"), &["classifier"]);
+    sandbox.refuse(&format!("train {OFFLINE} model.lora_rank=2 model.lora_targets=[query]"), &["`query`", "q_proj"]);
+}
+
+#[test]
+fn damaged_weights_are_refused_by_name() {
+    let sandbox = Sandbox::new();
+    sandbox.copy_model("llama", "model");
+    let (train, whole) =
+        (format!("train {OFFLINE} model.path=model"), std::fs::read(sandbox.path("model/model.safetensors")).unwrap());
+    for (bytes, word) in
+        [(&whole[..whole.len() - 1], "cut short"), (&whole[..3], "cut short"), (b"version https://git-lfs", "LFS")]
+    {
+        sandbox.write("model/model.safetensors", bytes);
+        sandbox.refuse(&train, &["model.safetensors", word]);
+    }
+    std::fs::remove_file(sandbox.path("model/model.safetensors")).unwrap();
+    sandbox.refuse(&train, &["pickle"]);
+}
+
+#[test]
+fn a_critic_with_another_tokenizer_is_refused() {
+    let sandbox = Sandbox::new();
+    sandbox.copy_model("llama_critic", "critic");
+    sandbox.edit_json("critic/tokenizer.json", |file| {
+        let vocabulary = &mut file["model"]["vocab"];
+        (vocabulary["a"], vocabulary["b"]) = (vocabulary["b"].clone(), vocabulary["a"].clone());
+    });
+    sandbox.refuse(&format!("train {OFFLINE} critic.path=critic"), &["other ids"]);
+}
+
+#[test]
+fn with_no_network_the_cache_serves_or_the_message_says_what_to_do() {
+    let mut sandbox = Sandbox::new();
+    let cache = ("HF_HUB_CACHE", sandbox.path("cache").display().to_string());
+    let (repository, commit) = ("cache/models--someone--tiny", "0".repeat(40));
+    sandbox.copy_model("llama", &format!("{repository}/snapshots/{commit}"));
+    sandbox.write(&format!("{repository}/refs/main"), commit);
+    // A hub of our own that hangs up on every caller.
+    let hub = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let endpoint = ("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap()));
+    std::thread::spawn(move || hub.incoming().for_each(drop));
+
+    for (offline, cause) in [("1", "HF_HUB_OFFLINE is set"), ("0", "cannot be reached")] {
+        sandbox.env =
+            vec![cache.clone(), endpoint.clone(), ("HF_HUB_OFFLINE", offline.into()), ("NO_PROXY", "127.0.0.1".into())];
+        sandbox
+            .refuse("train --plugin gae --plugin low_var_kl", &["SmolLM2-135M-Instruct", cause, "model.path=FOLDER"]);
+        assert_eq!(sandbox.train(offline, &format!("{OFFLINE} model.path=someone/tiny")).len(), 2);
+    }
+}

@@ -1,0 +1,256 @@
+//! Loading plugins, the ABI's stability, and the tools for authors. C is built with `cc`, which cargo needs too.
+
+use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
+use std::path::Path;
+use std::process::Command;
+
+use rlhf_host::{Kind, Registry};
+use serde_json::Value;
+
+use crate::ONLINE;
+use crate::common::{Sandbox, read_json, repository, succeed};
+
+/// Builds `sources` against the frozen version 1 header, as `name` in the sandbox.
+fn cc(sandbox: &Sandbox, name: &str, source: &Path, flags: &[&str]) {
+    let mut command = Command::new("cc");
+    command.args(["-shared", "-fPIC", "-std=c99", "-I"]).arg(repository("tests/data/v1")).args(flags).arg(source);
+    succeed(command.arg("-o").arg(sandbox.path(name)).arg("-lm"));
+}
+
+fn plant(sandbox: &Sandbox, fault: &str) -> String {
+    cc(sandbox, &format!("{fault}.so"), &repository("tests/data/plugins/faulty.c"), &[&format!("-DFAULT={fault}")]);
+    format!("./{fault}.so")
+}
+
+/// Builds a Rust plugin, and copies its library into the sandbox.
+fn cargo_build(sandbox: &Sandbox, folder: &Path, name: &str) -> String {
+    let mut cargo = Command::new(env!("CARGO"));
+    succeed(
+        cargo
+            .current_dir(folder)
+            .args(["build", "--release", "--offline"])
+            .env("CARGO_TARGET_DIR", sandbox.path("target")),
+    );
+    format!("target/release/{DLL_PREFIX}{name}{DLL_SUFFIX}")
+}
+
+/// Copies one of our own libraries, which cargo builds beside the test binary, to `to`.
+fn copy_library(sandbox: &Sandbox, name: &str, to: &str) {
+    let built = std::env::current_exe().unwrap().with_file_name(format!("{DLL_PREFIX}rlhf_{name}{DLL_SUFFIX}"));
+    sandbox.write(to, std::fs::read(built).unwrap());
+}
+
+/// Trains with a plugin, and requires that the run recorded it and that the actor had a gradient.
+fn train_with(sandbox: &Sandbox, spec: &str, name: &str) {
+    let out = format!("run-{}", spec.replace(['/', '#'], "_"));
+    // The length penalty gives every reward some signal.
+    let steps = sandbox
+        .train(&out, &format!("{ONLINE} algorithm.kl_in_loss=true plugins.shapers=length_penalty --plugin {spec}"));
+    assert!(steps[1]["actor/grad_norm"].as_f64().unwrap() > 0.0, "{spec}");
+    let record = read_json(&sandbox.path(&format!("{out}/plugins.json")));
+    assert!(record["plugins"].as_array().unwrap().iter().any(|plugin| plugin["name"] == name), "{spec}");
+}
+
+#[test]
+fn every_built_in_plugin_passes_the_check_and_trains() {
+    let sandbox = Sandbox::new();
+    let listed: Vec<Value> = serde_json::from_str(&sandbox.run("plugin list --json").stdout).unwrap();
+    assert_eq!(listed.len(), Registry::search(&[]).unwrap().plugins().len());
+    for plugin in listed {
+        let [kind, name] = ["kind", "name"].map(|field| plugin[field].as_str().unwrap());
+        sandbox.run(&format!("plugin check {kind}/{name}"));
+        train_with(&sandbox, &format!("{kind}/{name}"), name);
+    }
+    let shown = sandbox.run("plugin show grpo_vectorized").stdout;
+    assert!(
+        ["kind: advantage", "origin: built in", "version: ", "norm_adv_by_std_in_grpo=true"]
+            .iter()
+            .all(|line| shown.contains(line))
+    );
+}
+
+#[test]
+fn a_plugin_from_its_library_gives_the_same_bits_as_the_built_in_one() {
+    let mut sandbox = Sandbox::new();
+    let plugins = [
+        ("advantage", "gae"),
+        ("kl", "low_var_kl"),
+        ("kl_control", "fixed_kl"),
+        ("policy_loss", "vanilla"),
+        ("reward", "regex:pattern=e"),
+        ("shaper", "length_penalty"),
+    ];
+    plugins.iter().for_each(|(library, _)| copy_library(&sandbox, library, &format!("renamed/{library}{DLL_SUFFIX}")));
+    let by_name = plugins.map(|(_, name)| format!("--plugin {name}")).join(" ");
+    let by_path = plugins.map(|(library, name)| format!("--plugin renamed/{library}{DLL_SUFFIX}#{name}")).join(" ");
+    sandbox.train("built_in", &format!("{ONLINE} actor.epochs=2 {by_name}"));
+    sandbox.train("by_path", &format!("{ONLINE} actor.epochs=2 {by_path}"));
+    sandbox.train("by_config", "by_path/config.yaml");
+    sandbox.env.push(("RLHF_PLUGIN_PATH", "renamed".into()));
+    sandbox.train("by_search", &format!("{ONLINE} actor.epochs=2 {by_name}"));
+
+    for run in ["by_path", "by_config", "by_search"] {
+        assert!(
+            ["model", "critic"]
+                .iter()
+                .all(|model| sandbox.same_bits(&format!("built_in/{model}"), &format!("{run}/{model}")))
+        );
+        let record = read_json(&sandbox.path(&format!("{run}/plugins.json")));
+        assert_eq!(record["plugins"].as_array().unwrap().len(), plugins.len());
+        for plugin in record["plugins"].as_array().unwrap() {
+            assert!(
+                plugin["origin"].as_str().unwrap().contains("renamed")
+                    && plugin["sha256"].as_str().unwrap().len() == 64
+            );
+        }
+    }
+}
+
+#[test]
+fn the_installations_folder_is_searched_and_the_current_one_is_not() {
+    let mut sandbox = Sandbox::new();
+    plant(&sandbox, "NONE");
+    sandbox.env.push(("RLHF_PLUGIN_PATH", ":".into()));
+    sandbox.refuse("plugin show planted", &["no plugin named `planted`"]);
+
+    copy_library(&sandbox, "kl", &format!("prefix/lib/rlhf/kl{DLL_SUFFIX}"));
+    std::fs::create_dir(sandbox.path("prefix/bin")).unwrap();
+    // Copied by another process, so that no thread of ours holds it open for writing when it is run.
+    succeed(Command::new("cp").arg(env!("CARGO_BIN_EXE_rlhf")).arg(sandbox.path("prefix/bin")));
+    assert!(
+        succeed(Command::new(sandbox.path("prefix/bin/rlhf")).args(["plugin", "show", "k3"]))
+            .stdout
+            .contains("prefix/lib/rlhf/kl")
+    );
+}
+
+#[test]
+fn plugins_of_version_1_and_of_a_newer_minor_version_load() {
+    let sandbox = Sandbox::new();
+    for version in ["NONE", "NEWER_MINOR"] {
+        let library = plant(&sandbox, version);
+        sandbox.run(&format!("plugin check {library}"));
+        sandbox.train(version, &format!("{ONLINE} --plugin {library}#planted --plugin {library}#planted_loss"));
+    }
+    assert!(sandbox.same_bits("NONE/model", "NEWER_MINOR/model"));
+}
+
+/// The Rust structs, the current header and the frozen one put every version 1 field in the same place.
+#[test]
+fn the_headers_agree_with_the_rust_structs() {
+    use rlhf_core::abi;
+    macro_rules! assertions {
+        ($($rust:ident $c:ident: $($field:ident)+;)+) => {
+            [$($(format!("_Static_assert(offsetof({}, {}) == {}, \"\");\n", stringify!($c), stringify!($field), std::mem::offset_of!(abi::$rust, $field))),+),+].concat()
+        };
+    }
+    let assertions = assertions! {
+        Host rlhf_host: context error metric write;
+        Text rlhf_text: data length;
+        Param rlhf_param: name default_value about;
+        Response rlhf_response: prompt text ground_truth data_source extra_json token_count tokens mask max_tokens truncated;
+        AdvantageBatch rlhf_advantage_batch: sequences offsets rewards mask groups values baselines old_log_probs sum_pi_squared
+            component_count component_names components advantages returns;
+        KlBatch rlhf_kl_batch: tokens log_probs ref_log_probs values derivatives;
+        Progress rlhf_progress: step total_steps;
+        LossBatch rlhf_loss_batch: sequences offsets log_probs old_log_probs advantages mask importance weights keys total_tokens total_sequences;
+        Plugin rlhf_plugin: kind needs flags name version about aliases data_sources param_count params create destroy save load
+            check_truth score shape estimate divergence coefficient observe prepare loss;
+        Library rlhf_library: abi_major abi_minor plugin_count plugins;
+    };
+    let sandbox = Sandbox::new();
+    for header in ["crates/rlhf-core/include/rlhf.h", "tests/data/v1/rlhf.h"] {
+        sandbox.write("layout.c", format!("#include {:?}\n{assertions}", repository(header)));
+        cc(&sandbox, "layout.so", &sandbox.path("layout.c"), &["-std=c11", "-Wall", "-Werror"]);
+    }
+}
+
+#[test]
+fn the_check_catches_each_planted_fault() {
+    let sandbox = Sandbox::new();
+    for (fault, words) in [
+        ("NAN_OUTPUT", "gave NaN"),
+        ("NAN_ON_EDGE", "on a batch of one token"),
+        ("WRITES_PAST", "out of the bounds of its returns"),
+        ("WRITES_BEFORE", "out of the bounds of its returns"),
+        ("WRITES_INPUT", "wrote to an input"),
+        ("BY_POSITION", "depends on the order of the rows"),
+        ("FORGETS_STATE", "FAILED  state survives"),
+        ("FAILS", "the moon is full"),
+        ("CRASHES", "crashed"),
+        ("WRONG_SLOPE", "finite differences give"),
+        ("OWN_MEAN", "change with the micro-batch size"),
+        ("MASKED_SLOPE", "not 0 on a masked token"),
+    ] {
+        sandbox.refuse(&format!("plugin check {}", plant(&sandbox, fault)), &[words]);
+    }
+}
+
+#[test]
+fn a_faulty_plugin_stops_the_run_with_its_name_and_the_cause() {
+    let sandbox = Sandbox::new();
+    sandbox.write("text.so", "not a library");
+    sandbox.write("other.c", "int answer(void) { return 42; }");
+    cc(&sandbox, "other.so", &sandbox.path("other.c"), &[]);
+    for (spec, words) in [
+        ("./absent.so".into(), &["absent.so", "No such file"][..]),
+        ("text.so".into(), &["text.so", "not a shared library"]),
+        ("other.so".into(), &["other.so", "not an rlhf plugin"]),
+        (plant(&sandbox, "OTHER_MAJOR"), &["OTHER_MAJOR.so", "ABI version 2.0"]),
+        (plant(&sandbox, "NONE"), &["several plugins", "planted, planted_loss"]),
+        (plant(&sandbox, "NONE") + "#planted:depth=1", &["`planted`", "no parameter `depth`"]),
+        (plant(&sandbox, "UNKNOWN_NEED") + "#planted", &["`planted`", "upgrade rlhf"]),
+        (plant(&sandbox, "NO_FUNCTION") + "#planted", &["`planted`", "`estimate`"]),
+        (plant(&sandbox, "FAILS") + "#planted", &["`planted`", "step 1", "the moon is full"]),
+        (plant(&sandbox, "NAN_OUTPUT") + "#planted", &["`planted`", "NaN", "from finite inputs"]),
+    ] {
+        sandbox.refuse(&format!("train {ONLINE} --plugin {spec}"), words);
+    }
+}
+
+#[test]
+fn a_new_rust_plugin_of_each_kind_builds_passes_and_trains() {
+    let sandbox = Sandbox::new();
+    for kind in Kind::ALL {
+        let name = format!("my-{kind}");
+        sandbox.run(&format!("plugin new {name} --kind {kind}"));
+        assert!(!sandbox.read(&format!("{name}/src/lib.rs")).contains("unsafe"));
+        let library = cargo_build(&sandbox, &sandbox.path(&name), &name.replace('-', "_"));
+        sandbox.run(&format!("plugin check {library}"));
+        train_with(&sandbox, &library, &name);
+    }
+    sandbox.refuse("plugin new my-kl --kind kl", &["already exists"]);
+    sandbox.refuse("plugin new 9lives --kind kl", &["cannot name a plugin"]);
+
+    sandbox.write(
+        "my-kl/src/lib.rs",
+        sandbox.read("my-kl/src/lib.rs").replace("let d =", "assert!(log_prob > 0.0, \"too unlikely\");\nlet d ="),
+    );
+    let library = cargo_build(&sandbox, &sandbox.path("my-kl"), "my_kl");
+    sandbox
+        .refuse(&format!("train {ONLINE} --plugin {library}"), &["the kl plugin `my-kl`", "it panicked: too unlikely"]);
+}
+
+#[test]
+#[ignore = "needs make"]
+fn a_new_c_plugin_of_each_kind_builds_passes_and_trains() {
+    let sandbox = Sandbox::new();
+    for (kind, name) in Kind::ALL.into_iter().zip(["a", "b", "c", "d", "e", "f"]) {
+        sandbox.run(&format!("plugin new {name} --kind {kind} --lang c"));
+        assert_eq!(succeed(Command::new("make").current_dir(sandbox.path(name))).stderr, "");
+        let library = format!("{name}/{DLL_PREFIX}{name}{DLL_SUFFIX}");
+        sandbox.run(&format!("plugin check {library}"));
+        train_with(&sandbox, &library, name);
+    }
+}
+
+#[test]
+fn the_examples_build_pass_and_train() {
+    let sandbox = Sandbox::new();
+    cc(&sandbox, "huber.so", &repository("examples/c-plugin/huber_kl.c"), &["-Wall", "-Wextra", "-Werror"]);
+    let rust = cargo_build(&sandbox, &repository("examples/rust-plugin"), "running_baseline");
+    for (library, name) in [("huber.so", "huber_kl"), (&rust, "running_baseline")] {
+        sandbox.run(&format!("plugin check {library}"));
+        train_with(&sandbox, library, name);
+    }
+}

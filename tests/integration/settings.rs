@@ -1,0 +1,151 @@
+//! Every setting takes effect, or is reported as not applying, or is refused.
+
+use proptest::prelude::*;
+use rlhf_train::settings::syntax;
+use serde_json::json;
+
+use crate::common::{Sandbox, repository};
+use crate::{OFFLINE, ONLINE, seeded};
+
+#[test]
+fn later_layers_win() {
+    let sandbox = Sandbox::new();
+    let yaml = "actor_rollout_ref: {actor: {optim: {lr: 1e-4}, ppo_epochs: 3}}\nseed: 5\nplugins: {advantage: 'gae:lam=0.5,gamma=0.5'}";
+    sandbox.write("mine.yaml", yaml);
+    let clips = "actor_rollout_ref.actor.clip_ratio_high=0.28 actor_rollout_ref.actor.clip_ratio=0.1";
+    let resolved = sandbox
+        .run(&format!(
+            "train --dry-run mine.yaml {OFFLINE} ++seed=6 algorithm.adv_estimator=gae algorithm.lam=0.9 {clips}"
+        ))
+        .stdout;
+    for line in
+        ["seed: 6", "  lr: 0.01", "  epochs: 3", "gae:gamma=0.5,lam=0.9", "clip_ratio_low=0.1,clip_ratio_high=0.28"]
+    {
+        assert!(resolved.contains(line), "no `{line}` in {resolved}");
+    }
+    assert_eq!(resolved.matches("  epochs: 3\n").count(), 2, "the critic follows the actor");
+    let named =
+        sandbox.run(&format!("train --dry-run --plugin grpo {OFFLINE} algorithm.adv_estimator=gae algorithm.lam=0.9"));
+    assert!(named.stdout.contains("advantage: grpo"), "{}", named.stdout);
+    assert!(
+        ["algorithm.lam", "algorithm.adv_estimator"].iter().all(|key| named.stderr.contains(key)),
+        "{}",
+        named.stderr
+    );
+    assert!(!sandbox.path("runs").exists());
+}
+
+#[test]
+fn bad_settings_are_refused_by_name() {
+    let sandbox = Sandbox::new();
+    for (setting, words) in [
+        ("actor.lrr=1", "did you mean `actor.lr`"),
+        ("actor_rollout_ref.actor.ppo_epoch=1", "did you mean `actor_rollout_ref.actor.ppo_epochs`"),
+        ("temperature=1", "did you mean `rollout.temperature`"),
+        ("+algorithm.filter_groups.enable=true", "does not support"),
+        ("actor.lr=fast", "actor.lr=fast is not valid: it must be a finite number"),
+        ("actor.lr=nan", "finite number"),
+        ("critic.optim.lr=-1", "critic.optim.lr=-1 is not valid: it must be 0 or more"),
+        ("rollout.n=0", "at least 1"),
+        ("rollout.n=1.5", "whole number"),
+        ("rollout.temperature=0", "cannot be trained on"),
+        ("actor.betas=[0.9]", "two numbers"),
+        ("actor.betas=[0.9,0.99", "`]` is missing"),
+        ("actor.loss_agg_mode=mean", "one of token-mean"),
+        ("actor.mini_batch_size=5", "more than the batch of 4"),
+        ("rollout.cache_gb=1e-6", "rollout.cache_gb="),
+        ("model.path=null", "no model"),
+        ("data.train_files=[]", "no training data"),
+        ("trainer.out=${trainer.out}", "refers to itself"),
+        ("absent.yaml", "absent.yaml"),
+        ("algorithm.adv_estimator=grpa", "did you mean `grpo`"),
+        ("algorithm.adv_estimator=vanilla", "of kind policy-loss"),
+        ("algorithm.gamma=2", "`gamma` must be from 0 to 1"),
+        ("plugins.advantage.gama=1", "did you mean `gamma`"),
+        ("--plugin gae --plugin grpo", "both advantage plugins"),
+        ("--plugin gpg", "advantage/gpg, policy-loss/gpg"),
+    ] {
+        sandbox.refuse(&format!("train {ONLINE} {setting}"), &[words]);
+    }
+}
+
+#[test]
+fn each_setting_that_shapes_learning_changes_the_weights() {
+    let sandbox = Sandbox::new();
+    let base = format!(
+        "{ONLINE} trainer.steps=3 actor.mini_batch_size=2 actor.lr_schedule=cosine algorithm.kl_in_loss=true algorithm.kl_in_reward=true"
+    );
+    sandbox.train("base", &base);
+    let learning = "lr=0.02 betas=[0.5,0.9] eps=1 weight_decay=1 clip_grad=0.01 lr_warmup_steps=2 lr_warmup_ratio=0.7 mini_batch_size=1 epochs=2 shuffle=true loss_agg_mode=token-sum";
+    let others = "seed=1 data.shuffle=false data.batch_size=3 data.train_max_samples=9 data.max_response_length=7 rollout.n=2 \
+        rollout.temperature=0.9 rollout.top_k=5 rollout.top_p=0.5 model.lora_rank=2 actor.entropy_coeff=0.1 actor.lr_schedule=constant \
+        actor.min_lr_ratio=0.5 actor.lr_cycles=1 actor.lr_from_step_zero=false critic.warmup=2 critic.cliprange_value=0.001 \
+        critic.path=models/llama_critic reference.path=ppo_step/separate_ref/ref_model algorithm.kl_in_loss=false \
+        algorithm.kl_in_reward=false algorithm.gamma=0.5 algorithm.lam=0.5 algorithm.kl_penalty=abs algorithm.kl_ctrl.kl_coef=0.5 \
+        algorithm.kl_ctrl.type=adaptive actor_rollout_ref.actor.kl_loss_coef=0.5 actor_rollout_ref.actor.kl_loss_type=mse \
+        actor_rollout_ref.actor.clip_ratio=0.01 actor_rollout_ref.actor.clip_ratio_c=1.01 actor_rollout_ref.actor.policy_loss.loss_mode=cispo";
+    let both = learning.split(' ').flat_map(|setting| ["actor", "critic"].map(|role| format!("{role}.{setting}")));
+    for (number, setting) in both.chain(others.split(' ').map(Into::into)).enumerate() {
+        sandbox.train(&number.to_string(), &format!("{base} {setting}"));
+        assert!(!sandbox.same_bits("base/model", &format!("{number}/model")), "{setting} changed nothing");
+    }
+}
+
+#[test]
+fn verls_own_command_lines_train_once_scaled_down() {
+    let sandbox = Sandbox::new();
+    let small = "actor_rollout_ref.model.path=models/qwen2 critic.model.path=models/qwen2 data.train_files=inputs/clean.parquet \
+        data.val_files=inputs/clean.parquet data.train_batch_size=4 actor_rollout_ref.actor.ppo_mini_batch_size=2 \
+        data.max_response_length=4 trainer.total_training_steps=1";
+    for (file, folder) in [("ppo_gsm8k", "checkpoints/gsm8k/ppo_0.5b"), ("grpo_gsm8k", "checkpoints/grpo_1.5b")] {
+        let line = std::fs::read_to_string(repository(&format!("tests/data/reference/overrides/{file}.txt"))).unwrap();
+        assert!(
+            sandbox
+                .run(&format!("train {line} {small}"))
+                .stderr
+                .contains("vLLM, SGLang, Ray or torch: actor_rollout_ref.rollout.name")
+        );
+        assert_eq!(sandbox.metrics(folder).len(), 2);
+    }
+}
+
+#[test]
+fn the_manual_lists_every_setting_and_plugin() {
+    let (sandbox, page) = (Sandbox::new(), |name: &str| std::fs::read_to_string(repository(name)).unwrap());
+    assert!(
+        page("docs/settings.md").ends_with(&sandbox.run("settings").stdout),
+        "end docs/settings.md with what `rlhf settings` prints"
+    );
+    for plugin in rlhf_host::Registry::search(&[]).unwrap().plugins() {
+        assert!(
+            page("docs/algorithms.md").contains(&format!("`{}`", plugin.name)),
+            "docs/algorithms.md lacks {}",
+            plugin.name
+        );
+    }
+}
+
+#[test]
+fn hydras_syntax_is_read() {
+    let parsed = syntax::parse(r#"{a: [x, 'y,z', "it\"s"], b:null, c:{d:1e-6}, e:[]}"#).unwrap();
+    assert_eq!(parsed, json!({"a": ["x", "y,z", "it\"s"], "b": null, "c": {"d": "1e-6"}, "e": []}));
+    assert!(syntax::parse(&"[".repeat(100_000)).is_err());
+}
+
+proptest! {
+    #![proptest_config(seeded(2000))]
+
+    #[test]
+    fn a_spec_that_parses_is_written_back_with_the_same_meaning(text in r"(kl/|\./)?[a-cé]{1,3}(\.so)?(#[a-c])?(:[a-c]=[a-c,:#\[\] ]{0,5}(,[a-c]=[a-c]?)?)?") {
+        if let Ok(spec) = text.parse::<rlhf_host::Spec>() {
+            assert_eq!(spec.to_string().parse::<rlhf_host::Spec>().unwrap(), spec);
+        }
+    }
+
+    #[test]
+    fn any_text_gives_a_value_or_an_error(text in r#"[\[\]{}:,'"\\ aé1]{0,12}"#) {
+        if let Ok(value) = syntax::parse(&text) {
+            assert_eq!(value.is_array(), text.trim().starts_with('['));
+        }
+    }
+}

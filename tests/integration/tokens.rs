@@ -1,0 +1,137 @@
+//! Start and end tokens, templates, and which tokens are trained on.
+
+use rlhf_data::{Message, Tokenizer};
+use serde_json::{Map, Value, json};
+
+use crate::common::{Sandbox, number};
+use crate::{OFFLINE, ONLINE, rows};
+
+fn tokenizer(sandbox: &Sandbox, args: Value) -> Tokenizer {
+    Tokenizer::load(&sandbox.path("model"), &serde_json::from_value::<Map<_, _>>(args).unwrap()).unwrap()
+}
+
+#[test]
+fn the_start_token_comes_once_with_a_template_or_none() {
+    let sandbox = Sandbox::new();
+    sandbox.copy_model("llama", "model");
+    let question = "What is the sum of 359 and 223?";
+    let want = [&[1], &tokenizer(&sandbox, json!({})).encode(question).unwrap()[..]].concat();
+    sandbox.edit_json("model/tokenizer.json", |file| {
+        let (start, text) = (json!({"SpecialToken": {"id": "<|im_start|>", "type_id": 0}}), json!({"Sequence": {"id": "A", "type_id": 0}}));
+        let special = json!({"<|im_start|>": {"id": "<|im_start|>", "ids": [1], "tokens": ["<|im_start|>"]}});
+        file["post_processor"] = json!({"type": "TemplateProcessing", "single": [start, text], "pair": [start, text], "special_tokens": special});
+        file["truncation"] = json!({"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0});
+        file["padding"] = json!({"strategy": {"Fixed": 64}, "direction": "Left", "pad_to_multiple_of": null, "pad_id": 0, "pad_type_id": 0, "pad_token": "<|endoftext|>"});
+    });
+    for template in [json!("{{ bos_token }}{{ messages[0].content }}"), Value::Null] {
+        sandbox.write(
+            "model/tokenizer_config.json",
+            json!({"bos_token": {"content": "<|im_start|>"}, "chat_template": template}).to_string(),
+        );
+        assert_eq!(tokenizer(&sandbox, json!({})).encode_prompt(&[Message::user(question)]).unwrap(), want);
+    }
+}
+
+#[test]
+fn templates_have_what_transformers_gives_them() {
+    let sandbox = Sandbox::new();
+    sandbox.copy_model("llama", "model");
+    let render = |template: &str| {
+        sandbox.write("model/chat_template.jinja", template);
+        tokenizer(&sandbox, json!({"thinking": false, "tool": {"b": "<x>, y", "a": [1, 2]}}))
+            .render(&[Message::user(" a,b ")], true)
+    };
+    for (template, want) in [
+        ("{{ tool | tojson }}", r#"{"b": "<x>, y", "a": [1, 2]}"#),
+        ("{{ tool.a | tojson(indent=4) }}", "[\n    1,\n    2\n]"),
+        ("{{ messages[-1]['content'].strip().split(',')[-1] }}", "b"),
+        ("  {% for m in messages[::-1] %}\n{{ m.role }}{% break %}\n  {% endfor %}\n", "user"),
+        ("{% if thinking is defined and thinking is false and tools is none %}off{% endif %}", "off"),
+        ("{%- generation -%} x {%- endgeneration %}{{ strftime_now('%Y') | length }}", "x4"),
+    ] {
+        assert_eq!(render(template).unwrap(), want);
+    }
+    assert!(
+        render("{{ raise_exception('roles must alternate') }}")
+            .unwrap_err()
+            .to_string()
+            .contains("roles must alternate")
+    );
+}
+
+#[test]
+fn every_named_end_token_ends_a_response() {
+    let sandbox = Sandbox::new();
+    sandbox.copy_model("llama", "model");
+    sandbox.edit_json("model/config.json", |config| config["eos_token_id"] = (100..110).collect());
+    sandbox.write("model/generation_config.json", json!({"eos_token_id": (200..210).collect::<Vec<_>>()}).to_string());
+    let settings = format!("rollout {ONLINE} model.path=model data.max_response_length=12 rollout.temperature=2");
+    sandbox.run(&format!("{settings} --out ended.parquet"));
+    sandbox.run(&format!("{settings} rollout.ignore_eos=true --out endless.parquet"));
+
+    let mut endings = std::collections::BTreeSet::new();
+    for (ended, endless) in rows(&sandbox, "ended.parquet").into_iter().zip(rows(&sandbox, "endless.parquet")) {
+        let endless = endless.response_ids.unwrap();
+        let end = endless.iter().position(|id| matches!(id, 2 | 100..110 | 200..210));
+        assert_eq!((endless.len(), &ended.response_ids.unwrap()[..]), (12, &endless[..=end.unwrap_or(11)]));
+        endings.insert(end.map(|end| endless[end] / 100));
+    }
+    assert_eq!(Vec::from_iter(endings), [None, Some(0), Some(1), Some(2)]);
+}
+
+#[test]
+fn text_gets_one_end_token_ids_win_and_a_cut_response_gains_none() {
+    let sandbox = Sandbox::new();
+    sandbox.copy_model("llama", "model");
+    // Masks must come from lengths, whatever pads.
+    sandbox.edit_json("model/tokenizer_config.json", |config| config["pad_token"] = config["eos_token"].clone());
+    let long = "7 + 8 + 9 + 10 + 11 + 12";
+    let [short_ids, long_ids] = ["12", long].map(|text| tokenizer(&sandbox, json!({})).encode(text).unwrap());
+    let ended = [&short_ids[..], &[2]].concat();
+    let responses = [("12", &ended[..]), ("12<|im_end|>", &ended), ("", &[2]), (long, &long_ids[..6])];
+    sandbox.write_rows(
+        "text.jsonl",
+        (0..4).map(|at| json!({"prompt": "Sum?", "response": responses[at].0, "reward": at})),
+    );
+    sandbox.write_rows(
+        "ids.jsonl",
+        (0..4).map(|at| json!({"prompt": "Sum?", "response": "no", "response_ids": responses[at].1, "reward": at})),
+    );
+
+    let settings =
+        format!("{OFFLINE} model.path=model data.batch_size=4 data.max_response_length=6 --plugin truncation_penalty");
+    let notes = sandbox.run(&format!("train --out text {settings} data.train_files=text.jsonl")).stderr;
+    assert!(notes.contains("1 of 4 rows had their responses cut"), "{notes}");
+    let step = &sandbox.train("ids", &format!("{settings} data.train_files=ids.jsonl"))[0];
+    assert!(sandbox.same_bits("text/model", "ids/model"));
+    assert_eq!(
+        ["response_length/min", "response_length/clip_ratio", "shaper/truncation_penalty"]
+            .map(|name| number(step, name)),
+        [1.0, 0.25, -0.25]
+    );
+}
+
+#[test]
+fn the_reward_lands_on_the_last_trained_token() {
+    let sandbox = Sandbox::new();
+    sandbox.write_rows(
+        "rows.jsonl",
+        [json!({"prompt_ids": [5], "response_ids": [0, 9, 2, 2], "response_mask": [1, 0, 1, 0], "reward": 1})],
+    );
+    let step = &sandbox
+        .train("run", &format!("{OFFLINE} data.train_files=rows.jsonl data.batch_size=1 algorithm.gamma=0.5"))[0];
+    assert_eq!([number(step, "critic/returns/min"), number(step, "critic/returns/max")], [0.5, 1.0]);
+}
+
+/// Random tokens seldom survive being decoded and encoded again.
+#[test]
+fn the_sampled_ids_are_stored_and_trained_on() {
+    let sandbox = Sandbox::new();
+    sandbox.copy_model("qwen2", "model");
+    sandbox.run(&format!("rollout {ONLINE} model.path=model data.train_max_samples=8 --out stored.parquet"));
+    let (stored, tokenizer) = (rows(&sandbox, "stored.parquet"), tokenizer(&sandbox, json!({})));
+    assert!(stored.iter().any(|row| tokenizer.encode(row.response.as_ref().unwrap()).ok() != row.response_ids));
+    let step = &sandbox
+        .train("run", &format!("{OFFLINE} model.path=model data.train_files=stored.parquet data.batch_size=24"))[0];
+    assert!(number(step, "rollout_corr/kl").abs() < 1e-5);
+}

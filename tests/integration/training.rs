@@ -1,0 +1,286 @@
+//! What a run learns, and what must not change it.
+
+use candle_core::DType;
+use serde_json::{Value, json};
+
+use crate::common::{Sandbox, distance, number};
+use crate::{OFFLINE, ONLINE, rows};
+
+const VAL: &str = "data.val_files=builtin:arithmetic/test";
+
+fn without_timing(steps: &[Value]) -> Vec<Vec<(String, Value)>> {
+    let is_stable = |(name, _): &(String, Value)| !name.starts_with("timing") && !name.starts_with("perf/");
+    steps.iter().map(|step| step.as_object().unwrap().clone().into_iter().filter(is_stable).collect()).collect()
+}
+
+#[test]
+fn ppo_and_grpo_learn_with_every_weight_or_with_lora() {
+    let sandbox = Sandbox::new();
+    let task = format!(
+        "{ONLINE} {VAL} plugins.reward=regex:pattern=^.?e val.temperature=1 val.every=100 trainer.steps=30 data.batch_size=8 rollout.n=8 actor.eps=1e-8 actor.lr=3e-3"
+    );
+    for (out, more) in [("ppo", "--plugin low_var_kl"), ("grpo", "--plugin grpo"), ("lora", "model.lora_rank=8")] {
+        let steps = sandbox.train(out, &format!("{task} {more}"));
+        let [before, after] = [0, 30].map(|step| number(&steps[step], "val-core/arithmetic/acc/mean@1"));
+        assert!(before < 0.25 && after > 0.8, "{out}: from {before} to {after}");
+    }
+}
+
+#[test]
+fn one_seed_repeats_a_run_exactly_on_any_number_of_threads() {
+    let mut sandbox = Sandbox::new();
+    let settings = format!("{ONLINE} {VAL} --plugin low_var_kl actor.shuffle=true actor.mini_batch_size=2 val.every=1");
+    let first = sandbox.train("first", &settings);
+    sandbox.train("other_seed", &format!("{settings} data.seed=1"));
+    sandbox.env.push(("RAYON_NUM_THREADS", "3".into()));
+    assert_eq!(without_timing(&sandbox.train("again", "first/config.yaml")), without_timing(&first));
+    assert!(sandbox.same_bits("first/model", "again/model") && sandbox.same_bits("first/critic", "again/critic"));
+    assert!(!sandbox.same_bits("first/model", "other_seed/model"));
+}
+
+/// Norms are compared before clipping and Adam, which would hide a wrong scale.
+#[test]
+fn every_aggregation_mode_gives_one_gradient_however_rows_are_split() {
+    let sandbox = Sandbox::new();
+    let row = |at: usize| {
+        let length = 1 + at * 5 % 11;
+        let mask: Vec<bool> = (0..length).map(|token| at != 3 && (token + at) % 4 != 1).collect();
+        json!({"prompt_ids": vec![9; 1 + at % 3], "response_ids": (10 + at..).take(length).collect::<Vec<_>>(), "response_mask": mask, "reward": at % 3})
+    };
+    sandbox.write_rows("ragged.jsonl", (0..8).map(row));
+    let settings = format!(
+        "{OFFLINE} data.train_files=ragged.jsonl data.batch_size=8 trainer.steps=1 actor.epochs=2 actor.entropy_coeff=0.1 critic.path=models/llama_critic \
+         --plugin low_var_kl --plugin fixed_kl:kl_coef=0.5 reference.path=ppo_step/separate_ref/ref_model"
+    );
+    let mut norms = Vec::new();
+    for mode in ["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"] {
+        let [whole, split] = [8, 3].map(|size| {
+            sandbox
+                .train(
+                    &format!("{mode}{size}"),
+                    &format!("{settings} actor.loss_agg_mode={mode} actor.micro_batch_size={size}"),
+                )
+                .remove(0)
+        });
+        for name in [
+            "actor/grad_norm",
+            "critic/grad_norm",
+            "actor/loss",
+            "actor/kl_loss",
+            "actor/entropy_loss",
+            "critic/vf_loss",
+        ] {
+            assert!((number(&split, name) / number(&whole, name) - 1.0).abs() < 1e-3, "{name} under {mode}");
+        }
+        sandbox.assert_same_update(
+            &format!("{mode}3/model"),
+            &sandbox.weights(&format!("{mode}8/model")),
+            "models/llama",
+        );
+        assert!(!norms.contains(&whole["actor/grad_norm"]), "{mode} is no different");
+        norms.push(whole["actor/grad_norm"].clone());
+    }
+}
+
+#[test]
+fn at_temperature_the_first_ratio_is_1_and_the_sampler_has_the_latest_weights() {
+    let sandbox = Sandbox::new();
+    let settings = format!(
+        "{ONLINE} rollout.temperature=0.6 rollout.top_k=50 --plugin low_var_kl algorithm.kl_in_reward=true trainer.steps=3"
+    );
+    let reused = sandbox.train("reused", &settings);
+    assert!(number(&reused[0], "actor/kl_loss") < 1e-8 && number(&reused[0], "actor/reward_kl_penalty").abs() < 1e-5);
+    assert!(number(&reused[2], "actor/kl_loss") > 1e-3);
+    reused.iter().for_each(|step| {
+        assert!(number(step, "actor/ppo_kl").abs() < 1e-5 && number(step, "actor/pg_clipfrac") == 0.0)
+    });
+
+    for step in sandbox.train("recomputed", &format!("{settings} rollout.recompute_log_probs=true")) {
+        assert!(number(&step, "training/rollout_log_probs_diff_max") < 1e-4);
+    }
+    sandbox.assert_same_update("reused/model", &sandbox.weights("recomputed/model"), "models/llama");
+}
+
+#[test]
+fn no_pass_is_repeated() {
+    let sandbox = Sandbox::new();
+    let flops = |out: &str, settings: &str| -> Vec<f64> {
+        sandbox
+            .train(out, settings)
+            .iter()
+            .map(|step| number(step, "perf/flops_per_second") * number(step, "timing_s/step"))
+            .collect()
+    };
+    // The reference's forward pass, beside the actor's forward and two-fold backward, is made in the first epoch only.
+    let offline = flops("offline", &format!("{OFFLINE} data.batch_size=48 --plugin grpo --plugin low_var_kl"));
+    assert!((offline[0] / offline[1] - 4.0 / 3.0).abs() < 1e-6, "{offline:?}");
+    let online = format!("{ONLINE} --plugin grpo rollout.n=8");
+    assert!(
+        flops("reused", &online)[0]
+            < 0.85 * flops("recomputed", &format!("{online} rollout.recompute_log_probs=true"))[0]
+    );
+    assert!(flops("shared", &online)[0] < 0.6 * flops("unshared", &format!("{online} model.share_prefixes=false"))[0]);
+}
+
+#[test]
+fn half_precision_weights_keep_a_tiny_update() {
+    let sandbox = Sandbox::new();
+    for (name, dtype) in [("bf16", DType::BF16), ("f16", DType::F16)] {
+        sandbox.copy_model("llama", name);
+        sandbox.edit_weights(name, |weights| weights.values_mut().for_each(|w| *w = w.to_dtype(dtype).unwrap()));
+        let settings = format!(
+            "{OFFLINE} model.path={name} trainer.steps=1 actor.lr=1e-6 actor.eps=1e-12 actor.weight_decay=0 --plugin low_var_kl"
+        );
+        assert_eq!(number(&sandbox.train(&format!("{name}_run"), &settings)[0], "actor/kl_loss"), 0.0);
+
+        let key = "model.layers.0.mlp.up_proj.weight";
+        let (start, end) = (&sandbox.weights(name)[key], &sandbox.weights(&format!("{name}_run/model"))[key]);
+        // Adam's first step moves every weight by the rate.
+        let moved = distance(start, end) / (start.elem_count() as f64).sqrt();
+        assert!(end.dtype() == DType::F32 && (moved / 1e-6 - 1.0).abs() < 0.02, "{name} moved by {moved}");
+    }
+}
+
+#[test]
+fn tied_embeddings_stay_one_tensor_and_export_in_the_precision_asked_for() {
+    let sandbox = Sandbox::new();
+    sandbox.train("run", &format!("{OFFLINE} model.export_dtype=bf16"));
+    let weights = sandbox.weights("run/model");
+    assert!(!weights.contains_key("lm_head.weight") && weights.values().all(|tensor| tensor.dtype() == DType::BF16));
+    sandbox.train("onward", &format!("{OFFLINE} model.path=run/model critic.path=run/critic"));
+}
+
+#[test]
+fn a_gradient_that_is_not_finite_is_skipped_and_a_streak_stops_the_run() {
+    let sandbox = Sandbox::new();
+    let row = |reward: f64| json!({"prompt_ids": [5, 6], "response_ids": [7, 8, 2], "reward": reward, "uid": reward});
+    let settings = format!("{OFFLINE} --plugin grpo data.shuffle=false data.batch_size=1 actor.weight_decay=0.5");
+    sandbox.write_rows("one.jsonl", [1.0, 3e38, 2.0].map(row));
+    sandbox.write_rows("none.jsonl", [1.0, 2.0].map(row));
+    let steps = sandbox.train("one", &format!("{settings} data.train_files=one.jsonl trainer.steps=3"));
+    assert_eq!(steps.iter().map(|step| number(step, "actor/nonfinite_updates")).collect::<Vec<_>>(), [0.0, 1.0, 0.0]);
+    sandbox.train("none", &format!("{settings} data.train_files=none.jsonl trainer.steps=2"));
+    assert!(sandbox.same_bits("one/model", "none/model"));
+
+    sandbox.write_rows("all.jsonl", [row(3e38)]);
+    sandbox.refuse(
+        &format!("train --out all {settings} data.train_files=all.jsonl trainer.steps=9"),
+        &["step 5", "not finite"],
+    );
+    sandbox.refuse(&format!("train --out short {settings} data.train_files=all.jsonl"), &["never finite"]);
+    assert!(!sandbox.path("all/model").exists() && !sandbox.path("short/model").exists());
+}
+
+#[test]
+fn a_new_value_head_starts_at_zero_and_warms_up_before_the_actor() {
+    let sandbox = Sandbox::new();
+    let steps =
+        sandbox.train("run", &format!("{ONLINE} trainer.steps=4 trainer.critic_warmup=3 actor.lr_warmup_steps=2"));
+    assert_eq!([&steps[0]["critic/values/min"], &steps[0]["critic/values/max"]], [0.0, 0.0]);
+    assert!(number(&steps[1], "critic/values/max") > 0.0);
+    assert_eq!(
+        steps.iter().map(|step| step["actor/lr"].as_f64()).collect::<Vec<_>>(),
+        [None, None, Some(0.0), Some(0.005)]
+    );
+}
+
+#[test]
+fn a_critic_and_a_reference_are_loaded_only_when_needed() {
+    let sandbox = Sandbox::new();
+    let settings = format!("train {ONLINE} critic.model.path=./nowhere reference.path=./absent");
+    let notes = sandbox.run(&format!("{settings} --plugin grpo --out run")).stderr;
+    assert!(
+        notes.contains("not applying, since `grpo` uses no critic")
+            && notes.contains("no KL term is on: reference.path"),
+        "{notes}"
+    );
+    assert!(!sandbox.path("run/critic").exists());
+    sandbox.refuse(&settings, &["./nowhere"]);
+    sandbox.refuse(&format!("{settings} --plugin grpo --plugin low_var_kl"), &["./absent"]);
+}
+
+#[test]
+fn validation_runs_at_step_0_every_n_steps_and_at_the_end_and_equals_eval() {
+    let sandbox = Sandbox::new();
+    let steps =
+        sandbox.train("run", &format!("{ONLINE} {VAL} trainer.steps=5 trainer.test_freq=2 val.temperature=1 val.n=2"));
+    let name = "val-core/arithmetic/acc/mean@2";
+    assert_eq!(
+        steps.iter().filter(|step| step[name].is_number()).map(|step| &step["step"]).collect::<Vec<_>>(),
+        [0, 2, 4, 5]
+    );
+    let scored: Value =
+        serde_json::from_str(&sandbox.run("eval run/config.yaml model.path=run/model --json").stdout).unwrap();
+    assert!(scored[name] == steps[5][name] && scored[name] != steps[0][name]);
+}
+
+#[test]
+fn a_rollout_trains_offline_at_its_own_temperature_only() {
+    let sandbox = Sandbox::new();
+    let rollout = format!("rollout {ONLINE} data.train_max_samples=5 rollout.temperature=0.6 --out stored.parquet");
+    sandbox.run(&rollout);
+    sandbox.refuse(&rollout, &["stored.parquet already exists"]);
+    let stored = rows(&sandbox, "stored.parquet");
+    assert_eq!(stored.len(), 15);
+    for group in stored.chunks(3) {
+        assert!(group[0].uid == group[2].uid && group[0].response_ids != group[1].response_ids);
+        assert_eq!(group[0].reward, Some(group[0].response.as_ref().unwrap().contains('e').into()));
+    }
+
+    let train = format!("{OFFLINE} data.train_files=stored.parquet data.batch_size=15");
+    sandbox.refuse(&format!("train {train}"), &["stored.parquet", "rollout.temperature=0.6"]);
+    let steps = sandbox.train("run", &format!("{train} rollout.temperature=0.6"));
+    assert!((number(&steps[0], "rollout_corr/rollout_is_mean") - 1.0).abs() < 1e-4);
+    assert!(number(&steps[1], "rollout_corr/rollout_is_eff_sample_size") < 0.999);
+    sandbox
+        .train("unweighted", &format!("{train} rollout.temperature=0.6 algorithm.rollout_correction.rollout_is=null"));
+    assert!(!sandbox.same_bits("run/model", "unweighted/model"));
+}
+
+#[test]
+fn a_folder_holds_one_run() {
+    let sandbox = Sandbox::new();
+    sandbox.train("run", ONLINE);
+    let metrics = sandbox.read("run/metrics.jsonl");
+    assert!(sandbox.run(&format!("train --out run {ONLINE}")).stdout.contains("already finished"));
+    sandbox.refuse(&format!("train --out run {ONLINE} actor.lr=0.5"), &["another run", "actor.lr"]);
+    assert_eq!(sandbox.read("run/metrics.jsonl"), metrics);
+
+    // As if it had been stopped.
+    std::fs::rename(sandbox.path("run/model"), sandbox.path("finished")).unwrap();
+    let lock = std::fs::File::open(sandbox.path("run/.lock")).unwrap();
+    lock.lock().unwrap();
+    sandbox.refuse(&format!("train --out run {ONLINE}"), &["another run is using it"]);
+    lock.unlock().unwrap();
+    assert!(sandbox.run(&format!("train --out run {ONLINE}")).stderr.contains("did not finish"));
+    assert!(sandbox.same_bits("run/model", "finished") && sandbox.read("run/metrics.unfinished-1.jsonl") == metrics);
+
+    sandbox.write("mine/config.yaml", "seed: 1");
+    sandbox.refuse(&format!("train --out mine {ONLINE}"), &["not a run's folder"]);
+    (0..2).for_each(|_| drop(sandbox.run(&format!("train {ONLINE}"))));
+    assert_eq!(sandbox.path("runs").read_dir().unwrap().count(), 2);
+}
+
+#[test]
+fn files_of_format_version_1_still_open() {
+    let sandbox = Sandbox::new();
+    let stored = rows(&sandbox, "v1/trajectories.parquet");
+    let provenance = stored[0].origin.source.provenance.as_ref().unwrap();
+    assert_eq!((stored.len(), provenance.temperature, provenance.n), (8, 0.7, 2));
+    let steps = sandbox.train("run", "v1/config.yaml");
+    assert!(
+        (number(&steps[1], "rollout_corr/rollout_is_mean") - 1.0).abs() < 1e-4 && steps[1]["actor/kl_coef"] == 0.02
+    );
+    sandbox.write("later.yaml", "version: 2");
+    sandbox.refuse("train later.yaml", &["later.yaml", "version is 2"]);
+}
+
+#[test]
+#[ignore = "downloads SmolLM2 from the hub, and takes minutes"]
+fn the_demo_learns() {
+    let mut sandbox = Sandbox::new();
+    sandbox.env.clear();
+    let steps = sandbox.train("run", "--plugin gae --plugin low_var_kl");
+    let [before, after] = [0, 10].map(|step| number(&steps[step], "val-core/arithmetic/acc/mean@1"));
+    assert!(before < 0.35 && after >= 0.65, "from {before} to {after}");
+}

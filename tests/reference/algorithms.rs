@@ -1,0 +1,326 @@
+//! The plugins, through the C ABI, and the trainer's own arithmetic.
+
+use candle_core::{Device, Tensor};
+use rlhf_core::{AdvantageBatch, LossBatch, Needs, Response};
+use rlhf_host::Instance;
+use rlhf_model::{AdamW, AdamWConfig, Cpu, Gradients, Kernels, Parameter};
+use rlhf_train::correction::importance_weights;
+use rlhf_train::learner::learning_rate;
+use rlhf_train::loss::{Aggregator, count, penalise, value_loss, weigh};
+use rlhf_train::settings::{Config, Importance, Inputs, Learning, Section};
+use serde_json::Value;
+
+use crate::common::plugin;
+use crate::{Case, Tolerance, cases, doubles, floats, ids};
+
+const CLOSE: Tolerance = Tolerance(1e-5, 1e-4);
+
+fn text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string().replace('"', ""), Into::into)
+}
+
+/// The plugin that `params[key]` names, with those of `params` that it takes.
+fn plugin_for(kind: &str, params: &Value, key: &str) -> Instance {
+    let descriptor = plugin(&format!("{kind}/{}", text(&params[key]))).descriptor().clone();
+    let given = params.as_object().unwrap().iter().filter(|(name, _)| descriptor.has_param(name));
+    Instance::create(&descriptor, &given.map(|(name, value)| (name.clone(), text(value))).collect::<Vec<_>>()).unwrap()
+}
+
+struct Layout {
+    offsets: Vec<usize>,
+    mask: Vec<bool>,
+}
+
+impl Case {
+    fn layout(&self) -> Layout {
+        let (mut offsets, mut mask) = (vec![0], Vec::new());
+        for row in self.inputs["response_mask"].as_array().unwrap() {
+            mask.extend(ids(row).into_iter().map(|flag| flag == 1));
+            offsets.push(mask.len());
+        }
+        Layout { offsets, mask }
+    }
+
+    fn input(&self, name: &str) -> Vec<f32> {
+        floats(&self.inputs[name])
+    }
+
+    /// With the case's totals, or else verl's defaults for them.
+    fn aggregator(&self, Layout { offsets, mask }: &Layout) -> Aggregator {
+        let mut learning = Learning::default();
+        learning.set("loss_agg_mode", &self.params["loss_agg_mode"]).unwrap();
+        let total = |name: &str, default: usize| self.params[name].as_f64().unwrap_or(default as f64);
+        let spans = || offsets.windows(2).map(|span| &mask[span[0]..span[1]]);
+        Aggregator {
+            mode: learning.loss_agg_mode,
+            tokens: total("batch_num_tokens", count(mask)) as usize,
+            sequences: total("global_batch_size", spans().filter(|mask| mask.contains(&true)).count()) as usize,
+            scale_factor: total("loss_scale_factor", spans().map(<[bool]>::len).max().unwrap()),
+        }
+    }
+
+    fn weights(&self, layout: &Layout) -> Vec<f32> {
+        let ranks = self.params["dp_size"].as_f64().unwrap_or(1.0) as f32;
+        self.aggregator(layout)
+            .weights(&layout.offsets, &layout.mask)
+            .into_iter()
+            .map(|weight| weight * ranks)
+            .collect()
+    }
+}
+
+#[test]
+fn advantages() {
+    for case in cases("advantage.json", |_| true) {
+        let Layout { offsets, mask } = case.layout();
+        let uids = case.inputs["uid"].as_array().cloned().unwrap_or(vec![Value::Null; offsets.len() - 1]);
+        let groups: Vec<u32> =
+            uids.iter().map(|uid| uids.iter().position(|first| first == uid).unwrap() as u32).collect();
+        let named = case.inputs["reward_components"].as_object().into_iter().flatten();
+        let components: Vec<(&str, Vec<f32>)> = named.map(|(name, values)| (name.as_str(), floats(values))).collect();
+        let components: Vec<(&str, &[f32])> = components.iter().map(|(name, values)| (*name, &values[..])).collect();
+        let [rewards, values, baselines, old, squares] =
+            ["token_level_rewards", "values", "reward_baselines", "old_log_probs", "sum_pi_squared"]
+                .map(|name| case.input(name));
+
+        let mut batch = AdvantageBatch::default();
+        (batch.offsets, batch.mask, batch.group_ids, batch.components) = (&offsets, &mask, &groups, &components);
+        (batch.rewards, batch.values, batch.baselines) = (&rewards, &values, &baselines);
+        (batch.old_log_probs, batch.sum_pi_squared) = (&old, &squares);
+        match (plugin_for("advantage", &case.params, "adv_estimator").estimate(&batch), case.expected["error"].as_str())
+        {
+            (Ok(got), None) => {
+                CLOSE.check_where(&case.name, got.advantages, &case.expected["advantages"], |token| mask[token]);
+                CLOSE.check_where(&case.name, got.returns, &case.expected["returns"], |token| mask[token]);
+            }
+            (Err(error), Some(cause)) => {
+                let words = if cause == "group_too_small" { "group is too small" } else { "too few tokens to whiten" };
+                assert!(format!("{error:#}").contains(words), "{}: {error:#}", case.name);
+            }
+            (got, want) => panic!("{}: got {got:?}, where the error should be {want:?}", case.name),
+        }
+    }
+}
+
+#[test]
+fn kl_estimators() {
+    for case in cases("kl.json", |params| params["op"] == "estimator") {
+        let (layout, want) = (case.layout(), &case.expected);
+        let mut estimator = plugin_for("kl", &case.params, "kl_loss_type");
+        let got = estimator.divergence(&case.input("log_prob"), &case.input("ref_log_prob")).unwrap();
+        let weights = case.weights(&layout);
+        CLOSE.check(&case.name, [weigh(&weights, &got.values).sum::<f64>()], &want["loss"]);
+        CLOSE.check(&case.name, weigh(&weights, &got.derivatives), &want["grad_log_prob"]);
+        CLOSE.check_where(&case.name, got.values, &want["kl"], |token| layout.mask[token]);
+        CLOSE.check_where(&case.name, got.derivatives, &want["dkl_dlog_prob"], |token| layout.mask[token]);
+    }
+}
+
+#[test]
+fn kl_controllers() {
+    for case in cases("kl.json", |params| params["op"] == "controller") {
+        let mut control = plugin_for("kl-control", &case.params["kl_ctrl"], "type");
+        let updates =
+            doubles(&case.inputs["current_kl"]).into_iter().zip(ids(&case.inputs["n_steps"]).into_iter().cycle());
+        let after = updates.map(|(kl, samples)| {
+            control.observe(kl, samples as usize).and_then(|()| control.coefficient(1, 1)).unwrap()
+        });
+        CLOSE.check(&case.name, after, &case.expected["kl_coef_after"]);
+    }
+}
+
+#[test]
+fn kl_in_the_reward() {
+    for case in cases("kl.json", |params| params["op"] == "kl_in_reward") {
+        let (Layout { offsets, mask }, want) = (case.layout(), &case.expected);
+        let mut estimator = plugin_for("kl", &case.params, "kl_penalty");
+        let mut control = plugin_for("kl-control", &case.params["kl_ctrl"], "type");
+        let [mut rewards, old, reference] =
+            ["token_level_scores", "old_log_probs", "ref_log_prob"].map(|name| case.input(name));
+        let (coefficient, sequences, mut kl) = (control.coefficient(1, 1).unwrap(), offsets.len() - 1, 0.0);
+        for span in offsets.windows(2).map(|span| span[0]..span[1]) {
+            let log_probs = [&old[span.clone()], &reference[span.clone()]];
+            kl += penalise(&mut rewards[span.clone()], &mask[span], log_probs, &mut estimator, coefficient).unwrap()
+                / sequences as f64;
+        }
+        control.observe(kl, sequences).unwrap();
+        CLOSE.check(&case.name, rewards, &want["token_level_rewards"]);
+        CLOSE.check(&case.name, [kl], &want["metrics"]["actor/reward_kl_penalty"]);
+        CLOSE.check(&case.name, [coefficient], &want["metrics"]["actor/reward_kl_penalty_coeff"]);
+        CLOSE.check(&case.name, [control.coefficient(1, 1).unwrap()], &want["kl_coef_after"]);
+    }
+}
+
+#[test]
+fn policy_losses() {
+    for case in cases("policy_loss.json", |_| true) {
+        let layout = case.layout();
+        let (weights, keys) = (case.weights(&layout), (1..layout.offsets.len() as u64).collect::<Vec<_>>());
+        let [new, old, advantages, mut importance] =
+            ["log_prob", "old_log_prob", "advantages", "rollout_is_weights"].map(|name| case.input(name));
+        importance.resize(new.len(), 1.0);
+
+        let mut batch = LossBatch::default();
+        (batch.offsets, batch.mask, batch.keys, batch.weights) = (&layout.offsets, &layout.mask, &keys, &weights);
+        (batch.log_probs, batch.old_log_probs, batch.advantages, batch.importance) =
+            (&new, &old, &advantages, &importance);
+        // verl's metrics are means over the case alone, and its geo_mean counts masked sequences too.
+        batch.total_tokens = count(&layout.mask);
+        batch.total_sequences =
+            if case.params["loss_mode"] == "geo_mean" { keys.len() } else { case.aggregator(&layout).sequences };
+        let mut loss = plugin_for("policy-loss", &case.params, "loss_mode");
+        if loss.descriptor().needs(Needs::MINI_BATCH) {
+            loss.prepare(&batch).unwrap();
+        }
+        let got = loss.loss(&batch).unwrap();
+
+        CLOSE.check(&case.name, [got.loss], &case.expected["loss"]);
+        CLOSE.check(&case.name, got.gradient, &case.expected["grad_log_prob"]);
+        assert_eq!(got.metrics.iter().count(), case.expected["metrics"].as_object().unwrap().len(), "{}", case.name);
+        got.metrics.iter().for_each(|(name, value)| {
+            CLOSE.check(&format!("{} {name}", case.name), [value], &case.expected["metrics"][name])
+        });
+    }
+}
+
+#[test]
+fn value_losses() {
+    for case in cases("value_loss.json", |_| true) {
+        let (layout, range) = (case.layout(), floats(&case.params["cliprange_value"])[0]);
+        let (got, weights) = (
+            value_loss(&case.input("vpreds"), &case.input("values"), &case.input("returns"), range),
+            case.weights(&layout),
+        );
+        let clipped = Aggregator { tokens: count(&layout.mask), ..case.aggregator(&layout) }
+            .token_mean(got.clipped, &layout.mask);
+        CLOSE.check(&case.name, [weigh(&weights, &got.losses).sum::<f64>()], &case.expected["loss"]);
+        CLOSE.check(&case.name, weigh(&weights, &got.slopes), &case.expected["grad_vpreds"]);
+        CLOSE.check(&case.name, [clipped], &case.expected["metrics"]["critic/vf_clipfrac"]);
+    }
+}
+
+/// rlhf has no rejection sampling, bands or normalising, so the cases that use those are left out.
+#[test]
+fn truncated_importance_weights() {
+    let is_plain =
+        |params: &Value| params["rollout_is_threshold"].is_number() && params["rollout_is_batch_normalize"] != true;
+    for case in cases("rollout_correction.json", |params| params["rollout_is"].is_string() && is_plain(params)) {
+        let (Layout { offsets, mask }, old, rollout) =
+            (case.layout(), case.input("old_log_prob"), case.input("rollout_log_prob"));
+        let level = if case.params["rollout_is"] == "token" { Importance::Token } else { Importance::Sequence };
+        let threshold = doubles(&case.params["rollout_is_threshold"])[0];
+        let spans = offsets.windows(2).map(|span| span[0]..span[1]);
+        let got = spans.flat_map(|span| {
+            importance_weights(level, threshold, [&old[span.clone()], &rollout[span.clone()]], &mask[span])
+        });
+        CLOSE.check(&case.name, got, &case.expected["rollout_is_weights"]);
+    }
+}
+
+#[test]
+fn gsm8k_scores() {
+    for case in cases("reward.json", |params| params["op"] == "gsm8k") {
+        let mut params = case.params.clone();
+        params["compare"] = "string".into();
+        let mut response = Response::default();
+        (response.text, response.ground_truth) =
+            (case.inputs["solution_str"].as_str().unwrap(), case.inputs["ground_truth"].as_str());
+        CLOSE.check(
+            &case.name,
+            [plugin_for("reward", &params, "op").score(&response).unwrap().score],
+            &case.expected["score"],
+        );
+    }
+}
+
+/// The total reward of a response with this score, after a shaper.
+fn shaped(spec: &str, tokens: &[u32], score: f32) -> f32 {
+    // The reference has cases with no tokens, where rlhf always has at least the end token.
+    let tokens = if tokens.is_empty() { &[0] } else { tokens };
+    let (mask, mut rewards, mut response) = (vec![true; tokens.len()], vec![0.0; tokens.len()], Response::default());
+    (response.tokens, response.mask, rewards[tokens.len() - 1]) = (tokens, &mask, score);
+    plugin(spec).shape(&response, &mut rewards).unwrap();
+    rewards.iter().sum()
+}
+
+#[test]
+fn overlong_and_repetition_penalties() {
+    for Case { name, params, inputs, expected } in cases("reward.json", |params| params["op"] == "overlong") {
+        let spec = format!(
+            "length_penalty:max_resp_len={},overlong_len={},penalty_factor={}",
+            params["max_resp_len"], params["len"], params["penalty_factor"]
+        );
+        let responses = ids(&inputs["response_length"]).into_iter().zip(floats(&inputs["score"]).into_iter().cycle());
+        CLOSE.check(
+            &name,
+            responses.map(|(length, score)| shaped(&spec, &vec![0; length as usize], score)),
+            &expected["reward"],
+        );
+    }
+    for Case { name, params, inputs, expected } in cases("reward.json", |params| params["op"] == "repetition") {
+        let spec =
+            format!("repetition_penalty:ngram_size={},max_penalty={}", params["ngram_size"], params["max_penalty"]);
+        let responses = inputs["response_ids"].as_array().unwrap().iter();
+        CLOSE.check(&name, responses.map(|tokens| shaped(&spec, &ids(tokens), 0.0)), &expected["penalty"]);
+    }
+}
+
+#[test]
+fn learning_rates() {
+    let registry = rlhf_host::Registry::search(&[]).unwrap();
+    for case in cases("optim.json", |params| params["op"] == "lr_schedule") {
+        let keys = case
+            .params
+            .as_object()
+            .unwrap()
+            .iter()
+            .filter(|(key, _)| !["op", "total_training_steps"].contains(&key.as_str()));
+        let overrides =
+            keys.map(|(key, value)| format!("actor_rollout_ref.actor.optim.{key}={}", text(value))).collect();
+        let learning =
+            Config::resolve(&Inputs { overrides, ..Inputs::default() }, &registry).unwrap().settings.actor.learning;
+        let [total, steps] =
+            [&case.params["total_training_steps"], &case.inputs["steps"]].map(|count| count.as_u64().unwrap() as usize);
+        Tolerance(1e-12, 1e-5).check(
+            &case.name,
+            (0..steps).map(|step| learning_rate(&learning, step, total)),
+            &case.expected["lr"],
+        );
+    }
+}
+
+#[test]
+fn adamw() {
+    let tensor = |values: &Value| Tensor::from_iter(floats(values), &Device::Cpu).unwrap().unsqueeze(0).unwrap();
+    for case in cases("optim.json", |params| params["op"] == "adamw") {
+        let [rate, epsilon, weight_decay, clip_grad] =
+            ["lr", "eps", "weight_decay", "clip_grad"].map(|name| doubles(&case.params[name])[0]);
+        let betas = doubles(&case.params["betas"]).try_into().unwrap();
+        let mut optimizer = AdamW::new(AdamWConfig { betas, epsilon, weight_decay, clip_grad });
+        let parameter = |(name, values): (&String, &Value)| Parameter {
+            name: name.clone(),
+            value: tensor(values),
+            trainable: true,
+        };
+        let parameters: Vec<Parameter> = case.inputs["weights"].as_object().unwrap().iter().map(parameter).collect();
+
+        for (step, given) in case.inputs["grads"].as_array().unwrap().iter().enumerate() {
+            let gradients = Gradients::zeros(&parameters).unwrap();
+            gradients
+                .of(&parameters)
+                .for_each(|(parameter, sum)| Cpu.add(sum, &tensor(&given[&parameter.name])).unwrap());
+            let norm = optimizer.step(&Cpu, &parameters, &gradients, rate).unwrap();
+            match &case.expected["grad_norm"][step] {
+                Value::Null => assert!(!norm.is_finite(), "{}", case.name),
+                want => Tolerance(1e-6, 1e-6).check(&case.name, [norm], want),
+            }
+            for Parameter { name, value, .. } in &parameters {
+                Tolerance(1e-6, 1e-6).check(
+                    &case.name,
+                    value.to_vec2::<f32>().unwrap().concat(),
+                    &case.expected["weights"][step][name],
+                );
+            }
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! The decoder and the tokenizer against transformers, and against candle-transformers.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Tensor};
+use candle_nn::VarBuilder;
+use candle_transformers::models::{llama, qwen2, qwen3};
+use rlhf_data::{Message, ModelFiles, OnDownload, Tokenizer};
+use rlhf_kernels::Reference;
+use rlhf_model::{
+    Cpu, Gradients, Head, Kernels, Limits, Model, Options, Pack, Request, SamplerConfig, Sampling, Sequence, Training,
+};
+use serde_json::{Map, Value};
+
+use crate::common::{Sandbox, distance, norm, read_json, tensors};
+use crate::{Case, Tolerance, cases, doubles, floats, ids, reference};
+
+const CLOSE: Tolerance = Tolerance(1e-4, 1e-4);
+const LANGUAGE_MODELS: [&str; 5] = ["llama", "llama3", "qwen2", "qwen3", "gpt2"];
+
+/// A tiny model under both spellings of its config, on both sets of kernels, with and without recomputation.
+fn variants(name: &str, head: Head) -> Vec<Model> {
+    let sandbox = Sandbox::with_reference(&reference(""));
+    sandbox.copy_model(name, "v5");
+    sandbox.write("v5/config.json", sandbox.read(&format!("models/{name}/config.v5.json")));
+    let load = |folder: &str, kernels: Arc<dyn Kernels>, recompute| {
+        Model::load(&sandbox.path(folder), Options { kernels, recompute, ..Options::new(head, Training::Full) })
+            .unwrap()
+    };
+    let v4 = format!("models/{name}");
+    vec![
+        load(&v4, Arc::new(Cpu), false),
+        load("v5", Arc::new(Cpu), true),
+        load(&v4, Arc::new(Reference(Device::Cpu)), false),
+    ]
+}
+
+/// A model's `forward_backward` case, and its sequences.
+fn forward_backward(name: &str) -> (Case, Vec<Vec<u32>>) {
+    let case = cases(&format!("models/{name}/expected.json"), |params| params["loss"].is_string()).remove(0);
+    let sequences = case.inputs["input_ids"].as_array().unwrap().iter().map(ids).collect();
+    (case, sequences)
+}
+
+/// Predicts every token after the first.
+fn pack_whole(sequences: &[Vec<u32>]) -> Pack {
+    Pack::new(
+        &sequences.iter().map(|ids| Sequence { prompt: &ids[..1], response: &ids[1..] }).collect::<Vec<_>>(),
+        true,
+    )
+    .unwrap()
+}
+
+/// Has one output for each sequence, after its last token.
+fn pack_last(sequences: &[Vec<u32>]) -> Pack {
+    Pack::new(&sequences.iter().map(|prompt| Sequence { prompt, response: &[0] }).collect::<Vec<_>>(), true).unwrap()
+}
+
+fn check_gradients(name: &str, model: &Model, gradients: &Gradients) {
+    let mut want = tensors(&reference(&format!("models/{name}/expected_grads.safetensors")));
+    // A sequence classifier has no bias, and ours is zero.
+    for (parameter, got) in
+        gradients.of(model.parameters()).filter(|(p, _)| (name, &*p.name) != ("llama_reward", "score.bias"))
+    {
+        let want = want.remove(&parameter.name).unwrap();
+        assert!(
+            distance(got, &want) <= 1e-4 * norm(&want),
+            "{name}: {} is off by {}",
+            parameter.name,
+            distance(got, &want) / norm(&want)
+        );
+    }
+    assert!(want.is_empty(), "{name} has no gradient for {:?}", want.keys());
+}
+
+#[test]
+fn language_models_match_in_outputs_and_every_gradient() {
+    for name in LANGUAGE_MODELS {
+        let (Case { params, inputs, expected, .. }, sequences) = forward_backward(name);
+        let pack = pack_whole(&sequences);
+        for model in variants(name, Head::Language) {
+            for (temperature, suffix) in [(1.0, ""), (floats(&params["temperature"])[0], "_at_temperature")] {
+                let stats = model.token_stats(&pack, temperature).unwrap();
+                CLOSE.check(name, stats.iter().map(|stats| stats.log_prob), &expected[format!("log_probs{suffix}")]);
+                CLOSE.check(name, stats.iter().map(|stats| stats.entropy), &expected[format!("entropy{suffix}")]);
+            }
+            CLOSE.check(
+                name,
+                model.outputs(&pack_last(&sequences)).unwrap().to_vec2::<f32>().unwrap().concat(),
+                &expected["last_logits"],
+            );
+
+            let (weights, gradients) = (floats(&inputs["weights"]), Gradients::zeros(model.parameters()).unwrap());
+            let share = -1.0 / weights.len() as f32;
+            let d_log_probs: Vec<f32> = weights.iter().map(|weight| weight * share).collect();
+            let d_entropy = vec![floats(&params["entropy_coeff"])[0] * share; weights.len()];
+            model.policy_pass(&pack, 1.0).unwrap().backward(&d_log_probs, &d_entropy, &gradients).unwrap();
+            check_gradients(name, &model, &gradients);
+        }
+    }
+}
+
+#[test]
+fn the_critic_matches_in_values_and_every_gradient() {
+    let (case, sequences) = forward_backward("llama_critic");
+    // The reference has a value at the last token too, so one more must follow it.
+    let pack = pack_whole(&sequences.iter().map(|ids| [ids, &[0][..]].concat()).collect::<Vec<_>>());
+    for model in variants("llama_critic", Head::Value) {
+        CLOSE.check(&case.name, model.values(&pack).unwrap(), &case.expected["values"]);
+        let (pass, gradients) = (model.value_pass(&pack).unwrap(), Gradients::zeros(model.parameters()).unwrap());
+        let errors = pass.values.iter().zip(floats(&case.inputs["targets"])).map(|(value, target)| value - target);
+        let d_values: Vec<f32> = errors.map(|error| error / pass.values.len() as f32).collect();
+        pass.backward(&d_values, &gradients).unwrap();
+        check_gradients("llama_critic", &model, &gradients);
+    }
+}
+
+#[test]
+fn the_reward_model_matches_in_scores_and_every_gradient() {
+    let (case, sequences) = forward_backward("llama_reward");
+    let pack = pack_last(&sequences);
+    for model in variants("llama_reward", Head::Value) {
+        let (pass, gradients) = (model.value_pass(&pack).unwrap(), Gradients::zeros(model.parameters()).unwrap());
+        CLOSE.check(&case.name, pass.values.clone(), &case.expected["scores"]);
+        let d_scores: Vec<f32> =
+            floats(&case.inputs["weights"]).iter().map(|weight| weight / sequences.len() as f32).collect();
+        pass.backward(&d_scores, &gradients).unwrap();
+        check_gradients("llama_reward", &model, &gradients);
+    }
+}
+
+/// The greedy tokens after all the prompts, end to end, with their log-probabilities and entropies.
+fn greedy(model: &Model, prompts: &[Vec<u32>], case: &Case, end_tokens: Vec<u32>) -> (Vec<u32>, (Vec<f32>, Vec<f32>)) {
+    let config = SamplerConfig {
+        sampling: Sampling::GREEDY,
+        max_new_tokens: doubles(&case.params["max_new_tokens"])[0] as usize,
+        end_tokens,
+        limits: Limits { tokens: 1024, sequences: 8, share_prefixes: true },
+        cache_bytes: 1 << 30,
+    };
+    let requests: Vec<Request> = prompts.iter().map(|prompt| Request { prompt, streams: vec![[0; 4]] }).collect();
+    let drawn = model.sample(&requests, &config, &|_| {}).unwrap().into_iter().flat_map(|completion| completion.tokens);
+    drawn.map(|drawn| (drawn.token, (drawn.stats.log_prob, drawn.stats.entropy))).unzip()
+}
+
+#[test]
+fn greedy_continuations_match() {
+    for name in LANGUAGE_MODELS {
+        let case =
+            cases(&format!("models/{name}/expected.json"), |params| params["max_new_tokens"].is_number()).remove(0);
+        let prompts: Vec<Vec<u32>> = case.inputs["prompt_ids"].as_array().unwrap().iter().map(ids).collect();
+        for model in variants(name, Head::Language) {
+            let (tokens, (log_probs, _)) = greedy(&model, &prompts, &case, ids(&case.params["eos_token_id"]));
+            assert_eq!(tokens, ids(&case.expected["response_ids"]), "{name}");
+            CLOSE.check(name, log_probs, &case.expected["log_probs"]);
+        }
+    }
+}
+
+fn messages(case: &Case) -> Vec<Message> {
+    let text = |value: &Value| value.as_str().unwrap().to_owned();
+    let message =
+        |message: &Value| Message { role: text(&message["role"]), ..Message::user(text(&message["content"])) };
+    case.inputs["messages"].as_array().unwrap().iter().map(message).collect()
+}
+
+#[test]
+fn the_tokenizer_and_template_match() {
+    let tokenizer = Tokenizer::load(&reference("models/llama"), &Map::new()).unwrap();
+    for case in cases("models/tokenizer_cases.json", |_| true) {
+        let text = tokenizer.render(&messages(&case), case.params["add_generation_prompt"] == true).unwrap();
+        assert_eq!(text, case.expected["text"], "{}", case.name);
+        assert_eq!(tokenizer.encode(&text).unwrap(), ids(&case.expected["ids"]), "{}", case.name);
+        assert_eq!(tokenizer.decode(&ids(&case.expected["ids"])).unwrap(), case.expected["decoded_without_special"]);
+    }
+}
+
+/// The logits after the last token, from an independent implementation.
+fn candle_logits(name: &str, folder: &Path, tokens: &[u32]) -> candle_core::Result<Tensor> {
+    let weights = VarBuilder::from_tensors(tensors(&folder.join("model.safetensors")), DType::F32, &Device::Cpu);
+    let (mut config, input) =
+        (read_json(&folder.join("config.json")), Tensor::new(tokens, &Device::Cpu)?.unsqueeze(0)?);
+    // Its configs require these even when no window is used.
+    (config["sliding_window"], config["max_window_layers"]) = (4096.into(), 2.into());
+    let logits = match name {
+        "qwen2" => qwen2::ModelForCausalLM::new(&serde_json::from_value(config).unwrap(), weights)?.forward(&input, 0),
+        "qwen3" => qwen3::ModelForCausalLM::new(&serde_json::from_value(config).unwrap(), weights)?.forward(&input, 0),
+        _ => {
+            let config = serde_json::from_value::<llama::LlamaConfig>(config).unwrap().into_config(false);
+            let mut cache = llama::Cache::new(false, DType::F32, &config, &Device::Cpu)?;
+            llama::Llama::load(weights, &config)?.forward(&input, 0, &mut cache)
+        }
+    };
+    logits?.flatten_all()
+}
+
+/// It has no GPT-2.
+#[test]
+fn candle_transformers_agrees_on_logits() {
+    for name in ["llama", "llama3", "qwen2", "qwen3"] {
+        let (folder, (_, sequences)) = (reference(&format!("models/{name}")), forward_backward(name));
+        let ours = variants(name, Head::Language)[0].outputs(&pack_last(&sequences)).unwrap();
+        for (tokens, ours) in sequences.iter().zip(ours.to_vec2::<f32>().unwrap()) {
+            CLOSE.check(name, ours, &candle_logits(name, &folder, tokens).unwrap().to_vec1::<f32>().unwrap().into());
+        }
+    }
+}
+
+#[test]
+#[ignore = "downloads SmolLM2 from the hub"]
+fn smollm2_matches() {
+    let (all, close) = (cases("models/smollm2.json", |_| true), Tolerance(1e-3, 0.0));
+    let files = ModelFiles::locate(all[0].params["model"].as_str().unwrap()).unwrap();
+    files.fetch_weights(&(Arc::new(|_, _| {}) as OnDownload)).unwrap();
+    let tokenizer = Tokenizer::load(files.folder(), &Map::new()).unwrap();
+    // Frozen, it stays in bfloat16 and is widened in each product.
+    for training in [Training::Full, Training::Frozen] {
+        let model = Model::load(files.folder(), Options::new(Head::Language, training)).unwrap();
+        for case in &all {
+            let (want, prompt) = (&case.expected, [tokenizer.encode_prompt(&messages(case)).unwrap()]);
+            assert_eq!(tokenizer.render(&messages(case), true).unwrap(), want["text"]);
+            assert_eq!(prompt[0], ids(&want["prompt_ids"]));
+            let stats = model.token_stats(&pack_whole(&prompt), 1.0).unwrap();
+            close.check(&case.name, stats.iter().map(|stats| stats.log_prob), &want["prompt_log_probs"]);
+
+            let (tokens, (log_probs, entropy)) = greedy(&model, &prompt, case, tokenizer.end_tokens().into());
+            assert_eq!(tokens, ids(&want["response_ids"]));
+            assert_eq!(tokenizer.decode(&tokens).unwrap(), want["response_text"]);
+            close.check(&case.name, log_probs, &want["response_log_probs"]);
+            close.check(&case.name, entropy, &want["response_entropy"]);
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! One whole PPO update by the real binary, from verl's command line, against verl's metrics and weights.
+
+use crate::common::{Sandbox, number, tensors};
+use crate::{Tolerance, cases, reference};
+
+fn check(folder: &str, more: &str) {
+    let sandbox = Sandbox::with_reference(&reference(""));
+    let metrics = sandbox.train("run", &format!("{} {more}", sandbox.read("ppo_step/overrides.txt")));
+    assert_eq!(metrics.len(), 1);
+    let case = cases(&format!("{folder}/expected.json"), |_| true).remove(0);
+    for (name, want) in case.expected["metrics"].as_object().unwrap() {
+        Tolerance(1e-4, 1e-3).check(&format!("{name} with `{more}`"), [number(&metrics[0], name)], want);
+    }
+    let weights = |path: &str| tensors(&reference(&format!("{path}_after.safetensors")));
+    sandbox.assert_same_update("run/model", &weights(&format!("{folder}/actor")), "models/llama");
+    sandbox.assert_same_update("run/critic", &weights("ppo_step/critic"), "models/llama_critic");
+}
+
+#[test]
+fn at_any_micro_batch_size() {
+    check("ppo_step", "");
+    for size in [1, 2, 3, 8] {
+        let key = "ppo_micro_batch_size_per_gpu";
+        check("ppo_step", &format!("actor_rollout_ref.actor.{key}={size} critic.{key}={size}"));
+    }
+}
+
+#[test]
+fn at_any_token_budget() {
+    for tokens in [1, 50, 90] {
+        check("ppo_step", &format!("actor_rollout_ref.actor.use_dynamic_bsz=true actor.max_tokens={tokens}"));
+    }
+}
+
+#[test]
+fn with_recomputation_or_without_shared_prefixes() {
+    check("ppo_step", "actor_rollout_ref.model.enable_gradient_checkpointing=true");
+    check("ppo_step", "model.share_prefixes=false");
+}
+
+#[test]
+fn with_a_separate_reference() {
+    check("ppo_step/separate_ref", "+actor_rollout_ref.ref.model.path=ppo_step/separate_ref/ref_model");
+}
