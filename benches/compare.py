@@ -15,7 +15,7 @@ from pathlib import Path
 
 PEERS = Path(__file__).resolve().parent / "peers"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-COMMON = f"model.path={MODEL} data.shuffle=false trainer.steps=3 --plugin low_var_kl"
+COMMON = f"model.path={MODEL} data.shuffle=false trainer.steps=3 checkpoint.at_end=false --plugin low_var_kl"
 FIXED_LENGTH = "data.max_response_length=64 rollout.ignore_eos=true"
 PPO = "--plugin gae data.batch_size=16 actor.mini_batch_size=8"
 

@@ -120,7 +120,7 @@ fn sampling(criterion: &mut Criterion) {
         .benchmark_group("sampling")
         .sample_size(10)
         .throughput(Throughput::Elements(16 * 64))
-        .bench_function("16x64", |bencher| bencher.iter(|| model.sample(&requests, &config, &|_| {}).unwrap()));
+        .bench_function("16x64", |bencher| bencher.iter(|| model.sample(&requests, &config, &|_| Ok(())).unwrap()));
 }
 
 /// Every plugin call of one step of the `ppo` workload: 16 responses of 64 tokens, in two mini-batches.

@@ -36,7 +36,7 @@ pub fn plugin(spec: &str) -> Instance {
     Instance::create(&Registry::search(&[]).unwrap().find(&spec, None).unwrap(), &spec.params).unwrap()
 }
 
-/// A temporary current folder, in which `models`, `ppo_step`, `inputs` and `v1` lead to the test data.
+/// A temporary current folder, in which `models`, `ppo_step`, `inputs`, `classifiers` and `v1` lead to the test data.
 pub struct Sandbox {
     folder: tempfile::TempDir,
     pub env: Vec<(&'static str, String)>,
@@ -55,7 +55,9 @@ impl Sandbox {
     pub fn with_reference(reference: &Path) -> Self {
         let sandbox = Self { folder: tempfile::tempdir().unwrap(), env: vec![("HF_HUB_OFFLINE", "1".into())] };
         let data = repository("tests/data");
-        for (root, name) in [(reference, "models"), (reference, "ppo_step"), (&data, "inputs"), (&data, "v1")] {
+        for (root, name) in
+            [(reference, "models"), (reference, "ppo_step"), (&data, "inputs"), (&data, "classifiers"), (&data, "v1")]
+        {
             std::os::unix::fs::symlink(root.join(name), sandbox.path(name)).unwrap();
         }
         sandbox
@@ -150,8 +152,31 @@ impl Sandbox {
     }
 
     pub fn metrics(&self, out: &str) -> Vec<Value> {
-        self.read(&format!("{out}/metrics.jsonl")).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        json_lines(&self.read(&format!("{out}/metrics.jsonl")))
     }
+
+    /// The step and message of each of a run's events of one kind.
+    pub fn events(&self, out: &str, kind: &str) -> Vec<(u64, String)> {
+        let events =
+            json_lines(&self.read(&format!("{out}/events.jsonl"))).into_iter().filter(|event| event["kind"] == kind);
+        events.map(|event| (event["step"].as_u64().unwrap(), event["message"].as_str().unwrap().into())).collect()
+    }
+
+    /// The rows of a data file, as `rlhf data show --json` prints them.
+    #[track_caller]
+    pub fn shown(&self, file: &str) -> Vec<Value> {
+        json_lines(&self.run(&format!("data show --json {file}")).stdout)
+    }
+}
+
+pub fn json_lines(text: &str) -> Vec<Value> {
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// One metric over the steps.
+#[track_caller]
+pub fn column(steps: &[Value], name: &str) -> Vec<f64> {
+    steps.iter().map(|step| number(step, name)).collect()
 }
 
 #[track_caller]

@@ -1,5 +1,6 @@
 //! The `rlhf` command line.
 
+mod data;
 mod plugin;
 
 use std::num::NonZeroU16;
@@ -10,6 +11,7 @@ use anyhow::{Result, ensure};
 use clap::{Args, Parser, Subcommand};
 use rlhf_kernels::allocator::{self, Allocator};
 use rlhf_track::console;
+use rlhf_train::Interrupted;
 use rlhf_train::settings::{self, Inputs};
 
 #[global_allocator]
@@ -36,7 +38,7 @@ enum Command {
     Train {
         #[command(flatten)]
         settings: SettingsArgs,
-        /// The run's folder [default: a new one under runs/]
+        /// The run's folder, from whose newest checkpoint it resumes [default: a new one under runs/]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
         /// Check the settings and the data, print the resolved settings, and load no weights
@@ -76,8 +78,15 @@ enum Command {
     /// List, describe, write and check plugins
     #[command(subcommand)]
     Plugin(plugin::Command),
-    /// List every setting, with its default and verl's keys for it
-    Settings,
+    /// Show how a data file is understood, or prepare GSM8K
+    #[command(subcommand)]
+    Data(data::Command),
+    /// List every setting, with its default
+    Settings {
+        /// List verl's keys instead, with what each does here
+        #[arg(long)]
+        verl: bool,
+    },
 }
 
 #[derive(Args)]
@@ -114,8 +123,9 @@ fn run(command: Command) -> Result<()> {
             rlhf_train::ablate(&settings.into_inputs(None)?, &vary, seeds.get().into(), &out)
         }
         Command::Plugin(command) => plugin::run(command),
-        Command::Settings => {
-            console::result(settings::reference().trim_end());
+        Command::Data(command) => data::run(command),
+        Command::Settings { verl } => {
+            console::result(if verl { settings::verl_reference() } else { settings::reference() }.trim_end());
             Ok(())
         }
     }
@@ -129,7 +139,7 @@ fn main() -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             console::note(format_args!("error: {error:#}"));
-            ExitCode::FAILURE
+            error.downcast_ref().map_or(ExitCode::FAILURE, |signal: &Interrupted| signal.exit_code().into())
         }
     }
 }

@@ -68,6 +68,7 @@ fn it_carries_on_after_a_failed_variant_or_an_interruption() {
     let command = format!("ablate {ONLINE} --vary kl=none,abs --out stopped");
     sandbox.run(&command);
     std::fs::rename(sandbox.path("stopped/kl=abs/seed-0/model"), sandbox.path("finished")).unwrap();
+    sandbox.edit_json("stopped/kl=abs/seed-0/run.json", |manifest| manifest["finished"] = ().into());
     assert_eq!(sandbox.run(&command).stdout.matches("already finished").count(), 1);
     assert!(
         sandbox.same_bits("stopped/kl=abs/seed-0/model", "finished")

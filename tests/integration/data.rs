@@ -1,77 +1,102 @@
-//! Data files as people save them, and as they go wrong.
+//! The sample data files, and what a run makes of rows.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::common::{Sandbox, number};
-use crate::{OFFLINE, ONLINE, rows};
+use crate::common::{Sandbox, number, read_json};
+use crate::{OFFLINE, ONLINE, essentials, rows};
+
+/// The files that `inputs/README.md` says give this result, with what it says of each.
+fn expected(sandbox: &Sandbox, result: &str) -> Vec<(String, Value)> {
+    let Value::Object(all) = read_json(&sandbox.path("inputs/expected.json")) else { panic!() };
+    let files: Vec<_> = all.into_iter().filter(|(_, case)| case["result"] == result).collect();
+    assert!(files.len() > 5);
+    files
+}
 
 #[test]
 fn every_way_of_saving_gives_the_same_rows() {
     let sandbox = Sandbox::new();
-    let read = |file: &str| -> Vec<_> {
-        rows(&sandbox, file)
-            .into_iter()
-            .map(|row| (row.prompt, row.ground_truth, row.data_source, row.ability))
-            .collect()
-    };
-    let clean = read("inputs/clean.parquet");
-    assert_eq!(
-        (clean.len(), clean[0].0[0].content.as_str(), clean[0].1.as_deref()),
-        (12, "What is 7 + 5?", Some("12"))
-    );
-    for file in sandbox.path("inputs/ok").read_dir().unwrap() {
-        let file = file.unwrap().path();
-        assert_eq!(read(file.to_str().unwrap()), clean, "{}", file.display());
+    let clean = sandbox.shown("inputs/clean.parquet");
+    assert_eq!(clean[0]["prompt"], json!([{"role": "user", "content": "What is 7 + 5?"}]));
+    assert_eq!(clean[0]["reward_model"]["ground_truth"], "12");
+    for (file, case) in expected(&sandbox, "loads") {
+        let rows = sandbox.shown(&format!("inputs/{file}"));
+        assert_eq!(essentials(&rows), essentials(&clean), "{file}");
+        assert!(case["same_as_clean"] != "all" || rows == clean, "{file}");
     }
 }
 
 #[test]
 fn a_bad_file_is_refused_before_training_with_its_place_and_the_cause() {
     let sandbox = Sandbox::new();
-    for (file, words) in [
-        ("bad/truncated.parquet", &["truncated"][..]),
-        ("bad/lfs_pointer.parquet", &["LFS"]),
-        ("bad/empty.parquet", &["0 bytes"]),
-        ("bad/empty.jsonl", &["0 bytes"]),
-        ("bad/no_rows.parquet", &["no rows"]),
-        ("bad/no_prompt_column.parquet", &["`prompt`", "`data_source`", "`ability`"]),
-        ("bad/null_prompt.parquet", &["row 7", "`prompt` is null"]),
-        ("bad/no_messages.parquet", &["row 3", "`prompt`", "no messages"]),
-        ("bad/null_truth.parquet", &["row 10", "ground_truth"]),
-        ("bad/broken_json.jsonl", &["line 5", "not valid JSON"]),
-        ("bad/no_content.jsonl", &["line 9", "`content`"]),
-        ("bad/mixed_encoding.jsonl", &["line 2", "UTF-8"]),
-        ("offline/bad/nan_reward.parquet", &["row 6", "`reward`", "NaN"]),
-        ("offline/bad/nan_reward.jsonl", &["line 6", "NaN"]),
-        ("offline/bad/null_response.jsonl", &["line 11", "`response` is null"]),
-        ("offline/bad/length_mismatch.jsonl", &["line 4", "`rollout_log_probs` has 5 values for 6"]),
-        ("offline/bad/probabilities.jsonl", &["line 4", "`rollout_log_probs`"]),
-        ("offline/bad/foreign_id.jsonl", &["line 4", "9999999", "vocabulary"]),
-        ("absent.parquet", &["cannot open"]),
-    ] {
-        sandbox.refuse(
-            &format!("train model.path=models/llama data.batch_size=1 data.train_files=inputs/{file}"),
-            &[words, &[file]].concat(),
-        );
+    let train = "train model.path=models/llama data.batch_size=1 data.train_files=inputs";
+    for (file, case) in expected(&sandbox, "refused") {
+        let file = file.trim_end_matches('/');
+        let message = sandbox.refuse(&format!("{train}/{file}"), &[file]).replace(file, "").to_lowercase();
+        for words in serde_json::from_value::<Vec<Vec<String>>>(case["words"].clone()).unwrap() {
+            assert!(
+                words.iter().any(|word| message.contains(&word.to_lowercase())),
+                "{file} lacks {words:?}: {message}"
+            );
+        }
     }
+    sandbox.refuse(&format!("{train}/absent.parquet"), &["absent.parquet", "cannot open"]);
     assert!(!sandbox.path("runs").exists());
 }
 
 #[test]
-fn stored_trajectories_train_with_all_their_rewards() {
+fn stored_trajectories_train_with_all_their_groups_and_rewards() {
     let sandbox = Sandbox::new();
-    for (file, count, total) in [
-        ("text.parquet", 48, 19.0),
-        ("plain.jsonl", 48, 19.0),
-        ("small_ids.jsonl", 48, 19.0),
-        ("uneven_groups.jsonl", 35, 16.3),
-    ] {
-        let step = &sandbox.train(
-            file,
-            &format!("{OFFLINE} --plugin grpo data.train_files=inputs/offline/{file} data.batch_size={count}"),
-        )[0];
-        assert!((number(step, "critic/score/mean") * f64::from(count) - total).abs() < 1e-6, "{file}");
+    for (at, (file, case)) in expected(&sandbox, "trains").into_iter().enumerate() {
+        let (count, summary) = (&case["rows"], sandbox.run(&format!("data show inputs/{file}")).stdout);
+        assert!(
+            summary.starts_with(&format!("{count} rows of stored trajectories, in {} groups", case["groups"])),
+            "{summary}"
+        );
+        // Its ids are the real model's, and `the_real_models_stored_log_probabilities_give_a_ratio_of_1` trains on them.
+        if !file.contains("smollm2") {
+            let settings = format!(
+                "{OFFLINE} --plugin grpo data.train_files=inputs/{file} data.batch_size={count} rollout.dump_dir=dump{at}"
+            );
+            let step = &sandbox.train(&at.to_string(), &settings)[0];
+            let total = number(step, "critic/score/mean") * number(&case, "rows");
+            assert!((total - number(&case, "reward_sum")).abs() < 1e-6, "{file}");
+            let dumped = sandbox.run(&format!("data show dump{at}/1.jsonl")).stdout;
+            assert_eq!(dumped.lines().next(), summary.lines().next(), "{file}");
+        }
     }
+}
+
+#[test]
+#[ignore = "downloads SmolLM2 from the hub"]
+fn the_real_models_stored_log_probabilities_give_a_ratio_of_1() {
+    let mut sandbox = Sandbox::new();
+    sandbox.env.clear();
+    let settings = "model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train_files=inputs/offline/smollm2_ids.parquet \
+        data.batch_size=48 trainer.steps=1 model.lora_rank=2 --plugin grpo";
+    let step = &sandbox.train("run", settings)[0];
+    for end in ["min", "max"] {
+        assert!((number(step, &format!("rollout_corr/rollout_is_{end}")) - 1.0).abs() < 1e-3);
+    }
+}
+
+#[test]
+fn gsm8k_is_converted_from_a_local_copy() {
+    let sandbox = Sandbox::new();
+    let problem = json!({"question": "Twice 600?", "answer": "2 * 600 = 1,200\n#### 1,200"});
+    sandbox.write_rows("copy/train.jsonl", [problem.clone(), problem.clone()]);
+    sandbox.write_rows("copy/test.jsonl", [problem]);
+    assert!(sandbox.run("data gsm8k --from copy --out gsm8k").stdout.starts_with("2 problems"));
+    let row = &sandbox.shown("gsm8k/test.parquet")[0];
+    assert_eq!(
+        row["prompt"][0]["content"],
+        "Twice 600? Let's think step by step and output the final answer after \"####\"."
+    );
+    assert_eq!(
+        [&row["data_source"], &row["reward_model"]["ground_truth"], &row["extra_info"]["split"]],
+        ["openai/gsm8k", "1200", "test"]
+    );
+    sandbox.refuse("data gsm8k --from inputs/clean.parquet --out other", &["`train` or `test`"]);
 }
 
 #[test]
@@ -130,7 +155,7 @@ fn overlong_prompts_are_refused_dropped_or_cut() {
 
 #[test]
 fn the_built_in_task_holds_its_validation_problems_out() {
-    let [train, test] = [rlhf_data::arithmetic::TRAIN, rlhf_data::arithmetic::TEST]
+    let [train, test] = [rlhf_data::builtin::ARITHMETIC_TRAIN, rlhf_data::builtin::ARITHMETIC_TEST]
         .map(|name| rlhf_data::read_rows(name, &Default::default()).unwrap());
     assert_eq!((train.len(), test.len()), (299, 64));
     assert!(test.iter().all(|held_out| train.iter().all(|row| row.prompt != held_out.prompt)));

@@ -3,20 +3,28 @@
 
 mod ablate;
 mod algorithms;
+mod checkpoints;
 #[path = "../common.rs"]
 mod common;
 mod data;
+mod formats;
+mod guards;
+mod hub;
 mod memory;
 mod models;
 mod plugins;
 mod python;
+mod recipes;
+mod rewards;
 mod runtime;
+mod server;
 mod settings;
 mod tokens;
 mod training;
 
 use common::Sandbox;
 use proptest::test_runner::{Config, RngSeed};
+use serde_json::Value;
 
 /// Online training of a tiny model. Its random answers seldom hold the right number, so it is rewarded for an `e`.
 /// Adam's epsilon is large, so that rounding in small gradients is not amplified.
@@ -27,6 +35,18 @@ const ONLINE: &str = "model.path=models/llama data.train_files=builtin:arithmeti
 /// The same on 48 stored rows.
 const OFFLINE: &str = "model.path=models/llama data.train_files=inputs/offline/text.parquet data.batch_size=16 \
     trainer.steps=2 actor.lr=1e-2 actor.eps=1e-2 critic.lr=1e-2 critic.eps=1e-2";
+
+const VAL: &str = "data.val_files=builtin:arithmetic/test";
+
+fn without_timing(steps: &[Value]) -> Vec<Vec<(String, Value)>> {
+    let is_stable = |(name, _): &(String, Value)| !name.starts_with("timing") && !name.starts_with("perf/");
+    steps.iter().map(|step| step.as_object().unwrap().clone().into_iter().filter(is_stable).collect()).collect()
+}
+
+/// Each row's prompt and ground truth.
+fn essentials(rows: &[Value]) -> Vec<[&Value; 2]> {
+    rows.iter().map(|row| [&row["prompt"], &row["reward_model"]["ground_truth"]]).collect()
+}
 
 fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }

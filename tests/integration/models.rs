@@ -80,6 +80,17 @@ fn damaged_weights_are_refused_by_name() {
 }
 
 #[test]
+fn a_tokenizer_larger_than_the_embedding_or_a_template_that_never_ends_is_refused() {
+    let sandbox = Sandbox::new();
+    sandbox.copy_model("llama", "model");
+    let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
+    sandbox.edit_json("model/tokenizer_config.json", |config| config["chat_template"] = endless.into());
+    sandbox.refuse(&format!("train {OFFLINE} model.path=model"), &["template", "limit"]);
+    sandbox.edit_json("model/config.json", |config| config["vocab_size"] = 300.into());
+    sandbox.refuse(&format!("train {OFFLINE} model.path=model"), &["tokenizer", "300 rows of its embedding"]);
+}
+
+#[test]
 fn a_critic_with_another_tokenizer_is_refused() {
     let sandbox = Sandbox::new();
     sandbox.copy_model("llama_critic", "critic");
@@ -88,25 +99,4 @@ fn a_critic_with_another_tokenizer_is_refused() {
         (vocabulary["a"], vocabulary["b"]) = (vocabulary["b"].clone(), vocabulary["a"].clone());
     });
     sandbox.refuse(&format!("train {OFFLINE} critic.path=critic"), &["other ids"]);
-}
-
-#[test]
-fn with_no_network_the_cache_serves_or_the_message_says_what_to_do() {
-    let mut sandbox = Sandbox::new();
-    let cache = ("HF_HUB_CACHE", sandbox.path("cache").display().to_string());
-    let (repository, commit) = ("cache/models--someone--tiny", "0".repeat(40));
-    sandbox.copy_model("llama", &format!("{repository}/snapshots/{commit}"));
-    sandbox.write(&format!("{repository}/refs/main"), commit);
-    // A hub of our own that hangs up on every caller.
-    let hub = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let endpoint = ("HF_ENDPOINT", format!("http://{}", hub.local_addr().unwrap()));
-    std::thread::spawn(move || hub.incoming().for_each(drop));
-
-    for (offline, cause) in [("1", "HF_HUB_OFFLINE is set"), ("0", "cannot be reached")] {
-        sandbox.env =
-            vec![cache.clone(), endpoint.clone(), ("HF_HUB_OFFLINE", offline.into()), ("NO_PROXY", "127.0.0.1".into())];
-        sandbox
-            .refuse("train --plugin gae --plugin low_var_kl", &["SmolLM2-135M-Instruct", cause, "model.path=FOLDER"]);
-        assert_eq!(sandbox.train(offline, &format!("{OFFLINE} model.path=someone/tiny")).len(), 2);
-    }
 }

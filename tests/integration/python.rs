@@ -64,7 +64,7 @@ fn lora_gradients_equal_pefts() {
             Head::Language => {
                 model.policy_pass(&pack, 1.0).unwrap().backward(&weights, &[0.0; 39], &gradients).unwrap()
             }
-            Head::Value => model.value_pass(&pack).unwrap().backward(&weights, &gradients).unwrap(),
+            _ => model.value_pass(&pack).unwrap().backward(&weights, &gradients).unwrap(),
         }
         sandbox.write(&format!("{name}/case.json"), json!({"tokens": tokens, "weights": weights}).to_string());
         model.save_adapter(&sandbox.path(name), &base).unwrap();

@@ -146,7 +146,7 @@ proptest! {
         let per_token = rlhf_model::Footprint::of(model.config(), &Options::new(Head::Language, Training::Full)).unwrap().cached_token;
         let least = rows.iter().map(|(prompt, _)| roomy.tokens_for_one(prompt.len())).max().unwrap();
         let tight = sampler(temperature, at_once, (least + spare_tokens) * per_token as usize);
-        let [roomy, tight] = [roomy, tight].map(|config| model.sample(&requests, &config, &|_| {}).unwrap());
+        let [roomy, tight] = [roomy, tight].map(|config| model.sample(&requests, &config, &|_| Ok(())).unwrap());
         assert_eq!((roomy.len(), tight.len()), (3 * rows.len(), 3 * rows.len()));
 
         for (index, (roomy, tight)) in roomy.iter().zip(&tight).enumerate() {
@@ -178,7 +178,7 @@ fn tokens_are_drawn_as_often_as_their_probabilities_say() {
             max_new_tokens: 1,
             ..sampler(0.7, 64, 1 << 30)
         };
-        let drawn = model.sample(&requests(&rows, 20_000), &config, &|_| {}).unwrap();
+        let drawn = model.sample(&requests(&rows, 20_000), &config, &|_| Ok(())).unwrap();
         for (rank, &(token, weight)) in ranked.iter().enumerate() {
             let count = drawn.iter().filter(|completion| completion.tokens[0].token == token).count() as f64;
             let expected = 20_000.0 * weight / mass(kept);

@@ -1,7 +1,10 @@
 //! Every setting takes effect, or is reported as not applying, or is refused.
 
+use std::sync::LazyLock;
+
 use proptest::prelude::*;
-use rlhf_train::settings::syntax;
+use rlhf_host::Registry;
+use rlhf_train::settings::{Config, Inputs, syntax};
 use serde_json::json;
 
 use crate::common::{Sandbox, repository};
@@ -36,13 +39,42 @@ fn later_layers_win() {
 }
 
 #[test]
+fn a_config_reads_the_same_however_it_was_saved() {
+    let sandbox = Sandbox::new();
+    let resolve = |bytes: &[u8]| {
+        sandbox.write("mine.yaml", bytes);
+        sandbox.run(&format!("train --dry-run mine.yaml {OFFLINE}")).stdout
+    };
+    let plain = resolve(b"seed: 7\nactor:\n  mini_batch_size: 4\n");
+    assert!(plain.contains("seed: 7") && plain.contains("mini_batch_size: 4"));
+    let fancy = "\u{feff}---\r\nSeed: 7\r\n\r\nguard:\r\nActor:\r\n  Mini-Batch Size: '4' # four\r\n";
+    assert_eq!(resolve(fancy.as_bytes()), plain);
+    assert_eq!(resolve(&fancy.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()), plain);
+
+    let aliases: String = (1..40).map(|at| format!("k{at}: &k{at} [*k{0}, *k{0}]\n", at - 1)).collect();
+    for (yaml, cause) in [
+        ("actor:\n\tlr: 1".to_owned(), "tab"),
+        ("seed: 1\nSEED: 2".into(), "twice"),
+        (format!("seed: {}", "[".repeat(5000)), "nesting"),
+        (format!("k0: &k0 x\n{aliases}"), "aliases"),
+        ("#".repeat(2 << 20), "limit"),
+    ] {
+        sandbox.write("mine.yaml", yaml);
+        sandbox.refuse("train mine.yaml", &["mine.yaml", cause]);
+    }
+}
+
+#[test]
 fn bad_settings_are_refused_by_name() {
     let sandbox = Sandbox::new();
     for (setting, words) in [
         ("actor.lrr=1", "did you mean `actor.lr`"),
         ("actor_rollout_ref.actor.ppo_epoch=1", "did you mean `actor_rollout_ref.actor.ppo_epochs`"),
         ("temperature=1", "did you mean `rollout.temperature`"),
-        ("+algorithm.filter_groups.enable=true", "does not support"),
+        ("actor_rollout_ref.rollout.multi_turn.enable=True", "does not support tools"),
+        ("critic.enable=false", "disagrees with the estimator `gae`"),
+        ("checkpoint.best=core", "needs validation"),
+        ("algorithm.rejection=token_k4 algorithm.rejection_threshold=2", "_k1, _k2 or _k3"),
         ("actor.lr=fast", "actor.lr=fast is not valid: it must be a finite number"),
         ("actor.lr=nan", "finite number"),
         ("critic.optim.lr=-1", "critic.optim.lr=-1 is not valid: it must be 0 or more"),
@@ -96,8 +128,12 @@ fn verls_own_command_lines_train_once_scaled_down() {
     let sandbox = Sandbox::new();
     let small = "actor_rollout_ref.model.path=models/qwen2 critic.model.path=models/qwen2 data.train_files=inputs/clean.parquet \
         data.val_files=inputs/clean.parquet data.train_batch_size=4 actor_rollout_ref.actor.ppo_mini_batch_size=2 \
-        data.max_response_length=4 trainer.total_training_steps=1";
-    for (file, folder) in [("ppo_gsm8k", "checkpoints/gsm8k/ppo_0.5b"), ("grpo_gsm8k", "checkpoints/grpo_1.5b")] {
+        data.max_response_length=4 trainer.total_training_steps=1 +reward.reward_kwargs.max_resp_len=4 +reward.reward_kwargs.overlong_buffer_cfg.len=2";
+    for (file, folder) in [
+        ("ppo_gsm8k", "checkpoints/gsm8k/ppo_0.5b"),
+        ("grpo_gsm8k", "checkpoints/grpo_1.5b"),
+        ("dapo", "checkpoints/gsm8k/dapo_1.7b"),
+    ] {
         let line = std::fs::read_to_string(repository(&format!("tests/data/reference/overrides/{file}.txt"))).unwrap();
         assert!(
             sandbox
@@ -115,6 +151,10 @@ fn the_manual_lists_every_setting_and_plugin() {
     assert!(
         page("docs/settings.md").ends_with(&sandbox.run("settings").stdout),
         "end docs/settings.md with what `rlhf settings` prints"
+    );
+    assert!(
+        page("docs/from-verl.md").ends_with(&sandbox.run("settings --verl").stdout),
+        "end docs/from-verl.md with what `rlhf settings --verl` prints"
     );
     for plugin in rlhf_host::Registry::search(&[]).unwrap().plugins() {
         assert!(
@@ -139,6 +179,18 @@ proptest! {
     fn a_spec_that_parses_is_written_back_with_the_same_meaning(text in r"(kl/|\./)?[a-cé]{1,3}(\.so)?(#[a-c])?(:[a-c]=[a-c,:#\[\] ]{0,5}(,[a-c]=[a-c]?)?)?") {
         if let Ok(spec) = text.parse::<rlhf_host::Spec>() {
             assert_eq!(spec.to_string().parse::<rlhf_host::Spec>().unwrap(), spec);
+        }
+    }
+
+    #[test]
+    fn any_override_gives_settings_that_can_be_written_or_an_error(
+        key in r"[+~]{0,2}(seed|actor|actor\.lr|plugins\.kl|reward\.weights\.?|data\.template_args\.a|trainer\.out|é)",
+        value in r#"([\[\]{}:,'"\\ .=aé1-]|\$\{|seed|null|oc\.select:){0,8}"#,
+    ) {
+        static REGISTRY: LazyLock<Registry> = LazyLock::new(|| Registry::search(&[]).unwrap());
+        let inputs = Inputs { overrides: vec![format!("{key}={value}")], ..Inputs::default() };
+        if let Ok(config) = Config::resolve(&inputs, &REGISTRY) {
+            assert!(config.to_yaml().unwrap().starts_with("version: 1"));
         }
     }
 

@@ -3,15 +3,8 @@
 use candle_core::DType;
 use serde_json::{Value, json};
 
-use crate::common::{Sandbox, distance, number};
-use crate::{OFFLINE, ONLINE, rows};
-
-const VAL: &str = "data.val_files=builtin:arithmetic/test";
-
-fn without_timing(steps: &[Value]) -> Vec<Vec<(String, Value)>> {
-    let is_stable = |(name, _): &(String, Value)| !name.starts_with("timing") && !name.starts_with("perf/");
-    steps.iter().map(|step| step.as_object().unwrap().clone().into_iter().filter(is_stable).collect()).collect()
-}
+use crate::common::{Sandbox, column, distance, json_lines, number};
+use crate::{OFFLINE, ONLINE, VAL, rows, without_timing};
 
 #[test]
 fn ppo_and_grpo_learn_with_every_weight_or_with_lora() {
@@ -151,27 +144,6 @@ fn tied_embeddings_stay_one_tensor_and_export_in_the_precision_asked_for() {
 }
 
 #[test]
-fn a_gradient_that_is_not_finite_is_skipped_and_a_streak_stops_the_run() {
-    let sandbox = Sandbox::new();
-    let row = |reward: f64| json!({"prompt_ids": [5, 6], "response_ids": [7, 8, 2], "reward": reward, "uid": reward});
-    let settings = format!("{OFFLINE} --plugin grpo data.shuffle=false data.batch_size=1 actor.weight_decay=0.5");
-    sandbox.write_rows("one.jsonl", [1.0, 3e38, 2.0].map(row));
-    sandbox.write_rows("none.jsonl", [1.0, 2.0].map(row));
-    let steps = sandbox.train("one", &format!("{settings} data.train_files=one.jsonl trainer.steps=3"));
-    assert_eq!(steps.iter().map(|step| number(step, "actor/nonfinite_updates")).collect::<Vec<_>>(), [0.0, 1.0, 0.0]);
-    sandbox.train("none", &format!("{settings} data.train_files=none.jsonl trainer.steps=2"));
-    assert!(sandbox.same_bits("one/model", "none/model"));
-
-    sandbox.write_rows("all.jsonl", [row(3e38)]);
-    sandbox.refuse(
-        &format!("train --out all {settings} data.train_files=all.jsonl trainer.steps=9"),
-        &["step 5", "not finite"],
-    );
-    sandbox.refuse(&format!("train --out short {settings} data.train_files=all.jsonl"), &["never finite"]);
-    assert!(!sandbox.path("all/model").exists() && !sandbox.path("short/model").exists());
-}
-
-#[test]
 fn a_new_value_head_starts_at_zero_and_warms_up_before_the_actor() {
     let sandbox = Sandbox::new();
     let steps =
@@ -215,6 +187,69 @@ fn validation_runs_at_step_0_every_n_steps_and_at_the_end_and_equals_eval() {
 }
 
 #[test]
+fn validation_gives_mean_best_and_majority_for_each_source() {
+    let sandbox = Sandbox::new();
+    sandbox.write_rows("val.jsonl", ["a", "a", "b"].map(|source| json!({"prompt": "?", "data_source": source})));
+    let eval = format!("eval {ONLINE} data.val_files=val.jsonl val.n=4 val.temperature=1 val.dump_dir=dump --json");
+    let scored: Value = serde_json::from_str(&sandbox.run(&eval).stdout).unwrap();
+    let dumped = column(&json_lines(&sandbox.read("dump/0.jsonl")), "score");
+    let shares: Vec<f64> = dumped.chunks(4).map(|scores| scores.iter().sum::<f64>() / 4.0).collect();
+    assert!(shares.iter().any(|share| share.fract() != 0.0), "{shares:?}");
+    for (source, shares) in [("a", &shares[..2]), ("b", &shares[2..])] {
+        let check = |name: &str, exact: fn(f64) -> f64, within: f64| {
+            let want = shares.iter().copied().map(exact).sum::<f64>() / shares.len() as f64;
+            let got = number(&scored, &name.replace('*', &format!("{source}/acc")));
+            assert!((got - want).abs() < within, "{name} of {source} is {got}, not {want}");
+        };
+        // Three standard errors of the bootstrap's 1,000 draws.
+        check("val-core/*/mean@4", |p| p, 1e-12);
+        check("val-core/*/best@4/mean", |p| 1.0 - (1.0 - p).powi(4), 0.05);
+        check("val-aux/*/worst@2/mean", |p| p * p, 0.05);
+        // Every answer differs, so the vote favours none.
+        check("val-core/*/maj@4/mean", |p| p, 0.05);
+    }
+}
+
+#[test]
+fn groups_with_no_signal_are_replaced() {
+    let sandbox = Sandbox::new();
+    let settings = format!("{ONLINE} --plugin grpo rollout.n=2 data.batch_size=6");
+    assert!(number(&sandbox.train("plain", &settings)[0], "training/signal_ratio") < 1.0);
+    let filter = format!("{settings} algorithm.filter_groups.enable=true algorithm.filter_groups.metric=acc");
+    for step in sandbox.train("filtered", &format!("{filter} rollout.dump_dir=dump")) {
+        assert!(number(&step, "train/num_gen_batches") > 1.0 && step["training/signal_ratio"] == 1.0);
+        let scores = column(&json_lines(&sandbox.read(&format!("dump/{}.jsonl", step["step"]))), "score");
+        assert!(scores.len() == 12 && scores.chunks(2).all(|pair| pair[0] != pair[1]), "{scores:?}");
+    }
+    let hopeless =
+        format!("{filter} plugins.reward=regex:pattern=impossible algorithm.filter_groups.max_num_gen_batches=3");
+    assert_eq!(column(&sandbox.train("hopeless", &hopeless), "train/num_gen_batches"), [3.0, 3.0]);
+    assert_eq!(sandbox.events("hopeless", "refill").len(), 2);
+    sandbox.refuse(&format!("train {filter} algorithm.filter_groups.metric=style"), &["gave no `style`"]);
+}
+
+#[test]
+fn rejection_and_bypass_change_what_is_learned_from_stale_rows() {
+    let sandbox = Sandbox::new();
+    let settings = format!("{OFFLINE} data.train_files=inputs/offline/small_ids.jsonl trainer.steps=1");
+    let weighted = &sandbox.train("weighted", &settings)[0];
+    assert!(weighted["actor/ppo_kl"] == 0.0 && number(weighted, "rollout_corr/rollout_is_mean") < 0.5);
+    // The ratio is against the stored log-probabilities, whose KL the correction also reports.
+    let bypassed = &sandbox.train("bypassed", &format!("{settings} algorithm.bypass=true"))[0];
+    assert!((number(bypassed, "actor/ppo_kl") - number(weighted, "rollout_corr/kl")).abs() < 1e-4);
+
+    let rejecting = format!("{settings} algorithm.rejection=token_k2 algorithm.rejection_threshold");
+    let share =
+        number(&sandbox.train("some", &format!("{rejecting}=12"))[0], "rollout_corr/rollout_rs_masked_fraction");
+    assert!(0.0 < share && share < 1.0 && !sandbox.same_bits("some/model", "weighted/model"), "{share}");
+    sandbox.train("none", &format!("{rejecting}=1000"));
+    assert!(sandbox.same_bits("none/model", "weighted/model"));
+    assert!(sandbox.train("all", &format!("{rejecting}=1e-9"))[0]["actor/loss"].is_null());
+    assert_eq!(sandbox.events("all", "all_rejected").len(), 1);
+    sandbox.refuse(&format!("train {OFFLINE} algorithm.bypass=true"), &["rollout_log_probs"]);
+}
+
+#[test]
 fn a_rollout_trains_offline_at_its_own_temperature_only() {
     let sandbox = Sandbox::new();
     let rollout = format!("rollout {ONLINE} data.train_max_samples=5 rollout.temperature=0.6 --out stored.parquet");
@@ -235,30 +270,6 @@ fn a_rollout_trains_offline_at_its_own_temperature_only() {
     sandbox
         .train("unweighted", &format!("{train} rollout.temperature=0.6 algorithm.rollout_correction.rollout_is=null"));
     assert!(!sandbox.same_bits("run/model", "unweighted/model"));
-}
-
-#[test]
-fn a_folder_holds_one_run() {
-    let sandbox = Sandbox::new();
-    sandbox.train("run", ONLINE);
-    let metrics = sandbox.read("run/metrics.jsonl");
-    assert!(sandbox.run(&format!("train --out run {ONLINE}")).stdout.contains("already finished"));
-    sandbox.refuse(&format!("train --out run {ONLINE} actor.lr=0.5"), &["another run", "actor.lr"]);
-    assert_eq!(sandbox.read("run/metrics.jsonl"), metrics);
-
-    // As if it had been stopped.
-    std::fs::rename(sandbox.path("run/model"), sandbox.path("finished")).unwrap();
-    let lock = std::fs::File::open(sandbox.path("run/.lock")).unwrap();
-    lock.lock().unwrap();
-    sandbox.refuse(&format!("train --out run {ONLINE}"), &["another run is using it"]);
-    lock.unlock().unwrap();
-    assert!(sandbox.run(&format!("train --out run {ONLINE}")).stderr.contains("did not finish"));
-    assert!(sandbox.same_bits("run/model", "finished") && sandbox.read("run/metrics.unfinished-1.jsonl") == metrics);
-
-    sandbox.write("mine/config.yaml", "seed: 1");
-    sandbox.refuse(&format!("train --out mine {ONLINE}"), &["not a run's folder"]);
-    (0..2).for_each(|_| drop(sandbox.run(&format!("train {ONLINE}"))));
-    assert_eq!(sandbox.path("runs").read_dir().unwrap().count(), 2);
 }
 
 #[test]

@@ -2,12 +2,12 @@
 
 use candle_core::{Device, Tensor};
 use rlhf_core::{AdvantageBatch, LossBatch, Needs, Response};
-use rlhf_host::Instance;
+use rlhf_host::{Instance, Registry};
 use rlhf_model::{AdamW, AdamWConfig, Cpu, Gradients, Kernels, Parameter};
-use rlhf_train::correction::importance_weights;
+use rlhf_train::correction::{Correction, Sequence};
 use rlhf_train::learner::learning_rate;
 use rlhf_train::loss::{Aggregator, count, penalise, value_loss, weigh};
-use rlhf_train::settings::{Config, Importance, Inputs, Learning, Section};
+use rlhf_train::settings::{Config, Inputs, Learning, Section};
 use serde_json::Value;
 
 use crate::common::plugin;
@@ -199,21 +199,32 @@ fn value_losses() {
     }
 }
 
-/// rlhf has no rejection sampling, bands or normalising, so the cases that use those are left out.
 #[test]
-fn truncated_importance_weights() {
-    let is_plain =
-        |params: &Value| params["rollout_is_threshold"].is_number() && params["rollout_is_batch_normalize"] != true;
-    for case in cases("rollout_correction.json", |params| params["rollout_is"].is_string() && is_plain(params)) {
+fn rollout_correction() {
+    let registry = Registry::search(&[]).unwrap();
+    for case in cases("rollout_correction.json", |_| true) {
+        let given = case.params.as_object().unwrap().iter();
+        let overrides =
+            given.map(|(name, value)| format!("algorithm.rollout_correction.{name}='{}'", text(value))).collect();
+        let settings = Config::resolve(&Inputs { overrides, ..Inputs::default() }, &registry).unwrap().settings;
         let (Layout { offsets, mask }, old, rollout) =
             (case.layout(), case.input("old_log_prob"), case.input("rollout_log_prob"));
-        let level = if case.params["rollout_is"] == "token" { Importance::Token } else { Importance::Sequence };
-        let threshold = doubles(&case.params["rollout_is_threshold"])[0];
-        let spans = offsets.windows(2).map(|span| span[0]..span[1]);
-        let got = spans.flat_map(|span| {
-            importance_weights(level, threshold, [&old[span.clone()], &rollout[span.clone()]], &mask[span])
-        });
-        CLOSE.check(&case.name, got, &case.expected["rollout_is_weights"]);
+        let sequence = |span: &[usize]| {
+            let span = span[0]..span[1];
+            Sequence { old: &old[span.clone()], rollout: &rollout[span.clone()], mask: &mask[span] }
+        };
+        let got =
+            Correction::new(&settings.algorithm).unwrap().apply(&offsets.windows(2).map(sequence).collect::<Vec<_>>());
+
+        let (weights, metrics) = (&case.expected["rollout_is_weights"], case.expected["metrics"].as_object().unwrap());
+        assert_eq!(got.weights.is_none(), weights.is_null(), "{}", case.name);
+        got.weights.into_iter().for_each(|got| CLOSE.check(&case.name, got.concat(), weights));
+        Tolerance(0.0, 0.0).check(&case.name, got.masks.concat(), &case.expected["response_mask"]);
+        assert_eq!(got.metrics.iter().count(), metrics.len(), "{}", case.name);
+        for (name, want) in metrics {
+            let tolerance = if name.ends_with("_std") { Tolerance(1e-3, 1e-4) } else { CLOSE };
+            tolerance.check(&format!("{}: {name}", case.name), got.metrics.get(name), want);
+        }
     }
 }
 

@@ -140,7 +140,8 @@ fn greedy(model: &Model, prompts: &[Vec<u32>], case: &Case, end_tokens: Vec<u32>
         cache_bytes: 1 << 30,
     };
     let requests: Vec<Request> = prompts.iter().map(|prompt| Request { prompt, streams: vec![[0; 4]] }).collect();
-    let drawn = model.sample(&requests, &config, &|_| {}).unwrap().into_iter().flat_map(|completion| completion.tokens);
+    let drawn =
+        model.sample(&requests, &config, &|_| Ok(())).unwrap().into_iter().flat_map(|completion| completion.tokens);
     drawn.map(|drawn| (drawn.token, (drawn.stats.log_prob, drawn.stats.entropy))).unzip()
 }
 

@@ -1,16 +1,53 @@
 //! The hub, data files, tokenizers and chat templates. Internal to rlhf: nothing here is a stable interface.
+//!
+//! A name is turned into files by `locate`, a file into records by `read`, and a record into a [`Row`] by `row`.
 
-pub mod arithmetic;
-mod arrow;
-mod files;
+pub mod builtin;
+mod dump;
+pub mod gsm8k;
 mod hub;
+mod length;
+mod limits;
+mod locate;
+mod read;
+mod record;
 mod row;
+mod store;
 mod template;
 mod tokenizer;
 mod trajectories;
 
-pub use files::{Origin, Source, read_rows};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use sha2::{Digest, Sha256};
+
 pub use hub::{ModelFiles, OnDownload};
-pub use row::{Columns, Message, Row};
+pub use length::LengthEstimator;
+pub use locate::{Split, absolute, expand_home};
+pub use read::{Origin, Source, for_each_row, read_rows, read_text};
+pub use record::Columns;
+pub use row::{Message, Row};
+pub use store::RowStore;
 pub use tokenizer::Tokenizer;
 pub use trajectories::{Provenance, TrajectoryWriter};
+
+/// As `sha256sum` prints it.
+pub fn sha256_of_file(path: &Path) -> Result<String> {
+    let hash = || {
+        let (mut file, mut hash, mut buffer) = (std::fs::File::open(path)?, Sha256::new(), vec![0; 1 << 20]);
+        while let count @ 1.. = std::io::Read::read(&mut file, &mut buffer)? {
+            hash.update(&buffer[..count]);
+        }
+        anyhow::Ok(hex(&hash.finalize()))
+    };
+    hash().with_context(|| format!("cannot read {}", path.display()))
+}
+
+pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
+    hex(&Sha256::digest(bytes))
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

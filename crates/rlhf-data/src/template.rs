@@ -1,10 +1,12 @@
 //! Chat templates, rendered as transformers renders them.
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, bail};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Kwargs, Serde};
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
+
+use crate::limits;
 
 const NAME: &str = "chat_template";
 
@@ -17,14 +19,38 @@ impl Template {
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_function("raise_exception", |message: String| Err::<String, _>(failure(message)));
         environment.add_function("strftime_now", strftime_now);
+        environment.set_fuel(Some(limits::TEMPLATE_FUEL));
         environment.add_filter("tojson", to_json);
         environment.add_template_owned(NAME, without_generation_tags(source))?;
         Ok(Self(environment))
     }
 
     pub fn render(&self, variables: &Map<String, Value>) -> Result<String> {
-        let rendered = self.0.get_template(NAME)?.render(Serde(variables));
-        rendered.map_err(|error| anyhow!("the model's chat template failed: {error}"))
+        let mut output = Bounded(Vec::new());
+        match self.0.get_template(NAME)?.render_captured_to(Serde(variables), &mut output) {
+            Ok(_) => Ok(String::from_utf8(output.0)?),
+            Err(error) if matches!(error.kind(), ErrorKind::OutOfFuel | ErrorKind::WriteFailure) => bail!(
+                "the model's chat template passed the limit of {} instructions or {} MiB for one prompt; mend the template",
+                limits::TEMPLATE_FUEL,
+                (2 * limits::ROW_BYTES) >> 20
+            ),
+            Err(error) => bail!("the model's chat template failed: {error}"),
+        }
+    }
+}
+
+struct Bounded(Vec<u8>);
+
+impl std::io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        if self.0.len() + bytes.len() > 2 * limits::ROW_BYTES {
+            return Err(std::io::ErrorKind::FileTooLarge.into());
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
     }
 }
 

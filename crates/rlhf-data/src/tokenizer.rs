@@ -2,16 +2,19 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use serde_json::{Map, Value, json};
-use tokenizers::AddedToken;
+use tokenizers::{AddedToken, TruncationDirection, TruncationParams};
 
 use crate::Message;
 use crate::template::Template;
 
-/// What transformers reads, besides the config and the weights. All but the first are optional.
-pub(crate) const FILES: [&str; 6] = [
+/// BERT's list of word pieces, which serves where there is no `tokenizer.json`.
+pub(crate) const VOCABULARY: &str = "vocab.txt";
+/// What transformers reads, besides the config and the weights. One of the first two is needed.
+pub(crate) const FILES: [&str; 7] = [
     "tokenizer.json",
+    VOCABULARY,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
@@ -34,17 +37,22 @@ impl Tokenizer {
     }
 
     fn read(folder: &Path, template_args: &Map<String, Value>) -> Result<Self> {
-        let path = folder.join(FILES[0]);
-        ensure!(
-            path.exists(),
-            "there is no tokenizer.json; save the tokenizer again with transformers' save_pretrained"
-        );
-        let mut inner =
-            tokenizers::Tokenizer::from_file(path).map_err(Error::msg).context("tokenizer.json is damaged")?;
+        let config = read_json(folder, "tokenizer_config.json")?;
+        let mut inner = match [FILES[0], VOCABULARY].map(|file| folder.join(file)) {
+            [path, _] if path.exists() => {
+                let bytes = std::fs::read(path).context("cannot read tokenizer.json")?;
+                ensure!(
+                    !bytes.starts_with(b"version https://git-lfs"),
+                    "tokenizer.json is a Git LFS pointer; run `git lfs pull`"
+                );
+                tokenizers::Tokenizer::from_bytes(bytes).map_err(Error::msg).context("tokenizer.json is damaged")?
+            }
+            [_, path] if path.exists() => word_pieces(&path, &config).context("vocab.txt is damaged")?,
+            _ => bail!("there is no tokenizer.json; save the tokenizer again with transformers' save_pretrained"),
+        };
         // The file may carry limits from whoever saved it, which transformers does not apply either.
         inner.with_padding(None).with_truncation(None).map_err(Error::msg)?;
 
-        let config = read_json(folder, "tokenizer_config.json")?;
         let mut variables = Map::new();
         for file in [&read_json(folder, "special_tokens_map.json")?, &config] {
             for name in ["bos_token", "eos_token", "pad_token", "unk_token"] {
@@ -102,6 +110,42 @@ impl Tokenizer {
         self.encode_with(&self.render(messages, true)?, !self.has_template())
     }
 
+    /// The prompt of a rollout dump, and whether its special tokens could be put back. They can if the chat that was
+    /// guessed for it gives the very same text; otherwise the text is used as it is.
+    pub fn encode_templated(&self, text: &str, guess: &[Message]) -> Result<(Vec<u32>, bool)> {
+        match self.encode_prompt(guess) {
+            Ok(ids) if self.decode(&ids)? == text => Ok((ids, true)),
+            _ => Ok((self.encode_with(text, !self.has_template())?, false)),
+        }
+    }
+
+    /// From now on, texts lose their start so as to fit, special tokens and all.
+    pub fn cut_to(&mut self, max_length: usize) -> Result<()> {
+        let params =
+            TruncationParams { max_length, direction: TruncationDirection::Left, ..TruncationParams::default() };
+        self.inner.with_truncation(Some(params)).map(drop).map_err(Error::msg)
+    }
+
+    /// As a classifier is given one text or a pair: the ids, each one's segment, and whether any were cut.
+    pub fn encode_for_classifier(
+        &self,
+        first: &str,
+        second: Option<&str>,
+        special_tokens: bool,
+    ) -> Result<(Vec<u32>, Vec<u32>, bool)> {
+        let encoding = match second {
+            Some(second) => self.inner.encode_fast((first, second), special_tokens),
+            None => self.inner.encode_fast(first, special_tokens),
+        };
+        let encoding = encoding.map_err(Error::msg)?;
+        Ok((encoding.get_ids().into(), encoding.get_type_ids().into(), !encoding.get_overflowing().is_empty()))
+    }
+
+    /// One more than the largest id.
+    pub fn size(&self) -> usize {
+        self.inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1)
+    }
+
     /// Adds no special tokens.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
         self.encode_with(text, false)
@@ -138,6 +182,43 @@ impl Tokenizer {
         }
         Ok(())
     }
+}
+
+/// BERT's tokenizer, as transformers builds it.
+fn word_pieces(path: &Path, config: &Value) -> Result<tokenizers::Tokenizer> {
+    let text = std::fs::read_to_string(path)?;
+    let vocabulary: Map<String, Value> =
+        text.lines().zip(0..).map(|(piece, id): (_, u32)| (piece.into(), id.into())).collect();
+    let token = |name: &str, default: &'static str| config[name].as_str().unwrap_or(default).to_owned();
+    let with_id = |token: String| {
+        anyhow::Ok(json!([token, vocabulary.get(&token).with_context(|| format!("it has no {token}"))?]))
+    };
+    let (start, end, unknown) = (token("cls_token", "[CLS]"), token("sep_token", "[SEP]"), token("unk_token", "[UNK]"));
+    let description = json!({
+        "normalizer": {
+            "type": "BertNormalizer",
+            "clean_text": true,
+            "handle_chinese_chars": config["tokenize_chinese_chars"].as_bool().unwrap_or(true),
+            "strip_accents": config["strip_accents"].as_bool(),
+            "lowercase": config["do_lower_case"].as_bool().unwrap_or(true),
+        },
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "post_processor": {"type": "BertProcessing", "cls": with_id(start.clone())?, "sep": with_id(end.clone())?},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": true},
+        "model": {
+            "type": "WordPiece",
+            "unk_token": unknown,
+            "continuing_subword_prefix": "##",
+            "max_input_chars_per_word": 100,
+            "vocab": vocabulary,
+        },
+    });
+    let mut tokenizer = tokenizers::Tokenizer::from_bytes(description.to_string()).map_err(Error::msg)?;
+    let special = [start, end, unknown, token("pad_token", "[PAD]"), token("mask_token", "[MASK]")];
+    let special =
+        special.into_iter().filter(|token| vocabulary.contains_key(token)).map(|token| AddedToken::from(token, true));
+    tokenizer.add_special_tokens(special.collect::<Vec<_>>()).map_err(Error::msg)?;
+    Ok(tokenizer)
 }
 
 /// `null` if the file does not exist.

@@ -69,12 +69,9 @@ impl TrajectoryWriter {
             record["version"] = VERSION.into();
             let schema =
                 (*columns(&[])?.schema()).clone().with_metadata(HashMap::from([(KEY.to_owned(), record.to_string())]));
-            let properties = WriterProperties::builder()
-                .set_compression(Compression::SNAPPY)
-                .set_max_row_group_row_count(Some(16_384));
             path.parent().map(std::fs::create_dir_all).transpose()?;
             let partial = Partial(path.with_added_extension(format!("{}.partial", std::process::id())));
-            let writer = ArrowWriter::try_new(File::create(&partial.0)?, Arc::new(schema), Some(properties.build()))?;
+            let writer = ArrowWriter::try_new(File::create(&partial.0)?, Arc::new(schema), Some(properties()))?;
             anyhow::Ok(Self { writer, partial, path: path.into() })
         };
         create().with_context(|| format!("cannot write {}", path.display()))
@@ -94,12 +91,20 @@ impl TrajectoryWriter {
     }
 }
 
-fn columns(rows: &[Row]) -> Result<RecordBatch> {
-    let texts = |field: fn(&Row) -> Option<&str>| Arc::new(rows.iter().map(field).collect::<StringArray>()) as ArrayRef;
-    fn integers<T: Copy + Into<i64>>(rows: &[Row], field: fn(&Row) -> &Option<Vec<T>>) -> ArrayRef {
-        let lists = rows.iter().map(|row| Some(field(row).as_ref()?.iter().map(|&value| Some(value.into()))));
-        Arc::new(ListArray::from_iter_primitive::<Int64Type, _, _>(lists))
-    }
+pub(crate) fn properties() -> WriterProperties {
+    WriterProperties::builder().set_compression(Compression::SNAPPY).set_max_row_group_row_count(Some(16_384)).build()
+}
+
+fn texts(rows: &[Row], field: fn(&Row) -> Option<&str>) -> ArrayRef {
+    Arc::new(rows.iter().map(field).collect::<StringArray>())
+}
+
+fn integers<T: Copy + Into<i64>>(rows: &[Row], field: fn(&Row) -> &Option<Vec<T>>) -> ArrayRef {
+    let lists = rows.iter().map(|row| Some(field(row).as_ref()?.iter().map(|&value| Some(value.into()))));
+    Arc::new(ListArray::from_iter_primitive::<Int64Type, _, _>(lists))
+}
+
+pub(crate) fn verl_columns(rows: &[Row], extra_info: ArrayRef) -> Result<[(&'static str, ArrayRef); 5]> {
     let text_field = |name: &str| Arc::new(Field::new(name, DataType::Utf8, true));
 
     let mut prompts = ListBuilder::new(StructBuilder::from_fields(vec![text_field("role"), text_field("content")], 0));
@@ -117,23 +122,29 @@ fn columns(rows: &[Row]) -> Result<RecordBatch> {
         prompts.append(!row.prompt.is_empty());
     }
     let reward_model = StructArray::from(vec![
-        (text_field("style"), texts(|_| Some("rule"))),
-        (text_field("ground_truth"), texts(|row| row.ground_truth.as_deref())),
+        (text_field("style"), texts(rows, |row| row.style.as_deref().or(Some("rule")))),
+        (text_field("ground_truth"), texts(rows, |row| row.ground_truth.as_deref())),
     ]);
-    let log_probs = rows.iter().map(|row| Some(row.rollout_log_probs.as_ref()?.iter().copied().map(Some)));
-    let columns: [(&str, ArrayRef); 12] = [
-        ("data_source", texts(|row| row.data_source.as_deref())),
+    Ok([
+        ("data_source", texts(rows, |row| row.data_source.as_deref())),
         ("prompt", Arc::new(prompts.finish())),
-        ("ability", texts(|row| row.ability.as_deref())),
+        ("ability", texts(rows, |row| row.ability.as_deref())),
         ("reward_model", Arc::new(reward_model)),
-        ("extra_info", texts(|row| row.extra_info.as_deref())),
-        ("uid", texts(|row| row.uid.as_deref())),
-        ("response", texts(|row| row.response.as_deref())),
+        ("extra_info", extra_info),
+    ])
+}
+
+fn columns(rows: &[Row]) -> Result<RecordBatch> {
+    let log_probs = rows.iter().map(|row| Some(row.rollout_log_probs.as_ref()?.iter().copied().map(Some)));
+    let stored: [(&str, ArrayRef); 7] = [
+        ("uid", texts(rows, |row| row.uid.as_deref())),
+        ("response", texts(rows, |row| row.response.as_deref())),
         ("reward", Arc::new(rows.iter().map(|row| row.reward).collect::<Float64Array>())),
         ("prompt_ids", integers(rows, |row| &row.prompt_ids)),
         ("response_ids", integers(rows, |row| &row.response_ids)),
         ("response_mask", integers(rows, |row| &row.response_mask)),
         ("rollout_log_probs", Arc::new(ListArray::from_iter_primitive::<Float32Type, _, _>(log_probs))),
     ];
+    let columns = verl_columns(rows, texts(rows, |row| row.extra_info.as_deref()))?.into_iter().chain(stored);
     Ok(RecordBatch::try_from_iter_with_nullable(columns.map(|(name, array)| (name, array, true)))?)
 }

@@ -176,17 +176,17 @@ impl<'a> Fields<'a> {
         self.typed(key, "true or false", Value::as_bool)
     }
 
-    fn size(self, key: &str) -> Result<Option<usize>> {
+    pub fn size(self, key: &str) -> Result<Option<usize>> {
         let in_range =
             |value: &Value| value.as_u64().filter(|size| (1..=1 << 26).contains(size)).map(|size| size as usize);
         self.typed(key, "a positive whole number of a likely size", in_range)
     }
 
-    fn required_size(self, key: &str) -> Result<usize> {
+    pub fn required_size(self, key: &str) -> Result<usize> {
         self.size(key)?.with_context(|| format!("it has no `{key}`"))
     }
 
-    fn architectures(self) -> impl Iterator<Item = &'a str> {
+    pub fn architectures(self) -> impl Iterator<Item = &'a str> {
         self.get("architectures").and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
     }
 }

@@ -14,6 +14,8 @@ pub enum Head {
     Language,
     /// One number for each token.
     Value,
+    /// So many for each token, as a classifier has.
+    Labels(usize),
 }
 
 /// Which parameters learn.
@@ -78,7 +80,8 @@ impl Decoder {
         let (weight, bias) = match head {
             Head::Language if config.tied => (embedding, None),
             Head::Language => (plan.stored("lm_head", "weight", &[config.vocabulary, hidden]), None),
-            Head::Value => plan.value_head(if is_gpt2 { "classifier" } else { "score" }),
+            Head::Value => plan.classifier_head(1),
+            Head::Labels(labels) => plan.classifier_head(labels),
         };
         plan.check_targets()?;
         let head = Linear { weight, bias, inputs_first: false, adapter: None };
@@ -130,12 +133,13 @@ impl Planner<'_> {
         }
     }
 
-    fn value_head(&mut self, module: &str) -> (Id, Option<Id>) {
+    fn classifier_head(&mut self, outputs: usize) -> (Id, Option<Id>) {
+        let module = if self.config.family == Family::Gpt2 { "classifier" } else { "score" };
         let trainable = *self.training != Training::Frozen;
         let source = if self.config.is_classifier { Source::Stored } else { Source::Zeros };
-        let weight = self.slot(format!("{module}.weight"), &[1, self.config.hidden], source, trainable);
+        let weight = self.slot(format!("{module}.weight"), &[outputs, self.config.hidden], source, trainable);
         // A sequence classifier, such as a reward model, has no bias.
-        (weight, Some(self.slot(format!("{module}.bias"), &[1], Source::StoredOrZeros, trainable)))
+        (weight, Some(self.slot(format!("{module}.bias"), &[outputs], Source::StoredOrZeros, trainable)))
     }
 
     fn linear(&mut self, module: String, inputs: usize, outputs: usize, bias: bool) -> Linear {

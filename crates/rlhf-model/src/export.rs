@@ -11,6 +11,10 @@ use crate::config::Family;
 use crate::layers::Adapter;
 use crate::{Head, Model, Training};
 
+pub(crate) const ADAPTER_FILE: &str = "adapter_model.safetensors";
+/// What peft puts before a tensor's name.
+pub(crate) const ADAPTER_PREFIX: &str = "base_model.model.";
+
 impl Model {
     /// Writes `config.json` and `model.safetensors` into `folder`, with any adapters merged into the weights.
     pub fn save(&self, folder: &Path, dtype: DType) -> Result<()> {
@@ -35,13 +39,12 @@ impl Model {
     /// Writes `adapter_config.json` and `adapter_model.safetensors`. `base` names the model that they apply to.
     pub fn save_adapter(&self, folder: &Path, base: &str) -> Result<()> {
         let Training::Lora(lora) = &self.training else { bail!("the model has no adapter") };
-        let trained = || self.parameters().iter().filter(|parameter| parameter.trainable);
-        let tensors = trained().map(|p| (format!("base_model.model.{}", p.name), p.value.clone())).collect();
-        write_tensors(&folder.join("adapter_model.safetensors"), &tensors)?;
+        let tensors = self.trainable().map(|p| (format!("{ADAPTER_PREFIX}{}", p.name), p.value.clone())).collect();
+        write_tensors(&folder.join(ADAPTER_FILE), &tensors)?;
 
         let mut targets: BTreeSet<&str> = lora.targets.iter().map(String::as_str).collect();
         if targets.remove("all-linear") {
-            targets.extend(trained().filter_map(|p| p.name.strip_suffix(".lora_A.weight")?.rsplit('.').next()));
+            targets.extend(self.trainable().filter_map(|p| p.name.strip_suffix(".lora_A.weight")?.rsplit('.').next()));
         }
         let config = json!({
             "peft_type": "LORA",
@@ -60,7 +63,7 @@ impl Model {
     fn exported_config(&self, dtype: DType) -> Value {
         let mut config = Value::Object(self.config.json.clone());
         let class = match (self.head, self.config.family) {
-            (Head::Value, _) => "ForTokenClassification",
+            (Head::Value | Head::Labels(_), _) => "ForTokenClassification",
             (Head::Language, Family::Gpt2) => "LMHeadModel",
             (Head::Language, _) => "ForCausalLM",
         };
@@ -81,10 +84,15 @@ impl Model {
     }
 }
 
-fn write_tensors(path: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
+pub(crate) fn write_tensors(path: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
     let metadata = HashMap::from([("format".to_owned(), "pt".to_owned())]);
-    safetensors::serialize_to_file(tensors, Some(metadata), path)
-        .with_context(|| format!("cannot write {}", path.display()))
+    let write = || {
+        // safetensors makes a file that only its owner can read, so it is given the permissions of an ordinary one.
+        let permissions = std::fs::File::create(path)?.metadata()?.permissions();
+        safetensors::serialize_to_file(tensors, Some(metadata), path)?;
+        anyhow::Ok(std::fs::set_permissions(path, permissions)?)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
 }
 
 fn write_json(path: &Path, json: &Value) -> Result<()> {

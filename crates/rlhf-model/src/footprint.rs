@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::decoder::{Decoder, Slot};
 use crate::passes::MOST_LOGITS;
-use crate::{Config, Head, Options};
+use crate::{Config, Head, Options, Training};
 
 const FLOAT: u64 = 4;
 
@@ -38,6 +38,11 @@ impl Footprint {
             activations: (kept + 3 * block) as u64 * FLOAT,
             logits: if options.head == Head::Language { config.vocabulary as u64 * FLOAT } else { 0 },
         })
+    }
+
+    /// The count of a model's parameters, without an untied language-model head.
+    pub fn parameters(config: &Config) -> Result<u64> {
+        Ok(Self::of(config, &Options::new(Head::Value, Training::Full))?.trainable / FLOAT)
     }
 
     /// The working memory of a forward and backward pass over this many tokens.

@@ -6,8 +6,10 @@
 
 mod block;
 mod cache;
+mod classifier;
 mod config;
 mod decoder;
+mod encoder;
 mod export;
 mod footprint;
 mod layers;
@@ -18,12 +20,14 @@ mod parameters;
 mod passes;
 mod rope;
 mod sampler;
+mod state;
 mod weights;
 
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
 pub use candle_core::DType;
+pub use classifier::{Classifier, ClassifierConfig, ClassifierInput};
 pub use config::Config;
 pub use decoder::{Head, Lora, Training};
 pub use footprint::Footprint;
@@ -34,6 +38,7 @@ pub use parameters::{Gradients, Parameter};
 pub use passes::{PolicyPass, ValuePass};
 pub use rlhf_kernels::{Cpu, Kernels, Sampled, Sampling, TokenStats, instruction_set};
 pub use sampler::{Completion, Request, SamplerConfig};
+pub use state::Snapshot;
 
 /// Names a stream of random numbers. What is drawn depends on the key alone, never on what was drawn elsewhere.
 pub type StreamKey = [u64; 4];

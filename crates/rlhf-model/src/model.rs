@@ -21,7 +21,7 @@ pub struct Model {
     pub(crate) recompute: bool,
     pub(crate) kernels: Arc<dyn Kernels>,
     pub(crate) decoder: Decoder,
-    parameters: Vec<Parameter>,
+    pub(crate) parameters: Vec<Parameter>,
     flops: AtomicU64,
 }
 
@@ -75,7 +75,8 @@ impl Model {
     ) -> Result<Self> {
         let (decoder, slots) = Decoder::plan(&config, options.head, &options.training)?;
         let seed = if let Training::Lora(lora) = &options.training { lora.seed } else { 0 };
-        let (mut parameters, mut rng) = (Vec::new(), stream([seed, options.head as u64, u64::MAX, u64::MAX]));
+        let (mut parameters, mut rng) =
+            (Vec::new(), stream([seed, u64::from(options.head != Head::Language), u64::MAX, u64::MAX]));
         for slot in slots {
             let frozen = options.share.iter().flat_map(|other| &other.parameters).filter(|other| !other.trainable);
             let shared = frozen.filter(|_| !slot.trainable).find(|other| other.name == slot.name);

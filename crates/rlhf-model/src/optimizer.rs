@@ -1,10 +1,18 @@
 //! AdamW with gradient clipping, as in torch. Weights, gradients and moments are float32.
 
-use anyhow::Result;
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result};
 use candle_core::Tensor;
 use rlhf_kernels::{AdamStep, Kernels};
 
-use crate::{Gradients, Parameter};
+use crate::export::write_tensors;
+use crate::weights::Weights;
+use crate::{Gradients, Model, Parameter};
+
+/// As torch names them.
+const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 
 #[derive(Clone, Copy, Debug)]
 pub struct AdamWConfig {
@@ -31,6 +39,38 @@ impl AdamW {
     /// The steps taken, not counting those refused.
     pub fn steps(&self) -> i32 {
         self.steps
+    }
+
+    /// Forgets every step.
+    pub fn reset(&mut self) {
+        *self = Self::new(self.config);
+    }
+
+    /// Writes each moment whole, under its parameter's name.
+    pub fn save(&self, path: &Path, model: &Model) -> Result<()> {
+        let mut tensors = BTreeMap::new();
+        for (parameter, moments) in model.trainable().zip(&self.moments) {
+            tensors.extend(
+                MOMENTS
+                    .iter()
+                    .zip(moments)
+                    .map(|(name, moment)| (format!("{}.{name}", parameter.name), moment.clone())),
+            );
+        }
+        write_tensors(path, &tensors)
+    }
+
+    /// Reads the moments that were saved after this many steps.
+    pub fn load(&mut self, path: &Path, model: &Model, steps: i32) -> Result<()> {
+        let mut stored = Weights::of_files([path.to_owned()])?;
+        let mut moments = |parameter: &Parameter| {
+            let [first, second] =
+                MOMENTS.map(|name| stored.take_like(&format!("{}.{name}", parameter.name), &parameter.value));
+            anyhow::Ok([first?, second?])
+        };
+        let moments: Result<Vec<_>> = model.trainable().filter(|_| steps > 0).map(&mut moments).collect();
+        (self.moments, self.steps) = (moments.with_context(|| format!("cannot load {}", path.display()))?, steps);
+        Ok(())
     }
 
     /// Takes a step, and gives the gradient's norm before clipping. If that is not finite, nothing has changed.

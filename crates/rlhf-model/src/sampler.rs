@@ -54,17 +54,18 @@ impl SamplerConfig {
 }
 
 impl Model {
-    /// The responses to each request in turn. `progress` is told how many of the most possible tokens are settled.
+    /// The responses to each request in turn. `progress` is told how many of the most possible tokens are settled,
+    /// and stops the sampling by failing.
     pub fn sample(
         &self,
         requests: &[Request],
         config: &SamplerConfig,
-        progress: &dyn Fn(usize),
+        progress: &dyn Fn(usize) -> Result<()>,
     ) -> Result<Vec<Completion>> {
         let mut sampler = Sampler::new(self, requests, config)?;
         loop {
             sampler.fill()?;
-            progress(sampler.settled);
+            progress(sampler.settled)?;
             if sampler.running.is_empty() {
                 return Ok(sampler.completions);
             }

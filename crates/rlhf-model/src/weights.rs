@@ -1,6 +1,6 @@
 //! Reads a folder's safetensors, single or sharded, a tensor at a time, so that no file is ever held whole.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -33,8 +33,12 @@ fn bare(name: &str) -> &str {
 
 impl Weights {
     pub fn open(folder: &Path) -> Result<Self> {
+        Self::of_files(files(folder)?)
+    }
+
+    pub fn of_files(files: impl IntoIterator<Item = PathBuf>) -> Result<Self> {
         let mut tensors = BTreeMap::new();
-        for file in files(folder)? {
+        for file in files {
             let (metadata, data_start) = header(&file).with_context(|| format!("cannot read {}", file.display()))?;
             for (name, info) in metadata.tensors() {
                 tensors.insert(bare(&name).to_owned(), Location { file: file.clone(), data_start, info: info.clone() });
@@ -57,6 +61,22 @@ impl Weights {
         let found = &location.info.shape;
         ensure!(found == shape, "the tensor `{name}` has shape {found:?}, where config.json calls for {shape:?}");
         location.read().map(Some).with_context(|| format!("cannot read `{name}` from {}", location.file.display()))
+    }
+
+    /// A tensor that must be there, in the shape, type and place of `like`.
+    pub fn take_like(&mut self, name: &str, like: &Tensor) -> Result<Tensor> {
+        let tensor = self.take(name, like.dims())?.with_context(|| format!("the tensor `{name}` is missing"))?;
+        Ok(tensor.to_dtype(like.dtype())?.to_device(like.device())?)
+    }
+
+    /// All but the buffers of positions, which are not weights.
+    pub fn take_all(self) -> Result<HashMap<String, Tensor>> {
+        let read = |(name, location): (String, Location)| {
+            let tensor =
+                location.read().with_context(|| format!("cannot read `{name}` from {}", location.file.display()))?;
+            Ok((name, tensor))
+        };
+        self.tensors.into_iter().filter(|(name, _)| !name.ends_with("position_ids")).map(read).collect()
     }
 
     /// A tensor with no place in the model means that the config describes another one.

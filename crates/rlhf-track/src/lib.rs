@@ -1,6 +1,8 @@
 //! Metrics, and what the terminal shows. Internal to rlhf: nothing here is a stable interface.
 
 pub mod console;
+mod log;
 mod metrics;
 
-pub use metrics::{Metrics, MetricsFile};
+pub use log::StepLog;
+pub use metrics::Metrics;

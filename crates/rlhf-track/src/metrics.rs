@@ -1,15 +1,19 @@
-//! Named numbers, and the file that they are logged to.
+//! Named numbers.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Write;
-use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(from = "Map<String, Value>")]
 pub struct Metrics(BTreeMap<String, f64>);
+
+impl From<Map<String, Value>> for Metrics {
+    fn from(json: Map<String, Value>) -> Self {
+        Self(json.into_iter().map(|(name, value)| (name, value.as_f64().unwrap_or(f64::NAN))).collect())
+    }
+}
 
 impl Metrics {
     pub fn set(&mut self, name: impl Into<String>, value: f64) {
@@ -57,29 +61,21 @@ impl Metrics {
         self.0.iter().map(|(name, value)| (name.as_str(), *value))
     }
 
+    /// Each data source's main validation metric.
+    pub fn core_scores(&self) -> impl Iterator<Item = (&str, f64)> {
+        self.iter().filter(|(name, _)| {
+            name.starts_with("val-core/") && name.rsplit('/').next().is_some_and(|end| end.starts_with("mean@"))
+        })
+    }
+
+    /// The mean of those, if there was a validation.
+    pub fn core_score(&self) -> Option<f64> {
+        let scores: Vec<f64> = self.core_scores().map(|(_, score)| score).collect();
+        (!scores.is_empty()).then(|| scores.iter().sum::<f64>() / scores.len() as f64)
+    }
+
     /// A value that is not finite becomes `null`, since JSON has no other word for it.
     pub fn to_json(&self) -> Map<String, Value> {
         self.iter().map(|(name, value)| (name.to_owned(), value.into())).collect()
-    }
-}
-
-/// One flat JSON object a step.
-pub struct MetricsFile {
-    file: File,
-    path: PathBuf,
-}
-
-impl MetricsFile {
-    pub fn create(path: &Path) -> Result<Self> {
-        let file = File::create(path).with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(Self { file, path: path.into() })
-    }
-
-    pub fn log(&mut self, step: usize, metrics: &Metrics) -> Result<()> {
-        let record: Map<String, Value> =
-            [("step".to_owned(), step.into())].into_iter().chain(metrics.to_json()).collect();
-        // One write, so that a reader never meets half a line.
-        let line = format!("{}\n", Value::Object(record));
-        self.file.write_all(line.as_bytes()).with_context(|| format!("cannot write {}", self.path.display()))
     }
 }

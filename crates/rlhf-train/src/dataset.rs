@@ -1,220 +1,225 @@
-//! Rows as token ids, every one checked before any work starts.
+//! A data set whose every row has been checked. The rows stay compressed, and are tokenized when a step takes them.
 
 use std::collections::HashMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rand::seq::index;
 use rayon::prelude::*;
-use rlhf_data::{Columns, Row, Tokenizer, read_rows};
-use rlhf_model::{Config as ModelConfig, stream};
-use rlhf_track::console;
+use rlhf_data::{Columns, LengthEstimator, Row, RowStore, Source, Split};
+use rlhf_model::stream;
+use rlhf_track::console::{self, Bar};
 
 use crate::Draws;
-use crate::settings::{Settings, Truncation};
+use crate::example::{Example, Preparer};
 
-pub struct Example {
-    /// Its place in the data set.
-    pub index: usize,
-    /// What was read, less the columns that became the fields below.
-    pub row: Row,
-    pub prompt: Vec<u32>,
-    /// The same for rows with one `uid`, or else one prompt.
-    pub group: usize,
-    pub stored: Option<Response>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Response {
-    pub tokens: Vec<u32>,
-    /// Whether each token is trained on.
-    pub mask: Vec<bool>,
-    /// Under the distribution that it was drawn from, if that is known.
-    pub rollout_log_probs: Option<Vec<f32>>,
-    /// Whether it was cut at the limit.
-    pub truncated: bool,
-}
-
-impl Example {
-    pub fn data_source(&self) -> &str {
-        self.row.data_source.as_deref().unwrap_or("unknown")
-    }
-}
+/// Rows that `eval`, `rollout` and validation take at a time.
+const CHUNK: usize = 1024;
 
 /// What is to be done with a data set's rows.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Use {
     /// Rows with responses are stored trajectories.
     Training,
-    /// Responses are sampled, and any stored ones ignored.
-    Prompts,
+    /// Responses are sampled for the training prompts, and any stored ones ignored.
+    Rollout,
+    Validation,
 }
 
-pub struct Loader<'a> {
-    pub settings: &'a Settings,
-    pub tokenizer: &'a Tokenizer,
-    pub model: &'a ModelConfig,
+pub struct Dataset {
+    store: RowStore,
+    preparer: Preparer,
+    pub is_offline: bool,
+    facts: Facts,
 }
 
-impl Loader<'_> {
-    pub fn load(&self, files: &[String], most: Option<usize>, purpose: Use) -> Result<Vec<Example>> {
-        let data = &self.settings.data;
+/// What checking some rows found.
+#[derive(Default)]
+struct Facts {
+    /// Those that are used, as indices into the store.
+    kept: Vec<u32>,
+    /// For each of those, if offline: the same for rows with one `uid`, or else one prompt.
+    groups: Vec<u64>,
+    longest_prompt: usize,
+    longest_sequence: usize,
+    with_log_probs: usize,
+    /// Rows of each sort in [`Dataset::warn`].
+    changed: [usize; 4],
+}
+
+impl Dataset {
+    pub fn load(preparer: Preparer, purpose: Use, seed: u64) -> Result<Self> {
+        let data = &preparer.data;
+        let (files, most, split) = match purpose {
+            Use::Validation => (&data.val_files, data.val_max_samples, Split::Validation),
+            _ => (&data.train_files, data.train_max_samples, Split::Train),
+        };
         let columns = Columns { prompt: data.prompt_key.clone(), data_source: data.reward_fn_key.clone() };
-        let mut rows = Vec::new();
-        for file in files {
-            rows.extend(read_rows(file, &columns)?);
-        }
-        let offline = purpose == Use::Training && rows.iter().any(Row::has_response);
-        let rows = self.subset(rows, most);
-        let (count, name) = (rows.len(), files.join(", "));
+        let (store, name) = (RowStore::read(files, split, &columns)?, files.join(", "));
+        ensure!(u32::try_from(store.count()).is_ok(), "{name} has more than {} rows; use a part of it", u32::MAX);
+
+        let mut chosen: Vec<u32> = match most.filter(|&most| most < store.count()) {
+            Some(most) if data.shuffle => {
+                let mut rng = stream(Draws::Subset.key(seed, 0, 0, 0));
+                index::sample(&mut rng, store.count(), most).into_iter().map(|index| index as u32).collect()
+            }
+            most => (0..most.unwrap_or(store.count()) as u32).collect(),
+        };
+        chosen.sort_unstable();
+        let is_offline = purpose == Use::Training && store.has_responses;
+        let mut dataset = Self { store, preparer, is_offline, facts: Facts::default() };
 
         // Collected first, so that the error is the first row's and not the fastest thread's.
-        let prepare = |row: Row| {
+        let (bar, share) =
+            (Bar::new("checking rows", chosen.len()), chosen.len().div_ceil(rayon::current_num_threads()));
+        let parts: Vec<Result<Facts>> = chosen.par_chunks(share.max(1)).map(|part| dataset.check(part, &bar)).collect();
+        for part in parts {
+            dataset.facts.add(part?);
+        }
+        dataset.warn(&name, chosen.len());
+        ensure!(dataset.count() > 0, "{name}: no rows are left of {}; raise data.max_prompt_length", chosen.len());
+        Ok(dataset)
+    }
+
+    fn check(&self, indices: &[u32], bar: &Bar) -> Result<Facts> {
+        let (mut facts, mut estimator) = (Facts::default(), LengthEstimator::new(&self.preparer.tokenizer));
+        for (row, &index) in self.store.rows(indices.iter().map(|&index| index as usize)).zip(indices) {
+            let row = row?;
             let origin = row.origin.clone();
-            self.prepare(row, offline).with_context(|| origin.to_string())
-        };
-        let prepared: Vec<Result<_>> = rows.into_par_iter().map(prepare).collect();
-        let (mut examples, mut cut_prompts, mut cut_responses) = (Vec::new(), 0, 0);
-        for outcome in prepared {
-            let Some((example, cuts)) = outcome? else { continue };
-            cut_prompts += usize::from(cuts.prompt);
-            cut_responses += usize::from(cuts.response);
-            examples.push(Example { index: examples.len(), ..example });
-        }
-
-        for (affected, what) in [
-            (
-                count - examples.len(),
-                format!("were dropped for overlong prompts (data.max_prompt_length={})", data.max_prompt_length),
-            ),
-            (cut_prompts, format!("had their prompts cut (data.max_prompt_length={})", data.max_prompt_length)),
-            (cut_responses, format!("had their responses cut (data.max_response_length={})", data.max_response_length)),
-        ] {
-            if affected > 0 {
-                console::warn(format!("{name}: {affected} of {count} rows {what}"));
+            let is_kept = self.check_row(row, &mut estimator, &mut facts).with_context(|| origin.to_string())?;
+            facts.kept.extend(is_kept.then_some(index));
+            facts.changed[0] += usize::from(!is_kept);
+            if index % 1024 == 0 {
+                bar.advance(1024);
             }
         }
-        ensure!(!examples.is_empty() || files.is_empty(), "{name}: no rows are left; raise data.max_prompt_length");
-        number_groups(&mut examples);
-        Ok(examples)
+        Ok(facts)
     }
 
-    fn subset(&self, mut rows: Vec<Row>, most: Option<usize>) -> Vec<Row> {
-        match most.filter(|&most| most < rows.len()) {
-            Some(most) if self.settings.data.shuffle => {
-                let mut rng = stream(Draws::Subset.key(self.settings.seed, 0, 0, 0));
-                let mut chosen = index::sample(&mut rng, rows.len(), most).into_vec();
-                chosen.sort_unstable();
-                chosen.into_iter().map(|index| std::mem::take(&mut rows[index])).collect()
+    /// Says whether the row is kept.
+    fn check_row(&self, row: Row, estimator: &mut LengthEstimator, facts: &mut Facts) -> Result<bool> {
+        let most_response = self.preparer.data.max_response_length;
+        if !self.is_offline && row.prompt_ids.is_none() && row.templated_prompt.is_none() {
+            let estimate = estimator.estimate(&row.prompt)?;
+            // A prompt that comes anywhere near the limit is measured exactly.
+            if estimate > 0 && estimate + estimate / 4 + 8 <= self.preparer.prompt_limit(most_response)? {
+                facts.note_lengths(estimate, most_response);
+                return Ok(true);
             }
-            most => rows.into_iter().take(most.unwrap_or(usize::MAX)).collect(),
         }
-    }
-
-    /// `None` for a row that is dropped.
-    fn prepare(&self, mut row: Row, offline: bool) -> Result<Option<(Example, Cuts)>> {
-        let data = &self.settings.data;
-        let mut prompt = row.prompt_ids.take().map_or_else(|| self.tokenizer.encode_prompt(&row.prompt), Ok)?;
-        ensure!(!prompt.is_empty(), "the prompt is empty");
-        self.check_ids("prompt", &prompt)?;
-        let (stored, cut_response) =
-            if offline { self.stored(&mut row).map(|(r, cut)| (Some(r), cut))? } else { (None, false) };
-
-        let response_length = stored.as_ref().map_or(data.max_response_length, |response| response.tokens.len());
-        let context = self.model.context;
-        ensure!(
-            response_length < context,
-            "a response of {response_length} tokens leaves no room for a prompt in the model's context of {context}; \
-             lower data.max_response_length"
+        let Some((example, changes)) = self.preparer.prepare(0, row, self.is_offline)? else { return Ok(false) };
+        facts.note_lengths(
+            example.prompt.len(),
+            example.stored.as_ref().map_or(most_response, |stored| stored.tokens.len()),
         );
-        let (length, limit) = (prompt.len(), data.max_prompt_length.min(context - response_length));
-        if length > limit {
-            let cut = match data.truncation {
-                _ if data.filter_overlong_prompts => return Ok(None),
-                Truncation::Left => 0..length - limit,
-                Truncation::Right => limit..length,
-                Truncation::Middle => limit / 2..length - (limit - limit / 2),
-                Truncation::Error if limit < data.max_prompt_length => bail!(
-                    "the prompt has {length} tokens, and the model's context of {context} has room for {limit} beside \
-                     the response; lower data.max_response_length, or set data.filter_overlong_prompts=true or data.truncation"
-                ),
-                Truncation::Error => bail!(
-                    "the prompt has {length} tokens, and data.max_prompt_length is {limit}; raise it, or set \
-                     data.filter_overlong_prompts=true or data.truncation=left, right or middle"
-                ),
-            };
-            prompt.drain(cut);
+        let changes = [changes.cut_prompt, changes.cut_response, changes.lacks_special_tokens];
+        facts.changed[1..].iter_mut().zip(changes).for_each(|(count, is_changed)| *count += usize::from(is_changed));
+        if let Some(stored) = &example.stored {
+            facts.with_log_probs += usize::from(stored.rollout_log_probs.is_some());
+            let identity = example.row.uid.as_deref().ok_or(&example.prompt);
+            facts.groups.push(BuildHasherDefault::<DefaultHasher>::new().hash_one(identity));
         }
-        if !offline {
-            row.reward = None;
-        }
-        let cuts = Cuts { prompt: length > limit, response: cut_response };
-        Ok(Some((Example { index: 0, row, prompt, group: 0, stored }, cuts)))
+        Ok(true)
     }
 
-    /// A row's stored response, and whether it had to be cut.
-    fn stored(&self, row: &mut Row) -> Result<(Response, bool)> {
-        let ends = self.tokenizer.end_tokens();
-        let end =
-            || ends.first().copied().context("the model has no end token to put after a response; give `response_ids`");
-        let (mut mask, mut log_probs) = (row.response_mask.take(), row.rollout_log_probs.take());
-        let mut tokens = match (row.response_ids.take(), row.response.take()) {
-            (Some(ids), _) => ids,
-            (None, Some(text)) => {
-                // Text that was saved with its end token does not get a second.
-                let mut ids = self.tokenizer.encode(&text)?;
-                if !ids.last().is_some_and(|last| ends.contains(last)) {
-                    ids.push(end()?);
-                }
-                ids
-            }
-            (None, None) => {
-                bail!("`response` is null or missing, though other rows have one; all rows need one, or none")
-            }
+    fn warn(&self, name: &str, count: usize) {
+        let data = &self.preparer.data;
+        let sorts = [
+            format!("were dropped for overlong prompts (data.max_prompt_length={})", data.max_prompt_length),
+            format!("had their prompts cut (data.max_prompt_length={})", data.max_prompt_length),
+            format!("had their responses cut (data.max_response_length={})", data.max_response_length),
+            "have a dumped prompt that this model's template does not give, so it is used without special tokens"
+                .into(),
+        ];
+        for (affected, what) in self.facts.changed.into_iter().zip(sorts).filter(|(affected, _)| *affected > 0) {
+            console::warn(format!("{name}: {affected} of {count} rows {what}"));
+        }
+    }
+
+    pub fn count(&self) -> usize {
+        self.facts.kept.len()
+    }
+
+    pub fn sources(&self) -> &[Arc<Source>] {
+        self.store.sources()
+    }
+
+    pub fn fingerprint(&self) -> &str {
+        &self.store.fingerprint
+    }
+
+    /// In tokens. Well below the limit it is an estimate, good enough for planning memory.
+    pub fn longest_prompt(&self) -> usize {
+        self.facts.longest_prompt
+    }
+
+    pub fn longest_sequence(&self) -> usize {
+        self.facts.longest_sequence
+    }
+
+    pub fn rows_with_log_probs(&self) -> usize {
+        self.facts.with_log_probs
+    }
+
+    /// What a stored row has in common with the rest of its group.
+    pub fn group(&self, index: usize) -> u64 {
+        self.facts.groups[index]
+    }
+
+    /// The stored rows of each group, in the order that the groups first appear.
+    pub fn groups(&self) -> Vec<Vec<u32>> {
+        let (mut numbers, mut groups) = (HashMap::new(), Vec::<Vec<u32>>::new());
+        for (group, index) in self.facts.groups.iter().zip(0..) {
+            let number = *numbers.entry(group).or_insert(groups.len());
+            groups.resize_with(groups.len().max(number + 1), Vec::new);
+            groups[number].push(index);
+        }
+        groups
+    }
+
+    pub fn rows(&self, indices: impl IntoIterator<Item = usize>) -> impl Iterator<Item = Result<Row>> {
+        self.store.rows(indices.into_iter().map(|index| self.facts.kept[index] as usize))
+    }
+
+    pub fn examples(&self, indices: &[usize]) -> Result<Vec<Arc<Example>>> {
+        let rows: Vec<Row> = self.rows(indices.iter().copied()).collect::<Result<_>>()?;
+        let prepare = |(row, &index): (Row, &usize)| {
+            let origin = row.origin.clone();
+            let prepared = self
+                .preparer
+                .prepare(index, row, self.is_offline)
+                .and_then(|kept| kept.context("the prompt is too long"));
+            Ok(Arc::new(prepared.with_context(|| origin.to_string())?.0))
         };
-        self.check_ids("response", &tokens)?;
-        for (name, length) in
-            [("response_mask", mask.as_ref().map(Vec::len)), ("rollout_log_probs", log_probs.as_ref().map(Vec::len))]
-        {
-            let (length, expected) = (length.unwrap_or(tokens.len()), tokens.len());
-            ensure!(
-                length == expected,
-                "`{name}` has {length} values for {expected} response tokens; it needs one for each, the end token too"
-            );
-        }
-        if tokens.is_empty() {
-            // The model stopped at once.
-            (tokens, mask, log_probs) = (vec![end()?], None, None);
-        }
-
-        let limit = self.settings.data.max_response_length;
-        let (cut, mut mask) = (tokens.len() > limit, mask.unwrap_or_else(|| vec![true; tokens.len()]));
-        let truncated = cut || (tokens.len() == limit && !ends.contains(&tokens[limit - 1]));
-        tokens.truncate(limit);
-        mask.truncate(limit);
-        log_probs.iter_mut().for_each(|log_probs| log_probs.truncate(limit));
-        Ok((Response { tokens, mask, rollout_log_probs: log_probs, truncated }, cut))
+        rows.into_par_iter().zip(indices).map(prepare).collect()
     }
 
-    fn check_ids(&self, part: &str, ids: &[u32]) -> Result<()> {
-        let vocabulary = self.model.vocabulary;
-        match ids.iter().find(|&&id| id as usize >= vocabulary) {
-            Some(id) => bail!(
-                "the {part} holds the id {id}, outside the model's vocabulary of {vocabulary}; use the model's own tokenizer"
-            ),
-            None => Ok(()),
-        }
+    /// All the examples in order, some at a time.
+    pub fn chunks(&self) -> impl Iterator<Item = Result<Vec<Arc<Example>>>> {
+        (0..self.count())
+            .step_by(CHUNK)
+            .map(|start| self.examples(&(start..self.count().min(start + CHUNK)).collect::<Vec<_>>()))
+    }
+
+    /// The most examples in one of those.
+    pub fn chunk_size(&self) -> usize {
+        self.count().min(CHUNK)
     }
 }
 
-struct Cuts {
-    prompt: bool,
-    response: bool,
-}
+impl Facts {
+    fn note_lengths(&mut self, prompt: usize, response: usize) {
+        self.longest_prompt = self.longest_prompt.max(prompt);
+        self.longest_sequence = self.longest_sequence.max(prompt + response);
+    }
 
-fn number_groups(examples: &mut [Example]) {
-    let mut numbers: HashMap<Result<&str, &[u32]>, usize> = HashMap::new();
-    for Example { row, prompt, group, .. } in examples {
-        let next = numbers.len();
-        *group = *numbers.entry(row.uid.as_deref().ok_or(&prompt[..])).or_insert(next);
+    fn add(&mut self, later: Self) {
+        self.kept.extend(later.kept);
+        self.groups.extend(later.groups);
+        self.longest_prompt = self.longest_prompt.max(later.longest_prompt);
+        self.longest_sequence = self.longest_sequence.max(later.longest_sequence);
+        self.with_log_probs += later.with_log_probs;
+        self.changed.iter_mut().zip(later.changed).for_each(|(count, more)| *count += more);
     }
 }

@@ -1,129 +1,165 @@
-//! A run's folder. `model/` appears last and all at once, so it marks a finished run.
+//! A run's folder, and how anything is written into it: aside, synced, and then renamed.
 
 use std::fs::{self, File, TryLockError};
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_track::{MetricsFile, console};
-use serde_json::{Value, json};
 
-use crate::settings::{Config, Section, Settings};
+use crate::settings::{EXPERIMENT, PROJECT, Settings};
 
-const CONFIG: &str = "config.yaml";
+pub const CHECKPOINTS: &str = "checkpoints";
+pub const CONFIG: &str = "config.yaml";
+pub const MANIFEST: &str = "run.json";
 pub const METRICS: &str = "metrics.jsonl";
 pub const MODEL: &str = "model";
+/// What else a run writes, and would write over.
+const OTHERS: [&str; 6] = ["critic", "adapter", "critic_adapter", "events.jsonl", "samples.jsonl", "plugins.json"];
 
 /// The folder that the settings name, if they name one.
-pub fn named(settings: &Settings) -> Option<PathBuf> {
-    let (trainer, verl_default) =
-        (&settings.trainer, |name: &Option<String>, default: &str| name.clone().unwrap_or(default.into()));
-    let as_in_verl = (trainer.project.is_some() || trainer.experiment.is_some()).then(|| {
-        Path::new("checkpoints")
-            .join(verl_default(&trainer.project, "verl_examples"))
-            .join(verl_default(&trainer.experiment, "gsm8k"))
-    });
-    trainer.out.clone().or(as_in_verl)
+pub fn named(Settings { trainer, .. }: &Settings) -> Option<PathBuf> {
+    let (project, experiment) = (trainer.project.as_deref(), trainer.experiment.as_deref());
+    let as_in_verl = Path::new("checkpoints").join(project.unwrap_or(PROJECT)).join(experiment.unwrap_or(EXPERIMENT));
+    trainer.out.clone().or(project.or(experiment).map(|_| as_in_verl))
 }
 
-/// The settings of the run that a folder holds, if it holds one.
-pub fn earlier_run(path: &Path) -> Result<Option<Settings>> {
+/// Refuses a folder whose files are not a run's, and so not ours to replace.
+pub fn require_ours(path: &Path) -> Result<()> {
     ensure!(!path.is_file(), "{} is a file; --out names a folder", path.display());
-    // A config alone may be the user's own, and is then not ours to replace.
-    let present = [CONFIG, METRICS, MODEL, "critic", "adapter"].into_iter().find(|name| path.join(name).exists());
-    match present {
-        None => Ok(None),
-        Some(CONFIG) if path.join(METRICS).exists() => Config::stored(&path.join(CONFIG)).map(Some),
-        Some(name) => bail!("{} already has a {name} but is not a run's folder; choose another --out", path.display()),
-    }
-}
-
-pub fn require_same_run(path: &Path, config: &Config, earlier: &Settings) -> Result<()> {
-    let earlier = earlier.entries();
-    for (key, value) in config.in_force() {
-        if let Some(before) = earlier.iter().find(|entry| entry.key == key && entry.value != value) {
+    let mut names = [CONFIG, METRICS, MODEL, "latest_checkpointed_iteration.txt"].into_iter().chain(OTHERS);
+    match names.find(|name| path.join(name).exists()) {
+        Some(name) if !path.join(MANIFEST).exists() => {
             bail!(
-                "{} holds another run, with {key}={} where this one has {value}; choose another --out",
-                path.display(),
-                before.value
-            );
+                "{} already has a {name} but no {MANIFEST}, so it is not a run's folder; choose another --out",
+                path.display()
+            )
         }
+        _ => Ok(()),
     }
-    Ok(())
-}
-
-pub fn is_finished(path: &Path) -> bool {
-    path.join(MODEL).exists()
 }
 
 /// A folder that this process alone is writing.
 pub struct RunFolder {
     pub path: PathBuf,
-    pub metrics: MetricsFile,
     _lock: File,
 }
 
 impl RunFolder {
-    /// With no `path`, makes a new folder under `runs/`.
-    pub fn create(path: Option<PathBuf>, config: &Config, plugins: Vec<Value>) -> Result<Self> {
-        let path = path.map_or_else(new_folder, Ok)?;
-        let create = || {
+    pub fn claim(path: PathBuf) -> Result<Self> {
+        require_ours(&path)?;
+        let lock = || {
             fs::create_dir_all(&path)?;
-            let lock = File::create(path.join(".lock"))?;
+            let lock = File::options().create(true).append(true).open(path.join(".lock"))?;
             // A file system without locks is no reason to refuse.
-            ensure!(
-                !matches!(lock.try_lock(), Err(TryLockError::WouldBlock)),
-                "another run is using it; choose another --out"
-            );
-            ensure!(!is_finished(&path), "another run has just finished in it; choose another --out");
-            let earlier = path.join(METRICS);
-            if fs::metadata(&earlier).is_ok_and(|file| file.len() > 0) {
-                let kept = (1..)
-                    .map(|number| format!("metrics.unfinished-{number}.jsonl"))
-                    .find(|name| !path.join(name).exists());
-                let kept = kept.unwrap_or_default();
-                fs::rename(&earlier, path.join(&kept))?;
-                console::warn(format!(
-                    "an earlier try at this run did not finish, so it starts again at step 1; its metrics are in {kept}"
-                ));
-            }
-            let metrics = MetricsFile::create(&earlier)?;
-            fs::write(path.join(CONFIG), config.to_yaml()?)?;
-            fs::write(path.join("plugins.json"), format!("{:#}\n", json!({ "version": 1, "plugins": plugins })))?;
-            Ok(Self { path: path.clone(), metrics, _lock: lock })
+            let is_taken = matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
+            ensure!(!is_taken, "another run is using it; choose another --out");
+            Ok(lock)
         };
-        create().with_context(|| format!("cannot use the folder {}", path.display()))
+        Ok(Self { _lock: lock().with_context(|| format!("cannot use the folder {}", path.display()))?, path })
     }
 
-    /// Makes the folder `name` by having `write` fill another, which then takes its place.
-    pub fn export(&self, name: &str, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-        let (aside, target) = (self.path.join(format!(".{name}.partial")), self.path.join(name));
-        let export = || {
-            // Either may be left from a try that was stopped while exporting.
-            [&aside, &target].into_iter().filter(|folder| folder.exists()).try_for_each(fs::remove_dir_all)?;
-            fs::create_dir(&aside)?;
-            write(&aside)?;
-            for entry in fs::read_dir(&aside)? {
-                File::options().write(true).open(entry?.path())?.sync_all()?;
+    /// A new one under `runs/`.
+    pub fn fresh() -> Result<Self> {
+        let failure = "cannot make a folder under runs/; name one with --out";
+        fs::create_dir_all("runs").context(failure)?;
+        let stamp = chrono::Local::now().format("%Y-%m-%d_%H-%M-%S");
+        let (mut path, mut number) = (PathBuf::from(format!("runs/{stamp}")), 1);
+        loop {
+            number += 1;
+            match fs::create_dir(&path) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                    path = format!("runs/{stamp}-{number}").into()
+                }
+                outcome => return outcome.context(failure).and_then(|()| Self::claim(path)),
             }
-            anyhow::Ok(fs::rename(&aside, &target)?)
-        };
-        export().with_context(|| format!("cannot write {}", target.display()))
+        }
     }
 }
 
-fn new_folder() -> Result<PathBuf> {
-    let (stamp, failure) =
-        (chrono::Local::now().format("%Y-%m-%d_%H-%M-%S"), "cannot make a folder under runs/; name one with --out");
-    fs::create_dir_all("runs").context(failure)?;
-    let mut path = PathBuf::from(format!("runs/{stamp}"));
-    let mut number = 1;
-    loop {
-        number += 1;
-        match fs::create_dir(&path) {
-            Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {
-                path = format!("runs/{stamp}-{number}").into()
-            }
-            outcome => return outcome.map(|()| path).context(failure),
+pub fn write_file(path: &Path, text: &str) -> Result<()> {
+    put_in_place(path, |aside| {
+        let mut file = File::create(aside)?;
+        file.write_all(text.as_bytes())?;
+        Ok(file.sync_all()?)
+    })
+}
+
+/// Makes a folder by having `fill` fill another, which then takes its place.
+pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    put_in_place(path, |aside| {
+        fs::create_dir_all(aside)?;
+        fill(aside)?;
+        sync_tree(aside)?;
+        remove(path)
+    })
+}
+
+fn put_in_place(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let aside = hidden(path, "partial");
+    let attempt = || {
+        erase(&aside)?;
+        write(&aside)?;
+        fs::rename(&aside, path)?;
+        // Not every file system can sync a folder.
+        let _ = path.parent().map(|parent| File::open(parent)?.sync_all());
+        anyhow::Ok(())
+    };
+    // On a full disk, what was written is in the way.
+    let outcome = attempt().inspect_err(|_| drop(erase(&aside)));
+    outcome.with_context(|| {
+        format!("cannot write {}; check that the disk has room, and run the command again", path.display())
+    })
+}
+
+/// Renames a folder first, so that half of it is never taken for the whole.
+pub fn remove(path: &Path) -> Result<()> {
+    let aside = hidden(path, "removed");
+    erase(&aside)?;
+    if path.exists() {
+        fs::rename(path, &aside)?;
+    }
+    erase(&aside)
+}
+
+/// Clears a folder of what a killed process was writing or removing.
+pub fn sweep(folder: &Path) -> Result<()> {
+    for entry in fs::read_dir(folder).into_iter().flatten() {
+        let (name, path) = entry.map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))?;
+        if name.starts_with('.') && (name.ends_with(".rlhf-partial") || name.ends_with(".rlhf-removed")) {
+            erase(&path)?;
         }
     }
+    Ok(())
+}
+
+fn hidden(path: &Path, state: &str) -> PathBuf {
+    path.with_file_name(format!(".{}.rlhf-{state}", path.file_name().unwrap_or_default().display()))
+}
+
+fn erase(path: &Path) -> Result<()> {
+    match if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) } {
+        Err(error) if error.kind() != ErrorKind::NotFound => {
+            Err(error).context(format!("cannot remove {}", path.display()))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// The files in and below a folder, in order.
+pub fn files(folder: &Path) -> Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        found.extend(if path.is_dir() { files(&path)? } else { vec![path] });
+    }
+    found.sort();
+    Ok(found)
+}
+
+fn sync_tree(folder: &Path) -> Result<()> {
+    for path in files(folder)? {
+        File::open(&path)?.sync_all()?;
+        let _ = path.parent().map(|parent| File::open(parent)?.sync_all());
+    }
+    Ok(())
 }

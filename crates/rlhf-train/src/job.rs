@@ -1,33 +1,28 @@
 //! What every command does first: resolve the settings, find the model, and read its tokenizer.
 
-use std::path::Path;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use rlhf_data::{ModelFiles, OnDownload, Tokenizer, arithmetic};
+use rlhf_data::{Tokenizer, absolute, builtin};
 use rlhf_host::Registry;
-use rlhf_model::{Config as ModelConfig, Head, Model, Options, Training};
-use rlhf_track::console::{self, Bar};
+use rlhf_model::{Head, Model, Options, Training};
+use rlhf_track::console;
 
-use crate::dataset::{Example, Loader, Use};
+use crate::dataset::{Dataset, Use};
+use crate::example::Preparer;
 use crate::memory::Budget;
 use crate::policy::Responder;
-use crate::settings::{Config, Inputs, Section};
+use crate::pretrained::{Pretrained, require_room};
+use crate::rewards::Rewards;
+use crate::settings::{Config, Inputs, Section, is_within};
 
 pub struct Job {
     pub config: Config,
     pub registry: Registry,
-    pub actor: Checkpoint,
-    pub tokenizer: Tokenizer,
-}
-
-/// A model whose config has been read, and whose weights have not.
-#[derive(Clone)]
-pub struct Checkpoint {
-    /// A hub name, or an absolute path.
-    pub name: String,
-    pub config: ModelConfig,
-    files: Arc<ModelFiles>,
+    pub actor: Pretrained,
+    pub tokenizer: Arc<Tokenizer>,
+    /// The shortest of the models' contexts, in tokens.
+    pub context: usize,
 }
 
 impl Job {
@@ -40,33 +35,32 @@ impl Job {
             .path
             .as_ref()
             .context("data is named but no model; set model.path to a folder or a hub name")?;
-        let actor = Checkpoint::locate(name)?;
-        settings.model.path = Some(actor.name.clone());
-        let tokenizer = Tokenizer::load(actor.folder(), &settings.data.template_args)?;
+        let actor = Pretrained::locate(name)?;
+        settings.model.path = Some(actor.name().into());
+        let tokenizer = Tokenizer::load(actor.files.folder(), &settings.data.template_args)?;
+        require_room(&tokenizer, actor.config.vocabulary, actor.name())?;
         if !tokenizer.has_template() {
             config.set_aside(&["data.template_args"], "the model has no chat template");
         }
-        Ok(Self { config, registry, actor, tokenizer })
+        Ok(Self { config, registry, context: actor.config.context, actor, tokenizer: tokenizer.into() })
     }
 
-    pub fn training_data(&mut self, purpose: Use) -> Result<Vec<Example>> {
-        let data = &self.config.settings.data;
-        ensure!(
-            !data.train_files.is_empty(),
-            "there is no training data; set data.train_files to a file, or to {}",
-            arithmetic::TRAIN
-        );
-        let examples = self.loader().load(&data.train_files, data.train_max_samples, purpose)?;
-        make_absolute(&mut self.config.settings.data.train_files)?;
-        Ok(examples)
-    }
-
-    /// Empty if no files are named.
-    pub fn validation_data(&mut self) -> Result<Vec<Example>> {
-        let data = &self.config.settings.data;
-        let examples = self.loader().load(&data.val_files, data.val_max_samples, Use::Prompts)?;
-        make_absolute(&mut self.config.settings.data.val_files)?;
-        Ok(examples)
+    pub fn data(&mut self, purpose: Use) -> Result<Dataset> {
+        let (settings, tokenizer) = (&mut self.config.settings, self.tokenizer.clone());
+        let preparer = Preparer {
+            data: settings.data.clone(),
+            tokenizer,
+            context: self.context,
+            vocabulary: self.actor.config.vocabulary,
+        };
+        let (files, what, key, example) = match purpose {
+            Use::Validation => (&mut settings.data.val_files, "validation", "val", builtin::ARITHMETIC_TEST),
+            _ => (&mut settings.data.train_files, "training", "train", builtin::ARITHMETIC_TRAIN),
+        };
+        ensure!(!files.is_empty(), "there is no {what} data; set data.{key}_files to a file, or to {example}");
+        // So that the stored settings repeat the run from any folder.
+        files.iter_mut().try_for_each(|name| absolute(name).map(|absolute| *name = absolute))?;
+        Dataset::load(preparer, purpose, settings.seed)
     }
 
     pub fn announce_demo(&self) {
@@ -77,78 +71,29 @@ impl Job {
         }
     }
 
-    fn loader(&self) -> Loader<'_> {
-        Loader { settings: &self.config.settings, tokenizer: &self.tokenizer, model: &self.actor.config }
-    }
-
     /// The model, for a command that only samples. Reports the settings of training, and `unused`, as not applying.
-    pub fn load_for_sampling(&mut self, responder: &Responder, examples: &[Example], unused: &[&str]) -> Result<Model> {
-        let training = [
-            "reference",
-            "algorithm",
-            "critic",
-            "model.lora_rank",
-            "model.lora_alpha",
-            "model.lora_targets",
-            "model.export_dtype",
-            "data.batch_size",
-        ];
+    pub fn load_for_sampling(
+        &mut self,
+        responder: &Responder,
+        data: &Dataset,
+        rewards: &Rewards,
+        unused: &[&str],
+    ) -> Result<Model> {
+        let training = "reference algorithm actor critic guard checkpoint trainer plugins model.lora_rank model.lora_alpha \
+                        model.lora_targets model.export_dtype data.batch_size rollout.dump_dir";
         let is_used = |key: &str| ["actor.max_tokens", "plugins.reward", "trainer.memory_gb"].contains(&key);
         let entries = self.config.settings.entries();
-        let others = entries.iter().map(|entry| entry.key.as_str()).filter(|key| !is_used(key));
-        let others =
-            others.filter(|key| ["actor.", "plugins.", "trainer."].iter().any(|section| key.starts_with(section)));
-        self.config.set_aside(
-            &others.chain(training).chain(unused.iter().copied()).collect::<Vec<_>>(),
-            "this command only samples",
-        );
+        let keys = entries.iter().map(|entry| entry.key.as_str());
+        let keys = keys.filter(|key| !is_used(key) && training.split(' ').any(|section| is_within(key, section)));
+        self.config.set_aside(&keys.chain(unused.iter().copied()).collect::<Vec<_>>(), "this command only samples");
         self.announce_demo();
-        self.config.not_applying().for_each(console::note);
+        rewards.describe().into_iter().chain(self.config.not_applying()).for_each(console::note);
 
         let options = Options::new(Head::Language, Training::Frozen);
-        let mut budget = Budget::new(&self.config.settings);
+        let mut budget = Budget::new(&self.config.settings, rewards);
         budget.add_model(&self.actor.config, &options, false, responder.config.limits.tokens)?;
-        budget.add_sampling(&self.actor.config, responder, examples, examples.len())?;
+        budget.add_sampling(&self.actor.config, responder, data.longest_prompt(), data.chunk_size())?;
         budget.check(|_| Ok(Vec::new()))?;
         self.actor.load(options)
     }
-}
-
-impl Checkpoint {
-    pub fn locate(name: &str) -> Result<Self> {
-        let files = Arc::new(ModelFiles::locate(name)?);
-        Ok(Self { name: absolute(name)?, config: ModelConfig::read(files.folder())?, files })
-    }
-
-    pub fn folder(&self) -> &Path {
-        self.files.folder()
-    }
-
-    pub fn load(&self, options: Options) -> Result<Model> {
-        let (name, bar) = (self.name.clone(), OnceLock::new());
-        let on_download: OnDownload = Arc::new(move |done, total| {
-            let bar = bar.get_or_init(|| {
-                console::note(format!("Downloading {name} ({} MB)", total / 1_000_000));
-                Bar::bytes("downloading")
-            });
-            bar.set_total(total as usize);
-            bar.set(done as usize);
-        });
-        self.files.fetch_weights(&on_download)?;
-        drop(on_download);
-        Model::load(self.folder(), options)
-    }
-}
-
-/// So that the stored settings repeat the run from any folder. A hub name or a built-in task stays as it is.
-fn absolute(name: &str) -> Result<String> {
-    Ok(if Path::new(name).exists() {
-        std::path::absolute(name)?.components().collect::<std::path::PathBuf>().to_string_lossy().into()
-    } else {
-        name.into()
-    })
-}
-
-fn make_absolute(names: &mut [String]) -> Result<()> {
-    names.iter_mut().try_for_each(|name| absolute(name).map(|absolute| *name = absolute))
 }

@@ -1,33 +1,59 @@
 //! A model that learns: its optimizer, its schedule, and the loop over mini-batches that actor and critic share.
 
 use std::f64::consts::TAU;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 use rand::seq::SliceRandom;
-use rlhf_model::{AdamW, AdamWConfig, Gradients, Limits, Model, StreamKey, stream};
-use rlhf_track::{Metrics, console};
+use rlhf_data::Tokenizer;
+use rlhf_model::{AdamW, AdamWConfig, Gradients, Limits, Model, Snapshot, StreamKey, stream};
+use rlhf_track::Metrics;
+use serde::{Deserialize, Serialize};
 
 use crate::loss::{Aggregator, count};
 use crate::policy::limits;
 use crate::settings::{Learning, Schedule, Settings};
 use crate::trajectory::Flat;
+use crate::update::POLICY_KL;
 
-/// Updates in a row with a gradient that is not finite, after which the run stops.
-const MOST_SKIPS: usize = 5;
-const ADVICE: &str = "check the model's weights and the size of the rewards";
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct LearnerState {
+    /// Training steps in which it was updated; the schedule counts these.
+    steps_taken: usize,
+    optimizer_steps: i32,
+    skips_in_a_row: usize,
+}
+
+/// What the guards ask of a step's updates.
+#[derive(Clone, Copy)]
+pub(crate) struct Brakes {
+    pub rate_factor: f64,
+    pub target_kl: Option<f64>,
+    pub max_nonfinite: usize,
+}
+
+/// How a step's updates went.
+#[derive(Default)]
+pub(crate) struct Updates {
+    pub metrics: Metrics,
+    /// Skipped for a loss or gradient that was not finite.
+    pub not_finite: usize,
+    /// Skipped for the target KL.
+    pub past_target: usize,
+    /// The largest KL from the step's starting policy on any mini-batch.
+    pub policy_kl: f64,
+}
 
 pub(crate) struct Learner {
     /// `actor` or `critic`, as metrics and settings begin.
-    name: &'static str,
+    pub name: &'static str,
     pub model: Model,
     pub limits: Limits,
     learning: Learning,
     scale_factor: f64,
     optimizer: AdamW,
-    /// Training steps in which it was updated; the schedule counts these.
-    steps_taken: usize,
     total_steps: usize,
-    skips_in_a_row: usize,
+    state: LearnerState,
 }
 
 impl Learner {
@@ -40,9 +66,8 @@ impl Learner {
             learning: learning.clone(),
             scale_factor: learning.loss_scale_factor.unwrap_or(settings.data.max_response_length as f64),
             optimizer: AdamW::new(AdamWConfig { betas, epsilon: eps, weight_decay, clip_grad }),
-            steps_taken: 0,
             total_steps,
-            skips_in_a_row: 0,
+            state: LearnerState::default(),
         }
     }
 
@@ -68,44 +93,88 @@ impl Learner {
     pub fn update(
         &mut self,
         mini_batches: &[Vec<usize>],
+        brakes: Brakes,
         mut accumulate: impl FnMut(&Self, &[usize], &Gradients) -> Result<Metrics>,
-    ) -> Result<Metrics> {
-        let (name, rate) = (self.name, learning_rate(&self.learning, self.steps_taken, self.total_steps));
-        let mut taken = Vec::new();
-        for mini_batch in mini_batches {
+    ) -> Result<Updates> {
+        let rate = brakes.rate_factor * learning_rate(&self.learning, self.state.steps_taken, self.total_steps);
+        let (name, mut taken, mut updates) = (self.name, Vec::new(), Updates::default());
+        for (done, mini_batch) in mini_batches.iter().enumerate() {
             // Made afresh, so that actor, critic and KV cache take turns with the memory.
             let gradients = Gradients::zeros(self.model.parameters())?;
             let mut metrics = accumulate(self, mini_batch, &gradients)?;
-            let norm = self.optimizer.step(self.model.kernels(), self.model.parameters(), &gradients, rate)?;
+            let policy_kl = metrics.remove(POLICY_KL).unwrap_or(0.0);
+            updates.policy_kl = updates.policy_kl.max(policy_kl);
+            if brakes.target_kl.is_some_and(|target| policy_kl > target) {
+                updates.past_target = mini_batches.len() - done;
+                break;
+            }
+            let norm = match metrics.get(&format!("{name}/loss")) {
+                Some(loss) if !loss.is_finite() => loss,
+                _ => self.optimizer.step(self.model.kernels(), self.model.parameters(), &gradients, rate)?,
+            };
             if norm.is_finite() {
-                self.skips_in_a_row = 0;
+                self.state.skips_in_a_row = 0;
                 metrics.set(format!("{name}/grad_norm"), norm);
                 taken.push(metrics);
             } else {
-                self.skips_in_a_row += 1;
-                console::warn(format!("the {name}'s gradient is not finite, so an update was skipped"));
-                ensure!(
-                    self.skips_in_a_row < MOST_SKIPS,
-                    "the {name}'s gradient was not finite {MOST_SKIPS} times in a row; lower {name}.lr, or {ADVICE}"
-                );
+                self.state.skips_in_a_row += 1;
+                updates.not_finite += 1;
+                if self.state.skips_in_a_row >= brakes.max_nonfinite {
+                    break;
+                }
             }
         }
-        self.steps_taken += 1;
-        let mut metrics = Metrics::mean(&taken);
-        metrics.set(format!("{name}/lr"), rate);
-        metrics.set(format!("{name}/nonfinite_updates"), (mini_batches.len() - taken.len()) as f64);
-        Ok(metrics)
+        self.state.steps_taken += 1;
+        updates.metrics = Metrics::mean(&taken);
+        updates.metrics.set(format!("{name}/lr"), rate);
+        updates.metrics.set(format!("{name}/nonfinite_updates"), updates.not_finite as f64);
+        Ok(updates)
     }
 
-    /// The trained model, without the optimizer's memory. A run too short for a streak of skips must not pass for one
-    /// that learned.
-    pub fn finish(self) -> Result<Model> {
-        let name = self.name;
+    /// Describes a streak of skipped updates, if it has reached this length.
+    pub fn streak(&self, length: usize) -> Option<String> {
+        let (name, skips) = (self.name, self.state.skips_in_a_row);
+        (skips >= length).then(|| format!("the {name}'s loss or gradient was not finite {skips} times in a row"))
+    }
+
+    /// The moments hold the gradients that did the harm, so they go too.
+    pub fn roll_back(&mut self, healthy: Snapshot) {
+        self.model.restore(healthy);
+        self.optimizer.reset();
+        self.state.skips_in_a_row = 0;
+    }
+
+    /// A run too short for a streak of skips must not pass for one that learned.
+    pub fn require_learned(&self) -> Result<()> {
         ensure!(
-            self.skips_in_a_row == 0 || self.optimizer.steps() > 0,
-            "the {name}'s gradient was never finite, so nothing was learned; {ADVICE}"
+            self.state.skips_in_a_row == 0 || self.optimizer.steps() > 0,
+            "the {}'s gradient was never finite, so nothing was learned; check the model's weights and the size of the rewards",
+            self.name
         );
-        Ok(self.model)
+        Ok(())
+    }
+
+    pub fn state(&self) -> LearnerState {
+        LearnerState { optimizer_steps: self.optimizer.steps(), ..self.state }
+    }
+
+    /// Writes `NAME/`, which transformers or peft loads, and `NAME_optimizer.safetensors`.
+    pub fn save(&self, checkpoint: &Path, base: &str, tokenizer: &Tokenizer) -> Result<()> {
+        let folder = checkpoint.join(self.name);
+        std::fs::create_dir(&folder)?;
+        self.model.save_trained(&folder, base)?;
+        tokenizer.copy_to(&folder)?;
+        self.optimizer.save(&self.moments_file(checkpoint), &self.model)
+    }
+
+    pub fn load(&mut self, checkpoint: &Path, state: LearnerState) -> Result<()> {
+        self.model.load_trained(&checkpoint.join(self.name))?;
+        self.state = state;
+        self.optimizer.load(&self.moments_file(checkpoint), &self.model, state.optimizer_steps)
+    }
+
+    fn moments_file(&self, checkpoint: &Path) -> PathBuf {
+        checkpoint.join(format!("{}_optimizer.safetensors", self.name))
     }
 }
 

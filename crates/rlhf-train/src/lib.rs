@@ -4,9 +4,16 @@
 //! response with all that is computed for it.
 
 mod ablate;
+mod advice;
+mod checkpoint;
+mod collect;
 pub mod correction;
 mod dataset;
+mod events;
+mod example;
 mod folder;
+mod guard;
+mod interrupt;
 mod job;
 pub mod learner;
 pub mod loss;
@@ -15,10 +22,13 @@ mod order;
 mod plan;
 mod plugins;
 mod policy;
+mod pretrained;
 mod report;
 mod rewards;
 mod rollout;
 mod run;
+mod samples;
+mod scores;
 pub mod settings;
 mod statistics;
 mod step;
@@ -27,6 +37,7 @@ mod update;
 mod validation;
 
 pub use ablate::ablate;
+pub use interrupt::Interrupted;
 pub use rollout::rollout;
 pub use run::train;
 pub use validation::eval;
@@ -42,6 +53,7 @@ enum Draws {
     Validation,
     MiniBatches,
     Plugins,
+    Bootstrap,
 }
 
 impl Draws {

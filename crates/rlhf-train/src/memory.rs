@@ -4,8 +4,8 @@ use anyhow::{Result, bail, ensure};
 use rlhf_model::{Config as ModelConfig, Footprint, Head, Options, Training};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
-use crate::dataset::Example;
 use crate::policy::Responder;
+use crate::rewards::Rewards;
 use crate::settings::Settings;
 
 pub const GB: f64 = 1e9;
@@ -20,6 +20,8 @@ pub fn default_token_budget() -> usize {
 /// In bytes.
 pub struct Budget {
     limit: u64,
+    /// Of what is trained: the weights, two moments, and with rollback a snapshot.
+    weight_copies: u64,
     /// Weights and moments, which are held throughout.
     resident: u64,
     /// The most that any one phase adds: gradients and activations, or the KV cache.
@@ -27,10 +29,11 @@ pub struct Budget {
 }
 
 impl Budget {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &Settings, rewards: &Rewards) -> Self {
         Self {
             limit: settings.trainer.memory_gb.map_or_else(available, |gb| (gb * GB) as u64),
-            resident: OVERHEAD,
+            resident: OVERHEAD + rewards.learned().map_or(0, |learned| learned.config.bytes()),
+            weight_copies: 3 + u64::from(settings.guard.rollback),
             transient: 0,
         }
     }
@@ -40,24 +43,23 @@ impl Budget {
         // A pass with no backward keeps no more than one that recomputes.
         let recompute = options.recompute || options.training == Training::Frozen;
         let footprint = Footprint::of(config, &Options { recompute, ..options.clone() })?;
-        self.resident += 3 * footprint.trainable + if shared { 0 } else { footprint.frozen };
+        self.resident += self.weight_copies * footprint.trainable + if shared { 0 } else { footprint.frozen };
         self.transient = self.transient.max(footprint.trainable + footprint.pass(tokens));
         Ok(())
     }
 
-    /// For answering `at_once` of the examples in one call.
+    /// For answering `at_once` prompts in one call.
     pub fn add_sampling(
         &mut self,
         config: &ModelConfig,
         responder: &Responder,
-        examples: &[Example],
+        longest_prompt: usize,
         at_once: usize,
     ) -> Result<()> {
         let sampler = &responder.config;
         let footprint =
             Footprint::of(config, &Options { recompute: true, ..Options::new(Head::Language, Training::Frozen) })?;
-        let tokens = examples.iter().map(|example| sampler.tokens_for_one(example.prompt.len())).max().unwrap_or(0);
-        let one = tokens as u64 * footprint.cached_token;
+        let one = sampler.tokens_for_one(longest_prompt) as u64 * footprint.cached_token;
         ensure!(
             one <= sampler.cache_bytes as u64,
             "the longest response needs more KV cache than rollout.cache_gb allows; set rollout.cache_gb={:.3} or more",
@@ -65,9 +67,8 @@ impl Budget {
         );
         let sequences = (at_once * responder.n).min(sampler.limits.sequences);
         let cache = one.saturating_mul(sequences as u64).min(sampler.cache_bytes as u64);
-        let prompts = examples.iter().map(|example| example.prompt.len()).max().unwrap_or(0);
-        self.transient =
-            self.transient.max(cache + footprint.pass((prompts * at_once).min(sampler.limits.tokens).max(prompts)));
+        let tokens = (longest_prompt * at_once).min(sampler.limits.tokens).max(longest_prompt);
+        self.transient = self.transient.max(cache + footprint.pass(tokens));
         Ok(())
     }
 

@@ -1,73 +1,94 @@
-//! Which rows each step trains on.
+//! Which rows each batch holds. A batch depends on its position alone, so a position is all that a checkpoint keeps.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rand::seq::SliceRandom;
 use rlhf_model::stream;
 
 use crate::Draws;
-use crate::dataset::Example;
+use crate::dataset::Dataset;
 use crate::settings::Settings;
 
 pub struct Order {
-    /// Rows that go into a batch together: single rows, or whole groups.
-    units: Vec<Vec<usize>>,
+    rows: usize,
+    /// If a batch is filled with whole groups.
+    groups: Option<Vec<Vec<u32>>>,
     batch_size: usize,
     /// `None` keeps the files' order.
     seed: Option<u64>,
     epochs: usize,
+    /// One for each batch, up to `trainer.steps`. There are fewer if steps draw further batches to refill from.
     pub steps: usize,
+    current: Epoch,
+}
+
+#[derive(Default)]
+struct Epoch {
+    number: usize,
+    first_position: usize,
+    batches: Vec<Vec<u32>>,
 }
 
 impl Order {
-    pub fn new(examples: &[Example], whole_groups: bool, settings: &Settings) -> Result<Self> {
-        let (batch_size, rows) = (settings.data.batch_size, examples.len());
+    pub fn new(data: &Dataset, whole_groups: bool, settings: &Settings) -> Result<Self> {
+        let (batch_size, rows) = (settings.data.batch_size, data.count());
         ensure!(
             rows >= batch_size,
             "{} has {rows} usable rows, fewer than one batch of {batch_size}; lower data.batch_size (data.train_batch_size)",
             settings.data.train_files.join(", ")
         );
-        let mut units = vec![Vec::new(); rows];
-        for example in examples {
-            let unit = &mut units[if whole_groups { example.group } else { example.index }];
-            unit.push(example.index);
-            ensure!(
-                unit.len() <= batch_size,
-                "{}: its group has more rows than a batch of {batch_size}; raise data.batch_size",
-                example.row.origin
-            );
+        let groups = whole_groups.then(|| data.groups());
+        if let Some(&beyond) = groups.iter().flatten().find_map(|group| group.get(batch_size)) {
+            let origin = data.rows([beyond as usize]).next().context("a row is missing")??.origin;
+            bail!("{origin}: its group has more rows than a batch of {batch_size}; raise data.batch_size");
         }
-        units.retain(|unit| !unit.is_empty());
 
-        let seed = settings.data.shuffle.then_some(settings.seed);
-        let mut order = Self { units, batch_size, seed, epochs: settings.trainer.epochs, steps: 0 };
+        let (seed, epochs) = (settings.data.shuffle.then_some(settings.seed), settings.trainer.epochs);
+        let mut order = Self { rows, groups, batch_size, seed, epochs, steps: 0, current: Epoch::default() };
         let cap = settings.trainer.steps.unwrap_or(usize::MAX);
+        order.current.batches = order.epoch(0);
         // Only with whole groups can the count of batches differ between epochs.
-        order.steps =
-            if whole_groups { order.all().take(cap).count() } else { (rows / batch_size * order.epochs).min(cap) };
+        order.steps = if whole_groups {
+            (0..epochs).flat_map(|epoch| order.epoch(epoch)).take(cap).count()
+        } else {
+            (rows / batch_size * epochs).min(cap)
+        };
         Ok(order)
     }
 
-    /// Each step's epoch and rows.
-    pub fn batches(&self) -> impl Iterator<Item = (usize, Vec<usize>)> {
-        self.all().take(self.steps)
+    /// The epoch and rows of the batch at a position, counted from 0; `None` past the last epoch.
+    pub fn batch(&mut self, position: usize) -> Option<(usize, Vec<usize>)> {
+        if position < self.current.first_position {
+            self.current = Epoch { batches: self.epoch(0), ..Epoch::default() };
+        }
+        loop {
+            let Epoch { number, first_position, batches } = &self.current;
+            if let Some(rows) = batches.get(position - first_position) {
+                return Some((*number, rows.iter().map(|&row| row as usize).collect()));
+            }
+            let (number, first_position) = (number + 1, first_position + batches.len());
+            self.current =
+                (number < self.epochs).then(|| Epoch { number, first_position, batches: self.epoch(number) })?;
+        }
     }
 
-    fn all(&self) -> impl Iterator<Item = (usize, Vec<usize>)> {
-        (0..self.epochs).flat_map(|epoch| self.epoch(epoch).into_iter().map(move |batch| (epoch, batch)))
+    /// Whether a run that has taken so many steps and batches is over.
+    pub fn is_over(&mut self, steps: usize, position: usize) -> bool {
+        steps >= self.steps || self.batch(position).is_none()
     }
 
-    /// A batch closes when the next unit would not fit. What is left at the end, short of a batch, is dropped.
-    fn epoch(&self, epoch: usize) -> Vec<Vec<usize>> {
-        let mut units: Vec<&Vec<usize>> = self.units.iter().collect();
+    /// A batch closes when the next row or group would not fit. What is left at the end, short of a batch, is dropped.
+    fn epoch(&self, epoch: usize) -> Vec<Vec<u32>> {
+        let mut units: Vec<u32> = (0..self.groups.as_ref().map_or(self.rows, Vec::len) as u32).collect();
         if let Some(seed) = self.seed {
             units.shuffle(&mut stream(Draws::DataOrder.key(seed, epoch, 0, 0)));
         }
         let (mut batches, mut open) = (Vec::new(), Vec::new());
-        for unit in units {
-            if open.len() + unit.len() > self.batch_size {
+        for unit in &units {
+            let rows = self.groups.as_ref().map_or(std::slice::from_ref(unit), |groups| &groups[*unit as usize]);
+            if open.len() + rows.len() > self.batch_size {
                 batches.push(std::mem::take(&mut open));
             }
-            open.extend(unit);
+            open.extend(rows);
         }
         batches.extend((open.len() == self.batch_size).then_some(open));
         batches

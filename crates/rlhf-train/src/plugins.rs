@@ -5,6 +5,7 @@ use rlhf_core::Needs;
 use rlhf_host::{Instance, Origin, Registry, Spec};
 use serde_json::{Value, json};
 
+use crate::rewards::Rewards;
 use crate::settings::Config;
 
 /// The plugins of training, apart from the rewards.
@@ -24,11 +25,21 @@ pub struct KlTerm {
 impl Algorithm {
     pub fn start(config: &mut Config, registry: &Registry) -> Result<Self> {
         let switches = config.settings.algorithm.clone();
+        let is_in_reserve = config.settings.guard.rollback && !switches.kl_in_loss && !switches.kl_in_reward;
+        if is_in_reserve {
+            // The guard needs a KL to watch and to pull back with. Until a rollback it weighs nothing.
+            config.set_aside(
+                &["plugins.kl_control"],
+                "there is no KL in the loss until a rollback (algorithm.kl_in_loss)",
+            );
+            let control = config.settings.plugins.slot("kl_control")?;
+            (control.specs, control.params) = (vec!["fixed_kl:kl_coef=0".parse()?], Vec::new());
+        }
         Ok(Self {
             shapers: start_all(config, registry, "shapers")?,
             advantage: start_one(config, registry, "advantage")?,
             policy_loss: start_one(config, registry, "policy_loss")?,
-            kl_in_loss: KlTerm::start(config, registry, switches.kl_in_loss, "kl", "loss")?,
+            kl_in_loss: KlTerm::start(config, registry, switches.kl_in_loss || is_in_reserve, "kl", "loss")?,
             kl_in_reward: KlTerm::start(config, registry, switches.kl_in_reward, "reward_kl", "reward")?,
         })
     }
@@ -41,20 +52,28 @@ impl Algorithm {
         self.kl_in_loss.is_some() || self.kl_in_reward.is_some()
     }
 
-    /// Each instance with the name of its slot.
-    pub fn instances(&self) -> Vec<(&'static str, &Instance)> {
-        let mut all: Vec<_> = self.shapers.iter().map(|shaper| ("shaper", shaper)).collect();
-        all.extend([("advantage", &self.advantage), ("policy_loss", &self.policy_loss)]);
+    /// Every instance of the run, with the name of its slot.
+    pub fn instances<'a>(&'a mut self, rewards: &'a mut Rewards) -> Vec<(&'static str, &'a mut Instance)> {
+        let mut all: Vec<_> = rewards.instances().map(|reward| ("reward", reward)).collect();
+        all.extend(self.shapers.iter_mut().map(|shaper| ("shaper", shaper)));
+        all.extend([("advantage", &mut self.advantage), ("policy_loss", &mut self.policy_loss)]);
         for (term, slots) in
-            [(&self.kl_in_loss, ["kl", "kl_control"]), (&self.kl_in_reward, ["reward_kl", "reward_kl_control"])]
+            [(&mut self.kl_in_loss, ["kl", "kl_control"]), (&mut self.kl_in_reward, ["reward_kl", "reward_kl_control"])]
         {
-            all.extend(term.iter().flat_map(|term| slots.into_iter().zip([&term.estimator, &term.control])));
+            all.extend(
+                term.iter_mut().flat_map(|term| slots.into_iter().zip([&mut term.estimator, &mut term.control])),
+            );
         }
         all
     }
 }
 
 impl KlTerm {
+    /// A controller would keep a NaN for the rest of the run, so it is not shown one.
+    pub fn observe(&mut self, kl: f64, samples: usize) -> Result<()> {
+        if kl.is_finite() { self.control.observe(kl, samples) } else { Ok(()) }
+    }
+
     fn start(config: &mut Config, registry: &Registry, is_on: bool, slot: &str, place: &str) -> Result<Option<Self>> {
         let control = format!("{slot}_control");
         if !is_on {
@@ -75,8 +94,8 @@ fn start_one(config: &mut Config, registry: &Registry, key: &str) -> Result<Inst
 
 pub fn start_all(config: &mut Config, registry: &Registry, key: &str) -> Result<Vec<Instance>> {
     let slot = config.settings.plugins.slot(key)?.clone();
-    if let (None, Some(param)) = (slot.specs.first(), slot.params.first()) {
-        anyhow::bail!("plugins.{key}.{} is set, but no plugin is named in plugins.{key}", param.name);
+    if let Some(param) = slot.params.first().filter(|_| slot.specs.len() != 1) {
+        anyhow::bail!("plugins.{key}.{} is set, but plugins.{key} names no plugin, or several", param.name);
     }
     let (mut instances, mut resolved) = (Vec::new(), Vec::new());
     for spec in slot.specs {

@@ -1,11 +1,14 @@
 //! What the trainer asks of a model without changing it: responses, and a number for each of their tokens.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use rlhf_data::Tokenizer;
 use rlhf_model::{Limits, Model, Pack, Request, SamplerConfig, Sampling, StreamKey, micro_batches};
 use rlhf_track::console::Bar;
 
-use crate::dataset::{Example, Response};
+use crate::example::{Example, Response};
+use crate::interrupt;
 use crate::memory::{GB, default_token_budget};
 use crate::settings::{Learning, Settings};
 use crate::trajectory::{Flat, Trajectory};
@@ -24,10 +27,11 @@ pub struct Responder {
     pub config: SamplerConfig,
     /// Responses to each prompt.
     pub n: usize,
+    tokenizer: Arc<Tokenizer>,
 }
 
 impl Responder {
-    pub fn for_training(settings: &Settings, tokenizer: &Tokenizer) -> Self {
+    pub fn for_training(settings: &Settings, tokenizer: &Arc<Tokenizer>) -> Self {
         let rollout = &settings.rollout;
         let config = SamplerConfig {
             sampling: Sampling {
@@ -40,34 +44,37 @@ impl Responder {
             limits: Limits { sequences: rollout.max_sequences, ..limits(&settings.actor.learning, settings) },
             cache_bytes: (rollout.cache_gb * GB) as usize,
         };
-        Self { config, n: rollout.n }
+        Self { config, n: rollout.n, tokenizer: tokenizer.clone() }
     }
 
-    pub fn for_validation(settings: &Settings, tokenizer: &Tokenizer) -> Self {
+    pub fn for_validation(settings: &Settings, tokenizer: &Arc<Tokenizer>) -> Self {
         let val = &settings.val;
         let sampling = Sampling { temperature: val.temperature as f32, top_k: val.top_k, top_p: val.top_p as f32 };
         Self::for_training(settings, tokenizer).with(sampling, val.n)
     }
 
     pub fn with(&self, sampling: Sampling, n: usize) -> Self {
-        Self { config: SamplerConfig { sampling, ..self.config.clone() }, n }
+        Self { config: SamplerConfig { sampling, ..self.config.clone() }, n, tokenizer: self.tokenizer.clone() }
     }
 
     /// The responses to each example in turn, with `old` filled in. `key` names the stream of a row's sample.
-    pub fn respond<'a>(
+    pub fn respond(
         &self,
         model: &Model,
-        examples: &[&'a Example],
+        examples: &[Arc<Example>],
         key: impl Fn(usize, usize) -> StreamKey,
         label: &str,
-    ) -> Result<Vec<Trajectory<'a>>> {
-        let request = |example: &&'a Example| Request {
-            prompt: &example.prompt,
-            streams: (0..self.n).map(|sample| key(example.index, sample)).collect(),
-        };
+    ) -> Result<Vec<Trajectory>> {
+        let streams = |row: usize| (0..self.n).map(|sample| key(row, sample)).collect();
+        let requests: Vec<Request> = examples
+            .iter()
+            .map(|example| Request { prompt: &example.prompt, streams: streams(example.index) })
+            .collect();
         let bar = Bar::new(label, examples.len() * self.n * self.config.max_new_tokens);
-        let completions =
-            model.sample(&examples.iter().map(request).collect::<Vec<_>>(), &self.config, &|done| bar.set(done))?;
+        let completions = model.sample(&requests, &self.config, &|done| {
+            bar.set(done);
+            interrupt::check()
+        })?;
 
         let mut trajectories = Vec::new();
         for (index, completion) in completions.into_iter().enumerate() {
@@ -79,7 +86,8 @@ impl Responder {
                 truncated: completion.truncated,
             };
             let old = drawn.iter().map(|drawn| drawn.stats).collect();
-            trajectories.push(Trajectory { old, ..Trajectory::new(examples[index / self.n], response) });
+            trajectories
+                .push(Trajectory { old, ..Trajectory::new(&examples[index / self.n], response, &self.tokenizer)? });
         }
         Ok(trajectories)
     }
@@ -101,6 +109,7 @@ pub fn evaluate<T: Clone>(
 ) -> Result<Vec<(usize, Vec<T>)>> {
     let (bar, mut results) = (Bar::new(label, indices.len()), Vec::new());
     for members in passes(batch, indices, limits) {
+        interrupt::check()?;
         let flat = Flat::of(batch, &members);
         let outputs = pass(&Pack::new(&flat.sequences(), limits.share_prefixes)?)?;
         bar.advance(members.len());

@@ -14,6 +14,7 @@ pub fn step(step: usize, total_steps: usize, metrics: &Metrics, seconds_left: Op
         ("reward kl", "actor/reward_kl_penalty", 4),
         ("entropy", "actor/entropy", 3),
         ("value loss", "critic/vf_loss", 3),
+        ("sample size", "rollout_corr/rollout_is_eff_sample_size", 2),
         ("length", "response_length/mean", 1),
     ];
     let mut parts = vec![format!("step {step:>width$}/{total_steps}", width = total_steps.to_string().len())];
@@ -28,30 +29,37 @@ pub fn step(step: usize, total_steps: usize, metrics: &Metrics, seconds_left: Op
 
 /// Each data source's main validation metric, named as in `arithmetic/acc`.
 fn core_scores(metrics: &Metrics) -> impl Iterator<Item = (String, f64)> {
-    metrics
-        .iter()
-        .filter_map(|(name, score)| Some((one_line(name.strip_prefix("val-core/")?.rsplit_once('/')?.0, WIDTH), score)))
+    let short = |name: &str| Some(one_line(name.strip_prefix("val-core/")?.rsplit_once('/')?.0, WIDTH));
+    metrics.core_scores().filter_map(move |(name, score)| Some((short(name)?, score)))
 }
 
-/// The same prompts with their answers at each of the labelled times.
-pub fn answers(times: &[(&str, &Validation)]) {
+/// The first `show` prompts with their answers at each of the labelled times.
+fn answers(times: &[(&str, &Validation)], show: usize) {
     let Some((_, first)) = times.first() else { return };
-    for (index, answer) in first.answers.iter().enumerate() {
-        console::result(one_line(&answer.prompt, WIDTH));
+    for prompt in first.samples.iter().take(show).map(|sample| &sample.prompt) {
+        console::result(one_line(prompt, WIDTH));
         for (label, validation) in times {
-            let answer = &validation.answers[index];
-            console::result(format!("  {label:<6} {:>5.2}  {}", answer.score, one_line(&answer.response, WIDTH)));
+            if let Some(sample) = validation.samples.iter().find(|sample| sample.prompt == *prompt) {
+                console::result(format!("  {label:<6} {:>5.2}  {}", sample.score, one_line(&sample.response, WIDTH)));
+            }
         }
     }
 }
 
-pub fn before_and_after(before: Option<&Validation>, after: Option<&Validation>) {
+pub fn validation(validation: &Validation, show: usize) {
+    answers(&[("answer", validation)], show);
+    validation.metrics.iter().for_each(|(name, value)| console::result(format!("{}  {value:.4}", one_line(name, 200))));
+}
+
+pub fn before_and_after(before: Option<&Validation>, after: Option<&Validation>, show: usize) {
     let times: Vec<_> =
         [("before", before), ("after", after)].into_iter().filter_map(|(label, at)| Some((label, at?))).collect();
-    answers(&times);
+    answers(&times, show);
     if let (Some(before), Some(after)) = (before, after) {
-        for ((name, before), (_, after)) in core_scores(&before.metrics).zip(core_scores(&after.metrics)) {
-            console::result(format!("validation {name}: {before:.3} before, {after:.3} after"));
+        for (name, after) in core_scores(&after.metrics) {
+            if let Some((_, before)) = core_scores(&before.metrics).find(|(other, _)| *other == name) {
+                console::result(format!("validation {name}: {before:.3} before, {after:.3} after"));
+            }
         }
     }
 }

@@ -7,14 +7,12 @@ use rlhf_data::{Provenance, Row, TrajectoryWriter};
 use rlhf_track::console::{self, Bar};
 
 use crate::Draws;
-use crate::dataset::{Example, Use};
+use crate::dataset::Use;
+use crate::example::Example;
 use crate::job::Job;
 use crate::policy::Responder;
 use crate::rewards::Rewards;
 use crate::settings::Inputs;
-
-/// Prompts that are sampled and written at a time.
-const CHUNK: usize = 1024;
 
 pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
     ensure!(
@@ -24,18 +22,19 @@ pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
     );
     ensure!(!out.exists(), "{} already exists; remove it, or choose another --out", out.display());
     let mut job = Job::open(inputs)?;
-    let examples = job.training_data(Use::Prompts)?;
-    let mut rewards = Rewards::start(&mut job.config, &job.registry, examples.iter())?;
+    let data = job.data(Use::Rollout)?;
+    let mut rewards = Rewards::start(&mut job.config, &job.registry, &[&data])?;
     let responder = Responder::for_training(&job.config.settings, &job.tokenizer);
     let model = job.load_for_sampling(
         &responder,
-        &examples,
+        &data,
+        &rewards,
         &["val", "data.val_files", "data.val_max_samples", "rollout.recompute_log_probs"],
     )?;
 
     let (settings, rollout) = (&job.config.settings, &job.config.settings.rollout);
     let provenance = Provenance {
-        model: job.actor.name.clone(),
+        model: job.actor.name().into(),
         temperature: rollout.temperature,
         top_k: rollout.top_k,
         top_p: rollout.top_p,
@@ -45,19 +44,19 @@ pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
         seed: settings.seed,
     };
     let mut writer = TrajectoryWriter::create(out, &provenance)?;
-    let (bar, mut total) = (Bar::new("prompts", examples.len()), 0.0);
-    for chunk in examples.chunks(CHUNK) {
-        let key = |row, sample| Draws::Sampling.key(settings.seed, 0, row, sample);
-        let mut batch = responder.respond(&model, &chunk.iter().collect::<Vec<_>>(), key, "sampling")?;
+    let (bar, mut count, mut total) = (Bar::new("prompts", data.count()), 0, 0.0);
+    for chunk in data.chunks() {
+        let (chunk, key) = (chunk?, |row, sample| Draws::Sampling.key(settings.seed, 0, row, sample));
+        let mut batch = responder.respond(&model, &chunk, key, "sampling")?;
         rewards.score(&mut batch, &job.tokenizer)?;
         let mut rows = Vec::new();
         for trajectory in batch {
             let (example, response) = (trajectory.example, trajectory.response);
-            total += trajectory.score;
+            (count, total) = (count + 1, total + trajectory.score);
             rows.push(Row {
-                uid: Some(uid(example)),
+                uid: Some(uid(&example)),
                 prompt_ids: Some(example.prompt.clone()),
-                response: Some(job.tokenizer.decode(&response.tokens)?),
+                response: Some(trajectory.text),
                 response_ids: Some(response.tokens),
                 response_mask: Some(response.mask),
                 // A greedy choice had no chance to speak of.
@@ -71,11 +70,10 @@ pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
     }
     writer.finish()?;
 
-    let count = examples.len() * rollout.n;
     console::result(format!(
         "{count} trajectories for {} prompts, mean reward {:.4}, are in {}",
-        examples.len(),
-        total / count as f64,
+        data.count(),
+        total / f64::from(count),
         out.display()
     ));
     Ok(())

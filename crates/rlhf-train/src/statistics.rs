@@ -1,6 +1,6 @@
 //! A step's metrics about its data and its time, under verl's names.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Instant;
 
 use rlhf_track::Metrics;
@@ -8,9 +8,8 @@ use rlhf_track::Metrics;
 use crate::learner::Learner;
 use crate::loss::{Aggregator, weigh};
 use crate::memory;
-use crate::settings::{Importance, Settings};
+use crate::settings::Settings;
 use crate::trajectory::{Flat, Trajectory};
-use crate::update::importance;
 
 pub fn describe(batch: &[Trajectory], settings: &Settings, actor: &Learner, metrics: &mut Metrics) {
     let each = |field: fn(&Trajectory) -> f64| batch.iter().map(field).collect::<Vec<_>>();
@@ -19,7 +18,7 @@ pub fn describe(batch: &[Trajectory], settings: &Settings, actor: &Learner, metr
     };
     let (returns, values) = (trained(|t| &t.returns), trained(|t| &t.values));
     metrics.summarise("critic/score", &each(|t| t.score));
-    metrics.summarise("critic/rewards", &each(|t| t.rewards.iter().copied().map(f64::from).sum()));
+    metrics.summarise("critic/rewards", &each(Trajectory::total_reward));
     metrics.summarise("critic/advantages", &trained(|t| &t.advantages));
     metrics.summarise("critic/returns", &returns);
     metrics.summarise("critic/values", &values);
@@ -40,33 +39,20 @@ pub fn describe(batch: &[Trajectory], settings: &Settings, actor: &Learner, metr
         metrics.set(format!("{name}/clip_ratio"), at_limit as f64 / lengths.len() as f64);
     }
     metrics.set("response/aborted_ratio", 0.0);
+    metrics.set("response/truncated_ratio", mean(&each(|t| t.response.truncated.into())));
+    metrics.set("response/repetition", mean(&each(repetition)));
 
     // Here verl leaves wholly masked sequences out of the count.
     let flat = Flat::all(batch);
     let sequences = batch.iter().filter(|trajectory| trajectory.response.mask.contains(&true)).count();
     let weights = Aggregator { sequences, ..actor.aggregator(&flat) }.weights(&flat.offsets, &flat.mask);
     metrics.set("actor/entropy", weigh(&weights, &flat.old(|stats| stats.entropy)).sum());
-
-    if settings.algorithm.importance != Importance::Off {
-        describe_importance(batch, settings, metrics);
-    }
 }
 
-fn describe_importance(batch: &[Trajectory], settings: &Settings, metrics: &mut Metrics) {
-    let (mut weights, mut log_ratios) = (Vec::new(), Vec::new());
-    for trajectory in batch {
-        let Some(rollout) = &trajectory.response.rollout_log_probs else { continue };
-        weights.extend(trajectory.trained(&importance(trajectory, settings)));
-        let old = trajectory.old_log_probs();
-        log_ratios
-            .extend(trajectory.trained(rollout).zip(trajectory.trained(&old)).map(|(rollout, old)| rollout - old));
-    }
-    if !weights.is_empty() {
-        let squares: Vec<f64> = weights.iter().map(|weight| weight * weight).collect();
-        metrics.set("rollout_corr/kl", mean(&log_ratios));
-        metrics.set("rollout_corr/rollout_is_mean", mean(&weights));
-        metrics.set("rollout_corr/rollout_is_eff_sample_size", mean(&weights).powi(2) / mean(&squares));
-    }
+/// The share of a response's runs of three tokens that repeat an earlier one.
+fn repetition(trajectory: &Trajectory) -> f64 {
+    let runs = trajectory.response.tokens.windows(3);
+    1.0 - (runs.clone().collect::<HashSet<_>>().len().max(1) as f64 / runs.len().max(1) as f64)
 }
 
 /// How far the sampler's log-probabilities were from the trainer's; nothing if there are none.
@@ -103,25 +89,31 @@ pub fn variance(values: &[f64]) -> f64 {
     values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / (values.len() - 1) as f64
 }
 
+/// With n, as NumPy has it.
+pub fn deviation(values: &[f64]) -> f64 {
+    let mean = mean(values);
+    (values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / values.len() as f64).sqrt()
+}
+
 /// Times the phases of a step.
 pub struct Clock {
     last: Instant,
-    laps: Vec<(&'static str, f64)>,
+    laps: BTreeMap<&'static str, f64>,
 }
 
 impl Clock {
     pub fn start() -> Self {
-        Self { last: Instant::now(), laps: Vec::new() }
+        Self { last: Instant::now(), laps: BTreeMap::new() }
     }
 
-    /// Ends a phase.
+    /// Ends a phase, which may come round again.
     pub fn lap(&mut self, phase: &'static str) {
         let started = std::mem::replace(&mut self.last, Instant::now());
-        self.laps.push((phase, (self.last - started).as_secs_f64()));
+        *self.laps.entry(phase).or_default() += (self.last - started).as_secs_f64();
     }
 
     pub fn report(self, batch: &[Trajectory], flops: u64, metrics: &mut Metrics) {
-        let seconds = self.laps.iter().map(|(_, seconds)| seconds).sum::<f64>() + self.last.elapsed().as_secs_f64();
+        let seconds = self.laps.values().sum::<f64>() + self.last.elapsed().as_secs_f64();
         let response_tokens = batch.iter().map(Trajectory::length).sum::<usize>() as f64;
         let tokens = response_tokens + batch.iter().map(|t| t.example.prompt.len()).sum::<usize>() as f64;
         for (phase, seconds) in self.laps {

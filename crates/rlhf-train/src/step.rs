@@ -5,50 +5,56 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::Result;
 use rlhf_core::{AdvantageBatch, Needs};
 use rlhf_data::Tokenizer;
-use rlhf_model::{Model, Pack, Sampling};
+use rlhf_model::{Model, Pack};
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 
-use crate::Draws;
-use crate::dataset::Example;
-use crate::learner::Learner;
-use crate::loss::penalise;
+use crate::correction::{Corrected, Correction, Sequence};
+use crate::dataset::Dataset;
+use crate::events::Events;
+use crate::guard::Guard;
+use crate::learner::{Learner, Updates};
+use crate::loss::{count, penalise};
+use crate::order::Order;
 use crate::plugins::Algorithm;
 use crate::policy::{Responder, evaluate};
 use crate::rewards::Rewards;
-use crate::settings::{Importance, Settings};
+use crate::settings::Settings;
 use crate::statistics::{self, Clock};
-use crate::trajectory::{Flat, Trajectory};
+use crate::trajectory::{Flat, Trajectory, group_numbers};
 use crate::update::{ActorObjective, MEASURED_KL, critic_gradients};
+use crate::{Draws, interrupt};
 
+/// `collect.rs` has its methods for drawing a batch, and `guard.rs` those for judging an update.
 pub struct Trainer<'a> {
     pub settings: &'a Settings,
     pub tokenizer: &'a Tokenizer,
-    pub algorithm: Algorithm,
+    pub data: Dataset,
+    pub order: Order,
+    /// The batches drawn so far.
+    pub position: usize,
+    /// `None` when training on stored trajectories.
+    pub responder: Option<Responder>,
     pub rewards: Rewards,
+    pub algorithm: Algorithm,
+    pub correction: Option<Correction>,
     pub actor: Learner,
     pub critic: Option<Learner>,
     pub reference: Option<Model>,
-    /// `None` when training on stored trajectories.
-    pub responder: Option<Responder>,
     /// For each stored row that has been used. Neither the row nor the reference changes between epochs.
     pub known_ref_log_probs: HashMap<usize, Vec<f32>>,
-    pub total_steps: usize,
+    pub guard: Guard,
+    pub events: Events,
 }
 
 impl Trainer<'_> {
     /// `step` counts from 1.
-    pub fn step(&mut self, step: usize, examples: &[&Example]) -> Result<Metrics> {
+    pub fn step(&mut self, step: usize) -> Result<(Vec<Trajectory>, Metrics)> {
         let (mut metrics, mut clock) = (Metrics::default(), Clock::start());
         self.take_flops();
 
-        let batch = &mut self.collect(step, examples)?;
-        let baselines = self.greedy_baselines(examples)?;
-        clock.lap("gen");
-
-        self.rewards.score(batch, self.tokenizer)?;
-        self.rewards.shape(batch, &mut self.algorithm.shapers, self.tokenizer, &mut metrics)?;
-        clock.lap("reward");
+        let mut collected = self.collect(&mut metrics, &mut clock)?;
+        let batch = &mut collected[..];
 
         let critic_is_warming_up = self.critic.is_some() && step < self.settings.critic.warmup;
         let actor_updates = if critic_is_warming_up { Vec::new() } else { self.mini_batches(&self.actor, step, batch) };
@@ -62,48 +68,29 @@ impl Trainer<'_> {
         clock.lap("values");
 
         self.kl_penalty(step, batch, &mut metrics)?;
-        self.advantages(batch, &baselines)?;
-        clock.lap("adv");
+        if self.correct(batch, &mut metrics) {
+            self.advantages(batch)?;
+            clock.lap("adv");
 
-        metrics.extend(self.update_critic(step, batch)?);
-        clock.lap("update_critic");
+            // From here on weights change, so a signal waits for the step's end.
+            let (_hold, healthy) = (interrupt::hold(), self.snapshot()?);
+            let critic = self.update_critic(step, batch)?;
+            clock.lap("update_critic");
 
-        metrics.extend(self.update_actor(step, batch, &actor_updates)?);
-        clock.lap("update_actor");
+            let actor = self.update_actor(step, batch, &actor_updates)?;
+            clock.lap("update_actor");
+
+            self.judge(batch, [critic, actor], healthy, &mut metrics)?;
+            clock.lap("guard");
+        }
 
         statistics::describe(batch, self.settings, &self.actor, &mut metrics);
         clock.report(batch, self.take_flops(), &mut metrics);
-        Ok(metrics)
+        Ok((collected, metrics))
     }
 
-    fn collect<'a>(&self, step: usize, examples: &[&'a Example]) -> Result<Vec<Trajectory<'a>>> {
-        let Some(responder) = &self.responder else {
-            return Ok(examples.iter().filter_map(|e| Some(Trajectory::new(e, e.stored.clone()?))).collect());
-        };
-        let key = |row, sample| Draws::Sampling.key(self.settings.seed, step, row, sample);
-        responder.respond(&self.actor.model, examples, key, "sampling")
-    }
-
-    /// For each trajectory, the score of the greedy response to its prompt, if the estimator needs that.
-    fn greedy_baselines(&mut self, examples: &[&Example]) -> Result<Vec<f32>> {
-        let Some(responder) = self.responder.as_ref().filter(|_| self.algorithm.advantage_needs(Needs::BASELINES))
-        else {
-            return Ok(Vec::new());
-        };
-        let mut greedy = responder.with(Sampling::GREEDY, 1).respond(
-            &self.actor.model,
-            examples,
-            |_, _| [0; 4],
-            "greedy baseline",
-        )?;
-        // Shaped like the rewards that it is compared with.
-        self.rewards.score(&mut greedy, self.tokenizer)?;
-        self.rewards.shape(&mut greedy, &mut self.algorithm.shapers, self.tokenizer, &mut Metrics::default())?;
-        Ok(greedy.iter().flat_map(|trajectory| vec![trajectory.rewards.iter().sum(); responder.n]).collect())
-    }
-
-    /// Computes only what no other pass gives. The sampler has described its own tokens; and unless the advantages
-    /// need them sooner, the actor's first update will describe its mini-batch, before any weight has changed.
+    /// Computes only what no other pass gives. The sampler has described its own tokens; and unless something needs
+    /// them sooner, the actor's first update will describe its mini-batch, before any weight has changed.
     fn old_log_probs(
         &self,
         batch: &mut [Trajectory],
@@ -111,9 +98,10 @@ impl Trainer<'_> {
         metrics: &mut Metrics,
     ) -> Result<()> {
         let Settings { rollout, algorithm, .. } = self.settings;
-        let recompute =
-            self.responder.is_some() && (rollout.recompute_log_probs || algorithm.importance != Importance::Off);
-        let needed_sooner = self.algorithm.kl_in_reward.is_some()
+        let recompute = self.responder.is_some()
+            && (rollout.recompute_log_probs || (self.correction.is_some() && !algorithm.bypass));
+        let needed_sooner = self.correction.is_some()
+            || self.algorithm.kl_in_reward.is_some()
             || self.algorithm.advantage_needs(Needs::OLD_LOG_PROBS)
             || self.algorithm.advantage_needs(Needs::SUM_PI_SQUARED);
         let deferred: BTreeSet<usize> =
@@ -126,6 +114,7 @@ impl Trainer<'_> {
         for (index, stats) in evaluate(batch, &wanted, self.actor.limits, "old log-probs", score)? {
             batch[index].old = stats;
         }
+        batch.iter_mut().for_each(|trajectory| trajectory.is_bypassed = algorithm.bypass);
         statistics::compare_with_sampler(&sampled, &Flat::all(batch).old(|stats| stats.log_prob), metrics);
         Ok(())
     }
@@ -159,43 +148,56 @@ impl Trainer<'_> {
 
     fn kl_penalty(&mut self, step: usize, batch: &mut [Trajectory], metrics: &mut Metrics) -> Result<()> {
         let Some(term) = &mut self.algorithm.kl_in_reward else { return Ok(()) };
-        let (coefficient, count) = (term.control.coefficient(step, self.total_steps)?, batch.len());
+        let (planned, count) = (term.control.coefficient(step, self.order.steps)?, batch.len());
+        let coefficient = self.guard.kl_coefficient(planned, self.settings);
         // The mean over sequences of each one's mean.
         let mut kl = 0.0;
         for trajectory in batch {
             let log_probs = [&trajectory.old_log_probs()[..], &trajectory.ref_log_probs];
-            kl += penalise(
-                &mut trajectory.rewards,
-                &trajectory.response.mask,
-                log_probs,
-                &mut term.estimator,
-                coefficient,
-            )? / count as f64;
+            let (rewards, mask) = (&mut trajectory.rewards, &trajectory.response.mask);
+            kl += penalise(rewards, mask, log_probs, &mut term.estimator, coefficient)? / count as f64;
         }
         metrics.set("actor/reward_kl_penalty", kl);
         metrics.set("actor/reward_kl_penalty_coeff", coefficient);
-        term.control.observe(kl, count)
+        term.observe(kl, count)
     }
 
-    fn advantages(&mut self, batch: &mut [Trajectory], baselines: &[f32]) -> Result<()> {
-        let flat = Flat::all(batch);
-        // Online, a group is the responses to one row. Stored rows come with their groups.
-        let mut numbers = HashMap::new();
-        let number = |Trajectory { example, .. }: &Trajectory| {
-            let next = numbers.len() as u32;
-            *numbers.entry(if example.stored.is_some() { example.group } else { example.index }).or_insert(next)
-        };
-        let group_ids: Vec<u32> = batch.iter().map(number).collect();
+    /// Weighs and masks the responses whose sampling log-probabilities are known. Says whether any is left to learn from.
+    fn correct(&mut self, batch: &mut [Trajectory], metrics: &mut Metrics) -> bool {
+        let Some(correction) = &self.correction else { return true };
+        let old: Vec<Vec<f32>> = batch.iter().map(Trajectory::starting_log_probs).collect();
+        let sequences = batch.iter().zip(&old).filter_map(|(Trajectory { response, .. }, old)| {
+            Some(Sequence { old, rollout: response.rollout_log_probs.as_ref()?, mask: &response.mask })
+        });
+        let Corrected { weights, masks, metrics: gap } = correction.apply(&sequences.collect::<Vec<_>>());
+        metrics.extend(gap);
+
+        let mut weights = weights.into_iter().flatten();
+        for (trajectory, mask) in batch.iter_mut().filter(|t| t.response.rollout_log_probs.is_some()).zip(masks) {
+            (trajectory.response.mask, trajectory.importance) = (mask, weights.next().unwrap_or_default());
+        }
+        // Whitening needs two tokens.
+        let is_empty = !self.settings.algorithm.rejection.is_empty() && count(&Flat::all(batch).mask) < 2;
+        if is_empty {
+            let message =
+                "rejection left nothing to train on, so there was no update; loosen algorithm.rejection_threshold";
+            self.events.raise("all_rejected", message);
+        }
+        !is_empty
+    }
+
+    fn advantages(&mut self, batch: &mut [Trajectory]) -> Result<()> {
+        let (flat, group_ids) = (Flat::all(batch), group_numbers(batch));
         let (rewards, values) = (flat.column(|t| &t.rewards), flat.column(|t| &t.values));
-        let (old_log_probs, sum_pi_squared) =
-            (flat.old(|stats| stats.log_prob), flat.old(|stats| stats.sum_pi_squared));
+        let (old_log_probs, sum_pi_squared) = (flat.old_log_probs(), flat.old(|stats| stats.sum_pi_squared));
+        let baselines: Vec<f32> = batch.iter().filter_map(|trajectory| trajectory.baseline).collect();
         let components = statistics::reward_components(batch);
         let components: Vec<(&str, &[f32])> =
             components.iter().map(|(name, values)| (name.as_str(), &values[..])).collect();
 
         let mut input = AdvantageBatch::default();
         (input.offsets, input.mask, input.group_ids) = (&flat.offsets, &flat.mask, &group_ids);
-        (input.rewards, input.values, input.baselines) = (&rewards, &values, baselines);
+        (input.rewards, input.values, input.baselines) = (&rewards, &values, &baselines);
         (input.old_log_probs, input.sum_pi_squared, input.components) = (&old_log_probs, &sum_pi_squared, &components);
         let estimate = self.algorithm.advantage.estimate(&input)?;
 
@@ -206,34 +208,36 @@ impl Trainer<'_> {
         Ok(())
     }
 
-    fn update_critic(&mut self, step: usize, batch: &[Trajectory]) -> Result<Metrics> {
+    fn update_critic(&mut self, step: usize, batch: &[Trajectory]) -> Result<Updates> {
         let updates = self.critic.as_ref().map(|critic| self.mini_batches(critic, step, batch));
-        let (Some(critic), Some(updates)) = (&mut self.critic, updates) else { return Ok(Metrics::default()) };
+        let (Some(critic), Some(updates)) = (&mut self.critic, updates) else { return Ok(Updates::default()) };
         let bar = Bar::new("critic update", updates.iter().map(Vec::len).sum());
         let range = self.settings.critic.cliprange_value as f32;
-        critic
-            .update(&updates, |critic, mini_batch, sums| critic_gradients(critic, batch, mini_batch, range, sums, &bar))
+        critic.update(&updates, self.guard.brakes(self.settings), |critic, mini_batch, sums| {
+            critic_gradients(critic, batch, mini_batch, range, sums, &bar)
+        })
     }
 
-    fn update_actor(&mut self, step: usize, batch: &mut [Trajectory], updates: &[Vec<usize>]) -> Result<Metrics> {
+    fn update_actor(&mut self, step: usize, batch: &mut [Trajectory], updates: &[Vec<usize>]) -> Result<Updates> {
         if updates.is_empty() {
-            return Ok(Metrics::default());
+            return Ok(Updates::default());
         }
         let control = self.algorithm.kl_in_loss.as_mut().map(|term| &mut term.control);
-        let kl_coefficient = control.map_or(Ok(0.0), |control| control.coefficient(step, self.total_steps))?;
+        let planned = control.map_or(Ok(0.0), |control| control.coefficient(step, self.order.steps))?;
+        let kl_coefficient = self.guard.kl_coefficient(planned, self.settings);
         let key = Draws::Plugins.key(self.settings.seed, step, 0, 0);
         let mut objective =
             ActorObjective { algorithm: &mut self.algorithm, settings: self.settings, kl_coefficient, key };
         let bar = Bar::new("actor update", updates.iter().map(Vec::len).sum());
-        let mut metrics = self
-            .actor
-            .update(updates, |actor, mini_batch, sums| objective.gradients(actor, batch, mini_batch, sums, &bar))?;
+        let mut done = self.actor.update(updates, self.guard.brakes(self.settings), |actor, mini_batch, sums| {
+            objective.gradients(actor, batch, mini_batch, sums, &bar)
+        })?;
 
-        if let (Some(term), Some(kl)) = (&mut self.algorithm.kl_in_loss, metrics.remove(MEASURED_KL)) {
-            term.control.observe(kl, batch.len())?;
-            metrics.set("actor/kl_coef", kl_coefficient);
+        if let Some(term) = &mut self.algorithm.kl_in_loss {
+            done.metrics.remove(MEASURED_KL).map(|kl| term.observe(kl, batch.len())).transpose()?;
+            done.metrics.set("actor/kl_coef", kl_coefficient);
         }
-        Ok(metrics)
+        Ok(done)
     }
 
     fn mini_batches(&self, learner: &Learner, step: usize, batch: &[Trajectory]) -> Vec<Vec<usize>> {

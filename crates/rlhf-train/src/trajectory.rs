@@ -1,21 +1,40 @@
 //! One response, with all that a step computes for it.
 
 use std::borrow::Borrow;
+use std::collections::HashMap;
+use std::sync::Arc;
 
+use anyhow::Result;
 use rlhf_core::Report;
+use rlhf_data::Tokenizer;
 use rlhf_model::{Sequence, TokenStats};
 
-use crate::dataset::{Example, Response};
+use crate::example::{Example, Response};
 
 /// Each `Vec` has an entry for each response token, and is empty until it is computed.
-pub struct Trajectory<'a> {
-    pub example: &'a Example,
+#[derive(Default)]
+pub struct Trajectory {
+    pub example: Arc<Example>,
     pub response: Response,
+    /// The response without special tokens.
+    pub text: String,
+    /// The same for all of its group, and for no other trajectory of the batch.
+    pub group: (usize, u64),
     pub score: f64,
+    /// The score of a lone rule that gave no details, which counts as accuracy.
+    pub bare_score: Option<f64>,
+    /// What the reward took for its answer.
+    pub answer: Option<String>,
+    /// The shaped score of the greedy response to its prompt.
+    pub baseline: Option<f32>,
     /// The reward's named details, and each shaper's contribution.
     pub details: Report,
     /// Under the policy at the start of the step.
     pub old: Vec<TokenStats>,
+    /// Whether the sampling log-probabilities stand in for those, as in bypass mode.
+    pub is_bypassed: bool,
+    /// Stays empty where there are no importance weights.
+    pub importance: Vec<f32>,
     pub ref_log_probs: Vec<f32>,
     pub values: Vec<f32>,
     /// The score on the last trained token, shaped, less any KL penalty.
@@ -24,10 +43,11 @@ pub struct Trajectory<'a> {
     pub returns: Vec<f32>,
 }
 
-impl<'a> Trajectory<'a> {
-    pub fn new(example: &'a Example, response: Response) -> Self {
-        let (score, details, old, ref_log_probs, values, rewards, advantages, returns) = Default::default();
-        Self { example, response, score, details, old, ref_log_probs, values, rewards, advantages, returns }
+impl Trajectory {
+    /// Its group is its row.
+    pub fn new(example: &Arc<Example>, response: Response, tokenizer: &Tokenizer) -> Result<Self> {
+        let (text, group) = (tokenizer.decode(&response.tokens)?, (0, example.index as u64));
+        Ok(Self { example: example.clone(), response, text, group, ..Self::default() })
     }
 
     pub fn sequence(&self) -> Sequence<'_> {
@@ -38,8 +58,28 @@ impl<'a> Trajectory<'a> {
         self.response.tokens.len()
     }
 
-    pub fn old_log_probs(&self) -> Vec<f32> {
+    /// Under the policy at the start of the step.
+    pub fn starting_log_probs(&self) -> Vec<f32> {
         self.old.iter().map(|stats| stats.log_prob).collect()
+    }
+
+    /// What the policy ratio is taken against.
+    pub fn old_log_probs(&self) -> Vec<f32> {
+        self.response
+            .rollout_log_probs
+            .clone()
+            .filter(|_| self.is_bypassed)
+            .unwrap_or_else(|| self.starting_log_probs())
+    }
+
+    pub fn total_reward(&self) -> f64 {
+        self.rewards.iter().copied().map(f64::from).sum()
+    }
+
+    /// The score as `reward`, and each detail; a bare score as `acc` too.
+    pub fn measures(&self) -> impl Iterator<Item = (&str, f64)> {
+        let details = self.details.iter().filter(|(name, _)| *name != "reward");
+        [("reward", self.score)].into_iter().chain(details).chain(self.bare_score.map(|score| ("acc", score)))
     }
 
     /// The entries of `values` at the tokens that are trained on.
@@ -48,9 +88,29 @@ impl<'a> Trajectory<'a> {
     }
 }
 
+/// Each trajectory's group, numbered in the order that the groups first appear.
+pub fn group_numbers(batch: &[Trajectory]) -> Vec<u32> {
+    let mut numbers = HashMap::new();
+    let number = |trajectory: &Trajectory| {
+        let next = numbers.len() as u32;
+        *numbers.entry(trajectory.group).or_insert(next)
+    };
+    batch.iter().map(number).collect()
+}
+
+/// Sorts `items`, of which each has a number from [`group_numbers`], into their groups.
+pub fn grouped<T>(numbers: Vec<u32>, items: impl IntoIterator<Item = T>) -> Vec<Vec<T>> {
+    let mut groups: Vec<Vec<T>> = Vec::new();
+    for (number, item) in numbers.into_iter().zip(items) {
+        groups.resize_with(groups.len().max(number as usize + 1), Vec::new);
+        groups[number as usize].push(item);
+    }
+    groups
+}
+
 /// Some trajectories as plugins and passes take them: `[tokens]` arrays, with the trajectories end to end.
 pub struct Flat<'a> {
-    members: Vec<&'a Trajectory<'a>>,
+    members: Vec<&'a Trajectory>,
     /// `[trajectories + 1]`
     pub offsets: Vec<usize>,
     /// `[tokens]`
@@ -58,11 +118,11 @@ pub struct Flat<'a> {
 }
 
 impl<'a> Flat<'a> {
-    pub fn all(batch: &'a [Trajectory<'a>]) -> Self {
+    pub fn all(batch: &'a [Trajectory]) -> Self {
         Self::of(batch, 0..batch.len())
     }
 
-    pub fn of(batch: &'a [Trajectory<'a>], indices: impl IntoIterator<Item: Borrow<usize>>) -> Self {
+    pub fn of(batch: &'a [Trajectory], indices: impl IntoIterator<Item: Borrow<usize>>) -> Self {
         let members: Vec<&Trajectory> = indices.into_iter().map(|index| &batch[*index.borrow()]).collect();
         let (mut offsets, mut mask) = (vec![0], Vec::new());
         for member in &members {
@@ -72,7 +132,7 @@ impl<'a> Flat<'a> {
         Self { members, offsets, mask }
     }
 
-    pub fn members(&self) -> impl Iterator<Item = &'a Trajectory<'a>> {
+    pub fn members(&self) -> impl Iterator<Item = &'a Trajectory> {
         self.members.iter().copied()
     }
 
@@ -86,6 +146,10 @@ impl<'a> Flat<'a> {
 
     pub fn old(&self, field: impl Fn(&TokenStats) -> f32) -> Vec<f32> {
         self.members().flat_map(|member| &member.old).map(field).collect()
+    }
+
+    pub fn old_log_probs(&self) -> Vec<f32> {
+        self.members().flat_map(Trajectory::old_log_probs).collect()
     }
 
     /// A `[tokens]` array as one `Vec` for each trajectory.

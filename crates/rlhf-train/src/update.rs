@@ -7,7 +7,7 @@ use rlhf_model::{Gradients, Pack, StreamKey, TokenStats, stream};
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 
-use crate::correction::importance_weights;
+use crate::guard::divergence;
 use crate::learner::Learner;
 use crate::loss::{Aggregator, value_loss, weigh};
 use crate::plugins::Algorithm;
@@ -17,6 +17,9 @@ use crate::trajectory::{Flat, Trajectory};
 
 /// The mean over tokens of the KL in the loss, whatever the aggregation. It is for the controller, and is not logged.
 pub const MEASURED_KL: &str = "measured_kl";
+
+/// The mean over tokens of the KL from the step's starting policy, which the target-KL guard watches.
+pub const POLICY_KL: &str = "guard/policy_kl";
 
 pub fn critic_gradients(
     critic: &Learner,
@@ -78,6 +81,9 @@ impl ActorObjective<'_> {
             adopt_as_old(batch, &members, &pass.stats);
             let inputs = self.inputs(batch, &members, &pass.stats, aggregator);
 
+            let drift = divergence(&inputs.log_probs, &inputs.flat.old(|stats| stats.log_prob));
+            metrics.add(POLICY_KL, aggregator.token_mean(drift, &inputs.flat.mask));
+
             let policy = self.algorithm.policy_loss.loss(&inputs.as_batch())?;
             policy.metrics.iter().for_each(|(name, share)| metrics.add(name, share));
             metrics.add("actor/pg_loss", policy.loss);
@@ -137,9 +143,9 @@ impl ActorObjective<'_> {
         let [seed, purpose, _, update] = self.key;
         LossInputs {
             log_probs: stats.iter().map(|stats| stats.log_prob).collect(),
-            old_log_probs: flat.old(|stats| stats.log_prob),
+            old_log_probs: flat.old_log_probs(),
             advantages: flat.column(|t| &t.advantages),
-            importance: flat.members().flat_map(|trajectory| importance(trajectory, self.settings)).collect(),
+            importance: flat.members().flat_map(importance).collect(),
             weights: aggregator.weights(&flat.offsets, &flat.mask),
             keys: members.iter().map(|&index| stream([seed, purpose, index as u64, update]).random()).collect(),
             aggregator,
@@ -157,11 +163,8 @@ fn adopt_as_old(batch: &mut [Trajectory], members: &[usize], stats: &[TokenStats
     }
 }
 
-/// A trajectory's importance weights; 1 where its sampling probabilities are unknown.
-pub fn importance(trajectory: &Trajectory, settings: &Settings) -> Vec<f32> {
-    let (algorithm, response, old) = (&settings.algorithm, &trajectory.response, trajectory.old_log_probs());
-    let rollout = response.rollout_log_probs.as_ref().unwrap_or(&old);
-    importance_weights(algorithm.importance, algorithm.importance_threshold, [&old, rollout], &response.mask)
+fn importance(trajectory: &Trajectory) -> Vec<f32> {
+    if trajectory.importance.is_empty() { vec![1.0; trajectory.length()] } else { trajectory.importance.clone() }
 }
 
 /// Owns what a [`LossBatch`] borrows.

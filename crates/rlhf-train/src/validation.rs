@@ -1,103 +1,103 @@
 //! Scores a model on the validation data, during training or as `rlhf eval`.
 
-use std::collections::BTreeMap;
-
-use anyhow::{Result, ensure};
-use rlhf_data::{Tokenizer, arithmetic};
+use anyhow::{Context, Result};
+use rlhf_data::Tokenizer;
 use rlhf_model::Model;
 use rlhf_track::{Metrics, console};
+use serde::{Deserialize, Serialize};
 
-use crate::Draws;
-use crate::dataset::Example;
+use crate::checkpoint::Start;
+use crate::dataset::{Dataset, Use};
 use crate::job::Job;
+use crate::plan::Plan;
 use crate::policy::Responder;
-use crate::report;
-use crate::rewards::Rewards;
+use crate::rewards::{FAILURES, Rewards};
+use crate::samples::{Dump, Sample};
+use crate::scores::Scores;
 use crate::settings::{Inputs, Settings};
-use crate::statistics::mean;
+use crate::{Draws, folder, report};
 
+/// The fewest prompts whose first answers are kept.
+const SAMPLES: usize = 8;
+
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Validation {
     pub metrics: Metrics,
-    /// For the first `val.show` rows.
-    pub answers: Vec<Answer>,
+    pub samples: Vec<Sample>,
 }
 
-pub struct Answer {
-    pub prompt: String,
-    pub response: String,
-    pub score: f64,
+pub struct Validator<'a> {
+    pub data: Dataset,
+    pub responder: Responder,
+    pub settings: &'a Settings,
+    pub tokenizer: &'a Tokenizer,
 }
 
-/// Answers every row. The random numbers are the same each time, so that a change is the model's.
-pub fn validate(
-    model: &Model,
-    examples: &[Example],
-    rewards: &mut Rewards,
-    settings: &Settings,
-    tokenizer: &Tokenizer,
-) -> Result<Validation> {
-    let responder = Responder::for_validation(settings, tokenizer);
-    let key = |row, sample| Draws::Validation.key(settings.seed, 0, row, sample);
-    let mut batch = responder.respond(model, &examples.iter().collect::<Vec<_>>(), key, "validating")?;
-    rewards.score(&mut batch, tokenizer)?;
+impl<'a> Validator<'a> {
+    pub fn new(data: Dataset, job: &'a Job) -> Self {
+        let (settings, tokenizer) = (&job.config.settings, &job.tokenizer);
+        Self { data, responder: Responder::for_validation(settings, tokenizer), settings, tokenizer }
+    }
 
-    let mut columns: BTreeMap<(&str, &str), Vec<f64>> = BTreeMap::new();
-    for trajectory in &batch {
-        // As in verl, a bare score also counts as accuracy.
-        let bare = trajectory.details.iter().next().is_none().then_some(("acc", trajectory.score));
-        let details = trajectory.details.iter().filter(|(name, _)| *name != "reward");
-        for (name, value) in [("reward", trajectory.score)].into_iter().chain(details).chain(bare) {
-            columns.entry((trajectory.example.data_source(), name)).or_default().push(value);
+    /// Answers every row. The random numbers are the same each time, so that a change is the model's.
+    pub fn validate(&self, model: &Model, rewards: &mut Rewards, step: usize) -> Result<Validation> {
+        let (val, key) = (&self.settings.val, |row, sample| Draws::Validation.key(self.settings.seed, 0, row, sample));
+        let (mut scores, mut samples, mut failures) = (Scores::new(self.responder.n), Vec::new(), 0.0);
+        let mut dump = val.dump_dir.as_ref().map(|folder| Dump::create(folder, step)).transpose()?;
+        for examples in self.data.chunks() {
+            let mut batch = self.responder.respond(model, &examples?, key, "validating")?;
+            failures += rewards.score(&mut batch, self.tokenizer)?.get(FAILURES).unwrap_or(0.0);
+            for group in batch.chunk_by(|a, b| a.group == b.group) {
+                scores.add(group);
+                if samples.len() < val.show.max(SAMPLES) {
+                    samples.push(Sample::new("validation", &group[0], self.tokenizer)?);
+                }
+            }
+            dump.iter_mut().try_for_each(|dump| dump.write(&batch, self.tokenizer))?;
         }
+        dump.map(Dump::finish).transpose()?;
+        let mut metrics = scores.metrics();
+        if failures > 0.0 {
+            metrics.set("val-aux/reward_failures", failures);
+        }
+        Ok(Validation { metrics, samples })
     }
-    let mut metrics = Metrics::default();
-    for (&(source, name), values) in &columns {
-        let core = if columns.contains_key(&(source, "acc")) { "acc" } else { "reward" };
-        let section = if name == core { "val-core" } else { "val-aux" };
-        metrics.set(format!("{section}/{source}/{name}/mean@{}", responder.n), mean(values));
-    }
+}
 
-    let mut answers = Vec::new();
-    for trajectory in batch.iter().step_by(responder.n).take(settings.val.show) {
-        let example = trajectory.example;
-        let prompt = example
-            .row
-            .prompt
-            .last()
-            .map_or_else(|| tokenizer.decode(&example.prompt), |last| Ok(last.content.clone()))?;
-        answers.push(Answer {
-            prompt,
-            response: tokenizer.decode(&trajectory.response.tokens)?,
-            score: trajectory.score,
-        });
+/// `rlhf train val.only=true`: scores the checkpoint that the run would resume from, and writes nothing.
+pub fn validate_only(mut plan: Plan) -> Result<()> {
+    plan.announce()?;
+    let latest = Start::latest(folder::named(plan.settings()).as_deref(), &plan)?;
+    let (mut model, mut step) = (plan.load_actor()?, 0);
+    if let Some(checkpoint) = latest {
+        console::note(format!("Validating {}", checkpoint.path.display()));
+        model.load_trained(&checkpoint.path.join("actor"))?;
+        step = checkpoint.state.position.step;
     }
-    Ok(Validation { metrics, answers })
+    let data = plan.val.context("there is no validation data")?;
+    let validation = Validator::new(data, &plan.job).validate(&model, &mut plan.rewards, step)?;
+    report::validation(&validation, plan.job.config.settings.val.show);
+    Ok(())
 }
 
 /// `rlhf eval`
 pub fn eval(inputs: &Inputs, as_json: bool) -> Result<()> {
     let mut job = Job::open(inputs)?;
-    let examples = job.validation_data()?;
-    ensure!(
-        !examples.is_empty(),
-        "there is no validation data; set data.val_files to a file, or to {}",
-        arithmetic::TEST
-    );
-    let mut rewards = Rewards::start(&mut job.config, &job.registry, examples.iter())?;
+    let data = job.data(Use::Validation)?;
+    let mut rewards = Rewards::start(&mut job.config, &job.registry, &[&data])?;
 
     let responder = Responder::for_validation(&job.config.settings, &job.tokenizer);
     let sampling =
         ["rollout.n", "rollout.temperature", "rollout.top_k", "rollout.top_p", "rollout.recompute_log_probs"];
     job.config.set_aside(&sampling, "validation samples by the val.* settings");
     let unused = ["data.train_files", "data.train_max_samples", "val.every", "val.before_train"];
-    let model = job.load_for_sampling(&responder, &examples, &unused)?;
+    let model = job.load_for_sampling(&responder, &data, &rewards, &unused)?;
 
-    let validation = validate(&model, &examples, &mut rewards, &job.config.settings, &job.tokenizer)?;
+    let validation = Validator::new(data, &job).validate(&model, &mut rewards, 0)?;
     if as_json {
         console::result(serde_json::Value::Object(validation.metrics.to_json()));
     } else {
-        report::answers(&[("answer", &validation)]);
-        validation.metrics.iter().for_each(|(name, value)| console::result(format!("{name}  {value:.4}")));
+        report::validation(&validation, job.config.settings.val.show);
     }
     Ok(())
 }

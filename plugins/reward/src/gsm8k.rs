@@ -73,11 +73,12 @@ impl Reward for Gsm8k {
         self.as_number(ground_truth).map(drop)
     }
 
-    fn score(&mut self, response: &Response, _: &mut Report) -> Result<f64> {
+    fn score(&mut self, response: &Response, details: &mut Report) -> Result<f64> {
         let truth = self.as_number(response.ground_truth)?;
         let Some(answer) = self.extract(response.text) else { return Ok(0.0) };
+        let number = Decimal::parse(&answer).inspect(|number| number.report(details));
         let right = match truth {
-            Some(truth) => Decimal::parse(&answer) == Some(truth),
+            Some(truth) => number == Some(truth),
             None => response.ground_truth == Some(&answer),
         };
         Ok(if right { self.score } else { self.format_score })

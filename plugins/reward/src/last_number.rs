@@ -30,8 +30,9 @@ impl Reward for LastNumber {
         Decimal::ground_truth(ground_truth).map(drop)
     }
 
-    fn score(&mut self, response: &Response, _: &mut Report) -> Result<f64> {
+    fn score(&mut self, response: &Response, details: &mut Report) -> Result<f64> {
         let answer = self.number.find_iter(response.text).last().and_then(|found| Decimal::parse(found.as_str()));
+        answer.iter().for_each(|answer| answer.report(details));
         Ok(f64::from(answer == Some(Decimal::ground_truth(response.ground_truth)?)))
     }
 }

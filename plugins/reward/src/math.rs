@@ -3,6 +3,8 @@
 //! Integers, decimals and fractions are compared by exact value, so `0.5`, `1/2` and `\dfrac{2}{4}` agree. Anything else
 //! is compared as text, without spacing and decoration. No algebra is done: `x+1` is not `1+x`.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use regex::Regex;
 use rlhf_core::{Needs, Params, Plugin, Report, Response, Result, Reward};
 
@@ -33,9 +35,12 @@ impl Plugin for Math {
 impl Reward for Math {
     const DATA_SOURCES: &[&str] = &["lighteval/MATH", "DigitalLearningGmbH/MATH-lighteval", "HuggingFaceH4/MATH-500"];
 
-    fn score(&mut self, response: &Response, _: &mut Report) -> Result<f64> {
+    fn score(&mut self, response: &Response, details: &mut Report) -> Result<f64> {
         let (Some(answer), Some(truth)) = (last_boxed(response.text), response.ground_truth) else { return Ok(0.0) };
         let (answer, truth) = (self.normalise(answer), self.normalise(last_boxed(truth).unwrap_or(truth)));
+        // What validation votes by: the value, or a number that stands for the text.
+        let as_text = || BuildHasherDefault::<DefaultHasher>::new().hash_one(&answer) as f64;
+        details.add("pred", self.value(&answer).map_or_else(as_text, |(top, bottom)| top as f64 / bottom as f64));
         let same_value = || {
             let ((a, b), (c, d)) = (self.value(&answer)?, self.value(&truth)?);
             Some(a.checked_mul(d)? == c.checked_mul(b)?)

@@ -1,6 +1,6 @@
 //! Numbers as people write them, compared exactly.
 
-use rlhf_core::Result;
+use rlhf_core::{Report, Result};
 
 /// A decimal in one spelling, so that `18`, `18.`, `018.0` and `+18` are equal however many digits there are.
 #[derive(Debug, PartialEq)]
@@ -30,6 +30,14 @@ impl Decimal {
         let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
         let is_grouped = whole.split(',').skip(1).all(|group| group.len() == 3) && !fraction.contains(',');
         Self::parse(text).filter(|_| is_grouped)
+    }
+
+    /// Reports it as the answer that was given, by which validation takes a majority vote.
+    pub fn report(&self, details: &mut Report) {
+        let sign = if self.negative { "-" } else { "" };
+        let value = format!("{sign}0{}.{}0", self.whole, self.fraction).parse::<f64>().unwrap_or_default();
+        // Details must be finite as float32.
+        details.add("pred", value.clamp(f32::MIN.into(), f32::MAX.into()));
     }
 
     /// A numerator and a denominator, if they fit.

@@ -10,8 +10,10 @@ use rlhf_host::Registry;
 use rlhf_track::console;
 
 use self::variants::{Axis, Variant};
+use crate::Interrupted;
+use crate::checkpoint::{Identity, Start};
 use crate::plan::Plan;
-use crate::run::{has_finished, train};
+use crate::run::train;
 use crate::settings::{Config, Inputs};
 
 pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path) -> Result<()> {
@@ -35,6 +37,9 @@ pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path) -> Result<
         let name = format!("{}, seed {}", variant.label, variant.seed(offset));
         console::note(format!("\nRun {number} of {total}: {name}"));
         if let Err(error) = train(&variant.run(offset, out), false) {
+            if error.is::<Interrupted>() {
+                return Err(error);
+            }
             console::warn(format!("{name} failed, and the others go on: {error:#}"));
             failures.push(name);
         }
@@ -51,17 +56,22 @@ pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path) -> Result<
 
 /// Checks all that can be checked short of loading weights, and gives the resolved settings.
 fn check(variant: &mut Variant, seeds: u64, out: &Path, registry: &Registry) -> Result<String> {
-    let settings = Config::resolve(&variant.inputs, registry)?.settings;
+    let config = Config::resolve(&variant.inputs, registry)?;
+    let settings = &config.settings;
     variant.first_seed = settings.seed;
     if !settings.data.val_files.is_empty() && settings.val.every.is_none() {
         // The comparison needs a score from after the last step.
         variant.inputs.overrides.push(format!("val.every={}", i32::MAX));
     }
+    if !config.is_given("checkpoint.at_end") {
+        // A checkpoint is three times the size of its models, and an ablation has many runs.
+        variant.inputs.overrides.push("checkpoint.at_end=false".into());
+    }
     let plan = Plan::new(&variant.run(0, out))?;
     plan.check_memory()?;
-    has_finished(&plan, &variant.folder(0, out))?;
-    for offset in (1..seeds).filter(|&offset| variant.folder(offset, out).exists()) {
-        has_finished(&Plan::new(&variant.run(offset, out))?, &variant.folder(offset, out))?;
+    for offset in (0..seeds).filter(|&offset| variant.folder(offset, out).exists()) {
+        let mut plan = Plan::new(&variant.run(offset, out))?;
+        Start::require_same_run(&variant.folder(offset, out), &Identity::of(&mut plan)?, &plan)?;
     }
     plan.job.config.to_yaml()
 }

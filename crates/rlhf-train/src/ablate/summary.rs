@@ -1,13 +1,13 @@
 //! The table that ends an ablation, and `summary.csv`: one row for each variant, over its finished runs.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rlhf_track::console;
+use rlhf_track::{Metrics, StepLog, console};
 
 use super::variants::{Axis, Variant};
-use crate::folder::{METRICS, is_finished};
+use crate::checkpoint::Manifest;
+use crate::folder::METRICS;
 use crate::statistics::{mean, variance};
 
 const TRAINING_SCORE: &str = "critic/score/mean";
@@ -22,17 +22,21 @@ struct Outcome {
 
 /// The main validation metric after the last step, as a mean over data sources; with none, that step's mean score.
 fn outcome(run: &Path) -> Result<Outcome> {
-    let text = std::fs::read_to_string(run.join(METRICS))?;
-    let steps: Vec<BTreeMap<String, Option<f64>>> = text.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
-    let last = steps.last().context("it has no steps")?;
-    let named = |start: &str| -> (Vec<&str>, Vec<f64>) {
-        let matching = last.iter().filter(|(name, _)| name.starts_with(start));
-        matching.map(|(name, value)| (name.as_str(), value.unwrap_or(f64::NAN))).unzip()
+    let (mut last, mut seconds) = (Metrics::default(), 0.0);
+    for line in StepLog::read(&run.join(METRICS))? {
+        last = line.into();
+        seconds += last.get("timing_s/step").unwrap_or(0.0);
+    }
+    let names: Vec<&str> = last.core_scores().map(|(name, _)| name).collect();
+    let (metric, score) = match last.core_score() {
+        Some(score) => (names.join(" & "), score),
+        None => (TRAINING_SCORE.into(), last.get(TRAINING_SCORE).context("it has no steps")?),
     };
-    let (names, scores) =
-        Some(named("val-core/")).filter(|(names, _)| !names.is_empty()).unwrap_or_else(|| named(TRAINING_SCORE));
-    let seconds = steps.iter().filter_map(|step| *step.get("timing_s/step")?).sum();
-    Ok(Outcome { metric: names.join(" & "), score: mean(&scores), seconds })
+    Ok(Outcome { metric, score, seconds })
+}
+
+fn is_finished(run: &Path) -> bool {
+    Manifest::read(run).is_ok_and(|manifest| manifest.is_some_and(|manifest| manifest.finished.is_some()))
 }
 
 pub fn write(axes: &[Axis], variants: &[Variant], seeds: u64, out: &Path) -> Result<()> {

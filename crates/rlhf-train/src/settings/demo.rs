@@ -1,12 +1,12 @@
 //! The demo's settings, which stand in for the defaults when neither a model nor data is named.
 
-use rlhf_data::arithmetic;
+use rlhf_data::builtin;
 
 /// Several responses to each prompt, so that every estimator has what it needs and all see the same data.
 pub const SETTINGS: &[(&str, &str)] = &[
     ("model.path", "HuggingFaceTB/SmolLM2-135M-Instruct"),
-    ("data.train_files", arithmetic::TRAIN),
-    ("data.val_files", arithmetic::TEST),
+    ("data.train_files", builtin::ARITHMETIC_TRAIN),
+    ("data.val_files", builtin::ARITHMETIC_TEST),
     ("data.batch_size", "16"),
     ("data.max_prompt_length", "64"),
     ("data.max_response_length", "16"),
@@ -15,4 +15,6 @@ pub const SETTINGS: &[(&str, &str)] = &[
     ("trainer.steps", "10"),
     ("val.every", "5"),
     ("val.show", "4"),
+    // Most answers are cut off at first, and ending in time is what the demo teaches.
+    ("guard.max_truncated", "1"),
 ];

@@ -1,6 +1,7 @@
 //! The settings: one typed tree. Each field's comment is its line in `docs/settings.md`.
 
 mod demo;
+mod layers;
 mod reference;
 mod resolve;
 mod slot;
@@ -12,19 +13,25 @@ use std::path::PathBuf;
 
 use serde_json::{Map, Value};
 
-pub use reference::reference;
+pub(crate) use layers::is_within;
+pub use reference::{reference, verl_reference};
 pub use resolve::{Config, Inputs};
 pub use slot::{Plugins, Slot};
-pub use value::{Entry, Section};
-use value::{at_least_1, below_1, choices, fraction, not_negative, positive, section};
+pub use value::{Band, Entry, Section};
+use value::{a_duration, at_least_1, below_1, choices, fraction, not_negative, positive, section};
+
+/// verl's defaults for `trainer.project` and `trainer.experiment`.
+pub const PROJECT: &str = "verl_examples";
+pub const EXPERIMENT: &str = "gsm8k";
 
 section! {
     Settings {
         /// Seeds the data order, sampling and adapters.
         seed: u64 = 0;
     }
-    model: Model, reference: Reference, data: Data, rollout: Rollout, val: Validation, plugins: Plugins,
-    algorithm: Algorithm, actor: Actor, critic: Critic, trainer: Trainer
+    model: Model, reference: Reference, data: Data, rollout: Rollout, val: Validation, reward: Reward,
+    plugins: Plugins, algorithm: Algorithm, actor: Actor, critic: Critic, guard: Guard, checkpoint: Checkpoint,
+    trainer: Trainer
 }
 
 section! {
@@ -53,7 +60,7 @@ section! {
 
 section! {
     Data {
-        /// Prompts, or stored trajectories, to train on.
+        /// Prompts, or stored trajectories, to train on: files, folders, globs or hub data sets.
         train_files: Vec<String> = Vec::new();
         /// Prompts to validate on.
         val_files: Vec<String> = Vec::new();
@@ -100,6 +107,8 @@ section! {
         max_sequences: usize = 128 => at_least_1;
         /// The most memory for the KV cache, in GB.
         cache_gb: f64 = 2.0 => positive;
+        /// A folder for every response that is trained on, as `STEP.jsonl` in verl's form.
+        dump_dir: Option<PathBuf> = None;
     }
 }
 
@@ -119,6 +128,61 @@ section! {
         top_p: f64 = 1.0 => fraction;
         /// Print this many prompts with their first and last validated answers.
         show: usize = 0;
+        /// Only validate, the newest checkpoint if there is one, and train nothing.
+        only: bool = false;
+        /// A folder for every validated response, as `STEP.jsonl` in verl's form.
+        dump_dir: Option<PathBuf> = None;
+    }
+}
+
+section! {
+    Reward {
+        /// Each named reward's weight in the score, as in `reward.weights.model=0.5`; 1 unless given.
+        weights: Map<String, Value> = Map::new();
+        /// Seconds that a reward may take for one response, or an endpoint for one request.
+        timeout: f64 = 60.0 => a_duration;
+        /// Stop the run if the reward fails for more than this share of a step's responses.
+        max_failed: f64 = 0.5 => fraction;
+        /// Python processes, or requests at once. By default one for each core, up to 8.
+        workers: Option<usize> = None => at_least_1;
+    }
+    function: RewardFunction, model: RewardModel, http: RewardEndpoint
+}
+
+section! {
+    RewardFunction {
+        /// A Python file with a reward function, as in verl.
+        path: Option<PathBuf> = None;
+        /// The function's name.
+        name: String = "compute_score".into();
+        /// Further keyword arguments for it.
+        kwargs: Map<String, Value> = Map::new();
+        /// The interpreter that runs it. By default `python3`, or else `python`.
+        python: Option<String> = None;
+    }
+}
+
+section! {
+    RewardModel {
+        /// A sequence classifier, as a folder or a hub name.
+        path: Option<String> = None;
+        /// The label, by name or number, whose logit is the score. By default the last of one or two.
+        label: Option<String> = None;
+        /// Score with the label's probability in place of its logit.
+        probability: bool = false;
+        /// What it reads: the `chat` in its template, prompt and response as one `text` or as a `pair`, or the `response` alone. `auto` is `chat` if it has a template, else `text`.
+        input: RewardInput = RewardInput::Auto;
+    }
+}
+
+section! {
+    RewardEndpoint {
+        /// An HTTP endpoint that scores responses.
+        url: Option<String> = None;
+        /// Responses in a request.
+        batch_size: usize = 32 => at_least_1;
+        /// Further tries of a request that fails for a passing reason.
+        retries: usize = 3;
     }
 }
 
@@ -130,8 +194,28 @@ section! {
         kl_in_reward: bool = false;
         /// Weigh token losses by old over sampling probability, for each `token` or `sequence`, or not (`off`). `auto` is `token` for stored log-probabilities, else `off`.
         importance: Importance = Importance::Auto;
-        /// The largest importance weight.
-        importance_threshold: f64 = 2.0 => positive;
+        /// The largest importance weight; or `LOW_HIGH`, to zero the weights outside that band.
+        importance_threshold: Band = Band { low: None, high: 2.0 };
+        /// Divide the importance weights by their mean over the batch.
+        importance_normalize: bool = false;
+        /// Rules that mask out what is too far from its sampling probability, such as `token_k1,seq_mean_k3`.
+        rejection: Vec<String> = Vec::new();
+        /// A threshold for each rule, or one for all, such as `0.5_2.0,0.2`.
+        rejection_threshold: Vec<String> = Vec::new();
+        /// Take the sampling log-probabilities as the old ones, in place of importance weights.
+        bypass: bool = false;
+    }
+    filter_groups: FilterGroups
+}
+
+section! {
+    FilterGroups {
+        /// Replace the groups whose responses all score the same with further ones, as DAPO does.
+        enable: bool = false;
+        /// What must differ within a group: `reward` (after shapers), `score`, or a detail such as `acc`.
+        metric: String = "reward".into();
+        /// The most batches drawn for a step, after which groups with no signal fill it. 0 is no limit.
+        max_num_gen_batches: usize = 10;
     }
 }
 
@@ -151,6 +235,8 @@ section! {
         cliprange_value: f64 = 0.5 => not_negative;
         /// The first step, from 1, at which the actor is updated too.
         warmup: usize = 0;
+        /// In place of `model.lora_rank`, for the critic.
+        lora_rank: Option<usize> = None;
     }
     ..learning: Learning = Learning { lr: 1e-5, ..Learning::default() };
 }
@@ -199,6 +285,56 @@ section! {
 }
 
 section! {
+    Guard {
+        /// Skip the rest of a step's actor updates once the KL from the step's starting policy passes this.
+        target_kl: Option<f64> = None => positive;
+        /// Skipped updates in a row, for a loss or gradient that is not finite, that roll back or stop the run.
+        max_nonfinite: usize = 5 => at_least_1;
+        /// Undo a step that leaves the model unhealthy, and go on more gently.
+        rollback: bool = false;
+        /// Roll back when the KL to the reference, in nats a token, passes this.
+        max_kl: f64 = 1.5 => positive;
+        /// Roll back when the entropy falls below this share of the first step's.
+        min_entropy_ratio: f64 = 0.05 => fraction;
+        /// The KL coefficient from the first rollback on.
+        rollback_kl_coef: f64 = 0.05 => not_negative;
+        /// Each rollback multiplies the learning rates by this.
+        rollback_lr_factor: f64 = 0.25 => fraction;
+        /// Steps over which the rates then rise to their new values.
+        rollback_ramp: usize = 5 => at_least_1;
+        /// Stop at this many rollbacks, and keep the healthy model.
+        max_rollbacks: usize = 3 => at_least_1;
+        /// Warn when more than this share of the responses is cut off.
+        max_truncated: f64 = 0.5 => fraction;
+        /// Warn when length or repetition has grown by this factor and validation has not improved.
+        max_growth: f64 = 1.5 => at_least_1;
+        /// Warn when the critic has explained nothing for this many steps.
+        critic_patience: usize = 20 => at_least_1;
+        /// Warn when the critic or reward model has this many times more or fewer parameters than the actor.
+        max_size_ratio: f64 = 10.0 => at_least_1;
+        /// Warn that stored data is stale when its effective sample size falls below this share.
+        min_sample_size: f64 = 0.7 => fraction;
+    }
+}
+
+section! {
+    Checkpoint {
+        /// Save every this many steps. A run also saves when it is stopped, and at its end.
+        every: Option<usize> = None;
+        /// Save after the last step, so that the run can be made longer.
+        at_end: bool = true;
+        /// Keep only this many of the newest checkpoints.
+        keep: Option<usize> = None => at_least_1;
+        /// Also save and keep the step at which this validation metric is highest; `core` is the mean of the main ones.
+        best: Option<String> = None;
+        /// Go on from the newest checkpoint in the run's folder. If false, a folder that holds a run is refused.
+        resume: bool = true;
+        /// Go on from this checkpoint instead.
+        resume_from: Option<PathBuf> = None;
+    }
+}
+
+section! {
     Trainer {
         /// Passes over the training data.
         epochs: usize = 30 => at_least_1;
@@ -218,6 +354,7 @@ section! {
 choices!(Precision { Float32 = "float32" | "fp32", Bfloat16 = "bfloat16" | "bf16", Float16 = "float16" | "fp16" });
 choices!(Truncation { Error = "error", Left = "left", Right = "right", Middle = "middle" });
 choices!(Importance { Auto = "auto", Off = "off" | "null" | "false", Token = "token", Sequence = "sequence" });
+choices!(RewardInput { Auto = "auto", Chat = "chat", Text = "text", Pair = "pair", Response = "response" });
 choices!(Schedule { Constant = "constant", Cosine = "cosine" });
 choices!(Aggregation {
     TokenMean = "token-mean",

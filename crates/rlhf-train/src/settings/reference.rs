@@ -1,37 +1,35 @@
-//! The table of settings that `rlhf settings` prints and `docs/settings.md` holds.
+//! The tables that `rlhf settings` prints, and that `docs/settings.md` and `docs/from-verl.md` hold. Both are Markdown.
 
 use super::value::text;
 use super::{Section, Settings, verl};
 
-/// As Markdown.
 pub fn reference() -> String {
-    let verl_keys = |is_match: &dyn Fn(&str) -> bool| {
-        let keys = verl::aliases().filter(|(_, ours)| is_match(ours));
-        keys.map(|(theirs, _)| format!("`{}`", theirs.replace("actor_rollout_ref.", "A.")))
-            .collect::<Vec<_>>()
-            .join(", ")
-    };
-    let mut lines = vec!["`A.` stands for `actor_rollout_ref.`, and `*` for any text.\n".to_owned()];
-    lines.push("| Setting | Default | Meaning | verl's keys, where they differ |\n|---|---|---|---|".into());
-    let entries = Settings::default().entries();
-    for entry in &entries {
-        lines.push(format!(
-            "| `{}` | `{}` | {} | {} |",
-            entry.key,
-            text(&entry.value),
-            entry.about,
-            verl_keys(&|ours| ours == entry.key)
-        ));
+    let mut lines = vec!["| Setting | Default | Meaning |\n|---|---|---|".to_owned()];
+    for entry in Settings::default().entries() {
+        lines.push(format!("| `{}` | `{}` | {} |", entry.key, text(&entry.value), entry.about));
+    }
+    lines.join("\n") + "\n"
+}
+
+pub fn verl_reference() -> String {
+    let mut lines = vec!["`A.` stands for `actor_rollout_ref.`, and `*` for any text.".to_owned()];
+    let code = |keys: &str| format!("`{}`", keys.split_whitespace().collect::<Vec<_>>().join("`, `"));
+
+    lines.push("\n| verl's keys | Here |\n|---|---|".into());
+    let (switches, mut targets) = (verl::Switches::default().entries(), Vec::new());
+    for (_, ours) in verl::aliases() {
+        targets.extend((!targets.contains(&ours)).then_some(ours));
+    }
+    for target in targets {
+        let keys: Vec<String> = verl::aliases().filter(|(_, ours)| *ours == target).map(|(theirs, _)| theirs).collect();
+        let switch = switches.iter().find(|entry| target.strip_prefix("verl.") == Some(&entry.key));
+        let here = switch.map_or(code(&target), |entry| entry.about.into());
+        lines.push(format!("| {} | {here} |", code(&keys.join(" ").replace("actor_rollout_ref.", "A."))));
     }
 
-    lines.push("\n| Plugin parameter or template argument | verl's keys |\n|---|---|".into());
-    let mut others: Vec<String> =
-        verl::aliases().map(|(_, ours)| ours).filter(|ours| entries.iter().all(|e| e.key != *ours)).collect();
-    others.sort();
-    others.dedup();
-    lines.extend(others.iter().map(|key| format!("| `{key}` | {} |", verl_keys(&|ours| ours == key))));
-
-    lines.push("\n| verl's keys that are accepted and have no effect | Because |\n|---|---|".into());
-    lines.extend(verl::NOT_APPLYING.iter().map(|(reason, keys)| format!("| `{}` | {reason} |", keys.join("`, `"))));
+    lines.push("\n| Listed as not applying | Because |\n|---|---|".into());
+    lines.extend(verl::NOT_APPLYING.iter().map(|(reason, keys)| format!("| {} | {reason} |", code(keys))));
+    lines.push("\n| Refused, unless null or at the value shown | rlhf lacks |\n|---|---|".into());
+    lines.extend(verl::LACKING.iter().map(|(feature, keys)| format!("| {} | {feature} |", code(keys))));
     lines.join("\n") + "\n"
 }

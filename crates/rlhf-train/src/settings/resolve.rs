@@ -3,18 +3,15 @@
 //! Later wins: the defaults, the YAML file, `KEY=VALUE` arguments, and then `--plugin` and `--out`.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use rlhf_host::{Kind, Registry, Spec, suggestion};
-use serde_json::{Map, Value, json};
+use serde_json::{Map, Value};
 
+use super::layers::{Assignment, Layers, OPEN_MAPS, VERSION, escaped, is_within};
 use super::value::text;
-use super::{Plugins, Section, Settings, demo, syntax, verl};
-
-/// Of the YAML format.
-const VERSION: u64 = 1;
-const TEMPLATE_ARGS: &str = "data.template_args.";
+use super::{Plugins, Section, Settings, demo, verl};
 
 /// What the user gave.
 #[derive(Clone, Debug, Default)]
@@ -32,23 +29,24 @@ pub struct Config {
     pub settings: Settings,
     pub is_demo: bool,
     /// Our key, and how the user spelt it.
-    given: BTreeMap<String, String>,
+    pub(super) given: BTreeMap<String, String>,
+    pub(super) switches: verl::Switches,
     /// For each reason, the keys as the user spelt them.
     not_applying: BTreeMap<String, Vec<String>>,
     /// Keys and sections that this run has no use for.
     unused: Vec<String>,
 }
 
-type Assignment = (String, Value);
-
 impl Config {
     pub fn resolve(inputs: &Inputs, registry: &Registry) -> Result<Self> {
-        let mut config = Self::default();
+        let (mut config, mut layers) = (Self::default(), Layers::read(inputs)?);
+        let [file, arguments] = layers.resolve()?;
         if let Some(path) = &inputs.file {
-            read_file(path).and_then(|file| config.apply(file)).with_context(|| format!("in {}", path.display()))?;
+            config.apply(file, &layers).with_context(|| format!("in {}", path.display()))?;
         }
-        config.apply(parse_overrides(&inputs.overrides)?)?;
+        config.apply(arguments, &layers)?;
         config.name_plugins(&inputs.plugins, registry)?;
+        config.apply_switches()?;
         config.settings.trainer.out = inputs.out.clone().or(config.settings.trainer.out);
 
         let Settings { model, data, .. } = &config.settings;
@@ -59,32 +57,52 @@ impl Config {
         Ok(config)
     }
 
-    fn apply(&mut self, mut assignments: Vec<Assignment>) -> Result<()> {
-        assignments.sort_by_key(|(key, _)| !verl::is_general(key));
+    fn apply(&mut self, mut assignments: Vec<Assignment>, layers: &Layers) -> Result<()> {
+        assignments.sort_by_key(|(key, _)| !verl::yields(key));
         for (key, value) in assignments {
-            let translated = verl::translate(&key);
-            let verl_key = (!translated.is_empty()).then_some(key.as_str());
-            for ours in if verl_key.is_some() { translated } else { vec![key.clone()] } {
-                if self.set(&ours, &value, verl_key).with_context(|| format!("{key}={} is not valid", text(&value)))? {
-                    self.given.insert(ours, key.clone());
-                } else {
-                    self.report(verl::why_not_applying(&key).with_context(|| unknown(&key))?, &key);
-                }
+            let is_set = self.assign(&key, &value).with_context(|| format!("{key}={} is not valid", text(&value)))?;
+            if !is_set {
+                let variable = layers.is_referred_to(&key).then_some("it serves only as a variable".into());
+                let reason = verl::why_no_effect(&key, &value)?.or(variable).with_context(|| unknown(&key))?;
+                self.report(&reason, &key);
             }
         }
         Ok(())
     }
 
-    fn set(&mut self, key: &str, value: &Value, verl_key: Option<&str>) -> Result<bool> {
-        if let Some(name) = key.strip_prefix(TEMPLATE_ARGS) {
-            self.settings.data.template_args.insert(name.into(), syntax::typed(value));
+    /// Sets what one of our keys or verl's stands for, and says whether it is either.
+    fn assign(&mut self, key: &str, value: &Value) -> Result<bool> {
+        let translated = verl::translate(key);
+        let verl_key = (!translated.is_empty()).then_some(key);
+        // verl's file of defaults has null for each older spelling.
+        if value.is_null() && verl::yields(key) {
             return Ok(true);
         }
-        match key.strip_prefix("plugins.") {
-            Some(slot) => self.settings.plugins.set_from(slot, value, verl_key),
+        for ours in if verl_key.is_some() { translated } else { vec![key.to_owned()] } {
+            if !self.set(&ours, value, verl_key)? {
+                return Ok(false);
+            }
+            self.given.insert(ours, key.into());
+        }
+        Ok(true)
+    }
+
+    fn set(&mut self, key: &str, value: &Value, verl_key: Option<&str>) -> Result<bool> {
+        let Settings { data, reward, .. } = &mut self.settings;
+        for (name, map) in
+            OPEN_MAPS.iter().zip([&mut data.template_args, &mut reward.function.kwargs, &mut reward.weights])
+        {
+            if let Some(path) = key.strip_prefix(name).and_then(|rest| rest.strip_prefix('.')) {
+                insert(map, path, value.clone());
+                return Ok(true);
+            }
+        }
+        match key.split_once('.') {
+            Some(("plugins", slot)) => self.settings.plugins.set_from(slot, value, verl_key),
+            Some(("verl", switch)) if verl_key.is_some() => self.switches.set(switch, value),
             // verl's `data.seed=null` asks for no seed in particular.
             None if key == "seed" && value.is_null() => Ok(true),
-            None => self.settings.set(key, value),
+            _ => self.settings.set(key, value),
         }
     }
 
@@ -97,7 +115,7 @@ impl Config {
             by_kind.entry(plugin.kind).or_default().push(Spec { name: Some(plugin.name), ..spec });
         }
         for (kind, specs) in by_kind {
-            if let ([first, second, ..], false) = (specs.as_slice(), kind == Kind::Shaper) {
+            if let ([first, second, ..], false) = (specs.as_slice(), Plugins::takes_several(kind)) {
                 bail!("`{first}` and `{second}` are both {kind} plugins, and a run has only one; leave one out");
             }
             for key in Plugins::keys_for(kind) {
@@ -133,7 +151,7 @@ impl Config {
     fn derive_defaults(&mut self) {
         let given = &self.given;
         let unset = |key: &str| !given.contains_key(key);
-        let Settings { data, actor, critic, rollout, val, .. } = &mut self.settings;
+        let Settings { data, actor, critic, rollout, val, checkpoint, .. } = &mut self.settings;
         let (actor, critic) = (&mut actor.learning, &mut critic.learning);
         if unset("actor.mini_batch_size") {
             actor.mini_batch_size = actor.mini_batch_size.min(data.batch_size);
@@ -160,11 +178,17 @@ impl Config {
             &mut rollout.top_k,
             &mut val.top_k,
             &mut val.every,
+            &mut checkpoint.every,
             &mut actor.lr_warmup_steps,
             &mut critic.lr_warmup_steps,
         ] {
             *count = count.filter(|&count| count > 0);
         }
+    }
+
+    /// What verl's `critic.enable` asks for, if it was given.
+    pub fn wants_critic(&self) -> Option<bool> {
+        self.switches.critic
     }
 
     pub fn is_given(&self, key: &str) -> bool {
@@ -198,32 +222,29 @@ impl Config {
         self.not_applying.iter().map(|(reason, keys)| format!("not applying, since {reason}: {}", keys.join(", ")))
     }
 
-    /// The settings in force, by key. Those that only say where and within what limit to run are left out.
+    /// The settings in force, by key. Those that only say where, whence and within what limit to run are left out.
     pub fn in_force(&self) -> Vec<Assignment> {
-        let unused = || self.unused.iter().map(String::as_str).chain(["trainer.out", "trainer.memory_gb"]);
+        let passing = ["trainer.out", "trainer.memory_gb", "checkpoint.resume", "checkpoint.resume_from", "val.only"];
+        let unused = || self.unused.iter().map(String::as_str).chain(passing);
         let entries =
             self.settings.entries().into_iter().filter(|entry| !unused().any(|key| is_within(&entry.key, key)));
         entries.map(|entry| (entry.key, entry.value)).collect()
     }
 
     pub fn to_yaml(&self) -> Result<String> {
-        let mut tree = json!({ "version": VERSION });
-        for (key, value) in self.in_force() {
-            *key.split('.').fold(&mut tree, |node, part| &mut node[part]) = value;
-        }
+        let mut tree = Map::from_iter([("version".into(), VERSION.into())]);
+        self.in_force().into_iter().for_each(|(key, value)| insert(&mut tree, &key, escaped(value)));
         Ok(serde_saphyr::to_string(&tree)?)
-    }
-
-    /// The settings of an earlier run, exactly as it stored them.
-    pub fn stored(path: &Path) -> Result<Settings> {
-        let mut config = Self::default();
-        read_file(path).and_then(|file| config.apply(file)).with_context(|| format!("in {}", path.display()))?;
-        Ok(config.settings)
     }
 }
 
-fn is_within(key: &str, section: &str) -> bool {
-    key.strip_prefix(section).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+/// At a dotted path, in place of whatever stands in its way.
+fn insert(map: &mut Map<String, Value>, path: &str, value: Value) {
+    let Some((first, rest)) = path.split_once('.') else { return drop(map.insert(path.into(), value)) };
+    let entry = map.entry(first).or_insert(Value::Null);
+    let mut inner = if let Value::Object(inner) = entry.take() { inner } else { Map::new() };
+    insert(&mut inner, rest, value);
+    *entry = inner.into();
 }
 
 fn unknown(key: &str) -> String {
@@ -238,57 +259,4 @@ fn unknown(key: &str) -> String {
     format!(
         "`{key}` is not a setting, or is one of verl's that rlhf does not support{hint}\n`rlhf settings` lists them all."
     )
-}
-
-fn read_file(path: &Path) -> Result<Vec<Assignment>> {
-    let yaml = std::fs::read_to_string(path).context("cannot read the config file")?;
-    let mut tree = match serde_saphyr::from_str(&yaml)? {
-        Value::Object(tree) => tree,
-        Value::Null => Map::new(),
-        _ => bail!("a config file holds a mapping, as in `actor: {{lr: 1e-6}}`"),
-    };
-    if let Some(version) = tree.shift_remove("version") {
-        ensure!(version == VERSION, "its version is {version}, and this rlhf reads version {VERSION}; upgrade rlhf");
-    }
-    Ok(tree.into_iter().flat_map(|(key, value)| flatten(key, value)).collect())
-}
-
-fn flatten(key: String, value: Value) -> Vec<Assignment> {
-    match value {
-        Value::Object(map) if !key.starts_with(TEMPLATE_ARGS) => {
-            map.into_iter().flat_map(|(name, value)| flatten(format!("{key}.{name}"), value)).collect()
-        }
-        value => vec![(key, value)],
-    }
-}
-
-fn parse_overrides(arguments: &[String]) -> Result<Vec<Assignment>> {
-    let mut pairs = Vec::new();
-    for argument in arguments {
-        let (key, value) =
-            argument.split_once('=').with_context(|| format!("`{argument}` is not of the form KEY=VALUE"))?;
-        pairs.push((key.trim().trim_start_matches('+'), value));
-    }
-    let mut assignments = Vec::new();
-    for &(key, value) in &pairs {
-        let parsed = interpolate(value, &pairs, 0).and_then(|value| syntax::parse(&value));
-        assignments.extend(flatten(key.into(), parsed.with_context(|| format!("{key}={value} is not valid"))?));
-    }
-    Ok(assignments)
-}
-
-/// Replaces each `${key}` with the value that the command line gives that key.
-fn interpolate(value: &str, pairs: &[(&str, &str)], depth: usize) -> Result<String> {
-    let Some((before, (key, after))) =
-        value.split_once("${").and_then(|(before, rest)| Some((before, rest.split_once('}')?)))
-    else {
-        return Ok(value.into());
-    };
-    ensure!(depth < 16, "it refers to itself, or holds too many references");
-    let (_, found) = pairs
-        .iter()
-        .rfind(|(name, _)| *name == key)
-        .with_context(|| format!("`{key}` is not set on the command line"))?;
-    let found = interpolate(found.trim_matches(['"', '\'']), pairs, depth + 1)?;
-    Ok(format!("{before}{found}{}", interpolate(after, pairs, depth + 1)?))
 }

@@ -12,7 +12,7 @@ pub struct Slot {
     pub key: &'static str,
     pub kind: Kind,
     about: &'static str,
-    /// At most one, except for shapers.
+    /// At most one, except for rewards and shapers.
     pub specs: Vec<Spec>,
     /// Parameters that were set on their own, in order. They win over the spec's.
     pub params: Vec<Param>,
@@ -49,7 +49,12 @@ impl Default for Plugins {
             Slot { key, kind, about, specs, params: Vec::new() }
         };
         Self(vec![
-            slot("reward", Kind::Reward, None, "Scores every row. By default a row's `data_source` picks its reward."),
+            slot(
+                "reward",
+                Kind::Reward,
+                None,
+                "Score every row, and are added up. If no reward is named, a row's `data_source` picks one.",
+            ),
             slot("shapers", Kind::Shaper, None, "Change the rewards, one after another."),
             slot("advantage", Kind::Advantage, Some("gae"), "The advantage estimator."),
             slot("policy_loss", Kind::PolicyLoss, Some("vanilla"), "The actor's objective."),
@@ -71,6 +76,10 @@ impl Plugins {
         self.0.iter_mut().find(|slot| slot.key == key).with_context(|| format!("there is no plugin slot `{key}`"))
     }
 
+    pub fn takes_several(kind: Kind) -> bool {
+        matches!(kind, Kind::Shaper | Kind::Reward)
+    }
+
     /// The slots that `--plugin` fills with a plugin of this kind.
     pub fn keys_for(kind: Kind) -> &'static [&'static str] {
         match kind {
@@ -88,19 +97,15 @@ impl Plugins {
         let (key, param) = key.split_once('.').map_or((key, None), |(key, param)| (key, Some(param)));
         let Ok(slot) = self.slot(key) else { return Ok(false) };
         match param {
-            Some(_) if slot.kind == Kind::Shaper => {
-                anyhow::bail!("give a shaper's parameters with it, as in NAME:key=value")
+            Some(_) if slot.kind == Kind::Shaper || slot.specs.len() > 1 => {
+                anyhow::bail!("give each plugin's parameters with it, as in NAME:key=value")
             }
             Some(_) if value.is_null() && verl_key.is_some() => {}
             Some(name) => {
                 slot.params.push(Param { name: name.into(), value: text(value), verl_key: verl_key.map(Into::into) })
             }
             None => {
-                let specs = match slot.kind {
-                    Kind::Shaper => Vec::<String>::read(value)?,
-                    Kind::Reward => Option::<String>::read(value)?.into_iter().collect(),
-                    _ => vec![String::read(value)?],
-                };
+                let specs = if Self::takes_several(slot.kind) { Vec::read(value)? } else { vec![String::read(value)?] };
                 slot.fill(specs.iter().map(|spec| spec.parse()).collect::<Result<_>>()?);
             }
         }
@@ -116,7 +121,7 @@ impl Section for Plugins {
     fn entries(&self) -> Vec<Entry> {
         let entry = |slot: &Slot| {
             let mut specs = slot.specs.iter().map(Spec::to_string);
-            let value = if slot.kind == Kind::Shaper { specs.collect() } else { specs.next().into() };
+            let value = if Self::takes_several(slot.kind) { specs.collect() } else { specs.next().into() };
             Entry { key: slot.key.into(), value, about: slot.about }
         };
         self.0.iter().map(entry).collect()

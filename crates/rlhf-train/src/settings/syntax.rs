@@ -7,8 +7,20 @@ const MAX_DEPTH: usize = 32;
 
 /// Scalars other than `null` stay text, for the setting to interpret.
 pub fn parse(text: &str) -> Result<Value> {
+    parse_with(text, Value::clone)
+}
+
+/// For values that are passed on: numbers and booleans are typed unless they are quoted.
+pub fn parse_typed(text: &str) -> Result<Value> {
+    parse_with(text, typed)
+}
+
+/// What becomes of a scalar that is not quoted.
+type Bare = fn(&Value) -> Value;
+
+fn parse_with(text: &str, bare: Bare) -> Result<Value> {
     let mut rest = text.trim();
-    let value = value(&mut rest, &[], 0)?;
+    let value = value(&mut rest, &[], 0, bare)?;
     ensure!(rest.is_empty(), "`{rest}` follows the end of the value");
     Ok(value)
 }
@@ -25,20 +37,22 @@ pub fn typed(value: &Value) -> Value {
 }
 
 /// Takes one value from the start of `rest`. Bare text runs to any of `stops`.
-fn value(rest: &mut &str, stops: &[char], depth: usize) -> Result<Value> {
+fn value(rest: &mut &str, stops: &[char], depth: usize, bare: Bare) -> Result<Value> {
     ensure!(depth < MAX_DEPTH, "it is nested more than {MAX_DEPTH} deep");
     let value = if eat(rest, '[') {
         let mut items = Vec::new();
         while more(rest, ']', items.is_empty())? {
-            items.push(value(rest, &[',', ']'], depth + 1)?);
+            items.push(value(rest, &[',', ']'], depth + 1, bare)?);
         }
         Value::Array(items)
     } else if eat(rest, '{') {
         let mut map = Map::new();
         while more(rest, '}', map.is_empty())? {
-            let Value::String(key) = value(rest, &[':', ',', '}'], depth + 1)? else { bail!("a key must be text") };
+            let Value::String(key) = value(rest, &[':', ',', '}'], depth + 1, Value::clone)? else {
+                bail!("a key must be text")
+            };
             ensure!(eat(rest, ':'), "`{key}` is not followed by a colon and a value");
-            map.insert(key, value(rest, &[',', '}'], depth + 1)?);
+            map.insert(key, value(rest, &[',', '}'], depth + 1, bare)?);
         }
         Value::Object(map)
     } else if let Some(quote) = ['"', '\''].into_iter().find(|&quote| rest.starts_with(quote)) {
@@ -48,12 +62,24 @@ fn value(rest: &mut &str, stops: &[char], depth: usize) -> Result<Value> {
         *rest = &rest[end + 1..];
         text.into()
     } else {
-        let (text, after) = rest.split_at(rest.find(stops).unwrap_or(rest.len()));
+        let (text, after) = rest.split_at(bare_length(rest, stops));
         *rest = after;
-        if text.trim().eq_ignore_ascii_case("null") { Value::Null } else { text.trim().into() }
+        if text.trim().eq_ignore_ascii_case("null") { Value::Null } else { bare(&text.trim().into()) }
     };
     *rest = rest.trim_start();
     Ok(value)
+}
+
+/// A stop within `${...}` does not count.
+fn bare_length(text: &str, stops: &[char]) -> usize {
+    let mut open = 0;
+    let is_stop = |&(at, c): &(usize, char)| {
+        let was_open = open > 0;
+        open += usize::from(c == '{' && text[..at].ends_with('$'));
+        open -= usize::from(c == '}' && was_open);
+        !was_open && stops.contains(&c)
+    };
+    text.char_indices().find(is_stop).map_or(text.len(), |(at, _)| at)
 }
 
 /// Whether another item follows in a list or mapping that ends with `close`.

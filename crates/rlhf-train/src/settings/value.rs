@@ -122,6 +122,10 @@ pub fn fraction(number: f64) -> (bool, &'static str) {
     ((0.0..=1.0).contains(&number), "from 0 to 1")
 }
 
+pub fn a_duration(seconds: f64) -> (bool, &'static str) {
+    (seconds > 0.0 && seconds <= 1e6, "above 0 and at most a million seconds")
+}
+
 pub fn below_1(number: f64) -> (bool, &'static str) {
     ((0.0..1.0).contains(&number), "at least 0 and below 1")
 }
@@ -218,7 +222,7 @@ impl Setting for String {
 
 impl Setting for PathBuf {
     fn read(value: &Value) -> Result<Self> {
-        String::read(value).map(Into::into)
+        Ok(rlhf_data::expand_home(&String::read(value)?).into())
     }
 
     fn write(&self) -> Value {
@@ -257,6 +261,39 @@ impl Setting for [f64; 2] {
 
     fn write(&self) -> Value {
         self.to_vec().write()
+    }
+}
+
+/// A threshold as verl writes it: `HIGH`, or `LOW_HIGH`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Band {
+    pub low: Option<f64>,
+    pub high: f64,
+}
+
+impl std::str::FromStr for Band {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let bound = |text: &str| {
+            let number = text.trim().parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0);
+            number.context("it must be a number above 0, or two as in 0.5_2.0")
+        };
+        let (low, high) = text.split_once('_').map_or((None, text), |(low, high)| (Some(low), high));
+        let band = Self { low: low.map(bound).transpose()?, high: bound(high)? };
+        ensure!(band.low.is_none_or(|low| low <= band.high), "its lower bound must not be above its upper one");
+        Ok(band)
+    }
+}
+
+impl Setting for Band {
+    fn read(value: &Value) -> Result<Self> {
+        text(value).parse()
+    }
+
+    fn write(&self) -> Value {
+        // With a point in each, since YAML would read `1_2` as twelve.
+        self.low.map_or(self.high.into(), |low| format!("{low:?}_{:?}", self.high).into())
     }
 }
 

@@ -1,0 +1,112 @@
+//! From what the user named to data files: a file, a folder, a glob, or a data set on the hub.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::hub::Dataset;
+
+/// Which part of a hub data set to take, unless its name says.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Split {
+    Train,
+    Validation,
+}
+
+/// A file, and what messages call it.
+pub(crate) struct Located {
+    pub name: String,
+    pub path: PathBuf,
+}
+
+const EXTENSIONS: [&str; 7] = ["parquet", "pq", "jsonl", "ndjson", "json", "csv", "tsv"];
+/// What Hugging Face's tools write beside the data.
+const METADATA: [&str; 4] = ["dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"];
+
+/// A name's extension in lower case, past any `.gz`.
+pub(crate) fn extension(name: &str) -> String {
+    let name = name.to_lowercase();
+    let extension = Path::new(name.strip_suffix(".gz").unwrap_or(&name)).extension();
+    extension.unwrap_or_default().to_string_lossy().into()
+}
+
+/// Hidden files, and those that Spark and Hive mark with an underscore.
+fn is_hidden(name: &str) -> bool {
+    name.starts_with(['.', '_'])
+}
+
+pub(crate) fn is_data_file(name: &str) -> bool {
+    !is_hidden(name) && !METADATA.contains(&name) && EXTENSIONS.contains(&&*extension(name))
+}
+
+fn is_glob(name: &str) -> bool {
+    name.contains(['*', '?', '['])
+}
+
+/// Shells leave the `~` in `KEY=~/PATH` as it is.
+pub fn expand_home(name: &str) -> String {
+    shellexpand::tilde(name).into()
+}
+
+/// A name that means the same from any folder. A hub name or a built-in task stays as it is.
+pub fn absolute(name: &str) -> Result<String> {
+    let name = shellexpand::tilde(name);
+    let is_local = Path::new(&*name).exists() || (is_glob(&name) && !name.contains("://"));
+    Ok(if is_local {
+        std::path::absolute(&*name)?.components().collect::<PathBuf>().to_string_lossy().into()
+    } else {
+        name.into()
+    })
+}
+
+/// In natural order: 2 before 10.
+pub(crate) fn locate(name: &str, split: Split) -> Result<Vec<Located>> {
+    let expanded = shellexpand::tilde(name);
+    let (path, mut paths) = (Path::new(&*expanded), Vec::new());
+    if path.is_dir() {
+        walk(path, &mut paths)?;
+        ensure!(!paths.is_empty(), "the folder {name} has no data files; they end in .{}", EXTENSIONS.join(", ."));
+    } else if path.exists() {
+        paths.push(path.into());
+    } else if let Some(dataset) = Dataset::named(name) {
+        return dataset.fetch(split);
+    } else if is_glob(name) {
+        let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+        for found in glob::glob_with(&expanded, options).with_context(|| format!("{name} is not a valid glob"))? {
+            // `data/*` means the data files there, and `data/*.txt` whatever ends so.
+            visit(found?, !name.ends_with('*'), &mut paths)?;
+        }
+        ensure!(!paths.is_empty(), "no data files match {name}");
+    } else {
+        bail!("cannot open the data file {name}: it does not exist; check the path");
+    }
+    let mut names: Vec<Located> =
+        paths.into_iter().map(|path| Located { name: path.to_string_lossy().into(), path }).collect();
+    names.sort_by(|a, b| alphanumeric_sort::compare_str(&a.name, &b.name));
+    // `**` finds a file both by itself and in its folder.
+    names.dedup_by(|a, b| a.path == b.path);
+    Ok(names)
+}
+
+pub(crate) fn walk(folder: &Path, paths: &mut Vec<PathBuf>) -> Result<()> {
+    let failure = || format!("cannot list the folder {}", folder.display());
+    let real = folder.canonicalize().with_context(failure)?;
+    let is_loop = folder.is_symlink()
+        && folder.parent().is_some_and(|up| up.canonicalize().is_ok_and(|up| up.starts_with(&real)));
+    ensure!(!is_loop, "{} links to a folder that holds it; remove the link, or name the files", folder.display());
+    for entry in std::fs::read_dir(folder).with_context(failure)? {
+        visit(entry.with_context(failure)?.path(), false, paths)?;
+    }
+    Ok(())
+}
+
+fn visit(path: PathBuf, any_extension: bool, paths: &mut Vec<PathBuf>) -> Result<()> {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    if path.is_dir() {
+        return if is_hidden(&name) { Ok(()) } else { walk(&path, paths) };
+    }
+    if any_extension || is_data_file(&name) {
+        paths.push(path);
+    }
+    Ok(())
+}

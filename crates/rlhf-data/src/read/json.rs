@@ -1,0 +1,131 @@
+//! JSON Lines, a JSON array of objects, or objects one after another.
+//!
+//! A scanner cuts the text into objects, so that a large array is never held whole, and serde parses each.
+
+use std::io::{BufRead, Write};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::text::Text;
+use super::{Origin, Source, Take};
+use crate::limits;
+use crate::record::NOT_FINITE;
+
+/// What may come next between objects.
+#[derive(Clone, Copy, PartialEq)]
+enum Expect {
+    Objects,
+    Array,
+    FirstElement,
+    Element,
+    Comma,
+}
+
+pub(super) fn read(mut text: Text, source: Source, take: Take) -> Result<()> {
+    let is_array = text.start.trim_ascii_start().starts_with(b"[");
+    let form = text.form(if is_array { "JSON array" } else { "JSON Lines" });
+    let file = Origin::of(Source { form, counts_lines: !is_array, ..source });
+    let name = &file.source.name;
+    let mut scanner = Scanner { reader: &mut text.reader, line: 1 };
+    let (mut expect, mut rows, mut object) = (if is_array { Expect::Array } else { Expect::Objects }, 0, Vec::new());
+
+    while let Some(byte) = scanner.peek_past_space().with_context(|| format!("cannot read {name}"))? {
+        let line = scanner.line;
+        expect = match (expect, byte) {
+            (Expect::Objects | Expect::FirstElement | Expect::Element, b'{') => {
+                rows += 1;
+                let origin = file.at(if is_array { rows } else { line });
+                let record = scanner.object(&mut object).and_then(|()| parse(&object, line));
+                take(origin.clone(), record.with_context(|| origin.to_string())?)?;
+                expect = if is_array { Expect::Comma } else { Expect::Objects };
+                continue;
+            }
+            (Expect::Array, b'[') => Expect::FirstElement,
+            (Expect::Comma, b',') => Expect::Element,
+            (Expect::Comma | Expect::FirstElement, b']') => Expect::Array,
+            _ => bail!("{name}, line {line} is not valid JSON, or not an object; each row must be one JSON object"),
+        };
+        scanner.reader.consume(1);
+    }
+    ensure!(matches!(expect, Expect::Objects | Expect::Array), "{name} is truncated: its JSON array does not close");
+    Ok(())
+}
+
+fn parse(object: &[u8], first_line: usize) -> Result<serde_json::Map<String, serde_json::Value>> {
+    let text = str::from_utf8(object).map_err(|_| anyhow!("it is not UTF-8; save the file as UTF-8"))?;
+    serde_json::from_str(text).map_err(|error| {
+        let (message, line) = (error.to_string(), first_line + error.line().saturating_sub(1));
+        let cause = message.split(" at line ").next().unwrap_or_default();
+        anyhow!("it is not valid JSON ({cause}, seen on line {line}); mend or remove it")
+    })
+}
+
+struct Scanner<'a, R> {
+    reader: &'a mut R,
+    line: usize,
+}
+
+impl<R: BufRead> Scanner<'_, R> {
+    fn peek_past_space(&mut self) -> Result<Option<u8>> {
+        loop {
+            let buffer = self.reader.fill_buf()?;
+            // The bytes of a byte order mark count as space, since joined files have one at each seam.
+            let space = buffer.iter().take_while(|byte| b" \t\r\n\xef\xbb\xbf".contains(byte)).count();
+            self.line += buffer[..space].iter().filter(|&&byte| byte == b'\n').count();
+            let next = buffer.get(space).copied();
+            self.reader.consume(space);
+            if space == 0 || next.is_some() {
+                return Ok(next);
+            }
+        }
+    }
+
+    /// Copies the object that comes next. One that is cut short is left for the parser to describe.
+    fn object(&mut self, object: &mut Vec<u8>) -> Result<()> {
+        object.clear();
+        let (mut depth, mut in_string, mut is_escaped, mut word) = (0, false, false, 0);
+        loop {
+            let buffer = self.reader.fill_buf()?;
+            let (mut used, mut is_done) = (0, buffer.is_empty());
+            for &byte in buffer {
+                if in_string {
+                    (in_string, is_escaped) = (is_escaped || byte != b'"', !is_escaped && byte == b'\\');
+                    is_done = byte == b'\n';
+                } else if byte.is_ascii_alphanumeric() || b"+-.".contains(&byte) {
+                    word += 1;
+                } else {
+                    quote_if_beyond_json(object, std::mem::take(&mut word))?;
+                    in_string = byte == b'"';
+                    depth = depth + usize::from(b"{[".contains(&byte)) - usize::from(b"}]".contains(&byte));
+                    ensure!(depth <= limits::DEPTH, "its JSON is nested deeper than the limit of {}", limits::DEPTH);
+                    // An object never directly follows a value, so the line before was cut short.
+                    let follows_value =
+                        byte == b'{' && !matches!(object.trim_ascii_end().last(), None | Some(b':' | b',' | b'['));
+                    is_done = depth == 0 || follows_value;
+                }
+                object.push(byte);
+                (used, self.line) = (used + 1, self.line + usize::from(byte == b'\n'));
+                if is_done {
+                    break;
+                }
+            }
+            self.reader.consume(used);
+            ensure!(object.len() <= limits::ROW_BYTES, "{}, or its JSON does not close", limits::row_too_large());
+            if is_done {
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// Python writes `NaN` and `Infinity`, which JSON lacks, and integers that a float would round. They become text.
+fn quote_if_beyond_json(object: &mut Vec<u8>, length: usize) -> Result<()> {
+    let word = &object[object.len() - length..];
+    let prefix = match word.strip_prefix(b"-").unwrap_or(word) {
+        b"NaN" | b"Infinity" => NOT_FINITE,
+        digits if digits.len() > 18 && digits.iter().all(u8::is_ascii_digit) => "",
+        _ => return Ok(()),
+    };
+    let word = object.split_off(object.len() - length);
+    Ok(write!(object, "\"{prefix}{}\"", word.escape_ascii())?)
+}

@@ -1,0 +1,136 @@
+//! Reads data files a row at a time, and remembers where each row came from.
+
+mod arrow;
+mod delimited;
+mod json;
+mod parquet;
+mod text;
+
+use std::fmt;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Map, Value};
+
+use self::text::Text;
+pub use self::text::read_text;
+use crate::locate::{Located, extension, locate};
+use crate::{Columns, Provenance, Row, Split, builtin};
+
+/// A data file.
+#[derive(Debug, Default)]
+pub struct Source {
+    pub name: String,
+    /// How it was understood, as in "CSV with semicolons".
+    pub form: String,
+    /// How its responses were sampled, if `rlhf rollout` wrote it.
+    pub provenance: Option<Provenance>,
+    counts_lines: bool,
+}
+
+/// A row's place, as errors give it.
+#[derive(Clone, Debug, Default)]
+pub struct Origin {
+    pub source: Arc<Source>,
+    /// From 1.
+    pub number: usize,
+}
+
+impl Origin {
+    fn of(source: Source) -> Self {
+        Self { source: Arc::new(source), number: 0 }
+    }
+
+    fn at(&self, number: usize) -> Self {
+        Self { source: self.source.clone(), number }
+    }
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}, {} {}", self.source.name, if self.source.counts_lines { "line" } else { "row" }, self.number)
+    }
+}
+
+/// Is given each record of a file.
+type Take<'a> = &'a mut dyn FnMut(Origin, Map<String, Value>) -> Result<()>;
+
+/// Gives `take` each row of a file, folder, glob, hub data set or built-in task.
+pub fn for_each_row(
+    name: &str,
+    split: Split,
+    columns: &Columns,
+    take: &mut dyn FnMut(Row) -> Result<()>,
+) -> Result<()> {
+    if name.starts_with(builtin::PREFIX) {
+        let rows = builtin::rows(name).with_context(|| format!("there is no {name}, only {}", builtin::TASKS))?;
+        let origin = Origin::of(Source { name: name.into(), form: "built in".into(), ..Source::default() });
+        return rows.into_iter().zip(1..).try_for_each(|(row, number)| take(Row { origin: origin.at(number), ..row }));
+    }
+    let mut count = 0;
+    for file in locate(name, split)? {
+        read_file(&file, columns, &mut |origin, record| {
+            count += 1;
+            take(Row::parse(record, origin.clone(), columns).with_context(|| origin.to_string())?)
+        })?;
+    }
+    // A shard with no rows is ordinary, as long as another has some.
+    ensure!(count > 0, "{name} is empty: it has no rows");
+    Ok(())
+}
+
+/// All the training rows of a small data set.
+pub fn read_rows(name: &str, columns: &Columns) -> Result<Vec<Row>> {
+    let mut rows = Vec::new();
+    for_each_row(name, Split::Train, columns, &mut |row| {
+        rows.push(row);
+        Ok(())
+    })?;
+    Ok(rows)
+}
+
+/// Contents decide the format where they can, and the extension where they cannot.
+fn read_file(Located { name, path }: &Located, columns: &Columns, take: Take) -> Result<()> {
+    let file = File::open(path).with_context(|| format!("cannot open the data file {name}"))?;
+    let mut file = BufReader::new(file);
+    let start = file.fill_buf().with_context(|| format!("cannot read {name}"))?;
+    ensure!(!start.is_empty(), "{name} is empty (0 bytes)");
+    for (signature, what) in [
+        (&b"version https://git-lfs"[..], "a Git LFS pointer, not the data; run `git lfs pull`"),
+        (b"PK\x03\x04", "a zip archive or a workbook; unpack it, or save the sheet as CSV UTF-8"),
+        (b"\xd0\xcf\x11\xe0", "a workbook; save the sheet as CSV UTF-8"),
+        (b"\x28\xb5\x2f\xfd", "compressed with zstd; decompress it, or use gzip"),
+        (b"\xfd7zXZ", "compressed with xz; decompress it, or use gzip"),
+        (b"BZh91AY", "compressed with bzip2; decompress it, or use gzip"),
+        (b"ARROW1", "an Arrow file; save it as Parquet"),
+        (b"\xff\xff\xff\xff", "an Arrow stream; save it as Parquet, as with datasets' to_parquet"),
+    ] {
+        ensure!(!start.starts_with(signature), "{name} is {what}");
+    }
+    let source = |form: &str| Source { name: name.clone(), form: form.into(), ..Source::default() };
+    if start.starts_with(b"PAR1") {
+        return parquet::read(file.into_inner(), source("Parquet"), columns, take);
+    }
+
+    let (mut text, extension) = (Text::open(file).with_context(|| format!("cannot read {name}"))?, extension(name));
+    if text.start.starts_with(b"PAR1") {
+        let mut whole = tempfile::tempfile().context("cannot make a temporary file")?;
+        std::io::copy(&mut text.reader, &mut whole).with_context(|| format!("cannot read {name}"))?;
+        return parquet::read(whole, source("gzipped Parquet"), columns, take);
+    }
+    let is_table = ["csv", "tsv"].contains(&&*extension);
+    match text.start.trim_ascii_start() {
+        _ if ["parquet", "pq"].contains(&&*extension) && !text.start.starts_with(b"{") => {
+            bail!("{name} is truncated, damaged or not Parquet; write or copy it again")
+        }
+        _ if text.start.contains(&0) => {
+            bail!("{name} holds NUL bytes, so it is binary, or UTF-16 with no byte order mark; save it as UTF-8")
+        }
+        [b'{', b'"', ..] => json::read(text, source(""), take),
+        [b'{' | b'[', ..] if !is_table => json::read(text, source(""), take),
+        _ if extension.contains("json") => json::read(text, source(""), take),
+        _ => delimited::read(text, source(""), columns, take),
+    }
+}

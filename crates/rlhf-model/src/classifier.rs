@@ -1,0 +1,122 @@
+//! A frozen sequence classifier, as reward models are: a decoder on our runtime, or an encoder on candle-transformers.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Map, Value};
+
+use crate::config::Fields;
+use crate::encoder::{Encoder, EncoderConfig};
+use crate::{Config, Footprint, Head, Limits, Model, Options, Pack, Sequence, Training, micro_batches};
+
+/// A classifier whose weights have not been read.
+pub struct ClassifierConfig {
+    pub labels: Vec<String>,
+    /// The longest input, in tokens.
+    pub context: usize,
+    pub vocabulary: usize,
+    pub parameters: u64,
+    body: Body<Config, EncoderConfig>,
+    pad: Option<u32>,
+}
+
+enum Body<D, E> {
+    Decoder(D),
+    Encoder(E),
+}
+
+pub struct Classifier {
+    body: Body<Box<Model>, Box<Encoder>>,
+    pad: Option<u32>,
+}
+
+/// Each `[tokens]`.
+pub struct ClassifierInput {
+    pub ids: Vec<u32>,
+    /// Which text of a pair each token is of.
+    pub segments: Vec<u32>,
+}
+
+impl ClassifierConfig {
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join("config.json");
+        let read = || Self::parse(serde_json::from_slice(&std::fs::read(&path)?)?);
+        read().with_context(|| format!("cannot use the reward model in {}", path.display()))
+    }
+
+    fn parse(json: Map<String, Value>) -> Result<Self> {
+        let fields = Fields(&json);
+        ensure!(
+            fields.architectures().any(|class| class.ends_with("Classification")),
+            "its `architectures` names no classifier, so it has no head that gives a score; use a model saved for \
+             sequence classification"
+        );
+        let labels: Vec<String> = match fields.object("id2label")? {
+            Some(names) => {
+                let name = |id: usize| names.text(&id.to_string())?.map(Into::into).context("`id2label` has a gap");
+                (0..names.0.len()).map(name).collect::<Result<_>>()?
+            }
+            None => (0..fields.size("num_labels")?.unwrap_or(2)).map(|id| format!("LABEL_{id}")).collect(),
+        };
+        ensure!(!labels.is_empty(), "`id2label` is empty");
+        let pad = fields.get("pad_token_id").and_then(|id| u32::try_from(id.as_u64()?).ok());
+        let vocabulary = fields.required_size("vocab_size")?;
+        let (context, parameters, body) = match fields.text("model_type")? {
+            Some("distilbert" | "deberta-v2") => {
+                let config = EncoderConfig::parse(&json)?;
+                (config.context, config.parameters, Body::Encoder(config))
+            }
+            Some("llama" | "qwen2" | "qwen3" | "gpt2") => {
+                let config = Config::parse(json)?;
+                (config.context, Footprint::parameters(&config)?, Body::Decoder(config))
+            }
+            other => bail!(
+                "the architecture `{}` is not supported; `model_type` must be llama, qwen2, qwen3, gpt2, distilbert or deberta-v2",
+                other.unwrap_or("null")
+            ),
+        };
+        Ok(Self { labels, context, vocabulary, parameters, body, pad })
+    }
+
+    /// The memory that its weights will take.
+    pub fn bytes(&self) -> u64 {
+        self.parameters * if matches!(&self.body, Body::Decoder(config) if config.stored_in_half) { 2 } else { 4 }
+    }
+
+    pub fn load(&self, folder: &Path) -> Result<Classifier> {
+        let labels = self.labels.len();
+        let body = match &self.body {
+            Body::Decoder(_) => {
+                Body::Decoder(Model::load(folder, Options::new(Head::Labels(labels), Training::Frozen))?.into())
+            }
+            Body::Encoder(config) => {
+                let encoder = config
+                    .load(folder, labels)
+                    .with_context(|| format!("cannot load the model in {}", folder.display()));
+                Body::Encoder(encoder?.into())
+            }
+        };
+        Ok(Classifier { body, pad: self.pad })
+    }
+}
+
+impl Classifier {
+    /// Each input's `[labels]` logits. No input is empty.
+    pub fn logits(&self, inputs: &[ClassifierInput], limits: Limits) -> Result<Vec<Vec<f32>>> {
+        let model = match &self.body {
+            Body::Encoder(encoder) => return encoder.logits(inputs, limits.tokens),
+            Body::Decoder(model) => model,
+        };
+        // As transformers does, read the head at the last token that is not the padding token. The one token that
+        // "follows" it is never read, and only asks for an output there.
+        let end = |ids: &[u32]| ids.iter().rposition(|&id| Some(id) != self.pad).unwrap_or(0);
+        let sequences: Vec<Sequence> =
+            inputs.iter().map(|input| Sequence { prompt: &input.ids[..=end(&input.ids)], response: &[0] }).collect();
+        let mut logits = vec![Vec::new(); inputs.len()];
+        for members in micro_batches(&sequences, limits) {
+            let pack = Pack::new(&members.iter().map(|&at| sequences[at]).collect::<Vec<_>>(), limits.share_prefixes)?;
+            members.into_iter().zip(model.outputs(&pack)?.to_vec2()?).for_each(|(at, row)| logits[at] = row);
+        }
+        Ok(logits)
+    }
+}

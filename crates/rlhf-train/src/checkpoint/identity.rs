@@ -1,0 +1,107 @@
+//! What makes a run the same run: its settings, and the contents of its data and models.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::Result;
+use rlhf_data::sha256_of_file;
+use rlhf_host::{Origin, Spec};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::plan::Plan;
+use crate::settings::{Section, Settings, is_within};
+
+/// What may change when a run is resumed: its length, and what changes nothing that it has learned.
+const FREE: &str = "trainer checkpoint val.every val.before_train val.show val.dump_dir rollout.dump_dir \
+    actor.max_tokens actor.micro_batch_size actor.recompute critic.max_tokens critic.micro_batch_size critic.recompute \
+    rollout.max_sequences rollout.cache_gb model.share_prefixes reward.timeout reward.max_failed reward.workers reward.http.batch_size \
+    reward.http.retries reward.function.python guard.max_nonfinite guard.max_kl guard.min_entropy_ratio guard.max_rollbacks \
+    guard.max_truncated guard.max_growth guard.critic_patience guard.max_size_ratio guard.min_sample_size";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Identity {
+    settings: BTreeMap<String, Value>,
+    /// For each setting that names data or a model, a hash of what it held. Files may move, but not change.
+    contents: BTreeMap<String, String>,
+    /// The hash of each plugin library and reward function. These may be mended.
+    code: BTreeMap<String, String>,
+}
+
+impl Identity {
+    pub fn of(plan: &mut Plan) -> Result<Self> {
+        let mut contents = BTreeMap::new();
+        for (key, data) in [("data.train_files", Some(&plan.train)), ("data.val_files", plan.val.as_ref())] {
+            contents.extend(data.map(|data| (key.to_owned(), data.fingerprint().to_owned())));
+        }
+        for (key, files) in [
+            ("model.path", Some(&plan.job.actor.files)),
+            ("critic.path", plan.critic.as_ref().map(|critic| &critic.files)),
+            ("reference.path", plan.reference.as_ref().map(|reference| &reference.files)),
+            ("reward.model.path", plan.rewards.learned().map(|learned| &learned.files)),
+        ] {
+            contents.extend(files.map(|files| files.fingerprint()).transpose()?.map(|hash| (key.to_owned(), hash)));
+        }
+
+        let (settings, mut code): (BTreeMap<_, _>, _) =
+            (plan.job.config.in_force().into_iter().collect(), BTreeMap::new());
+        if let Some(path) = settings.get("reward.function.path").and_then(Value::as_str) {
+            code.insert("the reward function".into(), sha256_of_file(path.as_ref())?);
+        }
+        for (_, instance) in plan.algorithm.instances(&mut plan.rewards) {
+            if let Origin::File { sha256, .. } = &instance.descriptor().origin {
+                code.insert(format!("the plugin `{}`", instance.descriptor().name), sha256.clone());
+            }
+        }
+        Ok(Self { settings, contents, code })
+    }
+
+    pub fn token_budget(&self) -> Option<usize> {
+        self.settings.get("actor.max_tokens")?.as_u64().map(|tokens| tokens as usize).filter(|&tokens| tokens > 0)
+    }
+
+    /// The settings whose data or model is not what it was.
+    pub fn changed_contents<'a>(&'a self, earlier: &'a Self) -> impl Iterator<Item = &'a String> {
+        changed(&self.contents, &earlier.contents)
+    }
+
+    pub fn changed_code<'a>(&'a self, earlier: &'a Self) -> impl Iterator<Item = &'a String> {
+        changed(&self.code, &earlier.code)
+    }
+
+    /// Each setting that differs and is not free to, with a description. One that a run lacks, because it had no use
+    /// for it or is older than it, counts as its default.
+    pub fn changed_settings(&self, earlier: &Self) -> Vec<(String, String)> {
+        let mut changes = Vec::new();
+        let is_by_contents = |key: &str| {
+            let [now, then] = [self, earlier].map(|run| run.contents.contains_key(key));
+            (now && then) || key == "data.val_files"
+        };
+        for entry in Settings::default().entries() {
+            let [now, then] = [self, earlier].map(|run| run.settings.get(&entry.key).unwrap_or(&entry.value));
+            let is_free = FREE.split_whitespace().any(|free| is_within(&entry.key, free)) || is_by_contents(&entry.key);
+            if !is_free && !(now == then || (entry.key.starts_with("plugins.") && are_same_plugins(now, then))) {
+                changes.push((entry.key.clone(), format!("{}={then} where this one has {now}", entry.key)));
+            }
+        }
+        changes
+    }
+}
+
+fn changed<'a>(
+    now: &'a BTreeMap<String, String>,
+    then: &'a BTreeMap<String, String>,
+) -> impl Iterator<Item = &'a String> {
+    now.iter().filter(|(key, hash)| then.get(*key).is_some_and(|earlier| earlier != *hash)).map(|(key, _)| key)
+}
+
+/// A library may have moved, and a later version of a plugin may have further parameters.
+fn are_same_plugins(now: &Value, then: &Value) -> bool {
+    let [now, then] = [now, then].map(|value| {
+        let texts = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        texts.iter().map(|text| text.as_str()?.parse().ok()).collect::<Option<Vec<Spec>>>()
+    });
+    let is_same = |(now, then): (&Spec, &Spec)| {
+        now.name == then.name && BTreeSet::from_iter(&then.params).is_subset(&BTreeSet::from_iter(&now.params))
+    };
+    now.zip(then).is_some_and(|(now, then)| now.len() == then.len() && now.iter().zip(&then).all(is_same))
+}

@@ -1,0 +1,119 @@
+//! Checkpoints: `checkpoints/step-NNNNNN/`, with the learners' tensors, `state.json`, and `SHA256SUMS` of them all.
+//! `docs/checkpoints.md` gives the format. Random numbers are keyed by position, so they have no state to keep.
+
+mod identity;
+mod manifest;
+mod resume;
+mod state;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rayon::prelude::*;
+use rlhf_data::sha256_of_file;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub use self::identity::Identity;
+pub use self::manifest::Manifest;
+pub use self::resume::Start;
+pub use self::state::{Best, Journal, Position, State};
+use crate::folder::{self, CHECKPOINTS};
+
+/// Of `state.json` and `run.json`.
+const VERSION: u64 = 1;
+const STATE: &str = "state.json";
+const SUMS: &str = "SHA256SUMS";
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    version: u64,
+    identity: Identity,
+    state: State,
+}
+
+/// One whose every file has been verified.
+pub struct Checkpoint {
+    pub path: PathBuf,
+    pub identity: Identity,
+    pub state: State,
+}
+
+impl Checkpoint {
+    pub fn open(path: &Path) -> Result<Self> {
+        ensure!(path.is_dir(), "the checkpoint {} does not exist", path.display());
+        verify(path).with_context(|| format!("the checkpoint {} is damaged", path.display()))?;
+        let Stored { identity, state, .. } = read_versioned(&path.join(STATE))?;
+        Ok(Self { path: path.into(), identity, state })
+    }
+}
+
+pub fn path(run: &Path, step: usize) -> PathBuf {
+    run.join(CHECKPOINTS).join(format!("step-{step:06}"))
+}
+
+/// The steps at which a run has checkpoints, oldest first.
+pub fn steps(run: &Path) -> Vec<usize> {
+    let entries = fs::read_dir(run.join(CHECKPOINTS)).into_iter().flatten().flatten();
+    let step = |entry: fs::DirEntry| {
+        let step = entry.file_name().to_str()?.strip_prefix("step-")?.parse().ok()?;
+        (entry.path() == path(run, step) && entry.path().is_dir()).then_some(step)
+    };
+    let mut steps: Vec<usize> = entries.filter_map(step).collect();
+    steps.sort_unstable();
+    steps
+}
+
+/// `write_tensors` is given the folder to write into.
+pub fn save(
+    run: &Path,
+    identity: &Identity,
+    state: &State,
+    write_tensors: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
+    folder::write_folder(&path(run, state.position.step), |aside| {
+        write_tensors(aside)?;
+        let stored = Stored { version: VERSION, identity: identity.clone(), state: state.clone() };
+        fs::write(aside.join(STATE), serde_json::to_string_pretty(&stored)? + "\n")?;
+        let line = |file: &PathBuf| Ok(format!("{}  {}\n", sha256_of_file(file)?, file.strip_prefix(aside)?.display()));
+        Ok(fs::write(aside.join(SUMS), folder::files(aside)?.par_iter().map(line).collect::<Result<String>>()?)?)
+    })
+}
+
+/// Removes all but the newest `keep` and the best.
+pub fn prune(run: &Path, keep: Option<usize>, best: Option<usize>) -> Result<()> {
+    let older = steps(run).into_iter().rev().skip(keep.unwrap_or(usize::MAX));
+    older.filter(|&step| Some(step) != best).try_for_each(|step| folder::remove(&path(run, step)))
+}
+
+fn verify(folder: &Path) -> Result<()> {
+    let sums = fs::read_to_string(folder.join(SUMS)).with_context(|| format!("cannot read its {SUMS}"))?;
+    let listed: Option<Vec<(&str, &str)>> = sums.lines().map(|line| line.split_once("  ")).collect();
+    // The state sorts last, so a list that was cut short lacks it.
+    let listed = listed.filter(|listed| listed.iter().any(|(_, name)| *name == STATE));
+    let listed = listed.with_context(|| format!("its {SUMS} is incomplete"))?;
+    let present = folder::files(folder)?;
+    for file in present.iter().filter(|file| file.extension().is_some_and(|extension| extension == "safetensors")) {
+        ensure!(listed.iter().any(|(_, name)| folder.join(name) == *file), "{} is not in its {SUMS}", file.display());
+    }
+    listed.par_iter().try_for_each(|(sum, name)| {
+        ensure!(present.contains(&folder.join(name)), "{name} is missing");
+        ensure!(sha256_of_file(&folder.join(name))? == *sum, "{name} does not match its checksum");
+        Ok(())
+    })
+}
+
+fn read_versioned<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let damaged = || format!("{} is damaged; restore it, or choose another --out", path.display());
+    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let json: Value = serde_json::from_slice(&bytes).with_context(damaged)?;
+    let version = json["version"].as_u64().with_context(damaged)?;
+    ensure!(
+        version == VERSION,
+        "{} has format version {version}, and this rlhf reads {VERSION}; upgrade rlhf",
+        path.display()
+    );
+    serde_json::from_value(json).with_context(damaged)
+}

@@ -1,0 +1,168 @@
+//! Decides where a run starts, from what its folder holds. It never starts afresh in silence, or over another run.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use rlhf_track::{StepLog, console};
+
+use super::{Checkpoint, Identity, Manifest, path, steps};
+use crate::folder::{self, CHECKPOINTS, METRICS, MODEL};
+use crate::plan::Plan;
+use crate::settings::is_within;
+
+/// What a run that branches off a checkpoint must keep, since the stored position and weights depend on it.
+const KEPT_BY_A_BRANCH: [&str; 5] =
+    ["data.batch_size", "model.lora_rank", "model.lora_alpha", "model.lora_targets", "critic.lora_rank"];
+
+pub enum Start {
+    Afresh,
+    From(Box<Checkpoint>),
+    Finished,
+}
+
+impl Start {
+    /// Changes nothing. `run` is the run's folder, if it is named.
+    pub fn decide(run: Option<&Path>, identity: &Identity, plan: &mut Plan) -> Result<Self> {
+        let earlier =
+            run.map(|run| earlier_run(run, identity, plan).map(|earlier| earlier.map(|earlier| (run, earlier))));
+        let earlier = earlier.transpose()?.flatten();
+        let named = plan.settings().checkpoint.resume_from.as_ref().map(std::path::absolute).transpose()?;
+        let is_followed = earlier.as_ref().is_some_and(|(_, earlier)| named.is_none() || earlier.resumed_from == named);
+
+        let finished = earlier.as_ref().and_then(|(run, earlier)| {
+            // A model that was removed is exported again, if it can be.
+            earlier.finished.filter(|end| run.join(MODEL).exists() || !path(run, end.step).exists())
+        });
+        if finished
+            .is_some_and(|end| is_followed && end.step <= plan.order.steps && plan.order.is_over(end.step, end.batches))
+        {
+            return Ok(Self::Finished);
+        }
+        let checkpoint = match (&earlier, named) {
+            (Some((run, _)), Some(named)) if is_followed => {
+                newest(run).ok().flatten().map_or_else(|| branch(&named, identity), Ok)?
+            }
+            (_, Some(named)) => branch(&named, identity)?,
+            (None, None) => return Ok(Self::Afresh),
+            (Some((run, earlier)), None) => match newest(run)? {
+                Some(checkpoint) => checkpoint,
+                None => return without_checkpoint(run, earlier).map(|()| Self::Afresh),
+            },
+        };
+        let taken = checkpoint.state.position.step.max(finished.filter(|_| is_followed).map_or(0, |end| end.step));
+        ensure!(
+            taken <= plan.order.steps,
+            "the run has already taken {taken} steps, and these settings give it {}; raise trainer.steps or trainer.epochs, \
+             or choose another --out",
+            plan.order.steps
+        );
+        if let Some(key) = identity.changed_contents(&checkpoint.identity).next() {
+            bail!(
+                "{} was trained with other contents of {key}, which have changed since; put them back",
+                checkpoint.path.display()
+            );
+        }
+        identity
+            .changed_code(&checkpoint.identity)
+            .for_each(|code| console::warn(format!("{code} has changed since the checkpoint was saved")));
+        Ok(Self::From(checkpoint.into()))
+    }
+
+    pub fn require_same_run(run: &Path, identity: &Identity, plan: &Plan) -> Result<()> {
+        earlier_run(run, identity, plan).map(drop)
+    }
+
+    /// Clears the way in the run's folder. Checkpoints later than the start are renamed, so that none is lost or resumed.
+    pub fn prepare(&self, run: &Path) -> Result<()> {
+        folder::sweep(run).and_then(|()| folder::sweep(&run.join(CHECKPOINTS)))?;
+        let Self::From(checkpoint) = self else { return Ok(()) };
+        for later in
+            steps(run).into_iter().filter(|&step| step > checkpoint.state.position.step).map(|step| path(run, step))
+        {
+            let aside = (1..)
+                .map(|number| later.with_added_extension(format!("set-aside-{number}")))
+                .find(|name| !name.exists());
+            let aside = aside.unwrap_or_default();
+            std::fs::rename(&later, &aside).with_context(|| format!("cannot rename {}", later.display()))?;
+            console::note(format!("A later checkpoint is set aside as {}", aside.display()));
+        }
+        Ok(())
+    }
+
+    /// The checkpoint that `val.only` is to score, if there is one.
+    pub fn latest(run: Option<&Path>, plan: &Plan) -> Result<Option<Checkpoint>> {
+        let wanted = &plan.settings().checkpoint;
+        match (&wanted.resume_from, run.filter(|_| wanted.resume)) {
+            (Some(named), _) => Checkpoint::open(named).map(Some),
+            (None, run) => Ok(run.map(newest).transpose()?.flatten()),
+        }
+    }
+}
+
+/// The manifest of the run that a folder holds, which must be this one. A try that took no step counts as none.
+fn earlier_run(run: &Path, identity: &Identity, plan: &Plan) -> Result<Option<Manifest>> {
+    folder::require_ours(run)?;
+    let (name, has_checkpoints) = (run.display(), !steps(run).is_empty());
+    let Some(earlier) = Manifest::read(run)? else {
+        ensure!(
+            !has_checkpoints,
+            "{name} has checkpoints but no run.json; choose another --out, and name one with checkpoint.resume_from"
+        );
+        return Ok(None);
+    };
+    let has_stepped = StepLog::read(&run.join(METRICS))?.any(|line| line.get("step").is_some_and(|step| step != 0));
+    if !has_stepped && !has_checkpoints && !earlier.has_saved && earlier.finished.is_none() {
+        return Ok(None);
+    }
+    ensure!(
+        plan.settings().checkpoint.resume,
+        "{name} already holds a run, and resuming is off (checkpoint.resume); choose another --out, or remove the folder"
+    );
+    if let Some(key) = identity.changed_contents(&earlier.identity).next() {
+        bail!(
+            "{name} holds another run: the contents of {key} have changed since; put them back, or choose another --out"
+        );
+    }
+    if let Some((_, change)) = identity.changed_settings(&earlier.identity).first() {
+        bail!(
+            "{name} holds another run, with {change}; choose another --out. There, checkpoint.resume_from can branch off this one"
+        );
+    }
+    Ok(Some(earlier))
+}
+
+fn newest(run: &Path) -> Result<Option<Checkpoint>> {
+    let mut opened = steps(run).into_iter().rev().map(|step| Checkpoint::open(&path(run, step)));
+    opened.next().transpose().map_err(|error| match opened.flatten().next() {
+        Some(whole) => {
+            anyhow!("{error:#}.\nTo go on from the last whole one, add checkpoint.resume_from={}", whole.path.display())
+        }
+        None => anyhow!("{error:#}.\nThere is no whole one before it; restore it, or start again with another --out"),
+    })
+}
+
+fn branch(named: &Path, identity: &Identity) -> Result<Checkpoint> {
+    let checkpoint = Checkpoint::open(named).context("checkpoint.resume_from")?;
+    for (key, change) in identity.changed_settings(&checkpoint.identity) {
+        let is_kept = KEPT_BY_A_BRANCH.iter().any(|kept| is_within(&key, kept));
+        ensure!(!is_kept, "{} is of a run with {change}; that cannot change on resuming", named.display());
+        console::note(format!("The checkpoint is of a run with {change}"));
+    }
+    Ok(checkpoint)
+}
+
+fn without_checkpoint(run: &Path, earlier: &Manifest) -> Result<()> {
+    let name = run.display();
+    ensure!(
+        !earlier.has_saved,
+        "the checkpoints in {name} are missing; put them back, or start again with another --out"
+    );
+    ensure!(
+        earlier.finished.is_none(),
+        "{name} holds a run that finished with no checkpoint (checkpoint.at_end), so it cannot go on; choose another --out"
+    );
+    console::warn(
+        "an earlier try at this run saved no checkpoint, so it starts again at step 1; checkpoint.every saves them as it goes",
+    );
+    Ok(())
+}

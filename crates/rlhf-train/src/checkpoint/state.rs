@@ -1,0 +1,105 @@
+//! All that a run carries from one step to the next, besides tensors.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use rlhf_track::Metrics;
+use serde::{Deserialize, Serialize};
+
+use crate::advice::Adviser;
+use crate::events::Events;
+use crate::guard::Guard;
+use crate::learner::{Learner, LearnerState};
+use crate::samples::Sample;
+use crate::step::Trainer;
+use crate::validation::Validation;
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Position {
+    /// The last that was taken.
+    pub step: usize,
+    /// Drawn from the data.
+    pub batches: usize,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct State {
+    pub position: Position,
+    /// The actor's, and any critic's.
+    learners: Vec<LearnerState>,
+    plugins: Vec<PluginState>,
+    guard: Guard,
+    events: Events,
+    pub journal: Journal,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct PluginState {
+    slot: String,
+    name: String,
+    bytes: Vec<u8>,
+}
+
+/// What the loop around the step remembers.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Journal {
+    /// The last step's metrics and samples, until it has been validated and logged.
+    pub pending: Option<(Metrics, Vec<Sample>)>,
+    pub adviser: Adviser,
+    /// Before training.
+    pub first_validation: Option<Validation>,
+    pub last_validation: Option<Validation>,
+    pub best: Option<Best>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Best {
+    pub metric: String,
+    pub step: usize,
+    pub score: f64,
+}
+
+impl State {
+    pub fn of(trainer: &mut Trainer, step: usize, journal: &Journal) -> Result<Self> {
+        let mut plugins = Vec::new();
+        for (slot, instance) in trainer.algorithm.instances(&mut trainer.rewards) {
+            plugins.push(PluginState {
+                slot: slot.into(),
+                name: instance.descriptor().name.clone(),
+                bytes: instance.save()?,
+            });
+        }
+        Ok(Self {
+            position: Position { step, batches: trainer.position },
+            learners: trainer.learners().map(Learner::state).collect(),
+            plugins,
+            guard: trainer.guard.clone(),
+            events: trainer.events.clone(),
+            journal: journal.clone(),
+        })
+    }
+
+    /// Whether the trainer's weights are still those that go with this state.
+    pub fn has_weights_of(&self, trainer: &Trainer) -> bool {
+        trainer.learners().map(Learner::state).eq(self.learners.iter().copied())
+    }
+
+    pub fn restore(&self, trainer: &mut Trainer, checkpoint: &Path) -> Result<()> {
+        for (at, learner) in [&mut trainer.actor].into_iter().chain(&mut trainer.critic).enumerate() {
+            let state = self.learners.get(at).with_context(|| format!("it has no {}", learner.name))?;
+            learner.load(checkpoint, *state)?;
+        }
+        // A run that branches off may have other plugins, which start afresh.
+        let mut stored: Vec<&PluginState> = self.plugins.iter().collect();
+        for (slot, instance) in trainer.algorithm.instances(&mut trainer.rewards) {
+            if let Some(at) =
+                stored.iter().position(|state| state.slot == slot && state.name == instance.descriptor().name)
+            {
+                instance.load(&stored.remove(at).bytes)?;
+            }
+        }
+        (trainer.position, trainer.guard, trainer.events) =
+            (self.position.batches, self.guard.clone(), self.events.clone());
+        Ok(())
+    }
+}

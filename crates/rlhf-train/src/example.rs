@@ -1,0 +1,164 @@
+//! One row as token ids, within the length limits.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use rlhf_data::{Row, Tokenizer};
+
+use crate::settings::{Data, Truncation};
+
+#[derive(Default)]
+pub struct Example {
+    /// Its place in the data set.
+    pub index: usize,
+    /// What was read, less the columns that became the fields below.
+    pub row: Row,
+    pub prompt: Vec<u32>,
+    pub stored: Option<Response>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Response {
+    pub tokens: Vec<u32>,
+    /// Whether each token is trained on.
+    pub mask: Vec<bool>,
+    /// Under the distribution that it was drawn from, if that is known.
+    pub rollout_log_probs: Option<Vec<f32>>,
+    /// Whether it was cut at the limit.
+    pub truncated: bool,
+}
+
+impl Example {
+    /// The prompt as a reader would want it: the last message.
+    pub fn question(&self, tokenizer: &Tokenizer) -> Result<String> {
+        self.row.prompt.last().map_or_else(|| tokenizer.decode(&self.prompt), |last| Ok(last.content.clone()))
+    }
+}
+
+pub fn data_source(row: &Row) -> &str {
+    row.data_source.as_deref().unwrap_or("unknown")
+}
+
+/// What had to be done to a row.
+#[derive(Default)]
+pub struct Changes {
+    pub cut_prompt: bool,
+    pub cut_response: bool,
+    /// It is from a rollout dump, and its prompt's special tokens could not be put back.
+    pub lacks_special_tokens: bool,
+}
+
+#[derive(Clone)]
+pub struct Preparer {
+    pub data: Data,
+    pub tokenizer: Arc<Tokenizer>,
+    /// The shortest context of the models that will read the rows.
+    pub context: usize,
+    pub vocabulary: usize,
+}
+
+impl Preparer {
+    /// The longest prompt that leaves room for a response of this length.
+    pub fn prompt_limit(&self, response_length: usize) -> Result<usize> {
+        ensure!(
+            response_length < self.context,
+            "a response of {response_length} tokens leaves no room for a prompt in the model's context of {}; \
+             lower data.max_response_length",
+            self.context
+        );
+        Ok(self.data.max_prompt_length.min(self.context - response_length))
+    }
+
+    /// `None` for a row that is dropped.
+    pub fn prepare(&self, index: usize, mut row: Row, offline: bool) -> Result<Option<(Example, Changes)>> {
+        let (data, context) = (&self.data, self.context);
+        let (mut prompt, is_whole) = match (row.prompt_ids.take(), &row.templated_prompt) {
+            (Some(ids), _) => (ids, true),
+            (None, Some(text)) => self.tokenizer.encode_templated(text, &row.prompt)?,
+            (None, None) => (self.tokenizer.encode_prompt(&row.prompt)?, true),
+        };
+        ensure!(!prompt.is_empty(), "the prompt is empty");
+        self.check_ids("prompt", &prompt)?;
+        let (stored, cut_response) =
+            if offline { self.stored(&mut row).map(|(r, cut)| (Some(r), cut))? } else { (None, false) };
+
+        let response_length = stored.as_ref().map_or(data.max_response_length, |response| response.tokens.len());
+        let (length, limit) = (prompt.len(), self.prompt_limit(response_length)?);
+        if length > limit {
+            let cut = match data.truncation {
+                _ if data.filter_overlong_prompts => return Ok(None),
+                Truncation::Left => 0..length - limit,
+                Truncation::Right => limit..length,
+                Truncation::Middle => limit / 2..length - (limit - limit / 2),
+                Truncation::Error if limit < data.max_prompt_length => bail!(
+                    "the prompt has {length} tokens, and the model's context of {context} has room for {limit} beside \
+                     the response; lower data.max_response_length, or set data.filter_overlong_prompts=true or data.truncation"
+                ),
+                Truncation::Error => bail!(
+                    "the prompt has {length} tokens, and data.max_prompt_length is {limit}; raise it, or set \
+                     data.filter_overlong_prompts=true or data.truncation=left, right or middle"
+                ),
+            };
+            prompt.drain(cut);
+        }
+        if !offline {
+            row.reward = None;
+        }
+        let changes = Changes { cut_prompt: length > limit, cut_response, lacks_special_tokens: !is_whole };
+        Ok(Some((Example { index, row, prompt, stored }, changes)))
+    }
+
+    /// A row's stored response, and whether it had to be cut.
+    fn stored(&self, row: &mut Row) -> Result<(Response, bool)> {
+        let ends = self.tokenizer.end_tokens();
+        let end =
+            || ends.first().copied().context("the model has no end token to put after a response; give `response_ids`");
+        let (mut mask, mut log_probs) = (row.response_mask.take(), row.rollout_log_probs.take());
+        let mut tokens = match (row.response_ids.take(), row.response.take()) {
+            (Some(ids), _) => ids,
+            (None, Some(text)) => {
+                // Text that was saved with its end token does not get a second.
+                let mut ids = self.tokenizer.encode(&text)?;
+                if !ids.last().is_some_and(|last| ends.contains(last)) {
+                    ids.push(end()?);
+                }
+                ids
+            }
+            (None, None) => {
+                bail!("`response` is null or missing, though other rows have one; all rows need one, or none")
+            }
+        };
+        self.check_ids("response", &tokens)?;
+        for (name, length) in
+            [("response_mask", mask.as_ref().map(Vec::len)), ("rollout_log_probs", log_probs.as_ref().map(Vec::len))]
+        {
+            let (length, expected) = (length.unwrap_or(tokens.len()), tokens.len());
+            ensure!(
+                length == expected,
+                "`{name}` has {length} values for {expected} response tokens; it needs one for each, the end token too"
+            );
+        }
+        if tokens.is_empty() {
+            // The model stopped at once.
+            (tokens, mask, log_probs) = (vec![end()?], None, None);
+        }
+
+        let limit = self.data.max_response_length;
+        let (cut, mut mask) = (tokens.len() > limit, mask.unwrap_or_else(|| vec![true; tokens.len()]));
+        let truncated = cut || (tokens.len() == limit && !ends.contains(&tokens[limit - 1]));
+        tokens.truncate(limit);
+        mask.truncate(limit);
+        log_probs.iter_mut().for_each(|log_probs| log_probs.truncate(limit));
+        Ok((Response { tokens, mask, rollout_log_probs: log_probs, truncated }, cut))
+    }
+
+    fn check_ids(&self, part: &str, ids: &[u32]) -> Result<()> {
+        let vocabulary = self.vocabulary;
+        match ids.iter().find(|&&id| id as usize >= vocabulary) {
+            Some(id) => bail!(
+                "the {part} holds the id {id}, outside the model's vocabulary of {vocabulary}; use the model's own tokenizer"
+            ),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! SIGINT and SIGTERM ask a run to save and stop. Work that has changed no weight is dropped at its next [`check`].
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rlhf_track::console;
+use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::iterator::Signals;
+
+static SIGNAL: AtomicI32 = AtomicI32::new(0);
+static IS_HELD: AtomicBool = AtomicBool::new(false);
+
+/// Launchers and `timeout` deliver one request several times over. Only a later one means "now".
+const ECHO: Duration = Duration::from_secs(1);
+
+#[derive(Debug)]
+pub struct Interrupted(i32);
+
+impl Interrupted {
+    /// As a shell reports a process that the signal ended.
+    pub fn exit_code(&self) -> u8 {
+        128 + self.0 as u8
+    }
+}
+
+impl fmt::Display for Interrupted {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "stopped by {}", if self.0 == SIGINT { "SIGINT" } else { "SIGTERM" })
+    }
+}
+
+impl std::error::Error for Interrupted {}
+
+pub fn listen() -> Result<()> {
+    static IS_LISTENING: AtomicBool = AtomicBool::new(false);
+    if IS_LISTENING.swap(true, Ordering::Relaxed) {
+        return Ok(());
+    }
+    // Caught, SIGXFSZ lets a write past a file size limit fail like one to a full disk.
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGXFSZ]).context("cannot listen for signals")?;
+    std::thread::spawn(move || {
+        let mut first: Option<Instant> = None;
+        for signal in signals.forever().filter(|&signal| signal != SIGXFSZ) {
+            if first.is_none() {
+                first = Some(Instant::now());
+                SIGNAL.store(signal, Ordering::Relaxed);
+                console::note(
+                    "Stopping: any update in progress is finished, and a checkpoint is saved. Send the signal again to stop at once.",
+                );
+            } else if first.is_some_and(|first| first.elapsed() > ECHO) {
+                std::process::exit(Interrupted(signal).exit_code().into());
+            }
+        }
+    });
+    Ok(())
+}
+
+pub fn check() -> Result<()> {
+    match SIGNAL.load(Ordering::Relaxed) {
+        signal @ 1.. if !IS_HELD.load(Ordering::Relaxed) => Err(Interrupted(signal).into()),
+        _ => Ok(()),
+    }
+}
+
+/// While one exists, [`check`] passes.
+pub struct Hold(());
+
+pub fn hold() -> Hold {
+    IS_HELD.store(true, Ordering::Relaxed);
+    Hold(())
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        IS_HELD.store(false, Ordering::Relaxed);
+    }
+}

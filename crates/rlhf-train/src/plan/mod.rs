@@ -1,0 +1,161 @@
+//! Everything that is settled before training: the data, the plugins, which models are needed, and whether they fit.
+
+mod announce;
+mod models;
+mod unused;
+
+use anyhow::{Result, bail, ensure};
+use rlhf_core::Needs;
+
+pub use self::models::Models;
+use crate::checkpoint::Manifest;
+use crate::correction::Correction;
+use crate::dataset::{Dataset, Use};
+use crate::folder;
+use crate::job::Job;
+use crate::memory::default_token_budget;
+use crate::order::Order;
+use crate::plugins::Algorithm;
+use crate::pretrained::Pretrained;
+use crate::rewards::Rewards;
+use crate::settings::{Importance, Inputs, Learning, Settings};
+
+pub struct Plan {
+    pub job: Job,
+    pub algorithm: Algorithm,
+    pub rewards: Rewards,
+    pub correction: Option<Correction>,
+    pub train: Dataset,
+    /// `None` if the run never validates.
+    pub val: Option<Dataset>,
+    pub order: Order,
+    pub critic: Option<Pretrained>,
+    pub reference: Option<Pretrained>,
+}
+
+impl Plan {
+    pub fn new(inputs: &Inputs) -> Result<Self> {
+        let mut job = Job::open(inputs)?;
+        let algorithm = Algorithm::start(&mut job.config, &job.registry)?;
+        let Settings { critic, reference, .. } = &mut job.config.settings;
+        let locate = |is_needed: bool, path| is_needed.then(|| job.actor.companion(path, &job.tokenizer)).transpose();
+        let critic = locate(algorithm.advantage_needs(Needs::VALUES), &mut critic.path)?;
+        let reference = locate(algorithm.needs_reference(), &mut reference.path)?;
+        job.context = critic.iter().chain(&reference).map(|other| other.config.context).fold(job.context, usize::min);
+
+        let train = job.data(Use::Training)?;
+        let Settings { val, data, .. } = &job.config.settings;
+        let validates = val.only || (!data.val_files.is_empty() && (val.before_train || val.every.is_some()));
+        let val = validates.then(|| job.data(Use::Validation)).transpose()?;
+        let all: Vec<&Dataset> = [&train].into_iter().chain(&val).collect();
+        let rewards = Rewards::start(&mut job.config, &job.registry, &all)?;
+        let settings = &job.config.settings;
+        let uses_groups = algorithm.advantage_needs(Needs::GROUPS) || settings.algorithm.filter_groups.enable;
+        let order = Order::new(&train, train.is_offline && uses_groups, settings)?;
+
+        let mut plan = Self { job, algorithm, rewards, correction: None, train, val, order, critic, reference };
+        plan.settle_token_budget()?;
+        plan.settle_correction()?;
+        plan.check_settings()?;
+        plan.check_algorithm()?;
+        plan.set_aside_unused();
+        Ok(plan)
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.job.config.settings
+    }
+
+    /// The default depends on the machine, so a resumed run takes the one that was stored.
+    fn settle_token_budget(&mut self) -> Result<()> {
+        let earlier = folder::named(self.settings()).map(|path| Manifest::read(&path)).transpose()?.flatten();
+        let budget = earlier.and_then(|earlier| earlier.identity.token_budget()).unwrap_or_else(default_token_budget);
+        let Settings { actor, critic, .. } = &mut self.job.config.settings;
+        actor.learning.max_tokens.get_or_insert(budget);
+        critic.learning.max_tokens.get_or_insert(budget);
+        Ok(())
+    }
+
+    fn settle_correction(&mut self) -> Result<()> {
+        let (config, has_log_probs) = (&mut self.job.config, self.train.rows_with_log_probs() > 0);
+        let algorithm = &config.settings.algorithm;
+        if self.train.is_offline && !has_log_probs {
+            ensure!(
+                algorithm.rejection.is_empty() && !algorithm.bypass,
+                "algorithm.rejection and algorithm.bypass need `rollout_log_probs`, and the rows have none; leave them out"
+            );
+            config.set_aside(&["algorithm.importance"], "the rows have no `rollout_log_probs`");
+            config.settings.algorithm.importance = Importance::Off;
+        } else if algorithm.bypass {
+            config.set_aside(&["algorithm.importance"], "in bypass mode the ratio itself is against the sampler");
+            config.settings.algorithm.importance = Importance::Off;
+        }
+        let Settings { algorithm, rollout, .. } = &mut config.settings;
+        if algorithm.importance == Importance::Auto {
+            algorithm.importance = if has_log_probs { Importance::Token } else { Importance::Off };
+        }
+        let corrects = algorithm.importance != Importance::Off || !algorithm.rejection.is_empty() || algorithm.bypass;
+        let compares = !self.train.is_offline && rollout.recompute_log_probs;
+        self.correction = (corrects || compares).then(|| Correction::new(algorithm)).transpose()?;
+        Ok(())
+    }
+
+    fn learners<'a>(&self, settings: &'a Settings) -> impl Iterator<Item = (&'static str, &'a Learning)> + use<'a> {
+        let critic = self.critic.is_some().then_some(("critic", &settings.critic.learning));
+        [("actor", &settings.actor.learning)].into_iter().chain(critic)
+    }
+
+    fn check_settings(&self) -> Result<()> {
+        let Settings { data, rollout, model, val, checkpoint, .. } = self.settings();
+        ensure!(
+            rollout.temperature as f32 >= 1e-3,
+            "rollout.temperature={} cannot be trained on; it must be at least 0.001",
+            rollout.temperature
+        );
+        ensure!(
+            model.lora_rank == 0 || !model.lora_targets.is_empty(),
+            "model.lora_targets is empty; name modules, or all-linear"
+        );
+        for (name, learning) in self.learners(self.settings()) {
+            let (mini, whole) = (learning.mini_batch_size, data.batch_size);
+            ensure!(
+                mini <= whole,
+                "{name}.mini_batch_size (ppo_mini_batch_size) is {mini}, more than the batch of {whole}; lower it"
+            );
+        }
+        ensure!(
+            checkpoint.best.is_none() || (self.val.is_some() && val.every.is_some()),
+            "checkpoint.best needs validation during the run; set data.val_files and val.every"
+        );
+        for source in self.train.sources().iter().filter(|_| self.train.rows_with_log_probs() > 0) {
+            if let Some(sampled) =
+                source.provenance.as_ref().map(|p| p.temperature).filter(|&t| t > 0.0 && t != rollout.temperature)
+            {
+                bail!(
+                    "{} was sampled at temperature {sampled}, so its log-probabilities do not hold at {}; set \
+                     rollout.temperature={sampled}",
+                    source.name,
+                    rollout.temperature
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn check_algorithm(&self) -> Result<()> {
+        let (estimator, settings) = (&self.algorithm.advantage.descriptor().name, self.settings());
+        ensure!(
+            !self.train.is_offline || !self.algorithm.advantage_needs(Needs::BASELINES),
+            "the estimator `{estimator}` samples a greedy baseline, so it cannot train on stored trajectories; choose another"
+        );
+        ensure!(
+            self.job.config.wants_critic().is_none_or(|wanted| wanted == self.critic.is_some()),
+            "critic.enable disagrees with the estimator `{estimator}`, which alone decides whether there is a critic; leave it out"
+        );
+        ensure!(
+            self.train.is_offline || !settings.algorithm.filter_groups.enable || settings.rollout.n > 1,
+            "algorithm.filter_groups compares the responses to a prompt, and rollout.n is 1; raise it"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,159 @@
+//! A reward model: a sequence classifier that reads the text with its own tokenizer and template.
+
+use std::fmt;
+
+use anyhow::{Context, Result, bail, ensure};
+use rlhf_data::{Message, Tokenizer};
+use rlhf_model::{Classifier, ClassifierConfig, ClassifierInput, Limits};
+use rlhf_track::console;
+use serde_json::Map;
+
+use super::sheet::{Scored, Sheet};
+use crate::interrupt;
+use crate::policy::limits;
+use crate::pretrained::{Files, require_room};
+use crate::settings::{RewardInput, Settings};
+use crate::trajectory::Trajectory;
+
+/// Responses between two looks at the progress bar and for a signal.
+const CHUNK: usize = 256;
+
+pub struct Learned {
+    pub files: Files,
+    pub config: ClassifierConfig,
+    tokenizer: Tokenizer,
+    input: RewardInput,
+    label: usize,
+    probability: bool,
+    limits: Limits,
+    /// Loaded when it is first needed, so that a dry run loads no weights.
+    model: Option<Classifier>,
+    cut: usize,
+}
+
+impl Learned {
+    pub fn locate(settings: &mut Settings) -> Result<Option<Self>> {
+        let limits = limits(&settings.actor.learning, settings);
+        let wanted = &mut settings.reward.model;
+        let Some(path) = &mut wanted.path else { return Ok(None) };
+        let files = Files::locate(path)?;
+        path.clone_from(&files.name);
+        let (config, mut tokenizer) =
+            (ClassifierConfig::read(files.folder())?, Tokenizer::load(files.folder(), &Map::new())?);
+        require_room(&tokenizer, config.vocabulary, path)?;
+        ensure!(config.context > 8, "the reward model {path} has a context of only {} tokens", config.context);
+        tokenizer.cut_to(config.context)?;
+
+        let labels = &config.labels;
+        let label = match &wanted.label {
+            Some(name) => labels.iter().position(|label| label.eq_ignore_ascii_case(name)).or(name.parse().ok()),
+            None => (labels.len() <= 2).then(|| labels.len() - 1),
+        };
+        let label = label.filter(|&label| label < labels.len()).with_context(|| {
+            format!(
+                "the reward model {path} has the labels {}; set reward.model.label to one of them",
+                labels.join(", ")
+            )
+        })?;
+        let input = match (wanted.input, tokenizer.has_template()) {
+            (RewardInput::Auto, true) => RewardInput::Chat,
+            (RewardInput::Auto, false) => RewardInput::Text,
+            (RewardInput::Chat, false) => {
+                bail!("the reward model {path} has no chat template; change reward.model.input")
+            }
+            (input, _) => input,
+        };
+        Ok(Some(Self {
+            files,
+            config,
+            tokenizer,
+            input,
+            label,
+            probability: wanted.probability,
+            limits,
+            model: None,
+            cut: 0,
+        }))
+    }
+
+    pub fn score(&mut self, batch: &[&Trajectory], actors: &Tokenizer, sheet: &Sheet) -> Result<()> {
+        let model = match self.model.take() {
+            Some(model) => model,
+            None => self.files.fetch_weights().and_then(|()| self.config.load(self.files.folder()))?,
+        };
+        let outcome = (0..batch.len()).step_by(CHUNK).try_for_each(|start| {
+            interrupt::check()?;
+            let (mut places, mut inputs) = (Vec::new(), Vec::new());
+            for (at, trajectory) in batch.iter().enumerate().skip(start).take(CHUNK) {
+                match self.encode(trajectory, actors) {
+                    Ok(input) => {
+                        places.push(at);
+                        inputs.push(input);
+                    }
+                    Err(error) => {
+                        sheet.record(at, Err(error.context(format!("the reward model {} failed", self.files.name))))
+                    }
+                }
+            }
+            for (at, logits) in places.into_iter().zip(model.logits(&inputs, self.limits)?) {
+                sheet.record(at, Ok(Scored { score: self.score_of(&logits), ..Scored::default() }));
+            }
+            Ok(())
+        });
+        self.model = Some(model);
+        outcome
+    }
+
+    fn encode(&mut self, trajectory: &Trajectory, actors: &Tokenizer) -> Result<ClassifierInput> {
+        let (example, response) = (&trajectory.example, trajectory.text.as_str());
+        let mut chat = example.row.prompt.clone();
+        if chat.is_empty() {
+            chat.push(Message::user(actors.decode(&example.prompt)?));
+        }
+        let prompt = chat.iter().map(|message| message.content.as_str()).collect::<Vec<_>>().join("\n");
+        chat.push(Message::new("assistant", response));
+        let encode =
+            |first: &str, second, special_tokens| self.tokenizer.encode_for_classifier(first, second, special_tokens);
+        let (ids, segments, is_cut) = match self.input {
+            // A template writes the special tokens itself.
+            RewardInput::Chat => encode(&self.tokenizer.render(&chat, false)?, None, false)?,
+            RewardInput::Pair => encode(&prompt, Some(response), true)?,
+            RewardInput::Response => encode(response, None, true)?,
+            // A base model goes on with its prompt's very sentence, and a chat model starts anew.
+            RewardInput::Text | RewardInput::Auto => {
+                encode(&[&prompt, response].join(if actors.has_template() { "\n" } else { "" }), None, true)?
+            }
+        };
+        ensure!(!ids.is_empty(), "its input is empty; let it read the prompt too, with reward.model.input");
+        self.cut += usize::from(is_cut);
+        if is_cut && self.cut.is_power_of_two() {
+            console::warn(format!(
+                "{}: the text lost its start to fit the reward model's {} tokens, as {} have so far",
+                example.row.origin, self.config.context, self.cut
+            ));
+        }
+        Ok(ClassifierInput { ids, segments })
+    }
+
+    fn score_of(&self, logits: &[f32]) -> f64 {
+        let chosen = f64::from(logits[self.label]);
+        match logits {
+            _ if !self.probability => chosen,
+            [_] => (1.0 + (-chosen).exp()).recip(),
+            _ => logits.iter().map(|&logit| (f64::from(logit) - chosen).exp()).sum::<f64>().recip(),
+        }
+    }
+}
+
+impl fmt::Display for Learned {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let measure = if self.probability { "probability" } else { "logit" };
+        let input = format!("{:?}", self.input).to_lowercase();
+        write!(
+            f,
+            "{}, the {measure} of {} for the {input}",
+            self.files.name,
+            console::one_line(&self.config.labels[self.label], 100)
+        )
+    }
+}

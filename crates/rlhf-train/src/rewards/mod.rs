@@ -1,0 +1,272 @@
+//! Scores responses with each reward that is named, and adds the scores up by weight. With none named, a row's
+//! `data_source` picks a plugin.
+
+mod endpoint;
+mod learned;
+mod native;
+mod python;
+mod sheet;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use rlhf_data::{Row, Tokenizer};
+use rlhf_host::{Instance, Registry, suggestion};
+use rlhf_track::Metrics;
+use rlhf_track::console::{self, one_line};
+use serde_json::{Value, json};
+
+use self::endpoint::Endpoint;
+pub use self::learned::Learned;
+use self::native::Native;
+pub use self::native::with_response;
+use self::python::Function;
+use self::sheet::{Scored, Sheet};
+use crate::dataset::Dataset;
+use crate::example::data_source;
+use crate::plugins::start_all;
+use crate::settings::{Config, Reward};
+use crate::statistics::mean;
+use crate::trajectory::Trajectory;
+
+pub const FAILURES: &str = "reward/failures";
+/// Failures that are reported in full for one batch. The rest are counted.
+const MOST_REPORTED: usize = 10;
+
+pub struct Rewards {
+    parts: Vec<Part>,
+    max_failed: f64,
+}
+
+struct Part {
+    /// As `reward.weights` and the metrics call it.
+    name: String,
+    weight: f64,
+    scorer: Scorer,
+}
+
+enum Scorer {
+    Native(Native),
+    Function(Function),
+    Learned(Box<Learned>),
+    Endpoint(Endpoint),
+}
+
+impl Rewards {
+    /// Starts the rewards that the data needs, short of loading weights, and checks that each row can be scored.
+    pub fn start(config: &mut Config, registry: &Registry, data: &[&Dataset]) -> Result<Self> {
+        let mut rows = data.iter().flat_map(|data| unscored_rows(data)).peekable();
+        let named = start_all(config, registry, "reward")?;
+        let mut rewards = Self { parts: Vec::new(), max_failed: config.settings.reward.max_failed };
+        if rows.peek().is_none() {
+            config.set_aside(&["plugins.reward", "reward"], "every row has a stored reward");
+            return Ok(rewards);
+        }
+        for instance in named {
+            rewards.add(&instance.descriptor().name.clone(), Scorer::Native(Native::named(instance, &config.settings)));
+        }
+        rewards.start_others(config)?;
+        if rewards.parts.is_empty() {
+            rewards.add("rule", Scorer::Native(Native::by_source(&config.settings)));
+        }
+        rewards.weigh(&config.settings.reward)?;
+
+        let mut natives: Vec<&mut Native> = rewards.natives().collect();
+        while let Some(row) = rows.next().filter(|_| !natives.is_empty()).transpose()? {
+            natives
+                .iter_mut()
+                .try_for_each(|native| native.admit(&row, registry))
+                .with_context(|| row.origin.to_string())?;
+        }
+        Ok(rewards)
+    }
+
+    fn start_others(&mut self, config: &mut Config) -> Result<()> {
+        let workers = config.settings.reward.workers.unwrap_or(rayon::current_num_threads().min(8));
+        if let Some(function) = Function::start(&mut config.settings.reward, workers)? {
+            self.add("function", Scorer::Function(function));
+        } else {
+            config.set_aside(&["reward.function"], "no reward function is named");
+        }
+        if let Some(learned) = Learned::locate(&mut config.settings)? {
+            self.add("model", Scorer::Learned(learned.into()));
+        } else {
+            config.set_aside(&["reward.model"], "no reward model is named");
+        }
+        if let Some(endpoint) = Endpoint::new(&config.settings.reward, workers)? {
+            self.add("http", Scorer::Endpoint(endpoint));
+        } else {
+            config.set_aside(&["reward.http"], "no endpoint is named");
+        }
+        if config.settings.reward.function.path.is_none() && config.settings.reward.http.url.is_none() {
+            config.set_aside(&["reward.workers"], "no reward function or endpoint is named");
+        }
+        Ok(())
+    }
+
+    /// A second use of one plugin is called `NAME_2`.
+    fn add(&mut self, name: &str, scorer: Scorer) {
+        let mut names = [name.to_owned()].into_iter().chain((2..).map(|number| format!("{name}_{number}")));
+        let name = names.find(|name| self.parts.iter().all(|part| part.name != *name)).unwrap_or_default();
+        self.parts.push(Part { name, weight: 1.0, scorer });
+    }
+
+    fn weigh(&mut self, settings: &Reward) -> Result<()> {
+        let names: Vec<String> = self.parts.iter().map(|part| part.name.clone()).collect();
+        for (name, weight) in &settings.weights {
+            let Some(part) = self.parts.iter_mut().find(|part| part.name == *name) else {
+                let hint = suggestion(name, names.iter().map(String::as_str));
+                bail!("reward.weights.{name} names no reward of this run, which has {}{hint}", names.join(", "));
+            };
+            let number = weight.as_f64().or_else(|| weight.as_str()?.parse().ok()).filter(|number| number.is_finite());
+            part.weight =
+                number.with_context(|| format!("reward.weights.{name} is {weight}; it must be a finite number"))?;
+        }
+        Ok(())
+    }
+
+    fn natives(&mut self) -> impl Iterator<Item = &mut Native> {
+        self.parts
+            .iter_mut()
+            .filter_map(|part| if let Scorer::Native(native) = &mut part.scorer { Some(native) } else { None })
+    }
+
+    pub fn instances(&mut self) -> impl Iterator<Item = &mut Instance> {
+        self.natives().flat_map(|native| &mut native.instances)
+    }
+
+    pub fn learned(&self) -> Option<&Learned> {
+        self.parts
+            .iter()
+            .find_map(|part| if let Scorer::Learned(learned) = &part.scorer { Some(&**learned) } else { None })
+    }
+
+    /// A line for each reward that is no plugin, and one for the sum if there is more to it than one reward.
+    pub fn describe(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for Part { name, scorer, .. } in &self.parts {
+            match scorer {
+                Scorer::Native(_) => {}
+                Scorer::Function(function) => lines.push(format!("reward {name}: {function}")),
+                Scorer::Learned(learned) => lines.push(format!("reward {name}: {learned}")),
+                Scorer::Endpoint(endpoint) => lines.push(format!("reward {name}: {endpoint}")),
+            }
+        }
+        if self.parts.len() > 1 || self.parts.iter().any(|part| part.weight != 1.0) {
+            let terms: Vec<String> = self.parts.iter().map(|part| format!("{} × {}", part.weight, part.name)).collect();
+            lines.push(format!("score: {}", terms.join(" + ")));
+        }
+        lines
+    }
+
+    /// Scores the batch, and takes out the trajectories for which a reward failed. A stored reward is used as it is.
+    /// Gives each reward's mean and its details' means, and the count of failures.
+    pub fn score(&mut self, batch: &mut Vec<Trajectory>, tokenizer: &Tokenizer) -> Result<Metrics> {
+        let (mut columns, mut failures) = (BTreeMap::<String, Vec<f64>>::new(), BTreeMap::new());
+        batch.iter_mut().for_each(|trajectory| trajectory.score = trajectory.example.row.reward.unwrap_or(0.0));
+        let unscored: Vec<usize> = (0..batch.len()).filter(|&at| batch[at].example.row.reward.is_none()).collect();
+        let (allowed, is_sum) = ((self.max_failed * unscored.len() as f64) as usize, self.parts.len() > 1);
+        let allowed = allowed.min(batch.len().saturating_sub(1));
+
+        for part in &mut self.parts {
+            let wanted: Vec<usize> = unscored.iter().copied().filter(|at| !failures.contains_key(at)).collect();
+            let members: Vec<&Trajectory> = wanted.iter().map(|&at| &batch[at]).collect();
+            let sheet = Sheet::new(members.len(), allowed - failures.len());
+            match &mut part.scorer {
+                Scorer::Native(native) => native.score(&members, tokenizer, &sheet)?,
+                Scorer::Function(function) => function.score(&members, &sheet)?,
+                Scorer::Learned(learned) => learned.score(&members, tokenizer, &sheet)?,
+                Scorer::Endpoint(endpoint) => endpoint.score(&members, &sheet)?,
+            }
+            for (at, outcome) in wanted.into_iter().zip(sheet.finish()) {
+                match outcome
+                    .map(|outcome| outcome.and_then(|scored| part.add_to(&mut batch[at], scored, is_sum, &mut columns)))
+                {
+                    Some(Err(error)) => {
+                        drop(failures.insert(at, format!("{}: {error:#}", batch[at].example.row.origin)))
+                    }
+                    // With no outcome, the scorer gave up on a batch that is lost anyway.
+                    Some(Ok(())) | None => {}
+                }
+            }
+            ensure!(
+                failures.len() <= allowed,
+                "the reward failed for at least {} of {} responses, more than reward.max_failed={} allows. The first \
+                 failure: {}",
+                failures.len(),
+                unscored.len(),
+                self.max_failed,
+                failures.values().next().map_or("", String::as_str)
+            );
+        }
+
+        report(&failures);
+        let mut positions = 0..;
+        batch.retain(|_| positions.next().is_some_and(|at| !failures.contains_key(&at)));
+        let mut metrics = Metrics::default();
+        columns.into_iter().for_each(|(name, values)| metrics.set(format!("reward/{name}"), mean(&values)));
+        metrics.set(FAILURES, failures.len() as f64);
+        Ok(metrics)
+    }
+}
+
+impl Part {
+    fn add_to(
+        &self,
+        trajectory: &mut Trajectory,
+        scored: Scored,
+        is_sum: bool,
+        columns: &mut BTreeMap<String, Vec<f64>>,
+    ) -> Result<()> {
+        let name = match &self.scorer {
+            Scorer::Native(native) => native.source_plugin(&trajectory.example.row).unwrap_or(&self.name),
+            _ => &self.name,
+        };
+        trajectory.score += self.weight * scored.score;
+        // Rewards are kept as float32.
+        ensure!(
+            (trajectory.score as f32).is_finite(),
+            "the reward `{name}` gave {}; a score must be finite, and not NaN",
+            scored.score
+        );
+        columns.entry(name.into()).or_default().push(scored.score);
+        for (detail, value) in &scored.details {
+            columns.entry(format!("{name}/{detail}")).or_default().push(*value);
+            let is_taken = trajectory.details.iter().any(|(known, _)| known == detail);
+            trajectory.details.add(&if is_taken { format!("{name}_{detail}") } else { detail.clone() }, *value);
+        }
+        // As in verl, a rule's bare score also counts as accuracy.
+        let is_bare = scored.details.is_empty() && !matches!(self.scorer, Scorer::Learned(_));
+        trajectory.bare_score = (is_bare && !is_sum).then_some(scored.score);
+        if is_sum {
+            trajectory.details.add(name, scored.score);
+        }
+        trajectory.answer = trajectory.answer.take().or(scored.answer);
+        Ok(())
+    }
+}
+
+fn unscored_rows(data: &Dataset) -> impl Iterator<Item = Result<Row>> {
+    data.rows(0..data.count()).filter(|row| !row.as_ref().is_ok_and(|row| data.is_offline && row.reward.is_some()))
+}
+
+fn report(failures: &BTreeMap<usize, String>) {
+    for failure in failures.values().take(MOST_REPORTED) {
+        console::warn(format!("a response is left out, since its reward failed: {}", one_line(failure, 2000)));
+    }
+    if failures.len() > MOST_REPORTED {
+        console::warn(format!("and so are {} more", failures.len() - MOST_REPORTED));
+    }
+}
+
+/// The arguments of verl's `compute_score`.
+fn arguments(trajectory: &Trajectory) -> Value {
+    let row = &trajectory.example.row;
+    let extra_info = Some(row.extra_as_json()).filter(|extra| !extra.is_null()).unwrap_or(json!({}));
+    json!({
+        "data_source": data_source(row),
+        "solution_str": trajectory.text,
+        "ground_truth": row.truth_as_json(),
+        "extra_info": extra_info,
+    })
+}

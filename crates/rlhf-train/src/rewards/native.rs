@@ -1,0 +1,139 @@
+//! Reward plugins: one that is named, or for each row the one that declares its `data_source`.
+
+use std::collections::HashMap;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use rlhf_core::{Needs, Response};
+use rlhf_data::{Row, Tokenizer};
+use rlhf_host::{Instance, Kind, Registry};
+use rlhf_track::console;
+
+use super::sheet::{ANSWER, Scored, Sheet};
+use crate::example::data_source;
+use crate::settings::Settings;
+use crate::trajectory::Trajectory;
+
+pub struct Native {
+    pub instances: Vec<Instance>,
+    /// For each data source, an index into `instances`; `None` if the one instance scores every row.
+    by_source: Option<HashMap<String, usize>>,
+    max_tokens: usize,
+    timeout: Duration,
+}
+
+impl Native {
+    pub fn by_source(settings: &Settings) -> Self {
+        let (max_tokens, timeout) =
+            (settings.data.max_response_length, Duration::from_secs_f64(settings.reward.timeout));
+        Self { instances: Vec::new(), by_source: Some(HashMap::new()), max_tokens, timeout }
+    }
+
+    pub fn named(instance: Instance, settings: &Settings) -> Self {
+        Self { instances: vec![instance], by_source: None, ..Self::by_source(settings) }
+    }
+
+    fn index(&self, row: &Row) -> usize {
+        self.by_source.as_ref().map_or(0, |by_source| by_source[data_source(row)])
+    }
+
+    /// The name of the plugin that a row's source picked.
+    pub fn source_plugin(&self, row: &Row) -> Option<&String> {
+        self.by_source.is_some().then(|| &self.instances[self.index(row)].descriptor().name)
+    }
+
+    /// Finds a row's reward, and checks that it can use the row's ground truth.
+    pub fn admit(&mut self, row: &Row, registry: &Registry) -> Result<()> {
+        let source = data_source(row);
+        if let Some(by_source) = self.by_source.as_mut().filter(|known| !known.contains_key(source)) {
+            let descriptor = registry.reward_for(source).with_context(|| {
+                let rewards = registry.plugins().iter().filter(|plugin| plugin.kind == Kind::Reward);
+                let names: Vec<&str> = rewards.map(|plugin| plugin.name.as_str()).collect();
+                let cause = row.data_source.as_ref().map_or("it has no `data_source`".into(), |source| {
+                    format!("no reward is known for the data_source `{}`", console::one_line(source, 100))
+                });
+                format!(
+                    "{cause}; name a reward with --plugin (there are {}), or with reward.function.path",
+                    names.join(", ")
+                )
+            })?;
+            by_source.insert(source.into(), self.instances.len());
+            self.instances.push(Instance::create(descriptor, &[])?);
+        }
+        let index = self.index(row);
+        let (reward, truth) = (&mut self.instances[index], row.ground_truth.as_deref());
+        ensure!(
+            truth.is_some() || !reward.descriptor().needs(Needs::GROUND_TRUTH),
+            "`reward_model.ground_truth` is null or missing, and the reward `{}` needs it",
+            reward.descriptor().name
+        );
+        reward.check_truth(truth)
+    }
+
+    pub fn score(&mut self, batch: &[&Trajectory], tokenizer: &Tokenizer, sheet: &Sheet) -> Result<()> {
+        let (max_tokens, timeout) = (self.max_tokens, self.timeout);
+        std::thread::scope(|scope| {
+            let (begin, begun) = mpsc::channel::<String>();
+            scope.spawn(move || watch(&begun, timeout));
+            for (at, trajectory) in batch.iter().enumerate() {
+                let (row, index) = (&trajectory.example.row, self.index(&trajectory.example.row));
+                let reward = &mut self.instances[index];
+                begin.send(format!("{}: the reward plugin `{}`", row.origin, reward.descriptor().name))?;
+                let outcome = with_response(trajectory, tokenizer, max_tokens, |response| reward.score(response));
+                sheet.record(
+                    at,
+                    outcome.map(|outcome| {
+                        let (answers, details): (Vec<_>, Vec<_>) = outcome
+                            .details
+                            .iter()
+                            .map(|(name, value)| (name.to_owned(), value))
+                            .partition(|(name, _)| name == ANSWER);
+                        Scored {
+                            score: outcome.score,
+                            details,
+                            answer: answers.first().map(|(_, answer)| answer.to_string()),
+                        }
+                    }),
+                );
+            }
+            Ok(())
+        })
+    }
+}
+
+/// A plugin runs in this process, so the only way to end one that hangs is to end the run.
+fn watch(begun: &mpsc::Receiver<String>, timeout: Duration) {
+    let Ok(mut call) = begun.recv() else { return };
+    loop {
+        match begun.recv_timeout(timeout) {
+            Ok(next) => call = next,
+            Err(RecvTimeoutError::Disconnected) => return,
+            Err(RecvTimeoutError::Timeout) => {
+                console::note(format!(
+                    "error: {call} timed out after {} s (reward.timeout); mend it, or raise that",
+                    timeout.as_secs_f64()
+                ));
+                std::process::exit(1);
+            }
+        }
+    }
+}
+
+/// Lends `call` a trajectory as plugins see it.
+pub fn with_response<T>(
+    trajectory: &Trajectory,
+    tokenizer: &Tokenizer,
+    max_tokens: usize,
+    call: impl FnOnce(&Response) -> Result<T>,
+) -> Result<T> {
+    let Trajectory { example, response: stored, text, .. } = trajectory;
+    let (prompt, mut response) = (tokenizer.decode(&example.prompt)?, Response::default());
+    (response.prompt, response.text) = (&prompt, text);
+    response.ground_truth = example.row.ground_truth.as_deref();
+    response.data_source = data_source(&example.row);
+    response.extra_json = example.row.extra_info.as_deref().unwrap_or("null");
+    (response.tokens, response.mask) = (&stored.tokens, &stored.mask);
+    (response.max_tokens, response.truncated) = (max_tokens, stored.truncated);
+    call(&response)
+}

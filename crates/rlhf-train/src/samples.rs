@@ -1,0 +1,76 @@
+//! Responses that are saved for reading: a few in `samples.jsonl`, and on request all, as verl dumps them.
+
+use std::fs::{self, File};
+use std::io::{BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rlhf_data::Tokenizer;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::trajectory::{Trajectory, group_numbers, grouped};
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Sample {
+    /// `validation`, or the `best` or `worst` of a step.
+    pub kind: String,
+    pub prompt: String,
+    pub response: String,
+    pub score: f64,
+}
+
+impl Sample {
+    pub fn new(kind: &str, trajectory: &Trajectory, tokenizer: &Tokenizer) -> Result<Self> {
+        let (prompt, response) = (trajectory.example.question(tokenizer)?, trajectory.text.clone());
+        Ok(Self { kind: kind.into(), prompt, response, score: trajectory.score })
+    }
+
+    pub fn best_and_worst(batch: &[Trajectory], tokenizer: &Tokenizer) -> Result<Vec<Self>> {
+        let by_score = |a: &&Trajectory, b: &&Trajectory| a.score.total_cmp(&b.score);
+        let extremes = [("best", batch.iter().max_by(by_score)), ("worst", batch.iter().min_by(by_score))];
+        extremes.into_iter().filter_map(|(kind, found)| Some(Self::new(kind, found?, tokenizer))).collect()
+    }
+}
+
+/// `STEP.jsonl`, which appears only once it is whole.
+pub struct Dump {
+    file: BufWriter<File>,
+    path: PathBuf,
+    step: usize,
+}
+
+impl Dump {
+    pub fn create(folder: &Path, step: usize) -> Result<Self> {
+        let path = folder.join(format!("{step}.jsonl"));
+        let file = fs::create_dir_all(folder).and_then(|()| File::create(path.with_added_extension("partial")));
+        Ok(Self { file: BufWriter::new(file.with_context(|| format!("cannot write {}", path.display()))?), path, step })
+    }
+
+    pub fn write(&mut self, batch: &[Trajectory], tokenizer: &Tokenizer) -> Result<()> {
+        for group in grouped(group_numbers(batch), batch) {
+            for (number, trajectory) in group.into_iter().enumerate() {
+                let (example, (draw, identity)) = (&trajectory.example, trajectory.group);
+                let mut line = json!({
+                    "input": tokenizer.decode(&example.prompt)?,
+                    "output": trajectory.text,
+                    "gts": example.row.truth_as_json(),
+                    "score": trajectory.score,
+                    "step": self.step,
+                    "uid": format!("{}-{draw}-{identity:x}_{number}_0", self.step),
+                });
+                for (name, value) in trajectory.details.iter() {
+                    line.as_object_mut().map(|fields| fields.entry(name).or_insert(value.into()));
+                }
+                writeln!(self.file, "{line}").with_context(|| format!("cannot write {}", self.path.display()))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> Result<()> {
+        let finished =
+            self.file.flush().and_then(|()| fs::rename(self.path.with_added_extension("partial"), &self.path));
+        finished.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}

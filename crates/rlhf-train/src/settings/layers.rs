@@ -1,0 +1,209 @@
+//! The YAML file and the command line as lists of dotted keys, with Hydra's `${references}` filled in.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Map, Value};
+
+use super::value::text;
+use super::{Inputs, Section, Settings, syntax, verl};
+
+/// Of the YAML format.
+pub const VERSION: u64 = 1;
+/// Settings under which the user chooses the names, and whose values are passed on as they are.
+pub const OPEN_MAPS: [&str; 3] = ["data.template_args", "reward.function.kwargs", "reward.weights"];
+/// References that are followed for one run, and bytes that they may add. Both stop a file that would expand for ever.
+const MOST_REFERENCES: usize = 10_000;
+const MOST_BYTES: usize = 1 << 20;
+const MOST_DEPTH: usize = 32;
+
+pub type Assignment = (String, Value);
+
+#[derive(Default)]
+pub struct Layers {
+    file: Vec<Assignment>,
+    arguments: Vec<Assignment>,
+    referred_to: BTreeSet<String>,
+    references: usize,
+    bytes: usize,
+}
+
+impl Layers {
+    pub fn read(inputs: &Inputs) -> Result<Self> {
+        let mut layers = Self::default();
+        if let Some(path) = &inputs.file {
+            layers.file = read_file(path).with_context(|| format!("in {}", path.display()))?;
+        }
+        for argument in &inputs.overrides {
+            let (key, value) = argument.split_once('=').map_or((&**argument, None), |(key, value)| (key, Some(value)));
+            match (key.trim().trim_start_matches('+'), value) {
+                (key, _) if key.starts_with('~') => layers.delete(&key[1..]),
+                (key, Some(value)) => {
+                    let parsed =
+                        if is_open(&format!("{key}.")) { syntax::parse_typed(value) } else { syntax::parse(value) };
+                    flatten(
+                        key.into(),
+                        parsed.with_context(|| format!("{key}={value} is not valid"))?,
+                        &mut layers.arguments,
+                    )?;
+                }
+                _ => bail!("`{argument}` is not of the form KEY=VALUE"),
+            }
+        }
+        Ok(layers)
+    }
+
+    /// Hydra's `~key`: back to the default.
+    fn delete(&mut self, key: &str) {
+        for layer in [&mut self.file, &mut self.arguments] {
+            layer.retain(|(given, _)| !is_within(given, key) && !is_same_setting(given, key));
+        }
+    }
+
+    /// The file's assignments, and the command line's.
+    pub fn resolve(&mut self) -> Result<[Vec<Assignment>; 2]> {
+        let [file, arguments] = [self.file.clone(), self.arguments.clone()].map(|layer| {
+            let fill = |(key, value): Assignment| {
+                let filled = self.fill(&value, 0).with_context(|| format!("{key}={} is not valid", text(&value)))?;
+                Ok((key, filled))
+            };
+            layer.into_iter().map(fill).collect::<Result<_>>()
+        });
+        Ok([file?, arguments?])
+    }
+
+    pub fn is_referred_to(&self, key: &str) -> bool {
+        self.referred_to.contains(key)
+    }
+
+    fn fill(&mut self, value: &Value, depth: usize) -> Result<Value> {
+        ensure!(depth < MOST_DEPTH, "it refers to itself, or is nested deeper than the limit of {MOST_DEPTH}");
+        let mut rest = match value {
+            Value::Array(items) => return items.iter().map(|item| self.fill(item, depth + 1)).collect(),
+            Value::String(text) => text.as_str(),
+            other => return Ok(other.clone()),
+        };
+        let mut filled = String::new();
+        while let Some((before, after)) = rest.split_once("${") {
+            if let Some(before) = before.strip_suffix('\\') {
+                (filled, rest) = (format!("{filled}{before}${{"), after);
+                continue;
+            }
+            let (reference, after) =
+                after.split_once('}').context("a `${` is not closed; write `\\${` for those characters")?;
+            let found = self.follow(reference.trim(), depth)?;
+            if filled.is_empty() && before.is_empty() && after.is_empty() {
+                return Ok(found);
+            }
+            (filled, rest) = (format!("{filled}{before}{}", text(&found)), after);
+        }
+        Ok((filled + rest).into())
+    }
+
+    /// `key`, `oc.select:key,default` or `oc.env:NAME,default`.
+    fn follow(&mut self, reference: &str, depth: usize) -> Result<Value> {
+        let (resolver, argument) = reference.split_once(':').unwrap_or(("oc.select", reference));
+        let (name, default) =
+            argument.split_once(',').map_or((argument, None), |(name, default)| (name, Some(default)));
+        let found = match resolver {
+            "oc.env" => std::env::var(name).ok().map(Value::from),
+            "oc.select" => self.value_of(name),
+            _ => bail!("`{resolver}` is not supported in a reference; oc.env and oc.select are"),
+        };
+        let found =
+            found.map_or_else(|| syntax::parse(default.with_context(|| format!("`{name}` is not set"))?), Ok)?;
+        self.referred_to.insert(name.into());
+        (self.references, self.bytes) = (self.references + 1, self.bytes + text(&found).len());
+        ensure!(
+            self.references <= MOST_REFERENCES && self.bytes <= MOST_BYTES,
+            "its references expand past the limit of {MOST_REFERENCES}, or of 1 MiB"
+        );
+        self.fill(&found, depth + 1)
+    }
+
+    /// What was last given for a key under any spelling, or else its default.
+    fn value_of(&self, key: &str) -> Option<Value> {
+        let ours = our_key(key);
+        let all = || self.file.iter().chain(&self.arguments);
+        let given = all().rfind(|(given, _)| given == key).or_else(|| all().rfind(|(given, _)| our_key(given) == ours));
+        let default = || match &*ours {
+            "trainer.project" => Some(super::PROJECT.into()),
+            "trainer.experiment" => Some(super::EXPERIMENT.into()),
+            _ => Settings::default().entries().into_iter().find(|entry| entry.key == ours).map(|entry| entry.value),
+        };
+        given.map(|(_, value)| value.clone()).or_else(default)
+    }
+}
+
+/// So that reading the value back takes nothing in it for a reference.
+pub fn escaped(value: Value) -> Value {
+    match value {
+        Value::String(text) => text.replace("${", "\\${").into(),
+        Value::Array(items) => items.into_iter().map(escaped).collect(),
+        Value::Object(fields) => fields.into_iter().map(|(name, value)| (name, escaped(value))).collect(),
+        other => other,
+    }
+}
+
+pub fn is_within(key: &str, section: &str) -> bool {
+    key.strip_prefix(section).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+}
+
+fn our_key(key: &str) -> String {
+    verl::translate(key).pop().unwrap_or_else(|| key.into())
+}
+
+fn is_same_setting(a: &str, b: &str) -> bool {
+    our_key(a) == our_key(b)
+}
+
+/// Whether a key lies below one of the [`OPEN_MAPS`].
+fn is_open(key: &str) -> bool {
+    let ours = our_key(key);
+    OPEN_MAPS.iter().any(|map| ours != *map && is_within(&ours, map))
+}
+
+fn read_file(path: &Path) -> Result<Vec<Assignment>> {
+    let yaml = rlhf_data::read_text(path).context("cannot read the config file")?;
+    let hint = match yaml.lines().position(|line| line.trim_start_matches(' ').starts_with('\t')) {
+        Some(at) => format!("line {} is indented with a tab, and YAML takes only spaces", at + 1),
+        None => "it is not valid YAML, or passes the limits on nesting and aliases".into(),
+    };
+    let tree = match serde_saphyr::from_str(&yaml).context(hint)? {
+        Value::Object(tree) => tree,
+        Value::Null => Map::new(),
+        _ => bail!("a config file holds a mapping, as in `actor: {{lr: 1e-6}}`"),
+    };
+    let mut assignments = Vec::new();
+    flatten(String::new(), tree.into(), &mut assignments)?;
+    for (_, version) in assignments.extract_if(.., |(key, _)| key == "version") {
+        let is_ours = syntax::typed(&version).as_f64() == Some(VERSION as f64);
+        ensure!(is_ours, "its version is {}, and this rlhf reads version {VERSION}; upgrade rlhf", text(&version));
+    }
+    let mut seen = BTreeSet::new();
+    match assignments.iter().find(|(key, _)| !seen.insert(key)) {
+        Some((key, _)) => bail!("`{key}` is given twice; remove one"),
+        None => Ok(assignments),
+    }
+}
+
+fn flatten(key: String, value: Value, assignments: &mut Vec<Assignment>) -> Result<()> {
+    ensure!(key.matches('.').count() < MOST_DEPTH, "`{key}` is nested deeper than the limit of {MOST_DEPTH}");
+    let is_section =
+        || Settings::default().entries().iter().any(|entry| entry.key != key && is_within(&entry.key, &key));
+    match value {
+        Value::Object(map) if !(map.is_empty() && is_open(&key)) => {
+            // The names under an open map are the user's. Ours are in lower case, with underscores.
+            let keeps_case = is_open(&format!("{key}."));
+            for (name, value) in map {
+                let name = if keeps_case { name } else { name.trim().to_lowercase().replace([' ', '-'], "_") };
+                flatten(if key.is_empty() { name } else { format!("{key}.{name}") }, value, assignments)?;
+            }
+        }
+        // A section whose lines are all commented out.
+        Value::Null if is_section() => {}
+        value => assignments.push((key, value)),
+    }
+    Ok(())
+}

@@ -1,0 +1,111 @@
+//! Those of verl's keys that have a meaning only together with others. They are no settings of ours, and are turned
+//! into some once every layer has been read.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+
+use crate::settings::value::{self, at_least_1, choices, not_negative, section};
+use crate::settings::{Config, Entry, Section};
+
+section! {
+    Switches {
+        /// False makes `val.temperature` 0.
+        do_sample: Option<bool> = None;
+        /// Needed, as in verl, for its keys to turn `reward.model.path` on.
+        reward_model: Option<bool> = None;
+        /// `naive`, or `dapo` for the overlong buffer.
+        reward_manager: Manager = Manager::Naive;
+        /// Under `dapo`, adds the shaper `length_penalty`.
+        overlong: bool = false;
+        /// That shaper's `overlong_len`.
+        overlong_len: Option<usize> = None => at_least_1;
+        /// That shaper's `penalty_factor`.
+        overlong_factor: f64 = 1.0 => not_negative;
+        /// That shaper's `max_resp_len`.
+        overlong_limit: Option<usize> = None;
+        /// Must agree with whether the estimator uses a critic.
+        critic: Option<bool> = None;
+        /// `checkpoint.keep`.
+        keep_actor: Option<usize> = None;
+        /// `checkpoint.keep`; the larger of the two counts.
+        keep_critic: Option<usize> = None;
+        /// `checkpoint.keep=1`.
+        keep_one: bool = false;
+        /// `disable` is `checkpoint.resume=false`.
+        resume_mode: Resume = Resume::Auto;
+        /// Under `resume_path`, `checkpoint.resume_from`.
+        resume_from: Option<PathBuf> = None;
+    }
+}
+
+choices!(Manager { Naive = "naive" | "prime", Dapo = "dapo" });
+choices!(Resume { Auto = "auto", Disable = "disable", Path = "resume_path" });
+
+impl Config {
+    pub(in crate::settings) fn apply_switches(&mut self) -> Result<()> {
+        let switches = self.switches.clone();
+        if switches.do_sample == Some(false) {
+            self.settings.val.temperature = 0.0;
+            self.set_aside(&["val.temperature"], "validation is greedy (do_sample=false)");
+        }
+        self.switch_reward_model(&switches)?;
+        self.switch_overlong_buffer(&switches)?;
+        self.switch_checkpoints(switches)
+    }
+
+    fn switch_reward_model(&mut self, switches: &Switches) -> Result<()> {
+        let is_verls = self.given.get("reward.model.path").is_some_and(|spelling| spelling != "reward.model.path");
+        if switches.reward_model.unwrap_or(!is_verls) {
+            ensure!(
+                switches.reward_model.is_none() || self.settings.reward.model.path.is_some(),
+                "the reward model is enabled but not named; set reward.reward_model.model_path"
+            );
+        } else {
+            self.settings.reward.model.path = None;
+            self.set_aside(&["reward.model"], "the reward model is off (reward.reward_model.enable)");
+        }
+        Ok(())
+    }
+
+    fn switch_overlong_buffer(&mut self, switches: &Switches) -> Result<()> {
+        let keys = ["verl.overlong", "verl.overlong_len", "verl.overlong_factor", "verl.overlong_limit"];
+        if switches.reward_manager != Manager::Dapo || !switches.overlong {
+            self.set_aside(
+                &keys,
+                "the overlong buffer needs reward_manager.name=dapo and overlong_buffer_cfg.enable=true",
+            );
+            return Ok(());
+        }
+        let length = switches
+            .overlong_len
+            .context("the overlong buffer has no length; set reward.reward_kwargs.overlong_buffer_cfg.len")?;
+        let limit = switches.overlong_limit.unwrap_or(self.settings.data.max_response_length);
+        ensure!(
+            length <= limit,
+            "overlong_buffer_cfg.len is {length}, more than the response limit of {limit} (max_resp_len); lower it"
+        );
+        let spec = format!(
+            "length_penalty:overlong_len={length},penalty_factor={},max_resp_len={limit}",
+            switches.overlong_factor
+        );
+        self.settings.plugins.slot("shapers")?.specs.insert(0, spec.parse()?);
+        Ok(())
+    }
+
+    fn switch_checkpoints(&mut self, switches: Switches) -> Result<()> {
+        let checkpoint = &mut self.settings.checkpoint;
+        let keep =
+            switches.keep_actor.max(switches.keep_critic).filter(|&keep| keep > 0).or(switches.keep_one.then_some(1));
+        checkpoint.keep = keep.or(checkpoint.keep);
+        checkpoint.resume &= switches.resume_mode != Resume::Disable;
+        if switches.resume_mode == Resume::Path {
+            checkpoint.resume_from =
+                Some(switches.resume_from.context("trainer.resume_mode=resume_path needs trainer.resume_from_path")?);
+        } else if switches.resume_from.is_some() {
+            self.set_aside(&["verl.resume_from"], "trainer.resume_mode is not resume_path");
+        }
+        Ok(())
+    }
+}

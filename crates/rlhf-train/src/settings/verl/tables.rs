@@ -1,0 +1,233 @@
+//! The tables of verl's keys, as of verl 0.9.1. `A.` stands for `actor_rollout_ref.`, and `*` for any text.
+
+/// verl's key, and ours or one of the `Switches`. A key that is the same in both is not listed.
+pub const ALIASES: &[(&str, &str)] = &[
+    ("data.seed", "seed"),
+    ("data.train_batch_size", "data.batch_size"),
+    ("data.apply_chat_template_kwargs", "data.template_args"),
+    ("data.apply_chat_template_kwargs.*", "data.template_args.*"),
+    ("A.model.path", "model.path"),
+    ("A.model.lora_rank", "model.lora_rank"),
+    ("A.model.lora_alpha", "model.lora_alpha"),
+    ("A.model.target_modules", "model.lora_targets"),
+    ("A.model.enable_gradient_checkpointing", "actor.recompute"),
+    ("A.ref.model.path", "reference.path"),
+    ("A.rollout.n", "rollout.n"),
+    ("A.rollout.temperature", "rollout.temperature"),
+    ("A.rollout.top_k", "rollout.top_k"),
+    ("A.rollout.top_p", "rollout.top_p"),
+    ("A.rollout.ignore_eos", "rollout.ignore_eos"),
+    ("A.rollout.calculate_log_probs", "rollout.recompute_log_probs"),
+    ("A.rollout.max_num_seqs", "rollout.max_sequences"),
+    ("A.rollout.val_kwargs.n", "val.n"),
+    ("A.rollout.val_kwargs.temperature", "val.temperature"),
+    ("A.rollout.val_kwargs.top_k", "val.top_k"),
+    ("A.rollout.val_kwargs.top_p", "val.top_p"),
+    ("A.rollout.val_kwargs.do_sample", "verl.do_sample"),
+    ("A.rollout.prompt_length", "data.max_prompt_length"),
+    ("A.rollout.response_length", "data.max_response_length"),
+    ("A.actor.entropy_coeff", "actor.entropy_coeff"),
+    ("A.actor.use_kl_loss", "algorithm.kl_in_loss"),
+    ("A.actor.kl_loss_type", "plugins.kl"),
+    ("A.actor.kl_loss_coef", "plugins.kl_control.kl_coef"),
+    ("A.actor.policy_loss.loss_mode", "plugins.policy_loss"),
+    ("A.actor.policy_loss.*", "plugins.policy_loss.*"),
+    ("A.actor.clip_ratio", "plugins.policy_loss.clip_ratio_low"),
+    ("A.actor.clip_ratio", "plugins.policy_loss.clip_ratio_high"),
+    ("A.actor.clip_ratio_low", "plugins.policy_loss.clip_ratio_low"),
+    ("A.actor.clip_ratio_high", "plugins.policy_loss.clip_ratio_high"),
+    ("A.actor.clip_ratio_c", "plugins.policy_loss.clip_ratio_c"),
+    ("A.actor.tau_pos", "plugins.policy_loss.tau_pos"),
+    ("A.actor.tau_neg", "plugins.policy_loss.tau_neg"),
+    ("algorithm.adv_estimator", "plugins.advantage"),
+    ("algorithm.gamma", "plugins.advantage.gamma"),
+    ("algorithm.lam", "plugins.advantage.lam"),
+    ("algorithm.norm_adv_by_std_in_grpo", "plugins.advantage.norm_adv_by_std_in_grpo"),
+    ("algorithm.gdpo_reward_keys", "plugins.advantage.gdpo_reward_keys"),
+    ("algorithm.gdpo_reward_weights", "plugins.advantage.gdpo_reward_weights"),
+    ("algorithm.use_kl_in_reward", "algorithm.kl_in_reward"),
+    ("algorithm.kl_penalty", "plugins.reward_kl"),
+    ("algorithm.kl_ctrl.type", "plugins.reward_kl_control"),
+    ("algorithm.kl_ctrl.kl_coef", "plugins.reward_kl_control.kl_coef"),
+    ("algorithm.kl_ctrl.target_kl", "plugins.reward_kl_control.target_kl"),
+    ("algorithm.kl_ctrl.horizon", "plugins.reward_kl_control.horizon"),
+    ("algorithm.rollout_correction.rollout_is", "algorithm.importance"),
+    ("algorithm.rollout_correction.rollout_is_threshold", "algorithm.importance_threshold"),
+    ("algorithm.rollout_correction.rollout_is_batch_normalize", "algorithm.importance_normalize"),
+    ("algorithm.rollout_correction.rollout_rs", "algorithm.rejection"),
+    ("algorithm.rollout_correction.rollout_rs_threshold", "algorithm.rejection_threshold"),
+    ("algorithm.rollout_correction.bypass_mode", "algorithm.bypass"),
+    ("reward.custom_reward_function.path", "reward.function.path"),
+    ("reward.custom_reward_function.name", "reward.function.name"),
+    ("reward.custom_reward_function.reward_kwargs.*", "reward.function.kwargs.*"),
+    ("custom_reward_function.path", "reward.function.path"),
+    ("custom_reward_function.name", "reward.function.name"),
+    ("custom_reward_function.reward_kwargs.*", "reward.function.kwargs.*"),
+    ("reward.num_workers", "reward.workers"),
+    ("reward_model.num_workers", "reward.workers"),
+    ("reward.reward_model.model_path", "reward.model.path"),
+    ("reward_model.model.path", "reward.model.path"),
+    ("reward.reward_model.enable", "verl.reward_model"),
+    ("reward_model.enable", "verl.reward_model"),
+    ("reward.reward_manager.name", "verl.reward_manager"),
+    ("reward_model.reward_manager", "verl.reward_manager"),
+    ("reward.reward_kwargs.overlong_buffer_cfg.enable", "verl.overlong"),
+    ("reward.reward_kwargs.overlong_buffer_cfg.len", "verl.overlong_len"),
+    ("reward.reward_kwargs.overlong_buffer_cfg.penalty_factor", "verl.overlong_factor"),
+    ("reward.reward_kwargs.max_resp_len", "verl.overlong_limit"),
+    ("reward_model.reward_kwargs.overlong_buffer_cfg.enable", "verl.overlong"),
+    ("reward_model.reward_kwargs.overlong_buffer_cfg.len", "verl.overlong_len"),
+    ("reward_model.reward_kwargs.overlong_buffer_cfg.penalty_factor", "verl.overlong_factor"),
+    ("reward_model.reward_kwargs.max_resp_len", "verl.overlong_limit"),
+    ("critic.enable", "verl.critic"),
+    ("critic.model.path", "critic.path"),
+    ("critic.model.lora_rank", "critic.lora_rank"),
+    ("critic.model.enable_gradient_checkpointing", "critic.recompute"),
+    ("trainer.critic_warmup", "critic.warmup"),
+    ("trainer.total_epochs", "trainer.epochs"),
+    ("trainer.total_training_steps", "trainer.steps"),
+    ("trainer.test_freq", "val.every"),
+    ("trainer.val_before_train", "val.before_train"),
+    ("trainer.log_val_generations", "val.show"),
+    ("trainer.val_only", "val.only"),
+    ("trainer.validation_data_dir", "val.dump_dir"),
+    ("trainer.rollout_data_dir", "rollout.dump_dir"),
+    ("trainer.save_freq", "checkpoint.every"),
+    ("trainer.max_actor_ckpt_to_keep", "verl.keep_actor"),
+    ("trainer.max_critic_ckpt_to_keep", "verl.keep_critic"),
+    ("trainer.remove_previous_ckpt_in_save", "verl.keep_one"),
+    ("trainer.resume_mode", "verl.resume_mode"),
+    ("trainer.resume_from_path", "verl.resume_from"),
+    ("trainer.default_local_dir", "trainer.out"),
+    ("trainer.project_name", "trainer.project"),
+    ("trainer.experiment_name", "trainer.experiment"),
+];
+
+/// The same, for what follows `A.actor.` or `critic.` in verl, and `actor.` or `critic.` here.
+pub const LEARNING: &[(&str, &str)] = &[
+    ("optim.lr", "lr"),
+    ("optim.betas", "betas"),
+    ("optim.override_optimizer_config.eps", "eps"),
+    ("optim.weight_decay", "weight_decay"),
+    ("optim.clip_grad", "clip_grad"),
+    ("grad_clip", "clip_grad"),
+    ("optim.lr_scheduler_type", "lr_schedule"),
+    ("optim.warmup_style", "lr_schedule"),
+    ("optim.lr_warmup_steps", "lr_warmup_steps"),
+    ("optim.lr_warmup_steps_ratio", "lr_warmup_ratio"),
+    ("optim.min_lr_ratio", "min_lr_ratio"),
+    ("optim.num_cycles", "lr_cycles"),
+    ("optim.zero_indexed_step", "lr_from_step_zero"),
+    ("ppo_mini_batch_size", "mini_batch_size"),
+    ("ppo_epochs", "epochs"),
+    ("shuffle", "shuffle"),
+    ("loss_agg_mode", "loss_agg_mode"),
+    ("loss_scale_factor", "loss_scale_factor"),
+    ("ppo_max_token_len_per_gpu", "max_tokens"),
+    ("ppo_micro_batch_size_per_gpu", "micro_batch_size"),
+    ("ppo_micro_batch_size", "micro_batch_size"),
+];
+
+/// Older spellings, and `clip_ratio`, which sets both bounds unless they are set themselves.
+pub const YIELDING: &str = "A.actor.clip_ratio *.grad_clip *.optim.warmup_style *.ppo_micro_batch_size \
+    custom_reward_function.* reward_model.* trainer.remove_previous_ckpt_in_save";
+
+/// What rlhf lacks, and the keys that ask for it. Each is harmless when null, or at a value that follows it here.
+pub const LACKING: &[(&str, &str)] = &[
+    (
+        "tools and multi-turn rollouts",
+        "A.rollout.multi_turn.enable=false *.tool_config_path *.function_tool_path *.interaction_config_path \
+         A.rollout.agent.default_agent_loop=single_turn_agent A.rollout.agent.agent_loop_config_path",
+    ),
+    (
+        "other optimizers",
+        "*.optim.optimizer=AdamW *.optim.optimizer_impl=torch.optim *.optim.override_optimizer_config*",
+    ),
+    (
+        "changing a model's config, tokenizer or template from outside its folder",
+        "*.model.hf_config_path *.model.tokenizer_path data.tokenizer *.model.custom_chat_template *.model.external_lib \
+         *.model.override_config.*_pdrop=0 *.model.override_config.*_dropout=0",
+    ),
+    (
+        "these LoRA options",
+        "*.model.exclude_modules *.model.lora_adapter_path *.model.lora.rank=0 critic.model.lora_alpha=16 \
+         critic.model.target_modules=all-linear",
+    ),
+    ("quantisation and multi-token prediction", "*.qat.enable=false A.rollout.quantization *.model.mtp.enable=false"),
+    ("distillation", "distillation.enabled=false"),
+    ("preference feedback", "algorithm.use_pf_ppo=false"),
+    ("the REINFORCE form of bypass mode", "algorithm.rollout_correction.loss_type=ppo_clip"),
+    (
+        "asynchronous, greedy, oversampled or replayed rollouts",
+        "trainer.v1.trainer_mode=sync A.rollout.do_sample=true A.rollout.over_sample_rate=0 skip.*.enable=false",
+    ),
+    (
+        "Python classes for data, sampling, reward managers or checkpoints",
+        "data.custom_cls.path *sampler.path data.sampler.class_path reward.reward_manager.module.path \
+         reward.reward_manager.source=register reward_model.reward_loop_* trainer.checkpoint_callback_class",
+    ),
+    ("a code sandbox; use reward.http.url", "*sandbox_fusion.url"),
+    ("HDFS", "trainer.default_hdfs_dir"),
+    (
+        "resuming a part of a checkpoint",
+        "*.checkpoint.load_contents=[model,optimizer,extra] *.checkpoint.load_contents=[model,optimizer,extra,hf_model]",
+    ),
+    ("Hydra's composition of files", "defaults=[ppo_trainer,_self_] defaults=[_self_]"),
+];
+
+/// Why keys that change nothing that is learned have no effect. [`LACKING`] is consulted first.
+pub const NOT_APPLYING: &[(&str, &str)] = &[
+    (
+        "sequences are always packed, within both the token budget and any count",
+        "*.use_remove_padding *use_dynamic_bsz *.pad_to_length *.use_prefix_grouper",
+    ),
+    (
+        "scoring uses the same micro-batches as training",
+        "*.log_prob_micro_batch_size* *.log_prob_max_token_len_per_gpu critic.forward_m* reward_model.micro_batch_size* \
+         reward_model.forward_m*",
+    ),
+    (
+        "logits are always computed in chunks, with their entropy",
+        "*.entropy_from_logits_* *.entropy_checkpointing A.actor.calculate_entropy A.actor.calculate_sum_pi_squared",
+    ),
+    ("mini-batches are never reordered to balance them", "trainer.balance_batch"),
+    (
+        "this is one process on the CPU",
+        "trainer.n_gpus_per_node trainer.nnodes trainer.device *.strategy *.fsdp_config.* critic.fsdp.* \
+         *.ulysses_sequence_parallel_size A.rollout.gpu_memory_utilization A.nccl_timeout *.enable_activation_offload",
+    ),
+    (
+        "there is no vLLM, SGLang, Ray or torch",
+        "A.rollout.name A.rollout.mode A.rollout.*_parallel_size A.rollout.enable_chunked_prefill \
+         A.rollout.max_num_batched_tokens A.rollout.max_model_len A.rollout.enforce_eager A.rollout.free_cache_engine \
+         A.rollout.load_format A.rollout.layered_summon A.rollout.engine_kwargs.* A.rollout.dtype A.rollout.nnodes \
+         A.rollout.n_gpus_per_node A.rollout.full_determinism A.rollout.cudagraph_capture_sizes \
+         A.rollout.enable_prefix_caching A.rollout.logprobs_mode A.rollout.scheduling_policy A.rollout.disable_log_stats \
+         A.rollout.multi_stage_wake_up A.rollout.skip_tokenizer_init A.rollout.agent.* A.rollout.checkpoint_engine.* \
+         A.rollout.trace.* A.rollout.prometheus.* A.rollout.disaggregation.* A.hybrid_engine data.return_* *.megatron.* \
+         *.use_torch_compile *.use_fused_kernels *.fused_kernel_options.* *.tiled_mlp.* *.use_liger *.use_shm \
+         *.trust_remote_code *.override_config.attn_implementation *reward_model.rollout.* *reward_model.nnodes \
+         *reward_model.n_gpus_per_node *reward_model.enable_resource_pool ray_kwargs.* ray_init.* trainer.ray_* \
+         trainer.use_v1 trainer.use_legacy_worker_impl global_profiler.* *.profiler.* transfer_queue.* hydra.* *._target_",
+    ),
+    (
+        "data is read once, on every core, and validated whole",
+        "data.*_workers data.val_batch_size data.validation_shuffle",
+    ),
+    ("one `seed` serves everything", "*.data_loader_seed A.rollout.seed"),
+    ("the schedule spans the run's steps", "*.optim.total_training_steps"),
+    ("groups are refilled a batch at a time", "data.gen_batch_size algorithm.filter_groups.max_inflight_gen_batches"),
+    ("each shaper's contribution is always logged", "*.overlong_buffer_cfg.log"),
+    (
+        "a checkpoint always holds everything, with the models as Hugging Face folders",
+        "*.checkpoint.save_contents *.checkpoint.async_save *.checkpoint.strict trainer.del_local_ckpt_after_load \
+         trainer.esi_redundant_time",
+    ),
+    ("metrics go to the console and to metrics.jsonl", "trainer.logger"),
+    (
+        "they tune a feature that is off",
+        "A.rollout.multi_turn.* *.qat.* *.mtp.* *.model.lora.* distillation.* algorithm.pf_ppo.* trainer.v1.* skip.* \
+         *sandbox_fusion.* data.custom_cls.* reward.reward_manager.module.* data.image_* data.video_key data.audio_key \
+         A.actor.freeze_vision_tower",
+    ),
+];

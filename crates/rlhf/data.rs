@@ -1,0 +1,167 @@
+//! `rlhf data`
+
+use std::collections::{BTreeMap, HashSet};
+use std::hash::{BuildHasher, RandomState};
+use std::io::{BufWriter, ErrorKind, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use clap::Subcommand;
+use rlhf_data::{Columns, ModelFiles, Row, Split, Tokenizer, for_each_row, gsm8k};
+use rlhf_track::console::{self, one_line};
+use serde_json::{Map, Value};
+
+const SHOWN_ROWS: usize = 3;
+const SHOWN_NAMES: usize = 10;
+const WIDTH: usize = 160;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Print how a file, folder, glob or hub data set is understood, with a summary of its lengths
+    Show {
+        path: String,
+        /// Print every row as one JSON object a line, in verl's schema
+        #[arg(long)]
+        json: bool,
+        /// The column that holds the prompt, as data.prompt_key
+        #[arg(long, value_name = "COLUMN", default_value = "prompt")]
+        prompt_key: String,
+        /// Count tokens too, with this model's tokenizer and template
+        #[arg(long, value_name = "MODEL", conflicts_with = "json")]
+        model: Option<String>,
+    },
+    /// Write GSM8K's train.parquet and test.parquet, as verl's script does
+    Gsm8k {
+        /// The folder to write them in
+        #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+        /// A local copy to convert, in place of the hub's: files with `train` or `test` in their names
+        #[arg(long, value_name = "PATH")]
+        from: Option<String>,
+    },
+}
+
+pub fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Show { path, json, prompt_key, model } => {
+            let columns = Columns { prompt: prompt_key, ..Columns::default() };
+            if json { print_rows(&path, &columns) } else { summarise(&path, &columns, model.as_deref()) }
+        }
+        Command::Gsm8k { out, from } => {
+            let written = gsm8k::prepare(from.as_deref(), &out)?;
+            written
+                .iter()
+                .for_each(|(path, count)| console::result(format!("{count} problems are in {}", path.display())));
+            Ok(())
+        }
+    }
+}
+
+fn print_rows(name: &str, columns: &Columns) -> Result<()> {
+    let mut out = BufWriter::new(std::io::stdout());
+    let printed =
+        for_each_row(name, Split::Train, columns, &mut |row| Ok(writeln!(out, "{}", Value::Object(row.to_json()))?));
+    match printed.and_then(|()| Ok(out.flush()?)) {
+        // As under `head`.
+        Err(error)
+            if error.downcast_ref().is_some_and(|error: &std::io::Error| error.kind() == ErrorKind::BrokenPipe) =>
+        {
+            Ok(())
+        }
+        outcome => outcome,
+    }
+}
+
+fn summarise(name: &str, columns: &Columns, model: Option<&str>) -> Result<()> {
+    let tokenizer = model.map(|model| Tokenizer::load(ModelFiles::locate(model)?.folder(), &Map::new())).transpose()?;
+    let mut summary = Summary::default();
+    for_each_row(name, Split::Train, columns, &mut |row| {
+        summary.add(&row, tokenizer.as_ref()).with_context(|| row.origin.to_string())
+    })?;
+    summary.print();
+    Ok(())
+}
+
+#[derive(Default)]
+struct Summary {
+    /// Each file with its form, and its count of rows.
+    files: Vec<(String, usize)>,
+    columns: BTreeMap<String, usize>,
+    sources: BTreeMap<String, usize>,
+    lengths: BTreeMap<&'static str, Vec<u32>>,
+    groups: HashSet<u64>,
+    hasher: RandomState,
+    rewards: Vec<f64>,
+    first: Vec<(String, Map<String, Value>)>,
+}
+
+impl Summary {
+    fn add(&mut self, row: &Row, tokenizer: Option<&Tokenizer>) -> Result<()> {
+        let (file, json) = (format!("{} ({})", row.origin.source.name, row.origin.source.form), row.to_json());
+        match self.files.last_mut() {
+            Some((last, count)) if *last == file => *count += 1,
+            _ => self.files.push((file, 1)),
+        }
+        json.keys().for_each(|column| *self.columns.entry(column.clone()).or_default() += 1);
+        row.data_source.iter().for_each(|source| *self.sources.entry(source.clone()).or_default() += 1);
+        if row.has_response() {
+            let prompt = || format!("{:?}", json.get("prompt_ids").or(json.get("prompt")));
+            self.groups.insert(self.hasher.hash_one(row.uid.clone().unwrap_or_else(prompt)));
+            self.rewards.extend(row.reward);
+        }
+
+        let tokenizer = tokenizer.filter(|_| !row.prompt.is_empty());
+        let prompt_tokens = tokenizer.map(|tokenizer| tokenizer.encode_prompt(&row.prompt)).transpose()?;
+        let characters = row.prompt.iter().map(|message| message.content.chars().count()).sum();
+        for (what, length) in [
+            ("prompt characters", Some(characters).filter(|_| !row.prompt.is_empty())),
+            ("prompt tokens", row.prompt_ids.as_ref().or(prompt_tokens.as_ref()).map(Vec::len)),
+            ("response characters", row.response.as_ref().map(|text| text.chars().count())),
+            ("response tokens", row.response_ids.as_ref().map(Vec::len)),
+        ] {
+            length.into_iter().for_each(|length| self.lengths.entry(what).or_default().push(length as u32));
+        }
+        if self.first.len() < SHOWN_ROWS {
+            self.first.push((row.origin.to_string(), json));
+        }
+        Ok(())
+    }
+
+    fn print(self) {
+        let rows: usize = self.files.iter().map(|(_, count)| count).sum();
+        console::result(match self.groups.len() {
+            0 => format!("{rows} rows of prompts"),
+            groups => format!("{rows} rows of stored trajectories, in {groups} groups"),
+        });
+        for (label, counts) in [("file", self.files), ("data source", self.sources.into_iter().collect())] {
+            counts
+                .iter()
+                .take(SHOWN_NAMES)
+                .for_each(|(name, count)| console::result(format!("{label}: {}, {count} rows", one_line(name, WIDTH))));
+            if counts.len() > SHOWN_NAMES {
+                console::result(format!("and {} more", counts.len() - SHOWN_NAMES));
+            }
+        }
+        let column =
+            |(name, count): (String, usize)| if count == rows { name } else { format!("{name} (in {count} rows)") };
+        console::result(format!("columns: {}", self.columns.into_iter().map(column).collect::<Vec<_>>().join(", ")));
+        if !self.rewards.is_empty() {
+            let sum: f64 = self.rewards.iter().sum();
+            console::result(format!("rewards: sum {sum:.4}, mean {:.4}", sum / self.rewards.len() as f64));
+        }
+
+        console::result(format!("\n{:<20}{:>8}{:>8}{:>8}{:>8}", "length", "min", "median", "99%", "max"));
+        for (what, mut lengths) in self.lengths {
+            lengths.sort_unstable();
+            let cells = [0, 50, 99, 100]
+                .map(|percent| format!("{:>8}", lengths[((lengths.len() - 1) * percent).div_ceil(100)]));
+            console::result(format!("{what:<20}{}", cells.concat()));
+        }
+        for (origin, fields) in self.first {
+            console::result(format!("\n{}", one_line(&origin, WIDTH)));
+            fields.iter().for_each(|(name, value)| {
+                console::result(format!("  {name}: {}", one_line(&value.to_string(), WIDTH)))
+            });
+        }
+    }
+}

@@ -1,0 +1,237 @@
+//! Reward models, endpoints and Python functions, alone and added up, and how their failures are met.
+
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use crate::common::{Sandbox, column, json_lines, number, read_json};
+use crate::server::{Request, Server, reply};
+use crate::{OFFLINE, ONLINE, VAL};
+
+/// Scores rows with these responses in one step, and dumps the scores.
+fn scoring(sandbox: &Sandbox, responses: &[&str]) -> String {
+    let row = |text: &&str| json!({"prompt": "Say it.", "response": text, "data_source": "mine", "answer": 7, "extra_info": {"level": 2}});
+    sandbox.write_rows("rows.jsonl", responses.iter().map(row));
+    let count = responses.len();
+    format!(
+        "{OFFLINE} data.train_files=rows.jsonl data.batch_size={count} data.shuffle=false trainer.steps=1 rollout.dump_dir=dump"
+    )
+}
+
+fn scores(sandbox: &Sandbox) -> Vec<f64> {
+    column(&json_lines(&sandbox.read("dump/1.jsonl")), "score")
+}
+
+#[test]
+fn reward_models_match_transformers() {
+    let sandbox = Sandbox::new();
+    let expected = read_json(&sandbox.path("classifiers/expected.json"));
+    let responses: Vec<&str> =
+        expected["responses"].as_array().unwrap().iter().map(|text| text.as_str().unwrap()).collect();
+    let (settings, cases) = (scoring(&sandbox, &responses), expected["scores"].as_object().unwrap());
+    assert!(cases.len() >= 6);
+    for (at, (reward, want)) in cases.iter().enumerate() {
+        let step = &sandbox.train(&at.to_string(), &format!("{settings} {reward}"))[0];
+        assert_eq!(step["reward/model"], step["critic/score/mean"]);
+        let (got, want) = (scores(&sandbox), serde_json::from_value::<Vec<f64>>(want.clone()).unwrap());
+        assert!(
+            got.len() == want.len() && got.iter().zip(&want).all(|(a, b)| (a - b).abs() < 1e-4),
+            "{reward}: {got:?}, not {want:?}"
+        );
+    }
+    sandbox.refuse(&format!("train {settings} reward.model.path=classifiers/deberta"), &["reward.model.label"]);
+    sandbox.refuse(&format!("train {settings} reward.model.path=models/llama"), &["no classifier"]);
+}
+
+#[test]
+fn a_critic_starts_from_a_reward_model_and_rewards_add_up_by_weight() {
+    let sandbox = Sandbox::new();
+    let model = "reward.reward_model.enable=true reward.reward_model.model_path=models/llama_reward critic.path=models/llama_reward";
+    let steps =
+        sandbox.train("run", &format!("{ONLINE} {VAL} {model} reward.weights.model=0.5 reward.weights.regex=-2"));
+    let sum = |name: fn(&str) -> String, step| 0.5 * number(step, &name("model")) - 2.0 * number(step, &name("regex"));
+    assert!((sum(|part| format!("reward/{part}"), &steps[1]) - number(&steps[1], "critic/score/mean")).abs() < 1e-9);
+    let validated = number(&steps[0], "val-core/arithmetic/reward/mean@1");
+    assert!((sum(|part| format!("val-aux/arithmetic/{part}/mean@1"), &steps[0]) - validated).abs() < 1e-9);
+    assert!(number(&steps[1], "critic/values/max") > number(&steps[1], "critic/values/min"));
+    sandbox.refuse(&format!("train {ONLINE} reward.weights.regx=2"), &["did you mean `regex`"]);
+}
+
+/// Scores each response with its length. For `nan` it has no number.
+fn lengths(request: &Request) -> Vec<u8> {
+    let items = serde_json::from_slice::<Value>(&request.body).unwrap()["items"].take();
+    let score = |item: &Value| match item["solution_str"].as_str().unwrap() {
+        "nan" => Value::Null,
+        text => json!({"score": text.len(), "level": item["extra_info"]["level"]}),
+    };
+    reply(
+        200,
+        "",
+        json!({"scores": items.as_array().unwrap().iter().map(score).collect::<Vec<_>>()}).to_string().as_bytes(),
+    )
+}
+
+fn on_loopback() -> Sandbox {
+    let mut sandbox = Sandbox::new();
+    sandbox.env.extend([("NO_PROXY", "127.0.0.1".into()), ("RLHF_REWARD_TOKEN", "secret".into())]);
+    sandbox
+}
+
+#[test]
+fn an_endpoint_gets_batches_and_is_tried_again() {
+    let server = Server::start(|request, earlier| match earlier {
+        0 => reply(503, "", b"starting"),
+        1 => Vec::new(),
+        _ => lengths(request),
+    });
+    let sandbox = on_loopback();
+    let settings = format!(
+        "{} reward.http.url={} reward.http.batch_size=2",
+        scoring(&sandbox, &["a", "bb", "nan", "dddd", "e"]),
+        server.url
+    );
+    let notes = sandbox.run(&format!("train --out run {settings}")).stderr;
+    assert!(notes.contains("rows.jsonl, line 3: the reward endpoint") && !notes.contains("secret"), "{notes}");
+    let step = &sandbox.metrics("run")[0];
+    assert!(
+        scores(&sandbox) == [1.0, 2.0, 4.0, 1.0] && step["reward/failures"] == 1.0 && step["reward/http/level"] == 2.0
+    );
+    assert!(
+        server.requests().len() == 5
+            && server.requests().iter().all(|request| request.headers.contains("bearer secret"))
+    );
+    sandbox.refuse(&format!("train {settings} reward.max_failed=0.1"), &["line 3", "reward.max_failed"]);
+}
+
+#[test]
+fn an_endpoint_that_keeps_failing_stops_the_run_after_a_bounded_number_of_tries() {
+    let sandbox = on_loopback();
+    let settings = format!("train {} reward.http.retries=1 reward.timeout=0.3", scoring(&sandbox, &["a", "b"]));
+    let hang = || {
+        std::thread::sleep(Duration::from_secs(60));
+        Vec::new()
+    };
+    let answers: [(fn() -> Vec<u8>, &str, usize); 4] = [
+        (|| reply(500, "", b"out of memory"), "out of memory", 2),
+        (hang, "timed out", 2),
+        (|| reply(404, "", b""), "404", 1),
+        (|| reply(200, "", b"[1]"), "with 2 finite `scores`", 1),
+    ];
+    for (answer, cause, tries) in answers {
+        let server = Server::start(move |_, _| answer());
+        sandbox.refuse(&format!("{settings} reward.http.url={}", server.url), &["line 1", cause]);
+        assert_eq!(server.requests().len(), tries, "{cause}");
+    }
+}
+
+#[test]
+fn a_reward_that_fails_for_good_leaves_a_checkpoint_to_go_on_from() {
+    let server = Server::start(|request, earlier| if earlier == 2 { reply(400, "", b"no") } else { lengths(request) });
+    let (sandbox, settings) = (on_loopback(), format!("{ONLINE} trainer.steps=4 reward.http.url={}", server.url));
+    sandbox.refuse(&format!("train --out run {settings}"), &["step 3", "Saved run/checkpoints/step-000002"]);
+    ["run", "whole"].iter().for_each(|out| drop(sandbox.train(out, &settings)));
+    assert!(sandbox.same_bits("run/model", "whole/model"));
+}
+
+/// The reward is for holding an `e`, or many, which a longer or a repetitive response does more surely.
+#[test]
+fn a_reward_that_can_be_gamed_is_not_under_the_shapers() {
+    let count = |request: &Request, _| {
+        let items = serde_json::from_slice::<Value>(&request.body).unwrap()["items"].take();
+        let score = |item: &Value| item["solution_str"].as_str().unwrap().matches('e').count() as f64 / 16.0;
+        reply(200, "", json!(items.as_array().unwrap().iter().map(score).collect::<Vec<_>>()).to_string().as_bytes())
+    };
+    let (sandbox, server) = (on_loopback(), Server::start(count));
+    let task = format!(
+        "{ONLINE} plugins.reward=null reward.http.url={} --plugin grpo data.batch_size=4 rollout.n=16 data.max_response_length=16 \
+         actor.lr=5e-3 actor.eps=1e-8 trainer.steps=40",
+        server.url
+    );
+    let last = |out: &str, shaper: &str| sandbox.train(out, &format!("{task} {shaper}")).remove(39);
+    let (gamed, varied) = (last("gamed", ""), last("varied", "--plugin repetition_penalty:max_penalty=3"));
+    let short = last("short", "--plugin length_penalty:per_token=0.2");
+    let [repetition, length] = ["response/repetition", "response_length/mean"];
+    assert!(number(&gamed, repetition) > 0.5 && number(&gamed, length) > 15.0, "{gamed}");
+    assert!(number(&varied, repetition) < 0.1 && number(&varied, "critic/score/mean") > 0.5, "{varied}");
+    assert!(number(&short, length) < 4.0, "{short}");
+}
+
+const FUNCTION: &str = r#"
+import asyncio, os, subprocess, time
+
+def compute_score(data_source, solution_str, ground_truth, extra_info=None, scale=1):
+    assert (data_source, ground_truth, extra_info) == ("mine", "7", {"level": 2})
+    if solution_str == "throw":
+        raise ValueError("no good")
+    if solution_str == "die":
+        os._exit(3)
+    if solution_str == "hang":
+        child = subprocess.Popen(["sleep", "600"], start_new_session=False)
+        with open("pids", "a") as pids:
+            print(os.getpid(), child.pid, file=pids)
+        time.sleep(600)
+    if solution_str == "print":
+        print("{noise" * 100_000)
+        os.write(1, b'{"result": 0}\n')
+    return {"nan": float("nan"), "none": None, "dict": {"score": 9, "acc": True, "pred": "x"}}.get(solution_str, scale * len(solution_str))
+
+async def later(solution_str, **_):
+    await asyncio.sleep(0)
+    return len(solution_str)
+"#;
+
+/// Waits for the processes that the reward function noted to be gone.
+fn assert_no_process_is_left(sandbox: &Sandbox) {
+    let (pids, started) = (sandbox.read("pids"), Instant::now());
+    let is_alive = |pid| std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "));
+    while pids.split_whitespace().any(is_alive) {
+        assert!(started.elapsed() < Duration::from_secs(20), "one of {pids} is still running");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn a_verl_users_function_works_unchanged() {
+    let sandbox = Sandbox::new();
+    sandbox.write("mine.py", FUNCTION);
+    let settings = format!("{} reward.custom_reward_function.path=mine.py", scoring(&sandbox, &["a", "dict", "ccc"]));
+    let step = &sandbox.train("plain", &format!("{settings} +reward.custom_reward_function.reward_kwargs.scale=2"))[0];
+    assert!(scores(&sandbox) == [2.0, 9.0, 6.0] && step["reward/function/acc"] == 1.0);
+    sandbox.train("async", &format!("{settings} custom_reward_function.name=later"));
+    assert_eq!(scores(&sandbox), [1.0, 4.0, 3.0]);
+    sandbox.refuse(
+        &format!("train --dry-run {settings} reward.function.name=absent"),
+        &["mine.py", "compute_score, later"],
+    );
+    sandbox.refuse(&format!("train {settings} reward.function.python=./no-python"), &["needs Python"]);
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn a_function_that_misbehaves_is_reported_with_its_row_and_never_scored_0() {
+    let sandbox = Sandbox::new();
+    sandbox.write("mine.py", FUNCTION);
+    let rows = scoring(&sandbox, &["throw", "die", "hang", "nan", "none", "print", "a", "bb", "ccc", "dddd"]);
+    let notes = sandbox.run(&format!("train --out run {rows} reward.function.path=mine.py reward.timeout=2")).stderr;
+    for (cause, line) in ["ValueError: no good", "died", "timed out", "NaN", "None", "printed"].iter().zip(1..) {
+        let is_reported = |note: &str| note.contains(&format!("rows.jsonl, line {line}:")) && note.contains(cause);
+        assert!(notes.lines().any(is_reported), "no `{cause}` in {notes}");
+    }
+    assert!(scores(&sandbox) == [5.0, 1.0, 2.0, 3.0, 4.0] && sandbox.metrics("run")[0]["reward/failures"] == 5.0);
+    assert_no_process_is_left(&sandbox);
+
+    let train = format!("train {} reward.function.path=mine.py", scoring(&sandbox, &["hang", "throw", "hang", "a"]));
+    sandbox.refuse(&format!("{train} reward.timeout=1"), &["reward.max_failed", "line 1", "timed out"]);
+    assert_no_process_is_left(&sandbox);
+
+    sandbox.write("pids", "");
+    let mut killed = sandbox.command(&train).stderr(Stdio::null()).spawn().unwrap();
+    while sandbox.read("pids").is_empty() && killed.try_wait().unwrap().is_none() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    killed.kill().unwrap();
+    assert_eq!(killed.wait().unwrap().code(), None);
+    assert_no_process_is_left(&sandbox);
+}
