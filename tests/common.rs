@@ -36,6 +36,22 @@ pub fn plugin(spec: &str) -> Instance {
     Instance::create(&Registry::search(&[]).unwrap().find(&spec, None).unwrap(), &spec.params).unwrap()
 }
 
+/// MPICH's and Open MPI's, as Debian names them.
+pub const LAUNCHERS: [&str; 2] = ["mpirun.mpich", "mpirun.openmpi"];
+
+/// Lets Open MPI run in a small container.
+pub const OPEN_MPI_LEAVE: [(&str, &str); 3] = [
+    ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+    ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+    ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
+];
+
+/// A program of the Python environment that `.ci/run` makes.
+pub fn tool(name: &str) -> PathBuf {
+    let cache = std::env::var_os("XDG_CACHE_HOME").map_or(std::env::home_dir().unwrap().join(".cache"), PathBuf::from);
+    cache.join("rlhf-tools/bin").join(name)
+}
+
 /// A temporary current folder, in which `models`, `ppo_step`, `inputs`, `classifiers` and `v1` lead to the test data.
 pub struct Sandbox {
     folder: tempfile::TempDir,
@@ -61,6 +77,18 @@ impl Sandbox {
             std::os::unix::fs::symlink(root.join(name), sandbox.path(name)).unwrap();
         }
         sandbox
+    }
+
+    /// For `--ranks`.
+    pub fn with_launcher(mut self, launcher: &str) -> Self {
+        self.env.push(("RLHF_MPIRUN", launcher.into()));
+        self
+    }
+
+    pub fn mpirun(&self, launcher: &str) -> Command {
+        let mut command = Command::new(launcher);
+        command.current_dir(self.folder.path()).envs(self.env.iter().cloned()).envs(OPEN_MPI_LEAVE);
+        command
     }
 
     pub fn path(&self, name: &str) -> PathBuf {

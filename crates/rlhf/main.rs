@@ -2,16 +2,16 @@
 
 mod data;
 mod plugin;
+mod ranks;
 
 use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 use rlhf_kernels::allocator::{self, Allocator};
-use rlhf_track::console;
-use rlhf_train::Interrupted;
+use rlhf_track::{console, report};
 use rlhf_train::settings::{self, Inputs};
 
 #[global_allocator]
@@ -32,9 +32,19 @@ Examples:
   rlhf ablate --vary advantage=gae,grpo,rloo --seeds 3 --out runs/estimators
   rlhf eval runs/first/config.yaml model.path=runs/first/model";
 
+const TRAIN_EXAMPLES: &str = "\
+Examples:
+  rlhf train --plugin gae --plugin low_var_kl
+  rlhf train examples/gsm8k-ppo.yaml --dry-run
+  rlhf train model.path=Qwen/Qwen2.5-0.5B-Instruct data.train_files=train.csv reward.function.path=reward.py --out runs/mine
+  rlhf train examples/gsm8k-grpo.yaml --ranks 4 --plugin fsdp
+
+`rlhf settings` lists every KEY, and `rlhf plugin list` every plugin.";
+
 #[derive(Subcommand)]
 enum Command {
     /// Train a model, on its own samples or on stored trajectories; with no model and no data, run the demo
+    #[command(after_help = TRAIN_EXAMPLES)]
     Train {
         #[command(flatten)]
         settings: SettingsArgs,
@@ -46,6 +56,7 @@ enum Command {
         dry_run: bool,
     },
     /// Sample and score every training prompt, and store the trajectories
+    #[command(after_help = "Example:\n  rlhf rollout rollout.n=4 data.train_max_samples=80 --out samples.parquet")]
     Rollout {
         #[command(flatten)]
         settings: SettingsArgs,
@@ -54,6 +65,9 @@ enum Command {
         out: PathBuf,
     },
     /// Score a model on the validation data
+    #[command(
+        after_help = "Example:\n  rlhf eval runs/first/config.yaml model.path=runs/first/model val.n=8 val.temperature=1"
+    )]
     Eval {
         #[command(flatten)]
         settings: SettingsArgs,
@@ -62,6 +76,9 @@ enum Command {
         json: bool,
     },
     /// Train every combination of some plugins or settings, over several seeds, and compare them
+    #[command(
+        after_help = "Example:\n  rlhf ablate --vary advantage=gae,grpo --vary actor.lr=1e-5,2e-5 --seeds 3 --out runs/sweep"
+    )]
     Ablate {
         #[command(flatten)]
         settings: SettingsArgs,
@@ -71,8 +88,31 @@ enum Command {
         /// Runs of each variant, with seeds counted up from `seed`
         #[arg(long, value_name = "N", default_value = "1")]
         seeds: NonZeroU16,
-        /// The folder for the runs and summary.csv
+        /// The folder for the runs, summary.csv and report.html
         #[arg(long, value_name = "DIR")]
+        out: PathBuf,
+    },
+    /// Predict each rank's memory and traffic, on a cluster that need not exist; it loads no weights
+    #[command(
+        after_help = "Example:\n  rlhf plan model.path=Qwen/Qwen2.5-7B-Instruct --plugin fsdp --ranks 8 trainer.memory_gb=80"
+    )]
+    Plan {
+        #[command(flatten)]
+        settings: SettingsArgs,
+        /// The ranks on each host [default: all of them]
+        #[arg(long, value_name = "N")]
+        ranks_per_node: Option<NonZeroU16>,
+        /// Print the prediction as one JSON object
+        #[arg(long)]
+        json: bool,
+    },
+    /// Draw one or more runs on one self-contained page
+    #[command(after_help = "Example:\n  rlhf report runs/first runs/second --out both.html")]
+    Report {
+        #[arg(value_name = "RUN_DIR", required = true)]
+        runs: Vec<PathBuf>,
+        /// The page to write
+        #[arg(long, value_name = "FILE.html")]
         out: PathBuf,
     },
     /// List, describe, write and check plugins
@@ -87,6 +127,9 @@ enum Command {
         #[arg(long)]
         verl: bool,
     },
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(rlhf completions bash)")]
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
@@ -97,6 +140,9 @@ struct SettingsArgs {
     /// A plugin to use: NAME, or the path of a library, optionally followed by :key=value,...
     #[arg(long = "plugin", value_name = "SPEC")]
     plugins: Vec<String>,
+    /// Run as this many processes, through the local mpirun; for `plan`, the ranks of the described cluster
+    #[arg(long, value_name = "N")]
+    ranks: Option<NonZeroU16>,
 }
 
 impl SettingsArgs {
@@ -122,10 +168,28 @@ fn run(command: Command) -> Result<()> {
         Command::Ablate { settings, vary, seeds, out } => {
             rlhf_train::ablate(&settings.into_inputs(None)?, &vary, seeds.get().into(), &out)
         }
+        Command::Plan { settings, ranks_per_node, json } => {
+            let [ranks, ranks_per_node] =
+                [settings.ranks, ranks_per_node].map(|count| count.map(|count| count.get().into()));
+            rlhf_train::predict(&settings.into_inputs(None)?, ranks, ranks_per_node, json)
+        }
+        Command::Report { runs, out } => {
+            let group = |run: &PathBuf| report::Group { label: run.display().to_string(), folders: vec![run.clone()] };
+            let title = if let [run] = &runs[..] { run.display().to_string() } else { format!("{} runs", runs.len()) };
+            report::write(&title, &runs.iter().map(group).collect::<Vec<_>>(), &out)?;
+            console::result(format!("The report is in {}", out.display()));
+            Ok(())
+        }
         Command::Plugin(command) => plugin::run(command),
         Command::Data(command) => data::run(command),
         Command::Settings { verl } => {
             console::result(if verl { settings::verl_reference() } else { settings::reference() }.trim_end());
+            Ok(())
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "rlhf", &mut script);
+            console::result(String::from_utf8_lossy(&script).trim_end());
             Ok(())
         }
     }
@@ -134,12 +198,13 @@ fn run(command: Command) -> Result<()> {
 fn main() -> ExitCode {
     allocator::keep_freed_memory();
     let command = Cli::parse().command;
+    let joined = match &command {
+        Command::Train { settings, .. }
+        | Command::Rollout { settings, .. }
+        | Command::Eval { settings, .. }
+        | Command::Ablate { settings, .. } => ranks::join(settings.ranks),
+        _ => Ok(()),
+    };
     // Within rayon's pool, starting a kernel costs no hand-over between threads.
-    match rayon::scope(|_| run(command)) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            console::note(format_args!("error: {error:#}"));
-            error.downcast_ref().map_or(ExitCode::FAILURE, |signal: &Interrupted| signal.exit_code().into())
-        }
-    }
+    ranks::leave(joined.and_then(|()| rayon::scope(|_| run(command))))
 }

@@ -1,4 +1,6 @@
 CFLAGS ?= -O2 -Wall -Wextra
 
-libhuber_kl.so: huber_kl.c
+all: libhuber_kl.so libattention_balance.so
+
+lib%.so: %.c
 	$(CC) $(CFLAGS) -I../../crates/rlhf-core/include -shared -fPIC $< -o $@ -lm

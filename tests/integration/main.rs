@@ -1,4 +1,4 @@
-//! Invariants of the runtime, and the real binary as users meet it. Tests that need the hub, Python or `make` are
+//! Invariants of the runtime, and the real binary as users meet it. Tests that need the hub, Python, MPI, Chromium or `make` are
 //! ignored unless asked for.
 
 mod ablate;
@@ -7,9 +7,11 @@ mod checkpoints;
 #[path = "../common.rs"]
 mod common;
 mod data;
+mod distributed;
 mod formats;
 mod guards;
 mod hub;
+mod manual;
 mod memory;
 mod models;
 mod plugins;
@@ -20,6 +22,7 @@ mod runtime;
 mod server;
 mod settings;
 mod tokens;
+mod tracking;
 mod training;
 
 use common::Sandbox;

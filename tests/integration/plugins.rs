@@ -135,7 +135,7 @@ fn plugins_of_version_1_and_of_a_newer_minor_version_load() {
     assert!(sandbox.same_bits("NONE/model", "NEWER_MINOR/model"));
 }
 
-/// The Rust structs, the current header and the frozen one put every version 1 field in the same place.
+/// The Rust structs, the current header and the frozen ones put every version 1 field in the same place.
 #[test]
 fn the_headers_agree_with_the_rust_structs() {
     use rlhf_core::abi;
@@ -159,7 +159,18 @@ fn the_headers_agree_with_the_rust_structs() {
         Library rlhf_library: abi_major abi_minor plugin_count plugins;
     };
     let sandbox = Sandbox::new();
-    for header in ["crates/rlhf-core/include/rlhf.h", "tests/data/v1/rlhf.h"] {
+    let added = assertions! {
+        Cluster rlhf_cluster: ranks ranks_per_node query_heads key_heads memory_bytes block_count block_bytes;
+        Plan rlhf_plan: sharded shard_ranks sequence_ranks prefetch gather_for_sampling;
+        Work rlhf_work: workers token_budget sequences prompts prompt_lengths response_lengths;
+        Plugin rlhf_plugin: plan balance;
+    };
+    let all = format!("{assertions}{added}");
+    for (header, assertions) in [
+        ("crates/rlhf-core/include/rlhf.h", &all),
+        ("tests/data/v1/rlhf-1.1.h", &all),
+        ("tests/data/v1/rlhf.h", &assertions),
+    ] {
         sandbox.write("layout.c", format!("#include {:?}\n{assertions}", repository(header)));
         cc(&sandbox, "layout.so", &sandbox.path("layout.c"), &["-std=c11", "-Wall", "-Werror"]);
     }
@@ -235,7 +246,7 @@ fn a_new_rust_plugin_of_each_kind_builds_passes_and_trains() {
 #[ignore = "needs make"]
 fn a_new_c_plugin_of_each_kind_builds_passes_and_trains() {
     let sandbox = Sandbox::new();
-    for (kind, name) in Kind::ALL.into_iter().zip(["a", "b", "c", "d", "e", "f"]) {
+    for (kind, name) in Kind::ALL.into_iter().zip(["a", "b", "c", "d", "e", "f", "g"]) {
         sandbox.run(&format!("plugin new {name} --kind {kind} --lang c"));
         assert_eq!(succeed(Command::new("make").current_dir(sandbox.path(name))).stderr, "");
         let library = format!("{name}/{DLL_PREFIX}{name}{DLL_SUFFIX}");

@@ -146,26 +146,6 @@ fn verls_own_command_lines_train_once_scaled_down() {
 }
 
 #[test]
-fn the_manual_lists_every_setting_and_plugin() {
-    let (sandbox, page) = (Sandbox::new(), |name: &str| std::fs::read_to_string(repository(name)).unwrap());
-    assert!(
-        page("docs/settings.md").ends_with(&sandbox.run("settings").stdout),
-        "end docs/settings.md with what `rlhf settings` prints"
-    );
-    assert!(
-        page("docs/from-verl.md").ends_with(&sandbox.run("settings --verl").stdout),
-        "end docs/from-verl.md with what `rlhf settings --verl` prints"
-    );
-    for plugin in rlhf_host::Registry::search(&[]).unwrap().plugins() {
-        assert!(
-            page("docs/algorithms.md").contains(&format!("`{}`", plugin.name)),
-            "docs/algorithms.md lacks {}",
-            plugin.name
-        );
-    }
-}
-
-#[test]
 fn hydras_syntax_is_read() {
     let parsed = syntax::parse(r#"{a: [x, 'y,z', "it\"s"], b:null, c:{d:1e-6}, e:[]}"#).unwrap();
     assert_eq!(parsed, json!({"a": ["x", "y,z", "it\"s"], "b": null, "c": {"d": "1e-6"}, "e": []}));

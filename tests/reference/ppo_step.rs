@@ -1,10 +1,13 @@
 //! One whole PPO update by the real binary, from verl's command line, against verl's metrics and weights.
 
-use crate::common::{Sandbox, number, tensors};
+use crate::common::{LAUNCHERS, Sandbox, number, tensors};
 use crate::{Tolerance, cases, reference};
 
 fn check(folder: &str, more: &str) {
-    let sandbox = Sandbox::with_reference(&reference(""));
+    check_in(&Sandbox::with_reference(&reference("")), folder, more);
+}
+
+fn check_in(sandbox: &Sandbox, folder: &str, more: &str) {
     let metrics = sandbox.train("run", &format!("{} {more}", sandbox.read("ppo_step/overrides.txt")));
     assert_eq!(metrics.len(), 1);
     let case = cases(&format!("{folder}/expected.json"), |_| true).remove(0);
@@ -41,4 +44,20 @@ fn with_recomputation_or_without_shared_prefixes() {
 #[test]
 fn with_a_separate_reference() {
     check("ppo_step/separate_ref", "+actor_rollout_ref.ref.model.path=ppo_step/separate_ref/ref_model");
+}
+
+#[test]
+#[ignore = "needs MPICH and Open MPI"]
+fn on_several_ranks_under_each_strategy() {
+    let data_parallel =
+        ["ddp", "fsdp"].into_iter().flat_map(|name| (2..=4).map(move |ranks| format!("{ranks} --plugin {name}")));
+    for strategy in data_parallel.chain(["2 --plugin ulysses".into(), "4 --plugin fsdp --plugin ulysses".into()]) {
+        for launcher in LAUNCHERS {
+            check_in(
+                &Sandbox::with_reference(&reference("")).with_launcher(launcher),
+                "ppo_step",
+                &format!("--ranks {strategy}"),
+            );
+        }
+    }
 }

@@ -1,4 +1,4 @@
-/* rlhf.h: the plugin ABI of rlhf, version 1.0. SPDX-License-Identifier: MIT OR Apache-2.0
+/* rlhf.h: the plugin ABI of rlhf, version 1.1. SPDX-License-Identifier: MIT OR Apache-2.0
  *
  * A plugin library is a shared library that exports one function, rlhf_plugin_entry, and links to nothing of
  * rlhf's. Build one with `cc -shared -fPIC mine.c -o libmine.so` and load it with `--plugin ./libmine.so`.
@@ -18,6 +18,12 @@
  * Threads
  *   Calls on one instance never overlap, but may come from different threads. Several instances of a plugin can
  *   exist, and be called, at once. No exception, panic or longjmp may leave a call.
+ *
+ * Ranks
+ *   Each rank has its own instances. A reward or a policy loss is given only its rank's share of the sequences,
+ *   though `prepare` sees the whole mini-batch, and a reward that saves state scores everything on the first rank.
+ *   Every other call is made on every rank with the same inputs, and must give the same result there. The first
+ *   rank's state is the one that is saved.
  *
  * Errors
  *   A function returns RLHF_OK, or else calls host->error and returns RLHF_ERROR. An error stops the run. So does
@@ -39,7 +45,7 @@ extern "C" {
 #endif
 
 #define RLHF_ABI_MAJOR 1
-#define RLHF_ABI_MINOR 0
+#define RLHF_ABI_MINOR 1
 
 #define RLHF_OK 0
 #define RLHF_ERROR 1
@@ -61,6 +67,7 @@ extern "C" {
 #define RLHF_KIND_KL 4          /* divergence */
 #define RLHF_KIND_KL_CONTROL 5  /* coefficient; observe is optional */
 #define RLHF_KIND_POLICY_LOSS 6 /* loss; with RLHF_NEEDS_MINI_BATCH, prepare too */
+#define RLHF_KIND_PARALLEL 7    /* plan, balance or both; since 1.1 */
 
 /* Needs: work that the host does only for a plugin that asks for it. */
 #define RLHF_NEEDS_GROUND_TRUTH 0x01u   /* reward: a row without one is refused before training */
@@ -163,6 +170,46 @@ typedef struct rlhf_loss_batch {
     size_t total_sequences;     /* sequences in the whole mini-batch */
 } rlhf_loss_batch;
 
+/* The ranks, and the actor that they will hold. */
+typedef struct rlhf_cluster {
+    size_t size;
+    size_t ranks;
+    size_t ranks_per_node; /* consecutive ranks on one host; it divides `ranks` */
+    size_t query_heads;
+    size_t key_heads;
+    uint64_t memory_bytes; /* of the rank that has least */
+    size_t block_count;
+    const uint64_t *block_bytes; /* [block_count], the float32 weights of each block, and last of all the rest */
+} rlhf_cluster;
+
+/* What is divided among ranks. Each includes those before it. */
+#define RLHF_SHARDED_NOTHING 0
+#define RLHF_SHARDED_OPTIMIZER 1
+#define RLHF_SHARDED_GRADIENTS 2
+#define RLHF_SHARDED_PARAMETERS 3
+
+/* How ranks are grouped, and what each holds. It starts as plain data parallelism: both counts 1, and the rest 0. */
+typedef struct rlhf_plan {
+    size_t size;
+    uint32_t sharded;
+    size_t shard_ranks;    /* consecutive ranks that share one copy; it must divide the ranks */
+    size_t sequence_ranks; /* consecutive ranks that divide each pass's tokens, and are one worker; it must divide
+                              the ranks, and be at most the query heads */
+    uint32_t prefetch;     /* 1 to gather the next block's weights while computing this one */
+    uint32_t gather_for_sampling; /* 1 to gather all the weights once to sample, not each block for each token */
+} rlhf_plan;
+
+/* Sequences to be shared out: a mini-batch, a batch to score, or prompts to answer. */
+typedef struct rlhf_work {
+    size_t size;
+    size_t workers;      /* at least 1; a worker may get no sequence */
+    size_t token_budget; /* the most tokens in one of a worker's passes */
+    size_t sequences;
+    const uint32_t *prompts;        /* [sequences], the same for those with one prompt, which a worker computes once */
+    const size_t *prompt_lengths;   /* [sequences] */
+    const size_t *response_lengths; /* [sequences]; for a prompt to answer, the most tokens of all its responses */
+} rlhf_work;
+
 /* A parameter, which users set as `--plugin NAME:name=value`. */
 typedef struct rlhf_param {
     const char *name;
@@ -213,6 +260,12 @@ typedef struct rlhf_plugin {
     /* Gives these sequences' share of the loss, and in `gradient`, [tokens], its derivative by each log_probs
      * entry, which must be 0 where masked. */
     int32_t (*loss)(void *self, const rlhf_host *host, const rlhf_loss_batch *batch, double *loss, float *gradient);
+
+    /* Since 1.1. A run's strategies are called in turn, each on what those before it gave; the first is always
+     * `ddp`. They keep no state across a resume. `plan` refines the plan, once, before any weights are loaded. */
+    int32_t (*plan)(void *self, const rlhf_host *host, const rlhf_cluster *cluster, rlhf_plan *plan);
+    /* Changes `owners`, [sequences]: the worker that gets each sequence, below work->workers. */
+    int32_t (*balance)(void *self, const rlhf_host *host, const rlhf_work *work, uint32_t *owners);
 } rlhf_plugin;
 
 /* The first three fields are the same in every version of the ABI. */

@@ -8,7 +8,7 @@
 use std::ffi::{c_char, c_void};
 
 pub const MAJOR: u32 = 1;
-pub const MINOR: u32 = 0;
+pub const MINOR: u32 = 1;
 
 pub const OK: i32 = 0;
 pub const ERROR: i32 = 1;
@@ -19,6 +19,7 @@ pub const KIND_ADVANTAGE: u32 = 3;
 pub const KIND_KL: u32 = 4;
 pub const KIND_KL_CONTROL: u32 = 5;
 pub const KIND_POLICY_LOSS: u32 = 6;
+pub const KIND_PARALLEL: u32 = 7;
 
 pub const FLAG_SURROGATE: u32 = 0x01;
 
@@ -124,6 +125,33 @@ growing! {
         total_sequences: usize,
     }
 
+    struct Cluster {
+        ranks: usize,
+        ranks_per_node: usize,
+        query_heads: usize,
+        key_heads: usize,
+        memory_bytes: u64,
+        block_count: usize,
+        block_bytes: *const u64,
+    }
+
+    struct Plan {
+        sharded: u32,
+        shard_ranks: usize,
+        sequence_ranks: usize,
+        prefetch: u32,
+        gather_for_sampling: u32,
+    }
+
+    struct Work {
+        workers: usize,
+        token_budget: usize,
+        sequences: usize,
+        prompts: *const u32,
+        prompt_lengths: *const usize,
+        response_lengths: *const usize,
+    }
+
     struct Plugin {
         kind: u32,
         needs: u32,
@@ -148,6 +176,8 @@ growing! {
         observe: Option<unsafe extern "C" fn(*mut c_void, *const Host, f64, u64) -> i32>,
         prepare: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const LossBatch) -> i32>,
         loss: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const LossBatch, *mut f64, *mut f32) -> i32>,
+        plan: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const Cluster, *mut Plan) -> i32>,
+        balance: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const Work, *mut u32) -> i32>,
     }
 
     struct Library {

@@ -8,8 +8,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 
 use crate::{
-    Advantage, AdvantageBatch, Kl, KlControl, LossBatch, Params, Plugin, PolicyLoss, Progress, Report, Response,
-    Result, Reward, Shaper, abi,
+    Advantage, AdvantageBatch, Cluster, Kl, KlControl, LossBatch, Parallel, Params, Plan, Plugin, PolicyLoss, Progress,
+    Report, Response, Result, Reward, Shaper, Work, abi,
 };
 
 /// A library's descriptors, built on first use and never freed.
@@ -73,6 +73,10 @@ pub fn policy_loss<P: PolicyLoss>() -> abi::Plugin {
     abi::Plugin { prepare: Some(prepare::<P>), loss: Some(loss::<P>), ..common }
 }
 
+pub fn parallel<P: Parallel>() -> abi::Plugin {
+    abi::Plugin { plan: Some(plan::<P>), balance: Some(balance::<P>), ..describe::<P>(abi::KIND_PARALLEL, false) }
+}
+
 fn describe<P: Plugin>(kind: u32, surrogate: bool) -> abi::Plugin {
     let params = P::PARAMS.iter().map(|param| abi::Param {
         name: leak(param.name),
@@ -129,7 +133,7 @@ unsafe fn input<'a, T>(data: *const T, count: usize) -> &'a [T] {
     if data.is_null() || count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(data, count) } }
 }
 
-unsafe fn output<'a>(data: *mut f32, count: usize) -> &'a mut [f32] {
+unsafe fn output<'a, T>(data: *mut T, count: usize) -> &'a mut [T] {
     // SAFETY: see the module's note; outputs overlap nothing.
     if count == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(data, count) } }
 }
@@ -291,5 +295,26 @@ methods! {
         let batch = loss_batch(&*raw);
         *loss = plugin.loss(&batch, output(gradient, batch.mask.len()), metrics)?;
         Ok(())
+    }
+
+    fn plan<P: Parallel>(plugin, host, _, raw: *const abi::Cluster, raw_plan: *mut abi::Plan) {
+        let abi::Cluster { ranks, ranks_per_node, query_heads, key_heads, memory_bytes, .. } = *raw;
+        let block_bytes = input((*raw).block_bytes, (*raw).block_count);
+        let mut plan = Plan::from_raw(&*raw_plan).ok_or("the plan is of a newer kind; rebuild this plugin")?;
+        plugin.plan(&Cluster { ranks, ranks_per_node, query_heads, key_heads, memory_bytes, block_bytes }, &mut plan)?;
+        plan.write_to(&mut *raw_plan);
+        Ok(())
+    }
+
+    fn balance<P: Parallel>(plugin, host, _, raw: *const abi::Work, owners: *mut u32) {
+        let raw = &*raw;
+        let work = Work {
+            workers: raw.workers,
+            token_budget: raw.token_budget,
+            prompts: input(raw.prompts, raw.sequences),
+            prompt_lengths: input(raw.prompt_lengths, raw.sequences),
+            response_lengths: input(raw.response_lengths, raw.sequences),
+        };
+        plugin.balance(&work, output(owners, raw.sequences))
     }
 }

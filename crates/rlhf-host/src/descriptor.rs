@@ -95,6 +95,7 @@ impl Descriptor {
             Kind::KlControl => ("coefficient", table.coefficient.is_some()),
             Kind::PolicyLoss if self.needs(Needs::MINI_BATCH) && table.prepare.is_none() => ("prepare", false),
             Kind::PolicyLoss => ("loss", table.loss.is_some()),
+            Kind::Parallel => ("plan` or `balance", table.plan.is_some() || table.balance.is_some()),
         };
         ensure!(present, "it does not set `{function}`, which a {} plugin must; see rlhf.h", self.kind);
         ensure!(table.save.is_some() == table.load.is_some(), "it sets only one of `save` and `load`");

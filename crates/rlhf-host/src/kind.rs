@@ -15,11 +15,12 @@ pub enum Kind {
     Kl = abi::KIND_KL,
     KlControl = abi::KIND_KL_CONTROL,
     PolicyLoss = abi::KIND_POLICY_LOSS,
+    Parallel = abi::KIND_PARALLEL,
 }
 
 impl Kind {
-    pub const ALL: [Self; 6] =
-        [Self::Reward, Self::Shaper, Self::Advantage, Self::Kl, Self::KlControl, Self::PolicyLoss];
+    pub const ALL: [Self; 7] =
+        [Self::Reward, Self::Shaper, Self::Advantage, Self::Kl, Self::KlControl, Self::PolicyLoss, Self::Parallel];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -29,6 +30,7 @@ impl Kind {
             Self::Kl => "kl",
             Self::KlControl => "kl-control",
             Self::PolicyLoss => "policy-loss",
+            Self::Parallel => "parallel",
         }
     }
 }

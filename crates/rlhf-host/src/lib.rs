@@ -14,6 +14,8 @@ mod instance;
 mod kind;
 #[allow(unsafe_code)]
 mod library;
+#[allow(unsafe_code)]
+mod parallel;
 mod registry;
 mod scaffold;
 mod spec;

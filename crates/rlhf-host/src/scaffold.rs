@@ -17,13 +17,14 @@ macro_rules! core_files {
 }
 
 /// `rlhf-core` is not published, so each Rust plugin carries it.
-const CORE: [(&str, &str); 7] = core_files!(
+const CORE: [(&str, &str); 8] = core_files!(
     "Cargo.toml",
     "src/lib.rs",
     "src/abi.rs",
     "src/batch.rs",
     "src/export.rs",
     "src/kinds.rs",
+    "src/parallel.rs",
     "src/plugin.rs"
 );
 
@@ -68,6 +69,7 @@ pub fn scaffold(folder: &Path, name: &str, kind: Kind, language: Language) -> Re
         Kind::Kl => sources!("kl"),
         Kind::KlControl => sources!("kl_control"),
         Kind::PolicyLoss => sources!("policy_loss"),
+        Kind::Parallel => sources!("parallel"),
     };
     let library = format!("{}{}{}", std::env::consts::DLL_PREFIX, name.replace('-', "_"), std::env::consts::DLL_SUFFIX);
     let (makefile, c) = (MAKEFILE.replace("LIBRARY", &library), [c, include_str!("../templates/entry.c")].concat());

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use candle_core::Tensor;
+use serde::{Deserialize, Serialize};
 
 /// Where to add a parameter's gradient; `None` if it is frozen.
 pub type Gradient<'a> = Option<&'a Tensor>;
@@ -120,7 +121,7 @@ impl Pages<'_> {
 }
 
 /// A token, and the distribution over the whole vocabulary that predicted it.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TokenStats {
     pub log_prob: f32,
     pub entropy: f32,
@@ -163,7 +164,7 @@ pub struct Draw {
     pub uniform: f64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sampled {
     pub token: u32,
     /// Before top-k and top-p, as the trainer sees the token.

@@ -7,9 +7,10 @@
 
 use anyhow::Result;
 use candle_core::Tensor;
-use rlhf_kernels::{Attended, Qkv, Rotation, Segment};
+use rlhf_kernels::{Qkv, Rotation};
 
 use crate::layers::{Linear, Normalizer};
+use crate::slice::{Attention, Slice};
 use crate::{Gradients, Model};
 
 #[derive(Clone)]
@@ -35,7 +36,7 @@ pub(crate) enum Projection {
 /// How a block's tokens are arranged.
 #[derive(Clone, Copy)]
 pub(crate) struct Layout<'a> {
-    pub segments: &'a [Segment],
+    pub slice: &'a Slice,
     pub rotation: Option<&'a Rotation>,
     /// In the last block, the rows whose outputs are wanted. The others are needed only as keys and values.
     pub wanted: Option<&'a [u32]>,
@@ -45,7 +46,7 @@ pub(crate) struct Layout<'a> {
 pub(crate) struct Saved {
     pub input: Tensor,
     pub projected: Projected,
-    attended: Attended,
+    attended: Attention,
     pub mlp: Mlp,
 }
 
@@ -73,7 +74,7 @@ impl Block {
     /// All of the forward pass but its last product, [`contract`](Self::contract), which recomputation can skip.
     pub fn forward(&self, model: &Model, input: Tensor, layout: Layout) -> Result<Saved> {
         let projected = self.project(model, &input, layout.rotation)?;
-        let attended = model.kernels.attend(&projected.qkv, model.config.heads, layout.segments)?;
+        let attended = layout.slice.attend(model, &projected.qkv)?;
         let mlp = self.expand(model, &select(model, &input, layout)?, &select(model, &attended.output, layout)?)?;
         Ok(Saved { input, projected, attended, mlp })
     }
@@ -131,13 +132,7 @@ impl Block {
         let d_attended =
             self.output.backward(model, sums, &select(model, &attended.output, layout)?, &d_middle, None)?;
         let d_attended = unselect(model, d_attended, input.dim(0)?, layout)?;
-        let d_qkv = model.kernels.attend_backward(
-            &d_attended,
-            &projected.qkv,
-            &attended,
-            model.config.heads,
-            layout.segments,
-        )?;
+        let d_qkv = layout.slice.attend_backward(model, &attended, &d_attended)?;
         let d_input = self.project_backward(model, sums, &input, &projected, d_qkv, layout.rotation)?;
         model.kernels.add(&d_input, &unselect(model, d_middle, input.dim(0)?, layout)?)?;
         Ok(d_input)

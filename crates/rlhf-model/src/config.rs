@@ -37,8 +37,8 @@ pub struct Config {
     pub(crate) family: Family,
     pub(crate) hidden: usize,
     pub(crate) intermediate: usize,
-    pub(crate) layers: usize,
-    pub(crate) heads: Heads,
+    pub layers: usize,
+    pub heads: Heads,
     pub(crate) activation: Activation,
     pub(crate) epsilon: f32,
     /// `[head size / 2]`, in radians for each position; `None` where positions are learned.

@@ -54,6 +54,8 @@ pub(crate) struct Slot {
     pub shape: Vec<usize>,
     pub source: Source,
     pub trainable: bool,
+    /// Its block, or the count of blocks if it lies outside them.
+    pub unit: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -68,14 +70,17 @@ pub(crate) enum Source {
 
 impl Decoder {
     pub fn plan(config: &Config, head: Head, training: &Training) -> Result<(Self, Vec<Slot>)> {
-        let mut plan = Planner { config, training, slots: Vec::new(), modules: Vec::new() };
+        let mut plan = Planner { config, training, unit: config.layers, slots: Vec::new(), modules: Vec::new() };
         let is_gpt2 = config.family == Family::Gpt2;
         let (table, hidden) = (if is_gpt2 { "transformer.wte" } else { "model.embed_tokens" }, config.hidden);
         let embedding = plan.stored(table, "weight", &[config.vocabulary, hidden]);
         let positions = is_gpt2.then(|| plan.stored("transformer.wpe", "weight", &[config.context, hidden]));
-        let blocks =
-            (0..config.layers).map(|layer| if is_gpt2 { plan.gpt2_block(layer) } else { plan.llama_block(layer) });
-        let blocks = blocks.collect();
+        let block = |layer| {
+            plan.unit = layer;
+            if is_gpt2 { plan.gpt2_block(layer) } else { plan.llama_block(layer) }
+        };
+        let blocks = (0..config.layers).map(block).collect();
+        plan.unit = config.layers;
         let norm = plan.norm(if is_gpt2 { "transformer.ln_f" } else { "model.norm" }, hidden);
         let (weight, bias) = match head {
             Head::Language if config.tied => (embedding, None),
@@ -92,6 +97,7 @@ impl Decoder {
 struct Planner<'a> {
     config: &'a Config,
     training: &'a Training,
+    unit: usize,
     slots: Vec<Slot>,
     /// The names of the products within the blocks.
     modules: Vec<String>,
@@ -169,7 +175,7 @@ impl Planner<'_> {
     }
 
     fn slot(&mut self, name: String, shape: &[usize], source: Source, trainable: bool) -> Id {
-        self.slots.push(Slot { name, shape: shape.to_vec(), source, trainable });
+        self.slots.push(Slot { name, shape: shape.to_vec(), source, trainable, unit: self.unit });
         Id(self.slots.len() - 1)
     }
 

@@ -1,15 +1,17 @@
 //! Writes a model as transformers loads it, and its LoRA adapter as peft does.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
 use candle_core::{DType, Tensor};
+use rlhf_core::Sharded;
 use serde_json::{Value, json};
 
 use crate::config::Family;
-use crate::layers::Adapter;
-use crate::{Head, Model, Training};
+use crate::layers::{Adapter, Linear};
+use crate::tensor_file::{Entry, Part, write_tensors};
+use crate::{Head, Model, Parameter, Training};
 
 pub(crate) const ADAPTER_FILE: &str = "adapter_model.safetensors";
 /// What peft puts before a tensor's name.
@@ -18,29 +20,42 @@ pub(crate) const ADAPTER_PREFIX: &str = "base_model.model.";
 impl Model {
     /// Writes `config.json` and `model.safetensors` into `folder`, with any adapters merged into the weights.
     pub fn save(&self, folder: &Path, dtype: DType) -> Result<()> {
-        let mut tensors: Vec<Option<Tensor>> = self.parameters().iter().map(|p| Some(p.value.clone())).collect();
+        let entry = |(p, shape): (&Parameter, _)| {
+            Some(Entry::new(p.name.clone(), shape, &p.value, Sharded::Parameters, &self.ranks))
+        };
+        let mut entries: Vec<Option<Entry>> =
+            self.parameters.iter().zip(self.shapes.iter().map(Vec::as_slice)).map(entry).collect();
         for linear in self.decoder.blocks.iter().flat_map(|block| block.linears()) {
-            let Some(Adapter { a, b, scale }) = linear.adapter else { continue };
-            let (first, second) = (self.tensor(a), self.tensor(b));
-            let (left, right) =
-                if linear.inputs_first { (first.t()?, second.t()?) } else { (second.clone(), first.clone()) };
-            let merged = self.tensor(linear.weight).to_dtype(DType::F32)?.copy()?;
-            self.kernels.matmul_add(&merged, scale, &left, &right)?;
-            (tensors[linear.weight.0], tensors[a.0], tensors[b.0]) = (Some(merged), None, None);
+            let Some(adapter) = linear.adapter else { continue };
+            (entries[adapter.a.0], entries[adapter.b.0]) = (None, None);
+            if let Some(entry) = &mut entries[linear.weight.0] {
+                entry.part = Box::new(move || self.merged(linear, adapter).map(Part::Whole));
+            }
         }
-        let mut named = BTreeMap::new();
-        for (parameter, tensor) in self.parameters().iter().zip(tensors) {
-            named.extend(tensor.map(|tensor| tensor.to_dtype(dtype)).transpose()?.map(|t| (parameter.name.clone(), t)));
-        }
-        write_tensors(&folder.join("model.safetensors"), &named)?;
-        write_json(&folder.join("config.json"), &self.exported_config(dtype))
+        write_tensors(&folder.join("model.safetensors"), entries.into_iter().flatten().collect(), dtype, &self.ranks)?;
+        self.write_json(&folder.join("config.json"), &self.exported_config(dtype))
+    }
+
+    fn merged(&self, linear: &Linear, Adapter { a, b, scale }: Adapter) -> Result<Tensor> {
+        let (first, second) = (self.whole(a)?, self.whole(b)?);
+        let (left, right) = if linear.inputs_first { (first.t()?, second.t()?) } else { (second, first) };
+        let merged = self.whole(linear.weight)?.to_dtype(DType::F32)?.copy()?;
+        self.kernels.matmul_add(&merged, scale, &left, &right)?;
+        Ok(merged)
     }
 
     /// Writes `adapter_config.json` and `adapter_model.safetensors`. `base` names the model that they apply to.
     pub fn save_adapter(&self, folder: &Path, base: &str) -> Result<()> {
         let Training::Lora(lora) = &self.training else { bail!("the model has no adapter") };
-        let tensors = self.trainable().map(|p| (format!("{ADAPTER_PREFIX}{}", p.name), p.value.clone())).collect();
-        write_tensors(&folder.join(ADAPTER_FILE), &tensors)?;
+        let entry = |(p, shape): (&Parameter, _)| {
+            Entry::new(format!("{ADAPTER_PREFIX}{}", p.name), shape, &p.value, Sharded::Parameters, &self.ranks)
+        };
+        write_tensors(
+            &folder.join(ADAPTER_FILE),
+            self.trainable_shapes().map(entry).collect(),
+            DType::F32,
+            &self.ranks,
+        )?;
 
         let mut targets: BTreeSet<&str> = lora.targets.iter().map(String::as_str).collect();
         if targets.remove("all-linear") {
@@ -57,7 +72,7 @@ impl Model {
             "fan_in_fan_out": self.config.family == Family::Gpt2,
             "bias": "none",
         });
-        write_json(&folder.join("adapter_config.json"), &config)
+        self.write_json(&folder.join("adapter_config.json"), &config)
     }
 
     fn exported_config(&self, dtype: DType) -> Value {
@@ -82,19 +97,11 @@ impl Model {
         }
         config
     }
-}
 
-pub(crate) fn write_tensors(path: &Path, tensors: &BTreeMap<String, Tensor>) -> Result<()> {
-    let metadata = HashMap::from([("format".to_owned(), "pt".to_owned())]);
-    let write = || {
-        // safetensors makes a file that only its owner can read, so it is given the permissions of an ordinary one.
-        let permissions = std::fs::File::create(path)?.metadata()?.permissions();
-        safetensors::serialize_to_file(tensors, Some(metadata), path)?;
-        anyhow::Ok(std::fs::set_permissions(path, permissions)?)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
-}
-
-fn write_json(path: &Path, json: &Value) -> Result<()> {
-    std::fs::write(path, format!("{json:#}\n")).with_context(|| format!("cannot write {}", path.display()))
+    /// It also waits for every rank's tensors.
+    fn write_json(&self, path: &Path, json: &Value) -> Result<()> {
+        let write =
+            || std::fs::write(path, format!("{json:#}\n")).with_context(|| format!("cannot write {}", path.display()));
+        self.ranks.world.lead(write)
+    }
 }

@@ -8,14 +8,31 @@ use crate::{Config, Head, Options, Training};
 
 const FLOAT: u64 = 4;
 
+/// Of some weights. The gradients of the trainable ones take as much again, and their moments twice that.
+#[derive(Clone, Copy, Debug)]
+pub struct Bytes {
+    pub trainable: u64,
+    pub frozen: u64,
+}
+
+impl Bytes {
+    pub fn total(self) -> u64 {
+        self.trainable + self.frozen
+    }
+}
+
 /// In bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
-    /// Trainable weights. Their gradients take as much again, and their moments twice that.
-    pub trainable: u64,
-    pub frozen: u64,
+    pub all: Bytes,
+    /// One block.
+    pub block: Bytes,
+    /// What lies outside the blocks.
+    pub outer: Bytes,
     /// For each token in the KV cache.
     pub cached_token: u64,
+    /// For each token of a pass: what attention reads and writes, over all blocks.
+    pub attention_token: u64,
     activations: u64,
     logits: u64,
 }
@@ -23,17 +40,26 @@ pub struct Footprint {
 impl Footprint {
     pub fn of(config: &Config, options: &Options) -> Result<Self> {
         let (_, slots) = Decoder::plan(config, options.head, &options.training)?;
-        let count = |trainable: bool| -> u64 {
+        let bytes = |unit: Option<usize>| {
             let elements = |slot: &Slot| slot.shape.iter().product::<usize>() as u64;
-            slots.iter().filter(|slot| slot.trainable == trainable).map(elements).sum()
+            let within = || slots.iter().filter(|slot| unit.is_none_or(|unit| slot.unit == unit));
+            let count =
+                |trainable: bool| within().filter(|slot| slot.trainable == trainable).map(elements).sum::<u64>();
+            Bytes {
+                trainable: count(true) * FLOAT,
+                frozen: count(false) * if config.stored_in_half { 2 } else { FLOAT },
+            }
         };
         let Config { hidden, intermediate, layers, heads, .. } = *config;
-        let block = 2 * (hidden + heads.query_width() + heads.key_width() + intermediate);
+        let attention = 2 * (heads.query_width() + heads.key_width());
+        let block = attention + 2 * (hidden + intermediate);
         let kept = layers * if options.recompute { hidden } else { block };
         Ok(Self {
-            trainable: count(true) * FLOAT,
-            frozen: count(false) * if config.stored_in_half { 2 } else { FLOAT },
+            all: bytes(None),
+            block: bytes(Some(0)),
+            outer: bytes(Some(layers)),
             cached_token: cached_token(config) as u64,
+            attention_token: (layers * attention) as u64 * FLOAT,
             // The block in progress needs about three times its own share.
             activations: (kept + 3 * block) as u64 * FLOAT,
             logits: if options.head == Head::Language { config.vocabulary as u64 * FLOAT } else { 0 },
@@ -42,7 +68,7 @@ impl Footprint {
 
     /// The count of a model's parameters, without an untied language-model head.
     pub fn parameters(config: &Config) -> Result<u64> {
-        Ok(Self::of(config, &Options::new(Head::Value, Training::Full))?.trainable / FLOAT)
+        Ok(Self::of(config, &Options::new(Head::Value, Training::Full))?.all.trainable / FLOAT)
     }
 
     /// The working memory of a forward and backward pass over this many tokens.

@@ -30,13 +30,13 @@ impl Linear {
     /// A view of the weight as `[outputs, inputs]`.
     fn matrix(&self, model: &Model) -> Result<Tensor> {
         let weight = model.tensor(self.weight);
-        Ok(if self.inputs_first { weight.t()? } else { weight.clone() })
+        Ok(if self.inputs_first { weight.t()? } else { weight })
     }
 
     pub fn forward(&self, model: &Model, x: &Tensor) -> Result<Tensor> {
         let y = model.matmul(x, &self.matrix(model)?.t()?)?;
         if let Some(bias) = self.bias {
-            model.kernels.add(&y, model.tensor(bias))?;
+            model.kernels.add(&y, &model.tensor(bias))?;
         }
         if let Some(Adapter { a, b, scale }) = self.adapter {
             model.matmul_add(&y, scale, &model.matmul(x, &model.tensor(a).t()?)?, &model.tensor(b).t()?)?;
@@ -55,21 +55,21 @@ impl Linear {
     ) -> Result<Tensor> {
         if let Some(d_weight) = sums.get(self.weight) {
             let (left, right) = if self.inputs_first { (x, d_y) } else { (d_y, x) };
-            model.matmul_add(d_weight, 1.0, &left.t()?, right)?;
+            model.matmul_add(&d_weight, 1.0, &left.t()?, right)?;
         }
         if let Some(d_bias) = self.bias.and_then(|bias| sums.get(bias)) {
-            model.kernels.add_rows(d_bias, d_y)?;
+            model.kernels.add_rows(&d_bias, d_y)?;
         }
         let d_x = match d_x {
             Some(d_x) => model.matmul_add(&d_x, 1.0, d_y, &self.matrix(model)?).map(|()| d_x)?,
             None => model.matmul(d_y, &self.matrix(model)?)?,
         };
         if let Some(Adapter { a, b, scale }) = self.adapter {
-            let d_low = model.matmul(d_y, model.tensor(b))?; // [tokens, rank]
-            model.matmul_add(&d_x, scale, &d_low, model.tensor(a))?;
+            let d_low = model.matmul(d_y, &model.tensor(b))?; // [tokens, rank]
+            model.matmul_add(&d_x, scale, &d_low, &model.tensor(a))?;
             if let (Some(d_a), Some(d_b)) = (sums.get(a), sums.get(b)) {
-                model.matmul_add(d_a, scale, &d_low.t()?, x)?;
-                model.matmul_add(d_b, scale, &d_y.t()?, &model.matmul(x, &model.tensor(a).t()?)?)?;
+                model.matmul_add(&d_a, scale, &d_low.t()?, x)?;
+                model.matmul_add(&d_b, scale, &d_y.t()?, &model.matmul(x, &model.tensor(a).t()?)?)?;
             }
         }
         Ok(d_x)
@@ -84,18 +84,18 @@ pub(crate) struct Normalizer {
 }
 
 impl Normalizer {
-    fn norm<'a>(&self, model: &'a Model) -> Norm<'a> {
+    fn with_norm<T>(&self, model: &Model, kernel: impl FnOnce(&Norm) -> candle_core::Result<T>) -> Result<T> {
         let (weight, bias) = (model.tensor(self.weight), self.bias.map(|bias| model.tensor(bias)));
-        Norm { kind: self.kind, epsilon: model.config.epsilon, weight, bias }
+        Ok(kernel(&Norm { kind: self.kind, epsilon: model.config.epsilon, weight: &weight, bias: bias.as_ref() })?)
     }
 
     pub fn forward(&self, model: &Model, x: &Tensor) -> Result<Tensor> {
-        Ok(model.kernels.norm(x, &self.norm(model))?)
+        self.with_norm(model, |norm| model.kernels.norm(x, norm))
     }
 
     /// Turns `d`, the gradient of the output, into that of `x`.
     pub fn backward(&self, model: &Model, sums: &Gradients, x: &Tensor, d: &Tensor) -> Result<()> {
-        let d_bias = self.bias.and_then(|bias| sums.get(bias));
-        Ok(model.kernels.norm_backward(d, x, &self.norm(model), sums.get(self.weight), d_bias)?)
+        let (d_weight, d_bias) = (sums.get(self.weight), self.bias.and_then(|bias| sums.get(bias)));
+        self.with_norm(model, |norm| model.kernels.norm_backward(d, x, norm, d_weight.as_ref(), d_bias.as_ref()))
     }
 }

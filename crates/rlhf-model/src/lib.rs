@@ -12,6 +12,7 @@ mod decoder;
 mod encoder;
 mod export;
 mod footprint;
+mod gradients;
 mod layers;
 mod model;
 mod optimizer;
@@ -20,7 +21,10 @@ mod parameters;
 mod passes;
 mod rope;
 mod sampler;
+mod shard;
+mod slice;
 mod state;
+mod tensor_file;
 mod weights;
 
 use rand::SeedableRng;
@@ -30,14 +34,16 @@ pub use candle_core::DType;
 pub use classifier::{Classifier, ClassifierConfig, ClassifierInput};
 pub use config::Config;
 pub use decoder::{Head, Lora, Training};
-pub use footprint::Footprint;
+pub use footprint::{Bytes, Footprint};
+pub use gradients::Gradients;
 pub use model::{Model, Options};
 pub use optimizer::{AdamW, AdamWConfig};
 pub use pack::{Limits, Pack, Sequence, micro_batches};
-pub use parameters::{Gradients, Parameter};
+pub use parameters::Parameter;
 pub use passes::{PolicyPass, ValuePass};
 pub use rlhf_kernels::{Cpu, Kernels, Sampled, Sampling, TokenStats, instruction_set};
 pub use sampler::{Completion, Request, SamplerConfig};
+pub use shard::Ranks;
 pub use state::Snapshot;
 
 /// Names a stream of random numbers. What is drawn depends on the key alone, never on what was drawn elsewhere.

@@ -7,12 +7,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Tensor};
 use rand::Rng;
+use rlhf_core::Sharded;
 use rlhf_kernels::{Cpu, Kernels};
 
 use crate::decoder::{Decoder, Slot, Source};
-use crate::parameters::Id;
+use crate::shard::Gathered;
 use crate::weights::Weights;
-use crate::{Config, Head, Parameter, Training, stream};
+use crate::{Config, Head, Parameter, Ranks, Training, stream};
 
 pub struct Model {
     pub(crate) config: Config,
@@ -22,6 +23,12 @@ pub struct Model {
     pub(crate) kernels: Arc<dyn Kernels>,
     pub(crate) decoder: Decoder,
     pub(crate) parameters: Vec<Parameter>,
+    /// Of each parameter when it is whole.
+    pub(crate) shapes: Vec<Vec<usize>>,
+    /// The parameters of each block, and last the rest.
+    pub(crate) units: Vec<Vec<usize>>,
+    pub(crate) ranks: Ranks,
+    pub(crate) gathered: Gathered,
     flops: AtomicU64,
 }
 
@@ -34,17 +41,23 @@ pub struct Options<'a> {
     pub kernels: Arc<dyn Kernels>,
     /// A model from the same folder, whose frozen tensors are used in place of a second copy.
     pub share: Option<&'a Model>,
+    pub ranks: Ranks,
 }
 
 impl Options<'_> {
     pub fn new(head: Head, training: Training) -> Self {
-        Self { head, training, recompute: false, kernels: Arc::new(Cpu), share: None }
+        Self { head, training, recompute: false, kernels: Arc::new(Cpu), share: None, ranks: Ranks::default() }
     }
 }
 
 impl Model {
     /// Loads a Hugging Face folder.
     pub fn load(folder: &Path, options: Options) -> Result<Self> {
+        Self::load_with_progress(folder, options, |_, _| ())
+    }
+
+    /// `progress` is told how many stored tensors have been read, and how many there are.
+    pub fn load_with_progress(folder: &Path, options: Options, progress: impl Fn(usize, usize)) -> Result<Self> {
         let config = Config::read(folder)?;
         let load = || {
             ensure!(
@@ -52,7 +65,11 @@ impl Model {
                 "it is a classifier, and has no language-model head; name a causal language model"
             );
             let mut weights = Weights::open(folder)?;
-            let model = Self::build(config, &options, |slot| weights.take(&slot.name, &slot.shape))?;
+            let total = weights.left();
+            let model = Self::build(config, &options, |slot| {
+                progress(total - weights.left(), total);
+                weights.take(&slot.name, &slot.shape)
+            })?;
             weights.check_all_used(&model)?;
             Ok(model)
         };
@@ -77,6 +94,7 @@ impl Model {
         let seed = if let Training::Lora(lora) = &options.training { lora.seed } else { 0 };
         let (mut parameters, mut rng) =
             (Vec::new(), stream([seed, u64::from(options.head != Head::Language), u64::MAX, u64::MAX]));
+        let (mut shapes, mut units) = (Vec::new(), vec![Vec::new(); config.layers + 1]);
         for slot in slots {
             let frozen = options.share.iter().flat_map(|other| &other.parameters).filter(|other| !other.trainable);
             let shared = frozen.filter(|_| !slot.trainable).find(|other| other.name == slot.name);
@@ -93,11 +111,28 @@ impl Model {
                     None => bail!("the tensor `{}` is missing", slot.name),
                 },
             };
+            let value = if shared.is_some() { value } else { options.ranks.part(Sharded::Parameters, value)? };
             let value = value.to_device(options.kernels.device())?;
+            units[slot.unit].push(parameters.len());
+            shapes.push(slot.shape);
             parameters.push(Parameter { name: slot.name, value, trainable: slot.trainable });
         }
-        let Options { head, training, recompute, kernels, .. } = options.clone();
-        Ok(Self { config, head, training, recompute, kernels, decoder, parameters, flops: AtomicU64::new(0) })
+        let Options { head, training, recompute, kernels, ranks, .. } = options.clone();
+        let (gathered, flops) = (Gathered::new(parameters.len(), units.len()), AtomicU64::new(0));
+        Ok(Self {
+            config,
+            head,
+            training,
+            recompute,
+            kernels,
+            decoder,
+            parameters,
+            shapes,
+            units,
+            ranks,
+            gathered,
+            flops,
+        })
     }
 
     pub fn config(&self) -> &Config {
@@ -115,10 +150,6 @@ impl Model {
     /// The floating-point operations of the linear layers since the last call. Attention is not counted.
     pub fn take_flops(&self) -> u64 {
         self.flops.swap(0, Ordering::Relaxed)
-    }
-
-    pub(crate) fn tensor(&self, id: Id) -> &Tensor {
-        &self.parameters[id.0].value
     }
 
     pub(crate) fn matmul(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {

@@ -1,13 +1,13 @@
 //! AdamW with gradient clipping, as in torch. Weights, gradients and moments are float32.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
+use rlhf_core::Sharded;
 use rlhf_kernels::{AdamStep, Kernels};
 
-use crate::export::write_tensors;
+use crate::tensor_file::{Entry, write_tensors};
 use crate::weights::Weights;
 use crate::{Gradients, Model, Parameter};
 
@@ -48,29 +48,58 @@ impl AdamW {
 
     /// Writes each moment whole, under its parameter's name.
     pub fn save(&self, path: &Path, model: &Model) -> Result<()> {
-        let mut tensors = BTreeMap::new();
-        for (parameter, moments) in model.trainable().zip(&self.moments) {
-            tensors.extend(
-                MOMENTS
-                    .iter()
-                    .zip(moments)
-                    .map(|(name, moment)| (format!("{}.{name}", parameter.name), moment.clone())),
-            );
+        let mut entries = Vec::new();
+        for ((parameter, shape), moments) in model.trainable_shapes().zip(&self.moments) {
+            for (name, moment) in MOMENTS.iter().zip(moments) {
+                entries.push(Entry::new(
+                    format!("{}.{name}", parameter.name),
+                    shape,
+                    moment,
+                    Sharded::Optimizer,
+                    &model.ranks,
+                ));
+            }
         }
-        write_tensors(path, &tensors)
+        write_tensors(path, entries, DType::F32, &model.ranks)
     }
 
     /// Reads the moments that were saved after this many steps.
     pub fn load(&mut self, path: &Path, model: &Model, steps: i32) -> Result<()> {
         let mut stored = Weights::of_files([path.to_owned()])?;
-        let mut moments = |parameter: &Parameter| {
-            let [first, second] =
-                MOMENTS.map(|name| stored.take_like(&format!("{}.{name}", parameter.name), &parameter.value));
+        let mut moments = |(parameter, shape): (&Parameter, &[usize])| {
+            let [first, second] = MOMENTS
+                .map(|name| stored.take_part(&format!("{}.{name}", parameter.name), shape, Sharded::Optimizer, model));
             anyhow::Ok([first?, second?])
         };
-        let moments: Result<Vec<_>> = model.trainable().filter(|_| steps > 0).map(&mut moments).collect();
+        let moments: Result<Vec<_>> = model.trainable_shapes().filter(|_| steps > 0).map(&mut moments).collect();
         (self.moments, self.steps) = (moments.with_context(|| format!("cannot load {}", path.display()))?, steps);
         Ok(())
+    }
+
+    /// The bytes of weights, gradients and moments that this rank holds.
+    pub fn state_bytes(&self, model: &Model, gradients: &Gradients) -> usize {
+        let weights = model.parameters.iter().map(|parameter| &parameter.value);
+        let all =
+            weights.chain(gradients.of(&model.parameters).map(|(_, sum)| sum)).chain(self.moments.iter().flatten());
+        all.map(|tensor| tensor.elem_count() * tensor.dtype().size_in_bytes()).sum()
+    }
+
+    /// As [`step`](Self::step), on all ranks. Where only the optimizer is sharded, each updates its shard of the weights,
+    /// and the shards are then gathered.
+    pub fn update(&mut self, model: &mut Model, gradients: &Gradients, rate: f64) -> Result<f64> {
+        let ranks = model.ranks;
+        if !ranks.divides(Sharded::Optimizer) || ranks.divides(Sharded::Parameters) {
+            return self.step(model.kernels(), &model.parameters, gradients, rate);
+        }
+        let mut shards = model.parameters.clone();
+        for shard in shards.iter_mut().filter(|shard| shard.trainable) {
+            shard.value = ranks.part(Sharded::Optimizer, shard.value.clone())?;
+        }
+        let norm = self.step(model.kernels(), &shards, gradients, rate)?;
+        for (parameter, shard) in model.parameters.iter_mut().zip(shards).filter(|(parameter, _)| parameter.trainable) {
+            parameter.value = ranks.gather(&shard.value)?.finish(parameter.value.dims(), shard.value.device())?;
+        }
+        Ok(norm)
     }
 
     /// Takes a step, and gives the gradient's norm before clipping. If that is not finite, nothing has changed.
@@ -81,8 +110,7 @@ impl AdamW {
         gradients: &Gradients,
         rate: f64,
     ) -> Result<f64> {
-        let squares = gradients.of(parameters).map(|(_, gradient)| kernels.sum_squares(gradient));
-        let norm = squares.sum::<candle_core::Result<f64>>()?.sqrt();
+        let norm = gradients.norm(kernels)?;
         if !norm.is_finite() {
             return Ok(norm);
         }

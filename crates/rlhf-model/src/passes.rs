@@ -1,14 +1,17 @@
 //! Whole passes over a [`Pack`]: scoring, and the forward and backward passes of training.
 //!
-//! Results and derivatives have one entry for each of the pack's outputs.
+//! Results and derivatives have one entry for each of the pack's outputs. On several ranks, passes run within
+//! [`Model::together`] or [`Model::accumulate`].
 
 use std::ops::Range;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use candle_core::Tensor;
+use rlhf_dist::Group;
 use rlhf_kernels::{Rotation, TokenGradient, TokenStats};
 
 use crate::block::{Layout, Saved};
+use crate::slice::Slice;
 use crate::{Gradients, Model, Pack, rope};
 
 /// Logits in a chunk: 64 MiB of them.
@@ -20,64 +23,67 @@ pub(crate) const MOST_LOGITS: usize = (KEPT_CHUNKS + 1) * CHUNK;
 
 impl Model {
     pub fn token_stats(&self, pack: &Pack, temperature: f32) -> Result<Vec<TokenStats>> {
-        Ok(self.describe(&self.infer(pack, |_, _| Ok(()))?, pack, temperature, 0)?.0)
+        let slice = Slice::new(pack, self.ranks.sequence);
+        slice.join(self.describe(&self.infer(&slice, |_, _| Ok(()))?, &slice, temperature, 0)?.0)
     }
 
     pub fn values(&self, pack: &Pack) -> Result<Vec<f32>> {
-        Ok(self.outputs(pack)?.squeeze(1)?.to_vec1()?)
+        let slice = Slice::new(pack, self.ranks.sequence);
+        self.values_of(&self.infer(&slice, |_, _| Ok(()))?, &slice)
     }
 
-    /// The head's whole result, `[outputs, vocabulary or 1]`. For logits, that suits few outputs.
+    fn values_of(&self, features: &Tensor, slice: &Slice) -> Result<Vec<f32>> {
+        slice.join(self.decoder.head.forward(self, features)?.squeeze(1)?.to_vec1()?)
+    }
+
+    /// The head's whole result on this rank alone, `[outputs, vocabulary or labels]`. For logits, that suits few outputs.
     pub fn outputs(&self, pack: &Pack) -> Result<Tensor> {
-        self.decoder.head.forward(self, &self.infer(pack, |_, _| Ok(()))?)
+        self.decoder.head.forward(self, &self.infer(&Slice::new(pack, Group::default()), |_, _| Ok(()))?)
     }
 
-    pub fn policy_pass<'a>(&'a self, pack: &'a Pack, temperature: f32) -> Result<PolicyPass<'a>> {
+    pub fn policy_pass(&self, pack: &Pack, temperature: f32) -> Result<PolicyPass<'_>> {
         let tape = Tape::record(self, pack)?;
-        let (stats, logits) = self.describe(&tape.features, pack, temperature, KEPT_CHUNKS)?;
-        Ok(PolicyPass { stats, tape, logits, temperature })
+        let (own_stats, logits) = self.describe(&tape.features, &tape.slice, temperature, KEPT_CHUNKS)?;
+        Ok(PolicyPass { stats: tape.slice.join(own_stats.clone())?, own_stats, tape, logits, temperature })
     }
 
-    pub fn value_pass<'a>(&'a self, pack: &'a Pack) -> Result<ValuePass<'a>> {
+    pub fn value_pass(&self, pack: &Pack) -> Result<ValuePass<'_>> {
         let tape = Tape::record(self, pack)?;
-        Ok(ValuePass { values: self.decoder.head.forward(self, &tape.features)?.squeeze(1)?.to_vec1()?, tape })
+        Ok(ValuePass { values: self.values_of(&tape.features, &tape.slice)?, tape })
     }
 
     /// `[tokens, hidden]`, and the rotation for those positions.
     pub(crate) fn embed(&self, tokens: &[u32], positions: &[u32]) -> Result<(Tensor, Option<Rotation>)> {
-        let x = self.kernels.gather(self.tensor(self.decoder.embedding), tokens)?;
+        let x = self.kernels.gather(&self.tensor(self.decoder.embedding), tokens)?;
         if let Some(table) = self.decoder.positions {
-            self.kernels.add(&x, &self.kernels.gather(self.tensor(table), positions)?)?;
+            self.kernels.add(&x, &self.kernels.gather(&self.tensor(table), positions)?)?;
         }
         let rotation = self.config.rope.as_ref().map(|rope| rope::rotation(rope, positions, x.device()));
         Ok((x, rotation.transpose()?))
     }
 
     /// The head's input, `[outputs, hidden]`. `visit` is given each block's index and activations.
-    pub(crate) fn infer(&self, pack: &Pack, visit: impl FnMut(usize, Saved) -> Result<()>) -> Result<Tensor> {
-        self.decoder.norm.forward(self, &self.run_blocks(pack, visit)?.0)
+    pub(crate) fn infer(&self, slice: &Slice, visit: impl FnMut(usize, Saved) -> Result<()>) -> Result<Tensor> {
+        self.decoder.norm.forward(self, &self.run_blocks(slice, visit)?.0)
     }
 
     fn run_blocks(
         &self,
-        pack: &Pack,
+        slice: &Slice,
         mut visit: impl FnMut(usize, Saved) -> Result<()>,
     ) -> Result<(Tensor, Option<Rotation>)> {
-        let (mut x, rotation) = self.embed(&pack.tokens, &pack.positions)?;
-        for (layer, block) in self.decoder.blocks.iter().enumerate() {
-            let saved = block.forward(self, x, self.layout(pack, rotation.as_ref(), layer))?;
+        let (mut x, rotation) = self.embed(&slice.tokens, &slice.positions)?;
+        self.walk(None, |layer| {
+            let block = &self.decoder.blocks[layer];
+            let saved = block.forward(self, x.clone(), self.layout(slice, rotation.as_ref(), layer))?;
             x = block.contract(self, &saved.mlp)?;
-            visit(layer, saved)?;
-        }
+            visit(layer, saved)
+        })?;
         Ok((x, rotation))
     }
 
-    fn layout<'a>(&self, pack: &'a Pack, rotation: Option<&'a Rotation>, layer: usize) -> Layout<'a> {
-        Layout {
-            segments: &pack.segments,
-            rotation,
-            wanted: (layer + 1 == self.config.layers).then_some(&pack.predictors),
-        }
+    fn layout<'a>(&self, slice: &'a Slice, rotation: Option<&'a Rotation>, layer: usize) -> Layout<'a> {
+        Layout { slice, rotation, wanted: (layer + 1 == self.config.layers).then_some(&slice.predictors) }
     }
 
     /// Equal runs of outputs whose logits fit a chunk.
@@ -90,14 +96,14 @@ impl Model {
     fn describe(
         &self,
         features: &Tensor,
-        pack: &Pack,
+        slice: &Slice,
         temperature: f32,
         keep: usize,
     ) -> Result<(Vec<TokenStats>, Vec<Tensor>)> {
         let (mut stats, mut kept) = (Vec::new(), Vec::new());
-        for rows in self.chunks(pack.targets.len()) {
+        for rows in self.chunks(slice.targets.len()) {
             let logits = self.decoder.head.forward(self, &features.narrow(0, rows.start, rows.len())?)?;
-            stats.extend(self.kernels.token_stats(&logits, &pack.targets[rows], temperature)?);
+            stats.extend(self.kernels.token_stats(&logits, &slice.targets[rows], temperature)?);
             if kept.len() < keep {
                 kept.push(logits);
             }
@@ -109,6 +115,8 @@ impl Model {
 /// A forward pass of a language model that awaits its derivatives.
 pub struct PolicyPass<'a> {
     pub stats: Vec<TokenStats>,
+    /// For the outputs of this rank's slice.
+    own_stats: Vec<TokenStats>,
     tape: Tape<'a>,
     logits: Vec<Tensor>,
     temperature: f32,
@@ -117,21 +125,22 @@ pub struct PolicyPass<'a> {
 impl PolicyPass<'_> {
     /// Adds to `sums` the gradient of a loss with these derivatives by each log-probability and each entropy.
     pub fn backward(self, d_log_probs: &[f32], d_entropy: &[f32], sums: &Gradients) -> Result<()> {
-        let Self { stats, tape, logits, temperature } = self;
+        let Self { stats, own_stats, tape, logits, temperature } = self;
         ensure!(
             d_log_probs.len() == stats.len() && d_entropy.len() == stats.len(),
             "expected a derivative for each output"
         );
-        let (model, targets, mut kept) = (tape.model, &tape.pack.targets, logits.into_iter());
+        let (model, targets, mut kept) = (tape.model, &tape.slice.targets, logits.into_iter());
+        let [d_log_probs, d_entropy] = [d_log_probs, d_entropy].map(|all| tape.slice.select(all));
         let row = |at: usize| TokenGradient {
             target: targets[at],
-            stats: stats[at],
+            stats: own_stats[at],
             d_log_prob: d_log_probs[at],
             d_entropy: d_entropy[at],
         };
 
         let mut d_features = Vec::new();
-        for rows in model.chunks(stats.len()) {
+        for rows in model.chunks(own_stats.len()) {
             let features = tape.features.narrow(0, rows.start, rows.len())?;
             let logits = kept.next().map_or_else(|| model.decoder.head.forward(model, &features), Ok)?;
             model.kernels.token_stats_backward(&logits, &rows.map(row).collect::<Vec<_>>(), temperature)?;
@@ -151,7 +160,8 @@ impl ValuePass<'_> {
     /// Adds to `sums` the gradient of a loss with this derivative by each value.
     pub fn backward(self, d_values: &[f32], sums: &Gradients) -> Result<()> {
         let (model, features) = (self.tape.model, &self.tape.features);
-        let d_values = Tensor::new(d_values, features.device())?.reshape((self.values.len(), 1))?;
+        ensure!(d_values.len() == self.values.len(), "expected a derivative for each output");
+        let d_values = Tensor::new(self.tape.slice.select(d_values), features.device())?.unsqueeze(1)?;
         let d_features = model.decoder.head.backward(model, sums, features, &d_values, None)?;
         self.tape.backward(d_features, sums)
     }
@@ -160,7 +170,7 @@ impl ValuePass<'_> {
 /// A forward pass up to the head, with what its backward pass needs.
 struct Tape<'a> {
     model: &'a Model,
-    pack: &'a Pack,
+    slice: Slice,
     rotation: Option<Rotation>,
     blocks: Vec<Kept>,
     /// `[outputs, hidden]`, before the final norm.
@@ -170,35 +180,36 @@ struct Tape<'a> {
 }
 
 enum Kept {
-    All(Saved),
+    All(Box<Saved>),
     Input(Tensor),
 }
 
 impl<'a> Tape<'a> {
-    fn record(model: &'a Model, pack: &'a Pack) -> Result<Self> {
-        let mut blocks = Vec::new();
-        let (hidden, rotation) = model.run_blocks(pack, |_, saved| {
-            blocks.push(if model.recompute { Kept::Input(saved.input) } else { Kept::All(saved) });
+    fn record(model: &'a Model, pack: &Pack) -> Result<Self> {
+        let (slice, mut blocks) = (Slice::new(pack, model.ranks.sequence), Vec::new());
+        let (hidden, rotation) = model.run_blocks(&slice, |_, saved| {
+            blocks.push(if model.recompute { Kept::Input(saved.input) } else { Kept::All(saved.into()) });
             Ok(())
         })?;
-        Ok(Self { model, pack, rotation, blocks, features: model.decoder.norm.forward(model, &hidden)?, hidden })
+        Ok(Self { model, slice, rotation, blocks, features: model.decoder.norm.forward(model, &hidden)?, hidden })
     }
 
     fn backward(self, mut d: Tensor, sums: &Gradients) -> Result<()> {
-        let Self { model, pack, rotation, blocks, hidden, .. } = self;
+        let Self { model, slice, rotation, mut blocks, hidden, .. } = self;
         let decoder = &model.decoder;
         decoder.norm.backward(model, sums, &hidden, &d)?;
-        for (layer, kept) in blocks.into_iter().enumerate().rev() {
-            let (block, layout) = (&decoder.blocks[layer], model.layout(pack, rotation.as_ref(), layer));
-            let saved = match kept {
-                Kept::All(saved) => saved,
+        model.walk(Some(sums), |layer| {
+            let (block, layout) = (&decoder.blocks[layer], model.layout(&slice, rotation.as_ref(), layer));
+            let saved = match blocks.pop().context("a block's activations are missing")? {
+                Kept::All(saved) => *saved,
                 Kept::Input(input) => block.forward(model, input, layout)?,
             };
             d = block.backward(model, sums, saved, &d, layout)?;
-        }
-        for (table, rows) in [(Some(decoder.embedding), &pack.tokens), (decoder.positions, &pack.positions)] {
+            Ok(())
+        })?;
+        for (table, rows) in [(Some(decoder.embedding), &slice.tokens), (decoder.positions, &slice.positions)] {
             if let Some(d_table) = table.and_then(|table| sums.get(table)) {
-                model.kernels.scatter_add(d_table, rows, &d)?;
+                model.kernels.scatter_add(&d_table, rows, &d)?;
             }
         }
         Ok(())

@@ -10,10 +10,13 @@ use anyhow::{Result, ensure};
 use candle_core::Tensor;
 use rand::Rng;
 use rand_chacha::ChaCha8Rng;
+use rlhf_dist::Group;
 use rlhf_kernels::{Draw, Pages, Sampled, Sampling};
+use serde::{Deserialize, Serialize};
 
 use crate::cache::{Cache, PAGE, slot};
 use crate::footprint::cached_token;
+use crate::slice::Slice;
 use crate::{Limits, Model, Pack, Sequence, StreamKey, stream};
 
 #[derive(Clone, Debug)]
@@ -33,7 +36,7 @@ pub struct Request<'a> {
     pub streams: Vec<StreamKey>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Completion {
     pub tokens: Vec<Sampled>,
     /// Whether it reached the limit with no end token.
@@ -55,22 +58,26 @@ impl SamplerConfig {
 
 impl Model {
     /// The responses to each request in turn. `progress` is told how many of the most possible tokens are settled,
-    /// and stops the sampling by failing.
+    /// and stops the sampling by failing. Every rank calls it at once, with requests of its own or none.
     pub fn sample(
         &self,
         requests: &[Request],
         config: &SamplerConfig,
         progress: &dyn Fn(usize) -> Result<()>,
     ) -> Result<Vec<Completion>> {
-        let mut sampler = Sampler::new(self, requests, config)?;
-        loop {
-            sampler.fill()?;
-            progress(sampler.settled)?;
-            if sampler.running.is_empty() {
-                return Ok(sampler.completions);
+        let blocks = (0..self.config.layers).filter(|_| self.ranks.plan.gather_for_sampling);
+        let _held = blocks.map(|block| self.hold(block, None)).collect::<Result<Vec<_>>>()?;
+        self.together(|| {
+            let mut sampler = Sampler::new(self, requests, config)?;
+            loop {
+                sampler.fill()?;
+                progress(sampler.settled)?;
+                if sampler.running.is_empty() {
+                    return Ok(sampler.completions);
+                }
+                sampler.decode()?;
             }
-            sampler.decode()?;
-        }
+        })
     }
 }
 
@@ -175,7 +182,7 @@ impl<'a> Sampler<'a> {
             }
             self.prompts.push(Prompt { pages, unfinished: request.streams.len() });
         }
-        let features = model.infer(&pack, |layer, saved| {
+        let features = model.infer(&Slice::new(&pack, Group::default()), |layer, saved| {
             let qkv = saved.projected.qkv;
             self.cache.write(
                 layer,
@@ -216,13 +223,15 @@ impl<'a> Sampler<'a> {
         }
 
         let (mut x, rotation) = model.embed(&tokens, &positions)?;
-        for (layer, block) in model.decoder.blocks.iter().enumerate() {
+        model.walk(None, |layer| {
+            let block = &model.decoder.blocks[layer];
             let qkv = block.project(model, &x, rotation.as_ref())?.qkv;
             self.cache.write(layer, &slots, &qkv.key, &qkv.value)?;
             let attended =
                 model.kernels.attend_paged(&self.cache.with_query(layer, qkv.query), model.config.heads, &pages)?;
             x = block.contract(model, &block.expand(model, &x, &attended)?)?;
-        }
+            Ok(())
+        })?;
         self.running =
             self.extend(&model.decoder.norm.forward(model, &x)?, running.into_iter().enumerate().collect())?;
         Ok(())

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
+use rlhf_core::Sharded;
 
 use crate::export::{ADAPTER_FILE, ADAPTER_PREFIX};
 use crate::weights::Weights;
@@ -21,14 +22,20 @@ impl Model {
         matches!(self.training, Training::Lora(_))
     }
 
-    /// The name of a trainable tensor that holds a NaN or has overflowed.
-    pub fn first_not_finite(&self) -> Result<Option<&str>> {
+    /// Each trainable parameter, with its shape when whole.
+    pub(crate) fn trainable_shapes(&self) -> impl Iterator<Item = (&Parameter, &[usize])> {
+        self.parameters.iter().zip(self.shapes.iter().map(Vec::as_slice)).filter(|(parameter, _)| parameter.trainable)
+    }
+
+    /// The name of a trainable tensor that holds a NaN or has overflowed, on any rank.
+    pub fn first_not_finite(&self) -> Result<Option<String>> {
+        let mut found = None;
         for parameter in self.trainable() {
-            if !self.kernels.sum_squares(&parameter.value)?.is_finite() {
-                return Ok(Some(&parameter.name));
+            if found.is_none() && !self.kernels.sum_squares(&parameter.value)?.is_finite() {
+                found = Some(parameter.name.clone());
             }
         }
-        Ok(None)
+        Ok(self.ranks.world.exchange(found)?.into_iter().flatten().next())
     }
 
     pub fn snapshot(&self) -> Result<Snapshot> {
@@ -51,9 +58,11 @@ impl Model {
         let (file, prefix) =
             if self.has_adapters() { (ADAPTER_FILE, ADAPTER_PREFIX) } else { ("model.safetensors", "") };
         let mut weights = Weights::of_files([folder.join(file)])?;
-        for parameter in self.parameters.iter_mut().filter(|parameter| parameter.trainable) {
-            let stored = weights.take_like(&format!("{prefix}{}", parameter.name), &parameter.value);
-            parameter.value = stored.with_context(|| format!("cannot load {}", folder.join(file).display()))?;
+        for at in 0..self.parameters.len() {
+            let Parameter { name, trainable: true, .. } = &self.parameters[at] else { continue };
+            let stored = weights.take_part(&format!("{prefix}{name}"), &self.shapes[at], Sharded::Parameters, self);
+            self.parameters[at].value =
+                stored.with_context(|| format!("cannot load {}", folder.join(file).display()))?;
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device, Tensor};
+use rlhf_core::Sharded;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::Value;
@@ -63,10 +64,15 @@ impl Weights {
         location.read().map(Some).with_context(|| format!("cannot read `{name}` from {}", location.file.display()))
     }
 
-    /// A tensor that must be there, in the shape, type and place of `like`.
-    pub fn take_like(&mut self, name: &str, like: &Tensor) -> Result<Tensor> {
-        let tensor = self.take(name, like.dims())?.with_context(|| format!("the tensor `{name}` is missing"))?;
-        Ok(tensor.to_dtype(like.dtype())?.to_device(like.device())?)
+    /// The count of those not yet taken.
+    pub fn left(&self) -> usize {
+        self.tensors.len()
+    }
+
+    /// What this rank holds of a float32 tensor that must be there, and that is `what`.
+    pub fn take_part(&mut self, name: &str, shape: &[usize], what: Sharded, model: &Model) -> Result<Tensor> {
+        let tensor = self.take(name, shape)?.with_context(|| format!("the tensor `{name}` is missing"))?;
+        Ok(model.ranks.part(what, tensor.to_dtype(DType::F32)?)?.to_device(model.kernels.device())?)
     }
 
     /// All but the buffers of positions, which are not weights.
@@ -81,13 +87,14 @@ impl Weights {
 
     /// A tensor with no place in the model means that the config describes another one.
     pub fn check_all_used(mut self, model: &Model) -> Result<()> {
-        let embedding = model.tensor(model.decoder.embedding);
+        let (embedding, shape) = (model.tensor(model.decoder.embedding), &model.shapes[model.decoder.embedding.0]);
         if model.config.tied
             && model.head == Head::Language
             && self.tensors.contains_key(HEAD)
-            && let Some(head) = self.take(HEAD, embedding.dims())?
+            && let Some(head) = self.take(HEAD, shape)?
         {
-            let same = head.to_dtype(embedding.dtype())?.to_device(embedding.device())?.eq(embedding)?;
+            let head = model.ranks.part(Sharded::Parameters, head.to_dtype(embedding.dtype())?)?;
+            let same = head.to_device(embedding.device())?.eq(&embedding)?;
             let advice = "set `tie_word_embeddings` to false in config.json";
             ensure!(
                 same.min_all()?.to_scalar::<u8>()? == 1,

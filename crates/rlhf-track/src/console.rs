@@ -1,22 +1,50 @@
-//! Results go to standard output; notes, warnings and progress bars to standard error. Bars show only on a terminal.
+//! Results go to standard output; notes, warnings and progress bars to standard error. Where that is no terminal, a
+//! long task prints a plain line now and then in place of its bar. Nothing is coloured.
 //!
 //! A closed pipe is no reason to lose a run, so failures to write are ignored.
 
 use std::fmt::Display;
 use std::io::Write;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+static IS_MUTED: AtomicBool = AtomicBool::new(false);
+
+/// Seconds between a task's plain lines.
+const PLAIN_EVERY: u64 = 30;
+
+/// Silences all but errors, as on every rank but the first.
+pub fn mute() {
+    IS_MUTED.store(true, Ordering::Relaxed);
+    BARS.set_draw_target(indicatif::ProgressDrawTarget::hidden());
+}
 
 pub fn result(text: impl Display) {
-    let _ = BARS.suspend(|| writeln!(std::io::stdout(), "{text}"));
+    if !IS_MUTED.load(Ordering::Relaxed) {
+        print(std::io::stdout(), text);
+    }
 }
 
 pub fn note(text: impl Display) {
-    let _ = BARS.suspend(|| writeln!(std::io::stderr(), "{text}"));
+    if !IS_MUTED.load(Ordering::Relaxed) {
+        print(std::io::stderr(), text);
+    }
+}
+
+pub fn error(text: impl Display) {
+    print(std::io::stderr(), format_args!("error: {text}"));
+}
+
+/// Any message may quote a file or a model, so control characters are spelt out, as JSON spells them.
+fn print(mut stream: impl Write, text: impl Display) {
+    let shown =
+        |c: char| if c.is_control() && !"\n\t".contains(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    let line: String = format!("{text}\n").chars().map(shown).collect();
+    let _ = BARS.suspend(|| stream.write_all(line.as_bytes()));
 }
 
 pub fn warn(text: impl Display) {
@@ -41,7 +69,11 @@ pub fn duration(seconds: f64) -> String {
 }
 
 /// A progress bar, which disappears when dropped.
-pub struct Bar(ProgressBar);
+pub struct Bar {
+    bar: ProgressBar,
+    /// The second of its life at which the next plain line is due.
+    next_line: AtomicU64,
+}
 
 impl Bar {
     /// Shows a percentage and the time left.
@@ -51,7 +83,10 @@ impl Bar {
 
     /// Shows a count, and whatever [`say`](Self::say) was last given.
     pub fn steps(label: &str, total: usize) -> Self {
-        Self::with_counter(label, total, "{pos}/{len}  {msg}")
+        let bar = Self::with_counter(label, total, "{pos}/{len}  {msg}");
+        // Each step prints a line of its own.
+        bar.next_line.store(u64::MAX, Ordering::Relaxed);
+        bar
     }
 
     pub fn bytes(label: &str) -> Self {
@@ -65,29 +100,40 @@ impl Bar {
         if !bar.is_hidden() {
             bar.enable_steady_tick(Duration::from_millis(500));
         }
-        Self(bar)
+        Self { bar, next_line: PLAIN_EVERY.into() }
     }
 
     pub fn advance(&self, amount: usize) {
-        self.0.inc(amount as u64);
+        self.bar.inc(amount as u64);
+        self.print_if_due();
     }
 
     pub fn set(&self, done: usize) {
-        self.0.set_position(done as u64);
+        self.bar.set_position(done as u64);
+        self.print_if_due();
+    }
+
+    fn print_if_due(&self) {
+        let (bar, now) = (&self.bar, self.bar.elapsed().as_secs());
+        let postpone = |due: u64| (now >= due).then_some(now + PLAIN_EVERY);
+        if bar.is_hidden() && self.next_line.fetch_update(Ordering::Relaxed, Ordering::Relaxed, postpone).is_ok() {
+            let percent = 100 * bar.position() / bar.length().unwrap_or(1).max(1);
+            note(format_args!("  {}: {}%, {} left", bar.prefix(), percent.min(100), duration(bar.eta().as_secs_f64())));
+        }
     }
 
     pub fn set_total(&self, total: usize) {
-        self.0.set_length(total as u64);
+        self.bar.set_length(total as u64);
     }
 
     pub fn say(&self, message: String) {
-        self.0.set_message(message);
+        self.bar.set_message(message);
     }
 }
 
 impl Drop for Bar {
     fn drop(&mut self) {
-        self.0.finish_and_clear();
-        BARS.remove(&self.0);
+        self.bar.finish_and_clear();
+        BARS.remove(&self.bar);
     }
 }

@@ -1,8 +1,15 @@
-//! Metrics, and what the terminal shows. Internal to rlhf: nothing here is a stable interface.
+//! Metrics, logs, trackers, reports, and what the terminal shows. Internal to rlhf: nothing here is a stable interface.
+//!
+//! A run's logs are the record. The report and every tracker's files are made from them, and can be made again.
 
 pub mod console;
 mod log;
 mod metrics;
+mod record;
+pub mod report;
+mod trackers;
 
 pub use log::StepLog;
 pub use metrics::Metrics;
+pub use record::{EVENTS, Event, METRICS, Record, SAMPLES, Sample};
+pub use trackers::{Outcome, RunInfo, Service, Tracker};

@@ -63,9 +63,7 @@ impl Metrics {
 
     /// Each data source's main validation metric.
     pub fn core_scores(&self) -> impl Iterator<Item = (&str, f64)> {
-        self.iter().filter(|(name, _)| {
-            name.starts_with("val-core/") && name.rsplit('/').next().is_some_and(|end| end.starts_with("mean@"))
-        })
+        self.iter().filter(|(name, _)| is_core_score(name))
     }
 
     /// The mean of those, if there was a validation.
@@ -78,4 +76,8 @@ impl Metrics {
     pub fn to_json(&self) -> Map<String, Value> {
         self.iter().map(|(name, value)| (name.to_owned(), value.into())).collect()
     }
+}
+
+pub(crate) fn is_core_score(name: &str) -> bool {
+    name.starts_with("val-core/") && name.rsplit('/').next().is_some_and(|end| end.starts_with("mean@"))
 }

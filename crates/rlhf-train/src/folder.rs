@@ -5,16 +5,17 @@ use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use rlhf_dist::world;
+use rlhf_track::{EVENTS, METRICS, SAMPLES, report};
 
 use crate::settings::{EXPERIMENT, PROJECT, Settings};
 
 pub const CHECKPOINTS: &str = "checkpoints";
 pub const CONFIG: &str = "config.yaml";
 pub const MANIFEST: &str = "run.json";
-pub const METRICS: &str = "metrics.jsonl";
 pub const MODEL: &str = "model";
 /// What else a run writes, and would write over.
-const OTHERS: [&str; 6] = ["critic", "adapter", "critic_adapter", "events.jsonl", "samples.jsonl", "plugins.json"];
+const OTHERS: [&str; 7] = ["critic", "adapter", "critic_adapter", EVENTS, SAMPLES, report::FILE, "plugins.json"];
 
 /// The folder that the settings name, if they name one.
 pub fn named(Settings { trainer, .. }: &Settings) -> Option<PathBuf> {
@@ -77,38 +78,47 @@ impl RunFolder {
 }
 
 pub fn write_file(path: &Path, text: &str) -> Result<()> {
-    put_in_place(path, |aside| {
+    write_aside(path, |aside| {
         let mut file = File::create(aside)?;
         file.write_all(text.as_bytes())?;
-        Ok(file.sync_all()?)
+        file.sync_all()?;
+        put_in_place(aside, path)
     })
 }
 
-/// Makes a folder by having `fill` fill another, which then takes its place.
-pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-    put_in_place(path, |aside| {
-        fs::create_dir_all(aside)?;
+/// Makes a folder as another, which then takes its place. Every rank calls `fill`, and then the first calls `complete`.
+pub fn write_folder(
+    path: &Path,
+    fill: impl FnOnce(&Path) -> Result<()>,
+    complete: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
+    write_aside(path, |aside| {
+        world().lead(|| erase(aside).and_then(|()| Ok(fs::create_dir_all(aside)?)))?;
         fill(aside)?;
-        sync_tree(aside)?;
-        remove(path)
+        world().barrier()?;
+        world().lead(|| {
+            complete(aside)
+                .and_then(|()| sync_tree(aside))
+                .and_then(|()| remove(path))
+                .and_then(|()| put_in_place(aside, path))
+        })
     })
 }
 
-fn put_in_place(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+fn write_aside(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let aside = hidden(path, "partial");
-    let attempt = || {
-        erase(&aside)?;
-        write(&aside)?;
-        fs::rename(&aside, path)?;
-        // Not every file system can sync a folder.
-        let _ = path.parent().map(|parent| File::open(parent)?.sync_all());
-        anyhow::Ok(())
-    };
     // On a full disk, what was written is in the way.
-    let outcome = attempt().inspect_err(|_| drop(erase(&aside)));
+    let outcome = write(&aside).inspect_err(|_| drop(world().is_leader().then(|| erase(&aside))));
     outcome.with_context(|| {
         format!("cannot write {}; check that the disk has room, and run the command again", path.display())
     })
+}
+
+fn put_in_place(aside: &Path, path: &Path) -> Result<()> {
+    fs::rename(aside, path)?;
+    // Not every file system can sync a folder.
+    let _ = path.parent().map(|parent| File::open(parent)?.sync_all());
+    Ok(())
 }
 
 /// Renames a folder first, so that half of it is never taken for the whole.

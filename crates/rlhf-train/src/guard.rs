@@ -1,13 +1,12 @@
 //! The guards that act: they limit a step's updates, and undo a step that leaves a model unhealthy.
 
 use anyhow::{Result, bail};
-use rlhf_model::{Pack, Snapshot};
+use rlhf_model::Snapshot;
 use rlhf_track::Metrics;
 use serde::{Deserialize, Serialize};
 
 use crate::events::ROLLBACK;
 use crate::learner::{Brakes, Learner, Updates};
-use crate::policy::evaluate;
 use crate::settings::Settings;
 use crate::statistics::mean;
 use crate::step::Trainer;
@@ -135,9 +134,8 @@ impl Trainer<'_> {
     /// Looks at the actor as the update left it, so that harm is found before it is sampled from or saved.
     fn examine_actor(&mut self, batch: &[Trajectory], metrics: &mut Metrics) -> Result<Option<String>> {
         let probed: Vec<usize> = (0..batch.len()).step_by(batch.len().div_ceil(PROBED)).collect();
-        let score = |pack: &Pack| self.actor.model.token_stats(pack, self.settings.rollout.temperature as f32);
         let (mut kl, mut before, mut after) = (Vec::new(), Vec::new(), Vec::new());
-        for (index, stats) in evaluate(batch, &probed, self.actor.limits, "checking health", score)? {
+        for (index, stats) in self.token_stats(&self.actor.model, batch, &probed, "checking health")? {
             let trajectory = &batch[index];
             let (log_probs, entropies): (Vec<f32>, Vec<f32>) = stats.iter().map(|s| (s.log_prob, s.entropy)).unzip();
             kl.extend(trajectory.trained(&divergence(&log_probs, &trajectory.ref_log_probs)));

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use rlhf_dist::world;
 use rlhf_track::console;
 use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
@@ -57,10 +58,16 @@ pub fn listen() -> Result<()> {
     Ok(())
 }
 
+/// One of several ranks cannot leave by itself, so there it passes.
 pub fn check() -> Result<()> {
-    match SIGNAL.load(Ordering::Relaxed) {
-        signal @ 1.. if !IS_HELD.load(Ordering::Relaxed) => Err(Interrupted(signal).into()),
-        _ => Ok(()),
+    if world().size() > 1 || IS_HELD.load(Ordering::Relaxed) { Ok(()) } else { agree() }
+}
+
+/// Fails on every rank if any has had a signal.
+pub fn agree() -> Result<()> {
+    match world().max(SIGNAL.load(Ordering::Relaxed) as usize)? {
+        0 => Ok(()),
+        signal => Err(Interrupted(signal as i32).into()),
     }
 }
 

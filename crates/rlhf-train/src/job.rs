@@ -8,10 +8,11 @@ use rlhf_host::Registry;
 use rlhf_model::{Head, Model, Options, Training};
 use rlhf_track::console;
 
+use crate::cluster::Cluster;
 use crate::dataset::{Dataset, Use};
 use crate::example::Preparer;
 use crate::memory::Budget;
-use crate::policy::Responder;
+use crate::policy::sampler_config;
 use crate::pretrained::{Pretrained, require_room};
 use crate::rewards::Rewards;
 use crate::settings::{Config, Inputs, Section, is_within};
@@ -21,6 +22,7 @@ pub struct Job {
     pub registry: Registry,
     pub actor: Pretrained,
     pub tokenizer: Arc<Tokenizer>,
+    pub cluster: Arc<Cluster>,
     /// The shortest of the models' contexts, in tokens.
     pub context: usize,
 }
@@ -42,7 +44,8 @@ impl Job {
         if !tokenizer.has_template() {
             config.set_aside(&["data.template_args"], "the model has no chat template");
         }
-        Ok(Self { config, registry, context: actor.config.context, actor, tokenizer: tokenizer.into() })
+        let cluster = Cluster::start(&mut config, &registry, &actor.config)?.into();
+        Ok(Self { config, registry, cluster, context: actor.config.context, actor, tokenizer: tokenizer.into() })
     }
 
     pub fn data(&mut self, purpose: Use) -> Result<Dataset> {
@@ -71,17 +74,12 @@ impl Job {
         }
     }
 
-    /// The model, for a command that only samples. Reports the settings of training, and `unused`, as not applying.
-    pub fn load_for_sampling(
-        &mut self,
-        responder: &Responder,
-        data: &Dataset,
-        rewards: &Rewards,
-        unused: &[&str],
-    ) -> Result<Model> {
+    /// The model, for a command that only samples `n` responses a prompt. Reports the settings of training, and `unused`, as not applying.
+    pub fn load_for_sampling(&mut self, n: usize, data: &Dataset, rewards: &Rewards, unused: &[&str]) -> Result<Model> {
         let training = "reference algorithm actor critic guard checkpoint trainer plugins model.lora_rank model.lora_alpha \
                         model.lora_targets model.export_dtype data.batch_size rollout.dump_dir";
-        let is_used = |key: &str| ["actor.max_tokens", "plugins.reward", "trainer.memory_gb"].contains(&key);
+        let is_used =
+            |key: &str| ["actor.max_tokens", "plugins.reward", "plugins.parallel", "trainer.memory_gb"].contains(&key);
         let entries = self.config.settings.entries();
         let keys = entries.iter().map(|entry| entry.key.as_str());
         let keys = keys.filter(|key| !is_used(key) && training.split(' ').any(|section| is_within(key, section)));
@@ -89,10 +87,11 @@ impl Job {
         self.announce_demo();
         rewards.describe().into_iter().chain(self.config.not_applying()).for_each(console::note);
 
-        let options = Options::new(Head::Language, Training::Frozen);
-        let mut budget = Budget::new(&self.config.settings, rewards);
-        budget.add_model(&self.actor.config, &options, false, responder.config.limits.tokens)?;
-        budget.add_sampling(&self.actor.config, responder, data.longest_prompt(), data.chunk_size())?;
+        let (Cluster { machines, ranks, .. }, sampler) = (&*self.cluster, sampler_config(&self.config.settings));
+        let options = Options { ranks: *ranks, ..Options::new(Head::Language, Training::Frozen) };
+        let mut budget = Budget::new(*machines, ranks.plan, rewards.bytes(), false);
+        budget.add_model(&self.actor.config, &options, false, sampler.limits.tokens)?;
+        budget.add_sampling(&self.actor.config, &options, &sampler, [data.longest_prompt(), data.chunk_size()], n)?;
         budget.check(|_| Ok(Vec::new()))?;
         self.actor.load(options)
     }

@@ -6,13 +6,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use rand::seq::SliceRandom;
 use rlhf_data::Tokenizer;
-use rlhf_model::{AdamW, AdamWConfig, Gradients, Limits, Model, Snapshot, StreamKey, stream};
+use rlhf_dist::world;
+use rlhf_model::{AdamW, AdamWConfig, Gradients, Model, Snapshot, StreamKey, stream};
 use rlhf_track::Metrics;
+use rlhf_track::console::Bar;
 use serde::{Deserialize, Serialize};
 
+use crate::job::Job;
 use crate::loss::{Aggregator, count};
-use crate::policy::limits;
-use crate::settings::{Learning, Schedule, Settings};
+use crate::memory::GB;
+use crate::policy::{Splitter, limits};
+use crate::settings::{Learning, Schedule};
 use crate::trajectory::Flat;
 use crate::update::POLICY_KL;
 
@@ -48,7 +52,7 @@ pub(crate) struct Learner {
     /// `actor` or `critic`, as metrics and settings begin.
     pub name: &'static str,
     pub model: Model,
-    pub limits: Limits,
+    pub splitter: Splitter,
     learning: Learning,
     scale_factor: f64,
     optimizer: AdamW,
@@ -57,12 +61,13 @@ pub(crate) struct Learner {
 }
 
 impl Learner {
-    pub fn new(name: &'static str, model: Model, learning: &Learning, settings: &Settings, total_steps: usize) -> Self {
+    pub fn new(name: &'static str, model: Model, learning: &Learning, job: &Job, total_steps: usize) -> Self {
+        let settings = &job.config.settings;
         let &Learning { betas, eps, weight_decay, clip_grad, .. } = learning;
         Self {
             name,
             model,
-            limits: limits(learning, settings),
+            splitter: Splitter { limits: limits(learning, settings), cluster: job.cluster.clone() },
             learning: learning.clone(),
             scale_factor: learning.loss_scale_factor.unwrap_or(settings.data.max_response_length as f64),
             optimizer: AdamW::new(AdamWConfig { betas, epsilon: eps, weight_decay, clip_grad }),
@@ -89,19 +94,34 @@ impl Learner {
         Aggregator { mode: self.learning.loss_agg_mode, tokens, sequences, scale_factor: self.scale_factor }
     }
 
+    /// The gradients and metrics of every worker's `passes`, to which `pass` adds one's. They are made afresh for each
+    /// mini-batch, so that actor, critic and KV cache take turns with the memory.
+    pub fn add_up(
+        &self,
+        passes: &[Vec<usize>],
+        bar: &Bar,
+        mut pass: impl FnMut(&[usize], &Gradients, &mut Metrics) -> Result<()>,
+    ) -> Result<(Gradients, Metrics)> {
+        let (mut metrics, ranks) = (Metrics::default(), self.splitter.cluster.ranks);
+        let gradients = self.model.accumulate(passes.len(), |at, sums| {
+            pass(&passes[at], sums, &mut metrics)?;
+            bar.advance(passes[at].len() * ranks.world.size() / ranks.sequence.size());
+            Ok(())
+        })?;
+        Ok((gradients, self.splitter.cluster.sum(metrics)?))
+    }
+
     /// One optimizer step for each mini-batch, whose gradient and metrics `accumulate` gives. Returns their means.
     pub fn update(
         &mut self,
         mini_batches: &[Vec<usize>],
         brakes: Brakes,
-        mut accumulate: impl FnMut(&Self, &[usize], &Gradients) -> Result<Metrics>,
+        mut accumulate: impl FnMut(&Self, &[usize]) -> Result<(Gradients, Metrics)>,
     ) -> Result<Updates> {
         let rate = brakes.rate_factor * learning_rate(&self.learning, self.state.steps_taken, self.total_steps);
         let (name, mut taken, mut updates) = (self.name, Vec::new(), Updates::default());
         for (done, mini_batch) in mini_batches.iter().enumerate() {
-            // Made afresh, so that actor, critic and KV cache take turns with the memory.
-            let gradients = Gradients::zeros(self.model.parameters())?;
-            let mut metrics = accumulate(self, mini_batch, &gradients)?;
+            let (gradients, mut metrics) = accumulate(self, mini_batch)?;
             let policy_kl = metrics.remove(POLICY_KL).unwrap_or(0.0);
             updates.policy_kl = updates.policy_kl.max(policy_kl);
             if brakes.target_kl.is_some_and(|target| policy_kl > target) {
@@ -110,11 +130,15 @@ impl Learner {
             }
             let norm = match metrics.get(&format!("{name}/loss")) {
                 Some(loss) if !loss.is_finite() => loss,
-                _ => self.optimizer.step(self.model.kernels(), self.model.parameters(), &gradients, rate)?,
+                _ => self.optimizer.update(&mut self.model, &gradients, rate)?,
             };
             if norm.is_finite() {
                 self.state.skips_in_a_row = 0;
                 metrics.set(format!("{name}/grad_norm"), norm);
+                metrics.set(
+                    format!("perf/{name}_state_gb"),
+                    self.optimizer.state_bytes(&self.model, &gradients) as f64 / GB,
+                );
                 taken.push(metrics);
             } else {
                 self.state.skips_in_a_row += 1;
@@ -161,9 +185,8 @@ impl Learner {
     /// Writes `NAME/`, which transformers or peft loads, and `NAME_optimizer.safetensors`.
     pub fn save(&self, checkpoint: &Path, base: &str, tokenizer: &Tokenizer) -> Result<()> {
         let folder = checkpoint.join(self.name);
-        std::fs::create_dir(&folder)?;
+        world().lead(|| std::fs::create_dir(&folder).map_err(Into::into).and_then(|()| tokenizer.copy_to(&folder)))?;
         self.model.save_trained(&folder, base)?;
-        tokenizer.copy_to(&folder)?;
         self.optimizer.save(&self.moments_file(checkpoint), &self.model)
     }
 

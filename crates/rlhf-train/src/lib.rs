@@ -6,6 +6,7 @@
 mod ablate;
 mod advice;
 mod checkpoint;
+mod cluster;
 mod collect;
 pub mod correction;
 mod dataset;
@@ -22,6 +23,7 @@ mod order;
 mod plan;
 mod plugins;
 mod policy;
+mod predict;
 mod pretrained;
 mod report;
 mod rewards;
@@ -30,6 +32,8 @@ mod run;
 mod samples;
 mod scores;
 pub mod settings;
+mod sizing;
+mod start;
 mod statistics;
 mod step;
 mod trajectory;
@@ -38,8 +42,9 @@ mod validation;
 
 pub use ablate::ablate;
 pub use interrupt::Interrupted;
+pub use predict::predict;
 pub use rollout::rollout;
-pub use run::train;
+pub use start::train;
 pub use validation::eval;
 
 use rlhf_model::StreamKey;

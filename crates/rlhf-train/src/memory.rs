@@ -1,12 +1,11 @@
 //! Estimates a job's peak memory before any weights are loaded, and refuses one that cannot fit.
 
 use anyhow::{Result, bail, ensure};
-use rlhf_model::{Config as ModelConfig, Footprint, Head, Options, Training};
+use rlhf_core::{Plan, Sharded};
+use rlhf_model::{Config as ModelConfig, Footprint, Options, SamplerConfig, Training};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
-use crate::policy::Responder;
-use crate::rewards::Rewards;
-use crate::settings::Settings;
+use crate::cluster::Machines;
 
 pub const GB: f64 = 1e9;
 /// The program, its tokenizer and the kernels' working space.
@@ -17,80 +16,112 @@ pub fn default_token_budget() -> usize {
     (256 * rayon::current_num_threads()).clamp(1024, 4096)
 }
 
-/// In bytes.
+/// One rank's memory, in bytes.
 pub struct Budget {
-    limit: u64,
-    /// Of what is trained: the weights, two moments, and with rollback a snapshot.
-    weight_copies: u64,
+    machines: Machines,
+    plan: Plan,
+    /// Whether the trained weights have a snapshot.
+    rollback: bool,
     /// Weights and moments, which are held throughout.
     resident: u64,
-    /// The most that any one phase adds: gradients and activations, or the KV cache.
+    /// The largest of any one model, since they take turns.
+    gradients: u64,
+    /// The most that any one phase adds: gradients, activations and buffers, or the KV cache.
     transient: u64,
 }
 
 impl Budget {
-    pub fn new(settings: &Settings, rewards: &Rewards) -> Self {
-        Self {
-            limit: settings.trainer.memory_gb.map_or_else(available, |gb| (gb * GB) as u64),
-            resident: OVERHEAD + rewards.learned().map_or(0, |learned| learned.config.bytes()),
-            weight_copies: 3 + u64::from(settings.guard.rollback),
-            transient: 0,
-        }
+    pub fn new(machines: Machines, plan: Plan, reward_bytes: u64, rollback: bool) -> Self {
+        Self { machines, plan, rollback, resident: reward_bytes, gradients: 0, transient: 0 }
+    }
+
+    /// A rank's part of so many bytes of `what`.
+    fn part(&self, bytes: u64, what: Sharded) -> u64 {
+        if self.plan.sharded >= what { bytes / self.plan.shard_ranks as u64 } else { bytes }
     }
 
     /// `shared` says that its frozen weights are another model's. `tokens` are the most in a pass.
     pub fn add_model(&mut self, config: &ModelConfig, options: &Options, shared: bool, tokens: usize) -> Result<()> {
         // A pass with no backward keeps no more than one that recomputes.
         let recompute = options.recompute || options.training == Training::Frozen;
-        let footprint = Footprint::of(config, &Options { recompute, ..options.clone() })?;
-        self.resident += self.weight_copies * footprint.trainable + if shared { 0 } else { footprint.frozen };
-        self.transient = self.transient.max(footprint.trainable + footprint.pass(tokens));
+        let footprint @ Footprint { all, block, outer, .. } =
+            Footprint::of(config, &Options { recompute, ..options.clone() })?;
+        let weights = (1 + u64::from(self.rollback)) * all.trainable + if shared { 0 } else { all.frozen };
+        self.resident += self.part(weights, Sharded::Parameters) + self.part(2 * all.trainable, Sharded::Optimizer);
+
+        let (gradients, whole_gradients) = match self.plan.sharded {
+            Sharded::Nothing => (all.trainable, 0),
+            Sharded::Optimizer => (all.trainable + self.part(all.trainable, Sharded::Optimizer), 0),
+            _ => (self.part(all.trainable, Sharded::Gradients), outer.trainable + block.trainable),
+        };
+        let buckets = if self.machines.ranks > 1 { outer.trainable + 4 * block.trainable } else { 0 };
+        self.gradients = self.gradients.max(gradients);
+        self.transient = self
+            .transient
+            .max(gradients + whole_gradients + buckets + self.gathered(&footprint) + footprint.pass(tokens));
         Ok(())
     }
 
-    /// For answering `at_once` prompts in one call.
+    fn gathered(&self, Footprint { block, outer, .. }: &Footprint) -> u64 {
+        let blocks = 1 + u64::from(self.plan.prefetch);
+        if self.plan.sharded == Sharded::Parameters { outer.total() + blocks * block.total() } else { 0 }
+    }
+
+    /// For `n` responses to each of `count` prompts in one call, over all ranks.
     pub fn add_sampling(
         &mut self,
         config: &ModelConfig,
-        responder: &Responder,
-        longest_prompt: usize,
-        at_once: usize,
+        options: &Options,
+        sampler: &SamplerConfig,
+        [longest_prompt, count]: [usize; 2],
+        n: usize,
     ) -> Result<()> {
-        let sampler = &responder.config;
-        let footprint =
-            Footprint::of(config, &Options { recompute: true, ..Options::new(Head::Language, Training::Frozen) })?;
+        let footprint = Footprint::of(config, &Options { recompute: true, ..options.clone() })?;
         let one = sampler.tokens_for_one(longest_prompt) as u64 * footprint.cached_token;
         ensure!(
             one <= sampler.cache_bytes as u64,
             "the longest response needs more KV cache than rollout.cache_gb allows; set rollout.cache_gb={:.3} or more",
             (one as f64 / GB * 1e3).ceil() / 1e3
         );
-        let sequences = (at_once * responder.n).min(sampler.limits.sequences);
-        let cache = one.saturating_mul(sequences as u64).min(sampler.cache_bytes as u64);
-        let tokens = (longest_prompt * at_once).min(sampler.limits.tokens).max(longest_prompt);
-        self.transient = self.transient.max(cache + footprint.pass(tokens));
+        let prompts = count.div_ceil(self.machines.ranks);
+        let cache =
+            one.saturating_mul((prompts * n).min(sampler.limits.sequences) as u64).min(sampler.cache_bytes as u64);
+        let tokens = (longest_prompt * prompts).min(sampler.limits.tokens).max(longest_prompt);
+        let gathers_all = self.plan.sharded == Sharded::Parameters && self.plan.gather_for_sampling;
+        let weights = if gathers_all { footprint.all.total() } else { self.gathered(&footprint) };
+        self.transient = self.transient.max(weights + cache + footprint.pass(tokens));
         Ok(())
     }
 
+    /// Weights, gradients and moments.
+    pub fn state(&self) -> u64 {
+        self.resident + self.gradients
+    }
+
     pub fn peak(&self) -> u64 {
-        self.resident + self.transient
+        OVERHEAD + self.resident + self.transient
     }
 
     /// `remedies` is given the limit, and gives the settings under which the job would fit in it.
     pub fn check(&self, remedies: impl FnOnce(u64) -> Result<Vec<String>>) -> Result<()> {
-        if self.peak() <= self.limit {
+        if self.peak() <= self.machines.memory {
             return Ok(());
         }
-        let remedies = remedies(self.limit)?;
+        let remedies = remedies(self.machines.memory)?;
         let advice = if remedies.is_empty() {
             "Use a smaller model, shorter responses or a lower rollout.cache_gb.".to_owned()
         } else {
             format!("It would fit with any of these:\n  {}", remedies.join("\n  "))
         };
+        let (each, sharding) = match self.plan.sharded {
+            _ if self.machines.ranks == 1 => ("", ""),
+            Sharded::Parameters => (" on each rank", ""),
+            _ => (" on each rank", "\nOr shard the models over the ranks, with --plugin fsdp."),
+        };
         bail!(
-            "this job needs about {:.1} GB of memory, and {:.1} GB is available (trainer.memory_gb sets that figure).\n{advice}",
+            "this job needs about {:.1} GB of memory{each}, and {:.1} GB is available (trainer.memory_gb sets that figure).\n{advice}{sharding}",
             self.peak() as f64 / GB,
-            self.limit as f64 / GB
+            self.machines.memory as f64 / GB
         )
     }
 }
@@ -106,7 +137,7 @@ pub fn resident() -> Option<u64> {
     Some(system.process(id)?.memory())
 }
 
-fn available() -> u64 {
+pub fn available() -> u64 {
     let Ok(mut system) = System::new() else { return u64::MAX };
     system.refresh_memory();
     let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory);

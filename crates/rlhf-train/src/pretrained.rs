@@ -64,6 +64,11 @@ impl Pretrained {
         &self.files.name
     }
 
+    /// Its config, and whether it is the same model as the actor.
+    pub fn beside(&self, actor: &Self) -> (Config, bool) {
+        (self.config.clone(), self.name() == actor.name())
+    }
+
     /// The critic's or the reference's model. It is given the actor's token ids, so it must mean the same by them.
     pub fn companion(&self, path: &mut Option<String>, tokenizer: &Tokenizer) -> Result<Self> {
         let Some(path) = path else { return Ok(self.clone()) };
@@ -84,7 +89,11 @@ impl Pretrained {
 
     pub fn load(&self, options: Options) -> Result<Model> {
         self.files.fetch_weights()?;
-        Model::load(self.files.folder(), options)
+        let bar = Bar::new("loading", 1);
+        Model::load_with_progress(self.files.folder(), options, |done, total| {
+            bar.set_total(total);
+            bar.set(done);
+        })
     }
 }
 

@@ -1,8 +1,14 @@
-//! What a run prints: a line for each step, and answers from validation.
+//! What a run prints: a line for each step, answers from validation, and its closing summary.
 
-use rlhf_track::Metrics;
+use std::path::Path;
+use std::time::Duration;
+
 use rlhf_track::console::{self, duration, one_line};
+use rlhf_track::{METRICS, Metrics, report};
 
+use crate::checkpoint::{self, Best, Journal};
+use crate::folder::{CONFIG, MODEL};
+use crate::settings::Settings;
 use crate::validation::Validation;
 
 const WIDTH: usize = 100;
@@ -51,7 +57,7 @@ pub fn validation(validation: &Validation, show: usize) {
     validation.metrics.iter().for_each(|(name, value)| console::result(format!("{}  {value:.4}", one_line(name, 200))));
 }
 
-pub fn before_and_after(before: Option<&Validation>, after: Option<&Validation>, show: usize) {
+fn before_and_after(before: Option<&Validation>, after: Option<&Validation>, show: usize) {
     let times: Vec<_> =
         [("before", before), ("after", after)].into_iter().filter_map(|(label, at)| Some((label, at?))).collect();
     answers(&times, show);
@@ -62,4 +68,25 @@ pub fn before_and_after(before: Option<&Validation>, after: Option<&Validation>,
             }
         }
     }
+}
+
+/// What came of a run, where everything is, and what to do next.
+pub fn closing(run: &Path, journal: &Journal, settings: &Settings, time: Duration) {
+    before_and_after(journal.first_validation.as_ref(), journal.last_validation.as_ref(), settings.val.show);
+    let at = |name: &str| run.join(name).display().to_string();
+    let mut lines = vec![("model", at(MODEL)), ("report", at(report::FILE)), ("metrics", at(METRICS))];
+    if let Some(Best { step, score, .. }) = &journal.best {
+        lines.push((
+            "best model",
+            format!("{}, which scored {score:.3}", checkpoint::path(run, *step).join("actor").display()),
+        ));
+    }
+    if !settings.data.val_files.is_empty() {
+        lines.push(("to score it", format!("rlhf eval {} model.path={}", at(CONFIG), at(MODEL))));
+    }
+    if settings.checkpoint.at_end {
+        lines.push(("to go on", format!("rlhf train {} --out {} trainer.steps=MORE", at(CONFIG), run.display())));
+    }
+    console::result(format!("Trained in {}.", duration(time.as_secs_f64())));
+    lines.into_iter().for_each(|(label, line)| console::result(format!("  {label:<13}{line}")));
 }

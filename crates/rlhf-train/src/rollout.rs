@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use rlhf_data::{Provenance, Row, TrajectoryWriter};
+use rlhf_dist::world;
 use rlhf_track::console::{self, Bar};
 
 use crate::Draws;
@@ -24,9 +25,9 @@ pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
     let mut job = Job::open(inputs)?;
     let data = job.data(Use::Rollout)?;
     let mut rewards = Rewards::start(&mut job.config, &job.registry, &[&data])?;
-    let responder = Responder::for_training(&job.config.settings, &job.tokenizer);
+    let responder = Responder::for_training(&job);
     let model = job.load_for_sampling(
-        &responder,
+        responder.n,
         &data,
         &rewards,
         &["val", "data.val_files", "data.val_max_samples", "rollout.recompute_log_probs"],
@@ -43,7 +44,7 @@ pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
         ignore_eos: rollout.ignore_eos,
         seed: settings.seed,
     };
-    let mut writer = TrajectoryWriter::create(out, &provenance)?;
+    let mut writer = world().is_leader().then(|| TrajectoryWriter::create(out, &provenance)).transpose()?;
     let (bar, mut count, mut total) = (Bar::new("prompts", data.count()), 0, 0.0);
     for chunk in data.chunks() {
         let (chunk, key) = (chunk?, |row, sample| Draws::Sampling.key(settings.seed, 0, row, sample));
@@ -65,10 +66,10 @@ pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
                 ..example.row.clone()
             });
         }
-        writer.write(&rows)?;
+        writer.iter_mut().try_for_each(|writer| writer.write(&rows))?;
         bar.advance(chunk.len());
     }
-    writer.finish()?;
+    writer.map(TrajectoryWriter::finish).transpose()?;
 
     console::result(format!(
         "{count} trajectories for {} prompts, mean reward {:.4}, are in {}",

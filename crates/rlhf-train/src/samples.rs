@@ -2,35 +2,25 @@
 
 use std::fs::{self, File};
 use std::io::{BufWriter, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use rlhf_data::Tokenizer;
-use serde::{Deserialize, Serialize};
+use rlhf_dist::world;
+use rlhf_track::Sample;
 use serde_json::json;
 
 use crate::trajectory::{Trajectory, group_numbers, grouped};
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Sample {
-    /// `validation`, or the `best` or `worst` of a step.
-    pub kind: String,
-    pub prompt: String,
-    pub response: String,
-    pub score: f64,
+pub fn sample(kind: &str, trajectory: &Trajectory, tokenizer: &Tokenizer) -> Result<Sample> {
+    let (prompt, response) = (trajectory.example.question(tokenizer)?, trajectory.text.clone());
+    Ok(Sample { kind: kind.into(), prompt, response, score: trajectory.score })
 }
 
-impl Sample {
-    pub fn new(kind: &str, trajectory: &Trajectory, tokenizer: &Tokenizer) -> Result<Self> {
-        let (prompt, response) = (trajectory.example.question(tokenizer)?, trajectory.text.clone());
-        Ok(Self { kind: kind.into(), prompt, response, score: trajectory.score })
-    }
-
-    pub fn best_and_worst(batch: &[Trajectory], tokenizer: &Tokenizer) -> Result<Vec<Self>> {
-        let by_score = |a: &&Trajectory, b: &&Trajectory| a.score.total_cmp(&b.score);
-        let extremes = [("best", batch.iter().max_by(by_score)), ("worst", batch.iter().min_by(by_score))];
-        extremes.into_iter().filter_map(|(kind, found)| Some(Self::new(kind, found?, tokenizer))).collect()
-    }
+pub fn best_and_worst(batch: &[Trajectory], tokenizer: &Tokenizer) -> Result<Vec<Sample>> {
+    let by_score = |a: &&Trajectory, b: &&Trajectory| a.score.total_cmp(&b.score);
+    let extremes = [("best", batch.iter().max_by(by_score)), ("worst", batch.iter().min_by(by_score))];
+    extremes.into_iter().filter_map(|(kind, found)| Some(sample(kind, found?, tokenizer))).collect()
 }
 
 /// `STEP.jsonl`, which appears only once it is whole.
@@ -41,10 +31,16 @@ pub struct Dump {
 }
 
 impl Dump {
-    pub fn create(folder: &Path, step: usize) -> Result<Self> {
+    /// `None` with no folder, and on every rank but the first.
+    pub fn create(folder: &Option<PathBuf>, step: usize) -> Result<Option<Self>> {
+        let Some(folder) = folder.as_ref().filter(|_| world().is_leader()) else { return Ok(None) };
         let path = folder.join(format!("{step}.jsonl"));
         let file = fs::create_dir_all(folder).and_then(|()| File::create(path.with_added_extension("partial")));
-        Ok(Self { file: BufWriter::new(file.with_context(|| format!("cannot write {}", path.display()))?), path, step })
+        Ok(Some(Self {
+            file: BufWriter::new(file.with_context(|| format!("cannot write {}", path.display()))?),
+            path,
+            step,
+        }))
     }
 
     pub fn write(&mut self, batch: &[Trajectory], tokenizer: &Tokenizer) -> Result<()> {

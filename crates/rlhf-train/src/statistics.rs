@@ -3,6 +3,8 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::Instant;
 
+use anyhow::Result;
+use rlhf_dist::world;
 use rlhf_track::Metrics;
 
 use crate::learner::Learner;
@@ -112,7 +114,7 @@ impl Clock {
         *self.laps.entry(phase).or_default() += (self.last - started).as_secs_f64();
     }
 
-    pub fn report(self, batch: &[Trajectory], flops: u64, metrics: &mut Metrics) {
+    pub fn report(self, batch: &[Trajectory], flops: u64, metrics: &mut Metrics) -> Result<()> {
         let seconds = self.laps.values().sum::<f64>() + self.last.elapsed().as_secs_f64();
         let response_tokens = batch.iter().map(Trajectory::length).sum::<usize>() as f64;
         let tokens = response_tokens + batch.iter().map(|t| t.example.prompt.len()).sum::<usize>() as f64;
@@ -126,10 +128,15 @@ impl Clock {
         metrics.set("timing_s/step", seconds);
         metrics.set("perf/time_per_step", seconds);
         metrics.set("perf/total_num_tokens", tokens);
-        memory::resident()
+        world()
+            .exchange(memory::resident())?
+            .into_iter()
+            .flatten()
+            .max()
             .into_iter()
             .for_each(|bytes| metrics.set("perf/cpu_memory_used_gb", bytes as f64 / memory::GB));
-        metrics.set("perf/throughput", tokens / seconds);
+        metrics.set("perf/throughput", tokens / seconds / world().size() as f64);
         metrics.set("perf/flops_per_second", flops as f64 / seconds);
+        Ok(())
     }
 }

@@ -5,7 +5,8 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::Result;
 use rlhf_core::{AdvantageBatch, Needs};
 use rlhf_data::Tokenizer;
-use rlhf_model::{Model, Pack};
+use rlhf_dist::world;
+use rlhf_model::{Model, TokenStats};
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 
@@ -17,7 +18,7 @@ use crate::learner::{Learner, Updates};
 use crate::loss::{count, penalise};
 use crate::order::Order;
 use crate::plugins::Algorithm;
-use crate::policy::{Responder, evaluate};
+use crate::policy::Responder;
 use crate::rewards::Rewards;
 use crate::settings::Settings;
 use crate::statistics::{self, Clock};
@@ -85,7 +86,7 @@ impl Trainer<'_> {
         }
 
         statistics::describe(batch, self.settings, &self.actor, &mut metrics);
-        clock.report(batch, self.take_flops(), &mut metrics);
+        clock.report(batch, world().exchange(self.take_flops())?.into_iter().sum(), &mut metrics)?;
         Ok((collected, metrics))
     }
 
@@ -110,8 +111,7 @@ impl Trainer<'_> {
         let wanted: Vec<usize> = (0..batch.len()).filter(is_wanted).collect();
 
         let sampled = if recompute { Flat::all(batch).old(|stats| stats.log_prob) } else { Vec::new() };
-        let score = |pack: &Pack| self.actor.model.token_stats(pack, rollout.temperature as f32);
-        for (index, stats) in evaluate(batch, &wanted, self.actor.limits, "old log-probs", score)? {
+        for (index, stats) in self.token_stats(&self.actor.model, batch, &wanted, "old log-probs")? {
             batch[index].old = stats;
         }
         batch.iter_mut().for_each(|trajectory| trajectory.is_bypassed = algorithm.bypass);
@@ -126,8 +126,7 @@ impl Trainer<'_> {
                 self.known_ref_log_probs.get(&trajectory.example.index).cloned().unwrap_or_default();
         }
         let wanted: Vec<usize> = (0..batch.len()).filter(|&index| batch[index].ref_log_probs.is_empty()).collect();
-        let score = |pack: &Pack| reference.token_stats(pack, self.settings.rollout.temperature as f32);
-        for (index, stats) in evaluate(batch, &wanted, self.actor.limits, "reference", score)? {
+        for (index, stats) in self.token_stats(reference, batch, &wanted, "reference")? {
             let trajectory = &mut batch[index];
             trajectory.ref_log_probs = stats.iter().map(|stats| stats.log_prob).collect();
             if self.responder.is_none() {
@@ -140,7 +139,7 @@ impl Trainer<'_> {
     fn values(&self, batch: &mut [Trajectory]) -> Result<()> {
         let Some(critic) = &self.critic else { return Ok(()) };
         let all: Vec<usize> = (0..batch.len()).collect();
-        for (index, values) in evaluate(batch, &all, critic.limits, "values", |pack| critic.model.values(pack))? {
+        for (index, values) in critic.splitter.evaluate(&critic.model, (batch, &all), "values", Model::values)? {
             batch[index].values = values;
         }
         Ok(())
@@ -213,8 +212,8 @@ impl Trainer<'_> {
         let (Some(critic), Some(updates)) = (&mut self.critic, updates) else { return Ok(Updates::default()) };
         let bar = Bar::new("critic update", updates.iter().map(Vec::len).sum());
         let range = self.settings.critic.cliprange_value as f32;
-        critic.update(&updates, self.guard.brakes(self.settings), |critic, mini_batch, sums| {
-            critic_gradients(critic, batch, mini_batch, range, sums, &bar)
+        critic.update(&updates, self.guard.brakes(self.settings), |critic, mini_batch| {
+            critic_gradients(critic, batch, mini_batch, range, &bar)
         })
     }
 
@@ -229,8 +228,8 @@ impl Trainer<'_> {
         let mut objective =
             ActorObjective { algorithm: &mut self.algorithm, settings: self.settings, kl_coefficient, key };
         let bar = Bar::new("actor update", updates.iter().map(Vec::len).sum());
-        let mut done = self.actor.update(updates, self.guard.brakes(self.settings), |actor, mini_batch, sums| {
-            objective.gradients(actor, batch, mini_batch, sums, &bar)
+        let mut done = self.actor.update(updates, self.guard.brakes(self.settings), |actor, mini_batch| {
+            objective.gradients(actor, batch, mini_batch, &bar)
         })?;
 
         if let Some(term) = &mut self.algorithm.kl_in_loss {
@@ -238,6 +237,17 @@ impl Trainer<'_> {
             done.metrics.set("actor/kl_coef", kl_coefficient);
         }
         Ok(done)
+    }
+
+    pub fn token_stats(
+        &self,
+        model: &Model,
+        batch: &[Trajectory],
+        indices: &[usize],
+        label: &str,
+    ) -> Result<Vec<(usize, Vec<TokenStats>)>> {
+        let temperature = self.settings.rollout.temperature as f32;
+        self.actor.splitter.evaluate(model, (batch, indices), label, |model, pack| model.token_stats(pack, temperature))
     }
 
     fn mini_batches(&self, learner: &Learner, step: usize, batch: &[Trajectory]) -> Vec<Vec<usize>> {

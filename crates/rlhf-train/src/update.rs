@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rand::Rng;
 use rlhf_core::{LossBatch, Needs};
-use rlhf_model::{Gradients, Pack, StreamKey, TokenStats, stream};
+use rlhf_model::{Gradients, Model, Pack, StreamKey, TokenStats, stream};
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 
@@ -11,7 +11,6 @@ use crate::guard::divergence;
 use crate::learner::Learner;
 use crate::loss::{Aggregator, value_loss, weigh};
 use crate::plugins::Algorithm;
-use crate::policy::{evaluate, passes};
 use crate::settings::Settings;
 use crate::trajectory::{Flat, Trajectory};
 
@@ -26,14 +25,12 @@ pub fn critic_gradients(
     batch: &[Trajectory],
     mini_batch: &[usize],
     range: f32,
-    sums: &Gradients,
     bar: &Bar,
-) -> Result<Metrics> {
-    let (aggregator, mut metrics) = (critic.aggregator(&Flat::of(batch, mini_batch)), Metrics::default());
-    for members in passes(batch, mini_batch, critic.limits) {
-        let flat = Flat::of(batch, &members);
-        let pack = Pack::new(&flat.sequences(), critic.limits.share_prefixes)?;
-        let pass = critic.model.value_pass(&pack)?;
+) -> Result<(Gradients, Metrics)> {
+    let aggregator = critic.aggregator(&Flat::of(batch, mini_batch));
+    critic.add_up(&critic.splitter.passes(batch, mini_batch)?, bar, |members, sums, metrics| {
+        let flat = Flat::of(batch, members);
+        let pass = critic.model.value_pass(&critic.splitter.pack(&flat)?)?;
 
         let weights = aggregator.weights(&flat.offsets, &flat.mask);
         let tokens = value_loss(&pass.values, &flat.column(|t| &t.values), &flat.column(|t| &t.returns), range);
@@ -43,10 +40,8 @@ pub fn critic_gradients(
         metrics.add("critic/vf_clipfrac", aggregator.token_mean(tokens.clipped, &flat.mask));
         metrics.add("critic/vpred_mean", aggregator.token_mean(pass.values.iter().copied(), &flat.mask));
 
-        pass.backward(&weigh(&weights, &tokens.slopes).map(|slope| slope as f32).collect::<Vec<_>>(), sums)?;
-        bar.advance(members.len());
-    }
-    Ok(metrics)
+        pass.backward(&weigh(&weights, &tokens.slopes).map(|slope| slope as f32).collect::<Vec<_>>(), sums)
+    })
 }
 
 /// `policy loss - entropy_coeff × entropy + kl_coefficient × KL`
@@ -64,22 +59,21 @@ impl ActorObjective<'_> {
         actor: &Learner,
         batch: &mut [Trajectory],
         mini_batch: &[usize],
-        sums: &Gradients,
         bar: &Bar,
-    ) -> Result<Metrics> {
+    ) -> Result<(Gradients, Metrics)> {
         let temperature = self.settings.rollout.temperature as f32;
-        let (aggregator, mut metrics) = (actor.aggregator(&Flat::of(batch, mini_batch)), Metrics::default());
+        let aggregator = actor.aggregator(&Flat::of(batch, mini_batch));
         // Each optimizer step gets keys of its own.
         self.key[3] += 1;
         if self.algorithm.policy_loss.descriptor().needs(Needs::MINI_BATCH) {
             self.prepare(actor, batch, mini_batch, aggregator)?;
         }
 
-        for members in passes(batch, mini_batch, actor.limits) {
-            let pack = Pack::new(&Flat::of(batch, &members).sequences(), actor.limits.share_prefixes)?;
-            let pass = actor.model.policy_pass(&pack, temperature)?;
-            adopt_as_old(batch, &members, &pass.stats);
-            let inputs = self.inputs(batch, &members, &pass.stats, aggregator);
+        let mut adopted = Vec::new();
+        let sums = actor.add_up(&actor.splitter.passes(batch, mini_batch)?, bar, |members, sums, metrics| {
+            let pass = actor.model.policy_pass(&actor.splitter.pack(&Flat::of(batch, members))?, temperature)?;
+            adopted.extend(adopt_as_old(batch, members, &pass.stats));
+            let inputs = self.inputs(batch, members, &pass.stats, aggregator);
 
             let drift = divergence(&inputs.log_probs, &inputs.flat.old(|stats| stats.log_prob));
             metrics.add(POLICY_KL, aggregator.token_mean(drift, &inputs.flat.mask));
@@ -108,10 +102,10 @@ impl ActorObjective<'_> {
             }
 
             metrics.add("actor/loss", loss);
-            pass.backward(&d_log_probs, &d_entropy, sums)?;
-            bar.advance(members.len());
-        }
-        Ok(metrics)
+            pass.backward(&d_log_probs, &d_entropy, sums)
+        })?;
+        actor.splitter.cluster.pool(adopted)?.into_iter().for_each(|(index, stats)| batch[index].old = stats);
+        Ok(sums)
     }
 
     /// Shows the policy loss the whole mini-batch under the current weights.
@@ -122,8 +116,8 @@ impl ActorObjective<'_> {
         mini_batch: &[usize],
         aggregator: Aggregator,
     ) -> Result<()> {
-        let score = |pack: &Pack| actor.model.token_stats(pack, self.settings.rollout.temperature as f32);
-        let mut scored = evaluate(batch, mini_batch, actor.limits, "ranking tokens", score)?;
+        let score = |model: &Model, pack: &Pack| model.token_stats(pack, self.settings.rollout.temperature as f32);
+        let mut scored = actor.splitter.evaluate(&actor.model, (batch, mini_batch), "ranking tokens", score)?;
         // The order of the passes depends on their size, and the plugin's view must not.
         scored.sort_by_key(|(index, _)| *index);
         let (members, stats): (Vec<usize>, Vec<Vec<TokenStats>>) = scored.into_iter().unzip();
@@ -154,13 +148,13 @@ impl ActorObjective<'_> {
     }
 }
 
-/// A trajectory reaches its update with no old statistics only while the weights are still the old ones.
-fn adopt_as_old(batch: &mut [Trajectory], members: &[usize], stats: &[TokenStats]) {
-    for (&index, stats) in members.iter().zip(Flat::of(batch, members).split(stats)) {
-        if batch[index].old.is_empty() {
-            batch[index].old = stats;
-        }
-    }
+/// A trajectory reaches its update with no old statistics only while the weights are still the old ones. Gives those
+/// that were taken, for the other ranks.
+fn adopt_as_old(batch: &mut [Trajectory], members: &[usize], stats: &[TokenStats]) -> Vec<(usize, Vec<TokenStats>)> {
+    let each = members.iter().copied().zip(Flat::of(batch, members).split(stats));
+    let adopted: Vec<_> = each.filter(|(index, _)| batch[*index].old.is_empty()).collect();
+    adopted.iter().for_each(|(index, stats)| batch[*index].old.clone_from(stats));
+    adopted
 }
 
 fn importance(trajectory: &Trajectory) -> Vec<f32> {

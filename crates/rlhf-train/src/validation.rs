@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use rlhf_data::Tokenizer;
 use rlhf_model::Model;
-use rlhf_track::{Metrics, console};
+use rlhf_track::{Metrics, Sample, console};
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::Start;
@@ -12,7 +12,7 @@ use crate::job::Job;
 use crate::plan::Plan;
 use crate::policy::Responder;
 use crate::rewards::{FAILURES, Rewards};
-use crate::samples::{Dump, Sample};
+use crate::samples::{Dump, sample};
 use crate::scores::Scores;
 use crate::settings::{Inputs, Settings};
 use crate::{Draws, folder, report};
@@ -36,21 +36,21 @@ pub struct Validator<'a> {
 impl<'a> Validator<'a> {
     pub fn new(data: Dataset, job: &'a Job) -> Self {
         let (settings, tokenizer) = (&job.config.settings, &job.tokenizer);
-        Self { data, responder: Responder::for_validation(settings, tokenizer), settings, tokenizer }
+        Self { data, responder: Responder::for_validation(job), settings, tokenizer }
     }
 
     /// Answers every row. The random numbers are the same each time, so that a change is the model's.
     pub fn validate(&self, model: &Model, rewards: &mut Rewards, step: usize) -> Result<Validation> {
         let (val, key) = (&self.settings.val, |row, sample| Draws::Validation.key(self.settings.seed, 0, row, sample));
         let (mut scores, mut samples, mut failures) = (Scores::new(self.responder.n), Vec::new(), 0.0);
-        let mut dump = val.dump_dir.as_ref().map(|folder| Dump::create(folder, step)).transpose()?;
+        let mut dump = Dump::create(&val.dump_dir, step)?;
         for examples in self.data.chunks() {
             let mut batch = self.responder.respond(model, &examples?, key, "validating")?;
             failures += rewards.score(&mut batch, self.tokenizer)?.get(FAILURES).unwrap_or(0.0);
             for group in batch.chunk_by(|a, b| a.group == b.group) {
                 scores.add(group);
                 if samples.len() < val.show.max(SAMPLES) {
-                    samples.push(Sample::new("validation", &group[0], self.tokenizer)?);
+                    samples.push(sample("validation", &group[0], self.tokenizer)?);
                 }
             }
             dump.iter_mut().try_for_each(|dump| dump.write(&batch, self.tokenizer))?;
@@ -86,12 +86,11 @@ pub fn eval(inputs: &Inputs, as_json: bool) -> Result<()> {
     let data = job.data(Use::Validation)?;
     let mut rewards = Rewards::start(&mut job.config, &job.registry, &[&data])?;
 
-    let responder = Responder::for_validation(&job.config.settings, &job.tokenizer);
     let sampling =
         ["rollout.n", "rollout.temperature", "rollout.top_k", "rollout.top_p", "rollout.recompute_log_probs"];
     job.config.set_aside(&sampling, "validation samples by the val.* settings");
     let unused = ["data.train_files", "data.train_max_samples", "val.every", "val.before_train"];
-    let model = job.load_for_sampling(&responder, &data, &rewards, &unused)?;
+    let model = job.load_for_sampling(job.config.settings.val.n, &data, &rewards, &unused)?;
 
     let validation = Validator::new(data, &job).validate(&model, &mut rewards, 0)?;
     if as_json {

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use anyhow::{Result, ensure};
-use rlhf_core::{AdvantageBatch, LossBatch, Needs, Response};
+use rlhf_core::{AdvantageBatch, Cluster, LossBatch, Needs, Plan, Response, Work};
 
 use super::cases::{COMPONENTS, Row};
 use crate::{Instance, Kind};
@@ -56,8 +56,27 @@ pub fn drive(plugin: &mut Instance, rows: &[Row], round: usize) -> Result<Outcom
             prepare(plugin, rows)?;
             outcome = loss(plugin, rows, rows, rows.len())?;
         }
+        Kind::Parallel => outcome.totals = share_out(plugin, rows, round)?,
     }
     Ok(outcome)
+}
+
+/// A strategy's plan for a cluster that most sizes divide, and its owners for some number of workers.
+fn share_out(plugin: &mut Instance, rows: &[Row], round: usize) -> Result<Vec<f64>> {
+    let (mut cluster, mut work) = (Cluster::default(), Work::default());
+    (cluster.ranks, cluster.ranks_per_node, cluster.query_heads, cluster.key_heads) = (192, 8, 64, 8);
+    (cluster.memory_bytes, cluster.block_bytes) = (80 << 30, &[1 << 30; 33]);
+    let plan = plugin.plan(&cluster, Plan::default())?;
+
+    let (prompts, responses): (Vec<u32>, Vec<usize>) = rows.iter().map(|row| (row.group, row.tokens.len())).unzip();
+    let prompt_lengths: Vec<usize> = prompts.iter().map(|&prompt| 1 + 7 * prompt as usize).collect();
+    (work.workers, work.token_budget) = ([1, 2, 3, 50][round % 4], 64);
+    (work.prompts, work.prompt_lengths, work.response_lengths) = (&prompts, &prompt_lengths, &responses);
+    let owners = plugin.balance(&work, vec![0; rows.len()])?;
+    Ok([plan.shard_ranks as f64, plan.sequence_ranks as f64]
+        .into_iter()
+        .chain(owners.into_iter().map(f64::from))
+        .collect())
 }
 
 pub fn prepare(plugin: &mut Instance, rows: &[Row]) -> Result<()> {

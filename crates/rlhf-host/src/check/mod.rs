@@ -20,11 +20,12 @@ pub fn check<'a>(descriptor: &'a Descriptor, params: &'a [(String, String)]) -> 
     type Check<'a> = fn(&Subject<'a>) -> Result<String>;
     let (subject, kind) = (Subject { descriptor, params }, descriptor.kind);
     subject.start()?;
-    let checks: [(&str, bool, Check); 5] = [
+    let checks: [(&str, bool, Check); 6] = [
         ("finite outputs, written within bounds", true, Subject::outputs),
         ("derivatives against finite differences", matches!(kind, Kind::Kl | Kind::PolicyLoss), Subject::derivatives),
-        ("the same result when rows are reordered", kind != Kind::KlControl, Subject::order),
+        ("the same result when rows are reordered", !matches!(kind, Kind::KlControl | Kind::Parallel), Subject::order),
         ("the same result at any micro-batch size", kind == Kind::PolicyLoss, Subject::micro_batches),
+        ("the same answer on every rank", kind == Kind::Parallel, Subject::agreement),
         ("state survives save and load", true, Subject::state),
     ];
     Ok(checks.into_iter().filter(|(_, applies, _)| *applies).map(move |(name, _, check)| (name, check(&subject))))
@@ -122,6 +123,18 @@ impl Subject<'_> {
                 are_close(&whole, &in_parts(1)?) && are_close(&whole, &in_parts(5)?),
                 "on {}, the loss, gradient or metrics change with the micro-batch size; normalise by `weights` or the \
                  mini-batch's totals",
+                case.name
+            );
+        }
+        Ok(String::new())
+    }
+
+    fn agreement(&self) -> Result<String> {
+        for (round, case) in (0..RANDOM_CASES).map(random).enumerate() {
+            let answer = || drive(&mut self.start()?, &case.rows, round);
+            ensure!(
+                answer()? == answer()?,
+                "on {}, two instances answer differently, so ranks would disagree",
                 case.name
             );
         }

@@ -6,6 +6,7 @@ mod variants;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rlhf_dist::world;
 use rlhf_host::Registry;
 use rlhf_track::console;
 
@@ -13,8 +14,8 @@ use self::variants::{Axis, Variant};
 use crate::Interrupted;
 use crate::checkpoint::{Identity, Start};
 use crate::plan::Plan;
-use crate::run::train;
 use crate::settings::{Config, Inputs};
+use crate::start::train;
 
 pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path) -> Result<()> {
     let registry = Registry::discover()?;
@@ -37,14 +38,15 @@ pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path) -> Result<
         let name = format!("{}, seed {}", variant.label, variant.seed(offset));
         console::note(format!("\nRun {number} of {total}: {name}"));
         if let Err(error) = train(&variant.run(offset, out), false) {
-            if error.is::<Interrupted>() {
+            // After a failure, ranks may no longer be in step.
+            if error.is::<Interrupted>() || world().size() > 1 {
                 return Err(error);
             }
             console::warn(format!("{name} failed, and the others go on: {error:#}"));
             failures.push(name);
         }
     }
-    summary::write(&axes, &variants, seeds, out)?;
+    world().lead(|| summary::write(&axes, &variants, seeds, out))?;
     ensure!(
         failures.is_empty(),
         "{} of {total} runs failed: {}. The same command tries them again",
@@ -69,9 +71,11 @@ fn check(variant: &mut Variant, seeds: u64, out: &Path, registry: &Registry) -> 
     }
     let plan = Plan::new(&variant.run(0, out))?;
     plan.check_memory()?;
-    for offset in (0..seeds).filter(|&offset| variant.folder(offset, out).exists()) {
+    let begun =
+        world().lead(|| Ok((0..seeds).filter(|&offset| variant.folder(offset, out).exists()).collect::<Vec<_>>()))?;
+    for offset in begun {
         let mut plan = Plan::new(&variant.run(offset, out))?;
-        Start::require_same_run(&variant.folder(offset, out), &Identity::of(&mut plan)?, &plan)?;
+        world().lead(|| Start::require_same_run(&variant.folder(offset, out), &Identity::of(&mut plan)?, &plan))?;
     }
     plan.job.config.to_yaml()
 }

@@ -3,11 +3,10 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rlhf_track::{Metrics, StepLog, console};
+use rlhf_track::{METRICS, Metrics, StepLog, console, report};
 
 use super::variants::{Axis, Variant};
 use crate::checkpoint::Manifest;
-use crate::folder::METRICS;
 use crate::statistics::{mean, variance};
 
 const TRAINING_SCORE: &str = "critic/score/mean";
@@ -43,12 +42,13 @@ pub fn write(axes: &[Axis], variants: &[Variant], seeds: u64, out: &Path) -> Res
     let names = axes.iter().map(|axis| axis.name.as_str());
     let mut table: Vec<Vec<String>> =
         vec![names.chain(["mean", "std", "seconds", "seeds", "failed", "metric"]).map(Into::into).collect()];
+    let mut groups = Vec::new();
     for variant in variants {
         let finished = (0..seeds).map(|offset| variant.folder(offset, out)).filter(|run| is_finished(run));
         let read = |run: std::path::PathBuf| {
             outcome(&run).with_context(|| format!("cannot read the metrics in {}", run.display()))
         };
-        let outcomes = finished.map(read).collect::<Result<Vec<_>>>()?;
+        let outcomes = finished.clone().map(read).collect::<Result<Vec<_>>>()?;
         let (scores, seconds): (Vec<f64>, Vec<f64>) =
             outcomes.iter().map(|outcome| (outcome.score, outcome.seconds)).unzip();
         let number =
@@ -62,6 +62,9 @@ pub fn write(axes: &[Axis], variants: &[Variant], seeds: u64, out: &Path) -> Res
             (seeds - outcomes.len() as u64).to_string(),
             outcomes.first().map(|outcome| outcome.metric.clone()).unwrap_or_default(),
         ];
+        groups.extend(
+            (!outcomes.is_empty()).then(|| report::Group { label: variant.label.clone(), folders: finished.collect() }),
+        );
         table.push([&variant.values[..], &cells].concat());
     }
 
@@ -69,7 +72,7 @@ pub fn write(axes: &[Axis], variants: &[Variant], seeds: u64, out: &Path) -> Res
     let save = || {
         std::fs::create_dir_all(out)?;
         let mut writer = csv::Writer::from_path(&path)?;
-        table.iter().try_for_each(|row| writer.write_record(row))?;
+        table.iter().try_for_each(|row| writer.write_record(row.iter().map(|cell| as_text(cell))))?;
         anyhow::Ok(writer.flush()?)
     };
     save().with_context(|| format!("cannot write {}", path.display()))?;
@@ -81,6 +84,14 @@ pub fn write(axes: &[Axis], variants: &[Variant], seeds: u64, out: &Path) -> Res
             row.iter().enumerate().map(|(column, cell)| format!("{:1$}", console::one_line(cell, 200), width(column)));
         console::result(cells.collect::<Vec<_>>().join("  ").trim_end());
     }
-    console::note(format!("The table is also in {}", path.display()));
+    let page = out.join(report::FILE);
+    report::write(&out.file_name().unwrap_or_default().to_string_lossy(), &groups, &page)?;
+    console::note(format!("The table is also in {}, and the curves are in {}", path.display(), page.display()));
     Ok(())
+}
+
+/// A spreadsheet would take a cell that starts so for a formula.
+fn as_text(cell: &str) -> String {
+    let is_formula = cell.starts_with(['=', '+', '-', '@', '\t', '\r']) && cell.parse::<f64>().is_err();
+    if is_formula { format!("'{cell}") } else { cell.into() }
 }

@@ -44,6 +44,7 @@ impl Axis {
         inputs.plugins.retain(|text| !is_of_kind(text));
         match (kind, value) {
             (Kind::Shaper, NONE) => inputs.overrides.push("plugins.shapers=[]".into()),
+            (Kind::Parallel, NONE) => inputs.overrides.push("plugins.parallel=[]".into()),
             (Kind::Kl, NONE) => inputs.overrides.push("algorithm.kl_in_loss=false".into()),
             _ => {
                 let spec: Spec = value.parse()?;

@@ -12,7 +12,7 @@ use crate::plan::Plan;
 use crate::settings::{Section, Settings, is_within};
 
 /// What may change when a run is resumed: its length, and what changes nothing that it has learned.
-const FREE: &str = "trainer checkpoint val.every val.before_train val.show val.dump_dir rollout.dump_dir \
+const FREE: &str = "trainer checkpoint plugins.parallel val.every val.before_train val.show val.dump_dir rollout.dump_dir \
     actor.max_tokens actor.micro_batch_size actor.recompute critic.max_tokens critic.micro_batch_size critic.recompute \
     rollout.max_sequences rollout.cache_gb model.share_prefixes reward.timeout reward.max_failed reward.workers reward.http.batch_size \
     reward.http.retries reward.function.python guard.max_nonfinite guard.max_kl guard.min_entropy_ratio guard.max_rollbacks \

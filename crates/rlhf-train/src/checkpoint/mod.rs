@@ -35,6 +35,7 @@ struct Stored {
 }
 
 /// One whose every file has been verified.
+#[derive(Serialize, Deserialize)]
 pub struct Checkpoint {
     pub path: PathBuf,
     pub identity: Identity,
@@ -66,15 +67,14 @@ pub fn steps(run: &Path) -> Vec<usize> {
     steps
 }
 
-/// `write_tensors` is given the folder to write into.
+/// `write_tensors` is given the folder to write into, on every rank.
 pub fn save(
     run: &Path,
     identity: &Identity,
     state: &State,
     write_tensors: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<()> {
-    folder::write_folder(&path(run, state.position.step), |aside| {
-        write_tensors(aside)?;
+    folder::write_folder(&path(run, state.position.step), write_tensors, |aside| {
         let stored = Stored { version: VERSION, identity: identity.clone(), state: state.clone() };
         fs::write(aside.join(STATE), serde_json::to_string_pretty(&stored)? + "\n")?;
         let line = |file: &PathBuf| Ok(format!("{}  {}\n", sha256_of_file(file)?, file.strip_prefix(aside)?.display()));

@@ -3,10 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use rlhf_track::{StepLog, console};
+use rlhf_track::{METRICS, StepLog, console};
+use serde::{Deserialize, Serialize};
 
 use super::{Checkpoint, Identity, Manifest, path, steps};
-use crate::folder::{self, CHECKPOINTS, METRICS, MODEL};
+use crate::folder::{self, CHECKPOINTS, MODEL};
 use crate::plan::Plan;
 use crate::settings::is_within;
 
@@ -14,6 +15,7 @@ use crate::settings::is_within;
 const KEPT_BY_A_BRANCH: [&str; 5] =
     ["data.batch_size", "model.lora_rank", "model.lora_alpha", "model.lora_targets", "critic.lora_rank"];
 
+#[derive(Serialize, Deserialize)]
 pub enum Start {
     Afresh,
     From(Box<Checkpoint>),

@@ -3,14 +3,13 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rlhf_track::Metrics;
+use rlhf_track::{Metrics, Sample};
 use serde::{Deserialize, Serialize};
 
 use crate::advice::Adviser;
 use crate::events::Events;
 use crate::guard::Guard;
 use crate::learner::{Learner, LearnerState};
-use crate::samples::Sample;
 use crate::step::Trainer;
 use crate::validation::Validation;
 

@@ -17,12 +17,17 @@ impl Plan {
         let settings = self.settings();
         let Settings { data, rollout, .. } = settings;
         self.job.announce_demo();
-        let (threads, memory) = (rayon::current_num_threads(), self.budget(settings)?.peak() as f64 / GB);
+        let (threads, memory) = (rayon::current_num_threads(), self.sizing().budget(settings)?.peak() as f64 / GB);
         console::note(format!(
             "model: {}, on {threads} threads with {}, in about {memory:.1} GB",
             self.job.actor.name(),
             instruction_set()
         ));
+        let cluster = &self.job.cluster;
+        if cluster.machines.ranks > 1 {
+            console::note(cluster.machines.describe(cluster.ranks.plan));
+            cluster.strategies().iter().for_each(|strategy| console::note(plugins::describe("parallel", strategy)));
+        }
         let (unit, responses) = if self.train.is_offline {
             ("stored trajectories", String::new())
         } else {

@@ -6,6 +6,9 @@ mod unused;
 
 use anyhow::{Result, bail, ensure};
 use rlhf_core::Needs;
+use rlhf_dist::world;
+use rlhf_host::suggestion;
+use rlhf_track::Service;
 
 pub use self::models::Models;
 use crate::checkpoint::Manifest;
@@ -18,7 +21,7 @@ use crate::order::Order;
 use crate::plugins::Algorithm;
 use crate::pretrained::Pretrained;
 use crate::rewards::Rewards;
-use crate::settings::{Importance, Inputs, Learning, Settings};
+use crate::settings::{Config, Importance, Inputs, Learning, Settings};
 
 pub struct Plan {
     pub job: Job,
@@ -31,11 +34,13 @@ pub struct Plan {
     pub order: Order,
     pub critic: Option<Pretrained>,
     pub reference: Option<Pretrained>,
+    pub services: Vec<Service>,
 }
 
 impl Plan {
     pub fn new(inputs: &Inputs) -> Result<Self> {
         let mut job = Job::open(inputs)?;
+        let services = services(&mut job.config)?;
         let algorithm = Algorithm::start(&mut job.config, &job.registry)?;
         let Settings { critic, reference, .. } = &mut job.config.settings;
         let locate = |is_needed: bool, path| is_needed.then(|| job.actor.companion(path, &job.tokenizer)).transpose();
@@ -53,12 +58,14 @@ impl Plan {
         let uses_groups = algorithm.advantage_needs(Needs::GROUPS) || settings.algorithm.filter_groups.enable;
         let order = Order::new(&train, train.is_offline && uses_groups, settings)?;
 
-        let mut plan = Self { job, algorithm, rewards, correction: None, train, val, order, critic, reference };
+        let mut plan =
+            Self { job, algorithm, rewards, correction: None, train, val, order, critic, reference, services };
         plan.settle_token_budget()?;
         plan.settle_correction()?;
         plan.check_settings()?;
         plan.check_algorithm()?;
         plan.set_aside_unused();
+        plan.check_ranks_agree()?;
         Ok(plan)
     }
 
@@ -68,8 +75,10 @@ impl Plan {
 
     /// The default depends on the machine, so a resumed run takes the one that was stored.
     fn settle_token_budget(&mut self) -> Result<()> {
-        let earlier = folder::named(self.settings()).map(|path| Manifest::read(&path)).transpose()?.flatten();
-        let budget = earlier.and_then(|earlier| earlier.identity.token_budget()).unwrap_or_else(default_token_budget);
+        let budget = world().lead(|| {
+            let earlier = folder::named(self.settings()).map(|path| Manifest::read(&path)).transpose()?.flatten();
+            Ok(earlier.and_then(|earlier| earlier.identity.token_budget()).unwrap_or_else(default_token_budget))
+        })?;
         let Settings { actor, critic, .. } = &mut self.job.config.settings;
         actor.learning.max_tokens.get_or_insert(budget);
         critic.learning.max_tokens.get_or_insert(budget);
@@ -142,6 +151,17 @@ impl Plan {
         Ok(())
     }
 
+    /// Each rank reads the data for itself, perhaps from its own disk.
+    fn check_ranks_agree(&self) -> Result<()> {
+        let hashes = world().exchange(
+            [Some(&self.train), self.val.as_ref()].map(|data| data.map(|data| data.fingerprint().to_owned())),
+        )?;
+        match hashes.iter().position(|other| *other != hashes[0]) {
+            Some(rank) => bail!("rank {rank} read other rows than rank 0 did; give every host the same data files"),
+            None => Ok(()),
+        }
+    }
+
     fn check_algorithm(&self) -> Result<()> {
         let (estimator, settings) = (&self.algorithm.advantage.descriptor().name, self.settings());
         ensure!(
@@ -158,4 +178,26 @@ impl Plan {
         );
         Ok(())
     }
+}
+
+/// The trackers that `trainer.logger` names.
+fn services(config: &mut Config) -> Result<Vec<Service>> {
+    const OURS: [&str; 4] = ["console", "wandb", "tensorboard", "swanlab"];
+    let mut services = Vec::new();
+    for name in config.settings.trainer.logger.clone() {
+        match &*name.to_lowercase() {
+            "wandb" | "tracking" => services.push(Service::Wandb),
+            "tensorboard" => services.push(Service::TensorBoard),
+            "swanlab" => services.push(Service::SwanLab),
+            // verl's `file` is what metrics.jsonl always is.
+            "console" | "file" => {}
+            "mlflow" | "clearml" | "trackio" | "vemlp_wandb" => {
+                config.report("rlhf has no such tracker", &format!("trainer.logger={name}"))
+            }
+            _ => {
+                bail!("trainer.logger names `{name}`, which is none of {}{}", OURS.join(", "), suggestion(&name, OURS))
+            }
+        }
+    }
+    Ok(services)
 }

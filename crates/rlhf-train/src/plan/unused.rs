@@ -1,5 +1,7 @@
 //! Finds the settings that play no part in a run, so that those which were given can be reported.
 
+use rlhf_track::Service;
+
 use super::Plan;
 use crate::settings::{Aggregation, Config, Importance, Learning, Schedule};
 
@@ -59,7 +61,9 @@ impl Plan {
         let has_later_updates = epochs > 1 || mini_batch_size < settings.data.batch_size;
         unless(has_later_updates, &["guard.target_kl"], "a step has only one actor update, so none is left to skip");
         unless(!settings.data.filter_overlong_prompts, &["data.truncation"], "overlong prompts are dropped");
-        unless(settings.trainer.out.is_none(), &["trainer.project", "trainer.experiment"], "the run's folder is named");
+        let names_are_used =
+            settings.trainer.out.is_none() || self.services.iter().any(|&service| service != Service::TensorBoard);
+        unless(names_are_used, &["trainer.project", "trainer.experiment"], "the run's folder is named");
         for (name, learning) in learners {
             let mut unless = |applies: bool, keys: &[&str], reason: &str| {
                 keys.iter().for_each(|key| unless(applies, &[&format!("{name}.{key}")], reason));

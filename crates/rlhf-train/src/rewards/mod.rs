@@ -9,8 +9,9 @@ mod sheet;
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use rlhf_data::{Row, Tokenizer};
+use rlhf_dist::world;
 use rlhf_host::{Instance, Registry, suggestion};
 use rlhf_track::Metrics;
 use rlhf_track::console::{self, one_line};
@@ -141,6 +142,11 @@ impl Rewards {
             .find_map(|part| if let Scorer::Learned(learned) = &part.scorer { Some(&**learned) } else { None })
     }
 
+    /// The memory that a reward model will take.
+    pub fn bytes(&self) -> u64 {
+        self.learned().map_or(0, |learned| learned.config.bytes())
+    }
+
     /// A line for each reward that is no plugin, and one for the sum if there is more to it than one reward.
     pub fn describe(&self) -> Vec<String> {
         let mut lines = Vec::new();
@@ -170,24 +176,11 @@ impl Rewards {
 
         for part in &mut self.parts {
             let wanted: Vec<usize> = unscored.iter().copied().filter(|at| !failures.contains_key(at)).collect();
-            let members: Vec<&Trajectory> = wanted.iter().map(|&at| &batch[at]).collect();
-            let sheet = Sheet::new(members.len(), allowed - failures.len());
-            match &mut part.scorer {
-                Scorer::Native(native) => native.score(&members, tokenizer, &sheet)?,
-                Scorer::Function(function) => function.score(&members, &sheet)?,
-                Scorer::Learned(learned) => learned.score(&members, tokenizer, &sheet)?,
-                Scorer::Endpoint(endpoint) => endpoint.score(&members, &sheet)?,
-            }
-            for (at, outcome) in wanted.into_iter().zip(sheet.finish()) {
-                match outcome
-                    .map(|outcome| outcome.and_then(|scored| part.add_to(&mut batch[at], scored, is_sum, &mut columns)))
-                {
-                    Some(Err(error)) => {
-                        drop(failures.insert(at, format!("{}: {error:#}", batch[at].example.row.origin)))
-                    }
-                    // With no outcome, the scorer gave up on a batch that is lost anyway.
-                    Some(Ok(())) | None => {}
-                }
+            for (at, outcome) in part.scorer.score(batch, wanted, allowed - failures.len(), tokenizer)? {
+                let added = outcome
+                    .map_err(Error::msg)
+                    .and_then(|scored| part.add_to(&mut batch[at], scored, is_sum, &mut columns));
+                failures.extend(added.err().map(|error| (at, format!("{}: {error:#}", batch[at].example.row.origin))));
             }
             ensure!(
                 failures.len() <= allowed,
@@ -207,6 +200,47 @@ impl Rewards {
         columns.into_iter().for_each(|(name, values)| metrics.set(format!("reward/{name}"), mean(&values)));
         metrics.set(FAILURES, failures.len() as f64);
         Ok(metrics)
+    }
+}
+
+impl Scorer {
+    /// Shares the trajectories at `wanted` among the ranks, and gives all their outcomes in order. Some are missing
+    /// only if more than `allowed` have failed.
+    fn score(
+        &mut self,
+        batch: &[Trajectory],
+        mut wanted: Vec<usize>,
+        allowed: usize,
+        tokenizer: &Tokenizer,
+    ) -> Result<Vec<(usize, Result<Scored, String>)>> {
+        // The first rank's state is the one that is saved, so it must see every response.
+        let ranks = world().lead(|| {
+            Ok(
+                if let Self::Native(native) = self
+                    && native.has_state()?
+                {
+                    1
+                } else {
+                    world().size()
+                },
+            )
+        })?;
+        wanted.retain(|at| at % ranks == world().rank());
+        let members: Vec<&Trajectory> = wanted.iter().map(|&at| &batch[at]).collect();
+        let sheet = Sheet::new(members.len(), allowed);
+        match self {
+            Self::Native(native) => native.score(&members, tokenizer, &sheet)?,
+            Self::Function(function) => function.score(&members, &sheet)?,
+            Self::Learned(learned) => learned.score(&members, tokenizer, &sheet)?,
+            Self::Endpoint(endpoint) => endpoint.score(&members, &sheet)?,
+        }
+        let own = wanted
+            .into_iter()
+            .zip(sheet.finish())
+            .filter_map(|(at, outcome)| Some((at, outcome?.map_err(|error| format!("{error:#}")))));
+        let mut all: Vec<_> = world().exchange(own.collect::<Vec<_>>())?.into_iter().flatten().collect();
+        all.sort_by_key(|(at, _)| *at);
+        Ok(all)
     }
 }
 

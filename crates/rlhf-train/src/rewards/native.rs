@@ -71,6 +71,10 @@ impl Native {
         reward.check_truth(truth)
     }
 
+    pub fn has_state(&mut self) -> Result<bool> {
+        self.instances.iter_mut().try_fold(false, |has_state, reward| Ok(has_state || !reward.save()?.is_empty()))
+    }
+
     pub fn score(&mut self, batch: &[&Trajectory], tokenizer: &Tokenizer, sheet: &Sheet) -> Result<()> {
         let (max_tokens, timeout) = (self.max_tokens, self.timeout);
         std::thread::scope(|scope| {
@@ -110,8 +114,8 @@ fn watch(begun: &mpsc::Receiver<String>, timeout: Duration) {
             Ok(next) => call = next,
             Err(RecvTimeoutError::Disconnected) => return,
             Err(RecvTimeoutError::Timeout) => {
-                console::note(format!(
-                    "error: {call} timed out after {} s (reward.timeout); mend it, or raise that",
+                console::error(format!(
+                    "{call} timed out after {} s (reward.timeout); mend it, or raise that",
                     timeout.as_secs_f64()
                 ));
                 std::process::exit(1);

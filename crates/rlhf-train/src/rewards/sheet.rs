@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, anyhow};
 use rlhf_track::console::{Bar, one_line};
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::interrupt;
@@ -12,7 +13,7 @@ use crate::interrupt;
 /// The detail that is the answer which was given, as in verl. It is voted on, and not averaged.
 pub const ANSWER: &str = "pred";
 
-#[derive(Default)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Scored {
     pub score: f64,
     pub details: Vec<(String, f64)>,

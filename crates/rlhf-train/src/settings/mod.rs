@@ -342,11 +342,13 @@ section! {
         steps: Option<usize> = None => at_least_1;
         /// The run's folder, as `--out`. By default a new one under `runs/`.
         out: Option<PathBuf> = None;
-        /// With `trainer.experiment`, makes the default folder `checkpoints/PROJECT/EXPERIMENT`, as in verl.
+        /// Where each step goes besides `metrics.jsonl`: any of `console`, `wandb`, `tensorboard` and `swanlab`.
+        logger: Vec<String> = vec!["console".into()];
+        /// Names the trackers' project. With `trainer.experiment`, makes the default folder `checkpoints/PROJECT/EXPERIMENT`, as in verl.
         project: Option<String> = None;
-        /// See `trainer.project`.
+        /// Names the tracked run; see `trainer.project`.
         experiment: Option<String> = None;
-        /// Refuse a job that is expected to need more memory than this, in GB. By default, what is available.
+        /// Refuse a job that is expected to need more memory than this on each rank, in GB. By default, its share of what is available.
         memory_gb: Option<f64> = None => positive;
     }
 }

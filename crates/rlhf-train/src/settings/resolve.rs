@@ -191,6 +191,12 @@ impl Config {
         self.switches.critic
     }
 
+    /// The nodes and the ranks on each that verl's keys describe, if either was given.
+    pub fn verl_cluster(&self) -> Option<[usize; 2]> {
+        let verl::Switches { nodes, ranks_per_node, .. } = self.switches;
+        nodes.or(ranks_per_node).map(|_| [nodes.unwrap_or(1), ranks_per_node.unwrap_or(8)])
+    }
+
     pub fn is_given(&self, key: &str) -> bool {
         self.given.contains_key(key)
     }

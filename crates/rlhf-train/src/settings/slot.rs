@@ -12,7 +12,7 @@ pub struct Slot {
     pub key: &'static str,
     pub kind: Kind,
     about: &'static str,
-    /// At most one, except for rewards and shapers.
+    /// At most one, except for rewards, shapers and strategies.
     pub specs: Vec<Spec>,
     /// Parameters that were set on their own, in order. They win over the spec's.
     pub params: Vec<Param>,
@@ -67,6 +67,12 @@ impl Default for Plugins {
                 Some("fixed_kl"),
                 "Sets the coefficient of the KL in the reward.",
             ),
+            slot(
+                "parallel",
+                Kind::Parallel,
+                None,
+                "Refine how several ranks share the run, one after another. `ddp` always comes first.",
+            ),
         ])
     }
 }
@@ -77,7 +83,7 @@ impl Plugins {
     }
 
     pub fn takes_several(kind: Kind) -> bool {
-        matches!(kind, Kind::Shaper | Kind::Reward)
+        matches!(kind, Kind::Shaper | Kind::Reward | Kind::Parallel)
     }
 
     /// The slots that `--plugin` fills with a plugin of this kind.
@@ -89,6 +95,7 @@ impl Plugins {
             Kind::PolicyLoss => &["policy_loss"],
             Kind::Kl => &["kl"],
             Kind::KlControl => &["kl_control", "reward_kl_control"],
+            Kind::Parallel => &["parallel"],
         }
     }
 

@@ -4,6 +4,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use rlhf_host::Spec;
 use serde_json::Value;
 
 use crate::settings::value::{self, at_least_1, choices, not_negative, section};
@@ -37,6 +38,18 @@ section! {
         resume_mode: Resume = Resume::Auto;
         /// Under `resume_path`, `checkpoint.resume_from`.
         resume_from: Option<PathBuf> = None;
+        /// `fsdp` or `fsdp2` adds the plugin `fsdp`, for every model.
+        strategy: Option<String> = None;
+        /// That plugin's `size`.
+        fsdp_size: Option<usize> = None;
+        /// That plugin's `prefetch`.
+        prefetch: bool = false;
+        /// Above 1, adds the plugin `ulysses` with this `size`, for every model.
+        ulysses: usize = 1 => at_least_1;
+        /// Describes the cluster to `rlhf plan`. In training the launcher decides.
+        nodes: Option<usize> = None => at_least_1;
+        /// The same.
+        ranks_per_node: Option<usize> = None => at_least_1;
     }
 }
 
@@ -52,7 +65,31 @@ impl Config {
         }
         self.switch_reward_model(&switches)?;
         self.switch_overlong_buffer(&switches)?;
+        self.switch_strategies(&switches)?;
         self.switch_checkpoints(switches)
+    }
+
+    fn switch_strategies(&mut self, switches: &Switches) -> Result<()> {
+        let is_fsdp = switches.strategy.as_ref().is_some_and(|strategy| strategy.starts_with("fsdp"));
+        if !is_fsdp {
+            self.set_aside(&["verl.strategy"], "rlhf shards with fsdp alone");
+        }
+        let size = switches.fsdp_size.map(|size| ("size".into(), size.to_string()));
+        let fsdp: Vec<(String, String)> =
+            size.into_iter().chain(switches.prefetch.then(|| ("prefetch".into(), "true".into()))).collect();
+        let ulysses = vec![("size".into(), switches.ulysses.to_string())];
+        let specs = &mut self.settings.plugins.slot("parallel")?.specs;
+        for (is_wanted, name, params) in
+            [(is_fsdp || !fsdp.is_empty(), "fsdp", fsdp), (switches.ulysses > 1, "ulysses", ulysses)]
+        {
+            match specs.iter_mut().find(|spec| spec.name.as_deref() == Some(name)) {
+                // Parameters that came with the plugin's name win.
+                Some(named) if is_wanted => drop(named.params.splice(0..0, params)),
+                None if is_wanted => specs.push(Spec { name: Some(name.into()), params, ..Spec::default() }),
+                _ => {}
+            }
+        }
+        Ok(())
     }
 
     fn switch_reward_model(&mut self, switches: &Switches) -> Result<()> {

@@ -79,6 +79,13 @@ pub const ALIASES: &[(&str, &str)] = &[
     ("reward_model.reward_kwargs.overlong_buffer_cfg.len", "verl.overlong_len"),
     ("reward_model.reward_kwargs.overlong_buffer_cfg.penalty_factor", "verl.overlong_factor"),
     ("reward_model.reward_kwargs.max_resp_len", "verl.overlong_limit"),
+    ("A.actor.strategy", "verl.strategy"),
+    ("A.actor.fsdp_config.fsdp_size", "verl.fsdp_size"),
+    ("A.actor.fsdp_config.forward_prefetch", "verl.prefetch"),
+    ("A.actor.ulysses_sequence_parallel_size", "verl.ulysses"),
+    ("A.actor.fsdp_config.ulysses_sequence_parallel_size", "verl.ulysses"),
+    ("trainer.nnodes", "verl.nodes"),
+    ("trainer.n_gpus_per_node", "verl.ranks_per_node"),
     ("critic.enable", "verl.critic"),
     ("critic.model.path", "critic.path"),
     ("critic.model.lora_rank", "critic.lora_rank"),
@@ -190,11 +197,15 @@ pub const NOT_APPLYING: &[(&str, &str)] = &[
         "logits are always computed in chunks, with their entropy",
         "*.entropy_from_logits_* *.entropy_checkpointing A.actor.calculate_entropy A.actor.calculate_sum_pi_squared",
     ),
-    ("mini-batches are never reordered to balance them", "trainer.balance_batch"),
+    ("work is always balanced, and never by reordering mini-batches", "trainer.balance_batch"),
     (
-        "this is one process on the CPU",
-        "trainer.n_gpus_per_node trainer.nnodes trainer.device *.strategy *.fsdp_config.* critic.fsdp.* \
-         *.ulysses_sequence_parallel_size A.rollout.gpu_memory_utilization A.nccl_timeout *.enable_activation_offload",
+        "the actor's strategy serves every model",
+        "*.strategy *.fsdp_size *.forward_prefetch *.ulysses_sequence_parallel_size",
+    ),
+    (
+        "rlhf runs on the CPU",
+        "trainer.device *.fsdp_config.* critic.fsdp.* A.rollout.gpu_memory_utilization A.nccl_timeout \
+         *.enable_activation_offload",
     ),
     (
         "there is no vLLM, SGLang, Ray or torch",
@@ -223,7 +234,6 @@ pub const NOT_APPLYING: &[(&str, &str)] = &[
         "*.checkpoint.save_contents *.checkpoint.async_save *.checkpoint.strict trainer.del_local_ckpt_after_load \
          trainer.esi_redundant_time",
     ),
-    ("metrics go to the console and to metrics.jsonl", "trainer.logger"),
     (
         "they tune a feature that is off",
         "A.rollout.multi_turn.* *.qat.* *.mtp.* *.model.lora.* distillation.* algorithm.pf_ppo.* trainer.v1.* skip.* \

@@ -1,0 +1,109 @@
+//! Some ranks, and what they do together.
+
+use std::sync::LazyLock;
+
+use anyhow::{Context, Result, anyhow};
+use bytemuck::Pod;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::mpi::{Communicator, Operation, Pending};
+
+/// In one call. MPI counts in `int`, so a larger exchange goes in rounds.
+static MOST_BYTES: LazyLock<usize> = LazyLock::new(|| {
+    let asked = std::env::var("RLHF_MPI_MAX_BYTES").ok().and_then(|bytes| bytes.parse().ok());
+    asked.unwrap_or(usize::MAX).min(1 << 30)
+});
+
+/// By default, this rank alone.
+#[derive(Clone, Copy, Default)]
+pub struct Group(pub(crate) Option<Communicator>);
+
+impl Group {
+    pub fn rank(self) -> usize {
+        self.0.map_or(0, |communicator| communicator.rank)
+    }
+
+    pub fn size(self) -> usize {
+        self.0.map_or(1, |communicator| communicator.size)
+    }
+
+    pub fn is_leader(self) -> bool {
+        self.rank() == 0
+    }
+
+    /// The ranks that give the same `colour`, in their order here.
+    pub fn split(self, colour: usize) -> Result<Self> {
+        let part = self.0.map(|communicator| communicator.split(colour)).transpose()?;
+        Ok(Self(part.filter(|part| part.size > 1)))
+    }
+
+    /// The sum of every rank's `values`.
+    pub fn all_reduce(self, values: Vec<f32>) -> Result<Pending<f32>> {
+        self.start(Operation::AllReduce, values)
+    }
+
+    /// `values` is a block for each rank, and each gets the sum of those for it.
+    pub fn reduce_scatter(self, values: Vec<f32>) -> Result<Pending<f32>> {
+        self.start(Operation::ReduceScatter, values)
+    }
+
+    /// Every rank's `block`, which are of one length, end to end.
+    pub fn all_gather<T: Pod>(self, block: Vec<T>) -> Result<Pending<T>> {
+        self.start(Operation::AllGather, block)
+    }
+
+    /// `values` is a block for each rank, and each gets those for it, end to end.
+    pub fn all_to_all(self, values: Vec<f32>) -> Result<Pending<f32>> {
+        self.start(Operation::AllToAll, values)
+    }
+
+    fn start<T: Pod>(self, operation: Operation, values: Vec<T>) -> Result<Pending<T>> {
+        let Some(communicator) = self.0.filter(|_| !values.is_empty()) else { return Ok(Pending::ready(values)) };
+        let [sent, received] = operation.blocks(self.size());
+        let (block, most) = (values.len() / sent, (*MOST_BYTES / size_of::<T>() / sent.max(received)).max(1));
+        if block <= most {
+            return communicator.start(operation, values);
+        }
+        let mut result = vec![T::zeroed(); block * received];
+        for start in (0..block).step_by(most) {
+            let round = start..block.min(start + most);
+            let parts = values.chunks(block).flat_map(|block| &block[round.clone()]).copied().collect();
+            let parts = communicator.start(operation, parts)?.wait()?;
+            result
+                .chunks_mut(block)
+                .zip(parts.chunks(round.len()))
+                .for_each(|(block, part)| block[round.clone()].copy_from_slice(part));
+        }
+        Ok(Pending::ready(result))
+    }
+
+    /// Every rank's `value`, in order.
+    pub fn exchange<T: Serialize + DeserializeOwned>(self, value: T) -> Result<Vec<T>> {
+        if self.size() == 1 {
+            return Ok(vec![value]);
+        }
+        let mut bytes = Vec::new();
+        ciborium::into_writer(&value, &mut bytes)?;
+        let longest = self.max(bytes.len())?;
+        bytes.resize(longest, 0);
+        self.all_gather(bytes)?.wait()?.chunks(longest).map(|bytes| Ok(ciborium::from_reader(bytes)?)).collect()
+    }
+
+    pub fn max(self, value: usize) -> Result<usize> {
+        Ok(self.all_gather(vec![value])?.wait()?.into_iter().max().unwrap_or(value))
+    }
+
+    pub fn barrier(self) -> Result<()> {
+        self.max(0).map(drop)
+    }
+
+    /// Has the first rank alone do `work`, and gives its result or its error to all.
+    pub fn lead<T: Serialize + DeserializeOwned>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        if self.size() == 1 {
+            return work();
+        }
+        let outcome = self.is_leader().then(|| work().map_err(|error| format!("{error:#}")));
+        self.exchange(outcome)?.swap_remove(0).context("the first rank gave no result")?.map_err(|error| anyhow!(error))
+    }
+}

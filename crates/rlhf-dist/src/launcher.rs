@@ -1,0 +1,86 @@
+//! What started this process, which MPI library goes with that, and starting a launcher for `--ranks`.
+
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+
+const LIBRARY: &str = "RLHF_MPI_LIBRARY";
+const OPEN_MPI: [&str; 2] = ["libmpi.so.40", "libmpi.40.dylib"];
+const MPICH: [&str; 4] = ["libmpich.so.12", "libmpi.so.12", "libmpi_cray.so.12", "libmpi.12.dylib"];
+const INSTALL: &str = "install MPICH or Open MPI, as with `apt install mpich` or `conda install -c conda-forge mpich`";
+
+pub(crate) struct Launcher {
+    pub ranks: usize,
+    pub variable: &'static str,
+    libraries: Vec<&'static str>,
+}
+
+impl Launcher {
+    pub fn find() -> Option<Self> {
+        let either = [&MPICH[..], &OPEN_MPI].concat();
+        // Slurm's PMIx plugin sets no PMI_SIZE, and is the one that Open MPI uses.
+        let slurm = [&OPEN_MPI[..], &MPICH].concat();
+        let kinds =
+            [("OMPI_COMM_WORLD_SIZE", OPEN_MPI.to_vec()), ("PMI_SIZE", either), ("SLURM_STEP_NUM_TASKS", slurm)];
+        kinds.into_iter().find_map(|(variable, libraries)| {
+            Some(Self { ranks: std::env::var(variable).ok()?.parse().ok()?, variable, libraries })
+        })
+    }
+
+    /// Beside the launcher's own program if it is there, since a library of another installation may not work with it.
+    pub fn library(&self) -> Result<(PathBuf, Library)> {
+        let parent = std::fs::read_link(format!("/proc/{}/exe", std::os::unix::process::parent_id())).ok();
+        let beside = |program: &Path| Some(program.parent()?.parent()?.join("lib"));
+        let own = parent.as_deref().and_then(beside);
+        let folders = own.into_iter().chain([PathBuf::new()]).chain(on_path("mpirun").as_deref().and_then(beside));
+        let candidates: Vec<PathBuf> = match std::env::var_os(LIBRARY) {
+            Some(named) => vec![named.into()],
+            None => folders.flat_map(|folder| self.libraries.iter().map(move |name| folder.join(name))).collect(),
+        };
+        let tried = if let [named] = &candidates[..] { named.display().to_string() } else { self.libraries.join(", ") };
+        let found = candidates.into_iter().find_map(|path| Some((path.clone(), open(&path)?)));
+        found.with_context(|| format!("cannot load an MPI library ({tried}); {INSTALL}, or set {LIBRARY} to its path"))
+    }
+}
+
+#[allow(unsafe_code)]
+fn open(path: &Path) -> Option<Library> {
+    // SAFETY: this is the user's MPI, which is never unloaded. Open MPI's own plugins need its symbols to be global.
+    unsafe { Library::open(Some(path), RTLD_NOW | RTLD_GLOBAL) }.ok()
+}
+
+fn on_path(program: &str) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(program)).find(|path| path.is_file())
+}
+
+/// Replaces this process with a launcher of so many copies of it. It returns only where there is nothing to launch.
+pub fn relaunch(ranks: usize) -> Result<()> {
+    if let Some(Launcher { ranks: started, variable, .. }) = Launcher::find().filter(|found| found.ranks > 1) {
+        ensure!(
+            started == ranks,
+            "--ranks is {ranks}, and the launcher started {started} ({variable}); leave --ranks out"
+        );
+        return Ok(());
+    }
+    if ranks == 1 {
+        return Ok(());
+    }
+    let launcher = std::env::var_os("RLHF_MPIRUN").map(PathBuf::from).or(on_path("mpirun")).or(on_path("mpiexec"));
+    let launcher =
+        launcher.with_context(|| format!("--ranks needs MPI, and there is no mpirun or mpiexec; {INSTALL}"))?;
+    let mut command = Command::new(&launcher);
+    let version = Command::new(&launcher)
+        .arg("--version")
+        .output()
+        .map(|output| String::from_utf8_lossy(&output.stdout).into_owned());
+    if version.is_ok_and(|text| text.contains("Open MPI") || text.contains("OpenRTE")) {
+        // By default it would pin each rank to one core, and refuse root and more ranks than cores.
+        command.args(["--bind-to", "none", "--oversubscribe", "--allow-run-as-root"]);
+    }
+    let error =
+        command.args(["-n", &ranks.to_string()]).arg(std::env::current_exe()?).args(std::env::args_os().skip(1)).exec();
+    bail!("cannot start {}: {error}; {INSTALL}", launcher.display())
+}

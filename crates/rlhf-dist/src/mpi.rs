@@ -1,0 +1,229 @@
+//! The few MPI calls that rlhf makes, through a library that is loaded at run time, with no header.
+//!
+//! Every collective is non-blocking, and waiting yields the core, so that ranks can outnumber cores.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use bytemuck::Pod;
+use libloading::os::unix::Library;
+
+/// A communicator, request, type or operation: an `int` in MPICH's ABI, and a pointer in the others.
+type Handle = usize;
+
+pub(crate) struct Mpi {
+    library: Library,
+    has_int_handles: bool,
+    world: Handle,
+    float: Handle,
+    byte: Handle,
+    sum: Handle,
+    /// MPI is promised that calls never overlap.
+    turn: Mutex<()>,
+}
+
+/// Calls a function of the library, with `H` in its arguments' types standing for the ABI's handle.
+macro_rules! call {
+    ($mpi:expr, $name:literal($($argument:expr => $type:ty),*)) => {{
+        let mpi: &Mpi = $mpi;
+        macro_rules! with {
+            ($handle:ty) => {{
+                #[allow(dead_code)]
+                type H = $handle;
+                let function = mpi.library.get::<unsafe extern "C" fn($($type),*) -> c_int>($name);
+                function.map(|function| function($($argument as $type),*))
+            }};
+        }
+        let _turn = mpi.turn.lock();
+        let status = if mpi.has_int_handles { with!(c_int) } else { with!(usize) };
+        status.map_err(anyhow::Error::from).and_then(|status| {
+            ensure!(status == 0, "{} failed with code {status}; another rank may have died", $name);
+            Ok(())
+        })
+    }};
+}
+
+// A handle that MPI writes goes into a zeroed `usize`, of which an `int` is the low half only in this byte order.
+const _: () = assert!(cfg!(target_endian = "little"));
+
+impl Mpi {
+    /// Starts MPI, and gives all the ranks.
+    pub fn start(library: Library) -> Result<Communicator> {
+        // SAFETY: only the symbols' addresses are taken.
+        let address =
+            |name: &str| unsafe { library.get::<*const c_void>(name) }.ok().map(|symbol| symbol.into_raw() as Handle);
+        let open_mpi = ["ompi_mpi_comm_world", "ompi_mpi_float", "ompi_mpi_byte", "ompi_mpi_op_sum"].map(address);
+        let (has_int_handles, [world, float, byte, sum], serialized) = match open_mpi {
+            [Some(world), Some(float), Some(byte), Some(sum)] => (false, [world, float, byte, sum], 2),
+            _ if has_standard_abi(&library) => (false, [0x101, 0x210, 0x247, 0x21], 2048),
+            _ => (true, [0x4400_0000, 0x4c00_040a, 0x4c00_010d, 0x5800_0003], 2),
+        };
+        let mpi: &Self =
+            Box::leak(Box::new(Self { library, has_int_handles, world, float, byte, sum, turn: Mutex::new(()) }));
+        let (none, mut provided) = (std::ptr::null_mut::<c_void>(), 0);
+        // SAFETY: MPI takes null for `argc` and `argv`, and writes one `int`.
+        unsafe {
+            call!(mpi, "MPI_Init_thread"(none => *mut c_void, none => *mut c_void, serialized => c_int, &raw mut provided => *mut c_int))?;
+        }
+        ensure!(
+            provided >= serialized,
+            "this MPI cannot be called from more than one thread; use one built with threads"
+        );
+        Communicator::of(mpi, mpi.world)
+    }
+}
+
+/// MPI 5 libraries have this function whichever ABI they use, and give a negative version for their own.
+fn has_standard_abi(library: &Library) -> bool {
+    let (mut major, mut minor) = (-1, -1);
+    // SAFETY: the standard gives this signature, and allows the call before MPI is started.
+    unsafe {
+        let version = library.get::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("MPI_Abi_get_version");
+        version.is_ok_and(|version| version(&mut major, &mut minor) == 0) && major > 0
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Operation {
+    AllReduce,
+    ReduceScatter,
+    AllGather,
+    AllToAll,
+}
+
+impl Operation {
+    /// The blocks, all of one length, that a rank sends and receives.
+    pub fn blocks(self, ranks: usize) -> [usize; 2] {
+        match self {
+            Self::AllReduce => [1, 1],
+            Self::ReduceScatter => [ranks, 1],
+            Self::AllGather => [1, ranks],
+            Self::AllToAll => [ranks, ranks],
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Communicator {
+    mpi: &'static Mpi,
+    handle: Handle,
+    pub rank: usize,
+    pub size: usize,
+}
+
+impl Communicator {
+    fn of(mpi: &'static Mpi, handle: Handle) -> Result<Self> {
+        let (mut rank, mut size) = (0, 0);
+        // SAFETY: `handle` is a live communicator, and each call writes one `int`.
+        unsafe {
+            call!(mpi, "MPI_Comm_rank"(handle => H, &raw mut rank => *mut c_int))?;
+            call!(mpi, "MPI_Comm_size"(handle => H, &raw mut size => *mut c_int))?;
+        }
+        Ok(Self { mpi, handle, rank: rank as usize, size: size as usize })
+    }
+
+    pub fn split(self, colour: usize) -> Result<Self> {
+        let mut part: Handle = 0;
+        // SAFETY: it writes one handle.
+        unsafe {
+            call!(self.mpi, "MPI_Comm_split"(self.handle => H, colour => c_int, self.rank => c_int, &raw mut part => *mut H))?
+        };
+        Self::of(self.mpi, part)
+    }
+
+    /// The reductions take `f32`.
+    pub fn start<T: Pod>(self, operation: Operation, sent: Vec<T>) -> Result<Pending<T>> {
+        let (Self { mpi, handle, .. }, [sent_blocks, received_blocks]) = (self, operation.blocks(self.size));
+        let (block, mut request): (_, Handle) = (sent.len() / sent_blocks, 0);
+        let bytes = c_int::try_from(block * size_of::<T>()).context("a message is too large")?;
+        ensure!(block * sent_blocks == sent.len(), "a message does not divide among the ranks");
+        let mut received = vec![T::zeroed(); block * received_blocks];
+        let (from, to) = (sent.as_ptr(), received.as_mut_ptr());
+        macro_rules! reduce {
+            ($name:literal) => {
+                call!(mpi, $name(from => *const c_void, to => *mut c_void, bytes / 4 => c_int, mpi.float => H, mpi.sum => H, handle => H, &raw mut request => *mut H))
+            };
+        }
+        macro_rules! copy {
+            ($name:literal) => {
+                call!(mpi, $name(from => *const c_void, bytes => c_int, mpi.byte => H, to => *mut c_void, bytes => c_int, mpi.byte => H, handle => H, &raw mut request => *mut H))
+            };
+        }
+        // SAFETY: both buffers have the blocks that the operation calls for, any bytes are a `T`, and `Pending` keeps
+        // the buffers alive and untouched until the request is done.
+        unsafe {
+            match operation {
+                Operation::AllReduce => reduce!("MPI_Iallreduce"),
+                Operation::ReduceScatter => reduce!("MPI_Ireduce_scatter_block"),
+                Operation::AllGather => copy!("MPI_Iallgather"),
+                Operation::AllToAll => copy!("MPI_Ialltoall"),
+            }?;
+        }
+        Ok(Pending { request: Some((mpi, request)), sent, received })
+    }
+
+    pub fn finalize(self) -> Result<()> {
+        // SAFETY: it takes nothing.
+        unsafe { call!(self.mpi, "MPI_Finalize"()) }
+    }
+
+    pub fn abort(self, code: u8) {
+        // SAFETY: it takes a live communicator. If it fails, the caller exits, which the launcher notices.
+        let _ = unsafe { call!(self.mpi, "MPI_Abort"(self.handle => H, code => c_int)) };
+    }
+}
+
+/// A collective that is under way.
+pub struct Pending<T> {
+    request: Option<(&'static Mpi, Handle)>,
+    sent: Vec<T>,
+    received: Vec<T>,
+}
+
+impl<T> Pending<T> {
+    pub(crate) fn ready(received: Vec<T>) -> Self {
+        Self { request: None, sent: Vec::new(), received }
+    }
+
+    /// MPI makes progress only within its calls, so ask now and then while computing.
+    pub fn is_done(&mut self) -> Result<bool> {
+        let Some((mpi, request)) = &mut self.request else { return Ok(true) };
+        // Larger than any ABI's status.
+        let (mut is_done, mut status) = (0, [0_u64; 16]);
+        // SAFETY: the request is live, and the call writes it, one `int` and a status.
+        unsafe {
+            call!(mpi, "MPI_Test"(&raw mut *request => *mut H, &raw mut is_done => *mut c_int, &raw mut status => *mut c_void))?
+        };
+        self.request = self.request.filter(|_| is_done == 0);
+        Ok(is_done != 0)
+    }
+
+    pub fn wait(mut self) -> Result<Vec<T>> {
+        self.is_done_within(Duration::MAX)?;
+        Ok(std::mem::take(&mut self.received))
+    }
+
+    pub(crate) fn is_done_within(&mut self, patience: Duration) -> Result<bool> {
+        let started = Instant::now();
+        while !self.is_done()? {
+            match started.elapsed() {
+                waited if waited > patience => return Ok(false),
+                // No transfer takes this long, so another rank is still computing.
+                waited if waited > Duration::from_secs(2) => std::thread::sleep(Duration::from_micros(100)),
+                _ => std::thread::yield_now(),
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl<T> Drop for Pending<T> {
+    fn drop(&mut self) {
+        if self.request.is_some() {
+            // MPI may still use them, and waiting could be for ever. It happens only on the way to an abort.
+            std::mem::forget((std::mem::take(&mut self.sent), std::mem::take(&mut self.received)));
+        }
+    }
+}

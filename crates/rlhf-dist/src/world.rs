@@ -1,0 +1,102 @@
+//! All the ranks of this job: joining them, where they are, and ending together.
+
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use crate::Group;
+use crate::launcher::Launcher;
+use crate::mpi::Mpi;
+
+/// How long a rank that has failed waits to see whether all have.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+static WORLD: OnceLock<World> = OnceLock::new();
+
+struct World {
+    all: Group,
+    /// The same ranks, for nothing but [`have_all_failed`].
+    failures: Group,
+    placement: Placement,
+}
+
+#[derive(Clone, Copy)]
+pub struct Placement {
+    /// On this rank's host.
+    pub ranks_here: usize,
+    /// Of those, the ones that may run on the same cores.
+    pub ranks_on_these_cores: usize,
+    /// The ranks of each host, if hosts have equal runs of consecutive ranks; else all.
+    pub ranks_per_node: usize,
+}
+
+pub fn world() -> Group {
+    WORLD.get().map_or(Group::default(), |world| world.all)
+}
+
+pub fn placement() -> Placement {
+    WORLD.get().map_or(Placement { ranks_here: 1, ranks_on_these_cores: 1, ranks_per_node: 1 }, |world| world.placement)
+}
+
+/// Starts MPI if a launcher started several ranks.
+pub fn join() -> Result<()> {
+    let Some(launcher) = Launcher::find().filter(|launcher| launcher.ranks > 1) else { return Ok(()) };
+    // So that no rank outlives a launcher that is killed.
+    #[cfg(target_os = "linux")]
+    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+    let (path, library) = launcher.library()?;
+    let all = Group(Some(Mpi::start(library)?));
+    // With a library that does not match its launcher, each rank would train alone.
+    ensure!(
+        all.size() == launcher.ranks,
+        "the launcher started {} ranks ({}), and the MPI library {} sees {}, so they do not belong together; set \
+         RLHF_MPI_LIBRARY to the launcher's library, or under srun choose --mpi=pmi2 or --mpi=pmix",
+        launcher.ranks,
+        launcher.variable,
+        path.display(),
+        all.size()
+    );
+    let world = World { all, failures: all.split(0)?, placement: locate(all)? };
+    WORLD.get_or_init(|| world);
+    Ok(())
+}
+
+fn locate(all: Group) -> Result<Placement> {
+    let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
+    let cores = read("/proc/self/status").lines().find(|line| line.starts_with("Cpus_allowed:")).map(str::to_owned);
+    let places: Vec<(String, Option<String>)> = all.exchange((read("/proc/sys/kernel/hostname"), cores))?;
+    let here = &places[all.rank()];
+    let nodes: Vec<usize> = places.chunk_by(|a, b| a.0 == b.0).map(<[_]>::len).collect();
+    Ok(Placement {
+        ranks_here: places.iter().filter(|place| place.0 == here.0).count(),
+        ranks_on_these_cores: places.iter().filter(|place| *place == here).count(),
+        ranks_per_node: if nodes.iter().all(|&ranks| ranks == nodes[0]) { nodes[0] } else { all.size() },
+    })
+}
+
+/// For a rank that has met an error: whether all have met this one, and so can still act together.
+pub fn have_all_failed(error: &str) -> bool {
+    static ANSWER: OnceLock<bool> = OnceLock::new();
+    let ask = |group: Group| {
+        let have_arrived = group.all_gather(vec![0_u8])?.is_done_within(PATIENCE)?;
+        anyhow::Ok(have_arrived && group.exchange(error.to_owned())?.iter().all(|other| other == error))
+    };
+    WORLD.get().is_none_or(|world| *ANSWER.get_or_init(|| ask(world.failures).unwrap_or(false)))
+}
+
+/// When every rank is done.
+pub fn leave() -> Result<()> {
+    world().barrier()?;
+    world().0.map_or(Ok(()), |all| all.finalize())
+}
+
+/// Ends every rank.
+pub fn abort(code: u8) -> ! {
+    if let Some(all) = world().0 {
+        // Time for the launcher to pass on what was printed.
+        std::thread::sleep(Duration::from_millis(200));
+        all.abort(code);
+    }
+    std::process::exit(code.into())
+}

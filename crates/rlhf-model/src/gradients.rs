@@ -1,0 +1,155 @@
+//! Gradients: float32 sums that backward passes add to in place, and their reduction over the ranks.
+//!
+//! A unit's gradients are one bucket, which is sent as soon as the backward pass has left the unit, and travels while
+//! the next is computed. Unless gradients are sharded, only the last pass of a mini-batch sends.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+
+use anyhow::Result;
+use candle_core::{DType, Tensor};
+use rlhf_core::Sharded;
+use rlhf_dist::Pending;
+use rlhf_kernels::Kernels;
+
+use crate::parameters::Id;
+use crate::{Model, Parameter, Ranks};
+
+/// Buckets under way, beyond which the backward pass waits.
+const MOST_IN_FLIGHT: usize = 2;
+
+#[derive(Default)]
+pub struct Gradients {
+    /// For each trainable parameter: its gradient, or where the optimizer is sharded, this rank's shard of it.
+    sums: Vec<Option<Tensor>>,
+    /// Where those are shards: this rank's own whole gradients, for the units that are open.
+    open: RefCell<Vec<Option<Tensor>>>,
+    in_flight: RefCell<VecDeque<(usize, Pending<f32>)>>,
+    is_last_pass: Cell<bool>,
+    ranks: Ranks,
+}
+
+impl Gradients {
+    /// For one rank alone.
+    pub fn zeros(parameters: &[Parameter]) -> Result<Self> {
+        let zeros = |parameter: &Parameter| parameter.trainable.then(|| parameter.value.zeros_like()).transpose();
+        Ok(Self { sums: parameters.iter().map(zeros).collect::<Result<_, _>>()?, ..Self::default() })
+    }
+
+    /// Each trainable parameter with its gradient.
+    pub fn of<'a>(&'a self, parameters: &'a [Parameter]) -> impl Iterator<Item = (&'a Parameter, &'a Tensor)> {
+        parameters.iter().zip(&self.sums).filter_map(|(parameter, gradient)| Some((parameter, gradient.as_ref()?)))
+    }
+
+    /// Of the whole gradient, over all shards.
+    pub(crate) fn norm(&self, kernels: &dyn Kernels) -> Result<f64> {
+        let squares =
+            self.sums.iter().flatten().map(|sum| kernels.sum_squares(sum)).sum::<candle_core::Result<f64>>()?;
+        Ok(self.ranks.shards.exchange(squares)?.into_iter().sum::<f64>().sqrt())
+    }
+
+    /// Where a backward pass adds.
+    pub(crate) fn get(&self, id: Id) -> Option<Tensor> {
+        if self.ranks.divides(Sharded::Optimizer) { self.open.borrow()[id.0].clone() } else { self.sums[id.0].clone() }
+    }
+
+    fn members<'a>(&'a self, model: &'a Model, unit: usize) -> impl Iterator<Item = (usize, &'a Tensor)> {
+        model.units[unit].iter().filter_map(|&at| Some((at, self.sums[at].as_ref()?)))
+    }
+
+    pub(crate) fn open(&self, model: &Model, unit: usize) -> Result<()> {
+        let mut open = self.open.borrow_mut();
+        for (at, sum) in self.members(model, unit).filter(|_| self.ranks.divides(Sharded::Optimizer)) {
+            if open[at].is_none() {
+                open[at] = Some(Tensor::zeros(&model.shapes[at][..], DType::F32, sum.device())?);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn close(&self, model: &Model, unit: usize) -> Result<()> {
+        let Ranks { world, shards, replicas, .. } = self.ranks;
+        if world.size() == 1 || !(self.is_last_pass.get() || self.ranks.divides(Sharded::Gradients)) {
+            return Ok(());
+        }
+        // [shards, each member's shard end to end]
+        let block: usize = self.members(model, unit).map(|(_, sum)| sum.elem_count()).sum();
+        let (mut bucket, mut start) = (vec![0.0; shards.size() * block], 0);
+        for (at, sum) in self.members(model, unit) {
+            let whole = self.open.borrow_mut()[at].take().unwrap_or(sum.clone()).flatten_all()?.to_vec1::<f32>()?;
+            for (shard, block) in whole.chunks(sum.elem_count()).zip(bucket.chunks_mut(block)) {
+                block[start..start + shard.len()].copy_from_slice(shard);
+            }
+            start += sum.elem_count();
+        }
+        let pending = if shards.size() > 1 { shards.reduce_scatter(bucket)? } else { replicas.all_reduce(bucket)? };
+        self.in_flight.borrow_mut().push_back((unit, pending));
+        self.receive(model, MOST_IN_FLIGHT)
+    }
+
+    /// Takes in the buckets that have arrived, and waits until at most `left` have not.
+    fn receive(&self, model: &Model, left: usize) -> Result<()> {
+        let mut in_flight = self.in_flight.borrow_mut();
+        while let Some((unit, mut pending)) = in_flight.pop_front() {
+            if in_flight.len() < left && !pending.is_done()? {
+                in_flight.push_front((unit, pending));
+                break;
+            }
+            let (bucket, mut start) = (pending.wait()?, 0);
+            for (_, sum) in self.members(model, unit) {
+                let reduced = Tensor::from_slice(&bucket[start..start + sum.elem_count()], sum.shape(), sum.device())?;
+                match self.ranks.shards.size() {
+                    1 => sum.slice_set(&reduced, 0, 0)?,
+                    _ => model.kernels.add(&sum.unsqueeze(0)?, &reduced)?,
+                }
+                start += sum.elem_count();
+            }
+        }
+        Ok(())
+    }
+
+    fn add_up_replicas(&self) -> Result<()> {
+        for sum in self.sums.iter().flatten() {
+            let reduced = self.ranks.replicas.all_reduce(sum.to_vec1()?)?.wait()?;
+            sum.slice_set(&Tensor::from_vec(reduced, sum.shape(), sum.device())?, 0, 0)?;
+        }
+        Ok(())
+    }
+}
+
+impl Model {
+    /// The sum of the gradients of every rank's passes. `pass` is given each number below `passes`, and runs one
+    /// backward pass.
+    pub fn accumulate(
+        &self,
+        passes: usize,
+        mut pass: impl FnMut(usize, &Gradients) -> Result<()>,
+    ) -> Result<Gradients> {
+        let (ranks, outer) = (self.ranks, self.outer_unit());
+        let zeros = |(parameter, shape): (&Parameter, &Vec<usize>)| {
+            let shape = if ranks.divides(Sharded::Optimizer) { vec![ranks.shard_length(shape)] } else { shape.clone() };
+            parameter.trainable.then(|| Tensor::zeros(shape, DType::F32, self.kernels.device())).transpose()
+        };
+        let sums = self.parameters.iter().zip(&self.shapes).map(zeros).collect::<Result<Vec<_>, _>>()?;
+        let sums = Gradients { open: vec![None; sums.len()].into(), sums, ranks, ..Gradients::default() };
+
+        let held = self.hold(outer, None)?;
+        sums.open(self, outer)?;
+        for at in 0..passes {
+            sums.is_last_pass.set(at + 1 == passes);
+            pass(at, &sums)?;
+        }
+        sums.is_last_pass.set(true);
+        if passes == 0 && !ranks.divides(Sharded::Gradients) {
+            self.walk(Some(&sums), |_| Ok(()))?;
+        }
+        self.follow_others(Some(&sums))?;
+        drop(held);
+        sums.close(self, outer)?;
+        sums.receive(self, 0)?;
+        if ranks.shards.size() > 1 && ranks.replicas.size() > 1 {
+            sums.add_up_replicas()?;
+        }
+        Ok(sums)
+    }
+}

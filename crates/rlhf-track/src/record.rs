@@ -1,0 +1,60 @@
+//! What one step adds to a run's logs.
+
+use std::path::Path;
+
+use anyhow::Result;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::{Metrics, StepLog};
+
+pub const METRICS: &str = "metrics.jsonl";
+pub const EVENTS: &str = "events.jsonl";
+pub const SAMPLES: &str = "samples.jsonl";
+
+#[derive(Clone, Default)]
+pub struct Record {
+    pub step: usize,
+    pub metrics: Metrics,
+    pub events: Vec<Event>,
+    pub samples: Vec<Sample>,
+}
+
+/// A guard's action or warning.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Event {
+    pub kind: String,
+    pub message: String,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Sample {
+    /// `validation`, or the `best` or `worst` of a step.
+    pub kind: String,
+    pub prompt: String,
+    pub response: String,
+    pub score: f64,
+}
+
+impl Record {
+    /// A run's steps in order, one at a time.
+    pub(crate) fn read(run: &Path) -> Result<impl Iterator<Item = Self> + use<>> {
+        let (mut events, mut samples) = (follower(&run.join(EVENTS))?, follower(&run.join(SAMPLES))?);
+        Ok(StepLog::read(&run.join(METRICS))?.filter_map(move |mut line| {
+            let step = line.remove("step")?.as_u64()?;
+            Some(Self { step: step as usize, metrics: line.into(), events: events(step), samples: samples(step) })
+        }))
+    }
+}
+
+/// Gives a log's entries for each step that it is asked for, in rising order.
+fn follower<T: DeserializeOwned>(path: &Path) -> Result<impl FnMut(u64) -> Vec<T> + use<T>> {
+    let mut lines = StepLog::read(path)?.peekable();
+    Ok(move |step| {
+        let is_due = |line: &Map<String, Value>| line.get("step").and_then(Value::as_u64) <= Some(step);
+        std::iter::from_fn(|| lines.next_if(is_due))
+            .filter_map(|line| serde_json::from_value(line.into()).ok())
+            .collect()
+    })
+}

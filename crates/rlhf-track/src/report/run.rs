@@ -1,0 +1,64 @@
+//! What a report keeps of one run.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use serde_json::{Map, Value};
+
+use super::page::is_drawn;
+use crate::{Event, Record, Sample};
+
+/// Of each kind of event. Later ones are only counted.
+const MOST_EVENTS: usize = 40;
+
+#[derive(Default)]
+pub struct Run {
+    /// By dotted key.
+    pub settings: Map<String, Value>,
+    pub plugins: Vec<Value>,
+    pub last_step: usize,
+    /// Each drawn metric's finite values, with their steps.
+    pub series: BTreeMap<String, Vec<[f32; 2]>>,
+    /// For each phase, over all steps.
+    pub seconds: BTreeMap<String, f64>,
+    /// For each kind: how many there were, and the first ones with their steps.
+    pub events: BTreeMap<String, (usize, Vec<(usize, Event)>)>,
+    /// The first validation's step and answers, and the latest's.
+    pub answers: Vec<(usize, Vec<Sample>)>,
+    /// The latest step's best and worst.
+    pub extremes: Vec<Sample>,
+}
+
+impl Run {
+    /// A folder with metrics alone still has its curves drawn.
+    pub fn new(folder: &Path) -> Self {
+        let read =
+            |name: &str| -> Option<Value> { serde_json::from_slice(&std::fs::read(folder.join(name)).ok()?).ok() };
+        let settings = read("run.json").and_then(|json| json["identity"]["settings"].as_object().cloned());
+        let plugins = read("plugins.json").and_then(|json| json["plugins"].as_array().cloned());
+        Self { settings: settings.unwrap_or_default(), plugins: plugins.unwrap_or_default(), ..Self::default() }
+    }
+
+    pub fn add(&mut self, Record { step, metrics, events, samples }: &Record) {
+        self.last_step = self.last_step.max(*step);
+        for (name, value) in metrics.iter().filter(|(_, value)| (*value as f32).is_finite()) {
+            if let Some(phase) = name.strip_prefix("timing_s/").filter(|phase| *phase != "step") {
+                *self.seconds.entry(phase.into()).or_default() += value;
+            } else if is_drawn(name) {
+                self.series.entry(name.into()).or_default().push([*step as f32, value as f32]);
+            }
+        }
+        for event in events {
+            let (count, first) = self.events.entry(event.kind.clone()).or_default();
+            *count += 1;
+            first.extend((*count <= MOST_EVENTS).then(|| (*step, event.clone())));
+        }
+        let (answers, extremes): (Vec<Sample>, _) =
+            samples.iter().cloned().partition(|sample| sample.kind == "validation");
+        self.extremes = extremes;
+        if !answers.is_empty() {
+            self.answers.truncate(1);
+            self.answers.push((*step, answers));
+        }
+    }
+}

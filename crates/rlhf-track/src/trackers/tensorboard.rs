@@ -1,0 +1,142 @@
+//! TensorBoard's event file: TFRecords of `Event` messages, with scalars, and samples as text.
+
+use std::fs::File;
+use std::io::{BufWriter, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use crc::{CRC_32_ISCSI, Crc};
+use prost::Message;
+
+use super::{Outcome, RunInfo, Service, Sink, existing, since_1970, upload};
+use crate::{Record, Sample};
+
+const FILE: &str = "events.out.tfevents.";
+const STRING: i32 = 7;
+
+pub struct TensorBoard {
+    file: BufWriter<File>,
+    folder: PathBuf,
+    /// The project, if the file is to be converted for SwanLab.
+    swanlab: Option<String>,
+}
+
+impl TensorBoard {
+    pub fn open(run: &RunInfo) -> Result<Self> {
+        let folder = run.folder.join("tensorboard");
+        let create = || {
+            // TensorBoard follows a file by its length, so one that is written anew needs a new name.
+            while let Some(earlier) = existing(&folder, FILE)? {
+                std::fs::remove_file(folder.join(earlier))?;
+            }
+            anyhow::Ok(File::create(folder.join(format!(
+                "{FILE}{}.rlhf.{}",
+                since_1970().as_secs(),
+                std::process::id()
+            )))?)
+        };
+        let file = BufWriter::new(create().with_context(|| format!("cannot write in {}", folder.display()))?);
+        let swanlab = run.services.contains(&Service::SwanLab).then(|| run.project.clone().unwrap_or("rlhf".into()));
+        let mut board = Self { file, folder, swanlab };
+        board.write(Event { file_version: Some("brain.Event:2".into()), ..Event::default() })?;
+        Ok(board)
+    }
+
+    fn write(&mut self, event: Event) -> Result<()> {
+        const CRC: Crc<u32> = Crc::<u32>::new(&CRC_32_ISCSI);
+        let data = Event { wall_time: since_1970().as_secs_f64(), ..event }.encode_to_vec();
+        for part in [&(data.len() as u64).to_le_bytes()[..], &data] {
+            self.file.write_all(part)?;
+            self.file.write_all(&CRC.checksum(part).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes())?;
+        }
+        Ok(())
+    }
+}
+
+impl Sink for TensorBoard {
+    fn add(&mut self, record: &Record) -> Result<()> {
+        let scalar =
+            |(tag, value): (&str, f64)| Value { tag: tag.into(), simple_value: Some(value as f32), ..Value::default() };
+        let mut values: Vec<Value> = record.metrics.iter().map(scalar).collect();
+        for (tag, is_validation) in [("train/generations", false), ("val/generations", true)] {
+            let samples = record.samples.iter().filter(|sample| (sample.kind == "validation") == is_validation);
+            let text: String = samples.map(as_markdown).collect();
+            values.extend((!text.is_empty()).then(|| Value {
+                tag: tag.into(),
+                simple_value: None,
+                tensor: Some(Tensor { dtype: STRING, string_val: vec![text] }),
+                metadata: Some(Metadata { plugin_data: Some(PluginData { plugin_name: "text".into() }) }),
+            }));
+        }
+        self.write(Event { step: record.step as i64, summary: Some(Summary { values }), ..Event::default() })
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        Ok(self.file.flush()?)
+    }
+
+    fn finish(&mut self, outcome: Outcome) -> Result<()> {
+        self.flush()?;
+        // Each conversion makes a run of its own, so an unfinished run is left to be resumed first.
+        if let (Some(project), Outcome::Finished) = (&self.swanlab, outcome) {
+            upload::to_swanlab(&self.folder, project);
+        }
+        Ok(())
+    }
+}
+
+/// Indented, so that TensorBoard shows the text as it is.
+fn as_markdown(Sample { kind, prompt, response, score }: &Sample) -> String {
+    let [prompt, response] = [prompt, response].map(|text| text.replace('\r', "\n").replace('\n', "\n    "));
+    format!("**{kind}**, score {score:.3}\n\n    {prompt}\n\nanswered\n\n    {response}\n\n")
+}
+
+#[derive(Message)]
+struct Event {
+    #[prost(double, tag = "1")]
+    wall_time: f64,
+    #[prost(int64, tag = "2")]
+    step: i64,
+    #[prost(string, optional, tag = "3")]
+    file_version: Option<String>,
+    #[prost(message, optional, tag = "5")]
+    summary: Option<Summary>,
+}
+
+#[derive(Message)]
+struct Summary {
+    #[prost(message, repeated, tag = "1")]
+    values: Vec<Value>,
+}
+
+#[derive(Message)]
+struct Value {
+    #[prost(string, tag = "1")]
+    tag: String,
+    #[prost(float, optional, tag = "2")]
+    simple_value: Option<f32>,
+    #[prost(message, optional, tag = "8")]
+    tensor: Option<Tensor>,
+    #[prost(message, optional, tag = "9")]
+    metadata: Option<Metadata>,
+}
+
+#[derive(Message)]
+struct Tensor {
+    #[prost(int32, tag = "1")]
+    dtype: i32,
+    #[prost(string, repeated, tag = "8")]
+    string_val: Vec<String>,
+}
+
+#[derive(Message)]
+struct Metadata {
+    #[prost(message, optional, tag = "1")]
+    plugin_data: Option<PluginData>,
+}
+
+#[derive(Message)]
+struct PluginData {
+    #[prost(string, tag = "1")]
+    plugin_name: String,
+}

@@ -1,0 +1,190 @@
+//! Weights & Biases' own run file: a log in LevelDB's blocks, of protobuf records. The `wandb` command uploads it.
+
+use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
+use std::io::{BufWriter, Write};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use crc::{CRC_32_ISO_HDLC, Crc};
+use prost::Message;
+use serde_json::{Map, Value, json};
+
+use super::{Outcome, RunInfo, Sink, existing, since_1970, upload};
+
+const HEADER: &[u8] = b":W&B\xe1\xbe\x00";
+const BLOCK: usize = 32 << 10;
+/// A checksum, a length and a type.
+const CHUNK_HEADER: usize = 7;
+
+pub struct Wandb {
+    file: BufWriter<File>,
+    written: usize,
+    folder: PathBuf,
+    /// Each metric's last value.
+    summary: Map<String, Value>,
+    /// Seconds spent in steps.
+    runtime: f64,
+    is_syncing: bool,
+}
+
+impl Wandb {
+    pub fn open(run: &RunInfo) -> Result<Self> {
+        let (parent, now) = (run.folder.join("wandb"), since_1970());
+        let create = || {
+            let (date, id) = (chrono::Local::now().format("%Y%m%d_%H%M%S"), RandomState::new().hash_one(now) as u32);
+            let name = existing(&parent, "offline-run-")?.unwrap_or(format!("offline-run-{date}-{id:08x}"));
+            let (folder, id) = (parent.join(&name), name.rsplit('-').next().unwrap_or_default().to_owned());
+            std::fs::create_dir_all(folder.join("files"))?;
+            let path = folder.join(format!("run-{id}.wandb"));
+            // Else `wandb sync` would pass over a resumed run.
+            let _ = std::fs::remove_file(path.with_added_extension("synced"));
+            anyhow::Ok((BufWriter::new(File::create(path)?), folder, id))
+        };
+        let (mut file, folder, run_id) = create().with_context(|| format!("cannot write in {}", parent.display()))?;
+        file.write_all(HEADER)?;
+        let mut wandb =
+            Self { file, written: HEADER.len(), folder, summary: Map::new(), runtime: 0.0, is_syncing: false };
+
+        let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let run = Run {
+            run_id,
+            entity: variable("WANDB_ENTITY").unwrap_or_default(),
+            project: variable("WANDB_PROJECT").or(run.project.clone()).unwrap_or("rlhf".into()),
+            config: Some(items(&run.settings)),
+            display_name: run.name.clone(),
+            start_time: Some(Number { value: now.as_secs() as i64 }),
+        };
+        wandb.write(Record { run: Some(run), ..Record::default() })?;
+        wandb.flush()?;
+        wandb.is_syncing = upload::to_wandb(&wandb.folder);
+        Ok(wandb)
+    }
+
+    /// A record is cut into chunks, so that none crosses a block's end.
+    fn write(&mut self, record: Record) -> Result<()> {
+        const CRC: Crc<u32> = Crc::<u32>::new(&CRC_32_ISO_HDLC);
+        let data = record.encode_to_vec();
+        let (mut rest, mut is_first) = (&data[..], true);
+        while !rest.is_empty() {
+            let room = BLOCK - self.written % BLOCK;
+            let bytes = if room < CHUNK_HEADER {
+                vec![0; room]
+            } else {
+                let chunk;
+                (chunk, rest) = rest.split_at(rest.len().min(room - CHUNK_HEADER));
+                let kind: u8 = match (std::mem::take(&mut is_first), rest.is_empty()) {
+                    (true, true) => 1,
+                    (true, false) => 2,
+                    (false, false) => 3,
+                    (false, true) => 4,
+                };
+                let typed = [&[kind], chunk].concat();
+                [&CRC.checksum(&typed).to_le_bytes()[..], &(chunk.len() as u16).to_le_bytes(), &typed].concat()
+            };
+            self.file.write_all(&bytes)?;
+            self.written += bytes.len();
+        }
+        Ok(())
+    }
+}
+
+impl Sink for Wandb {
+    fn add(&mut self, record: &crate::Record) -> Result<()> {
+        self.runtime += record.metrics.get("timing_s/step").unwrap_or(0.0);
+        let mut row = record.metrics.to_json();
+        let own = [
+            ("_step", json!(record.step)),
+            ("_runtime", json!(self.runtime)),
+            ("_timestamp", json!(since_1970().as_secs_f64())),
+        ];
+        row.extend(own.map(|(key, value)| (key.to_owned(), value)));
+        let history = Items { step: Some(Number { value: record.step as i64 }), ..items(&row) };
+        self.summary.extend(row);
+        self.write(Record { history: Some(history), ..Record::default() })
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        Ok(self.file.flush()?)
+    }
+
+    fn finish(&mut self, outcome: Outcome) -> Result<()> {
+        self.write(Record { summary: Some(items(&self.summary)), ..Record::default() })?;
+        let code = match outcome {
+            Outcome::Finished => 0,
+            Outcome::Failed => 1,
+            // W&B's own client gives this for an interrupt.
+            Outcome::Stopped => 255,
+        };
+        self.write(Record { exit: Some(Exit { code, runtime: self.runtime as i32 }), ..Record::default() })?;
+        self.flush()?;
+        upload::say_how_to_sync(&self.folder, self.is_syncing);
+        Ok(())
+    }
+}
+
+fn items(fields: &Map<String, Value>) -> Items {
+    let item = |(key, value): (&String, &Value)| Item { key: key.clone(), value_json: value.to_string() };
+    Items { items: fields.iter().map(item).collect(), step: None }
+}
+
+/// One of its fields is set.
+#[derive(Message)]
+struct Record {
+    #[prost(message, optional, tag = "2")]
+    history: Option<Items>,
+    #[prost(message, optional, tag = "3")]
+    summary: Option<Items>,
+    #[prost(message, optional, tag = "17")]
+    run: Option<Run>,
+    #[prost(message, optional, tag = "18")]
+    exit: Option<Exit>,
+}
+
+#[derive(Message)]
+struct Run {
+    #[prost(string, tag = "1")]
+    run_id: String,
+    #[prost(string, tag = "2")]
+    entity: String,
+    #[prost(string, tag = "3")]
+    project: String,
+    #[prost(message, optional, tag = "4")]
+    config: Option<Items>,
+    #[prost(string, tag = "8")]
+    display_name: String,
+    #[prost(message, optional, tag = "17")]
+    start_time: Option<Number>,
+}
+
+/// A config, a summary or a row of history, which alone has a step.
+#[derive(Message)]
+struct Items {
+    #[prost(message, repeated, tag = "1")]
+    items: Vec<Item>,
+    #[prost(message, optional, tag = "2")]
+    step: Option<Number>,
+}
+
+#[derive(Message)]
+struct Item {
+    #[prost(string, tag = "1")]
+    key: String,
+    #[prost(string, tag = "16")]
+    value_json: String,
+}
+
+/// A step, or a time in seconds.
+#[derive(Message)]
+struct Number {
+    #[prost(int64, tag = "1")]
+    value: i64,
+}
+
+#[derive(Message)]
+struct Exit {
+    #[prost(int32, tag = "1")]
+    code: i32,
+    #[prost(int32, tag = "2")]
+    runtime: i32,
+}

@@ -1,0 +1,126 @@
+//! `rlhf train`, up to its first step: checks the plan, decides where to start, loads the models, and sets up the folder.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rlhf_dist::world;
+use rlhf_track::{RunInfo, Service, Tracker, console};
+use serde_json::{Value, json};
+
+use crate::checkpoint::{Identity, Journal, Manifest, Start, State};
+use crate::folder::{self, RunFolder};
+use crate::job::Job;
+use crate::learner::Learner;
+use crate::plan::{Models, Plan};
+use crate::policy::Responder;
+use crate::run::Run;
+use crate::settings::Inputs;
+use crate::step::Trainer;
+use crate::validation::{Validator, validate_only};
+use crate::{interrupt, plugins};
+
+/// With `dry_run`, checks everything short of the weights, and prints the resolved settings.
+pub fn train(inputs: &Inputs, dry_run: bool) -> Result<()> {
+    let mut plan = Plan::new(inputs)?;
+    if dry_run {
+        plan.announce()?;
+        console::result(plan.job.config.to_yaml()?.trim_end());
+        // The check may be for a run on a larger machine.
+        plan.check_memory().unwrap_or_else(console::warn);
+        return Ok(());
+    }
+    if plan.settings().val.only {
+        return validate_only(plan);
+    }
+    // The first rank alone reads and holds the folder.
+    let (named, mut claim) = (folder::named(plan.settings()), None);
+    let (identity, start) = world().lead(|| {
+        claim = named.clone().map(RunFolder::claim).transpose()?;
+        plan.check_memory()?;
+        let identity = Identity::of(&mut plan)?;
+        Start::decide(named.as_deref(), &identity, &mut plan).map(|start| (identity, start))
+    })?;
+    if let (Start::Finished, Some(path)) = (&start, &named) {
+        console::result(format!("This run has already finished; its results are in {}", path.display()));
+        return Ok(());
+    }
+    plan.announce()?;
+    let models = plan.load_models()?;
+    let path = named.map_or_else(|| world().lead(|| Ok(claim.insert(RunFolder::fresh()?).path.clone())), Ok)?;
+    run(plan, models, identity, &start, path)
+}
+
+fn run(plan: Plan, models: Models, identity: Identity, start: &Start, path: PathBuf) -> Result<()> {
+    let Plan { job, algorithm, rewards, correction, train, val, order, critic, services, .. } = plan;
+    let (settings, tokenizer) = (&job.config.settings, &job.tokenizer);
+    let learner = |name, model, learning| Learner::new(name, model, learning, &job, order.steps);
+    let mut trainer = Trainer {
+        actor: learner("actor", models.actor, &settings.actor.learning),
+        critic: models.critic.map(|critic| learner("critic", critic, &settings.critic.learning)),
+        reference: models.reference,
+        responder: (!train.is_offline).then(|| Responder::for_training(&job)),
+        data: train,
+        position: 0,
+        known_ref_log_probs: HashMap::new(),
+        guard: Default::default(),
+        events: Default::default(),
+        settings,
+        tokenizer,
+        order,
+        rewards,
+        algorithm,
+        correction,
+    };
+    let (validator, mut manifest) = (val.map(|data| Validator::new(data, &job)), Manifest::new(identity));
+    let state = if let Start::From(checkpoint) = start {
+        let (state, path) = (checkpoint.state.clone(), &checkpoint.path);
+        state.restore(&mut trainer, path).with_context(|| format!("cannot resume from {}", path.display()))?;
+        console::note(format!("Resuming after step {}, from {}", state.position.step, path.display()));
+        manifest.resumed_from = settings.checkpoint.resume_from.as_ref().map(std::path::absolute).transpose()?;
+        manifest.has_saved = true;
+        state
+    } else {
+        // Validation before training is the end of a step 0.
+        let pending = (validator.is_some() && settings.val.before_train).then(Default::default);
+        State::of(&mut trainer, 0, &Journal { pending, ..Journal::default() })?
+    };
+
+    interrupt::listen()?;
+    let mut tracker = None;
+    world().lead(|| {
+        start.prepare(&path)?;
+        manifest.write(&path)?;
+        write_settings(&path, &job, &mut trainer)?;
+        let first_step = state.position.step + usize::from(state.journal.pending.is_none());
+        tracker = Some(Tracker::start(describe(&path, &job, services), first_step)?);
+        Ok(())
+    })?;
+    let bases = [&job.actor].into_iter().chain(&critic).map(|model| model.name().to_owned()).collect();
+    Run { trainer, validator, path, manifest, tracker, bases, state }.carry_out()
+}
+
+fn write_settings(run: &Path, job: &Job, trainer: &mut Trainer) -> Result<()> {
+    let mut strategies = job.cluster.strategies();
+    let instances = trainer
+        .algorithm
+        .instances(&mut trainer.rewards)
+        .into_iter()
+        .chain(strategies.iter_mut().map(|each| ("parallel", each)));
+    let records: Vec<Value> = instances.map(|(slot, instance)| plugins::record(slot, instance)).collect();
+    folder::write_file(&run.join("plugins.json"), &format!("{:#}\n", json!({"version": 1, "plugins": records})))?;
+    folder::write_file(&run.join(folder::CONFIG), &job.config.to_yaml()?)
+}
+
+fn describe(run: &Path, Job { config, .. }: &Job, services: Vec<Service>) -> RunInfo {
+    let trainer = &config.settings.trainer;
+    let name =
+        trainer.experiment.clone().unwrap_or_else(|| run.file_name().unwrap_or_default().to_string_lossy().into());
+    RunInfo {
+        folder: run.into(),
+        project: trainer.project.clone(),
+        name,
+        settings: config.in_force().into_iter().collect(),
+        services,
+    }
+}

@@ -1,0 +1,184 @@
+//! The trackers, the report and the terminal.
+
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+use std::time::Duration;
+
+use serde_json::json;
+
+use crate::common::{Sandbox, repository, succeed, tool};
+use crate::{OFFLINE, ONLINE, VAL};
+
+const HOSTILE: &str = "</p></svg><script>document.title='run'</script><img src=x>\u{1b}[2J";
+
+fn names_in(sandbox: &Sandbox, folder: &str) -> Vec<String> {
+    sandbox.path(folder).read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+}
+
+/// The run's own prompts, source and settings are hostile. Gives all that it printed.
+fn train_hostile(sandbox: &Sandbox, out: &str) -> String {
+    sandbox.write_rows("val.jsonl", [json!({"prompt": HOSTILE, "data_source": HOSTILE})]);
+    sandbox.write("mine.yaml", json!({"data": {"template_args": {"x": HOSTILE}}}).to_string());
+    let output = sandbox.run(&format!(
+        "train mine.yaml --out {out} {ONLINE} data.val_files=val.jsonl val.every=1 val.show=1 actor.epochs=2 guard.target_kl=1e-4 \
+         actor.lr=1 guard.rollback=true"
+    ));
+    output.stdout + &output.stderr
+}
+
+#[test]
+#[ignore = "needs Python with wandb, tensorboard and swanlab"]
+fn each_vendors_client_reads_a_resumed_run_back() {
+    let mut sandbox = Sandbox::new();
+    sandbox.env.extend([("WANDB_MODE", "offline".into()), ("WANDB_ENTITY", "team".into())]);
+    let train = format!(
+        "train --out run {ONLINE} {VAL} val.every=5 trainer.logger=[wandb,tensorboard,swanlab] trainer.project_name=mine"
+    );
+    sandbox.run(&format!("{train} trainer.steps=10"));
+    let notes = sandbox.run(&format!("{train} trainer.steps=30")).stderr;
+    let convert = notes.lines().find_map(|line| line.split_once("upload the run: swanlab ")).unwrap().1;
+    let client = |name: &str| {
+        let mut command = Command::new(tool(name));
+        command
+            .current_dir(sandbox.path(""))
+            .env("HOME", sandbox.path(""))
+            .envs(sandbox.env.clone())
+            .env("WANDB_ERROR_REPORTING", "false");
+        command
+    };
+    succeed(client("swanlab").args(convert.split(' ')).args(["--mode", "offline", "--logdir", "swanlog"]));
+    let output = succeed(client("python").arg(repository("tests/python/check_trackers.py")));
+    assert_eq!(output.stdout.matches("agrees").count(), 3, "{}", output.stdout);
+}
+
+#[test]
+fn wandb_is_synced_live_only_with_credentials_and_never_stops_a_run() {
+    let mut sandbox = Sandbox::new();
+    sandbox.write("bin/wandb", "#!/bin/sh\necho \"$@\" > called.partial; /bin/mv called.partial called; exit 1");
+    std::fs::set_permissions(sandbox.path("bin/wandb"), std::fs::Permissions::from_mode(0o755)).unwrap();
+    let home = sandbox.path("").display().to_string();
+    sandbox.env.extend([
+        ("PATH", format!("{home}/bin")),
+        ("HOME", home),
+        ("WANDB_API_KEY", String::new()),
+        ("WANDB_MODE", "online".into()),
+    ]);
+    let train =
+        |sandbox: &Sandbox, out: &str| sandbox.run(&format!("train --out {out} {OFFLINE} trainer.logger=wandb"));
+
+    let output = train(&sandbox, "offline");
+    let folder = format!("offline/wandb/{}", names_in(&sandbox, "offline/wandb")[0]);
+    assert!(
+        output.stderr.contains(&format!("Upload it with: wandb sync {folder}")) && !output.stdout.contains("step 1")
+    );
+    sandbox.env.extend([("WANDB_API_KEY", "key".into()), ("WANDB_MODE", "disabled".into())]);
+    train(&sandbox, "disabled");
+    assert!(!sandbox.path("disabled/wandb").exists() && !sandbox.path("called").exists());
+
+    sandbox.env.push(("WANDB_MODE", "online".into()));
+    assert!(train(&sandbox, "live").stderr.contains("being synced"));
+    while !sandbox.path("called").exists() {
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    assert!(sandbox.read("called").starts_with("beta sync --live live/wandb/offline-run-"));
+
+    sandbox.write("blocked/wandb", "a file where its folder would be");
+    assert!(
+        train(&sandbox, "blocked").stderr.contains("the W&B tracker failed")
+            && sandbox.same_bits("blocked/model", "live/model")
+    );
+    sandbox.refuse(&format!("train {OFFLINE} trainer.logger=wanb"), &["did you mean `wandb`"]);
+}
+
+#[test]
+fn a_report_shows_the_run_and_keeps_text_as_text() {
+    let sandbox = Sandbox::new();
+    let (printed, page) = (train_hostile(&sandbox, "run"), sandbox.read("run/report.html"));
+    assert!(printed.contains("<script>") && !printed.contains('\u{1b}'));
+    assert!(
+        page.contains("&lt;script&gt;")
+            && !page.contains("<script")
+            && !page.contains("<img")
+            && !page.contains("http:")
+    );
+    for part in [
+        "finished",
+        "Reward",
+        "target 1e-4",
+        "Entropy",
+        "explained variance",
+        "update_actor",
+        "mark rollback",
+        "step 2 · score",
+        "vanilla",
+    ] {
+        assert!(page.contains(part), "the report lacks {part}");
+    }
+
+    sandbox.train("other", OFFLINE);
+    sandbox.run("report run other --out both.html");
+    let both = sandbox.read("both.html");
+    assert!(
+        both.split_once("Settings that differ")
+            .is_some_and(|(_, table)| table.contains("<th>actor.lr</th><td>1.0</td><td>0.01</td>"))
+    );
+    sandbox.refuse("report run models --out both.html", &["models has no metrics.jsonl"]);
+    sandbox.refuse(&format!("train --out failed {ONLINE} actor.lr=1e39"), &["not finite"]);
+    assert!(sandbox.read("failed/report.html").contains("state failed"));
+}
+
+#[test]
+fn an_ablation_has_bands_over_seeds_and_no_formula_in_its_cells() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&format!("ablate {ONLINE} --vary data.template_args.x==SUM(1),-1 --seeds 2 --out all"));
+    assert!(
+        sandbox.read("all/summary.csv").contains("\n'=SUM(1),") && sandbox.read("all/summary.csv").contains("\n-1,")
+    );
+    let page = sandbox.read("all/report.html");
+    assert!(page.contains("<polygon") && page.contains("the mean of 2 seeds") && page.contains("Settings that differ"));
+}
+
+#[test]
+fn a_report_of_100_000_steps_stays_small_and_keeps_its_spike() {
+    let sandbox = Sandbox::new();
+    let step = |step: u32| json!({"step": step, "critic/score/mean": if step == 77_777 { 900.0 } else { f64::from(step).sin() }});
+    sandbox.write_rows("run/metrics.jsonl", (1..=100_000).map(step));
+    sandbox.run("report run --out long.html");
+    let page = sandbox.read("long.html");
+    assert!(page.len() < 30_000 && page.contains(">800</text>") && page.contains(">100k</text>"), "{}", page.len());
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn in_a_browser_the_report_fits_narrow_and_wide_windows_and_runs_nothing() {
+    let sandbox = Sandbox::new();
+    train_hostile(&sandbox, "run");
+    // The report allows no script, so a page around it does the measuring.
+    let probe = "<iframe src=run/report.html width=360></iframe><iframe src=run/report.html width=1400></iframe><script>
+        onload = () => document.body.textContent = JSON.stringify([frames[0], frames[1]].map(({document: page}) => [
+            page.title,
+            page.documentElement.scrollWidth <= page.documentElement.clientWidth,
+            page.querySelectorAll('script, img').length,
+            page.body.innerText.includes('<img src=x>'),
+            [...page.querySelectorAll('svg')].filter(chart => chart.getBBox().width > 300 && chart.clientHeight > 100).length > 8,
+        ]))</script>";
+    sandbox.write("probe.html", probe);
+    let flags = "--headless --no-sandbox --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync \
+        --disable-component-update --allow-file-access-from-files --user-data-dir=profile --dump-dom";
+    let mut chromium = Command::new("chromium");
+    let page =
+        succeed(chromium.current_dir(sandbox.path("")).args(flags.split_whitespace()).arg(sandbox.path("probe.html")))
+            .stdout;
+    assert_eq!(page.matches(r#"["run · rlhf",true,0,true,true]"#).count(), 2, "{page}");
+}
+
+#[test]
+fn help_has_examples_and_each_shell_has_completions() {
+    let sandbox = Sandbox::new();
+    for command in ["", "train", "rollout", "eval", "ablate", "plan", "report"] {
+        assert!(sandbox.run(&format!("{command} --help")).stdout.contains(&format!("\n  rlhf {command}")), "{command}");
+    }
+    ["bash", "zsh", "fish"]
+        .iter()
+        .for_each(|shell| assert!(sandbox.run(&format!("completions {shell}")).stdout.contains("dry-run")));
+}
