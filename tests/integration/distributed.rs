@@ -214,7 +214,7 @@ fn a_failure_is_shown_once_whether_all_ranks_or_one_meet_it() {
         let rows = sandbox.read("inputs/offline/plain.jsonl");
         sandbox.write("0.jsonl", &rows);
         for (other, cause) in
-            [(&rows[..99], "rank 1 of 2: 1.jsonl, line 1"), (&rows.replace('7', "8"), "rank 1 read other rows")]
+            [(&rows[..9], "rank 1 of 2: 1.jsonl, line 1"), (&rows.replace('7', "8"), "rank 1 read other rows")]
         {
             sandbox.write("1.jsonl", other);
             let output = sandbox.mpirun(launcher).args(["-n", "2", "sh", "-c", &train]).output().unwrap();

@@ -54,6 +54,7 @@ fn a_config_reads_the_same_however_it_was_saved() {
     let aliases: String = (1..40).map(|at| format!("k{at}: &k{at} [*k{0}, *k{0}]\n", at - 1)).collect();
     for (yaml, cause) in [
         ("actor:\n\tlr: 1".to_owned(), "tab"),
+        (String::new(), "is empty"),
         ("seed: 1\nSEED: 2".into(), "twice"),
         (format!("seed: {}", "[".repeat(5000)), "nesting"),
         (format!("k0: &k0 x\n{aliases}"), "aliases"),

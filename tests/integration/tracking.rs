@@ -37,17 +37,13 @@ fn each_vendors_client_reads_a_resumed_run_back() {
     sandbox.run(&format!("{train} trainer.steps=10"));
     let notes = sandbox.run(&format!("{train} trainer.steps=30")).stderr;
     let convert = notes.lines().find_map(|line| line.split_once("upload the run: swanlab ")).unwrap().1;
-    let client = |name: &str| {
-        let mut command = Command::new(tool(name));
-        command
-            .current_dir(sandbox.path(""))
-            .env("HOME", sandbox.path(""))
-            .envs(sandbox.env.clone())
-            .env("WANDB_ERROR_REPORTING", "false");
-        command
-    };
-    succeed(client("swanlab").args(convert.split(' ')).args(["--mode", "offline", "--logdir", "swanlog"]));
-    let output = succeed(client("python").arg(repository("tests/python/check_trackers.py")));
+    let mut python = Command::new(tool("python"));
+    python
+        .current_dir(sandbox.path(""))
+        .envs(sandbox.env.clone())
+        .env("HOME", sandbox.path(""))
+        .env("WANDB_ERROR_REPORTING", "false");
+    let output = succeed(python.arg(repository("tests/python/check_trackers.py")).args(convert.split(' ')));
     assert_eq!(output.stdout.matches("agrees").count(), 3, "{}", output.stdout);
 }
 

@@ -6,10 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{Plugin, Result, abi};
 
-/// Decides how ranks share a run. A run's strategies are called in turn, each on what those before it gave, and on
-/// every rank, where they must give the same.
+/// Decides how ranks share a run. A run's strategies are called in turn, each on what those before it gave.
 pub trait Parallel: Plugin {
-    /// Refines the plan. Called once, before any weights are loaded.
+    /// Refines the plan. Called once, before any weights are loaded, on every rank, where it must give the same.
     fn plan(&mut self, _cluster: &Cluster, _plan: &mut Plan) -> Result<()> {
         Ok(())
     }

@@ -43,6 +43,8 @@ struct Facts {
     groups: Vec<u64>,
     longest_prompt: usize,
     longest_sequence: usize,
+    /// Of all the sequences.
+    tokens: usize,
     with_log_probs: usize,
     /// Rows of each sort in [`Dataset::warn`].
     changed: [usize; 4],
@@ -158,6 +160,10 @@ impl Dataset {
         self.facts.longest_sequence
     }
 
+    pub fn mean_sequence(&self) -> usize {
+        self.facts.tokens.div_ceil(self.count())
+    }
+
     pub fn rows_with_log_probs(&self) -> usize {
         self.facts.with_log_probs
     }
@@ -212,6 +218,7 @@ impl Facts {
     fn note_lengths(&mut self, prompt: usize, response: usize) {
         self.longest_prompt = self.longest_prompt.max(prompt);
         self.longest_sequence = self.longest_sequence.max(prompt + response);
+        self.tokens += prompt + response;
     }
 
     fn add(&mut self, later: Self) {
@@ -219,6 +226,7 @@ impl Facts {
         self.groups.extend(later.groups);
         self.longest_prompt = self.longest_prompt.max(later.longest_prompt);
         self.longest_sequence = self.longest_sequence.max(later.longest_sequence);
+        self.tokens += later.tokens;
         self.with_log_probs += later.with_log_probs;
         self.changed.iter_mut().zip(later.changed).for_each(|(count, more)| *count += more);
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use rlhf_core::Needs;
 use rlhf_host::Registry;
-use rlhf_model::Footprint;
+use rlhf_model::{Footprint, Head, Options, Training};
 use rlhf_track::console;
 use serde_json::json;
 
@@ -57,7 +57,8 @@ pub fn predict(inputs: &Inputs, ranks: Option<usize>, ranks_per_node: Option<usi
         );
         return Ok(());
     }
-    let parameters = Footprint::parameters(&sizing.actor)? as f64;
+    let parameters =
+        Footprint::of(&sizing.actor, &Options::new(Head::Language, Training::Full))?.all.total() as f64 / 4.0;
     console::result(format!(
         "model: {:.3} billion parameters in float32, and sequences of up to {} tokens",
         parameters / 1e9,
@@ -94,7 +95,8 @@ fn size(inputs: &Inputs, config: &mut Config, registry: &Registry, machines: Mac
     let reference = other(algorithm.needs_reference(), &reference.path)?;
 
     let (prompt, sequence) = (data.max_prompt_length, data.max_prompt_length + data.max_response_length);
-    let (mut lengths, mut reward_bytes) = (Lengths { is_offline: false, prompt, sequence, validation: None }, 0);
+    let (mut lengths, mut reward_bytes) =
+        (Lengths { is_offline: false, prompt, sequence, mean: sequence, validation: None }, 0);
     if !data.train_files.is_empty() {
         match Plan::new(inputs).map(|plan| plan.sizing()) {
             Ok(real) => (lengths, reward_bytes) = (real.lengths, real.reward_bytes),

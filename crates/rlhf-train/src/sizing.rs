@@ -24,8 +24,11 @@ pub struct Sizing {
 #[derive(Clone, Copy)]
 pub struct Lengths {
     pub is_offline: bool,
+    /// The longest of each.
     pub prompt: usize,
     pub sequence: usize,
+    /// Of the sequences.
+    pub mean: usize,
     /// The longest prompt, and how many are answered at once.
     pub validation: Option<[usize; 2]>,
 }
@@ -70,13 +73,13 @@ impl Sizing {
         [actor].into_iter().chain(others.into_iter().filter_map(role))
     }
 
-    /// For so many prompts or stored rows: a worker's passes, and the tokens of each on one of its ranks.
+    /// For so many prompts or stored rows: a worker's passes, and the most tokens of any on one of its ranks.
     fn passes(&self, rows: usize, learning: &Learning, settings: &Settings) -> [usize; 2] {
-        let (limits, longest) = (limits(learning, settings), self.lengths.sequence);
+        let (limits, Lengths { sequence: longest, mean, .. }) = (limits(learning, settings), self.lengths);
         let n = if self.lengths.is_offline { 1 } else { settings.rollout.n };
         let sequences = (rows * n).div_ceil(self.machines.ranks / self.plan.sequence_ranks);
-        let tokens = limits.tokens.min(longest.saturating_mul(limits.sequences.min(sequences))).max(longest);
-        [(sequences * longest).div_ceil(tokens), tokens.div_ceil(self.plan.sequence_ranks)]
+        let tokens = limits.tokens.min(longest + mean * (limits.sequences.min(sequences) - 1)).max(longest);
+        [(sequences * mean).div_ceil(tokens), tokens.div_ceil(self.plan.sequence_ranks)]
     }
 
     pub fn budget(&self, settings: &Settings) -> Result<Budget> {
@@ -122,7 +125,7 @@ impl Sizing {
         })
     }
 
-    /// If every sequence is of the greatest length. A ring collective over n ranks sends (n - 1) / n of its data.
+    /// If every response reaches the limit. A ring collective over n ranks sends (n - 1) / n of its data.
     pub fn traffic(&self, settings: &Settings) -> Result<Traffic> {
         let ring = |ranks: usize| (ranks - 1) as f64 / ranks as f64;
         let (Plan { sharded, shard_ranks, sequence_ranks, .. }, mut traffic) = (self.plan, Traffic::default());

@@ -75,6 +75,8 @@ impl Trainer<'_> {
 
             // From here on weights change, so a signal waits for the step's end.
             let (_hold, healthy) = (interrupt::hold(), self.snapshot()?);
+            clock.lap("guard");
+
             let critic = self.update_critic(step, batch)?;
             clock.lap("update_critic");
 

@@ -22,8 +22,8 @@
  * Ranks
  *   Each rank has its own instances. A reward or a policy loss is given only its rank's share of the sequences,
  *   though `prepare` sees the whole mini-batch, and a reward that saves state scores everything on the first rank.
- *   Every other call is made on every rank with the same inputs, and must give the same result there. The first
- *   rank's state is the one that is saved.
+ *   `balance` is called on the first rank alone. Every other call is made on every rank with the same inputs, and
+ *   must give the same result there. The first rank's state is the one that is saved.
  *
  * Errors
  *   A function returns RLHF_OK, or else calls host->error and returns RLHF_ERROR. An error stops the run. So does

@@ -25,7 +25,7 @@ pub fn check<'a>(descriptor: &'a Descriptor, params: &'a [(String, String)]) -> 
         ("derivatives against finite differences", matches!(kind, Kind::Kl | Kind::PolicyLoss), Subject::derivatives),
         ("the same result when rows are reordered", !matches!(kind, Kind::KlControl | Kind::Parallel), Subject::order),
         ("the same result at any micro-batch size", kind == Kind::PolicyLoss, Subject::micro_batches),
-        ("the same answer on every rank", kind == Kind::Parallel, Subject::agreement),
+        ("the same answer from every instance", kind == Kind::Parallel, Subject::agreement),
         ("state survives save and load", true, Subject::state),
     ];
     Ok(checks.into_iter().filter(|(_, applies, _)| *applies).map(move |(name, _, check)| (name, check(&subject))))
@@ -134,7 +134,7 @@ impl Subject<'_> {
             let answer = || drive(&mut self.start()?, &case.rows, round);
             ensure!(
                 answer()? == answer()?,
-                "on {}, two instances answer differently, so ranks would disagree",
+                "on {}, two instances answer differently, so ranks or repeats of a run would disagree",
                 case.name
             );
         }

@@ -67,7 +67,8 @@ impl Chart {
         let (low, high) = (values().reduce(f64::min)?, values().reduce(f64::max)?);
         let margin =
             if high - low > 1e-6 * high.abs().max(1e-6) { 0.05 * (high - low) } else { (0.1 * high.abs()).max(0.01) };
-        let (low, high) = (low - margin, high + margin);
+        // An axis goes below 0 only if the values do.
+        let (low, high) = (if low < 0.0 { low - margin } else { (low - margin).max(0.0) }, high + margin);
         let x = |step: f64| format!("{:.1}", left + (right - left) * step / steps);
         let y = |value: f64| format!("{:.1}", bottom - (bottom - top) * (value - low) / (high - low));
         let trace = |points: &mut dyn Iterator<Item = (f64, f64)>| {

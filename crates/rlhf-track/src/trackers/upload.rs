@@ -30,7 +30,7 @@ pub fn say_how_to_sync(folder: &Path, is_syncing: bool) {
 pub fn to_swanlab(folder: &Path, project: &str) {
     let mut convert = Command::new("swanlab");
     convert.args(["convert", "-t", "tensorboard", "--project", project, "--tb-log-dir"]).arg(folder);
-    if (is_set("SWANLAB_API_KEY") || is_set("SWANLAB_MODE")) && launch(&mut convert, folder).is_ok() {
+    if is_set("SWANLAB_API_KEY") && launch(&mut convert, folder).is_ok() {
         console::note(format!(
             "SwanLab: the run is being converted; see {}",
             folder.with_added_extension("log").display()

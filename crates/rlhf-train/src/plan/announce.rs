@@ -19,8 +19,9 @@ impl Plan {
         self.job.announce_demo();
         let (threads, memory) = (rayon::current_num_threads(), self.sizing().budget(settings)?.peak() as f64 / GB);
         console::note(format!(
-            "model: {}, on {threads} threads with {}, in about {memory:.1} GB",
+            "model: {}, on {threads} thread{} with {}, in about {memory:.1} GB",
             self.job.actor.name(),
+            if threads == 1 { "" } else { "s" },
             instruction_set()
         ));
         let cluster = &self.job.cluster;

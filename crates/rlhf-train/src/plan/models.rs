@@ -28,6 +28,7 @@ impl Plan {
                 is_offline: train.is_offline,
                 prompt: train.longest_prompt(),
                 sequence: train.longest_sequence(),
+                mean: train.mean_sequence(),
                 validation,
             },
             machines: cluster.machines,

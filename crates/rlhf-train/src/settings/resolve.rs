@@ -41,6 +41,7 @@ impl Config {
     pub fn resolve(inputs: &Inputs, registry: &Registry) -> Result<Self> {
         let (mut config, mut layers) = (Self::default(), Layers::read(inputs)?);
         let [file, arguments] = layers.resolve()?;
+        let empty_file = inputs.file.as_ref().filter(|_| file.is_empty());
         if let Some(path) = &inputs.file {
             config.apply(file, &layers).with_context(|| format!("in {}", path.display()))?;
         }
@@ -51,6 +52,12 @@ impl Config {
 
         let Settings { model, data, .. } = &config.settings;
         if model.path.is_none() && data.train_files.is_empty() && data.val_files.is_empty() {
+            if let Some(path) = empty_file {
+                bail!(
+                    "{} is empty, and no model or data is named; fill it in, or leave it out to run the demo",
+                    path.display()
+                );
+            }
             config.use_demo()?;
         }
         config.derive_defaults();
