@@ -140,8 +140,8 @@ fn rollout_eval_and_a_third_party_balancer_work_on_several_ranks() {
     assert_close(&sandbox, "mine", "one", "models/llama");
 }
 
-/// The ranks that are writing to this sandbox, found by their arguments.
-fn ranks_of(sandbox: &Sandbox) -> Vec<Pid> {
+/// The job and its ranks that are writing to this sandbox, found by their arguments.
+fn processes_of(sandbox: &Sandbox) -> Vec<Pid> {
     let pid = |entry: std::fs::DirEntry| {
         let arguments = std::fs::read_to_string(entry.path().join("cmdline")).ok()?;
         let is_ours =
@@ -149,6 +149,10 @@ fn ranks_of(sandbox: &Sandbox) -> Vec<Pid> {
         Pid::from_raw(entry.file_name().to_str().filter(|_| is_ours)?.parse().ok()?)
     };
     std::fs::read_dir("/proc").unwrap().flatten().filter_map(pid).collect()
+}
+
+fn a_rank(sandbox: &Sandbox, job: &Child) -> Pid {
+    processes_of(sandbox).into_iter().rfind(|&pid| pid != Pid::from_child(job)).unwrap()
 }
 
 fn start_long_run(sandbox: &Sandbox) -> Child {
@@ -161,7 +165,7 @@ fn start_long_run(sandbox: &Sandbox) -> Child {
         assert!(child.try_wait().unwrap().is_none());
         std::thread::sleep(Duration::from_millis(20));
     }
-    assert_eq!(ranks_of(sandbox).len(), 3);
+    assert_eq!(processes_of(sandbox).len(), 1 + 3);
     child
 }
 
@@ -169,7 +173,7 @@ fn start_long_run(sandbox: &Sandbox) -> Child {
 #[track_caller]
 fn assert_all_end(sandbox: &Sandbox, launcher: &mut Child) {
     let started = Instant::now();
-    while launcher.try_wait().unwrap().is_none() || !ranks_of(sandbox).is_empty() {
+    while launcher.try_wait().unwrap().is_none() || !processes_of(sandbox).is_empty() {
         assert!(started.elapsed() < Duration::from_secs(10), "the job is still running");
         std::thread::sleep(Duration::from_millis(20));
     }
@@ -183,14 +187,22 @@ fn when_a_rank_or_the_launcher_is_killed_all_end() {
         for kills_launcher in [false, true] {
             let sandbox = Sandbox::new().with_launcher(launcher);
             let mut child = start_long_run(&sandbox);
-            kill_process(if kills_launcher { Pid::from_child(&child) } else { ranks_of(&sandbox)[1] }, Signal::KILL)
+            kill_process(if kills_launcher { Pid::from_child(&child) } else { a_rank(&sandbox, &child) }, Signal::KILL)
                 .unwrap();
             assert_all_end(&sandbox, &mut child);
         }
+    }
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn a_polite_stop_of_the_job_or_of_one_rank_leaves_a_checkpoint() {
+    for (launcher, stops_job) in LAUNCHERS.into_iter().flat_map(|launcher| [(launcher, true), (launcher, false)]) {
         let sandbox = Sandbox::new().with_launcher(launcher);
         let mut child = start_long_run(&sandbox);
-        kill_process(ranks_of(&sandbox)[2], Signal::TERM).unwrap();
+        kill_process(if stops_job { Pid::from_child(&child) } else { a_rank(&sandbox, &child) }, Signal::TERM).unwrap();
         assert_all_end(&sandbox, &mut child);
+        assert_eq!(child.wait().unwrap().code(), Some(143));
         assert_eq!(sandbox.path("run/checkpoints").read_dir().unwrap().count(), 1);
     }
 }

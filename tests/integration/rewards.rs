@@ -112,8 +112,8 @@ fn an_endpoint_that_keeps_failing_stops_the_run_after_a_bounded_number_of_tries(
         std::thread::sleep(Duration::from_secs(60));
         Vec::new()
     };
-    let answers: [(fn() -> Vec<u8>, &str, usize); 4] = [
-        (|| reply(500, "", b"out of memory"), "out of memory", 2),
+    let answers = [
+        ((|| reply(500, "", b"out of memory")) as fn() -> Vec<u8>, "out of memory", 2),
         (hang, "timed out", 2),
         (|| reply(404, "", b""), "404", 1),
         (|| reply(200, "", b"[1]"), "with 2 finite `scores`", 1),

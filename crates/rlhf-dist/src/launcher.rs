@@ -1,11 +1,12 @@
 //! What started this process, which MPI library goes with that, and starting a launcher for `--ranks`.
 
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
+
+use crate::process::supervise;
 
 const LIBRARY: &str = "RLHF_MPI_LIBRARY";
 const OPEN_MPI: [&str; 2] = ["libmpi.so.40", "libmpi.40.dylib"];
@@ -56,7 +57,7 @@ fn on_path(program: &str) -> Option<PathBuf> {
     std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(program)).find(|path| path.is_file())
 }
 
-/// Replaces this process with a launcher of so many copies of it. It returns only where there is nothing to launch.
+/// Runs so many copies of this process through a launcher, and exits as they do. It returns only where there is nothing to launch.
 pub fn relaunch(ranks: usize) -> Result<()> {
     if let Some(Launcher { ranks: started, variable, .. }) = Launcher::find().filter(|found| found.ranks > 1) {
         ensure!(
@@ -80,7 +81,7 @@ pub fn relaunch(ranks: usize) -> Result<()> {
         // By default it would pin each rank to one core, and refuse root and more ranks than cores.
         command.args(["--bind-to", "none", "--oversubscribe", "--allow-run-as-root"]);
     }
-    let error =
-        command.args(["-n", &ranks.to_string()]).arg(std::env::current_exe()?).args(std::env::args_os().skip(1)).exec();
-    bail!("cannot start {}: {error}; {INSTALL}", launcher.display())
+    command.args(["-n", &ranks.to_string()]).arg(std::env::current_exe()?).args(std::env::args_os().skip(1));
+    let status = supervise(&mut command).with_context(|| format!("cannot start {}; {INSTALL}", launcher.display()))?;
+    std::process::exit(status.into())
 }

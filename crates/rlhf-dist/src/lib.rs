@@ -6,9 +6,12 @@ mod group;
 mod launcher;
 #[allow(unsafe_code)]
 mod mpi;
+#[allow(unsafe_code)]
+mod process;
 mod world;
 
 pub use group::Group;
 pub use launcher::relaunch;
 pub use mpi::Pending;
+pub use process::descendants;
 pub use world::{Placement, abort, have_all_failed, join, leave, placement, world};

@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use crate::Group;
 use crate::launcher::Launcher;
 use crate::mpi::Mpi;
+use crate::process::end_with_parent;
 
 /// How long a rank that has failed waits to see whether all have.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -43,8 +44,7 @@ pub fn placement() -> Placement {
 pub fn join() -> Result<()> {
     let Some(launcher) = Launcher::find().filter(|launcher| launcher.ranks > 1) else { return Ok(()) };
     // So that no rank outlives a launcher that is killed.
-    #[cfg(target_os = "linux")]
-    rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
+    end_with_parent()?;
     let (path, library) = launcher.library()?;
     let all = Group(Some(Mpi::start(library)?));
     // With a library that does not match its launcher, each rank would train alone.

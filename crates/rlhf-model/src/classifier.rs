@@ -26,7 +26,7 @@ enum Body<D, E> {
 }
 
 pub struct Classifier {
-    body: Body<Box<Model>, Box<Encoder>>,
+    body: Body<Box<Model>, Encoder>,
     pad: Option<u32>,
 }
 
@@ -93,7 +93,7 @@ impl ClassifierConfig {
                 let encoder = config
                     .load(folder, labels)
                     .with_context(|| format!("cannot load the model in {}", folder.display()));
-                Body::Encoder(encoder?.into())
+                Body::Encoder(encoder?)
             }
         };
         Ok(Classifier { body, pad: self.pad })

@@ -41,8 +41,8 @@ enum Family {
 }
 
 pub(crate) enum Encoder {
-    DistilBert { body: bert::BertModel, pre_classifier: Linear, classifier: Linear },
-    Deberta(debertav2::DebertaV2SeqClassificationModel),
+    DistilBert { body: Box<bert::BertModel>, pre_classifier: Linear, classifier: Linear },
+    Deberta(Box<debertav2::DebertaV2SeqClassificationModel>),
 }
 
 impl EncoderConfig {
@@ -102,13 +102,15 @@ impl EncoderConfig {
                 Ok(Encoder::DistilBert {
                     pre_classifier: linear(hidden, hidden, weights.pp("pre_classifier"))?,
                     classifier: linear(hidden, labels, weights.pp("classifier"))?,
-                    body: bert::BertModel::load(weights, config)?,
+                    body: bert::BertModel::load(weights, config)?.into(),
                 })
             }
             Family::Deberta(config) => {
                 let weights = VarBuilder::from_tensors(tensors, DType::F32, &Device::Cpu).pp("deberta");
                 let labels = (0..labels as u32).map(|id| (id, id.to_string())).collect();
-                Ok(Encoder::Deberta(debertav2::DebertaV2SeqClassificationModel::load(weights, config, Some(labels))?))
+                Ok(Encoder::Deberta(
+                    debertav2::DebertaV2SeqClassificationModel::load(weights, config, Some(labels))?.into(),
+                ))
             }
         }
     }

@@ -8,7 +8,7 @@ use minijinja::{AutoEscape, Environment};
 use serde_json::{Value, json};
 
 use super::chart::{Chart, Series, figure};
-use super::run::Run;
+use super::run::{Events, Run};
 use crate::Sample;
 use crate::console::duration;
 use crate::metrics::is_core_score;
@@ -136,7 +136,7 @@ fn describe(label: &str, runs: &[Run]) -> Value {
         (seconds > 0.002 * total)
             .then(|| json!({"name": name, "colour": colour, "percent": percent, "time": duration(seconds)}))
     };
-    let event = |(kind, (count, first)): (&String, &(usize, Vec<(usize, crate::Event)>))| {
+    let event = |(kind, (count, first)): (&String, &Events)| {
         let shown = first.iter().take(if kind == "rollback" { usize::MAX } else { 1 });
         json!({"kind": kind, "count": count, "first": shown.map(|(step, event)| json!([step, event.message])).collect::<Vec<_>>()})
     };

@@ -11,6 +11,9 @@ use crate::{Event, Record, Sample};
 /// Of each kind of event. Later ones are only counted.
 const MOST_EVENTS: usize = 40;
 
+/// How many there were, and the first ones with their steps.
+pub type Events = (usize, Vec<(usize, Event)>);
+
 #[derive(Default)]
 pub struct Run {
     /// By dotted key.
@@ -21,8 +24,8 @@ pub struct Run {
     pub series: BTreeMap<String, Vec<[f32; 2]>>,
     /// For each phase, over all steps.
     pub seconds: BTreeMap<String, f64>,
-    /// For each kind: how many there were, and the first ones with their steps.
-    pub events: BTreeMap<String, (usize, Vec<(usize, Event)>)>,
+    /// By kind.
+    pub events: BTreeMap<String, Events>,
     /// The first validation's step and answers, and the latest's.
     pub answers: Vec<(usize, Vec<Sample>)>,
     /// The latest step's best and worst.

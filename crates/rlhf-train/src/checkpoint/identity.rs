@@ -79,7 +79,8 @@ impl Identity {
         for entry in Settings::default().entries() {
             let [now, then] = [self, earlier].map(|run| run.settings.get(&entry.key).unwrap_or(&entry.value));
             let is_free = FREE.split_whitespace().any(|free| is_within(&entry.key, free)) || is_by_contents(&entry.key);
-            if !is_free && !(now == then || (entry.key.starts_with("plugins.") && are_same_plugins(now, then))) {
+            let is_same = now == then || (entry.key.starts_with("plugins.") && are_same_plugins(now, then));
+            if !is_free && !is_same {
                 changes.push((entry.key.clone(), format!("{}={then} where this one has {now}", entry.key)));
             }
         }

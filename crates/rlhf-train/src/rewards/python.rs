@@ -11,10 +11,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use rlhf_dist::descendants;
 use rlhf_track::console::{self, one_line};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use serde_json::{Value, json};
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use super::arguments;
 use super::sheet::{Scored, Sheet};
@@ -213,18 +213,4 @@ fn spawn(python: Option<&str>) -> Result<Child> {
         "a reward function needs Python, and {} was not found; install it, or set reward.function.python",
         candidates.join(" or ")
     )
-}
-
-/// Those that have left its process group too.
-fn descendants(root: u32) -> Vec<Pid> {
-    let Ok(mut system) = System::new() else { return Vec::new() };
-    system.refresh_processes_specifics(ProcessesToUpdate::All, true, ProcessRefreshKind::nothing().without_tasks());
-    let (mut found, mut next) = (vec![root], 0);
-    while let Some(&parent) = found.get(next) {
-        let children =
-            system.processes().values().filter(|process| process.parent().is_some_and(|of| of.as_u32() == parent));
-        found.extend(children.map(|process| process.pid().as_u32()));
-        next += 1;
-    }
-    found[1..].iter().filter_map(|&id| Pid::from_raw(id as i32)).collect()
 }
