@@ -87,7 +87,14 @@ fn the_commands_run_at_a_tiny_size() {
 #[ignore = "needs tar, and builds the release"]
 fn the_archive_trains_from_anywhere_with_its_own_plugin_libraries() {
     let sandbox = Sandbox::new();
-    let archive = succeed(Command::new(repository("scripts/package")).arg(sandbox.path("out"))).stdout;
+    let mut package = Command::new(repository("scripts/package"));
+    // Some build scripts watch the variables that cargo gives a test, and would run again.
+    for (name, _) in
+        std::env::vars().filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+    {
+        package.env_remove(name);
+    }
+    let archive = succeed(package.arg(sandbox.path("out"))).stdout;
     succeed(Command::new("tar").current_dir(sandbox.path("out")).args([
         "-xzf",
         archive.trim(),

@@ -65,8 +65,11 @@ impl Chart {
             pools.iter().flatten().flat_map(|pool| [pool.low, pool.high]).chain(target.filter(|_| !pools.is_empty()))
         };
         let (low, high) = (values().reduce(f64::min)?, values().reduce(f64::max)?);
-        let margin =
-            if high - low > 1e-6 * high.abs().max(1e-6) { 0.05 * (high - low) } else { (0.1 * high.abs()).max(0.01) };
+        let margin = match high.abs() {
+            size if high - low > 1e-3 * size => 0.05 * (high - low),
+            0.0 => 0.01,
+            size => 0.1 * size,
+        };
         // An axis goes below 0 only if the values do.
         let (low, high) = (if low < 0.0 { low - margin } else { (low - margin).max(0.0) }, high + margin);
         let x = |step: f64| format!("{:.1}", left + (right - left) * step / steps);

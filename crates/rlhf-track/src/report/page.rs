@@ -17,12 +17,12 @@ use crate::metrics::is_core_score;
 const CHARTS: [(&str, &[&str]); 12] = [
     ("Reward", &["critic/score/mean", "critic/rewards/mean"]),
     (REFERENCE_KL, &["actor/kl_loss", "actor/reward_kl_penalty", "guard/reference_kl"]),
-    (POLICY_KL, &["guard/policy_kl"]),
     ("Entropy", &["actor/entropy"]),
-    ("Clip fraction", &["actor/pg_clipfrac", "actor/pg_clipfrac_lower", "critic/vf_clipfrac"]),
-    ("Critic's explained variance", &["critic/vf_explained_var"]),
     ("Response length", &["response_length/mean"]),
     ("Cut off and repeated", &["response/truncated_ratio", "response/repetition"]),
+    (POLICY_KL, &["guard/policy_kl"]),
+    ("Clip fraction", &["actor/pg_clipfrac", "actor/pg_clipfrac_lower", "critic/vf_clipfrac"]),
+    ("Critic's explained variance", &["critic/vf_explained_var"]),
     ("Gradient norm", &["actor/grad_norm", "critic/grad_norm"]),
     ("Effective sample size", &["rollout_corr/rollout_is_eff_sample_size"]),
     ("Learning rate", &["actor/lr", "critic/lr"]),
@@ -177,19 +177,17 @@ fn answers(run: &Run) -> Vec<Value> {
     first.iter().map(row).collect()
 }
 
-/// Each setting with every group's values, in two lists: those on which the groups differ, and the rest.
+/// The settings on which the groups differ, with each group's values, and the rest with their one value. A group that
+/// has no use for a setting does not differ on it.
 fn settings(groups: &Groups) -> Value {
     let keys: BTreeSet<&String> = groups.iter().flat_map(|(_, runs)| runs[0].settings.keys()).collect();
-    let row = |key: &String| {
-        let text = |run: &Run| {
-            run.settings.get(key).map_or("–".into(), |value| value.as_str().map_or(value.to_string(), Into::into))
-        };
-        let cell = |runs: &[Run]| {
-            runs.iter().map(text).collect::<BTreeSet<String>>().into_iter().collect::<Vec<_>>().join(", ")
-        };
-        (key.clone(), groups.iter().map(|(_, runs)| cell(runs)).collect::<Vec<_>>())
-    };
-    let (shared, differing): (Vec<_>, Vec<_>) =
-        keys.into_iter().map(row).partition(|(_, cells)| cells.iter().all(|cell| *cell == cells[0]));
+    let (mut shared, mut differing) = (Vec::new(), Vec::new());
+    for key in keys {
+        let text = |run: &Run| run.settings.get(key).map(|value| value.as_str().map_or(value.to_string(), Into::into));
+        let cell = |runs: &[Run]| Vec::from_iter(runs.iter().filter_map(text).collect::<BTreeSet<_>>()).join(", ");
+        let cells: Vec<String> = groups.iter().map(|(_, runs)| cell(runs)).collect();
+        let values: BTreeSet<&String> = cells.iter().filter(|cell| !cell.is_empty()).collect();
+        if values.len() > 1 { differing.push(json!([key, cells])) } else { shared.push(json!([key, values.first()])) }
+    }
     json!({"shared": shared, "differing": differing})
 }

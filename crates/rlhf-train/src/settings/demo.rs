@@ -12,6 +12,8 @@ pub const SETTINGS: &[(&str, &str)] = &[
     ("data.max_response_length", "16"),
     ("rollout.n", "4"),
     ("actor.lr", "2e-5"),
+    // The task is learned within five steps, after which a constant rate only adds noise.
+    ("actor.lr_schedule", "cosine"),
     ("trainer.steps", "10"),
     ("val.every", "5"),
     ("val.show", "4"),
