@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import torch
 from peft import PeftConfig, PeftModel
-from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, AutoTokenizer, PreTrainedTokenizerFast
 
 
 def load(kind, folder):
@@ -24,6 +24,9 @@ torch.set_grad_enabled(False)
 for run in map(Path, sys.argv[1:]):
     tokenizer = AutoTokenizer.from_pretrained(run / "model")
     actors = [load(AutoModelForCausalLM, run / "model")]
+    if actors[0].config.model_type == "qwen2":
+        # For this family AutoTokenizer puts the real Qwen2's normaliser in place of the file's. The tiny model has none.
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(run / "model")
     critics = [load(AutoModelForTokenClassification, run / "critic")]
     if (run / "adapter").exists():
         actors.append(with_adapter(AutoModelForCausalLM, run / "adapter"))
