@@ -3,7 +3,6 @@
 //! Every rank holds the whole batch and runs the same step. Only the work on models and rewards is shared out, and its
 //! results are exchanged, so advantages, guards and metrics see everything and come out the same on all.
 
-use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
@@ -16,6 +15,7 @@ use rlhf_track::Metrics;
 use crate::memory::{GB, available};
 use crate::plugins::start_all;
 use crate::settings::Config;
+use crate::trajectory::numbered;
 
 /// Real ones, or those that `rlhf plan` is told of.
 #[derive(Clone, Copy)]
@@ -102,12 +102,7 @@ impl Cluster {
     pub fn own(&self, sequences: &[(&[u32], usize)], worker: Group, token_budget: usize) -> Result<Vec<usize>> {
         let mut owners = vec![0; sequences.len()];
         if self.machines.ranks > worker.size() && !sequences.is_empty() {
-            let mut numbers = HashMap::new();
-            let number = |&(prompt, _): &(&[u32], usize)| {
-                let next = numbers.len() as u32;
-                *numbers.entry(prompt.to_vec()).or_insert(next)
-            };
-            let prompts: Vec<u32> = sequences.iter().map(number).collect();
+            let prompts = numbered(sequences.iter().map(|(prompt, _)| prompt));
             let (prompt_lengths, response_lengths): (Vec<_>, Vec<_>) =
                 sequences.iter().map(|(prompt, length)| (prompt.len(), *length)).unzip();
             let mut work = Work::default();

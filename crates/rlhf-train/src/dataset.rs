@@ -1,6 +1,5 @@
 //! A data set whose every row has been checked. The rows stay compressed, and are tokenized when a step takes them.
 
-use std::collections::HashMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
@@ -13,6 +12,7 @@ use rlhf_track::console::{self, Bar};
 
 use crate::Draws;
 use crate::example::{Example, Preparer};
+use crate::trajectory::{grouped, numbered};
 
 /// Rows that `eval`, `rollout` and validation take at a time.
 const CHUNK: usize = 1024;
@@ -175,13 +175,7 @@ impl Dataset {
 
     /// The stored rows of each group, in the order that the groups first appear.
     pub fn groups(&self) -> Vec<Vec<u32>> {
-        let (mut numbers, mut groups) = (HashMap::new(), Vec::<Vec<u32>>::new());
-        for (group, index) in self.facts.groups.iter().zip(0..) {
-            let number = *numbers.entry(group).or_insert(groups.len());
-            groups.resize_with(groups.len().max(number + 1), Vec::new);
-            groups[number].push(index);
-        }
-        groups
+        grouped(numbered(&self.facts.groups), 0..)
     }
 
     pub fn rows(&self, indices: impl IntoIterator<Item = usize>) -> impl Iterator<Item = Result<Row>> {

@@ -2,6 +2,7 @@
 
 use std::borrow::Borrow;
 use std::collections::HashMap;
+use std::hash::Hash;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -88,17 +89,21 @@ impl Trajectory {
     }
 }
 
-/// Each trajectory's group, numbered in the order that the groups first appear.
-pub fn group_numbers(batch: &[Trajectory]) -> Vec<u32> {
+/// A number for each key. Equal keys get the same, and they count up in the order that the keys first appear.
+pub fn numbered<K: Hash + Eq>(keys: impl IntoIterator<Item = K>) -> Vec<u32> {
     let mut numbers = HashMap::new();
-    let number = |trajectory: &Trajectory| {
+    let number = |key| {
         let next = numbers.len() as u32;
-        *numbers.entry(trajectory.group).or_insert(next)
+        *numbers.entry(key).or_insert(next)
     };
-    batch.iter().map(number).collect()
+    keys.into_iter().map(number).collect()
 }
 
-/// Sorts `items`, of which each has a number from [`group_numbers`], into their groups.
+pub fn group_numbers(batch: &[Trajectory]) -> Vec<u32> {
+    numbered(batch.iter().map(|trajectory| trajectory.group))
+}
+
+/// Sorts `items`, of which each has a number from [`numbered`], into their groups.
 pub fn grouped<T>(numbers: Vec<u32>, items: impl IntoIterator<Item = T>) -> Vec<Vec<T>> {
     let mut groups: Vec<Vec<T>> = Vec::new();
     for (number, item) in numbers.into_iter().zip(items) {
