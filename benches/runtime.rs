@@ -9,7 +9,7 @@ use criterion::{Criterion, Throughput};
 use rlhf_core::{AdvantageBatch, LossBatch, Response};
 use rlhf_host::{Instance, Registry};
 use rlhf_kernels::allocator::{self, Allocator};
-use rlhf_kernels::{Activation, AdamStep, Cpu, Heads, Kernels, Norm, NormKind, Qkv, Rotation, Segment};
+use rlhf_kernels::{Activation, AdamStep, Cpu, Heads, Kernels, Norm, NormKind, Qkv, Rotation, Segment, Segments};
 use rlhf_model::{
     Config, Head, Limits, Model, Options, Pack, Request, SamplerConfig, Sampling, Sequence, Training, micro_batches,
 };
@@ -43,11 +43,11 @@ fn products(criterion: &mut Criterion) {
         };
         for rows in [1, 16, 32, 64, TOKENS] {
             let x = random(&[rows, inputs]);
-            run("forward", rows, &weights, &|weight| drop(Cpu.matmul(&x, &weight.t().unwrap()).unwrap()));
+            run("forward", rows, &weights, &|weight| drop(Cpu.matmul(&x, &weight.t().unwrap(), DType::F32).unwrap()));
         }
         let (x, d) = (random(&[TOKENS, inputs]), random(&[TOKENS, outputs]));
-        run("forward_bf16", TOKENS, &halves, &|weight| drop(Cpu.matmul(&x, &weight.t().unwrap()).unwrap()));
-        run("d_input", TOKENS, &weights, &|weight| drop(Cpu.matmul(&d, weight).unwrap()));
+        run("forward_bf16", TOKENS, &halves, &|weight| drop(Cpu.matmul(&x, &weight.t().unwrap(), DType::F32).unwrap()));
+        run("d_input", TOKENS, &weights, &|weight| drop(Cpu.matmul(&d, weight, DType::F32).unwrap()));
         run("d_weight", TOKENS, &weights, &|sum| Cpu.matmul_add(sum, 1.0, &d.t().unwrap(), &x).unwrap());
     }
 }
@@ -60,7 +60,7 @@ fn kernels(criterion: &mut Criterion) {
 
     let [query, key, value] = [HIDDEN, HEADS.key_width(), HEADS.key_width()].map(|width| random(&[TOKENS, width]));
     let (qkv, d) = (Qkv { query, key, value }, random(&[TOKENS, HIDDEN]));
-    let segments: Vec<Segment> =
+    let segments: Segments =
         (0..4).map(|index| Segment { rows: index * 192..(index + 1) * 192, context: vec![] }).collect();
     let attended = Cpu.attend(&qkv, HEADS, &segments).unwrap();
     run("attention", &|| drop(Cpu.attend(&qkv, HEADS, &segments).unwrap()));
@@ -69,8 +69,10 @@ fn kernels(criterion: &mut Criterion) {
     let (weight, d_weight, angles) = (random(&[HIDDEN]), random(&[HIDDEN]), random(&[TOKENS, HEADS.size / 2]));
     let norm = Norm { kind: NormKind::Rms, epsilon: 1e-5, weight: &weight, bias: None };
     let rotation = Rotation { cos: angles.cos().unwrap(), sin: angles.sin().unwrap() };
-    run("norm", &|| drop(Cpu.norm(&qkv.query, &norm).unwrap()));
-    run("norm_backward", &|| Cpu.norm_backward(&d.copy().unwrap(), &qkv.query, &norm, Some(&d_weight), None).unwrap());
+    run("norm", &|| drop(Cpu.norm(&qkv.query, None, &norm).unwrap()));
+    run("norm_backward", &|| {
+        Cpu.norm_backward(&d.copy().unwrap(), None, &qkv.query, &norm, [Some(&d_weight), None]).unwrap()
+    });
     run("rotate", &|| Cpu.rotate(&d, &rotation, false).unwrap());
 
     let [gate, up, m] = [(); 3].map(|()| random(&[TOKENS, INTERMEDIATE]));
@@ -114,8 +116,14 @@ fn sampling(criterion: &mut Criterion) {
     let requests: Vec<Request> =
         prompts.iter().zip(0..).map(|(prompt, row)| Request { prompt, streams: vec![[row; 4]] }).collect();
     let sampling = Sampling { temperature: 1.0, top_k: None, top_p: 1.0 };
-    let config =
-        SamplerConfig { sampling, max_new_tokens: 64, end_tokens: vec![], limits: LIMITS, cache_bytes: 1 << 30 };
+    let config = SamplerConfig {
+        sampling,
+        max_new_tokens: 64,
+        end_tokens: vec![],
+        limits: LIMITS,
+        cache_bytes: 1 << 30,
+        graphs: false,
+    };
     criterion
         .benchmark_group("sampling")
         .sample_size(10)

@@ -55,6 +55,7 @@ pub fn tool(name: &str) -> PathBuf {
 /// A temporary current folder, in which `models`, `ppo_step`, `inputs`, `classifiers` and `v1` lead to the test data.
 pub struct Sandbox {
     folder: tempfile::TempDir,
+    binary: PathBuf,
     pub env: Vec<(&'static str, String)>,
 }
 
@@ -69,7 +70,8 @@ impl Sandbox {
     }
 
     pub fn with_reference(reference: &Path) -> Self {
-        let sandbox = Self { folder: tempfile::tempdir().unwrap(), env: vec![("HF_HUB_OFFLINE", "1".into())] };
+        let binary = env!("CARGO_BIN_EXE_rlhf").into();
+        let sandbox = Self { folder: tempfile::tempdir().unwrap(), binary, env: vec![("HF_HUB_OFFLINE", "1".into())] };
         let data = repository("tests/data");
         for (root, name) in
             [(reference, "models"), (reference, "ppo_step"), (&data, "inputs"), (&data, "classifiers"), (&data, "v1")]
@@ -77,6 +79,25 @@ impl Sandbox {
             std::os::unix::fs::symlink(root.join(name), sandbox.path(name)).unwrap();
         }
         sandbox
+    }
+
+    /// Runs the CUDA build on an emulated GPU, both as `scripts/cuda check` leaves them.
+    pub fn on_emulated_gpu(mut self) -> Self {
+        let [folder, library] = ["", "libemulator.so"].map(|name| self.emulator().join(name).display().to_string());
+        assert!(Path::new(&library).exists(), "run this test through `scripts/cuda check`");
+        self.binary = self.emulator().with_file_name("rlhf");
+        let [scratch, trace] = ["", "trace"].map(|name| self.path(name).display().to_string());
+        self.env.extend([
+            ("LD_LIBRARY_PATH", folder),
+            ("LD_PRELOAD", library.clone()),
+            ("NVTX_INJECTION64_PATH", library),
+        ]);
+        self.env.extend([("TMPDIR", scratch), ("EMULATED_TRACE", trace)]);
+        self
+    }
+
+    pub fn emulator(&self) -> PathBuf {
+        self.binary.ancestors().nth(2).unwrap().join("cuda/emulator")
     }
 
     /// For `--ranks`.
@@ -151,7 +172,7 @@ impl Sandbox {
 
     /// `arguments` are split at spaces.
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_rlhf"));
+        let mut command = Command::new(&self.binary);
         command.current_dir(self.folder.path()).args(arguments.split_whitespace());
         command.env_remove("RLHF_PLUGIN_PATH").envs(self.env.iter().cloned());
         command

@@ -1,6 +1,7 @@
 //! The `rlhf` command line.
 
 mod data;
+mod doctor;
 mod plugin;
 mod ranks;
 
@@ -12,7 +13,7 @@ use anyhow::{Result, ensure};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use rlhf_kernels::allocator::{self, Allocator};
 use rlhf_track::{console, report};
-use rlhf_train::settings::{self, Inputs};
+use rlhf_train::settings::{self, Device, Inputs};
 
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
@@ -121,6 +122,19 @@ enum Command {
     /// Show how a data file is understood, or prepare GSM8K
     #[command(subcommand)]
     Data(data::Command),
+    /// Show the devices, MPI and Python, and check each fast kernel against its reference
+    #[command(after_help = "Examples:\n  rlhf doctor\n  rlhf doctor --ranks 2        the collectives too")]
+    Doctor {
+        /// auto, cpu, cuda or cuda:N; auto checks every GPU, or the CPU if there is none
+        #[arg(long, default_value = "auto")]
+        device: Device,
+        /// Sets of random sizes for each kernel; 4 reach all of its paths
+        #[arg(long, value_name = "N", default_value = "8")]
+        rounds: NonZeroU16,
+        /// Run as this many processes, through the local mpirun
+        #[arg(long, value_name = "N")]
+        ranks: Option<NonZeroU16>,
+    },
     /// List every setting, with its default
     Settings {
         /// List verl's keys instead, with what each does here
@@ -182,6 +196,7 @@ fn run(command: Command) -> Result<()> {
         }
         Command::Plugin(command) => plugin::run(command),
         Command::Data(command) => data::run(command),
+        Command::Doctor { device, rounds, .. } => doctor::run(device, rounds.get().into()),
         Command::Settings { verl } => {
             console::result(if verl { settings::verl_reference() } else { settings::reference() }.trim_end());
             Ok(())
@@ -203,8 +218,9 @@ fn main() -> ExitCode {
         | Command::Rollout { settings, .. }
         | Command::Eval { settings, .. }
         | Command::Ablate { settings, .. } => ranks::join(settings.ranks),
+        Command::Doctor { ranks, .. } => ranks::join(*ranks),
         _ => Ok(()),
     };
     // Within rayon's pool, starting a kernel costs no hand-over between threads.
-    ranks::leave(joined.and_then(|()| rayon::scope(|_| run(command))))
+    ranks::leave(joined.and_then(|()| rayon::scope(|_| run(command))).map_err(rlhf_train::device::advise))
 }

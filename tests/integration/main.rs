@@ -1,4 +1,4 @@
-//! Invariants of the runtime, and the real binary as users meet it. Tests that need the hub, Python, MPI, Chromium or `make` are
+//! Invariants of the runtime, and the real binary as users meet it. Tests that need the hub, Python, MPI, Chromium, `make` or nvcc are
 //! ignored unless asked for.
 
 mod ablate;
@@ -6,7 +6,9 @@ mod algorithms;
 mod checkpoints;
 #[path = "../common.rs"]
 mod common;
+mod cuda;
 mod data;
+mod devices;
 mod distributed;
 mod formats;
 mod guards;

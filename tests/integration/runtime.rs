@@ -1,7 +1,10 @@
 //! Packing, sharing, recomputation, chunking and batching must change nothing but the cost.
 
-use candle_core::{DType, Tensor};
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Tensor};
 use proptest::prelude::*;
+use rlhf_kernels::Reference;
 use rlhf_model::{
     Config, Gradients, Head, Limits, Lora, Model, Options, Pack, Request, SamplerConfig, Sampling, Sequence, Training,
     micro_batches,
@@ -84,6 +87,7 @@ fn sampler(temperature: f32, sequences: usize, cache_bytes: usize) -> SamplerCon
         end_tokens: (100..120).collect(),
         limits: Limits { tokens: 100, sequences, share_prefixes: true },
         cache_bytes,
+        graphs: false,
     }
 }
 
@@ -222,5 +226,33 @@ fn lora_shares_one_frozen_base_in_its_stored_precision() {
             parameter.name
         );
         assert_eq!(parameter.value.dtype(), if parameter.value.rank() == 2 { DType::BF16 } else { DType::F32 });
+    }
+}
+
+#[test]
+fn gradients_in_bfloat16_are_close_to_those_in_float32() {
+    let row = |start: u32| ((3..30).collect(), (0..20).map(|at| 3 + (start + 7 * at) % 200).collect());
+    let rows: Rows = (0..4).map(row).collect();
+    for name in ["llama3", "qwen2", "qwen3", "gpt2", "llama_critic"] {
+        let head = if name == "llama_critic" { Head::Value } else { Head::Language };
+        let kernels = Arc::new(Reference { device: Device::Cpu, precision: DType::BF16 });
+        let folder = repository("tests/data/reference/models").join(name);
+        let rounding = Model::load(&folder, Options { kernels, ..Options::new(head, Training::Full) }).unwrap();
+        let [(_, got), (_, want)] =
+            [rounding, load(name, head, false)].map(|model| train(&model, head, &rows, 4, true));
+        let floor = 1e-3 * want.iter().map(norm).fold(0.0, f64::max);
+        for (got, want) in got.iter().zip(&want) {
+            assert_eq!(got.dtype(), DType::F32);
+            assert!(
+                distance(got, want) <= 0.05 * norm(want) + floor,
+                "{name}: {} of {}",
+                distance(got, want),
+                norm(want)
+            );
+        }
+        assert!(
+            got.iter().zip(&want).any(|(got, want)| distance(got, want) > 1e-3 * norm(want)),
+            "{name} was not rounded"
+        );
     }
 }

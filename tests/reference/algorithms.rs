@@ -307,7 +307,7 @@ fn adamw() {
         let [rate, epsilon, weight_decay, clip_grad] =
             ["lr", "eps", "weight_decay", "clip_grad"].map(|name| doubles(&case.params[name])[0]);
         let betas = doubles(&case.params["betas"]).try_into().unwrap();
-        let mut optimizer = AdamW::new(AdamWConfig { betas, epsilon, weight_decay, clip_grad });
+        let mut optimizer = AdamW::new(AdamWConfig { betas, epsilon, weight_decay, clip_grad, offload: false });
         let parameter = |(name, values): (&String, &Value)| Parameter {
             name: name.clone(),
             value: tensor(values),

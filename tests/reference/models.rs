@@ -32,7 +32,7 @@ fn variants(name: &str, head: Head) -> Vec<Model> {
     vec![
         load(&v4, Arc::new(Cpu), false),
         load("v5", Arc::new(Cpu), true),
-        load(&v4, Arc::new(Reference(Device::Cpu)), false),
+        load(&v4, Arc::new(Reference::beside(&Cpu)), false),
     ]
 }
 
@@ -136,6 +136,7 @@ fn greedy(model: &Model, prompts: &[Vec<u32>], case: &Case, end_tokens: Vec<u32>
         sampling: Sampling::GREEDY,
         max_new_tokens: doubles(&case.params["max_new_tokens"])[0] as usize,
         end_tokens,
+        graphs: false,
         limits: Limits { tokens: 1024, sequences: 8, share_prefixes: true },
         cache_bytes: 1 << 30,
     };

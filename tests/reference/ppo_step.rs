@@ -61,3 +61,30 @@ fn on_several_ranks_under_each_strategy() {
         }
     }
 }
+
+const ON_GPU: &str = "device=cuda precision=float32 gpu.self_check=off";
+
+#[test]
+#[ignore = "needs `scripts/cuda check`"]
+fn cuda_in_float32_with_recomputation_or_offloading() {
+    let offload = "actor.param_offload=true actor.optimizer_offload=true critic.optimizer_offload=true reference.param_offload=true";
+    for more in ["", "actor.recompute=true actor.micro_batch_size=3", offload] {
+        check_in(&Sandbox::with_reference(&reference("")).on_emulated_gpu(), "ppo_step", &format!("{ON_GPU} {more}"));
+    }
+}
+
+#[test]
+#[ignore = "needs `scripts/cuda check`, and MPICH"]
+fn cuda_on_several_ranks_through_nccl() {
+    for (strategy, collective) in [
+        ("2", "all_reduce"),
+        ("3 --plugin fsdp:prefetch=true", "all_gather"),
+        ("2 --plugin fsdp:shard=optimizer actor.param_offload=true", "reduce_scatter"),
+        ("4 --plugin fsdp:size=2 --plugin ulysses critic.param_offload=true", "all_to_all"),
+    ] {
+        let mut sandbox = Sandbox::with_reference(&reference("")).on_emulated_gpu().with_launcher(LAUNCHERS[0]);
+        sandbox.env.push(("EMULATED_GPUS", "4".into()));
+        check_in(&sandbox, "ppo_step", &format!("{ON_GPU} --ranks {strategy}"));
+        assert!(sandbox.read("trace").contains(&format!("nccl {collective}")), "{strategy}");
+    }
+}

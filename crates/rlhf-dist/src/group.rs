@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result, anyhow};
 use bytemuck::Pod;
+use candle_core::Device;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -17,15 +18,27 @@ static MOST_BYTES: LazyLock<usize> = LazyLock::new(|| {
 
 /// By default, this rank alone.
 #[derive(Clone, Copy, Default)]
-pub struct Group(pub(crate) Option<Communicator>);
+pub struct Group {
+    pub(crate) mpi: Option<Communicator>,
+    #[cfg(feature = "cuda")]
+    pub(crate) nccl: Option<&'static crate::nccl::Link>,
+}
 
 impl Group {
+    pub(crate) fn of(mpi: Option<Communicator>) -> Self {
+        Self {
+            mpi,
+            #[cfg(feature = "cuda")]
+            nccl: None,
+        }
+    }
+
     pub fn rank(self) -> usize {
-        self.0.map_or(0, |communicator| communicator.rank)
+        self.mpi.map_or(0, |communicator| communicator.rank)
     }
 
     pub fn size(self) -> usize {
-        self.0.map_or(1, |communicator| communicator.size)
+        self.mpi.map_or(1, |communicator| communicator.size)
     }
 
     pub fn is_leader(self) -> bool {
@@ -34,32 +47,21 @@ impl Group {
 
     /// The ranks that give the same `colour`, in their order here.
     pub fn split(self, colour: usize) -> Result<Self> {
-        let part = self.0.map(|communicator| communicator.split(colour)).transpose()?;
-        Ok(Self(part.filter(|part| part.size > 1)))
+        let part = self.mpi.map(|communicator| communicator.split(colour)).transpose()?;
+        Ok(Self::of(part.filter(|part| part.size > 1)))
     }
 
-    /// The sum of every rank's `values`.
-    pub fn all_reduce(self, values: Vec<f32>) -> Result<Pending<f32>> {
-        self.start(Operation::AllReduce, values)
+    /// The same ranks, able to exchange tensors that are on this device, which is each rank's own.
+    pub fn on(self, device: &Device) -> Result<Self> {
+        match device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(gpu) if self.size() > 1 => Ok(Self { nccl: Some(crate::nccl::connect(self, gpu)?), ..self }),
+            _ => Ok(self),
+        }
     }
 
-    /// `values` is a block for each rank, and each gets the sum of those for it.
-    pub fn reduce_scatter(self, values: Vec<f32>) -> Result<Pending<f32>> {
-        self.start(Operation::ReduceScatter, values)
-    }
-
-    /// Every rank's `block`, which are of one length, end to end.
-    pub fn all_gather<T: Pod>(self, block: Vec<T>) -> Result<Pending<T>> {
-        self.start(Operation::AllGather, block)
-    }
-
-    /// `values` is a block for each rank, and each gets those for it, end to end.
-    pub fn all_to_all(self, values: Vec<f32>) -> Result<Pending<f32>> {
-        self.start(Operation::AllToAll, values)
-    }
-
-    fn start<T: Pod>(self, operation: Operation, values: Vec<T>) -> Result<Pending<T>> {
-        let Some(communicator) = self.0.filter(|_| !values.is_empty()) else { return Ok(Pending::ready(values)) };
+    pub(crate) fn start<T: Pod>(self, operation: Operation, values: Vec<T>) -> Result<Pending<T>> {
+        let Some(communicator) = self.mpi.filter(|_| !values.is_empty()) else { return Ok(Pending::ready(values)) };
         let [sent, received] = operation.blocks(self.size());
         let (block, most) = (values.len() / sent, (*MOST_BYTES / size_of::<T>() / sent.max(received)).max(1));
         if block <= most {
@@ -87,11 +89,15 @@ impl Group {
         ciborium::into_writer(&value, &mut bytes)?;
         let longest = self.max(bytes.len())?;
         bytes.resize(longest, 0);
-        self.all_gather(bytes)?.wait()?.chunks(longest).map(|bytes| Ok(ciborium::from_reader(bytes)?)).collect()
+        self.start(Operation::AllGather, bytes)?
+            .wait()?
+            .chunks(longest)
+            .map(|bytes| Ok(ciborium::from_reader(bytes)?))
+            .collect()
     }
 
     pub fn max(self, value: usize) -> Result<usize> {
-        Ok(self.all_gather(vec![value])?.wait()?.into_iter().max().unwrap_or(value))
+        Ok(self.start(Operation::AllGather, vec![value])?.wait()?.into_iter().max().unwrap_or(value))
     }
 
     pub fn barrier(self) -> Result<()> {

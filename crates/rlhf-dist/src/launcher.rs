@@ -57,6 +57,28 @@ fn on_path(program: &str) -> Option<PathBuf> {
     std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(program)).find(|path| path.is_file())
 }
 
+fn mpirun() -> Option<PathBuf> {
+    std::env::var_os("RLHF_MPIRUN").map(PathBuf::from).or(on_path("mpirun")).or(on_path("mpiexec"))
+}
+
+fn is_open_mpi(launcher: &Path) -> bool {
+    let version = Command::new(launcher).arg("--version").output();
+    version.is_ok_and(|output| {
+        ["Open MPI", "OpenRTE"].iter().any(|name| String::from_utf8_lossy(&output.stdout).contains(name))
+    })
+}
+
+/// Describes the launcher that started this process or that `--ranks` would use, and the library that goes with it.
+pub fn find_mpi() -> Result<String> {
+    if let Some(launcher) = Launcher::find() {
+        return Ok(format!("{} ranks, with {}", launcher.ranks, launcher.library()?.0.display()));
+    }
+    let program = mpirun().context("there is no mpirun or mpiexec")?;
+    let libraries = if is_open_mpi(&program) { OPEN_MPI.to_vec() } else { MPICH.to_vec() };
+    let (library, _) = Launcher { ranks: 1, variable: "", libraries }.library()?;
+    Ok(format!("{}, with {}", program.display(), library.display()))
+}
+
 /// Runs so many copies of this process through a launcher, and exits as they do. It returns only where there is nothing to launch.
 pub fn relaunch(ranks: usize) -> Result<()> {
     if let Some(Launcher { ranks: started, variable, .. }) = Launcher::find().filter(|found| found.ranks > 1) {
@@ -69,15 +91,10 @@ pub fn relaunch(ranks: usize) -> Result<()> {
     if ranks == 1 {
         return Ok(());
     }
-    let launcher = std::env::var_os("RLHF_MPIRUN").map(PathBuf::from).or(on_path("mpirun")).or(on_path("mpiexec"));
     let launcher =
-        launcher.with_context(|| format!("--ranks needs MPI, and there is no mpirun or mpiexec; {INSTALL}"))?;
+        mpirun().with_context(|| format!("--ranks needs MPI, and there is no mpirun or mpiexec; {INSTALL}"))?;
     let mut command = Command::new(&launcher);
-    let version = Command::new(&launcher)
-        .arg("--version")
-        .output()
-        .map(|output| String::from_utf8_lossy(&output.stdout).into_owned());
-    if version.is_ok_and(|text| text.contains("Open MPI") || text.contains("OpenRTE")) {
+    if is_open_mpi(&launcher) {
         // By default it would pin each rank to one core, and refuse root and more ranks than cores.
         command.args(["--bind-to", "none", "--oversubscribe", "--allow-run-as-root"]);
     }

@@ -1,4 +1,4 @@
-//! Collectives over one process, or over MPI. Internal to rlhf: nothing here is a stable interface.
+//! Collectives over one process, or over MPI and NCCL. Internal to rlhf: nothing here is a stable interface.
 //!
 //! Every rank of a [`Group`] must make the same calls on it, in the same order. A group of one needs no MPI.
 
@@ -6,12 +6,16 @@ mod group;
 mod launcher;
 #[allow(unsafe_code)]
 mod mpi;
+#[cfg(feature = "cuda")]
+#[allow(unsafe_code)]
+mod nccl;
 #[allow(unsafe_code)]
 mod process;
+mod transfer;
 mod world;
 
 pub use group::Group;
-pub use launcher::relaunch;
-pub use mpi::Pending;
+pub use launcher::{find_mpi, relaunch};
 pub use process::descendants;
+pub use transfer::Transfer;
 pub use world::{Placement, abort, have_all_failed, join, leave, placement, world};

@@ -176,7 +176,7 @@ impl Communicator {
 }
 
 /// A collective that is under way.
-pub struct Pending<T> {
+pub(crate) struct Pending<T> {
     request: Option<(&'static Mpi, Handle)>,
     sent: Vec<T>,
     received: Vec<T>,
@@ -187,7 +187,6 @@ impl<T> Pending<T> {
         Self { request: None, sent: Vec::new(), received }
     }
 
-    /// MPI makes progress only within its calls, so ask now and then while computing.
     pub fn is_done(&mut self) -> Result<bool> {
         let Some((mpi, request)) = &mut self.request else { return Ok(true) };
         // Larger than any ABI's status.

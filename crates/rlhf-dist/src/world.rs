@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 
 use crate::Group;
 use crate::launcher::Launcher;
-use crate::mpi::Mpi;
+use crate::mpi::{Mpi, Operation};
 use crate::process::end_with_parent;
 
 /// How long a rank that has failed waits to see whether all have.
@@ -26,6 +26,8 @@ struct World {
 pub struct Placement {
     /// On this rank's host.
     pub ranks_here: usize,
+    /// Of those, the ones before this.
+    pub rank_here: usize,
     /// Of those, the ones that may run on the same cores.
     pub ranks_on_these_cores: usize,
     /// The ranks of each host, if hosts have equal runs of consecutive ranks; else all.
@@ -37,7 +39,9 @@ pub fn world() -> Group {
 }
 
 pub fn placement() -> Placement {
-    WORLD.get().map_or(Placement { ranks_here: 1, ranks_on_these_cores: 1, ranks_per_node: 1 }, |world| world.placement)
+    WORLD.get().map_or(Placement { ranks_here: 1, rank_here: 0, ranks_on_these_cores: 1, ranks_per_node: 1 }, |world| {
+        world.placement
+    })
 }
 
 /// Starts MPI if a launcher started several ranks.
@@ -46,7 +50,7 @@ pub fn join() -> Result<()> {
     // So that no rank outlives a launcher that is killed.
     end_with_parent()?;
     let (path, library) = launcher.library()?;
-    let all = Group(Some(Mpi::start(library)?));
+    let all = Group::of(Some(Mpi::start(library)?));
     // With a library that does not match its launcher, each rank would train alone.
     ensure!(
         all.size() == launcher.ranks,
@@ -70,6 +74,7 @@ fn locate(all: Group) -> Result<Placement> {
     let nodes: Vec<usize> = places.chunk_by(|a, b| a.0 == b.0).map(<[_]>::len).collect();
     Ok(Placement {
         ranks_here: places.iter().filter(|place| place.0 == here.0).count(),
+        rank_here: places[..all.rank()].iter().filter(|place| place.0 == here.0).count(),
         ranks_on_these_cores: places.iter().filter(|place| *place == here).count(),
         ranks_per_node: if nodes.iter().all(|&ranks| ranks == nodes[0]) { nodes[0] } else { all.size() },
     })
@@ -79,7 +84,7 @@ fn locate(all: Group) -> Result<Placement> {
 pub fn have_all_failed(error: &str) -> bool {
     static ANSWER: OnceLock<bool> = OnceLock::new();
     let ask = |group: Group| {
-        let have_arrived = group.all_gather(vec![0_u8])?.is_done_within(PATIENCE)?;
+        let have_arrived = group.start(Operation::AllGather, vec![0_u8])?.is_done_within(PATIENCE)?;
         anyhow::Ok(have_arrived && group.exchange(error.to_owned())?.iter().all(|other| other == error))
     };
     WORLD.get().is_none_or(|world| *ANSWER.get_or_init(|| ask(world.failures).unwrap_or(false)))
@@ -88,12 +93,12 @@ pub fn have_all_failed(error: &str) -> bool {
 /// When every rank is done.
 pub fn leave() -> Result<()> {
     world().barrier()?;
-    world().0.map_or(Ok(()), |all| all.finalize())
+    world().mpi.map_or(Ok(()), |all| all.finalize())
 }
 
 /// Ends every rank.
 pub fn abort(code: u8) -> ! {
-    if let Some(all) = world().0 {
+    if let Some(all) = world().mpi {
         // Time for the launcher to pass on what was printed.
         std::thread::sleep(Duration::from_millis(200));
         all.abort(code);

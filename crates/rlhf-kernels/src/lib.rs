@@ -1,37 +1,72 @@
 //! Fused operations over candle tensors, forward and backward. Internal to rlhf: nothing here is a stable interface.
 //!
 //! [`Kernels`] is all that a model asks of a device. [`Reference`] composes each operation from plain candle ones,
-//! runs anywhere and defines what is right; [`Cpu`] is fast and is tested against it.
+//! runs anywhere and defines what is right. [`Cpu`] and the CUDA kernels are fast, and [`check`] compares them with it.
 //!
-//! Tensors are contiguous float32 unless an operation says otherwise. None is a candle variable, so no graph is
-//! recorded. An operation that says it changes a tensor does so in place, and every clone sees it.
+//! Tensors are contiguous unless an operation says otherwise. Activations, their gradients and matrices of weights are
+//! in the kernels' [precision](Kernels::precision); all else is float32, as every sum is while it is added up. None is a
+//! candle variable, so no graph is recorded. An operation that says it changes a tensor does so in place, and every
+//! clone sees it.
 
 #[allow(unsafe_code)]
 pub mod allocator;
+pub mod check;
 #[allow(unsafe_code)]
 mod cpu;
+#[cfg(feature = "cuda")]
+#[allow(unsafe_code)]
+mod cuda;
+pub mod gpu;
+mod layout;
 mod reference;
 #[cfg(test)]
 mod tests;
 mod types;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 
 pub use cpu::{Cpu, instruction_set};
+pub use layout::{Indices, Pages, Segment, Segments};
 pub use reference::Reference;
 pub use types::{
-    Activation, AdamStep, Attended, Draw, Gradient, Heads, Norm, NormKind, Pages, Qkv, Rotation, Sampled, Sampling,
-    Segment, TokenGradient, TokenStats,
+    Activation, AdamStep, Attended, Draw, Gradient, Heads, Norm, NormKind, Qkv, Rotation, Sampled, Sampling,
+    TokenGradient, TokenStats,
 };
+
+/// Fails, naming the condition, if tensors do not have the shapes that a kernel's pointer arithmetic relies on.
+macro_rules! require {
+    ($condition:expr) => {
+        if !$condition {
+            candle_core::bail!("a kernel in {} needs {}", module_path!(), stringify!($condition));
+        }
+    };
+}
+use require;
 
 pub trait Kernels: Send + Sync {
     fn device(&self) -> &Device;
 
-    /// `a [m, k] × b [k, n]`. Either may be a transposed view, and `b` may be float16 or bfloat16.
-    fn matmul(&self, a: &Tensor, b: &Tensor) -> Result<Tensor>;
+    /// float32 or bfloat16.
+    fn precision(&self) -> DType;
+
+    fn gpu(&self) -> Option<&dyn gpu::Gpu> {
+        None
+    }
+
+    /// Something that replays a decoding step with such heads, where that is possible.
+    fn recording(&self, _: Heads) -> Option<Box<dyn gpu::Recording>> {
+        None
+    }
+
+    /// `a [m, k] × b [k, n]`, in float32 or the precision. Either may be a transposed view, and each is first rounded to
+    /// the precision. On the CPU, `b` may be float16 or bfloat16 in any case.
+    fn matmul(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor>;
 
     /// `c += scale × a × b`, with operands as for [`matmul`](Self::matmul).
     fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> Result<()>;
+
+    /// A new tensor with the values of `x`, in float32 or the precision.
+    fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor>;
 
     /// `x [rows, width] += y`, where `y` has the same shape or is `[width]`.
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<()>;
@@ -39,20 +74,31 @@ pub trait Kernels: Send + Sync {
     /// `sum [width] +=` every row of `x [rows, width]`.
     fn add_rows(&self, sum: &Tensor, x: &Tensor) -> Result<()>;
 
-    /// The given rows of `table [_, width]`, which may be float16 or bfloat16, as float32.
-    fn gather(&self, table: &Tensor, rows: &[u32]) -> Result<Tensor>;
+    /// The given rows of `table [_, width]`, in the precision.
+    fn gather(&self, table: &Tensor, rows: &Indices) -> Result<Tensor>;
 
     /// `table[rows[i]] += x[i]`; rows may repeat.
-    fn scatter_add(&self, table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()>;
+    fn scatter_add(&self, table: &Tensor, rows: &Indices, x: &Tensor) -> Result<()>;
 
     /// `table[rows[i]] = x[i]`; rows are distinct.
-    fn scatter(&self, table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()>;
+    fn scatter(&self, table: &Tensor, rows: &Indices, x: &Tensor) -> Result<()>;
 
-    /// Normalises each run of `norm.weight`'s length in `x`: a row, or a head of a row.
-    fn norm(&self, x: &Tensor, norm: &Norm) -> Result<Tensor>;
+    /// Adds `residual` to `x`, and normalises each run of `norm.weight`'s length in that: a row, or a head of a row.
+    fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &Norm) -> Result<Tensor>;
 
-    /// Turns `d`, the gradient of the output, into that of `x`, and adds to the gradients that are given.
-    fn norm_backward(&self, d: &Tensor, x: &Tensor, norm: &Norm, d_weight: Gradient, d_bias: Gradient) -> Result<()>;
+    /// Turns `d`, the gradient of the output, into that of `x` plus `d_residual`, which reaches `x` by another path. Adds
+    /// to the gradients of the weight and the bias.
+    fn norm_backward(
+        &self,
+        d: &Tensor,
+        d_residual: Option<&Tensor>,
+        x: &Tensor,
+        norm: &Norm,
+        gradients: [Gradient; 2],
+    ) -> Result<()>;
+
+    /// The angles `position × frequency`, rounded to float32 as in transformers.
+    fn rotation(&self, frequencies: &Tensor, positions: &Indices) -> Result<Rotation>;
 
     /// Applies the rotary embedding to `x [tokens, heads × size]`, or its inverse, which is also its backward pass.
     fn rotate(&self, x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()>;
@@ -63,8 +109,8 @@ pub trait Kernels: Send + Sync {
     /// Turns `d`, the gradient of the output, into that of `x`, and `up` into its own gradient.
     fn activate_backward(&self, activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()>;
 
-    /// Causal attention over packed segments, which cover the rows in order.
-    fn attend(&self, input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Attended>;
+    /// Causal attention over packed segments.
+    fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended>;
 
     /// The gradients of the queries, keys and values, from `d`, that of the output.
     fn attend_backward(
@@ -73,22 +119,23 @@ pub trait Kernels: Send + Sync {
         input: &Qkv,
         output: &Attended,
         heads: Heads,
-        segments: &[Segment],
+        segments: &Segments,
     ) -> Result<Qkv>;
 
     /// Attention of one query for each sequence over its pages; the keys and values are the cache, `[slots, _]`.
     fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor>;
 
-    /// Describes `softmax(logits / temperature)` and its target, for each row of `logits [rows, vocabulary]`.
+    /// Describes `softmax(logits / temperature)` and its target, for each row of float32 `logits [rows, vocabulary]`.
     fn token_stats(&self, logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>>;
 
-    /// Turns `logits` into their gradient.
-    fn token_stats_backward(&self, logits: &Tensor, rows: &[TokenGradient], temperature: f32) -> Result<()>;
+    /// The gradient of `logits`, in the precision. It may take their memory.
+    fn token_stats_backward(&self, logits: Tensor, rows: &[TokenGradient], temperature: f32) -> Result<Tensor>;
 
     /// Draws tokens from rows of `logits [rows, vocabulary]`, by the inverse of the distribution in token order.
     fn sample(&self, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<Sampled>>;
 
-    fn sum_squares(&self, x: &Tensor) -> Result<f64>;
+    /// For each tensor.
+    fn sum_squares(&self, tensors: &[&Tensor]) -> Result<Vec<f64>>;
 
     /// One AdamW step, which changes `weight` and both moments.
     fn adamw(&self, weight: &Tensor, gradient: &Tensor, moments: &[Tensor; 2], step: &AdamStep) -> Result<()>;

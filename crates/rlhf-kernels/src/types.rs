@@ -1,9 +1,9 @@
 //! The arguments and results of the kernels.
 
-use std::ops::Range;
-
-use candle_core::Tensor;
+use candle_core::{Result, Tensor};
 use serde::{Deserialize, Serialize};
+
+use crate::{Segment, require};
 
 /// Where to add a parameter's gradient; `None` if it is frozen.
 pub type Gradient<'a> = Option<&'a Tensor>;
@@ -24,7 +24,7 @@ pub struct Norm<'a> {
     pub bias: Option<&'a Tensor>,
 }
 
-/// The angles of a rotary embedding, each `[tokens, head size / 2]`. Element `i` of a head pairs with `i + size / 2`.
+/// The angles of a rotary embedding, each float32 `[tokens, head size / 2]`. Element `i` of a head pairs with `i + size / 2`.
 pub struct Rotation {
     pub cos: Tensor,
     pub sin: Tensor,
@@ -84,40 +84,30 @@ pub struct Qkv {
     pub value: Tensor,
 }
 
+impl Qkv {
+    /// Checks that the shapes agree, and gives the count of queries.
+    pub(crate) fn queries(&self, heads: Heads) -> Result<usize> {
+        let (queries, width) = self.query.dims2()?;
+        require!(width == heads.query_width() && heads.query.is_multiple_of(heads.key));
+        require!(self.key.dim(1)? == heads.key_width() && self.key.dims() == self.value.dims());
+        Ok(queries)
+    }
+
+    /// The same, and that the segments cover the queries.
+    pub(crate) fn tokens(&self, heads: Heads, segments: &[Segment]) -> Result<usize> {
+        let tokens = self.queries(heads)?;
+        let follows =
+            |end: usize, Segment { rows, .. }: &Segment| (rows.start == end && rows.end > end).then_some(rows.end);
+        require!(segments.iter().try_fold(0, follows) == Some(tokens));
+        Ok(tokens)
+    }
+}
+
 pub struct Attended {
     /// `[tokens, query heads × size]`
     pub output: Tensor,
-    /// `[tokens, query heads]`: the log of each softmax's denominator.
+    /// float32 `[tokens, query heads]`, perhaps a transposed view: the log of each softmax's denominator.
     pub log_sum_exp: Tensor,
-}
-
-/// Consecutive tokens of one sequence. Each attends to all of `context`, and to `rows` up to itself.
-///
-/// Segments form a tree of shared prefixes and are laid out depth first, so the rows that attend to any one row are
-/// consecutive.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Segment {
-    pub rows: Range<usize>,
-    /// The rows of earlier segments that hold this sequence's start.
-    pub context: Vec<Range<usize>>,
-}
-
-/// Where each decoding sequence's keys and values lie in the cache.
-pub struct Pages<'a> {
-    /// Slots in a page.
-    pub size: usize,
-    /// For each sequence, its pages in order and its count of tokens.
-    pub sequences: Vec<(&'a [u32], usize)>,
-}
-
-impl Pages<'_> {
-    pub(crate) fn slots(&self, sequence: usize) -> impl Iterator<Item = Range<usize>> {
-        let (pages, tokens) = self.sequences[sequence];
-        pages.iter().zip((0..tokens).step_by(self.size)).map(move |(&page, before)| {
-            let start = page as usize * self.size;
-            start..start + self.size.min(tokens - before)
-        })
-    }
 }
 
 /// A token, and the distribution over the whole vocabulary that predicted it.
@@ -184,4 +174,14 @@ pub struct AdamStep {
     /// The learning rate over the first moment's bias correction.
     pub rate: f64,
     pub v_correction: f64,
+}
+
+impl AdamStep {
+    /// As the fast kernels take it: the gradient's scale, its shares in `m` and `v`, the factor of `√v`, and then
+    /// `epsilon`, `decay` and `rate`.
+    pub(crate) fn factors(&self) -> [f32; 7] {
+        let Self { gradient_scale, betas, epsilon, decay, rate, v_correction } = *self;
+        [gradient_scale, 1.0 - betas[0], 1.0 - betas[1], v_correction.powf(-0.5), epsilon, decay, rate]
+            .map(|x| x as f32)
+    }
 }

@@ -7,7 +7,7 @@
 
 use anyhow::Result;
 use candle_core::Tensor;
-use rlhf_kernels::{Qkv, Rotation};
+use rlhf_kernels::{Indices, Qkv, Rotation};
 
 use crate::layers::{Linear, Normalizer};
 use crate::slice::{Attention, Slice};
@@ -39,7 +39,7 @@ pub(crate) struct Layout<'a> {
     pub slice: &'a Slice,
     pub rotation: Option<&'a Rotation>,
     /// In the last block, the rows whose outputs are wanted. The others are needed only as keys and values.
-    pub wanted: Option<&'a [u32]>,
+    pub wanted: Option<&'a Indices>,
 }
 
 /// What the backward pass needs. Norms and activations are cheap, and are computed again instead.
@@ -104,8 +104,7 @@ impl Block {
 
     pub fn expand(&self, model: &Model, input: &Tensor, attended: &Tensor) -> Result<Mlp> {
         let middle = self.output.forward(model, attended)?;
-        model.kernels.add(&middle, input)?;
-        let x = self.mlp_norm.forward(model, &middle)?;
+        let x = self.mlp_norm.add_and_forward(model, &middle, Some(input))?;
         let up = self.up.as_ref().map(|up| up.forward(model, &x)).transpose()?;
         Ok(Mlp { middle, gate: self.gate.forward(model, &x)?, up })
     }
@@ -127,14 +126,14 @@ impl Block {
     ) -> Result<Tensor> {
         let Saved { input, projected, attended, mlp } = saved;
         let d_middle = self.mlp_backward(model, sums, mlp, d_result)?;
-        model.kernels.add(&d_middle, d_result)?;
 
         let d_attended =
             self.output.backward(model, sums, &select(model, &attended.output, layout)?, &d_middle, None)?;
         let d_attended = unselect(model, d_attended, input.dim(0)?, layout)?;
         let d_qkv = layout.slice.attend_backward(model, &attended, &d_attended)?;
         let d_input = self.project_backward(model, sums, &input, &projected, d_qkv, layout.rotation)?;
-        model.kernels.add(&d_input, &unselect(model, d_middle, input.dim(0)?, layout)?)?;
+        let d_residual = unselect(model, d_middle, input.dim(0)?, layout)?;
+        self.attention_norm.backward(model, sums, &input, &d_input, Some(&d_residual))?;
         Ok(d_input)
     }
 
@@ -146,10 +145,11 @@ impl Block {
         if let (Some(up), Some(d_up)) = (&self.up, &mlp.up) {
             d_x = up.backward(model, sums, &x, d_up, Some(d_x))?;
         }
-        self.mlp_norm.backward(model, sums, &mlp.middle, &d_x)?;
+        self.mlp_norm.backward(model, sums, &mlp.middle, &d_x, Some(d_result))?;
         Ok(d_x)
     }
 
+    /// As far back as the output of the norm.
     fn project_backward(
         &self,
         model: &Model,
@@ -164,22 +164,20 @@ impl Block {
             model.kernels.rotate(&d.key, rotation, true)?;
         }
         if let (Some([query_norm, key_norm]), Some([query, key])) = (&self.head_norms, &projected.raw) {
-            query_norm.backward(model, sums, query, &d.query)?;
-            key_norm.backward(model, sums, key, &d.key)?;
+            query_norm.backward(model, sums, query, &d.query, None)?;
+            key_norm.backward(model, sums, key, &d.key, None)?;
         }
         let x = self.attention_norm.forward(model, input)?;
-        let d_x = match &self.projection {
+        match &self.projection {
             Projection::Separate([query, key, value]) => {
                 let d_x = query.backward(model, sums, &x, &d.query, None)?;
                 let d_x = key.backward(model, sums, &x, &d.key, Some(d_x))?;
-                value.backward(model, sums, &x, &d.value, Some(d_x))?
+                value.backward(model, sums, &x, &d.value, Some(d_x))
             }
             Projection::Fused(linear) => {
-                linear.backward(model, sums, &x, &Tensor::cat(&[d.query, d.key, d.value], 1)?, None)?
+                linear.backward(model, sums, &x, &Tensor::cat(&[d.query, d.key, d.value], 1)?, None)
             }
-        };
-        self.attention_norm.backward(model, sums, input, &d_x)?;
-        Ok(d_x)
+        }
     }
 }
 

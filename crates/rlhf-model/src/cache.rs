@@ -1,8 +1,8 @@
 //! The KV cache: fixed-size pages, so that sequences of any length come and go without moving anything.
 
 use anyhow::{Context, Result};
-use candle_core::{DType, Tensor};
-use rlhf_kernels::Qkv;
+use candle_core::Tensor;
+use rlhf_kernels::{Indices, Qkv};
 
 use crate::Model;
 
@@ -14,14 +14,21 @@ pub struct Cache<'a> {
     /// Each block's keys and values, `[pages × PAGE, key heads × size]`.
     layers: Vec<[Tensor; 2]>,
     free: Vec<u32>,
+    /// Slots to copy from and to.
+    copies: Vec<[u32; 2]>,
 }
 
 impl<'a> Cache<'a> {
     pub fn new(model: &'a Model, pages: usize) -> Result<Self> {
-        let zeros =
-            || Tensor::zeros((pages * PAGE, model.config.heads.key_width()), DType::F32, model.kernels.device());
+        let zeros = || {
+            Tensor::zeros(
+                (pages * PAGE, model.config.heads.key_width()),
+                model.kernels.precision(),
+                model.kernels.device(),
+            )
+        };
         let layers = (0..model.config.layers).map(|_| Ok([zeros()?, zeros()?])).collect::<Result<_>>()?;
-        Ok(Self { model, layers, free: (0..pages as u32).rev().collect() })
+        Ok(Self { model, layers, free: (0..pages as u32).rev().collect(), copies: Vec::new() })
     }
 
     pub fn free_pages(&self) -> usize {
@@ -38,17 +45,23 @@ impl<'a> Cache<'a> {
     }
 
     /// Stores row `i` of `key` and `value` in `slots[i]`.
-    pub fn write(&self, layer: usize, slots: &[u32], key: &Tensor, value: &Tensor) -> Result<()> {
+    pub fn write(&self, layer: usize, slots: &Indices, key: &Tensor, value: &Tensor) -> Result<()> {
         let [keys, values] = &self.layers[layer];
         self.model.kernels.scatter(keys, slots, key)?;
         Ok(self.model.kernels.scatter(values, slots, value)?)
     }
 
-    /// Copies the first `tokens` of one page to another, in every block.
-    pub fn copy(&self, from: u32, to: u32, tokens: usize) -> Result<()> {
-        let [from, to] = [from, to].map(|page| (0..tokens).map(|token| slot(&[page], token)).collect::<Vec<_>>());
-        for table in self.layers.iter().flatten() {
-            self.model.kernels.scatter(table, &to, &self.model.kernels.gather(table, &from)?)?;
+    /// Has the first `tokens` of one page copied to another by [`finish_copies`](Self::finish_copies).
+    pub fn copy(&mut self, from: u32, to: u32, tokens: usize) {
+        self.copies.extend((0..tokens).map(|token| [from, to].map(|page| slot(&[page], token))));
+    }
+
+    /// All at once, in every block.
+    pub fn finish_copies(&mut self) -> Result<()> {
+        let (copies, kernels) = (std::mem::take(&mut self.copies), &self.model.kernels);
+        let [from, to]: [Indices; 2] = [0, 1].map(|side| copies.iter().map(|copy| copy[side]).collect());
+        for table in self.layers.iter().flatten().filter(|_| !copies.is_empty()) {
+            kernels.scatter(table, &to, &kernels.gather(table, &from)?)?;
         }
         Ok(())
     }

@@ -1,13 +1,14 @@
 //! A frozen sequence classifier, as reward models are: a decoder on our runtime, or an encoder on candle-transformers.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
 use crate::config::Fields;
 use crate::encoder::{Encoder, EncoderConfig};
-use crate::{Config, Footprint, Head, Limits, Model, Options, Pack, Sequence, Training, micro_batches};
+use crate::{Config, Footprint, Head, Kernels, Limits, Model, Options, Pack, Sequence, Training, micro_batches};
 
 /// A classifier whose weights have not been read.
 pub struct ClassifierConfig {
@@ -83,15 +84,16 @@ impl ClassifierConfig {
         self.parameters * if matches!(&self.body, Body::Decoder(config) if config.stored_in_half) { 2 } else { 4 }
     }
 
-    pub fn load(&self, folder: &Path) -> Result<Classifier> {
+    pub fn load(&self, folder: &Path, kernels: Arc<dyn Kernels>) -> Result<Classifier> {
         let labels = self.labels.len();
         let body = match &self.body {
-            Body::Decoder(_) => {
-                Body::Decoder(Model::load(folder, Options::new(Head::Labels(labels), Training::Frozen))?.into())
-            }
+            Body::Decoder(_) => Body::Decoder(
+                Model::load(folder, Options { kernels, ..Options::new(Head::Labels(labels), Training::Frozen) })?
+                    .into(),
+            ),
             Body::Encoder(config) => {
                 let encoder = config
-                    .load(folder, labels)
+                    .load(folder, labels, kernels.device())
                     .with_context(|| format!("cannot load the model in {}", folder.display()));
                 Body::Encoder(encoder?)
             }

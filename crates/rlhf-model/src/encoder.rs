@@ -1,4 +1,4 @@
-//! DistilBERT and DeBERTa-v2 sequence classifiers, through candle-transformers.
+//! DistilBERT and DeBERTa-v2 sequence classifiers, through candle-transformers, in float32.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -87,7 +87,7 @@ impl EncoderConfig {
         Ok(Self { context, parameters, family })
     }
 
-    pub fn load(&self, folder: &Path, labels: usize) -> Result<Encoder> {
+    pub fn load(&self, folder: &Path, labels: usize, device: &Device) -> Result<Encoder> {
         let tensors = Weights::open(folder)?.take_all()?;
         match &self.family {
             Family::DistilBert(config) => {
@@ -96,9 +96,9 @@ impl EncoderConfig {
                 let mut tensors: HashMap<_, _> =
                     tensors.into_iter().map(|(name, tensor)| (rename(name), tensor)).collect();
                 let hidden = config.hidden_size;
-                let no_segments = Tensor::zeros((1, hidden), DType::F32, &Device::Cpu)?;
+                let no_segments = Tensor::zeros((1, hidden), DType::F32, device)?;
                 tensors.insert("embeddings.token_type_embeddings.weight".into(), no_segments);
-                let weights = VarBuilder::from_tensors(tensors, DType::F32, &Device::Cpu);
+                let weights = VarBuilder::from_tensors(tensors, DType::F32, device);
                 Ok(Encoder::DistilBert {
                     pre_classifier: linear(hidden, hidden, weights.pp("pre_classifier"))?,
                     classifier: linear(hidden, labels, weights.pp("classifier"))?,
@@ -106,7 +106,7 @@ impl EncoderConfig {
                 })
             }
             Family::Deberta(config) => {
-                let weights = VarBuilder::from_tensors(tensors, DType::F32, &Device::Cpu).pp("deberta");
+                let weights = VarBuilder::from_tensors(tensors, DType::F32, device).pp("deberta");
                 let labels = (0..labels as u32).map(|id| (id, id.to_string())).collect();
                 Ok(Encoder::Deberta(
                     debertav2::DebertaV2SeqClassificationModel::load(weights, config, Some(labels))?.into(),
@@ -126,13 +126,20 @@ impl Encoder {
             for members in equal.chunks((most_tokens / length(&equal[0])).max(1)) {
                 // [members, length]
                 let stack = |field: fn(&ClassifierInput) -> &Vec<u32>| {
-                    Tensor::new(members.iter().map(|&at| field(&inputs[at]).clone()).collect::<Vec<_>>(), &Device::Cpu)
+                    Tensor::new(members.iter().map(|&at| field(&inputs[at]).clone()).collect::<Vec<_>>(), self.device())
                 };
                 let rows = self.forward(&stack(|input| &input.ids)?, stack(|input| &input.segments)?)?.to_vec2()?;
                 members.iter().zip(rows).for_each(|(&at, row)| logits[at] = row);
             }
         }
         Ok(logits)
+    }
+
+    fn device(&self) -> &Device {
+        match self {
+            Self::DistilBert { body, .. } => &body.device,
+            Self::Deberta(model) => &model.device,
+        }
     }
 
     /// `[sequences, labels]`

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 use rlhf_core::Sharded;
+use rlhf_kernels::{Cpu, Kernels};
 use serde_json::{Value, json};
 
 use crate::config::Family;
@@ -36,11 +37,13 @@ impl Model {
         self.write_json(&folder.join("config.json"), &self.exported_config(dtype))
     }
 
+    /// On the host, in float32, whatever precision it was trained in.
     fn merged(&self, linear: &Linear, Adapter { a, b, scale }: Adapter) -> Result<Tensor> {
-        let (first, second) = (self.whole(a)?, self.whole(b)?);
+        let whole = |id| anyhow::Ok(self.whole(id)?.to_device(&Device::Cpu)?);
+        let (first, second) = (whole(a)?, whole(b)?);
         let (left, right) = if linear.inputs_first { (first.t()?, second.t()?) } else { (second, first) };
-        let merged = self.whole(linear.weight)?.to_dtype(DType::F32)?.copy()?;
-        self.kernels.matmul_add(&merged, scale, &left, &right)?;
+        let merged = Cpu.convert(&whole(linear.weight)?, DType::F32)?;
+        Cpu.matmul_add(&merged, scale, &left, &right)?;
         Ok(merged)
     }
 

@@ -3,8 +3,8 @@
 use anyhow::Result;
 
 use crate::decoder::{Decoder, Slot};
-use crate::passes::MOST_LOGITS;
-use crate::{Config, Head, Options, Training};
+use crate::passes::KEPT_CHUNKS;
+use crate::{Config, Hardware, Head, Options, Training};
 
 const FLOAT: u64 = 4;
 
@@ -13,6 +13,8 @@ const FLOAT: u64 = 4;
 pub struct Bytes {
     pub trainable: u64,
     pub frozen: u64,
+    /// All of them as a pass reads them, in the precision.
+    pub working: u64,
 }
 
 impl Bytes {
@@ -35,20 +37,25 @@ pub struct Footprint {
     pub attention_token: u64,
     activations: u64,
     logits: u64,
+    most_logits: u64,
 }
 
 impl Footprint {
+    /// In float32 on the CPU.
     pub fn of(config: &Config, options: &Options) -> Result<Self> {
+        Self::on(Hardware::CPU, config, options)
+    }
+
+    pub fn on(hardware: Hardware, config: &Config, options: &Options) -> Result<Self> {
+        let width = hardware.precision.size_in_bytes() as u64;
         let (_, slots) = Decoder::plan(config, options.head, &options.training)?;
         let bytes = |unit: Option<usize>| {
             let elements = |slot: &Slot| slot.shape.iter().product::<usize>() as u64;
             let within = || slots.iter().filter(|slot| unit.is_none_or(|unit| slot.unit == unit));
             let count =
                 |trainable: bool| within().filter(|slot| slot.trainable == trainable).map(elements).sum::<u64>();
-            Bytes {
-                trainable: count(true) * FLOAT,
-                frozen: count(false) * if config.stored_in_half { 2 } else { FLOAT },
-            }
+            let frozen = count(false) * if config.stored_in_half && hardware.reads_as_stored() { 2 } else { width };
+            Bytes { trainable: count(true) * FLOAT, frozen, working: count(true) * width + frozen }
         };
         let Config { hidden, intermediate, layers, heads, .. } = *config;
         let attention = 2 * (heads.query_width() + heads.key_width());
@@ -58,11 +65,12 @@ impl Footprint {
             all: bytes(None),
             block: bytes(Some(0)),
             outer: bytes(Some(layers)),
-            cached_token: cached_token(config) as u64,
-            attention_token: (layers * attention) as u64 * FLOAT,
+            cached_token: (layers * 2 * heads.key_width()) as u64 * width,
+            attention_token: (layers * attention) as u64 * width,
             // The block in progress needs about three times its own share.
-            activations: (kept + 3 * block) as u64 * FLOAT,
+            activations: (kept + 3 * block) as u64 * width,
             logits: if options.head == Head::Language { config.vocabulary as u64 * FLOAT } else { 0 },
+            most_logits: ((KEPT_CHUNKS + 1) * hardware.logit_chunk()) as u64 * FLOAT,
         })
     }
 
@@ -73,10 +81,6 @@ impl Footprint {
 
     /// The working memory of a forward and backward pass over this many tokens.
     pub fn pass(&self, tokens: usize) -> u64 {
-        self.activations * tokens as u64 + (self.logits * tokens as u64).min(MOST_LOGITS as u64 * FLOAT)
+        self.activations * tokens as u64 + (self.logits * tokens as u64).min(self.most_logits)
     }
-}
-
-pub(crate) fn cached_token(config: &Config) -> usize {
-    config.layers * 2 * config.heads.key_width() * FLOAT as usize
 }

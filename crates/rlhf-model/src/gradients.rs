@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use anyhow::Result;
 use candle_core::{DType, Tensor};
 use rlhf_core::Sharded;
-use rlhf_dist::Pending;
+use rlhf_dist::Transfer;
 use rlhf_kernels::Kernels;
 
 use crate::parameters::Id;
@@ -24,7 +24,7 @@ pub struct Gradients {
     sums: Vec<Option<Tensor>>,
     /// Where those are shards: this rank's own whole gradients, for the units that are open.
     open: RefCell<Vec<Option<Tensor>>>,
-    in_flight: RefCell<VecDeque<(usize, Pending<f32>)>>,
+    in_flight: RefCell<VecDeque<(usize, Transfer)>>,
     is_last_pass: Cell<bool>,
     ranks: Ranks,
 }
@@ -43,8 +43,7 @@ impl Gradients {
 
     /// Of the whole gradient, over all shards.
     pub(crate) fn norm(&self, kernels: &dyn Kernels) -> Result<f64> {
-        let squares =
-            self.sums.iter().flatten().map(|sum| kernels.sum_squares(sum)).sum::<candle_core::Result<f64>>()?;
+        let squares: f64 = kernels.sum_squares(&self.sums.iter().flatten().collect::<Vec<_>>())?.into_iter().sum();
         Ok(self.ranks.shards.exchange(squares)?.into_iter().sum::<f64>().sqrt())
     }
 
@@ -72,17 +71,18 @@ impl Gradients {
         if world.size() == 1 || !(self.is_last_pass.get() || self.ranks.divides(Sharded::Gradients)) {
             return Ok(());
         }
-        // [shards, each member's shard end to end]
-        let block: usize = self.members(model, unit).map(|(_, sum)| sum.elem_count()).sum();
-        let (mut bucket, mut start) = (vec![0.0; shards.size() * block], 0);
+        let mut members = Vec::new();
         for (at, sum) in self.members(model, unit) {
-            let whole = self.open.borrow_mut()[at].take().unwrap_or(sum.clone()).flatten_all()?.to_vec1::<f32>()?;
-            for (shard, block) in whole.chunks(sum.elem_count()).zip(bucket.chunks_mut(block)) {
-                block[start..start + shard.len()].copy_from_slice(shard);
-            }
-            start += sum.elem_count();
+            let whole = self.open.borrow_mut()[at].take().unwrap_or(sum.clone()).flatten_all()?;
+            let padding = shards.size() * sum.elem_count() - whole.elem_count();
+            members.push(whole.pad_with_zeros(0, 0, padding)?.reshape((shards.size(), ()))?);
         }
-        let pending = if shards.size() > 1 { shards.reduce_scatter(bucket)? } else { replicas.all_reduce(bucket)? };
+        if members.is_empty() {
+            return Ok(());
+        }
+        // [shards, each member's shard end to end]
+        let bucket = Tensor::cat(&std::mem::take(&mut members), 1)?;
+        let pending = if shards.size() > 1 { shards.reduce_scatter(&bucket)? } else { replicas.all_reduce(&bucket)? };
         self.in_flight.borrow_mut().push_back((unit, pending));
         self.receive(model, MOST_IN_FLIGHT)
     }
@@ -97,7 +97,7 @@ impl Gradients {
             }
             let (bucket, mut start) = (pending.wait()?, 0);
             for (_, sum) in self.members(model, unit) {
-                let reduced = Tensor::from_slice(&bucket[start..start + sum.elem_count()], sum.shape(), sum.device())?;
+                let reduced = bucket.narrow(0, start, sum.elem_count())?.reshape(sum.shape())?;
                 match self.ranks.shards.size() {
                     1 => sum.slice_set(&reduced, 0, 0)?,
                     _ => model.kernels.add(&sum.unsqueeze(0)?, &reduced)?,
@@ -110,8 +110,7 @@ impl Gradients {
 
     fn add_up_replicas(&self) -> Result<()> {
         for sum in self.sums.iter().flatten() {
-            let reduced = self.ranks.replicas.all_reduce(sum.to_vec1()?)?.wait()?;
-            sum.slice_set(&Tensor::from_vec(reduced, sum.shape(), sum.device())?, 0, 0)?;
+            sum.slice_set(&self.ranks.replicas.all_reduce(sum)?.wait()?, 0, 0)?;
         }
         Ok(())
     }

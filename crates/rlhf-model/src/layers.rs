@@ -1,7 +1,7 @@
 //! Linear and normalisation layers, forward and backward. Inputs and outputs are `[tokens, features]`.
 
 use anyhow::Result;
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 use rlhf_kernels::{Norm, NormKind};
 
 use crate::parameters::Id;
@@ -34,7 +34,11 @@ impl Linear {
     }
 
     pub fn forward(&self, model: &Model, x: &Tensor) -> Result<Tensor> {
-        let y = model.matmul(x, &self.matrix(model)?.t()?)?;
+        self.forward_in(model, x, model.kernels.precision())
+    }
+
+    pub fn forward_in(&self, model: &Model, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        let y = model.matmul_in(x, &self.matrix(model)?.t()?, dtype)?;
         if let Some(bias) = self.bias {
             model.kernels.add(&y, &model.tensor(bias))?;
         }
@@ -90,12 +94,26 @@ impl Normalizer {
     }
 
     pub fn forward(&self, model: &Model, x: &Tensor) -> Result<Tensor> {
-        self.with_norm(model, |norm| model.kernels.norm(x, norm))
+        self.add_and_forward(model, x, None)
     }
 
-    /// Turns `d`, the gradient of the output, into that of `x`.
-    pub fn backward(&self, model: &Model, sums: &Gradients, x: &Tensor, d: &Tensor) -> Result<()> {
+    /// Adds `residual` to `x` first.
+    pub fn add_and_forward(&self, model: &Model, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
+        self.with_norm(model, |norm| model.kernels.norm(x, residual, norm))
+    }
+
+    /// Turns `d`, the gradient of the output, into that of `x` plus `d_residual`.
+    pub fn backward(
+        &self,
+        model: &Model,
+        sums: &Gradients,
+        x: &Tensor,
+        d: &Tensor,
+        d_residual: Option<&Tensor>,
+    ) -> Result<()> {
         let (d_weight, d_bias) = (sums.get(self.weight), self.bias.and_then(|bias| sums.get(bias)));
-        self.with_norm(model, |norm| model.kernels.norm_backward(d, x, norm, d_weight.as_ref(), d_bias.as_ref()))
+        self.with_norm(model, |norm| {
+            model.kernels.norm_backward(d, d_residual, x, norm, [d_weight.as_ref(), d_bias.as_ref()])
+        })
     }
 }

@@ -2,24 +2,24 @@
 
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 use rand::Rng;
 use rlhf_core::Sharded;
 use rlhf_kernels::{Cpu, Kernels};
 
 use crate::decoder::{Decoder, Slot, Source};
-use crate::shard::Gathered;
 use crate::weights::Weights;
-use crate::{Config, Head, Parameter, Ranks, Training, stream};
+use crate::working::Working;
+use crate::{Config, Flops, Hardware, Head, Parameter, Ranks, Training, stream};
 
 pub struct Model {
     pub(crate) config: Config,
     pub(crate) head: Head,
     pub(crate) training: Training,
     pub(crate) recompute: bool,
+    pub(crate) offload: bool,
     pub(crate) kernels: Arc<dyn Kernels>,
     pub(crate) decoder: Decoder,
     pub(crate) parameters: Vec<Parameter>,
@@ -28,8 +28,10 @@ pub struct Model {
     /// The parameters of each block, and last the rest.
     pub(crate) units: Vec<Vec<usize>>,
     pub(crate) ranks: Ranks,
-    pub(crate) gathered: Gathered,
-    flops: AtomicU64,
+    pub(crate) working: Working,
+    /// Of the rotary embedding, `[head size / 2]`.
+    pub(crate) frequencies: Option<Tensor>,
+    pub flops: Flops,
 }
 
 #[derive(Clone)]
@@ -38,6 +40,8 @@ pub struct Options<'a> {
     pub training: Training,
     /// Keep only each block's input, and compute the block again in the backward pass.
     pub recompute: bool,
+    /// Keep the weights in host memory, and copy them to the GPU for as long as the model is at work.
+    pub offload: bool,
     pub kernels: Arc<dyn Kernels>,
     /// A model from the same folder, whose frozen tensors are used in place of a second copy.
     pub share: Option<&'a Model>,
@@ -46,7 +50,15 @@ pub struct Options<'a> {
 
 impl Options<'_> {
     pub fn new(head: Head, training: Training) -> Self {
-        Self { head, training, recompute: false, kernels: Arc::new(Cpu), share: None, ranks: Ranks::default() }
+        Self {
+            head,
+            training,
+            recompute: false,
+            offload: false,
+            kernels: Arc::new(Cpu),
+            share: None,
+            ranks: Ranks::default(),
+        }
     }
 }
 
@@ -95,42 +107,54 @@ impl Model {
         let (mut parameters, mut rng) =
             (Vec::new(), stream([seed, u64::from(options.head != Head::Language), u64::MAX, u64::MAX]));
         let (mut shapes, mut units) = (Vec::new(), vec![Vec::new(); config.layers + 1]);
+        let hardware = Hardware::of(&*options.kernels);
         for slot in slots {
             let frozen = options.share.iter().flat_map(|other| &other.parameters).filter(|other| !other.trainable);
             let shared = frozen.filter(|_| !slot.trainable).find(|other| other.name == slot.name);
-            let zeros = || Tensor::zeros(&slot.shape[..], DType::F32, options.kernels.device());
+            let zeros = || Tensor::zeros(&slot.shape[..], DType::F32, &Device::Cpu);
             let value = match (shared, slot.source) {
                 (Some(shared), _) => shared.value.clone(),
                 (None, Source::Zeros) => zeros()?,
                 (None, Source::Uniform) => uniform(&slot.shape, &mut rng)?,
                 (None, source) => match stored(&slot)? {
-                    // Products widen a frozen matrix as they read it, which is exact.
-                    Some(matrix) if !slot.trainable && matrix.rank() == 2 => matrix,
+                    Some(matrix) if !slot.trainable && matrix.rank() == 2 => {
+                        if hardware.reads_as_stored() {
+                            matrix
+                        } else {
+                            matrix.to_dtype(hardware.precision)?
+                        }
+                    }
                     Some(tensor) => tensor.to_dtype(DType::F32)?,
                     None if source == Source::StoredOrZeros => zeros()?,
                     None => bail!("the tensor `{}` is missing", slot.name),
                 },
             };
-            let value = if shared.is_some() { value } else { options.ranks.part(Sharded::Parameters, value)? };
-            let value = value.to_device(options.kernels.device())?;
+            let value = match (shared, options.offload) {
+                (Some(_), _) => value,
+                (None, true) => options.kernels.park(&options.ranks.part(Sharded::Parameters, value)?)?,
+                (None, false) => options.kernels.fetch(&options.ranks.part(Sharded::Parameters, value)?)?,
+            };
             units[slot.unit].push(parameters.len());
             shapes.push(slot.shape);
             parameters.push(Parameter { name: slot.name, value, trainable: slot.trainable });
         }
-        let Options { head, training, recompute, kernels, ranks, .. } = options.clone();
-        let (gathered, flops) = (Gathered::new(parameters.len(), units.len()), AtomicU64::new(0));
+        let Options { head, training, recompute, offload, kernels, ranks, .. } = options.clone();
+        let (working, flops) = (Working::new(parameters.len(), units.len()), Flops::default());
+        let frequencies = config.rope.as_ref().map(|rope| Tensor::new(&rope[..], kernels.device())).transpose()?;
         Ok(Self {
             config,
             head,
             training,
             recompute,
+            offload,
             kernels,
             decoder,
             parameters,
             shapes,
             units,
             ranks,
-            gathered,
+            working,
+            frequencies,
             flops,
         })
     }
@@ -147,14 +171,13 @@ impl Model {
         &self.parameters
     }
 
-    /// The floating-point operations of the linear layers since the last call. Attention is not counted.
-    pub fn take_flops(&self) -> u64 {
-        self.flops.swap(0, Ordering::Relaxed)
+    pub(crate) fn matmul(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        self.matmul_in(a, b, self.kernels.precision())
     }
 
-    pub(crate) fn matmul(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    pub(crate) fn matmul_in(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
         self.count_product(a, b)?;
-        Ok(self.kernels.matmul(a, b)?)
+        Ok(self.kernels.matmul(a, b, dtype)?)
     }
 
     pub(crate) fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> Result<()> {
@@ -163,7 +186,7 @@ impl Model {
     }
 
     fn count_product(&self, a: &Tensor, b: &Tensor) -> Result<()> {
-        self.flops.fetch_add(2 * a.elem_count() as u64 * b.dim(1)? as u64, Ordering::Relaxed);
+        self.flops.add_linear(2 * a.elem_count() as u64 * b.dim(1)? as u64);
         Ok(())
     }
 }
@@ -172,5 +195,5 @@ impl Model {
 fn uniform(shape: &[usize], rng: &mut impl Rng) -> Result<Tensor> {
     let bound = (shape[shape.len() - 1] as f32).powf(-0.5);
     let values: Vec<f32> = (0..shape.iter().product()).map(|_| rng.random_range(-bound..bound)).collect();
-    Ok(Tensor::from_vec(values, shape, &candle_core::Device::Cpu)?)
+    Ok(Tensor::from_vec(values, shape, &Device::Cpu)?)
 }

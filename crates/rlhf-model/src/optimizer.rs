@@ -7,6 +7,7 @@ use candle_core::{DType, Tensor};
 use rlhf_core::Sharded;
 use rlhf_kernels::{AdamStep, Kernels};
 
+use crate::shard::assemble;
 use crate::tensor_file::{Entry, write_tensors};
 use crate::weights::Weights;
 use crate::{Gradients, Model, Parameter};
@@ -22,6 +23,8 @@ pub struct AdamWConfig {
     pub weight_decay: f64,
     /// The largest norm of all gradients together.
     pub clip_grad: f64,
+    /// Keep the moments in host memory, and bring each to the GPU only for its update.
+    pub offload: bool,
 }
 
 pub struct AdamW {
@@ -42,8 +45,13 @@ impl AdamW {
     }
 
     /// Forgets every step.
-    pub fn reset(&mut self) {
-        *self = Self::new(self.config);
+    pub fn reset(&mut self) -> Result<()> {
+        self.steps = 0;
+        Ok(self.moments.iter().flatten().try_for_each(Tensor::zero_set)?)
+    }
+
+    fn place(&self, kernels: &dyn Kernels, moment: &Tensor) -> Result<Tensor> {
+        if self.config.offload { kernels.park(moment) } else { kernels.fetch(moment) }
     }
 
     /// Writes each moment whole, under its parameter's name.
@@ -69,7 +77,7 @@ impl AdamW {
         let mut moments = |(parameter, shape): (&Parameter, &[usize])| {
             let [first, second] = MOMENTS
                 .map(|name| stored.take_part(&format!("{}.{name}", parameter.name), shape, Sharded::Optimizer, model));
-            anyhow::Ok([first?, second?])
+            anyhow::Ok([self.place(model.kernels(), &first?)?, self.place(model.kernels(), &second?)?])
         };
         let moments: Result<Vec<_>> = model.trainable_shapes().filter(|_| steps > 0).map(&mut moments).collect();
         (self.moments, self.steps) = (moments.with_context(|| format!("cannot load {}", path.display()))?, steps);
@@ -87,6 +95,7 @@ impl AdamW {
     /// As [`step`](Self::step), on all ranks. Where only the optimizer is sharded, each updates its shard of the weights,
     /// and the shards are then gathered.
     pub fn update(&mut self, model: &mut Model, gradients: &Gradients, rate: f64) -> Result<f64> {
+        model.forget_copies();
         let ranks = model.ranks;
         if !ranks.divides(Sharded::Optimizer) || ranks.divides(Sharded::Parameters) {
             return self.step(model.kernels(), &model.parameters, gradients, rate);
@@ -96,8 +105,9 @@ impl AdamW {
             shard.value = ranks.part(Sharded::Optimizer, shard.value.clone())?;
         }
         let norm = self.step(model.kernels(), &shards, gradients, rate)?;
-        for (parameter, shard) in model.parameters.iter_mut().zip(shards).filter(|(parameter, _)| parameter.trainable) {
-            parameter.value = ranks.gather(&shard.value)?.finish(parameter.value.dims(), shard.value.device())?;
+        for (parameter, shard) in model.parameters.iter().zip(shards).filter(|(parameter, _)| parameter.trainable) {
+            let whole = assemble(ranks.shards.all_gather(&shard.value)?, parameter.value.dims())?;
+            model.kernels.assign(&parameter.value, &whole)?;
         }
         Ok(norm)
     }
@@ -116,12 +126,15 @@ impl AdamW {
         }
         if self.moments.is_empty() {
             for (_, gradient) in gradients.of(parameters) {
-                self.moments.push([gradient.zeros_like()?, gradient.zeros_like()?]);
+                self.moments.push([
+                    self.place(kernels, &gradient.zeros_like()?)?,
+                    self.place(kernels, &gradient.zeros_like()?)?,
+                ]);
             }
         }
 
         self.steps += 1;
-        let AdamWConfig { betas, epsilon, weight_decay, clip_grad } = self.config;
+        let AdamWConfig { betas, epsilon, weight_decay, clip_grad, .. } = self.config;
         let step = AdamStep {
             gradient_scale: (clip_grad / (norm + 1e-6)).min(1.0),
             betas,
@@ -130,8 +143,12 @@ impl AdamW {
             rate: rate / (1.0 - betas[0].powi(self.steps)),
             v_correction: 1.0 - betas[1].powi(self.steps),
         };
-        for ((parameter, gradient), moments) in gradients.of(parameters).zip(&self.moments) {
-            kernels.adamw(&parameter.value, gradient, moments, &step)?;
+        for ((Parameter { value, .. }, gradient), [m, v]) in gradients.of(parameters).zip(&self.moments) {
+            let (weight, moments) = (kernels.fetch(value)?, [kernels.fetch(m)?, kernels.fetch(v)?]);
+            kernels.adamw(&weight, gradient, &moments, &step)?;
+            [(value, &weight), (m, &moments[0]), (v, &moments[1])]
+                .into_iter()
+                .try_for_each(|(to, from)| kernels.assign(to, from))?;
         }
         Ok(norm)
     }

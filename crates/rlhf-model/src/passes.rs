@@ -6,39 +6,40 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 use rlhf_dist::Group;
-use rlhf_kernels::{Rotation, TokenGradient, TokenStats};
+use rlhf_kernels::{Indices, Rotation, TokenGradient, TokenStats};
 
 use crate::block::{Layout, Saved};
 use crate::slice::Slice;
-use crate::{Gradients, Model, Pack, rope};
+use crate::{Gradients, Hardware, Model, Pack};
 
-/// Logits in a chunk: 64 MiB of them.
-const CHUNK: usize = 1 << 24;
-/// Chunks that are kept for the backward pass. It computes the rest again.
-const KEPT_CHUNKS: usize = 4;
-/// The most logits that exist at once.
-pub(crate) const MOST_LOGITS: usize = (KEPT_CHUNKS + 1) * CHUNK;
+/// Chunks of logits that are kept for the backward pass. It computes the rest again.
+pub(crate) const KEPT_CHUNKS: usize = 4;
 
 impl Model {
     pub fn token_stats(&self, pack: &Pack, temperature: f32) -> Result<Vec<TokenStats>> {
-        let slice = Slice::new(pack, self.ranks.sequence);
+        let slice = Slice::new(self, pack, self.ranks.sequence);
         slice.join(self.describe(&self.infer(&slice, |_, _| Ok(()))?, &slice, temperature, 0)?.0)
     }
 
     pub fn values(&self, pack: &Pack) -> Result<Vec<f32>> {
-        let slice = Slice::new(pack, self.ranks.sequence);
+        let slice = Slice::new(self, pack, self.ranks.sequence);
         self.values_of(&self.infer(&slice, |_, _| Ok(()))?, &slice)
     }
 
     fn values_of(&self, features: &Tensor, slice: &Slice) -> Result<Vec<f32>> {
-        slice.join(self.decoder.head.forward(self, features)?.squeeze(1)?.to_vec1()?)
+        slice.join(self.apply_head(features)?.squeeze(1)?.to_vec1()?)
     }
 
     /// The head's whole result on this rank alone, `[outputs, vocabulary or labels]`. For logits, that suits few outputs.
     pub fn outputs(&self, pack: &Pack) -> Result<Tensor> {
-        self.decoder.head.forward(self, &self.infer(&Slice::new(pack, Group::default()), |_, _| Ok(()))?)
+        self.apply_head(&self.infer(&Slice::new(self, pack, Group::default()), |_, _| Ok(()))?)
+    }
+
+    /// In float32 at any precision: bfloat16 would round a large logit by a few hundredths of a nat.
+    pub(crate) fn apply_head(&self, features: &Tensor) -> Result<Tensor> {
+        self.decoder.head.forward_in(self, features, DType::F32)
     }
 
     pub fn policy_pass(&self, pack: &Pack, temperature: f32) -> Result<PolicyPass<'_>> {
@@ -53,12 +54,12 @@ impl Model {
     }
 
     /// `[tokens, hidden]`, and the rotation for those positions.
-    pub(crate) fn embed(&self, tokens: &[u32], positions: &[u32]) -> Result<(Tensor, Option<Rotation>)> {
+    pub(crate) fn embed(&self, tokens: &Indices, positions: &Indices) -> Result<(Tensor, Option<Rotation>)> {
         let x = self.kernels.gather(&self.tensor(self.decoder.embedding), tokens)?;
         if let Some(table) = self.decoder.positions {
             self.kernels.add(&x, &self.kernels.gather(&self.tensor(table), positions)?)?;
         }
-        let rotation = self.config.rope.as_ref().map(|rope| rope::rotation(rope, positions, x.device()));
+        let rotation = self.frequencies.as_ref().map(|frequencies| self.kernels.rotation(frequencies, positions));
         Ok((x, rotation.transpose()?))
     }
 
@@ -88,7 +89,7 @@ impl Model {
 
     /// Equal runs of outputs whose logits fit a chunk.
     fn chunks(&self, outputs: usize) -> impl Iterator<Item = Range<usize>> + use<> {
-        let count = outputs.div_ceil((CHUNK / self.config.vocabulary).max(1));
+        let count = outputs.div_ceil((Hardware::of(self.kernels()).logit_chunk() / self.config.vocabulary).max(1));
         (0..count).map(move |index| outputs * index / count..outputs * (index + 1) / count)
     }
 
@@ -102,7 +103,7 @@ impl Model {
     ) -> Result<(Vec<TokenStats>, Vec<Tensor>)> {
         let (mut stats, mut kept) = (Vec::new(), Vec::new());
         for rows in self.chunks(slice.targets.len()) {
-            let logits = self.decoder.head.forward(self, &features.narrow(0, rows.start, rows.len())?)?;
+            let logits = self.apply_head(&features.narrow(0, rows.start, rows.len())?)?;
             stats.extend(self.kernels.token_stats(&logits, &slice.targets[rows], temperature)?);
             if kept.len() < keep {
                 kept.push(logits);
@@ -142,9 +143,10 @@ impl PolicyPass<'_> {
         let mut d_features = Vec::new();
         for rows in model.chunks(own_stats.len()) {
             let features = tape.features.narrow(0, rows.start, rows.len())?;
-            let logits = kept.next().map_or_else(|| model.decoder.head.forward(model, &features), Ok)?;
-            model.kernels.token_stats_backward(&logits, &rows.map(row).collect::<Vec<_>>(), temperature)?;
-            d_features.push(model.decoder.head.backward(model, sums, &features, &logits, None)?);
+            let logits = kept.next().map_or_else(|| model.flops.repeat(|| model.apply_head(&features)), Ok)?;
+            let d_logits =
+                model.kernels.token_stats_backward(logits, &rows.map(row).collect::<Vec<_>>(), temperature)?;
+            d_features.push(model.decoder.head.backward(model, sums, &features, &d_logits, None)?);
         }
         tape.backward(Tensor::cat(&d_features, 0)?, sums)
     }
@@ -186,7 +188,7 @@ enum Kept {
 
 impl<'a> Tape<'a> {
     fn record(model: &'a Model, pack: &Pack) -> Result<Self> {
-        let (slice, mut blocks) = (Slice::new(pack, model.ranks.sequence), Vec::new());
+        let (slice, mut blocks) = (Slice::new(model, pack, model.ranks.sequence), Vec::new());
         let (hidden, rotation) = model.run_blocks(&slice, |_, saved| {
             blocks.push(if model.recompute { Kept::Input(saved.input) } else { Kept::All(saved.into()) });
             Ok(())
@@ -197,12 +199,12 @@ impl<'a> Tape<'a> {
     fn backward(self, mut d: Tensor, sums: &Gradients) -> Result<()> {
         let Self { model, slice, rotation, mut blocks, hidden, .. } = self;
         let decoder = &model.decoder;
-        decoder.norm.backward(model, sums, &hidden, &d)?;
+        decoder.norm.backward(model, sums, &hidden, &d, None)?;
         model.walk(Some(sums), |layer| {
             let (block, layout) = (&decoder.blocks[layer], model.layout(&slice, rotation.as_ref(), layer));
             let saved = match blocks.pop().context("a block's activations are missing")? {
                 Kept::All(saved) => *saved,
-                Kept::Input(input) => block.forward(model, input, layout)?,
+                Kept::Input(input) => model.flops.repeat(|| block.forward(model, input, layout))?,
             };
             d = block.backward(model, sums, saved, &d, layout)?;
             Ok(())

@@ -3,8 +3,6 @@
 use std::f64::consts::TAU;
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::{Device, Tensor};
-use rlhf_kernels::Rotation;
 
 use crate::config::Fields;
 
@@ -40,13 +38,4 @@ pub(crate) fn frequencies(config: Fields, head_size: usize) -> Result<Vec<f32>> 
             "the rope type `{other}` (in `rope_scaling` or `rope_parameters`) is not supported; default and llama3 are"
         ),
     }
-}
-
-pub(crate) fn rotation(frequencies: &[f32], positions: &[u32], device: &Device) -> Result<Rotation> {
-    // The angle is rounded to float32, as in transformers.
-    let angles =
-        positions.iter().flat_map(|&position| frequencies.iter().map(move |frequency| position as f32 * frequency));
-    let (sin, cos): (Vec<f32>, Vec<f32>) = angles.map(f32::sin_cos).unzip();
-    let shape = (positions.len(), frequencies.len());
-    Ok(Rotation { cos: Tensor::from_vec(cos, shape, device)?, sin: Tensor::from_vec(sin, shape, device)? })
 }

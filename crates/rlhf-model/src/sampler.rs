@@ -10,14 +10,15 @@ use anyhow::{Result, ensure};
 use candle_core::Tensor;
 use rand::Rng;
 use rand_chacha::ChaCha8Rng;
+use rlhf_core::Sharded;
 use rlhf_dist::Group;
-use rlhf_kernels::{Draw, Pages, Sampled, Sampling};
+use rlhf_kernels::{Draw, Indices, Sampled, Sampling};
 use serde::{Deserialize, Serialize};
 
 use crate::cache::{Cache, PAGE, slot};
-use crate::footprint::cached_token;
+use crate::decode::{Decoding, Last};
 use crate::slice::Slice;
-use crate::{Limits, Model, Pack, Sequence, StreamKey, stream};
+use crate::{Footprint, Hardware, Head, Limits, Model, Options, Pack, Sequence, StreamKey, Training, stream};
 
 #[derive(Clone, Debug)]
 pub struct SamplerConfig {
@@ -27,7 +28,10 @@ pub struct SamplerConfig {
     pub end_tokens: Vec<u32>,
     /// `sequences` are decoded at once, and about `tokens` of prompts are read in a pass.
     pub limits: Limits,
+    /// The most for the KV cache. On a GPU it also keeps to what is free.
     pub cache_bytes: usize,
+    /// Record decoding steps and replay them, where the kernels can.
+    pub graphs: bool,
 }
 
 pub struct Request<'a> {
@@ -85,6 +89,7 @@ struct Sampler<'a> {
     model: &'a Model,
     config: &'a SamplerConfig,
     requests: &'a [Request<'a>],
+    decoding: Decoding,
     cache: Cache<'a>,
     /// One for each request that has been read.
     prompts: Vec<Prompt>,
@@ -112,7 +117,7 @@ impl<'a> Sampler<'a> {
     fn new(model: &'a Model, requests: &'a [Request], config: &'a SamplerConfig) -> Result<Self> {
         ensure!(config.max_new_tokens > 0 && requests.iter().all(|r| !r.streams.is_empty()), "nothing to sample");
         let longest = requests.iter().map(|request| config.tokens_for_one(request.prompt.len())).max().unwrap_or(0);
-        let affordable = config.cache_bytes / cached_token(&model.config);
+        let affordable = Self::affordable_tokens(model, config, longest)?;
         ensure!(
             longest <= affordable,
             "one response needs {longest} tokens of KV cache, and its budget holds {affordable}"
@@ -124,9 +129,24 @@ impl<'a> Sampler<'a> {
         };
         let useful =
             requests.iter().map(whole).sum::<usize>().min(config.limits.sequences.saturating_mul(longest / PAGE));
-        let cache = Cache::new(model, useful.min(affordable / PAGE))?;
+        // A recording holds the weights' addresses, so they must stay whole.
+        let records =
+            config.graphs && (model.ranks.plan.gather_for_sampling || !model.ranks.divides(Sharded::Parameters));
+        let mut cache = Cache::new(model, useful.min(affordable / PAGE) + usize::from(records || useful == 0))?;
+        let decoding = Decoding::new(longest / PAGE, cache.allocate(records.into())?.pop());
         let (prompts, waiting, running, completions) = Default::default();
-        Ok(Self { model, config, requests, cache, prompts, waiting, running, completions, settled: 0 })
+        Ok(Self { model, config, requests, decoding, cache, prompts, waiting, running, completions, settled: 0 })
+    }
+
+    /// For the cache. It is tried with `longest` however little seems to be free, since that is an estimate.
+    fn affordable_tokens(model: &Model, config: &SamplerConfig, longest: usize) -> Result<usize> {
+        let options = Options { recompute: true, ..Options::new(Head::Language, Training::Frozen) };
+        let footprint = Footprint::on(Hardware::of(model.kernels()), &model.config, &options)?;
+        let free = model.kernels.gpu().map_or(Ok(u64::MAX), |gpu| gpu.memory().map(|memory| memory.free))?;
+        // Weights that are rounded or offloaded have no working copy yet.
+        let needed = footprint.pass(config.limits.tokens.max(longest)) + model.missing_bytes();
+        let room = (free / 10 * 9).saturating_sub(needed) / footprint.cached_token;
+        Ok((config.cache_bytes / footprint.cached_token as usize).min(longest.max(room as usize)))
     }
 
     /// Starts responses, and reads further prompts, for as long as there is room.
@@ -182,7 +202,8 @@ impl<'a> Sampler<'a> {
             }
             self.prompts.push(Prompt { pages, unfinished: request.streams.len() });
         }
-        let features = model.infer(&Slice::new(&pack, Group::default()), |layer, saved| {
+        let [rows, slots]: [Indices; 2] = [rows, slots].map(Indices::from_iter);
+        let features = model.infer(&Slice::new(model, &pack, Group::default()), |layer, saved| {
             let qkv = saved.projected.qkv;
             self.cache.write(
                 layer,
@@ -201,7 +222,7 @@ impl<'a> Sampler<'a> {
         let (prompt, length) = (&self.prompts[response.request].pages, self.requests[response.request].prompt.len());
         let own = self.cache.allocate(self.config.pages(length).1)?;
         if !length.is_multiple_of(PAGE) {
-            self.cache.copy(prompt[length / PAGE], own[0], length % PAGE)?;
+            self.cache.copy(prompt[length / PAGE], own[0], length % PAGE);
         }
         response.pages = [&prompt[..length / PAGE], &own].concat();
         self.running.push(response);
@@ -210,30 +231,16 @@ impl<'a> Sampler<'a> {
 
     /// Gives every running response one more token.
     fn decode(&mut self) -> Result<()> {
-        let (model, running) = (self.model, std::mem::take(&mut self.running));
-        let (mut tokens, mut positions, mut slots) = (Vec::new(), Vec::new(), Vec::new());
-        let mut pages = Pages { size: PAGE, sequences: Vec::new() };
-        for response in &running {
-            let drawn = &self.completions[response.completion].tokens;
-            let position = self.requests[response.request].prompt.len() + drawn.len() - 1;
-            tokens.push(drawn[drawn.len() - 1].token);
-            positions.push(position as u32);
-            slots.push(slot(&response.pages, position));
-            pages.sequences.push((&response.pages, position + 1));
+        let running = std::mem::take(&mut self.running);
+        let mut sequences = Vec::new();
+        for Response { request, completion, pages, .. } in &running {
+            let drawn = &self.completions[*completion].tokens;
+            let position = self.requests[*request].prompt.len() + drawn.len() - 1;
+            sequences.push(Last { token: drawn[drawn.len() - 1].token, position, pages });
         }
-
-        let (mut x, rotation) = model.embed(&tokens, &positions)?;
-        model.walk(None, |layer| {
-            let block = &model.decoder.blocks[layer];
-            let qkv = block.project(model, &x, rotation.as_ref())?.qkv;
-            self.cache.write(layer, &slots, &qkv.key, &qkv.value)?;
-            let attended =
-                model.kernels.attend_paged(&self.cache.with_query(layer, qkv.query), model.config.heads, &pages)?;
-            x = block.contract(model, &block.expand(model, &x, &attended)?)?;
-            Ok(())
-        })?;
-        self.running =
-            self.extend(&model.decoder.norm.forward(model, &x)?, running.into_iter().enumerate().collect())?;
+        self.cache.finish_copies()?;
+        let features = self.decoding.step(self.model, &self.cache, &sequences)?;
+        self.running = self.extend(&features, running.into_iter().enumerate().collect())?;
         Ok(())
     }
 
@@ -241,7 +248,7 @@ impl<'a> Sampler<'a> {
     fn extend(&mut self, features: &Tensor, mut responses: Vec<(usize, Response)>) -> Result<Vec<Response>> {
         let draws: Vec<Draw> =
             responses.iter_mut().map(|(row, r)| Draw { row: *row, uniform: r.rng.random() }).collect();
-        let logits = self.model.decoder.head.forward(self.model, features)?;
+        let logits = self.model.apply_head(features)?;
         let sampled = self.model.kernels.sample(&logits, &draws, self.config.sampling)?;
 
         let mut unfinished = Vec::new();

@@ -6,7 +6,7 @@ use std::ops::Range;
 use anyhow::Result;
 use candle_core::Tensor;
 use rlhf_dist::Group;
-use rlhf_kernels::{Attended, Heads, Qkv, Segment};
+use rlhf_kernels::{Attended, Heads, Indices, Qkv, Segment, Segments};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -15,13 +15,16 @@ use crate::{Model, Pack};
 pub(crate) struct Slice {
     group: Group,
     /// `[rows]`
-    pub tokens: Vec<u32>,
+    pub tokens: Indices,
     /// `[rows]`
-    pub positions: Vec<u32>,
+    pub positions: Indices,
     /// Of the whole pack.
-    segments: Vec<Segment>,
+    segments: Segments,
+    /// This rank's, and who gets which query heads and key heads.
+    heads: Heads,
+    deals: [Deal; 2],
     /// `[own outputs]`, as in the pack. There is at least one, since no kernel takes an empty tensor.
-    pub predictors: Vec<u32>,
+    pub predictors: Indices,
     pub targets: Vec<u32>,
     /// Which of the pack's outputs they are.
     outputs: Vec<usize>,
@@ -35,7 +38,7 @@ pub(crate) struct Attention {
 }
 
 impl Slice {
-    pub fn new(pack: &Pack, group: Group) -> Self {
+    pub fn new(model: &Model, pack: &Pack, group: Group) -> Self {
         let length = pack.tokens.len().div_ceil(group.size());
         let rows = group.rank() * length..(group.rank() + 1) * length;
         let own = |values: &[u32]| rows.clone().map(|row| values.get(row).copied().unwrap_or(0)).collect();
@@ -43,17 +46,20 @@ impl Slice {
             (pack.tokens.len()..length * group.size()).map(|row| Segment { rows: row..row + 1, context: Vec::new() });
         let outputs: Vec<usize> =
             (0..pack.targets.len()).filter(|&at| rows.contains(&(pack.predictors[at] as usize))).collect();
-        let (predictors, targets) = match &outputs[..] {
+        let (predictors, targets): (Vec<u32>, _) = match &outputs[..] {
             [] => (vec![0], vec![0]),
             _ => outputs.iter().map(|&at| (pack.predictors[at] - rows.start as u32, pack.targets[at])).unzip(),
         };
         let segments = pack.segments.iter().cloned().chain(padding).collect();
+        let (heads, deals) = deal(model.config.heads, group, length);
         Self {
             group,
             tokens: own(&pack.tokens),
             positions: own(&pack.positions),
             segments,
-            predictors,
+            heads,
+            deals,
+            predictors: predictors.into_iter().collect(),
             targets,
             outputs,
         }
@@ -73,103 +79,91 @@ impl Slice {
     }
 
     pub fn attend(&self, model: &Model, Qkv { query, key, value }: &Qkv) -> Result<Attention> {
-        let (heads, [queries, keys]) = self.deal(model.config.heads);
-        let input = Qkv { query: queries.to_heads(query)?, key: keys.to_heads(key)?, value: keys.to_heads(value)? };
-        let attended = model.kernels.attend(&input, heads, &self.segments)?;
-        Ok(Attention { output: queries.to_tokens(&attended.output)?, input, attended })
+        let [queries, keys] = &self.deals;
+        let (query, key, value) =
+            (queries.to_heads(model, query)?, keys.to_heads(model, key)?, keys.to_heads(model, value)?);
+        let input = Qkv { query, key, value };
+        let attended = model.kernels.attend(&input, self.heads, &self.segments)?;
+        self.count_products(model, 2);
+        Ok(Attention { output: queries.to_tokens(model, &attended.output)?, input, attended })
     }
 
     pub fn attend_backward(&self, model: &Model, saved: &Attention, d_output: &Tensor) -> Result<Qkv> {
-        let (heads, [queries, keys]) = self.deal(model.config.heads);
-        let d = model.kernels.attend_backward(
-            &queries.to_heads(d_output)?,
-            &saved.input,
-            &saved.attended,
-            heads,
-            &self.segments,
-        )?;
-        Ok(Qkv { query: queries.to_tokens(&d.query)?, key: keys.to_tokens(&d.key)?, value: keys.to_tokens(&d.value)? })
+        let [queries, keys] = &self.deals;
+        let d_output = queries.to_heads(model, d_output)?;
+        let d = model.kernels.attend_backward(&d_output, &saved.input, &saved.attended, self.heads, &self.segments)?;
+        self.count_products(model, 4);
+        let (key, value) = (keys.to_tokens(model, &d.key)?, keys.to_tokens(model, &d.value)?);
+        Ok(Qkv { query: queries.to_tokens(model, &d.query)?, key, value })
     }
 
-    /// This rank's heads, and who gets which query heads and key heads.
-    fn deal(&self, all: Heads) -> (Heads, [Deal; 2]) {
-        let (group, ranks, sharing) = (self.group, self.group.size(), all.query / all.key);
-        let queries = |rank: usize| all.query * rank / ranks..all.query * (rank + 1) / ranks;
-        let keys = |queries: Range<usize>| {
-            let mut keys: Vec<usize> = queries.map(|query| query / sharing).collect();
-            // The kernel needs each key head to serve as many queries. Where they would not, each query gets a copy.
-            let runs: Vec<usize> = keys.chunk_by(usize::eq).map(<[usize]>::len).collect();
-            if runs.iter().all(|&run| run == runs[0]) {
-                keys.dedup();
-            }
-            keys
-        };
-        let deal = |total, of: &dyn Fn(usize) -> Vec<usize>| Deal {
-            group,
-            heads: (0..ranks).map(of).collect(),
-            total,
-            size: all.size,
-        };
-        let deals = [deal(all.query, &|rank| queries(rank).collect()), deal(all.key, &|rank| keys(queries(rank)))];
-        let [query, key] = [0, 1].map(|at| deals[at].heads[group.rank()].len());
-        (Heads { query, key, size: all.size }, deals)
+    fn count_products(&self, model: &Model, products: usize) {
+        model.flops.add_attention((products * 2 * self.segments.pairs() * self.heads.query_width()) as u64);
     }
 }
 
+/// This rank's heads, and the deals of the query heads and the key heads, among ranks with so many tokens each.
+fn deal(all: Heads, group: Group, tokens: usize) -> (Heads, [Deal; 2]) {
+    let (ranks, sharing) = (group.size(), all.query / all.key);
+    let queries = |rank: usize| all.query * rank / ranks..all.query * (rank + 1) / ranks;
+    let keys = |queries: Range<usize>| {
+        let mut keys: Vec<usize> = queries.map(|query| query / sharing).collect();
+        // The kernel needs each key head to serve as many queries. Where they would not, each query gets a copy.
+        let runs: Vec<usize> = keys.chunk_by(usize::eq).map(<[usize]>::len).collect();
+        if runs.iter().all(|&run| run == runs[0]) {
+            keys.dedup();
+        }
+        keys
+    };
+    let of_queries: Vec<Vec<usize>> = (0..ranks).map(|rank| queries(rank).collect()).collect();
+    let of_keys: Vec<Vec<usize>> = (0..ranks).map(|rank| keys(queries(rank))).collect();
+    let own = Heads { query: of_queries[group.rank()].len(), key: of_keys[group.rank()].len(), size: all.size };
+    (own, [(of_queries, all.query), (of_keys, all.key)].map(|(heads, total)| Deal::new(group, &heads, total, tokens)))
+}
+
+/// An all-to-all of *rows*, each of which is one head of one token. Messages are padded to one length.
 struct Deal {
     group: Group,
-    /// For each rank. One head may go to several.
-    heads: Vec<Vec<usize>>,
-    total: usize,
-    size: usize,
+    tokens: usize,
+    /// For each row of the messages that leave, its place among this rank's tokens' heads.
+    sent: Indices,
+    /// The rows of the messages that arrive, without their padding.
+    real: Indices,
+    all_heads: usize,
 }
 
 impl Deal {
-    /// Floats that one rank sends another for so many tokens, padded to the same for all.
-    fn block(&self, tokens: usize) -> usize {
-        tokens * self.size * self.heads.iter().map(Vec::len).max().unwrap_or(0)
-    }
-
-    /// Where each of a rank's heads starts in `[tokens, all heads × size]`, token by token.
-    fn starts(&self, rank: usize, tokens: usize) -> impl Iterator<Item = usize> {
-        (0..tokens)
-            .flat_map(move |token| self.heads[rank].iter().map(move |head| (token * self.total + head) * self.size))
+    /// `heads` are each rank's. One may go to several.
+    fn new(group: Group, heads: &[Vec<usize>], all_heads: usize, tokens: usize) -> Self {
+        let (others, own) = (if group.size() > 1 { heads } else { &[] }, heads[group.rank()].len());
+        let message = tokens * heads.iter().map(Vec::len).max().unwrap_or(0);
+        let rows = |heads: &Vec<usize>| {
+            let real = (0..tokens).flat_map(|token| heads.iter().map(move |head| token * all_heads + head));
+            real.chain(std::iter::repeat(0)).take(message).collect::<Vec<_>>()
+        };
+        let real = (0..others.len()).flat_map(|rank| rank * message..rank * message + tokens * own).collect();
+        Self { group, tokens, sent: others.iter().flat_map(rows).collect(), real, all_heads }
     }
 
     /// From `[own tokens, all heads × size]` to `[all tokens, own heads × size]`.
-    fn to_heads(&self, x: &Tensor) -> Result<Tensor> {
+    fn to_heads(&self, Model { kernels, config, .. }: &Model, x: &Tensor) -> Result<Tensor> {
         if self.group.size() == 1 {
             return Ok(x.clone());
         }
-        let (tokens, ranks, values) = (x.dim(0)?, self.group.size(), x.flatten_all()?.to_vec1::<f32>()?);
-        let (block, width) = (self.block(tokens), self.heads[self.group.rank()].len() * self.size);
-        let mut sent = Vec::with_capacity(ranks * block);
-        for rank in 0..ranks {
-            self.starts(rank, tokens).for_each(|start| sent.extend(&values[start..start + self.size]));
-            sent.resize((rank + 1) * block, 0.0);
-        }
-        let received = self.group.all_to_all(sent)?.wait()?;
-        let rows: Vec<&[f32]> = received.chunks(block).map(|block| &block[..tokens * width]).collect();
-        Ok(Tensor::from_vec(rows.concat(), (ranks * tokens, width), x.device())?)
+        let sent = kernels.gather(&x.reshape(((), config.heads.size))?, &self.sent)?;
+        let received = self.group.all_to_all(&sent)?.wait()?.reshape(sent.shape())?;
+        Ok(kernels.gather(&received, &self.real)?.reshape((self.group.size() * self.tokens, ()))?)
     }
 
-    /// The way back, which adds up the copies of a head, and so is also the backward pass.
-    fn to_tokens(&self, x: &Tensor) -> Result<Tensor> {
+    /// The way back, which adds up the copies of a head, and so is also the backward pass. Padding adds zeros.
+    fn to_tokens(&self, Model { kernels, config, .. }: &Model, x: &Tensor) -> Result<Tensor> {
         if self.group.size() == 1 {
             return Ok(x.clone());
         }
-        let (tokens, values) = (x.dim(0)? / self.group.size(), x.flatten_all()?.to_vec1::<f32>()?);
-        let (block, mut sent) = (self.block(tokens), Vec::new());
-        for (rank, rows) in values.chunks(tokens * x.dim(1)?).enumerate() {
-            sent.extend(rows);
-            sent.resize((rank + 1) * block, 0.0);
-        }
-        let mut sums = vec![0.0; tokens * self.total * self.size];
-        for (rank, block) in self.group.all_to_all(sent)?.wait()?.chunks(block).enumerate() {
-            for (start, head) in self.starts(rank, tokens).zip(block.chunks(self.size)) {
-                sums[start..].iter_mut().zip(head).for_each(|(sum, value)| *sum += value);
-            }
-        }
-        Ok(Tensor::from_vec(sums, (tokens, self.total * self.size), x.device())?)
+        let zeros = |rows: usize| Tensor::zeros((rows, config.heads.size), x.dtype(), x.device());
+        let (sent, sums) = (zeros(self.sent.len())?, zeros(self.tokens * self.all_heads)?);
+        kernels.scatter(&sent, &self.real, &x.reshape(((), config.heads.size))?)?;
+        kernels.scatter_add(&sums, &self.sent, &self.group.all_to_all(&sent)?.wait()?.reshape(sent.shape())?)?;
+        Ok(sums.reshape((self.tokens, ()))?)
     }
 }

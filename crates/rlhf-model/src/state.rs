@@ -31,7 +31,7 @@ impl Model {
     pub fn first_not_finite(&self) -> Result<Option<String>> {
         let mut found = None;
         for parameter in self.trainable() {
-            if found.is_none() && !self.kernels.sum_squares(&parameter.value)?.is_finite() {
+            if found.is_none() && !self.kernels.sum_squares(&[&self.kernels.fetch(&parameter.value)?])?[0].is_finite() {
                 found = Some(parameter.name.clone());
             }
         }
@@ -42,10 +42,11 @@ impl Model {
         Ok(Snapshot(self.trainable().map(|parameter| parameter.value.copy()).collect::<Result<_, _>>()?))
     }
 
-    pub fn restore(&mut self, snapshot: Snapshot) {
-        for (parameter, value) in self.parameters.iter_mut().filter(|parameter| parameter.trainable).zip(snapshot.0) {
-            parameter.value = value;
-        }
+    pub fn restore(&mut self, snapshot: Snapshot) -> Result<()> {
+        self.forget_copies();
+        self.trainable()
+            .zip(snapshot.0)
+            .try_for_each(|(parameter, value)| self.kernels.assign(&parameter.value, &value))
     }
 
     /// Writes the trainable weights exactly, as transformers or peft loads them. `base` names the starting model.
@@ -58,11 +59,11 @@ impl Model {
         let (file, prefix) =
             if self.has_adapters() { (ADAPTER_FILE, ADAPTER_PREFIX) } else { ("model.safetensors", "") };
         let mut weights = Weights::of_files([folder.join(file)])?;
-        for at in 0..self.parameters.len() {
-            let Parameter { name, trainable: true, .. } = &self.parameters[at] else { continue };
-            let stored = weights.take_part(&format!("{prefix}{name}"), &self.shapes[at], Sharded::Parameters, self);
-            self.parameters[at].value =
-                stored.with_context(|| format!("cannot load {}", folder.join(file).display()))?;
+        self.forget_copies();
+        for (Parameter { name, value, .. }, shape) in self.trainable_shapes() {
+            let stored = weights.take_part(&format!("{prefix}{name}"), shape, Sharded::Parameters, self);
+            self.kernels
+                .assign(value, &stored.with_context(|| format!("cannot load {}", folder.join(file).display()))?)?;
         }
         Ok(())
     }

@@ -69,10 +69,10 @@ impl Weights {
         self.tensors.len()
     }
 
-    /// What this rank holds of a float32 tensor that must be there, and that is `what`.
+    /// What this rank holds of a float32 tensor that must be there, and that is `what`. It is on the host.
     pub fn take_part(&mut self, name: &str, shape: &[usize], what: Sharded, model: &Model) -> Result<Tensor> {
         let tensor = self.take(name, shape)?.with_context(|| format!("the tensor `{name}` is missing"))?;
-        Ok(model.ranks.part(what, tensor.to_dtype(DType::F32)?)?.to_device(model.kernels.device())?)
+        model.ranks.part(what, tensor.to_dtype(DType::F32)?)
     }
 
     /// All but the buffers of positions, which are not weights.
@@ -87,14 +87,15 @@ impl Weights {
 
     /// A tensor with no place in the model means that the config describes another one.
     pub fn check_all_used(mut self, model: &Model) -> Result<()> {
-        let (embedding, shape) = (model.tensor(model.decoder.embedding), &model.shapes[model.decoder.embedding.0]);
+        let (embedding, shape) =
+            (&model.parameters[model.decoder.embedding.0].value, &model.shapes[model.decoder.embedding.0]);
         if model.config.tied
             && model.head == Head::Language
             && self.tensors.contains_key(HEAD)
             && let Some(head) = self.take(HEAD, shape)?
         {
             let head = model.ranks.part(Sharded::Parameters, head.to_dtype(embedding.dtype())?)?;
-            let same = head.to_device(embedding.device())?.eq(&embedding)?;
+            let same = head.to_device(embedding.device())?.eq(embedding)?;
             let advice = "set `tie_word_embeddings` to false in config.json";
             ensure!(
                 same.min_all()?.to_scalar::<u8>()? == 1,

@@ -3,15 +3,16 @@
 //! Every rank holds the whole batch and runs the same step. Only the work on models and rewards is shared out, and its
 //! results are exchanged, so advantages, guards and metrics see everything and come out the same on all.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use rlhf_core::{Plan, Sharded, Work};
 use rlhf_dist::{Group, placement, world};
 use rlhf_host::{Instance, Kind, Registry};
-use rlhf_model::{Config as ModelConfig, Footprint, Head, Options, Ranks, Training};
+use rlhf_model::{Config as ModelConfig, Footprint, Hardware, Head, Kernels, Options, Ranks, Training};
 use rlhf_track::Metrics;
 
+use crate::device;
 use crate::memory::{GB, available};
 use crate::plugins::start_all;
 use crate::settings::Config;
@@ -22,8 +23,9 @@ use crate::trajectory::numbered;
 pub struct Machines {
     pub ranks: usize,
     pub ranks_per_node: usize,
-    /// For each rank, in bytes.
+    /// For each rank, in bytes: its GPU's, if it has one.
     pub memory: u64,
+    pub hardware: Hardware,
 }
 
 impl Machines {
@@ -68,18 +70,25 @@ impl Machines {
 pub struct Cluster {
     pub machines: Machines,
     pub ranks: Ranks,
+    pub kernels: Arc<dyn Kernels>,
     strategies: Mutex<Vec<Instance>>,
 }
 
 impl Cluster {
     pub fn start(config: &mut Config, registry: &Registry, actor: &ModelConfig) -> Result<Self> {
-        let own = config
-            .settings
-            .trainer
-            .memory_gb
-            .map_or_else(|| available() / placement().ranks_here as u64, |gb| (gb * GB) as u64);
+        let kernels = device::open(config)?;
+        let own = match (config.settings.trainer.memory_gb, kernels.gpu()) {
+            (Some(gb), _) => (gb * GB) as u64,
+            (None, Some(gpu)) => gpu.memory()?.free,
+            (None, None) => available() / placement().ranks_here as u64,
+        };
         let memory = world().exchange(own)?.into_iter().min().unwrap_or(own);
-        let machines = Machines { ranks: world().size(), ranks_per_node: placement().ranks_per_node, memory };
+        let machines = Machines {
+            ranks: world().size(),
+            ranks_per_node: placement().ranks_per_node,
+            memory,
+            hardware: Hardware::of(&*kernels),
+        };
         let (strategies, plan) = machines.plan(config, registry, actor)?;
         if config.verl_cluster().is_some_and(|[nodes, each]| nodes * each != machines.ranks) {
             config.set_aside(
@@ -91,7 +100,17 @@ impl Cluster {
             let keys = ["plugins.parallel", "verl.strategy", "verl.fsdp_size", "verl.prefetch", "verl.ulysses"];
             config.set_aside(&keys, "this is one process (see --ranks)");
         }
-        Ok(Self { machines, ranks: Ranks::new(world(), plan)?, strategies: strategies.into() })
+        Ok(Self {
+            machines,
+            ranks: Ranks::new(world(), plan, kernels.device())?,
+            kernels,
+            strategies: strategies.into(),
+        })
+    }
+
+    /// The options for a model on these ranks and their devices.
+    pub fn place<'a>(&self, options: Options<'a>) -> Options<'a> {
+        Options { ranks: self.ranks, kernels: self.kernels.clone(), ..options }
     }
 
     pub fn strategies(&self) -> MutexGuard<'_, Vec<Instance>> {

@@ -9,9 +9,10 @@ use rlhf_model::Sampling;
 use rlhf_track::Metrics;
 
 use crate::Draws;
+use crate::clock::Clock;
 use crate::example::Example;
 use crate::rewards::{FAILURES, with_response};
-use crate::statistics::{Clock, mean};
+use crate::statistics::mean;
 use crate::step::Trainer;
 use crate::trajectory::{Trajectory, group_numbers, grouped};
 
@@ -40,12 +41,13 @@ impl Trainer<'_> {
 
     /// The next batch of the data, with its rewards. Its metrics are added to `draws`.
     fn draw(&mut self, draws: &mut Vec<Metrics>, clock: &mut Clock) -> Result<Vec<Trajectory>> {
+        clock.enter("gen")?;
         let (epoch, rows) = self.order.batch(self.position).context("the data has run out")?;
         self.position += 1;
         let examples = self.data.examples(&rows)?;
         let (mut batch, mut greedy) = (self.respond(&examples)?, self.respond_greedily(&examples)?);
-        clock.lap("gen");
 
+        clock.enter("reward")?;
         let sizes = group_sizes(&batch);
         let mut metrics = self.score(&mut batch)?;
         if !greedy.is_empty() {
@@ -63,7 +65,6 @@ impl Trainer<'_> {
         ensure!(!batch.is_empty(), "failed rewards left no group to train on; mend the reward");
         metrics.set("training/epoch", epoch as f64);
         draws.push(metrics);
-        clock.lap("reward");
         Ok(batch)
     }
 

@@ -103,7 +103,7 @@ impl Trainer<'_> {
 
         self.guard.steps_since_rollback += 1;
         match self.ailment(batch, metrics)? {
-            Some(ailment) if limits.rollback => self.roll_back(healthy, ailment),
+            Some(ailment) if limits.rollback => self.roll_back(healthy, ailment)?,
             Some(ailment) => {
                 self.guard.fatal = Some(format!(
                     "{ailment}; lower the learning rate, check the size of the rewards, or set guard.rollback=true"
@@ -164,9 +164,9 @@ impl Trainer<'_> {
         })
     }
 
-    fn roll_back(&mut self, healthy: Vec<Snapshot>, ailment: String) {
+    fn roll_back(&mut self, healthy: Vec<Snapshot>, ailment: String) -> Result<()> {
         for (learner, snapshot) in [&mut self.actor].into_iter().chain(&mut self.critic).zip(healthy) {
-            learner.roll_back(snapshot);
+            learner.roll_back(snapshot)?;
         }
         let limits = &self.settings.guard;
         let message = format!(
@@ -177,5 +177,6 @@ impl Trainer<'_> {
         self.events.raise(ROLLBACK, message);
         self.guard.rollbacks.push(ailment);
         self.guard.steps_since_rollback = 0;
+        Ok(())
     }
 }

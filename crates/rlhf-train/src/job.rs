@@ -10,6 +10,7 @@ use rlhf_track::console;
 
 use crate::cluster::Cluster;
 use crate::dataset::{Dataset, Use};
+use crate::device;
 use crate::example::Preparer;
 use crate::memory::Budget;
 use crate::policy::sampler_config;
@@ -85,12 +86,16 @@ impl Job {
         let keys = keys.filter(|key| !is_used(key) && training.split(' ').any(|section| is_within(key, section)));
         self.config.set_aside(&keys.chain(unused.iter().copied()).collect::<Vec<_>>(), "this command only samples");
         self.announce_demo();
+        if self.cluster.machines.hardware.is_gpu() {
+            console::note(format!("model: {}, on {}", self.actor.name(), device::describe(&*self.cluster.kernels)));
+        }
         rewards.describe().into_iter().chain(self.config.not_applying()).for_each(console::note);
 
-        let (Cluster { machines, ranks, .. }, sampler) = (&*self.cluster, sampler_config(&self.config.settings));
-        let options = Options { ranks: *ranks, ..Options::new(Head::Language, Training::Frozen) };
+        let (Cluster { machines, ranks, .. }, sampler) =
+            (&*self.cluster, sampler_config(&self.config.settings, self.cluster.machines.hardware));
+        let options = self.cluster.place(Options::new(Head::Language, Training::Frozen));
         let mut budget = Budget::new(*machines, ranks.plan, rewards.bytes(), false);
-        budget.add_model(&self.actor.config, &options, false, sampler.limits.tokens)?;
+        budget.add_model(&self.actor.config, &options, false, false, sampler.limits.tokens)?;
         budget.add_sampling(&self.actor.config, &options, &sampler, [data.longest_prompt(), data.chunk_size()], n)?;
         budget.check(|_| Ok(Vec::new()))?;
         self.actor.load(options)

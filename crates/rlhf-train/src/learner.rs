@@ -2,6 +2,7 @@
 
 use std::f64::consts::TAU;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use rand::seq::SliceRandom;
@@ -12,6 +13,7 @@ use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 use serde::{Deserialize, Serialize};
 
+use crate::device::peak_flops;
 use crate::job::Job;
 use crate::loss::{Aggregator, count};
 use crate::memory::GB;
@@ -56,6 +58,7 @@ pub(crate) struct Learner {
     learning: Learning,
     scale_factor: f64,
     optimizer: AdamW,
+    peak_flops: Option<f64>,
     total_steps: usize,
     state: LearnerState,
 }
@@ -63,14 +66,18 @@ pub(crate) struct Learner {
 impl Learner {
     pub fn new(name: &'static str, model: Model, learning: &Learning, job: &Job, total_steps: usize) -> Self {
         let settings = &job.config.settings;
-        let &Learning { betas, eps, weight_decay, clip_grad, .. } = learning;
+        let &Learning { betas, eps, weight_decay, clip_grad, optimizer_offload: offload, .. } = learning;
         Self {
             name,
             model,
-            splitter: Splitter { limits: limits(learning, settings), cluster: job.cluster.clone() },
+            splitter: Splitter {
+                limits: limits(learning, settings, job.cluster.machines.hardware),
+                cluster: job.cluster.clone(),
+            },
             learning: learning.clone(),
             scale_factor: learning.loss_scale_factor.unwrap_or(settings.data.max_response_length as f64),
-            optimizer: AdamW::new(AdamWConfig { betas, epsilon: eps, weight_decay, clip_grad }),
+            optimizer: AdamW::new(AdamWConfig { betas, epsilon: eps, weight_decay, clip_grad, offload }),
+            peak_flops: peak_flops(&*job.cluster.kernels, settings),
             total_steps,
             state: LearnerState::default(),
         }
@@ -120,6 +127,7 @@ impl Learner {
     ) -> Result<Updates> {
         let rate = brakes.rate_factor * learning_rate(&self.learning, self.state.steps_taken, self.total_steps);
         let (name, mut taken, mut updates) = (self.name, Vec::new(), Updates::default());
+        let (started, flops) = (Instant::now(), self.model.flops.useful());
         for (done, mini_batch) in mini_batches.iter().enumerate() {
             let (gradients, mut metrics) = accumulate(self, mini_batch)?;
             let policy_kl = metrics.remove(POLICY_KL).unwrap_or(0.0);
@@ -152,7 +160,19 @@ impl Learner {
         updates.metrics = Metrics::mean(&taken);
         updates.metrics.set(format!("{name}/lr"), rate);
         updates.metrics.set(format!("{name}/nonfinite_updates"), updates.not_finite as f64);
+        if let Some(mfu) = self.utilisation(started, flops)? {
+            updates.metrics.set(format!("perf/mfu/{name}"), mfu);
+        }
         Ok(updates)
+    }
+
+    /// The share of all GPUs' peak rate that went into useful work, since the model had done `flops`.
+    fn utilisation(&self, since: Instant, flops: u64) -> Result<Option<f64>> {
+        let Some(gpu) = self.model.kernels().gpu() else { return Ok(None) };
+        gpu.synchronize()?;
+        let rate = (self.model.flops.useful() - flops) as f64 / since.elapsed().as_secs_f64();
+        let shares: Option<f64> = world().exchange(self.peak_flops.map(|peak| rate / peak))?.into_iter().sum();
+        Ok(shares.map(|shares| shares / world().size() as f64))
     }
 
     /// Describes a streak of skipped updates, if it has reached this length.
@@ -162,10 +182,10 @@ impl Learner {
     }
 
     /// The moments hold the gradients that did the harm, so they go too.
-    pub fn roll_back(&mut self, healthy: Snapshot) {
-        self.model.restore(healthy);
-        self.optimizer.reset();
+    pub fn roll_back(&mut self, healthy: Snapshot) -> Result<()> {
         self.state.skips_in_a_row = 0;
+        self.model.restore(healthy)?;
+        self.optimizer.reset()
     }
 
     /// A run too short for a streak of skips must not pass for one that learned.

@@ -6,10 +6,12 @@
 mod ablate;
 mod advice;
 mod checkpoint;
+mod clock;
 mod cluster;
 mod collect;
 pub mod correction;
 mod dataset;
+pub mod device;
 mod events;
 mod example;
 mod folder;

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use rlhf_core::{Plan, Sharded};
-use rlhf_model::{Config as ModelConfig, Footprint, Options, SamplerConfig, Training};
+use rlhf_model::{Config as ModelConfig, DType, Footprint, Options, SamplerConfig, Training};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::cluster::Machines;
@@ -10,13 +10,10 @@ use crate::cluster::Machines;
 pub const GB: f64 = 1e9;
 /// The program, its tokenizer and the kernels' working space.
 const OVERHEAD: u64 = 200_000_000;
+/// On a GPU: cuBLAS, NCCL, graphs, and what the pool cannot use again.
+const GPU_OVERHEAD: u64 = 1_500_000_000;
 
-/// The fewest tokens in a pass at which the products run at full speed.
-pub fn default_token_budget() -> usize {
-    (256 * rayon::current_num_threads()).clamp(1024, 4096)
-}
-
-/// One rank's memory, in bytes.
+/// One rank's memory, in bytes: its GPU's, if it has one.
 pub struct Budget {
     machines: Machines,
     plan: Plan,
@@ -28,11 +25,13 @@ pub struct Budget {
     gradients: u64,
     /// The most that any one phase adds: gradients, activations and buffers, or the KV cache.
     transient: u64,
+    /// The most that sampling would like for its KV cache, beside all that it needs. A GPU gives only what is free.
+    sampling_wish: u64,
 }
 
 impl Budget {
     pub fn new(machines: Machines, plan: Plan, reward_bytes: u64, rollback: bool) -> Self {
-        Self { machines, plan, rollback, resident: reward_bytes, gradients: 0, transient: 0 }
+        Self { machines, plan, rollback, resident: reward_bytes, gradients: 0, transient: 0, sampling_wish: 0 }
     }
 
     /// A rank's part of so many bytes of `what`.
@@ -41,13 +40,23 @@ impl Budget {
     }
 
     /// `shared` says that its frozen weights are another model's. `tokens` are the most in a pass.
-    pub fn add_model(&mut self, config: &ModelConfig, options: &Options, shared: bool, tokens: usize) -> Result<()> {
+    pub fn add_model(
+        &mut self,
+        config: &ModelConfig,
+        options: &Options,
+        shared: bool,
+        offload_moments: bool,
+        tokens: usize,
+    ) -> Result<()> {
         // A pass with no backward keeps no more than one that recomputes.
-        let recompute = options.recompute || options.training == Training::Frozen;
+        let (recompute, hardware) = (options.recompute || options.training == Training::Frozen, self.machines.hardware);
         let footprint @ Footprint { all, block, outer, .. } =
-            Footprint::of(config, &Options { recompute, ..options.clone() })?;
-        let weights = (1 + u64::from(self.rollback)) * all.trainable + if shared { 0 } else { all.frozen };
-        self.resident += self.part(weights, Sharded::Parameters) + self.part(2 * all.trainable, Sharded::Optimizer);
+            Footprint::on(hardware, config, &Options { recompute, ..options.clone() })?;
+        let rounded = if hardware.precision == DType::F32 { 0 } else { all.working - all.frozen };
+        let weights = (1 + u64::from(self.rollback)) * all.trainable + rounded + if shared { 0 } else { all.frozen };
+        let kept = |bytes: u64, is_offloaded: bool| if is_offloaded && hardware.is_gpu() { 0 } else { bytes };
+        self.resident += self.part(kept(weights, options.offload), Sharded::Parameters);
+        self.resident += self.part(kept(2 * all.trainable, offload_moments), Sharded::Optimizer);
 
         let (gradients, whole_gradients) = match self.plan.sharded {
             Sharded::Nothing => (all.trainable, 0),
@@ -56,15 +65,29 @@ impl Budget {
         };
         let buckets = if self.machines.ranks > 1 { outer.trainable + 4 * block.trainable } else { 0 };
         self.gradients = self.gradients.max(gradients);
-        self.transient = self
-            .transient
-            .max(gradients + whole_gradients + buckets + self.gathered(&footprint) + footprint.pass(tokens));
+        self.transient = self.transient.max(
+            gradients
+                + whole_gradients
+                + buckets
+                + self.fetched(&footprint, options)
+                + self.gathered(&footprint)
+                + footprint.pass(tokens),
+        );
         Ok(())
+    }
+
+    /// The working copies of offloaded weights.
+    fn fetched(&self, footprint: &Footprint, options: &Options) -> u64 {
+        if options.offload && self.machines.hardware.is_gpu() {
+            self.part(footprint.all.working, Sharded::Parameters)
+        } else {
+            0
+        }
     }
 
     fn gathered(&self, Footprint { block, outer, .. }: &Footprint) -> u64 {
         let blocks = 1 + u64::from(self.plan.prefetch);
-        if self.plan.sharded == Sharded::Parameters { outer.total() + blocks * block.total() } else { 0 }
+        if self.plan.sharded == Sharded::Parameters { outer.working + blocks * block.working } else { 0 }
     }
 
     /// For `n` responses to each of `count` prompts in one call, over all ranks.
@@ -76,20 +99,24 @@ impl Budget {
         [longest_prompt, count]: [usize; 2],
         n: usize,
     ) -> Result<()> {
-        let footprint = Footprint::of(config, &Options { recompute: true, ..options.clone() })?;
+        let hardware = self.machines.hardware;
+        let footprint = Footprint::on(hardware, config, &Options { recompute: true, ..options.clone() })?;
         let one = sampler.tokens_for_one(longest_prompt) as u64 * footprint.cached_token;
+        let (key, unit) = hardware.gpu_bytes.map_or(("cache_gb", GB), |all| ("gpu_memory_utilization", all as f64));
         ensure!(
             one <= sampler.cache_bytes as u64,
-            "the longest response needs more KV cache than rollout.cache_gb allows; set rollout.cache_gb={:.3} or more",
-            (one as f64 / GB * 1e3).ceil() / 1e3
+            "the longest response needs more KV cache than rollout.{key} allows; set rollout.{key}={:.3} or more",
+            (one as f64 / unit * 1e3).ceil() / 1e3
         );
         let prompts = count.div_ceil(self.machines.ranks);
         let cache =
             one.saturating_mul((prompts * n).min(sampler.limits.sequences) as u64).min(sampler.cache_bytes as u64);
         let tokens = (longest_prompt * prompts).min(sampler.limits.tokens).max(longest_prompt);
         let gathers_all = self.plan.sharded == Sharded::Parameters && self.plan.gather_for_sampling;
-        let weights = if gathers_all { footprint.all.total() } else { self.gathered(&footprint) };
-        self.transient = self.transient.max(weights + cache + footprint.pass(tokens));
+        let weights = if gathers_all { footprint.all.working } else { self.gathered(&footprint) };
+        let rest = weights + self.fetched(&footprint, options) + footprint.pass(tokens);
+        self.transient = self.transient.max(rest + if hardware.is_gpu() { one } else { cache });
+        self.sampling_wish = self.sampling_wish.max(rest + cache);
         Ok(())
     }
 
@@ -99,7 +126,8 @@ impl Budget {
     }
 
     pub fn peak(&self) -> u64 {
-        OVERHEAD + self.resident + self.transient
+        let held = self.resident + if self.machines.hardware.is_gpu() { GPU_OVERHEAD } else { OVERHEAD };
+        (held + self.transient).max((held + self.sampling_wish).min(self.machines.memory))
     }
 
     /// `remedies` is given the limit, and gives the settings under which the job would fit in it.
@@ -109,7 +137,8 @@ impl Budget {
         }
         let remedies = remedies(self.machines.memory)?;
         let advice = if remedies.is_empty() {
-            "Use a smaller model, shorter responses or a lower rollout.cache_gb.".to_owned()
+            let cache = if self.machines.hardware.is_gpu() { "more GPUs" } else { "a lower rollout.cache_gb" };
+            format!("Use a smaller model, shorter responses or {cache}.")
         } else {
             format!("It would fit with any of these:\n  {}", remedies.join("\n  "))
         };

@@ -6,29 +6,35 @@ use std::sync::Arc;
 use anyhow::Result;
 use rlhf_data::Tokenizer;
 use rlhf_dist::{Group, world};
-use rlhf_model::{Completion, Limits, Model, Pack, Request, SamplerConfig, Sampling, StreamKey, micro_batches};
+use rlhf_model::{
+    Completion, Hardware, Limits, Model, Pack, Request, SamplerConfig, Sampling, StreamKey, micro_batches,
+};
 use rlhf_track::console::Bar;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::cluster::Cluster;
+use crate::device::default_token_budget;
 use crate::example::{Example, Response};
 use crate::interrupt;
 use crate::job::Job;
-use crate::memory::{GB, default_token_budget};
+use crate::memory::GB;
 use crate::settings::{Learning, Settings};
 use crate::trajectory::{Flat, Trajectory};
 
-pub fn limits(learning: &Learning, settings: &Settings) -> Limits {
+pub fn limits(learning: &Learning, settings: &Settings, hardware: Hardware) -> Limits {
     Limits {
-        tokens: learning.max_tokens.unwrap_or_else(default_token_budget),
+        tokens: learning.max_tokens.unwrap_or(default_token_budget(hardware)),
         sequences: learning.micro_batch_size.unwrap_or(usize::MAX),
         share_prefixes: settings.model.share_prefixes,
     }
 }
 
 /// For training, and with no end tokens.
-pub fn sampler_config(settings @ Settings { rollout, .. }: &Settings) -> SamplerConfig {
+pub fn sampler_config(settings @ Settings { rollout, .. }: &Settings, hardware: Hardware) -> SamplerConfig {
+    let sequences = rollout.max_sequences.unwrap_or(if hardware.is_gpu() { 1024 } else { 128 });
+    let cache_bytes =
+        hardware.gpu_bytes.map_or(rollout.cache_gb * GB, |all| rollout.gpu_memory_utilization * all as f64);
     SamplerConfig {
         sampling: Sampling {
             temperature: rollout.temperature as f32,
@@ -37,8 +43,9 @@ pub fn sampler_config(settings @ Settings { rollout, .. }: &Settings) -> Sampler
         },
         max_new_tokens: settings.data.max_response_length,
         end_tokens: Vec::new(),
-        limits: Limits { sequences: rollout.max_sequences, ..limits(&settings.actor.learning, settings) },
-        cache_bytes: (rollout.cache_gb * GB) as usize,
+        limits: Limits { sequences, ..limits(&settings.actor.learning, settings, hardware) },
+        cache_bytes: cache_bytes as usize,
+        graphs: hardware.is_gpu() && settings.gpu.graphs,
     }
 }
 
@@ -56,7 +63,7 @@ impl Responder {
     pub fn for_training(Job { config, tokenizer, cluster, .. }: &Job) -> Self {
         let settings = &config.settings;
         let end_tokens = if settings.rollout.ignore_eos { Vec::new() } else { tokenizer.end_tokens().into() };
-        let config = SamplerConfig { end_tokens, ..sampler_config(settings) };
+        let config = SamplerConfig { end_tokens, ..sampler_config(settings, cluster.machines.hardware) };
         Self { config, n: settings.rollout.n, tokenizer: tokenizer.clone(), cluster: cluster.clone() }
     }
 

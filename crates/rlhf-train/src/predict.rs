@@ -5,7 +5,8 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use rlhf_core::Needs;
 use rlhf_host::Registry;
-use rlhf_model::{Footprint, Head, Options, Training};
+use rlhf_kernels::gpu;
+use rlhf_model::{DType, Footprint, Hardware, Head, Options, Training};
 use rlhf_track::console;
 use serde_json::json;
 
@@ -14,7 +15,7 @@ use crate::memory::{GB, available};
 use crate::plan::Plan;
 use crate::plugins::Algorithm;
 use crate::pretrained::Pretrained;
-use crate::settings::{Config, Inputs, Settings};
+use crate::settings::{Config, Device, Inputs, Settings};
 use crate::sizing::{Lengths, Sizing, Traffic};
 
 /// `ranks` and `ranks_per_node` win over verl's keys for them.
@@ -29,10 +30,9 @@ pub fn predict(inputs: &Inputs, ranks: Option<usize>, ranks_per_node: Option<usi
         ranks.is_multiple_of(ranks_per_node),
         "--ranks-per-node is {ranks_per_node}, which does not divide the {ranks} ranks"
     );
-    let memory =
-        config.settings.trainer.memory_gb.map_or_else(|| available() / ranks_per_node as u64, |gb| (gb * GB) as u64);
+    let (memory, hardware) = each_rank(&config.settings, ranks_per_node)?;
 
-    let sizing = size(inputs, &mut config, &registry, Machines { ranks, ranks_per_node, memory })?;
+    let sizing = size(inputs, &mut config, &registry, Machines { ranks, ranks_per_node, memory, hardware })?;
     let settings = &config.settings;
     let (budget, Traffic { weights, gradients, attention }) = (sizing.budget(settings)?, sizing.traffic(settings)?);
     let memory_rows = [
@@ -60,8 +60,13 @@ pub fn predict(inputs: &Inputs, ranks: Option<usize>, ranks_per_node: Option<usi
     let parameters =
         Footprint::of(&sizing.actor, &Options::new(Head::Language, Training::Full))?.all.total() as f64 / 4.0;
     console::result(format!(
-        "model: {:.3} billion parameters in float32, and sequences of up to {} tokens",
+        "model: {:.3} billion parameters, {}, and sequences of up to {} tokens",
         parameters / 1e9,
+        format_args!(
+            "in {} on {}",
+            if hardware.precision == DType::F32 { "float32" } else { "bfloat16" },
+            if hardware.is_gpu() { "GPUs" } else { "CPUs" }
+        ),
         sizing.lengths.sequence
     ));
     console::result(sizing.machines.describe(sizing.plan));
@@ -78,6 +83,24 @@ pub fn predict(inputs: &Inputs, ranks: Option<usize>, ranks_per_node: Option<usi
             .map_or_else(|error| format!("\nIt does not fit: {error}"), |()| "\nIt fits.".into()),
     );
     Ok(())
+}
+
+/// The memory and kind of a rank's device: as the settings describe it, or else like this machine's.
+fn each_rank(settings: &Settings, ranks_per_node: usize) -> Result<(u64, Hardware)> {
+    let described = settings.trainer.memory_gb.map(|gb| (gb * GB) as u64);
+    let is_gpu =
+        matches!(settings.device, Device::Cuda(_)) || (settings.device == Device::Auto && gpu::count().is_ok());
+    let precision = settings.precision.dtype(is_gpu);
+    if !is_gpu {
+        return Ok((described.unwrap_or(available() / ranks_per_node as u64), Hardware { precision, gpu_bytes: None }));
+    }
+    let local = || {
+        let kernels =
+            gpu::open(0, precision).context("there is no GPU here to measure; describe one with trainer.memory_gb")?;
+        Hardware::of(&*kernels).gpu_bytes.context("the device is no GPU")
+    };
+    let bytes = described.map_or_else(local, Ok)?;
+    Ok((bytes, Hardware { precision, gpu_bytes: Some(bytes) }))
 }
 
 fn size(inputs: &Inputs, config: &mut Config, registry: &Registry, machines: Machines) -> Result<Sizing> {
@@ -98,7 +121,9 @@ fn size(inputs: &Inputs, config: &mut Config, registry: &Registry, machines: Mac
     let (mut lengths, mut reward_bytes) =
         (Lengths { is_offline: false, prompt, sequence, mean: sequence, validation: None }, 0);
     if !data.train_files.is_empty() {
-        match Plan::new(inputs).map(|plan| plan.sizing()) {
+        // Only the data is wanted, so no GPU is opened.
+        let overrides = inputs.overrides.iter().cloned().chain(["device=cpu".into()]).collect();
+        match Plan::new(&Inputs { overrides, ..inputs.clone() }).map(|plan| plan.sizing()) {
             Ok(real) => (lengths, reward_bytes) = (real.lengths, real.reward_bytes),
             Err(error) => console::warn(format!(
                 "the lengths are taken to be their limits, since the run cannot be checked here: {error:#}"

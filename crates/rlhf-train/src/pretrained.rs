@@ -8,6 +8,8 @@ use rlhf_data::{ModelFiles, OnDownload, Tokenizer, absolute};
 use rlhf_model::{Config, Model, Options};
 use rlhf_track::console::{self, Bar};
 
+use crate::device::warn_of_slow_attention;
+
 #[derive(Clone)]
 pub struct Files {
     /// A hub name, or an absolute path.
@@ -89,6 +91,7 @@ impl Pretrained {
 
     pub fn load(&self, options: Options) -> Result<Model> {
         self.files.fetch_weights()?;
+        warn_of_slow_attention(&*options.kernels, self.name(), self.config.heads);
         let bar = Bar::new("loading", 1);
         Model::load_with_progress(self.files.folder(), options, |done, total| {
             bar.set_total(total);

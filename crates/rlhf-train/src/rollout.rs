@@ -24,7 +24,7 @@ pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
     ensure!(!out.exists(), "{} already exists; remove it, or choose another --out", out.display());
     let mut job = Job::open(inputs)?;
     let data = job.data(Use::Rollout)?;
-    let mut rewards = Rewards::start(&mut job.config, &job.registry, &[&data])?;
+    let mut rewards = Rewards::start(&mut job.config, &job.registry, &job.cluster.kernels, &[&data])?;
     let responder = Responder::for_training(&job);
     let model = job.load_for_sampling(
         responder.n,

@@ -60,7 +60,7 @@ impl Sizing {
         };
         let others = [
             (&self.critic, critic_options(settings), &settings.critic.learning),
-            (&self.reference, Options::new(Head::Language, Training::Frozen), &settings.actor.learning),
+            (&self.reference, reference_options(settings), &settings.actor.learning),
         ];
         let role = |(model, options, learning): (&'a Option<(Config, bool)>, _, _)| {
             model.as_ref().map(|(config, is_same)| Role {
@@ -75,7 +75,8 @@ impl Sizing {
 
     /// For so many prompts or stored rows: a worker's passes, and the most tokens of any on one of its ranks.
     fn passes(&self, rows: usize, learning: &Learning, settings: &Settings) -> [usize; 2] {
-        let (limits, Lengths { sequence: longest, mean, .. }) = (limits(learning, settings), self.lengths);
+        let (limits, Lengths { sequence: longest, mean, .. }) =
+            (limits(learning, settings, self.machines.hardware), self.lengths);
         let n = if self.lengths.is_offline { 1 } else { settings.rollout.n };
         let sequences = (rows * n).div_ceil(self.machines.ranks / self.plan.sequence_ranks);
         let tokens = limits.tokens.min(longest + mean * (limits.sequences.min(sequences) - 1)).max(longest);
@@ -86,13 +87,19 @@ impl Sizing {
         let mut budget = Budget::new(self.machines, self.plan, self.reward_bytes, settings.guard.rollback);
         for Role { config, options, learning, shares_base } in self.roles(settings) {
             let [_, tokens] = self.passes(learning.mini_batch_size, learning, settings);
-            budget.add_model(config, &options, shares_base, tokens)?;
+            budget.add_model(config, &options, shares_base, learning.optimizer_offload, tokens)?;
         }
         let training =
             (!self.lengths.is_offline).then_some(([self.lengths.prompt, settings.data.batch_size], settings.rollout.n));
         for (prompts, n) in training.into_iter().chain(self.lengths.validation.map(|prompts| (prompts, settings.val.n)))
         {
-            budget.add_sampling(&self.actor, &actor_options(settings), &sampler_config(settings), prompts, n)?;
+            budget.add_sampling(
+                &self.actor,
+                &actor_options(settings),
+                &sampler_config(settings, self.machines.hardware),
+                prompts,
+                n,
+            )?;
         }
         Ok(budget)
     }
@@ -102,8 +109,14 @@ impl Sizing {
         let recompute = "actor.recompute=true critic.recompute=true";
         let small = format!("{recompute} actor.max_tokens=256 critic.max_tokens=256 rollout.max_sequences=8");
         let lora = "model.lora_rank=16";
+        let moments = "actor.optimizer_offload=true critic.optimizer_offload=true";
+        let offload =
+            format!("{moments} actor.param_offload=true critic.param_offload=true reference.param_offload=true");
         let candidates = [
             recompute,
+            moments,
+            &offload,
+            &format!("{offload} {recompute}"),
             "rollout.max_sequences=8",
             &small,
             lora,
@@ -112,9 +125,12 @@ impl Sizing {
         ];
         self.budget(settings)?.check(|limit| {
             let mut remedies = Vec::new();
-            for candidate in candidates {
+            for candidate in
+                candidates.iter().filter(|changes| self.machines.hardware.is_gpu() || !changes.contains("offload"))
+            {
                 let (mut settings, mut changes) = (settings.clone(), candidate.split(' ').collect::<Vec<_>>());
                 changes.retain(|change| self.critic.is_some() || !change.starts_with("critic."));
+                changes.retain(|change| self.reference.is_some() || !change.starts_with("reference."));
                 for (key, value) in changes.iter().filter_map(|change| change.split_once('=')) {
                     settings.set(key, &value.into())?;
                 }
@@ -132,7 +148,7 @@ impl Sizing {
         let (shards, replicas, batch) =
             (ring(shard_ranks), ring(self.machines.ranks / shard_ranks), settings.data.batch_size);
         for (at, Role { config, options, learning, .. }) in self.roles(settings).enumerate() {
-            let footprint = Footprint::of(config, &options)?;
+            let footprint = Footprint::on(self.machines.hardware, config, &options)?;
             let is_trained = options.training != Training::Frozen;
             let updates =
                 if is_trained { batch.div_ceil(learning.mini_batch_size) * learning.epochs } else { 0 } as f64;
@@ -145,8 +161,9 @@ impl Sizing {
                 true => 1.0,
                 false => {
                     (settings.data.max_response_length
-                        * (batch * settings.rollout.n).div_ceil(self.machines.ranks * settings.rollout.max_sequences))
-                        as f64
+                        * (batch * settings.rollout.n).div_ceil(
+                            self.machines.ranks * sampler_config(settings, self.machines.hardware).limits.sequences,
+                        )) as f64
                 }
             };
 
@@ -154,8 +171,8 @@ impl Sizing {
             traffic.weights += shards
                 * match sharded {
                     Sharded::Parameters => {
-                        let blocks = (footprint.all.total() - outer.total()) as f64;
-                        blocks * (sampling + scoring + 2.0 * updates * passes) + outer.total() as f64 * (1.0 + updates)
+                        let blocks = (footprint.all.working - outer.working) as f64;
+                        blocks * (sampling + scoring + 2.0 * updates * passes) + outer.working as f64 * (1.0 + updates)
                     }
                     _ => trainable * updates,
                 };
@@ -183,6 +200,10 @@ pub fn critic_options(settings: &Settings) -> Options<'static> {
     )
 }
 
+pub fn reference_options(settings: &Settings) -> Options<'static> {
+    Options { offload: settings.reference.param_offload, ..Options::new(Head::Language, Training::Frozen) }
+}
+
 fn options(head: Head, rank: usize, learning: &Learning, Settings { model, seed, .. }: &Settings) -> Options<'static> {
     let training = match rank {
         0 => Training::Full,
@@ -190,5 +211,5 @@ fn options(head: Head, rank: usize, learning: &Learning, Settings { model, seed,
             Training::Lora(Lora { rank, alpha: model.lora_alpha, targets: model.lora_targets.clone(), seed: *seed })
         }
     };
-    Options { recompute: learning.recompute, ..Options::new(head, training) }
+    Options { recompute: learning.recompute, offload: learning.param_offload, ..Options::new(head, training) }
 }

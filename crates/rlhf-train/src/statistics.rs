@@ -1,15 +1,11 @@
 //! A step's metrics about its data and its time, under verl's names.
 
 use std::collections::{BTreeMap, HashSet};
-use std::time::Instant;
 
-use anyhow::Result;
-use rlhf_dist::world;
 use rlhf_track::Metrics;
 
 use crate::learner::Learner;
 use crate::loss::{Aggregator, weigh};
-use crate::memory;
 use crate::settings::Settings;
 use crate::trajectory::{Flat, Trajectory};
 
@@ -95,48 +91,4 @@ pub fn variance(values: &[f64]) -> f64 {
 pub fn deviation(values: &[f64]) -> f64 {
     let mean = mean(values);
     (values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / values.len() as f64).sqrt()
-}
-
-/// Times the phases of a step.
-pub struct Clock {
-    last: Instant,
-    laps: BTreeMap<&'static str, f64>,
-}
-
-impl Clock {
-    pub fn start() -> Self {
-        Self { last: Instant::now(), laps: BTreeMap::new() }
-    }
-
-    /// Ends a phase, which may come round again.
-    pub fn lap(&mut self, phase: &'static str) {
-        let started = std::mem::replace(&mut self.last, Instant::now());
-        *self.laps.entry(phase).or_default() += (self.last - started).as_secs_f64();
-    }
-
-    pub fn report(self, batch: &[Trajectory], flops: u64, metrics: &mut Metrics) -> Result<()> {
-        let seconds = self.laps.values().sum::<f64>() + self.last.elapsed().as_secs_f64();
-        let response_tokens = batch.iter().map(Trajectory::length).sum::<usize>() as f64;
-        let tokens = response_tokens + batch.iter().map(|t| t.example.prompt.len()).sum::<usize>() as f64;
-        for (phase, seconds) in self.laps {
-            metrics.set(format!("timing_s/{phase}"), seconds);
-            metrics.set(
-                format!("timing_per_token_ms/{phase}"),
-                1e3 * seconds / if phase == "gen" { response_tokens } else { tokens },
-            );
-        }
-        metrics.set("timing_s/step", seconds);
-        metrics.set("perf/time_per_step", seconds);
-        metrics.set("perf/total_num_tokens", tokens);
-        world()
-            .exchange(memory::resident())?
-            .into_iter()
-            .flatten()
-            .max()
-            .into_iter()
-            .for_each(|bytes| metrics.set("perf/cpu_memory_used_gb", bytes as f64 / memory::GB));
-        metrics.set("perf/throughput", tokens / seconds / world().size() as f64);
-        metrics.set("perf/flops_per_second", flops as f64 / seconds);
-        Ok(())
-    }
 }

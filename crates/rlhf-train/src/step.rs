@@ -5,11 +5,11 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::Result;
 use rlhf_core::{AdvantageBatch, Needs};
 use rlhf_data::Tokenizer;
-use rlhf_dist::world;
 use rlhf_model::{Model, TokenStats};
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 
+use crate::clock::Clock;
 use crate::correction::{Corrected, Correction, Sequence};
 use crate::dataset::Dataset;
 use crate::events::Events;
@@ -21,10 +21,9 @@ use crate::plugins::Algorithm;
 use crate::policy::Responder;
 use crate::rewards::Rewards;
 use crate::settings::Settings;
-use crate::statistics::{self, Clock};
 use crate::trajectory::{Flat, Trajectory, group_numbers};
 use crate::update::{ActorObjective, MEASURED_KL, critic_gradients};
-use crate::{Draws, interrupt};
+use crate::{Draws, interrupt, statistics};
 
 /// `collect.rs` has its methods for drawing a batch, and `guard.rs` those for judging an update.
 pub struct Trainer<'a> {
@@ -51,44 +50,45 @@ pub struct Trainer<'a> {
 impl Trainer<'_> {
     /// `step` counts from 1.
     pub fn step(&mut self, step: usize) -> Result<(Vec<Trajectory>, Metrics)> {
-        let (mut metrics, mut clock) = (Metrics::default(), Clock::start());
-        self.take_flops();
+        let (mut metrics, flops) = (Metrics::default(), self.flops());
+        let mut clock = Clock::start(self.actor.splitter.cluster.kernels.clone());
 
         let mut collected = self.collect(&mut metrics, &mut clock)?;
         let batch = &mut collected[..];
 
+        clock.enter("old_log_prob")?;
         let critic_is_warming_up = self.critic.is_some() && step < self.settings.critic.warmup;
         let actor_updates = if critic_is_warming_up { Vec::new() } else { self.mini_batches(&self.actor, step, batch) };
         self.old_log_probs(batch, actor_updates.first(), &mut metrics)?;
-        clock.lap("old_log_prob");
 
+        clock.enter("ref")?;
         self.ref_log_probs(batch)?;
-        clock.lap("ref");
 
+        clock.enter("values")?;
         self.values(batch)?;
-        clock.lap("values");
 
+        clock.enter("adv")?;
         self.kl_penalty(step, batch, &mut metrics)?;
         if self.correct(batch, &mut metrics) {
             self.advantages(batch)?;
-            clock.lap("adv");
 
             // From here on weights change, so a signal waits for the step's end.
+            clock.enter("guard")?;
             let (_hold, healthy) = (interrupt::hold(), self.snapshot()?);
-            clock.lap("guard");
 
+            clock.enter("update_critic")?;
             let critic = self.update_critic(step, batch)?;
-            clock.lap("update_critic");
 
+            clock.enter("update_actor")?;
             let actor = self.update_actor(step, batch, &actor_updates)?;
-            clock.lap("update_actor");
 
+            clock.enter("guard")?;
             self.judge(batch, [critic, actor], healthy, &mut metrics)?;
-            clock.lap("guard");
         }
 
+        clock.leave()?;
         statistics::describe(batch, self.settings, &self.actor, &mut metrics);
-        clock.report(batch, world().exchange(self.take_flops())?.into_iter().sum(), &mut metrics)?;
+        clock.report(batch, self.flops() - flops, &mut metrics)?;
         Ok((collected, metrics))
     }
 
@@ -257,8 +257,8 @@ impl Trainer<'_> {
         learner.mini_batches(batch.len(), n, Draws::MiniBatches.key(self.settings.seed, step, 0, 0))
     }
 
-    fn take_flops(&self) -> u64 {
+    fn flops(&self) -> u64 {
         let learners = [&self.actor].into_iter().chain(&self.critic).map(|learner| &learner.model);
-        learners.chain(&self.reference).map(Model::take_flops).sum()
+        learners.chain(&self.reference).map(|model| model.flops.linear()).sum()
     }
 }

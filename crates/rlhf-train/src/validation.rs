@@ -84,7 +84,7 @@ pub fn validate_only(mut plan: Plan) -> Result<()> {
 pub fn eval(inputs: &Inputs, as_json: bool) -> Result<()> {
     let mut job = Job::open(inputs)?;
     let data = job.data(Use::Validation)?;
-    let mut rewards = Rewards::start(&mut job.config, &job.registry, &[&data])?;
+    let mut rewards = Rewards::start(&mut job.config, &job.registry, &job.cluster.kernels, &[&data])?;
 
     let sampling =
         ["rollout.n", "rollout.temperature", "rollout.top_k", "rollout.top_p", "rollout.recompute_log_probs"];

@@ -11,9 +11,9 @@ use pulp::Simd;
 use rayon::prelude::*;
 
 use super::memory::{Output, Scratch, Shared, read};
-use super::require;
 use super::simd::{Tiled, dispatch_tiled, exp, prefetch, vector_shape};
 use super::tile::{Lanes, Matrix, as_floats_mut, as_panel_mut, product};
+use crate::require;
 use crate::{Attended, Heads, Pages, Qkv, Segment};
 
 /// Rows that are scored at a time.
@@ -26,7 +26,7 @@ pub fn packed(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Attende
 
 pub fn paged(input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor> {
     let segment = |row: usize| Segment { rows: row..row + 1, context: pages.slots(row).collect() };
-    let segments: Vec<Segment> = (0..pages.sequences.len()).map(segment).collect();
+    let segments: Vec<Segment> = (0..pages.sequences()).map(segment).collect();
     Ok(forward(input, heads, &segments, false)?.output)
 }
 
@@ -37,17 +37,6 @@ pub struct Inputs<'a> {
     pub key: &'a [f32],
     pub value: &'a [f32],
     pub heads: Heads,
-}
-
-/// Checks that the shapes agree and that the segments cover the queries, and gives the count of those.
-pub fn check(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<usize> {
-    let (tokens, width) = input.query.dims2()?;
-    require!(width == heads.query_width() && heads.query.is_multiple_of(heads.key));
-    require!(input.key.dim(1)? == heads.key_width() && input.key.dims() == input.value.dims());
-    let follows =
-        |end: usize, Segment { rows, .. }: &Segment| (rows.start == end && rows.end > end).then_some(rows.end);
-    require!(segments.iter().try_fold(0, follows) == Some(tokens));
-    Ok(tokens)
 }
 
 /// One head's columns in some rows of a `[_, width]` buffer.
@@ -149,7 +138,7 @@ pub unsafe fn store_lanes(panel: &[f32], lanes: usize, data: Shared, places: imp
 }
 
 fn forward(input: &Qkv, heads: Heads, segments: &[Segment], causal: bool) -> Result<Attended> {
-    let tokens = check(input, heads, segments)?;
+    let tokens = input.tokens(heads, segments)?;
     let (query, key, value) = (read(&input.query)?, read(&input.key)?, read(&input.value)?);
     let inputs = Inputs { query: &query, key: &key, value: &value, heads };
     let (mut output, mut log_sum_exp) = (Output::new(input.query.shape()), Output::new((tokens, heads.query)));

@@ -11,17 +11,17 @@ use candle_core::{Result, Tensor};
 use pulp::Simd;
 use rayon::prelude::*;
 
-use super::attention::{BLOCK, Inputs, QueryTile, blocks, check, exponentiate, head_rows, load_lanes, store_lanes};
+use super::attention::{BLOCK, Inputs, QueryTile, blocks, exponentiate, head_rows, load_lanes, store_lanes};
 use super::memory::{Output, Scratch, Shared, from_rows, read};
-use super::require;
 use super::simd::{Tiled, dispatch_tiled, sum_pairs, vector_shape};
 use super::tile::{Lanes, as_floats_mut, as_panel_mut, product};
-use crate::{Attended, Heads, Qkv, Segment};
+use crate::require;
+use crate::{Attended, Heads, Qkv, Segments};
 
 const VECTORS: usize = 2;
 
-pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segments: &[Segment]) -> Result<Qkv> {
-    let tokens = check(input, heads, segments)?;
+pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segments: &Segments) -> Result<Qkv> {
+    let tokens = input.tokens(heads, segments)?;
     require!(input.key.dim(0)? == tokens && d.dims() == input.query.dims() && d.dims() == attended.output.dims());
     let (query, key, value) = (read(&input.query)?, read(&input.key)?, read(&input.value)?);
     let (d, output, log_sum_exp) = (read(d)?, read(&attended.output)?, read(&attended.log_sum_exp)?);
@@ -48,7 +48,7 @@ pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segm
     QueryTile::all(segments, heads, lanes).into_par_iter().for_each(|tile| {
         dispatch_tiled(VECTORS, Queries { saved, tile, d_query });
     });
-    let reach = reach(segments, tokens);
+    let reach = segments.reach();
     let key_tiles: Vec<Range<usize>> =
         segments.iter().flat_map(|segment| blocks(segment.rows.clone(), lanes)).collect();
     (0..key_tiles.len() * heads.key).into_par_iter().with_max_len(1).for_each(|task| {
@@ -59,17 +59,6 @@ pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segm
     let [query, key, value] = gradients;
     // SAFETY: the segments cover the tokens, and both kinds of tile cover every head of each segment.
     unsafe { Ok(Qkv { query: query.finish()?, key: key.finish()?, value: value.finish()? }) }
-}
-
-/// For each row, the end of the rows that attend to it.
-fn reach(segments: &[Segment], tokens: usize) -> Vec<usize> {
-    let mut reach = vec![0; tokens];
-    for segment in segments {
-        for rows in segment.context.iter().chain([&segment.rows]) {
-            reach[rows.clone()].fill(segment.rows.end);
-        }
-    }
-    reach
 }
 
 #[derive(Clone, Copy)]

@@ -4,8 +4,8 @@ use candle_core::{Result, Tensor};
 use rayon::prelude::*;
 
 use super::memory::{GRAIN, for_rows, from_rows, read, widen, with_elements, write};
-use super::require;
 use super::simd::{exp, sum, vectorized};
+use crate::require;
 use crate::{Activation, AdamStep, Rotation};
 
 #[inline(always)]
@@ -52,6 +52,14 @@ pub fn scatter(table: &Tensor, rows: &[u32], x: &Tensor, combine: impl Fn(&mut [
         }
         Ok(())
     })
+}
+
+pub fn rotation(frequencies: &Tensor, positions: &[u32]) -> Result<Rotation> {
+    let (half, device) = (read(frequencies)?, frequencies.device());
+    let angles = positions.iter().flat_map(|&position| half.iter().map(move |frequency| position as f32 * frequency));
+    let (sin, cos): (Vec<f32>, Vec<f32>) = angles.map(f32::sin_cos).unzip();
+    let shape = (positions.len(), half.len());
+    Ok(Rotation { cos: Tensor::from_vec(cos, shape, device)?, sin: Tensor::from_vec(sin, shape, device)? })
 }
 
 pub fn rotate(x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
@@ -159,9 +167,7 @@ pub fn sum_squares(x: &Tensor) -> Result<f64> {
 pub fn adamw(weight: &Tensor, gradient: &Tensor, [m, v]: &[Tensor; 2], step: &AdamStep) -> Result<()> {
     require!([gradient, m, v].iter().all(|other| other.dims() == weight.dims()));
     let gradient = read(gradient)?;
-    let [scale, epsilon, decay, rate, v_scale] =
-        [step.gradient_scale, step.epsilon, step.decay, step.rate, step.v_correction.powf(-0.5)].map(|x| x as f32);
-    let [m_share, v_share] = step.betas.map(|beta| (1.0 - beta) as f32);
+    let [scale, m_share, v_share, v_scale, epsilon, decay, rate] = step.factors();
     let update = |(weight, m, v, gradient): (&mut [f32], &mut [f32], &mut [f32], &[f32])| {
         vectorized(
             #[inline(always)]

@@ -12,9 +12,9 @@ use pulp::Simd;
 use rayon::prelude::*;
 
 use super::memory::{Element, Output, Scratch, Shared, for_rows, read_strided, widen, with_elements, write};
-use super::require;
 use super::simd::{Tiled, dispatch_tiled, prefetch, vector_shape};
 use super::tile::{Ahead, Lanes, Matrix, ROWS, as_floats_mut, as_panel, tile};
+use crate::require;
 
 /// The most terms that are summed in registers before they are added to `c`.
 const DEPTH: usize = 768;

@@ -4,8 +4,8 @@ use candle_core::{Result, Tensor};
 use rayon::prelude::*;
 
 use super::memory::{Scratch, for_rows, read, write};
-use super::require;
 use super::simd::{exp, max, sum, sum_pairs, vectorized};
+use crate::require;
 use crate::{Draw, Sampled, Sampling, TokenGradient, TokenStats};
 
 /// Weights are summed this many at a time in float32, and those sums in float64.

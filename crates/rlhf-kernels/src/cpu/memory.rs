@@ -103,7 +103,7 @@ impl<Guard: Deref<Target = Storage>> Deref for Floats<Guard> {
 }
 
 pub fn read(tensor: &Tensor) -> Result<Floats<impl Deref<Target = Storage>>> {
-    super::require!(tensor.is_contiguous());
+    crate::require!(tensor.is_contiguous());
     let mut floats = read_strided(tensor)?;
     floats.range.end = floats.range.start + tensor.elem_count();
     Ok(floats)

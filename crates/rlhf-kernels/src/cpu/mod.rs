@@ -12,40 +12,39 @@ mod norm;
 mod simd;
 mod tile;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 
 pub use simd::instruction_set;
 #[cfg(test)]
 pub(crate) use simd::{Emulated, emulate};
 
 use crate::{
-    Activation, AdamStep, Attended, Draw, Gradient, Heads, Kernels, Norm, Pages, Qkv, Rotation, Sampled, Sampling,
-    Segment, TokenGradient, TokenStats,
+    Activation, AdamStep, Attended, Draw, Gradient, Heads, Indices, Kernels, Norm, Pages, Qkv, Rotation, Sampled,
+    Sampling, Segments, TokenGradient, TokenStats, require,
 };
 
 pub struct Cpu;
-
-/// Fails, naming the condition, if tensors do not have the shapes that a kernel's pointer arithmetic relies on.
-macro_rules! require {
-    ($condition:expr) => {
-        if !$condition {
-            candle_core::bail!("a kernel in {} needs {}", module_path!(), stringify!($condition));
-        }
-    };
-}
-use require;
 
 impl Kernels for Cpu {
     fn device(&self) -> &Device {
         &Device::Cpu
     }
 
-    fn matmul(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    fn precision(&self) -> DType {
+        DType::F32
+    }
+
+    fn matmul(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
+        require!(dtype == DType::F32);
         gemm::matmul(a, b)
     }
 
     fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> Result<()> {
         gemm::matmul_add(c, scale, a, b)
+    }
+
+    fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        if x.dtype() == dtype { x.force_contiguous() } else { x.to_dtype(dtype) }
     }
 
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<()> {
@@ -56,24 +55,37 @@ impl Kernels for Cpu {
         elementwise::scatter(&sum.unsqueeze(0)?, &vec![0; x.dim(0)?], x, elementwise::add_to)
     }
 
-    fn gather(&self, table: &Tensor, rows: &[u32]) -> Result<Tensor> {
+    fn gather(&self, table: &Tensor, rows: &Indices) -> Result<Tensor> {
         elementwise::gather(table, rows)
     }
 
-    fn scatter_add(&self, table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()> {
+    fn scatter_add(&self, table: &Tensor, rows: &Indices, x: &Tensor) -> Result<()> {
         elementwise::scatter(table, rows, x, elementwise::add_to)
     }
 
-    fn scatter(&self, table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()> {
+    fn scatter(&self, table: &Tensor, rows: &Indices, x: &Tensor) -> Result<()> {
         elementwise::scatter(table, rows, x, <[f32]>::copy_from_slice)
     }
 
-    fn norm(&self, x: &Tensor, norm: &Norm) -> Result<Tensor> {
+    fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &Norm) -> Result<Tensor> {
+        residual.map_or(Ok(()), |residual| self.add(x, residual))?;
         norm::forward(x, norm)
     }
 
-    fn norm_backward(&self, d: &Tensor, x: &Tensor, norm: &Norm, d_weight: Gradient, d_bias: Gradient) -> Result<()> {
-        norm::backward(d, x, norm, [d_weight, d_bias])
+    fn norm_backward(
+        &self,
+        d: &Tensor,
+        d_residual: Option<&Tensor>,
+        x: &Tensor,
+        norm: &Norm,
+        gradients: [Gradient; 2],
+    ) -> Result<()> {
+        norm::backward(d, x, norm, gradients)?;
+        d_residual.map_or(Ok(()), |d_residual| self.add(d, d_residual))
+    }
+
+    fn rotation(&self, frequencies: &Tensor, positions: &Indices) -> Result<Rotation> {
+        elementwise::rotation(frequencies, positions)
     }
 
     fn rotate(&self, x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
@@ -88,7 +100,7 @@ impl Kernels for Cpu {
         elementwise::activate_backward(activation, d, x, up)
     }
 
-    fn attend(&self, input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Attended> {
+    fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended> {
         attention::packed(input, heads, segments)
     }
 
@@ -98,7 +110,7 @@ impl Kernels for Cpu {
         input: &Qkv,
         output: &Attended,
         heads: Heads,
-        segments: &[Segment],
+        segments: &Segments,
     ) -> Result<Qkv> {
         attention_backward::backward(d, input, output, heads, segments)
     }
@@ -111,16 +123,16 @@ impl Kernels for Cpu {
         logits::stats(logits, targets, temperature)
     }
 
-    fn token_stats_backward(&self, logits: &Tensor, rows: &[TokenGradient], temperature: f32) -> Result<()> {
-        logits::backward(logits, rows, temperature)
+    fn token_stats_backward(&self, logits: Tensor, rows: &[TokenGradient], temperature: f32) -> Result<Tensor> {
+        logits::backward(&logits, rows, temperature).map(|()| logits)
     }
 
     fn sample(&self, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<Sampled>> {
         logits::sample(logits, draws, sampling)
     }
 
-    fn sum_squares(&self, x: &Tensor) -> Result<f64> {
-        elementwise::sum_squares(x)
+    fn sum_squares(&self, tensors: &[&Tensor]) -> Result<Vec<f64>> {
+        tensors.iter().copied().map(elementwise::sum_squares).collect()
     }
 
     fn adamw(&self, weight: &Tensor, gradient: &Tensor, moments: &[Tensor; 2], step: &AdamStep) -> Result<()> {

@@ -5,8 +5,8 @@ use rayon::prelude::*;
 
 use super::elementwise::add_to;
 use super::memory::{GRAIN, from_rows, read, write};
-use super::require;
 use super::simd::{sum, sum_pairs, vectorized};
+use crate::require;
 use crate::{Gradient, Norm, NormKind};
 
 /// The mean to subtract, which is 0 under RMS, and the factor that then gives a mean square of 1.

@@ -2,14 +2,14 @@
 
 use anyhow::Result;
 use rlhf_core::Needs;
-use rlhf_model::{Footprint, instruction_set};
+use rlhf_model::Footprint;
 use rlhf_track::console;
 
 use super::Plan;
 use crate::dataset::Dataset;
 use crate::memory::GB;
-use crate::plugins;
 use crate::settings::Settings;
+use crate::{device, plugins};
 
 impl Plan {
     /// Says what will be done, and what was given but plays no part.
@@ -17,13 +17,9 @@ impl Plan {
         let settings = self.settings();
         let Settings { data, rollout, .. } = settings;
         self.job.announce_demo();
-        let (threads, memory) = (rayon::current_num_threads(), self.sizing().budget(settings)?.peak() as f64 / GB);
-        console::note(format!(
-            "model: {}, on {threads} thread{} with {}, in about {memory:.1} GB",
-            self.job.actor.name(),
-            if threads == 1 { "" } else { "s" },
-            instruction_set()
-        ));
+        let (device, memory) =
+            (device::describe(&*self.job.cluster.kernels), self.sizing().budget(settings)?.peak() as f64 / GB);
+        console::note(format!("model: {}, on {device}, in about {memory:.1} GB", self.job.actor.name()));
         let cluster = &self.job.cluster;
         if cluster.machines.ranks > 1 {
             console::note(cluster.machines.describe(cluster.ranks.plan));

@@ -14,9 +14,9 @@ pub use self::models::Models;
 use crate::checkpoint::Manifest;
 use crate::correction::Correction;
 use crate::dataset::{Dataset, Use};
+use crate::device::default_token_budget;
 use crate::folder;
 use crate::job::Job;
-use crate::memory::default_token_budget;
 use crate::order::Order;
 use crate::plugins::Algorithm;
 use crate::pretrained::Pretrained;
@@ -53,7 +53,7 @@ impl Plan {
         let validates = val.only || (!data.val_files.is_empty() && (val.before_train || val.every.is_some()));
         let val = validates.then(|| job.data(Use::Validation)).transpose()?;
         let all: Vec<&Dataset> = [&train].into_iter().chain(&val).collect();
-        let rewards = Rewards::start(&mut job.config, &job.registry, &all)?;
+        let rewards = Rewards::start(&mut job.config, &job.registry, &job.cluster.kernels, &all)?;
         let settings = &job.config.settings;
         let uses_groups = algorithm.advantage_needs(Needs::GROUPS) || settings.algorithm.filter_groups.enable;
         let order = Order::new(&train, train.is_offline && uses_groups, settings)?;
@@ -77,7 +77,9 @@ impl Plan {
     fn settle_token_budget(&mut self) -> Result<()> {
         let budget = world().lead(|| {
             let earlier = folder::named(self.settings()).map(|path| Manifest::read(&path)).transpose()?.flatten();
-            Ok(earlier.and_then(|earlier| earlier.identity.token_budget()).unwrap_or_else(default_token_budget))
+            Ok(earlier
+                .and_then(|earlier| earlier.identity.token_budget())
+                .unwrap_or(default_token_budget(self.job.cluster.machines.hardware)))
         })?;
         let Settings { actor, critic, .. } = &mut self.job.config.settings;
         actor.learning.max_tokens.get_or_insert(budget);

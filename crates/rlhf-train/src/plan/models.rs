@@ -1,11 +1,11 @@
 //! A run's models: their sizes, and loading them.
 
 use anyhow::Result;
-use rlhf_model::{Head, Model, Options, Training};
+use rlhf_model::{Model, Options};
 
 use super::Plan;
 use crate::pretrained::Pretrained;
-use crate::sizing::{Lengths, Sizing, actor_options, critic_options};
+use crate::sizing::{Lengths, Sizing, actor_options, critic_options, reference_options};
 
 pub struct Models {
     pub actor: Model,
@@ -41,7 +41,7 @@ impl Plan {
     }
 
     pub fn load_actor(&self) -> Result<Model> {
-        self.job.actor.load(Options { ranks: self.job.cluster.ranks, ..actor_options(self.settings()) })
+        self.job.actor.load(self.job.cluster.place(actor_options(self.settings())))
     }
 
     pub fn load_models(&self) -> Result<Models> {
@@ -49,12 +49,12 @@ impl Plan {
         let load = |other: &Option<Pretrained>, options: Options<'static>| {
             let load = |other: &Pretrained| {
                 let share = (other.name() == self.job.actor.name()).then_some(&actor);
-                other.load(Options { share, ranks: self.job.cluster.ranks, ..options })
+                other.load(self.job.cluster.place(Options { share, ..options }))
             };
             other.as_ref().map(load).transpose()
         };
         let critic = load(&self.critic, critic_options(settings))?;
-        let reference = load(&self.reference, Options::new(Head::Language, Training::Frozen))?;
+        let reference = load(&self.reference, reference_options(settings))?;
         Ok(Models { actor, critic, reference })
     }
 }

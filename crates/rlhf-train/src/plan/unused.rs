@@ -28,7 +28,13 @@ impl Plan {
             &["rollout.n", "rollout.top_k", "rollout.top_p", "rollout.recompute_log_probs"],
             "the responses are stored, not sampled",
         );
-        let sampler = ["rollout.ignore_eos", "rollout.max_sequences", "rollout.cache_gb"];
+        let sampler = [
+            "rollout.ignore_eos",
+            "rollout.max_sequences",
+            "rollout.cache_gb",
+            "rollout.gpu_memory_utilization",
+            "gpu.graphs",
+        ];
         unless(!offline || self.val.is_some(), &sampler, "the responses are stored, not sampled");
         unless(settings.val.temperature > 0.0, &["val.top_k", "val.top_p"], "validation is greedy (val.temperature=0)");
         unless(

@@ -1,10 +1,11 @@
 //! A reward model: a sequence classifier that reads the text with its own tokenizer and template.
 
 use std::fmt;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_data::{Message, Tokenizer};
-use rlhf_model::{Classifier, ClassifierConfig, ClassifierInput, Limits};
+use rlhf_model::{Classifier, ClassifierConfig, ClassifierInput, Hardware, Kernels, Limits};
 use rlhf_track::console;
 use serde_json::Map;
 
@@ -26,14 +27,15 @@ pub struct Learned {
     label: usize,
     probability: bool,
     limits: Limits,
+    kernels: Arc<dyn Kernels>,
     /// Loaded when it is first needed, so that a dry run loads no weights.
     model: Option<Classifier>,
     cut: usize,
 }
 
 impl Learned {
-    pub fn locate(settings: &mut Settings) -> Result<Option<Self>> {
-        let limits = limits(&settings.actor.learning, settings);
+    pub fn locate(settings: &mut Settings, kernels: &Arc<dyn Kernels>) -> Result<Option<Self>> {
+        let limits = limits(&settings.actor.learning, settings, Hardware::of(&**kernels));
         let wanted = &mut settings.reward.model;
         let Some(path) = &mut wanted.path else { return Ok(None) };
         let files = Files::locate(path)?;
@@ -71,6 +73,7 @@ impl Learned {
             label,
             probability: wanted.probability,
             limits,
+            kernels: kernels.clone(),
             model: None,
             cut: 0,
         }))
@@ -79,7 +82,9 @@ impl Learned {
     pub fn score(&mut self, batch: &[&Trajectory], actors: &Tokenizer, sheet: &Sheet) -> Result<()> {
         let model = match self.model.take() {
             Some(model) => model,
-            None => self.files.fetch_weights().and_then(|()| self.config.load(self.files.folder()))?,
+            None => {
+                self.files.fetch_weights().and_then(|()| self.config.load(self.files.folder(), self.kernels.clone()))?
+            }
         };
         let outcome = (0..batch.len()).step_by(CHUNK).try_for_each(|start| {
             interrupt::check()?;

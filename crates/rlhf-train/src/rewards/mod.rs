@@ -8,11 +8,13 @@ mod python;
 mod sheet;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use rlhf_data::{Row, Tokenizer};
 use rlhf_dist::world;
 use rlhf_host::{Instance, Registry, suggestion};
+use rlhf_model::Kernels;
 use rlhf_track::Metrics;
 use rlhf_track::console::{self, one_line};
 use serde_json::{Value, json};
@@ -55,7 +57,12 @@ enum Scorer {
 
 impl Rewards {
     /// Starts the rewards that the data needs, short of loading weights, and checks that each row can be scored.
-    pub fn start(config: &mut Config, registry: &Registry, data: &[&Dataset]) -> Result<Self> {
+    pub fn start(
+        config: &mut Config,
+        registry: &Registry,
+        kernels: &Arc<dyn Kernels>,
+        data: &[&Dataset],
+    ) -> Result<Self> {
         let mut rows = data.iter().flat_map(|data| unscored_rows(data)).peekable();
         let named = start_all(config, registry, "reward")?;
         let mut rewards = Self { parts: Vec::new(), max_failed: config.settings.reward.max_failed };
@@ -66,7 +73,7 @@ impl Rewards {
         for instance in named {
             rewards.add(&instance.descriptor().name.clone(), Scorer::Native(Native::named(instance, &config.settings)));
         }
-        rewards.start_others(config)?;
+        rewards.start_others(config, kernels)?;
         if rewards.parts.is_empty() {
             rewards.add("rule", Scorer::Native(Native::by_source(&config.settings)));
         }
@@ -82,14 +89,14 @@ impl Rewards {
         Ok(rewards)
     }
 
-    fn start_others(&mut self, config: &mut Config) -> Result<()> {
+    fn start_others(&mut self, config: &mut Config, kernels: &Arc<dyn Kernels>) -> Result<()> {
         let workers = config.settings.reward.workers.unwrap_or(rayon::current_num_threads().min(8));
         if let Some(function) = Function::start(&mut config.settings.reward, workers)? {
             self.add("function", Scorer::Function(function));
         } else {
             config.set_aside(&["reward.function"], "no reward function is named");
         }
-        if let Some(learned) = Learned::locate(&mut config.settings)? {
+        if let Some(learned) = Learned::locate(&mut config.settings, kernels)? {
             self.add("model", Scorer::Learned(learned.into()));
         } else {
             config.set_aside(&["reward.model"], "no reward model is named");

@@ -1,6 +1,7 @@
 //! The settings: one typed tree. Each field's comment is its line in `docs/settings.md`.
 
 mod demo;
+mod device;
 mod layers;
 mod reference;
 mod resolve;
@@ -13,6 +14,7 @@ use std::path::PathBuf;
 
 use serde_json::{Map, Value};
 
+pub use device::Device;
 pub(crate) use layers::is_within;
 pub use reference::{reference, verl_reference};
 pub use resolve::{Config, Inputs};
@@ -28,10 +30,14 @@ section! {
     Settings {
         /// Seeds the data order, sampling and adapters.
         seed: u64 = 0;
+        /// `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if the build and the machine have one; each rank takes its own.
+        device: Device = Device::Auto;
+        /// What passes compute in: `float32` or `bfloat16`. `auto` is `bfloat16` on a GPU. Trained weights, gradients and moments are always float32.
+        precision: Compute = Compute::Auto;
     }
     model: Model, reference: Reference, data: Data, rollout: Rollout, val: Validation, reward: Reward,
     plugins: Plugins, algorithm: Algorithm, actor: Actor, critic: Critic, guard: Guard, checkpoint: Checkpoint,
-    trainer: Trainer
+    gpu: Gpu, trainer: Trainer
 }
 
 section! {
@@ -55,6 +61,8 @@ section! {
     Reference {
         /// The model that the KL is measured against; by default the actor's starting weights.
         path: Option<String> = None;
+        /// Keep its weights in host memory while it is idle.
+        param_offload: bool = false;
     }
 }
 
@@ -103,10 +111,12 @@ section! {
         ignore_eos: bool = false;
         /// Compute the old log-probabilities afresh, and log how far the sampler's were from them.
         recompute_log_probs: bool = false;
-        /// Responses that are decoded at once.
-        max_sequences: usize = 128 => at_least_1;
-        /// The most memory for the KV cache, in GB.
+        /// Responses that are decoded at once. By default 128, or 1024 on a GPU.
+        max_sequences: Option<usize> = None => at_least_1;
+        /// On the CPU, the most memory for the KV cache, in GB.
         cache_gb: f64 = 2.0 => positive;
+        /// On a GPU, the largest share of its memory for the KV cache, which is freed for training.
+        gpu_memory_utilization: f64 = 0.5 => fraction;
         /// A folder for every response that is trained on, as `STEP.jsonl` in verl's form.
         dump_dir: Option<PathBuf> = None;
     }
@@ -281,6 +291,10 @@ section! {
         micro_batch_size: Option<usize> = None => at_least_1;
         /// Save memory by computing each block again in the backward pass.
         recompute: bool = false;
+        /// Keep the weights in host memory, and on the GPU only a working copy while the model is in use.
+        param_offload: bool = false;
+        /// Keep AdamW's moments in host memory.
+        optimizer_offload: bool = false;
     }
 }
 
@@ -335,6 +349,17 @@ section! {
 }
 
 section! {
+    Gpu {
+        /// Replay each decoding step as a CUDA graph.
+        graphs: bool = true;
+        /// A kernel that disagrees with its reference at the start is replaced (`warn`), or stops the run (`fatal`). `off` skips the check.
+        self_check: SelfCheck = SelfCheck::Warn;
+        /// The GPU's peak rate, which MFU is a share of. By default its dense bfloat16 rate, if that is known.
+        peak_tflops: Option<f64> = None => positive;
+    }
+}
+
+section! {
     Trainer {
         /// Passes over the training data.
         epochs: usize = 30 => at_least_1;
@@ -348,12 +373,14 @@ section! {
         project: Option<String> = None;
         /// Names the tracked run; see `trainer.project`.
         experiment: Option<String> = None;
-        /// Refuse a job that is expected to need more memory than this on each rank, in GB. By default, its share of what is available.
+        /// Refuse a job that is expected to need more memory than this on each rank, or its GPU, in GB. By default, its share of what is available.
         memory_gb: Option<f64> = None => positive;
     }
 }
 
 choices!(Precision { Float32 = "float32" | "fp32", Bfloat16 = "bfloat16" | "bf16", Float16 = "float16" | "fp16" });
+choices!(Compute { Auto = "auto", Float32 = "float32" | "fp32", Bfloat16 = "bfloat16" | "bf16" });
+choices!(SelfCheck { Warn = "warn", Fatal = "fatal", Off = "off" | "false" });
 choices!(Truncation { Error = "error", Left = "left", Right = "right", Middle = "middle" });
 choices!(Importance { Auto = "auto", Off = "off" | "null" | "false", Token = "token", Sequence = "sequence" });
 choices!(RewardInput { Auto = "auto", Chat = "chat", Text = "text", Pair = "pair", Response = "response" });

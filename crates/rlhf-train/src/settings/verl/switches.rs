@@ -8,7 +8,7 @@ use rlhf_host::Spec;
 use serde_json::Value;
 
 use crate::settings::value::{self, at_least_1, choices, not_negative, section};
-use crate::settings::{Config, Entry, Section};
+use crate::settings::{Config, Device, Entry, Section};
 
 section! {
     Switches {
@@ -46,6 +46,10 @@ section! {
         prefetch: bool = false;
         /// Above 1, adds the plugin `ulysses` with this `size`, for every model.
         ulysses: usize = 1 => at_least_1;
+        /// `cpu` is `device=cpu`. Anything else leaves `device` to take a GPU where there is one.
+        device: Option<String> = None;
+        /// True is `gpu.graphs=false`.
+        eager: bool = false;
         /// Describes the cluster to `rlhf plan`. In training the launcher decides.
         nodes: Option<usize> = None => at_least_1;
         /// The same.
@@ -63,6 +67,11 @@ impl Config {
             self.settings.val.temperature = 0.0;
             self.set_aside(&["val.temperature"], "validation is greedy (do_sample=false)");
         }
+        if switches.device.as_deref() == Some("cpu") {
+            self.settings.device = Device::Cpu;
+            self.given.remove("verl.device");
+        }
+        self.settings.gpu.graphs &= !switches.eager;
         self.switch_reward_model(&switches)?;
         self.switch_overlong_buffer(&switches)?;
         self.switch_strategies(&switches)?;

@@ -12,6 +12,9 @@ pub const ALIASES: &[(&str, &str)] = &[
     ("A.model.target_modules", "model.lora_targets"),
     ("A.model.enable_gradient_checkpointing", "actor.recompute"),
     ("A.ref.model.path", "reference.path"),
+    ("A.ref.fsdp_config.param_offload", "reference.param_offload"),
+    ("A.rollout.gpu_memory_utilization", "rollout.gpu_memory_utilization"),
+    ("A.rollout.enforce_eager", "verl.eager"),
     ("A.rollout.n", "rollout.n"),
     ("A.rollout.temperature", "rollout.temperature"),
     ("A.rollout.top_k", "rollout.top_k"),
@@ -84,6 +87,13 @@ pub const ALIASES: &[(&str, &str)] = &[
     ("A.actor.fsdp_config.forward_prefetch", "verl.prefetch"),
     ("A.actor.ulysses_sequence_parallel_size", "verl.ulysses"),
     ("A.actor.fsdp_config.ulysses_sequence_parallel_size", "verl.ulysses"),
+    ("A.actor.fsdp_config.param_offload", "actor.param_offload"),
+    ("A.actor.fsdp_config.optimizer_offload", "actor.optimizer_offload"),
+    ("critic.fsdp.param_offload", "critic.param_offload"),
+    ("critic.fsdp.optimizer_offload", "critic.optimizer_offload"),
+    ("critic.model.fsdp_config.param_offload", "critic.param_offload"),
+    ("critic.model.fsdp_config.optimizer_offload", "critic.optimizer_offload"),
+    ("trainer.device", "verl.device"),
     ("trainer.nnodes", "verl.nodes"),
     ("trainer.n_gpus_per_node", "verl.ranks_per_node"),
     ("critic.enable", "verl.critic"),
@@ -202,16 +212,13 @@ pub const NOT_APPLYING: &[(&str, &str)] = &[
         "the actor's strategy serves every model",
         "*.strategy *.fsdp_size *.forward_prefetch *.ulysses_sequence_parallel_size",
     ),
-    (
-        "rlhf runs on the CPU",
-        "trainer.device *.fsdp_config.* critic.fsdp.* A.rollout.gpu_memory_utilization A.nccl_timeout \
-         *.enable_activation_offload",
-    ),
+    ("one `precision` serves every model", "A.rollout.dtype *.fsdp_config.*dtype critic.fsdp.*dtype"),
+    ("activations are kept or recomputed, never offloaded", "*.enable_activation_offload"),
     (
         "there is no vLLM, SGLang, Ray or torch",
         "A.rollout.name A.rollout.mode A.rollout.*_parallel_size A.rollout.enable_chunked_prefill \
-         A.rollout.max_num_batched_tokens A.rollout.max_model_len A.rollout.enforce_eager A.rollout.free_cache_engine \
-         A.rollout.load_format A.rollout.layered_summon A.rollout.engine_kwargs.* A.rollout.dtype A.rollout.nnodes \
+         A.rollout.max_num_batched_tokens A.rollout.max_model_len A.rollout.free_cache_engine \
+         A.rollout.load_format A.rollout.layered_summon A.rollout.engine_kwargs.* A.rollout.nnodes \
          A.rollout.n_gpus_per_node A.rollout.full_determinism A.rollout.cudagraph_capture_sizes \
          A.rollout.enable_prefix_caching A.rollout.logprobs_mode A.rollout.scheduling_policy A.rollout.disable_log_stats \
          A.rollout.multi_stage_wake_up A.rollout.skip_tokenizer_init A.rollout.agent.* A.rollout.checkpoint_engine.* \
@@ -219,7 +226,8 @@ pub const NOT_APPLYING: &[(&str, &str)] = &[
          *.use_torch_compile *.use_fused_kernels *.fused_kernel_options.* *.tiled_mlp.* *.use_liger *.use_shm \
          *.trust_remote_code *.override_config.attn_implementation *reward_model.rollout.* *reward_model.nnodes \
          *reward_model.n_gpus_per_node *reward_model.enable_resource_pool ray_kwargs.* ray_init.* trainer.ray_* \
-         trainer.use_v1 trainer.use_legacy_worker_impl global_profiler.* *.profiler.* transfer_queue.* hydra.* *._target_",
+         trainer.use_v1 trainer.use_legacy_worker_impl global_profiler.* *.profiler.* transfer_queue.* hydra.* *._target_ \
+         *.fsdp_config.* critic.fsdp.* A.nccl_timeout",
     ),
     (
         "data is read once, on every core, and validated whole",

@@ -1,0 +1,8 @@
+// Every kernel, as one module. src/cuda/ launches them, in files of the same names.
+
+#include "attention_backward.cuh"
+#include "elementwise.cuh"
+#include "logits.cuh"
+#include "norm.cuh"
+#include "rows.cuh"
+#include "sample.cuh"

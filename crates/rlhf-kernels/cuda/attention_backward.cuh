@@ -1,0 +1,264 @@
+// The gradients of causal attention over a tree of prefixes, in bfloat16 on tensor cores.
+//
+// With weights P = exp(S - log_sum_exp), the gradient of the scores is dS = P × (dO · V - dO · O). One kernel adds up
+// dQ = dS K, and another dK = dSᵀ Q and dV = Pᵀ dO. Each computes P again; in return no two blocks add to the same
+// place, so the result repeats.
+//
+// Query i sees key j if j <= i < reach[j], which covers sequences and shared prefixes alike. So tiles simply divide the
+// packed rows. In both kernels a block *owns* TILE rows, which its four warps hold in registers, and *streams* the rows
+// of the other kind through shared memory, STEP at a time.
+#pragma once
+
+#include "ptx.cuh"
+#include "reduce.cuh"
+
+constexpr uint32_t TILE = 64, STEP = 32, TILE_THREADS = TILE / 16 * WARP;
+
+struct Saved {
+    // [tokens, heads × size]
+    const uint16_t *query, *key, *value, *output, *d_output;
+    // [query heads, tokens]. The second is dO · O, which the queries' kernel writes for the keys'.
+    float *log_sum_exp, *along_output;
+    // [tokens]
+    const uint32_t* reach;
+};
+
+struct Shape {
+    uint32_t tokens, query_heads, key_heads;
+    float scale;
+};
+
+// This lane's two rows among those that the block owns, and its two columns among any 8.
+DEVICE uint32_t own_row(uint32_t half) { return threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4 + 8 * half; }
+DEVICE uint32_t own_column() { return threadIdx.x % 4 * 2; }
+
+// One head of a `[tokens, heads × SIZE]` tensor.
+template <int SIZE>
+struct Head {
+    const uint16_t* data;
+    uint32_t heads, head, tokens;
+
+    DEVICE size_t offset(uint32_t row) const { return (size_t(row) * heads + head) * SIZE; }
+};
+
+// A warp's 16 rows of COLUMNS, as left operands, and as results.
+template <int COLUMNS>
+struct Operand {
+    uint32_t at[COLUMNS / 16][4];
+};
+
+template <int COLUMNS>
+struct Sums {
+    float at[COLUMNS / 8][4];
+};
+
+template <int SIZE>
+DEVICE Operand<SIZE> load_tile(Head<SIZE> from, uint32_t first) {
+    Operand<SIZE> tile;
+    UNROLL for (int k = 0; k < SIZE / 16; k++) {
+        UNROLL for (int i = 0; i < 4; i++) {
+            uint32_t row = first + own_row(i % 2), column = 16 * k + 8 * (i / 2) + own_column();
+            tile.at[k][i] = row < from.tokens ? *(const uint32_t*)(from.data + from.offset(row) + column) : 0;
+        }
+    }
+    return tile;
+}
+
+DEVICE Operand<STEP> as_operand(const Sums<STEP>& sums) {
+    Operand<STEP> operand;
+    UNROLL for (int n = 0; n < STEP / 8; n++) {
+        operand.at[n / 2][n % 2 * 2] = pack(sums.at[n][0], sums.at[n][1]);
+        operand.at[n / 2][n % 2 * 2 + 1] = pack(sums.at[n][2], sums.at[n][3]);
+    }
+    return operand;
+}
+
+// STEP streamed rows. The padding puts consecutive rows in different banks.
+template <int SIZE>
+struct alignas(16) Streamed {
+    uint16_t at[STEP][SIZE + 8];
+
+    DEVICE void fetch(Head<SIZE> from, uint32_t first) {
+        UNROLL for (uint32_t turn = 0; turn < STEP * SIZE / 8 / TILE_THREADS; turn++) {
+            uint32_t index = (turn * TILE_THREADS + threadIdx.x) * 8, row = index / SIZE, column = index % SIZE;
+            const uint16_t* source = from.data + from.offset(min(first + row, from.tokens - 1)) + column;
+            start_copy<16>(&at[row][column], source, first + row < from.tokens);
+        }
+    }
+
+    // owned × streamedᵀ
+    DEVICE Sums<STEP> dot(const Operand<SIZE>& owned) const {
+        Sums<STEP> sums = {};
+        uint32_t lane = threadIdx.x % WARP, b[4];
+        UNROLL for (int k = 0; k < SIZE / 16; k++) {
+            UNROLL for (int n = 0; n < STEP / 16; n++) {
+                load_matrices<false>(b, &at[16 * n + lane % 8 + lane / 16 * 8][16 * k + lane / 8 % 2 * 8]);
+                mma(sums.at[2 * n], owned.at[k], b[0], b[1]);
+                mma(sums.at[2 * n + 1], owned.at[k], b[2], b[3]);
+            }
+        }
+        return sums;
+    }
+
+    // sums += weights × streamed
+    DEVICE void add_to(Sums<SIZE>& sums, const Operand<STEP>& weights) const {
+        uint32_t lane = threadIdx.x % WARP, b[4];
+        UNROLL for (int k = 0; k < STEP / 16; k++) {
+            UNROLL for (int n = 0; n < SIZE / 16; n++) {
+                load_matrices<true>(b, &at[16 * k + lane % 16][16 * n + lane / 16 * 8]);
+                mma(sums.at[2 * n], weights.at[k], b[0], b[1]);
+                mma(sums.at[2 * n + 1], weights.at[k], b[2], b[3]);
+            }
+        }
+    }
+};
+
+// One number for each streamed row.
+template <class T>
+DEVICE void fetch_numbers(T (&to)[STEP], const T* from, uint32_t first, uint32_t tokens) {
+    uint32_t row = first + threadIdx.x;
+    if (threadIdx.x < STEP) start_copy<4>(&to[threadIdx.x], from + min(row, tokens - 1), row < tokens);
+}
+
+// Fetches each step into one of two stages, while the step before it is used.
+template <class Stage, class Fetch, class Use>
+DEVICE void stream(uint32_t steps, Fetch fetch, Use use) {
+    __shared__ Stage stages[2];
+    fetch(stages[0], 0);
+    for (uint32_t step = 0; step < steps; step++) {
+        finish_copies();
+        __syncthreads();
+        if (step + 1 < steps) fetch(stages[(step + 1) % 2], step + 1);
+        use(stages[step % 2], step);
+    }
+}
+
+template <int SIZE>
+struct KeyStage {
+    Streamed<SIZE> key, value;
+    uint32_t reach[STEP];
+};
+
+// The grid is [tiles, query heads]. A tile sees keys in the steps that start at `firsts[starts[tile]..starts[tile + 1]]`.
+template <int SIZE>
+DEVICE void query_gradients(uint16_t* d_query, Saved saved, Shape shape, const uint32_t* starts, const uint32_t* firsts) {
+    uint32_t tile = blockIdx.x * TILE, head = blockIdx.y, tokens = shape.tokens;
+    uint32_t key_head = head / (shape.query_heads / shape.key_heads);
+    auto of_query = [&](const uint16_t* data) { return Head<SIZE>{data, shape.query_heads, head, tokens}; };
+    auto of_key = [&](const uint16_t* data) { return Head<SIZE>{data, shape.key_heads, key_head, tokens}; };
+    Operand<SIZE> query = load_tile(of_query(saved.query), tile), output = load_tile(of_query(saved.output), tile);
+    Operand<SIZE> d_output = load_tile(of_query(saved.d_output), tile);
+
+    float log_sum_exp[2] = {}, along_output[2] = {};
+    UNROLL for (int half = 0; half < 2; half++) {
+        float& dot = along_output[half];
+        UNROLL for (int k = 0; k < SIZE / 8; k++) {
+            uint32_t a = output.at[k / 2][k % 2 * 2 + half], b = d_output.at[k / 2][k % 2 * 2 + half];
+            dot += low(a) * low(b) + high(a) * high(b);
+        }
+        dot += __shfl_xor_sync(ALL_LANES, dot, 1);
+        dot += __shfl_xor_sync(ALL_LANES, dot, 2);
+        uint32_t row = tile + own_row(half);
+        if (row < tokens) log_sum_exp[half] = saved.log_sum_exp[size_t(head) * tokens + row];
+        if (row < tokens && own_column() == 0) saved.along_output[size_t(head) * tokens + row] = dot;
+    }
+
+    Sums<SIZE> sums = {};
+    firsts += starts[blockIdx.x];
+    auto fetch = [&](KeyStage<SIZE>& stage, uint32_t step) {
+        stage.key.fetch(of_key(saved.key), firsts[step]);
+        stage.value.fetch(of_key(saved.value), firsts[step]);
+        fetch_numbers(stage.reach, saved.reach, firsts[step], tokens);
+    };
+    stream<KeyStage<SIZE>>(starts[blockIdx.x + 1] - starts[blockIdx.x], fetch, [&](auto& stage, uint32_t step) {
+        uint32_t first = firsts[step];
+        Sums<STEP> scores = stage.key.dot(query), d = stage.value.dot(d_output);
+        UNROLL for (int n = 0; n < STEP / 8; n++) {
+            UNROLL for (int i = 0; i < 4; i++) {
+                uint32_t row = tile + own_row(i / 2), column = 8 * n + own_column() + i % 2;
+                bool sees = first + column <= row && row < stage.reach[column];
+                float weight = sees ? __expf(scores.at[n][i] * shape.scale - log_sum_exp[i / 2]) : 0;
+                d.at[n][i] = weight * (d.at[n][i] - along_output[i / 2]) * shape.scale;
+            }
+        }
+        stage.key.add_to(sums, as_operand(d));
+    });
+
+    UNROLL for (int half = 0; half < 2; half++) {
+        if (tile + own_row(half) >= tokens) continue;
+        uint16_t* to = d_query + of_query(d_query).offset(tile + own_row(half)) + own_column();
+        UNROLL for (int n = 0; n < SIZE / 8; n++) {
+            *(uint32_t*)(to + 8 * n) = pack(sums.at[n][2 * half], sums.at[n][2 * half + 1]);
+        }
+    }
+}
+
+template <int SIZE>
+struct QueryStage {
+    Streamed<SIZE> query, d_output;
+    float log_sum_exp[STEP], along_output[STEP];
+};
+
+// A tile of keys, and some of the steps of queries that see it. A shared prefix is seen by too many for one block.
+struct Job {
+    uint32_t tile, first_query, steps;
+};
+
+// The grid is [jobs, key heads]. `d_key` and `d_value` are each job's share, [jobs, TILE, key heads × SIZE].
+template <int SIZE>
+DEVICE void key_gradients(float* d_key, float* d_value, Saved saved, Shape shape, const Job* jobs) {
+    Job job = jobs[blockIdx.x];
+    uint32_t tile = job.tile * TILE, tokens = shape.tokens, group = shape.query_heads / shape.key_heads;
+    auto of_key = [&](const uint16_t* data) { return Head<SIZE>{data, shape.key_heads, blockIdx.y, tokens}; };
+    Operand<SIZE> key = load_tile(of_key(saved.key), tile), value = load_tile(of_key(saved.value), tile);
+    uint32_t reach[2];
+    UNROLL for (int half = 0; half < 2; half++) {
+        reach[half] = tile + own_row(half) < tokens ? saved.reach[tile + own_row(half)] : 0;
+    }
+
+    Sums<SIZE> key_sums = {}, value_sums = {};
+    auto first_of = [&](uint32_t step) { return job.first_query + step % job.steps * STEP; };
+    auto fetch = [&](QueryStage<SIZE>& stage, uint32_t step) {
+        uint32_t head = blockIdx.y * group + step / job.steps, first = first_of(step);
+        stage.query.fetch({saved.query, shape.query_heads, head, tokens}, first);
+        stage.d_output.fetch({saved.d_output, shape.query_heads, head, tokens}, first);
+        fetch_numbers(stage.log_sum_exp, saved.log_sum_exp + size_t(head) * tokens, first, tokens);
+        fetch_numbers(stage.along_output, saved.along_output + size_t(head) * tokens, first, tokens);
+    };
+    stream<QueryStage<SIZE>>(group * job.steps, fetch, [&](auto& stage, uint32_t step) {
+        uint32_t first = first_of(step);
+        Sums<STEP> weights = stage.query.dot(key), d = stage.d_output.dot(value);
+        UNROLL for (int n = 0; n < STEP / 8; n++) {
+            UNROLL for (int i = 0; i < 4; i++) {
+                uint32_t row = tile + own_row(i / 2), column = 8 * n + own_column() + i % 2;
+                bool sees = row <= first + column && first + column < reach[i / 2];
+                float& weight = weights.at[n][i];
+                weight = sees ? __expf(weight * shape.scale - stage.log_sum_exp[column]) : 0;
+                d.at[n][i] = weight * (d.at[n][i] - stage.along_output[column]) * shape.scale;
+            }
+        }
+        stage.d_output.add_to(value_sums, as_operand(weights));
+        stage.query.add_to(key_sums, as_operand(d));
+    });
+
+    UNROLL for (int half = 0; half < 2; half++) {
+        size_t offset = of_key(nullptr).offset(blockIdx.x * TILE + own_row(half)) + own_column();
+        UNROLL for (int n = 0; n < SIZE / 8; n++) {
+            *(float2*)(d_key + offset + 8 * n) = {key_sums.at[n][2 * half], key_sums.at[n][2 * half + 1]};
+            *(float2*)(d_value + offset + 8 * n) = {value_sums.at[n][2 * half], value_sums.at[n][2 * half + 1]};
+        }
+    }
+}
+
+#define FOR_HEAD_SIZE(SIZE)                                                                                      \
+    KERNEL __launch_bounds__(TILE_THREADS) query_gradients_##SIZE(uint16_t* d_query, Saved saved, Shape shape,   \
+                                                                  const uint32_t* starts, const uint32_t* firsts) { \
+        query_gradients<SIZE>(d_query, saved, shape, starts, firsts);                                            \
+    }                                                                                                            \
+    KERNEL __launch_bounds__(TILE_THREADS) key_gradients_##SIZE(float* d_key, float* d_value, Saved saved,       \
+                                                                Shape shape, const Job* jobs) {                  \
+        key_gradients<SIZE>(d_key, d_value, saved, shape, jobs);                                                 \
+    }
+
+FOR_HEAD_SIZE(64)
+FOR_HEAD_SIZE(128)

@@ -1,0 +1,45 @@
+// The instructions that C++ cannot spell. The emulator has its own version of each.
+#pragma once
+
+#include "buffer.cuh"
+
+#ifdef __CUDACC__
+
+// c [16, 8] += a [16, 16] × b [16, 8], each spread over the warp. With g = lane / 4 and q = 2 × (lane % 4):
+// c holds columns q and q + 1 of rows g and g + 8; a holds the same, and then the same 8 columns further on;
+// b0 holds rows q and q + 1 of column g, and b1 the same 8 rows further on.
+DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// Four 8 × 8 matrices from shared memory. Lane 8 m + r gives the address of row r of matrix m. Each lane gets columns q
+// and q + 1 of row g of each matrix, or of its transpose.
+template <bool TRANSPOSED>
+DEVICE void load_matrices(uint32_t (&m)[4], const uint16_t* row) {
+    uint32_t address = __cvta_generic_to_shared(row);
+    if constexpr (TRANSPOSED) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                     : "r"(address));
+    } else {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                     : "r"(address));
+    }
+}
+
+// Starts a copy from global to shared memory. Unless `is_real`, it reads nothing and writes zeros.
+template <int BYTES>
+DEVICE void start_copy(void* to, const void* from, bool is_real) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(uint32_t(__cvta_generic_to_shared(to))),
+                 "l"(__cvta_generic_to_global(from)), "n"(BYTES), "r"(is_real ? BYTES : 0)
+                 : "memory");
+}
+
+// Waits for this thread's copies.
+DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+#endif

@@ -1,0 +1,70 @@
+// Sums over a warp or a block. Every thread must call them, and gets the result. Their order is fixed.
+#pragma once
+
+#include "buffer.cuh"
+
+constexpr uint32_t WARP = 32;
+constexpr uint32_t ALL_LANES = 0xffffffff;
+
+template <class T, class Combine>
+DEVICE T warp_reduce(T value, Combine combine) {
+    UNROLL for (uint32_t step = WARP / 2; step > 0; step /= 2) {
+        value = combine(value, __shfl_xor_sync(ALL_LANES, value, step));
+    }
+    return value;
+}
+
+template <class T, class Combine>
+DEVICE T block_reduce(T value, Combine combine) {
+    __shared__ T of_warp[WARP];
+    value = warp_reduce(value, combine);
+    __syncthreads();  // The previous call's results have been read.
+    if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = value;
+    __syncthreads();
+    value = of_warp[0];
+    for (uint32_t warp = 1; warp < blockDim.x / WARP; warp++) value = combine(value, of_warp[warp]);
+    return value;
+}
+
+template <class T>
+DEVICE T warp_sum(T value) {
+    return warp_reduce(value, [](T a, T b) { return a + b; });
+}
+
+template <class T>
+DEVICE T block_sum(T value) {
+    return block_reduce(value, [](T a, T b) { return a + b; });
+}
+
+struct Scan {
+    // Over the earlier threads, and over all.
+    uint64_t before, total;
+};
+
+DEVICE Scan block_scan(uint64_t own) {
+    __shared__ uint64_t of_warp[WARP];
+    uint64_t running = own;
+    UNROLL for (uint32_t step = 1; step < WARP; step *= 2) {
+        uint64_t earlier = __shfl_up_sync(ALL_LANES, running, step);
+        if (threadIdx.x % WARP >= step) running += earlier;
+    }
+    __syncthreads();
+    if (threadIdx.x % WARP == WARP - 1) of_warp[threadIdx.x / WARP] = running;
+    __syncthreads();
+    Scan scan = {running - own, 0};
+    for (uint32_t warp = 0; warp < blockDim.x / WARP; warp++) {
+        if (warp < threadIdx.x / WARP) scan.before += of_warp[warp];
+        scan.total += of_warp[warp];
+    }
+    return scan;
+}
+
+// The value of the one thread that is `chosen`.
+template <class T>
+DEVICE T broadcast(bool chosen, T value) {
+    __shared__ T shared;
+    __syncthreads();
+    if (chosen) shared = value;
+    __syncthreads();
+    return shared;
+}

@@ -1,0 +1,120 @@
+// Draws a token from a row of logits, with top-k and top-p, in a few passes and with no sort.
+//
+// A token's *mass* is its weight in fixed point, so that sums are exact and do not depend on their order. Its *rank*
+// puts the likeliest first and breaks ties by id. Both limits keep the ranks up to some last one, which is found a digit
+// at a time.
+#pragma once
+
+#include "logits.cuh"
+
+// A block has a thread for each value of a digit.
+constexpr uint32_t DIGIT_BITS = 10, DIGITS = 1 << DIGIT_BITS;
+constexpr uint32_t TOKEN_BITS = 22, RANK_BITS = 50;
+constexpr float FULL_MASS = 1ull << 40;
+
+DEVICE uint64_t mass_of(const Distribution& row, uint32_t token) {
+    return uint64_t(__expf(row.log_weight(token)) * FULL_MASS);
+}
+
+// For a token with mass, which is within 28 nats of the likeliest.
+DEVICE uint64_t rank_of(const Distribution& row, uint32_t token) {
+    return uint64_t(uint32_t(-row.log_weight(token) * (1 << 23))) << TOKEN_BITS | token;
+}
+
+// So much of `mass`, and less than all.
+DEVICE uint64_t share_of(uint64_t mass, double share) { return min(uint64_t(share * double(mass)), mass - 1); }
+
+struct Shortlist {
+    uint64_t last_rank, count, mass;
+};
+
+// The fewest of the likeliest tokens whose mass, or count, passes `target`. That of all the tokens must.
+DEVICE Shortlist shortlist(const Distribution& row, bool by_mass, uint64_t target) {
+    __shared__ uint32_t counts[DIGITS];
+    __shared__ unsigned long long masses[DIGITS];
+    // The leading digits of the last rank, and the tokens that come before all those with these digits.
+    Shortlist found = {};
+    for (uint32_t shift = RANK_BITS - DIGIT_BITS;; shift -= DIGIT_BITS) {
+        __syncthreads();
+        counts[threadIdx.x] = masses[threadIdx.x] = 0;
+        __syncthreads();
+        for (uint32_t token = threadIdx.x; token < row.size; token += DIGITS) {
+            uint64_t mass = mass_of(row, token), digits = rank_of(row, token) >> shift;
+            if (mass == 0 || digits >> DIGIT_BITS != found.last_rank) continue;
+            atomicAdd(&counts[digits % DIGITS], 1u);
+            atomicAdd(&masses[digits % DIGITS], (unsigned long long)mass);
+        }
+        __syncthreads();
+        uint64_t count = counts[threadIdx.x], mass = masses[threadIdx.x];
+        Shortlist own = {found.last_rank << DIGIT_BITS | threadIdx.x, found.count + block_scan(count).before,
+                         found.mass + block_scan(mass).before};
+        uint64_t start = by_mass ? own.mass : own.count;
+        found = broadcast(start <= target && target < start + (by_mass ? mass : count), own);
+        uint32_t digit = found.last_rank % DIGITS;
+        if (counts[digit] == 1 || shift == 0) {
+            return {((found.last_rank + 1) << shift) - 1, found.count + 1, found.mass + masses[digit]};
+        }
+    }
+}
+
+DEVICE uint64_t last_kept_rank(const Distribution& row, uint32_t top_k, float top_p) {
+    Shortlist kept = {UINT64_MAX, 0, 0};
+    if (top_k >= row.size && top_p >= 1) return kept.last_rank;
+    for (uint32_t token = threadIdx.x; token < row.size; token += DIGITS) {
+        uint64_t mass = mass_of(row, token);
+        kept.count += mass > 0;
+        kept.mass += mass;
+    }
+    kept.count = block_sum(kept.count);
+    kept.mass = block_sum(kept.mass);
+    if (top_k < kept.count) kept = shortlist(row, false, top_k - 1);
+    if (top_p < 1) kept = shortlist(row, true, share_of(kept.mass, top_p));
+    return kept.last_rank;
+}
+
+struct Draw {
+    double row, uniform;
+};
+
+struct Sampled {
+    float token, drawn_log_prob;
+    TokenStats stats;
+};
+
+// A block for each draw. A `top_k` of 1 is greedy.
+KERNEL __launch_bounds__(DIGITS) sample(Sampled* out, const float* logits, const Draw* draws, float sharpness,
+                                        uint32_t top_k, float top_p, uint32_t vocabulary) {
+    Draw draw = draws[blockIdx.x];
+    Distribution row = describe(logits + size_t(draw.row) * vocabulary, vocabulary, sharpness);
+    if (!isfinite(row.total)) {
+        if (threadIdx.x == 0) out[blockIdx.x] = {0, NAN, row.stats(0)};
+        return;
+    }
+    uint64_t last_rank = top_k == 1 ? UINT64_MAX : last_kept_rank(row, top_k, top_p);
+    auto kept_mass = [&](uint32_t token) -> uint64_t {
+        if (token >= vocabulary) return 0;
+        if (top_k == 1) return row.logits[token] == row.largest;
+        return rank_of(row, token) <= last_rank ? mass_of(row, token) : 0;
+    };
+
+    // Each warp adds up a run of the tokens, and then the block goes through the run that holds the target.
+    uint32_t run = (vocabulary + DIGITS - 1) / DIGITS * WARP, first = threadIdx.x / WARP * run;
+    uint64_t own = 0;
+    for (uint32_t at = threadIdx.x % WARP; at < run; at += WARP) own += kept_mass(first + at);
+    Scan all = block_scan(own);
+    uint64_t target = top_k == 1 ? 0 : share_of(all.total, draw.uniform);
+    bool holds_target = all.before <= target && target < all.before + own;
+    first = broadcast(holds_target, first);
+    uint64_t before = broadcast(holds_target, __shfl_sync(ALL_LANES, all.before, 0));
+
+    for (uint32_t token = first + threadIdx.x; before <= target; token += DIGITS) {
+        uint64_t mass = kept_mass(token);
+        Scan scan = block_scan(mass);
+        if (before + scan.before <= target && target < before + scan.before + mass) {
+            float total = last_rank == UINT64_MAX ? row.total : all.total / FULL_MASS;
+            float drawn_log_prob = top_k == 1 ? 0 : fminf(row.log_weight(token) - logf(total), 0);
+            out[blockIdx.x] = {float(token), drawn_log_prob, row.stats(token)};
+        }
+        before += scan.total;
+    }
+}

@@ -1,0 +1,80 @@
+//! Fast kernels, with the reference standing in for some.
+
+use std::sync::Arc;
+
+use candle_core::{DType, Device, Result, Tensor};
+
+use crate::gpu::{Gpu, Recording};
+use crate::{
+    Activation, AdamStep, Attended, Draw, Gradient, Heads, Indices, Kernels, Norm, Pages, Qkv, Reference, Rotation,
+    Sampled, Sampling, Segments, TokenGradient, TokenStats,
+};
+
+pub struct Guarded {
+    fast: Arc<dyn Kernels>,
+    pub(crate) stand_in: Box<dyn Kernels>,
+    replaced: Vec<String>,
+}
+
+impl Guarded {
+    /// `replaced` are operations, as a [`Verdict`](super::Verdict) names them.
+    pub fn new(fast: Arc<dyn Kernels>, replaced: Vec<String>) -> Self {
+        Self { stand_in: Box::new(Reference::beside(&*fast)), fast, replaced }
+    }
+
+    fn choose(&self, operation: &str) -> &dyn Kernels {
+        if self.replaced.iter().any(|replaced| replaced == operation) { &*self.stand_in } else { &*self.fast }
+    }
+}
+
+macro_rules! route {
+    ($($operation:ident($($name:ident: $type:ty),*) -> $result:ty;)*) => {
+        $(fn $operation(&self, $($name: $type),*) -> Result<$result> {
+            self.choose(stringify!($operation)).$operation($($name),*)
+        })*
+    };
+}
+
+impl Kernels for Guarded {
+    fn device(&self) -> &Device {
+        self.fast.device()
+    }
+
+    fn precision(&self) -> DType {
+        self.fast.precision()
+    }
+
+    fn gpu(&self) -> Option<&dyn Gpu> {
+        self.fast.gpu()
+    }
+
+    /// The reference copies from the host as it goes, which cannot be replayed.
+    fn recording(&self, heads: Heads) -> Option<Box<dyn Recording>> {
+        self.fast.recording(heads).filter(|_| self.replaced.is_empty())
+    }
+
+    route! {
+        matmul(a: &Tensor, b: &Tensor, dtype: DType) -> Tensor;
+        matmul_add(c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> ();
+        convert(x: &Tensor, dtype: DType) -> Tensor;
+        add(x: &Tensor, y: &Tensor) -> ();
+        add_rows(sum: &Tensor, x: &Tensor) -> ();
+        gather(table: &Tensor, rows: &Indices) -> Tensor;
+        scatter_add(table: &Tensor, rows: &Indices, x: &Tensor) -> ();
+        scatter(table: &Tensor, rows: &Indices, x: &Tensor) -> ();
+        norm(x: &Tensor, residual: Option<&Tensor>, norm: &Norm) -> Tensor;
+        norm_backward(d: &Tensor, d_residual: Option<&Tensor>, x: &Tensor, norm: &Norm, gradients: [Gradient; 2]) -> ();
+        rotation(frequencies: &Tensor, positions: &Indices) -> Rotation;
+        rotate(x: &Tensor, rotation: &Rotation, inverse: bool) -> ();
+        activate(activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Tensor;
+        activate_backward(activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> ();
+        attend(input: &Qkv, heads: Heads, segments: &Segments) -> Attended;
+        attend_backward(d: &Tensor, input: &Qkv, output: &Attended, heads: Heads, segments: &Segments) -> Qkv;
+        attend_paged(input: &Qkv, heads: Heads, pages: &Pages) -> Tensor;
+        token_stats(logits: &Tensor, targets: &[u32], temperature: f32) -> Vec<TokenStats>;
+        token_stats_backward(logits: Tensor, rows: &[TokenGradient], temperature: f32) -> Tensor;
+        sample(logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Vec<Sampled>;
+        sum_squares(tensors: &[&Tensor]) -> Vec<f64>;
+        adamw(weight: &Tensor, gradient: &Tensor, moments: &[Tensor; 2], step: &AdamStep) -> ();
+    }
+}

@@ -1,0 +1,108 @@
+//! The gradients of attention: which tiles of keys and queries meet, and the launches over them.
+
+use candle_core::{DType, Result, Tensor};
+
+use super::launch::{Grid, launch, pointer};
+use super::{Cuda, rows};
+use crate::layout::{cached, running_totals};
+use crate::{Attended, Heads, Indices, Kernels, Qkv, Segments, require};
+
+/// As in `attention_backward.cuh`.
+const TILE: usize = 64;
+const STEP: usize = 32;
+const TILE_THREADS: usize = 128;
+
+/// Rows of queries in a job.
+const JOB: usize = 16 * STEP;
+
+/// The work for one pack.
+pub struct Tiles {
+    /// `[tokens]`
+    reach: Indices,
+    /// Each tile of queries sees the steps of keys that start at `firsts[starts[tile]..starts[tile + 1]]`.
+    starts: Indices,
+    firsts: Indices,
+    /// `[jobs, 3]`: a tile of keys, the first of the queries that see it, and how many steps of them.
+    jobs: Indices,
+    /// `[jobs]`: the first column of that.
+    job_tiles: Indices,
+}
+
+impl Tiles {
+    fn new(segments: &Segments) -> Self {
+        let reach = segments.reach();
+        let furthest =
+            |rows: usize| reach.chunks(rows).map(|reach| reach.iter().copied().max().unwrap_or(0)).enumerate();
+        let mut seen = vec![Vec::new(); reach.len().div_ceil(TILE)];
+        for (step, end) in furthest(STEP) {
+            seen[step * STEP / TILE..end.div_ceil(TILE)].iter_mut().for_each(|firsts| firsts.push(step * STEP));
+        }
+        let of_tile = |(tile, end): (usize, usize)| {
+            (tile * TILE..end).step_by(JOB).map(move |first| [tile, first, (end - first).min(JOB).div_ceil(STEP)])
+        };
+        let jobs: Vec<[usize; 3]> = furthest(TILE).flat_map(of_tile).collect();
+        Self {
+            starts: running_totals(seen.iter().map(Vec::len)),
+            firsts: seen.into_iter().flatten().collect(),
+            job_tiles: jobs.iter().map(|job| job[0]).collect(),
+            jobs: jobs.into_iter().flatten().collect(),
+            reach: reach.into_iter().collect(),
+        }
+    }
+}
+
+pub fn backward(
+    cuda: &Cuda,
+    d: &Tensor,
+    input: &Qkv,
+    attended: &Attended,
+    heads: Heads,
+    segments: &Segments,
+) -> Result<Qkv> {
+    let tokens = input.tokens(heads, segments)?;
+    require!(input.key.dim(0)? == tokens && d.dims() == input.query.dims() && d.dims() == attended.output.dims());
+    require!(attended.log_sum_exp.dims() == [tokens, heads.query]);
+    let work = cached(&segments.tiles, || Ok(Tiles::new(segments)))?;
+    let (tiles, jobs, tile_width) = (tokens.div_ceil(TILE), work.job_tiles.len(), TILE * heads.key_width());
+
+    // [query heads, tokens], which is how flash-attn leaves it.
+    let log_sum_exp = attended.log_sum_exp.t()?.contiguous()?;
+    let along_output = cuda.empty(log_sum_exp.shape(), DType::F32)?;
+    let halves = |x: &Tensor| pointer(x, DType::BF16).map(|pointer| pointer.0);
+    let saved = [
+        halves(&input.query)?,
+        halves(&input.key)?,
+        halves(&input.value)?,
+        halves(&attended.output)?,
+        halves(d)?,
+        pointer(&log_sum_exp, DType::F32)?.0,
+        pointer(&along_output, DType::F32)?.0,
+        cuda.indices(&work.reach)?.0,
+    ];
+    require!(saved[..5].iter().all(|address| address % 16 == 0));
+    let shape: [u64; 2] =
+        bytemuck::cast([tokens as u32, heads.query as u32, heads.key as u32, heads.scale().to_bits()]);
+    let [queries, keys] = match heads.size {
+        64 => ["query_gradients_64", "key_gradients_64"],
+        128 => ["query_gradients_128", "key_gradients_128"],
+        size => candle_core::bail!("there is no kernel for heads of {size}"),
+    };
+
+    let d_query = cuda.empty(d.shape(), DType::BF16)?;
+    let grid = Grid { blocks: [tiles, heads.query], threads: TILE_THREADS };
+    let (starts, firsts) = (cuda.indices(&work.starts)?, cuda.indices(&work.firsts)?);
+    // SAFETY: the shapes and the alignment are checked above, and the kernel keeps to `tokens` rows.
+    unsafe { launch!(cuda, queries, grid, pointer(&d_query, DType::BF16)?, saved, shape, starts, firsts) }?;
+
+    let shares = [cuda.empty((jobs, tile_width), DType::F32)?, cuda.empty((jobs, tile_width), DType::F32)?];
+    let grid = Grid { blocks: [jobs, heads.key], threads: TILE_THREADS };
+    let [of_key, of_value] = [pointer(&shares[0], DType::F32)?, pointer(&shares[1], DType::F32)?];
+    // SAFETY: as above, and each job has a whole tile to write.
+    unsafe { launch!(cuda, keys, grid, of_key, of_value, saved, shape, cuda.indices(&work.jobs)?) }?;
+    let [key, value] = shares.map(|shares| {
+        let sums = Tensor::zeros((tiles, tile_width), DType::BF16, cuda.device())?;
+        rows::scatter_add(cuda, &sums, &work.job_tiles, &shares)?;
+        sums.reshape((tiles * TILE, ()))?.narrow(0, 0, tokens)
+    });
+    Ok(Qkv { query: d_query, key: key?, value: value? })
+}

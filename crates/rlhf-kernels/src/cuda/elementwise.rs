@@ -1,0 +1,94 @@
+//! Operations that make one pass over their data.
+
+use candle_core::{DType, Result, Tensor};
+
+use super::Cuda;
+use super::launch::{Grid, THREADS, launch, pointer};
+use crate::layout::running_totals;
+use crate::{Activation, AdamStep, Indices, Rotation, require};
+
+/// For one tensor's sum of squares: enough to fill a GPU, and few enough for the host to add up.
+const MOST_BLOCKS: usize = 512;
+
+pub fn rotation(cuda: &Cuda, frequencies: &Tensor, positions: &Indices) -> Result<Rotation> {
+    let (tokens, half) = (positions.len(), frequencies.dims1()?);
+    let (cos, sin) = (cuda.empty((tokens, half), DType::F32)?, cuda.empty((tokens, half), DType::F32)?);
+    // SAFETY: the results are `[tokens, half]`.
+    unsafe {
+        launch!(
+            cuda,
+            "rotation",
+            Grid::chunks(tokens, half),
+            &cos,
+            &sin,
+            frequencies,
+            cuda.indices(positions)?,
+            tokens,
+            half
+        )
+    }?;
+    Ok(Rotation { cos, sin })
+}
+
+pub fn rotate(cuda: &Cuda, x: &Tensor, Rotation { cos, sin }: &Rotation, inverse: bool) -> Result<()> {
+    let ((tokens, width), half) = (x.dims2()?, cos.dim(1)?);
+    require!(cos.dims() == [tokens, half] && sin.dims() == cos.dims() && width.is_multiple_of(2 * half));
+    let (heads, direction) = (width / (2 * half), if inverse { -1.0_f32 } else { 1.0 });
+    // SAFETY: `x` is `[tokens × heads, 2 × half]`.
+    unsafe {
+        launch!(cuda, "rotate", Grid::chunks(tokens * heads, half), x, cos, sin, direction, heads, tokens * heads, half)
+    }
+}
+
+/// `result` is the output of `activate`, or the gradient of `activate_backward`.
+pub fn activation(
+    cuda: &Cuda,
+    kernel: &'static str,
+    activation: Activation,
+    result: &Tensor,
+    x: &Tensor,
+    up: Option<&Tensor>,
+) -> Result<()> {
+    require!(result.dims() == x.dims() && up.is_none_or(|up| up.dims() == x.dims()));
+    let ((a, b), count) = (activation.coefficients(), x.elem_count());
+    // SAFETY: all have `count` elements.
+    unsafe { launch!(cuda, kernel, Grid::chunks(1, count), result, x, up, a, b, count) }
+}
+
+pub fn sum_squares(cuda: &Cuda, tensors: &[&Tensor]) -> Result<Vec<f64>> {
+    let starts = running_totals(tensors.iter().map(|x| Grid::chunks(1, x.elem_count()).blocks[0].min(MOST_BLOCKS)));
+    let (parts, total) = (starts.windows(2).map(|pair| pair[0] as usize..pair[1] as usize), starts[tensors.len()]);
+    let sums = cuda.empty(total.max(1) as usize, DType::F64)?;
+    for (&x, part) in tensors.iter().zip(parts.clone()) {
+        let own = pointer(&sums.narrow(0, part.start, part.len())?, DType::F64)?;
+        // SAFETY: there is a sum for each block.
+        unsafe { launch!(cuda, "sum_squares", Grid::of(part.len(), THREADS), own, x, x.elem_count()) }?;
+    }
+    let sums: Vec<f64> = sums.to_vec1()?;
+    Ok(parts.map(|part| sums[part].iter().sum()).collect())
+}
+
+pub fn adamw(cuda: &Cuda, weight: &Tensor, gradient: &Tensor, [m, v]: &[Tensor; 2], step: &AdamStep) -> Result<()> {
+    require!([weight, gradient, m, v].iter().all(|x| x.dims() == weight.dims() && x.dtype() == DType::F32));
+    let ([scale, m_share, v_share, v_scale, epsilon, decay, rate], count) = (step.factors(), weight.elem_count());
+    // SAFETY: all have `count` elements.
+    unsafe {
+        launch!(
+            cuda,
+            "adamw",
+            Grid::chunks(1, count),
+            weight,
+            gradient,
+            m,
+            v,
+            scale,
+            m_share,
+            v_share,
+            v_scale,
+            epsilon,
+            decay,
+            rate,
+            count
+        )
+    }
+}

@@ -1,0 +1,86 @@
+//! RMS and layer normalisation.
+
+use candle_core::{DType, Result, Tensor};
+
+use super::launch::{CHUNK, Grid, THREADS, WARP, launch};
+use super::{Cuda, rows};
+use crate::{Gradient, Norm, NormKind, require};
+
+/// Rows whose gradients of the weight one thread adds up.
+const STRIP: usize = 16;
+/// As in `norm.cuh`.
+const MOST_BLOCK_ROWS: usize = 256;
+
+/// Checks the shapes, and gives `x`'s runs and their width.
+fn runs(x: &Tensor, alike: &[Option<&Tensor>], norm: &Norm) -> Result<(usize, usize)> {
+    let width = norm.weight.dims1()?;
+    require!(x.elem_count().is_multiple_of(width) && norm.bias.is_none_or(|bias| bias.dims() == [width]));
+    require!(alike.iter().flatten().all(|other| other.dims() == x.dims()));
+    Ok((x.elem_count() / width, width))
+}
+
+pub fn forward(cuda: &Cuda, x: &Tensor, residual: Option<&Tensor>, norm: &Norm) -> Result<Tensor> {
+    let ((rows, width), out) = (runs(x, &[residual], norm)?, cuda.empty(x.shape(), x.dtype())?);
+    let (grid, centres) = (Grid::of(rows.div_ceil(THREADS / WARP), THREADS), usize::from(norm.kind == NormKind::Layer));
+    // SAFETY: `runs` has checked the shapes.
+    unsafe {
+        launch!(
+            cuda,
+            "norm_forward",
+            grid,
+            &out,
+            x,
+            residual,
+            norm.weight,
+            norm.bias,
+            centres,
+            norm.epsilon,
+            rows,
+            width
+        )
+    }?;
+    Ok(out)
+}
+
+pub fn backward(
+    cuda: &Cuda,
+    d: &Tensor,
+    d_residual: Option<&Tensor>,
+    x: &Tensor,
+    norm: &Norm,
+    gradients: [Gradient; 2],
+) -> Result<()> {
+    let (rows, width) = runs(x, &[Some(d), d_residual], norm)?;
+    let by_strip =
+        |gradient: Gradient| gradient.map(|_| cuda.empty((rows.div_ceil(STRIP), width), DType::F32)).transpose();
+    let shares = [by_strip(gradients[0])?, by_strip(gradients[1])?];
+    // As many strips as give each thread a chunk of one.
+    let block_rows = (THREADS / width.div_ceil(CHUNK) * STRIP).clamp(STRIP, MOST_BLOCK_ROWS);
+    let (grid, centres) = (Grid::of(rows.div_ceil(block_rows), THREADS), usize::from(norm.kind == NormKind::Layer));
+    let [d_weights, d_biases] = shares.each_ref().map(Option::as_ref);
+    // SAFETY: `runs` has checked the shapes, and the shares have a row for each strip.
+    unsafe {
+        launch!(
+            cuda,
+            "norm_backward",
+            grid,
+            d,
+            x,
+            d_residual,
+            norm.weight,
+            d_weights,
+            d_biases,
+            centres,
+            norm.epsilon,
+            STRIP,
+            block_rows,
+            rows,
+            width
+        )
+    }?;
+    gradients
+        .iter()
+        .flatten()
+        .zip(shares.iter().flatten())
+        .try_for_each(|(sum, shares)| rows::add_up(cuda, sum, shares))
+}

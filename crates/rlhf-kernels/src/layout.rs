@@ -1,0 +1,181 @@
+//! Where tokens lie: in a pack, and in the KV cache. These are made on the host. A GPU gets what it needs of one when it
+//! is first used and keeps that, so the blocks of a pass upload nothing more.
+
+use std::ops::{Deref, Range};
+use std::sync::OnceLock;
+
+use candle_core::{Device, Result, Tensor};
+
+pub(crate) fn cached<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
+    match cell.get() {
+        Some(made) => Ok(made),
+        None => make().map(|made| cell.get_or_init(|| made)),
+    }
+}
+
+/// Row numbers, tokens or positions, for use on one device.
+#[derive(Default)]
+pub struct Indices {
+    values: Vec<u32>,
+    tensor: OnceLock<Tensor>,
+    /// The order that brings equal values together, and where each run of them starts in it.
+    #[cfg(feature = "cuda")]
+    pub(crate) groups: OnceLock<Box<[Indices; 2]>>,
+}
+
+impl Indices {
+    pub(crate) fn tensor(&self, device: &Device) -> Result<&Tensor> {
+        cached(&self.tensor, || Tensor::new(&self.values[..], device))
+    }
+
+    #[cfg(feature = "cuda")]
+    pub(crate) fn are_below(&self, limit: usize) -> bool {
+        self.iter().all(|&value| (value as usize) < limit)
+    }
+
+    /// Takes the values of `new`. If they are as many, their place on the device stays, as a recording needs.
+    pub fn refill(&mut self, new: Self) -> Result<()> {
+        let old = std::mem::replace(self, new);
+        if let Some(tensor) = old.tensor.into_inner().filter(|_| old.values.len() == self.len()) {
+            tensor.slice_set(self.tensor(tensor.device())?, 0, 0)?;
+            self.tensor = tensor.into();
+        }
+        Ok(())
+    }
+}
+
+impl FromIterator<u32> for Indices {
+    fn from_iter<I: IntoIterator<Item = u32>>(values: I) -> Self {
+        Self { values: values.into_iter().collect(), ..Self::default() }
+    }
+}
+
+impl FromIterator<usize> for Indices {
+    fn from_iter<I: IntoIterator<Item = usize>>(values: I) -> Self {
+        values.into_iter().map(|value| value as u32).collect()
+    }
+}
+
+impl Deref for Indices {
+    type Target = [u32];
+
+    fn deref(&self) -> &[u32] {
+        &self.values
+    }
+}
+
+/// Consecutive tokens of one sequence. Each attends to all of `context`, and to `rows` up to itself.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Segment {
+    pub rows: Range<usize>,
+    /// The rows of earlier segments that hold this sequence's start.
+    pub context: Vec<Range<usize>>,
+}
+
+impl Segment {
+    /// The rows that its last token attends to.
+    pub(crate) fn visible(&self) -> impl Iterator<Item = &Range<usize>> {
+        self.context.iter().chain([&self.rows])
+    }
+}
+
+/// Segments that cover a pack's rows in order. They form a tree of shared prefixes and are laid out depth first, so the
+/// rows that attend to any one row are consecutive.
+#[derive(Default)]
+pub struct Segments {
+    list: Vec<Segment>,
+    #[cfg(feature = "cuda")]
+    pub(crate) tiles: OnceLock<crate::cuda::Tiles>,
+    #[cfg(feature = "flash-attn")]
+    pub(crate) unshared: OnceLock<crate::cuda::Unshared>,
+}
+
+impl Segments {
+    /// For each row, the end of the rows that attend to it.
+    pub(crate) fn reach(&self) -> Vec<usize> {
+        let mut reach = vec![0; self.last().map_or(0, |last| last.rows.end)];
+        for segment in self.iter() {
+            segment.visible().for_each(|rows| reach[rows.clone()].fill(segment.rows.end));
+        }
+        reach
+    }
+
+    /// The count of pairs of a query and a key that it sees.
+    pub fn pairs(&self) -> usize {
+        let pairs = |Segment { rows, context }: &Segment| {
+            rows.len() * context.iter().map(Range::len).sum::<usize>() + rows.len() * (rows.len() + 1) / 2
+        };
+        self.iter().map(pairs).sum()
+    }
+}
+
+impl FromIterator<Segment> for Segments {
+    fn from_iter<I: IntoIterator<Item = Segment>>(list: I) -> Self {
+        let mut segments = Self::default();
+        segments.list.extend(list);
+        segments
+    }
+}
+
+impl Deref for Segments {
+    type Target = [Segment];
+
+    fn deref(&self) -> &[Segment] {
+        &self.list
+    }
+}
+
+/// Where each decoding sequence's keys and values lie in the cache.
+#[derive(Default)]
+pub struct Pages {
+    /// Slots in a page.
+    pub(crate) size: usize,
+    /// The most pages of any sequence.
+    pub(crate) width: usize,
+    /// `[sequences, width]`, padded with page 0.
+    pub(crate) table: Indices,
+    /// `[sequences + 1]`: the running count of their tokens.
+    pub(crate) ends: Indices,
+}
+
+impl Pages {
+    /// From each sequence's pages in order, and its count of tokens.
+    pub fn new(size: usize, width: usize, sequences: &[(&[u32], usize)]) -> Self {
+        let row = |&(pages, _): &(&[u32], usize)| {
+            (0..width).map(|at| pages.get(at).copied().unwrap_or(0)).collect::<Vec<_>>()
+        };
+        let ends = running_totals(sequences.iter().map(|&(_, tokens)| tokens));
+        Self { size, width, table: sequences.iter().flat_map(row).collect(), ends }
+    }
+
+    /// As [`Indices::refill`].
+    pub fn refill(&mut self, new: Self) -> Result<()> {
+        (self.size, self.width) = (new.size, new.width);
+        self.table.refill(new.table).and_then(|()| self.ends.refill(new.ends))
+    }
+
+    pub(crate) fn sequences(&self) -> usize {
+        self.ends.len() - 1
+    }
+
+    pub(crate) fn tokens(&self, sequence: usize) -> usize {
+        (self.ends[sequence + 1] - self.ends[sequence]) as usize
+    }
+
+    pub(crate) fn slots(&self, sequence: usize) -> impl Iterator<Item = Range<usize>> {
+        let (pages, tokens) = (&self.table[sequence * self.width..][..self.width], self.tokens(sequence));
+        pages.iter().zip((0..tokens).step_by(self.size)).map(move |(&page, before)| {
+            let start = page as usize * self.size;
+            start..start + self.size.min(tokens - before)
+        })
+    }
+}
+
+/// 0, and the total after each count.
+pub(crate) fn running_totals(counts: impl IntoIterator<Item = usize>) -> Indices {
+    let add = |total: &mut usize, count| {
+        *total += count;
+        Some(*total)
+    };
+    [0].into_iter().chain(counts).scan(0, add).collect()
+}

@@ -1,0 +1,133 @@
+//! Attention from matrix products, a few queries at a time, so that the scores stay small. All is float32.
+
+use std::ops::Range;
+
+use candle_core::{DType, Result, Tensor};
+
+use super::{assign, log_softmax, wide};
+use crate::{Attended, Heads, Pages, Qkv, Segment};
+
+/// In one product.
+const MOST_QUERIES: usize = 512;
+const MOST_SEQUENCES: usize = 32;
+
+/// Cuts long segments into several, each with those before it in its context.
+fn runs(segments: &[Segment]) -> impl Iterator<Item = Segment> {
+    segments.iter().flat_map(|Segment { rows, context }| {
+        rows.clone().step_by(MOST_QUERIES).map(move |start| Segment {
+            rows: start..rows.end.min(start + MOST_QUERIES),
+            context: context.iter().cloned().chain(Some(rows.start..start).filter(|rows| !rows.is_empty())).collect(),
+        })
+    })
+}
+
+/// One run's operands, each `[query heads, its rows, size]`.
+struct Run {
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    /// `[query heads, queries, keys]`
+    weights: Tensor,
+    log_sum_exp: Tensor,
+}
+
+impl Run {
+    fn new(input: &Qkv, heads: Heads, run: &Segment) -> Result<Self> {
+        let query = by_head(input.query.narrow(0, run.rows.start, run.rows.len())?, heads)?;
+        let visible = |x: &Tensor| {
+            let parts = run.visible().map(|rows| x.narrow(0, rows.start, rows.len())).collect::<Result<Vec<_>>>()?;
+            by_head(Tensor::cat(&parts, 0)?, heads)
+        };
+        let (key, value) = (visible(&input.key)?, visible(&input.value)?);
+        let keys = key.dim(1)? as u32;
+        let mask = hide_from(&Tensor::arange(keys - run.rows.len() as u32 + 1, keys + 1, key.device())?, keys)?;
+        let scores = (query.matmul(&key.t()?)? * f64::from(heads.scale()))?.broadcast_add(&mask)?;
+        let (log_weights, log_sum_exp) = log_softmax(&scores)?;
+        Ok(Self { query, key, value, weights: log_weights.exp()?, log_sum_exp })
+    }
+}
+
+pub fn forward(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Attended> {
+    let (mut outputs, mut sums) = (Vec::new(), Vec::new());
+    for run in runs(segments) {
+        let Run { value, weights, log_sum_exp, .. } = Run::new(input, heads, &run)?;
+        outputs.push(by_token(&weights.matmul(&value)?, heads.query)?);
+        sums.push(by_token(&log_sum_exp, heads.query)?);
+    }
+    Ok(Attended {
+        output: Tensor::cat(&outputs, 0)?.to_dtype(input.query.dtype())?,
+        log_sum_exp: Tensor::cat(&sums, 0)?,
+    })
+}
+
+pub fn backward(d: &Tensor, input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Qkv> {
+    let zeros = || Tensor::zeros(input.key.shape(), DType::F32, d.device());
+    let (mut d_queries, d_key, d_value) = (Vec::new(), zeros()?, zeros()?);
+    for run in runs(segments) {
+        let Run { query, key, value, weights, .. } = Run::new(input, heads, &run)?;
+        let d = by_head(d.narrow(0, run.rows.start, run.rows.len())?, heads)?;
+        let d_weights = d.matmul(&value.t()?)?;
+        let mean = (&d_weights * &weights)?.sum_keepdim(2)?;
+        let d_scores = ((d_weights.broadcast_sub(&mean)? * &weights)? * f64::from(heads.scale()))?;
+        d_queries.push(by_token(&d_scores.matmul(&key)?, heads.query)?);
+        add_at(&d_key, run.visible(), &by_token(&d_scores.t()?.matmul(&query)?, heads.key)?)?;
+        add_at(&d_value, run.visible(), &by_token(&weights.t()?.matmul(&d)?, heads.key)?)?;
+    }
+    let [query, key, value] = [Tensor::cat(&d_queries, 0)?, d_key, d_value].map(|sum| sum.to_dtype(d.dtype()));
+    Ok(Qkv { query: query?, key: key?, value: value? })
+}
+
+pub fn paged(input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor> {
+    let device = input.query.device();
+    let attend = |first: usize| {
+        let sequences = first..pages.sequences().min(first + MOST_SEQUENCES);
+        let lengths: Vec<u32> = sequences.clone().map(|sequence| pages.tokens(sequence) as u32).collect();
+        let (count, longest) = (lengths.len(), lengths.iter().copied().max().unwrap_or(0));
+        let padded = |sequence| pages.slots(sequence).flatten().chain(std::iter::repeat(0)).take(longest as usize);
+        let slots = Tensor::from_iter(sequences.flat_map(padded).map(|slot| slot as u32), device)?;
+        // [sequences, key heads, longest, size]
+        let cached = |cache: &Tensor| {
+            wide(&cache.index_select(&slots, 0)?)?
+                .reshape((count, (), heads.key, heads.size))?
+                .transpose(1, 2)?
+                .contiguous()
+        };
+        let query = wide(&input.query.narrow(0, first, count)?)?.reshape((count, heads.key, (), heads.size))?;
+        let mask = hide_from(&Tensor::new(lengths, device)?, longest)?.reshape((count, 1, 1, ()))?;
+        let scores = (query.matmul(&cached(&input.key)?.t()?)? * f64::from(heads.scale()))?.broadcast_add(&mask)?;
+        log_softmax(&scores)?.0.exp()?.matmul(&cached(&input.value)?)?.reshape((count, ()))
+    };
+    let outputs = (0..pages.sequences()).step_by(MOST_SEQUENCES).map(attend).collect::<Result<Vec<_>>>()?;
+    Tensor::cat(&outputs, 0)?.to_dtype(input.query.dtype())
+}
+
+/// `[queries, keys]`: 0 for the keys before each query's end, and -∞ from there on.
+fn hide_from(ends: &Tensor, keys: u32) -> Result<Tensor> {
+    wide(&Tensor::arange(0, keys, ends.device())?.unsqueeze(0)?.broadcast_lt(&ends.unsqueeze(1)?)?)?.log()
+}
+
+/// Adds the rows of `x` to these rows of `sums`.
+fn add_at<'a>(sums: &Tensor, ranges: impl Iterator<Item = &'a Range<usize>>, x: &Tensor) -> Result<()> {
+    let mut taken = 0;
+    for rows in ranges {
+        let part = sums.narrow(0, rows.start, rows.len())?;
+        assign(&part, &(&part + x.narrow(0, taken, rows.len())?)?)?;
+        taken += rows.len();
+    }
+    Ok(())
+}
+
+/// `[tokens, n × size]` as `[query heads, tokens, size]`, repeating each of the `n` heads as needed.
+fn by_head(x: Tensor, heads: Heads) -> Result<Tensor> {
+    let (tokens, present) = (x.dim(0)?, x.dim(1)? / heads.size);
+    let each = wide(&x)?.reshape((tokens, present, heads.size))?.transpose(0, 1)?.unsqueeze(1)?;
+    let repeated = each.broadcast_as((present, heads.query / present, tokens, heads.size))?;
+    repeated.contiguous()?.reshape((heads.query, tokens, heads.size))
+}
+
+/// `[query heads, tokens, size]` as `[tokens, n × size]`, adding up the heads that share one of the `n`.
+fn by_token(x: &Tensor, n: usize) -> Result<Tensor> {
+    let (heads, tokens, size) = x.dims3()?;
+    let summed = if heads == n { x.clone() } else { x.reshape((n, (), tokens, size))?.sum(1)? };
+    summed.transpose(0, 1)?.contiguous()?.reshape((tokens, n * size))
+}

@@ -1,0 +1,167 @@
+//! The device that this rank computes on: choosing it, checking its kernels, and what is said and measured of it.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result, bail, ensure};
+use rlhf_dist::{placement, world};
+use rlhf_kernels::check::{self, FEWEST_ROUNDS, Guarded};
+use rlhf_kernels::{Cpu, Heads, Kernels, Reference, gpu, instruction_set};
+use rlhf_model::{DType, Hardware};
+use rlhf_track::console;
+
+use crate::memory::GB;
+use crate::settings::{Compute, Config, Device, SelfCheck, Settings};
+
+/// Dense bfloat16 TFLOP/s from NVIDIA's data sheets, by words of the name. The first that matches counts.
+const PEAKS: [(&str, f64); 16] = [
+    ("B200", 2250.0),
+    ("H100 PCIe", 756.0),
+    ("H100 NVL", 835.0),
+    ("H200 NVL", 835.0),
+    ("H100", 989.0),
+    ("H200", 989.0),
+    ("GH200", 989.0),
+    ("H800", 989.0),
+    ("A100", 312.0),
+    ("A800", 312.0),
+    ("L40S", 362.0),
+    ("L40", 181.0),
+    ("L4", 121.0),
+    ("A40", 150.0),
+    ("A10", 125.0),
+    ("RTX 4090", 165.0),
+];
+
+impl Compute {
+    pub fn dtype(self, on_gpu: bool) -> DType {
+        if self == Self::Bfloat16 || (self == Self::Auto && on_gpu) { DType::BF16 } else { DType::F32 }
+    }
+}
+
+/// This rank's GPU, if it is to have one. A launcher may show each rank all of its host's, or only its own.
+pub fn ordinal(device: Device) -> Result<Option<usize>> {
+    let count = match (device, gpu::count()) {
+        (Device::Cpu, _) => return Ok(None),
+        (Device::Auto, Err(why)) => {
+            if gpu::HAS_CUDA {
+                console::warn(format!("using the CPU, because {why:#}"));
+            }
+            return Ok(None);
+        }
+        (_, count) => count.with_context(|| format!("cannot use device={device}"))?,
+    };
+    let ordinal = if let Device::Cuda(Some(ordinal)) = device { ordinal } else { placement().rank_here % count };
+    ensure!(ordinal < count, "there is no device={device}; the GPUs here are numbered 0 to {}", count - 1);
+    Ok(Some(ordinal))
+}
+
+/// Refuses ranks that share a GPU, or of which only some have one.
+pub fn require_one_each(kernels: &dyn Kernels) -> Result<()> {
+    let ids = world().exchange(kernels.gpu().map(|gpu| gpu.description().id))?;
+    let (with_gpu, distinct) = (ids.iter().flatten().count(), ids.iter().flatten().collect::<BTreeSet<_>>().len());
+    ensure!(
+        with_gpu == 0 || distinct == ids.len(),
+        "each of the {} ranks needs a GPU of its own, and they have {distinct}; start fewer ranks on each host, and set \
+         device to cuda with no number, or to cpu",
+        ids.len()
+    );
+    Ok(())
+}
+
+pub fn open(config: &mut Config) -> Result<Arc<dyn Kernels>> {
+    let Settings { device, precision, .. } = config.settings;
+    let ordinal = ordinal(device)?;
+    let kernels: Arc<dyn Kernels> = match (ordinal, precision.dtype(ordinal.is_some())) {
+        (Some(ordinal), precision) => {
+            gpu::open(ordinal, precision).with_context(|| format!("cannot use cuda:{ordinal}"))?
+        }
+        (None, DType::F32) => Arc::new(Cpu),
+        (None, precision) => Arc::new(Reference { precision, ..Reference::beside(&Cpu) }),
+    };
+    require_one_each(&*kernels)?;
+    if ordinal.is_some() {
+        config.set_aside(&["rollout.cache_gb"], "on a GPU, rollout.gpu_memory_utilization sizes the KV cache");
+        return guard(kernels, config.settings.gpu.self_check);
+    }
+    let keys = "gpu rollout.gpu_memory_utilization actor.param_offload actor.optimizer_offload critic.param_offload \
+                critic.optimizer_offload reference.param_offload verl.device verl.eager";
+    config.set_aside(&keys.split_whitespace().collect::<Vec<_>>(), "this runs on the CPU");
+    Ok(kernels)
+}
+
+/// What disagrees on any rank is replaced on all, so that they compute alike.
+fn guard(kernels: Arc<dyn Kernels>, policy: SelfCheck) -> Result<Arc<dyn Kernels>> {
+    if policy == SelfCheck::Off {
+        return Ok(kernels);
+    }
+    let verdicts = check::compare(&*kernels, FEWEST_ROUNDS)?.into_iter().filter(|verdict| !verdict.agrees());
+    let own: Vec<(String, String)> = verdicts.map(|verdict| (verdict.operation.into(), verdict.to_string())).collect();
+    let (mut replaced, mut faults) = (BTreeSet::new(), String::new());
+    for (rank, (operation, how)) in world()
+        .exchange(own)?
+        .into_iter()
+        .enumerate()
+        .flat_map(|(rank, faults)| faults.into_iter().map(move |fault| (rank, fault)))
+    {
+        let place = if world().size() > 1 { format!(" on rank {rank}") } else { String::new() };
+        faults += &format!("\n  `{operation}`{place} {how}");
+        replaced.insert(operation);
+    }
+    if replaced.is_empty() {
+        return Ok(kernels);
+    }
+    let report = format!(
+        "the self-check found WRONG KERNELS on this GPU:{faults}\nPlease report this, with the output of `rlhf doctor`."
+    );
+    if policy == SelfCheck::Fatal {
+        bail!("{report} gpu.self_check=warn would go on without them.");
+    }
+    console::warn(format!("{report} The slower reference takes their place; gpu.self_check=fatal would stop here."));
+    Ok(Arc::new(Guarded::new(kernels, replaced.into_iter().collect())))
+}
+
+pub fn describe(kernels: &dyn Kernels) -> String {
+    let precision = if kernels.precision() == DType::BF16 { "bfloat16" } else { "float32" };
+    let threads = rayon::current_num_threads();
+    let cores = format!("{threads} thread{}", if threads == 1 { "" } else { "s" });
+    match kernels.gpu().map(|gpu| gpu.description()) {
+        Some(gpu) => format!("cuda:{} ({}, {:.0} GB) in {precision}", gpu.ordinal, gpu.name, gpu.bytes as f64 / GB),
+        None if kernels.precision() == DType::F32 => format!("{cores} with {}", instruction_set()),
+        None => format!("{cores} in {precision}, through the slow reference operations"),
+    }
+}
+
+pub fn warn_of_slow_attention(kernels: &dyn Kernels, model: &str, heads: Heads) {
+    static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let is_new = |_: &String| WARNED.lock().is_ok_and(|mut warned| warned.insert(model.into()));
+    if let Some(why) = kernels.gpu().and_then(|gpu| gpu.slow_attention(heads)).filter(is_new) {
+        console::warn(format!("the attention of {model} takes the slow reference path, with no CUDA graphs: {why}"));
+    }
+}
+
+/// Of one rank, in FLOP/s, if it is known.
+pub fn peak_flops(kernels: &dyn Kernels, settings: &Settings) -> Option<f64> {
+    let words: Vec<&str> = kernels.gpu()?.description().name.split([' ', '-']).collect();
+    let listed = PEAKS.iter().find(|(name, _)| name.split(' ').all(|word| words.contains(&word)));
+    settings.gpu.peak_tflops.or(listed.map(|(_, peak)| *peak)).map(|peak| peak * 1e12)
+}
+
+/// The fewest tokens in a pass at which the products run at full speed.
+pub fn default_token_budget(hardware: Hardware) -> usize {
+    if hardware.is_gpu() { 8192 } else { (256 * rayon::current_num_threads()).clamp(1024, 4096) }
+}
+
+/// Adds what to do, if a GPU's memory ran out.
+pub fn advise(error: anyhow::Error) -> anyhow::Error {
+    if !gpu::is_out_of_memory(&error) {
+        return error;
+    }
+    anyhow::anyhow!(
+        "{error:#}\nThe GPU ran out of memory. See with `nvidia-smi` whether another process holds some, or use less:\n  \
+         in sampling: lower rollout.gpu_memory_utilization or rollout.max_sequences\n  \
+         in training: lower actor.max_tokens and critic.max_tokens, or set actor.recompute=true critic.recompute=true\n  \
+         for the models: actor.optimizer_offload=true actor.param_offload=true (the same for critic), model.lora_rank=16, \
+         or more GPUs with --plugin fsdp"
+    )
+}

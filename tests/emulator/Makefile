@@ -1,0 +1,24 @@
+# Needs OUT, a folder; CUDA_HOME; and CANDLE, FLASH and NVTX, the sources of candle-kernels, candle-flash-attn and nvtx.
+
+OURS := ../../crates/rlhf-kernels/cuda
+MODULES := all affine binary cast fill indexing reduce ternary unary
+LIBRARIES := threads memory streams devices cublas nccl flash_attn nvtx
+CXXFLAGS := -std=c++17 -O2 -fPIC -fno-strict-aliasing -U_FORTIFY_SOURCE
+KERNEL := -x c++ -Iinclude -include language.h -D__CUDA_ARCH__=800 -D__CUDACC_VER_MAJOR__=13 -fvisibility=hidden
+
+vpath %.cu $(OURS) $(CANDLE)/src
+
+$(OUT)/libemulator.so: $(MODULES:%=$(OUT)/%.cu.o) $(LIBRARIES:%=$(OUT)/%.o)
+	$(CXX) -shared -o $@ $^
+
+$(OUT)/%.o: %.cpp emulator.h
+	$(CXX) $(CXXFLAGS) -O3 -Wall -Werror $(addprefix -isystem ,$(wildcard $(CUDA_HOME)/targets/*/include) $(CUDA_HOME)/include $(FLASH)/kernels $(NVTX)/nvtx-sys/NVTX/c/include/nvtx3) -c $< -o $@
+
+$(OUT)/all.cu.o: CXXFLAGS += -fsanitize=alignment -fsanitize-undefined-trap-on-error
+$(OUT)/all.cu.o: $(wildcard $(OURS)/*.cuh)
+
+# The source, and then a line that registers each of its kernels. Those for types that rlhf never uses are dropped.
+$(OUT)/%.cu.o: %.cu language.h emulator.h $(wildcard include/*.h)
+	$(CXX) $(KERNEL) -E -P $< | sed -E 's/extern "C" +EMULATED_KERNEL/static inline EMULATED_KERNEL/g' >$@.ii
+	grep -oP 'EMULATED_KERNEL +void +\K\w+' $@.ii | grep -vE 'f8|i16|i32' | sed 's/.*/static emulator::Registered registered_&("&", &);/' >$@.names
+	sed s/EMULATED_KERNEL//g $@.ii $@.names | $(CXX) $(CXXFLAGS) $(if $(filter all,$*),,-O1) -w -fvisibility=hidden -x c++ -c - -o $@

@@ -1,0 +1,116 @@
+// cuBLAS's products, on matrices that are stored by columns.
+
+#include <cublas_v2.h>
+
+#include <vector>
+
+#include "emulator.h"
+
+using namespace emulator;
+
+struct cublasContext {
+    cudaStream_t stream;
+};
+
+namespace {
+
+struct Matrix {
+    const void* data;
+    cudaDataType type;
+    int leading;
+    long long batch_stride;
+    bool is_transposed;
+
+    size_t at(int batch, int row, int column) const {
+        return batch * batch_stride + (is_transposed ? column + size_t(row) * leading : row + size_t(column) * leading);
+    }
+
+    float read(size_t at) const { return type == CUDA_R_32F ? ((float*)data)[at] : widen(((uint16_t*)data)[at]); }
+
+    std::vector<float> columns(int batch, int rows, int columns) const {
+        size_t width = type == CUDA_R_32F ? 4 : 2;
+        require_on_device(data, (at(batch, rows - 1, columns - 1) + 1) * width);
+        std::vector<float> values;
+        for (int column = 0; column < columns; column++) {
+            for (int row = 0; row < rows; row++) values.push_back(read(at(batch, row, column)));
+        }
+        return values;
+    }
+};
+
+cublasStatus_t gemm(cublasHandle_t handle, int batches, int m, int n, int k, float alpha, Matrix a, Matrix b, float beta, Matrix c) {
+    bool is_mixed = a.type == CUDA_R_16BF && c.type == CUDA_R_32F;
+    if (a.type != b.type || (a.type != c.type && !is_mixed)) return CUBLAS_STATUS_NOT_SUPPORTED;
+    if (a.leading < (a.is_transposed ? k : m) || b.leading < (b.is_transposed ? n : k) || c.leading < m) {
+        return CUBLAS_STATUS_INVALID_VALUE;
+    }
+    REQUIRE(a.type == CUDA_R_32F || a.type == CUDA_R_16BF);
+    trace("cublas");
+    enqueue(handle->stream, [=] {
+        for (int batch = 0; batch < batches; batch++) {
+            std::vector<float> left = a.columns(batch, m, k), right = b.columns(batch, k, n), old = c.columns(batch, m, n);
+            for (int column = 0; column < n; column++) {
+                std::vector<float> sums(m);
+                for (int inner = 0; inner < k; inner++) {
+                    float factor = right[size_t(column) * k + inner];
+                    for (int row = 0; row < m; row++) sums[row] += left[size_t(inner) * m + row] * factor;
+                }
+                for (int row = 0; row < m; row++) {
+                    float value = alpha * sums[row] + (beta ? beta * old[size_t(column) * m + row] : 0);
+                    if (c.type == CUDA_R_32F) {
+                        ((float*)c.data)[c.at(batch, row, column)] = value;
+                    } else {
+                        ((uint16_t*)c.data)[c.at(batch, row, column)] = round_to_bf16(value);
+                    }
+                }
+            }
+        }
+    });
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+}  // namespace
+
+cublasStatus_t cublasCreate(cublasHandle_t* handle) {
+    *handle = new cublasContext();
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasDestroy(cublasHandle_t handle) {
+    delete handle;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
+    handle->stream = stream;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetMathMode(cublasHandle_t, cublasMath_t mode) {
+    REQUIRE(mode == CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetWorkspace(cublasHandle_t, void* workspace, size_t bytes) {
+    require_on_device(workspace, bytes);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+// It takes no TF32, and no narrower sums.
+cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation_t a_operation, cublasOperation_t b_operation,
+                                          int m, int n, int k, const void* alpha, const void* a, cudaDataType a_type, int lda,
+                                          long long a_stride, const void* b, cudaDataType b_type, int ldb, long long b_stride,
+                                          const void* beta, void* c, cudaDataType c_type, int ldc, long long c_stride,
+                                          int batches, cublasComputeType_t compute, cublasGemmAlgo_t) {
+    REQUIRE(compute == CUBLAS_COMPUTE_32F);
+    return gemm(handle, batches, m, n, k, *(float*)alpha, {a, a_type, lda, a_stride, a_operation != CUBLAS_OP_N},
+                {b, b_type, ldb, b_stride, b_operation != CUBLAS_OP_N}, *(float*)beta, {c, c_type, ldc, c_stride, false});
+}
+
+cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_operation, cublasOperation_t b_operation, int m, int n,
+                            int k, const void* alpha, const void* a, cudaDataType a_type, int lda, const void* b,
+                            cudaDataType b_type, int ldb, const void* beta, void* c, cudaDataType c_type, int ldc,
+                            cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
+    return cublasGemmStridedBatchedEx(handle, a_operation, b_operation, m, n, k, alpha, a, a_type, lda, 0, b, b_type, ldb, 0,
+                                      beta, c, c_type, ldc, 0, 1, compute, algorithm);
+}

@@ -1,0 +1,129 @@
+// The driver's devices, contexts and modules, and the emulator's settings.
+
+#include <cuda.h>
+#include <curand.h>
+
+#include <cstdio>
+#include <map>
+
+#include "emulator.h"
+
+using namespace emulator;
+
+namespace {
+
+thread_local CUcontext context;
+
+std::map<std::string, Kernel>& kernels() {
+    static std::map<std::string, Kernel> all;
+    return all;
+}
+
+}  // namespace
+
+namespace emulator {
+
+void fail(const std::string& message) {
+    fprintf(stderr, "emulator: %s\n", message.c_str());
+    abort();
+}
+
+void trace(const std::string& line) {
+    static FILE* file = getenv("EMULATED_TRACE") ? fopen(getenv("EMULATED_TRACE"), "a") : nullptr;
+    if (file) fprintf(file, "%s\n", line.c_str());
+}
+
+uint64_t setting(const char* name, uint64_t otherwise) { return getenv(name) ? atof(getenv(name)) : otherwise; }
+
+bool is_faulty(const std::string& kernel) { return getenv("EMULATED_FAULT") && kernel == getenv("EMULATED_FAULT"); }
+
+void add_kernel(Kernel kernel) { kernels()[kernel.name] = kernel; }
+
+void require_context() { REQUIRE(context); }
+
+}  // namespace emulator
+
+template <class T, class U>
+static CUresult give(T* to, U value) {
+    *to = (T)value;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuInit(unsigned) { return setting("EMULATED_GPUS", 1) ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }
+CUresult cuDeviceGetCount(int* count) { return give(count, setting("EMULATED_GPUS", 1)); }
+
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+    return ordinal < int(setting("EMULATED_GPUS", 1)) ? give(device, ordinal) : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetName(char* name, int length, CUdevice) {
+    snprintf(name, length, "Emulated H100");
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid(CUuuid* id, CUdevice device) { return give(id, CUuuid{{char(device)}}); }
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+    switch (attribute) {
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return give(value, 9);
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return give(value, 0);
+        case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: return give(value, 1);
+        default: fail("the device attribute " + std::to_string(attribute) + " is not emulated");
+    }
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* primary, CUdevice device) { return give(primary, uintptr_t(device + 1)); }
+CUresult cuDevicePrimaryCtxRelease(CUdevice) { return CUDA_SUCCESS; }
+CUresult cuCtxGetCurrent(CUcontext* current) { return give(current, context); }
+CUresult cuCtxSetCurrent(CUcontext current) { return give(&context, current); }
+
+CUresult cuGetErrorName(CUresult error, const char** name) {
+    return give(name, error == CUDA_ERROR_OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR");
+}
+
+CUresult cuGetErrorString(CUresult, const char** text) { return give(text, "from the emulator"); }
+
+// A module is whether it is ours, whose image is a fatbin; candle's are PTX.
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+    REQUIRE(*(const char*)image != 0);
+    return give(module, uintptr_t(*(const uint32_t*)image == 0xba55ed50 ? 2 : 1));
+}
+
+CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
+
+struct CUfunc_st {
+    const Kernel& kernel;
+    bool is_ours;
+};
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+    static std::map<std::string, CUfunc_st> functions;
+    if (!kernels().count(name)) return CUDA_ERROR_NOT_FOUND;
+    return give(function, &functions.insert({name, {kernels()[name], uintptr_t(module) == 2}}).first->second);
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                        unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void** parameters,
+                        void**) {
+    const Kernel& kernel = function->kernel;
+    REQUIRE(shared_bytes == 0);
+    // We end ours with a null.
+    for (size_t at = 0; function->is_ours && at <= kernel.parameters; at++) {
+        if (!parameters[at] != (at == kernel.parameters)) fail(kernel.name + " has the wrong count of arguments");
+    }
+    trace((function->is_ours ? "kernel " : "candle ") + kernel.name);
+    enqueue(stream, [=, thread = kernel.bind(parameters), is_faulty = is_faulty(kernel.name)] {
+        run_grid({grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, thread, is_faulty);
+    });
+    return CUDA_SUCCESS;
+}
+
+// candle makes a generator, which rlhf never draws from.
+curandStatus_t curandCreateGenerator(curandGenerator_t* generator, curandRngType_t) {
+    *generator = (curandGenerator_t)1;
+    return CURAND_STATUS_SUCCESS;
+}
+
+curandStatus_t curandSetStream(curandGenerator_t, cudaStream_t) { return CURAND_STATUS_SUCCESS; }
+curandStatus_t curandSetPseudoRandomGeneratorSeed(curandGenerator_t, unsigned long long) { return CURAND_STATUS_SUCCESS; }
+curandStatus_t curandDestroyGenerator(curandGenerator_t) { return CURAND_STATUS_SUCCESS; }

@@ -1,0 +1,90 @@
+// What the parts of the emulator share. See README.md.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <functional>
+#include <string>
+#include <tuple>
+#include <utility>
+
+#pragma GCC visibility push(default)
+namespace emulator {
+
+using Work = std::function<void()>;
+
+[[noreturn]] void fail(const std::string& message);
+void trace(const std::string& line);
+uint64_t setting(const char* name, uint64_t otherwise);
+bool is_faulty(const std::string& kernel);
+
+#define REQUIRE(condition) ((condition) ? void() : emulator::fail(__FILE__ ": expected " #condition))
+
+inline float widen(uint16_t bits) {
+    float value;
+    uint32_t wide = uint32_t(bits) << 16;
+    memcpy(&value, &wide, 4);
+    return value;
+}
+
+inline uint16_t round_to_bf16(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, 4);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// threads.cpp
+
+struct Index {
+    unsigned x, y, z;
+};
+extern Index threadIdx, blockIdx, blockDim, gridDim;
+
+void run_grid(Index grid, Index block, const Work& thread, bool drops_last_block);
+void sync_block();
+// Each lane gives `own`, and the last to arrive calls `together` on all 32. Lanes that have ended are null.
+void sync_warp(void* own, void (*together)(void** lanes));
+// Runs when this thread calls `finish_copies`.
+void defer(Work copy);
+void finish_copies();
+
+// Copies a launch's parameters, and gives what each thread runs.
+using Binder = std::function<Work(void** parameters)>;
+struct Kernel {
+    std::string name;
+    size_t parameters;
+    Binder bind;
+};
+void add_kernel(Kernel kernel);
+
+struct Registered {
+    template <class... Parameters>
+    Registered(const char* name, void (*kernel)(Parameters...)) {
+        add_kernel({name, sizeof...(Parameters),
+                    [kernel](void** given) { return bind(kernel, given, std::index_sequence_for<Parameters...>()); }});
+    }
+
+    template <class... Parameters, size_t... AT>
+    static Work bind(void (*kernel)(Parameters...), void** given, std::index_sequence<AT...>) {
+        return [kernel, copies = std::tuple(*(Parameters*)given[AT]...)] { std::apply(kernel, copies); };
+    }
+};
+
+// memory.cpp
+
+void require_on_device(const void* start, size_t bytes);
+
+// streams.cpp
+
+void enqueue(void* stream, Work work);
+void drain(void* stream);
+bool is_capturing(void* stream);
+// Counts an allocation or a free of the graph that is being captured, and has `release` run when that is destroyed.
+void count_in_graph(void* stream, int change, Work release);
+
+// devices.cpp
+
+void require_context();
+
+}  // namespace emulator
+#pragma GCC visibility pop

@@ -1,0 +1,153 @@
+// The driver's memory: allocation in a stream's order, pinning, and copies.
+
+#include <cuda.h>
+
+#include <algorithm>
+#include <map>
+#include <vector>
+
+#include "emulator.h"
+
+using namespace emulator;
+
+namespace {
+
+constexpr size_t GUARD_BYTES = 256;
+// As a float of either size, this is a NaN.
+constexpr char POISON = char(0xff);
+
+struct Block {
+    size_t bytes;
+    bool is_of_graph;
+};
+
+// Ranges by their starts. A block is live from its allocation until its stream gets to the free.
+std::map<const char*, Block> live, pinned;
+size_t used, peak;
+
+bool is_within(const std::map<const char*, Block>& ranges, const void* start, size_t bytes) {
+    auto after = ranges.upper_bound((const char*)start);
+    return after != ranges.begin() && (--after, (const char*)start + bytes <= after->first + after->second.bytes);
+}
+
+size_t capacity() { return setting("EMULATED_BYTES", 8e9); }
+
+void check_guards(char* start, size_t bytes) {
+    for (char* guard : {start - GUARD_BYTES, start + bytes}) {
+        if (std::count(guard, guard + GUARD_BYTES, POISON) != GUARD_BYTES) fail("something wrote outside its tensor");
+    }
+}
+
+void release(char* start) {
+    live.erase(start);
+    free(start - GUARD_BYTES);
+}
+
+}  // namespace
+
+void emulator::require_on_device(const void* start, size_t bytes) {
+    if (bytes && !is_within(live, start, bytes)) fail("this is not the device's memory, or it has been freed");
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream stream) {
+    if (used + bytes > capacity()) return CUDA_ERROR_OUT_OF_MEMORY;
+    peak = std::max(peak, used += bytes);
+    char* start = (char*)aligned_alloc(GUARD_BYTES, (bytes / GUARD_BYTES + 3) * GUARD_BYTES) + GUARD_BYTES;
+    live[start] = {bytes, is_capturing(stream)};
+    if (is_capturing(stream)) count_in_graph(stream, 1, [=] { release(start); });
+    enqueue(stream, [=] { memset(start - GUARD_BYTES, POISON, bytes + 2 * GUARD_BYTES); });
+    *address = CUdeviceptr(start);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+    char* start = (char*)address;
+    REQUIRE(live.count(start));
+    Block block = live[start];
+    if (block.is_of_graph != is_capturing(stream)) fail("a graph must free what it allocates, and nothing else");
+    if (block.is_of_graph) count_in_graph(stream, -1, [] {});
+    used -= block.bytes;
+    enqueue(stream, [=] {
+        check_guards(start, block.bytes);
+        memset(start, POISON, block.bytes);
+        if (!block.is_of_graph) release(start);
+    });
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) {
+    *bytes = capacity();
+    return CUDA_SUCCESS;
+}
+
+// The pool keeps all that it has ever held.
+CUresult cuMemGetInfo(size_t* available, size_t* total) {
+    *available = (*total = capacity()) - peak;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetMemPool(CUmemoryPool* pool, CUdevice) {
+    *pool = (CUmemoryPool)1;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute attribute, void*) {
+    if (attribute == CU_MEMPOOL_ATTR_USED_MEM_HIGH) peak = used;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolGetAttribute(CUmemoryPool, CUmemPool_attribute attribute, void* bytes) {
+    *(uint64_t*)bytes = attribute == CU_MEMPOOL_ATTR_USED_MEM_CURRENT ? used : peak;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostRegister(void* start, size_t bytes, unsigned) {
+    REQUIRE(uintptr_t(start) % 4096 == 0 && bytes % 4096 == 0 && !is_within(pinned, start, 1));
+    pinned[(char*)start] = {bytes, false};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostUnregister(void* start) {
+    REQUIRE(pinned.erase((char*)start));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
+    enqueue(stream, [=] {
+        require_on_device((void*)to, bytes);
+        memset((void*)to, value, bytes);
+    });
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+    enqueue(stream, [=] {
+        for (CUdeviceptr side : {to, from}) require_on_device((void*)side, bytes);
+        memcpy((void*)to, (void*)from, bytes);
+    });
+    return CUDA_SUCCESS;
+}
+
+// Pinned memory is read when the stream gets there, and any other at once.
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+    if (is_capturing(stream)) fail("a graph would upload from memory that does not last");
+    bool is_pinned = is_within(pinned, from, bytes);
+    trace(is_pinned ? "upload pinned" : "upload");
+    enqueue(stream, [=, staged = std::vector<char>((const char*)from, (const char*)from + (is_pinned ? 0 : bytes))] {
+        require_on_device((void*)to, bytes);
+        memcpy((void*)to, is_pinned ? from : staged.data(), bytes);
+    });
+    return CUDA_SUCCESS;
+}
+
+// Only a copy to pinned memory returns before it is done.
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+    bool is_pinned = is_within(pinned, to, bytes);
+    trace(is_pinned ? "download pinned" : "download");
+    enqueue(stream, [=] {
+        require_on_device((void*)from, bytes);
+        memcpy(to, (void*)from, bytes);
+    });
+    if (!is_pinned) drain(stream);
+    return CUDA_SUCCESS;
+}

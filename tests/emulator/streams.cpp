@@ -1,0 +1,144 @@
+// The driver's streams, events and graphs. Work is done as late as it can be: when something waits for it.
+
+#include <cuda.h>
+
+#include <deque>
+#include <vector>
+
+#include "emulator.h"
+
+using namespace emulator;
+
+struct CUgraph_st {
+    std::vector<Work> work, releases;
+    int allocations = 0;
+};
+
+struct CUstream_st {
+    std::deque<Work> queue;
+    size_t started = 0;
+    CUgraph capture = nullptr;
+
+    size_t end() const { return started + queue.size(); }
+
+    void run_until(size_t end) {
+        while (started < end) {
+            Work work = std::move(queue.front());
+            queue.pop_front();
+            started++;
+            work();
+        }
+    }
+};
+
+struct CUevent_st {
+    CUstream stream;
+    size_t end;
+};
+
+// Streams are never deleted, since events may outlive them.
+static std::vector<CUstream> streams;
+
+static CUstream own(void* stream) {
+    require_context();
+    if (uintptr_t(stream) <= uintptr_t(CU_STREAM_PER_THREAD)) fail("a default stream is not ordered with rlhf's");
+    return (CUstream)stream;
+}
+
+namespace emulator {
+
+bool is_capturing(void* stream) { return own(stream)->capture; }
+
+void enqueue(void* stream, Work work) {
+    is_capturing(stream) ? own(stream)->capture->work.push_back(std::move(work)) : own(stream)->queue.push_back(std::move(work));
+}
+
+void drain(void* stream) {
+    if (is_capturing(stream)) fail("a stream that is being captured cannot be waited for");
+    own(stream)->run_until(own(stream)->end());
+}
+
+void count_in_graph(void* stream, int change, Work release) {
+    own(stream)->capture->allocations += change;
+    own(stream)->capture->releases.push_back(release);
+}
+
+}  // namespace emulator
+
+CUresult cuStreamCreate(CUstream* stream, unsigned) {
+    streams.push_back(*stream = new CUstream_st);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+    trace("wait");
+    drain(stream);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamDestroy(CUstream stream) { return cuStreamSynchronize(stream); }
+
+CUresult cuCtxSynchronize() {
+    for (CUstream stream : streams) drain(stream);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned) {
+    *event = new CUevent_st();
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy(CUevent event) {
+    delete event;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    REQUIRE(!is_capturing(stream));
+    *event = {stream, stream->end()};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventQuery(CUevent event) { return event->stream->started >= event->end ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY; }
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
+    REQUIRE(!is_capturing(stream));
+    enqueue(stream, [event = *event] { event.stream->run_until(event.end); });
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+    REQUIRE(!is_capturing(stream));
+    stream->capture = new CUgraph_st;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+    *status = is_capturing(stream) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+    *graph = std::exchange(stream->capture, nullptr);
+    if ((*graph)->allocations) fail("a tensor outlives the graph that allocated it");
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
+    *executable = (CUgraphExec)graph;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    trace("graph");
+    for (const Work& work : CUgraph(executable)->work) enqueue(stream, work);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec) { return cuCtxSynchronize(); }
+
+CUresult cuGraphDestroy(CUgraph graph) {
+    for (Work& release : graph->releases) release();
+    delete graph;
+    return CUDA_SUCCESS;
+}

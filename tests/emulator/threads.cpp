@@ -1,0 +1,111 @@
+// Runs a grid: one block after another, with a fiber for each thread.
+
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <vector>
+
+#include "emulator.h"
+
+namespace emulator {
+
+Index threadIdx, blockIdx, blockDim, gridDim;
+
+namespace {
+
+constexpr unsigned WARP = 32, MOST_THREADS = 1024;
+constexpr size_t STACK_BYTES = 128 << 10;
+
+enum State { READY, AT_WARP, AT_BLOCK, ENDED };
+
+struct Fiber {
+    // Switching with these makes no system call, as swapcontext does.
+    jmp_buf resume;
+    bool exists;
+    State state;
+    Index index;
+    std::vector<Work> copies;
+};
+
+Fiber fibers[MOST_THREADS], *current;
+jmp_buf scheduler;
+const Work* body;
+void* lanes[WARP];
+void (*warp_work)(void**);
+
+__attribute__((noinline)) void pause(State state) {
+    current->state = state;
+    if (!_setjmp(current->resume)) _longjmp(scheduler, 1);
+}
+
+void run_threads() {
+    for (;; pause(ENDED)) (*body)();
+}
+
+__attribute__((noinline)) void resume(Fiber& fiber) {
+    current = &fiber;
+    threadIdx = fiber.index;
+    if (_setjmp(scheduler)) return;
+    if (std::exchange(current->exists, true)) _longjmp(current->resume, 1);
+    static ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {new char[STACK_BYTES], 0, STACK_BYTES};
+    makecontext(&context, run_threads, 0);
+    setcontext(&context);
+}
+
+// Until each of its threads has ended or waits for the block. Says whether any waits.
+bool run_warp(Fiber* warp, unsigned count, bool reversed) {
+    for (;;) {
+        unsigned in_state[4] = {};
+        memset(lanes, 0, sizeof lanes);
+        for (unsigned turn = 0; turn < count; turn++) {
+            Fiber& fiber = warp[reversed ? count - 1 - turn : turn];
+            if (fiber.state != ENDED) resume(fiber);
+            in_state[fiber.state]++;
+        }
+        if (!in_state[AT_WARP]) return in_state[AT_BLOCK];
+        if (in_state[AT_BLOCK]) fail("some lanes wait for their warp, and others for the block");
+        warp_work(lanes);
+    }
+}
+
+}  // namespace
+
+void run_grid(Index grid, Index block, const Work& thread, bool drops_last_block) {
+    static bool reversed;
+    unsigned threads = block.x * block.y * block.z, warps = (threads + WARP - 1) / WARP;
+    REQUIRE(0 < threads && threads <= MOST_THREADS && grid.x && grid.y && grid.z && grid.y < 65536 && grid.z < 65536);
+    gridDim = grid, blockDim = block, body = &thread;
+    for (size_t at = 0; at < size_t(grid.x) * grid.y * grid.z - drops_last_block; at++) {
+        blockIdx = {unsigned(at % grid.x), unsigned(at / grid.x % grid.y), unsigned(at / grid.x / grid.y)};
+        for (unsigned id = 0; id < threads; id++) {
+            fibers[id].state = READY;
+            fibers[id].index = {id % block.x, id / block.x % block.y, id / block.x / block.y};
+        }
+        reversed = !reversed;
+        for (bool waits = true; std::exchange(waits, false);) {
+            for (unsigned turn = 0; turn < warps; turn++) {
+                unsigned first = (reversed ? warps - 1 - turn : turn) * WARP;
+                waits |= run_warp(fibers + first, std::min(WARP, threads - first), reversed);
+            }
+        }
+    }
+}
+
+void sync_block() { pause(AT_BLOCK); }
+
+void sync_warp(void* own, void (*together)(void**)) {
+    lanes[(current - fibers) % WARP] = own;
+    warp_work = together;
+    pause(AT_WARP);
+}
+
+void defer(Work copy) { current->copies.push_back(std::move(copy)); }
+
+void finish_copies() {
+    for (Work& copy : current->copies) copy();
+    current->copies.clear();
+}
+
+}  // namespace emulator

@@ -1,0 +1,73 @@
+//! Choosing a device and a precision, in a build without CUDA.
+
+use serde_json::Value;
+
+use crate::common::{Sandbox, column, distance};
+use crate::{OFFLINE, ONLINE};
+
+#[test]
+fn updates_at_a_rate_of_a_millionth_survive_bfloat16() {
+    let sandbox = Sandbox::new();
+    for precision in ["float32", "bfloat16"] {
+        let rates = "actor.lr=1e-6 actor.eps=1e-8 actor.weight_decay=0 --plugin grpo";
+        sandbox.train(precision, &format!("{OFFLINE} {rates} precision={precision}"));
+    }
+    let [start, want, got] = ["models/llama", "float32/model", "bfloat16/model"].map(|model| sandbox.weights(model));
+    for (name, start) in &start {
+        // Adam's first steps are the signs of the gradients, of which rounding turns a few small ones.
+        let (moved, error) = (distance(&want[name], start), distance(&got[name], &want[name]));
+        assert!(moved > 0.0 && error < 0.3 * moved, "{name} is off by {error}, and moved by {moved}");
+    }
+}
+
+#[test]
+fn passes_in_bfloat16_read_the_latest_weights_also_after_a_resume() {
+    let (sandbox, job) = (Sandbox::new(), format!("{OFFLINE} --plugin low_var_kl"));
+    let want = column(&sandbox.train("exact", &job), "actor/kl_loss");
+    let got = column(&sandbox.train("whole", &format!("{job} precision=bf16")), "actor/kl_loss");
+    assert!(got[0] == 0.0 && (got[1] / want[1] - 1.0).abs() < 0.1, "{got:?}, where float32 has {want:?}");
+
+    sandbox.train("parts", &format!("{job} precision=bf16 trainer.steps=1"));
+    sandbox.train("parts", &format!("{job} precision=bf16"));
+    assert!(sandbox.same_bits("whole/model", "parts/model"));
+}
+
+#[test]
+fn a_gpu_is_refused_and_its_settings_are_reported() {
+    let sandbox = Sandbox::new();
+    sandbox.refuse(&format!("train {ONLINE} device=cuda:1"), &["device=cuda:1", "without CUDA", "scripts/cuda build"]);
+    sandbox.refuse(&format!("train {ONLINE} device=tpu"), &["device", "cuda:1"]);
+    let keys = "gpu.graphs=false actor.param_offload=true actor_rollout_ref.rollout.gpu_memory_utilization=0.6 trainer.device=cuda";
+    let notes = sandbox.run(&format!("train --dry-run {ONLINE} {keys}")).stderr;
+    let line = notes.lines().find(|line| line.contains("runs on the CPU")).expect(&notes);
+    keys.split(' ').for_each(|given| assert!(line.contains(given.split('=').next().unwrap()), "{line}"));
+}
+
+#[test]
+fn plan_describes_gpus_that_are_not_there() {
+    let sandbox = Sandbox::new();
+    let job = format!("plan --json model.path={}", crate::common::repository("examples/shapes/7b").display());
+    let state = |more: &str| {
+        let json: Value =
+            serde_json::from_str(&sandbox.run(&format!("{job} --plugin grpo trainer.memory_gb=80 {more}")).stdout)
+                .unwrap();
+        json["memory_gb"]["state"].as_f64().unwrap()
+    };
+    // Bytes for each parameter: the weight, its gradient and two moments, and on a GPU its rounded copy.
+    let each = state("device=cpu") / 16.0;
+    for (more, bytes) in [("", 18.0), ("actor.optimizer_offload=true", 10.0), ("actor.param_offload=true", 12.0)] {
+        assert!((state(&format!("device=cuda {more}")) / each - bytes).abs() < 1e-6, "{more}");
+    }
+    sandbox.refuse(&format!("{job} device=cuda"), &["trainer.memory_gb"]);
+}
+
+#[test]
+fn the_doctor_checks_the_kernels_and_says_what_is_missing() {
+    let mut sandbox = Sandbox::new();
+    sandbox.env.push(("PATH", String::new()));
+    let report = sandbox.run("doctor --rounds 1").stdout;
+    for words in ["without CUDA", "no mpirun", "only Python reward functions", "ok    attend_backward", "All is well"] {
+        assert!(report.contains(words), "no `{words}` in:\n{report}");
+    }
+    sandbox.refuse("doctor --device cuda", &["without CUDA"]);
+}
