@@ -141,19 +141,25 @@ def doctor(machine: Machine) -> Figures:
 
 def reference_step(machine: Machine) -> Figures:
     """verl's PPO step in float32, to the tolerances of the reference tests."""
+    offload = "actor.param_offload=true actor.optimizer_offload=true"
+    return {name: reference_error(machine, name, more) for name, more in [("reference", ""), ("offloaded", offload)]}
+
+
+def reference_error(machine: Machine, run: str, settings: str) -> float:
+    """The largest of any tensor, as a share of its update."""
     folder = HERE / "ppo_step"
-    [step] = machine.train("reference", f"{(folder / 'overrides.txt').read_text()} precision=float32")
+    [step] = machine.train(run, f"{(folder / 'overrides.txt').read_text()} precision=float32 {settings}")
     for name, want in json.loads((folder / "expected.json").read_text())[0]["expected"]["metrics"].items():
         require(abs(step[name] - want) <= 1e-4 + 1e-3 * abs(want), f"{name} is {step[name]}, not {want}")
     shares = [
         error / moved
         for got, role, start in [("model", "actor", "llama"), ("critic", "critic", "llama_critic")]
         for error, moved in errors(
-            machine.work / "reference" / got, folder / f"{role}_after.safetensors", HERE / "models" / start
+            machine.work / run / got, folder / f"{role}_after.safetensors", HERE / "models" / start
         ).values()
     ]
     require(all(share <= 1e-3 for share in shares), f"a tensor is off by {max(shares):.2g} of its update")
-    return {"worst_share_of_update": max(shares)}
+    return max(shares)
 
 
 def bfloat16_step(machine: Machine) -> Figures:

@@ -65,6 +65,9 @@ fn examine(kernels: &dyn Kernels, rounds: usize) -> Result<usize> {
             faults += usize::from(!agrees);
         }
     }
+    if !kernels.unaccelerated().is_empty() {
+        result(format!("  With no fast kernel to check: {}", kernels.unaccelerated().join(", ")));
+    }
     Ok(faults)
 }
 

@@ -94,6 +94,7 @@ CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
 struct CUfunc_st {
     const Kernel& kernel;
     bool is_ours;
+    bool is_loaded = false;
 };
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
@@ -107,6 +108,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
                         void**) {
     const Kernel& kernel = function->kernel;
     REQUIRE(shared_bytes == 0);
+    if (!std::exchange(function->is_loaded, true) && is_capturing(stream)) fail(kernel.name + " is loaded within a capture");
     // We end ours with a null.
     for (size_t at = 0; function->is_ours && at <= kernel.parameters; at++) {
         if (!parameters[at] != (at == kernel.parameters)) fail(kernel.name + " has the wrong count of arguments");

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rlhf_model::{Config, DType, Head, Model, Options, Training};
 use serde_json::{Value, json};
 
-use crate::common::{LAUNCHERS, Sandbox, column, distance, number, repository};
+use crate::common::{LAUNCHERS, Sandbox, column, distance, number};
 use crate::{OFFLINE, ONLINE, VAL, without_timing};
 
 const UNCHECKED: &str = "device=cuda gpu.self_check=off";
@@ -157,19 +157,15 @@ fn in_float32_it_samples_and_learns_what_the_cpu_does() {
 #[ignore = "needs `scripts/cuda check`"]
 fn reward_models_score_as_on_the_cpu() {
     let sandbox = Sandbox::new().on_emulated_gpu();
-    let folders = std::fs::read_dir(repository("tests/data/classifiers")).unwrap().map(|entry| entry.unwrap().path());
-    let folders: Vec<_> = folders.filter(|folder| folder.join("config.json").exists()).collect();
-    assert!(folders.len() >= 3);
-    for folder in folders {
+    for model in ["classifiers/deberta", "classifiers/distilbert", "models/llama_reward"] {
         let job = format!(
             "eval --json model.path=models/llama {VAL} data.val_max_samples=3 data.max_response_length=4 precision=float32 \
-             reward.model.path={} reward.model.label=0",
-            folder.display()
+             reward.model.path={model} reward.model.label=0"
         );
         let [got, want] = [UNCHECKED, "device=cpu"]
             .map(|device| serde_json::from_str::<Value>(&sandbox.run(&format!("{job} {device}")).stdout).unwrap());
         for name in want.as_object().unwrap().keys() {
-            assert!((number(&got, name) - number(&want, name)).abs() < 1e-4, "{}: {got} {want}", folder.display());
+            assert!((number(&got, name) - number(&want, name)).abs() < 1e-4, "{model}: {got} {want}");
         }
     }
 }
@@ -246,6 +242,19 @@ fn a_small_cache_changes_no_response_and_running_out_of_memory_gives_advice() {
         sandbox.refuse(&format!("train {job} trainer.memory_gb=80"), &["ran out of memory", "actor.max_tokens"]);
     }
     sandbox.refuse(&format!("train {job}"), &["this job needs about"]);
+}
+
+#[test]
+#[ignore = "needs `scripts/cuda check`"]
+fn weights_that_are_not_finite_are_not_hidden() {
+    let sandbox = with_wide_model("llama", 2);
+    sandbox.edit_weights("wide", |weights| {
+        let norm = weights.get_mut("model.norm.weight").unwrap();
+        *norm = (&*norm * f64::NAN).unwrap();
+    });
+    sandbox
+        .refuse(&format!("train {ONLINE} {UNCHECKED} model.path=wide rollout.top_p=0.5"), &["logits are not finite"]);
+    sandbox.refuse(&format!("train {OFFLINE} {UNCHECKED} model.path=wide --plugin grpo"), &["finite"]);
 }
 
 #[test]

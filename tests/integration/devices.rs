@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::common::{Sandbox, column, distance};
+use crate::common::{Sandbox, column, distance, number};
 use crate::{OFFLINE, ONLINE};
 
 #[test]
@@ -33,6 +33,20 @@ fn passes_in_bfloat16_read_the_latest_weights_also_after_a_resume() {
 }
 
 #[test]
+fn in_bfloat16_the_old_log_probabilities_are_the_trainers_own() {
+    let (sandbox, job) = (Sandbox::new(), format!("{ONLINE} precision=bf16 actor.mini_batch_size=2 --plugin grpo"));
+    let flops = |out, more| {
+        let step = &sandbox.train(out, &format!("{job} trainer.steps=1 {more}"))[0];
+        number(step, "perf/flops_per_second") * number(step, "timing_s/step")
+    };
+    // The first mini-batch's come from its own update.
+    let (none, second, both) =
+        (flops("a", "precision=float32"), flops("b", ""), flops("c", "rollout.recompute_log_probs=true"));
+    assert!(1.03 * none < second && 1.03 * second < both, "{none}, {second}, {both}");
+    assert!(sandbox.same_bits("b/model", "c/model"));
+}
+
+#[test]
 fn a_gpu_is_refused_and_its_settings_are_reported() {
     let sandbox = Sandbox::new();
     sandbox.refuse(&format!("train {ONLINE} device=cuda:1"), &["device=cuda:1", "without CUDA", "scripts/cuda build"]);
@@ -51,12 +65,18 @@ fn plan_describes_gpus_that_are_not_there() {
         let json: Value =
             serde_json::from_str(&sandbox.run(&format!("{job} --plugin grpo trainer.memory_gb=80 {more}")).stdout)
                 .unwrap();
-        json["memory_gb"]["state"].as_f64().unwrap()
+        ["state", "offloaded"].map(|key| json["memory_gb"][key].as_f64().unwrap_or(0.0))
     };
     // Bytes for each parameter: the weight, its gradient and two moments, and on a GPU its rounded copy.
-    let each = state("device=cpu") / 16.0;
-    for (more, bytes) in [("", 18.0), ("actor.optimizer_offload=true", 10.0), ("actor.param_offload=true", 12.0)] {
-        assert!((state(&format!("device=cuda {more}")) / each - bytes).abs() < 1e-6, "{more}");
+    let each = state("device=cpu")[0] / 16.0;
+    for (more, bytes) in
+        [("", [18, 0]), ("actor.optimizer_offload=true", [10, 8]), ("actor.param_offload=true", [12, 4])]
+    {
+        assert_eq!(
+            state(&format!("device=cuda {more}")).map(|gb| (1e3 * gb / each).round() as i32),
+            bytes.map(|bytes| 1000 * bytes),
+            "{more}"
+        );
     }
     sandbox.refuse(&format!("{job} device=cuda"), &["trainer.memory_gb"]);
 }

@@ -33,7 +33,7 @@ pub struct Cluster<'a> {
     pub key_heads: usize,
     /// Of the rank that has least.
     pub memory_bytes: u64,
-    /// The float32 weights of each block, and last of all the rest: embeddings, final norm and head.
+    /// The weights of each block in the compute precision, and last of all the rest: embeddings, final norm and head.
     pub block_bytes: &'a [u64],
 }
 

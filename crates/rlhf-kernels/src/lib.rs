@@ -49,6 +49,11 @@ pub trait Kernels: Send + Sync {
     /// float32 or bfloat16.
     fn precision(&self) -> DType;
 
+    /// The operations for which it has nothing faster than the reference, whatever the shapes.
+    fn unaccelerated(&self) -> &'static [&'static str] {
+        &[]
+    }
+
     fn gpu(&self) -> Option<&dyn gpu::Gpu> {
         None
     }

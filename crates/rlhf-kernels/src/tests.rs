@@ -6,7 +6,7 @@ use candle_core::{DType, Device, Tensor};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use crate::check::{CASES, FEWEST_ROUNDS, Guarded, Verdict, compare, difference};
+use crate::check::{FEWEST_ROUNDS, Guarded, Verdict, cases_for, compare, difference};
 use crate::cpu::{Emulated, emulate};
 use crate::*;
 
@@ -26,7 +26,7 @@ fn on_threads<T: Send>(threads: usize, width: Option<Emulated>, work: impl FnOnc
 
 #[test]
 fn every_kernel_agrees_with_its_reference_on_any_threads() {
-    for (case, round) in CASES.iter().flat_map(|case| (0..24).map(move |round| (case, round))) {
+    for (case, round) in cases_for(&Cpu).flat_map(|case| (0..24).map(move |round| (case, round))) {
         let (name, run) = (case.operation, || case.results(&Cpu, round).unwrap());
         let want = case.results(&Reference::beside(&Cpu), round).unwrap();
         for width in [None, Some(Emulated::FourLanes), Some(Emulated::SixteenLanes)] {

@@ -132,7 +132,7 @@ impl<'a> Sampler<'a> {
         // A recording holds the weights' addresses, so they must stay whole.
         let records =
             config.graphs && (model.ranks.plan.gather_for_sampling || !model.ranks.divides(Sharded::Parameters));
-        let mut cache = Cache::new(model, useful.min(affordable / PAGE) + usize::from(records || useful == 0))?;
+        let mut cache = Cache::new(model, useful.min(affordable / PAGE).max(1) + usize::from(records))?;
         let decoding = Decoding::new(longest / PAGE, cache.allocate(records.into())?.pop());
         let (prompts, waiting, running, completions) = Default::default();
         Ok(Self { model, config, requests, decoding, cache, prompts, waiting, running, completions, settled: 0 })

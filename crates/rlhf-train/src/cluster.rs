@@ -35,8 +35,8 @@ impl Machines {
         if self.ranks > 1 && strategies.first().is_none_or(|first| first.descriptor().name != "ddp") {
             strategies.insert(0, Instance::create(&registry.find(&"ddp".parse()?, Some(Kind::Parallel))?, &[])?);
         }
-        let footprint = Footprint::of(actor, &Options::new(Head::Language, Training::Full))?;
-        let blocks = [vec![footprint.block.total(); actor.layers], vec![footprint.outer.total()]].concat();
+        let footprint = Footprint::on(self.hardware, actor, &Options::new(Head::Language, Training::Full))?;
+        let blocks = [vec![footprint.block.working; actor.layers], vec![footprint.outer.working]].concat();
         let mut cluster = rlhf_core::Cluster::default();
         (cluster.ranks, cluster.ranks_per_node, cluster.memory_bytes) = (self.ranks, self.ranks_per_node, self.memory);
         (cluster.query_heads, cluster.key_heads, cluster.block_bytes) = (actor.heads.query, actor.heads.key, &blocks);

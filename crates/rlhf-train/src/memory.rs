@@ -21,6 +21,8 @@ pub struct Budget {
     rollback: bool,
     /// Weights and moments, which are held throughout.
     resident: u64,
+    /// Those that are held in the host's memory instead.
+    pub offloaded: u64,
     /// The largest of any one model, since they take turns.
     gradients: u64,
     /// The most that any one phase adds: gradients, activations and buffers, or the KV cache.
@@ -31,7 +33,16 @@ pub struct Budget {
 
 impl Budget {
     pub fn new(machines: Machines, plan: Plan, reward_bytes: u64, rollback: bool) -> Self {
-        Self { machines, plan, rollback, resident: reward_bytes, gradients: 0, transient: 0, sampling_wish: 0 }
+        Self {
+            machines,
+            plan,
+            rollback,
+            resident: reward_bytes,
+            offloaded: 0,
+            gradients: 0,
+            transient: 0,
+            sampling_wish: 0,
+        }
     }
 
     /// A rank's part of so many bytes of `what`.
@@ -53,10 +64,14 @@ impl Budget {
         let footprint @ Footprint { all, block, outer, .. } =
             Footprint::on(hardware, config, &Options { recompute, ..options.clone() })?;
         let rounded = if hardware.precision == DType::F32 { 0 } else { all.working - all.frozen };
-        let weights = (1 + u64::from(self.rollback)) * all.trainable + rounded + if shared { 0 } else { all.frozen };
-        let kept = |bytes: u64, is_offloaded: bool| if is_offloaded && hardware.is_gpu() { 0 } else { bytes };
-        self.resident += self.part(kept(weights, options.offload), Sharded::Parameters);
-        self.resident += self.part(kept(2 * all.trainable, offload_moments), Sharded::Optimizer);
+        let weights = (1 + u64::from(self.rollback)) * all.trainable + if shared { 0 } else { all.frozen };
+        let (weights, moments) =
+            (self.part(weights, Sharded::Parameters), self.part(2 * all.trainable, Sharded::Optimizer));
+        let rounded = self.part(rounded, Sharded::Parameters);
+        for (bytes, is_offloaded) in [(weights, options.offload), (moments, offload_moments)] {
+            *(if is_offloaded && hardware.is_gpu() { &mut self.offloaded } else { &mut self.resident }) += bytes;
+        }
+        self.resident += if options.offload && hardware.is_gpu() { 0 } else { rounded };
 
         let (gradients, whole_gradients) = match self.plan.sharded {
             Sharded::Nothing => (all.trainable, 0),

@@ -41,7 +41,9 @@ pub fn predict(inputs: &Inputs, ranks: Option<usize>, ranks_per_node: Option<usi
         ("peak", "peak", budget.peak()),
         ("available", "available", memory),
     ];
-    let memory_rows = memory_rows.map(|(key, label, bytes)| (key, label, bytes as f64));
+    let offloaded = (budget.offloaded > 0).then_some(("offloaded", "and offloaded to the host", budget.offloaded));
+    let memory_rows: Vec<_> =
+        memory_rows.into_iter().chain(offloaded).map(|(key, label, bytes)| (key, label, bytes as f64)).collect();
     let traffic_rows = [
         ("weights", "gathering weights", weights),
         ("gradients", "reducing gradients", gradients),

@@ -1,20 +1,18 @@
-//! A case for each operation, on seeded inputs of ragged sizes. Each calls only its own, so that a fault names it.
-
-use std::ops::Range;
+//! A case for each operation. Each calls only its own, so that a fault names it.
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
-use rand::rngs::StdRng;
-use rand::{Rng, SeedableRng};
+use rand::Rng;
 
+use super::Inputs;
 use crate::{
-    Activation, AdamStep, Draw, Heads, Indices, Kernels, Norm, NormKind, Pages, Qkv, Reference, Rotation, Sampled,
-    Sampling, Segment, Segments, TokenGradient, TokenStats,
+    Activation, AdamStep, Draw, Heads, Indices, Kernels, Norm, NormKind, Pages, Qkv, Rotation, Sampled, Sampling,
+    Segments, TokenGradient, TokenStats,
 };
 
 pub struct Case {
     pub operation: &'static str,
-    pub run: fn(&dyn Kernels, &mut Sampler) -> Results,
+    pub run: fn(&dyn Kernels, &mut Inputs) -> Results,
 }
 
 type Results = Result<Vec<Tensor>>;
@@ -29,126 +27,15 @@ pub const CASES: &[Case] = cases! {
     recording
 };
 
-/// Makes one round's inputs.
-pub struct Sampler {
-    rng: StdRng,
-    round: usize,
-    reference: Reference,
-}
-
-impl Sampler {
-    pub fn new(kernels: &dyn Kernels, round: usize) -> Self {
-        Self { rng: StdRng::seed_from_u64(round as u64), round, reference: Reference::beside(kernels) }
-    }
-
-    /// One of two options, of which four rounds take every combination.
-    fn option(&self, which: usize) -> bool {
-        self.round >> which & 1 == 1
-    }
-
-    fn size(&mut self, range: Range<usize>) -> usize {
-        self.rng.random_range(range)
-    }
-
-    /// Odd, or a multiple of 8, which the GPU loads in another way.
-    fn width(&mut self, range: Range<usize>) -> usize {
-        if self.option(0) { self.size(range) | 1 } else { self.size(range).next_multiple_of(8) }
-    }
-
-    fn floats(&mut self, shape: &[usize], scale: f32) -> Result<Tensor> {
-        let values: Vec<f32> = (0..shape.iter().product()).map(|_| self.rng.random_range(-scale..scale)).collect();
-        Ok(Tensor::from_vec(values, shape, &self.reference.device)?)
-    }
-
-    fn activations(&mut self, shape: &[usize], scale: f32) -> Result<Tensor> {
-        Ok(self.floats(shape, scale)?.to_dtype(self.reference.precision)?)
-    }
-
-    /// In any type that the kernels read weights in.
-    fn weights(&mut self, shape: &[usize]) -> Result<Tensor> {
-        let on_cpu = [DType::F32, DType::BF16, DType::F16][self.round % 3];
-        let dtype = if self.reference.device.is_cpu() { on_cpu } else { self.result_type() };
-        Ok(self.floats(shape, 1.0)?.to_dtype(dtype)?)
-    }
-
-    fn result_type(&self) -> DType {
-        if self.option(1) { DType::F32 } else { self.reference.precision }
-    }
-
-    fn rows(&mut self, count: usize, below: usize) -> Indices {
-        (0..count).map(|_| self.size(0..below)).collect()
-    }
-
-    /// Each operand plain and transposed. The last round of four has a side of 1.
-    fn products(&mut self) -> Result<Vec<[Tensor; 2]>> {
-        let mut sides = [self.size(1..150), self.width(1..900), self.width(1..300)];
-        if self.option(0) && self.option(1) {
-            sides[self.round / 4 % 3] = 1;
-        }
-        let [m, k, n] = sides;
-        let lefts = [self.activations(&[m, k], 1.0)?, self.activations(&[k, m], 1.0)?.t()?];
-        let rights = [self.weights(&[k, n])?, self.weights(&[n, k])?.t()?];
-        Ok(lefts.iter().flat_map(|a| rights.iter().map(move |b| [a.clone(), b.clone()])).collect())
-    }
-
-    /// Where the kernels have no path for other sizes, only 64 and 128 are worth checking.
-    fn heads(&mut self) -> Heads {
-        let (key, group, size) = match (self.reference.device.is_cpu(), self.reference.precision) {
-            (true, _) => (self.size(1..3), self.size(1..11), 2 * self.size(1..36)),
-            (false, DType::BF16) => (self.size(1..3), self.size(2..4), if self.option(0) { 128 } else { 64 }),
-            (false, _) => (1, 2, 2),
-        };
-        Heads { query: key * group, key, size }
-    }
-
-    /// A tree of prefixes, depth first: each sequence keeps some of the one before it, and adds rows. Of four rounds,
-    /// one shares nothing, and one has a prefix that over 600 rows see.
-    fn segments(&mut self) -> Segments {
-        let (shares, is_wide) = (!self.round.is_multiple_of(4), self.round % 4 == 2);
-        let (mut path, mut end) = (Vec::<usize>::new(), 0);
-        let count = if is_wide { 12 } else { self.size(3..7) };
-        let segment = |_| {
-            let kept = if shares { self.size(0..path.len() + 1) } else { 0 };
-            path.truncate(kept.max(if is_wide { 40 } else { 0 }));
-            let context = path.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[0] + run.len()).collect();
-            let lengths = if is_wide { 50..70 } else { [1..2, 1..20, 60..150][self.size(0..3)].clone() };
-            let rows = end..end + self.size(lengths);
-            path.extend(rows.clone());
-            end = rows.end;
-            Segment { rows, context }
-        };
-        (0..count).map(segment).collect()
-    }
-
-    fn qkv(&mut self, heads: Heads, queries: usize, keys: usize) -> Result<Qkv> {
-        let query = self.activations(&[queries, heads.query_width()], 2.0)?;
-        let [key, value] = [(); 2].map(|()| self.activations(&[keys, heads.key_width()], 2.0));
-        Ok(Qkv { query, key: key?, value: value? })
-    }
-
-    /// In a cache of 8 pages of 32.
-    fn pages(&mut self, sequences: usize) -> Pages {
-        let tables: Vec<(Indices, usize)> = (0..sequences).map(|_| (self.rows(4, 8), self.size(1..129))).collect();
-        Pages::new(32, 4, &tables.iter().map(|(pages, tokens)| (&pages[..], *tokens)).collect::<Vec<_>>())
-    }
-
-    /// With their targets and a temperature. One round of four has a vocabulary of real size.
-    fn logits(&mut self) -> Result<(Tensor, Indices, f32)> {
-        let (rows, vocabulary) =
-            (self.size(3..9), self.width(if self.round % 4 == 1 { 33_000..40_000 } else { 2..3000 }));
-        Ok((self.floats(&[rows, vocabulary], 12.0)?, self.rows(rows, vocabulary), self.rng.random_range(0.3..1.5)))
-    }
-}
-
 fn column<T>(rows: &[T], field: impl Fn(&T) -> f32) -> Result<Tensor> {
     Ok(Tensor::from_iter(rows.iter().map(field), &Device::Cpu)?)
 }
 
-fn matmul(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn matmul(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     s.products()?.iter().map(|[a, b]| Ok(kernels.matmul(a, b, s.result_type())?)).collect()
 }
 
-fn matmul_add(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn matmul_add(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let products = s.products()?;
     let add = |[a, b]: &[Tensor; 2]| {
         let c = s.floats(&[a.dim(0)?, b.dim(1)?], 9.0)?.to_dtype(s.result_type())?;
@@ -158,39 +45,39 @@ fn matmul_add(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
     products.iter().map(add).collect()
 }
 
-fn convert(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn convert(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let shape = [s.size(1..30), s.width(1..200)];
     let (wide, narrow) = (s.floats(&shape, 9.0)?, s.activations(&shape, 9.0)?);
     Ok(vec![kernels.convert(&wide, kernels.precision())?, kernels.convert(&narrow, DType::F32)?])
 }
 
-fn add(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn add(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let shape = [s.size(1..300), s.width(1..200)];
     let x = s.activations(&shape, 1.0)?;
     kernels.add(&x, &if s.option(1) { s.floats(&shape[1..], 1.0)? } else { s.activations(&shape, 1.0)? })?;
     Ok(vec![x])
 }
 
-fn add_rows(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn add_rows(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let shape = [s.size(if s.option(1) { 1100..1500 } else { 1..33 }), s.width(1..100)];
     let sum = s.floats(&shape[1..], 1.0)?;
     kernels.add_rows(&sum, &s.activations(&shape, 1.0)?)?;
     Ok(vec![sum])
 }
 
-fn gather(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn gather(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (count, width) = (s.size(1..300), s.width(1..200));
     Ok(vec![kernels.gather(&s.weights(&[50, width])?, &s.rows(count, 50))?])
 }
 
-fn scatter_add(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn scatter_add(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (count, width) = (s.size(1..300), s.width(1..200));
     let table = s.floats(&[50, width], 1.0)?.to_dtype(s.result_type())?;
     kernels.scatter_add(&table, &s.rows(count, 40), &s.activations(&[count, width], 1.0)?)?;
     Ok(vec![table])
 }
 
-fn scatter(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn scatter(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (count, width) = (s.size(1..300), s.width(1..200));
     let table = s.activations(&[count + 9, width], 1.0)?;
     kernels.scatter(&table, &(7..7 + count).rev().collect(), &s.activations(&[count, width], 1.0)?)?;
@@ -198,7 +85,7 @@ fn scatter(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
 }
 
 /// Gives `work` a norm, its input, and a residual in some rounds.
-fn with_norm(s: &mut Sampler, work: impl FnOnce(&mut Sampler, &Norm, Tensor, Option<&Tensor>) -> Results) -> Results {
+fn with_norm(s: &mut Inputs, work: impl FnOnce(&mut Inputs, &Norm, Tensor, Option<&Tensor>) -> Results) -> Results {
     let (is_layer, is_wide) = (s.option(1), s.round % 4 == 1);
     let (rows, runs, width) =
         if is_wide { (37, 1, s.width(2100..2400)) } else { (s.size(1..300), s.size(1..4), s.width(4..200)) };
@@ -210,11 +97,11 @@ fn with_norm(s: &mut Sampler, work: impl FnOnce(&mut Sampler, &Norm, Tensor, Opt
     work(s, &Norm { kind, epsilon: 0.1, weight: &weight, bias: is_layer.then_some(&bias) }, x, residual)
 }
 
-fn norm(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn norm(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     with_norm(s, |_, norm, x, residual| Ok(vec![kernels.norm(&x, residual, norm)?, x]))
 }
 
-fn norm_backward(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn norm_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     with_norm(s, |s, norm, x, d_residual| {
         let (d, width) = (s.activations(x.dims(), 1.0)?, norm.weight.dims());
         let (d_weight, d_bias) = (s.floats(width, 1.0)?, s.floats(width, 1.0)?);
@@ -223,13 +110,13 @@ fn norm_backward(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
     })
 }
 
-fn rotation(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn rotation(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (tokens, half) = (s.size(1..100), s.width(1..70));
     let Rotation { cos, sin } = kernels.rotation(&s.floats(&[half], 1.0)?, &s.rows(tokens, 130_000))?;
     Ok(vec![cos, sin])
 }
 
-fn rotate(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn rotate(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (tokens, heads, half) = (s.size(1..100), s.size(1..9), s.width(1..70));
     let (x, angles) = (s.activations(&[tokens, heads * 2 * half], 1.0)?, s.floats(&[tokens, half], 9.0)?);
     kernels.rotate(&x, &Rotation { cos: angles.cos()?, sin: angles.sin()? }, s.option(1))?;
@@ -237,7 +124,7 @@ fn rotate(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
 }
 
 /// Gives `work` each activation, on small inputs and on ones that overflow its exponential.
-fn with_activations(s: &mut Sampler, work: impl Fn(Activation, [Tensor; 2], Option<Tensor>) -> Results) -> Results {
+fn with_activations(s: &mut Inputs, work: impl Fn(Activation, [Tensor; 2], Option<Tensor>) -> Results) -> Results {
     let (shape, mut results) = ([s.size(1..50) | 1, s.width(1..400)], Vec::new());
     for (activation, scale) in [Activation::Silu, Activation::GeluTanh].into_iter().flat_map(|a| [(a, 4.0), (a, 200.0)])
     {
@@ -247,49 +134,49 @@ fn with_activations(s: &mut Sampler, work: impl Fn(Activation, [Tensor; 2], Opti
     Ok(results)
 }
 
-fn activate(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn activate(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     with_activations(s, |activation, [x, _], up| Ok(vec![kernels.activate(activation, &x, up.as_ref())?]))
 }
 
-fn activate_backward(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn activate_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     with_activations(s, |activation, [x, d], up| {
         kernels.activate_backward(activation, &d, &x, up.as_ref())?;
         Ok([d].into_iter().chain(up).collect())
     })
 }
 
-fn packed(s: &mut Sampler) -> Result<(Qkv, Heads, Segments)> {
+fn packed(s: &mut Inputs) -> Result<(Qkv, Heads, Segments)> {
     let (heads, segments) = (s.heads(), s.segments());
     let tokens = segments[segments.len() - 1].rows.end;
     Ok((s.qkv(heads, tokens, tokens)?, heads, segments))
 }
 
-fn attend(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn attend(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (input, heads, segments) = packed(s)?;
     let attended = kernels.attend(&input, heads, &segments)?;
     Ok(vec![attended.output, attended.log_sum_exp])
 }
 
-fn attend_backward(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn attend_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (input, heads, segments) = packed(s)?;
     let (attended, d) = (s.reference.attend(&input, heads, &segments)?, s.activations(input.query.dims(), 2.0)?);
     let d = kernels.attend_backward(&d, &input, &attended, heads, &segments)?;
     Ok(vec![d.query, d.key, d.value])
 }
 
-fn attend_paged(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn attend_paged(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (heads, sequences) = (s.heads(), s.size(1..9));
     Ok(vec![kernels.attend_paged(&s.qkv(heads, sequences, 8 * 32)?, heads, &s.pages(sequences))?])
 }
 
-fn token_stats(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn token_stats(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (logits, targets, temperature) = s.logits()?;
     let stats = kernels.token_stats(&logits, &targets, temperature)?;
     let fields: [fn(&TokenStats) -> f32; 4] = [|t| t.log_prob, |t| t.entropy, |t| t.sum_pi_squared, |t| t.log_sum_exp];
     fields.map(|field| column(&stats, field)).into_iter().collect()
 }
 
-fn token_stats_backward(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn token_stats_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (logits, targets, temperature) = s.logits()?;
     let stats = s.reference.token_stats(&logits, &targets, temperature)?;
     // Large enough that the tokens which are not targets count.
@@ -304,7 +191,7 @@ fn token_stats_backward(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
     Ok(vec![kernels.token_stats_backward(logits, &rows, temperature)?])
 }
 
-fn sample(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn sample(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (logits, _, temperature) = s.logits()?;
     // Some rounds have ties.
     let (logits, top_k) = (if s.option(1) { logits.round()? } else { logits }, Some(s.size(2..50)));
@@ -329,12 +216,12 @@ fn sample(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
     fields.map(|field| column(&sampled, field)).into_iter().collect()
 }
 
-fn sum_squares(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn sum_squares(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let [small, large] = [s.width(1..50), s.width(30_000..90_000)].map(|count| s.floats(&[count], 1.0));
     kernels.sum_squares(&[&small?, &large?])?.into_iter().map(|sum| column(&[sum], |&sum| sum as f32)).collect()
 }
 
-fn adamw(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+fn adamw(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let count = s.width(1..40_000);
     let [weight, gradient, m, v] = [(); 4].map(|()| s.floats(&[count], 1.0));
     let (weight, moments) = (weight?, [m?, v?.sqr()?]);
@@ -344,21 +231,21 @@ fn adamw(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
     Ok([weight].into_iter().chain(moments).collect())
 }
 
-/// A product and attention, replayed on new rows and pages. Kernels that cannot record leave it to the reference.
-fn recording(kernels: &dyn Kernels, s: &mut Sampler) -> Results {
+/// A product and attention, replayed on new rows and pages.
+fn recording(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let heads = s.heads();
     let (cache, weight) = (s.qkv(heads, 9, 8 * 32)?, s.activations(&[heads.query_width(); 2], 0.05)?);
     let (mut rows, mut pages, mut recording) = (Indices::default(), Pages::default(), kernels.recording(heads));
     let step = |_| {
         rows.refill(s.rows(5, 9))?;
         pages.refill(s.pages(5))?;
-        let work = |kernels: &dyn Kernels| {
+        let mut work = || {
             let query = kernels.matmul(&kernels.gather(&cache.query, &rows)?, &weight, kernels.precision())?;
             Ok(kernels.attend_paged(&Qkv { query, ..cache.clone() }, heads, &pages)?)
         };
         match &mut recording {
-            Some(recording) => Ok(recording.run(&mut || work(kernels))?.force_contiguous()?),
-            None => work(&s.reference),
+            Some(recording) => Ok(recording.run(&mut work)?.force_contiguous()?),
+            None => work(),
         }
     };
     (0..4).map(step).collect()

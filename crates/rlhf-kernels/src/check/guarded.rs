@@ -44,6 +44,10 @@ impl Kernels for Guarded {
         self.fast.precision()
     }
 
+    fn unaccelerated(&self) -> &'static [&'static str] {
+        self.fast.unaccelerated()
+    }
+
     fn gpu(&self) -> Option<&dyn Gpu> {
         self.fast.gpu()
     }

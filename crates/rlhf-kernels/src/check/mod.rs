@@ -2,14 +2,16 @@
 
 mod cases;
 mod guarded;
+mod inputs;
 
 use std::fmt;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Tensor};
 
-pub(crate) use cases::{CASES, Case, Sampler};
+use cases::{CASES, Case};
 pub use guarded::Guarded;
+use inputs::Inputs;
 
 use crate::{Kernels, Reference};
 
@@ -43,6 +45,10 @@ impl fmt::Display for Verdict {
     }
 }
 
+pub(crate) fn cases_for(kernels: &dyn Kernels) -> impl Iterator<Item = &'static Case> {
+    CASES.iter().filter(|case| !kernels.unaccelerated().contains(&case.operation))
+}
+
 /// It fails only if the reference does, and so nothing can stand in.
 pub fn compare(kernels: &dyn Kernels, rounds: usize) -> Result<Vec<Verdict>> {
     let reference = Reference::beside(kernels);
@@ -63,7 +69,7 @@ pub fn compare(kernels: &dyn Kernels, rounds: usize) -> Result<Vec<Verdict>> {
             judge(case).with_context(|| format!("the device failed in the check of `{}`", case.operation))?;
         Ok(Verdict { operation: case.operation, difference })
     };
-    CASES.iter().map(verdict).collect()
+    cases_for(kernels).map(verdict).collect()
 }
 
 /// A result, on the host.
@@ -80,7 +86,7 @@ impl Case {
             let values = result.flatten_all()?.to_dtype(DType::F32)?.to_vec1()?;
             Ok(Values { values, shape: result.dims().into(), dtype: result.dtype() })
         };
-        (self.run)(kernels, &mut Sampler::new(kernels, round))?.into_iter().map(read).collect()
+        (self.run)(kernels, &mut Inputs::new(kernels, round))?.into_iter().map(read).collect()
     }
 }
 

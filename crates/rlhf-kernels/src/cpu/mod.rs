@@ -19,8 +19,8 @@ pub use simd::instruction_set;
 pub(crate) use simd::{Emulated, emulate};
 
 use crate::{
-    Activation, AdamStep, Attended, Draw, Gradient, Heads, Indices, Kernels, Norm, Pages, Qkv, Rotation, Sampled,
-    Sampling, Segments, TokenGradient, TokenStats, require,
+    Activation, AdamStep, Attended, Draw, Gradient, Heads, Indices, Kernels, Norm, Pages, Qkv, Reference, Rotation,
+    Sampled, Sampling, Segments, TokenGradient, TokenStats, require,
 };
 
 pub struct Cpu;
@@ -34,6 +34,10 @@ impl Kernels for Cpu {
         DType::F32
     }
 
+    fn unaccelerated(&self) -> &'static [&'static str] {
+        &["convert", "recording"]
+    }
+
     fn matmul(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
         require!(dtype == DType::F32);
         gemm::matmul(a, b)
@@ -44,7 +48,7 @@ impl Kernels for Cpu {
     }
 
     fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
-        if x.dtype() == dtype { x.force_contiguous() } else { x.to_dtype(dtype) }
+        Reference::beside(self).convert(x, dtype)
     }
 
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<()> {

@@ -8,7 +8,7 @@ use crate::gpu::Recording;
 
 pub struct Graph {
     graph: Option<CudaGraph>,
-    /// The first run's, which replays write to. What a graph allocates itself, it also frees.
+    /// Where replays write. What a graph allocates itself, it also frees.
     result: Option<Tensor>,
     device: CudaDevice,
 }
@@ -33,8 +33,12 @@ impl Recording for Graph {
     fn run(&mut self, work: &mut dyn FnMut() -> Result<Tensor>) -> Result<Tensor> {
         // candle uploads the strides of a view, and a graph cannot. With this it keeps those of the first run.
         let _strides = self.device.enable_cuda_graph_htod_cache();
-        // That run also loads the kernels and uploads the indices.
-        let Some(result) = &self.result else { return Ok(self.result.insert(work()?).clone()) };
+        let Some(result) = &self.result else {
+            // That run also uploads the indices, and loads every kernel, the one that copies the result too.
+            let first = work()?;
+            let result = self.result.insert(first.zeros_like()?);
+            return Ok(result.slice_set(&first, 0, 0).map(|()| result.clone())?);
+        };
         let graph = match self.graph.take() {
             Some(graph) => graph,
             None => self

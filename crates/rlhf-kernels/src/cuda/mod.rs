@@ -44,6 +44,14 @@ impl Kernels for Cuda {
         self.reference.precision
     }
 
+    fn unaccelerated(&self) -> &'static [&'static str] {
+        match self.precision() {
+            DType::BF16 if HAS_FLASH_ATTN => &[],
+            DType::BF16 => &["attend", "attend_paged", "recording"],
+            _ => &["attend", "attend_backward", "attend_paged", "recording"],
+        }
+    }
+
     fn gpu(&self) -> Option<&dyn Gpu> {
         Some(self)
     }

@@ -41,7 +41,7 @@ impl Kernels for Reference {
     }
 
     fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
-        x.to_dtype(dtype)?.force_contiguous()
+        if x.dtype() == dtype { x.force_contiguous() } else { x.to_dtype(dtype) }
     }
 
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<()> {

@@ -1,9 +1,11 @@
 //! A run's models: their sizes, and loading them.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use rlhf_dist::placement;
 use rlhf_model::{Model, Options};
 
 use super::Plan;
+use crate::memory::{GB, available};
 use crate::pretrained::Pretrained;
 use crate::sizing::{Lengths, Sizing, actor_options, critic_options, reference_options};
 
@@ -37,7 +39,15 @@ impl Plan {
     }
 
     pub fn check_memory(&self) -> Result<()> {
-        self.sizing().check_memory(self.settings())
+        let (sizing, ranks) = (self.sizing(), placement().ranks_here);
+        let (needed, free) = (sizing.budget(self.settings())?.offloaded * ranks as u64, available());
+        ensure!(
+            needed <= free,
+            "offloading needs about {:.1} GB of this host's memory, and {:.1} GB is available; offload less, or shard with --plugin fsdp",
+            needed as f64 / GB,
+            free as f64 / GB
+        );
+        sizing.check_memory(self.settings())
     }
 
     pub fn load_actor(&self) -> Result<Model> {

@@ -1,0 +1,120 @@
+//! Makes the inputs of one round of a case: seeded, and of ragged sizes.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use candle_core::{DType, Tensor};
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+
+use crate::{Heads, Indices, Kernels, Pages, Qkv, Reference, Segment, Segments};
+
+pub struct Inputs {
+    pub rng: StdRng,
+    pub round: usize,
+    pub reference: Reference,
+}
+
+impl Inputs {
+    pub fn new(kernels: &dyn Kernels, round: usize) -> Self {
+        Self { rng: StdRng::seed_from_u64(round as u64), round, reference: Reference::beside(kernels) }
+    }
+
+    /// One of two options, of which four rounds take every combination.
+    pub fn option(&self, which: usize) -> bool {
+        self.round >> which & 1 == 1
+    }
+
+    pub fn size(&mut self, range: Range<usize>) -> usize {
+        self.rng.random_range(range)
+    }
+
+    /// Odd, or a multiple of 8, which the GPU loads in another way.
+    pub fn width(&mut self, range: Range<usize>) -> usize {
+        if self.option(0) { self.size(range) | 1 } else { self.size(range).next_multiple_of(8) }
+    }
+
+    pub fn floats(&mut self, shape: &[usize], scale: f32) -> Result<Tensor> {
+        let values: Vec<f32> = (0..shape.iter().product()).map(|_| self.rng.random_range(-scale..scale)).collect();
+        Ok(Tensor::from_vec(values, shape, &self.reference.device)?)
+    }
+
+    pub fn activations(&mut self, shape: &[usize], scale: f32) -> Result<Tensor> {
+        Ok(self.floats(shape, scale)?.to_dtype(self.reference.precision)?)
+    }
+
+    /// In any type that the kernels read weights in.
+    pub fn weights(&mut self, shape: &[usize]) -> Result<Tensor> {
+        let on_cpu = [DType::F32, DType::BF16, DType::F16][self.round % 3];
+        let dtype = if self.reference.device.is_cpu() { on_cpu } else { self.result_type() };
+        Ok(self.floats(shape, 1.0)?.to_dtype(dtype)?)
+    }
+
+    pub fn result_type(&self) -> DType {
+        if self.option(1) { DType::F32 } else { self.reference.precision }
+    }
+
+    pub fn rows(&mut self, count: usize, below: usize) -> Indices {
+        (0..count).map(|_| self.size(0..below)).collect()
+    }
+
+    /// Each operand plain and transposed. The last round of four has a side of 1.
+    pub fn products(&mut self) -> Result<Vec<[Tensor; 2]>> {
+        let mut sides = [self.size(1..150), self.width(1..900), self.width(1..300)];
+        if self.option(0) && self.option(1) {
+            sides[self.round / 4 % 3] = 1;
+        }
+        let [m, k, n] = sides;
+        let lefts = [self.activations(&[m, k], 1.0)?, self.activations(&[k, m], 1.0)?.t()?];
+        let rights = [self.weights(&[k, n])?, self.weights(&[n, k])?.t()?];
+        Ok(lefts.iter().flat_map(|a| rights.iter().map(move |b| [a.clone(), b.clone()])).collect())
+    }
+
+    /// On a GPU, only the sizes that have kernels of their own.
+    pub fn heads(&mut self) -> Heads {
+        let (key, group, size) = if self.reference.device.is_cpu() {
+            (self.size(1..3), self.size(1..11), 2 * self.size(1..36))
+        } else {
+            (self.size(1..3), self.size(2..4), if self.option(0) { 128 } else { 64 })
+        };
+        Heads { query: key * group, key, size }
+    }
+
+    /// A tree of prefixes, depth first: each sequence keeps some of the one before it, and adds rows. Of four rounds,
+    /// one shares nothing, and one has a prefix that over 600 rows see.
+    pub fn segments(&mut self) -> Segments {
+        let (shares, is_wide) = (!self.round.is_multiple_of(4), self.round % 4 == 2);
+        let (mut path, mut end) = (Vec::<usize>::new(), 0);
+        let count = if is_wide { 12 } else { self.size(3..7) };
+        let segment = |_| {
+            let kept = if shares { self.size(0..path.len() + 1) } else { 0 };
+            path.truncate(kept.max(if is_wide { 40 } else { 0 }));
+            let context = path.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[0] + run.len()).collect();
+            let lengths = if is_wide { 50..70 } else { [1..2, 1..20, 60..150][self.size(0..3)].clone() };
+            let rows = end..end + self.size(lengths);
+            path.extend(rows.clone());
+            end = rows.end;
+            Segment { rows, context }
+        };
+        (0..count).map(segment).collect()
+    }
+
+    pub fn qkv(&mut self, heads: Heads, queries: usize, keys: usize) -> Result<Qkv> {
+        let query = self.activations(&[queries, heads.query_width()], 2.0)?;
+        let [key, value] = [(); 2].map(|()| self.activations(&[keys, heads.key_width()], 2.0));
+        Ok(Qkv { query, key: key?, value: value? })
+    }
+
+    /// In a cache of 8 pages of 32.
+    pub fn pages(&mut self, sequences: usize) -> Pages {
+        let tables: Vec<(Indices, usize)> = (0..sequences).map(|_| (self.rows(4, 8), self.size(1..129))).collect();
+        Pages::new(32, 4, &tables.iter().map(|(pages, tokens)| (&pages[..], *tokens)).collect::<Vec<_>>())
+    }
+
+    /// With their targets and a temperature. One round of four has a vocabulary of real size.
+    pub fn logits(&mut self) -> Result<(Tensor, Indices, f32)> {
+        let (rows, vocabulary) =
+            (self.size(3..9), self.width(if self.round % 4 == 1 { 33_000..40_000 } else { 2..3000 }));
+        Ok((self.floats(&[rows, vocabulary], 12.0)?, self.rows(rows, vocabulary), self.rng.random_range(0.3..1.5)))
+    }
+}
