@@ -233,12 +233,15 @@ def busy_in_sampling(samples: list[tuple[float, int, float]], steps: list[Step])
 
 
 def benchmark(machine: Machine) -> Figures:
-    """Online PPO with a critic and a KL loss, on fixed lengths. The first of three steps warms up."""
+    """Online PPO with a critic and a KL loss, on fixed lengths. The first of three steps warms up.
+
+    The reward is for a letter, so that the gradients are not zeros, which a GPU multiplies faster.
+    """
     batch, new, sizes, vocabulary = (8, 16, SMALL, 4000) if machine.small else (256, 512, QWEN_05B, 151936)
     model, data, mini = machine.random_model("qwen", sizes, vocabulary), machine.prompts(3 * batch), batch // 4
     settings = f"""model.path={model} data.train_files={data} data.batch_size={batch} data.shuffle=false trainer.steps=3
         actor.mini_batch_size={mini} critic.mini_batch_size={mini} data.max_response_length={new} rollout.ignore_eos=true
-        gpu.self_check=warn model.export_dtype=bfloat16 plugins.reward=last_number --plugin gae --plugin low_var_kl"""
+        gpu.self_check=warn model.export_dtype=bfloat16 plugins.reward=regex:pattern=e --plugin gae --plugin low_var_kl"""
     with watch(machine.work / "ours/metrics.jsonl") as samples:
         ours = machine.train("ours", settings, 120)
     options = f"--model {model} --batch {batch} --mini-batch {mini} --micro-batch 16 --max-new {new} --ignore-eos"

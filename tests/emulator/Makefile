@@ -14,7 +14,8 @@ $(OUT)/libemulator.so: $(MODULES:%=$(OUT)/%.cu.o) $(LIBRARIES:%=$(OUT)/%.o)
 $(OUT)/%.o: %.cpp emulator.h
 	$(CXX) $(CXXFLAGS) -O3 -Wall -Werror $(addprefix -isystem ,$(wildcard $(CUDA_HOME)/targets/*/include) $(CUDA_HOME)/include $(FLASH)/kernels $(NVTX)/nvtx-sys/NVTX/c/include/nvtx3) -c $< -o $@
 
-$(OUT)/all.cu.o: CXXFLAGS += -fsanitize=alignment -fsanitize-undefined-trap-on-error
+$(OUT)/all.cu.o: CXXFLAGS += -fsanitize=alignment,kernel-address -fsanitize-undefined-trap-on-error \
+	--param=asan-instrumentation-with-call-threshold=0
 $(OUT)/all.cu.o: $(wildcard $(OURS)/*.cuh)
 
 # The source, and then a line that registers each of its kernels. Those for types that rlhf never uses are dropped.

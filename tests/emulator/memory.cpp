@@ -151,3 +151,19 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream st
     if (!is_pinned) drain(stream);
     return CUDA_SUCCESS;
 }
+
+// The compiler calls these before each load and store of our kernels. A guard is looked for only where there is poison.
+static void check_access(const char* address) {
+    if (*address != POISON) return;
+    auto after = live.upper_bound(address + GUARD_BYTES);
+    if (after == live.begin()) return;
+    const char *start = (--after)->first, *end = start + after->second.bytes;
+    if (address < start || (end <= address && address < end + GUARD_BYTES)) fail("a kernel went outside its tensor");
+}
+
+#define CHECKED(size) \
+    extern "C" void __asan_load##size##_noabort(const char* address) { check_access(address); } \
+    extern "C" void __asan_store##size##_noabort(const char* address) { check_access(address); }
+CHECKED(1) CHECKED(2) CHECKED(4) CHECKED(8) CHECKED(16) CHECKED(N)
+
+extern "C" void __asan_handle_no_return() {}

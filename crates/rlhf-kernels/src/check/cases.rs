@@ -217,7 +217,8 @@ fn sample(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 }
 
 fn sum_squares(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let [small, large] = [s.width(1..50), s.width(30_000..90_000)].map(|count| s.floats(&[count], 1.0));
+    let large = if s.round % 4 == 1 { 1_100_000..1_200_000 } else { 30_000..90_000 };
+    let [small, large] = [s.width(1..50), s.width(large)].map(|count| s.floats(&[count], 1.0));
     kernels.sum_squares(&[&small?, &large?])?.into_iter().map(|sum| column(&[sum], |&sum| sum as f32)).collect()
 }
 

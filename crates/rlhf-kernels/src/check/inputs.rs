@@ -114,7 +114,7 @@ impl Inputs {
     /// With their targets and a temperature. One round of four has a vocabulary of real size.
     pub fn logits(&mut self) -> Result<(Tensor, Indices, f32)> {
         let (rows, vocabulary) =
-            (self.size(3..9), self.width(if self.round % 4 == 1 { 33_000..40_000 } else { 2..3000 }));
+            (self.size(3..9), self.width(if self.round % 4 == 1 { 60_000..70_000 } else { 2..3000 }));
         Ok((self.floats(&[rows, vocabulary], 12.0)?, self.rows(rows, vocabulary), self.rng.random_range(0.3..1.5)))
     }
 }
