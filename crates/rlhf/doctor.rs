@@ -54,6 +54,9 @@ fn examine(kernels: &dyn Kernels, rounds: usize) -> Result<usize> {
     let verdicts = check::compare(kernels, rounds)?;
     let mut lines: Vec<(String, bool, String)> =
         verdicts.iter().map(|verdict| (verdict.operation.into(), verdict.agrees(), verdict.to_string())).collect();
+    if kernels.gpu().is_some() {
+        lines.push(offloading(kernels)?);
+    }
     if world().size() > 1 {
         lines.extend(collectives(kernels)?);
     }
@@ -69,6 +72,17 @@ fn examine(kernels: &dyn Kernels, rounds: usize) -> Result<usize> {
         result(format!("  With no fast kernel to check: {}", kernels.unaccelerated().join(", ")));
     }
     Ok(faults)
+}
+
+/// To pinned memory and back. The host's copy is read, and then overwritten, as soon as that is allowed.
+fn offloading(kernels: &dyn Kernels) -> Result<(String, bool, String)> {
+    let want: Vec<f32> = (0..100_003).map(|at| at as f32).collect();
+    let parked = kernels.park(&Tensor::new(&want[..], kernels.device())?)?;
+    let left = parked.to_vec1::<f32>()?;
+    let returned = kernels.fetch(&parked)?;
+    kernels.assign(&parked, &parked.zeros_like()?)?;
+    let is_right = left == want && returned.to_vec1::<f32>()? == want;
+    Ok(("offloading".into(), is_right, format!("{} every value", if is_right { "keeps" } else { "does not keep" })))
 }
 
 /// Rank `r` sends `r + 2 b` as its block `b`.

@@ -9,17 +9,18 @@ KERNEL := -x c++ -Iinclude -include language.h -D__CUDA_ARCH__=800 -D__CUDACC_VE
 vpath %.cu $(OURS) $(CANDLE)/src
 
 $(OUT)/libemulator.so: $(MODULES:%=$(OUT)/%.cu.o) $(LIBRARIES:%=$(OUT)/%.o)
-	$(CXX) -shared -o $@ $^
+	$(CXX) -shared -Wl,--no-undefined -o $@ $^
 
-$(OUT)/%.o: %.cpp emulator.h
+$(OUT)/%.o: %.cpp emulator.h Makefile
 	$(CXX) $(CXXFLAGS) -O3 -Wall -Werror $(addprefix -isystem ,$(wildcard $(CUDA_HOME)/targets/*/include) $(CUDA_HOME)/include $(FLASH)/kernels $(NVTX)/nvtx-sys/NVTX/c/include/nvtx3) -c $< -o $@
 
+# The second sanitizer only calls memory.cpp before each load and store.
 $(OUT)/all.cu.o: CXXFLAGS += -fsanitize=alignment,kernel-address -fsanitize-undefined-trap-on-error \
 	--param=asan-instrumentation-with-call-threshold=0
 $(OUT)/all.cu.o: $(wildcard $(OURS)/*.cuh)
 
 # The source, and then a line that registers each of its kernels. Those for types that rlhf never uses are dropped.
-$(OUT)/%.cu.o: %.cu language.h emulator.h $(wildcard include/*.h)
+$(OUT)/%.cu.o: %.cu language.h emulator.h Makefile $(wildcard include/*.h)
 	$(CXX) $(KERNEL) -E -P $< | sed -E 's/extern "C" +EMULATED_KERNEL/static inline EMULATED_KERNEL/g' >$@.ii
 	grep -oP 'EMULATED_KERNEL +void +\K\w+' $@.ii | grep -vE 'f8|i16|i32' | sed 's/.*/static emulator::Registered registered_&("&", &);/' >$@.names
 	sed s/EMULATED_KERNEL//g $@.ii $@.names | $(CXX) $(CXXFLAGS) $(if $(filter all,$*),,-O1) -w -fvisibility=hidden -x c++ -c - -o $@

@@ -166,4 +166,7 @@ static void check_access(const char* address) {
     extern "C" void __asan_store##size##_noabort(const char* address) { check_access(address); }
 CHECKED(1) CHECKED(2) CHECKED(4) CHECKED(8) CHECKED(16) CHECKED(N)
 
+// The sanitizer's other hooks, which have nothing to do here.
 extern "C" void __asan_handle_no_return() {}
+extern "C" void __asan_before_dynamic_init(const char*) {}
+extern "C" void __asan_after_dynamic_init() {}

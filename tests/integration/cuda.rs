@@ -52,10 +52,9 @@ fn error(sandbox: &Sandbox, got: &str, want: &str, start: &str) -> f64 {
 fn every_kernel_runs_and_agrees_with_its_reference() {
     let sandbox = Sandbox::new().on_emulated_gpu();
     let report = sandbox.run("doctor --rounds 4").stdout;
-    assert!(
-        report.contains("in bfloat16") && report.contains("in float32") && report.contains("All is well"),
-        "{report}"
-    );
+    for part in ["in bfloat16", "in float32", "ok    offloading", "All is well"] {
+        assert!(report.contains(part), "{report}");
+    }
 
     let trace = take_trace(&sandbox);
     let launched: BTreeSet<&str> = trace.iter().filter_map(|line| line.strip_prefix("kernel ")).collect();
@@ -175,10 +174,22 @@ fn reward_models_score_as_on_the_cpu() {
 fn the_host_waits_no_more_often_for_more_blocks_or_sequences() {
     let waits = [(2, 3), (4, 3), (2, 6)].map(|(layers, n)| {
         let sandbox = with_wide_model("llama", layers);
-        sandbox.train("run", &format!("{ONLINE} {UNCHECKED} model.path=wide rollout.ignore_eos=true rollout.n={n} --plugin gae --plugin low_var_kl"));
+        let job = format!("{ONLINE} {UNCHECKED} model.path=wide --plugin gae --plugin low_var_kl");
+        sandbox.train("run", &format!("{job} rollout.ignore_eos=true rollout.n={n}"));
         let trace = take_trace(&sandbox);
         let marks: Vec<&str> = trace.iter().filter_map(|line| line.strip_prefix("push ")).collect();
-        let phases = ["gen", "reward", "old_log_prob", "ref", "values", "adv", "guard", "update_critic", "update_actor", "guard"];
+        let phases = [
+            "gen",
+            "reward",
+            "old_log_prob",
+            "ref",
+            "values",
+            "adv",
+            "guard",
+            "update_critic",
+            "update_actor",
+            "guard",
+        ];
         assert_eq!((marks, count(&trace, "pop")), ([phases, phases].concat(), 20));
         let [start, end] = ["push gen", "push guard"].map(|mark| trace.iter().rposition(|line| line == mark).unwrap());
         ["wait", "download", "upload"].map(|line| count(&trace[start..end], line))

@@ -98,15 +98,12 @@ fn guard(kernels: Arc<dyn Kernels>, policy: SelfCheck) -> Result<Arc<dyn Kernels
     let verdicts = check::compare(&*kernels, FEWEST_ROUNDS)?.into_iter().filter(|verdict| !verdict.agrees());
     let own: Vec<(String, String)> = verdicts.map(|verdict| (verdict.operation.into(), verdict.to_string())).collect();
     let (mut replaced, mut faults) = (BTreeSet::new(), String::new());
-    for (rank, (operation, how)) in world()
-        .exchange(own)?
-        .into_iter()
-        .enumerate()
-        .flat_map(|(rank, faults)| faults.into_iter().map(move |fault| (rank, fault)))
-    {
+    for (rank, found) in world().exchange(own)?.into_iter().enumerate() {
         let place = if world().size() > 1 { format!(" on rank {rank}") } else { String::new() };
-        faults += &format!("\n  `{operation}`{place} {how}");
-        replaced.insert(operation);
+        for (operation, how) in found {
+            faults += &format!("\n  `{operation}`{place} {how}");
+            replaced.insert(operation);
+        }
     }
     if replaced.is_empty() {
         return Ok(kernels);
