@@ -47,7 +47,8 @@ fn python() -> Option<String> {
     })
 }
 
-/// Prints a line for each operation, and one more for each further rank on which it is wrong. Gives the count of faults.
+/// Prints a line for each operation, and one more for each further rank on which it is wrong. Gives the count of
+/// faults.
 fn examine(kernels: &dyn Kernels, rounds: usize) -> Result<usize> {
     device::require_one_each(kernels)?;
     result(format!("\nKernels against their references, on {}", device::describe(kernels)));

@@ -69,7 +69,8 @@ fn new(folder: &Path, kind: Kind, language: Language) -> Result<()> {
     let name = folder.file_name().unwrap_or_default().to_string_lossy();
     let (build, library) = rlhf_host::scaffold(folder, &name, kind, language)?;
     console::result(format!(
-        "Wrote the {kind} plugin `{name}`. Next:\n  cd {}\n  {build}\n  rlhf plugin check ./{library}\n  rlhf train --plugin ./{library}",
+        "Wrote the {kind} plugin `{name}`. Next:\n  cd {}\n  {build}\n  \
+         rlhf plugin check ./{library}\n  rlhf train --plugin ./{library}",
         folder.display()
     ));
     Ok(())

@@ -8,7 +8,8 @@ fn variants_are_compared_over_seeds_on_the_same_data() {
     let sandbox = Sandbox::new();
     let settings = format!("{ONLINE} data.val_files=builtin:arithmetic/test val.temperature=1 --plugin grpo");
     let command = format!(
-        "ablate {settings} --vary advantage=gae:gamma=1,lam=0.5,rloo --vary actor.betas=[0.9,0.99],[0.5,0.5] --seeds 2 --out all"
+        "ablate {settings} --vary advantage=gae:gamma=1,lam=0.5,rloo --vary actor.betas=[0.9,0.99],[0.5,0.5] --seeds 2 \
+         --out all"
     );
     assert!(sandbox.run(&command).stdout.contains("val-core/arithmetic/acc/mean@1"));
     let summary = sandbox.read("all/summary.csv");

@@ -95,7 +95,8 @@ fn no_policy_loss_depends_on_the_micro_batch_size() {
     for loss in registry.plugins().iter().filter(|plugin| plugin.kind == rlhf_host::Kind::PolicyLoss) {
         let (name, shares) = (&loss.name, "actor_rollout_ref.actor.policy_loss");
         let settings = format!(
-            "{ONLINE} --plugin policy-loss/{name} trainer.steps=1 actor.epochs=2 {shares}.kl_cov_ratio=0.1 {shares}.clip_cov_ratio=0.1"
+            "{ONLINE} --plugin policy-loss/{name} trainer.steps=1 actor.epochs=2 {shares}.kl_cov_ratio=0.1 \
+             {shares}.clip_cov_ratio=0.1"
         );
         [1, 12].into_iter().for_each(|size| {
             drop(sandbox.train(&format!("{name}{size}"), &format!("{settings} actor.micro_batch_size={size}")))
@@ -129,7 +130,8 @@ fn a_named_controller_steers_whichever_kl_is_on_and_verls_keys_only_the_reward()
     let adaptive =
         sandbox.train("adaptive", &format!("{ONLINE} --plugin low_var_kl --plugin adaptive_kl:kl_coef=1,horizon=24"));
     assert_eq!(column(&adaptive, "actor/kl_coef"), [1.0, 0.9]);
-    let keys = "algorithm.use_kl_in_reward=true algorithm.kl_ctrl.type=adaptive algorithm.kl_ctrl.kl_coef=1 algorithm.kl_ctrl.horizon=24";
+    let keys = "algorithm.use_kl_in_reward=true algorithm.kl_ctrl.type=adaptive algorithm.kl_ctrl.kl_coef=1 \
+        algorithm.kl_ctrl.horizon=24";
     let both = sandbox.train("both", &format!("{ONLINE} --plugin low_var_kl {keys}"));
     assert_eq!(
         [column(&both, "actor/reward_kl_penalty_coeff"), column(&both, "actor/kl_coef")],

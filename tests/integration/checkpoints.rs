@@ -13,8 +13,9 @@ use crate::{OFFLINE, ONLINE, VAL, without_timing};
 /// Has every kind of state: moments, a schedule, shuffles, a KL controller, a critic, and epochs of three steps.
 fn stateful() -> String {
     format!(
-        "{ONLINE} {VAL} data.train_max_samples=13 data.val_max_samples=4 val.every=1 val.temperature=1 actor.shuffle=true \
-         actor.mini_batch_size=2 actor.lr_warmup_steps=4 --plugin low_var_kl --plugin adaptive_kl:horizon=20"
+        "{ONLINE} {VAL} data.train_max_samples=13 data.val_max_samples=4 val.every=1 val.temperature=1 \
+         actor.shuffle=true actor.mini_batch_size=2 actor.lr_warmup_steps=4 --plugin low_var_kl --plugin \
+         adaptive_kl:horizon=20"
     )
 }
 

@@ -158,8 +158,8 @@ fn reward_models_score_as_on_the_cpu() {
     let sandbox = Sandbox::new().on_emulated_gpu();
     for model in ["classifiers/deberta", "classifiers/distilbert", "models/llama_reward"] {
         let job = format!(
-            "eval --json model.path=models/llama {VAL} data.val_max_samples=3 data.max_response_length=4 precision=float32 \
-             reward.model.path={model} reward.model.label=0"
+            "eval --json model.path=models/llama {VAL} data.val_max_samples=3 data.max_response_length=4 \
+             precision=float32 reward.model.path={model} reward.model.label=0"
         );
         let [got, want] = [UNCHECKED, "device=cpu"]
             .map(|device| serde_json::from_str::<Value>(&sandbox.run(&format!("{job} {device}")).stdout).unwrap());

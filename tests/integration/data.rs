@@ -53,10 +53,12 @@ fn stored_trajectories_train_with_all_their_groups_and_rewards() {
             summary.starts_with(&format!("{count} rows of stored trajectories, in {} groups", case["groups"])),
             "{summary}"
         );
-        // Its ids are the real model's, and `the_real_models_stored_log_probabilities_give_a_ratio_of_1` trains on them.
+        // Its ids are the real model's, and `the_real_models_stored_log_probabilities_give_a_ratio_of_1` trains on
+        // them.
         if !file.contains("smollm2") {
             let settings = format!(
-                "{OFFLINE} --plugin grpo data.train_files=inputs/{file} data.batch_size={count} rollout.dump_dir=dump{at}"
+                "{OFFLINE} --plugin grpo data.train_files=inputs/{file} data.batch_size={count} \
+                 rollout.dump_dir=dump{at}"
             );
             let step = &sandbox.train(&at.to_string(), &settings)[0];
             let total = number(step, "critic/score/mean") * number(&case, "rows");

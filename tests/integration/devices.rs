@@ -51,7 +51,8 @@ fn a_gpu_is_refused_and_its_settings_are_reported() {
     let sandbox = Sandbox::new();
     sandbox.refuse(&format!("train {ONLINE} device=cuda:1"), &["device=cuda:1", "without CUDA", "scripts/cuda build"]);
     sandbox.refuse(&format!("train {ONLINE} device=tpu"), &["device", "cuda:1"]);
-    let keys = "gpu.graphs=false actor.param_offload=true actor_rollout_ref.rollout.gpu_memory_utilization=0.6 trainer.device=cuda";
+    let keys = "gpu.graphs=false actor.param_offload=true actor_rollout_ref.rollout.gpu_memory_utilization=0.6 \
+        trainer.device=cuda";
     let notes = sandbox.run(&format!("train --dry-run {ONLINE} {keys}")).stderr;
     let line = notes.lines().find(|line| line.contains("runs on the CPU")).expect(&notes);
     keys.split(' ').for_each(|given| assert!(line.contains(given.split('=').next().unwrap()), "{line}"));

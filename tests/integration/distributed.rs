@@ -35,8 +35,9 @@ fn assert_close(sandbox: &Sandbox, got: &str, want: &str, start: &str) {
 fn an_online_run_samples_the_same_responses_and_learns_the_same_under_every_strategy() {
     let sandbox = with_mpich();
     let settings = format!(
-        "{ONLINE} {VAL} data.val_max_samples=5 val.every=1 val.temperature=1 --plugin low_var_kl actor.mini_batch_size=2 actor.epochs=2 \
-         actor.max_tokens=40 rollout.max_sequences=2 guard.rollback=true guard.max_kl=9 rollout.dump_dir=dump"
+        "{ONLINE} {VAL} data.val_max_samples=5 val.every=1 val.temperature=1 --plugin low_var_kl \
+         actor.mini_batch_size=2 actor.epochs=2 actor.max_tokens=40 rollout.max_sequences=2 guard.rollback=true \
+         guard.max_kl=9 rollout.dump_dir=dump"
     );
     sandbox.train("one", &settings);
     let responses = sandbox.read("dump/2.jsonl");
@@ -94,7 +95,8 @@ fn one_long_row_or_fewer_rows_than_ranks_changes_nothing() {
     let row = |length: usize| json!({"prompt_ids": [5], "response_ids": (10..).take(length).collect::<Vec<_>>(), "reward": length % 3});
     sandbox.write_rows("rows.jsonl", [300, 1, 2, 1, 1, 4].map(row));
     let settings = format!(
-        "{OFFLINE} data.train_files=rows.jsonl data.batch_size=3 actor.mini_batch_size=2 actor.max_tokens=2 data.shuffle=false"
+        "{OFFLINE} data.train_files=rows.jsonl data.batch_size=3 actor.mini_batch_size=2 actor.max_tokens=2 \
+         data.shuffle=false"
     );
     sandbox.train("one", &settings);
     for (at, strategy) in
@@ -291,8 +293,8 @@ fn a_plan_needs_only_a_config_and_follows_the_arithmetic_of_sharding() {
 fn fsdp_on_4_ranks_holds_a_quarter_of_the_state_and_the_plan_predicts_its_peak() {
     let mut sandbox = with_mpich();
     sandbox.env.remove(0);
-    let settings = "model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train_files=inputs/offline/smollm2_ids.parquet data.batch_size=8 \
-        trainer.steps=2 checkpoint.at_end=false --plugin low_var_kl --plugin fsdp";
+    let settings = "model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train_files=inputs/offline/smollm2_ids.parquet \
+        data.batch_size=8 trainer.steps=2 checkpoint.at_end=false --plugin low_var_kl --plugin fsdp";
     let steps = sandbox.train("run", &format!("{settings} --ranks 4"));
     // 134,515,008 parameters, each with a gradient and two moments.
     assert!(

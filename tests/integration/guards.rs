@@ -51,8 +51,8 @@ fn a_streak_rolls_back_fixes_the_kl_coefficient_and_ramps_to_a_lower_rate() {
     let sandbox = Sandbox::new();
     sandbox.write_rows("rows.jsonl", [1.0, 3e38, 3.1e38, 2.0, 3.0, 4.0].map(row));
     let settings = format!(
-        "{OFFLINE} --plugin grpo data.train_files=rows.jsonl data.shuffle=false data.batch_size=1 trainer.steps=6 actor.lr=1e-3 \
-         guard.rollback=true guard.max_nonfinite=2 guard.rollback_ramp=2"
+        "{OFFLINE} --plugin grpo data.train_files=rows.jsonl data.shuffle=false data.batch_size=1 trainer.steps=6 \
+         actor.lr=1e-3 guard.rollback=true guard.max_nonfinite=2 guard.rollback_ramp=2"
     );
     let steps = sandbox.train("run", &settings);
     assert_eq!(column(&steps, "guard/rollbacks"), [0.0, 0.0, 1.0, 1.0, 1.0, 1.0]);
@@ -85,7 +85,8 @@ fn each_ailment_is_undone_and_at_last_stops_the_run_with_the_healthy_model() {
 fn a_rate_that_wrecks_a_run_leaves_a_usable_model_under_the_guards() {
     let sandbox = Sandbox::new();
     let task = format!(
-        "{ONLINE} {VAL} plugins.reward=regex:pattern=e.*t.*a val.temperature=1 val.every=100 data.batch_size=8 rollout.n=8 actor.eps=1e-8"
+        "{ONLINE} {VAL} plugins.reward=regex:pattern=e.*t.*a val.temperature=1 val.every=100 data.batch_size=8 \
+         rollout.n=8 actor.eps=1e-8"
     );
     let trained = number(&sandbox.train("good", &format!("{task} actor.lr=3e-3 trainer.steps=20"))[20], ACCURACY);
     let reckless = format!("{task} model.path=good/model actor.lr=0.3 actor.epochs=2 trainer.steps=8");
@@ -120,7 +121,8 @@ fn each_warning_says_what_to_change_and_only_when_it_holds() {
     sandbox.write_rows("longer.jsonl", growing(|at| (10..10 + 4 * at).collect()));
     sandbox.write_rows("repeating.jsonl", growing(|at| (0..24).map(|token| 10 + token % (27 - 4 * at)).collect()));
     let frozen = format!(
-        "{OFFLINE} {VAL} actor.lr=0 data.val_max_samples=2 val.every=1 data.shuffle=false data.batch_size=1 trainer.steps=6 data.max_response_length=32 data.train_files"
+        "{OFFLINE} {VAL} actor.lr=0 data.val_max_samples=2 val.every=1 data.shuffle=false data.batch_size=1 \
+         trainer.steps=6 data.max_response_length=32 data.train_files"
     );
     let stale = format!("{OFFLINE} data.train_files=inputs/offline/small_ids.jsonl");
     for (kind, advice, settings, silenced) in [

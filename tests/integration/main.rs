@@ -1,5 +1,5 @@
-//! Invariants of the runtime, and the real binary as users meet it. Tests that need the hub, Python, MPI, Chromium, `make` or nvcc are
-//! ignored unless asked for.
+//! Invariants of the runtime, and the real binary as users meet it. Tests that need the hub, Python, MPI, Chromium,
+//! `make` or nvcc are ignored unless asked for.
 
 mod ablate;
 mod algorithms;

@@ -15,7 +15,8 @@ fn scoring(sandbox: &Sandbox, responses: &[&str]) -> String {
     sandbox.write_rows("rows.jsonl", responses.iter().map(row));
     let count = responses.len();
     format!(
-        "{OFFLINE} data.train_files=rows.jsonl data.batch_size={count} data.shuffle=false trainer.steps=1 rollout.dump_dir=dump"
+        "{OFFLINE} data.train_files=rows.jsonl data.batch_size={count} data.shuffle=false trainer.steps=1 \
+         rollout.dump_dir=dump"
     )
 }
 
@@ -47,7 +48,8 @@ fn reward_models_match_transformers() {
 #[test]
 fn a_critic_starts_from_a_reward_model_and_rewards_add_up_by_weight() {
     let sandbox = Sandbox::new();
-    let model = "reward.reward_model.enable=true reward.reward_model.model_path=models/llama_reward critic.path=models/llama_reward";
+    let model = "reward.reward_model.enable=true reward.reward_model.model_path=models/llama_reward \
+        critic.path=models/llama_reward";
     let steps =
         sandbox.train("run", &format!("{ONLINE} {VAL} {model} reward.weights.model=0.5 reward.weights.regex=-2"));
     let sum = |name: fn(&str) -> String, step| 0.5 * number(step, &name("model")) - 2.0 * number(step, &name("regex"));
@@ -144,8 +146,8 @@ fn a_reward_that_can_be_gamed_is_not_under_the_shapers() {
     };
     let (sandbox, server) = (on_loopback(), Server::start(count));
     let task = format!(
-        "{ONLINE} plugins.reward=null reward.http.url={} --plugin grpo data.batch_size=4 rollout.n=16 data.max_response_length=16 \
-         actor.lr=5e-3 actor.eps=1e-8 trainer.steps=40",
+        "{ONLINE} plugins.reward=null reward.http.url={} --plugin grpo data.batch_size=4 rollout.n=16 \
+         data.max_response_length=16 actor.lr=5e-3 actor.eps=1e-8 trainer.steps=40",
         server.url
     );
     let last = |out: &str, shaper: &str| sandbox.train(out, &format!("{task} {shaper}")).remove(39);

@@ -13,7 +13,8 @@ use crate::{OFFLINE, ONLINE, seeded};
 #[test]
 fn later_layers_win() {
     let sandbox = Sandbox::new();
-    let yaml = "actor_rollout_ref: {actor: {optim: {lr: 1e-4}, ppo_epochs: 3}}\nseed: 5\nplugins: {advantage: 'gae:lam=0.5,gamma=0.5'}";
+    let yaml = "actor_rollout_ref: {actor: {optim: {lr: 1e-4}, ppo_epochs: 3}}\nseed: 5\nplugins: {advantage: \
+        'gae:lam=0.5,gamma=0.5'}";
     sandbox.write("mine.yaml", yaml);
     let clips = "actor_rollout_ref.actor.clip_ratio_high=0.28 actor_rollout_ref.actor.clip_ratio=0.1";
     let resolved = sandbox
@@ -106,17 +107,21 @@ fn bad_settings_are_refused_by_name() {
 fn each_setting_that_shapes_learning_changes_the_weights() {
     let sandbox = Sandbox::new();
     let base = format!(
-        "{ONLINE} trainer.steps=3 actor.mini_batch_size=2 actor.lr_schedule=cosine algorithm.kl_in_loss=true algorithm.kl_in_reward=true"
+        "{ONLINE} trainer.steps=3 actor.mini_batch_size=2 actor.lr_schedule=cosine algorithm.kl_in_loss=true \
+         algorithm.kl_in_reward=true"
     );
     sandbox.train("base", &base);
-    let learning = "lr=0.02 betas=[0.5,0.9] eps=1 weight_decay=1 clip_grad=0.01 lr_warmup_steps=2 lr_warmup_ratio=0.7 mini_batch_size=1 epochs=2 shuffle=true loss_agg_mode=token-sum";
-    let others = "seed=1 data.shuffle=false data.batch_size=3 data.train_max_samples=9 data.max_response_length=7 rollout.n=2 \
-        rollout.temperature=0.9 rollout.top_k=5 rollout.top_p=0.5 model.lora_rank=2 actor.entropy_coeff=0.1 actor.lr_schedule=constant \
-        actor.min_lr_ratio=0.5 actor.lr_cycles=1 actor.lr_from_step_zero=false critic.warmup=2 critic.cliprange_value=0.001 \
-        critic.path=models/llama_critic reference.path=ppo_step/separate_ref/ref_model algorithm.kl_in_loss=false \
-        algorithm.kl_in_reward=false algorithm.gamma=0.5 algorithm.lam=0.5 algorithm.kl_penalty=abs algorithm.kl_ctrl.kl_coef=0.5 \
-        algorithm.kl_ctrl.type=adaptive actor_rollout_ref.actor.kl_loss_coef=0.5 actor_rollout_ref.actor.kl_loss_type=mse \
-        actor_rollout_ref.actor.clip_ratio=0.01 actor_rollout_ref.actor.clip_ratio_c=1.01 actor_rollout_ref.actor.policy_loss.loss_mode=cispo";
+    let learning = "lr=0.02 betas=[0.5,0.9] eps=1 weight_decay=1 clip_grad=0.01 lr_warmup_steps=2 lr_warmup_ratio=0.7 \
+        mini_batch_size=1 epochs=2 shuffle=true loss_agg_mode=token-sum";
+    let others = "seed=1 data.shuffle=false data.batch_size=3 data.train_max_samples=9 data.max_response_length=7 \
+        rollout.n=2 rollout.temperature=0.9 rollout.top_k=5 rollout.top_p=0.5 model.lora_rank=2 \
+        actor.entropy_coeff=0.1 actor.lr_schedule=constant actor.min_lr_ratio=0.5 actor.lr_cycles=1 \
+        actor.lr_from_step_zero=false critic.warmup=2 critic.cliprange_value=0.001 critic.path=models/llama_critic \
+        reference.path=ppo_step/separate_ref/ref_model algorithm.kl_in_loss=false algorithm.kl_in_reward=false \
+        algorithm.gamma=0.5 algorithm.lam=0.5 algorithm.kl_penalty=abs algorithm.kl_ctrl.kl_coef=0.5 \
+        algorithm.kl_ctrl.type=adaptive actor_rollout_ref.actor.kl_loss_coef=0.5 \
+        actor_rollout_ref.actor.kl_loss_type=mse actor_rollout_ref.actor.clip_ratio=0.01 \
+        actor_rollout_ref.actor.clip_ratio_c=1.01 actor_rollout_ref.actor.policy_loss.loss_mode=cispo";
     let both = learning.split(' ').flat_map(|setting| ["actor", "critic"].map(|role| format!("{role}.{setting}")));
     for (number, setting) in both.chain(others.split(' ').map(Into::into)).enumerate() {
         sandbox.train(&number.to_string(), &format!("{base} {setting}"));
@@ -127,9 +132,10 @@ fn each_setting_that_shapes_learning_changes_the_weights() {
 #[test]
 fn verls_own_command_lines_train_once_scaled_down() {
     let sandbox = Sandbox::new();
-    let small = "actor_rollout_ref.model.path=models/qwen2 critic.model.path=models/qwen2 data.train_files=inputs/clean.parquet \
-        data.val_files=inputs/clean.parquet data.train_batch_size=4 actor_rollout_ref.actor.ppo_mini_batch_size=2 \
-        data.max_response_length=4 trainer.total_training_steps=1 +reward.reward_kwargs.max_resp_len=4 +reward.reward_kwargs.overlong_buffer_cfg.len=2";
+    let small = "actor_rollout_ref.model.path=models/qwen2 critic.model.path=models/qwen2 \
+        data.train_files=inputs/clean.parquet data.val_files=inputs/clean.parquet data.train_batch_size=4 \
+        actor_rollout_ref.actor.ppo_mini_batch_size=2 data.max_response_length=4 trainer.total_training_steps=1 \
+        +reward.reward_kwargs.max_resp_len=4 +reward.reward_kwargs.overlong_buffer_cfg.len=2";
     for (file, folder) in [
         ("ppo_gsm8k", "checkpoints/gsm8k/ppo_0.5b"),
         ("grpo_gsm8k", "checkpoints/grpo_1.5b"),

@@ -20,8 +20,8 @@ fn train_hostile(sandbox: &Sandbox, out: &str) -> String {
     sandbox.write_rows("val.jsonl", [json!({"prompt": HOSTILE, "data_source": HOSTILE})]);
     sandbox.write("mine.yaml", json!({"data": {"template_args": {"x": HOSTILE}}}).to_string());
     let output = sandbox.run(&format!(
-        "train mine.yaml --out {out} {ONLINE} data.val_files=val.jsonl val.every=1 val.show=1 actor.epochs=2 guard.target_kl=1e-4 \
-         actor.lr=1 guard.rollback=true"
+        "train mine.yaml --out {out} {ONLINE} data.val_files=val.jsonl val.every=1 val.show=1 actor.epochs=2 \
+         guard.target_kl=1e-4 actor.lr=1 guard.rollback=true"
     ));
     output.stdout + &output.stderr
 }
@@ -32,7 +32,8 @@ fn each_vendors_client_reads_a_resumed_run_back() {
     let mut sandbox = Sandbox::new();
     sandbox.env.extend([("WANDB_MODE", "offline".into()), ("WANDB_ENTITY", "team".into())]);
     let train = format!(
-        "train --out run {ONLINE} {VAL} val.every=5 trainer.logger=[wandb,tensorboard,swanlab] trainer.project_name=mine"
+        "train --out run {ONLINE} {VAL} val.every=5 trainer.logger=[wandb,tensorboard,swanlab] \
+         trainer.project_name=mine"
     );
     sandbox.run(&format!("{train} trainer.steps=10"));
     let notes = sandbox.run(&format!("{train} trainer.steps=30")).stderr;
@@ -159,8 +160,8 @@ fn in_a_browser_the_report_fits_narrow_and_wide_windows_and_runs_nothing() {
             [...page.querySelectorAll('svg')].filter(chart => chart.getBBox().width > 300 && chart.clientHeight > 100).length > 8,
         ]))</script>";
     sandbox.write("probe.html", probe);
-    let flags = "--headless --no-sandbox --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-sync \
-        --disable-component-update --allow-file-access-from-files --user-data-dir=profile --dump-dom";
+    let flags = "--headless --no-sandbox --disable-gpu --disable-quic --no-first-run --disable-background-networking \
+        --disable-sync --disable-component-update --allow-file-access-from-files --user-data-dir=profile --dump-dom";
     let mut chromium = Command::new("chromium");
     let page =
         succeed(chromium.current_dir(sandbox.path("")).args(flags.split_whitespace()).arg(sandbox.path("probe.html")))

@@ -10,7 +10,8 @@ use crate::{OFFLINE, ONLINE, VAL, rows, without_timing};
 fn ppo_and_grpo_learn_with_every_weight_or_with_lora() {
     let sandbox = Sandbox::new();
     let task = format!(
-        "{ONLINE} {VAL} plugins.reward=regex:pattern=^.?e val.temperature=1 val.every=100 trainer.steps=30 data.batch_size=8 rollout.n=8 actor.eps=1e-8 actor.lr=3e-3"
+        "{ONLINE} {VAL} plugins.reward=regex:pattern=^.?e val.temperature=1 val.every=100 trainer.steps=30 \
+         data.batch_size=8 rollout.n=8 actor.eps=1e-8 actor.lr=3e-3"
     );
     for (out, more) in [("ppo", "--plugin low_var_kl"), ("grpo", "--plugin grpo"), ("lora", "model.lora_rank=8")] {
         let steps = sandbox.train(out, &format!("{task} {more}"));
@@ -42,8 +43,9 @@ fn every_aggregation_mode_gives_one_gradient_however_rows_are_split() {
     };
     sandbox.write_rows("ragged.jsonl", (0..8).map(row));
     let settings = format!(
-        "{OFFLINE} data.train_files=ragged.jsonl data.batch_size=8 trainer.steps=1 actor.epochs=2 actor.entropy_coeff=0.1 critic.path=models/llama_critic \
-         --plugin low_var_kl --plugin fixed_kl:kl_coef=0.5 reference.path=ppo_step/separate_ref/ref_model"
+        "{OFFLINE} data.train_files=ragged.jsonl data.batch_size=8 trainer.steps=1 actor.epochs=2 \
+         actor.entropy_coeff=0.1 critic.path=models/llama_critic --plugin low_var_kl --plugin fixed_kl:kl_coef=0.5 \
+         reference.path=ppo_step/separate_ref/ref_model"
     );
     let mut norms = Vec::new();
     for mode in ["token-mean", "token-sum", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"] {
@@ -79,7 +81,8 @@ fn every_aggregation_mode_gives_one_gradient_however_rows_are_split() {
 fn at_temperature_the_first_ratio_is_1_and_the_sampler_has_the_latest_weights() {
     let sandbox = Sandbox::new();
     let settings = format!(
-        "{ONLINE} rollout.temperature=0.6 rollout.top_k=50 --plugin low_var_kl algorithm.kl_in_reward=true trainer.steps=3"
+        "{ONLINE} rollout.temperature=0.6 rollout.top_k=50 --plugin low_var_kl algorithm.kl_in_reward=true \
+         trainer.steps=3"
     );
     let reused = sandbox.train("reused", &settings);
     assert!(number(&reused[0], "actor/kl_loss") < 1e-8 && number(&reused[0], "actor/reward_kl_penalty").abs() < 1e-5);
@@ -122,7 +125,8 @@ fn half_precision_weights_keep_a_tiny_update() {
         sandbox.copy_model("llama", name);
         sandbox.edit_weights(name, |weights| weights.values_mut().for_each(|w| *w = w.to_dtype(dtype).unwrap()));
         let settings = format!(
-            "{OFFLINE} model.path={name} trainer.steps=1 actor.lr=1e-6 actor.eps=1e-12 actor.weight_decay=0 --plugin low_var_kl"
+            "{OFFLINE} model.path={name} trainer.steps=1 actor.lr=1e-6 actor.eps=1e-12 actor.weight_decay=0 --plugin \
+             low_var_kl"
         );
         assert_eq!(number(&sandbox.train(&format!("{name}_run"), &settings)[0], "actor/kl_loss"), 0.0);
 

@@ -67,7 +67,8 @@ const ON_GPU: &str = "device=cuda precision=float32 gpu.self_check=off";
 #[test]
 #[ignore = "needs `scripts/cuda check`"]
 fn cuda_in_float32_with_recomputation_or_offloading() {
-    let offload = "actor.param_offload=true actor.optimizer_offload=true critic.optimizer_offload=true reference.param_offload=true";
+    let offload = "actor.param_offload=true actor.optimizer_offload=true critic.optimizer_offload=true \
+        reference.param_offload=true";
     for more in ["", "actor.recompute=true actor.micro_batch_size=3", offload] {
         check_in(&Sandbox::with_reference(&reference("")).on_emulated_gpu(), "ppo_step", &format!("{ON_GPU} {more}"));
     }

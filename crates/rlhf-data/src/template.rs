@@ -30,7 +30,8 @@ impl Template {
         match self.0.get_template(NAME)?.render_captured_to(Serde(variables), &mut output) {
             Ok(_) => Ok(String::from_utf8(output.0)?),
             Err(error) if matches!(error.kind(), ErrorKind::OutOfFuel | ErrorKind::WriteFailure) => bail!(
-                "the model's chat template passed the limit of {} instructions or {} MiB for one prompt; mend the template",
+                "the model's chat template passed the limit of {} instructions or {} MiB for one prompt; mend the \
+                 template",
                 limits::TEMPLATE_FUEL,
                 (2 * limits::ROW_BYTES) >> 20
             ),

@@ -79,7 +79,8 @@ pub fn find_mpi() -> Result<String> {
     Ok(format!("{}, with {}", program.display(), library.display()))
 }
 
-/// Runs so many copies of this process through a launcher, and exits as they do. It returns only where there is nothing to launch.
+/// Runs so many copies of this process through a launcher, and exits as they do. It returns only where there is nothing
+/// to launch.
 pub fn relaunch(ranks: usize) -> Result<()> {
     if let Some(Launcher { ranks: started, variable, .. }) = Launcher::find().filter(|found| found.ranks > 1) {
         ensure!(

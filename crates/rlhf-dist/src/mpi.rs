@@ -65,7 +65,9 @@ impl Mpi {
         let (none, mut provided) = (std::ptr::null_mut::<c_void>(), 0);
         // SAFETY: MPI takes null for `argc` and `argv`, and writes one `int`.
         unsafe {
-            call!(mpi, "MPI_Init_thread"(none => *mut c_void, none => *mut c_void, serialized => c_int, &raw mut provided => *mut c_int))?;
+            call!(mpi, "MPI_Init_thread"(
+                none => *mut c_void, none => *mut c_void, serialized => c_int, &raw mut provided => *mut c_int
+            ))?;
         }
         ensure!(
             provided >= serialized,
@@ -128,7 +130,9 @@ impl Communicator {
         let mut part: Handle = 0;
         // SAFETY: it writes one handle.
         unsafe {
-            call!(self.mpi, "MPI_Comm_split"(self.handle => H, colour => c_int, self.rank => c_int, &raw mut part => *mut H))?
+            call!(self.mpi, "MPI_Comm_split"(
+                self.handle => H, colour => c_int, self.rank => c_int, &raw mut part => *mut H
+            ))?
         };
         Self::of(self.mpi, part)
     }
@@ -143,12 +147,19 @@ impl Communicator {
         let (from, to) = (sent.as_ptr(), received.as_mut_ptr());
         macro_rules! reduce {
             ($name:literal) => {
-                call!(mpi, $name(from => *const c_void, to => *mut c_void, bytes / 4 => c_int, mpi.float => H, mpi.sum => H, handle => H, &raw mut request => *mut H))
+                call!(mpi, $name(
+                    from => *const c_void, to => *mut c_void, bytes / 4 => c_int, mpi.float => H, mpi.sum => H,
+                    handle => H, &raw mut request => *mut H
+                ))
             };
         }
         macro_rules! copy {
             ($name:literal) => {
-                call!(mpi, $name(from => *const c_void, bytes => c_int, mpi.byte => H, to => *mut c_void, bytes => c_int, mpi.byte => H, handle => H, &raw mut request => *mut H))
+                call!(mpi, $name(
+                    from => *const c_void, bytes => c_int, mpi.byte => H,
+                    to => *mut c_void, bytes => c_int, mpi.byte => H,
+                    handle => H, &raw mut request => *mut H
+                ))
             };
         }
         // SAFETY: both buffers have the blocks that the operation calls for, any bytes are a `T`, and `Pending` keeps
@@ -193,7 +204,9 @@ impl<T> Pending<T> {
         let (mut is_done, mut status) = (0, [0_u64; 16]);
         // SAFETY: the request is live, and the call writes it, one `int` and a status.
         unsafe {
-            call!(mpi, "MPI_Test"(&raw mut *request => *mut H, &raw mut is_done => *mut c_int, &raw mut status => *mut c_void))?
+            call!(mpi, "MPI_Test"(
+                &raw mut *request => *mut H, &raw mut is_done => *mut c_int, &raw mut status => *mut c_void
+            ))?
         };
         self.request = self.request.filter(|_| is_done == 0);
         Ok(is_done != 0)

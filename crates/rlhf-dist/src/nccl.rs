@@ -73,8 +73,8 @@ pub(crate) fn start(group: Group, operation: Operation, sent: Tensor) -> Result<
 
     link.stream.wait(&compute.record_event(None)?)?;
     let (communicator, stream) = (link.communicator as sys::ncclComm_t, link.stream.cu_stream().cast());
-    // SAFETY: both buffers have the blocks that the operation calls for. They are ready, since the stream has waited for
-    // the computation, and `InFlight` makes that wait in turn before they are used or freed.
+    // SAFETY: both buffers have the blocks that the operation calls for. They are ready, since the stream has waited
+    // for the computation, and `InFlight` makes that wait in turn before they are used or freed.
     let started = unsafe {
         match operation {
             Operation::AllReduce => nccl::all_reduce(from, to, block, kind, ncclSum, communicator, stream),

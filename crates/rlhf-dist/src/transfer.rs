@@ -54,7 +54,8 @@ enum Route {
 }
 
 impl Transfer {
-    /// Whether [`wait`](Self::wait) would hold nothing up. MPI makes progress only within its calls, so ask now and then.
+    /// Whether [`wait`](Self::wait) would hold nothing up. MPI makes progress only within its calls, so ask now and
+    /// then.
     pub fn is_done(&mut self) -> Result<bool> {
         match &mut self.0 {
             Route::Alone(_) => Ok(true),

@@ -1,4 +1,5 @@
-//! What a GPU offers besides its kernels, and finding one. All of this exists in a build without CUDA, which finds none.
+//! What a GPU offers besides its kernels, and finding one. All of this exists in a build without CUDA, which finds
+//! none.
 
 use std::sync::Arc;
 

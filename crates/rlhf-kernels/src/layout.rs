@@ -1,5 +1,5 @@
-//! Where tokens lie: in a pack, and in the KV cache. These are made on the host. A GPU gets what it needs of one when it
-//! is first used and keeps that, so the blocks of a pass upload nothing more.
+//! Where tokens lie: in a pack, and in the KV cache. These are made on the host. A GPU gets what it needs of one when
+//! it is first used and keeps that, so the blocks of a pass upload nothing more.
 
 use std::ops::{Deref, Range};
 use std::sync::OnceLock;

@@ -4,8 +4,8 @@
 //! runs anywhere and defines what is right. [`Cpu`] and the CUDA kernels are fast, and [`check`] compares them with it.
 //!
 //! Tensors are contiguous unless an operation says otherwise. Activations, their gradients and matrices of weights are
-//! in the kernels' [precision](Kernels::precision); all else is float32, as every sum is while it is added up. None is a
-//! candle variable, so no graph is recorded. An operation that says it changes a tensor does so in place, and every
+//! in the kernels' [precision](Kernels::precision); all else is float32, as every sum is while it is added up. None is
+//! a candle variable, so no graph is recorded. An operation that says it changes a tensor does so in place, and every
 //! clone sees it.
 
 #[allow(unsafe_code)]
@@ -63,8 +63,8 @@ pub trait Kernels: Send + Sync {
         None
     }
 
-    /// `a [m, k] × b [k, n]`, in float32 or the precision. Either may be a transposed view, and each is first rounded to
-    /// the precision. On the CPU, `b` may be float16 or bfloat16 in any case.
+    /// `a [m, k] × b [k, n]`, in float32 or the precision. Either may be a transposed view, and each is first rounded
+    /// to the precision. On the CPU, `b` may be float16 or bfloat16 in any case.
     fn matmul(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor>;
 
     /// `c += scale × a × b`, with operands as for [`matmul`](Self::matmul).
@@ -91,8 +91,8 @@ pub trait Kernels: Send + Sync {
     /// Adds `residual` to `x`, and normalises each run of `norm.weight`'s length in that: a row, or a head of a row.
     fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &Norm) -> Result<Tensor>;
 
-    /// Turns `d`, the gradient of the output, into that of `x` plus `d_residual`, which reaches `x` by another path. Adds
-    /// to the gradients of the weight and the bias.
+    /// Turns `d`, the gradient of the output, into that of `x` plus `d_residual`, which reaches `x` by another path.
+    /// Adds to the gradients of the weight and the bias.
     fn norm_backward(
         &self,
         d: &Tensor,

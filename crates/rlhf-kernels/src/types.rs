@@ -24,7 +24,8 @@ pub struct Norm<'a> {
     pub bias: Option<&'a Tensor>,
 }
 
-/// The angles of a rotary embedding, each float32 `[tokens, head size / 2]`. Element `i` of a head pairs with `i + size / 2`.
+/// The angles of a rotary embedding, each float32 `[tokens, head size / 2]`. Element `i` of a head pairs with
+/// `i + size / 2`.
 pub struct Rotation {
     pub cos: Tensor,
     pub sin: Tensor,

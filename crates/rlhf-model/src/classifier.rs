@@ -72,7 +72,8 @@ impl ClassifierConfig {
                 (config.context, Footprint::parameters(&config)?, Body::Decoder(config))
             }
             other => bail!(
-                "the architecture `{}` is not supported; `model_type` must be llama, qwen2, qwen3, gpt2, distilbert or deberta-v2",
+                "the architecture `{}` is not supported; `model_type` must be llama, qwen2, qwen3, gpt2, distilbert or \
+                 deberta-v2",
                 other.unwrap_or("null")
             ),
         };

@@ -1,7 +1,7 @@
 //! One decoding step: each sequence's last token goes through the blocks, and its keys and values into the cache.
 //!
-//! Where the kernels can, a step is recorded and replayed. Its sequences are then padded to one of a few counts, and each
-//! count keeps its inputs in place.
+//! Where the kernels can, a step is recorded and replayed. Its sequences are then padded to one of a few counts, and
+//! each count keeps its inputs in place.
 
 use std::collections::HashMap;
 

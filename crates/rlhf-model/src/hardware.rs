@@ -26,7 +26,8 @@ impl Hardware {
         !self.is_gpu() && self.precision == DType::F32
     }
 
-    /// Logits in a chunk. Each chunk reads the head's weights and adds to their gradient, which a GPU needs many rows to pay for.
+    /// Logits in a chunk. Each chunk reads the head's weights and adds to their gradient, which a GPU needs many rows
+    /// to pay for.
     pub(crate) fn logit_chunk(self) -> usize {
         self.gpu_bytes.map_or(1 << 24, |bytes| bytes as usize / 256)
     }

@@ -92,8 +92,8 @@ impl AdamW {
         all.map(|tensor| tensor.elem_count() * tensor.dtype().size_in_bytes()).sum()
     }
 
-    /// As [`step`](Self::step), on all ranks. Where only the optimizer is sharded, each updates its shard of the weights,
-    /// and the shards are then gathered.
+    /// As [`step`](Self::step), on all ranks. Where only the optimizer is sharded, each updates its shard of the
+    /// weights, and the shards are then gathered.
     pub fn update(&mut self, model: &mut Model, gradients: &Gradients, rate: f64) -> Result<f64> {
         model.forget_copies();
         let ranks = model.ranks;

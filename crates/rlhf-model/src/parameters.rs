@@ -9,8 +9,8 @@ pub(crate) struct Id(pub usize);
 #[derive(Clone, Debug)]
 pub struct Parameter {
     pub name: String,
-    /// float32, unless it is a frozen matrix, which is as passes read it. Where weights are sharded, this rank's shard; where
-    /// they are offloaded, on the host. It is only ever changed in place.
+    /// float32, unless it is a frozen matrix, which is as passes read it. Where weights are sharded, this rank's shard;
+    /// where they are offloaded, on the host. It is only ever changed in place.
     pub value: Tensor,
     pub trainable: bool,
 }

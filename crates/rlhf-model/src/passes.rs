@@ -32,7 +32,8 @@ impl Model {
         slice.join(self.apply_head(features)?.squeeze(1)?.to_vec1()?)
     }
 
-    /// The head's whole result on this rank alone, `[outputs, vocabulary or labels]`. For logits, that suits few outputs.
+    /// The head's whole result on this rank alone, `[outputs, vocabulary or labels]`. For logits, that suits few
+    /// outputs.
     pub fn outputs(&self, pack: &Pack) -> Result<Tensor> {
         self.apply_head(&self.infer(&Slice::new(self, pack, Group::default()), |_, _| Ok(()))?)
     }

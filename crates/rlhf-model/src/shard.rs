@@ -1,4 +1,5 @@
-//! How ranks are grouped, and how a tensor is divided among them: flattened, padded with zeros, and cut into equal shards.
+//! How ranks are grouped, and how a tensor is divided among them: flattened, padded with zeros, and cut into equal
+//! shards.
 
 use anyhow::Result;
 use candle_core::{Device, Tensor};

@@ -1,5 +1,5 @@
-//! Writes one safetensors file from all ranks at once, a tensor at a time. Each rank writes its own bytes of each tensor,
-//! so the file is the same for any number of ranks, and none ever holds all of it.
+//! Writes one safetensors file from all ranks at once, a tensor at a time. Each rank writes its own bytes of each
+//! tensor, so the file is the same for any number of ranks, and none ever holds all of it.
 
 use std::fs::File;
 use std::io::Write;

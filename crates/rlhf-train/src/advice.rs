@@ -22,12 +22,17 @@ impl Adviser {
     pub fn review(&mut self, metrics: &Metrics, settings: &Settings, is_offline: bool, events: &mut Events) {
         let limits = &settings.guard;
         if metrics.get(SIGNAL) == Some(0.0) {
-            events.raise("no_signal", "no signal: no response did better than another. Try a larger rollout.n, easier prompts or another reward");
+            events.raise(
+                "no_signal",
+                "no signal: no response did better than another. Try a larger rollout.n, easier prompts or another \
+                 reward",
+            );
         }
         let truncated = metrics.get("response/truncated_ratio").filter(|_| !settings.rollout.ignore_eos);
         if let Some(share) = truncated.filter(|&share| share > limits.max_truncated) {
             let message = format!(
-                "{:.0}% of the responses were cut off at {} tokens; raise data.max_response_length, or add --plugin truncation_penalty",
+                "{:.0}% of the responses were cut off at {} tokens; raise data.max_response_length, or add --plugin \
+                 truncation_penalty",
                 100.0 * share,
                 settings.data.max_response_length
             );
@@ -36,8 +41,8 @@ impl Adviser {
         let sample_size = metrics.get("rollout_corr/rollout_is_eff_sample_size").filter(|_| is_offline);
         if let Some(size) = sample_size.filter(|&size| size < limits.min_sample_size) {
             let message = format!(
-                "the stored data has gone stale: its effective sample size is {size:.2}, below guard.min_sample_size={}. \
-                 Stop here, and sample anew from this model with `rlhf rollout`",
+                "the stored data has gone stale: its effective sample size is {size:.2}, below \
+                 guard.min_sample_size={}. Stop here, and sample anew from this model with `rlhf rollout`",
                 limits.min_sample_size
             );
             events.raise("stale", message);
@@ -67,8 +72,8 @@ impl Adviser {
         for (at, what, floor) in [(0, "length", 0.0), (1, "repetition", ORDINARY_REPETITION)] {
             if now[at] > most * then[at].max(floor) {
                 let message = format!(
-                    "the responses' {what} has climbed from {:.2} to {:.2} while validation has not improved, so the reward \
-                     may be being gamed; read samples.jsonl, and add --plugin {what}_penalty",
+                    "the responses' {what} has climbed from {:.2} to {:.2} while validation has not improved, so the \
+                     reward may be being gamed; read samples.jsonl, and add --plugin {what}_penalty",
                     then[at], now[at]
                 );
                 events.raise(what, message);

@@ -136,7 +136,8 @@ impl Trainer<'_> {
             if draws.len() == most || self.order.batch(self.position).is_none() {
                 let message = format!(
                     "only {} groups of {} batches had a signal, so others fill the batch; raise rollout.n or \
-                     algorithm.filter_groups.max_num_gen_batches, or use prompts that the model solves some of the time",
+                     algorithm.filter_groups.max_num_gen_batches, or use prompts that the model solves some of the \
+                     time",
                     kept.len(),
                     draws.len()
                 );
@@ -183,7 +184,10 @@ fn measure(trajectory: &Trajectory, metric: &str) -> Result<f64> {
         "acc" => Ok(detail.unwrap_or(trajectory.score)),
         _ => detail.with_context(|| {
             let origin = &trajectory.example.row.origin;
-            format!("{origin}: its reward gave no `{metric}`; set algorithm.filter_groups.metric to reward, score or one of its details")
+            format!(
+                "{origin}: its reward gave no `{metric}`; set algorithm.filter_groups.metric to reward, score or \
+                 one of its details"
+            )
         }),
     }
 }

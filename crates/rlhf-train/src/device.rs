@@ -62,8 +62,8 @@ pub fn require_one_each(kernels: &dyn Kernels) -> Result<()> {
     let (with_gpu, distinct) = (ids.iter().flatten().count(), ids.iter().flatten().collect::<BTreeSet<_>>().len());
     ensure!(
         with_gpu == 0 || distinct == ids.len(),
-        "each of the {} ranks needs a GPU of its own, and they have {distinct}; start fewer ranks on each host, and set \
-         device to cuda with no number, or to cpu",
+        "each of the {} ranks needs a GPU of its own, and they have {distinct}; start fewer ranks on each host, and \
+         set device to cuda with no number, or to cpu",
         ids.len()
     );
     Ok(())
@@ -155,10 +155,10 @@ pub fn advise(error: anyhow::Error) -> anyhow::Error {
         return error;
     }
     anyhow::anyhow!(
-        "{error:#}\nThe GPU ran out of memory. See with `nvidia-smi` whether another process holds some, or use less:\n  \
-         in sampling: lower rollout.gpu_memory_utilization or rollout.max_sequences\n  \
-         in training: lower actor.max_tokens and critic.max_tokens, or set actor.recompute=true critic.recompute=true\n  \
-         for the models: actor.optimizer_offload=true actor.param_offload=true (the same for critic), model.lora_rank=16, \
-         or more GPUs with --plugin fsdp"
+        "{error:#}\nThe GPU ran out of memory. See with `nvidia-smi` whether another process holds some, or use \
+         less:\n  in sampling: lower rollout.gpu_memory_utilization or rollout.max_sequences\n  in training: lower \
+         actor.max_tokens and critic.max_tokens, or set actor.recompute=true critic.recompute=true\n  for the models: \
+         actor.optimizer_offload=true actor.param_offload=true (the same for critic), model.lora_rank=16, or more GPUs \
+         with --plugin fsdp"
     )
 }

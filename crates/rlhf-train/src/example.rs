@@ -92,7 +92,8 @@ impl Preparer {
                 Truncation::Middle => limit / 2..length - (limit - limit / 2),
                 Truncation::Error if limit < data.max_prompt_length => bail!(
                     "the prompt has {length} tokens, and the model's context of {context} has room for {limit} beside \
-                     the response; lower data.max_response_length, or set data.filter_overlong_prompts=true or data.truncation"
+                     the response; lower data.max_response_length, or set data.filter_overlong_prompts=true or \
+                     data.truncation"
                 ),
                 Truncation::Error => bail!(
                     "the prompt has {length} tokens, and data.max_prompt_length is {limit}; raise it, or set \
@@ -156,7 +157,8 @@ impl Preparer {
         let vocabulary = self.vocabulary;
         match ids.iter().find(|&&id| id as usize >= vocabulary) {
             Some(id) => bail!(
-                "the {part} holds the id {id}, outside the model's vocabulary of {vocabulary}; use the model's own tokenizer"
+                "the {part} holds the id {id}, outside the model's vocabulary of {vocabulary}; use the model's own \
+                 tokenizer"
             ),
             None => Ok(()),
         }

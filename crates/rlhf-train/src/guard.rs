@@ -46,8 +46,8 @@ impl Guard {
         let count = self.rollbacks.len();
         let given_up = (count >= settings.guard.max_rollbacks).then(|| {
             format!(
-                "training is unstable, and was rolled back {count} times (guard.max_rollbacks): {}.\nLower actor.lr, raise \
-                 the KL coefficient, set guard.target_kl, and check the size of the rewards",
+                "training is unstable, and was rolled back {count} times (guard.max_rollbacks): {}.\nLower actor.lr, \
+                 raise the KL coefficient, set guard.target_kl, and check the size of the rewards",
                 self.rollbacks.join("; then ")
             )
         });
@@ -91,8 +91,8 @@ impl Trainer<'_> {
         }
         if let Some(target) = limits.target_kl.filter(|_| actor.past_target > 0) {
             let message = format!(
-                "{} of the actor's updates were skipped, since its KL from the step's starting policy reached {:.4}, past \
-                 guard.target_kl={target}",
+                "{} of the actor's updates were skipped, since its KL from the step's starting policy reached {:.4}, \
+                 past guard.target_kl={target}",
                 actor.past_target, actor.policy_kl
             );
             self.events.raise("target_kl", message);
@@ -170,7 +170,8 @@ impl Trainer<'_> {
         }
         let limits = &self.settings.guard;
         let message = format!(
-            "{ailment}, so the step was rolled back. The KL coefficient is now {}, and the learning rates ramp up to {:.3} of their own",
+            "{ailment}, so the step was rolled back. The KL coefficient is now {}, and the learning rates ramp up to \
+             {:.3} of their own",
             limits.rollback_kl_coef,
             limits.rollback_lr_factor.powi(self.guard.rollbacks.len() as i32 + 1)
         );

@@ -48,7 +48,8 @@ pub fn listen() -> Result<()> {
                 first = Some(Instant::now());
                 SIGNAL.store(signal, Ordering::Relaxed);
                 console::note(
-                    "Stopping: any update in progress is finished, and a checkpoint is saved. Send the signal again to stop at once.",
+                    "Stopping: any update in progress is finished, and a checkpoint is saved. Send the signal again to \
+                     stop at once.",
                 );
             } else if first.is_some_and(|first| first.elapsed() > ECHO) {
                 std::process::exit(Interrupted(signal).exit_code().into());

@@ -75,10 +75,11 @@ impl Job {
         }
     }
 
-    /// The model, for a command that only samples `n` responses a prompt. Reports the settings of training, and `unused`, as not applying.
+    /// The model, for a command that only samples `n` responses a prompt. Reports the settings of training, and
+    /// `unused`, as not applying.
     pub fn load_for_sampling(&mut self, n: usize, data: &Dataset, rewards: &Rewards, unused: &[&str]) -> Result<Model> {
-        let training = "reference algorithm actor critic guard checkpoint trainer plugins model.lora_rank model.lora_alpha \
-                        model.lora_targets model.export_dtype data.batch_size rollout.dump_dir";
+        let training = "reference algorithm actor critic guard checkpoint trainer plugins model.lora_rank \
+            model.lora_alpha model.lora_targets model.export_dtype data.batch_size rollout.dump_dir";
         let is_used =
             |key: &str| ["actor.max_tokens", "plugins.reward", "plugins.parallel", "trainer.memory_gb"].contains(&key);
         let entries = self.config.settings.entries();

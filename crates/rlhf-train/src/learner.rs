@@ -192,7 +192,8 @@ impl Learner {
     pub fn require_learned(&self) -> Result<()> {
         ensure!(
             self.state.skips_in_a_row == 0 || self.optimizer.steps() > 0,
-            "the {}'s gradient was never finite, so nothing was learned; check the model's weights and the size of the rewards",
+            "the {}'s gradient was never finite, so nothing was learned; check the model's weights and the size of the \
+             rewards",
             self.name
         );
         Ok(())

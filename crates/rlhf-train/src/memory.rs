@@ -163,7 +163,8 @@ impl Budget {
             _ => (" on each rank", "\nOr shard the models over the ranks, with --plugin fsdp."),
         };
         bail!(
-            "this job needs about {:.1} GB of memory{each}, and {:.1} GB is available (trainer.memory_gb sets that figure).\n{advice}{sharding}",
+            "this job needs about {:.1} GB of memory{each}, and {:.1} GB is available (trainer.memory_gb sets that \
+             figure).\n{advice}{sharding}",
             self.peak() as f64 / GB,
             self.machines.memory as f64 / GB
         )

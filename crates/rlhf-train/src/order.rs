@@ -33,7 +33,8 @@ impl Order {
         let (batch_size, rows) = (settings.data.batch_size, data.count());
         ensure!(
             rows >= batch_size,
-            "{} has {rows} usable rows, fewer than one batch of {batch_size}; lower data.batch_size (data.train_batch_size)",
+            "{} has {rows} usable rows, fewer than one batch of {batch_size}; lower data.batch_size \
+             (data.train_batch_size)",
             settings.data.train_files.join(", ")
         );
         let groups = whole_groups.then(|| data.groups());

@@ -104,8 +104,8 @@ pub fn require_room(tokenizer: &Tokenizer, vocabulary: usize, model: &str) -> Re
     let tokens = tokenizer.size();
     ensure!(
         tokens <= vocabulary,
-        "the tokenizer of {model} has {tokens} tokens, more than the {vocabulary} rows of its embedding (`vocab_size`); \
-         use the model's own tokenizer, or resize the embedding"
+        "the tokenizer of {model} has {tokens} tokens, more than the {vocabulary} rows of its embedding \
+         (`vocab_size`); use the model's own tokenizer, or resize the embedding"
     );
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! `rlhf train`, up to its first step: checks the plan, decides where to start, loads the models, and sets up the folder.
+//! `rlhf train`, up to its first step: checks the plan, decides where to start, loads the models, and sets up the
+//! folder.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};

@@ -92,8 +92,9 @@ impl Trainer<'_> {
         Ok((collected, metrics))
     }
 
-    /// Computes only what no other pass gives. In float32 the sampler has described its own tokens; and unless something needs
-    /// them sooner, the actor's first update will describe its mini-batch, before any weight has changed.
+    /// Computes only what no other pass gives. In float32 the sampler has described its own tokens; and unless
+    /// something needs them sooner, the actor's first update will describe its mini-batch, before any weight has
+    /// changed.
     fn old_log_probs(
         &self,
         batch: &mut [Trajectory],
@@ -167,7 +168,8 @@ impl Trainer<'_> {
         term.observe(kl, count)
     }
 
-    /// Weighs and masks the responses whose sampling log-probabilities are known. Says whether any is left to learn from.
+    /// Weighs and masks the responses whose sampling log-probabilities are known. Says whether any is left to learn
+    /// from.
     fn correct(&mut self, batch: &mut [Trajectory], metrics: &mut Metrics) -> bool {
         let Some(correction) = &self.correction else { return true };
         let old: Vec<Vec<f32>> = batch.iter().map(Trajectory::starting_log_probs).collect();

@@ -1,8 +1,8 @@
 //! Group reward-decoupled normalisation (Liu et al. 2026, arXiv:2601.05242); verl's `gdpo`.
 //!
-//! Each reward component is normalised within its group as in `grpo`; their weighted sum is whitened. The components are
-//! `score`, the reward's named details and each shaper's contribution. verl wants the keys named; here the default is
-//! all of them. As in verl, a KL penalty in the reward is not among them.
+//! Each reward component is normalised within its group as in `grpo`; their weighted sum is whitened. The components
+//! are `score`, the reward's named details and each shaper's contribution. verl wants the keys named; here the default
+//! is all of them. As in verl, a KL penalty in the reward is not among them.
 
 use rlhf_core::{Advantage, AdvantageBatch, Needs, Param, Params, Plugin, Result};
 

@@ -1,7 +1,8 @@
 //! KL-Cov (Cui et al. 2025, arXiv:2505.22617); verl's `kl_cov`.
 //!
-//! A token's loss is `-A exp(d)`, plus `ppo_kl_coef |d|` on the few with the largest covariance of `A` and `log_prob`, which
-//! drive the collapse of entropy. They are chosen from the whole mini-batch; verl chooses within each micro-batch.
+//! A token's loss is `-A exp(d)`, plus `ppo_kl_coef |d|` on the few with the largest covariance of `A` and `log_prob`,
+//! which drive the collapse of entropy. They are chosen from the whole mini-batch; verl chooses within each
+//! micro-batch.
 
 use std::collections::HashSet;
 

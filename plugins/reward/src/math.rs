@@ -1,7 +1,7 @@
 //! 1 if the last `\boxed{}` holds the ground truth, else 0; for MATH (Hendrycks et al. 2021, arXiv:2103.03874).
 //!
-//! Integers, decimals and fractions are compared by exact value, so `0.5`, `1/2` and `\dfrac{2}{4}` agree. Anything else
-//! is compared as text, without spacing and decoration. No algebra is done: `x+1` is not `1+x`.
+//! Integers, decimals and fractions are compared by exact value, so `0.5`, `1/2` and `\dfrac{2}{4}` agree. Anything
+//! else is compared as text, without spacing and decoration. No algebra is done: `x+1` is not `1+x`.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 

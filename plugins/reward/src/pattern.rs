@@ -1,7 +1,7 @@
 //! A reward from a regular expression, in the syntax of Rust's `regex` crate.
 //!
-//! With a capture group, it is 1 if the first group of the last match is the ground truth, compared as in `exact_match`.
-//! With none, it is 1 if the pattern matches at all, and rows need no ground truth.
+//! With a capture group, it is 1 if the first group of the last match is the ground truth, compared as in
+//! `exact_match`. With none, it is 1 if the pattern matches at all, and rows need no ground truth.
 
 use regex::Regex;
 use rlhf_core::{Param, Params, Plugin, Report, Response, Result, Reward};
@@ -25,7 +25,11 @@ impl Plugin for Pattern {
 impl Reward for Pattern {
     fn check_truth(&mut self, ground_truth: Option<&str>) -> Result<()> {
         if self.pattern.captures_len() > 1 && ground_truth.is_none() {
-            return Err("the pattern has a group, and the row has no ground_truth to compare it with; write (?:...) to only match".into());
+            let advice = "write (?:...) to only match";
+            return Err(format!(
+                "the pattern has a group, and the row has no ground_truth to compare it with; {advice}"
+            )
+            .into());
         }
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! A cost for length: for each trained token, and for entering DAPO's overlong buffer (Yu et al. 2025,
 //! arXiv:2503.14476), which is verl's `overlong_buffer_cfg`.
 //!
-//! The buffer is the last `overlong_len` tokens before the limit. Its penalty rises from 0 to `penalty_factor` across it.
+//! The buffer is the last `overlong_len` tokens before the limit. Its penalty rises from 0 to `penalty_factor` across
+//! it.
 
 use rlhf_core::{Param, Params, Plugin, Response, Result, Shaper};
 

@@ -1,6 +1,7 @@
 //! A cost for repeating oneself (Yeo et al. 2025, arXiv:2502.03373), as in TRL's repetition penalty reward.
 //!
-//! `max_penalty × (1 - distinct n-grams / n-grams)`, over token ids. An n-gram that holds a masked token is not counted.
+//! `max_penalty × (1 - distinct n-grams / n-grams)`, over token ids. An n-gram that holds a masked token is not
+//! counted.
 
 use std::collections::HashSet;
 

@@ -106,8 +106,8 @@ impl<T: RepoType> Repository<T> {
     fn not_cached(&self, file: &str) -> Error {
         let Self { name, noun, setting, .. } = self;
         anyhow!(
-            "the {noun} {name} is not a local path, its {file} is not in the Hugging Face cache, and {}.\nRun once with a \
-             network connection to download it, or name a local copy with {setting}.",
+            "the {noun} {name} is not a local path, its {file} is not in the Hugging Face cache, and {}.\nRun once \
+             with a network connection to download it, or name a local copy with {setting}.",
             self.offline.as_deref().unwrap_or("it cannot be downloaded"),
         )
     }
@@ -125,7 +125,8 @@ impl<T: RepoType> Repository<T> {
             {
                 match context.error_code.as_deref() {
                     Some("GatedRepo") => anyhow!(
-                        "the {noun} {name} is gated; accept its terms on its hub page, and set HF_TOKEN to a token of that account"
+                        "the {noun} {name} is gated; accept its terms on its hub page, and set HF_TOKEN to a token of \
+                         that account"
                     ),
                     // The hub answers so for a private repository too.
                     Some("RepoNotFound") => anyhow!("{unknown}; check the spelling, or set HF_TOKEN if it is private"),

@@ -161,7 +161,8 @@ impl<R: BufRead> Lines<'_, R> {
                 at += 1 + line[at + 1..].iter().take_while(|&&byte| byte == b' ').count();
                 if line.get(at).is_some_and(|&byte| byte != delimiter) {
                     bail!(
-                        "text follows the quote that closes field {}; quote the whole cell, and double the quotes in it",
+                        "text follows the quote that closes field {}; quote the whole cell, and double the quotes in \
+                         it",
                         cells.len() + 1
                     );
                 }

@@ -72,8 +72,8 @@ unsafe extern "C" {
     );
 }
 
-/// A pack as flash-attn takes it: each segment is a sequence with keys of its own, its context's and then its rows'. With
-/// fewer queries than keys, the causal mask lines up their ends.
+/// A pack as flash-attn takes it: each segment is a sequence with keys of its own, its context's and then its rows'.
+/// With fewer queries than keys, the causal mask lines up their ends.
 pub struct Unshared {
     query_ends: Indices,
     key_ends: Indices,
@@ -131,8 +131,9 @@ fn attend(cuda: &Cuda, input: &Qkv, heads: Heads, layout: Layout) -> Result<Atte
         Layout::Packed(unshared) => (true, &unshared.key_ends),
         Layout::Paged(pages) => (false, &pages.ends),
     };
-    // A decoding sequence has one query. Its heads that share a key head go as the rows of one, with no mask, so that the
-    // cache is read once. Nothing but tensors may change between replays, so the longest key is that of a full table.
+    // A decoding sequence has one query. Its heads that share a key head go as the rows of one, with no mask, so that
+    // the cache is read once. Nothing but tensors may change between replays, so the longest key is that of a full
+    // table.
     let (query_heads, [batch_stride, row_stride, head_stride], query_ends, [longest_query, longest_key]) = match layout
     {
         Layout::Packed(Unshared { query_ends, .. }) => {
@@ -150,7 +151,8 @@ fn attend(cuda: &Cuda, input: &Qkv, heads: Heads, layout: Layout) -> Result<Atte
     require!(sequences <= MOST_SEQUENCES);
     let (key_ends, sums) = (cuda.indices(key_ends)?.0, pointer(&log_sum_exp, DType::F32)?.0);
     cuda.stream.context().bind_to_thread().w()?;
-    // SAFETY: the callers have checked the shapes and the pages, and either layout writes a sum for each head of each query.
+    // SAFETY: the callers have checked the shapes and the pages, and either layout writes a sum for each head of each
+    // query.
     #[rustfmt::skip]
     unsafe {
         run_mha(
@@ -160,7 +162,8 @@ fn attend(cuda: &Cuda, input: &Qkv, heads: Heads, layout: Layout) -> Result<Atte
             row_stride, key_width, key_width, row_stride,
             head_stride, size, size, head_stride,
             sequences as u32, query_heads as u32, heads.key as u32, size, size, heads.scale(),
-            longest_query, longest_key, longest_query.next_multiple_of(128), longest_key.next_multiple_of(128), tokens as u32,
+            longest_query, longest_key, longest_query.next_multiple_of(128), longest_key.next_multiple_of(128),
+            tokens as u32,
             1, is_packed.into(), is_packed.into(),
             if is_packed { longest_key as c_int } else { -1 }, if is_packed { 0 } else { -1 }, 0.0,
             table, table_stride, page as c_int,

@@ -138,7 +138,8 @@ fn describe(label: &str, runs: &[Run]) -> Value {
     };
     let event = |(kind, (count, first)): (&String, &Events)| {
         let shown = first.iter().take(if kind == "rollback" { usize::MAX } else { 1 });
-        json!({"kind": kind, "count": count, "first": shown.map(|(step, event)| json!([step, event.message])).collect::<Vec<_>>()})
+        let first: Vec<_> = shown.map(|(step, event)| json!([step, event.message])).collect();
+        json!({"kind": kind, "count": count, "first": first})
     };
     json!({
         "label": label,
@@ -159,7 +160,10 @@ fn answers(run: &Run) -> Vec<Value> {
     let cut = |text: &str| {
         text.char_indices().nth(MOST_CHARACTERS).map_or(text.into(), |(at, _)| format!("{}…", &text[..at]))
     };
-    let answer = |when: String, sample: &Sample| json!({"when": when, "score": figure(sample.score), "text": cut(&sample.response)});
+    let answer = |when: String, sample: &Sample| {
+        let (score, text) = (figure(sample.score), cut(&sample.response));
+        json!({"when": when, "score": score, "text": text})
+    };
     let Some((_, first)) = run.answers.first() else {
         let when = |sample: &Sample| format!("the {} of step {}", sample.kind, run.last_step);
         return run

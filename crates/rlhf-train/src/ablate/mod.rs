@@ -28,7 +28,8 @@ pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path) -> Result<
     }
     ensure!(
         variants.len() == 1 || resolved.iter().any(|settings| *settings != resolved[0]),
-        "all the variants come to the same settings; vary one that applies to this run, and that --plugin does not override"
+        "all the variants come to the same settings; vary one that applies to this run, and that --plugin does not \
+         override"
     );
 
     // Seeds go outermost, so that a stopped ablation has compared every variant on the same seeds.

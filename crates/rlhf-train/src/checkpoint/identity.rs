@@ -13,10 +13,11 @@ use crate::settings::{Section, Settings, is_within};
 
 /// What may change when a run is resumed: its length, where it runs, and what changes nothing that it has learned.
 const FREE: &str = "device precision gpu rollout.gpu_memory_utilization reference.param_offload actor.param_offload \
-    actor.optimizer_offload critic.param_offload critic.optimizer_offload trainer checkpoint plugins.parallel val.every val.before_train val.show val.dump_dir rollout.dump_dir \
-    actor.max_tokens actor.micro_batch_size actor.recompute critic.max_tokens critic.micro_batch_size critic.recompute \
-    rollout.max_sequences rollout.cache_gb model.share_prefixes reward.timeout reward.max_failed reward.workers reward.http.batch_size \
-    reward.http.retries reward.function.python guard.max_nonfinite guard.max_kl guard.min_entropy_ratio guard.max_rollbacks \
+    actor.optimizer_offload critic.param_offload critic.optimizer_offload trainer checkpoint plugins.parallel \
+    val.every val.before_train val.show val.dump_dir rollout.dump_dir actor.max_tokens actor.micro_batch_size \
+    actor.recompute critic.max_tokens critic.micro_batch_size critic.recompute rollout.max_sequences rollout.cache_gb \
+    model.share_prefixes reward.timeout reward.max_failed reward.workers reward.http.batch_size reward.http.retries \
+    reward.function.python guard.max_nonfinite guard.max_kl guard.min_entropy_ratio guard.max_rollbacks \
     guard.max_truncated guard.max_growth guard.critic_patience guard.max_size_ratio guard.min_sample_size";
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -54,8 +54,8 @@ impl Start {
         let taken = checkpoint.state.position.step.max(finished.filter(|_| is_followed).map_or(0, |end| end.step));
         ensure!(
             taken <= plan.order.steps,
-            "the run has already taken {taken} steps, and these settings give it {}; raise trainer.steps or trainer.epochs, \
-             or choose another --out",
+            "the run has already taken {taken} steps, and these settings give it {}; raise trainer.steps or \
+             trainer.epochs, or choose another --out",
             plan.order.steps
         );
         if let Some(key) = identity.changed_contents(&checkpoint.identity).next() {
@@ -74,7 +74,8 @@ impl Start {
         earlier_run(run, identity, plan).map(drop)
     }
 
-    /// Clears the way in the run's folder. Checkpoints later than the start are renamed, so that none is lost or resumed.
+    /// Clears the way in the run's folder. Checkpoints later than the start are renamed, so that none is lost or
+    /// resumed.
     pub fn prepare(&self, run: &Path) -> Result<()> {
         folder::sweep(run).and_then(|()| folder::sweep(&run.join(CHECKPOINTS)))?;
         let Self::From(checkpoint) = self else { return Ok(()) };
@@ -118,7 +119,8 @@ fn earlier_run(run: &Path, identity: &Identity, plan: &Plan) -> Result<Option<Ma
     }
     ensure!(
         plan.settings().checkpoint.resume,
-        "{name} already holds a run, and resuming is off (checkpoint.resume); choose another --out, or remove the folder"
+        "{name} already holds a run, and resuming is off (checkpoint.resume); choose another --out, or remove the \
+         folder"
     );
     if let Some(key) = identity.changed_contents(&earlier.identity).next() {
         bail!(
@@ -127,7 +129,8 @@ fn earlier_run(run: &Path, identity: &Identity, plan: &Plan) -> Result<Option<Ma
     }
     if let Some((_, change)) = identity.changed_settings(&earlier.identity).first() {
         bail!(
-            "{name} holds another run, with {change}; choose another --out. There, checkpoint.resume_from can branch off this one"
+            "{name} holds another run, with {change}; choose another --out. There, checkpoint.resume_from can branch \
+             off this one"
         );
     }
     Ok(Some(earlier))
@@ -161,10 +164,12 @@ fn without_checkpoint(run: &Path, earlier: &Manifest) -> Result<()> {
     );
     ensure!(
         earlier.finished.is_none(),
-        "{name} holds a run that finished with no checkpoint (checkpoint.at_end), so it cannot go on; choose another --out"
+        "{name} holds a run that finished with no checkpoint (checkpoint.at_end), so it cannot go on; choose another \
+         --out"
     );
     console::warn(
-        "an earlier try at this run saved no checkpoint, so it starts again at step 1; checkpoint.every saves them as it goes",
+        "an earlier try at this run saved no checkpoint, so it starts again at step 1; checkpoint.every saves them as \
+         it goes",
     );
     Ok(())
 }

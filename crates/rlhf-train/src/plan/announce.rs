@@ -57,7 +57,8 @@ impl Plan {
         let without_log_probs = self.train.count() - self.train.rows_with_log_probs();
         if self.train.is_offline && without_log_probs > 0 {
             console::note(format!(
-                "{without_log_probs} rows have no `rollout_log_probs`, so the policy at the start of each step stands in for the one that wrote them"
+                "{without_log_probs} rows have no `rollout_log_probs`, so the policy at the start of each step stands \
+                 in for the one that wrote them"
             ));
         }
         if trainer.steps.is_some_and(|steps| steps > self.order.steps) {
@@ -86,7 +87,8 @@ impl Plan {
             };
             if factor > self.settings().guard.max_size_ratio {
                 console::warn(format!(
-                    "the {what} is of a very different size, {factor:.0} times {how} than the actor, so {risk}; consider another {key}"
+                    "the {what} is of a very different size, {factor:.0} times {how} than the actor, so {risk}; \
+                     consider another {key}"
                 ));
             }
         }

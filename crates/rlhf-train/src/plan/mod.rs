@@ -93,7 +93,8 @@ impl Plan {
         if self.train.is_offline && !has_log_probs {
             ensure!(
                 algorithm.rejection.is_empty() && !algorithm.bypass,
-                "algorithm.rejection and algorithm.bypass need `rollout_log_probs`, and the rows have none; leave them out"
+                "algorithm.rejection and algorithm.bypass need `rollout_log_probs`, and the rows have none; leave them \
+                 out"
             );
             config.set_aside(&["algorithm.importance"], "the rows have no `rollout_log_probs`");
             config.settings.algorithm.importance = Importance::Off;
@@ -168,11 +169,13 @@ impl Plan {
         let (estimator, settings) = (&self.algorithm.advantage.descriptor().name, self.settings());
         ensure!(
             !self.train.is_offline || !self.algorithm.advantage_needs(Needs::BASELINES),
-            "the estimator `{estimator}` samples a greedy baseline, so it cannot train on stored trajectories; choose another"
+            "the estimator `{estimator}` samples a greedy baseline, so it cannot train on stored trajectories; choose \
+             another"
         );
         ensure!(
             self.job.config.wants_critic().is_none_or(|wanted| wanted == self.critic.is_some()),
-            "critic.enable disagrees with the estimator `{estimator}`, which alone decides whether there is a critic; leave it out"
+            "critic.enable disagrees with the estimator `{estimator}`, which alone decides whether there is a critic; \
+             leave it out"
         );
         ensure!(
             self.train.is_offline || !settings.algorithm.filter_groups.enable || settings.rollout.n > 1,

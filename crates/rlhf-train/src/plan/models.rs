@@ -43,7 +43,8 @@ impl Plan {
         let (needed, free) = (sizing.budget(self.settings())?.offloaded * ranks as u64, available());
         ensure!(
             needed <= free,
-            "offloading needs about {:.1} GB of this host's memory, and {:.1} GB is available; offload less, or shard with --plugin fsdp",
+            "offloading needs about {:.1} GB of this host's memory, and {:.1} GB is available; offload less, or shard \
+             with --plugin fsdp",
             needed as f64 / GB,
             free as f64 / GB
         );

@@ -45,7 +45,8 @@ impl Endpoint {
             url.username().is_empty()
                 && url.password().is_none()
                 && !url.query_pairs().any(|(name, _)| is_secret(&name)),
-            "reward.http.url holds a credential, which would be saved with the run; put a bearer token in {TOKEN} instead"
+            "reward.http.url holds a credential, which would be saved with the run; put a bearer token in {TOKEN} \
+             instead"
         );
         // A redirect could take the responses somewhere that the user did not name.
         let client =

@@ -30,9 +30,11 @@ section! {
     Settings {
         /// Seeds the data order, sampling and adapters.
         seed: u64 = 0;
-        /// `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if the build and the machine have one; each rank takes its own.
+        /// `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if the build and the machine have one; each rank takes its
+        /// own.
         device: Device = Device::Auto;
-        /// What passes compute in: `float32` or `bfloat16`. `auto` is `bfloat16` on a GPU. Trained weights, gradients and moments are always float32.
+        /// What passes compute in: `float32` or `bfloat16`. `auto` is `bfloat16` on a GPU. Trained weights, gradients
+        /// and moments are always float32.
         precision: Compute = Compute::Auto;
     }
     model: Model, reference: Reference, data: Data, rollout: Rollout, val: Validation, reward: Reward,
@@ -80,7 +82,8 @@ section! {
         max_response_length: usize = 512 => at_least_1;
         /// Drop overlong prompts, with a count.
         filter_overlong_prompts: bool = false;
-        /// What to do with an overlong prompt that is not dropped: `error`, or cut it at the `left`, `right` or `middle`.
+        /// What to do with an overlong prompt that is not dropped: `error`, or cut it at the `left`, `right` or
+        /// `middle`.
         truncation: Truncation = Truncation::Error;
         /// Take the rows in a new order each epoch.
         shuffle: bool = true;
@@ -180,7 +183,8 @@ section! {
         label: Option<String> = None;
         /// Score with the label's probability in place of its logit.
         probability: bool = false;
-        /// What it reads: the `chat` in its template, prompt and response as one `text` or as a `pair`, or the `response` alone. `auto` is `chat` if it has a template, else `text`.
+        /// What it reads: the `chat` in its template, prompt and response as one `text` or as a `pair`, or the
+        /// `response` alone. `auto` is `chat` if it has a template, else `text`.
         input: RewardInput = RewardInput::Auto;
     }
 }
@@ -202,7 +206,8 @@ section! {
         kl_in_loss: bool = false;
         /// Take the KL to the reference from the token rewards.
         kl_in_reward: bool = false;
-        /// Weigh token losses by old over sampling probability, for each `token` or `sequence`, or not (`off`). `auto` is `token` for stored log-probabilities, else `off`.
+        /// Weigh token losses by old over sampling probability, for each `token` or `sequence`, or not (`off`). `auto`
+        /// is `token` for stored log-probabilities, else `off`.
         importance: Importance = Importance::Auto;
         /// The largest importance weight; or `LOW_HIGH`, to zero the weights outside that band.
         importance_threshold: Band = Band { low: None, high: 2.0 };
@@ -352,7 +357,8 @@ section! {
     Gpu {
         /// Replay each decoding step as a CUDA graph.
         graphs: bool = true;
-        /// A kernel that disagrees with its reference at the start is replaced (`warn`), or stops the run (`fatal`). `off` skips the check.
+        /// A kernel that disagrees with its reference at the start is replaced (`warn`), or stops the run (`fatal`).
+        /// `off` skips the check.
         self_check: SelfCheck = SelfCheck::Warn;
         /// The GPU's peak rate, which MFU is a share of. By default its dense bfloat16 rate, if that is known.
         peak_tflops: Option<f64> = None => positive;
@@ -369,11 +375,13 @@ section! {
         out: Option<PathBuf> = None;
         /// Where each step goes besides `metrics.jsonl`: any of `console`, `wandb`, `tensorboard` and `swanlab`.
         logger: Vec<String> = vec!["console".into()];
-        /// Names the trackers' project. With `trainer.experiment`, makes the default folder `checkpoints/PROJECT/EXPERIMENT`, as in verl.
+        /// Names the trackers' project. With `trainer.experiment`, makes the default folder
+        /// `checkpoints/PROJECT/EXPERIMENT`, as in verl.
         project: Option<String> = None;
         /// Names the tracked run; see `trainer.project`.
         experiment: Option<String> = None;
-        /// Refuse a job that is expected to need more memory than this on each rank, or its GPU, in GB. By default, its share of what is available.
+        /// Refuse a job that is expected to need more memory than this on each rank, or its GPU, in GB. By default, its
+        /// share of what is available.
         memory_gb: Option<f64> = None => positive;
     }
 }

@@ -270,6 +270,7 @@ fn unknown(key: &str) -> String {
         hint = namesake.map(|known| format!("; did you mean `{known}`?")).unwrap_or_default();
     }
     format!(
-        "`{key}` is not a setting, or is one of verl's that rlhf does not support{hint}\n`rlhf settings` lists them all."
+        "`{key}` is not a setting, or is one of verl's that rlhf does not support{hint}\n`rlhf settings` lists them \
+         all."
     )
 }

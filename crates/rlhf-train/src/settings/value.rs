@@ -26,13 +26,13 @@ pub struct Entry {
 /// Declares a struct of settings: `name: Type = default => rule;`, then sections, or `..` and fields to take in.
 macro_rules! section {
     (
-        $name:ident { $(#[doc = $about:literal] $field:ident: $type:ty = $default:expr $(=> $rule:ident)?;)* }
+        $name:ident { $($(#[doc = $about:literal])+ $field:ident: $type:ty = $default:expr $(=> $rule:ident)?;)* }
         $(..$flat:ident: $flat_type:ty = $flat_default:expr;)?
         $($section:ident: $section_type:ty),*
     ) => {
         #[derive(Clone, Debug)]
         pub struct $name {
-            $(#[doc = $about] pub $field: $type,)*
+            $($(#[doc = $about])+ pub $field: $type,)*
             $(pub $flat: $flat_type,)?
             $(pub $section: $section_type,)*
         }
@@ -63,7 +63,7 @@ macro_rules! section {
                 let own = [$(Entry {
                     key: stringify!($field).into(),
                     value: value::Setting::write(&self.$field),
-                    about: $about.trim(),
+                    about: concat!($($about),+).trim(),
                 }),*];
                 own.into_iter()
                     $(.chain(self.$flat.entries()))?

@@ -58,7 +58,8 @@ pub(super) fn why_no_effect(key: &str, value: &Value) -> Result<Option<String>> 
             };
             ensure!(
                 value.is_null() || harmless.iter().any(is_given),
-                "{key}={} would change what is learned or saved, and rlhf does not support {feature}; leave the key out",
+                "{key}={} would change what is learned or saved, and rlhf does not support {feature}; leave the key \
+                 out",
                 text(value)
             );
             return Ok(Some("they ask for nothing that rlhf lacks".into()));

@@ -162,8 +162,8 @@ pub const LACKING: &[(&str, &str)] = &[
     ),
     (
         "changing a model's config, tokenizer or template from outside its folder",
-        "*.model.hf_config_path *.model.tokenizer_path data.tokenizer *.model.custom_chat_template *.model.external_lib \
-         *.model.override_config.*_pdrop=0 *.model.override_config.*_dropout=0",
+        "*.model.hf_config_path *.model.tokenizer_path data.tokenizer *.model.custom_chat_template \
+         *.model.external_lib *.model.override_config.*_pdrop=0 *.model.override_config.*_dropout=0",
     ),
     (
         "these LoRA options",
@@ -187,7 +187,8 @@ pub const LACKING: &[(&str, &str)] = &[
     ("HDFS", "trainer.default_hdfs_dir"),
     (
         "resuming a part of a checkpoint",
-        "*.checkpoint.load_contents=[model,optimizer,extra] *.checkpoint.load_contents=[model,optimizer,extra,hf_model]",
+        "*.checkpoint.load_contents=[model,optimizer,extra] \
+         *.checkpoint.load_contents=[model,optimizer,extra,hf_model]",
     ),
     ("Hydra's composition of files", "defaults=[ppo_trainer,_self_] defaults=[_self_]"),
 ];
@@ -200,8 +201,8 @@ pub const NOT_APPLYING: &[(&str, &str)] = &[
     ),
     (
         "scoring uses the same micro-batches as training",
-        "*.log_prob_micro_batch_size* *.log_prob_max_token_len_per_gpu critic.forward_m* reward_model.micro_batch_size* \
-         reward_model.forward_m*",
+        "*.log_prob_micro_batch_size* *.log_prob_max_token_len_per_gpu critic.forward_m* \
+         reward_model.micro_batch_size* reward_model.forward_m*",
     ),
     (
         "logits are always computed in chunks, with their entropy",
@@ -217,17 +218,17 @@ pub const NOT_APPLYING: &[(&str, &str)] = &[
     (
         "there is no vLLM, SGLang, Ray or torch",
         "A.rollout.name A.rollout.mode A.rollout.*_parallel_size A.rollout.enable_chunked_prefill \
-         A.rollout.max_num_batched_tokens A.rollout.max_model_len A.rollout.free_cache_engine \
-         A.rollout.load_format A.rollout.layered_summon A.rollout.engine_kwargs.* A.rollout.nnodes \
-         A.rollout.n_gpus_per_node A.rollout.full_determinism A.rollout.cudagraph_capture_sizes \
-         A.rollout.enable_prefix_caching A.rollout.logprobs_mode A.rollout.scheduling_policy A.rollout.disable_log_stats \
-         A.rollout.multi_stage_wake_up A.rollout.skip_tokenizer_init A.rollout.agent.* A.rollout.checkpoint_engine.* \
-         A.rollout.trace.* A.rollout.prometheus.* A.rollout.disaggregation.* A.hybrid_engine data.return_* *.megatron.* \
+         A.rollout.max_num_batched_tokens A.rollout.max_model_len A.rollout.free_cache_engine A.rollout.load_format \
+         A.rollout.layered_summon A.rollout.engine_kwargs.* A.rollout.nnodes A.rollout.n_gpus_per_node \
+         A.rollout.full_determinism A.rollout.cudagraph_capture_sizes A.rollout.enable_prefix_caching \
+         A.rollout.logprobs_mode A.rollout.scheduling_policy A.rollout.disable_log_stats A.rollout.multi_stage_wake_up \
+         A.rollout.skip_tokenizer_init A.rollout.agent.* A.rollout.checkpoint_engine.* A.rollout.trace.* \
+         A.rollout.prometheus.* A.rollout.disaggregation.* A.hybrid_engine data.return_* *.megatron.* \
          *.use_torch_compile *.use_fused_kernels *.fused_kernel_options.* *.tiled_mlp.* *.use_liger *.use_shm \
          *.trust_remote_code *.override_config.attn_implementation *reward_model.rollout.* *reward_model.nnodes \
          *reward_model.n_gpus_per_node *reward_model.enable_resource_pool ray_kwargs.* ray_init.* trainer.ray_* \
-         trainer.use_v1 trainer.use_legacy_worker_impl global_profiler.* *.profiler.* transfer_queue.* hydra.* *._target_ \
-         *.fsdp_config.* critic.fsdp.* A.nccl_timeout",
+         trainer.use_v1 trainer.use_legacy_worker_impl global_profiler.* *.profiler.* transfer_queue.* hydra.* \
+         *._target_ *.fsdp_config.* critic.fsdp.* A.nccl_timeout",
     ),
     (
         "data is read once, on every core, and validated whole",
