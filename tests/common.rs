@@ -232,7 +232,7 @@ pub fn column(steps: &[Value], name: &str) -> Vec<f64> {
 pub fn succeed(command: &mut Command) -> Output {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
     let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    assert!(output.status.success(), "{command:?}\n{stdout}{stderr}");
+    assert!(output.status.success(), "{command:?}: {}\n{stdout}{stderr}", output.status);
     Output { stdout, stderr }
 }
 

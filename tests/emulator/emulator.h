@@ -39,6 +39,7 @@ struct Index {
     unsigned x, y, z;
 };
 extern Index threadIdx, blockIdx, blockDim, gridDim;
+extern bool grid_is_running;
 
 void run_grid(Index grid, Index block, const Work& thread, bool drops_last_block);
 void sync_block();

@@ -152,9 +152,10 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream st
     return CUDA_SUCCESS;
 }
 
-// The compiler calls these before each load and store of our kernels. A guard is looked for only where there is poison.
+// The compiler calls these before each load and store in our kernels' file, whose initialisers run before `live` exists.
+// A guard is looked for only where there is poison.
 static void check_access(const char* address) {
-    if (*address != POISON) return;
+    if (!grid_is_running || *address != POISON) return;
     auto after = live.upper_bound(address + GUARD_BYTES);
     if (after == live.begin()) return;
     const char *start = (--after)->first, *end = start + after->second.bytes;

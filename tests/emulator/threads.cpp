@@ -10,6 +10,7 @@
 namespace emulator {
 
 Index threadIdx, blockIdx, blockDim, gridDim;
+bool grid_is_running;
 
 namespace {
 
@@ -76,7 +77,7 @@ void run_grid(Index grid, Index block, const Work& thread, bool drops_last_block
     static bool reversed;
     unsigned threads = block.x * block.y * block.z, warps = (threads + WARP - 1) / WARP;
     REQUIRE(0 < threads && threads <= MOST_THREADS && grid.x && grid.y && grid.z && grid.y < 65536 && grid.z < 65536);
-    gridDim = grid, blockDim = block, body = &thread;
+    gridDim = grid, blockDim = block, body = &thread, grid_is_running = true;
     for (size_t at = 0; at < size_t(grid.x) * grid.y * grid.z - drops_last_block; at++) {
         blockIdx = {unsigned(at % grid.x), unsigned(at / grid.x % grid.y), unsigned(at / grid.x / grid.y)};
         for (unsigned id = 0; id < threads; id++) {
@@ -91,6 +92,7 @@ void run_grid(Index grid, Index block, const Work& thread, bool drops_last_block
             }
         }
     }
+    grid_is_running = false;
 }
 
 void sync_block() { pause(AT_BLOCK); }
