@@ -155,10 +155,12 @@ pub fn advise(error: anyhow::Error) -> anyhow::Error {
         return error;
     }
     anyhow::anyhow!(
-        "{error:#}\nThe GPU ran out of memory. See with `nvidia-smi` whether another process holds some, or use \
-         less:\n  in sampling: lower rollout.gpu_memory_utilization or rollout.max_sequences\n  in training: lower \
-         actor.max_tokens and critic.max_tokens, or set actor.recompute=true critic.recompute=true\n  for the models: \
-         actor.optimizer_offload=true actor.param_offload=true (the same for critic), model.lora_rank=16, or more GPUs \
-         with --plugin fsdp"
+        "{error:#}\n\
+         The GPU ran out of memory. See with `nvidia-smi` whether another process holds some, or use less:\n  \
+         in sampling: lower rollout.gpu_memory_utilization or rollout.max_sequences\n  \
+         in training: lower actor.max_tokens and critic.max_tokens, \
+         or set actor.recompute=true critic.recompute=true\n  \
+         for the models: actor.optimizer_offload=true actor.param_offload=true (the same for critic), \
+         model.lora_rank=16, or more GPUs with --plugin fsdp"
     )
 }

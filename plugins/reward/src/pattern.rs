@@ -25,11 +25,9 @@ impl Plugin for Pattern {
 impl Reward for Pattern {
     fn check_truth(&mut self, ground_truth: Option<&str>) -> Result<()> {
         if self.pattern.captures_len() > 1 && ground_truth.is_none() {
-            let advice = "write (?:...) to only match";
-            return Err(format!(
-                "the pattern has a group, and the row has no ground_truth to compare it with; {advice}"
-            )
-            .into());
+            return Err("the pattern has a group, and the row has no ground_truth to compare it with; \
+                write (?:...) to only match"
+                .into());
         }
         Ok(())
     }
