@@ -1,5 +1,6 @@
 //! `rlhf doctor`: what this machine offers, and whether the kernels and collectives give right answers on it.
 
+use std::num::NonZeroU16;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -10,7 +11,23 @@ use rlhf_track::console::result;
 use rlhf_train::device;
 use rlhf_train::settings::Device;
 
-pub fn run(wanted: Device, rounds: usize) -> Result<()> {
+pub const EXAMPLES: &str = "Examples:\n  rlhf doctor\n  rlhf doctor --ranks 2        the collectives too";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// auto, cpu, cuda or cuda:N; auto checks every GPU, or the CPU if there is none
+    #[arg(long, default_value = "auto")]
+    device: Device,
+    /// Sets of random sizes for each kernel; 4 reach all of its paths
+    #[arg(long, value_name = "N", default_value = "8")]
+    rounds: NonZeroU16,
+    /// Run as this many processes, through the local mpirun
+    #[arg(long, value_name = "N")]
+    pub ranks: Option<NonZeroU16>,
+}
+
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let (wanted, rounds) = (arguments.device, arguments.rounds.get().into());
     let cuda = match (gpu::HAS_CUDA, gpu::HAS_FLASH_ATTN) {
         (true, true) => "with CUDA, NCCL and flash-attn",
         (true, false) => "with CUDA and NCCL, without flash-attn",

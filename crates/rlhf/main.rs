@@ -13,7 +13,7 @@ use anyhow::{Result, ensure};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use rlhf_kernels::allocator::{self, Allocator};
 use rlhf_track::{console, report};
-use rlhf_train::settings::{self, Device, Inputs};
+use rlhf_train::settings::{self, Inputs};
 
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
@@ -123,18 +123,8 @@ enum Command {
     #[command(subcommand)]
     Data(data::Command),
     /// Show the devices, MPI and Python, and check each fast kernel against its reference
-    #[command(after_help = "Examples:\n  rlhf doctor\n  rlhf doctor --ranks 2        the collectives too")]
-    Doctor {
-        /// auto, cpu, cuda or cuda:N; auto checks every GPU, or the CPU if there is none
-        #[arg(long, default_value = "auto")]
-        device: Device,
-        /// Sets of random sizes for each kernel; 4 reach all of its paths
-        #[arg(long, value_name = "N", default_value = "8")]
-        rounds: NonZeroU16,
-        /// Run as this many processes, through the local mpirun
-        #[arg(long, value_name = "N")]
-        ranks: Option<NonZeroU16>,
-    },
+    #[command(after_help = doctor::EXAMPLES)]
+    Doctor(doctor::Arguments),
     /// List every setting, with its default
     Settings {
         /// List verl's keys instead, with what each does here
@@ -196,7 +186,7 @@ fn run(command: Command) -> Result<()> {
         }
         Command::Plugin(command) => plugin::run(command),
         Command::Data(command) => data::run(command),
-        Command::Doctor { device, rounds, .. } => doctor::run(device, rounds.get().into()),
+        Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Settings { verl } => {
             console::result(if verl { settings::verl_reference() } else { settings::reference() }.trim_end());
             Ok(())
@@ -218,7 +208,7 @@ fn main() -> ExitCode {
         | Command::Rollout { settings, .. }
         | Command::Eval { settings, .. }
         | Command::Ablate { settings, .. } => ranks::join(settings.ranks),
-        Command::Doctor { ranks, .. } => ranks::join(*ranks),
+        Command::Doctor(arguments) => ranks::join(arguments.ranks),
         _ => Ok(()),
     };
     // Within rayon's pool, starting a kernel costs no hand-over between threads.

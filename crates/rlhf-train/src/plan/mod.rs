@@ -11,11 +11,8 @@ use rlhf_host::suggestion;
 use rlhf_track::Service;
 
 pub use self::models::Models;
-use crate::checkpoint::Manifest;
 use crate::correction::Correction;
 use crate::dataset::{Dataset, Use};
-use crate::device::default_token_budget;
-use crate::folder;
 use crate::job::Job;
 use crate::order::Order;
 use crate::plugins::Algorithm;
@@ -60,7 +57,7 @@ impl Plan {
 
         let mut plan =
             Self { job, algorithm, rewards, correction: None, train, val, order, critic, reference, services };
-        plan.settle_token_budget()?;
+        plan.settle_sizes()?;
         plan.settle_correction()?;
         plan.check_settings()?;
         plan.check_algorithm()?;
@@ -71,20 +68,6 @@ impl Plan {
 
     pub fn settings(&self) -> &Settings {
         &self.job.config.settings
-    }
-
-    /// The default depends on the machine, so a resumed run takes the one that was stored.
-    fn settle_token_budget(&mut self) -> Result<()> {
-        let budget = world().lead(|| {
-            let earlier = folder::named(self.settings()).map(|path| Manifest::read(&path)).transpose()?.flatten();
-            Ok(earlier
-                .and_then(|earlier| earlier.identity.token_budget())
-                .unwrap_or(default_token_budget(self.job.cluster.machines.hardware)))
-        })?;
-        let Settings { actor, critic, .. } = &mut self.job.config.settings;
-        actor.learning.max_tokens.get_or_insert(budget);
-        critic.learning.max_tokens.get_or_insert(budget);
-        Ok(())
     }
 
     fn settle_correction(&mut self) -> Result<()> {

@@ -1,12 +1,16 @@
 //! A run's models: their sizes, and loading them.
 
 use anyhow::{Result, ensure};
-use rlhf_dist::placement;
+use rlhf_dist::{placement, world};
 use rlhf_model::{Model, Options};
 
 use super::Plan;
+use crate::checkpoint::Manifest;
+use crate::device::default_token_budget;
+use crate::folder;
 use crate::memory::{GB, available};
 use crate::pretrained::Pretrained;
+use crate::settings::Settings;
 use crate::sizing::{Lengths, Sizing, actor_options, critic_options, reference_options};
 
 pub struct Models {
@@ -16,6 +20,20 @@ pub struct Models {
 }
 
 impl Plan {
+    /// The default depends on the machine, so a resumed run takes the one that was stored.
+    pub(super) fn settle_sizes(&mut self) -> Result<()> {
+        let budget = world().lead(|| {
+            let earlier = folder::named(self.settings()).map(|path| Manifest::read(&path)).transpose()?.flatten();
+            Ok(earlier
+                .and_then(|earlier| earlier.identity.token_budget())
+                .unwrap_or(default_token_budget(self.job.cluster.machines.hardware)))
+        })?;
+        let Settings { actor, critic, .. } = &mut self.job.config.settings;
+        actor.learning.max_tokens.get_or_insert(budget);
+        critic.learning.max_tokens.get_or_insert(budget);
+        Ok(())
+    }
+
     pub fn sizing(&self) -> Sizing {
         let (actor, cluster, train) = (&self.job.actor, &self.job.cluster, &self.train);
         let validation = self.val.as_ref().map(|val| [val.longest_prompt(), val.chunk_size()]);

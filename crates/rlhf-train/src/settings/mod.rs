@@ -1,8 +1,10 @@
 //! The settings: one typed tree. Each field's comment is its line in `docs/settings.md`.
 
+mod data;
 mod demo;
 mod device;
 mod layers;
+mod models;
 mod reference;
 mod resolve;
 mod slot;
@@ -14,13 +16,15 @@ use std::path::PathBuf;
 
 use serde_json::{Map, Value};
 
+pub use data::*;
 pub use device::Device;
 pub(crate) use layers::is_within;
+pub use models::*;
 pub use reference::{reference, verl_reference};
 pub use resolve::{Config, Inputs};
 pub use slot::{Plugins, Slot};
 pub use value::{Band, Entry, Section};
-use value::{a_duration, at_least_1, below_1, choices, fraction, not_negative, positive, section};
+use value::{a_duration, at_least_1, choices, fraction, not_negative, positive, section};
 
 /// verl's defaults for `trainer.project` and `trainer.experiment`.
 pub const PROJECT: &str = "verl_examples";
@@ -65,63 +69,6 @@ section! {
         path: Option<String> = None;
         /// Keep its weights in host memory while it is idle.
         param_offload: bool = false;
-    }
-}
-
-section! {
-    Data {
-        /// Prompts, or stored trajectories, to train on: files, folders, globs or hub data sets.
-        train_files: Vec<String> = Vec::new();
-        /// Prompts to validate on.
-        val_files: Vec<String> = Vec::new();
-        /// Prompts in a step; offline, stored rows. An epoch's remainder is dropped.
-        batch_size: usize = 1024 => at_least_1;
-        /// In tokens, after the chat template.
-        max_prompt_length: usize = 512 => at_least_1;
-        /// In tokens, end token included. A longer stored response is cut, with a count.
-        max_response_length: usize = 512 => at_least_1;
-        /// Drop overlong prompts, with a count.
-        filter_overlong_prompts: bool = false;
-        /// What to do with an overlong prompt that is not dropped: `error`, or cut it at the `left`, `right` or
-        /// `middle`.
-        truncation: Truncation = Truncation::Error;
-        /// Take the rows in a new order each epoch.
-        shuffle: bool = true;
-        /// Use only this many training rows: random ones with `data.shuffle`, else the first.
-        train_max_samples: Option<usize> = None => at_least_1;
-        /// The same for validation rows.
-        val_max_samples: Option<usize> = None => at_least_1;
-        /// The column that holds the prompt.
-        prompt_key: String = "prompt".into();
-        /// The column that picks the reward and names the validation metrics.
-        reward_fn_key: String = "data_source".into();
-        /// Further variables for the chat template, as in `data.template_args.enable_thinking=false`.
-        template_args: Map<String, Value> = Map::new();
-    }
-}
-
-section! {
-    Rollout {
-        /// Responses to each prompt.
-        n: usize = 1 => at_least_1;
-        /// Divides the logits, in sampling and in training alike.
-        temperature: f64 = 1.0 => not_negative;
-        /// Sample among this many of the likeliest tokens.
-        top_k: Option<usize> = None;
-        /// Sample among the likeliest tokens that together have this probability.
-        top_p: f64 = 1.0 => fraction;
-        /// Go on past end tokens, to `data.max_response_length`.
-        ignore_eos: bool = false;
-        /// Compute the old log-probabilities afresh, and log how far the sampler's were from them.
-        recompute_log_probs: bool = false;
-        /// Responses that are decoded at once. By default 128, or 1024 on a GPU.
-        max_sequences: Option<usize> = None => at_least_1;
-        /// On the CPU, the most memory for the KV cache, in GB.
-        cache_gb: f64 = 2.0 => positive;
-        /// On a GPU, the largest share of its memory for the KV cache, which is freed for training.
-        gpu_memory_utilization: f64 = 0.5 => fraction;
-        /// A folder for every response that is trained on, as `STEP.jsonl` in verl's form.
-        dump_dir: Option<PathBuf> = None;
     }
 }
 
@@ -235,75 +182,6 @@ section! {
 }
 
 section! {
-    Actor {
-        /// The weight of the entropy bonus.
-        entropy_coeff: f64 = 0.0;
-    }
-    ..learning: Learning = Learning::default();
-}
-
-section! {
-    Critic {
-        /// The critic's starting weights; by default the actor's, with a new value head of zeros.
-        path: Option<String> = None;
-        /// How far a value may move in a step before its loss is clipped.
-        cliprange_value: f64 = 0.5 => not_negative;
-        /// The first step, from 1, at which the actor is updated too.
-        warmup: usize = 0;
-        /// In place of `model.lora_rank`, for the critic.
-        lora_rank: Option<usize> = None;
-    }
-    ..learning: Learning = Learning { lr: 1e-5, ..Learning::default() };
-}
-
-section! {
-    Learning {
-        /// AdamW's learning rate.
-        lr: f64 = 1e-6 => not_negative;
-        /// AdamW's decay rates.
-        betas: [f64; 2] = [0.9, 0.999] => below_1;
-        /// AdamW's epsilon.
-        eps: f64 = 1e-8 => positive;
-        /// On every trained tensor.
-        weight_decay: f64 = 0.01 => not_negative;
-        /// The largest norm of the whole gradient.
-        clip_grad: f64 = 1.0 => positive;
-        /// `constant` or `cosine`, after any warm-up.
-        lr_schedule: Schedule = Schedule::Constant;
-        /// Training steps over which the rate rises from 0.
-        lr_warmup_steps: Option<usize> = None;
-        /// The same as a share of all steps, if no count is given.
-        lr_warmup_ratio: f64 = 0.0 => fraction;
-        /// The cosine schedule's floor, as a share of the rate.
-        min_lr_ratio: f64 = 0.0 => fraction;
-        /// The cosine schedule's waves; 0.5 falls once.
-        lr_cycles: f64 = 0.5 => positive;
-        /// Count the cosine schedule's steps from 0, so that with warm-up the first has rate 0.
-        lr_from_step_zero: bool = true;
-        /// Prompts in an optimizer step; offline, stored rows. Unless set, at most the batch.
-        mini_batch_size: usize = 256 => at_least_1;
-        /// Passes over each batch.
-        epochs: usize = 1 => at_least_1;
-        /// Draw new mini-batches for each pass.
-        shuffle: bool = false;
-        /// `token-mean`, `token-sum`, `seq-mean-token-sum`, `seq-mean-token-mean` or `seq-mean-token-sum-norm`.
-        loss_agg_mode: Aggregation = Aggregation::TokenMean;
-        /// The divisor of `seq-mean-token-sum-norm`; by default `data.max_response_length`.
-        loss_scale_factor: Option<f64> = None => positive;
-        /// The most tokens in a pass, shared ones counted once. By default the fewest that keep the device busy.
-        max_tokens: Option<usize> = None => at_least_1;
-        /// The most sequences in a pass.
-        micro_batch_size: Option<usize> = None => at_least_1;
-        /// Save memory by computing each block again in the backward pass.
-        recompute: bool = false;
-        /// Keep the weights in host memory, and on the GPU only a working copy while the model is in use.
-        param_offload: bool = false;
-        /// Keep AdamW's moments in host memory.
-        optimizer_offload: bool = false;
-    }
-}
-
-section! {
     Guard {
         /// Skip the rest of a step's actor updates once the KL from the step's starting policy passes this.
         target_kl: Option<f64> = None => positive;
@@ -354,18 +232,6 @@ section! {
 }
 
 section! {
-    Gpu {
-        /// Replay each decoding step as a CUDA graph.
-        graphs: bool = true;
-        /// A kernel that disagrees with its reference at the start is replaced (`warn`), or stops the run (`fatal`).
-        /// `off` skips the check.
-        self_check: SelfCheck = SelfCheck::Warn;
-        /// The GPU's peak rate, which MFU is a share of. By default its dense bfloat16 rate, if that is known.
-        peak_tflops: Option<f64> = None => positive;
-    }
-}
-
-section! {
     Trainer {
         /// Passes over the training data.
         epochs: usize = 30 => at_least_1;
@@ -388,15 +254,5 @@ section! {
 
 choices!(Precision { Float32 = "float32" | "fp32", Bfloat16 = "bfloat16" | "bf16", Float16 = "float16" | "fp16" });
 choices!(Compute { Auto = "auto", Float32 = "float32" | "fp32", Bfloat16 = "bfloat16" | "bf16" });
-choices!(SelfCheck { Warn = "warn", Fatal = "fatal", Off = "off" | "false" });
-choices!(Truncation { Error = "error", Left = "left", Right = "right", Middle = "middle" });
 choices!(Importance { Auto = "auto", Off = "off" | "null" | "false", Token = "token", Sequence = "sequence" });
 choices!(RewardInput { Auto = "auto", Chat = "chat", Text = "text", Pair = "pair", Response = "response" });
-choices!(Schedule { Constant = "constant", Cosine = "cosine" });
-choices!(Aggregation {
-    TokenMean = "token-mean",
-    TokenSum = "token-sum",
-    SeqMeanTokenSum = "seq-mean-token-sum",
-    SeqMeanTokenMean = "seq-mean-token-mean",
-    SeqMeanTokenSumNorm = "seq-mean-token-sum-norm"
-});
