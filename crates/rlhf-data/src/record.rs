@@ -10,6 +10,7 @@ pub(crate) const NOT_FINITE: &str = "\u{fdd0}";
 pub(crate) const QUESTIONS: [&str; 2] = ["question", "problem"];
 /// Where the answer is looked for after `reward_model`, in order.
 pub(crate) const ANSWERS: [&str; 3] = ["reward_model.ground_truth", "ground_truth", "answer"];
+pub(crate) const TRUTH_JSON: &str = "ground_truth_json";
 const OTHERS: &str = "ability reward_model reward_model.style extra_info response reward prompt_ids templated_prompt \
                       response_ids response_mask rollout_log_probs uid input output gts score step";
 
@@ -28,7 +29,7 @@ impl Default for Columns {
 
 impl Columns {
     pub(crate) fn is_read(&self, column: &str) -> bool {
-        let named = [&*self.prompt, &self.data_source].into_iter().chain(QUESTIONS).chain(ANSWERS);
+        let named = [&*self.prompt, &self.data_source, TRUTH_JSON].into_iter().chain(QUESTIONS).chain(ANSWERS);
         named.chain(OTHERS.split(' ')).any(|name| same_name(column, name)) || column.starts_with("extra_info.")
     }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::record::{ANSWERS, QUESTIONS, Record, brief, plain, same_name, text};
+use crate::record::{ANSWERS, QUESTIONS, Record, TRUTH_JSON, brief, plain, same_name, text};
 use crate::{Columns, Origin, dump};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,9 +39,10 @@ pub struct Row {
     pub templated_prompt: Option<String>,
     pub ability: Option<String>,
     pub style: Option<String>,
-    /// A list or struct is given as JSON.
+    /// As text: a whole number is its digits, and a list or struct its JSON.
     pub ground_truth: Option<String>,
-    pub truth_is_json: bool,
+    /// The same as JSON, unless the file has it as text.
+    pub truth_json: Option<String>,
     /// As JSON.
     pub extra_info: Option<String>,
     pub uid: Option<String>,
@@ -58,10 +59,18 @@ impl Row {
         self.response.is_some() || self.response_ids.is_some()
     }
 
-    /// Text, or the list or struct that it was.
+    /// In the type that the file gives it: text, a number, a boolean, a list or a struct. Null if there is none.
+    pub fn typed_truth(&self) -> Value {
+        let typed = self.truth_json.as_ref().and_then(|json| serde_json::from_str(json).ok());
+        typed.unwrap_or_else(|| self.ground_truth.clone().into())
+    }
+
+    /// The same with a number or a boolean as text.
     pub fn truth_as_json(&self) -> Value {
-        let nested = self.ground_truth.as_ref().filter(|_| self.truth_is_json);
-        nested.and_then(|json| serde_json::from_str(json).ok()).unwrap_or_else(|| self.ground_truth.clone().into())
+        match self.typed_truth() {
+            nested @ (Value::Array(_) | Value::Object(_)) => nested,
+            _ => self.ground_truth.clone().into(),
+        }
     }
 
     pub fn extra_as_json(&self) -> Value {
@@ -159,8 +168,12 @@ impl Row {
         for name in ANSWERS {
             truth = truth.map_or_else(|| record.get(name), |truth| Ok(Some(truth)))?;
         }
-        self.truth_is_json = truth.is_some_and(|truth| truth.is_array() || truth.is_object());
         self.ground_truth = truth.map(text);
+        // A column has one type, so stored trajectories have the text, and beside it what the text stands for. If the
+        // text was edited since, it wins.
+        let stored = record.get(TRUTH_JSON)?.and_then(|json| serde_json::from_str(json.as_str()?).ok());
+        let typed = stored.filter(|stored| Some(text(stored)) == self.ground_truth).or_else(|| truth.cloned());
+        self.truth_json = typed.filter(|typed| !typed.is_string()).map(|typed| plain(typed).to_string());
         Ok(())
     }
 

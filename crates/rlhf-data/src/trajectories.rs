@@ -17,10 +17,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::Row;
+use crate::record::TRUTH_JSON;
 
 /// The key of the [`Provenance`] in the schema's metadata.
 const KEY: &str = "rlhf";
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Provenance {
@@ -40,7 +41,10 @@ impl Provenance {
         let damaged = "its record of how it was sampled is damaged";
         let record: Value = serde_json::from_str(json).context(damaged)?;
         let version = &record["version"];
-        ensure!(version == VERSION, "its format version is {version}, and this rlhf reads {VERSION}; upgrade rlhf");
+        ensure!(
+            version.as_u64().is_some_and(|version| (1..=VERSION).contains(&version)),
+            "its format version is {version}, and this rlhf reads up to {VERSION}; upgrade rlhf"
+        );
         serde_json::from_value(record).context(damaged)
     }
 }
@@ -136,7 +140,7 @@ pub(crate) fn verl_columns(rows: &[Row], extra_info: ArrayRef) -> Result<[(&'sta
 
 fn columns(rows: &[Row]) -> Result<RecordBatch> {
     let log_probs = rows.iter().map(|row| Some(row.rollout_log_probs.as_ref()?.iter().copied().map(Some)));
-    let stored: [(&str, ArrayRef); 7] = [
+    let stored: [(&str, ArrayRef); 8] = [
         ("uid", texts(rows, |row| row.uid.as_deref())),
         ("response", texts(rows, |row| row.response.as_deref())),
         ("reward", Arc::new(rows.iter().map(|row| row.reward).collect::<Float64Array>())),
@@ -144,6 +148,7 @@ fn columns(rows: &[Row]) -> Result<RecordBatch> {
         ("response_ids", integers(rows, |row| &row.response_ids)),
         ("response_mask", integers(rows, |row| &row.response_mask)),
         ("rollout_log_probs", Arc::new(ListArray::from_iter_primitive::<Float32Type, _, _>(log_probs))),
+        (TRUTH_JSON, texts(rows, |row| row.truth_json.as_deref())),
     ];
     let columns = verl_columns(rows, texts(rows, |row| row.extra_info.as_deref()))?.into_iter().chain(stored);
     Ok(RecordBatch::try_from_iter_with_nullable(columns.map(|(name, array)| (name, array, true)))?)
