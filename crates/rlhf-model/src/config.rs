@@ -61,7 +61,8 @@ impl Config {
     }
 
     pub fn parse(json: Map<String, Value>) -> Result<Self> {
-        let fields = Fields(&json);
+        let spelt_out = with_aliases(&json);
+        let fields = Fields(&spelt_out);
         let family = match fields.text("model_type")?.context("it has no `model_type`")? {
             "llama" => Family::Llama,
             "qwen2" => Family::Qwen2,
@@ -76,8 +77,9 @@ impl Config {
         let is_gpt2 = family == Family::Gpt2;
         let size = |llama: &str, gpt2: &str| fields.required_size(if is_gpt2 { gpt2 } else { llama });
         let (hidden, query) = (size("hidden_size", "n_embd")?, size("num_attention_heads", "n_head")?);
-        let head_size = fields.size("head_dim")?.unwrap_or(if family == Family::Qwen3 { 128 } else { hidden / query });
-        let heads = Heads { query, key: fields.size("num_key_value_heads")?.unwrap_or(query), size: head_size };
+        let unless_gpt2 = |key: &str| if is_gpt2 { Ok(None) } else { fields.size(key) };
+        let head_size = unless_gpt2("head_dim")?.unwrap_or(if family == Family::Qwen3 { 128 } else { hidden / query });
+        let heads = Heads { query, key: unless_gpt2("num_key_value_heads")?.unwrap_or(query), size: head_size };
         ensure!(query.is_multiple_of(heads.key), "`num_key_value_heads` does not divide `num_attention_heads`");
         ensure!(head_size > 0 && (is_gpt2 || head_size.is_multiple_of(2)), "the head size {head_size} must be even");
 
@@ -93,24 +95,27 @@ impl Config {
         let attention_bias = family != Family::Qwen2 && fields.flag("attention_bias")?.unwrap_or(false);
         let dtype = fields.text("dtype")?.or(fields.text("torch_dtype")?);
         let is_classifier = fields.architectures().any(|class| class.ends_with("Classification"));
+        let context = match family {
+            Family::Gpt2 => fields.size("n_positions")?.unwrap_or(1024),
+            Family::Llama => fields.size("max_position_embeddings")?.unwrap_or(2048),
+            _ => fields.size("max_position_embeddings")?.unwrap_or(32768),
+        };
+        let layers = size("num_hidden_layers", "n_layer")?;
+        refuse_windows(fields, family, layers, context)?;
         Ok(Self {
             vocabulary: fields.required_size("vocab_size")?,
-            context: match family {
-                Family::Gpt2 => fields.size("n_positions")?.unwrap_or(1024),
-                Family::Llama => fields.size("max_position_embeddings")?.unwrap_or(2048),
-                _ => fields.size("max_position_embeddings")?.unwrap_or(32768),
-            },
+            context,
             family,
             hidden,
             intermediate: match family {
                 Family::Gpt2 => fields.size("n_inner")?.unwrap_or(4 * hidden),
                 _ => fields.required_size("intermediate_size")?,
             },
-            layers: size("num_hidden_layers", "n_layer")?,
+            layers,
             heads,
             activation,
             epsilon: epsilon as f32,
-            rope: (!is_gpt2).then(|| rope::frequencies(fields, head_size)).transpose()?,
+            rope: (!is_gpt2).then(|| rope::frequencies(fields, head_size, context)).transpose()?,
             tied: fields.flag("tie_word_embeddings")?.unwrap_or(is_gpt2),
             qkv_bias: is_gpt2 || family == Family::Qwen2 || attention_bias,
             output_bias: is_gpt2 || attention_bias,
@@ -129,22 +134,64 @@ fn refuse_unsupported(fields: Fields, family: Family) -> Result<()> {
             classes.iter().any(|suffix| class.eq_ignore_ascii_case(&format!("{}{suffix}", family.class_prefix())));
         ensure!(known, "the architecture `{class}` is not supported; use a causal language model");
     }
-    ensure!(
-        fields.get("quantization_config").is_none(),
-        "`quantization_config` is not supported; use unquantised weights"
-    );
-    for (key, supported) in [
-        ("use_sliding_window", false),
-        ("add_cross_attention", false),
-        ("scale_attn_by_inverse_layer_idx", false),
-        ("scale_attn_weights", true),
-    ] {
-        ensure!(fields.flag(key)?.unwrap_or(supported) == supported, "`{key}`: {} is not supported", !supported);
-    }
-    for kind in fields.get("layer_types").and_then(Value::as_array).into_iter().flatten() {
-        ensure!(kind == "full_attention", "`layer_types` holds {kind}, and only full_attention is supported");
+    refuse_other_weights(fields)?;
+    fields.require("is_causal", true)?;
+    if family == Family::Gpt2 {
+        fields.require("add_cross_attention", false)?;
+        fields.require("scale_attn_by_inverse_layer_idx", false)?;
+        fields.require("scale_attn_weights", true)?;
     }
     Ok(())
+}
+
+/// What says that the weights are not plain tensors in the usual files.
+pub(crate) fn refuse_other_weights(fields: Fields) -> Result<()> {
+    for key in ["quantization_config", "compression_config"] {
+        ensure!(fields.get(key).is_none(), "`{key}` is not supported; use unquantised weights");
+    }
+    let file = fields.text("transformers_weights")?;
+    ensure!(
+        file.is_none_or(|file| ["model.safetensors", "model.safetensors.index.json"].contains(&file)),
+        "`transformers_weights` names other weights than model.safetensors; save the model again with save_pretrained"
+    );
+    Ok(())
+}
+
+/// A sliding window matters only if a layer has it, and a sequence can be longer.
+fn refuse_windows(fields: Fields, family: Family, layers: usize, context: usize) -> Result<()> {
+    let is_qwen = matches!(family, Family::Qwen2 | Family::Qwen3);
+    let mut window = None;
+    if is_qwen && fields.flag("use_sliding_window")? == Some(true) {
+        window = if fields.0.contains_key("sliding_window") { fields.size("sliding_window")? } else { Some(4096) };
+    }
+    let Some(kinds) = fields.typed("layer_types", "a list", Value::as_array)? else {
+        let first = fields.typed("max_window_layers", "a whole number", Value::as_i64)?.unwrap_or(28);
+        ensure!(
+            window.is_none_or(|window| window >= context) || first >= layers as i64,
+            "`use_sliding_window` gives the layers from {first} on a window, and only full attention is supported"
+        );
+        return Ok(());
+    };
+    for kind in kinds {
+        ensure!(
+            kind == "full_attention" || (kind == "sliding_attention" && window.is_some_and(|window| window >= context)),
+            "`layer_types` holds {kind}, and only full_attention is supported"
+        );
+    }
+    Ok(())
+}
+
+/// To transformers, a family's own name for a size yields to the common one.
+pub(crate) fn with_aliases(json: &Map<String, Value>) -> Map<String, Value> {
+    let own: &[&str] = match json.get("model_type").and_then(Value::as_str) {
+        Some("gpt2") => &["n_embd", "n_head", "n_layer", "n_positions"],
+        Some("distilbert") => &["dim", "n_heads", "n_layers"],
+        _ => &[],
+    };
+    let common = ["hidden_size", "num_attention_heads", "num_hidden_layers", "max_position_embeddings"];
+    let given =
+        own.iter().zip(common).filter_map(|(own, common)| Some((own.to_string(), Fields(json).get(common)?.clone())));
+    json.clone().into_iter().chain(given).collect()
 }
 
 /// Typed access to a JSON object, in which `null` counts as absent.
@@ -174,6 +221,12 @@ impl<'a> Fields<'a> {
 
     fn flag(self, key: &str) -> Result<Option<bool>> {
         self.typed(key, "true or false", Value::as_bool)
+    }
+
+    /// Refuses a flag that is set otherwise.
+    pub fn require(self, key: &str, supported: bool) -> Result<()> {
+        ensure!(self.flag(key)?.unwrap_or(supported) == supported, "`{key}`: {} is not supported", !supported);
+        Ok(())
     }
 
     pub fn size(self, key: &str) -> Result<Option<usize>> {

@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use candle_core::{DType, Device, IndexOp, Module, Tensor};
 use candle_nn::{Linear, VarBuilder, linear};
 use candle_transformers::models::{bert, debertav2};
 use serde_json::{Map, Value, json};
 
 use crate::ClassifierInput;
-use crate::config::Fields;
+use crate::config::{Fields, refuse_other_weights, with_aliases};
 use crate::weights::Weights;
 
 /// DistilBERT is BERT without segment embeddings, under other names. It is run as BERT, because candle's own DistilBERT
@@ -47,7 +47,10 @@ pub(crate) enum Encoder {
 
 impl EncoderConfig {
     pub fn parse(json: &Map<String, Value>) -> Result<Self> {
+        let json = &with_aliases(json);
         let fields = Fields(json);
+        refuse_other_weights(fields)?;
+        fields.require("is_causal", false)?;
         let is_distilbert = json["model_type"] == "distilbert";
         let size =
             |distilbert: &str, deberta: &str| fields.required_size(if is_distilbert { distilbert } else { deberta });
@@ -60,18 +63,30 @@ impl EncoderConfig {
         let mut config = json!({
             "vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": intermediate,
             "num_hidden_layers": layers, "num_attention_heads": heads, "max_position_embeddings": context,
-            "hidden_act": fields.text("activation")?.unwrap_or("gelu"), "initializer_range": 0.02, "pad_token_id": 0,
+            "initializer_range": 0.02, "pad_token_id": 0,
             "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "pooler_dropout": 0.0,
             "type_vocab_size": usize::from(is_distilbert), "layer_norm_eps": if is_distilbert { 1e-12 } else { 1e-7 },
             "relative_attention": false, "max_relative_positions": -1, "position_biased_input": true, "pos_att_type": [],
-            "pooler_hidden_act": "gelu", "pooler_hidden_size": hidden,
+            "pooler_hidden_size": hidden,
         });
         let family = if is_distilbert {
+            config["hidden_act"] = activation(fields, "activation")?;
             Family::DistilBert(serde_json::from_value(config)?)
         } else {
             let is_labels = |key: &str| key == "id2label" || key == "label2id";
             for (key, value) in json.iter().filter(|(key, value)| !value.is_null() && !is_labels(key)) {
                 config[key] = value.clone();
+            }
+            for key in ["hidden_act", "pooler_hidden_act"] {
+                config[key] = activation(fields, key)?;
+            }
+            // Each may be several words between bars, in any case.
+            let words = |text: &str| text.split('|').map(|word| word.trim().to_lowercase()).collect::<Vec<_>>();
+            if let Some(kinds) = config["pos_att_type"].as_str() {
+                config["pos_att_type"] = words(kinds).into();
+            }
+            if fields.text("norm_rel_ebd")?.is_some_and(|norms| words(norms).contains(&"layer_norm".into())) {
+                config["norm_rel_ebd"] = "layer_norm".into();
             }
             let config: debertav2::Config = serde_json::from_value(config)?;
             ensure!(
@@ -113,6 +128,15 @@ impl EncoderConfig {
                 ))
             }
         }
+    }
+}
+
+/// As candle names it.
+fn activation(fields: Fields, key: &str) -> Result<Value> {
+    match fields.text(key)?.unwrap_or("gelu") {
+        name @ ("gelu" | "relu") => Ok(name.into()),
+        "gelu_new" | "gelu_pytorch_tanh" => Ok("geluapproximate".into()),
+        other => bail!("`{key}` is `{other}`, which is not supported; gelu, gelu_new and relu are"),
     }
 }
 

@@ -79,7 +79,10 @@ impl Model {
     }
 
     fn exported_config(&self, dtype: DType) -> Value {
-        let mut config = Value::Object(self.config.json.clone());
+        let mut config = self.config.json.clone();
+        // They name files that the export does not have, or count labels that `id2label` does.
+        config.retain(|key, _| !["auto_map", "transformers_weights", "num_labels"].contains(&&**key));
+        let mut config = Value::Object(config);
         let class = match (self.head, self.config.family) {
             (Head::Value | Head::Labels(_), _) => "ForTokenClassification",
             (Head::Language, Family::Gpt2) => "LMHeadModel",

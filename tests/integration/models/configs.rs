@@ -1,0 +1,61 @@
+//! A field of `config.json` that changes results is applied or refused.
+
+use std::process::Command;
+use std::sync::Arc;
+
+use rlhf_model::{ClassifierConfig, ClassifierInput, Cpu, Limits};
+use serde_json::json;
+
+use crate::OFFLINE;
+use crate::common::{Sandbox, read_json, repository, succeed};
+
+#[test]
+fn other_spellings_of_a_model_train_to_the_same_bits() {
+    let (sandbox, train) = (Sandbox::new(), format!("{OFFLINE} trainer.steps=1 --plugin grpo"));
+    let llama3 = read_json(&sandbox.path("models/llama3/config.json"))["rope_scaling"].clone();
+    let window = json!({"use_sliding_window": true, "sliding_window": 4, "max_window_layers": 2, "is_causal": true});
+    for (model, changes) in [
+        ("qwen2", window),
+        ("qwen3", json!({"use_sliding_window": true, "sliding_window": 1 << 20, "max_window_layers": 0})),
+        ("llama3", json!({"rope_scaling": {}, "rope_parameters": llama3})),
+        ("gpt2", json!({"n_head": 1, "num_attention_heads": 4, "head_dim": 2})),
+    ] {
+        sandbox.copy_model(model, "changed");
+        sandbox.edit_json("changed/config.json", |config| {
+            config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone())
+        });
+        sandbox.train(model, &format!("{train} model.path=models/{model}"));
+        sandbox.train(&format!("{model}-changed"), &format!("{train} model.path=changed"));
+        assert!(sandbox.same_bits(&format!("{model}/model"), &format!("{model}-changed/model")), "{model}");
+    }
+}
+
+#[test]
+#[ignore = "needs Python with transformers"]
+fn every_family_computes_what_transformers_does_or_names_the_field() {
+    let (sandbox, mut python) = (Sandbox::new(), Command::new(repository("benches/peers/run")));
+    python.current_dir(sandbox.path("")).args(["tests/python/vary_configs.py", "tests/data"].map(repository));
+    println!("{}", succeed(&mut python).stderr);
+    let (expected, mut applied, mut wrong) = (read_json(&sandbox.path("logits.json")), 0, Vec::new());
+    let ids: Vec<u32> = serde_json::from_value(expected["ids"].clone()).unwrap();
+    let (input, limits) = (
+        [ClassifierInput { segments: vec![0; ids.len()], ids }],
+        Limits { tokens: 64, sequences: 1, share_prefixes: false },
+    );
+    for (name, case) in expected["models"].as_object().unwrap() {
+        let (folder, changes) = (sandbox.path(name), case["changes"].as_object().unwrap());
+        match ClassifierConfig::read(&folder) {
+            Ok(config) => {
+                let logits = config.load(&folder, Arc::new(Cpu)).and_then(|model| model.logits(&input, limits));
+                let want: Vec<f32> = serde_json::from_value(case["logits"].clone()).unwrap();
+                let agrees =
+                    |got: &Vec<Vec<f32>>| got[0].iter().zip(&want).all(|(got, want)| (got - want).abs() < 1e-4);
+                wrong.extend((!logits.as_ref().is_ok_and(agrees)).then(|| format!("{name} {case}: {logits:?}")));
+                applied += 1;
+            }
+            Err(error) => assert!(changes.keys().any(|key| format!("{error:#}").contains(key)), "{name}: {error:#}"),
+        }
+    }
+    println!("{applied} of {} are applied", expected["models"].as_object().unwrap().len());
+    assert!(applied > 60 && wrong.is_empty(), "{}", wrong.join("\n"));
+}
