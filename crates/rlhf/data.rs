@@ -6,14 +6,18 @@ use std::io::{BufWriter, ErrorKind, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use clap::Subcommand;
-use rlhf_data::{Columns, ModelFiles, Row, Split, Tokenizer, for_each_row, gsm8k};
+use clap::{Args, Subcommand};
+use rlhf_data::{
+    ChatOptions, Columns, ModelFiles, Prompt, Row, Split, Tokenizer, count_tokens, for_each_row, gsm8k, survey,
+};
 use rlhf_track::console::{self, one_line};
 use serde_json::{Map, Value};
 
 const SHOWN_ROWS: usize = 3;
 const SHOWN_NAMES: usize = 10;
 const WIDTH: usize = 160;
+/// A prompt of up to so many tokens is counted exactly, and shown whole.
+const EXACT_TOKENS: usize = 1 << 15;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -23,12 +27,8 @@ pub enum Command {
         /// Print every row as one JSON object a line, in verl's schema
         #[arg(long)]
         json: bool,
-        /// The column that holds the prompt, as data.prompt_key
-        #[arg(long, value_name = "COLUMN", default_value = "prompt")]
-        prompt_key: String,
-        /// Count tokens too, with this model's tokenizer and template
-        #[arg(long, value_name = "MODEL", conflicts_with = "json")]
-        model: Option<String>,
+        #[command(flatten)]
+        options: Options,
     },
     /// Write GSM8K's train.parquet and test.parquet, as verl's script does
     Gsm8k {
@@ -41,12 +41,59 @@ pub enum Command {
     },
 }
 
+#[derive(Args)]
+pub struct Options {
+    /// The column that holds the prompt, as data.prompt_key
+    #[arg(long, value_name = "COLUMN", default_value = "prompt")]
+    prompt_key: String,
+    /// The column that holds the ground truth, as data.answer_key
+    #[arg(long, value_name = "COLUMN")]
+    answer_key: Option<String>,
+    /// Take the rows as prompts, as data.ignore_responses
+    #[arg(long)]
+    ignore_responses: bool,
+    /// Put before each prompt, as data.system_prompt
+    #[arg(long, value_name = "TEXT")]
+    system_prompt: Option<String>,
+    /// Print the first prompt as this model will see it, and count tokens
+    #[arg(long, value_name = "MODEL", conflicts_with = "json")]
+    model: Option<String>,
+    /// In place of the model's own, as data.chat_template
+    #[arg(long, value_name = "FILE", requires = "model")]
+    chat_template: Option<String>,
+    /// Variables for the template, as data.template_args: '{"enable_thinking": false}'
+    #[arg(long, value_name = "JSON", requires = "model", value_parser = object)]
+    template_args: Option<Map<String, Value>>,
+}
+
+fn object(json: &str) -> serde_json::Result<Map<String, Value>> {
+    serde_json::from_str(json)
+}
+
+impl Options {
+    fn columns(&self) -> Columns {
+        let (prompt, answer) = (self.prompt_key.clone(), self.answer_key.clone());
+        Columns { prompt, answer, ignores_responses: self.ignore_responses, ..Columns::default() }
+    }
+
+    fn completed(&self, mut row: Row) -> Row {
+        if let Some(text) = &self.system_prompt {
+            row.add_system_prompt(text);
+        }
+        row
+    }
+
+    fn tokenizer(&self) -> Result<Option<Tokenizer>> {
+        let args = &self.template_args.clone().unwrap_or_default();
+        let options = ChatOptions { template: self.chat_template.as_deref(), args };
+        self.model.as_ref().map(|model| Tokenizer::load_with(ModelFiles::locate(model)?.folder(), options)).transpose()
+    }
+}
+
 pub fn run(command: Command) -> Result<()> {
     match command {
-        Command::Show { path, json, prompt_key, model } => {
-            let columns = Columns { prompt: prompt_key, ..Columns::default() };
-            if json { print_rows(&path, &columns) } else { summarise(&path, &columns, model.as_deref()) }
-        }
+        Command::Show { path, json: true, options } => print_rows(&path, &options),
+        Command::Show { path, json: false, options } => summarise(&path, &options),
         Command::Gsm8k { out, from } => {
             let written = gsm8k::prepare(from.as_deref(), &out)?;
             written
@@ -57,10 +104,11 @@ pub fn run(command: Command) -> Result<()> {
     }
 }
 
-fn print_rows(name: &str, columns: &Columns) -> Result<()> {
+fn print_rows(name: &str, options: &Options) -> Result<()> {
     let mut out = BufWriter::new(std::io::stdout());
-    let printed =
-        for_each_row(name, Split::Train, columns, &mut |row| Ok(writeln!(out, "{}", Value::Object(row.to_json()))?));
+    let printed = for_each_row(name, Split::Train, &options.columns(), &mut |row| {
+        Ok(writeln!(out, "{}", Value::Object(options.completed(row).to_json()))?)
+    });
     match printed.and_then(|()| Ok(out.flush()?)) {
         // As under `head`.
         Err(error)
@@ -72,13 +120,13 @@ fn print_rows(name: &str, columns: &Columns) -> Result<()> {
     }
 }
 
-fn summarise(name: &str, columns: &Columns, model: Option<&str>) -> Result<()> {
-    let tokenizer = model.map(|model| Tokenizer::load(ModelFiles::locate(model)?.folder(), &Map::new())).transpose()?;
-    let mut summary = Summary::default();
-    for_each_row(name, Split::Train, columns, &mut |row| {
+fn summarise(name: &str, options: &Options) -> Result<()> {
+    let (tokenizer, mut summary) = (options.tokenizer()?, Summary::default());
+    let unused = survey(name, &options.columns(), &mut |row| {
+        let row = options.completed(row);
         summary.add(&row, tokenizer.as_ref()).with_context(|| row.origin.to_string())
     })?;
-    summary.print();
+    summary.print(unused);
     Ok(())
 }
 
@@ -93,6 +141,10 @@ struct Summary {
     hasher: RandomState,
     rewards: Vec<f64>,
     first: Vec<(String, Map<String, Value>)>,
+    /// The first prompt as the model sees it.
+    seen: Option<String>,
+    /// Whether the model's template has no place for the rows' tools.
+    loses_tools: bool,
 }
 
 impl Summary {
@@ -110,12 +162,23 @@ impl Summary {
             self.rewards.extend(row.reward);
         }
 
-        let tokenizer = tokenizer.filter(|_| !row.prompt.is_empty());
-        let prompt_tokens = tokenizer.map(|tokenizer| tokenizer.encode_prompt(&row.prompt)).transpose()?;
+        let mut prompt_tokens = row.prompt_ids.as_ref().map(Vec::len);
+        if let Some(tokenizer) = tokenizer {
+            let Prompt { ids, is_shortened, .. } = tokenizer.encode_prompt(row, EXACT_TOKENS)?;
+            let tokens =
+                if is_shortened { count_tokens(tokenizer, &tokenizer.render_prompt(row)?)? } else { ids.len() };
+            prompt_tokens = Some(tokens);
+            self.loses_tools |= row.tool_schemas().is_some() && !tokenizer.reads_tools();
+            if self.seen.is_none() {
+                let text = tokenizer.decode_all(&ids[..ids.len().min(EXACT_TOKENS)])?;
+                let end = if tokens > EXACT_TOKENS { "(and so on)" } else { "(the response starts here)" };
+                self.seen = Some(format!("{}, as the model sees it, in {tokens} tokens:\n{text}◀ {end}", row.origin));
+            }
+        }
         let characters = row.prompt.iter().map(|message| message.content.chars().count()).sum();
         for (what, length) in [
             ("prompt characters", Some(characters).filter(|_| !row.prompt.is_empty())),
-            ("prompt tokens", row.prompt_ids.as_ref().or(prompt_tokens.as_ref()).map(Vec::len)),
+            ("prompt tokens", prompt_tokens),
             ("response characters", row.response.as_ref().map(|text| text.chars().count())),
             ("response tokens", row.response_ids.as_ref().map(Vec::len)),
         ] {
@@ -127,7 +190,7 @@ impl Summary {
         Ok(())
     }
 
-    fn print(self) {
+    fn print(self, mut unused: Vec<String>) {
         let rows: usize = self.files.iter().map(|(_, count)| count).sum();
         console::result(match self.groups.len() {
             0 => format!("{rows} rows of prompts"),
@@ -145,6 +208,10 @@ impl Summary {
         let column =
             |(name, count): (String, usize)| if count == rows { name } else { format!("{name} (in {count} rows)") };
         console::result(format!("columns: {}", self.columns.into_iter().map(column).collect::<Vec<_>>().join(", ")));
+        unused.extend(self.loses_tools.then(|| "tools (the chat template has no place for them)".into()));
+        if !unused.is_empty() {
+            console::result(format!("columns that nothing uses: {}", one_line(&unused.join(", "), 10 * WIDTH)));
+        }
         if !self.rewards.is_empty() {
             let sum: f64 = self.rewards.iter().sum();
             console::result(format!("rewards: sum {sum:.4}, mean {:.4}", sum / self.rewards.len() as f64));
@@ -163,5 +230,6 @@ impl Summary {
                 console::result(format!("  {name}: {}", one_line(&value.to_string(), WIDTH)))
             });
         }
+        self.seen.iter().for_each(|seen| console::result(format!("\n{seen}")));
     }
 }

@@ -1,12 +1,15 @@
 //! Model folders as they are published, and as they go wrong.
 
+mod configs;
+mod export;
+
 use std::collections::HashMap;
 
 use candle_core::{DType, Device, Tensor};
 use serde_json::{Map, json};
 
-use crate::OFFLINE;
 use crate::common::Sandbox;
+use crate::{OFFLINE, ONLINE, VAL};
 
 #[test]
 fn shards_and_bare_tensor_names_load_like_one_file() {
@@ -51,7 +54,10 @@ fn what_is_not_supported_is_refused_by_name() {
         ("llama", "num_hidden_layers", json!(1), "layers.1."),
         ("llama", "tie_word_embeddings", json!(false), "`lm_head.weight` is missing"),
         ("llama3", "tie_word_embeddings", json!(true), "tie_word_embeddings"),
-        ("qwen2", "use_sliding_window", json!(true), "use_sliding_window"),
+        ("llama", "is_causal", json!(false), "is_causal"),
+        ("llama", "transformers_weights", json!("other.safetensors"), "transformers_weights"),
+        ("llama", "rope_parameters", json!({"full_attention": {"rope_theta": 7}}), "full_attention"),
+        ("llama3", "rope_parameters", json!({"rope_theta": 7}), "disagree"),
         ("qwen3", "layer_types", json!(["sliding_attention"]), "sliding_attention"),
         ("gpt2", "scale_attn_by_inverse_layer_idx", json!(true), "scale_attn_by_inverse_layer_idx"),
     ] {
@@ -59,6 +65,12 @@ fn what_is_not_supported_is_refused_by_name() {
         sandbox.edit_json("model/config.json", |config| config[key] = value);
         sandbox.refuse(&format!("train {OFFLINE} model.path=model"), &[word]);
     }
+    sandbox.copy_model("qwen2", "model");
+    sandbox.edit_json("model/config.json", |config| {
+        (config["use_sliding_window"], config["sliding_window"]) = (true.into(), 64.into());
+        config["max_window_layers"] = 1.into();
+    });
+    sandbox.refuse(&format!("train {OFFLINE} model.path=model"), &["use_sliding_window"]);
     sandbox.refuse(&format!("train {OFFLINE} model.path=models/llama_critic"), &["classifier"]);
     sandbox.refuse(&format!("train {OFFLINE} model.lora_rank=2 model.lora_targets=[query]"), &["`query`", "q_proj"]);
 }
@@ -99,4 +111,14 @@ fn a_critic_with_another_tokenizer_is_refused() {
         (vocabulary["a"], vocabulary["b"]) = (vocabulary["b"].clone(), vocabulary["a"].clone());
     });
     sandbox.refuse(&format!("train {OFFLINE} critic.path=critic"), &["other ids"]);
+}
+
+#[test]
+fn eval_names_its_model_and_only_the_users_settings_that_do_not_apply() {
+    let sandbox = Sandbox::new();
+    sandbox.train("run", &format!("{ONLINE} {VAL} trainer.steps=1 data.val_max_samples=2"));
+    let said = sandbox.run("eval run/config.yaml actor.lr=0.5").stderr;
+    let unused: Vec<&str> = said.lines().filter(|line| line.starts_with("not applying")).collect();
+    assert_eq!(unused, ["not applying, since this command only samples: actor.lr"]);
+    assert!(said.contains("models/llama, on "), "{said}");
 }

@@ -1,6 +1,9 @@
 //! Start and end tokens, templates, and which tokens are trained on.
 
-use rlhf_data::{Message, Tokenizer};
+mod prompts;
+mod templates;
+
+use rlhf_data::{Message, Row, Tokenizer};
 use serde_json::{Map, Value, json};
 
 use crate::common::{Sandbox, number};
@@ -28,35 +31,17 @@ fn the_start_token_comes_once_with_a_template_or_none() {
             "model/tokenizer_config.json",
             json!({"bos_token": {"content": "<|im_start|>"}, "chat_template": template}).to_string(),
         );
-        assert_eq!(tokenizer(&sandbox, json!({})).encode_prompt(&[Message::user(question)]).unwrap(), want);
+        let row = Row { prompt: vec![Message::user(question)], ..Row::default() };
+        assert_eq!(tokenizer(&sandbox, json!({})).encode_prompt(&row, 64).unwrap().ids, want);
     }
 }
 
 #[test]
-fn templates_have_what_transformers_gives_them() {
+fn a_template_can_refuse_a_chat() {
     let sandbox = Sandbox::new();
     sandbox.copy_model("llama", "model");
-    let render = |template: &str| {
-        sandbox.write("model/chat_template.jinja", template);
-        tokenizer(&sandbox, json!({"thinking": false, "tool": {"b": "<x>, y", "a": [1, 2]}}))
-            .render(&[Message::user(" a,b ")], true)
-    };
-    for (template, want) in [
-        ("{{ tool | tojson }}", r#"{"b": "<x>, y", "a": [1, 2]}"#),
-        ("{{ tool.a | tojson(indent=4) }}", "[\n    1,\n    2\n]"),
-        ("{{ messages[-1]['content'].strip().split(',')[-1] }}", "b"),
-        ("  {% for m in messages[::-1] %}\n{{ m.role }}{% break %}\n  {% endfor %}\n", "user"),
-        ("{% if thinking is defined and thinking is false and tools is none %}off{% endif %}", "off"),
-        ("{%- generation -%} x {%- endgeneration %}{{ strftime_now('%Y') | length }}", "x4"),
-    ] {
-        assert_eq!(render(template).unwrap(), want);
-    }
-    assert!(
-        render("{{ raise_exception('roles must alternate') }}")
-            .unwrap_err()
-            .to_string()
-            .contains("roles must alternate")
-    );
+    sandbox.write("model/chat_template.jinja", "{{ raise_exception('roles must alternate') }}");
+    sandbox.refuse(&format!("train {ONLINE} model.path=model"), &["row 1", "roles must alternate"]);
 }
 
 #[test]

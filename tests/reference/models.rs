@@ -6,7 +6,7 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Tensor};
 use candle_nn::VarBuilder;
 use candle_transformers::models::{llama, qwen2, qwen3};
-use rlhf_data::{Message, ModelFiles, OnDownload, Tokenizer};
+use rlhf_data::{Message, ModelFiles, OnDownload, Row, Tokenizer};
 use rlhf_kernels::Reference;
 use rlhf_model::{
     Cpu, Gradients, Head, Kernels, Limits, Model, Options, Pack, Request, SamplerConfig, Sampling, Sequence, Training,
@@ -220,7 +220,8 @@ fn smollm2_matches() {
     for training in [Training::Full, Training::Frozen] {
         let model = Model::load(files.folder(), Options::new(Head::Language, training)).unwrap();
         for case in &all {
-            let (want, prompt) = (&case.expected, [tokenizer.encode_prompt(&messages(case)).unwrap()]);
+            let row = Row { prompt: messages(case), ..Row::default() };
+            let (want, prompt) = (&case.expected, [tokenizer.encode_prompt(&row, usize::MAX).unwrap().ids]);
             assert_eq!(tokenizer.render(&messages(case), true).unwrap(), want["text"]);
             assert_eq!(prompt[0], ids(&want["prompt_ids"]));
             let stats = model.token_stats(&pack_whole(&prompt), 1.0).unwrap();

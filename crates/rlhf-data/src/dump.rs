@@ -6,8 +6,9 @@ use serde_json::{Map, Value, json};
 use crate::record::{Record, text};
 use crate::{Columns, Message, sha256};
 
-pub(crate) fn is_dump(record: Record) -> Result<bool> {
-    Ok(record.has("input")? && record.has("output")? && (record.has("score")? || record.has("gts")?))
+pub(crate) fn is_dump(record: Record, columns: &Columns) -> Result<bool> {
+    let has = |name: &str| record.has(name);
+    Ok(!has(&columns.prompt)? && has("input")? && has("output")? && (has("score")? || has("gts")?))
 }
 
 /// The same record under our columns' names.

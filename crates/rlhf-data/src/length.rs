@@ -1,51 +1,101 @@
-//! Tells quickly that a prompt is well within a limit. Tokenizing a million prompts whole would take minutes.
+//! Tells cheaply that a prompt is well within a limit, or far past it. Tokenizing a million prompts whole would take
+//! minutes, and one text takes some 160 times its size in memory.
 
 use std::collections::HashMap;
 
 use anyhow::Result;
 
-use crate::{Message, Tokenizer};
+use crate::{Row, Tokenizer};
 
 /// Longer pieces seldom recur.
 const MOST_PIECE_BYTES: usize = 48;
 const MOST_PIECES: usize = 1 << 15;
+/// How much of a long text is tokenized at a time.
+const WINDOW_BYTES: usize = 1 << 16;
+/// Far more than the tokens that change where a text is cut.
+const SEAM_TOKENS: usize = 64;
 
 /// Adds up the tokens of a prompt's words, each of which is tokenized once. For byte-level BPE, whose tokens stop at
 /// words, the sum is no less than the true length. For any tokenizer it is near it, so callers leave a margin.
 pub struct LengthEstimator<'a> {
     tokenizer: &'a Tokenizer,
-    pieces: HashMap<Box<str>, usize>,
+    /// The model's.
+    vocabulary: usize,
+    pieces: HashMap<Box<str>, Option<usize>>,
 }
 
 impl<'a> LengthEstimator<'a> {
-    pub fn new(tokenizer: &'a Tokenizer) -> Self {
-        Self { tokenizer, pieces: HashMap::new() }
+    pub fn new(tokenizer: &'a Tokenizer, vocabulary: usize) -> Self {
+        Self { tokenizer, vocabulary, pieces: HashMap::new() }
     }
 
-    pub fn estimate(&mut self, messages: &[Message]) -> Result<usize> {
-        let text = self.tokenizer.render(messages, true)?;
+    /// `None` for a prompt that needs a closer look: it passes `most`, or has a token that the model lacks.
+    pub fn estimate(&mut self, row: &Row, most: usize) -> Result<Option<usize>> {
+        let text = self.tokenizer.render_prompt(row)?;
         // Every piece but the first starts with a space, or with the `<` of a special token.
         let starts = text.match_indices([' ', '<']).map(|(at, _)| at);
         let (mut start, mut tokens) = (0, 0);
         for end in starts.chain([text.len()]) {
-            tokens += self.count(&text[start..end])?;
-            start = end;
+            match self.count(&text[start..end])? {
+                Some(count) if tokens + count <= most => (start, tokens) = (end, tokens + count),
+                _ => return Ok(None),
+            }
         }
-        Ok(tokens)
+        Ok(Some(tokens))
     }
 
-    fn count(&mut self, piece: &str) -> Result<usize> {
+    fn count(&mut self, piece: &str) -> Result<Option<usize>> {
         if let Some(&known) = self.pieces.get(piece) {
             return Ok(known);
         }
         // Numbers are too many to keep, and no byte is more than one token.
-        if piece.bytes().filter(u8::is_ascii_digit).count() > 2 {
-            return Ok(piece.len());
+        if piece.len() > WINDOW_BYTES || piece.bytes().filter(u8::is_ascii_digit).count() > 2 {
+            return Ok(Some(piece.len()));
         }
-        let tokens = self.tokenizer.encode(piece)?.len();
+        let ids = self.tokenizer.encode(piece)?;
+        let tokens = ids.iter().all(|&id| (id as usize) < self.vocabulary).then_some(ids.len());
         if piece.len() <= MOST_PIECE_BYTES && self.pieces.len() < MOST_PIECES {
             self.pieces.insert(piece.into(), tokens);
         }
         Ok(tokens)
     }
+}
+
+/// A text without its middle, if its start and its end each have more than `limit` tokens with no need of it.
+pub(crate) fn shortened(tokenizer: &Tokenizer, text: &str, limit: usize) -> Result<Option<String>> {
+    if text.len() <= limit.saturating_mul(8).saturating_add(2 * WINDOW_BYTES) {
+        return Ok(None);
+    }
+    let windows = windows(text);
+    let needed = |windows: &mut dyn Iterator<Item = &&str>| {
+        let (mut bytes, mut tokens) = (0, 0);
+        for window in windows {
+            bytes += window.len();
+            tokens += tokenizer.count(window)?.saturating_sub(SEAM_TOKENS);
+            if tokens > limit {
+                break;
+            }
+        }
+        anyhow::Ok(bytes)
+    };
+    let (head, tail) = (needed(&mut windows.iter())?, text.len() - needed(&mut windows.iter().rev())?);
+    Ok((head < tail).then(|| [&text[..head], &text[tail..]].concat()))
+}
+
+/// A text's tokens, to within a few for each 64 KiB.
+pub fn count_tokens(tokenizer: &Tokenizer, text: &str) -> Result<usize> {
+    windows(text).into_iter().map(|window| tokenizer.count(window)).sum()
+}
+
+/// Each ends before a space, if it has one.
+fn windows(mut text: &str) -> Vec<&str> {
+    let mut windows = Vec::new();
+    while text.len() > WINDOW_BYTES {
+        let most = text.floor_char_boundary(WINDOW_BYTES);
+        let (window, rest) = text.split_at(text[..most].rfind(' ').filter(|&at| at > most / 2).unwrap_or(most));
+        windows.push(window);
+        text = rest;
+    }
+    windows.push(text);
+    windows
 }

@@ -3,12 +3,15 @@
 //! A name is turned into files by `locate`, a file into records by `read`, and a record into a [`Row`] by `row`.
 
 pub mod builtin;
+mod chat;
+mod columns;
 mod dump;
 pub mod gsm8k;
 mod hub;
 mod length;
 mod limits;
 mod locate;
+mod message;
 mod read;
 mod record;
 mod row;
@@ -22,14 +25,16 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
+pub use chat::ChatOptions;
+pub use columns::Columns;
 pub use hub::{ModelFiles, OnDownload};
-pub use length::LengthEstimator;
+pub use length::{LengthEstimator, count_tokens};
 pub use locate::{Split, absolute, expand_home};
-pub use read::{Origin, Source, for_each_row, read_rows, read_text};
-pub use record::Columns;
-pub use row::{Message, Row};
+pub use message::Message;
+pub use read::{Origin, Source, for_each_row, read_rows, read_text, survey};
+pub use row::Row;
 pub use store::RowStore;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Prompt, Tokenizer, reads_clock};
 pub use trajectories::{Provenance, TrajectoryWriter};
 
 /// As `sha256sum` prints it.

@@ -1,46 +1,20 @@
-//! A record as a reader gives it, and how its columns are named.
+//! A record as a reader gives it, and the values in one.
 
-use anyhow::{Result, bail};
+use std::borrow::Cow;
+
+use anyhow::{Result, bail, ensure};
 use serde_json::{Map, Value};
 
 /// Begins the text that stands for NaN or an infinity, which JSON lacks. It is a character that no text may hold.
 pub(crate) const NOT_FINITE: &str = "\u{fdd0}";
 
-/// What stands for `prompt` where there is no such column.
-pub(crate) const QUESTIONS: [&str; 2] = ["question", "problem"];
 /// Where the answer is looked for after `reward_model`, in order.
 pub(crate) const ANSWERS: [&str; 3] = ["reward_model.ground_truth", "ground_truth", "answer"];
+/// What stored trajectories have beside `prompt` and `reward_model.ground_truth`, which hold only text.
+pub(crate) const PROMPT_JSON: &str = "prompt_json";
 pub(crate) const TRUTH_JSON: &str = "ground_truth_json";
-const OTHERS: &str = "ability reward_model reward_model.style extra_info response reward prompt_ids templated_prompt \
-                      response_ids response_mask rollout_log_probs uid input output gts score step";
-
-/// The names of the columns that a user can choose.
-#[derive(Clone, Debug)]
-pub struct Columns {
-    pub prompt: String,
-    pub data_source: String,
-}
-
-impl Default for Columns {
-    fn default() -> Self {
-        Self { prompt: "prompt".into(), data_source: "data_source".into() }
-    }
-}
-
-impl Columns {
-    pub(crate) fn is_read(&self, column: &str) -> bool {
-        let named = [&*self.prompt, &self.data_source, TRUTH_JSON].into_iter().chain(QUESTIONS).chain(ANSWERS);
-        named.chain(OTHERS.split(' ')).any(|name| same_name(column, name)) || column.starts_with("extra_info.")
-    }
-
-    pub(crate) fn gives_prompt(&self, column: &str) -> bool {
-        [&self.prompt, "prompt_ids", "input"].iter().chain(&QUESTIONS).any(|name| same_name(column, name))
-    }
-
-    pub(crate) fn is_answer(column: &str) -> bool {
-        ANSWERS.iter().any(|name| same_name(column, name))
-    }
-}
+/// As verl and TRL name them.
+pub(crate) const MEDIA: [&str; 6] = ["images", "image", "videos", "video", "audios", "audio"];
 
 /// Letter case, spaces, hyphens and underscores do not count.
 pub(crate) fn same_name(a: &str, b: &str) -> bool {
@@ -82,6 +56,44 @@ impl<'a> Record<'a> {
     pub fn get(self, name: &str) -> Result<Option<&'a Value>> {
         Ok(self.number(name)?.filter(|value| !is_not_finite(value)))
     }
+
+    /// A column's value, null too, or a field within one, as in `extra_info.answer`.
+    pub fn at_path(self, path: &str) -> Result<Option<Value>> {
+        if let Some((_, value)) = self.column(path)? {
+            return Ok(Some(plain(value.clone())));
+        }
+        let Some((first, rest)) = path.split_once('.') else { return Ok(None) };
+        match self.column(first)?.map(|(_, value)| decoded(value)).transpose()?.as_deref() {
+            Some(Value::Object(fields)) => Record(fields).at_path(rest),
+            Some(Value::Null) => Ok(Some(Value::Null)),
+            _ => Ok(None),
+        }
+    }
+
+    /// For messages.
+    pub fn names(self) -> String {
+        self.0.keys().take(40).map(|name| format!("`{}`", name.escape_debug())).collect::<Vec<_>>().join(", ")
+    }
+}
+
+/// Without its picture, a question about one would be trained on as if it made sense.
+pub(crate) fn refuse_media(record: Record) -> Result<()> {
+    fn is_something(value: &Value) -> bool {
+        match value {
+            Value::String(text) => !["", "[]"].contains(&text.trim()) && !is_not_finite(value),
+            Value::Array(items) => items.iter().any(is_something),
+            Value::Object(fields) => fields.values().any(|field| field.is_number() || is_something(field)),
+            _ => false,
+        }
+    }
+    for (name, value) in record.0.iter().filter(|(name, _)| MEDIA.iter().any(|media| same_name(name, media))) {
+        ensure!(
+            !is_something(value),
+            "it has `{name}`, and rlhf reads text only, not images, videos or sound; remove such rows, or the column \
+             if the prompts do without it"
+        );
+    }
+    Ok(())
 }
 
 fn is_not_finite(value: &Value) -> bool {
@@ -111,4 +123,25 @@ pub(crate) fn text(value: &Value) -> String {
 pub(crate) fn brief(value: &Value) -> String {
     let json = if is_not_finite(value) { text(value) } else { value.to_string() }.replace(NOT_FINITE, "");
     json.char_indices().nth(60).map_or(json.clone(), |(end, _)| format!("{}…", &json[..end]))
+}
+
+/// A list or struct that a writer stored as JSON in a string.
+pub(crate) fn decoded(value: &Value) -> Result<Cow<'_, Value>> {
+    let Some(text) = value.as_str().map(str::trim).filter(|text| text.starts_with(['[', '{'])) else {
+        return Ok(Cow::Borrowed(value));
+    };
+    let Ok(parsed) = serde_json::from_str(text) else {
+        // Taking these for a bare question would train on their brackets.
+        let start: String = text.chars().filter(|c| !c.is_whitespace()).take(16).collect();
+        let is_a_field = |quote: char| {
+            let rest = start.trim_start_matches('[').strip_prefix('{').and_then(|rest| rest.strip_prefix(quote));
+            rest.is_some_and(|rest| {
+                ["role", "content", "style", "ground_truth"].iter().any(|name| rest.starts_with(name))
+            })
+        };
+        ensure!(!is_a_field('\''), "it is printed as Python, not as JSON; save it with json.dumps, or as Parquet");
+        ensure!(!is_a_field('"'), "it starts as JSON, but is not valid JSON; mend it");
+        return Ok(Cow::Borrowed(value));
+    };
+    Ok(Cow::Owned(parsed))
 }

@@ -6,27 +6,9 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::record::{ANSWERS, QUESTIONS, Record, TRUTH_JSON, brief, plain, same_name, text};
-use crate::{Columns, Origin, dump};
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Message {
-    pub role: String,
-    pub content: String,
-    /// Further fields, such as `tool_calls`, for the chat template.
-    #[serde(flatten)]
-    pub other: Map<String, Value>,
-}
-
-impl Message {
-    pub fn new(role: &str, content: impl Into<String>) -> Self {
-        Self { role: role.into(), content: content.into(), other: Map::new() }
-    }
-
-    pub fn user(content: impl Into<String>) -> Self {
-        Self::new("user", content)
-    }
-}
+use crate::message::{self, flattened};
+use crate::record::{ANSWERS, PROMPT_JSON, Record, TRUTH_JSON, brief, decoded, plain, refuse_media, text};
+use crate::{Columns, Message, Origin, dump};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Row {
@@ -35,6 +17,10 @@ pub struct Row {
     pub data_source: Option<String>,
     /// Empty only beside `prompt_ids`.
     pub prompt: Vec<Message>,
+    /// The same as a template sees it, if a message has more than a role and text: with parts, and without padding.
+    pub chat: Option<Vec<Value>>,
+    /// Whatever the column holds; see [`Row::tool_schemas`].
+    pub tools: Option<Value>,
     /// The prompt after the chat template and without special tokens, as verl's rollout dumps have it.
     pub templated_prompt: Option<String>,
     pub ability: Option<String>,
@@ -59,6 +45,28 @@ impl Row {
         self.response.is_some() || self.response_ids.is_some()
     }
 
+    /// The prompt, for a template.
+    pub fn messages(&self) -> Vec<Value> {
+        self.chat.clone().unwrap_or_else(|| self.prompt.iter().map(Message::for_template).collect())
+    }
+
+    /// Its tools, if they are a list of objects, as a template takes them.
+    pub fn tool_schemas(&self) -> Option<&[Value]> {
+        self.tools.as_ref()?.as_array().map(Vec::as_slice).filter(|tools| tools.iter().all(Value::is_object))
+    }
+
+    /// Puts it first, unless the row has a system message or is past the template. Says whether the row now has it.
+    pub fn add_system_prompt(&mut self, text: &str) -> bool {
+        let own = self.prompt.iter().find(|message| message.role == "system");
+        if own.is_some() || self.prompt_ids.is_some() || self.templated_prompt.is_some() {
+            return own.is_some_and(|own| own.content == text);
+        }
+        let message = Message::new("system", text);
+        self.chat.iter_mut().for_each(|chat| chat.insert(0, message.for_template()));
+        self.prompt.insert(0, message);
+        true
+    }
+
     /// In the type that the file gives it: text, a number, a boolean, a list or a struct. Null if there is none.
     pub fn typed_truth(&self) -> Value {
         let typed = self.truth_json.as_ref().and_then(|json| serde_json::from_str(json).ok());
@@ -77,8 +85,12 @@ impl Row {
         self.extra_info.as_ref().and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
     }
 
-    /// In verl's schema, with any trajectory columns. Reading that gives this row again.
+    /// In verl's schema, with any trajectory columns.
     pub fn to_json(&self) -> Map<String, Value> {
+        let mut prompt = self.messages();
+        for message in prompt.iter_mut().filter(|message| message["content"].is_array()) {
+            message["content"] = flattened(&message["content"]).into();
+        }
         let reward_model =
             json!({"style": self.style.as_deref().unwrap_or("rule"), "ground_truth": self.truth_as_json()});
         let mask =
@@ -88,7 +100,8 @@ impl Row {
             |values: &Vec<f32>| values.iter().map(|value| value.to_string().parse::<f64>().ok()).collect::<Vec<_>>();
         let columns = [
             ("data_source", json!(self.data_source)),
-            ("prompt", json!((!self.prompt.is_empty()).then_some(&self.prompt))),
+            ("prompt", json!((!prompt.is_empty()).then_some(prompt))),
+            ("tools", json!(self.tools)),
             ("ability", json!(self.ability)),
             ("reward_model", json!((self.ground_truth.is_some() || self.style.is_some()).then_some(reward_model))),
             ("extra_info", self.extra_as_json()),
@@ -104,15 +117,16 @@ impl Row {
         columns.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.into(), value)).collect()
     }
 
-    pub(crate) fn parse(mut record: Map<String, Value>, origin: Origin, columns: &Columns) -> Result<Self> {
-        if !Record(&record).has(&columns.prompt)? && dump::is_dump(Record(&record))? {
-            record = dump::as_trajectory(record, columns)?;
-        }
-        let record = Record(&record);
+    pub(crate) fn parse(record: &Map<String, Value>, origin: Origin, columns: &Columns) -> Result<Self> {
+        let renamed = dump::is_dump(Record(record), columns)?.then(|| dump::as_trajectory(record.clone(), columns));
+        let renamed = renamed.transpose()?;
+        let (record, is_padded) = (Record(renamed.as_ref().unwrap_or(record)), origin.source.is_padded);
+        refuse_media(record)?;
         let named = |name: &str| anyhow::Ok(record.get(name)?.map(text));
         let mut row = Self {
             origin,
             data_source: named(&columns.data_source)?,
+            tools: record.get("tools")?.map(|tools| message::tools(tools, is_padded)).transpose().context("`tools`")?,
             templated_prompt: named("templated_prompt")?,
             ability: named("ability")?,
             extra_info: extra_info(record)?,
@@ -121,53 +135,64 @@ impl Row {
             ..Self::default()
         };
         ensure!(row.prompt_ids.as_ref().is_none_or(|ids| !ids.is_empty()), "`prompt_ids` is empty");
-        row.read_prompt(record, columns)?;
-        row.read_answer(record)?;
-        row.read_response(record)?;
+        row.read_prompt(record, columns, is_padded)?;
+        row.read_answer(record, columns)?;
+        if columns.reads_responses() {
+            row.read_response(record)?;
+        }
         Ok(row)
     }
 
-    fn read_prompt(&mut self, record: Record, columns: &Columns) -> Result<()> {
-        let mut name = record.column(&columns.prompt)?.map(|(name, _)| name);
-        if name.is_none() && columns.prompt == Columns::default().prompt {
-            name = match [record.column(QUESTIONS[0])?, record.column(QUESTIONS[1])?] {
-                [Some((a, _)), Some((b, _))] => {
-                    bail!("both `{a}` and `{b}` could be the prompt; choose with data.prompt_key")
-                }
-                [first, second] => first.or(second).map(|(name, _)| name),
-            };
-        }
-        match (name, name.map(|name| record.get(name)).transpose()?.flatten()) {
-            (Some(name), Some(prompt)) => self.prompt = messages(prompt).with_context(|| format!("`{name}`"))?,
-            _ if self.prompt_ids.is_some() => {}
+    fn read_prompt(&mut self, record: Record, columns: &Columns, is_padded: bool) -> Result<()> {
+        let name = columns.prompt_column(record)?;
+        let read = |name: &str, prompt| message::messages(prompt, is_padded).with_context(|| format!("`{name}`"));
+        let mut messages = match (name, name.map(|name| record.get(name)).transpose()?.flatten()) {
+            (Some(name), Some(prompt)) => read(name, prompt)?,
+            _ if self.prompt_ids.is_some() => return Ok(()),
             (Some(name), None) => {
                 bail!("the prompt is missing: `{name}` is null or empty; fill it in, or remove the row")
             }
             (None, _) => bail!(
                 "there is no `{}` column, only {}; each row must be one prompt, and data.prompt_key names its column",
                 columns.prompt,
-                record
-                    .0
-                    .keys()
-                    .take(40)
-                    .map(|name| format!("`{}`", name.escape_debug()))
-                    .collect::<Vec<_>>()
-                    .join(", ")
+                record.names()
             ),
+        };
+        // Stored trajectories have each role and text, and beside them the whole. If those were edited since, they win.
+        if let Some(whole) = record.get(PROMPT_JSON)?.and_then(|json| read(PROMPT_JSON, json).ok()) {
+            let texts = |(message, _): &(Message, Value)| (message.role.clone(), message.content.clone());
+            if whole.iter().map(texts).eq(messages.iter().map(texts)) {
+                messages = whole;
+            }
         }
+        let is_plain = messages.iter().all(|(message, seen)| message.other.is_empty() && seen["content"].is_string());
+        let chat;
+        (self.prompt, chat) = messages.into_iter().unzip();
+        self.chat = (!is_plain).then_some(chat);
         Ok(())
     }
 
-    fn read_answer(&mut self, record: Record) -> Result<()> {
+    fn read_answer(&mut self, record: Record, columns: &Columns) -> Result<()> {
         let model = record.get("reward_model")?.map(decoded).transpose().context("`reward_model`")?;
         let nested = |name: &str| {
             model.as_ref().and_then(|model| model.as_object()).map_or(Ok(None), |fields| Record(fields).get(name))
         };
         self.style = nested("style")?.or(record.get("reward_model.style")?).map(text);
-        let mut truth = nested("ground_truth")?;
-        for name in ANSWERS {
-            truth = truth.map_or_else(|| record.get(name), |truth| Ok(Some(truth)))?;
-        }
+        let named = columns.answer.as_ref().map(|name| record.at_path(name)).transpose()?.flatten();
+        let truth = match (&columns.answer, &named) {
+            (_, Some(named)) => Some(named).filter(|named| !named.is_null()),
+            // A stored trajectory has its answer in the usual place, whatever it was called before.
+            (Some(name), None) if self.prompt_ids.is_none() && self.templated_prompt.is_none() => {
+                bail!("there is no `{name}` column, only {}; data.answer_key names the answer's column", record.names())
+            }
+            _ => {
+                let mut truth = nested("ground_truth")?;
+                for name in ANSWERS {
+                    truth = truth.map_or_else(|| record.get(name), |truth| Ok(Some(truth)))?;
+                }
+                truth
+            }
+        };
         self.ground_truth = truth.map(text);
         // A column has one type, so stored trajectories have the text, and beside it what the text stands for. If the
         // text was edited since, it wins.
@@ -179,7 +204,10 @@ impl Row {
 
     fn read_response(&mut self, record: Record) -> Result<()> {
         self.response = match record.get("response")? {
-            Some(nested @ (Value::Array(_) | Value::Object(_))) => bail!("`response` is {}, not text", brief(nested)),
+            Some(nested @ (Value::Array(_) | Value::Object(_))) => bail!(
+                "`response` is {}, not text; if the rows are only prompts, set data.ignore_responses=true",
+                brief(nested)
+            ),
             response => response.map(text),
         };
         self.response_ids = list(record, "response_ids", "a token id", token_id)?;
@@ -209,27 +237,6 @@ fn extra_info(record: Record) -> Result<Option<String>> {
     // Only a reward reads it, so text that is not JSON is passed on as text.
     let whole = record.get("extra_info")?.map(|extra| decoded(extra).map_or_else(|_| extra.clone(), Cow::into_owned));
     Ok(whole.or(flat).map(|extra| plain(extra).to_string()))
-}
-
-/// A list or struct that a writer stored as JSON in a string.
-fn decoded(value: &Value) -> Result<Cow<'_, Value>> {
-    let Some(text) = value.as_str().map(str::trim).filter(|text| text.starts_with(['[', '{'])) else {
-        return Ok(Cow::Borrowed(value));
-    };
-    let Ok(parsed) = serde_json::from_str(text) else {
-        // Taking these for a bare question would train on their brackets.
-        let start: String = text.chars().filter(|c| !c.is_whitespace()).take(16).collect();
-        let is_a_field = |quote: char| {
-            let rest = start.trim_start_matches('[').strip_prefix('{').and_then(|rest| rest.strip_prefix(quote));
-            rest.is_some_and(|rest| {
-                ["role", "content", "style", "ground_truth"].iter().any(|name| rest.starts_with(name))
-            })
-        };
-        ensure!(!is_a_field('\''), "it is printed as Python, not as JSON; save it with json.dumps, or as Parquet");
-        ensure!(!is_a_field('"'), "it starts as JSON, but is not valid JSON; mend it");
-        return Ok(Cow::Borrowed(value));
-    };
-    Ok(Cow::Owned(parsed))
 }
 
 /// One that is finite as a float32. It may be a boolean, or spelt as a spreadsheet does.
@@ -265,45 +272,4 @@ fn list<T>(
     let convert =
         |item| convert(item).with_context(|| format!("`{name}` holds {}, which is not {expected}", brief(item)));
     items.iter().map(convert).collect::<Result<_>>().map(Some)
-}
-
-fn messages(prompt: &Value) -> Result<Vec<Message>> {
-    let items = match (prompt, decoded(prompt)?.into_owned()) {
-        (Value::String(question), Value::Array(items)) if !items.iter().all(Value::is_object) => {
-            return Ok(vec![Message::user(question)]);
-        }
-        (_, Value::Array(items)) => items,
-        (_, Value::Object(one)) if Record(&one).has("role")? && Record(&one).has("content")? => vec![one.into()],
-        (Value::String(_) | Value::Number(_), _) => {
-            ensure!(prompt != "", "it is empty");
-            return Ok(vec![Message::user(text(prompt))]);
-        }
-        (other, _) => bail!("it is {}, not text or a list of messages", brief(other)),
-    };
-    ensure!(!items.is_empty(), "it is empty: there are no messages");
-    let message = |(item, number): (Value, usize)| message(item).with_context(|| format!("message {number}"));
-    items.into_iter().zip(1..).map(message).collect()
-}
-
-fn message(item: Value) -> Result<Message> {
-    let Value::Object(fields) = &item else { bail!("it is {}, not a role and content", brief(&item)) };
-    let field = |name: &str| Record(fields).get(name)?.with_context(|| format!("it has no `{name}`"));
-    let as_text = |name: &str, value: &Value| {
-        value.as_str().map(str::to_owned).with_context(|| format!("its `{name}` is {}, not text", brief(value)))
-    };
-    let content = match field("content")? {
-        // As OpenAI's API has it.
-        Value::Array(parts) if parts.iter().all(|part| part["type"] == "text") => {
-            parts.iter().map(|part| as_text("content", &part["text"])).collect::<Result<_>>()?
-        }
-        content => as_text("content", content)?,
-    };
-    // A template would write `User` as it stands, or leave the message out.
-    let role = as_text("role", field("role")?)?;
-    let known = ["system", "user", "assistant", "tool"].into_iter().find(|known| same_name(known, &role));
-    // Parquet gives every message all the fields that any has.
-    let is_other =
-        |(name, value): &(&String, &Value)| !value.is_null() && !same_name(name, "role") && !same_name(name, "content");
-    let other = fields.iter().filter(is_other).map(|(name, value)| (name.clone(), plain(value.clone()))).collect();
-    Ok(Message { role: known.map_or(role, Into::into), content, other })
 }

@@ -13,6 +13,7 @@ use crate::{Columns, Origin, Row, Source, Split, for_each_row, hex};
 /// A block closes at this size: enough to compress well, and little to unpack for one row.
 const BLOCK_BYTES: usize = 1 << 15;
 
+#[derive(Default)]
 pub struct RowStore {
     blocks: Vec<Block>,
     sources: Vec<Arc<Source>>,
@@ -21,6 +22,8 @@ pub struct RowStore {
     pub has_responses: bool,
     /// Of the rows as they were understood, so it does not depend on the files' names or formats.
     pub fingerprint: String,
+    /// Of their tools, which that leaves out. Runs store it too.
+    pub tools_fingerprint: String,
 }
 
 struct Block {
@@ -31,9 +34,8 @@ struct Block {
 
 impl RowStore {
     pub fn read(names: &[String], split: Split, columns: &Columns) -> Result<Self> {
-        let mut store =
-            Self { blocks: Vec::new(), sources: Vec::new(), len: 0, has_responses: false, fingerprint: String::new() };
-        let (mut open, mut first_row, mut hash) = (Vec::new(), 0, Sha256::new());
+        let (mut store, mut open, mut first_row) = (Self::default(), Vec::new(), 0);
+        let (mut hash, mut tools_hash) = (Sha256::new(), Sha256::new());
         let mut encoder = DeflateEncoder::new(Vec::new(), flate2::Compression::new(2));
         let mut close = |store: &mut Self, open: &mut Vec<u8>| {
             encoder.write_all(open)?;
@@ -51,12 +53,13 @@ impl RowStore {
                 serde_json::to_writer(&mut open, &row)?;
                 open.extend(b"]\n");
                 fingerprint(&row, &mut hash)?;
+                row.tools.iter().for_each(|tools| tools_hash.update(format!("{} {tools}", store.len)));
                 (store.len, store.has_responses) = (store.len + 1, store.has_responses || row.has_response());
                 if open.len() >= BLOCK_BYTES { close(&mut store, &mut open) } else { Ok(()) }
             })?;
         }
         close(&mut store, &mut open)?;
-        Ok(Self { fingerprint: hex(&hash.finalize()), ..store })
+        Ok(Self { fingerprint: hex(&hash.finalize()), tools_fingerprint: hex(&tools_hash.finalize()), ..store })
     }
 
     pub fn count(&self) -> usize {

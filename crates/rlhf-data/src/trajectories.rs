@@ -17,7 +17,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::Row;
-use crate::record::TRUTH_JSON;
+use crate::record::{PROMPT_JSON, TRUTH_JSON};
 
 /// The key of the [`Provenance`] in the schema's metadata.
 const KEY: &str = "rlhf";
@@ -140,7 +140,10 @@ pub(crate) fn verl_columns(rows: &[Row], extra_info: ArrayRef) -> Result<[(&'sta
 
 fn columns(rows: &[Row]) -> Result<RecordBatch> {
     let log_probs = rows.iter().map(|row| Some(row.rollout_log_probs.as_ref()?.iter().copied().map(Some)));
-    let stored: [(&str, ArrayRef); 8] = [
+    let as_json = |field: fn(&Row) -> Option<Value>| {
+        Arc::new(rows.iter().map(|row| Some(field(row)?.to_string())).collect::<StringArray>())
+    };
+    let stored: [(&str, ArrayRef); 10] = [
         ("uid", texts(rows, |row| row.uid.as_deref())),
         ("response", texts(rows, |row| row.response.as_deref())),
         ("reward", Arc::new(rows.iter().map(|row| row.reward).collect::<Float64Array>())),
@@ -149,6 +152,8 @@ fn columns(rows: &[Row]) -> Result<RecordBatch> {
         ("response_mask", integers(rows, |row| &row.response_mask)),
         ("rollout_log_probs", Arc::new(ListArray::from_iter_primitive::<Float32Type, _, _>(log_probs))),
         (TRUTH_JSON, texts(rows, |row| row.truth_json.as_deref())),
+        (PROMPT_JSON, as_json(|row| row.chat.clone().map(Value::Array))),
+        ("tools", as_json(|row| row.tools.clone())),
     ];
     let columns = verl_columns(rows, texts(rows, |row| row.extra_info.as_deref()))?.into_iter().chain(stored);
     Ok(RecordBatch::try_from_iter_with_nullable(columns.map(|(name, array)| (name, array, true)))?)

@@ -66,8 +66,8 @@ impl EncoderConfig {
             "initializer_range": 0.02, "pad_token_id": 0,
             "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0, "pooler_dropout": 0.0,
             "type_vocab_size": usize::from(is_distilbert), "layer_norm_eps": if is_distilbert { 1e-12 } else { 1e-7 },
-            "relative_attention": false, "max_relative_positions": -1, "position_biased_input": true, "pos_att_type": [],
-            "pooler_hidden_size": hidden,
+            "relative_attention": false, "max_relative_positions": -1, "position_biased_input": true,
+            "pos_att_type": [], "pooler_hidden_size": hidden,
         });
         let family = if is_distilbert {
             config["hidden_act"] = activation(fields, "activation")?;

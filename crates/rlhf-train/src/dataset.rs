@@ -1,17 +1,19 @@
 //! A data set whose every row has been checked. The rows stay compressed, and are tokenized when a step takes them.
 
+use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use rand::seq::index;
 use rayon::prelude::*;
-use rlhf_data::{Columns, LengthEstimator, Row, RowStore, Source, Split};
+use rlhf_data::{LengthEstimator, Row, RowStore, Source, Split};
 use rlhf_model::stream;
 use rlhf_track::console::{self, Bar};
 
 use crate::Draws;
 use crate::example::{Example, Preparer};
+use crate::settings::Data;
 use crate::trajectory::{grouped, numbered};
 
 /// Rows that `eval`, `rollout` and validation take at a time.
@@ -46,8 +48,21 @@ struct Facts {
     /// Of all the sequences.
     tokens: usize,
     with_log_probs: usize,
-    /// Rows of each sort in [`Dataset::warn`].
-    changed: [usize; 4],
+    with_rewards: usize,
+    /// How many rows each is true of.
+    remarks: BTreeMap<Remark, usize>,
+}
+
+/// What a user should know of a row.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Remark {
+    Dropped,
+    CutPrompt,
+    CutResponse,
+    LacksSpecialTokens,
+    LacksSystemPrompt,
+    UnusedTools,
+    ClosedReply,
 }
 
 impl Dataset {
@@ -57,8 +72,7 @@ impl Dataset {
             Use::Validation => (&data.val_files, data.val_max_samples, Split::Validation),
             _ => (&data.train_files, data.train_max_samples, Split::Train),
         };
-        let columns = Columns { prompt: data.prompt_key.clone(), data_source: data.reward_fn_key.clone() };
-        let (store, name) = (RowStore::read(files, split, &columns)?, files.join(", "));
+        let (store, name) = (RowStore::read(files, split, &data.columns())?, files.join(", "));
         ensure!(u32::try_from(store.count()).is_ok(), "{name} has more than {} rows; use a part of it", u32::MAX);
 
         let mut chosen: Vec<u32> = match most.filter(|&most| most < store.count()) {
@@ -85,13 +99,23 @@ impl Dataset {
     }
 
     fn check(&self, indices: &[u32], bar: &Bar) -> Result<Facts> {
-        let (mut facts, mut estimator) = (Facts::default(), LengthEstimator::new(&self.preparer.tokenizer));
+        let Preparer { tokenizer, vocabulary, .. } = &self.preparer;
+        let (mut facts, mut estimator) = (Facts::default(), LengthEstimator::new(tokenizer, *vocabulary));
         for (row, &index) in self.store.rows(indices.iter().map(|&index| index as usize)).zip(indices) {
-            let row = row?;
+            let mut row = row?;
             let origin = row.origin.clone();
+            let (has_system_prompt, last) = (self.add_system_prompt(&mut row), row.prompt.last());
+            let is_rendered = row.prompt_ids.is_none() && row.templated_prompt.is_none();
+            let has_tools = row.tools.as_ref().is_some_and(|tools| tools.as_array().is_none_or(|all| !all.is_empty()));
+            let loses_tools = has_tools && (row.tool_schemas().is_none() || !tokenizer.reads_tools());
+            let is_closed = last.is_some_and(|last| last.role == "assistant") && !tokenizer.continues_final_message();
+            facts.remark(Remark::LacksSystemPrompt, !has_system_prompt);
+            facts.remark(Remark::UnusedTools, is_rendered && loses_tools);
+            facts.remark(Remark::ClosedReply, is_rendered && is_closed);
+            facts.with_rewards += usize::from(row.reward.is_some());
             let is_kept = self.check_row(row, &mut estimator, &mut facts).with_context(|| origin.to_string())?;
             facts.kept.extend(is_kept.then_some(index));
-            facts.changed[0] += usize::from(!is_kept);
+            facts.remark(Remark::Dropped, !is_kept);
             if index % 1024 == 0 {
                 bar.advance(1024);
             }
@@ -99,13 +123,19 @@ impl Dataset {
         Ok(facts)
     }
 
+    /// Says whether the row has any that is set.
+    fn add_system_prompt(&self, row: &mut Row) -> bool {
+        self.preparer.data.system_prompt.as_ref().is_none_or(|text| row.add_system_prompt(text))
+    }
+
     /// Says whether the row is kept.
     fn check_row(&self, row: Row, estimator: &mut LengthEstimator, facts: &mut Facts) -> Result<bool> {
         let most_response = self.preparer.data.max_response_length;
         if !self.is_offline && row.prompt_ids.is_none() && row.templated_prompt.is_none() {
-            let estimate = estimator.estimate(&row.prompt)?;
+            let limit = self.preparer.prompt_limit(most_response)?;
             // A prompt that comes anywhere near the limit is measured exactly.
-            if estimate > 0 && estimate + estimate / 4 + 8 <= self.preparer.prompt_limit(most_response)? {
+            let is_well_within = |&estimate: &usize| estimate > 0 && estimate + estimate / 4 + 8 <= limit;
+            if let Some(estimate) = estimator.estimate(&row, limit)?.filter(is_well_within) {
                 facts.note_lengths(estimate, most_response);
                 return Ok(true);
             }
@@ -115,8 +145,9 @@ impl Dataset {
             example.prompt.len(),
             example.stored.as_ref().map_or(most_response, |stored| stored.tokens.len()),
         );
-        let changes = [changes.cut_prompt, changes.cut_response, changes.lacks_special_tokens];
-        facts.changed[1..].iter_mut().zip(changes).for_each(|(count, is_changed)| *count += usize::from(is_changed));
+        facts.remark(Remark::CutPrompt, changes.cut_prompt);
+        facts.remark(Remark::CutResponse, changes.cut_response);
+        facts.remark(Remark::LacksSpecialTokens, changes.lacks_special_tokens);
         if let Some(stored) = &example.stored {
             facts.with_log_probs += usize::from(stored.rollout_log_probs.is_some());
             let identity = example.row.uid.as_deref().ok_or(&example.prompt);
@@ -126,16 +157,39 @@ impl Dataset {
     }
 
     fn warn(&self, name: &str, count: usize) {
-        let data = &self.preparer.data;
-        let sorts = [
-            format!("were dropped for overlong prompts (data.max_prompt_length={})", data.max_prompt_length),
-            format!("had their prompts cut (data.max_prompt_length={})", data.max_prompt_length),
-            format!("had their responses cut (data.max_response_length={})", data.max_response_length),
-            "have a dumped prompt that this model's template does not give, so it is used without special tokens"
-                .into(),
-        ];
-        for (affected, what) in self.facts.changed.into_iter().zip(sorts).filter(|(affected, _)| *affected > 0) {
+        let Data { max_prompt_length, max_response_length, .. } = self.preparer.data;
+        for (remark, affected) in &self.facts.remarks {
+            let what = match remark {
+                Remark::Dropped => {
+                    &format!("were dropped for overlong prompts (data.max_prompt_length={max_prompt_length})")
+                }
+                Remark::CutPrompt => &format!("had their prompts cut (data.max_prompt_length={max_prompt_length})"),
+                Remark::CutResponse => {
+                    &format!("had their responses cut (data.max_response_length={max_response_length})")
+                }
+                Remark::LacksSpecialTokens => {
+                    "have a dumped prompt that this model's template does not give, so it is used without special \
+                     tokens"
+                }
+                Remark::LacksSystemPrompt => {
+                    "do not get data.system_prompt, since they have a system message or are past the chat template"
+                }
+                Remark::UnusedTools => {
+                    "have `tools` that the model does not see; it takes a list of JSON schemas, and a chat template \
+                     that has a place for them (data.chat_template)"
+                }
+                Remark::ClosedReply => {
+                    "end with the assistant's message, after which the model begins another; to have it go on with \
+                     that one, set data.template_args.continue_final_message=true"
+                }
+            };
             console::warn(format!("{name}: {affected} of {count} rows {what}"));
+        }
+        if self.is_offline && self.facts.with_rewards == 0 {
+            console::note(format!(
+                "{name} has responses, which are trained on, and none is sampled; data.ignore_responses=true takes its \
+                 rows as prompts"
+            ));
         }
     }
 
@@ -184,7 +238,8 @@ impl Dataset {
 
     pub fn examples(&self, indices: &[usize]) -> Result<Vec<Arc<Example>>> {
         let rows: Vec<Row> = self.rows(indices.iter().copied()).collect::<Result<_>>()?;
-        let prepare = |(row, &index): (Row, &usize)| {
+        let prepare = |(mut row, &index): (Row, &usize)| {
+            self.add_system_prompt(&mut row);
             let origin = row.origin.clone();
             let prepared = self
                 .preparer
@@ -209,6 +264,12 @@ impl Dataset {
 }
 
 impl Facts {
+    fn remark(&mut self, remark: Remark, is_true: bool) {
+        if is_true {
+            *self.remarks.entry(remark).or_default() += 1;
+        }
+    }
+
     fn note_lengths(&mut self, prompt: usize, response: usize) {
         self.longest_prompt = self.longest_prompt.max(prompt);
         self.longest_sequence = self.longest_sequence.max(prompt + response);
@@ -222,6 +283,7 @@ impl Facts {
         self.longest_sequence = self.longest_sequence.max(later.longest_sequence);
         self.tokens += later.tokens;
         self.with_log_probs += later.with_log_probs;
-        self.changed.iter_mut().zip(later.changed).for_each(|(count, more)| *count += more);
+        self.with_rewards += later.with_rewards;
+        later.remarks.into_iter().for_each(|(remark, more)| *self.remarks.entry(remark).or_default() += more);
     }
 }

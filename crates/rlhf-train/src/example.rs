@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_data::{Row, Tokenizer};
+use rlhf_data::{Prompt, Row, Tokenizer};
 
 use crate::settings::{Data, Truncation};
 
@@ -29,9 +29,10 @@ pub struct Response {
 }
 
 impl Example {
-    /// The prompt as a reader would want it: the last message.
+    /// The prompt as a reader would want it: the last message, before any that the model is to go on with.
     pub fn question(&self, tokenizer: &Tokenizer) -> Result<String> {
-        self.row.prompt.last().map_or_else(|| tokenizer.decode(&self.prompt), |last| Ok(last.content.clone()))
+        let asked = self.row.prompt.iter().rfind(|message| message.role != "assistant");
+        asked.map_or_else(|| tokenizer.decode(&self.prompt), |last| Ok(last.content.clone()))
     }
 }
 
@@ -72,11 +73,9 @@ impl Preparer {
     /// `None` for a row that is dropped.
     pub fn prepare(&self, index: usize, mut row: Row, offline: bool) -> Result<Option<(Example, Changes)>> {
         let (data, context) = (&self.data, self.context);
-        let (mut prompt, is_whole) = match (row.prompt_ids.take(), &row.templated_prompt) {
-            (Some(ids), _) => (ids, true),
-            (None, Some(text)) => self.tokenizer.encode_templated(text, &row.prompt)?,
-            (None, None) => (self.tokenizer.encode_prompt(&row.prompt)?, true),
-        };
+        let Prompt { ids: mut prompt, is_shortened, lacks_special_tokens } =
+            self.tokenizer.encode_prompt(&row, data.max_prompt_length.min(context))?;
+        row.prompt_ids = None;
         ensure!(!prompt.is_empty(), "the prompt is empty");
         self.check_ids("prompt", &prompt)?;
         let (stored, cut_response) =
@@ -85,18 +84,19 @@ impl Preparer {
         let response_length = stored.as_ref().map_or(data.max_response_length, |response| response.tokens.len());
         let (length, limit) = (prompt.len(), self.prompt_limit(response_length)?);
         if length > limit {
+            let count = if is_shortened { format!("more than {length}") } else { length.to_string() };
             let cut = match data.truncation {
                 _ if data.filter_overlong_prompts => return Ok(None),
                 Truncation::Left => 0..length - limit,
                 Truncation::Right => limit..length,
                 Truncation::Middle => limit / 2..length - (limit - limit / 2),
                 Truncation::Error if limit < data.max_prompt_length => bail!(
-                    "the prompt has {length} tokens, and the model's context of {context} has room for {limit} beside \
+                    "the prompt has {count} tokens, and the model's context of {context} has room for {limit} beside \
                      the response; lower data.max_response_length, or set data.filter_overlong_prompts=true or \
                      data.truncation"
                 ),
                 Truncation::Error => bail!(
-                    "the prompt has {length} tokens, and data.max_prompt_length is {limit}; raise it, or set \
+                    "the prompt has {count} tokens, and data.max_prompt_length is {limit}; raise it, or set \
                      data.filter_overlong_prompts=true or data.truncation=left, right or middle"
                 ),
             };
@@ -105,28 +105,32 @@ impl Preparer {
         if !offline {
             row.reward = None;
         }
-        let changes = Changes { cut_prompt: length > limit, cut_response, lacks_special_tokens: !is_whole };
+        let changes = Changes { cut_prompt: length > limit, cut_response, lacks_special_tokens };
         Ok(Some((Example { index, row, prompt, stored }, changes)))
     }
 
     /// A row's stored response, and whether it had to be cut.
     fn stored(&self, row: &mut Row) -> Result<(Response, bool)> {
-        let ends = self.tokenizer.end_tokens();
+        let (ends, limit) = (self.tokenizer.end_tokens(), self.data.max_response_length);
         let end =
             || ends.first().copied().context("the model has no end token to put after a response; give `response_ids`");
         let (mut mask, mut log_probs) = (row.response_mask.take(), row.rollout_log_probs.take());
         let mut tokens = match (row.response_ids.take(), row.response.take()) {
             (Some(ids), _) => ids,
             (None, Some(text)) => {
+                let given = mask.as_ref().map(Vec::len).max(log_probs.as_ref().map(Vec::len));
+                let mut ids = self.tokenizer.encode_start(&text, limit.max(given.unwrap_or(0)))?;
                 // Text that was saved with its end token does not get a second.
-                let mut ids = self.tokenizer.encode(&text)?;
                 if !ids.last().is_some_and(|last| ends.contains(last)) {
                     ids.push(end()?);
                 }
                 ids
             }
             (None, None) => {
-                bail!("`response` is null or missing, though other rows have one; all rows need one, or none")
+                bail!(
+                    "`response` is null or missing, though other rows have one; all rows need one, or none, unless \
+                     data.ignore_responses=true"
+                )
             }
         };
         self.check_ids("response", &tokens)?;
@@ -144,7 +148,6 @@ impl Preparer {
             (tokens, mask, log_probs) = (vec![end()?], None, None);
         }
 
-        let limit = self.data.max_response_length;
         let (cut, mut mask) = (tokens.len() > limit, mask.unwrap_or_else(|| vec![true; tokens.len()]));
         let truncated = cut || (tokens.len() == limit && !ends.contains(&tokens[limit - 1]));
         tokens.truncate(limit);

@@ -1,22 +1,28 @@
 //! What every command does first: resolve the settings, find the model, and read its tokenizer.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use rlhf_data::{Tokenizer, absolute, builtin};
+use chrono::SubsecRound;
+use rlhf_data::{ModelFiles, Tokenizer, absolute, builtin, reads_clock};
+use rlhf_dist::world;
 use rlhf_host::Registry;
 use rlhf_model::{Head, Model, Options, Training};
 use rlhf_track::console;
+use serde_json::Value;
 
 use crate::cluster::Cluster;
 use crate::dataset::{Dataset, Use};
-use crate::device;
 use crate::example::Preparer;
 use crate::memory::Budget;
 use crate::policy::sampler_config;
 use crate::pretrained::{Pretrained, require_room};
 use crate::rewards::Rewards;
-use crate::settings::{Config, Inputs, Section, is_within};
+use crate::settings::{Config, Inputs, Section, Settings, is_within};
+use crate::{device, folder};
+
+const TIME: &str = "data.template_time";
 
 pub struct Job {
     pub config: Config,
@@ -26,6 +32,8 @@ pub struct Job {
     pub cluster: Arc<Cluster>,
     /// The shortest of the models' contexts, in tokens.
     pub context: usize,
+    /// The keys on the command line, if the file beside them is one that a run wrote. Nobody chose all that it holds.
+    typed_keys: Option<Vec<String>>,
 }
 
 impl Job {
@@ -40,13 +48,21 @@ impl Job {
             .context("data is named but no model; set model.path to a folder or a hub name")?;
         let actor = Pretrained::locate(name)?;
         settings.model.path = Some(actor.name().into());
-        let tokenizer = Tokenizer::load(actor.files.folder(), &settings.data.template_args)?;
+        let mut tokenizer = Tokenizer::load_with(actor.files.folder(), settings.data.chat_options())?;
+        settings.data.chat_template = settings.data.chat_template.as_deref().map(absolute).transpose()?;
         require_room(&tokenizer, actor.config.vocabulary, actor.name())?;
         if !tokenizer.has_template() {
-            config.set_aside(&["data.template_args"], "the model has no chat template");
+            config.set_aside(&["data.template_args"], "there is no chat template");
         }
         let cluster = Cluster::start(&mut config, &registry, &actor.config)?.into();
-        Ok(Self { config, registry, cluster, context: actor.config.context, actor, tokenizer: tokenizer.into() })
+        stop_the_clock(&mut config, &mut tokenizer)?;
+        let is_a_runs =
+            |file: &&PathBuf| file.ends_with(folder::CONFIG) && file.with_file_name(folder::MANIFEST).exists();
+        let key = |given: &String| given.trim_start_matches(['+', '~']).split('=').next().map(Into::into);
+        let typed_keys =
+            inputs.file.as_ref().filter(is_a_runs).map(|_| inputs.overrides.iter().filter_map(key).collect());
+        let (context, tokenizer) = (actor.config.context, tokenizer.into());
+        Ok(Self { config, registry, cluster, context, actor, tokenizer, typed_keys })
     }
 
     pub fn data(&mut self, purpose: Use) -> Result<Dataset> {
@@ -75,6 +91,17 @@ impl Job {
         }
     }
 
+    /// As [`Config::not_applying`], but only for what the user set.
+    fn not_applying(&self) -> impl Iterator<Item = String> {
+        self.config.not_applying().filter_map(|line| {
+            let Some(typed) = &self.typed_keys else { return Some(line) };
+            let (reason, keys) = line.rsplit_once(": ")?;
+            let is_typed = |key: &&str| key.starts_with("--") || typed.iter().any(|typed| is_within(key, typed));
+            let keys: Vec<&str> = keys.split(", ").filter(is_typed).collect();
+            (!keys.is_empty()).then(|| format!("{reason}: {}", keys.join(", ")))
+        })
+    }
+
     /// The model, for a command that only samples `n` responses a prompt. Reports the settings of training, and
     /// `unused`, as not applying.
     pub fn load_for_sampling(&mut self, n: usize, data: &Dataset, rewards: &Rewards, unused: &[&str]) -> Result<Model> {
@@ -87,10 +114,8 @@ impl Job {
         let keys = keys.filter(|key| !is_used(key) && training.split(' ').any(|section| is_within(key, section)));
         self.config.set_aside(&keys.chain(unused.iter().copied()).collect::<Vec<_>>(), "this command only samples");
         self.announce_demo();
-        if self.cluster.machines.hardware.is_gpu() {
-            console::note(format!("model: {}, on {}", self.actor.name(), device::describe(&*self.cluster.kernels)));
-        }
-        rewards.describe().into_iter().chain(self.config.not_applying()).for_each(console::note);
+        console::note(format!("model: {}, on {}", self.actor.name(), device::describe(&*self.cluster.kernels)));
+        rewards.describe().into_iter().chain(self.not_applying()).for_each(console::note);
 
         let (Cluster { machines, ranks, .. }, sampler) =
             (&*self.cluster, sampler_config(&self.config.settings, self.cluster.machines.hardware));
@@ -101,4 +126,33 @@ impl Job {
         budget.check(|_| Ok(Vec::new()))?;
         self.actor.load(options)
     }
+}
+
+/// Gives templates one time, on every rank and however often the run is resumed, by making it one of its settings.
+fn stop_the_clock(config: &mut Config, tokenizer: &mut Tokenizer) -> Result<()> {
+    let settings = &mut config.settings;
+    let of_reward = |path: &String| reads_clock(ModelFiles::locate(path)?.folder());
+    // What is wrong with a reward model is said when it is loaded.
+    if !tokenizer.reads_clock()
+        && !settings.reward.model.path.as_ref().is_some_and(|path| of_reward(path).unwrap_or(false))
+    {
+        config.set_aside(&[TIME], "no chat template reads the clock");
+        return Ok(());
+    }
+    let now = || chrono::Local::now().naive_local().trunc_subsecs(0);
+    let time = world().lead(|| Ok(earlier_time(settings).unwrap_or_else(|| format!("{:?}", now()).into())))?;
+    if settings.data.template_time.is_none() {
+        settings.set(TIME, &time)?;
+    }
+    tokenizer.set_clock(settings.data.template_time.unwrap_or_else(now));
+    Ok(())
+}
+
+/// That of the run which this one goes on from: null if it has none. Resuming says what is wrong with these files.
+fn earlier_time(settings: &Settings) -> Option<Value> {
+    let own = folder::named(settings).map(|run| run.join(folder::MANIFEST));
+    let branched = settings.checkpoint.resume_from.as_ref().map(|checkpoint| checkpoint.join("state.json"));
+    let read = |path| serde_json::from_slice::<Value>(&std::fs::read(path).ok()?).ok();
+    let earlier = own.into_iter().chain(branched).filter_map(read).map(|run| run["identity"]["settings"][TIME].clone());
+    earlier.reduce(|own, branched| if own.is_null() { branched } else { own })
 }

@@ -8,7 +8,7 @@ use hf_hub::RepoTypeModel;
 use serde_json::Value;
 
 use super::{OnDownload, Repository, is_hub_name};
-use crate::tokenizer::{FILES as TOKENIZER_FILES, VOCABULARY};
+use crate::tokenizer::files::{OPTIONAL, TOKENIZER, VOCABULARY};
 use crate::{sha256, sha256_of_file};
 
 const SINGLE: &str = "model.safetensors";
@@ -36,8 +36,8 @@ impl ModelFiles {
         let config = config.map_err(|error| hub.explain("config.json", error))?;
         let folder = config.parent().context("the hub cache has an unexpected layout")?.to_owned();
         hub.commit = folder.file_name().map(|commit| commit.to_string_lossy().into_owned());
-        for file in TOKENIZER_FILES {
-            if file != VOCABULARY || !folder.join(TOKENIZER_FILES[0]).exists() {
+        for file in [TOKENIZER, VOCABULARY].into_iter().chain(OPTIONAL) {
+            if file != VOCABULARY || !folder.join(TOKENIZER).exists() {
                 hub.fetch_if_present(file, None)?;
             }
         }

@@ -43,7 +43,7 @@ pub(super) fn read(mut text: Text, source: Source, columns: &Columns, take: Take
         // Joined files repeat their header.
         let is_header = cells.iter().map(|cell| cell.trim().trim_start_matches('\u{feff}')).eq(&header.names);
         if !is_header && cells.iter().any(|cell| !cell.trim().is_empty()) {
-            take(origin.clone(), header.record(cells).with_context(|| origin.to_string())?)?;
+            take(origin.clone(), header.record(cells, columns).with_context(|| origin.to_string())?)?;
         }
     }
 }
@@ -82,7 +82,7 @@ fn find_header(start: &[u8], name: &str, columns: &Columns) -> Result<Header> {
 }
 
 impl Header {
-    fn record(&self, mut cells: Vec<String>) -> Result<Map<String, Value>> {
+    fn record(&self, mut cells: Vec<String>, columns: &Columns) -> Result<Map<String, Value>> {
         let (count, width) =
             (cells.len(), self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1));
         ensure!(
@@ -90,11 +90,11 @@ impl Header {
             "it has {count} fields, and the header has {width} columns; put quotes round any cell that holds {}",
             self.delimiter.1
         );
-        Ok(self.names.iter().zip(cells).map(|(name, cell)| (name.clone(), value(name, cell))).collect())
+        Ok(self.names.iter().zip(cells).map(|(name, cell)| (name.clone(), value(name, cell, columns))).collect())
     }
 }
 
-fn value(column: &str, cell: String) -> Value {
+fn value(column: &str, cell: String, columns: &Columns) -> Value {
     // An empty response is one at which the model stopped at once.
     if cell.is_empty() && !same_name(column, "response") && !same_name(column, "output") {
         return Value::Null;
@@ -102,7 +102,7 @@ fn value(column: &str, cell: String) -> Value {
     // pandas and spreadsheets write whole numbers so. `12.000` may be twelve thousand, and is left as it is.
     let whole =
         [".0", ".00"].iter().find_map(|zeros| cell.strip_suffix(zeros)).filter(|whole| whole.parse::<i64>().is_ok());
-    whole.filter(|_| Columns::is_answer(column)).unwrap_or(&cell).into()
+    whole.filter(|_| columns.is_answer(column)).unwrap_or(&cell).into()
 }
 
 /// Physical lines, which end in LF, CRLF or CR.

@@ -6,6 +6,7 @@ mod json;
 mod parquet;
 mod text;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
@@ -17,6 +18,7 @@ use serde_json::{Map, Value};
 use self::text::Text;
 pub use self::text::read_text;
 use crate::locate::{Located, extension, locate};
+use crate::record::Record;
 use crate::{Columns, Provenance, Row, Split, builtin};
 
 /// A data file.
@@ -28,6 +30,8 @@ pub struct Source {
     /// How its responses were sampled, if `rlhf rollout` wrote it.
     pub provenance: Option<Provenance>,
     counts_lines: bool,
+    /// Whether every struct has all the fields that any has, with null for those that it lacks.
+    pub(crate) is_padded: bool,
 }
 
 /// A row's place, as errors give it.
@@ -64,16 +68,43 @@ pub fn for_each_row(
     columns: &Columns,
     take: &mut dyn FnMut(Row) -> Result<()>,
 ) -> Result<()> {
+    for_each_record(name, split, columns, &mut |_, row| take(row))
+}
+
+/// The same for the training rows. Gives the columns that none of them uses.
+pub fn survey(name: &str, columns: &Columns, take: &mut dyn FnMut(Row) -> Result<()>) -> Result<Vec<String>> {
+    let mut is_used: BTreeMap<String, bool> = BTreeMap::new();
+    for_each_record(name, Split::Train, columns, &mut |record, row| {
+        for (column, used) in columns.uses(record, &row)? {
+            *is_used.entry(column.into()).or_default() |= used;
+        }
+        take(row)
+    })?;
+    Ok(is_used
+        .into_iter()
+        .filter(|(column, is_used)| !is_used && !column.is_empty())
+        .map(|(column, _)| column)
+        .collect())
+}
+
+fn for_each_record(
+    name: &str,
+    split: Split,
+    columns: &Columns,
+    take: &mut dyn FnMut(Record, Row) -> Result<()>,
+) -> Result<()> {
     if name.starts_with(builtin::PREFIX) {
         let rows = builtin::rows(name).with_context(|| format!("there is no {name}, only {}", builtin::TASKS))?;
         let origin = Origin::of(Source { name: name.into(), form: "built in".into(), ..Source::default() });
-        return rows.into_iter().zip(1..).try_for_each(|(row, number)| take(Row { origin: origin.at(number), ..row }));
+        let mut rows = rows.into_iter().zip(1..).map(|(row, number)| Row { origin: origin.at(number), ..row });
+        return rows.try_for_each(|row| take(Record(&Map::new()), row));
     }
     let mut count = 0;
-    for file in locate(name, split)? {
+    let files = locate(name, split)?;
+    for file in files {
         read_file(&file, columns, &mut |origin, record| {
             count += 1;
-            take(Row::parse(record, origin.clone(), columns).with_context(|| origin.to_string())?)
+            take(Record(&record), Row::parse(&record, origin.clone(), columns).with_context(|| origin.to_string())?)
         })?;
     }
     // A shard with no rows is ordinary, as long as another has some.

@@ -27,7 +27,7 @@ pub(super) fn read(file: File, source: Source, columns: &Columns, take: Take) ->
     let declared = chunks.map(|chunk| chunk.uncompressed_size().unsigned_abs()).fold(0, u64::saturating_add);
     ensure!(declared <= limit, too_large());
     let provenance = Provenance::read(builder.schema().metadata()).with_context(|| name.clone())?;
-    let mut origin = Origin::of(Source { provenance, ..source });
+    let mut origin = Origin::of(Source { provenance, is_padded: true, ..source });
 
     // The names of the columns that are not read are kept for messages.
     let names = builder.schema().fields().iter().map(|field| field.name());

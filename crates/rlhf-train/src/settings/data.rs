@@ -1,5 +1,8 @@
 //! The settings of the data and its prompts.
 
+use anyhow::{Context, Result};
+use chrono::{NaiveDate, NaiveDateTime};
+use rlhf_data::{ChatOptions, Columns};
 use serde_json::{Map, Value};
 
 use super::value::{self, Entry, Section, at_least_1, choices, section};
@@ -29,10 +32,47 @@ section! {
         val_max_samples: Option<usize> = None => at_least_1;
         /// The column that holds the prompt.
         prompt_key: String = "prompt".into();
+        /// The column that holds the ground truth, or a field within one, as in `extra_info.answer`.
+        answer_key: Option<String> = None;
         /// The column that picks the reward and names the validation metrics.
         reward_fn_key: String = "data_source".into();
+        /// Take the training rows as prompts, even if they have a `response` column.
+        ignore_responses: bool = false;
+        /// Put before each prompt that has no system message of its own.
+        system_prompt: Option<String> = None;
+        /// In place of the model's own: a Jinja file, the name of one of the model's templates, or `none` for raw text.
+        chat_template: Option<String> = None;
         /// Further variables for the chat template, as in `data.template_args.enable_thinking=false`.
         template_args: Map<String, Value> = Map::new();
+        /// The time that a chat template sees, as in `2025-01-31T09:00:00`. By default, when the run first started.
+        template_time: Option<NaiveDateTime> = None;
+    }
+}
+
+impl Data {
+    pub fn columns(&self) -> Columns {
+        Columns {
+            prompt: self.prompt_key.clone(),
+            data_source: self.reward_fn_key.clone(),
+            answer: self.answer_key.clone(),
+            ignores_responses: self.ignore_responses,
+        }
+    }
+
+    pub fn chat_options(&self) -> ChatOptions<'_> {
+        ChatOptions { template: self.chat_template.as_deref(), args: &self.template_args }
+    }
+}
+
+impl value::Setting for NaiveDateTime {
+    fn read(given: &Value) -> Result<Self> {
+        let text = value::text(given).replace(' ', "T");
+        let time = text.parse().or_else(|_| text.parse::<NaiveDate>().map(Into::into));
+        time.ok().context("it must be a date, with any time but no zone, as in 2025-01-31T09:00:00")
+    }
+
+    fn write(&self) -> Value {
+        format!("{self:?}").into()
     }
 }
 

@@ -1,0 +1,93 @@
+//! Which columns mean something.
+
+use anyhow::{Result, bail};
+
+use crate::record::{ANSWERS, MEDIA, PROMPT_JSON, Record, TRUTH_JSON, decoded, same_name};
+use crate::{Row, dump};
+
+/// What stands for `prompt` where there is no such column.
+const QUESTIONS: [&str; 2] = ["question", "problem"];
+const ALWAYS: [&str; 8] =
+    ["ability", "reward_model.style", "extra_info", "prompt_ids", "templated_prompt", "uid", PROMPT_JSON, TRUTH_JSON];
+const OF_RESPONSES: [&str; 5] = ["response", "response_ids", "reward", "response_mask", "rollout_log_probs"];
+const OF_DUMPS: [&str; 5] = ["input", "output", "gts", "score", "step"];
+
+/// What a user can choose of the columns.
+#[derive(Clone, Debug)]
+pub struct Columns {
+    pub prompt: String,
+    pub data_source: String,
+    /// In place of the usual ones.
+    pub answer: Option<String>,
+    /// Whether the rows are prompts, even if they have responses.
+    pub ignores_responses: bool,
+}
+
+impl Default for Columns {
+    fn default() -> Self {
+        Self { prompt: "prompt".into(), data_source: "data_source".into(), answer: None, ignores_responses: false }
+    }
+}
+
+impl Columns {
+    /// Whether any row could have a use for it.
+    pub(crate) fn is_read(&self, column: &str) -> bool {
+        let named = [&*self.prompt, &self.data_source, "reward_model", "tools"].into_iter().chain(QUESTIONS);
+        let mut known = named.chain(ANSWERS).chain(ALWAYS).chain(OF_RESPONSES).chain(OF_DUMPS).chain(MEDIA);
+        known.any(|name| same_name(column, name)) || column.starts_with("extra_info.") || self.holds_answer(column)
+    }
+
+    pub(crate) fn gives_prompt(&self, column: &str) -> bool {
+        [&self.prompt, "prompt_ids", "input"].iter().chain(&QUESTIONS).any(|name| same_name(column, name))
+    }
+
+    pub(crate) fn is_answer(&self, column: &str) -> bool {
+        ANSWERS.into_iter().chain(self.answer.as_deref()).any(|name| same_name(column, name))
+    }
+
+    /// Whether it is the column that was named for the answer, or the struct that has that field.
+    fn holds_answer(&self, column: &str) -> bool {
+        let is_it =
+            |path: &String| same_name(column, path) || path.split('.').next().is_some_and(|s| same_name(column, s));
+        self.answer.as_ref().is_some_and(is_it)
+    }
+
+    /// A `response` that is named as the answer is no stored one.
+    pub(crate) fn reads_responses(&self) -> bool {
+        !self.ignores_responses && !self.holds_answer("response")
+    }
+
+    pub(crate) fn prompt_column<'a>(&self, record: Record<'a>) -> Result<Option<&'a str>> {
+        let column = |name: &str| anyhow::Ok(record.column(name)?.map(|(name, _)| name.as_str()));
+        match column(&self.prompt)? {
+            None if self.prompt == "prompt" => match [column(QUESTIONS[0])?, column(QUESTIONS[1])?] {
+                [Some(a), Some(b)] => bail!("both `{a}` and `{b}` could be the prompt; choose with data.prompt_key"),
+                [first, second] => Ok(first.or(second)),
+            },
+            named => Ok(named),
+        }
+    }
+
+    /// Each of a record's columns, and whether the row that was made of it uses that.
+    pub(crate) fn uses<'a>(&self, record: Record<'a>, row: &Row) -> Result<Vec<(&'a str, bool)>> {
+        let mut used: Vec<&str> = ALWAYS.into_iter().chain([&*self.data_source]).collect();
+        used.extend(self.prompt_column(record)?);
+        used.extend(row.tool_schemas().map(|_| "tools"));
+        used.extend(OF_RESPONSES.into_iter().filter(|_| row.has_response()));
+        if dump::is_dump(record, self)? {
+            used.extend(OF_DUMPS);
+        } else if !record.0.keys().any(|column| self.holds_answer(column)) {
+            let model = record.get("reward_model")?.map(decoded).transpose()?;
+            let nested = model.as_deref().and_then(|model| model.as_object()).map(Record);
+            let is_nested = nested.map(|model| model.get("ground_truth")).transpose()?.flatten().is_some();
+            let has = |name: &&str| record.get(name).is_ok_and(|value| value.is_some());
+            used.extend(if is_nested { Some("reward_model") } else { ANSWERS.into_iter().find(has) });
+        }
+        let is_used = |column: &str| {
+            used.iter().any(|name| same_name(column, name))
+                || self.holds_answer(column)
+                || column.starts_with("extra_info.")
+        };
+        Ok(record.0.keys().map(|column| (column.as_str(), is_used(column))).collect())
+    }
+}

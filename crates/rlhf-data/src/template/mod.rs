@@ -1,0 +1,86 @@
+//! Chat templates, rendered as transformers renders them: minijinja, with what it lacks of Jinja2 and of Python.
+
+mod filters;
+mod methods;
+mod python;
+mod rewrite;
+
+use anyhow::{Result, bail};
+use chrono::NaiveDateTime;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, Error, ErrorKind};
+use serde_json::{Map, Value};
+
+use crate::limits;
+
+const NAME: &str = "chat_template";
+
+pub struct Template {
+    environment: Environment<'static>,
+    source: String,
+}
+
+impl Template {
+    pub fn new(source: &str) -> Result<Self> {
+        let mut environment = Environment::new();
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?;
+        environment.set_syntax(syntax.clone());
+        environment.set_fuel(Some(limits::TEMPLATE_FUEL));
+        minijinja_contrib::add_to_environment(&mut environment);
+        filters::add_to(&mut environment);
+        environment.set_unknown_method_callback(methods::call);
+        environment.set_formatter(|output, state, value| Ok(output.write_str(&python::str(state, value)?)?));
+        environment.add_function("raise_exception", |message: String| Err::<String, _>(failure(message)));
+        environment.add_template_owned(NAME, rewrite::for_minijinja(source, syntax)?)?;
+        let mut template = Self { environment, source: source.into() };
+        template.set_clock(chrono::Local::now().naive_local());
+        Ok(template)
+    }
+
+    /// The clock stands still, so that a prompt is the same whenever it is rendered.
+    pub fn set_clock(&mut self, now: NaiveDateTime) {
+        self.environment.add_function("strftime_now", move |format: &str| python::strftime(now, format));
+    }
+
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
+    pub fn render(&self, variables: &Map<String, Value>) -> Result<String> {
+        let mut output = Bounded(Vec::new());
+        match self.environment.get_template(NAME)?.render_captured_to(Serde(variables), &mut output) {
+            Ok(_) => Ok(String::from_utf8(output.0)?),
+            Err(error) if matches!(error.kind(), ErrorKind::OutOfFuel | ErrorKind::WriteFailure) => bail!(
+                "the chat template passed the limit of {} instructions or {} MiB for one prompt; mend the template",
+                limits::TEMPLATE_FUEL,
+                (2 * limits::ROW_BYTES) >> 20
+            ),
+            Err(error) => bail!("the chat template failed: {error}; mend the row, or set data.chat_template"),
+        }
+    }
+}
+
+struct Bounded(Vec<u8>);
+
+impl std::io::Write for Bounded {
+    fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+        if self.0.len() + bytes.len() > 2 * limits::ROW_BYTES {
+            return Err(std::io::ErrorKind::FileTooLarge.into());
+        }
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
+fn failure(cause: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, cause.to_string())
+}
+
+/// Pays for text before it is made, at minijinja's own rate.
+fn charge(state: &minijinja::State, bytes: usize) -> Result<(), Error> {
+    state.consume_fuel(bytes as u64 / 64)
+}

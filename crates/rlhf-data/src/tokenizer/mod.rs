@@ -1,0 +1,220 @@
+//! A model's own tokenizer, chat templates and end tokens.
+
+pub(crate) mod files;
+mod vocabulary;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Error, Result};
+use chrono::NaiveDateTime;
+use serde_json::{Map, Value, json};
+use tokenizers::{TruncationDirection, TruncationParams};
+
+use self::files::{Files, GENERATION, TOKENIZER};
+use crate::chat::{Chat, ChatOptions};
+use crate::length::shortened;
+use crate::{Message, Row, sha256};
+
+pub struct Tokenizer {
+    folder: PathBuf,
+    /// As an export has them.
+    files: Files,
+    inner: tokenizers::Tokenizer,
+    size: usize,
+    chat: Chat,
+    end_tokens: Vec<u32>,
+    fingerprint: String,
+}
+
+/// A row's prompt as token ids.
+pub struct Prompt {
+    pub ids: Vec<u32>,
+    /// It is far past the limit, so only enough of its start and its end to be cut to the limit is here.
+    pub is_shortened: bool,
+    /// It is from a rollout dump, and its special tokens could not be put back.
+    pub lacks_special_tokens: bool,
+}
+
+impl Tokenizer {
+    /// With the model's own templates.
+    pub fn load(folder: &Path, template_args: &Map<String, Value>) -> Result<Self> {
+        Self::load_with(folder, ChatOptions { template: None, args: template_args })
+    }
+
+    pub fn load_with(folder: &Path, options: ChatOptions) -> Result<Self> {
+        Self::read(folder, options).with_context(|| format!("cannot load the tokenizer in {}", folder.display()))
+    }
+
+    fn read(folder: &Path, options: ChatOptions) -> Result<Self> {
+        let (mut files, path) = (Files::read(folder)?, folder.join("config.json"));
+        let read = || anyhow::Ok(serde_json::from_slice(&std::fs::read(&path)?)?);
+        let model: Map<String, Value> =
+            path.exists().then(read).transpose().context("config.json")?.unwrap_or_default();
+        let mut inner = vocabulary::build(&files)?;
+        let size = inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1);
+        let model_type = model.get("model_type").and_then(Value::as_str).unwrap_or_default();
+        let named = vocabulary::add_tokens(&mut inner, &files, model_type)?;
+
+        let rows = model.get("vocab_size").and_then(Value::as_u64).unwrap_or(u64::MAX);
+        let own_end = named.get("eos_token").and_then(|token| inner.token_to_id(token.as_str()?));
+        let mut end_tokens = Vec::from_iter(own_end.filter(|&id| u64::from(id) < rows));
+        for id in files::end_tokens(&files.json(GENERATION)?).chain(files::end_tokens(&model)) {
+            end_tokens.extend((!end_tokens.contains(&id)).then_some(id));
+        }
+        files.set_end_tokens(&end_tokens, &model)?;
+
+        let own = files.templates()?;
+        let sources = options.apply(own.clone())?;
+        if sources != own {
+            files.set_templates(&sources)?;
+        }
+        let fingerprint = sha256(json!([sources, end_tokens]).to_string());
+        let chat = Chat::new(&sources, named, options.args)?;
+        Ok(Self { folder: folder.into(), files, inner, size, chat, end_tokens, fingerprint })
+    }
+
+    /// Every token that ends a response. The first is the one to append to a response given as text.
+    pub fn end_tokens(&self) -> &[u32] {
+        &self.end_tokens
+    }
+
+    /// Of the templates and the end tokens. Runs store it, so what goes into it must stay the same in every release.
+    pub fn fingerprint(&self) -> &str {
+        &self.fingerprint
+    }
+
+    pub fn has_template(&self) -> bool {
+        self.chat.has_template()
+    }
+
+    /// Whether its templates have a place for tools.
+    pub fn reads_tools(&self) -> bool {
+        self.chat.reads_tools()
+    }
+
+    /// Whether the model goes on with an assistant's message that ends a prompt, and does not begin another.
+    pub fn continues_final_message(&self) -> bool {
+        self.chat.continues()
+    }
+
+    pub fn reads_clock(&self) -> bool {
+        self.chat.reads_clock()
+    }
+
+    /// The time that its templates see. Until it is set, that is when they were loaded.
+    pub fn set_clock(&mut self, now: NaiveDateTime) {
+        self.chat.set_clock(now);
+    }
+
+    /// The text that the model sees. With no template, that is the messages' contents, one a line.
+    pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
+        self.chat.render(messages.iter().map(Message::for_template).collect(), None, add_generation_prompt)
+    }
+
+    /// The same for a row's prompt, with its tools.
+    pub fn render_prompt(&self, row: &Row) -> Result<String> {
+        self.chat.render(row.messages(), row.tool_schemas(), true)
+    }
+
+    /// `limit` is the most tokens that will be kept. Of a prompt that is far past it, not all is tokenized.
+    pub fn encode_prompt(&self, row: &Row, limit: usize) -> Result<Prompt> {
+        let encode = |text: &str, lacks_special_tokens| {
+            let short = shortened(self, text, limit)?;
+            // A template writes the start token itself; without one, that is the tokenizer's job.
+            let ids = self.encode_with(short.as_deref().unwrap_or(text), !self.has_template())?;
+            anyhow::Ok(Prompt { ids, is_shortened: short.is_some(), lacks_special_tokens })
+        };
+        let rendered = || encode(&self.render_prompt(row)?, false);
+        match (&row.prompt_ids, &row.templated_prompt) {
+            (Some(ids), _) => Ok(Prompt { ids: ids.clone(), is_shortened: false, lacks_special_tokens: false }),
+            (None, None) => rendered(),
+            // The chat that was guessed for a dumped prompt is right if it gives the very same text.
+            (None, Some(text)) => match rendered() {
+                Ok(prompt) if self.decode(&prompt.ids)? == *text => Ok(prompt),
+                _ => encode(text, true),
+            },
+        }
+    }
+
+    /// From now on, texts lose their start so as to fit, special tokens and all.
+    pub fn cut_to(&mut self, max_length: usize) -> Result<()> {
+        let params =
+            TruncationParams { max_length, direction: TruncationDirection::Left, ..TruncationParams::default() };
+        self.inner.with_truncation(Some(params)).map(drop).map_err(Error::msg)
+    }
+
+    /// As a classifier is given one text or a pair: the ids, each one's segment, and whether any were cut.
+    pub fn encode_for_classifier(
+        &self,
+        first: &str,
+        second: Option<&str>,
+        special_tokens: bool,
+    ) -> Result<(Vec<u32>, Vec<u32>, bool)> {
+        let limit = self.inner.get_truncation().map_or(usize::MAX, |cut| cut.max_length);
+        let short = shortened(self, first, limit)?;
+        let first = short.as_deref().unwrap_or(first);
+        let encoding = match second {
+            Some(second) => self.inner.encode_fast((first, second), special_tokens),
+            None => self.inner.encode_fast(first, special_tokens),
+        };
+        let encoding = encoding.map_err(Error::msg)?;
+        Ok((encoding.get_ids().into(), encoding.get_type_ids().into(), !encoding.get_overflowing().is_empty()))
+    }
+
+    /// One more than the largest id in its own file. A config may add later ones that the model lacks and never needs.
+    pub fn size(&self) -> usize {
+        self.size
+    }
+
+    /// Adds no special tokens.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_with(text, false)
+    }
+
+    /// The same where only the first `limit` tokens need be right.
+    pub fn encode_start(&self, text: &str, limit: usize) -> Result<Vec<u32>> {
+        self.encode(shortened(self, text, limit)?.as_deref().unwrap_or(text))
+    }
+
+    fn encode_with(&self, text: &str, special_tokens: bool) -> Result<Vec<u32>> {
+        Ok(self.inner.encode_fast(text, special_tokens).map_err(Error::msg)?.get_ids().to_vec())
+    }
+
+    /// Its tokens, with any that `cut_to` would take.
+    pub(crate) fn count(&self, text: &str) -> Result<usize> {
+        let encoding = self.inner.encode_fast(text, false).map_err(Error::msg)?;
+        Ok(encoding.len() + encoding.get_overflowing().iter().map(|cut| cut.len()).sum::<usize>())
+    }
+
+    /// Leaves out special tokens, and ids that only the embedding has.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, true).map_err(Error::msg)
+    }
+
+    /// With the special tokens.
+    pub fn decode_all(&self, ids: &[u32]) -> Result<String> {
+        self.inner.decode(ids, false).map_err(Error::msg)
+    }
+
+    /// Whether the tokenizer in `folder`, if there is one, gives each token that both files have the same id.
+    pub fn agrees_with(&self, folder: &Path) -> Result<bool> {
+        if folder == self.folder || !folder.join(TOKENIZER).exists() {
+            return Ok(true);
+        }
+        let other = Files::read(folder).and_then(|files| vocabulary::build(&files));
+        let other = other.with_context(|| format!("cannot load the tokenizer in {}", folder.display()))?;
+        let agrees = |(token, &id): (&String, &u32)| other.token_to_id(token).is_none_or(|other| other == id);
+        Ok(self.inner.get_vocab(true).iter().filter(|&(_, &id)| (id as usize) < self.size).all(agrees))
+    }
+
+    /// Writes its files beside an exported model, as they were when it was loaded, but for the templates and end tokens
+    /// that are in use.
+    pub fn copy_to(&self, folder: &Path) -> Result<()> {
+        self.files.write(folder)
+    }
+}
+
+/// The same as [`Tokenizer::reads_clock`], without building the tokenizer.
+pub fn reads_clock(folder: &Path) -> Result<bool> {
+    Ok(Chat::new(&Files::read(folder)?.templates()?, Map::new(), &Map::new())?.reads_clock())
+}
