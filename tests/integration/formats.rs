@@ -1,5 +1,7 @@
 //! The readers: other ways of saving than the samples', their limits, and any bytes at all.
 
+mod nested;
+
 use std::io::Write;
 use std::sync::Arc;
 

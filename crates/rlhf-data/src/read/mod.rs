@@ -1,6 +1,5 @@
 //! Reads data files a row at a time, and remembers where each row came from.
 
-mod arrow;
 mod delimited;
 mod json;
 mod parquet;

@@ -1,0 +1,103 @@
+//! Parquet's lists and structs: their padding, and their limits.
+
+use std::sync::Arc;
+
+use arrow_array::builder::{ListBuilder, StringBuilder};
+use arrow_array::types::Int32Type;
+use arrow_array::{
+    Array, ArrayRef, BooleanArray, DictionaryArray, Int32Array, ListArray, RecordBatch, StringArray, StructArray,
+};
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_writer::ArrowWriterOptions;
+use parquet::basic::Compression;
+use parquet::file::properties::{WriterProperties, WriterVersion};
+use serde_json::json;
+
+use crate::common::Sandbox;
+use crate::rows;
+
+const VERSIONS: [WriterVersion; 2] = [WriterVersion::PARQUET_1_0, WriterVersion::PARQUET_2_0];
+
+/// With a prompt for each of the column's rows.
+fn file(name: &str, column: ArrayRef, version: WriterVersion) -> Vec<u8> {
+    let prompts: ArrayRef = Arc::new(StringArray::from(vec!["?"; column.len()]));
+    let batch = RecordBatch::try_from_iter([("prompt", prompts), (name, column)]).unwrap();
+    let properties = WriterProperties::builder().set_writer_version(version).set_compression(Compression::SNAPPY);
+    let properties = properties.set_data_page_row_count_limit(7).set_write_batch_size(7).build();
+    let options = ArrowWriterOptions::new().with_properties(properties).with_skip_arrow_metadata(true);
+    let mut writer = ArrowWriter::try_new_with_options(Vec::new(), batch.schema(), options).unwrap();
+    writer.write(&batch).unwrap();
+    writer.into_inner().unwrap()
+}
+
+/// Rows that take so many of the items each.
+fn lists(items: ArrayRef, lengths: &[usize]) -> ArrayRef {
+    let shape =
+        ListArray::from_iter_primitive::<Int32Type, _, _>(lengths.iter().map(|&length| Some(vec![None; length])));
+    let field = Arc::new(arrow_schema::Field::new_list_field(items.data_type().clone(), true));
+    Arc::new(ListArray::new(field, shape.offsets().clone(), items, None))
+}
+
+#[test]
+fn tools_lose_the_keys_of_other_rows() {
+    let sandbox = Sandbox::new();
+    let numbers = |values: [Option<i32>; 2]| Arc::new(Int32Array::from(values.to_vec())) as ArrayRef;
+    let tools = StructArray::try_from(vec![("a", numbers([Some(1), None])), ("default", numbers([None, Some(2)]))]);
+    sandbox.write("rows.parquet", file("tools", lists(Arc::new(tools.unwrap()), &[1, 1]), VERSIONS[0]));
+    let tools: Vec<_> = rows(&sandbox, "rows.parquet").into_iter().filter_map(|row| row.tools).collect();
+    assert_eq!(tools, [json!([{"a": 1}]), json!([{"default": 2}])]);
+}
+
+#[test]
+fn ragged_lists_are_read_across_pages() {
+    let (sandbox, mut texts) = (Sandbox::new(), ListBuilder::new(StringBuilder::new()));
+    let row = |at: usize| {
+        (at % 5 > 0).then(|| (0..at * at % 23).map(|item| (item % 4 > 0).then(|| "x".repeat(item))).collect::<Vec<_>>())
+    };
+    (0..60).for_each(|at| texts.append_option(row(at)));
+    let texts: ArrayRef = Arc::new(texts.finish());
+    for version in VERSIONS {
+        sandbox.write("rows.parquet", file("extra_info", texts.clone(), version));
+        assert!(
+            rows(&sandbox, "rows.parquet").iter().map(|row| row.extra_as_json()).eq((0..60).map(|at| json!(row(at))))
+        );
+    }
+}
+
+#[test]
+fn a_row_is_measured_before_it_is_built() {
+    let sandbox = Sandbox::new();
+    let flags = lists(Arc::new(BooleanArray::from(vec![true; 2_200_030])), &[9, 0, 21, 2_200_000]);
+    let repeated = |count: usize| {
+        let one: ArrayRef = Arc::new(StringArray::from(vec!["x".repeat(1 << 16)]));
+        Arc::new(DictionaryArray::new(Int32Array::from(vec![0; count]), one)) as ArrayRef
+    };
+    for version in VERSIONS {
+        for (column, words) in [
+            (flags.clone(), ["row 4:", "16 MiB"]),
+            (lists(repeated(300), &[1, 2, 297]), ["row 3:", "16 MiB"]),
+            (repeated(8300), ["decompresses", "512 MiB"]),
+        ] {
+            sandbox.write("rows.parquet", file("extra_info", column, version));
+            sandbox.refuse("data show rows.parquet", &words);
+        }
+    }
+}
+
+#[test]
+fn columns_are_nested_no_deeper_than_json_may_be() {
+    let sandbox = Sandbox::new();
+    let nested = |levels: usize| {
+        let wrap = |inner: ArrayRef, level: usize| match level % 2 {
+            0 => lists(inner, &[1]),
+            _ => Arc::new(StructArray::try_from(vec![("in", inner)]).unwrap()),
+        };
+        file("extra_info", (0..levels).fold(Arc::new(Int32Array::from(vec![7])) as ArrayRef, wrap), VERSIONS[0])
+    };
+    let writing = std::thread::Builder::new().stack_size(64 << 20).spawn(move || [63, 64].map(nested));
+    let [deepest, too_deep] = writing.unwrap().join().unwrap();
+    sandbox.write("deepest.parquet", deepest);
+    assert!(sandbox.run("data show --json deepest.parquet").stdout.contains("{\"in\":[7]}"));
+    sandbox.write("deep.parquet", too_deep);
+    sandbox.refuse("data show deep.parquet", &["deep.parquet", "limit of 64"]);
+}
