@@ -1,5 +1,9 @@
 //! Models and data sets by name, from a stand-in for the hub.
 
+mod cache;
+mod folders;
+mod splits;
+
 use serde_json::json;
 
 use crate::common::{Sandbox, repository};
@@ -16,6 +20,7 @@ fn contents(path: &str) -> Option<Vec<u8>> {
         ("/team/tiny", _) => format!("reference/models/llama/{file}"),
         ("/datasets/team/sums", "data/train-00000-of-00001.parquet") => "inputs/clean.parquet".into(),
         ("/datasets/team/sums", "data/test-00000-of-00001.parquet") => "inputs/ok/shards/part-00000.parquet".into(),
+        ("/datasets/team/sums", "README.md") => return Some("# Sums".into()),
         ("/datasets/openai/gsm8k", _) => return Some(json!({"question": file, "answer": "#### 1"}).to_string().into()),
         _ => return None,
     };

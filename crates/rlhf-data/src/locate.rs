@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use rlhf_track::console;
 
-use crate::hub::Dataset;
+use crate::hub::{Dataset, split_names};
 
 /// Which part of a hub data set to take, unless its name says.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -88,7 +89,19 @@ pub(crate) fn locate(name: &str, split: Split) -> Result<Vec<Located>> {
     Ok(names)
 }
 
-pub(crate) fn walk(folder: &Path, paths: &mut Vec<PathBuf>) -> Result<()> {
+/// A folder is read whole, even if it is a copy of a data set with its test files.
+pub(crate) fn warn_of_mixed_splits(name: &str, files: &[Located]) {
+    let folder = expand_home(name);
+    let paths: Vec<&str> = files.iter().filter_map(|file| file.path.strip_prefix(&folder).ok()?.to_str()).collect();
+    if let splits @ [_, _, ..] = &split_names(&paths)[..] {
+        console::warn(format!(
+            "by their names, the files in {name} are of the splits {}, and all are read; name those of one",
+            splits.join(" and ")
+        ));
+    }
+}
+
+fn walk(folder: &Path, paths: &mut Vec<PathBuf>) -> Result<()> {
     let failure = || format!("cannot list the folder {}", folder.display());
     let real = folder.canonicalize().with_context(failure)?;
     let is_loop = folder.is_symlink()

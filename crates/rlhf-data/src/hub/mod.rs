@@ -1,35 +1,50 @@
 //! The Hugging Face hub, through the cache that Python's tools use.
 
+mod card;
 mod dataset;
+mod download;
+mod environment;
+mod errors;
 mod model;
+mod splits;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use anyhow::{Context, Error, Result, anyhow};
-use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
-use hf_hub::{HFClient, HFClientSync, HFError, HFRepositorySync, RepoType};
+use anyhow::{Context, Result, ensure};
+use hf_hub::repository::RepoTreeEntry;
+use hf_hub::{HFError, HFRepositorySync, RepoType};
+use rlhf_track::console;
 
 pub(crate) use self::dataset::Dataset;
+use self::environment::Environment;
+use self::errors::{cause, is_timeout, is_unreachable};
 pub use self::model::ModelFiles;
-use crate::sha256_of_file;
+pub(crate) use self::splits::split_names;
 
 const TRIES: u32 = 3;
+const MAIN: &str = "main";
 
 /// Told the bytes received and the bytes in all, as a file downloads.
 pub type OnDownload = Arc<dyn Fn(u64, u64) + Send + Sync>;
 
 struct Repository<T: RepoType> {
     name: String,
+    /// A branch, a tag or a commit.
+    revision: String,
     /// "model" or "data set".
     noun: &'static str,
     /// How to name a local copy.
     setting: &'static str,
-    remote: HFRepositorySync<T>,
-    /// Fixed by the first file, so that all come from one snapshot.
-    commit: Option<String>,
+    /// Its own in the cache.
+    folder: PathBuf,
+    /// The same hub, with the time limit for answers and with that for downloads.
+    questions: HFRepositorySync<T>,
+    downloads: Arc<HFRepositorySync<T>>,
+    patience: Duration,
+    /// What the revision stands for, so that all files come from one snapshot. Empty until it is pinned.
+    commit: String,
     /// Why only the cache is used, if so.
     offline: Option<String>,
 }
@@ -43,153 +58,144 @@ fn is_hub_name(name: &str) -> bool {
     name.split('/').count() <= 2 && name.split('/').all(is_part)
 }
 
-fn is_unreachable(error: &HFError) -> bool {
-    matches!(error, HFError::Request { .. } | HFError::RateLimited { .. })
-        || matches!(error, HFError::Http { context } if !is_refusal(context.status.as_u16()))
+/// Whether a path stays within any folder that it is joined to.
+fn is_inside(path: &str) -> bool {
+    path.split('/').all(|part| !["", ".", ".."].contains(&part))
 }
 
-/// hf-hub sorts these out for a download, but not for a listing.
-fn is_refusal(status: u16) -> bool {
-    [401, 403, 404].contains(&status)
+/// Tries again if the hub fails, or a download that began is not the file that was promised. A hub that has already
+/// kept us waiting in silence is not asked again.
+fn retrying<R>(request: impl Fn() -> (Result<R, HFError>, bool)) -> Result<R, HFError> {
+    let mut tries = 1;
+    loop {
+        match request() {
+            // Another process is downloading the same file.
+            (Err(HFError::CacheLockTimeout { .. }), _) => continue,
+            (Err(error), has_begun)
+                if tries < TRIES && (has_begun || (is_unreachable(&error) && !is_timeout(&error))) =>
+            {
+                std::thread::sleep(Duration::from_millis(200 << tries));
+            }
+            (outcome, _) => return outcome,
+        }
+        tries += 1;
+    }
 }
 
 impl<T: RepoType> Repository<T> {
-    fn new(name: &str, kind: T, noun: &'static str, setting: &'static str) -> Result<Self> {
-        let client: HFClientSync =
-            HFClient::builder().retry_max_attempts(3).build_sync().context("cannot start the hub client")?;
-        let (owner, repository) = hf_hub::split_id(name);
-        // hf-hub does not read this variable itself.
-        let offline =
-            std::env::var("HF_HUB_OFFLINE").is_ok_and(|on| ["1", "true", "yes", "on"].contains(&&*on.to_lowercase()));
-        let offline = offline.then(|| "HF_HUB_OFFLINE is set".to_owned());
-        let remote = client.repository(kind, owner, repository);
-        Ok(Self { name: name.into(), noun, setting, remote, commit: None, offline })
+    fn new(name: &str, revision: Option<&str>, kind: T, noun: &'static str, setting: &'static str) -> Result<Self> {
+        let revision = revision.unwrap_or(MAIN).replace("%2F", "/").replace("%2f", "/");
+        ensure!(is_inside(&revision), "`{revision}` is no revision of {name}; name a branch, a tag or a commit");
+        let (environment, (owner, repository)) = (Environment::read()?, hf_hub::split_id(name));
+        let remote = |timeout| environment.client(timeout).map(|client| client.repository(kind, owner, repository));
+        Ok(Self {
+            name: name.into(),
+            revision,
+            noun,
+            setting,
+            folder: environment.cache.join(format!("{}--{}", kind.plural(), name.replace('/', "--"))),
+            questions: remote(environment.answer_timeout)?,
+            downloads: remote(environment.download_timeout)?.into(),
+            patience: environment.answer_timeout,
+            commit: String::new(),
+            offline: environment.offline.map(|variable| format!("{variable} is set")),
+        })
     }
 
-    /// Runs `request`, and once more against the cache alone if the hub cannot be reached.
-    fn or_from_cache<R>(&mut self, request: impl Fn(&Self) -> Result<R, HFError>) -> Result<R, HFError> {
-        match request(self) {
-            Err(error) if is_unreachable(&error) && self.offline.is_none() => {
-                self.offline = Some(format!("the hub cannot be reached ({})", without_urls(&error)));
-                request(self)
+    /// With its revision, if one was named.
+    fn title(&self) -> String {
+        if self.revision == MAIN { self.name.clone() } else { format!("{}@{}", self.name, self.revision) }
+    }
+
+    /// `None` if only the cache is to be used, as it is from now on if the hub cannot be reached.
+    fn ask<R>(&mut self, about: &str, question: impl Fn(&Self) -> Result<R, HFError>) -> Result<Option<R>> {
+        match self.offline.is_none().then(|| retrying(|| (question(self), false))).transpose() {
+            Err(error) if is_unreachable(&error) => {
+                self.go_offline(&error);
+                Ok(None)
             }
-            outcome => outcome,
+            answer => answer.map_err(|error| self.explain(about, error)),
         }
     }
 
-    /// Tries again if a download breaks off or is not the file that was promised.
-    fn fetch(&self, file: &str, on_download: Option<&OnDownload>) -> Result<PathBuf, HFError> {
-        let mut tries = 1;
-        loop {
-            let watcher = Watcher { report: on_download.cloned(), size: Arc::default() };
-            let size = watcher.size.clone();
-            let request = self.remote.download_file().filename(file).maybe_revision(self.commit.clone());
-            let outcome = request.local_files_only(self.offline.is_some()).progress(Progress::new(watcher)).send();
-            let size = size.load(Ordering::Relaxed);
-            match outcome.and_then(|path| if size > 0 { verified(path, size) } else { Ok(path) }) {
-                // With no size the download never began, and the client has retried that itself.
-                Err(_) if size > 0 && tries < TRIES => std::thread::sleep(Duration::from_millis(200 << tries)),
-                outcome => return outcome,
-            }
-            tries += 1;
+    fn go_offline(&mut self, error: &HFError) {
+        let why = format!("the hub cannot be reached ({})", cause(error));
+        if self.folder.exists() {
+            console::warn(format!("{why}, so {} is read from the cache", self.title()));
         }
+        self.offline = Some(why);
     }
 
-    fn fetch_if_present(&self, file: &str, on_download: Option<&OnDownload>) -> Result<Option<PathBuf>> {
-        match self.fetch(file, on_download) {
+    /// The paths of the files in and below a folder.
+    fn list(&self, revision: &str, folder: Option<&str>) -> Result<Vec<String>, HFError> {
+        let entries =
+            self.questions.list_tree().revision(revision).maybe_path_in_repo(folder).recursive(true).send()?;
+        let path = |entry| if let RepoTreeEntry::File { path, .. } = entry { Some(path) } else { None };
+        Ok(entries.into_iter().filter_map(path).filter(|path| is_inside(path)).collect())
+    }
+
+    /// Finds the revision's commit, by asking about a small file. hf-hub's download would keep to the commit in the
+    /// cache for as long as that one file stays the same.
+    fn pin(&mut self, file: &str) -> Result<()> {
+        let is_commit = self.revision.len() == 40 && self.revision.chars().all(|c| c.is_ascii_hexdigit());
+        let about = |hub: &Self| hub.questions.get_file_metadata().filepath(file).revision(&hub.revision).send();
+        let commit =
+            if is_commit { Some(self.revision.clone()) } else { self.ask(file, about)?.map(|about| about.commit_hash) };
+        self.commit = match commit {
+            Some(commit) => commit,
+            None => std::fs::read_to_string(self.reference()).map_err(|_| self.not_cached(file))?.trim().into(),
+        };
+        ensure!(
+            is_inside(&self.commit),
+            "{}: its commit is `{}`; remove {}",
+            self.title(),
+            self.commit,
+            self.folder.display()
+        );
+        Ok(())
+    }
+
+    fn reference(&self) -> PathBuf {
+        self.folder.join("refs").join(&self.revision)
+    }
+
+    /// Notes in the cache what the revision stands for, once that snapshot is of use.
+    fn remember(&self) -> Result<()> {
+        if self.revision == self.commit { Ok(()) } else { write_to_cache(&self.reference(), &self.commit) }
+    }
+
+    fn snapshot(&self) -> PathBuf {
+        self.folder.join("snapshots").join(&self.commit)
+    }
+
+    fn fetch_if_present(&self, file: &str, report: Option<&OnDownload>) -> Result<Option<PathBuf>> {
+        let cached = Some(self.snapshot().join(file)).filter(|path| path.exists());
+        let is_absent = self.folder.join(".no_exist").join(&self.commit).join(file).exists();
+        if cached.is_some() || is_absent || self.offline.is_some() {
+            return Ok(cached);
+        }
+        match retrying(|| download::download(&self.downloads, [&self.commit, file], self.patience, report)) {
             Ok(path) => Ok(Some(path)),
-            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
+            Err(HFError::EntryNotFound { .. }) => Ok(None),
             Err(error) => Err(self.explain(file, error)),
         }
     }
 
-    fn not_cached(&self, file: &str) -> Error {
-        let Self { name, noun, setting, .. } = self;
-        anyhow!(
-            "the {noun} {name} is not a local path, its {file} is not in the Hugging Face cache, and {}.\nRun once \
-             with a network connection to download it, or name a local copy with {setting}.",
-            self.offline.as_deref().unwrap_or("it cannot be downloaded"),
-        )
-    }
-
-    fn explain(&self, file: &str, error: HFError) -> Error {
-        let Self { name, noun, .. } = self;
-        let unknown = format!("{name} is not a local path, and the hub does not know such a {noun}: it was not found");
-        match error {
-            _ if self.offline.is_some() => self.not_cached(file),
-            HFError::RepoNotFound { .. } | HFError::EntryNotFound { .. } | HFError::RevisionNotFound { .. } => {
-                anyhow!("{unknown}, or has no {file}; check the spelling")
-            }
-            HFError::AuthRequired { context } | HFError::Forbidden { context } | HFError::Http { context }
-                if is_refusal(context.status.as_u16()) =>
-            {
-                match context.error_code.as_deref() {
-                    Some("GatedRepo") => anyhow!(
-                        "the {noun} {name} is gated; accept its terms on its hub page, and set HF_TOKEN to a token of \
-                         that account"
-                    ),
-                    // The hub answers so for a private repository too.
-                    Some("RepoNotFound") => anyhow!("{unknown}; check the spelling, or set HF_TOKEN if it is private"),
-                    _ => anyhow!(
-                        "{name} is not a local path, and the hub refused it ({}) without saying whether it is gated or \
-                     unknown; check the spelling, and HF_TOKEN",
-                        context.status
-                    ),
-                }
-            }
-            error => anyhow!(
-                "cannot download {file} of {name}: {}; check the network and run the command again",
-                without_urls(&error)
-            ),
-        }
+    fn fetch(&self, file: &str, report: Option<&OnDownload>) -> Result<PathBuf> {
+        let absent = || HFError::EntryNotFound { path: file.into(), repo_id: self.name.clone(), context: None };
+        self.fetch_if_present(file, report)?.ok_or_else(|| self.explain(file, absent()))
     }
 }
 
-/// A URL may be signed, or hold a password.
-fn without_urls(error: &HFError) -> String {
-    error
-        .to_string()
-        .split(' ')
-        .map(|word| if word.contains("://") { "the hub" } else { word })
-        .collect::<Vec<_>>()
-        .join(" ")
-}
-
-/// hf-hub caches whatever the server sends, be it an error page. Such a file is taken out again.
-fn verified(path: PathBuf, size: u64) -> Result<PathBuf, HFError> {
-    let blob = path.canonicalize()?;
-    // A large file is cached under its SHA-256.
-    let hash = blob.file_name().and_then(|name| name.to_str()).filter(|name| name.len() == 64);
-    let has_hash = |blob: &Path| hash.is_none_or(|hash| sha256_of_file(blob).is_ok_and(|found| found == hash));
-    if blob.metadata()?.len() == size && has_hash(&blob) {
-        return Ok(path);
+/// In one step, since other processes read it. A cache that already says so may be read-only.
+fn write_to_cache(path: &Path, text: &str) -> Result<()> {
+    if std::fs::read_to_string(path).is_ok_and(|present| present.trim() == text) {
+        return Ok(());
     }
-    std::fs::remove_file(&blob)?;
-    // It is gone already unless it was a link to the blob.
-    let _ = std::fs::remove_file(&path);
-    Err(HFError::Other("what arrived was incomplete or damaged".into()))
-}
-
-struct Watcher {
-    report: Option<OnDownload>,
-    /// As the hub states it; 0 for a file that was in the cache.
-    size: Arc<AtomicU64>,
-}
-
-impl ProgressHandler for Watcher {
-    fn on_progress(&self, event: &ProgressEvent) {
-        let report = |done, total| self.report.iter().for_each(|report| report(done, total));
-        match event {
-            ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => {
-                self.size.store(*total_bytes, Ordering::Relaxed)
-            }
-            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
-                files.iter().for_each(|file| report(file.bytes_completed, file.total_bytes));
-            }
-            ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. }) => {
-                report(*bytes_completed, *total_bytes);
-            }
-            _ => {}
-        }
-    }
+    let aside = path.with_added_extension(format!("{}.partial", std::process::id()));
+    let write = || {
+        path.parent().map(std::fs::create_dir_all).transpose()?;
+        std::fs::write(&aside, text).and_then(|()| std::fs::rename(&aside, path))
+    };
+    write().with_context(|| format!("cannot write {}; set HF_HOME to a folder that can be written", path.display()))
 }

@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use hf_hub::RepoTypeModel;
+use rlhf_track::console;
 use serde_json::Value;
 
-use super::{OnDownload, Repository, is_hub_name};
-use crate::tokenizer::files::{OPTIONAL, TOKENIZER, VOCABULARY};
+use super::errors::{cause, is_unreachable};
+use super::{OnDownload, Repository, is_hub_name, retrying};
+use crate::tokenizer::files::{NAMED_TEMPLATES, OPTIONAL, TOKENIZER, VOCABULARY, template_name};
 use crate::{sha256, sha256_of_file};
 
 const SINGLE: &str = "model.safetensors";
@@ -21,7 +23,7 @@ pub struct ModelFiles {
 }
 
 impl ModelFiles {
-    /// `name` is a folder if one exists, and else a hub name.
+    /// `name` is a folder if one exists, and else a hub name, with any `@REVISION`.
     pub fn locate(name: &str) -> Result<Self> {
         let path = PathBuf::from(&*shellexpand::tilde(name));
         if path.is_dir() {
@@ -29,19 +31,22 @@ impl ModelFiles {
             return Ok(Self { folder: path, hub: None });
         }
         ensure!(!path.exists(), "the model {name} is a file; name the folder that holds config.json and the weights");
-        ensure!(is_hub_name(name), "the model folder {name} does not exist");
+        let named = name.strip_prefix("hf://").unwrap_or(name);
+        let (repository, revision) = named.split_once('@').map_or((named, None), |(name, at)| (name, Some(at)));
+        ensure!(is_hub_name(repository), "the model folder {name} does not exist");
 
-        let mut hub = Repository::new(name, RepoTypeModel, "model", "model.path=FOLDER")?;
-        let config = hub.or_from_cache(|hub| hub.fetch("config.json", None));
-        let config = config.map_err(|error| hub.explain("config.json", error))?;
-        let folder = config.parent().context("the hub cache has an unexpected layout")?.to_owned();
-        hub.commit = folder.file_name().map(|commit| commit.to_string_lossy().into_owned());
-        for file in [TOKENIZER, VOCABULARY].into_iter().chain(OPTIONAL) {
-            if file != VOCABULARY || !folder.join(TOKENIZER).exists() {
-                hub.fetch_if_present(file, None)?;
-            }
+        let mut hub = Repository::new(repository, revision, RepoTypeModel, "model", "model.path=FOLDER")?;
+        hub.pin("config.json")?;
+        hub.fetch("config.json", None)?;
+        // The vocabulary comes last, so a cache that has it lacks nothing else of the tokenizer.
+        for file in named_templates(&mut hub).iter().map(String::as_str).chain(OPTIONAL) {
+            hub.fetch_if_present(file, None)?;
         }
-        Ok(Self { folder, hub: Some(hub) })
+        if hub.fetch_if_present(TOKENIZER, None)?.is_none() {
+            hub.fetch_if_present(VOCABULARY, None)?;
+        }
+        hub.remember()?;
+        Ok(Self { folder: hub.snapshot(), hub: Some(hub) })
     }
 
     pub fn folder(&self) -> &Path {
@@ -65,7 +70,7 @@ impl ModelFiles {
             );
         }
         for shard in self.weight_files()? {
-            hub.fetch(&shard, Some(on_download)).map_err(|error| hub.explain(&shard, error))?;
+            hub.fetch(&shard, Some(on_download))?;
         }
         Ok(())
     }
@@ -94,4 +99,21 @@ impl ModelFiles {
         let paths = names.into_iter().chain(weights.iter().map(String::as_str)).map(|name| self.folder.join(name));
         Ok(sha256(paths.filter(|path| path.exists()).map(|path| sha256_of_file(&path)).collect::<Result<String>>()?))
     }
+}
+
+/// Their paths. The hub refuses to list a folder that is not there, and a mirror may list nothing at all.
+fn named_templates(hub: &mut Repository<RepoTypeModel>) -> Vec<String> {
+    let list = || retrying(|| (hub.list(&hub.commit, Some(NAMED_TEMPLATES)), false));
+    match hub.offline.is_none().then(list) {
+        Some(Ok(paths)) => return paths.into_iter().filter(|path| template_name(path).is_some()).collect(),
+        // A named commit was not asked about, so this is the first sign.
+        Some(Err(error)) if is_unreachable(&error) && hub.commit == hub.revision => hub.go_offline(&error),
+        Some(Err(error)) if is_unreachable(&error) => console::warn(format!(
+            "the hub did not list the named chat templates of {} ({}), so only those in the cache are used",
+            hub.title(),
+            cause(&error)
+        )),
+        _ => {}
+    }
+    Vec::new()
 }

@@ -16,7 +16,7 @@ use serde_json::{Map, Value};
 
 use self::text::Text;
 pub use self::text::read_text;
-use crate::locate::{Located, extension, locate};
+use crate::locate::{Located, extension, locate, warn_of_mixed_splits};
 use crate::record::Record;
 use crate::{Columns, Provenance, Row, Split, builtin};
 
@@ -100,6 +100,7 @@ fn for_each_record(
     }
     let mut count = 0;
     let files = locate(name, split)?;
+    warn_of_mixed_splits(name, &files);
     for file in files {
         read_file(&file, columns, &mut |origin, record| {
             count += 1;

@@ -1,0 +1,25 @@
+"""For each folder named: prints the files that `datasets` gives each subset's splits, as a line of JSON.
+
+The subset "" is the default. A subset that `datasets` refuses is null.
+"""
+
+import json
+import os
+import sys
+
+os.environ.update(HF_HOME=os.path.abspath("python-cache"), HF_HUB_OFFLINE="1")
+
+
+def splits(folder, subset):
+    import datasets
+
+    try:
+        loaded = datasets.load_dataset(folder, subset or None, streaming=True)
+        # Each file has one row, which is its path. A file that two of its patterns match is read twice.
+        return {name: list(dict.fromkeys(row["prompt"] for row in rows)) for name, rows in loaded.items()}
+    except Exception:
+        return None
+
+
+for folder, subsets in json.loads(sys.argv[1]).items():
+    print(json.dumps({subset: splits(folder, subset) for subset in subsets}))
