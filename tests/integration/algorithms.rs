@@ -1,9 +1,13 @@
 //! What our plugins do beyond, or differently from, verl's numbers.
 
+use std::collections::BTreeMap;
+use std::process::Command;
+
 use proptest::prelude::*;
 use rlhf_core::{AdvantageBatch, LossBatch, Response};
+use serde_json::json;
 
-use crate::common::{Sandbox, number, plugin};
+use crate::common::{Sandbox, column, json_lines, number, plugin, repository, succeed};
 use crate::{OFFLINE, ONLINE, seeded};
 
 proptest! {
@@ -60,6 +64,29 @@ fn rewards_compare_answers_as_people_would() {
         ("math", "1/3", &[r"\boxed{\frac{-1}{-3}}"], &[r"\boxed{0.333333333}"]),
         ("math", r"So $\boxed{\left(1, \sqrt{2}\right)}$.", &[r"\boxed{(1,\sqrt{2})}"], &[r"\boxed{(\sqrt{2},1)}"]),
         ("math", "1200", &[r"\boxed{\$1{,}200}", r"\boxed{\text{1200}}"], &[r"\boxed{12,00}"]),
+        ("math", "1200", &[r"\boxed{1,\!200}", r"\boxed{1\,200}"], &[r"\boxed{1, 200}", r"\boxed{12 00}"]),
+        (
+            "math",
+            "5.5",
+            &[r"\boxed{5 1/2}", r"\boxed{5\frac12}", r"\boxed{11/2}"],
+            &[r"\boxed{1 1/2}", r"\boxed{5.5...}"],
+        ),
+        (
+            "math",
+            "8",
+            &[r"\boxed{8\text{ square feet}}", r"\boxed{8\,\mathrm{cm}^2}", r"$\boxed 8$ then", r"\[\boxed 8\]"],
+            &[r"\boxed{8\text{ or }9}", r"\boxed{8\text{ million}}", r"\boxed{2x=8}", r"\boxed{x<=8}", r"\boxed 88"],
+        ),
+        ("math", r"x=8\text{ cm}", &[r"\boxed{8 \text{ centimeters}}"], &[r"\boxed{8\text{ m}}", r"\boxed{y=8}"]),
+        ("math", r"\frac{3\sqrt2}7", &[r"\boxed{\dfrac{3 \sqrt{2}}{7}}"], &[r"\boxed{\frac{3\sqrt{27}}{1}}"]),
+        (
+            "math",
+            r"\begin{bmatrix}1\\2\end{bmatrix}",
+            &[r"\boxed{\begin{bmatrix} 1 \\ 2 \end{bmatrix}}"],
+            &[r"\boxed{\begin{bmatrix}12\end{bmatrix}}"],
+        ),
+        ("gsm8k", "6 * 300 = <<6*300=1800>>1,800\n#### 1,800", &["#### 1800"], &["#### 6"]),
+        ("gsm8k:compare=string", "6 * 300\n#### 1,800\n", &["#### 1800"], &["#### 1800.0"]),
     ] {
         for (text, want) in right.iter().map(|text| (text, 1.0)).chain(wrong.iter().map(|text| (text, 0.0))) {
             let mut response = Response::default();
@@ -67,6 +94,38 @@ fn rewards_compare_answers_as_people_would() {
             assert_eq!(plugin(spec).score(&response).unwrap().score, want, "{spec} on {text}");
         }
     }
+}
+
+#[test]
+fn dapos_and_aimes_rows_score_1_or_minus_1_with_no_reward_named() {
+    let sandbox = Sandbox::new();
+    let rows = [("aime2025", "Answer: $1,024$"), ("math_dapo", r"\boxed{1024}"), ("math", "Answer: 1024\nAnswer: 7")];
+    let row = |(source, text)| json!({"prompt": "2^10?", "data_source": source, "response": text, "answer": 1024});
+    sandbox.write_rows("rows.jsonl", rows.map(row));
+    let settings =
+        format!("{OFFLINE} data.train_files=rows.jsonl data.batch_size=1 data.shuffle=false trainer.steps=3");
+    let steps = sandbox.train("run", &settings);
+    assert_eq!(column(&steps, "critic/score/mean"), [1.0, 1.0, -1.0]);
+    assert_eq!(column(&steps, "reward/math_dapo/acc"), [1.0, 1.0, 0.0]);
+}
+
+#[test]
+#[ignore = "needs Python with verl"]
+fn math_pays_for_every_right_answer_that_verl_does_and_math_dapo_equals_verls() {
+    let script = succeed(Command::new(repository("benches/peers/run")).arg(repository("tests/python/math_pairs.py")));
+    let (pairs, mut differences) = (json_lines(&script.stdout), BTreeMap::<_, usize>::new());
+    let (mut math, mut dapo) = (plugin("math"), plugin("math_dapo"));
+    for pair in &pairs {
+        let mut response = Response::default();
+        (response.text, response.ground_truth) = (pair["response"].as_str().unwrap(), pair["truth"].as_str());
+        assert_eq!(dapo.score(&response).unwrap().score, pair["math_dapo"], "{pair}");
+        let Some(is_right) = pair["right"].as_bool() else { continue };
+        let (ours, verls) = (math.score(&response).unwrap().score == 1.0, pair["math"] == 1.0);
+        assert!(if is_right { ours || !verls } else { !ours }, "{pair}");
+        *differences.entry((pair["kind"].as_str().unwrap(), ours, verls)).or_default() += 1;
+    }
+    println!("of {} pairs, by kind and whether rlhf and verl paid: {differences:#?}", pairs.len());
+    assert!(pairs.len() > 7000 && differences[&("spelling", true, true)] > 1000);
 }
 
 #[test]
@@ -112,8 +171,6 @@ fn no_policy_loss_depends_on_the_micro_batch_size() {
 #[test]
 fn a_named_controller_steers_whichever_kl_is_on_and_verls_keys_only_the_reward() {
     let sandbox = Sandbox::new();
-    let column =
-        |steps: &[serde_json::Value], name: &str| steps.iter().map(|step| number(step, name)).collect::<Vec<_>>();
     let schedule = [0.08, 0.08, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05, 0.06, 0.06];
     let scheduled = format!("{ONLINE} trainer.steps=10 --plugin scheduled_kl");
     assert_eq!(column(&sandbox.train("loss", &format!("{scheduled} --plugin low_var_kl")), "actor/kl_coef"), schedule);
@@ -142,8 +199,7 @@ fn a_named_controller_steers_whichever_kl_is_on_and_verls_keys_only_the_reward()
 #[test]
 fn shapers_chain_in_order_and_each_has_its_metric() {
     let sandbox = Sandbox::new();
-    sandbox
-        .write_rows("rows.jsonl", [serde_json::json!({"prompt_ids": [5], "response_ids": [7, 7, 7, 2], "reward": 3})]);
+    sandbox.write_rows("rows.jsonl", [json!({"prompt_ids": [5], "response_ids": [7, 7, 7, 2], "reward": 3})]);
     let (length, clip) = ("--plugin length_penalty:per_token=0.25", "--plugin clip_reward");
     for (out, shapers, want) in
         [("a", [length, clip], [3.0, -1.0, -1.0, 1.0]), ("b", [clip, length], [3.0, -1.0, -2.0, 0.0])]

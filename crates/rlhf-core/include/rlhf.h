@@ -227,7 +227,8 @@ typedef struct rlhf_plugin {
     const char *version;
     const char *about;        /* one line */
     const char *aliases;      /* other names, separated by commas, or NULL */
-    const char *data_sources; /* reward: the rows it scores when a run names no reward, separated by commas */
+    const char *data_sources; /* reward: the rows it scores when a run names no reward, separated by commas;
+                               * "aime*" is all that start so */
     size_t param_count;
     const rlhf_param *params; /* [param_count] */
 

@@ -4,7 +4,7 @@ use crate::{AdvantageBatch, LossBatch, Plugin, Progress, Response, Result};
 
 /// Scores responses.
 pub trait Reward: Plugin {
-    /// The `data_source` of the rows that it scores when a run names no reward.
+    /// The `data_source` of the rows that it scores when a run names no reward. `aime*` is all that start so.
     const DATA_SOURCES: &'static [&'static str] = &[];
 
     /// Called before training with each row's ground truth, to refuse one that it cannot use.

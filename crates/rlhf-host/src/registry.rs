@@ -48,9 +48,13 @@ impl Registry {
         &self.plugins
     }
 
-    /// The reward that scores rows from `data_source` when a run names none.
+    /// The reward that scores rows from `data_source` when a run names none. A whole name wins over a `START*`.
     pub fn reward_for(&self, data_source: &str) -> Option<&Descriptor> {
-        self.plugins.iter().find(|p| p.kind == Kind::Reward && p.data_sources.iter().any(|s| s == data_source))
+        let declaring = |matches: &dyn Fn(&String) -> bool| {
+            self.plugins.iter().find(|plugin| plugin.kind == Kind::Reward && plugin.data_sources.iter().any(matches))
+        };
+        declaring(&|name| name == data_source)
+            .or_else(|| declaring(&|name| name.strip_suffix('*').is_some_and(|start| data_source.starts_with(start))))
     }
 
     /// The plugin that `spec` means. `slot` is the kind that the context calls for, if it calls for one.

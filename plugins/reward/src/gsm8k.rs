@@ -2,11 +2,13 @@
 //!
 //! Only the last 300 characters count. `strict` takes the last number that follows `#### `; `flexible` takes the last
 //! number anywhere. Unlike verl, it compares numbers, so `18`, `18.` and `18.0` agree; `compare=string` is verl's way.
+//! The ground truth may be GSM8K's own worked answer, which ends in `#### N`.
 
 use regex::Regex;
 use rlhf_core::{Needs, Param, Params, Plugin, Report, Response, Result, Reward};
 
-use crate::number::Decimal;
+use crate::number::{Decimal, final_answer};
+use crate::text::last_characters;
 
 const WINDOW: usize = 300;
 
@@ -53,8 +55,8 @@ impl Gsm8k {
     }
 
     fn extract(&self, text: &str) -> Option<String> {
-        let start = text.char_indices().rev().nth(WINDOW - 1).map_or(0, |(at, _)| at);
-        let found: Vec<&str> = self.candidate.captures_iter(&text[start..]).map(|c| c.extract::<1>().1[0]).collect();
+        let text = last_characters(text, WINDOW);
+        let found: Vec<&str> = self.candidate.captures_iter(text).map(|c| c.extract::<1>().1[0]).collect();
         if self.strict {
             return found.last().map(|answer| answer.replace(',', ""));
         }
@@ -79,7 +81,7 @@ impl Reward for Gsm8k {
         let number = Decimal::parse(&answer).inspect(|number| number.report(details));
         let right = match truth {
             Some(truth) => number == Some(truth),
-            None => response.ground_truth == Some(&answer),
+            None => response.ground_truth.is_some_and(|truth| final_answer(truth) == answer),
         };
         Ok(if right { self.score } else { self.format_score })
     }

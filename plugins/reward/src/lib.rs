@@ -4,8 +4,10 @@ mod exact_match;
 mod gsm8k;
 mod last_number;
 mod math;
+mod math_dapo;
 mod number;
 mod pattern;
+mod text;
 
 rlhf_core::export_plugins!(
     reward: gsm8k::Gsm8k,
@@ -13,4 +15,5 @@ rlhf_core::export_plugins!(
     reward: exact_match::ExactMatch,
     reward: pattern::Pattern,
     reward: math::Math,
+    reward: math_dapo::MathDapo,
 );

@@ -28,8 +28,10 @@ impl Decimal {
     /// Takes commas only as thousands separators, so that the list `1,2` is not the number 12.
     pub fn parse_strictly(text: &str) -> Option<Self> {
         let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
-        let is_grouped = whole.split(',').skip(1).all(|group| group.len() == 3) && !fraction.contains(',');
-        Self::parse(text).filter(|_| is_grouped)
+        let is_grouped = whole.trim_start_matches([' ', '-', '+']).split_once(',').is_none_or(|(first, rest)| {
+            (1..=3).contains(&first.len()) && !first.starts_with('0') && rest.split(',').all(|group| group.len() == 3)
+        });
+        Self::parse(text).filter(|_| is_grouped && !fraction.contains(','))
     }
 
     /// Reports it as the answer that was given, by which validation takes a majority vote.
@@ -50,8 +52,14 @@ impl Decimal {
     pub fn ground_truth(truth: Option<&str>) -> Result<Self> {
         let truth = truth.ok_or("the row has no ground_truth")?;
         let advice = "give the bare number, or name another reward with --plugin";
-        Self::parse(truth).ok_or_else(|| format!("the ground_truth {truth:?} is not a number; {advice}").into())
+        Self::parse(&final_answer(truth))
+            .ok_or_else(|| format!("the ground_truth {truth:?} is not a number; {advice}").into())
     }
+}
+
+/// Of a worked answer that ends in `#### N`, that number as verl's script for GSM8K stores it. Any other is left alone.
+pub fn final_answer(truth: &str) -> String {
+    truth.rsplit_once("####").map_or(truth.into(), |(_, number)| number.trim().replace(',', ""))
 }
 
 /// Whether two short answers agree: as numbers if both are, else as text without space around it or a last full stop.
