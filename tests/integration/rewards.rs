@@ -136,6 +136,55 @@ fn a_reward_that_fails_for_good_leaves_a_checkpoint_to_go_on_from() {
     assert!(sandbox.same_bits("run/model", "whole/model"));
 }
 
+/// Replies to each response with the `reply` in its row's `extra_info`.
+fn echo(request: &Request, _: usize) -> Vec<u8> {
+    let items = serde_json::from_slice::<Value>(&request.body).unwrap()["items"].take();
+    let replies: Value = items.as_array().unwrap().iter().map(|item| item["extra_info"]["reply"].clone()).collect();
+    reply(200, "", replies.to_string().as_bytes())
+}
+
+#[test]
+fn validation_covers_every_row_and_a_failure_never_raises_it() {
+    let (sandbox, server) = (on_loopback(), Server::start(echo));
+    let eval = format!(
+        "eval --json model.path=models/llama data.val_files=rows.jsonl data.max_response_length=1 reward.http.url={}",
+        server.url
+    );
+    let validate = |replies: Value, more: &str| {
+        let row = |reply| json!({"prompt": "Go.", "data_source": "s", "extra_info": {"reply": reply}});
+        sandbox.write_rows("rows.jsonl", replies.as_array().unwrap().iter().map(row));
+        serde_json::from_str::<Value>(&sandbox.run(&format!("{eval} {more}")).stdout).unwrap()
+    };
+    for (replies, want) in [
+        (json!([1, null, 1, 0]), 0.5),
+        (json!([-3, null, -1, -1]), -2.0),
+        (json!([0, {"score": 1, "tidy": 1}, {"score": 1, "tidy": 0}, {"score": 1}]), 0.75),
+        (json!([{"score": 0}, {"score": 5, "acc": 1}, null, {"score": -5, "acc": 0}]), 0.25),
+    ] {
+        let metrics = validate(replies, "reward.failure_score=9");
+        assert_eq!(metrics["val-core/s/acc/mean@1"], want, "{metrics}");
+    }
+    let metrics = validate(json!([{"score": 2, "tidy": 1}, null]), "val.n=2 val.temperature=1");
+    for (name, want) in [("core/s/reward/best@2/mean", 1.0), ("aux/s/tidy/mean@2", 0.5), ("aux/reward_failures", 2.0)] {
+        assert_eq!(metrics[format!("val-{name}")], want, "{metrics}");
+    }
+    sandbox.refuse(&format!("{eval} reward.max_failed=0.4"), &["line 2", "1 of 2", "reward.max_failed"]);
+    // The share is of the whole validation, though the last row is scored alone.
+    let last_fails: Value = (0..1025).map(|at| (at < 1024).then_some(1)).collect();
+    assert_eq!(validate(last_fails, "reward.http.batch_size=2000")["val-core/s/acc/mean@1"], 1024.0 / 1025.0);
+}
+
+#[test]
+fn a_failure_can_be_given_a_score_in_training() {
+    let (sandbox, server) = (on_loopback(), Server::start(|request, _| lengths(request)));
+    let rows = scoring(&sandbox, &["e", "nan", "nan", "bbb"]);
+    let settings = format!("{rows} --plugin regex:pattern=. reward.http.url={} reward.failure_score=-2", server.url);
+    let notes = sandbox.run(&format!("train --out run {settings}")).stderr;
+    assert!(notes.contains("a response scores -2") && notes.contains("as text, first at"), "{notes}");
+    assert!(scores(&sandbox) == [2.0, -2.0, -2.0, 4.0] && sandbox.metrics("run")[0]["reward/failures"] == 2.0);
+    sandbox.refuse(&format!("train {settings} reward.max_failed=0.25"), &["reward.max_failed"]);
+}
+
 /// The reward is for holding an `e`, or many, which a longer or a repetitive response does more surely.
 #[test]
 fn a_reward_that_can_be_gamed_is_not_under_the_shapers() {
@@ -163,7 +212,7 @@ const FUNCTION: &str = r#"
 import asyncio, os, subprocess, time
 
 def compute_score(data_source, solution_str, ground_truth, extra_info=None, scale=1):
-    assert (data_source, ground_truth, extra_info) == ("mine", "7", {"level": 2})
+    assert (data_source, str(ground_truth), extra_info["level"]) == ("mine", "7", 2)
     if solution_str == "throw":
         raise ValueError("no good")
     if solution_str == "die":
@@ -235,5 +284,72 @@ fn a_function_that_misbehaves_is_reported_with_its_row_and_never_scored_0() {
     }
     killed.kill().unwrap();
     assert_eq!(killed.wait().unwrap().code(), None);
+    assert_no_process_is_left(&sandbox);
+}
+
+/// It has the name of a library that it imports, and writes down what it is given.
+const WITNESS: &str = r#"
+import decimal, json
+
+def compute_score(**given):
+    with open("given.jsonl", "a") as file:
+        print(json.dumps(given), file=file)
+    return float(decimal.Decimal(3))
+
+def judge(data_source, solution_str, ground_truth, extra_info, reward_router_address):
+    return 0
+"#;
+
+#[test]
+#[ignore = "needs Python"]
+fn under_verls_keys_a_function_gets_what_verl_gives_it() {
+    let sandbox = Sandbox::new();
+    sandbox.write("judges/decimal.py", WITNESS);
+    let truths = [json!(7), json!(2.0), json!(true), json!("7"), json!([1, "b"])];
+    let row = |truth| json!({"prompt": "Go.", "response": "x", "answer": truth, "extra_info": {"num_turns": 9}});
+    sandbox.write_rows("rows.jsonl", truths.iter().map(row));
+    let rows = format!("{OFFLINE} data.train_files=rows.jsonl data.batch_size=5 data.shuffle=false reward.workers=1");
+    let given = |arguments: &str| {
+        sandbox.write("given.jsonl", "");
+        let notes = sandbox.run(&format!("train {arguments}")).stderr;
+        (json_lines(&sandbox.read("given.jsonl")), notes)
+    };
+    let truths_of = |calls: &[Value]| calls[..5].iter().map(|call| call["ground_truth"].clone()).collect::<Vec<_>>();
+
+    let verls = format!("{rows} reward.custom_reward_function.path=file://judges/decimal.py");
+    let model = "reward.reward_model.enable=True reward.reward_model.model_path=models/llama_reward";
+    let (calls, notes) = given(&format!("--out run {verls} {model}"));
+    assert!(truths_of(&calls) == truths && !notes.contains("as text"), "{calls:?}");
+    assert!(notes.contains("function alone gives the score") && sandbox.metrics("run")[0]["critic/score/mean"] == 3.0);
+    let extra = &calls[5]["extra_info"];
+    assert!(extra["num_turns"] == 2 && extra["rollout_reward_scores"] == json!({}) && extra["global_steps"] == 1);
+    assert_eq!(given("run/config.yaml").0, calls);
+    for (manager, want) in
+        [("dapo", json!({"num_turns": 9})), ("gdpo", json!({"num_turns": 9, "experiment_name": "e"}))]
+    {
+        let managed = format!("--out {manager} {verls} reward.reward_manager.name={manager} trainer.experiment_name=e");
+        assert_eq!(given(&managed).0[0]["extra_info"], want);
+    }
+
+    let ours = format!("{rows} reward.function.path=pkg://judges/decimal");
+    let (calls, notes) = given(&ours);
+    assert_eq!(truths_of(&calls), [json!("7"), json!("2"), json!("true"), json!("7"), json!([1, "b"])]);
+    assert!(notes.contains("reward.keep_types=true") && calls[0]["extra_info"]["num_turns"] == 9, "{notes}");
+    assert_eq!(truths_of(&given(&format!("{ours} reward.keep_types=true")).0), truths);
+    sandbox.refuse(&format!("train --dry-run {ours} reward.function.name=judge"), &["reward_router_address"]);
+    sandbox.refuse(&format!("train --dry-run {rows} reward.function.path=pkg://absent"), &["No module named"]);
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn an_import_that_hangs_is_named_and_ended() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .write("slow.py", "import os, time\nprint(os.getpid(), file=open('pids', 'w'), flush=True)\ntime.sleep(600)");
+    let limits = "reward.timeout=1 reward.function.import_timeout=3.5";
+    sandbox.refuse(
+        &format!("train {ONLINE} reward.function.path=slow.py {limits}"),
+        &["Waiting up to 3.5 s", "slow.py: it timed out after 3.5 s (reward.function.import_timeout)"],
+    );
     assert_no_process_is_left(&sandbox);
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Error, Result, anyhow, bail};
 use rlhf_core::{Report, abi};
 
 use crate::descriptor::text;
-use crate::{Descriptor, suggestion};
+use crate::{Descriptor, Origin, suggestion};
 
 pub struct Instance {
     descriptor: Descriptor,
@@ -59,6 +59,11 @@ impl Instance {
 
     pub fn descriptor(&self) -> &Descriptor {
         &self.descriptor
+    }
+
+    /// Whether it comes from a library's file.
+    pub fn is_loaded(&self) -> bool {
+        self.descriptor.origin != Origin::BuiltIn
     }
 
     /// Every parameter with the value in force.

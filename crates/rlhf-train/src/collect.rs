@@ -11,7 +11,7 @@ use rlhf_track::Metrics;
 use crate::Draws;
 use crate::clock::Clock;
 use crate::example::Example;
-use crate::rewards::{FAILURES, with_response};
+use crate::rewards::{FAILURES, Round, with_response};
 use crate::statistics::mean;
 use crate::step::Trainer;
 use crate::trajectory::{Trajectory, group_numbers, grouped};
@@ -20,11 +20,11 @@ use crate::trajectory::{Trajectory, group_numbers, grouped};
 pub const SIGNAL: &str = "training/signal_ratio";
 
 impl Trainer<'_> {
-    pub fn collect(&mut self, metrics: &mut Metrics, clock: &mut Clock) -> Result<Vec<Trajectory>> {
+    pub fn collect(&mut self, step: usize, metrics: &mut Metrics, clock: &mut Clock) -> Result<Vec<Trajectory>> {
         let mut draws = Vec::new();
-        let mut batch = self.draw(&mut draws, clock)?;
+        let mut batch = self.draw(step, &mut draws, clock)?;
         if self.settings.algorithm.filter_groups.enable {
-            batch = self.refill(batch, &mut draws, clock)?;
+            batch = self.refill(step, batch, &mut draws, clock)?;
             metrics.set("train/num_gen_batches", draws.len() as f64);
         }
         metrics.extend(Metrics::mean(&draws));
@@ -40,7 +40,7 @@ impl Trainer<'_> {
     }
 
     /// The next batch of the data, with its rewards. Its metrics are added to `draws`.
-    fn draw(&mut self, draws: &mut Vec<Metrics>, clock: &mut Clock) -> Result<Vec<Trajectory>> {
+    fn draw(&mut self, step: usize, draws: &mut Vec<Metrics>, clock: &mut Clock) -> Result<Vec<Trajectory>> {
         clock.enter("gen")?;
         let (epoch, rows) = self.order.batch(self.position).context("the data has run out")?;
         self.position += 1;
@@ -49,10 +49,10 @@ impl Trainer<'_> {
 
         clock.enter("reward")?;
         let sizes = group_sizes(&batch);
-        let mut metrics = self.score(&mut batch)?;
+        let mut metrics = self.score(step, &mut batch)?;
         if !greedy.is_empty() {
             // Shaped like the rewards that they are compared with.
-            metrics.add(FAILURES, self.score(&mut greedy)?.get(FAILURES).unwrap_or(0.0));
+            metrics.add(FAILURES, self.score(step, &mut greedy)?.get(FAILURES).unwrap_or(0.0));
             let baselines: HashMap<_, _> = greedy.iter().map(|t| (t.example.index, t.total_reward() as f32)).collect();
             batch.iter_mut().for_each(|t| t.baseline = baselines.get(&t.example.index).copied());
             batch.retain(|trajectory| trajectory.baseline.is_some());
@@ -95,8 +95,10 @@ impl Trainer<'_> {
     }
 
     /// Puts each score on its last trained token, and runs the shapers.
-    fn score(&mut self, batch: &mut Vec<Trajectory>) -> Result<Metrics> {
-        let mut metrics = self.rewards.score(batch, self.tokenizer)?;
+    fn score(&mut self, step: usize, batch: &mut Vec<Trajectory>) -> Result<Metrics> {
+        let unscored = batch.iter().filter(|trajectory| trajectory.example.row.reward.is_none()).count();
+        let mut round = Round::training(&self.settings.reward, step - 1, unscored);
+        let mut metrics = self.rewards.score(batch, self.tokenizer, &mut round)?;
         let (count, shapers) = (batch.len() as f64, &mut self.algorithm.shapers);
         let total = |rewards: &[f32]| rewards.iter().copied().map(f64::from).sum::<f64>();
         for trajectory in batch {
@@ -124,6 +126,7 @@ impl Trainer<'_> {
     /// DAPO's dynamic sampling: draws further batches until the groups that have a signal fill one.
     fn refill(
         &mut self,
+        step: usize,
         first: Vec<Trajectory>,
         draws: &mut Vec<Metrics>,
         clock: &mut Clock,
@@ -145,7 +148,7 @@ impl Trainer<'_> {
                 kept.extend(spare);
                 break;
             }
-            let further = self.draw(draws, clock)?;
+            let further = self.draw(step, draws, clock)?;
             let [more, _] = self.sift(further)?;
             kept.extend(more);
         }
@@ -181,7 +184,7 @@ fn measure(trajectory: &Trajectory, metric: &str) -> Result<f64> {
     match metric {
         "reward" | "seq_final_reward" => Ok(trajectory.total_reward()),
         "score" | "seq_reward" => Ok(trajectory.score),
-        "acc" => Ok(detail.unwrap_or(trajectory.score)),
+        _ if metric == "acc" || trajectory.has_failed => Ok(detail.unwrap_or(trajectory.score)),
         _ => detail.with_context(|| {
             let origin = &trajectory.example.row.origin;
             format!(

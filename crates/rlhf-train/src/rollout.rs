@@ -12,7 +12,7 @@ use crate::dataset::Use;
 use crate::example::Example;
 use crate::job::Job;
 use crate::policy::Responder;
-use crate::rewards::Rewards;
+use crate::rewards::{Rewards, Round};
 use crate::settings::Inputs;
 
 pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
@@ -46,10 +46,11 @@ pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
     };
     let mut writer = world().is_leader().then(|| TrajectoryWriter::create(out, &provenance)).transpose()?;
     let (bar, mut count, mut total) = (Bar::new("prompts", data.count()), 0, 0.0);
+    let mut round = Round::training(&settings.reward, 0, data.count() * responder.n);
     for chunk in data.chunks() {
         let (chunk, key) = (chunk?, |row, sample| Draws::Sampling.key(settings.seed, 0, row, sample));
         let mut batch = responder.respond(&model, &chunk, key, "sampling")?;
-        rewards.score(&mut batch, &job.tokenizer)?;
+        rewards.score(&mut batch, &job.tokenizer, &mut round)?;
         let mut rows = Vec::new();
         for trajectory in batch {
             let (example, response) = (trajectory.example, trajectory.response);

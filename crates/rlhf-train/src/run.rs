@@ -75,7 +75,7 @@ impl Run<'_> {
         metrics.set("training/global_step", step as f64);
         let pending = Some((metrics, best_and_worst(&batch, tokenizer)?));
         self.state = State::of(&mut self.trainer, step, &Journal { pending, ..self.state.journal.clone() })?;
-        if let Some(mut dump) = Dump::create(&self.trainer.settings.rollout.dump_dir, step)? {
+        if let Some(mut dump) = Dump::create(&self.trainer.settings.rollout.dump_dir, step, self.trainer.settings)? {
             dump.write(&batch, tokenizer).and_then(|()| dump.finish())?;
         }
         Ok(())

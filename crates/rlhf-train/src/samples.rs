@@ -10,6 +10,8 @@ use rlhf_dist::world;
 use rlhf_track::Sample;
 use serde_json::json;
 
+use crate::rewards::ground_truth;
+use crate::settings::Settings;
 use crate::trajectory::{Trajectory, group_numbers, grouped};
 
 pub fn sample(kind: &str, trajectory: &Trajectory, tokenizer: &Tokenizer) -> Result<Sample> {
@@ -28,11 +30,12 @@ pub struct Dump {
     file: BufWriter<File>,
     path: PathBuf,
     step: usize,
+    keeps_types: bool,
 }
 
 impl Dump {
     /// `None` with no folder, and on every rank but the first.
-    pub fn create(folder: &Option<PathBuf>, step: usize) -> Result<Option<Self>> {
+    pub fn create(folder: &Option<PathBuf>, step: usize, settings: &Settings) -> Result<Option<Self>> {
         let Some(folder) = folder.as_ref().filter(|_| world().is_leader()) else { return Ok(None) };
         let path = folder.join(format!("{step}.jsonl"));
         let file = fs::create_dir_all(folder).and_then(|()| File::create(path.with_added_extension("partial")));
@@ -40,6 +43,7 @@ impl Dump {
             file: BufWriter::new(file.with_context(|| format!("cannot write {}", path.display()))?),
             path,
             step,
+            keeps_types: settings.reward.keep_types,
         }))
     }
 
@@ -50,11 +54,14 @@ impl Dump {
                 let mut line = json!({
                     "input": tokenizer.decode(&example.prompt)?,
                     "output": trajectory.text,
-                    "gts": example.row.truth_as_json(),
+                    "gts": ground_truth(&example.row, self.keeps_types),
                     "score": trajectory.score,
                     "step": self.step,
                     "uid": format!("{}-{draw}-{identity:x}_{number}_0", self.step),
                 });
+                if trajectory.has_failed {
+                    line["reward_failed"] = true.into();
+                }
                 for (name, value) in trajectory.details.iter() {
                     line.as_object_mut().map(|fields| fields.entry(name).or_insert(value.into()));
                 }

@@ -3,7 +3,7 @@
 //! As in verl, `best@k`, `worst@k` and `maj@k` are bootstrapped: over draws of k responses with replacement, `/mean` is
 //! the mean of the best, the worst, or the one whose answer most of the k share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rand::Rng;
 use rlhf_model::stream;
@@ -15,38 +15,60 @@ use crate::statistics::{deviation, mean};
 use crate::trajectory::Trajectory;
 
 const BOOTSTRAP: usize = 1000;
+const ACCURACY: &str = "acc";
+const SCORE: &str = "reward";
 
 pub struct Scores {
     /// Responses to each prompt.
     n: usize,
     /// `[BOOTSTRAP × n]` random numbers, which pick among a prompt's responses.
     picks: Vec<u32>,
-    /// By data source and variable: the count of prompts, and each statistic's sum over them.
-    sums: BTreeMap<(String, String), (usize, Metrics)>,
+    sources: BTreeMap<String, Columns>,
+}
+
+/// A data source's responses, each prompt's in a row.
+#[derive(Default)]
+struct Columns {
+    /// The first of its prompt's responses that gave the same answer.
+    answers: Vec<usize>,
+    has_failed: Vec<bool>,
+    /// Each ends at the last response that has it.
+    variables: BTreeMap<String, Vec<Option<f64>>>,
+}
+
+impl Columns {
+    /// `acc`, unless no response has one and some have a score.
+    fn core(&self) -> &'static str {
+        if self.variables.contains_key(ACCURACY) || self.variables.is_empty() { ACCURACY } else { SCORE }
+    }
+
+    /// A variable's value for each response. The score stands in for a missing `acc`, so that the core covers them all.
+    /// A response whose reward failed gets the lowest value of any, or 0 if that is lower.
+    fn values(&self, name: &str) -> Vec<Option<f64>> {
+        let given = |name: &str, at: usize| *self.variables.get(name)?.get(at)?;
+        let value = |at| given(name, at).or_else(|| given(SCORE, at).filter(|_| name == ACCURACY));
+        let lowest = (0..self.answers.len()).filter_map(value).fold(0.0, f64::min);
+        self.has_failed.iter().enumerate().map(|(at, &failed)| if failed { Some(lowest) } else { value(at) }).collect()
+    }
 }
 
 impl Scores {
     pub fn new(n: usize) -> Self {
         let mut rng = stream(Draws::Bootstrap.key(0, 0, 0, 0));
-        Self { n, picks: (0..BOOTSTRAP * n).map(|_| rng.random()).collect(), sums: BTreeMap::new() }
+        Self { n, picks: (0..BOOTSTRAP * n).map(|_| rng.random()).collect(), sources: BTreeMap::new() }
     }
 
-    /// Takes the responses to one prompt.
+    /// Takes all the responses to one prompt.
     pub fn add(&mut self, group: &[Trajectory]) {
-        let mut variables: BTreeMap<&str, (Vec<f64>, Vec<usize>)> = BTreeMap::new();
+        let columns = self.sources.entry(data_source(&group[0].example.row).into()).or_default();
         for trajectory in group {
-            let answer = group.iter().position(|other| answer(other) == answer(trajectory)).unwrap_or(0);
-            for (name, value) in trajectory.measures() {
-                let (values, answers) = variables.entry(name).or_default();
-                values.push(value);
-                answers.push(answer);
+            for (name, value) in trajectory.measures().filter(|_| !trajectory.has_failed) {
+                let values = columns.variables.entry(name.into()).or_default();
+                values.resize(columns.answers.len(), None);
+                values.push(Some(value));
             }
-        }
-        for (name, (values, answers)) in variables {
-            let statistics = self.statistics(&values, &answers);
-            let (count, sums) = self.sums.entry((data_source(&group[0].example.row).into(), name.into())).or_default();
-            *count += 1;
-            statistics.iter().for_each(|(statistic, value)| sums.add(statistic, value));
+            columns.answers.push(group.iter().position(|other| answer(other) == answer(trajectory)).unwrap_or(0));
+            columns.has_failed.push(trajectory.has_failed);
         }
     }
 
@@ -78,23 +100,35 @@ impl Scores {
         statistics
     }
 
-    /// Means over prompts. The core is `acc`, or else `reward`, at the full count of responses.
+    /// Means over prompts. The core is at the full count of responses.
     pub fn metrics(&self) -> Metrics {
         let mut metrics = Metrics::default();
         let main = ["mean", "best", "maj"].map(|name| format!("{name}@{}", self.n));
-        for ((source, variable), (count, sums)) in &self.sums {
-            let core = if self.sums.contains_key(&(source.clone(), "acc".into())) { "acc" } else { "reward" };
-            for (statistic, sum) in sums.iter() {
-                let is_main = main.iter().any(|main| statistic.split('/').next() == Some(main));
-                let section = if variable == core && is_main { "val-core" } else { "val-aux" };
-                metrics.set(format!("{section}/{source}/{variable}/{statistic}"), sum / *count as f64);
+        for (source, columns) in &self.sources {
+            let variables = columns.variables.keys().map(String::as_str).chain([SCORE, columns.core()]);
+            for variable in BTreeSet::from_iter(variables) {
+                let (mut count, mut sums) = (0.0, Metrics::default());
+                for (values, answers) in columns.values(variable).chunks(self.n).zip(columns.answers.chunks(self.n)) {
+                    let known = values.iter().zip(answers).filter_map(|(value, &answer)| Some(((*value)?, answer)));
+                    let (values, answers): (Vec<f64>, Vec<usize>) = known.unzip();
+                    if !values.is_empty() {
+                        count += 1.0;
+                        self.statistics(&values, &answers).iter().for_each(|(name, value)| sums.add(name, value));
+                    }
+                }
+                for (statistic, sum) in sums.iter() {
+                    let is_main = main.iter().any(|main| statistic.split('/').next() == Some(main));
+                    let section = if variable == columns.core() && is_main { "val-core" } else { "val-aux" };
+                    metrics.set(format!("{section}/{source}/{variable}/{statistic}"), sum / count);
+                }
             }
         }
         metrics
     }
 }
 
-/// What the reward took for its answer, or else all that it said.
-fn answer(trajectory: &Trajectory) -> &str {
-    trajectory.answer.as_deref().unwrap_or(trajectory.text.trim())
+/// What the reward took for its answer, or else all that it said. Failures vote together, so that none helps a right
+/// answer to a majority.
+fn answer(trajectory: &Trajectory) -> Option<&str> {
+    (!trajectory.has_failed).then(|| trajectory.answer.as_deref().unwrap_or(trajectory.text.trim()))
 }

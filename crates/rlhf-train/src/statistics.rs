@@ -66,12 +66,14 @@ pub fn compare_with_sampler(sampled: &[f32], recomputed: &[f32], metrics: &mut M
     }
 }
 
-/// The score and each named detail, for every trajectory. One that lacks a detail has 0 for it.
+/// The score and each named detail, for every trajectory. One that lacks a detail has 0 for it, or its score if
+/// its reward failed.
 pub fn reward_components(batch: &[Trajectory]) -> BTreeMap<String, Vec<f32>> {
     let mut components = BTreeMap::new();
+    let lacking = || batch.iter().map(|t| if t.has_failed { t.score as f32 } else { 0.0 }).collect::<Vec<_>>();
     for (index, trajectory) in batch.iter().enumerate() {
         for (name, value) in [("score", trajectory.score)].into_iter().chain(trajectory.details.iter()) {
-            components.entry(name.to_owned()).or_insert_with(|| vec![0.0; batch.len()])[index] = value as f32;
+            components.entry(name.to_owned()).or_insert_with(lacking)[index] = value as f32;
         }
     }
     components

@@ -53,7 +53,7 @@ impl Trainer<'_> {
         let (mut metrics, flops) = (Metrics::default(), self.flops());
         let mut clock = Clock::start(self.actor.splitter.cluster.kernels.clone());
 
-        let mut collected = self.collect(&mut metrics, &mut clock)?;
+        let mut collected = self.collect(step, &mut metrics, &mut clock)?;
         let batch = &mut collected[..];
 
         clock.enter("old_log_prob")?;

@@ -22,6 +22,8 @@ pub struct Trajectory {
     /// The same for all of its group, and for no other trajectory of the batch.
     pub group: (usize, u64),
     pub score: f64,
+    /// Whether its reward failed, so that the score only stands in.
+    pub has_failed: bool,
     /// The score of a lone rule that gave no details, which counts as accuracy.
     pub bare_score: Option<f64>,
     /// What the reward took for its answer.

@@ -11,7 +11,7 @@ use crate::dataset::{Dataset, Use};
 use crate::job::Job;
 use crate::plan::Plan;
 use crate::policy::Responder;
-use crate::rewards::{FAILURES, Rewards};
+use crate::rewards::{Rewards, Round};
 use crate::samples::{Dump, sample};
 use crate::scores::Scores;
 use crate::settings::{Inputs, Settings};
@@ -42,11 +42,12 @@ impl<'a> Validator<'a> {
     /// Answers every row. The random numbers are the same each time, so that a change is the model's.
     pub fn validate(&self, model: &Model, rewards: &mut Rewards, step: usize) -> Result<Validation> {
         let (val, key) = (&self.settings.val, |row, sample| Draws::Validation.key(self.settings.seed, 0, row, sample));
-        let (mut scores, mut samples, mut failures) = (Scores::new(self.responder.n), Vec::new(), 0.0);
-        let mut dump = Dump::create(&val.dump_dir, step)?;
+        let (mut scores, mut samples) = (Scores::new(self.responder.n), Vec::new());
+        let mut round = Round::validation(&self.settings.reward, step, self.data.count() * self.responder.n);
+        let mut dump = Dump::create(&val.dump_dir, step, self.settings)?;
         for examples in self.data.chunks() {
             let mut batch = self.responder.respond(model, &examples?, key, "validating")?;
-            failures += rewards.score(&mut batch, self.tokenizer)?.get(FAILURES).unwrap_or(0.0);
+            rewards.score(&mut batch, self.tokenizer, &mut round)?;
             for group in batch.chunk_by(|a, b| a.group == b.group) {
                 scores.add(group);
                 if samples.len() < val.show.max(SAMPLES) {
@@ -57,8 +58,8 @@ impl<'a> Validator<'a> {
         }
         dump.map(Dump::finish).transpose()?;
         let mut metrics = scores.metrics();
-        if failures > 0.0 {
-            metrics.set("val-aux/reward_failures", failures);
+        if round.failed > 0 {
+            metrics.set("val-aux/reward_failures", round.failed as f64);
         }
         Ok(Validation { metrics, samples })
     }

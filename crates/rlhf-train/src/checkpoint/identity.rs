@@ -18,7 +18,10 @@ const FREE: &str = "device precision gpu rollout.gpu_memory_utilization referenc
     actor.recompute critic.max_tokens critic.micro_batch_size critic.recompute rollout.max_sequences rollout.cache_gb \
     model.share_prefixes reward.timeout reward.max_failed reward.workers reward.http.batch_size reward.http.retries \
     reward.function.python guard.max_nonfinite guard.max_kl guard.min_entropy_ratio guard.max_rollbacks \
-    guard.max_truncated guard.max_growth guard.critic_patience guard.max_size_ratio guard.min_sample_size";
+    guard.max_truncated guard.max_growth guard.critic_patience guard.max_size_ratio guard.min_sample_size \
+    reward.failure_score reward.function.import_timeout";
+/// A setting that every run stores, but for those of release 0.1.0.
+const AFTER_0_1_0: &str = "model.lora_adapter";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Identity {
@@ -27,6 +30,9 @@ pub struct Identity {
     contents: BTreeMap<String, String>,
     /// The hash of each plugin library and reward function. These may be mended.
     code: BTreeMap<String, String>,
+    /// As [`Config::corrected`](crate::settings::Config::corrected). The same command must resume an older run.
+    #[serde(skip)]
+    corrected: Vec<&'static str>,
 }
 
 impl Identity {
@@ -46,15 +52,15 @@ impl Identity {
 
         let (settings, mut code): (BTreeMap<_, _>, _) =
             (plan.job.config.in_force().into_iter().collect(), BTreeMap::new());
-        if let Some(path) = settings.get("reward.function.path").and_then(Value::as_str) {
-            code.insert("the reward function".into(), sha256_of_file(path.as_ref())?);
+        if let Some(path) = plan.rewards.function_file() {
+            code.insert("the reward function".into(), sha256_of_file(path)?);
         }
         for (_, instance) in plan.algorithm.instances(&mut plan.rewards) {
             if let Origin::File { sha256, .. } = &instance.descriptor().origin {
                 code.insert(format!("the plugin `{}`", instance.descriptor().name), sha256.clone());
             }
         }
-        Ok(Self { settings, contents, code })
+        Ok(Self { settings, contents, code, corrected: plan.job.config.corrected().into() })
     }
 
     pub fn token_budget(&self) -> Option<usize> {
@@ -70,9 +76,22 @@ impl Identity {
         changed(&self.code, &earlier.code)
     }
 
-    /// Each setting that differs and is not free to, with a description. One that a run lacks, because it had no use
-    /// for it or is older than it, counts as its default.
-    pub fn changed_settings(&self, earlier: &Self) -> Vec<(String, String)> {
+    /// Each setting that differs and is not free to, with a description.
+    pub fn changed_settings(&self, earlier: &Self) -> impl Iterator<Item = (String, String)> {
+        self.differences(earlier).into_iter().filter(|(key, _)| !self.is_corrected(key, earlier))
+    }
+
+    /// The same for those that differ only because verl's keys are now read as verl reads them.
+    pub fn corrected_settings(&self, earlier: &Self) -> impl Iterator<Item = (String, String)> {
+        self.differences(earlier).into_iter().filter(|(key, _)| self.is_corrected(key, earlier))
+    }
+
+    fn is_corrected(&self, key: &str, earlier: &Self) -> bool {
+        !earlier.settings.contains_key(AFTER_0_1_0) && self.corrected.iter().any(|section| is_within(key, section))
+    }
+
+    /// A setting that a run lacks, because it had no use for it or is older than it, counts as its default.
+    fn differences(&self, earlier: &Self) -> Vec<(String, String)> {
         let mut changes = Vec::new();
         let is_by_contents = |key: &str| {
             let [now, then] = [self, earlier].map(|run| run.contents.contains_key(key));

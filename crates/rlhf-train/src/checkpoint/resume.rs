@@ -67,6 +67,9 @@ impl Start {
         identity
             .changed_code(&checkpoint.identity)
             .for_each(|code| console::warn(format!("{code} has changed since the checkpoint was saved")));
+        for (_, change) in identity.corrected_settings(&checkpoint.identity) {
+            console::warn(format!("an earlier rlhf read verl's keys otherwise, and began this run with {change}"));
+        }
         Ok(Self::From(checkpoint.into()))
     }
 
@@ -127,7 +130,7 @@ fn earlier_run(run: &Path, identity: &Identity, plan: &Plan) -> Result<Option<Ma
             "{name} holds another run: the contents of {key} have changed since; put them back, or choose another --out"
         );
     }
-    if let Some((_, change)) = identity.changed_settings(&earlier.identity).first() {
+    if let Some((_, change)) = identity.changed_settings(&earlier.identity).next() {
         bail!(
             "{name} holds another run, with {change}; choose another --out. There, checkpoint.resume_from can branch \
              off this one"

@@ -3,12 +3,13 @@
 use rlhf_track::Service;
 
 use super::Plan;
-use crate::settings::{Aggregation, Config, Importance, Learning, Schedule};
+use crate::settings::{Aggregation, Config, Importance, Learning, RewardManager, Schedule};
 
 impl Plan {
     pub(super) fn set_aside_unused(&mut self) {
         let (settings, offline) = (self.settings().clone(), self.train.is_offline);
         let learners: Vec<_> = self.learners(&settings).collect();
+        let has_libraries = self.algorithm.instances(&mut self.rewards).iter().any(|(_, plugin)| plugin.is_loaded());
         let config: &mut Config = &mut self.job.config;
         let mut unless = |applies: bool, keys: &[&str], reason: &str| {
             if !applies {
@@ -17,6 +18,7 @@ impl Plan {
         };
         let estimator = &self.algorithm.advantage.descriptor().name;
         unless(self.critic.is_some(), &["critic"], &format!("`{estimator}` uses no critic"));
+        unless(!self.rewards.is_empty() || has_libraries, &["reward.timeout"], "every row has a stored reward");
         unless(self.reference.is_some(), &["reference"], "no KL term is on");
         unless(
             self.val.is_some(),
@@ -67,8 +69,9 @@ impl Plan {
         let has_later_updates = epochs > 1 || mini_batch_size < settings.data.batch_size;
         unless(has_later_updates, &["guard.target_kl"], "a step has only one actor update, so none is left to skip");
         unless(!settings.data.filter_overlong_prompts, &["data.truncation"], "overlong prompts are dropped");
-        let names_are_used =
-            settings.trainer.out.is_none() || self.services.iter().any(|&service| service != Service::TensorBoard);
+        let names_are_used = settings.reward.function.manager == RewardManager::Gdpo
+            || settings.trainer.out.is_none()
+            || self.services.iter().any(|&service| service != Service::TensorBoard);
         unless(names_are_used, &["trainer.project", "trainer.experiment"], "the run's folder is named");
         for (name, learning) in learners {
             let mut unless = |applies: bool, keys: &[&str], reason: &str| {

@@ -10,10 +10,10 @@ use reqwest::{StatusCode, Url, redirect};
 use rlhf_track::console::one_line;
 use serde_json::{Value, json};
 
-use super::arguments;
+use super::arguments::Arguments;
 use super::sheet::{Scored, Sheet};
 use crate::interrupt;
-use crate::settings::Reward;
+use crate::settings::Settings;
 use crate::trajectory::Trajectory;
 
 /// Holds a bearer token. It is no setting, since settings are saved with the run.
@@ -23,6 +23,7 @@ const MOST_BYTES: u64 = 64 << 20;
 pub struct Endpoint {
     url: Url,
     client: Client,
+    arguments: Arguments,
     batch_size: usize,
     retries: usize,
     workers: usize,
@@ -35,8 +36,8 @@ struct Failure {
 }
 
 impl Endpoint {
-    pub fn new(settings: &Reward, workers: usize) -> Result<Option<Self>> {
-        let (Some(url), timeout) = (&settings.http.url, settings.timeout) else { return Ok(None) };
+    pub fn new(settings @ Settings { reward, .. }: &Settings, workers: usize) -> Result<Option<Self>> {
+        let (Some(url), timeout) = (&reward.http.url, reward.timeout) else { return Ok(None) };
         let url = Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
         let url = url.context("reward.http.url is not a URL that starts with http:// or https://")?;
         let is_secret =
@@ -51,8 +52,8 @@ impl Endpoint {
         // A redirect could take the responses somewhere that the user did not name.
         let client =
             Client::builder().timeout(Duration::from_secs_f64(timeout)).redirect(redirect::Policy::none()).build()?;
-        let (batch_size, retries) = (settings.http.batch_size, settings.http.retries);
-        Ok(Some(Self { url, client, batch_size, retries, workers: workers.min(1024), timeout }))
+        let (batch_size, retries, arguments) = (reward.http.batch_size, reward.http.retries, Arguments::new(settings));
+        Ok(Some(Self { url, client, arguments, batch_size, retries, workers: workers.min(1024), timeout }))
     }
 
     pub fn score(&self, batch: &[&Trajectory], sheet: &Sheet) -> Result<()> {
@@ -76,7 +77,7 @@ impl Endpoint {
 
     fn post_with_retries(&self, members: &[&Trajectory]) -> Result<Vec<Value>> {
         let item = |trajectory: &&Trajectory| {
-            let mut item = arguments(trajectory);
+            let mut item = self.arguments.of(trajectory);
             item["prompt"] = json!(trajectory.example.row.prompt);
             item
         };

@@ -1,13 +1,16 @@
 //! Scores responses with each reward that is named, and adds the scores up by weight. With none named, a row's
 //! `data_source` picks a plugin.
 
+mod arguments;
 mod endpoint;
+mod failures;
 mod learned;
 mod native;
 mod python;
 mod sheet;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, bail, ensure};
@@ -16,29 +19,27 @@ use rlhf_dist::world;
 use rlhf_host::{Instance, Registry, suggestion};
 use rlhf_model::Kernels;
 use rlhf_track::Metrics;
-use rlhf_track::console::{self, one_line};
-use serde_json::{Value, json};
 
+pub use self::arguments::ground_truth;
 use self::endpoint::Endpoint;
+pub use self::failures::Round;
 pub use self::learned::Learned;
 use self::native::Native;
 pub use self::native::with_response;
 use self::python::Function;
 use self::sheet::{Scored, Sheet};
 use crate::dataset::Dataset;
-use crate::example::data_source;
 use crate::plugins::start_all;
-use crate::settings::{Config, Reward};
+use crate::settings::{Config, Reward, Section, is_within};
 use crate::statistics::mean;
 use crate::trajectory::Trajectory;
 
 pub const FAILURES: &str = "reward/failures";
-/// Failures that are reported in full for one batch. The rest are counted.
-const MOST_REPORTED: usize = 10;
 
 pub struct Rewards {
     parts: Vec<Part>,
-    max_failed: f64,
+    /// Where the first ground truth is that a function or an endpoint gets as text, though it is stored as none.
+    first_retyped: Option<String>,
 }
 
 struct Part {
@@ -65,9 +66,13 @@ impl Rewards {
     ) -> Result<Self> {
         let mut rows = data.iter().flat_map(|data| unscored_rows(data)).peekable();
         let named = start_all(config, registry, "reward")?;
-        let mut rewards = Self { parts: Vec::new(), max_failed: config.settings.reward.max_failed };
+        let mut rewards = Self { parts: Vec::new(), first_retyped: None };
         if rows.peek().is_none() {
-            config.set_aside(&["plugins.reward", "reward"], "every row has a stored reward");
+            // Other plugins go by the timeout too.
+            let keys = config.settings.entries().into_iter().map(|entry| entry.key);
+            let keys: Vec<String> = keys.filter(|key| is_within(key, "reward") && key != "reward.timeout").collect();
+            let keys: Vec<&str> = keys.iter().map(String::as_str).chain(["plugins.reward"]).collect();
+            config.set_aside(&keys, "every row has a stored reward");
             return Ok(rewards);
         }
         for instance in named {
@@ -79,19 +84,23 @@ impl Rewards {
         }
         rewards.weigh(&config.settings.reward)?;
 
-        let mut natives: Vec<&mut Native> = rewards.natives().collect();
-        while let Some(row) = rows.next().filter(|_| !natives.is_empty()).transpose()? {
-            natives
-                .iter_mut()
-                .try_for_each(|native| native.admit(&row, registry))
-                .with_context(|| row.origin.to_string())?;
+        let reward = &config.settings.reward;
+        let retypes = !reward.keep_types && (reward.function.path.is_some() || reward.http.url.is_some());
+        let has_natives = rewards.natives().next().is_some();
+        for row in rows.take_while(|_| has_natives || retypes) {
+            let row = row?;
+            let admitted = rewards.natives().try_for_each(|native| native.admit(&row, registry));
+            admitted.with_context(|| row.origin.to_string())?;
+            if retypes && rewards.first_retyped.is_none() && row.typed_truth() != row.truth_as_json() {
+                rewards.first_retyped = Some(row.origin.to_string());
+            }
         }
         Ok(rewards)
     }
 
     fn start_others(&mut self, config: &mut Config, kernels: &Arc<dyn Kernels>) -> Result<()> {
         let workers = config.settings.reward.workers.unwrap_or(rayon::current_num_threads().min(8));
-        if let Some(function) = Function::start(&mut config.settings.reward, workers)? {
+        if let Some(function) = Function::start(&mut config.settings, workers)? {
             self.add("function", Scorer::Function(function));
         } else {
             config.set_aside(&["reward.function"], "no reward function is named");
@@ -101,13 +110,13 @@ impl Rewards {
         } else {
             config.set_aside(&["reward.model"], "no reward model is named");
         }
-        if let Some(endpoint) = Endpoint::new(&config.settings.reward, workers)? {
+        if let Some(endpoint) = Endpoint::new(&config.settings, workers)? {
             self.add("http", Scorer::Endpoint(endpoint));
         } else {
             config.set_aside(&["reward.http"], "no endpoint is named");
         }
         if config.settings.reward.function.path.is_none() && config.settings.reward.http.url.is_none() {
-            config.set_aside(&["reward.workers"], "no reward function or endpoint is named");
+            config.set_aside(&["reward.workers", "reward.keep_types"], "no reward function or endpoint is named");
         }
         Ok(())
     }
@@ -149,6 +158,17 @@ impl Rewards {
             .find_map(|part| if let Scorer::Learned(learned) = &part.scorer { Some(&**learned) } else { None })
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.parts.is_empty()
+    }
+
+    /// The file that a reward function was read from.
+    pub fn function_file(&self) -> Option<&Path> {
+        self.parts
+            .iter()
+            .find_map(|part| if let Scorer::Function(function) = &part.scorer { function.file() } else { None })
+    }
+
     /// The memory that a reward model will take.
     pub fn bytes(&self) -> u64 {
         self.learned().map_or(0, |learned| learned.config.bytes())
@@ -169,40 +189,36 @@ impl Rewards {
             let terms: Vec<String> = self.parts.iter().map(|part| format!("{} × {}", part.weight, part.name)).collect();
             lines.push(format!("score: {}", terms.join(" + ")));
         }
+        lines.extend(self.first_retyped.iter().map(|origin| {
+            format!(
+                "ground truths that are numbers or booleans reach the reward as text, first at {origin}; \
+                 reward.keep_types=true keeps their types"
+            )
+        }));
         lines
     }
 
-    /// Scores the batch, and takes out the trajectories for which a reward failed. A stored reward is used as it is.
-    /// Gives each reward's mean and its details' means, and the count of failures.
-    pub fn score(&mut self, batch: &mut Vec<Trajectory>, tokenizer: &Tokenizer) -> Result<Metrics> {
+    /// Scores a part of a round, which decides what becomes of the trajectories for which a reward failed. A stored
+    /// reward is used as it is. Gives each reward's mean and its details' means, and the count of failures.
+    pub fn score(&mut self, batch: &mut Vec<Trajectory>, tokenizer: &Tokenizer, round: &mut Round) -> Result<Metrics> {
         let (mut columns, mut failures) = (BTreeMap::<String, Vec<f64>>::new(), BTreeMap::new());
         batch.iter_mut().for_each(|trajectory| trajectory.score = trajectory.example.row.reward.unwrap_or(0.0));
         let unscored: Vec<usize> = (0..batch.len()).filter(|&at| batch[at].example.row.reward.is_none()).collect();
-        let (allowed, is_sum) = ((self.max_failed * unscored.len() as f64) as usize, self.parts.len() > 1);
-        let allowed = allowed.min(batch.len().saturating_sub(1));
+        let is_sum = self.parts.len() > 1;
 
         for part in &mut self.parts {
             let wanted: Vec<usize> = unscored.iter().copied().filter(|at| !failures.contains_key(at)).collect();
-            for (at, outcome) in part.scorer.score(batch, wanted, allowed - failures.len(), tokenizer)? {
+            let allowed = round.allowed(batch.len()) - failures.len();
+            for (at, outcome) in part.scorer.score(batch, wanted, [allowed, round.steps], tokenizer)? {
                 let added = outcome
                     .map_err(Error::msg)
                     .and_then(|scored| part.add_to(&mut batch[at], scored, is_sum, &mut columns));
                 failures.extend(added.err().map(|error| (at, format!("{}: {error:#}", batch[at].example.row.origin))));
             }
-            ensure!(
-                failures.len() <= allowed,
-                "the reward failed for at least {} of {} responses, more than reward.max_failed={} allows. The first \
-                 failure: {}",
-                failures.len(),
-                unscored.len(),
-                self.max_failed,
-                failures.values().next().map_or("", String::as_str)
-            );
+            round.check(&failures, batch.len())?;
         }
 
-        report(&failures);
-        let mut positions = 0..;
-        batch.retain(|_| positions.next().is_some_and(|at| !failures.contains_key(&at)));
+        round.settle(batch, &failures);
         let mut metrics = Metrics::default();
         columns.into_iter().for_each(|(name, values)| metrics.set(format!("reward/{name}"), mean(&values)));
         metrics.set(FAILURES, failures.len() as f64);
@@ -212,12 +228,12 @@ impl Rewards {
 
 impl Scorer {
     /// Shares the trajectories at `wanted` among the ranks, and gives all their outcomes in order. Some are missing
-    /// only if more than `allowed` have failed.
+    /// only if more than `allowed` have failed. The weights that responded had taken `steps` steps.
     fn score(
         &mut self,
         batch: &[Trajectory],
         mut wanted: Vec<usize>,
-        allowed: usize,
+        [allowed, steps]: [usize; 2],
         tokenizer: &Tokenizer,
     ) -> Result<Vec<(usize, Result<Scored, String>)>> {
         // The first rank's state is the one that is saved, so it must see every response.
@@ -237,7 +253,7 @@ impl Scorer {
         let sheet = Sheet::new(members.len(), allowed);
         match self {
             Self::Native(native) => native.score(&members, tokenizer, &sheet)?,
-            Self::Function(function) => function.score(&members, &sheet)?,
+            Self::Function(function) => function.score(&members, steps, &sheet)?,
             Self::Learned(learned) => learned.score(&members, tokenizer, &sheet)?,
             Self::Endpoint(endpoint) => endpoint.score(&members, &sheet)?,
         }
@@ -289,25 +305,4 @@ impl Part {
 
 fn unscored_rows(data: &Dataset) -> impl Iterator<Item = Result<Row>> {
     data.rows(0..data.count()).filter(|row| !row.as_ref().is_ok_and(|row| data.is_offline && row.reward.is_some()))
-}
-
-fn report(failures: &BTreeMap<usize, String>) {
-    for failure in failures.values().take(MOST_REPORTED) {
-        console::warn(format!("a response is left out, since its reward failed: {}", one_line(failure, 2000)));
-    }
-    if failures.len() > MOST_REPORTED {
-        console::warn(format!("and so are {} more", failures.len() - MOST_REPORTED));
-    }
-}
-
-/// The arguments of verl's `compute_score`.
-fn arguments(trajectory: &Trajectory) -> Value {
-    let row = &trajectory.example.row;
-    let extra_info = Some(row.extra_as_json()).filter(|extra| !extra.is_null()).unwrap_or(json!({}));
-    json!({
-        "data_source": data_source(row),
-        "solution_str": trajectory.text,
-        "ground_truth": row.truth_as_json(),
-        "extra_info": extra_info,
-    })
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -16,13 +16,16 @@ use rlhf_track::console::{self, one_line};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use serde_json::{Value, json};
 
-use super::arguments;
+use super::arguments::Arguments;
 use super::sheet::{Scored, Sheet};
-use crate::settings::Reward;
+use crate::settings::Settings;
 use crate::trajectory::Trajectory;
 
-/// The least time allowed for loading the file, since what it imports may be slow to load.
-const IMPORT_TIME: Duration = Duration::from_secs(120);
+/// What verl puts before a module's name, and may put before a file's.
+const PACKAGE: &str = "pkg://";
+const FILE: &str = "file://";
+/// An import that takes longer than this is said to be what the run waits for.
+const PATIENCE: Duration = Duration::from_secs(3);
 /// Of a process's output, kept to explain its death.
 const TAIL_BYTES: usize = 1000;
 /// Of a reply.
@@ -30,6 +33,9 @@ const MOST_BYTES: u64 = 16 << 20;
 
 pub struct Function {
     recipe: Recipe,
+    arguments: Arguments,
+    /// Where Python found it.
+    file: Option<PathBuf>,
     /// `None` until one is needed, and after it has died.
     workers: Vec<Option<Worker>>,
     calls_that_printed: AtomicUsize,
@@ -42,33 +48,49 @@ struct Recipe {
     name: String,
     kwargs: Value,
     timeout: Duration,
+    import_timeout: Duration,
 }
 
 impl Function {
     /// Starts one worker, so that a file that cannot be loaded is refused before any training.
-    pub fn start(settings: &mut Reward, workers: usize) -> Result<Option<Self>> {
-        let (function, timeout) = (&mut settings.function, Duration::from_secs_f64(settings.timeout));
+    pub fn start(settings: &mut Settings, workers: usize) -> Result<Option<Self>> {
+        let (arguments, reward) = (Arguments::new(settings), &mut settings.reward);
+        let function = &mut reward.function;
         let Some(path) = &mut function.path else { return Ok(None) };
-        ensure!(
-            path.is_file(),
-            "the reward function's file {} does not exist; check reward.function.path",
-            path.display()
-        );
-        *path = std::path::absolute(&path)?;
+        let given = path.to_string_lossy().into_owned();
+        if !given.starts_with(PACKAGE) {
+            let file = PathBuf::from(rlhf_data::expand_home(given.strip_prefix(FILE).unwrap_or(&given)));
+            ensure!(file.is_file(), "the reward function's file {given} does not exist; check reward.function.path");
+            *path = std::path::absolute(file)?;
+        }
         let (python, name, kwargs) = (function.python.clone(), function.name.clone(), function.kwargs.clone().into());
-        let recipe = Recipe { python, path: path.clone(), name, kwargs, timeout };
-        let first = Some(Worker::start(&recipe)?);
-        let workers = [first].into_iter().chain(std::iter::repeat_with(|| None)).take(workers.min(1024)).collect();
-        Ok(Some(Self { recipe, workers, calls_that_printed: AtomicUsize::new(0) }))
+        let [timeout, import_timeout] =
+            [reward.timeout, reward.timeout.max(function.import_timeout)].map(Duration::from_secs_f64);
+        let recipe = Recipe { python, path: path.clone(), name, kwargs, timeout, import_timeout };
+        let (first, file) = Worker::start(&recipe, || {
+            console::note(format!(
+                "Waiting up to {} s (reward.function.import_timeout) for the reward function {recipe} to be imported",
+                import_timeout.as_secs_f64()
+            ));
+        })?;
+        let workers =
+            [Some(first)].into_iter().chain(std::iter::repeat_with(|| None)).take(workers.min(1024)).collect();
+        Ok(Some(Self { recipe, arguments, file, workers, calls_that_printed: AtomicUsize::new(0) }))
     }
 
-    pub fn score(&mut self, batch: &[&Trajectory], sheet: &Sheet) -> Result<()> {
-        let Self { recipe, workers, calls_that_printed } = self;
+    pub fn file(&self) -> Option<&Path> {
+        self.file.as_deref()
+    }
+
+    /// The weights that responded had taken `steps` steps.
+    pub fn score(&mut self, batch: &[&Trajectory], steps: usize, sheet: &Sheet) -> Result<()> {
+        let Self { recipe, arguments, workers, calls_that_printed, .. } = self;
         sheet.share_out(workers, batch.len(), |slot, at| {
             let mut call = || {
                 // One that fails to answer is dropped here, which ends it.
-                let mut worker = slot.take().map_or_else(|| Worker::start(recipe), Ok)?;
-                let reply = worker.ask(&arguments(batch[at]), recipe.timeout)?;
+                let mut worker = slot.take().map_or_else(|| Worker::start(recipe, || ()).map(|(new, _)| new), Ok)?;
+                worker.send(&arguments.for_function(batch[at], steps));
+                let reply = worker.reply(recipe.timeout)?.with_context(|| timed_out(recipe.timeout, "timeout"))?;
                 *slot = Some(worker);
                 if let Some(printed) = reply["printed"].as_str().map(str::trim).filter(|printed| !printed.is_empty()) {
                     let count = calls_that_printed.fetch_add(1, Ordering::Relaxed) + 1;
@@ -103,6 +125,10 @@ fn result(reply: &Value) -> Result<&Value> {
     reply["error"].as_str().map_or(Ok(&reply["result"]), |error| Err(anyhow!(one_line(error, 1000))))
 }
 
+fn timed_out(limit: Duration, setting: &str) -> String {
+    format!("it timed out after {} s (reward.{setting}), and was ended with its children", limit.as_secs_f64())
+}
+
 /// A Python process. Its pipes are served by threads, so that nothing it does can block ours.
 struct Worker {
     child: Child,
@@ -113,7 +139,8 @@ struct Worker {
 }
 
 impl Worker {
-    fn start(recipe: &Recipe) -> Result<Self> {
+    /// Also gives the function's file, if its module has one.
+    fn start(recipe: &Recipe, when_slow: impl FnOnce()) -> Result<(Self, Option<PathBuf>)> {
         let mut child = spawn(recipe.python.as_deref())?;
         let (Some(mut input), Some(output), Some(mut errors)) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take())
@@ -143,23 +170,31 @@ impl Worker {
             }
         });
 
-        let setup = json!({"path": recipe.path.to_string_lossy(), "name": recipe.name, "kwargs": recipe.kwargs});
-        let loaded = worker.ask(&setup, recipe.timeout.max(IMPORT_TIME)).and_then(|reply| result(&reply).map(drop));
-        loaded.with_context(|| format!("cannot load the reward function {recipe}"))?;
-        Ok(worker)
+        worker.send(&json!({"path": recipe.path.to_string_lossy(), "name": recipe.name, "kwargs": recipe.kwargs}));
+        let limit = recipe.import_timeout;
+        let load = || {
+            let mut reply = worker.reply(limit.min(PATIENCE))?;
+            if reply.is_none() && limit > PATIENCE {
+                when_slow();
+                reply = worker.reply(limit - PATIENCE)?;
+            }
+            let reply = reply.with_context(|| timed_out(limit, "function.import_timeout"))?;
+            anyhow::Ok(result(&reply)?.as_str().map(PathBuf::from).filter(|file| file.is_file()))
+        };
+        let file = load().with_context(|| format!("cannot load the reward function {recipe}"))?;
+        Ok((worker, file))
     }
 
-    fn ask(&mut self, request: &Value, timeout: Duration) -> Result<Value> {
+    fn send(&self, request: &Value) {
         // If it is dead, the reply's channel says so.
         let _ = self.requests.send(request.to_string());
+    }
+
+    /// `None` if there is none in time.
+    fn reply(&mut self, timeout: Duration) -> Result<Option<Value>> {
         match self.replies.recv_timeout(timeout) {
-            Ok(line) => serde_json::from_slice(&line).context("its reply is damaged or too large"),
-            Err(RecvTimeoutError::Timeout) => {
-                bail!(
-                    "it timed out after {} s (reward.timeout), and was ended with its children",
-                    timeout.as_secs_f64()
-                )
-            }
+            Ok(line) => serde_json::from_slice(&line).map(Some).context("its reply is damaged or too large"),
+            Err(RecvTimeoutError::Timeout) => Ok(None),
             Err(RecvTimeoutError::Disconnected) => {
                 // Time for it to finish dying, and for its last words to arrive.
                 std::thread::sleep(Duration::from_millis(50));

@@ -15,9 +15,12 @@ import select
 import signal
 import sys
 import traceback
+from types import ModuleType
 from typing import Any, Callable, TextIO
 
 MOST_PRINTED = 500
+PACKAGE = "pkg://"
+ARGUMENTS = ["data_source", "solution_str", "ground_truth", "extra_info"]
 
 
 class Printed(io.TextIOWrapper):
@@ -49,17 +52,31 @@ def take_streams() -> "tuple[TextIO, TextIO]":
     return requests, replies
 
 
-def load(path: str, name: str) -> Callable[..., Any]:
-    sys.path.insert(0, os.path.dirname(path))
+def import_from(path: str) -> ModuleType:
+    if path.startswith(PACKAGE):
+        return importlib.import_module(path[len(PACKAGE) :].replace("/", "."))
+    # Last, so that whatever it imports under verl, which does not search this folder, it also imports here.
+    sys.path.append(os.path.dirname(path))
     spec = importlib.util.spec_from_file_location("custom_module", path)
     if spec is None or spec.loader is None:
         raise ImportError("it is not a Python file")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    return module
+
+
+def find(module: ModuleType, name: str, kwargs: "dict[str, Any]") -> Callable[..., Any]:
     function: Any = getattr(module, name, None)
     if not callable(function):
         known = ", ".join(key for key, value in vars(module).items() if inspect.isfunction(value)) or "none"
         raise AttributeError(f"it has no function `{name}` (it has {known}); set reward.function.name")
+    names = dict.fromkeys([*ARGUMENTS, *kwargs])
+    try:
+        # A function written in C may have no signature.
+        with contextlib.suppress(ValueError):
+            inspect.signature(function, follow_wrapped=False).bind(**names)
+    except TypeError as error:
+        raise TypeError(f"{error}; it is called with the keywords {', '.join(names)}") from None
     return function  # type: ignore[no-any-return]
 
 
@@ -92,11 +109,12 @@ def main() -> None:
 
     setup = json.loads(requests.readline())
     try:
-        function = load(setup["path"], setup["name"])
+        module = import_from(setup["path"])
+        function = find(module, setup["name"], setup["kwargs"])
     except BaseException as error:
         reply(error=describe(error))
         return
-    reply(result=None)
+    reply(result=getattr(module, "__file__", None))
     for line in requests:
         try:
             result = function(**{**json.loads(line), **setup["kwargs"]})

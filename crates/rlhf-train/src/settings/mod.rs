@@ -24,7 +24,7 @@ pub use reference::{reference, verl_reference};
 pub use resolve::{Config, Inputs};
 pub use slot::{Plugins, Slot};
 pub use value::{Band, Entry, Section};
-use value::{a_duration, at_least_1, choices, fraction, not_negative, positive, section};
+use value::{a_duration, a_float32, at_least_1, choices, fraction, not_negative, positive, section};
 
 /// verl's defaults for `trainer.project` and `trainer.experiment`.
 pub const PROJECT: &str = "verl_examples";
@@ -99,10 +99,16 @@ section! {
     Reward {
         /// Each named reward's weight in the score, as in `reward.weights.model=0.5`; 1 unless given.
         weights: Map<String, Value> = Map::new();
-        /// Seconds that a reward may take for one response, or an endpoint for one request.
+        /// Seconds that a reward or shaper may take for one response, or an endpoint for one request. A call of any
+        /// other plugin may take ten times as long.
         timeout: f64 = 60.0 => a_duration;
-        /// Stop the run if the reward fails for more than this share of a step's responses.
+        /// Stop the run if the reward fails for more than this share of a step's, or a validation's, responses.
         max_failed: f64 = 0.5 => fraction;
+        /// In training, the score of a response whose reward fails or times out. By default it is left out.
+        failure_score: Option<f64> = None => a_float32;
+        /// Give a function or an endpoint a ground truth that is a number or a boolean as that, and not as text. On by
+        /// default if verl's key names the function.
+        keep_types: bool = false;
         /// Python processes, or requests at once. By default one for each core, up to 8.
         workers: Option<usize> = None => at_least_1;
     }
@@ -111,7 +117,7 @@ section! {
 
 section! {
     RewardFunction {
-        /// A Python file with a reward function, as in verl.
+        /// A Python file with a reward function, as in verl; or a module, as `pkg://NAME`.
         path: Option<PathBuf> = None;
         /// The function's name.
         name: String = "compute_score".into();
@@ -119,6 +125,11 @@ section! {
         kwargs: Map<String, Value> = Map::new();
         /// The interpreter that runs it. By default `python3`, or else `python`.
         python: Option<String> = None;
+        /// Seconds that importing it may take, or `reward.timeout` if that is longer.
+        import_timeout: f64 = 120.0 => a_duration;
+        /// Write into `extra_info` what this reward manager of verl's does: `naive`, `dapo` or `gdpo`. `none` adds
+        /// `naive`'s keys where the row lacks them. verl's key for the function makes `naive` the default.
+        manager: RewardManager = RewardManager::None;
     }
 }
 
@@ -255,4 +266,5 @@ section! {
 choices!(Precision { Float32 = "float32" | "fp32", Bfloat16 = "bfloat16" | "bf16", Float16 = "float16" | "fp16" });
 choices!(Compute { Auto = "auto", Float32 = "float32" | "fp32", Bfloat16 = "bfloat16" | "bf16" });
 choices!(Importance { Auto = "auto", Off = "off" | "null" | "false", Token = "token", Sequence = "sequence" });
+choices!(RewardManager { None = "none" | "null", Naive = "naive" | "prime", Dapo = "dapo", Gdpo = "gdpo" });
 choices!(RewardInput { Auto = "auto", Chat = "chat", Text = "text", Pair = "pair", Response = "response" });

@@ -35,6 +35,8 @@ pub struct Config {
     not_applying: BTreeMap<String, Vec<String>>,
     /// Keys and sections that this run has no use for.
     unused: Vec<String>,
+    /// Keys and sections that verl's keys have set otherwise than they did in release 0.1.0.
+    pub(super) corrected: Vec<&'static str>,
 }
 
 impl Config {
@@ -206,6 +208,15 @@ impl Config {
 
     pub fn is_given(&self, key: &str) -> bool {
         self.given.contains_key(key)
+    }
+
+    /// Whether it was given, and under one of verl's keys.
+    pub fn is_verls(&self, key: &str) -> bool {
+        self.given.get(key).is_some_and(|spelling| spelling != key)
+    }
+
+    pub fn corrected(&self) -> &[&'static str] {
+        &self.corrected
     }
 
     /// Notes that these keys or sections play no part: any that were given are reported, and none is written out.

@@ -126,6 +126,10 @@ pub fn a_duration(seconds: f64) -> (bool, &'static str) {
     (seconds > 0.0 && seconds <= 1e6, "above 0 and at most a million seconds")
 }
 
+pub fn a_float32(number: f64) -> (bool, &'static str) {
+    ((number as f32).is_finite(), "within the range of float32")
+}
+
 pub fn below_1(number: f64) -> (bool, &'static str) {
     ((0.0..1.0).contains(&number), "at least 0 and below 1")
 }

@@ -3,12 +3,12 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rlhf_host::Spec;
 use serde_json::Value;
 
 use crate::settings::value::{self, at_least_1, choices, not_negative, section};
-use crate::settings::{Config, Device, Entry, Section};
+use crate::settings::{Config, Device, Entry, RewardManager, Section};
 
 section! {
     Switches {
@@ -16,8 +16,8 @@ section! {
         do_sample: Option<bool> = None;
         /// Needed, as in verl, for its keys to turn `reward.model.path` on.
         reward_model: Option<bool> = None;
-        /// `naive`, or `dapo` for the overlong buffer.
-        reward_manager: Manager = Manager::Naive;
+        /// `reward.function.manager`. The overlong buffer needs `dapo`.
+        reward_manager: Option<RewardManager> = None;
         /// Under `dapo`, adds the shaper `length_penalty`.
         overlong: bool = false;
         /// That shaper's `overlong_len`.
@@ -57,7 +57,6 @@ section! {
     }
 }
 
-choices!(Manager { Naive = "naive" | "prime", Dapo = "dapo" });
 choices!(Resume { Auto = "auto", Disable = "disable", Path = "resume_path" });
 
 impl Config {
@@ -72,6 +71,7 @@ impl Config {
             self.given.remove("verl.device");
         }
         self.settings.gpu.graphs &= !switches.eager;
+        self.switch_reward_function(&switches);
         self.switch_reward_model(&switches)?;
         self.switch_overlong_buffer(&switches)?;
         self.switch_strategies(&switches)?;
@@ -101,23 +101,40 @@ impl Config {
         Ok(())
     }
 
-    fn switch_reward_model(&mut self, switches: &Switches) -> Result<()> {
-        let is_verls = self.given.get("reward.model.path").is_some_and(|spelling| spelling != "reward.model.path");
-        if switches.reward_model.unwrap_or(!is_verls) {
-            ensure!(
-                switches.reward_model.is_none() || self.settings.reward.model.path.is_some(),
-                "the reward model is enabled but not named; set reward.reward_model.model_path"
-            );
-        } else {
-            self.settings.reward.model.path = None;
-            self.set_aside(&["reward.model"], "the reward model is off (reward.reward_model.enable)");
+    fn switch_reward_function(&mut self, switches: &Switches) {
+        let is_verls = self.settings.reward.function.path.is_some() && self.is_verls("reward.function.path");
+        if is_verls && !self.is_given("reward.keep_types") {
+            self.settings.reward.keep_types = true;
+            self.corrected.push("reward.keep_types");
         }
+        let by_default = (is_verls && !self.is_given("reward.function.manager")).then_some(RewardManager::Naive);
+        if let Some(manager) = switches.reward_manager.or(by_default) {
+            self.settings.reward.function.manager = manager;
+            self.corrected.push("reward.function.manager");
+        }
+    }
+
+    fn switch_reward_model(&mut self, switches: &Switches) -> Result<()> {
+        let (is_verls, reward) = (self.is_verls("reward.model.path"), &self.settings.reward);
+        let reason = if !switches.reward_model.unwrap_or(!is_verls) {
+            "the reward model is off (reward.reward_model.enable)"
+        } else if switches.reward_model.is_some() && reward.model.path.is_none() {
+            bail!("the reward model is enabled but not named; set reward.reward_model.model_path")
+        } else if is_verls && reward.function.path.is_some() && self.is_verls("reward.function.path") {
+            self.corrected.push("reward.model");
+            "the reward function alone gives the score, as in verl, though here it gets no reward_router_address \
+             (reward.model.path would add the two up)"
+        } else {
+            return Ok(());
+        };
+        self.settings.reward.model.path = None;
+        self.set_aside(&["reward.model"], reason);
         Ok(())
     }
 
     fn switch_overlong_buffer(&mut self, switches: &Switches) -> Result<()> {
         let keys = ["verl.overlong", "verl.overlong_len", "verl.overlong_factor", "verl.overlong_limit"];
-        if switches.reward_manager != Manager::Dapo || !switches.overlong {
+        if switches.reward_manager != Some(RewardManager::Dapo) || !switches.overlong {
             self.set_aside(
                 &keys,
                 "the overlong buffer needs reward_manager.name=dapo and overlong_buffer_cfg.enable=true",

@@ -1,0 +1,63 @@
+//! What a function or an endpoint is given for a response: the arguments of verl's `compute_score`.
+
+use rlhf_data::Row;
+use serde_json::{Value, json};
+
+use crate::example::data_source;
+use crate::settings::{EXPERIMENT, RewardManager, Settings};
+use crate::trajectory::Trajectory;
+
+#[derive(Clone)]
+pub struct Arguments {
+    keeps_types: bool,
+    manager: RewardManager,
+    experiment: String,
+}
+
+impl Arguments {
+    pub fn new(Settings { reward, trainer, .. }: &Settings) -> Self {
+        let experiment = trainer.experiment.as_deref().unwrap_or(EXPERIMENT).into();
+        Self { keeps_types: reward.keep_types, manager: reward.function.manager, experiment }
+    }
+
+    pub fn of(&self, trajectory: &Trajectory) -> Value {
+        let row = &trajectory.example.row;
+        json!({
+            "data_source": data_source(row),
+            "solution_str": trajectory.text,
+            "ground_truth": ground_truth(row, self.keeps_types),
+            "extra_info": Some(row.extra_as_json()).filter(|extra| !extra.is_null()).unwrap_or(json!({})),
+        })
+    }
+
+    /// With the keys that verl's reward manager adds to `extra_info`, for weights that are `steps` steps old.
+    pub fn for_function(&self, trajectory: &Trajectory, steps: usize) -> Value {
+        let added = match self.manager {
+            RewardManager::Dapo => Vec::new(),
+            RewardManager::Gdpo => vec![("experiment_name", json!(self.experiment))],
+            RewardManager::Naive | RewardManager::None => vec![
+                // The prompt is a turn, and the response another.
+                ("num_turns", json!(2)),
+                ("rollout_reward_scores", json!({})),
+                ("turn_scores", json!([])),
+                ("tool_rewards", json!([])),
+                ("global_steps", json!(steps)),
+                ("min_global_steps", json!(steps)),
+                ("max_global_steps", json!(steps)),
+            ],
+        };
+        let mut arguments = self.of(trajectory);
+        if let Some(extra_info) = arguments["extra_info"].as_object_mut() {
+            for (key, value) in added {
+                if self.manager != RewardManager::None || !extra_info.contains_key(key) {
+                    extra_info.insert(key.into(), value);
+                }
+            }
+        }
+        arguments
+    }
+}
+
+pub fn ground_truth(row: &Row, keeps_types: bool) -> Value {
+    if keeps_types { row.typed_truth() } else { row.truth_as_json() }
+}

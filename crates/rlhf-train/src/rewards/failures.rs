@@ -1,0 +1,87 @@
+//! What becomes of the responses whose reward fails, and how many may.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use rlhf_track::console::{self, one_line};
+
+use crate::settings::Reward;
+use crate::trajectory::Trajectory;
+
+/// Failures that are reported in full for one batch. The rest are counted.
+const MOST_REPORTED: usize = 10;
+
+/// A step's batch, a validation or a rollout. The last two are scored a part at a time.
+pub struct Round {
+    /// That the weights which respond have taken.
+    pub steps: usize,
+    /// In the parts so far.
+    pub failed: usize,
+    /// That need a score, in all parts.
+    responses: usize,
+    max_failed: f64,
+    fate: Fate,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    LeftOut,
+    Scored(f64),
+    /// Left to [`Scores`](crate::scores::Scores), which knows the others' scores.
+    Lowest,
+}
+
+impl Round {
+    pub fn training(reward: &Reward, steps: usize, responses: usize) -> Self {
+        let fate = reward.failure_score.map_or(Fate::LeftOut, Fate::Scored);
+        Self { steps, failed: 0, responses, max_failed: reward.max_failed, fate }
+    }
+
+    pub fn validation(reward: &Reward, steps: usize, responses: usize) -> Self {
+        Self { fate: Fate::Lowest, ..Self::training(reward, steps, responses) }
+    }
+
+    /// The failures that the next part, of this size, may have.
+    pub(super) fn allowed(&self, size: usize) -> usize {
+        let allowed = (self.max_failed * self.responses as f64) as usize;
+        // One must be left.
+        let most = if self.fate == Fate::LeftOut { self.responses.max(size).saturating_sub(1) } else { allowed };
+        allowed.min(most) - self.failed
+    }
+
+    /// `failures` are the messages for a part of this size, by position.
+    pub(super) fn check(&self, failures: &BTreeMap<usize, String>, size: usize) -> Result<()> {
+        ensure!(
+            failures.len() <= self.allowed(size),
+            "the reward failed for at least {} of {} responses, more than reward.max_failed={} allows. The first \
+             failure: {}",
+            self.failed + failures.len(),
+            self.responses,
+            self.max_failed,
+            failures.values().next().map_or("", String::as_str)
+        );
+        Ok(())
+    }
+
+    pub(super) fn settle(&mut self, batch: &mut Vec<Trajectory>, failures: &BTreeMap<usize, String>) {
+        let (fate, score) = match self.fate {
+            Fate::LeftOut => ("is left out".into(), 0.0),
+            Fate::Scored(score) => (format!("scores {score} (reward.failure_score)"), score),
+            Fate::Lowest => ("counts as wrong".into(), 0.0),
+        };
+        for failure in failures.values().take(MOST_REPORTED) {
+            console::warn(format!("a response {fate}, since its reward failed: {}", one_line(failure, 2000)));
+        }
+        if failures.len() > MOST_REPORTED {
+            console::warn(format!("and likewise {} more", failures.len() - MOST_REPORTED));
+        }
+        for &at in failures.keys() {
+            // What earlier rewards gave it is void.
+            let failed = &mut batch[at];
+            (failed.has_failed, failed.score, failed.bare_score) = (true, score, None);
+            (failed.details, failed.answer) = Default::default();
+        }
+        batch.retain(|trajectory| !trajectory.has_failed || self.fate != Fate::LeftOut);
+        self.failed += failures.len();
+    }
+}
