@@ -62,6 +62,20 @@ fn a_streak_rolls_back_fixes_the_kl_coefficient_and_ramps_to_a_lower_rate() {
 }
 
 #[test]
+fn a_rollback_never_lowers_a_kl_coefficient() {
+    let sandbox = Sandbox::new();
+    let unstable = format!("{ONLINE} guard.rollback=true guard.max_kl=1e-9 guard.max_rollbacks=9");
+    // Left alone, the adaptive one would fall after the first step, whose KL is 0.
+    let terms = "algorithm.kl_in_loss=true plugins.kl_control=fixed_kl:kl_coef=0.3 algorithm.kl_in_reward=true \
+        plugins.reward_kl_control=adaptive_kl:kl_coef=0.2,horizon=24";
+    sandbox.train("run", &format!("{unstable} {terms} trainer.steps=1"));
+    let steps = sandbox.train("run", &format!("{unstable} {terms} trainer.steps=3"));
+    assert_eq!(column(&steps, "guard/rollbacks"), [1.0, 2.0, 3.0]);
+    assert_eq!(column(&steps, "actor/kl_coef"), [0.3; 3]);
+    assert_eq!(column(&steps, "actor/reward_kl_penalty_coeff"), [0.2; 3]);
+}
+
+#[test]
 fn each_ailment_is_undone_and_at_last_stops_the_run_with_the_healthy_model() {
     let sandbox = Sandbox::new();
     let start = sandbox.weights("models/llama");

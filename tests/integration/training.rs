@@ -254,6 +254,54 @@ fn rejection_and_bypass_change_what_is_learned_from_stale_rows() {
 }
 
 #[test]
+fn a_score_reaches_the_kept_tokens_when_the_last_ones_are_rejected() {
+    let sandbox = Sandbox::new();
+    let row = |(reward, log_probs)| json!({"prompt_ids": [9], "response_ids": [30, 31, 32], "reward": reward, "rollout_log_probs": log_probs});
+    sandbox.write_rows("rows.jsonl", [(3, [-6, -40, -40]), (-2, [-40, -6, -40])].map(row));
+    let settings = format!(
+        "{OFFLINE} data.train_files=rows.jsonl data.batch_size=2 trainer.steps=1 algorithm.rejection=token_k2 \
+         algorithm.rejection_threshold=100"
+    );
+    for estimator in ["gae", "reinforce_plus_plus"] {
+        let step = &sandbox.train(estimator, &format!("{settings} --plugin {estimator}"))[0];
+        let names = ["rollout_corr/rollout_rs_masked_fraction", "critic/returns/max", "critic/returns/min"];
+        assert_eq!(names.map(|name| number(step, name)), [4.0 / 6.0, 3.0, -2.0], "{estimator}");
+    }
+}
+
+#[test]
+fn in_bypass_mode_each_update_rejects_and_weighs_by_the_current_policy() {
+    let sandbox = Sandbox::new();
+    let bypass = format!("{ONLINE} --plugin grpo trainer.steps=1 actor.epochs=2 algorithm.bypass=true");
+    let rejecting = format!("{bypass} algorithm.rejection=token_k1 algorithm.rejection_threshold");
+    let share = |out: &str, band: &str| {
+        number(&sandbox.train(out, &format!("{rejecting}={band}"))[0], "rollout_corr/rollout_rs_masked_fraction")
+    };
+    // The first update is on the sampler's own policy, so at most the second's tokens go.
+    assert!((0.05..=0.5).contains(&share("narrow", "0.95_1.05")) && share("wide", "1e-9_1e9") == 0.0);
+    sandbox.train("plain", &bypass);
+    assert!(sandbox.same_bits("wide/model", "plain/model") && !sandbox.same_bits("narrow/model", "plain/model"));
+
+    // With no cap on the weights and no clip, the two losses have one gradient.
+    let weighted = format!("{bypass} algorithm.bypass_loss=reinforce algorithm.importance=token");
+    sandbox.train("reinforce", &format!("{weighted} algorithm.importance_threshold=1e9"));
+    sandbox.train(
+        "unclipped",
+        &format!("{bypass} --plugin vanilla:clip_ratio_low=1,clip_ratio_high=1e9,clip_ratio_c=1e9"),
+    );
+    sandbox.assert_same_update("reinforce/model", &sandbox.weights("unclipped/model"), "models/llama");
+
+    let all = format!(
+        "{weighted} algorithm.importance_normalize=true algorithm.rejection=seq_max_k2 \
+        algorithm.rejection_threshold=0.1"
+    );
+    [1, 12]
+        .into_iter()
+        .for_each(|size| drop(sandbox.train(&size.to_string(), &format!("{all} actor.micro_batch_size={size}"))));
+    sandbox.assert_same_update("1/model", &sandbox.weights("12/model"), "models/llama");
+}
+
+#[test]
 fn a_rollout_trains_offline_at_its_own_temperature_only() {
     let sandbox = Sandbox::new();
     let rollout = format!("rollout {ONLINE} data.train_max_samples=5 rollout.temperature=0.6 --out stored.parquet");

@@ -22,9 +22,21 @@ pub struct Guard {
     rollbacks: Vec<String>,
     steps_since_rollback: usize,
     first_entropy: Option<f64>,
+    /// The KL coefficient of the last step that was rolled back, for each [`KlPlace`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    kl_floors: Option<[f64; 2]>,
+    /// This step's.
+    #[serde(skip)]
+    kl_coefficients: [f64; 2],
     /// Why the run cannot go on, where nothing can be rolled back. A resumed run tries again.
     #[serde(skip)]
     fatal: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+pub enum KlPlace {
+    Loss,
+    Reward,
 }
 
 impl Guard {
@@ -37,8 +49,11 @@ impl Guard {
         Brakes { rate_factor, target_kl: guard.target_kl, max_nonfinite: guard.max_nonfinite }
     }
 
-    pub fn kl_coefficient(&self, planned: f64, settings: &Settings) -> f64 {
-        if self.rollbacks.is_empty() { planned } else { settings.guard.rollback_kl_coef }
+    /// After a rollback the controller may raise it, but never takes it below what it was then.
+    pub fn kl_coefficient(&mut self, place: KlPlace, planned: f64, settings: &Settings) -> f64 {
+        let floor = self.kl_floors.unwrap_or_default()[place as usize].max(settings.guard.rollback_kl_coef);
+        self.kl_coefficients[place as usize] = if self.rollbacks.is_empty() { planned } else { planned.max(floor) };
+        self.kl_coefficients[place as usize]
     }
 
     /// Why the run must stop, if it must.
@@ -170,13 +185,14 @@ impl Trainer<'_> {
         }
         let limits = &self.settings.guard;
         let message = format!(
-            "{ailment}, so the step was rolled back. The KL coefficient is now {}, and the learning rates ramp up to \
-             {:.3} of their own",
-            limits.rollback_kl_coef,
+            "{ailment}, so the step was rolled back. The KL coefficient is now at least {}, and the learning rates \
+             ramp up to {:.3} of their own",
+            self.guard.kl_coefficients.into_iter().fold(limits.rollback_kl_coef, f64::max),
             limits.rollback_lr_factor.powi(self.guard.rollbacks.len() as i32 + 1)
         );
         self.events.raise(ROLLBACK, message);
         self.guard.rollbacks.push(ailment);
+        self.guard.kl_floors = Some(self.guard.kl_coefficients);
         self.guard.steps_since_rollback = 0;
         Ok(())
     }

@@ -6,7 +6,7 @@ use rlhf_host::{Instance, Origin, Registry, Spec};
 use serde_json::{Value, json};
 
 use crate::rewards::Rewards;
-use crate::settings::Config;
+use crate::settings::{BypassLoss, Config};
 
 /// The plugins of training, apart from the rewards.
 pub struct Algorithm {
@@ -34,6 +34,11 @@ impl Algorithm {
             );
             let control = config.settings.plugins.slot("kl_control")?;
             (control.specs, control.params) = (vec!["fixed_kl:kl_coef=0".parse()?], Vec::new());
+        }
+        if switches.bypass && switches.bypass_loss == BypassLoss::Reinforce {
+            config.set_aside(&["plugins.policy_loss"], "the loss is REINFORCE's (algorithm.bypass_loss)");
+            let loss = config.settings.plugins.slot("policy_loss")?;
+            (loss.specs, loss.params) = (vec!["gpg".parse()?], Vec::new());
         }
         Ok(Self {
             shapers: start_all(config, registry, "shapers")?,

@@ -10,10 +10,10 @@ use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 
 use crate::clock::Clock;
-use crate::correction::{Corrected, Correction, Sequence};
+use crate::correction::{Corrected, Correction};
 use crate::dataset::Dataset;
 use crate::events::Events;
-use crate::guard::Guard;
+use crate::guard::{Guard, KlPlace};
 use crate::learner::{Learner, Updates};
 use crate::loss::{count, penalise};
 use crate::order::Order;
@@ -24,6 +24,9 @@ use crate::settings::Settings;
 use crate::trajectory::{Flat, Trajectory, group_numbers};
 use crate::update::{ActorObjective, MEASURED_KL, critic_gradients};
 use crate::{Draws, interrupt, statistics};
+
+const ALL_REJECTED: &str = "all_rejected";
+const LOOSEN: &str = "loosen algorithm.rejection_threshold";
 
 /// `collect.rs` has its methods for drawing a batch, and `guard.rs` those for judging an update.
 pub struct Trainer<'a> {
@@ -155,7 +158,7 @@ impl Trainer<'_> {
     fn kl_penalty(&mut self, step: usize, batch: &mut [Trajectory], metrics: &mut Metrics) -> Result<()> {
         let Some(term) = &mut self.algorithm.kl_in_reward else { return Ok(()) };
         let (planned, count) = (term.control.coefficient(step, self.order.steps)?, batch.len());
-        let coefficient = self.guard.kl_coefficient(planned, self.settings);
+        let coefficient = self.guard.kl_coefficient(KlPlace::Reward, planned, self.settings);
         // The mean over sequences of each one's mean.
         let mut kl = 0.0;
         for trajectory in batch {
@@ -172,23 +175,24 @@ impl Trainer<'_> {
     /// from.
     fn correct(&mut self, batch: &mut [Trajectory], metrics: &mut Metrics) -> bool {
         let Some(correction) = &self.correction else { return true };
-        let old: Vec<Vec<f32>> = batch.iter().map(Trajectory::starting_log_probs).collect();
-        let sequences = batch.iter().zip(&old).filter_map(|(Trajectory { response, .. }, old)| {
-            Some(Sequence { old, rollout: response.rollout_log_probs.as_ref()?, mask: &response.mask })
-        });
-        let Corrected { weights, masks, metrics: gap } = correction.apply(&sequences.collect::<Vec<_>>());
+        let old: Vec<_> = batch.iter().map(|trajectory| (trajectory, trajectory.starting_log_probs())).collect();
+        let Corrected { weights, masks, metrics: gap, .. } = correction.apply_to(&old);
         metrics.extend(gap);
+        if self.settings.algorithm.bypass {
+            // Each update decides for itself, by the policy as it then is.
+            return true;
+        }
 
         let mut weights = weights.into_iter().flatten();
-        for (trajectory, mask) in batch.iter_mut().filter(|t| t.response.rollout_log_probs.is_some()).zip(masks) {
-            (trajectory.response.mask, trajectory.importance) = (mask, weights.next().unwrap_or_default());
+        for (trajectory, kept) in batch.iter_mut().zip(masks) {
+            trajectory.importance = weights.next().unwrap_or_default();
+            trajectory.reject(kept);
         }
         // Whitening needs two tokens.
         let is_empty = !self.settings.algorithm.rejection.is_empty() && count(&Flat::all(batch).mask) < 2;
         if is_empty {
-            let message =
-                "rejection left nothing to train on, so there was no update; loosen algorithm.rejection_threshold";
-            self.events.raise("all_rejected", message);
+            self.events
+                .raise(ALL_REJECTED, format!("rejection left nothing to train on, so there was no update; {LOOSEN}"));
         }
         !is_empty
     }
@@ -231,15 +235,19 @@ impl Trainer<'_> {
         }
         let control = self.algorithm.kl_in_loss.as_mut().map(|term| &mut term.control);
         let planned = control.map_or(Ok(0.0), |control| control.coefficient(step, self.order.steps))?;
-        let kl_coefficient = self.guard.kl_coefficient(planned, self.settings);
+        let kl_coefficient = self.guard.kl_coefficient(KlPlace::Loss, planned, self.settings);
         let key = Draws::Plugins.key(self.settings.seed, step, 0, 0);
-        let mut objective =
-            ActorObjective { algorithm: &mut self.algorithm, settings: self.settings, kl_coefficient, key };
+        let bypass = self.correction.as_ref().filter(|correction| self.settings.algorithm.bypass && correction.acts());
+        let (algorithm, settings) = (&mut self.algorithm, self.settings);
+        let mut objective = ActorObjective { algorithm, settings, bypass, kl_coefficient, key, has_kept_any: false };
         let bar = Bar::new("actor update", updates.iter().map(Vec::len).sum());
         let mut done = self.actor.update(updates, self.guard.brakes(self.settings), |actor, mini_batch| {
             objective.gradients(actor, batch, mini_batch, &bar)
         })?;
 
+        if bypass.is_some() && !objective.has_kept_any {
+            self.events.raise(ALL_REJECTED, format!("rejection left the policy loss no token; {LOOSEN}"));
+        }
         if let Some(term) = &mut self.algorithm.kl_in_loss {
             done.metrics.remove(MEASURED_KL).map(|kl| term.observe(kl, batch.len())).transpose()?;
             done.metrics.set("actor/kl_coef", kl_coefficient);

@@ -79,6 +79,16 @@ impl Trajectory {
         self.rewards.iter().copied().map(f64::from).sum()
     }
 
+    /// Leaves only the `kept` tokens to be trained on. Estimators pass over the others, so the rewards after the last
+    /// kept one, the score among them, move onto it.
+    pub fn reject(&mut self, kept: Vec<bool>) {
+        if let Some(last) = kept.iter().rposition(|&is_kept| is_kept) {
+            let later: f32 = self.rewards[last + 1..].iter_mut().map(std::mem::take).sum();
+            self.rewards[last] += later;
+        }
+        self.response.mask = kept;
+    }
+
     /// The score as `reward`, and each detail; a bare score as `acc` too.
     pub fn measures(&self) -> impl Iterator<Item = (&str, f64)> {
         let details = self.details.iter().filter(|(name, _)| *name != "reward");

@@ -7,6 +7,7 @@ use rlhf_model::{Gradients, Model, Pack, StreamKey, TokenStats, stream};
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 
+use crate::correction::{Corrected, Correction};
 use crate::guard::divergence;
 use crate::learner::Learner;
 use crate::loss::{Aggregator, value_loss, weigh};
@@ -48,6 +49,10 @@ pub fn critic_gradients(
 pub struct ActorObjective<'a> {
     pub algorithm: &'a mut Algorithm,
     pub settings: &'a Settings,
+    /// In bypass mode, what weighs and rejects the policy loss's tokens, by their current log-probabilities.
+    pub bypass: Option<&'a Correction>,
+    /// Whether that has left any token in any mini-batch.
+    pub has_kept_any: bool,
     pub kl_coefficient: f64,
     /// Seeds the keys that the policy loss gets for each sequence.
     pub key: StreamKey,
@@ -65,65 +70,86 @@ impl ActorObjective<'_> {
         let aggregator = actor.aggregator(&Flat::of(batch, mini_batch));
         // Each optimizer step gets keys of its own.
         self.key[3] += 1;
-        if self.algorithm.policy_loss.descriptor().needs(Needs::MINI_BATCH) {
-            self.prepare(actor, batch, mini_batch, aggregator)?;
-        }
+        let divisor = self.prepare(actor, batch, mini_batch, aggregator)?;
 
-        let mut adopted = Vec::new();
-        let sums = actor.add_up(&actor.splitter.passes(batch, mini_batch)?, bar, |members, sums, metrics| {
-            let pass = actor.model.policy_pass(&actor.splitter.pack(&Flat::of(batch, members))?, temperature)?;
-            adopted.extend(adopt_as_old(batch, members, &pass.stats));
-            let inputs = self.inputs(batch, members, &pass.stats, aggregator);
-
-            let drift = divergence(&inputs.log_probs, &inputs.flat.old(|stats| stats.log_prob));
-            metrics.add(POLICY_KL, aggregator.token_mean(drift, &inputs.flat.mask));
-
-            let policy = self.algorithm.policy_loss.loss(&inputs.as_batch())?;
-            policy.metrics.iter().for_each(|(name, share)| metrics.add(name, share));
-            metrics.add("actor/pg_loss", policy.loss);
-            let (mut loss, mut d_log_probs) = (policy.loss, policy.gradient);
-
-            let entropy_coeff = self.settings.actor.entropy_coeff;
-            let entropy: f64 =
-                weigh(&inputs.weights, &pass.stats.iter().map(|stats| stats.entropy).collect::<Vec<_>>()).sum();
-            let d_entropy: Vec<f32> = inputs.weights.iter().map(|weight| -entropy_coeff as f32 * weight).collect();
-            metrics.add("actor/entropy_loss", entropy);
-            loss -= entropy_coeff * entropy;
-
-            if let Some(term) = &mut self.algorithm.kl_in_loss {
-                let tokens = term.estimator.divergence(&inputs.log_probs, &inputs.flat.column(|t| &t.ref_log_probs))?;
-                let kl: f64 = weigh(&inputs.weights, &tokens.values).sum();
-                for (d_log_prob, slope) in d_log_probs.iter_mut().zip(weigh(&inputs.weights, &tokens.derivatives)) {
-                    *d_log_prob += (self.kl_coefficient * slope) as f32;
+        let (mut adopted, mut current) = (Vec::new(), Vec::new());
+        let (sums, mut metrics) =
+            actor.add_up(&actor.splitter.passes(batch, mini_batch)?, bar, |members, sums, metrics| {
+                let pass = actor.model.policy_pass(&actor.splitter.pack(&Flat::of(batch, members))?, temperature)?;
+                adopted.extend(adopt_as_old(batch, members, &pass.stats));
+                let mut inputs = self.inputs(batch, members, &pass.stats, aggregator);
+                if let Some(correction) = self.bypass {
+                    inputs.correct(correction, divisor);
+                    current.extend(members.iter().copied().zip(inputs.flat.split(&inputs.log_probs)));
                 }
-                metrics.add("actor/kl_loss", kl);
-                metrics.add(MEASURED_KL, aggregator.token_mean(tokens.values, &inputs.flat.mask));
-                loss += self.kl_coefficient * kl;
-            }
 
-            metrics.add("actor/loss", loss);
-            pass.backward(&d_log_probs, &d_entropy, sums)
-        })?;
+                let drift = divergence(&inputs.log_probs, &inputs.flat.old(|stats| stats.log_prob));
+                metrics.add(POLICY_KL, aggregator.token_mean(drift, &inputs.flat.mask));
+
+                let policy = self.algorithm.policy_loss.loss(&inputs.as_batch())?;
+                policy.metrics.iter().for_each(|(name, share)| metrics.add(name, share));
+                metrics.add("actor/pg_loss", policy.loss);
+                let (mut loss, mut d_log_probs) = (policy.loss, policy.gradient);
+
+                let entropy_coeff = self.settings.actor.entropy_coeff;
+                let entropy: f64 =
+                    weigh(&inputs.weights, &pass.stats.iter().map(|stats| stats.entropy).collect::<Vec<_>>()).sum();
+                let d_entropy: Vec<f32> = inputs.weights.iter().map(|weight| -entropy_coeff as f32 * weight).collect();
+                metrics.add("actor/entropy_loss", entropy);
+                loss -= entropy_coeff * entropy;
+
+                if let Some(term) = &mut self.algorithm.kl_in_loss {
+                    let tokens =
+                        term.estimator.divergence(&inputs.log_probs, &inputs.flat.column(|t| &t.ref_log_probs))?;
+                    let kl: f64 = weigh(&inputs.weights, &tokens.values).sum();
+                    for (d_log_prob, slope) in d_log_probs.iter_mut().zip(weigh(&inputs.weights, &tokens.derivatives)) {
+                        *d_log_prob += (self.kl_coefficient * slope) as f32;
+                    }
+                    metrics.add("actor/kl_loss", kl);
+                    metrics.add(MEASURED_KL, aggregator.token_mean(tokens.values, &inputs.flat.mask));
+                    loss += self.kl_coefficient * kl;
+                }
+
+                metrics.add("actor/loss", loss);
+                pass.backward(&d_log_probs, &d_entropy, sums)
+            })?;
         actor.splitter.cluster.pool(adopted)?.into_iter().for_each(|(index, stats)| batch[index].old = stats);
-        Ok(sums)
+        if let Some(correction) = self.bypass {
+            let mut current = actor.splitter.cluster.pool(current)?;
+            current.sort_by_key(|(index, _)| *index);
+            let current: Vec<_> = current.into_iter().map(|(index, log_probs)| (&batch[index], log_probs)).collect();
+            let corrected = correction.apply_to(&current);
+            self.has_kept_any |= corrected.masks.iter().any(|kept| kept.contains(&true));
+            metrics.extend(corrected.metrics);
+        }
+        Ok((sums, metrics))
     }
 
-    /// Shows the policy loss the whole mini-batch under the current weights.
+    /// Looks at the whole mini-batch under the current weights, if the policy loss or bypass mode needs that. Gives
+    /// what the latter's importance weights are to be divided by.
     fn prepare(
         &mut self,
         actor: &Learner,
         batch: &mut [Trajectory],
         mini_batch: &[usize],
         aggregator: Aggregator,
-    ) -> Result<()> {
+    ) -> Result<Option<f64>> {
+        let is_wanted = self.algorithm.policy_loss.descriptor().needs(Needs::MINI_BATCH);
+        if !is_wanted && !self.bypass.is_some_and(Correction::normalizes) {
+            return Ok(None);
+        }
         let score = |model: &Model, pack: &Pack| model.token_stats(pack, self.settings.rollout.temperature as f32);
         let mut scored = actor.splitter.evaluate(&actor.model, (batch, mini_batch), "ranking tokens", score)?;
         // The order of the passes depends on their size, and the plugin's view must not.
         scored.sort_by_key(|(index, _)| *index);
         let (members, stats): (Vec<usize>, Vec<Vec<TokenStats>>) = scored.into_iter().unzip();
         adopt_as_old(batch, &members, &stats.concat());
-        let inputs = self.inputs(batch, &members, &stats.concat(), aggregator);
-        self.algorithm.policy_loss.prepare(&inputs.as_batch())
+        let mut inputs = self.inputs(batch, &members, &stats.concat(), aggregator);
+        let divisor = self.bypass.map(|correction| inputs.correct(correction, None));
+        if is_wanted {
+            self.algorithm.policy_loss.prepare(&inputs.as_batch())?;
+        }
+        Ok(divisor)
     }
 
     fn inputs<'a>(
@@ -142,6 +168,7 @@ impl ActorObjective<'_> {
             importance: flat.members().flat_map(importance).collect(),
             weights: aggregator.weights(&flat.offsets, &flat.mask),
             keys: members.iter().map(|&index| stream([seed, purpose, index as u64, update]).random()).collect(),
+            kept: None,
             aggregator,
             flat,
         }
@@ -169,17 +196,37 @@ struct LossInputs<'a> {
     advantages: Vec<f32>,
     importance: Vec<f32>,
     weights: Vec<f32>,
+    /// The policy loss's own mask and weights, where bypass mode has made them.
+    kept: Option<(Vec<bool>, Vec<f32>)>,
     keys: Vec<u64>,
     aggregator: Aggregator,
 }
 
 impl LossInputs<'_> {
+    /// As in verl, rejected tokens still count in the mini-batch's totals, its entropy and its KL. The importance weights
+    /// are divided by `divisor`, or else by what these responses give, which is returned.
+    fn correct(&mut self, correction: &Correction, divisor: Option<f64>) -> f64 {
+        let current: Vec<_> = self.flat.members().zip(self.flat.split(&self.log_probs)).collect();
+        let Corrected { weights, masks, divisor: own, .. } = correction.apply_to(&current);
+        if let Some(weights) = weights {
+            let scale = (own / divisor.unwrap_or(own)) as f32;
+            self.importance = weights.into_iter().flatten().map(|weight| scale * weight).collect();
+        }
+        let mask = masks.concat();
+        let weights = self.aggregator.weights(&self.flat.offsets, &mask);
+        self.kept = Some((mask, weights));
+        own
+    }
+
     fn as_batch(&self) -> LossBatch<'_> {
         let mut batch = LossBatch::default();
         (batch.offsets, batch.mask, batch.keys) = (&self.flat.offsets, &self.flat.mask, &self.keys);
         (batch.log_probs, batch.old_log_probs) = (&self.log_probs, &self.old_log_probs);
         (batch.advantages, batch.importance, batch.weights) = (&self.advantages, &self.importance, &self.weights);
         (batch.total_tokens, batch.total_sequences) = (self.aggregator.tokens, self.aggregator.sequences);
+        if let Some((mask, weights)) = &self.kept {
+            (batch.mask, batch.weights) = (mask, weights);
+        }
         batch
     }
 }

@@ -11,6 +11,7 @@ use self::rejection::Rule;
 use self::weights::Weighting;
 use crate::settings::{Algorithm, Importance};
 use crate::statistics::{deviation, mean};
+use crate::trajectory::Trajectory;
 
 /// verl's bound on a log-ratio, which keeps its exponential finite.
 const MAX_LOG_RATIO: f64 = 20.0;
@@ -31,6 +32,8 @@ pub struct Sequence<'a> {
 pub struct Corrected {
     /// 0 where the token was masked before rejection; `None` without importance weights.
     pub weights: Option<Vec<Vec<f32>>>,
+    /// What the weights were divided by, to normalise them.
+    pub divisor: f64,
     pub masks: Vec<Vec<bool>>,
     pub metrics: Metrics,
 }
@@ -51,6 +54,30 @@ impl Correction {
         Ok(Self { weighting, rules: rules.with_context(failure)? })
     }
 
+    /// Whether it changes the loss, beyond reporting.
+    pub fn acts(&self) -> bool {
+        self.weighting.is_some() || !self.rules.is_empty()
+    }
+
+    /// Whether a response's weights depend on the other responses.
+    pub fn normalizes(&self) -> bool {
+        self.weighting.as_ref().is_some_and(|weighting| weighting.normalize)
+    }
+
+    /// For trajectories, each with the log-probabilities to compare with its sampler's. One whose sampler's are not
+    /// known keeps its mask, and has weights of 1.
+    pub(crate) fn apply_to(&self, batch: &[(&Trajectory, Vec<f32>)]) -> Corrected {
+        let known = batch.iter().filter_map(|(Trajectory { response, .. }, old)| {
+            Some(Sequence { old, rollout: response.rollout_log_probs.as_ref()?, mask: &response.mask })
+        });
+        let corrected = self.apply(&known.collect::<Vec<_>>());
+        Corrected {
+            weights: corrected.weights.map(|weights| fill(batch, weights, |each| vec![1.0; each.length()])),
+            masks: fill(batch, corrected.masks, |each| each.response.mask.clone()),
+            ..corrected
+        }
+    }
+
     pub fn apply(&self, batch: &[Sequence]) -> Corrected {
         let unmasked = |field: for<'a> fn(&'a Sequence) -> &'a [f32]| -> PerToken {
             let of = |sequence: &Sequence| {
@@ -69,7 +96,7 @@ impl Correction {
 
         let mut metrics = Metrics::default();
         describe_gap(&old, &rollout, &log_ratios, &mut metrics);
-        let weights = self.weighting.as_ref().map(|weighting| weighting.weigh(&log_ratios, &mut metrics));
+        let (weights, divisor) = self.weighting.as_ref().map(|each| each.weigh(&log_ratios, &mut metrics)).unzip();
         let kept = rejection::keep(&self.rules, &log_ratios, &mut metrics);
 
         let mut named = Metrics::default();
@@ -78,8 +105,23 @@ impl Correction {
             named.set(format!("rollout_corr/{name}"), value);
         }
         let weights = weights.map(|weights| spread(batch, weights, |weight| weight as f32));
-        Corrected { weights, masks: spread(batch, kept, |is_kept| is_kept), metrics: named }
+        Corrected {
+            weights,
+            divisor: divisor.unwrap_or(1.0),
+            masks: spread(batch, kept, |is_kept| is_kept),
+            metrics: named,
+        }
     }
+}
+
+/// From the trajectories whose sampler's log-probabilities are known to all.
+fn fill<T>(batch: &[(&Trajectory, Vec<f32>)], known: Vec<T>, other: fn(&Trajectory) -> T) -> Vec<T> {
+    let mut known = known.into_iter();
+    let of = |(trajectory, _): &(&Trajectory, _)| {
+        let is_known = trajectory.response.rollout_log_probs.is_some();
+        is_known.then(|| known.next()).flatten().unwrap_or_else(|| other(trajectory))
+    };
+    batch.iter().map(of).collect()
 }
 
 /// From the unmasked tokens to all, with the default for the masked ones.

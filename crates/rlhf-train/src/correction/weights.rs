@@ -14,7 +14,8 @@ pub struct Weighting {
 }
 
 impl Weighting {
-    pub(super) fn weigh(&self, log_ratios: &PerToken, metrics: &mut Metrics) -> PerToken {
+    /// The weights, and what they were divided by.
+    pub(super) fn weigh(&self, log_ratios: &PerToken, metrics: &mut Metrics) -> (PerToken, f64) {
         let ratios = |(tokens, sum): (&Vec<f64>, f64)| {
             tokens.iter().map(|&token| bounded(if self.by_sequence { sum } else { token }).exp()).collect()
         };
@@ -27,14 +28,15 @@ impl Weighting {
         let mut weights: PerToken = raw.iter().map(|tokens| tokens.iter().map(truncate).collect()).collect();
         self.describe(log_ratios, &raw, &weights, metrics);
 
-        if self.normalize {
-            let of_sequences = || weights.iter().filter_map(|tokens| tokens.first().copied()).collect();
-            let mean = mean(&if self.by_sequence { of_sequences() } else { weights.concat() });
-            let divisor = if mean > 1e-8 { mean } else { 1.0 };
-            weights.iter_mut().flatten().for_each(|weight| *weight /= divisor);
-            metrics.set("rollout_is_batch_norm_factor", divisor);
+        if !self.normalize {
+            return (weights, 1.0);
         }
-        weights
+        let of_sequences = || weights.iter().filter_map(|tokens| tokens.first().copied()).collect();
+        let mean = mean(&if self.by_sequence { of_sequences() } else { weights.concat() });
+        let divisor = if mean > 1e-8 { mean } else { 1.0 };
+        weights.iter_mut().flatten().for_each(|weight| *weight /= divisor);
+        metrics.set("rollout_is_batch_norm_factor", divisor);
+        (weights, divisor)
     }
 
     fn describe(&self, log_ratios: &PerToken, raw: &PerToken, weights: &PerToken, metrics: &mut Metrics) {

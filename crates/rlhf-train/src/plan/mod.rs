@@ -18,7 +18,7 @@ use crate::order::Order;
 use crate::plugins::Algorithm;
 use crate::pretrained::Pretrained;
 use crate::rewards::Rewards;
-use crate::settings::{Config, Importance, Inputs, Learning, Settings};
+use crate::settings::{BypassLoss, Config, Importance, Inputs, Learning, Settings};
 
 pub struct Plan {
     pub job: Job,
@@ -81,7 +81,7 @@ impl Plan {
             );
             config.set_aside(&["algorithm.importance"], "the rows have no `rollout_log_probs`");
             config.settings.algorithm.importance = Importance::Off;
-        } else if algorithm.bypass {
+        } else if algorithm.bypass && algorithm.bypass_loss == BypassLoss::PpoClip {
             config.set_aside(&["algorithm.importance"], "in bypass mode the ratio itself is against the sampler");
             config.settings.algorithm.importance = Importance::Off;
         }

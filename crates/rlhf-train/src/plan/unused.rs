@@ -54,6 +54,7 @@ impl Plan {
             &["algorithm.rejection_threshold"],
             "no rejection rule is named",
         );
+        unless(settings.algorithm.bypass, &["algorithm.bypass_loss"], "bypass mode is off (algorithm.bypass)");
         let filter = ["algorithm.filter_groups.metric", "algorithm.filter_groups.max_num_gen_batches"];
         unless(
             settings.algorithm.filter_groups.enable,

@@ -177,6 +177,9 @@ section! {
         rejection_threshold: Vec<String> = Vec::new();
         /// Take the sampling log-probabilities as the old ones, in place of importance weights.
         bypass: bool = false;
+        /// The loss in bypass mode: `ppo_clip` is the run's policy loss; `reinforce` is the plain policy gradient, with
+        /// importance weights of the current over the sampling probability.
+        bypass_loss: BypassLoss = BypassLoss::PpoClip;
     }
     filter_groups: FilterGroups
 }
@@ -204,7 +207,7 @@ section! {
         max_kl: f64 = 1.5 => positive;
         /// Roll back when the entropy falls below this share of the first step's.
         min_entropy_ratio: f64 = 0.05 => fraction;
-        /// The KL coefficient from the first rollback on.
+        /// The least KL coefficient from the first rollback on.
         rollback_kl_coef: f64 = 0.05 => not_negative;
         /// Each rollback multiplies the learning rates by this.
         rollback_lr_factor: f64 = 0.25 => fraction;
@@ -265,6 +268,7 @@ section! {
 
 choices!(Precision { Float32 = "float32" | "fp32", Bfloat16 = "bfloat16" | "bf16", Float16 = "float16" | "fp16" });
 choices!(Compute { Auto = "auto", Float32 = "float32" | "fp32", Bfloat16 = "bfloat16" | "bf16" });
+choices!(BypassLoss { PpoClip = "ppo_clip", Reinforce = "reinforce" });
 choices!(Importance { Auto = "auto", Off = "off" | "null" | "false", Token = "token", Sequence = "sequence" });
 choices!(RewardManager { None = "none" | "null", Naive = "naive" | "prime", Dapo = "dapo", Gdpo = "gdpo" });
 choices!(RewardInput { Auto = "auto", Chat = "chat", Text = "text", Pair = "pair", Response = "response" });

@@ -60,6 +60,7 @@ pub const ALIASES: &[(&str, &str)] = &[
     ("algorithm.rollout_correction.rollout_rs", "algorithm.rejection"),
     ("algorithm.rollout_correction.rollout_rs_threshold", "algorithm.rejection_threshold"),
     ("algorithm.rollout_correction.bypass_mode", "algorithm.bypass"),
+    ("algorithm.rollout_correction.loss_type", "algorithm.bypass_loss"),
     ("reward.custom_reward_function.path", "reward.function.path"),
     ("reward.custom_reward_function.name", "reward.function.name"),
     ("reward.custom_reward_function.reward_kwargs.*", "reward.function.kwargs.*"),
@@ -173,7 +174,6 @@ pub const LACKING: &[(&str, &str)] = &[
     ("quantisation and multi-token prediction", "*.qat.enable=false A.rollout.quantization *.model.mtp.enable=false"),
     ("distillation", "distillation.enabled=false"),
     ("preference feedback", "algorithm.use_pf_ppo=false"),
-    ("the REINFORCE form of bypass mode", "algorithm.rollout_correction.loss_type=ppo_clip"),
     (
         "asynchronous, greedy, oversampled or replayed rollouts",
         "trainer.v1.trainer_mode=sync A.rollout.do_sample=true A.rollout.over_sample_rate=0 skip.*.enable=false",
