@@ -17,6 +17,11 @@ fn cc(sandbox: &Sandbox, name: &str, source: &Path, flags: &[&str]) {
     succeed(command.arg("-o").arg(sandbox.path(name)).arg("-lm"));
 }
 
+/// Builds `wayward.so`.
+pub fn build_wayward(sandbox: &Sandbox) {
+    cc(sandbox, "wayward.so", &repository("tests/data/plugins/wayward.c"), &[]);
+}
+
 fn plant(sandbox: &Sandbox, fault: &str) -> String {
     cc(sandbox, &format!("{fault}.so"), &repository("tests/data/plugins/faulty.c"), &[&format!("-DFAULT={fault}")]);
     format!("./{fault}.so")
@@ -216,6 +221,34 @@ fn a_faulty_plugin_stops_the_run_with_its_name_and_the_cause() {
         (plant(&sandbox, "NAN_OUTPUT") + "#planted", &["`planted`", "NaN", "from finite inputs"]),
     ] {
         sandbox.refuse(&format!("train {ONLINE} --plugin {spec}"), words);
+    }
+}
+
+#[test]
+fn a_plugin_that_crashes_is_named() {
+    let sandbox = Sandbox::new();
+    build_wayward(&sandbox);
+    for (spec, words) in [
+        ("judge:how=null", ["reward plugin `judge`", "crashed (SIGSEGV)"]),
+        ("judge:how=exit", ["reward plugin `judge`", "by calling exit"]),
+        ("guess:how=abort", ["advantage plugin `guess`", "crashed (SIGABRT)"]),
+        ("guess:how=stack", ["advantage plugin `guess`", "crashed"]),
+    ] {
+        sandbox.refuse(&format!("train {ONLINE} --plugin wayward.so#{spec}"), &words);
+    }
+}
+
+#[test]
+fn a_plugin_that_hangs_leaves_a_checkpoint_to_go_on_from() {
+    for (spec, timeout, name) in [("judge:at=30", 1.0, "`judge`"), ("guess:at=3", 0.1, "`guess`")] {
+        let mut sandbox = Sandbox::new();
+        build_wayward(&sandbox);
+        let settings = format!("{ONLINE} trainer.steps=4 --plugin wayward.so#{spec}");
+        let words = ["step 3", name, "timed out after 1 s", "Saved run/checkpoints/step-000002"];
+        sandbox.refuse(&format!("train --out run {settings} reward.timeout={timeout}"), &words);
+        sandbox.env.push(("MENDED", "1".into()));
+        ["run", "whole"].iter().for_each(|out| drop(sandbox.train(out, &settings)));
+        assert!(sandbox.same_bits("run/model", "whole/model"));
     }
 }
 

@@ -2,11 +2,14 @@
 
 use std::ffi::{CString, c_char, c_void};
 use std::fmt;
+use std::time::Duration;
 
 use anyhow::{Context, Error, Result, anyhow, bail};
 use rlhf_core::{Report, abi};
 
+use crate::crash::Suspect;
 use crate::descriptor::text;
+use crate::watch::Watch;
 use crate::{Descriptor, Origin, suggestion};
 
 pub struct Instance {
@@ -14,6 +17,9 @@ pub struct Instance {
     /// The value of each of the descriptor's parameters.
     values: Vec<String>,
     this: *mut c_void,
+    /// `None` for a built-in plugin.
+    suspect: Option<Suspect>,
+    watch: Option<Watch>,
 }
 
 // SAFETY: `rlhf.h` lets calls come from any thread as long as they do not overlap, which `&mut self` ensures.
@@ -48,11 +54,13 @@ impl Instance {
             let strings = values.iter().map(|value| CString::new(value.as_str())).collect::<Result<Vec<_>, _>>()?;
             let pointers: Vec<*const c_char> = strings.iter().map(|value| value.as_ptr()).collect();
             let mut this = std::ptr::null_mut();
+            let is_loaded = descriptor.origin != Origin::BuiltIn;
+            let suspect = is_loaded.then(|| Suspect::new(format!("the {}", label(descriptor))));
             if let Some(create) = descriptor.table.create {
                 // SAFETY: there is one string for each parameter, alive until the call returns.
-                serve(|host| unsafe { create(host, pointers.as_ptr(), &mut this) })?;
+                serve(suspect, |host| unsafe { create(host, pointers.as_ptr(), &mut this) })?;
             }
-            anyhow::Ok(Self { descriptor: descriptor.clone(), values, this })
+            anyhow::Ok(Self { descriptor: descriptor.clone(), values, this, suspect, watch: None })
         };
         create().with_context(|| format!("cannot start the {}", label(descriptor)))
     }
@@ -63,7 +71,16 @@ impl Instance {
 
     /// Whether it comes from a library's file.
     pub fn is_loaded(&self) -> bool {
-        self.descriptor.origin != Origin::BuiltIn
+        self.suspect.is_some()
+    }
+
+    /// From now on, a call of a loaded plugin that takes longer fails with [`Hung`](crate::Hung). `setting` is what
+    /// the message says to raise.
+    pub fn limit_calls(&mut self, limit: Duration, setting: &str) -> Result<()> {
+        let (label, seconds) = (label(&self.descriptor), limit.as_secs_f64());
+        let complaint = format!("the {label} timed out after {seconds} s ({setting}); mend it, or raise that");
+        self.watch = self.is_loaded().then(|| Watch::start(limit, complaint)).transpose()?;
+        Ok(())
     }
 
     /// Every parameter with the value in force.
@@ -84,7 +101,13 @@ impl Instance {
     }
 
     pub(crate) fn call(&mut self, function: impl FnOnce(*mut c_void, *const abi::Host) -> i32) -> Result<Replies> {
-        serve(|host| function(self.this, host)).with_context(|| format!("the {} failed", label(&self.descriptor)))
+        let (this, suspect) = (self.this, self.suspect);
+        let call = move || serve(suspect, |host| function(this, host));
+        let replies = match &mut self.watch {
+            Some(watch) => watch.run(call)?,
+            None => call(),
+        };
+        replies.with_context(|| format!("the {} failed", label(&self.descriptor)))
     }
 
     pub(crate) fn failure(&self, cause: impl fmt::Display) -> Error {
@@ -94,10 +117,13 @@ impl Instance {
 
 impl Drop for Instance {
     fn drop(&mut self) {
-        if let Some(destroy) = self.descriptor.table.destroy {
+        let Some(destroy) = self.descriptor.table.destroy else { return };
+        // It is not called if it has hung, and nothing is lost if it hangs now.
+        let _ = self.call(|this, _| {
             // SAFETY: `create` succeeded, and no call follows.
-            unsafe { destroy(self.this) }
-        }
+            unsafe { destroy(this) };
+            abi::OK
+        });
     }
 }
 
@@ -119,14 +145,18 @@ fn param_values(descriptor: &Descriptor, given: &[(String, String)]) -> Result<V
 }
 
 /// Makes one call into a plugin, with a host table that collects its replies.
-fn serve(call: impl FnOnce(*const abi::Host) -> i32) -> Result<Replies> {
+fn serve(suspect: Option<Suspect>, call: impl FnOnce(*const abi::Host) -> i32) -> Result<Replies> {
     let mut replies = Replies::default();
     let mut host = abi::Host::default();
     host.context = (&raw mut replies).cast();
     host.error = Some(on_error);
     host.metric = Some(on_metric);
     host.write = Some(on_write);
-    match call(&host) {
+    let status = match suspect {
+        Some(suspect) => suspect.during(|| call(&host)),
+        None => call(&host),
+    };
+    match status {
         abi::OK => Ok(replies),
         status => match replies.error {
             // As `rlhf-core` words a caught panic.

@@ -7,6 +7,8 @@
 mod calls;
 mod check;
 #[allow(unsafe_code)]
+mod crash;
+#[allow(unsafe_code)]
 mod descriptor;
 mod fence;
 #[allow(unsafe_code)]
@@ -19,6 +21,8 @@ mod parallel;
 mod registry;
 mod scaffold;
 mod spec;
+#[allow(unsafe_code)]
+mod watch;
 
 pub use calls::{Divergence, Estimate, Loss, Score};
 pub use check::check;
@@ -29,6 +33,7 @@ pub use library::Origin;
 pub use registry::Registry;
 pub use scaffold::{Language, scaffold};
 pub use spec::Spec;
+pub use watch::Hung;
 
 /// "; did you mean `x`?" for the known name nearest to a misspelt one, or nothing if none is near.
 pub fn suggestion<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {

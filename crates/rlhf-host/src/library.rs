@@ -8,6 +8,7 @@ use object::{Object, ObjectSymbol};
 use rlhf_core::abi;
 use sha2::{Digest, Sha256};
 
+use crate::crash::Suspect;
 use crate::descriptor::{Descriptor, read_growing};
 
 const ENTRY: &str = "rlhf_plugin_entry";
@@ -52,13 +53,14 @@ pub(crate) fn open(path: &Path) -> Result<Option<Vec<Descriptor>>> {
         let bytes = std::fs::read(&path)?;
         let Some(symbol) = entry_symbol(&bytes)? else { return Ok(None) };
         let sha256 = Sha256::digest(&bytes).iter().map(|byte| format!("{byte:02x}")).collect();
+        let suspect = Suspect::new(format!("the plugin library {}", path.display()));
         // SAFETY: the user chose to run this library, and by exporting the entry point it promises to keep the rules
         // of `rlhf.h`. It is never unloaded, so its pointers stay valid.
-        unsafe {
+        suspect.during(|| unsafe {
             let library = Box::leak(Box::new(libloading::Library::new(&path)?));
             let entry = *library.get::<abi::Entry>(symbol.as_str())?;
             read(entry, &Origin::File { path, sha256 }).map(Some)
-        }
+        })
     };
     open().with_context(|| format!("cannot load the plugin library {}", path.display()))
 }

@@ -1,8 +1,10 @@
 //! Starts the plugins that a run uses, and writes what was resolved back into its settings.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result};
 use rlhf_core::Needs;
-use rlhf_host::{Instance, Origin, Registry, Spec};
+use rlhf_host::{Descriptor, Instance, Kind, Origin, Registry, Spec};
 use serde_json::{Value, json};
 
 use crate::rewards::Rewards;
@@ -115,7 +117,7 @@ pub fn start_all(config: &mut Config, registry: &Registry, key: &str) -> Result<
                 _ => params.push((param.name.clone(), param.value.clone())),
             }
         }
-        let instance = Instance::create(&descriptor, &params)?;
+        let instance = start(&descriptor, &params, config.settings.reward.timeout)?;
         let path = spec.path.map(std::path::absolute).transpose()?;
         resolved.push(Spec { kind: None, path, name: Some(descriptor.name), params: instance.params() });
         instances.push(instance);
@@ -123,6 +125,17 @@ pub fn start_all(config: &mut Config, registry: &Registry, key: &str) -> Result<
     let slot = config.settings.plugins.slot(key)?;
     (slot.specs, slot.params) = (resolved, Vec::new());
     Ok(instances)
+}
+
+/// `timeout` is `reward.timeout`, the time for one response.
+pub fn start(plugin: &Descriptor, params: &[(String, String)], timeout: f64) -> Result<Instance> {
+    let (seconds, setting) = match plugin.kind {
+        Kind::Reward | Kind::Shaper => (timeout, "reward.timeout"),
+        _ => (10.0 * timeout, "ten times reward.timeout"),
+    };
+    let mut instance = Instance::create(plugin, params)?;
+    instance.limit_calls(Duration::from_secs_f64(seconds), setting)?;
+    Ok(instance)
 }
 
 /// One line on what fills a slot, and where it was found.

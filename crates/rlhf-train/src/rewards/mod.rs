@@ -252,7 +252,13 @@ impl Scorer {
         let members: Vec<&Trajectory> = wanted.iter().map(|&at| &batch[at]).collect();
         let sheet = Sheet::new(members.len(), allowed);
         match self {
-            Self::Native(native) => native.score(&members, tokenizer, &sheet)?,
+            Self::Native(native) => {
+                // If it hangs on one rank, all must fail alike, since saving takes them all.
+                let failure = native.score(&members, tokenizer, &sheet).err().map(|error| format!("{error:#}"));
+                if let Some(failure) = world().exchange(failure)?.into_iter().flatten().next() {
+                    bail!(failure);
+                }
+            }
             Self::Function(function) => function.score(&members, steps, &sheet)?,
             Self::Learned(learned) => learned.score(&members, tokenizer, &sheet)?,
             Self::Endpoint(endpoint) => endpoint.score(&members, &sheet)?,

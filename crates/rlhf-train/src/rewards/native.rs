@@ -1,17 +1,16 @@
 //! Reward plugins: one that is named, or for each row the one that declares its `data_source`.
 
 use std::collections::HashMap;
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rlhf_core::{Needs, Response};
 use rlhf_data::{Row, Tokenizer};
-use rlhf_host::{Instance, Kind, Registry};
+use rlhf_host::{Hung, Instance, Kind, Registry, Score};
 use rlhf_track::console;
 
 use super::sheet::{ANSWER, Scored, Sheet};
 use crate::example::data_source;
+use crate::plugins;
 use crate::settings::Settings;
 use crate::trajectory::Trajectory;
 
@@ -20,13 +19,12 @@ pub struct Native {
     /// For each data source, an index into `instances`; `None` if the one instance scores every row.
     by_source: Option<HashMap<String, usize>>,
     max_tokens: usize,
-    timeout: Duration,
+    timeout: f64,
 }
 
 impl Native {
     pub fn by_source(settings: &Settings) -> Self {
-        let (max_tokens, timeout) =
-            (settings.data.max_response_length, Duration::from_secs_f64(settings.reward.timeout));
+        let (max_tokens, timeout) = (settings.data.max_response_length, settings.reward.timeout);
         Self { instances: Vec::new(), by_source: Some(HashMap::new()), max_tokens, timeout }
     }
 
@@ -59,7 +57,7 @@ impl Native {
                 )
             })?;
             by_source.insert(source.into(), self.instances.len());
-            self.instances.push(Instance::create(descriptor, &[])?);
+            self.instances.push(plugins::start(descriptor, &[], self.timeout)?);
         }
         let index = self.index(row);
         let (reward, truth) = (&mut self.instances[index], row.ground_truth.as_deref());
@@ -76,52 +74,25 @@ impl Native {
     }
 
     pub fn score(&mut self, batch: &[&Trajectory], tokenizer: &Tokenizer, sheet: &Sheet) -> Result<()> {
-        let (max_tokens, timeout) = (self.max_tokens, self.timeout);
-        std::thread::scope(|scope| {
-            let (begin, begun) = mpsc::channel::<String>();
-            scope.spawn(move || watch(&begun, timeout));
-            for (at, trajectory) in batch.iter().enumerate() {
-                let (row, index) = (&trajectory.example.row, self.index(&trajectory.example.row));
-                let reward = &mut self.instances[index];
-                begin.send(format!("{}: the reward plugin `{}`", row.origin, reward.descriptor().name))?;
-                let outcome = with_response(trajectory, tokenizer, max_tokens, |response| reward.score(response));
-                sheet.record(
-                    at,
-                    outcome.map(|outcome| {
-                        let (answers, details): (Vec<_>, Vec<_>) = outcome
-                            .details
-                            .iter()
-                            .map(|(name, value)| (name.to_owned(), value))
-                            .partition(|(name, _)| name == ANSWER);
-                        Scored {
-                            score: outcome.score,
-                            details,
-                            answer: answers.first().map(|(_, answer)| answer.to_string()),
-                        }
-                    }),
-                );
-            }
-            Ok(())
-        })
+        for (at, trajectory) in batch.iter().enumerate() {
+            let (row, index) = (&trajectory.example.row, self.index(&trajectory.example.row));
+            let reward = &mut self.instances[index];
+            let outcome = match with_response(trajectory, tokenizer, self.max_tokens, |response| reward.score(response))
+            {
+                // A plugin runs in this process, so one that hangs cannot be started again.
+                Err(error) if error.is::<Hung>() => return Err(error.context(row.origin.to_string())),
+                outcome => outcome,
+            };
+            sheet.record(at, outcome.map(scored));
+        }
+        Ok(())
     }
 }
 
-/// A plugin runs in this process, so the only way to end one that hangs is to end the run.
-fn watch(begun: &mpsc::Receiver<String>, timeout: Duration) {
-    let Ok(mut call) = begun.recv() else { return };
-    loop {
-        match begun.recv_timeout(timeout) {
-            Ok(next) => call = next,
-            Err(RecvTimeoutError::Disconnected) => return,
-            Err(RecvTimeoutError::Timeout) => {
-                console::error(format!(
-                    "{call} timed out after {} s (reward.timeout); mend it, or raise that",
-                    timeout.as_secs_f64()
-                ));
-                std::process::exit(1);
-            }
-        }
-    }
+fn scored(Score { score, details }: Score) -> Scored {
+    let (answers, details): (Vec<_>, Vec<_>) =
+        details.iter().map(|(name, value)| (name.to_owned(), value)).partition(|(name, _)| name == ANSWER);
+    Scored { score, details, answer: answers.first().map(|(_, answer)| answer.to_string()) }
 }
 
 /// Lends `call` a trajectory as plugins see it.
