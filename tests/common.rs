@@ -120,6 +120,15 @@ impl Sandbox {
         std::fs::read_to_string(self.path(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
     }
 
+    /// Of every file in and below a folder, as far as they are text.
+    pub fn all_bytes(&self, folder: &str) -> String {
+        let read = |entry: std::io::Result<std::fs::DirEntry>| match entry.unwrap().path() {
+            inner if inner.is_dir() => self.all_bytes(inner.to_str().unwrap()),
+            file => String::from_utf8_lossy(&std::fs::read(file).unwrap()).into_owned(),
+        };
+        self.path(folder).read_dir().unwrap().map(read).collect()
+    }
+
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
         std::fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         std::fs::write(self.path(name), contents).unwrap();

@@ -180,6 +180,7 @@ fn run(command: Command) -> Result<()> {
         Command::Report { runs, out } => {
             let group = |run: &PathBuf| report::Group { label: run.display().to_string(), folders: vec![run.clone()] };
             let title = if let [run] = &runs[..] { run.display().to_string() } else { format!("{} runs", runs.len()) };
+            rlhf_train::require_room_for_report(&runs, &out)?;
             report::write(&title, &runs.iter().map(group).collect::<Vec<_>>(), &out)?;
             console::result(format!("The report is in {}", out.display()));
             Ok(())
@@ -202,7 +203,14 @@ fn run(command: Command) -> Result<()> {
 
 fn main() -> ExitCode {
     allocator::keep_freed_memory();
-    let command = Cli::parse().command;
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        Err(usage) if usage.use_stderr() => usage.exit(),
+        Err(help) => {
+            console::note_written(help.print());
+            return ranks::leave(Ok(()));
+        }
+    };
     let joined = match &command {
         Command::Train { settings, .. }
         | Command::Rollout { settings, .. }

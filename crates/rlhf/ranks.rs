@@ -27,6 +27,7 @@ pub fn join(wanted: Option<NonZeroU16>) -> Result<()> {
 
 /// An error that all ranks have met is shown once. Any other ends them all, since they would wait for this one.
 pub fn leave(outcome: Result<()>) -> ExitCode {
+    let outcome = outcome.and_then(|()| world().lead(console::check_written));
     let Err(error) = outcome.and_then(|()| rlhf_dist::leave()) else { return ExitCode::SUCCESS };
     let (message, code) = (format!("{error:#}"), error.downcast_ref().map_or(1, Interrupted::exit_code));
     if !have_all_failed(&message) {

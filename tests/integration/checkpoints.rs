@@ -1,5 +1,6 @@
 //! A run that is stopped in any way ends as one that was left alone, and a folder never loses or mixes runs.
 
+use std::fs::File;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -41,12 +42,15 @@ fn steps_logged(sandbox: &Sandbox, out: &str) -> usize {
 
 /// Starts a run, and returns once it has logged so many lines, or has ended.
 fn start(sandbox: &Sandbox, out: &str, settings: &str, lines: usize) -> Child {
-    let mut child = sandbox
-        .command(&format!("train --out {out} {settings}"))
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
-        .spawn()
-        .unwrap();
+    start_under("--default-signal=HUP", sandbox, out, settings, lines)
+}
+
+/// `option` is one of `env`'s. What the run says goes to the file `notes`.
+fn start_under(option: &str, sandbox: &Sandbox, out: &str, settings: &str, lines: usize) -> Child {
+    let (mut command, train) = (Command::new("env"), sandbox.command(&format!("train --out {out} {settings}")));
+    command.current_dir(sandbox.path("")).envs(sandbox.env.clone()).arg(option).arg(train.get_program());
+    let notes = File::create(sandbox.path("notes")).unwrap();
+    let mut child = command.args(train.get_args()).stdout(Stdio::null()).stderr(notes).spawn().unwrap();
     while steps_logged(sandbox, out) < lines && child.try_wait().unwrap().is_none() {
         std::thread::sleep(Duration::from_millis(1));
     }
@@ -107,14 +111,86 @@ fn a_polite_stop_leaves_a_checkpoint() {
     let sandbox = Sandbox::new();
     let settings = format!("{} trainer.steps=80", stateful());
     sandbox.train("whole", &settings);
-    for (signal, code, checkpoints) in [(Signal::INT, 130, 1), (Signal::TERM, 143, 2)] {
+    for (signal, code, checkpoints) in [(Signal::INT, 130, 1), (Signal::TERM, 143, 2), (Signal::HUP, 129, 3)] {
         let mut child = start(&sandbox, "stopped", &settings, steps_logged(&sandbox, "stopped") + 3);
         kill_process(Pid::from_child(&child), signal).unwrap();
         assert_eq!(child.wait().unwrap().code(), Some(code));
         assert!(saved(&sandbox, "stopped").len() == checkpoints && !sandbox.path("stopped/model").exists());
     }
-    sandbox.train("stopped", &settings);
+    let mut detached =
+        start_under("--ignore-signal=HUP", &sandbox, "stopped", &settings, steps_logged(&sandbox, "stopped") + 3);
+    kill_process(Pid::from_child(&detached), Signal::HUP).unwrap();
+    assert!(detached.wait().unwrap().success());
     assert_same_run(&sandbox, "whole", "stopped");
+}
+
+#[test]
+fn files_that_vanish_during_a_run_are_noticed_and_written_again() {
+    let sandbox = Sandbox::new();
+    let settings = format!("{ONLINE} trainer.steps=80 trainer.logger=[tensorboard]");
+    sandbox.train("whole", &settings);
+    let mut child = start(&sandbox, "run", &settings, 3);
+    while !sandbox.path("run/tensorboard").read_dir().is_ok_and(|mut files| files.next().is_some()) {}
+    std::fs::rename(sandbox.path("run"), sandbox.path("moved")).unwrap();
+    assert!(child.wait().unwrap().success());
+    assert_same_run(&sandbox, "whole", "run");
+    let notes = sandbox.read("notes");
+    for name in ["run/metrics.jsonl", "run/samples.jsonl", "run/config.yaml", "run/run.json", "run/tensorboard"] {
+        assert!(notes.lines().any(|line| line.starts_with("warning") && line.contains(name)), "{name}: {notes}");
+    }
+    std::fs::remove_file(sandbox.path("run/metrics.jsonl")).unwrap();
+    let resumed = sandbox.run(&format!("train --out run {settings} trainer.steps=81")).stderr;
+    assert!(
+        resumed.contains("run/metrics.jsonl lacks steps") && resumed.contains("Resuming after step 80"),
+        "{resumed}"
+    );
+}
+
+#[test]
+fn no_command_writes_over_a_runs_own_files() {
+    let sandbox = Sandbox::new();
+    let settings = format!("{ONLINE} {VAL} val.every=2 val.dump_dir=answers");
+    sandbox.train("run", &settings);
+    std::os::unix::fs::symlink("run/model", sandbox.path("link")).unwrap();
+    let files = ["run/metrics.jsonl", "run/report.html", "run/model/config.json", "answers/0.jsonl", "answers/2.jsonl"];
+    let before = files.map(|name| sandbox.read(name));
+    for command in [
+        "report run --out run/metrics.jsonl".into(),
+        "report run --out new/../link/config.json".into(),
+        "report run v1/run --out run/report.html".into(),
+        format!("ablate {ONLINE} --vary seed=1,2 --out run"),
+        format!("train {ONLINE} --out run/model"),
+        format!("train {ONLINE} rollout.dump_dir=run/checkpoints/step-000002"),
+        format!("rollout {ONLINE} --out run/model/samples.parquet"),
+    ] {
+        sandbox.refuse(&command, &["belongs to the run in"]);
+    }
+    sandbox.refuse(&format!("train {settings} rollout.dump_dir=./answers"), &["one folder"]);
+    sandbox.run("eval run data.val_max_samples=1");
+    sandbox.run(&format!("train --out run {settings} val.only=true data.val_max_samples=1"));
+    assert!(files.map(|name| sandbox.read(name)) == before);
+    assert!(["0", "2"].iter().all(|step| sandbox.read(&format!("answers/{step}-eval-1.jsonl")).lines().count() == 1));
+    sandbox.run("report run --out run/report.html");
+}
+
+#[test]
+fn a_branch_with_a_damaged_checkpoint_is_refused_like_any_run() {
+    let sandbox = Sandbox::new();
+    sandbox.train("trunk", ONLINE);
+    let from = |run: &str, step: u8| {
+        format!(
+            "train --out branch {ONLINE} checkpoint.every=1 checkpoint.resume_from={run}/checkpoints/step-00000{step}"
+        )
+    };
+    sandbox.run(&format!("{} trainer.steps=4", from("trunk", 2)));
+    let damage = || sandbox.write("branch/checkpoints/step-000004/state.json", "{}");
+    damage();
+    let offer = "checkpoint.resume_from=branch/checkpoints/step-000003";
+    sandbox.refuse(&format!("{} trainer.steps=5", from("trunk", 2)), &["step-000004 is damaged", offer]);
+    // The offer can be taken, however often it is made.
+    sandbox.run(&format!("{} trainer.steps=4", from("branch", 3)));
+    damage();
+    assert!(sandbox.run(&format!("{} trainer.steps=5", from("branch", 3))).stderr.contains("step-000004 is damaged"));
 }
 
 #[test]
@@ -261,7 +337,7 @@ fn a_folder_holds_one_run() {
     sandbox.refuse(&format!("{train} --plugin gae:lam=0.5"), &["another run", "plugins.advantage"]);
     sandbox.refuse(&format!("{train} trainer.steps=1"), &["already taken 2 steps"]);
     sandbox.refuse(&format!("{train} trainer.steps=3 trainer.resume_mode=disable"), &["resuming is off"]);
-    let lock = std::fs::File::open(sandbox.path("run/.lock")).unwrap();
+    let lock = File::open(sandbox.path("run/.lock")).unwrap();
     lock.lock().unwrap();
     sandbox.refuse(&format!("{train} trainer.steps=3"), &["another run is using it"]);
     lock.unlock().unwrap();

@@ -162,7 +162,8 @@ fn start_long_run(sandbox: &Sandbox) -> Child {
         "train {ONLINE} --ranks 3 --plugin fsdp actor.lr=1e-6 trainer.steps=2000 --out {}",
         sandbox.path("run").display()
     );
-    let mut child = sandbox.command(&train).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    let notes = std::fs::File::create(sandbox.path("notes")).unwrap();
+    let mut child = sandbox.command(&train).stdout(Stdio::null()).stderr(notes).spawn().unwrap();
     while std::fs::read(sandbox.path("run/metrics.jsonl")).unwrap_or_default().is_empty() {
         assert!(child.try_wait().unwrap().is_none());
         std::thread::sleep(Duration::from_millis(20));
@@ -189,11 +190,26 @@ fn when_a_rank_or_the_launcher_is_killed_all_end() {
         for kills_launcher in [false, true] {
             let sandbox = Sandbox::new().with_launcher(launcher);
             let mut child = start_long_run(&sandbox);
-            kill_process(if kills_launcher { Pid::from_child(&child) } else { a_rank(&sandbox, &child) }, Signal::KILL)
-                .unwrap();
+            let victim = if kills_launcher { Pid::from_child(&child) } else { a_rank(&sandbox, &child) };
+            kill_process(victim, Signal::KILL).unwrap();
             assert_all_end(&sandbox, &mut child);
+            let (notes, named) =
+                (sandbox.read("notes"), format!("of 3 (process {}) was killed", victim.as_raw_nonzero()));
+            assert!(kills_launcher || notes.contains(&named), "{launcher}: {notes}");
         }
     }
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn a_reward_plugin_that_hangs_on_one_rank_leaves_a_checkpoint() {
+    let sandbox = with_mpich();
+    crate::plugins::build_wayward(&sandbox);
+    // Of three responses the first rank scores two, so it alone comes to its third call in step 2.
+    let settings = format!("{ONLINE} --ranks 2 data.batch_size=1 reward.timeout=1 --plugin wayward.so#judge:at=3");
+    let notes =
+        sandbox.refuse(&format!("train --out run {settings}"), &["timed out", "Saved run/checkpoints/step-000001"]);
+    assert!(!notes.contains("was killed"), "{notes}");
 }
 
 #[test]

@@ -170,6 +170,45 @@ fn in_a_browser_the_report_fits_narrow_and_wide_windows_and_runs_nothing() {
 }
 
 #[test]
+fn names_in_the_settings_win_over_wandbs_variables() {
+    let mut sandbox = Sandbox::new();
+    sandbox.env.extend(
+        [("WANDB_PROJECT", "shell-project"), ("WANDB_NAME", "shell-name"), ("WANDB_MODE", "offline")]
+            .map(|(name, value)| (name, value.into())),
+    );
+    for (out, names, is_from_shell) in
+        [("a", "", true), ("b", "trainer.project_name=p trainer.experiment_name=e", false)]
+    {
+        sandbox.train(out, &format!("{ONLINE} trainer.logger=[wandb] {names}"));
+        let written = sandbox.all_bytes(&format!("{out}/wandb"));
+        assert_eq!(["shell-project", "shell-name"].map(|name| written.contains(name)), [is_from_shell; 2]);
+    }
+}
+
+#[test]
+fn output_that_cannot_be_written_fails_the_command_but_loses_no_run() {
+    let sandbox = Sandbox::new();
+    for command in [
+        "--help",
+        "settings",
+        "plugin list --json",
+        &format!("train --out run {ONLINE}"),
+        &format!("eval run {VAL} --json"),
+    ] {
+        let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
+        let output = sandbox.command(command).stdout(full).output().unwrap();
+        let message = String::from_utf8(output.stderr).unwrap();
+        assert!(
+            output.status.code() == Some(1) && message.contains("cannot write to standard output"),
+            "{command}: {message}"
+        );
+    }
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    assert!(sandbox.command("settings").stdout(writer).status().unwrap().success());
+}
+
+#[test]
 fn help_has_examples_and_each_shell_has_completions() {
     let sandbox = Sandbox::new();
     for command in ["", "train", "rollout", "eval", "ablate", "plan", "report"] {

@@ -100,6 +100,5 @@ pub fn relaunch(ranks: usize) -> Result<()> {
         command.args(["--bind-to", "none", "--oversubscribe", "--allow-run-as-root"]);
     }
     command.args(["-n", &ranks.to_string()]).arg(std::env::current_exe()?).args(std::env::args_os().skip(1));
-    let status = supervise(&mut command).with_context(|| format!("cannot start {}; {INSTALL}", launcher.display()))?;
-    std::process::exit(status.into())
+    std::process::exit(supervise(&mut command, ranks, INSTALL)?.into())
 }

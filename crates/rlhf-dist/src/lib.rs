@@ -4,6 +4,7 @@
 
 mod group;
 mod launcher;
+mod lifeline;
 #[allow(unsafe_code)]
 mod mpi;
 #[cfg(feature = "cuda")]
@@ -16,6 +17,6 @@ mod world;
 
 pub use group::Group;
 pub use launcher::{find_mpi, relaunch};
-pub use process::descendants;
+pub use process::{descendants, stop_signals};
 pub use transfer::Transfer;
 pub use world::{Placement, abort, have_all_failed, join, leave, placement, world};

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use crate::Group;
 use crate::launcher::Launcher;
 use crate::mpi::{Mpi, Operation};
 use crate::process::end_with_parent;
+use crate::{Group, lifeline};
 
 /// How long a rank that has failed waits to see whether all have.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -61,6 +61,7 @@ pub fn join() -> Result<()> {
         path.display(),
         all.size()
     );
+    lifeline::hold(all.rank(), all.size());
     let world = World { all, failures: all.split(0)?, placement: locate(all)? };
     WORLD.get_or_init(|| world);
     Ok(())
@@ -93,11 +94,13 @@ pub fn have_all_failed(error: &str) -> bool {
 /// When every rank is done.
 pub fn leave() -> Result<()> {
     world().barrier()?;
+    lifeline::release();
     world().mpi.map_or(Ok(()), |all| all.finalize())
 }
 
 /// Ends every rank.
 pub fn abort(code: u8) -> ! {
+    lifeline::release();
     if let Some(all) = world().mpi {
         // Time for the launcher to pass on what was printed.
         std::thread::sleep(Duration::from_millis(200));

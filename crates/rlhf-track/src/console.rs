@@ -1,18 +1,20 @@
 //! Results go to standard output; notes, warnings and progress bars to standard error. Where that is no terminal, a
 //! long task prints a plain line now and then in place of its bar. Nothing is coloured.
 //!
-//! A closed pipe is no reason to lose a run, so failures to write are ignored.
+//! A failure to write is no reason to lose a run, so it fails the command only at its end, through [`check_written`].
 
 use std::fmt::Display;
-use std::io::Write;
-use std::sync::LazyLock;
+use std::io::{self, ErrorKind, Write};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{LazyLock, OnceLock};
 use std::time::Duration;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 static IS_MUTED: AtomicBool = AtomicBool::new(false);
+/// The first failure to write a result.
+static UNWRITTEN: OnceLock<String> = OnceLock::new();
 
 /// Seconds between a task's plain lines.
 const PLAIN_EVERY: u64 = 30;
@@ -25,26 +27,38 @@ pub fn mute() {
 
 pub fn result(text: impl Display) {
     if !IS_MUTED.load(Ordering::Relaxed) {
-        print(std::io::stdout(), text);
+        note_written(print(io::stdout(), text));
     }
+}
+
+/// Takes the outcome of a write to standard output. A reader that has had enough, as `head` does, is no failure.
+pub fn note_written(outcome: io::Result<()>) {
+    if let Some(error) = outcome.err().filter(|error| error.kind() != ErrorKind::BrokenPipe) {
+        UNWRITTEN.get_or_init(|| error.to_string());
+    }
+}
+
+/// Fails if a result was lost.
+pub fn check_written() -> anyhow::Result<()> {
+    UNWRITTEN.get().map_or(Ok(()), |error| Err(anyhow::anyhow!("cannot write to standard output: {error}")))
 }
 
 pub fn note(text: impl Display) {
     if !IS_MUTED.load(Ordering::Relaxed) {
-        print(std::io::stderr(), text);
+        let _ = print(io::stderr(), text);
     }
 }
 
 pub fn error(text: impl Display) {
-    print(std::io::stderr(), format_args!("error: {text}"));
+    let _ = print(io::stderr(), format_args!("error: {text}"));
 }
 
 /// Any message may quote a file or a model, so control characters are spelt out, as JSON spells them.
-fn print(mut stream: impl Write, text: impl Display) {
+fn print(mut stream: impl Write, text: impl Display) -> io::Result<()> {
     let shown =
         |c: char| if c.is_control() && !"\n\t".contains(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
     let line: String = format!("{text}\n").chars().map(shown).collect();
-    let _ = BARS.suspend(|| stream.write_all(line.as_bytes()));
+    BARS.suspend(|| stream.write_all(line.as_bytes()))
 }
 
 pub fn warn(text: impl Display) {

@@ -1,15 +1,20 @@
 //! A file of JSON objects, one a line, each with the `step` that it belongs to.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Seek, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 
+use crate::console;
+
 pub struct StepLog {
     file: File,
     path: PathBuf,
+    /// In bytes, if nothing else has changed it.
+    length: u64,
 }
 
 impl StepLog {
@@ -26,7 +31,7 @@ impl StepLog {
                 kept += std::mem::take(&mut line).len() as u64;
             }
             file.set_len(kept)?;
-            anyhow::Ok(Self { file, path: path.into() })
+            anyhow::Ok(Self { file, path: path.into(), length: kept })
         };
         open().with_context(|| format!("cannot write {}", path.display()))
     }
@@ -35,7 +40,29 @@ impl StepLog {
         let record: Map<String, Value> = [("step".to_owned(), step.into())].into_iter().chain(fields).collect();
         // One write, so that a reader never meets half a line.
         let line = format!("{}\n", Value::Object(record));
+        self.length += line.len() as u64;
         self.file.write_all(line.as_bytes()).with_context(|| format!("cannot write {}", self.path.display()))
+    }
+
+    /// Writes it again, from the file that is still open, if its path has been removed or leads to another.
+    pub fn restore(&mut self) -> Result<()> {
+        let name = self.path.display().to_string();
+        let mut restore = || {
+            let held = self.file.metadata()?;
+            if held.len() < std::mem::replace(&mut self.length, held.len()) {
+                console::warn(format!("{name} was cut short by something else, so it lacks earlier steps"));
+            }
+            if self.path.metadata().is_ok_and(|named| (named.dev(), named.ino()) == (held.dev(), held.ino())) {
+                return Ok(());
+            }
+            console::warn(format!("{name} was removed or replaced during the run, and is written again"));
+            self.path.parent().map(std::fs::create_dir_all).transpose()?;
+            self.file.rewind()?;
+            io::copy(&mut self.file, &mut File::create(&self.path)?)?;
+            self.file = File::options().read(true).append(true).open(&self.path)?;
+            io::Result::Ok(())
+        };
+        restore().with_context(|| format!("cannot write {name}"))
     }
 
     pub fn sync(&self) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io::{ErrorKind, Write};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_dist::world;
@@ -14,8 +14,12 @@ pub const CHECKPOINTS: &str = "checkpoints";
 pub const CONFIG: &str = "config.yaml";
 pub const MANIFEST: &str = "run.json";
 pub const MODEL: &str = "model";
+pub const PLUGINS: &str = "plugins.json";
 /// What else a run writes, and would write over.
-const OTHERS: [&str; 7] = ["critic", "adapter", "critic_adapter", EVENTS, SAMPLES, report::FILE, "plugins.json"];
+const OTHERS: [&str; 7] = ["critic", "adapter", "critic_adapter", EVENTS, SAMPLES, report::FILE, PLUGINS];
+/// And what may also be in a folder that is no run's.
+const BESIDES: [&str; 5] = [MANIFEST, CHECKPOINTS, LOCK, "tensorboard", "wandb"];
+const LOCK: &str = ".lock";
 
 /// The folder that the settings name, if they name one.
 pub fn named(Settings { trainer, .. }: &Settings) -> Option<PathBuf> {
@@ -39,6 +43,49 @@ pub fn require_ours(path: &Path) -> Result<()> {
     }
 }
 
+pub fn is_run(path: &Path) -> bool {
+    path.join(MANIFEST).is_file()
+}
+
+/// Where a path leads, which need not exist yet.
+pub fn resolved(path: &Path) -> PathBuf {
+    let mut resolved = PathBuf::new();
+    for part in std::path::absolute(path).unwrap_or(path.into()).components() {
+        if part == Component::ParentDir {
+            resolved.pop();
+        } else {
+            resolved.push(part);
+            resolved = resolved.canonicalize().unwrap_or(resolved);
+        }
+    }
+    resolved
+}
+
+/// Refuses to write at a path that is one of a run's own files, or lies in one of its own folders.
+pub fn require_no_runs_own(path: &Path) -> Result<()> {
+    let names = || [CONFIG, METRICS, MODEL].into_iter().chain(OTHERS).chain(BESIDES);
+    for within in resolved(path).ancestors().filter(|within| names().any(|name| within.ends_with(name))) {
+        if let Some(run) = within.parent().filter(|run| is_run(run)) {
+            bail!(
+                "cannot write {}, since {} belongs to the run in {}; choose another place",
+                path.display(),
+                within.file_name().unwrap_or_default().display(),
+                run.display()
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Checks where `rlhf report` is to write. A run's own report may be made again, from that run alone.
+pub fn require_room_for_report(runs: &[PathBuf], out: &Path) -> Result<()> {
+    ensure!(!out.exists() || out.is_file(), "{} is not a file; --out names the page to write", out.display());
+    match runs {
+        [run] if resolved(&run.join(report::FILE)) == resolved(out) => Ok(()),
+        _ => require_no_runs_own(out),
+    }
+}
+
 /// A folder that this process alone is writing.
 pub struct RunFolder {
     pub path: PathBuf,
@@ -47,10 +94,10 @@ pub struct RunFolder {
 
 impl RunFolder {
     pub fn claim(path: PathBuf) -> Result<Self> {
-        require_ours(&path)?;
+        require_no_runs_own(&path).and_then(|()| require_ours(&path))?;
         let lock = || {
             fs::create_dir_all(&path)?;
-            let lock = File::options().create(true).append(true).open(path.join(".lock"))?;
+            let lock = File::options().create(true).append(true).open(path.join(LOCK))?;
             // A file system without locks is no reason to refuse.
             let is_taken = matches!(lock.try_lock(), Err(TryLockError::WouldBlock));
             ensure!(!is_taken, "another run is using it; choose another --out");

@@ -1,19 +1,22 @@
-//! SIGINT and SIGTERM ask a run to save and stop. Work that has changed no weight is dropped at its next [`check`].
+//! SIGINT, SIGTERM and SIGHUP ask a run to save and stop. Work that has changed no weight is dropped at its next
+//! [`check`].
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use rlhf_dist::world;
+use rlhf_dist::{stop_signals, world};
 use rlhf_track::console;
-use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::consts::{SIGHUP, SIGXFSZ};
 use signal_hook::iterator::Signals;
+use signal_hook::low_level::signal_name;
 
 static SIGNAL: AtomicI32 = AtomicI32::new(0);
 static IS_HELD: AtomicBool = AtomicBool::new(false);
 
-/// Launchers and `timeout` deliver one request several times over. Only a later one means "now".
+/// Launchers and `timeout` deliver one request several times over. Only a later one means "now", and never
+/// the closing of a terminal.
 const ECHO: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
@@ -28,7 +31,7 @@ impl Interrupted {
 
 impl fmt::Display for Interrupted {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "stopped by {}", if self.0 == SIGINT { "SIGINT" } else { "SIGTERM" })
+        write!(f, "stopped by {}", signal_name(self.0).unwrap_or("a signal"))
     }
 }
 
@@ -40,7 +43,7 @@ pub fn listen() -> Result<()> {
         return Ok(());
     }
     // Caught, SIGXFSZ lets a write past a file size limit fail like one to a full disk.
-    let mut signals = Signals::new([SIGINT, SIGTERM, SIGXFSZ]).context("cannot listen for signals")?;
+    let mut signals = Signals::new(stop_signals().into_iter().chain([SIGXFSZ])).context("cannot listen for signals")?;
     std::thread::spawn(move || {
         let mut first: Option<Instant> = None;
         for signal in signals.forever().filter(|&signal| signal != SIGXFSZ) {
@@ -51,7 +54,7 @@ pub fn listen() -> Result<()> {
                     "Stopping: any update in progress is finished, and a checkpoint is saved. Send the signal again to \
                      stop at once.",
                 );
-            } else if first.is_some_and(|first| first.elapsed() > ECHO) {
+            } else if signal != SIGHUP && first.is_some_and(|first| first.elapsed() > ECHO) {
                 std::process::exit(Interrupted(signal).exit_code().into());
             }
         }

@@ -43,6 +43,7 @@ mod update;
 mod validation;
 
 pub use ablate::ablate;
+pub use folder::require_room_for_report;
 pub use interrupt::Interrupted;
 pub use predict::predict;
 pub use rollout::rollout;

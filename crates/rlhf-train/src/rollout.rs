@@ -7,13 +7,13 @@ use rlhf_data::{Provenance, Row, TrajectoryWriter};
 use rlhf_dist::world;
 use rlhf_track::console::{self, Bar};
 
-use crate::Draws;
 use crate::dataset::Use;
 use crate::example::Example;
 use crate::job::Job;
 use crate::policy::Responder;
 use crate::rewards::{Rewards, Round};
 use crate::settings::Inputs;
+use crate::{Draws, folder};
 
 pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
     ensure!(
@@ -22,6 +22,7 @@ pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
         out.display()
     );
     ensure!(!out.exists(), "{} already exists; remove it, or choose another --out", out.display());
+    folder::require_no_runs_own(out)?;
     let mut job = Job::open(inputs)?;
     let data = job.data(Use::Rollout)?;
     let mut rewards = Rewards::start(&mut job.config, &job.registry, &job.cluster.kernels, &[&data])?;

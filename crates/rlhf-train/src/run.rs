@@ -17,11 +17,15 @@ use crate::step::Trainer;
 use crate::validation::Validator;
 use crate::{Interrupted, folder, interrupt, report};
 
+/// Names of files in the run's folder, with their texts.
+pub type Records = [(&'static str, String); 2];
+
 pub struct Run<'a> {
     pub trainer: Trainer<'a>,
     pub validator: Option<Validator<'a>>,
     pub path: PathBuf,
     pub manifest: Manifest,
+    pub records: Records,
     /// On the first rank.
     pub tracker: Option<Tracker>,
     /// The models that the actor and any critic started from.
@@ -75,7 +79,9 @@ impl Run<'_> {
         metrics.set("training/global_step", step as f64);
         let pending = Some((metrics, best_and_worst(&batch, tokenizer)?));
         self.state = State::of(&mut self.trainer, step, &Journal { pending, ..self.state.journal.clone() })?;
-        if let Some(mut dump) = Dump::create(&self.trainer.settings.rollout.dump_dir, step, self.trainer.settings)? {
+        if let Some(mut dump) =
+            Dump::create(&self.trainer.settings.rollout.dump_dir, step, false, self.trainer.settings)?
+        {
             dump.write(&batch, tokenizer).and_then(|()| dump.finish())?;
         }
         Ok(())
@@ -105,10 +111,31 @@ impl Run<'_> {
             report::step(step, self.trainer.order.steps, &metrics, seconds_left);
         }
         let record = Record { step, metrics, samples, events: self.trainer.events.take(step) };
-        world().lead(|| self.tracker.as_mut().map_or(Ok(()), |tracker| tracker.log(record)))?;
+        world().lead(|| {
+            self.restore_records()?;
+            self.tracker.as_mut().map_or(Ok(()), |tracker| tracker.log(record))
+        })?;
         self.state = State::of(&mut self.trainer, step, &journal)?;
         let is_best = journal.best.is_some_and(|best| best.step == step);
         if step > 0 && (is_best || is_due(settings.checkpoint.every)) { self.save() } else { Ok(()) }
+    }
+
+    /// Without them the run could be neither resumed nor repeated.
+    fn restore_records(&self) -> Result<()> {
+        let is_gone = |name: &str| {
+            let path = self.path.join(name);
+            let is_gone = !path.exists();
+            if is_gone {
+                console::warn(format!("{} was removed during the run, and is written again", path.display()));
+            }
+            is_gone
+        };
+        if is_gone(folder::MANIFEST) {
+            std::fs::create_dir_all(&self.path).with_context(|| format!("cannot make {}", self.path.display()))?;
+            self.manifest.write(&self.path)?;
+        }
+        let mut gone = self.records.iter().filter(|(name, _)| is_gone(name));
+        gone.try_for_each(|(name, text)| folder::write_file(&self.path.join(name), text))
     }
 
     fn finish(&mut self) -> Result<()> {
@@ -118,15 +145,20 @@ impl Run<'_> {
         }
         self.export()?;
         self.manifest.finished = Some(self.state.position);
-        world().lead(|| self.tracker.iter().try_for_each(Tracker::sync).and_then(|()| self.manifest.write(&self.path)))
+        world()
+            .lead(|| self.tracker.iter_mut().try_for_each(Tracker::sync).and_then(|()| self.manifest.write(&self.path)))
     }
 
     /// Nothing is saved over a checkpoint: one of the same step holds the same weights.
     fn save(&mut self) -> Result<()> {
+        world().lead(|| self.restore_records())?;
         let Self { trainer, state, path, manifest, tracker, bases, .. } = self;
         // A checkpoint says that the steps before it are logged.
         let is_new = || {
-            tracker.iter().try_for_each(Tracker::sync).map(|()| !checkpoint::path(path, state.position.step).exists())
+            tracker
+                .iter_mut()
+                .try_for_each(Tracker::sync)
+                .map(|()| !checkpoint::path(path, state.position.step).exists())
         };
         if world().lead(is_new)? {
             let _bar = Bar::steps("saving", 1);

@@ -7,9 +7,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use rlhf_data::Tokenizer;
 use rlhf_dist::world;
-use rlhf_track::Sample;
+use rlhf_track::{Sample, console};
 use serde_json::json;
 
+use crate::folder::require_no_runs_own;
 use crate::rewards::ground_truth;
 use crate::settings::Settings;
 use crate::trajectory::{Trajectory, group_numbers, grouped};
@@ -34,17 +35,20 @@ pub struct Dump {
 }
 
 impl Dump {
-    /// `None` with no folder, and on every rank but the first.
-    pub fn create(folder: &Option<PathBuf>, step: usize, settings: &Settings) -> Result<Option<Self>> {
+    /// `None` with no folder, and on every rank but the first. With `spares`, a file that is there already is left
+    /// alone, and this one gets another name.
+    pub fn create(folder: &Option<PathBuf>, step: usize, spares: bool, settings: &Settings) -> Result<Option<Self>> {
         let Some(folder) = folder.as_ref().filter(|_| world().is_leader()) else { return Ok(None) };
-        let path = folder.join(format!("{step}.jsonl"));
+        let mut path = folder.join(format!("{step}.jsonl"));
+        require_no_runs_own(&path)?;
+        if spares && path.exists() {
+            let mut others = (1..).map(|number| folder.join(format!("{step}-eval-{number}.jsonl")));
+            let taken = std::mem::replace(&mut path, others.find(|other| !other.exists()).unwrap_or_default());
+            console::note(format!("{} may be a run's own, so the responses go to {}", taken.display(), path.display()));
+        }
         let file = fs::create_dir_all(folder).and_then(|()| File::create(path.with_added_extension("partial")));
-        Ok(Some(Self {
-            file: BufWriter::new(file.with_context(|| format!("cannot write {}", path.display()))?),
-            path,
-            step,
-            keeps_types: settings.reward.keep_types,
-        }))
+        let file = BufWriter::new(file.with_context(|| format!("cannot write {}", path.display()))?);
+        Ok(Some(Self { file, path, step, keeps_types: settings.reward.keep_types }))
     }
 
     pub fn write(&mut self, batch: &[Trajectory], tokenizer: &Tokenizer) -> Result<()> {

@@ -15,7 +15,7 @@ use crate::job::Job;
 use crate::learner::Learner;
 use crate::plan::{Models, Plan};
 use crate::policy::Responder;
-use crate::run::Run;
+use crate::run::{Records, Run};
 use crate::settings::Inputs;
 use crate::step::Trainer;
 use crate::validation::{Validator, validate_only};
@@ -88,39 +88,38 @@ fn run(plan: Plan, models: Models, identity: Identity, start: &Start, path: Path
     };
 
     interrupt::listen()?;
-    let mut tracker = None;
+    let (mut tracker, records) = (None, records(&job, &mut trainer)?);
     world().lead(|| {
         start.prepare(&path)?;
         manifest.write(&path)?;
-        write_settings(&path, &job, &mut trainer)?;
+        records.iter().try_for_each(|(name, text)| folder::write_file(&path.join(name), text))?;
         let first_step = state.position.step + usize::from(state.journal.pending.is_none());
         tracker = Some(Tracker::start(describe(&path, &job, services), first_step)?);
         Ok(())
     })?;
     let bases = [&job.actor].into_iter().chain(&critic).map(|model| model.name().to_owned()).collect();
-    Run { trainer, validator, path, manifest, tracker, bases, state }.carry_out()
+    Run { trainer, validator, path, manifest, records, tracker, bases, state }.carry_out()
 }
 
-fn write_settings(run: &Path, job: &Job, trainer: &mut Trainer) -> Result<()> {
+/// The files that say how the run was set up, with their texts.
+fn records(job: &Job, trainer: &mut Trainer) -> Result<Records> {
     let mut strategies = job.cluster.strategies();
     let instances = trainer
         .algorithm
         .instances(&mut trainer.rewards)
         .into_iter()
         .chain(strategies.iter_mut().map(|each| ("parallel", each)));
-    let records: Vec<Value> = instances.map(|(slot, instance)| plugins::record(slot, instance)).collect();
-    folder::write_file(&run.join("plugins.json"), &format!("{:#}\n", json!({"version": 1, "plugins": records})))?;
-    folder::write_file(&run.join(folder::CONFIG), &job.config.to_yaml()?)
+    let plugins: Vec<Value> = instances.map(|(slot, instance)| plugins::record(slot, instance)).collect();
+    let plugins = format!("{:#}\n", json!({"version": 1, "plugins": plugins}));
+    Ok([(folder::PLUGINS, plugins), (folder::CONFIG, job.config.to_yaml()?)])
 }
 
 fn describe(run: &Path, Job { config, .. }: &Job, services: Vec<Service>) -> RunInfo {
     let trainer = &config.settings.trainer;
-    let name =
-        trainer.experiment.clone().unwrap_or_else(|| run.file_name().unwrap_or_default().to_string_lossy().into());
     RunInfo {
         folder: run.into(),
         project: trainer.project.clone(),
-        name,
+        name: trainer.experiment.clone(),
         settings: config.in_force().into_iter().collect(),
         services,
     }

@@ -12,7 +12,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::JoinHandle;
 use std::time::{Duration, SystemTime};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use serde_json::{Map, Value, json};
 
 use self::tensorboard::TensorBoard;
@@ -30,7 +30,7 @@ pub enum Service {
 pub struct RunInfo {
     pub folder: PathBuf,
     pub project: Option<String>,
-    pub name: String,
+    pub name: Option<String>,
     /// By dotted key.
     pub settings: Map<String, Value>,
     pub services: Vec<Service>,
@@ -76,6 +76,7 @@ impl Tracker {
     }
 
     pub fn log(&mut self, record: Record) -> Result<()> {
+        self.restore()?;
         record
             .events
             .iter()
@@ -90,7 +91,12 @@ impl Tracker {
         Ok(())
     }
 
-    pub fn sync(&self) -> Result<()> {
+    fn restore(&mut self) -> Result<()> {
+        [&mut self.metrics, &mut self.events, &mut self.samples].into_iter().try_for_each(StepLog::restore)
+    }
+
+    pub fn sync(&mut self) -> Result<()> {
+        self.restore()?;
         [&self.metrics, &self.events, &self.samples].into_iter().try_for_each(StepLog::sync)
     }
 
@@ -147,6 +153,12 @@ fn or_warn<T>(name: &str, outcome: Result<T>) -> Option<T> {
     outcome
         .inspect_err(|error| console::warn(format!("{name} failed, and training goes on without it: {error:#}")))
         .ok()
+}
+
+/// What is written to a file that has been removed is lost with no error.
+fn require_present(path: &Path) -> Result<()> {
+    ensure!(path.exists(), "{} was removed; a run that resumes writes it again", path.display());
+    Ok(())
 }
 
 fn since_1970() -> Duration {

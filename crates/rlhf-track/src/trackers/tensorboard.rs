@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use crc::{CRC_32_ISCSI, Crc};
 use prost::Message;
 
-use super::{Outcome, RunInfo, Service, Sink, existing, since_1970, upload};
+use super::{Outcome, RunInfo, Service, Sink, existing, require_present, since_1970, upload};
 use crate::{Record, Sample};
 
 const FILE: &str = "events.out.tfevents.";
@@ -16,6 +16,7 @@ const STRING: i32 = 7;
 
 pub struct TensorBoard {
     file: BufWriter<File>,
+    path: PathBuf,
     folder: PathBuf,
     /// The project, if the file is to be converted for SwanLab.
     swanlab: Option<String>,
@@ -24,20 +25,17 @@ pub struct TensorBoard {
 impl TensorBoard {
     pub fn open(run: &RunInfo) -> Result<Self> {
         let folder = run.folder.join("tensorboard");
+        let path = folder.join(format!("{FILE}{}.rlhf.{}", since_1970().as_secs(), std::process::id()));
         let create = || {
             // TensorBoard follows a file by its length, so one that is written anew needs a new name.
             while let Some(earlier) = existing(&folder, FILE)? {
                 std::fs::remove_file(folder.join(earlier))?;
             }
-            anyhow::Ok(File::create(folder.join(format!(
-                "{FILE}{}.rlhf.{}",
-                since_1970().as_secs(),
-                std::process::id()
-            )))?)
+            anyhow::Ok(File::create(&path)?)
         };
         let file = BufWriter::new(create().with_context(|| format!("cannot write in {}", folder.display()))?);
         let swanlab = run.services.contains(&Service::SwanLab).then(|| run.project.clone().unwrap_or("rlhf".into()));
-        let mut board = Self { file, folder, swanlab };
+        let mut board = Self { file, path, folder, swanlab };
         board.write(Event { file_version: Some("brain.Event:2".into()), ..Event::default() })?;
         Ok(board)
     }
@@ -72,7 +70,8 @@ impl Sink for TensorBoard {
     }
 
     fn flush(&mut self) -> Result<()> {
-        Ok(self.file.flush()?)
+        self.file.flush()?;
+        require_present(&self.path)
     }
 
     fn finish(&mut self, outcome: Outcome) -> Result<()> {

@@ -16,8 +16,10 @@ pub fn to_wandb(folder: &Path) -> bool {
     let has_logged_in =
         || netrc.and_then(|path| std::fs::read_to_string(path).ok()).is_some_and(|text| text.contains("wandb"));
     let can_sync = !is_offline && (is_set("WANDB_API_KEY") || has_logged_in());
-    let is_syncing =
-        can_sync && launch(Command::new("wandb").args(["beta", "sync", "--live"]).arg(folder), folder).is_ok();
+    let mut sync = Command::new("wandb");
+    // The file has the project and the name that won.
+    sync.args(["beta", "sync", "--live"]).arg(folder).env_remove("WANDB_PROJECT").env_remove("WANDB_NAME");
+    let is_syncing = can_sync && launch(&mut sync, folder).is_ok();
     say_how_to_sync(folder, is_syncing);
     is_syncing
 }

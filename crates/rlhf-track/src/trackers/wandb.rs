@@ -10,7 +10,7 @@ use crc::{CRC_32_ISO_HDLC, Crc};
 use prost::Message;
 use serde_json::{Map, Value, json};
 
-use super::{Outcome, RunInfo, Sink, existing, since_1970, upload};
+use super::{Outcome, RunInfo, Sink, existing, require_present, since_1970, upload};
 
 const HEADER: &[u8] = b":W&B\xe1\xbe\x00";
 const BLOCK: usize = 32 << 10;
@@ -20,6 +20,7 @@ const CHUNK_HEADER: usize = 7;
 pub struct Wandb {
     file: BufWriter<File>,
     written: usize,
+    path: PathBuf,
     folder: PathBuf,
     /// Each metric's last value.
     summary: Map<String, Value>,
@@ -39,20 +40,27 @@ impl Wandb {
             let path = folder.join(format!("run-{id}.wandb"));
             // Else `wandb sync` would pass over a resumed run.
             let _ = std::fs::remove_file(path.with_added_extension("synced"));
-            anyhow::Ok((BufWriter::new(File::create(path)?), folder, id))
+            anyhow::Ok((BufWriter::new(File::create(&path)?), path, folder, id))
         };
-        let (mut file, folder, run_id) = create().with_context(|| format!("cannot write in {}", parent.display()))?;
+        let (mut file, path, folder, run_id) =
+            create().with_context(|| format!("cannot write in {}", parent.display()))?;
         file.write_all(HEADER)?;
         let mut wandb =
-            Self { file, written: HEADER.len(), folder, summary: Map::new(), runtime: 0.0, is_syncing: false };
+            Self { file, written: HEADER.len(), path, folder, summary: Map::new(), runtime: 0.0, is_syncing: false };
 
         let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
+        let folder_name = run.folder.file_name().unwrap_or_default();
+        // As with `wandb.init`, what is named wins over the environment.
         let run = Run {
             run_id,
             entity: variable("WANDB_ENTITY").unwrap_or_default(),
-            project: variable("WANDB_PROJECT").or(run.project.clone()).unwrap_or("rlhf".into()),
+            project: run.project.clone().or(variable("WANDB_PROJECT")).unwrap_or("rlhf".into()),
             config: Some(items(&run.settings)),
-            display_name: run.name.clone(),
+            display_name: run
+                .name
+                .clone()
+                .or(variable("WANDB_NAME"))
+                .unwrap_or_else(|| folder_name.to_string_lossy().into()),
             start_time: Some(Number { value: now.as_secs() as i64 }),
         };
         wandb.write(Record { run: Some(run), ..Record::default() })?;
@@ -105,7 +113,8 @@ impl Sink for Wandb {
     }
 
     fn flush(&mut self) -> Result<()> {
-        Ok(self.file.flush()?)
+        self.file.flush()?;
+        require_present(&self.path)
     }
 
     fn finish(&mut self, outcome: Outcome) -> Result<()> {

@@ -8,16 +8,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rlhf_dist::world;
 use rlhf_host::Registry;
-use rlhf_track::console;
+use rlhf_track::{console, report};
 
 use self::variants::{Axis, Variant};
-use crate::Interrupted;
 use crate::checkpoint::{Identity, Start};
 use crate::plan::Plan;
 use crate::settings::{Config, Inputs};
 use crate::start::train;
+use crate::{Interrupted, folder};
 
 pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path) -> Result<()> {
+    folder::require_no_runs_own(&out.join(report::FILE))?;
     let registry = Registry::discover()?;
     let axes = Axis::parse_all(vary)?;
     let mut variants = Variant::all(base, &axes, &registry)?;

@@ -41,9 +41,7 @@ impl Start {
             return Ok(Self::Finished);
         }
         let checkpoint = match (&earlier, named) {
-            (Some((run, _)), Some(named)) if is_followed => {
-                newest(run).ok().flatten().map_or_else(|| branch(&named, identity), Ok)?
-            }
+            (Some((run, _)), Some(named)) if is_followed => go_on_from(run, &named, identity)?,
             (_, Some(named)) => branch(&named, identity)?,
             (None, None) => return Ok(Self::Afresh),
             (Some((run, earlier)), None) => match newest(run)? {
@@ -69,6 +67,9 @@ impl Start {
             .for_each(|code| console::warn(format!("{code} has changed since the checkpoint was saved")));
         for (_, change) in identity.corrected_settings(&checkpoint.identity) {
             console::warn(format!("an earlier rlhf read verl's keys otherwise, and began this run with {change}"));
+        }
+        if let Some((run, _)) = earlier {
+            warn_of_missing_steps(run, checkpoint.state.position.step)?;
         }
         Ok(Self::From(checkpoint.into()))
     }
@@ -147,6 +148,30 @@ fn newest(run: &Path) -> Result<Option<Checkpoint>> {
         }
         None => anyhow!("{error:#}.\nThere is no whole one before it; restore it, or start again with another --out"),
     })
+}
+
+/// For a run that has already followed `named`, its `checkpoint.resume_from`.
+fn go_on_from(run: &Path, named: &Path, identity: &Identity) -> Result<Checkpoint> {
+    let last_whole = || steps(run).into_iter().rev().find_map(|step| Checkpoint::open(&path(run, step)).ok());
+    match newest(run) {
+        Ok(Some(checkpoint)) => return Ok(checkpoint),
+        Ok(None) => console::warn(format!("{} has no checkpoint of its own, so it starts again", run.display())),
+        // It is the very one that the error would offer.
+        Err(error) if last_whole().is_some_and(|whole| folder::resolved(&whole.path) == folder::resolved(named)) => {
+            console::warn(error.to_string().lines().next().unwrap_or_default());
+        }
+        Err(error) => return Err(error),
+    }
+    branch(named, identity)
+}
+
+/// A checkpoint's own step is logged before it is saved, unless a stop came between the two.
+fn warn_of_missing_steps(run: &Path, step: usize) -> Result<()> {
+    let logged = StepLog::read(&run.join(METRICS))?.filter_map(|line| line.get("step")?.as_u64()).last();
+    if logged.unwrap_or(0) + 1 < step as u64 {
+        console::warn(format!("{} lacks steps from before the checkpoint", run.join(METRICS).display()));
+    }
+    Ok(())
 }
 
 fn branch(named: &Path, identity: &Identity) -> Result<Checkpoint> {

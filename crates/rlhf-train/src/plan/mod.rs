@@ -13,6 +13,7 @@ use rlhf_track::Service;
 pub use self::models::Models;
 use crate::correction::Correction;
 use crate::dataset::{Dataset, Use};
+use crate::folder;
 use crate::job::Job;
 use crate::order::Order;
 use crate::plugins::Algorithm;
@@ -121,6 +122,11 @@ impl Plan {
         ensure!(
             checkpoint.best.is_none() || (self.val.is_some() && val.every.is_some()),
             "checkpoint.best needs validation during the run; set data.val_files and val.every"
+        );
+        let dumps = [&rollout.dump_dir, &val.dump_dir].map(|dump| dump.as_deref().map(folder::resolved));
+        ensure!(
+            self.val.is_none() || dumps[0].is_none() || dumps[0] != dumps[1],
+            "rollout.dump_dir and val.dump_dir are one folder, where each would write over the other's STEP.jsonl; name two"
         );
         for source in self.train.sources().iter().filter(|_| self.train.rows_with_log_probs() > 0) {
             if let Some(sampled) =
