@@ -9,7 +9,7 @@ use std::num::NonZeroU16;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use rlhf_kernels::allocator::{self, Allocator};
 use rlhf_track::{console, report};
@@ -31,7 +31,7 @@ Examples:
   rlhf train --plugin gae --plugin low_var_kl        the demo
   rlhf train model.path=Qwen/Qwen2.5-0.5B-Instruct data.train_files=train.parquet --plugin grpo rollout.n=8
   rlhf ablate --vary advantage=gae,grpo,rloo --seeds 3 --out runs/estimators
-  rlhf eval runs/first/config.yaml model.path=runs/first/model";
+  rlhf eval runs/first";
 
 const TRAIN_EXAMPLES: &str = "\
 Examples:
@@ -65,10 +65,8 @@ enum Command {
         #[arg(long, value_name = "FILE.parquet")]
         out: PathBuf,
     },
-    /// Score a model on the validation data
-    #[command(
-        after_help = "Example:\n  rlhf eval runs/first/config.yaml model.path=runs/first/model val.n=8 val.temperature=1"
-    )]
+    /// Score a model on the validation data; given a run's folder, the model that it trained
+    #[command(after_help = "Example:\n  rlhf eval runs/first val.n=8 val.temperature=1")]
     Eval {
         #[command(flatten)]
         settings: SettingsArgs,
@@ -147,11 +145,21 @@ struct SettingsArgs {
     /// Run as this many processes, through the local mpirun; for `plan`, the ranks of the described cluster
     #[arg(long, value_name = "N")]
     ranks: Option<NonZeroU16>,
+    /// Hydra's; only verl's own files of defaults can be named
+    #[arg(long, hide = true, value_parser = ["config", "./config"])]
+    config_path: Option<String>,
+    #[arg(long, hide = true)]
+    config_name: Option<String>,
 }
 
 impl SettingsArgs {
-    fn into_inputs(self, out: Option<PathBuf>) -> Result<Inputs> {
-        let is_file = |argument: &String| !argument.contains('=') || PathBuf::from(argument).is_file();
+    fn into_inputs(mut self, out: Option<PathBuf>) -> Result<Inputs> {
+        match self.config_name.as_deref().map(|name| name.trim_end_matches(".yaml")) {
+            None | Some("ppo_trainer") => {}
+            Some("ppo_megatron_trainer") => self.arguments.insert(0, "model_engine=megatron".into()),
+            Some(other) => bail!("--config-name={other} is none of verl's own; give your YAML file as an argument"),
+        }
+        let is_file = |argument: &String| !argument.contains('=') || PathBuf::from(argument).exists();
         let (files, overrides): (Vec<String>, _) = self.arguments.into_iter().partition(is_file);
         for file in &files {
             ensure!(

@@ -8,7 +8,7 @@ use rlhf_train::settings::{Config, Inputs, syntax};
 use serde_json::json;
 
 use crate::common::{Sandbox, repository};
-use crate::{OFFLINE, ONLINE, seeded};
+use crate::{OFFLINE, ONLINE, VAL, seeded};
 
 #[test]
 fn later_layers_win() {
@@ -149,6 +149,67 @@ fn verls_own_command_lines_train_once_scaled_down() {
                 .contains("vLLM, SGLang, Ray or torch: actor_rollout_ref.rollout.name")
         );
         assert_eq!(sandbox.metrics(folder).len(), 2);
+    }
+}
+
+#[test]
+fn verls_lengths_mean_what_they_do_there() {
+    let sandbox = Sandbox::new();
+    sandbox.write_rows("rows.jsonl", [3, 9].map(|length| json!({"prompt_ids": Vec::from_iter(10..10 + length)})));
+    let base = "model.path=models/llama data.train_files=rows.jsonl rollout.ignore_eos=true --plugin regex:pattern=e";
+    let rollout = |out: &str, lengths: &str| {
+        format!("rollout {base} {} --out {out}.parquet", lengths.replace("R.", "actor_rollout_ref.rollout."))
+    };
+    let sampled = |out: &str, lengths: &str| {
+        sandbox.run(&rollout(out, lengths));
+        let rows = crate::rows(&sandbox, &format!("{out}.parquet"));
+        rows.into_iter().map(|row| (row.prompt_ids.unwrap(), row.response_ids.unwrap())).collect::<Vec<_>>()
+    };
+    let whole = sampled("whole", "R.response_length=6 data.max_response_length=20");
+    assert!(whole.iter().all(|(_, response)| response.len() == 6));
+    let capped = sampled("capped", "R.max_model_len=11 data.max_response_length=6");
+    assert!(capped[0] == whole[0] && capped[1].1 == whole[1].1[..2]);
+    let cut = sampled("cut", "R.prompt_length=4 data.max_prompt_length=64 data.max_response_length=1");
+    assert_eq!(cut[1].0, [15, 16, 17, 18]);
+    sandbox.refuse(&rollout("none", "R.max_model_len=9 data.max_response_length=6"), &["line 2", "leaves no room"]);
+    sandbox.refuse(&rollout("none", "R.prompt_length=4 data.filter_overlong_prompts=true"), &["make the two equal"]);
+
+    let train =
+        format!("{ONLINE} data.train_files=rows.jsonl data.batch_size=2 rollout.ignore_eos=true model.max_length=11");
+    assert_eq!(sandbox.train("run", &train)[0]["response_length/mean"], 5.0);
+}
+
+#[test]
+fn other_engines_keys_are_accepted_unless_they_change_what_is_learned() {
+    let (sandbox, dry) = (Sandbox::new(), format!("train --dry-run {ONLINE}"));
+    let harmless = "--config-path=config --config-name=ppo_megatron_trainer.yaml critic.megatron.tensor_model_parallel_size=2 \
+        +critic.optim.override_optimizer_config.optimizer_cpu_offload=True critic.optim.lr_decay_style=constant";
+    let (plain, megatron) = (sandbox.run(&dry), sandbox.run(&format!("{dry} {harmless}")));
+    assert!(plain.stdout == megatron.stdout && megatron.stderr.contains("model_engine"), "{}", megatron.stderr);
+    let veomni = sandbox.run(&format!("{dry} model_engine=veomni critic.optim.lr_scheduler_type=constant")).stdout;
+    assert_eq!(veomni.matches("lr_schedule: cosine").count(), 1);
+    for key in [
+        "model_engine=torchtitan",
+        "critic.optim.lr_decay_style=linear",
+        "critic.megatron.override_transformer_config.hidden_dropout=0.1",
+        "critic.optim.override_optimizer_config.amsgrad=true",
+    ] {
+        sandbox.refuse(&format!("{dry} {key}"), &[key, "would change what is learned"]);
+    }
+    sandbox.refuse(&format!("{dry} --config-name=mine"), &["give your YAML file"]);
+}
+
+#[test]
+fn too_many_responses_are_refused_before_any_is_sampled() {
+    let sandbox = Sandbox::new();
+    for (command, words) in [
+        ("train --dry-run rollout.n=262145", "a step would hold 4 × 262145"),
+        ("rollout --out x.parquet rollout.n=2000000000", "a rollout would hold"),
+        ("train --dry-run val.n=16385", "limit of 16384"),
+        ("eval val.n=2000000000", "limit of 16384"),
+    ] {
+        let (name, more) = command.split_once(' ').unwrap();
+        sandbox.refuse(&format!("{name} {ONLINE} {VAL} {more}"), &[words]);
     }
 }
 

@@ -191,6 +191,71 @@ fn validation_runs_at_step_0_every_n_steps_and_at_the_end_and_equals_eval() {
 }
 
 #[test]
+fn eval_names_its_model_and_scores_the_trained_one_of_a_runs_folder() {
+    let sandbox = Sandbox::new();
+    let settings = format!("{ONLINE} {VAL} val.every=2 reward.model.path=models/llama_reward");
+    let (name, steps) = ("val-core/arithmetic/reward/mean@1", sandbox.train("it's,a=run", &settings));
+    let eval = |arguments: &str| {
+        let output = sandbox.run(&format!("eval --json {arguments}"));
+        (number(&serde_json::from_str(&output.stdout).unwrap(), name), output.stderr)
+    };
+    let (before, after) = (number(&steps[0], name), number(&steps[2], name));
+    let (score, notes) = eval("it's,a=run");
+    assert!(
+        score == after && after != before && notes.contains("a=run/model") && !notes.contains("not applying"),
+        "{notes}"
+    );
+    let (score, notes) = eval("it's,a=run/config.yaml actor.lr=1");
+    assert!(score == before && notes.contains("models/llama") && notes.contains("untrained"), "{notes}");
+    assert!(notes.contains("only samples: actor.lr\n") && notes.matches("not applying").count() == 1, "{notes}");
+    std::fs::remove_dir_all(sandbox.path("it's,a=run/model")).unwrap();
+    let (score, notes) = eval("it's,a=run");
+    assert!(score == after && notes.contains("step-000002/actor"), "{notes}");
+    sandbox.refuse("eval models/llama", &["model.path=models/llama"]);
+}
+
+#[test]
+fn a_run_goes_on_from_an_adapter() {
+    let sandbox = Sandbox::new();
+    let first = sandbox.run(&format!("train --out first {ONLINE} model.lora_rank=2 model.lora_alpha=5 model.lora_targets=[v_proj,up_proj] actor.eps=1e-8"));
+    assert!(first.stderr.contains("covers the critic too"), "{}", first.stderr);
+    let next = format!("{ONLINE} --plugin grpo --plugin low_var_kl actor.lr=0");
+    let kl = |out: &str, start: &str| number(&sandbox.train(out, &format!("{next} {start}"))[0], "actor/kl_loss");
+    // As in verl, its key leaves the base as the reference.
+    let verls = "actor_rollout_ref.model.lora_adapter_path=first/adapter actor_rollout_ref.model.lora_rank=64";
+    assert!(kl("verls", verls) > 1e-4 && kl("ours", "model.path=first/adapter") == 0.0);
+    kl("merged", "model.path=first/model");
+    for run in ["verls", "ours"] {
+        assert!(sandbox.same_bits(&format!("{run}/model"), "first/model"));
+        assert_eq!(sandbox.read(&format!("{run}/samples.jsonl")), sandbox.read("merged/samples.jsonl"));
+    }
+    assert!(sandbox.run("train ours/config.yaml --out ours trainer.steps=3").stderr.contains("Resuming after step 2"));
+    let eval = |model: &str| {
+        sandbox.run(&format!("eval {model} {VAL} data.val_max_samples=4 val.show=4 data.max_response_length=8 --plugin regex:pattern=e")).stdout
+    };
+    let adapted = eval("model.path=first/adapter");
+    assert!(
+        adapted == eval("model.path=first/model")
+            && adapted == eval("verls")
+            && adapted != eval("model.path=models/llama")
+    );
+
+    sandbox.refuse(&format!("train {next} {verls} model.path=models/gpt2"), &["not in this model"]);
+    sandbox.refuse(&format!("train {next} model.path=first/critic_adapter"), &["TOKEN_CLS"]);
+    sandbox.refuse(&format!("train {next} model.lora_adapter=absent"), &["the adapter absent does not exist"]);
+    assert!(
+        sandbox
+            .run(&format!("train --dry-run {next} model.lora_adapter=absent"))
+            .stderr
+            .contains("warning: the adapter")
+    );
+    sandbox.edit_json("first/adapter/adapter_config.json", |config| config["lora_alpha"] = 6.into());
+    sandbox.refuse("train verls/config.yaml --out verls trainer.steps=3", &["model.lora_adapter", "changed"]);
+    sandbox.edit_json("first/adapter/adapter_config.json", |config| config["use_dora"] = true.into());
+    sandbox.refuse(&format!("train {next} {verls}"), &["first/adapter", "use_dora"]);
+}
+
+#[test]
 fn validation_gives_mean_best_and_majority_for_each_source() {
     let sandbox = Sandbox::new();
     sandbox.write_rows("val.jsonl", ["a", "a", "b"].map(|source| json!({"prompt": "?", "data_source": source})));

@@ -4,6 +4,7 @@
 //! Work comes as a [`Pack`]: sequences end to end with no padding, and each shared prefix stored once. This crate
 //! knows nothing of PPO: a loss reaches it as a derivative for each token.
 
+mod adapter;
 mod block;
 mod cache;
 mod classifier;
@@ -34,6 +35,7 @@ mod working;
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
+pub use adapter::StoredAdapter;
 pub use candle_core::DType;
 pub use classifier::{Classifier, ClassifierConfig, ClassifierInput};
 pub use config::Config;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Tensor};
 use rlhf_core::Sharded;
 
@@ -65,6 +65,8 @@ impl Model {
             self.kernels
                 .assign(value, &stored.with_context(|| format!("cannot load {}", folder.join(file).display()))?)?;
         }
+        let (left, file) = (weights.left(), folder.join(file));
+        ensure!(left == 0, "{} has {left} tensors with no place in the model; is it this model's?", file.display());
         Ok(())
     }
 }

@@ -14,7 +14,7 @@ use crate::example::Example;
 use crate::rewards::{FAILURES, Round, with_response};
 use crate::statistics::mean;
 use crate::step::Trainer;
-use crate::trajectory::{Trajectory, group_numbers, grouped};
+use crate::trajectory::{Trajectory, cut_to_length, group_numbers, grouped};
 
 /// The share of the groups in which one response did better than another.
 pub const SIGNAL: &str = "training/signal_ratio";
@@ -46,6 +46,8 @@ impl Trainer<'_> {
         self.position += 1;
         let examples = self.data.examples(&rows)?;
         let (mut batch, mut greedy) = (self.respond(&examples)?, self.respond_greedily(&examples)?);
+        let most = self.settings.model.max_length.filter(|_| !self.data.is_offline);
+        [&mut batch, &mut greedy].into_iter().try_for_each(|batch| cut_to_length(batch, most, self.tokenizer))?;
 
         clock.enter("reward")?;
         let sizes = group_sizes(&batch);

@@ -12,6 +12,7 @@ mod collect;
 pub mod correction;
 mod dataset;
 pub mod device;
+mod eval;
 mod events;
 mod example;
 mod folder;
@@ -19,6 +20,7 @@ mod guard;
 mod interrupt;
 mod job;
 pub mod learner;
+mod limits;
 pub mod loss;
 mod memory;
 mod order;
@@ -43,12 +45,12 @@ mod update;
 mod validation;
 
 pub use ablate::ablate;
+pub use eval::eval;
 pub use folder::require_room_for_report;
 pub use interrupt::Interrupted;
 pub use predict::predict;
 pub use rollout::rollout;
 pub use start::train;
-pub use validation::eval;
 
 use rlhf_model::StreamKey;
 

@@ -1,14 +1,16 @@
 //! A model on disk or on the hub, whose weights are fetched only when they are needed.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Result, ensure};
-use rlhf_data::{ModelFiles, OnDownload, Tokenizer, absolute};
-use rlhf_model::{Config, Model, Options};
+use anyhow::{Context, Result, ensure};
+use rlhf_data::{ModelFiles, OnDownload, Tokenizer, absolute, expand_home, sha256, sha256_of_file};
+use rlhf_model::{Config, Model, Options, StoredAdapter, Training};
 use rlhf_track::console::{self, Bar};
 
 use crate::device::warn_of_slow_attention;
+use crate::job::Job;
+use crate::settings::base_of;
 
 #[derive(Clone)]
 pub struct Files {
@@ -54,14 +56,27 @@ impl Files {
 pub struct Pretrained {
     pub files: Files,
     pub config: Config,
+    /// What is put on those weights.
+    pub adapter: Option<StoredAdapter>,
 }
 
 impl Pretrained {
+    /// `name` may be an adapter's folder.
     pub fn locate(name: &str) -> Result<Self> {
-        let files = Files::locate(name)?;
-        Ok(Self { config: Config::read(files.folder())?, files })
+        let folder = PathBuf::from(expand_home(name));
+        let adapter = StoredAdapter::is_in(&folder).then(|| StoredAdapter::open(&folder)).transpose()?;
+        let files = Files::locate(&adapter.as_ref().map_or(Ok(name.into()), base_of)?)?;
+        Ok(Self { config: Config::read(files.folder())?, files, adapter })
     }
 
+    /// Of its base and any adapter.
+    pub fn fingerprint(&self) -> Result<String> {
+        let Some(adapter) = &self.adapter else { return self.files.fingerprint() };
+        let hashes = adapter.files().into_iter().map(|file| sha256_of_file(&file)).chain([self.files.fingerprint()]);
+        Ok(sha256(hashes.collect::<Result<String>>()?))
+    }
+
+    /// Of its base.
     pub fn name(&self) -> &str {
         &self.files.name
     }
@@ -73,7 +88,7 @@ impl Pretrained {
 
     /// The critic's or the reference's model. It is given the actor's token ids, so it must mean the same by them.
     pub fn companion(&self, path: &mut Option<String>, tokenizer: &Tokenizer) -> Result<Self> {
-        let Some(path) = path else { return Ok(self.clone()) };
+        let Some(path) = path else { return Ok(Self { adapter: None, ..self.clone() }) };
         let (model, advice) = (Self::locate(path)?, "choose a model with the actor's tokenizer");
         ensure!(
             tokenizer.agrees_with(model.files.folder())?,
@@ -85,18 +100,40 @@ impl Pretrained {
             rows >= needed,
             "{path} has a vocabulary of {rows}, and the actor can produce ids up to {needed}; {advice}"
         );
-        *path = model.name().into();
+        *path = model.adapter.as_ref().map_or(model.name().into(), |adapter| adapter.folder.to_string_lossy().into());
         Ok(model)
     }
 
-    pub fn load(&self, options: Options) -> Result<Model> {
+    pub fn load(&self, mut options: Options) -> Result<Model> {
+        if let Some(adapter) = self.adapter.as_ref().filter(|_| options.training == Training::Frozen) {
+            options.training = Training::Lora(adapter.lora.clone());
+        }
         self.files.fetch_weights()?;
         warn_of_slow_attention(&*options.kernels, self.name(), self.config.heads);
         let bar = Bar::new("loading", 1);
-        Model::load_with_progress(self.files.folder(), options, |done, total| {
+        let mut model = Model::load_with_progress(self.files.folder(), options, |done, total| {
             bar.set_total(total);
             bar.set(done);
-        })
+        })?;
+        if let Some(adapter) = &self.adapter {
+            let failure = || format!("the adapter {} does not fit {}", adapter.folder.display(), self.name());
+            model.load_trained(&adapter.folder).with_context(failure)?;
+        }
+        Ok(model)
+    }
+}
+
+impl Job {
+    /// Has the actor load `model.lora_adapter`, if there is one.
+    pub fn attach_adapter(&mut self) -> Result<()> {
+        let Some(folder) = &self.config.settings.model.lora_adapter else { return Ok(()) };
+        ensure!(
+            folder.exists(),
+            "the adapter {} does not exist; check model.lora_adapter (lora_adapter_path)",
+            folder.display()
+        );
+        self.actor.adapter = Some(StoredAdapter::open(folder)?);
+        Ok(())
     }
 }
 

@@ -82,7 +82,7 @@ pub fn closing(run: &Path, journal: &Journal, settings: &Settings, time: Duratio
         ));
     }
     if !settings.data.val_files.is_empty() {
-        lines.push(("to score it", format!("rlhf eval {} model.path={}", at(CONFIG), at(MODEL))));
+        lines.push(("to score it", format!("rlhf eval {}", run.display())));
     }
     if settings.checkpoint.at_end {
         lines.push(("to go on", format!("rlhf train {} --out {} trainer.steps=MORE", at(CONFIG), run.display())));

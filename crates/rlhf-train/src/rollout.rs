@@ -8,12 +8,13 @@ use rlhf_dist::world;
 use rlhf_track::console::{self, Bar};
 
 use crate::dataset::Use;
+use crate::eval::open_for_sampling;
 use crate::example::Example;
-use crate::job::Job;
 use crate::policy::Responder;
 use crate::rewards::{Rewards, Round};
 use crate::settings::Inputs;
-use crate::{Draws, folder};
+use crate::trajectory::cut_to_length;
+use crate::{Draws, folder, limits};
 
 pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
     ensure!(
@@ -23,8 +24,10 @@ pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
     );
     ensure!(!out.exists(), "{} already exists; remove it, or choose another --out", out.display());
     folder::require_no_runs_own(out)?;
-    let mut job = Job::open(inputs)?;
+    let mut job = open_for_sampling(inputs)?;
     let data = job.data(Use::Rollout)?;
+    limits::check_responses("a rollout", data.chunk_size(), job.config.settings.rollout.n, "rollout.n")?;
+    limits::check_room(&data, &job.config.settings)?;
     let mut rewards = Rewards::start(&mut job.config, &job.registry, &job.cluster.kernels, &[&data])?;
     let responder = Responder::for_training(&job);
     let model = job.load_for_sampling(
@@ -36,7 +39,7 @@ pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
 
     let (settings, rollout) = (&job.config.settings, &job.config.settings.rollout);
     let provenance = Provenance {
-        model: job.actor.name().into(),
+        model: settings.model.lora_adapter.as_ref().map_or(job.actor.name().into(), |path| path.display().to_string()),
         temperature: rollout.temperature,
         top_k: rollout.top_k,
         top_p: rollout.top_p,
@@ -51,6 +54,7 @@ pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
     for chunk in data.chunks() {
         let (chunk, key) = (chunk?, |row, sample| Draws::Sampling.key(settings.seed, 0, row, sample));
         let mut batch = responder.respond(&model, &chunk, key, "sampling")?;
+        cut_to_length(&mut batch, settings.model.max_length, &job.tokenizer)?;
         rewards.score(&mut batch, &job.tokenizer, &mut round)?;
         let mut rows = Vec::new();
         for trajectory in batch {

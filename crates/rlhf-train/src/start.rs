@@ -10,27 +10,30 @@ use rlhf_track::{RunInfo, Service, Tracker, console};
 use serde_json::{Value, json};
 
 use crate::checkpoint::{Identity, Journal, Manifest, Start, State};
+use crate::eval::validate_only;
 use crate::folder::{self, RunFolder};
 use crate::job::Job;
 use crate::learner::Learner;
 use crate::plan::{Models, Plan};
 use crate::policy::Responder;
 use crate::run::{Records, Run};
-use crate::settings::Inputs;
+use crate::settings::{Inputs, Settings};
 use crate::step::Trainer;
-use crate::validation::{Validator, validate_only};
+use crate::validation::Validator;
 use crate::{interrupt, plugins};
 
 /// With `dry_run`, checks everything short of the weights, and prints the resolved settings.
 pub fn train(inputs: &Inputs, dry_run: bool) -> Result<()> {
     let mut plan = Plan::new(inputs)?;
+    let attached = plan.job.attach_adapter();
     if dry_run {
-        plan.announce()?;
+        announce(&mut plan)?;
         console::result(plan.job.config.to_yaml()?.trim_end());
-        // The check may be for a run on a larger machine.
-        plan.check_memory().unwrap_or_else(console::warn);
+        // The check may be for a run on a larger machine, or for one that follows the run which writes the adapter.
+        [plan.check_memory(), attached].into_iter().for_each(|check| check.unwrap_or_else(console::warn));
         return Ok(());
     }
+    attached?;
     if plan.settings().val.only {
         return validate_only(plan);
     }
@@ -46,10 +49,25 @@ pub fn train(inputs: &Inputs, dry_run: bool) -> Result<()> {
         console::result(format!("This run has already finished; its results are in {}", path.display()));
         return Ok(());
     }
-    plan.announce()?;
+    announce(&mut plan)?;
     let models = plan.load_models()?;
     let path = named.map_or_else(|| world().lead(|| Ok(claim.insert(RunFolder::fresh()?).path.clone())), Ok)?;
     run(plan, models, identity, &start, path)
+}
+
+fn announce(plan: &mut Plan) -> Result<()> {
+    plan.announce()?;
+    let Settings { model, critic, .. } = plan.settings();
+    if let Some(adapter) = &plan.job.actor.adapter {
+        console::note(format!("adapter: the actor goes on from {}", adapter.folder.display()));
+    }
+    if plan.critic.is_some() && model.lora_rank > 0 && critic.lora_rank.is_none() {
+        console::note(format!(
+            "LoRA: the actor's lora_rank={} covers the critic too, unlike in verl; critic.lora_rank=0 trains all of it",
+            model.lora_rank
+        ));
+    }
+    Ok(())
 }
 
 fn run(plan: Plan, models: Models, identity: Identity, start: &Start, path: PathBuf) -> Result<()> {

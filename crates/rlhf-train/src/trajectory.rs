@@ -101,6 +101,21 @@ impl Trajectory {
     }
 }
 
+/// Cuts each sampled response where it and its prompt reach `model.max_length`, as if sampling had stopped there.
+pub fn cut_to_length(batch: &mut [Trajectory], most: Option<usize>, tokenizer: &Tokenizer) -> Result<()> {
+    for Trajectory { example, response, text, old, .. } in batch {
+        let room = most.unwrap_or(usize::MAX).saturating_sub(example.prompt.len());
+        if response.tokens.len() > room {
+            response.tokens.truncate(room);
+            response.mask.truncate(room);
+            response.rollout_log_probs.iter_mut().for_each(|log_probs| log_probs.truncate(room));
+            old.truncate(room);
+            (response.truncated, *text) = (true, tokenizer.decode(&response.tokens)?);
+        }
+    }
+    Ok(())
+}
+
 /// A number for each key. Equal keys get the same, and they count up in the order that the keys first appear.
 pub fn numbered<K: Hash + Eq>(keys: impl IntoIterator<Item = K>) -> Vec<u32> {
     let mut numbers = HashMap::new();

@@ -71,12 +71,14 @@ fn check(variant: &mut Variant, seeds: u64, out: &Path, registry: &Registry) -> 
         // A checkpoint is three times the size of its models, and an ablation has many runs.
         variant.inputs.overrides.push("checkpoint.at_end=false".into());
     }
-    let plan = Plan::new(&variant.run(0, out))?;
+    let mut plan = Plan::new(&variant.run(0, out))?;
+    plan.job.attach_adapter()?;
     plan.check_memory()?;
     let begun =
         world().lead(|| Ok((0..seeds).filter(|&offset| variant.folder(offset, out).exists()).collect::<Vec<_>>()))?;
     for offset in begun {
         let mut plan = Plan::new(&variant.run(offset, out))?;
+        plan.job.attach_adapter()?;
         world().lead(|| Start::require_same_run(&variant.folder(offset, out), &Identity::of(&mut plan)?, &plan))?;
     }
     plan.job.config.to_yaml()

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::plan::Plan;
+use crate::pretrained::Pretrained;
 use crate::settings::{Section, Settings, is_within};
 
 /// What may change when a run is resumed: its length, where it runs, and what changes nothing that it has learned.
@@ -41,13 +42,15 @@ impl Identity {
         for (key, data) in [("data.train_files", Some(&plan.train)), ("data.val_files", plan.val.as_ref())] {
             contents.extend(data.map(|data| (key.to_owned(), data.fingerprint().to_owned())));
         }
-        for (key, files) in [
-            ("model.path", Some(&plan.job.actor.files)),
-            ("critic.path", plan.critic.as_ref().map(|critic| &critic.files)),
-            ("reference.path", plan.reference.as_ref().map(|reference| &reference.files)),
-            ("reward.model.path", plan.rewards.learned().map(|learned| &learned.files)),
+        let Plan { job, critic, reference, rewards, .. } = &*plan;
+        for (key, hash) in [
+            ("model.path", Some(job.actor.files.fingerprint())),
+            ("model.lora_adapter", job.actor.adapter.as_ref().map(|_| job.actor.fingerprint())),
+            ("critic.path", critic.as_ref().map(Pretrained::fingerprint)),
+            ("reference.path", reference.as_ref().map(Pretrained::fingerprint)),
+            ("reward.model.path", rewards.learned().map(|learned| learned.files.fingerprint())),
         ] {
-            contents.extend(files.map(|files| files.fingerprint()).transpose()?.map(|hash| (key.to_owned(), hash)));
+            contents.extend(hash.transpose()?.map(|hash| (key.to_owned(), hash)));
         }
 
         let (settings, mut code): (BTreeMap<_, _>, _) =

@@ -18,7 +18,7 @@ use serde_json::Value;
 
 pub use self::identity::Identity;
 pub use self::manifest::Manifest;
-pub use self::resume::Start;
+pub use self::resume::{Start, newest};
 pub use self::state::{Best, Journal, Position, State};
 use crate::folder::{self, CHECKPOINTS};
 

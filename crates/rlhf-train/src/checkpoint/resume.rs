@@ -140,7 +140,7 @@ fn earlier_run(run: &Path, identity: &Identity, plan: &Plan) -> Result<Option<Ma
     Ok(Some(earlier))
 }
 
-fn newest(run: &Path) -> Result<Option<Checkpoint>> {
+pub fn newest(run: &Path) -> Result<Option<Checkpoint>> {
     let mut opened = steps(run).into_iter().rev().map(|step| Checkpoint::open(&path(run, step)));
     opened.next().transpose().map_err(|error| match opened.flatten().next() {
         Some(whole) => {

@@ -15,6 +15,7 @@ use crate::correction::Correction;
 use crate::dataset::{Dataset, Use};
 use crate::folder;
 use crate::job::Job;
+use crate::limits;
 use crate::order::Order;
 use crate::plugins::Algorithm;
 use crate::pretrained::Pretrained;
@@ -43,6 +44,10 @@ impl Plan {
         let Settings { critic, reference, .. } = &mut job.config.settings;
         let locate = |is_needed: bool, path| is_needed.then(|| job.actor.companion(path, &job.tokenizer)).transpose();
         let critic = locate(algorithm.advantage_needs(Needs::VALUES), &mut critic.path)?;
+        ensure!(
+            critic.as_ref().is_none_or(|critic| critic.adapter.is_none()),
+            "critic.path is an adapter; name a whole model, such as the `critic` or `model` folder of its run"
+        );
         let reference = locate(algorithm.needs_reference(), &mut reference.path)?;
         job.context = critic.iter().chain(&reference).map(|other| other.config.context).fold(job.context, usize::min);
 
@@ -53,6 +58,7 @@ impl Plan {
         let all: Vec<&Dataset> = [&train].into_iter().chain(&val).collect();
         let rewards = Rewards::start(&mut job.config, &job.registry, &job.cluster.kernels, &all)?;
         let settings = &job.config.settings;
+        check_lengths(settings, &train, val.as_ref())?;
         let uses_groups = algorithm.advantage_needs(Needs::GROUPS) || settings.algorithm.filter_groups.enable;
         let order = Order::new(&train, train.is_offline && uses_groups, settings)?;
 
@@ -172,6 +178,21 @@ impl Plan {
         );
         Ok(())
     }
+}
+
+fn check_lengths(settings: &Settings, train: &Dataset, val: Option<&Dataset>) -> Result<()> {
+    if train.is_offline {
+        limits::check_responses("a step", settings.data.batch_size, 1, "data.batch_size")?;
+    } else {
+        limits::check_responses(
+            "a step",
+            settings.data.batch_size,
+            settings.rollout.n,
+            "rollout.n or data.batch_size",
+        )?;
+        limits::check_room(train, settings)?;
+    }
+    val.map_or(Ok(()), |val| limits::check_validation(val, settings))
 }
 
 /// The trackers that `trainer.logger` names.

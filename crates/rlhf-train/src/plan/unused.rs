@@ -31,6 +31,7 @@ impl Plan {
             "the responses are stored, not sampled",
         );
         let sampler = [
+            "model.max_length",
             "rollout.ignore_eos",
             "rollout.max_sequences",
             "rollout.cache_gb",

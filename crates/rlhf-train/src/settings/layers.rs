@@ -130,6 +130,8 @@ impl Layers {
         let default = || match &*ours {
             "trainer.project" => Some(super::PROJECT.into()),
             "trainer.experiment" => Some(super::EXPERIMENT.into()),
+            "verl.prompt_length" => self.value_of("data.max_prompt_length"),
+            "verl.response_length" => self.value_of("data.max_response_length"),
             _ => Settings::default().entries().into_iter().find(|entry| entry.key == ours).map(|entry| entry.value),
         };
         given.map(|(_, value)| value.clone()).or_else(default)

@@ -1,5 +1,6 @@
 //! The settings: one typed tree. Each field's comment is its line in `docs/settings.md`.
 
+mod adapter;
 mod data;
 mod demo;
 mod device;
@@ -16,6 +17,7 @@ use std::path::PathBuf;
 
 use serde_json::{Map, Value};
 
+pub(crate) use adapter::base_of;
 pub use data::*;
 pub use device::Device;
 pub(crate) use layers::is_within;
@@ -48,7 +50,7 @@ section! {
 
 section! {
     Model {
-        /// A Hugging Face folder or hub name: the actor's starting weights.
+        /// A Hugging Face folder or hub name, or the folder of a LoRA adapter: the actor's starting weights.
         path: Option<String> = None;
         /// Train LoRA adapters of this rank, on actor and critic, over a frozen base. 0 trains every weight.
         lora_rank: usize = 0;
@@ -56,6 +58,11 @@ section! {
         lora_alpha: f64 = 16.0 => positive;
         /// The modules that get adapters, such as `[q_proj,v_proj]`.
         lora_targets: Vec<String> = vec!["all-linear".into()];
+        /// A LoRA adapter for `model.path` to go on training, with its own rank, alpha and targets. The reference is
+        /// the model without it.
+        lora_adapter: Option<PathBuf> = None;
+        /// Cut a sampled response where it and its prompt together reach this many tokens.
+        max_length: Option<usize> = None => at_least_1;
         /// Compute a prefix that sequences share only once. The results are the same either way.
         share_prefixes: bool = true;
         /// The precision of the exported weights: `float32`, `bfloat16` or `float16`.

@@ -2,8 +2,8 @@
 //!
 //! Later wins: the defaults, the YAML file, `KEY=VALUE` arguments, and then `--plugin` and `--out`.
 
-use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use rlhf_host::{Kind, Registry, Spec, suggestion};
@@ -12,6 +12,7 @@ use serde_json::{Map, Value};
 use super::layers::{Assignment, Layers, OPEN_MAPS, VERSION, escaped, is_within};
 use super::value::text;
 use super::{Plugins, Section, Settings, demo, verl};
+use crate::folder;
 
 /// What the user gave.
 #[derive(Clone, Debug, Default)]
@@ -23,6 +24,14 @@ pub struct Inputs {
     pub out: Option<PathBuf>,
 }
 
+impl Inputs {
+    /// The run whose own `config.yaml` the file is, if it is one.
+    pub fn run(&self) -> Option<&Path> {
+        let run = self.file.as_deref().filter(|file| file.ends_with(folder::CONFIG))?.parent()?;
+        Some(if run == Path::new("") { Path::new(".") } else { run }).filter(|run| folder::is_run(run))
+    }
+}
+
 /// The settings, with a record of which were given and which play no part.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
@@ -30,6 +39,8 @@ pub struct Config {
     pub is_demo: bool,
     /// Our key, and how the user spelt it.
     pub(super) given: BTreeMap<String, String>,
+    /// The keys that a run wrote into its `config.yaml`, and that the user has not given again.
+    stored: BTreeSet<String>,
     pub(super) switches: verl::Switches,
     /// For each reason, the keys as the user spelt them.
     not_applying: BTreeMap<String, Vec<String>>,
@@ -44,12 +55,20 @@ impl Config {
         let (mut config, mut layers) = (Self::default(), Layers::read(inputs)?);
         let [file, arguments] = layers.resolve()?;
         let empty_file = inputs.file.as_ref().filter(|_| file.is_empty());
+        if inputs.run().is_some() {
+            let is_written = |key: &&String| verl::translate(key).is_empty();
+            config.stored = file.iter().map(|(key, _)| key).filter(is_written).cloned().collect();
+            for (key, _) in &arguments {
+                verl::translate(key).iter().chain([key]).for_each(|key| _ = config.stored.remove(key));
+            }
+        }
         if let Some(path) = &inputs.file {
             config.apply(file, &layers).with_context(|| format!("in {}", path.display()))?;
         }
         config.apply(arguments, &layers)?;
         config.name_plugins(&inputs.plugins, registry)?;
         config.apply_switches()?;
+        config.settle_adapter()?;
         config.settings.trainer.out = inputs.out.clone().or(config.settings.trainer.out);
 
         let Settings { model, data, .. } = &config.settings;
@@ -215,6 +234,11 @@ impl Config {
         self.given.get(key).is_some_and(|spelling| spelling != key)
     }
 
+    /// Whether it comes from a run's own `config.yaml`, and not from the user.
+    pub fn is_stored(&self, key: &str) -> bool {
+        self.stored.contains(key)
+    }
+
     pub fn corrected(&self) -> &[&'static str] {
         &self.corrected
     }
@@ -236,7 +260,7 @@ impl Config {
 
     /// Notes that what the user gave as `spelling` has no effect.
     pub fn report(&mut self, reason: &str, spelling: &str) {
-        if !self.not_applying.values().flatten().any(|known| known == spelling) {
+        if !self.is_stored(spelling) && !self.not_applying.values().flatten().any(|known| known == spelling) {
             self.not_applying.entry(reason.into()).or_default().push(spelling.into());
         }
     }

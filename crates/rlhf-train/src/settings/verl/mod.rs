@@ -1,5 +1,6 @@
 //! verl's keys. Each takes effect, or is listed as not applying, or is refused because we lack what it asks for.
 
+mod lengths;
 mod switches;
 mod tables;
 
@@ -53,7 +54,8 @@ pub(super) fn why_no_effect(key: &str, value: &Value) -> Result<Option<String>> 
             harmless.filter(|(pattern, _)| matches(&spell(pattern), key)).map(|(_, value)| value).collect();
         if !harmless.is_empty() {
             let is_given = |spelt: &&str| {
-                spelt.eq_ignore_ascii_case(&text(value))
+                *spelt == "*"
+                    || spelt.eq_ignore_ascii_case(&text(value))
                     || typed(value).as_f64().is_some_and(|number| spelt.parse() == Ok(number))
             };
             ensure!(

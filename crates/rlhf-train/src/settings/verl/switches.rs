@@ -50,6 +50,17 @@ section! {
         device: Option<String> = None;
         /// True is `gpu.graphs=false`.
         eager: bool = false;
+        /// Cuts longer prompts at the left, whatever `data.max_prompt_length` is.
+        prompt_length: Option<usize> = None => at_least_1;
+        /// `data.max_response_length`, over which it wins.
+        response_length: Option<usize> = None => at_least_1;
+        /// `model.max_length`.
+        model_length: Option<usize> = None => at_least_1;
+        /// The same; the smaller of the two counts.
+        engine_length: Option<usize> = None => at_least_1;
+        /// `dp`, `megatron`, `mindspeed` or `veomni`, whose default schedule is `cosine`. `torchtitan` is refused, since
+        /// its schedule is linear.
+        engine: Engine = Engine::Dp;
         /// Describes the cluster to `rlhf plan`. In training the launcher decides.
         nodes: Option<usize> = None => at_least_1;
         /// The same.
@@ -57,6 +68,7 @@ section! {
     }
 }
 
+choices!(Engine { Dp = "dp" | "fsdp", Megatron = "megatron" | "mindspeed", VeOmni = "veomni", TorchTitan = "torchtitan" });
 choices!(Resume { Auto = "auto", Disable = "disable", Path = "resume_path" });
 
 impl Config {
@@ -71,11 +83,34 @@ impl Config {
             self.given.remove("verl.device");
         }
         self.settings.gpu.graphs &= !switches.eager;
+        self.switch_engine(switches.engine)?;
+        self.switch_lengths(&switches)?;
         self.switch_reward_function(&switches);
         self.switch_reward_model(&switches)?;
         self.switch_overlong_buffer(&switches)?;
         self.switch_strategies(&switches)?;
         self.switch_checkpoints(switches)
+    }
+
+    /// An engine matters here only for the defaults that it brings.
+    fn switch_engine(&mut self, engine: Engine) -> Result<()> {
+        match engine {
+            Engine::Dp | Engine::Megatron => {
+                self.set_aside(&["verl.engine"], "one engine runs every model, and none has experts")
+            }
+            Engine::TorchTitan => bail!(
+                "model_engine=torchtitan would change what is learned, since it decays the rate linearly, which rlhf does not \
+                 support; leave the key out"
+            ),
+            Engine::VeOmni => {
+                for key in ["actor.lr_schedule", "critic.lr_schedule"] {
+                    if !self.is_given(key) {
+                        self.settings.set(key, &"cosine".into())?;
+                    }
+                }
+            }
+        }
+        Ok(())
     }
 
     fn switch_strategies(&mut self, switches: &Switches) -> Result<()> {

@@ -10,6 +10,7 @@ pub const ALIASES: &[(&str, &str)] = &[
     ("A.model.lora_rank", "model.lora_rank"),
     ("A.model.lora_alpha", "model.lora_alpha"),
     ("A.model.target_modules", "model.lora_targets"),
+    ("A.model.lora_adapter_path", "model.lora_adapter"),
     ("A.model.enable_gradient_checkpointing", "actor.recompute"),
     ("A.ref.model.path", "reference.path"),
     ("A.ref.fsdp_config.param_offload", "reference.param_offload"),
@@ -27,8 +28,12 @@ pub const ALIASES: &[(&str, &str)] = &[
     ("A.rollout.val_kwargs.top_k", "val.top_k"),
     ("A.rollout.val_kwargs.top_p", "val.top_p"),
     ("A.rollout.val_kwargs.do_sample", "verl.do_sample"),
-    ("A.rollout.prompt_length", "data.max_prompt_length"),
-    ("A.rollout.response_length", "data.max_response_length"),
+    ("A.rollout.prompt_length", "verl.prompt_length"),
+    ("A.rollout.response_length", "verl.response_length"),
+    ("A.rollout.max_model_len", "verl.model_length"),
+    ("A.rollout.engine_kwargs.vllm.max_model_len", "verl.engine_length"),
+    ("A.rollout.engine_kwargs.sglang.context_length", "verl.engine_length"),
+    ("model_engine", "verl.engine"),
     ("A.actor.entropy_coeff", "actor.entropy_coeff"),
     ("A.actor.use_kl_loss", "algorithm.kl_in_loss"),
     ("A.actor.kl_loss_type", "plugins.kl"),
@@ -150,7 +155,8 @@ pub const LEARNING: &[(&str, &str)] = &[
 pub const YIELDING: &str = "A.actor.clip_ratio *.grad_clip *.optim.warmup_style *.ppo_micro_batch_size \
     custom_reward_function.* reward_model.* trainer.remove_previous_ckpt_in_save";
 
-/// What rlhf lacks, and the keys that ask for it. Each is harmless when null, or at a value that follows it here.
+/// What rlhf lacks, and the keys that ask for it. Each is harmless when null, or at a value that follows it here;
+/// `=*` is any.
 pub const LACKING: &[(&str, &str)] = &[
     (
         "tools and multi-turn rollouts",
@@ -159,7 +165,19 @@ pub const LACKING: &[(&str, &str)] = &[
     ),
     (
         "other optimizers",
-        "*.optim.optimizer=AdamW *.optim.optimizer_impl=torch.optim *.optim.override_optimizer_config*",
+        "*.optim.optimizer=AdamW *.optim.optimizer_impl=torch.optim *.optim.name=AdamW \
+         *.optim.override_optimizer_config* *.override_optimizer_config.*offload*=* \
+         *.override_optimizer_config.overlap_*=* *.use_precision_aware_optimizer=*",
+    ),
+    (
+        "the other engines' own schedules",
+        "*.optim.lr_decay_style=constant *.optim.lr_decay_steps *.optim.lr_warmup_init=0 *.optim.lr_start=0 \
+         *.optim.lr_min=0 *.optim.lr_decay_ratio=1 *.optim.weight_decay_incr_style=constant",
+    ),
+    (
+        "dropout, or other layers or starting weights through an engine's options",
+        "*_config.*_dropout=0 *.mcore_kwargs.*_dropout=0 *.override_transformer_config.num_layers \
+         *.mcore_kwargs.num_layers *.veomni.load_checkpoint_path",
     ),
     (
         "changing a model's config, tokenizer or template from outside its folder",
@@ -168,10 +186,13 @@ pub const LACKING: &[(&str, &str)] = &[
     ),
     (
         "these LoRA options",
-        "*.model.exclude_modules *.model.lora_adapter_path *.model.lora.rank=0 critic.model.lora_alpha=16 \
-         critic.model.target_modules=all-linear",
+        "*.model.exclude_modules critic.model.lora_adapter_path *.model.lora.rank=0 *.model.lora.adapter_path \
+         critic.model.lora_alpha=16 critic.model.target_modules=all-linear",
     ),
-    ("quantisation and multi-token prediction", "*.qat.enable=false A.rollout.quantization *.model.mtp.enable=false"),
+    (
+        "quantisation and multi-token prediction",
+        "*.qat.enable=false *.qat_implementation=none A.rollout.quantization *.model.mtp.enable=false",
+    ),
     ("distillation", "distillation.enabled=false"),
     ("preference feedback", "algorithm.use_pf_ppo=false"),
     (
@@ -218,17 +239,23 @@ pub const NOT_APPLYING: &[(&str, &str)] = &[
     (
         "there is no vLLM, SGLang, Ray or torch",
         "A.rollout.name A.rollout.mode A.rollout.*_parallel_size A.rollout.enable_chunked_prefill \
-         A.rollout.max_num_batched_tokens A.rollout.max_model_len A.rollout.free_cache_engine A.rollout.load_format \
+         A.rollout.max_num_batched_tokens A.rollout.free_cache_engine A.rollout.load_format \
          A.rollout.layered_summon A.rollout.engine_kwargs.* A.rollout.nnodes A.rollout.n_gpus_per_node \
          A.rollout.full_determinism A.rollout.cudagraph_capture_sizes A.rollout.enable_prefix_caching \
          A.rollout.logprobs_mode A.rollout.scheduling_policy A.rollout.disable_log_stats A.rollout.multi_stage_wake_up \
          A.rollout.skip_tokenizer_init A.rollout.agent.* A.rollout.checkpoint_engine.* A.rollout.trace.* \
-         A.rollout.prometheus.* A.rollout.disaggregation.* A.hybrid_engine data.return_* *.megatron.* \
+         A.rollout.prometheus.* A.rollout.disaggregation.* A.hybrid_engine data.return_* \
          *.use_torch_compile *.use_fused_kernels *.fused_kernel_options.* *.tiled_mlp.* *.use_liger *.use_shm \
          *.trust_remote_code *.override_config.attn_implementation *reward_model.rollout.* *reward_model.nnodes \
          *reward_model.n_gpus_per_node *reward_model.enable_resource_pool ray_kwargs.* ray_init.* trainer.ray_* \
          trainer.use_v1 trainer.use_legacy_worker_impl global_profiler.* *.profiler.* transfer_queue.* hydra.* \
          *._target_ *.fsdp_config.* critic.fsdp.* A.nccl_timeout",
+    ),
+    ("the weights are read from `model.path`", "*.megatron.*dist_checkpointing*"),
+    (
+        "one engine runs every model, and none has experts",
+        "*.megatron.* *.veomni.* *.mindspeed.* *.torchtitan.* *.model_engine *.router_replay.* \
+         A.rollout.enable_rollout_routing_replay",
     ),
     (
         "data is read once, on every core, and validated whole",
@@ -247,6 +274,6 @@ pub const NOT_APPLYING: &[(&str, &str)] = &[
         "they tune a feature that is off",
         "A.rollout.multi_turn.* *.qat.* *.mtp.* *.model.lora.* distillation.* algorithm.pf_ppo.* trainer.v1.* skip.* \
          *sandbox_fusion.* data.custom_cls.* reward.reward_manager.module.* data.image_* data.video_key data.audio_key \
-         A.actor.freeze_vision_tower",
+         A.actor.freeze_vision_tower *.optim.min_lr *.optim.lr_wsd_*",
     ),
 ];

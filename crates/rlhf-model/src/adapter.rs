@@ -1,0 +1,119 @@
+//! Reads a LoRA adapter as peft, and so also we, store it.
+
+use std::collections::BTreeSet;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::Value;
+
+use crate::Lora;
+use crate::export::{ADAPTER_FILE, ADAPTER_PREFIX};
+
+const CONFIG: &str = "adapter_config.json";
+/// Options of peft that change what an adapter computes, and that are not run.
+const LACKING: &str = "use_dora use_qalora use_bdlora lora_bias rank_pattern alpha_pattern modules_to_save \
+    layer_replication trainable_token_indices target_parameters alora_invocation_tokens arrow_config";
+/// Ways to start an adapter that also change its base.
+const REBASING: [&str; 5] = ["pissa", "olora", "corda", "loftq", "lora_ga"];
+
+#[derive(Clone)]
+pub struct StoredAdapter {
+    pub folder: PathBuf,
+    /// The model that it applies to, if it says.
+    pub base: Option<String>,
+    pub lora: Lora,
+}
+
+impl StoredAdapter {
+    /// Whether a folder holds an adapter in place of a model.
+    pub fn is_in(folder: &Path) -> bool {
+        folder.join(CONFIG).is_file() && !folder.join("config.json").exists()
+    }
+
+    pub fn open(folder: &Path) -> Result<Self> {
+        let open = || {
+            let config = std::fs::read(folder.join(CONFIG)).with_context(|| format!("cannot read its {CONFIG}"))?;
+            let config: Value = serde_json::from_slice(&config).with_context(|| format!("its {CONFIG} is damaged"))?;
+            require_plain_lora(&config)?;
+            let rank = config["r"].as_u64().filter(|rank| (1..1 << 20).contains(rank)).context("its `r` is no rank")?;
+            let alpha = config["lora_alpha"].as_f64().filter(|alpha| *alpha > 0.0);
+            let alpha = alpha.context("its `lora_alpha` is not a number above 0")?;
+            // That scales by alpha over the root of the rank.
+            let alpha = if config["use_rslora"] == true { alpha * (rank as f64).sqrt() } else { alpha };
+            let lora = Lora { rank: rank as usize, alpha, targets: targets(&config, &modules(folder)?), seed: 0 };
+            let base = config["base_model_name_or_path"].as_str().filter(|base| !base.is_empty()).map(Into::into);
+            anyhow::Ok(Self { folder: std::path::absolute(folder)?, base, lora })
+        };
+        open().with_context(|| format!("cannot use the adapter in {}", folder.display()))
+    }
+
+    pub fn files(&self) -> [PathBuf; 2] {
+        [CONFIG, ADAPTER_FILE].map(|name| self.folder.join(name))
+    }
+}
+
+fn require_plain_lora(config: &Value) -> Result<()> {
+    let is_on = |value: &Value| match value {
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(fields) => !fields.is_empty(),
+        other => !other.is_null() && *other != false,
+    };
+    let is_not = |name: &str, plain: &str| !config[name].is_null() && config[name] != plain;
+    let rebases = config["init_lora_weights"].as_str().is_some_and(|way| REBASING.iter().any(|w| way.starts_with(w)));
+    let others = [
+        ("peft_type", is_not("peft_type", "LORA")),
+        ("task_type", is_not("task_type", "CAUSAL_LM")),
+        ("bias", is_not("bias", "none")),
+        ("init_lora_weights", rebases),
+    ];
+    let mut options = others.into_iter().chain(LACKING.split_whitespace().map(|name| (name, is_on(&config[name]))));
+    match options.find(|(_, is_lacking)| *is_lacking) {
+        Some((name, _)) => bail!(
+            "its `{name}` is {}, and only a language model's plain LoRA is run; merge it into its base, and name that",
+            config[name]
+        ),
+        None => Ok(()),
+    }
+}
+
+/// Those that the file has adapters for.
+fn modules(folder: &Path) -> Result<BTreeSet<String>> {
+    let file = folder.join(ADAPTER_FILE);
+    ensure!(file.is_file(), "it has no {ADAPTER_FILE}; pickle weights (.bin) are not read, so save it again with peft");
+    let module = |name: &String| {
+        let ends = [".lora_A.weight", ".lora_B.weight"];
+        let module = ends.iter().find_map(|end| name.strip_prefix(ADAPTER_PREFIX)?.strip_suffix(end));
+        module.map(Into::into).with_context(|| format!("its tensor `{name}` is no linear layer's LoRA matrix"))
+    };
+    let modules: BTreeSet<String> = tensor_names(&file)?.iter().map(module).collect::<Result<_>>()?;
+    ensure!(!modules.is_empty(), "it holds no tensor");
+    Ok(modules)
+}
+
+fn tensor_names(file: &Path) -> Result<Vec<String>> {
+    let read = || {
+        let (mut file, mut length) = (std::fs::File::open(file)?, [0; 8]);
+        file.read_exact(&mut length)?;
+        let header = std::io::BufReader::new(file.take(u64::from_le_bytes(length).min(100 << 20)));
+        anyhow::Ok(serde_json::from_reader::<_, safetensors::tensor::Metadata>(header)?.tensors().into_keys().collect())
+    };
+    read().with_context(|| format!("its {ADAPTER_FILE} is damaged"))
+}
+
+/// The config's list where that is the whole story. A pattern, or a choice of layers, is spelt out.
+fn targets(config: &Value, modules: &BTreeSet<String>) -> Vec<String> {
+    let is_whole = ["layers_to_transform", "exclude_modules"].iter().all(|name| config[name].is_null());
+    let Some(listed) = config["target_modules"].as_array().filter(|_| is_whole) else {
+        return modules.iter().cloned().collect();
+    };
+    let is_used = |target: &&str| modules.iter().any(|module| module.ends_with(target));
+    listed
+        .iter()
+        .filter_map(Value::as_str)
+        .filter(is_used)
+        .map(Into::into)
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .collect()
+}

@@ -1,0 +1,107 @@
+//! The commands that only validate, and which model they take.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use rlhf_track::console;
+
+use crate::checkpoint::{self, Manifest, Start};
+use crate::dataset::Use;
+use crate::job::Job;
+use crate::plan::Plan;
+use crate::rewards::Rewards;
+use crate::settings::{Inputs, Settings};
+use crate::validation::Validator;
+use crate::{folder, limits, report};
+
+/// `rlhf train val.only=true`: scores the checkpoint that the run would resume from, and changes none of its files.
+pub fn validate_only(mut plan: Plan) -> Result<()> {
+    plan.announce()?;
+    let latest = Start::latest(folder::named(plan.settings()).as_deref(), &plan)?;
+    let (mut model, mut step) = (plan.load_actor()?, 0);
+    if let Some(checkpoint) = &latest {
+        console::note(format!("Validating {}", checkpoint.path.display()));
+        model.load_trained(&checkpoint.path.join("actor"))?;
+        step = checkpoint.state.position.step;
+    } else {
+        console::note("There is no checkpoint, so the starting model is validated");
+    }
+    let spares_dumps = latest.is_some() || dumps_beside_a_run(plan.settings());
+    let data = plan.val.context("there is no validation data")?;
+    let validator = Validator { spares_dumps, ..Validator::new(data, &plan.job) };
+    report::validation(&validator.validate(&model, &mut plan.rewards, step)?, plan.job.config.settings.val.show);
+    Ok(())
+}
+
+/// `rlhf eval`
+pub fn eval(inputs: &Inputs, as_json: bool) -> Result<()> {
+    let mut job = open_for_sampling(inputs)?;
+    let data = job.data(Use::Validation)?;
+    limits::check_validation(&data, &job.config.settings)?;
+    let mut rewards = Rewards::start(&mut job.config, &job.registry, &job.cluster.kernels, &[&data])?;
+
+    let sampling =
+        ["rollout.n", "rollout.temperature", "rollout.top_k", "rollout.top_p", "rollout.recompute_log_probs"];
+    job.config.set_aside(&sampling, "validation samples by the val.* settings");
+    let unused =
+        ["data.train_files", "data.train_max_samples", "val.every", "val.before_train", "reward.failure_score"];
+    let model = job.load_for_sampling(job.config.settings.val.n, &data, &rewards, &unused)?;
+
+    let spares_dumps = job.config.is_stored("val.dump_dir") || dumps_beside_a_run(&job.config.settings);
+    let validation = Validator { spares_dumps, ..Validator::new(data, &job) }.validate(&model, &mut rewards, 0)?;
+    if as_json {
+        console::result(serde_json::Value::Object(validation.metrics.to_json()));
+    } else {
+        report::validation(&validation, job.config.settings.val.show);
+    }
+    Ok(())
+}
+
+/// Whether `val.dump_dir` lies in a run's folder, or holds later steps, which only a run writes.
+fn dumps_beside_a_run(settings: &Settings) -> bool {
+    let is_later = |file: PathBuf| file.file_stem().and_then(|stem| stem.to_str()?.parse::<usize>().ok()) > Some(0);
+    settings.val.dump_dir.as_deref().is_some_and(|dumps| {
+        folder::resolved(dumps).ancestors().any(folder::is_run)
+            || dumps.read_dir().into_iter().flatten().flatten().any(|entry| is_later(entry.path()))
+    })
+}
+
+/// Opens a job that trains nothing, and names its model. In place of a config file it takes a run's folder, which
+/// stands for the run's settings and the model that it trained.
+pub fn open_for_sampling(inputs: &Inputs) -> Result<Job> {
+    let mut inputs = inputs.clone();
+    if let Some(run) = inputs.file.clone().filter(|path| path.is_dir()) {
+        // First, so that the user's own model.path wins.
+        let model = trained_model(&run)?.to_string_lossy().replace("${", "\\${").replace('\'', "\\'");
+        inputs.overrides.insert(0, format!("model.path='{model}'"));
+        inputs.file = Some(run.join(folder::CONFIG));
+    }
+    let mut job = Job::open(&inputs)?;
+    job.attach_adapter()?;
+    let adapter = job.actor.adapter.as_ref().map(|adapter| format!(", with the adapter {}", adapter.folder.display()));
+    console::note(format!("Sampling from {}{}", job.actor.name(), adapter.unwrap_or_default()));
+    if let Some(run) = inputs.run().filter(|_| job.config.is_stored("model.path")) {
+        console::warn(format!(
+            "that is the untrained model which the run started from; for the trained one, name the folder {} in place \
+             of its {}",
+            run.display(),
+            folder::CONFIG
+        ));
+    }
+    Ok(job)
+}
+
+/// The export of a run that has finished; of any other, the newest checkpoint.
+fn trained_model(run: &Path) -> Result<PathBuf> {
+    let name = run.display();
+    let manifest = Manifest::read(run)?.with_context(|| {
+        format!("{name} is a folder, but no run's, since it has no run.json; for a model, write model.path={name}")
+    })?;
+    let export = run.join(folder::MODEL);
+    if manifest.finished.is_some() && export.exists() {
+        return Ok(export);
+    }
+    let newest = checkpoint::newest(run)?.map(|checkpoint| checkpoint.path.join("actor"));
+    ensure!(newest.is_some() || export.exists(), "the run in {name} has saved no model and no checkpoint yet");
+    Ok(newest.unwrap_or(export))
+}
