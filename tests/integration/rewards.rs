@@ -353,3 +353,39 @@ fn an_import_that_hangs_is_named_and_ended() {
     );
     assert_no_process_is_left(&sandbox);
 }
+
+#[test]
+#[ignore = "needs Python"]
+fn a_secret_reaches_the_reward_and_no_file_and_the_run_resumes() {
+    let mut sandbox = Sandbox::new();
+    sandbox.write("judges/decimal.py", WITNESS);
+    sandbox.env.extend([("JUDGE", "hush-1-referred".into()), ("MY_API_TOKEN", "hush-2-expanded".into())]);
+    let kwargs = "reward.function.kwargs";
+    let literal = format!("{kwargs}.apiKey=hush-3 {kwargs}.store=pg://me:hush-4@db/x");
+    let settings = format!(
+        "{ONLINE} trainer.logger=[wandb,tensorboard] reward.function.path=judges/decimal.py {literal} \
+         {kwargs}.headers={{X-Judge:'id-${{oc.env:JUDGE}}'}} {kwargs}.who=hush-2-expanded {kwargs}.answer_key=final_answer \
+         plugins.reward=regex:pattern=e|${{oc.env:MY_API_TOKEN}}"
+    );
+    sandbox.env.push(("WANDB_MODE", "offline".into()));
+    let printed = sandbox.run(&format!("train --out run {settings}"));
+    let given = || json_lines(&sandbox.read("given.jsonl")).pop().unwrap();
+    let sent = |call: Value| ["apiKey", "store", "headers", "who"].map(|name| call[name].clone());
+    let first = sent(given());
+    assert_eq!(
+        json!(first),
+        json!(["hush-3", "pg://me:hush-4@db/x", {"X-Judge": "id-hush-1-referred"}, "hush-2-expanded"])
+    );
+
+    sandbox.refuse("train run/config.yaml", &["RLHF_SECRET_API_KEY", "on the command line"]);
+    assert!(
+        sandbox.run(&format!("train run/config.yaml --out run trainer.steps=3 {literal}")).stderr.contains("Resuming")
+    );
+    assert_eq!(sent(given()), first);
+    let rotated = format!("train --out run {settings} trainer.steps=4 {kwargs}.apiKey=hush-5");
+    assert!(sandbox.run(&rotated).stderr.contains("Resuming after step 3"));
+    sandbox.refuse(&format!("{rotated} {kwargs}.answer_key=other_answer"), &["another run"]);
+    sandbox.refuse(&format!("ablate {settings} --vary {kwargs}.apiKey=a,b --out sweep"), &["lists a secret"]);
+    let all = [sandbox.all_bytes("run"), printed.stdout, printed.stderr].concat();
+    assert!(!all.contains("hush") && all.contains("final_answer"));
+}

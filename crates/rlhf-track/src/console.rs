@@ -6,15 +6,18 @@
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{LazyLock, OnceLock};
+use std::sync::{LazyLock, OnceLock, RwLock};
 use std::time::Duration;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+
+use crate::secrets::MASK;
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 static IS_MUTED: AtomicBool = AtomicBool::new(false);
 /// The first failure to write a result.
 static UNWRITTEN: OnceLock<String> = OnceLock::new();
+static SECRETS: RwLock<Vec<String>> = RwLock::new(Vec::new());
 
 /// Seconds between a task's plain lines.
 const PLAIN_EVERY: u64 = 30;
@@ -23,6 +26,10 @@ const PLAIN_EVERY: u64 = 30;
 pub fn mute() {
     IS_MUTED.store(true, Ordering::Relaxed);
     BARS.set_draw_target(indicatif::ProgressDrawTarget::hidden());
+}
+
+pub(crate) fn hide(secret: &str) {
+    SECRETS.write().iter_mut().for_each(|secrets| secrets.push(secret.into()));
 }
 
 pub fn result(text: impl Display) {
@@ -57,7 +64,9 @@ pub fn error(text: impl Display) {
 fn print(mut stream: impl Write, text: impl Display) -> io::Result<()> {
     let shown =
         |c: char| if c.is_control() && !"\n\t".contains(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
-    let line: String = format!("{text}\n").chars().map(shown).collect();
+    let mut line = format!("{text}\n");
+    SECRETS.read().iter().flat_map(|all| all.iter()).for_each(|secret| line = line.replace(secret, MASK));
+    let line: String = line.chars().map(shown).collect();
     BARS.suspend(|| stream.write_all(line.as_bytes()))
 }
 

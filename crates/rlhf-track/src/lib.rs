@@ -7,6 +7,7 @@ mod log;
 mod metrics;
 mod record;
 pub mod report;
+pub mod secrets;
 mod trackers;
 
 pub use log::StepLog;

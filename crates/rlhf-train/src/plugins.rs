@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rlhf_core::Needs;
 use rlhf_host::{Descriptor, Instance, Kind, Origin, Registry, Spec};
+use rlhf_track::secrets::Secrets;
 use serde_json::{Value, json};
 
 use crate::rewards::Rewards;
@@ -117,6 +118,8 @@ pub fn start_all(config: &mut Config, registry: &Registry, key: &str) -> Result<
                 _ => params.push((param.name.clone(), param.value.clone())),
             }
         }
+        let given = Spec { name: Some(descriptor.name.clone()), params: params.clone(), ..Spec::default() };
+        config.secrets.hide_from_console(&format!("plugins.{key}"), given.to_string().into());
         let instance = start(&descriptor, &params, config.settings.reward.timeout)?;
         let path = spec.path.map(std::path::absolute).transpose()?;
         resolved.push(Spec { kind: None, path, name: Some(descriptor.name), params: instance.params() });
@@ -146,7 +149,7 @@ pub fn describe(slot: &str, instance: &Instance) -> String {
 }
 
 /// What a run's `plugins.json` holds for one plugin.
-pub fn record(slot: &str, instance: &Instance) -> Value {
+pub fn record(slot: &str, instance: &Instance, secrets: &Secrets) -> Value {
     let plugin = instance.descriptor();
     let sha256 = if let Origin::File { sha256, .. } = &plugin.origin { Some(sha256) } else { None };
     json!({
@@ -154,7 +157,7 @@ pub fn record(slot: &str, instance: &Instance) -> Value {
         "kind": plugin.kind.name(),
         "name": plugin.name,
         "version": plugin.version,
-        "params": instance.params().into_iter().collect::<Value>(),
+        "params": instance.params().iter().map(|(name, value)| (name, secrets.masked_param(name, value))).collect::<Value>(),
         "origin": plugin.origin.to_string(),
         "sha256": sha256,
     })

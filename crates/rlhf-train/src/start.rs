@@ -127,7 +127,8 @@ fn records(job: &Job, trainer: &mut Trainer) -> Result<Records> {
         .instances(&mut trainer.rewards)
         .into_iter()
         .chain(strategies.iter_mut().map(|each| ("parallel", each)));
-    let plugins: Vec<Value> = instances.map(|(slot, instance)| plugins::record(slot, instance)).collect();
+    let plugins: Vec<Value> =
+        instances.map(|(slot, instance)| plugins::record(slot, instance, &job.config.secrets)).collect();
     let plugins = format!("{:#}\n", json!({"version": 1, "plugins": plugins}));
     Ok([(folder::PLUGINS, plugins), (folder::CONFIG, job.config.to_yaml()?)])
 }

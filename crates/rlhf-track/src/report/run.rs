@@ -6,6 +6,7 @@ use std::path::Path;
 use serde_json::{Map, Value};
 
 use super::page::is_drawn;
+use crate::secrets::Secrets;
 use crate::{Event, Record, Sample};
 
 /// Of each kind of event. Later ones are only counted.
@@ -39,7 +40,15 @@ impl Run {
             |name: &str| -> Option<Value> { serde_json::from_slice(&std::fs::read(folder.join(name)).ok()?).ok() };
         let settings = read("run.json").and_then(|json| json["identity"]["settings"].as_object().cloned());
         let plugins = read("plugins.json").and_then(|json| json["plugins"].as_array().cloned());
-        Self { settings: settings.unwrap_or_default(), plugins: plugins.unwrap_or_default(), ..Self::default() }
+        // An earlier release stored secrets as they were.
+        let (mut settings, mut plugins) = (settings.unwrap_or_default(), plugins.unwrap_or_default());
+        let secrets = Secrets::of_environment();
+        settings.iter_mut().for_each(|(key, value)| *value = secrets.masked(key, value.take()));
+        for (name, value) in plugins.iter_mut().filter_map(|plugin| plugin.get_mut("params")?.as_object_mut()).flatten()
+        {
+            *value = secrets.masked_param(name, value.as_str().unwrap_or_default()).into();
+        }
+        Self { settings, plugins, ..Self::default() }
     }
 
     pub fn add(&mut self, Record { step, metrics, events, samples }: &Record) {

@@ -2,8 +2,10 @@
 
 use anyhow::{Context, Result, ensure};
 use rlhf_host::{Kind, Registry, Spec};
+use rlhf_track::secrets::Secrets;
+use serde_json::Value;
 
-use crate::settings::Inputs;
+use crate::settings::{Inputs, our_key};
 
 /// As a value for a kind of plugin: do without one.
 const NONE: &str = "none";
@@ -28,6 +30,13 @@ impl Axis {
             );
             let is_new = |(at, value): (usize, &String)| !value.is_empty() && !values[..at].contains(value);
             ensure!(values.iter().enumerate().all(is_new), "--vary {argument} has an empty or repeated value");
+            let key =
+                if name.parse::<Kind>().is_ok() { "plugins.any".into() } else { our_key(name.trim_start_matches('+')) };
+            let listed = Value::from(values.clone());
+            ensure!(
+                Secrets::of_environment().masked(&key, listed.clone()) == listed,
+                "--vary {name} lists a secret, which would name the runs' folders; list variables, as in ${{oc.env:NAME}}"
+            );
             axes.push(Self { name: name.into(), kind: name.parse().ok(), values });
         }
         Ok(axes)

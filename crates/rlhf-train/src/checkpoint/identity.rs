@@ -1,10 +1,11 @@
 //! What makes a run the same run: its settings, and the contents of its data and models.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use anyhow::Result;
 use rlhf_data::sha256_of_file;
 use rlhf_host::{Origin, Spec};
+use rlhf_track::secrets::may_agree;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -103,7 +104,11 @@ impl Identity {
         for entry in Settings::default().entries() {
             let [now, then] = [self, earlier].map(|run| run.settings.get(&entry.key).unwrap_or(&entry.value));
             let is_free = FREE.split_whitespace().any(|free| is_within(&entry.key, free)) || is_by_contents(&entry.key);
-            let is_same = now == then || (entry.key.starts_with("plugins.") && are_same_plugins(now, then));
+            let is_same = if entry.key.starts_with("plugins.") {
+                now == then || are_same_plugins(now, then)
+            } else {
+                may_agree(now, then)
+            };
             if !is_free && !is_same {
                 changes.push((entry.key.clone(), format!("{}={then} where this one has {now}", entry.key)));
             }
@@ -126,7 +131,12 @@ fn are_same_plugins(now: &Value, then: &Value) -> bool {
         texts.iter().map(|text| text.as_str()?.parse().ok()).collect::<Option<Vec<Spec>>>()
     });
     let is_same = |(now, then): (&Spec, &Spec)| {
-        now.name == then.name && BTreeSet::from_iter(&then.params).is_subset(&BTreeSet::from_iter(&now.params))
+        let is_kept = |(name, then): &(String, String)| {
+            now.params
+                .iter()
+                .any(|(other, now)| other == name && may_agree(&now.as_str().into(), &then.as_str().into()))
+        };
+        now.name == then.name && then.params.iter().all(is_kept)
     };
     now.zip(then).is_some_and(|(now, then)| now.len() == then.len() && now.iter().zip(&then).all(is_same))
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use rlhf_track::secrets::Secrets;
 use serde_json::{Map, Value};
 
 use super::value::text;
@@ -25,13 +26,16 @@ pub struct Layers {
     file: Vec<Assignment>,
     arguments: Vec<Assignment>,
     referred_to: BTreeSet<String>,
+    pub secrets: Secrets,
+    /// Whether the setting that is being filled in goes to the user's own code.
+    is_passed_on: bool,
     references: usize,
     bytes: usize,
 }
 
 impl Layers {
     pub fn read(inputs: &Inputs) -> Result<Self> {
-        let mut layers = Self::default();
+        let mut layers = Self { secrets: Secrets::of_environment(), ..Self::default() };
         if let Some(path) = &inputs.file {
             layers.file = read_file(path).with_context(|| format!("in {}", path.display()))?;
         }
@@ -63,8 +67,14 @@ impl Layers {
 
     /// The file's assignments, and the command line's.
     pub fn resolve(&mut self) -> Result<[Vec<Assignment>; 2]> {
+        // What is given again need not be found in the environment.
+        let is_replaced = |key: &str| self.arguments.iter().any(|(later, _)| is_same_setting(later, key));
+        let needs_environment = |value: &Value| text(value).contains("${oc.env:");
+        self.file =
+            self.file.iter().filter(|(key, value)| !(needs_environment(value) && is_replaced(key))).cloned().collect();
         let [file, arguments] = [self.file.clone(), self.arguments.clone()].map(|layer| {
             let fill = |(key, value): Assignment| {
+                self.is_passed_on = is_within(&our_key(&key), "reward.function.kwargs");
                 let filled = self.fill(&value, 0).with_context(|| format!("{key}={} is not valid", text(&value)))?;
                 Ok((key, filled))
             };
@@ -81,6 +91,9 @@ impl Layers {
         ensure!(depth < MOST_DEPTH, "it refers to itself, or is nested deeper than the limit of {MOST_DEPTH}");
         let mut rest = match value {
             Value::Array(items) => return items.iter().map(|item| self.fill(item, depth + 1)).collect(),
+            Value::Object(fields) => {
+                return fields.iter().map(|(name, field)| Ok((name.clone(), self.fill(field, depth + 1)?))).collect();
+            }
             Value::String(text) => text.as_str(),
             other => return Ok(other.clone()),
         };
@@ -107,7 +120,15 @@ impl Layers {
         let (name, default) =
             argument.split_once(',').map_or((argument, None), |(name, default)| (name, Some(default)));
         let found = match resolver {
-            "oc.env" => std::env::var(name).ok().map(Value::from),
+            "oc.env" => {
+                let value = std::env::var(name).ok();
+                value.iter().for_each(|value| self.secrets.refer_to(name, value, self.is_passed_on));
+                ensure!(
+                    value.is_some() || default.is_some(),
+                    "the environment variable `{name}` is not set; set it, or give the setting on the command line"
+                );
+                value.map(Value::from)
+            }
             "oc.select" => self.value_of(name),
             _ => bail!("`{resolver}` is not supported in a reference; oc.env and oc.select are"),
         };
@@ -152,7 +173,7 @@ pub fn is_within(key: &str, section: &str) -> bool {
     key.strip_prefix(section).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
-fn our_key(key: &str) -> String {
+pub fn our_key(key: &str) -> String {
     verl::translate(key).pop().unwrap_or_else(|| key.into())
 }
 

@@ -20,7 +20,7 @@ use serde_json::{Map, Value};
 pub(crate) use adapter::base_of;
 pub use data::*;
 pub use device::Device;
-pub(crate) use layers::is_within;
+pub(crate) use layers::{is_within, our_key};
 pub use models::*;
 pub use reference::{reference, verl_reference};
 pub use resolve::{Config, Inputs};

@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use rlhf_host::{Kind, Registry, Spec, suggestion};
+use rlhf_track::secrets::Secrets;
 use serde_json::{Map, Value};
 
 use super::layers::{Assignment, Layers, OPEN_MAPS, VERSION, escaped, is_within};
 use super::value::text;
-use super::{Plugins, Section, Settings, demo, verl};
+use super::{Entry, Plugins, Section, Settings, demo, verl};
 use crate::folder;
 
 /// What the user gave.
@@ -37,6 +38,7 @@ impl Inputs {
 pub struct Config {
     pub settings: Settings,
     pub is_demo: bool,
+    pub secrets: Secrets,
     /// Our key, and how the user spelt it.
     pub(super) given: BTreeMap<String, String>,
     /// The keys that a run wrote into its `config.yaml`, and that the user has not given again.
@@ -82,6 +84,10 @@ impl Config {
             config.use_demo()?;
         }
         config.derive_defaults();
+        config.secrets = layers.secrets;
+        for Entry { key, value, .. } in config.settings.entries() {
+            config.secrets.hide_from_console(&key, value);
+        }
         Ok(config)
     }
 
@@ -270,8 +276,13 @@ impl Config {
         self.not_applying.iter().map(|(reason, keys)| format!("not applying, since {reason}: {}", keys.join(", ")))
     }
 
-    /// The settings in force, by key. Those that only say where, whence and within what limit to run are left out.
+    /// The settings in force, by key, with their secrets masked.
     pub fn in_force(&self) -> Vec<Assignment> {
+        self.unmasked().into_iter().map(|(key, value)| (key.clone(), self.secrets.masked(&key, value))).collect()
+    }
+
+    /// Those that only say where, whence and within what limit to run are left out.
+    fn unmasked(&self) -> Vec<Assignment> {
         let passing = ["trainer.out", "trainer.memory_gb", "checkpoint.resume", "checkpoint.resume_from", "val.only"];
         let unused = || self.unused.iter().map(String::as_str).chain(passing);
         let entries =
@@ -279,9 +290,13 @@ impl Config {
         entries.map(|entry| (entry.key, entry.value)).collect()
     }
 
+    /// A secret is written as a reference to the environment.
     pub fn to_yaml(&self) -> Result<String> {
         let mut tree = Map::from_iter([("version".into(), VERSION.into())]);
-        self.in_force().into_iter().for_each(|(key, value)| insert(&mut tree, &key, escaped(value)));
+        for (key, value) in self.unmasked() {
+            let value = self.secrets.replaced(&key, escaped(value), &mut |name, _| format!("${{oc.env:{name}}}"));
+            insert(&mut tree, &key, value);
+        }
         Ok(serde_saphyr::to_string(&tree)?)
     }
 }
