@@ -2,7 +2,7 @@
 #
 #   rlhf rollout data.train_max_samples=80 --out samples.parquet
 #   rlhf train examples/offline-ppo.yaml --out runs/offline
-#   rlhf eval runs/offline/config.yaml model.path=runs/offline/model
+#   rlhf eval runs/offline
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
