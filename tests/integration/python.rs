@@ -1,4 +1,4 @@
-//! What transformers and peft make of our exports.
+//! What transformers and peft make of our exports, and we of what they and verl make.
 
 use std::collections::HashMap;
 use std::process::Command;
@@ -7,13 +7,16 @@ use candle_core::Tensor;
 use rlhf_model::{Gradients, Head, Lora, Model, Options, Pack, Sequence, Training};
 use serde_json::json;
 
-use crate::ONLINE;
-use crate::common::{Sandbox, repository, succeed};
+use crate::common::{Output, Sandbox, json_lines, number, repository, succeed};
+use crate::{OFFLINE, ONLINE};
+
+fn run_script(sandbox: &Sandbox, script: &str, arguments: &[String]) -> Output {
+    let mut command = Command::new(repository("benches/peers/run"));
+    succeed(command.current_dir(sandbox.path("")).arg(repository("tests/python").join(script)).args(arguments))
+}
 
 fn python(sandbox: &Sandbox, script: &str, folders: &[String]) {
-    let mut command = Command::new(repository("benches/peers/run"));
-    let output =
-        succeed(command.current_dir(sandbox.path("")).arg(repository("tests/python").join(script)).args(folders));
+    let output = run_script(sandbox, script, folders);
     assert_eq!(output.stdout.matches("agrees").count(), folders.len(), "{}", output.stdout);
 }
 
@@ -74,4 +77,36 @@ fn lora_gradients_equal_pefts() {
         folders.push(name.to_owned());
     }
     python(&sandbox, "check_lora_gradients.py", &folders);
+}
+
+#[test]
+#[ignore = "needs Python with peft"]
+fn pefts_adapters_give_pefts_log_probabilities() {
+    let sandbox = Sandbox::new();
+    run_script(&sandbox, "make_adapters.py", &[]);
+    for name in ["listed", "pattern", "layers", "all"] {
+        let settings = format!("{OFFLINE} model.path={name} data.train_files={name}.jsonl data.batch_size=1");
+        let step = &sandbox.train(&format!("run-{name}"), &format!("{settings} --plugin grpo"))[0];
+        let extremes = ["min", "max"].map(|end| number(step, &format!("rollout_corr/rollout_is_{end}")));
+        assert!(extremes.iter().all(|ratio| (ratio - 1.0).abs() < 1e-4), "{name}: {extremes:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs Python with verl"]
+fn bypass_mode_gives_verls_losses_and_gradients() {
+    let sandbox = Sandbox::new();
+    let cases = json_lines(&run_script(&sandbox, "bypass_losses.py", &[]).stdout);
+    assert_eq!(cases.len(), 4);
+    // A group of one has its reward as its advantage.
+    let rows =
+        "data.train_files=rows.jsonl data.batch_size=4 actor.micro_batch_size=1 --plugin grpo algorithm.bypass=true";
+    for (at, case) in cases.iter().enumerate() {
+        let step =
+            &sandbox.train(&at.to_string(), &format!("{OFFLINE} {rows} {}", case["settings"].as_str().unwrap()))[0];
+        for name in case["want"].as_object().unwrap().keys() {
+            let (got, want) = (number(step, name), number(&case["want"], name));
+            assert!((got - want).abs() <= 1e-4 * want.abs().max(1.0), "{case}: {name} is {got}");
+        }
+    }
 }
