@@ -171,8 +171,10 @@ impl Summary {
             self.loses_tools |= row.tool_schemas().is_some() && !tokenizer.reads_tools();
             if self.seen.is_none() {
                 let text = tokenizer.decode_all(&ids[..ids.len().min(EXACT_TOKENS)])?;
+                let about = if is_shortened { "about " } else { "" };
                 let end = if tokens > EXACT_TOKENS { "(and so on)" } else { "(the response starts here)" };
-                self.seen = Some(format!("{}, as the model sees it, in {tokens} tokens:\n{text}◀ {end}", row.origin));
+                self.seen =
+                    Some(format!("{}, as the model sees it, in {about}{tokens} tokens:\n{text}◀ {end}", row.origin));
             }
         }
         let characters = row.prompt.iter().map(|message| message.content.chars().count()).sum();

@@ -82,9 +82,12 @@ pub(crate) fn shortened(tokenizer: &Tokenizer, text: &str, limit: usize) -> Resu
     Ok((head < tail).then(|| [&text[..head], &text[tail..]].concat()))
 }
 
-/// A text's tokens, to within a few for each 64 KiB.
+/// About how many tokens a long text has, by a few stretches of it.
 pub fn count_tokens(tokenizer: &Tokenizer, text: &str) -> Result<usize> {
-    windows(text).into_iter().map(|window| tokenizer.count(window)).sum()
+    let windows = windows(text);
+    let sample = || windows.iter().step_by(windows.len().div_ceil(8));
+    let tokens: usize = sample().map(|window| tokenizer.count(window)).sum::<Result<_>>()?;
+    Ok(tokens * text.len() / sample().map(|window| window.len()).sum::<usize>().max(1))
 }
 
 /// Each ends before a space, if it has one.

@@ -21,7 +21,9 @@ pub(crate) fn same_name(a: &str, b: &str) -> bool {
     fn letters(name: &str) -> impl Iterator<Item = char> {
         name.chars().filter(|&c| !c.is_whitespace() && c != '_' && c != '-').flat_map(char::to_lowercase)
     }
-    letters(a).eq(letters(b))
+    // Every row is searched for columns that it lacks, and the first letters tell most names apart.
+    let differ = |(a, b): (u8, u8)| a.is_ascii_alphabetic() && b.is_ascii_alphabetic() && !a.eq_ignore_ascii_case(&b);
+    !a.bytes().zip(b.bytes()).next().is_some_and(differ) && letters(a).eq(letters(b))
 }
 
 /// A row's columns, or the fields of a struct in one.

@@ -54,6 +54,7 @@ STATEMENTS = [
     "{% macro f(x, y=1 ~ 2) %}{{ x ~ y }}{% endmacro %}{{ f(small) }}",
     "{% set comma = joiner(';') %}{% for k, v in d|items %}{{ comma() }}{{ k }}{{ loop.cycle(1, 2) }}{% endfor %}",
     "{% if tools is none and documents is none and add_generation_prompt %}all set{% endif %}",
+    "{{ " + "~".join("7" * 200) + " }}",
 ]
 
 LISTED = {"lstrip": False, "normalized": False, "rstrip": False, "single_word": False}

@@ -175,6 +175,8 @@ fn only_the_ends_of_a_prompt_far_past_its_limit_are_tokenized() {
     let (_, said) = sample(&sandbox, &[json!({"prompt": text})], "data.max_prompt_length=100 data.truncation=middle");
     let want = [&whole.ids[..50], &whole.ids[whole.ids.len() - 50..]].concat();
     assert_eq!(rows(&sandbox, "out.parquet")[0].prompt_ids, Some(want), "{said}");
+    let counted = rlhf_data::count_tokens(&tokenizer, &text.repeat(3)).unwrap();
+    assert!(counted.abs_diff(3 * whole.ids.len()) < counted / 20);
     sandbox.refuse(&format!("train {ONLINE} data.train_files=rows.jsonl"), &["line 1", "the prompt has more than"]);
 }
 

@@ -10,6 +10,9 @@ pub const FILES: [&str; 2] = ["README.md", ".huggingface.yaml"];
 /// Options of `datasets`' readers that choose among a file's rows or columns.
 const NOT_APPLIED: [&str; 8] = ["filters", "nrows", "skiprows", "skipfooter", "comment", "field", "columns", "usecols"];
 
+/// Each split's name and globs.
+type Globs = Vec<(String, Vec<String>)>;
+
 pub struct Subset {
     pub name: String,
     pub is_default: bool,
@@ -51,8 +54,8 @@ impl Subset {
         folder.split('/').filter(|part| !["", "."].contains(part)).map(|part| format!("{part}/")).collect()
     }
 
-    /// Each split's globs, unless the files' names are to tell.
-    pub fn globs(&self) -> Result<Option<Vec<(String, Vec<String>)>>> {
+    /// `None` if the files' names are to tell.
+    pub fn globs(&self) -> Result<Option<Globs>> {
         if let Some(option) =
             NOT_APPLIED.iter().find(|option| self.fields.get(**option).is_some_and(|set| !set.is_null()))
         {
@@ -61,7 +64,7 @@ impl Subset {
         let list = |value: &Value| value.as_array().cloned().unwrap_or_else(|| vec![value.clone()]);
         let paths = |value: &Value| list(value).iter().map(|path| path.as_str().map(Into::into)).collect::<Option<_>>();
         let Some(files) = self.fields.get("data_files").filter(|files| !files.is_null()) else { return Ok(None) };
-        let splits: Option<Vec<(String, Vec<String>)>> = match paths(files) {
+        let splits: Option<Globs> = match paths(files) {
             Some(paths) => Some(vec![("train".into(), paths)]),
             None => list(files).iter().map(|entry| Some((text(entry.get("split")?), paths(&entry["path"])?))).collect(),
         };

@@ -39,13 +39,15 @@ fn without_generation_tags(source: &str) -> String {
 /// the text put in. The syntax tree is walked as JSON, in which a node is `{"inner": [fields, span]}`.
 fn as_filters(operators: &[(&str, char, &str)], node: &Value, source: &str, edits: &mut Vec<(usize, usize, String)>) {
     let offset = |node: &Value, end: &str| node["inner"][1][end].as_u64().map(|offset| offset as usize);
+    let operator = |node: &Value| operators.iter().find(|(name, ..)| node["inner"][0]["op"] == *name);
     let edit = || {
-        let fields = node.get("inner")?.get(0)?;
-        let &(_, sign, filter) = operators.iter().find(|(name, ..)| fields["op"] == *name)?;
-        let after_left = offset(&fields["left"], "end_offset")?;
+        let (&(_, sign, filter), left) = (operator(node)?, &node["inner"][0]["left"]);
+        // A chain of filters needs no brackets, of which the parser allows only so many.
+        let [open, close] = if operator(left).is_some() { ["", ""] } else { ["(", ")"] };
+        let after_left = offset(left, "end_offset")?;
         Some([
-            (offset(node, "start_offset")?, 0, "(".into()),
-            (after_left + source[after_left..].find(sign)?, 1, format!(")|{filter}(")),
+            (offset(node, "start_offset")?, 0, open.into()),
+            (after_left + source[after_left..].find(sign)?, 1, format!("{close}|{filter}(")),
             (offset(node, "end_offset")?, 0, ")".into()),
         ])
     };
