@@ -18,7 +18,7 @@ def answers():
     a, b, c = rng.sample(range(2, 10), 3)
     n, big = rng.randrange(11, 999), rng.randrange(1000, 9_999_999)
     low, high = sorted((a, b))
-    units = ["cm", "square units", "dollars", "ways", "miles per hour", "degrees", "km/h", "apples"]
+    units = ["cm", "square units", "dollars", "ways", "miles per hour", "degrees", "km/h", "cm^2", "m$^3$", "apples"]
     unit = rng.choice(units)
     return [
         [f"{n}", f" {n} ", f"{n}.0", f"x={n}", f"x = {n}", f"\\${n}", f"{n}\\%", f"{n}^\\circ", f"{n}^{{\\circ}}",
@@ -67,6 +67,7 @@ def near_misses():
         ("no unit", f"{a}\\text{{ feet }}{b}", f"{a}"),
         ("no unit", "\\text{ even}", "\\text{ odd}"),
         ("no unit", f"{a}\\mathrm{{i}}", f"{a}"),
+        ("no unit", f"{a}\\text{{ cm}} x", f"{a}"),
         ("another unit", f"{a}\\text{{ cm}}", f"{a}\\text{{ meters}}"),
         ("another unit", f"{a}\\text{{ a.m.}}", f"{a}\\text{{ p.m.}}"),
         ("no name", f"x<={a}", f"x>={a}"),

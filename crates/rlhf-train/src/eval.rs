@@ -66,7 +66,7 @@ fn dumps_beside_a_run(settings: &Settings) -> bool {
     })
 }
 
-/// Opens a job that trains nothing, and names its model. In place of a config file it takes a run's folder, which
+/// Opens a job that trains nothing. In place of a config file it takes a run's folder, which
 /// stands for the run's settings and the model that it trained.
 pub fn open_for_sampling(inputs: &Inputs) -> Result<Job> {
     let mut inputs = inputs.clone();
@@ -78,12 +78,12 @@ pub fn open_for_sampling(inputs: &Inputs) -> Result<Job> {
     }
     let mut job = Job::open(&inputs)?;
     job.attach_adapter()?;
-    let adapter = job.actor.adapter.as_ref().map(|adapter| format!(", with the adapter {}", adapter.folder.display()));
-    console::note(format!("Sampling from {}{}", job.actor.name(), adapter.unwrap_or_default()));
+    job.actor.adapter.iter().for_each(|adapter| console::note(format!("adapter: {}", adapter.folder.display())));
     if let Some(run) = inputs.run().filter(|_| job.config.is_stored("model.path")) {
         console::warn(format!(
-            "that is the untrained model which the run started from; for the trained one, name the folder {} in place \
-             of its {}",
+            "{} is the untrained model that the run started from; for the trained one, name the folder {} in place of \
+             its {}",
+            job.actor.name(),
             run.display(),
             folder::CONFIG
         ));

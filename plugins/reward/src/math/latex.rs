@@ -7,7 +7,9 @@ use crate::text::braced;
 
 /// One character or command, which TeX takes as an argument without braces.
 const BARE: &str = r"([0-9A-Za-z]|\\[A-Za-z]+)";
-const TEXT: &str = r"\\(?:text|textrm|mbox|mathrm)\s*\{[^{}0-9]*\}";
+/// Text with no number of its own. Digits may be a power, or part of a word.
+const TEXT: &str = r"\\(?:text|textrm|mbox|mathrm)\s*\{(?:[^{}0-9]|[A-Za-z][0-9]|\^-?[0-9]|\^\{-?[0-9]\})*\}";
+const POWER: &str = r"\^(?:-?[0-9]|(?:\\text)?\{-?[0-9]\})";
 
 /// A regular expression, written as for `format!`, and compiled once.
 macro_rules! pattern {
@@ -36,7 +38,7 @@ impl Answer {
             Some(found) => (found.get(1).map(|name| canonical(name.as_str())), found[2].trim().to_owned()),
             None => (None, text.clone()),
         };
-        let after = pattern!(r"(?s)^(.*?\S)\s*({TEXT}(?:{TEXT}|\^\{{?-?[0-9]\}}?|\\cdot|[\s/.]|\b[A-Za-z]+)*)$");
+        let after = pattern!(r"(?s)^(.*?\S)\s*({TEXT}(?:{TEXT}|{POWER}|\\cdot|[\s/.]|/\s*[A-Za-z]+)*)$");
         let quantity = after.captures(&text).and_then(|found| Some((canonical(&found[1]), Unit::parse(&found[2])?)));
         Self { name, whole: canonical(&text), quantity }
     }
@@ -46,12 +48,13 @@ impl Answer {
     }
 }
 
-/// What the last `\boxed` holds. With no braces it runs to the end of the formula or the line.
+/// What the last `\boxed` holds. With no braces it runs to the end of the formula, or of the text.
 pub fn last_boxed(text: &str) -> Option<&str> {
     let after = text.rsplit_once(r"\boxed")?.1;
     let Some(rest) = after.trim_start().strip_prefix('{') else {
         let rest = after.strip_prefix(' ')?.trim_start();
-        let end = pattern!(r"\\.|[$\n]").find_iter(rest).find(|at| ["$", "\n", r"\)", r"\]"].contains(&at.as_str()));
+        let end =
+            pattern!(r"\\.|\{{[^{{}}]*\}}|\$").find_iter(rest).find(|at| ["$", r"\)", r"\]"].contains(&at.as_str()));
         return Some(end.map_or(rest, |end| &rest[..end.start()]));
     };
     braced(rest)
@@ -89,7 +92,8 @@ fn canonical(text: &str) -> String {
         }
         joined.push_str(word);
     }
-    // A space before three digits only groups thousands.
-    let grouped = pattern!(r"(^|[^0-9.])([1-9][0-9]{{0,2}}(?: [0-9]{{3}})+)($|[^0-9/])");
+    // A space between groups of three digits only makes them easier to read.
+    let grouped =
+        pattern!(r"(^|[^0-9.])([1-9][0-9]{{0,2}}(?: [0-9]{{3}})+|[0-9]+\.(?:[0-9]{{3}} )+[0-9]{{1,3}})($|[^0-9/])");
     grouped.replace_all(&joined, |found: &Captures| [&found[1], &found[2].replace(' ', ""), &found[3]].concat()).into()
 }
