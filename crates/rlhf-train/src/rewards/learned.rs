@@ -42,6 +42,7 @@ impl Learned {
         path.clone_from(&files.name);
         let (config, mut tokenizer) =
             (ClassifierConfig::read(files.folder())?, Tokenizer::load(files.folder(), &Map::new())?);
+        settings.data.template_time.into_iter().for_each(|time| tokenizer.set_clock(time));
         require_room(&tokenizer, config.vocabulary, path)?;
         ensure!(config.context > 8, "the reward model {path} has a context of only {} tokens", config.context);
         tokenizer.cut_to(config.context)?;
