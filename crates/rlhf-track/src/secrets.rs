@@ -3,6 +3,8 @@
 //! A secret is known by the name that the user gave it, by its form, or by being the value of a variable in the
 //! environment that is known to hold one.
 
+use std::path::Path;
+
 use serde_json::Value;
 
 use crate::console;
@@ -30,15 +32,19 @@ pub struct Secrets(Vec<Variable>);
 struct Variable {
     name: String,
     value: String,
-    /// Whether a setting refers to it. If none does, it is looked for only in the [`OPEN`] sections.
-    is_referred_to: bool,
+    /// Or else only in the [`OPEN`] sections.
+    is_sought_everywhere: bool,
 }
 
 impl Secrets {
     /// Those variables of the environment whose names say that they are secrets, and which a shell may have put in.
     pub fn of_environment() -> Self {
         let variables = std::env::vars_os().filter_map(|(name, value)| {
-            Some(Variable { name: name.into_string().ok()?, value: value.into_string().ok()?, is_referred_to: false })
+            Some(Variable {
+                name: name.into_string().ok()?,
+                value: value.into_string().ok()?,
+                is_sought_everywhere: false,
+            })
         });
         Self(variables.filter(|each| each.value.len() >= SHORTEST && is_secret(&each.name, &each.value)).collect())
     }
@@ -46,10 +52,10 @@ impl Secrets {
     /// Notes that a setting took a variable's value. `is_passed_on` if that goes to the user's own code, where any long
     /// text may be a secret.
     pub fn refer_to(&mut self, name: &str, value: &str, is_passed_on: bool) {
-        let is_opaque =
-            value.len() >= SHORTEST && value.parse::<f64>().is_err() && !std::path::Path::new(value).exists();
-        if !value.is_empty() && (is_secret(name, value) || (is_passed_on && is_opaque)) {
-            self.0.insert(0, Variable { name: name.into(), value: value.into(), is_referred_to: true });
+        let is_known = !value.is_empty() && is_secret(name, value);
+        let is_plain = value.parse::<f64>().is_ok() || Path::new(value).exists() || has_word(name, "model");
+        if is_known || (is_passed_on && value.len() >= SHORTEST && !is_plain) {
+            self.0.insert(0, Variable { name: name.into(), value: value.into(), is_sought_everywhere: is_known });
         }
     }
 
@@ -87,7 +93,7 @@ impl Secrets {
             }
             Value::String(spec) if key.starts_with("plugins.") => self.in_params(&spec, stand_in).into(),
             Value::String(text) => self.in_text(own_name, &text, is_open, stand_in).into(),
-            Value::Number(number) if own_name.is_some_and(|name| has_word(name, SECRET_WORDS)) => {
+            Value::Number(number) if own_name.is_some_and(|name| is_secret(name, "")) => {
                 self.in_text(own_name, &number.to_string(), is_open, stand_in).into()
             }
             other => other,
@@ -118,7 +124,7 @@ impl Secrets {
         stand_in: &mut impl FnMut(&str, &str) -> String,
     ) -> String {
         let is_in = |each: &&Variable| match each.value.len() {
-            SHORTEST.. => (is_open || each.is_referred_to) && text.contains(&each.value),
+            SHORTEST.. => (is_open || each.is_sought_everywhere) && text.contains(&each.value),
             _ => is_open && text == each.value,
         };
         let found: Vec<&Variable> = self.0.iter().filter(is_in).collect();

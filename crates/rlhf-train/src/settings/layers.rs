@@ -70,8 +70,7 @@ impl Layers {
         // What is given again need not be found in the environment.
         let is_replaced = |key: &str| self.arguments.iter().any(|(later, _)| is_same_setting(later, key));
         let needs_environment = |value: &Value| text(value).contains("${oc.env:");
-        self.file =
-            self.file.iter().filter(|(key, value)| !(needs_environment(value) && is_replaced(key))).cloned().collect();
+        self.file.retain(|(key, value)| !(needs_environment(value) && is_replaced(key)));
         let [file, arguments] = [self.file.clone(), self.arguments.clone()].map(|layer| {
             let fill = |(key, value): Assignment| {
                 self.is_passed_on = is_within(&our_key(&key), "reward.function.kwargs");
