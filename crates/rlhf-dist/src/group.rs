@@ -53,9 +53,14 @@ impl Group {
 
     /// The same ranks, able to exchange tensors that are on this device, which is each rank's own.
     pub fn on(self, device: &Device) -> Result<Self> {
+        if self.size() > 1 { self.connect(device) } else { Ok(self) }
+    }
+
+    /// The same even for one rank, so that a machine with one GPU can test NCCL.
+    pub fn connect(self, device: &Device) -> Result<Self> {
         match device {
             #[cfg(feature = "cuda")]
-            Device::Cuda(gpu) if self.size() > 1 => Ok(Self { nccl: Some(crate::nccl::connect(self, gpu)?), ..self }),
+            Device::Cuda(gpu) => Ok(Self { nccl: Some(crate::nccl::connect(self, gpu)?), ..self }),
             _ => Ok(self),
         }
     }

@@ -33,9 +33,11 @@ impl Group {
             (values.flatten_all()?, matches!(operation, Operation::AllReduce | Operation::ReduceScatter));
         ensure!(flat.dtype() == DType::F32 || !is_sum, "only float32 is added up over ranks");
         Ok(Transfer(match (flat.device(), flat.dtype()) {
-            _ if self.size() == 1 => Route::Alone(flat),
             #[cfg(feature = "cuda")]
-            (Device::Cuda(_), _) => Route::Gpu(crate::nccl::start(self, operation, flat)?),
+            (Device::Cuda(_), _) if self.size() > 1 || self.nccl.is_some() => {
+                Route::Gpu(crate::nccl::start(self, operation, flat)?)
+            }
+            _ if self.size() == 1 => Route::Alone(flat),
             (_, DType::F32) => Route::Floats(self.start(operation, flat.to_vec1()?)?),
             (_, dtype) => Route::Bytes(self.start(operation, flat.data().into_owned())?, dtype),
         }))
