@@ -1,0 +1,157 @@
+//! A decoding batch on the GPU: one upload for a step, and one download, both through pinned memory.
+
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use candle_core::cuda::WrapErr;
+use candle_core::cuda::cudarc::driver::{CudaEvent, result, sys};
+use candle_core::{DType, Result, Tensor};
+
+use super::launch::{Pointer, address};
+use super::logits::{DRAW_WORDS, draw_words};
+use super::{Cuda, decode};
+use crate::gpu::Download;
+use crate::layout::cached;
+use crate::{DecodeBatch, DecodeRow, Draw, Sampled, Token, require};
+
+/// As in `decode.cuh`.
+const DRAWN: u32 = 1 << 31;
+const PADDING: u32 = u32::MAX;
+/// The addresses of a layer's keys and values.
+const LAYER_WORDS: usize = 4;
+
+pub struct Uploaded {
+    /// Each layer's addresses; then for all rows their draws, tokens, positions and starts; then the pages.
+    pub words: Tensor,
+    /// Attention's results for each split.
+    pub splits: Tensor,
+    /// The newest is last. A step's is free again once its tokens have been read.
+    staging: Mutex<Vec<Arc<Staging>>>,
+}
+
+/// Where each part of `words` starts.
+pub struct Parts {
+    pub draws: Pointer,
+    pub positions: Pointer,
+    /// `Batch` in `decode.cuh`.
+    pub batch: [u64; 5],
+}
+
+impl Uploaded {
+    pub fn of<'a>(cuda: &Cuda, batch: &'a DecodeBatch) -> Result<&'a Self> {
+        cached(&batch.uploaded, || {
+            let words = batch.layers * LAYER_WORDS + batch.most_rows * (DRAW_WORDS + 3 + batch.most_pages);
+            let splits = cuda.empty(decode::split_floats(batch.heads, batch.most_rows), DType::F32)?;
+            Ok(Self { words: cuda.empty(words, DType::U32)?, splits, staging: Mutex::default() })
+        })
+    }
+
+    pub fn parts(&self, batch: &DecodeBatch, layer: usize) -> Result<Parts> {
+        require!(layer < batch.layers);
+        let start = address(&self.words)?;
+        let draws = start + (4 * batch.layers * LAYER_WORDS) as u64;
+        let [tokens, positions, starts, pages] =
+            [0, 1, 2, 3].map(|column| draws + (4 * batch.most_rows * (DRAW_WORDS + column)) as u64);
+        let batch = [tokens, positions, starts, pages, start + (4 * layer * LAYER_WORDS) as u64];
+        Ok(Parts { draws: Pointer(draws), positions: Pointer(positions), batch })
+    }
+}
+
+fn encode(batch: &DecodeBatch) -> Result<Vec<u32>> {
+    let addresses: Vec<u64> = batch.cache.iter().flatten().map(address).collect::<Result<_>>()?;
+    let mut words: Vec<u32> = addresses.into_iter().flat_map(bytemuck::cast::<u64, [u32; 2]>).collect();
+    words.resize(batch.layers * LAYER_WORDS, 0);
+    let rows = || batch.rows.iter().map(Some).chain(std::iter::repeat(None)).take(batch.most_rows);
+    let draw = |(row, at): (usize, Option<&DecodeRow>)| {
+        at.map_or([0; DRAW_WORDS], |at| draw_words(Draw { row, uniform: at.uniform }, batch.sampling))
+    };
+    words.extend(rows().enumerate().flat_map(draw));
+    words.extend(rows().map(|row| match row.map_or(Token::Known(0), |row| row.token) {
+        Token::Known(token) => token & !DRAWN,
+        Token::Drawn(earlier) => DRAWN | earlier as u32,
+    }));
+    words.extend(rows().map(|row| row.map_or(0, |row| row.position as u32)));
+    let start = |next: &mut u32, row: Option<&DecodeRow>| {
+        Some(row.map_or(PADDING, |row| std::mem::replace(next, *next + row.pages.len() as u32)))
+    };
+    words.extend(rows().scan(0, start));
+    batch.rows.iter().for_each(|row| words.extend(&row.pages));
+    Ok(words)
+}
+
+/// Pinned memory for a step: its draws, and then its words.
+struct Staging {
+    start: usize,
+    started: CudaEvent,
+    /// After the last copy that uses the memory.
+    done: CudaEvent,
+}
+
+impl Staging {
+    fn new(cuda: &Cuda, bytes: usize) -> Result<Self> {
+        let event = || cuda.stream.context().new_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT)).w();
+        let (started, done) = (event()?, event()?);
+        // SAFETY: the context is bound, and the memory is written before it is read.
+        Ok(Self { start: unsafe { result::malloc_host(bytes, 0) }.w()?.expose_provenance(), started, done })
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        // These fail only if the GPU has, which was reported.
+        let _ = self.done.synchronize();
+        // SAFETY: `new` allocated it, and no copy uses it any more.
+        let _ = unsafe { result::free_host(self.start as _) };
+    }
+}
+
+pub fn upload(cuda: &Cuda, batch: &DecodeBatch) -> Result<()> {
+    let (uploaded, words, drawn_bytes) = (Uploaded::of(cuda, batch)?, encode(batch)?, 4 * batch.sampled.elem_count());
+    require!(words.len() <= uploaded.words.elem_count());
+    let mut pool = uploaded.staging.lock().unwrap_or_else(PoisonError::into_inner);
+    cuda.stream.context().bind_to_thread().w()?;
+    let staging = match pool.iter().position(|staging| Arc::strong_count(staging) == 1 && staging.done.is_complete()) {
+        Some(free) => pool.remove(free),
+        None => Staging::new(cuda, drawn_bytes + 4 * uploaded.words.elem_count())?.into(),
+    };
+    let (source, target) = ((staging.start + drawn_bytes) as *mut u32, address(&uploaded.words)?);
+    staging.started.record(&cuda.stream).w()?;
+    // SAFETY: both sides have room for the words. Nothing else uses the staging memory, nor will until `done`.
+    let copy = unsafe {
+        source.copy_from_nonoverlapping(words.as_ptr(), words.len());
+        sys::cuMemcpyHtoDAsync_v2(target, source.cast(), 4 * words.len(), cuda.stream.cu_stream())
+    };
+    staging.done.record(&cuda.stream).w()?;
+    pool.push(staging);
+    copy.result().w()
+}
+
+pub fn download(cuda: &Cuda, batch: &DecodeBatch) -> Result<Box<dyn Download>> {
+    let pool = Uploaded::of(cuda, batch)?.staging.lock().unwrap_or_else(PoisonError::into_inner);
+    let Some(staging) = pool.last().filter(|staging| Arc::strong_count(staging) == 1).cloned() else {
+        candle_core::bail!("a step's tokens are read once")
+    };
+    let (count, source) = (batch.rows.len() * Sampled::FIELDS, address(&batch.sampled)?);
+    cuda.stream.context().bind_to_thread().w()?;
+    // SAFETY: both sides have room for every row's draw, and nothing reads the staging memory until `done`.
+    unsafe { sys::cuMemcpyDtoHAsync_v2(staging.start as _, source, 4 * count, cuda.stream.cu_stream()) }
+        .result()
+        .w()?;
+    staging.done.record(&cuda.stream).w()?;
+    Ok(Box::new(Leaving { staging, count }))
+}
+
+struct Leaving {
+    staging: Arc<Staging>,
+    count: usize,
+}
+
+impl Download for Leaving {
+    fn wait(self: Box<Self>) -> Result<(Vec<f32>, Duration)> {
+        let Staging { start, started, done } = &*self.staging;
+        done.synchronize().w()?;
+        // SAFETY: the copy has written so many, and no other starts while this holds the staging memory.
+        let values = unsafe { std::slice::from_raw_parts(*start as *const f32, self.count) }.to_vec();
+        Ok((values, Duration::from_secs_f32(started.elapsed_ms(done).w()?.max(0.0) / 1e3)))
+    }
+}
