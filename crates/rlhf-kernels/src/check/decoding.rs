@@ -1,0 +1,143 @@
+//! The cases for the operations of a decoding step. Every batch has a row of padding.
+
+use anyhow::Result;
+use candle_core::{DType, Tensor};
+use rand::Rng;
+use rand::seq::SliceRandom;
+
+use super::Inputs;
+use super::cases::Results;
+use crate::{
+    Activation, CacheQkv, DecodeBatch, DecodeRow, Heads, Kernels, NormKind, NormWeights, Op, PAGE, Qkv, Recording,
+    Rotation, Sampled, Sampling, Token,
+};
+
+const ROWS: usize = 5;
+const PADDED: usize = ROWS + 1;
+const VOCABULARY: usize = 50;
+/// In the cache, which has two layers.
+const PAGES: usize = 8;
+
+/// Rows that end in pages of their own. One has a single token, and one is long enough for `longest` pages.
+fn rows(s: &mut Inputs, longest: usize) -> Vec<DecodeRow> {
+    let mut last_pages: Vec<u32> = (0..PAGES as u32).collect();
+    last_pages.shuffle(&mut s.rng);
+    let row = |at: usize| {
+        let position = s.size([0..1, (longest - 1) * PAGE..longest * PAGE, 0..longest * PAGE][at.min(2)].clone());
+        let pages = s.rows(position / PAGE, PAGES).iter().copied().chain([last_pages[at]]).collect();
+        DecodeRow { token: Token::Known(s.size(0..VOCABULARY) as u32), position, pages, uniform: s.rng.random() }
+    };
+    (0..ROWS).map(row).collect()
+}
+
+fn batch(kernels: &dyn Kernels, s: &mut Inputs, heads: Heads, longest: usize) -> Result<DecodeBatch> {
+    let mut batch = DecodeBatch::new(kernels, heads, 2, [PADDED + 2, longest])?;
+    let mut table = || s.activations(&[PAGES * PAGE, heads.key_width()], 2.0);
+    let cache = [[table()?, table()?], [table()?, table()?]];
+    batch.fill(kernels, &cache, rows(s, longest), Sampling::GREEDY)?;
+    Ok(batch)
+}
+
+fn any_batch(kernels: &dyn Kernels, s: &mut Inputs) -> Result<DecodeBatch> {
+    batch(kernels, s, Heads { query: 1, key: 1, size: 8 }, 3)
+}
+
+fn zeros(kernels: &dyn Kernels, width: usize) -> Result<Tensor> {
+    Ok(Tensor::zeros((PADDED, width), kernels.precision(), kernels.device())?)
+}
+
+fn real_rows(x: &Tensor) -> Result<Tensor> {
+    Ok(x.narrow(0, 0, ROWS)?)
+}
+
+pub fn embed(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
+    let (mut batch, width) = (any_batch(kernels, s)?, s.hidden(1..200));
+    let (x, table) = (zeros(kernels, width)?, s.activations(&[VOCABULARY, width], 1.0)?);
+    let positions = s.option(1).then(|| s.activations(&[3 * PAGE, width], 1.0)).transpose()?;
+    // Some rows take what the step before has drawn.
+    let drawn = s.floats(batch.sampled.dims(), VOCABULARY as f32 - 1.0)?.abs()?.round()?;
+    batch.sampled.slice_set(&drawn, 0, 0)?;
+    let (mut rows, cache) = (batch.rows.clone(), batch.cache.clone());
+    (rows[0].token, rows[3].token) = (Token::Drawn(PADDED), Token::Drawn(0));
+    batch.fill(kernels, &cache, rows, Sampling::GREEDY)?;
+    kernels.decode(&Op::Embed { x: x.clone(), table, positions }, &batch)?;
+    Ok(vec![real_rows(&x)?])
+}
+
+pub fn cache_qkv(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
+    let mut heads = s.heads();
+    if s.model.is_none() && s.round % 4 == 3 {
+        heads.size = 2 * s.size(1..50);
+    }
+    let (batch, [queries, keys, _]) = (batch(kernels, s, heads, 3)?, heads.widths());
+    let joint = s.activations(&[PADDED, queries + 2 * keys], 2.0)?;
+    let part =
+        |start, width| joint.narrow(1, start, width).and_then(|x| if s.option(0) { x.contiguous() } else { Ok(x) });
+    let projected = Qkv { query: part(0, queries)?, key: part(queries, keys)?, value: part(queries + keys, keys)? };
+    let [of_query, of_key, of_value] =
+        heads.widths().map(|width| (s.round % 4 != 1).then(|| s.floats(&[width], 1.0)).transpose());
+    let (has_norms, rotates) = (s.option(0), s.round % 4 != 2);
+    let mut norm = || {
+        anyhow::Ok(NormWeights { kind: NormKind::Rms, epsilon: 0.1, weight: s.floats(&[heads.size], 1.0)?, bias: None })
+    };
+    let (head_norms, angles) = (has_norms.then_some([norm()?, norm()?]), s.floats(&[PADDED, heads.size / 2], 9.0)?);
+    let op = CacheQkv {
+        query: zeros(kernels, queries)?,
+        layer: 1,
+        projected,
+        biases: [of_query?, of_key?, of_value?],
+        head_norms,
+        rotation: rotates.then_some(Rotation { cos: angles.cos()?, sin: angles.sin()? }),
+    };
+    kernels.decode(&Op::CacheQkv(op.clone().into()), &batch)?;
+    Ok([real_rows(&op.query)?].into_iter().chain(batch.cache.into_iter().flatten()).collect())
+}
+
+/// Of four rounds, one has a context of over 4,000 tokens, and one a group that takes two blocks.
+pub fn attend_paged(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
+    let (mut heads, longest) = (s.heads(), if s.model.is_some() { 256 } else { [13, 4, 131, 9][s.round % 4] });
+    if s.model.is_none() && s.round % 4 == 3 {
+        heads.query = 19 * heads.key;
+    }
+    let (batch, out) = (batch(kernels, s, heads, longest)?, zeros(kernels, heads.query_width())?);
+    kernels.decode(&Op::AttendPaged { out: out.clone(), query: s.activations(out.dims(), 2.0)?, layer: 1 }, &batch)?;
+    Ok(vec![real_rows(&out)?])
+}
+
+/// On the halves of one matrix.
+pub fn activate(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
+    let (batch, width) = (any_batch(kernels, s)?, s.real(|model| model.intermediate, 1..400));
+    let (out, halves) = (zeros(kernels, width)?, s.activations(&[PADDED, 2 * width], 4.0)?.chunk(2, 1)?);
+    let (x, up) = (halves[0].clone(), Some(halves[1].clone()));
+    kernels.decode(&Op::Activate { activation: Activation::Silu, out: out.clone(), x, up }, &batch)?;
+    Ok(vec![real_rows(&out)?])
+}
+
+/// From two of the three or more rows of `logits`.
+pub fn sample(kernels: &dyn Kernels, s: &mut Inputs, logits: &Tensor, sampling: Sampling) -> Result<Vec<Sampled>> {
+    let mut batch = any_batch(kernels, s)?;
+    let (rows, cache) = (batch.rows[..2].to_vec(), batch.cache.clone());
+    batch.fill(kernels, &cache, rows, sampling)?;
+    kernels.decode(&Op::Sample { logits: logits.narrow(0, 0, 3)? }, &batch)?;
+    Ok(batch.drawing(kernels)?.wait()?.0)
+}
+
+/// How many values differ between replays and the same kernels launched one by one, so that no fault of theirs counts.
+pub fn recording(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
+    let (mut batch, width) = (any_batch(kernels, s)?, s.hidden(1..200));
+    let (cache, x, c) = (batch.cache.clone(), zeros(kernels, width)?, zeros(kernels, width)?);
+    let ops = [
+        Op::Embed { x: x.clone(), table: s.activations(&[VOCABULARY, width], 1.0)?, positions: None },
+        Op::Matmul { c: c.clone(), a: x, b: s.activations(&[width, width], 1.0)? },
+    ];
+    batch.clear(kernels)?;
+    let recording = Recording::new(kernels, &ops, &batch)?;
+    let step = |_| {
+        batch.fill(kernels, &cache, rows(s, 3), Sampling::GREEDY)?;
+        recording.replay(kernels, &batch)?;
+        let replayed = real_rows(&c)?.force_contiguous()?;
+        ops.iter().try_for_each(|op| kernels.decode(op, &batch))?;
+        Ok(replayed.ne(&real_rows(&c)?)?.to_dtype(DType::F32)?.sum_all()?)
+    };
+    (0..2).map(step).collect()
+}

@@ -1,0 +1,198 @@
+//! How long each kernel takes at a model's sizes, with the least work that it must do.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use candle_core::{DType, Tensor};
+
+use super::{Inputs, ModelShape};
+use crate::{
+    Activation, AdamStep, CacheQkv, DecodeBatch, DecodeRow, Draw, Indices, Kernels, Norm, NormKind, Op, PAGE, Qkv,
+    Sampling, Segment, Segments, Token, TokenGradient,
+};
+
+/// Of each measurement, in seconds.
+const LONG_ENOUGH: f64 = 0.05;
+/// Tokens in each sequence of a pass, and in each context in decoding.
+const SEQUENCE: usize = 1024;
+
+pub struct Timing {
+    pub operation: &'static str,
+    /// What tells it from the operation's other timings.
+    pub of: &'static str,
+    pub seconds: f64,
+    pub flops: f64,
+    /// Each input read once, and each result written once.
+    pub bytes: f64,
+}
+
+/// For one call, once the first has loaded its kernels.
+pub fn seconds_for(kernels: &dyn Kernels, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
+    let mut calls = |count: usize| {
+        let started = Instant::now();
+        (0..count).try_for_each(|_| work())?;
+        kernels.gpu().map_or(Ok(()), |gpu| gpu.synchronize()).map(|()| started.elapsed().as_secs_f64() / count as f64)
+    };
+    let once = calls(1).and_then(|_| calls(1))?;
+    if once < LONG_ENOUGH { calls((LONG_ENOUGH / once.max(1e-4)).ceil() as usize) } else { Ok(once) }
+}
+
+struct Timer<'a> {
+    kernels: &'a dyn Kernels,
+    model: ModelShape,
+    tokens: usize,
+    inputs: Inputs,
+    report: &'a mut dyn FnMut(Timing),
+}
+
+/// In a pass of so many `tokens`. Logits have an eighth as many rows, and decoding a thirty-second.
+pub fn time(kernels: &dyn Kernels, model: ModelShape, tokens: usize, report: &mut dyn FnMut(Timing)) -> Result<()> {
+    // So that the first timing does not wait for earlier work.
+    kernels.gpu().map_or(Ok(()), |gpu| gpu.synchronize())?;
+    let mut timer = Timer { kernels, model, tokens, inputs: Inputs::new(kernels, 0, Some(model)), report };
+    [Timer::products, Timer::attention, Timer::rows, Timer::logits, Timer::decoding, Timer::optimizer]
+        .into_iter()
+        .try_for_each(|part| part(&mut timer))
+}
+
+impl Timer<'_> {
+    /// `moved` has a tensor of the same size for each that `work` reads, and for each that it writes.
+    fn measure<T>(
+        &mut self,
+        [operation, of]: [&'static str; 2],
+        flops: usize,
+        moved: &[&Tensor],
+        work: impl Fn(&dyn Kernels) -> candle_core::Result<T>,
+    ) -> Result<()> {
+        let bytes: usize = moved.iter().map(|x| x.elem_count() * x.dtype().size_in_bytes()).sum();
+        let seconds = seconds_for(self.kernels, || Ok(work(self.kernels).map(drop)?))?;
+        (self.report)(Timing { operation, of, seconds, flops: flops as f64, bytes: bytes as f64 });
+        Ok(())
+    }
+
+    fn activations(&mut self, width: usize) -> Result<Tensor> {
+        self.inputs.activations(&[self.tokens, width], 1.0)
+    }
+
+    fn products(&mut self) -> Result<()> {
+        let (ModelShape { hidden, intermediate, heads, .. }, precision) = (self.model, self.kernels.precision());
+        for (of, inputs, outputs) in [
+            ("queries", hidden, heads.query_width()),
+            ("keys", hidden, heads.key_width()),
+            ("up", hidden, intermediate),
+            ("down", intermediate, hidden),
+        ] {
+            let (x, d, sum) =
+                (self.activations(inputs)?, self.activations(outputs)?, self.inputs.floats(&[outputs, inputs], 1.0)?);
+            let (weight, flops) = (sum.to_dtype(precision)?.t()?, 2 * self.tokens * inputs * outputs);
+            self.measure(["matmul", of], flops, &[&x, &weight, &d], |k| k.matmul(&x, &weight, precision))?;
+            self.measure(["matmul_add", of], flops, &[&x, &d, &sum, &sum], |k| k.matmul_add(&sum, 1.0, &d.t()?, &x))?;
+        }
+        Ok(())
+    }
+
+    fn attention(&mut self) -> Result<()> {
+        let (heads, tokens) = (self.model.heads, self.tokens);
+        let segment = |start: usize| Segment { rows: start..tokens.min(start + SEQUENCE), context: Vec::new() };
+        let segments: Segments = (0..tokens).step_by(SEQUENCE).map(segment).collect();
+        let (input, product) = (self.inputs.qkv(heads, tokens, tokens)?, 2 * segments.pairs() * heads.query_width());
+        let (attended, moved) = (self.kernels.attend(&input, heads, &segments)?, [&input.query, &input.key].repeat(2));
+        self.measure(["attend", ""], 2 * product, &moved, |k| k.attend(&input, heads, &segments))?;
+        let backward = |k: &dyn Kernels| k.attend_backward(&attended.output, &input, &attended, heads, &segments);
+        self.measure(["attend_backward", ""], 4 * product, &moved.repeat(2), backward)
+    }
+
+    fn rows(&mut self) -> Result<()> {
+        let ModelShape { hidden, intermediate, heads, .. } = self.model;
+        let (x, y, wide) =
+            (self.activations(hidden)?, self.activations(hidden)?, self.inputs.floats(&[self.tokens, hidden], 1.0)?);
+        let (weight, sum) = (self.inputs.floats(&[hidden], 1.0)?, self.inputs.floats(&[hidden], 1.0)?);
+        let (norm, rows) =
+            (Norm { kind: NormKind::Rms, epsilon: 1e-6, weight: &weight, bias: None }, (0..self.tokens).rev());
+        let rows: Indices = rows.collect();
+        self.measure(["copy", ""], 0, &[&wide, &x], |k| k.copy(&x, &wide))?;
+        self.measure(["add", ""], 0, &[&x; 3], |k| k.add(&x, &y))?;
+        self.measure(["add_rows", ""], 0, &[&x], |k| k.add_rows(&sum, &x))?;
+        self.measure(["gather", ""], 0, &[&x; 2], |k| k.gather(&x, &rows))?;
+        self.measure(["scatter", ""], 0, &[&x; 2], |k| k.scatter(&x, &rows, &y))?;
+        self.measure(["scatter_add", ""], 0, &[&x, &wide, &wide], |k| k.scatter_add(&wide, &rows, &x))?;
+        self.measure(["norm", ""], 0, &[&x; 2], |k| k.norm(&x, None, &norm))?;
+        self.measure(["norm_backward", ""], 0, &[&x; 3], |k| k.norm_backward(&y, None, &x, &norm, [Some(&sum), None]))?;
+
+        let (query, frequencies) =
+            (self.activations(heads.query_width())?, self.inputs.floats(&[heads.size / 2], 1.0)?);
+        let rotation = self.kernels.rotation(&frequencies, &rows)?;
+        self.measure(["rotation", ""], 0, &[&rotation.cos; 2], |k| k.rotation(&frequencies, &rows))?;
+        self.measure(["rotate", ""], 0, &[&query; 2], |k| k.rotate(&query, &rotation, false))?;
+
+        let [gate, up, d] = [(); 3].map(|()| self.activations(intermediate));
+        let (gate, up, d, silu) = (gate?, up?, d?, Activation::Silu);
+        self.measure(["activate", ""], 0, &[&gate; 3], |k| k.activate(silu, &gate, Some(&up)))?;
+        // Repeated in place, its gradients shrink to zero. They pass through numbers that slow a CPU, so it starts there.
+        [&up, &d].into_iter().try_for_each(Tensor::zero_set)?;
+        self.measure(["activate_backward", ""], 0, &[&gate; 5], |k| k.activate_backward(silu, &d, &gate, Some(&up)))
+    }
+
+    fn logits(&mut self) -> Result<()> {
+        let (ModelShape { hidden, vocabulary, .. }, rows) = (self.model, self.tokens.div_ceil(8));
+        let (x, head) =
+            (self.inputs.activations(&[rows, hidden], 0.2)?, self.inputs.activations(&[vocabulary, hidden], 0.2)?.t()?);
+        let (logits, targets) = (self.kernels.matmul(&x, &head, DType::F32)?, self.inputs.rows(rows, vocabulary));
+        let flops = 2 * rows * hidden * vocabulary;
+        self.measure(["matmul", "logits"], flops, &[&head, &logits], |k| k.matmul(&x, &head, DType::F32))?;
+        self.measure(["token_stats", ""], 0, &[&logits], |k| k.token_stats(&logits, &targets, 1.0))?;
+        let draws: Vec<Draw> = (0..rows).map(|row| Draw { row, uniform: 0.5 }).collect();
+        for (of, top_p) in [("", 1.0), ("top-p", 0.9)] {
+            let sampling = Sampling { temperature: 1.0, top_k: None, top_p };
+            self.measure(["sample", of], 0, &[&logits], |k| k.sample(&logits, &draws, sampling))?;
+        }
+        let gradient = |(stats, &target)| TokenGradient { target, stats, d_log_prob: 1.0, d_entropy: 0.0 };
+        let stats = self.kernels.token_stats(&logits, &targets, 1.0)?;
+        let (rows, d): (Vec<_>, _) =
+            (stats.into_iter().zip(&*targets).map(gradient).collect(), logits.to_dtype(x.dtype())?);
+        self.measure(["token_stats_backward", ""], 0, &[&logits, &d], |k| {
+            k.token_stats_backward(logits.clone(), &rows, 1.0)
+        })
+    }
+
+    fn decoding(&mut self) -> Result<()> {
+        let (ModelShape { hidden, heads, .. }, count) = (self.model, self.tokens.div_ceil(32));
+        let (pages, projected) = (SEQUENCE / PAGE, self.inputs.qkv(heads, count, count)?);
+        let Qkv { query, key, value } = self.inputs.qkv(heads, count, count * SEQUENCE)?;
+        let row = |row: usize| {
+            let pages = (row * pages..(row + 1) * pages).map(|page| page as u32).collect();
+            DecodeRow { token: Token::Known(row as u32), position: SEQUENCE - 1, pages, uniform: 0.5 }
+        };
+        let mut batch = DecodeBatch::new(self.kernels, heads, 1, [count, pages])?;
+        batch.fill(self.kernels, &[[key.clone(), value]], (0..count).map(row).collect(), Sampling::GREEDY)?;
+
+        let x = self.inputs.activations(&[count, hidden], 1.0)?;
+        let embed = Op::Embed { x: x.clone(), table: x.copy()?, positions: None };
+        let written = [&query, &projected.key, &projected.value].repeat(2);
+        let (biases, head_norms, rotation) = Default::default();
+        let write =
+            CacheQkv { query: query.clone(), layer: 0, projected: projected.clone(), biases, head_norms, rotation };
+        let attend = Op::AttendPaged { out: query.copy()?, query: query.clone(), layer: 0 };
+        for (op, moved) in [(embed, vec![&x; 2]), (Op::CacheQkv(write.into()), written), (attend, vec![&key; 2])] {
+            self.measure([op.name(), ""], 0, &moved, |k| k.decode(&op, &batch))?;
+        }
+        Ok(())
+    }
+
+    fn optimizer(&mut self) -> Result<()> {
+        // Several matrices' worth, since one would stay in a GPU's cache.
+        let count = self.model.hidden * self.model.intermediate * self.tokens.div_ceil(2048);
+        let [weight, gradient, m, v] = [(); 4].map(|()| self.inputs.floats(&[count], 1.0));
+        let (weight, gradient, moments) = (weight?, gradient?, [m?, v?.sqr()?]);
+        let step = AdamStep {
+            gradient_scale: 1.0,
+            betas: [0.9, 0.999],
+            epsilon: 1e-8,
+            decay: 1.0,
+            rate: 1e-6,
+            v_correction: 1.0,
+        };
+        self.measure(["sum_squares", ""], 0, &[&gradient], |k| k.sum_squares(&[&gradient]))?;
+        self.measure(["adamw", ""], 0, &[&weight; 7], |k| k.adamw(&weight, &gradient, &moments, &step))
+    }
+}
