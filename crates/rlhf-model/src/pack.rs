@@ -98,6 +98,10 @@ fn first_rows(path: &[Range<usize>], mut count: usize) -> Vec<Range<usize>> {
     path.iter().map_while(take).collect()
 }
 
+/// The most outputs for each row that a pass may have. Equal responses share their rows, but not their outputs, for
+/// each of which the last block takes memory.
+pub const OUTPUTS_PER_ROW: usize = 2;
+
 /// How much goes into one pass.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -119,18 +123,23 @@ pub fn micro_batches(sequences: &[Sequence], limits: Limits) -> Vec<Vec<usize>> 
         };
         added.iter().map(cost_of).sum()
     };
+    let outputs_of = |members: &[usize]| members.iter().map(|&index| sequences[index].response.len()).sum::<usize>();
+    let within = |count: usize, rows: usize, outputs: usize| {
+        count <= limits.sequences && rows.max(outputs.div_ceil(OUTPUTS_PER_ROW)) <= limits.tokens
+    };
 
-    let (mut batches, mut open, mut rows) = (Vec::new(), Vec::<usize>::new(), 0);
+    let (mut batches, mut open, mut rows, mut outputs) = (Vec::new(), Vec::<usize>::new(), 0, 0);
     for group in order.chunk_by(|&a, &b| limits.share_prefixes && sequences[a].prompt == sequences[b].prompt) {
-        let fits_alone = group.len() <= limits.sequences && cost(None, group) <= limits.tokens;
+        let fits_alone = within(group.len(), cost(None, group), outputs_of(group));
         for unit in group.chunks(if fits_alone { group.len() } else { 1 }) {
             let fits =
-                open.len() + unit.len() <= limits.sequences && rows + cost(open.last().copied(), unit) <= limits.tokens;
+                within(open.len() + unit.len(), rows + cost(open.last().copied(), unit), outputs + outputs_of(unit));
             if !fits && !open.is_empty() {
                 batches.push(std::mem::take(&mut open));
-                rows = 0;
+                (rows, outputs) = (0, 0);
             }
             rows += cost(open.last().copied(), unit);
+            outputs += outputs_of(unit);
             open.extend(unit);
         }
     }
