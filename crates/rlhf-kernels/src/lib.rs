@@ -33,6 +33,9 @@ pub use types::{
     TokenGradient, TokenStats,
 };
 
+/// The most float32 rows for each key, and for each value, that attention's backward pass adds up in on a GPU.
+pub const BACKWARD_SCRATCH_ROWS: usize = 3;
+
 /// Fails, naming the condition, if tensors do not have the shapes that a kernel's pointer arithmetic relies on.
 macro_rules! require {
     ($condition:expr) => {

@@ -5,15 +5,15 @@ use candle_core::{DType, Result, Tensor};
 use super::launch::{Grid, launch, pointer};
 use super::{Cuda, rows};
 use crate::layout::{cached, running_totals};
-use crate::{Attended, Heads, Indices, Kernels, Qkv, Segments, require};
+use crate::{Attended, BACKWARD_SCRATCH_ROWS, Heads, Indices, Kernels, Qkv, Segments, require};
 
 /// As in `attention_backward.cuh`.
 const TILE: usize = 64;
 const STEP: usize = 32;
 const TILE_THREADS: usize = 128;
 
-/// Rows of queries in a job.
-const JOB: usize = 16 * STEP;
+/// The fewest rows of queries in a whole job.
+const SHORTEST_JOB: usize = 16 * STEP;
 
 /// The work for one pack.
 pub struct Tiles {
@@ -37,8 +37,11 @@ impl Tiles {
         for (step, end) in furthest(STEP) {
             seen[step * STEP / TILE..end.div_ceil(TILE)].iter_mut().for_each(|firsts| firsts.push(step * STEP));
         }
+        // Each job has a tile of scratch. They grow with the work, so that there are few for each tile at any length.
+        let work: usize = furthest(TILE).map(|(tile, end)| end - tile * TILE).sum();
+        let job = work.div_ceil((BACKWARD_SCRATCH_ROWS - 1) * seen.len()).next_multiple_of(STEP).max(SHORTEST_JOB);
         let of_tile = |(tile, end): (usize, usize)| {
-            (tile * TILE..end).step_by(JOB).map(move |first| [tile, first, (end - first).min(JOB).div_ceil(STEP)])
+            (tile * TILE..end).step_by(job).map(move |first| [tile, first, (end - first).min(job).div_ceil(STEP)])
         };
         let jobs: Vec<[usize; 3]> = furthest(TILE).flat_map(of_tile).collect();
         Self {
