@@ -46,7 +46,7 @@ cublasStatus_t gemm(cublasHandle_t handle, int batches, int m, int n, int k, flo
     }
     REQUIRE(a.type == CUDA_R_32F || a.type == CUDA_R_16BF);
     trace("cublas");
-    enqueue(handle->stream, [=] {
+    enqueue(handle->stream, noting_overlap("product", [=] {
         for (int batch = 0; batch < batches; batch++) {
             std::vector<float> left = a.columns(batch, m, k), right = b.columns(batch, k, n), old = c.columns(batch, m, n);
             for (int column = 0; column < n; column++) {
@@ -65,7 +65,7 @@ cublasStatus_t gemm(cublasHandle_t handle, int batches, int m, int n, int k, flo
                 }
             }
         }
-    });
+    }));
     return CUBLAS_STATUS_SUCCESS;
 }
 

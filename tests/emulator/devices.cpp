@@ -50,6 +50,7 @@ static CUresult give(T* to, U value) {
 }
 
 CUresult cuInit(unsigned) { return setting("EMULATED_GPUS", 1) ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }
+CUresult cuDriverGetVersion(int* version) { return give(version, setting("EMULATED_DRIVER", 13000)); }
 CUresult cuDeviceGetCount(int* count) { return give(count, setting("EMULATED_GPUS", 1)); }
 
 CUresult cuDeviceGet(CUdevice* device, int ordinal) {
@@ -68,6 +69,8 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: return give(value, 9);
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: return give(value, 0);
         case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED: return give(value, 1);
+        case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: return give(value, 2619000);
+        case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: return give(value, 5120);
         default: fail("the device attribute " + std::to_string(attribute) + " is not emulated");
     }
 }
@@ -86,7 +89,9 @@ CUresult cuGetErrorString(CUresult, const char** text) { return give(text, "from
 // A module is whether it is ours, whose image is a fatbin; candle's are PTX.
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     REQUIRE(*(const char*)image != 0);
-    return give(module, uintptr_t(*(const uint32_t*)image == 0xba55ed50 ? 2 : 1));
+    bool is_ours = *(const uint32_t*)image == 0xba55ed50;
+    if (is_ours) trace("module of " + std::to_string(((const uint64_t*)image)[1]) + " bytes");
+    return give(module, uintptr_t(is_ours ? 2 : 1));
 }
 
 CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }

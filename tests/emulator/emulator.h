@@ -74,6 +74,8 @@ struct Registered {
 // memory.cpp
 
 void require_on_device(const void* start, size_t bytes);
+// The same work, which traces `name` if it runs before an earlier upload, and so was free to overlap that.
+Work noting_overlap(const char* name, Work work);
 
 // streams.cpp
 

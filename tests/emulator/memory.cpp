@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "emulator.h"
@@ -24,6 +25,9 @@ struct Block {
 // Ranges by their starts. A block is live from its allocation until its stream gets to the free.
 std::map<const char*, Block> live, pinned;
 size_t used, peak;
+// Uploads from pinned memory are numbered. These have not run yet.
+std::set<size_t> pending_uploads;
+size_t uploads;
 
 bool is_within(const std::map<const char*, Block>& ranges, const void* start, size_t bytes) {
     auto after = ranges.upper_bound((const char*)start);
@@ -49,7 +53,15 @@ void emulator::require_on_device(const void* start, size_t bytes) {
     if (bytes && !is_within(live, start, bytes)) fail("this is not the device's memory, or it has been freed");
 }
 
+Work emulator::noting_overlap(const char* name, Work work) {
+    return [=, earlier = uploads] {
+        if (!pending_uploads.empty() && *pending_uploads.begin() < earlier) trace(std::string("overlap ") + name);
+        work();
+    };
+}
+
 CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream stream) {
+    trace("allocation");
     if (used + bytes > capacity()) return CUDA_ERROR_OUT_OF_MEMORY;
     peak = std::max(peak, used += bytes);
     char* start = (char*)aligned_alloc(GUARD_BYTES, (bytes / GUARD_BYTES + 3) * GUARD_BYTES) + GUARD_BYTES;
@@ -112,6 +124,19 @@ CUresult cuMemHostUnregister(void* start) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuMemHostAlloc(void** start, size_t bytes, unsigned) {
+    require_context();
+    pinned[(char*)memset(*start = malloc(bytes), POISON, bytes)] = {bytes, false};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeHost(void* start) {
+    memset(start, POISON, pinned.at((char*)start).bytes);
+    pinned.erase((char*)start);
+    free(start);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
     enqueue(stream, [=] {
         require_on_device((void*)to, bytes);
@@ -133,8 +158,11 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstr
     if (is_capturing(stream)) fail("a graph would upload from memory that does not last");
     bool is_pinned = is_within(pinned, from, bytes);
     trace(is_pinned ? "upload pinned" : "upload");
+    size_t number = is_pinned ? *pending_uploads.insert(uploads++).first : SIZE_MAX;
     enqueue(stream, [=, staged = std::vector<char>((const char*)from, (const char*)from + (is_pinned ? 0 : bytes))] {
         require_on_device((void*)to, bytes);
+        REQUIRE(!is_pinned || is_within(pinned, from, bytes));
+        pending_uploads.erase(number);
         memcpy((void*)to, is_pinned ? from : staged.data(), bytes);
     });
     return CUDA_SUCCESS;
@@ -144,10 +172,11 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstr
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
     bool is_pinned = is_within(pinned, to, bytes);
     trace(is_pinned ? "download pinned" : "download");
-    enqueue(stream, [=] {
+    enqueue(stream, noting_overlap("download", [=] {
         require_on_device((void*)from, bytes);
+        REQUIRE(!is_pinned || is_within(pinned, to, bytes));
         memcpy(to, (void*)from, bytes);
-    });
+    }));
     if (!is_pinned) drain(stream);
     return CUDA_SUCCESS;
 }

@@ -2,7 +2,9 @@
 
 #include <cuda.h>
 
+#include <chrono>
 #include <deque>
+#include <memory>
 #include <vector>
 
 #include "emulator.h"
@@ -34,6 +36,10 @@ struct CUstream_st {
 struct CUevent_st {
     CUstream stream;
     size_t end;
+    // When the stream got there, if the event takes times.
+    std::shared_ptr<std::chrono::steady_clock::time_point> time;
+
+    bool is_done() const { return !stream || stream->started >= end; }
 };
 
 // Streams are never deleted, since events may outlive them.
@@ -83,8 +89,9 @@ CUresult cuCtxSynchronize() {
     return CUDA_SUCCESS;
 }
 
-CUresult cuEventCreate(CUevent* event, unsigned) {
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
     *event = new CUevent_st();
+    if (!(flags & CU_EVENT_DISABLE_TIMING)) (*event)->time = std::make_shared<std::chrono::steady_clock::time_point>();
     return CUDA_SUCCESS;
 }
 
@@ -95,20 +102,36 @@ CUresult cuEventDestroy(CUevent event) {
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     REQUIRE(!is_capturing(stream));
-    *event = {stream, stream->end()};
+    if (event->time) enqueue(stream, [time = event->time] { *time = std::chrono::steady_clock::now(); });
+    *event = {stream, stream->end(), event->time};
     return CUDA_SUCCESS;
 }
 
-CUresult cuEventQuery(CUevent event) { return event->stream->started >= event->end ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY; }
+CUresult cuEventQuery(CUevent event) { return event->is_done() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY; }
+
+// With work behind the event, a GPU would stay busy while the host wakes up.
+CUresult cuEventSynchronize(CUevent event) {
+    if (event->is_done()) return CUDA_SUCCESS;
+    trace(event->end < event->stream->end() ? "wait with work behind" : "wait");
+    event->stream->run_until(event->end);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+    REQUIRE(start->time && end->time && start->is_done() && end->is_done());
+    *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
+    return CUDA_SUCCESS;
+}
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
     REQUIRE(!is_capturing(stream));
-    enqueue(stream, [event = *event] { event.stream->run_until(event.end); });
+    if (event->stream) enqueue(stream, [event = *event] { event.stream->run_until(event.end); });
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
     REQUIRE(!is_capturing(stream));
+    trace("capture");
     stream->capture = new CUgraph_st;
     return CUDA_SUCCESS;
 }
@@ -119,6 +142,7 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
 }
 
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+    trace("captured");
     *graph = std::exchange(stream->capture, nullptr);
     if ((*graph)->allocations) fail("a tensor outlives the graph that allocated it");
     return CUDA_SUCCESS;
