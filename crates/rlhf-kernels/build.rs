@@ -10,12 +10,11 @@ fn main() {
     }
     println!("cargo::rerun-if-changed=cuda");
     let image = Path::new(&std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("kernels.fatbin");
-    // Ampere's code also runs on Ada, and the driver compiles the PTX for anything after Hopper.
-    let targets = ["-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]"];
+    // The options are in a file, so that a machine with no cargo can do the same. Ampere's code also runs on Ada, and
+    // the driver compiles the PTX for anything after Hopper.
     let status = Command::new("nvcc")
-        .args(["-std=c++17", "-O3", "-lineinfo", "--fatbin", "cuda/all.cu", "-o"])
+        .args(["--options-file", "cuda/nvcc-options", "cuda/all.cu", "-o"])
         .arg(image)
-        .args(targets)
         .status()
         .expect("the `cuda` feature needs nvcc on PATH; `scripts/cuda build` sets that up");
     assert!(status.success(), "nvcc could not compile cuda/all.cu");

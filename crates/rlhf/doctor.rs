@@ -46,7 +46,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     let mut faults = if ordinals.is_empty() { examine(&Cpu, rounds)? } else { 0 };
     for ordinal in ordinals {
         for precision in [DType::BF16, DType::F32] {
-            faults += examine(&*gpu::open(ordinal, precision)?, rounds)?;
+            faults += examine(&*gpu::open(ordinal, precision, None)?, rounds)?;
         }
     }
     ensure!(
@@ -69,7 +69,7 @@ fn python() -> Option<String> {
 fn examine(kernels: &dyn Kernels, rounds: usize) -> Result<usize> {
     device::require_one_each(kernels)?;
     result(format!("\nKernels against their references, on {}", device::describe(kernels)));
-    let verdicts = check::compare(kernels, rounds)?;
+    let verdicts = check::compare(kernels, rounds, None)?;
     let mut lines: Vec<(String, bool, String)> =
         verdicts.iter().map(|verdict| (verdict.operation.into(), verdict.agrees(), verdict.to_string())).collect();
     if kernels.gpu().is_some() {

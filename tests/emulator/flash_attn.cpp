@@ -21,7 +21,7 @@ std::map<const void*, std::string>& names() {
 }
 
 struct Variant {
-    bool is_paged, is_causal;
+    bool is_causal;
     int head_size, tile_rows;
 };
 
@@ -29,8 +29,8 @@ struct Variant {
 Variant variant_of(const std::string& name) {
     std::smatch found;
     REQUIRE(std::regex_search(name, found, std::regex(R"(traitsILi(\d+)ELi(\d+)E.*bfloat16_t.*?EELb([01])ELb([01])E)")));
-    bool is_paged = name.find("splitkv") != std::string::npos;
-    return {is_paged, found[is_paged ? 3 : 4] == "1", std::stoi(found[1]), std::stoi(found[2])};
+    REQUIRE(name.find("splitkv") == std::string::npos);
+    return {found[4] == "1", std::stoi(found[1]), std::stoi(found[2])};
 }
 
 uint16_t* head_at(void* tensor, int64_t offset, int size) {
@@ -41,35 +41,32 @@ uint16_t* head_at(void* tensor, int64_t offset, int size) {
 }
 
 void attend(const Flash_fwd_params& p, Variant variant, int tiles, int sequence, int head) {
-    int first_query = p.cu_seqlens_q ? p.cu_seqlens_q[sequence] : 0, first_key = p.cu_seqlens_k[sequence];
-    int queries = p.cu_seqlens_q ? p.cu_seqlens_q[sequence + 1] - first_query : p.seqlen_q;
+    int first_query = p.cu_seqlens_q[sequence], first_key = p.cu_seqlens_k[sequence];
+    int queries = p.cu_seqlens_q[sequence + 1] - first_query;
     int keys = p.cu_seqlens_k[sequence + 1] - first_key, key_head = head / p.h_h_k_ratio;
     REQUIRE(keys <= p.seqlen_k);
-    auto by_query = [&](void* tensor, int64_t batch_stride, int64_t row_stride, int64_t head_stride, int row) {
-        int64_t start = p.cu_seqlens_q ? first_query * row_stride : sequence * batch_stride;
-        return head_at(tensor, start + row * row_stride + head * head_stride, p.d);
+    auto by_query = [&](void* tensor, int64_t row_stride, int64_t head_stride, int row) {
+        return head_at(tensor, (first_query + row) * row_stride + head * head_stride, p.d);
     };
-    auto by_key = [&](void* tensor, int64_t batch_stride, int64_t row_stride, int64_t head_stride, int row) {
-        int64_t page = variant.is_paged ? p.block_table[sequence * p.block_table_batch_stride + row / p.page_block_size] : 0;
-        int64_t start = variant.is_paged ? page * batch_stride + row % p.page_block_size * row_stride : (first_key + row) * row_stride;
-        return head_at(tensor, start + key_head * head_stride, p.d);
+    auto by_key = [&](void* tensor, int64_t row_stride, int64_t head_stride, int row) {
+        return head_at(tensor, (first_key + row) * row_stride + key_head * head_stride, p.d);
     };
 
     for (int row = 0; row < std::min(queries, tiles * variant.tile_rows); row++) {
-        uint16_t* query = by_query(p.q_ptr, p.q_batch_stride, p.q_row_stride, p.q_head_stride, row);
+        uint16_t* query = by_query(p.q_ptr, p.q_row_stride, p.q_head_stride, row);
         std::vector<float> scores(variant.is_causal ? row + 1 + keys - queries : keys), sums(p.d);
         for (size_t at = 0; at < scores.size(); at++) {
-            uint16_t* key = by_key(p.k_ptr, p.k_batch_stride, p.k_row_stride, p.k_head_stride, at);
+            uint16_t* key = by_key(p.k_ptr, p.k_row_stride, p.k_head_stride, at);
             for (int i = 0; i < p.d; i++) scores[at] += widen(query[i]) * widen(key[i]) * p.scale_softmax;
         }
         float largest = *std::max_element(scores.begin(), scores.end()), total = 0;
         for (size_t at = 0; at < scores.size(); at++) {
-            uint16_t* value = by_key(p.v_ptr, p.v_batch_stride, p.v_row_stride, p.v_head_stride, at);
+            uint16_t* value = by_key(p.v_ptr, p.v_row_stride, p.v_head_stride, at);
             float weight = std::exp(scores[at] - largest), rounded = widen(round_to_bf16(weight));
             total += weight;
             for (int i = 0; i < p.d; i++) sums[i] += rounded * widen(value[i]);
         }
-        uint16_t* output = by_query(p.o_ptr, p.o_batch_stride, p.o_row_stride, p.o_head_stride, row);
+        uint16_t* output = by_query(p.o_ptr, p.o_row_stride, p.o_head_stride, row);
         for (int i = 0; i < p.d; i++) output[i] = round_to_bf16(sums[i] / total);
         size_t start = p.unpadded_lse ? head * p.total_q + first_query : (sequence * p.h + head) * p.seqlen_q;
         float* log_sum_exp = (float*)p.softmax_lse_ptr + start + row;
@@ -95,13 +92,13 @@ cudaError_t __cudaLaunchKernel_ptsz(cudaKernel_t kernel, dim3 grid, dim3, void**
     Flash_fwd_params p = *(Flash_fwd_params*)arguments[0];
     Variant variant = variant_of(names().at(kernel));
     REQUIRE(p.is_bf16 && p.d == variant.head_size && p.is_causal == variant.is_causal && p.cu_seqlens_k);
-    REQUIRE(variant.is_paged == (p.block_table != nullptr) && p.page_block_size % 32 == 0);
+    REQUIRE(p.cu_seqlens_q && !p.block_table);
     // A trimmed build would ignore these.
     REQUIRE(!p.alibi_slopes_ptr && !p.mm_prefix_ranges && p.softcap == 0);
     REQUIRE(p.is_causal || (p.window_size_left < 0 && p.window_size_right < 0));
     // The causal mask reaches this far past the diagonal.
     REQUIRE(!p.is_causal || p.window_size_right == 0);
-    std::string name = (variant.is_paged ? "flash_paged_" : "flash_") + std::to_string(p.d);
+    std::string name = "flash_" + std::to_string(p.d);
     trace("kernel " + name);
     enqueue(stream, [=, is_faulty = is_faulty(name)] {
         for (unsigned at = 0; at < grid.y * grid.z - is_faulty; at++) attend(p, variant, grid.x, at / grid.z, at % grid.z);

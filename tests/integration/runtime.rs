@@ -6,8 +6,8 @@ use candle_core::{DType, Device, Tensor};
 use proptest::prelude::*;
 use rlhf_kernels::Reference;
 use rlhf_model::{
-    Config, Gradients, Head, Limits, Lora, Model, Options, Pack, Request, SamplerConfig, Sampling, Sequence, Training,
-    micro_batches,
+    Config, Footprint, Gradients, Head, Limits, Lora, Model, OUTPUTS_PER_ROW, Options, Pack, Request, Sampled,
+    SamplerConfig, Sampling, Sequence, Training, micro_batches,
 };
 
 use crate::common::{Sandbox, distance, norm, read_json, repository};
@@ -131,25 +131,27 @@ proptest! {
         members.sort_unstable();
         assert!(members.into_iter().eq(0..all.len()));
         for batch in &batches {
-            assert!(batch.len() <= count && (batch.len() == 1 || cost(batch) <= tokens));
+            let outputs = |members: &[usize]| members.iter().map(|&at| all[at].response.len()).sum::<usize>();
+            let fits = |members: &[usize]| cost(members) <= tokens && outputs(members) <= OUTPUTS_PER_ROW * tokens;
+            assert!(batch.len() <= count && (batch.len() == 1 || fits(batch)));
             let group: Vec<usize> = (0..all.len()).filter(|&at| all[at].prompt == all[batch[0]].prompt).collect();
-            assert!(group.len() > count || cost(&group) > tokens || group.iter().all(|member| batch.contains(member)));
+            assert!(group.len() > count || !fits(&group) || group.iter().all(|member| batch.contains(member)));
         }
     }
 
     #[test]
     fn sampling_does_not_depend_on_batching_and_agrees_with_scoring(
         rows in prefix_trees(),
-        name in prop::sample::select(&["llama", "qwen3", "gpt2"][..]),
+        name in prop::sample::select(&["llama", "qwen2", "qwen3", "gpt2"][..]),
         temperature in prop::sample::select(&[1.0f32, 0.6][..]),
         at_once in 1..6usize,
         spare_tokens in 0..200usize,
+        reads_late in any::<bool>(),
     ) {
         let (model, requests) = (load(name, Head::Language, false), requests(&rows, 3));
         let roomy = sampler(temperature, 100, 1 << 30);
-        let per_token = rlhf_model::Footprint::of(model.config(), &Options::new(Head::Language, Training::Full)).unwrap().cached_token;
         let least = rows.iter().map(|(prompt, _)| roomy.tokens_for_one(prompt.len())).max().unwrap();
-        let tight = sampler(temperature, at_once, (least + spare_tokens) * per_token as usize);
+        let tight = SamplerConfig { graphs: reads_late, ..sampler(temperature, at_once, cache_of(&model, least + spare_tokens)) };
         let [roomy, tight] = [roomy, tight].map(|config| model.sample(&requests, &config, &|_| Ok(())).unwrap());
         assert_eq!((roomy.len(), tight.len()), (3 * rows.len(), 3 * rows.len()));
 
@@ -161,6 +163,93 @@ proptest! {
             let pack = Pack::new(&[Sequence { prompt: &rows[index / 3].0, response: &response }], false).unwrap();
             for (scored, drawn) in model.token_stats(&pack, temperature).unwrap().iter().zip(&tight.tokens) {
                 assert_eq!((*scored, scored.log_prob), (drawn.stats, drawn.drawn_log_prob));
+            }
+        }
+    }
+}
+
+fn cache_of(model: &Model, tokens: usize) -> usize {
+    tokens * Footprint::of(model.config(), &Options::new(Head::Language, Training::Full)).unwrap().cached_token as usize
+}
+
+fn short_prompts(count: u32) -> Rows {
+    (0..count).map(|row| ((0..20 + row % 30).map(|at| 3 + (row + at * at) % 90).collect(), vec![0])).collect()
+}
+
+#[test]
+fn preempted_responses_resume_with_the_same_tokens() {
+    let (model, rows) = (load("qwen3", Head::Language, false), short_prompts(12));
+    let roomy = SamplerConfig { max_new_tokens: 200, end_tokens: vec![100, 101], ..sampler(1.0, 64, 1 << 30) };
+    let (want, occupancy) = model.sample_until(&requests(&rows, 3), &roomy, None, &|_| Ok(())).unwrap();
+    assert_eq!(occupancy.preemptions, 0);
+    for (graphs, tokens) in [(false, 256), (true, 256), (false, 500), (true, 500)] {
+        let tight = SamplerConfig { graphs, cache_bytes: cache_of(&model, tokens), ..roomy.clone() };
+        let (got, occupancy) = model.sample_until(&requests(&rows, 3), &tight, None, &|_| Ok(())).unwrap();
+        assert!(got == want && occupancy.preemptions > 2, "{tokens} tokens: {occupancy:?}");
+    }
+}
+
+/// With room for each one's limit, this cache would hold 4. The mean counts the last few too, which finish alone.
+#[test]
+fn a_cache_holds_five_times_as_many_responses_of_a_tenth_of_the_limit() {
+    let (model, rows) = (load("llama", Head::Language, false), short_prompts(300));
+    let cache_bytes = cache_of(&model, 4 * (4096 + 64));
+    let config = SamplerConfig { max_new_tokens: 4096, end_tokens: Vec::new(), ..sampler(1.0, 1000, cache_bytes) };
+    let config = SamplerConfig { limits: Limits { tokens: 1024, ..config.limits }, ..config };
+    // Each token ends its response with the same chance, so a few are many times as long as the mean.
+    let stop = |tokens: &[Sampled]| Ok(tokens[tokens.len() - 1].stats.log_prob.to_bits().is_multiple_of(409));
+    let (drawn, occupancy) = model.sample_until(&requests(&rows, 1), &config, Some(&stop), &|_| Ok(())).unwrap();
+    let mean = drawn.iter().map(|completion| completion.tokens.len()).sum::<usize>() / drawn.len();
+    println!("responses of {mean} tokens, {} at once: {occupancy:?}", occupancy.rows as f64 / occupancy.steps as f64);
+    assert!((370..450).contains(&mean) && occupancy.rows >= 5 * 4 * occupancy.steps, "{mean} tokens: {occupancy:?}");
+    assert!(occupancy.preemptions < rows.len() / 4, "{occupancy:?}");
+}
+
+#[test]
+fn prompts_are_read_many_to_a_pass_and_no_row_waits_for_one() {
+    let (model, rows) = (load("llama", Head::Language, false), short_prompts(1000));
+    let config = SamplerConfig {
+        limits: Limits { tokens: 4096, sequences: 64, share_prefixes: true },
+        ..sampler(1.0, 64, 1 << 30)
+    };
+    let (_, occupancy) = model.sample_until(&requests(&rows, 1), &config, None, &|_| Ok(())).unwrap();
+    assert!(occupancy.prompt_passes <= 1000 / 8 && occupancy.rows >= 64 * (occupancy.steps - 40), "{occupancy:?}");
+}
+
+/// In bfloat16, decoding multiplies by joined weights, which are copies of trained ones and the place of frozen ones.
+#[test]
+fn decoding_with_joined_weights_or_adapters_agrees_with_scoring() {
+    let rows = short_prompts(2);
+    let lora = |target: &str| Training::Lora(Lora { rank: 2, alpha: 4.0, targets: vec![target.into()], seed: 0 });
+    for (name, training) in [
+        ("qwen2", Training::Full),
+        ("qwen3", Training::Frozen),
+        ("qwen2", lora("v_proj")),
+        ("gpt2", lora("all-linear")),
+    ] {
+        for (precision, tolerance) in [(DType::F32, 1e-4), (DType::BF16, 0.05)] {
+            let kernels = Arc::new(Reference { device: Device::Cpu, precision });
+            let options = Options { kernels, ..Options::new(Head::Language, training.clone()) };
+            let model = Model::load(&repository("tests/data/reference/models").join(name), options).unwrap();
+            for adapter in model.parameters().iter().filter(|parameter| parameter.name.contains("lora_B")) {
+                let ramp = Tensor::arange(0.0, adapter.value.elem_count() as f32, &Device::Cpu).unwrap();
+                adapter
+                    .value
+                    .slice_set(&(ramp.sin().unwrap() * 0.1).unwrap().reshape(adapter.value.shape()).unwrap(), 0, 0)
+                    .unwrap();
+            }
+            let config = SamplerConfig { max_new_tokens: 8, graphs: true, ..sampler(1.0, 4, 1 << 30) };
+            for (drawn, (prompt, _)) in
+                model.sample(&requests(&rows, 1), &config, &|_| Ok(())).unwrap().iter().zip(&rows)
+            {
+                let response: Vec<u32> = drawn.tokens.iter().map(|drawn| drawn.token).collect();
+                let pack = Pack::new(&[Sequence { prompt, response: &response }], false).unwrap();
+                for (scored, drawn) in model.token_stats(&pack, 1.0).unwrap().iter().zip(&drawn.tokens) {
+                    assert!(
+                        (scored.log_prob - drawn.stats.log_prob).abs() < tolerance,
+                        "{name}: {scored:?}, {drawn:?}"
+                    );
+                }
             }
         }
     }

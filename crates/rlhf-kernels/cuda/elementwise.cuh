@@ -31,13 +31,15 @@ KERNEL rotate(Buffer x, Buffer cos, Buffer sin, float direction, uint32_t heads,
 // Both activations are x × sigmoid(a x + b x³). The fast division gives 0 when the exponential overflows.
 DEVICE float sigmoid(float x, float a, float b) { return __fdividef(1, 1 + __expf(-x * (a + b * x * x))); }
 
-KERNEL activate(Buffer out, Buffer input, Buffer up, float a, float b, uint32_t count) {
-    Place p = own_place(count);
-    if (p.row > 0) return;
-    Chunk x = load(input, p.offset, p.count);
+// `stride` is from row to row of `input` and of `up`.
+KERNEL activate(Buffer out, Buffer input, Buffer up, float a, float b, uint32_t stride, uint32_t rows, uint32_t width) {
+    Place p = own_place(width);
+    if (p.row >= rows) return;
+    size_t offset = size_t(p.row) * stride + p.column;
+    Chunk x = load(input, offset, p.count);
     EACH(i) x.at[i] *= sigmoid(x.at[i], a, b);
     if (up.data) {
-        Chunk factor = load(up, p.offset, p.count);
+        Chunk factor = load(up, offset, p.count);
         EACH(i) x.at[i] *= factor.at[i];
     }
     store(out, p.offset, p.count, x);

@@ -72,8 +72,11 @@ DEVICE uint64_t last_kept_rank(const Distribution& row, uint32_t top_k, float to
     return kept.last_rank;
 }
 
+// A `top_k` of 1 is greedy, and one of 0 draws nothing.
 struct Draw {
-    double row, uniform;
+    double uniform;
+    uint32_t row, top_k;
+    float sharpness, top_p;
 };
 
 struct Sampled {
@@ -81,16 +84,17 @@ struct Sampled {
     TokenStats stats;
 };
 
-// A block for each draw. A `top_k` of 1 is greedy.
-KERNEL __launch_bounds__(DIGITS) sample(Sampled* out, const float* logits, const Draw* draws, float sharpness,
-                                        uint32_t top_k, float top_p, uint32_t vocabulary) {
+// A block for each draw.
+KERNEL __launch_bounds__(DIGITS) sample(Sampled* out, const float* logits, const Draw* draws, uint32_t vocabulary) {
     Draw draw = draws[blockIdx.x];
-    Distribution row = describe(logits + size_t(draw.row) * vocabulary, vocabulary, sharpness);
+    uint32_t top_k = draw.top_k;
+    if (top_k == 0) return;
+    Distribution row = describe(logits + size_t(draw.row) * vocabulary, vocabulary, draw.sharpness);
     if (!isfinite(row.total)) {
         if (threadIdx.x == 0) out[blockIdx.x] = {0, NAN, row.stats(0)};
         return;
     }
-    uint64_t last_rank = top_k == 1 ? UINT64_MAX : last_kept_rank(row, top_k, top_p);
+    uint64_t last_rank = top_k == 1 ? UINT64_MAX : last_kept_rank(row, top_k, draw.top_p);
     auto kept_mass = [&](uint32_t token) -> uint64_t {
         if (token >= vocabulary) return 0;
         if (top_k == 1) return row.logits[token] == row.largest;

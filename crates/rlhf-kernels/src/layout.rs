@@ -32,16 +32,6 @@ impl Indices {
     pub(crate) fn are_below(&self, limit: usize) -> bool {
         self.iter().all(|&value| (value as usize) < limit)
     }
-
-    /// Takes the values of `new`. If they are as many, their place on the device stays, as a recording needs.
-    pub fn refill(&mut self, new: Self) -> Result<()> {
-        let old = std::mem::replace(self, new);
-        if let Some(tensor) = old.tensor.into_inner().filter(|_| old.values.len() == self.len()) {
-            tensor.slice_set(self.tensor(tensor.device())?, 0, 0)?;
-            self.tensor = tensor.into();
-        }
-        Ok(())
-    }
 }
 
 impl FromIterator<u32> for Indices {
@@ -126,44 +116,24 @@ impl Deref for Segments {
 }
 
 /// Where each decoding sequence's keys and values lie in the cache.
-#[derive(Default)]
-pub struct Pages {
+pub struct Pages<'a> {
     /// Slots in a page.
     pub(crate) size: usize,
-    /// The most pages of any sequence.
-    pub(crate) width: usize,
-    /// `[sequences, width]`, padded with page 0.
-    pub(crate) table: Indices,
-    /// `[sequences + 1]`: the running count of their tokens.
-    pub(crate) ends: Indices,
+    /// Each one's pages in order, and its count of tokens.
+    pub(crate) sequences: Vec<(&'a [u32], usize)>,
 }
 
-impl Pages {
-    /// From each sequence's pages in order, and its count of tokens.
-    pub fn new(size: usize, width: usize, sequences: &[(&[u32], usize)]) -> Self {
-        let row = |&(pages, _): &(&[u32], usize)| {
-            (0..width).map(|at| pages.get(at).copied().unwrap_or(0)).collect::<Vec<_>>()
-        };
-        let ends = running_totals(sequences.iter().map(|&(_, tokens)| tokens));
-        Self { size, width, table: sequences.iter().flat_map(row).collect(), ends }
-    }
-
-    /// As [`Indices::refill`].
-    pub fn refill(&mut self, new: Self) -> Result<()> {
-        (self.size, self.width) = (new.size, new.width);
-        self.table.refill(new.table).and_then(|()| self.ends.refill(new.ends))
-    }
-
+impl Pages<'_> {
     pub(crate) fn sequences(&self) -> usize {
-        self.ends.len() - 1
+        self.sequences.len()
     }
 
     pub(crate) fn tokens(&self, sequence: usize) -> usize {
-        (self.ends[sequence + 1] - self.ends[sequence]) as usize
+        self.sequences[sequence].1
     }
 
     pub(crate) fn slots(&self, sequence: usize) -> impl Iterator<Item = Range<usize>> {
-        let (pages, tokens) = (&self.table[sequence * self.width..][..self.width], self.tokens(sequence));
+        let (pages, tokens) = self.sequences[sequence];
         pages.iter().zip((0..tokens).step_by(self.size)).map(move |(&page, before)| {
             let start = page as usize * self.size;
             start..start + self.size.min(tokens - before)
@@ -172,6 +142,7 @@ impl Pages {
 }
 
 /// 0, and the total after each count.
+#[cfg(feature = "cuda")]
 pub(crate) fn running_totals(counts: impl IntoIterator<Item = usize>) -> Indices {
     let add = |total: &mut usize, count| {
         *total += count;

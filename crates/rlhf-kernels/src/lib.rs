@@ -16,8 +16,12 @@ mod cpu;
 #[cfg(feature = "cuda")]
 #[allow(unsafe_code)]
 mod cuda;
+mod decode;
+#[allow(unsafe_code)]
+pub mod driver;
 pub mod gpu;
 mod layout;
+mod offload;
 mod reference;
 #[cfg(test)]
 mod tests;
@@ -26,7 +30,9 @@ mod types;
 use candle_core::{DType, Device, Result, Tensor};
 
 pub use cpu::{Cpu, instruction_set};
+pub use decode::{CacheQkv, DecodeBatch, DecodeRow, Drawing, NormWeights, Op, PAGE, Recording, Token, slot};
 pub use layout::{Indices, Pages, Segment, Segments};
+pub use offload::Fetching;
 pub use reference::Reference;
 pub use types::{
     Activation, AdamStep, Attended, Draw, Gradient, Heads, Norm, NormKind, Qkv, Rotation, Sampled, Sampling,
@@ -61,9 +67,14 @@ pub trait Kernels: Send + Sync {
         None
     }
 
-    /// Something that replays a decoding step with such heads, where that is possible.
-    fn recording(&self, _: Heads) -> Option<Box<dyn gpu::Recording>> {
-        None
+    /// One operation of a decoding step.
+    fn decode(&self, op: &Op, batch: &DecodeBatch) -> Result<()> {
+        decode::composed::run(self, op, batch)
+    }
+
+    /// Whether a graph can hold that operation, in a model with such heads.
+    fn can_record(&self, _: &Op, _: Heads) -> bool {
+        false
     }
 
     /// `a [m, k] × b [k, n]`, in float32 or the precision. Either may be a transposed view, and each is first rounded
@@ -73,8 +84,14 @@ pub trait Kernels: Send + Sync {
     /// `c += scale × a × b`, with operands as for [`matmul`](Self::matmul).
     fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> Result<()>;
 
-    /// A new tensor with the values of `x`, in float32 or the precision.
-    fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor>;
+    /// Gives `to` the values of `from`. Each is float32 or in the precision.
+    fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()>;
+
+    /// A new tensor with the values of `x`.
+    fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        let converted = Tensor::zeros(x.shape(), dtype, self.device())?;
+        self.copy(&converted, x).map(|()| converted)
+    }
 
     /// `x [rows, width] += y`, where `y` has the same shape or is `[width]`.
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<()>;

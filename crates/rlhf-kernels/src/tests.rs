@@ -27,8 +27,8 @@ fn on_threads<T: Send>(threads: usize, width: Option<Emulated>, work: impl FnOnc
 #[test]
 fn every_kernel_agrees_with_its_reference_on_any_threads() {
     for (case, round) in cases_for(&Cpu).flat_map(|case| (0..24).map(move |round| (case, round))) {
-        let (name, run) = (case.operation, || case.results(&Cpu, round).unwrap());
-        let want = case.results(&Reference::beside(&Cpu), round).unwrap();
+        let (name, run) = (case.operation, || case.results(&Cpu, round, None).unwrap());
+        let want = case.results(&Reference::beside(&Cpu), round, None).unwrap();
         for width in [None, Some(Emulated::FourLanes), Some(Emulated::SixteenLanes)] {
             let difference = difference(&on_threads(3, width, run), &want, DType::F32).unwrap();
             assert!(difference <= 1.0, "{name}, round {round}, {width:?}: {difference} times the tolerance");
@@ -40,7 +40,7 @@ fn every_kernel_agrees_with_its_reference_on_any_threads() {
 #[test]
 fn a_wrong_kernel_is_named_and_replaced() {
     let faulty = |kernels: &dyn Kernels| -> Vec<Verdict> {
-        compare(kernels, FEWEST_ROUNDS).unwrap().into_iter().filter(|verdict| !verdict.agrees()).collect()
+        compare(kernels, FEWEST_ROUNDS, None).unwrap().into_iter().filter(|verdict| !verdict.agrees()).collect()
     };
     // A product that rounds its operands, as TF32 would.
     let mut planted = Guarded::new(Arc::new(Cpu), vec!["matmul_add".into()]);

@@ -26,6 +26,7 @@ pub struct Norm<'a> {
 
 /// The angles of a rotary embedding, each float32 `[tokens, head size / 2]`. Element `i` of a head pairs with
 /// `i + size / 2`.
+#[derive(Clone)]
 pub struct Rotation {
     pub cos: Tensor,
     pub sin: Tensor,
@@ -64,6 +65,11 @@ impl Heads {
 
     pub fn key_width(self) -> usize {
         self.key * self.size
+    }
+
+    /// Of the queries, keys and values.
+    pub fn widths(self) -> [usize; 3] {
+        [self.query_width(), self.key_width(), self.key_width()]
     }
 
     pub(crate) fn group(self) -> usize {
@@ -121,6 +127,12 @@ pub struct TokenStats {
     pub log_sum_exp: f32,
 }
 
+impl TokenStats {
+    pub(crate) fn from_fields(fields: &[f32]) -> Self {
+        Self { log_prob: fields[0], entropy: fields[1], sum_pi_squared: fields[2], log_sum_exp: fields[3] }
+    }
+}
+
 /// One row of the backward pass of [`Kernels::token_stats`](crate::Kernels::token_stats).
 #[derive(Clone, Copy, Debug)]
 pub struct TokenGradient {
@@ -162,6 +174,20 @@ pub struct Sampled {
     pub stats: TokenStats,
     /// After them: the log of the chance that it had.
     pub drawn_log_prob: f32,
+}
+
+impl Sampled {
+    /// As `Sampled` in `sample.cuh`.
+    pub(crate) const FIELDS: usize = 6;
+
+    pub(crate) fn fields(self) -> [f32; Self::FIELDS] {
+        let TokenStats { log_prob, entropy, sum_pi_squared, log_sum_exp } = self.stats;
+        [self.token as f32, self.drawn_log_prob, log_prob, entropy, sum_pi_squared, log_sum_exp]
+    }
+
+    pub(crate) fn from_fields(fields: &[f32]) -> Self {
+        Self { token: fields[0] as u32, drawn_log_prob: fields[1], stats: TokenStats::from_fields(&fields[2..]) }
+    }
 }
 
 /// `weight = decay × weight - rate × m / (√(v / v_correction) + epsilon)`, after `m` and `v` take in the gradient.

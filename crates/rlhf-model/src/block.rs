@@ -10,6 +10,7 @@ use candle_core::Tensor;
 use rlhf_kernels::{Indices, Qkv, Rotation};
 
 use crate::layers::{Linear, Normalizer};
+use crate::parameters::Id;
 use crate::slice::{Attention, Slice};
 use crate::{Gradients, Model};
 
@@ -31,6 +32,15 @@ pub(crate) struct Block {
 pub(crate) enum Projection {
     Separate([Linear; 3]),
     Fused(Linear),
+}
+
+impl Projection {
+    pub fn linears(&self) -> &[Linear] {
+        match self {
+            Self::Separate(linears) => linears,
+            Self::Fused(linear) => std::slice::from_ref(linear),
+        }
+    }
 }
 
 /// How a block's tokens are arranged.
@@ -64,11 +74,17 @@ pub(crate) struct Mlp {
 
 impl Block {
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {
-        let projection = match &self.projection {
-            Projection::Separate(linears) => &linears[..],
-            Projection::Fused(linear) => std::slice::from_ref(linear),
-        };
-        projection.iter().chain([&self.output, &self.gate]).chain(&self.up).chain([&self.down])
+        self.projection.linears().iter().chain([&self.output, &self.gate]).chain(&self.up).chain([&self.down])
+    }
+
+    /// The weights of layers with one input, which decoding can multiply as one matrix. It adds only attention's biases
+    /// afterwards.
+    pub fn joinable(&self) -> impl Iterator<Item = Vec<Id>> {
+        let mlp = [&self.gate].into_iter().chain(&self.up).filter(|linear| linear.bias.is_none()).collect();
+        let is_plain = |linear: &&Linear| linear.adapter.is_none() && !linear.inputs_first;
+        let groups: [Vec<&Linear>; 2] = [self.projection.linears().iter().collect(), mlp];
+        let joinable = groups.into_iter().filter(move |group| group.len() > 1 && group.iter().all(is_plain));
+        joinable.map(|group| group.iter().map(|linear| linear.weight).collect())
     }
 
     /// All of the forward pass but its last product, [`contract`](Self::contract), which recomputation can skip.

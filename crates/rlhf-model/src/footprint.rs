@@ -1,10 +1,13 @@
 //! The memory that a model will take, from its config alone.
 
 use anyhow::Result;
+use rlhf_kernels::BACKWARD_SCRATCH_ROWS;
+use rlhf_kernels::check::ModelShape;
 
 use crate::decoder::{Decoder, Slot};
 use crate::passes::KEPT_CHUNKS;
-use crate::{Config, Hardware, Head, Options, Training};
+use crate::sampler::Buffers;
+use crate::{Config, Hardware, Head, OUTPUTS_PER_ROW, Options, Training};
 
 const FLOAT: u64 = 4;
 
@@ -35,7 +38,11 @@ pub struct Footprint {
     pub cached_token: u64,
     /// For each token of a pass: what attention reads and writes, over all blocks.
     pub attention_token: u64,
+    /// For each sequence of a decoding step.
+    pub decoding_row: u64,
+    /// For each token: of a pass with a backward pass, and of one without.
     activations: u64,
+    forward: u64,
     logits: u64,
     most_logits: u64,
 }
@@ -60,6 +67,7 @@ impl Footprint {
         let Config { hidden, intermediate, layers, heads, .. } = *config;
         let attention = 2 * (heads.query_width() + heads.key_width());
         let block = attention + 2 * (hidden + intermediate);
+        let scratch = if hardware.is_gpu() { 2 * BACKWARD_SCRATCH_ROWS * heads.key_width() } else { 0 };
         let kept = layers * if options.recompute { hidden } else { block };
         Ok(Self {
             all: bytes(None),
@@ -67,8 +75,10 @@ impl Footprint {
             outer: bytes(Some(layers)),
             cached_token: (layers * 2 * heads.key_width()) as u64 * width,
             attention_token: (layers * attention) as u64 * width,
-            // The block in progress needs about three times its own share.
-            activations: (kept + 3 * block) as u64 * width,
+            // The block in progress needs about three times its own share, and the last may have more outputs than rows.
+            activations: (kept + (2 + OUTPUTS_PER_ROW) * block) as u64 * width + scratch as u64 * FLOAT,
+            forward: 2 * block as u64 * width,
+            decoding_row: Buffers::bytes_per_row(config, width as usize) as u64,
             logits: if options.head == Head::Language { config.vocabulary as u64 * FLOAT } else { 0 },
             most_logits: ((KEPT_CHUNKS + 1) * hardware.logit_chunk()) as u64 * FLOAT,
         })
@@ -79,8 +89,26 @@ impl Footprint {
         Ok(Self::of(config, &Options::new(Head::Value, Training::Full))?.all.trainable / FLOAT)
     }
 
+    /// The count of the weights that each token is multiplied by: the blocks' and the head's.
+    pub fn multiplied(config: &Config) -> Result<u64> {
+        let block = Self::of(config, &Options::new(Head::Value, Training::Full))?.block.trainable / FLOAT;
+        Ok(config.layers as u64 * block + (config.vocabulary * config.hidden) as u64)
+    }
+
     /// The working memory of a forward and backward pass over this many tokens.
     pub fn pass(&self, tokens: usize) -> u64 {
         self.activations * tokens as u64 + (self.logits * tokens as u64).min(self.most_logits)
+    }
+
+    /// That of the sampler's pass over this many tokens, for a step of so many sequences.
+    pub fn prompt_pass(&self, tokens: usize, sequences: usize) -> u64 {
+        self.forward * tokens as u64 + self.logits * sequences.min(tokens) as u64
+    }
+}
+
+impl Config {
+    pub fn shape(&self) -> ModelShape {
+        let Self { hidden, intermediate, vocabulary, heads, .. } = *self;
+        ModelShape { hidden, intermediate, vocabulary, heads }
     }
 }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
-use rlhf_kernels::{Norm, NormKind};
+use rlhf_kernels::{NormKind, NormWeights};
 
 use crate::parameters::Id;
 use crate::{Gradients, Model};
@@ -28,7 +28,7 @@ pub(crate) struct Adapter {
 
 impl Linear {
     /// A view of the weight as `[outputs, inputs]`.
-    fn matrix(&self, model: &Model) -> Result<Tensor> {
+    pub fn matrix(&self, model: &Model) -> Result<Tensor> {
         let weight = model.tensor(self.weight);
         Ok(if self.inputs_first { weight.t()? } else { weight })
     }
@@ -88,9 +88,9 @@ pub(crate) struct Normalizer {
 }
 
 impl Normalizer {
-    fn with_norm<T>(&self, model: &Model, kernel: impl FnOnce(&Norm) -> candle_core::Result<T>) -> Result<T> {
+    pub fn weights(&self, model: &Model) -> NormWeights {
         let (weight, bias) = (model.tensor(self.weight), self.bias.map(|bias| model.tensor(bias)));
-        Ok(kernel(&Norm { kind: self.kind, epsilon: model.config.epsilon, weight: &weight, bias: bias.as_ref() })?)
+        NormWeights { kind: self.kind, epsilon: model.config.epsilon, weight, bias }
     }
 
     pub fn forward(&self, model: &Model, x: &Tensor) -> Result<Tensor> {
@@ -99,7 +99,7 @@ impl Normalizer {
 
     /// Adds `residual` to `x` first.
     pub fn add_and_forward(&self, model: &Model, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
-        self.with_norm(model, |norm| model.kernels.norm(x, residual, norm))
+        Ok(model.kernels.norm(x, residual, &self.weights(model).as_norm())?)
     }
 
     /// Turns `d`, the gradient of the output, into that of `x` plus `d_residual`.
@@ -112,8 +112,7 @@ impl Normalizer {
         d_residual: Option<&Tensor>,
     ) -> Result<()> {
         let (d_weight, d_bias) = (sums.get(self.weight), self.bias.and_then(|bias| sums.get(bias)));
-        self.with_norm(model, |norm| {
-            model.kernels.norm_backward(d, d_residual, x, norm, [d_weight.as_ref(), d_bias.as_ref()])
-        })
+        let (weights, gradients) = (self.weights(model), [d_weight.as_ref(), d_bias.as_ref()]);
+        Ok(model.kernels.norm_backward(d, d_residual, x, &weights.as_norm(), gradients)?)
     }
 }

@@ -6,10 +6,8 @@
 
 mod adapter;
 mod block;
-mod cache;
 mod classifier;
 mod config;
-mod decode;
 mod decoder;
 mod encoder;
 mod export;
@@ -46,11 +44,11 @@ pub use gradients::Gradients;
 pub use hardware::Hardware;
 pub use model::{Model, Options};
 pub use optimizer::{AdamW, AdamWConfig};
-pub use pack::{Limits, Pack, Sequence, micro_batches};
+pub use pack::{Limits, OUTPUTS_PER_ROW, Pack, Sequence, micro_batches};
 pub use parameters::Parameter;
 pub use passes::{PolicyPass, ValuePass};
 pub use rlhf_kernels::{Cpu, Kernels, Sampled, Sampling, TokenStats};
-pub use sampler::{Completion, Request, SamplerConfig};
+pub use sampler::{Completion, Occupancy, Request, SamplerConfig, Stop};
 pub use shard::Ranks;
 pub use state::Snapshot;
 

@@ -141,7 +141,7 @@ impl Model {
         let Options { head, training, recompute, offload, kernels, ranks, .. } = options.clone();
         let (working, flops) = (Working::new(parameters.len(), units.len()), Flops::default());
         let frequencies = config.rope.as_ref().map(|rope| Tensor::new(&rope[..], kernels.device())).transpose()?;
-        Ok(Self {
+        let mut model = Self {
             config,
             head,
             training,
@@ -156,7 +156,11 @@ impl Model {
             working,
             frequencies,
             flops,
-        })
+        };
+        if options.share.is_none() {
+            model.join_frozen()?;
+        }
+        Ok(model)
     }
 
     pub fn config(&self) -> &Config {

@@ -15,6 +15,10 @@ use crate::{Gradients, Model, Parameter};
 /// As torch names them.
 const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 
+/// The most weights in a bucket of offloaded updates, unless one tensor has more.
+const BUCKET: usize = 1 << 24;
+const FEWEST_BUCKETS: usize = 32;
+
 #[derive(Clone, Copy, Debug)]
 pub struct AdamWConfig {
     pub betas: [f64; 2],
@@ -143,13 +147,41 @@ impl AdamW {
             rate: rate / (1.0 - betas[0].powi(self.steps)),
             v_correction: 1.0 - betas[1].powi(self.steps),
         };
-        for ((Parameter { value, .. }, gradient), [m, v]) in gradients.of(parameters).zip(&self.moments) {
-            let (weight, moments) = (kernels.fetch(value)?, [kernels.fetch(m)?, kernels.fetch(v)?]);
-            kernels.adamw(&weight, gradient, &moments, &step)?;
-            [(value, &weight), (m, &moments[0]), (v, &moments[1])]
-                .into_iter()
-                .try_for_each(|(to, from)| kernels.assign(to, from))?;
-        }
-        Ok(norm)
+        let updates = gradients.of(parameters).zip(&self.moments);
+        let updates: Vec<Update> = updates.map(|((it, gradient), [m, v])| ([&it.value, m, v], gradient)).collect();
+        apply(kernels, &updates, &step).map(|()| norm)
     }
+}
+
+/// A weight and its moments, wherever they are, and its gradient.
+type Update<'a> = ([&'a Tensor; 3], &'a Tensor);
+
+/// What is offloaded goes a bucket at a time: the next comes to the device while this one goes back.
+fn apply(kernels: &dyn Kernels, updates: &[Update], step: &AdamStep) -> Result<()> {
+    let total: usize = updates.iter().map(|(_, gradient)| gradient.elem_count()).sum();
+    let (most, mut filled) = (BUCKET.min(total / FEWEST_BUCKETS), 0);
+    let mut buckets = Vec::<Vec<Update>>::new();
+    for update in updates {
+        filled += update.1.elem_count();
+        match buckets.last_mut() {
+            Some(bucket) if filled <= most => bucket.push(*update),
+            _ => {
+                buckets.push(vec![*update]);
+                filled = update.1.elem_count();
+            }
+        }
+    }
+    let start =
+        |bucket: &Vec<Update>| kernels.start_fetching(&bucket.iter().flat_map(|update| update.0).collect::<Vec<_>>());
+    let mut fetches = buckets.iter().map(start);
+    let mut next = fetches.next().transpose()?;
+    for bucket in &buckets {
+        let fetching = std::mem::replace(&mut next, fetches.next().transpose()?).context("a bucket was not fetched")?;
+        let fetched = fetching.finish()?;
+        for ((_, gradient), [weight, m, v]) in bucket.iter().zip(fetched.as_chunks().0) {
+            kernels.adamw(weight, gradient, &[m.clone(), v.clone()], step)?;
+        }
+        bucket.iter().flat_map(|update| update.0).zip(&fetched).try_for_each(|(to, from)| kernels.assign(to, from))?;
+    }
+    Ok(())
 }

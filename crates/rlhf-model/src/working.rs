@@ -1,38 +1,55 @@
 //! The weights as a pass reads them, a *unit* at a time: a block, or all that lies outside the blocks.
 //!
-//! A parameter's *working copy* is on the device, and in the kernels' precision if it is a matrix. It lasts until the
-//! weights change or, if they are offloaded, until the model's work is done. Where weights are sharded, working copies
-//! are gathered for as long as their unit is held. Ranks that share weights must walk the blocks in step, so each walk
-//! begins with a roll call, and a rank that has run out of work follows the others' walks.
+//! A parameter's *working copy* is on the device, and in the kernels' precision if it is a matrix. It keeps its place
+//! when the weights change, so graphs last; if they are offloaded, it lasts until the model's work is done. Where
+//! weights are sharded, working copies are gathered for as long as their unit is held.
+//!
+//! Ranks that share weights must walk the blocks in step, so each walk begins with a roll call, and a rank that has
+//! run out of work follows the others' walks.
 
+use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
 use rlhf_core::Sharded;
 use rlhf_dist::Transfer;
+use rlhf_kernels::Fetching;
 
 use crate::parameters::Id;
+use crate::sampler::Decoding;
 use crate::shard::assemble;
-use crate::{Gradients, Model};
+use crate::{Gradients, Hardware, Head, Model};
 
 #[derive(Default)]
 pub(crate) struct Working(Mutex<Stock>);
 
 #[derive(Default)]
 struct Stock {
-    /// Both for each parameter.
+    /// Each for each parameter.
     copies: Vec<Option<Tensor>>,
+    is_current: Vec<bool>,
     gathered: Vec<Option<Tensor>>,
+    /// Matrices whose rows are several working copies, by the first of those.
+    joints: HashMap<usize, Tensor>,
     /// For each unit.
     holds: Vec<usize>,
+    /// The unit that is expected next, on its way from the host and from the other ranks.
+    fetching: Option<(usize, Fetching)>,
     prefetched: Option<(usize, Vec<Transfer>)>,
+    decoding: Option<Decoding>,
 }
 
 impl Working {
     pub fn new(parameters: usize, units: usize) -> Self {
-        let none = vec![None; parameters];
-        Self(Mutex::new(Stock { copies: none.clone(), gathered: none, holds: vec![0; units], prefetched: None }))
+        let (none, is_current) = (vec![None; parameters], vec![false; parameters]);
+        Self(Mutex::new(Stock {
+            copies: none.clone(),
+            is_current,
+            gathered: none,
+            holds: vec![0; units],
+            ..Stock::default()
+        }))
     }
 
     fn lock(&self) -> MutexGuard<'_, Stock> {
@@ -51,6 +68,9 @@ impl Drop for Held<'_> {
             model.units[*unit].iter().for_each(|&at| stock.gathered[at] = None);
             if model.offload && *unit == model.outer_unit() {
                 stock.copies.fill(None);
+                stock.is_current.fill(false);
+                stock.joints.clear();
+                stock.fetching = None;
             }
         }
     }
@@ -77,9 +97,67 @@ impl Model {
         self.config.layers
     }
 
-    /// Drops the working copies, when the weights change.
+    /// Has the working copies made again, when the weights change.
     pub(crate) fn forget_copies(&mut self) {
-        self.working = Working::new(self.parameters.len(), self.units.len());
+        let mut stock = self.working.lock();
+        stock.is_current.iter_mut().zip(&self.parameters).for_each(|(is_current, it)| *is_current &= !it.trainable);
+        (stock.fetching, stock.prefetched) = (None, None);
+    }
+
+    /// The matrix that begins with this weight and goes on with the others of its [group](crate::block::Block::joinable).
+    pub(crate) fn joint(&self, Id(first): Id) -> Option<Tensor> {
+        self.working.lock().joints.get(&first).cloned()
+    }
+
+    /// The groups of a unit that are worth joining: the CPU's products gain nothing, and shards are flat.
+    fn groups(&self, unit: usize) -> impl Iterator<Item = Vec<Id>> {
+        let joins = self.head == Head::Language
+            && !Hardware::of(self.kernels()).reads_as_stored()
+            && !self.ranks.divides(Sharded::Parameters);
+        self.decoder.blocks.get(unit).filter(|_| joins).into_iter().flat_map(|block| block.joinable())
+    }
+
+    /// Room for a group's working copies, as the rows of one matrix.
+    fn join(&self, stock: &mut Stock, group: &[Id]) -> Result<()> {
+        let (Id(first), height) = (group[0], group.iter().map(|Id(at)| self.shapes[*at][0]).sum::<usize>());
+        let joint = Tensor::zeros((height, self.shapes[first][1]), self.working_type(first), self.kernels.device())?;
+        let mut start = 0;
+        for &Id(at) in group {
+            stock.copies[at] = Some(joint.narrow(0, start, self.shapes[at][0])?);
+            start += self.shapes[at][0];
+        }
+        stock.joints.insert(first, joint);
+        Ok(())
+    }
+
+    /// Frozen weights on the device are their own working copies, so they themselves move together.
+    pub(crate) fn join_frozen(&mut self) -> Result<()> {
+        let is_frozen = |group: &Vec<Id>| !self.offload && !self.parameters[group[0].0].trainable;
+        for group in (0..self.config.layers).flat_map(|unit| self.groups(unit)).filter(is_frozen).collect::<Vec<_>>() {
+            let mut stock = self.working.lock();
+            self.join(&mut stock, &group)?;
+            for Id(at) in group {
+                if let Some(place) = stock.copies[at].clone() {
+                    place.slice_set(&self.parameters[at].value, 0, 0)?;
+                    self.parameters[at].value = place;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Recordings hold the weights' addresses, so they are kept only where those last.
+    pub(crate) fn keep_decoding(&self, decoding: Decoding) {
+        self.working.lock().decoding = (!self.offload && !self.ranks.divides(Sharded::Parameters)).then_some(decoding);
+    }
+
+    pub(crate) fn take_decoding(&self) -> Option<Decoding> {
+        self.working.lock().decoding.take()
+    }
+
+    fn is_its_own_copy(&self, at: usize) -> bool {
+        let value = &self.parameters[at].value;
+        value.dtype() == self.working_type(at) && value.device().same_device(self.kernels.device())
     }
 
     fn working_type(&self, at: usize) -> DType {
@@ -94,41 +172,75 @@ impl Model {
     /// Of the working copies that a walk would have to make.
     pub(crate) fn missing_bytes(&self) -> u64 {
         let stock = self.working.lock();
-        let bytes = |at: usize| {
-            let (value, dtype) = (&self.parameters[at].value, self.working_type(at));
-            let is_own = value.dtype() == dtype && value.device().same_device(self.kernels.device());
-            if is_own || stock.copies[at].is_some() { 0 } else { (value.elem_count() * dtype.size_in_bytes()) as u64 }
-        };
-        (0..self.parameters.len()).map(bytes).sum()
+        let missing = (0..self.parameters.len()).filter(|&at| !self.is_its_own_copy(at) && stock.copies[at].is_none());
+        missing.map(|at| (self.parameters[at].value.elem_count() * self.working_type(at).size_in_bytes()) as u64).sum()
     }
 
-    fn copies(&self, stock: &mut Stock, unit: usize) -> Result<Vec<Tensor>> {
-        let copy = |&at: &usize| {
-            if stock.copies[at].is_none() {
-                let (value, dtype) = (self.kernels.fetch(&self.parameters[at].value)?, self.working_type(at));
-                stock.copies[at] =
-                    Some(if value.dtype() == dtype { value } else { self.kernels.convert(&value, dtype)? });
+    fn outdated(&self, stock: &Stock, unit: usize) -> Vec<usize> {
+        self.units[unit].iter().copied().filter(|&at| !stock.is_current[at]).collect()
+    }
+
+    fn start_fetching(&self, stock: &Stock, unit: usize) -> Result<Fetching> {
+        let values: Vec<&Tensor> =
+            self.outdated(stock, unit).into_iter().map(|at| &self.parameters[at].value).collect();
+        self.kernels.start_fetching(&values)
+    }
+
+    /// Brings a unit's working copies up to date. The `next` unit's weights leave the host meanwhile.
+    fn refresh(&self, stock: &mut Stock, unit: usize, next: Option<usize>) -> Result<()> {
+        let outdated = self.outdated(stock, unit);
+        if outdated.is_empty() {
+            return Ok(());
+        }
+        let started = stock.fetching.take().filter(|(expected, _)| *expected == unit);
+        let fetching = started.map_or_else(|| self.start_fetching(stock, unit), |(_, fetching)| Ok(fetching))?;
+        stock.fetching =
+            next.map(|next| self.start_fetching(stock, next).map(|started| (next, started))).transpose()?;
+        for group in self.groups(unit) {
+            if stock.copies[group[0].0].is_none() && !self.is_its_own_copy(group[0].0) {
+                self.join(stock, &group)?;
             }
-            Ok(stock.copies[at].clone())
-        };
-        self.units[unit].iter().map(copy).filter_map(Result::transpose).collect()
+        }
+        for (at, value) in outdated.into_iter().zip(fetching.finish()?) {
+            match &stock.copies[at] {
+                Some(copy) if copy.id() == value.id() => {}
+                Some(copy) => self.kernels.copy(copy, &value)?,
+                None if value.dtype() == self.working_type(at) => stock.copies[at] = Some(value),
+                None => stock.copies[at] = Some(self.kernels.convert(&value, self.working_type(at))?),
+            }
+            stock.is_current[at] = true;
+        }
+        Ok(())
     }
 
-    fn start_gathering(&self, stock: &mut Stock, unit: usize) -> Result<Vec<Transfer>> {
-        self.copies(stock, unit)?.iter().map(|shard| self.ranks.shards.all_gather(shard)).collect()
+    fn start_gathering(&self, stock: &mut Stock, unit: usize, next: Option<usize>) -> Result<Vec<Transfer>> {
+        self.refresh(stock, unit, next)?;
+        self.units[unit]
+            .iter()
+            .flat_map(|&at| &stock.copies[at])
+            .map(|shard| self.ranks.shards.all_gather(shard))
+            .collect()
+    }
+
+    /// Every block, for sampling; or none, if each token is to gather them afresh.
+    pub(crate) fn hold_blocks(&self) -> Result<Vec<Held<'_>>> {
+        let (layers, is_sharded) = (self.config.layers, self.ranks.divides(Sharded::Parameters));
+        let blocks = (0..layers).filter(|_| self.ranks.plan.gather_for_sampling || !is_sharded);
+        blocks.map(|block| self.hold(block, Some(block + 1).filter(|&next| next < layers))).collect()
     }
 
     pub(crate) fn hold(&self, unit: usize, next: Option<usize>) -> Result<Held<'_>> {
         let stock = &mut *self.working.lock();
         if !self.ranks.divides(Sharded::Parameters) {
-            self.copies(stock, unit)?;
+            self.refresh(stock, unit, next)?;
         } else if stock.holds[unit] == 0 {
             let prefetched = stock.prefetched.take_if(|(prefetched, _)| *prefetched == unit);
             let gatherings =
-                prefetched.map_or_else(|| self.start_gathering(stock, unit), |(_, gatherings)| Ok(gatherings))?;
+                prefetched.map_or_else(|| self.start_gathering(stock, unit, next), |(_, gatherings)| Ok(gatherings))?;
+            let after = |next: usize| (2 * next).checked_sub(unit).filter(|&after| after < self.config.layers);
             stock.prefetched = next
                 .filter(|_| self.ranks.plan.prefetch)
-                .map(|next| self.start_gathering(stock, next).map(|started| (next, started)))
+                .map(|next| self.start_gathering(stock, next, after(next)).map(|started| (next, started)))
                 .transpose()?;
             for (&at, gathering) in self.units[unit].iter().zip(gatherings) {
                 stock.gathered[at] = Some(assemble(gathering, &self.shapes[at])?);

@@ -74,7 +74,7 @@ pub fn open(config: &mut Config) -> Result<Arc<dyn Kernels>> {
     let ordinal = ordinal(device)?;
     let kernels: Arc<dyn Kernels> = match (ordinal, precision.dtype(ordinal.is_some())) {
         (Some(ordinal), precision) => {
-            gpu::open(ordinal, precision).with_context(|| format!("cannot use cuda:{ordinal}"))?
+            gpu::open(ordinal, precision, None).with_context(|| format!("cannot use cuda:{ordinal}"))?
         }
         (None, DType::F32) => Arc::new(Cpu),
         (None, precision) => Arc::new(Reference { precision, ..Reference::beside(&Cpu) }),
@@ -95,7 +95,7 @@ fn guard(kernels: Arc<dyn Kernels>, policy: SelfCheck) -> Result<Arc<dyn Kernels
     if policy == SelfCheck::Off {
         return Ok(kernels);
     }
-    let verdicts = check::compare(&*kernels, FEWEST_ROUNDS)?.into_iter().filter(|verdict| !verdict.agrees());
+    let verdicts = check::compare(&*kernels, FEWEST_ROUNDS, None)?.into_iter().filter(|verdict| !verdict.agrees());
     let own: Vec<(String, String)> = verdicts.map(|verdict| (verdict.operation.into(), verdict.to_string())).collect();
     let (mut replaced, mut faults) = (BTreeSet::new(), String::new());
     for (rank, found) in world().exchange(own)?.into_iter().enumerate() {

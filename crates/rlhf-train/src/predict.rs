@@ -98,7 +98,7 @@ fn each_rank(settings: &Settings, ranks_per_node: usize) -> Result<(u64, Hardwar
     }
     let local = || {
         let kernels =
-            gpu::open(0, precision).context("there is no GPU here to measure; describe one with trainer.memory_gb")?;
+            gpu::open(0, precision, None).context("there is no GPU here to measure; describe one with trainer.memory_gb")?;
         Hardware::of(&*kernels).gpu_bytes.context("the device is no GPU")
     };
     let bytes = described.map_or_else(local, Ok)?;

@@ -5,9 +5,10 @@ use candle_core::{DType, Device, Tensor};
 use rand::Rng;
 
 use super::Inputs;
+use super::decoding::{self, attend_paged, cache_qkv, embed, recording};
 use crate::{
-    Activation, AdamStep, Draw, Heads, Indices, Kernels, Norm, NormKind, Pages, Qkv, Rotation, Sampled, Sampling,
-    Segments, TokenGradient, TokenStats,
+    Activation, AdamStep, Draw, Heads, Kernels, Norm, NormKind, Qkv, Rotation, Sampled, Sampling, Segments,
+    TokenGradient, TokenStats,
 };
 
 pub struct Case {
@@ -15,16 +16,16 @@ pub struct Case {
     pub run: fn(&dyn Kernels, &mut Inputs) -> Results,
 }
 
-type Results = Result<Vec<Tensor>>;
+pub type Results = Result<Vec<Tensor>>;
 
 macro_rules! cases {
     ($($operation:ident)*) => { &[$(Case { operation: stringify!($operation), run: $operation }),*] };
 }
 
 pub const CASES: &[Case] = cases! {
-    matmul matmul_add convert add add_rows gather scatter_add scatter norm norm_backward rotation rotate activate
+    matmul matmul_add copy add add_rows gather scatter_add scatter norm norm_backward rotation rotate activate
     activate_backward attend attend_backward attend_paged token_stats token_stats_backward sample sum_squares adamw
-    recording
+    embed cache_qkv recording
 };
 
 fn column<T>(rows: &[T], field: impl Fn(&T) -> f32) -> Result<Tensor> {
@@ -45,40 +46,40 @@ fn matmul_add(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     products.iter().map(add).collect()
 }
 
-fn convert(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let shape = [s.size(1..30), s.width(1..200)];
+fn copy(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
+    let shape = [s.size(1..30), s.hidden(1..200)];
     let (wide, narrow) = (s.floats(&shape, 9.0)?, s.activations(&shape, 9.0)?);
     Ok(vec![kernels.convert(&wide, kernels.precision())?, kernels.convert(&narrow, DType::F32)?])
 }
 
 fn add(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let shape = [s.size(1..300), s.width(1..200)];
+    let shape = [s.size(1..300), s.hidden(1..200)];
     let x = s.activations(&shape, 1.0)?;
     kernels.add(&x, &if s.option(1) { s.floats(&shape[1..], 1.0)? } else { s.activations(&shape, 1.0)? })?;
     Ok(vec![x])
 }
 
 fn add_rows(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let shape = [s.size(if s.option(1) { 1100..1500 } else { 1..33 }), s.width(1..100)];
+    let shape = [s.size(if s.option(1) { 1100..1500 } else { 1..33 }), s.hidden(1..100)];
     let sum = s.floats(&shape[1..], 1.0)?;
     kernels.add_rows(&sum, &s.activations(&shape, 1.0)?)?;
     Ok(vec![sum])
 }
 
 fn gather(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (count, width) = (s.size(1..300), s.width(1..200));
+    let (count, width) = (s.size(1..300), s.hidden(1..200));
     Ok(vec![kernels.gather(&s.weights(&[50, width])?, &s.rows(count, 50))?])
 }
 
 fn scatter_add(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (count, width) = (s.size(1..300), s.width(1..200));
+    let (count, width) = (s.size(1..300), s.hidden(1..200));
     let table = s.floats(&[50, width], 1.0)?.to_dtype(s.result_type())?;
     kernels.scatter_add(&table, &s.rows(count, 40), &s.activations(&[count, width], 1.0)?)?;
     Ok(vec![table])
 }
 
 fn scatter(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (count, width) = (s.size(1..300), s.width(1..200));
+    let (count, width) = (s.size(1..300), s.hidden(1..200));
     let table = s.activations(&[count + 9, width], 1.0)?;
     kernels.scatter(&table, &(7..7 + count).rev().collect(), &s.activations(&[count, width], 1.0)?)?;
     Ok(vec![table])
@@ -87,8 +88,12 @@ fn scatter(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 /// Gives `work` a norm, its input, and a residual in some rounds.
 fn with_norm(s: &mut Inputs, work: impl FnOnce(&mut Inputs, &Norm, Tensor, Option<&Tensor>) -> Results) -> Results {
     let (is_layer, is_wide) = (s.option(1), s.round % 4 == 1);
-    let (rows, runs, width) =
-        if is_wide { (37, 1, s.width(2100..2400)) } else { (s.size(1..300), s.size(1..4), s.width(4..200)) };
+    let (rows, runs, width) = match s.model {
+        Some(model) if s.round % 4 == 0 => (s.size(1..300), model.heads.query, model.heads.size),
+        Some(model) => (s.size(1..300), 1, model.hidden),
+        None if is_wide => (37, 1, s.width(2100..2400)),
+        None => (s.size(1..300), s.size(1..4), s.width(4..200)),
+    };
     let (weight, bias) = (s.floats(&[width], 1.0)?, s.floats(&[width], 1.0)?);
     let kind = if is_layer { NormKind::Layer } else { NormKind::Rms };
     let (x, residual) =
@@ -111,13 +116,13 @@ fn norm_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 }
 
 fn rotation(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (tokens, half) = (s.size(1..100), s.width(1..70));
+    let (tokens, half) = (s.size(1..100), s.real(|model| model.heads.size / 2, 1..70));
     let Rotation { cos, sin } = kernels.rotation(&s.floats(&[half], 1.0)?, &s.rows(tokens, 130_000))?;
     Ok(vec![cos, sin])
 }
 
 fn rotate(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (tokens, heads, half) = (s.size(1..100), s.size(1..9), s.width(1..70));
+    let (tokens, heads, half) = (s.size(1..100), s.size(1..9), s.real(|model| model.heads.size / 2, 1..70));
     let (x, angles) = (s.activations(&[tokens, heads * 2 * half], 1.0)?, s.floats(&[tokens, half], 9.0)?);
     kernels.rotate(&x, &Rotation { cos: angles.cos()?, sin: angles.sin()? }, s.option(1))?;
     Ok(vec![x])
@@ -125,7 +130,7 @@ fn rotate(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 
 /// Gives `work` each activation, on small inputs and on ones that overflow its exponential.
 fn with_activations(s: &mut Inputs, work: impl Fn(Activation, [Tensor; 2], Option<Tensor>) -> Results) -> Results {
-    let (shape, mut results) = ([s.size(1..50) | 1, s.width(1..400)], Vec::new());
+    let (shape, mut results) = ([s.size(1..50) | 1, s.real(|model| model.intermediate, 1..400)], Vec::new());
     for (activation, scale) in [Activation::Silu, Activation::GeluTanh].into_iter().flat_map(|a| [(a, 4.0), (a, 200.0)])
     {
         let up = s.option(1).then(|| s.activations(&shape, 1.0)).transpose()?;
@@ -135,7 +140,9 @@ fn with_activations(s: &mut Inputs, work: impl Fn(Activation, [Tensor; 2], Optio
 }
 
 fn activate(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    with_activations(s, |activation, [x, _], up| Ok(vec![kernels.activate(activation, &x, up.as_ref())?]))
+    let separate =
+        with_activations(s, |activation, [x, _], up| Ok(vec![kernels.activate(activation, &x, up.as_ref())?]));
+    Ok([separate?, decoding::activate(kernels, s)?].concat())
 }
 
 fn activate_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
@@ -162,11 +169,6 @@ fn attend_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (attended, d) = (s.reference.attend(&input, heads, &segments)?, s.activations(input.query.dims(), 2.0)?);
     let d = kernels.attend_backward(&d, &input, &attended, heads, &segments)?;
     Ok(vec![d.query, d.key, d.value])
-}
-
-fn attend_paged(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (heads, sequences) = (s.heads(), s.size(1..9));
-    Ok(vec![kernels.attend_paged(&s.qkv(heads, sequences, 8 * 32)?, heads, &s.pages(sequences))?])
 }
 
 fn token_stats(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
@@ -206,6 +208,7 @@ fn sample(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
             sampling,
         )?);
     }
+    sampled.extend(decoding::sample(kernels, s, &logits, Sampling { temperature, top_k, top_p: 0.9 })?);
     let fields: [fn(&Sampled) -> f32; 5] = [
         |t| (t.token / 256) as f32,
         |t| (t.token % 256) as f32,
@@ -223,31 +226,11 @@ fn sum_squares(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 }
 
 fn adamw(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let count = s.width(1..40_000);
+    let count = s.real(|model| model.hidden * model.intermediate, 1..40_000);
     let [weight, gradient, m, v] = [(); 4].map(|()| s.floats(&[count], 1.0));
     let (weight, moments) = (weight?, [m?, v?.sqr()?]);
     let step =
         AdamStep { gradient_scale: 0.7, betas: [0.9, 0.99], epsilon: 1e-3, decay: 0.99, rate: 0.1, v_correction: 0.3 };
     kernels.adamw(&weight, &gradient?, &moments, &step)?;
     Ok([weight].into_iter().chain(moments).collect())
-}
-
-/// A product and attention, replayed on new rows and pages.
-fn recording(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let heads = s.heads();
-    let (cache, weight) = (s.qkv(heads, 9, 8 * 32)?, s.activations(&[heads.query_width(); 2], 0.05)?);
-    let (mut rows, mut pages, mut recording) = (Indices::default(), Pages::default(), kernels.recording(heads));
-    let step = |_| {
-        rows.refill(s.rows(5, 9))?;
-        pages.refill(s.pages(5))?;
-        let mut work = || {
-            let query = kernels.matmul(&kernels.gather(&cache.query, &rows)?, &weight, kernels.precision())?;
-            Ok(kernels.attend_paged(&Qkv { query, ..cache.clone() }, heads, &pages)?)
-        };
-        match &mut recording {
-            Some(recording) => Ok(recording.run(&mut work)?.force_contiguous()?),
-            None => work(),
-        }
-    };
-    (0..4).map(step).collect()
 }

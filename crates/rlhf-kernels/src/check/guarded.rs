@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
 
-use crate::gpu::{Gpu, Recording};
+use crate::decode::composed;
+use crate::gpu::Gpu;
 use crate::{
-    Activation, AdamStep, Attended, Draw, Gradient, Heads, Indices, Kernels, Norm, Pages, Qkv, Reference, Rotation,
-    Sampled, Sampling, Segments, TokenGradient, TokenStats,
+    Activation, AdamStep, Attended, Cpu, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, Norm, Op, Pages, Qkv,
+    Reference, Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats,
 };
 
 pub struct Guarded {
@@ -22,8 +23,12 @@ impl Guarded {
         Self { stand_in: Box::new(Reference::beside(&*fast)), fast, replaced }
     }
 
+    fn is_replaced(&self, operation: &str) -> bool {
+        self.replaced.iter().any(|replaced| replaced == operation)
+    }
+
     fn choose(&self, operation: &str) -> &dyn Kernels {
-        if self.replaced.iter().any(|replaced| replaced == operation) { &*self.stand_in } else { &*self.fast }
+        if self.is_replaced(operation) { &*self.stand_in } else { &*self.fast }
     }
 }
 
@@ -52,15 +57,27 @@ impl Kernels for Guarded {
         self.fast.gpu()
     }
 
-    /// The reference copies from the host as it goes, which cannot be replayed.
-    fn recording(&self, heads: Heads) -> Option<Box<dyn Recording>> {
-        self.fast.recording(heads).filter(|_| self.replaced.is_empty())
+    fn decode(&self, op: &Op, batch: &DecodeBatch) -> Result<()> {
+        if self.is_replaced(op.name()) { composed::run(self, op, batch) } else { self.fast.decode(op, batch) }
+    }
+
+    /// The reference copies from the host as it goes, so it runs between the graphs of the other operations.
+    fn can_record(&self, op: &Op, heads: Heads) -> bool {
+        !self.is_replaced("recording") && !self.is_replaced(op.name()) && self.fast.can_record(op, heads)
+    }
+
+    /// The CPU's kernel stands in, since the reference would sort the vocabulary for every token.
+    fn sample(&self, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<Sampled>> {
+        if self.is_replaced("sample") {
+            return Cpu.sample(&logits.to_device(&Device::Cpu)?, draws, sampling);
+        }
+        self.fast.sample(logits, draws, sampling)
     }
 
     route! {
         matmul(a: &Tensor, b: &Tensor, dtype: DType) -> Tensor;
         matmul_add(c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> ();
-        convert(x: &Tensor, dtype: DType) -> Tensor;
+        copy(to: &Tensor, from: &Tensor) -> ();
         add(x: &Tensor, y: &Tensor) -> ();
         add_rows(sum: &Tensor, x: &Tensor) -> ();
         gather(table: &Tensor, rows: &Indices) -> Tensor;
@@ -77,7 +94,6 @@ impl Kernels for Guarded {
         attend_paged(input: &Qkv, heads: Heads, pages: &Pages) -> Tensor;
         token_stats(logits: &Tensor, targets: &[u32], temperature: f32) -> Vec<TokenStats>;
         token_stats_backward(logits: Tensor, rows: &[TokenGradient], temperature: f32) -> Tensor;
-        sample(logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Vec<Sampled>;
         sum_squares(tensors: &[&Tensor]) -> Vec<f64>;
         adamw(weight: &Tensor, gradient: &Tensor, moments: &[Tensor; 2], step: &AdamStep) -> ();
     }

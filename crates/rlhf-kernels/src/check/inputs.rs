@@ -7,17 +7,25 @@ use candle_core::{DType, Tensor};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use crate::{Heads, Indices, Kernels, Pages, Qkv, Reference, Segment, Segments};
+use super::ModelShape;
+use crate::{Heads, Indices, Kernels, Qkv, Reference, Segment, Segments};
+
+/// A larger tensor repeats this many random numbers. It is prime, so no two rows are alike.
+const MOST_RANDOM: usize = 1_299_709;
+/// Of a model's vocabulary, in the backward products, whose operands and results would take gigabytes.
+const MOST_WORDS: usize = 1 << 15;
 
 pub struct Inputs {
     pub rng: StdRng,
     pub round: usize,
     pub reference: Reference,
+    /// Whose sizes to take, in place of small ones.
+    pub model: Option<ModelShape>,
 }
 
 impl Inputs {
-    pub fn new(kernels: &dyn Kernels, round: usize) -> Self {
-        Self { rng: StdRng::seed_from_u64(round as u64), round, reference: Reference::beside(kernels) }
+    pub fn new(kernels: &dyn Kernels, round: usize, model: Option<ModelShape>) -> Self {
+        Self { rng: StdRng::seed_from_u64(round as u64), round, reference: Reference::beside(kernels), model }
     }
 
     /// One of two options, of which four rounds take every combination.
@@ -34,9 +42,21 @@ impl Inputs {
         if self.option(0) { self.size(range) | 1 } else { self.size(range).next_multiple_of(8) }
     }
 
+    /// That size of the model, or else a [`width`](Self::width).
+    pub fn real(&mut self, size: fn(ModelShape) -> usize, range: Range<usize>) -> usize {
+        self.model.map_or_else(|| self.width(range), size)
+    }
+
+    pub fn hidden(&mut self, range: Range<usize>) -> usize {
+        self.real(|model| model.hidden, range)
+    }
+
     pub fn floats(&mut self, shape: &[usize], scale: f32) -> Result<Tensor> {
-        let values: Vec<f32> = (0..shape.iter().product()).map(|_| self.rng.random_range(-scale..scale)).collect();
-        Ok(Tensor::from_vec(values, shape, &self.reference.device)?)
+        let count: usize = shape.iter().product();
+        let values = (0..count.min(MOST_RANDOM)).map(|_| self.rng.random_range(-scale..scale));
+        let values = Tensor::from_iter(values, &self.reference.device)?;
+        let repeated = Tensor::cat(&vec![values; count.div_ceil(MOST_RANDOM)], 0)?;
+        Ok(if count > MOST_RANDOM { repeated.narrow(0, 0, count)? } else { repeated }.reshape(shape)?)
     }
 
     pub fn activations(&mut self, shape: &[usize], scale: f32) -> Result<Tensor> {
@@ -60,6 +80,9 @@ impl Inputs {
 
     /// Each operand plain and transposed. The last round of four has a side of 1.
     pub fn products(&mut self) -> Result<Vec<[Tensor; 2]>> {
+        if let Some(model) = self.model {
+            return self.products_of(model);
+        }
         let mut sides = [self.size(1..150), self.width(1..900), self.width(1..300)];
         if self.option(0) && self.option(1) {
             sides[self.round / 4 % 3] = 1;
@@ -70,12 +93,30 @@ impl Inputs {
         Ok(lefts.iter().flat_map(|a| rights.iter().map(move |b| [a.clone(), b.clone()])).collect())
     }
 
-    /// On a GPU, only the sizes that have kernels of their own.
+    /// One of its linear layers in each round: forward, also as in decoding, and the two products of the backward pass.
+    fn products_of(
+        &mut self,
+        ModelShape { hidden, intermediate, vocabulary, heads }: ModelShape,
+    ) -> Result<Vec<[Tensor; 2]>> {
+        let qkv = heads.widths().iter().sum();
+        let layers = [[hidden, qkv], [intermediate, hidden], [hidden, 2 * intermediate], [hidden, vocabulary]];
+        let ([inputs, outputs], tokens) = (layers[self.round % 4], self.size(150..300));
+        let (x, weight) = (self.activations(&[tokens, inputs], 1.0)?, self.activations(&[outputs, inputs], 1.0)?);
+        let d = self.activations(&[tokens, outputs.min(MOST_WORDS)], 1.0)?;
+        Ok(vec![
+            [x.clone(), weight.t()?],
+            [x.narrow(0, 0, 8)?, weight.t()?],
+            [d.clone(), weight.narrow(0, 0, d.dim(1)?)?],
+            [d.t()?, x],
+        ])
+    }
+
+    /// On a GPU, only the sizes that have kernels of their own, in groups as models have them.
     pub fn heads(&mut self) -> Heads {
-        let (key, group, size) = if self.reference.device.is_cpu() {
-            (self.size(1..3), self.size(1..11), 2 * self.size(1..36))
-        } else {
-            (self.size(1..3), self.size(2..4), if self.option(0) { 128 } else { 64 })
+        let (key, group, size) = match self.model {
+            Some(model) => return model.heads,
+            None if self.reference.device.is_cpu() => (self.size(1..3), self.size(1..11), 2 * self.size(1..36)),
+            None => [(2, 7, 64), (2, 4, 128), (1, 3, 64), (1, 6, 128), (3, 1, 64), (1, 5, 128)][self.round % 6],
         };
         Heads { query: key * group, key, size }
     }
@@ -86,12 +127,13 @@ impl Inputs {
         let (shares, is_wide) = (!self.round.is_multiple_of(4), self.round % 4 == 2);
         let (mut path, mut end) = (Vec::<usize>::new(), 0);
         let count = if is_wide { 12 } else { self.size(3..7) };
+        let stretch = if self.model.is_some() { 4 } else { 1 };
         let segment = |_| {
             let kept = if shares { self.size(0..path.len() + 1) } else { 0 };
             path.truncate(kept.max(if is_wide { 40 } else { 0 }));
             let context = path.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[0] + run.len()).collect();
             let lengths = if is_wide { 50..70 } else { [1..2, 1..20, 60..150][self.size(0..3)].clone() };
-            let rows = end..end + self.size(lengths);
+            let rows = end..end + self.size(lengths.start..stretch * lengths.end);
             path.extend(rows.clone());
             end = rows.end;
             Segment { rows, context }
@@ -105,16 +147,12 @@ impl Inputs {
         Ok(Qkv { query, key: key?, value: value? })
     }
 
-    /// In a cache of 8 pages of 32.
-    pub fn pages(&mut self, sequences: usize) -> Pages {
-        let tables: Vec<(Indices, usize)> = (0..sequences).map(|_| (self.rows(4, 8), self.size(1..129))).collect();
-        Pages::new(32, 4, &tables.iter().map(|(pages, tokens)| (&pages[..], *tokens)).collect::<Vec<_>>())
-    }
-
     /// With their targets and a temperature. One round of four has a vocabulary of real size.
     pub fn logits(&mut self) -> Result<(Tensor, Indices, f32)> {
-        let (rows, vocabulary) =
-            (self.size(3..9), self.width(if self.round % 4 == 1 { 60_000..70_000 } else { 2..3000 }));
+        let (rows, vocabulary) = (
+            self.size(3..9),
+            self.real(|model| model.vocabulary, if self.round % 4 == 1 { 60_000..70_000 } else { 2..3000 }),
+        );
         Ok((self.floats(&[rows, vocabulary], 12.0)?, self.rows(rows, vocabulary), self.rng.random_range(0.3..1.5)))
     }
 }

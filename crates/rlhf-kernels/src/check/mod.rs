@@ -1,8 +1,10 @@
 //! Compares each fast kernel with its reference on the device that it runs on, and replaces those that disagree.
 
 mod cases;
+mod decoding;
 mod guarded;
 mod inputs;
+mod timing;
 
 use std::fmt;
 
@@ -12,15 +14,30 @@ use candle_core::{DType, Tensor};
 use cases::{CASES, Case};
 pub use guarded::Guarded;
 use inputs::Inputs;
+pub use timing::{Timing, seconds_for, time};
 
-use crate::{Kernels, Reference};
+use crate::{Heads, Kernels, Reference};
 
 /// Rounds differ in their sizes and options. This many reach every path of every kernel.
 pub const FEWEST_ROUNDS: usize = 4;
 
+/// The sizes that a model asks of the kernels.
+#[derive(Clone, Copy)]
+pub struct ModelShape {
+    pub hidden: usize,
+    pub intermediate: usize,
+    pub vocabulary: usize,
+    pub heads: Heads,
+}
+
+/// The names that verdicts have, and that [`Guarded`] takes.
+pub fn operations() -> impl Iterator<Item = &'static str> {
+    CASES.iter().map(|case| case.operation)
+}
+
 #[derive(Clone)]
 pub struct Verdict {
-    /// The method of [`Kernels`], or `recording`.
+    /// The method of [`Kernels`], the [name of an operation](crate::Op::name) of decoding, or `recording`.
     pub operation: &'static str,
     /// The largest difference as a share of what is allowed, or why there is no result.
     pub difference: Result<f32, String>,
@@ -49,17 +66,17 @@ pub(crate) fn cases_for(kernels: &dyn Kernels) -> impl Iterator<Item = &'static 
     CASES.iter().filter(|case| !kernels.unaccelerated().contains(&case.operation))
 }
 
-/// It fails only if the reference does, and so nothing can stand in.
-pub fn compare(kernels: &dyn Kernels, rounds: usize) -> Result<Vec<Verdict>> {
+/// At the sizes of `model`, or else at small ones. It fails only if the reference does, and so nothing can stand in.
+pub fn compare(kernels: &dyn Kernels, rounds: usize, model: Option<ModelShape>) -> Result<Vec<Verdict>> {
     let reference = Reference::beside(kernels);
     let judge = |case: &Case| {
         let mut worst = 0.0_f32;
         for round in 0..rounds {
-            let want = case.results(&reference, round)?;
-            match case.results(kernels, round).and_then(|got| difference(&got, &want, kernels.precision())) {
+            let want = case.results(&reference, round, model)?;
+            match case.results(kernels, round, model).and_then(|got| difference(&got, &want, kernels.precision())) {
                 Ok(difference) => worst = worst.max(difference),
                 // A fault in a kernel leaves a GPU unusable.
-                Err(error) => return case.results(&reference, round).map(|_| Err(format!("{error:#}"))),
+                Err(error) => return case.results(&reference, round, model).map(|_| Err(format!("{error:#}"))),
             }
         }
         Ok(Ok(worst))
@@ -81,12 +98,12 @@ pub(crate) struct Values {
 }
 
 impl Case {
-    pub fn results(&self, kernels: &dyn Kernels, round: usize) -> Result<Vec<Values>> {
+    pub fn results(&self, kernels: &dyn Kernels, round: usize, model: Option<ModelShape>) -> Result<Vec<Values>> {
         let read = |result: Tensor| {
             let values = result.flatten_all()?.to_dtype(DType::F32)?.to_vec1()?;
             Ok(Values { values, shape: result.dims().into(), dtype: result.dtype() })
         };
-        (self.run)(kernels, &mut Inputs::new(kernels, round))?.into_iter().map(read).collect()
+        (self.run)(kernels, &mut Inputs::new(kernels, round, model))?.into_iter().map(read).collect()
     }
 }
 

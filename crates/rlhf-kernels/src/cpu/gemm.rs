@@ -34,10 +34,12 @@ pub fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     unsafe { c.finish() }
 }
 
-pub fn matmul_add(c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> Result<()> {
+/// Adds with a `scale`, and overwrites without.
+pub fn matmul_into(c: &Tensor, scale: Option<f32>, a: &Tensor, b: &Tensor) -> Result<()> {
     let (rows, width) = c.dims2()?;
     require!(rows == a.dim(0)? && width == b.dim(1)?);
-    write(c, |c| multiply(Target { start: Shared(c.as_mut_ptr()), width, scale, add: true }, a, b))
+    let (add, scale) = (scale.is_some(), scale.unwrap_or(1.0));
+    write(c, |c| multiply(Target { start: Shared(c.as_mut_ptr()), width, scale, add }, a, b))
 }
 
 /// Where a product goes: row-major, with `a`'s rows and `b`'s columns.

@@ -18,9 +18,10 @@ pub use simd::instruction_set;
 #[cfg(test)]
 pub(crate) use simd::{Emulated, emulate};
 
+use crate::decode::composed;
 use crate::{
-    Activation, AdamStep, Attended, Draw, Gradient, Heads, Indices, Kernels, Norm, Pages, Qkv, Reference, Rotation,
-    Sampled, Sampling, Segments, TokenGradient, TokenStats, require,
+    Activation, AdamStep, Attended, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, Norm, Op, Pages, Qkv,
+    Reference, Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats, require,
 };
 
 pub struct Cpu;
@@ -35,7 +36,14 @@ impl Kernels for Cpu {
     }
 
     fn unaccelerated(&self) -> &'static [&'static str] {
-        &["convert", "recording"]
+        &["copy", "embed", "cache_qkv", "recording"]
+    }
+
+    fn decode(&self, op: &Op, batch: &DecodeBatch) -> Result<()> {
+        match op {
+            Op::Matmul { c, a, b } => gemm::matmul_into(c, None, a, b),
+            _ => composed::run(self, op, batch),
+        }
     }
 
     fn matmul(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
@@ -44,11 +52,11 @@ impl Kernels for Cpu {
     }
 
     fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> Result<()> {
-        gemm::matmul_add(c, scale, a, b)
+        gemm::matmul_into(c, Some(scale), a, b)
     }
 
-    fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
-        Reference::beside(self).convert(x, dtype)
+    fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()> {
+        Reference::beside(self).copy(to, from)
     }
 
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<()> {

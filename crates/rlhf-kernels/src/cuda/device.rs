@@ -1,25 +1,22 @@
 //! Opening a GPU, and its memory.
 
 use std::collections::HashMap;
-use std::ffi::c_void;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
-use candle_core::cuda::cudarc::driver::sys::{self, CUmemPool_attribute as Pool};
+use candle_core::cuda::cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUmemPool_attribute as Pool};
 use candle_core::cuda::cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaStream, result};
 use candle_core::cuda::cudarc::nvrtc::Ptx;
-use candle_core::{CpuStorage, CudaDevice, DType, Device, Shape, Storage, Tensor};
+use candle_core::{CudaDevice, DType, Device, Shape, Tensor};
 
-use super::blas;
-use super::launch::address;
-use crate::gpu::{Description, Gpu, HAS_FLASH_ATTN, Memory};
-use crate::{Heads, Kernels, Reference};
+use super::transfer::Transfers;
+use super::{batch, blas, graph};
+use crate::gpu::{Description, Download, Gpu, Graph, HAS_FLASH_ATTN, Memory, Upload};
+use crate::{DecodeBatch, Heads, Kernels, Op, Reference};
 
 const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
-
-/// A multiple of any host's page.
-const PAGE_BYTES: usize = 1 << 16;
 
 pub struct Cuda {
     pub(super) reference: Reference,
@@ -27,8 +24,8 @@ pub struct Cuda {
     pub(super) stream: Arc<CudaStream>,
     pub(super) module: Arc<CudaModule>,
     pub(super) functions: Mutex<HashMap<&'static str, CudaFunction>>,
+    pub(super) transfers: Transfers,
     description: Description,
-    pinned: Mutex<Vec<Tensor>>,
     is_marked: AtomicBool,
     _blas_workspace: Tensor,
 }
@@ -40,10 +37,10 @@ pub fn count() -> Result<usize> {
 }
 
 impl Cuda {
-    pub fn open(ordinal: usize, precision: DType) -> Result<Self> {
+    pub fn open(ordinal: usize, precision: DType, image: Option<&Path>) -> Result<Self> {
         // A stream of its own, since the default one cannot be recorded.
         let candle = CudaDevice::new_with_stream(ordinal)?;
-        // SAFETY: the only other stream is NCCL's, which rlhf-dist orders with events of its own.
+        // SAFETY: the other streams are the transfers' and NCCL's, which are ordered with events of their own.
         unsafe { candle.disable_event_tracking() };
         let (stream, device) = (candle.cuda_stream(), Device::Cuda(candle.clone()));
         let context = stream.context();
@@ -55,15 +52,18 @@ impl Cuda {
             capability.1
         );
         let (id, bytes) = (context.uuid()?.bytes.map(|byte| byte as u8), context.total_mem()? as u64);
+        // The clock is in kHz, and the bus moves its bits twice a cycle.
+        let [clock, bits] =
+            [Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH]
+                .map(|attribute| context.attribute(attribute).map_or(0.0, f64::from));
+        let bandwidth = Some(clock * 1e3 * bits / 4.0).filter(|&rate| rate > 0.0);
         let cuda = Self {
-            module: context
-                .load_module(Ptx::from_binary(IMAGE.into()))
-                .context("the driver cannot load rlhf's kernels")?,
+            module: load_kernels(context, image)?,
+            transfers: Transfers::new(&candle)?,
             _blas_workspace: blas::configure(&candle)?,
             reference: Reference { device, precision },
-            description: Description { ordinal, name, id, capability, bytes },
+            description: Description { ordinal, name, id, capability, bytes, bandwidth },
             functions: Mutex::default(),
-            pinned: Mutex::default(),
             is_marked: false.into(),
             candle,
             stream,
@@ -100,19 +100,18 @@ impl Cuda {
     }
 }
 
-fn bytes_of(tensor: &Tensor) -> usize {
-    tensor.elem_count() * tensor.dtype().size_in_bytes()
-}
-
-/// Of a contiguous tensor's first element.
-fn host_address(tensor: &Tensor) -> Result<*mut c_void> {
-    let (storage, layout) = tensor.storage_and_layout();
-    ensure!(layout.is_contiguous(), "cannot copy {tensor:?}, which is not contiguous");
-    Ok(match &*storage {
-        Storage::Cpu(CpuStorage::F32(all)) => all[layout.start_offset()..].as_ptr() as _,
-        Storage::Cpu(CpuStorage::BF16(all)) => all[layout.start_offset()..].as_ptr() as _,
-        _ => anyhow::bail!("expected float32 or bfloat16 on the host, not {tensor:?}"),
-    })
+fn load_kernels(context: &Arc<CudaContext>, image: Option<&Path>) -> Result<Arc<CudaModule>> {
+    let load = |image: Vec<u8>| {
+        // The driver would take anything else for text, and read on to its first zero.
+        ensure!(image.starts_with(&IMAGE[..4]), "it is not a fatbin");
+        Ok(context.load_module(Ptx::from_binary(image))?)
+    };
+    match image {
+        None => load(IMAGE.into()).context("the driver cannot load rlhf's kernels"),
+        Some(path) => std::fs::read(path).map_err(Into::into).and_then(load).with_context(|| {
+            format!("cannot load the kernels in {}; build them with the options in cuda/nvcc-options", path.display())
+        }),
+    }
 }
 
 impl Gpu for Cuda {
@@ -145,35 +144,27 @@ impl Gpu for Cuda {
     }
 
     fn pinned(&self, like: &Tensor) -> Result<Tensor> {
-        // Whole pages of its own, since the driver will not lock one twice.
-        let (width, bytes) = (like.dtype().size_in_bytes(), bytes_of(like).next_multiple_of(PAGE_BYTES));
-        let room = Tensor::zeros((bytes + PAGE_BYTES) / width, like.dtype(), &Device::Cpu)?;
-        let skipped = host_address(&room)?.addr().wrapping_neg() % PAGE_BYTES / width;
-        let tensor = room.narrow(0, skipped, like.elem_count())?.reshape(like.shape())?;
-        self.stream.context().bind_to_thread()?;
-        // SAFETY: the pages lie within `room`, which `self.pinned` keeps until they are unlocked.
-        unsafe { sys::cuMemHostRegister_v2(host_address(&tensor)?, bytes, 0) }.result().map_err(|error| {
-            anyhow::anyhow!("cannot pin host memory for offloading (code {}); offload less", error.0 as u32)
-        })?;
-        self.pinned.lock().unwrap_or_else(PoisonError::into_inner).push(tensor.clone());
-        Ok(tensor)
+        self.transfers.pinned(like)
     }
 
-    fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()> {
-        ensure!(to.dims() == from.dims() && to.dtype() == from.dtype(), "cannot copy {from:?} to {to:?}");
-        let (bytes, stream) = (bytes_of(to), self.stream.cu_stream());
-        self.stream.context().bind_to_thread()?;
-        // SAFETY: both have so many bytes, the copy ends before they are given back, and a model's tensors are used by
-        // one thread.
-        let started = unsafe {
-            if to.device().is_cpu() {
-                sys::cuMemcpyDtoHAsync_v2(host_address(to)?, address(from)?, bytes, stream)
-            } else {
-                sys::cuMemcpyHtoDAsync_v2(address(to)?, host_address(from)?, bytes, stream)
-            }
-        };
-        started.result()?;
-        self.synchronize()
+    fn upload(&self, tensors: &[&Tensor]) -> Result<Box<dyn Upload>> {
+        self.transfers.upload(tensors)
+    }
+
+    fn download(&self, to: &Tensor, from: &Tensor) -> Result<()> {
+        self.transfers.download(to, from)
+    }
+
+    fn upload_batch(&self, batch: &DecodeBatch) -> candle_core::Result<()> {
+        batch::upload(self, batch)
+    }
+
+    fn download_batch(&self, batch: &DecodeBatch) -> candle_core::Result<Box<dyn Download>> {
+        batch::download(self, batch)
+    }
+
+    fn record(&self, ops: &[Op], batch: &DecodeBatch) -> Result<Box<dyn Graph>> {
+        graph::record(self, ops, batch)
     }
 
     fn slow_attention(&self, heads: Heads) -> Option<String> {
@@ -182,18 +173,7 @@ impl Gpu for Cuda {
             size if !self.suits_tensor_cores(heads) => {
                 Some(format!("its fast kernels are for heads of 64 and 128, not {size}"))
             }
-            _ => (!HAS_FLASH_ATTN).then(|| "this build has no flash-attn, so only its backward pass is fast".into()),
-        }
-    }
-}
-
-impl Drop for Cuda {
-    fn drop(&mut self) {
-        // These fail only if the GPU has, which was reported.
-        let _ = self.synchronize();
-        for tensor in self.pinned.get_mut().unwrap_or_else(PoisonError::into_inner) {
-            // SAFETY: `pinned` locked the pages at this address.
-            let _ = host_address(tensor).map(|start| unsafe { sys::cuMemHostUnregister(start) });
+            _ => (!HAS_FLASH_ATTN).then(|| "this build has no flash-attn, so its forward pass is slow".into()),
         }
     }
 }

@@ -3,31 +3,25 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::Cuda;
-use super::launch::{Grid, THREADS, launch, pointer};
+use super::launch::{Grid, Pointer, THREADS, columns, launch, pointer};
 use crate::layout::running_totals;
-use crate::{Activation, AdamStep, Indices, Rotation, require};
+use crate::{Activation, AdamStep, Rotation, require};
 
 /// For one tensor's sum of squares: enough to fill a GPU, and few enough for the host to add up.
 const MOST_BLOCKS: usize = 512;
 
-pub fn rotation(cuda: &Cuda, frequencies: &Tensor, positions: &Indices) -> Result<Rotation> {
-    let (tokens, half) = (positions.len(), frequencies.dims1()?);
-    let (cos, sin) = (cuda.empty((tokens, half), DType::F32)?, cuda.empty((tokens, half), DType::F32)?);
-    // SAFETY: the results are `[tokens, half]`.
-    unsafe {
-        launch!(
-            cuda,
-            "rotation",
-            Grid::chunks(tokens, half),
-            &cos,
-            &sin,
-            frequencies,
-            cuda.indices(positions)?,
-            tokens,
-            half
-        )
-    }?;
-    Ok(Rotation { cos, sin })
+/// # Safety
+/// There is a position for each row of the angles.
+pub unsafe fn rotation(
+    cuda: &Cuda,
+    Rotation { cos, sin }: &Rotation,
+    frequencies: &Tensor,
+    positions: Pointer,
+) -> Result<()> {
+    let (tokens, half) = cos.dims2()?;
+    require!(sin.dims() == cos.dims() && frequencies.dims() == [half]);
+    // SAFETY: the caller's promise, and the shapes above.
+    unsafe { launch!(cuda, "rotation", Grid::chunks(tokens, half), cos, sin, frequencies, positions, tokens, half) }
 }
 
 pub fn rotate(cuda: &Cuda, x: &Tensor, Rotation { cos, sin }: &Rotation, inverse: bool) -> Result<()> {
@@ -40,19 +34,26 @@ pub fn rotate(cuda: &Cuda, x: &Tensor, Rotation { cos, sin }: &Rotation, inverse
     }
 }
 
-/// `result` is the output of `activate`, or the gradient of `activate_backward`.
-pub fn activation(
+/// `x` and `up` may be columns of one matrix.
+pub fn activate(cuda: &Cuda, activation: Activation, out: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()> {
+    require!(out.dims() == x.dims() && up.is_none_or(|up| up.dims() == x.dims() && up.stride() == x.stride()));
+    let ((a, b), (rows, width), (x, stride)) = (activation.coefficients(), x.dims2()?, columns(x)?);
+    let up = up.map(columns).transpose()?.map(|(up, _)| up);
+    // SAFETY: all are `[rows, width]`, and the inputs have this stride.
+    unsafe { launch!(cuda, "activate", Grid::chunks(rows, width), out, x, up, a, b, stride, rows, width) }
+}
+
+pub fn activate_backward(
     cuda: &Cuda,
-    kernel: &'static str,
     activation: Activation,
-    result: &Tensor,
+    d: &Tensor,
     x: &Tensor,
     up: Option<&Tensor>,
 ) -> Result<()> {
-    require!(result.dims() == x.dims() && up.is_none_or(|up| up.dims() == x.dims()));
+    require!(d.dims() == x.dims() && up.is_none_or(|up| up.dims() == x.dims()));
     let ((a, b), count) = (activation.coefficients(), x.elem_count());
     // SAFETY: all have `count` elements.
-    unsafe { launch!(cuda, kernel, Grid::chunks(1, count), result, x, up, a, b, count) }
+    unsafe { launch!(cuda, "activate_backward", Grid::chunks(1, count), d, x, up, a, b, count) }
 }
 
 pub fn sum_squares(cuda: &Cuda, tensors: &[&Tensor]) -> Result<Vec<f64>> {

@@ -1,51 +1,39 @@
 //! CUDA graphs: one launch in place of the hundreds in a decoding step.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use candle_core::Tensor;
 use candle_core::cuda::cudarc::driver::{CudaGraph, sys};
-use candle_core::{CudaDevice, Tensor};
 
-use crate::gpu::Recording;
+use super::{Cuda, Uploaded, decode};
+use crate::gpu::Graph;
+use crate::{DecodeBatch, Op};
 
-pub struct Graph {
-    graph: Option<CudaGraph>,
-    /// Where replays write. What a graph allocates itself, it also frees.
-    result: Option<Tensor>,
-    device: CudaDevice,
+struct Recorded {
+    graph: CudaGraph,
+    /// The graph holds addresses within these.
+    _ops: Vec<Op>,
+    words: Tensor,
 }
 
-impl Graph {
-    pub fn new(device: &CudaDevice) -> Self {
-        Self { graph: None, result: None, device: device.clone() }
-    }
+// SAFETY: a graph may be used from any thread, one at a time, and this is not `Sync`.
+unsafe impl Send for Recorded {}
 
-    fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<CudaGraph> {
-        let stream = self.device.cuda_stream();
-        stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
-        let recorded = work();
-        // Even after an error, or the stream would stay unusable.
-        let graph = stream.end_capture(sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
-        recorded?;
-        graph?.context("nothing was recorded")
-    }
+pub fn record(cuda: &Cuda, ops: &[Op], batch: &DecodeBatch) -> Result<Box<dyn Graph>> {
+    let run = || ops.iter().try_for_each(|op| decode::run(cuda, op, batch));
+    // A kernel is loaded at its first launch, which may not be recorded.
+    run()?;
+    cuda.stream.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+    let recorded = run();
+    // Even after an error, or the stream would stay unusable. The flag is for allocations, of which there are none.
+    let graph = cuda.stream.end_capture(sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH);
+    recorded?;
+    let words = Uploaded::of(cuda, batch)?.words.clone();
+    Ok(Box::new(Recorded { graph: graph?.context("nothing was recorded")?, _ops: ops.into(), words }))
 }
 
-impl Recording for Graph {
-    fn run(&mut self, work: &mut dyn FnMut() -> Result<Tensor>) -> Result<Tensor> {
-        // candle uploads the strides of a view, and a graph cannot. With this it keeps those of the first run.
-        let _strides = self.device.enable_cuda_graph_htod_cache();
-        let Some(result) = &self.result else {
-            // That run also uploads the indices, and loads every kernel, the one that copies the result too.
-            let first = work()?;
-            let result = self.result.insert(first.zeros_like()?);
-            return Ok(result.slice_set(&first, 0, 0).map(|()| result.clone())?);
-        };
-        let graph = match self.graph.take() {
-            Some(graph) => graph,
-            None => self
-                .capture(|| Ok(result.slice_set(&work()?, 0, 0)?))
-                .context("cannot record a CUDA graph; gpu.graphs=false does without")?,
-        };
-        self.graph.insert(graph).launch()?;
-        Ok(result.clone())
+impl Graph for Recorded {
+    fn launch(&self, batch: &DecodeBatch) -> Result<()> {
+        ensure!(batch.uploaded.get().is_some_and(|own| own.words.id() == self.words.id()), "this is another batch");
+        Ok(self.graph.launch()?)
     }
 }

@@ -19,9 +19,13 @@ pub const CHUNK: usize = 8;
 
 /// Of a contiguous tensor's first element.
 pub fn address(tensor: &Tensor) -> Result<u64> {
+    require!(tensor.is_contiguous());
+    first_element(tensor)
+}
+
+fn first_element(tensor: &Tensor) -> Result<u64> {
     let (storage, layout) = tensor.storage_and_layout();
     let Storage::Cuda(storage) = &*storage else { bail!("expected a tensor on the GPU, not {tensor:?}") };
-    require!(layout.is_contiguous());
     let start = match &storage.slice {
         CudaStorageSlice::F32(slice) => slice.device_ptr(slice.stream()).0,
         CudaStorageSlice::BF16(slice) => slice.device_ptr(slice.stream()).0,
@@ -39,6 +43,12 @@ pub struct Pointer(pub u64);
 pub fn pointer(tensor: &Tensor, dtype: DType) -> Result<Pointer> {
     require!(tensor.dtype() == dtype);
     address(tensor).map(Pointer)
+}
+
+/// Some of a matrix's columns as a `Buffer`, and the stride from row to row.
+pub fn columns(x: &Tensor) -> Result<([u64; 2], usize)> {
+    require!(matches!(x.dtype(), DType::F32 | DType::BF16) && x.rank() == 2 && x.stride()[1] == 1);
+    Ok(([first_element(x)?, u64::from(x.dtype() == DType::BF16)], x.stride()[0]))
 }
 
 /// A parameter's bytes. The driver reads as many as the kernel declares.

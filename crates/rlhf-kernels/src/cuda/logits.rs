@@ -3,16 +3,12 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::Cuda;
-use super::launch::{CHUNK, Grid, WARP, launch, pointer};
+use super::launch::{CHUNK, Grid, Pointer, WARP, launch, pointer};
 use crate::{Draw, Kernels, Sampled, Sampling, TokenGradient, TokenStats, require};
 
 /// `DIGITS` and `TOKEN_BITS` in `sample.cuh`.
 const MOST_THREADS: usize = 1024;
 const TOKEN_BITS: usize = 22;
-
-fn stats_from(fields: &[f32]) -> TokenStats {
-    TokenStats { log_prob: fields[0], entropy: fields[1], sum_pi_squared: fields[2], log_sum_exp: fields[3] }
-}
 
 pub fn stats(cuda: &Cuda, logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {
     let (rows, vocabulary) = logits.dims2()?;
@@ -22,7 +18,7 @@ pub fn stats(cuda: &Cuda, logits: &Tensor, targets: &[u32], temperature: f32) ->
     let [to, from, chosen] = [pointer(&out, DType::F32)?, pointer(logits, DType::F32)?, pointer(&targets, DType::U32)?];
     // SAFETY: each row has a target within it, and room for four floats.
     unsafe { launch!(cuda, "token_stats", grid, to, from, chosen, temperature.recip(), vocabulary) }?;
-    Ok(out.to_vec1()?.chunks(4).map(stats_from).collect())
+    Ok(out.to_vec1()?.chunks(4).map(TokenStats::from_fields).collect())
 }
 
 pub fn backward(cuda: &Cuda, logits: Tensor, tokens: &[TokenGradient], temperature: f32) -> Result<Tensor> {
@@ -53,20 +49,31 @@ pub fn backward(cuda: &Cuda, logits: Tensor, tokens: &[TokenGradient], temperatu
     Ok(out)
 }
 
+/// As `Draw` in `sample.cuh`.
+pub const DRAW_WORDS: usize = 6;
+
+pub fn draw_words(Draw { row, uniform }: Draw, sampling: Sampling) -> [u32; DRAW_WORDS] {
+    let top_k = if sampling.temperature > 0.0 { sampling.top_k.unwrap_or(usize::MAX).min(1 << TOKEN_BITS) } else { 1 };
+    let ([low, high], sharpness) = (bytemuck::cast(uniform), sampling.stats_temperature().recip());
+    [low, high, row as u32, top_k as u32, sharpness.to_bits(), sampling.top_p.to_bits()]
+}
+
 pub fn sample(cuda: &Cuda, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<Sampled>> {
-    let ((rows, vocabulary), grid) = (logits.dims2()?, Grid::of(draws.len(), MOST_THREADS));
-    require!(draws.iter().all(|draw| draw.row < rows) && sampling.top_k != Some(0) && vocabulary < 1 << TOKEN_BITS);
-    let top_k = if sampling.temperature > 0.0 { sampling.top_k.unwrap_or(vocabulary).min(vocabulary) } else { 1 };
-    let out = cuda.empty(draws.len() * 6, DType::F32)?;
-    let draws = Tensor::from_iter(draws.iter().flat_map(|draw| [draw.row as f64, draw.uniform]), cuda.device())?;
-    let [to, from, wanted] = [pointer(&out, DType::F32)?, pointer(logits, DType::F32)?, pointer(&draws, DType::F64)?];
-    let sharpness = sampling.stats_temperature().recip();
-    // SAFETY: each draw names a row that exists, and has room for six floats.
-    unsafe { launch!(cuda, "sample", grid, to, from, wanted, sharpness, top_k, sampling.top_p, vocabulary) }?;
-    let sampled = |fields: &[f32]| Sampled {
-        token: fields[0] as u32,
-        drawn_log_prob: fields[1],
-        stats: stats_from(&fields[2..]),
-    };
-    Ok(out.to_vec1()?.chunks(6).map(sampled).collect())
+    let rows = logits.dim(0)?;
+    require!(draws.iter().all(|draw| draw.row < rows) && sampling.top_k != Some(0));
+    let out = cuda.empty((draws.len(), Sampled::FIELDS), DType::F32)?;
+    let draws = Tensor::from_iter(draws.iter().flat_map(|&draw| draw_words(draw, sampling)), cuda.device())?;
+    // SAFETY: each draw names a row that exists.
+    unsafe { sample_into(cuda, &out, logits, pointer(&draws, DType::U32)?) }?;
+    Ok(out.to_vec2()?.iter().map(|fields| Sampled::from_fields(fields)).collect())
+}
+
+/// # Safety
+/// There is a draw for each row of `out`, and each names a row of `logits`.
+pub unsafe fn sample_into(cuda: &Cuda, out: &Tensor, logits: &Tensor, draws: Pointer) -> Result<()> {
+    let ((count, fields), vocabulary) = (out.dims2()?, logits.dim(1)?);
+    require!(fields == Sampled::FIELDS && vocabulary < 1 << TOKEN_BITS);
+    let [to, from] = [pointer(out, DType::F32)?, pointer(logits, DType::F32)?];
+    // SAFETY: the caller's promise.
+    unsafe { launch!(cuda, "sample", Grid::of(count, MOST_THREADS), to, from, draws, vocabulary) }
 }

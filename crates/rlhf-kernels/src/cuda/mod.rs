@@ -4,7 +4,9 @@
 //! stream's order: a tensor that is dropped after a launch outlives the kernel.
 
 mod attention_backward;
+mod batch;
 mod blas;
+mod decode;
 mod device;
 mod elementwise;
 #[cfg(feature = "flash-attn")]
@@ -14,22 +16,25 @@ mod launch;
 mod logits;
 mod norm;
 mod rows;
+mod transfer;
 
 use candle_core::{DType, Device, Result, Tensor};
 
 pub use attention_backward::Tiles;
+pub use batch::Uploaded;
 pub use device::{Cuda, count};
 #[cfg(feature = "flash-attn")]
 pub use flash::Unshared;
 
-use crate::gpu::{Gpu, HAS_FLASH_ATTN, Recording};
+use crate::decode::composed;
+use crate::gpu::{Gpu, HAS_FLASH_ATTN};
 use crate::{
-    Activation, AdamStep, Attended, Draw, Gradient, Heads, Indices, Kernels, Norm, Pages, Qkv, Rotation, Sampled,
-    Sampling, Segments, TokenGradient, TokenStats,
+    Activation, AdamStep, Attended, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, Norm, Op, Pages, Qkv,
+    Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats,
 };
 
 impl Cuda {
-    /// What our backward pass is written for, and all that `scripts/trimmed-nvcc` keeps of flash-attn.
+    /// What our attention kernels are written for, and all that `scripts/trimmed-nvcc` keeps of flash-attn.
     fn suits_tensor_cores(&self, heads: Heads) -> bool {
         self.precision() == DType::BF16 && matches!(heads.size, 64 | 128)
     }
@@ -47,8 +52,8 @@ impl Kernels for Cuda {
     fn unaccelerated(&self) -> &'static [&'static str] {
         match self.precision() {
             DType::BF16 if HAS_FLASH_ATTN => &[],
-            DType::BF16 => &["attend", "attend_paged", "recording"],
-            _ => &["attend", "attend_backward", "attend_paged", "recording"],
+            DType::BF16 => &["attend"],
+            _ => &["attend", "attend_backward", "attend_paged"],
         }
     }
 
@@ -56,8 +61,12 @@ impl Kernels for Cuda {
         Some(self)
     }
 
-    fn recording(&self, heads: Heads) -> Option<Box<dyn Recording>> {
-        (HAS_FLASH_ATTN && self.suits_tensor_cores(heads)).then(|| Box::new(graph::Graph::new(&self.candle)) as _)
+    fn decode(&self, op: &Op, batch: &DecodeBatch) -> Result<()> {
+        if self.can_record(op, batch.heads) { decode::run(self, op, batch) } else { composed::run(self, op, batch) }
+    }
+
+    fn can_record(&self, op: &Op, heads: Heads) -> bool {
+        !matches!(op, Op::AttendPaged { .. }) || self.suits_tensor_cores(heads)
     }
 
     fn matmul(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
@@ -69,10 +78,14 @@ impl Kernels for Cuda {
         blas::gemm(self, [scale, 1.0], a, b, c)
     }
 
+    fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()> {
+        crate::require!(to.is_contiguous());
+        rows::copy(self, (&to.reshape((1, ()))?, None), (&from.reshape((1, ()))?, None))
+    }
+
     fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
-        let flat = self.empty((1, x.elem_count()), dtype)?;
-        rows::copy(self, (&flat, None), (&x.reshape(flat.shape())?, None))?;
-        flat.reshape(x.shape())
+        let converted = self.empty(x.shape(), dtype)?;
+        self.copy(&converted, x).map(|()| converted)
     }
 
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<()> {
@@ -97,7 +110,8 @@ impl Kernels for Cuda {
     }
 
     fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &Norm) -> Result<Tensor> {
-        norm::forward(self, x, residual, norm)
+        let out = self.empty(x.shape(), x.dtype())?;
+        norm::forward(self, &out, x, residual, norm).map(|()| out)
     }
 
     fn norm_backward(
@@ -112,7 +126,10 @@ impl Kernels for Cuda {
     }
 
     fn rotation(&self, frequencies: &Tensor, positions: &Indices) -> Result<Rotation> {
-        elementwise::rotation(self, frequencies, positions)
+        let angles = || self.empty((positions.len(), frequencies.dims1()?), DType::F32);
+        let rotation = Rotation { cos: angles()?, sin: angles()? };
+        // SAFETY: the angles have a row for each position.
+        unsafe { elementwise::rotation(self, &rotation, frequencies, self.indices(positions)?) }.map(|()| rotation)
     }
 
     fn rotate(&self, x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
@@ -121,17 +138,17 @@ impl Kernels for Cuda {
 
     fn activate(&self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
         let out = self.empty(x.shape(), x.dtype())?;
-        elementwise::activation(self, "activate", activation, &out, x, up).map(|()| out)
+        elementwise::activate(self, activation, &out, x, up).map(|()| out)
     }
 
     fn activate_backward(&self, activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()> {
-        elementwise::activation(self, "activate_backward", activation, d, x, up)
+        elementwise::activate_backward(self, activation, d, x, up)
     }
 
     fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended> {
         #[cfg(feature = "flash-attn")]
         if self.suits_tensor_cores(heads) {
-            return flash::packed(self, input, heads, segments);
+            return flash::attend(self, input, heads, segments);
         }
         self.reference.attend(input, heads, segments)
     }
@@ -151,10 +168,6 @@ impl Kernels for Cuda {
     }
 
     fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor> {
-        #[cfg(feature = "flash-attn")]
-        if self.suits_tensor_cores(heads) {
-            return flash::paged(self, input, heads, pages);
-        }
         self.reference.attend_paged(input, heads, pages)
     }
 

@@ -19,8 +19,8 @@ fn runs(x: &Tensor, alike: &[Option<&Tensor>], norm: &Norm) -> Result<(usize, us
     Ok((x.elem_count() / width, width))
 }
 
-pub fn forward(cuda: &Cuda, x: &Tensor, residual: Option<&Tensor>, norm: &Norm) -> Result<Tensor> {
-    let ((rows, width), out) = (runs(x, &[residual], norm)?, cuda.empty(x.shape(), x.dtype())?);
+pub fn forward(cuda: &Cuda, out: &Tensor, x: &Tensor, residual: Option<&Tensor>, norm: &Norm) -> Result<()> {
+    let (rows, width) = runs(x, &[Some(out), residual], norm)?;
     let (grid, centres) = (Grid::of(rows.div_ceil(THREADS / WARP), THREADS), usize::from(norm.kind == NormKind::Layer));
     // SAFETY: `runs` has checked the shapes.
     unsafe {
@@ -28,7 +28,7 @@ pub fn forward(cuda: &Cuda, x: &Tensor, residual: Option<&Tensor>, norm: &Norm) 
             cuda,
             "norm_forward",
             grid,
-            &out,
+            out,
             x,
             residual,
             norm.weight,
@@ -38,8 +38,7 @@ pub fn forward(cuda: &Cuda, x: &Tensor, residual: Option<&Tensor>, norm: &Norm) 
             rows,
             width
         )
-    }?;
-    Ok(out)
+    }
 }
 
 pub fn backward(

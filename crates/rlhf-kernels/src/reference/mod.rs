@@ -40,8 +40,8 @@ impl Kernels for Reference {
         self.add(c, &(self.matmul(a, b, DType::F32)? * f64::from(scale))?)
     }
 
-    fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
-        if x.dtype() == dtype { x.force_contiguous() } else { x.to_dtype(dtype) }
+    fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()> {
+        assign(to, from)
     }
 
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<()> {
@@ -151,13 +151,7 @@ impl Kernels for Reference {
             probs.sqr()?.sum_keepdim(1)?,
             log_sum_exp,
         ];
-        let stats = |row: Vec<f32>| TokenStats {
-            log_prob: row[0],
-            entropy: row[1],
-            sum_pi_squared: row[2],
-            log_sum_exp: row[3],
-        };
-        Ok(Tensor::cat(&columns, 1)?.to_vec2()?.into_iter().map(stats).collect())
+        Ok(Tensor::cat(&columns, 1)?.to_vec2()?.iter().map(|row| TokenStats::from_fields(row)).collect())
     }
 
     fn token_stats_backward(&self, logits: Tensor, rows: &[TokenGradient], temperature: f32) -> Result<Tensor> {

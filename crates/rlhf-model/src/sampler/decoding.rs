@@ -1,0 +1,108 @@
+//! Launches decoding steps. On a GPU their rows are padded to one of a few counts, and each count has a recording,
+//! which lasts as long as the weights keep their places.
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use rlhf_kernels::check::seconds_for;
+use rlhf_kernels::{DecodeBatch, DecodeRow, Drawing, Op, PAGE, Recording, Sampling, Token};
+
+use super::cache::Cache;
+use super::step::{Buffers, Step};
+use crate::Model;
+
+/// A page table has room for a context this long, if the model has, so that a longer prompt needs no new recordings.
+const ROOMY_CONTEXT: usize = 1 << 17;
+
+pub struct Decoding {
+    batch: DecodeBatch,
+    buffers: Buffers,
+    /// By the count of rows, each with its products' operations for a row.
+    recordings: HashMap<usize, (Recording, u64)>,
+}
+
+/// Below a hundred rows or so, a GPU's step takes as long as reading the weights, so padding is free.
+fn padded(model: &Model, rows: usize) -> usize {
+    if model.kernels.gpu().is_some() { rows.next_power_of_two().max(8).min(rows.next_multiple_of(128)) } else { rows }
+}
+
+impl Decoding {
+    /// For steps of up to so many rows, of so many pages each: the one that the model has kept, if that serves. With
+    /// `records`, all the model's blocks must be held.
+    pub fn of(model: &Model, [rows, pages]: [usize; 2], records: bool) -> Result<Self> {
+        let rows = padded(model, rows);
+        if let Some(kept) = model.take_decoding().filter(|kept| records && kept.batch.holds([rows, pages])) {
+            return Ok(kept);
+        }
+        let room = [rows, pages.max(model.config.context.min(ROOMY_CONTEXT).div_ceil(PAGE))];
+        let batch = DecodeBatch::new(model.kernels(), model.config.heads, model.config.layers, room)?;
+        let (buffers, mut recordings) = (Buffers::new(model, rows)?, HashMap::new());
+        // All at once, since which counts a step meets depends on its responses.
+        for rows in (1..=rows).filter(|&count| records && count == padded(model, count)) {
+            let mut ops = Vec::new();
+            let mut keep = |op| {
+                ops.push(op);
+                Ok(())
+            };
+            Step { model, buffers: &buffers, rows, emit: &mut keep }.emit_all()?;
+            let flops = ops.iter().map(Op::flops_per_row).sum();
+            recordings.insert(rows, (Recording::new(model.kernels(), &ops, &batch)?, flops));
+        }
+        Ok(Self { batch, buffers, recordings })
+    }
+
+    pub fn launch(
+        &mut self,
+        model: &Model,
+        cache: &Cache,
+        rows: Vec<DecodeRow>,
+        sampling: Sampling,
+    ) -> Result<Drawing> {
+        let (kernels, count) = (model.kernels(), rows.len());
+        self.batch.fill(kernels, &cache.layers, rows, sampling)?;
+        if let Some((recording, flops)) = self.recordings.get(&padded(model, count)) {
+            model.flops.add_linear(count as u64 * flops);
+            recording.replay(kernels, &self.batch)?;
+        } else {
+            let mut run = |op: Op| {
+                model.flops.add_linear(count as u64 * op.flops_per_row());
+                Ok(kernels.decode(&op, &self.batch)?)
+            };
+            Step { model, buffers: &self.buffers, rows: padded(model, count), emit: &mut run }.emit_all()?;
+        }
+        Ok(self.batch.drawing(kernels)?)
+    }
+
+    /// Lets go of the cache, and leaves the recordings with the model.
+    pub fn finish(mut self, model: &Model) -> Result<()> {
+        self.batch.clear(model.kernels())?;
+        if !self.recordings.is_empty() {
+            model.keep_decoding(self);
+        }
+        Ok(())
+    }
+}
+
+impl Model {
+    /// The seconds that a decoding step takes, for so many sequences at this `context`. Where `most_tokens` of cache
+    /// cannot hold them all, sequences that are far apart share pages.
+    pub fn time_decoding(&self, [sequences, context]: [usize; 2], most_tokens: usize) -> Result<f64> {
+        let (_held, each) = (self.hold_blocks()?, context.div_ceil(PAGE));
+        self.together(|| {
+            let mut decoding = Decoding::of(self, [sequences, each], self.kernels.gpu().is_some())?;
+            let cache = Cache::new(self, (most_tokens / PAGE / each).clamp(1, sequences) * each)?;
+            let row = |row: usize| DecodeRow {
+                token: Token::Drawn(row),
+                position: context - 1,
+                pages: (row * each..(row + 1) * each).map(|page| (page % cache.pages) as u32).collect(),
+                uniform: (row as f64 + 0.5) / sequences as f64,
+            };
+            // As in sampling, each step's tokens are read once the next has started.
+            let (sampling, mut last) = (Sampling { temperature: 1.0, top_k: None, top_p: 1.0 }, None);
+            seconds_for(self.kernels(), || {
+                let drawing = decoding.launch(self, &cache, (0..sequences).map(row).collect(), sampling)?;
+                Ok(last.replace(drawing).map(Drawing::wait).transpose().map(drop)?)
+            })
+        })
+    }
+}
