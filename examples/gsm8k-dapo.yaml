@@ -25,7 +25,7 @@ actor:
   lr_warmup_steps: 10
   weight_decay: 0.1
   mini_batch_size: 32
-  recompute: true
+  recompute: auto
 guard:
   target_kl: 0.1
   rollback: true

@@ -21,7 +21,7 @@ algorithm:
 actor:
   lr: 1e-6
   mini_batch_size: 32
-  recompute: true
+  recompute: auto
 guard:
   target_kl: 0.1
   rollback: true

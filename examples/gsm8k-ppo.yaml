@@ -29,8 +29,7 @@ actor:
   clip_grad: 1.0
   mini_batch_size: 256
   epochs: 4
-  max_tokens: 16384
-  recompute: true
+  recompute: auto
 critic:
   lr: 1e-5
   warmup: 3

@@ -25,7 +25,7 @@ actor:
   mini_batch_size: 64
   micro_batch_size: 4
   entropy_coeff: 0.001
-  recompute: true
+  recompute: auto
 critic:
   lr: 1e-5
 val:

@@ -1,9 +1,9 @@
 //! Memory stays within bounds. The trainer never hands memory back, so what it holds after a step is its peak.
 
 use candle_core::{DType, Device, Tensor};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::common::{Sandbox, number};
+use crate::common::{Sandbox, number, repository};
 use crate::{OFFLINE, ONLINE};
 
 const HELD: &str = "perf/cpu_memory_used_gb";
@@ -63,6 +63,52 @@ fn a_job_that_cannot_fit_is_refused_before_loading_with_settings_that_fit() {
     let message = sandbox.refuse(&train, &["40.0 GB is available", "model.lora_rank=16"]);
     let (remedy, _) = message.lines().last().unwrap().split_once('(').unwrap();
     sandbox.refuse(&format!("{train} {remedy}"), &["cannot load the model"]);
+}
+
+#[test]
+fn the_sizes_give_way_to_the_memory_and_are_printed() {
+    let sandbox = Sandbox::new();
+    let job = format!("plan model.path={} data.max_response_length=4096", repository("examples/shapes/7b").display());
+    let sizes = |more: &str| {
+        let report = sandbox.run(&format!("{job} {more}")).stdout;
+        assert!(report.contains("It fits"), "{report}");
+        report.lines().find(|line| line.starts_with("sizes:")).unwrap().to_owned()
+    };
+    let gpu = "device=cuda model.lora_rank=16 --plugin grpo rollout.n=4";
+    for (more, words) in [
+        (
+            format!("{gpu} trainer.memory_gb=140"),
+            "actor.max_tokens=16384 actor.recompute=false rollout.max_sequences=1024",
+        ),
+        (format!("{gpu} trainer.memory_gb=80"), "actor.max_tokens=8192 actor.recompute=false"),
+        (
+            format!("{gpu} trainer.memory_gb=32"),
+            "actor.max_tokens=16384 actor.recompute=true rollout.max_sequences=768",
+        ),
+        (format!("{gpu} trainer.memory_gb=24"), "actor.recompute=true"),
+        (format!("{gpu} trainer.memory_gb=80 actor.max_tokens=16000"), "actor.max_tokens=16000 actor.recompute=true"),
+        (format!("{gpu} trainer.memory_gb=140 actor.recompute=true"), "actor.recompute=true"),
+        ("device=cpu data.batch_size=8 trainer.memory_gb=400".into(), "critic.recompute=false"),
+        ("device=cpu data.batch_size=8 trainer.memory_gb=230".into(), "critic.recompute=true"),
+    ] {
+        assert!(sizes(&more).contains(words), "{more}: {}", sizes(&more));
+    }
+    let notes = sandbox.run(&format!("train --out run {ONLINE} actor.recompute=auto")).stderr;
+    assert!(
+        notes.contains("actor.recompute=false") && sandbox.read("run/config.yaml").contains("recompute: false"),
+        "{notes}"
+    );
+}
+
+#[test]
+fn the_plan_counts_the_batch() {
+    let (sandbox, job) =
+        (Sandbox::new(), format!("{ONLINE} --plugin grpo data.batch_size=64 rollout.n=1024 trainer.steps=1"));
+    let job = format!("{job} data.max_response_length=1");
+    let plan: Value = serde_json::from_str(&sandbox.run(&format!("plan --json {job}")).stdout).unwrap();
+    let (planned, held) = (number(&plan["memory_gb"], "peak"), number(&sandbox.train("run", &job)[0], HELD));
+    assert!((planned / held - 1.0).abs() < 0.15, "{planned} GB were planned, and {held} held");
+    sandbox.refuse(&format!("train {job} trainer.memory_gb={}", held * 0.7), &["this job needs about"]);
 }
 
 #[test]

@@ -5,13 +5,14 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_dist::{placement, world};
+use rlhf_host::suggestion;
 use rlhf_kernels::check::{self, FEWEST_ROUNDS, Guarded};
-use rlhf_kernels::{Cpu, Heads, Kernels, Reference, gpu, instruction_set};
-use rlhf_model::{DType, Hardware};
+use rlhf_kernels::{Cpu, Heads, Kernels, Reference, driver, gpu, instruction_set};
+use rlhf_model::DType;
 use rlhf_track::console;
 
 use crate::memory::GB;
-use crate::settings::{Compute, Config, Device, SelfCheck, Settings};
+use crate::settings::{Compute, Config, Device, Gpu, SelfCheck, Settings};
 
 /// Dense bfloat16 TFLOP/s from NVIDIA's data sheets, by words of the name. The first that matches counts.
 const PEAKS: [(&str, f64); 16] = [
@@ -46,6 +47,10 @@ pub fn ordinal(device: Device) -> Result<Option<usize>> {
         (Device::Auto, Err(why)) => {
             if gpu::HAS_CUDA {
                 console::warn(format!("using the CPU, because {why:#}"));
+            } else if driver::probe().is_some() {
+                console::warn(format!(
+                    "this machine has a GPU, but rlhf is using the CPU (device=cpu), because {why:#}"
+                ));
             }
             return Ok(None);
         }
@@ -73,16 +78,15 @@ pub fn open(config: &mut Config) -> Result<Arc<dyn Kernels>> {
     let Settings { device, precision, .. } = config.settings;
     let ordinal = ordinal(device)?;
     let kernels: Arc<dyn Kernels> = match (ordinal, precision.dtype(ordinal.is_some())) {
-        (Some(ordinal), precision) => {
-            gpu::open(ordinal, precision, None).with_context(|| format!("cannot use cuda:{ordinal}"))?
-        }
+        (Some(ordinal), precision) => gpu::open(ordinal, precision, config.settings.gpu.kernels.as_deref())
+            .with_context(|| format!("cannot use cuda:{ordinal}"))?,
         (None, DType::F32) => Arc::new(Cpu),
         (None, precision) => Arc::new(Reference { precision, ..Reference::beside(&Cpu) }),
     };
     require_one_each(&*kernels)?;
     if ordinal.is_some() {
         config.set_aside(&["rollout.cache_gb"], "on a GPU, rollout.gpu_memory_utilization sizes the KV cache");
-        return guard(kernels, config.settings.gpu.self_check);
+        return guard(kernels, &config.settings.gpu);
     }
     let keys = "gpu rollout.gpu_memory_utilization actor.param_offload actor.optimizer_offload critic.param_offload \
                 critic.optimizer_offload reference.param_offload verl.device verl.eager";
@@ -90,12 +94,25 @@ pub fn open(config: &mut Config) -> Result<Arc<dyn Kernels>> {
     Ok(kernels)
 }
 
-/// What disagrees on any rank is replaced on all, so that they compute alike.
-fn guard(kernels: Arc<dyn Kernels>, policy: SelfCheck) -> Result<Arc<dyn Kernels>> {
-    if policy == SelfCheck::Off {
-        return Ok(kernels);
+fn guard(kernels: Arc<dyn Kernels>, settings: &Gpu) -> Result<Arc<dyn Kernels>> {
+    let mut replaced = settings.use_reference.clone();
+    if let Some(name) = replaced.iter().find(|name| check::operations().all(|known| known != *name)) {
+        let known: Vec<&str> = check::operations().collect();
+        bail!(
+            "gpu.use_reference names `{name}`, which is none of {}{}",
+            known.join(", "),
+            suggestion(name, known.clone())
+        );
     }
-    let verdicts = check::compare(&*kernels, FEWEST_ROUNDS, None)?.into_iter().filter(|verdict| !verdict.agrees());
+    if settings.self_check != SelfCheck::Off {
+        replaced.extend(self_check(&Guarded::new(kernels.clone(), replaced.clone()), settings.self_check)?);
+    }
+    Ok(if replaced.is_empty() { kernels } else { Arc::new(Guarded::new(kernels, replaced)) })
+}
+
+/// The operations that disagree on any rank. They are replaced on all, so that all compute alike.
+fn self_check(kernels: &dyn Kernels, policy: SelfCheck) -> Result<BTreeSet<String>> {
+    let verdicts = check::compare(kernels, FEWEST_ROUNDS, None)?.into_iter().filter(|verdict| !verdict.agrees());
     let own: Vec<(String, String)> = verdicts.map(|verdict| (verdict.operation.into(), verdict.to_string())).collect();
     let (mut replaced, mut faults) = (BTreeSet::new(), String::new());
     for (rank, found) in world().exchange(own)?.into_iter().enumerate() {
@@ -106,7 +123,7 @@ fn guard(kernels: Arc<dyn Kernels>, policy: SelfCheck) -> Result<Arc<dyn Kernels
         }
     }
     if replaced.is_empty() {
-        return Ok(kernels);
+        return Ok(replaced);
     }
     let report = format!(
         "the self-check found WRONG KERNELS on this GPU:{faults}\nPlease report this, with the output of `rlhf doctor`."
@@ -115,7 +132,7 @@ fn guard(kernels: Arc<dyn Kernels>, policy: SelfCheck) -> Result<Arc<dyn Kernels
         bail!("{report} gpu.self_check=warn would go on without them.");
     }
     console::warn(format!("{report} The slower reference takes their place; gpu.self_check=fatal would stop here."));
-    Ok(Arc::new(Guarded::new(kernels, replaced.into_iter().collect())))
+    Ok(replaced)
 }
 
 pub fn describe(kernels: &dyn Kernels) -> String {
@@ -133,20 +150,20 @@ pub fn warn_of_slow_attention(kernels: &dyn Kernels, model: &str, heads: Heads) 
     static WARNED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     let is_new = |_: &String| WARNED.lock().is_ok_and(|mut warned| warned.insert(model.into()));
     if let Some(why) = kernels.gpu().and_then(|gpu| gpu.slow_attention(heads)).filter(is_new) {
-        console::warn(format!("the attention of {model} takes the slow reference path, with no CUDA graphs: {why}"));
+        console::warn(format!("the attention of {model} takes the slow reference path: {why}"));
     }
 }
 
 /// Of one rank, in FLOP/s, if it is known.
-pub fn peak_flops(kernels: &dyn Kernels, settings: &Settings) -> Option<f64> {
+pub fn peak_flops(kernels: &dyn Kernels, settings: &Gpu) -> Option<f64> {
     let words: Vec<&str> = kernels.gpu()?.description().name.split([' ', '-']).collect();
     let listed = PEAKS.iter().find(|(name, _)| name.split(' ').all(|word| words.contains(&word)));
-    settings.gpu.peak_tflops.or(listed.map(|(_, peak)| *peak)).map(|peak| peak * 1e12)
+    settings.peak_tflops.or(listed.map(|(_, peak)| *peak)).map(|peak| peak * 1e12)
 }
 
-/// The fewest tokens in a pass at which the products run at full speed.
-pub fn default_token_budget(hardware: Hardware) -> usize {
-    if hardware.is_gpu() { 8192 } else { (256 * rayon::current_num_threads()).clamp(1024, 4096) }
+/// From a folder, a hub name, or the file itself.
+pub fn model_config(name: &str) -> Result<rlhf_model::Config> {
+    crate::predict::locate(name).map(|model| model.config)
 }
 
 /// Adds what to do, if a GPU's memory ran out.

@@ -77,7 +77,7 @@ impl Learner {
             learning: learning.clone(),
             scale_factor: learning.loss_scale_factor.unwrap_or(settings.data.max_response_length as f64),
             optimizer: AdamW::new(AdamWConfig { betas, epsilon: eps, weight_decay, clip_grad, offload }),
-            peak_flops: peak_flops(&*job.cluster.kernels, settings),
+            peak_flops: peak_flops(&*job.cluster.kernels, &settings.gpu),
             total_steps,
             state: LearnerState::default(),
         }

@@ -8,10 +8,15 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use crate::cluster::Machines;
 
 pub const GB: f64 = 1e9;
-/// The program, its tokenizer and the kernels' working space.
-const OVERHEAD: u64 = 200_000_000;
+/// The program and the kernels' working space; and the tokenizer, for each token of the vocabulary.
+const OVERHEAD: u64 = 50_000_000;
+const WORD_BYTES: u64 = 1500;
 /// On a GPU: cuBLAS, NCCL, graphs, and what the pool cannot use again.
 const GPU_OVERHEAD: u64 = 1_500_000_000;
+
+/// What the host holds for each response of a batch, and for each of its tokens.
+const RESPONSE_BYTES: u64 = 900;
+const TOKEN_BYTES: u64 = 100;
 
 /// One rank's memory, in bytes: its GPU's, if it has one.
 pub struct Budget {
@@ -23,12 +28,20 @@ pub struct Budget {
     resident: u64,
     /// Those that are held in the host's memory instead.
     pub offloaded: u64,
+    /// The responses and all that is computed for them, which every rank holds whole, on the host.
+    pub batch: u64,
     /// The largest of any one model, since they take turns.
     gradients: u64,
     /// The most that any one phase adds: gradients, activations and buffers, or the KV cache.
     transient: u64,
     /// The most that sampling would like for its KV cache, beside all that it needs. A GPU gives only what is free.
     sampling_wish: u64,
+    /// What sampling needs besides its cache, and that for one response.
+    sampling_rest: u64,
+    least_cache: u64,
+    /// The buffers of decoding, which graphs keep throughout.
+    decoding: u64,
+    tokenizer: u64,
 }
 
 impl Budget {
@@ -39,9 +52,14 @@ impl Budget {
             rollback,
             resident: reward_bytes,
             offloaded: 0,
+            batch: 0,
             gradients: 0,
             transient: 0,
             sampling_wish: 0,
+            sampling_rest: 0,
+            least_cache: 0,
+            decoding: 0,
+            tokenizer: 0,
         }
     }
 
@@ -63,6 +81,7 @@ impl Budget {
         let (recompute, hardware) = (options.recompute || options.training == Training::Frozen, self.machines.hardware);
         let footprint @ Footprint { all, block, outer, .. } =
             Footprint::on(hardware, config, &Options { recompute, ..options.clone() })?;
+        self.tokenizer = self.tokenizer.max(WORD_BYTES * config.vocabulary as u64);
         let rounded = if hardware.precision == DType::F32 { 0 } else { all.working - all.frozen };
         let weights = (1 + u64::from(self.rollback)) * all.trainable + if shared { 0 } else { all.frozen };
         let (weights, moments) =
@@ -89,6 +108,12 @@ impl Budget {
                 + footprint.pass(tokens),
         );
         Ok(())
+    }
+
+    pub fn add_batch(&mut self, responses: usize, tokens_in_each: usize) {
+        let bytes = (responses as u64).saturating_mul(RESPONSE_BYTES + TOKEN_BYTES * tokens_in_each as u64);
+        // So that no sum overflows.
+        self.batch = self.batch.max(bytes.min(1 << 56));
     }
 
     /// The working copies of offloaded weights.
@@ -123,13 +148,18 @@ impl Budget {
             "the longest response needs more KV cache than rollout.{key} allows; set rollout.{key}={:.3} or more",
             (one as f64 / unit * 1e3).ceil() / 1e3
         );
+        self.add_batch(count * n, sampler.max_new_tokens);
         let prompts = count.div_ceil(self.machines.ranks);
-        let cache =
-            one.saturating_mul((prompts * n).min(sampler.limits.sequences) as u64).min(sampler.cache_bytes as u64);
+        let cache = (sampler.most_tokens(longest_prompt, prompts, n) as u64).saturating_mul(footprint.cached_token);
+        let (cache, rows) = (cache.min(sampler.cache_bytes as u64), (prompts * n).min(sampler.limits.sequences));
         let tokens = (longest_prompt * prompts).min(sampler.limits.tokens).max(longest_prompt);
+        let decoding = rows as u64 * footprint.decoding_row;
+        self.decoding = self.decoding.max(if sampler.graphs { decoding } else { 0 });
         let gathers_all = self.plan.sharded == Sharded::Parameters && self.plan.gather_for_sampling;
         let weights = if gathers_all { footprint.all.working } else { self.gathered(&footprint) };
-        let rest = weights + self.fetched(&footprint, options) + footprint.pass(tokens);
+        let rest = weights + self.fetched(&footprint, options) + footprint.prompt_pass(tokens, rows.min(prompts));
+        let rest = rest + if sampler.graphs { 0 } else { decoding };
+        (self.sampling_rest, self.least_cache) = (self.sampling_rest.max(rest), self.least_cache.max(one));
         self.transient = self.transient.max(rest + if hardware.is_gpu() { one } else { cache });
         self.sampling_wish = self.sampling_wish.max(rest + cache);
         Ok(())
@@ -140,9 +170,30 @@ impl Budget {
         self.resident + self.gradients
     }
 
+    /// What no phase gives up.
+    fn held(&self) -> u64 {
+        self.resident
+            + if self.machines.hardware.is_gpu() {
+                GPU_OVERHEAD + self.decoding
+            } else {
+                OVERHEAD + self.tokenizer + self.batch
+            }
+    }
+
     pub fn peak(&self) -> u64 {
-        let held = self.resident + if self.machines.hardware.is_gpu() { GPU_OVERHEAD } else { OVERHEAD };
-        (held + self.transient).max((held + self.sampling_wish).min(self.machines.memory))
+        (self.held() + self.transient).max((self.held() + self.sampling_wish).min(self.machines.memory))
+    }
+
+    /// Whether it fits even if passes take so much more than is expected.
+    pub fn fits_with(&self, margin: f64) -> bool {
+        self.held() + self.transient + ((self.transient - self.gradients) as f64 * margin) as u64
+            <= self.machines.memory
+    }
+
+    /// For the KV cache: the least, as much as adds nothing to the peak of training, and the most that fits.
+    pub fn cache_choices(&self) -> [u64; 3] {
+        let free = self.machines.memory.saturating_sub(self.held() + self.sampling_rest);
+        [self.least_cache, self.transient.saturating_sub(self.sampling_rest), free]
     }
 
     /// `remedies` is given the limit, and gives the settings under which the job would fit in it.
@@ -153,7 +204,7 @@ impl Budget {
         let remedies = remedies(self.machines.memory)?;
         let advice = if remedies.is_empty() {
             let cache = if self.machines.hardware.is_gpu() { "more GPUs" } else { "a lower rollout.cache_gb" };
-            format!("Use a smaller model, shorter responses or {cache}.")
+            format!("Use a smaller model, fewer or shorter responses in a step, or {cache}.")
         } else {
             format!("It would fit with any of these:\n  {}", remedies.join("\n  "))
         };

@@ -33,17 +33,27 @@ pub fn predict(inputs: &Inputs, ranks: Option<usize>, ranks_per_node: Option<usi
     let (memory, hardware) = each_rank(&config.settings, ranks_per_node)?;
 
     let sizing = size(inputs, &mut config, &registry, Machines { ranks, ranks_per_node, memory, hardware })?;
+    sizing.fit(&mut config.settings)?;
     let settings = &config.settings;
     let (budget, Traffic { weights, gradients, attention }) = (sizing.budget(settings)?, sizing.traffic(settings)?);
     let memory_rows = [
         ("state", "weights, gradients and moments", budget.state()),
-        ("working", "activations, caches and buffers", budget.peak() - budget.state()),
+        ("working", "activations, caches and the batch", budget.peak() - budget.state()),
         ("peak", "peak", budget.peak()),
         ("available", "available", memory),
     ];
     let offloaded = (budget.offloaded > 0).then_some(("offloaded", "and offloaded to the host", budget.offloaded));
-    let memory_rows: Vec<_> =
-        memory_rows.into_iter().chain(offloaded).map(|(key, label, bytes)| (key, label, bytes as f64)).collect();
+    let batch = (
+        "batch",
+        if hardware.is_gpu() { "and the batch, on the host" } else { "the batch, within the peak" },
+        budget.batch,
+    );
+    let memory_rows: Vec<_> = memory_rows
+        .into_iter()
+        .chain([batch])
+        .chain(offloaded)
+        .map(|(key, label, bytes)| (key, label, bytes as f64))
+        .collect();
     let traffic_rows = [
         ("weights", "gathering weights", weights),
         ("gradients", "reducing gradients", gradients),
@@ -72,6 +82,7 @@ pub fn predict(inputs: &Inputs, ranks: Option<usize>, ranks_per_node: Option<usi
         sizing.lengths.sequence
     ));
     console::result(sizing.machines.describe(sizing.plan));
+    console::result(sizing.describe(settings)?);
     for (title, rows) in [
         ("Predicted memory of each rank", &memory_rows[..]),
         ("Predicted traffic from each rank in a step", &traffic_rows),
@@ -97,8 +108,8 @@ fn each_rank(settings: &Settings, ranks_per_node: usize) -> Result<(u64, Hardwar
         return Ok((described.unwrap_or(available() / ranks_per_node as u64), Hardware { precision, gpu_bytes: None }));
     }
     let local = || {
-        let kernels =
-            gpu::open(0, precision, None).context("there is no GPU here to measure; describe one with trainer.memory_gb")?;
+        let kernels = gpu::open(0, precision, None)
+            .context("there is no GPU here to measure; describe one with trainer.memory_gb")?;
         Hardware::of(&*kernels).gpu_bytes.context("the device is no GPU")
     };
     let bytes = described.map_or_else(local, Ok)?;
@@ -136,7 +147,7 @@ fn size(inputs: &Inputs, config: &mut Config, registry: &Registry, machines: Mac
     Ok(Sizing { actor: actor.config, critic, reference, reward_bytes, lengths, machines, plan })
 }
 
-fn locate(name: &str) -> Result<Pretrained> {
+pub(crate) fn locate(name: &str) -> Result<Pretrained> {
     let folder = Path::new(name).ends_with("config.json").then(|| Path::new(".").join(name).with_file_name(""));
     Pretrained::locate(&folder.map_or(name.into(), |folder| folder.to_string_lossy().into_owned()))
 }

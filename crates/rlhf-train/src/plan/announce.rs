@@ -20,6 +20,7 @@ impl Plan {
         let (device, memory) =
             (device::describe(&*self.job.cluster.kernels), self.sizing().budget(settings)?.peak() as f64 / GB);
         console::note(format!("model: {}, on {device}, in about {memory:.1} GB", self.job.actor.name()));
+        console::note(self.sizing().describe(settings)?);
         let cluster = &self.job.cluster;
         if cluster.machines.ranks > 1 {
             console::note(cluster.machines.describe(cluster.ranks.plan));

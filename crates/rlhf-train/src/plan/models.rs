@@ -6,12 +6,11 @@ use rlhf_model::{Model, Options};
 
 use super::Plan;
 use crate::checkpoint::Manifest;
-use crate::device::default_token_budget;
 use crate::folder;
 use crate::memory::{GB, available};
 use crate::pretrained::Pretrained;
 use crate::settings::Settings;
-use crate::sizing::{Lengths, Sizing, actor_options, critic_options, reference_options};
+use crate::sizing::{Lengths, Sizing, actor_options, critic_options, fastest_pass, reference_options};
 
 pub struct Models {
     pub actor: Model,
@@ -20,18 +19,20 @@ pub struct Models {
 }
 
 impl Plan {
-    /// The default depends on the machine, so a resumed run takes the one that was stored.
+    /// The size of a pass decides the order of sums, so a resumed run takes the one that was stored.
     pub(super) fn settle_sizes(&mut self) -> Result<()> {
-        let budget = world().lead(|| {
+        let stored = world().lead(|| {
             let earlier = folder::named(self.settings()).map(|path| Manifest::read(&path)).transpose()?.flatten();
-            Ok(earlier
-                .and_then(|earlier| earlier.identity.token_budget())
-                .unwrap_or(default_token_budget(self.job.cluster.machines.hardware)))
+            Ok(earlier.and_then(|earlier| earlier.identity.token_budget()))
         })?;
-        let Settings { actor, critic, .. } = &mut self.job.config.settings;
-        actor.learning.max_tokens.get_or_insert(budget);
-        critic.learning.max_tokens.get_or_insert(budget);
-        Ok(())
+        let (sizing, settings) = (self.sizing(), &mut self.job.config.settings);
+        let Settings { actor, critic, .. } = settings;
+        for learning in [&mut actor.learning, &mut critic.learning] {
+            learning.max_tokens = learning.max_tokens.or(stored);
+        }
+        // Ranks may differ in their threads.
+        let fastest = world().lead(|| Ok(fastest_pass(sizing.machines.hardware)))?;
+        sizing.fit_below(fastest, settings)
     }
 
     pub fn sizing(&self) -> Sizing {
@@ -58,11 +59,12 @@ impl Plan {
 
     pub fn check_memory(&self) -> Result<()> {
         let (sizing, ranks) = (self.sizing(), placement().ranks_here);
-        let (needed, free) = (sizing.budget(self.settings())?.offloaded * ranks as u64, available());
+        let budget = sizing.budget(self.settings())?;
+        let (needed, free) = ((budget.offloaded + budget.batch) * ranks as u64, available());
         ensure!(
-            needed <= free,
-            "offloading needs about {:.1} GB of this host's memory, and {:.1} GB is available; offload less, or shard \
-             with --plugin fsdp",
+            needed <= free || !sizing.machines.hardware.is_gpu(),
+            "the batch and offloading need about {:.1} GB of this host's memory, and {:.1} GB is available; lower \
+             data.batch_size, offload less, or shard with --plugin fsdp",
             needed as f64 / GB,
             free as f64 / GB
         );

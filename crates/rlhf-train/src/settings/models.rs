@@ -2,9 +2,12 @@
 
 use std::path::PathBuf;
 
+use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::value::{self, Entry, Section, at_least_1, below_1, choices, fraction, not_negative, positive, section};
+use super::value::{
+    self, Entry, Section, Setting, at_least_1, below_1, choices, fraction, not_negative, positive, section,
+};
 
 section! {
     Rollout {
@@ -18,14 +21,17 @@ section! {
         top_p: f64 = 1.0 => fraction;
         /// Go on past end tokens, to `data.max_response_length`.
         ignore_eos: bool = false;
+        /// Texts that end a response, in validation too. The token that completes one is its last.
+        stop: Vec<String> = Vec::new();
         /// Compute the old log-probabilities afresh, and log how far the sampler's were from them.
         recompute_log_probs: bool = false;
-        /// Responses that are decoded at once. By default 128, or 1024 on a GPU.
+        /// The most responses that are decoded at once. By default 128, or up to 1024 on a GPU.
         max_sequences: Option<usize> = None => at_least_1;
-        /// On the CPU, the most memory for the KV cache, in GB.
-        cache_gb: f64 = 2.0 => positive;
-        /// On a GPU, the largest share of its memory for the KV cache, which is freed for training.
-        gpu_memory_utilization: f64 = 0.5 => fraction;
+        /// On the CPU, the most memory for the KV cache, in GB. By default it is chosen from the memory plan.
+        cache_gb: Option<f64> = None => positive;
+        /// On a GPU, the largest share of its memory for the KV cache, which is freed for training. By default
+        /// what the memory plan leaves.
+        gpu_memory_utilization: Option<f64> = None => fraction;
         /// A folder for every response that is trained on, as `STEP.jsonl` in verl's form.
         dump_dir: Option<PathBuf> = None;
     }
@@ -87,12 +93,14 @@ section! {
         loss_agg_mode: Aggregation = Aggregation::TokenMean;
         /// The divisor of `seq-mean-token-sum-norm`; by default `data.max_response_length`.
         loss_scale_factor: Option<f64> = None => positive;
-        /// The most tokens in a pass, shared ones counted once. By default the fewest that keep the device busy.
+        /// The most tokens in a pass, shared ones counted once. By default enough to keep the device busy, or as
+        /// many as fit.
         max_tokens: Option<usize> = None => at_least_1;
         /// The most sequences in a pass.
         micro_batch_size: Option<usize> = None => at_least_1;
-        /// Save memory by computing each block again in the backward pass.
-        recompute: bool = false;
+        /// Save memory by computing each block again in the backward pass. `auto` does if the job would not fit
+        /// otherwise.
+        recompute: Recompute = Recompute::Auto;
         /// Keep the weights in host memory, and on the GPU only a working copy while the model is in use.
         param_offload: bool = false;
         /// Keep AdamW's moments in host memory.
@@ -107,8 +115,31 @@ section! {
         /// A kernel that disagrees with its reference at the start is replaced (`warn`), or stops the run (`fatal`).
         /// `off` skips the check.
         self_check: SelfCheck = SelfCheck::Warn;
+        /// Kernels that take their references whatever the check finds, by the names that `rlhf doctor` prints.
+        use_reference: Vec<String> = Vec::new();
+        /// A file of rlhf's kernels as nvcc has rebuilt them, to load in place of the embedded ones.
+        kernels: Option<PathBuf> = None;
         /// The GPU's peak rate, which MFU is a share of. By default its dense bfloat16 rate, if that is known.
         peak_tflops: Option<f64> = None => positive;
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Recompute {
+    Auto,
+    Set(bool),
+}
+
+impl Setting for Recompute {
+    fn read(given: &Value) -> Result<Self> {
+        if value::text(given).eq_ignore_ascii_case("auto") {
+            return Ok(Self::Auto);
+        }
+        bool::read(given).ok().map(Self::Set).context("it must be true or false, or auto")
+    }
+
+    fn write(&self) -> Value {
+        if let Self::Set(recomputes) = self { recomputes.write() } else { "auto".into() }
     }
 }
 

@@ -1,30 +1,39 @@
 //! What the trainer asks of a model without changing it: responses, and a number for each of their tokens. The work is
 //! shared among the ranks, and every rank gets all the results.
 
-use std::sync::Arc;
+mod stop;
+
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
 use rlhf_data::Tokenizer;
 use rlhf_dist::{Group, world};
 use rlhf_model::{
-    Completion, Hardware, Limits, Model, Pack, Request, SamplerConfig, Sampling, StreamKey, micro_batches,
+    Completion, Hardware, Limits, Model, Occupancy, Pack, Request, SamplerConfig, Sampling, Stop, StreamKey,
+    micro_batches,
 };
+use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use self::stop::StopTexts;
 use crate::cluster::Cluster;
-use crate::device::default_token_budget;
 use crate::example::{Example, Response};
 use crate::interrupt;
 use crate::job::Job;
 use crate::memory::GB;
 use crate::settings::{Learning, Settings};
+use crate::sizing::fastest_pass;
 use crate::trajectory::{Flat, Trajectory};
+
+/// For the KV cache, where no plan has chosen. A GPU's also keeps to what is free.
+pub const CACHE_GB: f64 = 2.0;
+const GPU_SHARE: f64 = 0.9;
 
 pub fn limits(learning: &Learning, settings: &Settings, hardware: Hardware) -> Limits {
     Limits {
-        tokens: learning.max_tokens.unwrap_or(default_token_budget(hardware)),
+        tokens: learning.max_tokens.unwrap_or(fastest_pass(hardware)),
         sequences: learning.micro_batch_size.unwrap_or(usize::MAX),
         share_prefixes: settings.model.share_prefixes,
     }
@@ -33,8 +42,10 @@ pub fn limits(learning: &Learning, settings: &Settings, hardware: Hardware) -> L
 /// For training, and with no end tokens.
 pub fn sampler_config(settings @ Settings { rollout, .. }: &Settings, hardware: Hardware) -> SamplerConfig {
     let sequences = rollout.max_sequences.unwrap_or(if hardware.is_gpu() { 1024 } else { 128 });
-    let cache_bytes =
-        hardware.gpu_bytes.map_or(rollout.cache_gb * GB, |all| rollout.gpu_memory_utilization * all as f64);
+    let cache_bytes = match hardware.gpu_bytes {
+        Some(all) => rollout.gpu_memory_utilization.unwrap_or(GPU_SHARE) * all as f64,
+        None => rollout.cache_gb.unwrap_or(CACHE_GB) * GB,
+    };
     SamplerConfig {
         sampling: Sampling {
             temperature: rollout.temperature as f32,
@@ -55,6 +66,9 @@ pub struct Responder {
     config: SamplerConfig,
     /// Responses to each prompt.
     pub n: usize,
+    stop: Vec<String>,
+    /// Of each call since the last report.
+    occupancies: Arc<Mutex<Vec<Occupancy>>>,
     tokenizer: Arc<Tokenizer>,
     cluster: Arc<Cluster>,
 }
@@ -64,7 +78,8 @@ impl Responder {
         let settings = &config.settings;
         let end_tokens = if settings.rollout.ignore_eos { Vec::new() } else { tokenizer.end_tokens().into() };
         let config = SamplerConfig { end_tokens, ..sampler_config(settings, cluster.machines.hardware) };
-        Self { config, n: settings.rollout.n, tokenizer: tokenizer.clone(), cluster: cluster.clone() }
+        let (n, stop, occupancies) = (settings.rollout.n, settings.rollout.stop.clone(), Arc::default());
+        Self { config, n, stop, occupancies, tokenizer: tokenizer.clone(), cluster: cluster.clone() }
     }
 
     pub fn for_validation(job: &Job) -> Self {
@@ -92,15 +107,36 @@ impl Responder {
         let requests: Vec<Request> =
             own.iter().map(|&at| Request { prompt: work[at].0, streams: streams(examples[at].index) }).collect();
         let bar = Bar::new(label, own.len() * most_tokens);
-        let completions = model.sample(&requests, &self.config, &|done| {
+        let stop_texts = StopTexts::new(&self.stop, &self.tokenizer)?;
+        let stop: Stop = &|tokens| stop_texts.end(tokens);
+        let progress = |done| {
             bar.set(done);
             interrupt::check()
-        })?;
+        };
+        let (completions, occupancy) =
+            model.sample_until(&requests, &self.config, (!self.stop.is_empty()).then_some(stop), &progress)?;
+        self.occupancies.lock().unwrap_or_else(PoisonError::into_inner).push(occupancy);
 
         let own = own.into_iter().flat_map(|at| std::iter::repeat_n(at, self.n)).zip(completions).collect();
         let mut all: Vec<(usize, Completion)> = world().exchange::<Vec<_>>(own)?.into_iter().flatten().collect();
         all.sort_by_key(|(at, _)| *at);
         all.into_iter().map(|(at, completion)| self.trajectory(&examples[at], &completion)).collect()
+    }
+
+    /// How this rank has sampled since the last call.
+    pub fn report(&self, metrics: &mut Metrics) {
+        let calls = std::mem::take(&mut *self.occupancies.lock().unwrap_or_else(PoisonError::into_inner));
+        let sum = |field: fn(&Occupancy) -> f64| calls.iter().map(field).sum::<f64>();
+        metrics.set("perf/sampling/prompt_passes", sum(|call| call.prompt_passes as f64));
+        metrics.set("perf/sampling/preemptions", sum(|call| call.preemptions as f64));
+        let steps = sum(|call| call.steps as f64);
+        if steps > 0.0 {
+            metrics.set("perf/sampling/at_once", sum(|call| call.rows as f64) / steps);
+            if self.cluster.machines.hardware.is_gpu() {
+                let busy = sum(|call| call.busy.as_secs_f64()) / sum(|call| call.decoding.as_secs_f64());
+                metrics.set("perf/sampling/gpu_busy", busy.min(1.0));
+            }
+        }
     }
 
     fn trajectory(

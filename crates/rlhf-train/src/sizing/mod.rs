@@ -1,13 +1,16 @@
 //! All that a run's memory and traffic depend on, besides its settings. It needs no weights, data or ranks.
 
+mod fit;
+
 use anyhow::Result;
 use rlhf_core::{Plan, Sharded};
 use rlhf_model::{Config, Footprint, Head, Lora, Options, Training};
 
+pub use self::fit::fastest_pass;
 use crate::cluster::Machines;
 use crate::memory::{Budget, GB};
 use crate::policy::{limits, sampler_config};
-use crate::settings::{Learning, Section, Settings};
+use crate::settings::{Learning, Recompute, Section, Settings};
 
 pub struct Sizing {
     pub actor: Config,
@@ -89,6 +92,9 @@ impl Sizing {
             let [_, tokens] = self.passes(learning.mini_batch_size, learning, settings);
             budget.add_model(config, &options, shares_base, learning.optimizer_offload, tokens)?;
         }
+        let Lengths { is_offline, mean, .. } = self.lengths;
+        let (n, tokens) = if is_offline { (1, mean) } else { (settings.rollout.n, settings.data.max_response_length) };
+        budget.add_batch(settings.data.batch_size * n, tokens);
         let training =
             (!self.lengths.is_offline).then_some(([self.lengths.prompt, settings.data.batch_size], settings.rollout.n));
         for (prompts, n) in training.into_iter().chain(self.lengths.validation.map(|prompts| (prompts, settings.val.n)))
@@ -122,6 +128,7 @@ impl Sizing {
             lora,
             &format!("{lora} {recompute}"),
             &format!("{lora} {small}"),
+            &format!("data.batch_size={}", settings.actor.learning.mini_batch_size.min(settings.data.batch_size)),
         ];
         self.budget(settings)?.check(|limit| {
             let mut remedies = Vec::new();
@@ -180,7 +187,7 @@ impl Sizing {
                 if sharded >= Sharded::Gradients { (passes - 1.0) * (trainable - outer.trainable as f64) } else { 0.0 };
             traffic.gradients +=
                 updates * (shards * (trainable + again) + 2.0 * replicas * trainable / shard_ranks as f64);
-            let walks = scoring + updates * passes * if learning.recompute { 3.0 } else { 2.0 };
+            let walks = scoring + updates * passes * if options.recompute { 3.0 } else { 2.0 };
             traffic.attention += ring(sequence_ranks) * walks * tokens * footprint.attention_token as f64;
         }
         Ok(traffic)
@@ -211,5 +218,6 @@ fn options(head: Head, rank: usize, learning: &Learning, Settings { model, seed,
             Training::Lora(Lora { rank, alpha: model.lora_alpha, targets: model.lora_targets.clone(), seed: *seed })
         }
     };
-    Options { recompute: learning.recompute, offload: learning.param_offload, ..Options::new(head, training) }
+    let recompute = learning.recompute == Recompute::Set(true);
+    Options { recompute, offload: learning.param_offload, ..Options::new(head, training) }
 }

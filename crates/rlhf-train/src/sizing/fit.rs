@@ -1,0 +1,125 @@
+//! Chooses the sizes that the user has left open: the fastest that the memory plan allows.
+
+use anyhow::Result;
+use rlhf_core::Sharded;
+use rlhf_model::{Footprint, Hardware};
+
+use super::{Sizing, actor_options};
+use crate::memory::GB;
+use crate::policy::{CACHE_GB, sampler_config};
+use crate::settings::{Recompute, Settings};
+
+/// In tokens: the smallest pass that is ever chosen, and the smallest on a GPU that is faster than recomputing.
+const SMALLEST_PASS: usize = 256;
+const SMALLEST_FAST_GPU_PASS: usize = 4096;
+/// How far the plan may underrate a pass.
+const MARGIN: f64 = 0.15;
+/// The most of a GPU's memory for the buffers of decoding, which it keeps.
+const DECODING_SHARE: f64 = 0.02;
+
+/// The tokens in a pass beyond which the products run no faster.
+pub fn fastest_pass(hardware: Hardware) -> usize {
+    if hardware.is_gpu() { 16_384 } else { (256 * rayon::current_num_threads()).clamp(1024, 4096) }
+}
+
+impl Sizing {
+    pub fn fit(&self, settings: &mut Settings) -> Result<()> {
+        self.fit_below(fastest_pass(self.machines.hardware), settings)
+    }
+
+    /// With passes of at most `fastest` tokens. If nothing fits, the fastest sizes are left, for the refusal to judge.
+    pub fn fit_below(&self, fastest: usize, settings: &mut Settings) -> Result<()> {
+        self.fit_sequences(settings)?;
+        // Recomputing keeps the bits and a smaller pass does not, so the CPU tries that first.
+        let smallest_fast = match self.plan.sharded {
+            _ if !self.machines.hardware.is_gpu() => fastest,
+            Sharded::Nothing | Sharded::Optimizer => SMALLEST_FAST_GPU_PASS,
+            // Each pass also moves weights or gradients.
+            _ => 2 * SMALLEST_FAST_GPU_PASS,
+        };
+        let halves = |least: usize| (0..).map(move |times| fastest >> times).take_while(move |&tokens| tokens >= least);
+        let choices = halves(smallest_fast).map(|it| (it, false)).chain(halves(SMALLEST_PASS).map(|it| (it, true)));
+        let mut candidates = Vec::new();
+        for (tokens, recomputes) in choices {
+            let mut candidate = settings.clone();
+            for learning in [&mut candidate.actor.learning, &mut candidate.critic.learning] {
+                learning.max_tokens.get_or_insert(tokens);
+                if learning.recompute == Recompute::Auto {
+                    learning.recompute = Recompute::Set(recomputes);
+                }
+            }
+            self.fit_cache(&mut candidate)?;
+            candidates.push((self.budget(&candidate)?, candidate));
+            if candidates[candidates.len() - 1].0.fits_with(MARGIN) {
+                break;
+            }
+        }
+        let first_within = |margin| candidates.iter().position(|(budget, _)| budget.fits_with(margin));
+        *settings = candidates.swap_remove(first_within(MARGIN).or(first_within(0.0)).unwrap_or(0)).1;
+        Ok(())
+    }
+
+    fn samples(&self) -> bool {
+        !self.lengths.is_offline || self.lengths.validation.is_some()
+    }
+
+    fn fit_sequences(&self, settings: &mut Settings) -> Result<()> {
+        let hardware = self.machines.hardware;
+        if let Some(all) = hardware.gpu_bytes.filter(|_| self.samples() && settings.rollout.max_sequences.is_none()) {
+            let row = Footprint::on(hardware, &self.actor, &actor_options(settings))?.decoding_row;
+            let affordable = ((all as f64 * DECODING_SHARE) as u64 / row) as usize / 128 * 128;
+            let wanted = sampler_config(settings, hardware).limits.sequences;
+            settings.rollout.max_sequences = Some(affordable.clamp(128, wanted));
+        }
+        Ok(())
+    }
+
+    /// A GPU's takes most of what is free. The CPU's shares the machine, so it takes what training needs anyway, or
+    /// [`CACHE_GB`].
+    fn fit_cache(&self, settings: &mut Settings) -> Result<()> {
+        let (gpu_bytes, rollout) = (self.machines.hardware.gpu_bytes, &settings.rollout);
+        if !self.samples() || gpu_bytes.map_or(rollout.cache_gb, |_| rollout.gpu_memory_utilization).is_some() {
+            return Ok(());
+        }
+        let mut unbounded = settings.clone();
+        (unbounded.rollout.cache_gb, unbounded.rollout.gpu_memory_utilization) = (Some(f64::MAX), Some(f64::MAX));
+        let [least, _, free] = self.budget(&unbounded)?.cache_choices().map(|bytes| bytes as f64);
+        // In steps, so that a little more or less free memory changes nothing.
+        let in_steps = |bytes: f64, unit: f64, steps: f64| {
+            ((bytes / unit * steps).floor() / steps).max(((least / unit * 1e3).floor() + 1.0) / 1e3)
+        };
+        if let Some(all) = gpu_bytes.map(|all| all as f64) {
+            settings.rollout.gpu_memory_utilization = Some(in_steps(free / (1.0 + MARGIN), all, 20.0).min(1.0));
+        } else {
+            unbounded.rollout.cache_gb = Some(in_steps(0.0, GB, 10.0));
+            let in_training = self.budget(&unbounded)?.cache_choices()[1] as f64;
+            let bytes = in_training.max(CACHE_GB * GB).min(free / (1.0 + MARGIN));
+            settings.rollout.cache_gb = Some(in_steps(bytes, GB, 10.0));
+        }
+        Ok(())
+    }
+
+    /// The sizes in force, as the settings that would fix them.
+    pub fn describe(&self, settings: &Settings) -> Result<String> {
+        let mut sizes = Vec::new();
+        let critic = self.critic.as_ref().map(|_| ("critic", &settings.critic.learning));
+        for (name, learning) in [("actor", &settings.actor.learning)].into_iter().chain(critic) {
+            sizes.extend(learning.max_tokens.map(|tokens| format!("{name}.max_tokens={tokens}")));
+            sizes.push(format!("{name}.recompute={}", learning.recompute == Recompute::Set(true)));
+        }
+        if self.samples() {
+            let (hardware, rollout) = (self.machines.hardware, &settings.rollout);
+            let sampler = sampler_config(settings, hardware);
+            let tokens = sampler.cache_bytes as u64
+                / Footprint::on(hardware, &self.actor, &actor_options(settings))?.cached_token;
+            let (key, cache) = if hardware.is_gpu() {
+                ("gpu_memory_utilization", rollout.gpu_memory_utilization)
+            } else {
+                ("cache_gb", rollout.cache_gb)
+            };
+            sizes.push(format!("rollout.max_sequences={}", sampler.limits.sequences));
+            sizes.extend(cache.map(|cache| format!("rollout.{key}={cache} (up to {tokens} tokens)")));
+        }
+        Ok(format!("sizes: {}", sizes.join(" ")))
+    }
+}
