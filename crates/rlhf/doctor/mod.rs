@@ -1,17 +1,26 @@
 //! `rlhf doctor`: what this machine offers, and whether the kernels and collectives give right answers on it.
 
-use std::num::NonZeroU16;
+mod speed;
+
+use std::num::{NonZeroU16, NonZeroU32};
+use std::path::PathBuf;
 use std::process::Command;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use candle_core::{DType, Tensor};
 use rlhf_dist::{find_mpi, world};
-use rlhf_kernels::{Cpu, Kernels, check, gpu};
+use rlhf_kernels::check::{self, FEWEST_ROUNDS, ModelShape};
+use rlhf_kernels::{Cpu, Kernels, gpu};
 use rlhf_track::console::result;
 use rlhf_train::device;
 use rlhf_train::settings::Device;
 
-pub const EXAMPLES: &str = "Examples:\n  rlhf doctor\n  rlhf doctor --ranks 2        the collectives too";
+pub const EXAMPLES: &str = "\
+Examples:
+  rlhf doctor
+  rlhf doctor --ranks 2                                     the collectives over two ranks
+  rlhf doctor --model Qwen/Qwen2.5-0.5B-Instruct --time     at that model's shapes, with each kernel's time";
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -21,6 +30,21 @@ pub struct Arguments {
     /// Sets of random sizes for each kernel; 4 reach all of its paths
     #[arg(long, value_name = "N", default_value = "8")]
     rounds: NonZeroU16,
+    /// Also check the kernels at this model's shapes: a config.json, a folder or a hub name. No weights are read
+    #[arg(long, value_name = "CONFIG")]
+    model: Option<String>,
+    /// Time each kernel, and whole decoding steps, at the model's shapes
+    #[arg(long, requires = "model")]
+    time: bool,
+    /// The tokens in a pass that is timed [default: 8192, or 512 on the CPU]
+    #[arg(long, value_name = "N", requires = "time")]
+    tokens: Option<NonZeroU32>,
+    /// The decoding steps to time [default: 8, 256 and 1024 sequences at 512 and 8192 tokens, or 8x512 on the CPU]
+    #[arg(long, value_name = "SEQUENCESxCONTEXT,...", value_delimiter = ',', value_parser = speed::parse_step, requires = "time")]
+    decode: Vec<[usize; 2]>,
+    /// The GPU's kernels as nvcc has rebuilt them, to load in place of the embedded ones
+    #[arg(long, value_name = "FILE.fatbin")]
+    kernels: Option<PathBuf>,
     /// Run as this many processes, through the local mpirun
     #[arg(long, value_name = "N")]
     pub ranks: Option<NonZeroU16>,
@@ -28,6 +52,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let (wanted, rounds) = (arguments.device, arguments.rounds.get().into());
+    let model = arguments.model.as_deref().map(device::model_config).transpose()?;
     let cuda = match (gpu::HAS_CUDA, gpu::HAS_FLASH_ATTN) {
         (true, true) => "with CUDA, NCCL and flash-attn",
         (true, false) => "with CUDA and NCCL, without flash-attn",
@@ -43,10 +68,44 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         Device::Auto if world().size() == 1 => (0..gpu::count()?).collect(),
         _ => device::ordinal(wanted)?.into_iter().collect(),
     };
-    let mut faults = if ordinals.is_empty() { examine(&Cpu, rounds)? } else { 0 };
-    for ordinal in ordinals {
-        for precision in [DType::BF16, DType::F32] {
-            faults += examine(&*gpu::open(ordinal, precision, None)?, rounds)?;
+    ensure!(
+        arguments.kernels.is_none() || !ordinals.is_empty(),
+        "--kernels are a GPU's, and none is used; leave it out"
+    );
+    let on_gpus =
+        ordinals.iter().flat_map(|&ordinal| [DType::BF16, DType::F32].map(|precision| Some((ordinal, precision))));
+    let mut faults = 0;
+    for (at, device) in on_gpus.chain(ordinals.is_empty().then_some(None)).enumerate() {
+        let kernels = match device {
+            Some((ordinal, precision)) => gpu::open(ordinal, precision, arguments.kernels.as_deref())?,
+            None => Arc::new(Cpu),
+        };
+        device::require_one_each(&*kernels)?;
+        result(format!("\nKernels against their references, on {}", device::describe(&*kernels)));
+        let mut lines = compare(&*kernels, rounds, None)?;
+        if kernels.gpu().is_some() {
+            lines.push(offloading(&*kernels)?);
+        }
+        if world().size() > 1 {
+            lines.extend(collectives(&*kernels)?);
+        } else if at == 0 && kernels.gpu().is_some() {
+            lines.extend(
+                collectives(&*kernels)
+                    .map_or_else(|why| vec![("nccl".into(), false, format!("fails: {why:#}"))], Vec::from),
+            );
+        }
+        faults += print(lines)?;
+        if !kernels.unaccelerated().is_empty() {
+            result(format!("  With no fast kernel to check: {}", kernels.unaccelerated().join(", ")));
+        }
+        let Some(config) = &model else { continue };
+        result("\nThe same at the model's shapes");
+        faults += print(compare(&*kernels, rounds.min(FEWEST_ROUNDS), Some(config.shape()))?)?;
+        if let Some(why) = kernels.gpu().and_then(|gpu| gpu.slow_attention(config.heads)) {
+            result(format!("  Its attention takes the slow reference path: {why}"));
+        }
+        if arguments.time && at == 0 {
+            speed::run(&kernels, config, arguments.tokens.map(|tokens| tokens.get() as usize), &arguments.decode)?;
         }
     }
     ensure!(
@@ -64,20 +123,16 @@ fn python() -> Option<String> {
     })
 }
 
-/// Prints a line for each operation, and one more for each further rank on which it is wrong. Gives the count of
-/// faults.
-fn examine(kernels: &dyn Kernels, rounds: usize) -> Result<usize> {
-    device::require_one_each(kernels)?;
-    result(format!("\nKernels against their references, on {}", device::describe(kernels)));
-    let verdicts = check::compare(kernels, rounds, None)?;
-    let mut lines: Vec<(String, bool, String)> =
-        verdicts.iter().map(|verdict| (verdict.operation.into(), verdict.agrees(), verdict.to_string())).collect();
-    if kernels.gpu().is_some() {
-        lines.push(offloading(kernels)?);
-    }
-    if world().size() > 1 {
-        lines.extend(collectives(kernels)?);
-    }
+/// What was checked, whether it is right, and how.
+type Line = (String, bool, String);
+
+fn compare(kernels: &dyn Kernels, rounds: usize, model: Option<ModelShape>) -> Result<Vec<Line>> {
+    let verdicts = check::compare(kernels, rounds, model)?;
+    Ok(verdicts.iter().map(|verdict| (verdict.operation.into(), verdict.agrees(), verdict.to_string())).collect())
+}
+
+/// Each line, and one more for each further rank on which it is wrong. Gives the count of faults.
+fn print(lines: Vec<Line>) -> Result<usize> {
     let mut faults = 0;
     for (rank, lines) in world().exchange(lines)?.into_iter().enumerate() {
         for (operation, agrees, how) in lines.into_iter().filter(|(_, agrees, _)| rank == 0 || !agrees) {
@@ -86,14 +141,11 @@ fn examine(kernels: &dyn Kernels, rounds: usize) -> Result<usize> {
             faults += usize::from(!agrees);
         }
     }
-    if !kernels.unaccelerated().is_empty() {
-        result(format!("  With no fast kernel to check: {}", kernels.unaccelerated().join(", ")));
-    }
     Ok(faults)
 }
 
 /// To pinned memory and back. The host's copy is read, and then overwritten, as soon as that is allowed.
-fn offloading(kernels: &dyn Kernels) -> Result<(String, bool, String)> {
+fn offloading(kernels: &dyn Kernels) -> Result<Line> {
     let want: Vec<f32> = (0..100_003).map(|at| at as f32).collect();
     let parked = kernels.park(&Tensor::new(&want[..], kernels.device())?)?;
     let left = parked.to_vec1::<f32>()?;
@@ -104,20 +156,17 @@ fn offloading(kernels: &dyn Kernels) -> Result<(String, bool, String)> {
 }
 
 /// Rank `r` sends `r + 2 b` as its block `b`.
-fn collectives(kernels: &dyn Kernels) -> Result<[(String, bool, String); 4]> {
-    let group = world().on(kernels.device())?;
+fn collectives(kernels: &dyn Kernels) -> Result<[Line; 4]> {
+    let group = world().connect(kernels.device())?;
     let (rank, ranks) = (group.rank(), group.size());
     let blocks =
         |value: &dyn Fn(usize) -> usize, count| (0..count * 1000).map(|at| value(at / 1000) as f32).collect::<Vec<_>>();
     let sent = Tensor::new(blocks(&|block| rank + 2 * block, ranks), kernels.device())?;
     let sum = |block: usize| (0..ranks).map(|rank| rank + 2 * block).sum();
+    let over = if ranks == 1 { "through NCCL, on one rank".into() } else { format!("over {ranks} ranks") };
     let judge = |name: &str, got: Tensor, want: Vec<f32>| {
         let is_right = got.to_vec1::<f32>()? == want;
-        anyhow::Ok((
-            name.into(),
-            is_right,
-            format!("is {} over {ranks} ranks", if is_right { "right" } else { "wrong" }),
-        ))
+        anyhow::Ok((name.into(), is_right, format!("is {} {over}", if is_right { "right" } else { "wrong" })))
     };
     Ok([
         judge("all_reduce", group.all_reduce(&sent)?.wait()?, blocks(&sum, ranks))?,
