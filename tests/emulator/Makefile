@@ -3,7 +3,7 @@
 OURS := ../../crates/rlhf-kernels/cuda
 MODULES := all affine binary cast fill indexing reduce ternary unary
 LIBRARIES := threads memory streams devices cublas nccl flash_attn nvtx
-CXXFLAGS := -std=c++17 -O2 -fPIC -fno-strict-aliasing -U_FORTIFY_SOURCE
+CXXFLAGS := -std=c++17 -O2 -fPIC -fno-strict-aliasing -fcf-protection=none
 KERNEL := -x c++ -Iinclude -include language.h -D__CUDA_ARCH__=800 -D__CUDACC_VER_MAJOR__=13 -fvisibility=hidden
 
 vpath %.cu $(OURS) $(CANDLE)/src

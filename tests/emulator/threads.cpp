@@ -1,6 +1,5 @@
 // Runs a grid: one block after another, with a fiber for each thread.
 
-#include <setjmp.h>
 #include <ucontext.h>
 
 #include <vector>
@@ -20,8 +19,8 @@ constexpr size_t STACK_BYTES = 128 << 10;
 enum State { READY, AT_WARP, AT_BLOCK, ENDED };
 
 struct Fiber {
-    // Switching with these makes no system call, as swapcontext does.
-    jmp_buf resume;
+    // Switching with these makes no system call, as swapcontext does, and saves next to nothing.
+    void* resume[5];
     bool exists;
     State state;
     Index index;
@@ -29,14 +28,17 @@ struct Fiber {
 };
 
 Fiber fibers[MOST_THREADS], *current;
-jmp_buf scheduler;
+void* scheduler[5];
 const Work* body;
 void* lanes[WARP];
 void (*warp_work)(void**);
 
+// The compiler wants this in another function than the one that saves.
+__attribute__((noinline)) void jump(void** to) { __builtin_longjmp(to, 1); }
+
 __attribute__((noinline)) void pause(State state) {
     current->state = state;
-    if (!_setjmp(current->resume)) _longjmp(scheduler, 1);
+    if (!__builtin_setjmp(current->resume)) jump(scheduler);
 }
 
 void run_threads() {
@@ -46,8 +48,8 @@ void run_threads() {
 __attribute__((noinline)) void resume(Fiber& fiber) {
     current = &fiber;
     threadIdx = fiber.index;
-    if (_setjmp(scheduler)) return;
-    if (std::exchange(current->exists, true)) _longjmp(current->resume, 1);
+    if (__builtin_setjmp(scheduler)) return;
+    if (std::exchange(current->exists, true)) jump(current->resume);
     static ucontext_t context;
     getcontext(&context);
     context.uc_stack = {new char[STACK_BYTES], 0, STACK_BYTES};

@@ -75,7 +75,7 @@ impl Segment {
 pub struct Segments {
     list: Vec<Segment>,
     #[cfg(feature = "cuda")]
-    pub(crate) tiles: OnceLock<crate::cuda::Tiles>,
+    pub(crate) tiles: OnceLock<crate::tiles::Tiles>,
     #[cfg(feature = "flash-attn")]
     pub(crate) unshared: OnceLock<crate::cuda::Unshared>,
 }
@@ -142,7 +142,7 @@ impl Pages<'_> {
 }
 
 /// 0, and the total after each count.
-#[cfg(feature = "cuda")]
+#[cfg(any(test, feature = "cuda"))]
 pub(crate) fn running_totals(counts: impl IntoIterator<Item = usize>) -> Indices {
     let add = |total: &mut usize, count| {
         *total += count;

@@ -25,6 +25,8 @@ mod offload;
 mod reference;
 #[cfg(test)]
 mod tests;
+#[cfg(any(test, feature = "cuda"))]
+mod tiles;
 mod types;
 
 use candle_core::{DType, Device, Result, Tensor};

@@ -67,6 +67,27 @@ fn the_reference_attends_alike_when_it_cuts_a_long_segment() {
 }
 
 #[test]
+fn the_backward_scratch_is_linear_and_its_jobs_cover_every_pair_once() {
+    use crate::tiles::{TILE, Tiles};
+
+    // One sequence, and many that share a prefix.
+    for (prefix, responses, each) in [(70, 0, 0), (3000, 0, 0), (65_536, 0, 0), (8000, 64, 700), (100, 4000, 3)] {
+        let response =
+            |at: usize| Segment { rows: prefix + at * each..prefix + (at + 1) * each, context: vec![0..prefix; 1] };
+        let segments: Segments =
+            [Segment { rows: 0..prefix, context: vec![] }].into_iter().chain((0..responses).map(response)).collect();
+        let Tiles { reach, jobs, job_tiles, starts, firsts } = Tiles::new(&segments);
+        assert!(job_tiles.len() <= BACKWARD_SCRATCH_ROWS * reach.len().div_ceil(TILE), "{} jobs", job_tiles.len());
+        assert_eq!(starts[starts.len() - 1] as usize, firsts.len());
+        for (tile, jobs) in jobs.as_chunks::<3>().0.chunk_by(|a, b| a[0] == b[0]).enumerate() {
+            let follow = |next: u32, &[_, first, steps]: &[u32; 3]| (first == next).then_some(first + 32 * steps);
+            let end = jobs.iter().try_fold((tile * TILE) as u32, follow).unwrap();
+            assert_eq!(end, reach[tile * TILE..].iter().take(TILE).max().unwrap().next_multiple_of(32));
+        }
+    }
+}
+
+#[test]
 fn a_tall_transposed_operand_is_regrouped_in_parts() {
     let rng = &mut StdRng::seed_from_u64(1);
     let (a, b) = (random(rng, &[700, 7001]).t().unwrap(), random(rng, &[700, 9]));

@@ -116,7 +116,7 @@ impl Inputs {
         let (key, group, size) = match self.model {
             Some(model) => return model.heads,
             None if self.reference.device.is_cpu() => (self.size(1..3), self.size(1..11), 2 * self.size(1..36)),
-            None => [(2, 7, 64), (2, 4, 128), (1, 3, 64), (1, 6, 128), (3, 1, 64), (1, 5, 128)][self.round % 6],
+            None => [(1, 7, 64), (2, 4, 128), (1, 2, 64), (1, 5, 128), (3, 1, 64), (2, 6, 128)][self.round % 6],
         };
         Heads { query: key * group, key, size }
     }

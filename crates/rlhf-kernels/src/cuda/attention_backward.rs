@@ -1,58 +1,15 @@
-//! The gradients of attention: which tiles of keys and queries meet, and the launches over them.
+//! The gradients of attention: the launches over its tiles.
 
 use candle_core::{DType, Result, Tensor};
 
 use super::launch::{Grid, launch, pointer};
 use super::{Cuda, rows};
-use crate::layout::{cached, running_totals};
-use crate::{Attended, BACKWARD_SCRATCH_ROWS, Heads, Indices, Kernels, Qkv, Segments, require};
+use crate::layout::cached;
+use crate::tiles::{TILE, Tiles};
+use crate::{Attended, Heads, Kernels, Qkv, Segments, require};
 
 /// As in `attention_backward.cuh`.
-const TILE: usize = 64;
-const STEP: usize = 32;
 const TILE_THREADS: usize = 128;
-
-/// The fewest rows of queries in a whole job.
-const SHORTEST_JOB: usize = 16 * STEP;
-
-/// The work for one pack.
-pub struct Tiles {
-    /// `[tokens]`
-    reach: Indices,
-    /// Each tile of queries sees the steps of keys that start at `firsts[starts[tile]..starts[tile + 1]]`.
-    starts: Indices,
-    firsts: Indices,
-    /// `[jobs, 3]`: a tile of keys, the first of the queries that see it, and how many steps of them.
-    jobs: Indices,
-    /// `[jobs]`: the first column of that.
-    job_tiles: Indices,
-}
-
-impl Tiles {
-    fn new(segments: &Segments) -> Self {
-        let reach = segments.reach();
-        let furthest =
-            |rows: usize| reach.chunks(rows).map(|reach| reach.iter().copied().max().unwrap_or(0)).enumerate();
-        let mut seen = vec![Vec::new(); reach.len().div_ceil(TILE)];
-        for (step, end) in furthest(STEP) {
-            seen[step * STEP / TILE..end.div_ceil(TILE)].iter_mut().for_each(|firsts| firsts.push(step * STEP));
-        }
-        // Each job has a tile of scratch. They grow with the work, so that there are few for each tile at any length.
-        let work: usize = furthest(TILE).map(|(tile, end)| end - tile * TILE).sum();
-        let job = work.div_ceil((BACKWARD_SCRATCH_ROWS - 1) * seen.len()).next_multiple_of(STEP).max(SHORTEST_JOB);
-        let of_tile = |(tile, end): (usize, usize)| {
-            (tile * TILE..end).step_by(job).map(move |first| [tile, first, (end - first).min(job).div_ceil(STEP)])
-        };
-        let jobs: Vec<[usize; 3]> = furthest(TILE).flat_map(of_tile).collect();
-        Self {
-            starts: running_totals(seen.iter().map(Vec::len)),
-            firsts: seen.into_iter().flatten().collect(),
-            job_tiles: jobs.iter().map(|job| job[0]).collect(),
-            jobs: jobs.into_iter().flatten().collect(),
-            reach: reach.into_iter().collect(),
-        }
-    }
-}
 
 pub fn backward(
     cuda: &Cuda,

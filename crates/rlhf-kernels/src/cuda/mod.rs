@@ -20,7 +20,6 @@ mod transfer;
 
 use candle_core::{DType, Device, Result, Tensor};
 
-pub use attention_backward::Tiles;
 pub use batch::Uploaded;
 pub use device::{Cuda, count};
 #[cfg(feature = "flash-attn")]
