@@ -63,17 +63,22 @@ pub struct Occupancy {
 }
 
 impl SamplerConfig {
-    /// The cached tokens that one response to a prompt of this length needs. Its last token is never read.
+    /// The cached tokens that one response to a prompt of this length needs.
     pub fn tokens_for_one(&self, prompt: usize) -> usize {
-        (prompt + self.max_new_tokens - 1).next_multiple_of(PAGE)
+        (self.cached_pages(prompt, self.max_new_tokens) * PAGE).max(PAGE)
+    }
+
+    /// Of a prompt and a response of so many tokens. The last is never read, so a limit of one decodes nothing.
+    fn cached_pages(&self, prompt: usize, tokens: usize) -> usize {
+        if self.max_new_tokens > 1 { (prompt + tokens - 1).div_ceil(PAGE) } else { prompt / PAGE }
     }
 
     /// The most tokens that the cache could be asked for, by `n` responses to each of so many prompts of this length.
     pub fn most_tokens(&self, prompt: usize, prompts: usize, n: usize) -> usize {
-        let (shared, one) = (prompt / PAGE * PAGE, self.tokens_for_one(prompt));
+        let (shared, own) = (prompt / PAGE, self.cached_pages(prompt, self.max_new_tokens) - prompt / PAGE);
         let (running, held) = (self.limits.sequences.min(prompts * n), self.most_cached(n).min(prompts * n));
         // A response outlasts the others of its group, so each running one may hold a prompt.
-        held.min(prompts) * shared + running * (one - shared) + (held - running) * PAGE.min(one - shared)
+        (held.min(prompts) * shared + running * own + (held - running) * own.min(1)).max(1) * PAGE
     }
 
     /// Prompts are read ahead of need, so that a pass has many, and a group is read whole.

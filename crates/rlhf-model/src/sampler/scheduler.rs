@@ -131,7 +131,7 @@ impl<'a> Scheduler<'a> {
         let (limit, prompt) = (self.config.max_new_tokens, self.requests[request].prompt.len());
         let can_end = !self.config.end_tokens.is_empty() || self.stop.is_some();
         let mean = if can_end { (self.drawn + limit / FIRST_GUESS) / (self.ended + 1) } else { limit };
-        (prompt % PAGE + mean.max(self.tokens_of(id).len() + PAGE).min(limit) - 1).div_ceil(PAGE)
+        self.config.cached_pages(prompt, mean.max(self.tokens_of(id).len() + PAGE).min(limit)) - prompt / PAGE
     }
 
     /// The responses for the next prompt pass, if it is time for one: those that were preempted, and then new ones.
@@ -175,9 +175,8 @@ impl<'a> Scheduler<'a> {
                 rng: stream(self.requests[request].streams[id - self.firsts[request]]),
                 pages: Vec::new(),
             });
-            // A response of one token is never decoded.
-            let end = if self.config.max_new_tokens > 1 { input.len() } else { prompt.len() / PAGE * PAGE };
-            let start = self.give_pages(&mut response, end)?;
+            let pages = self.config.cached_pages(input.len(), 1);
+            let (start, end) = (self.give_pages(&mut response, pages)?, input.len().min(pages * PAGE));
             if inputs.last() != Some(&input) {
                 inputs.push(input);
             }
@@ -215,14 +214,14 @@ impl<'a> Scheduler<'a> {
         new.into_iter().zip(sampled).try_for_each(|(id, sampled)| self.extend(id, sampled))
     }
 
-    /// For so many tokens. Gives the position of the first that they do not hold yet.
-    fn give_pages(&mut self, response: &mut Response, tokens: usize) -> Result<usize> {
+    /// So many in all. Gives the position of the first token that they do not hold yet.
+    fn give_pages(&mut self, response: &mut Response, pages: usize) -> Result<usize> {
         let full = self.requests[response.request].prompt.len() / PAGE;
         let prompt = self.prompts.entry(response.request).or_insert(Prompt { full_pages: Vec::new(), users: 0 });
         let held = prompt.full_pages.len();
         prompt.full_pages.extend(self.cache.allocate(full - held)?);
         prompt.users += 1;
-        response.pages = [&prompt.full_pages[..], &self.cache.allocate(tokens.div_ceil(PAGE) - full)?].concat();
+        response.pages = [&prompt.full_pages[..], &self.cache.allocate(pages - full)?].concat();
         Ok(held * PAGE)
     }
 
