@@ -2,6 +2,7 @@
 
 mod data;
 mod doctor;
+mod handover;
 mod plugin;
 mod ranks;
 
@@ -220,11 +221,12 @@ fn main() -> ExitCode {
         }
     };
     let joined = match &command {
+        Command::Plan { .. } => handover::to_cuda(),
         Command::Train { settings, .. }
         | Command::Rollout { settings, .. }
         | Command::Eval { settings, .. }
-        | Command::Ablate { settings, .. } => ranks::join(settings.ranks),
-        Command::Doctor(arguments) => ranks::join(arguments.ranks),
+        | Command::Ablate { settings, .. } => handover::to_cuda().and_then(|()| ranks::join(settings.ranks)),
+        Command::Doctor(arguments) => handover::to_cuda().and_then(|()| ranks::join(arguments.ranks)),
         _ => Ok(()),
     };
     // Within rayon's pool, starting a kernel costs no hand-over between threads.
