@@ -28,6 +28,7 @@ impl Trainer<'_> {
             metrics.set("train/num_gen_batches", draws.len() as f64);
         }
         metrics.extend(Metrics::mean(&draws));
+        self.responder.iter().for_each(|responder| responder.report(metrics));
         metrics.set(FAILURES, draws.iter().filter_map(|draw| draw.get(FAILURES)).sum());
         metrics.set("training/epoch", draws.last().and_then(|draw| draw.get("training/epoch")).unwrap_or(0.0));
 
