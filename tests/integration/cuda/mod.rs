@@ -1,12 +1,16 @@
 //! The real CUDA build on an emulated GPU (`tests/emulator`). `scripts/cuda check` builds both, and runs these.
 
+mod decoding;
+mod install;
+
 use std::collections::BTreeSet;
+use std::process::Command;
 
 use rlhf_model::{Config, DType, Head, Model, Options, Training};
 use serde_json::{Value, json};
 
-use crate::common::{LAUNCHERS, Sandbox, column, distance, number};
-use crate::{OFFLINE, ONLINE, VAL, without_timing};
+use crate::common::{LAUNCHERS, Sandbox, column, distance, number, succeed};
+use crate::{OFFLINE, ONLINE, VAL};
 
 const UNCHECKED: &str = "device=cuda gpu.self_check=off";
 
@@ -18,13 +22,19 @@ fn with_wide_model(family: &str, layers: usize) -> Sandbox {
         "gpt2" => json!({"n_embd": 128, "n_head": 2, "n_layer": layers}),
         _ => json!({"head_dim": if family == "qwen3" { 128 } else { 64 }, "num_hidden_layers": layers}),
     };
-    sandbox.edit_json("wide/config.json", |config| {
+    resize(&sandbox, "wide", &sizes);
+    sandbox
+}
+
+/// With new random weights.
+fn resize(sandbox: &Sandbox, name: &str, sizes: &Value) {
+    sandbox.edit_json(&format!("{name}/config.json"), |config| {
+        config.as_object_mut().unwrap().remove("layer_types");
         config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone())
     });
-    let config = Config::read(&sandbox.path("wide")).unwrap();
+    let config = Config::read(&sandbox.path(name)).unwrap();
     let model = Model::random(config, Options::new(Head::Language, Training::Full), 1).unwrap();
-    model.save(&sandbox.path("wide"), DType::F32).unwrap();
-    sandbox
+    model.save(&sandbox.path(name), DType::F32).unwrap();
 }
 
 /// The lines that the emulator has traced since the last call.
@@ -52,16 +62,93 @@ fn error(sandbox: &Sandbox, got: &str, want: &str, start: &str) -> f64 {
 fn every_kernel_runs_and_agrees_with_its_reference() {
     let sandbox = Sandbox::new().on_emulated_gpu();
     let report = sandbox.run("doctor --rounds 4").stdout;
-    for part in ["in bfloat16", "in float32", "ok    offloading", "All is well"] {
+    for part in [
+        "in bfloat16",
+        "in float32",
+        "ok    offloading",
+        "all_to_all            is right through NCCL, on one rank",
+        "All is well",
+    ] {
         assert!(report.contains(part), "{report}");
     }
 
     let trace = take_trace(&sandbox);
     let launched: BTreeSet<&str> = trace.iter().filter_map(|line| line.strip_prefix("kernel ")).collect();
     let compiled = std::fs::read_to_string(sandbox.emulator().join("all.cu.o.names")).unwrap();
-    let flash = ["flash_64", "flash_128", "flash_paged_64", "flash_paged_128"];
+    let flash = ["flash_64", "flash_128"];
     assert_eq!(launched, compiled.split('"').skip(1).step_by(2).chain(flash).collect());
-    assert!(count(&trace, "graph") > 0);
+    assert!(count(&trace, "graph") > 0 && count(&trace, "nccl all_gather") == 1);
+}
+
+#[test]
+#[ignore = "needs `scripts/cuda check`"]
+fn the_doctor_checks_and_times_a_models_shapes() {
+    let mut sandbox = with_wide_model("qwen2", 1);
+    let report =
+        sandbox.run("doctor --rounds 1 --model wide/config.json --time --tokens 64 --decode 3x70,9x200").stdout;
+    let (checks, times) = report.split_once("The device's limits: 989 TFLOP/s, 3352 GB/s").expect(&report);
+    let checked =
+        checks.split_once("at the model's shapes").unwrap().1.lines().filter_map(|it| it.strip_prefix("  ok "));
+    let names: Vec<&str> = checked.filter_map(|line| line.split_whitespace().next()).collect();
+    assert_eq!(names, rlhf_kernels::check::operations().collect::<Vec<_>>());
+    for name in names.into_iter().filter(|&name| name != "recording").chain(["decode 3x70", "decode 9x200"]) {
+        assert!(
+            times.lines().any(|line| line.starts_with(&format!("  {name} ")) && line.contains('%')),
+            "{name}: {times}"
+        );
+    }
+
+    // With heads of 128, only this kernel runs for the model, and the first round of small sizes never runs it.
+    sandbox.edit_json("wide/config.json", |config| config["head_dim"] = 128.into());
+    sandbox.env.push(("EMULATED_FAULT", "key_gradients_128".into()));
+    let report = sandbox.refuse("doctor --rounds 1 --model wide", &[]);
+    let (small, real) = report.split_once("at the model's shapes").unwrap();
+    assert!(!small.contains("WRONG") && real.contains("WRONG attend_backward"), "{report}");
+}
+
+#[test]
+#[ignore = "needs `scripts/cuda check`"]
+fn rebuilt_kernels_are_loaded_in_place_of_the_embedded_ones() {
+    let sandbox = with_wide_model("llama", 1);
+    sandbox.write("other.cu", "extern \"C\" __global__ void other() {}");
+    succeed(Command::new("nvcc").args(["--fatbin", "other.cu", "-o", "other.fatbin"]).current_dir(sandbox.path("")));
+    // The emulator runs its own build whatever is loaded, and traces the size in the file's header.
+    let loaded = format!("module of {} bytes", sandbox.path("other.fatbin").metadata().unwrap().len() - 16);
+    let job = format!("train --dry-run {OFFLINE} {UNCHECKED} model.path=wide");
+    for (more, times) in [("", 0), ("gpu.kernels=other.fatbin", 1)] {
+        sandbox.run(&format!("{job} {more}"));
+        assert_eq!(count(&take_trace(&sandbox), &loaded), times);
+    }
+    sandbox.refuse(&format!("{job} gpu.kernels=other.cu"), &["other.cu", "not a fatbin", "nvcc-options"]);
+    sandbox.refuse("doctor --kernels missing.fatbin", &["missing.fatbin"]);
+    sandbox.refuse(&format!("{job} gpu.use_reference=atend"), &["gpu.use_reference", "`atend`", "attend"]);
+}
+
+#[test]
+#[ignore = "needs `scripts/cuda check`"]
+fn the_plan_covers_what_a_longer_pass_takes() {
+    let sandbox = with_wide_model("llama", 1);
+    let sizes = json!({"max_position_embeddings": 1024, "num_attention_heads": 1, "num_key_value_heads": 1});
+    resize(&sandbox, "wide", &sizes);
+    let [short, long] = [256, 512].map(|length| {
+        let rows =
+            [0, 1].map(|reward| json!({"prompt_ids": vec![5; length], "response_ids": [7, 8], "reward": reward}));
+        sandbox.write_rows("rows.jsonl", rows);
+        let job = format!(
+            "{OFFLINE} {UNCHECKED} model.path=wide data.train_files=rows.jsonl data.batch_size=2 trainer.steps=1 \
+             data.max_prompt_length={length} actor.max_tokens={length} --plugin reinforce_plus_plus"
+        );
+        let plan: Value = serde_json::from_str(&sandbox.run(&format!("plan --json {job}")).stdout).unwrap();
+        [
+            number(&sandbox.train(&length.to_string(), &job)[0], "perf/max_memory_allocated_gb"),
+            number(&plan["memory_gb"], "peak"),
+        ]
+    });
+    let [measured, planned] = [0, 1].map(|at| (long[at] - short[at]) * 1e9 / 256.0);
+    assert!(
+        0.0 < measured && measured < planned,
+        "{measured} bytes for each further token, where {planned} were planned"
+    );
 }
 
 #[test]
@@ -88,7 +175,7 @@ fn a_planted_wrong_kernel_is_named_and_replaced_or_fatal() {
         &["`attend_backward` gives values that are not finite"],
     );
     assert!(!sandbox.path("fatal").exists());
-    sandbox.env.push(("EMULATED_FAULT", "flash_paged_64".into()));
+    sandbox.env.push(("EMULATED_FAULT", "attend_split_64".into()));
     sandbox.refuse("doctor --rounds 1", &["WRONG attend_paged", "ok    attend "]);
 }
 
@@ -116,27 +203,6 @@ fn a_step_in_bfloat16_is_close_to_the_cpus_in_float32() {
             let error = error(&sandbox, "gpu/model", "cpu/model", "wide");
             assert!(error < 0.05, "{family}: off by {error}");
         }
-    }
-}
-
-#[test]
-#[ignore = "needs `scripts/cuda check`"]
-fn graphs_change_nothing_and_the_sampler_agrees_with_the_trainer() {
-    for family in ["llama", "gpt2"] {
-        let sandbox = with_wide_model(family, 2);
-        // Some end early, others wait for a place, and all cross a page.
-        sandbox.edit_json("wide/config.json", |config| config["eos_token_id"] = json!((100..112).collect::<Vec<_>>()));
-        let job = format!(
-            "{ONLINE} {UNCHECKED} model.path=wide --plugin grpo data.max_response_length=40 rollout.max_sequences=10 \
-             rollout.recompute_log_probs=true rollout.temperature=0.6 rollout.top_p=0.9"
-        );
-        let replayed = sandbox.train("replayed", &job);
-        assert!(count(&take_trace(&sandbox), "graph") > 40);
-        let eager = sandbox.train("eager", &format!("{job} actor_rollout_ref.rollout.enforce_eager=true"));
-        assert_eq!(count(&take_trace(&sandbox), "graph"), 0);
-        assert_eq!(without_timing(&replayed), without_timing(&eager));
-        assert!(sandbox.same_bits("replayed/model", "eager/model"));
-        assert!(column(&replayed, "training/rollout_log_probs_diff_max").iter().all(|&gap| gap < 0.03), "{replayed:?}");
     }
 }
 
@@ -192,9 +258,9 @@ fn the_host_waits_no_more_often_for_more_blocks_or_sequences() {
         ];
         assert_eq!((marks, count(&trace, "pop")), ([phases, phases].concat(), 20));
         let [start, end] = ["push gen", "push guard"].map(|mark| trace.iter().rposition(|line| line == mark).unwrap());
-        ["wait", "download", "upload"].map(|line| count(&trace[start..end], line))
+        ["wait", "download", "upload", "upload pinned"].map(|line| count(&trace[start..end], line))
     });
-    assert!(waits[0] == waits[1] && waits[0] == waits[2] && waits[0][1] > 8, "{waits:?}");
+    assert!(waits[0] == waits[1] && waits[0] == waits[2] && waits[0][3] > 6, "{waits:?}");
 }
 
 #[test]
@@ -208,6 +274,7 @@ fn offloading_saves_memory_and_neither_it_nor_resuming_changes_a_bit() {
         .map(|key| format!("{key}.param_offload=true {key}.optimizer_offload=true"))
         .join(" ");
     let resident = sandbox.train("resident", &job);
+    assert!(!take_trace(&sandbox).iter().any(|line| line.starts_with("overlap")));
     sandbox.train("offloaded", &format!("{job} {offload} trainer.steps=1"));
     let offloaded = sandbox.train("offloaded", &format!("{job} {offload} reference.param_offload=true"));
     assert!(
@@ -215,7 +282,7 @@ fn offloading_saves_memory_and_neither_it_nor_resuming_changes_a_bit() {
             && sandbox.same_bits("resident/critic", "offloaded/critic")
     );
     let trace = take_trace(&sandbox);
-    assert!(count(&trace, "upload pinned") > 0 && count(&trace, "download pinned") > 0);
+    assert!(count(&trace, "overlap product") > 0 && count(&trace, "overlap download") > 0);
 
     // Of each model's state, the weights and the moments leave.
     let [with, without] = [&offloaded, &resident].map(|steps| number(&steps[2], "perf/max_memory_allocated_gb"));
@@ -243,7 +310,7 @@ fn a_small_cache_changes_no_response_and_running_out_of_memory_gives_advice() {
     );
     let decoded = ["0.5", "3e-5"].map(|share| {
         sandbox.train(share, &format!("{job} actor_rollout_ref.rollout.gpu_memory_utilization={share}"));
-        count(&take_trace(&sandbox), "kernel sample")
+        count(&take_trace(&sandbox), "graph")
     });
     assert!(decoded[0] < decoded[1] && sandbox.same_bits("0.5/model", "3e-5/model"), "{decoded:?}");
 
