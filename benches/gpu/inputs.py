@@ -1,0 +1,67 @@
+"""Models with random weights, and prompts. Their libraries are imported late, so that one that is missing costs only
+the parts that need it."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+from .machine import HERE, Machine
+
+Sizes = dict[str, object]
+
+SMALL: Sizes = {
+    "model_type": "qwen2",
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 2,
+    "vocab_size": 400,
+    "max_position_embeddings": 32768,
+    "tie_word_embeddings": True,
+    "eos_token_id": 2,
+}
+QWEN_05B = SMALL | {
+    "hidden_size": 896,
+    "intermediate_size": 4864,
+    "num_attention_heads": 14,
+    "num_hidden_layers": 24,
+    "vocab_size": 151936,
+}
+QWEN3_SMALL = SMALL | {"model_type": "qwen3", "head_dim": 128, "num_attention_heads": 8}
+
+
+def config_file(machine: Machine, name: str, sizes: Sizes) -> Path:
+    (machine.work / name).mkdir(exist_ok=True)
+    (machine.work / name / "config.json").write_text(json.dumps(sizes))
+    return machine.work / name / "config.json"
+
+
+def random_model(machine: Machine, name: str, sizes: Sizes) -> Path:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    folder = machine.work / name
+    if not (folder / "model.safetensors").exists():
+        config = AutoConfig.from_pretrained(config_file(machine, name, sizes))
+        torch.manual_seed(0)
+        with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+            AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
+        torch.cuda.empty_cache()
+        for file in (HERE / "models/llama").glob("tokenizer*.json"):
+            shutil.copy(file, folder)
+    return folder
+
+
+def prompts(machine: Machine, count: int, terms: int = 30) -> Path:
+    """Sums of between a third of so many terms and all."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    rng, path = random.Random(0), machine.work / f"prompts-{count}-{terms}.parquet"
+    lengths = [rng.randrange(terms // 3, terms) for _ in range(count)]
+    sums = (" + ".join(str(rng.randrange(1000)) for _ in range(length)) for length in lengths)
+    rows = [{"prompt": [{"role": "user", "content": text}], "reward_model": {"ground_truth": "0"}} for text in sums]
+    pq.write_table(pa.Table.from_pylist(rows), path)
+    return path
