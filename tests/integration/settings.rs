@@ -172,7 +172,9 @@ fn verls_lengths_mean_what_they_do_there() {
     let cut = sampled("cut", "R.prompt_length=4 data.max_prompt_length=64 data.max_response_length=1");
     assert_eq!(cut[1].0, [15, 16, 17, 18]);
     sandbox.refuse(&rollout("none", "R.max_model_len=9 data.max_response_length=6"), &["line 2", "leaves no room"]);
-    sandbox.refuse(&rollout("none", "R.prompt_length=4 data.filter_overlong_prompts=true"), &["make the two equal"]);
+    let filtered =
+        sampled("filtered", "R.prompt_length=4 data.filter_overlong_prompts=true data.max_response_length=1");
+    assert!(filtered.len() == 1 && filtered[0].0 == [10, 11, 12]);
 
     let train =
         format!("{ONLINE} data.train_files=rows.jsonl data.batch_size=2 rollout.ignore_eos=true model.max_length=11");

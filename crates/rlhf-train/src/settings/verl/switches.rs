@@ -84,7 +84,7 @@ impl Config {
         }
         self.settings.gpu.graphs &= !switches.eager;
         self.switch_engine(switches.engine)?;
-        self.switch_lengths(&switches)?;
+        self.switch_lengths(&switches);
         self.switch_reward_function(&switches);
         self.switch_reward_model(&switches)?;
         self.switch_overlong_buffer(&switches)?;
