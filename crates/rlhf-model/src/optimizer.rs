@@ -99,7 +99,7 @@ impl AdamW {
     /// As [`step`](Self::step), on all ranks. Where only the optimizer is sharded, each updates its shard of the
     /// weights, and the shards are then gathered.
     pub fn update(&mut self, model: &mut Model, gradients: &Gradients, rate: f64) -> Result<f64> {
-        model.forget_copies();
+        model.outdate_copies();
         let ranks = model.ranks;
         if !ranks.divides(Sharded::Optimizer) || ranks.divides(Sharded::Parameters) {
             return self.step(model.kernels(), &model.parameters, gradients, rate);

@@ -43,7 +43,7 @@ impl Model {
     }
 
     pub fn restore(&mut self, snapshot: Snapshot) -> Result<()> {
-        self.forget_copies();
+        self.outdate_copies();
         self.trainable()
             .zip(snapshot.0)
             .try_for_each(|(parameter, value)| self.kernels.assign(&parameter.value, &value))
@@ -59,7 +59,7 @@ impl Model {
         let (file, prefix) =
             if self.has_adapters() { (ADAPTER_FILE, ADAPTER_PREFIX) } else { ("model.safetensors", "") };
         let mut weights = Weights::of_files([folder.join(file)])?;
-        self.forget_copies();
+        self.outdate_copies();
         for (Parameter { name, value, .. }, shape) in self.trainable_shapes() {
             let stored = weights.take_part(&format!("{prefix}{name}"), shape, Sharded::Parameters, self);
             self.kernels

@@ -97,8 +97,8 @@ impl Model {
         self.config.layers
     }
 
-    /// Has the working copies made again, when the weights change.
-    pub(crate) fn forget_copies(&mut self) {
+    /// When the weights change. The next pass refreshes their working copies.
+    pub(crate) fn outdate_copies(&mut self) {
         let mut stock = self.working.lock();
         stock.is_current.iter_mut().zip(&self.parameters).for_each(|(is_current, it)| *is_current &= !it.trainable);
         (stock.fetching, stock.prefetched) = (None, None);
