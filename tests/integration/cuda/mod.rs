@@ -175,7 +175,7 @@ fn a_planted_wrong_kernel_is_named_and_replaced_or_fatal() {
         &["`attend_backward` gives values that are not finite"],
     );
     assert!(!sandbox.path("fatal").exists());
-    sandbox.env.push(("EMULATED_FAULT", "attend_split_64".into()));
+    sandbox.env.push(("EMULATED_FAULT", "join_splits".into()));
     sandbox.refuse("doctor --rounds 1", &["WRONG attend_paged", "ok    attend "]);
 }
 

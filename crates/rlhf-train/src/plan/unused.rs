@@ -33,6 +33,7 @@ impl Plan {
         let sampler = [
             "model.max_length",
             "rollout.ignore_eos",
+            "rollout.stop",
             "rollout.max_sequences",
             "rollout.cache_gb",
             "rollout.gpu_memory_utilization",
