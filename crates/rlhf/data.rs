@@ -8,8 +8,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use rlhf_data::{
-    ChatOptions, Columns, ModelFiles, Prompt, Row, Split, Tokenizer, count_tokens, for_each_row, gsm8k, survey,
+    ChatOptions, Columns, ModelFiles, Prompt, Row, Split, Tokenizer, count_tokens, expand_home, for_each_row, gsm8k,
+    survey,
 };
+use rlhf_model::StoredAdapter;
 use rlhf_track::console::{self, one_line};
 use serde_json::{Map, Value};
 
@@ -86,7 +88,10 @@ impl Options {
     fn tokenizer(&self) -> Result<Option<Tokenizer>> {
         let args = &self.template_args.clone().unwrap_or_default();
         let options = ChatOptions { template: self.chat_template.as_deref(), args };
-        self.model.as_ref().map(|model| Tokenizer::load_with(ModelFiles::locate(model)?.folder(), options)).transpose()
+        let Some(model) = &self.model else { return Ok(None) };
+        let folder = PathBuf::from(expand_home(model));
+        let base = if StoredAdapter::is_in(&folder) { StoredAdapter::open(&folder)?.base } else { None };
+        Tokenizer::load_with(ModelFiles::locate(base.as_ref().unwrap_or(model))?.folder(), options).map(Some)
     }
 }
 

@@ -8,8 +8,8 @@ use std::collections::HashMap;
 use candle_core::{DType, Device, Tensor};
 use serde_json::{Map, json};
 
+use crate::OFFLINE;
 use crate::common::Sandbox;
-use crate::{OFFLINE, ONLINE, VAL};
 
 #[test]
 fn shards_and_bare_tensor_names_load_like_one_file() {
@@ -111,14 +111,4 @@ fn a_critic_with_another_tokenizer_is_refused() {
         (vocabulary["a"], vocabulary["b"]) = (vocabulary["b"].clone(), vocabulary["a"].clone());
     });
     sandbox.refuse(&format!("train {OFFLINE} critic.path=critic"), &["other ids"]);
-}
-
-#[test]
-fn eval_names_its_model_and_only_the_users_settings_that_do_not_apply() {
-    let sandbox = Sandbox::new();
-    sandbox.train("run", &format!("{ONLINE} {VAL} trainer.steps=1 data.val_max_samples=2"));
-    let said = sandbox.run("eval run/config.yaml actor.lr=0.5").stderr;
-    let unused: Vec<&str> = said.lines().filter(|line| line.starts_with("not applying")).collect();
-    assert_eq!(unused, ["not applying, since this command only samples: actor.lr"]);
-    assert!(said.contains("models/llama, on "), "{said}");
 }

@@ -1,6 +1,5 @@
 //! What every command does first: resolve the settings, find the model, and read its tokenizer.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -32,8 +31,6 @@ pub struct Job {
     pub cluster: Arc<Cluster>,
     /// The shortest of the models' contexts, in tokens.
     pub context: usize,
-    /// The keys on the command line, if the file beside them is one that a run wrote. Nobody chose all that it holds.
-    typed_keys: Option<Vec<String>>,
 }
 
 impl Job {
@@ -56,13 +53,7 @@ impl Job {
         }
         let cluster = Cluster::start(&mut config, &registry, &actor.config)?.into();
         stop_the_clock(&mut config, &mut tokenizer)?;
-        let is_a_runs =
-            |file: &&PathBuf| file.ends_with(folder::CONFIG) && file.with_file_name(folder::MANIFEST).exists();
-        let key = |given: &String| given.trim_start_matches(['+', '~']).split('=').next().map(Into::into);
-        let typed_keys =
-            inputs.file.as_ref().filter(is_a_runs).map(|_| inputs.overrides.iter().filter_map(key).collect());
-        let (context, tokenizer) = (actor.config.context, tokenizer.into());
-        Ok(Self { config, registry, cluster, context, actor, tokenizer, typed_keys })
+        Ok(Self { config, registry, cluster, context: actor.config.context, actor, tokenizer: tokenizer.into() })
     }
 
     pub fn data(&mut self, purpose: Use) -> Result<Dataset> {
@@ -91,17 +82,6 @@ impl Job {
         }
     }
 
-    /// As [`Config::not_applying`], but only for what the user set.
-    fn not_applying(&self) -> impl Iterator<Item = String> {
-        self.config.not_applying().filter_map(|line| {
-            let Some(typed) = &self.typed_keys else { return Some(line) };
-            let (reason, keys) = line.rsplit_once(": ")?;
-            let is_typed = |key: &&str| key.starts_with("--") || typed.iter().any(|typed| is_within(key, typed));
-            let keys: Vec<&str> = keys.split(", ").filter(is_typed).collect();
-            (!keys.is_empty()).then(|| format!("{reason}: {}", keys.join(", ")))
-        })
-    }
-
     /// The model, for a command that only samples `n` responses a prompt. Reports the settings of training, and
     /// `unused`, as not applying.
     pub fn load_for_sampling(&mut self, n: usize, data: &Dataset, rewards: &Rewards, unused: &[&str]) -> Result<Model> {
@@ -114,8 +94,10 @@ impl Job {
         let keys = keys.filter(|key| !is_used(key) && training.split(' ').any(|section| is_within(key, section)));
         self.config.set_aside(&keys.chain(unused.iter().copied()).collect::<Vec<_>>(), "this command only samples");
         self.announce_demo();
-        console::note(format!("model: {}, on {}", self.actor.name(), device::describe(&*self.cluster.kernels)));
-        rewards.describe().into_iter().chain(self.not_applying()).for_each(console::note);
+        if self.cluster.machines.hardware.is_gpu() {
+            console::note(format!("model: {}, on {}", self.actor.name(), device::describe(&*self.cluster.kernels)));
+        }
+        rewards.describe().into_iter().chain(self.config.not_applying()).for_each(console::note);
 
         let (Cluster { machines, ranks, .. }, sampler) =
             (&*self.cluster, sampler_config(&self.config.settings, self.cluster.machines.hardware));
