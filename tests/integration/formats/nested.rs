@@ -52,7 +52,8 @@ fn tools_lose_the_keys_of_other_rows() {
 fn ragged_lists_are_read_across_pages() {
     let (sandbox, mut texts) = (Sandbox::new(), ListBuilder::new(StringBuilder::new()));
     let row = |at: usize| {
-        (at % 5 > 0).then(|| (0..at * at % 23).map(|item| (item % 4 > 0).then(|| "x".repeat(item))).collect::<Vec<_>>())
+        (!at.is_multiple_of(5))
+            .then(|| (0..at * at % 23).map(|item| (item % 4 > 0).then(|| "x".repeat(item))).collect::<Vec<_>>())
     };
     (0..60).for_each(|at| texts.append_option(row(at)));
     let texts: ArrayRef = Arc::new(texts.finish());
