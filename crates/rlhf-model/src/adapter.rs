@@ -42,7 +42,9 @@ impl StoredAdapter {
             // That scales by alpha over the root of the rank.
             let alpha = if config["use_rslora"] == true { alpha * (rank as f64).sqrt() } else { alpha };
             let lora = Lora { rank: rank as usize, alpha, targets: targets(&config, &modules(folder)?), seed: 0 };
-            let base = config["base_model_name_or_path"].as_str().filter(|base| !base.is_empty()).map(Into::into);
+            let base = config["base_model_name_or_path"].as_str().filter(|base| !base.is_empty());
+            let revision = config["revision"].as_str().filter(|_| base.is_some_and(|base| !Path::new(base).exists()));
+            let base = base.map(|base| revision.map_or(base.into(), |revision| format!("{base}@{revision}")));
             anyhow::Ok(Self { folder: std::path::absolute(folder)?, base, lora })
         };
         open().with_context(|| format!("cannot use the adapter in {}", folder.display()))

@@ -13,6 +13,8 @@ use crate::{Config, Footprint, Head, Kernels, Limits, Model, Options, Pack, Sequ
 /// A classifier whose weights have not been read.
 pub struct ClassifierConfig {
     pub labels: Vec<String>,
+    /// Whether each label has a probability of its own.
+    pub is_multi_label: bool,
     /// The longest input, in tokens.
     pub context: usize,
     pub vocabulary: usize,
@@ -61,6 +63,7 @@ impl ClassifierConfig {
         };
         ensure!(!labels.is_empty(), "`id2label` is empty");
         let pad = fields.get("pad_token_id").and_then(|id| u32::try_from(id.as_u64()?).ok());
+        let is_multi_label = fields.text("problem_type")? == Some("multi_label_classification");
         let vocabulary = fields.required_size("vocab_size")?;
         let (context, parameters, body) = match fields.text("model_type")? {
             Some("distilbert" | "deberta-v2") => {
@@ -77,7 +80,7 @@ impl ClassifierConfig {
                 other.unwrap_or("null")
             ),
         };
-        Ok(Self { labels, context, vocabulary, parameters, body, pad })
+        Ok(Self { labels, is_multi_label, context, vocabulary, parameters, body, pad })
     }
 
     /// The memory that its weights will take.

@@ -64,10 +64,14 @@ impl Model {
         if targets.remove("all-linear") {
             targets.extend(self.trainable().filter_map(|p| p.name.strip_suffix(".lora_A.weight")?.rsplit('.').next()));
         }
+        let on_the_hub = base.trim_start_matches("hf://");
+        let named = on_the_hub.split_once('@').filter(|_| Path::new(base).is_relative());
+        let (base, revision) = named.map_or((on_the_hub, None), |(base, revision)| (base, Some(revision)));
         let config = json!({
             "peft_type": "LORA",
             "task_type": if self.head == Head::Value { "TOKEN_CLS" } else { "CAUSAL_LM" },
             "base_model_name_or_path": base,
+            "revision": revision,
             "r": lora.rank,
             "lora_alpha": lora.alpha,
             "lora_dropout": 0.0,

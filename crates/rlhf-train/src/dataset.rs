@@ -205,6 +205,10 @@ impl Dataset {
         &self.store.fingerprint
     }
 
+    pub fn tools_fingerprint(&self) -> &str {
+        &self.store.tools_fingerprint
+    }
+
     /// In tokens. Well below the limit it is an estimate, good enough for planning memory.
     pub fn longest_prompt(&self) -> usize {
         self.facts.longest_prompt

@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::folders::{files_read, publish, start};
+use crate::OFFLINE;
+use crate::common::read_json;
 use crate::server::reply;
 
 #[test]
@@ -109,4 +111,14 @@ fn the_token_and_the_cache_are_found_as_huggingface_hub_finds_them() {
             assert_eq!(request.headers.lines().find_map(|line| line.strip_prefix("authorization: bearer ")), token);
         }
     }
+}
+
+#[test]
+fn an_adapter_keeps_its_bases_revision_as_peft_does() {
+    let (sandbox, _) = start(|_| None);
+    sandbox.copy_model("llama", "hub/tiny@v1");
+    sandbox.train("run", &format!("{OFFLINE} model.path=team/tiny@v1 model.lora_rank=2 trainer.steps=1"));
+    let config = read_json(&sandbox.path("run/adapter/adapter_config.json"));
+    assert_eq!([&config["base_model_name_or_path"], &config["revision"]], ["team/tiny", "v1"]);
+    assert!(sandbox.run("data show inputs/clean.parquet --model run/adapter").stdout.contains("as the model sees it"));
 }

@@ -7,7 +7,7 @@ use rlhf_model::{ClassifierConfig, ClassifierInput, Cpu, Limits};
 use serde_json::json;
 
 use crate::OFFLINE;
-use crate::common::{Sandbox, read_json, repository, succeed};
+use crate::common::{Sandbox, number, read_json, repository, succeed};
 
 #[test]
 fn other_spellings_of_a_model_train_to_the_same_bits() {
@@ -58,4 +58,20 @@ fn every_family_computes_what_transformers_does_or_names_the_field() {
     }
     println!("{applied} of {} are applied", expected["models"].as_object().unwrap().len());
     assert!(applied > 60 && wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
+fn each_label_of_a_multi_label_reward_model_has_its_own_probability() {
+    let sandbox = Sandbox::new();
+    for file in ["config.json", "model.safetensors", "vocab.txt"] {
+        sandbox
+            .write(&format!("judge/{file}"), std::fs::read(sandbox.path("classifiers/distilbert").join(file)).unwrap());
+    }
+    sandbox.edit_json("judge/config.json", |config| config["problem_type"] = "multi_label_classification".into());
+    sandbox.write_rows("rows.jsonl", [json!({"prompt": "Say it.", "response": "Good."})]);
+    let settings = format!("{OFFLINE} data.train_files=rows.jsonl data.batch_size=1 reward.model.path=judge");
+    let score = |run: &str| {
+        number(&sandbox.train(run, &format!("{settings} reward.model.probability={run}"))[0], "critic/score/mean")
+    };
+    assert!((score("true") - 1.0 / (1.0 + (-score("false")).exp())).abs() < 1e-6);
 }

@@ -199,3 +199,42 @@ fn a_template_sees_the_time_at_which_its_run_first_started() {
     assert!(sandbox.same_bits("again/model", "resumed/model") && sandbox.same_bits("whole/model", "branch/model"));
     assert!(!sandbox.same_bits("whole/model", "later/model"));
 }
+
+#[test]
+fn a_run_does_not_resume_with_other_templates_or_tools() {
+    let sandbox = with_model();
+    let write_rows = |name: &str| sandbox.write_rows("rows.jsonl", [json!({"prompt": "?", "tools": [{"name": name}]})]);
+    let settings = format!("{ONLINE} model.path=model data.train_files=rows.jsonl data.batch_size=1");
+    write_rows("add");
+    ["a.jinja", "moved.jinja"].iter().for_each(|name| sandbox.write(name, WITH_TOOLS));
+    sandbox.train("own", &format!("{settings} trainer.steps=1"));
+    sandbox.train("file", &format!("{settings} trainer.steps=1 data.chat_template=a.jinja"));
+    sandbox.write("a.jinja", "other");
+    sandbox.refuse(&format!("train --out file {settings} data.chat_template=a.jinja"), &["of data.chat_template"]);
+    assert_eq!(sandbox.train("file", &format!("{settings} data.chat_template=moved.jinja")).len(), 2);
+    sandbox.write("model/generation_config.json", json!({"eos_token_id": 9}).to_string());
+    sandbox.refuse(&format!("train --out own {settings}"), &["its templates or end tokens"]);
+    write_rows("subtract");
+    sandbox.refuse(&format!("train --out own {settings}"), &["its tools"]);
+}
+
+#[test]
+fn another_image_column_of_verls_is_refused() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&format!("train --dry-run {ONLINE} data.image_key=images"));
+    sandbox.refuse(&format!("train {ONLINE} data.image_key=pictures"), &["images, videos or sound"]);
+}
+
+#[test]
+fn a_reward_models_template_sees_the_runs_time_too() {
+    let sandbox = with_model();
+    sandbox.copy_model("llama_reward", "judge");
+    let score = |template: &str, time: &str| {
+        sandbox.write("judge/chat_template.jinja", template);
+        sample(&sandbox, &[json!({"prompt": "?"})], &format!("reward.model.path=judge data.template_time={time}"));
+        rows(&sandbox, "out.parquet")[0].reward
+    };
+    let dated = "{{ strftime_now('%Y') }}";
+    assert_eq!(score(dated, "1999-01-01"), score("1999", "null"));
+    assert_ne!(score(dated, "2001-01-01"), score("1999", "null"));
+}

@@ -42,8 +42,14 @@ impl Identity {
         let mut contents = BTreeMap::new();
         for (key, data) in [("data.train_files", Some(&plan.train)), ("data.val_files", plan.val.as_ref())] {
             contents.extend(data.map(|data| (key.to_owned(), data.fingerprint().to_owned())));
+            contents.extend(data.map(|data| (format!("{key} (its tools)"), data.tools_fingerprint().to_owned())));
         }
         let Plan { job, critic, reference, rewards, .. } = &*plan;
+        let templates = match plan.settings().data.chat_template {
+            Some(_) => "data.chat_template",
+            None => "model.path (its templates or end tokens)",
+        };
+        contents.insert(templates.into(), job.tokenizer.fingerprint().into());
         for (key, hash) in [
             ("model.path", Some(job.actor.files.fingerprint())),
             ("model.lora_adapter", job.actor.adapter.as_ref().map(|_| job.actor.fingerprint())),

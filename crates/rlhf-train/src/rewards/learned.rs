@@ -145,7 +145,7 @@ impl Learned {
         let chosen = f64::from(logits[self.label]);
         match logits {
             _ if !self.probability => chosen,
-            [_] => (1.0 + (-chosen).exp()).recip(),
+            _ if logits.len() == 1 || self.config.is_multi_label => (1.0 + (-chosen).exp()).recip(),
             _ => logits.iter().map(|&logit| (f64::from(logit) - chosen).exp()).sum::<f64>().recip(),
         }
     }

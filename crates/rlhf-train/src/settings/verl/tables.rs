@@ -184,6 +184,7 @@ pub const LACKING: &[(&str, &str)] = &[
         "*.model.hf_config_path *.model.tokenizer_path data.tokenizer *.model.custom_chat_template \
          *.model.external_lib *.model.override_config.*_pdrop=0 *.model.override_config.*_dropout=0",
     ),
+    ("images, videos or sound", "data.image_key=images data.video_key=videos data.audio_key=audios"),
     (
         "these LoRA options",
         "*.model.exclude_modules critic.model.lora_adapter_path *.model.lora.rank=0 *.model.lora.adapter_path \
@@ -273,7 +274,7 @@ pub const NOT_APPLYING: &[(&str, &str)] = &[
     (
         "they tune a feature that is off",
         "A.rollout.multi_turn.* *.qat.* *.mtp.* *.model.lora.* distillation.* algorithm.pf_ppo.* trainer.v1.* skip.* \
-         *sandbox_fusion.* data.custom_cls.* reward.reward_manager.module.* data.image_* data.video_key data.audio_key \
+         *sandbox_fusion.* data.custom_cls.* reward.reward_manager.module.* data.image_* \
          A.actor.freeze_vision_tower *.optim.min_lr *.optim.lr_wsd_*",
     ),
 ];
