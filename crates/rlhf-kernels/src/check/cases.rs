@@ -89,7 +89,7 @@ fn scatter(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 fn with_norm(s: &mut Inputs, work: impl FnOnce(&mut Inputs, &Norm, Tensor, Option<&Tensor>) -> Results) -> Results {
     let (is_layer, is_wide) = (s.option(1), s.round % 4 == 1);
     let (rows, runs, width) = match s.model {
-        Some(model) if s.round % 4 == 0 => (s.size(1..300), model.heads.query, model.heads.size),
+        Some(model) if s.round.is_multiple_of(4) => (s.size(1..300), model.heads.query, model.heads.size),
         Some(model) => (s.size(1..300), 1, model.hidden),
         None if is_wide => (37, 1, s.width(2100..2400)),
         None => (s.size(1..300), s.size(1..4), s.width(4..200)),
