@@ -91,8 +91,10 @@ fn the_doctor_checks_the_kernels_and_says_what_is_missing() {
         assert!(report.contains(words), "no `{words}` in:\n{report}");
     }
     sandbox.refuse("doctor --device cuda", &["without CUDA"]);
-    let report = sandbox.run("doctor --rounds 1 --model models/qwen2/config.json --time --tokens 32").stdout;
-    for words in ["at the model's shapes", "\n  attend_backward ", "\n  decode 8x512 "] {
+    let report = sandbox
+        .run("doctor --rounds 1 --model models/qwen2/config.json --time --tokens 32 --decode 8x100,2x99999")
+        .stdout;
+    for words in ["at the model's shapes", "\n  attend_backward ", "\n  decode 8x100  ", "2x99999 is past"] {
         assert!(report.contains(words), "no `{words}` in:\n{report}");
     }
     sandbox.refuse("doctor --model models/none", &["models/none"]);

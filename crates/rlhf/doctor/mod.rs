@@ -40,7 +40,8 @@ pub struct Arguments {
     #[arg(long, value_name = "N", requires = "time")]
     tokens: Option<NonZeroU32>,
     /// The decoding steps to time [default: 8, 256 and 1024 sequences at 512 and 8192 tokens, or 8x512 on the CPU]
-    #[arg(long, value_name = "SEQUENCESxCONTEXT,...", value_delimiter = ',', value_parser = speed::parse_step, requires = "time")]
+    #[arg(long, value_name = "SEQUENCESxCONTEXT,...", requires = "time")]
+    #[arg(value_delimiter = ',', value_parser = speed::parse_step)]
     decode: Vec<[usize; 2]>,
     /// The GPU's kernels as nvcc has rebuilt them, to load in place of the embedded ones
     #[arg(long, value_name = "FILE.fatbin")]

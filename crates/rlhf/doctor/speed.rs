@@ -52,6 +52,10 @@ pub fn run(kernels: &Arc<dyn Kernels>, config: &Config, tokens: Option<usize>, s
     let footprint = Footprint::on(Hardware::of(&**kernels), config, &options)?;
     let (model, weights) = (Model::random(config.clone(), options, 0)?, Footprint::multiplied(config)? as f64);
     for step @ [sequences, context] in steps {
+        if context > config.context {
+            result(format!("  decode {sequences}x{context} is past the model's context of {}", config.context));
+            continue;
+        }
         let free = gpu.map_or(Ok(HOST_CACHE_BYTES), |gpu| gpu.memory().map(|memory| memory.free / 10 * 8))?;
         let (room, cached) = ((free / footprint.cached_token) as usize, sequences * context);
         let flops = 2.0 * weights * sequences as f64 + (4 * cached * config.layers * config.heads.query_width()) as f64;
