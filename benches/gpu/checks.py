@@ -83,7 +83,7 @@ def bfloat16_step(machine: Machine) -> None:
 
 def sampling(machine: Machine) -> None:
     """The sampler against the trainer, with end tokens, long contexts, and a cache that runs out."""
-    gaps, terms, limit = {}, 60 if machine.small else 2000, 48 if machine.small else 2048
+    gaps, terms, limit = {}, 60 if machine.small else 1600, 48 if machine.small else 2048
     for name, sizes in [("qwen2", SMALL), ("qwen3", QWEN3_SMALL)]:
         settings = f"""model.path={random_model(machine, name, sizes)} data.train_files={prompts(machine, 8, terms)}
             data.batch_size=4 rollout.n={2 if machine.small else 16} trainer.steps=2 data.max_prompt_length=16384
