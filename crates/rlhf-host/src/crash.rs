@@ -1,4 +1,4 @@
-//! Names the plugin that crashes, or that ends the process. Nothing is saved then, since it may have damaged any memory.
+//! Names the plugin that crashes, or that ends the process. Nothing is saved then, as it may have damaged any memory.
 
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -71,8 +71,8 @@ pub(crate) fn handle(signal: c_int, handler: extern "C" fn(c_int)) -> libc::siga
 extern "C" fn on_fault(signal: c_int) {
     let at = FAULTS.iter().position(|(fault, _)| *fault == signal).unwrap_or(0);
     accuse([" crashed (", FAULTS[at].1, "); look for a bad pointer or index in it, or try `rlhf plugin check`\n"]);
-    // SAFETY: it puts back what `sigaction` gave. A bad access then happens again, and meets that handler; a signal that
-    // was sent has to be sent again.
+    // SAFETY: it puts back what `sigaction` gave. A bad access then happens again, and meets that handler; a signal
+    // that was sent has to be sent again.
     unsafe {
         let Some(earlier) = EARLIER.get() else { libc::abort() };
         libc::sigaction(signal, &earlier[at], null_mut());

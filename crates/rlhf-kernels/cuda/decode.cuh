@@ -24,7 +24,8 @@ KERNEL embed(Buffer x, Buffer table, uint32_t vocabulary, Buffer learned, uint32
     uint32_t token = batch.tokens[p.row];
     if (token & DRAWN) token = uint32_t(drawn[token - DRAWN].token);
     Chunk sum = load(table, size_t(min(token, vocabulary - 1)) * width + p.column, p.count);
-    if (learned.data) sum += load(learned, size_t(min(batch.positions[p.row], context - 1)) * width + p.column, p.count);
+    size_t position = min(batch.positions[p.row], context - 1);
+    if (learned.data) sum += load(learned, position * width + p.column, p.count);
     store(x, p.offset, p.count, sum);
 }
 
@@ -54,7 +55,9 @@ KERNEL cache_qkv(Buffer query, Projected queries, Projected keys, Projected valu
     };
     float factor = 0;
     if (from.norm_weight) {
-        for (uint32_t column = threadIdx.x % WARP; column < size; column += WARP) factor += biased(column) * biased(column);
+        for (uint32_t column = threadIdx.x % WARP; column < size; column += WARP) {
+            factor += biased(column) * biased(column);
+        }
         factor = rsqrtf(warp_sum(factor) / size + epsilon);
     }
     auto normed = [&](uint32_t column) {

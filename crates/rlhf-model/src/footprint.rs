@@ -75,7 +75,7 @@ impl Footprint {
             outer: bytes(Some(layers)),
             cached_token: (layers * 2 * heads.key_width()) as u64 * width,
             attention_token: (layers * attention) as u64 * width,
-            // The block in progress needs about three times its own share, and the last may have more outputs than rows.
+            // The block in progress needs about three times its share, and the last may have more outputs than rows.
             activations: (kept + (2 + OUTPUTS_PER_ROW) * block) as u64 * width + scratch as u64 * FLOAT,
             forward: 2 * block as u64 * width,
             decoding_row: Buffers::bytes_per_row(config, width as usize) as u64,

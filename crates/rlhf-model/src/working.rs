@@ -104,7 +104,7 @@ impl Model {
         (stock.fetching, stock.prefetched) = (None, None);
     }
 
-    /// The matrix that begins with this weight and goes on with the others of its [group](crate::block::Block::joinable).
+    /// The matrix of this weight and the others of its [group](crate::block::Block::joinable).
     pub(crate) fn joint(&self, Id(first): Id) -> Option<Tensor> {
         self.working.lock().joints.get(&first).cloned()
     }

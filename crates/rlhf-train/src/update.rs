@@ -203,8 +203,8 @@ struct LossInputs<'a> {
 }
 
 impl LossInputs<'_> {
-    /// As in verl, rejected tokens still count in the mini-batch's totals, its entropy and its KL. The importance weights
-    /// are divided by `divisor`, or else by what these responses give, which is returned.
+    /// As in verl, rejected tokens still count in the mini-batch's totals, its entropy and its KL. The importance
+    /// weights are divided by `divisor`, or else by what these responses give, which is returned.
     fn correct(&mut self, correction: &Correction, divisor: Option<f64>) -> f64 {
         let current: Vec<_> = self.flat.members().zip(self.flat.split(&self.log_probs)).collect();
         let Corrected { weights, masks, divisor: own, .. } = correction.apply_to(&current);

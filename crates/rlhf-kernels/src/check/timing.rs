@@ -128,7 +128,7 @@ impl Timer<'_> {
         let [gate, up, d] = [(); 3].map(|()| self.activations(intermediate));
         let (gate, up, d, silu) = (gate?, up?, d?, Activation::Silu);
         self.measure(["activate", ""], 0, &[&gate; 3], |k| k.activate(silu, &gate, Some(&up)))?;
-        // Repeated in place, its gradients shrink to zero. They pass through numbers that slow a CPU, so it starts there.
+        // Repeated in place, its gradients would shrink through numbers that slow a CPU, so they start at zero.
         [&up, &d].into_iter().try_for_each(Tensor::zero_set)?;
         self.measure(["activate_backward", ""], 0, &[&gate; 5], |k| k.activate_backward(silu, &d, &gate, Some(&up)))
     }

@@ -35,7 +35,8 @@ impl Axis {
             let listed = Value::from(values.clone());
             ensure!(
                 Secrets::of_environment().masked(&key, listed.clone()) == listed,
-                "--vary {name} lists a secret, which would name the runs' folders; list variables, as in ${{oc.env:NAME}}"
+                "--vary {name} lists a secret, which would name the runs' folders; \
+                 list variables, as in ${{oc.env:NAME}}"
             );
             axes.push(Self { name: name.into(), kind: name.parse().ok(), values });
         }

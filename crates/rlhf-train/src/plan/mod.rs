@@ -132,7 +132,8 @@ impl Plan {
         let dumps = [&rollout.dump_dir, &val.dump_dir].map(|dump| dump.as_deref().map(folder::resolved));
         ensure!(
             self.val.is_none() || dumps[0].is_none() || dumps[0] != dumps[1],
-            "rollout.dump_dir and val.dump_dir are one folder, where each would write over the other's STEP.jsonl; name two"
+            "rollout.dump_dir and val.dump_dir are one folder, where each would write over the other's STEP.jsonl; \
+             name two"
         );
         for source in self.train.sources().iter().filter(|_| self.train.rows_with_log_probs() > 0) {
             if let Some(sampled) =

@@ -20,12 +20,11 @@ impl<'a> StopTexts<'a> {
     pub fn new(texts: &'a [String], tokenizer: &'a Tokenizer) -> Result<Self> {
         let mut special = Vec::new();
         for text in texts {
-            let tokens = tokenizer.encode(text)?;
-            special.extend(
-                tokens
-                    .first()
-                    .filter(|_| tokens.len() == 1 && tokenizer.decode(&[tokens[0]; 2]).is_ok_and(|it| it.is_empty())),
-            );
+            if let [token] = tokenizer.encode(text)?[..]
+                && tokenizer.decode(&[token; 2])?.is_empty()
+            {
+                special.push(token);
+            }
         }
         Ok(Self { texts, tokenizer, special, could_complete: RefCell::default() })
     }

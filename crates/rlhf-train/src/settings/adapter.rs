@@ -11,7 +11,7 @@ use super::Config;
 const ADAPTER: &str = "model.lora_adapter";
 
 impl Config {
-    /// Turns a `model.path` that names an adapter into its base and `model.lora_adapter`, and takes the adapter's shape.
+    /// Turns a `model.path` that names an adapter into its base and `model.lora_adapter`, and takes its shape.
     pub(super) fn settle_adapter(&mut self) -> Result<()> {
         if self.is_stored(ADAPTER) && !self.is_stored("model.path") {
             // The adapter that a run began with is no part of another model, such as the one that it exported.

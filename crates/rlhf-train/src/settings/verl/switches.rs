@@ -58,8 +58,8 @@ section! {
         model_length: Option<usize> = None => at_least_1;
         /// The same; the smaller of the two counts.
         engine_length: Option<usize> = None => at_least_1;
-        /// `dp`, `megatron`, `mindspeed` or `veomni`, whose default schedule is `cosine`. `torchtitan` is refused, since
-        /// its schedule is linear.
+        /// `dp`, `megatron`, `mindspeed` or `veomni`, whose default schedule is `cosine`. `torchtitan` is refused,
+        /// since its schedule is linear.
         engine: Engine = Engine::Dp;
         /// Describes the cluster to `rlhf plan`. In training the launcher decides.
         nodes: Option<usize> = None => at_least_1;
@@ -68,7 +68,12 @@ section! {
     }
 }
 
-choices!(Engine { Dp = "dp" | "fsdp", Megatron = "megatron" | "mindspeed", VeOmni = "veomni", TorchTitan = "torchtitan" });
+choices!(Engine {
+    Dp = "dp" | "fsdp",
+    Megatron = "megatron" | "mindspeed",
+    VeOmni = "veomni",
+    TorchTitan = "torchtitan"
+});
 choices!(Resume { Auto = "auto", Disable = "disable", Path = "resume_path" });
 
 impl Config {
@@ -99,8 +104,8 @@ impl Config {
                 self.set_aside(&["verl.engine"], "one engine runs every model, and none has experts")
             }
             Engine::TorchTitan => bail!(
-                "model_engine=torchtitan would change what is learned, since it decays the rate linearly, which rlhf does not \
-                 support; leave the key out"
+                "model_engine=torchtitan would change what is learned, since it decays the rate linearly, which rlhf \
+                 does not support; leave the key out"
             ),
             Engine::VeOmni => {
                 for key in ["actor.lr_schedule", "critic.lr_schedule"] {
