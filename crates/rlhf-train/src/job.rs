@@ -94,9 +94,7 @@ impl Job {
         let keys = keys.filter(|key| !is_used(key) && training.split(' ').any(|section| is_within(key, section)));
         self.config.set_aside(&keys.chain(unused.iter().copied()).collect::<Vec<_>>(), "this command only samples");
         self.announce_demo();
-        if self.cluster.machines.hardware.is_gpu() {
-            console::note(format!("model: {}, on {}", self.actor.name(), device::describe(&*self.cluster.kernels)));
-        }
+        console::note(format!("model: {}, on {}", self.actor.name(), device::describe(&*self.cluster.kernels)));
         rewards.describe().into_iter().chain(self.config.not_applying()).for_each(console::note);
 
         let (Cluster { machines, ranks, .. }, sampler) =
