@@ -4,11 +4,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use rlhf_kernels::Kernels;
 use serde_json::{Map, Value};
 
-use crate::config::Fields;
-use crate::encoder::{Encoder, EncoderConfig};
-use crate::{Config, Footprint, Head, Kernels, Limits, Model, Options, Pack, Sequence, Training, micro_batches};
+use crate::arch::builder::{Head, Training};
+use crate::arch::config::{Config, Fields};
+use crate::arch::encoder::{Encoder, EncoderConfig};
+use crate::footprint::Footprint;
+use crate::model::{Model, Options};
+use crate::pass::pack::{Limits, Pack, Sequence, micro_batches};
 
 /// A classifier whose weights have not been read.
 pub struct ClassifierConfig {

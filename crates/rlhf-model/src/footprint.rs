@@ -4,10 +4,13 @@ use anyhow::Result;
 use rlhf_kernels::BACKWARD_SCRATCH_ROWS;
 use rlhf_kernels::check::ModelShape;
 
-use crate::decoder::{Decoder, Slot};
-use crate::passes::KEPT_CHUNKS;
-use crate::sampler::Buffers;
-use crate::{Config, Hardware, Head, OUTPUTS_PER_ROW, Options, Training};
+use crate::arch::builder::{Decoder, Head, Slot, Training};
+use crate::arch::config::Config;
+use crate::hardware::Hardware;
+use crate::model::Options;
+use crate::pass::decode::Buffers;
+use crate::pass::pack::OUTPUTS_PER_ROW;
+use crate::pass::packed::KEPT_CHUNKS;
 
 const FLOAT: u64 = 4;
 

@@ -9,10 +9,15 @@ use rand::Rng;
 use rlhf_core::Sharded;
 use rlhf_kernels::{Cpu, Kernels};
 
-use crate::decoder::{Decoder, Slot, Source};
-use crate::weights::Weights;
-use crate::working::Working;
-use crate::{Config, Flops, Hardware, Head, Parameter, Ranks, Training, stream};
+use crate::arch::builder::{Decoder, Head, Slot, Source, Training};
+use crate::arch::config::Config;
+use crate::files::reader::Weights;
+use crate::hardware::Hardware;
+use crate::layers::flops::Flops;
+use crate::params::Parameter;
+use crate::params::shard::Ranks;
+use crate::params::working::Working;
+use crate::random::stream;
 
 pub struct Model {
     pub(crate) config: Config,

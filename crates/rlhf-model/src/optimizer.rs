@@ -7,10 +7,12 @@ use candle_core::{DType, Tensor};
 use rlhf_core::Sharded;
 use rlhf_kernels::{AdamStep, Kernels};
 
-use crate::shard::assemble;
-use crate::tensor_file::{Entry, write_tensors};
-use crate::weights::Weights;
-use crate::{Gradients, Model, Parameter};
+use crate::files::reader::Weights;
+use crate::files::writer::{Entry, write_tensors};
+use crate::model::Model;
+use crate::params::Parameter;
+use crate::params::gradients::Gradients;
+use crate::params::shard::assemble;
 
 /// As torch names them.
 const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];

@@ -1,9 +1,8 @@
 //! Sampling with continuous batching, on the very weights that are being trained.
 
 mod cache;
-mod decoding;
+pub mod decoding;
 mod scheduler;
-mod step;
 
 use std::time::Duration;
 
@@ -11,12 +10,15 @@ use anyhow::{Result, ensure};
 use rlhf_kernels::{PAGE, Sampled, Sampling};
 use serde::{Deserialize, Serialize};
 
-use cache::Cache;
-pub(crate) use decoding::Decoding;
-use scheduler::Scheduler;
-pub(crate) use step::Buffers;
-
-use crate::{Footprint, Hardware, Head, Limits, Model, Options, StreamKey, Training};
+use crate::arch::builder::{Head, Training};
+use crate::engine::cache::Cache;
+use crate::engine::decoding::Decoding;
+use crate::engine::scheduler::Scheduler;
+use crate::footprint::Footprint;
+use crate::hardware::Hardware;
+use crate::model::{Model, Options};
+use crate::pass::pack::Limits;
+use crate::random::StreamKey;
 
 #[derive(Clone, Debug)]
 pub struct SamplerConfig {

@@ -7,9 +7,9 @@ use anyhow::Result;
 use rlhf_kernels::check::seconds_for;
 use rlhf_kernels::{DecodeBatch, DecodeRow, Drawing, Op, PAGE, Recording, Sampling, Token};
 
-use super::cache::Cache;
-use super::step::{Buffers, Step};
-use crate::Model;
+use crate::engine::cache::Cache;
+use crate::model::Model;
+use crate::pass::decode::{Buffers, Step};
 
 /// A page table has room for a context this long, if the model has, so that a longer prompt needs no new recordings.
 const ROOMY_CONTEXT: usize = 1 << 17;

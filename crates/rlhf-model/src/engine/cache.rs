@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use candle_core::Tensor;
 use rlhf_kernels::PAGE;
 
-use crate::Model;
+use crate::model::Model;
 
 pub struct Cache {
     /// Each block's keys and values, `[pages × PAGE, key heads × size]`.

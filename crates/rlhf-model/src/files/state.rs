@@ -6,9 +6,11 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Tensor};
 use rlhf_core::Sharded;
 
-use crate::export::{ADAPTER_FILE, ADAPTER_PREFIX};
-use crate::weights::Weights;
-use crate::{Model, Parameter, Training};
+use crate::arch::builder::Training;
+use crate::files::export::{ADAPTER_FILE, ADAPTER_PREFIX};
+use crate::files::reader::Weights;
+use crate::model::Model;
+use crate::params::Parameter;
 
 /// A copy of a model's trainable weights.
 pub struct Snapshot(Vec<Tensor>);

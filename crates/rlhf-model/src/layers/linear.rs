@@ -4,8 +4,9 @@ use anyhow::Result;
 use candle_core::{DType, Tensor};
 use rlhf_kernels::{NormKind, NormWeights};
 
-use crate::parameters::Id;
-use crate::{Gradients, Model};
+use crate::model::Model;
+use crate::params::Id;
+use crate::params::gradients::Gradients;
 
 #[derive(Clone)]
 pub(crate) struct Linear {

@@ -12,8 +12,9 @@ use rlhf_core::Sharded;
 use rlhf_dist::Transfer;
 use rlhf_kernels::Kernels;
 
-use crate::parameters::Id;
-use crate::{Model, Parameter, Ranks};
+use crate::model::Model;
+use crate::params::shard::Ranks;
+use crate::params::{Id, Parameter};
 
 /// Buckets under way, beyond which the backward pass waits.
 const MOST_IN_FLIGHT: usize = 2;

@@ -13,9 +13,13 @@ use rand_chacha::ChaCha8Rng;
 use rlhf_dist::Group;
 use rlhf_kernels::{DecodeRow, Draw, Drawing, Indices, PAGE, Sampled, Token, slot};
 
-use super::{Cache, Completion, Decoding, Occupancy, Request, SamplerConfig, Stop};
-use crate::slice::Slice;
-use crate::{Model, Pack, Sequence, stream};
+use crate::engine::cache::Cache;
+use crate::engine::decoding::Decoding;
+use crate::engine::{Completion, Occupancy, Request, SamplerConfig, Stop};
+use crate::model::Model;
+use crate::pass::pack::{Pack, Sequence};
+use crate::pass::slice::Slice;
+use crate::random::stream;
 
 /// A pass adds at least one response for so many that are cached, unless no more could join it.
 pub const PASS_SHARE: usize = 8;

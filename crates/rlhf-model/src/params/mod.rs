@@ -1,5 +1,9 @@
 //! A model's tensors, under transformers' names and in its layouts. Layers refer to them by index.
 
+pub mod gradients;
+pub mod shard;
+pub mod working;
+
 use candle_core::Tensor;
 
 /// An index into a model's parameters. A tied weight is one index used twice.

@@ -9,9 +9,9 @@ use candle_nn::{Linear, VarBuilder, linear};
 use candle_transformers::models::{bert, debertav2};
 use serde_json::{Map, Value, json};
 
-use crate::ClassifierInput;
-use crate::config::{Fields, refuse_other_weights, with_aliases};
-use crate::weights::Weights;
+use crate::arch::config::{Fields, refuse_other_weights, with_aliases};
+use crate::classifier::ClassifierInput;
+use crate::files::reader::Weights;
 
 /// DistilBERT is BERT without segment embeddings, under other names. It is run as BERT, because candle's own DistilBERT
 /// approximates GELU, which moves its scores in the third digit.

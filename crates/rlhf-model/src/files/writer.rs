@@ -12,7 +12,7 @@ use rlhf_core::Sharded;
 use safetensors::View;
 use serde_json::json;
 
-use crate::Ranks;
+use crate::params::shard::Ranks;
 
 /// A tensor to write. `part` gives what this rank holds of it.
 pub(crate) struct Entry<'a> {

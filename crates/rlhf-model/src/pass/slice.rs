@@ -10,7 +10,8 @@ use rlhf_kernels::{Attended, Heads, Indices, Qkv, Segment, Segments};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Model, Pack};
+use crate::model::Model;
+use crate::pass::pack::Pack;
 
 pub(crate) struct Slice {
     group: Group,

@@ -16,10 +16,13 @@ use rlhf_core::Sharded;
 use rlhf_dist::Transfer;
 use rlhf_kernels::Fetching;
 
-use crate::parameters::Id;
-use crate::sampler::Decoding;
-use crate::shard::assemble;
-use crate::{Gradients, Hardware, Head, Model};
+use crate::arch::builder::Head;
+use crate::engine::decoding::Decoding;
+use crate::hardware::Hardware;
+use crate::model::Model;
+use crate::params::Id;
+use crate::params::gradients::Gradients;
+use crate::params::shard::assemble;
 
 #[derive(Default)]
 pub(crate) struct Working(Mutex<Stock>);
@@ -104,7 +107,7 @@ impl Model {
         (stock.fetching, stock.prefetched) = (None, None);
     }
 
-    /// The matrix of this weight and the others of its [group](crate::block::Block::joinable).
+    /// The matrix of this weight and the others of its [group](crate::layers::block::Block::joinable).
     pub(crate) fn joint(&self, Id(first): Id) -> Option<Tensor> {
         self.working.lock().joints.get(&first).cloned()
     }

@@ -3,10 +3,10 @@
 use anyhow::{Result, ensure};
 use rlhf_kernels::NormKind;
 
-use crate::block::{Block, Projection};
-use crate::config::{Config, Family};
-use crate::layers::{Adapter, Linear, Normalizer};
-use crate::parameters::Id;
+use crate::arch::config::{Config, Family};
+use crate::layers::block::{Block, Projection};
+use crate::layers::linear::{Adapter, Linear, Normalizer};
+use crate::params::Id;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Head {

@@ -10,9 +10,12 @@ use candle_core::{DType, Tensor};
 use rlhf_dist::Group;
 use rlhf_kernels::{Indices, Rotation, TokenGradient, TokenStats};
 
-use crate::block::{Layout, Saved};
-use crate::slice::Slice;
-use crate::{Gradients, Hardware, Model, Pack};
+use crate::hardware::Hardware;
+use crate::layers::block::{Layout, Saved};
+use crate::model::Model;
+use crate::params::gradients::Gradients;
+use crate::pass::pack::Pack;
+use crate::pass::slice::Slice;
 
 /// Chunks of logits that are kept for the backward pass. It computes the rest again.
 pub(crate) const KEPT_CHUNKS: usize = 4;

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
-use crate::Lora;
-use crate::export::{ADAPTER_FILE, ADAPTER_PREFIX};
+use crate::arch::builder::Lora;
+use crate::files::export::{ADAPTER_FILE, ADAPTER_PREFIX};
 
 const CONFIG: &str = "adapter_config.json";
 /// Options of peft that change what an adapter computes, and that are not run.

@@ -12,7 +12,8 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::Value;
 
-use crate::{Head, Model};
+use crate::arch::builder::Head;
+use crate::model::Model;
 
 const HEAD: &str = "lm_head.weight";
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rlhf_kernels::{Activation, Heads};
 use serde_json::{Map, Value};
 
-use crate::rope;
+use crate::arch::rope;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Family {

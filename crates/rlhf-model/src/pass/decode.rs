@@ -5,9 +5,11 @@ use anyhow::Result;
 use candle_core::{DType, Tensor};
 use rlhf_kernels::{CacheQkv, Op, Qkv, Rotation};
 
-use crate::block::{Block, Projection};
-use crate::layers::{Adapter, Linear, Normalizer};
-use crate::{Config, Model, Training};
+use crate::arch::builder::Training;
+use crate::arch::config::Config;
+use crate::layers::block::{Block, Projection};
+use crate::layers::linear::{Adapter, Linear, Normalizer};
+use crate::model::Model;
 
 /// Flat, with room for the most rows. A step of fewer uses the start of each.
 pub struct Buffers {

@@ -9,10 +9,11 @@ use anyhow::Result;
 use candle_core::Tensor;
 use rlhf_kernels::{Indices, Qkv, Rotation};
 
-use crate::layers::{Linear, Normalizer};
-use crate::parameters::Id;
-use crate::slice::{Attention, Slice};
-use crate::{Gradients, Model};
+use crate::layers::linear::{Linear, Normalizer};
+use crate::model::Model;
+use crate::params::Id;
+use crate::params::gradients::Gradients;
+use crate::pass::slice::{Attention, Slice};
 
 #[derive(Clone)]
 pub(crate) struct Block {

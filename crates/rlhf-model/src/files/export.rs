@@ -3,16 +3,17 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use candle_core::{DType, Device, Tensor};
 use rlhf_core::Sharded;
 use rlhf_kernels::{Cpu, Kernels};
 use serde_json::{Value, json};
 
-use crate::config::Family;
-use crate::layers::{Adapter, Linear};
-use crate::tensor_file::{Entry, Part, write_tensors};
-use crate::{Head, Model, Parameter, Training};
+use crate::arch::builder::Training;
+use crate::files::writer::{Entry, Part, write_tensors};
+use crate::layers::linear::{Adapter, Linear};
+use crate::model::Model;
+use crate::params::Parameter;
 
 pub(crate) const ADAPTER_FILE: &str = "adapter_model.safetensors";
 /// What peft puts before a tensor's name.
