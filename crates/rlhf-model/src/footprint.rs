@@ -4,10 +4,11 @@ use anyhow::Result;
 use rlhf_kernels::BACKWARD_SCRATCH_ROWS;
 use rlhf_kernels::check::ModelShape;
 
-use crate::arch::builder::{Decoder, Head, Slot, Training};
+use crate::arch::builder::{Decoder, Head, Training};
 use crate::arch::config::Config;
 use crate::hardware::Hardware;
 use crate::model::Options;
+use crate::params::init::Spec;
 use crate::pass::decode::Buffers;
 use crate::pass::pack::OUTPUTS_PER_ROW;
 use crate::pass::packed::KEPT_CHUNKS;
@@ -58,12 +59,12 @@ impl Footprint {
 
     pub fn on(hardware: Hardware, config: &Config, options: &Options) -> Result<Self> {
         let width = hardware.precision.size_in_bytes() as u64;
-        let (_, slots) = Decoder::plan(config, options.head, &options.training)?;
+        let (_, specs) = Decoder::plan(config, options.head, &options.training)?;
         let bytes = |unit: Option<usize>| {
-            let elements = |slot: &Slot| slot.shape.iter().product::<usize>() as u64;
-            let within = || slots.iter().filter(|slot| unit.is_none_or(|unit| slot.unit == unit));
+            let elements = |spec: &Spec| spec.shape.iter().product::<usize>() as u64;
+            let within = || specs.iter().filter(|spec| unit.is_none_or(|unit| spec.unit == unit));
             let count =
-                |trainable: bool| within().filter(|slot| slot.trainable == trainable).map(elements).sum::<u64>();
+                |trainable: bool| within().filter(|spec| spec.trainable == trainable).map(elements).sum::<u64>();
             let frozen = count(false) * if config.stored_in_half && hardware.reads_as_stored() { 2 } else { width };
             Bytes { trainable: count(true) * FLOAT, frozen, working: count(true) * width + frozen }
         };

@@ -62,58 +62,58 @@ impl AdamW {
 
     /// Writes each moment whole, under its parameter's name.
     pub fn save(&self, path: &Path, model: &Model) -> Result<()> {
-        let mut entries = Vec::new();
-        for ((parameter, shape), moments) in model.trainable_shapes().zip(&self.moments) {
+        let (ranks, mut entries) = (&model.params.ranks, Vec::new());
+        for ((parameter, shape), moments) in model.params.trainable_shapes().zip(&self.moments) {
             for (name, moment) in MOMENTS.iter().zip(moments) {
                 entries.push(Entry::new(
                     format!("{}.{name}", parameter.name),
                     shape,
                     moment,
                     Sharded::Optimizer,
-                    &model.ranks,
+                    ranks,
                 ));
             }
         }
-        write_tensors(path, entries, DType::F32, &model.ranks)
+        write_tensors(path, entries, DType::F32, ranks)
     }
 
     /// Reads the moments that were saved after this many steps.
     pub fn load(&mut self, path: &Path, model: &Model, steps: i32) -> Result<()> {
-        let mut stored = Weights::of_files([path.to_owned()])?;
+        let (ranks, mut stored) = (&model.params.ranks, Weights::of_files([path.to_owned()])?);
         let mut moments = |(parameter, shape): (&Parameter, &[usize])| {
             let [first, second] = MOMENTS
-                .map(|name| stored.take_part(&format!("{}.{name}", parameter.name), shape, Sharded::Optimizer, model));
+                .map(|name| stored.take_part(&format!("{}.{name}", parameter.name), shape, Sharded::Optimizer, ranks));
             anyhow::Ok([self.place(model.kernels(), &first?)?, self.place(model.kernels(), &second?)?])
         };
-        let moments: Result<Vec<_>> = model.trainable_shapes().filter(|_| steps > 0).map(&mut moments).collect();
+        let moments: Result<Vec<_>> = model.params.trainable_shapes().filter(|_| steps > 0).map(&mut moments).collect();
         (self.moments, self.steps) = (moments.with_context(|| format!("cannot load {}", path.display()))?, steps);
         Ok(())
     }
 
     /// The bytes of weights, gradients and moments that this rank holds.
     pub fn state_bytes(&self, model: &Model, gradients: &Gradients) -> usize {
-        let weights = model.parameters.iter().map(|parameter| &parameter.value);
+        let weights = model.params.all.iter().map(|parameter| &parameter.value);
         let all =
-            weights.chain(gradients.of(&model.parameters).map(|(_, sum)| sum)).chain(self.moments.iter().flatten());
+            weights.chain(gradients.of(&model.params.all).map(|(_, sum)| sum)).chain(self.moments.iter().flatten());
         all.map(|tensor| tensor.elem_count() * tensor.dtype().size_in_bytes()).sum()
     }
 
     /// As [`step`](Self::step), on all ranks. Where only the optimizer is sharded, each updates its shard of the
     /// weights, and the shards are then gathered.
     pub fn update(&mut self, model: &mut Model, gradients: &Gradients, rate: f64) -> Result<f64> {
-        model.outdate_copies();
-        let ranks = model.ranks;
+        model.params.outdate_copies();
+        let ranks = model.params.ranks;
         if !ranks.divides(Sharded::Optimizer) || ranks.divides(Sharded::Parameters) {
-            return self.step(model.kernels(), &model.parameters, gradients, rate);
+            return self.step(model.kernels(), &model.params.all, gradients, rate);
         }
-        let mut shards = model.parameters.clone();
+        let mut shards = model.params.all.clone();
         for shard in shards.iter_mut().filter(|shard| shard.trainable) {
             shard.value = ranks.part(Sharded::Optimizer, shard.value.clone())?;
         }
         let norm = self.step(model.kernels(), &shards, gradients, rate)?;
-        for (parameter, shard) in model.parameters.iter().zip(shards).filter(|(parameter, _)| parameter.trainable) {
+        for (parameter, shard) in model.params.all.iter().zip(shards).filter(|(parameter, _)| parameter.trainable) {
             let whole = assemble(ranks.shards.all_gather(&shard.value)?, parameter.value.dims())?;
-            model.kernels.assign(&parameter.value, &whole)?;
+            model.kernels().assign(&parameter.value, &whole)?;
         }
         Ok(norm)
     }

@@ -7,6 +7,7 @@ use crate::arch::config::{Config, Family};
 use crate::layers::block::{Block, Projection};
 use crate::layers::linear::{Adapter, Linear, Normalizer};
 use crate::params::Id;
+use crate::params::init::{Init, Spec};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Head {
@@ -48,29 +49,9 @@ pub(crate) struct Decoder {
     pub head: Linear,
 }
 
-/// A parameter that the decoder needs.
-pub(crate) struct Slot {
-    pub name: String,
-    pub shape: Vec<usize>,
-    pub source: Source,
-    pub trainable: bool,
-    /// Its block, or the count of blocks if it lies outside them.
-    pub unit: usize,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Source {
-    Stored,
-    /// Stored if the checkpoint has it, else zeros.
-    StoredOrZeros,
-    Zeros,
-    /// Uniform within ±1/√inputs, as peft starts an adapter's first matrix.
-    Uniform,
-}
-
 impl Decoder {
-    pub fn plan(config: &Config, head: Head, training: &Training) -> Result<(Self, Vec<Slot>)> {
-        let mut plan = Planner { config, training, unit: config.layers, slots: Vec::new(), modules: Vec::new() };
+    pub fn plan(config: &Config, head: Head, training: &Training) -> Result<(Self, Vec<Spec>)> {
+        let mut plan = Planner { config, training, unit: config.layers, specs: Vec::new(), modules: Vec::new() };
         let is_gpt2 = config.family == Family::Gpt2;
         let (table, hidden) = (if is_gpt2 { "transformer.wte" } else { "model.embed_tokens" }, config.hidden);
         let embedding = plan.stored(table, "weight", &[config.vocabulary, hidden]);
@@ -90,7 +71,7 @@ impl Decoder {
         };
         plan.check_targets()?;
         let head = Linear { weight, bias, inputs_first: false, adapter: None };
-        Ok((Self { embedding, positions, blocks, norm, head }, plan.slots))
+        Ok((Self { embedding, positions, blocks, norm, head }, plan.specs))
     }
 }
 
@@ -98,7 +79,7 @@ struct Planner<'a> {
     config: &'a Config,
     training: &'a Training,
     unit: usize,
-    slots: Vec<Slot>,
+    specs: Vec<Spec>,
     /// The names of the products within the blocks.
     modules: Vec<String>,
 }
@@ -142,10 +123,10 @@ impl Planner<'_> {
     fn classifier_head(&mut self, outputs: usize) -> (Id, Option<Id>) {
         let module = if self.config.family == Family::Gpt2 { "classifier" } else { "score" };
         let trainable = *self.training != Training::Frozen;
-        let source = if self.config.is_classifier { Source::Stored } else { Source::Zeros };
-        let weight = self.slot(format!("{module}.weight"), &[outputs, self.config.hidden], source, trainable);
+        let init = if self.config.is_classifier { Init::Stored } else { Init::Zeros };
+        let weight = self.spec(format!("{module}.weight"), &[outputs, self.config.hidden], init, trainable);
         // A sequence classifier, such as a reward model, has no bias.
-        (weight, Some(self.slot(format!("{module}.bias"), &[outputs], Source::StoredOrZeros, trainable)))
+        (weight, Some(self.spec(format!("{module}.bias"), &[outputs], Init::StoredOrZeros, trainable)))
     }
 
     fn linear(&mut self, module: String, inputs: usize, outputs: usize, bias: bool) -> Linear {
@@ -154,8 +135,8 @@ impl Planner<'_> {
         let bias = bias.then(|| self.stored(&module, "bias", &[outputs]));
         let adapter = match self.training {
             Training::Lora(lora) if lora.targets.iter().any(|target| is_target(&module, target)) => Some(Adapter {
-                a: self.slot(format!("{module}.lora_A.weight"), &[lora.rank, inputs], Source::Uniform, true),
-                b: self.slot(format!("{module}.lora_B.weight"), &[outputs, lora.rank], Source::Zeros, true),
+                a: self.spec(format!("{module}.lora_A.weight"), &[lora.rank, inputs], Init::Uniform, true),
+                b: self.spec(format!("{module}.lora_B.weight"), &[outputs, lora.rank], Init::Zeros, true),
                 scale: (lora.alpha / lora.rank as f64) as f32,
             }),
             _ => None,
@@ -171,12 +152,12 @@ impl Planner<'_> {
     }
 
     fn stored(&mut self, module: &str, tensor: &str, shape: &[usize]) -> Id {
-        self.slot(format!("{module}.{tensor}"), shape, Source::Stored, *self.training == Training::Full)
+        self.spec(format!("{module}.{tensor}"), shape, Init::Stored, *self.training == Training::Full)
     }
 
-    fn slot(&mut self, name: String, shape: &[usize], source: Source, trainable: bool) -> Id {
-        self.slots.push(Slot { name, shape: shape.to_vec(), source, trainable, unit: self.unit });
-        Id(self.slots.len() - 1)
+    fn spec(&mut self, name: String, shape: &[usize], init: Init, trainable: bool) -> Id {
+        self.specs.push(Spec { name, shape: shape.to_vec(), init, trainable, unit: self.unit });
+        Id(self.specs.len() - 1)
     }
 
     fn check_targets(&self) -> Result<()> {

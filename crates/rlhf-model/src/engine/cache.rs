@@ -16,7 +16,7 @@ pub struct Cache {
 impl Cache {
     pub fn new(model: &Model, pages: usize) -> Result<Self> {
         let shape = (pages * PAGE, model.config.heads.key_width());
-        let zeros = || Tensor::zeros(shape, model.kernels.precision(), model.kernels.device());
+        let zeros = || Tensor::zeros(shape, model.kernels().precision(), model.kernels().device());
         let layers = (0..model.config.layers).map(|_| Ok([zeros()?, zeros()?])).collect::<Result<_>>()?;
         Ok(Self { layers, pages, free: (0..pages as u32).rev().collect() })
     }

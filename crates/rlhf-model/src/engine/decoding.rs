@@ -2,8 +2,10 @@
 //! which lasts as long as the weights keep their places.
 
 use std::collections::HashMap;
+use std::sync::PoisonError;
 
 use anyhow::Result;
+use rlhf_core::Sharded;
 use rlhf_kernels::check::seconds_for;
 use rlhf_kernels::{DecodeBatch, DecodeRow, Drawing, Op, PAGE, Recording, Sampling, Token};
 
@@ -23,7 +25,7 @@ pub struct Decoding {
 
 /// Below a hundred rows or so, a GPU's step takes as long as reading the weights, so padding is free.
 fn padded(model: &Model, rows: usize) -> usize {
-    if model.kernels.gpu().is_some() { rows.next_power_of_two().max(8).min(rows.next_multiple_of(128)) } else { rows }
+    if model.kernels().gpu().is_some() { rows.next_power_of_two().max(8).min(rows.next_multiple_of(128)) } else { rows }
 }
 
 impl Decoding {
@@ -31,8 +33,10 @@ impl Decoding {
     /// `records`, all the model's blocks must be held.
     pub fn of(model: &Model, [rows, pages]: [usize; 2], records: bool) -> Result<Self> {
         let rows = padded(model, rows);
-        if let Some(kept) = model.take_decoding().filter(|kept| records && kept.batch.holds([rows, pages])) {
-            return Ok(kept);
+        let kept = model.recordings.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let kept = kept.and_then(|kept| kept.downcast::<Self>().ok());
+        if let Some(kept) = kept.filter(|kept| records && kept.batch.holds([rows, pages])) {
+            return Ok(*kept);
         }
         let room = [rows, pages.max(model.config.context.min(ROOMY_CONTEXT).div_ceil(PAGE))];
         let batch = DecodeBatch::new(model.kernels(), model.config.heads, model.config.layers, room)?;
@@ -73,11 +77,11 @@ impl Decoding {
         Ok(self.batch.drawing(kernels)?)
     }
 
-    /// Lets go of the cache, and leaves the recordings with the model.
+    /// Lets go of the cache, and leaves the recordings with the model if its weights keep their addresses.
     pub fn finish(mut self, model: &Model) -> Result<()> {
         self.batch.clear(model.kernels())?;
-        if !self.recordings.is_empty() {
-            model.keep_decoding(self);
+        if !self.recordings.is_empty() && !model.params.offload && !model.params.ranks.divides(Sharded::Parameters) {
+            *model.recordings.lock().unwrap_or_else(PoisonError::into_inner) = Some(Box::new(self));
         }
         Ok(())
     }
@@ -87,9 +91,9 @@ impl Model {
     /// The seconds that a decoding step takes, for so many sequences at this `context`. Where `most_tokens` of cache
     /// cannot hold them all, sequences that are far apart share pages.
     pub fn time_decoding(&self, [sequences, context]: [usize; 2], most_tokens: usize) -> Result<f64> {
-        let (_held, each) = (self.hold_blocks()?, context.div_ceil(PAGE));
+        let (_held, each) = (self.params.hold_blocks()?, context.div_ceil(PAGE));
         self.together(|| {
-            let mut decoding = Decoding::of(self, [sequences, each], self.kernels.gpu().is_some())?;
+            let mut decoding = Decoding::of(self, [sequences, each], self.kernels().gpu().is_some())?;
             let cache = Cache::new(self, (most_tokens / PAGE / each).clamp(1, sequences) * each)?;
             let row = |row: usize| DecodeRow {
                 token: Token::Drawn(row),

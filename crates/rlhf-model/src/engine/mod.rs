@@ -110,7 +110,7 @@ impl Model {
         progress: &dyn Fn(usize) -> Result<()>,
     ) -> Result<(Vec<Completion>, Occupancy)> {
         ensure!(config.max_new_tokens > 0 && requests.iter().all(|r| !r.streams.is_empty()), "nothing to sample");
-        let held = self.hold_blocks()?;
+        let held = self.params.hold_blocks()?;
         self.together(|| {
             let Some(prompt) = requests.iter().map(|request| request.prompt.len()).max() else {
                 return Ok(Default::default());
@@ -138,10 +138,10 @@ impl Model {
     fn affordable_tokens(&self, config: &SamplerConfig, longest: usize) -> Result<usize> {
         let options = Options::new(Head::Language, Training::Frozen);
         let footprint = Footprint::on(Hardware::of(self.kernels()), &self.config, &options)?;
-        let free = self.kernels.gpu().map_or(Ok(u64::MAX), |gpu| gpu.memory().map(|memory| memory.free))?;
+        let free = self.kernels().gpu().map_or(Ok(u64::MAX), |gpu| gpu.memory().map(|memory| memory.free))?;
         // Weights that are rounded or offloaded may have no working copy yet.
-        let needed =
-            footprint.prompt_pass(config.limits.tokens.max(longest), config.limits.sequences) + self.missing_bytes();
+        let needed = footprint.prompt_pass(config.limits.tokens.max(longest), config.limits.sequences)
+            + self.params.missing_bytes();
         let room = (free / 10 * 9).saturating_sub(needed) / footprint.cached_token;
         Ok((config.cache_bytes / footprint.cached_token as usize).min(longest.max(room as usize)))
     }

@@ -105,7 +105,7 @@ impl<'a> Scheduler<'a> {
     ) -> Result<(Vec<Completion>, Occupancy)> {
         // A GPU gets the next step before the host has seen the last one's tokens, so it never waits for the host. A
         // response that has ended then draws one token more, which is dropped.
-        let (reads_late, mut unread) = (self.config.graphs || self.model.kernels.gpu().is_some(), None);
+        let (reads_late, mut unread) = (self.config.graphs || self.model.kernels().gpu().is_some(), None);
         while self.ended < self.firsts[self.requests.len()] {
             while let members @ [_, ..] = &self.admissible()[..] {
                 self.read(members)?;
@@ -205,7 +205,7 @@ impl<'a> Scheduler<'a> {
         let features = model.infer(&Slice::new(model, &pack, Group::default()), |layer, saved| {
             let tables = self.cache.layers[layer].iter().filter(|_| !rows.is_empty());
             for (table, x) in tables.zip([saved.projected.qkv.key, saved.projected.qkv.value]) {
-                model.kernels.scatter(table, &slots, &model.kernels.gather(&x, &rows)?)?;
+                model.kernels().scatter(table, &slots, &model.kernels().gather(&x, &rows)?)?;
             }
             Ok(())
         })?;
@@ -214,7 +214,7 @@ impl<'a> Scheduler<'a> {
             return Ok(());
         }
         let (new, draws): (Vec<Id>, Vec<Draw>) = draws.into_iter().unzip();
-        let sampled = model.kernels.sample(&model.apply_head(&features)?, &draws, self.config.sampling)?;
+        let sampled = model.kernels().sample(&model.apply_head(&features)?, &draws, self.config.sampling)?;
         new.into_iter().zip(sampled).try_for_each(|(id, sampled)| self.extend(id, sampled))
     }
 

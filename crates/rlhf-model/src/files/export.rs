@@ -23,10 +23,10 @@ impl Model {
     /// Writes `config.json` and `model.safetensors` into `folder`, with any adapters merged into the weights.
     pub fn save(&self, folder: &Path, dtype: DType) -> Result<()> {
         let entry = |(p, shape): (&Parameter, _)| {
-            Some(Entry::new(p.name.clone(), shape, &p.value, Sharded::Parameters, &self.ranks))
+            Some(Entry::new(p.name.clone(), shape, &p.value, Sharded::Parameters, &self.params.ranks))
         };
         let mut entries: Vec<Option<Entry>> =
-            self.parameters.iter().zip(self.shapes.iter().map(Vec::as_slice)).map(entry).collect();
+            self.params.all.iter().zip(self.params.shapes.iter().map(Vec::as_slice)).map(entry).collect();
         for linear in self.decoder.blocks.iter().flat_map(|block| block.linears()) {
             let Some(adapter) = linear.adapter else { continue };
             (entries[adapter.a.0], entries[adapter.b.0]) = (None, None);
@@ -34,13 +34,18 @@ impl Model {
                 entry.part = Box::new(move || self.merged(linear, adapter).map(Part::Whole));
             }
         }
-        write_tensors(&folder.join("model.safetensors"), entries.into_iter().flatten().collect(), dtype, &self.ranks)?;
+        write_tensors(
+            &folder.join("model.safetensors"),
+            entries.into_iter().flatten().collect(),
+            dtype,
+            &self.params.ranks,
+        )?;
         self.write_json(&folder.join("config.json"), &self.exported_config(dtype))
     }
 
     /// On the host, in float32, whatever precision it was trained in.
     fn merged(&self, linear: &Linear, Adapter { a, b, scale }: Adapter) -> Result<Tensor> {
-        let whole = |id| anyhow::Ok(self.whole(id)?.to_device(&Device::Cpu)?);
+        let whole = |id| anyhow::Ok(self.params.whole(id)?.to_device(&Device::Cpu)?);
         let (first, second) = (whole(a)?, whole(b)?);
         let (left, right) = if linear.inputs_first { (first.t()?, second.t()?) } else { (second, first) };
         let merged = Cpu.convert(&whole(linear.weight)?, DType::F32)?;
@@ -52,18 +57,20 @@ impl Model {
     pub fn save_adapter(&self, folder: &Path, base: &str) -> Result<()> {
         let Training::Lora(lora) = &self.training else { bail!("the model has no adapter") };
         let entry = |(p, shape): (&Parameter, _)| {
-            Entry::new(format!("{ADAPTER_PREFIX}{}", p.name), shape, &p.value, Sharded::Parameters, &self.ranks)
+            Entry::new(format!("{ADAPTER_PREFIX}{}", p.name), shape, &p.value, Sharded::Parameters, &self.params.ranks)
         };
         write_tensors(
             &folder.join(ADAPTER_FILE),
-            self.trainable_shapes().map(entry).collect(),
+            self.params.trainable_shapes().map(entry).collect(),
             DType::F32,
-            &self.ranks,
+            &self.params.ranks,
         )?;
 
         let mut targets: BTreeSet<&str> = lora.targets.iter().map(String::as_str).collect();
         if targets.remove("all-linear") {
-            targets.extend(self.trainable().filter_map(|p| p.name.strip_suffix(".lora_A.weight")?.rsplit('.').next()));
+            targets.extend(
+                self.params.trainable().filter_map(|p| p.name.strip_suffix(".lora_A.weight")?.rsplit('.').next()),
+            );
         }
         let on_the_hub = base.trim_start_matches("hf://");
         let named = on_the_hub.split_once('@').filter(|_| Path::new(base).is_relative());
@@ -113,6 +120,6 @@ impl Model {
     fn write_json(&self, path: &Path, json: &Value) -> Result<()> {
         let write =
             || std::fs::write(path, format!("{json:#}\n")).with_context(|| format!("cannot write {}", path.display()));
-        self.ranks.world.lead(write)
+        self.params.ranks.world.lead(write)
     }
 }

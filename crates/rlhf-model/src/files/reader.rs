@@ -14,6 +14,7 @@ use serde_json::Value;
 
 use crate::arch::builder::Head;
 use crate::model::Model;
+use crate::params::shard::Ranks;
 
 const HEAD: &str = "lm_head.weight";
 
@@ -71,9 +72,9 @@ impl Weights {
     }
 
     /// What this rank holds of a float32 tensor that must be there, and that is `what`. It is on the host.
-    pub fn take_part(&mut self, name: &str, shape: &[usize], what: Sharded, model: &Model) -> Result<Tensor> {
+    pub fn take_part(&mut self, name: &str, shape: &[usize], what: Sharded, ranks: &Ranks) -> Result<Tensor> {
         let tensor = self.take(name, shape)?.with_context(|| format!("the tensor `{name}` is missing"))?;
-        model.ranks.part(what, tensor.to_dtype(DType::F32)?)
+        ranks.part(what, tensor.to_dtype(DType::F32)?)
     }
 
     /// All but the buffers of positions, which are not weights.
@@ -89,13 +90,13 @@ impl Weights {
     /// A tensor with no place in the model means that the config describes another one.
     pub fn check_all_used(mut self, model: &Model) -> Result<()> {
         let (embedding, shape) =
-            (&model.parameters[model.decoder.embedding.0].value, &model.shapes[model.decoder.embedding.0]);
+            (&model.params.all[model.decoder.embedding.0].value, &model.params.shapes[model.decoder.embedding.0]);
         if model.config.tied
             && model.head == Head::Language
             && self.tensors.contains_key(HEAD)
             && let Some(head) = self.take(HEAD, shape)?
         {
-            let head = model.ranks.part(Sharded::Parameters, head.to_dtype(embedding.dtype())?)?;
+            let head = model.params.ranks.part(Sharded::Parameters, head.to_dtype(embedding.dtype())?)?;
             let same = head.to_device(embedding.device())?.eq(embedding)?;
             let advice = "set `tie_word_embeddings` to false in config.json";
             ensure!(

@@ -16,39 +16,33 @@ use crate::params::Parameter;
 pub struct Snapshot(Vec<Tensor>);
 
 impl Model {
-    pub(crate) fn trainable(&self) -> impl Iterator<Item = &Parameter> {
-        self.parameters.iter().filter(|parameter| parameter.trainable)
-    }
-
     pub fn has_adapters(&self) -> bool {
         matches!(self.training, Training::Lora(_))
-    }
-
-    /// Each trainable parameter, with its shape when whole.
-    pub(crate) fn trainable_shapes(&self) -> impl Iterator<Item = (&Parameter, &[usize])> {
-        self.parameters.iter().zip(self.shapes.iter().map(Vec::as_slice)).filter(|(parameter, _)| parameter.trainable)
     }
 
     /// The name of a trainable tensor that holds a NaN or has overflowed, on any rank.
     pub fn first_not_finite(&self) -> Result<Option<String>> {
         let mut found = None;
-        for parameter in self.trainable() {
-            if found.is_none() && !self.kernels.sum_squares(&[&self.kernels.fetch(&parameter.value)?])?[0].is_finite() {
+        for parameter in self.params.trainable() {
+            if found.is_none()
+                && !self.kernels().sum_squares(&[&self.kernels().fetch(&parameter.value)?])?[0].is_finite()
+            {
                 found = Some(parameter.name.clone());
             }
         }
-        Ok(self.ranks.world.exchange(found)?.into_iter().flatten().next())
+        Ok(self.params.ranks.world.exchange(found)?.into_iter().flatten().next())
     }
 
     pub fn snapshot(&self) -> Result<Snapshot> {
-        Ok(Snapshot(self.trainable().map(|parameter| parameter.value.copy()).collect::<Result<_, _>>()?))
+        Ok(Snapshot(self.params.trainable().map(|parameter| parameter.value.copy()).collect::<Result<_, _>>()?))
     }
 
     pub fn restore(&mut self, snapshot: Snapshot) -> Result<()> {
-        self.outdate_copies();
-        self.trainable()
+        self.params.outdate_copies();
+        self.params
+            .trainable()
             .zip(snapshot.0)
-            .try_for_each(|(parameter, value)| self.kernels.assign(&parameter.value, &value))
+            .try_for_each(|(parameter, value)| self.kernels().assign(&parameter.value, &value))
     }
 
     /// Writes the trainable weights exactly, as transformers or peft loads them. `base` names the starting model.
@@ -61,10 +55,10 @@ impl Model {
         let (file, prefix) =
             if self.has_adapters() { (ADAPTER_FILE, ADAPTER_PREFIX) } else { ("model.safetensors", "") };
         let mut weights = Weights::of_files([folder.join(file)])?;
-        self.outdate_copies();
-        for (Parameter { name, value, .. }, shape) in self.trainable_shapes() {
-            let stored = weights.take_part(&format!("{prefix}{name}"), shape, Sharded::Parameters, self);
-            self.kernels
+        self.params.outdate_copies();
+        for (Parameter { name, value, .. }, shape) in self.params.trainable_shapes() {
+            let stored = weights.take_part(&format!("{prefix}{name}"), shape, Sharded::Parameters, &self.params.ranks);
+            self.kernels()
                 .assign(value, &stored.with_context(|| format!("cannot load {}", folder.join(file).display()))?)?;
         }
         let (left, file) = (weights.left(), folder.join(file));

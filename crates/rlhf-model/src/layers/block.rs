@@ -113,8 +113,8 @@ impl Block {
             (query, key) = (query_norm.forward(model, &query)?, key_norm.forward(model, &key)?);
         }
         if let Some(rotation) = rotation {
-            model.kernels.rotate(&query, rotation, false)?;
-            model.kernels.rotate(&key, rotation, false)?;
+            model.kernels().rotate(&query, rotation, false)?;
+            model.kernels().rotate(&key, rotation, false)?;
         }
         Ok(Projected { qkv: Qkv { query, key, value }, raw })
     }
@@ -128,7 +128,7 @@ impl Block {
 
     pub fn contract(&self, model: &Model, mlp: &Mlp) -> Result<Tensor> {
         let result = self.down.forward(model, &activate(model, mlp)?)?;
-        model.kernels.add(&result, &mlp.middle)?;
+        model.kernels().add(&result, &mlp.middle)?;
         Ok(result)
     }
 
@@ -156,7 +156,7 @@ impl Block {
 
     fn mlp_backward(&self, model: &Model, sums: &Gradients, mlp: Mlp, d_result: &Tensor) -> Result<Tensor> {
         let d_gate = self.down.backward(model, sums, &activate(model, &mlp)?, d_result, None)?;
-        model.kernels.activate_backward(model.config.activation, &d_gate, &mlp.gate, mlp.up.as_ref())?;
+        model.kernels().activate_backward(model.config.activation, &d_gate, &mlp.gate, mlp.up.as_ref())?;
         let x = self.mlp_norm.forward(model, &mlp.middle)?;
         let mut d_x = self.gate.backward(model, sums, &x, &d_gate, None)?;
         if let (Some(up), Some(d_up)) = (&self.up, &mlp.up) {
@@ -177,8 +177,8 @@ impl Block {
         rotation: Option<&Rotation>,
     ) -> Result<Tensor> {
         if let Some(rotation) = rotation {
-            model.kernels.rotate(&d.query, rotation, true)?;
-            model.kernels.rotate(&d.key, rotation, true)?;
+            model.kernels().rotate(&d.query, rotation, true)?;
+            model.kernels().rotate(&d.key, rotation, true)?;
         }
         if let (Some([query_norm, key_norm]), Some([query, key])) = (&self.head_norms, &projected.raw) {
             query_norm.backward(model, sums, query, &d.query, None)?;
@@ -199,17 +199,17 @@ impl Block {
 }
 
 fn activate(model: &Model, mlp: &Mlp) -> Result<Tensor> {
-    Ok(model.kernels.activate(model.config.activation, &mlp.gate, mlp.up.as_ref())?)
+    Ok(model.kernels().activate(model.config.activation, &mlp.gate, mlp.up.as_ref())?)
 }
 
 fn select(model: &Model, x: &Tensor, layout: Layout) -> Result<Tensor> {
-    Ok(layout.wanted.map_or_else(|| Ok(x.clone()), |rows| model.kernels.gather(x, rows))?)
+    Ok(layout.wanted.map_or_else(|| Ok(x.clone()), |rows| model.kernels().gather(x, rows))?)
 }
 
 /// The backward pass of [`select`].
 fn unselect(model: &Model, d: Tensor, tokens: usize, layout: Layout) -> Result<Tensor> {
     let Some(rows) = layout.wanted else { return Ok(d) };
     let spread = Tensor::zeros((tokens, d.dim(1)?), d.dtype(), d.device())?;
-    model.kernels.scatter_add(&spread, rows, &d)?;
+    model.kernels().scatter_add(&spread, rows, &d)?;
     Ok(spread)
 }

@@ -30,21 +30,26 @@ pub(crate) struct Adapter {
 impl Linear {
     /// A view of the weight as `[outputs, inputs]`.
     pub fn matrix(&self, model: &Model) -> Result<Tensor> {
-        let weight = model.tensor(self.weight);
+        let weight = model.params.tensor(self.weight);
         Ok(if self.inputs_first { weight.t()? } else { weight })
     }
 
     pub fn forward(&self, model: &Model, x: &Tensor) -> Result<Tensor> {
-        self.forward_in(model, x, model.kernels.precision())
+        self.forward_in(model, x, model.kernels().precision())
     }
 
     pub fn forward_in(&self, model: &Model, x: &Tensor, dtype: DType) -> Result<Tensor> {
         let y = model.matmul_in(x, &self.matrix(model)?.t()?, dtype)?;
         if let Some(bias) = self.bias {
-            model.kernels.add(&y, &model.tensor(bias))?;
+            model.kernels().add(&y, &model.params.tensor(bias))?;
         }
         if let Some(Adapter { a, b, scale }) = self.adapter {
-            model.matmul_add(&y, scale, &model.matmul(x, &model.tensor(a).t()?)?, &model.tensor(b).t()?)?;
+            model.matmul_add(
+                &y,
+                scale,
+                &model.matmul(x, &model.params.tensor(a).t()?)?,
+                &model.params.tensor(b).t()?,
+            )?;
         }
         Ok(y)
     }
@@ -63,18 +68,18 @@ impl Linear {
             model.matmul_add(&d_weight, 1.0, &left.t()?, right)?;
         }
         if let Some(d_bias) = self.bias.and_then(|bias| sums.get(bias)) {
-            model.kernels.add_rows(&d_bias, d_y)?;
+            model.kernels().add_rows(&d_bias, d_y)?;
         }
         let d_x = match d_x {
             Some(d_x) => model.matmul_add(&d_x, 1.0, d_y, &self.matrix(model)?).map(|()| d_x)?,
             None => model.matmul(d_y, &self.matrix(model)?)?,
         };
         if let Some(Adapter { a, b, scale }) = self.adapter {
-            let d_low = model.matmul(d_y, &model.tensor(b))?; // [tokens, rank]
-            model.matmul_add(&d_x, scale, &d_low, &model.tensor(a))?;
+            let d_low = model.matmul(d_y, &model.params.tensor(b))?; // [tokens, rank]
+            model.matmul_add(&d_x, scale, &d_low, &model.params.tensor(a))?;
             if let (Some(d_a), Some(d_b)) = (sums.get(a), sums.get(b)) {
                 model.matmul_add(&d_a, scale, &d_low.t()?, x)?;
-                model.matmul_add(&d_b, scale, &d_y.t()?, &model.matmul(x, &model.tensor(a).t()?)?)?;
+                model.matmul_add(&d_b, scale, &d_y.t()?, &model.matmul(x, &model.params.tensor(a).t()?)?)?;
             }
         }
         Ok(d_x)
@@ -90,7 +95,7 @@ pub(crate) struct Normalizer {
 
 impl Normalizer {
     pub fn weights(&self, model: &Model) -> NormWeights {
-        let (weight, bias) = (model.tensor(self.weight), self.bias.map(|bias| model.tensor(bias)));
+        let (weight, bias) = (model.params.tensor(self.weight), self.bias.map(|bias| model.params.tensor(bias)));
         NormWeights { kind: self.kind, epsilon: model.config.epsilon, weight, bias }
     }
 
@@ -100,7 +105,7 @@ impl Normalizer {
 
     /// Adds `residual` to `x` first.
     pub fn add_and_forward(&self, model: &Model, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
-        Ok(model.kernels.norm(x, residual, &self.weights(model).as_norm())?)
+        Ok(model.kernels().norm(x, residual, &self.weights(model).as_norm())?)
     }
 
     /// Turns `d`, the gradient of the output, into that of `x` plus `d_residual`.
@@ -114,6 +119,6 @@ impl Normalizer {
     ) -> Result<()> {
         let (d_weight, d_bias) = (sums.get(self.weight), self.bias.and_then(|bias| sums.get(bias)));
         let (weights, gradients) = (self.weights(model), [d_weight.as_ref(), d_bias.as_ref()]);
-        Ok(model.kernels.norm_backward(d, d_residual, x, &weights.as_norm(), gradients)?)
+        Ok(model.kernels().norm_backward(d, d_residual, x, &weights.as_norm(), gradients)?)
     }
 }

@@ -12,9 +12,8 @@ use rlhf_core::Sharded;
 use rlhf_dist::Transfer;
 use rlhf_kernels::Kernels;
 
-use crate::model::Model;
 use crate::params::shard::Ranks;
-use crate::params::{Id, Parameter};
+use crate::params::{Id, Parameter, Params};
 
 /// Buckets under way, beyond which the backward pass waits.
 const MOST_IN_FLIGHT: usize = 2;
@@ -26,7 +25,7 @@ pub struct Gradients {
     /// Where those are shards: this rank's own whole gradients, for the units that are open.
     open: RefCell<Vec<Option<Tensor>>>,
     in_flight: RefCell<VecDeque<(usize, Transfer)>>,
-    is_last_pass: Cell<bool>,
+    pub(super) is_last_pass: Cell<bool>,
     ranks: Ranks,
 }
 
@@ -35,6 +34,15 @@ impl Gradients {
     pub fn zeros(parameters: &[Parameter]) -> Result<Self> {
         let zeros = |parameter: &Parameter| parameter.trainable.then(|| parameter.value.zeros_like()).transpose();
         Ok(Self { sums: parameters.iter().map(zeros).collect::<Result<_, _>>()?, ..Self::default() })
+    }
+
+    pub(super) fn for_ranks(Params { all, shapes, kernels, ranks, .. }: &Params) -> Result<Self> {
+        let zeros = |(parameter, shape): (&Parameter, &Vec<usize>)| {
+            let shape = if ranks.divides(Sharded::Optimizer) { vec![ranks.shard_length(shape)] } else { shape.clone() };
+            parameter.trainable.then(|| Tensor::zeros(shape, DType::F32, kernels.device())).transpose()
+        };
+        let sums = all.iter().zip(shapes).map(zeros).collect::<Result<_, _>>()?;
+        Ok(Self { sums, open: vec![None; all.len()].into(), ranks: *ranks, ..Self::default() })
     }
 
     /// Each trainable parameter with its gradient.
@@ -53,27 +61,27 @@ impl Gradients {
         if self.ranks.divides(Sharded::Optimizer) { self.open.borrow()[id.0].clone() } else { self.sums[id.0].clone() }
     }
 
-    fn members<'a>(&'a self, model: &'a Model, unit: usize) -> impl Iterator<Item = (usize, &'a Tensor)> {
-        model.units[unit].iter().filter_map(|&at| Some((at, self.sums[at].as_ref()?)))
+    fn members<'a>(&'a self, params: &'a Params, unit: usize) -> impl Iterator<Item = (usize, &'a Tensor)> {
+        params.units[unit].iter().filter_map(|&at| Some((at, self.sums[at].as_ref()?)))
     }
 
-    pub(crate) fn open(&self, model: &Model, unit: usize) -> Result<()> {
+    pub(super) fn open(&self, params: &Params, unit: usize) -> Result<()> {
         let mut open = self.open.borrow_mut();
-        for (at, sum) in self.members(model, unit).filter(|_| self.ranks.divides(Sharded::Optimizer)) {
+        for (at, sum) in self.members(params, unit).filter(|_| self.ranks.divides(Sharded::Optimizer)) {
             if open[at].is_none() {
-                open[at] = Some(Tensor::zeros(&model.shapes[at][..], DType::F32, sum.device())?);
+                open[at] = Some(Tensor::zeros(&params.shapes[at][..], DType::F32, sum.device())?);
             }
         }
         Ok(())
     }
 
-    pub(crate) fn close(&self, model: &Model, unit: usize) -> Result<()> {
+    pub(super) fn close(&self, params: &Params, unit: usize) -> Result<()> {
         let Ranks { world, shards, replicas, .. } = self.ranks;
         if world.size() == 1 || !(self.is_last_pass.get() || self.ranks.divides(Sharded::Gradients)) {
             return Ok(());
         }
         let mut members = Vec::new();
-        for (at, sum) in self.members(model, unit) {
+        for (at, sum) in self.members(params, unit) {
             let whole = self.open.borrow_mut()[at].take().unwrap_or(sum.clone()).flatten_all()?;
             let padding = shards.size() * sum.elem_count() - whole.elem_count();
             members.push(whole.pad_with_zeros(0, 0, padding)?.reshape((shards.size(), ()))?);
@@ -85,11 +93,11 @@ impl Gradients {
         let bucket = Tensor::cat(&std::mem::take(&mut members), 1)?;
         let pending = if shards.size() > 1 { shards.reduce_scatter(&bucket)? } else { replicas.all_reduce(&bucket)? };
         self.in_flight.borrow_mut().push_back((unit, pending));
-        self.receive(model, MOST_IN_FLIGHT)
+        self.receive(params, MOST_IN_FLIGHT)
     }
 
     /// Takes in the buckets that have arrived, and waits until at most `left` have not.
-    fn receive(&self, model: &Model, left: usize) -> Result<()> {
+    fn receive(&self, params: &Params, left: usize) -> Result<()> {
         let mut in_flight = self.in_flight.borrow_mut();
         while let Some((unit, mut pending)) = in_flight.pop_front() {
             if in_flight.len() < left && !pending.is_done()? {
@@ -97,11 +105,11 @@ impl Gradients {
                 break;
             }
             let (bucket, mut start) = (pending.wait()?, 0);
-            for (_, sum) in self.members(model, unit) {
+            for (_, sum) in self.members(params, unit) {
                 let reduced = bucket.narrow(0, start, sum.elem_count())?.reshape(sum.shape())?;
                 match self.ranks.shards.size() {
                     1 => sum.slice_set(&reduced, 0, 0)?,
-                    _ => model.kernels.add(&sum.unsqueeze(0)?, &reduced)?,
+                    _ => params.kernels.add(&sum.unsqueeze(0)?, &reduced)?,
                 }
                 start += sum.elem_count();
             }
@@ -109,47 +117,14 @@ impl Gradients {
         Ok(())
     }
 
-    fn add_up_replicas(&self) -> Result<()> {
-        for sum in self.sums.iter().flatten() {
-            sum.slice_set(&self.ranks.replicas.all_reduce(sum)?.wait()?, 0, 0)?;
+    /// Sends what lies outside the blocks, and waits for every bucket.
+    pub(super) fn finish(&self, params: &Params) -> Result<()> {
+        self.close(params, params.outer_unit())?;
+        self.receive(params, 0)?;
+        let Ranks { shards, replicas, .. } = self.ranks;
+        for sum in self.sums.iter().flatten().filter(|_| shards.size() > 1 && replicas.size() > 1) {
+            sum.slice_set(&replicas.all_reduce(sum)?.wait()?, 0, 0)?;
         }
         Ok(())
-    }
-}
-
-impl Model {
-    /// The sum of the gradients of every rank's passes. `pass` is given each number below `passes`, and runs one
-    /// backward pass.
-    pub fn accumulate(
-        &self,
-        passes: usize,
-        mut pass: impl FnMut(usize, &Gradients) -> Result<()>,
-    ) -> Result<Gradients> {
-        let (ranks, outer) = (self.ranks, self.outer_unit());
-        let zeros = |(parameter, shape): (&Parameter, &Vec<usize>)| {
-            let shape = if ranks.divides(Sharded::Optimizer) { vec![ranks.shard_length(shape)] } else { shape.clone() };
-            parameter.trainable.then(|| Tensor::zeros(shape, DType::F32, self.kernels.device())).transpose()
-        };
-        let sums = self.parameters.iter().zip(&self.shapes).map(zeros).collect::<Result<Vec<_>, _>>()?;
-        let sums = Gradients { open: vec![None; sums.len()].into(), sums, ranks, ..Gradients::default() };
-
-        let held = self.hold(outer, None)?;
-        sums.open(self, outer)?;
-        for at in 0..passes {
-            sums.is_last_pass.set(at + 1 == passes);
-            pass(at, &sums)?;
-        }
-        sums.is_last_pass.set(true);
-        if passes == 0 && !ranks.divides(Sharded::Gradients) {
-            self.walk(Some(&sums), |_| Ok(()))?;
-        }
-        self.follow_others(Some(&sums))?;
-        drop(held);
-        sums.close(self, outer)?;
-        sums.receive(self, 0)?;
-        if ranks.shards.size() > 1 && ranks.replicas.size() > 1 {
-            sums.add_up_replicas()?;
-        }
-        Ok(sums)
     }
 }

@@ -1,10 +1,21 @@
-//! A model's tensors, under transformers' names and in its layouts. Layers refer to them by index.
+//! A model's parameters, under transformers' names and in its layouts, and where they live: in which precision, on
+//! which device and on which rank. Layers refer to them by index.
 
 pub mod gradients;
+pub mod init;
 pub mod shard;
-pub mod working;
+mod walk;
+mod working;
 
+use std::sync::{Arc, Mutex};
+
+use anyhow::Result;
 use candle_core::Tensor;
+use rlhf_core::Sharded;
+use rlhf_kernels::Kernels;
+
+use crate::params::shard::{Ranks, assemble};
+use crate::params::working::WorkingCopies;
 
 /// An index into a model's parameters. A tied weight is one index used twice.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,4 +28,44 @@ pub struct Parameter {
     /// where they are offloaded, on the host. It is only ever changed in place.
     pub value: Tensor,
     pub trainable: bool,
+}
+
+pub(crate) struct Params {
+    pub all: Vec<Parameter>,
+    /// Of each parameter when it is whole.
+    pub shapes: Vec<Vec<usize>>,
+    /// The parameters of each *unit*: each block, and last all that lies outside the blocks.
+    pub units: Vec<Vec<usize>>,
+    /// For each block, the groups of matrices that decoding can multiply as one.
+    pub joinable: Vec<Vec<Vec<Id>>>,
+    pub kernels: Arc<dyn Kernels>,
+    pub ranks: Ranks,
+    pub offload: bool,
+    working: Mutex<WorkingCopies>,
+}
+
+impl Params {
+    /// The last unit, whose index is also the count of blocks.
+    fn outer_unit(&self) -> usize {
+        self.units.len() - 1
+    }
+
+    pub fn trainable(&self) -> impl Iterator<Item = &Parameter> {
+        self.all.iter().filter(|parameter| parameter.trainable)
+    }
+
+    /// Each trainable parameter, with its shape when whole.
+    pub fn trainable_shapes(&self) -> impl Iterator<Item = (&Parameter, &[usize])> {
+        self.all.iter().zip(self.shapes.iter().map(Vec::as_slice)).filter(|(parameter, _)| parameter.trainable)
+    }
+
+    /// One parameter's own values, gathered if need be.
+    pub fn whole(&self, Id(at): Id) -> Result<Tensor> {
+        let value = &self.all[at].value;
+        if self.ranks.divides(Sharded::Parameters) {
+            assemble(self.ranks.shards.all_gather(value)?, &self.shapes[at])
+        } else {
+            Ok(value.clone())
+        }
+    }
 }

@@ -34,8 +34,8 @@ fn shared_widths(Config { heads, intermediate, .. }: &Config) -> [usize; 2] {
 impl Buffers {
     pub fn new(model: &Model, rows: usize) -> Result<Self> {
         let Config { hidden, heads, vocabulary, .. } = model.config;
-        let zeros = |width: usize, dtype| Tensor::zeros(rows * width, dtype, model.kernels.device());
-        let narrow = |width: usize| zeros(width, model.kernels.precision());
+        let zeros = |width: usize, dtype| Tensor::zeros(rows * width, dtype, model.kernels().device());
+        let narrow = |width: usize| zeros(width, model.kernels().precision());
         let [projected, operand] = shared_widths(&model.config).map(narrow);
         Ok(Self {
             stream: [narrow(hidden)?, narrow(hidden)?],
@@ -69,8 +69,8 @@ impl Step<'_> {
         let (model, buffers) = (self.model, self.buffers);
         let (Config { hidden, heads, vocabulary, .. }, decoder) = (&model.config, &model.decoder);
         let [x, middle] = [self.view(&buffers.stream[0], 0, *hidden)?, self.view(&buffers.stream[1], 0, *hidden)?];
-        let positions = decoder.positions.map(|table| model.tensor(table));
-        (self.emit)(Op::Embed { x: x.clone(), table: model.tensor(decoder.embedding), positions })?;
+        let positions = decoder.positions.map(|table| model.params.tensor(table));
+        (self.emit)(Op::Embed { x: x.clone(), table: model.params.tensor(decoder.embedding), positions })?;
         let mut rotation = None;
         if let Some(frequencies) = model.frequencies.clone() {
             let [cos, sin] = buffers.angles.each_ref().map(|angles| self.view(angles, 0, heads.size / 2));
@@ -81,7 +81,7 @@ impl Step<'_> {
         }
 
         // Each norm adds the residual of the product before it.
-        model.walk(None, |layer| {
+        model.params.walk(None, |layer| {
             let block = &decoder.blocks[layer];
             let normed = self.norm(&block.attention_norm, &x, (layer > 0).then_some(&middle))?;
             let attended = self.attention(block, layer, &normed, rotation.clone())?;
@@ -111,12 +111,12 @@ impl Step<'_> {
         let model = self.model;
         (self.emit)(Op::Matmul { c: y.clone(), a: x.clone(), b: linear.matrix(model)?.t()? })?;
         if let Some(bias) = linear.bias {
-            (self.emit)(Op::Add { x: y.clone(), bias: model.tensor(bias) })?;
+            (self.emit)(Op::Add { x: y.clone(), bias: model.params.tensor(bias) })?;
         }
         if let Some(Adapter { a, b, scale }) = linear.adapter {
-            let low = self.view(&self.buffers.low_rank, 0, model.tensor(a).dim(0)?)?;
-            (self.emit)(Op::Matmul { c: low.clone(), a: x.clone(), b: model.tensor(a).t()? })?;
-            (self.emit)(Op::MatmulAdd { c: y.clone(), scale, a: low, b: model.tensor(b).t()? })?;
+            let low = self.view(&self.buffers.low_rank, 0, model.params.tensor(a).dim(0)?)?;
+            (self.emit)(Op::Matmul { c: low.clone(), a: x.clone(), b: model.params.tensor(a).t()? })?;
+            (self.emit)(Op::MatmulAdd { c: y.clone(), scale, a: low, b: model.params.tensor(b).t()? })?;
         }
         Ok(())
     }
@@ -124,7 +124,7 @@ impl Step<'_> {
     /// The results of layers with one input: from one product, if their weights lie together.
     fn project<const N: usize>(&mut self, linears: &[Linear], x: &Tensor, widths: [usize; N]) -> Result<[Tensor; N]> {
         let whole = self.view(&self.buffers.projected, 0, widths.iter().sum())?;
-        let is_joint = match (linears, self.model.joint(linears[0].weight)) {
+        let is_joint = match (linears, self.model.params.joint(linears[0].weight)) {
             ([only], _) => self.linear(only, x, &whole).map(|()| true)?,
             (_, Some(weight)) => {
                 (self.emit)(Op::Matmul { c: whole.clone(), a: x.clone(), b: weight.t()? }).map(|()| true)?
@@ -156,7 +156,7 @@ impl Step<'_> {
             query: self.view(&self.buffers.operand, 0, heads.query_width())?,
             layer,
             projected: Qkv { query, key, value },
-            biases: biases.map(|bias| bias.map(|bias| model.tensor(bias))),
+            biases: biases.map(|bias| bias.map(|bias| model.params.tensor(bias))),
             head_norms: block.head_norms.as_ref().map(|norms| norms.each_ref().map(|norm| norm.weights(model))),
             rotation,
         };

@@ -22,12 +22,12 @@ pub(crate) const KEPT_CHUNKS: usize = 4;
 
 impl Model {
     pub fn token_stats(&self, pack: &Pack, temperature: f32) -> Result<Vec<TokenStats>> {
-        let slice = Slice::new(self, pack, self.ranks.sequence);
+        let slice = Slice::new(self, pack, self.params.ranks.sequence);
         slice.join(self.describe(&self.infer(&slice, |_, _| Ok(()))?, &slice, temperature, 0)?.0)
     }
 
     pub fn values(&self, pack: &Pack) -> Result<Vec<f32>> {
-        let slice = Slice::new(self, pack, self.ranks.sequence);
+        let slice = Slice::new(self, pack, self.params.ranks.sequence);
         self.values_of(&self.infer(&slice, |_, _| Ok(()))?, &slice)
     }
 
@@ -59,11 +59,11 @@ impl Model {
 
     /// `[tokens, hidden]`, and the rotation for those positions.
     pub(crate) fn embed(&self, tokens: &Indices, positions: &Indices) -> Result<(Tensor, Option<Rotation>)> {
-        let x = self.kernels.gather(&self.tensor(self.decoder.embedding), tokens)?;
+        let x = self.kernels().gather(&self.params.tensor(self.decoder.embedding), tokens)?;
         if let Some(table) = self.decoder.positions {
-            self.kernels.add(&x, &self.kernels.gather(&self.tensor(table), positions)?)?;
+            self.kernels().add(&x, &self.kernels().gather(&self.params.tensor(table), positions)?)?;
         }
-        let rotation = self.frequencies.as_ref().map(|frequencies| self.kernels.rotation(frequencies, positions));
+        let rotation = self.frequencies.as_ref().map(|frequencies| self.kernels().rotation(frequencies, positions));
         Ok((x, rotation.transpose()?))
     }
 
@@ -78,7 +78,7 @@ impl Model {
         mut visit: impl FnMut(usize, Saved) -> Result<()>,
     ) -> Result<(Tensor, Option<Rotation>)> {
         let (mut x, rotation) = self.embed(&slice.tokens, &slice.positions)?;
-        self.walk(None, |layer| {
+        self.params.walk(None, |layer| {
             let block = &self.decoder.blocks[layer];
             let saved = block.forward(self, x.clone(), self.layout(slice, rotation.as_ref(), layer))?;
             x = block.contract(self, &saved.mlp)?;
@@ -108,7 +108,7 @@ impl Model {
         let (mut stats, mut kept) = (Vec::new(), Vec::new());
         for rows in self.chunks(slice.targets.len()) {
             let logits = self.apply_head(&features.narrow(0, rows.start, rows.len())?)?;
-            stats.extend(self.kernels.token_stats(&logits, &slice.targets[rows], temperature)?);
+            stats.extend(self.kernels().token_stats(&logits, &slice.targets[rows], temperature)?);
             if kept.len() < keep {
                 kept.push(logits);
             }
@@ -149,7 +149,7 @@ impl PolicyPass<'_> {
             let features = tape.features.narrow(0, rows.start, rows.len())?;
             let logits = kept.next().map_or_else(|| model.flops.repeat(|| model.apply_head(&features)), Ok)?;
             let d_logits =
-                model.kernels.token_stats_backward(logits, &rows.map(row).collect::<Vec<_>>(), temperature)?;
+                model.kernels().token_stats_backward(logits, &rows.map(row).collect::<Vec<_>>(), temperature)?;
             d_features.push(model.decoder.head.backward(model, sums, &features, &d_logits, None)?);
         }
         tape.backward(Tensor::cat(&d_features, 0)?, sums)
@@ -192,7 +192,7 @@ enum Kept {
 
 impl<'a> Tape<'a> {
     fn record(model: &'a Model, pack: &Pack) -> Result<Self> {
-        let (slice, mut blocks) = (Slice::new(model, pack, model.ranks.sequence), Vec::new());
+        let (slice, mut blocks) = (Slice::new(model, pack, model.params.ranks.sequence), Vec::new());
         let (hidden, rotation) = model.run_blocks(&slice, |_, saved| {
             blocks.push(if model.recompute { Kept::Input(saved.input) } else { Kept::All(saved.into()) });
             Ok(())
@@ -204,7 +204,7 @@ impl<'a> Tape<'a> {
         let Self { model, slice, rotation, mut blocks, hidden, .. } = self;
         let decoder = &model.decoder;
         decoder.norm.backward(model, sums, &hidden, &d, None)?;
-        model.walk(Some(sums), |layer| {
+        model.params.walk(Some(sums), |layer| {
             let (block, layout) = (&decoder.blocks[layer], model.layout(&slice, rotation.as_ref(), layer));
             let saved = match blocks.pop().context("a block's activations are missing")? {
                 Kept::All(saved) => *saved,
@@ -215,7 +215,7 @@ impl<'a> Tape<'a> {
         })?;
         for (table, rows) in [(Some(decoder.embedding), &slice.tokens), (decoder.positions, &slice.positions)] {
             if let Some(d_table) = table.and_then(|table| sums.get(table)) {
-                model.kernels.scatter_add(&d_table, rows, &d)?;
+                model.kernels().scatter_add(&d_table, rows, &d)?;
             }
         }
         Ok(())

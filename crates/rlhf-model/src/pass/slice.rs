@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::model::Model;
+use crate::params::Params;
 use crate::pass::pack::Pack;
 
 pub(crate) struct Slice {
@@ -84,7 +85,7 @@ impl Slice {
         let (query, key, value) =
             (queries.to_heads(model, query)?, keys.to_heads(model, key)?, keys.to_heads(model, value)?);
         let input = Qkv { query, key, value };
-        let attended = model.kernels.attend(&input, self.heads, &self.segments)?;
+        let attended = model.kernels().attend(&input, self.heads, &self.segments)?;
         self.count_products(model, 2);
         Ok(Attention { output: queries.to_tokens(model, &attended.output)?, input, attended })
     }
@@ -92,7 +93,8 @@ impl Slice {
     pub fn attend_backward(&self, model: &Model, saved: &Attention, d_output: &Tensor) -> Result<Qkv> {
         let [queries, keys] = &self.deals;
         let d_output = queries.to_heads(model, d_output)?;
-        let d = model.kernels.attend_backward(&d_output, &saved.input, &saved.attended, self.heads, &self.segments)?;
+        let d =
+            model.kernels().attend_backward(&d_output, &saved.input, &saved.attended, self.heads, &self.segments)?;
         self.count_products(model, 4);
         let (key, value) = (keys.to_tokens(model, &d.key)?, keys.to_tokens(model, &d.value)?);
         Ok(Qkv { query: queries.to_tokens(model, &d.query)?, key, value })
@@ -147,7 +149,7 @@ impl Deal {
     }
 
     /// From `[own tokens, all heads × size]` to `[all tokens, own heads × size]`.
-    fn to_heads(&self, Model { kernels, config, .. }: &Model, x: &Tensor) -> Result<Tensor> {
+    fn to_heads(&self, Model { params: Params { kernels, .. }, config, .. }: &Model, x: &Tensor) -> Result<Tensor> {
         if self.group.size() == 1 {
             return Ok(x.clone());
         }
@@ -157,7 +159,7 @@ impl Deal {
     }
 
     /// The way back, which adds up the copies of a head, and so is also the backward pass. Padding adds zeros.
-    fn to_tokens(&self, Model { kernels, config, .. }: &Model, x: &Tensor) -> Result<Tensor> {
+    fn to_tokens(&self, Model { params: Params { kernels, .. }, config, .. }: &Model, x: &Tensor) -> Result<Tensor> {
         if self.group.size() == 1 {
             return Ok(x.clone());
         }

@@ -1,0 +1,91 @@
+//! The parameters that a model asks for, and their starting values.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use candle_core::{DType, Device, Tensor};
+use rand::Rng;
+use rlhf_core::Sharded;
+use rlhf_kernels::Kernels;
+
+use crate::hardware::Hardware;
+use crate::params::shard::Ranks;
+use crate::params::working::WorkingCopies;
+use crate::params::{Parameter, Params};
+
+/// A parameter that has no value yet.
+pub(crate) struct Spec {
+    pub name: String,
+    pub shape: Vec<usize>,
+    pub init: Init,
+    pub trainable: bool,
+    pub unit: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Init {
+    Stored,
+    /// Stored if the checkpoint has it, else zeros.
+    StoredOrZeros,
+    Zeros,
+    /// Uniform within ±1/√inputs, as peft starts an adapter's first matrix.
+    Uniform,
+}
+
+impl Params {
+    /// The frozen tensors of `share` are used in place of a second copy.
+    pub fn new(
+        specs: Vec<Spec>,
+        (kernels, ranks, offload): (Arc<dyn Kernels>, Ranks, bool),
+        share: Option<&Self>,
+        rng: &mut impl Rng,
+        mut stored: impl FnMut(&Spec) -> Result<Option<Tensor>>,
+    ) -> Result<Self> {
+        let mut units = vec![Vec::new(); specs.iter().map(|spec| spec.unit + 1).max().unwrap_or(0)];
+        let (mut all, mut shapes, hardware) = (Vec::new(), Vec::new(), Hardware::of(&*kernels));
+        for spec in specs {
+            let mut frozen = share.iter().flat_map(|other| &other.all).filter(|other| !other.trainable);
+            let value = match frozen.find(|other| !spec.trainable && other.name == spec.name) {
+                Some(shared) => shared.value.clone(),
+                None => {
+                    let part = ranks.part(Sharded::Parameters, spec.value(hardware, rng, &mut stored)?)?;
+                    if offload { kernels.park(&part)? } else { kernels.fetch(&part)? }
+                }
+            };
+            units[spec.unit].push(all.len());
+            shapes.push(spec.shape);
+            all.push(Parameter { name: spec.name, value, trainable: spec.trainable });
+        }
+        let working = WorkingCopies::new(all.len(), units.len()).into();
+        Ok(Self { all, shapes, units, joinable: Vec::new(), kernels, ranks, offload, working })
+    }
+}
+
+impl Spec {
+    fn value(
+        &self,
+        hardware: Hardware,
+        rng: &mut impl Rng,
+        stored: impl FnOnce(&Self) -> Result<Option<Tensor>>,
+    ) -> Result<Tensor> {
+        let zeros = || Tensor::zeros(&self.shape[..], DType::F32, &Device::Cpu);
+        Ok(match self.init {
+            Init::Zeros => zeros()?,
+            Init::Uniform => uniform(&self.shape, rng)?,
+            init => match stored(self)? {
+                Some(tensor) if self.trainable || tensor.rank() != 2 => tensor.to_dtype(DType::F32)?,
+                Some(matrix) if hardware.reads_as_stored() => matrix,
+                Some(matrix) => matrix.to_dtype(hardware.precision)?,
+                None if init == Init::StoredOrZeros => zeros()?,
+                None => bail!("the tensor `{}` is missing", self.name),
+            },
+        })
+    }
+}
+
+/// Within ±1/√n, where n is the last dimension.
+pub(crate) fn uniform(shape: &[usize], rng: &mut impl Rng) -> Result<Tensor> {
+    let bound = (shape[shape.len() - 1] as f32).powf(-0.5);
+    let values: Vec<f32> = (0..shape.iter().product()).map(|_| rng.random_range(-bound..bound)).collect();
+    Ok(Tensor::from_vec(values, shape, &Device::Cpu)?)
+}
