@@ -26,7 +26,7 @@ pub use files::adapter::StoredAdapter;
 pub use files::state::Snapshot;
 pub use footprint::{Bytes, Footprint};
 pub use hardware::Hardware;
-pub use layers::flops::Flops;
+pub use layers::runtime::Flops;
 pub use model::{Model, Options};
 pub use optimizer::{AdamW, AdamWConfig};
 pub use params::Parameter;

@@ -5,15 +5,15 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{DType, Tensor};
+use candle_core::Tensor;
 use rlhf_kernels::{Cpu, Kernels};
 
 use crate::arch::builder::{Decoder, Head, Training};
 use crate::arch::config::Config;
 use crate::files::reader::Weights;
-use crate::layers::flops::Flops;
+use crate::layers::runtime::{Flops, Runtime};
 use crate::params::gradients::Gradients;
-use crate::params::init::{Spec, uniform};
+use crate::params::init::Spec;
 use crate::params::shard::Ranks;
 use crate::params::{Parameter, Params};
 use crate::random::stream;
@@ -136,22 +136,7 @@ impl Model {
         self.params.accumulate(passes, pass)
     }
 
-    pub(crate) fn matmul(&self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-        self.matmul_in(a, b, self.kernels().precision())
-    }
-
-    pub(crate) fn matmul_in(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
-        self.count_product(a, b)?;
-        Ok(self.kernels().matmul(a, b, dtype)?)
-    }
-
-    pub(crate) fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> Result<()> {
-        self.count_product(a, b)?;
-        Ok(self.kernels().matmul_add(c, scale, a, b)?)
-    }
-
-    fn count_product(&self, a: &Tensor, b: &Tensor) -> Result<()> {
-        self.flops.add_linear(2 * a.elem_count() as u64 * b.dim(1)? as u64);
-        Ok(())
+    pub(crate) fn runtime(&self) -> Runtime<'_> {
+        Runtime { params: &self.params, kernels: self.kernels(), flops: &self.flops }
     }
 }

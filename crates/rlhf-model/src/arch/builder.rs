@@ -4,8 +4,12 @@ use anyhow::{Result, ensure};
 use rlhf_kernels::NormKind;
 
 use crate::arch::config::{Config, Family};
-use crate::layers::block::{Block, Projection};
-use crate::layers::linear::{Adapter, Linear, Normalizer};
+use crate::layers::attention::{Attention, Projection};
+use crate::layers::block::{Block, FeedForward, Mixer};
+use crate::layers::embedding::Embedding;
+use crate::layers::linear::{Adapter, Linear};
+use crate::layers::mlp::Mlp;
+use crate::layers::norm::Normalizer;
 use crate::params::Id;
 use crate::params::init::{Init, Spec};
 
@@ -38,12 +42,8 @@ pub struct Lora {
     pub seed: u64,
 }
 
-#[derive(Clone)]
 pub(crate) struct Decoder {
-    /// `[vocabulary, hidden]`
-    pub embedding: Id,
-    /// `[context, hidden]`, where positions are learned.
-    pub positions: Option<Id>,
+    pub embedding: Embedding,
     pub blocks: Vec<Block>,
     pub norm: Normalizer,
     pub head: Linear,
@@ -71,7 +71,7 @@ impl Decoder {
         };
         plan.check_targets()?;
         let head = Linear { weight, bias, inputs_first: false, adapter: None };
-        Ok((Self { embedding, positions, blocks, norm, head }, plan.specs))
+        Ok((Self { embedding: Embedding { tokens: embedding, positions }, blocks, norm, head }, plan.specs))
     }
 }
 
@@ -90,18 +90,23 @@ impl Planner<'_> {
         let name = |module: &str| format!("model.layers.{layer}.{module}");
         let widths = [("q", heads.query_width()), ("k", heads.key_width()), ("v", heads.key_width())];
         Block {
-            attention_norm: self.norm(&name("input_layernorm"), hidden),
-            projection: Projection::Separate(
-                widths
-                    .map(|(part, width)| self.linear(name(&format!("self_attn.{part}_proj")), hidden, width, qkv_bias)),
-            ),
-            head_norms: (family == Family::Qwen3)
-                .then(|| ["self_attn.q_norm", "self_attn.k_norm"].map(|module| self.norm(&name(module), heads.size))),
-            output: self.linear(name("self_attn.o_proj"), heads.query_width(), hidden, output_bias),
-            mlp_norm: self.norm(&name("post_attention_layernorm"), hidden),
-            gate: self.linear(name("mlp.gate_proj"), hidden, intermediate, mlp_bias),
-            up: Some(self.linear(name("mlp.up_proj"), hidden, intermediate, mlp_bias)),
-            down: self.linear(name("mlp.down_proj"), intermediate, hidden, mlp_bias),
+            mixer_norm: self.norm(&name("input_layernorm"), hidden),
+            mixer: Mixer::Attention(Attention {
+                projection: Projection::Separate(widths.map(|(part, width)| {
+                    self.linear(name(&format!("self_attn.{part}_proj")), hidden, width, qkv_bias)
+                })),
+                head_norms: (family == Family::Qwen3).then(|| {
+                    ["self_attn.q_norm", "self_attn.k_norm"].map(|module| self.norm(&name(module), heads.size))
+                }),
+                output: self.linear(name("self_attn.o_proj"), heads.query_width(), hidden, output_bias),
+            }),
+            feed_forward_norm: self.norm(&name("post_attention_layernorm"), hidden),
+            feed_forward: FeedForward::Dense(Mlp {
+                activation: self.config.activation,
+                gate: self.linear(name("mlp.gate_proj"), hidden, intermediate, mlp_bias),
+                up: Some(self.linear(name("mlp.up_proj"), hidden, intermediate, mlp_bias)),
+                down: self.linear(name("mlp.down_proj"), intermediate, hidden, mlp_bias),
+            }),
         }
     }
 
@@ -109,14 +114,19 @@ impl Planner<'_> {
         let Config { hidden, intermediate, .. } = *self.config;
         let name = |module: &str| format!("transformer.h.{layer}.{module}");
         Block {
-            attention_norm: self.norm(&name("ln_1"), hidden),
-            projection: Projection::Fused(self.linear(name("attn.c_attn"), hidden, 3 * hidden, true)),
-            head_norms: None,
-            output: self.linear(name("attn.c_proj"), hidden, hidden, true),
-            mlp_norm: self.norm(&name("ln_2"), hidden),
-            gate: self.linear(name("mlp.c_fc"), hidden, intermediate, true),
-            up: None,
-            down: self.linear(name("mlp.c_proj"), intermediate, hidden, true),
+            mixer_norm: self.norm(&name("ln_1"), hidden),
+            mixer: Mixer::Attention(Attention {
+                projection: Projection::Fused(self.linear(name("attn.c_attn"), hidden, 3 * hidden, true)),
+                head_norms: None,
+                output: self.linear(name("attn.c_proj"), hidden, hidden, true),
+            }),
+            feed_forward_norm: self.norm(&name("ln_2"), hidden),
+            feed_forward: FeedForward::Dense(Mlp {
+                activation: self.config.activation,
+                gate: self.linear(name("mlp.c_fc"), hidden, intermediate, true),
+                up: None,
+                down: self.linear(name("mlp.c_proj"), intermediate, hidden, true),
+            }),
         }
     }
 
@@ -148,7 +158,8 @@ impl Planner<'_> {
     fn norm(&mut self, module: &str, width: usize) -> Normalizer {
         let kind = if self.config.family == Family::Gpt2 { NormKind::Layer } else { NormKind::Rms };
         let weight = self.stored(module, "weight", &[width]);
-        Normalizer { kind, weight, bias: (kind == NormKind::Layer).then(|| self.stored(module, "bias", &[width])) }
+        let bias = (kind == NormKind::Layer).then(|| self.stored(module, "bias", &[width]));
+        Normalizer { kind, epsilon: self.config.epsilon, weight, bias }
     }
 
     fn stored(&mut self, module: &str, tensor: &str, shape: &[usize]) -> Id {

@@ -202,9 +202,9 @@ impl<'a> Scheduler<'a> {
         let rows = writes.iter().flat_map(|(input, start, slots)| pack.rows_of(*input).skip(*start).take(slots.len()));
         let (rows, slots): (Indices, Indices) =
             (rows.collect(), writes.iter().flat_map(|write| &write.2).copied().collect());
-        let features = model.infer(&Slice::new(model, &pack, Group::default()), |layer, saved| {
+        let features = model.infer(&Slice::new(model.config.heads, &pack, Group::default()), |layer, saved| {
             let tables = self.cache.layers[layer].iter().filter(|_| !rows.is_empty());
-            for (table, x) in tables.zip([saved.projected.qkv.key, saved.projected.qkv.value]) {
+            for (table, x) in tables.zip([saved.mixed.qkv.key, saved.mixed.qkv.value]) {
                 model.kernels().scatter(table, &slots, &model.kernels().gather(&x, &rows)?)?;
             }
             Ok(())

@@ -89,8 +89,10 @@ impl Weights {
 
     /// A tensor with no place in the model means that the config describes another one.
     pub fn check_all_used(mut self, model: &Model) -> Result<()> {
-        let (embedding, shape) =
-            (&model.params.all[model.decoder.embedding.0].value, &model.params.shapes[model.decoder.embedding.0]);
+        let (embedding, shape) = (
+            &model.params.all[model.decoder.embedding.tokens.0].value,
+            &model.params.shapes[model.decoder.embedding.tokens.0],
+        );
         if model.config.tied
             && model.head == Head::Language
             && self.tensors.contains_key(HEAD)

@@ -7,8 +7,11 @@ use rlhf_kernels::{CacheQkv, Op, Qkv, Rotation};
 
 use crate::arch::builder::Training;
 use crate::arch::config::Config;
-use crate::layers::block::{Block, Projection};
-use crate::layers::linear::{Adapter, Linear, Normalizer};
+use crate::layers::attention::{Attention, Projection};
+use crate::layers::block::{FeedForward, Mixer};
+use crate::layers::linear::{Adapter, Linear};
+use crate::layers::mlp::Mlp;
+use crate::layers::norm::Normalizer;
 use crate::model::Model;
 
 /// Flat, with room for the most rows. A step of fewer uses the start of each.
@@ -69,8 +72,8 @@ impl Step<'_> {
         let (model, buffers) = (self.model, self.buffers);
         let (Config { hidden, heads, vocabulary, .. }, decoder) = (&model.config, &model.decoder);
         let [x, middle] = [self.view(&buffers.stream[0], 0, *hidden)?, self.view(&buffers.stream[1], 0, *hidden)?];
-        let positions = decoder.positions.map(|table| model.params.tensor(table));
-        (self.emit)(Op::Embed { x: x.clone(), table: model.params.tensor(decoder.embedding), positions })?;
+        let positions = decoder.embedding.positions.map(|table| model.params.tensor(table));
+        (self.emit)(Op::Embed { x: x.clone(), table: model.params.tensor(decoder.embedding.tokens), positions })?;
         let mut rotation = None;
         if let Some(frequencies) = model.frequencies.clone() {
             let [cos, sin] = buffers.angles.each_ref().map(|angles| self.view(angles, 0, heads.size / 2));
@@ -83,12 +86,13 @@ impl Step<'_> {
         // Each norm adds the residual of the product before it.
         model.params.walk(None, |layer| {
             let block = &decoder.blocks[layer];
-            let normed = self.norm(&block.attention_norm, &x, (layer > 0).then_some(&middle))?;
-            let attended = self.attention(block, layer, &normed, rotation.clone())?;
-            self.linear(&block.output, &attended, &middle)?;
-            let normed = self.norm(&block.mlp_norm, &middle, Some(&x))?;
-            let activated = self.expand(block, &normed)?;
-            self.linear(&block.down, &activated, &x)
+            let (Mixer::Attention(attention), FeedForward::Dense(mlp)) = (&block.mixer, &block.feed_forward);
+            let normed = self.norm(&block.mixer_norm, &x, (layer > 0).then_some(&middle))?;
+            let attended = self.attention(attention, layer, &normed, rotation.clone())?;
+            self.linear(&attention.output, &attended, &middle)?;
+            let normed = self.norm(&block.feed_forward_norm, &middle, Some(&x))?;
+            let activated = self.expand(mlp, &normed)?;
+            self.linear(&mlp.down, &activated, &x)
         })?;
         let (features, logits) =
             (self.norm(&decoder.norm, &x, Some(&middle))?, self.view(&buffers.logits, 0, *vocabulary)?);
@@ -102,14 +106,14 @@ impl Step<'_> {
     }
 
     fn norm(&mut self, norm: &Normalizer, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
-        let (out, norm) = (self.view(&self.buffers.normed, 0, x.dim(1)?)?, norm.weights(self.model));
+        let (out, norm) = (self.view(&self.buffers.normed, 0, x.dim(1)?)?, norm.weights(self.model.runtime()));
         (self.emit)(Op::Norm { out: out.clone(), x: x.clone(), residual: residual.cloned(), norm }).map(|()| out)
     }
 
     /// As [`Linear::forward`].
     fn linear(&mut self, linear: &Linear, x: &Tensor, y: &Tensor) -> Result<()> {
         let model = self.model;
-        (self.emit)(Op::Matmul { c: y.clone(), a: x.clone(), b: linear.matrix(model)?.t()? })?;
+        (self.emit)(Op::Matmul { c: y.clone(), a: x.clone(), b: linear.matrix(model.runtime())?.t()? })?;
         if let Some(bias) = linear.bias {
             (self.emit)(Op::Add { x: y.clone(), bias: model.params.tensor(bias) })?;
         }
@@ -144,9 +148,15 @@ impl Step<'_> {
         Ok(results)
     }
 
-    fn attention(&mut self, block: &Block, layer: usize, x: &Tensor, rotation: Option<Rotation>) -> Result<Tensor> {
+    fn attention(
+        &mut self,
+        attention: &Attention,
+        layer: usize,
+        x: &Tensor,
+        rotation: Option<Rotation>,
+    ) -> Result<Tensor> {
         let (model, heads, mut biases) = (self.model, self.model.config.heads, [None, None, None]);
-        let mut projection = block.projection.clone();
+        let mut projection = attention.projection.clone();
         if let Projection::Separate(linears) = &mut projection {
             // The cache's kernel adds a bias, unless an adapter's product must come after that.
             biases = linears.each_mut().map(|linear| linear.bias.take_if(|_| linear.adapter.is_none()));
@@ -157,7 +167,10 @@ impl Step<'_> {
             layer,
             projected: Qkv { query, key, value },
             biases: biases.map(|bias| bias.map(|bias| model.params.tensor(bias))),
-            head_norms: block.head_norms.as_ref().map(|norms| norms.each_ref().map(|norm| norm.weights(model))),
+            head_norms: attention
+                .head_norms
+                .as_ref()
+                .map(|norms| norms.each_ref().map(|norm| norm.weights(model.runtime()))),
             rotation,
         };
         let (query, out) = (write.query.clone(), self.view(&self.buffers.attended, 0, heads.query_width())?);
@@ -165,13 +178,13 @@ impl Step<'_> {
         (self.emit)(Op::AttendPaged { out: out.clone(), query, layer }).map(|()| out)
     }
 
-    fn expand(&mut self, block: &Block, x: &Tensor) -> Result<Tensor> {
-        let Config { intermediate, activation, .. } = self.model.config;
-        let (x, up) = match &block.up {
+    fn expand(&mut self, mlp: &Mlp, x: &Tensor) -> Result<Tensor> {
+        let (intermediate, activation) = (self.model.config.intermediate, mlp.activation);
+        let (x, up) = match &mlp.up {
             Some(up) => {
-                self.project(&[block.gate.clone(), up.clone()], x, [intermediate; 2]).map(|[x, up]| (x, Some(up)))?
+                self.project(&[mlp.gate.clone(), up.clone()], x, [intermediate; 2]).map(|[x, up]| (x, Some(up)))?
             }
-            None => self.project(std::slice::from_ref(&block.gate), x, [intermediate]).map(|[x]| (x, None))?,
+            None => self.project(std::slice::from_ref(&mlp.gate), x, [intermediate]).map(|[x]| (x, None))?,
         };
         let out = self.view(&self.buffers.operand, 0, intermediate)?;
         (self.emit)(Op::Activate { activation, out: out.clone(), x, up }).map(|()| out)

@@ -8,10 +8,11 @@ use std::ops::Range;
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Tensor};
 use rlhf_dist::Group;
-use rlhf_kernels::{Indices, Rotation, TokenGradient, TokenStats};
+use rlhf_kernels::{Rotation, TokenGradient, TokenStats};
 
 use crate::hardware::Hardware;
-use crate::layers::block::{Layout, Saved};
+use crate::layers::block::BlockSaved;
+use crate::layers::layout::Layout;
 use crate::model::Model;
 use crate::params::gradients::Gradients;
 use crate::pass::pack::Pack;
@@ -22,12 +23,12 @@ pub(crate) const KEPT_CHUNKS: usize = 4;
 
 impl Model {
     pub fn token_stats(&self, pack: &Pack, temperature: f32) -> Result<Vec<TokenStats>> {
-        let slice = Slice::new(self, pack, self.params.ranks.sequence);
+        let slice = Slice::new(self.config.heads, pack, self.params.ranks.sequence);
         slice.join(self.describe(&self.infer(&slice, |_, _| Ok(()))?, &slice, temperature, 0)?.0)
     }
 
     pub fn values(&self, pack: &Pack) -> Result<Vec<f32>> {
-        let slice = Slice::new(self, pack, self.params.ranks.sequence);
+        let slice = Slice::new(self.config.heads, pack, self.params.ranks.sequence);
         self.values_of(&self.infer(&slice, |_, _| Ok(()))?, &slice)
     }
 
@@ -38,12 +39,12 @@ impl Model {
     /// The head's whole result on this rank alone, `[outputs, vocabulary or labels]`. For logits, that suits few
     /// outputs.
     pub fn outputs(&self, pack: &Pack) -> Result<Tensor> {
-        self.apply_head(&self.infer(&Slice::new(self, pack, Group::default()), |_, _| Ok(()))?)
+        self.apply_head(&self.infer(&Slice::new(self.config.heads, pack, Group::default()), |_, _| Ok(()))?)
     }
 
     /// In float32 at any precision: bfloat16 would round a large logit by a few hundredths of a nat.
     pub(crate) fn apply_head(&self, features: &Tensor) -> Result<Tensor> {
-        self.decoder.head.forward_in(self, features, DType::F32)
+        self.decoder.head.forward_in(self.runtime(), features, DType::F32)
     }
 
     pub fn policy_pass(&self, pack: &Pack, temperature: f32) -> Result<PolicyPass<'_>> {
@@ -57,38 +58,35 @@ impl Model {
         Ok(ValuePass { values: self.values_of(&tape.features, &tape.slice)?, tape })
     }
 
-    /// `[tokens, hidden]`, and the rotation for those positions.
-    pub(crate) fn embed(&self, tokens: &Indices, positions: &Indices) -> Result<(Tensor, Option<Rotation>)> {
-        let x = self.kernels().gather(&self.params.tensor(self.decoder.embedding), tokens)?;
-        if let Some(table) = self.decoder.positions {
-            self.kernels().add(&x, &self.kernels().gather(&self.params.tensor(table), positions)?)?;
-        }
-        let rotation = self.frequencies.as_ref().map(|frequencies| self.kernels().rotation(frequencies, positions));
-        Ok((x, rotation.transpose()?))
-    }
-
     /// The head's input, `[outputs, hidden]`. `visit` is given each block's index and activations.
-    pub(crate) fn infer(&self, slice: &Slice, visit: impl FnMut(usize, Saved) -> Result<()>) -> Result<Tensor> {
-        self.decoder.norm.forward(self, &self.run_blocks(slice, visit)?.0)
+    pub(crate) fn infer(&self, slice: &Slice, visit: impl FnMut(usize, BlockSaved) -> Result<()>) -> Result<Tensor> {
+        self.decoder.norm.forward(self.runtime(), &self.run_blocks(slice, visit)?.0, None)
     }
 
     fn run_blocks(
         &self,
         slice: &Slice,
-        mut visit: impl FnMut(usize, Saved) -> Result<()>,
+        mut visit: impl FnMut(usize, BlockSaved) -> Result<()>,
     ) -> Result<(Tensor, Option<Rotation>)> {
-        let (mut x, rotation) = self.embed(&slice.tokens, &slice.positions)?;
+        let mut x = self.decoder.embedding.forward(self.runtime(), &slice.tokens, &slice.positions)?;
+        let rotation =
+            self.frequencies.as_ref().map(|frequencies| self.kernels().rotation(frequencies, &slice.positions));
+        let rotation = rotation.transpose()?;
         self.params.walk(None, |layer| {
             let block = &self.decoder.blocks[layer];
-            let saved = block.forward(self, x.clone(), self.layout(slice, rotation.as_ref(), layer))?;
-            x = block.contract(self, &saved.mlp)?;
+            let saved = block.forward(self.runtime(), x.clone(), self.layout(slice, rotation.as_ref(), layer))?;
+            x = block.contract(self.runtime(), &saved)?;
             visit(layer, saved)
         })?;
         Ok((x, rotation))
     }
 
     fn layout<'a>(&self, slice: &'a Slice, rotation: Option<&'a Rotation>, layer: usize) -> Layout<'a> {
-        Layout { slice, rotation, wanted: (layer + 1 == self.config.layers).then_some(&slice.predictors) }
+        Layout {
+            ulysses: &slice.ulysses,
+            rotation,
+            wanted: (layer + 1 == self.config.layers).then_some(&slice.predictors),
+        }
     }
 
     /// Equal runs of outputs whose logits fit a chunk.
@@ -150,7 +148,7 @@ impl PolicyPass<'_> {
             let logits = kept.next().map_or_else(|| model.flops.repeat(|| model.apply_head(&features)), Ok)?;
             let d_logits =
                 model.kernels().token_stats_backward(logits, &rows.map(row).collect::<Vec<_>>(), temperature)?;
-            d_features.push(model.decoder.head.backward(model, sums, &features, &d_logits, None)?);
+            d_features.push(model.decoder.head.backward(model.runtime(), sums, &features, &d_logits, None)?);
         }
         tape.backward(Tensor::cat(&d_features, 0)?, sums)
     }
@@ -168,7 +166,7 @@ impl ValuePass<'_> {
         let (model, features) = (self.tape.model, &self.tape.features);
         ensure!(d_values.len() == self.values.len(), "expected a derivative for each output");
         let d_values = Tensor::new(self.tape.slice.select(d_values), features.device())?.unsqueeze(1)?;
-        let d_features = model.decoder.head.backward(model, sums, features, &d_values, None)?;
+        let d_features = model.decoder.head.backward(model.runtime(), sums, features, &d_values, None)?;
         self.tape.backward(d_features, sums)
     }
 }
@@ -186,38 +184,40 @@ struct Tape<'a> {
 }
 
 enum Kept {
-    All(Box<Saved>),
+    All(Box<BlockSaved>),
     Input(Tensor),
 }
 
 impl<'a> Tape<'a> {
     fn record(model: &'a Model, pack: &Pack) -> Result<Self> {
-        let (slice, mut blocks) = (Slice::new(model, pack, model.params.ranks.sequence), Vec::new());
+        let (slice, mut blocks) = (Slice::new(model.config.heads, pack, model.params.ranks.sequence), Vec::new());
         let (hidden, rotation) = model.run_blocks(&slice, |_, saved| {
             blocks.push(if model.recompute { Kept::Input(saved.input) } else { Kept::All(saved.into()) });
             Ok(())
         })?;
-        Ok(Self { model, slice, rotation, blocks, features: model.decoder.norm.forward(model, &hidden)?, hidden })
+        Ok(Self {
+            model,
+            slice,
+            rotation,
+            blocks,
+            features: model.decoder.norm.forward(model.runtime(), &hidden, None)?,
+            hidden,
+        })
     }
 
     fn backward(self, mut d: Tensor, sums: &Gradients) -> Result<()> {
         let Self { model, slice, rotation, mut blocks, hidden, .. } = self;
-        let decoder = &model.decoder;
-        decoder.norm.backward(model, sums, &hidden, &d, None)?;
+        let (rt, decoder) = (model.runtime(), &model.decoder);
+        decoder.norm.backward(rt, sums, &hidden, &d, None)?;
         model.params.walk(Some(sums), |layer| {
             let (block, layout) = (&decoder.blocks[layer], model.layout(&slice, rotation.as_ref(), layer));
             let saved = match blocks.pop().context("a block's activations are missing")? {
                 Kept::All(saved) => *saved,
-                Kept::Input(input) => model.flops.repeat(|| block.forward(model, input, layout))?,
+                Kept::Input(input) => model.flops.repeat(|| block.forward(rt, input, layout))?,
             };
-            d = block.backward(model, sums, saved, &d, layout)?;
+            d = block.backward(rt, sums, saved, &d, layout)?;
             Ok(())
         })?;
-        for (table, rows) in [(Some(decoder.embedding), &slice.tokens), (decoder.positions, &slice.positions)] {
-            if let Some(d_table) = table.and_then(|table| sums.get(table)) {
-                model.kernels().scatter_add(&d_table, rows, &d)?;
-            }
-        }
-        Ok(())
+        decoder.embedding.backward(rt, sums, &slice.tokens, &slice.positions, &d)
     }
 }

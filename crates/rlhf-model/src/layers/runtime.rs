@@ -1,0 +1,71 @@
+//! What a layer computes with.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::Result;
+use candle_core::{DType, Tensor};
+use rlhf_kernels::Kernels;
+
+use crate::params::{Id, Params};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Runtime<'a> {
+    pub params: &'a Params,
+    pub kernels: &'a dyn Kernels,
+    pub flops: &'a Flops,
+}
+
+impl Runtime<'_> {
+    pub fn tensor(self, id: Id) -> Tensor {
+        self.params.tensor(id)
+    }
+
+    pub fn matmul(self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        self.matmul_in(a, b, self.kernels.precision())
+    }
+
+    pub fn matmul_in(self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
+        self.flops.add_linear(2 * (a.elem_count() * b.dim(1)?) as u64);
+        Ok(self.kernels.matmul(a, b, dtype)?)
+    }
+
+    pub fn matmul_add(self, c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> Result<()> {
+        self.flops.add_linear(2 * (a.elem_count() * b.dim(1)?) as u64);
+        Ok(self.kernels.matmul_add(c, scale, a, b)?)
+    }
+}
+
+/// Counts of floating-point operations.
+#[derive(Default)]
+pub struct Flops {
+    linear: AtomicU64,
+    useful: AtomicU64,
+}
+
+impl Flops {
+    /// Those of the linear layers, so far.
+    pub fn linear(&self) -> u64 {
+        self.linear.load(Relaxed)
+    }
+
+    /// As MFU counts them: with attention, and without what is computed a second time to save memory.
+    pub fn useful(&self) -> u64 {
+        self.useful.load(Relaxed)
+    }
+
+    pub(crate) fn add_linear(&self, count: u64) {
+        self.linear.fetch_add(count, Relaxed);
+        self.useful.fetch_add(count, Relaxed);
+    }
+
+    pub(crate) fn add_attention(&self, count: u64) {
+        self.useful.fetch_add(count, Relaxed);
+    }
+
+    pub(crate) fn repeat<T>(&self, work: impl FnOnce() -> T) -> T {
+        let (before, result) = (self.useful(), work());
+        self.useful.store(before, Relaxed);
+        result
+    }
+}
