@@ -4,14 +4,15 @@ use anyhow::Result;
 use rlhf_kernels::BACKWARD_SCRATCH_ROWS;
 use rlhf_kernels::check::ModelShape;
 
-use crate::arch::builder::{Decoder, Head, Training};
+use crate::arch::builder::{Head, Training};
 use crate::arch::config::Config;
 use crate::hardware::Hardware;
+use crate::layers::decoder::Decoder;
 use crate::model::Options;
 use crate::params::init::Spec;
 use crate::pass::decode::Buffers;
+use crate::pass::outputs::KEPT_CHUNKS;
 use crate::pass::pack::OUTPUTS_PER_ROW;
-use crate::pass::packed::KEPT_CHUNKS;
 
 const FLOAT: u64 = 4;
 

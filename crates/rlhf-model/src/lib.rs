@@ -32,7 +32,7 @@ pub use optimizer::{AdamW, AdamWConfig};
 pub use params::Parameter;
 pub use params::gradients::Gradients;
 pub use params::shard::Ranks;
+pub use pass::outputs::{PolicyPass, ValuePass};
 pub use pass::pack::{Limits, OUTPUTS_PER_ROW, Pack, Sequence, micro_batches};
-pub use pass::packed::{PolicyPass, ValuePass};
 pub use random::{StreamKey, stream};
 pub use rlhf_kernels::{Cpu, Kernels, Sampled, Sampling, TokenStats};

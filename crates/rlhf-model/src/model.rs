@@ -8,9 +8,10 @@ use anyhow::{Context, Result, ensure};
 use candle_core::Tensor;
 use rlhf_kernels::{Cpu, Kernels};
 
-use crate::arch::builder::{Decoder, Head, Training};
+use crate::arch::builder::{Head, Training};
 use crate::arch::config::Config;
 use crate::files::reader::Weights;
+use crate::layers::decoder::Decoder;
 use crate::layers::runtime::{Flops, Runtime};
 use crate::params::gradients::Gradients;
 use crate::params::init::Spec;

@@ -6,6 +6,7 @@ use rlhf_kernels::NormKind;
 use crate::arch::config::{Config, Family};
 use crate::layers::attention::{Attention, Projection};
 use crate::layers::block::{Block, FeedForward, Mixer};
+use crate::layers::decoder::Decoder;
 use crate::layers::embedding::Embedding;
 use crate::layers::linear::{Adapter, Linear};
 use crate::layers::mlp::Mlp;
@@ -40,13 +41,6 @@ pub struct Lora {
     pub targets: Vec<String>,
     /// For the adapters' starting values.
     pub seed: u64,
-}
-
-pub(crate) struct Decoder {
-    pub embedding: Embedding,
-    pub blocks: Vec<Block>,
-    pub norm: Normalizer,
-    pub head: Linear,
 }
 
 impl Decoder {

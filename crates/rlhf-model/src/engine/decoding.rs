@@ -11,7 +11,7 @@ use rlhf_kernels::{DecodeBatch, DecodeRow, Drawing, Op, PAGE, Recording, Samplin
 
 use crate::engine::cache::Cache;
 use crate::model::Model;
-use crate::pass::decode::{Buffers, Step};
+use crate::pass::decode::{Buffers, DecodeStep};
 
 /// A page table has room for a context this long, if the model has, so that a longer prompt needs no new recordings.
 const ROOMY_CONTEXT: usize = 1 << 17;
@@ -48,7 +48,7 @@ impl Decoding {
                 ops.push(op);
                 Ok(())
             };
-            Step { model, buffers: &buffers, rows, emit: &mut keep }.emit_all()?;
+            DecodeStep::run(model, &buffers, rows, &mut keep)?;
             let flops = ops.iter().map(Op::flops_per_row).sum();
             recordings.insert(rows, (Recording::new(model.kernels(), &ops, &batch)?, flops));
         }
@@ -72,7 +72,7 @@ impl Decoding {
                 model.flops.add_linear(count as u64 * op.flops_per_row());
                 Ok(kernels.decode(&op, &self.batch)?)
             };
-            Step { model, buffers: &self.buffers, rows: padded(model, count), emit: &mut run }.emit_all()?;
+            DecodeStep::run(model, &self.buffers, padded(model, count), &mut run)?;
         }
         Ok(self.batch.drawing(kernels)?)
     }

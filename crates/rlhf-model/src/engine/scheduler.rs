@@ -18,7 +18,7 @@ use crate::engine::decoding::Decoding;
 use crate::engine::{Completion, Occupancy, Request, SamplerConfig, Stop};
 use crate::model::Model;
 use crate::pass::pack::{Pack, Sequence};
-use crate::pass::slice::Slice;
+use crate::pass::packed::Packed;
 use crate::random::stream;
 
 /// A pass adds at least one response for so many that are cached, unless no more could join it.
@@ -202,7 +202,7 @@ impl<'a> Scheduler<'a> {
         let rows = writes.iter().flat_map(|(input, start, slots)| pack.rows_of(*input).skip(*start).take(slots.len()));
         let (rows, slots): (Indices, Indices) =
             (rows.collect(), writes.iter().flat_map(|write| &write.2).copied().collect());
-        let features = model.infer(&Slice::new(model.config.heads, &pack, Group::default()), |layer, saved| {
+        let features = Packed::new(model, &pack, Group::default())?.infer(|layer, saved| {
             let tables = self.cache.layers[layer].iter().filter(|_| !rows.is_empty());
             for (table, x) in tables.zip([saved.mixed.qkv.key, saved.mixed.qkv.value]) {
                 model.kernels().scatter(table, &slots, &model.kernels().gather(&x, &rows)?)?;

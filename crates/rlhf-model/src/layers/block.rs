@@ -9,6 +9,7 @@ use anyhow::Result;
 use candle_core::Tensor;
 
 use crate::layers::attention::{Attention, AttentionSaved};
+use crate::layers::embedding::Embedding;
 use crate::layers::layout::Layout;
 use crate::layers::linear::Linear;
 use crate::layers::mlp::{Mlp, MlpSaved};
@@ -34,28 +35,46 @@ pub(crate) enum FeedForward {
     Dense(Mlp),
 }
 
-/// What the backward pass needs. Norms are cheap, and are computed again instead.
-pub(crate) struct BlockSaved {
+/// How the parts of a forward pass are carried out: at once on a pack, or as the operations of a decoding step.
+pub(crate) trait Forward {
+    /// What the mixer and the feed-forward leave for later.
+    type Mixed;
+    type Expanded;
+
+    fn embed(&mut self, embedding: &Embedding) -> Result<Tensor>;
+
+    /// Adds `residual` to `x` first.
+    fn norm(&mut self, norm: &Normalizer, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor>;
+
+    /// The output has only the rows that are wanted of this block, and `select` takes the same from another tensor.
+    fn mix(&mut self, layer: usize, mixer: &Mixer, x: Tensor) -> Result<(Tensor, Self::Mixed)>;
+    fn select(&self, layer: usize, x: &Tensor) -> Result<Tensor>;
+
+    /// The feed-forward's two halves. The second adds `residual` to its result, or has the next `norm` do so.
+    fn expand(&mut self, feed_forward: &FeedForward, x: &Tensor) -> Result<Self::Expanded>;
+    fn contract(&mut self, feed_forward: &FeedForward, x: &Self::Expanded, residual: &Tensor) -> Result<Tensor>;
+}
+
+/// Of a pack, this is what the backward pass needs. Norms are cheap, and are computed again instead.
+pub(crate) struct BlockSaved<Mixed = AttentionSaved, Expanded = MlpSaved> {
     pub input: Tensor,
-    pub mixed: AttentionSaved,
-    middle: Tensor,
-    expanded: MlpSaved,
+    pub mixed: Mixed,
+    pub middle: Tensor,
+    pub expanded: Expanded,
 }
 
 impl Block {
-    /// All of the forward pass but its last product, [`contract`](Self::contract), which recomputation can skip.
-    pub fn forward(&self, rt: Runtime, input: Tensor, layout: Layout) -> Result<BlockSaved> {
-        let (Mixer::Attention(attention), FeedForward::Dense(mlp)) = (&self.mixer, &self.feed_forward);
-        let (middle, mixed) = attention.forward(rt, self.mixer_norm.forward(rt, &input, None)?, layout)?;
-        let x = self.feed_forward_norm.forward(rt, &middle, Some(&layout.select(rt, &input)?))?;
-        Ok(BlockSaved { input, mixed, middle, expanded: mlp.expand(rt, &x)? })
-    }
-
-    pub fn contract(&self, rt: Runtime, saved: &BlockSaved) -> Result<Tensor> {
-        let FeedForward::Dense(mlp) = &self.feed_forward;
-        let result = mlp.contract(rt, &saved.expanded)?;
-        rt.kernels.add(&result, &saved.middle)?;
-        Ok(result)
+    /// All of the forward pass but [`Forward::contract`], which recomputation can skip.
+    pub fn forward<F: Forward>(
+        &self,
+        pass: &mut F,
+        layer: usize,
+        input: Tensor,
+    ) -> Result<BlockSaved<F::Mixed, F::Expanded>> {
+        let x = pass.norm(&self.mixer_norm, &input, None)?;
+        let (middle, mixed) = pass.mix(layer, &self.mixer, x)?;
+        let x = pass.norm(&self.feed_forward_norm, &middle, Some(&pass.select(layer, &input)?))?;
+        Ok(BlockSaved { input, mixed, middle, expanded: pass.expand(&self.feed_forward, &x)? })
     }
 
     /// From the gradient of the block's result to that of its input.

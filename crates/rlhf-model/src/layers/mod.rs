@@ -2,6 +2,7 @@
 
 pub mod attention;
 pub mod block;
+pub mod decoder;
 pub mod embedding;
 pub mod layout;
 pub mod linear;

@@ -1,5 +1,5 @@
 //! The operations of one decoding step: each row's last token goes through the blocks, its keys and values into the
-//! cache, and its next token is drawn. They compute what `block.rs` does, in buffers that stay in place.
+//! cache, and its next token is drawn. They compute what a pass over a pack does, in buffers that stay in place.
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
@@ -7,10 +7,11 @@ use rlhf_kernels::{CacheQkv, Op, Qkv, Rotation};
 
 use crate::arch::builder::Training;
 use crate::arch::config::Config;
-use crate::layers::attention::{Attention, Projection};
-use crate::layers::block::{FeedForward, Mixer};
+use crate::layers::attention::Projection;
+use crate::layers::block::{FeedForward, Forward, Mixer};
+use crate::layers::embedding::Embedding;
 use crate::layers::linear::{Adapter, Linear};
-use crate::layers::mlp::Mlp;
+use crate::layers::mlp::MlpSaved;
 use crate::layers::norm::Normalizer;
 use crate::model::Model;
 
@@ -59,55 +60,35 @@ impl Buffers {
     }
 }
 
-pub struct Step<'a> {
-    pub model: &'a Model,
-    pub buffers: &'a Buffers,
-    pub rows: usize,
-    /// Runs or keeps each operation. Its weights are whole at that time.
-    pub emit: &'a mut dyn FnMut(Op) -> Result<()>,
+/// Turns each part of the forward pass into operations.
+pub struct DecodeStep<'a> {
+    model: &'a Model,
+    buffers: &'a Buffers,
+    rows: usize,
+    emit: &'a mut dyn FnMut(Op) -> Result<()>,
+    rotation: Option<Rotation>,
+    /// The last block's, which the next norm adds to save a launch.
+    residual: Option<Tensor>,
 }
 
-impl Step<'_> {
-    pub fn emit_all(&mut self) -> Result<()> {
-        let (model, buffers) = (self.model, self.buffers);
-        let (Config { hidden, heads, vocabulary, .. }, decoder) = (&model.config, &model.decoder);
-        let [x, middle] = [self.view(&buffers.stream[0], 0, *hidden)?, self.view(&buffers.stream[1], 0, *hidden)?];
-        let positions = decoder.embedding.positions.map(|table| model.params.tensor(table));
-        (self.emit)(Op::Embed { x: x.clone(), table: model.params.tensor(decoder.embedding.tokens), positions })?;
-        let mut rotation = None;
-        if let Some(frequencies) = model.frequencies.clone() {
-            let [cos, sin] = buffers.angles.each_ref().map(|angles| self.view(angles, 0, heads.size / 2));
-            (self.emit)(Op::Rotation {
-                rotation: rotation.insert(Rotation { cos: cos?, sin: sin? }).clone(),
-                frequencies,
-            })?;
-        }
-
-        // Each norm adds the residual of the product before it.
-        model.params.walk(None, |layer| {
-            let block = &decoder.blocks[layer];
-            let (Mixer::Attention(attention), FeedForward::Dense(mlp)) = (&block.mixer, &block.feed_forward);
-            let normed = self.norm(&block.mixer_norm, &x, (layer > 0).then_some(&middle))?;
-            let attended = self.attention(attention, layer, &normed, rotation.clone())?;
-            self.linear(&attention.output, &attended, &middle)?;
-            let normed = self.norm(&block.feed_forward_norm, &middle, Some(&x))?;
-            let activated = self.expand(mlp, &normed)?;
-            self.linear(&mlp.down, &activated, &x)
-        })?;
-        let (features, logits) =
-            (self.norm(&decoder.norm, &x, Some(&middle))?, self.view(&buffers.logits, 0, *vocabulary)?);
-        self.linear(&decoder.head, &features, &logits)?;
-        (self.emit)(Op::Sample { logits })
+impl<'a> DecodeStep<'a> {
+    /// `emit` runs or keeps each operation. Its weights are whole at that time.
+    pub fn run(
+        model: &'a Model,
+        buffers: &'a Buffers,
+        rows: usize,
+        emit: &'a mut dyn FnMut(Op) -> Result<()>,
+    ) -> Result<()> {
+        let mut step = Self { model, buffers, rows, emit, rotation: None, residual: None };
+        let [_, features] = model.decoder.forward(&model.params, &mut step, |_, _| Ok(()))?;
+        let logits = step.view(&buffers.logits, 0, model.config.vocabulary)?;
+        step.linear(&model.decoder.head, &features, &logits)?;
+        (step.emit)(Op::Sample { logits })
     }
 
     /// `[rows, width]`, after so many columns' worth of others.
     fn view(&self, buffer: &Tensor, after: usize, width: usize) -> Result<Tensor> {
         Ok(buffer.narrow(0, self.rows * after, self.rows * width)?.reshape((self.rows, width))?)
-    }
-
-    fn norm(&mut self, norm: &Normalizer, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
-        let (out, norm) = (self.view(&self.buffers.normed, 0, x.dim(1)?)?, norm.weights(self.model.runtime()));
-        (self.emit)(Op::Norm { out: out.clone(), x: x.clone(), residual: residual.cloned(), norm }).map(|()| out)
     }
 
     /// As [`Linear::forward`].
@@ -147,46 +128,71 @@ impl Step<'_> {
         }
         Ok(results)
     }
+}
 
-    fn attention(
-        &mut self,
-        attention: &Attention,
-        layer: usize,
-        x: &Tensor,
-        rotation: Option<Rotation>,
-    ) -> Result<Tensor> {
-        let (model, heads, mut biases) = (self.model, self.model.config.heads, [None, None, None]);
+impl Forward for DecodeStep<'_> {
+    type Mixed = ();
+    type Expanded = MlpSaved;
+
+    fn embed(&mut self, embedding: &Embedding) -> Result<Tensor> {
+        let Model { config, params, frequencies, .. } = self.model;
+        let x = self.view(&self.buffers.stream[0], 0, config.hidden)?;
+        let positions = embedding.positions.map(|table| params.tensor(table));
+        (self.emit)(Op::Embed { x: x.clone(), table: params.tensor(embedding.tokens), positions })?;
+        if let Some(frequencies) = frequencies.clone() {
+            let [cos, sin] = self.buffers.angles.each_ref().map(|angles| self.view(angles, 0, config.heads.size / 2));
+            let rotation = self.rotation.insert(Rotation { cos: cos?, sin: sin? }).clone();
+            (self.emit)(Op::Rotation { rotation, frequencies })?;
+        }
+        Ok(x)
+    }
+
+    fn norm(&mut self, norm: &Normalizer, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
+        let (out, norm) = (self.view(&self.buffers.normed, 0, x.dim(1)?)?, norm.weights(self.model.runtime()));
+        let residual = residual.cloned().or_else(|| self.residual.take());
+        (self.emit)(Op::Norm { out: out.clone(), x: x.clone(), residual, norm }).map(|()| out)
+    }
+
+    fn mix(&mut self, layer: usize, Mixer::Attention(attention): &Mixer, x: Tensor) -> Result<(Tensor, ())> {
+        let (rt, heads, mut biases) = (self.model.runtime(), self.model.config.heads, [None, None, None]);
         let mut projection = attention.projection.clone();
         if let Projection::Separate(linears) = &mut projection {
             // The cache's kernel adds a bias, unless an adapter's product must come after that.
             biases = linears.each_mut().map(|linear| linear.bias.take_if(|_| linear.adapter.is_none()));
         }
-        let [query, key, value] = self.project(projection.linears(), x, heads.widths())?;
+        let [query, key, value] = self.project(projection.linears(), &x, heads.widths())?;
         let write = CacheQkv {
             query: self.view(&self.buffers.operand, 0, heads.query_width())?,
             layer,
             projected: Qkv { query, key, value },
-            biases: biases.map(|bias| bias.map(|bias| model.params.tensor(bias))),
-            head_norms: attention
-                .head_norms
-                .as_ref()
-                .map(|norms| norms.each_ref().map(|norm| norm.weights(model.runtime()))),
-            rotation,
+            biases: biases.map(|bias| bias.map(|bias| rt.tensor(bias))),
+            head_norms: attention.head_norms.as_ref().map(|norms| norms.each_ref().map(|norm| norm.weights(rt))),
+            rotation: self.rotation.clone(),
         };
         let (query, out) = (write.query.clone(), self.view(&self.buffers.attended, 0, heads.query_width())?);
         (self.emit)(Op::CacheQkv(write.into()))?;
-        (self.emit)(Op::AttendPaged { out: out.clone(), query, layer }).map(|()| out)
+        (self.emit)(Op::AttendPaged { out: out.clone(), query, layer })?;
+        let middle = self.view(&self.buffers.stream[1], 0, x.dim(1)?)?;
+        self.linear(&attention.output, &out, &middle).map(|()| (middle, ()))
     }
 
-    fn expand(&mut self, mlp: &Mlp, x: &Tensor) -> Result<Tensor> {
-        let (intermediate, activation) = (self.model.config.intermediate, mlp.activation);
-        let (x, up) = match &mlp.up {
-            Some(up) => {
-                self.project(&[mlp.gate.clone(), up.clone()], x, [intermediate; 2]).map(|[x, up]| (x, Some(up)))?
-            }
-            None => self.project(std::slice::from_ref(&mlp.gate), x, [intermediate]).map(|[x]| (x, None))?,
-        };
-        let out = self.view(&self.buffers.operand, 0, intermediate)?;
-        (self.emit)(Op::Activate { activation, out: out.clone(), x, up }).map(|()| out)
+    fn select(&self, _: usize, x: &Tensor) -> Result<Tensor> {
+        Ok(x.clone())
+    }
+
+    fn expand(&mut self, FeedForward::Dense(mlp): &FeedForward, x: &Tensor) -> Result<MlpSaved> {
+        let (gate, width) = (mlp.gate.clone(), self.model.config.intermediate);
+        match mlp.up.clone() {
+            Some(up) => self.project(&[gate, up], x, [width; 2]).map(|[gate, up]| MlpSaved { gate, up: Some(up) }),
+            None => self.project(&[gate], x, [width]).map(|[gate]| MlpSaved { gate, up: None }),
+        }
+    }
+
+    fn contract(&mut self, FeedForward::Dense(mlp): &FeedForward, x: &MlpSaved, residual: &Tensor) -> Result<Tensor> {
+        let out = self.view(&self.buffers.operand, 0, x.gate.dim(1)?)?;
+        let (activation, result) = (mlp.activation, self.view(&self.buffers.stream[0], 0, residual.dim(1)?)?);
+        (self.emit)(Op::Activate { activation, out: out.clone(), x: x.gate.clone(), up: x.up.clone() })?;
+        self.residual = Some(residual.clone());
+        self.linear(&mlp.down, &out, &result).map(|()| result)
     }
 }

@@ -1,0 +1,141 @@
+//! What a model says of a [`Pack`]'s outputs: the head, forward and backward, for scoring and for training.
+//!
+//! Results and derivatives have one entry for each of the pack's outputs. On several ranks, passes run within
+//! [`Model::together`] or [`Model::accumulate`].
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use candle_core::{DType, Tensor};
+use rlhf_dist::Group;
+use rlhf_kernels::{TokenGradient, TokenStats};
+
+use crate::hardware::Hardware;
+use crate::model::Model;
+use crate::params::gradients::Gradients;
+use crate::pass::pack::Pack;
+use crate::pass::packed::{Packed, Tape};
+use crate::pass::slice::Slice;
+
+/// Chunks of logits that are kept for the backward pass. It computes the rest again.
+pub(crate) const KEPT_CHUNKS: usize = 4;
+
+impl Model {
+    pub fn token_stats(&self, pack: &Pack, temperature: f32) -> Result<Vec<TokenStats>> {
+        let mut pass = Packed::new(self, pack, self.params.ranks.sequence)?;
+        let (stats, _) = self.describe(&pass.infer(|_, _| Ok(()))?, &pass.slice, temperature, 0)?;
+        pass.slice.join(stats)
+    }
+
+    pub fn values(&self, pack: &Pack) -> Result<Vec<f32>> {
+        let mut pass = Packed::new(self, pack, self.params.ranks.sequence)?;
+        self.values_of(&pass.infer(|_, _| Ok(()))?, &pass.slice)
+    }
+
+    fn values_of(&self, features: &Tensor, slice: &Slice) -> Result<Vec<f32>> {
+        slice.join(self.apply_head(features)?.squeeze(1)?.to_vec1()?)
+    }
+
+    /// The head's whole result on this rank alone, `[outputs, vocabulary or labels]`. For logits, that suits few
+    /// outputs.
+    pub fn outputs(&self, pack: &Pack) -> Result<Tensor> {
+        self.apply_head(&Packed::new(self, pack, Group::default())?.infer(|_, _| Ok(()))?)
+    }
+
+    /// In float32 at any precision: bfloat16 would round a large logit by a few hundredths of a nat.
+    pub(crate) fn apply_head(&self, features: &Tensor) -> Result<Tensor> {
+        self.decoder.head.forward_in(self.runtime(), features, DType::F32)
+    }
+
+    pub fn policy_pass(&self, pack: &Pack, temperature: f32) -> Result<PolicyPass<'_>> {
+        let tape = Tape::record(self, pack)?;
+        let (own_stats, logits) = self.describe(&tape.features, &tape.pass.slice, temperature, KEPT_CHUNKS)?;
+        Ok(PolicyPass { stats: tape.pass.slice.join(own_stats.clone())?, own_stats, tape, logits, temperature })
+    }
+
+    pub fn value_pass(&self, pack: &Pack) -> Result<ValuePass<'_>> {
+        let tape = Tape::record(self, pack)?;
+        Ok(ValuePass { values: self.values_of(&tape.features, &tape.pass.slice)?, tape })
+    }
+
+    /// Equal runs of outputs whose logits fit a chunk.
+    fn chunks(&self, outputs: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        let count = outputs.div_ceil((Hardware::of(self.kernels()).logit_chunk() / self.config.vocabulary).max(1));
+        (0..count).map(move |index| outputs * index / count..outputs * (index + 1) / count)
+    }
+
+    /// The statistics of every output, and the first `keep` chunks of logits.
+    fn describe(
+        &self,
+        features: &Tensor,
+        slice: &Slice,
+        temperature: f32,
+        keep: usize,
+    ) -> Result<(Vec<TokenStats>, Vec<Tensor>)> {
+        let (mut stats, mut kept) = (Vec::new(), Vec::new());
+        for rows in self.chunks(slice.targets.len()) {
+            let logits = self.apply_head(&features.narrow(0, rows.start, rows.len())?)?;
+            stats.extend(self.kernels().token_stats(&logits, &slice.targets[rows], temperature)?);
+            if kept.len() < keep {
+                kept.push(logits);
+            }
+        }
+        Ok((stats, kept))
+    }
+}
+
+/// A forward pass of a language model that awaits its derivatives.
+pub struct PolicyPass<'a> {
+    pub stats: Vec<TokenStats>,
+    /// For the outputs of this rank's slice.
+    own_stats: Vec<TokenStats>,
+    tape: Tape<'a>,
+    logits: Vec<Tensor>,
+    temperature: f32,
+}
+
+impl PolicyPass<'_> {
+    /// Adds to `sums` the gradient of a loss with these derivatives by each log-probability and each entropy.
+    pub fn backward(self, d_log_probs: &[f32], d_entropy: &[f32], sums: &Gradients) -> Result<()> {
+        let Self { stats, own_stats, tape, logits, temperature } = self;
+        ensure!(
+            d_log_probs.len() == stats.len() && d_entropy.len() == stats.len(),
+            "expected a derivative for each output"
+        );
+        let (model, targets, mut kept) = (tape.model, &tape.pass.slice.targets, logits.into_iter());
+        let [d_log_probs, d_entropy] = [d_log_probs, d_entropy].map(|all| tape.pass.slice.select(all));
+        let row = |at: usize| TokenGradient {
+            target: targets[at],
+            stats: own_stats[at],
+            d_log_prob: d_log_probs[at],
+            d_entropy: d_entropy[at],
+        };
+
+        let mut d_features = Vec::new();
+        for rows in model.chunks(own_stats.len()) {
+            let features = tape.features.narrow(0, rows.start, rows.len())?;
+            let logits = kept.next().map_or_else(|| model.flops.repeat(|| model.apply_head(&features)), Ok)?;
+            let d_logits =
+                model.kernels().token_stats_backward(logits, &rows.map(row).collect::<Vec<_>>(), temperature)?;
+            d_features.push(model.decoder.head.backward(model.runtime(), sums, &features, &d_logits, None)?);
+        }
+        tape.backward(Tensor::cat(&d_features, 0)?, sums)
+    }
+}
+
+/// A forward pass of a value model that awaits its derivatives.
+pub struct ValuePass<'a> {
+    pub values: Vec<f32>,
+    tape: Tape<'a>,
+}
+
+impl ValuePass<'_> {
+    /// Adds to `sums` the gradient of a loss with this derivative by each value.
+    pub fn backward(self, d_values: &[f32], sums: &Gradients) -> Result<()> {
+        let (model, features) = (self.tape.model, &self.tape.features);
+        ensure!(d_values.len() == self.values.len(), "expected a derivative for each output");
+        let d_values = Tensor::new(self.tape.pass.slice.select(d_values), features.device())?.unsqueeze(1)?;
+        let d_features = model.decoder.head.backward(model.runtime(), sums, features, &d_values, None)?;
+        self.tape.backward(d_features, sums)
+    }
+}
