@@ -8,8 +8,10 @@ use rlhf_kernels::Kernels;
 use serde_json::{Map, Value};
 
 use crate::arch::builder::{Head, Training};
-use crate::arch::config::{Config, Fields};
+use crate::arch::config::Config;
 use crate::arch::encoder::{Encoder, EncoderConfig};
+use crate::arch::fields::Fields;
+use crate::arch::{DECODERS, unsupported};
 use crate::footprint::Footprint;
 use crate::model::{Model, Options};
 use crate::pass::pack::{Limits, Pack, Sequence, micro_batches};
@@ -54,7 +56,7 @@ impl ClassifierConfig {
     fn parse(json: Map<String, Value>) -> Result<Self> {
         let fields = Fields(&json);
         ensure!(
-            fields.architectures().any(|class| class.ends_with("Classification")),
+            fields.is_classifier(),
             "its `architectures` names no classifier, so it has no head that gives a score; use a model saved for \
              sequence classification"
         );
@@ -74,15 +76,11 @@ impl ClassifierConfig {
                 let config = EncoderConfig::parse(&json)?;
                 (config.context, config.parameters, Body::Encoder(config))
             }
-            Some("llama" | "qwen2" | "qwen3" | "gpt2") => {
+            Some(name) if DECODERS.iter().any(|family| family.model_type == name) => {
                 let config = Config::parse(json)?;
                 (config.context, Footprint::parameters(&config)?, Body::Decoder(config))
             }
-            other => bail!(
-                "the architecture `{}` is not supported; `model_type` must be llama, qwen2, qwen3, gpt2, distilbert or \
-                 deberta-v2",
-                other.unwrap_or("null")
-            ),
+            other => bail!(unsupported(other.unwrap_or("null"), &["distilbert", "deberta-v2"])),
         };
         Ok(Self { labels, is_multi_label, context, vocabulary, parameters, body, pad })
     }

@@ -7,7 +7,6 @@ use rlhf_kernels::check::ModelShape;
 use crate::arch::builder::{Head, Training};
 use crate::arch::config::Config;
 use crate::hardware::Hardware;
-use crate::layers::decoder::Decoder;
 use crate::model::Options;
 use crate::params::init::Spec;
 use crate::pass::decode::Buffers;
@@ -60,7 +59,7 @@ impl Footprint {
 
     pub fn on(hardware: Hardware, config: &Config, options: &Options) -> Result<Self> {
         let width = hardware.precision.size_in_bytes() as u64;
-        let (_, specs) = Decoder::plan(config, options.head, &options.training)?;
+        let (_, specs) = config.plan(options.head, &options.training)?;
         let bytes = |unit: Option<usize>| {
             let elements = |spec: &Spec| spec.shape.iter().product::<usize>() as u64;
             let within = || specs.iter().filter(|spec| unit.is_none_or(|unit| spec.unit == unit));

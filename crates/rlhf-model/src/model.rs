@@ -72,14 +72,14 @@ impl Model {
         let config = Config::read(folder)?;
         let load = || {
             ensure!(
-                !(config.is_classifier && options.head == Head::Language),
+                !(config.is_classifier() && options.head == Head::Language),
                 "it is a classifier, and has no language-model head; name a causal language model"
             );
             let mut weights = Weights::open(folder)?;
             let total = weights.left();
             let model = Self::build(config, &options, |spec| {
                 progress(total - weights.left(), total);
-                weights.take(&spec.name, &spec.shape)
+                weights.take(&spec.name, spec.alias, &spec.shape)
             })?;
             weights.check_all_used(&model)?;
             Ok(model)
@@ -98,7 +98,7 @@ impl Model {
 
     fn build(config: Config, options: &Options, stored: impl FnMut(&Spec) -> Result<Option<Tensor>>) -> Result<Self> {
         let Options { head, training, recompute, offload, kernels, share, ranks } = options.clone();
-        let (decoder, specs) = Decoder::plan(&config, head, &training)?;
+        let (decoder, specs) = config.plan(head, &training)?;
         let seed = if let Training::Lora(lora) = &training { lora.seed } else { 0 };
         let rng = &mut stream([seed, u64::from(head != Head::Language), u64::MAX, u64::MAX]);
         let mut params = Params::new(specs, (kernels, ranks, offload), share.map(|other| &other.params), rng, stored)?;

@@ -1,15 +1,11 @@
-//! The decoder's structure, laid out from a config with no weights. The model families differ only here.
+//! Turns the parts that a family names into layers, and lists the parameters that those need.
 
 use anyhow::{Result, ensure};
 use rlhf_kernels::NormKind;
 
-use crate::arch::config::{Config, Family};
-use crate::layers::attention::{Attention, Projection};
-use crate::layers::block::{Block, FeedForward, Mixer};
-use crate::layers::decoder::Decoder;
+use crate::layers::block::Block;
 use crate::layers::embedding::Embedding;
 use crate::layers::linear::{Adapter, Linear};
-use crate::layers::mlp::Mlp;
 use crate::layers::norm::Normalizer;
 use crate::params::Id;
 use crate::params::init::{Init, Spec};
@@ -43,141 +39,110 @@ pub struct Lora {
     pub seed: u64,
 }
 
-impl Decoder {
-    pub fn plan(config: &Config, head: Head, training: &Training) -> Result<(Self, Vec<Spec>)> {
-        let mut plan = Planner { config, training, unit: config.layers, specs: Vec::new(), modules: Vec::new() };
-        let is_gpt2 = config.family == Family::Gpt2;
-        let (table, hidden) = (if is_gpt2 { "transformer.wte" } else { "model.embed_tokens" }, config.hidden);
-        let embedding = plan.stored(table, "weight", &[config.vocabulary, hidden]);
-        let positions = is_gpt2.then(|| plan.stored("transformer.wpe", "weight", &[config.context, hidden]));
-        let block = |layer| {
-            plan.unit = layer;
-            if is_gpt2 { plan.gpt2_block(layer) } else { plan.llama_block(layer) }
-        };
-        let blocks = (0..config.layers).map(block).collect();
-        plan.unit = config.layers;
-        let norm = plan.norm(if is_gpt2 { "transformer.ln_f" } else { "model.norm" }, hidden);
-        let (weight, bias) = match head {
-            Head::Language if config.tied => (embedding, None),
-            Head::Language => (plan.stored("lm_head", "weight", &[config.vocabulary, hidden]), None),
-            Head::Value => plan.classifier_head(1),
-            Head::Labels(labels) => plan.classifier_head(labels),
-        };
-        plan.check_targets()?;
-        let head = Linear { weight, bias, inputs_first: false, adapter: None };
-        Ok((Self { embedding: Embedding { tokens: embedding, positions }, blocks, norm, head }, plan.specs))
-    }
-}
+pub(crate) const LANGUAGE_HEAD: &str = "lm_head.weight";
 
-struct Planner<'a> {
-    config: &'a Config,
+pub(crate) struct Builder<'a> {
+    /// Whether the blocks' matrices are stored as `[inputs, outputs]`.
+    pub inputs_first: bool,
+    head: Head,
     training: &'a Training,
-    unit: usize,
+    layers: usize,
+    is_classifier: bool,
+    /// The block being built, and how its modules' names begin.
+    block: Option<(usize, String)>,
     specs: Vec<Spec>,
     /// The names of the products within the blocks.
-    modules: Vec<String>,
+    linears: Vec<String>,
 }
 
-impl Planner<'_> {
-    fn llama_block(&mut self, layer: usize) -> Block {
-        let Config { hidden, intermediate, heads, qkv_bias, output_bias, mlp_bias, family, .. } = *self.config;
-        let name = |module: &str| format!("model.layers.{layer}.{module}");
-        let widths = [("q", heads.query_width()), ("k", heads.key_width()), ("v", heads.key_width())];
-        Block {
-            mixer_norm: self.norm(&name("input_layernorm"), hidden),
-            mixer: Mixer::Attention(Attention {
-                projection: Projection::Separate(widths.map(|(part, width)| {
-                    self.linear(name(&format!("self_attn.{part}_proj")), hidden, width, qkv_bias)
-                })),
-                head_norms: (family == Family::Qwen3).then(|| {
-                    ["self_attn.q_norm", "self_attn.k_norm"].map(|module| self.norm(&name(module), heads.size))
-                }),
-                output: self.linear(name("self_attn.o_proj"), heads.query_width(), hidden, output_bias),
-            }),
-            feed_forward_norm: self.norm(&name("post_attention_layernorm"), hidden),
-            feed_forward: FeedForward::Dense(Mlp {
-                activation: self.config.activation,
-                gate: self.linear(name("mlp.gate_proj"), hidden, intermediate, mlp_bias),
-                up: Some(self.linear(name("mlp.up_proj"), hidden, intermediate, mlp_bias)),
-                down: self.linear(name("mlp.down_proj"), intermediate, hidden, mlp_bias),
-            }),
-        }
+impl<'a> Builder<'a> {
+    pub fn new(head: Head, training: &'a Training, layers: usize, is_classifier: bool) -> Self {
+        let (inputs_first, block, specs, linears) = Default::default();
+        Self { inputs_first, head, training, layers, is_classifier, block, specs, linears }
     }
 
-    fn gpt2_block(&mut self, layer: usize) -> Block {
-        let Config { hidden, intermediate, .. } = *self.config;
-        let name = |module: &str| format!("transformer.h.{layer}.{module}");
-        Block {
-            mixer_norm: self.norm(&name("ln_1"), hidden),
-            mixer: Mixer::Attention(Attention {
-                projection: Projection::Fused(self.linear(name("attn.c_attn"), hidden, 3 * hidden, true)),
-                head_norms: None,
-                output: self.linear(name("attn.c_proj"), hidden, hidden, true),
-            }),
-            feed_forward_norm: self.norm(&name("ln_2"), hidden),
-            feed_forward: FeedForward::Dense(Mlp {
-                activation: self.config.activation,
-                gate: self.linear(name("mlp.c_fc"), hidden, intermediate, true),
-                up: None,
-                down: self.linear(name("mlp.c_proj"), intermediate, hidden, true),
-            }),
-        }
+    /// Within `build`, names are relative to the block's.
+    pub fn blocks(&mut self, module: &str, build: impl Fn(&mut Self) -> Block) -> Vec<Block> {
+        let block = |layer| {
+            self.block = Some((layer, format!("{module}.{layer}.")));
+            build(self)
+        };
+        let blocks = (0..self.layers).map(block).collect();
+        self.block = None;
+        blocks
     }
 
-    fn classifier_head(&mut self, outputs: usize) -> (Id, Option<Id>) {
-        let module = if self.config.family == Family::Gpt2 { "classifier" } else { "score" };
+    /// A classifier's is named `module`.
+    pub fn head(&mut self, embedding: &Embedding, tied: bool, module: &str) -> Linear {
+        let linear = |weight, bias| Linear { weight, bias, inputs_first: false, adapter: None };
+        let table = &mut self.specs[embedding.tokens.0];
+        // Either half of a tied pair may be the one that was saved.
+        table.alias = Some(LANGUAGE_HEAD);
+        let shape = table.shape.clone();
+        let outputs = match self.head {
+            Head::Language => {
+                return linear(if tied { embedding.tokens } else { self.weight("lm_head", &shape) }, None);
+            }
+            Head::Value => 1,
+            Head::Labels(labels) => labels,
+        };
         let trainable = *self.training != Training::Frozen;
-        let init = if self.config.is_classifier { Init::Stored } else { Init::Zeros };
-        let weight = self.spec(format!("{module}.weight"), &[outputs, self.config.hidden], init, trainable);
-        // A sequence classifier, such as a reward model, has no bias.
-        (weight, Some(self.spec(format!("{module}.bias"), &[outputs], Init::StoredOrZeros, trainable)))
+        let init = if self.is_classifier { Init::Stored } else { Init::Zeros };
+        let weight = self.spec(module, "weight", &[outputs, shape[1]], init, trainable);
+        // A sequence classifier, such as a reward model, has this name in every family, and no bias.
+        self.specs[weight.0].alias = Some("score.weight");
+        linear(weight, Some(self.spec(module, "bias", &[outputs], Init::StoredOrZeros, trainable)))
     }
 
-    fn linear(&mut self, module: String, inputs: usize, outputs: usize, bias: bool) -> Linear {
-        let inputs_first = self.config.family == Family::Gpt2;
-        let weight = self.stored(&module, "weight", &if inputs_first { [inputs, outputs] } else { [outputs, inputs] });
-        let bias = bias.then(|| self.stored(&module, "bias", &[outputs]));
+    pub fn linear(&mut self, module: &str, inputs: usize, outputs: usize, bias: bool) -> Linear {
+        let (inputs_first, name) = (self.inputs_first, self.name(module));
+        let weight = self.weight(module, &if inputs_first { [inputs, outputs] } else { [outputs, inputs] });
+        let bias = bias.then(|| self.bias(module, outputs));
         let adapter = match self.training {
-            Training::Lora(lora) if lora.targets.iter().any(|target| is_target(&module, target)) => Some(Adapter {
-                a: self.spec(format!("{module}.lora_A.weight"), &[lora.rank, inputs], Init::Uniform, true),
-                b: self.spec(format!("{module}.lora_B.weight"), &[outputs, lora.rank], Init::Zeros, true),
+            Training::Lora(lora) if lora.targets.iter().any(|target| is_target(&name, target)) => Some(Adapter {
+                a: self.spec(module, "lora_A.weight", &[lora.rank, inputs], Init::Uniform, true),
+                b: self.spec(module, "lora_B.weight", &[outputs, lora.rank], Init::Zeros, true),
                 scale: (lora.alpha / lora.rank as f64) as f32,
             }),
             _ => None,
         };
-        self.modules.push(module);
+        self.linears.push(name);
         Linear { weight, bias, inputs_first, adapter }
     }
 
-    fn norm(&mut self, module: &str, width: usize) -> Normalizer {
-        let kind = if self.config.family == Family::Gpt2 { NormKind::Layer } else { NormKind::Rms };
-        let weight = self.stored(module, "weight", &[width]);
-        let bias = (kind == NormKind::Layer).then(|| self.stored(module, "bias", &[width]));
-        Normalizer { kind, epsilon: self.config.epsilon, weight, bias }
+    pub fn norm(&mut self, module: &str, kind: NormKind, width: usize, epsilon: f32) -> Normalizer {
+        let weight = self.weight(module, &[width]);
+        Normalizer { kind, epsilon, weight, bias: (kind == NormKind::Layer).then(|| self.bias(module, width)) }
     }
 
-    fn stored(&mut self, module: &str, tensor: &str, shape: &[usize]) -> Id {
-        self.spec(format!("{module}.{tensor}"), shape, Init::Stored, *self.training == Training::Full)
+    pub fn weight(&mut self, module: &str, shape: &[usize]) -> Id {
+        self.spec(module, "weight", shape, Init::Stored, *self.training == Training::Full)
     }
 
-    fn spec(&mut self, name: String, shape: &[usize], init: Init, trainable: bool) -> Id {
-        self.specs.push(Spec { name, shape: shape.to_vec(), init, trainable, unit: self.unit });
+    fn bias(&mut self, module: &str, width: usize) -> Id {
+        self.spec(module, "bias", &[width], Init::Stored, *self.training == Training::Full)
+    }
+
+    fn name(&self, module: &str) -> String {
+        format!("{}{module}", self.block.as_ref().map_or("", |(_, prefix)| prefix))
+    }
+
+    fn spec(&mut self, module: &str, tensor: &str, shape: &[usize], init: Init, trainable: bool) -> Id {
+        let name = format!("{}.{tensor}", self.name(module));
+        let unit = self.block.as_ref().map_or(self.layers, |(layer, _)| *layer);
+        self.specs.push(Spec { name, alias: None, shape: shape.to_vec(), init, trainable, unit });
         Id(self.specs.len() - 1)
     }
 
-    fn check_targets(&self) -> Result<()> {
-        let Training::Lora(lora) = self.training else { return Ok(()) };
-        let first_block = &self.modules[..self.modules.len() / self.config.layers];
-        let known: Vec<&str> = first_block.iter().filter_map(|module| module.rsplit('.').next()).collect();
+    pub fn finish(self) -> Result<Vec<Spec>> {
+        let Training::Lora(lora) = self.training else { return Ok(self.specs) };
+        let first_block = &self.linears[..self.linears.len() / self.layers];
+        let known = first_block.iter().filter_map(|module| module.rsplit('.').next()).collect::<Vec<_>>().join(", ");
         for target in &lora.targets {
-            let matches = self.modules.iter().any(|module| is_target(module, target));
-            ensure!(
-                matches,
-                "the LoRA target module `{target}` is not in this model; use all-linear, or {}",
-                known.join(", ")
-            );
+            let matches = self.linears.iter().any(|module| is_target(module, target));
+            ensure!(matches, "the LoRA target module `{target}` is not in this model; use all-linear, or {known}");
         }
-        Ok(())
+        Ok(self.specs)
     }
 }
 

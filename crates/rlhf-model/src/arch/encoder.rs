@@ -9,7 +9,7 @@ use candle_nn::{Linear, VarBuilder, linear};
 use candle_transformers::models::{bert, debertav2};
 use serde_json::{Map, Value, json};
 
-use crate::arch::config::{Fields, refuse_other_weights, with_aliases};
+use crate::arch::fields::Fields;
 use crate::classifier::ClassifierInput;
 use crate::files::reader::Weights;
 
@@ -47,9 +47,10 @@ pub(crate) enum Encoder {
 
 impl EncoderConfig {
     pub fn parse(json: &Map<String, Value>) -> Result<Self> {
-        let json = &with_aliases(json);
+        let own: &[&str] = if json["model_type"] == "distilbert" { &["dim", "n_heads", "n_layers"] } else { &[] };
+        let json = &Fields(json).with_aliases(own);
         let fields = Fields(json);
-        refuse_other_weights(fields)?;
+        fields.refuse_other_weights()?;
         fields.require("is_causal", false)?;
         let is_distilbert = json["model_type"] == "distilbert";
         let size =

@@ -1,6 +1,42 @@
-//! The model families: what their configs say, and which layers they have under which names.
+//! The model families. Each is a file that reads its config's fields, and names its parts as transformers does.
 
 pub mod builder;
 pub mod config;
 pub mod encoder;
-pub mod rope;
+pub mod fields;
+mod gpt2;
+mod llama;
+mod qwen2;
+mod qwen3;
+mod rope;
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::{Map, Value};
+
+use crate::arch::config::{Config, Family};
+use crate::arch::fields::Fields;
+
+pub(crate) const DECODERS: &[&Family] = &[&llama::FAMILY, &qwen2::FAMILY, &qwen3::FAMILY, &gpt2::FAMILY];
+
+impl Config {
+    pub fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join("config.json");
+        let read = || Self::parse(serde_json::from_slice(&std::fs::read(&path)?)?);
+        read().with_context(|| format!("cannot use the model in {}", path.display()))
+    }
+
+    pub fn parse(json: Map<String, Value>) -> Result<Self> {
+        let name = Fields(&json).text("model_type")?.context("it has no `model_type`")?;
+        let family = DECODERS.iter().find(|family| family.model_type == name);
+        family.with_context(|| unsupported(name, &[]))?.parse(Fields(&json))
+    }
+}
+
+/// For a `model_type` that is neither a decoder's nor one of the `others`.
+pub(crate) fn unsupported(name: &str, others: &[&str]) -> String {
+    let known: Vec<&str> = DECODERS.iter().map(|family| family.model_type).chain(others.iter().copied()).collect();
+    let (most, last) = (known[..known.len() - 1].join(", "), known[known.len() - 1]);
+    format!("the architecture `{name}` is not supported; `model_type` must be {most} or {last}")
+}

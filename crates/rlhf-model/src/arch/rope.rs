@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::Map;
 
-use crate::arch::config::Fields;
+use crate::arch::fields::Fields;
 
 /// Radians for each position, for each of a head's pairs.
 pub(crate) fn frequencies(config: Fields, head_size: usize, context: usize) -> Result<Vec<f32>> {

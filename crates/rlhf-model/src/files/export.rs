@@ -84,7 +84,7 @@ impl Model {
             "lora_alpha": lora.alpha,
             "lora_dropout": 0.0,
             "target_modules": targets,
-            "fan_in_fan_out": self.config.family == Family::Gpt2,
+            "fan_in_fan_out": self.decoder.blocks[0].linears().any(|linear| linear.inputs_first),
             "bias": "none",
         });
         self.write_json(&folder.join("adapter_config.json"), &config)
@@ -95,12 +95,9 @@ impl Model {
         // They name files that the export does not have, or count labels that `id2label` does.
         config.retain(|key, _| !["auto_map", "transformers_weights", "num_labels"].contains(&&**key));
         let mut config = Value::Object(config);
-        let class = match (self.head, self.config.family) {
-            (Head::Value | Head::Labels(_), _) => "ForTokenClassification",
-            (Head::Language, Family::Gpt2) => "LMHeadModel",
-            (Head::Language, _) => "ForCausalLM",
-        };
-        config["architectures"] = json!([format!("{}{class}", self.config.family.class_prefix())]);
+        let [family, language] = self.config.family.class;
+        let class = if self.head == Head::Language { language } else { "ForTokenClassification" };
+        config["architectures"] = json!([format!("{family}{class}")]);
         // transformers 4 reads the first, and 5 the second.
         for key in ["torch_dtype", "dtype"] {
             config[key] = json!(match dtype {

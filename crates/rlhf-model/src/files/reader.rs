@@ -12,11 +12,9 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::Value;
 
-use crate::arch::builder::Head;
+use crate::arch::builder::{Head, LANGUAGE_HEAD};
 use crate::model::Model;
 use crate::params::shard::Ranks;
-
-const HEAD: &str = "lm_head.weight";
 
 pub(crate) struct Weights {
     /// Those not yet taken, by [`bare`] name.
@@ -50,17 +48,9 @@ impl Weights {
         Ok(Self { tensors })
     }
 
-    pub fn take(&mut self, name: &str, shape: &[usize]) -> Result<Option<Tensor>> {
-        let other_name = match bare(name) {
-            // Either half of a tied pair may be the one that was saved.
-            "embed_tokens.weight" | "wte.weight" => HEAD,
-            // GPT-2's sequence and token classifiers name their heads differently.
-            "classifier.weight" => "score.weight",
-            same => same,
-        };
-        let Some(location) = self.tensors.remove(bare(name)).or_else(|| self.tensors.remove(other_name)) else {
-            return Ok(None);
-        };
+    pub fn take(&mut self, name: &str, alias: Option<&str>, shape: &[usize]) -> Result<Option<Tensor>> {
+        let location = self.tensors.remove(bare(name)).or_else(|| self.tensors.remove(alias?));
+        let Some(location) = location else { return Ok(None) };
         let found = &location.info.shape;
         ensure!(found == shape, "the tensor `{name}` has shape {found:?}, where config.json calls for {shape:?}");
         location.read().map(Some).with_context(|| format!("cannot read `{name}` from {}", location.file.display()))
@@ -73,7 +63,7 @@ impl Weights {
 
     /// What this rank holds of a float32 tensor that must be there, and that is `what`. It is on the host.
     pub fn take_part(&mut self, name: &str, shape: &[usize], what: Sharded, ranks: &Ranks) -> Result<Tensor> {
-        let tensor = self.take(name, shape)?.with_context(|| format!("the tensor `{name}` is missing"))?;
+        let tensor = self.take(name, None, shape)?.with_context(|| format!("the tensor `{name}` is missing"))?;
         ranks.part(what, tensor.to_dtype(DType::F32)?)
     }
 
@@ -95,21 +85,25 @@ impl Weights {
         );
         if model.config.tied
             && model.head == Head::Language
-            && self.tensors.contains_key(HEAD)
-            && let Some(head) = self.take(HEAD, shape)?
+            && self.tensors.contains_key(LANGUAGE_HEAD)
+            && let Some(head) = self.take(LANGUAGE_HEAD, None, shape)?
         {
             let head = model.params.ranks.part(Sharded::Parameters, head.to_dtype(embedding.dtype())?)?;
             let same = head.to_device(embedding.device())?.eq(embedding)?;
             let advice = "set `tie_word_embeddings` to false in config.json";
             ensure!(
                 same.min_all()?.to_scalar::<u8>()? == 1,
-                "`{HEAD}` differs from the embedding that it is tied to; {advice}"
+                "`{LANGUAGE_HEAD}` differs from the embedding that it is tied to; {advice}"
             );
         }
         let known: BTreeSet<&str> = model.parameters().iter().map(|parameter| bare(&parameter.name)).collect();
         let is_buffer =
             |name: &str| [".inv_freq", ".attn.bias", ".attn.masked_bias"].iter().any(|end| name.ends_with(end));
-        match self.tensors.keys().find(|name| *name != HEAD && !known.contains(name.as_str()) && !is_buffer(name)) {
+        match self
+            .tensors
+            .keys()
+            .find(|name| *name != LANGUAGE_HEAD && !known.contains(name.as_str()) && !is_buffer(name))
+        {
             Some(name) => bail!("the tensor `{name}` has no place in the model that config.json describes"),
             None => Ok(()),
         }

@@ -16,6 +16,8 @@ use crate::params::{Parameter, Params};
 /// A parameter that has no value yet.
 pub(crate) struct Spec {
     pub name: String,
+    /// Another name that it may be stored under.
+    pub alias: Option<&'static str>,
     pub shape: Vec<usize>,
     pub init: Init,
     pub trainable: bool,
