@@ -3,15 +3,17 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
+use candle_core::{Device, Tensor};
 use rlhf_kernels::Kernels;
 use serde_json::{Map, Value};
 
 use crate::arch::builder::{Head, Training};
 use crate::arch::config::Config;
-use crate::arch::encoder::{Encoder, EncoderConfig};
+use crate::arch::encoder::{Classify, EncoderConfig};
 use crate::arch::fields::Fields;
-use crate::arch::{DECODERS, unsupported};
+use crate::arch::{DECODERS, ENCODERS, unsupported};
+use crate::files::reader::Weights;
 use crate::footprint::Footprint;
 use crate::model::{Model, Options};
 use crate::pass::pack::{Limits, Pack, Sequence, micro_batches};
@@ -32,6 +34,11 @@ pub struct ClassifierConfig {
 enum Body<D, E> {
     Decoder(D),
     Encoder(E),
+}
+
+struct Encoder {
+    forward: Box<Classify>,
+    device: Device,
 }
 
 pub struct Classifier {
@@ -71,16 +78,14 @@ impl ClassifierConfig {
         let pad = fields.get("pad_token_id").and_then(|id| u32::try_from(id.as_u64()?).ok());
         let is_multi_label = fields.text("problem_type")? == Some("multi_label_classification");
         let vocabulary = fields.required_size("vocab_size")?;
-        let (context, parameters, body) = match fields.text("model_type")? {
-            Some("distilbert" | "deberta-v2") => {
-                let config = EncoderConfig::parse(&json)?;
-                (config.context, config.parameters, Body::Encoder(config))
-            }
-            Some(name) if DECODERS.iter().any(|family| family.model_type == name) => {
-                let config = Config::parse(json)?;
-                (config.context, Footprint::parameters(&config)?, Body::Decoder(config))
-            }
-            other => bail!(unsupported(other.unwrap_or("null"), &["distilbert", "deberta-v2"])),
+        let name = fields.text("model_type")?.unwrap_or("null");
+        let (context, parameters, body) = if let Some((_, read)) = ENCODERS.iter().find(|(known, _)| *known == name) {
+            let config = read(fields)?;
+            (config.context, config.parameters, Body::Encoder(config))
+        } else {
+            let family = DECODERS.iter().find(|family| family.model_type == name);
+            let config = family.with_context(|| unsupported(name, &ENCODERS.map(|(name, _)| name)))?.parse(fields)?;
+            (config.context, Footprint::parameters(&config)?, Body::Decoder(config))
         };
         Ok(Self { labels, is_multi_label, context, vocabulary, parameters, body, pad })
     }
@@ -93,15 +98,14 @@ impl ClassifierConfig {
     pub fn load(&self, folder: &Path, kernels: Arc<dyn Kernels>) -> Result<Classifier> {
         let labels = self.labels.len();
         let body = match &self.body {
-            Body::Decoder(_) => Body::Decoder(
-                Model::load(folder, Options { kernels, ..Options::new(Head::Labels(labels), Training::Frozen) })?
-                    .into(),
-            ),
+            Body::Decoder(_) => {
+                let options = Options { kernels, ..Options::new(Head::Labels(labels), Training::Frozen) };
+                Body::Decoder(Model::load(folder, options)?.into())
+            }
             Body::Encoder(config) => {
-                let encoder = config
-                    .load(folder, labels, kernels.device())
-                    .with_context(|| format!("cannot load the model in {}", folder.display()));
-                Body::Encoder(encoder?)
+                let load = || (config.load)(Weights::open(folder)?.take_all()?, labels, kernels.device());
+                let forward = load().with_context(|| format!("cannot load the model in {}", folder.display()))?;
+                Body::Encoder(Encoder { forward, device: kernels.device().clone() })
             }
         };
         Ok(Classifier { body, pad: self.pad })
@@ -124,6 +128,26 @@ impl Classifier {
         for members in micro_batches(&sequences, limits) {
             let pack = Pack::new(&members.iter().map(|&at| sequences[at]).collect::<Vec<_>>(), limits.share_prefixes)?;
             members.into_iter().zip(model.outputs(&pack)?.to_vec2()?).for_each(|(at, row)| logits[at] = row);
+        }
+        Ok(logits)
+    }
+}
+
+impl Encoder {
+    /// Inputs of one length go together, so there is no padding.
+    fn logits(&self, inputs: &[ClassifierInput], most_tokens: usize) -> Result<Vec<Vec<f32>>> {
+        let length = |&at: &usize| inputs[at].ids.len();
+        let (mut order, mut logits): (Vec<usize>, _) = ((0..inputs.len()).collect(), vec![Vec::new(); inputs.len()]);
+        order.sort_by_key(length);
+        for equal in order.chunk_by(|a, b| length(a) == length(b)) {
+            for members in equal.chunks((most_tokens / length(&equal[0])).max(1)) {
+                // [members, length]
+                let stack = |field: fn(&ClassifierInput) -> &Vec<u32>| {
+                    Tensor::new(members.iter().map(|&at| field(&inputs[at]).clone()).collect::<Vec<_>>(), &self.device)
+                };
+                let rows = (self.forward)(&stack(|input| &input.ids)?, stack(|input| &input.segments)?)?.to_vec2()?;
+                members.iter().zip(rows).for_each(|(&at, row)| logits[at] = row);
+            }
         }
         Ok(logits)
     }

@@ -2,6 +2,8 @@
 
 pub mod builder;
 pub mod config;
+mod deberta;
+mod distilbert;
 pub mod encoder;
 pub mod fields;
 mod gpt2;
@@ -16,9 +18,13 @@ use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 
 use crate::arch::config::{Config, Family};
+use crate::arch::encoder::EncoderConfig;
 use crate::arch::fields::Fields;
 
 pub(crate) const DECODERS: &[&Family] = &[&llama::FAMILY, &qwen2::FAMILY, &qwen3::FAMILY, &gpt2::FAMILY];
+/// By `model_type`.
+pub(crate) const ENCODERS: [(&str, ReadEncoder); 2] = [("distilbert", distilbert::read), ("deberta-v2", deberta::read)];
+type ReadEncoder = fn(Fields) -> Result<EncoderConfig>;
 
 impl Config {
     pub fn read(folder: &Path) -> Result<Self> {
