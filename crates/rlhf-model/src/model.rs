@@ -131,6 +131,11 @@ impl Model {
         self.params.together(work)
     }
 
+    /// As [`together`](Self::together), for an engine: the blocks stay ready throughout, unless the plan forbids that.
+    pub fn with_weights_held<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.params.hold_blocks().and_then(|_held| self.together(work))
+    }
+
     /// The sum of the gradients of every rank's passes. `pass` is given each number below `passes`, and runs one
     /// backward pass.
     pub fn accumulate(&self, passes: usize, pass: impl FnMut(usize, &Gradients) -> Result<()>) -> Result<Gradients> {

@@ -91,8 +91,8 @@ impl Model {
     /// The seconds that a decoding step takes, for so many sequences at this `context`. Where `most_tokens` of cache
     /// cannot hold them all, sequences that are far apart share pages.
     pub fn time_decoding(&self, [sequences, context]: [usize; 2], most_tokens: usize) -> Result<f64> {
-        let (_held, each) = (self.params.hold_blocks()?, context.div_ceil(PAGE));
-        self.together(|| {
+        let each = context.div_ceil(PAGE);
+        self.with_weights_held(|| {
             let mut decoding = Decoding::of(self, [sequences, each], self.kernels().gpu().is_some())?;
             let cache = Cache::new(self, (most_tokens / PAGE / each).clamp(1, sequences) * each)?;
             let row = |row: usize| DecodeRow {

@@ -1,148 +1,140 @@
 //! Sampling with continuous batching, on the very weights that are being trained.
 
 mod cache;
-pub mod decoding;
+mod decoding;
+pub mod request;
+pub mod sample;
 mod scheduler;
 
-use std::time::Duration;
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use rlhf_kernels::{PAGE, Sampled, Sampling};
-use serde::{Deserialize, Serialize};
+use rlhf_dist::Group;
+use rlhf_kernels::{Draw, Drawing, Indices, PAGE, Sampled};
 
 use crate::arch::builder::{Head, Training};
 use crate::engine::cache::Cache;
 use crate::engine::decoding::Decoding;
-use crate::engine::scheduler::Scheduler;
+use crate::engine::request::{Event, Occupancy, Request, RequestId, ResponseId, SamplerConfig, Workload};
+use crate::engine::scheduler::{Prefill, Scheduler};
 use crate::footprint::Footprint;
 use crate::hardware::Hardware;
 use crate::model::{Model, Options};
-use crate::pass::pack::Limits;
-use crate::random::StreamKey;
+use crate::pass::pack::{Pack, Sequence};
+use crate::pass::packed::Packed;
 
-#[derive(Clone, Debug)]
-pub struct SamplerConfig {
-    pub sampling: Sampling,
-    pub max_new_tokens: usize,
-    /// Any of these ends a response, and is its last token.
-    pub end_tokens: Vec<u32>,
-    /// `sequences` are decoded at once, and about `tokens` of prompts are read in a pass.
-    pub limits: Limits,
-    /// The most for the KV cache. On a GPU it also keeps to what is free.
-    pub cache_bytes: usize,
-    /// Record decoding steps and replay them, and read each one's tokens a step late, as a GPU always does.
-    pub graphs: bool,
+/// Owns the KV cache, which dropping it frees. It works for one model, within [`Model::with_weights_held`].
+pub struct Engine {
+    scheduler: Scheduler,
+    /// A GPU gets the next step before the host has seen the last one's tokens, so it never waits for the host. A
+    /// response that has ended then draws one token more, which is dropped.
+    unread: Option<(Vec<ResponseId>, Drawing)>,
+    decoding: Decoding,
+    /// The caller's time after a decoding step counts as decoding, since a GPU may idle through it.
+    decoding_since: Option<Instant>,
 }
 
-pub struct Request<'a> {
-    pub prompt: &'a [u32],
-    /// One response is drawn from each stream.
-    pub streams: Vec<StreamKey>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Completion {
-    pub tokens: Vec<Sampled>,
-    /// Whether it reached the limit without ending.
-    pub truncated: bool,
-}
-
-/// Says whether a response ends with these tokens, besides by an end token.
-pub type Stop<'a> = &'a dyn Fn(&[Sampled]) -> Result<bool>;
-
-/// How well sampling used the device.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Occupancy {
-    pub prompt_passes: usize,
-    /// Decoding steps, and the sum of their rows.
-    pub steps: usize,
-    pub rows: usize,
-    /// How often a response gave up its pages.
-    pub preemptions: usize,
-    /// All the time outside prompt passes, and how much of it a GPU was at work.
-    pub decoding: Duration,
-    pub busy: Duration,
-}
-
-impl SamplerConfig {
-    /// The cached tokens that one response to a prompt of this length needs.
-    pub fn tokens_for_one(&self, prompt: usize) -> usize {
-        (self.cached_pages(prompt, self.max_new_tokens) * PAGE).max(PAGE)
-    }
-
-    /// Of a prompt and a response of so many tokens. The last is never read, so a limit of one decodes nothing.
-    fn cached_pages(&self, prompt: usize, tokens: usize) -> usize {
-        if self.max_new_tokens > 1 { (prompt + tokens - 1).div_ceil(PAGE) } else { prompt / PAGE }
-    }
-
-    /// The most tokens that the cache could be asked for, by `n` responses to each of so many prompts of this length.
-    pub fn most_tokens(&self, prompt: usize, prompts: usize, n: usize) -> usize {
-        let (shared, own) = (prompt / PAGE, self.cached_pages(prompt, self.max_new_tokens) - prompt / PAGE);
-        let (running, held) = (self.limits.sequences.min(prompts * n), self.most_cached(n).min(prompts * n));
-        // A response outlasts the others of its group, so each running one may hold a prompt.
-        (held.min(prompts) * shared + running * own + (held - running) * own.min(1)).max(1) * PAGE
-    }
-
-    /// Prompts are read ahead of need, so that a pass has many, and a group is read whole.
-    fn most_cached(&self, n: usize) -> usize {
-        self.limits.sequences.saturating_add(self.limits.sequences / scheduler::PASS_SHARE + n - 1)
-    }
-}
-
-impl Model {
-    /// [`sample_until`](Self::sample_until), where only end tokens end a response.
-    pub fn sample(
-        &self,
-        requests: &[Request],
-        config: &SamplerConfig,
-        progress: &dyn Fn(usize) -> Result<()>,
-    ) -> Result<Vec<Completion>> {
-        self.sample_until(requests, config, None, progress).map(|(completions, _)| completions)
-    }
-
-    /// The responses to each request in turn. `progress` is told how many of the most possible tokens are settled,
-    /// and stops the sampling by failing. Every rank calls it at once, with requests of its own or none.
-    pub fn sample_until(
-        &self,
-        requests: &[Request],
-        config: &SamplerConfig,
-        stop: Option<Stop>,
-        progress: &dyn Fn(usize) -> Result<()>,
-    ) -> Result<(Vec<Completion>, Occupancy)> {
-        ensure!(config.max_new_tokens > 0 && requests.iter().all(|r| !r.streams.is_empty()), "nothing to sample");
-        let held = self.params.hold_blocks()?;
-        self.together(|| {
-            let Some(prompt) = requests.iter().map(|request| request.prompt.len()).max() else {
-                return Ok(Default::default());
-            };
-            let (groups, longest) =
-                (requests.iter().map(|request| request.streams.len()), config.tokens_for_one(prompt));
-            let rows = config.limits.sequences.min(groups.clone().sum());
-            let mut decoding = Decoding::of(self, [rows, longest / PAGE], config.graphs && !held.is_empty())?;
-
-            let affordable = self.affordable_tokens(config, longest)?;
-            ensure!(
-                longest <= affordable,
-                "one response needs {longest} tokens of KV cache, and its budget holds {affordable}"
-            );
-            let alone =
-                requests.iter().map(|request| config.most_tokens(request.prompt.len(), 1, request.streams.len()));
-            let useful = config.most_tokens(prompt, requests.len(), groups.max().unwrap_or(1)).min(alone.sum());
-            let cache = Cache::new(self, useful.min(affordable) / PAGE)?;
-            let results = Scheduler::new(self, requests, config, stop, cache).run(&mut decoding, progress)?;
-            decoding.finish(self).map(|()| results)
+impl Engine {
+    pub fn new(model: &Model, config: SamplerConfig, workload: Workload) -> Result<Self> {
+        let longest = config.tokens_for_one(workload.longest_prompt);
+        let room = [config.limits.sequences.min(workload.responses), longest / PAGE];
+        let decoding = Decoding::of(model, room, config.graphs && model.params.holds_blocks())?;
+        let affordable = affordable_tokens(model, &config, longest)?;
+        ensure!(
+            longest <= affordable,
+            "one response needs {longest} tokens of KV cache, and its budget holds {affordable}"
+        );
+        let cache = Cache::new(model, workload.tokens.min(affordable) / PAGE)?;
+        Ok(Self {
+            scheduler: Scheduler::new(config, cache, workload.may_cancel),
+            unread: None,
+            decoding,
+            decoding_since: None,
         })
     }
 
-    /// For the cache. It is tried with `longest` however little seems to be free, since that is an estimate.
-    fn affordable_tokens(&self, config: &SamplerConfig, longest: usize) -> Result<usize> {
-        let options = Options::new(Head::Language, Training::Frozen);
-        let footprint = Footprint::on(Hardware::of(self.kernels()), &self.config, &options)?;
-        let free = self.kernels().gpu().map_or(Ok(u64::MAX), |gpu| gpu.memory().map(|memory| memory.free))?;
-        // Weights that are rounded or offloaded may have no working copy yet.
-        let needed = footprint.prompt_pass(config.limits.tokens.max(longest), config.limits.sequences)
-            + self.params.missing_bytes();
-        let room = (free / 10 * 9).saturating_sub(needed) / footprint.cached_token;
-        Ok((config.cache_bytes / footprint.cached_token as usize).min(longest.max(room as usize)))
+    pub fn submit(&mut self, request: &Request) -> RequestId {
+        self.scheduler.submit(request)
     }
+
+    /// Ends a response, if it has not ended, and frees its pages. It has no further event.
+    pub fn cancel(&mut self, id: ResponseId) {
+        self.scheduler.end(id);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.scheduler.running.is_empty() && self.scheduler.waiting.is_empty()
+    }
+
+    /// One prompt pass if it is time for one, or else one decoding step.
+    pub fn step(&mut self, model: &Model) -> Result<Vec<Event>> {
+        self.stop_clock();
+        let drawn = match self.scheduler.admit()? {
+            Some(prefill) => self.prefill(model, prefill)?,
+            None => self.decode(model)?,
+        };
+        drawn.into_iter().filter_map(|(id, sampled)| self.scheduler.extend(id, sampled).transpose()).collect()
+    }
+
+    /// Frees the cache, and leaves the recorded steps with the model for its next engine.
+    pub fn finish(mut self, model: &Model) -> Result<Occupancy> {
+        self.stop_clock();
+        drop(self.unread);
+        self.decoding.finish(model).map(|()| self.scheduler.occupancy)
+    }
+
+    fn stop_clock(&mut self) {
+        self.scheduler.occupancy.decoding +=
+            self.decoding_since.take().map(|since| since.elapsed()).unwrap_or_default();
+    }
+
+    /// Caches some responses, and draws the first token of each that is new.
+    fn prefill(&self, model: &Model, Prefill { inputs, writes, draws }: Prefill) -> Result<Vec<(ResponseId, Sampled)>> {
+        let (Scheduler { config, cache, .. }, kernels) = (&self.scheduler, model.kernels());
+        // Only the logits that predict the placeholder are wanted.
+        let sequences: Vec<Sequence> = inputs.iter().map(|prompt| Sequence { prompt, response: &[0] }).collect();
+        let pack = Pack::new(&sequences, config.limits.share_prefixes)?;
+        let rows = writes.iter().flat_map(|(input, start, slots)| pack.rows_of(*input).skip(*start).take(slots.len()));
+        let (rows, slots): (Indices, Indices) = (rows.collect(), writes.iter().flat_map(|it| &it.2).copied().collect());
+        let features = Packed::new(model, &pack, Group::default())?.infer(|layer, saved| {
+            let tables = cache.layers[layer].iter().filter(|_| !rows.is_empty());
+            for (table, x) in tables.zip([saved.mixed.qkv.key, saved.mixed.qkv.value]) {
+                kernels.scatter(table, &slots, &kernels.gather(&x, &rows)?)?;
+            }
+            Ok(())
+        })?;
+        if draws.is_empty() {
+            return Ok(Vec::new());
+        }
+        let (new, draws): (Vec<ResponseId>, Vec<Draw>) = draws.into_iter().unzip();
+        Ok(new.into_iter().zip(kernels.sample(&model.apply_head(&features)?, &draws, config.sampling)?).collect())
+    }
+
+    /// Launches a step, and gives the tokens of the one that is due.
+    fn decode(&mut self, model: &Model) -> Result<Vec<(ResponseId, Sampled)>> {
+        self.decoding_since = Some(Instant::now());
+        let (members, rows) = self.scheduler.next_rows(self.unread.as_ref().map_or(&[], |(members, _)| members))?;
+        let Scheduler { config, cache, occupancy, .. } = &mut self.scheduler;
+        let drawing = (!rows.is_empty()).then(|| self.decoding.launch(model, cache, rows, config.sampling));
+        let mut due = drawing.transpose()?.map(|drawing| (members, drawing));
+        if config.graphs || model.kernels().gpu().is_some() {
+            std::mem::swap(&mut due, &mut self.unread);
+        }
+        let Some((members, drawing)) = due else { return Ok(Vec::new()) };
+        let (sampled, busy) = drawing.wait()?;
+        occupancy.busy += busy;
+        Ok(members.into_iter().zip(sampled).collect())
+    }
+}
+
+/// For the cache. It is tried with `longest` however little seems to be free, since that is an estimate.
+fn affordable_tokens(model: &Model, config: &SamplerConfig, longest: usize) -> Result<usize> {
+    let options = Options::new(Head::Language, Training::Frozen);
+    let footprint = Footprint::on(Hardware::of(model.kernels()), &model.config, &options)?;
+    let free = model.kernels().gpu().map_or(Ok(u64::MAX), |gpu| gpu.memory().map(|memory| memory.free))?;
+    // Weights that are rounded or offloaded may have no working copy yet.
+    let needed = footprint.prompt_pass(config.limits.tokens.max(longest), config.limits.sequences)
+        + model.params.missing_bytes();
+    let room = (free / 10 * 9).saturating_sub(needed) / footprint.cached_token;
+    Ok((config.cache_bytes / footprint.cached_token as usize).min(longest.max(room as usize)))
 }

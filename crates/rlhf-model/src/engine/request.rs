@@ -1,0 +1,94 @@
+//! What the engine is asked, and what it answers.
+
+use std::time::Duration;
+
+use rlhf_kernels::{PAGE, Sampled, Sampling};
+
+use crate::pass::pack::Limits;
+use crate::random::StreamKey;
+
+/// A pass adds at least one response for so many that are cached, unless no more could join it.
+pub(super) const PASS_SHARE: usize = 8;
+
+#[derive(Clone, Debug)]
+pub struct SamplerConfig {
+    pub sampling: Sampling,
+    pub max_new_tokens: usize,
+    /// Any of these ends a response, and is its last token.
+    pub end_tokens: Vec<u32>,
+    /// `sequences` are decoded at once, and about `tokens` of prompts are read in a pass.
+    pub limits: Limits,
+    /// The most for the KV cache. On a GPU it also keeps to what is free.
+    pub cache_bytes: usize,
+    /// Record decoding steps and replay them, and read each one's tokens a step late, as a GPU always does.
+    pub graphs: bool,
+}
+
+impl SamplerConfig {
+    /// The cached tokens that one response to a prompt of this length needs.
+    pub fn tokens_for_one(&self, prompt: usize) -> usize {
+        (self.cached_pages(prompt, self.max_new_tokens) * PAGE).max(PAGE)
+    }
+
+    /// Of a prompt and a response of so many tokens. The last is never read, so a limit of one decodes nothing.
+    pub(super) fn cached_pages(&self, prompt: usize, tokens: usize) -> usize {
+        if self.max_new_tokens > 1 { (prompt + tokens - 1).div_ceil(PAGE) } else { prompt / PAGE }
+    }
+
+    /// The most tokens that the cache could be asked for, by `n` responses to each of so many prompts of this length.
+    pub fn most_tokens(&self, prompt: usize, prompts: usize, n: usize) -> usize {
+        let (shared, own) = (prompt / PAGE, self.cached_pages(prompt, self.max_new_tokens) - prompt / PAGE);
+        let (running, held) = (self.limits.sequences.min(prompts * n), self.most_cached(n).min(prompts * n));
+        // A response outlasts the others of its group, so each running one may hold a prompt.
+        (held.min(prompts) * shared + running * own + (held - running) * own.min(1)).max(1) * PAGE
+    }
+
+    /// Prompts are read ahead of need, so that a pass has many, and a group is read whole.
+    fn most_cached(&self, n: usize) -> usize {
+        self.limits.sequences.saturating_add(self.limits.sequences / PASS_SHARE + n - 1)
+    }
+}
+
+pub struct Request<'a> {
+    pub prompt: &'a [u32],
+    /// One response is drawn from each stream.
+    pub streams: Vec<StreamKey>,
+}
+
+/// Requests are numbered from 0, and served in that order.
+pub type RequestId = usize;
+/// A request, and the index of one of its streams.
+pub type ResponseId = (RequestId, usize);
+
+/// A response has one more token.
+pub struct Event {
+    pub id: ResponseId,
+    pub sampled: Sampled,
+    /// Whether that ends it: as an end token, and by reaching the limit.
+    pub is_end_token: bool,
+    pub is_at_limit: bool,
+}
+
+/// What an engine makes room for.
+pub struct Workload {
+    pub longest_prompt: usize,
+    pub responses: usize,
+    /// The most that the cache could be asked for.
+    pub tokens: usize,
+    /// Whether responses may be cancelled, so that less than the limit can be counted on for each.
+    pub may_cancel: bool,
+}
+
+/// How well sampling used the device.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Occupancy {
+    pub prompt_passes: usize,
+    /// Decoding steps, and the sum of their rows.
+    pub steps: usize,
+    pub rows: usize,
+    /// How often a response gave up its pages.
+    pub preemptions: usize,
+    /// All the time outside prompt passes, and how much of it a GPU was at work.
+    pub decoding: Duration,
+    pub busy: Duration,
+}

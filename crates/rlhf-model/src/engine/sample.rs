@@ -1,0 +1,74 @@
+//! Samples a batch of requests to its end, on an engine of its own.
+
+use anyhow::{Result, ensure};
+use rlhf_kernels::Sampled;
+use serde::{Deserialize, Serialize};
+
+use crate::engine::Engine;
+use crate::engine::request::{Event, Occupancy, Request, SamplerConfig, Workload};
+use crate::model::Model;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Completion {
+    pub tokens: Vec<Sampled>,
+    /// Whether it reached the limit without ending.
+    pub truncated: bool,
+}
+
+/// Says whether a response ends with these tokens, besides by an end token.
+pub type Stop<'a> = &'a dyn Fn(&[Sampled]) -> Result<bool>;
+
+impl Model {
+    /// [`sample_until`](Self::sample_until), where only end tokens end a response.
+    pub fn sample(
+        &self,
+        requests: &[Request],
+        config: &SamplerConfig,
+        progress: &dyn Fn(usize) -> Result<()>,
+    ) -> Result<Vec<Completion>> {
+        self.sample_until(requests, config, None, progress).map(|(completions, _)| completions)
+    }
+
+    /// The responses to each request in turn. `progress` is told how many of the most possible tokens are settled,
+    /// and stops the sampling by failing. Every rank calls it at once, with requests of its own or none.
+    pub fn sample_until(
+        &self,
+        requests: &[Request],
+        config: &SamplerConfig,
+        stop: Option<Stop>,
+        progress: &dyn Fn(usize) -> Result<()>,
+    ) -> Result<(Vec<Completion>, Occupancy)> {
+        ensure!(config.max_new_tokens > 0 && requests.iter().all(|r| !r.streams.is_empty()), "nothing to sample");
+        self.with_weights_held(|| {
+            let Some(longest_prompt) = requests.iter().map(|request| request.prompt.len()).max() else {
+                return Ok(Default::default());
+            };
+            let groups = requests.iter().map(|request| request.streams.len());
+            let alone = requests.iter().map(|it| config.most_tokens(it.prompt.len(), 1, it.streams.len())).sum();
+            let tokens =
+                config.most_tokens(longest_prompt, requests.len(), groups.clone().max().unwrap_or(1)).min(alone);
+            let workload =
+                Workload { longest_prompt, responses: groups.clone().sum(), tokens, may_cancel: stop.is_some() };
+            let mut engine = Engine::new(self, config.clone(), workload)?;
+            requests.iter().for_each(|request| _ = engine.submit(request));
+
+            let (mut completions, mut settled) =
+                (groups.map(|n| vec![Completion::default(); n]).collect::<Vec<_>>(), 0);
+            while !engine.is_idle() {
+                for Event { id, sampled, is_end_token, is_at_limit } in engine.step(self)? {
+                    let Completion { tokens, truncated } = &mut completions[id.0][id.1];
+                    tokens.push(sampled);
+                    settled += 1;
+                    let ends = is_end_token || stop.map_or(Ok(false), |stop| stop(tokens))?;
+                    if ends || is_at_limit {
+                        engine.cancel(id);
+                        tokens.shrink_to_fit();
+                        (*truncated, settled) = (!ends, settled + config.max_new_tokens - tokens.len());
+                    }
+                }
+                progress(settled)?;
+            }
+            Ok((completions.into_iter().flatten().collect(), engine.finish(self)?))
+        })
+    }
+}
