@@ -1,83 +1,15 @@
-//! What a GPU offers besides its kernels, and finding one. All of this exists in a build without CUDA, which finds
-//! none.
+//! Finding a GPU. All of this exists in a build without CUDA, which finds none.
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
-use candle_core::{DType, Tensor};
+use candle_core::DType;
 
-use crate::{DecodeBatch, Heads, Kernels, Op};
-
-pub struct Description {
-    pub ordinal: usize,
-    pub name: String,
-    /// The same in every process, whichever GPUs it can see.
-    pub id: [u8; 16],
-    pub capability: (i32, i32),
-    pub bytes: u64,
-    /// Of its memory, in bytes a second, if the driver says.
-    pub bandwidth: Option<f64>,
-}
-
-/// In bytes.
-pub struct Memory {
-    /// Including what this process has freed and kept.
-    pub free: u64,
-    /// The most that tensors have taken at once, and the most that was reserved for them.
-    pub peak_used: u64,
-    pub peak_reserved: u64,
-}
-
-pub trait Gpu {
-    fn description(&self) -> &Description;
-
-    fn memory(&self) -> Result<Memory>;
-
-    /// Waits for all that has been launched, and gives any error that it met.
-    fn synchronize(&self) -> Result<()>;
-
-    /// Ends the profiler's range for the last phase, and starts one for this.
-    fn mark(&self, phase: Option<&str>);
-
-    /// A tensor on the host that the GPU copies at full speed. Its memory stays locked as long as the GPU is open.
-    fn pinned(&self, like: &Tensor) -> Result<Tensor>;
-
-    /// Starts to copy tensors from the host, beside the work that is launched next.
-    fn upload(&self, tensors: &[&Tensor]) -> Result<Box<dyn Upload>>;
-
-    /// Copies to the host, beside any upload, and returns when that is done.
-    fn download(&self, to: &Tensor, from: &Tensor) -> Result<()>;
-
-    /// These two wait for nothing. [`DecodeBatch`] calls them.
-    fn upload_batch(&self, batch: &DecodeBatch) -> candle_core::Result<()>;
-    fn download_batch(&self, batch: &DecodeBatch) -> candle_core::Result<Box<dyn Download>>;
-
-    /// Runs operations that [`Kernels::can_record`], and gives a graph of them.
-    fn record(&self, ops: &[Op], batch: &DecodeBatch) -> Result<Box<dyn Graph>>;
-
-    /// Why attention with such heads takes the reference path, if any of it does.
-    fn slow_attention(&self, heads: Heads) -> Option<String>;
-}
-
-pub trait Upload: Send {
-    /// The tensors on the GPU. It is the work launched from now on that waits for them, and not the host.
-    fn finish(self: Box<Self>) -> Result<Vec<Tensor>>;
-}
-
-pub trait Download {
-    /// The values, and how long the GPU worked from the batch's upload until it sent them.
-    fn wait(self: Box<Self>) -> candle_core::Result<(Vec<f32>, Duration)>;
-}
-
-pub trait Graph: Send {
-    /// With the batch that it was recorded with, whose rows alone have changed.
-    fn launch(&self, batch: &DecodeBatch) -> Result<()>;
-}
+use crate::Kernels;
+pub use crate::device::{Description, Gpu, HAS_FLASH_ATTN, Memory};
 
 pub const HAS_CUDA: bool = cfg!(feature = "cuda");
-pub const HAS_FLASH_ATTN: bool = cfg!(feature = "flash-attn");
 
 #[cfg(not(feature = "cuda"))]
 const NO_CUDA: &str =

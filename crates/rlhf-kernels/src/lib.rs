@@ -17,6 +17,7 @@ mod cpu;
 #[allow(unsafe_code)]
 mod cuda;
 mod decode;
+mod device;
 #[allow(unsafe_code)]
 pub mod driver;
 pub mod gpu;
@@ -25,8 +26,6 @@ mod offload;
 mod reference;
 #[cfg(test)]
 mod tests;
-#[cfg(any(test, feature = "cuda"))]
-mod tiles;
 mod types;
 
 use candle_core::{DType, Device, Result, Tensor};
@@ -65,7 +64,7 @@ pub trait Kernels: Send + Sync {
         &[]
     }
 
-    fn gpu(&self) -> Option<&dyn gpu::Gpu> {
+    fn gpu(&self) -> Option<&dyn device::Gpu> {
         None
     }
 

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use candle_core::Tensor;
 
 use crate::Kernels;
-use crate::gpu::Upload;
+use crate::device::Upload;
 
 /// Tensors on their way to the device.
 pub struct Fetching {

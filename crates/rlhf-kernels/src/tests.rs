@@ -68,7 +68,7 @@ fn the_reference_attends_alike_when_it_cuts_a_long_segment() {
 
 #[test]
 fn the_backward_scratch_is_linear_and_its_jobs_cover_every_pair_once() {
-    use crate::tiles::{TILE, Tiles};
+    use crate::layout::tiles::{TILE, Tiles};
 
     // One sequence, and many that share a prefix.
     for (prefix, responses, each) in [(70, 0, 0), (3000, 0, 0), (65_536, 0, 0), (8000, 64, 700), (100, 4000, 3)] {

@@ -4,8 +4,8 @@ use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use rand::Rng;
 
-use super::Inputs;
 use super::decoding::{self, attend_paged, cache_qkv, embed, recording};
+use super::{Inputs, Results};
 use crate::{
     Activation, AdamStep, Draw, Heads, Kernels, Norm, NormKind, Qkv, Rotation, Sampled, Sampling, Segments,
     TokenGradient, TokenStats,
@@ -15,8 +15,6 @@ pub struct Case {
     pub operation: &'static str,
     pub run: fn(&dyn Kernels, &mut Inputs) -> Results,
 }
-
-pub type Results = Result<Vec<Tensor>>;
 
 macro_rules! cases {
     ($($operation:ident)*) => { &[$(Case { operation: stringify!($operation), run: $operation }),*] };

@@ -5,8 +5,7 @@ use candle_core::{DType, Tensor};
 use rand::Rng;
 use rand::seq::SliceRandom;
 
-use super::Inputs;
-use super::cases::Results;
+use super::{Inputs, Results};
 use crate::{
     Activation, CacheQkv, DecodeBatch, DecodeRow, Heads, Kernels, NormKind, NormWeights, Op, PAGE, Qkv, Recording,
     Rotation, Sampled, Sampling, Token,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{DType, Device, Result, Tensor};
 
 use crate::decode::composed;
-use crate::gpu::Gpu;
+use crate::device::Gpu;
 use crate::{
     Activation, AdamStep, Attended, Cpu, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, Norm, Op, Pages, Qkv,
     Reference, Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats,

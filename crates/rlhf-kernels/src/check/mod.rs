@@ -21,6 +21,9 @@ use crate::{Heads, Kernels, Reference};
 /// Rounds differ in their sizes and options. This many reach every path of every kernel.
 pub const FEWEST_ROUNDS: usize = 4;
 
+/// Of one round of a case.
+type Results = Result<Vec<Tensor>>;
+
 /// The sizes that a model asks of the kernels.
 #[derive(Clone, Copy)]
 pub struct ModelShape {

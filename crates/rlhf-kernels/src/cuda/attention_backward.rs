@@ -5,7 +5,7 @@ use candle_core::{DType, Result, Tensor};
 use super::launch::{Grid, launch, pointer};
 use super::{Cuda, rows};
 use crate::layout::cached;
-use crate::tiles::{TILE, Tiles};
+use crate::layout::tiles::{TILE, Tiles};
 use crate::{Attended, Heads, Kernels, Qkv, Segments, require};
 
 /// As in `attention_backward.cuh`.

@@ -7,18 +7,30 @@ use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::{CudaEvent, result, sys};
 use candle_core::{DType, Result, Tensor};
 
+use super::Cuda;
 use super::launch::{Pointer, address};
 use super::logits::{DRAW_WORDS, draw_words};
-use super::{Cuda, decode};
-use crate::gpu::Download;
+use crate::decode::Download;
 use crate::layout::cached;
-use crate::{DecodeBatch, DecodeRow, Draw, Sampled, Token, require};
+use crate::{DecodeBatch, DecodeRow, Draw, Heads, Sampled, Token, require};
 
 /// As in `decode.cuh`.
 const DRAWN: u32 = 1 << 31;
 const PADDING: u32 = u32::MAX;
 /// The addresses of a layer's keys and values.
 const LAYER_WORDS: usize = 4;
+/// Contexts are split until attention has about so many blocks, which is twice what the largest GPU runs at once.
+const ENOUGH_BLOCKS: usize = 3072;
+const MOST_SPLITS: usize = 32;
+
+pub fn most_splits(heads: Heads, rows: usize) -> usize {
+    (ENOUGH_BLOCKS / (rows * heads.key)).clamp(1, MOST_SPLITS)
+}
+
+/// What the splits' results take, for any step of up to so many rows.
+fn split_floats(heads: Heads, most_rows: usize) -> usize {
+    (1..=most_rows).map(|rows| rows * most_splits(heads, rows)).max().unwrap_or(1) * heads.query * (heads.size + 1)
+}
 
 pub struct Uploaded {
     /// Each layer's addresses; then for all rows their draws, tokens, positions and starts; then the pages.
@@ -39,11 +51,12 @@ pub struct Parts {
 
 impl Uploaded {
     pub fn of<'a>(cuda: &Cuda, batch: &'a DecodeBatch) -> Result<&'a Self> {
-        cached(&batch.uploaded, || {
+        let own = cached(&batch.uploaded, || {
             let words = batch.layers * LAYER_WORDS + batch.most_rows * (DRAW_WORDS + 3 + batch.most_pages);
-            let splits = cuda.empty(decode::split_floats(batch.heads, batch.most_rows), DType::F32)?;
-            Ok(Self { words: cuda.empty(words, DType::U32)?, splits, staging: Mutex::default() })
-        })
+            let splits = cuda.empty(split_floats(batch.heads, batch.most_rows), DType::F32)?;
+            Ok(Box::new(Self { words: cuda.empty(words, DType::U32)?, splits, staging: Mutex::default() }))
+        })?;
+        own.downcast_ref().ok_or_else(|| candle_core::Error::msg("the batch is another device's"))
     }
 
     pub fn parts(&self, batch: &DecodeBatch, layer: usize) -> Result<Parts> {

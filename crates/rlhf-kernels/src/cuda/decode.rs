@@ -2,24 +2,13 @@
 
 use candle_core::{DType, Result, Tensor};
 
+use super::batch::{Uploaded, most_splits};
 use super::launch::{Grid, THREADS, WARP, address, columns, launch, pointer};
-use super::{Cuda, Uploaded, blas, elementwise, logits, norm, rows};
-use crate::{CacheQkv, DecodeBatch, Heads, Kernels, NormKind, Op, Qkv, require};
+use super::{Cuda, blas, elementwise, logits, norm, rows};
+use crate::{CacheQkv, DecodeBatch, Kernels, NormKind, Op, Qkv, require};
 
 /// As in `attention_paged.cuh`.
 const GROUP_ROWS: usize = 16;
-/// Contexts are split until attention has about so many blocks, which is twice what the largest GPU runs at once.
-const ENOUGH_BLOCKS: usize = 3072;
-const MOST_SPLITS: usize = 32;
-
-fn most_splits(heads: Heads, rows: usize) -> usize {
-    (ENOUGH_BLOCKS / (rows * heads.key)).clamp(1, MOST_SPLITS)
-}
-
-/// What the splits' results take, for any step of up to so many rows.
-pub fn split_floats(heads: Heads, most_rows: usize) -> usize {
-    (1..=most_rows).map(|rows| rows * most_splits(heads, rows)).max().unwrap_or(1) * heads.query * (heads.size + 1)
-}
 
 pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
     let uploaded = Uploaded::of(cuda, batch)?;

@@ -1,34 +1,22 @@
 //! Opening a GPU, and its memory.
 
-use std::collections::HashMap;
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use candle_core::cuda::cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUmemPool_attribute as Pool};
-use candle_core::cuda::cudarc::driver::{CudaContext, CudaFunction, CudaModule, CudaStream, result};
+use candle_core::cuda::cudarc::driver::{CudaContext, CudaModule, result};
 use candle_core::cuda::cudarc::nvrtc::Ptx;
-use candle_core::{CudaDevice, DType, Device, Shape, Tensor};
+use candle_core::{CudaDevice, DType, Device, Tensor};
 
 use super::transfer::Transfers;
-use super::{batch, blas, graph};
-use crate::gpu::{Description, Download, Gpu, Graph, HAS_FLASH_ATTN, Memory, Upload};
+use super::{Cuda, batch, blas, graph};
+use crate::decode::{Download, Graph};
+use crate::device::{Description, Gpu, HAS_FLASH_ATTN, Memory, Upload};
 use crate::{DecodeBatch, Heads, Kernels, Op, Reference};
 
 const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
-
-pub struct Cuda {
-    pub(super) reference: Reference,
-    pub(super) candle: CudaDevice,
-    pub(super) stream: Arc<CudaStream>,
-    pub(super) module: Arc<CudaModule>,
-    pub(super) functions: Mutex<HashMap<&'static str, CudaFunction>>,
-    pub(super) transfers: Transfers,
-    description: Description,
-    is_marked: AtomicBool,
-    _blas_workspace: Tensor,
-}
 
 pub fn count() -> Result<usize> {
     let count = CudaContext::device_count().context("the NVIDIA driver does not start; see what `nvidia-smi` says")?;
@@ -73,12 +61,6 @@ impl Cuda {
         // An earlier run in this process may have set the peaks.
         cuda.set_pool(Pool::CU_MEMPOOL_ATTR_USED_MEM_HIGH, 0)?;
         Ok(cuda)
-    }
-
-    /// Room for a result that a kernel will write whole.
-    pub(super) fn empty(&self, shape: impl Into<Shape>, dtype: DType) -> candle_core::Result<Tensor> {
-        // SAFETY: it is device memory, and any bits are a number.
-        unsafe { Tensor::empty(shape, dtype, self.device()) }
     }
 
     fn pool(&self) -> Result<sys::CUmemoryPool> {

@@ -11,8 +11,8 @@ use candle_flash_attn as _;
 
 use super::Cuda;
 use super::launch::pointer;
-use crate::layout::{cached, running_totals};
-use crate::{Attended, Heads, Indices, Kernels, Qkv, Segments, require};
+use crate::layout::{Unshared, cached};
+use crate::{Attended, Heads, Kernels, Qkv, Segments, require};
 
 /// Sequences are the second axis of its grid.
 const MOST_SEQUENCES: usize = 65_535;
@@ -67,27 +67,6 @@ unsafe extern "C" {
         max_mm_prefix_ranges: c_int,
         stream: *mut c_void,
     );
-}
-
-/// A pack as flash-attn takes it: each segment is a sequence with keys of its own, its context's and then its rows'.
-/// With fewer queries than keys, the causal mask lines up their ends.
-pub struct Unshared {
-    query_ends: Indices,
-    key_ends: Indices,
-    /// The pack's row for each key, if any is shared.
-    key_rows: Option<Indices>,
-}
-
-impl Unshared {
-    fn new(segments: &Segments) -> Self {
-        let shares = segments.iter().any(|segment| !segment.context.is_empty());
-        Self {
-            query_ends: running_totals(segments.iter().map(|segment| segment.rows.len())),
-            key_ends: running_totals(segments.iter().map(|segment| segment.visible().map(|rows| rows.len()).sum())),
-            key_rows: shares
-                .then(|| segments.iter().flat_map(|segment| segment.visible().cloned().flatten()).collect()),
-        }
-    }
 }
 
 pub fn attend(cuda: &Cuda, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended> {

@@ -4,8 +4,9 @@ use anyhow::{Context, Result, ensure};
 use candle_core::Tensor;
 use candle_core::cuda::cudarc::driver::{CudaGraph, sys};
 
-use super::{Cuda, Uploaded, decode};
-use crate::gpu::Graph;
+use super::batch::Uploaded;
+use super::{Cuda, decode};
+use crate::decode::Graph;
 use crate::{DecodeBatch, Op};
 
 struct Recorded {
@@ -33,7 +34,8 @@ pub fn record(cuda: &Cuda, ops: &[Op], batch: &DecodeBatch) -> Result<Box<dyn Gr
 
 impl Graph for Recorded {
     fn launch(&self, batch: &DecodeBatch) -> Result<()> {
-        ensure!(batch.uploaded.get().is_some_and(|own| own.words.id() == self.words.id()), "this is another batch");
+        let own = batch.uploaded.get().and_then(|own| own.downcast_ref::<Uploaded>());
+        ensure!(own.is_some_and(|own| own.words.id() == self.words.id()), "this is another batch");
         Ok(self.graph.launch()?)
     }
 }

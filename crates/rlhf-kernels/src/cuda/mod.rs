@@ -18,21 +18,42 @@ mod norm;
 mod rows;
 mod transfer;
 
-use candle_core::{DType, Device, Result, Tensor};
+use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
 
-pub use batch::Uploaded;
-pub use device::{Cuda, count};
-#[cfg(feature = "flash-attn")]
-pub use flash::Unshared;
+use candle_core::cuda::cudarc::driver::{CudaFunction, CudaModule, CudaStream};
+use candle_core::{CudaDevice, DType, Device, Result, Shape, Tensor};
+
+pub use device::count;
+use transfer::Transfers;
 
 use crate::decode::composed;
-use crate::gpu::{Gpu, HAS_FLASH_ATTN};
+use crate::device::{Description, Gpu, HAS_FLASH_ATTN};
 use crate::{
     Activation, AdamStep, Attended, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, Norm, Op, Pages, Qkv,
-    Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats,
+    Reference, Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats,
 };
 
+pub struct Cuda {
+    reference: Reference,
+    candle: CudaDevice,
+    stream: Arc<CudaStream>,
+    module: Arc<CudaModule>,
+    functions: Mutex<HashMap<&'static str, CudaFunction>>,
+    transfers: Transfers,
+    description: Description,
+    is_marked: AtomicBool,
+    _blas_workspace: Tensor,
+}
+
 impl Cuda {
+    /// Room for a result that a kernel will write whole.
+    fn empty(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+        // SAFETY: it is device memory, and any bits are a number.
+        unsafe { Tensor::empty(shape, dtype, self.device()) }
+    }
+
     /// What our attention kernels are written for, and all that `scripts/trimmed-nvcc` keeps of flash-attn.
     fn suits_tensor_cores(&self, heads: Heads) -> bool {
         self.precision() == DType::BF16 && matches!(heads.size, 64 | 128)

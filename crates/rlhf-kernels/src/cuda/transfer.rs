@@ -10,7 +10,7 @@ use candle_core::cuda::cudarc::driver::{CudaEvent, CudaStream, sys};
 use candle_core::{CpuStorage, CudaDevice, Device, InplaceOp1, Layout, Storage, Tensor, bail};
 
 use super::launch::address;
-use crate::gpu::Upload;
+use crate::device::Upload;
 
 /// A multiple of any host's page.
 const PAGE_BYTES: usize = 1 << 16;

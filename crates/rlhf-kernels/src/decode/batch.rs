@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use candle_core::{DType, Result, Tensor};
 
-use crate::gpu::Download;
 use crate::{Heads, Kernels, Sampled, Sampling, require};
 
 /// Tokens in a page of the KV cache.
@@ -45,8 +44,9 @@ pub struct DecodeBatch {
     pub(crate) sampling: Sampling,
     /// float32 `[most rows, Sampled::FIELDS]`
     pub(crate) sampled: Tensor,
+    /// What a GPU keeps of it, in a type of its own.
     #[cfg(feature = "cuda")]
-    pub(crate) uploaded: std::sync::OnceLock<crate::cuda::Uploaded>,
+    pub(crate) uploaded: std::sync::OnceLock<Box<dyn std::any::Any + Send + Sync>>,
 }
 
 impl DecodeBatch {
@@ -124,6 +124,11 @@ impl Drawing {
         let (fields, time) = self.0.wait()?;
         Ok((fields.chunks(Sampled::FIELDS).map(Sampled::from_fields).collect(), time))
     }
+}
+
+pub trait Download {
+    /// The values, and how long the GPU worked from the batch's upload until it sent them.
+    fn wait(self: Box<Self>) -> Result<(Vec<f32>, Duration)>;
 }
 
 impl Download for Vec<f32> {

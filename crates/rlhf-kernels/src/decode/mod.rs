@@ -7,8 +7,8 @@ mod recording;
 
 use candle_core::Tensor;
 
-pub use batch::{DecodeBatch, DecodeRow, Drawing, PAGE, Token, slot};
-pub use recording::Recording;
+pub use batch::{DecodeBatch, DecodeRow, Download, Drawing, PAGE, Token, slot};
+pub use recording::{Graph, Recording};
 
 use crate::{Activation, Norm, NormKind, Qkv, Rotation};
 

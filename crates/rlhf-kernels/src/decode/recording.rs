@@ -4,7 +4,11 @@ use anyhow::{Context, Result, ensure};
 
 use super::{DecodeBatch, Op};
 use crate::Kernels;
-use crate::gpu::Graph;
+
+pub trait Graph: Send {
+    /// With the batch that it was recorded with, whose rows alone have changed.
+    fn launch(&self, batch: &DecodeBatch) -> Result<()>;
+}
 
 /// One graph; or, where some operations take their references, a graph for each run of the others.
 pub struct Recording(Vec<Part>);

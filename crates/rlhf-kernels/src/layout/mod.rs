@@ -1,6 +1,9 @@
 //! Where tokens lie: in a pack, and in the KV cache. These are made on the host. A GPU gets what it needs of one when
 //! it is first used and keeps that, so the blocks of a pass upload nothing more.
 
+#[cfg(any(test, feature = "cuda"))]
+pub(crate) mod tiles;
+
 use std::ops::{Deref, Range};
 use std::sync::OnceLock;
 
@@ -75,9 +78,9 @@ impl Segment {
 pub struct Segments {
     list: Vec<Segment>,
     #[cfg(feature = "cuda")]
-    pub(crate) tiles: OnceLock<crate::tiles::Tiles>,
+    pub(crate) tiles: OnceLock<tiles::Tiles>,
     #[cfg(feature = "flash-attn")]
-    pub(crate) unshared: OnceLock<crate::cuda::Unshared>,
+    pub(crate) unshared: OnceLock<Unshared>,
 }
 
 impl Segments {
@@ -112,6 +115,29 @@ impl Deref for Segments {
 
     fn deref(&self) -> &[Segment] {
         &self.list
+    }
+}
+
+/// A pack as flash-attn takes it: each segment is a sequence with keys of its own, its context's and then its rows'.
+/// With fewer queries than keys, the causal mask lines up their ends.
+#[cfg(feature = "flash-attn")]
+pub(crate) struct Unshared {
+    pub query_ends: Indices,
+    pub key_ends: Indices,
+    /// The pack's row for each key, if any is shared.
+    pub key_rows: Option<Indices>,
+}
+
+#[cfg(feature = "flash-attn")]
+impl Unshared {
+    pub fn new(segments: &Segments) -> Self {
+        let shares = segments.iter().any(|segment| !segment.context.is_empty());
+        Self {
+            query_ends: running_totals(segments.iter().map(|segment| segment.rows.len())),
+            key_ends: running_totals(segments.iter().map(|segment| segment.visible().map(|rows| rows.len()).sum())),
+            key_rows: shares
+                .then(|| segments.iter().flat_map(|segment| segment.visible().cloned().flatten()).collect()),
+        }
     }
 }
 

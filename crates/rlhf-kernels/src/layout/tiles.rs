@@ -1,7 +1,7 @@
 //! Which tiles of keys and queries meet in the GPU's backward pass of attention.
 
-use crate::layout::running_totals;
-use crate::{BACKWARD_SCRATCH_ROWS, Indices, Segments};
+use super::{Indices, Segments, running_totals};
+use crate::BACKWARD_SCRATCH_ROWS;
 
 /// As in `attention_backward.cuh`.
 pub const TILE: usize = 64;
