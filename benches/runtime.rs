@@ -9,7 +9,9 @@ use criterion::{Criterion, Throughput};
 use rlhf_core::{AdvantageBatch, LossBatch, Response};
 use rlhf_host::{Instance, Registry};
 use rlhf_kernels::allocator::{self, Allocator};
-use rlhf_kernels::{Activation, AdamStep, Cpu, Heads, Kernels, Norm, NormKind, Qkv, Rotation, Segment, Segments};
+use rlhf_kernels::{
+    Activation, AdamStep, Cpu, Heads, Kernels, NormKind, NormWeights, Qkv, Rotation, Segment, Segments,
+};
 use rlhf_model::{
     Config, Head, Limits, Model, Options, Pack, Request, SamplerConfig, Sampling, Sequence, Training, micro_batches,
 };
@@ -67,7 +69,7 @@ fn kernels(criterion: &mut Criterion) {
     run("attention_backward", &|| drop(Cpu.attend_backward(&d, &qkv, &attended, HEADS, &segments).unwrap()));
 
     let (weight, d_weight, angles) = (random(&[HIDDEN]), random(&[HIDDEN]), random(&[TOKENS, HEADS.size / 2]));
-    let norm = Norm { kind: NormKind::Rms, epsilon: 1e-5, weight: &weight, bias: None };
+    let norm = NormWeights { kind: NormKind::Rms, epsilon: 1e-5, weight, bias: None };
     let rotation = Rotation { cos: angles.cos().unwrap(), sin: angles.sin().unwrap() };
     run("norm", &|| drop(Cpu.norm(&qkv.query, None, &norm).unwrap()));
     run("norm_backward", &|| {

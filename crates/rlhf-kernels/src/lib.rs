@@ -31,12 +31,12 @@ mod types;
 use candle_core::{DType, Device, Result, Tensor};
 
 pub use cpu::{Cpu, instruction_set};
-pub use decode::{CacheQkv, DecodeBatch, DecodeRow, Drawing, NormWeights, Op, PAGE, Recording, Token, slot};
+pub use decode::{CacheQkv, DecodeBatch, DecodeRow, Op, PAGE, PendingTokens, Recording, Token, slot};
 pub use layout::{Indices, Pages, Segment, Segments};
 pub use offload::Fetching;
 pub use reference::Reference;
 pub use types::{
-    Activation, AdamStep, Attended, Draw, Gradient, Heads, Norm, NormKind, Qkv, Rotation, Sampled, Sampling,
+    Activation, AdamStep, Attended, Draw, Gradient, Heads, NormKind, NormWeights, Qkv, Rotation, Sampled, Sampling,
     TokenGradient, TokenStats,
 };
 
@@ -110,7 +110,7 @@ pub trait Kernels: Send + Sync {
     fn scatter(&self, table: &Tensor, rows: &Indices, x: &Tensor) -> Result<()>;
 
     /// Adds `residual` to `x`, and normalises each run of `norm.weight`'s length in that: a row, or a head of a row.
-    fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &Norm) -> Result<Tensor>;
+    fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Result<Tensor>;
 
     /// Turns `d`, the gradient of the output, into that of `x` plus `d_residual`, which reaches `x` by another path.
     /// Adds to the gradients of the weight and the bias.
@@ -119,7 +119,7 @@ pub trait Kernels: Send + Sync {
         d: &Tensor,
         d_residual: Option<&Tensor>,
         x: &Tensor,
-        norm: &Norm,
+        norm: &NormWeights,
         gradients: [Gradient; 2],
     ) -> Result<()>;
 

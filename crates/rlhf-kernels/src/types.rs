@@ -15,13 +15,13 @@ pub enum NormKind {
     Layer,
 }
 
-pub struct Norm<'a> {
+#[derive(Clone)]
+pub struct NormWeights {
     pub kind: NormKind,
     pub epsilon: f32,
-    /// `[width]`
-    pub weight: &'a Tensor,
-    /// `[width]`
-    pub bias: Option<&'a Tensor>,
+    /// Each `[width]`.
+    pub weight: Tensor,
+    pub bias: Option<Tensor>,
 }
 
 /// The angles of a rotary embedding, each float32 `[tokens, head size / 2]`. Element `i` of a head pairs with

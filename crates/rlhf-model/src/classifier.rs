@@ -13,7 +13,7 @@ use crate::arch::config::Config;
 use crate::arch::encoder::{Classify, EncoderConfig};
 use crate::arch::fields::Fields;
 use crate::arch::{DECODERS, ENCODERS};
-use crate::files::reader::Weights;
+use crate::files::reader::TensorReader;
 use crate::footprint::Footprint;
 use crate::model::{Model, Options};
 use crate::pass::pack::{Limits, Pack, Sequence, micro_batches};
@@ -103,7 +103,7 @@ impl ClassifierConfig {
                 Body::Decoder(Model::load(folder, options)?.into())
             }
             Body::Encoder(config) => {
-                let load = || (config.load)(Weights::open(folder)?.take_all()?, labels, kernels.device());
+                let load = || (config.load)(TensorReader::open(folder)?.take_all()?, labels, kernels.device());
                 let forward = load().with_context(|| format!("cannot load the model in {}", folder.display()))?;
                 Body::Encoder(Encoder { forward, device: kernels.device().clone() })
             }

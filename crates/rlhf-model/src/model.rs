@@ -10,7 +10,7 @@ use rlhf_kernels::{Cpu, Kernels};
 
 use crate::arch::builder::{Head, Training};
 use crate::arch::config::Config;
-use crate::files::reader::Weights;
+use crate::files::reader::TensorReader;
 use crate::layers::decoder::Decoder;
 use crate::layers::runtime::{Flops, Runtime};
 use crate::params::gradients::Gradients;
@@ -75,7 +75,7 @@ impl Model {
                 !(config.is_classifier() && options.head == Head::Language),
                 "it is a classifier, and has no language-model head; name a causal language model"
             );
-            let mut weights = Weights::open(folder)?;
+            let mut weights = TensorReader::open(folder)?;
             let total = weights.left();
             let model = Self::build(config, &options, |spec| {
                 progress(total - weights.left(), total);

@@ -7,8 +7,8 @@ use candle_core::{DType, Tensor};
 use rlhf_core::Sharded;
 use rlhf_kernels::{AdamStep, Kernels};
 
-use crate::files::reader::Weights;
-use crate::files::writer::{Entry, write_tensors};
+use crate::files::reader::TensorReader;
+use crate::files::writer::{TensorEntry, write_tensors};
 use crate::model::Model;
 use crate::params::Parameter;
 use crate::params::gradients::Gradients;
@@ -65,7 +65,7 @@ impl AdamW {
         let (ranks, mut entries) = (&model.params.ranks, Vec::new());
         for ((parameter, shape), moments) in model.params.trainable_shapes().zip(&self.moments) {
             for (name, moment) in MOMENTS.iter().zip(moments) {
-                entries.push(Entry::new(
+                entries.push(TensorEntry::new(
                     format!("{}.{name}", parameter.name),
                     shape,
                     moment,
@@ -79,7 +79,7 @@ impl AdamW {
 
     /// Reads the moments that were saved after this many steps.
     pub fn load(&mut self, path: &Path, model: &Model, steps: i32) -> Result<()> {
-        let (ranks, mut stored) = (&model.params.ranks, Weights::of_files([path.to_owned()])?);
+        let (ranks, mut stored) = (&model.params.ranks, TensorReader::of_files([path.to_owned()])?);
         let mut moments = |(parameter, shape): (&Parameter, &[usize])| {
             let [first, second] = MOMENTS
                 .map(|name| stored.take_part(&format!("{}.{name}", parameter.name), shape, Sharded::Optimizer, ranks));

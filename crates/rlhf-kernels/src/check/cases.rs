@@ -7,7 +7,7 @@ use rand::Rng;
 use super::decoding::{self, attend_paged, cache_qkv, embed, recording};
 use super::{Inputs, Results};
 use crate::{
-    Activation, AdamStep, Draw, Heads, Kernels, Norm, NormKind, Qkv, Rotation, Sampled, Sampling, Segments,
+    Activation, AdamStep, Draw, Heads, Kernels, NormKind, NormWeights, Qkv, Rotation, Sampled, Sampling, Segments,
     TokenGradient, TokenStats,
 };
 
@@ -84,7 +84,10 @@ fn scatter(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 }
 
 /// Gives `work` a norm, its input, and a residual in some rounds.
-fn with_norm(s: &mut Inputs, work: impl FnOnce(&mut Inputs, &Norm, Tensor, Option<&Tensor>) -> Results) -> Results {
+fn with_norm(
+    s: &mut Inputs,
+    work: impl FnOnce(&mut Inputs, &NormWeights, Tensor, Option<&Tensor>) -> Results,
+) -> Results {
     let (is_layer, is_wide) = (s.option(1), s.round % 4 == 1);
     let (rows, runs, width) = match s.model {
         Some(model) if s.round.is_multiple_of(4) => (s.size(1..300), model.heads.query, model.heads.size),
@@ -97,7 +100,7 @@ fn with_norm(s: &mut Inputs, work: impl FnOnce(&mut Inputs, &Norm, Tensor, Optio
     let (x, residual) =
         ((s.activations(&[rows, runs * width], 3.0)? + 0.5)?, s.activations(&[rows, runs * width], 1.0)?);
     let residual = (s.option(0) == is_layer).then_some(&residual);
-    work(s, &Norm { kind, epsilon: 0.1, weight: &weight, bias: is_layer.then_some(&bias) }, x, residual)
+    work(s, &NormWeights { kind, epsilon: 0.1, weight, bias: is_layer.then_some(bias) }, x, residual)
 }
 
 fn norm(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
@@ -108,7 +111,7 @@ fn norm_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     with_norm(s, |s, norm, x, d_residual| {
         let (d, width) = (s.activations(x.dims(), 1.0)?, norm.weight.dims());
         let (d_weight, d_bias) = (s.floats(width, 1.0)?, s.floats(width, 1.0)?);
-        kernels.norm_backward(&d, d_residual, &x, norm, [Some(&d_weight), norm.bias.and(Some(&d_bias))])?;
+        kernels.norm_backward(&d, d_residual, &x, norm, [Some(&d_weight), norm.bias.as_ref().and(Some(&d_bias))])?;
         Ok(vec![d, d_weight, d_bias])
     })
 }

@@ -118,7 +118,7 @@ pub fn sample(kernels: &dyn Kernels, s: &mut Inputs, logits: &Tensor, sampling: 
     let (rows, cache) = (batch.rows[..2].to_vec(), batch.cache.clone());
     batch.fill(kernels, &cache, rows, sampling)?;
     kernels.decode(&Op::Sample { logits: logits.narrow(0, 0, 3)? }, &batch)?;
-    Ok(batch.drawing(kernels)?.wait()?.0)
+    Ok(batch.start_reading(kernels)?.wait()?.0)
 }
 
 /// How many values differ between replays and the same kernels launched one by one, so that no fault of theirs counts.

@@ -7,8 +7,8 @@ use candle_core::{DType, Device, Result, Tensor};
 use crate::decode::composed;
 use crate::device::Gpu;
 use crate::{
-    Activation, AdamStep, Attended, Cpu, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, Norm, Op, Pages, Qkv,
-    Reference, Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats,
+    Activation, AdamStep, Attended, Cpu, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op, Pages,
+    Qkv, Reference, Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats,
 };
 
 pub struct Guarded {
@@ -83,8 +83,8 @@ impl Kernels for Guarded {
         gather(table: &Tensor, rows: &Indices) -> Tensor;
         scatter_add(table: &Tensor, rows: &Indices, x: &Tensor) -> ();
         scatter(table: &Tensor, rows: &Indices, x: &Tensor) -> ();
-        norm(x: &Tensor, residual: Option<&Tensor>, norm: &Norm) -> Tensor;
-        norm_backward(d: &Tensor, d_residual: Option<&Tensor>, x: &Tensor, norm: &Norm, gradients: [Gradient; 2]) -> ();
+        norm(x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Tensor;
+        norm_backward(d: &Tensor, d_residual: Option<&Tensor>, x: &Tensor, norm: &NormWeights, gradients: [Gradient; 2]) -> ();
         rotation(frequencies: &Tensor, positions: &Indices) -> Rotation;
         rotate(x: &Tensor, rotation: &Rotation, inverse: bool) -> ();
         activate(activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Tensor;

@@ -7,8 +7,8 @@ use candle_core::{DType, Tensor};
 
 use super::{Inputs, ModelShape};
 use crate::{
-    Activation, AdamStep, CacheQkv, DecodeBatch, DecodeRow, Draw, Indices, Kernels, Norm, NormKind, Op, PAGE, Qkv,
-    Sampling, Segment, Segments, Token, TokenGradient,
+    Activation, AdamStep, CacheQkv, DecodeBatch, DecodeRow, Draw, Indices, Kernels, NormKind, NormWeights, Op, PAGE,
+    Qkv, Sampling, Segment, Segments, Token, TokenGradient,
 };
 
 /// Of each measurement, in seconds.
@@ -108,7 +108,7 @@ impl Timer<'_> {
             (self.activations(hidden)?, self.activations(hidden)?, self.inputs.floats(&[self.tokens, hidden], 1.0)?);
         let (weight, sum) = (self.inputs.floats(&[hidden], 1.0)?, self.inputs.floats(&[hidden], 1.0)?);
         let (norm, rows) =
-            (Norm { kind: NormKind::Rms, epsilon: 1e-6, weight: &weight, bias: None }, (0..self.tokens).rev());
+            (NormWeights { kind: NormKind::Rms, epsilon: 1e-6, weight, bias: None }, (0..self.tokens).rev());
         let rows: Indices = rows.collect();
         self.measure(["copy", ""], 0, &[&wide, &x], |k| k.copy(&x, &wide))?;
         self.measure(["add", ""], 0, &[&x; 3], |k| k.add(&x, &y))?;

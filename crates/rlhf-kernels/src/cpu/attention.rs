@@ -32,7 +32,7 @@ pub fn paged(input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor> {
 
 /// The queries, keys and values as slices.
 #[derive(Clone, Copy)]
-pub struct Inputs<'a> {
+pub struct QkvRows<'a> {
     pub query: &'a [f32],
     pub key: &'a [f32],
     pub value: &'a [f32],
@@ -140,7 +140,7 @@ pub unsafe fn store_lanes(panel: &[f32], lanes: usize, data: Shared, places: imp
 fn forward(input: &Qkv, heads: Heads, segments: &[Segment], causal: bool) -> Result<Attended> {
     let tokens = input.tokens(heads, segments)?;
     let (query, key, value) = (read(&input.query)?, read(&input.key)?, read(&input.value)?);
-    let inputs = Inputs { query: &query, key: &key, value: &value, heads };
+    let inputs = QkvRows { query: &query, key: &key, value: &value, heads };
     let (mut output, mut log_sum_exp) = (Output::new(input.query.shape()), Output::new((tokens, heads.query)));
     let targets = (output.shared(), log_sum_exp.shared());
 
@@ -154,7 +154,7 @@ fn forward(input: &Qkv, heads: Heads, segments: &[Segment], causal: bool) -> Res
 }
 
 struct Forward<'a> {
-    inputs: Inputs<'a>,
+    inputs: QkvRows<'a>,
     tile: QueryTile<'a>,
     causal: bool,
     output: Shared,
@@ -164,7 +164,7 @@ struct Forward<'a> {
 impl Tiled for Forward<'_> {
     #[inline(always)]
     fn run<S: Simd, const V: usize>(self, simd: S) {
-        let Self { inputs: Inputs { query, key, value, heads }, tile, causal, .. } = self;
+        let Self { inputs: QkvRows { query, key, value, heads }, tile, causal, .. } = self;
         let (lanes, size) = (V * S::F32_LANES, heads.size);
         let of_head = |data, rows: &Range<usize>| head_rows(data, heads.key_width(), tile.key_head, size, rows);
         let mut scratch = Scratch::take();

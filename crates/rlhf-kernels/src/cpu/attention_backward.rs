@@ -11,7 +11,7 @@ use candle_core::{Result, Tensor};
 use pulp::Simd;
 use rayon::prelude::*;
 
-use super::attention::{BLOCK, Inputs, QueryTile, blocks, exponentiate, head_rows, load_lanes, store_lanes};
+use super::attention::{BLOCK, QkvRows, QueryTile, blocks, exponentiate, head_rows, load_lanes, store_lanes};
 use super::memory::{Output, Scratch, Shared, from_rows, read};
 use super::simd::{Tiled, dispatch_tiled, sum_pairs, vector_shape};
 use super::tile::{Lanes, as_floats_mut, as_panel_mut, product};
@@ -39,7 +39,7 @@ pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segm
         },
     )?;
     let along_output = read(&along_output)?;
-    let inputs = Inputs { query: &query, key: &key, value: &value, heads };
+    let inputs = QkvRows { query: &query, key: &key, value: &value, heads };
     let saved = Saved { inputs, d_output, log_sum_exp: &log_sum_exp, along_output: &along_output };
 
     let mut gradients = [&input.query, &input.key, &input.value].map(|like| Output::new(like.shape()));
@@ -63,7 +63,7 @@ pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segm
 
 #[derive(Clone, Copy)]
 struct Saved<'a> {
-    inputs: Inputs<'a>,
+    inputs: QkvRows<'a>,
     /// `[tokens, query heads × size]`
     d_output: &'a [f32],
     /// `[tokens, query heads]`
@@ -110,7 +110,7 @@ impl Tiled for Queries<'_> {
     #[inline(always)]
     fn run<S: Simd, const V: usize>(self, simd: S) {
         let Self { saved, tile, .. } = self;
-        let Inputs { query, key, value, heads } = saved.inputs;
+        let QkvRows { query, key, value, heads } = saved.inputs;
         let (lanes, size, floats) = (V * S::F32_LANES, heads.size, as_floats_mut::<S, V>);
         let of_head = |data, rows: &Range<usize>| head_rows(data, heads.key_width(), tile.key_head, size, rows);
         let mut scratch = Scratch::take();
@@ -152,7 +152,7 @@ impl Tiled for Keys<'_> {
     #[inline(always)]
     fn run<S: Simd, const V: usize>(self, simd: S) {
         let Self { saved, keys, reach, key_head, .. } = self;
-        let Inputs { query, key, value, heads } = saved.inputs;
+        let QkvRows { query, key, value, heads } = saved.inputs;
         let (lanes, size, floats) = (V * S::F32_LANES, heads.size, as_floats_mut::<S, V>);
         let places = keys.clone().map(|row| row * heads.key + key_head);
         let mut scratch = Scratch::take();

@@ -192,12 +192,12 @@ fn pack_blocks<T: Element>(c: Target, a: Slivers, b: Matrix<T>) {
     };
     for_tasks(across * down, |task| {
         let (rows, columns) = (part(task / across, down, rows, ROWS), part(task % across, across, b.columns, width));
-        dispatch_tiled(vectors, Block { c, a, b, rows, columns });
+        dispatch_tiled(vectors, Patch { c, a, b, rows, columns });
     });
 }
 
 /// One task of [`pack_blocks`]: these rows and columns of `c`.
-struct Block<'a, T> {
+struct Patch<'a, T> {
     c: Target,
     a: Slivers<'a>,
     b: Matrix<'a, T>,
@@ -205,7 +205,7 @@ struct Block<'a, T> {
     columns: Range<usize>,
 }
 
-impl<T: Element> Tiled for Block<'_, T> {
+impl<T: Element> Tiled for Patch<'_, T> {
     #[inline(always)]
     fn run<S: Simd, const V: usize>(self, simd: S) {
         let Self { c, a, b, rows, columns } = self;

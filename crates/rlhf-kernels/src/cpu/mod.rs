@@ -20,7 +20,7 @@ pub(crate) use simd::{Emulated, emulate};
 
 use crate::decode::composed;
 use crate::{
-    Activation, AdamStep, Attended, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, Norm, Op, Pages, Qkv,
+    Activation, AdamStep, Attended, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op, Pages, Qkv,
     Reference, Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats, require,
 };
 
@@ -79,7 +79,7 @@ impl Kernels for Cpu {
         elementwise::scatter(table, rows, x, <[f32]>::copy_from_slice)
     }
 
-    fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &Norm) -> Result<Tensor> {
+    fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Result<Tensor> {
         residual.map_or(Ok(()), |residual| self.add(x, residual))?;
         norm::forward(x, norm)
     }
@@ -89,7 +89,7 @@ impl Kernels for Cpu {
         d: &Tensor,
         d_residual: Option<&Tensor>,
         x: &Tensor,
-        norm: &Norm,
+        norm: &NormWeights,
         gradients: [Gradient; 2],
     ) -> Result<()> {
         norm::backward(d, x, norm, gradients)?;

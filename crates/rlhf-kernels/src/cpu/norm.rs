@@ -7,7 +7,7 @@ use super::elementwise::add_to;
 use super::memory::{GRAIN, from_rows, read, write};
 use super::simd::{sum, sum_pairs, vectorized};
 use crate::require;
-use crate::{Gradient, Norm, NormKind};
+use crate::{Gradient, NormKind, NormWeights};
 
 /// The mean to subtract, which is 0 under RMS, and the factor that then gives a mean square of 1.
 #[inline(always)]
@@ -21,8 +21,8 @@ fn mean(x: &[f32], kind: NormKind) -> f32 {
     if kind == NormKind::Layer { sum(x, |x| x) / x.len() as f32 } else { 0.0 }
 }
 
-pub fn forward(input: &Tensor, norm: &Norm) -> Result<Tensor> {
-    let (x, weight, bias) = (read(input)?, read(norm.weight)?, norm.bias.map(read).transpose()?);
+pub fn forward(input: &Tensor, norm: &NormWeights) -> Result<Tensor> {
+    let (x, weight, bias) = (read(input)?, read(&norm.weight)?, norm.bias.as_ref().map(read).transpose()?);
     let (x, weight, bias, width) = (&x[..], &weight[..], bias.as_deref(), weight.len());
     require!(x.len().is_multiple_of(width));
     from_rows(
@@ -42,9 +42,9 @@ pub fn forward(input: &Tensor, norm: &Norm) -> Result<Tensor> {
     )
 }
 
-pub fn backward(d: &Tensor, x: &Tensor, norm: &Norm, gradients: [Gradient; 2]) -> Result<()> {
+pub fn backward(d: &Tensor, x: &Tensor, norm: &NormWeights, gradients: [Gradient; 2]) -> Result<()> {
     require!(d.dims() == x.dims());
-    let (x, weight) = (read(x)?, read(norm.weight)?);
+    let (x, weight) = (read(x)?, read(&norm.weight)?);
     let (x, weight, width) = (&x[..], &weight[..], weight.len());
     let chunk = (4 * GRAIN).next_multiple_of(width);
 

@@ -27,7 +27,7 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
             // SAFETY: the batch has a position for each of these rows.
             unsafe { elementwise::rotation(cuda, rotation, frequencies, uploaded.parts(batch, 0)?.positions) }
         }
-        Op::Norm { out, x, residual, norm } => norm::forward(cuda, out, x, residual.as_ref(), &norm.as_norm()),
+        Op::Norm { out, x, residual, norm } => norm::forward(cuda, out, x, residual.as_ref(), norm),
         Op::Matmul { c, a, b } => blas::gemm(cuda, [1.0, 0.0], a, b, c),
         Op::MatmulAdd { c, scale, a, b } => blas::gemm(cuda, [*scale, 1.0], a, b, c),
         Op::Add { x, bias } => rows::add(cuda, x, bias),

@@ -31,7 +31,7 @@ use transfer::Transfers;
 use crate::decode::composed;
 use crate::device::{Description, Gpu, HAS_FLASH_ATTN};
 use crate::{
-    Activation, AdamStep, Attended, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, Norm, Op, Pages, Qkv,
+    Activation, AdamStep, Attended, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op, Pages, Qkv,
     Reference, Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats,
 };
 
@@ -129,7 +129,7 @@ impl Kernels for Cuda {
         rows::copy(self, (table, Some(rows)), (x, None))
     }
 
-    fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &Norm) -> Result<Tensor> {
+    fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Result<Tensor> {
         let out = self.empty(x.shape(), x.dtype())?;
         norm::forward(self, &out, x, residual, norm).map(|()| out)
     }
@@ -139,7 +139,7 @@ impl Kernels for Cuda {
         d: &Tensor,
         d_residual: Option<&Tensor>,
         x: &Tensor,
-        norm: &Norm,
+        norm: &NormWeights,
         gradients: [Gradient; 2],
     ) -> Result<()> {
         norm::backward(self, d, d_residual, x, norm, gradients)

@@ -4,7 +4,7 @@ use candle_core::{DType, Result, Tensor};
 
 use super::launch::{CHUNK, Grid, THREADS, WARP, launch};
 use super::{Cuda, rows};
-use crate::{Gradient, Norm, NormKind, require};
+use crate::{Gradient, NormKind, NormWeights, require};
 
 /// Rows whose gradients of the weight one thread adds up.
 const STRIP: usize = 16;
@@ -12,14 +12,14 @@ const STRIP: usize = 16;
 const MOST_BLOCK_ROWS: usize = 256;
 
 /// Checks the shapes, and gives `x`'s runs and their width.
-fn runs(x: &Tensor, alike: &[Option<&Tensor>], norm: &Norm) -> Result<(usize, usize)> {
+fn runs(x: &Tensor, alike: &[Option<&Tensor>], norm: &NormWeights) -> Result<(usize, usize)> {
     let width = norm.weight.dims1()?;
-    require!(x.elem_count().is_multiple_of(width) && norm.bias.is_none_or(|bias| bias.dims() == [width]));
+    require!(x.elem_count().is_multiple_of(width) && norm.bias.as_ref().is_none_or(|bias| bias.dims() == [width]));
     require!(alike.iter().flatten().all(|other| other.dims() == x.dims()));
     Ok((x.elem_count() / width, width))
 }
 
-pub fn forward(cuda: &Cuda, out: &Tensor, x: &Tensor, residual: Option<&Tensor>, norm: &Norm) -> Result<()> {
+pub fn forward(cuda: &Cuda, out: &Tensor, x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Result<()> {
     let (rows, width) = runs(x, &[Some(out), residual], norm)?;
     let (grid, centres) = (Grid::of(rows.div_ceil(THREADS / WARP), THREADS), usize::from(norm.kind == NormKind::Layer));
     // SAFETY: `runs` has checked the shapes.
@@ -31,8 +31,8 @@ pub fn forward(cuda: &Cuda, out: &Tensor, x: &Tensor, residual: Option<&Tensor>,
             out,
             x,
             residual,
-            norm.weight,
-            norm.bias,
+            &norm.weight,
+            norm.bias.as_ref().as_ref(),
             centres,
             norm.epsilon,
             rows,
@@ -46,7 +46,7 @@ pub fn backward(
     d: &Tensor,
     d_residual: Option<&Tensor>,
     x: &Tensor,
-    norm: &Norm,
+    norm: &NormWeights,
     gradients: [Gradient; 2],
 ) -> Result<()> {
     let (rows, width) = runs(x, &[Some(d), d_residual], norm)?;
@@ -66,7 +66,7 @@ pub fn backward(
             d,
             x,
             d_residual,
-            norm.weight,
+            &norm.weight,
             d_weights,
             d_biases,
             centres,

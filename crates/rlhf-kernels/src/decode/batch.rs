@@ -107,8 +107,8 @@ impl DecodeBatch {
     }
 
     /// Starts to read back what the step has drawn. The next step may start before that is done.
-    pub fn drawing(&self, kernels: &dyn Kernels) -> Result<Drawing> {
-        Ok(Drawing(match kernels.gpu() {
+    pub fn start_reading(&self, kernels: &dyn Kernels) -> Result<PendingTokens> {
+        Ok(PendingTokens(match kernels.gpu() {
             Some(gpu) => gpu.download_batch(self)?,
             None => Box::new(self.sampled.narrow(0, 0, self.rows.len())?.flatten_all()?.to_vec1::<f32>()?),
         }))
@@ -116,9 +116,9 @@ impl DecodeBatch {
 }
 
 /// A step's tokens, on their way to the host.
-pub struct Drawing(Box<dyn Download>);
+pub struct PendingTokens(Box<dyn Download>);
 
-impl Drawing {
+impl PendingTokens {
     /// With the time that a GPU spent on the step.
     pub fn wait(self) -> Result<(Vec<Sampled>, Duration)> {
         let (fields, time) = self.0.wait()?;

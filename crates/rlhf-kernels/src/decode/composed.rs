@@ -25,7 +25,7 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
             let Rotation { cos, sin } = kernels.rotation(frequencies, &positions())?;
             set(&rotation.cos, &cos).and_then(|()| set(&rotation.sin, &sin))
         }
-        Op::Norm { out, x, residual, norm } => set(out, &kernels.norm(x, residual.as_ref(), &norm.as_norm())?),
+        Op::Norm { out, x, residual, norm } => set(out, &kernels.norm(x, residual.as_ref(), norm)?),
         Op::Matmul { c, a, b } => set(c, &kernels.matmul(a, b, c.dtype())?),
         Op::MatmulAdd { c, scale, a, b } => kernels.matmul_add(c, *scale, a, b),
         Op::Add { x, bias } => kernels.add(x, bias),
@@ -36,7 +36,7 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
                 bias.as_ref().map_or(Ok(()), |bias| kernels.add(part, bias))?;
             }
             for (part, norm) in parts.iter_mut().zip(head_norms.iter().flatten()) {
-                *part = kernels.norm(part, None, &norm.as_norm())?;
+                *part = kernels.norm(part, None, norm)?;
             }
             if let Some(Rotation { cos, sin }) = rotation {
                 let rotation = Rotation { cos: own(cos)?, sin: own(sin)? };

@@ -7,10 +7,10 @@ mod recording;
 
 use candle_core::Tensor;
 
-pub use batch::{DecodeBatch, DecodeRow, Download, Drawing, PAGE, Token, slot};
+pub use batch::{DecodeBatch, DecodeRow, Download, PAGE, PendingTokens, Token, slot};
 pub use recording::{Graph, Recording};
 
-use crate::{Activation, Norm, NormKind, Qkv, Rotation};
+use crate::{Activation, NormWeights, Qkv, Rotation};
 
 /// Tensors are `[rows, _]`, with a row for each of the batch's and perhaps more, whose results mean nothing.
 #[derive(Clone)]
@@ -82,21 +82,6 @@ pub struct CacheQkv {
     pub biases: [Option<Tensor>; 3],
     pub head_norms: Option<[NormWeights; 2]>,
     pub rotation: Option<Rotation>,
-}
-
-/// A [`Norm`] that owns its tensors.
-#[derive(Clone)]
-pub struct NormWeights {
-    pub kind: NormKind,
-    pub epsilon: f32,
-    pub weight: Tensor,
-    pub bias: Option<Tensor>,
-}
-
-impl NormWeights {
-    pub fn as_norm(&self) -> Norm<'_> {
-        Norm { kind: self.kind, epsilon: self.epsilon, weight: &self.weight, bias: self.bias.as_ref() }
-    }
 }
 
 impl Op {

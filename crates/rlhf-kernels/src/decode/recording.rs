@@ -11,9 +11,9 @@ pub trait Graph: Send {
 }
 
 /// One graph; or, where some operations take their references, a graph for each run of the others.
-pub struct Recording(Vec<Part>);
+pub struct Recording(Vec<Stage>);
 
-enum Part {
+enum Stage {
     Graph(Box<dyn Graph>),
     Eager(Vec<Op>),
 }
@@ -23,18 +23,18 @@ impl Recording {
     pub fn new(kernels: &dyn Kernels, ops: &[Op], batch: &DecodeBatch) -> Result<Self> {
         ensure!(batch.rows.is_empty(), "a step is recorded with no rows");
         let can_record = |op: &Op| kernels.can_record(op, batch.heads);
-        let part = |ops: &[Op]| match kernels.gpu().filter(|_| can_record(&ops[0])) {
-            Some(gpu) => gpu.record(ops, batch).map(Part::Graph),
-            None => Ok(Part::Eager(ops.into())),
+        let stage = |ops: &[Op]| match kernels.gpu().filter(|_| can_record(&ops[0])) {
+            Some(gpu) => gpu.record(ops, batch).map(Stage::Graph),
+            None => Ok(Stage::Eager(ops.into())),
         };
-        let parts: Result<_> = ops.chunk_by(|a, b| can_record(a) == can_record(b)).map(part).collect();
-        parts.map(Self).context("cannot record a CUDA graph; gpu.graphs=false does without")
+        let stages: Result<_> = ops.chunk_by(|a, b| can_record(a) == can_record(b)).map(stage).collect();
+        stages.map(Self).context("cannot record a CUDA graph; gpu.graphs=false does without")
     }
 
     pub fn replay(&self, kernels: &dyn Kernels, batch: &DecodeBatch) -> Result<()> {
-        self.0.iter().try_for_each(|part| match part {
-            Part::Graph(graph) => graph.launch(batch),
-            Part::Eager(ops) => Ok(ops.iter().try_for_each(|op| kernels.decode(op, batch))?),
+        self.0.iter().try_for_each(|stage| match stage {
+            Stage::Graph(graph) => graph.launch(batch),
+            Stage::Eager(ops) => Ok(ops.iter().try_for_each(|op| kernels.decode(op, batch))?),
         })
     }
 }

@@ -7,8 +7,8 @@ mod attention;
 use candle_core::{D, DType, Device, Result, Tensor};
 
 use crate::{
-    Activation, AdamStep, Attended, Draw, Gradient, Heads, Indices, Kernels, Norm, NormKind, Pages, Qkv, Rotation,
-    Sampled, Sampling, Segments, TokenGradient, TokenStats,
+    Activation, AdamStep, Attended, Draw, Gradient, Heads, Indices, Kernels, NormKind, NormWeights, Pages, Qkv,
+    Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats,
 };
 
 pub struct Reference {
@@ -65,10 +65,14 @@ impl Kernels for Reference {
         table.scatter_set(&rows, &x.to_dtype(table.dtype())?, 0)
     }
 
-    fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &Norm) -> Result<Tensor> {
+    fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Result<Tensor> {
         residual.map_or(Ok(()), |residual| self.add(x, residual))?;
-        let scaled = standardise(x, norm)?.0.broadcast_mul(norm.weight)?;
-        norm.bias.map_or(Ok(scaled.clone()), |bias| scaled.broadcast_add(bias))?.reshape(x.shape())?.to_dtype(x.dtype())
+        let scaled = standardise(x, norm)?.0.broadcast_mul(&norm.weight)?;
+        norm.bias
+            .as_ref()
+            .map_or(Ok(scaled.clone()), |bias| scaled.broadcast_add(bias))?
+            .reshape(x.shape())?
+            .to_dtype(x.dtype())
     }
 
     fn norm_backward(
@@ -76,7 +80,7 @@ impl Kernels for Reference {
         d: &Tensor,
         d_residual: Option<&Tensor>,
         x: &Tensor,
-        norm: &Norm,
+        norm: &NormWeights,
         [d_weight, d_bias]: [Gradient; 2],
     ) -> Result<()> {
         let (unit, spread) = standardise(x, norm)?;
@@ -87,7 +91,7 @@ impl Kernels for Reference {
         if let Some(d_bias) = d_bias {
             self.add_rows(d_bias, &d_output)?;
         }
-        let d_unit = d_output.broadcast_mul(norm.weight)?;
+        let d_unit = d_output.broadcast_mul(&norm.weight)?;
         let along_unit = unit.broadcast_mul(&(&d_unit * &unit)?.mean_keepdim(1)?)?;
         let d_x = (centre(&d_unit, norm.kind)? - along_unit)?.broadcast_div(&spread)?.reshape(d.shape())?;
         assign(d, &d_residual.map_or(Ok(d_x.clone()), |d_residual| d_x + wide(d_residual)?)?)
@@ -224,7 +228,7 @@ fn centre(x: &Tensor, kind: NormKind) -> Result<Tensor> {
 }
 
 /// `x` as `[runs, width]` with a mean square of 1, and what each run was divided by.
-fn standardise(x: &Tensor, norm: &Norm) -> Result<(Tensor, Tensor)> {
+fn standardise(x: &Tensor, norm: &NormWeights) -> Result<(Tensor, Tensor)> {
     let centred = centre(&wide(x)?.reshape(((), norm.weight.elem_count()))?, norm.kind)?;
     let spread = (centred.sqr()?.mean_keepdim(1)? + f64::from(norm.epsilon))?.sqrt()?;
     Ok((centred.broadcast_div(&spread)?, spread))

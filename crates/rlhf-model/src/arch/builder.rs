@@ -6,7 +6,7 @@ use rlhf_kernels::NormKind;
 use crate::layers::block::Block;
 use crate::layers::embedding::Embedding;
 use crate::layers::linear::{Adapter, Linear};
-use crate::layers::norm::Normalizer;
+use crate::layers::norm::Norm;
 use crate::params::Id;
 use crate::params::init::{Init, Spec};
 
@@ -110,9 +110,9 @@ impl<'a> Builder<'a> {
         Linear { weight, bias, inputs_first, adapter }
     }
 
-    pub fn norm(&mut self, module: &str, kind: NormKind, width: usize, epsilon: f32) -> Normalizer {
+    pub fn norm(&mut self, module: &str, kind: NormKind, width: usize, epsilon: f32) -> Norm {
         let weight = self.weight(module, &[width]);
-        Normalizer { kind, epsilon, weight, bias: (kind == NormKind::Layer).then(|| self.bias(module, width)) }
+        Norm { kind, epsilon, weight, bias: (kind == NormKind::Layer).then(|| self.bias(module, width)) }
     }
 
     pub fn weight(&mut self, module: &str, shape: &[usize]) -> Id {

@@ -6,14 +6,14 @@ use rlhf_kernels::PAGE;
 
 use crate::model::Model;
 
-pub struct Cache {
+pub struct KvCache {
     /// Each block's keys and values, `[pages × PAGE, key heads × size]`.
     pub layers: Vec<[Tensor; 2]>,
     pub pages: usize,
     free: Vec<u32>,
 }
 
-impl Cache {
+impl KvCache {
     pub fn new(model: &Model, pages: usize) -> Result<Self> {
         let shape = (pages * PAGE, model.config.heads.key_width());
         let zeros = || Tensor::zeros(shape, model.kernels().precision(), model.kernels().device());

@@ -1,8 +1,8 @@
 //! Sampling with continuous batching, on the very weights that are being trained.
 
 mod cache;
-mod decoding;
 pub mod request;
+mod runner;
 pub mod sample;
 mod scheduler;
 
@@ -10,12 +10,12 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use rlhf_dist::Group;
-use rlhf_kernels::{Draw, Drawing, Indices, PAGE, Sampled};
+use rlhf_kernels::{Draw, Indices, PAGE, PendingTokens, Sampled};
 
 use crate::arch::builder::{Head, Training};
-use crate::engine::cache::Cache;
-use crate::engine::decoding::Decoding;
+use crate::engine::cache::KvCache;
 use crate::engine::request::{Event, Occupancy, Request, RequestId, ResponseId, SamplerConfig, Workload};
+use crate::engine::runner::DecodeRunner;
 use crate::engine::scheduler::{Prefill, Scheduler};
 use crate::footprint::Footprint;
 use crate::hardware::Hardware;
@@ -28,8 +28,8 @@ pub struct Engine {
     scheduler: Scheduler,
     /// A GPU gets the next step before the host has seen the last one's tokens, so it never waits for the host. A
     /// response that has ended then draws one token more, which is dropped.
-    unread: Option<(Vec<ResponseId>, Drawing)>,
-    decoding: Decoding,
+    unread: Option<(Vec<ResponseId>, PendingTokens)>,
+    runner: DecodeRunner,
     /// The caller's time after a decoding step counts as decoding, since a GPU may idle through it.
     decoding_since: Option<Instant>,
 }
@@ -38,13 +38,13 @@ impl Engine {
     pub fn new(model: &Model, config: SamplerConfig, workload: Workload) -> Result<Self> {
         let longest = config.tokens_for_one(workload.longest_prompt);
         let room = [config.limits.sequences.min(workload.responses), longest / PAGE];
-        let decoding = Decoding::of(model, room, config.graphs && model.params.holds_blocks())?;
+        let runner = DecodeRunner::of(model, room, config.graphs && model.params.holds_blocks())?;
         let affordable = affordable_tokens(model, &config, longest)?;
         ensure!(
             longest <= affordable,
             "one response needs {longest} tokens of KV cache, and its budget holds {affordable}"
         );
-        let cache = Cache::new(model, workload.tokens.min(affordable) / PAGE)?;
+        let cache = KvCache::new(model, workload.tokens.min(affordable) / PAGE)?;
         Ok(Self {
             scheduler: Scheduler::new(config, cache, workload.may_cancel),
             unread: None,
@@ -80,7 +80,7 @@ impl Engine {
     pub fn finish(mut self, model: &Model) -> Result<Occupancy> {
         self.stop_clock();
         drop(self.unread);
-        self.decoding.finish(model).map(|()| self.scheduler.occupancy)
+        self.runner.finish(model).map(|()| self.scheduler.occupancy)
     }
 
     fn stop_clock(&mut self) {
@@ -115,13 +115,13 @@ impl Engine {
         self.decoding_since = Some(Instant::now());
         let (members, rows) = self.scheduler.next_rows(self.unread.as_ref().map_or(&[], |(members, _)| members))?;
         let Scheduler { config, cache, occupancy, .. } = &mut self.scheduler;
-        let drawing = (!rows.is_empty()).then(|| self.decoding.launch(model, cache, rows, config.sampling));
-        let mut due = drawing.transpose()?.map(|drawing| (members, drawing));
+        let pending = (!rows.is_empty()).then(|| self.runner.launch(model, cache, rows, config.sampling));
+        let mut due = pending.transpose()?.map(|pending| (members, pending));
         if config.graphs || model.kernels().gpu().is_some() {
             std::mem::swap(&mut due, &mut self.unread);
         }
-        let Some((members, drawing)) = due else { return Ok(Vec::new()) };
-        let (sampled, busy) = drawing.wait()?;
+        let Some((members, pending)) = due else { return Ok(Vec::new()) };
+        let (sampled, busy) = pending.wait()?;
         occupancy.busy += busy;
         Ok(members.into_iter().zip(sampled).collect())
     }

@@ -12,7 +12,7 @@ use rand::Rng;
 use rand_chacha::ChaCha8Rng;
 use rlhf_kernels::{DecodeRow, Draw, PAGE, Sampled, Token, slot};
 
-use crate::engine::cache::Cache;
+use crate::engine::cache::KvCache;
 use crate::engine::request::{Event, Occupancy, PASS_SHARE, Request, RequestId, ResponseId, SamplerConfig};
 use crate::random::stream;
 
@@ -21,7 +21,7 @@ const FIRST_GUESS: usize = 8;
 
 pub struct Scheduler {
     pub config: SamplerConfig,
-    pub cache: Cache,
+    pub cache: KvCache,
     pub running: BTreeMap<ResponseId, Generation>,
     pub waiting: BTreeMap<ResponseId, Generation>,
     /// Each prompt's full pages, and the count of its running responses.
@@ -53,7 +53,7 @@ pub struct Prefill {
 }
 
 impl Scheduler {
-    pub fn new(config: SamplerConfig, cache: Cache, may_cancel: bool) -> Self {
+    pub fn new(config: SamplerConfig, cache: KvCache, may_cancel: bool) -> Self {
         let (running, waiting, shared, [submitted, drawn, ended], occupancy) = Default::default();
         let can_end = may_cancel || !config.end_tokens.is_empty();
         Self { config, cache, running, waiting, shared, can_end, submitted, drawn, ended, occupancy }

@@ -10,7 +10,7 @@ use rlhf_kernels::{Cpu, Kernels};
 use serde_json::{Value, json};
 
 use crate::arch::builder::Training;
-use crate::files::writer::{Entry, Part, write_tensors};
+use crate::files::writer::{Holding, TensorEntry, write_tensors};
 use crate::layers::linear::{Adapter, Linear};
 use crate::model::Model;
 use crate::params::Parameter;
@@ -23,15 +23,15 @@ impl Model {
     /// Writes `config.json` and `model.safetensors` into `folder`, with any adapters merged into the weights.
     pub fn save(&self, folder: &Path, dtype: DType) -> Result<()> {
         let entry = |(p, shape): (&Parameter, _)| {
-            Some(Entry::new(p.name.clone(), shape, &p.value, Sharded::Parameters, &self.params.ranks))
+            Some(TensorEntry::new(p.name.clone(), shape, &p.value, Sharded::Parameters, &self.params.ranks))
         };
-        let mut entries: Vec<Option<Entry>> =
+        let mut entries: Vec<Option<TensorEntry>> =
             self.params.all.iter().zip(self.params.shapes.iter().map(Vec::as_slice)).map(entry).collect();
         for linear in self.decoder.blocks.iter().flat_map(|block| block.linears()) {
             let Some(adapter) = linear.adapter else { continue };
             (entries[adapter.a.0], entries[adapter.b.0]) = (None, None);
             if let Some(entry) = &mut entries[linear.weight.0] {
-                entry.part = Box::new(move || self.merged(linear, adapter).map(Part::Whole));
+                entry.part = Box::new(move || self.merged(linear, adapter).map(Holding::Whole));
             }
         }
         write_tensors(
@@ -57,7 +57,13 @@ impl Model {
     pub fn save_adapter(&self, folder: &Path, base: &str) -> Result<()> {
         let Training::Lora(lora) = &self.training else { bail!("the model has no adapter") };
         let entry = |(p, shape): (&Parameter, _)| {
-            Entry::new(format!("{ADAPTER_PREFIX}{}", p.name), shape, &p.value, Sharded::Parameters, &self.params.ranks)
+            TensorEntry::new(
+                format!("{ADAPTER_PREFIX}{}", p.name),
+                shape,
+                &p.value,
+                Sharded::Parameters,
+                &self.params.ranks,
+            )
         };
         write_tensors(
             &folder.join(ADAPTER_FILE),

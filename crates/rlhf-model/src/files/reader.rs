@@ -16,7 +16,7 @@ use crate::arch::builder::{Head, LANGUAGE_HEAD};
 use crate::model::Model;
 use crate::params::shard::Ranks;
 
-pub(crate) struct Weights {
+pub(crate) struct TensorReader {
     /// Those not yet taken, by [`bare`] name.
     tensors: BTreeMap<String, Location>,
 }
@@ -32,7 +32,7 @@ fn bare(name: &str) -> &str {
     name.strip_prefix("model.").or(name.strip_prefix("transformer.")).unwrap_or(name)
 }
 
-impl Weights {
+impl TensorReader {
     pub fn open(folder: &Path) -> Result<Self> {
         Self::of_files(files(folder)?)
     }

@@ -8,7 +8,7 @@ use rlhf_core::Sharded;
 
 use crate::arch::builder::Training;
 use crate::files::export::{ADAPTER_FILE, ADAPTER_PREFIX};
-use crate::files::reader::Weights;
+use crate::files::reader::TensorReader;
 use crate::model::Model;
 use crate::params::Parameter;
 
@@ -54,7 +54,7 @@ impl Model {
     pub fn load_trained(&mut self, folder: &Path) -> Result<()> {
         let (file, prefix) =
             if self.has_adapters() { (ADAPTER_FILE, ADAPTER_PREFIX) } else { ("model.safetensors", "") };
-        let mut weights = Weights::of_files([folder.join(file)])?;
+        let mut weights = TensorReader::of_files([folder.join(file)])?;
         self.params.outdate_copies();
         for (Parameter { name, value, .. }, shape) in self.params.trainable_shapes() {
             let stored = weights.take_part(&format!("{prefix}{name}"), shape, Sharded::Parameters, &self.params.ranks);

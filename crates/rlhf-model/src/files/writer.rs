@@ -15,21 +15,21 @@ use serde_json::json;
 use crate::params::shard::Ranks;
 
 /// A tensor to write. `part` gives what this rank holds of it.
-pub(crate) struct Entry<'a> {
+pub(crate) struct TensorEntry<'a> {
     pub name: String,
     pub shape: &'a [usize],
-    pub part: Box<dyn FnOnce() -> Result<Part> + 'a>,
+    pub part: Box<dyn FnOnce() -> Result<Holding> + 'a>,
 }
 
-pub(crate) enum Part {
+pub(crate) enum Holding {
     Whole(Tensor),
     Shard(Tensor),
 }
 
-impl<'a> Entry<'a> {
+impl<'a> TensorEntry<'a> {
     /// `held` is a shard if tensors that are `what` are sharded.
     pub fn new(name: String, shape: &'a [usize], held: &Tensor, what: Sharded, ranks: &Ranks) -> Self {
-        let part = if ranks.divides(what) { Part::Shard(held.clone()) } else { Part::Whole(held.clone()) };
+        let part = if ranks.divides(what) { Holding::Shard(held.clone()) } else { Holding::Whole(held.clone()) };
         Self { name, shape, part: Box::new(|| Ok(part)) }
     }
 
@@ -38,7 +38,7 @@ impl<'a> Entry<'a> {
     }
 }
 
-pub(crate) fn write_tensors(path: &Path, entries: Vec<Entry>, dtype: DType, ranks: &Ranks) -> Result<()> {
+pub(crate) fn write_tensors(path: &Path, entries: Vec<TensorEntry>, dtype: DType, ranks: &Ranks) -> Result<()> {
     let (header, width) = (header(&entries, dtype), dtype.size_in_bytes());
     let write = || {
         ranks.world.lead(|| Ok(File::create(path)?.write_all(&header)?))?;
@@ -47,8 +47,8 @@ pub(crate) fn write_tensors(path: &Path, entries: Vec<Entry>, dtype: DType, rank
             let count = entry.count();
             // Ranks that hold the same values divide the writing of them.
             let (held, first, holders) = match (entry.part)()? {
-                Part::Whole(whole) => (whole.flatten_all()?, 0, ranks.world),
-                Part::Shard(shard) => (shard.clone(), ranks.shards.rank() * shard.elem_count(), ranks.replicas),
+                Holding::Whole(whole) => (whole.flatten_all()?, 0, ranks.world),
+                Holding::Shard(shard) => (shard.clone(), ranks.shards.rank() * shard.elem_count(), ranks.replicas),
             };
             let real = held.elem_count().min(count.saturating_sub(first));
             let [start, end] = [0, 1].map(|next| real * (holders.rank() + next) / holders.size());
@@ -63,7 +63,7 @@ pub(crate) fn write_tensors(path: &Path, entries: Vec<Entry>, dtype: DType, rank
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-fn header(entries: &[Entry], dtype: DType) -> Vec<u8> {
+fn header(entries: &[TensorEntry], dtype: DType) -> Vec<u8> {
     let (mut table, mut offset) = (json!({"__metadata__": {"format": "pt"}}), 0);
     for entry in entries {
         let end = offset + entry.count() * dtype.size_in_bytes();

@@ -6,7 +6,7 @@ use rlhf_kernels::Qkv;
 
 use crate::layers::layout::Layout;
 use crate::layers::linear::Linear;
-use crate::layers::norm::Normalizer;
+use crate::layers::norm::Norm;
 use crate::layers::runtime::Runtime;
 use crate::layers::ulysses::ByHeads;
 use crate::params::gradients::Gradients;
@@ -14,7 +14,7 @@ use crate::params::gradients::Gradients;
 pub(crate) struct Attention {
     pub projection: Projection,
     /// For each query head and each key head.
-    pub head_norms: Option<[Normalizer; 2]>,
+    pub head_norms: Option<[Norm; 2]>,
     pub output: Linear,
 }
 

@@ -13,15 +13,15 @@ use crate::layers::embedding::Embedding;
 use crate::layers::layout::Layout;
 use crate::layers::linear::Linear;
 use crate::layers::mlp::{Mlp, MlpSaved};
-use crate::layers::norm::Normalizer;
+use crate::layers::norm::Norm;
 use crate::layers::runtime::Runtime;
 use crate::params::Id;
 use crate::params::gradients::Gradients;
 
 pub(crate) struct Block {
-    pub mixer_norm: Normalizer,
+    pub mixer_norm: Norm,
     pub mixer: Mixer,
-    pub feed_forward_norm: Normalizer,
+    pub feed_forward_norm: Norm,
     pub feed_forward: FeedForward,
 }
 
@@ -44,7 +44,7 @@ pub(crate) trait Forward {
     fn embed(&mut self, embedding: &Embedding) -> Result<Tensor>;
 
     /// Adds `residual` to `x` first.
-    fn norm(&mut self, norm: &Normalizer, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor>;
+    fn norm(&mut self, norm: &Norm, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor>;
 
     /// The output has only the rows that are wanted of this block, and `select` takes the same from another tensor.
     fn mix(&mut self, layer: usize, mixer: &Mixer, x: Tensor) -> Result<(Tensor, Self::Mixed)>;

@@ -6,13 +6,13 @@ use candle_core::Tensor;
 use crate::layers::block::{Block, BlockSaved, Forward};
 use crate::layers::embedding::Embedding;
 use crate::layers::linear::Linear;
-use crate::layers::norm::Normalizer;
+use crate::layers::norm::Norm;
 use crate::params::Params;
 
 pub(crate) struct Decoder {
     pub embedding: Embedding,
     pub blocks: Vec<Block>,
-    pub norm: Normalizer,
+    pub norm: Norm,
     pub head: Linear,
 }
 

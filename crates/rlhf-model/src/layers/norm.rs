@@ -8,14 +8,14 @@ use crate::layers::runtime::Runtime;
 use crate::params::Id;
 use crate::params::gradients::Gradients;
 
-pub(crate) struct Normalizer {
+pub(crate) struct Norm {
     pub kind: NormKind,
     pub epsilon: f32,
     pub weight: Id,
     pub bias: Option<Id>,
 }
 
-impl Normalizer {
+impl Norm {
     pub fn weights(&self, rt: Runtime) -> NormWeights {
         let (weight, bias) = (rt.tensor(self.weight), self.bias.map(|bias| rt.tensor(bias)));
         NormWeights { kind: self.kind, epsilon: self.epsilon, weight, bias }
@@ -23,7 +23,7 @@ impl Normalizer {
 
     /// Adds `residual` to `x` first.
     pub fn forward(&self, rt: Runtime, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
-        Ok(rt.kernels.norm(x, residual, &self.weights(rt).as_norm())?)
+        Ok(rt.kernels.norm(x, residual, &self.weights(rt))?)
     }
 
     /// Turns `d`, the gradient of the output, into that of `x` plus `d_residual`.
@@ -37,6 +37,6 @@ impl Normalizer {
     ) -> Result<()> {
         let (d_weight, d_bias) = (sums.get(self.weight), self.bias.and_then(|bias| sums.get(bias)));
         let (weights, gradients) = (self.weights(rt), [d_weight.as_ref(), d_bias.as_ref()]);
-        Ok(rt.kernels.norm_backward(d, d_residual, x, &weights.as_norm(), gradients)?)
+        Ok(rt.kernels.norm_backward(d, d_residual, x, &weights, gradients)?)
     }
 }

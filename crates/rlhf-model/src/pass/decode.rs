@@ -12,7 +12,7 @@ use crate::layers::block::{FeedForward, Forward, Mixer};
 use crate::layers::embedding::Embedding;
 use crate::layers::linear::{Adapter, Linear};
 use crate::layers::mlp::MlpSaved;
-use crate::layers::norm::Normalizer;
+use crate::layers::norm::Norm;
 use crate::model::Model;
 
 /// Flat, with room for the most rows. A step of fewer uses the start of each.
@@ -147,7 +147,7 @@ impl Forward for DecodeStep<'_> {
         Ok(x)
     }
 
-    fn norm(&mut self, norm: &Normalizer, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
+    fn norm(&mut self, norm: &Norm, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
         let (out, norm) = (self.view(&self.buffers.normed, 0, x.dim(1)?)?, norm.weights(self.model.runtime()));
         let residual = residual.cloned().or_else(|| self.residual.take());
         (self.emit)(Op::Norm { out: out.clone(), x: x.clone(), residual, norm }).map(|()| out)

@@ -10,7 +10,7 @@ use crate::layers::block::{BlockSaved, FeedForward, Forward, Mixer};
 use crate::layers::embedding::Embedding;
 use crate::layers::layout::Layout;
 use crate::layers::mlp::MlpSaved;
-use crate::layers::norm::Normalizer;
+use crate::layers::norm::Norm;
 use crate::model::Model;
 use crate::params::gradients::Gradients;
 use crate::pass::pack::Pack;
@@ -51,7 +51,7 @@ impl Forward for Packed<'_> {
         embedding.forward(self.model.runtime(), &self.slice.tokens, &self.slice.positions)
     }
 
-    fn norm(&mut self, norm: &Normalizer, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
+    fn norm(&mut self, norm: &Norm, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
         norm.forward(self.model.runtime(), x, residual)
     }
 

@@ -7,16 +7,16 @@ use std::sync::PoisonError;
 use anyhow::Result;
 use rlhf_core::Sharded;
 use rlhf_kernels::check::seconds_for;
-use rlhf_kernels::{DecodeBatch, DecodeRow, Drawing, Op, PAGE, Recording, Sampling, Token};
+use rlhf_kernels::{DecodeBatch, DecodeRow, Op, PAGE, PendingTokens, Recording, Sampling, Token};
 
-use crate::engine::cache::Cache;
+use crate::engine::cache::KvCache;
 use crate::model::Model;
 use crate::pass::decode::{Buffers, DecodeStep};
 
 /// A page table has room for a context this long, if the model has, so that a longer prompt needs no new recordings.
 const ROOMY_CONTEXT: usize = 1 << 17;
 
-pub struct Decoding {
+pub struct DecodeRunner {
     batch: DecodeBatch,
     buffers: Buffers,
     /// By the count of rows, each with its products' operations for a row.
@@ -28,7 +28,7 @@ fn padded(model: &Model, rows: usize) -> usize {
     if model.kernels().gpu().is_some() { rows.next_power_of_two().max(8).min(rows.next_multiple_of(128)) } else { rows }
 }
 
-impl Decoding {
+impl DecodeRunner {
     /// For steps of up to so many rows, of so many pages each: the one that the model has kept, if that serves. With
     /// `records`, all the model's blocks must be held.
     pub fn of(model: &Model, [rows, pages]: [usize; 2], records: bool) -> Result<Self> {
@@ -58,10 +58,10 @@ impl Decoding {
     pub fn launch(
         &mut self,
         model: &Model,
-        cache: &Cache,
+        cache: &KvCache,
         rows: Vec<DecodeRow>,
         sampling: Sampling,
-    ) -> Result<Drawing> {
+    ) -> Result<PendingTokens> {
         let (kernels, count) = (model.kernels(), rows.len());
         self.batch.fill(kernels, &cache.layers, rows, sampling)?;
         if let Some((recording, flops)) = self.recordings.get(&padded(model, count)) {
@@ -74,7 +74,7 @@ impl Decoding {
             };
             DecodeStep::run(model, &self.buffers, padded(model, count), &mut run)?;
         }
-        Ok(self.batch.drawing(kernels)?)
+        Ok(self.batch.start_reading(kernels)?)
     }
 
     /// Lets go of the cache, and leaves the recordings with the model if its weights keep their addresses.
@@ -93,8 +93,8 @@ impl Model {
     pub fn time_decoding(&self, [sequences, context]: [usize; 2], most_tokens: usize) -> Result<f64> {
         let each = context.div_ceil(PAGE);
         self.with_weights_held(|| {
-            let mut decoding = Decoding::of(self, [sequences, each], self.kernels().gpu().is_some())?;
-            let cache = Cache::new(self, (most_tokens / PAGE / each).clamp(1, sequences) * each)?;
+            let mut runner = DecodeRunner::of(self, [sequences, each], self.kernels().gpu().is_some())?;
+            let cache = KvCache::new(self, (most_tokens / PAGE / each).clamp(1, sequences) * each)?;
             let row = |row: usize| DecodeRow {
                 token: Token::Drawn(row),
                 position: context - 1,
@@ -104,8 +104,8 @@ impl Model {
             // As in sampling, each step's tokens are read once the next has started.
             let (sampling, mut last) = (Sampling { temperature: 1.0, top_k: None, top_p: 1.0 }, None);
             seconds_for(self.kernels(), || {
-                let drawing = decoding.launch(self, &cache, (0..sequences).map(row).collect(), sampling)?;
-                Ok(last.replace(drawing).map(Drawing::wait).transpose().map(drop)?)
+                let pending = runner.launch(self, &cache, (0..sequences).map(row).collect(), sampling)?;
+                Ok(last.replace(pending).map(PendingTokens::wait).transpose().map(drop)?)
             })
         })
     }
