@@ -140,6 +140,39 @@ fn plugins_of_version_1_and_of_a_newer_minor_version_load() {
     assert!(sandbox.same_bits("NONE/model", "NEWER_MINOR/model"));
 }
 
+#[test]
+fn a_plugin_with_a_shorter_table_lacks_what_lies_past_it() {
+    let sandbox = Sandbox::new();
+    let spec = plant(&sandbox, "SHORTER") + "#shorter";
+    sandbox.run(&format!("plugin check {spec}"));
+    train_with(&sandbox, &spec, "shorter");
+    sandbox.refuse(&format!("plugin check {}#planted", plant(&sandbox, "CUT_FUNCTION")), &["does not set `estimate`"]);
+    sandbox.refuse(&format!("plugin check {}", plant(&sandbox, "CUT_LIBRARY")), &["lists no plugins"]);
+}
+
+#[test]
+fn rust_plugins_keep_within_a_hosts_shorter_and_longer_structs() {
+    let sandbox = Sandbox::new();
+    let (source, host) = (repository("tests/data/plugins/host.c"), sandbox.path("host"));
+    succeed(Command::new("cc").arg("-I").arg(repository("tests/data/v1")).arg(source).arg("-ldl").arg("-o").arg(&host));
+    for (library, plugin, structs) in [
+        ("reward", "exact_match", "response"),
+        ("shaper", "truncation_penalty", "response"),
+        ("advantage", "gae", "advantage_batch"),
+        ("kl", "low_var_kl", "kl_batch"),
+        ("kl_control", "fixed_kl", "progress"),
+        ("policy_loss", "vanilla", "loss_batch host"),
+        ("parallel", "fsdp", "cluster plan"),
+        ("parallel", "ddp", "work"),
+    ] {
+        copy_library(&sandbox, library, library);
+        for name in structs.split(' ') {
+            let arguments = [&format!("rlhf_plugin_entry_rlhf_{library}"), plugin, &format!("rlhf_{name}")];
+            succeed(Command::new(&host).arg(sandbox.path(library)).args(arguments));
+        }
+    }
+}
+
 /// The Rust structs, the current header and the frozen ones put every version 1 field in the same place.
 #[test]
 fn the_headers_agree_with_the_rust_structs() {

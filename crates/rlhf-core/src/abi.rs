@@ -40,6 +40,47 @@ pub struct Param {
     pub about: *const c_char,
 }
 
+/// A struct that begins with its size. The other side's may be shorter or longer than ours, so it is copied, and never
+/// borrowed.
+///
+/// # Safety
+/// The struct's first field is its size, its default is zero in the rest, and any bytes are valid in each field.
+#[doc(hidden)]
+pub unsafe trait Growing: Default {
+    /// Where each field after `size` ends.
+    const ENDS: &[usize];
+
+    /// The length of the whole fields that both sides have.
+    ///
+    /// # Safety
+    /// `raw` is valid for as many bytes as its first field says.
+    unsafe fn shared_bytes(raw: *const Self) -> usize {
+        // SAFETY: the caller's promise.
+        let size = unsafe { raw.cast::<usize>().read() };
+        Self::ENDS.iter().copied().rfind(|&end| end <= size).unwrap_or(0)
+    }
+
+    /// A copy in which the fields that the other side lacks are zero.
+    ///
+    /// # Safety
+    /// As for [`shared_bytes`](Self::shared_bytes).
+    unsafe fn read_from(raw: *const Self) -> Self {
+        let mut copy = Self::default();
+        // SAFETY: both structs are that long.
+        unsafe { raw.cast::<u8>().copy_to_nonoverlapping((&raw mut copy).cast(), Self::shared_bytes(raw)) };
+        copy
+    }
+
+    /// Gives a copy back, without the fields that the other side lacks.
+    ///
+    /// # Safety
+    /// `self` was read from `raw`, which may be written, and has the same `size` still.
+    unsafe fn write_back(&self, raw: *mut Self) {
+        // SAFETY: both structs are that long.
+        unsafe { raw.cast::<u8>().copy_from_nonoverlapping((&raw const *self).cast(), Self::shared_bytes(raw)) }
+    }
+}
+
 /// Declares structs that begin with their size and for which all zeros is a valid value.
 macro_rules! growing {
     ($(struct $name:ident { $($field:ident: $type:ty,)+ })+) => {$(
@@ -56,6 +97,11 @@ macro_rules! growing {
                 // SAFETY: every field is an integer, a raw pointer or an optional function pointer.
                 Self { size: size_of::<Self>(), ..unsafe { std::mem::zeroed() } }
             }
+        }
+
+        // SAFETY: as for `default`.
+        unsafe impl Growing for $name {
+            const ENDS: &[usize] = &[$(std::mem::offset_of!($name, $field) + size_of::<$type>()),+];
         }
     )+};
 }

@@ -2,11 +2,14 @@
 //!
 //! Every `unsafe` block here rests on the host keeping the rules of `rlhf.h`: its pointers are valid for the stated
 //! lengths until the call returns, its text is UTF-8, its masks are 0 or 1, and calls on an instance do not overlap.
+//! Its structs may be shorter or longer than ours, so they are reached only through [`Growing`].
 
 use std::ffi::{CStr, CString, c_char, c_void};
+use std::mem::offset_of;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 
+use crate::abi::Growing;
 use crate::{
     Advantage, AdvantageBatch, Cluster, Kl, KlControl, LossBatch, Parallel, Params, Plan, Plugin, PolicyLoss, Progress,
     Report, Response, Result, Reward, Shaper, Work, abi,
@@ -117,14 +120,25 @@ unsafe fn guard(host: *const abi::Host, body: impl FnOnce(&mut Report) -> Result
     });
     // SAFETY: see the module's note; the host copies the strings.
     unsafe {
-        if let Some(metric) = (*host).metric {
+        let services = abi::Host::read_from(host);
+        if let Some(metric) = services.metric {
             report.iter().for_each(|(name, value)| metric(host, c_string(name).as_ptr(), value));
         }
-        if let (Err(cause), Some(error)) = (&outcome, (*host).error) {
+        if let (Err(cause), Some(error)) = (&outcome, services.error) {
             error(host, c_string(&cause.to_string()).as_ptr());
         }
     }
     if outcome.is_ok() { abi::OK } else { abi::ERROR }
+}
+
+/// Copies a struct of the host's, which must reach the field at the offset `last_needed`. Later fields may be zero.
+unsafe fn read<T: Growing>(raw: *const T, last_needed: usize) -> Result<T> {
+    // SAFETY: see the module's note.
+    if unsafe { T::shared_bytes(raw) } <= last_needed {
+        return Err(format!("the host's `{}` is too short; upgrade the host", std::any::type_name::<T>()).into());
+    }
+    // SAFETY: see the module's note.
+    Ok(unsafe { T::read_from(raw) })
 }
 
 /// An input array; empty when the host left it out.
@@ -143,10 +157,11 @@ unsafe fn text<'a>(raw: abi::Text) -> Option<&'a str> {
     (!raw.data.is_null()).then(|| unsafe { std::str::from_utf8_unchecked(input(raw.data.cast(), raw.length)) })
 }
 
-unsafe fn response<'a>(raw: &abi::Response) -> Response<'a> {
+unsafe fn response<'a>(raw: *const abi::Response) -> Result<Response<'a>> {
     // SAFETY: see the module's note.
     unsafe {
-        Response {
+        let raw = read(raw, offset_of!(abi::Response, mask))?;
+        Ok(Response {
             prompt: text(raw.prompt).unwrap_or_default(),
             text: text(raw.text).unwrap_or_default(),
             ground_truth: text(raw.ground_truth),
@@ -156,16 +171,17 @@ unsafe fn response<'a>(raw: &abi::Response) -> Response<'a> {
             mask: input(raw.mask.cast(), raw.token_count),
             max_tokens: raw.max_tokens,
             truncated: raw.truncated != 0,
-        }
+        })
     }
 }
 
-unsafe fn loss_batch<'a>(raw: &abi::LossBatch) -> LossBatch<'a> {
+unsafe fn loss_batch<'a>(raw: *const abi::LossBatch) -> Result<LossBatch<'a>> {
     // SAFETY: see the module's note.
     unsafe {
+        let raw = read(raw, offset_of!(abi::LossBatch, total_sequences))?;
         let offsets = input(raw.offsets, raw.sequences + 1);
         let tokens = offsets[raw.sequences];
-        LossBatch {
+        Ok(LossBatch {
             offsets,
             log_probs: input(raw.log_probs, tokens),
             old_log_probs: input(raw.old_log_probs, tokens),
@@ -176,7 +192,7 @@ unsafe fn loss_batch<'a>(raw: &abi::LossBatch) -> LossBatch<'a> {
             keys: input(raw.keys, raw.sequences),
             total_tokens: raw.total_tokens,
             total_sequences: raw.total_sequences,
-        }
+        })
     }
 }
 
@@ -223,7 +239,7 @@ macro_rules! methods {
 methods! {
     fn save<P: Plugin>(plugin, host, _) {
         let state = plugin.save();
-        (*host).write.ok_or("the host cannot take saved state")?(host, state.as_ptr(), state.len());
+        abi::Host::read_from(host).write.ok_or("the host cannot take saved state")?(host, state.as_ptr(), state.len());
         Ok(())
     }
 
@@ -236,16 +252,17 @@ methods! {
     }
 
     fn score<P: Reward>(plugin, host, details, raw: *const abi::Response, score: *mut f64) {
-        *score = plugin.score(&response(&*raw), details)?;
+        *score = plugin.score(&response(raw)?, details)?;
         Ok(())
     }
 
     fn shape<P: Shaper>(plugin, host, _, raw: *const abi::Response, rewards: *mut f32) {
-        plugin.shape(&response(&*raw), output(rewards, (*raw).token_count))
+        let response = response(raw)?;
+        plugin.shape(&response, output(rewards, response.tokens.len()))
     }
 
     fn estimate<P: Advantage>(plugin, host, _, raw: *const abi::AdvantageBatch) {
-        let raw = &*raw;
+        let raw = read(raw, offset_of!(abi::AdvantageBatch, returns))?;
         let offsets = input(raw.offsets, raw.sequences + 1);
         let tokens = offsets[raw.sequences];
         let mut components = Vec::new();
@@ -268,7 +285,7 @@ methods! {
     }
 
     fn divergence<P: Kl>(plugin, host, _, raw: *const abi::KlBatch) {
-        let raw = &*raw;
+        let raw = read(raw, offset_of!(abi::KlBatch, derivatives))?;
         let (policy, reference) = (input(raw.log_probs, raw.tokens), input(raw.ref_log_probs, raw.tokens));
         let (values, derivatives) = (output(raw.values, raw.tokens), output(raw.derivatives, raw.tokens));
         for token in 0..raw.tokens {
@@ -279,7 +296,8 @@ methods! {
     }
 
     fn coefficient<P: KlControl>(plugin, host, _, raw: *const abi::Progress, coefficient: *mut f64) {
-        *coefficient = plugin.coefficient(&Progress { step: (*raw).step, total_steps: (*raw).total_steps })?;
+        let abi::Progress { step, total_steps, .. } = read(raw, offset_of!(abi::Progress, step))?;
+        *coefficient = plugin.coefficient(&Progress { step, total_steps })?;
         Ok(())
     }
 
@@ -288,26 +306,29 @@ methods! {
     }
 
     fn prepare<P: PolicyLoss>(plugin, host, _, raw: *const abi::LossBatch) {
-        plugin.prepare(&loss_batch(&*raw))
+        plugin.prepare(&loss_batch(raw)?)
     }
 
     fn loss<P: PolicyLoss>(plugin, host, metrics, raw: *const abi::LossBatch, loss: *mut f64, gradient: *mut f32) {
-        let batch = loss_batch(&*raw);
+        let batch = loss_batch(raw)?;
         *loss = plugin.loss(&batch, output(gradient, batch.mask.len()), metrics)?;
         Ok(())
     }
 
     fn plan<P: Parallel>(plugin, host, _, raw: *const abi::Cluster, raw_plan: *mut abi::Plan) {
-        let abi::Cluster { ranks, ranks_per_node, query_heads, key_heads, memory_bytes, .. } = *raw;
-        let block_bytes = input((*raw).block_bytes, (*raw).block_count);
-        let mut plan = Plan::from_raw(&*raw_plan).ok_or("the plan is of a newer kind; rebuild this plugin")?;
+        let raw = read(raw, offset_of!(abi::Cluster, key_heads))?;
+        let abi::Cluster { ranks, ranks_per_node, query_heads, key_heads, memory_bytes, .. } = raw;
+        let block_bytes = input(raw.block_bytes, raw.block_count);
+        let mut copy = read(raw_plan, offset_of!(abi::Plan, sequence_ranks))?;
+        let mut plan = Plan::from_raw(&copy).ok_or("the plan is of a newer kind; rebuild this plugin")?;
         plugin.plan(&Cluster { ranks, ranks_per_node, query_heads, key_heads, memory_bytes, block_bytes }, &mut plan)?;
-        plan.write_to(&mut *raw_plan);
+        plan.write_to(&mut copy);
+        copy.write_back(raw_plan);
         Ok(())
     }
 
     fn balance<P: Parallel>(plugin, host, _, raw: *const abi::Work, owners: *mut u32) {
-        let raw = &*raw;
+        let raw = read(raw, offset_of!(abi::Work, response_lengths))?;
         let work = Work {
             workers: raw.workers,
             token_budget: raw.token_budget,

@@ -3,7 +3,8 @@
 use std::ffi::{CStr, c_char};
 
 use anyhow::{Context, Result, ensure};
-use rlhf_core::{Needs, abi};
+use rlhf_core::Needs;
+use rlhf_core::abi::{self, Growing};
 
 use crate::{Kind, Origin};
 
@@ -42,7 +43,7 @@ impl Descriptor {
     pub(crate) unsafe fn read(raw: *const abi::Plugin, origin: &Origin) -> Result<Option<Self>> {
         // SAFETY: the caller's promise, here and for the strings and parameters that the table points to.
         unsafe {
-            let table = read_growing(raw);
+            let table = abi::Plugin::read_from(raw);
             let Some(kind) = Kind::ALL.into_iter().find(|&kind| kind as u32 == table.kind) else {
                 ensure!(table.kind != 0, "a plugin's `size` or `kind` is not set");
                 return Ok(None);
@@ -101,20 +102,6 @@ impl Descriptor {
         ensure!(table.save.is_some() == table.load.is_some(), "it sets only one of `save` and `load`");
         Ok(())
     }
-}
-
-/// Copies a struct that begins with its size. Fields that an older writer lacks stay zero; a newer one's are left out.
-///
-/// # Safety
-/// `raw` is valid for as many bytes as its first field says, and any bytes are a valid `T`.
-pub(crate) unsafe fn read_growing<T: Default>(raw: *const T) -> T {
-    let mut value = T::default();
-    // SAFETY: the caller's promise; no more than `size_of::<T>()` bytes are written.
-    unsafe {
-        let bytes = raw.cast::<usize>().read().min(size_of::<T>());
-        std::ptr::copy_nonoverlapping(raw.cast::<u8>(), (&raw mut value).cast(), bytes);
-    }
-    value
 }
 
 /// # Safety

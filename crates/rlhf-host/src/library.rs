@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use object::{Object, ObjectSymbol};
-use rlhf_core::abi;
+use rlhf_core::abi::{self, Growing};
 use sha2::{Digest, Sha256};
 
 use crate::crash::Suspect;
-use crate::descriptor::{Descriptor, read_growing};
+use crate::descriptor::Descriptor;
 
 const ENTRY: &str = "rlhf_plugin_entry";
 
@@ -85,7 +85,7 @@ unsafe fn read(entry: abi::Entry, origin: &Origin) -> Result<Vec<Descriptor>> {
     unsafe {
         let raw = entry();
         ensure!(!raw.is_null(), "its {ENTRY} returned NULL");
-        let library = read_growing(raw);
+        let library = abi::Library::read_from(raw);
         ensure!(
             library.abi_major == abi::MAJOR,
             "it was built for plugin ABI version {}.{}, and this rlhf loads major version {}; rebuild it against \

@@ -7,7 +7,8 @@
 
 enum {
     NONE, NAN_OUTPUT, NAN_ON_EDGE, WRITES_PAST, WRITES_BEFORE, WRITES_INPUT, BY_POSITION, FORGETS_STATE, FAILS, CRASHES,
-    WRONG_SLOPE, OWN_MEAN, MASKED_SLOPE, OTHER_MAJOR, NEWER_MINOR, UNKNOWN_NEED, NO_FUNCTION,
+    WRONG_SLOPE, OWN_MEAN, MASKED_SLOPE, OTHER_MAJOR, NEWER_MINOR, UNKNOWN_NEED, NO_FUNCTION, SHORTER, CUT_FUNCTION,
+    CUT_LIBRARY,
 };
 
 static int32_t create(const rlhf_host *host, const char *const *values, void **self) {
@@ -44,9 +45,21 @@ static int32_t loss(void *self, const rlhf_host *host, const rlhf_loss_batch *ba
     return RLHF_OK;
 }
 
+static int32_t coefficient(void *self, const rlhf_host *host, const rlhf_progress *progress, double *value) {
+    *value = 0.5;
+    return RLHF_OK;
+}
+
+/* A size that ends within a pointer, so that neither half of it may be used. */
+#define WITHIN(type, field) (offsetof(type, field) + sizeof(void *) / 2)
+
+static const rlhf_plugin shorter = {.size = WITHIN(rlhf_plugin, observe), .kind = RLHF_KIND_KL_CONTROL,
+                                    .name = "shorter", .coefficient = coefficient, .observe = (void *)-1};
+
 /* As a later minor version would lay them out: longer, and with a kind that is not known yet. */
 static const struct { rlhf_plugin known; void *added[4]; } estimator = {{
-    .size = FAULT == NEWER_MINOR ? sizeof estimator : sizeof(rlhf_plugin),
+    .size = FAULT == NEWER_MINOR ? sizeof estimator
+          : FAULT == CUT_FUNCTION ? WITHIN(rlhf_plugin, estimate) : sizeof(rlhf_plugin),
     .kind = RLHF_KIND_ADVANTAGE,
     .needs = FAULT == UNKNOWN_NEED ? 1u << 30 : 0,
     .name = "planted",
@@ -59,9 +72,10 @@ static const rlhf_plugin objective = {.size = sizeof objective, .kind = RLHF_KIN
 static const rlhf_plugin future = {.size = sizeof future, .kind = 99, .name = "future"};
 
 const rlhf_library *rlhf_plugin_entry(void) {
-    static const rlhf_plugin *const plugins[] = {&estimator.known, &objective, &future};
+    static const rlhf_plugin *const plugins[] = {FAULT == SHORTER ? &shorter : &estimator.known, &objective, &future};
     static const struct { rlhf_library known; void *added[4]; } library = {{
-        FAULT == NEWER_MINOR ? sizeof library : sizeof(rlhf_library),
+        FAULT == NEWER_MINOR ? sizeof library
+            : FAULT == CUT_LIBRARY ? WITHIN(rlhf_library, plugins) : sizeof(rlhf_library),
         RLHF_ABI_MAJOR + (FAULT == OTHER_MAJOR),
         RLHF_ABI_MINOR + (FAULT == NEWER_MINOR ? 1000 : 0),
         FAULT == NEWER_MINOR ? 3 : 2,
