@@ -212,6 +212,7 @@ fn run(command: Command) -> Result<()> {
 
 fn main() -> ExitCode {
     allocator::keep_freed_memory();
+    rlhf_host::on_fatal(plugin::end_process);
     let command = match Cli::try_parse() {
         Ok(cli) => cli.command,
         Err(usage) if usage.use_stderr() => usage.exit(),

@@ -57,6 +57,16 @@ pub fn run(command: Command) -> Result<()> {
     Ok(())
 }
 
+/// For a plugin that has crashed or cannot be halted. Unlike `process::exit`, it is safe in a signal's handler.
+#[allow(unsafe_code)]
+pub fn end_process() -> ! {
+    // SAFETY: this is POSIX's declaration, and any status is valid.
+    unsafe extern "C" {
+        safe fn _exit(status: std::ffi::c_int) -> !;
+    }
+    _exit(1)
+}
+
 /// The plugin that a spec means, or all in a library that it names alone.
 fn named(registry: &Registry, spec: &Spec) -> Result<Vec<Descriptor>> {
     match (&spec.path, &spec.name) {

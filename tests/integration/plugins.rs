@@ -266,6 +266,7 @@ fn a_plugin_that_crashes_is_named() {
         ("judge:how=exit", ["reward plugin `judge`", "by calling exit"]),
         ("guess:how=abort", ["advantage plugin `guess`", "crashed (SIGABRT)"]),
         ("guess:how=stack", ["advantage plugin `guess`", "crashed"]),
+        ("guess:how=deaf reward.timeout=0.1", ["advantage plugin `guess`", "timed out after 1 s"]),
     ] {
         sandbox.refuse(&format!("train {ONLINE} --plugin wayward.so#{spec}"), &words);
     }

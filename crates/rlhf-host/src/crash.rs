@@ -19,9 +19,24 @@ const FAULTS: [(c_int, &str); 6] = [
 static CALLED: AtomicPtr<String> = AtomicPtr::new(null_mut());
 /// The handlers that ours replaced, for crashes that are no plugin's.
 static EARLIER: OnceLock<[libc::sigaction; FAULTS.len()]> = OnceLock::new();
+static END: OnceLock<fn() -> !> = OnceLock::new();
 
 thread_local! {
     static IS_CALLING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Says how the process ends once a plugin has been named that crashed, called `exit`, or hangs and cannot be halted.
+/// `end` may run in a signal's handler or an exit handler. With none, a crash or an exit takes its own course, and a
+/// hung call is waited for.
+pub fn on_fatal(end: fn() -> !) {
+    END.get_or_init(|| end);
+}
+
+/// Returns only if [`on_fatal`] was never called.
+pub(crate) fn give_up() {
+    if let Some(end) = END.get() {
+        end()
+    }
 }
 
 /// Words such as "the reward plugin `x`". They are never freed, since a handler may read them at any time.
@@ -88,9 +103,9 @@ extern "C" fn on_exit() {
     }
 }
 
-/// Returns only if no plugin is being called.
+/// Names the plugin that is being called, if one is, and gives up.
 fn accuse(words: [&str; 3]) {
-    // SAFETY: the pointer is null or to a label that is never freed, and `write` and `_exit` are safe in a handler.
+    // SAFETY: the pointer is null or to a label that is never freed, and `write` is safe in a handler.
     unsafe {
         let Some(label) = CALLED.load(Ordering::SeqCst).as_ref() else { return };
         // In one write, so that ranks' lines do not mix, and with no allocation.
@@ -99,6 +114,6 @@ fn accuse(words: [&str; 3]) {
             (*slot, length) = (byte, length + 1);
         }
         libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), length);
-        libc::_exit(1);
     }
+    give_up();
 }

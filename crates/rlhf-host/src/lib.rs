@@ -26,6 +26,7 @@ mod watch;
 
 pub use calls::{Divergence, Estimate, Loss, Score};
 pub use check::check;
+pub use crash::on_fatal;
 pub use descriptor::{Descriptor, Param};
 pub use instance::Instance;
 pub use kind::Kind;

@@ -15,7 +15,7 @@ use crate::crash;
 
 /// It is ignored by default, so nothing else is changed by handling it.
 const HALT: c_int = libc::SIGURG;
-/// A thread is asked to halt so many times, this far apart.
+/// A thread is asked to halt so many times, this far apart, before it is given up.
 const TRIES: usize = 100;
 const PAUSE: Duration = Duration::from_millis(50);
 
@@ -75,8 +75,8 @@ impl Watch {
         // SAFETY: this function returns only once the job has used all that it borrows, or will never run again.
         let _ = self.jobs.send(unsafe { std::mem::transmute::<Job, Job<'static>>(job) });
 
-        let (halted, mut wait) = (HALTED.load(Ordering::SeqCst), self.limit);
-        for _ in 0..TRIES {
+        let (halted, mut wait, mut tries) = (HALTED.load(Ordering::SeqCst), self.limit, 0);
+        loop {
             match replies.recv_timeout(wait) {
                 Ok(result) => return Ok(result),
                 Err(RecvTimeoutError::Timeout) if HALTED.load(Ordering::SeqCst) == halted => wait = PAUSE,
@@ -88,10 +88,13 @@ impl Watch {
             crash::handle(HALT, on_halt);
             // SAFETY: the handle keeps the thread's id valid.
             unsafe { libc::pthread_kill(self.thread.as_pthread_t(), HALT) };
+            tries += 1;
+            if tries == TRIES {
+                // It blocks the signal, and may yet write to what the caller would free, so this must not return.
+                eprintln!("error: {}", self.complaint);
+                crash::give_up();
+            }
         }
-        // It blocks the signal, and may yet write to what the caller would free.
-        eprintln!("error: {}", self.complaint);
-        std::process::exit(1)
     }
 }
 

@@ -1,5 +1,7 @@
 /* A reward and an estimator that go wrong in the way that `how` names, at the call that `at` counts from 1. */
 
+#define _POSIX_C_SOURCE 200809L
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -23,6 +25,8 @@ static int32_t go_wrong(state *self, volatile char *output) {
     if (!strcmp(self->how, "abort")) abort();
     if (!strcmp(self->how, "exit")) exit(0);
     if (!strcmp(self->how, "stack")) return deeper(0);
+    sigset_t all;
+    if (!strcmp(self->how, "deaf") && !sigfillset(&all)) sigprocmask(SIG_BLOCK, &all, NULL);
     for (;;) *output += 1;
 }
 
@@ -36,7 +40,7 @@ static int32_t estimate(void *self, const rlhf_host *host, const rlhf_advantage_
     return go_wrong(self, (char *)batch->returns);
 }
 
-static const rlhf_param params[] = {{"how", "hang", "hang, null, abort, exit or stack"}, {"at", "1", "the call"}};
+static const rlhf_param params[] = {{"how", "hang", "hang, deaf, null, abort, exit or stack"}, {"at", "1", "the call"}};
 #define COMMON .size = sizeof(rlhf_plugin), .param_count = 2, .params = params, .create = create, .destroy = free
 static const rlhf_plugin reward = {COMMON, .kind = RLHF_KIND_REWARD, .name = "judge", .score = score};
 static const rlhf_plugin estimator = {COMMON, .kind = RLHF_KIND_ADVANTAGE, .name = "guess", .estimate = estimate};
