@@ -1,12 +1,14 @@
 //! A plugin's description, read from its C table and checked once.
 
 use std::ffi::{CStr, c_char};
+use std::fmt;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use rlhf_core::Needs;
 use rlhf_core::abi::{self, Growing};
 
-use crate::{Kind, Origin};
+use crate::Kind;
 
 #[derive(Clone)]
 pub struct Descriptor {
@@ -33,6 +35,21 @@ pub struct Param {
     pub name: String,
     pub default: String,
     pub about: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Origin {
+    BuiltIn,
+    File { path: PathBuf, sha256: String },
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::BuiltIn => f.write_str("built in"),
+            Self::File { path, .. } => path.display().fmt(f),
+        }
+    }
 }
 
 impl Descriptor {

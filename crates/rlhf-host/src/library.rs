@@ -1,7 +1,6 @@
 //! Opens plugin libraries: the ones linked in, and files.
 
-use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use object::{Object, ObjectSymbol};
@@ -9,7 +8,7 @@ use rlhf_core::abi::{self, Growing};
 use sha2::{Digest, Sha256};
 
 use crate::crash::Suspect;
-use crate::descriptor::Descriptor;
+use crate::descriptor::{Descriptor, Origin};
 
 const ENTRY: &str = "rlhf_plugin_entry";
 
@@ -23,21 +22,6 @@ const BUILT_IN: &[abi::Entry] = &[
     rlhf_policy_loss::rlhf_plugin_entry,
     rlhf_parallel::rlhf_plugin_entry,
 ];
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Origin {
-    BuiltIn,
-    File { path: PathBuf, sha256: String },
-}
-
-impl fmt::Display for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::BuiltIn => f.write_str("built in"),
-            Self::File { path, .. } => path.display().fmt(f),
-        }
-    }
-}
 
 pub(crate) fn built_in() -> Result<Vec<Descriptor>> {
     // SAFETY: these entry points come from `export_plugins!`.
