@@ -11,14 +11,14 @@ use std::time::Duration;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
-use crate::secrets::MASK;
-
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 static IS_MUTED: AtomicBool = AtomicBool::new(false);
 /// The first failure to write a result.
 static UNWRITTEN: OnceLock<String> = OnceLock::new();
 static SECRETS: RwLock<Vec<String>> = RwLock::new(Vec::new());
 
+/// What stands for a secret wherever the settings are only shown or compared.
+pub const MASK: &str = "[secret]";
 /// Seconds between a task's plain lines.
 const PLAIN_EVERY: u64 = 30;
 

@@ -8,9 +8,11 @@ mod metrics;
 mod record;
 pub mod report;
 pub mod secrets;
+mod sink;
 mod trackers;
 
 pub use log::StepLog;
 pub use metrics::Metrics;
 pub use record::{EVENTS, Event, METRICS, Record, SAMPLES, Sample};
-pub use trackers::{Outcome, RunInfo, Service, Tracker};
+pub use sink::Outcome;
+pub use trackers::{RunInfo, Service, Tracker};

@@ -8,9 +8,8 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::console;
+pub use crate::console::MASK;
 
-/// What stands for a secret wherever the settings are only shown or compared.
-pub const MASK: &str = "[secret]";
 /// Shorter text is too likely to be something else as well.
 const SHORTEST: usize = 8;
 /// The sections in which the user chooses the names.

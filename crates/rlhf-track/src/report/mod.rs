@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 use self::run::Run;
-use crate::trackers::Sink;
-use crate::{METRICS, Outcome, Record};
+use crate::sink::{Outcome, Sink};
+use crate::{METRICS, Record};
 
 pub const FILE: &str = "report.html";
 

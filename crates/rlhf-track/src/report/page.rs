@@ -8,38 +8,17 @@ use minijinja::{AutoEscape, Environment};
 use serde_json::{Value, json};
 
 use super::chart::{Chart, Series, figure};
-use super::run::{Events, Run};
+use super::run::{CHARTS, Events, POLICY_KL, REFERENCE_KL, Run};
 use crate::Sample;
 use crate::console::duration;
 use crate::metrics::is_core_score;
 
-/// Each chart's title and metrics. Validation has a chart for each data source.
-const CHARTS: [(&str, &[&str]); 12] = [
-    ("Reward", &["critic/score/mean", "critic/rewards/mean"]),
-    (REFERENCE_KL, &["actor/kl_loss", "actor/reward_kl_penalty", "guard/reference_kl"]),
-    ("Entropy", &["actor/entropy"]),
-    ("Response length", &["response_length/mean"]),
-    ("Cut off and repeated", &["response/truncated_ratio", "response/repetition"]),
-    (POLICY_KL, &["guard/policy_kl"]),
-    ("Clip fraction", &["actor/pg_clipfrac", "actor/pg_clipfrac_lower", "critic/vf_clipfrac"]),
-    ("Critic's explained variance", &["critic/vf_explained_var"]),
-    ("Gradient norm", &["actor/grad_norm", "critic/grad_norm"]),
-    ("Effective sample size", &["rollout_corr/rollout_is_eff_sample_size"]),
-    ("Learning rate", &["actor/lr", "critic/lr"]),
-    ("Seconds a step", &["perf/time_per_step"]),
-];
-const REFERENCE_KL: &str = "KL to the reference";
-const POLICY_KL: &str = "KL within a step";
 /// The events that are marked on the curves, since they changed the run's course.
 const ACTIONS: [&str; 4] = ["rollback", "target_kl", "not_finite", "all_rejected"];
 const MOST_SOURCES: usize = 12;
 const MOST_CHARACTERS: usize = 4000;
 
 type Groups<'a> = [(&'a str, &'a [Run])];
-
-pub fn is_drawn(metric: &str) -> bool {
-    is_core_score(metric) || CHARTS.iter().any(|(_, metrics)| metrics.contains(&metric))
-}
 
 /// No group is empty.
 pub fn render(title: &str, state: &str, groups: &Groups) -> Result<String> {

@@ -5,10 +5,27 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use super::page::is_drawn;
+use crate::metrics::is_core_score;
 use crate::secrets::Secrets;
 use crate::{Event, Record, Sample};
 
+/// Each chart's title and metrics. Validation has a chart for each data source.
+pub const CHARTS: [(&str, &[&str]); 12] = [
+    ("Reward", &["critic/score/mean", "critic/rewards/mean"]),
+    (REFERENCE_KL, &["actor/kl_loss", "actor/reward_kl_penalty", "guard/reference_kl"]),
+    ("Entropy", &["actor/entropy"]),
+    ("Response length", &["response_length/mean"]),
+    ("Cut off and repeated", &["response/truncated_ratio", "response/repetition"]),
+    (POLICY_KL, &["guard/policy_kl"]),
+    ("Clip fraction", &["actor/pg_clipfrac", "actor/pg_clipfrac_lower", "critic/vf_clipfrac"]),
+    ("Critic's explained variance", &["critic/vf_explained_var"]),
+    ("Gradient norm", &["actor/grad_norm", "critic/grad_norm"]),
+    ("Effective sample size", &["rollout_corr/rollout_is_eff_sample_size"]),
+    ("Learning rate", &["actor/lr", "critic/lr"]),
+    ("Seconds a step", &["perf/time_per_step"]),
+];
+pub const REFERENCE_KL: &str = "KL to the reference";
+pub const POLICY_KL: &str = "KL within a step";
 /// Of each kind of event. Later ones are only counted.
 const MOST_EVENTS: usize = 40;
 
@@ -73,4 +90,8 @@ impl Run {
             self.answers.push((*step, answers));
         }
     }
+}
+
+fn is_drawn(metric: &str) -> bool {
+    is_core_score(metric) || CHARTS.iter().any(|(_, metrics)| metrics.contains(&metric))
 }

@@ -18,6 +18,7 @@ use serde_json::{Map, Value, json};
 use self::tensorboard::TensorBoard;
 use self::wandb::Wandb;
 use crate::report::LiveReport;
+use crate::sink::{Outcome, Sink};
 use crate::{EVENTS, METRICS, Record, SAMPLES, StepLog, console};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,22 +35,6 @@ pub struct RunInfo {
     /// By dotted key.
     pub settings: Map<String, Value>,
     pub services: Vec<Service>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Outcome {
-    Finished,
-    Stopped,
-    Failed,
-}
-
-pub(crate) trait Sink {
-    fn add(&mut self, record: &Record) -> Result<()>;
-
-    /// Called whenever no step is waiting, and at least once a second then.
-    fn flush(&mut self) -> Result<()>;
-
-    fn finish(&mut self, outcome: Outcome) -> Result<()>;
 }
 
 enum Message {
