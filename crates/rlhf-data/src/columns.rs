@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail};
 
+use crate::dump;
 use crate::record::{ANSWERS, MEDIA, PROMPT_JSON, Record, TRUTH_JSON, decoded, same_name};
-use crate::{Row, dump};
 
 /// What stands for `prompt` where there is no such column.
 const QUESTIONS: [&str; 2] = ["question", "problem"];
@@ -68,13 +68,13 @@ impl Columns {
         }
     }
 
-    /// Each of a record's columns, and whether the row that was made of it uses that.
-    pub(crate) fn uses<'a>(&self, record: Record<'a>, row: &Row) -> Result<Vec<(&'a str, bool)>> {
+    /// Each of a record's columns, and whether its row uses that, given whether the row has tools and a response.
+    pub(crate) fn uses<'a>(&self, record: Record<'a>, tools: bool, response: bool) -> Result<Vec<(&'a str, bool)>> {
         let mut used: Vec<&str> = ALWAYS.into_iter().chain([&*self.data_source]).collect();
         used.extend(self.prompt_column(record)?);
-        used.extend(row.tool_schemas().map(|_| "tools"));
-        used.extend(OF_RESPONSES.into_iter().filter(|_| row.has_response()));
-        if dump::is_dump(record, self)? {
+        used.extend(tools.then_some("tools"));
+        used.extend(OF_RESPONSES.into_iter().filter(|_| response));
+        if dump::is_dump(record, &self.prompt)? {
             used.extend(OF_DUMPS);
         } else if !record.0.keys().any(|column| self.holds_answer(column)) {
             let model = record.get("reward_model")?.map(decoded).transpose()?;

@@ -4,15 +4,15 @@ use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
 use crate::record::{Record, text};
-use crate::{Columns, Message, sha256};
+use crate::{Message, sha256};
 
-pub(crate) fn is_dump(record: Record, columns: &Columns) -> Result<bool> {
+pub(crate) fn is_dump(record: Record, prompt_column: &str) -> Result<bool> {
     let has = |name: &str| record.has(name);
-    Ok(!has(&columns.prompt)? && has("input")? && has("output")? && (has("score")? || has("gts")?))
+    Ok(!has(prompt_column)? && has("input")? && has("output")? && (has("score")? || has("gts")?))
 }
 
 /// The same record under our columns' names.
-pub(crate) fn as_trajectory(mut fields: Map<String, Value>, columns: &Columns) -> Result<Map<String, Value>> {
+pub(crate) fn as_trajectory(mut fields: Map<String, Value>, prompt_column: &str) -> Result<Map<String, Value>> {
     let record = Record(&fields);
     let input = record.get("input")?.map(text).filter(|input| !input.is_empty()).context("`input` is null or empty")?;
     let group = match record.get("uid")?.map(text) {
@@ -20,7 +20,7 @@ pub(crate) fn as_trajectory(mut fields: Map<String, Value>, columns: &Columns) -
         None => format!("{}-{}", record.get("step")?.map(text).unwrap_or_default(), &sha256(&input)[..32]),
     };
     let renamed = [
-        (&*columns.prompt, json!(messages(&input))),
+        (prompt_column, json!(messages(&input))),
         ("templated_prompt", input.into()),
         ("response", record.get("output")?.context("`output` is null or missing")?.clone()),
         ("ground_truth", json!(record.get("gts")?)),

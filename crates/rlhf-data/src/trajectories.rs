@@ -13,27 +13,15 @@ use arrow_schema::{DataType, Field};
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Compression;
 use parquet::file::properties::WriterProperties;
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::Row;
 use crate::record::{PROMPT_JSON, TRUTH_JSON};
+pub use crate::row::origin::Provenance;
 
 /// The key of the [`Provenance`] in the schema's metadata.
 const KEY: &str = "rlhf";
 const VERSION: u64 = 2;
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Provenance {
-    pub model: String,
-    pub temperature: f64,
-    pub top_k: Option<usize>,
-    pub top_p: f64,
-    pub n: usize,
-    pub max_response_length: usize,
-    pub ignore_eos: bool,
-    pub seed: u64,
-}
 
 impl Provenance {
     pub(crate) fn read<'a>(metadata: impl IntoIterator<Item = (&'a String, &'a String)>) -> Result<Option<Self>> {

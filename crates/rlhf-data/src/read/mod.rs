@@ -6,10 +6,8 @@ mod parquet;
 mod text;
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
@@ -18,44 +16,8 @@ use self::text::Text;
 pub use self::text::read_text;
 use crate::locate::{Located, extension, locate, warn_of_mixed_splits};
 use crate::record::Record;
-use crate::{Columns, Provenance, Row, Split, builtin};
-
-/// A data file.
-#[derive(Debug, Default)]
-pub struct Source {
-    pub name: String,
-    /// How it was understood, as in "CSV with semicolons".
-    pub form: String,
-    /// How its responses were sampled, if `rlhf rollout` wrote it.
-    pub provenance: Option<Provenance>,
-    counts_lines: bool,
-    /// Whether every struct has all the fields that any has, with null for those that it lacks.
-    pub(crate) is_padded: bool,
-}
-
-/// A row's place, as errors give it.
-#[derive(Clone, Debug, Default)]
-pub struct Origin {
-    pub source: Arc<Source>,
-    /// From 1.
-    pub number: usize,
-}
-
-impl Origin {
-    fn of(source: Source) -> Self {
-        Self { source: Arc::new(source), number: 0 }
-    }
-
-    fn at(&self, number: usize) -> Self {
-        Self { source: self.source.clone(), number }
-    }
-}
-
-impl fmt::Display for Origin {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}, {} {}", self.source.name, if self.source.counts_lines { "line" } else { "row" }, self.number)
-    }
-}
+pub use crate::row::origin::{Origin, Source};
+use crate::{Columns, Row, Split, builtin};
 
 /// Is given each record of a file.
 type Take<'a> = &'a mut dyn FnMut(Origin, Map<String, Value>) -> Result<()>;
@@ -74,7 +36,7 @@ pub fn for_each_row(
 pub fn survey(name: &str, columns: &Columns, take: &mut dyn FnMut(Row) -> Result<()>) -> Result<Vec<String>> {
     let mut is_used: BTreeMap<String, bool> = BTreeMap::new();
     for_each_record(name, Split::Train, columns, &mut |record, row| {
-        for (column, used) in columns.uses(record, &row)? {
+        for (column, used) in columns.uses(record, row.tool_schemas().is_some(), row.has_response())? {
             *is_used.entry(column.into()).or_default() |= used;
         }
         take(row)

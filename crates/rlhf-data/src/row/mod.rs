@@ -1,14 +1,17 @@
 //! One row of data: verl's schema, and the columns of a stored trajectory.
 
+pub(crate) mod origin;
+
 use std::borrow::Cow;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use self::origin::Origin;
 use crate::message::{self, flattened};
 use crate::record::{ANSWERS, PROMPT_JSON, Record, TRUTH_JSON, brief, decoded, plain, refuse_media, text};
-use crate::{Columns, Message, Origin, dump};
+use crate::{Columns, Message, dump};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Row {
@@ -118,8 +121,8 @@ impl Row {
     }
 
     pub(crate) fn parse(record: &Map<String, Value>, origin: Origin, columns: &Columns) -> Result<Self> {
-        let renamed = dump::is_dump(Record(record), columns)?.then(|| dump::as_trajectory(record.clone(), columns));
-        let renamed = renamed.transpose()?;
+        let is_dump = dump::is_dump(Record(record), &columns.prompt)?;
+        let renamed = is_dump.then(|| dump::as_trajectory(record.clone(), &columns.prompt)).transpose()?;
         let (record, is_padded) = (Record(renamed.as_ref().unwrap_or(record)), origin.source.is_padded);
         refuse_media(record)?;
         let named = |name: &str| anyhow::Ok(record.get(name)?.map(text));
