@@ -5,15 +5,12 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 
+use crate::tokenizer::long::{WINDOW_BYTES, windows};
 use crate::{Row, Tokenizer};
 
 /// Longer pieces seldom recur.
 const MOST_PIECE_BYTES: usize = 48;
 const MOST_PIECES: usize = 1 << 15;
-/// How much of a long text is tokenized at a time.
-const WINDOW_BYTES: usize = 1 << 16;
-/// Far more than the tokens that change where a text is cut.
-const SEAM_TOKENS: usize = 64;
 
 /// Adds up the tokens of a prompt's words, each of which is tokenized once. For byte-level BPE, whose tokens stop at
 /// words, the sum is no less than the true length. For any tokenizer it is near it, so callers leave a margin.
@@ -61,44 +58,10 @@ impl<'a> LengthEstimator<'a> {
     }
 }
 
-/// A text without its middle, if its start and its end each have more than `limit` tokens with no need of it.
-pub(crate) fn shortened(tokenizer: &Tokenizer, text: &str, limit: usize) -> Result<Option<String>> {
-    if text.len() <= limit.saturating_mul(8).saturating_add(2 * WINDOW_BYTES) {
-        return Ok(None);
-    }
-    let windows = windows(text);
-    let needed = |windows: &mut dyn Iterator<Item = &&str>| {
-        let (mut bytes, mut tokens) = (0, 0);
-        for window in windows {
-            bytes += window.len();
-            tokens += tokenizer.count(window)?.saturating_sub(SEAM_TOKENS);
-            if tokens > limit {
-                break;
-            }
-        }
-        anyhow::Ok(bytes)
-    };
-    let (head, tail) = (needed(&mut windows.iter())?, text.len() - needed(&mut windows.iter().rev())?);
-    Ok((head < tail).then(|| [&text[..head], &text[tail..]].concat()))
-}
-
 /// About how many tokens a long text has, by a few stretches of it.
 pub fn count_tokens(tokenizer: &Tokenizer, text: &str) -> Result<usize> {
     let windows = windows(text);
     let sample = || windows.iter().step_by(windows.len().div_ceil(8));
     let tokens: usize = sample().map(|window| tokenizer.count(window)).sum::<Result<_>>()?;
     Ok(tokens * text.len() / sample().map(|window| window.len()).sum::<usize>().max(1))
-}
-
-/// Each ends before a space, if it has one.
-fn windows(mut text: &str) -> Vec<&str> {
-    let mut windows = Vec::new();
-    while text.len() > WINDOW_BYTES {
-        let most = text.floor_char_boundary(WINDOW_BYTES);
-        let (window, rest) = text.split_at(text[..most].rfind(' ').filter(|&at| at > most / 2).unwrap_or(most));
-        windows.push(window);
-        text = rest;
-    }
-    windows.push(text);
-    windows
 }

@@ -1,6 +1,7 @@
 //! A model's own tokenizer, chat templates and end tokens.
 
 pub(crate) mod files;
+pub(crate) mod long;
 mod vocabulary;
 
 use std::path::{Path, PathBuf};
@@ -11,8 +12,8 @@ use serde_json::{Map, Value, json};
 use tokenizers::{TruncationDirection, TruncationParams};
 
 use self::files::{Files, GENERATION, TOKENIZER};
+use self::long::shortened;
 use crate::chat::{Chat, ChatOptions};
-use crate::length::shortened;
 use crate::{Message, Row, sha256};
 
 pub struct Tokenizer {
