@@ -6,11 +6,11 @@ use anyhow::{Context, Result, bail, ensure};
 use chrono::NaiveDateTime;
 use serde_json::{Map, Value, json};
 
+use crate::hub::names::DEFAULT;
 use crate::message::flattened;
 use crate::template::Template;
 use crate::{expand_home, read_text};
 
-pub(crate) const DEFAULT: &str = "default";
 /// The template that serves when there are tools.
 pub(crate) const TOOL_USE: &str = "tool_use";
 /// Stands for text whose place in the prompt is sought.

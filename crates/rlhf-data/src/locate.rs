@@ -5,39 +5,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_track::console;
 
+pub use crate::hub::Split;
+use crate::hub::names::{EXTENSIONS, is_data_file, is_hidden};
 use crate::hub::{Dataset, split_names};
-
-/// Which part of a hub data set to take, unless its name says.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Split {
-    Train,
-    Validation,
-}
 
 /// A file, and what messages call it.
 pub(crate) struct Located {
     pub name: String,
     pub path: PathBuf,
-}
-
-const EXTENSIONS: [&str; 7] = ["parquet", "pq", "jsonl", "ndjson", "json", "csv", "tsv"];
-/// What Hugging Face's tools write beside the data.
-const METADATA: [&str; 4] = ["dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"];
-
-/// A name's extension in lower case, past any `.gz`.
-pub(crate) fn extension(name: &str) -> String {
-    let name = name.to_lowercase();
-    let extension = Path::new(name.strip_suffix(".gz").unwrap_or(&name)).extension();
-    extension.unwrap_or_default().to_string_lossy().into()
-}
-
-/// Hidden files, and those that Spark and Hive mark with an underscore.
-fn is_hidden(name: &str) -> bool {
-    name.starts_with(['.', '_'])
-}
-
-pub(crate) fn is_data_file(name: &str) -> bool {
-    !is_hidden(name) && !METADATA.contains(&name) && EXTENSIONS.contains(&&*extension(name))
 }
 
 fn is_glob(name: &str) -> bool {
@@ -70,7 +45,7 @@ pub(crate) fn locate(name: &str, split: Split) -> Result<Vec<Located>> {
     } else if path.exists() {
         paths.push(path.into());
     } else if let Some(dataset) = Dataset::named(name) {
-        return dataset.fetch(split);
+        return Ok(dataset.fetch(split)?.into_iter().map(|(name, path)| Located { name, path }).collect());
     } else if is_glob(name) {
         let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
         for found in glob::glob_with(&expanded, options).with_context(|| format!("{name} is not a valid glob"))? {

@@ -8,10 +8,9 @@ use anyhow::{Context, Result, bail, ensure};
 use hf_hub::RepoTypeDataset;
 use rlhf_track::console;
 
-use super::splits::{self, listed};
+use super::names::is_data_file;
+use super::splits::{self, Split, listed};
 use super::{Repository, card, is_hub_name, is_inside, write_to_cache};
-use crate::Split;
-use crate::locate::{Located, is_data_file};
 
 type Hub = Repository<RepoTypeDataset>;
 
@@ -51,7 +50,8 @@ impl<'a> Dataset<'a> {
         })
     }
 
-    pub fn fetch(&self, split: Split) -> Result<Vec<Located>> {
+    /// Each file's name on the hub, and its path in the cache.
+    pub fn fetch(&self, split: Split) -> Result<Vec<(String, PathBuf)>> {
         let mut hub = Hub::new(self.repository, self.revision, RepoTypeDataset, "data set", "data.train_files=PATH")?;
         let (all, is_whole) = list(&mut hub)?;
         let title = hub.title();
@@ -75,8 +75,7 @@ impl<'a> Dataset<'a> {
                 chosen.len()
             ));
         }
-        let fetch =
-            |file: &str| Ok(Located { name: format!("hf://datasets/{title}/{file}"), path: hub.fetch(file, None)? });
+        let fetch = |file: &str| Ok((format!("hf://datasets/{title}/{file}"), hub.fetch(file, None)?));
         let files = chosen.into_iter().map(fetch).collect::<Result<_>>()?;
         hub.remember().map(|()| files)
     }

@@ -23,7 +23,7 @@ pub struct Environment {
 
 impl Environment {
     pub fn read() -> Result<Self> {
-        let caches = path(&["XDG_CACHE_HOME"]).unwrap_or_else(|| crate::expand_home("~/.cache").into());
+        let caches = path(&["XDG_CACHE_HOME"]).unwrap_or_else(|| shellexpand::tilde("~/.cache").as_ref().into());
         let home = path(&["HF_HOME"]).unwrap_or_else(|| caches.join("huggingface"));
         let offline = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| first(&[name]).is_some());
         let offline = offline.filter(|name| is_true(name));
@@ -62,7 +62,7 @@ fn is_true(name: &str) -> bool {
 
 /// With `~` and `$NAME` expanded.
 fn path(names: &[&str]) -> Option<PathBuf> {
-    let path = crate::expand_home(&first(names)?);
+    let path = shellexpand::tilde(&first(names)?).into_owned();
     Some(shellexpand::env_with_context_no_errors(&path, |name| std::env::var(name).ok()).as_ref().into())
 }
 

@@ -6,6 +6,7 @@ mod download;
 mod environment;
 mod errors;
 mod model;
+pub(crate) mod names;
 mod splits;
 
 use std::path::{Path, PathBuf};
@@ -21,6 +22,7 @@ pub(crate) use self::dataset::Dataset;
 use self::environment::Environment;
 use self::errors::{cause, is_timeout, is_unreachable};
 pub use self::model::ModelFiles;
+pub use self::splits::Split;
 pub(crate) use self::splits::split_names;
 
 const TRIES: u32 = 3;

@@ -9,8 +9,8 @@ use rlhf_track::console;
 use serde_json::Value;
 
 use super::errors::{cause, is_unreachable};
+use super::names::{NAMED_TEMPLATES, OPTIONAL, TOKENIZER, VOCABULARY, template_name};
 use super::{OnDownload, Repository, is_hub_name, retrying};
-use crate::tokenizer::files::{NAMED_TEMPLATES, OPTIONAL, TOKENIZER, VOCABULARY, template_name};
 use crate::{sha256, sha256_of_file};
 
 const SINGLE: &str = "model.safetensors";

@@ -5,7 +5,13 @@ use glob::{MatchOptions, Pattern};
 use rlhf_track::console;
 
 use super::card::Subset;
-use crate::Split;
+
+/// Which part of a hub data set to take, unless its name says.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Split {
+    Train,
+    Validation,
+}
 
 const KEYWORDS: [(&str, &[&str]); 3] = [
     ("train", &["train", "training"]),

@@ -10,6 +10,7 @@ use serde_json::{Map, Value};
 
 use super::text::Text;
 use super::{Origin, Source, Take};
+use crate::hub::names::extension;
 use crate::record::same_name;
 use crate::{Columns, limits};
 
@@ -53,7 +54,7 @@ fn find_header(start: &[u8], name: &str, columns: &Columns) -> Result<Header> {
     let mut lines = Lines { reader: &mut Cursor::new(start), number: 0, after_return: false };
     let (mut best, mut first): (Option<((usize, usize), Header)>, _) = (None, None);
     let mut delimiters = DELIMITERS;
-    delimiters.sort_by_key(|(delimiter, _)| !(*delimiter == b'\t' && crate::locate::extension(name) == "tsv"));
+    delimiters.sort_by_key(|(delimiter, _)| !(*delimiter == b'\t' && extension(name) == "tsv"));
     while let Some(line) = lines.next()?.filter(|_| lines.number <= MOST_TITLE_LINES) {
         let line = String::from_utf8_lossy(&line).into_owned();
         for delimiter in delimiters {

@@ -14,7 +14,8 @@ use serde_json::{Map, Value};
 
 use self::text::Text;
 pub use self::text::read_text;
-use crate::locate::{Located, extension, locate, warn_of_mixed_splits};
+use crate::hub::names::extension;
+use crate::locate::{Located, locate, warn_of_mixed_splits};
 use crate::record::Record;
 pub use crate::row::origin::{Origin, Source};
 use crate::{Columns, Row, Split, builtin};

@@ -6,21 +6,12 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
-use crate::chat::{DEFAULT, Sources};
+use crate::chat::Sources;
+use crate::hub::names::{
+    CONFIG, DEFAULT, GENERATION, NAMED_TEMPLATES, OPTIONAL, TEMPLATE, TEMPLATE_JSON, TOKENIZER, VOCABULARY,
+    template_name,
+};
 
-pub(crate) const TOKENIZER: &str = "tokenizer.json";
-/// BERT's list of word pieces, which serves where there is no `tokenizer.json`.
-pub(crate) const VOCABULARY: &str = "vocab.txt";
-/// The folder of the templates that have names.
-pub(crate) const NAMED_TEMPLATES: &str = "additional_chat_templates";
-pub(super) const CONFIG: &str = "tokenizer_config.json";
-pub(super) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
-pub(super) const ADDED_TOKENS: &str = "added_tokens.json";
-pub(super) const GENERATION: &str = "generation_config.json";
-const TEMPLATE: &str = "chat_template.jinja";
-const TEMPLATE_JSON: &str = "chat_template.json";
-/// What transformers reads besides the vocabulary, if it is there.
-pub(crate) const OPTIONAL: [&str; 6] = [CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, GENERATION, TEMPLATE, TEMPLATE_JSON];
 /// The vocabulary again, as other programs read it.
 const PASSED_ON: [&str; 3] = ["vocab.json", "merges.txt", "tokenizer.model"];
 
@@ -122,11 +113,6 @@ impl Files {
         }
         Ok(())
     }
-}
-
-pub(crate) fn template_name(file: &str) -> Option<&str> {
-    let named = || file.strip_prefix(NAMED_TEMPLATES)?.strip_prefix('/')?.strip_suffix(".jinja");
-    if file == TEMPLATE { Some(DEFAULT) } else { named().filter(|name| !name.starts_with('.') && !name.contains('/')) }
 }
 
 /// Those that a model's config, or its generation config, names.

@@ -1,6 +1,6 @@
 //! A model's own tokenizer, chat templates and end tokens.
 
-pub(crate) mod files;
+mod files;
 pub(crate) mod long;
 mod vocabulary;
 
@@ -11,9 +11,10 @@ use chrono::NaiveDateTime;
 use serde_json::{Map, Value, json};
 use tokenizers::{TruncationDirection, TruncationParams};
 
-use self::files::{Files, GENERATION, TOKENIZER};
+use self::files::Files;
 use self::long::shortened;
 use crate::chat::{Chat, ChatOptions};
+use crate::hub::names::{GENERATION, TOKENIZER};
 use crate::{Message, Row, sha256};
 
 pub struct Tokenizer {

@@ -6,7 +6,8 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 use tokenizers::{AddedToken, Tokenizer};
 
-use super::files::{ADDED_TOKENS, CONFIG, Files, SPECIAL_TOKENS, TOKENIZER, VOCABULARY};
+use super::files::Files;
+use crate::hub::names::{ADDED_TOKENS, CONFIG, SPECIAL_TOKENS, TOKENIZER, VOCABULARY};
 
 /// The named tokens that a tokenizer's class has unless its config says otherwise.
 const CLASS_TOKENS: [(&str, &[(&str, &str)]); 3] = [
