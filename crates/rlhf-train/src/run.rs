@@ -10,12 +10,13 @@ use rlhf_track::console::{self, Bar, duration};
 use rlhf_track::{Metrics, Outcome, Record, Tracker};
 
 use crate::checkpoint::{self, Best, Journal, Manifest, State};
+use crate::interrupt::{self, Interrupted};
 use crate::learner::Learner;
 use crate::samples::{Dump, best_and_worst};
 use crate::settings::Precision;
 use crate::step::Trainer;
 use crate::validation::Validator;
-use crate::{Interrupted, folder, interrupt, report};
+use crate::{folder, report};
 
 /// Names of files in the run's folder, with their texts.
 pub type Records = [(&'static str, String); 2];

@@ -12,10 +12,11 @@ use rlhf_track::{console, report};
 
 use self::variants::{Axis, Variant};
 use crate::checkpoint::{Identity, Start};
+use crate::folder;
+use crate::interrupt::Interrupted;
 use crate::plan::Plan;
 use crate::settings::{Config, Inputs};
 use crate::start::train;
-use crate::{Interrupted, folder};
 
 pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path) -> Result<()> {
     folder::require_no_runs_own(&out.join(report::FILE))?;

@@ -1,7 +1,9 @@
 //! verl's lengths under `rollout`. They default to those under `data`, and win over them wherever they stand.
 
 use super::Switches;
-use crate::settings::{Config, Settings, Truncation};
+use crate::settings::Settings;
+use crate::settings::data::Truncation;
+use crate::settings::resolve::Config;
 
 impl Config {
     pub(super) fn switch_lengths(&mut self, switches: &Switches) {

@@ -7,8 +7,10 @@ use anyhow::{Context, Result, bail, ensure};
 use rlhf_host::Spec;
 use serde_json::Value;
 
-use crate::settings::value::{self, at_least_1, choices, not_negative, section};
-use crate::settings::{Config, Device, Entry, RewardManager, Section};
+use crate::settings::RewardManager;
+use crate::settings::device::Device;
+use crate::settings::resolve::Config;
+use crate::settings::value::{self, Entry, Section, at_least_1, choices, not_negative, section};
 
 section! {
     Switches {
