@@ -13,8 +13,8 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use rlhf_kernels::allocator::{self, Allocator};
+use rlhf_settings::{Inputs, reference, verl_reference};
 use rlhf_track::{console, report};
-use rlhf_train::settings::{self, Inputs};
 
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
@@ -169,7 +169,7 @@ impl SettingsArgs {
             );
         }
         ensure!(files.len() <= 1, "give one config file, not {}", files.join(" and "));
-        Ok(Inputs { file: files.first().map(Into::into), overrides, plugins: self.plugins, out })
+        Ok(Inputs { file: files.first().map(Into::into), overrides, plugins: self.plugins, out, is_stored: false })
     }
 }
 
@@ -198,7 +198,7 @@ fn run(command: Command) -> Result<()> {
         Command::Data(command) => data::run(command),
         Command::Doctor(arguments) => doctor::run(&arguments),
         Command::Settings { verl } => {
-            console::result(if verl { settings::verl_reference() } else { settings::reference() }.trim_end());
+            console::result(if verl { verl_reference() } else { reference() }.trim_end());
             Ok(())
         }
         Command::Completions { shell } => {

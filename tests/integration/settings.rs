@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use proptest::prelude::*;
 use rlhf_host::Registry;
-use rlhf_train::settings::{Config, Inputs, syntax};
+use rlhf_settings::{Config, Inputs, syntax};
 use serde_json::json;
 
 use crate::common::{Sandbox, repository};

@@ -4,10 +4,10 @@ use candle_core::{Device, Tensor};
 use rlhf_core::{AdvantageBatch, LossBatch, Needs, Response};
 use rlhf_host::{Instance, Registry};
 use rlhf_model::{AdamW, AdamWConfig, Cpu, Gradients, Kernels, Parameter};
+use rlhf_settings::{Config, Inputs, Learning, Section};
 use rlhf_train::correction::{Correction, Sequence};
 use rlhf_train::learner::learning_rate;
 use rlhf_train::loss::{Aggregator, count, penalise, value_loss, weigh};
-use rlhf_train::settings::{Config, Inputs, Learning, Section};
 use serde_json::Value;
 
 use crate::common::plugin;

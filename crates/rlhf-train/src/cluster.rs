@@ -10,12 +10,12 @@ use rlhf_core::{Plan, Sharded, Work};
 use rlhf_dist::{Group, placement, world};
 use rlhf_host::{Instance, Kind, Registry};
 use rlhf_model::{Config as ModelConfig, Footprint, Hardware, Head, Kernels, Options, Ranks, Training};
+use rlhf_settings::Config;
 use rlhf_track::Metrics;
 
 use crate::device;
 use crate::memory::{GB, available};
 use crate::plugins::start_all;
-use crate::settings::Config;
 use crate::trajectory::numbered;
 
 /// Real ones, or those that `rlhf plan` is told of.

@@ -9,11 +9,11 @@ use rand::seq::index;
 use rayon::prelude::*;
 use rlhf_data::{LengthEstimator, Row, RowStore, Source, Split};
 use rlhf_model::stream;
+use rlhf_settings::Data;
 use rlhf_track::console::{self, Bar};
 
 use crate::Draws;
 use crate::example::{Example, Preparer};
-use crate::settings::Data;
 use crate::trajectory::{grouped, numbered};
 
 /// Rows that `eval`, `rollout` and validation take at a time.

@@ -9,10 +9,10 @@ use rlhf_host::suggestion;
 use rlhf_kernels::check::{self, FEWEST_ROUNDS, Guarded};
 use rlhf_kernels::{Cpu, Heads, Kernels, Reference, driver, gpu, instruction_set};
 use rlhf_model::DType;
+use rlhf_settings::{Compute, Config, Device, Gpu, SelfCheck, Settings};
 use rlhf_track::console;
 
 use crate::memory::GB;
-use crate::settings::{Compute, Config, Device, Gpu, SelfCheck, Settings};
 
 /// Dense bfloat16 TFLOP/s from NVIDIA's data sheets, by words of the name. The first that matches counts.
 const PEAKS: [(&str, f64); 16] = [
@@ -34,10 +34,8 @@ const PEAKS: [(&str, f64); 16] = [
     ("RTX 4090", 165.0),
 ];
 
-impl Compute {
-    pub fn dtype(self, on_gpu: bool) -> DType {
-        if self == Self::Bfloat16 || (self == Self::Auto && on_gpu) { DType::BF16 } else { DType::F32 }
-    }
+pub fn dtype(precision: Compute, on_gpu: bool) -> DType {
+    if precision == Compute::Bfloat16 || (precision == Compute::Auto && on_gpu) { DType::BF16 } else { DType::F32 }
 }
 
 /// This rank's GPU, if it is to have one. A launcher may show each rank all of its host's, or only its own.
@@ -77,7 +75,7 @@ pub fn require_one_each(kernels: &dyn Kernels) -> Result<()> {
 pub fn open(config: &mut Config) -> Result<Arc<dyn Kernels>> {
     let Settings { device, precision, .. } = config.settings;
     let ordinal = ordinal(device)?;
-    let kernels: Arc<dyn Kernels> = match (ordinal, precision.dtype(ordinal.is_some())) {
+    let kernels: Arc<dyn Kernels> = match (ordinal, dtype(precision, ordinal.is_some())) {
         (Some(ordinal), precision) => gpu::open(ordinal, precision, config.settings.gpu.kernels.as_deref())
             .with_context(|| format!("cannot use cuda:{ordinal}"))?,
         (None, DType::F32) => Arc::new(Cpu),

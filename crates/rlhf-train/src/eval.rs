@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rlhf_settings::{Inputs, Settings};
 use rlhf_track::console;
 
 use crate::checkpoint::{self, Manifest, Start};
@@ -10,7 +11,6 @@ use crate::dataset::Use;
 use crate::job::Job;
 use crate::plan::Plan;
 use crate::rewards::Rewards;
-use crate::settings::{Inputs, Settings};
 use crate::validation::Validator;
 use crate::{folder, limits, report};
 
@@ -79,7 +79,7 @@ pub fn open_for_sampling(inputs: &Inputs) -> Result<Job> {
     let mut job = Job::open(&inputs)?;
     job.attach_adapter()?;
     job.actor.adapter.iter().for_each(|adapter| console::note(format!("adapter: {}", adapter.folder.display())));
-    if let Some(run) = inputs.run().filter(|_| job.config.is_stored("model.path")) {
+    if let Some(run) = inputs.file.as_deref().and_then(folder::run_of).filter(|_| job.config.is_stored("model.path")) {
         console::warn(format!(
             "{} is the untrained model that the run started from; for the trained one, name the folder {} in place of \
              its {}",

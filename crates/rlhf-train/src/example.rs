@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_data::{Prompt, Row, Tokenizer};
-
-use crate::settings::{Data, Truncation};
+use rlhf_settings::{Data, Truncation};
 
 #[derive(Default)]
 pub struct Example {

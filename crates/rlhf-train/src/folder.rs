@@ -6,9 +6,8 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_dist::world;
+use rlhf_settings::{EXPERIMENT, PROJECT, Settings};
 use rlhf_track::{EVENTS, METRICS, SAMPLES, report};
-
-use crate::settings::{EXPERIMENT, PROJECT, Settings};
 
 pub const CHECKPOINTS: &str = "checkpoints";
 pub const CONFIG: &str = "config.yaml";
@@ -45,6 +44,12 @@ pub fn require_ours(path: &Path) -> Result<()> {
 
 pub fn is_run(path: &Path) -> bool {
     path.join(MANIFEST).is_file()
+}
+
+/// The run whose own `config.yaml` a file is, if it is one.
+pub fn run_of(file: &Path) -> Option<&Path> {
+    let run = file.parent().filter(|_| file.ends_with(CONFIG))?;
+    Some(if run == Path::new("") { Path::new(".") } else { run }).filter(|run| is_run(run))
 }
 
 /// Where a path leads, which need not exist yet.

@@ -2,12 +2,12 @@
 
 use anyhow::{Result, bail};
 use rlhf_model::Snapshot;
+use rlhf_settings::Settings;
 use rlhf_track::Metrics;
 use serde::{Deserialize, Serialize};
 
 use crate::events::ROLLBACK;
 use crate::learner::{Brakes, Learner, Updates};
-use crate::settings::Settings;
 use crate::statistics::mean;
 use crate::step::Trainer;
 use crate::trajectory::Trajectory;

@@ -8,9 +8,11 @@ use rlhf_data::{ModelFiles, Tokenizer, absolute, builtin, reads_clock};
 use rlhf_dist::world;
 use rlhf_host::Registry;
 use rlhf_model::{Head, Model, Options, Training};
+use rlhf_settings::{Config, Inputs, Section, Settings, is_within};
 use rlhf_track::console;
 use serde_json::Value;
 
+use crate::adapter::settle_adapter;
 use crate::cluster::Cluster;
 use crate::dataset::{Dataset, Use};
 use crate::example::Preparer;
@@ -18,7 +20,6 @@ use crate::memory::Budget;
 use crate::policy::sampler_config;
 use crate::pretrained::{Pretrained, require_room};
 use crate::rewards::Rewards;
-use crate::settings::{Config, Inputs, Section, Settings, is_within};
 use crate::{device, folder};
 
 const TIME: &str = "data.template_time";
@@ -36,7 +37,7 @@ pub struct Job {
 impl Job {
     pub fn open(inputs: &Inputs) -> Result<Self> {
         let registry = Registry::discover()?;
-        let mut config = Config::resolve(inputs, &registry)?;
+        let mut config = resolve(inputs, &registry)?;
         let settings = &mut config.settings;
         let name = settings
             .model
@@ -106,6 +107,12 @@ impl Job {
         budget.check(|_| Ok(Vec::new()))?;
         self.actor.load(options)
     }
+}
+
+pub fn resolve(inputs: &Inputs, registry: &Registry) -> Result<Config> {
+    let is_stored = inputs.file.as_deref().and_then(folder::run_of).is_some();
+    let mut config = Config::resolve(&Inputs { is_stored, ..inputs.clone() }, registry)?;
+    settle_adapter(&mut config).map(|()| config)
 }
 
 /// Gives templates one time, on every rank and however often the run is resumed, by making it one of its settings.

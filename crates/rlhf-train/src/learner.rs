@@ -9,6 +9,7 @@ use rand::seq::SliceRandom;
 use rlhf_data::Tokenizer;
 use rlhf_dist::world;
 use rlhf_model::{AdamW, AdamWConfig, Gradients, Model, Snapshot, StreamKey, stream};
+use rlhf_settings::{Learning, Schedule};
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 use serde::{Deserialize, Serialize};
@@ -18,7 +19,6 @@ use crate::job::Job;
 use crate::loss::{Aggregator, count};
 use crate::memory::GB;
 use crate::policy::{Splitter, limits};
-use crate::settings::{Learning, Schedule};
 use crate::trajectory::Flat;
 use crate::update::POLICY_KL;
 

@@ -4,6 +4,7 @@
 //! response with all that is computed for it.
 
 mod ablate;
+mod adapter;
 mod advice;
 mod checkpoint;
 mod clock;
@@ -35,7 +36,6 @@ mod rollout;
 mod run;
 mod samples;
 mod scores;
-pub mod settings;
 mod sizing;
 mod start;
 mod statistics;

@@ -2,8 +2,7 @@
 
 use anyhow::Result;
 use rlhf_host::Instance;
-
-use crate::settings::Aggregation;
+use rlhf_settings::Aggregation;
 
 /// How token losses become one number. The totals are the whole mini-batch's, so that its parts simply add up.
 #[derive(Clone, Copy, Debug)]

@@ -3,10 +3,10 @@
 use anyhow::{Context, Result, bail, ensure};
 use rand::seq::SliceRandom;
 use rlhf_model::stream;
+use rlhf_settings::Settings;
 
 use crate::Draws;
 use crate::dataset::Dataset;
-use crate::settings::Settings;
 
 pub struct Order {
     rows: usize,

@@ -5,11 +5,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use rlhf_core::Needs;
 use rlhf_host::{Descriptor, Instance, Kind, Origin, Registry, Spec};
+use rlhf_settings::{BypassLoss, Config};
 use rlhf_track::secrets::Secrets;
 use serde_json::{Value, json};
 
 use crate::rewards::Rewards;
-use crate::settings::{BypassLoss, Config};
 
 /// The plugins of training, apart from the rewards.
 pub struct Algorithm {

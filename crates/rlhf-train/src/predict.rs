@@ -7,21 +7,23 @@ use rlhf_core::Needs;
 use rlhf_host::Registry;
 use rlhf_kernels::gpu;
 use rlhf_model::{DType, Footprint, Hardware, Head, Options, Training};
+use rlhf_settings::{Config, Device, Inputs, Settings};
 use rlhf_track::console;
 use serde_json::json;
 
 use crate::cluster::Machines;
+use crate::device;
+use crate::job::resolve;
 use crate::memory::{GB, available};
 use crate::plan::Plan;
 use crate::plugins::Algorithm;
 use crate::pretrained::Pretrained;
-use crate::settings::{Config, Device, Inputs, Settings};
 use crate::sizing::{Lengths, Sizing, Traffic};
 
 /// `ranks` and `ranks_per_node` win over verl's keys for them.
 pub fn predict(inputs: &Inputs, ranks: Option<usize>, ranks_per_node: Option<usize>, as_json: bool) -> Result<()> {
     let registry = Registry::discover()?;
-    let mut config = Config::resolve(inputs, &registry)?;
+    let mut config = resolve(inputs, &registry)?;
     let verls = config.verl_cluster();
     let ranks = ranks.or(verls.map(|[nodes, each]| nodes * each)).unwrap_or(1);
     let ranks_per_node = ranks_per_node
@@ -103,7 +105,7 @@ fn each_rank(settings: &Settings, ranks_per_node: usize) -> Result<(u64, Hardwar
     let described = settings.trainer.memory_gb.map(|gb| (gb * GB) as u64);
     let is_gpu =
         matches!(settings.device, Device::Cuda(_)) || (settings.device == Device::Auto && gpu::count().is_ok());
-    let precision = settings.precision.dtype(is_gpu);
+    let precision = device::dtype(settings.precision, is_gpu);
     if !is_gpu {
         return Ok((described.unwrap_or(available() / ranks_per_node as u64), Hardware { precision, gpu_bytes: None }));
     }

@@ -8,9 +8,9 @@ use rlhf_data::{ModelFiles, OnDownload, Tokenizer, absolute, expand_home, sha256
 use rlhf_model::{Config, Model, Options, StoredAdapter, Training};
 use rlhf_track::console::{self, Bar};
 
+use crate::adapter::base_of;
 use crate::device::warn_of_slow_attention;
 use crate::job::Job;
-use crate::settings::base_of;
 
 #[derive(Clone)]
 pub struct Files {

@@ -3,12 +3,12 @@
 use std::path::Path;
 use std::time::Duration;
 
+use rlhf_settings::Settings;
 use rlhf_track::console::{self, duration, one_line};
 use rlhf_track::{METRICS, Metrics, report};
 
 use crate::checkpoint::{self, Best, Journal};
 use crate::folder::{CONFIG, MODEL};
-use crate::settings::Settings;
 use crate::validation::Validation;
 
 const WIDTH: usize = 100;

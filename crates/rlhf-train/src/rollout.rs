@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use rlhf_data::{Provenance, Row, TrajectoryWriter};
 use rlhf_dist::world;
+use rlhf_settings::Inputs;
 use rlhf_track::console::{self, Bar};
 
 use crate::dataset::Use;
@@ -12,7 +13,6 @@ use crate::eval::open_for_sampling;
 use crate::example::Example;
 use crate::policy::Responder;
 use crate::rewards::{Rewards, Round};
-use crate::settings::Inputs;
 use crate::trajectory::cut_to_length;
 use crate::{Draws, folder, limits};
 

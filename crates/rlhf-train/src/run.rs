@@ -6,6 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail};
 use rlhf_dist::{have_all_failed, world};
 use rlhf_model::DType;
+use rlhf_settings::Precision;
 use rlhf_track::console::{self, Bar, duration};
 use rlhf_track::{Metrics, Outcome, Record, Tracker};
 
@@ -13,7 +14,6 @@ use crate::checkpoint::{self, Best, Journal, Manifest, State};
 use crate::interrupt::{self, Interrupted};
 use crate::learner::Learner;
 use crate::samples::{Dump, best_and_worst};
-use crate::settings::Precision;
 use crate::step::Trainer;
 use crate::validation::Validator;
 use crate::{folder, report};

@@ -7,12 +7,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use rlhf_data::Tokenizer;
 use rlhf_dist::world;
+use rlhf_settings::Settings;
 use rlhf_track::{Sample, console};
 use serde_json::json;
 
 use crate::folder::require_no_runs_own;
 use crate::rewards::ground_truth;
-use crate::settings::Settings;
 use crate::trajectory::{Trajectory, group_numbers, grouped};
 
 pub fn sample(kind: &str, trajectory: &Trajectory, tokenizer: &Tokenizer) -> Result<Sample> {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rlhf_dist::world;
+use rlhf_settings::{Inputs, Settings};
 use rlhf_track::{RunInfo, Service, Tracker, console};
 use serde_json::{Value, json};
 
@@ -17,7 +18,6 @@ use crate::learner::Learner;
 use crate::plan::{Models, Plan};
 use crate::policy::Responder;
 use crate::run::{Records, Run};
-use crate::settings::{Inputs, Settings};
 use crate::step::Trainer;
 use crate::validation::Validator;
 use crate::{interrupt, plugins};

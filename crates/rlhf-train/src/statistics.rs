@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use rlhf_settings::Settings;
 use rlhf_track::Metrics;
 
 use crate::learner::Learner;
 use crate::loss::{Aggregator, weigh};
-use crate::settings::Settings;
 use crate::trajectory::{Flat, Trajectory};
 
 pub fn describe(batch: &[Trajectory], settings: &Settings, actor: &Learner, metrics: &mut Metrics) {

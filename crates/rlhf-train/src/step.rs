@@ -6,6 +6,7 @@ use anyhow::Result;
 use rlhf_core::{AdvantageBatch, Needs};
 use rlhf_data::Tokenizer;
 use rlhf_model::{DType, Model, TokenStats};
+use rlhf_settings::Settings;
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 
@@ -20,7 +21,6 @@ use crate::order::Order;
 use crate::plugins::Algorithm;
 use crate::policy::Responder;
 use crate::rewards::Rewards;
-use crate::settings::Settings;
 use crate::trajectory::{Flat, Trajectory, group_numbers};
 use crate::update::{ActorObjective, MEASURED_KL, critic_gradients};
 use crate::{Draws, interrupt, statistics};

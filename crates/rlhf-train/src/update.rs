@@ -4,6 +4,7 @@ use anyhow::Result;
 use rand::Rng;
 use rlhf_core::{LossBatch, Needs};
 use rlhf_model::{Gradients, Model, Pack, StreamKey, TokenStats, stream};
+use rlhf_settings::Settings;
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 
@@ -12,7 +13,6 @@ use crate::guard::divergence;
 use crate::learner::Learner;
 use crate::loss::{Aggregator, value_loss, weigh};
 use crate::plugins::Algorithm;
-use crate::settings::Settings;
 use crate::trajectory::{Flat, Trajectory};
 
 /// The mean over tokens of the KL in the loss, whatever the aggregation. It is for the controller, and is not logged.

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use rlhf_data::Tokenizer;
 use rlhf_model::Model;
+use rlhf_settings::Settings;
 use rlhf_track::{Metrics, Sample};
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +14,6 @@ use crate::policy::Responder;
 use crate::rewards::{Rewards, Round};
 use crate::samples::{Dump, sample};
 use crate::scores::Scores;
-use crate::settings::Settings;
 use crate::trajectory::cut_to_length;
 
 /// The fewest prompts whose first answers are kept.

@@ -12,9 +12,9 @@ use candle_core::{DType, Tensor};
 use rlhf_dist::{find_mpi, world};
 use rlhf_kernels::check::{self, FEWEST_ROUNDS, ModelShape};
 use rlhf_kernels::{Cpu, Kernels, gpu};
+use rlhf_settings::Device;
 use rlhf_track::console::result;
 use rlhf_train::device;
-use rlhf_train::settings::Device;
 
 pub const EXAMPLES: &str = "\
 Examples:

@@ -8,14 +8,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rlhf_dist::world;
 use rlhf_host::Registry;
+use rlhf_settings::Inputs;
 use rlhf_track::{console, report};
 
 use self::variants::{Axis, Variant};
 use crate::checkpoint::{Identity, Start};
 use crate::folder;
 use crate::interrupt::Interrupted;
+use crate::job::resolve;
 use crate::plan::Plan;
-use crate::settings::{Config, Inputs};
 use crate::start::train;
 
 pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path) -> Result<()> {
@@ -61,7 +62,7 @@ pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path) -> Result<
 
 /// Checks all that can be checked short of loading weights, and gives the resolved settings.
 fn check(variant: &mut Variant, seeds: u64, out: &Path, registry: &Registry) -> Result<String> {
-    let config = Config::resolve(&variant.inputs, registry)?;
+    let config = resolve(&variant.inputs, registry)?;
     let settings = &config.settings;
     variant.first_seed = settings.seed;
     if !settings.data.val_files.is_empty() && settings.val.every.is_none() {

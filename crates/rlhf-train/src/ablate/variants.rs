@@ -2,10 +2,9 @@
 
 use anyhow::{Context, Result, ensure};
 use rlhf_host::{Kind, Registry, Spec};
+use rlhf_settings::{Inputs, our_key};
 use rlhf_track::secrets::Secrets;
 use serde_json::Value;
-
-use crate::settings::{Inputs, our_key};
 
 /// As a value for a kind of plugin: do without one.
 const NONE: &str = "none";

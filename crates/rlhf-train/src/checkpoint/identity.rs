@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use rlhf_data::sha256_of_file;
 use rlhf_host::{Origin, Spec};
+use rlhf_settings::{Section, Settings, is_within};
 use rlhf_track::secrets::may_agree;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::plan::Plan;
 use crate::pretrained::Pretrained;
-use crate::settings::{Section, Settings, is_within};
 
 /// What may change when a run is resumed: its length, where it runs, and what changes nothing that it has learned.
 const FREE: &str = "device precision gpu rollout.gpu_memory_utilization reference.param_offload actor.param_offload \
@@ -32,7 +32,7 @@ pub struct Identity {
     contents: BTreeMap<String, String>,
     /// The hash of each plugin library and reward function. These may be mended.
     code: BTreeMap<String, String>,
-    /// As [`Config::corrected`](crate::settings::Config::corrected). The same command must resume an older run.
+    /// As [`Config::corrected`](rlhf_settings::Config::corrected). The same command must resume an older run.
     #[serde(skip)]
     corrected: Vec<&'static str>,
 }

@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use rlhf_settings::is_within;
 use rlhf_track::{METRICS, StepLog, console};
 use serde::{Deserialize, Serialize};
 
 use super::{Checkpoint, Identity, Manifest, path, steps};
 use crate::folder::{self, CHECKPOINTS, MODEL};
 use crate::plan::Plan;
-use crate::settings::is_within;
 
 /// What a run that branches off a checkpoint must keep, since the stored position and weights depend on it.
 const KEPT_BY_A_BRANCH: [&str; 5] =

@@ -5,11 +5,11 @@ mod rejection;
 mod weights;
 
 use anyhow::{Context, Result};
+use rlhf_settings::{Algorithm, Importance};
 use rlhf_track::Metrics;
 
 use self::rejection::Rule;
 use self::weights::Weighting;
-use crate::settings::{Algorithm, Importance};
 use crate::statistics::{deviation, mean};
 use crate::trajectory::Trajectory;
 

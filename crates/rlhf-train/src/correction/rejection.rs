@@ -1,10 +1,10 @@
 //! Rejection: masks out the tokens or sequences whose old probability is too far from their sampling probability.
 
 use anyhow::{Context, Result, bail, ensure};
+use rlhf_settings::Band;
 use rlhf_track::Metrics;
 
 use super::{PerToken, bounded, describe_sequences, deviation, largest, means, share, smallest};
-use crate::settings::Band;
 use crate::statistics::mean;
 
 pub struct Rule {

@@ -1,9 +1,9 @@
 //! Truncated importance weights: old over sampling probability, of each token or of the whole sequence.
 
+use rlhf_settings::Band;
 use rlhf_track::Metrics;
 
 use super::{PerToken, bounded, describe_sequences, deviation, largest, mean_of, means, share, smallest, sums};
-use crate::settings::Band;
 use crate::statistics::mean;
 
 pub struct Weighting {

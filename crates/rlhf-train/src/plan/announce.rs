@@ -3,12 +3,12 @@
 use anyhow::Result;
 use rlhf_core::Needs;
 use rlhf_model::Footprint;
+use rlhf_settings::Settings;
 use rlhf_track::console;
 
 use super::Plan;
 use crate::dataset::Dataset;
 use crate::memory::GB;
-use crate::settings::Settings;
 use crate::{device, plugins};
 
 impl Plan {

@@ -8,19 +8,18 @@ use anyhow::{Result, bail, ensure};
 use rlhf_core::Needs;
 use rlhf_dist::world;
 use rlhf_host::suggestion;
+use rlhf_settings::{BypassLoss, Config, Importance, Inputs, Learning, Settings};
 use rlhf_track::Service;
 
 pub use self::models::Models;
 use crate::correction::Correction;
 use crate::dataset::{Dataset, Use};
-use crate::folder;
 use crate::job::Job;
-use crate::limits;
 use crate::order::Order;
 use crate::plugins::Algorithm;
 use crate::pretrained::Pretrained;
 use crate::rewards::Rewards;
-use crate::settings::{BypassLoss, Config, Importance, Inputs, Learning, Settings};
+use crate::{folder, limits};
 
 pub struct Plan {
     pub job: Job,

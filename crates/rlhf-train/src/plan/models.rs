@@ -3,13 +3,13 @@
 use anyhow::{Result, ensure};
 use rlhf_dist::{placement, world};
 use rlhf_model::{Model, Options};
+use rlhf_settings::Settings;
 
 use super::Plan;
 use crate::checkpoint::Manifest;
 use crate::folder;
 use crate::memory::{GB, available};
 use crate::pretrained::Pretrained;
-use crate::settings::Settings;
 use crate::sizing::{Lengths, Sizing, actor_options, critic_options, fastest_pass, reference_options};
 
 pub struct Models {

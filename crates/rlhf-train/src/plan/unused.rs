@@ -1,9 +1,9 @@
 //! Finds the settings that play no part in a run, so that those which were given can be reported.
 
+use rlhf_settings::{Aggregation, Config, Importance, Learning, RewardManager, Schedule};
 use rlhf_track::Service;
 
 use super::Plan;
-use crate::settings::{Aggregation, Config, Importance, Learning, RewardManager, Schedule};
 
 impl Plan {
     pub(super) fn set_aside_unused(&mut self) {

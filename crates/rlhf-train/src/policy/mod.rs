@@ -12,6 +12,7 @@ use rlhf_model::{
     Completion, Hardware, Limits, Model, Occupancy, Pack, Request, SamplerConfig, Sampling, Stop, StreamKey,
     micro_batches,
 };
+use rlhf_settings::{Learning, Settings};
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 use serde::Serialize;
@@ -23,7 +24,6 @@ use crate::example::{Example, Response};
 use crate::interrupt;
 use crate::job::Job;
 use crate::memory::GB;
-use crate::settings::{Learning, Settings};
 use crate::sizing::fastest_pass;
 use crate::trajectory::{Flat, Trajectory};
 

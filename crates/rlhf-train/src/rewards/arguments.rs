@@ -1,10 +1,10 @@
 //! What a function or an endpoint is given for a response: the arguments of verl's `compute_score`.
 
 use rlhf_data::Row;
+use rlhf_settings::{EXPERIMENT, RewardManager, Settings};
 use serde_json::{Value, json};
 
 use crate::example::data_source;
-use crate::settings::{EXPERIMENT, RewardManager, Settings};
 use crate::trajectory::Trajectory;
 
 #[derive(Clone)]

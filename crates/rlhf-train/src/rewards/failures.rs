@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
+use rlhf_settings::Reward;
 use rlhf_track::console::{self, one_line};
 
-use crate::settings::Reward;
 use crate::trajectory::Trajectory;
 
 /// Failures that are reported in full for one batch. The rest are counted.

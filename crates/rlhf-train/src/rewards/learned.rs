@@ -6,6 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_data::{Message, Tokenizer};
 use rlhf_model::{Classifier, ClassifierConfig, ClassifierInput, Hardware, Kernels, Limits};
+use rlhf_settings::{RewardInput, Settings};
 use rlhf_track::console;
 use serde_json::Map;
 
@@ -13,7 +14,6 @@ use super::sheet::{Scored, Sheet};
 use crate::interrupt;
 use crate::policy::limits;
 use crate::pretrained::{Files, require_room};
-use crate::settings::{RewardInput, Settings};
 use crate::trajectory::Trajectory;
 
 /// Responses between two looks at the progress bar and for a signal.

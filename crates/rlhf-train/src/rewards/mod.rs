@@ -18,6 +18,7 @@ use rlhf_data::{Row, Tokenizer};
 use rlhf_dist::world;
 use rlhf_host::{Instance, Registry, suggestion};
 use rlhf_model::Kernels;
+use rlhf_settings::{Config, Reward, Section, is_within};
 use rlhf_track::Metrics;
 
 pub use self::arguments::ground_truth;
@@ -30,7 +31,6 @@ use self::python::Function;
 use self::sheet::{Scored, Sheet};
 use crate::dataset::Dataset;
 use crate::plugins::start_all;
-use crate::settings::{Config, Reward, Section, is_within};
 use crate::statistics::mean;
 use crate::trajectory::Trajectory;
 

@@ -12,13 +12,13 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rlhf_dist::descendants;
+use rlhf_settings::Settings;
 use rlhf_track::console::{self, one_line};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use serde_json::{Value, json};
 
 use super::arguments::Arguments;
 use super::sheet::{Scored, Sheet};
-use crate::settings::Settings;
 use crate::trajectory::Trajectory;
 
 /// What verl puts before a module's name, and may put before a file's.

@@ -3,11 +3,11 @@
 use anyhow::Result;
 use rlhf_core::Sharded;
 use rlhf_model::{Footprint, Hardware};
+use rlhf_settings::{Recompute, Settings};
 
 use super::{Sizing, actor_options};
 use crate::memory::GB;
 use crate::policy::{CACHE_GB, sampler_config};
-use crate::settings::{Recompute, Settings};
 
 /// In tokens: the smallest pass that is ever chosen, and the smallest on a GPU that is faster than recomputing.
 const SMALLEST_PASS: usize = 256;

@@ -5,12 +5,12 @@ mod fit;
 use anyhow::Result;
 use rlhf_core::{Plan, Sharded};
 use rlhf_model::{Config, Footprint, Head, Lora, Options, Training};
+use rlhf_settings::{Learning, Recompute, Section, Settings};
 
 pub use self::fit::fastest_pass;
 use crate::cluster::Machines;
 use crate::memory::{Budget, GB};
 use crate::policy::{limits, sampler_config};
-use crate::settings::{Learning, Recompute, Section, Settings};
 
 pub struct Sizing {
     pub actor: Config,

@@ -1,9 +1,8 @@
 //! verl's lengths under `rollout`. They default to those under `data`, and win over them wherever they stand.
 
-use super::Switches;
-use crate::settings::Settings;
-use crate::settings::data::Truncation;
-use crate::settings::resolve::Config;
+use crate::config::Config;
+use crate::tree::{Settings, Truncation};
+use crate::verl::Switches;
 
 impl Config {
     pub(super) fn switch_lengths(&mut self, switches: &Switches) {
@@ -51,8 +50,6 @@ impl Config {
 
     fn yield_to(&mut self, winner: &str, key: &'static str) {
         self.corrected.push(key);
-        if let Some(spelling) = self.given.remove(key) {
-            self.report(&format!("actor_rollout_ref.{winner} wins, as in verl"), &spelling);
-        }
+        self.overrule(key, true, &format!("actor_rollout_ref.{winner} wins, as in verl"));
     }
 }

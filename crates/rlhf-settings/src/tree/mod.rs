@@ -1,32 +1,21 @@
 //! The settings: one typed tree. Each field's comment is its line in `docs/settings.md`.
 
-mod adapter;
 mod data;
-mod demo;
 mod device;
-mod layers;
 mod models;
-mod reference;
-mod resolve;
 mod slot;
-pub mod syntax;
-mod value;
-mod verl;
 
 use std::path::PathBuf;
 
 use serde_json::{Map, Value};
 
-pub(crate) use adapter::base_of;
-pub use data::*;
-pub use device::Device;
-pub(crate) use layers::{is_within, our_key};
-pub use models::*;
-pub use reference::{reference, verl_reference};
-pub use resolve::{Config, Inputs};
-pub use slot::{Plugins, Slot};
-pub use value::{Band, Entry, Section};
-use value::{a_duration, a_float32, at_least_1, choices, fraction, not_negative, positive, section};
+pub use self::data::*;
+pub use self::device::Device;
+pub use self::models::*;
+pub use self::slot::{Plugins, Slot};
+use crate::value::{
+    self, Band, Entry, Section, a_duration, a_float32, at_least_1, choices, fraction, not_negative, positive, section,
+};
 
 /// verl's defaults for `trainer.project` and `trainer.experiment`.
 pub const PROJECT: &str = "verl_examples";

@@ -5,7 +5,7 @@ use chrono::{NaiveDate, NaiveDateTime};
 use rlhf_data::{ChatOptions, Columns};
 use serde_json::{Map, Value};
 
-use super::value::{self, Entry, Section, at_least_1, choices, section};
+use crate::value::{self, Entry, Section, at_least_1, choices, section};
 
 section! {
     Data {

@@ -7,19 +7,19 @@ use anyhow::{Context, Result, bail, ensure};
 use rlhf_track::secrets::Secrets;
 use serde_json::{Map, Value};
 
-use super::value::text;
-use super::{Inputs, Section, Settings, syntax, verl};
+use super::Inputs;
+use crate::config::{Assignment, VERSION};
+use crate::syntax;
+use crate::tree::{EXPERIMENT, PROJECT, Settings};
+use crate::value::{Section, is_within, text};
+use crate::verl::our_key;
 
-/// Of the YAML format.
-pub const VERSION: u64 = 1;
 /// Settings under which the user chooses the names, and whose values are passed on as they are.
 pub const OPEN_MAPS: [&str; 3] = ["data.template_args", "reward.function.kwargs", "reward.weights"];
 /// References that are followed for one run, and bytes that they may add. Both stop a file that would expand for ever.
 const MOST_REFERENCES: usize = 10_000;
 const MOST_BYTES: usize = 1 << 20;
 const MOST_DEPTH: usize = 32;
-
-pub type Assignment = (String, Value);
 
 #[derive(Default)]
 pub struct Layers {
@@ -148,32 +148,14 @@ impl Layers {
         let all = || self.file.iter().chain(&self.arguments);
         let given = all().rfind(|(given, _)| given == key).or_else(|| all().rfind(|(given, _)| our_key(given) == ours));
         let default = || match &*ours {
-            "trainer.project" => Some(super::PROJECT.into()),
-            "trainer.experiment" => Some(super::EXPERIMENT.into()),
+            "trainer.project" => Some(PROJECT.into()),
+            "trainer.experiment" => Some(EXPERIMENT.into()),
             "verl.prompt_length" => self.value_of("data.max_prompt_length"),
             "verl.response_length" => self.value_of("data.max_response_length"),
             _ => Settings::default().entries().into_iter().find(|entry| entry.key == ours).map(|entry| entry.value),
         };
         given.map(|(_, value)| value.clone()).or_else(default)
     }
-}
-
-/// So that reading the value back takes nothing in it for a reference.
-pub fn escaped(value: Value) -> Value {
-    match value {
-        Value::String(text) => text.replace("${", "\\${").into(),
-        Value::Array(items) => items.into_iter().map(escaped).collect(),
-        Value::Object(fields) => fields.into_iter().map(|(name, value)| (name, escaped(value))).collect(),
-        other => other,
-    }
-}
-
-pub fn is_within(key: &str, section: &str) -> bool {
-    key.strip_prefix(section).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-}
-
-pub fn our_key(key: &str) -> String {
-    verl::translate(key).pop().unwrap_or_else(|| key.into())
 }
 
 fn is_same_setting(a: &str, b: &str) -> bool {

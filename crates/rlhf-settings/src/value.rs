@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
-use super::syntax::typed;
+use crate::syntax::typed;
 
 /// A part of the tree.
 pub trait Section {
@@ -75,7 +75,7 @@ macro_rules! section {
         }
     };
 }
-pub(super) use section;
+pub(crate) use section;
 
 /// Declares an enum with each variant's name, and any other spellings.
 macro_rules! choices {
@@ -101,7 +101,7 @@ macro_rules! choices {
         }
     };
 }
-pub(super) use choices;
+pub(crate) use choices;
 
 /// Whether a number is allowed, and the rule in words.
 type Rule = fn(f64) -> (bool, &'static str);
@@ -309,4 +309,8 @@ impl Setting for Map<String, Value> {
     fn write(&self) -> Value {
         self.clone().into()
     }
+}
+
+pub fn is_within(key: &str, section: &str) -> bool {
+    key.strip_prefix(section).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }

@@ -1,55 +1,35 @@
-//! Builds the settings from their layers, and writes them back as a file that repeats the run.
+//! Builds the settings from their layers.
 //!
 //! Later wins: the defaults, the YAML file, `KEY=VALUE` arguments, and then `--plugin` and `--out`.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+mod demo;
+mod layers;
+mod lengths;
+mod switches;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 use rlhf_host::{Kind, Registry, Spec, suggestion};
-use rlhf_track::secrets::Secrets;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use super::layers::{Assignment, Layers, OPEN_MAPS, VERSION, escaped, is_within};
-use super::value::text;
-use super::{Entry, Plugins, Section, Settings, demo, verl};
-use crate::folder;
+use self::layers::{Layers, OPEN_MAPS};
+use crate::config::{Assignment, Config, insert};
+use crate::tree::{Plugins, Settings};
+use crate::value::{Entry, Section, text};
+use crate::verl;
 
 /// What the user gave.
 #[derive(Clone, Debug, Default)]
 pub struct Inputs {
     pub file: Option<PathBuf>,
+    /// Whether a run wrote that file, as its `config.yaml`.
+    pub is_stored: bool,
     /// `KEY=VALUE`
     pub overrides: Vec<String>,
     pub plugins: Vec<String>,
     pub out: Option<PathBuf>,
-}
-
-impl Inputs {
-    /// The run whose own `config.yaml` the file is, if it is one.
-    pub fn run(&self) -> Option<&Path> {
-        let run = self.file.as_deref().filter(|file| file.ends_with(folder::CONFIG))?.parent()?;
-        Some(if run == Path::new("") { Path::new(".") } else { run }).filter(|run| folder::is_run(run))
-    }
-}
-
-/// The settings, with a record of which were given and which play no part.
-#[derive(Clone, Debug, Default)]
-pub struct Config {
-    pub settings: Settings,
-    pub is_demo: bool,
-    pub secrets: Secrets,
-    /// Our key, and how the user spelt it.
-    pub(super) given: BTreeMap<String, String>,
-    /// The keys that a run wrote into its `config.yaml`, and that the user has not given again.
-    stored: BTreeSet<String>,
-    pub(super) switches: verl::Switches,
-    /// For each reason, the keys as the user spelt them.
-    not_applying: BTreeMap<String, Vec<String>>,
-    /// Keys and sections that this run has no use for.
-    unused: Vec<String>,
-    /// Keys and sections that verl's keys have set otherwise than they did in release 0.1.0.
-    pub(super) corrected: Vec<&'static str>,
 }
 
 impl Config {
@@ -57,7 +37,7 @@ impl Config {
         let (mut config, mut layers) = (Self::default(), Layers::read(inputs)?);
         let [file, arguments] = layers.resolve()?;
         let empty_file = inputs.file.as_ref().filter(|_| file.is_empty());
-        if inputs.run().is_some() {
+        if inputs.is_stored {
             let is_written = |key: &&String| verl::translate(key).is_empty();
             config.stored = file.iter().map(|(key, _)| key).filter(is_written).cloned().collect();
             for (key, _) in &arguments {
@@ -70,7 +50,7 @@ impl Config {
         config.apply(arguments, &layers)?;
         config.name_plugins(&inputs.plugins, registry)?;
         config.apply_switches()?;
-        config.settle_adapter()?;
+
         config.settings.trainer.out = inputs.out.clone().or(config.settings.trainer.out);
 
         let Settings { model, data, .. } = &config.settings;
@@ -219,95 +199,6 @@ impl Config {
             *count = count.filter(|&count| count > 0);
         }
     }
-
-    /// What verl's `critic.enable` asks for, if it was given.
-    pub fn wants_critic(&self) -> Option<bool> {
-        self.switches.critic
-    }
-
-    /// The nodes and the ranks on each that verl's keys describe, if either was given.
-    pub fn verl_cluster(&self) -> Option<[usize; 2]> {
-        let verl::Switches { nodes, ranks_per_node, .. } = self.switches;
-        nodes.or(ranks_per_node).map(|_| [nodes.unwrap_or(1), ranks_per_node.unwrap_or(8)])
-    }
-
-    pub fn is_given(&self, key: &str) -> bool {
-        self.given.contains_key(key)
-    }
-
-    /// Whether it was given, and under one of verl's keys.
-    pub fn is_verls(&self, key: &str) -> bool {
-        self.given.get(key).is_some_and(|spelling| spelling != key)
-    }
-
-    /// Whether it comes from a run's own `config.yaml`, and not from the user.
-    pub fn is_stored(&self, key: &str) -> bool {
-        self.stored.contains(key)
-    }
-
-    pub fn corrected(&self) -> &[&'static str] {
-        &self.corrected
-    }
-
-    /// Notes that these keys or sections play no part: any that were given are reported, and none is written out.
-    pub fn set_aside(&mut self, keys: &[&str], reason: &str) {
-        let (aside, kept): (BTreeMap<_, _>, BTreeMap<_, _>) = std::mem::take(&mut self.given)
-            .into_iter()
-            .partition(|(given, _)| keys.iter().any(|key| is_within(given, key)));
-        self.given = kept;
-        // `--plugin` can fill two slots, and applies as long as either is used.
-        for spelling in aside.values() {
-            if !self.given.values().any(|kept| kept == spelling) {
-                self.report(reason, spelling);
-            }
-        }
-        self.unused.extend(keys.iter().map(ToString::to_string));
-    }
-
-    /// Notes that what the user gave as `spelling` has no effect.
-    pub fn report(&mut self, reason: &str, spelling: &str) {
-        if !self.is_stored(spelling) && !self.not_applying.values().flatten().any(|known| known == spelling) {
-            self.not_applying.entry(reason.into()).or_default().push(spelling.into());
-        }
-    }
-
-    /// A line for each reason that some given setting has no effect.
-    pub fn not_applying(&self) -> impl Iterator<Item = String> {
-        self.not_applying.iter().map(|(reason, keys)| format!("not applying, since {reason}: {}", keys.join(", ")))
-    }
-
-    /// The settings in force, by key, with their secrets masked.
-    pub fn in_force(&self) -> Vec<Assignment> {
-        self.unmasked().into_iter().map(|(key, value)| (key.clone(), self.secrets.masked(&key, value))).collect()
-    }
-
-    /// Those that only say where, whence and within what limit to run are left out.
-    fn unmasked(&self) -> Vec<Assignment> {
-        let passing = ["trainer.out", "trainer.memory_gb", "checkpoint.resume", "checkpoint.resume_from", "val.only"];
-        let unused = || self.unused.iter().map(String::as_str).chain(passing);
-        let entries =
-            self.settings.entries().into_iter().filter(|entry| !unused().any(|key| is_within(&entry.key, key)));
-        entries.map(|entry| (entry.key, entry.value)).collect()
-    }
-
-    /// A secret is written as a reference to the environment.
-    pub fn to_yaml(&self) -> Result<String> {
-        let mut tree = Map::from_iter([("version".into(), VERSION.into())]);
-        for (key, value) in self.unmasked() {
-            let value = self.secrets.replaced(&key, escaped(value), &mut |name, _| format!("${{oc.env:{name}}}"));
-            insert(&mut tree, &key, value);
-        }
-        Ok(serde_saphyr::to_string(&tree)?)
-    }
-}
-
-/// At a dotted path, in place of whatever stands in its way.
-fn insert(map: &mut Map<String, Value>, path: &str, value: Value) {
-    let Some((first, rest)) = path.split_once('.') else { return drop(map.insert(path.into(), value)) };
-    let entry = map.entry(first).or_insert(Value::Null);
-    let mut inner = if let Value::Object(inner) = entry.take() { inner } else { Map::new() };
-    insert(&mut inner, rest, value);
-    *entry = inner.into();
 }
 
 fn unknown(key: &str) -> String {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::value::{
+use crate::value::{
     self, Entry, Section, Setting, at_least_1, below_1, choices, fraction, not_negative, positive, section,
 };
 

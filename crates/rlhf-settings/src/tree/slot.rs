@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use rlhf_host::{Kind, Spec};
 use serde_json::Value;
 
-use super::value::{Entry, Section, Setting, text};
+use crate::value::{Entry, Section, Setting, text};
 
 #[derive(Clone, Debug)]
 pub struct Slot {
@@ -28,7 +28,7 @@ pub struct Param {
 
 impl Slot {
     /// A new spec replaces the earlier ones, but naming the same plugin again keeps its parameters.
-    pub(super) fn fill(&mut self, mut specs: Vec<Spec>) {
+    pub(crate) fn fill(&mut self, mut specs: Vec<Spec>) {
         if let ([old], [new]) = (self.specs.as_slice(), specs.as_mut_slice()) {
             self.params.retain(|param| new.params.iter().all(|(name, _)| *name != param.name));
             if old.name.is_some() && old.name == new.name {
@@ -100,7 +100,7 @@ impl Plugins {
     }
 
     /// As [`Section::set`], for a value that may have come from one of verl's keys.
-    pub(super) fn set_from(&mut self, key: &str, value: &Value, verl_key: Option<&str>) -> Result<bool> {
+    pub(crate) fn set_from(&mut self, key: &str, value: &Value, verl_key: Option<&str>) -> Result<bool> {
         let (key, param) = key.split_once('.').map_or((key, None), |(key, param)| (key, Some(param)));
         let Ok(slot) = self.slot(key) else { return Ok(false) };
         match param {

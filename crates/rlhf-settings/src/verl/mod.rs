@@ -1,6 +1,5 @@
 //! verl's keys. Each takes effect, or is listed as not applying, or is refused because we lack what it asks for.
 
-mod lengths;
 mod switches;
 mod tables;
 
@@ -9,11 +8,13 @@ use std::sync::LazyLock;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-pub(super) use self::switches::Switches;
 use self::tables::{ALIASES, LEARNING, YIELDING};
-pub(super) use self::tables::{LACKING, NOT_APPLYING};
-use super::syntax::typed;
-use super::value::text;
+use crate::syntax::typed;
+use crate::value::text;
+use crate::verl;
+
+pub(crate) use self::switches::{Engine, Resume, Switches};
+pub(crate) use self::tables::{LACKING, NOT_APPLYING};
 
 /// `A.` written out.
 fn spell(key: &str) -> String {
@@ -34,7 +35,7 @@ static PAIRS: LazyLock<Vec<(String, String)>> = LazyLock::new(|| {
 });
 
 /// The settings that one of verl's keys sets; none if it is not one.
-pub(super) fn translate(key: &str) -> Vec<String> {
+pub(crate) fn translate(key: &str) -> Vec<String> {
     let exact: Vec<String> = PAIRS.iter().filter(|(theirs, _)| theirs == key).map(|(_, ours)| ours.clone()).collect();
     let by_pattern =
         |(theirs, ours): &(String, String)| Some(ours.replace('*', key.strip_prefix(theirs.strip_suffix('*')?)?));
@@ -42,12 +43,12 @@ pub(super) fn translate(key: &str) -> Vec<String> {
 }
 
 /// Whether a key yields to newer or more specific ones, wherever they stand.
-pub(super) fn yields(key: &str) -> bool {
+pub(crate) fn yields(key: &str) -> bool {
     YIELDING.split_whitespace().any(|pattern| matches(&spell(pattern), key))
 }
 
 /// Why a key with no setting here may be passed over; an error if it may not, and `None` if it is not one of verl's.
-pub(super) fn why_no_effect(key: &str, value: &Value) -> Result<Option<String>> {
+pub(crate) fn why_no_effect(key: &str, value: &Value) -> Result<Option<String>> {
     for (feature, entries) in LACKING {
         let harmless = entries.split_whitespace().map(|entry| entry.split_once('=').unwrap_or((entry, "null")));
         let harmless: Vec<&str> =
@@ -75,4 +76,8 @@ fn matches(pattern: &str, key: &str) -> bool {
     let Some((start, more)) = pattern.split_once('*') else { return pattern == key };
     key.strip_prefix(start)
         .is_some_and(|rest| (0..=rest.len()).any(|skip| rest.get(skip..).is_some_and(|end| matches(more, end))))
+}
+
+pub fn our_key(key: &str) -> String {
+    verl::translate(key).pop().unwrap_or_else(|| key.into())
 }

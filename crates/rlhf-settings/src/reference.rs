@@ -1,7 +1,9 @@
 //! The tables that `rlhf settings` prints, and that `docs/settings.md` and `docs/from-verl.md` hold. Both are Markdown.
 
-use super::value::text;
-use super::{Section, Settings, verl};
+use crate::tree::Settings;
+use crate::value::Section;
+use crate::value::text;
+use crate::verl;
 
 pub fn reference() -> String {
     let mut lines = vec!["| Setting | Default | Meaning |\n|---|---|---|".to_owned()];

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result};
 use serde_json::Value;
 
-use super::value::{Setting, text};
+use crate::value::{Setting, text};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Device {
