@@ -5,13 +5,16 @@
 pub mod builtin;
 mod chat;
 mod columns;
+mod draws;
 mod dump;
+mod example;
 pub mod gsm8k;
 mod hub;
 mod length;
 mod limits;
 mod locate;
 mod message;
+mod named_model;
 mod read;
 mod record;
 mod row;
@@ -27,10 +30,13 @@ use sha2::{Digest, Sha256};
 
 pub use chat::ChatOptions;
 pub use columns::Columns;
+pub use draws::Draws;
+pub use example::{Example, Response, data_source};
 pub use hub::{ModelFiles, OnDownload};
 pub use length::{LengthEstimator, count_tokens};
 pub use locate::{Split, absolute, expand_home};
 pub use message::Message;
+pub use named_model::NamedModel;
 pub use read::{Origin, Source, for_each_row, read_rows, read_text, survey};
 pub use row::Row;
 pub use store::RowStore;
@@ -55,4 +61,9 @@ pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
 
 fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// FNV-1a, for names that are stored and so must be the same in every release.
+pub fn stable_hash(words: impl IntoIterator<Item = u32>) -> u64 {
+    words.into_iter().fold(0xcbf2_9ce4_8422_2325, |hash, word| (hash ^ u64::from(word)).wrapping_mul(0x100_0000_01b3))
 }

@@ -3,14 +3,17 @@
 //! A run's logs are the record. The report and every tracker's files are made from them, and can be made again.
 
 pub mod console;
+mod events;
 mod log;
 mod metrics;
 mod record;
 pub mod report;
 pub mod secrets;
 mod sink;
+pub mod statistics;
 mod trackers;
 
+pub use events::{Events, ROLLBACK};
 pub use log::StepLog;
 pub use metrics::Metrics;
 pub use record::{EVENTS, Event, METRICS, Record, SAMPLES, Sample};

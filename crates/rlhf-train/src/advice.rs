@@ -1,11 +1,10 @@
 //! The guards that only warn. They read each step's metrics, and say what to change.
 
 use rlhf_settings::Settings;
-use rlhf_track::Metrics;
+use rlhf_track::{Events, Metrics};
 use serde::{Deserialize, Serialize};
 
 use crate::collect::SIGNAL;
-use crate::events::Events;
 
 /// Ordinary text repeats this share of its runs of three tokens, so less is no sign of anything.
 const ORDINARY_REPETITION: f64 = 0.1;

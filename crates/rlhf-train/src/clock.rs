@@ -8,8 +8,9 @@ use anyhow::Result;
 use rlhf_dist::world;
 use rlhf_model::Kernels;
 use rlhf_track::Metrics;
+use rlhf_track::statistics::GB;
 
-use crate::memory::{self, GB};
+use crate::memory;
 use crate::trajectory::Trajectory;
 
 pub struct Clock {

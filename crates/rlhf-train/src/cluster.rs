@@ -12,9 +12,10 @@ use rlhf_host::{Instance, Kind, Registry};
 use rlhf_model::{Config as ModelConfig, Footprint, Hardware, Head, Kernels, Options, Ranks, Training};
 use rlhf_settings::Config;
 use rlhf_track::Metrics;
+use rlhf_track::statistics::GB;
 
 use crate::device;
-use crate::memory::{GB, available};
+use crate::memory::available;
 use crate::plugins::start_all;
 use crate::trajectory::numbered;
 

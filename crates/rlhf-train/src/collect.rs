@@ -5,14 +5,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use rlhf_core::Needs;
+use rlhf_data::{Draws, Example};
 use rlhf_model::Sampling;
 use rlhf_track::Metrics;
+use rlhf_track::statistics::mean;
 
-use crate::Draws;
 use crate::clock::Clock;
-use crate::example::Example;
 use crate::rewards::{FAILURES, Round, with_response};
-use crate::statistics::mean;
 use crate::step::Trainer;
 use crate::trajectory::{Trajectory, cut_to_length, group_numbers, grouped};
 

@@ -11,8 +11,7 @@ use rlhf_kernels::{Cpu, Heads, Kernels, Reference, driver, gpu, instruction_set}
 use rlhf_model::DType;
 use rlhf_settings::{Compute, Config, Device, Gpu, SelfCheck, Settings};
 use rlhf_track::console;
-
-use crate::memory::GB;
+use rlhf_track::statistics::GB;
 
 /// Dense bfloat16 TFLOP/s from NVIDIA's data sheets, by words of the name. The first that matches counts.
 const PEAKS: [(&str, f64); 16] = [

@@ -3,12 +3,11 @@
 use anyhow::{Result, bail};
 use rlhf_model::Snapshot;
 use rlhf_settings::Settings;
-use rlhf_track::Metrics;
+use rlhf_track::statistics::mean;
+use rlhf_track::{Metrics, ROLLBACK};
 use serde::{Deserialize, Serialize};
 
-use crate::events::ROLLBACK;
 use crate::learner::{Brakes, Learner, Updates};
-use crate::statistics::mean;
 use crate::step::Trainer;
 use crate::trajectory::Trajectory;
 use crate::update::POLICY_KL;

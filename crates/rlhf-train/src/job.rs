@@ -15,10 +15,10 @@ use serde_json::Value;
 use crate::adapter::settle_adapter;
 use crate::cluster::Cluster;
 use crate::dataset::{Dataset, Use};
-use crate::example::Preparer;
 use crate::memory::Budget;
 use crate::policy::sampler_config;
-use crate::pretrained::{Pretrained, require_room};
+use crate::prepare::Preparer;
+use crate::pretrained::Pretrained;
 use crate::rewards::Rewards;
 use crate::{device, folder};
 
@@ -48,7 +48,7 @@ impl Job {
         settings.model.path = Some(actor.name().into());
         let mut tokenizer = Tokenizer::load_with(actor.files.folder(), settings.data.chat_options())?;
         settings.data.chat_template = settings.data.chat_template.as_deref().map(absolute).transpose()?;
-        require_room(&tokenizer, actor.config.vocabulary, actor.name())?;
+        tokenizer.require_room(actor.config.vocabulary, actor.name())?;
         if !tokenizer.has_template() {
             config.set_aside(&["data.template_args"], "there is no chat template");
         }

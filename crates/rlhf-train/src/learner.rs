@@ -12,12 +12,12 @@ use rlhf_model::{AdamW, AdamWConfig, Gradients, Model, Snapshot, StreamKey, stre
 use rlhf_settings::{Learning, Schedule};
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
+use rlhf_track::statistics::GB;
 use serde::{Deserialize, Serialize};
 
 use crate::device::peak_flops;
 use crate::job::Job;
 use crate::loss::{Aggregator, count};
-use crate::memory::GB;
 use crate::policy::{Splitter, limits};
 use crate::trajectory::Flat;
 use crate::update::POLICY_KL;

@@ -14,8 +14,6 @@ pub mod correction;
 mod dataset;
 pub mod device;
 mod eval;
-mod events;
-mod example;
 mod folder;
 mod guard;
 mod interrupt;
@@ -29,6 +27,7 @@ mod plan;
 mod plugins;
 mod policy;
 mod predict;
+mod prepare;
 mod pretrained;
 mod report;
 mod rewards;
@@ -51,28 +50,3 @@ pub use interrupt::Interrupted;
 pub use predict::predict;
 pub use rollout::rollout;
 pub use start::train;
-
-use rlhf_model::StreamKey;
-
-/// What random numbers are for. Each use has streams of its own, so that none disturbs another.
-#[derive(Clone, Copy)]
-enum Draws {
-    Subset,
-    DataOrder,
-    Sampling,
-    Validation,
-    MiniBatches,
-    Plugins,
-    Bootstrap,
-}
-
-impl Draws {
-    fn key(self, seed: u64, step: usize, row: usize, sample: usize) -> StreamKey {
-        [seed, (self as u64) << 56 | step as u64, row as u64, sample as u64]
-    }
-}
-
-/// FNV-1a, for names that are stored and so must be the same in every release.
-fn stable_hash(words: impl IntoIterator<Item = u32>) -> u64 {
-    words.into_iter().fold(0xcbf2_9ce4_8422_2325, |hash, word| (hash ^ u64::from(word)).wrapping_mul(0x100_0000_01b3))
-}

@@ -3,11 +3,11 @@
 use anyhow::{Result, bail, ensure};
 use rlhf_core::{Plan, Sharded};
 use rlhf_model::{Config as ModelConfig, DType, Footprint, Options, SamplerConfig, Training};
+use rlhf_track::statistics::GB;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::cluster::Machines;
 
-pub const GB: f64 = 1e9;
 /// The program and the kernels' working space; and the tokenizer, for each token of the vocabulary.
 const OVERHEAD: u64 = 50_000_000;
 const WORD_BYTES: u64 = 1500;

@@ -2,10 +2,10 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use rand::seq::SliceRandom;
+use rlhf_data::Draws;
 use rlhf_model::stream;
 use rlhf_settings::Settings;
 
-use crate::Draws;
 use crate::dataset::Dataset;
 
 pub struct Order {

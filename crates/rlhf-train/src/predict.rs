@@ -9,12 +9,13 @@ use rlhf_kernels::gpu;
 use rlhf_model::{DType, Footprint, Hardware, Head, Options, Training};
 use rlhf_settings::{Config, Device, Inputs, Settings};
 use rlhf_track::console;
+use rlhf_track::statistics::GB;
 use serde_json::json;
 
 use crate::cluster::Machines;
 use crate::device;
 use crate::job::resolve;
-use crate::memory::{GB, available};
+use crate::memory::available;
 use crate::plan::Plan;
 use crate::plugins::Algorithm;
 use crate::pretrained::Pretrained;

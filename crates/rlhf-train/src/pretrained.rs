@@ -1,60 +1,20 @@
-//! A model on disk or on the hub, whose weights are fetched only when they are needed.
+//! A decoder that a job names, with any adapter: finding it, and loading it.
 
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use rlhf_data::{ModelFiles, OnDownload, Tokenizer, absolute, expand_home, sha256, sha256_of_file};
+use rlhf_data::{NamedModel, Tokenizer, expand_home, sha256, sha256_of_file};
 use rlhf_model::{Config, Model, Options, StoredAdapter, Training};
-use rlhf_track::console::{self, Bar};
+use rlhf_track::console::Bar;
 
 use crate::adapter::base_of;
 use crate::device::warn_of_slow_attention;
 use crate::job::Job;
 
-#[derive(Clone)]
-pub struct Files {
-    /// A hub name, or an absolute path.
-    pub name: String,
-    files: Arc<ModelFiles>,
-    fingerprint: Arc<OnceLock<String>>,
-}
-
-impl Files {
-    pub fn locate(name: &str) -> Result<Self> {
-        Ok(Self { files: Arc::new(ModelFiles::locate(name)?), name: absolute(name)?, fingerprint: Arc::default() })
-    }
-
-    pub fn folder(&self) -> &Path {
-        self.files.folder()
-    }
-
-    pub fn fetch_weights(&self) -> Result<()> {
-        let (name, bar) = (self.name.clone(), OnceLock::new());
-        let on_download: OnDownload = Arc::new(move |done, total| {
-            let bar = bar.get_or_init(|| {
-                console::note(format!("Downloading {name} ({} MB)", total / 1_000_000));
-                Bar::bytes("downloading")
-            });
-            bar.set_total(total as usize);
-            bar.set(done as usize);
-        });
-        self.files.fetch_weights(&on_download)
-    }
-
-    pub fn fingerprint(&self) -> Result<String> {
-        if let Some(known) = self.fingerprint.get() {
-            return Ok(known.clone());
-        }
-        let fingerprint = self.fetch_weights().and_then(|()| self.files.fingerprint())?;
-        Ok(self.fingerprint.get_or_init(|| fingerprint).clone())
-    }
-}
-
 /// A decoder whose config has been read.
 #[derive(Clone)]
 pub struct Pretrained {
-    pub files: Files,
+    pub files: NamedModel,
     pub config: Config,
     /// What is put on those weights.
     pub adapter: Option<StoredAdapter>,
@@ -65,7 +25,7 @@ impl Pretrained {
     pub fn locate(name: &str) -> Result<Self> {
         let folder = PathBuf::from(expand_home(name));
         let adapter = StoredAdapter::is_in(&folder).then(|| StoredAdapter::open(&folder)).transpose()?;
-        let files = Files::locate(&adapter.as_ref().map_or(Ok(name.into()), base_of)?)?;
+        let files = NamedModel::locate(&adapter.as_ref().map_or(Ok(name.into()), base_of)?)?;
         Ok(Self { config: Config::read(files.folder())?, files, adapter })
     }
 
@@ -135,14 +95,4 @@ impl Job {
         self.actor.adapter = Some(StoredAdapter::open(folder)?);
         Ok(())
     }
-}
-
-pub fn require_room(tokenizer: &Tokenizer, vocabulary: usize, model: &str) -> Result<()> {
-    let tokens = tokenizer.size();
-    ensure!(
-        tokens <= vocabulary,
-        "the tokenizer of {model} has {tokens} tokens, more than the {vocabulary} rows of its embedding \
-         (`vocab_size`); use the model's own tokenizer, or resize the embedding"
-    );
-    Ok(())
 }

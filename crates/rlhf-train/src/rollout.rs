@@ -3,18 +3,17 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use rlhf_data::{Provenance, Row, TrajectoryWriter};
+use rlhf_data::{Draws, Example, Provenance, Row, TrajectoryWriter, stable_hash};
 use rlhf_dist::world;
 use rlhf_settings::Inputs;
 use rlhf_track::console::{self, Bar};
 
 use crate::dataset::Use;
 use crate::eval::open_for_sampling;
-use crate::example::Example;
 use crate::policy::Responder;
 use crate::rewards::{Rewards, Round};
 use crate::trajectory::cut_to_length;
-use crate::{Draws, folder, limits};
+use crate::{folder, limits};
 
 pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
     ensure!(
@@ -89,6 +88,6 @@ pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
 /// The row's own, or else its number and a hash of its prompt, so that files can be trained on together without
 /// merging the groups of different prompts.
 fn uid(example: &Example) -> String {
-    let hash = crate::stable_hash(example.prompt.iter().copied());
+    let hash = stable_hash(example.prompt.iter().copied());
     example.row.uid.clone().unwrap_or_else(|| format!("{}-{hash:016x}", example.index))
 }

@@ -6,12 +6,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rand::Rng;
+use rlhf_data::{Draws, data_source};
 use rlhf_model::stream;
 use rlhf_track::Metrics;
+use rlhf_track::statistics::{deviation, mean};
 
-use crate::Draws;
-use crate::example::data_source;
-use crate::statistics::{deviation, mean};
 use crate::trajectory::Trajectory;
 
 const BOOTSTRAP: usize = 1000;

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use rlhf_settings::Settings;
 use rlhf_track::Metrics;
+use rlhf_track::statistics::{mean, variance};
 
 use crate::learner::Learner;
 use crate::loss::{Aggregator, weigh};
@@ -77,20 +78,4 @@ pub fn reward_components(batch: &[Trajectory]) -> BTreeMap<String, Vec<f32>> {
         }
     }
     components
-}
-
-pub fn mean(values: &[f64]) -> f64 {
-    values.iter().sum::<f64>() / values.len() as f64
-}
-
-/// With n - 1.
-pub fn variance(values: &[f64]) -> f64 {
-    let mean = mean(values);
-    values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / (values.len() - 1) as f64
-}
-
-/// With n, as NumPy has it.
-pub fn deviation(values: &[f64]) -> f64 {
-    let mean = mean(values);
-    (values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / values.len() as f64).sqrt()
 }

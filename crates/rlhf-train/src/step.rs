@@ -4,16 +4,15 @@ use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 use rlhf_core::{AdvantageBatch, Needs};
-use rlhf_data::Tokenizer;
+use rlhf_data::{Draws, Tokenizer};
 use rlhf_model::{DType, Model, TokenStats};
 use rlhf_settings::Settings;
-use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
+use rlhf_track::{Events, Metrics};
 
 use crate::clock::Clock;
 use crate::correction::{Corrected, Correction};
 use crate::dataset::Dataset;
-use crate::events::Events;
 use crate::guard::{Guard, KlPlace};
 use crate::learner::{Learner, Updates};
 use crate::loss::{count, penalise};
@@ -23,7 +22,7 @@ use crate::policy::Responder;
 use crate::rewards::Rewards;
 use crate::trajectory::{Flat, Trajectory, group_numbers};
 use crate::update::{ActorObjective, MEASURED_KL, critic_gradients};
-use crate::{Draws, interrupt, statistics};
+use crate::{interrupt, statistics};
 
 const ALL_REJECTED: &str = "all_rejected";
 const LOOSEN: &str = "loosen algorithm.rejection_threshold";

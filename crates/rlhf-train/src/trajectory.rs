@@ -7,10 +7,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use rlhf_core::Report;
-use rlhf_data::Tokenizer;
+use rlhf_data::{Example, Response, Tokenizer};
 use rlhf_model::{Sequence, TokenStats};
-
-use crate::example::{Example, Response};
 
 /// Each `Vec` has an entry for each response token, and is empty until it is computed.
 #[derive(Default)]

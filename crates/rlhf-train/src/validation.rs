@@ -1,13 +1,12 @@
 //! Scores a model on the validation data.
 
 use anyhow::Result;
-use rlhf_data::Tokenizer;
+use rlhf_data::{Draws, Tokenizer};
 use rlhf_model::Model;
 use rlhf_settings::Settings;
 use rlhf_track::{Metrics, Sample};
 use serde::{Deserialize, Serialize};
 
-use crate::Draws;
 use crate::dataset::Dataset;
 use crate::job::Job;
 use crate::policy::Responder;

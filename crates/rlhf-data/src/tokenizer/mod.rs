@@ -6,7 +6,7 @@ mod vocabulary;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, ensure};
 use chrono::NaiveDateTime;
 use serde_json::{Map, Value, json};
 use tokenizers::{TruncationDirection, TruncationParams};
@@ -166,6 +166,17 @@ impl Tokenizer {
     /// One more than the largest id in its own file. A config may add later ones that the model lacks and never needs.
     pub fn size(&self) -> usize {
         self.size
+    }
+
+    /// Refuses a `model` whose embedding has fewer rows.
+    pub fn require_room(&self, vocabulary: usize, model: &str) -> Result<()> {
+        ensure!(
+            self.size <= vocabulary,
+            "the tokenizer of {model} has {} tokens, more than the {vocabulary} rows of its embedding \
+             (`vocab_size`); use the model's own tokenizer, or resize the embedding",
+            self.size
+        );
+        Ok(())
     }
 
     /// Adds no special tokens.

@@ -3,11 +3,11 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use rlhf_track::statistics::{mean, variance};
 use rlhf_track::{METRICS, Metrics, StepLog, console, report};
 
 use super::variants::{Axis, Variant};
 use crate::checkpoint::Manifest;
-use crate::statistics::{mean, variance};
 
 const TRAINING_SCORE: &str = "critic/score/mean";
 

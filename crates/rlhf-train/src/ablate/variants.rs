@@ -1,6 +1,7 @@
 //! From `--vary NAME=A,B` to the settings of each combination.
 
 use anyhow::{Context, Result, ensure};
+use rlhf_data::stable_hash;
 use rlhf_host::{Kind, Registry, Spec};
 use rlhf_settings::{Inputs, our_key};
 use rlhf_track::secrets::Secrets;
@@ -118,5 +119,5 @@ fn folder_name(label: &str) -> String {
         .map(|c| if c.is_ascii_alphanumeric() || "=,._+-".contains(c) { c } else { '_' })
         .take(120)
         .collect();
-    if safe == plain { safe } else { format!("{safe}-{:08x}", crate::stable_hash(label.bytes().map(u32::from)) as u32) }
+    if safe == plain { safe } else { format!("{safe}-{:08x}", stable_hash(label.bytes().map(u32::from)) as u32) }
 }

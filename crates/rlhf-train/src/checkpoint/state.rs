@@ -3,11 +3,10 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rlhf_track::{Metrics, Sample};
+use rlhf_track::{Events, Metrics, Sample};
 use serde::{Deserialize, Serialize};
 
 use crate::advice::Adviser;
-use crate::events::Events;
 use crate::guard::Guard;
 use crate::learner::{Learner, LearnerState};
 use crate::step::Trainer;

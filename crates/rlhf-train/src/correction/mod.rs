@@ -7,10 +7,10 @@ mod weights;
 use anyhow::{Context, Result};
 use rlhf_settings::{Algorithm, Importance};
 use rlhf_track::Metrics;
+use rlhf_track::statistics::{deviation, mean};
 
 use self::rejection::Rule;
 use self::weights::Weighting;
-use crate::statistics::{deviation, mean};
 use crate::trajectory::Trajectory;
 
 /// verl's bound on a log-ratio, which keeps its exponential finite.

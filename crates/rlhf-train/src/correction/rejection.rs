@@ -3,9 +3,9 @@
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_settings::Band;
 use rlhf_track::Metrics;
+use rlhf_track::statistics::{deviation, mean};
 
-use super::{PerToken, bounded, describe_sequences, deviation, largest, means, share, smallest};
-use crate::statistics::mean;
+use super::{PerToken, bounded, describe_sequences, largest, means, share, smallest};
 
 pub struct Rule {
     name: String,

@@ -2,9 +2,9 @@
 
 use rlhf_settings::Band;
 use rlhf_track::Metrics;
+use rlhf_track::statistics::{deviation, mean};
 
-use super::{PerToken, bounded, describe_sequences, deviation, largest, mean_of, means, share, smallest, sums};
-use crate::statistics::mean;
+use super::{PerToken, bounded, describe_sequences, largest, mean_of, means, share, smallest, sums};
 
 pub struct Weighting {
     pub by_sequence: bool,

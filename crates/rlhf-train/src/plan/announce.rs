@@ -5,10 +5,10 @@ use rlhf_core::Needs;
 use rlhf_model::Footprint;
 use rlhf_settings::Settings;
 use rlhf_track::console;
+use rlhf_track::statistics::GB;
 
 use super::Plan;
 use crate::dataset::Dataset;
-use crate::memory::GB;
 use crate::{device, plugins};
 
 impl Plan {

@@ -4,11 +4,12 @@ use anyhow::{Result, ensure};
 use rlhf_dist::{placement, world};
 use rlhf_model::{Model, Options};
 use rlhf_settings::Settings;
+use rlhf_track::statistics::GB;
 
 use super::Plan;
 use crate::checkpoint::Manifest;
 use crate::folder;
-use crate::memory::{GB, available};
+use crate::memory::available;
 use crate::pretrained::Pretrained;
 use crate::sizing::{Lengths, Sizing, actor_options, critic_options, fastest_pass, reference_options};
 

@@ -6,7 +6,7 @@ mod stop;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
-use rlhf_data::Tokenizer;
+use rlhf_data::{Example, Response, Tokenizer};
 use rlhf_dist::{Group, world};
 use rlhf_model::{
     Completion, Hardware, Limits, Model, Occupancy, Pack, Request, SamplerConfig, Sampling, Stop, StreamKey,
@@ -15,15 +15,14 @@ use rlhf_model::{
 use rlhf_settings::{Learning, Settings};
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
+use rlhf_track::statistics::GB;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::stop::StopTexts;
 use crate::cluster::Cluster;
-use crate::example::{Example, Response};
 use crate::interrupt;
 use crate::job::Job;
-use crate::memory::GB;
 use crate::sizing::fastest_pass;
 use crate::trajectory::{Flat, Trajectory};
 

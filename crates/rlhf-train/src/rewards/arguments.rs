@@ -1,10 +1,9 @@
 //! What a function or an endpoint is given for a response: the arguments of verl's `compute_score`.
 
-use rlhf_data::Row;
+use rlhf_data::{Row, data_source};
 use rlhf_settings::{EXPERIMENT, RewardManager, Settings};
 use serde_json::{Value, json};
 
-use crate::example::data_source;
 use crate::trajectory::Trajectory;
 
 #[derive(Clone)]

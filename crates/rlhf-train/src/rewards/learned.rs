@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_data::{Message, Tokenizer};
+use rlhf_data::{Message, NamedModel, Tokenizer};
 use rlhf_model::{Classifier, ClassifierConfig, ClassifierInput, Hardware, Kernels, Limits};
 use rlhf_settings::{RewardInput, Settings};
 use rlhf_track::console;
@@ -13,14 +13,13 @@ use serde_json::Map;
 use super::sheet::{Scored, Sheet};
 use crate::interrupt;
 use crate::policy::limits;
-use crate::pretrained::{Files, require_room};
 use crate::trajectory::Trajectory;
 
 /// Responses between two looks at the progress bar and for a signal.
 const CHUNK: usize = 256;
 
 pub struct Learned {
-    pub files: Files,
+    pub files: NamedModel,
     pub config: ClassifierConfig,
     tokenizer: Tokenizer,
     input: RewardInput,
@@ -38,12 +37,12 @@ impl Learned {
         let limits = limits(&settings.actor.learning, settings, Hardware::of(&**kernels));
         let wanted = &mut settings.reward.model;
         let Some(path) = &mut wanted.path else { return Ok(None) };
-        let files = Files::locate(path)?;
+        let files = NamedModel::locate(path)?;
         path.clone_from(&files.name);
         let (config, mut tokenizer) =
             (ClassifierConfig::read(files.folder())?, Tokenizer::load(files.folder(), &Map::new())?);
         settings.data.template_time.into_iter().for_each(|time| tokenizer.set_clock(time));
-        require_room(&tokenizer, config.vocabulary, path)?;
+        tokenizer.require_room(config.vocabulary, path)?;
         ensure!(config.context > 8, "the reward model {path} has a context of only {} tokens", config.context);
         tokenizer.cut_to(config.context)?;
 

@@ -20,6 +20,7 @@ use rlhf_host::{Instance, Registry, suggestion};
 use rlhf_model::Kernels;
 use rlhf_settings::{Config, Reward, Section, is_within};
 use rlhf_track::Metrics;
+use rlhf_track::statistics::mean;
 
 pub use self::arguments::ground_truth;
 use self::endpoint::Endpoint;
@@ -31,7 +32,6 @@ use self::python::Function;
 use self::sheet::{Scored, Sheet};
 use crate::dataset::Dataset;
 use crate::plugins::start_all;
-use crate::statistics::mean;
 use crate::trajectory::Trajectory;
 
 pub const FAILURES: &str = "reward/failures";

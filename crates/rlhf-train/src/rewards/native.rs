@@ -4,13 +4,12 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, ensure};
 use rlhf_core::{Needs, Response};
-use rlhf_data::{Row, Tokenizer};
+use rlhf_data::{Row, Tokenizer, data_source};
 use rlhf_host::{Hung, Instance, Kind, Registry, Score};
 use rlhf_settings::Settings;
 use rlhf_track::console;
 
 use super::sheet::{ANSWER, Scored, Sheet};
-use crate::example::data_source;
 use crate::plugins;
 use crate::trajectory::Trajectory;
 

@@ -4,9 +4,9 @@ use anyhow::Result;
 use rlhf_core::Sharded;
 use rlhf_model::{Footprint, Hardware};
 use rlhf_settings::{Recompute, Settings};
+use rlhf_track::statistics::GB;
 
 use super::{Sizing, actor_options};
-use crate::memory::GB;
 use crate::policy::{CACHE_GB, sampler_config};
 
 /// In tokens: the smallest pass that is ever chosen, and the smallest on a GPU that is faster than recomputing.

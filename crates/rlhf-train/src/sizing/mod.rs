@@ -6,10 +6,11 @@ use anyhow::Result;
 use rlhf_core::{Plan, Sharded};
 use rlhf_model::{Config, Footprint, Head, Lora, Options, Training};
 use rlhf_settings::{Learning, Recompute, Section, Settings};
+use rlhf_track::statistics::GB;
 
 pub use self::fit::fastest_pass;
 use crate::cluster::Machines;
-use crate::memory::{Budget, GB};
+use crate::memory::Budget;
 use crate::policy::{limits, sampler_config};
 
 pub struct Sizing {

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use rlhf_track::{Event, console};
 use serde::{Deserialize, Serialize};
+
+use crate::console;
+use crate::record::Event;
 
 pub const ROLLBACK: &str = "rollback";
 

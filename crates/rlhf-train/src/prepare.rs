@@ -1,43 +1,10 @@
-//! One row as token ids, within the length limits.
+//! Turns a row into token ids, within the length limits.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_data::{Prompt, Row, Tokenizer};
+use rlhf_data::{Example, Prompt, Response, Row, Tokenizer};
 use rlhf_settings::{Data, Truncation};
-
-#[derive(Default)]
-pub struct Example {
-    /// Its place in the data set.
-    pub index: usize,
-    /// What was read, less the columns that became the fields below.
-    pub row: Row,
-    pub prompt: Vec<u32>,
-    pub stored: Option<Response>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Response {
-    pub tokens: Vec<u32>,
-    /// Whether each token is trained on.
-    pub mask: Vec<bool>,
-    /// Under the distribution that it was drawn from, if that is known.
-    pub rollout_log_probs: Option<Vec<f32>>,
-    /// Whether it was cut at the limit.
-    pub truncated: bool,
-}
-
-impl Example {
-    /// The prompt as a reader would want it: the last message, before any that the model is to go on with.
-    pub fn question(&self, tokenizer: &Tokenizer) -> Result<String> {
-        let asked = self.row.prompt.iter().rfind(|message| message.role != "assistant");
-        asked.map_or_else(|| tokenizer.decode(&self.prompt), |last| Ok(last.content.clone()))
-    }
-}
-
-pub fn data_source(row: &Row) -> &str {
-    row.data_source.as_deref().unwrap_or("unknown")
-}
 
 /// What had to be done to a row.
 #[derive(Default)]

@@ -1,0 +1,49 @@
+//! A model on disk or on the hub, whose weights are fetched only when they are needed.
+
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::Result;
+use rlhf_track::console::{self, Bar};
+
+use crate::hub::{ModelFiles, OnDownload};
+use crate::locate::absolute;
+
+#[derive(Clone)]
+pub struct NamedModel {
+    /// A hub name, or an absolute path.
+    pub name: String,
+    files: Arc<ModelFiles>,
+    fingerprint: Arc<OnceLock<String>>,
+}
+
+impl NamedModel {
+    pub fn locate(name: &str) -> Result<Self> {
+        Ok(Self { files: Arc::new(ModelFiles::locate(name)?), name: absolute(name)?, fingerprint: Arc::default() })
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.files.folder()
+    }
+
+    pub fn fetch_weights(&self) -> Result<()> {
+        let (name, bar) = (self.name.clone(), OnceLock::new());
+        let on_download: OnDownload = Arc::new(move |done, total| {
+            let bar = bar.get_or_init(|| {
+                console::note(format!("Downloading {name} ({} MB)", total / 1_000_000));
+                Bar::bytes("downloading")
+            });
+            bar.set_total(total as usize);
+            bar.set(done as usize);
+        });
+        self.files.fetch_weights(&on_download)
+    }
+
+    pub fn fingerprint(&self) -> Result<String> {
+        if let Some(known) = self.fingerprint.get() {
+            return Ok(known.clone());
+        }
+        let fingerprint = self.fetch_weights().and_then(|()| self.files.fingerprint())?;
+        Ok(self.fingerprint.get_or_init(|| fingerprint).clone())
+    }
+}
