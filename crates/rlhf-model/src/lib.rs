@@ -6,6 +6,7 @@
 
 mod arch;
 mod classifier;
+mod cluster;
 mod engine;
 mod files;
 mod footprint;
@@ -21,6 +22,7 @@ pub use arch::builder::{Head, Lora, Training};
 pub use arch::config::Config;
 pub use candle_core::DType;
 pub use classifier::{Classifier, ClassifierConfig, ClassifierInput};
+pub use cluster::Cluster;
 pub use engine::Engine;
 pub use engine::request::{Event, Occupancy, Request, RequestId, ResponseId, SamplerConfig, Workload};
 pub use engine::sample::{Completion, Stop};

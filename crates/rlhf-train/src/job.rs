@@ -7,14 +7,14 @@ use chrono::SubsecRound;
 use rlhf_data::{ModelFiles, Tokenizer, absolute, builtin, reads_clock};
 use rlhf_dist::world;
 use rlhf_host::Registry;
-use rlhf_model::{Head, Model, Options, Training};
+use rlhf_model::{Cluster, Head, Model, Options, Training};
 use rlhf_settings::{Config, Inputs, Section, Settings, is_within};
 use rlhf_track::console;
 use serde_json::Value;
 
 use crate::adapter::settle_adapter;
-use crate::cluster::Cluster;
 use crate::dataset::{Dataset, Use};
+use crate::machines::{Machines, Strategies, start_cluster};
 use crate::memory::Budget;
 use crate::policy::sampler_config;
 use crate::prepare::Preparer;
@@ -30,6 +30,8 @@ pub struct Job {
     pub actor: Pretrained,
     pub tokenizer: Arc<Tokenizer>,
     pub cluster: Arc<Cluster>,
+    pub machines: Machines,
+    pub strategies: Strategies,
     /// The shortest of the models' contexts, in tokens.
     pub context: usize,
 }
@@ -52,9 +54,10 @@ impl Job {
         if !tokenizer.has_template() {
             config.set_aside(&["data.template_args"], "there is no chat template");
         }
-        let cluster = Cluster::start(&mut config, &registry, &actor.config)?.into();
+        let (cluster, machines, strategies) = start_cluster(&mut config, &registry, &actor.config)?;
         stop_the_clock(&mut config, &mut tokenizer)?;
-        Ok(Self { config, registry, cluster, context: actor.config.context, actor, tokenizer: tokenizer.into() })
+        let (cluster, tokenizer, context) = (cluster.into(), tokenizer.into(), actor.config.context);
+        Ok(Self { config, registry, actor, tokenizer, cluster, machines, strategies, context })
     }
 
     pub fn data(&mut self, purpose: Use) -> Result<Dataset> {
@@ -98,10 +101,9 @@ impl Job {
         console::note(format!("model: {}, on {}", self.actor.name(), device::describe(&*self.cluster.kernels)));
         rewards.describe().into_iter().chain(self.config.not_applying()).for_each(console::note);
 
-        let (Cluster { machines, ranks, .. }, sampler) =
-            (&*self.cluster, sampler_config(&self.config.settings, self.cluster.machines.hardware));
+        let sampler = sampler_config(&self.config.settings, self.machines.hardware);
         let options = self.cluster.place(Options::new(Head::Language, Training::Frozen));
-        let mut budget = Budget::new(*machines, ranks.plan, rewards.bytes(), false);
+        let mut budget = Budget::new(self.machines, self.cluster.ranks.plan, rewards.bytes(), false);
         budget.add_model(&self.actor.config, &options, false, false, sampler.limits.tokens)?;
         budget.add_sampling(&self.actor.config, &options, &sampler, [data.longest_prompt(), data.chunk_size()], n)?;
         budget.check(|_| Ok(Vec::new()))?;

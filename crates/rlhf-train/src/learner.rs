@@ -71,7 +71,7 @@ impl Learner {
             name,
             model,
             splitter: Splitter {
-                limits: limits(learning, settings, job.cluster.machines.hardware),
+                limits: limits(learning, settings, job.cluster.hardware()),
                 cluster: job.cluster.clone(),
             },
             learning: learning.clone(),
@@ -115,7 +115,14 @@ impl Learner {
             bar.advance(passes[at].len() * ranks.world.size() / ranks.sequence.size());
             Ok(())
         })?;
-        Ok((gradients, self.splitter.cluster.sum(metrics)?))
+        let mut sums = Metrics::default();
+        self.splitter
+            .cluster
+            .pool(vec![metrics])?
+            .iter()
+            .flat_map(Metrics::iter)
+            .for_each(|(name, share)| sums.add(name, share));
+        Ok((gradients, sums))
     }
 
     /// One optimizer step for each mini-batch, whose gradient and metrics `accumulate` gives. Returns their means.

@@ -6,7 +6,7 @@ use rlhf_model::{Config as ModelConfig, DType, Footprint, Options, SamplerConfig
 use rlhf_track::statistics::GB;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
-use crate::cluster::Machines;
+use crate::machines::Machines;
 
 /// The program and the kernels' working space; and the tokenizer, for each token of the vocabulary.
 const OVERHEAD: u64 = 50_000_000;

@@ -12,9 +12,9 @@ use rlhf_track::console;
 use rlhf_track::statistics::GB;
 use serde_json::json;
 
-use crate::cluster::Machines;
 use crate::device;
 use crate::job::resolve;
+use crate::machines::Machines;
 use crate::memory::available;
 use crate::plan::Plan;
 use crate::plugins::Algorithm;

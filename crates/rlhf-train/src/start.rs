@@ -121,7 +121,7 @@ fn run(plan: Plan, models: Models, identity: Identity, start: &Start, path: Path
 
 /// The files that say how the run was set up, with their texts.
 fn records(job: &Job, trainer: &mut Trainer) -> Result<Records> {
-    let mut strategies = job.cluster.strategies();
+    let mut strategies = job.strategies.lock();
     let instances = trainer
         .algorithm
         .instances(&mut trainer.rewards)

@@ -9,6 +9,7 @@ use rlhf_track::statistics::GB;
 
 use super::Plan;
 use crate::dataset::Dataset;
+use crate::job::Job;
 use crate::{device, plugins};
 
 impl Plan {
@@ -21,10 +22,10 @@ impl Plan {
             (device::describe(&*self.job.cluster.kernels), self.sizing().budget(settings)?.peak() as f64 / GB);
         console::note(format!("model: {}, on {device}, in about {memory:.1} GB", self.job.actor.name()));
         console::note(self.sizing().describe(settings)?);
-        let cluster = &self.job.cluster;
-        if cluster.machines.ranks > 1 {
-            console::note(cluster.machines.describe(cluster.ranks.plan));
-            cluster.strategies().iter().for_each(|strategy| console::note(plugins::describe("parallel", strategy)));
+        let Job { cluster, machines, strategies, .. } = &self.job;
+        if machines.ranks > 1 {
+            console::note(machines.describe(cluster.ranks.plan));
+            strategies.lock().iter().for_each(|strategy| console::note(plugins::describe("parallel", strategy)));
         }
         let (unit, responses) = if self.train.is_offline {
             ("stored trajectories", String::new())

@@ -53,7 +53,7 @@ impl Plan {
                 mean: train.mean_sequence(),
                 validation,
             },
-            machines: cluster.machines,
+            machines: self.job.machines,
             plan: cluster.ranks.plan,
         }
     }

@@ -9,7 +9,7 @@ use anyhow::Result;
 use rlhf_data::{Example, Response, Tokenizer};
 use rlhf_dist::{Group, world};
 use rlhf_model::{
-    Completion, Hardware, Limits, Model, Occupancy, Pack, Request, SamplerConfig, Sampling, Stop, StreamKey,
+    Cluster, Completion, Hardware, Limits, Model, Occupancy, Pack, Request, SamplerConfig, Sampling, Stop, StreamKey,
     micro_batches,
 };
 use rlhf_settings::{Learning, Settings};
@@ -20,7 +20,6 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::stop::StopTexts;
-use crate::cluster::Cluster;
 use crate::interrupt;
 use crate::job::Job;
 use crate::sizing::fastest_pass;
@@ -76,7 +75,7 @@ impl Responder {
     pub fn for_training(Job { config, tokenizer, cluster, .. }: &Job) -> Self {
         let settings = &config.settings;
         let end_tokens = if settings.rollout.ignore_eos { Vec::new() } else { tokenizer.end_tokens().into() };
-        let config = SamplerConfig { end_tokens, ..sampler_config(settings, cluster.machines.hardware) };
+        let config = SamplerConfig { end_tokens, ..sampler_config(settings, cluster.hardware()) };
         let (n, stop, occupancies) = (settings.rollout.n, settings.rollout.stop.clone(), Arc::default());
         Self { config, n, stop, occupancies, tokenizer: tokenizer.clone(), cluster: cluster.clone() }
     }
@@ -131,7 +130,7 @@ impl Responder {
         let steps = sum(|call| call.steps as f64);
         if steps > 0.0 {
             metrics.set("perf/sampling/at_once", sum(|call| call.rows as f64) / steps);
-            if self.cluster.machines.hardware.is_gpu() {
+            if self.cluster.hardware().is_gpu() {
                 let busy = sum(|call| call.busy.as_secs_f64()) / sum(|call| call.decoding.as_secs_f64());
                 metrics.set("perf/sampling/gpu_busy", busy.min(1.0));
             }

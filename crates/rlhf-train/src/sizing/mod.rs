@@ -9,7 +9,7 @@ use rlhf_settings::{Learning, Recompute, Section, Settings};
 use rlhf_track::statistics::GB;
 
 pub use self::fit::fastest_pass;
-use crate::cluster::Machines;
+use crate::machines::Machines;
 use crate::memory::Budget;
 use crate::policy::{limits, sampler_config};
 
