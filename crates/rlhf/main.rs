@@ -15,6 +15,7 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use rlhf_kernels::allocator::{self, Allocator};
 use rlhf_settings::{Inputs, reference, verl_reference};
 use rlhf_track::{console, report};
+use rlhf_train::plan::device;
 
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
@@ -231,5 +232,5 @@ fn main() -> ExitCode {
         _ => Ok(()),
     };
     // Within rayon's pool, starting a kernel costs no hand-over between threads.
-    ranks::leave(joined.and_then(|()| rayon::scope(|_| run(command))).map_err(rlhf_train::device::advise))
+    ranks::leave(joined.and_then(|()| rayon::scope(|_| run(command))).map_err(device::advise))
 }

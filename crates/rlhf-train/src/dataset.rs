@@ -239,6 +239,11 @@ impl Dataset {
         self.store.rows(indices.into_iter().map(|index| self.facts.kept[index] as usize))
     }
 
+    /// Those that have no stored reward.
+    pub fn unscored_rows(&self) -> impl Iterator<Item = Result<Row>> {
+        self.rows(0..self.count()).filter(|row| !row.as_ref().is_ok_and(|row| self.is_offline && row.reward.is_some()))
+    }
+
     pub fn examples(&self, indices: &[usize]) -> Result<Vec<Arc<Example>>> {
         let rows: Vec<Row> = self.rows(indices.iter().copied()).collect::<Result<_>>()?;
         let prepare = |(mut row, &index): (Row, &usize)| {

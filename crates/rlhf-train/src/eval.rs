@@ -8,16 +8,15 @@ use rlhf_track::console;
 
 use crate::checkpoint::{self, Manifest, Start};
 use crate::dataset::Use;
-use crate::job::Job;
-use crate::plan::Plan;
-use crate::rewards::Rewards;
+use crate::plan::job::Job;
+use crate::plan::{Plan, limits};
 use crate::validation::Validator;
-use crate::{folder, limits, report};
+use crate::{folder, report};
 
 /// `rlhf train val.only=true`: scores the checkpoint that the run would resume from, and changes none of its files.
 pub fn validate_only(mut plan: Plan) -> Result<()> {
     plan.announce()?;
-    let latest = Start::latest(folder::named(plan.settings()).as_deref(), &plan)?;
+    let latest = Start::latest(folder::named(plan.settings()).as_deref(), plan.settings())?;
     let (mut model, mut step) = (plan.load_actor()?, 0);
     if let Some(checkpoint) = &latest {
         console::note(format!("Validating {}", checkpoint.path.display()));
@@ -28,7 +27,7 @@ pub fn validate_only(mut plan: Plan) -> Result<()> {
     }
     let spares_dumps = latest.is_some() || dumps_beside_a_run(plan.settings());
     let data = plan.val.context("there is no validation data")?;
-    let validator = Validator { spares_dumps, ..Validator::new(data, &plan.job) };
+    let validator = Validator { spares_dumps, ..plan.job.validator(data) };
     report::validation(&validator.validate(&model, &mut plan.rewards, step)?, plan.job.config.settings.val.show);
     Ok(())
 }
@@ -38,17 +37,12 @@ pub fn eval(inputs: &Inputs, as_json: bool) -> Result<()> {
     let mut job = open_for_sampling(inputs)?;
     let data = job.data(Use::Validation)?;
     limits::check_validation(&data, &job.config.settings)?;
-    let mut rewards = Rewards::start(&mut job.config, &job.registry, &job.cluster.kernels, &[&data])?;
+    let mut rewards = job.rewards(&[&data])?;
 
-    let sampling =
-        ["rollout.n", "rollout.temperature", "rollout.top_k", "rollout.top_p", "rollout.recompute_log_probs"];
-    job.config.set_aside(&sampling, "validation samples by the val.* settings");
-    let unused =
-        ["data.train_files", "data.train_max_samples", "val.every", "val.before_train", "reward.failure_score"];
-    let model = job.load_for_sampling(job.config.settings.val.n, &data, &rewards, &unused)?;
+    let model = job.load_for_sampling(Use::Validation, &data, &rewards)?;
 
     let spares_dumps = job.config.is_stored("val.dump_dir") || dumps_beside_a_run(&job.config.settings);
-    let validation = Validator { spares_dumps, ..Validator::new(data, &job) }.validate(&model, &mut rewards, 0)?;
+    let validation = Validator { spares_dumps, ..job.validator(data) }.validate(&model, &mut rewards, 0)?;
     if as_json {
         console::result(serde_json::Value::Object(validation.metrics.to_json()));
     } else {

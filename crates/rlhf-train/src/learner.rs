@@ -15,15 +15,13 @@ use rlhf_track::console::Bar;
 use rlhf_track::statistics::GB;
 use serde::{Deserialize, Serialize};
 
-use crate::device::peak_flops;
-use crate::job::Job;
 use crate::loss::{Aggregator, count};
-use crate::policy::{Splitter, limits};
+use crate::policy::Splitter;
 use crate::trajectory::Flat;
 use crate::update::POLICY_KL;
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct LearnerState {
+pub struct LearnerState {
     /// Training steps in which it was updated; the schedule counts these.
     steps_taken: usize,
     optimizer_steps: i32,
@@ -32,7 +30,7 @@ pub(crate) struct LearnerState {
 
 /// What the guards ask of a step's updates.
 #[derive(Clone, Copy)]
-pub(crate) struct Brakes {
+pub struct Brakes {
     pub rate_factor: f64,
     pub target_kl: Option<f64>,
     pub max_nonfinite: usize,
@@ -40,7 +38,7 @@ pub(crate) struct Brakes {
 
 /// How a step's updates went.
 #[derive(Default)]
-pub(crate) struct Updates {
+pub struct Updates {
     pub metrics: Metrics,
     /// Skipped for a loss or gradient that was not finite.
     pub not_finite: usize,
@@ -50,13 +48,13 @@ pub(crate) struct Updates {
     pub policy_kl: f64,
 }
 
-pub(crate) struct Learner {
+pub struct Learner {
     /// `actor` or `critic`, as metrics and settings begin.
     pub name: &'static str,
     pub model: Model,
     pub splitter: Splitter,
     learning: Learning,
-    scale_factor: f64,
+
     optimizer: AdamW,
     peak_flops: Option<f64>,
     total_steps: usize,
@@ -64,23 +62,17 @@ pub(crate) struct Learner {
 }
 
 impl Learner {
-    pub fn new(name: &'static str, model: Model, learning: &Learning, job: &Job, total_steps: usize) -> Self {
-        let settings = &job.config.settings;
-        let &Learning { betas, eps, weight_decay, clip_grad, optimizer_offload: offload, .. } = learning;
-        Self {
-            name,
-            model,
-            splitter: Splitter {
-                limits: limits(learning, settings, job.cluster.hardware()),
-                cluster: job.cluster.clone(),
-            },
-            learning: learning.clone(),
-            scale_factor: learning.loss_scale_factor.unwrap_or(settings.data.max_response_length as f64),
-            optimizer: AdamW::new(AdamWConfig { betas, epsilon: eps, weight_decay, clip_grad, offload }),
-            peak_flops: peak_flops(&*job.cluster.kernels, &settings.gpu),
-            total_steps,
-            state: LearnerState::default(),
-        }
+    pub fn new(
+        name: &'static str,
+        model: Model,
+        learning: Learning,
+        splitter: Splitter,
+        peak_flops: Option<f64>,
+        total_steps: usize,
+    ) -> Self {
+        let Learning { betas, eps, weight_decay, clip_grad, optimizer_offload: offload, .. } = learning;
+        let optimizer = AdamW::new(AdamWConfig { betas, epsilon: eps, weight_decay, clip_grad, offload });
+        Self { name, model, splitter, learning, optimizer, peak_flops, total_steps, state: LearnerState::default() }
     }
 
     /// The trajectories of each optimizer step, over all PPO epochs. `n` trajectories count as one prompt.
@@ -98,7 +90,8 @@ impl Learner {
 
     pub fn aggregator(&self, mini_batch: &Flat) -> Aggregator {
         let (tokens, sequences) = (count(&mini_batch.mask), mini_batch.offsets.len() - 1);
-        Aggregator { mode: self.learning.loss_agg_mode, tokens, sequences, scale_factor: self.scale_factor }
+        let (mode, scale_factor) = (self.learning.loss_agg_mode, self.learning.loss_scale_factor.unwrap_or(1.0));
+        Aggregator { mode, tokens, sequences, scale_factor }
     }
 
     /// The gradients and metrics of every worker's `passes`, to which `pass` adds one's. They are made afresh for each

@@ -10,10 +10,10 @@ use rlhf_track::console::{self, Bar};
 
 use crate::dataset::Use;
 use crate::eval::open_for_sampling;
-use crate::policy::Responder;
-use crate::rewards::{Rewards, Round};
+use crate::folder;
+use crate::plan::limits;
+use crate::rewards::Round;
 use crate::trajectory::cut_to_length;
-use crate::{folder, limits};
 
 pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
     ensure!(
@@ -27,14 +27,9 @@ pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
     let data = job.data(Use::Rollout)?;
     limits::check_responses("a rollout", data.chunk_size(), job.config.settings.rollout.n, "rollout.n")?;
     limits::check_room(&data, &job.config.settings)?;
-    let mut rewards = Rewards::start(&mut job.config, &job.registry, &job.cluster.kernels, &[&data])?;
-    let responder = Responder::for_training(&job);
-    let model = job.load_for_sampling(
-        responder.n,
-        &data,
-        &rewards,
-        &["val", "data.val_files", "data.val_max_samples", "rollout.recompute_log_probs"],
-    )?;
+    let mut rewards = job.rewards(&[&data])?;
+    let responder = job.responder();
+    let model = job.load_for_sampling(Use::Rollout, &data, &rewards)?;
 
     let (settings, rollout) = (&job.config.settings, &job.config.settings.rollout);
     let provenance = Provenance {

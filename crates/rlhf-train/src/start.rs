@@ -13,14 +13,11 @@ use serde_json::{Value, json};
 use crate::checkpoint::{Identity, Journal, Manifest, Start, State};
 use crate::eval::validate_only;
 use crate::folder::{self, RunFolder};
-use crate::job::Job;
-use crate::learner::Learner;
-use crate::plan::{Models, Plan};
-use crate::policy::Responder;
+use crate::interrupt;
+use crate::plan::job::Job;
+use crate::plan::{Models, Plan, plugins};
 use crate::run::{Records, Run};
 use crate::step::Trainer;
-use crate::validation::Validator;
-use crate::{interrupt, plugins};
 
 /// With `dry_run`, checks everything short of the weights, and prints the resolved settings.
 pub fn train(inputs: &Inputs, dry_run: bool) -> Result<()> {
@@ -42,8 +39,9 @@ pub fn train(inputs: &Inputs, dry_run: bool) -> Result<()> {
     let (identity, start) = world().lead(|| {
         claim = named.clone().map(RunFolder::claim).transpose()?;
         plan.check_memory()?;
-        let identity = Identity::of(&mut plan)?;
-        Start::decide(named.as_deref(), &identity, &mut plan).map(|start| (identity, start))
+        let identity = plan.identity()?;
+        Start::decide(named.as_deref(), &identity, &plan.job.config.settings, &mut plan.order)
+            .map(|start| (identity, start))
     })?;
     if let (Start::Finished, Some(path)) = (&start, &named) {
         console::result(format!("This run has already finished; its results are in {}", path.display()));
@@ -73,12 +71,12 @@ fn announce(plan: &mut Plan) -> Result<()> {
 fn run(plan: Plan, models: Models, identity: Identity, start: &Start, path: PathBuf) -> Result<()> {
     let Plan { job, algorithm, rewards, correction, train, val, order, critic, services, .. } = plan;
     let (settings, tokenizer) = (&job.config.settings, &job.tokenizer);
-    let learner = |name, model, learning| Learner::new(name, model, learning, &job, order.steps);
+    let learner = |name, model, learning| job.learner(name, model, learning, order.steps);
     let mut trainer = Trainer {
         actor: learner("actor", models.actor, &settings.actor.learning),
         critic: models.critic.map(|critic| learner("critic", critic, &settings.critic.learning)),
         reference: models.reference,
-        responder: (!train.is_offline).then(|| Responder::for_training(&job)),
+        responder: (!train.is_offline).then(|| job.responder()),
         data: train,
         position: 0,
         known_ref_log_probs: HashMap::new(),
@@ -91,7 +89,7 @@ fn run(plan: Plan, models: Models, identity: Identity, start: &Start, path: Path
         algorithm,
         correction,
     };
-    let (validator, mut manifest) = (val.map(|data| Validator::new(data, &job)), Manifest::new(identity));
+    let (validator, mut manifest) = (val.map(|data| job.validator(data)), Manifest::new(identity));
     let state = if let Start::From(checkpoint) = start {
         let (state, path) = (checkpoint.state.clone(), &checkpoint.path);
         state.restore(&mut trainer, path).with_context(|| format!("cannot resume from {}", path.display()))?;

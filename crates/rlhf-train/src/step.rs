@@ -10,6 +10,7 @@ use rlhf_settings::Settings;
 use rlhf_track::console::Bar;
 use rlhf_track::{Events, Metrics};
 
+use crate::algorithm::Algorithm;
 use crate::clock::Clock;
 use crate::correction::{Corrected, Correction};
 use crate::dataset::Dataset;
@@ -17,7 +18,6 @@ use crate::guard::{Guard, KlPlace};
 use crate::learner::{Learner, Updates};
 use crate::loss::{count, penalise};
 use crate::order::Order;
-use crate::plugins::Algorithm;
 use crate::policy::Responder;
 use crate::rewards::Rewards;
 use crate::trajectory::{Flat, Trajectory, group_numbers};

@@ -8,11 +8,11 @@ use rlhf_settings::Settings;
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 
+use crate::algorithm::Algorithm;
 use crate::correction::{Corrected, Correction};
 use crate::guard::divergence;
 use crate::learner::Learner;
 use crate::loss::{Aggregator, value_loss, weigh};
-use crate::plugins::Algorithm;
 use crate::trajectory::{Flat, Trajectory};
 
 /// The mean over tokens of the KL in the loss, whatever the aggregation. It is for the controller, and is not logged.

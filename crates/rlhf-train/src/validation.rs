@@ -8,7 +8,6 @@ use rlhf_track::{Metrics, Sample};
 use serde::{Deserialize, Serialize};
 
 use crate::dataset::Dataset;
-use crate::job::Job;
 use crate::policy::Responder;
 use crate::rewards::{Rewards, Round};
 use crate::samples::{Dump, sample};
@@ -34,11 +33,6 @@ pub struct Validator<'a> {
 }
 
 impl<'a> Validator<'a> {
-    pub fn new(data: Dataset, job: &'a Job) -> Self {
-        let (settings, tokenizer) = (&job.config.settings, &job.tokenizer);
-        Self { data, responder: Responder::for_validation(job), settings, tokenizer, spares_dumps: false }
-    }
-
     /// Answers every row. The random numbers are the same each time, so that a change is the model's.
     pub fn validate(&self, model: &Model, rewards: &mut Rewards, step: usize) -> Result<Validation> {
         let (val, key) = (&self.settings.val, |row, sample| Draws::Validation.key(self.settings.seed, 0, row, sample));

@@ -14,7 +14,8 @@ use rlhf_kernels::check::{self, FEWEST_ROUNDS, ModelShape};
 use rlhf_kernels::{Cpu, Kernels, gpu};
 use rlhf_settings::Device;
 use rlhf_track::console::result;
-use rlhf_train::device;
+use rlhf_train::plan::device;
+use rlhf_train::plan::pretrained::Pretrained;
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -53,7 +54,7 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let (wanted, rounds) = (arguments.device, arguments.rounds.get().into());
-    let model = arguments.model.as_deref().map(device::model_config).transpose()?;
+    let model = arguments.model.as_deref().map(Pretrained::locate_config).transpose()?.map(|model| model.config);
     let cuda = match (gpu::HAS_CUDA, gpu::HAS_FLASH_ATTN) {
         (true, true) => "with CUDA, NCCL and flash-attn",
         (true, false) => "with CUDA and NCCL, without flash-attn",

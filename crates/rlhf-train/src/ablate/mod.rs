@@ -12,11 +12,11 @@ use rlhf_settings::Inputs;
 use rlhf_track::{console, report};
 
 use self::variants::{Axis, Variant};
-use crate::checkpoint::{Identity, Start};
+use crate::checkpoint::Start;
 use crate::folder;
 use crate::interrupt::Interrupted;
-use crate::job::resolve;
 use crate::plan::Plan;
+use crate::plan::job::resolve;
 use crate::start::train;
 
 pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path) -> Result<()> {
@@ -81,7 +81,7 @@ fn check(variant: &mut Variant, seeds: u64, out: &Path, registry: &Registry) -> 
     for offset in begun {
         let mut plan = Plan::new(&variant.run(offset, out))?;
         plan.job.attach_adapter()?;
-        world().lead(|| Start::require_same_run(&variant.folder(offset, out), &Identity::of(&mut plan)?, &plan))?;
+        world().lead(|| Start::require_same_run(&variant.folder(offset, out), &plan.identity()?, plan.settings()))?;
     }
     plan.job.config.to_yaml()
 }

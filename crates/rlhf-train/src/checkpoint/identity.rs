@@ -2,16 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
-use rlhf_data::sha256_of_file;
-use rlhf_host::{Origin, Spec};
+use rlhf_host::Spec;
 use rlhf_settings::{Section, Settings, is_within};
 use rlhf_track::secrets::may_agree;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-
-use crate::plan::Plan;
-use crate::pretrained::Pretrained;
 
 /// What may change when a run is resumed: its length, where it runs, and what changes nothing that it has learned.
 const FREE: &str = "device precision gpu rollout.gpu_memory_utilization reference.param_offload actor.param_offload \
@@ -27,52 +22,17 @@ const AFTER_0_1_0: &str = "model.lora_adapter";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Identity {
-    settings: BTreeMap<String, Value>,
+    pub settings: BTreeMap<String, Value>,
     /// For each setting that names data or a model, a hash of what it held. Files may move, but not change.
-    contents: BTreeMap<String, String>,
+    pub contents: BTreeMap<String, String>,
     /// The hash of each plugin library and reward function. These may be mended.
-    code: BTreeMap<String, String>,
+    pub code: BTreeMap<String, String>,
     /// As [`Config::corrected`](rlhf_settings::Config::corrected). The same command must resume an older run.
     #[serde(skip)]
-    corrected: Vec<&'static str>,
+    pub corrected: Vec<&'static str>,
 }
 
 impl Identity {
-    pub fn of(plan: &mut Plan) -> Result<Self> {
-        let mut contents = BTreeMap::new();
-        for (key, data) in [("data.train_files", Some(&plan.train)), ("data.val_files", plan.val.as_ref())] {
-            contents.extend(data.map(|data| (key.to_owned(), data.fingerprint().to_owned())));
-            contents.extend(data.map(|data| (format!("{key} (its tools)"), data.tools_fingerprint().to_owned())));
-        }
-        let Plan { job, critic, reference, rewards, .. } = &*plan;
-        let templates = match plan.settings().data.chat_template {
-            Some(_) => "data.chat_template",
-            None => "model.path (its templates or end tokens)",
-        };
-        contents.insert(templates.into(), job.tokenizer.fingerprint().into());
-        for (key, hash) in [
-            ("model.path", Some(job.actor.files.fingerprint())),
-            ("model.lora_adapter", job.actor.adapter.as_ref().map(|_| job.actor.fingerprint())),
-            ("critic.path", critic.as_ref().map(Pretrained::fingerprint)),
-            ("reference.path", reference.as_ref().map(Pretrained::fingerprint)),
-            ("reward.model.path", rewards.learned().map(|learned| learned.files.fingerprint())),
-        ] {
-            contents.extend(hash.transpose()?.map(|hash| (key.to_owned(), hash)));
-        }
-
-        let (settings, mut code): (BTreeMap<_, _>, _) =
-            (plan.job.config.in_force().into_iter().collect(), BTreeMap::new());
-        if let Some(path) = plan.rewards.function_file() {
-            code.insert("the reward function".into(), sha256_of_file(path)?);
-        }
-        for (_, instance) in plan.algorithm.instances(&mut plan.rewards) {
-            if let Origin::File { sha256, .. } = &instance.descriptor().origin {
-                code.insert(format!("the plugin `{}`", instance.descriptor().name), sha256.clone());
-            }
-        }
-        Ok(Self { settings, contents, code, corrected: plan.job.config.corrected().into() })
-    }
-
     pub fn token_budget(&self) -> Option<usize> {
         self.settings.get("actor.max_tokens")?.as_u64().map(|tokens| tokens as usize).filter(|&tokens| tokens > 0)
     }

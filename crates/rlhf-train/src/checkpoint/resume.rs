@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use rlhf_settings::is_within;
+use rlhf_settings::{Settings, is_within};
 use rlhf_track::{METRICS, StepLog, console};
 use serde::{Deserialize, Serialize};
 
 use super::{Checkpoint, Identity, Manifest, path, steps};
 use crate::folder::{self, CHECKPOINTS, MODEL};
-use crate::plan::Plan;
+use crate::order::Order;
 
 /// What a run that branches off a checkpoint must keep, since the stored position and weights depend on it.
 const KEPT_BY_A_BRANCH: [&str; 5] =
@@ -24,20 +24,18 @@ pub enum Start {
 
 impl Start {
     /// Changes nothing. `run` is the run's folder, if it is named.
-    pub fn decide(run: Option<&Path>, identity: &Identity, plan: &mut Plan) -> Result<Self> {
+    pub fn decide(run: Option<&Path>, identity: &Identity, settings: &Settings, order: &mut Order) -> Result<Self> {
         let earlier =
-            run.map(|run| earlier_run(run, identity, plan).map(|earlier| earlier.map(|earlier| (run, earlier))));
+            run.map(|run| earlier_run(run, identity, settings).map(|earlier| earlier.map(|earlier| (run, earlier))));
         let earlier = earlier.transpose()?.flatten();
-        let named = plan.settings().checkpoint.resume_from.as_ref().map(std::path::absolute).transpose()?;
+        let named = settings.checkpoint.resume_from.as_ref().map(std::path::absolute).transpose()?;
         let is_followed = earlier.as_ref().is_some_and(|(_, earlier)| named.is_none() || earlier.resumed_from == named);
 
         let finished = earlier.as_ref().and_then(|(run, earlier)| {
             // A model that was removed is exported again, if it can be.
             earlier.finished.filter(|end| run.join(MODEL).exists() || !path(run, end.step).exists())
         });
-        if finished
-            .is_some_and(|end| is_followed && end.step <= plan.order.steps && plan.order.is_over(end.step, end.batches))
-        {
+        if finished.is_some_and(|end| is_followed && end.step <= order.steps && order.is_over(end.step, end.batches)) {
             return Ok(Self::Finished);
         }
         let checkpoint = match (&earlier, named) {
@@ -51,10 +49,10 @@ impl Start {
         };
         let taken = checkpoint.state.position.step.max(finished.filter(|_| is_followed).map_or(0, |end| end.step));
         ensure!(
-            taken <= plan.order.steps,
+            taken <= order.steps,
             "the run has already taken {taken} steps, and these settings give it {}; raise trainer.steps or \
              trainer.epochs, or choose another --out",
-            plan.order.steps
+            order.steps
         );
         if let Some(key) = identity.changed_contents(&checkpoint.identity).next() {
             bail!(
@@ -74,8 +72,8 @@ impl Start {
         Ok(Self::From(checkpoint.into()))
     }
 
-    pub fn require_same_run(run: &Path, identity: &Identity, plan: &Plan) -> Result<()> {
-        earlier_run(run, identity, plan).map(drop)
+    pub fn require_same_run(run: &Path, identity: &Identity, settings: &Settings) -> Result<()> {
+        earlier_run(run, identity, settings).map(drop)
     }
 
     /// Clears the way in the run's folder. Checkpoints later than the start are renamed, so that none is lost or
@@ -97,8 +95,8 @@ impl Start {
     }
 
     /// The checkpoint that `val.only` is to score, if there is one.
-    pub fn latest(run: Option<&Path>, plan: &Plan) -> Result<Option<Checkpoint>> {
-        let wanted = &plan.settings().checkpoint;
+    pub fn latest(run: Option<&Path>, settings: &Settings) -> Result<Option<Checkpoint>> {
+        let wanted = &settings.checkpoint;
         match (&wanted.resume_from, run.filter(|_| wanted.resume)) {
             (Some(named), _) => Checkpoint::open(named).map(Some),
             (None, run) => Ok(run.map(newest).transpose()?.flatten()),
@@ -107,7 +105,7 @@ impl Start {
 }
 
 /// The manifest of the run that a folder holds, which must be this one. A try that took no step counts as none.
-fn earlier_run(run: &Path, identity: &Identity, plan: &Plan) -> Result<Option<Manifest>> {
+fn earlier_run(run: &Path, identity: &Identity, settings: &Settings) -> Result<Option<Manifest>> {
     folder::require_ours(run)?;
     let (name, has_checkpoints) = (run.display(), !steps(run).is_empty());
     let Some(earlier) = Manifest::read(run)? else {
@@ -122,7 +120,7 @@ fn earlier_run(run: &Path, identity: &Identity, plan: &Plan) -> Result<Option<Ma
         return Ok(None);
     }
     ensure!(
-        plan.settings().checkpoint.resume,
+        settings.checkpoint.resume,
         "{name} already holds a run, and resuming is off (checkpoint.resume); choose another --out, or remove the \
          folder"
     );

@@ -7,10 +7,9 @@ use rlhf_settings::Settings;
 use rlhf_track::console;
 use rlhf_track::statistics::GB;
 
-use super::Plan;
+use super::job::Job;
+use super::{Plan, device, plugins};
 use crate::dataset::Dataset;
-use crate::job::Job;
-use crate::{device, plugins};
 
 impl Plan {
     /// Says what will be done, and what was given but plays no part.

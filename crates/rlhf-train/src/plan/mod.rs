@@ -1,7 +1,20 @@
 //! Everything that is settled before training: the data, the plugins, which models are needed, and whether they fit.
 
+pub mod adapter;
 mod announce;
+mod build;
+pub mod described;
+pub mod device;
+mod identity;
+pub mod job;
+pub mod limits;
+pub mod machines;
 mod models;
+pub mod options;
+pub mod plugins;
+pub mod pretrained;
+mod rewards;
+pub mod sizing;
 mod unused;
 
 use anyhow::{Result, bail, ensure};
@@ -11,15 +24,16 @@ use rlhf_host::suggestion;
 use rlhf_settings::{BypassLoss, Config, Importance, Inputs, Learning, Settings};
 use rlhf_track::Service;
 
+use self::job::Job;
 pub use self::models::Models;
+use self::plugins::start_algorithm;
+use self::pretrained::Pretrained;
+use crate::algorithm::Algorithm;
 use crate::correction::Correction;
 use crate::dataset::{Dataset, Use};
-use crate::job::Job;
+use crate::folder;
 use crate::order::Order;
-use crate::plugins::Algorithm;
-use crate::pretrained::Pretrained;
 use crate::rewards::Rewards;
-use crate::{folder, limits};
 
 pub struct Plan {
     pub job: Job,
@@ -39,7 +53,7 @@ impl Plan {
     pub fn new(inputs: &Inputs) -> Result<Self> {
         let mut job = Job::open(inputs)?;
         let services = services(&mut job.config)?;
-        let algorithm = Algorithm::start(&mut job.config, &job.registry)?;
+        let algorithm = start_algorithm(&mut job.config, &job.registry)?;
         let Settings { critic, reference, .. } = &mut job.config.settings;
         let locate = |is_needed: bool, path| is_needed.then(|| job.actor.companion(path, &job.tokenizer)).transpose();
         let critic = locate(algorithm.advantage_needs(Needs::VALUES), &mut critic.path)?;
@@ -55,7 +69,7 @@ impl Plan {
         let validates = val.only || (!data.val_files.is_empty() && (val.before_train || val.every.is_some()));
         let val = validates.then(|| job.data(Use::Validation)).transpose()?;
         let all: Vec<&Dataset> = [&train].into_iter().chain(&val).collect();
-        let rewards = Rewards::start(&mut job.config, &job.registry, &job.cluster.kernels, &all)?;
+        let rewards = job.rewards(&all)?;
         let settings = &job.config.settings;
         check_lengths(settings, &train, val.as_ref())?;
         let uses_groups = algorithm.advantage_needs(Needs::GROUPS) || settings.algorithm.filter_groups.enable;

@@ -7,11 +7,12 @@ use rlhf_settings::Settings;
 use rlhf_track::statistics::GB;
 
 use super::Plan;
+use super::options::{actor_options, critic_options, fastest_pass, reference_options};
+use super::pretrained::Pretrained;
+use super::sizing::{Lengths, Sizing};
 use crate::checkpoint::Manifest;
 use crate::folder;
 use crate::memory::available;
-use crate::pretrained::Pretrained;
-use crate::sizing::{Lengths, Sizing, actor_options, critic_options, fastest_pass, reference_options};
 
 pub struct Models {
     pub actor: Model,

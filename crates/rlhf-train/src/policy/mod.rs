@@ -9,54 +9,18 @@ use anyhow::Result;
 use rlhf_data::{Example, Response, Tokenizer};
 use rlhf_dist::{Group, world};
 use rlhf_model::{
-    Cluster, Completion, Hardware, Limits, Model, Occupancy, Pack, Request, SamplerConfig, Sampling, Stop, StreamKey,
+    Cluster, Completion, Limits, Model, Occupancy, Pack, Request, SamplerConfig, Sampling, Stop, StreamKey,
     micro_batches,
 };
-use rlhf_settings::{Learning, Settings};
+use rlhf_settings::Settings;
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
-use rlhf_track::statistics::GB;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::stop::StopTexts;
 use crate::interrupt;
-use crate::job::Job;
-use crate::sizing::fastest_pass;
 use crate::trajectory::{Flat, Trajectory};
-
-/// For the KV cache, where no plan has chosen. A GPU's also keeps to what is free.
-pub const CACHE_GB: f64 = 2.0;
-const GPU_SHARE: f64 = 0.9;
-
-pub fn limits(learning: &Learning, settings: &Settings, hardware: Hardware) -> Limits {
-    Limits {
-        tokens: learning.max_tokens.unwrap_or(fastest_pass(hardware)),
-        sequences: learning.micro_batch_size.unwrap_or(usize::MAX),
-        share_prefixes: settings.model.share_prefixes,
-    }
-}
-
-/// For training, and with no end tokens.
-pub fn sampler_config(settings @ Settings { rollout, .. }: &Settings, hardware: Hardware) -> SamplerConfig {
-    let sequences = rollout.max_sequences.unwrap_or(if hardware.is_gpu() { 1024 } else { 128 });
-    let cache_bytes = match hardware.gpu_bytes {
-        Some(all) => rollout.gpu_memory_utilization.unwrap_or(GPU_SHARE) * all as f64,
-        None => rollout.cache_gb.unwrap_or(CACHE_GB) * GB,
-    };
-    SamplerConfig {
-        sampling: Sampling {
-            temperature: rollout.temperature as f32,
-            top_k: rollout.top_k,
-            top_p: rollout.top_p as f32,
-        },
-        max_new_tokens: settings.data.max_response_length,
-        end_tokens: Vec::new(),
-        limits: Limits { sequences, ..limits(&settings.actor.learning, settings, hardware) },
-        cache_bytes: cache_bytes as usize,
-        graphs: hardware.is_gpu() && settings.gpu.graphs,
-    }
-}
 
 /// How to answer prompts.
 #[derive(Clone)]
@@ -72,18 +36,10 @@ pub struct Responder {
 }
 
 impl Responder {
-    pub fn for_training(Job { config, tokenizer, cluster, .. }: &Job) -> Self {
-        let settings = &config.settings;
+    pub fn new(config: SamplerConfig, settings: &Settings, tokenizer: Arc<Tokenizer>, cluster: Arc<Cluster>) -> Self {
         let end_tokens = if settings.rollout.ignore_eos { Vec::new() } else { tokenizer.end_tokens().into() };
-        let config = SamplerConfig { end_tokens, ..sampler_config(settings, cluster.hardware()) };
         let (n, stop, occupancies) = (settings.rollout.n, settings.rollout.stop.clone(), Arc::default());
-        Self { config, n, stop, occupancies, tokenizer: tokenizer.clone(), cluster: cluster.clone() }
-    }
-
-    pub fn for_validation(job: &Job) -> Self {
-        let val = &job.config.settings.val;
-        let sampling = Sampling { temperature: val.temperature as f32, top_k: val.top_k, top_p: val.top_p as f32 };
-        Self::for_training(job).with(sampling, val.n)
+        Self { config: SamplerConfig { end_tokens, ..config }, n, stop, occupancies, tokenizer, cluster }
     }
 
     pub fn with(&self, sampling: Sampling, n: usize) -> Self {

@@ -5,14 +5,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_data::{Message, NamedModel, Tokenizer};
-use rlhf_model::{Classifier, ClassifierConfig, ClassifierInput, Hardware, Kernels, Limits};
+use rlhf_model::{Classifier, ClassifierConfig, ClassifierInput, Kernels, Limits};
 use rlhf_settings::{RewardInput, Settings};
 use rlhf_track::console;
 use serde_json::Map;
 
 use super::sheet::{Scored, Sheet};
 use crate::interrupt;
-use crate::policy::limits;
 use crate::trajectory::Trajectory;
 
 /// Responses between two looks at the progress bar and for a signal.
@@ -33,12 +32,8 @@ pub struct Learned {
 }
 
 impl Learned {
-    pub fn locate(settings: &mut Settings, kernels: &Arc<dyn Kernels>) -> Result<Option<Self>> {
-        let limits = limits(&settings.actor.learning, settings, Hardware::of(&**kernels));
-        let wanted = &mut settings.reward.model;
-        let Some(path) = &mut wanted.path else { return Ok(None) };
-        let files = NamedModel::locate(path)?;
-        path.clone_from(&files.name);
+    pub fn new(files: NamedModel, settings: &Settings, limits: Limits, kernels: Arc<dyn Kernels>) -> Result<Self> {
+        let (wanted, path) = (&settings.reward.model, &files.name);
         let (config, mut tokenizer) =
             (ClassifierConfig::read(files.folder())?, Tokenizer::load(files.folder(), &Map::new())?);
         settings.data.template_time.into_iter().for_each(|time| tokenizer.set_clock(time));
@@ -65,7 +60,7 @@ impl Learned {
             }
             (input, _) => input,
         };
-        Ok(Some(Self {
+        Ok(Self {
             files,
             config,
             tokenizer,
@@ -73,10 +68,10 @@ impl Learned {
             label,
             probability: wanted.probability,
             limits,
-            kernels: kernels.clone(),
+            kernels,
             model: None,
             cut: 0,
-        }))
+        })
     }
 
     pub fn score(&mut self, batch: &[&Trajectory], actors: &Tokenizer, sheet: &Sheet) -> Result<()> {

@@ -11,31 +11,28 @@ mod sheet;
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::Arc;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use rlhf_data::{Row, Tokenizer};
 use rlhf_dist::world;
 use rlhf_host::{Instance, Registry, suggestion};
-use rlhf_model::Kernels;
-use rlhf_settings::{Config, Reward, Section, is_within};
+use rlhf_settings::Reward;
 use rlhf_track::Metrics;
 use rlhf_track::statistics::mean;
 
 pub use self::arguments::ground_truth;
-use self::endpoint::Endpoint;
+pub use self::endpoint::Endpoint;
 pub use self::failures::Round;
 pub use self::learned::Learned;
-use self::native::Native;
+pub use self::native::Native;
 pub use self::native::with_response;
-use self::python::Function;
+pub use self::python::Function;
 use self::sheet::{Scored, Sheet};
-use crate::dataset::Dataset;
-use crate::plugins::start_all;
 use crate::trajectory::Trajectory;
 
 pub const FAILURES: &str = "reward/failures";
 
+#[derive(Default)]
 pub struct Rewards {
     parts: Vec<Part>,
     /// Where the first ground truth is that a function or an endpoint gets as text, though it is stored as none.
@@ -49,7 +46,7 @@ struct Part {
     scorer: Scorer,
 }
 
-enum Scorer {
+pub enum Scorer {
     Native(Native),
     Function(Function),
     Learned(Box<Learned>),
@@ -57,78 +54,14 @@ enum Scorer {
 }
 
 impl Rewards {
-    /// Starts the rewards that the data needs, short of loading weights, and checks that each row can be scored.
-    pub fn start(
-        config: &mut Config,
-        registry: &Registry,
-        kernels: &Arc<dyn Kernels>,
-        data: &[&Dataset],
-    ) -> Result<Self> {
-        let mut rows = data.iter().flat_map(|data| unscored_rows(data)).peekable();
-        let named = start_all(config, registry, "reward")?;
-        let mut rewards = Self { parts: Vec::new(), first_retyped: None };
-        if rows.peek().is_none() {
-            // Other plugins go by the timeout too.
-            let keys = config.settings.entries().into_iter().map(|entry| entry.key);
-            let keys: Vec<String> = keys.filter(|key| is_within(key, "reward") && key != "reward.timeout").collect();
-            let keys: Vec<&str> = keys.iter().map(String::as_str).chain(["plugins.reward"]).collect();
-            config.set_aside(&keys, "every row has a stored reward");
-            return Ok(rewards);
-        }
-        for instance in named {
-            rewards.add(&instance.descriptor().name.clone(), Scorer::Native(Native::named(instance, &config.settings)));
-        }
-        rewards.start_others(config, kernels)?;
-        if rewards.parts.is_empty() {
-            rewards.add("rule", Scorer::Native(Native::by_source(&config.settings)));
-        }
-        rewards.weigh(&config.settings.reward)?;
-
-        let reward = &config.settings.reward;
-        let retypes = !reward.keep_types && (reward.function.path.is_some() || reward.http.url.is_some());
-        let has_natives = rewards.natives().next().is_some();
-        for row in rows.take_while(|_| has_natives || retypes) {
-            let row = row?;
-            let admitted = rewards.natives().try_for_each(|native| native.admit(&row, registry));
-            admitted.with_context(|| row.origin.to_string())?;
-            if retypes && rewards.first_retyped.is_none() && row.typed_truth() != row.truth_as_json() {
-                rewards.first_retyped = Some(row.origin.to_string());
-            }
-        }
-        Ok(rewards)
-    }
-
-    fn start_others(&mut self, config: &mut Config, kernels: &Arc<dyn Kernels>) -> Result<()> {
-        let workers = config.settings.reward.workers.unwrap_or(rayon::current_num_threads().min(8));
-        if let Some(function) = Function::start(&mut config.settings, workers)? {
-            self.add("function", Scorer::Function(function));
-        } else {
-            config.set_aside(&["reward.function"], "no reward function is named");
-        }
-        if let Some(learned) = Learned::locate(&mut config.settings, kernels)? {
-            self.add("model", Scorer::Learned(learned.into()));
-        } else {
-            config.set_aside(&["reward.model"], "no reward model is named");
-        }
-        if let Some(endpoint) = Endpoint::new(&config.settings, workers)? {
-            self.add("http", Scorer::Endpoint(endpoint));
-        } else {
-            config.set_aside(&["reward.http"], "no endpoint is named");
-        }
-        if config.settings.reward.function.path.is_none() && config.settings.reward.http.url.is_none() {
-            config.set_aside(&["reward.workers", "reward.keep_types"], "no reward function or endpoint is named");
-        }
-        Ok(())
-    }
-
     /// A second use of one plugin is called `NAME_2`.
-    fn add(&mut self, name: &str, scorer: Scorer) {
+    pub fn add(&mut self, name: &str, scorer: Scorer) {
         let mut names = [name.to_owned()].into_iter().chain((2..).map(|number| format!("{name}_{number}")));
         let name = names.find(|name| self.parts.iter().all(|part| part.name != *name)).unwrap_or_default();
         self.parts.push(Part { name, weight: 1.0, scorer });
     }
 
-    fn weigh(&mut self, settings: &Reward) -> Result<()> {
+    pub fn weigh(&mut self, settings: &Reward) -> Result<()> {
         let names: Vec<String> = self.parts.iter().map(|part| part.name.clone()).collect();
         for (name, weight) in &settings.weights {
             let Some(part) = self.parts.iter_mut().find(|part| part.name == *name) else {
@@ -138,6 +71,26 @@ impl Rewards {
             let number = weight.as_f64().or_else(|| weight.as_str()?.parse().ok()).filter(|number| number.is_finite());
             part.weight =
                 number.with_context(|| format!("reward.weights.{name} is {weight}; it must be a finite number"))?;
+        }
+        Ok(())
+    }
+
+    /// Checks that each of these rows can be scored.
+    pub fn admit(
+        &mut self,
+        rows: impl Iterator<Item = Result<Row>>,
+        reward: &Reward,
+        registry: &Registry,
+    ) -> Result<()> {
+        let retypes = !reward.keep_types && (reward.function.path.is_some() || reward.http.url.is_some());
+        let has_natives = self.natives().next().is_some();
+        for row in rows.take_while(|_| has_natives || retypes) {
+            let row = row?;
+            let admitted = self.natives().try_for_each(|native| native.admit(&row, registry));
+            admitted.with_context(|| row.origin.to_string())?;
+            if retypes && self.first_retyped.is_none() && row.typed_truth() != row.truth_as_json() {
+                self.first_retyped = Some(row.origin.to_string());
+            }
         }
         Ok(())
     }
@@ -307,8 +260,4 @@ impl Part {
         trajectory.answer = trajectory.answer.take().or(scored.answer);
         Ok(())
     }
-}
-
-fn unscored_rows(data: &Dataset) -> impl Iterator<Item = Result<Row>> {
-    data.rows(0..data.count()).filter(|row| !row.as_ref().is_ok_and(|row| data.is_offline && row.reward.is_some()))
 }

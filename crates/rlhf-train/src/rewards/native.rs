@@ -1,6 +1,7 @@
 //! Reward plugins: one that is named, or for each row the one that declares its `data_source`.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rlhf_core::{Needs, Response};
@@ -10,7 +11,6 @@ use rlhf_settings::Settings;
 use rlhf_track::console;
 
 use super::sheet::{ANSWER, Scored, Sheet};
-use crate::plugins;
 use crate::trajectory::Trajectory;
 
 pub struct Native {
@@ -56,7 +56,9 @@ impl Native {
                 )
             })?;
             by_source.insert(source.into(), self.instances.len());
-            self.instances.push(plugins::start(descriptor, &[], self.timeout)?);
+            let mut instance = Instance::create(descriptor, &[])?;
+            instance.limit_calls(Duration::from_secs_f64(self.timeout), "reward.timeout")?;
+            self.instances.push(instance);
         }
         let index = self.index(row);
         let (reward, truth) = (&mut self.instances[index], row.ground_truth.as_deref());

@@ -52,21 +52,24 @@ struct Recipe {
 }
 
 impl Function {
-    /// Starts one worker, so that a file that cannot be loaded is refused before any training.
-    pub fn start(settings: &mut Settings, workers: usize) -> Result<Option<Self>> {
-        let (arguments, reward) = (Arguments::new(settings), &mut settings.reward);
-        let function = &mut reward.function;
-        let Some(path) = &mut function.path else { return Ok(None) };
-        let given = path.to_string_lossy().into_owned();
-        if !given.starts_with(PACKAGE) {
-            let file = PathBuf::from(rlhf_data::expand_home(given.strip_prefix(FILE).unwrap_or(&given)));
-            ensure!(file.is_file(), "the reward function's file {given} does not exist; check reward.function.path");
-            *path = std::path::absolute(file)?;
+    /// A module's name as it is, or a file's absolute path.
+    pub fn locate(path: &Path) -> Result<PathBuf> {
+        let given = path.to_string_lossy();
+        if given.starts_with(PACKAGE) {
+            return Ok(path.into());
         }
+        let file = PathBuf::from(rlhf_data::expand_home(given.strip_prefix(FILE).unwrap_or(&given)));
+        ensure!(file.is_file(), "the reward function's file {given} does not exist; check reward.function.path");
+        Ok(std::path::absolute(file)?)
+    }
+
+    /// Starts one worker, so that a file that cannot be loaded is refused before any training.
+    pub fn start(path: PathBuf, settings: &Settings, workers: usize) -> Result<Self> {
+        let (arguments, reward, function) = (Arguments::new(settings), &settings.reward, &settings.reward.function);
         let (python, name, kwargs) = (function.python.clone(), function.name.clone(), function.kwargs.clone().into());
         let [timeout, import_timeout] =
             [reward.timeout, reward.timeout.max(function.import_timeout)].map(Duration::from_secs_f64);
-        let recipe = Recipe { python, path: path.clone(), name, kwargs, timeout, import_timeout };
+        let recipe = Recipe { python, path, name, kwargs, timeout, import_timeout };
         let (first, file) = Worker::start(&recipe, || {
             console::note(format!(
                 "Waiting up to {} s (reward.function.import_timeout) for the reward function {recipe} to be imported",
@@ -75,7 +78,7 @@ impl Function {
         })?;
         let workers =
             [Some(first)].into_iter().chain(std::iter::repeat_with(|| None)).take(workers.min(1024)).collect();
-        Ok(Some(Self { recipe, arguments, file, workers, calls_that_printed: AtomicUsize::new(0) }))
+        Ok(Self { recipe, arguments, file, workers, calls_that_printed: AtomicUsize::new(0) })
     }
 
     pub fn file(&self) -> Option<&Path> {

@@ -10,9 +10,9 @@ use rlhf_model::{Cluster, Config as ModelConfig, Footprint, Hardware, Head, Opti
 use rlhf_settings::Config;
 use rlhf_track::statistics::GB;
 
-use crate::device;
+use super::device;
+use super::plugins::start_all;
 use crate::memory::available;
-use crate::plugins::start_all;
 
 /// Real ones, or those that `rlhf plan` is told of.
 #[derive(Clone, Copy)]

@@ -1,17 +1,17 @@
 //! All that a run's memory and traffic depend on, besides its settings. It needs no weights, data or ranks.
 
+mod budget;
 mod fit;
 
 use anyhow::Result;
 use rlhf_core::{Plan, Sharded};
-use rlhf_model::{Config, Footprint, Head, Lora, Options, Training};
-use rlhf_settings::{Learning, Recompute, Section, Settings};
+use rlhf_model::{Config, Footprint, Options, Training};
+use rlhf_settings::{Learning, Section, Settings};
 use rlhf_track::statistics::GB;
 
-pub use self::fit::fastest_pass;
-use crate::machines::Machines;
-use crate::memory::Budget;
-use crate::policy::{limits, sampler_config};
+pub use self::budget::Budget;
+use super::machines::Machines;
+use super::options::{actor_options, critic_options, pass_limits, reference_options, sampler_config};
 
 pub struct Sizing {
     pub actor: Config,
@@ -80,7 +80,7 @@ impl Sizing {
     /// For so many prompts or stored rows: a worker's passes, and the most tokens of any on one of its ranks.
     fn passes(&self, rows: usize, learning: &Learning, settings: &Settings) -> [usize; 2] {
         let (limits, Lengths { sequence: longest, mean, .. }) =
-            (limits(learning, settings, self.machines.hardware), self.lengths);
+            (pass_limits(learning, settings, self.machines.hardware), self.lengths);
         let n = if self.lengths.is_offline { 1 } else { settings.rollout.n };
         let sequences = (rows * n).div_ceil(self.machines.ranks / self.plan.sequence_ranks);
         let tokens = limits.tokens.min(longest + mean * (limits.sequences.min(sequences) - 1)).max(longest);
@@ -193,32 +193,4 @@ impl Sizing {
         }
         Ok(traffic)
     }
-}
-
-pub fn actor_options(settings: &Settings) -> Options<'static> {
-    options(Head::Language, settings.model.lora_rank, &settings.actor.learning, settings)
-}
-
-pub fn critic_options(settings: &Settings) -> Options<'static> {
-    options(
-        Head::Value,
-        settings.critic.lora_rank.unwrap_or(settings.model.lora_rank),
-        &settings.critic.learning,
-        settings,
-    )
-}
-
-pub fn reference_options(settings: &Settings) -> Options<'static> {
-    Options { offload: settings.reference.param_offload, ..Options::new(Head::Language, Training::Frozen) }
-}
-
-fn options(head: Head, rank: usize, learning: &Learning, Settings { model, seed, .. }: &Settings) -> Options<'static> {
-    let training = match rank {
-        0 => Training::Full,
-        rank => {
-            Training::Lora(Lora { rank, alpha: model.lora_alpha, targets: model.lora_targets.clone(), seed: *seed })
-        }
-    };
-    let recompute = learning.recompute == Recompute::Set(true);
-    Options { recompute, offload: learning.param_offload, ..Options::new(head, training) }
 }

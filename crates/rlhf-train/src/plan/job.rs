@@ -7,20 +7,21 @@ use chrono::SubsecRound;
 use rlhf_data::{ModelFiles, Tokenizer, absolute, builtin, reads_clock};
 use rlhf_dist::world;
 use rlhf_host::Registry;
-use rlhf_model::{Cluster, Head, Model, Options, Training};
+use rlhf_model::{Cluster, Head, Model, Options, StoredAdapter, Training};
 use rlhf_settings::{Config, Inputs, Section, Settings, is_within};
 use rlhf_track::console;
 use serde_json::Value;
 
-use crate::adapter::settle_adapter;
+use super::adapter::settle_adapter;
+use super::device;
+use super::machines::{Machines, Strategies, start_cluster};
+use super::options::sampler_config;
+use super::pretrained::Pretrained;
+use super::sizing::Budget;
 use crate::dataset::{Dataset, Use};
-use crate::machines::{Machines, Strategies, start_cluster};
-use crate::memory::Budget;
-use crate::policy::sampler_config;
+use crate::folder;
 use crate::prepare::Preparer;
-use crate::pretrained::Pretrained;
 use crate::rewards::Rewards;
-use crate::{device, folder};
 
 const TIME: &str = "data.template_time";
 
@@ -78,6 +79,18 @@ impl Job {
         Dataset::load(preparer, purpose, settings.seed)
     }
 
+    /// Has the actor load `model.lora_adapter`, if there is one.
+    pub fn attach_adapter(&mut self) -> Result<()> {
+        let Some(folder) = &self.config.settings.model.lora_adapter else { return Ok(()) };
+        ensure!(
+            folder.exists(),
+            "the adapter {} does not exist; check model.lora_adapter (lora_adapter_path)",
+            folder.display()
+        );
+        self.actor.adapter = Some(StoredAdapter::open(folder)?);
+        Ok(())
+    }
+
     pub fn announce_demo(&self) {
         if self.config.is_demo {
             console::note(
@@ -86,9 +99,19 @@ impl Job {
         }
     }
 
-    /// The model, for a command that only samples `n` responses a prompt. Reports the settings of training, and
-    /// `unused`, as not applying.
-    pub fn load_for_sampling(&mut self, n: usize, data: &Dataset, rewards: &Rewards, unused: &[&str]) -> Result<Model> {
+    /// The model, for a command that only samples. Reports the settings that it has no use for as not applying.
+    pub fn load_for_sampling(&mut self, purpose: Use, data: &Dataset, rewards: &Rewards) -> Result<Model> {
+        let (n, unused) = if purpose == Use::Validation {
+            let sampling =
+                ["rollout.n", "rollout.temperature", "rollout.top_k", "rollout.top_p", "rollout.recompute_log_probs"];
+            self.config.set_aside(&sampling, "validation samples by the val.* settings");
+            (
+                self.config.settings.val.n,
+                "data.train_files data.train_max_samples val.every val.before_train reward.failure_score",
+            )
+        } else {
+            (self.config.settings.rollout.n, "val data.val_files data.val_max_samples rollout.recompute_log_probs")
+        };
         let training = "reference algorithm actor critic guard checkpoint trainer plugins model.lora_rank \
             model.lora_alpha model.lora_targets model.export_dtype data.batch_size rollout.dump_dir";
         let is_used =
@@ -96,7 +119,7 @@ impl Job {
         let entries = self.config.settings.entries();
         let keys = entries.iter().map(|entry| entry.key.as_str());
         let keys = keys.filter(|key| !is_used(key) && training.split(' ').any(|section| is_within(key, section)));
-        self.config.set_aside(&keys.chain(unused.iter().copied()).collect::<Vec<_>>(), "this command only samples");
+        self.config.set_aside(&keys.chain(unused.split(' ')).collect::<Vec<_>>(), "this command only samples");
         self.announce_demo();
         console::note(format!("model: {}, on {}", self.actor.name(), device::describe(&*self.cluster.kernels)));
         rewards.describe().into_iter().chain(self.config.not_applying()).for_each(console::note);

@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use rlhf_core::Sharded;
-use rlhf_model::{Footprint, Hardware};
+use rlhf_model::Footprint;
 use rlhf_settings::{Recompute, Settings};
 use rlhf_track::statistics::GB;
 
-use super::{Sizing, actor_options};
-use crate::policy::{CACHE_GB, sampler_config};
+use super::Sizing;
+use crate::plan::options::{CACHE_GB, actor_options, fastest_pass, sampler_config};
 
 /// In tokens: the smallest pass that is ever chosen, and the smallest on a GPU that is faster than recomputing.
 const SMALLEST_PASS: usize = 256;
@@ -16,11 +16,6 @@ const SMALLEST_FAST_GPU_PASS: usize = 4096;
 const MARGIN: f64 = 0.15;
 /// The most of a GPU's memory for the buffers of decoding, which it keeps.
 const DECODING_SHARE: f64 = 0.02;
-
-/// The tokens in a pass beyond which the products run no faster.
-pub fn fastest_pass(hardware: Hardware) -> usize {
-    if hardware.is_gpu() { 16_384 } else { (256 * rayon::current_num_threads()).clamp(1024, 4096) }
-}
 
 impl Sizing {
     pub fn fit(&self, settings: &mut Settings) -> Result<()> {

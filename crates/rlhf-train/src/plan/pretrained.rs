@@ -1,15 +1,14 @@
 //! A decoder that a job names, with any adapter: finding it, and loading it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rlhf_data::{NamedModel, Tokenizer, expand_home, sha256, sha256_of_file};
 use rlhf_model::{Config, Model, Options, StoredAdapter, Training};
 use rlhf_track::console::Bar;
 
-use crate::adapter::base_of;
-use crate::device::warn_of_slow_attention;
-use crate::job::Job;
+use super::adapter::base_of;
+use super::device::warn_of_slow_attention;
 
 /// A decoder whose config has been read.
 #[derive(Clone)]
@@ -27,6 +26,12 @@ impl Pretrained {
         let adapter = StoredAdapter::is_in(&folder).then(|| StoredAdapter::open(&folder)).transpose()?;
         let files = NamedModel::locate(&adapter.as_ref().map_or(Ok(name.into()), base_of)?)?;
         Ok(Self { config: Config::read(files.folder())?, files, adapter })
+    }
+
+    /// `name` may also be a `config.json`.
+    pub fn locate_config(name: &str) -> Result<Self> {
+        let folder = Path::new(name).ends_with("config.json").then(|| Path::new(".").join(name).with_file_name(""));
+        Self::locate(&folder.map_or(name.into(), |folder| folder.to_string_lossy().into_owned()))
     }
 
     /// Of its base and any adapter.
@@ -80,19 +85,5 @@ impl Pretrained {
             model.load_trained(&adapter.folder).with_context(failure)?;
         }
         Ok(model)
-    }
-}
-
-impl Job {
-    /// Has the actor load `model.lora_adapter`, if there is one.
-    pub fn attach_adapter(&mut self) -> Result<()> {
-        let Some(folder) = &self.config.settings.model.lora_adapter else { return Ok(()) };
-        ensure!(
-            folder.exists(),
-            "the adapter {} does not exist; check model.lora_adapter (lora_adapter_path)",
-            folder.display()
-        );
-        self.actor.adapter = Some(StoredAdapter::open(folder)?);
-        Ok(())
     }
 }

@@ -158,11 +158,6 @@ pub fn peak_flops(kernels: &dyn Kernels, settings: &Gpu) -> Option<f64> {
     settings.peak_tflops.or(listed.map(|(_, peak)| *peak)).map(|peak| peak * 1e12)
 }
 
-/// From a folder, a hub name, or the file itself.
-pub fn model_config(name: &str) -> Result<rlhf_model::Config> {
-    crate::predict::locate(name).map(|model| model.config)
-}
-
 /// Adds what to do, if a GPU's memory ran out.
 pub fn advise(error: anyhow::Error) -> anyhow::Error {
     if !gpu::is_out_of_memory(&error) {

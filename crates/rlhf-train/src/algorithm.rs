@@ -1,0 +1,53 @@
+//! The plugins that make up PPO's formulas.
+
+use anyhow::Result;
+use rlhf_core::Needs;
+use rlhf_host::Instance;
+
+use crate::rewards::Rewards;
+
+/// The plugins of training, apart from the rewards.
+pub struct Algorithm {
+    pub shapers: Vec<Instance>,
+    pub advantage: Instance,
+    pub policy_loss: Instance,
+    pub kl_in_loss: Option<KlTerm>,
+    pub kl_in_reward: Option<KlTerm>,
+}
+
+pub struct KlTerm {
+    pub estimator: Instance,
+    pub control: Instance,
+}
+
+impl Algorithm {
+    pub fn advantage_needs(&self, needs: Needs) -> bool {
+        self.advantage.descriptor().needs(needs)
+    }
+
+    pub fn needs_reference(&self) -> bool {
+        self.kl_in_loss.is_some() || self.kl_in_reward.is_some()
+    }
+
+    /// Every instance of the run, with the name of its slot.
+    pub fn instances<'a>(&'a mut self, rewards: &'a mut Rewards) -> Vec<(&'static str, &'a mut Instance)> {
+        let mut all: Vec<_> = rewards.instances().map(|reward| ("reward", reward)).collect();
+        all.extend(self.shapers.iter_mut().map(|shaper| ("shaper", shaper)));
+        all.extend([("advantage", &mut self.advantage), ("policy_loss", &mut self.policy_loss)]);
+        for (term, slots) in
+            [(&mut self.kl_in_loss, ["kl", "kl_control"]), (&mut self.kl_in_reward, ["reward_kl", "reward_kl_control"])]
+        {
+            all.extend(
+                term.iter_mut().flat_map(|term| slots.into_iter().zip([&mut term.estimator, &mut term.control])),
+            );
+        }
+        all
+    }
+}
+
+impl KlTerm {
+    /// A controller would keep a NaN for the rest of the run, so it is not shown one.
+    pub fn observe(&mut self, kl: f64, samples: usize) -> Result<()> {
+        if kl.is_finite() { self.control.observe(kl, samples) } else { Ok(()) }
+    }
+}

@@ -1,0 +1,92 @@
+//! Plans a run on a cluster that is only described.
+
+use anyhow::{Context, Result, ensure};
+use rlhf_core::Needs;
+use rlhf_host::Registry;
+use rlhf_kernels::gpu;
+use rlhf_model::Hardware;
+use rlhf_settings::{Config, Device, Inputs, Settings};
+use rlhf_track::console;
+use rlhf_track::statistics::GB;
+
+use super::job::resolve;
+use super::machines::Machines;
+use super::plugins::start_algorithm;
+use super::pretrained::Pretrained;
+use super::sizing::{Lengths, Sizing};
+use super::{Plan, device};
+use crate::memory::available;
+
+/// `ranks` and `ranks_per_node` win over verl's keys for them.
+pub fn plan_described(
+    inputs: &Inputs,
+    ranks: Option<usize>,
+    ranks_per_node: Option<usize>,
+) -> Result<(Sizing, Config)> {
+    let registry = Registry::discover()?;
+    let mut config = resolve(inputs, &registry)?;
+    let verls = config.verl_cluster();
+    let ranks = ranks.or(verls.map(|[nodes, each]| nodes * each)).unwrap_or(1);
+    let ranks_per_node = ranks_per_node
+        .unwrap_or(verls.map(|[_, each]| each).filter(|&each| ranks.is_multiple_of(each)).unwrap_or(ranks));
+    ensure!(
+        ranks.is_multiple_of(ranks_per_node),
+        "--ranks-per-node is {ranks_per_node}, which does not divide the {ranks} ranks"
+    );
+    let (memory, hardware) = each_rank(&config.settings, ranks_per_node)?;
+
+    let sizing = size(inputs, &mut config, &registry, Machines { ranks, ranks_per_node, memory, hardware })?;
+    sizing.fit(&mut config.settings)?;
+    Ok((sizing, config))
+}
+
+/// The memory and kind of a rank's device: as the settings describe it, or else like this machine's.
+fn each_rank(settings: &Settings, ranks_per_node: usize) -> Result<(u64, Hardware)> {
+    let described = settings.trainer.memory_gb.map(|gb| (gb * GB) as u64);
+    let is_gpu =
+        matches!(settings.device, Device::Cuda(_)) || (settings.device == Device::Auto && gpu::count().is_ok());
+    let precision = device::dtype(settings.precision, is_gpu);
+    if !is_gpu {
+        return Ok((described.unwrap_or(available() / ranks_per_node as u64), Hardware { precision, gpu_bytes: None }));
+    }
+    let local = || {
+        let kernels = gpu::open(0, precision, None)
+            .context("there is no GPU here to measure; describe one with trainer.memory_gb")?;
+        Hardware::of(&*kernels).gpu_bytes.context("the device is no GPU")
+    };
+    let bytes = described.map_or_else(local, Ok)?;
+    Ok((bytes, Hardware { precision, gpu_bytes: Some(bytes) }))
+}
+
+fn size(inputs: &Inputs, config: &mut Config, registry: &Registry, machines: Machines) -> Result<Sizing> {
+    let algorithm = start_algorithm(config, registry)?;
+    let Settings { model, critic, reference, data, .. } = &config.settings;
+    let actor = Pretrained::locate_config(
+        model.path.as_deref().context("no model is named; set model.path to a folder, a hub name or a config.json")?,
+    )?;
+    let other = |is_needed: bool, path: &Option<String>| {
+        is_needed
+            .then(|| {
+                path.as_deref().map_or(Ok(actor.clone()), Pretrained::locate_config).map(|other| other.beside(&actor))
+            })
+            .transpose()
+    };
+    let critic = other(algorithm.advantage_needs(Needs::VALUES), &critic.path)?;
+    let reference = other(algorithm.needs_reference(), &reference.path)?;
+
+    let (prompt, sequence) = (data.max_prompt_length, data.max_prompt_length + data.max_response_length);
+    let (mut lengths, mut reward_bytes) =
+        (Lengths { is_offline: false, prompt, sequence, mean: sequence, validation: None }, 0);
+    if !data.train_files.is_empty() {
+        // Only the data is wanted, so no GPU is opened.
+        let overrides = inputs.overrides.iter().cloned().chain(["device=cpu".into()]).collect();
+        match Plan::new(&Inputs { overrides, ..inputs.clone() }).map(|plan| plan.sizing()) {
+            Ok(real) => (lengths, reward_bytes) = (real.lengths, real.reward_bytes),
+            Err(error) => console::warn(format!(
+                "the lengths are taken to be their limits, since the run cannot be checked here: {error:#}"
+            )),
+        }
+    }
+    let (_, plan) = machines.plan(config, registry, &actor.config)?;
+    Ok(Sizing { actor: actor.config, critic, reference, reward_bytes, lengths, machines, plan })
+}

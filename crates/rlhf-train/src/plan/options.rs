@@ -1,0 +1,72 @@
+//! The settings as the runtime takes them.
+
+use rlhf_model::{Hardware, Head, Limits, Lora, Options, SamplerConfig, Sampling, Training};
+use rlhf_settings::{Learning, Recompute, Settings};
+use rlhf_track::statistics::GB;
+
+/// For the KV cache, where no plan has chosen. A GPU's also keeps to what is free.
+pub const CACHE_GB: f64 = 2.0;
+
+const GPU_SHARE: f64 = 0.9;
+
+/// The tokens in a pass beyond which the products run no faster.
+pub fn fastest_pass(hardware: Hardware) -> usize {
+    if hardware.is_gpu() { 16_384 } else { (256 * rayon::current_num_threads()).clamp(1024, 4096) }
+}
+
+pub fn pass_limits(learning: &Learning, settings: &Settings, hardware: Hardware) -> Limits {
+    Limits {
+        tokens: learning.max_tokens.unwrap_or(fastest_pass(hardware)),
+        sequences: learning.micro_batch_size.unwrap_or(usize::MAX),
+        share_prefixes: settings.model.share_prefixes,
+    }
+}
+
+/// For training, and with no end tokens.
+pub fn sampler_config(settings @ Settings { rollout, .. }: &Settings, hardware: Hardware) -> SamplerConfig {
+    let sequences = rollout.max_sequences.unwrap_or(if hardware.is_gpu() { 1024 } else { 128 });
+    let cache_bytes = match hardware.gpu_bytes {
+        Some(all) => rollout.gpu_memory_utilization.unwrap_or(GPU_SHARE) * all as f64,
+        None => rollout.cache_gb.unwrap_or(CACHE_GB) * GB,
+    };
+    SamplerConfig {
+        sampling: Sampling {
+            temperature: rollout.temperature as f32,
+            top_k: rollout.top_k,
+            top_p: rollout.top_p as f32,
+        },
+        max_new_tokens: settings.data.max_response_length,
+        end_tokens: Vec::new(),
+        limits: Limits { sequences, ..pass_limits(&settings.actor.learning, settings, hardware) },
+        cache_bytes: cache_bytes as usize,
+        graphs: hardware.is_gpu() && settings.gpu.graphs,
+    }
+}
+
+pub fn actor_options(settings: &Settings) -> Options<'static> {
+    options(Head::Language, settings.model.lora_rank, &settings.actor.learning, settings)
+}
+
+pub fn critic_options(settings: &Settings) -> Options<'static> {
+    options(
+        Head::Value,
+        settings.critic.lora_rank.unwrap_or(settings.model.lora_rank),
+        &settings.critic.learning,
+        settings,
+    )
+}
+
+pub fn reference_options(settings: &Settings) -> Options<'static> {
+    Options { offload: settings.reference.param_offload, ..Options::new(Head::Language, Training::Frozen) }
+}
+
+fn options(head: Head, rank: usize, learning: &Learning, Settings { model, seed, .. }: &Settings) -> Options<'static> {
+    let training = match rank {
+        0 => Training::Full,
+        rank => {
+            Training::Lora(Lora { rank, alpha: model.lora_alpha, targets: model.lora_targets.clone(), seed: *seed })
+        }
+    };
+    let recompute = learning.recompute == Recompute::Set(true);
+    Options { recompute, offload: learning.param_offload, ..Options::new(head, training) }
+}

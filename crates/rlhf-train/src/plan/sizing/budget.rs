@@ -1,0 +1,222 @@
+//! Estimates a job's peak memory before any weights are loaded, and refuses one that cannot fit.
+
+use anyhow::{Result, bail, ensure};
+use rlhf_core::{Plan, Sharded};
+use rlhf_model::{Config as ModelConfig, DType, Footprint, Options, SamplerConfig, Training};
+use rlhf_track::statistics::GB;
+
+use crate::plan::machines::Machines;
+
+/// The program and the kernels' working space; and the tokenizer, for each token of the vocabulary.
+const OVERHEAD: u64 = 50_000_000;
+const WORD_BYTES: u64 = 1500;
+/// On a GPU: cuBLAS, NCCL, graphs, and what the pool cannot use again.
+const GPU_OVERHEAD: u64 = 1_500_000_000;
+
+/// What the host holds for each response of a batch, and for each of its tokens.
+const RESPONSE_BYTES: u64 = 700;
+const TOKEN_BYTES: u64 = 80;
+
+/// One rank's memory, in bytes: its GPU's, if it has one.
+pub struct Budget {
+    machines: Machines,
+    plan: Plan,
+    /// Whether the trained weights have a snapshot.
+    rollback: bool,
+    /// Weights and moments, which are held throughout.
+    resident: u64,
+    /// Those that are held in the host's memory instead.
+    pub offloaded: u64,
+    /// The responses and all that is computed for them, which every rank holds whole, on the host.
+    pub batch: u64,
+    /// The largest of any one model, since they take turns.
+    gradients: u64,
+    /// The most that any one phase adds: gradients, activations and buffers, or the KV cache.
+    transient: u64,
+    /// The most that sampling would like for its KV cache, beside all that it needs. A GPU gives only what is free.
+    sampling_wish: u64,
+    /// What sampling needs besides its cache, and that for one response.
+    sampling_rest: u64,
+    least_cache: u64,
+    /// The buffers of decoding, which graphs keep throughout.
+    decoding: u64,
+    tokenizer: u64,
+}
+
+impl Budget {
+    pub fn new(machines: Machines, plan: Plan, reward_bytes: u64, rollback: bool) -> Self {
+        Self {
+            machines,
+            plan,
+            rollback,
+            resident: reward_bytes,
+            offloaded: 0,
+            batch: 0,
+            gradients: 0,
+            transient: 0,
+            sampling_wish: 0,
+            sampling_rest: 0,
+            least_cache: 0,
+            decoding: 0,
+            tokenizer: 0,
+        }
+    }
+
+    /// A rank's part of so many bytes of `what`.
+    fn part(&self, bytes: u64, what: Sharded) -> u64 {
+        if self.plan.sharded >= what { bytes / self.plan.shard_ranks as u64 } else { bytes }
+    }
+
+    /// `shared` says that its frozen weights are another model's. `tokens` are the most in a pass.
+    pub fn add_model(
+        &mut self,
+        config: &ModelConfig,
+        options: &Options,
+        shared: bool,
+        offload_moments: bool,
+        tokens: usize,
+    ) -> Result<()> {
+        // A pass with no backward keeps no more than one that recomputes.
+        let (recompute, hardware) = (options.recompute || options.training == Training::Frozen, self.machines.hardware);
+        let footprint @ Footprint { all, block, outer, .. } =
+            Footprint::on(hardware, config, &Options { recompute, ..options.clone() })?;
+        self.tokenizer = self.tokenizer.max(WORD_BYTES * config.vocabulary as u64);
+        let rounded = if hardware.precision == DType::F32 { 0 } else { all.working - all.frozen };
+        let weights = (1 + u64::from(self.rollback)) * all.trainable + if shared { 0 } else { all.frozen };
+        let (weights, moments) =
+            (self.part(weights, Sharded::Parameters), self.part(2 * all.trainable, Sharded::Optimizer));
+        let rounded = self.part(rounded, Sharded::Parameters);
+        for (bytes, is_offloaded) in [(weights, options.offload), (moments, offload_moments)] {
+            *(if is_offloaded && hardware.is_gpu() { &mut self.offloaded } else { &mut self.resident }) += bytes;
+        }
+        self.resident += if options.offload && hardware.is_gpu() { 0 } else { rounded };
+
+        let (gradients, whole_gradients) = match self.plan.sharded {
+            Sharded::Nothing => (all.trainable, 0),
+            Sharded::Optimizer => (all.trainable + self.part(all.trainable, Sharded::Optimizer), 0),
+            _ => (self.part(all.trainable, Sharded::Gradients), outer.trainable + block.trainable),
+        };
+        let buckets = if self.machines.ranks > 1 { outer.trainable + 4 * block.trainable } else { 0 };
+        self.gradients = self.gradients.max(gradients);
+        self.transient = self.transient.max(
+            gradients
+                + whole_gradients
+                + buckets
+                + self.fetched(&footprint, options)
+                + self.gathered(&footprint)
+                + footprint.pass(tokens),
+        );
+        Ok(())
+    }
+
+    pub fn add_batch(&mut self, responses: usize, tokens_in_each: usize) {
+        let bytes = (responses as u64).saturating_mul(RESPONSE_BYTES + TOKEN_BYTES * tokens_in_each as u64);
+        // So that no sum overflows.
+        self.batch = self.batch.max(bytes.min(1 << 56));
+    }
+
+    /// The working copies of offloaded weights.
+    fn fetched(&self, footprint: &Footprint, options: &Options) -> u64 {
+        if options.offload && self.machines.hardware.is_gpu() {
+            self.part(footprint.all.working, Sharded::Parameters)
+        } else {
+            0
+        }
+    }
+
+    fn gathered(&self, Footprint { block, outer, .. }: &Footprint) -> u64 {
+        let blocks = 1 + u64::from(self.plan.prefetch);
+        if self.plan.sharded == Sharded::Parameters { outer.working + blocks * block.working } else { 0 }
+    }
+
+    /// For `n` responses to each of `count` prompts in one call, over all ranks.
+    pub fn add_sampling(
+        &mut self,
+        config: &ModelConfig,
+        options: &Options,
+        sampler: &SamplerConfig,
+        [longest_prompt, count]: [usize; 2],
+        n: usize,
+    ) -> Result<()> {
+        let hardware = self.machines.hardware;
+        let footprint = Footprint::on(hardware, config, &Options { recompute: true, ..options.clone() })?;
+        let one = sampler.tokens_for_one(longest_prompt) as u64 * footprint.cached_token;
+        let (key, unit) = hardware.gpu_bytes.map_or(("cache_gb", GB), |all| ("gpu_memory_utilization", all as f64));
+        ensure!(
+            one <= sampler.cache_bytes as u64,
+            "the longest response needs more KV cache than rollout.{key} allows; set rollout.{key}={:.3} or more",
+            (one as f64 / unit * 1e3).ceil() / 1e3
+        );
+        self.add_batch(count * n, sampler.max_new_tokens);
+        let prompts = count.div_ceil(self.machines.ranks);
+        let cache = (sampler.most_tokens(longest_prompt, prompts, n) as u64).saturating_mul(footprint.cached_token);
+        let (cache, rows) = (cache.min(sampler.cache_bytes as u64), (prompts * n).min(sampler.limits.sequences));
+        let tokens = (longest_prompt * prompts).min(sampler.limits.tokens).max(longest_prompt);
+        let decoding = rows as u64 * footprint.decoding_row;
+        self.decoding = self.decoding.max(if sampler.graphs { decoding } else { 0 });
+        let gathers_all = self.plan.sharded == Sharded::Parameters && self.plan.gather_for_sampling;
+        let weights = if gathers_all { footprint.all.working } else { self.gathered(&footprint) };
+        let rest = weights + self.fetched(&footprint, options) + footprint.prompt_pass(tokens, rows.min(prompts));
+        let rest = rest + if sampler.graphs { 0 } else { decoding };
+        (self.sampling_rest, self.least_cache) = (self.sampling_rest.max(rest), self.least_cache.max(one));
+        self.transient = self.transient.max(rest + if hardware.is_gpu() { one } else { cache });
+        self.sampling_wish = self.sampling_wish.max(rest + cache);
+        Ok(())
+    }
+
+    /// Weights, gradients and moments.
+    pub fn state(&self) -> u64 {
+        self.resident + self.gradients
+    }
+
+    /// What no phase gives up.
+    fn held(&self) -> u64 {
+        self.resident
+            + if self.machines.hardware.is_gpu() {
+                GPU_OVERHEAD + self.decoding
+            } else {
+                OVERHEAD + self.tokenizer + self.batch
+            }
+    }
+
+    pub fn peak(&self) -> u64 {
+        (self.held() + self.transient).max((self.held() + self.sampling_wish).min(self.machines.memory))
+    }
+
+    /// Whether it fits even if passes take so much more than is expected.
+    pub fn fits_with(&self, margin: f64) -> bool {
+        self.held() + self.transient + ((self.transient - self.gradients) as f64 * margin) as u64
+            <= self.machines.memory
+    }
+
+    /// For the KV cache: the least, as much as adds nothing to the peak of training, and the most that fits.
+    pub fn cache_choices(&self) -> [u64; 3] {
+        let free = self.machines.memory.saturating_sub(self.held() + self.sampling_rest);
+        [self.least_cache, self.transient.saturating_sub(self.sampling_rest), free]
+    }
+
+    /// `remedies` is given the limit, and gives the settings under which the job would fit in it.
+    pub fn check(&self, remedies: impl FnOnce(u64) -> Result<Vec<String>>) -> Result<()> {
+        if self.peak() <= self.machines.memory {
+            return Ok(());
+        }
+        let remedies = remedies(self.machines.memory)?;
+        let advice = if remedies.is_empty() {
+            let cache = if self.machines.hardware.is_gpu() { "more GPUs" } else { "a lower rollout.cache_gb" };
+            format!("Use a smaller model, fewer or shorter responses in a step, or {cache}.")
+        } else {
+            format!("It would fit with any of these:\n  {}", remedies.join("\n  "))
+        };
+        let (each, sharding) = match self.plan.sharded {
+            _ if self.machines.ranks == 1 => ("", ""),
+            Sharded::Parameters => (" on each rank", ""),
+            _ => (" on each rank", "\nOr shard the models over the ranks, with --plugin fsdp."),
+        };
+        bail!(
+            "this job needs about {:.1} GB of memory{each}, and {:.1} GB is available (trainer.memory_gb sets that \
+             figure).\n{advice}{sharding}",
+            self.peak() as f64 / GB,
+            self.machines.memory as f64 / GB
+        )
+    }
+}
