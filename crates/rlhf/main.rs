@@ -1,10 +1,14 @@
 //! The `rlhf` command line.
 
-mod data;
-mod doctor;
+mod checkpoint;
+mod commands;
+mod folder;
 mod handover;
-mod plugin;
+mod plan;
 mod ranks;
+mod run;
+mod samples;
+mod validation;
 
 use std::num::NonZeroU16;
 use std::path::PathBuf;
@@ -15,7 +19,9 @@ use clap::{Args, CommandFactory, Parser, Subcommand};
 use rlhf_kernels::allocator::{self, Allocator};
 use rlhf_settings::{Inputs, reference, verl_reference};
 use rlhf_track::{console, report};
-use rlhf_train::plan::device;
+
+use crate::commands::{ablate, data, doctor, eval, plugin, rollout, train};
+use crate::plan::device;
 
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
@@ -176,21 +182,21 @@ impl SettingsArgs {
 
 fn run(command: Command) -> Result<()> {
     match command {
-        Command::Train { settings, out, dry_run } => rlhf_train::train(&settings.into_inputs(out)?, dry_run),
-        Command::Rollout { settings, out } => rlhf_train::rollout(&settings.into_inputs(None)?, &out),
-        Command::Eval { settings, json } => rlhf_train::eval(&settings.into_inputs(None)?, json),
+        Command::Train { settings, out, dry_run } => train::train(&settings.into_inputs(out)?, dry_run),
+        Command::Rollout { settings, out } => rollout::rollout(&settings.into_inputs(None)?, &out),
+        Command::Eval { settings, json } => eval::eval(&settings.into_inputs(None)?, json),
         Command::Ablate { settings, vary, seeds, out } => {
-            rlhf_train::ablate(&settings.into_inputs(None)?, &vary, seeds.get().into(), &out)
+            ablate::ablate(&settings.into_inputs(None)?, &vary, seeds.get().into(), &out)
         }
         Command::Plan { settings, ranks_per_node, json } => {
             let [ranks, ranks_per_node] =
                 [settings.ranks, ranks_per_node].map(|count| count.map(|count| count.get().into()));
-            rlhf_train::predict(&settings.into_inputs(None)?, ranks, ranks_per_node, json)
+            commands::plan::predict(&settings.into_inputs(None)?, ranks, ranks_per_node, json)
         }
         Command::Report { runs, out } => {
             let group = |run: &PathBuf| report::Group { label: run.display().to_string(), folders: vec![run.clone()] };
             let title = if let [run] = &runs[..] { run.display().to_string() } else { format!("{} runs", runs.len()) };
-            rlhf_train::require_room_for_report(&runs, &out)?;
+            folder::require_room_for_report(&runs, &out)?;
             report::write(&title, &runs.iter().map(group).collect::<Vec<_>>(), &out)?;
             console::result(format!("The report is in {}", out.display()));
             Ok(())

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use rlhf_dist::{abort, have_all_failed, placement, relaunch, world};
 use rlhf_track::console;
-use rlhf_train::Interrupted;
+use rlhf_train::interrupt::Interrupted;
 
 /// `wanted` is `--ranks`.
 pub fn join(wanted: Option<NonZeroU16>) -> Result<()> {

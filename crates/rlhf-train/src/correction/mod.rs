@@ -66,7 +66,7 @@ impl Correction {
 
     /// For trajectories, each with the log-probabilities to compare with its sampler's. One whose sampler's are not
     /// known keeps its mask, and has weights of 1.
-    pub(crate) fn apply_to(&self, batch: &[(&Trajectory, Vec<f32>)]) -> Corrected {
+    pub fn apply_to(&self, batch: &[(&Trajectory, Vec<f32>)]) -> Corrected {
         let known = batch.iter().filter_map(|(Trajectory { response, .. }, old)| {
             Some(Sequence { old, rollout: response.rollout_log_probs.as_ref()?, mask: &response.mask })
         });

@@ -7,7 +7,8 @@ use rlhf_kernels::Kernels;
 use rlhf_kernels::check::{self, Timing};
 use rlhf_model::{Config, Footprint, Hardware, Head, Model, Options, Training};
 use rlhf_track::console::result;
-use rlhf_train::plan::device;
+
+use crate::plan::device;
 
 /// Of a cache on the CPU.
 const HOST_CACHE_BYTES: u64 = 2 << 30;

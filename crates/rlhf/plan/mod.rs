@@ -23,17 +23,17 @@ use rlhf_dist::world;
 use rlhf_host::suggestion;
 use rlhf_settings::{BypassLoss, Config, Importance, Inputs, Learning, Settings};
 use rlhf_track::Service;
+use rlhf_train::algorithm::Algorithm;
+use rlhf_train::correction::Correction;
+use rlhf_train::dataset::{Dataset, Use};
+use rlhf_train::order::Order;
+use rlhf_train::rewards::Rewards;
 
 use self::job::Job;
 pub use self::models::Models;
 use self::plugins::start_algorithm;
 use self::pretrained::Pretrained;
-use crate::algorithm::Algorithm;
-use crate::correction::Correction;
-use crate::dataset::{Dataset, Use};
 use crate::folder;
-use crate::order::Order;
-use crate::rewards::Rewards;
 
 pub struct Plan {
     pub job: Job,

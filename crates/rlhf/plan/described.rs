@@ -8,6 +8,7 @@ use rlhf_model::Hardware;
 use rlhf_settings::{Config, Device, Inputs, Settings};
 use rlhf_track::console;
 use rlhf_track::statistics::GB;
+use rlhf_train::memory::available;
 
 use super::job::resolve;
 use super::machines::Machines;
@@ -15,7 +16,6 @@ use super::plugins::start_algorithm;
 use super::pretrained::Pretrained;
 use super::sizing::{Lengths, Sizing};
 use super::{Plan, device};
-use crate::memory::available;
 
 /// `ranks` and `ranks_per_node` win over verl's keys for them.
 pub fn plan_described(

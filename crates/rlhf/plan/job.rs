@@ -10,6 +10,9 @@ use rlhf_host::Registry;
 use rlhf_model::{Cluster, Head, Model, Options, StoredAdapter, Training};
 use rlhf_settings::{Config, Inputs, Section, Settings, is_within};
 use rlhf_track::console;
+use rlhf_train::dataset::{Dataset, Use};
+use rlhf_train::prepare::Preparer;
+use rlhf_train::rewards::Rewards;
 use serde_json::Value;
 
 use super::adapter::settle_adapter;
@@ -18,10 +21,7 @@ use super::machines::{Machines, Strategies, start_cluster};
 use super::options::sampler_config;
 use super::pretrained::Pretrained;
 use super::sizing::Budget;
-use crate::dataset::{Dataset, Use};
 use crate::folder;
-use crate::prepare::Preparer;
-use crate::rewards::Rewards;
 
 const TIME: &str = "data.template_time";
 

@@ -6,10 +6,10 @@ use rlhf_model::Footprint;
 use rlhf_settings::Settings;
 use rlhf_track::console;
 use rlhf_track::statistics::GB;
+use rlhf_train::dataset::Dataset;
 
 use super::job::Job;
 use super::{Plan, device, plugins};
-use crate::dataset::Dataset;
 
 impl Plan {
     /// Says what will be done, and what was given but plays no part.

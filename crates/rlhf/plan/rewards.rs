@@ -3,12 +3,12 @@
 use anyhow::Result;
 use rlhf_data::NamedModel;
 use rlhf_settings::{Section, is_within};
+use rlhf_train::dataset::Dataset;
+use rlhf_train::rewards::{Endpoint, Function, Learned, Native, Rewards, Scorer};
 
 use super::job::Job;
 use super::options::pass_limits;
 use super::plugins::start_all;
-use crate::dataset::Dataset;
-use crate::rewards::{Endpoint, Function, Learned, Native, Rewards, Scorer};
 
 impl Job {
     /// Starts the rewards that the data needs, short of loading weights, and checks that each row can be scored.

@@ -5,14 +5,14 @@ use rlhf_data::{Draws, Tokenizer};
 use rlhf_model::Model;
 use rlhf_settings::Settings;
 use rlhf_track::{Metrics, Sample};
+use rlhf_train::dataset::Dataset;
+use rlhf_train::policy::Responder;
+use rlhf_train::rewards::{Rewards, Round};
+use rlhf_train::scores::Scores;
+use rlhf_train::trajectory::cut_to_length;
 use serde::{Deserialize, Serialize};
 
-use crate::dataset::Dataset;
-use crate::policy::Responder;
-use crate::rewards::{Rewards, Round};
 use crate::samples::{Dump, sample};
-use crate::scores::Scores;
-use crate::trajectory::cut_to_length;
 
 /// The fewest prompts whose first answers are kept.
 const SAMPLES: usize = 8;

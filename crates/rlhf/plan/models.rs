@@ -5,6 +5,7 @@ use rlhf_dist::{placement, world};
 use rlhf_model::{Model, Options};
 use rlhf_settings::Settings;
 use rlhf_track::statistics::GB;
+use rlhf_train::memory::available;
 
 use super::Plan;
 use super::options::{actor_options, critic_options, fastest_pass, reference_options};
@@ -12,7 +13,6 @@ use super::pretrained::Pretrained;
 use super::sizing::{Lengths, Sizing};
 use crate::checkpoint::Manifest;
 use crate::folder;
-use crate::memory::available;
 
 pub struct Models {
     pub actor: Model,

@@ -2,13 +2,13 @@
 
 use rlhf_model::{Model, Sampling};
 use rlhf_settings::{Learning, Settings};
+use rlhf_train::dataset::Dataset;
+use rlhf_train::learner::Learner;
+use rlhf_train::policy::{Responder, Splitter};
 
 use super::device::peak_flops;
 use super::job::Job;
 use super::options::{pass_limits, sampler_config};
-use crate::dataset::Dataset;
-use crate::learner::Learner;
-use crate::policy::{Responder, Splitter};
 use crate::validation::Validator;
 
 impl Job {

@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rlhf_settings::{Inputs, Settings};
 use rlhf_track::console;
+use rlhf_train::dataset::Use;
 
 use crate::checkpoint::{self, Manifest, Start};
-use crate::dataset::Use;
+use crate::folder;
 use crate::plan::job::Job;
 use crate::plan::{Plan, limits};
+use crate::run::report;
 use crate::validation::Validator;
-use crate::{folder, report};
 
 /// `rlhf train val.only=true`: scores the checkpoint that the run would resume from, and changes none of its files.
 pub fn validate_only(mut plan: Plan) -> Result<()> {

@@ -9,11 +9,11 @@ use rlhf_data::Tokenizer;
 use rlhf_dist::world;
 use rlhf_settings::Settings;
 use rlhf_track::{Sample, console};
+use rlhf_train::rewards::ground_truth;
+use rlhf_train::trajectory::{Trajectory, group_numbers, grouped};
 use serde_json::json;
 
 use crate::folder::require_no_runs_own;
-use crate::rewards::ground_truth;
-use crate::trajectory::{Trajectory, group_numbers, grouped};
 
 pub fn sample(kind: &str, trajectory: &Trajectory, tokenizer: &Tokenizer) -> Result<Sample> {
     let (prompt, response) = (trajectory.example.question(tokenizer)?, trajectory.text.clone());

@@ -8,16 +8,16 @@ use anyhow::{Context, Result};
 use rlhf_dist::world;
 use rlhf_settings::{Inputs, Settings};
 use rlhf_track::{RunInfo, Service, Tracker, console};
+use rlhf_train::interrupt;
+use rlhf_train::step::Trainer;
 use serde_json::{Value, json};
 
+use super::eval::validate_only;
 use crate::checkpoint::{Identity, Journal, Manifest, Start, State};
-use crate::eval::validate_only;
 use crate::folder::{self, RunFolder};
-use crate::interrupt;
 use crate::plan::job::Job;
 use crate::plan::{Models, Plan, plugins};
 use crate::run::{Records, Run};
-use crate::step::Trainer;
 
 /// With `dry_run`, checks everything short of the weights, and prints the resolved settings.
 pub fn train(inputs: &Inputs, dry_run: bool) -> Result<()> {

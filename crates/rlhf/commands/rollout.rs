@@ -7,13 +7,13 @@ use rlhf_data::{Draws, Example, Provenance, Row, TrajectoryWriter, stable_hash};
 use rlhf_dist::world;
 use rlhf_settings::Inputs;
 use rlhf_track::console::{self, Bar};
+use rlhf_train::dataset::Use;
+use rlhf_train::rewards::Round;
+use rlhf_train::trajectory::cut_to_length;
 
-use crate::dataset::Use;
-use crate::eval::open_for_sampling;
+use super::eval::open_for_sampling;
 use crate::folder;
 use crate::plan::limits;
-use crate::rewards::Round;
-use crate::trajectory::cut_to_length;
 
 pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
     ensure!(

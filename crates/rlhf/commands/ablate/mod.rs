@@ -10,14 +10,14 @@ use rlhf_dist::world;
 use rlhf_host::Registry;
 use rlhf_settings::Inputs;
 use rlhf_track::{console, report};
+use rlhf_train::interrupt::Interrupted;
 
 use self::variants::{Axis, Variant};
+use super::train::train;
 use crate::checkpoint::Start;
 use crate::folder;
-use crate::interrupt::Interrupted;
 use crate::plan::Plan;
 use crate::plan::job::resolve;
-use crate::start::train;
 
 pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path) -> Result<()> {
     folder::require_no_runs_own(&out.join(report::FILE))?;

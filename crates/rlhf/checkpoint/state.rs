@@ -4,12 +4,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use rlhf_track::{Events, Metrics, Sample};
+use rlhf_train::advice::Adviser;
+use rlhf_train::guard::Guard;
+use rlhf_train::learner::{Learner, LearnerState};
+use rlhf_train::step::Trainer;
 use serde::{Deserialize, Serialize};
 
-use crate::advice::Adviser;
-use crate::guard::Guard;
-use crate::learner::{Learner, LearnerState};
-use crate::step::Trainer;
 use crate::validation::Validation;
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]

@@ -5,11 +5,11 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use rlhf_settings::{Settings, is_within};
 use rlhf_track::{METRICS, StepLog, console};
+use rlhf_train::order::Order;
 use serde::{Deserialize, Serialize};
 
 use super::{Checkpoint, Identity, Manifest, path, steps};
 use crate::folder::{self, CHECKPOINTS, MODEL};
-use crate::order::Order;
 
 /// What a run that branches off a checkpoint must keep, since the stored position and weights depend on it.
 const KEPT_BY_A_BRANCH: [&str; 5] =

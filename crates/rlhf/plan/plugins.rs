@@ -6,9 +6,8 @@ use anyhow::{Context, Result};
 use rlhf_host::{Descriptor, Instance, Kind, Origin, Registry, Spec};
 use rlhf_settings::{BypassLoss, Config};
 use rlhf_track::secrets::Secrets;
+use rlhf_train::algorithm::{Algorithm, KlTerm};
 use serde_json::{Value, json};
-
-use crate::algorithm::{Algorithm, KlTerm};
 
 pub fn start_algorithm(config: &mut Config, registry: &Registry) -> Result<Algorithm> {
     let switches = config.settings.algorithm.clone();

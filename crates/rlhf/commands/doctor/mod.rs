@@ -14,8 +14,9 @@ use rlhf_kernels::check::{self, FEWEST_ROUNDS, ModelShape};
 use rlhf_kernels::{Cpu, Kernels, gpu};
 use rlhf_settings::Device;
 use rlhf_track::console::result;
-use rlhf_train::plan::device;
-use rlhf_train::plan::pretrained::Pretrained;
+
+use crate::plan::device;
+use crate::plan::pretrained::Pretrained;
 
 pub const EXAMPLES: &str = "\
 Examples:

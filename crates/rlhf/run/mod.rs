@@ -1,5 +1,7 @@
 //! The loop around the step, with validation, logs, checkpoints and the export at the end.
 
+pub mod report;
+
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -9,14 +11,14 @@ use rlhf_model::DType;
 use rlhf_settings::Precision;
 use rlhf_track::console::{self, Bar, duration};
 use rlhf_track::{Metrics, Outcome, Record, Tracker};
+use rlhf_train::interrupt::{self, Interrupted};
+use rlhf_train::learner::Learner;
+use rlhf_train::step::Trainer;
 
 use crate::checkpoint::{self, Best, Journal, Manifest, State};
-use crate::interrupt::{self, Interrupted};
-use crate::learner::Learner;
+use crate::folder;
 use crate::samples::{Dump, best_and_worst};
-use crate::step::Trainer;
 use crate::validation::Validator;
-use crate::{folder, report};
 
 /// Names of files in the run's folder, with their texts.
 pub type Records = [(&'static str, String); 2];

@@ -2,8 +2,7 @@
 
 use anyhow::{Result, ensure};
 use rlhf_settings::Settings;
-
-use crate::dataset::Dataset;
+use rlhf_train::dataset::Dataset;
 
 /// That are held at once: a step's, or those to one chunk of a validation or a rollout.
 const RESPONSES: usize = 1 << 20;

@@ -1,0 +1,10 @@
+//! A module for each command.
+
+pub mod ablate;
+pub mod data;
+pub mod doctor;
+pub mod eval;
+pub mod plan;
+pub mod plugin;
+pub mod rollout;
+pub mod train;
