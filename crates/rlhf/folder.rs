@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Write};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_dist::world;
+use rlhf_dist::Group;
 use rlhf_settings::{EXPERIMENT, PROJECT, Settings};
 use rlhf_track::{EVENTS, METRICS, SAMPLES, report};
 
@@ -130,7 +130,7 @@ impl RunFolder {
 }
 
 pub fn write_file(path: &Path, text: &str) -> Result<()> {
-    write_aside(path, |aside| {
+    write_aside(path, Group::default(), |aside| {
         let mut file = File::create(aside)?;
         file.write_all(text.as_bytes())?;
         file.sync_all()?;
@@ -141,14 +141,15 @@ pub fn write_file(path: &Path, text: &str) -> Result<()> {
 /// Makes a folder as another, which then takes its place. Every rank calls `fill`, and then the first calls `complete`.
 pub fn write_folder(
     path: &Path,
+    world: Group,
     fill: impl FnOnce(&Path) -> Result<()>,
     complete: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<()> {
-    write_aside(path, |aside| {
-        world().lead(|| erase(aside).and_then(|()| Ok(fs::create_dir_all(aside)?)))?;
+    write_aside(path, world, |aside| {
+        world.lead(|| erase(aside).and_then(|()| Ok(fs::create_dir_all(aside)?)))?;
         fill(aside)?;
-        world().barrier()?;
-        world().lead(|| {
+        world.barrier()?;
+        world.lead(|| {
             complete(aside)
                 .and_then(|()| sync_tree(aside))
                 .and_then(|()| remove(path))
@@ -157,10 +158,10 @@ pub fn write_folder(
     })
 }
 
-fn write_aside(path: &Path, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+fn write_aside(path: &Path, world: Group, write: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
     let aside = hidden(path, "partial");
     // On a full disk, what was written is in the way.
-    let outcome = write(&aside).inspect_err(|_| drop(world().is_leader().then(|| erase(&aside))));
+    let outcome = write(&aside).inspect_err(|_| drop(world.is_leader().then(|| erase(&aside))));
     outcome.with_context(|| {
         format!("cannot write {}; check that the disk has room, and run the command again", path.display())
     })

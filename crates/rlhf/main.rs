@@ -16,6 +16,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
 use clap::{Args, CommandFactory, Parser, Subcommand};
+use rlhf_dist::World;
 use rlhf_kernels::allocator::{self, Allocator};
 use rlhf_settings::{Inputs, reference, verl_reference};
 use rlhf_track::{console, report};
@@ -180,13 +181,13 @@ impl SettingsArgs {
     }
 }
 
-fn run(command: Command) -> Result<()> {
+fn run(command: Command, world: World) -> Result<()> {
     match command {
-        Command::Train { settings, out, dry_run } => train::train(&settings.into_inputs(out)?, dry_run),
-        Command::Rollout { settings, out } => rollout::rollout(&settings.into_inputs(None)?, &out),
-        Command::Eval { settings, json } => eval::eval(&settings.into_inputs(None)?, json),
+        Command::Train { settings, out, dry_run } => train::train(&settings.into_inputs(out)?, dry_run, world),
+        Command::Rollout { settings, out } => rollout::rollout(&settings.into_inputs(None)?, &out, world),
+        Command::Eval { settings, json } => eval::eval(&settings.into_inputs(None)?, json, world),
         Command::Ablate { settings, vary, seeds, out } => {
-            ablate::ablate(&settings.into_inputs(None)?, &vary, seeds.get().into(), &out)
+            ablate::ablate(&settings.into_inputs(None)?, &vary, seeds.get().into(), &out, world)
         }
         Command::Plan { settings, ranks_per_node, json } => {
             let [ranks, ranks_per_node] =
@@ -203,7 +204,7 @@ fn run(command: Command) -> Result<()> {
         }
         Command::Plugin(command) => plugin::run(command),
         Command::Data(command) => data::run(command),
-        Command::Doctor(arguments) => doctor::run(&arguments),
+        Command::Doctor(arguments) => doctor::run(&arguments, world),
         Command::Settings { verl } => {
             console::result(if verl { verl_reference() } else { reference() }.trim_end());
             Ok(())
@@ -225,18 +226,20 @@ fn main() -> ExitCode {
         Err(usage) if usage.use_stderr() => usage.exit(),
         Err(help) => {
             console::note_written(help.print());
-            return ranks::leave(Ok(()));
+            return ranks::leave(World::default(), Ok(()));
         }
     };
     let joined = match &command {
-        Command::Plan { .. } => handover::to_cuda(),
+        Command::Plan { .. } => handover::to_cuda().map(|()| World::default()),
         Command::Train { settings, .. }
         | Command::Rollout { settings, .. }
         | Command::Eval { settings, .. }
         | Command::Ablate { settings, .. } => handover::to_cuda().and_then(|()| ranks::join(settings.ranks)),
         Command::Doctor(arguments) => handover::to_cuda().and_then(|()| ranks::join(arguments.ranks)),
-        _ => Ok(()),
+        _ => Ok(World::default()),
     };
+    let world = joined.as_ref().copied().unwrap_or_default();
     // Within rayon's pool, starting a kernel costs no hand-over between threads.
-    ranks::leave(joined.and_then(|()| rayon::scope(|_| run(command))).map_err(device::advise))
+    let outcome = joined.and_then(ranks::share_host).and_then(|()| rayon::scope(|_| run(command, world)));
+    ranks::leave(world, outcome.map_err(device::advise))
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use rlhf_data::Tokenizer;
-use rlhf_dist::world;
+use rlhf_dist::Group;
 use rlhf_settings::Settings;
 use rlhf_track::{Sample, console};
 use rlhf_train::rewards::ground_truth;
@@ -37,8 +37,14 @@ pub struct Dump {
 impl Dump {
     /// `None` with no folder, and on every rank but the first. With `spares`, a file that is there already is left
     /// alone, and this one gets another name.
-    pub fn create(folder: &Option<PathBuf>, step: usize, spares: bool, settings: &Settings) -> Result<Option<Self>> {
-        let Some(folder) = folder.as_ref().filter(|_| world().is_leader()) else { return Ok(None) };
+    pub fn create(
+        folder: &Option<PathBuf>,
+        step: usize,
+        spares: bool,
+        settings: &Settings,
+        world: Group,
+    ) -> Result<Option<Self>> {
+        let Some(folder) = folder.as_ref().filter(|_| world.is_leader()) else { return Ok(None) };
         let mut path = folder.join(format!("{step}.jsonl"));
         require_no_runs_own(&path)?;
         if spares && path.exists() {

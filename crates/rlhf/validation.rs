@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use rlhf_data::{Draws, Tokenizer};
+use rlhf_dist::Group;
 use rlhf_model::Model;
 use rlhf_settings::Settings;
 use rlhf_track::{Metrics, Sample};
@@ -27,6 +28,7 @@ pub struct Validator<'a> {
     pub data: Dataset,
     pub responder: Responder,
     pub settings: &'a Settings,
+    pub world: Group,
     pub tokenizer: &'a Tokenizer,
     /// Whether a dump that is there already is a run's, and to be left alone.
     pub spares_dumps: bool,
@@ -38,7 +40,7 @@ impl<'a> Validator<'a> {
         let (val, key) = (&self.settings.val, |row, sample| Draws::Validation.key(self.settings.seed, 0, row, sample));
         let (mut scores, mut samples) = (Scores::new(self.responder.n), Vec::new());
         let mut round = Round::validation(&self.settings.reward, step, self.data.count() * self.responder.n);
-        let mut dump = Dump::create(&val.dump_dir, step, self.spares_dumps, self.settings)?;
+        let mut dump = Dump::create(&val.dump_dir, step, self.spares_dumps, self.settings, self.world)?;
         for examples in self.data.chunks() {
             let mut batch = self.responder.respond(model, &examples?, key, "validating")?;
             cut_to_length(&mut batch, self.settings.model.max_length, self.tokenizer)?;

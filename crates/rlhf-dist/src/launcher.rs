@@ -79,18 +79,18 @@ pub fn find_mpi() -> Result<String> {
     Ok(format!("{}, with {}", program.display(), library.display()))
 }
 
-/// Runs so many copies of this process through a launcher, and exits as they do. It returns only where there is nothing
-/// to launch.
-pub fn relaunch(ranks: usize) -> Result<()> {
+/// Runs so many copies of this process through a launcher, and gives their exit status; `None` where there is
+/// nothing to launch.
+pub fn relaunch(ranks: usize) -> Result<Option<u8>> {
     if let Some(Launcher { ranks: started, variable, .. }) = Launcher::find().filter(|found| found.ranks > 1) {
         ensure!(
             started == ranks,
             "--ranks is {ranks}, and the launcher started {started} ({variable}); leave --ranks out"
         );
-        return Ok(());
+        return Ok(None);
     }
     if ranks == 1 {
-        return Ok(());
+        return Ok(None);
     }
     let launcher =
         mpirun().with_context(|| format!("--ranks needs MPI, and there is no mpirun or mpiexec; {INSTALL}"))?;
@@ -100,5 +100,5 @@ pub fn relaunch(ranks: usize) -> Result<()> {
         command.args(["--bind-to", "none", "--oversubscribe", "--allow-run-as-root"]);
     }
     command.args(["-n", &ranks.to_string()]).arg(std::env::current_exe()?).args(std::env::args_os().skip(1));
-    std::process::exit(supervise(&mut command, ranks, INSTALL)?.into())
+    supervise(&mut command, ranks, INSTALL).map(Some)
 }

@@ -113,6 +113,8 @@ pub(crate) struct Communicator {
     handle: Handle,
     pub rank: usize,
     pub size: usize,
+    /// Among all the ranks of the job.
+    pub world_rank: usize,
 }
 
 impl Communicator {
@@ -123,7 +125,7 @@ impl Communicator {
             call!(mpi, "MPI_Comm_rank"(handle => H, &raw mut rank => *mut c_int))?;
             call!(mpi, "MPI_Comm_size"(handle => H, &raw mut size => *mut c_int))?;
         }
-        Ok(Self { mpi, handle, rank: rank as usize, size: size as usize })
+        Ok(Self { mpi, handle, rank: rank as usize, size: size as usize, world_rank: rank as usize })
     }
 
     pub fn split(self, colour: usize) -> Result<Self> {
@@ -134,7 +136,7 @@ impl Communicator {
                 self.handle => H, colour => c_int, self.rank => c_int, &raw mut part => *mut H
             ))?
         };
-        Self::of(self.mpi, part)
+        Ok(Self { world_rank: self.world_rank, ..Self::of(self.mpi, part)? })
     }
 
     /// The reductions take `f32`.

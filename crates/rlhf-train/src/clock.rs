@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
-use rlhf_dist::world;
+use rlhf_dist::Group;
 use rlhf_model::Kernels;
 use rlhf_track::Metrics;
 use rlhf_track::statistics::GB;
@@ -46,7 +46,7 @@ impl Clock {
     }
 
     /// `flops` are this rank's.
-    pub fn report(self, batch: &[Trajectory], flops: u64, metrics: &mut Metrics) -> Result<()> {
+    pub fn report(self, batch: &[Trajectory], flops: u64, world: Group, metrics: &mut Metrics) -> Result<()> {
         let seconds = self.started.elapsed().as_secs_f64();
         let response_tokens = batch.iter().map(Trajectory::length).sum::<usize>() as f64;
         let tokens = response_tokens + batch.iter().map(|t| t.example.prompt.len()).sum::<usize>() as f64;
@@ -66,12 +66,12 @@ impl Clock {
             ("perf/max_memory_allocated_gb", on_gpu.as_ref().map(|memory| memory.peak_used)),
             ("perf/max_memory_reserved_gb", on_gpu.as_ref().map(|memory| memory.peak_reserved)),
         ] {
-            if let Some(most) = world().exchange(bytes)?.into_iter().flatten().max() {
+            if let Some(most) = world.exchange(bytes)?.into_iter().flatten().max() {
                 metrics.set(name, most as f64 / GB);
             }
         }
-        metrics.set("perf/throughput", tokens / seconds / world().size() as f64);
-        metrics.set("perf/flops_per_second", world().exchange(flops)?.into_iter().sum::<u64>() as f64 / seconds);
+        metrics.set("perf/throughput", tokens / seconds / world.size() as f64);
+        metrics.set("perf/flops_per_second", world.exchange(flops)?.into_iter().sum::<u64>() as f64 / seconds);
         Ok(())
     }
 }

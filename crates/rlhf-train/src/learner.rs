@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use rand::seq::SliceRandom;
 use rlhf_data::Tokenizer;
-use rlhf_dist::world;
+use rlhf_dist::Group;
 use rlhf_model::{AdamW, AdamWConfig, Gradients, Model, Snapshot, StreamKey, stream};
 use rlhf_settings::{Learning, Schedule};
 use rlhf_track::Metrics;
@@ -171,8 +171,8 @@ impl Learner {
         let Some(gpu) = self.model.kernels().gpu() else { return Ok(None) };
         gpu.synchronize()?;
         let rate = (self.model.flops.useful() - flops) as f64 / since.elapsed().as_secs_f64();
-        let shares: Option<f64> = world().exchange(self.peak_flops.map(|peak| rate / peak))?.into_iter().sum();
-        Ok(shares.map(|shares| shares / world().size() as f64))
+        let shares: Option<f64> = self.world().exchange(self.peak_flops.map(|peak| rate / peak))?.into_iter().sum();
+        Ok(shares.map(|shares| shares / self.world().size() as f64))
     }
 
     /// Describes a streak of skipped updates, if it has reached this length.
@@ -206,7 +206,8 @@ impl Learner {
     /// Writes `NAME/`, which transformers or peft loads, and `NAME_optimizer.safetensors`.
     pub fn save(&self, checkpoint: &Path, base: &str, tokenizer: &Tokenizer) -> Result<()> {
         let folder = checkpoint.join(self.name);
-        world().lead(|| std::fs::create_dir(&folder).map_err(Into::into).and_then(|()| tokenizer.copy_to(&folder)))?;
+        self.world()
+            .lead(|| std::fs::create_dir(&folder).map_err(Into::into).and_then(|()| tokenizer.copy_to(&folder)))?;
         self.model.save_trained(&folder, base)?;
         self.optimizer.save(&self.moments_file(checkpoint), &self.model)
     }
@@ -215,6 +216,10 @@ impl Learner {
         self.model.load_trained(&checkpoint.join(self.name))?;
         self.state = state;
         self.optimizer.load(&self.moments_file(checkpoint), &self.model, state.optimizer_steps)
+    }
+
+    fn world(&self) -> Group {
+        self.splitter.cluster.ranks.world
     }
 
     fn moments_file(&self, checkpoint: &Path) -> PathBuf {

@@ -10,7 +10,6 @@ mod collect;
 pub mod correction;
 pub mod dataset;
 pub mod guard;
-pub mod interrupt;
 pub mod learner;
 pub mod loss;
 pub mod memory;

@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::Result;
 use rlhf_core::{AdvantageBatch, Needs};
 use rlhf_data::{Draws, Tokenizer};
+use rlhf_dist::interrupt;
 use rlhf_model::{DType, Model, TokenStats};
 use rlhf_settings::Settings;
 use rlhf_track::console::Bar;
@@ -20,9 +21,9 @@ use crate::loss::{count, penalise};
 use crate::order::Order;
 use crate::policy::Responder;
 use crate::rewards::Rewards;
+use crate::statistics;
 use crate::trajectory::{Flat, Trajectory, group_numbers};
 use crate::update::{ActorObjective, MEASURED_KL, critic_gradients};
-use crate::{interrupt, statistics};
 
 const ALL_REJECTED: &str = "all_rejected";
 const LOOSEN: &str = "loosen algorithm.rejection_threshold";
@@ -90,7 +91,7 @@ impl Trainer<'_> {
 
         clock.leave()?;
         statistics::describe(batch, self.settings, &self.actor, &mut metrics);
-        clock.report(batch, self.flops() - flops, &mut metrics)?;
+        clock.report(batch, self.flops() - flops, self.actor.splitter.cluster.ranks.world, &mut metrics)?;
         Ok((collected, metrics))
     }
 

@@ -12,6 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 use rlhf_data::sha256_of_file;
+use rlhf_dist::Group;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -72,9 +73,10 @@ pub fn save(
     run: &Path,
     identity: &Identity,
     state: &State,
+    world: Group,
     write_tensors: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<()> {
-    folder::write_folder(&path(run, state.position.step), write_tensors, |aside| {
+    folder::write_folder(&path(run, state.position.step), world, write_tensors, |aside| {
         let stored = Stored { version: VERSION, identity: identity.clone(), state: state.clone() };
         fs::write(aside.join(STATE), serde_json::to_string_pretty(&stored)? + "\n")?;
         let line = |file: &PathBuf| Ok(format!("{}  {}\n", sha256_of_file(file)?, file.strip_prefix(aside)?.display()));

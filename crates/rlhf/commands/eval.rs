@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rlhf_dist::World;
 use rlhf_settings::{Inputs, Settings};
 use rlhf_track::console;
 use rlhf_train::dataset::Use;
@@ -34,8 +35,8 @@ pub fn validate_only(mut plan: Plan) -> Result<()> {
 }
 
 /// `rlhf eval`
-pub fn eval(inputs: &Inputs, as_json: bool) -> Result<()> {
-    let mut job = open_for_sampling(inputs)?;
+pub fn eval(inputs: &Inputs, as_json: bool, world: World) -> Result<()> {
+    let mut job = open_for_sampling(inputs, world)?;
     let data = job.data(Use::Validation)?;
     limits::check_validation(&data, &job.config.settings)?;
     let mut rewards = job.rewards(&[&data])?;
@@ -63,7 +64,7 @@ fn dumps_beside_a_run(settings: &Settings) -> bool {
 
 /// Opens a job that trains nothing. In place of a config file it takes a run's folder, which
 /// stands for the run's settings and the model that it trained.
-pub fn open_for_sampling(inputs: &Inputs) -> Result<Job> {
+pub fn open_for_sampling(inputs: &Inputs, world: World) -> Result<Job> {
     let mut inputs = inputs.clone();
     if let Some(run) = inputs.file.clone().filter(|path| path.is_dir()) {
         // First, so that the user's own model.path wins.
@@ -71,7 +72,7 @@ pub fn open_for_sampling(inputs: &Inputs) -> Result<Job> {
         inputs.overrides.insert(0, format!("model.path='{model}'"));
         inputs.file = Some(run.join(folder::CONFIG));
     }
-    let mut job = Job::open(&inputs)?;
+    let mut job = Job::open(&inputs, world)?;
     job.attach_adapter()?;
     job.actor.adapter.iter().for_each(|adapter| console::note(format!("adapter: {}", adapter.folder.display())));
     if let Some(run) = inputs.file.as_deref().and_then(folder::run_of).filter(|_| job.config.is_stored("model.path")) {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use rlhf_data::{Draws, Example, Provenance, Row, TrajectoryWriter, stable_hash};
-use rlhf_dist::world;
+use rlhf_dist::World;
 use rlhf_settings::Inputs;
 use rlhf_track::console::{self, Bar};
 use rlhf_train::dataset::Use;
@@ -15,7 +15,7 @@ use super::eval::open_for_sampling;
 use crate::folder;
 use crate::plan::limits;
 
-pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
+pub fn rollout(inputs: &Inputs, out: &Path, world: World) -> Result<()> {
     ensure!(
         out.extension().is_some_and(|extension| extension == "parquet"),
         "--out must name a .parquet file, not {}",
@@ -23,7 +23,7 @@ pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
     );
     ensure!(!out.exists(), "{} already exists; remove it, or choose another --out", out.display());
     folder::require_no_runs_own(out)?;
-    let mut job = open_for_sampling(inputs)?;
+    let mut job = open_for_sampling(inputs, world)?;
     let data = job.data(Use::Rollout)?;
     limits::check_responses("a rollout", data.chunk_size(), job.config.settings.rollout.n, "rollout.n")?;
     limits::check_room(&data, &job.config.settings)?;
@@ -42,7 +42,7 @@ pub fn rollout(inputs: &Inputs, out: &Path) -> Result<()> {
         ignore_eos: rollout.ignore_eos,
         seed: settings.seed,
     };
-    let mut writer = world().is_leader().then(|| TrajectoryWriter::create(out, &provenance)).transpose()?;
+    let mut writer = world.all.is_leader().then(|| TrajectoryWriter::create(out, &provenance)).transpose()?;
     let (bar, mut count, mut total) = (Bar::new("prompts", data.count()), 0, 0.0);
     let mut round = Round::training(&settings.reward, 0, data.count() * responder.n);
     for chunk in data.chunks() {

@@ -5,10 +5,9 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rlhf_dist::world;
+use rlhf_dist::World;
 use rlhf_settings::{Inputs, Settings};
 use rlhf_track::{RunInfo, Service, Tracker, console};
-use rlhf_train::interrupt;
 use rlhf_train::step::Trainer;
 use serde_json::{Value, json};
 
@@ -17,11 +16,12 @@ use crate::checkpoint::{Identity, Journal, Manifest, Start, State};
 use crate::folder::{self, RunFolder};
 use crate::plan::job::Job;
 use crate::plan::{Models, Plan, plugins};
+use crate::ranks::listen_for_signals;
 use crate::run::{Records, Run};
 
 /// With `dry_run`, checks everything short of the weights, and prints the resolved settings.
-pub fn train(inputs: &Inputs, dry_run: bool) -> Result<()> {
-    let mut plan = Plan::new(inputs)?;
+pub fn train(inputs: &Inputs, dry_run: bool, world: World) -> Result<()> {
+    let mut plan = Plan::new(inputs, world)?;
     let attached = plan.job.attach_adapter();
     if dry_run {
         announce(&mut plan)?;
@@ -36,7 +36,7 @@ pub fn train(inputs: &Inputs, dry_run: bool) -> Result<()> {
     }
     // The first rank alone reads and holds the folder.
     let (named, mut claim) = (folder::named(plan.settings()), None);
-    let (identity, start) = world().lead(|| {
+    let (identity, start) = world.all.lead(|| {
         claim = named.clone().map(RunFolder::claim).transpose()?;
         plan.check_memory()?;
         let identity = plan.identity()?;
@@ -49,7 +49,7 @@ pub fn train(inputs: &Inputs, dry_run: bool) -> Result<()> {
     }
     announce(&mut plan)?;
     let models = plan.load_models()?;
-    let path = named.map_or_else(|| world().lead(|| Ok(claim.insert(RunFolder::fresh()?).path.clone())), Ok)?;
+    let path = named.map_or_else(|| world.all.lead(|| Ok(claim.insert(RunFolder::fresh()?).path.clone())), Ok)?;
     run(plan, models, identity, &start, path)
 }
 
@@ -103,9 +103,9 @@ fn run(plan: Plan, models: Models, identity: Identity, start: &Start, path: Path
         State::of(&mut trainer, 0, &Journal { pending, ..Journal::default() })?
     };
 
-    interrupt::listen()?;
+    listen_for_signals(job.world.all)?;
     let (mut tracker, records) = (None, records(&job, &mut trainer)?);
-    world().lead(|| {
+    job.world.all.lead(|| {
         start.prepare(&path)?;
         manifest.write(&path)?;
         records.iter().try_for_each(|(name, text)| folder::write_file(&path.join(name), text))?;
@@ -114,7 +114,7 @@ fn run(plan: Plan, models: Models, identity: Identity, start: &Start, path: Path
         Ok(())
     })?;
     let bases = [&job.actor].into_iter().chain(&critic).map(|model| model.name().to_owned()).collect();
-    Run { trainer, validator, path, manifest, records, tracker, bases, state }.carry_out()
+    Run { trainer, validator, world: job.world, path, manifest, records, tracker, bases, state }.carry_out()
 }
 
 /// The files that say how the run was set up, with their texts.

@@ -27,7 +27,7 @@ impl Job {
         let settings @ Settings { val, .. } = &self.config.settings;
         let sampling = Sampling { temperature: val.temperature as f32, top_k: val.top_k, top_p: val.top_p as f32 };
         let responder = self.responder().with(sampling, val.n);
-        Validator { data, responder, settings, tokenizer: &self.tokenizer, spares_dumps: false }
+        Validator { data, responder, settings, tokenizer: &self.tokenizer, world: self.world.all, spares_dumps: false }
     }
 
     pub fn learner(&self, name: &'static str, model: Model, learning: &Learning, total_steps: usize) -> Learner {

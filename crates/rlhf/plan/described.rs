@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use rlhf_core::Needs;
+use rlhf_dist::World;
 use rlhf_host::Registry;
 use rlhf_kernels::gpu;
 use rlhf_model::Hardware;
@@ -80,7 +81,7 @@ fn size(inputs: &Inputs, config: &mut Config, registry: &Registry, machines: Mac
     if !data.train_files.is_empty() {
         // Only the data is wanted, so no GPU is opened.
         let overrides = inputs.overrides.iter().cloned().chain(["device=cpu".into()]).collect();
-        match Plan::new(&Inputs { overrides, ..inputs.clone() }).map(|plan| plan.sizing()) {
+        match Plan::new(&Inputs { overrides, ..inputs.clone() }, World::default()).map(|plan| plan.sizing()) {
             Ok(real) => (lengths, reward_bytes) = (real.lengths, real.reward_bytes),
             Err(error) => console::warn(format!(
                 "the lengths are taken to be their limits, since the run cannot be checked here: {error:#}"

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_dist::{placement, world};
+use rlhf_dist::{Group, Placement, World};
 use rlhf_host::suggestion;
 use rlhf_kernels::check::{self, FEWEST_ROUNDS, Guarded};
 use rlhf_kernels::{Cpu, Heads, Kernels, Reference, driver, gpu, instruction_set};
@@ -38,7 +38,7 @@ pub fn dtype(precision: Compute, on_gpu: bool) -> DType {
 }
 
 /// This rank's GPU, if it is to have one. A launcher may show each rank all of its host's, or only its own.
-pub fn ordinal(device: Device) -> Result<Option<usize>> {
+pub fn ordinal(device: Device, placement: Placement) -> Result<Option<usize>> {
     let count = match (device, gpu::count()) {
         (Device::Cpu, _) => return Ok(None),
         (Device::Auto, Err(why)) => {
@@ -53,14 +53,14 @@ pub fn ordinal(device: Device) -> Result<Option<usize>> {
         }
         (_, count) => count.with_context(|| format!("cannot use device={device}"))?,
     };
-    let ordinal = if let Device::Cuda(Some(ordinal)) = device { ordinal } else { placement().rank_here % count };
+    let ordinal = if let Device::Cuda(Some(ordinal)) = device { ordinal } else { placement.rank_here % count };
     ensure!(ordinal < count, "there is no device={device}; the GPUs here are numbered 0 to {}", count - 1);
     Ok(Some(ordinal))
 }
 
 /// Refuses ranks that share a GPU, or of which only some have one.
-pub fn require_one_each(kernels: &dyn Kernels) -> Result<()> {
-    let ids = world().exchange(kernels.gpu().map(|gpu| gpu.description().id))?;
+pub fn require_one_each(kernels: &dyn Kernels, world: Group) -> Result<()> {
+    let ids = world.exchange(kernels.gpu().map(|gpu| gpu.description().id))?;
     let (with_gpu, distinct) = (ids.iter().flatten().count(), ids.iter().flatten().collect::<BTreeSet<_>>().len());
     ensure!(
         with_gpu == 0 || distinct == ids.len(),
@@ -71,19 +71,19 @@ pub fn require_one_each(kernels: &dyn Kernels) -> Result<()> {
     Ok(())
 }
 
-pub fn open(config: &mut Config) -> Result<Arc<dyn Kernels>> {
+pub fn open(config: &mut Config, world: World) -> Result<Arc<dyn Kernels>> {
     let Settings { device, precision, .. } = config.settings;
-    let ordinal = ordinal(device)?;
+    let ordinal = ordinal(device, world.placement)?;
     let kernels: Arc<dyn Kernels> = match (ordinal, dtype(precision, ordinal.is_some())) {
         (Some(ordinal), precision) => gpu::open(ordinal, precision, config.settings.gpu.kernels.as_deref())
             .with_context(|| format!("cannot use cuda:{ordinal}"))?,
         (None, DType::F32) => Arc::new(Cpu),
         (None, precision) => Arc::new(Reference { precision, ..Reference::beside(&Cpu) }),
     };
-    require_one_each(&*kernels)?;
+    require_one_each(&*kernels, world.all)?;
     if ordinal.is_some() {
         config.set_aside(&["rollout.cache_gb"], "on a GPU, rollout.gpu_memory_utilization sizes the KV cache");
-        return guard(kernels, &config.settings.gpu);
+        return guard(kernels, &config.settings.gpu, world.all);
     }
     let keys = "gpu rollout.gpu_memory_utilization actor.param_offload actor.optimizer_offload critic.param_offload \
                 critic.optimizer_offload reference.param_offload verl.device verl.eager";
@@ -91,7 +91,7 @@ pub fn open(config: &mut Config) -> Result<Arc<dyn Kernels>> {
     Ok(kernels)
 }
 
-fn guard(kernels: Arc<dyn Kernels>, settings: &Gpu) -> Result<Arc<dyn Kernels>> {
+fn guard(kernels: Arc<dyn Kernels>, settings: &Gpu, world: Group) -> Result<Arc<dyn Kernels>> {
     let mut replaced = settings.use_reference.clone();
     if let Some(name) = replaced.iter().find(|name| check::operations().all(|known| known != *name)) {
         let known: Vec<&str> = check::operations().collect();
@@ -102,18 +102,18 @@ fn guard(kernels: Arc<dyn Kernels>, settings: &Gpu) -> Result<Arc<dyn Kernels>> 
         );
     }
     if settings.self_check != SelfCheck::Off {
-        replaced.extend(self_check(&Guarded::new(kernels.clone(), replaced.clone()), settings.self_check)?);
+        replaced.extend(self_check(&Guarded::new(kernels.clone(), replaced.clone()), settings.self_check, world)?);
     }
     Ok(if replaced.is_empty() { kernels } else { Arc::new(Guarded::new(kernels, replaced)) })
 }
 
 /// The operations that disagree on any rank. They are replaced on all, so that all compute alike.
-fn self_check(kernels: &dyn Kernels, policy: SelfCheck) -> Result<BTreeSet<String>> {
+fn self_check(kernels: &dyn Kernels, policy: SelfCheck, world: Group) -> Result<BTreeSet<String>> {
     let verdicts = check::compare(kernels, FEWEST_ROUNDS, None)?.into_iter().filter(|verdict| !verdict.agrees());
     let own: Vec<(String, String)> = verdicts.map(|verdict| (verdict.operation.into(), verdict.to_string())).collect();
     let (mut replaced, mut faults) = (BTreeSet::new(), String::new());
-    for (rank, found) in world().exchange(own)?.into_iter().enumerate() {
-        let place = if world().size() > 1 { format!(" on rank {rank}") } else { String::new() };
+    for (rank, found) in world.exchange(own)?.into_iter().enumerate() {
+        let place = if world.size() > 1 { format!(" on rank {rank}") } else { String::new() };
         for (operation, how) in found {
             faults += &format!("\n  `{operation}`{place} {how}");
             replaced.insert(operation);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use chrono::SubsecRound;
 use rlhf_data::{ModelFiles, Tokenizer, absolute, builtin, reads_clock};
-use rlhf_dist::world;
+use rlhf_dist::{Group, World};
 use rlhf_host::Registry;
 use rlhf_model::{Cluster, Head, Model, Options, StoredAdapter, Training};
 use rlhf_settings::{Config, Inputs, Section, Settings, is_within};
@@ -30,6 +30,7 @@ pub struct Job {
     pub registry: Registry,
     pub actor: Pretrained,
     pub tokenizer: Arc<Tokenizer>,
+    pub world: World,
     pub cluster: Arc<Cluster>,
     pub machines: Machines,
     pub strategies: Strategies,
@@ -38,7 +39,7 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn open(inputs: &Inputs) -> Result<Self> {
+    pub fn open(inputs: &Inputs, world: World) -> Result<Self> {
         let registry = Registry::discover()?;
         let mut config = resolve(inputs, &registry)?;
         let settings = &mut config.settings;
@@ -55,10 +56,10 @@ impl Job {
         if !tokenizer.has_template() {
             config.set_aside(&["data.template_args"], "there is no chat template");
         }
-        let (cluster, machines, strategies) = start_cluster(&mut config, &registry, &actor.config)?;
-        stop_the_clock(&mut config, &mut tokenizer)?;
+        let (cluster, machines, strategies) = start_cluster(world, &mut config, &registry, &actor.config)?;
+        stop_the_clock(&mut config, &mut tokenizer, world.all)?;
         let (cluster, tokenizer, context) = (cluster.into(), tokenizer.into(), actor.config.context);
-        Ok(Self { config, registry, actor, tokenizer, cluster, machines, strategies, context })
+        Ok(Self { config, registry, actor, tokenizer, world, cluster, machines, strategies, context })
     }
 
     pub fn data(&mut self, purpose: Use) -> Result<Dataset> {
@@ -141,7 +142,7 @@ pub fn resolve(inputs: &Inputs, registry: &Registry) -> Result<Config> {
 }
 
 /// Gives templates one time, on every rank and however often the run is resumed, by making it one of its settings.
-fn stop_the_clock(config: &mut Config, tokenizer: &mut Tokenizer) -> Result<()> {
+fn stop_the_clock(config: &mut Config, tokenizer: &mut Tokenizer, world: Group) -> Result<()> {
     let settings = &mut config.settings;
     let of_reward = |path: &String| reads_clock(ModelFiles::locate(path)?.folder());
     // What is wrong with a reward model is said when it is loaded.
@@ -152,7 +153,7 @@ fn stop_the_clock(config: &mut Config, tokenizer: &mut Tokenizer) -> Result<()> 
         return Ok(());
     }
     let now = || chrono::Local::now().naive_local().trunc_subsecs(0);
-    let time = world().lead(|| Ok(earlier_time(settings).unwrap_or_else(|| format!("{:?}", now()).into())))?;
+    let time = world.lead(|| Ok(earlier_time(settings).unwrap_or_else(|| format!("{:?}", now()).into())))?;
     if settings.data.template_time.is_none() {
         settings.set(TIME, &time)?;
     }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use rlhf_core::{Plan, Sharded, Work};
-use rlhf_dist::{placement, world};
+use rlhf_dist::World;
 use rlhf_host::{Instance, Kind, Registry};
 use rlhf_model::{Cluster, Config as ModelConfig, Footprint, Hardware, Head, Options, Ranks, Training};
 use rlhf_settings::Config;
@@ -79,18 +79,19 @@ impl Strategies {
 
 /// Opens this rank's device, and divides the ranks as the strategies say.
 pub fn start_cluster(
+    world: World,
     config: &mut Config,
     registry: &Registry,
     actor: &ModelConfig,
 ) -> Result<(Cluster, Machines, Strategies)> {
-    let kernels = device::open(config)?;
+    let kernels = device::open(config, world)?;
     let own = match (config.settings.trainer.memory_gb, kernels.gpu()) {
         (Some(gb), _) => (gb * GB) as u64,
         (None, Some(gpu)) => gpu.memory()?.free,
-        (None, None) => available() / placement().ranks_here as u64,
+        (None, None) => available() / world.placement.ranks_here as u64,
     };
-    let memory = world().exchange(own)?.into_iter().min().unwrap_or(own);
-    let (ranks, ranks_per_node) = (world().size(), placement().ranks_per_node);
+    let memory = world.all.exchange(own)?.into_iter().min().unwrap_or(own);
+    let (ranks, ranks_per_node) = (world.all.size(), world.placement.ranks_per_node);
     let machines = Machines { ranks, ranks_per_node, memory, hardware: Hardware::of(&*kernels) };
     let (strategies, plan) = machines.plan(config, registry, actor)?;
     if config.verl_cluster().is_some_and(|[nodes, each]| nodes * each != ranks) {
@@ -104,6 +105,6 @@ pub fn start_cluster(
         config.set_aside(&keys, "this is one process (see --ranks)");
     }
     let strategies = Strategies(Arc::new(strategies.into()));
-    let (ranks, balancers) = (Ranks::new(world(), plan, kernels.device())?, strategies.clone());
+    let (ranks, balancers) = (Ranks::new(world.all, plan, kernels.device())?, strategies.clone());
     Ok((Cluster { ranks, kernels, balance: Box::new(move |work| balancers.balance(work)) }, machines, strategies))
 }

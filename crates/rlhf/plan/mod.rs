@@ -19,7 +19,7 @@ mod unused;
 
 use anyhow::{Result, bail, ensure};
 use rlhf_core::Needs;
-use rlhf_dist::world;
+use rlhf_dist::World;
 use rlhf_host::suggestion;
 use rlhf_settings::{BypassLoss, Config, Importance, Inputs, Learning, Settings};
 use rlhf_track::Service;
@@ -50,8 +50,8 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub fn new(inputs: &Inputs) -> Result<Self> {
-        let mut job = Job::open(inputs)?;
+    pub fn new(inputs: &Inputs, world: World) -> Result<Self> {
+        let mut job = Job::open(inputs, world)?;
         let services = services(&mut job.config)?;
         let algorithm = start_algorithm(&mut job.config, &job.registry)?;
         let Settings { critic, reference, .. } = &mut job.config.settings;
@@ -165,7 +165,7 @@ impl Plan {
 
     /// Each rank reads the data for itself, perhaps from its own disk.
     fn check_ranks_agree(&self) -> Result<()> {
-        let hashes = world().exchange(
+        let hashes = self.job.world.all.exchange(
             [Some(&self.train), self.val.as_ref()].map(|data| data.map(|data| data.fingerprint().to_owned())),
         )?;
         match hashes.iter().position(|other| *other != hashes[0]) {

@@ -1,7 +1,6 @@
 //! A run's models: their sizes, and loading them.
 
 use anyhow::{Result, ensure};
-use rlhf_dist::{placement, world};
 use rlhf_model::{Model, Options};
 use rlhf_settings::Settings;
 use rlhf_track::statistics::GB;
@@ -23,7 +22,7 @@ pub struct Models {
 impl Plan {
     /// The size of a pass decides the order of sums, so a resumed run takes the one that was stored.
     pub(super) fn settle_sizes(&mut self) -> Result<()> {
-        let stored = world().lead(|| {
+        let stored = self.job.world.all.lead(|| {
             let earlier = folder::named(self.settings()).map(|path| Manifest::read(&path)).transpose()?.flatten();
             Ok(earlier.and_then(|earlier| earlier.identity.token_budget()))
         })?;
@@ -33,7 +32,7 @@ impl Plan {
             learning.max_tokens = learning.max_tokens.or(stored);
         }
         // Ranks may differ in their threads.
-        let fastest = world().lead(|| Ok(fastest_pass(sizing.machines.hardware)))?;
+        let fastest = self.job.world.all.lead(|| Ok(fastest_pass(sizing.machines.hardware)))?;
         sizing.fit_below(fastest, settings)
     }
 
@@ -60,7 +59,7 @@ impl Plan {
     }
 
     pub fn check_memory(&self) -> Result<()> {
-        let (sizing, ranks) = (self.sizing(), placement().ranks_here);
+        let (sizing, ranks) = (self.sizing(), self.job.world.placement.ranks_here);
         let budget = sizing.budget(self.settings())?;
         let (needed, free) = ((budget.offloaded + budget.batch) * ranks as u64, available());
         ensure!(

@@ -14,7 +14,8 @@ impl Job {
     /// Starts the rewards that the data needs, short of loading weights, and checks that each row can be scored.
     pub fn rewards(&mut self, data: &[&Dataset]) -> Result<Rewards> {
         let mut rows = data.iter().flat_map(|data| data.unscored_rows()).peekable();
-        let (named, mut rewards) = (start_all(&mut self.config, &self.registry, "reward")?, Rewards::default());
+        let (named, mut rewards) =
+            (start_all(&mut self.config, &self.registry, "reward")?, Rewards::new(self.world.all));
         if rows.peek().is_none() {
             // Other plugins go by the timeout too.
             let keys = self.config.settings.entries().into_iter().map(|entry| entry.key);

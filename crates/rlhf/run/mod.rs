@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
-use rlhf_dist::{have_all_failed, world};
+use rlhf_dist::World;
+use rlhf_dist::interrupt::{self, Interrupted};
 use rlhf_model::DType;
 use rlhf_settings::Precision;
 use rlhf_track::console::{self, Bar, duration};
 use rlhf_track::{Metrics, Outcome, Record, Tracker};
-use rlhf_train::interrupt::{self, Interrupted};
 use rlhf_train::learner::Learner;
 use rlhf_train::step::Trainer;
 
@@ -26,6 +26,7 @@ pub type Records = [(&'static str, String); 2];
 pub struct Run<'a> {
     pub trainer: Trainer<'a>,
     pub validator: Option<Validator<'a>>,
+    pub world: World,
     pub path: PathBuf,
     pub manifest: Manifest,
     pub records: Records,
@@ -73,7 +74,9 @@ impl Run<'_> {
             }
             left.into_iter().for_each(|left| bar.say(format!("{} left", duration(left))));
             bar.set(step);
-            interrupt::agree().and_then(|()| self.take_step(step + 1)).with_context(|| format!("step {}", step + 1))?;
+            interrupt::agree(self.world.all)
+                .and_then(|()| self.take_step(step + 1))
+                .with_context(|| format!("step {}", step + 1))?;
         }
     }
 
@@ -83,7 +86,7 @@ impl Run<'_> {
         let pending = Some((metrics, best_and_worst(&batch, tokenizer)?));
         self.state = State::of(&mut self.trainer, step, &Journal { pending, ..self.state.journal.clone() })?;
         if let Some(mut dump) =
-            Dump::create(&self.trainer.settings.rollout.dump_dir, step, false, self.trainer.settings)?
+            Dump::create(&self.trainer.settings.rollout.dump_dir, step, false, self.trainer.settings, self.world.all)?
         {
             dump.write(&batch, tokenizer).and_then(|()| dump.finish())?;
         }
@@ -114,7 +117,7 @@ impl Run<'_> {
             report::step(step, self.trainer.order.steps, &metrics, seconds_left);
         }
         let record = Record { step, metrics, samples, events: self.trainer.events.take(step) };
-        world().lead(|| {
+        self.world.all.lead(|| {
             self.restore_records()?;
             self.tracker.as_mut().map_or(Ok(()), |tracker| tracker.log(record))
         })?;
@@ -148,13 +151,15 @@ impl Run<'_> {
         }
         self.export()?;
         self.manifest.finished = Some(self.state.position);
-        world()
+        self.world
+            .all
             .lead(|| self.tracker.iter_mut().try_for_each(Tracker::sync).and_then(|()| self.manifest.write(&self.path)))
     }
 
     /// Nothing is saved over a checkpoint: one of the same step holds the same weights.
     fn save(&mut self) -> Result<()> {
-        world().lead(|| self.restore_records())?;
+        let world = self.world.all;
+        world.lead(|| self.restore_records())?;
         let Self { trainer, state, path, manifest, tracker, bases, .. } = self;
         // A checkpoint says that the steps before it are logged.
         let is_new = || {
@@ -163,16 +168,16 @@ impl Run<'_> {
                 .try_for_each(Tracker::sync)
                 .map(|()| !checkpoint::path(path, state.position.step).exists())
         };
-        if world().lead(is_new)? {
+        if world.lead(is_new)? {
             let _bar = Bar::steps("saving", 1);
-            checkpoint::save(path, &manifest.identity, state, |folder| {
+            checkpoint::save(path, &manifest.identity, state, world, |folder| {
                 trainer
                     .learners()
                     .zip(&*bases)
                     .try_for_each(|(learner, base)| learner.save(folder, base, trainer.tokenizer))
             })?;
         }
-        world().lead(|| {
+        world.lead(|| {
             if !std::mem::replace(&mut manifest.has_saved, true) {
                 manifest.write(path)?;
             }
@@ -183,7 +188,7 @@ impl Run<'_> {
     /// There is nothing exact to save in the middle of an update, and saving takes every rank.
     fn save_what_is_left(&mut self, error: &anyhow::Error) {
         let step = self.state.position.step;
-        if have_all_failed(&format!("{error:#}")) && step > 0 && self.state.has_weights_of(&self.trainer) {
+        if self.world.have_all_failed(&format!("{error:#}")) && step > 0 && self.state.has_weights_of(&self.trainer) {
             let (saved, checkpoint) = (self.save(), checkpoint::path(&self.path, step));
             match saved {
                 Ok(()) => console::note(format!(
@@ -206,10 +211,15 @@ impl Run<'_> {
         let names = [(folder::MODEL, "adapter"), ("critic", "critic_adapter")];
         for ((Learner { model, .. }, base), (name, adapter)) in self.trainer.learners().zip(&self.bases).zip(names) {
             if model.has_adapters() {
-                folder::write_folder(&self.path.join(adapter), |path| model.save_adapter(path, base), |_| Ok(()))?;
+                folder::write_folder(
+                    &self.path.join(adapter),
+                    self.world.all,
+                    |path| model.save_adapter(path, base),
+                    |_| Ok(()),
+                )?;
             }
             let add_tokenizer = |path: &Path| self.trainer.tokenizer.copy_to(path);
-            folder::write_folder(&self.path.join(name), |path| model.save(path, dtype), add_tokenizer)?;
+            folder::write_folder(&self.path.join(name), self.world.all, |path| model.save(path, dtype), add_tokenizer)?;
         }
         Ok(())
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
 use rlhf_data::{Example, Response, Tokenizer};
-use rlhf_dist::{Group, world};
+use rlhf_dist::{Group, interrupt};
 use rlhf_model::{
     Cluster, Completion, Limits, Model, Occupancy, Pack, Request, SamplerConfig, Sampling, Stop, StreamKey,
     micro_batches,
@@ -19,7 +19,6 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::stop::StopTexts;
-use crate::interrupt;
 use crate::trajectory::{Flat, Trajectory};
 
 /// How to answer prompts.
@@ -72,7 +71,8 @@ impl Responder {
         self.occupancies.lock().unwrap_or_else(PoisonError::into_inner).push(occupancy);
 
         let own = own.into_iter().flat_map(|at| std::iter::repeat_n(at, self.n)).zip(completions).collect();
-        let mut all: Vec<(usize, Completion)> = world().exchange::<Vec<_>>(own)?.into_iter().flatten().collect();
+        let mut all: Vec<(usize, Completion)> =
+            self.cluster.ranks.world.exchange::<Vec<_>>(own)?.into_iter().flatten().collect();
         all.sort_by_key(|(at, _)| *at);
         all.into_iter().map(|(at, completion)| self.trajectory(&examples[at], &completion)).collect()
     }

@@ -7,13 +7,13 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use reqwest::blocking::Client;
 use reqwest::{StatusCode, Url, redirect};
+use rlhf_dist::interrupt;
 use rlhf_settings::Settings;
 use rlhf_track::console::one_line;
 use serde_json::{Value, json};
 
 use super::arguments::Arguments;
 use super::sheet::{Scored, Sheet};
-use crate::interrupt;
 use crate::trajectory::Trajectory;
 
 /// Holds a bearer token. It is no setting, since settings are saved with the run.

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_data::{Message, NamedModel, Tokenizer};
+use rlhf_dist::interrupt;
 use rlhf_model::{Classifier, ClassifierConfig, ClassifierInput, Kernels, Limits};
 use rlhf_settings::{RewardInput, Settings};
 use rlhf_track::console;
 use serde_json::Map;
 
 use super::sheet::{Scored, Sheet};
-use crate::interrupt;
 use crate::trajectory::Trajectory;
 
 /// Responses between two looks at the progress bar and for a signal.

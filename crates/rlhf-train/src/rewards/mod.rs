@@ -14,7 +14,7 @@ use std::path::Path;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use rlhf_data::{Row, Tokenizer};
-use rlhf_dist::world;
+use rlhf_dist::Group;
 use rlhf_host::{Instance, Registry, suggestion};
 use rlhf_settings::Reward;
 use rlhf_track::Metrics;
@@ -32,8 +32,9 @@ use crate::trajectory::Trajectory;
 
 pub const FAILURES: &str = "reward/failures";
 
-#[derive(Default)]
 pub struct Rewards {
+    /// The ranks that share the scoring.
+    world: Group,
     parts: Vec<Part>,
     /// Where the first ground truth is that a function or an endpoint gets as text, though it is stored as none.
     first_retyped: Option<String>,
@@ -54,6 +55,10 @@ pub enum Scorer {
 }
 
 impl Rewards {
+    pub fn new(world: Group) -> Self {
+        Self { world, parts: Vec::new(), first_retyped: None }
+    }
+
     /// A second use of one plugin is called `NAME_2`.
     pub fn add(&mut self, name: &str, scorer: Scorer) {
         let mut names = [name.to_owned()].into_iter().chain((2..).map(|number| format!("{name}_{number}")));
@@ -162,7 +167,7 @@ impl Rewards {
         for part in &mut self.parts {
             let wanted: Vec<usize> = unscored.iter().copied().filter(|at| !failures.contains_key(at)).collect();
             let allowed = round.allowed(batch.len()) - failures.len();
-            for (at, outcome) in part.scorer.score(batch, wanted, [allowed, round.steps], tokenizer)? {
+            for (at, outcome) in part.scorer.score(batch, wanted, [allowed, round.steps], tokenizer, self.world)? {
                 let added = outcome
                     .map_err(Error::msg)
                     .and_then(|scored| part.add_to(&mut batch[at], scored, is_sum, &mut columns));
@@ -188,27 +193,28 @@ impl Scorer {
         mut wanted: Vec<usize>,
         [allowed, steps]: [usize; 2],
         tokenizer: &Tokenizer,
+        world: Group,
     ) -> Result<Vec<(usize, Result<Scored, String>)>> {
         // The first rank's state is the one that is saved, so it must see every response.
-        let ranks = world().lead(|| {
+        let ranks = world.lead(|| {
             Ok(
                 if let Self::Native(native) = self
                     && native.has_state()?
                 {
                     1
                 } else {
-                    world().size()
+                    world.size()
                 },
             )
         })?;
-        wanted.retain(|at| at % ranks == world().rank());
+        wanted.retain(|at| at % ranks == world.rank());
         let members: Vec<&Trajectory> = wanted.iter().map(|&at| &batch[at]).collect();
         let sheet = Sheet::new(members.len(), allowed);
         match self {
             Self::Native(native) => {
                 // If it hangs on one rank, all must fail alike, since saving takes them all.
                 let failure = native.score(&members, tokenizer, &sheet).err().map(|error| format!("{error:#}"));
-                if let Some(failure) = world().exchange(failure)?.into_iter().flatten().next() {
+                if let Some(failure) = world.exchange(failure)?.into_iter().flatten().next() {
                     bail!(failure);
                 }
             }
@@ -220,7 +226,7 @@ impl Scorer {
             .into_iter()
             .zip(sheet.finish())
             .filter_map(|(at, outcome)| Some((at, outcome?.map_err(|error| format!("{error:#}")))));
-        let mut all: Vec<_> = world().exchange(own.collect::<Vec<_>>())?.into_iter().flatten().collect();
+        let mut all: Vec<_> = world.exchange(own.collect::<Vec<_>>())?.into_iter().flatten().collect();
         all.sort_by_key(|(at, _)| *at);
         Ok(all)
     }

@@ -4,11 +4,10 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, anyhow};
+use rlhf_dist::interrupt;
 use rlhf_track::console::{Bar, one_line};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-
-use crate::interrupt;
 
 /// The detail that is the answer which was given, as in verl. It is voted on, and not averaged.
 pub const ANSWER: &str = "pred";

@@ -6,11 +6,11 @@ mod variants;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rlhf_dist::world;
+use rlhf_dist::World;
+use rlhf_dist::interrupt::Interrupted;
 use rlhf_host::Registry;
 use rlhf_settings::Inputs;
 use rlhf_track::{console, report};
-use rlhf_train::interrupt::Interrupted;
 
 use self::variants::{Axis, Variant};
 use super::train::train;
@@ -19,7 +19,7 @@ use crate::folder;
 use crate::plan::Plan;
 use crate::plan::job::resolve;
 
-pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path) -> Result<()> {
+pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path, world: World) -> Result<()> {
     folder::require_no_runs_own(&out.join(report::FILE))?;
     let registry = Registry::discover()?;
     let axes = Axis::parse_all(vary)?;
@@ -27,7 +27,9 @@ pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path) -> Result<
     console::note(format!("Checking {} variants", variants.len()));
     let mut resolved = Vec::new();
     for variant in &mut variants {
-        resolved.push(check(variant, seeds, out, &registry).with_context(|| format!("the variant {}", variant.label))?);
+        resolved.push(
+            check(variant, seeds, out, &registry, world).with_context(|| format!("the variant {}", variant.label))?,
+        );
     }
     ensure!(
         variants.len() == 1 || resolved.iter().any(|settings| *settings != resolved[0]),
@@ -41,16 +43,16 @@ pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path) -> Result<
     for ((variant, offset), number) in runs.zip(1..) {
         let name = format!("{}, seed {}", variant.label, variant.seed(offset));
         console::note(format!("\nRun {number} of {total}: {name}"));
-        if let Err(error) = train(&variant.run(offset, out), false) {
+        if let Err(error) = train(&variant.run(offset, out), false, world) {
             // After a failure, ranks may no longer be in step.
-            if error.is::<Interrupted>() || world().size() > 1 {
+            if error.is::<Interrupted>() || world.all.size() > 1 {
                 return Err(error);
             }
             console::warn(format!("{name} failed, and the others go on: {error:#}"));
             failures.push(name);
         }
     }
-    world().lead(|| summary::write(&axes, &variants, seeds, out))?;
+    world.all.lead(|| summary::write(&axes, &variants, seeds, out))?;
     ensure!(
         failures.is_empty(),
         "{} of {total} runs failed: {}. The same command tries them again",
@@ -61,7 +63,7 @@ pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path) -> Result<
 }
 
 /// Checks all that can be checked short of loading weights, and gives the resolved settings.
-fn check(variant: &mut Variant, seeds: u64, out: &Path, registry: &Registry) -> Result<String> {
+fn check(variant: &mut Variant, seeds: u64, out: &Path, registry: &Registry, world: World) -> Result<String> {
     let config = resolve(&variant.inputs, registry)?;
     let settings = &config.settings;
     variant.first_seed = settings.seed;
@@ -73,15 +75,15 @@ fn check(variant: &mut Variant, seeds: u64, out: &Path, registry: &Registry) -> 
         // A checkpoint is three times the size of its models, and an ablation has many runs.
         variant.inputs.overrides.push("checkpoint.at_end=false".into());
     }
-    let mut plan = Plan::new(&variant.run(0, out))?;
+    let mut plan = Plan::new(&variant.run(0, out), world)?;
     plan.job.attach_adapter()?;
     plan.check_memory()?;
     let begun =
-        world().lead(|| Ok((0..seeds).filter(|&offset| variant.folder(offset, out).exists()).collect::<Vec<_>>()))?;
+        world.all.lead(|| Ok((0..seeds).filter(|&offset| variant.folder(offset, out).exists()).collect::<Vec<_>>()))?;
     for offset in begun {
-        let mut plan = Plan::new(&variant.run(offset, out))?;
+        let mut plan = Plan::new(&variant.run(offset, out), world)?;
         plan.job.attach_adapter()?;
-        world().lead(|| Start::require_same_run(&variant.folder(offset, out), &plan.identity()?, plan.settings()))?;
+        world.all.lead(|| Start::require_same_run(&variant.folder(offset, out), &plan.identity()?, plan.settings()))?;
     }
     plan.job.config.to_yaml()
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use candle_core::{DType, Tensor};
-use rlhf_dist::{find_mpi, world};
+use rlhf_dist::{Group, World, find_mpi};
 use rlhf_kernels::check::{self, FEWEST_ROUNDS, ModelShape};
 use rlhf_kernels::{Cpu, Kernels, gpu};
 use rlhf_settings::Device;
@@ -53,7 +53,7 @@ pub struct Arguments {
     pub ranks: Option<NonZeroU16>,
 }
 
-pub fn run(arguments: &Arguments) -> Result<()> {
+pub fn run(arguments: &Arguments, World { all: world, placement, .. }: World) -> Result<()> {
     let (wanted, rounds) = (arguments.device, arguments.rounds.get().into());
     let model = arguments.model.as_deref().map(Pretrained::locate_config).transpose()?.map(|model| model.config);
     let cuda = match (gpu::HAS_CUDA, gpu::HAS_FLASH_ATTN) {
@@ -68,8 +68,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
     let ordinals: Vec<usize> = match wanted {
         Device::Auto if gpu::count().is_err() => Vec::new(),
-        Device::Auto if world().size() == 1 => (0..gpu::count()?).collect(),
-        _ => device::ordinal(wanted)?.into_iter().collect(),
+        Device::Auto if world.size() == 1 => (0..gpu::count()?).collect(),
+        _ => device::ordinal(wanted, placement)?.into_iter().collect(),
     };
     ensure!(
         arguments.kernels.is_none() || !ordinals.is_empty(),
@@ -83,27 +83,27 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             Some((ordinal, precision)) => gpu::open(ordinal, precision, arguments.kernels.as_deref())?,
             None => Arc::new(Cpu),
         };
-        device::require_one_each(&*kernels)?;
+        device::require_one_each(&*kernels, world)?;
         result(format!("\nKernels against their references, on {}", device::describe(&*kernels)));
         let mut lines = compare(&*kernels, rounds, None)?;
         if kernels.gpu().is_some() {
             lines.push(offloading(&*kernels)?);
         }
-        if world().size() > 1 {
-            lines.extend(collectives(&*kernels)?);
+        if world.size() > 1 {
+            lines.extend(collectives(&*kernels, world)?);
         } else if at == 0 && kernels.gpu().is_some() {
             lines.extend(
-                collectives(&*kernels)
+                collectives(&*kernels, world)
                     .map_or_else(|why| vec![("nccl".into(), false, format!("fails: {why:#}"))], Vec::from),
             );
         }
-        faults += print(lines)?;
+        faults += print(lines, world)?;
         if !kernels.unaccelerated().is_empty() {
             result(format!("  With no fast kernel to check: {}", kernels.unaccelerated().join(", ")));
         }
         let Some(config) = &model else { continue };
         result("\nThe same at the model's shapes");
-        faults += print(compare(&*kernels, rounds.min(FEWEST_ROUNDS), Some(config.shape()))?)?;
+        faults += print(compare(&*kernels, rounds.min(FEWEST_ROUNDS), Some(config.shape()))?, world)?;
         if let Some(why) = kernels.gpu().and_then(|gpu| gpu.slow_attention(config.heads)) {
             result(format!("  Its attention takes the slow reference path: {why}"));
         }
@@ -135,9 +135,9 @@ fn compare(kernels: &dyn Kernels, rounds: usize, model: Option<ModelShape>) -> R
 }
 
 /// Each line, and one more for each further rank on which it is wrong. Gives the count of faults.
-fn print(lines: Vec<Line>) -> Result<usize> {
+fn print(lines: Vec<Line>, world: Group) -> Result<usize> {
     let mut faults = 0;
-    for (rank, lines) in world().exchange(lines)?.into_iter().enumerate() {
+    for (rank, lines) in world.exchange(lines)?.into_iter().enumerate() {
         for (operation, agrees, how) in lines.into_iter().filter(|(_, agrees, _)| rank == 0 || !agrees) {
             let place = if rank > 0 { format!(", on rank {rank}") } else { String::new() };
             result(format!("  {:<6}{operation:<22}{how}{place}", if agrees { "ok" } else { "WRONG" }));
@@ -159,8 +159,8 @@ fn offloading(kernels: &dyn Kernels) -> Result<Line> {
 }
 
 /// Rank `r` sends `r + 2 b` as its block `b`.
-fn collectives(kernels: &dyn Kernels) -> Result<[Line; 4]> {
-    let group = world().connect(kernels.device())?;
+fn collectives(kernels: &dyn Kernels, world: Group) -> Result<[Line; 4]> {
+    let group = world.connect(kernels.device())?;
     let (rank, ranks) = (group.rank(), group.size());
     let blocks =
         |value: &dyn Fn(usize) -> usize, count| (0..count * 1000).map(|at| value(at / 1000) as f32).collect::<Vec<_>>();

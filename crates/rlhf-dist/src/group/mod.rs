@@ -1,5 +1,10 @@
 //! Some ranks, and what they do together.
 
+#[cfg(feature = "cuda")]
+#[allow(unsafe_code)]
+mod nccl;
+mod transfer;
+
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, anyhow};
@@ -8,6 +13,7 @@ use candle_core::Device;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+pub use self::transfer::Transfer;
 use crate::mpi::{Communicator, Operation, Pending};
 
 /// In one call. MPI counts in `int`, so a larger exchange goes in rounds.
@@ -21,7 +27,7 @@ static MOST_BYTES: LazyLock<usize> = LazyLock::new(|| {
 pub struct Group {
     pub(crate) mpi: Option<Communicator>,
     #[cfg(feature = "cuda")]
-    pub(crate) nccl: Option<&'static crate::nccl::Link>,
+    nccl: Option<&'static nccl::Link>,
 }
 
 impl Group {
@@ -60,7 +66,7 @@ impl Group {
     pub fn connect(self, device: &Device) -> Result<Self> {
         match device {
             #[cfg(feature = "cuda")]
-            Device::Cuda(gpu) => Ok(Self { nccl: Some(crate::nccl::connect(self, gpu)?), ..self }),
+            Device::Cuda(gpu) => Ok(Self { nccl: Some(nccl::connect(self, gpu)?), ..self }),
             _ => Ok(self),
         }
     }

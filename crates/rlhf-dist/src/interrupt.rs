@@ -2,18 +2,20 @@
 //! [`check`].
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use rlhf_dist::{stop_signals, world};
-use rlhf_track::console;
+
 use signal_hook::consts::{SIGHUP, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::signal_name;
 
+use crate::group::Group;
+use crate::process::stop_signals;
+
 static SIGNAL: AtomicI32 = AtomicI32::new(0);
-static IS_HELD: AtomicBool = AtomicBool::new(false);
+static HOLDS: AtomicUsize = AtomicUsize::new(0);
 
 /// Launchers and `timeout` deliver one request several times over. Only a later one means "now", and never
 /// the closing of a terminal.
@@ -37,11 +39,14 @@ impl fmt::Display for Interrupted {
 
 impl std::error::Error for Interrupted {}
 
-pub fn listen() -> Result<()> {
+/// Calls `when_asked` at the first signal, and `when_urged` at a later one.
+pub fn listen(world: Group, when_asked: fn(), when_urged: fn(Interrupted)) -> Result<()> {
     static IS_LISTENING: AtomicBool = AtomicBool::new(false);
     if IS_LISTENING.swap(true, Ordering::Relaxed) {
         return Ok(());
     }
+    // One of several ranks cannot leave by itself.
+    HOLDS.fetch_add(usize::from(world.size() > 1), Ordering::Relaxed);
     // Caught, SIGXFSZ lets a write past a file size limit fail like one to a full disk.
     let mut signals = Signals::new(stop_signals().into_iter().chain([SIGXFSZ])).context("cannot listen for signals")?;
     std::thread::spawn(move || {
@@ -50,26 +55,23 @@ pub fn listen() -> Result<()> {
             if first.is_none() {
                 first = Some(Instant::now());
                 SIGNAL.store(signal, Ordering::Relaxed);
-                console::note(
-                    "Stopping: any update in progress is finished, and a checkpoint is saved. Send the signal again to \
-                     stop at once.",
-                );
+                when_asked();
             } else if signal != SIGHUP && first.is_some_and(|first| first.elapsed() > ECHO) {
-                std::process::exit(Interrupted(signal).exit_code().into());
+                when_urged(Interrupted(signal));
             }
         }
     });
     Ok(())
 }
 
-/// One of several ranks cannot leave by itself, so there it passes.
+/// Fails if this process has had a signal, and may stop here.
 pub fn check() -> Result<()> {
-    if world().size() > 1 || IS_HELD.load(Ordering::Relaxed) { Ok(()) } else { agree() }
+    if HOLDS.load(Ordering::Relaxed) > 0 { Ok(()) } else { agree(Group::default()) }
 }
 
 /// Fails on every rank if any has had a signal.
-pub fn agree() -> Result<()> {
-    match world().max(SIGNAL.load(Ordering::Relaxed) as usize)? {
+pub fn agree(world: Group) -> Result<()> {
+    match world.max(SIGNAL.load(Ordering::Relaxed) as usize)? {
         0 => Ok(()),
         signal => Err(Interrupted(signal as i32).into()),
     }
@@ -79,12 +81,12 @@ pub fn agree() -> Result<()> {
 pub struct Hold(());
 
 pub fn hold() -> Hold {
-    IS_HELD.store(true, Ordering::Relaxed);
+    HOLDS.fetch_add(1, Ordering::Relaxed);
     Hold(())
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        IS_HELD.store(false, Ordering::Relaxed);
+        HOLDS.fetch_sub(1, Ordering::Relaxed);
     }
 }

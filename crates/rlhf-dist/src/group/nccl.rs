@@ -14,8 +14,8 @@ use candle_core::cuda::cudarc::nccl::result::{self as nccl, NcclError};
 use candle_core::cuda::cudarc::nccl::sys::{self, ncclDataType_t as Type, ncclRedOp_t::ncclSum};
 use candle_core::{CudaDevice, Storage, Tensor};
 
+use super::Group;
 use crate::mpi::Operation;
-use crate::{Group, world};
 
 pub(crate) struct Link {
     /// `ncclComm_t`
@@ -31,7 +31,10 @@ fn failed(error: NcclError) -> anyhow::Error {
 }
 
 pub(crate) fn connect(group: Group, device: &CudaDevice) -> Result<&'static Link> {
-    let (members, mut links) = (group.exchange(world().rank())?, LINKS.lock().unwrap_or_else(PoisonError::into_inner));
+    let (members, mut links) = (
+        group.exchange(group.mpi.map_or(0, |all| all.world_rank))?,
+        LINKS.lock().unwrap_or_else(PoisonError::into_inner),
+    );
     let context = device.cuda_stream().context().clone();
     if let Some(link) = links.get(&members) {
         ensure!(link.stream.context().ordinal() == context.ordinal(), "the runs of one command must use the same GPUs");

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use candle_core::{DType, Device, Tensor};
 use safetensors::View;
 
-use crate::Group;
+use super::Group;
 use crate::mpi::{Operation, Pending};
 
 impl Group {
@@ -35,7 +35,7 @@ impl Group {
         Ok(Transfer(match (flat.device(), flat.dtype()) {
             #[cfg(feature = "cuda")]
             (Device::Cuda(_), _) if self.size() > 1 || self.nccl.is_some() => {
-                Route::Gpu(crate::nccl::start(self, operation, flat)?)
+                Route::Gpu(super::nccl::start(self, operation, flat)?)
             }
             _ if self.size() == 1 => Route::Alone(flat),
             (_, DType::F32) => Route::Floats(self.start(operation, flat.to_vec1()?)?),
@@ -52,7 +52,7 @@ enum Route {
     Floats(Pending<f32>),
     Bytes(Pending<u8>, DType),
     #[cfg(feature = "cuda")]
-    Gpu(crate::nccl::InFlight),
+    Gpu(super::nccl::InFlight),
 }
 
 impl Transfer {
