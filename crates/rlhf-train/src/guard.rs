@@ -7,10 +7,9 @@ use rlhf_track::statistics::mean;
 use rlhf_track::{Metrics, ROLLBACK};
 use serde::{Deserialize, Serialize};
 
-use crate::learner::{Brakes, Learner, Updates};
+use crate::learner::{Learner, UpdateLimits, Updates};
 use crate::step::Trainer;
 use crate::trajectory::Trajectory;
-use crate::update::POLICY_KL;
 
 /// The most responses on which the actor is examined after its update.
 const PROBED: usize = 64;
@@ -39,13 +38,13 @@ pub enum KlPlace {
 }
 
 impl Guard {
-    pub fn brakes(&self, Settings { guard, .. }: &Settings) -> Brakes {
+    pub fn limits(&self, Settings { guard, .. }: &Settings) -> UpdateLimits {
         let ramp = ((self.steps_since_rollback + 1) as f64 / guard.rollback_ramp as f64).min(1.0);
         let rate_factor = match self.rollbacks.len() {
             0 => 1.0,
             count => ramp * guard.rollback_lr_factor.powi(count as i32),
         };
-        Brakes { rate_factor, target_kl: guard.target_kl, max_nonfinite: guard.max_nonfinite }
+        UpdateLimits { rate_factor, target_kl: guard.target_kl, max_nonfinite: guard.max_nonfinite }
     }
 
     /// After a rollback the controller may raise it, but never takes it below what it was then.
@@ -95,7 +94,7 @@ impl Trainer<'_> {
         metrics: &mut Metrics,
     ) -> Result<()> {
         let limits = &self.settings.guard;
-        for (name, skipped) in [("critic", critic.not_finite), ("actor", actor.not_finite)] {
+        for &Updates { name, not_finite: skipped, .. } in [&critic, &actor] {
             if skipped > 0 {
                 let message = format!(
                     "{skipped} of the {name}'s updates were skipped, since the loss or gradient was not finite"
@@ -112,8 +111,7 @@ impl Trainer<'_> {
             self.events.raise("target_kl", message);
         }
         metrics.set("guard/skipped_updates", (actor.past_target + actor.not_finite + critic.not_finite) as f64);
-        metrics.set(POLICY_KL, actor.policy_kl);
-        [critic, actor].into_iter().for_each(|updates| metrics.extend(updates.metrics));
+        metrics.set("guard/policy_kl", actor.policy_kl);
 
         self.guard.steps_since_rollback += 1;
         match self.ailment(batch, metrics)? {

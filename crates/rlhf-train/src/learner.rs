@@ -18,7 +18,6 @@ use serde::{Deserialize, Serialize};
 use crate::loss::{Aggregator, count};
 use crate::policy::Splitter;
 use crate::trajectory::Flat;
-use crate::update::POLICY_KL;
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct LearnerState {
@@ -30,22 +29,45 @@ pub struct LearnerState {
 
 /// What the guards ask of a step's updates.
 #[derive(Clone, Copy)]
-pub struct Brakes {
+pub struct UpdateLimits {
     pub rate_factor: f64,
     pub target_kl: Option<f64>,
     pub max_nonfinite: usize,
 }
 
+/// What a mini-batch's passes add up, besides gradients.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Tally {
+    pub loss: f64,
+    /// Means over tokens, whatever the loss's aggregation: the KL from the step's starting policy, and to the reference.
+    pub policy_kl: f64,
+    pub reference_kl: f64,
+    pub metrics: Metrics,
+}
+
+impl Tally {
+    fn add(mut self, other: Self) -> Self {
+        self.loss += other.loss;
+        self.policy_kl += other.policy_kl;
+        self.reference_kl += other.reference_kl;
+        other.metrics.iter().for_each(|(name, share)| self.metrics.add(name, share));
+        self
+    }
+}
+
 /// How a step's updates went.
 #[derive(Default)]
 pub struct Updates {
-    pub metrics: Metrics,
+    /// The learner's.
+    pub name: &'static str,
     /// Skipped for a loss or gradient that was not finite.
     pub not_finite: usize,
     /// Skipped for the target KL.
     pub past_target: usize,
     /// The largest KL from the step's starting policy on any mini-batch.
     pub policy_kl: f64,
+    /// That of each mini-batch that was learned from.
+    pub reference_kls: Vec<f64>,
 }
 
 pub struct Learner {
@@ -94,54 +116,46 @@ impl Learner {
         Aggregator { mode, tokens, sequences, scale_factor }
     }
 
-    /// The gradients and metrics of every worker's `passes`, to which `pass` adds one's. They are made afresh for each
+    /// The gradients and tally of every worker's `passes`, to which `pass` adds one's. They are made afresh for each
     /// mini-batch, so that actor, critic and KV cache take turns with the memory.
     pub fn add_up(
         &self,
         passes: &[Vec<usize>],
         bar: &Bar,
-        mut pass: impl FnMut(&[usize], &Gradients, &mut Metrics) -> Result<()>,
-    ) -> Result<(Gradients, Metrics)> {
-        let (mut metrics, ranks) = (Metrics::default(), self.splitter.cluster.ranks);
+        mut pass: impl FnMut(&[usize], &Gradients, &mut Tally) -> Result<()>,
+    ) -> Result<(Gradients, Tally)> {
+        let (mut tally, ranks) = (Tally::default(), self.splitter.cluster.ranks);
         let gradients = self.model.accumulate(passes.len(), |at, sums| {
-            pass(&passes[at], sums, &mut metrics)?;
+            pass(&passes[at], sums, &mut tally)?;
             bar.advance(passes[at].len() * ranks.world.size() / ranks.sequence.size());
             Ok(())
         })?;
-        let mut sums = Metrics::default();
-        self.splitter
-            .cluster
-            .pool(vec![metrics])?
-            .iter()
-            .flat_map(Metrics::iter)
-            .for_each(|(name, share)| sums.add(name, share));
-        Ok((gradients, sums))
+        Ok((gradients, self.splitter.cluster.pool(vec![tally])?.into_iter().fold(Tally::default(), Tally::add)))
     }
 
-    /// One optimizer step for each mini-batch, whose gradient and metrics `accumulate` gives. Returns their means.
+    /// One optimizer step for each mini-batch, whose gradient and tally `accumulate` gives. Sets the metrics' means.
     pub fn update(
         &mut self,
         mini_batches: &[Vec<usize>],
-        brakes: Brakes,
-        mut accumulate: impl FnMut(&Self, &[usize]) -> Result<(Gradients, Metrics)>,
+        limits: UpdateLimits,
+        means: &mut Metrics,
+        mut accumulate: impl FnMut(&Self, &[usize]) -> Result<(Gradients, Tally)>,
     ) -> Result<Updates> {
-        let rate = brakes.rate_factor * learning_rate(&self.learning, self.state.steps_taken, self.total_steps);
-        let (name, mut taken, mut updates) = (self.name, Vec::new(), Updates::default());
+        let rate = limits.rate_factor * learning_rate(&self.learning, self.state.steps_taken, self.total_steps);
+        let (name, mut taken, mut updates) = (self.name, Vec::new(), Updates { name: self.name, ..Updates::default() });
         let (started, flops) = (Instant::now(), self.model.flops.useful());
         for (done, mini_batch) in mini_batches.iter().enumerate() {
-            let (gradients, mut metrics) = accumulate(self, mini_batch)?;
-            let policy_kl = metrics.remove(POLICY_KL).unwrap_or(0.0);
+            let (gradients, Tally { loss, policy_kl, reference_kl, mut metrics }) = accumulate(self, mini_batch)?;
             updates.policy_kl = updates.policy_kl.max(policy_kl);
-            if brakes.target_kl.is_some_and(|target| policy_kl > target) {
+            if limits.target_kl.is_some_and(|target| policy_kl > target) {
                 updates.past_target = mini_batches.len() - done;
                 break;
             }
-            let norm = match metrics.get(&format!("{name}/loss")) {
-                Some(loss) if !loss.is_finite() => loss,
-                _ => self.optimizer.update(&mut self.model, &gradients, rate)?,
-            };
+            let norm = if loss.is_finite() { self.optimizer.update(&mut self.model, &gradients, rate)? } else { loss };
             if norm.is_finite() {
                 self.state.skips_in_a_row = 0;
+                updates.reference_kls.push(reference_kl);
+                metrics.set(format!("{name}/loss"), loss);
                 metrics.set(format!("{name}/grad_norm"), norm);
                 metrics.set(
                     format!("perf/{name}_state_gb"),
@@ -151,17 +165,17 @@ impl Learner {
             } else {
                 self.state.skips_in_a_row += 1;
                 updates.not_finite += 1;
-                if self.state.skips_in_a_row >= brakes.max_nonfinite {
+                if self.state.skips_in_a_row >= limits.max_nonfinite {
                     break;
                 }
             }
         }
         self.state.steps_taken += 1;
-        updates.metrics = Metrics::mean(&taken);
-        updates.metrics.set(format!("{name}/lr"), rate);
-        updates.metrics.set(format!("{name}/nonfinite_updates"), updates.not_finite as f64);
+        means.extend(Metrics::mean(&taken));
+        means.set(format!("{name}/lr"), rate);
+        means.set(format!("{name}/nonfinite_updates"), updates.not_finite as f64);
         if let Some(mfu) = self.utilisation(started, flops)? {
-            updates.metrics.set(format!("perf/mfu/{name}"), mfu);
+            means.set(format!("perf/mfu/{name}"), mfu);
         }
         Ok(updates)
     }

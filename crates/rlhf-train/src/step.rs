@@ -9,6 +9,7 @@ use rlhf_dist::interrupt;
 use rlhf_model::{DType, Model, TokenStats};
 use rlhf_settings::Settings;
 use rlhf_track::console::Bar;
+use rlhf_track::statistics::mean;
 use rlhf_track::{Events, Metrics};
 
 use crate::algorithm::Algorithm;
@@ -23,7 +24,7 @@ use crate::policy::Responder;
 use crate::rewards::Rewards;
 use crate::statistics;
 use crate::trajectory::{Flat, Trajectory, group_numbers};
-use crate::update::{ActorObjective, MEASURED_KL, critic_gradients};
+use crate::update::{ActorObjective, critic_gradients};
 
 const ALL_REJECTED: &str = "all_rejected";
 const LOOSEN: &str = "loosen algorithm.rejection_threshold";
@@ -80,10 +81,10 @@ impl Trainer<'_> {
             let (_hold, healthy) = (interrupt::hold(), self.snapshot()?);
 
             clock.enter("update_critic")?;
-            let critic = self.update_critic(step, batch)?;
+            let critic = self.update_critic(step, batch, &mut metrics)?;
 
             clock.enter("update_actor")?;
-            let actor = self.update_actor(step, batch, &actor_updates)?;
+            let actor = self.update_actor(step, batch, &actor_updates, &mut metrics)?;
 
             clock.enter("guard")?;
             self.judge(batch, [critic, actor], healthy, &mut metrics)?;
@@ -219,17 +220,23 @@ impl Trainer<'_> {
         Ok(())
     }
 
-    fn update_critic(&mut self, step: usize, batch: &[Trajectory]) -> Result<Updates> {
+    fn update_critic(&mut self, step: usize, batch: &[Trajectory], metrics: &mut Metrics) -> Result<Updates> {
         let updates = self.critic.as_ref().map(|critic| self.mini_batches(critic, step, batch));
         let (Some(critic), Some(updates)) = (&mut self.critic, updates) else { return Ok(Updates::default()) };
         let bar = Bar::new("critic update", updates.iter().map(Vec::len).sum());
         let range = self.settings.critic.cliprange_value as f32;
-        critic.update(&updates, self.guard.brakes(self.settings), |critic, mini_batch| {
+        critic.update(&updates, self.guard.limits(self.settings), metrics, |critic, mini_batch| {
             critic_gradients(critic, batch, mini_batch, range, &bar)
         })
     }
 
-    fn update_actor(&mut self, step: usize, batch: &mut [Trajectory], updates: &[Vec<usize>]) -> Result<Updates> {
+    fn update_actor(
+        &mut self,
+        step: usize,
+        batch: &mut [Trajectory],
+        updates: &[Vec<usize>],
+        metrics: &mut Metrics,
+    ) -> Result<Updates> {
         if updates.is_empty() {
             return Ok(Updates::default());
         }
@@ -241,7 +248,7 @@ impl Trainer<'_> {
         let (algorithm, settings) = (&mut self.algorithm, self.settings);
         let mut objective = ActorObjective { algorithm, settings, bypass, kl_coefficient, key, has_kept_any: false };
         let bar = Bar::new("actor update", updates.iter().map(Vec::len).sum());
-        let mut done = self.actor.update(updates, self.guard.brakes(self.settings), |actor, mini_batch| {
+        let done = self.actor.update(updates, self.guard.limits(self.settings), metrics, |actor, mini_batch| {
             objective.gradients(actor, batch, mini_batch, &bar)
         })?;
 
@@ -249,8 +256,8 @@ impl Trainer<'_> {
             self.events.raise(ALL_REJECTED, format!("rejection left the policy loss no token; {LOOSEN}"));
         }
         if let Some(term) = &mut self.algorithm.kl_in_loss {
-            done.metrics.remove(MEASURED_KL).map(|kl| term.observe(kl, batch.len())).transpose()?;
-            done.metrics.set("actor/kl_coef", kl_coefficient);
+            term.observe(mean(&done.reference_kls), batch.len())?;
+            metrics.set("actor/kl_coef", kl_coefficient);
         }
         Ok(done)
     }

@@ -5,21 +5,14 @@ use rand::Rng;
 use rlhf_core::{LossBatch, Needs};
 use rlhf_model::{Gradients, Model, Pack, StreamKey, TokenStats, stream};
 use rlhf_settings::Settings;
-use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 
 use crate::algorithm::Algorithm;
 use crate::correction::{Corrected, Correction};
 use crate::guard::divergence;
-use crate::learner::Learner;
+use crate::learner::{Learner, Tally};
 use crate::loss::{Aggregator, value_loss, weigh};
 use crate::trajectory::{Flat, Trajectory};
-
-/// The mean over tokens of the KL in the loss, whatever the aggregation. It is for the controller, and is not logged.
-pub const MEASURED_KL: &str = "measured_kl";
-
-/// The mean over tokens of the KL from the step's starting policy, which the target-KL guard watches.
-pub const POLICY_KL: &str = "guard/policy_kl";
 
 pub fn critic_gradients(
     critic: &Learner,
@@ -27,19 +20,19 @@ pub fn critic_gradients(
     mini_batch: &[usize],
     range: f32,
     bar: &Bar,
-) -> Result<(Gradients, Metrics)> {
+) -> Result<(Gradients, Tally)> {
     let aggregator = critic.aggregator(&Flat::of(batch, mini_batch));
-    critic.add_up(&critic.splitter.passes(batch, mini_batch)?, bar, |members, sums, metrics| {
+    critic.add_up(&critic.splitter.passes(batch, mini_batch)?, bar, |members, sums, tally| {
         let flat = Flat::of(batch, members);
         let pass = critic.model.value_pass(&critic.splitter.pack(&flat)?)?;
 
         let weights = aggregator.weights(&flat.offsets, &flat.mask);
         let tokens = value_loss(&pass.values, &flat.column(|t| &t.values), &flat.column(|t| &t.returns), range);
         let loss = weigh(&weights, &tokens.losses).sum();
-        metrics.add("critic/vf_loss", loss);
-        metrics.add("critic/loss", loss);
-        metrics.add("critic/vf_clipfrac", aggregator.token_mean(tokens.clipped, &flat.mask));
-        metrics.add("critic/vpred_mean", aggregator.token_mean(pass.values.iter().copied(), &flat.mask));
+        tally.metrics.add("critic/vf_loss", loss);
+        tally.loss += loss;
+        tally.metrics.add("critic/vf_clipfrac", aggregator.token_mean(tokens.clipped, &flat.mask));
+        tally.metrics.add("critic/vpred_mean", aggregator.token_mean(pass.values.iter().copied(), &flat.mask));
 
         pass.backward(&weigh(&weights, &tokens.slopes).map(|slope| slope as f32).collect::<Vec<_>>(), sums)
     })
@@ -65,7 +58,7 @@ impl ActorObjective<'_> {
         batch: &mut [Trajectory],
         mini_batch: &[usize],
         bar: &Bar,
-    ) -> Result<(Gradients, Metrics)> {
+    ) -> Result<(Gradients, Tally)> {
         let temperature = self.settings.rollout.temperature as f32;
         let aggregator = actor.aggregator(&Flat::of(batch, mini_batch));
         // Each optimizer step gets keys of its own.
@@ -73,8 +66,8 @@ impl ActorObjective<'_> {
         let divisor = self.prepare(actor, batch, mini_batch, aggregator)?;
 
         let (mut adopted, mut current) = (Vec::new(), Vec::new());
-        let (sums, mut metrics) =
-            actor.add_up(&actor.splitter.passes(batch, mini_batch)?, bar, |members, sums, metrics| {
+        let (sums, mut tally) =
+            actor.add_up(&actor.splitter.passes(batch, mini_batch)?, bar, |members, sums, tally| {
                 let pass = actor.model.policy_pass(&actor.splitter.pack(&Flat::of(batch, members))?, temperature)?;
                 adopted.extend(adopt_as_old(batch, members, &pass.stats));
                 let mut inputs = self.inputs(batch, members, &pass.stats, aggregator);
@@ -84,18 +77,18 @@ impl ActorObjective<'_> {
                 }
 
                 let drift = divergence(&inputs.log_probs, &inputs.flat.old(|stats| stats.log_prob));
-                metrics.add(POLICY_KL, aggregator.token_mean(drift, &inputs.flat.mask));
+                tally.policy_kl += aggregator.token_mean(drift, &inputs.flat.mask);
 
                 let policy = self.algorithm.policy_loss.loss(&inputs.as_batch())?;
-                policy.metrics.iter().for_each(|(name, share)| metrics.add(name, share));
-                metrics.add("actor/pg_loss", policy.loss);
+                policy.metrics.iter().for_each(|(name, share)| tally.metrics.add(name, share));
+                tally.metrics.add("actor/pg_loss", policy.loss);
                 let (mut loss, mut d_log_probs) = (policy.loss, policy.gradient);
 
                 let entropy_coeff = self.settings.actor.entropy_coeff;
                 let entropy: f64 =
                     weigh(&inputs.weights, &pass.stats.iter().map(|stats| stats.entropy).collect::<Vec<_>>()).sum();
                 let d_entropy: Vec<f32> = inputs.weights.iter().map(|weight| -entropy_coeff as f32 * weight).collect();
-                metrics.add("actor/entropy_loss", entropy);
+                tally.metrics.add("actor/entropy_loss", entropy);
                 loss -= entropy_coeff * entropy;
 
                 if let Some(term) = &mut self.algorithm.kl_in_loss {
@@ -105,12 +98,12 @@ impl ActorObjective<'_> {
                     for (d_log_prob, slope) in d_log_probs.iter_mut().zip(weigh(&inputs.weights, &tokens.derivatives)) {
                         *d_log_prob += (self.kl_coefficient * slope) as f32;
                     }
-                    metrics.add("actor/kl_loss", kl);
-                    metrics.add(MEASURED_KL, aggregator.token_mean(tokens.values, &inputs.flat.mask));
+                    tally.metrics.add("actor/kl_loss", kl);
+                    tally.reference_kl += aggregator.token_mean(tokens.values, &inputs.flat.mask);
                     loss += self.kl_coefficient * kl;
                 }
 
-                metrics.add("actor/loss", loss);
+                tally.loss += loss;
                 pass.backward(&d_log_probs, &d_entropy, sums)
             })?;
         actor.splitter.cluster.pool(adopted)?.into_iter().for_each(|(index, stats)| batch[index].old = stats);
@@ -120,9 +113,9 @@ impl ActorObjective<'_> {
             let current: Vec<_> = current.into_iter().map(|(index, log_probs)| (&batch[index], log_probs)).collect();
             let corrected = correction.apply_to(&current);
             self.has_kept_any |= corrected.masks.iter().any(|kept| kept.contains(&true));
-            metrics.extend(corrected.metrics);
+            tally.metrics.extend(corrected.metrics);
         }
-        Ok((sums, metrics))
+        Ok((sums, tally))
     }
 
     /// Looks at the whole mini-batch under the current weights, if the policy loss or bypass mode needs that. Gives
