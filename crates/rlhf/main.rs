@@ -4,10 +4,12 @@ mod checkpoint;
 mod commands;
 mod folder;
 mod handover;
+mod memory;
 mod plan;
 mod ranks;
 mod run;
 mod samples;
+mod trainer;
 mod validation;
 
 use std::num::NonZeroU16;

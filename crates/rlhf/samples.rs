@@ -5,23 +5,22 @@ use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use rlhf_data::Tokenizer;
+use rlhf_data::{Episode, Tokenizer, group_numbers, grouped};
 use rlhf_dist::Group;
 use rlhf_settings::Settings;
 use rlhf_track::{Sample, console};
 use rlhf_train::rewards::ground_truth;
-use rlhf_train::trajectory::{Trajectory, group_numbers, grouped};
 use serde_json::json;
 
 use crate::folder::require_no_runs_own;
 
-pub fn sample(kind: &str, trajectory: &Trajectory, tokenizer: &Tokenizer) -> Result<Sample> {
-    let (prompt, response) = (trajectory.example.question(tokenizer)?, trajectory.text.clone());
-    Ok(Sample { kind: kind.into(), prompt, response, score: trajectory.score })
+pub fn sample(kind: &str, episode: &Episode, tokenizer: &Tokenizer) -> Result<Sample> {
+    let (prompt, response) = (episode.example.question(tokenizer)?, episode.text.clone());
+    Ok(Sample { kind: kind.into(), prompt, response, score: episode.score.value })
 }
 
-pub fn best_and_worst(batch: &[Trajectory], tokenizer: &Tokenizer) -> Result<Vec<Sample>> {
-    let by_score = |a: &&Trajectory, b: &&Trajectory| a.score.total_cmp(&b.score);
+pub fn best_and_worst(batch: &[Episode], tokenizer: &Tokenizer) -> Result<Vec<Sample>> {
+    let by_score = |a: &&Episode, b: &&Episode| a.score.value.total_cmp(&b.score.value);
     let extremes = [("best", batch.iter().max_by(by_score)), ("worst", batch.iter().min_by(by_score))];
     extremes.into_iter().filter_map(|(kind, found)| Some(sample(kind, found?, tokenizer))).collect()
 }
@@ -57,22 +56,22 @@ impl Dump {
         Ok(Some(Self { file, path, step, keeps_types: settings.reward.keep_types }))
     }
 
-    pub fn write(&mut self, batch: &[Trajectory], tokenizer: &Tokenizer) -> Result<()> {
+    pub fn write(&mut self, batch: &[Episode], tokenizer: &Tokenizer) -> Result<()> {
         for group in grouped(group_numbers(batch), batch) {
-            for (number, trajectory) in group.into_iter().enumerate() {
-                let (example, (draw, identity)) = (&trajectory.example, trajectory.group);
+            for (number, episode) in group.into_iter().enumerate() {
+                let (example, (draw, identity)) = (&episode.example, episode.group);
                 let mut line = json!({
                     "input": tokenizer.decode(&example.prompt)?,
-                    "output": trajectory.text,
+                    "output": episode.text,
                     "gts": ground_truth(&example.row, self.keeps_types),
-                    "score": trajectory.score,
+                    "score": episode.score.value,
                     "step": self.step,
                     "uid": format!("{}-{draw}-{identity:x}_{number}_0", self.step),
                 });
-                if trajectory.has_failed {
+                if episode.score.has_failed {
                     line["reward_failed"] = true.into();
                 }
-                for (name, value) in trajectory.details.iter() {
+                for (name, value) in episode.score.details.iter() {
                     line.as_object_mut().map(|fields| fields.entry(name).or_insert(value.into()));
                 }
                 writeln!(self.file, "{line}").with_context(|| format!("cannot write {}", self.path.display()))?;

@@ -7,10 +7,9 @@ use rlhf_model::Model;
 use rlhf_settings::Settings;
 use rlhf_track::{Metrics, Sample};
 use rlhf_train::dataset::Dataset;
-use rlhf_train::policy::Responder;
 use rlhf_train::rewards::{Rewards, Round};
+use rlhf_train::sampler::Sampler;
 use rlhf_train::scores::Scores;
-use rlhf_train::trajectory::cut_to_length;
 use serde::{Deserialize, Serialize};
 
 use crate::samples::{Dump, sample};
@@ -26,7 +25,7 @@ pub struct Validation {
 
 pub struct Validator<'a> {
     pub data: Dataset,
-    pub responder: Responder,
+    pub sampler: Sampler,
     pub settings: &'a Settings,
     pub world: Group,
     pub tokenizer: &'a Tokenizer,
@@ -38,12 +37,12 @@ impl<'a> Validator<'a> {
     /// Answers every row. The random numbers are the same each time, so that a change is the model's.
     pub fn validate(&self, model: &Model, rewards: &mut Rewards, step: usize) -> Result<Validation> {
         let (val, key) = (&self.settings.val, |row, sample| Draws::Validation.key(self.settings.seed, 0, row, sample));
-        let (mut scores, mut samples) = (Scores::new(self.responder.n), Vec::new());
-        let mut round = Round::validation(&self.settings.reward, step, self.data.count() * self.responder.n);
+        let (mut scores, mut samples) = (Scores::new(self.sampler.n), Vec::new());
+        let mut round = Round::validation(&self.settings.reward, step, self.data.count() * self.sampler.n);
         let mut dump = Dump::create(&val.dump_dir, step, self.spares_dumps, self.settings, self.world)?;
         for examples in self.data.chunks() {
-            let mut batch = self.responder.respond(model, &examples?, key, "validating")?;
-            cut_to_length(&mut batch, self.settings.model.max_length, self.tokenizer)?;
+            let mut batch = self.sampler.respond(model, &examples?, key, "validating")?;
+
             rewards.score(&mut batch, self.tokenizer, &mut round)?;
             for group in batch.chunk_by(|a, b| a.group == b.group) {
                 scores.add(group);

@@ -12,11 +12,11 @@ pub struct Example {
     /// What was read, less the columns that became the fields below.
     pub row: Row,
     pub prompt: Vec<u32>,
-    pub stored: Option<Response>,
+    pub stored: Option<StoredResponse>,
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Response {
+pub struct StoredResponse {
     pub tokens: Vec<u32>,
     /// Whether each token is trained on.
     pub mask: Vec<bool>,

@@ -11,6 +11,7 @@ pub mod report;
 pub mod secrets;
 mod sink;
 pub mod statistics;
+mod step;
 mod trackers;
 
 pub use events::{Events, ROLLBACK};
@@ -18,4 +19,5 @@ pub use log::StepLog;
 pub use metrics::Metrics;
 pub use record::{EVENTS, Event, METRICS, Record, SAMPLES, Sample};
 pub use sink::Outcome;
+pub use step::Step;
 pub use trackers::{RunInfo, Service, Tracker};

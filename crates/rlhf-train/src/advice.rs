@@ -4,8 +4,8 @@ use rlhf_settings::Settings;
 use rlhf_track::{Events, Metrics};
 use serde::{Deserialize, Serialize};
 
-use crate::collect::SIGNAL;
-
+/// The share of the groups in which one response did better than another.
+pub const SIGNAL: &str = "training/signal_ratio";
 /// Ordinary text repeats this share of its runs of three tokens, so less is no sign of anything.
 const ORDINARY_REPETITION: f64 = 0.1;
 
@@ -18,7 +18,7 @@ pub struct Adviser {
 }
 
 impl Adviser {
-    pub fn review(&mut self, metrics: &Metrics, settings: &Settings, is_offline: bool, events: &mut Events) {
+    pub fn review(&mut self, metrics: &Metrics, settings: &Settings, events: &mut Events) {
         let limits = &settings.guard;
         if metrics.get(SIGNAL) == Some(0.0) {
             events.raise(
@@ -37,15 +37,7 @@ impl Adviser {
             );
             events.raise("truncated", message);
         }
-        let sample_size = metrics.get("rollout_corr/rollout_is_eff_sample_size").filter(|_| is_offline);
-        if let Some(size) = sample_size.filter(|&size| size < limits.min_sample_size) {
-            let message = format!(
-                "the stored data has gone stale: its effective sample size is {size:.2}, below \
-                 guard.min_sample_size={}. Stop here, and sample anew from this model with `rlhf rollout`",
-                limits.min_sample_size
-            );
-            events.raise("stale", message);
-        }
+
         if let Some(explained) = metrics.get("critic/vf_explained_var") {
             self.steps_unexplained = if explained < 0.01 { self.steps_unexplained + 1 } else { 0 };
             if self.steps_unexplained >= limits.critic_patience {

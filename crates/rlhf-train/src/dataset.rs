@@ -7,13 +7,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use rand::seq::index;
 use rayon::prelude::*;
-use rlhf_data::{Draws, Example, LengthEstimator, Row, RowStore, Source, Split};
+use rlhf_data::{Draws, Example, LengthEstimator, Row, RowStore, Source, Split, grouped, numbered};
 use rlhf_model::stream;
 use rlhf_settings::Data;
 use rlhf_track::console::{self, Bar};
 
 use crate::prepare::Preparer;
-use crate::trajectory::{grouped, numbered};
 
 /// Rows that `eval`, `rollout` and validation take at a time.
 const CHUNK: usize = 1024;

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use rand::seq::SliceRandom;
-use rlhf_data::Tokenizer;
+use rlhf_data::{Batch, Tokenizer};
 use rlhf_dist::Group;
 use rlhf_model::{AdamW, AdamWConfig, Gradients, Model, Snapshot, StreamKey, stream};
 use rlhf_settings::{Learning, Schedule};
@@ -16,8 +16,7 @@ use rlhf_track::statistics::GB;
 use serde::{Deserialize, Serialize};
 
 use crate::loss::{Aggregator, count};
-use crate::policy::Splitter;
-use crate::trajectory::Flat;
+use crate::passes::{Flat, Splitter};
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct LearnerState {
@@ -33,6 +32,15 @@ pub struct UpdateLimits {
     pub rate_factor: f64,
     pub target_kl: Option<f64>,
     pub max_nonfinite: usize,
+    /// After a rollback a controller may raise its coefficient, but never takes it below these.
+    pub kl_floors: Option<KlCoefficients>,
+    pub wants_probe: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct KlCoefficients {
+    pub in_loss: f64,
+    pub in_reward: f64,
 }
 
 /// What a mini-batch's passes add up, besides gradients.
@@ -97,15 +105,15 @@ impl Learner {
         Self { name, model, splitter, learning, optimizer, peak_flops, total_steps, state: LearnerState::default() }
     }
 
-    /// The trajectories of each optimizer step, over all PPO epochs. `n` trajectories count as one prompt.
-    pub fn mini_batches(&self, trajectories: usize, n: usize, key: StreamKey) -> Vec<Vec<usize>> {
-        let (mut order, mut rng): (Vec<usize>, _) = ((0..trajectories).collect(), stream(key));
+    /// The episodes of each optimizer step, over all epochs.
+    pub fn mini_batches(&self, batch: &Batch, key: StreamKey) -> Vec<Vec<usize>> {
+        let (mut order, mut rng): (Vec<usize>, _) = ((0..batch.episodes.len()).collect(), stream(key));
         let mut mini_batches = Vec::new();
         for _ in 0..self.learning.epochs {
             if self.learning.shuffle {
                 order.shuffle(&mut rng);
             }
-            mini_batches.extend(order.chunks(self.learning.mini_batch_size * n).map(Vec::from));
+            mini_batches.extend(order.chunks(self.learning.mini_batch_size * batch.per_row).map(Vec::from));
         }
         mini_batches
     }

@@ -4,21 +4,18 @@
 //! response with all that is computed for it.
 
 pub mod advice;
-pub mod algorithm;
-pub mod clock;
-mod collect;
 pub mod correction;
 pub mod dataset;
 pub mod guard;
 pub mod learner;
 pub mod loss;
-pub mod memory;
+pub mod objective;
 pub mod order;
-pub mod policy;
+pub mod passes;
+pub mod ppo;
 pub mod prepare;
+pub mod reference;
 pub mod rewards;
+pub mod sampler;
 pub mod scores;
-mod statistics;
-pub mod step;
-pub mod trajectory;
-mod update;
+pub mod sources;

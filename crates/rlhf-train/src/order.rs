@@ -18,6 +18,8 @@ pub struct Order {
     epochs: usize,
     /// One for each batch, up to `trainer.steps`. There are fewer if steps draw further batches to refill from.
     pub steps: usize,
+    /// The batches that have been drawn.
+    pub position: usize,
     current: Epoch,
 }
 
@@ -44,7 +46,8 @@ impl Order {
         }
 
         let (seed, epochs) = (settings.data.shuffle.then_some(settings.seed), settings.trainer.epochs);
-        let mut order = Self { rows, groups, batch_size, seed, epochs, steps: 0, current: Epoch::default() };
+        let mut order =
+            Self { rows, groups, batch_size, seed, epochs, steps: 0, position: 0, current: Epoch::default() };
         let cap = settings.trainer.steps.unwrap_or(usize::MAX);
         order.current.batches = order.epoch(0);
         // Only with whole groups can the count of batches differ between epochs.
@@ -56,8 +59,16 @@ impl Order {
         Ok(order)
     }
 
-    /// The epoch and rows of the batch at a position, counted from 0; `None` past the last epoch.
-    pub fn batch(&mut self, position: usize) -> Option<(usize, Vec<usize>)> {
+    /// The epoch and rows of the next batch; `None` past the last epoch.
+    pub fn draw(&mut self) -> Option<(usize, Vec<usize>)> {
+        self.batch(self.position).inspect(|_| self.position += 1)
+    }
+
+    pub fn has_run_out(&mut self) -> bool {
+        self.batch(self.position).is_none()
+    }
+
+    fn batch(&mut self, position: usize) -> Option<(usize, Vec<usize>)> {
         if position < self.current.first_position {
             self.current = Epoch { batches: self.epoch(0), ..Epoch::default() };
         }

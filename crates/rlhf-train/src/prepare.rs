@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_data::{Example, Prompt, Response, Row, Tokenizer};
+use rlhf_data::{Example, Prompt, Row, StoredResponse, Tokenizer};
 use rlhf_settings::{Data, Truncation};
 
 /// What had to be done to a row.
@@ -76,7 +76,7 @@ impl Preparer {
     }
 
     /// A row's stored response, and whether it had to be cut.
-    fn stored(&self, row: &mut Row) -> Result<(Response, bool)> {
+    fn stored(&self, row: &mut Row) -> Result<(StoredResponse, bool)> {
         let (ends, limit) = (self.tokenizer.end_tokens(), self.data.max_response_length);
         let end =
             || ends.first().copied().context("the model has no end token to put after a response; give `response_ids`");
@@ -119,7 +119,7 @@ impl Preparer {
         tokens.truncate(limit);
         mask.truncate(limit);
         log_probs.iter_mut().for_each(|log_probs| log_probs.truncate(limit));
-        Ok((Response { tokens, mask, rollout_log_probs: log_probs, truncated }, cut))
+        Ok((StoredResponse { tokens, mask, rollout_log_probs: log_probs, truncated }, cut))
     }
 
     fn check_ids(&self, part: &str, ids: &[u32]) -> Result<()> {

@@ -6,12 +6,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use rand::Rng;
-use rlhf_data::{Draws, data_source};
+use rlhf_data::{Draws, Episode, data_source};
 use rlhf_model::stream;
 use rlhf_track::Metrics;
 use rlhf_track::statistics::{deviation, mean};
-
-use crate::trajectory::Trajectory;
 
 const BOOTSTRAP: usize = 1000;
 const ACCURACY: &str = "acc";
@@ -58,16 +56,16 @@ impl Scores {
     }
 
     /// Takes all the responses to one prompt.
-    pub fn add(&mut self, group: &[Trajectory]) {
+    pub fn add(&mut self, group: &[Episode]) {
         let columns = self.sources.entry(data_source(&group[0].example.row).into()).or_default();
-        for trajectory in group {
-            for (name, value) in trajectory.measures().filter(|_| !trajectory.has_failed) {
+        for episode in group {
+            for (name, value) in episode.score.measures().filter(|_| !episode.score.has_failed) {
                 let values = columns.variables.entry(name.into()).or_default();
                 values.resize(columns.answers.len(), None);
                 values.push(Some(value));
             }
-            columns.answers.push(group.iter().position(|other| answer(other) == answer(trajectory)).unwrap_or(0));
-            columns.has_failed.push(trajectory.has_failed);
+            columns.answers.push(group.iter().position(|other| answer(other) == answer(episode)).unwrap_or(0));
+            columns.has_failed.push(episode.score.has_failed);
         }
     }
 
@@ -128,6 +126,6 @@ impl Scores {
 
 /// What the reward took for its answer, or else all that it said. Failures vote together, so that none helps a right
 /// answer to a majority.
-fn answer(trajectory: &Trajectory) -> Option<&str> {
-    (!trajectory.has_failed).then(|| trajectory.answer.as_deref().unwrap_or(trajectory.text.trim()))
+fn answer(episode: &Episode) -> Option<&str> {
+    (!episode.score.has_failed).then(|| episode.score.answer.as_deref().unwrap_or(episode.text.trim()))
 }

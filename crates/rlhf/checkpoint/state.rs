@@ -7,9 +7,9 @@ use rlhf_track::{Events, Metrics, Sample};
 use rlhf_train::advice::Adviser;
 use rlhf_train::guard::Guard;
 use rlhf_train::learner::{Learner, LearnerState};
-use rlhf_train::step::Trainer;
 use serde::{Deserialize, Serialize};
 
+use crate::trainer::Trainer;
 use crate::validation::Validation;
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -60,7 +60,7 @@ pub struct Best {
 impl State {
     pub fn of(trainer: &mut Trainer, step: usize, journal: &Journal) -> Result<Self> {
         let mut plugins = Vec::new();
-        for (slot, instance) in trainer.algorithm.instances(&mut trainer.rewards) {
+        for (slot, instance) in trainer.plugins() {
             plugins.push(PluginState {
                 slot: slot.into(),
                 name: instance.descriptor().name.clone(),
@@ -68,8 +68,8 @@ impl State {
             });
         }
         Ok(Self {
-            position: Position { step, batches: trainer.position },
-            learners: trainer.learners().map(Learner::state).collect(),
+            position: Position { step, batches: trainer.source.order().position },
+            learners: trainer.objective.learners().into_iter().map(Learner::state).collect(),
             plugins,
             guard: trainer.guard.clone(),
             events: trainer.events.clone(),
@@ -79,25 +79,25 @@ impl State {
 
     /// Whether the trainer's weights are still those that go with this state.
     pub fn has_weights_of(&self, trainer: &Trainer) -> bool {
-        trainer.learners().map(Learner::state).eq(self.learners.iter().copied())
+        trainer.objective.learners().into_iter().map(Learner::state).eq(self.learners.iter().copied())
     }
 
     pub fn restore(&self, trainer: &mut Trainer, checkpoint: &Path) -> Result<()> {
-        for (at, learner) in [&mut trainer.actor].into_iter().chain(&mut trainer.critic).enumerate() {
+        for (at, learner) in trainer.objective.learners_mut().into_iter().enumerate() {
             let state = self.learners.get(at).with_context(|| format!("it has no {}", learner.name))?;
             learner.load(checkpoint, *state)?;
         }
         // A run that branches off may have other plugins, which start afresh.
         let mut stored: Vec<&PluginState> = self.plugins.iter().collect();
-        for (slot, instance) in trainer.algorithm.instances(&mut trainer.rewards) {
+        for (slot, instance) in trainer.plugins() {
             if let Some(at) =
                 stored.iter().position(|state| state.slot == slot && state.name == instance.descriptor().name)
             {
                 instance.load(&stored.remove(at).bytes)?;
             }
         }
-        (trainer.position, trainer.guard, trainer.events) =
-            (self.position.batches, self.guard.clone(), self.events.clone());
+        trainer.source.order().position = self.position.batches;
+        (trainer.guard, trainer.events) = (self.guard.clone(), self.events.clone());
         Ok(())
     }
 }

@@ -9,7 +9,6 @@ use rlhf_settings::Inputs;
 use rlhf_track::console::{self, Bar};
 use rlhf_train::dataset::Use;
 use rlhf_train::rewards::Round;
-use rlhf_train::trajectory::cut_to_length;
 
 use super::eval::open_for_sampling;
 use crate::folder;
@@ -28,7 +27,7 @@ pub fn rollout(inputs: &Inputs, out: &Path, world: World) -> Result<()> {
     limits::check_responses("a rollout", data.chunk_size(), job.config.settings.rollout.n, "rollout.n")?;
     limits::check_room(&data, &job.config.settings)?;
     let mut rewards = job.rewards(&[&data])?;
-    let responder = job.responder();
+    let sampler = job.sampler();
     let model = job.load_for_sampling(Use::Rollout, &data, &rewards)?;
 
     let (settings, rollout) = (&job.config.settings, &job.config.settings.rollout);
@@ -44,26 +43,25 @@ pub fn rollout(inputs: &Inputs, out: &Path, world: World) -> Result<()> {
     };
     let mut writer = world.all.is_leader().then(|| TrajectoryWriter::create(out, &provenance)).transpose()?;
     let (bar, mut count, mut total) = (Bar::new("prompts", data.count()), 0, 0.0);
-    let mut round = Round::training(&settings.reward, 0, data.count() * responder.n);
+    let mut round = Round::training(&settings.reward, 0, data.count() * sampler.n);
     for chunk in data.chunks() {
         let (chunk, key) = (chunk?, |row, sample| Draws::Sampling.key(settings.seed, 0, row, sample));
-        let mut batch = responder.respond(&model, &chunk, key, "sampling")?;
-        cut_to_length(&mut batch, settings.model.max_length, &job.tokenizer)?;
+        let mut batch = sampler.respond(&model, &chunk, key, "sampling")?;
+
         rewards.score(&mut batch, &job.tokenizer, &mut round)?;
         let mut rows = Vec::new();
-        for trajectory in batch {
-            let (example, response) = (trajectory.example, trajectory.response);
-            (count, total) = (count + 1, total + trajectory.score);
+        for episode in batch {
+            (count, total) = (count + 1, total + episode.score.value);
             rows.push(Row {
-                uid: Some(uid(&example)),
-                prompt_ids: Some(example.prompt.clone()),
-                response: Some(trajectory.text),
-                response_ids: Some(response.tokens),
-                response_mask: Some(response.mask),
+                uid: Some(uid(&episode.example)),
+                prompt_ids: Some(episode.example.prompt.clone()),
+                response: Some(episode.text),
+                response_ids: Some(episode.tokens),
+                response_mask: Some(episode.mask),
                 // A greedy choice had no chance to speak of.
-                rollout_log_probs: response.rollout_log_probs.filter(|_| rollout.temperature > 0.0),
-                reward: Some(trajectory.score),
-                ..example.row.clone()
+                rollout_log_probs: episode.drawn.map(|drawn| drawn.log_probs).filter(|_| rollout.temperature > 0.0),
+                reward: Some(episode.score.value),
+                ..episode.example.row.clone()
             });
         }
         writer.iter_mut().try_for_each(|writer| writer.write(&rows))?;

@@ -1,14 +1,12 @@
 //! `rlhf train`, up to its first step: checks the plan, decides where to start, loads the models, and sets up the
 //! folder.
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rlhf_dist::World;
 use rlhf_settings::{Inputs, Settings};
 use rlhf_track::{RunInfo, Service, Tracker, console};
-use rlhf_train::step::Trainer;
 use serde_json::{Value, json};
 
 use super::eval::validate_only;
@@ -18,6 +16,7 @@ use crate::plan::job::Job;
 use crate::plan::{Models, Plan, plugins};
 use crate::ranks::listen_for_signals;
 use crate::run::{Records, Run};
+use crate::trainer::Trainer;
 
 /// With `dry_run`, checks everything short of the weights, and prints the resolved settings.
 pub fn train(inputs: &Inputs, dry_run: bool, world: World) -> Result<()> {
@@ -71,24 +70,10 @@ fn announce(plan: &mut Plan) -> Result<()> {
 fn run(plan: Plan, models: Models, identity: Identity, start: &Start, path: PathBuf) -> Result<()> {
     let Plan { job, algorithm, rewards, correction, train, val, order, critic, services, .. } = plan;
     let (settings, tokenizer) = (&job.config.settings, &job.tokenizer);
-    let learner = |name, model, learning| job.learner(name, model, learning, order.steps);
-    let mut trainer = Trainer {
-        actor: learner("actor", models.actor, &settings.actor.learning),
-        critic: models.critic.map(|critic| learner("critic", critic, &settings.critic.learning)),
-        reference: models.reference,
-        responder: (!train.is_offline).then(|| job.responder()),
-        data: train,
-        position: 0,
-        known_ref_log_probs: HashMap::new(),
-        guard: Default::default(),
-        events: Default::default(),
-        settings,
-        tokenizer,
-        order,
-        rewards,
-        algorithm,
-        correction,
-    };
+    let (total_steps, source) = (order.steps, job.source(train, order, &algorithm));
+    let objective = Box::new(job.ppo(models, algorithm, correction, total_steps));
+    let (guard, events) = Default::default();
+    let mut trainer = Trainer { settings, cluster: &job.cluster, source, rewards, objective, guard, events };
     let (validator, mut manifest) = (val.map(|data| job.validator(data)), Manifest::new(identity));
     let state = if let Start::From(checkpoint) = start {
         let (state, path) = (checkpoint.state.clone(), &checkpoint.path);
@@ -114,17 +99,13 @@ fn run(plan: Plan, models: Models, identity: Identity, start: &Start, path: Path
         Ok(())
     })?;
     let bases = [&job.actor].into_iter().chain(&critic).map(|model| model.name().to_owned()).collect();
-    Run { trainer, validator, world: job.world, path, manifest, records, tracker, bases, state }.carry_out()
+    Run { trainer, validator, world: job.world, tokenizer, path, manifest, records, tracker, bases, state }.carry_out()
 }
 
 /// The files that say how the run was set up, with their texts.
 fn records(job: &Job, trainer: &mut Trainer) -> Result<Records> {
     let mut strategies = job.strategies.lock();
-    let instances = trainer
-        .algorithm
-        .instances(&mut trainer.rewards)
-        .into_iter()
-        .chain(strategies.iter_mut().map(|each| ("parallel", each)));
+    let instances = trainer.plugins().chain(strategies.iter_mut().map(|each| ("parallel", each)));
     let plugins: Vec<Value> =
         instances.map(|(slot, instance)| plugins::record(slot, instance, &job.config.secrets)).collect();
     let plugins = format!("{:#}\n", json!({"version": 1, "plugins": plugins}));

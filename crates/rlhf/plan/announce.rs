@@ -45,7 +45,7 @@ impl Plan {
             "steps: {}, each of {} {unit}{responses}, with {updates}",
             self.order.steps, data.batch_size
         ));
-        for (slot, instance) in self.algorithm.instances(&mut self.rewards) {
+        for (slot, instance) in self.plugins() {
             console::note(plugins::describe(slot, instance));
         }
         self.rewards.describe().into_iter().chain(self.job.config.not_applying()).for_each(console::note);

@@ -1,21 +1,29 @@
 //! Builds the parts of a run from what was planned.
 
+use rlhf_core::Needs;
 use rlhf_model::{Model, Sampling};
 use rlhf_settings::{Learning, Settings};
+use rlhf_train::correction::Correction;
 use rlhf_train::dataset::Dataset;
 use rlhf_train::learner::Learner;
-use rlhf_train::policy::{Responder, Splitter};
+use rlhf_train::order::Order;
+use rlhf_train::passes::Splitter;
+use rlhf_train::ppo::{Algorithm, Ppo};
+use rlhf_train::reference::Reference;
+use rlhf_train::sampler::Sampler;
+use rlhf_train::sources::{Feed, Filtered, Sampled, Source, Stored};
 
 use super::device::peak_flops;
 use super::job::Job;
+use super::models::Models;
 use super::options::{pass_limits, sampler_config};
 use crate::validation::Validator;
 
 impl Job {
     /// As training samples.
-    pub fn responder(&self) -> Responder {
+    pub fn sampler(&self) -> Sampler {
         let settings = &self.config.settings;
-        Responder::new(
+        Sampler::new(
             sampler_config(settings, self.machines.hardware),
             settings,
             self.tokenizer.clone(),
@@ -26,11 +34,37 @@ impl Job {
     pub fn validator(&self, data: Dataset) -> Validator<'_> {
         let settings @ Settings { val, .. } = &self.config.settings;
         let sampling = Sampling { temperature: val.temperature as f32, top_k: val.top_k, top_p: val.top_p as f32 };
-        let responder = self.responder().with(sampling, val.n);
-        Validator { data, responder, settings, tokenizer: &self.tokenizer, world: self.world.all, spares_dumps: false }
+        let sampler = self.sampler().with(sampling, val.n);
+        Validator { data, sampler, settings, tokenizer: &self.tokenizer, world: self.world.all, spares_dumps: false }
     }
 
-    pub fn learner(&self, name: &'static str, model: Model, learning: &Learning, total_steps: usize) -> Learner {
+    pub fn source(&self, data: Dataset, order: Order, algorithm: &Algorithm) -> Box<dyn Source + '_> {
+        let (settings, tokenizer) = (&self.config.settings, &self.tokenizer);
+        let [needs_groups, needs_baselines] = [Needs::GROUPS, Needs::BASELINES].map(|it| algorithm.advantage_needs(it));
+        let feed = Feed { data, order, settings, tokenizer, needs_groups, needs_baselines };
+        let source: Box<dyn Source> = if feed.data.is_offline {
+            Box::new(Stored(feed))
+        } else {
+            Box::new(Sampled { feed, sampler: self.sampler() })
+        };
+        if settings.algorithm.filter_groups.enable { Box::new(Filtered { source, settings }) } else { source }
+    }
+
+    pub fn ppo(
+        &self,
+        models: Models,
+        algorithm: Algorithm,
+        correction: Option<Correction>,
+        total_steps: usize,
+    ) -> Ppo<'_> {
+        let settings = &self.config.settings;
+        let actor = self.learner("actor", models.actor, &settings.actor.learning, total_steps);
+        let critic = models.critic.map(|critic| self.learner("critic", critic, &settings.critic.learning, total_steps));
+        let reference = models.reference.map(Reference::new);
+        Ppo { settings, algorithm, correction, actor, critic, reference, total_steps }
+    }
+
+    fn learner(&self, name: &'static str, model: Model, learning: &Learning, total_steps: usize) -> Learner {
         let settings = &self.config.settings;
         let splitter =
             Splitter { limits: pass_limits(learning, settings, self.machines.hardware), cluster: self.cluster.clone() };

@@ -9,14 +9,14 @@ use rlhf_model::Hardware;
 use rlhf_settings::{Config, Device, Inputs, Settings};
 use rlhf_track::console;
 use rlhf_track::statistics::GB;
-use rlhf_train::memory::available;
 
 use super::job::resolve;
 use super::machines::Machines;
-use super::plugins::start_algorithm;
+use super::plugins::{start_algorithm, start_all};
 use super::pretrained::Pretrained;
 use super::sizing::{Lengths, Sizing};
 use super::{Plan, device};
+use crate::memory::available;
 
 /// `ranks` and `ranks_per_node` win over verl's keys for them.
 pub fn plan_described(
@@ -60,6 +60,7 @@ fn each_rank(settings: &Settings, ranks_per_node: usize) -> Result<(u64, Hardwar
 }
 
 fn size(inputs: &Inputs, config: &mut Config, registry: &Registry, machines: Machines) -> Result<Sizing> {
+    start_all(config, registry, "shapers")?;
     let algorithm = start_algorithm(config, registry)?;
     let Settings { model, critic, reference, data, .. } = &config.settings;
     let actor = Pretrained::locate_config(

@@ -38,7 +38,7 @@ impl Plan {
         if let Some(path) = self.rewards.function_file() {
             code.insert("the reward function".into(), sha256_of_file(path)?);
         }
-        for (_, instance) in self.algorithm.instances(&mut self.rewards) {
+        for (_, instance) in self.plugins() {
             if let Origin::File { sha256, .. } = &instance.descriptor().origin {
                 code.insert(format!("the plugin `{}`", instance.descriptor().name), sha256.clone());
             }

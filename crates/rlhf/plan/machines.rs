@@ -9,10 +9,10 @@ use rlhf_host::{Instance, Kind, Registry};
 use rlhf_model::{Cluster, Config as ModelConfig, Footprint, Hardware, Head, Options, Ranks, Training};
 use rlhf_settings::Config;
 use rlhf_track::statistics::GB;
-use rlhf_train::memory::available;
 
 use super::device;
 use super::plugins::start_all;
+use crate::memory::available;
 
 /// Real ones, or those that `rlhf plan` is told of.
 #[derive(Clone, Copy)]

@@ -20,18 +20,18 @@ mod unused;
 use anyhow::{Result, bail, ensure};
 use rlhf_core::Needs;
 use rlhf_dist::World;
-use rlhf_host::suggestion;
+use rlhf_host::{Instance, suggestion};
 use rlhf_settings::{BypassLoss, Config, Importance, Inputs, Learning, Settings};
 use rlhf_track::Service;
-use rlhf_train::algorithm::Algorithm;
 use rlhf_train::correction::Correction;
 use rlhf_train::dataset::{Dataset, Use};
 use rlhf_train::order::Order;
+use rlhf_train::ppo::Algorithm;
 use rlhf_train::rewards::Rewards;
 
 use self::job::Job;
 pub use self::models::Models;
-use self::plugins::start_algorithm;
+use self::plugins::{start_algorithm, start_all};
 use self::pretrained::Pretrained;
 use crate::folder;
 
@@ -53,6 +53,7 @@ impl Plan {
     pub fn new(inputs: &Inputs, world: World) -> Result<Self> {
         let mut job = Job::open(inputs, world)?;
         let services = services(&mut job.config)?;
+        let shapers = start_all(&mut job.config, &job.registry, "shapers")?;
         let algorithm = start_algorithm(&mut job.config, &job.registry)?;
         let Settings { critic, reference, .. } = &mut job.config.settings;
         let locate = |is_needed: bool, path| is_needed.then(|| job.actor.companion(path, &job.tokenizer)).transpose();
@@ -69,7 +70,8 @@ impl Plan {
         let validates = val.only || (!data.val_files.is_empty() && (val.before_train || val.every.is_some()));
         let val = validates.then(|| job.data(Use::Validation)).transpose()?;
         let all: Vec<&Dataset> = [&train].into_iter().chain(&val).collect();
-        let rewards = job.rewards(&all)?;
+        let mut rewards = job.rewards(&all)?;
+        rewards.shapers = shapers;
         let settings = &job.config.settings;
         check_lengths(settings, &train, val.as_ref())?;
         let uses_groups = algorithm.advantage_needs(Needs::GROUPS) || settings.algorithm.filter_groups.enable;
@@ -88,6 +90,11 @@ impl Plan {
 
     pub fn settings(&self) -> &Settings {
         &self.job.config.settings
+    }
+
+    /// With the names of their slots.
+    fn plugins(&mut self) -> impl Iterator<Item = (&'static str, &mut Instance)> {
+        self.rewards.plugins().chain(self.algorithm.plugins())
     }
 
     fn settle_correction(&mut self) -> Result<()> {

@@ -4,7 +4,6 @@ use anyhow::{Result, ensure};
 use rlhf_model::{Model, Options};
 use rlhf_settings::Settings;
 use rlhf_track::statistics::GB;
-use rlhf_train::memory::available;
 
 use super::Plan;
 use super::options::{actor_options, critic_options, fastest_pass, reference_options};
@@ -12,6 +11,7 @@ use super::pretrained::Pretrained;
 use super::sizing::{Lengths, Sizing};
 use crate::checkpoint::Manifest;
 use crate::folder;
+use crate::memory::available;
 
 pub struct Models {
     pub actor: Model,

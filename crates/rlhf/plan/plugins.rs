@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use rlhf_host::{Descriptor, Instance, Kind, Origin, Registry, Spec};
 use rlhf_settings::{BypassLoss, Config};
 use rlhf_track::secrets::Secrets;
-use rlhf_train::algorithm::{Algorithm, KlTerm};
+use rlhf_train::ppo::{Algorithm, KlTerm};
 use serde_json::{Value, json};
 
 pub fn start_algorithm(config: &mut Config, registry: &Registry) -> Result<Algorithm> {
@@ -24,7 +24,6 @@ pub fn start_algorithm(config: &mut Config, registry: &Registry) -> Result<Algor
         (loss.specs, loss.params) = (vec!["gpg".parse()?], Vec::new());
     }
     Ok(Algorithm {
-        shapers: start_all(config, registry, "shapers")?,
         advantage: start_one(config, registry, "advantage")?,
         policy_loss: start_one(config, registry, "policy_loss")?,
         kl_in_loss: start_kl(config, registry, switches.kl_in_loss || is_in_reserve, "kl", "loss")?,

@@ -9,7 +9,7 @@ impl Plan {
     pub(super) fn set_aside_unused(&mut self) {
         let (settings, offline) = (self.settings().clone(), self.train.is_offline);
         let learners: Vec<_> = self.learners(&settings).collect();
-        let has_libraries = self.algorithm.instances(&mut self.rewards).iter().any(|(_, plugin)| plugin.is_loaded());
+        let has_libraries = self.plugins().any(|(_, plugin)| plugin.is_loaded());
         let config: &mut Config = &mut self.job.config;
         let mut unless = |applies: bool, keys: &[&str], reason: &str| {
             if !applies {

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
+use rlhf_data::Tokenizer;
 use rlhf_dist::World;
 use rlhf_dist::interrupt::{self, Interrupted};
 use rlhf_model::DType;
@@ -13,11 +14,11 @@ use rlhf_settings::Precision;
 use rlhf_track::console::{self, Bar, duration};
 use rlhf_track::{Metrics, Outcome, Record, Tracker};
 use rlhf_train::learner::Learner;
-use rlhf_train::step::Trainer;
 
 use crate::checkpoint::{self, Best, Journal, Manifest, State};
 use crate::folder;
 use crate::samples::{Dump, best_and_worst};
+use crate::trainer::Trainer;
 use crate::validation::Validator;
 
 /// Names of files in the run's folder, with their texts.
@@ -27,6 +28,7 @@ pub struct Run<'a> {
     pub trainer: Trainer<'a>,
     pub validator: Option<Validator<'a>>,
     pub world: World,
+    pub tokenizer: &'a Tokenizer,
     pub path: PathBuf,
     pub manifest: Manifest,
     pub records: Records,
@@ -52,11 +54,11 @@ impl Run<'_> {
     }
 
     fn take_steps(&mut self) -> Result<()> {
-        let (first, total, started) = (self.state.position.step, self.trainer.order.steps, Instant::now());
+        let (first, total, started) = (self.state.position.step, self.trainer.source.order().steps, Instant::now());
         let bar = Bar::steps("training", total);
         loop {
             let (step, diagnosis) = (self.state.position.step, self.trainer.guard.diagnosis(self.trainer.settings));
-            let is_last = self.trainer.order.is_over(step, self.trainer.position) || diagnosis.is_some();
+            let is_last = step >= total || self.trainer.source.order().has_run_out() || diagnosis.is_some();
             let left = (step > first && !is_last)
                 .then(|| started.elapsed().as_secs_f64() / (step - first) as f64 * (total - step) as f64);
             self.close_step(is_last, left).with_context(|| format!("after step {step}"))?;
@@ -81,7 +83,7 @@ impl Run<'_> {
     }
 
     fn take_step(&mut self, step: usize) -> Result<()> {
-        let ((batch, mut metrics), tokenizer) = (self.trainer.step(step)?, self.trainer.tokenizer);
+        let ((batch, mut metrics), tokenizer) = (self.trainer.step(step)?, self.tokenizer);
         metrics.set("training/global_step", step as f64);
         let pending = Some((metrics, best_and_worst(&batch, tokenizer)?));
         self.state = State::of(&mut self.trainer, step, &Journal { pending, ..self.state.journal.clone() })?;
@@ -102,7 +104,7 @@ impl Run<'_> {
         let validates = step == 0 || is_due(settings.val.every) || (is_last && settings.val.every.is_some());
         if let Some(validator) = self.validator.as_ref().filter(|_| validates) {
             let started = Instant::now();
-            let validation = validator.validate(&self.trainer.actor.model, &mut self.trainer.rewards, step)?;
+            let validation = validator.validate(self.trainer.objective.policy(), &mut self.trainer.rewards, step)?;
             metrics.extend(validation.metrics.clone());
             metrics.set("timing_s/testing", started.elapsed().as_secs_f64());
             samples.extend(validation.samples.clone());
@@ -111,10 +113,10 @@ impl Run<'_> {
             }
             *(if step == 0 { &mut journal.first_validation } else { &mut journal.last_validation }) = Some(validation);
         }
-        journal.adviser.review(&metrics, settings, self.trainer.data.is_offline, &mut self.trainer.events);
+        journal.adviser.review(&metrics, settings, &mut self.trainer.events);
 
         if settings.trainer.logger.iter().any(|name| name.eq_ignore_ascii_case("console")) {
-            report::step(step, self.trainer.order.steps, &metrics, seconds_left);
+            report::step(step, self.trainer.source.order().steps, &metrics, seconds_left);
         }
         let record = Record { step, metrics, samples, events: self.trainer.events.take(step) };
         self.world.all.lead(|| {
@@ -145,7 +147,7 @@ impl Run<'_> {
     }
 
     fn finish(&mut self) -> Result<()> {
-        self.trainer.learners().try_for_each(Learner::require_learned)?;
+        self.trainer.objective.learners().into_iter().try_for_each(Learner::require_learned)?;
         if self.trainer.settings.checkpoint.at_end {
             self.save()?;
         }
@@ -160,7 +162,7 @@ impl Run<'_> {
     fn save(&mut self) -> Result<()> {
         let world = self.world.all;
         world.lead(|| self.restore_records())?;
-        let Self { trainer, state, path, manifest, tracker, bases, .. } = self;
+        let Self { trainer, state, path, manifest, tracker, bases, tokenizer, .. } = self;
         // A checkpoint says that the steps before it are logged.
         let is_new = || {
             tracker
@@ -172,9 +174,11 @@ impl Run<'_> {
             let _bar = Bar::steps("saving", 1);
             checkpoint::save(path, &manifest.identity, state, world, |folder| {
                 trainer
+                    .objective
                     .learners()
+                    .into_iter()
                     .zip(&*bases)
-                    .try_for_each(|(learner, base)| learner.save(folder, base, trainer.tokenizer))
+                    .try_for_each(|(learner, base)| learner.save(folder, base, tokenizer))
             })?;
         }
         world.lead(|| {
@@ -209,7 +213,9 @@ impl Run<'_> {
             Precision::Float16 => DType::F16,
         };
         let names = [(folder::MODEL, "adapter"), ("critic", "critic_adapter")];
-        for ((Learner { model, .. }, base), (name, adapter)) in self.trainer.learners().zip(&self.bases).zip(names) {
+        for ((Learner { model, .. }, base), (name, adapter)) in
+            self.trainer.objective.learners().into_iter().zip(&self.bases).zip(names)
+        {
             if model.has_adapters() {
                 folder::write_folder(
                     &self.path.join(adapter),
@@ -218,7 +224,7 @@ impl Run<'_> {
                     |_| Ok(()),
                 )?;
             }
-            let add_tokenizer = |path: &Path| self.trainer.tokenizer.copy_to(path);
+            let add_tokenizer = |path: &Path| self.tokenizer.copy_to(path);
             folder::write_folder(&self.path.join(name), self.world.all, |path| model.save(path, dtype), add_tokenizer)?;
         }
         Ok(())

@@ -247,11 +247,11 @@ fn the_host_waits_no_more_often_for_more_blocks_or_sequences() {
         let phases = [
             "gen",
             "reward",
+            "guard",
             "old_log_prob",
             "ref",
             "values",
             "adv",
-            "guard",
             "update_critic",
             "update_actor",
             "guard",

@@ -5,13 +5,13 @@ mod rejection;
 mod weights;
 
 use anyhow::{Context, Result};
+use rlhf_data::Episode;
 use rlhf_settings::{Algorithm, Importance};
-use rlhf_track::Metrics;
 use rlhf_track::statistics::{deviation, mean};
+use rlhf_track::{Events, Metrics};
 
 use self::rejection::Rule;
 use self::weights::Weighting;
-use crate::trajectory::Trajectory;
 
 /// verl's bound on a log-ratio, which keeps its exponential finite.
 const MAX_LOG_RATIO: f64 = 20.0;
@@ -64,16 +64,16 @@ impl Correction {
         self.weighting.as_ref().is_some_and(|weighting| weighting.normalize)
     }
 
-    /// For trajectories, each with the log-probabilities to compare with its sampler's. One whose sampler's are not
+    /// For episodes, each with the log-probabilities to compare with its sampler's. One whose sampler's are not
     /// known keeps its mask, and has weights of 1.
-    pub fn apply_to(&self, batch: &[(&Trajectory, Vec<f32>)]) -> Corrected {
-        let known = batch.iter().filter_map(|(Trajectory { response, .. }, old)| {
-            Some(Sequence { old, rollout: response.rollout_log_probs.as_ref()?, mask: &response.mask })
+    pub fn apply_to(&self, batch: &[(&Episode, Vec<f32>)]) -> Corrected {
+        let known = batch.iter().filter_map(|(episode, old)| {
+            Some(Sequence { old, rollout: &episode.drawn.as_ref()?.log_probs, mask: &episode.mask })
         });
         let corrected = self.apply(&known.collect::<Vec<_>>());
         Corrected {
-            weights: corrected.weights.map(|weights| fill(batch, weights, |each| vec![1.0; each.length()])),
-            masks: fill(batch, corrected.masks, |each| each.response.mask.clone()),
+            weights: corrected.weights.map(|weights| fill(batch, weights, |each| vec![1.0; each.tokens.len()])),
+            masks: fill(batch, corrected.masks, |each| each.mask.clone()),
             ..corrected
         }
     }
@@ -114,12 +114,12 @@ impl Correction {
     }
 }
 
-/// From the trajectories whose sampler's log-probabilities are known to all.
-fn fill<T>(batch: &[(&Trajectory, Vec<f32>)], known: Vec<T>, other: fn(&Trajectory) -> T) -> Vec<T> {
+/// From the episodes whose sampler's log-probabilities are known to all.
+fn fill<T>(batch: &[(&Episode, Vec<f32>)], known: Vec<T>, other: fn(&Episode) -> T) -> Vec<T> {
     let mut known = known.into_iter();
-    let of = |(trajectory, _): &(&Trajectory, _)| {
-        let is_known = trajectory.response.rollout_log_probs.is_some();
-        is_known.then(|| known.next()).flatten().unwrap_or_else(|| other(trajectory))
+    let of = |(episode, _): &(&Episode, _)| {
+        let is_known = episode.drawn.is_some();
+        is_known.then(|| known.next()).flatten().unwrap_or_else(|| other(episode))
     };
     batch.iter().map(of).collect()
 }
@@ -187,4 +187,8 @@ fn describe_sequences(prefix: &str, values: &[f64], centre: f64, metrics: &mut M
     metrics.set(format!("{prefix}_seq_max"), largest(values));
     metrics.set(format!("{prefix}_seq_min"), smallest(values));
     metrics.set(format!("{prefix}_seq_max_deviation"), (largest(values) - centre).max(centre - smallest(values)));
+}
+
+pub fn warn_of_rejection(left: &str, events: &mut Events) {
+    events.raise("all_rejected", format!("rejection left {left}; loosen algorithm.rejection_threshold"));
 }

@@ -1,10 +1,8 @@
 //! What a function or an endpoint is given for a response: the arguments of verl's `compute_score`.
 
-use rlhf_data::{Row, data_source};
+use rlhf_data::{Episode, Row, data_source};
 use rlhf_settings::{EXPERIMENT, RewardManager, Settings};
 use serde_json::{Value, json};
-
-use crate::trajectory::Trajectory;
 
 #[derive(Clone)]
 pub struct Arguments {
@@ -19,18 +17,18 @@ impl Arguments {
         Self { keeps_types: reward.keep_types, manager: reward.function.manager, experiment }
     }
 
-    pub fn of(&self, trajectory: &Trajectory) -> Value {
-        let row = &trajectory.example.row;
+    pub fn of(&self, episode: &Episode) -> Value {
+        let row = &episode.example.row;
         json!({
             "data_source": data_source(row),
-            "solution_str": trajectory.text,
+            "solution_str": episode.text,
             "ground_truth": ground_truth(row, self.keeps_types),
             "extra_info": Some(row.extra_as_json()).filter(|extra| !extra.is_null()).unwrap_or(json!({})),
         })
     }
 
     /// With the keys that verl's reward manager adds to `extra_info`, for weights that are `steps` steps old.
-    pub fn for_function(&self, trajectory: &Trajectory, steps: usize) -> Value {
+    pub fn for_function(&self, episode: &Episode, steps: usize) -> Value {
         let added = match self.manager {
             RewardManager::Dapo => Vec::new(),
             RewardManager::Gdpo => vec![("experiment_name", json!(self.experiment))],
@@ -45,7 +43,7 @@ impl Arguments {
                 ("max_global_steps", json!(steps)),
             ],
         };
-        let mut arguments = self.of(trajectory);
+        let mut arguments = self.of(episode);
         if let Some(extra_info) = arguments["extra_info"].as_object_mut() {
             for (key, value) in added {
                 if self.manager != RewardManager::None || !extra_info.contains_key(key) {

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use reqwest::blocking::Client;
 use reqwest::{StatusCode, Url, redirect};
+use rlhf_data::Episode;
 use rlhf_dist::interrupt;
 use rlhf_settings::Settings;
 use rlhf_track::console::one_line;
@@ -14,7 +15,6 @@ use serde_json::{Value, json};
 
 use super::arguments::Arguments;
 use super::sheet::{Scored, Sheet};
-use crate::trajectory::Trajectory;
 
 /// Holds a bearer token. It is no setting, since settings are saved with the run.
 const TOKEN: &str = "RLHF_REWARD_TOKEN";
@@ -56,8 +56,8 @@ impl Endpoint {
         Ok(Some(Self { url, client, arguments, batch_size, retries, workers: workers.min(1024), timeout }))
     }
 
-    pub fn score(&self, batch: &[&Trajectory], sheet: &Sheet) -> Result<()> {
-        let requests: Vec<&[&Trajectory]> = batch.chunks(self.batch_size).collect();
+    pub fn score(&self, batch: &[&Episode], sheet: &Sheet) -> Result<()> {
+        let requests: Vec<&[&Episode]> = batch.chunks(self.batch_size).collect();
         sheet.share_out(&mut vec![(); self.workers], requests.len(), |(), request| {
             let scores = self.post_with_retries(requests[request]);
             for at in 0..requests[request].len() {
@@ -75,10 +75,10 @@ impl Endpoint {
         interrupt::check()
     }
 
-    fn post_with_retries(&self, members: &[&Trajectory]) -> Result<Vec<Value>> {
-        let item = |trajectory: &&Trajectory| {
-            let mut item = self.arguments.of(trajectory);
-            item["prompt"] = json!(trajectory.example.row.prompt);
+    fn post_with_retries(&self, members: &[&Episode]) -> Result<Vec<Value>> {
+        let item = |episode: &&Episode| {
+            let mut item = self.arguments.of(episode);
+            item["prompt"] = json!(episode.example.row.prompt);
             item
         };
         let (body, mut tries) = (json!({"items": members.iter().map(item).collect::<Vec<_>>()}), 1);

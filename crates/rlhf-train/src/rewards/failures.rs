@@ -3,10 +3,9 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
+use rlhf_data::{Episode, Score};
 use rlhf_settings::Reward;
 use rlhf_track::console::{self, one_line};
-
-use crate::trajectory::Trajectory;
 
 /// Failures that are reported in full for one batch. The rest are counted.
 const MOST_REPORTED: usize = 10;
@@ -63,7 +62,7 @@ impl Round {
         Ok(())
     }
 
-    pub(super) fn settle(&mut self, batch: &mut Vec<Trajectory>, failures: &BTreeMap<usize, String>) {
+    pub(super) fn settle(&mut self, batch: &mut Vec<Episode>, failures: &BTreeMap<usize, String>) {
         let (fate, score) = match self.fate {
             Fate::LeftOut => ("is left out".into(), 0.0),
             Fate::Scored(score) => (format!("scores {score} (reward.failure_score)"), score),
@@ -77,11 +76,9 @@ impl Round {
         }
         for &at in failures.keys() {
             // What earlier rewards gave it is void.
-            let failed = &mut batch[at];
-            (failed.has_failed, failed.score, failed.bare_score) = (true, score, None);
-            (failed.details, failed.answer) = Default::default();
+            batch[at].score = Score { value: score, has_failed: true, ..Score::default() };
         }
-        batch.retain(|trajectory| !trajectory.has_failed || self.fate != Fate::LeftOut);
+        batch.retain(|episode| !episode.score.has_failed || self.fate != Fate::LeftOut);
         self.failed += failures.len();
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_data::{Message, NamedModel, Tokenizer};
+use rlhf_data::{Episode, Message, NamedModel, Tokenizer};
 use rlhf_dist::interrupt;
 use rlhf_model::{Classifier, ClassifierConfig, ClassifierInput, Kernels, Limits};
 use rlhf_settings::{RewardInput, Settings};
@@ -12,7 +12,6 @@ use rlhf_track::console;
 use serde_json::Map;
 
 use super::sheet::{Scored, Sheet};
-use crate::trajectory::Trajectory;
 
 /// Responses between two looks at the progress bar and for a signal.
 const CHUNK: usize = 256;
@@ -74,7 +73,7 @@ impl Learned {
         })
     }
 
-    pub fn score(&mut self, batch: &[&Trajectory], actors: &Tokenizer, sheet: &Sheet) -> Result<()> {
+    pub fn score(&mut self, batch: &[&Episode], actors: &Tokenizer, sheet: &Sheet) -> Result<()> {
         let model = match self.model.take() {
             Some(model) => model,
             None => {
@@ -84,8 +83,8 @@ impl Learned {
         let outcome = (0..batch.len()).step_by(CHUNK).try_for_each(|start| {
             interrupt::check()?;
             let (mut places, mut inputs) = (Vec::new(), Vec::new());
-            for (at, trajectory) in batch.iter().enumerate().skip(start).take(CHUNK) {
-                match self.encode(trajectory, actors) {
+            for (at, episode) in batch.iter().enumerate().skip(start).take(CHUNK) {
+                match self.encode(episode, actors) {
                     Ok(input) => {
                         places.push(at);
                         inputs.push(input);
@@ -104,8 +103,8 @@ impl Learned {
         outcome
     }
 
-    fn encode(&mut self, trajectory: &Trajectory, actors: &Tokenizer) -> Result<ClassifierInput> {
-        let (example, response) = (&trajectory.example, trajectory.text.as_str());
+    fn encode(&mut self, episode: &Episode, actors: &Tokenizer) -> Result<ClassifierInput> {
+        let (example, response) = (&episode.example, episode.text.as_str());
         let mut chat = example.row.prompt.clone();
         if chat.is_empty() {
             chat.push(Message::user(actors.decode(&example.prompt)?));

@@ -7,13 +7,14 @@ mod failures;
 mod learned;
 mod native;
 mod python;
+mod shaping;
 mod sheet;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Error, Result, bail, ensure};
-use rlhf_data::{Row, Tokenizer};
+use rlhf_data::{Episode, Row, Tokenizer};
 use rlhf_dist::Group;
 use rlhf_host::{Instance, Registry, suggestion};
 use rlhf_settings::Reward;
@@ -25,17 +26,15 @@ pub use self::endpoint::Endpoint;
 pub use self::failures::Round;
 pub use self::learned::Learned;
 pub use self::native::Native;
-pub use self::native::with_response;
-pub use self::python::Function;
 use self::sheet::{Scored, Sheet};
-use crate::trajectory::Trajectory;
 
-pub const FAILURES: &str = "reward/failures";
+pub use self::python::Function;
 
 pub struct Rewards {
     /// The ranks that share the scoring.
     world: Group,
     parts: Vec<Part>,
+    pub shapers: Vec<Instance>,
     /// Where the first ground truth is that a function or an endpoint gets as text, though it is stored as none.
     first_retyped: Option<String>,
 }
@@ -56,7 +55,7 @@ pub enum Scorer {
 
 impl Rewards {
     pub fn new(world: Group) -> Self {
-        Self { world, parts: Vec::new(), first_retyped: None }
+        Self { world, parts: Vec::new(), shapers: Vec::new(), first_retyped: None }
     }
 
     /// A second use of one plugin is called `NAME_2`.
@@ -88,10 +87,10 @@ impl Rewards {
         registry: &Registry,
     ) -> Result<()> {
         let retypes = !reward.keep_types && (reward.function.path.is_some() || reward.http.url.is_some());
-        let has_natives = self.natives().next().is_some();
+        let has_natives = natives(&mut self.parts).next().is_some();
         for row in rows.take_while(|_| has_natives || retypes) {
             let row = row?;
-            let admitted = self.natives().try_for_each(|native| native.admit(&row, registry));
+            let admitted = natives(&mut self.parts).try_for_each(|native| native.admit(&row, registry));
             admitted.with_context(|| row.origin.to_string())?;
             if retypes && self.first_retyped.is_none() && row.typed_truth() != row.truth_as_json() {
                 self.first_retyped = Some(row.origin.to_string());
@@ -100,14 +99,10 @@ impl Rewards {
         Ok(())
     }
 
-    fn natives(&mut self) -> impl Iterator<Item = &mut Native> {
-        self.parts
-            .iter_mut()
-            .filter_map(|part| if let Scorer::Native(native) = &mut part.scorer { Some(native) } else { None })
-    }
-
-    pub fn instances(&mut self) -> impl Iterator<Item = &mut Instance> {
-        self.natives().flat_map(|native| &mut native.instances)
+    /// With the names of their slots.
+    pub fn plugins(&mut self) -> impl Iterator<Item = (&'static str, &mut Instance)> {
+        let rewards = natives(&mut self.parts).flat_map(|native| &mut native.instances).map(|each| ("reward", each));
+        rewards.chain(self.shapers.iter_mut().map(|each| ("shaper", each)))
     }
 
     pub fn learned(&self) -> Option<&Learned> {
@@ -156,11 +151,11 @@ impl Rewards {
         lines
     }
 
-    /// Scores a part of a round, which decides what becomes of the trajectories for which a reward failed. A stored
-    /// reward is used as it is. Gives each reward's mean and its details' means, and the count of failures.
-    pub fn score(&mut self, batch: &mut Vec<Trajectory>, tokenizer: &Tokenizer, round: &mut Round) -> Result<Metrics> {
+    /// Scores a part of a round, which decides what becomes of the episodes for which a reward failed. A stored
+    /// reward is used as it is. Gives each reward's mean and its details' means.
+    pub fn score(&mut self, batch: &mut Vec<Episode>, tokenizer: &Tokenizer, round: &mut Round) -> Result<Metrics> {
         let (mut columns, mut failures) = (BTreeMap::<String, Vec<f64>>::new(), BTreeMap::new());
-        batch.iter_mut().for_each(|trajectory| trajectory.score = trajectory.example.row.reward.unwrap_or(0.0));
+        batch.iter_mut().for_each(|episode| episode.score.value = episode.example.row.reward.unwrap_or(0.0));
         let unscored: Vec<usize> = (0..batch.len()).filter(|&at| batch[at].example.row.reward.is_none()).collect();
         let is_sum = self.parts.len() > 1;
 
@@ -179,17 +174,17 @@ impl Rewards {
         round.settle(batch, &failures);
         let mut metrics = Metrics::default();
         columns.into_iter().for_each(|(name, values)| metrics.set(format!("reward/{name}"), mean(&values)));
-        metrics.set(FAILURES, failures.len() as f64);
+
         Ok(metrics)
     }
 }
 
 impl Scorer {
-    /// Shares the trajectories at `wanted` among the ranks, and gives all their outcomes in order. Some are missing
+    /// Shares the episodes at `wanted` among the ranks, and gives all their outcomes in order. Some are missing
     /// only if more than `allowed` have failed. The weights that responded had taken `steps` steps.
     fn score(
         &mut self,
-        batch: &[Trajectory],
+        batch: &[Episode],
         mut wanted: Vec<usize>,
         [allowed, steps]: [usize; 2],
         tokenizer: &Tokenizer,
@@ -208,7 +203,7 @@ impl Scorer {
             )
         })?;
         wanted.retain(|at| at % ranks == world.rank());
-        let members: Vec<&Trajectory> = wanted.iter().map(|&at| &batch[at]).collect();
+        let members: Vec<&Episode> = wanted.iter().map(|&at| &batch[at]).collect();
         let sheet = Sheet::new(members.len(), allowed);
         match self {
             Self::Native(native) => {
@@ -235,35 +230,39 @@ impl Scorer {
 impl Part {
     fn add_to(
         &self,
-        trajectory: &mut Trajectory,
+        episode: &mut Episode,
         scored: Scored,
         is_sum: bool,
         columns: &mut BTreeMap<String, Vec<f64>>,
     ) -> Result<()> {
         let name = match &self.scorer {
-            Scorer::Native(native) => native.source_plugin(&trajectory.example.row).unwrap_or(&self.name),
+            Scorer::Native(native) => native.source_plugin(&episode.example.row).unwrap_or(&self.name),
             _ => &self.name,
         };
-        trajectory.score += self.weight * scored.score;
+        episode.score.value += self.weight * scored.score;
         // Rewards are kept as float32.
         ensure!(
-            (trajectory.score as f32).is_finite(),
+            (episode.score.value as f32).is_finite(),
             "the reward `{name}` gave {}; a score must be finite, and not NaN",
             scored.score
         );
         columns.entry(name.into()).or_default().push(scored.score);
         for (detail, value) in &scored.details {
             columns.entry(format!("{name}/{detail}")).or_default().push(*value);
-            let is_taken = trajectory.details.iter().any(|(known, _)| known == detail);
-            trajectory.details.add(&if is_taken { format!("{name}_{detail}") } else { detail.clone() }, *value);
+            let is_taken = episode.score.details.iter().any(|(known, _)| known == detail);
+            episode.score.details.add(&if is_taken { format!("{name}_{detail}") } else { detail.clone() }, *value);
         }
         // As in verl, a rule's bare score also counts as accuracy.
         let is_bare = scored.details.is_empty() && !matches!(self.scorer, Scorer::Learned(_));
-        trajectory.bare_score = (is_bare && !is_sum).then_some(scored.score);
+        episode.score.bare = (is_bare && !is_sum).then_some(scored.score);
         if is_sum {
-            trajectory.details.add(name, scored.score);
+            episode.score.details.add(name, scored.score);
         }
-        trajectory.answer = trajectory.answer.take().or(scored.answer);
+        episode.score.answer = episode.score.answer.take().or(scored.answer);
         Ok(())
     }
+}
+
+fn natives(parts: &mut [Part]) -> impl Iterator<Item = &mut Native> {
+    parts.iter_mut().filter_map(|part| if let Scorer::Native(native) = &mut part.scorer { Some(native) } else { None })
 }

@@ -5,13 +5,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rlhf_core::{Needs, Response};
-use rlhf_data::{Row, Tokenizer, data_source};
+use rlhf_data::{Episode, Row, Tokenizer, data_source};
 use rlhf_host::{Hung, Instance, Kind, Registry, Score};
 use rlhf_settings::Settings;
 use rlhf_track::console;
 
 use super::sheet::{ANSWER, Scored, Sheet};
-use crate::trajectory::Trajectory;
 
 pub struct Native {
     pub instances: Vec<Instance>,
@@ -74,12 +73,11 @@ impl Native {
         self.instances.iter_mut().try_fold(false, |has_state, reward| Ok(has_state || !reward.save()?.is_empty()))
     }
 
-    pub fn score(&mut self, batch: &[&Trajectory], tokenizer: &Tokenizer, sheet: &Sheet) -> Result<()> {
-        for (at, trajectory) in batch.iter().enumerate() {
-            let (row, index) = (&trajectory.example.row, self.index(&trajectory.example.row));
+    pub fn score(&mut self, batch: &[&Episode], tokenizer: &Tokenizer, sheet: &Sheet) -> Result<()> {
+        for (at, episode) in batch.iter().enumerate() {
+            let (row, index) = (&episode.example.row, self.index(&episode.example.row));
             let reward = &mut self.instances[index];
-            let outcome = match with_response(trajectory, tokenizer, self.max_tokens, |response| reward.score(response))
-            {
+            let outcome = match with_response(episode, tokenizer, self.max_tokens, |response| reward.score(response)) {
                 // A plugin runs in this process, so one that hangs cannot be started again.
                 Err(error) if error.is::<Hung>() => return Err(error.context(row.origin.to_string())),
                 outcome => outcome,
@@ -96,20 +94,20 @@ fn scored(Score { score, details }: Score) -> Scored {
     Scored { score, details, answer: answers.first().map(|(_, answer)| answer.to_string()) }
 }
 
-/// Lends `call` a trajectory as plugins see it.
+/// Lends `call` an episode as plugins see it.
 pub fn with_response<T>(
-    trajectory: &Trajectory,
+    episode: &Episode,
     tokenizer: &Tokenizer,
     max_tokens: usize,
     call: impl FnOnce(&Response) -> Result<T>,
 ) -> Result<T> {
-    let Trajectory { example, response: stored, text, .. } = trajectory;
+    let Episode { example, tokens, mask, text, truncated, .. } = episode;
     let (prompt, mut response) = (tokenizer.decode(&example.prompt)?, Response::default());
     (response.prompt, response.text) = (&prompt, text);
     response.ground_truth = example.row.ground_truth.as_deref();
     response.data_source = data_source(&example.row);
     response.extra_json = example.row.extra_info.as_deref().unwrap_or("null");
-    (response.tokens, response.mask) = (&stored.tokens, &stored.mask);
-    (response.max_tokens, response.truncated) = (max_tokens, stored.truncated);
+    (response.tokens, response.mask) = (tokens, mask);
+    (response.max_tokens, response.truncated) = (max_tokens, *truncated);
     call(&response)
 }

@@ -11,6 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use rlhf_data::Episode;
 use rlhf_dist::descendants;
 use rlhf_settings::Settings;
 use rlhf_track::console::{self, one_line};
@@ -19,7 +20,6 @@ use serde_json::{Value, json};
 
 use super::arguments::Arguments;
 use super::sheet::{Scored, Sheet};
-use crate::trajectory::Trajectory;
 
 /// What verl puts before a module's name, and may put before a file's.
 const PACKAGE: &str = "pkg://";
@@ -86,7 +86,7 @@ impl Function {
     }
 
     /// The weights that responded had taken `steps` steps.
-    pub fn score(&mut self, batch: &[&Trajectory], steps: usize, sheet: &Sheet) -> Result<()> {
+    pub fn score(&mut self, batch: &[&Episode], steps: usize, sheet: &Sheet) -> Result<()> {
         let Self { recipe, arguments, workers, calls_that_printed, .. } = self;
         sheet.share_out(workers, batch.len(), |slot, at| {
             let mut call = || {

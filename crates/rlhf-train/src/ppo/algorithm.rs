@@ -4,11 +4,7 @@ use anyhow::Result;
 use rlhf_core::Needs;
 use rlhf_host::Instance;
 
-use crate::rewards::Rewards;
-
-/// The plugins of training, apart from the rewards.
 pub struct Algorithm {
-    pub shapers: Vec<Instance>,
     pub advantage: Instance,
     pub policy_loss: Instance,
     pub kl_in_loss: Option<KlTerm>,
@@ -29,11 +25,9 @@ impl Algorithm {
         self.kl_in_loss.is_some() || self.kl_in_reward.is_some()
     }
 
-    /// Every instance of the run, with the name of its slot.
-    pub fn instances<'a>(&'a mut self, rewards: &'a mut Rewards) -> Vec<(&'static str, &'a mut Instance)> {
-        let mut all: Vec<_> = rewards.instances().map(|reward| ("reward", reward)).collect();
-        all.extend(self.shapers.iter_mut().map(|shaper| ("shaper", shaper)));
-        all.extend([("advantage", &mut self.advantage), ("policy_loss", &mut self.policy_loss)]);
+    /// With the names of their slots.
+    pub fn plugins(&mut self) -> Vec<(&'static str, &mut Instance)> {
+        let mut all = vec![("advantage", &mut self.advantage), ("policy_loss", &mut self.policy_loss)];
         for (term, slots) in
             [(&mut self.kl_in_loss, ["kl", "kl_control"]), (&mut self.kl_in_reward, ["reward_kl", "reward_kl_control"])]
         {

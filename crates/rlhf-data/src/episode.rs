@@ -1,0 +1,137 @@
+//! What a source hands to an objective. Nothing in it changes once it is scored.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use anyhow::Result;
+use rlhf_core::Report;
+use rlhf_track::Metrics;
+use rlhf_track::statistics::mean;
+use serde::{Deserialize, Serialize};
+
+use crate::example::Example;
+use crate::tokenizer::Tokenizer;
+
+/// A prompt, one response to it, and that response's score.
+pub struct Episode {
+    pub example: Arc<Example>,
+    /// The batch that its group was drawn in, and the group's identity there.
+    pub group: (usize, u64),
+    /// `[tokens]`: all after the prompt.
+    pub tokens: Vec<u32>,
+    /// `[tokens]`: which are the policy's own, to be trained on.
+    pub mask: Vec<bool>,
+    /// Without special tokens.
+    pub text: String,
+    /// Whether it was cut at the limit.
+    pub truncated: bool,
+    pub drawn: Option<Drawn>,
+    pub score: Score,
+}
+
+/// What is known of how a response was sampled. Each `[tokens]`.
+pub struct Drawn {
+    /// Under the distribution that it was drawn from, after top-k and top-p.
+    pub log_probs: Vec<f32>,
+    /// Empty unless the policy drew it with the weights that it has now.
+    pub stats: Vec<PolicyStats>,
+}
+
+/// Of one token, under a policy's whole tempered distribution.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct PolicyStats {
+    pub log_prob: f32,
+    pub entropy: f32,
+    pub sum_pi_squared: f32,
+}
+
+#[derive(Default)]
+pub struct Score {
+    /// The rewards' weighted sum, before shaping.
+    pub value: f64,
+    /// Whether a reward failed, so that the value only stands in.
+    pub has_failed: bool,
+    /// That of a lone rule that gave no details, which counts as accuracy.
+    pub bare: Option<f64>,
+    /// What the reward took for the response's answer.
+    pub answer: Option<String>,
+    /// The reward's named details, and each shaper's contribution.
+    pub details: Report,
+    /// `[tokens]`: the value on the last trained token, and then shaped. Only training has them.
+    pub rewards: Vec<f32>,
+    /// The shaped score of the greedy response to the same prompt.
+    pub baseline: Option<f32>,
+}
+
+impl Episode {
+    /// Unscored, with every token trained on, and its row as its group.
+    pub fn new(example: &Arc<Example>, tokens: Vec<u32>, truncated: bool, tokenizer: &Tokenizer) -> Result<Self> {
+        let (text, group, mask) = (tokenizer.decode(&tokens)?, (0, example.index as u64), vec![true; tokens.len()]);
+        Ok(Self {
+            example: example.clone(),
+            group,
+            tokens,
+            mask,
+            text,
+            truncated,
+            drawn: None,
+            score: Score::default(),
+        })
+    }
+
+    /// The share of its runs of three tokens that repeat an earlier one.
+    fn repetition(&self) -> f64 {
+        let runs = self.tokens.windows(3);
+        1.0 - (runs.clone().collect::<HashSet<_>>().len().max(1) as f64 / runs.len().max(1) as f64)
+    }
+}
+
+impl Score {
+    pub fn shaped(&self) -> f64 {
+        self.rewards.iter().copied().map(f64::from).sum()
+    }
+
+    /// The value as `reward`, and each detail; a bare score as `acc` too.
+    pub fn measures(&self) -> impl Iterator<Item = (&str, f64)> {
+        let details = self.details.iter().filter(|(name, _)| *name != "reward");
+        [("reward", self.value)].into_iter().chain(details).chain(self.bare.map(|score| ("acc", score)))
+    }
+}
+
+/// A step's scored episodes.
+#[derive(Default)]
+pub struct Batch {
+    pub episodes: Vec<Episode>,
+    /// The episodes that one row of the data gave. Batch sizes count rows.
+    pub per_row: usize,
+    pub epoch: usize,
+    /// Responses whose reward failed.
+    pub failures: usize,
+    /// The rewards' and the shapers' means.
+    pub metrics: Metrics,
+}
+
+impl Batch {
+    /// Under verl's names. The limits are on prompts' and responses' lengths.
+    pub fn describe(&self, [prompt_limit, response_limit]: [usize; 2], metrics: &mut Metrics) {
+        self.metrics.iter().for_each(|(name, value)| metrics.add(name, value));
+        metrics.set("reward/failures", self.failures as f64);
+        metrics.set("training/epoch", self.epoch as f64);
+        let each = |field: fn(&Episode) -> f64| self.episodes.iter().map(field).collect::<Vec<_>>();
+        metrics.summarise("critic/score", &each(|episode| episode.score.value));
+        let response_lengths = each(|episode| episode.tokens.len() as f64);
+        for (name, lengths, limit) in [
+            ("prompt_length", &each(|episode| episode.example.prompt.len() as f64), prompt_limit),
+            ("response_length", &response_lengths, response_limit),
+            // verl counts a response with no tokens as aborted. Here every one has at least its end token.
+            ("response_length_non_aborted", &response_lengths, response_limit),
+        ] {
+            metrics.summarise(name, lengths);
+            let at_limit = lengths.iter().filter(|&&length| length == limit as f64).count();
+            metrics.set(format!("{name}/clip_ratio"), at_limit as f64 / lengths.len() as f64);
+        }
+        metrics.set("response/aborted_ratio", 0.0);
+        metrics.set("response/truncated_ratio", mean(&each(|episode| episode.truncated.into())));
+        metrics.set("response/repetition", mean(&each(Episode::repetition)));
+    }
+}

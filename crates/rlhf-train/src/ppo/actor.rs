@@ -1,0 +1,188 @@
+//! The actor's update, and a look at what it did.
+
+use anyhow::Result;
+use rlhf_core::Needs;
+use rlhf_data::{Draws, PolicyStats};
+use rlhf_model::{Gradients, StreamKey};
+use rlhf_settings::Settings;
+use rlhf_track::Step;
+use rlhf_track::console::Bar;
+use rlhf_track::statistics::mean;
+
+use super::Ppo;
+use super::algorithm::Algorithm;
+use super::experience::Experience;
+use super::loss_inputs::LossInputs;
+use crate::correction::{Correction, warn_of_rejection};
+use crate::learner::{Learner, Tally, UpdateLimits, Updates};
+use crate::loss::{Aggregator, weigh};
+use crate::objective::{Probe, divergence};
+use crate::passes::{Column, Flat, log_probs, policy_stats};
+
+/// The most responses on which the actor is examined after its update.
+const PROBED: usize = 64;
+
+impl Ppo<'_> {
+    /// Also gives the KL's coefficient.
+    pub(super) fn update_actor(
+        &mut self,
+        experience: &mut Experience,
+        mini_batches: &[Vec<usize>],
+        limits: UpdateLimits,
+        step: &mut Step,
+    ) -> Result<(Updates, f64)> {
+        if mini_batches.is_empty() {
+            return Ok(Default::default());
+        }
+        let Self { algorithm, settings, correction, actor, total_steps, .. } = self;
+        let control = algorithm.kl_in_loss.as_mut().map(|term| &mut term.control);
+        let planned = control.map_or(Ok(0.0), |control| control.coefficient(step.number, *total_steps))?;
+        let kl_coefficient = limits.kl_floors.map_or(planned, |floors| planned.max(floors.in_loss));
+        let key = Draws::Plugins.key(settings.seed, step.number, 0, 0);
+        let bypass = correction.as_ref().filter(|correction| settings.algorithm.bypass && correction.acts());
+        let mut loss = ActorLoss { algorithm, settings, bypass, kl_coefficient, key, has_kept_any: false };
+        let bar = Bar::new("actor update", mini_batches.iter().map(Vec::len).sum());
+        let updates = actor.update(mini_batches, limits, &mut step.metrics, |actor, mini_batch| {
+            loss.gradients(actor, experience, mini_batch, &bar)
+        })?;
+
+        if bypass.is_some() && !loss.has_kept_any {
+            warn_of_rejection("the policy loss no token", step.events);
+        }
+        if let Some(term) = &mut algorithm.kl_in_loss {
+            term.observe(mean(&updates.reference_kls), experience.episodes.len())?;
+            step.metrics.set("actor/kl_coef", kl_coefficient);
+        }
+        Ok((updates, kl_coefficient))
+    }
+
+    /// Looks at the actor as the update left it, so that harm is found before it is sampled from or saved.
+    pub(super) fn probe(&self, experience: &Experience) -> Result<Option<Probe>> {
+        let (episodes, Learner { model, splitter, .. }) = (experience.episodes, &self.actor);
+        let probed: Vec<usize> = (0..episodes.len()).step_by(episodes.len().div_ceil(PROBED)).collect();
+        let (temperature, [mut kl, mut before, mut after]) =
+            (self.settings.rollout.temperature, [const { Vec::new() }; 3]);
+        for (at, stats) in splitter.describe(model, (episodes, &probed), temperature, "checking health")? {
+            kl.extend(experience.trained(at, divergence(&log_probs(&stats), &experience.ref_log_probs[at])));
+            before.extend(experience.trained(at, experience.old[at].iter().map(|stats| stats.entropy)));
+            after.extend(experience.trained(at, stats.iter().map(|stats| stats.entropy)));
+        }
+        Ok((!kl.is_empty()).then(|| Probe {
+            reference_kl: mean(&kl),
+            entropy: mean(&after),
+            entropy_before: mean(&before),
+        }))
+    }
+}
+
+/// `policy loss - entropy_coeff × entropy + kl_coefficient × KL`
+struct ActorLoss<'a> {
+    algorithm: &'a mut Algorithm,
+    settings: &'a Settings,
+    /// In bypass mode, what weighs and rejects the policy loss's tokens, by their current log-probabilities.
+    bypass: Option<&'a Correction>,
+    /// Whether that has left any token in any mini-batch.
+    has_kept_any: bool,
+    kl_coefficient: f64,
+    /// Seeds the keys that the policy loss gets for each sequence.
+    key: StreamKey,
+}
+
+impl ActorLoss<'_> {
+    fn gradients(
+        &mut self,
+        actor: &Learner,
+        experience: &mut Experience,
+        mini_batch: &[usize],
+        bar: &Bar,
+    ) -> Result<(Gradients, Tally)> {
+        let (episodes, temperature) = (experience.episodes, self.settings.rollout.temperature as f32);
+        let aggregator = actor.aggregator(&Flat::of(&experience.masks, mini_batch));
+        // Each optimizer step gets keys of its own.
+        self.key[3] += 1;
+        let divisor = self.prepare(actor, experience, mini_batch, aggregator)?;
+
+        let (mut adopted, mut current) = (Vec::new(), Vec::new());
+        let (sums, mut tally) =
+            actor.add_up(&actor.splitter.passes(episodes, mini_batch)?, bar, |members, sums, tally| {
+                let pass = actor.model.policy_pass(&actor.splitter.pack(episodes, members)?, temperature)?;
+                let (flat, stats) = (Flat::of(&experience.masks, members), policy_stats(&pass.stats));
+                adopted.extend(experience.adopt_as_old(&flat, &stats));
+                let mut inputs = LossInputs::new(experience, flat, &stats, aggregator, self.key);
+                if let Some(correction) = self.bypass {
+                    inputs.correct(episodes, correction, divisor);
+                    current.extend(members.iter().copied().zip(inputs.flat.split(&inputs.log_probs)));
+                }
+
+                let drift =
+                    divergence(&inputs.log_probs, &inputs.flat.gather_by(&experience.old, |stats| stats.log_prob));
+                tally.policy_kl += aggregator.token_mean(drift, &inputs.flat.mask);
+
+                let policy = self.algorithm.policy_loss.loss(&inputs.as_batch())?;
+                policy.metrics.iter().for_each(|(name, share)| tally.metrics.add(name, share));
+                tally.metrics.add("actor/pg_loss", policy.loss);
+                let (mut loss, mut d_log_probs) = (policy.loss, policy.gradient);
+
+                let entropy_coeff = self.settings.actor.entropy_coeff;
+                let entropy: f64 =
+                    weigh(&inputs.weights, &pass.stats.iter().map(|stats| stats.entropy).collect::<Vec<_>>()).sum();
+                let d_entropy: Vec<f32> = inputs.weights.iter().map(|weight| -entropy_coeff as f32 * weight).collect();
+                tally.metrics.add("actor/entropy_loss", entropy);
+                loss -= entropy_coeff * entropy;
+
+                if let Some(term) = &mut self.algorithm.kl_in_loss {
+                    let tokens =
+                        term.estimator.divergence(&inputs.log_probs, &inputs.flat.gather(&experience.ref_log_probs))?;
+                    let kl: f64 = weigh(&inputs.weights, &tokens.values).sum();
+                    for (d_log_prob, slope) in d_log_probs.iter_mut().zip(weigh(&inputs.weights, &tokens.derivatives)) {
+                        *d_log_prob += (self.kl_coefficient * slope) as f32;
+                    }
+                    tally.metrics.add("actor/kl_loss", kl);
+                    tally.reference_kl += aggregator.token_mean(tokens.values, &inputs.flat.mask);
+                    loss += self.kl_coefficient * kl;
+                }
+
+                tally.loss += loss;
+                pass.backward(&d_log_probs, &d_entropy, sums)
+            })?;
+        actor.splitter.cluster.pool(adopted)?.into_iter().for_each(|(index, stats)| experience.old[index] = stats);
+        if let Some(correction) = self.bypass {
+            let mut current = actor.splitter.cluster.pool(current)?;
+            current.sort_by_key(|(index, _)| *index);
+            let current: Vec<_> = current.into_iter().map(|(index, log_probs)| (&episodes[index], log_probs)).collect();
+            let corrected = correction.apply_to(&current);
+            self.has_kept_any |= corrected.masks.iter().any(|kept| kept.contains(&true));
+            tally.metrics.extend(corrected.metrics);
+        }
+        Ok((sums, tally))
+    }
+
+    /// Looks at the whole mini-batch under the current weights, if the policy loss or bypass mode needs that. Gives
+    /// what the latter's importance weights are to be divided by.
+    fn prepare(
+        &mut self,
+        actor: &Learner,
+        experience: &mut Experience,
+        mini_batch: &[usize],
+        aggregator: Aggregator,
+    ) -> Result<Option<f64>> {
+        let is_wanted = self.algorithm.policy_loss.descriptor().needs(Needs::MINI_BATCH);
+        if !is_wanted && !self.bypass.is_some_and(Correction::normalizes) {
+            return Ok(None);
+        }
+        let (episodes, temperature) = (experience.episodes, self.settings.rollout.temperature);
+        let mut scored =
+            actor.splitter.describe(&actor.model, (episodes, mini_batch), temperature, "ranking tokens")?;
+        // The order of the passes depends on their size, and the plugin's view must not.
+        scored.sort_by_key(|(index, _)| *index);
+        let (members, stats): (Vec<usize>, Column<PolicyStats>) = scored.into_iter().unzip();
+        let (flat, stats) = (Flat::of(&experience.masks, &members), stats.concat());
+        experience.adopt_as_old(&flat, &stats);
+        let mut inputs = LossInputs::new(experience, flat, &stats, aggregator, self.key);
+        let divisor = self.bypass.map(|correction| inputs.correct(episodes, correction, None));
+        if is_wanted {
+            self.algorithm.policy_loss.prepare(&inputs.as_batch())?;
+        }
+        Ok(divisor)
+    }
+}

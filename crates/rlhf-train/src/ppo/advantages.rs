@@ -1,0 +1,93 @@
+//! From rewards to advantages: the KL penalty, rollout correction, and the estimator.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use rlhf_core::AdvantageBatch;
+use rlhf_data::{Episode, group_numbers};
+use rlhf_track::Step;
+
+use super::Ppo;
+use super::experience::Experience;
+use crate::correction::{Corrected, warn_of_rejection};
+use crate::learner::UpdateLimits;
+use crate::loss::{count, penalise};
+use crate::passes::{Flat, log_probs};
+
+impl Ppo<'_> {
+    /// Gives the coefficient.
+    pub(super) fn penalise_kl(
+        &mut self,
+        experience: &mut Experience,
+        limits: UpdateLimits,
+        step: &mut Step,
+    ) -> Result<f64> {
+        let Some(term) = &mut self.algorithm.kl_in_reward else { return Ok(0.0) };
+        let (planned, count) = (term.control.coefficient(step.number, self.total_steps)?, experience.episodes.len());
+        let coefficient = limits.kl_floors.map_or(planned, |floors| planned.max(floors.in_reward));
+        // The mean over sequences of each one's mean.
+        let mut kl = 0.0;
+        for at in 0..count {
+            let log_probs = [&experience.old_log_probs(at)[..], &experience.ref_log_probs[at]];
+            let (rewards, mask) = (&mut experience.rewards[at], &experience.masks[at]);
+            kl += penalise(rewards, mask, log_probs, &mut term.estimator, coefficient)? / count as f64;
+        }
+        step.metrics.set("actor/reward_kl_penalty", kl);
+        step.metrics.set("actor/reward_kl_penalty_coeff", coefficient);
+        term.observe(kl, count).map(|()| coefficient)
+    }
+
+    /// Weighs and masks the responses whose sampling log-probabilities are known. Says whether any is left to learn
+    /// from.
+    pub(super) fn correct(&self, experience: &mut Experience, step: &mut Step) -> bool {
+        let Some(correction) = &self.correction else { return true };
+        let old: Vec<_> = experience.episodes.iter().zip(experience.old.iter().map(|stats| log_probs(stats))).collect();
+        let Corrected { weights, masks, metrics, .. } = correction.apply_to(&old);
+        step.metrics.extend(metrics);
+        if self.settings.algorithm.bypass {
+            // Each update decides for itself, by the policy as it then is.
+            return true;
+        }
+
+        weights.into_iter().for_each(|weights| experience.importance = weights);
+        // Whitening needs two tokens.
+        let is_empty = !self.settings.algorithm.rejection.is_empty() && count(&masks.concat()) < 2;
+        experience.reject(masks);
+        if is_empty {
+            warn_of_rejection("nothing to train on, so there was no update", step.events);
+        }
+        !is_empty
+    }
+
+    pub(super) fn estimate_advantages(&mut self, experience: &mut Experience) -> Result<()> {
+        let (episodes, flat) = (experience.episodes, Flat::all(&experience.masks));
+        let (rewards, values) = (flat.gather(&experience.rewards), flat.gather(&experience.values));
+        let old_log_probs: Vec<f32> = (0..episodes.len()).flat_map(|at| experience.old_log_probs(at)).collect();
+        let sum_pi_squared = flat.gather_by(&experience.old, |stats| stats.sum_pi_squared);
+        let baselines: Vec<f32> = episodes.iter().filter_map(|episode| episode.score.baseline).collect();
+        let (group_ids, components) = (group_numbers(episodes), reward_components(episodes));
+        let components: Vec<(&str, &[f32])> = components.iter().map(|(name, values)| (*name, &values[..])).collect();
+
+        let mut input = AdvantageBatch::default();
+        (input.offsets, input.mask, input.group_ids) = (&flat.offsets, &flat.mask, &group_ids);
+        (input.rewards, input.values, input.baselines) = (&rewards, &values, &baselines);
+        (input.old_log_probs, input.sum_pi_squared, input.components) = (&old_log_probs, &sum_pi_squared, &components);
+        let estimate = self.algorithm.advantage.estimate(&input)?;
+        (experience.advantages, experience.returns) = (flat.split(&estimate.advantages), flat.split(&estimate.returns));
+        Ok(())
+    }
+}
+
+/// The score and each named detail, for every episode. One that lacks a detail has 0 for it, or its score if its reward
+/// failed.
+fn reward_components(episodes: &[Episode]) -> BTreeMap<&str, Vec<f32>> {
+    let (mut components, scores) = (BTreeMap::new(), episodes.iter().map(|episode| &episode.score));
+    let lacking =
+        || scores.clone().map(|score| if score.has_failed { score.value as f32 } else { 0.0 }).collect::<Vec<_>>();
+    for (at, score) in scores.clone().enumerate() {
+        for (name, value) in [("score", score.value)].into_iter().chain(score.details.iter()) {
+            components.entry(name).or_insert_with(lacking)[at] = value as f32;
+        }
+    }
+    components
+}

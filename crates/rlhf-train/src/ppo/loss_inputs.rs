@@ -1,0 +1,77 @@
+//! What the policy loss is given for some episodes of a mini-batch.
+
+use rand::Rng;
+use rlhf_core::LossBatch;
+use rlhf_data::{Episode, PolicyStats};
+use rlhf_model::{StreamKey, stream};
+
+use super::experience::Experience;
+use crate::correction::{Corrected, Correction};
+use crate::loss::Aggregator;
+use crate::passes::{Flat, log_probs};
+
+/// Owns what a [`LossBatch`] borrows.
+pub struct LossInputs {
+    pub flat: Flat,
+    pub log_probs: Vec<f32>,
+    old_log_probs: Vec<f32>,
+    advantages: Vec<f32>,
+    importance: Vec<f32>,
+    pub weights: Vec<f32>,
+    /// The policy loss's own mask and weights, where bypass mode has made them.
+    kept: Option<(Vec<bool>, Vec<f32>)>,
+    keys: Vec<u64>,
+    aggregator: Aggregator,
+}
+
+impl LossInputs {
+    /// `stats` are the tokens' under the current weights. `key` seeds the loss's keys for each episode.
+    pub fn new(
+        experience: &Experience,
+        flat: Flat,
+        stats: &[PolicyStats],
+        aggregator: Aggregator,
+        key: StreamKey,
+    ) -> Self {
+        let ([seed, purpose, _, update], importance) = (key, flat.gather(&experience.importance));
+        Self {
+            log_probs: log_probs(stats),
+            old_log_probs: flat.members.iter().flat_map(|&at| experience.old_log_probs(at)).collect(),
+            advantages: flat.gather(&experience.advantages),
+            importance: if importance.is_empty() { vec![1.0; stats.len()] } else { importance },
+            weights: aggregator.weights(&flat.offsets, &flat.mask),
+            keys: flat.members.iter().map(|&at| stream([seed, purpose, at as u64, update]).random()).collect(),
+            kept: None,
+            aggregator,
+            flat,
+        }
+    }
+
+    /// As in verl, rejected tokens still count in the mini-batch's totals, its entropy and its KL. The importance
+    /// weights are divided by `divisor`, or else by what these responses give, which is returned.
+    pub fn correct(&mut self, episodes: &[Episode], correction: &Correction, divisor: Option<f64>) -> f64 {
+        let current: Vec<_> =
+            self.flat.members.iter().map(|&at| &episodes[at]).zip(self.flat.split(&self.log_probs)).collect();
+        let Corrected { weights, masks, divisor: own, .. } = correction.apply_to(&current);
+        if let Some(weights) = weights {
+            let scale = (own / divisor.unwrap_or(own)) as f32;
+            self.importance = weights.into_iter().flatten().map(|weight| scale * weight).collect();
+        }
+        let mask = masks.concat();
+        let weights = self.aggregator.weights(&self.flat.offsets, &mask);
+        self.kept = Some((mask, weights));
+        own
+    }
+
+    pub fn as_batch(&self) -> LossBatch<'_> {
+        let mut batch = LossBatch::default();
+        (batch.offsets, batch.mask, batch.keys) = (&self.flat.offsets, &self.flat.mask, &self.keys);
+        (batch.log_probs, batch.old_log_probs) = (&self.log_probs, &self.old_log_probs);
+        (batch.advantages, batch.importance, batch.weights) = (&self.advantages, &self.importance, &self.weights);
+        (batch.total_tokens, batch.total_sequences) = (self.aggregator.tokens, self.aggregator.sequences);
+        if let Some((mask, weights)) = &self.kept {
+            (batch.mask, batch.weights) = (mask, weights);
+        }
+        batch
+    }
+}

@@ -1,0 +1,99 @@
+//! PPO as verl runs it. Its plugins make it GRPO, DAPO and the rest.
+
+mod actor;
+mod advantages;
+mod algorithm;
+mod critic;
+mod experience;
+mod loss_inputs;
+mod old_policy;
+mod statistics;
+
+use anyhow::Result;
+use rlhf_data::{Batch, Draws};
+use rlhf_dist::interrupt;
+use rlhf_host::Instance;
+use rlhf_model::Model;
+use rlhf_settings::Settings;
+use rlhf_track::Step;
+
+pub use self::algorithm::{Algorithm, KlTerm};
+use self::experience::Experience;
+use crate::correction::Correction;
+use crate::learner::{KlCoefficients, Learner, UpdateLimits};
+use crate::objective::{Health, Objective};
+use crate::reference::Reference;
+
+pub struct Ppo<'a> {
+    pub settings: &'a Settings,
+    pub algorithm: Algorithm,
+    pub correction: Option<Correction>,
+    pub actor: Learner,
+    pub critic: Option<Learner>,
+    pub reference: Option<Reference>,
+    pub total_steps: usize,
+}
+
+impl Objective for Ppo<'_> {
+    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut Step) -> Result<Option<Health>> {
+        let key = Draws::MiniBatches.key(self.settings.seed, step.number, 0, 0);
+        let critic_is_warming_up = self.critic.is_some() && step.number < self.settings.critic.warmup;
+        let actor_batches = if critic_is_warming_up { Vec::new() } else { self.actor.mini_batches(batch, key) };
+        let mut experience = Experience::new(&batch.episodes, self.settings.algorithm.bypass);
+
+        step.enter("old_log_prob")?;
+        experience.old = self.old_policy(&batch.episodes, actor_batches.first(), &mut step.metrics)?;
+
+        step.enter("ref")?;
+        if let Some(reference) = &mut self.reference {
+            let temperature = self.settings.rollout.temperature;
+            experience.ref_log_probs = reference.log_probs(&batch.episodes, &self.actor.splitter, temperature)?;
+        }
+
+        step.enter("values")?;
+        self.predict_values(&mut experience)?;
+
+        step.enter("adv")?;
+        let in_reward = self.penalise_kl(&mut experience, limits, step)?;
+        if !self.correct(&mut experience, step) {
+            self.describe(&experience, &mut step.metrics);
+            return Ok(None);
+        }
+        self.estimate_advantages(&mut experience)?;
+
+        // From here on weights change, so a signal waits for the step's end.
+        let _hold = interrupt::hold();
+        step.enter("update_critic")?;
+        let critic = self.update_critic(&experience, batch, key, limits, &mut step.metrics)?;
+
+        step.enter("update_actor")?;
+        let (actor, in_loss) = self.update_actor(&mut experience, &actor_batches, limits, step)?;
+        step.leave()?;
+        self.describe(&experience, &mut step.metrics);
+
+        step.enter("guard")?;
+        let probe = if limits.wants_probe { self.probe(&experience)? } else { None };
+        Ok(Some(Health { updates: vec![critic, actor], kl_coefficients: KlCoefficients { in_loss, in_reward }, probe }))
+    }
+
+    fn policy(&self) -> &Model {
+        &self.actor.model
+    }
+
+    fn learners(&self) -> Vec<&Learner> {
+        [&self.actor].into_iter().chain(&self.critic).collect()
+    }
+
+    fn learners_mut(&mut self) -> Vec<&mut Learner> {
+        [&mut self.actor].into_iter().chain(&mut self.critic).collect()
+    }
+
+    fn plugins(&mut self) -> Vec<(&'static str, &mut Instance)> {
+        self.algorithm.plugins()
+    }
+
+    fn flops(&self) -> u64 {
+        let learners = self.learners().into_iter().map(|learner| &learner.model);
+        learners.chain(self.reference.iter().map(|each| &each.model)).map(|model| model.flops.linear()).sum()
+    }
+}

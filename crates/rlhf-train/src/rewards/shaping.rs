@@ -1,0 +1,41 @@
+//! Turns an episode's score into a reward for each token.
+
+use anyhow::{Context, Result};
+use rlhf_data::{Episode, Tokenizer};
+use rlhf_track::Metrics;
+
+use super::Rewards;
+use super::native::with_response;
+
+impl Rewards {
+    /// Puts each score on its last trained token, and runs the shapers. `max_tokens` is the limit on a response.
+    pub fn shape(
+        &mut self,
+        episodes: &mut [Episode],
+        tokenizer: &Tokenizer,
+        max_tokens: usize,
+        metrics: &mut Metrics,
+    ) -> Result<()> {
+        let count = episodes.len() as f64;
+        let total = |rewards: &[f32]| rewards.iter().copied().map(f64::from).sum::<f64>();
+        for episode in episodes {
+            let (mut rewards, mut changes) = (vec![0.0; episode.tokens.len()], Vec::new());
+            let shaped = with_response(episode, tokenizer, max_tokens, |response| {
+                rewards[response.last_token()] = episode.score.value as f32;
+                for shaper in &mut self.shapers {
+                    let before = total(&rewards);
+                    shaper.shape(response, &mut rewards)?;
+                    changes.push(total(&rewards) - before);
+                }
+                Ok(())
+            });
+            shaped.with_context(|| episode.example.row.origin.to_string())?;
+            episode.score.rewards = rewards;
+            for (shaper, change) in self.shapers.iter().zip(changes) {
+                episode.score.details.add(&shaper.descriptor().name, change);
+                metrics.add(format!("shaper/{}", shaper.descriptor().name), change / count);
+            }
+        }
+        Ok(())
+    }
+}

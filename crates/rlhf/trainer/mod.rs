@@ -1,0 +1,53 @@
+//! One step of every kind of training: a source gives a batch, an objective learns from it, and a guard judges that.
+
+mod speed;
+
+use std::time::Instant;
+
+use anyhow::Result;
+use rlhf_data::Episode;
+use rlhf_host::Instance;
+use rlhf_model::Cluster;
+use rlhf_settings::Settings;
+use rlhf_track::{Events, Metrics, Step};
+use rlhf_train::guard::Guard;
+use rlhf_train::objective::Objective;
+use rlhf_train::rewards::Rewards;
+use rlhf_train::sources::Source;
+
+pub struct Trainer<'a> {
+    pub settings: &'a Settings,
+    pub cluster: &'a Cluster,
+    pub source: Box<dyn Source + 'a>,
+    /// They score validation too.
+    pub rewards: Rewards,
+    pub objective: Box<dyn Objective + 'a>,
+    pub guard: Guard,
+    pub events: Events,
+}
+
+impl Trainer<'_> {
+    pub fn step(&mut self, number: usize) -> Result<(Vec<Episode>, Metrics)> {
+        let Self { settings, cluster, source, rewards, objective, guard, events } = self;
+        let (started, flops, mark) = (Instant::now(), objective.flops(), |phase| speed::mark(cluster, phase));
+        let mut step = Step::new(number, events, &mark);
+
+        let batch = source.next(objective.policy(), rewards, &mut step)?;
+        step.enter("guard")?;
+        let healthy = Guard::snapshot(&objective.learners(), settings)?;
+        if let Some(health) = objective.step(&batch, guard.limits(settings), &mut step)? {
+            guard.judge(health, healthy, objective.learners_mut(), settings, &mut step)?;
+        }
+        step.leave()?;
+
+        source.report(&mut step);
+        batch.describe([settings.data.max_prompt_length, settings.data.max_response_length], &mut step.metrics);
+        speed::report(&batch, started, objective.flops() - flops, cluster, &mut step)?;
+        Ok((batch.episodes, step.metrics))
+    }
+
+    /// With the names of their slots.
+    pub fn plugins(&mut self) -> impl Iterator<Item = (&'static str, &mut Instance)> {
+        self.rewards.plugins().chain(self.objective.plugins())
+    }
+}
