@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use rlhf_data::{Episode, Tokenizer, group_numbers, grouped};
 use rlhf_dist::Group;
+use rlhf_rollout::rewards::ground_truth;
 use rlhf_settings::Settings;
 use rlhf_track::{Sample, console};
-use rlhf_train::rewards::ground_truth;
 use serde_json::json;
 
 use crate::folder::require_no_runs_own;

@@ -4,12 +4,10 @@ use anyhow::Result;
 use rlhf_data::{Draws, Tokenizer};
 use rlhf_dist::Group;
 use rlhf_model::Model;
+use rlhf_rollout::rewards::{Rewards, Round};
+use rlhf_rollout::{Dataset, Sampler, Scores};
 use rlhf_settings::Settings;
 use rlhf_track::{Metrics, Sample};
-use rlhf_train::dataset::Dataset;
-use rlhf_train::rewards::{Rewards, Round};
-use rlhf_train::sampler::Sampler;
-use rlhf_train::scores::Scores;
 use serde::{Deserialize, Serialize};
 
 use crate::samples::{Dump, sample};

@@ -1,21 +1,19 @@
-//! Settings, the PPO step and the run around it. Internal to rlhf: nothing here is a stable interface.
+//! Objectives, and the guards around them. Internal to rlhf: nothing here is a stable interface.
 //!
-//! Start at `step.rs`. A *prompt* is a row of data; a *group* is the responses to one prompt; a *trajectory* is one
-//! response with all that is computed for it.
+//! Start at `ppo/mod.rs`. An [`Objective`] updates its learners from a batch, and never knows where that came from.
 
-pub mod advice;
+mod advice;
 pub mod correction;
-pub mod dataset;
-pub mod guard;
+mod guard;
 pub mod learner;
 pub mod loss;
-pub mod objective;
-pub mod order;
-pub mod passes;
+mod objective;
+mod passes;
 pub mod ppo;
-pub mod prepare;
-pub mod reference;
-pub mod rewards;
-pub mod sampler;
-pub mod scores;
-pub mod sources;
+mod reference;
+
+pub use advice::Adviser;
+pub use guard::Guard;
+pub use objective::Objective;
+pub use passes::Splitter;
+pub use reference::Reference;

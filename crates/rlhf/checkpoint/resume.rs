@@ -3,9 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use rlhf_rollout::Order;
 use rlhf_settings::{Settings, is_within};
 use rlhf_track::{METRICS, StepLog, console};
-use rlhf_train::order::Order;
 use serde::{Deserialize, Serialize};
 
 use super::{Checkpoint, Identity, Manifest, path, steps};

@@ -4,9 +4,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use rlhf_track::{Events, Metrics, Sample};
-use rlhf_train::advice::Adviser;
-use rlhf_train::guard::Guard;
 use rlhf_train::learner::{Learner, LearnerState};
+use rlhf_train::{Adviser, Guard};
 use serde::{Deserialize, Serialize};
 
 use crate::trainer::Trainer;

@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rlhf_dist::World;
+use rlhf_rollout::Use;
 use rlhf_settings::{Inputs, Settings};
 use rlhf_track::console;
-use rlhf_train::dataset::Use;
 
 use crate::checkpoint::{self, Manifest, Start};
 use crate::folder;

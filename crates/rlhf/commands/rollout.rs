@@ -5,10 +5,10 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use rlhf_data::{Draws, Example, Provenance, Row, TrajectoryWriter, stable_hash};
 use rlhf_dist::World;
+use rlhf_rollout::Use;
+use rlhf_rollout::rewards::Round;
 use rlhf_settings::Inputs;
 use rlhf_track::console::{self, Bar};
-use rlhf_train::dataset::Use;
-use rlhf_train::rewards::Round;
 
 use super::eval::open_for_sampling;
 use crate::folder;

@@ -3,10 +3,10 @@
 use anyhow::Result;
 use rlhf_core::Needs;
 use rlhf_model::Footprint;
+use rlhf_rollout::Dataset;
 use rlhf_settings::Settings;
 use rlhf_track::console;
 use rlhf_track::statistics::GB;
-use rlhf_train::dataset::Dataset;
 
 use super::job::Job;
 use super::{Plan, device, plugins};

@@ -2,16 +2,13 @@
 
 use rlhf_core::Needs;
 use rlhf_model::{Model, Sampling};
+use rlhf_rollout::sources::{Feed, Filtered, Sampled, Source, Stored};
+use rlhf_rollout::{Dataset, Order, Sampler};
 use rlhf_settings::{Learning, Settings};
 use rlhf_train::correction::Correction;
-use rlhf_train::dataset::Dataset;
 use rlhf_train::learner::Learner;
-use rlhf_train::order::Order;
-use rlhf_train::passes::Splitter;
 use rlhf_train::ppo::{Algorithm, Ppo};
-use rlhf_train::reference::Reference;
-use rlhf_train::sampler::Sampler;
-use rlhf_train::sources::{Feed, Filtered, Sampled, Source, Stored};
+use rlhf_train::{Reference, Splitter};
 
 use super::device::peak_flops;
 use super::job::Job;

@@ -8,11 +8,10 @@ use rlhf_data::{ModelFiles, Tokenizer, absolute, builtin, reads_clock};
 use rlhf_dist::{Group, World};
 use rlhf_host::Registry;
 use rlhf_model::{Cluster, Head, Model, Options, StoredAdapter, Training};
+use rlhf_rollout::rewards::Rewards;
+use rlhf_rollout::{Dataset, Preparer, Use};
 use rlhf_settings::{Config, Inputs, Section, Settings, is_within};
 use rlhf_track::console;
-use rlhf_train::dataset::{Dataset, Use};
-use rlhf_train::prepare::Preparer;
-use rlhf_train::rewards::Rewards;
 use serde_json::Value;
 
 use super::adapter::settle_adapter;

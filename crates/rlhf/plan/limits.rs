@@ -1,8 +1,8 @@
 //! Bounds on what is sampled, checked before any of it is. `docs/training.md` states them.
 
 use anyhow::{Result, ensure};
+use rlhf_rollout::Dataset;
 use rlhf_settings::Settings;
-use rlhf_train::dataset::Dataset;
 
 /// That are held at once: a step's, or those to one chunk of a validation or a rollout.
 const RESPONSES: usize = 1 << 20;

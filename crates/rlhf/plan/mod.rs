@@ -21,13 +21,12 @@ use anyhow::{Result, bail, ensure};
 use rlhf_core::Needs;
 use rlhf_dist::World;
 use rlhf_host::{Instance, suggestion};
+use rlhf_rollout::rewards::Rewards;
+use rlhf_rollout::{Dataset, Order, Use};
 use rlhf_settings::{BypassLoss, Config, Importance, Inputs, Learning, Settings};
 use rlhf_track::Service;
 use rlhf_train::correction::Correction;
-use rlhf_train::dataset::{Dataset, Use};
-use rlhf_train::order::Order;
 use rlhf_train::ppo::Algorithm;
-use rlhf_train::rewards::Rewards;
 
 use self::job::Job;
 pub use self::models::Models;

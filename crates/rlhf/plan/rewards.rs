@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use rlhf_data::NamedModel;
+use rlhf_rollout::Dataset;
+use rlhf_rollout::rewards::{Endpoint, Function, Learned, Native, Rewards, Scorer};
 use rlhf_settings::{Section, is_within};
-use rlhf_train::dataset::Dataset;
-use rlhf_train::rewards::{Endpoint, Function, Learned, Native, Rewards, Scorer};
 
 use super::job::Job;
 use super::options::pass_limits;

@@ -8,12 +8,11 @@ use anyhow::Result;
 use rlhf_data::Episode;
 use rlhf_host::Instance;
 use rlhf_model::Cluster;
+use rlhf_rollout::rewards::Rewards;
+use rlhf_rollout::sources::Source;
 use rlhf_settings::Settings;
 use rlhf_track::{Events, Metrics, Step};
-use rlhf_train::guard::Guard;
-use rlhf_train::objective::Objective;
-use rlhf_train::rewards::Rewards;
-use rlhf_train::sources::Source;
+use rlhf_train::{Guard, Objective};
 
 pub struct Trainer<'a> {
     pub settings: &'a Settings,

@@ -1,0 +1,17 @@
+//! Sources of episodes, and the rewards that score them. Internal to rlhf: nothing here is a stable interface.
+//!
+//! Start at `sources/`. A *prompt* is a row of data, and a *group* is the episodes of one prompt.
+
+mod dataset;
+mod order;
+mod prepare;
+pub mod rewards;
+mod sampler;
+mod scores;
+pub mod sources;
+
+pub use dataset::{Dataset, Use};
+pub use order::Order;
+pub use prepare::Preparer;
+pub use sampler::Sampler;
+pub use scores::Scores;
