@@ -81,7 +81,8 @@ impl Model {
                 progress(total - weights.left(), total);
                 weights.take(&spec.name, spec.alias, &spec.shape)
             })?;
-            weights.check_all_used(&model)?;
+            let is_tied = model.config.tied && model.head == Head::Language;
+            weights.check_all_used(&model.params, is_tied.then_some(model.decoder.embedding.tokens))?;
             Ok(model)
         };
         load().with_context(|| format!("cannot load the model in {}", folder.display()))

@@ -12,9 +12,9 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::Value;
 
-use crate::arch::builder::{Head, LANGUAGE_HEAD};
-use crate::model::Model;
+use crate::arch::builder::LANGUAGE_HEAD;
 use crate::params::shard::Ranks;
+use crate::params::{Id, Params};
 
 pub(crate) struct TensorReader {
     /// Those not yet taken, by [`bare`] name.
@@ -48,6 +48,31 @@ impl TensorReader {
         Ok(Self { tensors })
     }
 
+    /// A tensor with no place among `params` means that the config describes another model. `tied` is the embedding, if
+    /// that is also the head.
+    pub fn check_all_used(mut self, params: &Params, tied: Option<Id>) -> Result<()> {
+        if let Some(Id(at)) = tied
+            && let Some(head) = self.take(LANGUAGE_HEAD, None, &params.shapes[at])?
+        {
+            let embedding = &params.all[at].value;
+            let head = params.ranks.part(Sharded::Parameters, head.to_dtype(embedding.dtype())?)?;
+            ensure!(
+                head.to_device(embedding.device())?.eq(embedding)?.min_all()?.to_scalar::<u8>()? == 1,
+                "`{LANGUAGE_HEAD}` differs from the embedding that it is tied to; set `tie_word_embeddings` to false in \
+                 config.json"
+            );
+        }
+        let known: BTreeSet<&str> = params.all.iter().map(|parameter| bare(&parameter.name)).collect();
+        let buffers = [".inv_freq", ".attn.bias", ".attn.masked_bias"];
+        let is_stray = |name: &&String| {
+            *name != LANGUAGE_HEAD && !known.contains(name.as_str()) && !buffers.iter().any(|end| name.ends_with(end))
+        };
+        match self.tensors.keys().find(is_stray) {
+            Some(name) => bail!("the tensor `{name}` has no place in the model that config.json describes"),
+            None => Ok(()),
+        }
+    }
+
     pub fn take(&mut self, name: &str, alias: Option<&str>, shape: &[usize]) -> Result<Option<Tensor>> {
         let location = self.tensors.remove(bare(name)).or_else(|| self.tensors.remove(alias?));
         let Some(location) = location else { return Ok(None) };
@@ -75,38 +100,6 @@ impl TensorReader {
             Ok((name, tensor))
         };
         self.tensors.into_iter().filter(|(name, _)| !name.ends_with("position_ids")).map(read).collect()
-    }
-
-    /// A tensor with no place in the model means that the config describes another one.
-    pub fn check_all_used(mut self, model: &Model) -> Result<()> {
-        let (embedding, shape) = (
-            &model.params.all[model.decoder.embedding.tokens.0].value,
-            &model.params.shapes[model.decoder.embedding.tokens.0],
-        );
-        if model.config.tied
-            && model.head == Head::Language
-            && self.tensors.contains_key(LANGUAGE_HEAD)
-            && let Some(head) = self.take(LANGUAGE_HEAD, None, shape)?
-        {
-            let head = model.params.ranks.part(Sharded::Parameters, head.to_dtype(embedding.dtype())?)?;
-            let same = head.to_device(embedding.device())?.eq(embedding)?;
-            let advice = "set `tie_word_embeddings` to false in config.json";
-            ensure!(
-                same.min_all()?.to_scalar::<u8>()? == 1,
-                "`{LANGUAGE_HEAD}` differs from the embedding that it is tied to; {advice}"
-            );
-        }
-        let known: BTreeSet<&str> = model.parameters().iter().map(|parameter| bare(&parameter.name)).collect();
-        let is_buffer =
-            |name: &str| [".inv_freq", ".attn.bias", ".attn.masked_bias"].iter().any(|end| name.ends_with(end));
-        match self
-            .tensors
-            .keys()
-            .find(|name| *name != LANGUAGE_HEAD && !known.contains(name.as_str()) && !is_buffer(name))
-        {
-            Some(name) => bail!("the tensor `{name}` has no place in the model that config.json describes"),
-            None => Ok(()),
-        }
     }
 }
 

@@ -11,16 +11,6 @@ const BARE: &str = r"([0-9A-Za-z]|\\[A-Za-z]+)";
 const TEXT: &str = r"\\(?:text|textrm|mbox|mathrm)\s*\{(?:[^{}0-9]|[A-Za-z][0-9]|\^-?[0-9]|\^\{-?[0-9]\})*\}";
 const POWER: &str = r"\^(?:-?[0-9]|(?:\\text)?\{-?[0-9]\})";
 
-/// A regular expression, written as for `format!`, and compiled once.
-macro_rules! pattern {
-    ($($format:tt)+) => {{
-        static PATTERN: std::sync::LazyLock<regex::Regex> =
-            std::sync::LazyLock::new(|| regex::Regex::new(&format!($($format)+)).expect("it is constant"));
-        &*PATTERN
-    }};
-}
-pub(super) use pattern;
-
 pub struct Answer {
     /// The `x` of `x = 3`.
     pub name: Option<String>,

@@ -4,12 +4,21 @@
 //! else is compared as text, without spacing, decoration and units. No algebra is done: `x+1` is not `1+x`.
 //! `docs/rewards.md` lists where verl's `math_reward` differs.
 
+/// A regular expression, written as for `format!`, and compiled once.
+macro_rules! pattern {
+    ($($format:tt)+) => {{
+        static PATTERN: std::sync::LazyLock<regex::Regex> =
+            std::sync::LazyLock::new(|| regex::Regex::new(&format!($($format)+)).expect("it is constant"));
+        &*PATTERN
+    }};
+}
+
 mod latex;
 mod units;
 
 use rlhf_core::{Needs, Params, Plugin, Report, Response, Result, Reward};
 
-use self::latex::{Answer, last_boxed, pattern};
+use self::latex::{Answer, last_boxed};
 use crate::number::Decimal;
 use crate::text::report_text;
 

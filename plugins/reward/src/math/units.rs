@@ -1,7 +1,5 @@
 //! The words after an answer: whether they are a unit, and whether two units may be the same.
 
-use super::latex::pattern;
-
 /// Each unit's spellings, without a plural's `s`.
 const KNOWN: &str = "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, \
     in inch inche, ft foot feet, yd yard, mi mile, mg milligram, g gram, kg kilogram, lb pound, oz ounce, \
