@@ -13,7 +13,7 @@ use rlhf_kernels::{
     Activation, AdamStep, Cpu, Heads, Kernels, NormKind, NormWeights, Qkv, Rotation, Segment, Segments,
 };
 use rlhf_model::{
-    Config, Head, Limits, Model, Options, Pack, Request, SamplerConfig, Sampling, Sequence, Training, micro_batches,
+    Config, EngineConfig, Head, Limits, Model, Options, Pack, Request, Sampling, Sequence, Training, micro_batches,
 };
 use serde_json::json;
 
@@ -118,7 +118,7 @@ fn sampling(criterion: &mut Criterion) {
     let requests: Vec<Request> =
         prompts.iter().zip(0..).map(|(prompt, row)| Request { prompt, streams: vec![[row; 4]] }).collect();
     let sampling = Sampling { temperature: 1.0, top_k: None, top_p: 1.0 };
-    let config = SamplerConfig {
+    let config = EngineConfig {
         sampling,
         max_new_tokens: 64,
         end_tokens: vec![],

@@ -5,7 +5,7 @@ use rlhf_data::{Draws, Tokenizer};
 use rlhf_dist::Group;
 use rlhf_model::Model;
 use rlhf_rollout::rewards::{Rewards, Round};
-use rlhf_rollout::{Dataset, Sampler, Scores};
+use rlhf_rollout::{Dataset, Sampler, ValidationScores};
 use rlhf_settings::Settings;
 use rlhf_track::{Metrics, Sample};
 use serde::{Deserialize, Serialize};
@@ -35,7 +35,7 @@ impl<'a> Validator<'a> {
     /// Answers every row. The random numbers are the same each time, so that a change is the model's.
     pub fn validate(&self, model: &Model, rewards: &mut Rewards, step: usize) -> Result<Validation> {
         let (val, key) = (&self.settings.val, |row, sample| Draws::Validation.key(self.settings.seed, 0, row, sample));
-        let (mut scores, mut samples) = (Scores::new(self.sampler.n), Vec::new());
+        let (mut scores, mut samples) = (ValidationScores::new(self.sampler.n), Vec::new());
         let mut round = Round::validation(&self.settings.reward, step, self.data.count() * self.sampler.n);
         let mut dump = Dump::create(&val.dump_dir, step, self.spares_dumps, self.settings, self.world)?;
         for examples in self.data.chunks() {

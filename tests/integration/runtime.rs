@@ -6,8 +6,8 @@ use candle_core::{DType, Device, Tensor};
 use proptest::prelude::*;
 use rlhf_kernels::Reference;
 use rlhf_model::{
-    Config, Footprint, Gradients, Head, Limits, Lora, Model, OUTPUTS_PER_ROW, Options, Pack, Request, Sampled,
-    SamplerConfig, Sampling, Sequence, Training, micro_batches,
+    Config, EngineConfig, Footprint, Gradients, Head, Limits, Lora, Model, OUTPUTS_PER_ROW, Options, Pack, Request,
+    Sampled, Sampling, Sequence, Training, micro_batches,
 };
 
 use crate::common::{Sandbox, distance, norm, read_json, repository};
@@ -79,8 +79,8 @@ fn assert_same((got, got_gradients): &(Vec<f32>, Vec<Tensor>), (want, want_gradi
         .for_each(|(got, want)| assert!(distance(got, want) <= 1e-4 * norm(want) + floor));
 }
 
-fn sampler(temperature: f32, sequences: usize, cache_bytes: usize) -> SamplerConfig {
-    SamplerConfig {
+fn sampler(temperature: f32, sequences: usize, cache_bytes: usize) -> EngineConfig {
+    EngineConfig {
         sampling: Sampling { temperature, top_k: None, top_p: 1.0 },
         max_new_tokens: 40,
         // Enough that responses end at all sorts of lengths.
@@ -151,7 +151,7 @@ proptest! {
         let (model, requests) = (load(name, Head::Language, false), requests(&rows, 3));
         let roomy = sampler(temperature, 100, 1 << 30);
         let least = rows.iter().map(|(prompt, _)| roomy.tokens_for_one(prompt.len())).max().unwrap();
-        let tight = SamplerConfig { graphs: reads_late, ..sampler(temperature, at_once, cache_of(&model, least + spare_tokens)) };
+        let tight = EngineConfig { graphs: reads_late, ..sampler(temperature, at_once, cache_of(&model, least + spare_tokens)) };
         let [roomy, tight] = [roomy, tight].map(|config| model.sample(&requests, &config, &|_| Ok(())).unwrap());
         assert_eq!((roomy.len(), tight.len()), (3 * rows.len(), 3 * rows.len()));
 
@@ -179,11 +179,11 @@ fn short_prompts(count: u32) -> Rows {
 #[test]
 fn preempted_responses_resume_with_the_same_tokens() {
     let (model, rows) = (load("qwen3", Head::Language, false), short_prompts(12));
-    let roomy = SamplerConfig { max_new_tokens: 200, end_tokens: vec![100, 101], ..sampler(1.0, 64, 1 << 30) };
+    let roomy = EngineConfig { max_new_tokens: 200, end_tokens: vec![100, 101], ..sampler(1.0, 64, 1 << 30) };
     let (want, occupancy) = model.sample_until(&requests(&rows, 3), &roomy, None, &|_| Ok(())).unwrap();
     assert_eq!(occupancy.preemptions, 0);
     for (graphs, tokens) in [(false, 256), (true, 256), (false, 500), (true, 500)] {
-        let tight = SamplerConfig { graphs, cache_bytes: cache_of(&model, tokens), ..roomy.clone() };
+        let tight = EngineConfig { graphs, cache_bytes: cache_of(&model, tokens), ..roomy.clone() };
         let (got, occupancy) = model.sample_until(&requests(&rows, 3), &tight, None, &|_| Ok(())).unwrap();
         assert!(got == want && occupancy.preemptions > 2, "{tokens} tokens: {occupancy:?}");
     }
@@ -194,8 +194,8 @@ fn preempted_responses_resume_with_the_same_tokens() {
 fn a_cache_holds_five_times_as_many_responses_of_a_tenth_of_the_limit() {
     let (model, rows) = (load("llama", Head::Language, false), short_prompts(300));
     let cache_bytes = cache_of(&model, 4 * (4096 + 64));
-    let config = SamplerConfig { max_new_tokens: 4096, end_tokens: Vec::new(), ..sampler(1.0, 1000, cache_bytes) };
-    let config = SamplerConfig { limits: Limits { tokens: 1024, ..config.limits }, ..config };
+    let config = EngineConfig { max_new_tokens: 4096, end_tokens: Vec::new(), ..sampler(1.0, 1000, cache_bytes) };
+    let config = EngineConfig { limits: Limits { tokens: 1024, ..config.limits }, ..config };
     // Each token ends its response with the same chance, so a few are many times as long as the mean.
     let stop = |tokens: &[Sampled]| Ok(tokens[tokens.len() - 1].stats.log_prob.to_bits().is_multiple_of(409));
     let (drawn, occupancy) = model.sample_until(&requests(&rows, 1), &config, Some(&stop), &|_| Ok(())).unwrap();
@@ -208,7 +208,7 @@ fn a_cache_holds_five_times_as_many_responses_of_a_tenth_of_the_limit() {
 #[test]
 fn prompts_are_read_many_to_a_pass_and_no_row_waits_for_one() {
     let (model, rows) = (load("llama", Head::Language, false), short_prompts(1000));
-    let config = SamplerConfig {
+    let config = EngineConfig {
         limits: Limits { tokens: 4096, sequences: 64, share_prefixes: true },
         ..sampler(1.0, 64, 1 << 30)
     };
@@ -238,7 +238,7 @@ fn decoding_with_joined_weights_or_adapters_agrees_with_scoring() {
                     .slice_set(&(ramp.sin().unwrap() * 0.1).unwrap().reshape(adapter.value.shape()).unwrap(), 0, 0)
                     .unwrap();
             }
-            let config = SamplerConfig { max_new_tokens: 8, graphs: true, ..sampler(1.0, 4, 1 << 30) };
+            let config = EngineConfig { max_new_tokens: 8, graphs: true, ..sampler(1.0, 4, 1 << 30) };
             for (drawn, (prompt, _)) in
                 model.sample(&requests(&rows, 1), &config, &|_| Ok(())).unwrap().iter().zip(&rows)
             {
@@ -266,7 +266,7 @@ fn tokens_are_drawn_as_often_as_their_probabilities_say() {
     let nucleus = (1..).find(|&count| mass(count) > 0.6 * mass(ranked.len())).unwrap();
 
     for (top_k, top_p, kept) in [(None, 1.0, ranked.len()), (Some(3), 1.0, 3), (None, 0.6, nucleus)] {
-        let config = SamplerConfig {
+        let config = EngineConfig {
             sampling: Sampling { temperature: 0.7, top_k, top_p },
             max_new_tokens: 1,
             ..sampler(0.7, 64, 1 << 30)

@@ -5,7 +5,7 @@ use rlhf_core::{AdvantageBatch, LossBatch, Needs, Response};
 use rlhf_host::{Instance, Registry};
 use rlhf_model::{AdamW, AdamWConfig, Cpu, Gradients, Kernels, Parameter};
 use rlhf_settings::{Config, Inputs, Learning, Section};
-use rlhf_train::correction::{Correction, Sequence};
+use rlhf_train::correction::{Correction, LogProbs};
 use rlhf_train::learner::learning_rate;
 use rlhf_train::loss::{Aggregator, count, penalise, value_loss, weigh};
 use serde_json::Value;
@@ -211,7 +211,7 @@ fn rollout_correction() {
             (case.layout(), case.input("old_log_prob"), case.input("rollout_log_prob"));
         let sequence = |span: &[usize]| {
             let span = span[0]..span[1];
-            Sequence { old: &old[span.clone()], rollout: &rollout[span.clone()], mask: &mask[span] }
+            LogProbs { old: &old[span.clone()], rollout: &rollout[span.clone()], mask: &mask[span] }
         };
         let got =
             Correction::new(&settings.algorithm).unwrap().apply(&offsets.windows(2).map(sequence).collect::<Vec<_>>());

@@ -9,7 +9,7 @@ use candle_transformers::models::{llama, qwen2, qwen3};
 use rlhf_data::{Message, ModelFiles, OnDownload, Row, Tokenizer};
 use rlhf_kernels::Reference;
 use rlhf_model::{
-    Cpu, Gradients, Head, Kernels, Limits, Model, Options, Pack, Request, SamplerConfig, Sampling, Sequence, Training,
+    Cpu, EngineConfig, Gradients, Head, Kernels, Limits, Model, Options, Pack, Request, Sampling, Sequence, Training,
 };
 use serde_json::{Map, Value};
 
@@ -132,7 +132,7 @@ fn the_reward_model_matches_in_scores_and_every_gradient() {
 
 /// The greedy tokens after all the prompts, end to end, with their log-probabilities and entropies.
 fn greedy(model: &Model, prompts: &[Vec<u32>], case: &Case, end_tokens: Vec<u32>) -> (Vec<u32>, (Vec<f32>, Vec<f32>)) {
-    let config = SamplerConfig {
+    let config = EngineConfig {
         sampling: Sampling::GREEDY,
         max_new_tokens: doubles(&case.params["max_new_tokens"])[0] as usize,
         end_tokens,

@@ -41,7 +41,7 @@ pub use length::{LengthEstimator, count_tokens};
 pub use locate::{Split, absolute, expand_home};
 pub use message::Message;
 pub use named_model::NamedModel;
-pub use read::{Origin, Source, for_each_row, read_rows, read_text, survey};
+pub use read::{DataFile, Origin, for_each_row, read_rows, read_text, survey};
 pub use row::Row;
 pub use store::RowStore;
 pub use tokenizer::{Prompt, Tokenizer, reads_clock};

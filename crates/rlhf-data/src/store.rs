@@ -8,7 +8,7 @@ use flate2::bufread::DeflateDecoder;
 use flate2::write::DeflateEncoder;
 use sha2::{Digest, Sha256};
 
-use crate::{Columns, Origin, Row, Source, Split, for_each_row, hex};
+use crate::{Columns, DataFile, Origin, Row, Split, for_each_row, hex};
 
 /// A block closes at this size: enough to compress well, and little to unpack for one row.
 const BLOCK_BYTES: usize = 1 << 15;
@@ -16,7 +16,7 @@ const BLOCK_BYTES: usize = 1 << 15;
 #[derive(Default)]
 pub struct RowStore {
     blocks: Vec<Block>,
-    sources: Vec<Arc<Source>>,
+    sources: Vec<Arc<DataFile>>,
     len: usize,
     /// Whether any row has a response.
     pub has_responses: bool,
@@ -67,7 +67,7 @@ impl RowStore {
     }
 
     /// The files that have rows, in order.
-    pub fn sources(&self) -> &[Arc<Source>] {
+    pub fn sources(&self) -> &[Arc<DataFile>] {
         &self.sources
     }
 

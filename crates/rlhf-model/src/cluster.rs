@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 
 use crate::hardware::Hardware;
 use crate::model::Options;
-use crate::params::shard::Ranks;
+use crate::params::Ranks;
 
 /// Gives each sequence of some work its worker.
 pub type Balance = Box<dyn Fn(&Work) -> Result<Vec<u32>> + Send + Sync>;

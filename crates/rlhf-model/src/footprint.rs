@@ -8,7 +8,7 @@ use crate::arch::builder::{Head, Training};
 use crate::arch::config::Config;
 use crate::hardware::Hardware;
 use crate::model::Options;
-use crate::params::init::Spec;
+use crate::params::Spec;
 use crate::pass::decode::Buffers;
 use crate::pass::outputs::KEPT_CHUNKS;
 use crate::pass::pack::OUTPUTS_PER_ROW;

@@ -11,12 +11,9 @@ use rlhf_kernels::{Cpu, Kernels};
 use crate::arch::builder::{Head, Training};
 use crate::arch::config::Config;
 use crate::files::reader::TensorReader;
-use crate::layers::decoder::Decoder;
-use crate::layers::runtime::{Flops, Runtime};
-use crate::params::gradients::Gradients;
-use crate::params::init::{Spec, uniform};
-use crate::params::shard::Ranks;
-use crate::params::{Parameter, Params};
+use crate::layers::{Decoder, Flops, Runtime};
+use crate::params::init::uniform;
+use crate::params::{Gradients, Parameter, Params, Ranks, Spec};
 use crate::random::stream;
 
 pub struct Model {

@@ -10,9 +10,8 @@ use rlhf_kernels::{AdamStep, Kernels};
 use crate::files::reader::TensorReader;
 use crate::files::writer::{TensorEntry, write_tensors};
 use crate::model::Model;
-use crate::params::Parameter;
-use crate::params::gradients::Gradients;
 use crate::params::shard::assemble;
+use crate::params::{Gradients, Parameter};
 
 /// As torch names them.
 const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];

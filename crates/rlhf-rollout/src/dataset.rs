@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use rand::seq::index;
 use rayon::prelude::*;
-use rlhf_data::{Draws, Example, LengthEstimator, Row, RowStore, Source, Split, grouped, numbered};
+use rlhf_data::{DataFile, Draws, Example, LengthEstimator, Row, RowStore, Split, grouped, numbered};
 use rlhf_model::stream;
 use rlhf_settings::Data;
 use rlhf_track::console::{self, Bar};
@@ -195,7 +195,7 @@ impl Dataset {
         self.facts.kept.len()
     }
 
-    pub fn sources(&self) -> &[Arc<Source>] {
+    pub fn sources(&self) -> &[Arc<DataFile>] {
         self.store.sources()
     }
 

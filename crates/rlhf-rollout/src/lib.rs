@@ -14,4 +14,4 @@ pub use dataset::{Dataset, Use};
 pub use order::Order;
 pub use prepare::Preparer;
 pub use sampler::Sampler;
-pub use scores::Scores;
+pub use scores::ValidationScores;

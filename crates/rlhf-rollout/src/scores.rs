@@ -15,7 +15,7 @@ const BOOTSTRAP: usize = 1000;
 const ACCURACY: &str = "acc";
 const SCORE: &str = "reward";
 
-pub struct Scores {
+pub struct ValidationScores {
     /// Responses to each prompt.
     n: usize,
     /// `[BOOTSTRAP × n]` random numbers, which pick among a prompt's responses.
@@ -49,7 +49,7 @@ impl Columns {
     }
 }
 
-impl Scores {
+impl ValidationScores {
     pub fn new(n: usize) -> Self {
         let mut rng = stream(Draws::Bootstrap.key(0, 0, 0, 0));
         Self { n, picks: (0..BOOTSTRAP * n).map(|_| rng.random()).collect(), sources: BTreeMap::new() }

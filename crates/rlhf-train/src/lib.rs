@@ -16,4 +16,4 @@ pub use advice::Adviser;
 pub use guard::Guard;
 pub use objective::Objective;
 pub use passes::Splitter;
-pub use reference::Reference;
+pub use reference::ReferencePolicy;

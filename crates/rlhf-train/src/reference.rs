@@ -8,13 +8,13 @@ use rlhf_model::Model;
 
 use crate::passes::{Column, Splitter, log_probs};
 
-pub struct Reference {
+pub struct ReferencePolicy {
     pub model: Model,
     /// For each stored row that has been used. Neither the row nor the model changes between epochs.
     known: HashMap<usize, Vec<f32>>,
 }
 
-impl Reference {
+impl ReferencePolicy {
     pub fn new(model: Model) -> Self {
         Self { model, known: HashMap::new() }
     }

@@ -8,12 +8,12 @@ use rlhf_settings::{Learning, Settings};
 use rlhf_train::correction::Correction;
 use rlhf_train::learner::Learner;
 use rlhf_train::ppo::{Algorithm, Ppo};
-use rlhf_train::{Reference, Splitter};
+use rlhf_train::{ReferencePolicy, Splitter};
 
 use super::device::peak_flops;
 use super::job::Job;
 use super::models::Models;
-use super::options::{pass_limits, sampler_config};
+use super::options::{engine_config, pass_limits};
 use crate::validation::Validator;
 
 impl Job {
@@ -21,7 +21,7 @@ impl Job {
     pub fn sampler(&self) -> Sampler {
         let settings = &self.config.settings;
         Sampler::new(
-            sampler_config(settings, self.machines.hardware),
+            engine_config(settings, self.machines.hardware),
             settings,
             self.tokenizer.clone(),
             self.cluster.clone(),
@@ -57,7 +57,7 @@ impl Job {
         let settings = &self.config.settings;
         let actor = self.learner("actor", models.actor, &settings.actor.learning, total_steps);
         let critic = models.critic.map(|critic| self.learner("critic", critic, &settings.critic.learning, total_steps));
-        let reference = models.reference.map(Reference::new);
+        let reference = models.reference.map(ReferencePolicy::new);
         Ppo { settings, algorithm, correction, actor, critic, reference, total_steps }
     }
 

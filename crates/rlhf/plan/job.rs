@@ -17,7 +17,7 @@ use serde_json::Value;
 use super::adapter::settle_adapter;
 use super::device;
 use super::machines::{Machines, Strategies, start_cluster};
-use super::options::sampler_config;
+use super::options::engine_config;
 use super::pretrained::Pretrained;
 use super::sizing::Budget;
 use crate::folder;
@@ -124,7 +124,7 @@ impl Job {
         console::note(format!("model: {}, on {}", self.actor.name(), device::describe(&*self.cluster.kernels)));
         rewards.describe().into_iter().chain(self.config.not_applying()).for_each(console::note);
 
-        let sampler = sampler_config(&self.config.settings, self.machines.hardware);
+        let sampler = engine_config(&self.config.settings, self.machines.hardware);
         let options = self.cluster.place(Options::new(Head::Language, Training::Frozen));
         let mut budget = Budget::new(self.machines, self.cluster.ranks.plan, rewards.bytes(), false);
         budget.add_model(&self.actor.config, &options, false, false, sampler.limits.tokens)?;

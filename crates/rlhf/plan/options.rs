@@ -1,6 +1,6 @@
 //! The settings as the runtime takes them.
 
-use rlhf_model::{Hardware, Head, Limits, Lora, Options, SamplerConfig, Sampling, Training};
+use rlhf_model::{EngineConfig, Hardware, Head, Limits, Lora, Options, Sampling, Training};
 use rlhf_settings::{Learning, Recompute, Settings};
 use rlhf_track::statistics::GB;
 
@@ -23,13 +23,13 @@ pub fn pass_limits(learning: &Learning, settings: &Settings, hardware: Hardware)
 }
 
 /// For training, and with no end tokens.
-pub fn sampler_config(settings @ Settings { rollout, .. }: &Settings, hardware: Hardware) -> SamplerConfig {
+pub fn engine_config(settings @ Settings { rollout, .. }: &Settings, hardware: Hardware) -> EngineConfig {
     let sequences = rollout.max_sequences.unwrap_or(if hardware.is_gpu() { 1024 } else { 128 });
     let cache_bytes = match hardware.gpu_bytes {
         Some(all) => rollout.gpu_memory_utilization.unwrap_or(GPU_SHARE) * all as f64,
         None => rollout.cache_gb.unwrap_or(CACHE_GB) * GB,
     };
-    SamplerConfig {
+    EngineConfig {
         sampling: Sampling {
             temperature: rollout.temperature as f32,
             top_k: rollout.top_k,

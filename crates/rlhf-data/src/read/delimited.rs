@@ -9,7 +9,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::{Map, Value};
 
 use super::text::Text;
-use super::{Origin, Source, Take};
+use super::{DataFile, Origin, Take};
 use crate::hub::names::extension;
 use crate::record::same_name;
 use crate::{Columns, limits};
@@ -26,10 +26,10 @@ struct Header {
     names: Vec<String>,
 }
 
-pub(super) fn read(mut text: Text, source: Source, columns: &Columns, take: Take) -> Result<()> {
+pub(super) fn read(mut text: Text, source: DataFile, columns: &Columns, take: Take) -> Result<()> {
     let header = find_header(&text.start, &source.name, columns)?;
     let form = text.form(&format!("text separated by {}, with its header on line {}", header.delimiter.1, header.line));
-    let file = Origin::of(Source { form, counts_lines: true, ..source });
+    let file = Origin::of(DataFile { form, counts_lines: true, ..source });
     for (at, name) in header.names.iter().enumerate().filter(|(_, name)| columns.is_read(name)) {
         let is_repeated = header.names[..at].iter().any(|earlier| same_name(earlier, name));
         ensure!(!is_repeated, "{}: two columns are named `{name}`; rename one", file.at(header.line));

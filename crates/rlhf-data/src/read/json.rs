@@ -7,7 +7,7 @@ use std::io::{BufRead, Write};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::text::Text;
-use super::{Origin, Source, Take};
+use super::{DataFile, Origin, Take};
 use crate::limits;
 use crate::record::NOT_FINITE;
 
@@ -21,10 +21,10 @@ enum Expect {
     Comma,
 }
 
-pub(super) fn read(mut text: Text, source: Source, take: Take) -> Result<()> {
+pub(super) fn read(mut text: Text, source: DataFile, take: Take) -> Result<()> {
     let is_array = text.start.trim_ascii_start().starts_with(b"[");
     let form = text.form(if is_array { "JSON array" } else { "JSON Lines" });
-    let file = Origin::of(Source { form, counts_lines: !is_array, ..source });
+    let file = Origin::of(DataFile { form, counts_lines: !is_array, ..source });
     let name = &file.source.name;
     let mut scanner = Scanner { reader: &mut text.reader, line: 1 };
     let (mut expect, mut rows, mut object) = (if is_array { Expect::Array } else { Expect::Objects }, 0, Vec::new());

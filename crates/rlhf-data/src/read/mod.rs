@@ -17,7 +17,7 @@ pub use self::text::read_text;
 use crate::hub::names::extension;
 use crate::locate::{Located, locate, warn_of_mixed_splits};
 use crate::record::Record;
-pub use crate::row::origin::{Origin, Source};
+pub use crate::row::origin::{DataFile, Origin};
 use crate::{Columns, Row, Split, builtin};
 
 /// Is given each record of a file.
@@ -57,7 +57,7 @@ fn for_each_record(
 ) -> Result<()> {
     if name.starts_with(builtin::PREFIX) {
         let rows = builtin::rows(name).with_context(|| format!("there is no {name}, only {}", builtin::TASKS))?;
-        let origin = Origin::of(Source { name: name.into(), form: "built in".into(), ..Source::default() });
+        let origin = Origin::of(DataFile { name: name.into(), form: "built in".into(), ..DataFile::default() });
         let mut rows = rows.into_iter().zip(1..).map(|(row, number)| Row { origin: origin.at(number), ..row });
         return rows.try_for_each(|row| take(Record(&Map::new()), row));
     }
@@ -103,7 +103,7 @@ fn read_file(Located { name, path }: &Located, columns: &Columns, take: Take) ->
     ] {
         ensure!(!start.starts_with(signature), "{name} is {what}");
     }
-    let source = |form: &str| Source { name: name.clone(), form: form.into(), ..Source::default() };
+    let source = |form: &str| DataFile { name: name.clone(), form: form.into(), ..DataFile::default() };
     if start.starts_with(b"PAR1") {
         return parquet::read(file.into_inner(), source("Parquet"), columns, take);
     }

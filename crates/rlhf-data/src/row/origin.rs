@@ -19,7 +19,7 @@ pub struct Provenance {
 
 /// A data file.
 #[derive(Debug, Default)]
-pub struct Source {
+pub struct DataFile {
     pub name: String,
     /// How it was understood, as in "CSV with semicolons".
     pub form: String,
@@ -33,13 +33,13 @@ pub struct Source {
 /// A row's place, as errors give it.
 #[derive(Clone, Debug, Default)]
 pub struct Origin {
-    pub source: Arc<Source>,
+    pub source: Arc<DataFile>,
     /// From 1.
     pub number: usize,
 }
 
 impl Origin {
-    pub(crate) fn of(source: Source) -> Self {
+    pub(crate) fn of(source: DataFile) -> Self {
         Self { source: Arc::new(source), number: 0 }
     }
 

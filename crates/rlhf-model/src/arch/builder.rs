@@ -3,12 +3,8 @@
 use anyhow::{Result, ensure};
 use rlhf_kernels::NormKind;
 
-use crate::layers::block::Block;
-use crate::layers::embedding::Embedding;
-use crate::layers::linear::{Adapter, Linear};
-use crate::layers::norm::Norm;
-use crate::params::Id;
-use crate::params::init::{Init, Spec};
+use crate::layers::{Adapter, Block, Embedding, Linear, Norm};
+use crate::params::{Id, Init, Spec};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Head {

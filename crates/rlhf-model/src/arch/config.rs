@@ -6,8 +6,8 @@ use serde_json::{Map, Value};
 
 use crate::arch::builder::{Builder, Head, Training};
 use crate::arch::fields::Fields;
-use crate::layers::decoder::Decoder;
-use crate::params::init::Spec;
+use crate::layers::Decoder;
+use crate::params::Spec;
 
 #[derive(Debug)]
 pub(crate) struct Family {

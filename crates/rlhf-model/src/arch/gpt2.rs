@@ -6,11 +6,7 @@ use rlhf_kernels::{Heads, NormKind};
 use crate::arch::builder::Builder;
 use crate::arch::config::{Config, Family};
 use crate::arch::fields::Fields;
-use crate::layers::attention::{Attention, Projection};
-use crate::layers::block::{Block, FeedForward, Mixer};
-use crate::layers::decoder::Decoder;
-use crate::layers::embedding::Embedding;
-use crate::layers::mlp::Mlp;
+use crate::layers::{Attention, Block, Decoder, Embedding, FeedForward, Mixer, Mlp, Projection};
 
 pub const FAMILY: Family = Family { model_type: "gpt2", class: ["GPT2", "LMHeadModel"], read, build };
 

@@ -7,11 +7,7 @@ use crate::arch::builder::Builder;
 use crate::arch::config::{Config, Family};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
-use crate::layers::attention::{Attention, Projection};
-use crate::layers::block::{Block, FeedForward, Mixer};
-use crate::layers::decoder::Decoder;
-use crate::layers::embedding::Embedding;
-use crate::layers::mlp::Mlp;
+use crate::layers::{Attention, Block, Decoder, Embedding, FeedForward, Mixer, Mlp, Projection};
 
 pub const FAMILY: Family = Family { model_type: "llama", class: ["Llama", "ForCausalLM"], read, build };
 

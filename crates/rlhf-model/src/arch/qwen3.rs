@@ -6,7 +6,7 @@ use crate::arch::builder::Builder;
 use crate::arch::config::{Config, Family};
 use crate::arch::fields::Fields;
 use crate::arch::{llama, qwen2};
-use crate::layers::decoder::Decoder;
+use crate::layers::Decoder;
 
 pub const FAMILY: Family = Family { model_type: "qwen3", class: ["Qwen3", "ForCausalLM"], read, build };
 

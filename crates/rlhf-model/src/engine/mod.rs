@@ -14,7 +14,7 @@ use rlhf_kernels::{Draw, Indices, PAGE, PendingTokens, Sampled};
 
 use crate::arch::builder::{Head, Training};
 use crate::engine::cache::KvCache;
-use crate::engine::request::{Event, Occupancy, Request, RequestId, ResponseId, SamplerConfig, Workload};
+use crate::engine::request::{EngineConfig, Event, Occupancy, Request, RequestId, ResponseId, Workload};
 use crate::engine::runner::DecodeRunner;
 use crate::engine::scheduler::{Prefill, Scheduler};
 use crate::footprint::Footprint;
@@ -35,7 +35,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn new(model: &Model, config: SamplerConfig, workload: Workload) -> Result<Self> {
+    pub fn new(model: &Model, config: EngineConfig, workload: Workload) -> Result<Self> {
         let longest = config.tokens_for_one(workload.longest_prompt);
         let room = [config.limits.sequences.min(workload.responses), longest / PAGE];
         let runner = DecodeRunner::of(model, room, config.graphs && model.params.holds_blocks())?;
@@ -128,7 +128,7 @@ impl Engine {
 }
 
 /// For the cache. It is tried with `longest` however little seems to be free, since that is an estimate.
-fn affordable_tokens(model: &Model, config: &SamplerConfig, longest: usize) -> Result<usize> {
+fn affordable_tokens(model: &Model, config: &EngineConfig, longest: usize) -> Result<usize> {
     let options = Options::new(Head::Language, Training::Frozen);
     let footprint = Footprint::on(Hardware::of(model.kernels()), &model.config, &options)?;
     let free = model.kernels().gpu().map_or(Ok(u64::MAX), |gpu| gpu.memory().map(|memory| memory.free))?;

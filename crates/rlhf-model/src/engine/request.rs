@@ -11,7 +11,7 @@ use crate::random::StreamKey;
 pub(super) const PASS_SHARE: usize = 8;
 
 #[derive(Clone, Debug)]
-pub struct SamplerConfig {
+pub struct EngineConfig {
     pub sampling: Sampling,
     pub max_new_tokens: usize,
     /// Any of these ends a response, and is its last token.
@@ -24,7 +24,7 @@ pub struct SamplerConfig {
     pub graphs: bool,
 }
 
-impl SamplerConfig {
+impl EngineConfig {
     /// The cached tokens that one response to a prompt of this length needs.
     pub fn tokens_for_one(&self, prompt: usize) -> usize {
         (self.cached_pages(prompt, self.max_new_tokens) * PAGE).max(PAGE)

@@ -5,7 +5,7 @@ use rlhf_kernels::Sampled;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Engine;
-use crate::engine::request::{Event, Occupancy, Request, SamplerConfig, Workload};
+use crate::engine::request::{EngineConfig, Event, Occupancy, Request, Workload};
 use crate::model::Model;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ impl Model {
     pub fn sample(
         &self,
         requests: &[Request],
-        config: &SamplerConfig,
+        config: &EngineConfig,
         progress: &dyn Fn(usize) -> Result<()>,
     ) -> Result<Vec<Completion>> {
         self.sample_until(requests, config, None, progress).map(|(completions, _)| completions)
@@ -34,7 +34,7 @@ impl Model {
     pub fn sample_until(
         &self,
         requests: &[Request],
-        config: &SamplerConfig,
+        config: &EngineConfig,
         stop: Option<Stop>,
         progress: &dyn Fn(usize) -> Result<()>,
     ) -> Result<(Vec<Completion>, Occupancy)> {

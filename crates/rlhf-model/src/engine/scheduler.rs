@@ -13,14 +13,14 @@ use rand_chacha::ChaCha8Rng;
 use rlhf_kernels::{DecodeRow, Draw, PAGE, Sampled, Token, slot};
 
 use crate::engine::cache::KvCache;
-use crate::engine::request::{Event, Occupancy, PASS_SHARE, Request, RequestId, ResponseId, SamplerConfig};
+use crate::engine::request::{EngineConfig, Event, Occupancy, PASS_SHARE, Request, RequestId, ResponseId};
 use crate::random::stream;
 
 /// Until responses have ended, they are expected to reach the limit divided by this.
 const FIRST_GUESS: usize = 8;
 
 pub struct Scheduler {
-    pub config: SamplerConfig,
+    pub config: EngineConfig,
     pub cache: KvCache,
     pub running: BTreeMap<ResponseId, Generation>,
     pub waiting: BTreeMap<ResponseId, Generation>,
@@ -53,7 +53,7 @@ pub struct Prefill {
 }
 
 impl Scheduler {
-    pub fn new(config: SamplerConfig, cache: KvCache, may_cancel: bool) -> Self {
+    pub fn new(config: EngineConfig, cache: KvCache, may_cancel: bool) -> Self {
         let (running, waiting, shared, [submitted, drawn, ended], occupancy) = Default::default();
         let can_end = may_cancel || !config.end_tokens.is_empty();
         Self { config, cache, running, waiting, shared, can_end, submitted, drawn, ended, occupancy }

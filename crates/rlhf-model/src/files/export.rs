@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::arch::builder::{Head, Training};
 use crate::files::writer::{Holding, TensorEntry, write_tensors};
-use crate::layers::linear::{Adapter, Linear};
+use crate::layers::{Adapter, Linear};
 use crate::model::Model;
 use crate::params::Parameter;
 

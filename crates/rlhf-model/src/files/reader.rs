@@ -13,8 +13,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::Value;
 
 use crate::arch::builder::LANGUAGE_HEAD;
-use crate::params::shard::Ranks;
-use crate::params::{Id, Params};
+use crate::params::{Id, Params, Ranks};
 
 pub(crate) struct TensorReader {
     /// Those not yet taken, by [`bare`] name.

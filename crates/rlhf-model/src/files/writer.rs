@@ -12,7 +12,7 @@ use rlhf_core::Sharded;
 use safetensors::View;
 use serde_json::json;
 
-use crate::params::shard::Ranks;
+use crate::params::Ranks;
 
 /// A tensor to write. `part` gives what this rank holds of it.
 pub(crate) struct TensorEntry<'a> {

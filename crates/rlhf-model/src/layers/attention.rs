@@ -9,7 +9,7 @@ use crate::layers::linear::Linear;
 use crate::layers::norm::Norm;
 use crate::layers::runtime::Runtime;
 use crate::layers::ulysses::ByHeads;
-use crate::params::gradients::Gradients;
+use crate::params::Gradients;
 
 pub(crate) struct Attention {
     pub projection: Projection,

@@ -15,8 +15,7 @@ use crate::layers::linear::Linear;
 use crate::layers::mlp::{Mlp, MlpSaved};
 use crate::layers::norm::Norm;
 use crate::layers::runtime::Runtime;
-use crate::params::Id;
-use crate::params::gradients::Gradients;
+use crate::params::{Gradients, Id};
 
 pub(crate) struct Block {
     pub mixer_norm: Norm,

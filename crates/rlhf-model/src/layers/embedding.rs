@@ -5,8 +5,7 @@ use candle_core::Tensor;
 use rlhf_kernels::Indices;
 
 use crate::layers::runtime::Runtime;
-use crate::params::Id;
-use crate::params::gradients::Gradients;
+use crate::params::{Gradients, Id};
 
 pub(crate) struct Embedding {
     /// `[vocabulary, hidden]`

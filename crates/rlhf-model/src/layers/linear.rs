@@ -4,8 +4,7 @@ use anyhow::Result;
 use candle_core::{DType, Tensor};
 
 use crate::layers::runtime::Runtime;
-use crate::params::Id;
-use crate::params::gradients::Gradients;
+use crate::params::{Gradients, Id};
 
 #[derive(Clone)]
 pub(crate) struct Linear {

@@ -6,7 +6,7 @@ use rlhf_kernels::Activation;
 
 use crate::layers::linear::Linear;
 use crate::layers::runtime::Runtime;
-use crate::params::gradients::Gradients;
+use crate::params::Gradients;
 
 pub(crate) struct Mlp {
     pub activation: Activation,

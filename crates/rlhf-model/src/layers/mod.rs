@@ -1,12 +1,24 @@
 //! The layers, each with its forward and backward pass. They know nothing of model families.
 
-pub mod attention;
-pub mod block;
-pub mod decoder;
-pub mod embedding;
-pub mod layout;
-pub mod linear;
-pub mod mlp;
-pub mod norm;
-pub mod runtime;
-pub mod ulysses;
+mod attention;
+mod block;
+mod decoder;
+mod embedding;
+mod layout;
+mod linear;
+mod mlp;
+mod norm;
+mod runtime;
+mod ulysses;
+
+pub(crate) use self::attention::{Attention, AttentionSaved, Projection};
+pub(crate) use self::block::{Block, BlockSaved, FeedForward, Forward, Mixer};
+pub(crate) use self::decoder::Decoder;
+pub(crate) use self::embedding::Embedding;
+pub(crate) use self::layout::Layout;
+pub(crate) use self::linear::{Adapter, Linear};
+pub(crate) use self::mlp::{Mlp, MlpSaved};
+pub(crate) use self::norm::Norm;
+pub use self::runtime::Flops;
+pub(crate) use self::runtime::Runtime;
+pub(crate) use self::ulysses::Ulysses;

@@ -5,8 +5,7 @@ use candle_core::Tensor;
 use rlhf_kernels::{NormKind, NormWeights};
 
 use crate::layers::runtime::Runtime;
-use crate::params::Id;
-use crate::params::gradients::Gradients;
+use crate::params::{Gradients, Id};
 
 pub(crate) struct Norm {
     pub kind: NormKind,

@@ -1,7 +1,7 @@
 //! A model's parameters, under transformers' names and in its layouts, and where they live: in which precision, on
 //! which device and on which rank. Layers refer to them by index.
 
-pub mod gradients;
+mod gradients;
 pub mod init;
 pub mod shard;
 mod walk;
@@ -14,8 +14,11 @@ use candle_core::Tensor;
 use rlhf_core::Sharded;
 use rlhf_kernels::Kernels;
 
-use crate::params::shard::{Ranks, assemble};
-use crate::params::working::WorkingCopies;
+pub use self::gradients::Gradients;
+pub(crate) use self::init::{Init, Spec};
+pub use self::shard::Ranks;
+use self::shard::assemble;
+use self::working::WorkingCopies;
 
 /// An index into a model's parameters. A tied weight is one index used twice.
 #[derive(Clone, Copy, Debug, PartialEq)]

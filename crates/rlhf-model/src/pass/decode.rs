@@ -7,12 +7,7 @@ use rlhf_kernels::{CacheQkv, Op, Qkv, Rotation};
 
 use crate::arch::builder::Training;
 use crate::arch::config::Config;
-use crate::layers::attention::Projection;
-use crate::layers::block::{FeedForward, Forward, Mixer};
-use crate::layers::embedding::Embedding;
-use crate::layers::linear::{Adapter, Linear};
-use crate::layers::mlp::MlpSaved;
-use crate::layers::norm::Norm;
+use crate::layers::{Adapter, Embedding, FeedForward, Forward, Linear, Mixer, MlpSaved, Norm, Projection};
 use crate::model::Model;
 
 /// Flat, with room for the most rows. A step of fewer uses the start of each.

@@ -12,7 +12,7 @@ use rlhf_kernels::{TokenGradient, TokenStats};
 
 use crate::hardware::Hardware;
 use crate::model::Model;
-use crate::params::gradients::Gradients;
+use crate::params::Gradients;
 use crate::pass::pack::Pack;
 use crate::pass::packed::{Packed, Tape};
 use crate::pass::slice::Slice;

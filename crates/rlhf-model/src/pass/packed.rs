@@ -5,14 +5,9 @@ use candle_core::Tensor;
 use rlhf_dist::Group;
 use rlhf_kernels::Rotation;
 
-use crate::layers::attention::AttentionSaved;
-use crate::layers::block::{BlockSaved, FeedForward, Forward, Mixer};
-use crate::layers::embedding::Embedding;
-use crate::layers::layout::Layout;
-use crate::layers::mlp::MlpSaved;
-use crate::layers::norm::Norm;
+use crate::layers::{AttentionSaved, BlockSaved, Embedding, FeedForward, Forward, Layout, Mixer, MlpSaved, Norm};
 use crate::model::Model;
-use crate::params::gradients::Gradients;
+use crate::params::Gradients;
 use crate::pass::pack::Pack;
 use crate::pass::slice::Slice;
 

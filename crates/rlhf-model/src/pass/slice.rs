@@ -6,7 +6,7 @@ use rlhf_kernels::{Heads, Indices, Segment};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::layers::ulysses::Ulysses;
+use crate::layers::Ulysses;
 use crate::pass::pack::Pack;
 
 pub(crate) struct Slice {

@@ -26,7 +26,7 @@ pub struct Round {
 enum Fate {
     LeftOut,
     Scored(f64),
-    /// Left to [`Scores`](crate::scores::Scores), which knows the others' scores.
+    /// Left to [`ValidationScores`](crate::scores::ValidationScores), which knows the others' scores.
     Lowest,
 }
 

@@ -7,9 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::Result;
 use rlhf_data::{Drawn, Episode, Example, PolicyStats, Tokenizer};
 use rlhf_dist::{Group, interrupt};
-use rlhf_model::{
-    Cluster, Completion, Model, Occupancy, Request, SamplerConfig, Sampling, Stop, StreamKey, TokenStats,
-};
+use rlhf_model::{Cluster, Completion, EngineConfig, Model, Occupancy, Request, Sampling, Stop, StreamKey, TokenStats};
 use rlhf_settings::Settings;
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
@@ -18,7 +16,7 @@ use self::stop::StopTexts;
 
 #[derive(Clone)]
 pub struct Sampler {
-    config: SamplerConfig,
+    config: EngineConfig,
     /// Responses to each prompt.
     pub n: usize,
     stop: Vec<String>,
@@ -31,15 +29,15 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(config: SamplerConfig, settings: &Settings, tokenizer: Arc<Tokenizer>, cluster: Arc<Cluster>) -> Self {
+    pub fn new(config: EngineConfig, settings: &Settings, tokenizer: Arc<Tokenizer>, cluster: Arc<Cluster>) -> Self {
         let end_tokens = if settings.rollout.ignore_eos { Vec::new() } else { tokenizer.end_tokens().into() };
         let (n, stop, occupancies) = (settings.rollout.n, settings.rollout.stop.clone(), Arc::default());
-        let (config, max_length) = (SamplerConfig { end_tokens, ..config }, settings.model.max_length);
+        let (config, max_length) = (EngineConfig { end_tokens, ..config }, settings.model.max_length);
         Self { config, n, stop, max_length, occupancies, tokenizer, cluster }
     }
 
     pub fn with(&self, sampling: Sampling, n: usize) -> Self {
-        Self { config: SamplerConfig { sampling, ..self.config.clone() }, n, ..self.clone() }
+        Self { config: EngineConfig { sampling, ..self.config.clone() }, n, ..self.clone() }
     }
 
     /// The responses to each example  in turn. `key` names the stream of a row's sample.

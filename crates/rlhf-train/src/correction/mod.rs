@@ -22,7 +22,7 @@ pub struct Correction {
 }
 
 /// One response; each `[tokens]`.
-pub struct Sequence<'a> {
+pub struct LogProbs<'a> {
     pub old: &'a [f32],
     pub rollout: &'a [f32],
     pub mask: &'a [bool],
@@ -68,7 +68,7 @@ impl Correction {
     /// known keeps its mask, and has weights of 1.
     pub fn apply_to(&self, batch: &[(&Episode, Vec<f32>)]) -> Corrected {
         let known = batch.iter().filter_map(|(episode, old)| {
-            Some(Sequence { old, rollout: &episode.drawn.as_ref()?.log_probs, mask: &episode.mask })
+            Some(LogProbs { old, rollout: &episode.drawn.as_ref()?.log_probs, mask: &episode.mask })
         });
         let corrected = self.apply(&known.collect::<Vec<_>>());
         Corrected {
@@ -78,9 +78,9 @@ impl Correction {
         }
     }
 
-    pub fn apply(&self, batch: &[Sequence]) -> Corrected {
-        let unmasked = |field: for<'a> fn(&'a Sequence) -> &'a [f32]| -> PerToken {
-            let of = |sequence: &Sequence| {
+    pub fn apply(&self, batch: &[LogProbs]) -> Corrected {
+        let unmasked = |field: for<'a> fn(&'a LogProbs) -> &'a [f32]| -> PerToken {
+            let of = |sequence: &LogProbs| {
                 field(sequence)
                     .iter()
                     .zip(sequence.mask)
@@ -125,8 +125,8 @@ fn fill<T>(batch: &[(&Episode, Vec<f32>)], known: Vec<T>, other: fn(&Episode) ->
 }
 
 /// From the unmasked tokens to all, with the default for the masked ones.
-fn spread<T, U: Default>(batch: &[Sequence], values: Vec<Vec<T>>, convert: fn(T) -> U) -> Vec<Vec<U>> {
-    let of = |(sequence, values): (&Sequence, Vec<T>)| {
+fn spread<T, U: Default>(batch: &[LogProbs], values: Vec<Vec<T>>, convert: fn(T) -> U) -> Vec<Vec<U>> {
+    let of = |(sequence, values): (&LogProbs, Vec<T>)| {
         let mut values = values.into_iter().map(convert);
         sequence.mask.iter().map(|&trained| trained.then(|| values.next()).flatten().unwrap_or_default()).collect()
     };

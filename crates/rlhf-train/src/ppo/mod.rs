@@ -22,7 +22,7 @@ use self::experience::Experience;
 use crate::correction::Correction;
 use crate::learner::{KlCoefficients, Learner, UpdateLimits};
 use crate::objective::{Health, Objective};
-use crate::reference::Reference;
+use crate::reference::ReferencePolicy;
 
 pub struct Ppo<'a> {
     pub settings: &'a Settings,
@@ -30,7 +30,7 @@ pub struct Ppo<'a> {
     pub correction: Option<Correction>,
     pub actor: Learner,
     pub critic: Option<Learner>,
-    pub reference: Option<Reference>,
+    pub reference: Option<ReferencePolicy>,
     pub total_steps: usize,
 }
 

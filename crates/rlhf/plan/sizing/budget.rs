@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use rlhf_core::{Plan, Sharded};
-use rlhf_model::{Config as ModelConfig, DType, Footprint, Options, SamplerConfig, Training};
+use rlhf_model::{Config as ModelConfig, DType, EngineConfig, Footprint, Options, Training};
 use rlhf_track::statistics::GB;
 
 use crate::plan::machines::Machines;
@@ -134,7 +134,7 @@ impl Budget {
         &mut self,
         config: &ModelConfig,
         options: &Options,
-        sampler: &SamplerConfig,
+        sampler: &EngineConfig,
         [longest_prompt, count]: [usize; 2],
         n: usize,
     ) -> Result<()> {

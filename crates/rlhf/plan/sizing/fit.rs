@@ -7,7 +7,7 @@ use rlhf_settings::{Recompute, Settings};
 use rlhf_track::statistics::GB;
 
 use super::Sizing;
-use crate::plan::options::{CACHE_GB, actor_options, fastest_pass, sampler_config};
+use crate::plan::options::{CACHE_GB, actor_options, engine_config, fastest_pass};
 
 /// In tokens: the smallest pass that is ever chosen, and the smallest on a GPU that is faster than recomputing.
 const SMALLEST_PASS: usize = 256;
@@ -63,7 +63,7 @@ impl Sizing {
         if let Some(all) = hardware.gpu_bytes.filter(|_| self.samples() && settings.rollout.max_sequences.is_none()) {
             let row = Footprint::on(hardware, &self.actor, &actor_options(settings))?.decoding_row;
             let affordable = ((all as f64 * DECODING_SHARE) as u64 / row) as usize / 128 * 128;
-            let wanted = sampler_config(settings, hardware).limits.sequences;
+            let wanted = engine_config(settings, hardware).limits.sequences;
             settings.rollout.max_sequences = Some(affordable.clamp(128, wanted));
         }
         Ok(())
@@ -104,7 +104,7 @@ impl Sizing {
         }
         if self.samples() {
             let (hardware, rollout) = (self.machines.hardware, &settings.rollout);
-            let sampler = sampler_config(settings, hardware);
+            let sampler = engine_config(settings, hardware);
             let tokens = sampler.cache_bytes as u64
                 / Footprint::on(hardware, &self.actor, &actor_options(settings))?.cached_token;
             let (key, cache) = if hardware.is_gpu() {

@@ -11,7 +11,7 @@ use rlhf_track::statistics::GB;
 
 pub use self::budget::Budget;
 use super::machines::Machines;
-use super::options::{actor_options, critic_options, pass_limits, reference_options, sampler_config};
+use super::options::{actor_options, critic_options, engine_config, pass_limits, reference_options};
 
 pub struct Sizing {
     pub actor: Config,
@@ -103,7 +103,7 @@ impl Sizing {
             budget.add_sampling(
                 &self.actor,
                 &actor_options(settings),
-                &sampler_config(settings, self.machines.hardware),
+                &engine_config(settings, self.machines.hardware),
                 prompts,
                 n,
             )?;
@@ -170,7 +170,7 @@ impl Sizing {
                 false => {
                     (settings.data.max_response_length
                         * (batch * settings.rollout.n).div_ceil(
-                            self.machines.ranks * sampler_config(settings, self.machines.hardware).limits.sequences,
+                            self.machines.ranks * engine_config(settings, self.machines.hardware).limits.sequences,
                         )) as f64
                 }
             };

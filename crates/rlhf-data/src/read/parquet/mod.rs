@@ -15,13 +15,13 @@ use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 use parquet::file::metadata::ParquetMetaData;
 use serde_json::{Map, Value};
 
-use super::{Origin, Source, Take};
+use super::{DataFile, Origin, Take};
 use crate::{Columns, Provenance, limits};
 
 /// Fewer if they are large.
 const BATCH_ROWS: usize = 64;
 
-pub(super) fn read(file: File, source: Source, columns: &Columns, take: Take) -> Result<()> {
+pub(super) fn read(file: File, source: DataFile, columns: &Columns, take: Take) -> Result<()> {
     let name = source.name.clone();
     let damaged = || damaged(&name);
     ensure!(
@@ -32,7 +32,7 @@ pub(super) fn read(file: File, source: Source, columns: &Columns, take: Take) ->
     let builder =
         contained(|| Ok(ParquetRecordBatchReaderBuilder::try_new(file.try_clone()?)?)).with_context(damaged)?;
     let provenance = Provenance::read(builder.schema().metadata()).with_context(|| name.clone())?;
-    let mut origin = Origin::of(Source { provenance, is_padded: true, ..source });
+    let mut origin = Origin::of(DataFile { provenance, is_padded: true, ..source });
 
     // The names of the columns that are not read are kept for messages.
     let names = builder.schema().fields().iter().map(|field| field.name());
