@@ -47,7 +47,7 @@ pub struct KlCoefficients {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Tally {
     pub loss: f64,
-    /// Means over tokens, whatever the loss's aggregation: the KL from the step's starting policy, and to the reference.
+    /// Means over tokens, whatever the aggregation: the KL from the step's starting policy, and to the reference.
     pub policy_kl: f64,
     pub reference_kl: f64,
     pub metrics: Metrics,
@@ -62,6 +62,8 @@ impl Tally {
         self
     }
 }
+
+pub type Sums = (Gradients, Tally);
 
 /// How a step's updates went.
 #[derive(Default)]
@@ -84,7 +86,6 @@ pub struct Learner {
     pub model: Model,
     pub splitter: Splitter,
     learning: Learning,
-
     optimizer: AdamW,
     peak_flops: Option<f64>,
     total_steps: usize,
@@ -131,7 +132,7 @@ impl Learner {
         passes: &[Vec<usize>],
         bar: &Bar,
         mut pass: impl FnMut(&[usize], &Gradients, &mut Tally) -> Result<()>,
-    ) -> Result<(Gradients, Tally)> {
+    ) -> Result<Sums> {
         let (mut tally, ranks) = (Tally::default(), self.splitter.cluster.ranks);
         let gradients = self.model.accumulate(passes.len(), |at, sums| {
             pass(&passes[at], sums, &mut tally)?;
@@ -147,7 +148,7 @@ impl Learner {
         mini_batches: &[Vec<usize>],
         limits: UpdateLimits,
         means: &mut Metrics,
-        mut accumulate: impl FnMut(&Self, &[usize]) -> Result<(Gradients, Tally)>,
+        mut accumulate: impl FnMut(&Self, &[usize]) -> Result<Sums>,
     ) -> Result<Updates> {
         let rate = limits.rate_factor * learning_rate(&self.learning, self.state.steps_taken, self.total_steps);
         let (name, mut taken, mut updates) = (self.name, Vec::new(), Updates { name: self.name, ..Updates::default() });

@@ -12,6 +12,9 @@ use serde::de::DeserializeOwned;
 
 /// `[episodes][tokens]`. An episode's entry is empty where nothing was computed.
 pub type Column<T> = Vec<Vec<T>>;
+/// The indices of some of a batch's episodes, and then each of those with its tokens' results.
+type Wanted<'a> = (&'a [Episode], &'a [usize]);
+type Each<T> = Vec<(usize, Vec<T>)>;
 
 /// Some episodes as plugins and passes take them: `[tokens]` arrays, with the episodes end to end.
 pub struct Flat {
@@ -73,10 +76,10 @@ impl Splitter {
     pub fn evaluate<T: Serialize + DeserializeOwned>(
         &self,
         model: &Model,
-        (episodes, indices): (&[Episode], &[usize]),
+        (episodes, indices): Wanted,
         label: &str,
         pass: impl Fn(&Model, &Pack) -> Result<Vec<T>>,
-    ) -> Result<Vec<(usize, Vec<T>)>> {
+    ) -> Result<Each<T>> {
         if indices.is_empty() {
             return Ok(Vec::new());
         }
@@ -97,13 +100,7 @@ impl Splitter {
     }
 
     /// [`evaluate`](Self::evaluate) for a policy's view of each token.
-    pub fn describe(
-        &self,
-        policy: &Model,
-        wanted: (&[Episode], &[usize]),
-        temperature: f64,
-        label: &str,
-    ) -> Result<Vec<(usize, Vec<PolicyStats>)>> {
+    pub fn describe(&self, policy: &Model, wanted: Wanted, temperature: f64, label: &str) -> Result<Each<PolicyStats>> {
         self.evaluate(policy, wanted, label, |model, pack| {
             Ok(policy_stats(&model.token_stats(pack, temperature as f32)?))
         })

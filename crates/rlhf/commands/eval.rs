@@ -40,7 +40,6 @@ pub fn eval(inputs: &Inputs, as_json: bool, world: World) -> Result<()> {
     let data = job.data(Use::Validation)?;
     limits::check_validation(&data, &job.config.settings)?;
     let mut rewards = job.rewards(&[&data])?;
-
     let model = job.load_for_sampling(Use::Validation, &data, &rewards)?;
 
     let spares_dumps = job.config.is_stored("val.dump_dir") || dumps_beside_a_run(&job.config.settings);

@@ -4,7 +4,7 @@ use rlhf_core::Needs;
 use rlhf_model::{Model, Sampling};
 use rlhf_rollout::sources::{Feed, Filtered, Sampled, Source, Stored};
 use rlhf_rollout::{Dataset, Order, Sampler};
-use rlhf_settings::{Learning, Settings};
+use rlhf_settings::{Config, Learning, Settings};
 use rlhf_train::correction::Correction;
 use rlhf_train::learner::Learner;
 use rlhf_train::ppo::{Algorithm, Ppo};
@@ -19,13 +19,8 @@ use crate::validation::Validator;
 impl Job {
     /// As training samples.
     pub fn sampler(&self) -> Sampler {
-        let settings = &self.config.settings;
-        Sampler::new(
-            engine_config(settings, self.machines.hardware),
-            settings,
-            self.tokenizer.clone(),
-            self.cluster.clone(),
-        )
+        let Self { config: Config { settings, .. }, tokenizer, cluster, .. } = self;
+        Sampler::new(engine_config(settings, cluster.hardware()), settings, tokenizer.clone(), cluster.clone())
     }
 
     pub fn validator(&self, data: Dataset) -> Validator<'_> {
@@ -47,26 +42,20 @@ impl Job {
         if settings.algorithm.filter_groups.enable { Box::new(Filtered { source, settings }) } else { source }
     }
 
-    pub fn ppo(
-        &self,
-        models: Models,
-        algorithm: Algorithm,
-        correction: Option<Correction>,
-        total_steps: usize,
-    ) -> Ppo<'_> {
+    pub fn ppo(&self, models: Models, algorithm: Algorithm, correction: Option<Correction>, steps: usize) -> Ppo<'_> {
         let settings = &self.config.settings;
-        let actor = self.learner("actor", models.actor, &settings.actor.learning, total_steps);
-        let critic = models.critic.map(|critic| self.learner("critic", critic, &settings.critic.learning, total_steps));
+        let actor = self.learner("actor", models.actor, &settings.actor.learning, steps);
+        let critic = models.critic.map(|critic| self.learner("critic", critic, &settings.critic.learning, steps));
         let reference = models.reference.map(ReferencePolicy::new);
-        Ppo { settings, algorithm, correction, actor, critic, reference, total_steps }
+        Ppo { settings, algorithm, correction, actor, critic, reference, total_steps: steps }
     }
 
-    fn learner(&self, name: &'static str, model: Model, learning: &Learning, total_steps: usize) -> Learner {
+    fn learner(&self, name: &'static str, model: Model, learning: &Learning, steps: usize) -> Learner {
         let settings = &self.config.settings;
         let splitter =
             Splitter { limits: pass_limits(learning, settings, self.machines.hardware), cluster: self.cluster.clone() };
         let loss_scale_factor = learning.loss_scale_factor.or(Some(settings.data.max_response_length as f64));
         let learning = Learning { loss_scale_factor, ..learning.clone() };
-        Learner::new(name, model, learning, splitter, peak_flops(&*self.cluster.kernels, &settings.gpu), total_steps)
+        Learner::new(name, model, learning, splitter, peak_flops(&*self.cluster.kernels, &settings.gpu), steps)
     }
 }

@@ -76,23 +76,18 @@ impl Run<'_> {
             }
             left.into_iter().for_each(|left| bar.say(format!("{} left", duration(left))));
             bar.set(step);
-            interrupt::agree(self.world.all)
-                .and_then(|()| self.take_step(step + 1))
-                .with_context(|| format!("step {}", step + 1))?;
+            self.take_step(step + 1).with_context(|| format!("step {}", step + 1))?;
         }
     }
 
     fn take_step(&mut self, step: usize) -> Result<()> {
-        let ((batch, mut metrics), tokenizer) = (self.trainer.step(step)?, self.tokenizer);
+        interrupt::agree(self.world.all)?;
+        let ((batch, mut metrics), settings) = (self.trainer.step(step)?, self.trainer.settings);
         metrics.set("training/global_step", step as f64);
-        let pending = Some((metrics, best_and_worst(&batch, tokenizer)?));
+        let pending = Some((metrics, best_and_worst(&batch, self.tokenizer)?));
         self.state = State::of(&mut self.trainer, step, &Journal { pending, ..self.state.journal.clone() })?;
-        if let Some(mut dump) =
-            Dump::create(&self.trainer.settings.rollout.dump_dir, step, false, self.trainer.settings, self.world.all)?
-        {
-            dump.write(&batch, tokenizer).and_then(|()| dump.finish())?;
-        }
-        Ok(())
+        let dump = Dump::create(&settings.rollout.dump_dir, step, false, settings, self.world.all)?;
+        dump.map_or(Ok(()), |mut dump| dump.write(&batch, self.tokenizer).and_then(|()| dump.finish()))
     }
 
     /// Validates, logs and saves, as the last step calls for.
@@ -153,9 +148,8 @@ impl Run<'_> {
         }
         self.export()?;
         self.manifest.finished = Some(self.state.position);
-        self.world
-            .all
-            .lead(|| self.tracker.iter_mut().try_for_each(Tracker::sync).and_then(|()| self.manifest.write(&self.path)))
+        let Self { world, tracker, manifest, path, .. } = self;
+        world.all.lead(|| tracker.iter_mut().try_for_each(Tracker::sync).and_then(|()| manifest.write(path)))
     }
 
     /// Nothing is saved over a checkpoint: one of the same step holds the same weights.
@@ -165,20 +159,13 @@ impl Run<'_> {
         let Self { trainer, state, path, manifest, tracker, bases, tokenizer, .. } = self;
         // A checkpoint says that the steps before it are logged.
         let is_new = || {
-            tracker
-                .iter_mut()
-                .try_for_each(Tracker::sync)
-                .map(|()| !checkpoint::path(path, state.position.step).exists())
+            tracker.iter_mut().try_for_each(Tracker::sync)?;
+            Ok(!checkpoint::path(path, state.position.step).exists())
         };
         if world.lead(is_new)? {
-            let _bar = Bar::steps("saving", 1);
+            let (_bar, learners) = (Bar::steps("saving", 1), trainer.objective.learners());
             checkpoint::save(path, &manifest.identity, state, world, |folder| {
-                trainer
-                    .objective
-                    .learners()
-                    .into_iter()
-                    .zip(&*bases)
-                    .try_for_each(|(learner, base)| learner.save(folder, base, tokenizer))
+                learners.iter().zip(&*bases).try_for_each(|(learner, base)| learner.save(folder, base, tokenizer))
             })?;
         }
         world.lead(|| {
@@ -212,20 +199,15 @@ impl Run<'_> {
             Precision::Bfloat16 => DType::BF16,
             Precision::Float16 => DType::F16,
         };
+        let (learners, world) = (self.trainer.objective.learners(), self.world.all);
         let names = [(folder::MODEL, "adapter"), ("critic", "critic_adapter")];
-        for ((Learner { model, .. }, base), (name, adapter)) in
-            self.trainer.objective.learners().into_iter().zip(&self.bases).zip(names)
-        {
+        for ((Learner { model, .. }, base), (name, adapter)) in learners.into_iter().zip(&self.bases).zip(names) {
             if model.has_adapters() {
-                folder::write_folder(
-                    &self.path.join(adapter),
-                    self.world.all,
-                    |path| model.save_adapter(path, base),
-                    |_| Ok(()),
-                )?;
+                let save = |path: &Path| model.save_adapter(path, base);
+                folder::write_folder(&self.path.join(adapter), world, save, |_| Ok(()))?;
             }
             let add_tokenizer = |path: &Path| self.tokenizer.copy_to(path);
-            folder::write_folder(&self.path.join(name), self.world.all, |path| model.save(path, dtype), add_tokenizer)?;
+            folder::write_folder(&self.path.join(name), world, |path| model.save(path, dtype), add_tokenizer)?;
         }
         Ok(())
     }

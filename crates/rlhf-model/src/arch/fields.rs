@@ -85,7 +85,8 @@ impl<'a> Fields<'a> {
         let file = self.text("transformers_weights")?;
         ensure!(
             file.is_none_or(|file| ["model.safetensors", "model.safetensors.index.json"].contains(&file)),
-            "`transformers_weights` names other weights than model.safetensors; save the model again with save_pretrained"
+            "`transformers_weights` names other weights than model.safetensors; save the model again with \
+             save_pretrained"
         );
         Ok(())
     }

@@ -57,8 +57,8 @@ impl TensorReader {
             let head = params.ranks.part(Sharded::Parameters, head.to_dtype(embedding.dtype())?)?;
             ensure!(
                 head.to_device(embedding.device())?.eq(embedding)?.min_all()?.to_scalar::<u8>()? == 1,
-                "`{LANGUAGE_HEAD}` differs from the embedding that it is tied to; set `tie_word_embeddings` to false in \
-                 config.json"
+                "`{LANGUAGE_HEAD}` differs from the embedding that it is tied to; set `tie_word_embeddings` to false \
+                 in config.json"
             );
         }
         let known: BTreeSet<&str> = params.all.iter().map(|parameter| bare(&parameter.name)).collect();

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rlhf_core::Needs;
 use rlhf_data::{Draws, PolicyStats};
-use rlhf_model::{Gradients, StreamKey};
+use rlhf_model::StreamKey;
 use rlhf_settings::Settings;
 use rlhf_track::Step;
 use rlhf_track::console::Bar;
@@ -14,7 +14,7 @@ use super::algorithm::Algorithm;
 use super::experience::Experience;
 use super::loss_inputs::LossInputs;
 use crate::correction::{Correction, warn_of_rejection};
-use crate::learner::{Learner, Tally, UpdateLimits, Updates};
+use crate::learner::{Learner, Sums, UpdateLimits, Updates};
 use crate::loss::{Aggregator, weigh};
 use crate::objective::{Probe, divergence};
 use crate::passes::{Column, Flat, log_probs, policy_stats};
@@ -95,7 +95,7 @@ impl ActorLoss<'_> {
         experience: &mut Experience,
         mini_batch: &[usize],
         bar: &Bar,
-    ) -> Result<(Gradients, Tally)> {
+    ) -> Result<Sums> {
         let (episodes, temperature) = (experience.episodes, self.settings.rollout.temperature as f32);
         let aggregator = actor.aggregator(&Flat::of(&experience.masks, mini_batch));
         // Each optimizer step gets keys of its own.

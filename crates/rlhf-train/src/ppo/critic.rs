@@ -2,13 +2,13 @@
 
 use anyhow::Result;
 use rlhf_data::Batch;
-use rlhf_model::{Gradients, Model, StreamKey};
+use rlhf_model::{Model, StreamKey};
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 
 use super::Ppo;
 use super::experience::Experience;
-use crate::learner::{Learner, Tally, UpdateLimits, Updates};
+use crate::learner::{Learner, Sums, UpdateLimits, Updates};
 use crate::loss::{value_loss, weigh};
 use crate::passes::Flat;
 
@@ -39,13 +39,7 @@ impl Ppo<'_> {
     }
 }
 
-fn gradients(
-    critic: &Learner,
-    experience: &Experience,
-    mini_batch: &[usize],
-    range: f32,
-    bar: &Bar,
-) -> Result<(Gradients, Tally)> {
+fn gradients(critic: &Learner, experience: &Experience, mini_batch: &[usize], range: f32, bar: &Bar) -> Result<Sums> {
     let Experience { episodes, masks, values, returns, .. } = experience;
     let aggregator = critic.aggregator(&Flat::of(masks, mini_batch));
     critic.add_up(&critic.splitter.passes(episodes, mini_batch)?, bar, |members, sums, tally| {
