@@ -313,7 +313,7 @@ fn a_new_rust_plugin_of_each_kind_builds_passes_and_trains() {
 #[ignore = "needs make"]
 fn a_new_c_plugin_of_each_kind_builds_passes_and_trains() {
     let sandbox = Sandbox::new();
-    for (kind, name) in Kind::ALL.into_iter().zip(["a", "b", "c", "d", "e", "f", "g"]) {
+    for (kind, name) in Kind::ALL.into_iter().zip(["a", "b", "c", "d", "e", "f", "g", "h"]) {
         sandbox.run(&format!("plugin new {name} --kind {kind} --lang c"));
         assert_eq!(succeed(Command::new("make").current_dir(sandbox.path(name))).stderr, "");
         let library = format!("{name}/{DLL_PREFIX}{name}{DLL_SUFFIX}");

@@ -6,6 +6,7 @@ mod algorithms;
 mod common;
 mod models;
 mod ppo_step;
+mod preference;
 
 use std::path::PathBuf;
 

@@ -1,4 +1,4 @@
-/* rlhf.h: the plugin ABI of rlhf, version 1.1. SPDX-License-Identifier: MIT OR Apache-2.0
+/* rlhf.h: the plugin ABI of rlhf, version 1.2. SPDX-License-Identifier: MIT OR Apache-2.0
  *
  * A plugin library is a shared library that exports one function, rlhf_plugin_entry, and links to nothing of
  * rlhf's. Build one with `cc -shared -fPIC mine.c -o libmine.so` and load it with `--plugin ./libmine.so`.
@@ -20,7 +20,7 @@
  *   exist, and be called, at once. No exception, panic or longjmp may leave a call.
  *
  * Ranks
- *   Each rank has its own instances. A reward or a policy loss is given only its rank's share of the sequences,
+ *   Each rank has its own instances. A reward or a loss is given only its rank's share of the sequences,
  *   though `prepare` sees the whole mini-batch, and a reward that saves state scores everything on the first rank.
  *   `balance` is called on the first rank alone. Every other call is made on every rank with the same inputs, and
  *   must give the same result there. The first rank's state is the one that is saved.
@@ -45,7 +45,7 @@ extern "C" {
 #endif
 
 #define RLHF_ABI_MAJOR 1
-#define RLHF_ABI_MINOR 1
+#define RLHF_ABI_MINOR 2
 
 #define RLHF_OK 0
 #define RLHF_ERROR 1
@@ -68,6 +68,7 @@ extern "C" {
 #define RLHF_KIND_KL_CONTROL 5  /* coefficient; observe is optional */
 #define RLHF_KIND_POLICY_LOSS 6 /* loss; with RLHF_NEEDS_MINI_BATCH, prepare too */
 #define RLHF_KIND_PARALLEL 7    /* plan, balance or both; since 1.1 */
+#define RLHF_KIND_PREFERENCE_LOSS 8 /* compare; since 1.2 */
 
 /* Needs: work that the host does only for a plugin that asks for it. */
 #define RLHF_NEEDS_GROUND_TRUTH 0x01u   /* reward: a row without one is refused before training */
@@ -78,9 +79,14 @@ extern "C" {
 #define RLHF_NEEDS_SUM_PI_SQUARED 0x20u /* advantage */
 #define RLHF_NEEDS_COMPONENTS 0x40u     /* advantage: the score, its details, and each shaper's contribution */
 #define RLHF_NEEDS_MINI_BATCH 0x80u     /* policy loss: prepare is called; it costs a forward pass */
+/* Since 1.2. */
+#define RLHF_NEEDS_REFERENCE 0x100u /* policy loss, preference loss: the reference model's log-probabilities */
+#define RLHF_NEEDS_ENTROPY 0x200u   /* policy loss */
+#define RLHF_NEEDS_TOKENS 0x400u    /* policy loss */
+#define RLHF_NEEDS_SCORES 0x800u    /* preference loss: it trains a reward model, and not a policy */
 
 /* Flags: facts about a plugin that a host may ignore. */
-#define RLHF_FLAG_SURROGATE 0x01u /* kl, policy loss: by design, the derivative is not that of the value */
+#define RLHF_FLAG_SURROGATE 0x01u /* kl, losses: by design, the derivative is not that of the value */
 
 /* The host's services. They may be used only during the call that was given them, on its thread. */
 typedef struct rlhf_host rlhf_host;
@@ -168,7 +174,26 @@ typedef struct rlhf_loss_batch {
     const uint64_t *keys;       /* [sequences], distinct within the mini-batch and reproducible: seeds and names */
     size_t total_tokens;        /* unmasked tokens in the whole mini-batch */
     size_t total_sequences;     /* sequences in the whole mini-batch */
+    /* Since 1.2. Each is NULL unless it was asked for, and is a constant: no gradient flows through it. */
+    const float *ref_log_probs; /* [tokens] */
+    const float *entropy;       /* [tokens], of the policy being trained, over the vocabulary */
+    const uint32_t *tokens;     /* [tokens], the ids */
 } rlhf_loss_batch;
+
+/* Since 1.2. Pairs of responses to a prompt, each judged independently of the others; the host takes the mean. In an
+ * array of [pairs][2] the chosen response comes first. */
+typedef struct rlhf_pair_batch {
+    size_t size;
+    size_t pairs;
+    const double *scores;     /* [pairs][2], the sum of the policy's log-probabilities over the trained tokens; with
+                                 RLHF_NEEDS_SCORES, the reward model's score */
+    const double *references; /* [pairs][2], the same sum under the reference; 0 without RLHF_NEEDS_REFERENCE */
+    const size_t *lengths;    /* [pairs][2], the tokens in that sum; at least 1 */
+    const double *margins;    /* [pairs], the row's `margin`, or 0 */
+    float *losses;            /* out, [pairs] */
+    float *derivatives;       /* out, [pairs][2], of the pair's loss by each of its scores */
+    float *rewards;           /* out, [pairs][2], how good the loss takes each response to be; for metrics */
+} rlhf_pair_batch;
 
 /* The ranks, and the actor that they will hold. */
 typedef struct rlhf_cluster {
@@ -267,6 +292,9 @@ typedef struct rlhf_plugin {
     int32_t (*plan)(void *self, const rlhf_host *host, const rlhf_cluster *cluster, rlhf_plan *plan);
     /* Changes `owners`, [sequences]: the worker that gets each sequence, below work->workers. */
     int32_t (*balance)(void *self, const rlhf_host *host, const rlhf_work *work, uint32_t *owners);
+
+    /* Since 1.2. Fills batch->losses, batch->derivatives and batch->rewards. */
+    int32_t (*compare)(void *self, const rlhf_host *host, const rlhf_pair_batch *batch);
 } rlhf_plugin;
 
 /* The first three fields are the same in every version of the ABI. */

@@ -8,7 +8,7 @@
 use std::ffi::{c_char, c_void};
 
 pub const MAJOR: u32 = 1;
-pub const MINOR: u32 = 1;
+pub const MINOR: u32 = 2;
 
 pub const OK: i32 = 0;
 pub const ERROR: i32 = 1;
@@ -20,6 +20,7 @@ pub const KIND_KL: u32 = 4;
 pub const KIND_KL_CONTROL: u32 = 5;
 pub const KIND_POLICY_LOSS: u32 = 6;
 pub const KIND_PARALLEL: u32 = 7;
+pub const KIND_PREFERENCE_LOSS: u32 = 8;
 
 pub const FLAG_SURROGATE: u32 = 0x01;
 
@@ -169,6 +170,20 @@ growing! {
         keys: *const u64,
         total_tokens: usize,
         total_sequences: usize,
+        ref_log_probs: *const f32,
+        entropy: *const f32,
+        tokens: *const u32,
+    }
+
+    struct PairBatch {
+        pairs: usize,
+        scores: *const f64,
+        references: *const f64,
+        lengths: *const usize,
+        margins: *const f64,
+        losses: *mut f32,
+        derivatives: *mut f32,
+        rewards: *mut f32,
     }
 
     struct Cluster {
@@ -224,6 +239,7 @@ growing! {
         loss: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const LossBatch, *mut f64, *mut f32) -> i32>,
         plan: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const Cluster, *mut Plan) -> i32>,
         balance: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const Work, *mut u32) -> i32>,
+        compare: Option<unsafe extern "C" fn(*mut c_void, *const Host, *const PairBatch) -> i32>,
     }
 
     struct Library {

@@ -109,6 +109,12 @@ pub struct LossBatch<'a> {
     pub total_tokens: usize,
     /// Sequences in the whole mini-batch.
     pub total_sequences: usize,
+    /// `[tokens]`, with [`Needs::REFERENCE`](crate::Needs::REFERENCE).
+    pub ref_log_probs: &'a [f32],
+    /// `[tokens]`, with [`Needs::ENTROPY`](crate::Needs::ENTROPY): the policy's. No gradient flows through it.
+    pub entropy: &'a [f32],
+    /// `[tokens]`, with [`Needs::TOKENS`](crate::Needs::TOKENS): the ids.
+    pub tokens: &'a [u32],
 }
 
 impl LossBatch<'_> {
@@ -120,6 +126,38 @@ impl LossBatch<'_> {
     /// The indices of the unmasked tokens.
     pub fn trained_tokens(&self) -> impl Iterator<Item = usize> {
         (0..self.mask.len()).filter(|&token| self.mask[token])
+    }
+}
+
+/// Two responses to one prompt, of which one was preferred.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Pair {
+    /// The preferred one.
+    pub chosen: Side,
+    /// The other.
+    pub rejected: Side,
+    /// The row's `margin`, or 0.
+    pub margin: f64,
+}
+
+/// One response of a [`Pair`].
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Side {
+    /// The sum of the policy's log-probabilities over the trained tokens; with
+    /// [`Needs::SCORES`](crate::Needs::SCORES), the reward model's score.
+    pub score: f64,
+    /// The same sum under the reference; 0 without [`Needs::REFERENCE`](crate::Needs::REFERENCE).
+    pub reference: f64,
+    /// The tokens in that sum; at least 1.
+    pub length: usize,
+}
+
+impl Side {
+    /// `score - reference`
+    pub fn log_ratio(&self) -> f64 {
+        self.score - self.reference
     }
 }
 

@@ -11,8 +11,8 @@ use std::sync::OnceLock;
 
 use crate::abi::Growing;
 use crate::{
-    Advantage, AdvantageBatch, Cluster, Kl, KlControl, LossBatch, Parallel, Params, Plan, Plugin, PolicyLoss, Progress,
-    Report, Response, Result, Reward, Shaper, Work, abi,
+    Advantage, AdvantageBatch, Cluster, Kl, KlControl, LossBatch, Pair, Parallel, Params, Plan, Plugin, PolicyLoss,
+    PreferenceLoss, Progress, Report, Response, Result, Reward, Shaper, Side, Work, abi,
 };
 
 /// A library's descriptors, built on first use and never freed.
@@ -74,6 +74,10 @@ pub fn kl_control<P: KlControl>() -> abi::Plugin {
 pub fn policy_loss<P: PolicyLoss>() -> abi::Plugin {
     let common = describe::<P>(abi::KIND_POLICY_LOSS, P::SURROGATE);
     abi::Plugin { prepare: Some(prepare::<P>), loss: Some(loss::<P>), ..common }
+}
+
+pub fn preference_loss<P: PreferenceLoss>() -> abi::Plugin {
+    abi::Plugin { compare: Some(compare::<P>), ..describe::<P>(abi::KIND_PREFERENCE_LOSS, P::SURROGATE) }
 }
 
 pub fn parallel<P: Parallel>() -> abi::Plugin {
@@ -192,6 +196,9 @@ unsafe fn loss_batch<'a>(raw: *const abi::LossBatch) -> Result<LossBatch<'a>> {
             keys: input(raw.keys, raw.sequences),
             total_tokens: raw.total_tokens,
             total_sequences: raw.total_sequences,
+            ref_log_probs: input(raw.ref_log_probs, tokens),
+            entropy: input(raw.entropy, tokens),
+            tokens: input(raw.tokens, tokens),
         })
     }
 }
@@ -312,6 +319,24 @@ methods! {
     fn loss<P: PolicyLoss>(plugin, host, metrics, raw: *const abi::LossBatch, loss: *mut f64, gradient: *mut f32) {
         let batch = loss_batch(raw)?;
         *loss = plugin.loss(&batch, output(gradient, batch.mask.len()), metrics)?;
+        Ok(())
+    }
+
+    fn compare<P: PreferenceLoss>(plugin, host, _, raw: *const abi::PairBatch) {
+        let raw = read(raw, offset_of!(abi::PairBatch, rewards))?;
+        let sides = 2 * raw.pairs;
+        let (scores, references) = (input(raw.scores, sides), input(raw.references, sides));
+        let side = |at: usize| Side { score: scores[at], reference: references[at], length: *raw.lengths.add(at) };
+        let (derivatives, rewards) = (output(raw.derivatives, sides), output(raw.rewards, sides));
+        for (at, loss) in output(raw.losses, raw.pairs).iter_mut().enumerate() {
+            let pair = Pair { chosen: side(2 * at), rejected: side(2 * at + 1), margin: *raw.margins.add(at) };
+            let (value, slopes) = plugin.loss(&pair);
+            *loss = value as f32;
+            for (which, side) in [pair.chosen, pair.rejected].iter().enumerate() {
+                derivatives[2 * at + which] = slopes[which] as f32;
+                rewards[2 * at + which] = plugin.reward(side) as f32;
+            }
+        }
         Ok(())
     }
 

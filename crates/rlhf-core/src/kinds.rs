@@ -1,6 +1,6 @@
 //! One trait for each kind of plugin.
 
-use crate::{AdvantageBatch, LossBatch, Plugin, Progress, Response, Result};
+use crate::{AdvantageBatch, LossBatch, Pair, Plugin, Progress, Response, Result, Side};
 
 /// Scores responses.
 pub trait Reward: Plugin {
@@ -62,6 +62,20 @@ pub trait PolicyLoss: Plugin {
     /// These sequences' share of the mini-batch's loss and metrics. `gradient`, `[tokens]`, starts at zero and takes
     /// the derivative by each log-probability; it must stay zero where masked.
     fn loss(&mut self, batch: &LossBatch, gradient: &mut [f32], metrics: &mut Report) -> Result<f64>;
+}
+
+/// The objective of `rlhf dpo` or of `rlhf reward`. The host takes the mean over a mini-batch's pairs.
+pub trait PreferenceLoss: Plugin {
+    /// Whether the derivatives are, by design, not those of the loss.
+    const SURROGATE: bool = false;
+
+    /// One pair's loss, and its derivatives by the chosen score and by the rejected one.
+    fn loss(&self, pair: &Pair) -> (f64, [f64; 2]);
+
+    /// How good it takes a response to be. Accuracy is the share of pairs in which the chosen one's is higher.
+    fn reward(&self, side: &Side) -> f64 {
+        side.log_ratio()
+    }
 }
 
 /// Named numbers that a plugin reports beside its result.

@@ -37,13 +37,13 @@ mod kinds;
 mod parallel;
 mod plugin;
 
-pub use batch::{AdvantageBatch, LossBatch, Progress, Response};
-pub use kinds::{Advantage, Kl, KlControl, PolicyLoss, Report, Reward, Shaper};
+pub use batch::{AdvantageBatch, LossBatch, Pair, Progress, Response, Side};
+pub use kinds::{Advantage, Kl, KlControl, PolicyLoss, PreferenceLoss, Report, Reward, Shaper};
 pub use parallel::{Cluster, Parallel, Plan, Sharded, Work};
 pub use plugin::{Error, Needs, Param, Params, Plugin, Result};
 
 /// Exports plugins from a `cdylib`. Use it once in a crate, with `KIND: Type` for each plugin, where `KIND` is
-/// `reward`, `shaper`, `advantage`, `kl`, `kl_control`, `policy_loss` or `parallel`.
+/// `reward`, `shaper`, `advantage`, `kl`, `kl_control`, `policy_loss`, `preference_loss` or `parallel`.
 #[macro_export]
 macro_rules! export_plugins {
     ($($kind:ident: $plugin:ty),+ $(,)?) => {

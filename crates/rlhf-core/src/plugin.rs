@@ -96,6 +96,15 @@ impl Needs {
     pub const COMPONENTS: Self = Self(0x40);
     /// For a policy loss: [`prepare`](crate::PolicyLoss::prepare) is called, at the cost of a forward pass.
     pub const MINI_BATCH: Self = Self(0x80);
+    /// For a policy loss, [`ref_log_probs`](crate::LossBatch::ref_log_probs); for a preference loss,
+    /// [`reference`](crate::Side::reference).
+    pub const REFERENCE: Self = Self(0x100);
+    /// For a policy loss: [`entropy`](crate::LossBatch::entropy).
+    pub const ENTROPY: Self = Self(0x200);
+    /// For a policy loss: [`tokens`](crate::LossBatch::tokens).
+    pub const TOKENS: Self = Self(0x400);
+    /// For a preference loss: it trains a reward model, and not a policy.
+    pub const SCORES: Self = Self(0x800);
 
     /// The needs of both.
     pub const fn and(self, other: Self) -> Self {
@@ -114,6 +123,6 @@ impl Needs {
 
     /// From the ABI's spelling; `None` if that holds a need unknown to this version.
     pub const fn from_bits(bits: u32) -> Option<Self> {
-        if bits < Self::MINI_BATCH.0 << 1 { Some(Self(bits)) } else { None }
+        if bits < Self::SCORES.0 << 1 { Some(Self(bits)) } else { None }
     }
 }

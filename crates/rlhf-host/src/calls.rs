@@ -3,10 +3,10 @@
 use std::ffi::CString;
 
 use anyhow::{Result, ensure};
-use rlhf_core::{AdvantageBatch, LossBatch, Needs, Report, Response, abi};
+use rlhf_core::{AdvantageBatch, LossBatch, Needs, Pair, Report, Response, abi};
 
-use crate::Instance;
 use crate::fence::Fenced;
+use crate::{Descriptor, Instance};
 
 #[derive(Debug)]
 pub struct Score {
@@ -34,6 +34,14 @@ pub struct Loss {
     /// `[tokens]`
     pub gradient: Vec<f32>,
     pub metrics: Report,
+}
+
+/// Of one pair, the chosen side first.
+#[derive(Clone, Copy, Debug)]
+pub struct Comparison {
+    pub loss: f32,
+    pub derivatives: [f32; 2],
+    pub rewards: [f32; 2],
 }
 
 impl Instance {
@@ -155,26 +163,62 @@ impl Instance {
     /// Shows a loss that has [`Needs::MINI_BATCH`] the whole mini-batch.
     pub fn prepare(&mut self, mini_batch: &LossBatch) -> Result<()> {
         let function = self.function(self.descriptor().table.prepare, "prepare")?;
-        let raw = raw_loss_batch(mini_batch)?;
+        let raw = raw_loss_batch(mini_batch, self.descriptor())?;
         // SAFETY: `raw_loss_batch` checked the lengths.
         self.call(|this, host| unsafe { function(this, host, &raw) }).map(drop)
     }
 
     pub fn loss(&mut self, batch: &LossBatch) -> Result<Loss> {
         let function = self.function(self.descriptor().table.loss, "loss")?;
-        let raw = raw_loss_batch(batch)?;
+        let raw = raw_loss_batch(batch, self.descriptor())?;
         let (mut loss, mut gradient) = (0.0, Fenced::zeros(batch.mask.len()));
         // SAFETY: `raw_loss_batch` checked the lengths, and `gradient` has room for every token.
         let replies = self.call(|this, host| unsafe { function(this, host, &raw, &mut loss, gradient.start()) })?;
 
         let gradient = self.unfence("gradient", gradient)?;
-        let inputs = [batch.log_probs, batch.old_log_probs, batch.advantages, batch.importance];
+        let inputs = [
+            batch.log_probs,
+            batch.old_log_probs,
+            batch.advantages,
+            batch.importance,
+            batch.ref_log_probs,
+            batch.entropy,
+        ];
         self.require_finite("loss", &[loss as f32], &inputs)?;
         self.require_finite("gradient", &gradient, &inputs)?;
         if gradient.iter().zip(batch.mask).any(|(slope, trained)| !trained && slope.abs() > 0.0) {
             return Err(self.failure("its gradient is not 0 on a masked token"));
         }
         Ok(Loss { loss, gradient, metrics: replies.report })
+    }
+
+    pub fn compare(&mut self, pairs: &[Pair]) -> Result<Vec<Comparison>> {
+        let function = self.function(self.descriptor().table.compare, "compare")?;
+        let sides = || pairs.iter().flat_map(|pair| [pair.chosen, pair.rejected]);
+        let is_asked = self.descriptor().needs(Needs::REFERENCE);
+        let (scores, references): (Vec<f64>, Vec<f64>) =
+            sides().map(|side| (side.score, if is_asked { side.reference } else { 0.0 })).unzip();
+        let lengths: Vec<usize> = sides().map(|side| side.length).collect();
+        let margins: Vec<f64> = pairs.iter().map(|pair| pair.margin).collect();
+        let [mut losses, mut derivatives, mut rewards] = [1, 2, 2].map(|each| Fenced::zeros(each * pairs.len()));
+        let mut raw = abi::PairBatch::default();
+        (raw.pairs, raw.scores, raw.references) = (pairs.len(), scores.as_ptr(), references.as_ptr());
+        (raw.lengths, raw.margins) = (lengths.as_ptr(), margins.as_ptr());
+        (raw.losses, raw.derivatives, raw.rewards) = (losses.start(), derivatives.start(), rewards.start());
+        // SAFETY: every array was made above, with the length that `rlhf.h` states.
+        self.call(|this, host| unsafe { function(this, host, &raw) })?;
+
+        let inputs: Vec<f32> = scores.iter().chain(&references).map(|&score| score as f32).collect();
+        let finish = |name: &str, output: Fenced| {
+            let output = self.unfence(name, output)?;
+            self.require_finite(name, &output, &[&inputs]).map(|()| output)
+        };
+        let [losses, derivatives, rewards] =
+            [finish("losses", losses)?, finish("derivatives", derivatives)?, finish("rewards", rewards)?];
+        let (derivatives, rewards) = (derivatives.as_chunks().0, rewards.as_chunks().0);
+        Ok((0..pairs.len())
+            .map(|at| Comparison { loss: losses[at], derivatives: derivatives[at], rewards: rewards[at] })
+            .collect())
     }
 
     fn function<F>(&self, function: Option<F>, name: &str) -> Result<F> {
@@ -207,7 +251,7 @@ fn shape_of(offsets: &[usize]) -> Result<(usize, usize)> {
     Ok((offsets.len() - 1, offsets[offsets.len() - 1]))
 }
 
-fn raw_loss_batch(batch: &LossBatch) -> Result<abi::LossBatch> {
+fn raw_loss_batch(batch: &LossBatch, plugin: &Descriptor) -> Result<abi::LossBatch> {
     let (sequences, tokens) = shape_of(batch.offsets)?;
     let mut raw = abi::LossBatch::default();
     (raw.sequences, raw.offsets) = (sequences, batch.offsets.as_ptr());
@@ -219,6 +263,15 @@ fn raw_loss_batch(batch: &LossBatch) -> Result<abi::LossBatch> {
     raw.weights = array("weights", batch.weights, tokens)?;
     raw.keys = array("keys", batch.keys, sequences)?;
     (raw.total_tokens, raw.total_sequences) = (batch.total_tokens, batch.total_sequences);
+    if plugin.needs(Needs::REFERENCE) {
+        raw.ref_log_probs = array("ref_log_probs", batch.ref_log_probs, tokens)?;
+    }
+    if plugin.needs(Needs::ENTROPY) {
+        raw.entropy = array("entropy", batch.entropy, tokens)?;
+    }
+    if plugin.needs(Needs::TOKENS) {
+        raw.tokens = array("tokens", batch.tokens, tokens)?;
+    }
     Ok(raw)
 }
 

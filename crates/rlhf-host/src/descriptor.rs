@@ -113,6 +113,7 @@ impl Descriptor {
             Kind::KlControl => ("coefficient", table.coefficient.is_some()),
             Kind::PolicyLoss if self.needs(Needs::MINI_BATCH) && table.prepare.is_none() => ("prepare", false),
             Kind::PolicyLoss => ("loss", table.loss.is_some()),
+            Kind::PreferenceLoss => ("compare", table.compare.is_some()),
             Kind::Parallel => ("plan` or `balance", table.plan.is_some() || table.balance.is_some()),
         };
         ensure!(present, "it does not set `{function}`, which a {} plugin must; see rlhf.h", self.kind);

@@ -16,11 +16,20 @@ pub enum Kind {
     KlControl = abi::KIND_KL_CONTROL,
     PolicyLoss = abi::KIND_POLICY_LOSS,
     Parallel = abi::KIND_PARALLEL,
+    PreferenceLoss = abi::KIND_PREFERENCE_LOSS,
 }
 
 impl Kind {
-    pub const ALL: [Self; 7] =
-        [Self::Reward, Self::Shaper, Self::Advantage, Self::Kl, Self::KlControl, Self::PolicyLoss, Self::Parallel];
+    pub const ALL: [Self; 8] = [
+        Self::Reward,
+        Self::Shaper,
+        Self::Advantage,
+        Self::Kl,
+        Self::KlControl,
+        Self::PolicyLoss,
+        Self::Parallel,
+        Self::PreferenceLoss,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -31,6 +40,7 @@ impl Kind {
             Self::KlControl => "kl-control",
             Self::PolicyLoss => "policy-loss",
             Self::Parallel => "parallel",
+            Self::PreferenceLoss => "preference-loss",
         }
     }
 }

@@ -24,7 +24,7 @@ mod spec;
 #[allow(unsafe_code)]
 mod watch;
 
-pub use calls::{Divergence, Estimate, Loss, Score};
+pub use calls::{Comparison, Divergence, Estimate, Loss, Score};
 pub use check::check;
 pub use crash::on_fatal;
 pub use descriptor::{Descriptor, Origin, Param};

@@ -69,6 +69,7 @@ pub fn scaffold(folder: &Path, name: &str, kind: Kind, language: Language) -> Re
         Kind::Kl => sources!("kl"),
         Kind::KlControl => sources!("kl_control"),
         Kind::PolicyLoss => sources!("policy_loss"),
+        Kind::PreferenceLoss => sources!("preference_loss"),
         Kind::Parallel => sources!("parallel"),
     };
     let library = format!("{}{}{}", std::env::consts::DLL_PREFIX, name.replace('-', "_"), std::env::consts::DLL_SUFFIX);

@@ -26,7 +26,7 @@ pub enum Command {
     New {
         /// The plugin's name, which is also the new folder's
         name: PathBuf,
-        /// reward, shaper, advantage, kl, kl-control, policy-loss or parallel
+        /// reward, shaper, advantage, kl, kl-control, policy-loss, preference-loss or parallel
         #[arg(long)]
         kind: Kind,
         #[arg(long, default_value = "rust", value_parser = ["rust", "c"])]

@@ -3,7 +3,7 @@
 use std::hint::black_box;
 
 use anyhow::{Result, ensure};
-use rlhf_core::{AdvantageBatch, Cluster, LossBatch, Needs, Plan, Response, Work};
+use rlhf_core::{AdvantageBatch, Cluster, LossBatch, Needs, Pair, Plan, Response, Work};
 
 use super::cases::{COMPONENTS, Row};
 use crate::{Instance, Kind};
@@ -56,9 +56,25 @@ pub fn drive(plugin: &mut Instance, rows: &[Row], round: usize) -> Result<Outcom
             prepare(plugin, rows)?;
             outcome = loss(plugin, rows, rows, rows.len())?;
         }
+        Kind::PreferenceLoss => {
+            let pairs = plugin.compare(&rows.iter().map(pair).collect::<Vec<_>>())?;
+            outcome.rows =
+                pairs.iter().map(|it| widen(&[&[it.loss][..], &it.derivatives, &it.rewards].concat())).collect();
+        }
         Kind::Parallel => outcome.totals = share_out(plugin, rows, round)?,
     }
     Ok(outcome)
+}
+
+/// The row as the chosen response, and its second half, under swapped models, as the rejected one.
+pub fn pair(row: &Row) -> Pair {
+    let (mut pair, half) = (Pair::default(), row.log_probs.len() / 2);
+    let sum = |log_probs: &[f32]| widen(log_probs).iter().sum();
+    (pair.chosen.score, pair.chosen.reference) = (sum(&row.log_probs), sum(&row.old_log_probs));
+    (pair.rejected.score, pair.rejected.reference) = (sum(&row.old_log_probs[half..]), sum(&row.log_probs[half..]));
+    (pair.chosen.length, pair.rejected.length) = (row.tokens.len(), row.tokens.len() - half);
+    pair.margin = row.baseline.into();
+    pair
 }
 
 /// A strategy's plan for a cluster that most sizes divide, and its owners for some number of workers.
@@ -146,12 +162,15 @@ struct Flat {
     weights: Vec<f32>,
     log_probs: Vec<f32>,
     old_log_probs: Vec<f32>,
+    ref_log_probs: Vec<f32>,
+    entropy: Vec<f32>,
+    tokens: Vec<u32>,
     totals: (usize, usize),
 }
 
 impl Flat {
     fn new(rows: &[Row], mini_batch: &[Row]) -> Self {
-        let column = |field: fn(&Row) -> &Vec<f32>| rows.iter().flat_map(field).copied().collect();
+        let column = |field: fn(&Row) -> &Vec<f32>| rows.iter().flat_map(field).copied().collect::<Vec<_>>();
         let mask: Vec<bool> = rows.iter().flat_map(|row| &row.mask).copied().collect();
         let tokens = mini_batch.iter().flat_map(|row| &row.mask).filter(|&&trained| trained).count();
         Self {
@@ -164,6 +183,9 @@ impl Flat {
             weights: mask.iter().map(|&trained| f32::from(trained) / tokens as f32).collect(),
             log_probs: column(|row| &row.log_probs),
             old_log_probs: column(|row| &row.old_log_probs),
+            ref_log_probs: column(|row| &row.old_log_probs).into_iter().map(|log_prob| 1.1 * log_prob).collect(),
+            entropy: column(|row| &row.importance),
+            tokens: rows.iter().flat_map(|row| &row.tokens).copied().collect(),
             totals: (tokens, mini_batch.len()),
             mask,
         }
@@ -174,6 +196,7 @@ impl Flat {
         (batch.offsets, batch.keys, batch.mask, batch.weights) = (&self.offsets, &self.keys, &self.mask, &self.weights);
         (batch.log_probs, batch.old_log_probs) = (&self.log_probs, &self.old_log_probs);
         (batch.advantages, batch.importance) = (&self.advantages, &self.importance);
+        (batch.ref_log_probs, batch.entropy, batch.tokens) = (&self.ref_log_probs, &self.entropy, &self.tokens);
         (batch.total_tokens, batch.total_sequences) = self.totals;
         batch
     }

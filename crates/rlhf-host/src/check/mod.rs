@@ -6,11 +6,13 @@ mod drive;
 use anyhow::{Context, Result, ensure};
 
 use self::cases::{Row, edges, random};
-use self::drive::{Outcome, drive, loss, prepare};
+use self::drive::{Outcome, drive, loss, pair, prepare};
 use crate::instance::Refusal;
 use crate::{Descriptor, Instance, Kind};
 
 const RANDOM_CASES: u64 = 6;
+/// Of finite differences.
+const STEP: f32 = 1.0 / 512.0;
 
 /// A check's name, and how it went: a remark if it passed or did not apply, or the fault.
 pub type Finding = (&'static str, Result<String>);
@@ -20,9 +22,10 @@ pub fn check<'a>(descriptor: &'a Descriptor, params: &'a [(String, String)]) -> 
     type Check<'a> = fn(&Subject<'a>) -> Result<String>;
     let (subject, kind) = (Subject { descriptor, params }, descriptor.kind);
     subject.start()?;
-    let checks: [(&str, bool, Check); 6] = [
+    let checks: [(&str, bool, Check); 7] = [
         ("finite outputs, written within bounds", true, Subject::outputs),
         ("derivatives against finite differences", matches!(kind, Kind::Kl | Kind::PolicyLoss), Subject::derivatives),
+        ("derivatives against finite differences", kind == Kind::PreferenceLoss, Subject::pair_derivatives),
         ("the same result when rows are reordered", !matches!(kind, Kind::KlControl | Kind::Parallel), Subject::order),
         ("the same result at any micro-batch size", kind == Kind::PolicyLoss, Subject::micro_batches),
         ("the same answer from every instance", kind == Kind::Parallel, Subject::agreement),
@@ -54,7 +57,6 @@ impl Subject<'_> {
     }
 
     fn derivatives(&self) -> Result<String> {
-        const STEP: f32 = 1.0 / 512.0;
         if self.descriptor.surrogate {
             return Ok("not compared: declared surrogate".into());
         }
@@ -74,20 +76,32 @@ impl Subject<'_> {
                         row.log_probs[token] += shift;
                         value(row)
                     };
-                    let (below, here, above) = (at(-STEP)?, at(0.0)?, at(STEP)?);
-                    // Beside a kink only one side is right, so anything from one to the other will do.
-                    let sides = [here - below, above - here].map(|change| change / f64::from(STEP));
-                    let slack = 0.01 * slope.abs() + 0.005 * scale + 1e-6;
-                    ensure!(
-                        (sides[0].min(sides[1]) - slack..=sides[0].max(sides[1]) + slack).contains(&slope),
-                        "on {}, row {}, token {}, the derivative is {slope:.5} and finite differences give {:.5}; mend \
-                         it, or if that is by design declare it surrogate",
-                        case.name,
-                        index + 1,
-                        token + 1,
-                        (sides[0] + sides[1]) / 2.0
-                    );
+                    let place = || format!("on {}, row {}, token {}", case.name, index + 1, token + 1);
+                    check_slope(slope, [at(-STEP)?, at(0.0)?, at(STEP)?], 0.005 * scale, place)?;
                 }
+            }
+        }
+        Ok(String::new())
+    }
+
+    fn pair_derivatives(&self) -> Result<String> {
+        if self.descriptor.surrogate {
+            return Ok("not compared: declared surrogate".into());
+        }
+        let mut plugin = self.start()?;
+        for (number, pair) in (0..RANDOM_CASES).flat_map(|seed| random(seed).rows).map(|row| pair(&row)).enumerate() {
+            for (which, name) in ["chosen", "rejected"].into_iter().enumerate() {
+                let shifted = [-STEP, 0.0, STEP].map(|shift| {
+                    let mut pair = pair;
+                    [&mut pair.chosen, &mut pair.rejected][which].score += f64::from(shift);
+                    pair
+                });
+                let results = plugin.compare(&shifted)?;
+                let losses = [0, 1, 2].map(|at| f64::from(results[at].loss));
+                // A loss comes back as a float32.
+                let rounding = losses[1].abs() * f64::from(f32::EPSILON / STEP);
+                let place = || format!("on pair {}, by the {name} score", number + 1);
+                check_slope(results[1].derivatives[which].into(), losses, rounding, place)?;
             }
         }
         Ok(String::new())
@@ -158,6 +172,21 @@ impl Subject<'_> {
         );
         Ok(String::new())
     }
+}
+
+/// `values` are a step below a point, at it, and a step above.
+fn check_slope(slope: f64, [below, here, above]: [f64; 3], slack: f64, place: impl Fn() -> String) -> Result<()> {
+    // Beside a kink only one side is right, so anything from one to the other will do.
+    let sides = [here - below, above - here].map(|change| change / f64::from(STEP));
+    let slack = 0.01 * slope.abs() + slack + 1e-6;
+    ensure!(
+        (sides[0].min(sides[1]) - slack..=sides[0].max(sides[1]) + slack).contains(&slope),
+        "{}, the derivative is {slope:.5} and finite differences give {:.5}; mend it, or if that is by design declare \
+         it surrogate",
+        place(),
+        (sides[0] + sides[1]) / 2.0
+    );
+    Ok(())
 }
 
 /// Allows for sums taken in another order.

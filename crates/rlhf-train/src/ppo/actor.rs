@@ -124,15 +124,13 @@ impl ActorLoss<'_> {
                 let (mut loss, mut d_log_probs) = (policy.loss, policy.gradient);
 
                 let entropy_coeff = self.settings.actor.entropy_coeff;
-                let entropy: f64 =
-                    weigh(&inputs.weights, &pass.stats.iter().map(|stats| stats.entropy).collect::<Vec<_>>()).sum();
+                let entropy: f64 = weigh(&inputs.weights, &inputs.entropy).sum();
                 let d_entropy: Vec<f32> = inputs.weights.iter().map(|weight| -entropy_coeff as f32 * weight).collect();
                 tally.metrics.add("actor/entropy_loss", entropy);
                 loss -= entropy_coeff * entropy;
 
                 if let Some(term) = &mut self.algorithm.kl_in_loss {
-                    let tokens =
-                        term.estimator.divergence(&inputs.log_probs, &inputs.flat.gather(&experience.ref_log_probs))?;
+                    let tokens = term.estimator.divergence(&inputs.log_probs, &inputs.ref_log_probs)?;
                     let kl: f64 = weigh(&inputs.weights, &tokens.values).sum();
                     for (d_log_prob, slope) in d_log_probs.iter_mut().zip(weigh(&inputs.weights, &tokens.derivatives)) {
                         *d_log_prob += (self.kl_coefficient * slope) as f32;

@@ -22,7 +22,9 @@ impl Algorithm {
     }
 
     pub fn needs_reference(&self) -> bool {
-        self.kl_in_loss.is_some() || self.kl_in_reward.is_some()
+        self.kl_in_loss.is_some()
+            || self.kl_in_reward.is_some()
+            || self.policy_loss.descriptor().needs(Needs::REFERENCE)
     }
 
     /// With the names of their slots.

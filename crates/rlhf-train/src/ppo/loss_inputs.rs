@@ -21,6 +21,9 @@ pub struct LossInputs {
     /// The policy loss's own mask and weights, where bypass mode has made them.
     kept: Option<(Vec<bool>, Vec<f32>)>,
     keys: Vec<u64>,
+    pub ref_log_probs: Vec<f32>,
+    pub entropy: Vec<f32>,
+    tokens: Vec<u32>,
     aggregator: Aggregator,
 }
 
@@ -41,6 +44,9 @@ impl LossInputs {
             importance: if importance.is_empty() { vec![1.0; stats.len()] } else { importance },
             weights: aggregator.weights(&flat.offsets, &flat.mask),
             keys: flat.members.iter().map(|&at| stream([seed, purpose, at as u64, update]).random()).collect(),
+            ref_log_probs: flat.gather(&experience.ref_log_probs),
+            entropy: stats.iter().map(|stats| stats.entropy).collect(),
+            tokens: flat.members.iter().flat_map(|&at| &experience.episodes[at].tokens).copied().collect(),
             kept: None,
             aggregator,
             flat,
@@ -68,6 +74,7 @@ impl LossInputs {
         (batch.offsets, batch.mask, batch.keys) = (&self.flat.offsets, &self.flat.mask, &self.keys);
         (batch.log_probs, batch.old_log_probs) = (&self.log_probs, &self.old_log_probs);
         (batch.advantages, batch.importance, batch.weights) = (&self.advantages, &self.importance, &self.weights);
+        (batch.ref_log_probs, batch.entropy, batch.tokens) = (&self.ref_log_probs, &self.entropy, &self.tokens);
         (batch.total_tokens, batch.total_sequences) = (self.aggregator.tokens, self.aggregator.sequences);
         if let Some((mask, weights)) = &self.kept {
             (batch.mask, batch.weights) = (mask, weights);

@@ -1,0 +1,33 @@
+//! Identity preference optimisation (Azar et al. 2023, arXiv:2310.12036); TRL's `ipo`.
+//!
+//! A pair's loss is `(m - 1 / (2 beta))²`. As in TRL, and unlike in the paper, the gap is of means over tokens.
+
+use rlhf_core::{Needs, Pair, Param, Params, Plugin, PreferenceLoss, Result, Side};
+
+use crate::gap::{Loss, beta, of_means};
+
+pub struct Ipo {
+    beta: f64,
+}
+
+impl Plugin for Ipo {
+    const NAME: &str = "ipo";
+    const ABOUT: &str = "Regresses the gap between the mean log-ratios onto 1 / (2 beta)";
+    const PARAMS: &[Param] = &[Param::new("beta", "0.1", "how closely the policy is held to the reference")];
+    const NEEDS: Needs = Needs::REFERENCE;
+
+    fn new(params: &Params) -> Result<Self> {
+        Ok(Self { beta: beta(params)? })
+    }
+}
+
+impl PreferenceLoss for Ipo {
+    fn loss(&self, pair: &Pair) -> Loss {
+        let target = 0.5 / self.beta;
+        of_means(pair, 1.0, |gap| ((gap - target).powi(2), 2.0 * (gap - target)))
+    }
+
+    fn reward(&self, side: &Side) -> f64 {
+        self.beta * side.log_ratio()
+    }
+}
