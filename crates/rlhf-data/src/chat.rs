@@ -8,13 +8,13 @@ use serde_json::{Map, Value, json};
 
 use crate::hub::names::DEFAULT;
 use crate::message::flattened;
-use crate::template::Template;
+use crate::template::{GENERATION_END, GENERATION_START, Template};
 use crate::{expand_home, read_text};
 
 /// The template that serves when there are tools.
 pub(crate) const TOOL_USE: &str = "tool_use";
 /// Stands for text whose place in the prompt is sought.
-const MARK: &str = "RLHF_MARKS_THIS_PLACE";
+pub(crate) const MARK: &str = "RLHF_MARKS_THIS_PLACE";
 /// Arguments of `apply_chat_template` that are no variables, and would change the prompt.
 const REFUSED: [&str; 6] = ["conversation", "messages", "truncation", "max_length", "padding", "tokenizer_kwargs"];
 
@@ -129,13 +129,32 @@ impl Chat {
     }
 
     /// With `is_prompt`, the text ends where the model is to write. With no template, it is the contents, one a line.
-    pub fn render(&self, mut messages: Vec<Value>, tools: Option<&[Value]>, is_prompt: bool) -> Result<String> {
+    pub fn render(&self, messages: Vec<Value>, tools: Option<&[Value]>, is_prompt: bool) -> Result<String> {
+        self.render_with(self.variables.clone(), messages, tools, is_prompt)
+    }
+
+    /// A whole chat, with [`MARK`] on both sides of each of the template's `{% generation %}` blocks, if it has any.
+    pub fn render_marked(&self, messages: &[Value], tools: Option<&[Value]>) -> Result<Option<String>> {
+        if !self.templates.values().any(|template| template.source().contains("endgeneration")) {
+            return Ok(None);
+        }
+        let mut variables = self.variables.clone();
+        variables.extend([GENERATION_START, GENERATION_END].map(|name| (name.into(), MARK.into())));
+        Ok(Some(self.render_with(variables, messages.into(), tools, false)?).filter(|text| text.contains(MARK)))
+    }
+
+    fn render_with(
+        &self,
+        mut variables: Map<String, Value>,
+        mut messages: Vec<Value>,
+        tools: Option<&[Value]>,
+        is_prompt: bool,
+    ) -> Result<String> {
         if !self.has_template() {
             return Ok(messages.iter().map(|message| flattened(&message["content"])).collect::<Vec<_>>().join("\n"));
         }
         let ends_with_reply = messages.last().is_some_and(|last| last["role"] == "assistant");
         let continued = self.continued.as_deref().filter(|_| is_prompt && ends_with_reply);
-        let mut variables = self.variables.clone();
         variables.extend(tools.map(|tools| ("tools".into(), tools.into())));
         if !is_prompt || continued.is_some() {
             variables["add_generation_prompt"] = false.into();

@@ -4,6 +4,7 @@ use anyhow::{Result, bail};
 
 use crate::dump;
 use crate::record::{ANSWERS, MEDIA, PROMPT_JSON, Record, TRUTH_JSON, decoded, same_name};
+use crate::shape::{self, Shape};
 
 /// What stands for `prompt` where there is no such column.
 const QUESTIONS: [&str; 2] = ["question", "problem"];
@@ -21,11 +22,19 @@ pub struct Columns {
     pub answer: Option<String>,
     /// Whether the rows are prompts, even if they have responses.
     pub ignores_responses: bool,
+    /// What the rows must be. `None` goes by their columns.
+    pub shape: Option<Shape>,
 }
 
 impl Default for Columns {
     fn default() -> Self {
-        Self { prompt: "prompt".into(), data_source: "data_source".into(), answer: None, ignores_responses: false }
+        Self {
+            prompt: "prompt".into(),
+            data_source: "data_source".into(),
+            answer: None,
+            ignores_responses: false,
+            shape: Some(Shape::Prompts),
+        }
     }
 }
 
@@ -33,12 +42,15 @@ impl Columns {
     /// Whether any row could have a use for it.
     pub(crate) fn is_read(&self, column: &str) -> bool {
         let named = [&*self.prompt, &self.data_source, "reward_model", "tools"].into_iter().chain(QUESTIONS);
-        let mut known = named.chain(ANSWERS).chain(ALWAYS).chain(OF_RESPONSES).chain(OF_DUMPS).chain(MEDIA);
+        let transcripts = shape::COLUMNS.into_iter().filter(|_| self.shape != Some(Shape::Prompts));
+        let mut known =
+            named.chain(transcripts).chain(ANSWERS).chain(ALWAYS).chain(OF_RESPONSES).chain(OF_DUMPS).chain(MEDIA);
         known.any(|name| same_name(column, name)) || column.starts_with("extra_info.") || self.holds_answer(column)
     }
 
     pub(crate) fn gives_prompt(&self, column: &str) -> bool {
-        [&self.prompt, "prompt_ids", "input"].iter().chain(&QUESTIONS).any(|name| same_name(column, name))
+        let others = ["prompt_ids", "input", "messages", "conversations", "instruction", "text", "chosen"];
+        [&*self.prompt].iter().chain(&others).chain(&QUESTIONS).any(|name| same_name(column, name))
     }
 
     pub(crate) fn is_answer(&self, column: &str) -> bool {
@@ -68,12 +80,17 @@ impl Columns {
         }
     }
 
-    /// Each of a record's columns, and whether its row uses that, given whether the row has tools and a response.
-    pub(crate) fn uses<'a>(&self, record: Record<'a>, tools: bool, response: bool) -> Result<Vec<(&'a str, bool)>> {
+    /// Each of a record's columns, and whether its row uses that, given whether it has tools, a response and transcripts.
+    pub(crate) fn uses<'a>(
+        &self,
+        record: Record<'a>,
+        [tools, response, transcripts]: [bool; 3],
+    ) -> Result<Vec<(&'a str, bool)>> {
         let mut used: Vec<&str> = ALWAYS.into_iter().chain([&*self.data_source]).collect();
         used.extend(self.prompt_column(record)?);
         used.extend(tools.then_some("tools"));
         used.extend(OF_RESPONSES.into_iter().filter(|_| response));
+        used.extend(shape::COLUMNS.into_iter().chain(["input"]).filter(|_| transcripts));
         if dump::is_dump(record, &self.prompt)? {
             used.extend(OF_DUMPS);
         } else if !record.0.keys().any(|column| self.holds_answer(column)) {

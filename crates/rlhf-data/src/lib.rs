@@ -20,10 +20,12 @@ mod named_model;
 mod read;
 mod record;
 mod row;
+mod shape;
 mod store;
 mod template;
 mod tokenizer;
 mod trajectories;
+mod turns;
 
 use std::path::Path;
 
@@ -42,9 +44,10 @@ pub use locate::{Split, absolute, expand_home};
 pub use message::Message;
 pub use named_model::NamedModel;
 pub use read::{DataFile, Origin, for_each_row, read_rows, read_text, survey};
-pub use row::Row;
+pub use row::{Row, Transcript};
+pub use shape::Shape;
 pub use store::RowStore;
-pub use tokenizer::{Prompt, Tokenizer, reads_clock};
+pub use tokenizer::{Encoded, Prompt, Tokenizer, reads_clock};
 pub use trajectories::{Provenance, TrajectoryWriter};
 
 /// As `sha256sum` prints it.

@@ -147,3 +147,7 @@ pub(crate) fn decoded(value: &Value) -> Result<Cow<'_, Value>> {
     };
     Ok(Cow::Owned(parsed))
 }
+
+pub(crate) fn common_start<'a>(a: &'a str, b: &str) -> &'a str {
+    &a[..a.chars().zip(b.chars()).take_while(|(a, b)| a == b).map(|(letter, _)| letter.len_utf8()).sum()]
+}

@@ -18,7 +18,7 @@ pub struct RowStore {
     blocks: Vec<Block>,
     sources: Vec<Arc<DataFile>>,
     len: usize,
-    /// Whether any row has a response.
+    /// Whether any row has a response, or is a demonstration or a pair.
     pub has_responses: bool,
     /// Of the rows as they were understood, so it does not depend on the files' names or formats.
     pub fingerprint: String,
@@ -54,7 +54,8 @@ impl RowStore {
                 open.extend(b"]\n");
                 fingerprint(&row, &mut hash)?;
                 row.tools.iter().for_each(|tools| tools_hash.update(format!("{} {tools}", store.len)));
-                (store.len, store.has_responses) = (store.len + 1, store.has_responses || row.has_response());
+                (store.len, store.has_responses) =
+                    (store.len + 1, store.has_responses || row.has_response() || !row.transcripts.is_empty());
                 if open.len() >= BLOCK_BYTES { close(&mut store, &mut open) } else { Ok(()) }
             })?;
         }
@@ -95,5 +96,8 @@ fn fingerprint(row: &Row, hash: &mut Sha256) -> Result<()> {
         (&row.data_source, &row.prompt, &row.templated_prompt, &row.prompt_ids, &row.ground_truth, &row.extra_info);
     let response = (&row.uid, &row.response, &row.response_ids, &row.response_mask, &row.rollout_log_probs, row.reward);
     hash.update(serde_json::to_vec(&(prompt, response))?);
+    if !row.transcripts.is_empty() {
+        hash.update(serde_json::to_vec(&(&row.transcripts, row.margin))?);
+    }
     Ok(())
 }

@@ -56,7 +56,7 @@ impl Pretrained {
         let Some(path) = path else { return Ok(Self { adapter: None, ..self.clone() }) };
         let (model, advice) = (Self::locate(path)?, "choose a model with the actor's tokenizer");
         ensure!(
-            tokenizer.agrees_with(model.files.folder())?,
+            tokenizer.agrees_with(model.files.folder(), true)?,
             "{path} gives tokens other ids than {} does; {advice}",
             self.name()
         );

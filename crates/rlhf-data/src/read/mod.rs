@@ -18,7 +18,7 @@ use crate::hub::names::extension;
 use crate::locate::{Located, locate, warn_of_mixed_splits};
 use crate::record::Record;
 pub use crate::row::origin::{DataFile, Origin};
-use crate::{Columns, Row, Split, builtin};
+use crate::{Columns, Row, Shape, Split, builtin};
 
 /// Is given each record of a file.
 type Take<'a> = &'a mut dyn FnMut(Origin, Map<String, Value>) -> Result<()>;
@@ -37,7 +37,9 @@ pub fn for_each_row(
 pub fn survey(name: &str, columns: &Columns, take: &mut dyn FnMut(Row) -> Result<()>) -> Result<Vec<String>> {
     let mut is_used: BTreeMap<String, bool> = BTreeMap::new();
     for_each_record(name, Split::Train, columns, &mut |record, row| {
-        for (column, used) in columns.uses(record, row.tool_schemas().is_some(), row.has_response())? {
+        for (column, used) in
+            columns.uses(record, [row.tool_schemas().is_some(), row.has_response(), !row.transcripts.is_empty()])?
+        {
             *is_used.entry(column.into()).or_default() |= used;
         }
         take(row)
@@ -56,6 +58,7 @@ fn for_each_record(
     take: &mut dyn FnMut(Record, Row) -> Result<()>,
 ) -> Result<()> {
     if name.starts_with(builtin::PREFIX) {
+        ensure!(columns.shape.is_none_or(|shape| shape == Shape::Prompts), "{name}: {}", Shape::Prompts.advice());
         let rows = builtin::rows(name).with_context(|| format!("there is no {name}, only {}", builtin::TASKS))?;
         let origin = Origin::of(DataFile { name: name.into(), form: "built in".into(), ..DataFile::default() });
         let mut rows = rows.into_iter().zip(1..).map(|(row, number)| Row { origin: origin.at(number), ..row });

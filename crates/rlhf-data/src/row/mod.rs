@@ -1,6 +1,7 @@
 //! One row of data: verl's schema, and the columns of a stored trajectory.
 
 pub(crate) mod origin;
+mod transcript;
 
 use std::borrow::Cow;
 
@@ -9,16 +10,18 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use self::origin::Origin;
+use self::transcript::Reader;
+pub use self::transcript::Transcript;
 use crate::message::{self, flattened};
 use crate::record::{ANSWERS, PROMPT_JSON, Record, TRUTH_JSON, brief, decoded, plain, refuse_media, text};
-use crate::{Columns, Message, dump};
+use crate::{Columns, Message, Shape, dump};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Row {
     #[serde(skip)]
     pub origin: Origin,
     pub data_source: Option<String>,
-    /// Empty only beside `prompt_ids`.
+    /// Empty only beside `prompt_ids` or `transcripts`.
     pub prompt: Vec<Message>,
     /// The same as a template sees it, if a message has more than a role and text: with parts, and without padding.
     pub chat: Option<Vec<Value>>,
@@ -41,6 +44,9 @@ pub struct Row {
     pub response_mask: Option<Vec<bool>>,
     pub rollout_log_probs: Option<Vec<f32>>,
     pub reward: Option<f64>,
+    /// One for a demonstration, and two for a pair, the chosen first.
+    pub transcripts: Vec<Transcript>,
+    pub margin: Option<f64>,
 }
 
 impl Row {
@@ -60,6 +66,14 @@ impl Row {
 
     /// Puts it first, unless the row has a system message or is past the template. Says whether the row now has it.
     pub fn add_system_prompt(&mut self, text: &str) -> bool {
+        if !self.transcripts.is_empty() {
+            return self
+                .transcripts
+                .iter_mut()
+                .filter_map(|each| (!each.add_system_prompt(text)).then_some(()))
+                .count()
+                == 0;
+        }
         let own = self.prompt.iter().find(|message| message.role == "system");
         if own.is_some() || self.prompt_ids.is_some() || self.templated_prompt.is_some() {
             return own.is_some_and(|own| own.content == text);
@@ -116,6 +130,8 @@ impl Row {
             ("response_ids", json!(self.response_ids)),
             ("response_mask", json!(mask)),
             ("rollout_log_probs", json!(self.rollout_log_probs.as_ref().map(short))),
+            ("transcripts", json!((!self.transcripts.is_empty()).then_some(&self.transcripts))),
+            ("margin", json!(self.margin)),
         ];
         columns.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.into(), value)).collect()
     }
@@ -138,12 +154,42 @@ impl Row {
             ..Self::default()
         };
         ensure!(row.prompt_ids.as_ref().is_none_or(|ids| !ids.is_empty()), "`prompt_ids` is empty");
-        row.read_prompt(record, columns, is_padded)?;
-        row.read_answer(record, columns)?;
-        if columns.reads_responses() {
-            row.read_response(record)?;
+        let found = if is_dump { Shape::Prompts } else { Shape::of(record)? };
+        let has_prompt = row.prompt_ids.is_some() || columns.prompt_column(record)?.is_some();
+        let is_trajectory = has_prompt && (record.has("response")? || record.has("response_ids")?);
+        match (columns.shape, found) {
+            (Some(Shape::Prompts), _) | (None, Shape::Prompts) => row.read_as_prompt(record, columns, is_padded)?,
+            (Some(Shape::Demonstrations), Shape::Prompts) if is_trajectory => {
+                row.read_as_prompt(record, columns, is_padded)?
+            }
+            (Some(wanted), _) if wanted != found => bail!("{}; it has {}", found.advice(), record.names()),
+            // It could be given to `rlhf train` too, for which the other columns may hold anything.
+            (None, _) if has_prompt && row.read_as_prompt(record, columns, is_padded).is_ok() => {
+                _ = row.read_transcripts(record, columns, found)
+            }
+            _ => row.read_transcripts(record, columns, found)?,
         }
         Ok(row)
+    }
+
+    fn read_as_prompt(&mut self, record: Record, columns: &Columns, is_padded: bool) -> Result<()> {
+        self.read_prompt(record, columns, is_padded)?;
+        self.read_answer(record, columns)?;
+        if columns.reads_responses() { self.read_response(record) } else { Ok(()) }
+    }
+
+    fn read_transcripts(&mut self, record: Record, columns: &Columns, shape: Shape) -> Result<()> {
+        let reader = Reader { record, prompt: columns.prompt_column(record)?, is_padded: self.origin.source.is_padded };
+        if shape == Shape::Demonstrations {
+            self.transcripts = vec![reader.demonstration()?];
+            return Ok(());
+        }
+        let margin = |margin: &Value| {
+            number(margin).with_context(|| format!("`margin` is {}, not a finite number", brief(margin)))
+        };
+        self.margin = record.number("margin")?.map(margin).transpose()?;
+        self.transcripts = reader.pair()?.into();
+        Ok(())
     }
 
     fn read_prompt(&mut self, record: Record, columns: &Columns, is_padded: bool) -> Result<()> {
@@ -156,9 +202,12 @@ impl Row {
                 bail!("the prompt is missing: `{name}` is null or empty; fill it in, or remove the row")
             }
             (None, _) => bail!(
-                "there is no `{}` column, only {}; each row must be one prompt, and data.prompt_key names its column",
+                "there is no `{}` column, only {}; each row must be one prompt, and data.prompt_key names its column{}",
                 columns.prompt,
-                record.names()
+                record.names(),
+                Some(Shape::of(record)?)
+                    .filter(|&shape| shape != Shape::Prompts)
+                    .map_or(String::new(), |shape| format!(". As they are, {}", shape.advice()))
             ),
         };
         // Stored trajectories have each role and text, and beside them the whole. If those were edited since, they win.

@@ -12,6 +12,7 @@ use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value};
 
+pub use self::rewrite::{GENERATION_END, GENERATION_START};
 use crate::limits;
 
 const NAME: &str = "chat_template";

@@ -9,7 +9,7 @@ use super::filters::{ADD, CONCAT, MODULO};
 
 pub fn for_minijinja(source: &str, syntax: SyntaxConfig) -> Result<String> {
     // Jinja2 reads every line end as LF.
-    let mut source = without_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
+    let mut source = with_generation_marks(&source.replace("\r\n", "\n").replace('\r', "\n"));
     let mut edits = Vec::new();
     let tree = serde_json::to_value(parse(&source, super::NAME, syntax)?)?;
     let mut operators = vec![("Rem", '%', MODULO), ("Concat", '~', CONCAT)];
@@ -22,12 +22,22 @@ pub fn for_minijinja(source: &str, syntax: SyntaxConfig) -> Result<String> {
     Ok(source)
 }
 
-/// transformers' own `{% generation %}` block only marks the assistant's text, and renders as its content.
-fn without_generation_tags(source: &str) -> String {
+pub const GENERATION_START: &str = "rlhf_generation_start";
+pub const GENERATION_END: &str = "rlhf_generation_end";
+
+/// transformers' own `{% generation %}` block marks the assistant's text. It becomes its content between two variables,
+/// which are set only to find that text.
+fn with_generation_marks(source: &str) -> String {
     let rewrite = |piece: &str| match piece.split_once("%}") {
         Some((tag, rest)) => match tag.trim_matches(|c: char| c.is_whitespace() || "-+".contains(c)) {
-            "generation" => format!("{}%}}{rest}", tag.replace("generation", "with")),
-            "endgeneration" => format!("{}%}}{rest}", tag.replace("endgeneration", "endwith")),
+            "generation" => {
+                let (before, after) = tag.split_once("generation").unwrap_or_default();
+                format!("{before}with %}}{{{{ {GENERATION_START} }}}}{{% with{after}%}}{rest}")
+            }
+            "endgeneration" => {
+                let (before, after) = tag.split_once("endgeneration").unwrap_or_default();
+                format!("{before}endwith %}}{{{{ {GENERATION_END} }}}}{{% endwith{after}%}}{rest}")
+            }
             _ => piece.to_owned(),
         },
         None => piece.to_owned(),

@@ -15,7 +15,9 @@ use self::files::Files;
 use self::long::shortened;
 use crate::chat::{Chat, ChatOptions};
 use crate::hub::names::{GENERATION, TOKENIZER};
-use crate::{Message, Row, sha256};
+use crate::record::common_start;
+use crate::turns::Rendering;
+use crate::{Message, Row, Transcript, sha256};
 
 pub struct Tokenizer {
     folder: PathBuf,
@@ -35,6 +37,13 @@ pub struct Prompt {
     pub is_shortened: bool,
     /// It is from a rollout dump, and its special tokens could not be put back.
     pub lacks_special_tokens: bool,
+}
+
+/// A transcript as token ids. Each `[tokens]`.
+pub struct Encoded {
+    pub ids: Vec<u32>,
+    /// Which are trained on. The first never is, since nothing predicts it.
+    pub mask: Vec<bool>,
 }
 
 impl Tokenizer {
@@ -138,6 +147,40 @@ impl Tokenizer {
         }
     }
 
+    /// The whole is tokenized at once, and a token that reaches into a trained span is trained on. Of a text that is far
+    /// longer than `limit` tokens, only a part is tokenized, which is longer too.
+    pub fn encode_transcript(&self, transcript: &Transcript, tools: Option<&[Value]>, limit: usize) -> Result<Encoded> {
+        let (text, spans, is_raw) = match transcript {
+            Transcript::Text { prompt, completion } => {
+                let span = prompt.len()..usize::MAX;
+                (format!("{prompt}{completion}"), vec![span], true)
+            }
+            Transcript::Chat { messages, prompt } => {
+                let rendering = Rendering::new(&self.chat, messages, tools)?;
+                let spans = rendering.turns(*prompt)?;
+                (rendering.text, spans, !self.has_template())
+            }
+        };
+        let kept = shortened(self, &text, limit)?.map_or(text.len(), |short| common_start(&text, &short).len());
+        let encoding = self.inner.encode(&text[..kept], is_raw).map_err(Error::msg)?;
+        let (mut ids, mut mask, mut covered) = (encoding.get_ids().to_vec(), Vec::new(), 0);
+        for &(start, end) in encoding.get_offsets() {
+            // Some tokenizers leave a token's spaces out of its offsets.
+            let start = start.min(covered);
+            mask.push(!mask.is_empty() && spans.iter().any(|span| span.start < end && start < span.end));
+            covered = covered.max(end);
+        }
+        // A template writes the end token itself.
+        if is_raw && spans.last().is_some_and(|last| last.end >= text.len()) {
+            if !ids.last().is_some_and(|last| self.end_tokens.contains(last)) {
+                ids.push(*self.end_tokens.first().context("the model has no end token to put after a text")?);
+            }
+            mask.truncate(ids.len() - 1);
+            mask.push(!mask.is_empty());
+        }
+        Ok(Encoded { ids, mask })
+    }
+
     /// From now on, texts lose their start so as to fit, special tokens and all.
     pub fn cut_to(&mut self, max_length: usize) -> Result<()> {
         let params =
@@ -209,14 +252,15 @@ impl Tokenizer {
         self.inner.decode(ids, false).map_err(Error::msg)
     }
 
-    /// Whether the tokenizer in `folder`, if there is one, gives each token that both files have the same id.
-    pub fn agrees_with(&self, folder: &Path) -> Result<bool> {
+    /// Whether the tokenizer in `folder`, if there is one, gives each of our tokens the same id. With `may_lack`, only those
+    /// that it has count.
+    pub fn agrees_with(&self, folder: &Path, may_lack: bool) -> Result<bool> {
         if folder == self.folder || !folder.join(TOKENIZER).exists() {
             return Ok(true);
         }
         let other = Files::read(folder).and_then(|files| vocabulary::build(&files));
         let other = other.with_context(|| format!("cannot load the tokenizer in {}", folder.display()))?;
-        let agrees = |(token, &id): (&String, &u32)| other.token_to_id(token).is_none_or(|other| other == id);
+        let agrees = |(token, &id): (&String, &u32)| other.token_to_id(token).map_or(may_lack, |other| other == id);
         Ok(self.inner.get_vocab(true).iter().filter(|&(_, &id)| (id as usize) < self.size).all(agrees))
     }
 

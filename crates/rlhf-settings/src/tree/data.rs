@@ -56,6 +56,7 @@ impl Data {
             data_source: self.reward_fn_key.clone(),
             answer: self.answer_key.clone(),
             ignores_responses: self.ignore_responses,
+            ..Columns::default()
         }
     }
 
