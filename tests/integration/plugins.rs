@@ -204,8 +204,13 @@ fn the_headers_agree_with_the_rust_structs() {
         Plugin rlhf_plugin: plan balance;
     };
     let all = format!("{assertions}{added}");
+    let newest = assertions! {
+        LossBatch rlhf_loss_batch: ref_log_probs entropy tokens;
+        PairBatch rlhf_pair_batch: pairs scores references lengths margins losses derivatives rewards;
+        Plugin rlhf_plugin: compare;
+    };
     for (header, assertions) in [
-        ("crates/rlhf-core/include/rlhf.h", &all),
+        ("crates/rlhf-core/include/rlhf.h", &format!("{all}{newest}")),
         ("tests/data/v1/rlhf-1.1.h", &all),
         ("tests/data/v1/rlhf.h", &assertions),
     ] {

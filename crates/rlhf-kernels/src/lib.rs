@@ -36,8 +36,8 @@ pub use layout::{Indices, Pages, Segment, Segments};
 pub use offload::Fetching;
 pub use reference::Reference;
 pub use types::{
-    Activation, AdamStep, Attended, Draw, Gradient, Heads, NormKind, NormWeights, Qkv, Rotation, Sampled, Sampling,
-    TokenGradient, TokenStats,
+    Activation, AdamStep, Attended, Divergence, Draw, Gradient, Heads, NormKind, NormWeights, Qkv, Rotation, Sampled,
+    Sampling, TokenGradient, TokenStats,
 };
 
 /// The most float32 rows for each key, and for each value, that attention's backward pass adds up in on a GPU.
@@ -156,6 +156,20 @@ pub trait Kernels: Send + Sync {
 
     /// The gradient of `logits`, in the precision. It may take their memory.
     fn token_stats_backward(&self, logits: Tensor, rows: &[TokenGradient], temperature: f32) -> Result<Tensor>;
+
+    /// For each row of float32 `logits` and `teacher`, both `[rows, vocabulary]`: the divergence between their tempered
+    /// softmaxes. Also gives the gradient of the weighted sum by `logits`, in the precision, which may take their memory.
+    fn divergence(
+        &self,
+        logits: Tensor,
+        teacher: &Tensor,
+        weights: &[f32],
+        kind: Divergence,
+        temperature: f32,
+    ) -> Result<(Vec<f32>, Tensor)> {
+        let (values, gradient) = reference::divergence([&logits, teacher], weights, kind, temperature)?;
+        Ok((values, gradient.to_dtype(self.precision())?))
+    }
 
     /// Draws tokens from rows of `logits [rows, vocabulary]`, by the inverse of the distribution in token order.
     fn sample(&self, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<Sampled>>;

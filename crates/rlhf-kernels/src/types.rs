@@ -212,3 +212,14 @@ impl AdamStep {
             .map(|x| x as f32)
     }
 }
+
+/// Between a student's distribution `p` and a teacher's `q`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Divergence {
+    /// KL(p ‖ q)
+    ReverseKl,
+    /// KL(q ‖ p)
+    ForwardKl,
+    /// The mean of each one's KL to their even mixture.
+    JensenShannon,
+}

@@ -27,6 +27,8 @@ pub struct ClassifierConfig {
     pub context: usize,
     pub vocabulary: usize,
     pub parameters: u64,
+    /// If `rlhf reward` made it: `chat` or `text`.
+    pub trained_on: Option<String>,
     body: Body<Config, EncoderConfig>,
     pad: Option<u32>,
 }
@@ -54,6 +56,9 @@ pub struct ClassifierInput {
 }
 
 impl ClassifierConfig {
+    /// A field of `config.json`.
+    pub const TRAINED_ON: &str = "rlhf_trained_on";
+
     pub fn read(folder: &Path) -> Result<Self> {
         let path = folder.join("config.json");
         let read = || Self::parse(serde_json::from_slice(&std::fs::read(&path)?)?);
@@ -87,7 +92,8 @@ impl ClassifierConfig {
             let config = family.with_context(|| unsupported(name, &ENCODERS.map(|(name, _)| name)))?.parse(fields)?;
             (config.context, Footprint::parameters(&config)?, Body::Decoder(config))
         };
-        Ok(Self { labels, is_multi_label, context, vocabulary, parameters, body, pad })
+        let trained_on = fields.text(Self::TRAINED_ON)?.map(Into::into);
+        Ok(Self { trained_on, labels, is_multi_label, context, vocabulary, parameters, body, pad })
     }
 
     /// The memory that its weights will take.

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result, ensure};
 use candle_core::Tensor;
 use rlhf_kernels::{Cpu, Kernels};
+use serde_json::Value;
 
 use crate::arch::builder::{Head, Training};
 use crate::arch::config::Config;
@@ -114,6 +115,11 @@ impl Model {
 
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    /// Of the `config.json` that is exported.
+    pub fn set_field(&mut self, name: &str, value: Value) {
+        self.config.json.insert(name.into(), value);
     }
 
     pub fn kernels(&self) -> &dyn Kernels {

@@ -147,8 +147,8 @@ impl Tokenizer {
         }
     }
 
-    /// The whole is tokenized at once, and a token that reaches into a trained span is trained on. Of a text that is far
-    /// longer than `limit` tokens, only a part is tokenized, which is longer too.
+    /// The whole is tokenized at once, and a token that reaches into a trained span is trained on. A text that is far
+    /// longer than `limit` tokens loses its middle, but keeps more than that many at each end.
     pub fn encode_transcript(&self, transcript: &Transcript, tools: Option<&[Value]>, limit: usize) -> Result<Encoded> {
         let (text, spans, is_raw) = match transcript {
             Transcript::Text { prompt, completion } => {
@@ -161,13 +161,16 @@ impl Tokenizer {
                 (rendering.text, spans, !self.has_template())
             }
         };
-        let kept = shortened(self, &text, limit)?.map_or(text.len(), |short| common_start(&text, &short).len());
-        let encoding = self.inner.encode(&text[..kept], is_raw).map_err(Error::msg)?;
+        let short = shortened(self, &text, limit)?;
+        let kept = short.as_deref().unwrap_or(&text);
+        let (head, lost) = (common_start(&text, kept).len(), text.len() - kept.len());
+        let moved = |at: usize| at.min(head.max(at.saturating_sub(lost)));
+        let encoding = self.inner.encode(kept, is_raw).map_err(Error::msg)?;
         let (mut ids, mut mask, mut covered) = (encoding.get_ids().to_vec(), Vec::new(), 0);
         for &(start, end) in encoding.get_offsets() {
             // Some tokenizers leave a token's spaces out of its offsets.
             let start = start.min(covered);
-            mask.push(!mask.is_empty() && spans.iter().any(|span| span.start < end && start < span.end));
+            mask.push(!mask.is_empty() && spans.iter().any(|span| moved(span.start) < end && start < moved(span.end)));
             covered = covered.max(end);
         }
         // A template writes the end token itself.

@@ -7,8 +7,8 @@ mod attention;
 use candle_core::{D, DType, Device, Result, Tensor};
 
 use crate::{
-    Activation, AdamStep, Attended, Draw, Gradient, Heads, Indices, Kernels, NormKind, NormWeights, Pages, Qkv,
-    Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats,
+    Activation, AdamStep, Attended, Divergence, Draw, Gradient, Heads, Indices, Kernels, NormKind, NormWeights, Pages,
+    Qkv, Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats,
 };
 
 pub struct Reference {
@@ -240,4 +240,33 @@ fn log_softmax(x: &Tensor) -> Result<(Tensor, Tensor)> {
     let shifted = x.broadcast_sub(&max)?;
     let log_sum = shifted.exp()?.sum_keepdim(D::Minus1)?.log()?;
     Ok((shifted.broadcast_sub(&log_sum)?, (log_sum + max)?))
+}
+
+/// The values, and their weighted gradient in float32.
+pub(crate) fn divergence(
+    logits: [&Tensor; 2],
+    weights: &[f32],
+    kind: Divergence,
+    temperature: f32,
+) -> Result<(Vec<f32>, Tensor)> {
+    let [log_p, log_q] =
+        logits.map(|logits| Ok::<_, candle_core::Error>(log_softmax(&(logits / f64::from(temperature))?)?.0));
+    let (log_p, log_q) = (log_p?, log_q?);
+    let (p, q) = (log_p.exp()?, log_q.exp()?);
+    let expect = |probs: &Tensor, x: &Tensor| (probs * x)?.sum_keepdim(1);
+    // From a derivative by the probabilities to one by the tempered logits.
+    let through_softmax = |d: &Tensor| &p * d.broadcast_sub(&expect(&p, d)?)?;
+    let gap = (&log_p - &log_q)?;
+    let (values, gradient) = match kind {
+        Divergence::ReverseKl => (expect(&p, &gap)?, through_softmax(&gap)?),
+        Divergence::ForwardKl => (expect(&q, &gap)?.neg()?, (&p - &q)?),
+        Divergence::JensenShannon => {
+            let log_mixture = (log_p.maximum(&log_q)? + ((gap.abs()?.neg()?.exp()? + 1.0)? * 0.5)?.log()?)?;
+            let [own, other] = [&log_p, &log_q].map(|log_probs| (log_probs - &log_mixture)? * 0.5);
+            let own = own?;
+            ((expect(&p, &own)? + expect(&q, &other?)?)?, through_softmax(&own)?)
+        }
+    };
+    let scales = (Tensor::new(weights, p.device())?.unsqueeze(1)? / f64::from(temperature))?;
+    Ok((values.squeeze(1)?.to_vec1()?, gradient.broadcast_mul(&scales)?))
 }

@@ -12,6 +12,8 @@ pub enum Head {
     Language,
     /// One number for each token.
     Value,
+    /// One number for a whole sequence, with no bias, as a reward model has.
+    Score,
     /// So many for each token, as a classifier has.
     Labels(usize),
 }
@@ -80,15 +82,17 @@ impl<'a> Builder<'a> {
             Head::Language => {
                 return linear(if tied { embedding.tokens } else { self.weight("lm_head", &shape) }, None);
             }
-            Head::Value => 1,
+            Head::Value | Head::Score => 1,
             Head::Labels(labels) => labels,
         };
         let trainable = *self.training != Training::Frozen;
         let init = if self.is_classifier { Init::Stored } else { Init::Zeros };
+        let module = if self.head == Head::Score { "score" } else { module };
         let weight = self.spec(module, "weight", &[outputs, shape[1]], init, trainable);
         // A sequence classifier, such as a reward model, has this name in every family, and no bias.
         self.specs[weight.0].alias = Some("score.weight");
-        linear(weight, Some(self.spec(module, "bias", &[outputs], Init::StoredOrZeros, trainable)))
+        let has_bias = self.head != Head::Score;
+        linear(weight, has_bias.then(|| self.spec(module, "bias", &[outputs], Init::StoredOrZeros, trainable)))
     }
 
     pub fn linear(&mut self, module: &str, inputs: usize, outputs: usize, bias: bool) -> Linear {

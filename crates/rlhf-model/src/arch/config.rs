@@ -59,6 +59,11 @@ impl Family {
 }
 
 impl Config {
+    /// A classifier reads its result at the last token that is not this one.
+    pub fn pad_token(&self) -> Option<u32> {
+        u32::try_from(self.json.get("pad_token_id")?.as_u64()?).ok()
+    }
+
     /// Whether it was saved with a classification head in place of the language-model head.
     pub(crate) fn is_classifier(&self) -> bool {
         Fields(&self.json).is_classifier()

@@ -81,9 +81,14 @@ impl Model {
         let on_the_hub = base.trim_start_matches("hf://");
         let named = on_the_hub.split_once('@').filter(|_| Path::new(base).is_relative());
         let (base, revision) = named.map_or((on_the_hub, None), |(base, revision)| (base, Some(revision)));
+        let task = match self.head {
+            Head::Language => "CAUSAL_LM",
+            Head::Score => "SEQ_CLS",
+            _ => "TOKEN_CLS",
+        };
         let config = json!({
-            "peft_type": "LORA",
-            "task_type": if self.head == Head::Value { "TOKEN_CLS" } else { "CAUSAL_LM" },
+        "peft_type": "LORA",
+            "task_type": task,
             "base_model_name_or_path": base,
             "revision": revision,
             "r": lora.rank,
@@ -102,7 +107,11 @@ impl Model {
         config.retain(|key, _| !["auto_map", "transformers_weights", "num_labels"].contains(&&**key));
         let mut config = Value::Object(config);
         let [family, language] = self.config.family.class;
-        let class = if self.head == Head::Language { language } else { "ForTokenClassification" };
+        let class = match self.head {
+            Head::Language => language,
+            Head::Score => "ForSequenceClassification",
+            _ => "ForTokenClassification",
+        };
         config["architectures"] = json!([format!("{family}{class}")]);
         // transformers 4 reads the first, and 5 the second.
         for key in ["torch_dtype", "dtype"] {
@@ -112,7 +121,7 @@ impl Model {
                 _ => "float32",
             });
         }
-        if self.head == Head::Value {
+        if self.head != Head::Language {
             config["id2label"] = json!({"0": "LABEL_0"});
             config["label2id"] = json!({"LABEL_0": 0});
         }

@@ -1,6 +1,7 @@
 //! Passes through a model: over a pack, to score or train, and over one token of each sequence, to decode.
 
 pub mod decode;
+pub mod distill;
 pub mod outputs;
 pub mod pack;
 pub mod packed;

@@ -59,7 +59,7 @@ impl Model {
     }
 
     /// Equal runs of outputs whose logits fit a chunk.
-    fn chunks(&self, outputs: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+    pub(super) fn chunks(&self, outputs: usize) -> impl Iterator<Item = Range<usize>> + use<> {
         let count = outputs.div_ceil((Hardware::of(self.kernels()).logit_chunk() / self.config.vocabulary).max(1));
         (0..count).map(move |index| outputs * index / count..outputs * (index + 1) / count)
     }

@@ -79,6 +79,14 @@ impl Pack {
         Ok(pack)
     }
 
+    /// Leaves only the outputs for which `wanted` is true, of which there must be one.
+    pub fn keep_outputs(&mut self, wanted: &[bool]) {
+        for column in [&mut self.predictors, &mut self.targets] {
+            let mut wanted = wanted.iter();
+            column.retain(|_| wanted.next() == Some(&true));
+        }
+    }
+
     /// The rows that a pass computes.
     pub fn token_count(&self) -> usize {
         self.tokens.len()
@@ -113,8 +121,13 @@ pub struct Limits {
 
 /// Splits sequences into passes, as lists of indices. Those with one prompt stay together if the limits allow.
 pub fn micro_batches(sequences: &[Sequence], limits: Limits) -> Vec<Vec<usize>> {
+    micro_batches_in_runs(sequences, 1, limits)
+}
+
+/// The same where each `run` of sequences, such as a pair, stays together and in order whatever the limits.
+pub fn micro_batches_in_runs(sequences: &[Sequence], run: usize, limits: Limits) -> Vec<Vec<usize>> {
     let mut order: Vec<usize> = (0..sequences.len()).collect();
-    order.sort_by_key(|&index| sequences[index]);
+    order.sort_by_key(|&index| sequences[index - index % run]);
     // The rows that `added` brings to a pass that ends with `last`.
     let cost = |mut last: Option<usize>, added: &[usize]| -> usize {
         let cost_of = |&index: &usize| {
@@ -129,9 +142,10 @@ pub fn micro_batches(sequences: &[Sequence], limits: Limits) -> Vec<Vec<usize>> 
     };
 
     let (mut batches, mut open, mut rows, mut outputs) = (Vec::new(), Vec::<usize>::new(), 0, 0);
-    for group in order.chunk_by(|&a, &b| limits.share_prefixes && sequences[a].prompt == sequences[b].prompt) {
+    let prompt = |index: usize| sequences[index - index % run].prompt;
+    for group in order.chunk_by(|&a, &b| a / run == b / run || (limits.share_prefixes && prompt(a) == prompt(b))) {
         let fits_alone = within(group.len(), cost(None, group), outputs_of(group));
-        for unit in group.chunks(if fits_alone { group.len() } else { 1 }) {
+        for unit in group.chunks(if fits_alone { group.len() } else { run }) {
             let fits =
                 within(open.len() + unit.len(), rows + cost(open.last().copied(), unit), outputs + outputs_of(unit));
             if !fits && !open.is_empty() {
