@@ -52,7 +52,7 @@ pub fn tool(name: &str) -> PathBuf {
     cache.join("rlhf-tools/bin").join(name)
 }
 
-/// A temporary current folder, in which `models`, `ppo_step`, `inputs`, `classifiers` and `v1` lead to the test data.
+/// A temporary current folder, in which `models`, `inputs` and so on lead to the test data.
 pub struct Sandbox {
     folder: tempfile::TempDir,
     binary: PathBuf,
@@ -73,9 +73,14 @@ impl Sandbox {
         let binary = env!("CARGO_BIN_EXE_rlhf").into();
         let sandbox = Self { folder: tempfile::tempdir().unwrap(), binary, env: vec![("HF_HUB_OFFLINE", "1".into())] };
         let data = repository("tests/data");
-        for (root, name) in
-            [(reference, "models"), (reference, "ppo_step"), (&data, "inputs"), (&data, "classifiers"), (&data, "v1")]
-        {
+        for (root, name) in [
+            (reference, "models"),
+            (reference, "ppo_step"),
+            (reference, "objectives"),
+            (&data, "inputs"),
+            (&data, "classifiers"),
+            (&data, "v1"),
+        ] {
             std::os::unix::fs::symlink(root.join(name), sandbox.path(name)).unwrap();
         }
         sandbox

@@ -20,7 +20,7 @@ use anyhow::{Result, bail, ensure};
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use rlhf_dist::World;
 use rlhf_kernels::allocator::{self, Allocator};
-use rlhf_settings::{Inputs, reference, verl_reference};
+use rlhf_settings::{Inputs, Objective, reference, verl_reference};
 use rlhf_track::{console, report};
 
 use crate::commands::{ablate, data, doctor, eval, plugin, rollout, train};
@@ -57,16 +57,19 @@ Examples:
 enum Command {
     /// Train a model, on its own samples or on stored trajectories; with no model and no data, run the demo
     #[command(after_help = TRAIN_EXAMPLES)]
-    Train {
-        #[command(flatten)]
-        settings: SettingsArgs,
-        /// The run's folder, from whose newest checkpoint it resumes [default: a new one under runs/]
-        #[arg(long, value_name = "DIR")]
-        out: Option<PathBuf>,
-        /// Check the settings and the data, print the resolved settings, and load no weights
-        #[arg(long)]
-        dry_run: bool,
-    },
+    Train(TrainArgs),
+    /// Fine-tune a model on demonstrations: `messages`, `prompt` and `completion`, or `text`
+    #[command(after_help = "Example:\n  rlhf sft model.path=Qwen/Qwen2.5-0.5B data.train_files=chats.jsonl")]
+    Sft(TrainArgs),
+    /// Train a reward model on pairs: `chosen` and `rejected`
+    #[command(after_help = "Example:\n  rlhf reward model.path=runs/sft/model data.train_files=pairs.jsonl")]
+    Reward(TrainArgs),
+    /// Train a model on pairs, with DPO or another preference loss
+    #[command(after_help = "Example:\n  rlhf dpo model.path=runs/sft/model data.train_files=pairs.jsonl --plugin ipo")]
+    Dpo(TrainArgs),
+    /// Train a model towards a teacher's distribution, on its own samples or on stored responses
+    #[command(after_help = "Example:\n  rlhf distill model.path=SMALL teacher.path=LARGE data.train_files=train.csv")]
+    Distill(TrainArgs),
     /// Sample and score every training prompt, and store the trajectories
     #[command(after_help = "Example:\n  rlhf rollout rollout.n=4 data.train_max_samples=80 --out samples.parquet")]
     Rollout {
@@ -146,6 +149,18 @@ enum Command {
 }
 
 #[derive(Args)]
+struct TrainArgs {
+    #[command(flatten)]
+    settings: SettingsArgs,
+    /// The run's folder, from whose newest checkpoint it resumes [default: a new one under runs/]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Check the settings and the data, print the resolved settings, and load no weights
+    #[arg(long)]
+    dry_run: bool,
+}
+
+#[derive(Args)]
 struct SettingsArgs {
     /// A YAML file of settings, and settings that override it, in our keys or verl's
     #[arg(value_name = "CONFIG.yaml | KEY=VALUE")]
@@ -179,13 +194,20 @@ impl SettingsArgs {
             );
         }
         ensure!(files.len() <= 1, "give one config file, not {}", files.join(" and "));
-        Ok(Inputs { file: files.first().map(Into::into), overrides, plugins: self.plugins, out, is_stored: false })
+        Ok(Inputs { file: files.first().map(Into::into), overrides, plugins: self.plugins, out, ..Inputs::default() })
     }
 }
 
 fn run(command: Command, world: World) -> Result<()> {
+    let train = |TrainArgs { settings, out, dry_run }, objective| {
+        train::train(&Inputs { objective, ..settings.into_inputs(out)? }, dry_run, world)
+    };
     match command {
-        Command::Train { settings, out, dry_run } => train::train(&settings.into_inputs(out)?, dry_run, world),
+        Command::Train(arguments) => train(arguments, None),
+        Command::Sft(arguments) => train(arguments, Some(Objective::Sft)),
+        Command::Reward(arguments) => train(arguments, Some(Objective::Reward)),
+        Command::Dpo(arguments) => train(arguments, Some(Objective::Dpo)),
+        Command::Distill(arguments) => train(arguments, Some(Objective::Distill)),
         Command::Rollout { settings, out } => rollout::rollout(&settings.into_inputs(None)?, &out, world),
         Command::Eval { settings, json } => eval::eval(&settings.into_inputs(None)?, json, world),
         Command::Ablate { settings, vary, seeds, out } => {
@@ -233,7 +255,11 @@ fn main() -> ExitCode {
     };
     let joined = match &command {
         Command::Plan { .. } => handover::to_cuda().map(|()| World::default()),
-        Command::Train { settings, .. }
+        Command::Train(TrainArgs { settings, .. })
+        | Command::Sft(TrainArgs { settings, .. })
+        | Command::Reward(TrainArgs { settings, .. })
+        | Command::Dpo(TrainArgs { settings, .. })
+        | Command::Distill(TrainArgs { settings, .. })
         | Command::Rollout { settings, .. }
         | Command::Eval { settings, .. }
         | Command::Ablate { settings, .. } => handover::to_cuda().and_then(|()| ranks::join(settings.ranks)),

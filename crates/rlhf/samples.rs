@@ -5,7 +5,7 @@ use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use rlhf_data::{Episode, Tokenizer, group_numbers, grouped};
+use rlhf_data::{Batch, Episode, Tokenizer, group_numbers, grouped};
 use rlhf_dist::Group;
 use rlhf_rollout::rewards::ground_truth;
 use rlhf_settings::Settings;
@@ -19,7 +19,9 @@ pub fn sample(kind: &str, episode: &Episode, tokenizer: &Tokenizer) -> Result<Sa
     Ok(Sample { kind: kind.into(), prompt, response, score: episode.score.value })
 }
 
-pub fn best_and_worst(batch: &[Episode], tokenizer: &Tokenizer) -> Result<Vec<Sample>> {
+/// None, if the batch has no scores.
+pub fn best_and_worst(batch: &Batch, tokenizer: &Tokenizer) -> Result<Vec<Sample>> {
+    let batch = if batch.is_scored { &batch.episodes[..] } else { &[] };
     let by_score = |a: &&Episode, b: &&Episode| a.score.value.total_cmp(&b.score.value);
     let extremes = [("best", batch.iter().max_by(by_score)), ("worst", batch.iter().min_by(by_score))];
     extremes.into_iter().filter_map(|(kind, found)| Some(sample(kind, found?, tokenizer))).collect()

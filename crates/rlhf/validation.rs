@@ -1,13 +1,16 @@
 //! Scores a model on the validation data.
 
+use std::sync::Arc;
+
 use anyhow::Result;
-use rlhf_data::{Draws, Tokenizer};
+use rlhf_data::{Draws, Episode, Example, Tokenizer};
 use rlhf_dist::Group;
 use rlhf_model::Model;
 use rlhf_rollout::rewards::{Rewards, Round};
 use rlhf_rollout::{Dataset, Sampler, ValidationScores};
 use rlhf_settings::Settings;
 use rlhf_track::{Metrics, Sample};
+use rlhf_train::{Evaluation, Objective};
 use serde::{Deserialize, Serialize};
 
 use crate::samples::{Dump, sample};
@@ -32,6 +35,24 @@ pub struct Validator<'a> {
 }
 
 impl<'a> Validator<'a> {
+    /// By the objective's own measure, or else by the rewards of the policy's answers.
+    pub fn evaluate(&self, objective: &mut dyn Objective, rewards: &mut Rewards, step: usize) -> Result<Validation> {
+        let key = |row, sample| Draws::Validation.key(self.settings.seed, 0, row, sample);
+        let episodes = |policy: &Model, examples: Result<Vec<Arc<Example>>>| match examples? {
+            stored if self.data.is_offline => stored.iter().map(|each| Episode::stored(each, self.tokenizer)).collect(),
+            prompts => self.sampler.respond(policy, &prompts, key, "validating"),
+        };
+        let mut chunks = self.data.chunks();
+        let mut next = |policy: &Model| chunks.next().map(|examples| episodes(policy, examples)).transpose();
+        let Some(Evaluation { core, others }) = objective.evaluate(&mut next)? else {
+            return self.validate(objective.policy(), rewards, step);
+        };
+        let (mut metrics, name) = (Metrics::default(), self.settings.objective.command());
+        metrics.set(format!("val-core/{name}/{}/mean@1", core.0), core.1);
+        others.into_iter().for_each(|(other, value)| metrics.set(format!("val-aux/{name}/{other}/mean@1"), value));
+        Ok(Validation { metrics, samples: Vec::new() })
+    }
+
     /// Answers every row. The random numbers are the same each time, so that a change is the model's.
     pub fn validate(&self, model: &Model, rewards: &mut Rewards, step: usize) -> Result<Validation> {
         let (val, key) = (&self.settings.val, |row, sample| Draws::Validation.key(self.settings.seed, 0, row, sample));

@@ -41,6 +41,9 @@ const ONLINE: &str = "model.path=models/llama data.train_files=builtin:arithmeti
 const OFFLINE: &str = "model.path=models/llama data.train_files=inputs/offline/text.parquet data.batch_size=16 \
     trainer.steps=2 actor.lr=1e-2 actor.eps=1e-2 critic.lr=1e-2 critic.eps=1e-2";
 
+const PAIRS: &str = "model.path=models/llama data.train_files=objectives/dpo/data.jsonl data.batch_size=4 \
+    trainer.steps=2 actor.lr=1e-2 actor.eps=1e-2";
+
 const VAL: &str = "data.val_files=builtin:arithmetic/test";
 
 fn without_timing(steps: &[Value]) -> Vec<Vec<(String, Value)>> {

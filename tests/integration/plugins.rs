@@ -7,8 +7,8 @@ use std::process::Command;
 use rlhf_host::{Kind, Registry};
 use serde_json::Value;
 
-use crate::ONLINE;
 use crate::common::{Sandbox, read_json, repository, succeed};
+use crate::{ONLINE, PAIRS};
 
 /// Builds `sources` against the frozen version 1 header, as `name` in the sandbox.
 fn cc(sandbox: &Sandbox, name: &str, source: &Path, flags: &[&str]) {
@@ -49,8 +49,14 @@ fn copy_library(sandbox: &Sandbox, name: &str, to: &str) {
 fn train_with(sandbox: &Sandbox, spec: &str, name: &str) {
     let out = format!("run-{}", spec.replace(['/', '#'], "_"));
     // The length penalty gives every reward some signal.
-    let steps = sandbox
-        .train(&out, &format!("{ONLINE} algorithm.kl_in_loss=true plugins.shapers=length_penalty --plugin {spec}"));
+    let online = format!("{ONLINE} algorithm.kl_in_loss=true plugins.shapers=length_penalty");
+    let is_for_pairs = sandbox.run(&format!("plugin show {spec}")).stdout.contains("kind: preference-loss");
+    let settings = match (is_for_pairs, name) {
+        (true, "bradley_terry") => format!("{PAIRS} objective=reward"),
+        (true, _) => format!("{PAIRS} objective=dpo"),
+        (false, _) => online,
+    };
+    let steps = sandbox.train(&out, &format!("{settings} --plugin {spec}"));
     assert!(steps[1]["actor/grad_norm"].as_f64().unwrap() > 0.0, "{spec}");
     let record = read_json(&sandbox.path(&format!("{out}/plugins.json")));
     assert!(record["plugins"].as_array().unwrap().iter().any(|plugin| plugin["name"] == name), "{spec}");

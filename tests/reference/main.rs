@@ -5,6 +5,7 @@ mod algorithms;
 #[path = "../common.rs"]
 mod common;
 mod models;
+mod objectives;
 mod ppo_step;
 mod preference;
 

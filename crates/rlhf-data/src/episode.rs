@@ -9,7 +9,7 @@ use rlhf_track::Metrics;
 use rlhf_track::statistics::mean;
 use serde::{Deserialize, Serialize};
 
-use crate::example::Example;
+use crate::example::{Example, StoredResponse};
 use crate::tokenizer::Tokenizer;
 
 /// A prompt, one response to it, and that response's score.
@@ -79,6 +79,13 @@ impl Episode {
         })
     }
 
+    /// Of an example that has a stored response.
+    pub fn stored(example: &Arc<Example>, tokenizer: &Tokenizer) -> Result<Self> {
+        let StoredResponse { tokens, mask, rollout_log_probs, truncated } = example.stored.clone().unwrap_or_default();
+        let drawn = rollout_log_probs.map(|log_probs| Drawn { log_probs, stats: Vec::new() });
+        Ok(Self { mask, drawn, ..Self::new(example, tokens, truncated, tokenizer)? })
+    }
+
     /// The share of its runs of three tokens that repeat an earlier one.
     fn repetition(&self) -> f64 {
         let runs = self.tokens.windows(3);
@@ -98,13 +105,15 @@ impl Score {
     }
 }
 
-/// A step's scored episodes.
+/// A step's episodes. Those of a pair are neighbours, the chosen first.
 #[derive(Default)]
 pub struct Batch {
     pub episodes: Vec<Episode>,
     /// The episodes that one row of the data gave. Batch sizes count rows.
     pub per_row: usize,
     pub epoch: usize,
+    /// Not every objective needs scores.
+    pub is_scored: bool,
     /// Responses whose reward failed.
     pub failures: usize,
     /// The rewards' and the shapers' means.
@@ -115,10 +124,13 @@ impl Batch {
     /// Under verl's names. The limits are on prompts' and responses' lengths.
     pub fn describe(&self, [prompt_limit, response_limit]: [usize; 2], metrics: &mut Metrics) {
         self.metrics.iter().for_each(|(name, value)| metrics.add(name, value));
-        metrics.set("reward/failures", self.failures as f64);
+
         metrics.set("training/epoch", self.epoch as f64);
         let each = |field: fn(&Episode) -> f64| self.episodes.iter().map(field).collect::<Vec<_>>();
-        metrics.summarise("critic/score", &each(|episode| episode.score.value));
+        if self.is_scored {
+            metrics.set("reward/failures", self.failures as f64);
+            metrics.summarise("critic/score", &each(|episode| episode.score.value));
+        }
         let response_lengths = each(|episode| episode.tokens.len() as f64);
         for (name, lengths, limit) in [
             ("prompt_length", &each(|episode| episode.example.prompt.len() as f64), prompt_limit),

@@ -28,7 +28,7 @@ impl Hardware {
 
     /// Logits in a chunk. Each chunk reads the head's weights and adds to their gradient, which a GPU needs many rows
     /// to pay for.
-    pub(crate) fn logit_chunk(self) -> usize {
+    pub fn logit_chunk(self) -> usize {
         self.gpu_bytes.map_or(1 << 24, |bytes| bytes as usize / 256)
     }
 }

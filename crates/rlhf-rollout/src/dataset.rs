@@ -7,12 +7,14 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use rand::seq::index;
 use rayon::prelude::*;
-use rlhf_data::{DataFile, Draws, Example, LengthEstimator, Row, RowStore, Split, grouped, numbered};
+use rlhf_data::{
+    DataFile, Draws, Example, LengthEstimator, Row, RowStore, Shape, Split, Transcript, grouped, numbered,
+};
 use rlhf_model::stream;
-use rlhf_settings::Data;
+use rlhf_settings::{Data, Objective};
 use rlhf_track::console::{self, Bar};
 
-use crate::prepare::Preparer;
+use crate::prepare::{Dropped, Preparer};
 
 /// Rows that `eval`, `rollout` and validation take at a time.
 const CHUNK: usize = 1024;
@@ -47,6 +49,9 @@ struct Facts {
     tokens: usize,
     with_log_probs: usize,
     with_rewards: usize,
+    with_margins: usize,
+    /// Demonstrations and pairs that are text, and no chats.
+    plain_texts: usize,
     /// How many rows each is true of.
     remarks: BTreeMap<Remark, usize>,
 }
@@ -54,7 +59,7 @@ struct Facts {
 /// What a user should know of a row.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Remark {
-    Dropped,
+    Dropped(Dropped),
     CutPrompt,
     CutResponse,
     LacksSpecialTokens,
@@ -70,7 +75,8 @@ impl Dataset {
             Use::Validation => (&data.val_files, data.val_max_samples, Split::Validation),
             _ => (&data.train_files, data.train_max_samples, Split::Train),
         };
-        let (store, name) = (RowStore::read(files, split, &data.columns())?, files.join(", "));
+        let (store, name) =
+            (RowStore::read(files, split, &data.columns(preparer.objective.shape()))?, files.join(", "));
         ensure!(u32::try_from(store.count()).is_ok(), "{name} has more than {} rows; use a part of it", u32::MAX);
 
         let mut chosen: Vec<u32> = match most.filter(|&most| most < store.count()) {
@@ -81,7 +87,7 @@ impl Dataset {
             most => (0..most.unwrap_or(store.count()) as u32).collect(),
         };
         chosen.sort_unstable();
-        let is_offline = purpose == Use::Training && store.has_responses;
+        let is_offline = (purpose == Use::Training || preparer.objective != Objective::Ppo) && store.has_responses;
         let mut dataset = Self { store, preparer, is_offline, facts: Facts::default() };
 
         // Collected first, so that the error is the first row's and not the fastest thread's.
@@ -92,7 +98,11 @@ impl Dataset {
             dataset.facts.add(part?);
         }
         dataset.warn(&name, chosen.len());
-        ensure!(dataset.count() > 0, "{name}: no rows are left of {}; raise data.max_prompt_length", chosen.len());
+        ensure!(
+            dataset.count() > 0,
+            "{name}: no rows are left of {}; raise data.max_prompt_length, or see why above",
+            chosen.len()
+        );
         Ok(dataset)
     }
 
@@ -111,9 +121,12 @@ impl Dataset {
             facts.remark(Remark::UnusedTools, is_rendered && loses_tools);
             facts.remark(Remark::ClosedReply, is_rendered && is_closed);
             facts.with_rewards += usize::from(row.reward.is_some());
-            let is_kept = self.check_row(row, &mut estimator, &mut facts).with_context(|| origin.to_string())?;
-            facts.kept.extend(is_kept.then_some(index));
-            facts.remark(Remark::Dropped, !is_kept);
+            facts.with_margins += usize::from(row.margin.is_some());
+            facts.plain_texts += usize::from(matches!(row.transcripts.first(), Some(Transcript::Text { .. })));
+            match self.check_row(row, &mut estimator, &mut facts).with_context(|| origin.to_string())? {
+                Some(why) => facts.remark(Remark::Dropped(why), true),
+                None => facts.kept.push(index),
+            }
             if index % 1024 == 0 {
                 bar.advance(1024);
             }
@@ -126,8 +139,8 @@ impl Dataset {
         self.preparer.data.system_prompt.as_ref().is_none_or(|text| row.add_system_prompt(text))
     }
 
-    /// Says whether the row is kept.
-    fn check_row(&self, row: Row, estimator: &mut LengthEstimator, facts: &mut Facts) -> Result<bool> {
+    /// Says why the row is dropped, if it is.
+    fn check_row(&self, row: Row, estimator: &mut LengthEstimator, facts: &mut Facts) -> Result<Option<Dropped>> {
         let most_response = self.preparer.data.max_response_length;
         if !self.is_offline && row.prompt_ids.is_none() && row.templated_prompt.is_none() {
             let limit = self.preparer.prompt_limit(most_response)?;
@@ -135,14 +148,19 @@ impl Dataset {
             let is_well_within = |&estimate: &usize| estimate > 0 && estimate + estimate / 4 + 8 <= limit;
             if let Some(estimate) = estimator.estimate(&row, limit)?.filter(is_well_within) {
                 facts.note_lengths(estimate, most_response);
-                return Ok(true);
+                return Ok(None);
             }
         }
-        let Some((example, changes)) = self.preparer.prepare(0, row, self.is_offline)? else { return Ok(false) };
-        facts.note_lengths(
-            example.prompt.len(),
-            example.stored.as_ref().map_or(most_response, |stored| stored.tokens.len()),
-        );
+        let (examples, changes) = match self.preparer.prepare(0, row, self.is_offline)? {
+            Ok(prepared) => prepared,
+            Err(why) => return Ok(Some(why)),
+        };
+        // A pair goes through a pass whole.
+        let response = |example: &Example| example.stored.as_ref().map_or(most_response, |stored| stored.tokens.len());
+        let (example, last) = (&examples[0], &examples[examples.len() - 1]);
+        let shared = example.prompt.iter().zip(&last.prompt).take_while(|(a, b)| a == b).count();
+        let prompts = example.prompt.len() + last.prompt.len() - shared;
+        facts.note_lengths(prompts, examples.iter().map(response).sum());
         facts.remark(Remark::CutPrompt, changes.cut_prompt);
         facts.remark(Remark::CutResponse, changes.cut_response);
         facts.remark(Remark::LacksSpecialTokens, changes.lacks_special_tokens);
@@ -151,16 +169,24 @@ impl Dataset {
             let identity = example.row.uid.as_deref().ok_or(&example.prompt);
             facts.groups.push(BuildHasherDefault::<DefaultHasher>::new().hash_one(identity));
         }
-        Ok(true)
+        Ok(None)
     }
 
     fn warn(&self, name: &str, count: usize) {
         let Data { max_prompt_length, max_response_length, .. } = self.preparer.data;
+        let shape = self.preparer.objective.shape();
         for (remark, affected) in &self.facts.remarks {
             let what = match remark {
-                Remark::Dropped => {
+                Remark::Dropped(Dropped::Overlong) if shape != Shape::Prompts => &format!(
+                    "were dropped as too long (data.max_prompt_length={max_prompt_length}, \
+                     data.max_response_length={max_response_length}, or the model's context)"
+                ),
+                Remark::Dropped(Dropped::Overlong) => {
                     &format!("were dropped for overlong prompts (data.max_prompt_length={max_prompt_length})")
                 }
+                Remark::Dropped(Dropped::NothingToTrain) => "were dropped, since they have nothing to train on",
+                Remark::Dropped(Dropped::EqualSides) => "were dropped, since `chosen` and `rejected` are the same",
+                Remark::Dropped(Dropped::LowReward) => "were left out, since their reward is below data.min_reward",
                 Remark::CutPrompt => &format!("had their prompts cut (data.max_prompt_length={max_prompt_length})"),
                 Remark::CutResponse => {
                     &format!("had their responses cut (data.max_response_length={max_response_length})")
@@ -183,7 +209,12 @@ impl Dataset {
             };
             console::warn(format!("{name}: {affected} of {count} rows {what}"));
         }
-        if self.is_offline && self.facts.with_rewards == 0 {
+        if shape == Shape::Demonstrations && self.facts.with_rewards > 0 && self.preparer.data.min_reward.is_none() {
+            console::warn(format!(
+                "{name} has rewards, and all its rows are imitated; data.min_reward picks the good ones"
+            ));
+        }
+        if self.is_offline && self.facts.with_rewards == 0 && shape == Shape::Prompts {
             console::note(format!(
                 "{name} has responses, which are trained on, and none is sampled; data.ignore_responses=true takes its \
                  rows as prompts"
@@ -224,6 +255,15 @@ impl Dataset {
         self.facts.with_log_probs
     }
 
+    pub fn rows_with_margins(&self) -> usize {
+        self.facts.with_margins
+    }
+
+    /// Whether most of its demonstrations or pairs are text, and no chats.
+    pub fn is_plain_text(&self) -> bool {
+        2 * self.facts.plain_texts > self.count()
+    }
+
     /// What a stored row has in common with the rest of its group.
     pub fn group(&self, index: usize) -> u64 {
         self.facts.groups[index]
@@ -243,18 +283,17 @@ impl Dataset {
         self.rows(0..self.count()).filter(|row| !row.as_ref().is_ok_and(|row| self.is_offline && row.reward.is_some()))
     }
 
+    /// One for each row, or two for a pair.
     pub fn examples(&self, indices: &[usize]) -> Result<Vec<Arc<Example>>> {
         let rows: Vec<Row> = self.rows(indices.iter().copied()).collect::<Result<_>>()?;
         let prepare = |(mut row, &index): (Row, &usize)| {
             self.add_system_prompt(&mut row);
             let origin = row.origin.clone();
-            let prepared = self
-                .preparer
-                .prepare(index, row, self.is_offline)
-                .and_then(|kept| kept.context("the prompt is too long"));
-            Ok(Arc::new(prepared.with_context(|| origin.to_string())?.0))
+            let prepared = self.preparer.prepare(index, row, self.is_offline).with_context(|| origin.to_string())?;
+            Ok(prepared.ok().with_context(|| format!("{origin}: the prompt is too long"))?.0)
         };
-        rows.into_par_iter().zip(indices).map(prepare).collect()
+        let examples: Vec<Vec<Example>> = rows.into_par_iter().zip(indices).map(prepare).collect::<Result<_>>()?;
+        Ok(examples.into_iter().flatten().map(Arc::new).collect())
     }
 
     /// All the examples in order, some at a time.
@@ -291,6 +330,8 @@ impl Facts {
         self.tokens += later.tokens;
         self.with_log_probs += later.with_log_probs;
         self.with_rewards += later.with_rewards;
+        self.with_margins += later.with_margins;
+        self.plain_texts += later.plain_texts;
         later.remarks.into_iter().for_each(|(remark, more)| *self.remarks.entry(remark).or_default() += more);
     }
 }

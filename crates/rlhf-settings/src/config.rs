@@ -6,7 +6,7 @@ use anyhow::Result;
 use rlhf_track::secrets::Secrets;
 use serde_json::{Map, Value};
 
-use crate::tree::Settings;
+use crate::tree::{Objective, Settings};
 use crate::value::{Section, is_within};
 use crate::verl;
 
@@ -106,7 +106,10 @@ impl Config {
     /// Those that only say where, whence and within what limit to run are left out.
     fn unmasked(&self) -> Vec<Assignment> {
         let passing = ["trainer.out", "trainer.memory_gb", "checkpoint.resume", "checkpoint.resume_from", "val.only"];
-        let unused = || self.unused.iter().map(String::as_str).chain(passing);
+        // PPO is what settings with no objective mean.
+        let is_ppo = self.settings.objective == Objective::Ppo;
+        let passing = passing.into_iter().chain(is_ppo.then_some("objective"));
+        let unused = || self.unused.iter().map(String::as_str).chain(passing.clone());
         let entries =
             self.settings.entries().into_iter().filter(|entry| !unused().any(|key| is_within(&entry.key, key)));
         entries.map(|entry| (entry.key, entry.value)).collect()

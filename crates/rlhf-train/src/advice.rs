@@ -19,6 +19,9 @@ pub struct Adviser {
 
 impl Adviser {
     pub fn review(&mut self, metrics: &Metrics, settings: &Settings, events: &mut Events) {
+        if settings.objective != rlhf_settings::Objective::Ppo {
+            return;
+        }
         let limits = &settings.guard;
         if metrics.get(SIGNAL) == Some(0.0) {
             events.raise(

@@ -7,12 +7,12 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use rand::seq::SliceRandom;
 use rlhf_data::{Batch, Tokenizer};
-use rlhf_dist::Group;
+use rlhf_dist::{Group, interrupt};
 use rlhf_model::{AdamW, AdamWConfig, Gradients, Model, Snapshot, StreamKey, stream};
 use rlhf_settings::{Learning, Schedule};
-use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 use rlhf_track::statistics::GB;
+use rlhf_track::{Metrics, Step};
 use serde::{Deserialize, Serialize};
 
 use crate::loss::{Aggregator, count};
@@ -108,15 +108,25 @@ impl Learner {
 
     /// The episodes of each optimizer step, over all epochs.
     pub fn mini_batches(&self, batch: &Batch, key: StreamKey) -> Vec<Vec<usize>> {
-        let (mut order, mut rng): (Vec<usize>, _) = ((0..batch.episodes.len()).collect(), stream(key));
+        self.mini_batches_in_runs(batch, 1, key)
+    }
+
+    /// The same where each `run` of neighbours stays together.
+    pub fn mini_batches_in_runs(&self, batch: &Batch, run: usize, key: StreamKey) -> Vec<Vec<usize>> {
+        let (mut order, mut rng): (Vec<usize>, _) = ((0..batch.episodes.len()).step_by(run).collect(), stream(key));
         let mut mini_batches = Vec::new();
         for _ in 0..self.learning.epochs {
             if self.learning.shuffle {
                 order.shuffle(&mut rng);
             }
-            mini_batches.extend(order.chunks(self.learning.mini_batch_size * batch.per_row).map(Vec::from));
+            let firsts = order.chunks(self.learning.mini_batch_size * batch.per_row / run);
+            mini_batches.extend(firsts.map(|firsts| firsts.iter().flat_map(|&first| first..first + run).collect()));
         }
         mini_batches
+    }
+
+    pub fn mini_batch_size(&self) -> usize {
+        self.learning.mini_batch_size
     }
 
     pub fn aggregator(&self, mini_batch: &Flat) -> Aggregator {
@@ -187,6 +197,22 @@ impl Learner {
             means.set(format!("perf/mfu/{name}"), mfu);
         }
         Ok(updates)
+    }
+
+    /// A whole step of an objective with one learner. `accumulate` is also given the step's progress bar.
+    pub fn learn(
+        &mut self,
+        mini_batches: &[Vec<usize>],
+        limits: UpdateLimits,
+        step: &mut Step,
+        mut accumulate: impl FnMut(&Self, &[usize], &Bar) -> Result<Sums>,
+    ) -> Result<Updates> {
+        // From here on weights change, so a signal waits for the step's end.
+        let (_hold, bar) = (interrupt::hold(), Bar::new("update", mini_batches.iter().map(Vec::len).sum()));
+        step.enter("update_actor")?;
+        let updates =
+            self.update(mini_batches, limits, &mut step.metrics, |this, each| accumulate(this, each, &bar))?;
+        step.enter("guard").map(|()| updates)
     }
 
     /// The share of all GPUs' peak rate that went into useful work, since the model had done `flops`.

@@ -1,19 +1,26 @@
 //! Objectives, and the guards around them. Internal to rlhf: nothing here is a stable interface.
 //!
-//! Start at `ppo/mod.rs`. An [`Objective`] updates its learners from a batch, and never knows where that came from.
+//! Start at `supervised.rs`, and then `ppo/mod.rs`.
+//! An [`Objective`] updates its learners from a batch, and never knows where that came from.
 
 mod advice;
 pub mod correction;
+mod distill;
 mod guard;
 pub mod learner;
 pub mod loss;
 mod objective;
 mod passes;
 pub mod ppo;
+mod preference;
 mod reference;
+mod supervised;
 
 pub use advice::Adviser;
+pub use distill::{Distill, Teacher};
 pub use guard::Guard;
-pub use objective::Objective;
+pub use objective::{Evaluation, Objective};
 pub use passes::Splitter;
+pub use preference::{Preference, Scorer};
 pub use reference::ReferencePolicy;
+pub use supervised::Supervised;

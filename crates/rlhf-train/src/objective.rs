@@ -1,7 +1,7 @@
 //! What a run learns from its batches.
 
 use anyhow::Result;
-use rlhf_data::Batch;
+use rlhf_data::{Batch, Episode};
 use rlhf_host::Instance;
 use rlhf_model::Model;
 use rlhf_track::Step;
@@ -18,13 +18,29 @@ pub trait Objective {
     fn learners_mut(&mut self) -> Vec<&mut Learner>;
 
     /// With the names of their slots.
-    fn plugins(&mut self) -> Vec<(&'static str, &mut Instance)>;
+    fn plugins(&mut self) -> Vec<(&'static str, &mut Instance)> {
+        Vec::new()
+    }
 
     /// What its models have computed on this rank so far.
     fn flops(&self) -> u64;
 
     /// Updates the learners from a batch. `None` if the batch left nothing to learn from.
     fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut Step) -> Result<Option<Health>>;
+
+    /// Measures the policy on held-out episodes. `None` if it is to be judged by the rewards of its samples instead.
+    fn evaluate(&mut self, _chunks: Chunks) -> Result<Option<Evaluation>> {
+        Ok(None)
+    }
+}
+
+/// Gives the next held-out episodes, which it may sample from the policy, until there are none.
+pub type Chunks<'a> = &'a mut dyn FnMut(&Model) -> Result<Option<Vec<Episode>>>;
+
+pub struct Evaluation {
+    /// The main measure, by name. Higher is better.
+    pub core: (&'static str, f64),
+    pub others: Vec<(&'static str, f64)>,
 }
 
 /// What the guards judge a step by.
@@ -34,6 +50,13 @@ pub struct Health {
     pub kl_coefficients: KlCoefficients,
     /// If [`UpdateLimits`] asked for one.
     pub probe: Option<Probe>,
+}
+
+impl Health {
+    /// Of an objective with one learner and no KL term.
+    pub fn of(updates: Updates) -> Self {
+        Self { updates: vec![updates], kl_coefficients: KlCoefficients { in_loss: 0.0, in_reward: 0.0 }, probe: None }
+    }
 }
 
 /// The policy as its update left it. Means over the trained tokens of some episodes.

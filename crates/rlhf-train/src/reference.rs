@@ -6,7 +6,7 @@ use anyhow::Result;
 use rlhf_data::Episode;
 use rlhf_model::Model;
 
-use crate::passes::{Column, Splitter, log_probs};
+use crate::passes::{Column, Sequences, Splitter, log_probs};
 
 pub struct ReferencePolicy {
     pub model: Model,
@@ -23,7 +23,9 @@ impl ReferencePolicy {
         let known = |episode: &Episode| self.known.get(&episode.example.index).cloned().unwrap_or_default();
         let mut column: Column<f32> = episodes.iter().map(known).collect();
         let wanted: Vec<usize> = (0..episodes.len()).filter(|&at| column[at].is_empty()).collect();
-        for (at, stats) in splitter.describe(&self.model, (episodes, &wanted), temperature, "reference")? {
+        for (at, stats) in
+            splitter.describe(&self.model, (&Sequences::of(episodes), &wanted), temperature, "reference")?
+        {
             column[at] = log_probs(&stats);
             if episodes[at].example.stored.is_some() {
                 self.known.insert(episodes[at].example.index, column[at].clone());

@@ -12,8 +12,8 @@ use super::{Checkpoint, Identity, Manifest, path, steps};
 use crate::folder::{self, CHECKPOINTS, MODEL};
 
 /// What a run that branches off a checkpoint must keep, since the stored position and weights depend on it.
-const KEPT_BY_A_BRANCH: [&str; 5] =
-    ["data.batch_size", "model.lora_rank", "model.lora_alpha", "model.lora_targets", "critic.lora_rank"];
+const KEPT_BY_A_BRANCH: [&str; 6] =
+    ["objective", "data.batch_size", "model.lora_rank", "model.lora_alpha", "model.lora_targets", "critic.lora_rank"];
 
 #[derive(Serialize, Deserialize)]
 pub enum Start {

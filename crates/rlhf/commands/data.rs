@@ -8,8 +8,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use rlhf_data::{
-    ChatOptions, Columns, ModelFiles, Prompt, Row, Split, Tokenizer, count_tokens, expand_home, for_each_row, gsm8k,
-    survey,
+    ChatOptions, Columns, Encoded, ModelFiles, Prompt, Row, Shape, Split, Tokenizer, count_tokens, expand_home,
+    for_each_row, gsm8k, survey,
 };
 use rlhf_model::StoredAdapter;
 use rlhf_track::console::{self, one_line};
@@ -57,7 +57,7 @@ pub struct Options {
     /// Put before each prompt, as data.system_prompt
     #[arg(long, value_name = "TEXT")]
     system_prompt: Option<String>,
-    /// Print the first prompt as this model will see it, and count tokens
+    /// Print the first row as this model will see it, with the trained tokens marked, and count tokens
     #[arg(long, value_name = "MODEL", conflicts_with = "json")]
     model: Option<String>,
     /// In place of the model's own, as data.chat_template
@@ -75,7 +75,13 @@ fn object(json: &str) -> serde_json::Result<Map<String, Value>> {
 impl Options {
     fn columns(&self) -> Columns {
         let (prompt, answer) = (self.prompt_key.clone(), self.answer_key.clone());
-        Columns { prompt, answer, ignores_responses: self.ignore_responses, ..Columns::default() }
+        Columns {
+            prompt,
+            answer,
+            ignores_responses: self.ignore_responses,
+            shape: self.ignore_responses.then_some(Shape::Prompts),
+            ..Columns::default()
+        }
     }
 
     fn completed(&self, mut row: Row) -> Row {
@@ -150,6 +156,8 @@ struct Summary {
     seen: Option<String>,
     /// Whether the model's template has no place for the rows' tools.
     loses_tools: bool,
+    /// How many rows have none, one and two.
+    transcripts: [usize; 3],
 }
 
 impl Summary {
@@ -168,7 +176,10 @@ impl Summary {
         }
 
         let mut prompt_tokens = row.prompt_ids.as_ref().map(Vec::len);
-        if let Some(tokenizer) = tokenizer {
+        self.transcripts[row.transcripts.len()] += 1;
+        if let Some(tokenizer) = tokenizer.filter(|_| !row.transcripts.is_empty()) {
+            self.add_transcripts(row, tokenizer)?;
+        } else if let Some(tokenizer) = tokenizer {
             let Prompt { ids, is_shortened, .. } = tokenizer.encode_prompt(row, EXACT_TOKENS)?;
             let tokens =
                 if is_shortened { count_tokens(tokenizer, &tokenizer.render_prompt(row)?)? } else { ids.len() };
@@ -178,8 +189,18 @@ impl Summary {
                 let text = tokenizer.decode_all(&ids[..ids.len().min(EXACT_TOKENS)])?;
                 let about = if is_shortened { "about " } else { "" };
                 let end = if tokens > EXACT_TOKENS { "(and so on)" } else { "(the response starts here)" };
-                self.seen =
-                    Some(format!("{}, as the model sees it, in {about}{tokens} tokens:\n{text}◀ {end}", row.origin));
+                let response = row.response_ids.as_ref().map(|ids| {
+                    let mask = row.response_mask.clone().unwrap_or(vec![true; ids.len()]);
+                    marked(ids, &mask, tokenizer).map(|text| format!("\n{text}"))
+                });
+                let response = response
+                    .transpose()?
+                    .or(row.response.as_ref().map(|text| format!("\n⟦{text}⟧")))
+                    .unwrap_or_default();
+                self.seen = Some(format!(
+                    "{}, as the model sees it, in {about}{tokens} tokens:\n{text}◀ {end}{response}",
+                    row.origin
+                ));
             }
         }
         let characters = row.prompt.iter().map(|message| message.content.chars().count()).sum();
@@ -197,9 +218,27 @@ impl Summary {
         Ok(())
     }
 
+    fn add_transcripts(&mut self, row: &Row, tokenizer: &Tokenizer) -> Result<()> {
+        let mut shown = format!("{}, as the model sees it, with what is trained on between ⟦ and ⟧:", row.origin);
+        for (transcript, side) in row.transcripts.iter().zip(["chosen", "rejected"]) {
+            let Encoded { ids, mask } = tokenizer.encode_transcript(transcript, row.tool_schemas(), EXACT_TOKENS)?;
+            self.lengths.entry("tokens").or_default().push(ids.len() as u32);
+            self.lengths.entry("trained tokens").or_default().push(mask.iter().filter(|&&it| it).count() as u32);
+            if self.seen.is_none() {
+                shown += &if row.transcripts.len() > 1 { format!("\n{side}:\n") } else { "\n".into() };
+                shown += &marked(&ids, &mask, tokenizer)?;
+            }
+        }
+        self.loses_tools |= row.tool_schemas().is_some() && !tokenizer.reads_tools();
+        self.seen.get_or_insert(shown);
+        Ok(())
+    }
+
     fn print(self, mut unused: Vec<String>) {
         let rows: usize = self.files.iter().map(|(_, count)| count).sum();
         console::result(match self.groups.len() {
+            0 if self.transcripts[2] > 0 => format!("{rows} rows of pairs, for `rlhf dpo` and `rlhf reward`"),
+            0 if self.transcripts[1] > 0 => format!("{rows} rows of demonstrations, for `rlhf sft`"),
             0 => format!("{rows} rows of prompts"),
             groups => format!("{rows} rows of stored trajectories, in {groups} groups"),
         });
@@ -239,4 +278,14 @@ impl Summary {
         }
         self.seen.iter().for_each(|seen| console::result(format!("\n{seen}")));
     }
+}
+
+/// The text, with each run of trained tokens in brackets.
+fn marked(ids: &[u32], mask: &[bool], tokenizer: &Tokenizer) -> Result<String> {
+    let tokens: Vec<(u32, bool)> = ids.iter().copied().zip(mask.iter().copied()).take(EXACT_TOKENS).collect();
+    let show = |run: &[(u32, bool)]| {
+        let text = tokenizer.decode_all(&run.iter().map(|(id, _)| *id).collect::<Vec<_>>())?;
+        Ok(if run[0].1 { format!("⟦{text}⟧") } else { text })
+    };
+    tokens.chunk_by(|a, b| a.1 == b.1).map(show).collect()
 }

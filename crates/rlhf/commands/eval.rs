@@ -5,24 +5,29 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rlhf_dist::World;
 use rlhf_rollout::Use;
-use rlhf_settings::{Inputs, Settings};
+use rlhf_rollout::rewards::Rewards;
+use rlhf_settings::{Inputs, Objective, Settings};
 use rlhf_track::console;
 
 use crate::checkpoint::{self, Manifest, Start};
 use crate::folder;
 use crate::plan::job::Job;
+use crate::plan::recipe::Others;
 use crate::plan::{Plan, limits};
 use crate::run::report;
-use crate::validation::Validator;
+use crate::validation::{Validation, Validator};
 
 /// `rlhf train val.only=true`: scores the checkpoint that the run would resume from, and changes none of its files.
 pub fn validate_only(mut plan: Plan) -> Result<()> {
     plan.announce()?;
     let latest = Start::latest(folder::named(plan.settings()).as_deref(), plan.settings())?;
-    let (mut model, mut step) = (plan.load_actor()?, 0);
+    let (is_ppo, mut step) = (plan.settings().objective == Objective::Ppo, 0);
+    let others =
+        if is_ppo { Others { critic: None, reference: None, teacher: None } } else { plan.others.map(Clone::clone) };
+    let mut models = plan.job.load_models(&others)?;
     if let Some(checkpoint) = &latest {
         console::note(format!("Validating {}", checkpoint.path.display()));
-        model.load_trained(&checkpoint.path.join("actor"))?;
+        models.0.load_trained(&checkpoint.path.join("actor"))?;
         step = checkpoint.state.position.step;
     } else {
         console::note("There is no checkpoint, so the starting model is validated");
@@ -30,26 +35,46 @@ pub fn validate_only(mut plan: Plan) -> Result<()> {
     let spares_dumps = latest.is_some() || dumps_beside_a_run(plan.settings());
     let data = plan.val.context("there is no validation data")?;
     let validator = Validator { spares_dumps, ..plan.job.validator(data) };
-    report::validation(&validator.validate(&model, &mut plan.rewards, step)?, plan.job.config.settings.val.show);
+    let mut objective = plan.job.objective(plan.recipe, models, None, false, 0)?;
+    report::validation(
+        &validator.evaluate(&mut *objective, &mut plan.rewards, step)?,
+        plan.job.config.settings.val.show,
+    );
     Ok(())
 }
 
 /// `rlhf eval`
 pub fn eval(inputs: &Inputs, as_json: bool, world: World) -> Result<()> {
     let mut job = open_for_sampling(inputs, world)?;
-    let data = job.data(Use::Validation)?;
-    limits::check_validation(&data, &job.config.settings)?;
-    let mut rewards = job.rewards(&[&data])?;
-    let model = job.load_for_sampling(Use::Validation, &data, &rewards)?;
-
-    let spares_dumps = job.config.is_stored("val.dump_dir") || dumps_beside_a_run(&job.config.settings);
-    let validation = Validator { spares_dumps, ..job.validator(data) }.validate(&model, &mut rewards, 0)?;
+    let validation =
+        if job.config.settings.objective == Objective::Ppo { score(&mut job)? } else { measure(&mut job)? };
     if as_json {
         console::result(serde_json::Value::Object(validation.metrics.to_json()));
     } else {
         report::validation(&validation, job.config.settings.val.show);
     }
     Ok(())
+}
+
+/// By the rewards of its answers.
+fn score(job: &mut Job) -> Result<Validation> {
+    let data = job.data(Use::Validation)?;
+    limits::check_validation(&data, &job.config.settings)?;
+    let mut rewards = job.rewards(&[&data])?;
+    let model = job.load_for_sampling(Use::Validation, &data, &rewards)?;
+    let spares_dumps = job.config.is_stored("val.dump_dir") || dumps_beside_a_run(&job.config.settings);
+    Validator { spares_dumps, ..job.validator(data) }.validate(&model, &mut rewards, 0)
+}
+
+/// As the objective's own runs validate.
+fn measure(job: &mut Job) -> Result<Validation> {
+    let (recipe, others) = job.recipe()?;
+    let data = job.data(Use::Validation)?;
+    if !data.is_offline {
+        limits::check_validation(&data, &job.config.settings)?;
+    }
+    let mut objective = job.objective(recipe, job.load_models(&others)?, None, false, 0)?;
+    job.validator(data).evaluate(&mut *objective, &mut Rewards::new(job.world.all), 0)
 }
 
 /// Whether `val.dump_dir` lies in a run's folder, or holds later steps, which only a run writes.

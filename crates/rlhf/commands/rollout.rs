@@ -7,7 +7,7 @@ use rlhf_data::{Draws, Example, Provenance, Row, TrajectoryWriter, stable_hash};
 use rlhf_dist::World;
 use rlhf_rollout::Use;
 use rlhf_rollout::rewards::Round;
-use rlhf_settings::Inputs;
+use rlhf_settings::{Inputs, Objective};
 use rlhf_track::console::{self, Bar};
 
 use super::eval::open_for_sampling;
@@ -23,6 +23,12 @@ pub fn rollout(inputs: &Inputs, out: &Path, world: World) -> Result<()> {
     ensure!(!out.exists(), "{} already exists; remove it, or choose another --out", out.display());
     folder::require_no_runs_own(out)?;
     let mut job = open_for_sampling(inputs, world)?;
+    let objective = job.config.settings.objective;
+    ensure!(
+        objective == Objective::Ppo,
+        "these settings are for `rlhf {}`; to sample from that run's model, set model.path to it in their place",
+        objective.command()
+    );
     let data = job.data(Use::Rollout)?;
     limits::check_responses("a rollout", data.chunk_size(), job.config.settings.rollout.n, "rollout.n")?;
     limits::check_room(&data, &job.config.settings)?;

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use rlhf_dist::World;
+use rlhf_model::Model;
 use rlhf_settings::{Inputs, Settings};
 use rlhf_track::{RunInfo, Service, Tracker, console};
 use serde_json::{Value, json};
@@ -13,7 +14,8 @@ use super::eval::validate_only;
 use crate::checkpoint::{Identity, Journal, Manifest, Start, State};
 use crate::folder::{self, RunFolder};
 use crate::plan::job::Job;
-use crate::plan::{Models, Plan, plugins};
+use crate::plan::recipe::Others;
+use crate::plan::{Plan, plugins};
 use crate::ranks::listen_for_signals;
 use crate::run::{Records, Run};
 use crate::trainer::Trainer;
@@ -47,7 +49,7 @@ pub fn train(inputs: &Inputs, dry_run: bool, world: World) -> Result<()> {
         return Ok(());
     }
     announce(&mut plan)?;
-    let models = plan.load_models()?;
+    let models = plan.job.load_models(&plan.others)?;
     let path = named.map_or_else(|| world.all.lead(|| Ok(claim.insert(RunFolder::fresh()?).path.clone())), Ok)?;
     run(plan, models, identity, &start, path)
 }
@@ -58,7 +60,7 @@ fn announce(plan: &mut Plan) -> Result<()> {
     if let Some(adapter) = &plan.job.actor.adapter {
         console::note(format!("adapter: the actor goes on from {}", adapter.folder.display()));
     }
-    if plan.critic.is_some() && model.lora_rank > 0 && critic.lora_rank.is_none() {
+    if plan.others.critic.is_some() && model.lora_rank > 0 && critic.lora_rank.is_none() {
         console::note(format!(
             "LoRA: the actor's lora_rank={} covers the critic too, unlike in verl; critic.lora_rank=0 trains all of it",
             model.lora_rank
@@ -67,11 +69,12 @@ fn announce(plan: &mut Plan) -> Result<()> {
     Ok(())
 }
 
-fn run(plan: Plan, models: Models, identity: Identity, start: &Start, path: PathBuf) -> Result<()> {
-    let Plan { job, algorithm, rewards, correction, train, val, order, critic, services, .. } = plan;
+fn run(plan: Plan, models: (Model, Others<Model>), identity: Identity, start: &Start, path: PathBuf) -> Result<()> {
+    let Plan { job, recipe, rewards, correction, train, val, order, others, services, .. } = plan;
     let (settings, tokenizer) = (&job.config.settings, &job.tokenizer);
-    let (total_steps, source) = (order.steps, job.source(train, order, &algorithm));
-    let objective = Box::new(job.ppo(models, algorithm, correction, total_steps));
+    let (total_steps, is_plain_text) = (order.steps, train.is_plain_text());
+    let source = job.source(train, order, &recipe);
+    let objective = job.objective(recipe, models, correction, is_plain_text, total_steps)?;
     let (guard, events) = Default::default();
     let mut trainer = Trainer { settings, cluster: &job.cluster, source, rewards, objective, guard, events };
     let (validator, mut manifest) = (val.map(|data| job.validator(data)), Manifest::new(identity));
@@ -98,7 +101,7 @@ fn run(plan: Plan, models: Models, identity: Identity, start: &Start, path: Path
         tracker = Some(Tracker::start(describe(&path, &job, services), first_step)?);
         Ok(())
     })?;
-    let bases = [&job.actor].into_iter().chain(&critic).map(|model| model.name().to_owned()).collect();
+    let bases = [&job.actor].into_iter().chain(&others.critic).map(|model| model.name().to_owned()).collect();
     Run { trainer, validator, world: job.world, tokenizer, path, manifest, records, tracker, bases, state }.carry_out()
 }
 

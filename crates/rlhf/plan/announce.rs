@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 use rlhf_core::Needs;
+use rlhf_data::Shape;
 use rlhf_model::Footprint;
 use rlhf_rollout::Dataset;
-use rlhf_settings::Settings;
+use rlhf_settings::{Objective, Settings};
 use rlhf_track::console;
 use rlhf_track::statistics::GB;
 
@@ -26,16 +27,17 @@ impl Plan {
             console::note(machines.describe(cluster.ranks.plan));
             strategies.lock().iter().for_each(|strategy| console::note(plugins::describe("parallel", strategy)));
         }
-        let (unit, responses) = if self.train.is_offline {
-            ("stored trajectories", String::new())
-        } else {
-            ("prompts", format!(" × {} = {} responses", rollout.n, data.batch_size * rollout.n))
+        let unit = |data: &Dataset| match settings.objective.shape() {
+            Shape::Pairs => "pairs",
+            Shape::Demonstrations => "demonstrations",
+            Shape::Prompts if data.is_offline => "stored trajectories",
+            Shape::Prompts => "prompts",
         };
-        console::note(format!(
-            "data: {} {unit}, and {} prompts for validation",
-            self.train.count(),
-            self.val.as_ref().map_or(0, Dataset::count)
-        ));
+        let held_out = self.val.as_ref().map_or("0 prompts".into(), |val| format!("{} {}", val.count(), unit(val)));
+        let (unit, responses) =
+            (unit(&self.train), format!(" × {} = {} responses", rollout.n, data.batch_size * rollout.n));
+        let responses = if self.train.is_offline { "" } else { &responses };
+        console::note(format!("data: {} {unit}, and {held_out} for validation", self.train.count()));
         let updates = self.learners(settings).map(|(name, learning)| {
             let count = data.batch_size.div_ceil(learning.mini_batch_size) * learning.epochs;
             format!("{count} {name} update{} of {} {unit}", if count == 1 { "" } else { "s" }, learning.mini_batch_size)
@@ -56,7 +58,10 @@ impl Plan {
     fn warn_of_settings(&self) {
         let settings @ Settings { rollout, trainer, .. } = self.settings();
         let without_log_probs = self.train.count() - self.train.rows_with_log_probs();
-        if self.train.is_offline && without_log_probs > 0 {
+        if settings.objective == Objective::Dpo && self.train.rows_with_margins() > 0 {
+            console::note("the rows' `margin` is given to the loss; of rlhf's own, only that of `rlhf reward` uses it");
+        }
+        if settings.objective == Objective::Ppo && self.train.is_offline && without_log_probs > 0 {
             console::note(format!(
                 "{without_log_probs} rows have no `rollout_log_probs`, so the policy at the start of each step stands \
                  in for the one that wrote them"
@@ -68,17 +73,17 @@ impl Plan {
                 trainer.epochs, self.order.steps
             ));
         }
-        if !self.train.is_offline && rollout.n == 1 && self.algorithm.advantage_needs(Needs::GROUPS) {
+        if !self.train.is_offline && rollout.n == 1 && self.recipe.advantage_needs(Needs::GROUPS) {
             console::warn("rollout.n=1 leaves the estimator no other response to compare with; raise it");
         }
-        if self.critic.is_some() && settings.critic.warmup > self.order.steps {
+        if self.others.critic.is_some() && settings.critic.warmup > self.order.steps {
             console::warn("critic.warmup outlasts the run, so the actor is never updated");
         }
     }
 
     fn warn_of_sizes(&self) -> Result<()> {
         let actor = Footprint::parameters(&self.job.actor.config)? as f64;
-        let critic = self.critic.as_ref().map(|critic| Footprint::parameters(&critic.config)).transpose()?;
+        let critic = self.others.critic.as_ref().map(|critic| Footprint::parameters(&critic.config)).transpose()?;
         let reward = self.rewards.learned().map(|learned| learned.config.parameters);
         for (what, key, size) in [("critic", "critic.path", critic), ("reward model", "reward.model.path", reward)] {
             let Some(ratio) = size.map(|size| size as f64 / actor) else { continue };

@@ -1,19 +1,20 @@
 //! Builds the parts of a run from what was planned.
 
+use anyhow::{Context, Result};
 use rlhf_core::Needs;
-use rlhf_model::{Model, Sampling};
+use rlhf_model::{ClassifierConfig, Divergence, Model, Sampling};
 use rlhf_rollout::sources::{Feed, Filtered, Sampled, Source, Stored};
 use rlhf_rollout::{Dataset, Order, Sampler};
 use rlhf_settings::{Config, Learning, Settings};
 use rlhf_train::correction::Correction;
 use rlhf_train::learner::Learner;
-use rlhf_train::ppo::{Algorithm, Ppo};
-use rlhf_train::{ReferencePolicy, Splitter};
+use rlhf_train::ppo::Ppo;
+use rlhf_train::{Distill, Objective, Preference, ReferencePolicy, Scorer, Splitter, Supervised, Teacher};
 
 use super::device::peak_flops;
 use super::job::Job;
-use super::models::Models;
 use super::options::{engine_config, pass_limits};
+use super::recipe::{Others, Recipe};
 use crate::validation::Validator;
 
 impl Job {
@@ -30,10 +31,11 @@ impl Job {
         Validator { data, sampler, settings, tokenizer: &self.tokenizer, world: self.world.all, spares_dumps: false }
     }
 
-    pub fn source(&self, data: Dataset, order: Order, algorithm: &Algorithm) -> Box<dyn Source + '_> {
+    pub fn source(&self, data: Dataset, order: Order, recipe: &Recipe) -> Box<dyn Source + '_> {
         let (settings, tokenizer) = (&self.config.settings, &self.tokenizer);
-        let [needs_groups, needs_baselines] = [Needs::GROUPS, Needs::BASELINES].map(|it| algorithm.advantage_needs(it));
-        let feed = Feed { data, order, settings, tokenizer, needs_groups, needs_baselines };
+        let [needs_groups, needs_baselines] = [Needs::GROUPS, Needs::BASELINES].map(|it| recipe.advantage_needs(it));
+        let needs_scores = matches!(recipe, Recipe::Ppo { .. });
+        let feed = Feed { data, order, settings, tokenizer, needs_scores, needs_groups, needs_baselines };
         let source: Box<dyn Source> = if feed.data.is_offline {
             Box::new(Stored(feed))
         } else {
@@ -42,12 +44,56 @@ impl Job {
         if settings.algorithm.filter_groups.enable { Box::new(Filtered { source, settings }) } else { source }
     }
 
-    pub fn ppo(&self, models: Models, algorithm: Algorithm, correction: Option<Correction>, steps: usize) -> Ppo<'_> {
-        let settings = &self.config.settings;
-        let actor = self.learner("actor", models.actor, &settings.actor.learning, steps);
-        let critic = models.critic.map(|critic| self.learner("critic", critic, &settings.critic.learning, steps));
-        let reference = models.reference.map(ReferencePolicy::new);
-        Ppo { settings, algorithm, correction, actor, critic, reference, total_steps: steps }
+    /// `is_plain_text` describes its data, and `steps` is the length of its schedule.
+    pub fn objective(
+        &self,
+        recipe: Recipe,
+        (mut actor, others): (Model, Others<Model>),
+        correction: Option<Correction>,
+        is_plain_text: bool,
+        steps: usize,
+    ) -> Result<Box<dyn Objective + '_>> {
+        let settings @ &Settings { seed, .. } = &self.config.settings;
+        let is_reward_model = settings.objective == rlhf_settings::Objective::Reward;
+        let scorer = if is_reward_model { self.as_reward_model(&mut actor, is_plain_text)? } else { Scorer::Policy };
+        let actor = self.learner("actor", actor, &settings.actor.learning, steps);
+        Ok(match recipe {
+            Recipe::Ppo { algorithm, .. } => {
+                let critic = others.critic.map(|model| self.learner("critic", model, &settings.critic.learning, steps));
+                let reference = others.reference.map(ReferencePolicy::new);
+                Box::new(Ppo {
+                    settings,
+                    algorithm: *algorithm,
+                    correction,
+                    actor,
+                    critic,
+                    reference,
+                    total_steps: steps,
+                })
+            }
+            Recipe::Sft => Box::new(Supervised { actor, seed }),
+            Recipe::Preference(loss) => Box::new(Preference::new(actor, *loss, scorer, others.reference, seed)),
+            Recipe::Distill => {
+                let divergence = match settings.teacher.divergence {
+                    rlhf_settings::Divergence::ReverseKl => Divergence::ReverseKl,
+                    rlhf_settings::Divergence::ForwardKl => Divergence::ForwardKl,
+                    rlhf_settings::Divergence::JensenShannon => Divergence::JensenShannon,
+                };
+                let (model, temperature) =
+                    (others.teacher.context("there is no teacher")?, settings.rollout.temperature as f32);
+                Box::new(Distill { actor, teacher: Teacher { model, divergence, temperature }, seed })
+            }
+        })
+    }
+
+    /// Has its export say how it reads its input. transformers needs a padding token to find the end of one.
+    fn as_reward_model(&self, model: &mut Model, is_plain_text: bool) -> Result<Scorer> {
+        let pad = model.config().pad_token().or(self.tokenizer.end_tokens().first().copied());
+        let pad =
+            pad.context("the model has neither a padding token nor an end token; set `pad_token_id` in config.json")?;
+        model.set_field("pad_token_id", pad.into());
+        model.set_field(ClassifierConfig::TRAINED_ON, if is_plain_text { "text" } else { "chat" }.into());
+        Ok(Scorer::RewardModel { pad })
     }
 
     fn learner(&self, name: &'static str, model: Model, learning: &Learning, steps: usize) -> Learner {

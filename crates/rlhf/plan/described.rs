@@ -1,7 +1,7 @@
 //! Plans a run on a cluster that is only described.
 
 use anyhow::{Context, Result, ensure};
-use rlhf_core::Needs;
+use rlhf_data::Shape;
 use rlhf_dist::World;
 use rlhf_host::Registry;
 use rlhf_kernels::gpu;
@@ -12,8 +12,8 @@ use rlhf_track::statistics::GB;
 
 use super::job::resolve;
 use super::machines::Machines;
-use super::plugins::{start_algorithm, start_all};
 use super::pretrained::Pretrained;
+use super::recipe::Recipe;
 use super::sizing::{Lengths, Sizing};
 use super::{Plan, device};
 use crate::memory::available;
@@ -60,25 +60,22 @@ fn each_rank(settings: &Settings, ranks_per_node: usize) -> Result<(u64, Hardwar
 }
 
 fn size(inputs: &Inputs, config: &mut Config, registry: &Registry, machines: Machines) -> Result<Sizing> {
-    start_all(config, registry, "shapers")?;
-    let algorithm = start_algorithm(config, registry)?;
-    let Settings { model, critic, reference, data, .. } = &config.settings;
+    let recipe = Recipe::start(config, registry)?;
+    let name = config.settings.model.path.as_deref();
     let actor = Pretrained::locate_config(
-        model.path.as_deref().context("no model is named; set model.path to a folder, a hub name or a config.json")?,
+        name.context("no model is named; set model.path to a folder, a hub name or a config.json")?,
     )?;
-    let other = |is_needed: bool, path: &Option<String>| {
-        is_needed
-            .then(|| {
-                path.as_deref().map_or(Ok(actor.clone()), Pretrained::locate_config).map(|other| other.beside(&actor))
-            })
-            .transpose()
-    };
-    let critic = other(algorithm.advantage_needs(Needs::VALUES), &critic.path)?;
-    let reference = other(algorithm.needs_reference(), &reference.path)?;
+    let others = recipe.others(&mut config.settings, |path, _| {
+        path.as_deref().map_or(Ok(actor.clone()), Pretrained::locate_config).map(|other| other.beside(&actor))
+    })?;
 
-    let (prompt, sequence) = (data.max_prompt_length, data.max_prompt_length + data.max_response_length);
+    let (data, shape) = (&config.settings.data, config.settings.objective.shape());
+    let (prompt, sequence) = (
+        data.max_prompt_length,
+        data.max_prompt_length + data.max_response_length * if shape == Shape::Pairs { 2 } else { 1 },
+    );
     let (mut lengths, mut reward_bytes) =
-        (Lengths { is_offline: false, prompt, sequence, mean: sequence, validation: None }, 0);
+        (Lengths { is_offline: shape != Shape::Prompts, prompt, sequence, mean: sequence, validation: None }, 0);
     if !data.train_files.is_empty() {
         // Only the data is wanted, so no GPU is opened.
         let overrides = inputs.overrides.iter().cloned().chain(["device=cpu".into()]).collect();
@@ -90,5 +87,5 @@ fn size(inputs: &Inputs, config: &mut Config, registry: &Registry, machines: Mac
         }
     }
     let (_, plan) = machines.plan(config, registry, &actor.config)?;
-    Ok(Sizing { actor: actor.config, critic, reference, reward_bytes, lengths, machines, plan })
+    Ok(Sizing { actor: actor.config, others, reward_bytes, lengths, machines, plan })
 }

@@ -86,7 +86,7 @@ pub fn open(config: &mut Config, world: World) -> Result<Arc<dyn Kernels>> {
         return guard(kernels, &config.settings.gpu, world.all);
     }
     let keys = "gpu rollout.gpu_memory_utilization actor.param_offload actor.optimizer_offload critic.param_offload \
-                critic.optimizer_offload reference.param_offload verl.device verl.eager";
+                critic.optimizer_offload reference.param_offload teacher.param_offload verl.device verl.eager";
     config.set_aside(&keys.split_whitespace().collect::<Vec<_>>(), "this runs on the CPU");
     Ok(kernels)
 }

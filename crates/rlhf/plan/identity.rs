@@ -8,6 +8,7 @@ use rlhf_host::Origin;
 
 use super::Plan;
 use super::pretrained::Pretrained;
+use super::recipe::Others;
 use crate::checkpoint::Identity;
 
 impl Plan {
@@ -17,7 +18,7 @@ impl Plan {
             contents.extend(data.map(|data| (key.to_owned(), data.fingerprint().to_owned())));
             contents.extend(data.map(|data| (format!("{key} (its tools)"), data.tools_fingerprint().to_owned())));
         }
-        let Self { job, critic, reference, rewards, .. } = &*self;
+        let Self { job, others: Others { critic, reference, teacher }, rewards, .. } = &*self;
         let templates = match self.settings().data.chat_template {
             Some(_) => "data.chat_template",
             None => "model.path (its templates or end tokens)",
@@ -28,6 +29,7 @@ impl Plan {
             ("model.lora_adapter", job.actor.adapter.as_ref().map(|_| job.actor.fingerprint())),
             ("critic.path", critic.as_ref().map(Pretrained::fingerprint)),
             ("reference.path", reference.as_ref().map(Pretrained::fingerprint)),
+            ("teacher.path", teacher.as_ref().map(Pretrained::fingerprint)),
             ("reward.model.path", rewards.learned().map(|learned| learned.files.fingerprint())),
         ] {
             contents.extend(hash.transpose()?.map(|hash| (key.to_owned(), hash)));

@@ -10,7 +10,7 @@ use rlhf_host::Registry;
 use rlhf_model::{Cluster, Head, Model, Options, StoredAdapter, Training};
 use rlhf_rollout::rewards::Rewards;
 use rlhf_rollout::{Dataset, Preparer, Use};
-use rlhf_settings::{Config, Inputs, Section, Settings, is_within};
+use rlhf_settings::{Config, Data, Inputs, Objective, Section, Settings, is_within};
 use rlhf_track::console;
 use serde_json::Value;
 
@@ -19,6 +19,7 @@ use super::device;
 use super::machines::{Machines, Strategies, start_cluster};
 use super::options::engine_config;
 use super::pretrained::Pretrained;
+use super::recipe::{Others, Recipe};
 use super::sizing::Budget;
 use crate::folder;
 
@@ -63,8 +64,13 @@ impl Job {
 
     pub fn data(&mut self, purpose: Use) -> Result<Dataset> {
         let (settings, tokenizer) = (&mut self.config.settings, self.tokenizer.clone());
+        // Neither sampling nor validation picks among its rows.
+        let min_reward =
+            settings.data.min_reward.filter(|_| purpose == Use::Training && settings.objective == Objective::Sft);
         let preparer = Preparer {
-            data: settings.data.clone(),
+            data: Data { min_reward, ..settings.data.clone() },
+            objective: settings.objective,
+            max_length: settings.model.max_length,
             tokenizer,
             context: self.context,
             vocabulary: self.actor.config.vocabulary,
@@ -77,6 +83,19 @@ impl Job {
         // So that the stored settings repeat the run from any folder.
         files.iter_mut().try_for_each(|name| absolute(name).map(|absolute| *name = absolute))?;
         Dataset::load(preparer, purpose, settings.seed)
+    }
+
+    /// Starts the objective's plugins, and finds its other models.
+    pub fn recipe(&mut self) -> Result<(Recipe, Others<Pretrained>)> {
+        let recipe = Recipe::start(&mut self.config, &self.registry)?;
+        let locate = |path: &mut Option<String>, is_teacher| self.actor.companion(path, &self.tokenizer, is_teacher);
+        let others = recipe.others(&mut self.config.settings, locate)?;
+        ensure!(
+            others.critic.as_ref().is_none_or(|critic| critic.adapter.is_none()),
+            "critic.path is an adapter; name a whole model, such as the `critic` or `model` folder of its run"
+        );
+        self.context = others.iter().map(|other| other.config.context).fold(self.context, usize::min);
+        Ok((recipe, others))
     }
 
     /// Has the actor load `model.lora_adapter`, if there is one.
@@ -112,8 +131,9 @@ impl Job {
         } else {
             (self.config.settings.rollout.n, "val data.val_files data.val_max_samples rollout.recompute_log_probs")
         };
-        let training = "reference algorithm actor critic guard checkpoint trainer plugins model.lora_rank \
-            model.lora_alpha model.lora_targets model.export_dtype data.batch_size rollout.dump_dir";
+        let training = "reference teacher algorithm actor critic guard checkpoint trainer plugins model.lora_rank \
+            model.lora_alpha model.lora_targets model.export_dtype data.batch_size rollout.dump_dir \
+            data.min_reward data.filter_unusable_rows";
         let is_used =
             |key: &str| ["actor.max_tokens", "plugins.reward", "plugins.parallel", "trainer.memory_gb"].contains(&key);
         let entries = self.config.settings.entries();

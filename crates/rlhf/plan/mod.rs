@@ -13,6 +13,7 @@ mod models;
 pub mod options;
 pub mod plugins;
 pub mod pretrained;
+pub mod recipe;
 mod rewards;
 pub mod sizing;
 mod unused;
@@ -26,25 +27,22 @@ use rlhf_rollout::{Dataset, Order, Use};
 use rlhf_settings::{BypassLoss, Config, Importance, Inputs, Learning, Settings};
 use rlhf_track::Service;
 use rlhf_train::correction::Correction;
-use rlhf_train::ppo::Algorithm;
 
 use self::job::Job;
-pub use self::models::Models;
-use self::plugins::{start_algorithm, start_all};
 use self::pretrained::Pretrained;
+use self::recipe::{Others, Recipe};
 use crate::folder;
 
 pub struct Plan {
     pub job: Job,
-    pub algorithm: Algorithm,
+    pub recipe: Recipe,
     pub rewards: Rewards,
     pub correction: Option<Correction>,
     pub train: Dataset,
     /// `None` if the run never validates.
     pub val: Option<Dataset>,
     pub order: Order,
-    pub critic: Option<Pretrained>,
-    pub reference: Option<Pretrained>,
+    pub others: Others<Pretrained>,
     pub services: Vec<Service>,
 }
 
@@ -52,32 +50,26 @@ impl Plan {
     pub fn new(inputs: &Inputs, world: World) -> Result<Self> {
         let mut job = Job::open(inputs, world)?;
         let services = services(&mut job.config)?;
-        let shapers = start_all(&mut job.config, &job.registry, "shapers")?;
-        let algorithm = start_algorithm(&mut job.config, &job.registry)?;
-        let Settings { critic, reference, .. } = &mut job.config.settings;
-        let locate = |is_needed: bool, path| is_needed.then(|| job.actor.companion(path, &job.tokenizer)).transpose();
-        let critic = locate(algorithm.advantage_needs(Needs::VALUES), &mut critic.path)?;
-        ensure!(
-            critic.as_ref().is_none_or(|critic| critic.adapter.is_none()),
-            "critic.path is an adapter; name a whole model, such as the `critic` or `model` folder of its run"
-        );
-        let reference = locate(algorithm.needs_reference(), &mut reference.path)?;
-        job.context = critic.iter().chain(&reference).map(|other| other.config.context).fold(job.context, usize::min);
+        let (mut recipe, others) = job.recipe()?;
 
         let train = job.data(Use::Training)?;
         let Settings { val, data, .. } = &job.config.settings;
         let validates = val.only || (!data.val_files.is_empty() && (val.before_train || val.every.is_some()));
         let val = validates.then(|| job.data(Use::Validation)).transpose()?;
         let all: Vec<&Dataset> = [&train].into_iter().chain(&val).collect();
-        let mut rewards = job.rewards(&all)?;
-        rewards.shapers = shapers;
+        let mut rewards = Rewards::new(world.all);
+        if let Recipe::Ppo { shapers, .. } = &mut recipe {
+            rewards = job.rewards(&all)?;
+            rewards.shapers = std::mem::take(shapers);
+        } else {
+            job.config.settings.algorithm = Default::default();
+        }
         let settings = &job.config.settings;
         check_lengths(settings, &train, val.as_ref())?;
-        let uses_groups = algorithm.advantage_needs(Needs::GROUPS) || settings.algorithm.filter_groups.enable;
+        let uses_groups = recipe.advantage_needs(Needs::GROUPS) || settings.algorithm.filter_groups.enable;
         let order = Order::new(&train, train.is_offline && uses_groups, settings)?;
 
-        let mut plan =
-            Self { job, algorithm, rewards, correction: None, train, val, order, critic, reference, services };
+        let mut plan = Self { job, recipe, rewards, correction: None, train, val, order, others, services };
         plan.settle_sizes()?;
         plan.settle_correction()?;
         plan.check_settings()?;
@@ -93,10 +85,11 @@ impl Plan {
 
     /// With the names of their slots.
     fn plugins(&mut self) -> impl Iterator<Item = (&'static str, &mut Instance)> {
-        self.rewards.plugins().chain(self.algorithm.plugins())
+        self.rewards.plugins().chain(self.recipe.plugins())
     }
 
     fn settle_correction(&mut self) -> Result<()> {
+        let Recipe::Ppo { .. } = self.recipe else { return Ok(()) };
         let (config, has_log_probs) = (&mut self.job.config, self.train.rows_with_log_probs() > 0);
         let algorithm = &config.settings.algorithm;
         if self.train.is_offline && !has_log_probs {
@@ -122,7 +115,7 @@ impl Plan {
     }
 
     fn learners<'a>(&self, settings: &'a Settings) -> impl Iterator<Item = (&'static str, &'a Learning)> + use<'a> {
-        let critic = self.critic.is_some().then_some(("critic", &settings.critic.learning));
+        let critic = self.others.critic.is_some().then_some(("critic", &settings.critic.learning));
         [("actor", &settings.actor.learning)].into_iter().chain(critic)
     }
 
@@ -154,7 +147,8 @@ impl Plan {
             "rollout.dump_dir and val.dump_dir are one folder, where each would write over the other's STEP.jsonl; \
              name two"
         );
-        for source in self.train.sources().iter().filter(|_| self.train.rows_with_log_probs() > 0) {
+        let is_ppo = matches!(self.recipe, Recipe::Ppo { .. });
+        for source in self.train.sources().iter().filter(|_| is_ppo && self.train.rows_with_log_probs() > 0) {
             if let Some(sampled) =
                 source.provenance.as_ref().map(|p| p.temperature).filter(|&t| t > 0.0 && t != rollout.temperature)
             {
@@ -181,14 +175,15 @@ impl Plan {
     }
 
     fn check_algorithm(&self) -> Result<()> {
-        let (estimator, settings) = (&self.algorithm.advantage.descriptor().name, self.settings());
+        let Recipe::Ppo { algorithm, .. } = &self.recipe else { return Ok(()) };
+        let (estimator, settings) = (&algorithm.advantage.descriptor().name, self.settings());
         ensure!(
-            !self.train.is_offline || !self.algorithm.advantage_needs(Needs::BASELINES),
+            !self.train.is_offline || !algorithm.advantage_needs(Needs::BASELINES),
             "the estimator `{estimator}` samples a greedy baseline, so it cannot train on stored trajectories; choose \
              another"
         );
         ensure!(
-            self.job.config.wants_critic().is_none_or(|wanted| wanted == self.critic.is_some()),
+            self.job.config.wants_critic().is_none_or(|wanted| wanted == self.others.critic.is_some()),
             "critic.enable disagrees with the estimator `{estimator}`, which alone decides whether there is a critic; \
              leave it out"
         );
@@ -212,7 +207,7 @@ fn check_lengths(settings: &Settings, train: &Dataset, val: Option<&Dataset>) ->
         )?;
         limits::check_room(train, settings)?;
     }
-    val.map_or(Ok(()), |val| limits::check_validation(val, settings))
+    val.filter(|val| !val.is_offline).map_or(Ok(()), |val| limits::check_validation(val, settings))
 }
 
 /// The trackers that `trainer.logger` names.

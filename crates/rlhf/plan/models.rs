@@ -6,18 +6,14 @@ use rlhf_settings::Settings;
 use rlhf_track::statistics::GB;
 
 use super::Plan;
-use super::options::{actor_options, critic_options, fastest_pass, reference_options};
+use super::job::Job;
+use super::options::{actor_options, critic_options, fastest_pass, frozen_options};
 use super::pretrained::Pretrained;
+use super::recipe::Others;
 use super::sizing::{Lengths, Sizing};
 use crate::checkpoint::Manifest;
 use crate::folder;
 use crate::memory::available;
-
-pub struct Models {
-    pub actor: Model,
-    pub critic: Option<Model>,
-    pub reference: Option<Model>,
-}
 
 impl Plan {
     /// The size of a pass decides the order of sums, so a resumed run takes the one that was stored.
@@ -38,13 +34,12 @@ impl Plan {
 
     pub fn sizing(&self) -> Sizing {
         let (actor, cluster, train) = (&self.job.actor, &self.job.cluster, &self.train);
-        let validation = self.val.as_ref().map(|val| [val.longest_prompt(), val.chunk_size()]);
-        let [critic, reference] =
-            [&self.critic, &self.reference].map(|other| other.as_ref().map(|other| other.beside(actor)));
+        let validation =
+            self.val.as_ref().filter(|val| !val.is_offline).map(|val| [val.longest_prompt(), val.chunk_size()]);
+
         Sizing {
             actor: actor.config.clone(),
-            critic,
-            reference,
+            others: self.others.map(|other| other.beside(actor)),
             reward_bytes: self.rewards.bytes(),
             lengths: Lengths {
                 is_offline: train.is_offline,
@@ -71,22 +66,25 @@ impl Plan {
         );
         sizing.check_memory(self.settings())
     }
+}
 
+impl Job {
     pub fn load_actor(&self) -> Result<Model> {
-        self.job.actor.load(self.job.cluster.place(actor_options(self.settings())))
+        self.actor.load(self.cluster.place(actor_options(&self.config.settings)))
     }
 
-    pub fn load_models(&self) -> Result<Models> {
-        let (settings, actor) = (self.settings(), self.load_actor()?);
+    pub fn load_models(&self, others: &Others<Pretrained>) -> Result<(Model, Others<Model>)> {
+        let (settings, actor) = (&self.config.settings, self.load_actor()?);
         let load = |other: &Option<Pretrained>, options: Options<'static>| {
             let load = |other: &Pretrained| {
-                let share = (other.name() == self.job.actor.name()).then_some(&actor);
-                other.load(self.job.cluster.place(Options { share, ..options }))
+                let share = (other.name() == self.actor.name()).then_some(&actor);
+                other.load(self.cluster.place(Options { share, ..options }))
             };
             other.as_ref().map(load).transpose()
         };
-        let critic = load(&self.critic, critic_options(settings))?;
-        let reference = load(&self.reference, reference_options(settings))?;
-        Ok(Models { actor, critic, reference })
+        let critic = load(&others.critic, critic_options(settings))?;
+        let reference = load(&others.reference, frozen_options(settings.reference.param_offload))?;
+        let teacher = load(&others.teacher, frozen_options(settings.teacher.param_offload))?;
+        Ok((actor, Others { critic, reference, teacher }))
     }
 }

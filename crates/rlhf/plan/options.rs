@@ -1,7 +1,7 @@
 //! The settings as the runtime takes them.
 
 use rlhf_model::{EngineConfig, Hardware, Head, Limits, Lora, Options, Sampling, Training};
-use rlhf_settings::{Learning, Recompute, Settings};
+use rlhf_settings::{Learning, Objective, Recompute, Settings};
 use rlhf_track::statistics::GB;
 
 /// For the KV cache, where no plan has chosen. A GPU's also keeps to what is free.
@@ -44,7 +44,8 @@ pub fn engine_config(settings @ Settings { rollout, .. }: &Settings, hardware: H
 }
 
 pub fn actor_options(settings: &Settings) -> Options<'static> {
-    options(Head::Language, settings.model.lora_rank, &settings.actor.learning, settings)
+    let head = if settings.objective == Objective::Reward { Head::Score } else { Head::Language };
+    options(head, settings.model.lora_rank, &settings.actor.learning, settings)
 }
 
 pub fn critic_options(settings: &Settings) -> Options<'static> {
@@ -56,8 +57,8 @@ pub fn critic_options(settings: &Settings) -> Options<'static> {
     )
 }
 
-pub fn reference_options(settings: &Settings) -> Options<'static> {
-    Options { offload: settings.reference.param_offload, ..Options::new(Head::Language, Training::Frozen) }
+pub fn frozen_options(offload: bool) -> Options<'static> {
+    Options { offload, ..Options::new(Head::Language, Training::Frozen) }
 }
 
 fn options(head: Head, rank: usize, learning: &Learning, Settings { model, seed, .. }: &Settings) -> Options<'static> {

@@ -41,7 +41,7 @@ fn start_kl(config: &mut Config, registry: &Registry, is_on: bool, slot: &str, p
     Ok(Some(KlTerm { estimator: start_one(config, registry, slot)?, control: start_one(config, registry, &control)? }))
 }
 
-fn start_one(config: &mut Config, registry: &Registry, key: &str) -> Result<Instance> {
+pub fn start_one(config: &mut Config, registry: &Registry, key: &str) -> Result<Instance> {
     start_all(config, registry, key)?.pop().with_context(|| format!("plugins.{key} names no plugin"))
 }
 

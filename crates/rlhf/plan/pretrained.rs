@@ -51,12 +51,13 @@ impl Pretrained {
         (self.config.clone(), self.name() == actor.name())
     }
 
-    /// The critic's or the reference's model. It is given the actor's token ids, so it must mean the same by them.
-    pub fn companion(&self, path: &mut Option<String>, tokenizer: &Tokenizer) -> Result<Self> {
+    /// Another of a run's models. It is given the actor's token ids, so it must mean the same by them; a teacher, whose
+    /// whole distribution is used, must also know them all.
+    pub fn companion(&self, path: &mut Option<String>, tokenizer: &Tokenizer, is_teacher: bool) -> Result<Self> {
         let Some(path) = path else { return Ok(Self { adapter: None, ..self.clone() }) };
         let (model, advice) = (Self::locate(path)?, "choose a model with the actor's tokenizer");
         ensure!(
-            tokenizer.agrees_with(model.files.folder(), true)?,
+            tokenizer.agrees_with(model.files.folder(), !is_teacher)?,
             "{path} gives tokens other ids than {} does; {advice}",
             self.name()
         );

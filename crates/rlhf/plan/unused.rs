@@ -1,25 +1,32 @@
 //! Finds the settings that play no part in a run, so that those which were given can be reported.
 
-use rlhf_settings::{Aggregation, Config, Importance, Learning, RewardManager, Schedule};
+use rlhf_data::Shape;
+use rlhf_settings::{Aggregation, Config, Importance, Learning, Objective, RewardManager, Schedule};
 use rlhf_track::Service;
 
 use super::Plan;
+use super::recipe::Recipe;
 
 impl Plan {
     pub(super) fn set_aside_unused(&mut self) {
         let (settings, offline) = (self.settings().clone(), self.train.is_offline);
         let learners: Vec<_> = self.learners(&settings).collect();
         let has_libraries = self.plugins().any(|(_, plugin)| plugin.is_loaded());
+        let samples = !offline || self.val.as_ref().is_some_and(|val| !val.is_offline);
         let config: &mut Config = &mut self.job.config;
+        set_aside_for_objective(config);
         let mut unless = |applies: bool, keys: &[&str], reason: &str| {
             if !applies {
                 config.set_aside(keys, reason);
             }
         };
-        let estimator = &self.algorithm.advantage.descriptor().name;
-        unless(self.critic.is_some(), &["critic"], &format!("`{estimator}` uses no critic"));
+        if let Recipe::Ppo { algorithm, .. } = &self.recipe {
+            let estimator = &algorithm.advantage.descriptor().name;
+            unless(self.others.critic.is_some(), &["critic"], &format!("`{estimator}` uses no critic"));
+        }
+        unless(self.others.teacher.is_some(), &["teacher"], "there is no teacher outside `rlhf distill`");
         unless(!self.rewards.is_empty() || has_libraries, &["reward.timeout"], "every row has a stored reward");
-        unless(self.reference.is_some(), &["reference"], "no KL term is on");
+        unless(self.others.reference.is_some(), &["reference"], "no KL term is on");
         unless(
             self.val.is_some(),
             &["val", "data.val_files", "data.val_max_samples"],
@@ -31,7 +38,6 @@ impl Plan {
             "the responses are stored, not sampled",
         );
         let sampler = [
-            "model.max_length",
             "rollout.ignore_eos",
             "rollout.stop",
             "rollout.max_sequences",
@@ -39,10 +45,15 @@ impl Plan {
             "rollout.gpu_memory_utilization",
             "gpu.graphs",
         ];
-        unless(!offline || self.val.is_some(), &sampler, "the responses are stored, not sampled");
+        unless(samples, &sampler, "the responses are stored, not sampled");
+        unless(
+            samples || settings.objective.shape() != Shape::Prompts,
+            &["model.max_length"],
+            "the responses are stored, not sampled",
+        );
         unless(settings.val.temperature > 0.0, &["val.top_k", "val.top_p"], "validation is greedy (val.temperature=0)");
         unless(
-            settings.model.lora_rank > 0 || (self.critic.is_some() && settings.critic.lora_rank > Some(0)),
+            settings.model.lora_rank > 0 || (self.others.critic.is_some() && settings.critic.lora_rank > Some(0)),
             &["model.lora_alpha", "model.lora_targets"],
             "there is no LoRA (model.lora_rank=0)",
         );
@@ -90,4 +101,26 @@ impl Plan {
             unless(is_scaled, &["loss_scale_factor"], "the aggregation is not seq-mean-token-sum-norm");
         }
     }
+}
+
+/// The settings that belong to other objectives.
+fn set_aside_for_objective(config: &mut Config) {
+    const OF_PPO: &str = "algorithm critic reward.weights reward.max_failed reward.failure_score reward.keep_types \
+        reward.workers reward.function reward.model reward.http plugins.reward plugins.shapers plugins.advantage \
+        plugins.policy_loss plugins.kl plugins.kl_control plugins.reward_kl plugins.reward_kl_control \
+        actor.entropy_coeff rollout.recompute_log_probs rollout.dump_dir val.dump_dir val.show guard.target_kl \
+        guard.max_kl guard.min_entropy_ratio guard.rollback_kl_coef guard.max_truncated guard.max_growth \
+        guard.critic_patience guard.max_size_ratio guard.min_sample_size data.answer_key data.reward_fn_key";
+    const OF_SAMPLING: &str = "rollout val.n val.temperature val.top_k val.top_p data.ignore_responses";
+    let objective = config.settings.objective;
+    let keys: &[&str] = match objective {
+        Objective::Ppo => &["plugins.preference_loss data.min_reward data.filter_unusable_rows"],
+        Objective::Sft => &[OF_PPO, OF_SAMPLING, "plugins.preference_loss reference"],
+        Objective::Reward | Objective::Dpo => {
+            &[OF_PPO, OF_SAMPLING, "data.min_reward actor.loss_agg_mode actor.loss_scale_factor"]
+        }
+        Objective::Distill => &[OF_PPO, "plugins.preference_loss reference data.min_reward"],
+    };
+    let keys: Vec<&str> = keys.iter().flat_map(|keys| keys.split_whitespace()).collect();
+    config.set_aside(&keys, &format!("`rlhf {}` has no use for them", objective.command()));
 }

@@ -87,7 +87,7 @@ impl Run<'_> {
         let pending = Some((metrics, best_and_worst(&batch, self.tokenizer)?));
         self.state = State::of(&mut self.trainer, step, &Journal { pending, ..self.state.journal.clone() })?;
         let dump = Dump::create(&settings.rollout.dump_dir, step, false, settings, self.world.all)?;
-        dump.map_or(Ok(()), |mut dump| dump.write(&batch, self.tokenizer).and_then(|()| dump.finish()))
+        dump.map_or(Ok(()), |mut dump| dump.write(&batch.episodes, self.tokenizer).and_then(|()| dump.finish()))
     }
 
     /// Validates, logs and saves, as the last step calls for.
@@ -99,7 +99,7 @@ impl Run<'_> {
         let validates = step == 0 || is_due(settings.val.every) || (is_last && settings.val.every.is_some());
         if let Some(validator) = self.validator.as_ref().filter(|_| validates) {
             let started = Instant::now();
-            let validation = validator.validate(self.trainer.objective.policy(), &mut self.trainer.rewards, step)?;
+            let validation = validator.evaluate(&mut *self.trainer.objective, &mut self.trainer.rewards, step)?;
             metrics.extend(validation.metrics.clone());
             metrics.set("timing_s/testing", started.elapsed().as_secs_f64());
             samples.extend(validation.samples.clone());

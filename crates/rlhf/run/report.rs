@@ -14,7 +14,10 @@ use crate::validation::Validation;
 const WIDTH: usize = 100;
 
 pub fn step(step: usize, total_steps: usize, metrics: &Metrics, seconds_left: Option<f64>) {
+    let is_scored = metrics.get("critic/score/mean").is_some();
     let shown = [
+        ("loss", if is_scored { "" } else { "actor/loss" }, 4),
+        ("accuracy", "rewards/accuracies", 3),
         ("reward", "critic/score/mean", 3),
         ("kl", "actor/kl_loss", 4),
         ("reward kl", "actor/reward_kl_penalty", 4),

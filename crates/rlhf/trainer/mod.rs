@@ -5,7 +5,7 @@ mod speed;
 use std::time::Instant;
 
 use anyhow::Result;
-use rlhf_data::Episode;
+use rlhf_data::Batch;
 use rlhf_host::Instance;
 use rlhf_model::Cluster;
 use rlhf_rollout::rewards::Rewards;
@@ -26,7 +26,7 @@ pub struct Trainer<'a> {
 }
 
 impl Trainer<'_> {
-    pub fn step(&mut self, number: usize) -> Result<(Vec<Episode>, Metrics)> {
+    pub fn step(&mut self, number: usize) -> Result<(Batch, Metrics)> {
         let Self { settings, cluster, source, rewards, objective, guard, events } = self;
         let (started, flops, mark) = (Instant::now(), objective.flops(), |phase| speed::mark(cluster, phase));
         let mut step = Step::new(number, events, &mark);
@@ -42,7 +42,7 @@ impl Trainer<'_> {
         source.report(&mut step);
         batch.describe([settings.data.max_prompt_length, settings.data.max_response_length], &mut step.metrics);
         speed::report(&batch, started, objective.flops() - flops, cluster, &mut step)?;
-        Ok((batch.episodes, step.metrics))
+        Ok((batch, step.metrics))
     }
 
     /// With the names of their slots.

@@ -52,6 +52,8 @@ impl Learned {
             )
         })?;
         let input = match (wanted.input, tokenizer.has_template()) {
+            (RewardInput::Auto, _) if config.trained_on.as_deref() == Some("chat") => RewardInput::Chat,
+            (RewardInput::Auto, _) if config.trained_on.is_some() => RewardInput::Text,
             (RewardInput::Auto, true) => RewardInput::Chat,
             (RewardInput::Auto, false) => RewardInput::Text,
             (RewardInput::Chat, false) => {
@@ -113,9 +115,9 @@ impl Learned {
         chat.push(Message::new("assistant", response));
         let encode =
             |first: &str, second, special_tokens| self.tokenizer.encode_for_classifier(first, second, special_tokens);
-        let (ids, segments, is_cut) = match self.input {
+        let (mut ids, mut segments, is_cut) = match self.input {
             // A template writes the special tokens itself.
-            RewardInput::Chat => encode(&self.tokenizer.render(&chat, false)?, None, false)?,
+            RewardInput::Chat => encode(&self.tokenizer.render(&chat, false)?, None, !self.tokenizer.has_template())?,
             RewardInput::Pair => encode(&prompt, Some(response), true)?,
             RewardInput::Response => encode(response, None, true)?,
             // A base model goes on with its prompt's very sentence, and a chat model starts anew.
@@ -123,6 +125,12 @@ impl Learned {
                 encode(&[&prompt, response].join(if actors.has_template() { "\n" } else { "" }), None, true)?
             }
         };
+        // `rlhf reward` ends a text so, unless a template has.
+        let is_templated = self.input == RewardInput::Chat && self.tokenizer.has_template();
+        if self.config.trained_on.is_some() && !is_templated && ids.len() < self.config.context {
+            ids.extend(self.tokenizer.end_tokens().first());
+            segments.resize(ids.len(), 0);
+        }
         ensure!(!ids.is_empty(), "its input is empty; let it read the prompt too, with reward.model.input");
         self.cut += usize::from(is_cut);
         if is_cut && self.cut.is_power_of_two() {

@@ -18,6 +18,7 @@ pub struct Feed<'a> {
     pub settings: &'a Settings,
     pub tokenizer: &'a Tokenizer,
     /// What the objective asks of a batch.
+    pub needs_scores: bool,
     pub needs_groups: bool,
     pub needs_baselines: bool,
 }
@@ -38,6 +39,9 @@ impl Feed<'_> {
         rewards: &mut Rewards,
         step: &mut Step,
     ) -> Result<Batch> {
+        if !self.needs_scores {
+            return Ok(batch);
+        }
         step.enter("reward")?;
         let mut score = |episodes: &mut Vec<Episode>| {
             let unscored = episodes.iter().filter(|episode| episode.example.row.reward.is_none()).count();
@@ -62,7 +66,7 @@ impl Feed<'_> {
             episodes.retain(|episode| left[&episode.group] > 1 || sizes[&episode.group] == 1);
         }
         ensure!(!episodes.is_empty(), "failed rewards left no group to train on; mend the reward");
-        Ok(batch)
+        Ok(Batch { is_scored: true, ..batch })
     }
 }
 

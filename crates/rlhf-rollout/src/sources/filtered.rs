@@ -19,7 +19,7 @@ impl Source for Filtered<'_> {
     fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut Step) -> Result<Batch> {
         let (wanted, filter) = (self.settings.data.batch_size, &self.settings.algorithm.filter_groups);
         let first = self.source.next(policy, rewards, step)?;
-        let Batch { episodes, per_row, mut epoch, mut failures, metrics } = first;
+        let Batch { episodes, per_row, mut epoch, mut failures, metrics, is_scored } = first;
         let rows = |group: &Vec<Episode>| group.len().div_ceil(per_row);
         let ([mut kept, spare], mut draws) = (sift(episodes, &filter.metric)?, vec![metrics]);
         while kept.iter().map(rows).sum::<usize>() < wanted {
@@ -45,7 +45,7 @@ impl Source for Filtered<'_> {
         let mut room = wanted;
         let fits = |group: &Vec<Episode>| room.checked_sub(rows(group)).map(|left| room = left).is_some();
         let episodes = kept.into_iter().filter(fits).flatten().collect();
-        Ok(Batch { episodes, per_row, epoch, failures, metrics: Metrics::mean(&draws) })
+        Ok(Batch { episodes, per_row, epoch, is_scored, failures, metrics: Metrics::mean(&draws) })
     }
 
     fn report(&mut self, step: &mut Step) {

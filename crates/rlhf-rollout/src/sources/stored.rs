@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use rlhf_data::{Batch, Drawn, Episode, Example, StoredResponse};
+use rlhf_data::{Batch, Episode, Example, Shape};
 use rlhf_model::Model;
 use rlhf_track::Step;
 
@@ -19,14 +19,12 @@ impl Source for Stored<'_> {
         let Self(feed) = self;
         let (epoch, examples) = feed.take(step)?;
         let episode = |example: &Arc<Example>| {
-            let StoredResponse { tokens, mask, rollout_log_probs, truncated } =
-                example.stored.clone().unwrap_or_default();
             let group = (feed.order.position, feed.data.group(example.index));
-            let drawn = rollout_log_probs.map(|log_probs| Drawn { log_probs, stats: Vec::new() });
-            Ok(Episode { group, mask, drawn, ..Episode::new(example, tokens, truncated, feed.tokenizer)? })
+            Ok(Episode { group, ..Episode::stored(example, feed.tokenizer)? })
         };
+        let per_row = if feed.settings.objective.shape() == Shape::Pairs { 2 } else { 1 };
         let episodes = examples.iter().map(episode).collect::<Result<_>>()?;
-        feed.score(Batch { episodes, per_row: 1, epoch, ..Batch::default() }, Vec::new(), rewards, step)
+        feed.score(Batch { episodes, per_row, epoch, ..Batch::default() }, Vec::new(), rewards, step)
     }
 
     fn report(&mut self, step: &mut Step) {

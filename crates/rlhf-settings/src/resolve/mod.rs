@@ -5,6 +5,7 @@
 mod demo;
 mod layers;
 mod lengths;
+mod objectives;
 mod switches;
 
 use std::collections::BTreeMap;
@@ -16,13 +17,15 @@ use serde_json::Value;
 
 use self::layers::{Layers, OPEN_MAPS};
 use crate::config::{Assignment, Config, insert};
-use crate::tree::{Plugins, Settings};
+use crate::tree::{Objective, Plugins, Settings};
 use crate::value::{Entry, Section, text};
 use crate::verl;
 
 /// What the user gave.
 #[derive(Clone, Debug, Default)]
 pub struct Inputs {
+    /// If the command names one.
+    pub objective: Option<Objective>,
     pub file: Option<PathBuf>,
     /// Whether a run wrote that file, as its `config.yaml`.
     pub is_stored: bool,
@@ -49,6 +52,7 @@ impl Config {
         }
         config.apply(arguments, &layers)?;
         config.name_plugins(&inputs.plugins, registry)?;
+        config.take_objective(inputs.objective)?;
         config.apply_switches()?;
 
         config.settings.trainer.out = inputs.out.clone().or(config.settings.trainer.out);

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result};
 use chrono::{NaiveDate, NaiveDateTime};
-use rlhf_data::{ChatOptions, Columns};
+use rlhf_data::{ChatOptions, Columns, Shape};
 use serde_json::{Map, Value};
 
 use crate::value::{self, Entry, Section, at_least_1, choices, section};
@@ -17,13 +17,19 @@ section! {
         batch_size: usize = 1024 => at_least_1;
         /// In tokens, after the chat template.
         max_prompt_length: usize = 512 => at_least_1;
-        /// In tokens, end token included. A longer stored response is cut, with a count.
+        /// In tokens, end token included. A longer stored trajectory is cut, with a count; a longer demonstration or
+        /// pair counts as overlong.
         max_response_length: usize = 512 => at_least_1;
         /// Drop overlong prompts, with a count.
         filter_overlong_prompts: bool = false;
         /// What to do with an overlong prompt that is not dropped: `error`, or cut it at the `left`, `right` or
         /// `middle`.
         truncation: Truncation = Truncation::Error;
+        /// Drop demonstrations and pairs that teach nothing, with a count: those with no token to train on, or with two
+        /// equal sides. By default they are refused.
+        filter_unusable_rows: bool = false;
+        /// For `rlhf sft`: use only the stored trajectories whose reward is at least this.
+        min_reward: Option<f64> = None;
         /// Take the rows in a new order each epoch.
         shuffle: bool = true;
         /// Use only this many training rows: random ones with `data.shuffle`, else the first.
@@ -50,13 +56,13 @@ section! {
 }
 
 impl Data {
-    pub fn columns(&self) -> Columns {
+    pub fn columns(&self, shape: Shape) -> Columns {
         Columns {
             prompt: self.prompt_key.clone(),
             data_source: self.reward_fn_key.clone(),
             answer: self.answer_key.clone(),
             ignores_responses: self.ignore_responses,
-            ..Columns::default()
+            shape: Some(shape),
         }
     }
 

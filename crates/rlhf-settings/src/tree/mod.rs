@@ -7,6 +7,7 @@ mod slot;
 
 use std::path::PathBuf;
 
+use rlhf_data::Shape;
 use serde_json::{Map, Value};
 
 pub use self::data::*;
@@ -23,6 +24,8 @@ pub const EXPERIMENT: &str = "gsm8k";
 
 section! {
     Settings {
+        /// What is learned: `ppo`, as by `rlhf train`; or `sft`, `reward`, `dpo` or `distill`, which those commands set.
+        objective: Objective = Objective::Ppo;
         /// Seeds the data order, sampling and adapters.
         seed: u64 = 0;
         /// `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if the build and the machine have one; each rank takes its
@@ -32,9 +35,9 @@ section! {
         /// and moments are always float32.
         precision: Compute = Compute::Auto;
     }
-    model: Model, reference: Reference, data: Data, rollout: Rollout, val: Validation, reward: Reward,
-    plugins: Plugins, algorithm: Algorithm, actor: Actor, critic: Critic, guard: Guard, checkpoint: Checkpoint,
-    gpu: Gpu, trainer: Trainer
+    model: Model, reference: Reference, teacher: Teacher, data: Data, rollout: Rollout, val: Validation,
+    reward: Reward, plugins: Plugins, algorithm: Algorithm, actor: Actor, critic: Critic, guard: Guard,
+    checkpoint: Checkpoint, gpu: Gpu, trainer: Trainer
 }
 
 section! {
@@ -50,7 +53,8 @@ section! {
         /// A LoRA adapter for `model.path` to go on training, with its own rank, alpha and targets. The reference is
         /// the model without it.
         lora_adapter: Option<PathBuf> = None;
-        /// Cut a sampled response where it and its prompt together reach this many tokens.
+        /// Cut a sampled response where it and its prompt together reach this many tokens. A longer
+        /// demonstration or pair counts as overlong.
         max_length: Option<usize> = None => at_least_1;
         /// Compute a prefix that sequences share only once. The results are the same either way.
         share_prefixes: bool = true;
@@ -63,6 +67,17 @@ section! {
     Reference {
         /// The model that the KL is measured against; by default the actor's starting weights.
         path: Option<String> = None;
+        /// Keep its weights in host memory while it is idle.
+        param_offload: bool = false;
+    }
+}
+
+section! {
+    Teacher {
+        /// The model to distil. It must have the student's tokenizer.
+        path: Option<String> = None;
+        /// What `rlhf distill` lowers, over the whole vocabulary: `reverse_kl`, `forward_kl` or `jensen_shannon`.
+        divergence: Divergence = Divergence::ReverseKl;
         /// Keep its weights in host memory while it is idle.
         param_offload: bool = false;
     }
@@ -262,9 +277,32 @@ section! {
     }
 }
 
+choices!(Objective { Ppo = "ppo", Sft = "sft", Reward = "reward", Dpo = "dpo", Distill = "distill" });
+choices!(Divergence { ReverseKl = "reverse_kl", ForwardKl = "forward_kl", JensenShannon = "jensen_shannon" | "jsd" });
 choices!(Precision { Float32 = "float32" | "fp32", Bfloat16 = "bfloat16" | "bf16", Float16 = "float16" | "fp16" });
 choices!(Compute { Auto = "auto", Float32 = "float32" | "fp32", Bfloat16 = "bfloat16" | "bf16" });
 choices!(BypassLoss { PpoClip = "ppo_clip", Reinforce = "reinforce" });
 choices!(Importance { Auto = "auto", Off = "off" | "null" | "false", Token = "token", Sequence = "sequence" });
 choices!(RewardManager { None = "none" | "null", Naive = "naive" | "prime", Dapo = "dapo", Gdpo = "gdpo" });
 choices!(RewardInput { Auto = "auto", Chat = "chat", Text = "text", Pair = "pair", Response = "response" });
+
+impl Objective {
+    /// The one that trains it.
+    pub fn command(self) -> &'static str {
+        match self {
+            Self::Ppo => "train",
+            Self::Sft => "sft",
+            Self::Reward => "reward",
+            Self::Dpo => "dpo",
+            Self::Distill => "distill",
+        }
+    }
+
+    pub fn shape(self) -> Shape {
+        match self {
+            Self::Ppo | Self::Distill => Shape::Prompts,
+            Self::Sft => Shape::Demonstrations,
+            Self::Reward | Self::Dpo => Shape::Pairs,
+        }
+    }
+}

@@ -10,8 +10,11 @@ use crate::secrets::Secrets;
 use crate::{Event, Record, Sample};
 
 /// Each chart's title and metrics. Validation has a chart for each data source.
-pub const CHARTS: [(&str, &[&str]); 12] = [
+pub const CHARTS: [(&str, &[&str]); 15] = [
     ("Reward", &["critic/score/mean", "critic/rewards/mean"]),
+    ("Loss", &["actor/loss"]),
+    ("Accuracy on pairs", &["rewards/accuracies"]),
+    ("Rewards of the two sides", &["rewards/chosen", "rewards/rejected"]),
     (REFERENCE_KL, &["actor/kl_loss", "actor/reward_kl_penalty", "guard/reference_kl"]),
     ("Entropy", &["actor/entropy"]),
     ("Response length", &["response_length/mean"]),

@@ -62,7 +62,7 @@ impl Ppo<'_> {
         let probed: Vec<usize> = (0..episodes.len()).step_by(episodes.len().div_ceil(PROBED)).collect();
         let (temperature, [mut kl, mut before, mut after]) =
             (self.settings.rollout.temperature, [const { Vec::new() }; 3]);
-        for (at, stats) in splitter.describe(model, (episodes, &probed), temperature, "checking health")? {
+        for (at, stats) in splitter.describe(model, (&experience.sequences, &probed), temperature, "checking health")? {
             kl.extend(experience.trained(at, divergence(&log_probs(&stats), &experience.ref_log_probs[at])));
             before.extend(experience.trained(at, experience.old[at].iter().map(|stats| stats.entropy)));
             after.extend(experience.trained(at, stats.iter().map(|stats| stats.entropy)));
@@ -104,8 +104,9 @@ impl ActorLoss<'_> {
 
         let (mut adopted, mut current) = (Vec::new(), Vec::new());
         let (sums, mut tally) =
-            actor.add_up(&actor.splitter.passes(episodes, mini_batch)?, bar, |members, sums, tally| {
-                let pass = actor.model.policy_pass(&actor.splitter.pack(episodes, members)?, temperature)?;
+            actor.add_up(&actor.splitter.passes(&experience.sequences, mini_batch)?, bar, |members, sums, tally| {
+                let pass =
+                    actor.model.policy_pass(&actor.splitter.pack(&experience.sequences, members)?, temperature)?;
                 let (flat, stats) = (Flat::of(&experience.masks, members), policy_stats(&pass.stats));
                 adopted.extend(experience.adopt_as_old(&flat, &stats));
                 let mut inputs = LossInputs::new(experience, flat, &stats, aggregator, self.key);
@@ -169,8 +170,12 @@ impl ActorLoss<'_> {
             return Ok(None);
         }
         let (episodes, temperature) = (experience.episodes, self.settings.rollout.temperature);
-        let mut scored =
-            actor.splitter.describe(&actor.model, (episodes, mini_batch), temperature, "ranking tokens")?;
+        let mut scored = actor.splitter.describe(
+            &actor.model,
+            (&experience.sequences, mini_batch),
+            temperature,
+            "ranking tokens",
+        )?;
         // The order of the passes depends on their size, and the plugin's view must not.
         scored.sort_by_key(|(index, _)| *index);
         let (members, stats): (Vec<usize>, Column<PolicyStats>) = scored.into_iter().unzip();

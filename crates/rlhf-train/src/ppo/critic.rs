@@ -15,8 +15,8 @@ use crate::passes::Flat;
 impl Ppo<'_> {
     pub(super) fn predict_values(&self, experience: &mut Experience) -> Result<()> {
         let Some(Learner { model, splitter, .. }) = &self.critic else { return Ok(()) };
-        let all: Vec<usize> = (0..experience.episodes.len()).collect();
-        for (at, values) in splitter.evaluate(model, (experience.episodes, &all), "values", Model::values)? {
+        let all = experience.sequences.indices();
+        for (at, values) in splitter.evaluate(model, (&experience.sequences, &all), "values", Model::values)? {
             experience.values[at] = values;
         }
         Ok(())
@@ -40,11 +40,11 @@ impl Ppo<'_> {
 }
 
 fn gradients(critic: &Learner, experience: &Experience, mini_batch: &[usize], range: f32, bar: &Bar) -> Result<Sums> {
-    let Experience { episodes, masks, values, returns, .. } = experience;
+    let Experience { sequences, masks, values, returns, .. } = experience;
     let aggregator = critic.aggregator(&Flat::of(masks, mini_batch));
-    critic.add_up(&critic.splitter.passes(episodes, mini_batch)?, bar, |members, sums, tally| {
+    critic.add_up(&critic.splitter.passes(sequences, mini_batch)?, bar, |members, sums, tally| {
         let flat = Flat::of(masks, members);
-        let pass = critic.model.value_pass(&critic.splitter.pack(episodes, members)?)?;
+        let pass = critic.model.value_pass(&critic.splitter.pack(sequences, members)?)?;
 
         let weights = aggregator.weights(&flat.offsets, &flat.mask);
         let tokens = value_loss(&pass.values, &flat.gather(values), &flat.gather(returns), range);

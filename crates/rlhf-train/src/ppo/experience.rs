@@ -2,10 +2,11 @@
 
 use rlhf_data::{Episode, PolicyStats};
 
-use crate::passes::{Column, Flat, log_probs};
+use crate::passes::{Column, Flat, Sequences, log_probs};
 
 pub struct Experience<'a> {
     pub episodes: &'a [Episode],
+    pub sequences: Sequences<'a>,
     /// The episodes' own, less what is rejected.
     pub masks: Column<bool>,
     /// The episodes' own, less any KL penalty.
@@ -26,6 +27,7 @@ impl<'a> Experience<'a> {
         let empty = || vec![Vec::new(); episodes.len()];
         Self {
             episodes,
+            sequences: Sequences::of(episodes),
             masks: episodes.iter().map(|episode| episode.mask.clone()).collect(),
             rewards: episodes.iter().map(|episode| episode.score.rewards.clone()).collect(),
             old: vec![Vec::new(); episodes.len()],

@@ -12,7 +12,7 @@ use rlhf_track::statistics::mean;
 
 use super::Ppo;
 use crate::learner::Learner;
-use crate::passes::{Column, log_probs};
+use crate::passes::{Column, Sequences, log_probs};
 
 impl Ppo<'_> {
     /// Computes only what no other pass gives. In float32 the sampler has described its own tokens; and unless
@@ -44,7 +44,9 @@ impl Ppo<'_> {
             first_update.filter(|_| !needed_sooner).into_iter().flatten().copied().collect();
         let wanted: Vec<usize> = (0..old.len()).filter(|at| old[*at].is_empty() && !deferred.contains(at)).collect();
         let Learner { model, splitter, .. } = &self.actor;
-        for (at, stats) in splitter.describe(model, (episodes, &wanted), rollout.temperature, "old log-probs")? {
+        for (at, stats) in
+            splitter.describe(model, (&Sequences::of(episodes), &wanted), rollout.temperature, "old log-probs")?
+        {
             old[at] = stats;
         }
         if recompute {

@@ -9,7 +9,7 @@ use rlhf_track::{METRICS, Metrics, StepLog, console, report};
 use super::variants::{Axis, Variant};
 use crate::checkpoint::Manifest;
 
-const TRAINING_SCORE: &str = "critic/score/mean";
+const TRAINING: [&str; 2] = ["critic/score/mean", "actor/loss"];
 
 /// How one run ended.
 struct Outcome {
@@ -19,7 +19,8 @@ struct Outcome {
     seconds: f64,
 }
 
-/// The main validation metric after the last step, as a mean over data sources; with none, that step's mean score.
+/// The main validation metric after the last step, as a mean over data sources; with none, that step's mean score or
+/// loss.
 fn outcome(run: &Path) -> Result<Outcome> {
     let (mut last, mut seconds) = (Metrics::default(), 0.0);
     for line in StepLog::read(&run.join(METRICS))? {
@@ -29,7 +30,9 @@ fn outcome(run: &Path) -> Result<Outcome> {
     let names: Vec<&str> = last.core_scores().map(|(name, _)| name).collect();
     let (metric, score) = match last.core_score() {
         Some(score) => (names.join(" & "), score),
-        None => (TRAINING_SCORE.into(), last.get(TRAINING_SCORE).context("it has no steps")?),
+        None => {
+            TRAINING.into_iter().find_map(|name| Some((name.into(), last.get(name)?))).context("it has no steps")?
+        }
     };
     Ok(Outcome { metric, score, seconds })
 }

@@ -109,6 +109,14 @@ impl Budget {
         Ok(())
     }
 
+    /// A teacher's last hidden state for each of a mini-batch's `tokens`, and its logits, with their temporaries.
+    pub fn add_teaching(&mut self, teacher: &ModelConfig, tokens: usize, in_a_pass: usize) {
+        let hardware = self.machines.hardware;
+        let features = tokens * teacher.shape().hidden * hardware.precision.size_in_bytes();
+        let logits = (in_a_pass * teacher.vocabulary).min(hardware.logit_chunk()) * size_of::<f32>();
+        self.transient += (features + logits * if hardware.is_gpu() { 8 } else { 2 }) as u64;
+    }
+
     pub fn add_batch(&mut self, responses: usize, tokens_in_each: usize) {
         let bytes = (responses as u64).saturating_mul(RESPONSE_BYTES + TOKEN_BYTES * tokens_in_each as u64);
         // So that no sum overflows.

@@ -97,7 +97,7 @@ impl Sizing {
     /// The sizes in force, as the settings that would fix them.
     pub fn describe(&self, settings: &Settings) -> Result<String> {
         let mut sizes = Vec::new();
-        let critic = self.critic.as_ref().map(|_| ("critic", &settings.critic.learning));
+        let critic = self.others.critic.as_ref().map(|_| ("critic", &settings.critic.learning));
         for (name, learning) in [("actor", &settings.actor.learning)].into_iter().chain(critic) {
             sizes.extend(learning.max_tokens.map(|tokens| format!("{name}.max_tokens={tokens}")));
             sizes.push(format!("{name}.recompute={}", learning.recompute == Recompute::Set(true)));

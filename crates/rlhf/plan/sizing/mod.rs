@@ -11,13 +11,13 @@ use rlhf_track::statistics::GB;
 
 pub use self::budget::Budget;
 use super::machines::Machines;
-use super::options::{actor_options, critic_options, engine_config, pass_limits, reference_options};
+use super::options::{actor_options, critic_options, engine_config, frozen_options, pass_limits};
+use super::recipe::Others;
 
 pub struct Sizing {
     pub actor: Config,
     /// Each with whether it is the actor's model.
-    pub critic: Option<(Config, bool)>,
-    pub reference: Option<(Config, bool)>,
+    pub others: Others<(Config, bool)>,
     pub reward_bytes: u64,
     pub lengths: Lengths,
     pub machines: Machines,
@@ -63,8 +63,9 @@ impl Sizing {
             shares_base: false,
         };
         let others = [
-            (&self.critic, critic_options(settings), &settings.critic.learning),
-            (&self.reference, reference_options(settings), &settings.actor.learning),
+            (&self.others.critic, critic_options(settings), &settings.critic.learning),
+            (&self.others.reference, frozen_options(settings.reference.param_offload), &settings.actor.learning),
+            (&self.others.teacher, frozen_options(settings.teacher.param_offload), &settings.actor.learning),
         ];
         let role = |(model, options, learning): (&'a Option<(Config, bool)>, _, _)| {
             model.as_ref().map(|(config, is_same)| Role {
@@ -94,6 +95,11 @@ impl Sizing {
             budget.add_model(config, &options, shares_base, learning.optimizer_offload, tokens)?;
         }
         let Lengths { is_offline, mean, .. } = self.lengths;
+        if let Some((teacher, _)) = &self.others.teacher {
+            let [passes, tokens] =
+                self.passes(settings.actor.learning.mini_batch_size, &settings.actor.learning, settings);
+            budget.add_teaching(teacher, passes * tokens, tokens);
+        }
         let (n, tokens) = if is_offline { (1, mean) } else { (settings.rollout.n, settings.data.max_response_length) };
         budget.add_batch(settings.data.batch_size * n, tokens);
         let training =
@@ -137,8 +143,8 @@ impl Sizing {
                 candidates.iter().filter(|changes| self.machines.hardware.is_gpu() || !changes.contains("offload"))
             {
                 let (mut settings, mut changes) = (settings.clone(), candidate.split(' ').collect::<Vec<_>>());
-                changes.retain(|change| self.critic.is_some() || !change.starts_with("critic."));
-                changes.retain(|change| self.reference.is_some() || !change.starts_with("reference."));
+                changes.retain(|change| self.others.critic.is_some() || !change.starts_with("critic."));
+                changes.retain(|change| self.others.reference.is_some() || !change.starts_with("reference."));
                 for (key, value) in changes.iter().filter_map(|change| change.split_once('=')) {
                     settings.set(key, &value.into())?;
                 }

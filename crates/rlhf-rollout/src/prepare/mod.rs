@@ -1,10 +1,12 @@
 //! Turns a row into token ids, within the length limits.
 
+mod transcripts;
+
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_data::{Example, Prompt, Row, StoredResponse, Tokenizer};
-use rlhf_settings::{Data, Truncation};
+use rlhf_settings::{Data, Objective, Truncation};
 
 /// What had to be done to a row.
 #[derive(Default)]
@@ -15,6 +17,18 @@ pub struct Changes {
     pub lacks_special_tokens: bool,
 }
 
+/// Why a row is left out.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Dropped {
+    Overlong,
+    NothingToTrain,
+    EqualSides,
+    LowReward,
+}
+
+/// An example for a row, or two for a pair.
+pub type Prepared = Result<(Vec<Example>, Changes), Dropped>;
+
 #[derive(Clone)]
 pub struct Preparer {
     pub data: Data,
@@ -22,6 +36,9 @@ pub struct Preparer {
     /// The shortest context of the models that will read the rows.
     pub context: usize,
     pub vocabulary: usize,
+    pub objective: Objective,
+    /// `model.max_length`
+    pub max_length: Option<usize>,
 }
 
 impl Preparer {
@@ -36,9 +53,16 @@ impl Preparer {
         Ok(self.data.max_prompt_length.min(self.context - response_length))
     }
 
-    /// `None` for a row that is dropped.
-    pub fn prepare(&self, index: usize, mut row: Row, offline: bool) -> Result<Option<(Example, Changes)>> {
+    pub fn prepare(&self, index: usize, mut row: Row, offline: bool) -> Result<Prepared> {
         let (data, context) = (&self.data, self.context);
+        if let Some(least) = data.min_reward
+            && row.reward.context("data.min_reward is set, and it has no `reward`; leave that out")? < least
+        {
+            return Ok(Err(Dropped::LowReward));
+        }
+        if !row.transcripts.is_empty() {
+            return self.prepare_transcripts(index, row);
+        }
         let Prompt { ids: mut prompt, is_shortened, lacks_special_tokens } =
             self.tokenizer.encode_prompt(&row, data.max_prompt_length.min(context))?;
         row.prompt_ids = None;
@@ -47,15 +71,16 @@ impl Preparer {
         let (stored, cut_response) =
             if offline { self.stored(&mut row).map(|(r, cut)| (Some(r), cut))? } else { (None, false) };
 
+        if self.objective != Objective::Ppo && stored.as_ref().is_some_and(|stored| !stored.mask.contains(&true)) {
+            return self.unusable(Dropped::NothingToTrain, "its `response_mask` leaves no token to train on");
+        }
+
         let response_length = stored.as_ref().map_or(data.max_response_length, |response| response.tokens.len());
         let (length, limit) = (prompt.len(), self.prompt_limit(response_length)?);
         if length > limit {
             let count = if is_shortened { format!("more than {length}") } else { length.to_string() };
-            let cut = match data.truncation {
-                _ if data.filter_overlong_prompts => return Ok(None),
-                Truncation::Left => 0..length - limit,
-                Truncation::Right => limit..length,
-                Truncation::Middle => limit / 2..length - (limit - limit / 2),
+            match data.truncation {
+                _ if data.filter_overlong_prompts => return Ok(Err(Dropped::Overlong)),
                 Truncation::Error if limit < data.max_prompt_length => bail!(
                     "the prompt has {count} tokens, and the model's context of {context} has room for {limit} beside \
                      the response; lower data.max_response_length, or set data.filter_overlong_prompts=true or \
@@ -65,14 +90,28 @@ impl Preparer {
                     "the prompt has {count} tokens, and data.max_prompt_length is {limit}; raise it, or set \
                      data.filter_overlong_prompts=true or data.truncation=left, right or middle"
                 ),
-            };
-            prompt.drain(cut);
+                _ => self.cut_prompt(&mut prompt, limit),
+            }
         }
         if !offline {
             row.reward = None;
         }
         let changes = Changes { cut_prompt: length > limit, cut_response, lacks_special_tokens };
-        Ok(Some((Example { index, row, prompt, stored }, changes)))
+        Ok(Ok((vec![Example { index, row, prompt, stored }], changes)))
+    }
+
+    fn cut_prompt(&self, prompt: &mut Vec<u32>, limit: usize) {
+        let (length, limit) = (prompt.len(), limit.min(prompt.len()));
+        prompt.drain(match self.data.truncation {
+            Truncation::Left => 0..length - limit,
+            Truncation::Middle => limit / 2..length - (limit - limit / 2),
+            Truncation::Right | Truncation::Error => limit..length,
+        });
+    }
+
+    fn unusable(&self, why: Dropped, message: &str) -> Result<Prepared> {
+        ensure!(self.data.filter_unusable_rows, "{message}; remove it, or set data.filter_unusable_rows=true");
+        Ok(Err(why))
     }
 
     /// A row's stored response, and whether it had to be cut.
