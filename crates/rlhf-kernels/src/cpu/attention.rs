@@ -10,8 +10,9 @@ use candle_core::{Result, Tensor};
 use pulp::Simd;
 use rayon::prelude::*;
 
+use super::dispatch::{Tiled, dispatch_tiled, here, vector_shape};
 use super::memory::{Output, Scratch, Shared, read};
-use super::simd::{Tiled, dispatch_tiled, exp, prefetch, vector_shape};
+use super::simd::{exp, prefetch};
 use super::tile::{Lanes, Matrix, as_floats_mut, as_panel_mut, product};
 use crate::require;
 use crate::{Attended, Heads, Pages, Qkv, Segment};
@@ -147,7 +148,7 @@ fn forward(input: &Qkv, heads: Heads, segments: &[Segment], causal: bool) -> Res
     let (lanes, _) = vector_shape();
     let vectors = if !causal && heads.group() <= lanes { 1 } else { 2 };
     QueryTile::all(segments, heads, lanes * vectors).into_par_iter().for_each(|tile| {
-        dispatch_tiled(vectors, Forward { inputs, tile, causal, output: targets.0, log_sum_exp: targets.1 });
+        dispatch_tiled(here!(), vectors, Forward { inputs, tile, causal, output: targets.0, log_sum_exp: targets.1 });
     });
     // SAFETY: the segments cover the tokens, and the tiles cover every head of each segment.
     unsafe { Ok(Attended { output: output.finish()?, log_sum_exp: log_sum_exp.finish()? }) }

@@ -12,8 +12,9 @@ use pulp::Simd;
 use rayon::prelude::*;
 
 use super::attention::{BLOCK, QkvRows, QueryTile, blocks, exponentiate, head_rows, load_lanes, store_lanes};
+use super::dispatch::{Tiled, dispatch_tiled, here, vector_shape};
 use super::memory::{Output, Scratch, Shared, from_rows, read};
-use super::simd::{Tiled, dispatch_tiled, sum_pairs, vector_shape};
+use super::simd::sum_pairs;
 use super::tile::{Lanes, as_floats_mut, as_panel_mut, product};
 use crate::require;
 use crate::{Attended, Heads, Qkv, Segments};
@@ -27,6 +28,7 @@ pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segm
     let (d, output, log_sum_exp) = (read(d)?, read(&attended.output)?, read(&attended.log_sum_exp)?);
     let (d_output, output) = (&d[..], &output[..]);
     let along_output = from_rows(
+        here!(),
         (tokens, heads.query),
         heads.query,
         #[inline(always)]
@@ -46,14 +48,14 @@ pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segm
     let [d_query, d_key, d_value] = gradients.each_mut().map(Output::shared);
     let lanes = VECTORS * vector_shape().0;
     QueryTile::all(segments, heads, lanes).into_par_iter().for_each(|tile| {
-        dispatch_tiled(VECTORS, Queries { saved, tile, d_query });
+        dispatch_tiled(here!(), VECTORS, Queries { saved, tile, d_query });
     });
     let reach = segments.reach();
     let key_tiles: Vec<Range<usize>> =
         segments.iter().flat_map(|segment| blocks(segment.rows.clone(), lanes)).collect();
     (0..key_tiles.len() * heads.key).into_par_iter().with_max_len(1).for_each(|task| {
         let (keys, key_head) = (key_tiles[task / heads.key].clone(), task % heads.key);
-        dispatch_tiled(VECTORS, Keys { saved, reach: &reach[keys.clone()], keys, key_head, d_key, d_value });
+        dispatch_tiled(here!(), VECTORS, Keys { saved, reach: &reach[keys.clone()], keys, key_head, d_key, d_value });
     });
 
     let [query, key, value] = gradients;

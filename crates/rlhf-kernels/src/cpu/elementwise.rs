@@ -3,8 +3,9 @@
 use candle_core::{Result, Tensor};
 use rayon::prelude::*;
 
+use super::dispatch::{here, vectorized};
 use super::memory::{GRAIN, for_rows, from_rows, read, widen, with_elements, write};
-use super::simd::{exp, sum, vectorized};
+use super::simd::{exp, sum};
 use crate::require;
 use crate::{Activation, AdamStep, Rotation};
 
@@ -22,6 +23,7 @@ pub fn add(x: &Tensor, y: &Tensor) -> Result<()> {
     let y = &y[..];
     write(x, |x| {
         for_rows(
+            here!(),
             x,
             width,
             #[inline(always)]
@@ -35,6 +37,7 @@ pub fn gather(table: &Tensor, rows: &[u32]) -> Result<Tensor> {
     let (height, width) = table.dims2()?;
     require!(table.is_contiguous() && rows.iter().all(|&row| (row as usize) < height));
     with_elements!(table, |table| from_rows(
+        here!(),
         (rows.len(), width),
         width,
         #[inline(always)]
@@ -69,6 +72,7 @@ pub fn rotate(x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
     let (cos, sin) = (&cos[..], &sin[..]);
     write(x, |x| {
         for_rows(
+            here!(),
             x,
             width,
             #[inline(always)]
@@ -99,6 +103,7 @@ pub fn activate(activation: Activation, input: &Tensor, up: Option<&Tensor>) -> 
     let (x, up, width) = (read(input)?, up.map(read).transpose()?, input.dim(1)?);
     let (x, up, coefficients) = (&x[..], up.as_deref(), activation.coefficients());
     from_rows(
+        here!(),
         input.shape(),
         width,
         #[inline(always)]
@@ -120,6 +125,7 @@ pub fn activate_backward(activation: Activation, d: &Tensor, x: &Tensor, up: Opt
     write(d, |d| match up {
         None => {
             for_rows(
+                here!(),
                 d,
                 GRAIN,
                 #[inline(always)]
@@ -135,6 +141,7 @@ pub fn activate_backward(activation: Activation, d: &Tensor, x: &Tensor, up: Opt
             (d.par_chunks_mut(GRAIN), up.par_chunks_mut(GRAIN), x.par_chunks(GRAIN)).into_par_iter().for_each(
                 |(d, up, x)| {
                     vectorized(
+                        here!(),
                         #[inline(always)]
                         || {
                             for ((d, up), &x) in d.iter_mut().zip(up).zip(x) {
@@ -156,6 +163,7 @@ pub fn sum_squares(x: &Tensor) -> Result<f64> {
         .par_chunks(GRAIN)
         .map(|x| {
             vectorized(
+                here!(),
                 #[inline(always)]
                 || sum(x, |x| x * x),
             )
@@ -170,6 +178,7 @@ pub fn adamw(weight: &Tensor, gradient: &Tensor, [m, v]: &[Tensor; 2], step: &Ad
     let [scale, m_share, v_share, v_scale, epsilon, decay, rate] = step.factors();
     let update = |(weight, m, v, gradient): (&mut [f32], &mut [f32], &mut [f32], &[f32])| {
         vectorized(
+            here!(),
             #[inline(always)]
             move || {
                 for (((weight, m), v), gradient) in weight.iter_mut().zip(m).zip(v).zip(gradient) {

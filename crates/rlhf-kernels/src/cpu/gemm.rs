@@ -11,8 +11,9 @@ use candle_core::{Result, Tensor};
 use pulp::Simd;
 use rayon::prelude::*;
 
+use super::dispatch::{Tiled, dispatch_tiled, here, vector_shape};
 use super::memory::{Element, Output, Scratch, Shared, for_rows, read_strided, widen, with_elements, write};
-use super::simd::{Tiled, dispatch_tiled, prefetch, vector_shape};
+use super::simd::prefetch;
 use super::tile::{Ahead, Lanes, Matrix, ROWS, as_floats_mut, as_panel, tile};
 use crate::require;
 
@@ -155,6 +156,7 @@ fn regroup<T: Element>(c: Target, a: Matrix, b: Matrix<T>) {
         let (c, a) = (Target { start: Shared(c.start.at(rows.start * c.width)), ..c }, a.rows(rows.start, rows.len()));
         let data = scratch.floats(a.rows.div_ceil(ROWS) * sliver);
         for_rows(
+            here!(),
             data,
             TOGETHER * sliver,
             #[inline(always)]
@@ -192,7 +194,7 @@ fn pack_blocks<T: Element>(c: Target, a: Slivers, b: Matrix<T>) {
     };
     for_tasks(across * down, |task| {
         let (rows, columns) = (part(task / across, down, rows, ROWS), part(task % across, across, b.columns, width));
-        dispatch_tiled(vectors, Patch { c, a, b, rows, columns });
+        dispatch_tiled(here!(), vectors, Patch { c, a, b, rows, columns });
     });
 }
 
@@ -297,6 +299,7 @@ fn stream_weights<T: Element>(c: Target, a: Matrix, b: Matrix<T>) {
     let mut scratch = Scratch::take();
     let panels = scratch.floats(a.rows.next_multiple_of(width) * a.columns);
     for_rows(
+        here!(),
         panels,
         width * a.columns,
         #[inline(always)]
@@ -307,7 +310,7 @@ fn stream_weights<T: Element>(c: Target, a: Matrix, b: Matrix<T>) {
     let tasks = threads_for(width * b.rows * b.columns).min(b.columns.div_ceil(ROWS));
     for_tasks(tasks, |task| {
         let outputs = part(task, tasks, b.columns, ROWS);
-        dispatch_tiled(vectors, Stream { c, panels, rows: a.rows, weights: b.transposed(), outputs });
+        dispatch_tiled(here!(), vectors, Stream { c, panels, rows: a.rows, weights: b.transposed(), outputs });
     });
 }
 

@@ -3,8 +3,9 @@
 use candle_core::{Result, Tensor};
 use rayon::prelude::*;
 
+use super::dispatch::{here, vectorized};
 use super::memory::{Scratch, for_rows, read, write};
-use super::simd::{exp, max, sum, sum_pairs, vectorized};
+use super::simd::{exp, max, sum, sum_pairs};
 use crate::require;
 use crate::{Draw, Sampled, Sampling, TokenGradient, TokenStats};
 
@@ -27,6 +28,7 @@ impl<'a> Distribution<'a> {
     fn new(logits: &'a [f32], temperature: f32, scratch: &'a mut Scratch) -> Self {
         let (weights, sharpness) = (scratch.floats(logits.len()), temperature.recip());
         let (largest_logit, total, weighted, squares) = vectorized(
+            here!(),
             #[inline(always)]
             || {
                 let largest_logit = max(logits);
@@ -81,6 +83,7 @@ impl<'a> Distribution<'a> {
         let (mut mass, mut start) = (uniform * self.total, 0);
         for (index, weights) in self.weights.chunks(RUN).enumerate() {
             let run = f64::from(vectorized(
+                here!(),
                 #[inline(always)]
                 || sum(weights, |weight| weight),
             ));
@@ -155,6 +158,7 @@ pub fn backward(logits: &Tensor, rows: &[TokenGradient], temperature: f32) -> Re
     let sharpness = temperature.recip();
     write(logits, |logits| {
         for_rows(
+            here!(),
             logits,
             vocabulary,
             #[inline(always)]

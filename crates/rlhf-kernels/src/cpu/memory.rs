@@ -8,7 +8,7 @@ use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Result, Shape, Storage
 use half::{bf16, f16};
 use rayon::prelude::*;
 
-use super::simd::vectorized;
+use super::dispatch::{Site, vectorized};
 
 /// Elements in a task: enough work to be worth handing to another thread.
 pub const GRAIN: usize = 1 << 13;
@@ -137,10 +137,11 @@ pub fn write(tensor: &Tensor, change: impl FnOnce(&mut [f32]) -> Result<()>) -> 
 
 /// Calls `work` on each row of `data` with its index, vectorised and in parallel. The last row may be short.
 #[inline(always)]
-pub fn for_rows<T: Send>(data: &mut [T], width: usize, work: impl Fn(usize, &mut [T]) + Sync) {
+pub fn for_rows<T: Send>(site: impl Site, data: &mut [T], width: usize, work: impl Fn(usize, &mut [T]) + Sync) {
     let rows = GRAIN.div_ceil(width);
     let task = |(task, chunk): (usize, &mut [T])| {
         vectorized(
+            site,
             #[inline(always)]
             || {
                 for (row, values) in chunk.chunks_mut(width).enumerate() {
@@ -158,9 +159,15 @@ pub fn for_rows<T: Send>(data: &mut [T], width: usize, work: impl Fn(usize, &mut
 
 /// A new tensor whose rows start at zero and are filled by `work`. Zeroing a row just before its use is nearly free.
 #[inline(always)]
-pub fn from_rows(shape: impl Into<Shape>, width: usize, work: impl Fn(usize, &mut [f32]) + Sync) -> Result<Tensor> {
+pub fn from_rows(
+    site: impl Site,
+    shape: impl Into<Shape>,
+    width: usize,
+    work: impl Fn(usize, &mut [f32]) + Sync,
+) -> Result<Tensor> {
     let mut output = Output::new(shape);
     for_rows(
+        site,
         output.room(),
         width,
         #[inline(always)]

@@ -4,6 +4,7 @@
 
 mod attention;
 mod attention_backward;
+mod dispatch;
 mod elementwise;
 mod gemm;
 mod logits;
@@ -14,9 +15,9 @@ mod tile;
 
 use candle_core::{DType, Device, Result, Tensor};
 
-pub use simd::instruction_set;
+pub use dispatch::instruction_set;
 #[cfg(test)]
-pub(crate) use simd::{Emulated, emulate};
+pub(crate) use dispatch::{Emulated, emulate};
 
 use crate::decode::composed;
 use crate::{

@@ -3,9 +3,10 @@
 use candle_core::{Result, Tensor};
 use rayon::prelude::*;
 
+use super::dispatch::{here, vectorized};
 use super::elementwise::add_to;
 use super::memory::{GRAIN, from_rows, read, write};
-use super::simd::{sum, sum_pairs, vectorized};
+use super::simd::{sum, sum_pairs};
 use crate::require;
 use crate::{Gradient, NormKind, NormWeights};
 
@@ -26,6 +27,7 @@ pub fn forward(input: &Tensor, norm: &NormWeights) -> Result<Tensor> {
     let (x, weight, bias, width) = (&x[..], &weight[..], bias.as_deref(), weight.len());
     require!(x.len().is_multiple_of(width));
     from_rows(
+        here!(),
         input.shape(),
         width,
         #[inline(always)]
@@ -52,6 +54,7 @@ pub fn backward(d: &Tensor, x: &Tensor, norm: &NormWeights, gradients: [Gradient
     let task = |(d, x): (&mut [f32], &[f32])| {
         let (mut d_weight, mut d_bias) = (vec![0.0; width], vec![0.0; width]);
         vectorized(
+            here!(),
             #[inline(always)]
             || {
                 for (d, x) in d.chunks_exact_mut(width).zip(x.chunks_exact(width)) {

@@ -1,84 +1,7 @@
-//! The choice of instruction set, and scalar arithmetic written so that the compiler vectorises it.
-//!
-//! Code gains the chosen instructions only where it is inlined into [`vectorized`] or [`dispatch_tiled`],
-//! hence each `#[inline(always)]`.
-
-use pulp::{Arch, Simd, WithSimd};
+//! Scalar arithmetic, written so that the compiler vectorises it.
 
 /// Independent partial sums, enough to fill the widest vectors twice.
 const PARTIALS: usize = 32;
-
-pub fn instruction_set() -> &'static str {
-    struct Name;
-    impl WithSimd for Name {
-        type Output = &'static str;
-
-        fn with_simd<S: Simd>(self, _: S) -> &'static str {
-            match S::F32_LANES {
-                16 => "AVX-512",
-                8 => "AVX2",
-                4 => "NEON",
-                _ => "no SIMD",
-            }
-        }
-    }
-    dispatch(Name)
-}
-
-/// Runs a closure, which must be `#[inline(always)]`, with the chosen instructions.
-///
-/// The bound makes the closure a true `FnOnce`. Any other is called through a shim that is not inlined.
-#[inline(always)]
-pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
-    dispatch(work)
-}
-
-#[inline(always)]
-fn dispatch<Op: WithSimd>(op: Op) -> Op::Output {
-    #[cfg(test)]
-    match EMULATED.get() {
-        Some(Emulated::FourLanes) => return pulp::Scalar128b.vectorize(op),
-        Some(Emulated::SixteenLanes) => return pulp::Scalar512b.vectorize(op),
-        None => {}
-    }
-    Arch::new().dispatch(op)
-}
-
-/// The floats in a vector, and the vectors across a tile: 4 where there are 32 registers, else 2.
-pub fn vector_shape() -> (usize, usize) {
-    struct Shape;
-    impl WithSimd for Shape {
-        type Output = (usize, usize);
-
-        fn with_simd<S: Simd>(self, _: S) -> (usize, usize) {
-            (S::F32_LANES, if S::F32_LANES == 8 { 2 } else { 4 })
-        }
-    }
-    dispatch(Shape)
-}
-
-/// Work on tiles that are `V` vectors wide.
-pub trait Tiled {
-    fn run<S: Simd, const V: usize>(self, simd: S);
-}
-
-/// Runs `work` with tiles of 1, 2 or 4 `vectors`.
-pub fn dispatch_tiled(vectors: usize, work: impl Tiled) {
-    struct Width<T, const V: usize>(T);
-    impl<T: Tiled, const V: usize> WithSimd for Width<T, V> {
-        type Output = ();
-
-        #[inline(always)]
-        fn with_simd<S: Simd>(self, simd: S) {
-            self.0.run::<S, V>(simd);
-        }
-    }
-    match vectors {
-        1 => dispatch(Width::<_, 1>(work)),
-        2 => dispatch(Width::<_, 2>(work)),
-        _ => dispatch(Width::<_, 4>(work)),
-    }
-}
 
 /// eˣ to about one unit in the last place. Below -64 it gives 0, which keeps slow subnormal numbers out of products.
 #[inline(always)]
@@ -158,21 +81,4 @@ pub fn prefetch<T>(address: *const T) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
-}
-
-/// Vector widths that tests run in software, to cover the tilings of NEON and AVX-512 on any machine.
-#[cfg(test)]
-#[derive(Clone, Copy, Debug)]
-pub enum Emulated {
-    FourLanes,
-    SixteenLanes,
-}
-
-#[cfg(test)]
-thread_local!(static EMULATED: std::cell::Cell<Option<Emulated>> = const { std::cell::Cell::new(None) });
-
-/// Sets the width for this thread.
-#[cfg(test)]
-pub fn emulate(width: Option<Emulated>) {
-    EMULATED.set(width);
 }
