@@ -28,7 +28,7 @@ mod reference;
 mod tests;
 mod types;
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Shape, Tensor};
 
 pub use cpu::{Cpu, instruction_set};
 pub use decode::{CacheQkv, DecodeBatch, DecodeRow, Op, PAGE, PendingTokens, Recording, Token, slot};
@@ -92,6 +92,11 @@ pub trait Kernels: Send + Sync {
     fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
         let converted = Tensor::zeros(x.shape(), dtype, self.device())?;
         self.copy(&converted, x).map(|()| converted)
+    }
+
+    /// In float32 or the precision. The CPU clears them on all its threads.
+    fn zeros(&self, shape: &Shape, dtype: DType) -> Result<Tensor> {
+        Tensor::zeros(shape, dtype, self.device())
     }
 
     /// `x [rows, width] += y`, where `y` has the same shape or is `[width]`.

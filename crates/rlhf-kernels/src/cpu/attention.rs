@@ -11,6 +11,7 @@ use pulp::Simd;
 use rayon::prelude::*;
 
 use super::dispatch::{Tiled, dispatch_tiled, here, vector_shape};
+use super::element::{Element, Precision, convert, with_precision};
 use super::memory::{Output, Scratch, Shared, read};
 use super::simd::{exp, prefetch};
 use super::tile::{Lanes, Matrix, as_floats_mut, as_panel_mut, product};
@@ -22,27 +23,32 @@ pub const BLOCK: usize = 96;
 
 pub fn packed(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Attended> {
     require!(input.key.dim(0)? == input.query.dim(0)?);
-    forward(input, heads, segments, true)
+    forward::<f32>(input, heads, segments, true)
 }
 
+/// The queries are float32, and the cache is in either precision.
 pub fn paged(input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor> {
+    with_precision!(input.key.dtype(), |T| Ok(forward::<T>(input, heads, &segments_of(pages), false)?.output))
+}
+
+/// A segment of one query for each sequence, whose context is its slots in the cache.
+pub fn segments_of(pages: &Pages) -> Vec<Segment> {
     let segment = |row: usize| Segment { rows: row..row + 1, context: pages.slots(row).collect() };
-    let segments: Vec<Segment> = (0..pages.sequences()).map(segment).collect();
-    Ok(forward(input, heads, &segments, false)?.output)
+    (0..pages.sequences()).map(segment).collect()
 }
 
 /// The queries, keys and values as slices.
 #[derive(Clone, Copy)]
-pub struct QkvRows<'a> {
+pub struct QkvRows<'a, T = f32> {
     pub query: &'a [f32],
-    pub key: &'a [f32],
-    pub value: &'a [f32],
+    pub key: &'a [T],
+    pub value: &'a [T],
     pub heads: Heads,
 }
 
 /// One head's columns in some rows of a `[_, width]` buffer.
 #[inline(always)]
-pub fn head_rows<'a>(data: &'a [f32], width: usize, head: usize, size: usize, rows: &Range<usize>) -> Matrix<'a> {
+pub fn head_rows<'a, T>(data: &'a [T], width: usize, head: usize, size: usize, rows: &Range<usize>) -> Matrix<'a, T> {
     Matrix::row_major(&data[rows.start * width + head * size..], rows.len(), size, width)
 }
 
@@ -138,9 +144,9 @@ pub unsafe fn store_lanes(panel: &[f32], lanes: usize, data: Shared, places: imp
     }
 }
 
-fn forward(input: &Qkv, heads: Heads, segments: &[Segment], causal: bool) -> Result<Attended> {
+fn forward<T: Precision>(input: &Qkv, heads: Heads, segments: &[Segment], causal: bool) -> Result<Attended> {
     let tokens = input.tokens(heads, segments)?;
-    let (query, key, value) = (read(&input.query)?, read(&input.key)?, read(&input.value)?);
+    let (query, key, value) = (read(&input.query)?, read::<T>(&input.key)?, read(&input.value)?);
     let inputs = QkvRows { query: &query, key: &key, value: &value, heads };
     let (mut output, mut log_sum_exp) = (Output::new(input.query.shape()), Output::new((tokens, heads.query)));
     let targets = (output.shared(), log_sum_exp.shared());
@@ -154,21 +160,21 @@ fn forward(input: &Qkv, heads: Heads, segments: &[Segment], causal: bool) -> Res
     unsafe { Ok(Attended { output: output.finish()?, log_sum_exp: log_sum_exp.finish()? }) }
 }
 
-struct Forward<'a> {
-    inputs: QkvRows<'a>,
+struct Forward<'a, T> {
+    inputs: QkvRows<'a, T>,
     tile: QueryTile<'a>,
     causal: bool,
     output: Shared,
     log_sum_exp: Shared,
 }
 
-impl Tiled for Forward<'_> {
+impl<T: Element> Tiled for Forward<'_, T> {
     #[inline(always)]
     fn run<S: Simd, const V: usize>(self, simd: S) {
         let Self { inputs: QkvRows { query, key, value, heads }, tile, causal, .. } = self;
         let (lanes, size) = (V * S::F32_LANES, heads.size);
         let of_head = |data, rows: &Range<usize>| head_rows(data, heads.key_width(), tile.key_head, size, rows);
-        let mut scratch = Scratch::take();
+        let (mut scratch, mut room) = (Scratch::take(), Scratch::take());
         let (queries, rest) = as_panel_mut::<S, V>(scratch.floats((2 * size + BLOCK) * lanes)).split_at_mut(size);
         let (mixed, scores) = rest.split_at_mut(size);
         load_lanes(as_floats_mut::<S, V>(queries), lanes, query, tile.places(), heads.scale());
@@ -186,14 +192,20 @@ impl Tiled for Forward<'_> {
                     fetch(of_head(value, keys));
                     upcoming.next().into_iter().for_each(|(_, next)| fetch(of_head(key, next)));
                 }
-                product::<S, V, false>(simd, of_head(key, keys), queries, &mut scores[*offset..filled]);
+                product::<S, V, false>(
+                    simd,
+                    widened(of_head(key, keys), &mut room),
+                    queries,
+                    &mut scores[*offset..filled],
+                );
                 if causal {
                     tile.mask(keys, as_floats_mut::<S, V>(&mut scores[*offset..filled]), lanes);
                 }
             }
             softmax.take_in(simd, &mut scores[..filled], mixed);
             for (offset, keys) in block {
-                product::<S, V, true>(simd, of_head(value, keys).transposed(), &scores[*offset..][..keys.len()], mixed);
+                let values = widened(of_head(value, keys), &mut room);
+                product::<S, V, true>(simd, values.transposed(), &scores[*offset..][..keys.len()], mixed);
             }
         }
 
@@ -213,10 +225,24 @@ impl Tiled for Forward<'_> {
     }
 }
 
+/// Row-major `matrix` itself if it is float32, or else a copy in `room`.
 #[inline(always)]
-fn fetch(matrix: Matrix) {
+fn widened<'a, T: Element>(matrix: Matrix<'a, T>, room: &'a mut Scratch) -> Matrix<'a> {
+    let Matrix { rows, columns, row_stride, .. } = matrix;
+    if let Some(data) = T::as_floats(matrix.data) {
+        return Matrix::row_major(data, rows, columns, row_stride);
+    }
+    let floats = room.floats(rows * columns);
+    for (row, floats) in floats.chunks_exact_mut(columns).enumerate() {
+        convert(&matrix.data[row * row_stride..], floats);
+    }
+    Matrix::row_major(floats, rows, columns, columns)
+}
+
+#[inline(always)]
+fn fetch<T>(matrix: Matrix<T>) {
     for row in 0..matrix.rows {
-        for column in (0..matrix.columns).step_by(16) {
+        for column in (0..matrix.columns).step_by(64 / size_of::<T>()) {
             prefetch(matrix.data.as_ptr().wrapping_add(row * matrix.row_stride + column));
         }
     }

@@ -25,7 +25,7 @@ pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segm
     let tokens = input.tokens(heads, segments)?;
     require!(input.key.dim(0)? == tokens && d.dims() == input.query.dims() && d.dims() == attended.output.dims());
     let (query, key, value) = (read(&input.query)?, read(&input.key)?, read(&input.value)?);
-    let (d, output, log_sum_exp) = (read(d)?, read(&attended.output)?, read(&attended.log_sum_exp)?);
+    let (d, output, log_sum_exp) = (read::<f32>(d)?, read::<f32>(&attended.output)?, read(&attended.log_sum_exp)?);
     let (d_output, output) = (&d[..], &output[..]);
     let along_output = from_rows(
         here!(),

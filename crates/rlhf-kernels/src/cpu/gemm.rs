@@ -12,7 +12,8 @@ use pulp::Simd;
 use rayon::prelude::*;
 
 use super::dispatch::{Tiled, dispatch_tiled, here, vector_shape};
-use super::memory::{Element, Output, Scratch, Shared, for_rows, read_strided, widen, with_elements, write};
+use super::element::{Element, convert, with_elements};
+use super::memory::{Output, Scratch, Shared, for_rows, read_strided, write};
 use super::simd::prefetch;
 use super::tile::{Ahead, Lanes, Matrix, ROWS, as_floats_mut, as_panel, tile};
 use crate::require;
@@ -52,7 +53,7 @@ struct Target {
     add: bool,
 }
 
-fn view<'a, T>(tensor: &Tensor, data: &'a [T]) -> Result<Matrix<'a, T>> {
+pub fn view<'a, T>(tensor: &Tensor, data: &'a [T]) -> Result<Matrix<'a, T>> {
     let ((rows, columns), strides) = (tensor.dims2()?, tensor.stride());
     require!(rows > 0 && columns > 0 && strides.contains(&1));
     Ok(Matrix { data, rows, columns, row_stride: strides[0], column_stride: strides[1] })
@@ -60,7 +61,7 @@ fn view<'a, T>(tensor: &Tensor, data: &'a [T]) -> Result<Matrix<'a, T>> {
 
 fn multiply(c: Target, a: &Tensor, b: &Tensor) -> Result<()> {
     require!(a.dim(1)? == b.dim(0)?);
-    let a_data = read_strided(a)?;
+    let a_data = read_strided::<f32>(a)?;
     let a = view(a, &a_data)?;
     with_elements!(b, |b_data| {
         let b = view(b, b_data)?;
@@ -79,16 +80,16 @@ fn depth_of(terms: usize) -> usize {
 }
 
 /// Part `index` of `count` nearly equal parts of `0..total`, cut at multiples of `unit`.
-fn part(index: usize, count: usize, total: usize, unit: usize) -> Range<usize> {
+pub fn part(index: usize, count: usize, total: usize, unit: usize) -> Range<usize> {
     let cut = |index: usize| (total.div_ceil(unit) * index / count * unit).min(total);
     cut(index)..cut(index + 1)
 }
 
-fn for_tasks(count: usize, task: impl Fn(usize) + Send + Sync) {
+pub fn for_tasks(count: usize, task: impl Fn(usize) + Send + Sync) {
     if count == 1 { task(0) } else { (0..count).into_par_iter().with_max_len(1).for_each(task) }
 }
 
-fn threads_for(multiplications: usize) -> usize {
+pub fn threads_for(multiplications: usize) -> usize {
     rayon::current_num_threads().min(multiplications.div_ceil(SMALL))
 }
 
@@ -106,12 +107,12 @@ fn pack<T: Element>(source: Matrix<T>, panels: &mut [f32], width: usize) {
                 prefetch(values.as_ptr().wrapping_add(8 * source.row_stride + at));
             }
             let whole = values.chunks_exact(width);
-            widen(
+            convert(
                 whole.remainder(),
                 panels.get_mut(source.columns / width * panel + row * width..).unwrap_or_default(),
             );
             for (index, values) in whole.enumerate() {
-                widen(values, &mut panels[index * panel + row * width..][..width]);
+                convert(values, &mut panels[index * panel + row * width..][..width]);
             }
         }
         return;
@@ -342,7 +343,7 @@ impl<T: Element> Tiled for Stream<'_, T> {
                 None => {
                     let widened = scratch.floats(stored.rows * terms);
                     for (row, widened) in widened.chunks_exact_mut(terms).enumerate() {
-                        widen(stored.rows(row, 1).data, widened);
+                        convert(stored.rows(row, 1).data, widened);
                     }
                     Matrix::row_major(widened, stored.rows, terms, terms)
                 }

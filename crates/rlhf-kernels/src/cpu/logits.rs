@@ -1,10 +1,12 @@
 //! From rows of logits to log-probabilities, entropy, their gradient, and sampled tokens.
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
+use half::bf16;
 use rayon::prelude::*;
 
 use super::dispatch::{here, vectorized};
-use super::memory::{Scratch, for_rows, read, write};
+use super::element::Precision;
+use super::memory::{Scratch, for_rows, from_rows, read, write};
 use super::simd::{exp, max, sum, sum_pairs};
 use crate::require;
 use crate::{Draw, Sampled, Sampling, TokenGradient, TokenStats};
@@ -137,13 +139,13 @@ pub fn stats(logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<T
     let describe = |(logits, &target): (&[f32], &u32)| {
         Distribution::new(logits, temperature, &mut Scratch::take()).stats(target as usize)
     };
-    Ok(read(logits)?.par_chunks(vocabulary).zip(targets).map(describe).collect())
+    Ok(read::<f32>(logits)?.par_chunks(vocabulary).zip(targets).map(describe).collect())
 }
 
 pub fn sample(logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<Sampled>> {
     let (rows, vocabulary) = logits.dims2()?;
     require!(draws.iter().all(|draw| draw.row < rows) && sampling.top_k != Some(0));
-    let logits = read(logits)?;
+    let logits = read::<f32>(logits)?;
     let logits = &logits[..];
     let draw_one = |draw: &Draw| {
         let row = &logits[draw.row * vocabulary..][..vocabulary];
@@ -152,28 +154,71 @@ pub fn sample(logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec
     Ok(draws.par_iter().map(draw_one).collect())
 }
 
-pub fn backward(logits: &Tensor, rows: &[TokenGradient], temperature: f32) -> Result<()> {
+/// In float32 the gradient takes the logits' memory.
+pub fn backward(logits: Tensor, rows: &[TokenGradient], temperature: f32, dtype: DType) -> Result<Tensor> {
     let (count, vocabulary) = logits.dims2()?;
     require!(rows.len() == count && rows.iter().all(|row| (row.target as usize) < vocabulary));
-    let sharpness = temperature.recip();
-    write(logits, |logits| {
+    let slopes = |row: usize| Slopes::new(rows[row], temperature);
+    if dtype == DType::BF16 {
+        let all = read::<f32>(&logits)?;
+        let all = &all[..];
+        return from_rows(
+            here!(),
+            logits.shape(),
+            vocabulary,
+            #[inline(always)]
+            |row, out| {
+                let slopes = slopes(row);
+                for (out, &logit) in out.iter_mut().zip(&all[row * vocabulary..]) {
+                    *out = bf16::round(slopes.at(logit));
+                }
+                out[rows[row].target as usize] = bf16::round(slopes.at_target());
+            },
+        );
+    }
+    write(&logits, |logits| {
         for_rows(
             here!(),
             logits,
             vocabulary,
             #[inline(always)]
             |row, logits| {
-                let TokenGradient { target, stats, d_log_prob, d_entropy } = rows[row];
-                let (d_log_prob, d_entropy) = (d_log_prob * sharpness, d_entropy * sharpness);
+                let slopes = slopes(row);
                 for logit in logits.iter_mut() {
-                    let log_prob = *logit * sharpness - stats.log_sum_exp;
-                    *logit = -exp(log_prob) * (d_log_prob + d_entropy * (log_prob + stats.entropy));
+                    *logit = slopes.at(*logit);
                 }
-                // Written afresh, because 1 - p loses its digits when the target is nearly certain.
-                let from_entropy = stats.log_prob.exp() * d_entropy * (stats.log_prob + stats.entropy);
-                logits[target as usize] = -stats.log_prob.exp_m1() * d_log_prob - from_entropy;
+                logits[rows[row].target as usize] = slopes.at_target();
             },
         );
         Ok(())
-    })
+    })?;
+    Ok(logits)
+}
+
+/// The gradient of one row of logits.
+struct Slopes {
+    stats: TokenStats,
+    sharpness: f32,
+    /// Each times the sharpness.
+    d_log_prob: f32,
+    d_entropy: f32,
+}
+
+impl Slopes {
+    fn new(TokenGradient { stats, d_log_prob, d_entropy, .. }: TokenGradient, temperature: f32) -> Self {
+        let sharpness = temperature.recip();
+        Self { stats, sharpness, d_log_prob: d_log_prob * sharpness, d_entropy: d_entropy * sharpness }
+    }
+
+    #[inline(always)]
+    fn at(&self, logit: f32) -> f32 {
+        let log_prob = logit * self.sharpness - self.stats.log_sum_exp;
+        -exp(log_prob) * (self.d_log_prob + self.d_entropy * (log_prob + self.stats.entropy))
+    }
+
+    /// Written afresh, because 1 - p loses its digits when the target is nearly certain.
+    fn at_target(&self) -> f32 {
+        let TokenStats { log_prob, entropy, .. } = self.stats;
+        -log_prob.exp_m1() * self.d_log_prob - log_prob.exp() * self.d_entropy * (log_prob + entropy)
+    }
 }

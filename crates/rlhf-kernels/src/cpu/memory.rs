@@ -1,138 +1,69 @@
 //! Tensors as slices, and slices shared among threads.
 
 use std::cell::{Cell, RefCell};
+use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::ops::{Deref, Range};
 
 use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Result, Shape, Storage, Tensor, bail};
-use half::{bf16, f16};
 use rayon::prelude::*;
 
 use super::dispatch::{Site, vectorized};
+use super::element::Precision;
 
 /// Elements in a task: enough work to be worth handing to another thread.
 pub const GRAIN: usize = 1 << 13;
 
-/// A type that weights are stored in.
-pub trait Element: Copy + Send + Sync + 'static {
-    fn widen(self) -> f32;
-
-    /// The slice itself, if it needs no widening.
-    fn as_floats(_: &[Self]) -> Option<&[f32]> {
-        None
-    }
-}
-
-impl Element for f32 {
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        self
-    }
-
-    fn as_floats(values: &[f32]) -> Option<&[f32]> {
-        Some(values)
-    }
-}
-
-impl Element for bf16 {
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        f32::from_bits(u32::from(self.to_bits()) << 16)
-    }
-}
-
-impl Element for f16 {
-    /// Without branches, so that it vectorises: scaling by 2¹¹² rebases the exponent, subnormals included.
-    #[inline(always)]
-    fn widen(self) -> f32 {
-        let (sign, rest) = (u32::from(self.to_bits() & 0x8000) << 16, u32::from(self.to_bits() & 0x7fff) << 13);
-        let magnitude = (f32::from_bits(rest) * f32::from_bits((127 + 112) << 23)).to_bits();
-        let not_finite = if rest >= 0x1f << 23 { 0xff << 23 } else { 0 };
-        f32::from_bits(sign | magnitude | not_finite)
-    }
-}
-
-/// As many as both have room for.
-#[inline(always)]
-pub fn widen<T: Element>(values: &[T], out: &mut [f32]) {
-    for (out, value) in out.iter_mut().zip(values) {
-        *out = value.widen();
-    }
-}
-
-/// Evaluates `$body` with `$data` bound to a tensor's elements from its first on, in whichever [`Element`] type.
-macro_rules! with_elements {
-    ($tensor:expr, |$data:ident| $body:expr) => {{
-        use candle_core::{CpuStorage, Storage};
-        let (storage, layout) = $tensor.storage_and_layout();
-        let start = layout.start_offset();
-        match &*storage {
-            Storage::Cpu(CpuStorage::F32(all)) => {
-                let $data = &all[start..];
-                $body
-            }
-            Storage::Cpu(CpuStorage::BF16(all)) => {
-                let $data = &all[start..];
-                $body
-            }
-            Storage::Cpu(CpuStorage::F16(all)) => {
-                let $data = &all[start..];
-                $body
-            }
-            _ => candle_core::bail!("the CPU kernels cannot read {:?}", $tensor),
-        }
-    }};
-}
-pub(super) use with_elements;
-
-/// A read lock on a float32 tensor's elements.
-pub struct Floats<Guard> {
+/// A read lock on a tensor's elements.
+pub struct Elements<T, Guard> {
     storage: Guard,
     range: Range<usize>,
+    element: PhantomData<T>,
 }
 
-impl<Guard: Deref<Target = Storage>> Deref for Floats<Guard> {
-    type Target = [f32];
+fn all_elements<T: Precision>(storage: &Storage) -> Option<&[T]> {
+    if let Storage::Cpu(storage) = storage { T::cpu_storage_as_slice(storage).ok() } else { None }
+}
 
-    fn deref(&self) -> &[f32] {
-        match &*self.storage {
-            Storage::Cpu(CpuStorage::F32(all)) => &all[self.range.clone()],
-            _ => unreachable!("checked by `read_strided`"),
-        }
+impl<T: Precision, Guard: Deref<Target = Storage>> Deref for Elements<T, Guard> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &all_elements(&self.storage).expect("checked by `read_strided`")[self.range.clone()]
     }
 }
 
-pub fn read(tensor: &Tensor) -> Result<Floats<impl Deref<Target = Storage>>> {
+pub fn read<T: Precision>(tensor: &Tensor) -> Result<Elements<T, impl Deref<Target = Storage>>> {
     crate::require!(tensor.is_contiguous());
-    let mut floats = read_strided(tensor)?;
-    floats.range.end = floats.range.start + tensor.elem_count();
-    Ok(floats)
+    let mut elements = read_strided(tensor)?;
+    elements.range.end = elements.range.start + tensor.elem_count();
+    Ok(elements)
 }
 
 /// The storage from the tensor's first element on.
-pub fn read_strided(tensor: &Tensor) -> Result<Floats<impl Deref<Target = Storage>>> {
+pub fn read_strided<T: Precision>(tensor: &Tensor) -> Result<Elements<T, impl Deref<Target = Storage>>> {
     let (storage, layout) = tensor.storage_and_layout();
-    let Storage::Cpu(CpuStorage::F32(all)) = &*storage else { bail!("expected float32 on the CPU, not {tensor:?}") };
+    let Some(all) = all_elements::<T>(&storage) else { bail!("expected {:?} on the CPU, not {tensor:?}", T::DTYPE) };
     let range = layout.start_offset()..all.len();
-    Ok(Floats { storage, range })
+    Ok(Elements { storage, range, element: PhantomData })
 }
 
 /// Lends a tensor's elements to be changed. No lock on the same storage may be held meanwhile.
-pub fn write(tensor: &Tensor, change: impl FnOnce(&mut [f32]) -> Result<()>) -> Result<()> {
-    struct Once<F>(Cell<Option<F>>);
-    impl<F: FnOnce(&mut [f32]) -> Result<()>> InplaceOp1 for Once<F> {
+pub fn write<T: Precision>(tensor: &Tensor, change: impl FnOnce(&mut [T]) -> Result<()>) -> Result<()> {
+    struct Once<T, F>(Cell<Option<F>>, PhantomData<T>);
+    impl<T: Precision, F: FnOnce(&mut [T]) -> Result<()>> InplaceOp1 for Once<T, F> {
         fn name(&self) -> &'static str {
             "rlhf-write"
         }
 
         fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
-            match (storage, layout.contiguous_offsets(), self.0.take()) {
-                (CpuStorage::F32(all), Some((start, end)), Some(change)) => change(&mut all[start..end]),
-                _ => bail!("only a contiguous float32 tensor can be changed in place"),
+            match (T::elements_mut(storage), layout.contiguous_offsets(), self.0.take()) {
+                (Some(all), Some((start, end)), Some(change)) => change(&mut all[start..end]),
+                _ => bail!("only a contiguous tensor of {:?} can be changed in place here", T::DTYPE),
             }
         }
     }
-    tensor.inplace_op1(&Once(Cell::new(Some(change))))
+    tensor.inplace_op1(&Once(Cell::new(Some(change)), PhantomData))
 }
 
 /// Calls `work` on each row of `data` with its index, vectorised and in parallel. The last row may be short.
@@ -159,11 +90,11 @@ pub fn for_rows<T: Send>(site: impl Site, data: &mut [T], width: usize, work: im
 
 /// A new tensor whose rows start at zero and are filled by `work`. Zeroing a row just before its use is nearly free.
 #[inline(always)]
-pub fn from_rows(
+pub fn from_rows<T: Precision>(
     site: impl Site,
     shape: impl Into<Shape>,
     width: usize,
-    work: impl Fn(usize, &mut [f32]) + Sync,
+    work: impl Fn(usize, &mut [T]) + Sync,
 ) -> Result<Tensor> {
     let mut output = Output::new(shape);
     for_rows(
@@ -172,7 +103,7 @@ pub fn from_rows(
         width,
         #[inline(always)]
         |row, room| {
-            room.fill(MaybeUninit::new(0.0));
+            room.fill(MaybeUninit::new(T::round(0.0)));
             // SAFETY: filled on the line above.
             work(row, unsafe { room.assume_init_mut() });
         },
@@ -182,22 +113,22 @@ pub fn from_rows(
 }
 
 /// Room for a tensor that has not been written yet.
-pub struct Output {
-    values: Vec<f32>,
+pub struct Output<T = f32> {
+    values: Vec<T>,
     shape: Shape,
 }
 
-impl Output {
+impl<T: Precision> Output<T> {
     pub fn new(shape: impl Into<Shape>) -> Self {
         let shape = shape.into();
         Self { values: Vec::with_capacity(shape.elem_count()), shape }
     }
 
-    fn room(&mut self) -> &mut [MaybeUninit<f32>] {
+    fn room(&mut self) -> &mut [MaybeUninit<T>] {
         &mut self.values.spare_capacity_mut()[..self.shape.elem_count()]
     }
 
-    pub fn shared(&mut self) -> Shared {
+    pub fn shared(&mut self) -> Shared<T> {
         Shared(self.values.as_mut_ptr())
     }
 
@@ -212,16 +143,16 @@ impl Output {
 
 /// The start of a buffer of which tasks write interleaved but disjoint parts.
 #[derive(Clone, Copy)]
-pub struct Shared(pub *mut f32);
+pub struct Shared<T = f32>(pub *mut T);
 
 // SAFETY: writing through the pointer is unsafe, and each writer states why its part is its own.
-unsafe impl Send for Shared {}
+unsafe impl<T: Send> Send for Shared<T> {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Shared {}
+unsafe impl<T: Send> Sync for Shared<T> {}
 
-impl Shared {
+impl<T> Shared<T> {
     #[inline(always)]
-    pub fn at(self, index: usize) -> *mut f32 {
+    pub fn at(self, index: usize) -> *mut T {
         self.0.wrapping_add(index)
     }
 }

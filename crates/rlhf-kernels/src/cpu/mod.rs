@@ -2,27 +2,32 @@
 //!
 //! No sum's order depends on the number of threads, so neither do the results.
 
+mod activation;
 mod attention;
 mod attention_backward;
 mod dispatch;
+mod element;
 mod elementwise;
 mod gemm;
 mod logits;
 mod memory;
 mod norm;
+mod optimizer;
 mod simd;
 mod tile;
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Shape, Tensor};
 
 pub use dispatch::instruction_set;
 #[cfg(test)]
 pub(crate) use dispatch::{Emulated, emulate};
 
+use element::with_precision;
+
 use crate::decode::composed;
 use crate::{
     Activation, AdamStep, Attended, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op, Pages, Qkv,
-    Reference, Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats, require,
+    Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats, require,
 };
 
 pub struct Cpu;
@@ -37,7 +42,7 @@ impl Kernels for Cpu {
     }
 
     fn unaccelerated(&self) -> &'static [&'static str] {
-        &["copy", "embed", "cache_qkv", "recording"]
+        &["embed", "cache_qkv", "recording"]
     }
 
     fn decode(&self, op: &Op, batch: &DecodeBatch) -> Result<()> {
@@ -57,32 +62,40 @@ impl Kernels for Cpu {
     }
 
     fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()> {
-        Reference::beside(self).copy(to, from)
+        with_precision!(to.dtype(), |T| elementwise::copy::<T>(to, &from.contiguous()?))
+    }
+
+    fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        elementwise::convert(&x.contiguous()?, dtype)
+    }
+
+    fn zeros(&self, shape: &Shape, dtype: DType) -> Result<Tensor> {
+        elementwise::zeros(shape, dtype)
     }
 
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<()> {
-        elementwise::add(x, y)
+        with_precision!(x.dtype(), |T| elementwise::add::<T>(x, y))
     }
 
     fn add_rows(&self, sum: &Tensor, x: &Tensor) -> Result<()> {
-        elementwise::scatter(&sum.unsqueeze(0)?, &vec![0; x.dim(0)?], x, elementwise::add_to)
+        elementwise::scatter_add::<f32>(&sum.unsqueeze(0)?, &vec![0; x.dim(0)?], x)
     }
 
     fn gather(&self, table: &Tensor, rows: &Indices) -> Result<Tensor> {
-        elementwise::gather(table, rows)
+        with_precision!(self.precision(), |T| elementwise::gather::<T>(table, rows))
     }
 
     fn scatter_add(&self, table: &Tensor, rows: &Indices, x: &Tensor) -> Result<()> {
-        elementwise::scatter(table, rows, x, elementwise::add_to)
+        with_precision!(table.dtype(), |T| elementwise::scatter_add::<T>(table, rows, x))
     }
 
     fn scatter(&self, table: &Tensor, rows: &Indices, x: &Tensor) -> Result<()> {
-        elementwise::scatter(table, rows, x, <[f32]>::copy_from_slice)
+        with_precision!(table.dtype(), |T| elementwise::scatter::<T>(table, rows, x))
     }
 
     fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Result<Tensor> {
         residual.map_or(Ok(()), |residual| self.add(x, residual))?;
-        norm::forward(x, norm)
+        with_precision!(x.dtype(), |T| norm::forward::<T>(x, norm))
     }
 
     fn norm_backward(
@@ -93,8 +106,7 @@ impl Kernels for Cpu {
         norm: &NormWeights,
         gradients: [Gradient; 2],
     ) -> Result<()> {
-        norm::backward(d, x, norm, gradients)?;
-        d_residual.map_or(Ok(()), |d_residual| self.add(d, d_residual))
+        with_precision!(x.dtype(), |T| norm::backward::<T>(d, d_residual, x, norm, gradients))
     }
 
     fn rotation(&self, frequencies: &Tensor, positions: &Indices) -> Result<Rotation> {
@@ -102,15 +114,15 @@ impl Kernels for Cpu {
     }
 
     fn rotate(&self, x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
-        elementwise::rotate(x, rotation, inverse)
+        with_precision!(x.dtype(), |T| elementwise::rotate::<T>(x, rotation, inverse))
     }
 
     fn activate(&self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
-        elementwise::activate(activation, x, up)
+        with_precision!(x.dtype(), |T| activation::forward::<T>(activation, x, up))
     }
 
     fn activate_backward(&self, activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()> {
-        elementwise::activate_backward(activation, d, x, up)
+        with_precision!(x.dtype(), |T| activation::backward::<T>(activation, d, x, up))
     }
 
     fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended> {
@@ -137,7 +149,7 @@ impl Kernels for Cpu {
     }
 
     fn token_stats_backward(&self, logits: Tensor, rows: &[TokenGradient], temperature: f32) -> Result<Tensor> {
-        logits::backward(&logits, rows, temperature).map(|()| logits)
+        logits::backward(logits, rows, temperature, self.precision())
     }
 
     fn sample(&self, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<Sampled>> {
@@ -145,10 +157,10 @@ impl Kernels for Cpu {
     }
 
     fn sum_squares(&self, tensors: &[&Tensor]) -> Result<Vec<f64>> {
-        tensors.iter().copied().map(elementwise::sum_squares).collect()
+        tensors.iter().copied().map(optimizer::sum_squares).collect()
     }
 
     fn adamw(&self, weight: &Tensor, gradient: &Tensor, moments: &[Tensor; 2], step: &AdamStep) -> Result<()> {
-        elementwise::adamw(weight, gradient, moments, step)
+        optimizer::adamw(weight, gradient, moments, step)
     }
 }

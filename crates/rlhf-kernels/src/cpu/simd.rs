@@ -1,5 +1,7 @@
 //! Scalar arithmetic, written so that the compiler vectorises it.
 
+use super::element::Element;
+
 /// Independent partial sums, enough to fill the widest vectors twice.
 const PARTIALS: usize = 32;
 
@@ -26,17 +28,17 @@ pub fn exp(x: f32) -> f32 {
 
 /// The sum of `term` over two slices of one length.
 #[inline(always)]
-pub fn sum_pairs(a: &[f32], b: &[f32], term: impl Fn(f32, f32) -> f32) -> f32 {
+pub fn sum_pairs<A: Element, B: Element>(a: &[A], b: &[B], term: impl Fn(f32, f32) -> f32) -> f32 {
     let ((a_chunks, a_rest), (b_chunks, b_rest)) = (a.as_chunks::<PARTIALS>(), b.as_chunks::<PARTIALS>());
     let mut partials = [0.0; PARTIALS];
     for (a, b) in a_chunks.iter().zip(b_chunks) {
         for lane in 0..PARTIALS {
-            partials[lane] += term(a[lane], b[lane]);
+            partials[lane] += term(a[lane].widen(), b[lane].widen());
         }
     }
     let mut total = 0.0;
     for (&a, &b) in a_rest.iter().zip(b_rest) {
-        total += term(a, b);
+        total += term(a.widen(), b.widen());
     }
     // Out of line, or the compiler lays the loop above out to suit this sum, and not the vectors.
     total + add_up(&partials)
@@ -49,7 +51,7 @@ fn add_up(partials: &[f32; PARTIALS]) -> f32 {
 }
 
 #[inline(always)]
-pub fn sum(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
+pub fn sum<T: Element>(values: &[T], term: impl Fn(f32) -> f32) -> f32 {
     sum_pairs(
         values,
         values,

@@ -1,0 +1,126 @@
+//! The types of tensors' elements, and the conversions among them.
+
+use candle_core::{CpuStorage, WithDType};
+use half::{bf16, f16};
+
+/// A type that weights are stored in.
+pub trait Element: Copy + Send + Sync + 'static {
+    fn widen(self) -> f32;
+
+    /// The slice itself, if it needs no widening.
+    fn as_floats(_: &[Self]) -> Option<&[f32]> {
+        None
+    }
+}
+
+impl Element for f32 {
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        self
+    }
+
+    fn as_floats(values: &[f32]) -> Option<&[f32]> {
+        Some(values)
+    }
+}
+
+impl Element for bf16 {
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        f32::from_bits(u32::from(self.to_bits()) << 16)
+    }
+}
+
+impl Element for f16 {
+    /// Without branches, so that it vectorises: scaling by 2¹¹² rebases the exponent, subnormals included.
+    #[inline(always)]
+    fn widen(self) -> f32 {
+        let (sign, rest) = (u32::from(self.to_bits() & 0x8000) << 16, u32::from(self.to_bits() & 0x7fff) << 13);
+        let magnitude = (f32::from_bits(rest) * f32::from_bits((127 + 112) << 23)).to_bits();
+        let not_finite = if rest >= 0x1f << 23 { 0xff << 23 } else { 0 };
+        f32::from_bits(sign | magnitude | not_finite)
+    }
+}
+
+/// A type that activations are kept in. Arithmetic on them is float32, and rounds once at the end.
+pub trait Precision: Element + WithDType {
+    fn round(value: f32) -> Self;
+
+    fn elements_mut(storage: &mut CpuStorage) -> Option<&mut [Self]>;
+}
+
+impl Precision for f32 {
+    #[inline(always)]
+    fn round(value: f32) -> Self {
+        value
+    }
+
+    fn elements_mut(storage: &mut CpuStorage) -> Option<&mut [Self]> {
+        if let CpuStorage::F32(all) = storage { Some(all) } else { None }
+    }
+}
+
+impl Precision for bf16 {
+    /// To the nearest, ties to even; without branches, so that it vectorises.
+    #[inline(always)]
+    fn round(value: f32) -> Self {
+        let bits = value.to_bits();
+        let rounded = if value.is_nan() { bits | 1 << 22 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) };
+        Self::from_bits((rounded >> 16) as u16)
+    }
+
+    fn elements_mut(storage: &mut CpuStorage) -> Option<&mut [Self]> {
+        if let CpuStorage::BF16(all) = storage { Some(all) } else { None }
+    }
+}
+
+/// As many as both have room for.
+#[inline(always)]
+pub fn convert<From: Element, To: Precision>(values: &[From], out: &mut [To]) {
+    for (out, value) in out.iter_mut().zip(values) {
+        *out = To::round(value.widen());
+    }
+}
+
+/// Evaluates `$body` with `$data` bound to a tensor's elements from its first on, in whichever [`Element`] type.
+macro_rules! with_elements {
+    ($tensor:expr, |$data:ident| $body:expr) => {{
+        use candle_core::{CpuStorage, Storage};
+        let (storage, layout) = $tensor.storage_and_layout();
+        let start = layout.start_offset();
+        match &*storage {
+            Storage::Cpu(CpuStorage::F32(all)) => {
+                let $data = &all[start..];
+                $body
+            }
+            Storage::Cpu(CpuStorage::BF16(all)) => {
+                let $data = &all[start..];
+                $body
+            }
+            Storage::Cpu(CpuStorage::F16(all)) => {
+                let $data = &all[start..];
+                $body
+            }
+            _ => candle_core::bail!("the CPU kernels cannot read {:?}", $tensor),
+        }
+    }};
+}
+pub(super) use with_elements;
+
+/// Evaluates `$body` with `$T` naming the [`Precision`] that `$dtype` is.
+macro_rules! with_precision {
+    ($dtype:expr, |$T:ident| $body:expr) => {
+        match $dtype {
+            candle_core::DType::F32 => {
+                type $T = f32;
+                $body
+            }
+            candle_core::DType::BF16 => {
+                type $T = half::bf16;
+                $body
+            }
+            other => candle_core::bail!("the CPU kernels cannot compute in {other:?}"),
+        }
+    };
+}
+pub(super) use with_precision;
