@@ -1,0 +1,159 @@
+//! Which instructions multiply the blocks.
+
+use std::marker::PhantomData;
+
+use candle_core::DType;
+
+use super::block::{Block, HALF, Line, SIDE, Upcoming};
+use super::software;
+#[cfg(target_arch = "x86_64")]
+use super::{amx, avx512};
+use crate::cpu::element::Precision;
+
+/// One that this machine can run.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Unit(Kind);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    #[cfg(target_arch = "x86_64")]
+    Amx,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+    Software,
+}
+
+impl Unit {
+    pub fn all() -> Vec<Self> {
+        let kinds = [
+            #[cfg(target_arch = "x86_64")]
+            (Kind::Amx, avx512::is_present() && amx::is_usable()),
+            #[cfg(target_arch = "x86_64")]
+            (Kind::Avx512, avx512::is_present()),
+            (Kind::Software, true),
+        ];
+        kinds.into_iter().filter_map(|(kind, is_present)| is_present.then_some(Self(kind))).collect()
+    }
+
+    pub fn beats_float32(self) -> bool {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Amx => true,
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 => avx512::beats_float32(),
+            Kind::Software => false,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Amx => "AMX",
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 => "AVX512-BF16",
+            Kind::Software => "software",
+        }
+    }
+
+    /// The bytes of blocks that a task keeps at hand: over half of the L2 cache of the processors that have this unit.
+    pub(super) fn cached_bytes(self) -> usize {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Amx => 1200 << 10,
+            _ => 600 << 10,
+        }
+    }
+
+    /// A thread may have one at a time, so a task must not call rayon while it does.
+    pub(super) fn start(self) -> Multiplier {
+        #[cfg(target_arch = "x86_64")]
+        if self.0 == Kind::Amx {
+            // SAFETY: `all` found AMX usable.
+            unsafe { amx::configure() };
+        }
+        Multiplier { unit: self, this_thread: PhantomData }
+    }
+
+    /// To bfloat16, two to a word.
+    #[inline(always)]
+    pub(super) fn round(self, values: &[f32; SIDE]) -> Line {
+        match self.0 {
+            Kind::Software => software::round(values),
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: `all` found AVX512-BF16 for both other kinds.
+            _ => unsafe { avx512::round(values) },
+        }
+    }
+
+    /// As [`round`](Self::round), unless `T` is float32.
+    #[inline(always)]
+    pub(super) fn round_to<T: Precision>(self, values: &[f32; SIDE]) -> [T; SIDE] {
+        let mut out = [T::round(0.0); SIDE];
+        match T::DTYPE {
+            DType::F32 => out.copy_from_slice(bytemuck::cast_slice(values)),
+            _ => out.copy_from_slice(bytemuck::cast_slice(&self.round(values))),
+        }
+        out
+    }
+
+    /// Transposes in place the square of words whose rows are every `step`th of `lines`.
+    #[inline(always)]
+    pub(super) fn transpose(self, lines: &mut [Line], step: usize) {
+        match self.0 {
+            Kind::Software => software::transpose(lines, step),
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: as in `round`.
+            _ => unsafe { avx512::transpose(lines, step) },
+        }
+    }
+}
+
+/// Room for [`SIDE`] rows of as many sums.
+pub struct Sums<'a> {
+    pub data: &'a mut [f32],
+    pub stride: usize,
+    /// The rows and the columns that matter. The others may be given any value.
+    pub wanted: [usize; 2],
+    /// Whether to go on from what is there, as if the earlier terms were part of this product.
+    pub resume: bool,
+}
+
+impl Sums<'_> {
+    /// Of the rows and of the columns: whether any past the first [`HALF`] matters.
+    pub fn are_wide(&self) -> [bool; 2] {
+        self.wanted.map(|count| count > HALF)
+    }
+}
+
+/// A unit that is ready on this thread.
+pub struct Multiplier {
+    pub unit: Unit,
+    this_thread: PhantomData<*const ()>,
+}
+
+impl Multiplier {
+    /// `sums = left × right`, of blocks by rows and blocks by terms.
+    #[inline(always)]
+    pub fn multiply(&self, left: &[Block], right: &[Block], sums: Sums, upcoming: &mut Upcoming) {
+        assert!(left.len() == right.len() && sums.data.len() >= (SIDE - 1) * sums.stride + SIDE);
+        match self.unit.0 {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: `start` configured this thread's tiles, and the assertion covers the sums.
+            Kind::Amx => unsafe { amx::multiply(left, right, sums, upcoming) },
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: `all` found the instructions.
+            Kind::Avx512 => unsafe { avx512::multiply(left, right, sums, upcoming) },
+            Kind::Software => software::multiply(left, right, sums, upcoming),
+        }
+    }
+}
+
+impl Drop for Multiplier {
+    fn drop(&mut self) {
+        #[cfg(target_arch = "x86_64")]
+        if self.unit.0 == Kind::Amx {
+            // SAFETY: as in `start`.
+            unsafe { amx::release() };
+        }
+    }
+}
