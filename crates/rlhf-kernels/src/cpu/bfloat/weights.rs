@@ -1,0 +1,64 @@
+//! From a row of attention's scores to its weights, in whole chunks of [`SIDE`] so that padding changes no bit.
+
+use std::ops::Range;
+
+use pulp::Simd;
+
+use super::block::{Block, HALF, SIDE};
+use super::unit::Unit;
+
+/// Sets the scores outside `visible` to -∞ in the chunks that it touches, and gives the range of those chunks' scores.
+#[inline(always)]
+pub fn hide_outside(scores: &mut [f32], visible: Range<usize>) -> Range<usize> {
+    if visible.is_empty() {
+        return 0..0;
+    }
+    let (first, last) = (visible.start / SIDE, (visible.end - 1) / SIDE);
+    let chunks = scores.as_chunks_mut::<SIDE>().0;
+    let (start, end) = ((visible.start % SIDE) as u32, (visible.end - last * SIDE) as u32);
+    if start > 0 {
+        for (lane, score) in (0..SIDE as u32).zip(&mut chunks[first]) {
+            *score = if lane < start { f32::NEG_INFINITY } else { *score };
+        }
+    }
+    if end < SIDE as u32 {
+        for (lane, score) in (0..SIDE as u32).zip(&mut chunks[last]) {
+            *score = if lane < end { *score } else { f32::NEG_INFINITY };
+        }
+    }
+    first * SIDE..(last + 1) * SIDE
+}
+
+#[inline(always)]
+pub fn vectors<S: Simd>(aligned: &[f32]) -> &[S::f32s] {
+    bytemuck::cast_slice(aligned)
+}
+
+#[inline(always)]
+pub fn vectors_mut<S: Simd>(aligned: &mut [f32]) -> &mut [S::f32s] {
+    bytemuck::cast_slice_mut(aligned)
+}
+
+/// 2ˣ to 4 parts in a million, for an `x` that is not large. Below -90 it gives 0.
+#[inline(always)]
+pub fn exp2<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+    // Adding this rounds to a whole number, and leaves that number's biased exponent in the low bits.
+    let rounder = simd.splat_f32s(12_582_912.0 + 127.0);
+    let rounded = simd.add_f32s(x, rounder);
+    let fraction = simd.sub_f32s(x, simd.sub_f32s(rounded, rounder));
+    let mut series = simd.splat_f32s(9.582_853e-3);
+    for term in [5.590_642_5e-2, 2.402_409_9e-1, 6.931_242e-1, 1.0] {
+        series = simd.mul_add_e_f32s(series, fraction, simd.splat_f32s(term));
+    }
+    let power = simd.wrapping_dyn_shl_u32s(simd.transmute_u32s_f32s(rounded), simd.splat_u32s(23));
+    let is_tiny = simd.less_than_f32s(x, simd.splat_f32s(-90.0));
+    simd.select_f32s(is_tiny, simd.splat_f32s(0.0), simd.mul_f32s(series, simd.transmute_f32s_u32s(power)))
+}
+
+/// Makes `values[present]`, which is whole chunks, and zeros around it, one row of a strip of blocks by rows.
+#[inline(always)]
+pub fn round_into(unit: Unit, strip: &mut [Block], row: usize, values: &[f32], present: &Range<usize>) {
+    for (index, (block, values)) in strip.iter_mut().zip(values.as_chunks().0).enumerate() {
+        block[row % SIDE] = if present.contains(&(index * SIDE)) { unit.round(values) } else { [0; HALF] };
+    }
+}
