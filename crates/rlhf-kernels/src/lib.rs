@@ -1,7 +1,8 @@
 //! Fused operations over candle tensors, forward and backward. Internal to rlhf: nothing here is a stable interface.
 //!
 //! [`Kernels`] is all that a model asks of a device. [`Reference`] composes each operation from plain candle ones,
-//! runs anywhere and defines what is right. [`Cpu`] and the CUDA kernels are fast, and [`check`] compares them with it.
+//! runs anywhere and defines what is right. [`Cpu`], [`CpuBf16`] and the CUDA kernels are fast, and [`check`] compares
+//! them with it.
 //!
 //! Tensors are contiguous unless an operation says otherwise. Activations, their gradients and matrices of weights are
 //! in the kernels' [precision](Kernels::precision); all else is float32, as every sum is while it is added up. None is
@@ -30,7 +31,7 @@ mod types;
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
 
-pub use cpu::{Cpu, instruction_set};
+pub use cpu::{Cpu, CpuBf16, instruction_set};
 pub use decode::{CacheQkv, DecodeBatch, DecodeRow, Op, PAGE, PendingTokens, Recording, Token, slot};
 pub use layout::{Indices, Pages, Segment, Segments};
 pub use offload::Fetching;
@@ -58,6 +59,12 @@ pub trait Kernels: Send + Sync {
 
     /// float32 or bfloat16.
     fn precision(&self) -> DType;
+
+    /// Whether the sampler describes a token as a pass over a pack would, so that no pass need describe it again. On the
+    /// CPU the bits are equal. Elsewhere only float32 is near enough.
+    fn decoding_is_exact(&self) -> bool {
+        self.precision() == DType::F32
+    }
 
     /// The operations for which it has nothing faster than the reference, whatever the shapes.
     fn unaccelerated(&self) -> &'static [&'static str] {

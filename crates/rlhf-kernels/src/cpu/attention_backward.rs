@@ -13,6 +13,7 @@ use rayon::prelude::*;
 
 use super::attention::{BLOCK, QkvRows, QueryTile, blocks, exponentiate, head_rows, load_lanes, store_lanes};
 use super::dispatch::{Tiled, dispatch_tiled, here, vector_shape};
+use super::element::Precision;
 use super::memory::{Output, Scratch, Shared, from_rows, read};
 use super::simd::sum_pairs;
 use super::tile::{Lanes, as_floats_mut, as_panel_mut, product};
@@ -25,24 +26,10 @@ pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segm
     let tokens = input.tokens(heads, segments)?;
     require!(input.key.dim(0)? == tokens && d.dims() == input.query.dims() && d.dims() == attended.output.dims());
     let (query, key, value) = (read(&input.query)?, read(&input.key)?, read(&input.value)?);
-    let (d, output, log_sum_exp) = (read::<f32>(d)?, read::<f32>(&attended.output)?, read(&attended.log_sum_exp)?);
-    let (d_output, output) = (&d[..], &output[..]);
-    let along_output = from_rows(
-        here!(),
-        (tokens, heads.query),
-        heads.query,
-        #[inline(always)]
-        |token, row| {
-            for (head, dot) in row.iter_mut().enumerate() {
-                let start = (token * heads.query + head) * heads.size;
-                *dot =
-                    sum_pairs(&d_output[start..][..heads.size], &output[start..][..heads.size], |d, output| d * output);
-            }
-        },
-    )?;
-    let along_output = read(&along_output)?;
+    let along_output = along_output::<f32>(d, &attended.output, heads)?;
+    let (d_output, log_sum_exp, along_output) = (read(d)?, read(&attended.log_sum_exp)?, read(&along_output)?);
     let inputs = QkvRows { query: &query, key: &key, value: &value, heads };
-    let saved = Saved { inputs, d_output, log_sum_exp: &log_sum_exp, along_output: &along_output };
+    let saved = Saved { inputs, d_output: &d_output, log_sum_exp: &log_sum_exp, along_output: &along_output };
 
     let mut gradients = [&input.query, &input.key, &input.value].map(|like| Output::new(like.shape()));
     let [d_query, d_key, d_value] = gradients.each_mut().map(Output::shared);
@@ -61,6 +48,24 @@ pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segm
     let [query, key, value] = gradients;
     // SAFETY: the segments cover the tokens, and both kinds of tile cover every head of each segment.
     unsafe { Ok(Qkv { query: query.finish()?, key: key.finish()?, value: value.finish()? }) }
+}
+
+/// float32 `[tokens, query heads]`: `dO · O`.
+pub fn along_output<T: Precision>(d: &Tensor, output: &Tensor, heads: Heads) -> Result<Tensor> {
+    let (tokens, d, output) = (d.dim(0)?, read::<T>(d)?, read::<T>(output)?);
+    let (d, output) = (&d[..], &output[..]);
+    from_rows(
+        here!(),
+        (tokens, heads.query),
+        heads.query,
+        #[inline(always)]
+        |token, row| {
+            for (head, dot) in row.iter_mut().enumerate() {
+                let start = (token * heads.query + head) * heads.size;
+                *dot = sum_pairs(&d[start..][..heads.size], &output[start..][..heads.size], |d, output| d * output);
+            }
+        },
+    )
 }
 
 #[derive(Clone, Copy)]

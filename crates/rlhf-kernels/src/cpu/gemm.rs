@@ -13,7 +13,7 @@ use rayon::prelude::*;
 
 use super::dispatch::{Tiled, dispatch_tiled, here, vector_shape};
 use super::element::{Element, convert, with_elements};
-use super::memory::{Output, Scratch, Shared, for_rows, read_strided, write};
+use super::memory::{Scratch, Shared, for_rows, read_strided};
 use super::simd::prefetch;
 use super::tile::{Ahead, Lanes, Matrix, ROWS, as_floats_mut, as_panel, tile};
 use crate::require;
@@ -29,28 +29,14 @@ const REGROUPED: usize = 1 << 21;
 /// Multiplications below which a product stays on one thread.
 const SMALL: usize = 1 << 16;
 
-pub fn matmul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    let mut c = Output::new((a.dim(0)?, b.dim(1)?));
-    multiply(Target { start: c.shared(), width: b.dim(1)?, scale: 1.0, add: false }, a, b)?;
-    // SAFETY: the tasks of `multiply` cover `c`, and with `add` off each writes before it reads.
-    unsafe { c.finish() }
-}
-
-/// Adds with a `scale`, and overwrites without.
-pub fn matmul_into(c: &Tensor, scale: Option<f32>, a: &Tensor, b: &Tensor) -> Result<()> {
-    let (rows, width) = c.dims2()?;
-    require!(rows == a.dim(0)? && width == b.dim(1)?);
-    let (add, scale) = (scale.is_some(), scale.unwrap_or(1.0));
-    write(c, |c| multiply(Target { start: Shared(c.as_mut_ptr()), width, scale, add }, a, b))
-}
-
 /// Where a product goes: row-major, with `a`'s rows and `b`'s columns.
 #[derive(Clone, Copy)]
-struct Target {
-    start: Shared,
-    width: usize,
-    scale: f32,
-    add: bool,
+pub struct Target<T = f32> {
+    pub start: Shared<T>,
+    pub width: usize,
+    /// 1 unless it is added.
+    pub scale: f32,
+    pub add: bool,
 }
 
 pub fn view<'a, T>(tensor: &Tensor, data: &'a [T]) -> Result<Matrix<'a, T>> {
@@ -59,7 +45,7 @@ pub fn view<'a, T>(tensor: &Tensor, data: &'a [T]) -> Result<Matrix<'a, T>> {
     Ok(Matrix { data, rows, columns, row_stride: strides[0], column_stride: strides[1] })
 }
 
-fn multiply(c: Target, a: &Tensor, b: &Tensor) -> Result<()> {
+pub fn multiply(c: Target, a: &Tensor, b: &Tensor) -> Result<()> {
     require!(a.dim(1)? == b.dim(0)?);
     let a_data = read_strided::<f32>(a)?;
     let a = view(a, &a_data)?;

@@ -5,6 +5,7 @@
 mod activation;
 mod attention;
 mod attention_backward;
+mod bfloat;
 mod dispatch;
 mod element;
 mod elementwise;
@@ -13,6 +14,7 @@ mod logits;
 mod memory;
 mod norm;
 mod optimizer;
+mod products;
 mod simd;
 mod tile;
 
@@ -22,23 +24,72 @@ pub use dispatch::instruction_set;
 #[cfg(test)]
 pub(crate) use dispatch::{Emulated, emulate};
 
+use bfloat::Unit;
 use element::with_precision;
+use products::Products;
 
 use crate::decode::composed;
 use crate::{
     Activation, AdamStep, Attended, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op, Pages, Qkv,
-    Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats, require,
+    Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats,
 };
 
+/// In float32.
 pub struct Cpu;
 
-impl Kernels for Cpu {
+/// In bfloat16: activations and the weights that passes read take half the memory, and every sum is float32.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CpuBf16(Products);
+
+impl CpuBf16 {
+    /// With this processor's instructions for bfloat16 if they are faster than those for float32, or else with those.
+    pub fn fastest() -> Self {
+        Self(Unit::all().into_iter().find(|unit| unit.beats_float32()).map_or(Products::Widened, Products::Paired))
+    }
+
+    /// Every way that this processor has, for tests and benchmarks. One is a slow model of the instructions in software.
+    pub fn all() -> Vec<Self> {
+        Unit::all().into_iter().map(Products::Paired).chain([Products::Widened]).map(Self).collect()
+    }
+
+    pub fn beats_float32(self) -> bool {
+        matches!(self.0, Products::Paired(unit) if unit.beats_float32())
+    }
+
+    /// That its products run on.
+    pub fn instruction_set(self) -> &'static str {
+        if let Products::Paired(unit) = self.0 { unit.name() } else { instruction_set() }
+    }
+}
+
+/// The two differ only in their products. Every other kernel follows the types of its tensors.
+trait OnCpu: Send + Sync {
+    fn products(&self) -> Products;
+}
+
+impl OnCpu for Cpu {
+    fn products(&self) -> Products {
+        Products::Float32
+    }
+}
+
+impl OnCpu for CpuBf16 {
+    fn products(&self) -> Products {
+        self.0
+    }
+}
+
+impl<K: OnCpu> Kernels for K {
     fn device(&self) -> &Device {
         &Device::Cpu
     }
 
     fn precision(&self) -> DType {
-        DType::F32
+        self.products().precision()
+    }
+
+    fn decoding_is_exact(&self) -> bool {
+        true
     }
 
     fn unaccelerated(&self) -> &'static [&'static str] {
@@ -47,18 +98,17 @@ impl Kernels for Cpu {
 
     fn decode(&self, op: &Op, batch: &DecodeBatch) -> Result<()> {
         match op {
-            Op::Matmul { c, a, b } => gemm::matmul_into(c, None, a, b),
+            Op::Matmul { c, a, b } => self.products().matmul_into(c, None, a, b),
             _ => composed::run(self, op, batch),
         }
     }
 
     fn matmul(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
-        require!(dtype == DType::F32);
-        gemm::matmul(a, b)
+        self.products().matmul(a, b, dtype)
     }
 
     fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> Result<()> {
-        gemm::matmul_into(c, Some(scale), a, b)
+        self.products().matmul_into(c, Some(scale), a, b)
     }
 
     fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()> {
@@ -126,7 +176,7 @@ impl Kernels for Cpu {
     }
 
     fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended> {
-        attention::packed(input, heads, segments)
+        self.products().attend(input, heads, segments)
     }
 
     fn attend_backward(
@@ -137,11 +187,11 @@ impl Kernels for Cpu {
         heads: Heads,
         segments: &Segments,
     ) -> Result<Qkv> {
-        attention_backward::backward(d, input, output, heads, segments)
+        self.products().attend_backward(d, input, output, heads, segments)
     }
 
     fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor> {
-        attention::paged(input, heads, pages)
+        self.products().attend_paged(input, heads, pages)
     }
 
     fn token_stats(&self, logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {

@@ -1,5 +1,7 @@
 //! The CPU kernels against the reference ones, at the machine's vector width and two emulated ones; and the self-check.
 
+mod bfloat;
+
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor};

@@ -1,0 +1,110 @@
+//! The operations that are made of products, by what multiplies: float32's tile, or a unit for bfloat16.
+
+use candle_core::{DType, Result, Tensor};
+
+use super::bfloat::{self, Unit};
+use super::element::{Precision, with_precision};
+use super::elementwise::{copy, in_type};
+use super::gemm::{self, Target};
+use super::memory::{Output, Shared, write};
+use super::{attention, attention_backward};
+use crate::{Attended, Heads, Pages, Qkv, Segments, require};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Products {
+    Float32,
+    /// bfloat16 operands on float32's tile, which multiplies them exactly.
+    Widened,
+    Paired(Unit),
+}
+
+impl Products {
+    pub fn precision(self) -> DType {
+        if self == Self::Float32 { DType::F32 } else { DType::BF16 }
+    }
+
+    pub fn matmul(self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
+        require!(dtype == DType::F32 || dtype == self.precision());
+        match self {
+            Self::Float32 => new_product(a, b, |c| gemm::multiply(c, a, b)),
+            Self::Widened => in_type(&Self::Float32.matmul(&widened(a)?, &rounded(b)?, DType::F32)?, dtype),
+            Self::Paired(unit) => {
+                with_precision!(dtype, |T| new_product::<T>(a, b, |c| bfloat::gemm::multiply(unit, c, a, b)))
+            }
+        }
+    }
+
+    /// Adds with a `scale`, and overwrites without.
+    pub fn matmul_into(self, c: &Tensor, scale: Option<f32>, a: &Tensor, b: &Tensor) -> Result<()> {
+        require!(c.dims() == [a.dim(0)?, b.dim(1)?]);
+        match self {
+            Self::Float32 => change(c, scale, |c| gemm::multiply(c, a, b)),
+            Self::Widened => {
+                let sums = in_type(c, DType::F32)?;
+                Self::Float32.matmul_into(&sums, scale, &widened(a)?, &rounded(b)?)?;
+                if c.dtype() == DType::F32 { Ok(()) } else { copy::<half::bf16>(c, &sums) }
+            }
+            Self::Paired(unit) => {
+                with_precision!(c.dtype(), |T| change::<T>(c, scale, |c| bfloat::gemm::multiply(unit, c, a, b)))
+            }
+        }
+    }
+
+    pub fn attend(self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended> {
+        if let Self::Paired(unit) = self {
+            return bfloat::attention::packed(unit, input, heads, segments);
+        }
+        let Attended { output, log_sum_exp } = attention::packed(&each_in(input, DType::F32)?, heads, segments)?;
+        Ok(Attended { output: in_type(&output, self.precision())?, log_sum_exp })
+    }
+
+    pub fn attend_backward(
+        self,
+        d: &Tensor,
+        input: &Qkv,
+        attended: &Attended,
+        heads: Heads,
+        segments: &Segments,
+    ) -> Result<Qkv> {
+        if let Self::Paired(unit) = self {
+            return bfloat::attention_backward::backward(unit, d, input, attended, heads, segments);
+        }
+        let (d, input) = (in_type(d, DType::F32)?, each_in(input, DType::F32)?);
+        let attended =
+            Attended { output: in_type(&attended.output, DType::F32)?, log_sum_exp: attended.log_sum_exp.clone() };
+        each_in(&attention_backward::backward(&d, &input, &attended, heads, segments)?, self.precision())
+    }
+
+    pub fn attend_paged(self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor> {
+        if let Self::Paired(unit) = self {
+            return bfloat::attention::paged(unit, input, heads, pages);
+        }
+        let input = Qkv { query: in_type(&input.query, DType::F32)?, ..input.clone() };
+        in_type(&attention::paged(&input, heads, pages)?, self.precision())
+    }
+}
+
+fn new_product<T: Precision>(a: &Tensor, b: &Tensor, multiply: impl FnOnce(Target<T>) -> Result<()>) -> Result<Tensor> {
+    let mut c = Output::new((a.dim(0)?, b.dim(1)?));
+    multiply(Target { start: c.shared(), width: b.dim(1)?, scale: 1.0, add: false })?;
+    // SAFETY: the tasks of a product cover `c`, and with `add` off each writes before it reads.
+    unsafe { c.finish() }
+}
+
+fn change<T: Precision>(c: &Tensor, scale: Option<f32>, multiply: impl FnOnce(Target<T>) -> Result<()>) -> Result<()> {
+    let (width, add, scale) = (c.dim(1)?, scale.is_some(), scale.unwrap_or(1.0));
+    write(c, |c| multiply(Target { start: Shared(c.as_mut_ptr()), width, scale, add }))
+}
+
+fn rounded(x: &Tensor) -> Result<Tensor> {
+    in_type(x, DType::BF16)
+}
+
+/// float32 with the values that `x` has in bfloat16.
+fn widened(x: &Tensor) -> Result<Tensor> {
+    in_type(&rounded(x)?, DType::F32)
+}
+
+fn each_in(Qkv { query, key, value }: &Qkv, dtype: DType) -> Result<Qkv> {
+    Ok(Qkv { query: in_type(query, dtype)?, key: in_type(key, dtype)?, value: in_type(value, dtype)? })
+}
