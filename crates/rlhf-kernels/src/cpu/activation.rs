@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 use rayon::prelude::*;
 
 use super::dispatch::{here, vectorized};
-use super::element::Precision;
+use super::element::{Precision, with_precision};
 use super::memory::{GRAIN, for_rows, from_rows, read, write};
 use super::simd::exp;
 use crate::{Activation, require};
@@ -16,7 +16,11 @@ fn activation_at(x: f32, (a, b): (f32, f32)) -> (f32, f32) {
     (x * sigmoid, sigmoid * (1.0 + x * (1.0 - sigmoid) * (a + 3.0 * b * x * x)))
 }
 
-pub fn forward<T: Precision>(activation: Activation, input: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
+pub fn forward(activation: Activation, input: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
+    with_precision!(input.dtype(), |T| forward_in::<T>(activation, input, up))
+}
+
+fn forward_in<T: Precision>(activation: Activation, input: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
     require!(up.is_none_or(|up| up.dims() == input.dims()));
     let (x, up, width) = (read::<T>(input)?, up.map(read::<T>).transpose()?, input.dim(1)?);
     let (x, up, coefficients) = (&x[..], up.as_deref(), activation.coefficients());
@@ -40,7 +44,11 @@ pub fn forward<T: Precision>(activation: Activation, input: &Tensor, up: Option<
     )
 }
 
-pub fn backward<T: Precision>(activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()> {
+pub fn backward(activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()> {
+    with_precision!(x.dtype(), |T| backward_in::<T>(activation, d, x, up))
+}
+
+fn backward_in<T: Precision>(activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()> {
     require!(d.dims() == x.dims() && up.is_none_or(|up| up.dims() == x.dims()));
     let (x, coefficients) = (read::<T>(x)?, activation.coefficients());
     let x = &x[..];

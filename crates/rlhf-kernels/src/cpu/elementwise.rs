@@ -19,7 +19,11 @@ pub fn zeros(shape: &Shape, dtype: DType) -> Result<Tensor> {
     with_precision!(dtype, |T| from_rows::<T>(here!(), shape, GRAIN, |_, _| ()))
 }
 
-pub fn copy<T: Precision>(to: &Tensor, from: &Tensor) -> Result<()> {
+pub fn copy(to: &Tensor, from: &Tensor) -> Result<()> {
+    with_precision!(to.dtype(), |T| copy_in::<T>(to, from))
+}
+
+fn copy_in<T: Precision>(to: &Tensor, from: &Tensor) -> Result<()> {
     require!(to.elem_count() == from.elem_count() && from.is_contiguous());
     with_elements!(from, |from| write::<T>(to, |to| {
         for_rows(
@@ -56,7 +60,11 @@ pub fn in_type(x: &Tensor, dtype: DType) -> Result<Tensor> {
     if x.dtype() == dtype { Ok(x.clone()) } else { convert(x, dtype) }
 }
 
-pub fn add<T: Precision>(x: &Tensor, y: &Tensor) -> Result<()> {
+pub fn add(x: &Tensor, y: &Tensor) -> Result<()> {
+    with_precision!(x.dtype(), |T| add_in::<T>(x, y))
+}
+
+fn add_in<T: Precision>(x: &Tensor, y: &Tensor) -> Result<()> {
     let width = x.dim(1)?;
     require!(y.is_contiguous() && (y.dims() == x.dims() || y.dims() == [width]));
     let stride = if y.rank() == 1 { 0 } else { width };
@@ -72,7 +80,11 @@ pub fn add<T: Precision>(x: &Tensor, y: &Tensor) -> Result<()> {
     }))
 }
 
-pub fn gather<T: Precision>(table: &Tensor, rows: &[u32]) -> Result<Tensor> {
+pub fn gather(table: &Tensor, rows: &[u32], dtype: DType) -> Result<Tensor> {
+    with_precision!(dtype, |T| gather_in::<T>(table, rows))
+}
+
+fn gather_in<T: Precision>(table: &Tensor, rows: &[u32]) -> Result<Tensor> {
     let (height, width) = table.dims2()?;
     require!(table.is_contiguous() && rows.iter().all(|&row| (row as usize) < height));
     with_elements!(table, |table| from_rows::<T>(
@@ -91,7 +103,11 @@ fn scattered_width(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<usize> {
     Ok(width)
 }
 
-pub fn scatter<T: Precision>(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()> {
+pub fn scatter(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()> {
+    with_precision!(table.dtype(), |T| scatter_in::<T>(table, rows, x))
+}
+
+fn scatter_in<T: Precision>(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()> {
     let (width, x) = (scattered_width(table, rows, x)?, read::<T>(x)?);
     write::<T>(table, |table| {
         for (&row, x) in rows.iter().zip(x.chunks_exact(width)) {
@@ -102,7 +118,11 @@ pub fn scatter<T: Precision>(table: &Tensor, rows: &[u32], x: &Tensor) -> Result
 }
 
 /// All that goes to one row is added in order, and rounded once.
-pub fn scatter_add<T: Precision>(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()> {
+pub fn scatter_add(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()> {
+    with_precision!(table.dtype(), |T| scatter_add_in::<T>(table, rows, x))
+}
+
+fn scatter_add_in<T: Precision>(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()> {
     let (width, mut scratch) = (scattered_width(table, rows, x)?, Scratch::take());
     let (sums, mut order) = (scratch.floats(width), Vec::from_iter(0..rows.len()));
     order.sort_by_key(|&index| rows[index]);
@@ -133,7 +153,11 @@ pub fn rotation(frequencies: &Tensor, positions: &[u32]) -> Result<Rotation> {
     Ok(Rotation { cos: Tensor::from_vec(cos, shape, device)?, sin: Tensor::from_vec(sin, shape, device)? })
 }
 
-pub fn rotate<T: Precision>(x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
+pub fn rotate(x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
+    with_precision!(x.dtype(), |T| rotate_in::<T>(x, rotation, inverse))
+}
+
+fn rotate_in<T: Precision>(x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
     let ((tokens, width), half) = (x.dims2()?, rotation.cos.dim(1)?);
     require!(rotation.cos.dim(0)? == tokens && width.is_multiple_of(2 * half));
     let (cos, sin, direction) =

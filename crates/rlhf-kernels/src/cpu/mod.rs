@@ -25,7 +25,6 @@ pub use dispatch::instruction_set;
 pub(crate) use dispatch::{Emulated, emulate};
 
 use bfloat::Unit;
-use element::with_precision;
 use products::Products;
 
 use crate::decode::composed;
@@ -112,7 +111,7 @@ impl<K: OnCpu> Kernels for K {
     }
 
     fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()> {
-        with_precision!(to.dtype(), |T| elementwise::copy::<T>(to, &from.contiguous()?))
+        elementwise::copy(to, &from.contiguous()?)
     }
 
     fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
@@ -124,28 +123,28 @@ impl<K: OnCpu> Kernels for K {
     }
 
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<()> {
-        with_precision!(x.dtype(), |T| elementwise::add::<T>(x, y))
+        elementwise::add(x, y)
     }
 
     fn add_rows(&self, sum: &Tensor, x: &Tensor) -> Result<()> {
-        elementwise::scatter_add::<f32>(&sum.unsqueeze(0)?, &vec![0; x.dim(0)?], x)
+        elementwise::scatter_add(&sum.unsqueeze(0)?, &vec![0; x.dim(0)?], x)
     }
 
     fn gather(&self, table: &Tensor, rows: &Indices) -> Result<Tensor> {
-        with_precision!(self.precision(), |T| elementwise::gather::<T>(table, rows))
+        elementwise::gather(table, rows, self.precision())
     }
 
     fn scatter_add(&self, table: &Tensor, rows: &Indices, x: &Tensor) -> Result<()> {
-        with_precision!(table.dtype(), |T| elementwise::scatter_add::<T>(table, rows, x))
+        elementwise::scatter_add(table, rows, x)
     }
 
     fn scatter(&self, table: &Tensor, rows: &Indices, x: &Tensor) -> Result<()> {
-        with_precision!(table.dtype(), |T| elementwise::scatter::<T>(table, rows, x))
+        elementwise::scatter(table, rows, x)
     }
 
     fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Result<Tensor> {
         residual.map_or(Ok(()), |residual| self.add(x, residual))?;
-        with_precision!(x.dtype(), |T| norm::forward::<T>(x, norm))
+        norm::forward(x, norm)
     }
 
     fn norm_backward(
@@ -156,7 +155,7 @@ impl<K: OnCpu> Kernels for K {
         norm: &NormWeights,
         gradients: [Gradient; 2],
     ) -> Result<()> {
-        with_precision!(x.dtype(), |T| norm::backward::<T>(d, d_residual, x, norm, gradients))
+        norm::backward(d, d_residual, x, norm, gradients)
     }
 
     fn rotation(&self, frequencies: &Tensor, positions: &Indices) -> Result<Rotation> {
@@ -164,15 +163,15 @@ impl<K: OnCpu> Kernels for K {
     }
 
     fn rotate(&self, x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
-        with_precision!(x.dtype(), |T| elementwise::rotate::<T>(x, rotation, inverse))
+        elementwise::rotate(x, rotation, inverse)
     }
 
     fn activate(&self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
-        with_precision!(x.dtype(), |T| activation::forward::<T>(activation, x, up))
+        activation::forward(activation, x, up)
     }
 
     fn activate_backward(&self, activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()> {
-        with_precision!(x.dtype(), |T| activation::backward::<T>(activation, d, x, up))
+        activation::backward(activation, d, x, up)
     }
 
     fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended> {

@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 use rayon::prelude::*;
 
 use super::dispatch::{here, vectorized};
-use super::element::{Element, Precision, convert};
+use super::element::{Element, Precision, convert, with_precision};
 use super::elementwise::add_to;
 use super::memory::{GRAIN, Scratch, from_rows, read, write};
 use super::simd::{sum, sum_pairs};
@@ -23,7 +23,11 @@ fn mean(x: &[impl Element], kind: NormKind) -> f32 {
     if kind == NormKind::Layer { sum(x, |x| x) / x.len() as f32 } else { 0.0 }
 }
 
-pub fn forward<T: Precision>(input: &Tensor, norm: &NormWeights) -> Result<Tensor> {
+pub fn forward(input: &Tensor, norm: &NormWeights) -> Result<Tensor> {
+    with_precision!(input.dtype(), |T| forward_in::<T>(input, norm))
+}
+
+fn forward_in<T: Precision>(input: &Tensor, norm: &NormWeights) -> Result<Tensor> {
     let (x, weight, bias) =
         (read::<T>(input)?, read::<f32>(&norm.weight)?, norm.bias.as_ref().map(read::<f32>).transpose()?);
     let (x, weight, bias, width) = (&x[..], &weight[..], bias.as_deref(), weight.len());
@@ -50,7 +54,17 @@ pub fn forward<T: Precision>(input: &Tensor, norm: &NormWeights) -> Result<Tenso
     )
 }
 
-pub fn backward<T: Precision>(
+pub fn backward(
+    d: &Tensor,
+    d_residual: Option<&Tensor>,
+    x: &Tensor,
+    norm: &NormWeights,
+    gradients: [Gradient; 2],
+) -> Result<()> {
+    with_precision!(x.dtype(), |T| backward_in::<T>(d, d_residual, x, norm, gradients))
+}
+
+fn backward_in<T: Precision>(
     d: &Tensor,
     d_residual: Option<&Tensor>,
     x: &Tensor,

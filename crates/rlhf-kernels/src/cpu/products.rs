@@ -42,7 +42,7 @@ impl Products {
             Self::Widened => {
                 let sums = in_type(c, DType::F32)?;
                 Self::Float32.matmul_into(&sums, scale, &widened(a)?, &rounded(b)?)?;
-                if c.dtype() == DType::F32 { Ok(()) } else { copy::<half::bf16>(c, &sums) }
+                if c.dtype() == DType::F32 { Ok(()) } else { copy(c, &sums) }
             }
             Self::Paired(unit) => {
                 with_precision!(c.dtype(), |T| change::<T>(c, scale, |c| bfloat::gemm::multiply(unit, c, a, b)))

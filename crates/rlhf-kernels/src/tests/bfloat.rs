@@ -87,9 +87,8 @@ fn a_token_attends_alike_in_any_segment_and_from_the_cache() {
 #[test]
 fn a_nan_is_neither_hidden_nor_left_behind() {
     let (rng, heads) = (&mut StdRng::seed_from_u64(1), Heads { query: 2, key: 1, size: 24 });
-    let mut inputs = |tokens: usize, scale: f64| {
-        [48, 48, 24, 24].map(|width| (rounded(rng, &[tokens, width]) * scale).unwrap())
-    };
+    let mut inputs =
+        |tokens: usize, scale: f64| [48, 48, 24, 24].map(|width| (rounded(rng, &[tokens, width]) * scale).unwrap());
     let (clean, spoilt) = (inputs(41, 1.0), inputs(300, f64::NAN));
     for kernels in CpuBf16::all() {
         let run = |[d, query, key, value]: [Tensor; 4]| {
