@@ -132,10 +132,8 @@ impl AdamW {
         }
         if self.moments.is_empty() {
             for (_, gradient) in gradients.of(parameters) {
-                self.moments.push([
-                    self.place(kernels, &gradient.zeros_like()?)?,
-                    self.place(kernels, &gradient.zeros_like()?)?,
-                ]);
+                let zeros = || self.place(kernels, &kernels.zeros(gradient.shape(), DType::F32)?);
+                self.moments.push([zeros()?, zeros()?]);
             }
         }
 

@@ -39,7 +39,7 @@ impl Gradients {
     pub(super) fn for_ranks(Params { all, shapes, kernels, ranks, .. }: &Params) -> Result<Self> {
         let zeros = |(parameter, shape): (&Parameter, &Vec<usize>)| {
             let shape = if ranks.divides(Sharded::Optimizer) { vec![ranks.shard_length(shape)] } else { shape.clone() };
-            parameter.trainable.then(|| Tensor::zeros(shape, DType::F32, kernels.device())).transpose()
+            parameter.trainable.then(|| kernels.zeros(&shape.into(), DType::F32)).transpose()
         };
         let sums = all.iter().zip(shapes).map(zeros).collect::<Result<_, _>>()?;
         Ok(Self { sums, open: vec![None; all.len()].into(), ranks: *ranks, ..Self::default() })
@@ -67,9 +67,9 @@ impl Gradients {
 
     pub(super) fn open(&self, params: &Params, unit: usize) -> Result<()> {
         let mut open = self.open.borrow_mut();
-        for (at, sum) in self.members(params, unit).filter(|_| self.ranks.divides(Sharded::Optimizer)) {
+        for (at, _) in self.members(params, unit).filter(|_| self.ranks.divides(Sharded::Optimizer)) {
             if open[at].is_none() {
-                open[at] = Some(Tensor::zeros(&params.shapes[at][..], DType::F32, sum.device())?);
+                open[at] = Some(params.kernels.zeros(&params.shapes[at][..].into(), DType::F32)?);
             }
         }
         Ok(())
