@@ -12,7 +12,7 @@ use crate::arch::builder::{Head, Training};
 use crate::arch::config::Config;
 use crate::arch::encoder::{Classify, EncoderConfig};
 use crate::arch::fields::Fields;
-use crate::arch::{DECODERS, ENCODERS};
+use crate::arch::{DECODERS, ENCODERS, unsupported};
 use crate::files::reader::TensorReader;
 use crate::footprint::Footprint;
 use crate::model::{Model, Options};

@@ -14,7 +14,7 @@ use crate::files::reader::TensorReader;
 use crate::layers::decoder::Decoder;
 use crate::layers::runtime::{Flops, Runtime};
 use crate::params::gradients::Gradients;
-use crate::params::init::Spec;
+use crate::params::init::{Spec, uniform};
 use crate::params::shard::Ranks;
 use crate::params::{Parameter, Params};
 use crate::random::stream;

@@ -63,11 +63,12 @@ impl<'a> Builder<'a> {
 
     /// Within `build`, names are relative to the block's.
     pub fn blocks(&mut self, module: &str, build: impl Fn(&mut Self) -> Block) -> Vec<Block> {
+        let layers = 0..self.layers;
         let block = |layer| {
             self.block = Some((layer, format!("{module}.{layer}.")));
             build(self)
         };
-        let blocks = (0..self.layers).map(block).collect();
+        let blocks = layers.map(block).collect();
         self.block = None;
         blocks
     }

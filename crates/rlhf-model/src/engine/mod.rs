@@ -48,7 +48,7 @@ impl Engine {
         Ok(Self {
             scheduler: Scheduler::new(config, cache, workload.may_cancel),
             unread: None,
-            decoding,
+            runner,
             decoding_since: None,
         })
     }

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use candle_core::{DType, Device, Tensor};
 use rlhf_core::Sharded;
 use rlhf_kernels::{Cpu, Kernels};
 use serde_json::{Value, json};
 
-use crate::arch::builder::Training;
+use crate::arch::builder::{Head, Training};
 use crate::files::writer::{Holding, TensorEntry, write_tensors};
 use crate::layers::linear::{Adapter, Linear};
 use crate::model::Model;
