@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Tensor};
 use proptest::prelude::*;
-use rlhf_kernels::Reference;
+use rlhf_kernels::{CpuBf16, Kernels, Reference};
 use rlhf_model::{
     Config, Footprint, Gradients, Head, Limits, Lora, Model, OUTPUTS_PER_ROW, Options, Pack, Request, Sampled,
     SamplerConfig, Sampling, Sequence, Training, micro_batches,
@@ -18,6 +18,11 @@ type Rows = Vec<(Vec<u32>, Vec<u32>)>;
 fn load(name: &str, head: Head, recompute: bool) -> Model {
     let folder = repository("tests/data/reference/models").join(name);
     Model::load(&folder, Options { recompute, ..Options::new(head, Training::Full) }).unwrap()
+}
+
+fn load_on(kernels: Arc<dyn Kernels>, name: &str, head: Head, training: Training) -> Model {
+    let folder = repository("tests/data/reference/models").join(name);
+    Model::load(&folder, Options { kernels, ..Options::new(head, training) }).unwrap()
 }
 
 fn sequences(rows: &[(Vec<u32>, Vec<u32>)]) -> Vec<Sequence<'_>> {
@@ -116,6 +121,27 @@ proptest! {
     }
 
     #[test]
+    fn in_bfloat16_a_token_has_the_same_bits_in_any_pack_and_in_the_sampler(
+        rows in prefix_trees(),
+        name in prop::sample::select(&["llama3", "qwen2", "qwen3", "gpt2"][..]),
+        training in prop::sample::select(vec![Training::Full, Training::Frozen, lora("all-linear")]),
+        at_once in 1..30usize,
+    ) {
+        for kernels in CpuBf16::all() {
+            let model = load_on(Arc::new(kernels), name, Head::Language, training.clone());
+            fill_adapters(&model);
+            let drawn = model.sample(&requests(&rows, 2), &sampler(0.8, at_once, 1 << 30), &|_| Ok(())).unwrap();
+            let want: Vec<_> = drawn.iter().flat_map(|it| &it.tokens).map(|drawn| drawn.stats).collect();
+            let response = |at: usize| drawn[at].tokens.iter().map(|drawn| drawn.token).collect();
+            let sampled: Rows = (0..drawn.len()).map(|at| (rows[at / 2].0.clone(), response(at))).collect();
+            for (size, share) in [(1, false), (sampled.len(), true)] {
+                let score = |part| model.policy_pass(&Pack::new(&sequences(part), share).unwrap(), 0.8).unwrap().stats;
+                assert!(sampled.chunks(size).flat_map(score).eq(want.iter().copied()), "{kernels:?}, packs of {size}");
+            }
+        }
+    }
+
+    #[test]
     fn a_pack_holds_each_distinct_prefix_once(rows in prefix_trees()) {
         let whole: Vec<Vec<u32>> = rows.iter().map(|(prompt, response)| [&prompt[..], response].concat()).collect();
         let prefixes: std::collections::HashSet<&[u32]> = whole.iter().flat_map(|ids| (1..ids.len()).map(|end| &ids[..end])).collect();
@@ -165,6 +191,19 @@ proptest! {
                 assert_eq!((*scored, scored.log_prob), (drawn.stats, drawn.drawn_log_prob));
             }
         }
+    }
+}
+
+fn lora(target: &str) -> Training {
+    Training::Lora(Lora { rank: 2, alpha: 4.0, targets: vec![target.into()], seed: 0 })
+}
+
+/// They start with no effect.
+fn fill_adapters(model: &Model) {
+    for adapter in model.parameters().iter().filter(|parameter| parameter.name.contains("lora_B")) {
+        let ramp = Tensor::arange(0.0, adapter.value.elem_count() as f32, &Device::Cpu).unwrap();
+        let values = (ramp.sin().unwrap() * 0.1).unwrap().reshape(adapter.value.shape()).unwrap();
+        adapter.value.slice_set(&values, 0, 0).unwrap();
     }
 }
 
@@ -220,7 +259,6 @@ fn prompts_are_read_many_to_a_pass_and_no_row_waits_for_one() {
 #[test]
 fn decoding_with_joined_weights_or_adapters_agrees_with_scoring() {
     let rows = short_prompts(2);
-    let lora = |target: &str| Training::Lora(Lora { rank: 2, alpha: 4.0, targets: vec![target.into()], seed: 0 });
     for (name, training) in [
         ("qwen2", Training::Full),
         ("qwen3", Training::Frozen),
@@ -229,15 +267,8 @@ fn decoding_with_joined_weights_or_adapters_agrees_with_scoring() {
     ] {
         for (precision, tolerance) in [(DType::F32, 1e-4), (DType::BF16, 0.05)] {
             let kernels = Arc::new(Reference { device: Device::Cpu, precision });
-            let options = Options { kernels, ..Options::new(Head::Language, training.clone()) };
-            let model = Model::load(&repository("tests/data/reference/models").join(name), options).unwrap();
-            for adapter in model.parameters().iter().filter(|parameter| parameter.name.contains("lora_B")) {
-                let ramp = Tensor::arange(0.0, adapter.value.elem_count() as f32, &Device::Cpu).unwrap();
-                adapter
-                    .value
-                    .slice_set(&(ramp.sin().unwrap() * 0.1).unwrap().reshape(adapter.value.shape()).unwrap(), 0, 0)
-                    .unwrap();
-            }
+            let model = load_on(kernels, name, Head::Language, training.clone());
+            fill_adapters(&model);
             let config = SamplerConfig { max_new_tokens: 8, graphs: true, ..sampler(1.0, 4, 1 << 30) };
             for (drawn, (prompt, _)) in
                 model.sample(&requests(&rows, 1), &config, &|_| Ok(())).unwrap().iter().zip(&rows)
@@ -322,11 +353,12 @@ fn lora_shares_one_frozen_base_in_its_stored_precision() {
 fn gradients_in_bfloat16_are_close_to_those_in_float32() {
     let row = |start: u32| ((3..30).collect(), (0..20).map(|at| 3 + (start + 7 * at) % 200).collect());
     let rows: Rows = (0..4).map(row).collect();
-    for name in ["llama3", "qwen2", "qwen3", "gpt2", "llama_critic"] {
+    let mut all: Vec<Arc<dyn Kernels>> = vec![Arc::new(Reference { device: Device::Cpu, precision: DType::BF16 })];
+    all.extend(CpuBf16::all().into_iter().map(|kernels| Arc::new(kernels) as _));
+    let names = ["llama3", "qwen2", "qwen3", "gpt2", "llama_critic"];
+    for (kernels, name) in all.iter().flat_map(|kernels| names.map(|name| (kernels.clone(), name))) {
         let head = if name == "llama_critic" { Head::Value } else { Head::Language };
-        let kernels = Arc::new(Reference { device: Device::Cpu, precision: DType::BF16 });
-        let folder = repository("tests/data/reference/models").join(name);
-        let rounding = Model::load(&folder, Options { kernels, ..Options::new(head, Training::Full) }).unwrap();
+        let rounding = load_on(kernels, name, head, Training::Full);
         let [(_, got), (_, want)] =
             [rounding, load(name, head, false)].map(|model| train(&model, head, &rows, 4, true));
         let floor = 1e-3 * want.iter().map(norm).fold(0.0, f64::max);
