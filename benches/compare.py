@@ -1,22 +1,27 @@
 #!/usr/bin/env python3
-"""Runs each workload with rlhf and then with its peer, and prints the ratios. See docs/performance.md.
+"""Runs each workload with rlhf and with its peer at the peer's faster precision, and prints the ratios.
 
-It takes about 25 minutes on two cores. Run nothing else meanwhile.
+The two sides take turns, so that a machine's slow spells fall on both. See docs/performance.md.
+A round takes about half an hour on two cores. Run nothing else meanwhile.
 """
 
 import argparse
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 PEERS = Path(__file__).resolve().parent / "peers"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMON = f"model.path={MODEL} data.shuffle=false trainer.steps=3 checkpoint.at_end=false --plugin low_var_kl"
 FIXED_LENGTH = "data.max_response_length=64 rollout.ignore_eos=true"
+PRECISIONS = ["float32", "bfloat16"]
 PPO = "--plugin gae data.batch_size=16 actor.mini_batch_size=8"
 
 
@@ -43,6 +48,24 @@ class Run:
         return sum(step[metric] for step in self.steps)
 
 
+@dataclass
+class Side:
+    """One program at one precision, with a run for each round."""
+
+    start: Callable[[], Run]
+    runs: list[Run] = field(default_factory=list)
+
+    def seconds(self, metric: str = "timing_s/step") -> float:
+        return statistics.median(run.total(metric) for run in self.runs)
+
+    def peak_gb(self) -> float:
+        return max(run.peak_gb for run in self.runs)
+
+    def flops_per_second(self) -> float:
+        steps = [step for run in self.runs for step in run.steps]
+        return statistics.fmean([s["perf/flops_per_second"] for s in steps], [s["timing_s/step"] for s in steps])
+
+
 def json_lines(text: str) -> list[dict[str, float]]:
     return [json.loads(line) for line in text.splitlines() if line.startswith("{")]
 
@@ -64,11 +87,30 @@ def build() -> str:
     return next(str(path) for line in output.splitlines() if (path := json.loads(line).get("executable")))
 
 
-def ours(binary: str, workload: Workload, data: Path) -> Run:
+def ours(binary: str, workload: Workload, data: Path, precision: str) -> Run:
     with tempfile.TemporaryDirectory() as out:
-        settings = f"{COMMON} {workload.settings}".split()
+        settings = f"{COMMON} {workload.settings} precision={precision}".split()
         run = measure(binary, "train", *settings, f"data.train_files={data / workload.data}", "--out", out)
         return Run(json_lines((Path(out) / "metrics.jsonl").read_text()), run.peak_gb)
+
+
+def theirs(workload: Workload, data: Path, precision: str) -> Run:
+    script, *options = workload.peer.split() + (["--bf16"] if precision == "bfloat16" else [])
+    return measure(PEERS / "run", PEERS / script, data / workload.data, *options)
+
+
+def race(us: dict[str, Side], peers: dict[str, Side], rounds: int) -> str:
+    """Gives the peer's faster precision, which the first round finds. Every other round runs in reverse."""
+    order = [side for name in PRECISIONS for side in (us.get(name), peers.get(name)) if side]
+    for side in order:
+        side.runs.append(side.start())
+    faster = min(peers, key=lambda name: peers[name].seconds())
+    order = [side for side in order if side is peers[faster] or side in us.values()]
+    for _ in range(1, rounds):
+        order.reverse()
+        for side in order:
+            side.runs.append(side.start())
+    return faster
 
 
 def llama_cpp(bench: Path, prompt_length: int) -> float:
@@ -81,34 +123,57 @@ def llama_cpp(bench: Path, prompt_length: int) -> float:
         return run.total("t")
 
 
-def row(name: str, our_seconds: float, their_seconds: float, memory: str = " | | ") -> str:
-    return f"| {name} | {our_seconds:.1f} | {their_seconds:.1f} | {their_seconds / our_seconds:.2f}× | {memory} |"
+def row(*cells: str) -> None:
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def versus(our_value: float, their_value: float, ratio: float) -> list[str]:
+    return [f"{our_value:.2f}", f"{their_value:.2f}", f"{ratio:.2f}×"]
+
+
+def speeds(our_seconds: float, their_seconds: float) -> list[str]:
+    return versus(our_seconds, their_seconds, their_seconds / our_seconds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with GSM8K's train.parquet and solutions.parquet")
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="rlhf's")
+    parser.add_argument("--rounds", type=int, default=2, help="runs of each side, whose median time counts")
     parser.add_argument("--llama-bench", type=Path, help="llama.cpp's llama-batched-bench, to time it beside `ppo`")
     parser.add_argument("--binary", help="the rlhf to measure; by default this checkout is built")
     args = parser.parse_args()
     binary = args.binary or build()
-    measure(PEERS / "run", "-c", "")
 
-    print("| Workload | rlhf, s | Peer, s | Speed | rlhf, GB | Peer, GB | Memory |\n|---|---|---|---|---|---|---|")
+    [rates] = measure(PEERS / "run", PEERS / "product_rate.py").steps
+    print("PyTorch's best product:", ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {name}" for name, rate in rates.items()))
+    # Where PyTorch emulates bfloat16, a peer would take hours in it, and lose.
+    peer_precisions = [name for name in PRECISIONS if rates[name] >= rates["float32"] / 2]
+
+    header = "Workload|rlhf in|Peer in|rlhf, s|Peer, s|Speed|rlhf, GB|Peer, GB|Memory|GFLOP/s|Of the best product"
+    print()
+    row(*header.split("|"))
+    row(*["---"] * len(header.split("|")))
     for name in args.only:
         workload = WORKLOADS[name]
-        script, *options = workload.peer.split()
-        us = ours(binary, workload, args.data)
-        them = measure(PEERS / "run", PEERS / script, args.data / workload.data, *options)
-        memory = f"{us.peak_gb:.2f} | {them.peak_gb:.2f} | {us.peak_gb / them.peak_gb:.2f}×"
-        print(row(f"`{name}`", us.total("timing_s/step"), them.total("timing_s/step"), memory), flush=True)
-        if name == "ppo":
-            sampling = us.total("timing_s/gen")
-            print(row("its sampling, against `generate`", sampling, them.total("timing_s/gen")), flush=True)
-            if args.llama_bench:
-                seconds = llama_cpp(args.llama_bench, round(us.total("prompt_length/mean") / len(us.steps)))
-                print(row("its sampling, against llama.cpp", sampling, seconds), flush=True)
+        sides = {each: Side(partial(ours, binary, workload, args.data, each)) for each in args.precision}
+        peers = {each: Side(partial(theirs, workload, args.data, each)) for each in peer_precisions}
+        faster = race(sides, peers, args.rounds)
+        them = peers[faster]
+        for precision, us in sides.items():
+            memory = versus(us.peak_gb(), them.peak_gb(), us.peak_gb() / them.peak_gb())
+            rate, best = us.flops_per_second(), max(rates[precision], rates["float32"])
+            achieved = [f"{rate / 1e9:.0f}", f"{rate / best:.0%}"]
+            row(f"`{name}`", precision, faster, *speeds(us.seconds(), them.seconds()), *memory, *achieved)
+            if name != "ppo":
+                continue
+            sampling, first, blanks = us.seconds("timing_s/gen"), us.runs[0], [""] * 5
+            generate = them.seconds("timing_s/gen")
+            row("its sampling, against `generate`", precision, faster, *speeds(sampling, generate), *blanks)
+            if args.llama_bench and precision == "float32":
+                seconds = llama_cpp(args.llama_bench, round(first.total("prompt_length/mean") / len(first.steps)))
+                row("its sampling, against llama.cpp", precision, precision, *speeds(sampling, seconds), *blanks)
 
 
 if __name__ == "__main__":
