@@ -39,10 +39,10 @@ fn in_bfloat16_the_old_log_probabilities_are_the_trainers_own() {
         let step = &sandbox.train(out, &format!("{job} trainer.steps=1 {more}"))[0];
         number(step, "perf/flops_per_second") * number(step, "timing_s/step")
     };
-    // The first mini-batch's come from its own update.
-    let (none, second, both) =
+    // The sampler's have the trainer's bits, so bfloat16 takes no pass for them.
+    let (exact, rounded, recomputed) =
         (flops("a", "precision=float32"), flops("b", ""), flops("c", "rollout.recompute_log_probs=true"));
-    assert!(1.03 * none < second && 1.03 * second < both, "{none}, {second}, {both}");
+    assert!((rounded / exact - 1.0).abs() < 0.01 && 1.06 * rounded < recomputed, "{exact}, {rounded}, {recomputed}");
     assert!(sandbox.same_bits("b/model", "c/model"));
 }
 

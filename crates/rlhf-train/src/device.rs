@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rlhf_dist::{placement, world};
 use rlhf_host::suggestion;
 use rlhf_kernels::check::{self, FEWEST_ROUNDS, Guarded};
-use rlhf_kernels::{Cpu, Heads, Kernels, Reference, driver, gpu, instruction_set};
+use rlhf_kernels::{Cpu, CpuBf16, Heads, Kernels, driver, gpu, instruction_set};
 use rlhf_model::DType;
 use rlhf_track::console;
 
@@ -81,7 +81,7 @@ pub fn open(config: &mut Config) -> Result<Arc<dyn Kernels>> {
         (Some(ordinal), precision) => gpu::open(ordinal, precision, config.settings.gpu.kernels.as_deref())
             .with_context(|| format!("cannot use cuda:{ordinal}"))?,
         (None, DType::F32) => Arc::new(Cpu),
-        (None, precision) => Arc::new(Reference { precision, ..Reference::beside(&Cpu) }),
+        (None, _) => Arc::new(CpuBf16::fastest()),
     };
     require_one_each(&*kernels)?;
     if ordinal.is_some() {
@@ -141,8 +141,13 @@ pub fn describe(kernels: &dyn Kernels) -> String {
     let cores = format!("{threads} thread{}", if threads == 1 { "" } else { "s" });
     match kernels.gpu().map(|gpu| gpu.description()) {
         Some(gpu) => format!("cuda:{} ({}, {:.0} GB) in {precision}", gpu.ordinal, gpu.name, gpu.bytes as f64 / GB),
-        None if kernels.precision() == DType::F32 => format!("{cores} with {}", instruction_set()),
-        None => format!("{cores} in {precision}, through the slow reference operations"),
+        None => match (kernels.precision(), CpuBf16::fastest()) {
+            (DType::BF16, bf16) => format!("{cores} with {} in {precision}", bf16.instruction_set()),
+            (_, bf16) if bf16.beats_float32() => {
+                format!("{cores} with {} (precision=bfloat16 would be faster here)", instruction_set())
+            }
+            _ => format!("{cores} with {}", instruction_set()),
+        },
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use anyhow::Result;
 use rlhf_core::{AdvantageBatch, Needs};
 use rlhf_data::Tokenizer;
-use rlhf_model::{DType, Model, TokenStats};
+use rlhf_model::{Model, TokenStats};
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 
@@ -95,7 +95,7 @@ impl Trainer<'_> {
         Ok((collected, metrics))
     }
 
-    /// Computes only what no other pass gives. In float32 the sampler has described its own tokens; and unless
+    /// Computes only what no other pass gives. The sampler has described its own tokens, if exactly; and unless
     /// something needs them sooner, the actor's first update will describe its mini-batch, before any weight has
     /// changed.
     fn old_log_probs(
@@ -107,7 +107,7 @@ impl Trainer<'_> {
         let Settings { rollout, algorithm, .. } = self.settings;
         let recompute = self.responder.is_some()
             && (rollout.recompute_log_probs || (self.correction.is_some() && !algorithm.bypass));
-        if self.actor.model.kernels().precision() != DType::F32 && !recompute && !algorithm.bypass {
+        if !self.actor.model.kernels().decoding_is_exact() && !recompute && !algorithm.bypass {
             // Decoding rounds differently, which the ratio would take for a change of the policy.
             batch.iter_mut().for_each(|trajectory| trajectory.old.clear());
         }
