@@ -1,7 +1,9 @@
 //! Kernels, packing, sampling and the plugin call, at the sizes of SmolLM2-135M: `cargo bench [-- FILTER]`.
 //!
-//! For products an "element" is a floating-point operation, so Gelem/s reads as GFLOP/s.
+//! For products an "element" is a floating-point operation, so Gelem/s reads as GFLOP/s. All that depends on the
+//! precision is timed in float32, and in bfloat16 on each of this processor's ways to multiply it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use candle_core::{DType, Device, Tensor};
@@ -10,7 +12,7 @@ use rlhf_core::{AdvantageBatch, LossBatch, Response};
 use rlhf_host::{Instance, Registry};
 use rlhf_kernels::allocator::{self, Allocator};
 use rlhf_kernels::{
-    Activation, AdamStep, Cpu, Heads, Kernels, NormKind, NormWeights, Qkv, Rotation, Segment, Segments,
+    Activation, AdamStep, Cpu, CpuBf16, Heads, Kernels, NormKind, NormWeights, Qkv, Rotation, Segment, Segments,
 };
 use rlhf_model::{
     Config, Head, Limits, Model, Options, Pack, Request, SamplerConfig, Sampling, Sequence, Training, micro_batches,
@@ -31,12 +33,29 @@ fn random(shape: &[usize]) -> Tensor {
     Tensor::rand(-1f32, 1.0, shape, &Device::Cpu).unwrap()
 }
 
-fn products(criterion: &mut Criterion) {
-    let mut group = criterion.benchmark_group("product");
+/// Kernels, with the name that their benchmarks begin with.
+struct Way(String, Arc<dyn Kernels>);
+
+impl Way {
+    fn all() -> impl Iterator<Item = Self> {
+        let rounding = CpuBf16::all().into_iter().filter(|kernels| kernels.instruction_set() != "software");
+        let rounding = rounding.map(|it| Self(format!("bfloat16/{}", it.instruction_set()), Arc::new(it)));
+        [Self("float32".into(), Arc::new(Cpu))].into_iter().chain(rounding)
+    }
+
+    fn activations(&self, shape: &[usize]) -> Tensor {
+        self.1.convert(&random(shape), self.1.precision()).unwrap()
+    }
+}
+
+fn products(criterion: &mut Criterion, way @ Way(name, kernels): &Way) {
+    let mut group = criterion.benchmark_group(format!("{name}/product"));
+    let multiply = |a: &Tensor, b: &Tensor| drop(kernels.matmul(a, b, kernels.precision()).unwrap());
     for (inputs, outputs) in [(HIDDEN, INTERMEDIATE), (INTERMEDIATE, HIDDEN)] {
         // Enough weights to be out of cache, as a model's are.
-        let weights: Vec<Tensor> = (0..48).map(|_| random(&[outputs, inputs])).collect();
-        let halves: Vec<Tensor> = weights.iter().map(|weight| weight.to_dtype(DType::BF16).unwrap()).collect();
+        let sums: Vec<Tensor> = (0..48).map(|_| random(&[outputs, inputs])).collect();
+        let in_type = |dtype| sums.iter().map(|weight| kernels.convert(weight, dtype).unwrap()).collect::<Vec<_>>();
+        let weights = in_type(kernels.precision());
         let mut run = |name: &str, rows: usize, weights: &[Tensor], product: &dyn Fn(&Tensor)| {
             let mut next = weights.iter().cycle();
             group.throughput(Throughput::Elements((2 * rows * inputs * outputs) as u64));
@@ -44,47 +63,51 @@ fn products(criterion: &mut Criterion) {
             group.bench_function(name, |bencher| bencher.iter(|| product(next.next().unwrap())));
         };
         for rows in [1, 16, 32, 64, TOKENS] {
-            let x = random(&[rows, inputs]);
-            run("forward", rows, &weights, &|weight| drop(Cpu.matmul(&x, &weight.t().unwrap(), DType::F32).unwrap()));
+            let x = way.activations(&[rows, inputs]);
+            run("forward", rows, &weights, &|weight| multiply(&x, &weight.t().unwrap()));
         }
-        let (x, d) = (random(&[TOKENS, inputs]), random(&[TOKENS, outputs]));
-        run("forward_bf16", TOKENS, &halves, &|weight| drop(Cpu.matmul(&x, &weight.t().unwrap(), DType::F32).unwrap()));
-        run("d_input", TOKENS, &weights, &|weight| drop(Cpu.matmul(&d, weight, DType::F32).unwrap()));
-        run("d_weight", TOKENS, &weights, &|sum| Cpu.matmul_add(sum, 1.0, &d.t().unwrap(), &x).unwrap());
+        let (x, d) = (way.activations(&[TOKENS, inputs]), way.activations(&[TOKENS, outputs]));
+        if kernels.precision() == DType::F32 {
+            run("forward_bf16", TOKENS, &in_type(DType::BF16), &|weight| multiply(&x, &weight.t().unwrap()));
+        }
+        run("d_input", TOKENS, &weights, &|weight| multiply(&d, weight));
+        run("d_weight", TOKENS, &sums, &|sum| kernels.matmul_add(sum, 1.0, &d.t().unwrap(), &x).unwrap());
     }
 }
 
-fn kernels(criterion: &mut Criterion) {
-    let mut group = criterion.benchmark_group("kernel");
+fn kernels(criterion: &mut Criterion, way @ Way(name, kernels): &Way) {
+    let mut group = criterion.benchmark_group(format!("{name}/kernel"));
     let mut run = |name: &str, kernel: &dyn Fn()| {
         group.bench_function(name, |bencher| bencher.iter(kernel));
     };
 
-    let [query, key, value] = [HIDDEN, HEADS.key_width(), HEADS.key_width()].map(|width| random(&[TOKENS, width]));
-    let (qkv, d) = (Qkv { query, key, value }, random(&[TOKENS, HIDDEN]));
+    let [query, key, value] =
+        [HIDDEN, HEADS.key_width(), HEADS.key_width()].map(|width| way.activations(&[TOKENS, width]));
+    let (qkv, d) = (Qkv { query, key, value }, way.activations(&[TOKENS, HIDDEN]));
     let segments: Segments =
         (0..4).map(|index| Segment { rows: index * 192..(index + 1) * 192, context: vec![] }).collect();
-    let attended = Cpu.attend(&qkv, HEADS, &segments).unwrap();
-    run("attention", &|| drop(Cpu.attend(&qkv, HEADS, &segments).unwrap()));
-    run("attention_backward", &|| drop(Cpu.attend_backward(&d, &qkv, &attended, HEADS, &segments).unwrap()));
+    let attended = kernels.attend(&qkv, HEADS, &segments).unwrap();
+    run("attention", &|| drop(kernels.attend(&qkv, HEADS, &segments).unwrap()));
+    run("attention_backward", &|| drop(kernels.attend_backward(&d, &qkv, &attended, HEADS, &segments).unwrap()));
 
     let (weight, d_weight, angles) = (random(&[HIDDEN]), random(&[HIDDEN]), random(&[TOKENS, HEADS.size / 2]));
     let norm = NormWeights { kind: NormKind::Rms, epsilon: 1e-5, weight, bias: None };
     let rotation = Rotation { cos: angles.cos().unwrap(), sin: angles.sin().unwrap() };
-    run("norm", &|| drop(Cpu.norm(&qkv.query, None, &norm).unwrap()));
+    run("norm", &|| drop(kernels.norm(&qkv.query, None, &norm).unwrap()));
     run("norm_backward", &|| {
-        Cpu.norm_backward(&d.copy().unwrap(), None, &qkv.query, &norm, [Some(&d_weight), None]).unwrap()
+        kernels.norm_backward(&d.copy().unwrap(), None, &qkv.query, &norm, [Some(&d_weight), None]).unwrap()
     });
-    run("rotate", &|| Cpu.rotate(&d, &rotation, false).unwrap());
+    run("rotate", &|| kernels.rotate(&d, &rotation, false).unwrap());
 
-    let [gate, up, m] = [(); 3].map(|()| random(&[TOKENS, INTERMEDIATE]));
-    run("activate", &|| drop(Cpu.activate(Activation::Silu, &gate, Some(&up)).unwrap()));
+    let [gate, up] = [(); 2].map(|()| way.activations(&[TOKENS, INTERMEDIATE]));
+    run("activate", &|| drop(kernels.activate(Activation::Silu, &gate, Some(&up)).unwrap()));
     let logits = random(&[256, VOCABULARY]);
-    run("token_stats", &|| drop(Cpu.token_stats(&logits, &[0; 256], 1.0).unwrap()));
-    let moments = [m, up.sqr().unwrap()];
+    run("token_stats", &|| drop(kernels.token_stats(&logits, &[0; 256], 1.0).unwrap()));
+    let [weight, gradient, m] = [(); 3].map(|()| random(&[TOKENS, INTERMEDIATE]));
+    let moments = [m, gradient.sqr().unwrap()];
     let step =
         AdamStep { gradient_scale: 1.0, betas: [0.9, 0.999], epsilon: 1e-8, decay: 1.0, rate: 1e-6, v_correction: 1.0 };
-    run("adamw", &|| Cpu.adamw(&gate, &up, &moments, &step).unwrap());
+    run("adamw", &|| kernels.adamw(&weight, &gradient, &moments, &step).unwrap());
 }
 
 /// `count` different runs of token ids, all with the same first `shared`.
@@ -105,15 +128,15 @@ fn packing(criterion: &mut Criterion) {
     });
 }
 
-fn sampling(criterion: &mut Criterion) {
+fn sampling(criterion: &mut Criterion, Way(name, kernels): &Way) {
     let json = json!({
         "model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": HIDDEN, "intermediate_size": INTERMEDIATE,
         "num_hidden_layers": 30, "num_attention_heads": HEADS.query, "num_key_value_heads": HEADS.key,
         "tie_word_embeddings": true,
     });
     let config = Config::parse(serde_json::from_value(json).unwrap()).unwrap();
-    let model =
-        std::cell::LazyCell::new(|| Model::random(config, Options::new(Head::Language, Training::Full), 0).unwrap());
+    let options = Options { kernels: kernels.clone(), ..Options::new(Head::Language, Training::Full) };
+    let model = std::cell::LazyCell::new(|| Model::random(config, options, 0).unwrap());
     let prompts = token_runs(16, 24, 110);
     let requests: Vec<Request> =
         prompts.iter().zip(0..).map(|(prompt, row)| Request { prompt, streams: vec![[row; 4]] }).collect();
@@ -127,7 +150,7 @@ fn sampling(criterion: &mut Criterion) {
         graphs: false,
     };
     criterion
-        .benchmark_group("sampling")
+        .benchmark_group(format!("{name}/sampling"))
         .sample_size(10)
         .throughput(Throughput::Elements(16 * 64))
         .bench_function("16x64", |bencher| bencher.iter(|| model.sample(&requests, &config, &|_| Ok(())).unwrap()));
@@ -170,9 +193,11 @@ fn main() {
         let quick =
             Criterion::default().warm_up_time(Duration::from_millis(300)).measurement_time(Duration::from_secs(1));
         let mut criterion = quick.sample_size(20).configure_from_args();
-        for bench in [products, kernels, packing, sampling, plugins] {
-            bench(&mut criterion);
+        for bench in [products, kernels, sampling] {
+            Way::all().for_each(|way| bench(&mut criterion, &way));
         }
+        packing(&mut criterion);
+        plugins(&mut criterion);
         criterion.final_summary();
     });
 }
