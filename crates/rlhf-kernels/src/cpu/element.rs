@@ -43,7 +43,7 @@ impl Element for f16 {
 }
 
 /// A type that activations are kept in. Arithmetic on them is float32, and rounds once at the end.
-pub trait Precision: Element + WithDType + bytemuck::Pod {
+pub trait Precision: Element + WithDType {
     fn round(value: f32) -> Self;
 
     fn elements_mut(storage: &mut CpuStorage) -> Option<&mut [Self]>;

@@ -7,8 +7,9 @@ use std::arch::asm;
 use std::arch::x86_64::__cpuid_count;
 use std::sync::LazyLock;
 
-use super::block::{Block, HALF, Line, Upcoming};
+use super::block::{Block, HALF, Line};
 use super::unit::Sums;
+use super::upcoming::Upcoming;
 
 pub fn is_usable() -> bool {
     const TILES_AND_BF16: u32 = 1 << 24 | 1 << 22;
@@ -65,9 +66,19 @@ pub unsafe fn release() {
     unsafe { asm!("tilerelease", options(nomem, nostack, preserves_flags)) };
 }
 
+/// A strip by rows, laid out or not: tiles are loaded with any stride.
+#[derive(Clone, Copy)]
+pub struct Left {
+    pub start: *const u8,
+    pub row_bytes: usize,
+    /// From one block of terms to the next.
+    pub block_bytes: usize,
+}
+
 /// # Safety
-/// This thread's tiles are [configured](configure), and `sums` has room for all its rows and columns.
-pub unsafe fn multiply(left: &[Block], right: &[Block], sums: Sums, upcoming: &mut Upcoming) {
+/// This thread's tiles are [configured](configure). `left` has a whole block for each of `right`, and `sums` has room
+/// for all its rows and columns.
+pub unsafe fn multiply(left: Left, right: &[Block], sums: Sums, upcoming: &mut Upcoming) {
     // SAFETY: the caller's promise.
     unsafe {
         match sums.are_wide() {
@@ -85,7 +96,7 @@ pub unsafe fn multiply(left: &[Block], right: &[Block], sums: Sums, upcoming: &m
 /// As for [`multiply`].
 #[inline(always)]
 unsafe fn quarters<const TALL: bool, const WIDE: bool>(
-    left: &[Block],
+    left: Left,
     right: &[Block],
     sums: Sums,
     upcoming: &mut Upcoming,
@@ -136,9 +147,10 @@ unsafe fn quarters<const TALL: bool, const WIDE: bool>(
     // SAFETY: each tile is half of a block, or a quarter of the sums, for which the caller has promised room.
     unsafe {
         each_quarter!(begin);
-        for (left, right) in left.iter().zip(right) {
+        for (index, right) in right.iter().enumerate() {
+            let block = left.start.add(index * left.block_bytes);
             // The right blocks pass by once, and the hint keeps them from pushing the left ones out of L1.
-            load!("tileloadd", 4, left.as_ptr(), line);
+            load!("tileloadd", 4, block, left.row_bytes);
             load!("tileloaddt1", 6, right.as_ptr(), line);
             on_tiles!("tdpbf16ps tmm0, tmm4, tmm6");
             if WIDE {
@@ -146,13 +158,13 @@ unsafe fn quarters<const TALL: bool, const WIDE: bool>(
                 on_tiles!("tdpbf16ps tmm1, tmm4, tmm7");
             }
             if TALL {
-                load!("tileloadd", 5, left[HALF..].as_ptr(), line);
+                load!("tileloadd", 5, block.add(HALF * left.row_bytes), left.row_bytes);
                 on_tiles!("tdpbf16ps tmm2, tmm5, tmm6");
             }
             if TALL && WIDE {
                 on_tiles!("tdpbf16ps tmm3, tmm5, tmm7");
             }
-            upcoming.fetch(1);
+            upcoming.step();
         }
         each_quarter!(store);
     }

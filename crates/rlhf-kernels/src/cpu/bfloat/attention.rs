@@ -11,8 +11,9 @@ use half::bf16;
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
-use super::block::{Block, HALF, SIDE, Upcoming, by_rows, by_terms, flip};
+use super::block::{Block, HALF, Line, SIDE, by_rows, by_terms, flip, write_part};
 use super::unit::{Multiplier, Sums, Unit};
+use super::upcoming::Upcoming;
 use super::weights::{exp2, hide_outside, round_into, vectors, vectors_mut};
 use crate::cpu::attention::{blocks, segments_of};
 use crate::cpu::dispatch::{dispatch, here};
@@ -48,7 +49,9 @@ impl ByHead<'_> {
     #[inline(always)]
     pub fn left<'r>(self, places: &[usize], room: &'r mut Scratch) -> &'r mut [Block] {
         let blocks = room.blocks(places.len(), self.size);
-        by_rows(blocks, places.len(), |row| &self.data[places[row] * self.size..][..self.size]);
+        by_rows(blocks, places.len(), &mut Upcoming::default(), |row| {
+            &self.data[places[row] * self.size..][..self.size]
+        });
         blocks
     }
 
@@ -64,7 +67,9 @@ impl ByHead<'_> {
     #[inline(always)]
     pub fn terms<'r>(self, places: &[usize], room: &'r mut Scratch) -> &'r [Block] {
         let blocks = room.blocks(self.size, places.len());
-        by_terms(blocks, places.len(), |term| &self.data[places[term] * self.size..][..self.size]);
+        by_terms(blocks, places.len(), &mut Upcoming::default(), |term| {
+            &self.data[places[term] * self.size..][..self.size]
+        });
         blocks
     }
 
@@ -108,14 +113,16 @@ impl Multiplier {
 #[inline(always)]
 pub unsafe fn store_head(unit: Unit, out: Shared<bf16>, place: usize, size: usize, sums: &[f32], factor: f32) {
     for (at, sums) in (0..size).step_by(SIDE).zip(sums.as_chunks::<SIDE>().0) {
-        let (mut scaled, to) = (*sums, out.at(place * size + at));
-        scaled.iter_mut().for_each(|sum| *sum *= factor);
-        let rounded: [bf16; SIDE] = unit.round_to(&scaled);
+        let mut scaled = [0.0; SIDE];
+        for (scaled, sum) in scaled.iter_mut().zip(sums) {
+            *scaled = sum * factor;
+        }
+        let (rounded, to) = (unit.round(&scaled), out.at(place * size + at));
         // SAFETY: the caller's promise.
         unsafe {
             match size - at {
-                SIDE.. => to.cast::<[bf16; SIDE]>().write(rounded),
-                rest => to.copy_from_nonoverlapping(rounded.as_ptr(), rest),
+                SIDE.. => to.cast::<Line>().write_unaligned(rounded),
+                rest => write_part(to, bytemuck::cast(rounded), rest),
             }
         }
     }

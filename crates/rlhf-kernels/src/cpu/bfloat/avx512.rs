@@ -4,8 +4,9 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::block::{Block, HALF, Line, SIDE, Upcoming};
+use super::block::{Block, HALF, Line, SIDE};
 use super::unit::Sums;
+use super::upcoming::Upcoming;
 
 pub fn is_present() -> bool {
     pulp::x86::V4::is_available() && is_x86_feature_detected!("avx512bf16")
@@ -54,7 +55,7 @@ fn pass<const ROWS: usize, const V: usize>(
     }
     for (index, (left, right)) in left.iter().zip(right).enumerate() {
         if index & mask == turn {
-            upcoming.fetch(1);
+            upcoming.step();
         }
         let left = &left[first..][..ROWS];
         for pair in 0..HALF {

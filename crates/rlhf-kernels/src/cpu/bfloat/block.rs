@@ -12,8 +12,8 @@
 use half::bf16;
 
 use super::unit::Unit;
+use super::upcoming::Upcoming;
 use crate::cpu::memory::Scratch;
-use crate::cpu::simd::prefetch;
 
 pub const SIDE: usize = 32;
 pub const HALF: usize = SIDE / 2;
@@ -29,54 +29,61 @@ impl Scratch {
     }
 }
 
-#[inline(always)]
-fn padded(values: &[bf16]) -> [bf16; SIDE] {
-    let mut all = [bf16::ZERO; SIDE];
-    all[..values.len()].copy_from_slice(values);
+/// Chunk `index` of `values`, with zeros past their end.
+#[cold]
+#[inline(never)]
+fn padded(values: &[bf16], index: usize) -> [bf16; SIDE] {
+    let (mut all, rest) = ([bf16::ZERO; SIDE], values.chunks(SIDE).nth(index).unwrap_or_default());
+    all[..rest.len()].copy_from_slice(rest);
     all
 }
 
-/// Fills blocks by rows, from the terms of each row.
+/// Up to [`SIDE`] of so many runs, from `first` on. The others are empty.
 #[inline(always)]
-pub fn by_rows<'a>(blocks: &mut [Block], rows: usize, mut row: impl FnMut(usize) -> &'a [bf16]) {
-    for index in 0..rows {
-        let terms = row(index);
-        let (depth, (whole, rest)) = (terms.len().div_ceil(SIDE), terms.as_chunks::<SIDE>());
-        let strip = &mut blocks[index / SIDE * depth..][..depth];
-        for (block, terms) in strip.iter_mut().zip(whole) {
-            block[index % SIDE] = bytemuck::cast(*terms);
-        }
-        if !rest.is_empty() {
-            strip[whole.len()][index % SIDE] = bytemuck::cast(padded(rest));
+fn runs<'a>(first: usize, count: usize, run: &impl Fn(usize) -> &'a [bf16]) -> [&'a [bf16]; SIDE] {
+    let mut runs = [&[][..]; SIDE];
+    for (place, index) in runs.iter_mut().zip(first..count) {
+        *place = run(index);
+    }
+    runs
+}
+
+/// Fills blocks by rows, from the terms of each row, with a step of `upcoming` for each block.
+///
+/// It finishes one block before the next, since equal lines of different blocks compete for a place in the cache.
+#[inline(always)]
+pub fn by_rows<'a>(blocks: &mut [Block], rows: usize, upcoming: &mut Upcoming, row: impl Fn(usize) -> &'a [bf16]) {
+    let depth = row(0).len().div_ceil(SIDE);
+    for (strip, first) in blocks.chunks_exact_mut(depth).zip((0..rows).step_by(SIDE)) {
+        let runs = runs(first, rows, &row);
+        for (index, block) in strip.iter_mut().enumerate() {
+            for (line, terms) in block.iter_mut().zip(&runs[..SIDE.min(rows - first)]) {
+                match terms.as_chunks::<SIDE>().0.get(index) {
+                    Some(whole) => *line = bytemuck::cast(*whole),
+                    None => *line = bytemuck::cast(padded(terms, index)),
+                }
+            }
+            upcoming.step();
         }
     }
 }
 
-/// Fills blocks by terms, from each term's values in all the rows.
+/// The same by terms, from each term's values in all the rows.
 #[inline(always)]
-pub fn by_terms<'a>(blocks: &mut [Block], terms: usize, mut term: impl FnMut(usize) -> &'a [bf16]) {
-    let (depth, mut strips) = (terms.div_ceil(SIDE), 0);
-    for pair in 0..terms.div_ceil(2) {
-        let (even, odd) = (term(2 * pair), if 2 * pair + 1 < terms { Some(term(2 * pair + 1)) } else { None });
-        let (at, line) = (pair / HALF, pair % HALF);
-        strips = even.len().div_ceil(SIDE);
-        let mut done = 0;
-        if let Some(odd) = odd {
-            for (even, odd) in even.as_chunks().0.iter().zip(odd.as_chunks().0) {
-                interleave(&mut blocks[done * depth + at], line, even, odd);
-                done += 1;
-            }
-        }
-        for strip in done..strips {
-            let rows = strip * SIDE..even.len().min((strip + 1) * SIDE);
-            let odd = padded(odd.map_or(&[], |odd| &odd[rows.clone()]));
-            interleave(&mut blocks[strip * depth + at], line, &padded(&even[rows]), &odd);
-        }
-    }
-    for pair in terms.div_ceil(2)..depth * HALF {
+pub fn by_terms<'a>(blocks: &mut [Block], terms: usize, upcoming: &mut Upcoming, term: impl Fn(usize) -> &'a [bf16]) {
+    let (depth, strips) = (terms.div_ceil(SIDE), term(0).len().div_ceil(SIDE));
+    for index in 0..depth {
+        let runs = runs(index * SIDE, terms, &term);
         for strip in 0..strips {
-            let block = &mut blocks[strip * depth + depth - 1];
-            (block[pair % HALF], block[HALF + pair % HALF]) = ([0; HALF], [0; HALF]);
+            let block = &mut blocks[strip * depth + index];
+            for (line, [even, odd]) in runs.as_chunks().0.iter().enumerate() {
+                match (even.as_chunks().0.get(strip), odd.as_chunks().0.get(strip)) {
+                    (Some(even), Some(odd)) => interleave(block, line, even, odd),
+                    _ if even.is_empty() => (block[line], block[HALF + line]) = ([0; HALF], [0; HALF]),
+                    _ => interleave(block, line, &padded(even, strip), &padded(odd, strip)),
+                }
+            }
+            upcoming.step();
         }
     }
 }
@@ -101,58 +108,13 @@ pub fn flip(unit: Unit, blocks: &mut [Block], rows: usize) {
     }
 }
 
-/// Memory that is needed next. A little is fetched at each step of a product, since a burst would stall it.
-#[derive(Default)]
-pub struct Upcoming(pub [Region; 2]);
-
-impl Upcoming {
-    #[inline(always)]
-    pub fn fetch(&mut self, steps: usize) {
-        for region in &mut self.0 {
-            region.fetch(steps);
-        }
-    }
-}
-
-/// Equally spaced runs of bytes, by address, since they need not exist.
-#[derive(Default)]
-pub struct Region {
-    next: usize,
-    run_end: usize,
-    run_bytes: usize,
-    stride: usize,
-    lines_left: usize,
-    lines_a_step: usize,
-}
-
-impl Region {
-    /// So many runs of so many elements, to be fetched over so many steps.
-    pub fn new<T>(start: *const T, [runs, length, stride]: [usize; 3], steps: usize) -> Self {
-        let (line, next) = (size_of::<Line>(), start.addr());
-        let run_bytes = (next % line + length * size_of::<T>()).next_multiple_of(line);
-        let (lines_left, stride) = (runs * run_bytes / line, stride * size_of::<T>());
-        Self {
-            next,
-            run_end: next + run_bytes,
-            run_bytes,
-            stride,
-            lines_left,
-            lines_a_step: lines_left.div_ceil(steps),
-        }
-    }
-
-    #[inline(always)]
-    fn fetch(&mut self, steps: usize) {
-        let lines = self.lines_left.min(steps * self.lines_a_step);
-        let (mut next, mut run_end) = (self.next, self.run_end);
-        for _ in 0..lines {
-            prefetch(std::ptr::without_provenance::<u8>(next));
-            next += size_of::<Line>();
-            if next == run_end {
-                run_end += self.stride;
-                next = run_end - self.run_bytes;
-            }
-        }
-        (self.next, self.run_end, self.lines_left) = (next, run_end, self.lines_left - lines);
-    }
+/// Out of line, so that a whole row's values can stay in registers.
+///
+/// # Safety
+/// `count` elements from `place` may be written.
+#[cold]
+#[inline(never)]
+pub unsafe fn write_part<T>(place: *mut T, values: [T; SIDE], count: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { place.copy_from_nonoverlapping(values[..count].as_ptr(), count) };
 }

@@ -8,14 +8,15 @@ use std::ops::Range;
 use candle_core::{DType, Result, Tensor};
 use half::bf16;
 
-use super::block::{Block, HALF, Line, Region, SIDE, Upcoming, by_rows, by_terms, flip};
+use super::block::{Block, SIDE, by_rows, by_terms, flip};
+use super::results::{store, transpose};
 use super::unit::{Sums, Unit};
+use super::upcoming::{Region, Upcoming};
 use crate::cpu::dispatch::{here, vectorized};
 use crate::cpu::element::Precision;
 use crate::cpu::elementwise::in_type;
 use crate::cpu::gemm::{Target, for_tasks, part, threads_for, view};
 use crate::cpu::memory::{Scratch, read_strided};
-use crate::cpu::simd::prefetch;
 use crate::cpu::tile::Matrix;
 use crate::require;
 
@@ -91,28 +92,41 @@ impl<T: Precision> Patch<'_, T> {
         let Self { unit, depth, ref rows, ref columns, .. } = *self;
         let (multiplier, terms, panels) = (unit.start(), self.left.columns, columns.len().div_ceil(SIDE));
         let [mut right_room, mut left_room, mut sums_room] = [(); 3].map(|()| Scratch::take());
-        let carried = if terms > depth { rows.len().div_ceil(SIDE) * panels } else { 1 };
-        let all_sums = sums_room.floats(carried * SIDE * SIDE).as_chunks_mut::<{ SIDE * SIDE }>().0;
+        // Without sums to carry, two places take turns.
+        let places = if terms > depth { rows.len().div_ceil(SIDE) * panels } else { 2 };
+        let all_sums = sums_room.floats(places * SIDE * SIDE).as_chunks_mut::<{ SIDE * SIDE }>().0;
 
         for first_term in (0..terms).step_by(depth) {
             let right = self.right.rows(columns.start, columns.len()).columns(first_term, depth);
             let (right_blocks, is_last) = (right_room.blocks(right.rows, right.columns), first_term + depth >= terms);
             lay_out_right(unit, right, right_blocks);
-            let strip = left_room.blocks(SIDE, right.columns);
+            let (strip, mut place, mut finished) = (left_room.blocks(SIDE, right.columns), 0, None);
 
-            for (strip_index, row) in rows.clone().step_by(SIDE).enumerate() {
+            for row in rows.clone().step_by(SIDE) {
                 let left = self.left.rows(row, SIDE).columns(first_term, depth);
-                let mut upcoming = self.after(left, row, is_last, (panels + 1) * strip.len());
-                lay_out_left(unit, left, strip, &mut upcoming);
-                for (panel, blocks) in right_blocks.chunks_exact(strip.len()).enumerate() {
-                    let sums = &mut all_sums[if terms > depth { strip_index * panels + panel } else { 0 }];
-                    let wanted = [left.rows, SIDE.min(columns.len() - panel * SIDE)];
-                    let room = Sums { data: sums, stride: SIDE, wanted, resume: first_term > 0 };
-                    multiplier.multiply(strip, blocks, room, &mut upcoming);
-                    if is_last {
-                        self.store(sums, [row, columns.start + panel * SIDE], wanted);
-                    }
+                let is_in_place = multiplier.reads_in_place(left);
+                let mut upcoming = self.after(left, row, is_last, (panels + usize::from(!is_in_place)) * strip.len());
+                if !is_in_place {
+                    lay_out_left(unit, left, strip, &mut upcoming);
                 }
+                for (blocks, column) in right_blocks.chunks_exact(strip.len()).zip(columns.clone().step_by(SIDE)) {
+                    let wanted = [left.rows, SIDE.min(columns.end - column)];
+                    let sums = Sums { data: &mut all_sums[place], stride: SIDE, wanted, resume: first_term > 0 };
+                    if is_in_place {
+                        multiplier.multiply_in_place(left, blocks, sums, &mut upcoming);
+                    } else {
+                        multiplier.multiply(strip, blocks, sums, &mut upcoming);
+                    }
+                    // The sums before these are stored while the unit is still at work.
+                    if let Some((place, corner, wanted)) = finished {
+                        self.store(&mut all_sums[place], corner, wanted);
+                    }
+                    finished = is_last.then_some((place, [row, column], wanted));
+                    place = if place + 1 == places { 0 } else { place + 1 };
+                }
+            }
+            if let Some((place, corner, wanted)) = finished {
+                self.store(&mut all_sums[place], corner, wanted);
             }
         }
     }
@@ -138,108 +152,55 @@ impl<T: Precision> Patch<'_, T> {
         ])
     }
 
-    #[inline(always)]
     fn store(&self, sums: &mut [f32; SIDE * SIDE], [row, column]: [usize; 2], [height, width]: [usize; 2]) {
-        let c = self.c;
-        if !self.is_swapped {
-            for (index, sums) in sums.as_chunks().0[..height].iter().enumerate() {
-                // SAFETY: this row of `c` and these columns exist, and are this task's alone.
-                unsafe { store_row(self.unit, c, c.start.at((row + index) * c.width + column), sums, width) };
+        let (unit, c) = (self.unit, self.c);
+        let (corner, sides) = match self.is_swapped {
+            false => (row * c.width + column, [height, width]),
+            true => {
+                transpose(unit, sums, width);
+                (column * c.width + row, [width, height])
             }
-            return;
-        }
-        let lines: &mut [Line] = bytemuck::cast_slice_mut(sums);
-        for half in 0..width.div_ceil(HALF) {
-            self.unit.transpose(&mut lines[half..], 2);
-            self.unit.transpose(&mut lines[SIDE + half..], 2);
-        }
-        for index in 0..width {
-            let line = index % HALF * 2 + index / HALF;
-            let sums = bytemuck::cast([lines[line], lines[SIDE + line]]);
-            // SAFETY: as above.
-            unsafe { store_row(self.unit, c, c.start.at((column + index) * c.width + row), &sums, height) };
-        }
+        };
+        // SAFETY: these rows and columns of `c` exist, and are this task's alone.
+        unsafe { store(unit, c, corner, sums, sides) };
     }
-}
-
-/// # Safety
-/// `count` elements from `place` may be written, and read too if `c.add`.
-#[inline(always)]
-unsafe fn store_row<T: Precision>(unit: Unit, c: Target<T>, place: *mut T, sums: &[f32; SIDE], count: usize) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        if count == SIDE {
-            let whole = place.cast::<[T; SIDE]>();
-            whole.write(finish(unit, c.scale, sums, if c.add { Some(whole.read()) } else { None }));
-        } else {
-            let mut old = [T::round(0.0); SIDE];
-            place.copy_to_nonoverlapping(old.as_mut_ptr(), if c.add { count } else { 0 });
-            place.copy_from_nonoverlapping(finish(unit, c.scale, sums, c.add.then_some(old)).as_ptr(), count);
-        }
-    }
-}
-
-#[inline(always)]
-fn finish<T: Precision>(unit: Unit, scale: f32, sums: &[f32; SIDE], old: Option<[T; SIDE]>) -> [T; SIDE] {
-    let mut values = *sums;
-    if let Some(old) = old {
-        for (value, old) in values.iter_mut().zip(&old) {
-            *value = old.widen() + *value * scale;
-        }
-    }
-    unit.round_to(&values)
 }
 
 #[inline(always)]
 fn lay_out_left(unit: Unit, left: Operand, strip: &mut [Block], upcoming: &mut Upcoming) {
-    let (Matrix { data, rows, columns: terms, row_stride, column_stride }, steps) = (left, strip.len());
-    if column_stride == 1 {
-        by_rows(
-            strip,
-            rows,
-            #[inline(always)]
-            |row| {
-                upcoming.fetch((row + 1) * steps / SIDE - row * steps / SIDE);
-                &data[row * row_stride..][..terms]
-            },
-        );
-        return;
+    if left.column_stride == 1 {
+        return by_rows(strip, left.rows, upcoming, |row| run(left, row));
     }
-    for (block, first) in strip.chunks_mut(1).zip((0..terms).step_by(SIDE)) {
-        by_terms(block, SIDE.min(terms - first), |term| &data[(first + term) * column_stride..][..rows]);
-        flip(unit, block, rows);
-        upcoming.fetch(1);
+    for (block, first) in strip.chunks_mut(1).zip((0..left.columns).step_by(SIDE)) {
+        let source = left.transposed().rows(first, SIDE);
+        by_terms(block, source.rows, upcoming, |term| run(source, term));
+        flip(unit, block, left.rows);
     }
 }
 
-/// It comes from main memory, so it is read in the order that it is stored, and fetched ahead.
+/// It comes from main memory, so it is read in the order that it is stored, and fetched a strip's worth ahead.
 #[inline(always)]
 fn lay_out_right(unit: Unit, right: Operand, blocks: &mut [Block]) {
-    let Matrix { rows, columns: terms, .. } = right;
+    let stored = if right.column_stride == 1 { right } else { right.transposed() };
+    let steps = blocks.len() - stored.columns.div_ceil(SIDE);
+    let rest = [stored.rows.saturating_sub(SIDE), stored.columns, stored.row_stride];
+    let upcoming = &mut Upcoming::only(Region::new(
+        stored.data.as_ptr().wrapping_add(SIDE * stored.row_stride),
+        rest,
+        steps.max(1),
+    ));
     if right.column_stride != 1 {
-        return by_terms(
-            blocks,
-            terms,
-            #[inline(always)]
-            |term| fetching_ahead(right.transposed(), term),
-        );
+        return by_terms(blocks, stored.rows, upcoming, |term| run(stored, term));
     }
-    for (strip, first) in blocks.chunks_exact_mut(terms.div_ceil(SIDE)).zip((0..rows).step_by(SIDE)) {
-        by_rows(
-            strip,
-            SIDE.min(rows - first),
-            #[inline(always)]
-            |row| fetching_ahead(right, first + row),
-        );
-        flip(unit, strip, rows - first);
+    for (strip, first) in blocks.chunks_exact_mut(right.columns.div_ceil(SIDE)).zip((0..right.rows).step_by(SIDE)) {
+        let source = right.rows(first, SIDE);
+        by_rows(strip, source.rows, upcoming, |row| run(source, row));
+        flip(unit, strip, source.rows);
     }
 }
 
+/// A row of a row-major matrix.
 #[inline(always)]
-fn fetching_ahead<'a>(source: Matrix<'a, bf16>, row: usize) -> &'a [bf16] {
-    let values = &source.data[row * source.row_stride..][..source.columns];
-    for at in (0..source.columns + SIDE).step_by(SIDE) {
-        prefetch(values.as_ptr().wrapping_add(8 * source.row_stride + at));
-    }
-    values
+fn run<'a>(source: Matrix<'a, bf16>, row: usize) -> &'a [bf16] {
+    &source.data[row * source.row_stride..][..source.columns]
 }

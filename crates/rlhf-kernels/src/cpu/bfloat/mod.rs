@@ -11,8 +11,10 @@ pub mod attention_backward;
 mod avx512;
 mod block;
 pub mod gemm;
+mod results;
 mod software;
 mod unit;
+mod upcoming;
 mod weights;
 
 pub use unit::Unit;

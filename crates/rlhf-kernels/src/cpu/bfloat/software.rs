@@ -2,13 +2,14 @@
 
 use half::bf16;
 
-use super::block::{Block, HALF, Line, SIDE, Upcoming};
+use super::block::{Block, HALF, Line, SIDE};
 use super::unit::Sums;
-use crate::cpu::element::{Element, Precision};
+use super::upcoming::Upcoming;
+use crate::cpu::element::{Element, convert};
 
 pub fn multiply(left: &[Block], right: &[Block], sums: Sums, upcoming: &mut Upcoming) {
     let terms = |word: u32| bytemuck::cast::<u32, [bf16; 2]>(word).map(Element::widen);
-    upcoming.fetch(left.len());
+    left.iter().for_each(|_| upcoming.step());
     for row in 0..sums.wanted[0] {
         for (column, sum) in sums.data[row * sums.stride..][..sums.wanted[1]].iter_mut().enumerate() {
             if !sums.resume {
@@ -25,9 +26,12 @@ pub fn multiply(left: &[Block], right: &[Block], sums: Sums, upcoming: &mut Upco
     }
 }
 
-#[inline(never)]
+/// Inline, or the values would be kept in memory for its sake where another unit rounds them.
+#[inline(always)]
 pub fn round(values: &[f32; SIDE]) -> Line {
-    bytemuck::cast(values.map(bf16::round))
+    let mut rounded = [bf16::ZERO; SIDE];
+    convert(values, &mut rounded);
+    bytemuck::cast(rounded)
 }
 
 #[inline(never)]

@@ -2,13 +2,14 @@
 
 use std::marker::PhantomData;
 
-use candle_core::DType;
+use half::bf16;
 
-use super::block::{Block, HALF, Line, SIDE, Upcoming};
+use super::block::{Block, Line, SIDE};
 use super::software;
+use super::upcoming::Upcoming;
 #[cfg(target_arch = "x86_64")]
 use super::{amx, avx512};
-use crate::cpu::element::Precision;
+use crate::cpu::tile::Matrix;
 
 /// One that this machine can run.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -64,6 +65,14 @@ impl Unit {
         }
     }
 
+    fn loads_with_strides(self) -> bool {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Amx => true,
+            _ => false,
+        }
+    }
+
     /// A thread may have one at a time, so a task must not call rayon while it does.
     pub(super) fn start(self) -> Multiplier {
         #[cfg(target_arch = "x86_64")]
@@ -83,17 +92,6 @@ impl Unit {
             // SAFETY: `all` found AVX512-BF16 for both other kinds.
             _ => unsafe { avx512::round(values) },
         }
-    }
-
-    /// As [`round`](Self::round), unless `T` is float32.
-    #[inline(always)]
-    pub(super) fn round_to<T: Precision>(self, values: &[f32; SIDE]) -> [T; SIDE] {
-        let mut out = [T::round(0.0); SIDE];
-        match T::DTYPE {
-            DType::F32 => out.copy_from_slice(bytemuck::cast_slice(values)),
-            _ => out.copy_from_slice(bytemuck::cast_slice(&self.round(values))),
-        }
-        out
     }
 
     /// Transposes in place the square of words whose rows are every `step`th of `lines`.
@@ -119,9 +117,14 @@ pub struct Sums<'a> {
 }
 
 impl Sums<'_> {
-    /// Of the rows and of the columns: whether any past the first [`HALF`] matters.
+    fn have_room(&self) -> bool {
+        self.data.len() >= (SIDE - 1) * self.stride + SIDE
+    }
+
+    /// Of the rows and of the columns: whether any past the first half matters.
+    #[cfg(target_arch = "x86_64")]
     pub fn are_wide(&self) -> [bool; 2] {
-        self.wanted.map(|count| count > HALF)
+        self.wanted.map(|count| count > SIDE / 2)
     }
 }
 
@@ -135,15 +138,46 @@ impl Multiplier {
     /// `sums = left × right`, of blocks by rows and blocks by terms.
     #[inline(always)]
     pub fn multiply(&self, left: &[Block], right: &[Block], sums: Sums, upcoming: &mut Upcoming) {
-        assert!(left.len() == right.len() && sums.data.len() >= (SIDE - 1) * sums.stride + SIDE);
+        assert!(left.len() == right.len() && sums.have_room());
         match self.unit.0 {
             #[cfg(target_arch = "x86_64")]
             // SAFETY: `start` configured this thread's tiles, and the assertion covers the sums.
-            Kind::Amx => unsafe { amx::multiply(left, right, sums, upcoming) },
+            Kind::Amx => unsafe {
+                let (row_bytes, block_bytes) = (size_of::<Line>(), size_of::<Block>());
+                amx::multiply(amx::Left { start: left.as_ptr().cast(), row_bytes, block_bytes }, right, sums, upcoming);
+            },
             #[cfg(target_arch = "x86_64")]
             // SAFETY: `all` found the instructions.
             Kind::Avx512 => unsafe { avx512::multiply(left, right, sums, upcoming) },
             Kind::Software => software::multiply(left, right, sums, upcoming),
+        }
+    }
+
+    /// Whether it can multiply `strip [rows, terms]` where that lies, and as fast as if it were laid out.
+    #[inline(always)]
+    pub fn reads_in_place(&self, strip: Matrix<bf16>) -> bool {
+        let is_whole = strip.rows == SIDE && strip.columns.is_multiple_of(SIDE) && strip.column_stride == 1;
+        let is_aligned =
+            (strip.data.as_ptr().addr() | (strip.row_stride * size_of::<bf16>())).is_multiple_of(size_of::<Line>());
+        self.unit.loads_with_strides() && is_whole && is_aligned
+    }
+
+    /// As [`multiply`](Self::multiply), for a strip that it [reads in place](Self::reads_in_place).
+    #[inline(always)]
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+    pub fn multiply_in_place(&self, left: Matrix<bf16>, right: &[Block], sums: Sums, upcoming: &mut Upcoming) {
+        assert!(self.reads_in_place(left) && left.columns == right.len() * SIDE && sums.have_room());
+        assert!(left.data.len() >= (SIDE - 1) * left.row_stride + left.columns);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the unit is AMX, `start` configured this thread's tiles, and the assertions cover all memory.
+        unsafe {
+            let (row_bytes, block_bytes) = (left.row_stride * size_of::<bf16>(), size_of::<Line>());
+            amx::multiply(
+                amx::Left { start: left.data.as_ptr().cast(), row_bytes, block_bytes },
+                right,
+                sums,
+                upcoming,
+            );
         }
     }
 }
