@@ -2,12 +2,13 @@
 
 use candle_core::{DType, Result, Tensor};
 use half::bf16;
+use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
-use super::dispatch::{here, vectorized};
+use super::dispatch::{dispatch, here, vectorized};
 use super::element::Precision;
 use super::memory::{Scratch, for_rows, from_rows, read, write};
-use super::simd::{exp, max, sum, sum_pairs};
+use super::simd::{PARTIALS, add_up, exp, max, prefetch, sum};
 use crate::require;
 use crate::{Draw, Sampled, Sampling, TokenGradient, TokenStats};
 
@@ -29,23 +30,7 @@ struct Distribution<'a> {
 impl<'a> Distribution<'a> {
     fn new(logits: &'a [f32], temperature: f32, scratch: &'a mut Scratch) -> Self {
         let (weights, sharpness) = (scratch.floats(logits.len()), temperature.recip());
-        let (largest_logit, total, weighted, squares) = vectorized(
-            here!(),
-            #[inline(always)]
-            || {
-                let largest_logit = max(logits);
-                let (mut total, mut weighted, mut squares) = (0.0, 0.0, 0.0);
-                for (weights, logits) in weights.chunks_mut(RUN).zip(logits.chunks(RUN)) {
-                    for (weight, logit) in weights.iter_mut().zip(logits) {
-                        *weight = exp((logit - largest_logit) * sharpness);
-                    }
-                    total += f64::from(sum(weights, |weight| weight));
-                    weighted += f64::from(sum_pairs(weights, logits, |weight, logit| weight * (logit - largest_logit)));
-                    squares += f64::from(sum(weights, |weight| weight * weight));
-                }
-                (largest_logit, total, weighted, squares)
-            },
-        );
+        let (largest_logit, [total, weighted, squares]) = dispatch(here!(), Weigh { logits, weights, sharpness });
         let entropy = (total.ln() - weighted * f64::from(sharpness) / total) as f32;
         let sum_pi_squared = (squares / (total * total)) as f32;
         Self { logits, weights, largest_logit, sharpness, total, entropy, sum_pi_squared }
@@ -130,6 +115,55 @@ impl<'a> Distribution<'a> {
         };
         let drawn_log_prob = (self.log_weight(token) - mass.ln()).min(0.0) as f32;
         Sampled { token: token as u32, stats: self.stats(token), drawn_log_prob }
+    }
+}
+
+/// Fills `weights`. Gives the largest logit, and the sums of the weights, of each times its logit's distance from
+/// that, and of their squares.
+struct Weigh<'a> {
+    logits: &'a [f32],
+    weights: &'a mut [f32],
+    sharpness: f32,
+}
+
+impl WithSimd for Weigh<'_> {
+    type Output = (f32, [f64; 3]);
+
+    /// In explicit vectors, since the compiler leaves these sums scalar.
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) -> Self::Output {
+        let (largest, vocabulary, mut totals) = (max(self.logits), self.logits.len(), [0.0; 3]);
+        for (weights, logits) in self.weights.chunks_mut(RUN).zip(self.logits.chunks(RUN)) {
+            for (weight, logit) in weights.iter_mut().zip(logits) {
+                *weight = exp((logit - largest) * self.sharpness);
+            }
+            let ((weights, last_weights), (logits, last_logits)) =
+                (weights.as_chunks::<PARTIALS>(), logits.as_chunks::<PARTIALS>());
+            let (mut partials, mut rests) = ([[0.0; PARTIALS]; 3], [0.0; 3]);
+            let [total, weighted, squares] = &mut partials;
+            let (total, weighted, squares) =
+                (S::as_mut_simd_f32s(total).0, S::as_mut_simd_f32s(weighted).0, S::as_mut_simd_f32s(squares).0);
+            for (weights, logits) in weights.iter().zip(logits) {
+                // The next row's.
+                prefetch(logits.as_ptr().wrapping_add(vocabulary));
+                prefetch(logits.as_ptr().wrapping_add(vocabulary + PARTIALS / 2));
+                for (at, (&weight, &logit)) in
+                    S::as_simd_f32s(weights).0.iter().zip(S::as_simd_f32s(logits).0).enumerate()
+                {
+                    let distance = simd.sub_f32s(logit, simd.splat_f32s(largest));
+                    total[at] = simd.add_f32s(total[at], weight);
+                    weighted[at] = simd.add_f32s(weighted[at], simd.mul_f32s(weight, distance));
+                    squares[at] = simd.add_f32s(squares[at], simd.mul_f32s(weight, weight));
+                }
+            }
+            for (weight, logit) in last_weights.iter().zip(last_logits) {
+                rests = [rests[0] + weight, rests[1] + weight * (logit - largest), rests[2] + weight * weight];
+            }
+            for at in 0..3 {
+                totals[at] += f64::from(rests[at] + add_up(&partials[at]));
+            }
+        }
+        (largest, totals)
     }
 }
 

@@ -3,7 +3,7 @@
 use super::element::Element;
 
 /// Independent partial sums, enough to fill the widest vectors twice.
-const PARTIALS: usize = 32;
+pub const PARTIALS: usize = 32;
 
 /// eˣ to about one unit in the last place. Below -64 it gives 0, which keeps slow subnormal numbers out of products.
 #[inline(always)]
@@ -45,7 +45,7 @@ pub fn sum_pairs<A: Element, B: Element>(a: &[A], b: &[B], term: impl Fn(f32, f3
 }
 
 #[inline(never)]
-fn add_up(partials: &[f32; PARTIALS]) -> f32 {
+pub fn add_up(partials: &[f32; PARTIALS]) -> f32 {
     let quarter = |lane: usize| (partials[lane] + partials[lane + 8]) + (partials[lane + 16] + partials[lane + 24]);
     (0..8).map(quarter).sum()
 }
