@@ -3,6 +3,7 @@
 //! For products an "element" is a floating-point operation, so Gelem/s reads as GFLOP/s. All that depends on the
 //! precision is timed in float32, and in bfloat16 on each of this processor's ways to multiply it.
 
+use std::cell::LazyCell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,7 +16,8 @@ use rlhf_kernels::{
     Activation, AdamStep, Cpu, CpuBf16, Heads, Kernels, NormKind, NormWeights, Qkv, Rotation, Segment, Segments,
 };
 use rlhf_model::{
-    Config, Head, Limits, Model, Options, Pack, Request, SamplerConfig, Sampling, Sequence, Training, micro_batches,
+    Config, Gradients, Head, Limits, Model, Options, Pack, Request, SamplerConfig, Sampling, Sequence, Training,
+    micro_batches,
 };
 use serde_json::json;
 
@@ -41,6 +43,17 @@ impl Way {
         let rounding = CpuBf16::all().into_iter().filter(|kernels| kernels.instruction_set() != "software");
         let rounding = rounding.map(|it| Self(format!("bfloat16/{}", it.instruction_set()), Arc::new(it)));
         [Self("float32".into(), Arc::new(Cpu))].into_iter().chain(rounding)
+    }
+
+    fn model(&self) -> Model {
+        let json = json!({
+            "model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": HIDDEN, "intermediate_size": INTERMEDIATE,
+            "num_hidden_layers": 30, "num_attention_heads": HEADS.query, "num_key_value_heads": HEADS.key,
+            "tie_word_embeddings": true,
+        });
+        let config = Config::parse(serde_json::from_value(json).unwrap()).unwrap();
+        let options = Options { kernels: self.1.clone(), ..Options::new(Head::Language, Training::Full) };
+        Model::random(config, options, 0).unwrap()
     }
 
     fn activations(&self, shape: &[usize]) -> Tensor {
@@ -128,15 +141,26 @@ fn packing(criterion: &mut Criterion) {
     });
 }
 
-fn sampling(criterion: &mut Criterion, Way(name, kernels): &Way) {
-    let json = json!({
-        "model_type": "llama", "vocab_size": VOCABULARY, "hidden_size": HIDDEN, "intermediate_size": INTERMEDIATE,
-        "num_hidden_layers": 30, "num_attention_heads": HEADS.query, "num_key_value_heads": HEADS.key,
-        "tie_word_embeddings": true,
-    });
-    let config = Config::parse(serde_json::from_value(json).unwrap()).unwrap();
-    let options = Options { kernels: kernels.clone(), ..Options::new(Head::Language, Training::Full) };
-    let model = std::cell::LazyCell::new(|| Model::random(config, options, 0).unwrap());
+/// A forward and a backward pass over four sequences.
+fn training(criterion: &mut Criterion, way @ Way(name, _): &Way) {
+    let (model, runs) = (LazyCell::new(|| way.model()), token_runs(4, 0, TOKENS as u32 / 4));
+    let sequences: Vec<Sequence> =
+        runs.iter().map(|run| Sequence { prompt: &run[..96], response: &run[96..] }).collect();
+    let pack = Pack::new(&sequences, true).unwrap();
+    let pass = |_, sums: &Gradients| {
+        let pass = model.policy_pass(&pack, 1.0)?;
+        let slopes = vec![0.01; pass.stats.len()];
+        pass.backward(&slopes, &slopes, sums)
+    };
+    criterion
+        .benchmark_group(format!("{name}/training"))
+        .sample_size(10)
+        .throughput(Throughput::Elements(TOKENS as u64))
+        .bench_function("4x192", |bencher| bencher.iter(|| model.accumulate(1, pass).unwrap()));
+}
+
+fn sampling(criterion: &mut Criterion, way @ Way(name, _): &Way) {
+    let model = LazyCell::new(|| way.model());
     let prompts = token_runs(16, 24, 110);
     let requests: Vec<Request> =
         prompts.iter().zip(0..).map(|(prompt, row)| Request { prompt, streams: vec![[row; 4]] }).collect();
@@ -193,7 +217,7 @@ fn main() {
         let quick =
             Criterion::default().warm_up_time(Duration::from_millis(300)).measurement_time(Duration::from_secs(1));
         let mut criterion = quick.sample_size(20).configure_from_args();
-        for bench in [products, kernels, sampling] {
+        for bench in [products, kernels, training, sampling] {
             Way::all().for_each(|way| bench(&mut criterion, &way));
         }
         packing(&mut criterion);
