@@ -11,7 +11,7 @@ use pulp::Simd;
 use rayon::prelude::*;
 
 use super::dispatch::{Tiled, dispatch_tiled, here, vector_shape};
-use super::element::{Element, Precision, convert, with_precision};
+use super::element::{Element, Precision, with_precision};
 use super::memory::{Output, Scratch, Shared, read};
 use super::simd::{exp, prefetch};
 use super::tile::{Lanes, Matrix, as_floats_mut, as_panel_mut, product};
@@ -194,7 +194,7 @@ impl<T: Element> Tiled for Forward<'_, T> {
                 }
                 product::<S, V, false>(
                     simd,
-                    widened(of_head(key, keys), &mut room),
+                    of_head(key, keys).widened(&mut room),
                     queries,
                     &mut scores[*offset..filled],
                 );
@@ -204,7 +204,7 @@ impl<T: Element> Tiled for Forward<'_, T> {
             }
             softmax.take_in(simd, &mut scores[..filled], mixed);
             for (offset, keys) in block {
-                let values = widened(of_head(value, keys), &mut room);
+                let values = of_head(value, keys).widened(&mut room);
                 product::<S, V, true>(simd, values.transposed(), &scores[*offset..][..keys.len()], mixed);
             }
         }
@@ -223,20 +223,6 @@ impl<T: Element> Tiled for Forward<'_, T> {
             }
         }
     }
-}
-
-/// Row-major `matrix` itself if it is float32, or else a copy in `room`.
-#[inline(always)]
-fn widened<'a, T: Element>(matrix: Matrix<'a, T>, room: &'a mut Scratch) -> Matrix<'a> {
-    let Matrix { rows, columns, row_stride, .. } = matrix;
-    if let Some(data) = T::as_floats(matrix.data) {
-        return Matrix::row_major(data, rows, columns, row_stride);
-    }
-    let floats = room.floats(rows * columns);
-    for (row, floats) in floats.chunks_exact_mut(columns).enumerate() {
-        convert(&matrix.data[row * row_stride..], floats);
-    }
-    Matrix::row_major(floats, rows, columns, columns)
 }
 
 #[inline(always)]

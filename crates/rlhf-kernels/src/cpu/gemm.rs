@@ -7,14 +7,16 @@
 
 use std::ops::Range;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
+use half::bf16;
 use pulp::Simd;
-use rayon::prelude::*;
 
 use super::dispatch::{Tiled, dispatch_tiled, here, vector_shape};
 use super::element::{Element, convert, with_elements};
-use super::memory::{Scratch, Shared, for_rows, read_strided};
+use super::memory::{Scratch, for_rows, read_strided};
 use super::simd::prefetch;
+use super::target::{Destination, Target};
+use super::tasks::{for_tasks, part, threads_for};
 use super::tile::{Ahead, Lanes, Matrix, ROWS, as_floats_mut, as_panel, tile};
 use crate::require;
 
@@ -26,18 +28,6 @@ const BLOCK: usize = 8 << 10;
 const FEW_ROWS: usize = 64;
 /// Floats of a transposed `a` that are regrouped at a time.
 const REGROUPED: usize = 1 << 21;
-/// Multiplications below which a product stays on one thread.
-const SMALL: usize = 1 << 16;
-
-/// Where a product goes: row-major, with `a`'s rows and `b`'s columns.
-#[derive(Clone, Copy)]
-pub struct Target<T = f32> {
-    pub start: Shared<T>,
-    pub width: usize,
-    /// 1 unless it is added.
-    pub scale: f32,
-    pub add: bool,
-}
 
 pub fn view<'a, T>(tensor: &Tensor, data: &'a [T]) -> Result<Matrix<'a, T>> {
     let ((rows, columns), strides) = (tensor.dims2()?, tensor.stride());
@@ -45,38 +35,35 @@ pub fn view<'a, T>(tensor: &Tensor, data: &'a [T]) -> Result<Matrix<'a, T>> {
     Ok(Matrix { data, rows, columns, row_stride: strides[0], column_stride: strides[1] })
 }
 
-pub fn multiply(c: Target, a: &Tensor, b: &Tensor) -> Result<()> {
+/// `a` is float32 or bfloat16. If it is bfloat16, so is `b`.
+pub fn multiply(c: Destination, a: &Tensor, b: &Tensor) -> Result<()> {
     require!(a.dim(1)? == b.dim(0)?);
-    let a_data = read_strided::<f32>(a)?;
-    let a = view(a, &a_data)?;
-    with_elements!(b, |b_data| {
-        let b = view(b, b_data)?;
-        match (a.column_stride, b.row_stride) {
-            (1, 1) if a.rows <= FEW_ROWS => stream_weights(c, a, b),
-            (1, _) => pack_blocks(c, Slivers::InPlace(a), b),
-            _ => regroup(c, a, b),
-        }
-    });
+    if a.dtype() == DType::BF16 {
+        let (a_data, b_data) = (read_strided(a)?, read_strided::<bf16>(b)?);
+        choose(c, view(a, &a_data)?, view(b, &b_data)?, Slivers::Narrow);
+    } else {
+        let a_data = read_strided(a)?;
+        with_elements!(b, |b_data| choose(c, view(a, &a_data)?, view(b, b_data)?, Slivers::InPlace));
+    }
     Ok(())
+}
+
+fn choose<'a, A: Element, T: Element>(
+    c: Destination,
+    a: Matrix<'a, A>,
+    b: Matrix<T>,
+    slivers: fn(Matrix<'a, A>) -> Slivers<'a>,
+) {
+    match (a.column_stride, b.row_stride) {
+        (1, 1) if a.rows <= FEW_ROWS => stream_weights(c, a, b),
+        (1, _) => pack_blocks(c, slivers(a), b),
+        _ => regroup(c, a, b),
+    }
 }
 
 /// Splits the inner dimension evenly, so that no part is left with little to do.
 fn depth_of(terms: usize) -> usize {
     terms.div_ceil(terms.div_ceil(DEPTH))
-}
-
-/// Part `index` of `count` nearly equal parts of `0..total`, cut at multiples of `unit`.
-pub fn part(index: usize, count: usize, total: usize, unit: usize) -> Range<usize> {
-    let cut = |index: usize| (total.div_ceil(unit) * index / count * unit).min(total);
-    cut(index)..cut(index + 1)
-}
-
-pub fn for_tasks(count: usize, task: impl Fn(usize) + Send + Sync) {
-    if count == 1 { task(0) } else { (0..count).into_par_iter().with_max_len(1).for_each(task) }
-}
-
-pub fn threads_for(multiplications: usize) -> usize {
-    rayon::current_num_threads().min(multiplications.div_ceil(SMALL))
 }
 
 /// Copies `source` into panels that are `width` wide, one after another, with zeros past its last column.
@@ -125,6 +112,8 @@ fn pack<T: Element>(source: Matrix<T>, panels: &mut [f32], width: usize) {
 #[derive(Clone, Copy)]
 enum Slivers<'a> {
     InPlace(Matrix<'a>),
+    /// Each is widened just before its use.
+    Narrow(Matrix<'a, bf16>),
     /// `[rows / ROWS, columns, ROWS]`
     Regrouped {
         data: &'a [f32],
@@ -133,14 +122,35 @@ enum Slivers<'a> {
     },
 }
 
+impl<'a> Slivers<'a> {
+    /// Those terms of the one at `row`; how to fetch the next one's first row; and the bytes between its rows.
+    #[inline(always)]
+    fn sliver(self, row: usize, terms: Range<usize>, room: &'a mut Scratch) -> (Matrix<'a>, Ahead, usize) {
+        #[inline(always)]
+        fn with_next<'a, T: Element>(a: Matrix<'a, T>, room: &'a mut Scratch) -> (Matrix<'a>, Ahead, usize) {
+            let next = Ahead { start: a.data.as_ptr().wrapping_add(ROWS * a.row_stride).cast(), step: size_of::<T>() };
+            (a.widened(room), next, a.row_stride * size_of::<T>())
+        }
+        match self {
+            Self::InPlace(a) => with_next(a.rows(row, ROWS).columns(terms.start, terms.len()), room),
+            Self::Narrow(a) => with_next(a.rows(row, ROWS).columns(terms.start, terms.len()), room),
+            Self::Regrouped { data, columns, .. } => {
+                let data = &data[row * columns + terms.start * ROWS..];
+                let next = Ahead { start: data.as_ptr().wrapping_add(ROWS * columns).cast(), step: 4 };
+                (Matrix::row_major(data, terms.len(), ROWS, ROWS).transposed(), next, 4 * terms.len())
+            }
+        }
+    }
+}
+
 /// A transposed `a` has its terms a whole row apart, which caches handle badly; so each sliver is made contiguous.
-fn regroup<T: Element>(c: Target, a: Matrix, b: Matrix<T>) {
+fn regroup<A: Element, T: Element>(c: Destination, a: Matrix<A>, b: Matrix<T>) {
     // Eight slivers are three cache lines of the source.
     const TOGETHER: usize = 8;
     let (mut scratch, sliver) = (Scratch::take(), a.columns * ROWS);
     let parts = (a.rows * a.columns).div_ceil(REGROUPED).min(a.rows.div_ceil(64 * ROWS));
     for rows in (0..parts).map(|index| part(index, parts, a.rows, ROWS)) {
-        let (c, a) = (Target { start: Shared(c.start.at(rows.start * c.width)), ..c }, a.rows(rows.start, rows.len()));
+        let (c, a) = (c.rows_from(rows.start), a.rows(rows.start, rows.len()));
         let data = scratch.floats(a.rows.div_ceil(ROWS) * sliver);
         for_rows(
             here!(),
@@ -156,10 +166,10 @@ fn regroup<T: Element>(c: Target, a: Matrix, b: Matrix<T>) {
                     }
                     let (whole, rest) = source.as_chunks::<ROWS>();
                     for (group, values) in whole.iter().enumerate() {
-                        slivers[group * sliver + term * ROWS..][..ROWS].copy_from_slice(values);
+                        slivers[group * sliver + term * ROWS..][..ROWS].copy_from_slice(&values.map(A::widen));
                     }
                     if !rest.is_empty() {
-                        slivers[whole.len() * sliver + term * ROWS..][..rest.len()].copy_from_slice(rest);
+                        convert(rest, &mut slivers[whole.len() * sliver + term * ROWS..]);
                     }
                 }
             },
@@ -168,26 +178,40 @@ fn regroup<T: Element>(c: Target, a: Matrix, b: Matrix<T>) {
     }
 }
 
-fn pack_blocks<T: Element>(c: Target, a: Slivers, b: Matrix<T>) {
-    let (Slivers::InPlace(Matrix { rows, .. }) | Slivers::Regrouped { rows, .. }) = a;
+fn pack_blocks<T: Element>(c: Destination, a: Slivers, b: Matrix<T>) {
+    let (Slivers::InPlace(Matrix { rows, .. })
+    | Slivers::Narrow(Matrix { rows, .. })
+    | Slivers::Regrouped { rows, .. }) = a;
     let (lanes, vectors) = vector_shape();
     let (width, threads) = (lanes * vectors, threads_for(rows * b.rows * b.columns));
     let panels = b.columns.div_ceil(width);
-    let needed = panels.div_ceil((BLOCK / depth_of(b.rows) / vectors).max(1));
+    let (most, parts) = ((BLOCK / depth_of(b.rows) / vectors).max(1), threads.min(rows.div_ceil(8 * ROWS)));
+    let needed = panels.div_ceil(most);
     // Splitting rows repeats the packing, so it is only for when there are too few columns to go round.
-    let (across, down) = match needed.next_multiple_of(threads) {
-        even if even <= panels && even <= 2 * needed => (even, 1),
-        _ => (needed, threads.min(rows.div_ceil(8 * ROWS))),
+    let (across, down, spare) = match (needed.next_multiple_of(threads), panels % threads) {
+        (even, _) if even > panels || even > 2 * needed => (needed, parts, 0),
+        (_, spare) if spare > 0 && parts / spare > 1 => {
+            ((panels - spare).div_ceil(most).next_multiple_of(threads), 1, spare)
+        }
+        (even, _) => (even, 1, 0),
     };
-    for_tasks(across * down, |task| {
-        let (rows, columns) = (part(task / across, down, rows, ROWS), part(task % across, across, b.columns, width));
+    // Panels that are left over after equal shares come last, each in several parts.
+    let (shared, spare_parts) = (b.columns.min((panels - spare) * width), parts / spare.max(1));
+    for_tasks(across * down + spare * spare_parts, |task| {
+        let (rows, columns) = match task.checked_sub(across * down) {
+            None => (part(task / across, down, rows, ROWS), part(task % across, across, shared, width)),
+            Some(task) => {
+                let first = shared + task % spare * width;
+                (part(task / spare, spare_parts, rows, ROWS), first..b.columns.min(first + width))
+            }
+        };
         dispatch_tiled(here!(), vectors, Patch { c, a, b, rows, columns });
     });
 }
 
 /// One task of [`pack_blocks`]: these rows and columns of `c`.
 struct Patch<'a, T> {
-    c: Target,
+    c: Destination,
     a: Slivers<'a>,
     b: Matrix<'a, T>,
     rows: Range<usize>,
@@ -199,38 +223,42 @@ impl<T: Element> Tiled for Patch<'_, T> {
     fn run<S: Simd, const V: usize>(self, simd: S) {
         let Self { c, a, b, rows, columns } = self;
         let (width, depth) = (V * S::F32_LANES, depth_of(b.rows));
-        let mut scratch = Scratch::take();
+        let [mut scratch, mut widened, mut room] = [(); 3].map(|()| Scratch::take());
+        // Sums wait in the room only if there are more terms to come.
+        let waiting = if b.rows > depth { c.room(columns.len()) } else { 0 };
+        let room = room.floats(c.room(ROWS * columns.len()) + waiting * rows.len());
         for first_term in (0..b.rows).step_by(depth) {
             let block = b.rows(first_term, depth).columns(columns.start, columns.len());
             let terms = block.rows;
             let panels = scratch.floats(columns.len().next_multiple_of(width) * terms);
             pack(block, panels, width);
 
-            let c = Target { add: c.add || first_term > 0, ..c };
             for row in rows.clone().step_by(ROWS) {
                 let height = ROWS.min(rows.end - row);
+                let (results, room) = ([row..row + height, columns.clone()], &mut room[(row - rows.start) * waiting..]);
+                // SAFETY: these rows and columns of `c` exist, and are this task's alone.
+                let target = unsafe { c.open(&results, room, first_term > 0) };
+                let (sliver, next, stride) = a.sliver(row, first_term..first_term + terms, &mut widened);
                 for (index, panel) in as_panel::<S, V>(panels).chunks_exact(terms).enumerate() {
-                    let column = columns.start + index * width;
-                    let corner = c.start.at(row * c.width + column);
+                    let corner = target.start.at(index * width);
                     for below in 0..ROWS {
-                        prefetch(corner.wrapping_add(below * c.width + width - 1));
+                        prefetch(corner.wrapping_add(below * target.width + width - 1));
                     }
                     // Each of the first panels fetches one row's worth of the next sliver.
+                    let ahead = Ahead { start: next.start.wrapping_add(index.min(ROWS - 1) * stride), ..next };
+                    // With the strides as constants.
                     let sums = match a {
-                        Slivers::InPlace(a) => {
-                            let a = a.rows(row, ROWS).columns(first_term, terms);
-                            let next = a.data.as_ptr().wrapping_add((ROWS + index.min(ROWS - 1)) * a.row_stride);
-                            tile(simd, Matrix { column_stride: 1, ..a }, panel, Ahead { start: next.cast(), step: 4 })
+                        Slivers::Regrouped { .. } => {
+                            tile(simd, Matrix::row_major(sliver.data, terms, ROWS, ROWS).transposed(), panel, ahead)
                         }
-                        Slivers::Regrouped { data, columns, .. } => {
-                            let data = &data[row * columns + first_term * ROWS..];
-                            let next = data.as_ptr().wrapping_add(ROWS * columns + index.min(ROWS - 1) * terms);
-                            let a = Matrix::row_major(data, terms, ROWS, ROWS).transposed();
-                            tile(simd, a, panel, Ahead { start: next.cast(), step: 4 })
-                        }
+                        _ => tile(simd, Matrix { column_stride: 1, ..sliver }, panel, ahead),
                     };
-                    // SAFETY: these rows and columns of `c` exist, and are this task's alone.
-                    unsafe { store(simd, c, corner, sums, height, width.min(columns.end - column)) };
+                    // SAFETY: as for `open`.
+                    unsafe { store(simd, target, corner, sums, height, width.min(columns.len() - index * width)) };
+                }
+                if first_term + terms == b.rows {
+                    // SAFETY: as for `open`.
+                    unsafe { c.close(&results, room) };
                 }
             }
         }
@@ -279,7 +307,7 @@ unsafe fn store_one(c: Target, place: *mut f32, sum: f32) {
     unsafe { place.write(if c.add { place.read() + sum * c.scale } else { sum * c.scale }) }
 }
 
-fn stream_weights<T: Element>(c: Target, a: Matrix, b: Matrix<T>) {
+fn stream_weights<A: Element, T: Element>(c: Destination, a: Matrix<A>, b: Matrix<T>) {
     let (lanes, most_vectors) = vector_shape();
     let vectors = a.rows.div_ceil(lanes).next_power_of_two().min(most_vectors);
     let width = lanes * vectors;
@@ -303,7 +331,7 @@ fn stream_weights<T: Element>(c: Target, a: Matrix, b: Matrix<T>) {
 
 /// One task of [`stream_weights`]: these columns of `c`.
 struct Stream<'a, T> {
-    c: Target,
+    c: Destination,
     /// `aᵀ`, which has `rows` columns.
     panels: &'a [f32],
     rows: usize,
@@ -315,32 +343,26 @@ struct Stream<'a, T> {
 impl<T: Element> Tiled for Stream<'_, T> {
     #[inline(always)]
     fn run<S: Simd, const V: usize>(self, simd: S) {
-        let Self { c, panels, rows, weights, outputs } = self;
+        let Self { c: destination, panels, rows, weights, outputs } = self;
         let (width, terms) = (V * S::F32_LANES, weights.columns);
         let (depth, panels) = (depth_of(terms), as_panel::<S, V>(panels));
         // The next sliver's fetch is spread over all the work on this one.
         let step = (ROWS * size_of::<T>()).div_ceil(rows.div_ceil(width));
-        let mut scratch = Scratch::take();
+        let (mut scratch, mut room) = (Scratch::take(), Scratch::take());
+        let (results, room) = ([0..rows, outputs.clone()], room.floats(destination.room(rows * outputs.len())));
+        // SAFETY: these rows of `c` exist, and these columns are this task's alone.
+        let c = unsafe { destination.open(&results, room, false) };
         for output in outputs.clone().step_by(ROWS) {
             let stored = weights.rows(output, ROWS.min(outputs.end - output));
             let next = stored.data.as_ptr().wrapping_add(ROWS * stored.row_stride).cast::<u8>();
-            let sliver = match T::as_floats(stored.data) {
-                Some(data) => Matrix::row_major(data, stored.rows, terms, stored.row_stride),
-                None => {
-                    let widened = scratch.floats(stored.rows * terms);
-                    for (row, widened) in widened.chunks_exact_mut(terms).enumerate() {
-                        convert(stored.rows(row, 1).data, widened);
-                    }
-                    Matrix::row_major(widened, stored.rows, terms, terms)
-                }
-            };
+            let sliver = stored.widened(&mut scratch);
             for (index, panel) in panels.chunks_exact(terms).enumerate() {
                 for (part, panel) in panel.chunks(depth).enumerate() {
                     let ahead = Ahead { start: next.wrapping_add((index * terms + part * depth) * step), step };
                     let mut sums = tile(simd, sliver.columns(part * depth, depth), panel, ahead);
                     let (c, sums) = (Target { add: c.add || part > 0, ..c }, as_floats_mut::<S, V>(&mut sums));
                     for lane in 0..width.min(rows - index * width) {
-                        let start = c.start.at((index * width + lane) * c.width + output);
+                        let start = c.start.at((index * width + lane) * c.width + output - outputs.start);
                         for column in 0..sliver.rows {
                             // SAFETY: this row of `c` exists, and these columns are this task's alone.
                             unsafe { store_one(c, start.add(column), sums[column * width + lane]) };
@@ -349,5 +371,7 @@ impl<T: Element> Tiled for Stream<'_, T> {
                 }
             }
         }
+        // SAFETY: as for `open`.
+        unsafe { destination.close(&results, room) };
     }
 }

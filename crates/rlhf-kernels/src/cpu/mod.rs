@@ -16,6 +16,8 @@ mod norm;
 mod optimizer;
 mod products;
 mod simd;
+mod target;
+mod tasks;
 mod tile;
 
 use candle_core::{DType, Device, Result, Shape, Tensor};

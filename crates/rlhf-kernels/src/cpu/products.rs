@@ -3,11 +3,11 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::bfloat::{self, Unit};
-use super::element::{Precision, with_precision};
-use super::elementwise::{copy, in_type};
-use super::gemm::{self, Target};
+use super::element::Precision;
+use super::elementwise::in_type;
 use super::memory::{Output, Shared, write};
-use super::{attention, attention_backward};
+use super::target::{Destination, Target};
+use super::{attention, attention_backward, gemm};
 use crate::{Attended, Heads, Pages, Qkv, Segments, require};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,28 +25,28 @@ impl Products {
 
     pub fn matmul(self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
         require!(dtype == DType::F32 || dtype == self.precision());
-        match self {
-            Self::Float32 => new_product(a, b, |c| gemm::multiply(c, a, b)),
-            Self::Widened => in_type(&Self::Float32.matmul(&widened(a)?, &rounded(b)?, DType::F32)?, dtype),
-            Self::Paired(unit) => {
-                with_precision!(dtype, |T| new_product::<T>(a, b, |c| bfloat::gemm::multiply(unit, c, a, b)))
-            }
+        match dtype {
+            DType::F32 => new_product(a, b, |c| self.multiply(Destination::Wide(c), a, b)),
+            _ => new_product(a, b, |c| self.multiply(Destination::Narrow(c), a, b)),
         }
     }
 
     /// Adds with a `scale`, and overwrites without.
     pub fn matmul_into(self, c: &Tensor, scale: Option<f32>, a: &Tensor, b: &Tensor) -> Result<()> {
-        require!(c.dims() == [a.dim(0)?, b.dim(1)?]);
-        match self {
-            Self::Float32 => change(c, scale, |c| gemm::multiply(c, a, b)),
-            Self::Widened => {
-                let sums = in_type(c, DType::F32)?;
-                Self::Float32.matmul_into(&sums, scale, &widened(a)?, &rounded(b)?)?;
-                if c.dtype() == DType::F32 { Ok(()) } else { copy(c, &sums) }
-            }
-            Self::Paired(unit) => {
-                with_precision!(c.dtype(), |T| change::<T>(c, scale, |c| bfloat::gemm::multiply(unit, c, a, b)))
-            }
+        require!(c.dims() == [a.dim(0)?, b.dim(1)?] && (c.dtype() == DType::F32 || c.dtype() == self.precision()));
+        match c.dtype() {
+            DType::F32 => change(c, scale, |c| self.multiply(Destination::Wide(c), a, b)),
+            _ => change(c, scale, |c| self.multiply(Destination::Narrow(c), a, b)),
+        }
+    }
+
+    fn multiply(self, c: Destination, a: &Tensor, b: &Tensor) -> Result<()> {
+        let a = &in_type(a, self.precision())?;
+        let b = &if self == Self::Float32 { b.clone() } else { in_type(b, DType::BF16)? };
+        match (self, c) {
+            (Self::Paired(unit), Destination::Wide(c)) => bfloat::gemm::multiply(unit, c, a, b),
+            (Self::Paired(unit), Destination::Narrow(c)) => bfloat::gemm::multiply(unit, c, a, b),
+            _ => gemm::multiply(c, a, b),
         }
     }
 
@@ -94,15 +94,6 @@ fn new_product<T: Precision>(a: &Tensor, b: &Tensor, multiply: impl FnOnce(Targe
 fn change<T: Precision>(c: &Tensor, scale: Option<f32>, multiply: impl FnOnce(Target<T>) -> Result<()>) -> Result<()> {
     let (width, add, scale) = (c.dim(1)?, scale.is_some(), scale.unwrap_or(1.0));
     write(c, |c| multiply(Target { start: Shared(c.as_mut_ptr()), width, scale, add }))
-}
-
-fn rounded(x: &Tensor) -> Result<Tensor> {
-    in_type(x, DType::BF16)
-}
-
-/// float32 with the values that `x` has in bfloat16.
-fn widened(x: &Tensor) -> Result<Tensor> {
-    in_type(&rounded(x)?, DType::F32)
 }
 
 fn each_in(Qkv { query, key, value }: &Qkv, dtype: DType) -> Result<Qkv> {

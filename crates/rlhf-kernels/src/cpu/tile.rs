@@ -5,6 +5,8 @@
 
 use pulp::Simd;
 
+use super::element::{Element, convert};
+use super::memory::Scratch;
 use super::simd::prefetch;
 
 pub const ROWS: usize = 6;
@@ -44,6 +46,22 @@ impl<'a, T> Matrix<'a, T> {
     #[inline(always)]
     pub fn columns(self, start: usize, count: usize) -> Self {
         self.transposed().rows(start, count).transposed()
+    }
+}
+
+impl<'a, T: Element> Matrix<'a, T> {
+    /// Of one that is row-major: itself if it is float32, or else a copy in `room`.
+    #[inline(always)]
+    pub fn widened(self, room: &'a mut Scratch) -> Matrix<'a> {
+        let Self { rows, columns, row_stride, .. } = self;
+        if let Some(data) = T::as_floats(self.data) {
+            return Matrix::row_major(data, rows, columns, row_stride);
+        }
+        let floats = room.floats(rows * columns);
+        for (row, floats) in floats.chunks_exact_mut(columns).enumerate() {
+            convert(&self.data[row * row_stride..], floats);
+        }
+        Matrix::row_major(floats, rows, columns, columns)
     }
 }
 

@@ -4,8 +4,10 @@
 //! time. With few rows, as in decoding, it computes `cᵀ = bᵀ × aᵀ`, so that the weights are what streams past.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 use half::bf16;
 
 use super::block::{Block, SIDE, by_rows, by_terms, flip};
@@ -14,9 +16,10 @@ use super::unit::{Sums, Unit};
 use super::upcoming::{Region, Upcoming};
 use crate::cpu::dispatch::{here, vectorized};
 use crate::cpu::element::Precision;
-use crate::cpu::elementwise::in_type;
-use crate::cpu::gemm::{Target, for_tasks, part, threads_for, view};
+use crate::cpu::gemm::view;
 use crate::cpu::memory::{Scratch, read_strided};
+use crate::cpu::target::Target;
+use crate::cpu::tasks::{for_tasks, part, threads_for};
 use crate::cpu::tile::Matrix;
 use crate::require;
 
@@ -27,24 +30,38 @@ const FEW_ROWS: usize = 64;
 /// The most bytes of sums that a task carries from some terms to the next.
 const CARRIED: usize = 4 << 20;
 
+/// The fewest rows left in another task's columns that repay laying those out again.
+const WORTH_HELPING: usize = 10 * SIDE;
+
 /// `[rows, terms]`
 type Operand<'a> = Matrix<'a, bf16>;
 
 /// `c` has the rows of `a` and the columns of `b`.
 pub fn multiply<T: Precision>(unit: Unit, c: Target<T>, a: &Tensor, b: &Tensor) -> Result<()> {
     require!(a.dim(1)? == b.dim(0)?);
-    let (a, b) = (in_type(a, DType::BF16)?, in_type(b, DType::BF16)?);
-    let (a_data, b_data) = (read_strided(&a)?, read_strided(&b)?);
-    let (a, b) = (view(&a, &a_data)?, view(&b, &b_data)?.transposed());
+    let (a_data, b_data) = (read_strided(a)?, read_strided(b)?);
+    let (a, b) = (view(a, &a_data)?, view(b, &b_data)?.transposed());
     let is_swapped = a.rows <= FEW_ROWS && b.column_stride == 1;
     let (left, right) = if is_swapped { (b, a) } else { (a, b) };
 
     let depth = a.columns.div_ceil(a.columns.div_ceil(DEPTH)).next_multiple_of(SIDE);
     let [down, across] = divide(unit, [left.rows, right.rows, a.columns], depth);
-    for_tasks(down * across, |task| {
-        let (rows, columns) =
-            (part(task / across, down, left.rows, SIDE), part(task % across, across, right.rows, SIDE));
-        let patch = Patch { unit, c, is_swapped, left, right, depth, rows, columns };
+    // Cores that are shared, or of different kinds, differ in speed. So tasks with the same columns take strips as they
+    // go, unless they carry sums; and a last task for each thread helps where the most is left.
+    let cursors: Vec<AtomicUsize> = (0..if a.columns > depth { 0 } else { across }).map(|_| 0.into()).collect();
+    let left_of = |at: usize| left.rows.saturating_sub(cursors[at].load(Relaxed));
+    let helpers = if cursors.len() > 1 { rayon::current_num_threads() - 1 } else { 0 };
+    for_tasks(down * across + helpers, |task| {
+        let (at, rows) = match task {
+            _ if cursors.is_empty() => (task % across, part(task / across, down, left.rows, SIDE)),
+            _ if task < down * across && left_of(task % across) > 0 => (task % across, 0..left.rows),
+            _ => match (0..across).max_by_key(|&at| left_of(at)) {
+                Some(at) if left_of(at) >= WORTH_HELPING => (at, 0..left.rows),
+                _ => return,
+            },
+        };
+        let (columns, cursor) = (part(at, across, right.rows, SIDE), cursors.get(at));
+        let patch = Patch { unit, c, is_swapped, left, right, depth, rows, columns, cursor };
         vectorized(
             here!(),
             #[inline(always)]
@@ -84,6 +101,8 @@ struct Patch<'a, T> {
     depth: usize,
     rows: Range<usize>,
     columns: Range<usize>,
+    /// The first row that no task has taken, if others take some.
+    cursor: Option<&'a AtomicUsize>,
 }
 
 impl<T: Precision> Patch<'_, T> {
@@ -102,10 +121,15 @@ impl<T: Precision> Patch<'_, T> {
             lay_out_right(unit, right, right_blocks);
             let (strip, mut place, mut finished) = (left_room.blocks(SIDE, right.columns), 0, None);
 
-            for row in rows.clone().step_by(SIDE) {
+            let own = AtomicUsize::new(rows.start);
+            let take = || self.cursor.unwrap_or(&own).fetch_add(SIDE, Relaxed);
+            let mut next = take();
+            while next < rows.end {
+                let row = std::mem::replace(&mut next, take());
                 let left = self.left.rows(row, SIDE).columns(first_term, depth);
                 let is_in_place = multiplier.reads_in_place(left);
-                let mut upcoming = self.after(left, row, is_last, (panels + usize::from(!is_in_place)) * strip.len());
+                let steps = (panels + usize::from(!is_in_place)) * strip.len();
+                let mut upcoming = self.upcoming(next, first_term, is_last, steps);
                 if !is_in_place {
                     lay_out_left(unit, left, strip, &mut upcoming);
                 }
@@ -131,23 +155,24 @@ impl<T: Precision> Patch<'_, T> {
         }
     }
 
-    /// What the strip after `left`, which starts at `row`, will read and write.
+    /// What the strip at `row` will read and write.
     #[inline(always)]
-    fn after(&self, left: Operand, row: usize, stores: bool, steps: usize) -> Upcoming {
-        let (Self { c, columns, .. }, height) = (self, SIDE.min(self.rows.end.saturating_sub(row + SIDE)));
-        if height == 0 {
+    fn upcoming(&self, row: usize, first_term: usize, stores: bool, steps: usize) -> Upcoming {
+        if row >= self.rows.end {
             return Upcoming::default();
         }
+        let (Self { c, columns, .. }, left) = (self, self.left.rows(row, SIDE).columns(first_term, self.depth));
+        let height = left.rows;
         let source = match left.column_stride {
             1 => [height, left.columns, left.row_stride],
             stride => [left.columns, height, stride],
         };
         let (corner, results) = match self.is_swapped {
-            false => ((row + SIDE) * c.width + columns.start, [height, columns.len(), c.width]),
-            true => (columns.start * c.width + row + SIDE, [columns.len(), height, c.width]),
+            false => (row * c.width + columns.start, [height, columns.len(), c.width]),
+            true => (columns.start * c.width + row, [columns.len(), height, c.width]),
         };
         Upcoming([
-            Region::new(left.data.as_ptr().wrapping_add(SIDE * left.row_stride), source, steps),
+            Region::new(left.data.as_ptr(), source, steps),
             if stores { Region::new(c.start.at(corner), results, steps) } else { Region::default() },
         ])
     }

@@ -6,7 +6,7 @@ use super::block::{HALF, Line, SIDE, write_part};
 use super::unit::Unit;
 use crate::cpu::dispatch::{here, vectorized};
 use crate::cpu::element::Precision;
-use crate::cpu::gemm::Target;
+use crate::cpu::target::Target;
 
 /// Only the first `columns` become rows.
 pub fn transpose(unit: Unit, sums: &mut [f32; SIDE * SIDE], columns: usize) {
