@@ -19,7 +19,7 @@ from pathlib import Path
 
 PEERS = Path(__file__).resolve().parent / "peers"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-COMMON = f"model.path={MODEL} data.shuffle=false trainer.steps=3 checkpoint.at_end=false --plugin low_var_kl"
+COMMON = f"model.path={MODEL} data.shuffle=false checkpoint.at_end=false --plugin low_var_kl"
 FIXED_LENGTH = "data.max_response_length=64 rollout.ignore_eos=true"
 PRECISIONS = ["float32", "bfloat16"]
 PPO = "--plugin gae data.batch_size=16 actor.mini_batch_size=8"
@@ -87,16 +87,16 @@ def build() -> str:
     return next(str(path) for line in output.splitlines() if (path := json.loads(line).get("executable")))
 
 
-def ours(binary: str, workload: Workload, data: Path, precision: str) -> Run:
+def ours(binary: str, workload: Workload, data: Path, steps: int, precision: str) -> Run:
     with tempfile.TemporaryDirectory() as out:
-        settings = f"{COMMON} {workload.settings} precision={precision}".split()
+        settings = f"{COMMON} {workload.settings} trainer.steps={steps} precision={precision}".split()
         run = measure(binary, "train", *settings, f"data.train_files={data / workload.data}", "--out", out)
         return Run(json_lines((Path(out) / "metrics.jsonl").read_text()), run.peak_gb)
 
 
-def theirs(workload: Workload, data: Path, precision: str) -> Run:
+def theirs(workload: Workload, data: Path, steps: int, precision: str) -> Run:
     script, *options = workload.peer.split() + (["--bf16"] if precision == "bfloat16" else [])
-    return measure(PEERS / "run", PEERS / script, data / workload.data, *options)
+    return measure(PEERS / "run", PEERS / script, data / workload.data, f"--steps={steps}", *options)
 
 
 def race(us: dict[str, Side], peers: dict[str, Side], rounds: int) -> str:
@@ -140,6 +140,8 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="a folder with GSM8K's train.parquet and solutions.parquet")
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="rlhf's")
+    parser.add_argument("--peer-precision", nargs="+", choices=PRECISIONS, help="those to try, if not both")
+    parser.add_argument("--steps", type=int, default=3, help="in each run")
     parser.add_argument("--rounds", type=int, default=2, help="runs of each side, whose median time counts")
     parser.add_argument("--llama-bench", type=Path, help="llama.cpp's llama-batched-bench, to time it beside `ppo`")
     parser.add_argument("--binary", help="the rlhf to measure; by default this checkout is built")
@@ -149,7 +151,7 @@ def main() -> None:
     [rates] = measure(PEERS / "run", PEERS / "product_rate.py").steps
     print("PyTorch's best product:", ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {name}" for name, rate in rates.items()))
     # Where PyTorch emulates bfloat16, a peer would take hours in it, and lose.
-    peer_precisions = [name for name in PRECISIONS if rates[name] >= rates["float32"] / 2]
+    peer_precisions = args.peer_precision or [name for name in PRECISIONS if rates[name] >= rates["float32"] / 2]
 
     header = "Workload|rlhf in|Peer in|rlhf, s|Peer, s|Speed|rlhf, GB|Peer, GB|Memory|GFLOP/s|Of the best product"
     print()
@@ -157,8 +159,8 @@ def main() -> None:
     row(*["---"] * len(header.split("|")))
     for name in args.only:
         workload = WORKLOADS[name]
-        sides = {each: Side(partial(ours, binary, workload, args.data, each)) for each in args.precision}
-        peers = {each: Side(partial(theirs, workload, args.data, each)) for each in peer_precisions}
+        sides = {each: Side(partial(ours, binary, workload, args.data, args.steps, each)) for each in args.precision}
+        peers = {each: Side(partial(theirs, workload, args.data, args.steps, each)) for each in peer_precisions}
         faster = race(sides, peers, args.rounds)
         them = peers[faster]
         for precision, us in sides.items():
