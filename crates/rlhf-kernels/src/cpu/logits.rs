@@ -1,10 +1,14 @@
 //! From rows of logits to log-probabilities, entropy, their gradient, and sampled tokens.
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
+use half::bf16;
+use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
-use super::memory::{Scratch, for_rows, read, write};
-use super::simd::{exp, max, sum, sum_pairs, vectorized};
+use super::dispatch::{dispatch, here, vectorized};
+use super::element::Precision;
+use super::memory::{Scratch, for_rows, from_rows, read, write};
+use super::simd::{PARTIALS, add_up, exp, max, prefetch, sum};
 use crate::require;
 use crate::{Draw, Sampled, Sampling, TokenGradient, TokenStats};
 
@@ -26,22 +30,7 @@ struct Distribution<'a> {
 impl<'a> Distribution<'a> {
     fn new(logits: &'a [f32], temperature: f32, scratch: &'a mut Scratch) -> Self {
         let (weights, sharpness) = (scratch.floats(logits.len()), temperature.recip());
-        let (largest_logit, total, weighted, squares) = vectorized(
-            #[inline(always)]
-            || {
-                let largest_logit = max(logits);
-                let (mut total, mut weighted, mut squares) = (0.0, 0.0, 0.0);
-                for (weights, logits) in weights.chunks_mut(RUN).zip(logits.chunks(RUN)) {
-                    for (weight, logit) in weights.iter_mut().zip(logits) {
-                        *weight = exp((logit - largest_logit) * sharpness);
-                    }
-                    total += f64::from(sum(weights, |weight| weight));
-                    weighted += f64::from(sum_pairs(weights, logits, |weight, logit| weight * (logit - largest_logit)));
-                    squares += f64::from(sum(weights, |weight| weight * weight));
-                }
-                (largest_logit, total, weighted, squares)
-            },
-        );
+        let (largest_logit, [total, weighted, squares]) = dispatch(here!(), Weigh { logits, weights, sharpness });
         let entropy = (total.ln() - weighted * f64::from(sharpness) / total) as f32;
         let sum_pi_squared = (squares / (total * total)) as f32;
         Self { logits, weights, largest_logit, sharpness, total, entropy, sum_pi_squared }
@@ -81,6 +70,7 @@ impl<'a> Distribution<'a> {
         let (mut mass, mut start) = (uniform * self.total, 0);
         for (index, weights) in self.weights.chunks(RUN).enumerate() {
             let run = f64::from(vectorized(
+                here!(),
                 #[inline(always)]
                 || sum(weights, |weight| weight),
             ));
@@ -128,19 +118,68 @@ impl<'a> Distribution<'a> {
     }
 }
 
+/// Fills `weights`. Gives the largest logit, and the sums of the weights, of each times its logit's distance from
+/// that, and of their squares.
+struct Weigh<'a> {
+    logits: &'a [f32],
+    weights: &'a mut [f32],
+    sharpness: f32,
+}
+
+impl WithSimd for Weigh<'_> {
+    type Output = (f32, [f64; 3]);
+
+    /// In explicit vectors, since the compiler leaves these sums scalar.
+    #[inline(always)]
+    fn with_simd<S: Simd>(self, simd: S) -> Self::Output {
+        let (largest, vocabulary, mut totals) = (max(self.logits), self.logits.len(), [0.0; 3]);
+        for (weights, logits) in self.weights.chunks_mut(RUN).zip(self.logits.chunks(RUN)) {
+            for (weight, logit) in weights.iter_mut().zip(logits) {
+                *weight = exp((logit - largest) * self.sharpness);
+            }
+            let ((weights, last_weights), (logits, last_logits)) =
+                (weights.as_chunks::<PARTIALS>(), logits.as_chunks::<PARTIALS>());
+            let (mut partials, mut rests) = ([[0.0; PARTIALS]; 3], [0.0; 3]);
+            let [total, weighted, squares] = &mut partials;
+            let (total, weighted, squares) =
+                (S::as_mut_simd_f32s(total).0, S::as_mut_simd_f32s(weighted).0, S::as_mut_simd_f32s(squares).0);
+            for (weights, logits) in weights.iter().zip(logits) {
+                // The next row's.
+                prefetch(logits.as_ptr().wrapping_add(vocabulary));
+                prefetch(logits.as_ptr().wrapping_add(vocabulary + PARTIALS / 2));
+                for (at, (&weight, &logit)) in
+                    S::as_simd_f32s(weights).0.iter().zip(S::as_simd_f32s(logits).0).enumerate()
+                {
+                    let distance = simd.sub_f32s(logit, simd.splat_f32s(largest));
+                    total[at] = simd.add_f32s(total[at], weight);
+                    weighted[at] = simd.add_f32s(weighted[at], simd.mul_f32s(weight, distance));
+                    squares[at] = simd.add_f32s(squares[at], simd.mul_f32s(weight, weight));
+                }
+            }
+            for (weight, logit) in last_weights.iter().zip(last_logits) {
+                rests = [rests[0] + weight, rests[1] + weight * (logit - largest), rests[2] + weight * weight];
+            }
+            for at in 0..3 {
+                totals[at] += f64::from(rests[at] + add_up(&partials[at]));
+            }
+        }
+        (largest, totals)
+    }
+}
+
 pub fn stats(logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {
     let (rows, vocabulary) = logits.dims2()?;
     require!(targets.len() == rows && targets.iter().all(|&target| (target as usize) < vocabulary));
     let describe = |(logits, &target): (&[f32], &u32)| {
         Distribution::new(logits, temperature, &mut Scratch::take()).stats(target as usize)
     };
-    Ok(read(logits)?.par_chunks(vocabulary).zip(targets).map(describe).collect())
+    Ok(read::<f32>(logits)?.par_chunks(vocabulary).zip(targets).map(describe).collect())
 }
 
 pub fn sample(logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<Sampled>> {
     let (rows, vocabulary) = logits.dims2()?;
     require!(draws.iter().all(|draw| draw.row < rows) && sampling.top_k != Some(0));
-    let logits = read(logits)?;
+    let logits = read::<f32>(logits)?;
     let logits = &logits[..];
     let draw_one = |draw: &Draw| {
         let row = &logits[draw.row * vocabulary..][..vocabulary];
@@ -149,27 +188,71 @@ pub fn sample(logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec
     Ok(draws.par_iter().map(draw_one).collect())
 }
 
-pub fn backward(logits: &Tensor, rows: &[TokenGradient], temperature: f32) -> Result<()> {
+/// In float32 the gradient takes the logits' memory.
+pub fn backward(logits: Tensor, rows: &[TokenGradient], temperature: f32, dtype: DType) -> Result<Tensor> {
     let (count, vocabulary) = logits.dims2()?;
     require!(rows.len() == count && rows.iter().all(|row| (row.target as usize) < vocabulary));
-    let sharpness = temperature.recip();
-    write(logits, |logits| {
+    let slopes = |row: usize| Slopes::new(rows[row], temperature);
+    if dtype == DType::BF16 {
+        let all = read::<f32>(&logits)?;
+        let all = &all[..];
+        return from_rows(
+            here!(),
+            logits.shape(),
+            vocabulary,
+            #[inline(always)]
+            |row, out| {
+                let slopes = slopes(row);
+                for (out, &logit) in out.iter_mut().zip(&all[row * vocabulary..]) {
+                    *out = bf16::round(slopes.at(logit));
+                }
+                out[rows[row].target as usize] = bf16::round(slopes.at_target());
+            },
+        );
+    }
+    write(&logits, |logits| {
         for_rows(
+            here!(),
             logits,
             vocabulary,
             #[inline(always)]
             |row, logits| {
-                let TokenGradient { target, stats, d_log_prob, d_entropy } = rows[row];
-                let (d_log_prob, d_entropy) = (d_log_prob * sharpness, d_entropy * sharpness);
+                let slopes = slopes(row);
                 for logit in logits.iter_mut() {
-                    let log_prob = *logit * sharpness - stats.log_sum_exp;
-                    *logit = -exp(log_prob) * (d_log_prob + d_entropy * (log_prob + stats.entropy));
+                    *logit = slopes.at(*logit);
                 }
-                // Written afresh, because 1 - p loses its digits when the target is nearly certain.
-                let from_entropy = stats.log_prob.exp() * d_entropy * (stats.log_prob + stats.entropy);
-                logits[target as usize] = -stats.log_prob.exp_m1() * d_log_prob - from_entropy;
+                logits[rows[row].target as usize] = slopes.at_target();
             },
         );
         Ok(())
-    })
+    })?;
+    Ok(logits)
+}
+
+/// The gradient of one row of logits.
+struct Slopes {
+    stats: TokenStats,
+    sharpness: f32,
+    /// Each times the sharpness.
+    d_log_prob: f32,
+    d_entropy: f32,
+}
+
+impl Slopes {
+    fn new(TokenGradient { stats, d_log_prob, d_entropy, .. }: TokenGradient, temperature: f32) -> Self {
+        let sharpness = temperature.recip();
+        Self { stats, sharpness, d_log_prob: d_log_prob * sharpness, d_entropy: d_entropy * sharpness }
+    }
+
+    #[inline(always)]
+    fn at(&self, logit: f32) -> f32 {
+        let log_prob = logit * self.sharpness - self.stats.log_sum_exp;
+        -exp(log_prob) * (self.d_log_prob + self.d_entropy * (log_prob + self.stats.entropy))
+    }
+
+    /// Written afresh, because 1 - p loses its digits when the target is nearly certain.
+    fn at_target(&self) -> f32 {
+        let TokenStats { log_prob, entropy, .. } = self.stats;
+        -log_prob.exp_m1() * self.d_log_prob - log_prob.exp() * self.d_entropy * (log_prob + entropy)
+    }
 }

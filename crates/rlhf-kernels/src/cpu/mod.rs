@@ -2,61 +2,126 @@
 //!
 //! No sum's order depends on the number of threads, so neither do the results.
 
+mod activation;
 mod attention;
 mod attention_backward;
+mod bfloat;
+mod dispatch;
+mod element;
 mod elementwise;
 mod gemm;
 mod logits;
 mod memory;
 mod norm;
+mod optimizer;
+mod products;
 mod simd;
+mod target;
+mod tasks;
 mod tile;
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Shape, Tensor};
 
-pub use simd::instruction_set;
+pub use dispatch::instruction_set;
 #[cfg(test)]
-pub(crate) use simd::{Emulated, emulate};
+pub(crate) use dispatch::{Emulated, emulate};
+
+use bfloat::Unit;
+use products::Products;
 
 use crate::decode::composed;
 use crate::{
     Activation, AdamStep, Attended, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op, Pages, Qkv,
-    Reference, Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats, require,
+    Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats,
 };
 
+/// In float32.
 pub struct Cpu;
 
-impl Kernels for Cpu {
+/// In bfloat16: activations and the weights that passes read take half the memory, and every sum is float32.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct CpuBf16(Products);
+
+impl CpuBf16 {
+    /// With this processor's instructions for bfloat16 if they are faster than those for float32, or else with those.
+    pub fn fastest() -> Self {
+        Self(Unit::all().into_iter().find(|unit| unit.beats_float32()).map_or(Products::Widened, Products::Paired))
+    }
+
+    /// Every way that this processor has, for tests and benchmarks. One is a slow model of the instructions in software.
+    pub fn all() -> Vec<Self> {
+        Unit::all().into_iter().map(Products::Paired).chain([Products::Widened]).map(Self).collect()
+    }
+
+    pub fn beats_float32(self) -> bool {
+        matches!(self.0, Products::Paired(unit) if unit.beats_float32())
+    }
+
+    /// That its products run on.
+    pub fn instruction_set(self) -> &'static str {
+        if let Products::Paired(unit) = self.0 { unit.name() } else { instruction_set() }
+    }
+}
+
+/// The two differ only in their products. Every other kernel follows the types of its tensors.
+trait OnCpu: Send + Sync {
+    fn products(&self) -> Products;
+}
+
+impl OnCpu for Cpu {
+    fn products(&self) -> Products {
+        Products::Float32
+    }
+}
+
+impl OnCpu for CpuBf16 {
+    fn products(&self) -> Products {
+        self.0
+    }
+}
+
+impl<K: OnCpu> Kernels for K {
     fn device(&self) -> &Device {
         &Device::Cpu
     }
 
     fn precision(&self) -> DType {
-        DType::F32
+        self.products().precision()
+    }
+
+    fn decoding_is_exact(&self) -> bool {
+        true
     }
 
     fn unaccelerated(&self) -> &'static [&'static str] {
-        &["copy", "embed", "cache_qkv", "recording"]
+        &["embed", "cache_qkv", "recording"]
     }
 
     fn decode(&self, op: &Op, batch: &DecodeBatch) -> Result<()> {
         match op {
-            Op::Matmul { c, a, b } => gemm::matmul_into(c, None, a, b),
+            Op::Matmul { c, a, b } => self.products().matmul_into(c, None, a, b),
             _ => composed::run(self, op, batch),
         }
     }
 
     fn matmul(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
-        require!(dtype == DType::F32);
-        gemm::matmul(a, b)
+        self.products().matmul(a, b, dtype)
     }
 
     fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> Result<()> {
-        gemm::matmul_into(c, Some(scale), a, b)
+        self.products().matmul_into(c, Some(scale), a, b)
     }
 
     fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()> {
-        Reference::beside(self).copy(to, from)
+        elementwise::copy(to, &from.contiguous()?)
+    }
+
+    fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        elementwise::convert(&x.contiguous()?, dtype)
+    }
+
+    fn zeros(&self, shape: &Shape, dtype: DType) -> Result<Tensor> {
+        elementwise::zeros(shape, dtype)
     }
 
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<()> {
@@ -64,19 +129,19 @@ impl Kernels for Cpu {
     }
 
     fn add_rows(&self, sum: &Tensor, x: &Tensor) -> Result<()> {
-        elementwise::scatter(&sum.unsqueeze(0)?, &vec![0; x.dim(0)?], x, elementwise::add_to)
+        elementwise::scatter_add(&sum.unsqueeze(0)?, &vec![0; x.dim(0)?], x)
     }
 
     fn gather(&self, table: &Tensor, rows: &Indices) -> Result<Tensor> {
-        elementwise::gather(table, rows)
+        elementwise::gather(table, rows, self.precision())
     }
 
     fn scatter_add(&self, table: &Tensor, rows: &Indices, x: &Tensor) -> Result<()> {
-        elementwise::scatter(table, rows, x, elementwise::add_to)
+        elementwise::scatter_add(table, rows, x)
     }
 
     fn scatter(&self, table: &Tensor, rows: &Indices, x: &Tensor) -> Result<()> {
-        elementwise::scatter(table, rows, x, <[f32]>::copy_from_slice)
+        elementwise::scatter(table, rows, x)
     }
 
     fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Result<Tensor> {
@@ -92,8 +157,7 @@ impl Kernels for Cpu {
         norm: &NormWeights,
         gradients: [Gradient; 2],
     ) -> Result<()> {
-        norm::backward(d, x, norm, gradients)?;
-        d_residual.map_or(Ok(()), |d_residual| self.add(d, d_residual))
+        norm::backward(d, d_residual, x, norm, gradients)
     }
 
     fn rotation(&self, frequencies: &Tensor, positions: &Indices) -> Result<Rotation> {
@@ -105,15 +169,15 @@ impl Kernels for Cpu {
     }
 
     fn activate(&self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
-        elementwise::activate(activation, x, up)
+        activation::forward(activation, x, up)
     }
 
     fn activate_backward(&self, activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()> {
-        elementwise::activate_backward(activation, d, x, up)
+        activation::backward(activation, d, x, up)
     }
 
     fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended> {
-        attention::packed(input, heads, segments)
+        self.products().attend(input, heads, segments)
     }
 
     fn attend_backward(
@@ -124,11 +188,11 @@ impl Kernels for Cpu {
         heads: Heads,
         segments: &Segments,
     ) -> Result<Qkv> {
-        attention_backward::backward(d, input, output, heads, segments)
+        self.products().attend_backward(d, input, output, heads, segments)
     }
 
     fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor> {
-        attention::paged(input, heads, pages)
+        self.products().attend_paged(input, heads, pages)
     }
 
     fn token_stats(&self, logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {
@@ -136,7 +200,7 @@ impl Kernels for Cpu {
     }
 
     fn token_stats_backward(&self, logits: Tensor, rows: &[TokenGradient], temperature: f32) -> Result<Tensor> {
-        logits::backward(&logits, rows, temperature).map(|()| logits)
+        logits::backward(logits, rows, temperature, self.precision())
     }
 
     fn sample(&self, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<Sampled>> {
@@ -144,10 +208,10 @@ impl Kernels for Cpu {
     }
 
     fn sum_squares(&self, tensors: &[&Tensor]) -> Result<Vec<f64>> {
-        tensors.iter().copied().map(elementwise::sum_squares).collect()
+        tensors.iter().copied().map(optimizer::sum_squares).collect()
     }
 
     fn adamw(&self, weight: &Tensor, gradient: &Tensor, moments: &[Tensor; 2], step: &AdamStep) -> Result<()> {
-        elementwise::adamw(weight, gradient, moments, step)
+        optimizer::adamw(weight, gradient, moments, step)
     }
 }

@@ -15,7 +15,7 @@ use crate::learner::Learner;
 use crate::passes::{Column, Sequences, log_probs};
 
 impl Ppo<'_> {
-    /// Computes only what no other pass gives. In float32 the sampler has described its own tokens; and unless
+    /// Computes only what no other pass gives. The sampler has described its own tokens, if exactly; and unless
     /// something needs them sooner, the actor's first update will describe its mini-batch, before any weight has
     /// changed.
     pub(super) fn old_policy(
@@ -31,7 +31,7 @@ impl Ppo<'_> {
             && (rollout.recompute_log_probs || (self.correction.is_some() && !algorithm.bypass));
         let sampled = if recompute { log_probs(&old.concat()) } else { Vec::new() };
         // Decoding may round differently, which the ratio would take for a change of the policy.
-        if recompute || (self.actor.model.kernels().precision() != DType::F32 && !algorithm.bypass) {
+        if recompute || (!self.actor.model.kernels().decoding_is_exact() && !algorithm.bypass) {
             old.fill(Vec::new());
         }
 
