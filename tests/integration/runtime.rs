@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use rlhf_kernels::{CpuBf16, Kernels, Reference};
 use rlhf_model::{
     Config, EngineConfig, Footprint, Gradients, Head, Limits, Lora, Model, OUTPUTS_PER_ROW, Options, Pack, Request,
-    Sampled, Sampling, Sequence, Training, micro_batches,
+    SampledToken, Sampling, Sequence, Training, micro_batches,
 };
 
 use crate::common::{Sandbox, distance, norm, read_json, repository};
@@ -236,7 +236,7 @@ fn a_cache_holds_five_times_as_many_responses_of_a_tenth_of_the_limit() {
     let config = EngineConfig { max_new_tokens: 4096, end_tokens: Vec::new(), ..sampler(1.0, 1000, cache_bytes) };
     let config = EngineConfig { limits: Limits { tokens: 1024, ..config.limits }, ..config };
     // Each token ends its response with the same chance, so a few are many times as long as the mean.
-    let stop = |tokens: &[Sampled]| Ok(tokens[tokens.len() - 1].stats.log_prob.to_bits().is_multiple_of(409));
+    let stop = |tokens: &[SampledToken]| Ok(tokens[tokens.len() - 1].stats.log_prob.to_bits().is_multiple_of(409));
     let (drawn, occupancy) = model.sample_until(&requests(&rows, 1), &config, Some(&stop), &|_| Ok(())).unwrap();
     let mean = drawn.iter().map(|completion| completion.tokens.len()).sum::<usize>() / drawn.len();
     println!("responses of {mean} tokens, {} at once: {occupancy:?}", occupancy.rows as f64 / occupancy.steps as f64);

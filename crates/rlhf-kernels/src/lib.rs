@@ -37,8 +37,8 @@ pub use layout::{Indices, Pages, Segment, Segments};
 pub use offload::Fetching;
 pub use reference::Reference;
 pub use types::{
-    Activation, AdamStep, Attended, Divergence, Draw, Gradient, Heads, NormKind, NormWeights, Qkv, Rotation, Sampled,
-    Sampling, TokenGradient, TokenStats,
+    Activation, AdamStep, Attended, Divergence, Draw, Gradient, Heads, NormKind, NormWeights, Qkv, Rotation,
+    SampledToken, Sampling, TokenGradient, TokenStats,
 };
 
 /// The most float32 rows for each key, and for each value, that attention's backward pass adds up in on a GPU.
@@ -184,7 +184,7 @@ pub trait Kernels: Send + Sync {
     }
 
     /// Draws tokens from rows of `logits [rows, vocabulary]`, by the inverse of the distribution in token order.
-    fn sample(&self, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<Sampled>>;
+    fn sample(&self, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<SampledToken>>;
 
     /// For each tensor.
     fn sum_squares(&self, tensors: &[&Tensor]) -> Result<Vec<f64>>;

@@ -168,7 +168,7 @@ pub struct Draw {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Sampled {
+pub struct SampledToken {
     pub token: u32,
     /// Before top-k and top-p, as the trainer sees the token.
     pub stats: TokenStats,
@@ -176,7 +176,7 @@ pub struct Sampled {
     pub drawn_log_prob: f32,
 }
 
-impl Sampled {
+impl SampledToken {
     /// As `Sampled` in `sample.cuh`.
     pub(crate) const FIELDS: usize = 6;
 

@@ -38,4 +38,4 @@ pub use pass::distill::{Distilled, Teaching};
 pub use pass::outputs::{PolicyPass, ValuePass};
 pub use pass::pack::{Limits, OUTPUTS_PER_ROW, Pack, Sequence, micro_batches, micro_batches_in_runs};
 pub use random::{StreamKey, stream};
-pub use rlhf_kernels::{Cpu, Divergence, Kernels, Sampled, Sampling, TokenStats};
+pub use rlhf_kernels::{Cpu, Divergence, Kernels, SampledToken, Sampling, TokenStats};

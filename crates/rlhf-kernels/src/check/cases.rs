@@ -7,7 +7,7 @@ use rand::Rng;
 use super::decoding::{self, attend_paged, cache_qkv, embed, recording};
 use super::{Inputs, Results};
 use crate::{
-    Activation, AdamStep, Draw, Heads, Kernels, NormKind, NormWeights, Qkv, Rotation, Sampled, Sampling, Segments,
+    Activation, AdamStep, Draw, Heads, Kernels, NormKind, NormWeights, Qkv, Rotation, SampledToken, Sampling, Segments,
     TokenGradient, TokenStats,
 };
 
@@ -210,7 +210,7 @@ fn sample(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
         )?);
     }
     sampled.extend(decoding::sample(kernels, s, &logits, Sampling { temperature, top_k, top_p: 0.9 })?);
-    let fields: [fn(&Sampled) -> f32; 5] = [
+    let fields: [fn(&SampledToken) -> f32; 5] = [
         |t| (t.token / 256) as f32,
         |t| (t.token % 256) as f32,
         |t| t.stats.log_prob,

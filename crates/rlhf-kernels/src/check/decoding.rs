@@ -8,7 +8,7 @@ use rand::seq::SliceRandom;
 use super::{Inputs, Results};
 use crate::{
     Activation, CacheQkv, DecodeBatch, DecodeRow, Heads, Kernels, NormKind, NormWeights, Op, PAGE, Qkv, Recording,
-    Rotation, Sampled, Sampling, Token,
+    Rotation, SampledToken, Sampling, Token,
 };
 
 const ROWS: usize = 5;
@@ -113,7 +113,7 @@ pub fn activate(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 }
 
 /// From two of the three or more rows of `logits`.
-pub fn sample(kernels: &dyn Kernels, s: &mut Inputs, logits: &Tensor, sampling: Sampling) -> Result<Vec<Sampled>> {
+pub fn sample(kernels: &dyn Kernels, s: &mut Inputs, logits: &Tensor, sampling: Sampling) -> Result<Vec<SampledToken>> {
     let mut batch = any_batch(kernels, s)?;
     let (rows, cache) = (batch.rows[..2].to_vec(), batch.cache.clone());
     batch.fill(kernels, &cache, rows, sampling)?;

@@ -10,7 +10,7 @@ use super::element::Precision;
 use super::memory::{Scratch, for_rows, from_rows, read, write};
 use super::simd::{PARTIALS, add_up, exp, max, prefetch, sum};
 use crate::require;
-use crate::{Draw, Sampled, Sampling, TokenGradient, TokenStats};
+use crate::{Draw, SampledToken, Sampling, TokenGradient, TokenStats};
 
 /// Weights are summed this many at a time in float32, and those sums in float64.
 const RUN: usize = 1024;
@@ -103,7 +103,7 @@ impl<'a> Distribution<'a> {
         kept
     }
 
-    fn sample(&self, uniform: f64, sampling: Sampling) -> Sampled {
+    fn sample(&self, uniform: f64, sampling: Sampling) -> SampledToken {
         let (token, mass) = if sampling.temperature == 0.0 || !self.total.is_finite() {
             (self.logits.iter().position(|&logit| logit == self.largest_logit).unwrap_or(0), 1.0)
         } else if sampling.top_k.is_none() && sampling.top_p >= 1.0 {
@@ -114,7 +114,7 @@ impl<'a> Distribution<'a> {
             (kept[self.passes(kept.iter().copied(), uniform * mass)], mass)
         };
         let drawn_log_prob = (self.log_weight(token) - mass.ln()).min(0.0) as f32;
-        Sampled { token: token as u32, stats: self.stats(token), drawn_log_prob }
+        SampledToken { token: token as u32, stats: self.stats(token), drawn_log_prob }
     }
 }
 
@@ -176,7 +176,7 @@ pub fn stats(logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<T
     Ok(read::<f32>(logits)?.par_chunks(vocabulary).zip(targets).map(describe).collect())
 }
 
-pub fn sample(logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<Sampled>> {
+pub fn sample(logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<SampledToken>> {
     let (rows, vocabulary) = logits.dims2()?;
     require!(draws.iter().all(|draw| draw.row < rows) && sampling.top_k != Some(0));
     let logits = read::<f32>(logits)?;

@@ -32,7 +32,7 @@ use products::Products;
 use crate::decode::composed;
 use crate::{
     Activation, AdamStep, Attended, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op, Pages, Qkv,
-    Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats,
+    Rotation, SampledToken, Sampling, Segments, TokenGradient, TokenStats,
 };
 
 /// In float32.
@@ -203,7 +203,7 @@ impl<K: OnCpu> Kernels for K {
         logits::backward(logits, rows, temperature, self.precision())
     }
 
-    fn sample(&self, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<Sampled>> {
+    fn sample(&self, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<SampledToken>> {
         logits::sample(logits, draws, sampling)
     }
 

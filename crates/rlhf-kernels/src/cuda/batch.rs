@@ -12,7 +12,7 @@ use super::launch::{Pointer, address};
 use super::logits::{DRAW_WORDS, draw_words};
 use crate::decode::Download;
 use crate::layout::cached;
-use crate::{DecodeBatch, DecodeRow, Draw, Heads, Sampled, Token, require};
+use crate::{DecodeBatch, DecodeRow, Draw, Heads, SampledToken, Token, require};
 
 /// As in `decode.cuh`.
 const DRAWN: u32 = 1 << 31;
@@ -144,7 +144,7 @@ pub fn download(cuda: &Cuda, batch: &DecodeBatch) -> Result<Box<dyn Download>> {
     let Some(staging) = pool.last().filter(|staging| Arc::strong_count(staging) == 1).cloned() else {
         candle_core::bail!("a step's tokens are read once")
     };
-    let (count, source) = (batch.rows.len() * Sampled::FIELDS, address(&batch.sampled)?);
+    let (count, source) = (batch.rows.len() * SampledToken::FIELDS, address(&batch.sampled)?);
     cuda.stream.context().bind_to_thread().w()?;
     // SAFETY: both sides have room for every row's draw, and nothing reads the staging memory until `done`.
     unsafe { sys::cuMemcpyDtoHAsync_v2(staging.start as _, source, 4 * count, cuda.stream.cu_stream()) }

@@ -4,7 +4,7 @@ use candle_core::{DType, Result, Tensor};
 
 use super::Cuda;
 use super::launch::{CHUNK, Grid, Pointer, WARP, launch, pointer};
-use crate::{Draw, Kernels, Sampled, Sampling, TokenGradient, TokenStats, require};
+use crate::{Draw, Kernels, SampledToken, Sampling, TokenGradient, TokenStats, require};
 
 /// `DIGITS` and `TOKEN_BITS` in `sample.cuh`.
 const MOST_THREADS: usize = 1024;
@@ -58,21 +58,21 @@ pub fn draw_words(Draw { row, uniform }: Draw, sampling: Sampling) -> [u32; DRAW
     [low, high, row as u32, top_k as u32, sharpness.to_bits(), sampling.top_p.to_bits()]
 }
 
-pub fn sample(cuda: &Cuda, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<Sampled>> {
+pub fn sample(cuda: &Cuda, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<SampledToken>> {
     let rows = logits.dim(0)?;
     require!(draws.iter().all(|draw| draw.row < rows) && sampling.top_k != Some(0));
-    let out = cuda.empty((draws.len(), Sampled::FIELDS), DType::F32)?;
+    let out = cuda.empty((draws.len(), SampledToken::FIELDS), DType::F32)?;
     let draws = Tensor::from_iter(draws.iter().flat_map(|&draw| draw_words(draw, sampling)), cuda.device())?;
     // SAFETY: each draw names a row that exists.
     unsafe { sample_into(cuda, &out, logits, pointer(&draws, DType::U32)?) }?;
-    Ok(out.to_vec2()?.iter().map(|fields| Sampled::from_fields(fields)).collect())
+    Ok(out.to_vec2()?.iter().map(|fields| SampledToken::from_fields(fields)).collect())
 }
 
 /// # Safety
 /// There is a draw for each row of `out`, and each names a row of `logits`.
 pub unsafe fn sample_into(cuda: &Cuda, out: &Tensor, logits: &Tensor, draws: Pointer) -> Result<()> {
     let ((count, fields), vocabulary) = (out.dims2()?, logits.dim(1)?);
-    require!(fields == Sampled::FIELDS && vocabulary < 1 << TOKEN_BITS);
+    require!(fields == SampledToken::FIELDS && vocabulary < 1 << TOKEN_BITS);
     let [to, from] = [pointer(out, DType::F32)?, pointer(logits, DType::F32)?];
     // SAFETY: the caller's promise.
     unsafe { launch!(cuda, "sample", Grid::of(count, MOST_THREADS), to, from, draws, vocabulary) }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use candle_core::{DType, Result, Tensor};
 
-use crate::{Heads, Kernels, Sampled, Sampling, require};
+use crate::{Heads, Kernels, SampledToken, Sampling, require};
 
 /// Tokens in a page of the KV cache.
 pub const PAGE: usize = 32;
@@ -42,7 +42,7 @@ pub struct DecodeBatch {
     pub(crate) cache: Vec<[Tensor; 2]>,
     pub(crate) rows: Vec<DecodeRow>,
     pub(crate) sampling: Sampling,
-    /// float32 `[most rows, Sampled::FIELDS]`
+    /// float32 `[most rows, SampledToken::FIELDS]`
     pub(crate) sampled: Tensor,
     /// What a GPU keeps of it, in a type of its own.
     #[cfg(feature = "cuda")]
@@ -65,7 +65,7 @@ impl DecodeBatch {
             cache: Vec::new(),
             rows: Vec::new(),
             sampling: Sampling::GREEDY,
-            sampled: Tensor::zeros((most_rows, Sampled::FIELDS), DType::F32, kernels.device())?,
+            sampled: Tensor::zeros((most_rows, SampledToken::FIELDS), DType::F32, kernels.device())?,
             #[cfg(feature = "cuda")]
             uploaded: Default::default(),
         };
@@ -120,9 +120,9 @@ pub struct PendingTokens(Box<dyn Download>);
 
 impl PendingTokens {
     /// With the time that a GPU spent on the step.
-    pub fn wait(self) -> Result<(Vec<Sampled>, Duration)> {
+    pub fn wait(self) -> Result<(Vec<SampledToken>, Duration)> {
         let (fields, time) = self.0.wait()?;
-        Ok((fields.chunks(Sampled::FIELDS).map(Sampled::from_fields).collect(), time))
+        Ok((fields.chunks(SampledToken::FIELDS).map(SampledToken::from_fields).collect(), time))
     }
 }
 

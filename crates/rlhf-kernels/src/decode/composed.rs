@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor};
 
 use super::{CacheQkv, DecodeBatch, DecodeRow, Op, PAGE, Token, slot};
-use crate::{Draw, Indices, Kernels, Pages, Qkv, Rotation, Sampled};
+use crate::{Draw, Indices, Kernels, Pages, Qkv, Rotation, SampledToken};
 
 pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Result<()> {
     let rows = &batch.rows;
@@ -59,7 +59,8 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
         }
         Op::Sample { logits } => {
             let draws: Vec<Draw> = (0..).zip(rows).map(|(row, at)| Draw { row, uniform: at.uniform }).collect();
-            let fields = kernels.sample(&own(logits)?, &draws, batch.sampling)?.into_iter().flat_map(Sampled::fields);
+            let fields =
+                kernels.sample(&own(logits)?, &draws, batch.sampling)?.into_iter().flat_map(SampledToken::fields);
             set(&batch.sampled, &Tensor::from_iter(fields, kernels.device())?.reshape((rows.len(), ()))?)
         }
     }
@@ -69,7 +70,7 @@ fn tokens(batch: &DecodeBatch) -> Result<Indices> {
     let earlier: Vec<Vec<f32>> = batch.sampled.to_vec2()?;
     let token = |row: &DecodeRow| match row.token {
         Token::Known(token) => token,
-        Token::Drawn(row) => Sampled::from_fields(&earlier[row]).token,
+        Token::Drawn(row) => SampledToken::from_fields(&earlier[row]).token,
     };
     Ok(batch.rows.iter().map(token).collect())
 }

@@ -8,7 +8,7 @@ use candle_core::{D, DType, Device, Result, Tensor};
 
 use crate::{
     Activation, AdamStep, Attended, Divergence, Draw, Gradient, Heads, Indices, Kernels, NormKind, NormWeights, Pages,
-    Qkv, Rotation, Sampled, Sampling, Segments, TokenGradient, TokenStats,
+    Qkv, Rotation, SampledToken, Sampling, Segments, TokenGradient, TokenStats,
 };
 
 pub struct Reference {
@@ -172,7 +172,7 @@ impl Kernels for Reference {
         ((from_log_prob + from_entropy)? / f64::from(temperature))?.to_dtype(self.precision)
     }
 
-    fn sample(&self, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<Sampled>> {
+    fn sample(&self, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<SampledToken>> {
         let temperature = sampling.stats_temperature();
         let draw_one = |draw: &Draw| {
             let row = logits.narrow(0, draw.row, 1)?;
@@ -196,7 +196,7 @@ impl Kernels for Reference {
             let token = kept[first_to_reach(&kept, draw.uniform)];
 
             let stats = self.token_stats(&row, &[token as u32], temperature)?[0];
-            Ok(Sampled { token: token as u32, stats, drawn_log_prob: (probs[token] / mass(&kept)).ln() as f32 })
+            Ok(SampledToken { token: token as u32, stats, drawn_log_prob: (probs[token] / mass(&kept)).ln() as f32 })
         };
         draws.iter().map(draw_one).collect()
     }

@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use rlhf_dist::Group;
-use rlhf_kernels::{Draw, Indices, PAGE, PendingTokens, Sampled};
+use rlhf_kernels::{Draw, Indices, PAGE, PendingTokens, SampledToken};
 
 use crate::arch::builder::{Head, Training};
 use crate::engine::cache::KvCache;
@@ -89,7 +89,11 @@ impl Engine {
     }
 
     /// Caches some responses, and draws the first token of each that is new.
-    fn prefill(&self, model: &Model, Prefill { inputs, writes, draws }: Prefill) -> Result<Vec<(ResponseId, Sampled)>> {
+    fn prefill(
+        &self,
+        model: &Model,
+        Prefill { inputs, writes, draws }: Prefill,
+    ) -> Result<Vec<(ResponseId, SampledToken)>> {
         let (Scheduler { config, cache, .. }, kernels) = (&self.scheduler, model.kernels());
         // Only the logits that predict the placeholder are wanted.
         let sequences: Vec<Sequence> = inputs.iter().map(|prompt| Sequence { prompt, response: &[0] }).collect();
@@ -111,7 +115,7 @@ impl Engine {
     }
 
     /// Launches a step, and gives the tokens of the one that is due.
-    fn decode(&mut self, model: &Model) -> Result<Vec<(ResponseId, Sampled)>> {
+    fn decode(&mut self, model: &Model) -> Result<Vec<(ResponseId, SampledToken)>> {
         self.decoding_since = Some(Instant::now());
         let (members, rows) = self.scheduler.next_rows(self.unread.as_ref().map_or(&[], |(members, _)| members))?;
         let Scheduler { config, cache, occupancy, .. } = &mut self.scheduler;

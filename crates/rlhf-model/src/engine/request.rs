@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rlhf_kernels::{PAGE, Sampled, Sampling};
+use rlhf_kernels::{PAGE, SampledToken, Sampling};
 
 use crate::pass::pack::Limits;
 use crate::random::StreamKey;
@@ -63,7 +63,7 @@ pub type ResponseId = (RequestId, usize);
 /// A response has one more token.
 pub struct Event {
     pub id: ResponseId,
-    pub sampled: Sampled,
+    pub sampled: SampledToken,
     /// Whether that ends it: as an end token, and by reaching the limit.
     pub is_end_token: bool,
     pub is_at_limit: bool,

@@ -1,7 +1,7 @@
 //! Samples a batch of requests to its end, on an engine of its own.
 
 use anyhow::{Result, ensure};
-use rlhf_kernels::Sampled;
+use rlhf_kernels::SampledToken;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Engine;
@@ -10,13 +10,13 @@ use crate::model::Model;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Completion {
-    pub tokens: Vec<Sampled>,
+    pub tokens: Vec<SampledToken>,
     /// Whether it reached the limit without ending.
     pub truncated: bool,
 }
 
 /// Says whether a response ends with these tokens, besides by an end token.
-pub type Stop<'a> = &'a dyn Fn(&[Sampled]) -> Result<bool>;
+pub type Stop<'a> = &'a dyn Fn(&[SampledToken]) -> Result<bool>;
 
 impl Model {
     /// [`sample_until`](Self::sample_until), where only end tokens end a response.

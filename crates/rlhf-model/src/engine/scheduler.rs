@@ -10,7 +10,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use rand::Rng;
 use rand_chacha::ChaCha8Rng;
-use rlhf_kernels::{DecodeRow, Draw, PAGE, Sampled, Token, slot};
+use rlhf_kernels::{DecodeRow, Draw, PAGE, SampledToken, Token, slot};
 
 use crate::engine::cache::KvCache;
 use crate::engine::request::{EngineConfig, Event, Occupancy, PASS_SHARE, Request, RequestId, ResponseId};
@@ -177,7 +177,7 @@ impl Scheduler {
     }
 
     /// Gives a response its next token, unless it has ended.
-    pub fn extend(&mut self, id: ResponseId, sampled: Sampled) -> Result<Option<Event>> {
+    pub fn extend(&mut self, id: ResponseId, sampled: SampledToken) -> Result<Option<Event>> {
         let Some(response) = self.running.get_mut(&id).or_else(|| self.waiting.get_mut(&id)) else { return Ok(None) };
         ensure!(
             sampled.stats.log_prob.is_finite(),

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use rlhf_data::Tokenizer;
-use rlhf_model::Sampled;
+use rlhf_model::SampledToken;
 
 pub struct StopTexts<'a> {
     texts: &'a [String],
@@ -30,8 +30,8 @@ impl<'a> StopTexts<'a> {
     }
 
     /// Whether the last token completes a text, given that none before it has.
-    pub fn end(&self, tokens: &[Sampled]) -> Result<bool> {
-        let Some(&Sampled { token, .. }) = tokens.last() else { return Ok(false) };
+    pub fn end(&self, tokens: &[SampledToken]) -> Result<bool> {
+        let Some(&SampledToken { token, .. }) = tokens.last() else { return Ok(false) };
         if self.special.contains(&token) || !self.could_complete(token)? {
             return Ok(self.special.contains(&token));
         }
