@@ -7,6 +7,7 @@ mod attention;
 mod attention_backward;
 mod bfloat;
 mod dispatch;
+mod divergence;
 mod element;
 mod elementwise;
 mod gemm;
@@ -31,8 +32,8 @@ use products::Products;
 
 use crate::decode::composed;
 use crate::{
-    Activation, AdamStep, Attended, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op, Pages, Qkv,
-    Rotation, SampledToken, Sampling, Segments, TokenGradient, TokenStats,
+    Activation, AdamStep, Attended, DecodeBatch, Divergence, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op,
+    Pages, Qkv, Rotation, SampledToken, Sampling, Segments, TokenGradient, TokenStats,
 };
 
 /// In float32.
@@ -201,6 +202,18 @@ impl<K: OnCpu> Kernels for K {
 
     fn token_stats_backward(&self, logits: Tensor, rows: &[TokenGradient], temperature: f32) -> Result<Tensor> {
         logits::backward(logits, rows, temperature, self.precision())
+    }
+
+    fn divergence(
+        &self,
+        logits: Tensor,
+        teacher: &Tensor,
+        weights: &[f32],
+        kind: Divergence,
+        temperature: f32,
+    ) -> Result<(Vec<f32>, Tensor)> {
+        let values = divergence::divergence(&logits, teacher, weights, kind, temperature)?;
+        Ok((values, if self.precision() == DType::F32 { logits } else { self.convert(&logits, self.precision())? }))
     }
 
     fn sample(&self, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<SampledToken>> {

@@ -1,6 +1,7 @@
 //! The CPU kernels against the reference ones, at the machine's vector width and two emulated ones; and the self-check.
 
 mod bfloat;
+mod divergence;
 
 use std::sync::Arc;
 

@@ -5,7 +5,6 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use rlhf_core::Needs;
 use rlhf_data::{Episode, PolicyStats};
-use rlhf_model::DType;
 use rlhf_settings::Settings;
 use rlhf_track::Metrics;
 use rlhf_track::statistics::mean;

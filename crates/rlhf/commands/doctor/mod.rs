@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use candle_core::{DType, Tensor};
 use rlhf_dist::{Group, World, find_mpi};
 use rlhf_kernels::check::{self, FEWEST_ROUNDS, ModelShape};
-use rlhf_kernels::{Cpu, Kernels, gpu};
+use rlhf_kernels::{Cpu, CpuBf16, Kernels, gpu};
 use rlhf_settings::Device;
 use rlhf_track::console::result;
 
@@ -76,12 +76,14 @@ pub fn run(arguments: &Arguments, World { all: world, placement, .. }: World) ->
         "--kernels are a GPU's, and none is used; leave it out"
     );
     let on_gpus =
-        ordinals.iter().flat_map(|&ordinal| [DType::BF16, DType::F32].map(|precision| Some((ordinal, precision))));
+        ordinals.iter().flat_map(|&ordinal| [DType::BF16, DType::F32].map(|precision| (Some(ordinal), precision)));
+    let on_cpu = [(None, DType::F32), (None, DType::BF16)].into_iter().filter(|_| ordinals.is_empty());
     let mut faults = 0;
-    for (at, device) in on_gpus.chain(ordinals.is_empty().then_some(None)).enumerate() {
+    for (at, device) in on_gpus.chain(on_cpu).enumerate() {
         let kernels = match device {
-            Some((ordinal, precision)) => gpu::open(ordinal, precision, arguments.kernels.as_deref())?,
-            None => Arc::new(Cpu),
+            (Some(ordinal), precision) => gpu::open(ordinal, precision, arguments.kernels.as_deref())?,
+            (None, DType::F32) => Arc::new(Cpu),
+            (None, _) => Arc::new(CpuBf16::fastest()),
         };
         device::require_one_each(&*kernels, world)?;
         result(format!("\nKernels against their references, on {}", device::describe(&*kernels)));
