@@ -27,7 +27,7 @@ pub struct Config {
     pub(crate) stored: BTreeSet<String>,
     pub(crate) switches: verl::Switches,
     /// For each reason, the keys as the user spelt them.
-    not_applying: BTreeMap<String, Vec<String>>,
+    pub(crate) not_applying: BTreeMap<String, Vec<String>>,
     /// Keys and sections that this run has no use for.
     unused: Vec<String>,
     /// Keys and sections that verl's keys have set otherwise than they did in release 0.1.0.

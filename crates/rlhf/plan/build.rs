@@ -60,7 +60,7 @@ impl Job {
         Ok(match recipe {
             Recipe::Ppo { algorithm, .. } => {
                 let critic = others.critic.map(|model| self.learner("critic", model, &settings.critic.learning, steps));
-                let reference = others.reference.map(ReferencePolicy::new);
+                let [reference, teacher] = [others.reference, others.teacher].map(|it| it.map(ReferencePolicy::new));
                 Box::new(Ppo {
                     settings,
                     algorithm: *algorithm,
@@ -68,6 +68,7 @@ impl Job {
                     actor,
                     critic,
                     reference,
+                    teacher,
                     total_steps: steps,
                 })
             }

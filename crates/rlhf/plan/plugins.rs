@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use rlhf_core::Needs;
 use rlhf_host::{Descriptor, Instance, Kind, Origin, Registry, Spec};
 use rlhf_settings::{BypassLoss, Config};
 use rlhf_track::secrets::Secrets;
-use rlhf_train::ppo::{Algorithm, KlTerm};
+use rlhf_train::ppo::{Algorithm, Distillation, KlTerm};
 use serde_json::{Value, json};
 
 pub fn start_algorithm(config: &mut Config, registry: &Registry) -> Result<Algorithm> {
@@ -28,7 +29,30 @@ pub fn start_algorithm(config: &mut Config, registry: &Registry) -> Result<Algor
         policy_loss: start_one(config, registry, "policy_loss")?,
         kl_in_loss: start_kl(config, registry, switches.kl_in_loss || is_in_reserve, "kl", "loss")?,
         kl_in_reward: start_kl(config, registry, switches.kl_in_reward, "reward_kl", "reward")?,
+        distillation: config
+            .settings
+            .teacher
+            .path
+            .is_some()
+            .then(|| start_distillation(config, registry))
+            .transpose()?,
     })
+}
+
+fn start_distillation(config: &mut Config, registry: &Registry) -> Result<Distillation> {
+    let (teacher, estimator) = (config.settings.teacher.clone(), start_one(config, registry, "teacher_kl")?);
+    let policy_loss = teacher.use_policy_gradient.then(|| start_one(config, registry, "teacher_loss")).transpose()?;
+    ensure!(
+        policy_loss.is_some() || estimator.descriptor().name != "kl",
+        "the gradient of k1 does not depend on the teacher; set teacher.use_policy_gradient=true, or choose k3"
+    );
+    ensure!(
+        policy_loss
+            .as_ref()
+            .is_none_or(|loss| [Needs::MINI_BATCH, Needs::REFERENCE].iter().all(|&it| !loss.descriptor().needs(it))),
+        "plugins.teacher_loss gets neither a look at the whole mini-batch nor the reference; choose another"
+    );
+    Ok(Distillation { estimator, policy_loss, max_clamp: teacher.max_clamp.map_or(f32::INFINITY, |most| most as f32) })
 }
 
 fn start_kl(config: &mut Config, registry: &Registry, is_on: bool, slot: &str, place: &str) -> Result<Option<KlTerm>> {

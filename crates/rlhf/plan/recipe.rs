@@ -84,6 +84,10 @@ impl Recipe {
             Self::Preference(loss) => loss.descriptor().needs(Needs::REFERENCE),
             Self::Sft | Self::Distill => false,
         };
+        let needs_teacher = match self {
+            Self::Ppo { algorithm, .. } => algorithm.distillation.is_some(),
+            other => matches!(other, Self::Distill),
+        };
         let Settings { model, critic, reference, teacher, .. } = settings;
         if needs_reference && matches!(self, Self::Preference(_)) {
             // So that the run's settings still name it when they are used to validate the trained model.
@@ -92,7 +96,7 @@ impl Recipe {
         Ok(Others {
             critic: self.advantage_needs(Needs::VALUES).then(|| locate(&mut critic.path, false)).transpose()?,
             reference: needs_reference.then(|| locate(&mut reference.path, false)).transpose()?,
-            teacher: matches!(self, Self::Distill).then(|| locate(&mut teacher.path, true)).transpose()?,
+            teacher: needs_teacher.then(|| locate(&mut teacher.path, true)).transpose()?,
         })
     }
 

@@ -24,7 +24,10 @@ impl Plan {
             let estimator = &algorithm.advantage.descriptor().name;
             unless(self.others.critic.is_some(), &["critic"], &format!("`{estimator}` uses no critic"));
         }
-        unless(self.others.teacher.is_some(), &["teacher"], "there is no teacher outside `rlhf distill`");
+        let of_teachers = ["teacher", "plugins.teacher_kl", "plugins.teacher_loss"];
+        unless(self.others.teacher.is_some(), &of_teachers, "there is no teacher");
+        unless(settings.teacher.use_policy_gradient, &["plugins.teacher_loss"], "teacher.use_policy_gradient is off");
+        unless(settings.teacher.use_task_rewards, &["teacher.coef"], "the teacher's term is the whole loss");
         unless(!self.rewards.is_empty() || has_libraries, &["reward.timeout"], "every row has a stored reward");
         unless(self.others.reference.is_some(), &["reference"], "no KL term is on");
         unless(
@@ -110,11 +113,13 @@ fn set_aside_for_objective(config: &mut Config) {
         plugins.policy_loss plugins.kl plugins.kl_control plugins.reward_kl plugins.reward_kl_control \
         actor.entropy_coeff rollout.recompute_log_probs rollout.dump_dir val.dump_dir val.show guard.target_kl \
         guard.max_kl guard.min_entropy_ratio guard.rollback_kl_coef guard.max_truncated guard.max_growth \
-        guard.critic_patience guard.max_size_ratio guard.min_sample_size data.answer_key data.reward_fn_key";
+        guard.critic_patience guard.max_size_ratio guard.min_sample_size data.answer_key data.reward_fn_key \
+        teacher.coef teacher.use_task_rewards teacher.use_policy_gradient teacher.max_clamp plugins.teacher_kl \
+        plugins.teacher_loss";
     const OF_SAMPLING: &str = "rollout val.n val.temperature val.top_k val.top_p data.ignore_responses";
     let objective = config.settings.objective;
     let keys: &[&str] = match objective {
-        Objective::Ppo => &["plugins.preference_loss data.min_reward data.filter_unusable_rows"],
+        Objective::Ppo => &["plugins.preference_loss data.min_reward data.filter_unusable_rows teacher.divergence"],
         Objective::Sft => &[OF_PPO, OF_SAMPLING, "plugins.preference_loss reference"],
         Objective::Reward | Objective::Dpo => {
             &[OF_PPO, OF_SAMPLING, "data.min_reward actor.loss_agg_mode actor.loss_scale_factor"]

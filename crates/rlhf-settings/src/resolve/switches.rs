@@ -24,6 +24,7 @@ impl Config {
         self.switch_lengths(&switches);
         self.switch_reward_function(&switches);
         self.switch_reward_model(&switches)?;
+        self.switch_distillation(&switches)?;
         self.switch_overlong_buffer(&switches)?;
         self.switch_strategies(&switches)?;
         self.switch_checkpoints(switches)
@@ -101,6 +102,33 @@ impl Config {
         };
         self.settings.reward.model.path = None;
         self.set_aside(&["reward.model"], reason);
+        Ok(())
+    }
+
+    fn switch_distillation(&mut self, switches: &Switches) -> Result<()> {
+        if !switches.distillation.unwrap_or(!self.is_verls("teacher.path")) {
+            self.settings.teacher.path = None;
+            self.set_aside(&["teacher", "plugins.teacher_kl", "plugins.teacher_loss"], "distillation.enabled is off");
+            return Ok(());
+        } else if switches.distillation.is_none() {
+            return Ok(());
+        }
+        let is_teacher = |key: &String| key.starts_with("distillation.") && key.ends_with(".model_path");
+        ensure!(
+            self.settings.teacher.path.is_some() && !self.not_applying.values().flatten().any(is_teacher),
+            "distillation needs one teacher, and rlhf does not support several; set only \
+             distillation.teacher_models.teacher_model.model_path"
+        );
+        ensure!(
+            self.settings
+                .plugins
+                .slot("teacher_kl")?
+                .specs
+                .iter()
+                .all(|spec| spec.name.as_deref() != Some("forward_kl_topk")),
+            "rlhf does not support loss_mode=forward_kl_topk; `rlhf distill teacher.divergence=forward_kl` takes that \
+             KL over the whole vocabulary"
+        );
         Ok(())
     }
 

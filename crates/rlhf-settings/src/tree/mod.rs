@@ -74,10 +74,19 @@ section! {
 
 section! {
     Teacher {
-        /// The model to distil. It must have the student's tokenizer.
+        /// The model to distil, which must have the student's tokenizer. In `rlhf train` it adds verl's distillation
+        /// term to the loss.
         path: Option<String> = None;
         /// What `rlhf distill` lowers, over the whole vocabulary: `reverse_kl`, `forward_kl` or `jensen_shannon`.
         divergence: Divergence = Divergence::ReverseKl;
+        /// In `rlhf train`: the weight of the teacher's term beside the task's loss.
+        coef: f64 = 1.0 => not_negative;
+        /// In `rlhf train`: false leaves the teacher's term as the whole loss.
+        use_task_rewards: bool = true;
+        /// In `rlhf train`: take each token's estimate as minus its advantage, in place of differentiating it.
+        use_policy_gradient: bool = false;
+        /// In `rlhf train`: the largest size of a token's estimate.
+        max_clamp: Option<f64> = None => positive;
         /// Keep its weights in host memory while it is idle.
         param_offload: bool = false;
     }

@@ -73,6 +73,8 @@ impl Default for Plugins {
                 Some("fixed_kl"),
                 "Sets the coefficient of the KL in the reward.",
             ),
+            slot("teacher_kl", Kind::Kl, Some("low_var_kl"), "Estimates the KL to a teacher, in `rlhf train`."),
+            slot("teacher_loss", Kind::PolicyLoss, Some("vanilla"), "The loss of `teacher.use_policy_gradient`."),
             slot(
                 "parallel",
                 Kind::Parallel,

@@ -14,6 +14,8 @@ section! {
         do_sample: Option<bool> = None;
         /// Needed, as in verl, for its keys to turn `reward.model.path` on.
         reward_model: Option<bool> = None;
+        /// Needed, as in verl, for its keys to turn `teacher.path` on.
+        distillation: Option<bool> = None;
         /// `reward.function.manager`. The overlong buffer needs `dapo`.
         reward_manager: Option<RewardManager> = None;
         /// Under `dapo`, adds the shaper `length_penalty`.

@@ -14,6 +14,16 @@ pub const ALIASES: &[(&str, &str)] = &[
     ("A.model.enable_gradient_checkpointing", "actor.recompute"),
     ("A.ref.model.path", "reference.path"),
     ("A.ref.fsdp_config.param_offload", "reference.param_offload"),
+    ("distillation.enabled", "verl.distillation"),
+    ("distillation.teacher_models.teacher_model.model_path", "teacher.path"),
+    ("distillation.distillation_loss.loss_mode", "plugins.teacher_kl"),
+    ("distillation.distillation_loss.distillation_loss_coef", "teacher.coef"),
+    ("distillation.distillation_loss.use_task_rewards", "teacher.use_task_rewards"),
+    ("distillation.distillation_loss.use_policy_gradient", "teacher.use_policy_gradient"),
+    ("distillation.distillation_loss.loss_max_clamp", "teacher.max_clamp"),
+    ("distillation.distillation_loss.policy_loss_mode", "plugins.teacher_loss"),
+    ("distillation.distillation_loss.clip_ratio_low", "plugins.teacher_loss.clip_ratio_low"),
+    ("distillation.distillation_loss.clip_ratio_high", "plugins.teacher_loss.clip_ratio_high"),
     ("A.rollout.gpu_memory_utilization", "rollout.gpu_memory_utilization"),
     ("A.rollout.enforce_eager", "verl.eager"),
     ("A.rollout.n", "rollout.n"),
@@ -194,7 +204,6 @@ pub const LACKING: &[(&str, &str)] = &[
         "quantisation and multi-token prediction",
         "*.qat.enable=false *.qat_implementation=none A.rollout.quantization *.model.mtp.enable=false",
     ),
-    ("distillation", "distillation.enabled=false"),
     ("preference feedback", "algorithm.use_pf_ppo=false"),
     (
         "asynchronous, greedy, oversampled or replayed rollouts",
@@ -250,7 +259,8 @@ pub const NOT_APPLYING: &[(&str, &str)] = &[
          *.trust_remote_code *.override_config.attn_implementation *reward_model.rollout.* *reward_model.nnodes \
          *reward_model.n_gpus_per_node *reward_model.enable_resource_pool ray_kwargs.* ray_init.* trainer.ray_* \
          trainer.use_v1 trainer.use_legacy_worker_impl global_profiler.* *.profiler.* transfer_queue.* hydra.* \
-         *._target_ *.fsdp_config.* critic.fsdp.* A.nccl_timeout",
+         *._target_ *.fsdp_config.* critic.fsdp.* A.nccl_timeout distillation.*.inference.* distillation.n* \
+         distillation.*.num_replicas",
     ),
     ("the weights are read from `model.path`", "*.megatron.*dist_checkpointing*"),
     (

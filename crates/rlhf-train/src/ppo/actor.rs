@@ -75,7 +75,7 @@ impl Ppo<'_> {
     }
 }
 
-/// `policy loss - entropy_coeff × entropy + kl_coefficient × KL`
+/// `policy loss - entropy_coeff × entropy + kl_coefficient × KL`, and any teacher's term.
 struct ActorLoss<'a> {
     algorithm: &'a mut Algorithm,
     settings: &'a Settings,
@@ -126,7 +126,8 @@ impl ActorLoss<'_> {
 
                 let entropy_coeff = self.settings.actor.entropy_coeff;
                 let entropy: f64 = weigh(&inputs.weights, &inputs.entropy).sum();
-                let d_entropy: Vec<f32> = inputs.weights.iter().map(|weight| -entropy_coeff as f32 * weight).collect();
+                let mut d_entropy: Vec<f32> =
+                    inputs.weights.iter().map(|weight| -entropy_coeff as f32 * weight).collect();
                 tally.metrics.add("actor/entropy_loss", entropy);
                 loss -= entropy_coeff * entropy;
 
@@ -139,6 +140,18 @@ impl ActorLoss<'_> {
                     tally.metrics.add("actor/kl_loss", kl);
                     tally.reference_kl += aggregator.token_mean(tokens.values, &inputs.flat.mask);
                     loss += self.kl_coefficient * kl;
+                }
+
+                if let Some(term) = &mut self.algorithm.distillation {
+                    let teacher = inputs.flat.gather(&experience.teacher_log_probs);
+                    let (value, slopes) = term.loss(&inputs, &teacher, aggregator, &mut tally.metrics)?;
+                    let mut weight = self.settings.teacher.coef;
+                    if !self.settings.teacher.use_task_rewards {
+                        (loss, weight) = (0.0, 1.0);
+                        [&mut d_log_probs, &mut d_entropy].into_iter().for_each(|all| all.fill(0.0));
+                    }
+                    d_log_probs.iter_mut().zip(slopes).for_each(|(sum, slope)| *sum += weight as f32 * slope);
+                    loss += weight * value;
                 }
 
                 tally.loss += loss;

@@ -4,11 +4,14 @@ use anyhow::Result;
 use rlhf_core::Needs;
 use rlhf_host::Instance;
 
+use super::distillation::Distillation;
+
 pub struct Algorithm {
     pub advantage: Instance,
     pub policy_loss: Instance,
     pub kl_in_loss: Option<KlTerm>,
     pub kl_in_reward: Option<KlTerm>,
+    pub distillation: Option<Distillation>,
 }
 
 pub struct KlTerm {
@@ -36,6 +39,10 @@ impl Algorithm {
             all.extend(
                 term.iter_mut().flat_map(|term| slots.into_iter().zip([&mut term.estimator, &mut term.control])),
             );
+        }
+        if let Some(Distillation { estimator, policy_loss, .. }) = &mut self.distillation {
+            all.push(("teacher_kl", estimator));
+            all.extend(policy_loss.as_mut().map(|loss| ("teacher_loss", loss)));
         }
         all
     }

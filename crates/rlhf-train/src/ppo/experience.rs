@@ -14,6 +14,7 @@ pub struct Experience<'a> {
     /// Under the policy at the start of the step.
     pub old: Column<PolicyStats>,
     pub ref_log_probs: Column<f32>,
+    pub teacher_log_probs: Column<f32>,
     pub values: Column<f32>,
     pub importance: Column<f32>,
     pub advantages: Column<f32>,
@@ -32,6 +33,7 @@ impl<'a> Experience<'a> {
             rewards: episodes.iter().map(|episode| episode.score.rewards.clone()).collect(),
             old: vec![Vec::new(); episodes.len()],
             ref_log_probs: empty(),
+            teacher_log_probs: empty(),
             values: empty(),
             importance: empty(),
             advantages: empty(),

@@ -4,6 +4,7 @@ mod actor;
 mod advantages;
 mod algorithm;
 mod critic;
+mod distillation;
 mod experience;
 mod loss_inputs;
 mod old_policy;
@@ -18,6 +19,7 @@ use rlhf_settings::Settings;
 use rlhf_track::Step;
 
 pub use self::algorithm::{Algorithm, KlTerm};
+pub use self::distillation::Distillation;
 use self::experience::Experience;
 use crate::correction::Correction;
 use crate::learner::{KlCoefficients, Learner, UpdateLimits};
@@ -31,6 +33,7 @@ pub struct Ppo<'a> {
     pub actor: Learner,
     pub critic: Option<Learner>,
     pub reference: Option<ReferencePolicy>,
+    pub teacher: Option<ReferencePolicy>,
     pub total_steps: usize,
 }
 
@@ -48,6 +51,11 @@ impl Objective for Ppo<'_> {
         if let Some(reference) = &mut self.reference {
             let temperature = self.settings.rollout.temperature;
             experience.ref_log_probs = reference.log_probs(&batch.episodes, &self.actor.splitter, temperature)?;
+        }
+
+        if let Some(teacher) = &mut self.teacher {
+            // As in verl, the temperature is the student's alone.
+            experience.teacher_log_probs = teacher.log_probs(&batch.episodes, &self.actor.splitter, 1.0)?;
         }
 
         step.enter("values")?;
@@ -94,6 +102,9 @@ impl Objective for Ppo<'_> {
 
     fn flops(&self) -> u64 {
         let learners = self.learners().into_iter().map(|learner| &learner.model);
-        learners.chain(self.reference.iter().map(|each| &each.model)).map(|model| model.flops.linear()).sum()
+        learners
+            .chain(self.reference.iter().chain(&self.teacher).map(|each| &each.model))
+            .map(|model| model.flops.linear())
+            .sum()
     }
 }

@@ -6,7 +6,7 @@ mod fit;
 use anyhow::Result;
 use rlhf_core::{Plan, Sharded};
 use rlhf_model::{Config, Footprint, Options, Training};
-use rlhf_settings::{Learning, Section, Settings};
+use rlhf_settings::{Learning, Objective, Section, Settings};
 use rlhf_track::statistics::GB;
 
 pub use self::budget::Budget;
@@ -95,7 +95,7 @@ impl Sizing {
             budget.add_model(config, &options, shares_base, learning.optimizer_offload, tokens)?;
         }
         let Lengths { is_offline, mean, .. } = self.lengths;
-        if let Some((teacher, _)) = &self.others.teacher {
+        if let Some((teacher, _)) = self.others.teacher.as_ref().filter(|_| settings.objective == Objective::Distill) {
             let [passes, tokens] =
                 self.passes(settings.actor.learning.mini_batch_size, &settings.actor.learning, settings);
             budget.add_teaching(teacher, passes * tokens, tokens);
