@@ -16,6 +16,7 @@ mod hub;
 mod manual;
 mod memory;
 mod models;
+mod objectives;
 mod plugins;
 mod python;
 mod recipes;
@@ -26,6 +27,7 @@ mod settings;
 mod tokens;
 mod tracking;
 mod training;
+mod transcripts;
 
 use common::Sandbox;
 use proptest::test_runner::{Config, RngSeed};
