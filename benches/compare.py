@@ -19,10 +19,12 @@ from pathlib import Path
 
 PEERS = Path(__file__).resolve().parent / "peers"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-COMMON = f"model.path={MODEL} data.shuffle=false checkpoint.at_end=false --plugin low_var_kl"
+COMMON = f"model.path={MODEL} data.shuffle=false checkpoint.at_end=false"
 FIXED_LENGTH = "data.max_response_length=64 rollout.ignore_eos=true"
 PRECISIONS = ["float32", "bfloat16"]
-PPO = "--plugin gae data.batch_size=16 actor.mini_batch_size=8"
+PPO = "--plugin gae --plugin low_var_kl data.batch_size=16 actor.mini_batch_size=8"
+GRPO = "--plugin grpo --plugin low_var_kl data.batch_size=4 rollout.n=8"
+TRL = "trl_offline.py"
 
 
 @dataclass
@@ -35,7 +37,9 @@ class Workload:
 WORKLOADS = {
     "ppo": Workload("train.parquet", f"{PPO} {FIXED_LENGTH}", "torch_ppo.py --mini-batch 8 --ignore-eos"),
     "offline": Workload("solutions.parquet", PPO, "torch_ppo.py --mini-batch 8"),
-    "grpo": Workload("train.parquet", f"--plugin grpo data.batch_size=4 rollout.n=8 {FIXED_LENGTH}", "trl_grpo.py"),
+    "grpo": Workload("train.parquet", f"{GRPO} {FIXED_LENGTH}", "trl_grpo.py"),
+    "sft": Workload("sft.jsonl", "objective=sft", f"{TRL} --objective sft --batch 16 --micro-batch 2"),
+    "dpo": Workload("dpo.jsonl", "objective=dpo data.batch_size=8", f"{TRL} --objective dpo --batch 8 --micro-batch 1"),
 }
 
 
@@ -85,6 +89,20 @@ def build() -> str:
     command = ["cargo", "build", "--release", "--message-format=json-render-diagnostics"]
     output = subprocess.run(command, cwd=PEERS.parent, check=True, stdout=subprocess.PIPE, text=True).stdout
     return next(str(path) for line in output.splitlines() if (path := json.loads(line).get("executable")))
+
+
+def gather_data(binary: str, source: Path, folder: Path) -> None:
+    """Links to the data, and adds a demonstration and a pair for each problem that has a right and a wrong solution."""
+    for name in ["train.parquet", "solutions.parquet"]:
+        (folder / name).symlink_to((source / name).resolve())
+    shown = subprocess.check_output([binary, "data", "show", "--json", folder / "solutions.parquet"], text=True)
+    solutions: dict[str, dict[bool, object]] = {}
+    for each in map(json.loads, shown.splitlines()):
+        reply = [{"role": "assistant", "content": each["response"]}]
+        solutions.setdefault(json.dumps(each["prompt"]), {})[each["reward"] > 0] = reply
+    mixed = [(json.loads(prompt), sides[True], sides[False]) for prompt, sides in solutions.items() if len(sides) == 2]
+    for name, columns in [("sft", ["prompt", "completion"]), ("dpo", ["prompt", "chosen", "rejected"])]:
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(dict(zip(columns, each))) + "\n" for each in mixed))
 
 
 def ours(binary: str, workload: Workload, data: Path, steps: int, precision: str) -> Run:
@@ -146,7 +164,8 @@ def main() -> None:
     parser.add_argument("--llama-bench", type=Path, help="llama.cpp's llama-batched-bench, to time it beside `ppo`")
     parser.add_argument("--binary", help="the rlhf to measure; by default this checkout is built")
     args = parser.parse_args()
-    binary = args.binary or build()
+    binary, folder = args.binary or build(), tempfile.TemporaryDirectory()
+    gather_data(binary, args.data, data := Path(folder.name))
 
     [rates] = measure(PEERS / "run", PEERS / "product_rate.py").steps
     print("PyTorch's best product:", ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {name}" for name, rate in rates.items()))
@@ -159,8 +178,8 @@ def main() -> None:
     row(*["---"] * len(header.split("|")))
     for name in args.only:
         workload = WORKLOADS[name]
-        sides = {each: Side(partial(ours, binary, workload, args.data, args.steps, each)) for each in args.precision}
-        peers = {each: Side(partial(theirs, workload, args.data, args.steps, each)) for each in peer_precisions}
+        sides = {each: Side(partial(ours, binary, workload, data, args.steps, each)) for each in args.precision}
+        peers = {each: Side(partial(theirs, workload, data, args.steps, each)) for each in peer_precisions}
         faster = race(sides, peers, args.rounds)
         them = peers[faster]
         for precision, us in sides.items():

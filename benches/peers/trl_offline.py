@@ -1,0 +1,55 @@
+"""SFT and DPO peers: TRL's own trainers, on rows of JSON. Prints one JSON line a step."""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from transformers import PrinterCallback, TrainerCallback
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("data", type=Path)
+parser.add_argument("--objective", choices=["sft", "dpo"], required=True)
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--steps", type=int, default=3)
+parser.add_argument("--batch", type=int, required=True)
+parser.add_argument("--micro-batch", type=int, required=True)
+parser.add_argument("--bf16", action="store_true", help="mixed precision on the CPU too")
+args = parser.parse_args()
+
+
+class StepTimer(TrainerCallback):
+    def on_step_begin(self, *_: object, **__: object) -> None:
+        self.started = time.perf_counter()
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        print(json.dumps({"timing_s/step": round(time.perf_counter() - self.started, 2)}), flush=True)
+
+
+rows = [json.loads(line) for line in args.data.read_text().splitlines()[: args.steps * args.batch]]
+Config, Trainer = {"sft": (SFTConfig, SFTTrainer), "dpo": (DPOConfig, DPOTrainer)}[args.objective]
+with tempfile.TemporaryDirectory() as out:
+    config = Config(
+        output_dir=out,
+        model_init_kwargs={"dtype": "float32"},
+        use_cpu=not torch.cuda.is_available(),
+        bf16=args.bf16,
+        gradient_checkpointing=False,
+        optim="adamw_torch_fused",
+        max_steps=args.steps,
+        per_device_train_batch_size=args.micro_batch,
+        gradient_accumulation_steps=args.batch // args.micro_batch,
+        learning_rate=1e-6,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    trainer = Trainer(args.model, args=config, train_dataset=Dataset.from_list(rows), callbacks=[StepTimer()])
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
