@@ -14,7 +14,7 @@ KINDS = {
     "a colour": "red blue green yellow purple black white pink brown grey violet crimson",
     "a country": "France Japan Brazil Canada Egypt India Spain Kenya Italy Mexico Norway China",
 }
-SIZES = {"demonstrations": 480, "pairs": 800, "prompts": 320, "test": 128}
+SIZES = {"demonstrations": 480, "pairs": 480, "prompts": 320, "test": 128}
 
 
 def questions(rng: random.Random) -> list[tuple[str, str, str]]:

@@ -1,8 +1,11 @@
 //! `rlhf sft`, `reward`, `dpo` and `distill` have all that PPO has. `tests/reference` compares their numbers with TRL's.
 
+use std::path::Path;
+use std::process::Command;
+
 use serde_json::{Value, json};
 
-use crate::common::{Sandbox, column, number, read_json, tensors};
+use crate::common::{Sandbox, column, number, read_json, repository, succeed, tensors};
 use crate::{OFFLINE, ONLINE, PAIRS, without_timing};
 
 const SMALL: &str = "model.path=models/llama data.batch_size=4 actor.lr=1e-2 actor.eps=1e-2";
@@ -213,4 +216,36 @@ fn what_belongs_to_another_command_is_refused_by_name() {
     }
     let listed = sandbox.run(&format!("sft {chats} --plugin grpo critic.lr=1 rollout.n=2 --dry-run")).stderr;
     assert!(listed.contains("no use for them: critic.lr, --plugin grpo, rollout.n"), "{listed}");
+}
+
+#[test]
+#[ignore = "needs the peers' Python"]
+fn transformers_and_peft_score_with_a_reward_model_as_it_was_trained() {
+    const SCRIPT: &str = "import json, sys, torch
+from peft import AutoPeftModelForSequenceClassification as Adapted
+from transformers import AutoModelForSequenceClassification as Whole, AutoTokenizer
+run, rows = sys.argv[1], [json.loads(line) for line in open(sys.argv[2])]
+tokenizer = AutoTokenizer.from_pretrained(run + '/model')
+def score(model, chat):
+    return model(**tokenizer.apply_chat_template(chat, return_tensors='pt', return_dict=True)).logits.item()
+for model in [Whole.from_pretrained(run + '/model'), Adapted.from_pretrained(run + '/adapter', num_labels=1)]:
+    print(sum(score(model, r['prompt'] + r['chosen']) - score(model, r['prompt'] + r['rejected']) for r in rows) / len(rows))";
+    let sandbox = Sandbox::new();
+    sandbox.run(&format!("{} model.lora_rank=4 trainer.steps=6 --out run", job(COMMANDS[1])));
+    let mut python = Command::new(repository("benches/peers/run"));
+    let printed = succeed(python.current_dir(sandbox.path("")).args(["-c", SCRIPT, "run", COMMANDS[1].1])).stdout;
+    let want = number(&sandbox.metrics("run")[6], "val-aux/reward/margin/mean@1");
+    let got: Vec<f64> = printed.lines().map(|line| line.parse().unwrap()).collect();
+    assert!(want > 0.1 && got.len() == 2 && got.iter().all(|got| (got - want).abs() < 1e-4), "{got:?} and {want}");
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn the_pipelines_script_runs_at_a_tiny_size() {
+    let (sandbox, binaries) = (Sandbox::new(), Path::new(env!("CARGO_BIN_EXE_rlhf")).with_file_name(""));
+    let mut script = Command::new(repository("examples/pipeline/run"));
+    script.env("PATH", format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap()));
+    script.env("BASE_MODEL", sandbox.path("models/llama")).arg(sandbox.path("out"));
+    succeed(script.args(["trainer.steps=2", "data.val_max_samples=4"]));
+    assert_eq!(sandbox.metrics("out/ppo").len(), 2);
 }

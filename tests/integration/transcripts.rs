@@ -83,6 +83,13 @@ fn the_assistants_turns_are_found_under_any_template() {
         sandbox.write("template.jinja", &template);
         assert_eq!(trained(&sandbox, row.clone(), "--chat-template template.jinja"), want, "{template}");
     }
+    let inside = "{% for m in messages %}{{ m.content }}{% if m.role == 'user' %}:{% elif loop.last or loop.nextitem.role == 'user' %}<|im_end|>{% endif %}{% endfor %}";
+    sandbox.write("template.jinja", inside);
+    sandbox.write_rows(
+        "rows.jsonl",
+        [json!({"messages": chat(&[("user", "A"), ("assistant", "B"), ("tool", "C"), ("assistant", "D")])})],
+    );
+    sandbox.refuse(&format!("sft {JOB} data.chat_template=template.jinja"), &["message 3", "generation"]);
 }
 
 #[test]

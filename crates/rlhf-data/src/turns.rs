@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
 use crate::chat::{Chat, MARK};
@@ -43,7 +43,23 @@ impl<'a> Rendering<'a> {
                 )
             })
         };
-        replies[earlier..].iter().map(find).collect()
+        let turns: Vec<Range<usize>> = replies[earlier..].iter().map(find).collect::<Result<_>>()?;
+        for at in (prompt..self.messages.len()).filter(|&at| self.messages[at]["role"] == "tool") {
+            ensure!(
+                self.before_content(at).is_none_or(|before| turns.iter().all(|turn| !turn.contains(&before.len()))),
+                "the chat template puts the tool's reply, message {}, within the assistant's turn; set \
+                 data.chat_template to one with {{% generation %}} markers",
+                at + 1
+            );
+        }
+        Ok(turns)
+    }
+
+    /// The text before a message's content, found by seeing where other content would go.
+    fn before_content(&self, at: usize) -> Option<&str> {
+        let mut changed = self.messages.to_vec();
+        changed[at]["content"] = MARK.into();
+        Some(common_start(&self.text, self.render(&changed, false)?.split_once(MARK)?.0))
     }
 
     fn marked(&self) -> Result<Option<Vec<Range<usize>>>> {
@@ -65,11 +81,9 @@ impl<'a> Rendering<'a> {
         is_stable.then_some(prompt.len()..through.len())
     }
 
-    /// For one that does not, as when it drops earlier reasoning: sees where other content would go.
+    /// For one that does not, as when it drops earlier reasoning.
     fn by_substitution(&self, at: usize) -> Option<Range<usize>> {
-        let mut changed = self.messages.to_vec();
-        changed[at]["content"] = MARK.into();
-        let before = common_start(&self.text, self.render(&changed, false)?.split_once(MARK)?.0);
+        let before = self.before_content(at)?;
         // Reasoning may stand between the turn's header and its content.
         let header = self.header(at).and_then(|header| Some(before.rfind(&header)? + header.len()));
         let start = header.unwrap_or(before.len());
@@ -98,6 +112,7 @@ impl<'a> Rendering<'a> {
         // Two special tokens may begin alike.
         let shared = common_start(last, followed);
         let whole = shared.trim_end_matches(['<', '|', '｜', '[']);
-        (!whole.is_empty()).then(|| whole.into())
+        // Where the last turn ends otherwise than the rest, theirs is the next special token.
+        Some(whole).filter(|whole| !whole.is_empty()).or(followed.split_inclusive('>').next()).map(Into::into)
     }
 }

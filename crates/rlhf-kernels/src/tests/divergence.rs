@@ -1,33 +1,47 @@
-//! Distillation's kernel: the CPU's against the reference, and the gradient against finite differences.
+//! Distillation's kernel and its reference, against the definitions in float64 and their finite differences.
 
 use candle_core::{Device, Tensor};
 
 use crate::{Cpu, Divergence, Kernels, Reference};
 
+const TEMPERATURE: f64 = 0.7;
+
+fn by_definition(kind: Divergence, student: &[f64], teacher: &[f64]) -> f64 {
+    let [p, q] = [student, teacher].map(|logits| {
+        let weights = logits.iter().map(|logit| (logit / TEMPERATURE).exp());
+        weights.clone().map(|weight| weight / weights.clone().sum::<f64>()).collect::<Vec<_>>()
+    });
+    let kl = |p: &[f64], q: &[f64]| p.iter().zip(q).map(|(p, q)| p * (p / q).ln()).sum::<f64>();
+    let mixture: Vec<f64> = p.iter().zip(&q).map(|(p, q)| (p + q) / 2.0).collect();
+    match kind {
+        Divergence::ReverseKl => kl(&p, &q),
+        Divergence::ForwardKl => kl(&q, &p),
+        Divergence::JensenShannon => (kl(&p, &mixture) + kl(&q, &mixture)) / 2.0,
+    }
+}
+
 #[test]
-fn divergences_match_the_reference_and_their_own_slopes() {
-    const STEP: f32 = 0.05;
-    let (width, weights, temperature) = (71, [0.5, -2.0], 0.7);
-    let wave = |rate: f32| (0..2 * width).map(|at| 3.0 * (at as f32 * rate).sin()).collect::<Vec<_>>();
-    let tensor = |values: &[f32]| Tensor::from_slice(values, (2, width), &Device::Cpu).unwrap();
+fn divergences_and_their_gradients_are_as_defined() {
+    let (width, weights) = (71, [0.5, -2.0]);
+    let [student, teacher] =
+        [0.9, 2.3].map(|rate| Vec::from_iter((0..2 * width).map(|at| 3.0 * (at as f64 * rate).sin())));
+    let tensor = |values: &[f64]| {
+        Tensor::from_vec(values.iter().map(|&x| x as f32).collect(), (2, width), &Device::Cpu).unwrap()
+    };
     for kind in [Divergence::ReverseKl, Divergence::ForwardKl, Divergence::JensenShannon] {
-        let run = |kernels: &dyn Kernels, logits: &[f32]| {
-            let (values, slopes) =
-                kernels.divergence(tensor(logits), &tensor(&wave(2.3)), &weights, kind, temperature).unwrap();
-            (values, slopes.flatten_all().unwrap().to_vec1::<f32>().unwrap())
+        let shifted = |at: usize, shift: f64| {
+            let (mut student, row) = (student.clone(), at / width * width..(at / width + 1) * width);
+            student[at] += shift;
+            by_definition(kind, &student[row.clone()], &teacher[row])
         };
-        let ((values, slopes), want) = (run(&Cpu, &wave(0.9)), run(&Reference::beside(&Cpu), &wave(0.9)));
-        for (got, want) in values.iter().chain(&slopes).zip(want.0.iter().chain(&want.1)) {
-            assert!((got - want).abs() < 1e-5, "{kind:?}: {got} and {want}");
-        }
-        for (at, slope) in slopes.into_iter().enumerate() {
-            let [below, above] = [-STEP, STEP].map(|shift| {
-                let mut logits = wave(0.9);
-                logits[at] += shift;
-                weights[at / width] * run(&Cpu, &logits).0[at / width]
-            });
-            let want = (above - below) / (2.0 * STEP);
-            assert!((slope - want).abs() < 5e-5 + 0.01 * want.abs(), "{kind:?} at {at}: {slope} and {want}");
+        for kernels in [&Cpu as &dyn Kernels, &Reference::beside(&Cpu)] {
+            let (values, slopes) =
+                kernels.divergence(tensor(&student), &tensor(&teacher), &weights, kind, TEMPERATURE as f32).unwrap();
+            for (at, slope) in slopes.flatten_all().unwrap().to_vec1::<f32>().unwrap().into_iter().enumerate() {
+                let want = f64::from(weights[at / width]) * (shifted(at, 1e-5) - shifted(at, -1e-5)) / 2e-5;
+                assert!((f64::from(slope) - want).abs() < 1e-5, "{kind:?} at {at}: {slope} and {want}");
+                assert!((f64::from(values[at / width]) - shifted(at, 0.0)).abs() < 1e-5, "{kind:?}");
+            }
         }
     }
 }
