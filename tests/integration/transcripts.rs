@@ -118,6 +118,9 @@ fn a_row_that_cannot_be_used_is_refused_or_dropped_or_cut_as_asked() {
     );
     sandbox.refuse(&format!("dpo {JOB} model.max_length=20 data.truncation=right"), &["once they are cut"]);
 
+    sandbox.write_rows("rows.jsonl", [pair, json!({"prompt": null, "chosen": "It is 3", "rejected": "It is 4"})]);
+    sandbox.refuse(&format!("dpo {JOB}"), &["line 2", "the prompt is missing"]);
+
     // A huge prompt loses its start, and keeps its completion.
     sandbox.write_rows("rows.jsonl", [json!({"prompt": long.repeat(5000), "completion": "3"})]);
     sandbox.run(&format!("sft {JOB} model.max_length=20 data.truncation=left --out run"));

@@ -56,7 +56,13 @@ impl Reader<'_> {
             |name| self.part(name)?.with_context(|| format!("`{name}` is null or missing; a pair needs both sides"));
         let sides = [side("chosen")?, side("rejected")?];
         let chat = self.conversation()?.map_or_else(|| self.alpaca(), |chat| Ok(Some(chat)))?;
-        Ok(match (self.prompt()?.or(chat.map(Part::Chat)), sides) {
+        let prompt = self.prompt()?.or(chat.map(Part::Chat));
+        if let (None, Some(name)) = (&prompt, self.prompt) {
+            // Whole chats have their prompt within them, but two answers alone would pass for whole texts.
+            let is_whole = matches!(&sides[0], Part::Chat(chosen) if opens_chat(chosen));
+            ensure!(is_whole, "the prompt is missing: `{name}` is null or empty; fill it in, or remove the row");
+        }
+        Ok(match (prompt, sides) {
             // Some sets repeat the prompt beside two whole chats.
             (prompt, [Part::Chat(chosen), Part::Chat(rejected)]) if prompt.is_none() || opens_chat(&chosen) => {
                 let prompt = chosen.iter().zip(&rejected).take_while(|(a, b)| a == b).count();
