@@ -6,8 +6,8 @@ use candle_core::{DType, Device, Tensor};
 use proptest::prelude::*;
 use rlhf_kernels::{CpuBf16, Kernels, Reference};
 use rlhf_model::{
-    Config, EngineConfig, Footprint, Gradients, Head, Limits, Lora, Model, OUTPUTS_PER_ROW, Options, Pack, Request,
-    SampledToken, Sampling, Sequence, Training, micro_batches,
+    Config, Decoding, Engine, EngineConfig, Footprint, Gradients, Head, Limits, Lora, Model, OUTPUTS_PER_ROW, Options,
+    Pack, Request, SampledToken, Sampling, Sequence, Training, Workload, micro_batches,
 };
 
 use crate::common::{Sandbox, distance, norm, read_json, repository};
@@ -138,6 +138,49 @@ proptest! {
                 let score = |part| model.policy_pass(&Pack::new(&sequences(part), share).unwrap(), 0.8).unwrap().stats;
                 assert!(sampled.chunks(size).flat_map(score).eq(want.iter().copied()), "{kernels:?}, packs of {size}");
             }
+        }
+    }
+
+    /// Requests arrive between steps, and some go on from a response that has ended.
+    #[test]
+    fn the_prefix_cache_changes_no_bit(
+        rows in prefix_trees(),
+        name in prop::sample::select(&["llama3", "qwen3", "gpt2"][..]),
+        is_rounded in any::<bool>(),
+        pause in 0..30usize,
+        cache_tokens in 256..700usize,
+        reads_late in any::<bool>(),
+    ) {
+        let kernels: Arc<dyn Kernels> = if is_rounded { Arc::new(CpuBf16::all().pop().unwrap()) } else { Arc::new(rlhf_model::Cpu) };
+        let model = load_on(kernels, name, Head::Language, Training::Frozen);
+        let config = EngineConfig { graphs: reads_late, ..sampler(1.0, 4, 1 << 30) };
+        let workload = Workload { longest: 256, responses: 4, tokens: cache_tokens, may_cancel: false, keeps_prefixes: true };
+        let mut all: Vec<(Vec<u32>, Decoding, Vec<SampledToken>)> = Vec::new();
+        model.with_weights_held(|| {
+            let mut engine = Engine::new(&model, config.clone(), workload)?;
+            let mut waiting: Vec<Vec<u32>> = rows.iter().map(|(prompt, response)| [&prompt[..], response].concat()).collect();
+            while !waiting.is_empty() || !engine.is_idle() {
+                if let Some(prompt) = waiting.pop() {
+                    let sampling = Sampling { temperature: 0.5 + (all.len() % 3) as f32, ..config.sampling };
+                    let decoding = Decoding { sampling, max_new_tokens: 1 + prompt.len() % 24, ..config.decoding() };
+                    engine.submit(&Request { prompt: &prompt, streams: vec![[all.len() as u64; 4]] }, decoding);
+                    all.push((prompt, decoding, Vec::new()));
+                }
+                for _ in 0..if waiting.is_empty() { 1 } else { pause } {
+                    for event in engine.step(&model)? {
+                        let (prompt, _, drawn) = &mut all[event.id.0];
+                        drawn.push(event.sampled);
+                        let whole: Vec<u32> = prompt.iter().copied().chain(drawn.iter().map(|it| it.token)).chain([9]).collect();
+                        waiting.extend(((event.is_end_token || event.is_at_limit) && whole.len() < 90).then_some(whole));
+                    }
+                }
+            }
+            Ok(())
+        }).unwrap();
+        for (prompt, decoding, drawn) in &all {
+            let response: Vec<u32> = drawn.iter().map(|drawn| drawn.token).collect();
+            let pack = Pack::new(&[Sequence { prompt, response: &response }], false).unwrap();
+            assert!(model.token_stats(&pack, decoding.sampling.temperature).unwrap().iter().eq(drawn.iter().map(|it| &it.stats)));
         }
     }
 

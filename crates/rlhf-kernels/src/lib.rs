@@ -184,7 +184,7 @@ pub trait Kernels: Send + Sync {
     }
 
     /// Draws tokens from rows of `logits [rows, vocabulary]`, by the inverse of the distribution in token order.
-    fn sample(&self, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<SampledToken>>;
+    fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>>;
 
     /// For each tensor.
     fn sum_squares(&self, tensors: &[&Tensor]) -> Result<Vec<f64>>;

@@ -155,7 +155,7 @@ impl Sampling {
     pub const GREEDY: Self = Self { temperature: 0.0, top_k: None, top_p: 1.0 };
 
     /// The temperature at which tokens are described: 1 when greedy.
-    pub(crate) fn stats_temperature(self) -> f32 {
+    pub fn stats_temperature(self) -> f32 {
         if self.temperature > 0.0 { self.temperature } else { 1.0 }
     }
 }
@@ -165,6 +165,7 @@ pub struct Draw {
     pub row: usize,
     /// From 0, included, to 1.
     pub uniform: f64,
+    pub sampling: Sampling,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -24,7 +24,9 @@ pub use candle_core::DType;
 pub use classifier::{Classifier, ClassifierConfig, ClassifierInput};
 pub use cluster::Cluster;
 pub use engine::Engine;
-pub use engine::request::{EngineConfig, Event, Occupancy, Request, RequestId, ResponseId, Workload};
+pub use engine::request::{
+    Alternatives, Decoding, EngineConfig, Event, Occupancy, Request, RequestId, ResponseId, Workload,
+};
 pub use engine::sample::{Completion, Stop};
 pub use files::adapter::StoredAdapter;
 pub use files::state::Snapshot;

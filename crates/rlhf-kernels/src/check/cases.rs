@@ -199,16 +199,10 @@ fn sample(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     // Some rounds have ties.
     let (logits, top_k) = (if s.option(1) { logits.round()? } else { logits }, Some(s.size(2..50)));
     let limits = [(None, 1.0), (top_k, 1.0), (None, 0.9), (top_k, 0.3), (Some(1 << 20), 1.0)];
-    let mut sampled = Vec::new();
-    for sampling in
-        limits.map(|(top_k, top_p)| Sampling { temperature, top_k, top_p }).into_iter().chain([Sampling::GREEDY])
-    {
-        sampled.extend(kernels.sample(
-            &logits,
-            &[2, 0, 2].map(|row| Draw { row, uniform: s.rng.random() }),
-            sampling,
-        )?);
-    }
+    let ways =
+        limits.map(|(top_k, top_p)| Sampling { temperature, top_k, top_p }).into_iter().chain([Sampling::GREEDY]);
+    let draws = ways.flat_map(|sampling| [2, 0, 2].map(|row| Draw { row, uniform: s.rng.random(), sampling }));
+    let mut sampled = kernels.sample(&logits, &draws.collect::<Vec<_>>())?;
     sampled.extend(decoding::sample(kernels, s, &logits, Sampling { temperature, top_k, top_p: 0.9 })?);
     let fields: [fn(&SampledToken) -> f32; 5] = [
         |t| (t.token / 256) as f32,

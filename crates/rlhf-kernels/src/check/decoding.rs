@@ -24,7 +24,8 @@ fn rows(s: &mut Inputs, longest: usize) -> Vec<DecodeRow> {
     let row = |at: usize| {
         let position = s.size([0..1, (longest - 1) * PAGE..longest * PAGE, 0..longest * PAGE][at.min(2)].clone());
         let pages = s.rows(position / PAGE, PAGES).iter().copied().chain([last_pages[at]]).collect();
-        DecodeRow { token: Token::Known(s.size(0..VOCABULARY) as u32), position, pages, uniform: s.rng.random() }
+        let token = Token::Known(s.size(0..VOCABULARY) as u32);
+        DecodeRow { token, position, pages, uniform: s.rng.random(), sampling: Sampling::GREEDY }
     };
     (0..ROWS).map(row).collect()
 }
@@ -33,7 +34,7 @@ fn batch(kernels: &dyn Kernels, s: &mut Inputs, heads: Heads, longest: usize) ->
     let mut batch = DecodeBatch::new(kernels, heads, 2, [PADDED + 2, longest])?;
     let mut table = || s.activations(&[PAGES * PAGE, heads.key_width()], 2.0);
     let cache = [[table()?, table()?], [table()?, table()?]];
-    batch.fill(kernels, &cache, rows(s, longest), Sampling::GREEDY)?;
+    batch.fill(kernels, &cache, rows(s, longest))?;
     Ok(batch)
 }
 
@@ -58,7 +59,7 @@ pub fn embed(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     batch.sampled.slice_set(&drawn, 0, 0)?;
     let (mut rows, cache) = (batch.rows.clone(), batch.cache.clone());
     (rows[0].token, rows[3].token) = (Token::Drawn(PADDED), Token::Drawn(0));
-    batch.fill(kernels, &cache, rows, Sampling::GREEDY)?;
+    batch.fill(kernels, &cache, rows)?;
     kernels.decode(&Op::Embed { x: x.clone(), table, positions }, &batch)?;
     Ok(vec![real_rows(&x)?])
 }
@@ -115,8 +116,10 @@ pub fn activate(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 /// From two of the three or more rows of `logits`.
 pub fn sample(kernels: &dyn Kernels, s: &mut Inputs, logits: &Tensor, sampling: Sampling) -> Result<Vec<SampledToken>> {
     let mut batch = any_batch(kernels, s)?;
-    let (rows, cache) = (batch.rows[..2].to_vec(), batch.cache.clone());
-    batch.fill(kernels, &cache, rows, sampling)?;
+    let (mut rows, cache) = (batch.rows[..2].to_vec(), batch.cache.clone());
+    rows[0].sampling = sampling;
+    rows[1].sampling = Sampling { top_p: 0.8, ..sampling };
+    batch.fill(kernels, &cache, rows)?;
     kernels.decode(&Op::Sample { logits: logits.narrow(0, 0, 3)? }, &batch)?;
     Ok(batch.start_reading(kernels)?.wait()?.0)
 }
@@ -132,7 +135,7 @@ pub fn recording(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     batch.clear(kernels)?;
     let recording = Recording::new(kernels, &ops, &batch)?;
     let step = |_| {
-        batch.fill(kernels, &cache, rows(s, 3), Sampling::GREEDY)?;
+        batch.fill(kernels, &cache, rows(s, 3))?;
         recording.replay(kernels, &batch)?;
         let replayed = real_rows(&c)?.force_contiguous()?;
         ops.iter().try_for_each(|op| kernels.decode(op, &batch))?;

@@ -8,7 +8,7 @@ use crate::decode::composed;
 use crate::device::Gpu;
 use crate::{
     Activation, AdamStep, Attended, Cpu, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op, Pages,
-    Qkv, Reference, Rotation, SampledToken, Sampling, Segments, TokenGradient, TokenStats,
+    Qkv, Reference, Rotation, SampledToken, Segments, TokenGradient, TokenStats,
 };
 
 pub struct Guarded {
@@ -67,11 +67,11 @@ impl Kernels for Guarded {
     }
 
     /// The CPU's kernel stands in, since the reference would sort the vocabulary for every token.
-    fn sample(&self, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<SampledToken>> {
+    fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>> {
         if self.is_replaced("sample") {
-            return Cpu.sample(&logits.to_device(&Device::Cpu)?, draws, sampling);
+            return Cpu.sample(&logits.to_device(&Device::Cpu)?, draws);
         }
-        self.fast.sample(logits, draws, sampling)
+        self.fast.sample(logits, draws)
     }
 
     route! {

@@ -141,10 +141,10 @@ impl Timer<'_> {
         let flops = 2 * rows * hidden * vocabulary;
         self.measure(["matmul", "logits"], flops, &[&head, &logits], |k| k.matmul(&x, &head, DType::F32))?;
         self.measure(["token_stats", ""], 0, &[&logits], |k| k.token_stats(&logits, &targets, 1.0))?;
-        let draws: Vec<Draw> = (0..rows).map(|row| Draw { row, uniform: 0.5 }).collect();
         for (of, top_p) in [("", 1.0), ("top-p", 0.9)] {
             let sampling = Sampling { temperature: 1.0, top_k: None, top_p };
-            self.measure(["sample", of], 0, &[&logits], |k| k.sample(&logits, &draws, sampling))?;
+            let draws: Vec<Draw> = (0..rows).map(|row| Draw { row, uniform: 0.5, sampling }).collect();
+            self.measure(["sample", of], 0, &[&logits], |k| k.sample(&logits, &draws))?;
         }
         let gradient = |(stats, &target)| TokenGradient { target, stats, d_log_prob: 1.0, d_entropy: 0.0 };
         let stats = self.kernels.token_stats(&logits, &targets, 1.0)?;
@@ -161,10 +161,11 @@ impl Timer<'_> {
         let Qkv { query, key, value } = self.inputs.qkv(heads, count, count * SEQUENCE)?;
         let row = |row: usize| {
             let pages = (row * pages..(row + 1) * pages).map(|page| page as u32).collect();
-            DecodeRow { token: Token::Known(row as u32), position: SEQUENCE - 1, pages, uniform: 0.5 }
+            let token = Token::Known(row as u32);
+            DecodeRow { token, position: SEQUENCE - 1, pages, uniform: 0.5, sampling: Sampling::GREEDY }
         };
         let mut batch = DecodeBatch::new(self.kernels, heads, 1, [count, pages])?;
-        batch.fill(self.kernels, &[[key.clone(), value]], (0..count).map(row).collect(), Sampling::GREEDY)?;
+        batch.fill(self.kernels, &[[key.clone(), value]], (0..count).map(row).collect())?;
 
         let x = self.inputs.activations(&[count, hidden], 1.0)?;
         let embed = Op::Embed { x: x.clone(), table: x.copy()?, positions: None };

@@ -176,12 +176,12 @@ pub fn stats(logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<T
     Ok(read::<f32>(logits)?.par_chunks(vocabulary).zip(targets).map(describe).collect())
 }
 
-pub fn sample(logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<SampledToken>> {
+pub fn sample(logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>> {
     let (rows, vocabulary) = logits.dims2()?;
-    require!(draws.iter().all(|draw| draw.row < rows) && sampling.top_k != Some(0));
+    require!(draws.iter().all(|draw| draw.row < rows && draw.sampling.top_k != Some(0)));
     let logits = read::<f32>(logits)?;
     let logits = &logits[..];
-    let draw_one = |draw: &Draw| {
+    let draw_one = |&draw @ Draw { sampling, .. }: &Draw| {
         let row = &logits[draw.row * vocabulary..][..vocabulary];
         Distribution::new(row, sampling.stats_temperature(), &mut Scratch::take()).sample(draw.uniform, sampling)
     };

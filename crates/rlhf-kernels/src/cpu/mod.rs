@@ -33,7 +33,7 @@ use products::Products;
 use crate::decode::composed;
 use crate::{
     Activation, AdamStep, Attended, DecodeBatch, Divergence, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op,
-    Pages, Qkv, Rotation, SampledToken, Sampling, Segments, TokenGradient, TokenStats,
+    Pages, Qkv, Rotation, SampledToken, Segments, TokenGradient, TokenStats,
 };
 
 /// In float32.
@@ -216,8 +216,8 @@ impl<K: OnCpu> Kernels for K {
         Ok((values, if self.precision() == DType::F32 { logits } else { self.convert(&logits, self.precision())? }))
     }
 
-    fn sample(&self, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<SampledToken>> {
-        logits::sample(logits, draws, sampling)
+    fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>> {
+        logits::sample(logits, draws)
     }
 
     fn sum_squares(&self, tensors: &[&Tensor]) -> Result<Vec<f64>> {

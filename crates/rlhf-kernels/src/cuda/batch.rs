@@ -76,7 +76,7 @@ fn encode(batch: &DecodeBatch) -> Result<Vec<u32>> {
     words.resize(batch.layers * LAYER_WORDS, 0);
     let rows = || batch.rows.iter().map(Some).chain(std::iter::repeat(None)).take(batch.most_rows);
     let draw = |(row, at): (usize, Option<&DecodeRow>)| {
-        at.map_or([0; DRAW_WORDS], |at| draw_words(Draw { row, uniform: at.uniform }, batch.sampling))
+        at.map_or([0; DRAW_WORDS], |at| draw_words(Draw { row, uniform: at.uniform, sampling: at.sampling }))
     };
     words.extend(rows().enumerate().flat_map(draw));
     words.extend(rows().map(|row| match row.map_or(Token::Known(0), |row| row.token) {

@@ -4,7 +4,7 @@ use candle_core::{DType, Result, Tensor};
 
 use super::Cuda;
 use super::launch::{CHUNK, Grid, Pointer, WARP, launch, pointer};
-use crate::{Draw, Kernels, SampledToken, Sampling, TokenGradient, TokenStats, require};
+use crate::{Draw, Kernels, SampledToken, TokenGradient, TokenStats, require};
 
 /// `DIGITS` and `TOKEN_BITS` in `sample.cuh`.
 const MOST_THREADS: usize = 1024;
@@ -52,17 +52,17 @@ pub fn backward(cuda: &Cuda, logits: Tensor, tokens: &[TokenGradient], temperatu
 /// As `Draw` in `sample.cuh`.
 pub const DRAW_WORDS: usize = 6;
 
-pub fn draw_words(Draw { row, uniform }: Draw, sampling: Sampling) -> [u32; DRAW_WORDS] {
+pub fn draw_words(Draw { row, uniform, sampling }: Draw) -> [u32; DRAW_WORDS] {
     let top_k = if sampling.temperature > 0.0 { sampling.top_k.unwrap_or(usize::MAX).min(1 << TOKEN_BITS) } else { 1 };
     let ([low, high], sharpness) = (bytemuck::cast(uniform), sampling.stats_temperature().recip());
     [low, high, row as u32, top_k as u32, sharpness.to_bits(), sampling.top_p.to_bits()]
 }
 
-pub fn sample(cuda: &Cuda, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<SampledToken>> {
+pub fn sample(cuda: &Cuda, logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>> {
     let rows = logits.dim(0)?;
-    require!(draws.iter().all(|draw| draw.row < rows) && sampling.top_k != Some(0));
+    require!(draws.iter().all(|draw| draw.row < rows && draw.sampling.top_k != Some(0)));
     let out = cuda.empty((draws.len(), SampledToken::FIELDS), DType::F32)?;
-    let draws = Tensor::from_iter(draws.iter().flat_map(|&draw| draw_words(draw, sampling)), cuda.device())?;
+    let draws = Tensor::from_iter(draws.iter().flat_map(|&draw| draw_words(draw)), cuda.device())?;
     // SAFETY: each draw names a row that exists.
     unsafe { sample_into(cuda, &out, logits, pointer(&draws, DType::U32)?) }?;
     Ok(out.to_vec2()?.iter().map(|fields| SampledToken::from_fields(fields)).collect())

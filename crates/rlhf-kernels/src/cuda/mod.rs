@@ -32,7 +32,7 @@ use crate::decode::composed;
 use crate::device::{Description, Gpu, HAS_FLASH_ATTN};
 use crate::{
     Activation, AdamStep, Attended, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op, Pages, Qkv,
-    Reference, Rotation, SampledToken, Sampling, Segments, TokenGradient, TokenStats,
+    Reference, Rotation, SampledToken, Segments, TokenGradient, TokenStats,
 };
 
 pub struct Cuda {
@@ -199,8 +199,8 @@ impl Kernels for Cuda {
         logits::backward(self, logits, rows, temperature)
     }
 
-    fn sample(&self, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<SampledToken>> {
-        logits::sample(self, logits, draws, sampling)
+    fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>> {
+        logits::sample(self, logits, draws)
     }
 
     fn sum_squares(&self, tensors: &[&Tensor]) -> Result<Vec<f64>> {

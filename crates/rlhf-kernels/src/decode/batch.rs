@@ -30,6 +30,7 @@ pub struct DecodeRow {
     pub pages: Vec<u32>,
     /// Draws its next token.
     pub uniform: f64,
+    pub sampling: Sampling,
 }
 
 pub struct DecodeBatch {
@@ -41,7 +42,6 @@ pub struct DecodeBatch {
     /// Each layer's keys and values, `[pages × PAGE, key heads × size]`.
     pub(crate) cache: Vec<[Tensor; 2]>,
     pub(crate) rows: Vec<DecodeRow>,
-    pub(crate) sampling: Sampling,
     /// float32 `[most rows, SampledToken::FIELDS]`
     pub(crate) sampled: Tensor,
     /// What a GPU keeps of it, in a type of its own.
@@ -64,7 +64,6 @@ impl DecodeBatch {
             most_pages,
             cache: Vec::new(),
             rows: Vec::new(),
-            sampling: Sampling::GREEDY,
             sampled: Tensor::zeros((most_rows, SampledToken::FIELDS), DType::F32, kernels.device())?,
             #[cfg(feature = "cuda")]
             uploaded: Default::default(),
@@ -79,13 +78,7 @@ impl DecodeBatch {
 
     /// Sets what the next step works on. A GPU gets all of it in one upload, the cache's addresses too, so a recording
     /// outlasts a cache.
-    pub fn fill(
-        &mut self,
-        kernels: &dyn Kernels,
-        cache: &[[Tensor; 2]],
-        rows: Vec<DecodeRow>,
-        sampling: Sampling,
-    ) -> Result<()> {
+    pub fn fill(&mut self, kernels: &dyn Kernels, cache: &[[Tensor; 2]], rows: Vec<DecodeRow>) -> Result<()> {
         let pages = cache.first().map_or(Ok(0), |[keys, _]| keys.dim(0))? / PAGE;
         let is_table = |table: &Tensor| {
             table.dims() == [pages * PAGE, self.heads.key_width()] && table.dtype() == kernels.precision()
@@ -94,16 +87,17 @@ impl DecodeBatch {
             (row.position / PAGE..self.most_pages).contains(&row.pages.len().wrapping_sub(1))
                 && row.pages.iter().all(|&page| (page as usize) < pages)
                 && !matches!(row.token, Token::Drawn(earlier) if earlier >= self.most_rows)
+                && row.sampling.top_k != Some(0)
         };
         require!(cache.iter().flatten().all(is_table) && (cache.is_empty() || cache.len() == self.layers));
-        require!(rows.len() <= self.most_rows && rows.iter().all(is_within) && sampling.top_k != Some(0));
-        (self.cache, self.rows, self.sampling) = (cache.into(), rows, sampling);
+        require!(rows.len() <= self.most_rows && rows.iter().all(is_within));
+        (self.cache, self.rows) = (cache.into(), rows);
         kernels.gpu().map_or(Ok(()), |gpu| gpu.upload_batch(self))
     }
 
     /// Lets go of the cache. With no rows, a step changes nothing but its own buffers.
     pub fn clear(&mut self, kernels: &dyn Kernels) -> Result<()> {
-        self.fill(kernels, &[], Vec::new(), self.sampling)
+        self.fill(kernels, &[], Vec::new())
     }
 
     /// Starts to read back what the step has drawn. The next step may start before that is done.

@@ -58,9 +58,9 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
             set(out, &kernels.activate(*activation, &own(x)?, up.as_ref().map(own).transpose()?.as_ref())?)
         }
         Op::Sample { logits } => {
-            let draws: Vec<Draw> = (0..).zip(rows).map(|(row, at)| Draw { row, uniform: at.uniform }).collect();
-            let fields =
-                kernels.sample(&own(logits)?, &draws, batch.sampling)?.into_iter().flat_map(SampledToken::fields);
+            let draws: Vec<Draw> =
+                (0..).zip(rows).map(|(row, at)| Draw { row, uniform: at.uniform, sampling: at.sampling }).collect();
+            let fields = kernels.sample(&own(logits)?, &draws)?.into_iter().flat_map(SampledToken::fields);
             set(&batch.sampled, &Tensor::from_iter(fields, kernels.device())?.reshape((rows.len(), ()))?)
         }
     }

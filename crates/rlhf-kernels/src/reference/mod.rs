@@ -8,7 +8,7 @@ use candle_core::{D, DType, Device, Result, Tensor};
 
 use crate::{
     Activation, AdamStep, Attended, Divergence, Draw, Gradient, Heads, Indices, Kernels, NormKind, NormWeights, Pages,
-    Qkv, Rotation, SampledToken, Sampling, Segments, TokenGradient, TokenStats,
+    Qkv, Rotation, SampledToken, Segments, TokenGradient, TokenStats,
 };
 
 pub struct Reference {
@@ -172,9 +172,9 @@ impl Kernels for Reference {
         ((from_log_prob + from_entropy)? / f64::from(temperature))?.to_dtype(self.precision)
     }
 
-    fn sample(&self, logits: &Tensor, draws: &[Draw], sampling: Sampling) -> Result<Vec<SampledToken>> {
-        let temperature = sampling.stats_temperature();
-        let draw_one = |draw: &Draw| {
+    fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>> {
+        let draw_one = |draw @ Draw { sampling, .. }: &Draw| {
+            let temperature = sampling.stats_temperature();
             let row = logits.narrow(0, draw.row, 1)?;
             let scaled = (row.squeeze(0)?.to_dtype(DType::F64)? / f64::from(temperature))?;
             let probs: Vec<f64> = log_softmax(&scaled)?.0.exp()?.to_vec1()?;

@@ -122,5 +122,5 @@ fn a_nan_logit_is_not_hidden() {
     let logits = Tensor::new(&[[0.0, f32::NAN, 1.0]], &Device::Cpu).unwrap();
     assert!(Cpu.token_stats(&logits, &[0], 1.0).unwrap()[0].log_prob.is_nan());
     let sampling = Sampling { temperature: 1.0, top_k: None, top_p: 0.5 };
-    assert!(Cpu.sample(&logits, &[Draw { row: 0, uniform: 0.5 }], sampling).unwrap()[0].stats.log_prob.is_nan());
+    assert!(Cpu.sample(&logits, &[Draw { row: 0, uniform: 0.5, sampling }]).unwrap()[0].stats.log_prob.is_nan());
 }

@@ -1,4 +1,9 @@
 //! The KV cache: fixed-size pages, so that sequences of any length come and go without moving anything.
+//!
+//! Pages are found again by their tokens. They form a tree, in which a page's parent holds the tokens before its own.
+//! With a prefix cache, a page that nothing uses stays in the tree until its room is needed.
+
+use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use candle_core::Tensor;
@@ -6,31 +11,132 @@ use rlhf_kernels::PAGE;
 
 use crate::model::Model;
 
+/// A page's parent node, and its tokens, padded with `NONE`. Those that start alike are neighbours in order.
+type Key = (u64, [u32; PAGE]);
+const NONE: u32 = u32::MAX;
+const ROOT: u64 = 0;
+
 pub struct KvCache {
     /// Each block's keys and values, `[pages × PAGE, key heads × size]`.
     pub layers: Vec<[Tensor; 2]>,
-    pub pages: usize,
+    pages: Vec<Page>,
     free: Vec<u32>,
+    /// Each key's node and page. No node's number is used again, so an evicted page's children cannot be reached.
+    tree: BTreeMap<Key, (u64, u32)>,
+    /// The unused pages of the tree, by when they were released.
+    idle: BTreeMap<u64, u32>,
+    clock: u64,
+    pub keeps_prefixes: bool,
+}
+
+#[derive(Clone, Default)]
+struct Page {
+    users: usize,
+    key: Option<Key>,
+    released: u64,
+}
+
+/// What the cache has of a sequence's start.
+pub struct Found {
+    /// Those that it fills, and so can share.
+    pub full: Vec<u32>,
+    /// A page that starts as the rest does, and for how many tokens.
+    pub partial: Option<(u32, usize)>,
+}
+
+fn key(parent: u64, tokens: &[u32]) -> Key {
+    (parent, std::array::from_fn(|at| tokens.get(at).copied().unwrap_or(NONE)))
 }
 
 impl KvCache {
-    pub fn new(model: &Model, pages: usize) -> Result<Self> {
+    pub fn new(model: &Model, pages: usize, keeps_prefixes: bool) -> Result<Self> {
         let shape = (pages * PAGE, model.config.heads.key_width());
         let zeros = || Tensor::zeros(shape, model.kernels().precision(), model.kernels().device());
         let layers = (0..model.config.layers).map(|_| Ok([zeros()?, zeros()?])).collect::<Result<_>>()?;
-        Ok(Self { layers, pages, free: (0..pages as u32).rev().collect() })
+        let (free, pages) = ((0..pages as u32).rev().collect(), vec![Page::default(); pages]);
+        Ok(Self { layers, pages, free, tree: BTreeMap::new(), idle: BTreeMap::new(), clock: ROOT, keeps_prefixes })
     }
 
-    pub fn free_pages(&self) -> usize {
-        self.free.len()
+    pub fn size(&self) -> usize {
+        self.pages.len()
+    }
+
+    pub fn available(&self) -> usize {
+        self.free.len() + self.idle.len()
+    }
+
+    pub fn is_used(&self, page: u32) -> bool {
+        self.pages[page as usize].users > 0
+    }
+
+    pub fn find(&self, tokens: &[u32]) -> Found {
+        let (mut parent, mut full) = (ROOT, Vec::new());
+        for tokens in tokens.chunks(PAGE) {
+            let wanted = key(parent, tokens);
+            if let Some(&(node, page)) = self.tree.get(&wanted).filter(|_| tokens.len() == PAGE) {
+                parent = node;
+                full.push(page);
+                continue;
+            }
+            let neighbours = self.tree.range(..wanted).next_back().into_iter().chain(self.tree.range(wanted..).next());
+            let siblings = neighbours.filter(|((of, _), _)| *of == parent);
+            let shared = |own: &[u32]| own.iter().zip(tokens).take_while(|(a, b)| a == b).count();
+            let partial = siblings.map(|((_, own), &(_, page))| (page, shared(own))).max_by_key(|(_, count)| *count);
+            return Found { full, partial };
+        }
+        Found { full, partial: None }
+    }
+
+    /// Lets [`find`](Self::find) give these pages for the tokens that they hold, where it has no others for them.
+    pub fn remember(&mut self, pages: &[u32], tokens: &[u32]) {
+        let mut parent = ROOT;
+        for (&page, tokens) in pages.iter().zip(tokens.chunks(PAGE)) {
+            let key = key(parent, tokens);
+            if !self.tree.contains_key(&key) {
+                self.forget(page);
+                self.clock += 1;
+                self.tree.insert(key, (self.clock, page));
+                self.pages[page as usize].key = Some(key);
+            }
+            parent = self.tree[&key].0;
+        }
+    }
+
+    fn forget(&mut self, page: u32) {
+        self.pages[page as usize].key.take().and_then(|key| self.tree.remove(&key));
+    }
+
+    /// Adds a user to pages that were found.
+    pub fn share(&mut self, pages: &[u32]) {
+        for &page in pages {
+            self.idle.remove(&self.pages[page as usize].released);
+            self.pages[page as usize].users += 1;
+        }
     }
 
     pub fn allocate(&mut self, count: usize) -> Result<Vec<u32>> {
-        let rest = self.free.len().checked_sub(count).context("the KV cache is full")?;
-        Ok(self.free.drain(rest..).rev().collect())
+        let take = |_| {
+            let page = self.free.pop().or_else(|| Some(self.idle.pop_first()?.1)).context("the KV cache is full")?;
+            self.forget(page);
+            self.pages[page as usize].users = 1;
+            Ok(page)
+        };
+        (0..count).map(take).collect()
     }
 
+    /// A sequence's last pages are the first to be evicted.
     pub fn release(&mut self, pages: &[u32]) {
-        self.free.extend(pages.iter().rev());
+        for &page in pages.iter().rev() {
+            let Page { users, key, released } = &mut self.pages[page as usize];
+            *users -= 1;
+            if *users == 0 && key.is_some() && self.keeps_prefixes {
+                self.clock += 1;
+                *released = self.clock;
+                self.idle.insert(self.clock, page);
+            } else if *users == 0 {
+                self.forget(page);
+                self.free.push(page);
+            }
+        }
     }
 }

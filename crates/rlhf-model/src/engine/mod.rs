@@ -9,12 +9,14 @@ mod scheduler;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use rlhf_dist::Group;
+use candle_core::Tensor;
 use rlhf_kernels::{Draw, Indices, PAGE, PendingTokens, SampledToken};
 
 use crate::arch::builder::{Head, Training};
 use crate::engine::cache::KvCache;
-use crate::engine::request::{EngineConfig, Event, Occupancy, Request, RequestId, ResponseId, Workload};
+use crate::engine::request::{
+    Alternatives, Decoding, EngineConfig, Event, Occupancy, Request, RequestId, ResponseId, Workload,
+};
 use crate::engine::runner::DecodeRunner;
 use crate::engine::scheduler::{Prefill, Scheduler};
 use crate::footprint::Footprint;
@@ -23,12 +25,14 @@ use crate::model::{Model, Options};
 use crate::pass::pack::{Pack, Sequence};
 use crate::pass::packed::Packed;
 
+type Drawn = Vec<((ResponseId, SampledToken), Alternatives)>;
+
 /// Owns the KV cache, which dropping it frees. It works for one model, within [`Model::with_weights_held`].
 pub struct Engine {
     scheduler: Scheduler,
     /// A GPU gets the next step before the host has seen the last one's tokens, so it never waits for the host. A
     /// response that has ended then draws one token more, which is dropped.
-    unread: Option<(Vec<ResponseId>, PendingTokens)>,
+    unread: Option<(Vec<ResponseId>, Vec<Alternatives>, PendingTokens)>,
     runner: DecodeRunner,
     /// The caller's time after a decoding step counts as decoding, since a GPU may idle through it.
     decoding_since: Option<Instant>,
@@ -36,7 +40,7 @@ pub struct Engine {
 
 impl Engine {
     pub fn new(model: &Model, config: EngineConfig, workload: Workload) -> Result<Self> {
-        let longest = config.tokens_for_one(workload.longest_prompt);
+        let longest = workload.longest.next_multiple_of(PAGE);
         let room = [config.limits.sequences.min(workload.responses), longest / PAGE];
         let runner = DecodeRunner::of(model, room, config.graphs && model.params.holds_blocks())?;
         let affordable = affordable_tokens(model, &config, longest)?;
@@ -44,7 +48,7 @@ impl Engine {
             longest <= affordable,
             "one response needs {longest} tokens of KV cache, and its budget holds {affordable}"
         );
-        let cache = KvCache::new(model, workload.tokens.min(affordable) / PAGE)?;
+        let cache = KvCache::new(model, workload.tokens.max(longest).min(affordable) / PAGE, workload.keeps_prefixes)?;
         Ok(Self {
             scheduler: Scheduler::new(config, cache, workload.may_cancel),
             unread: None,
@@ -53,8 +57,13 @@ impl Engine {
         })
     }
 
-    pub fn submit(&mut self, request: &Request) -> RequestId {
-        self.scheduler.submit(request)
+    /// The longest prompt and response that the cache can hold.
+    pub fn most_tokens(model: &Model, config: &EngineConfig) -> Result<usize> {
+        Ok(affordable_tokens(model, config, PAGE)? / PAGE * PAGE)
+    }
+
+    pub fn submit(&mut self, request: &Request, decoding: Decoding) -> RequestId {
+        self.scheduler.submit(request, decoding)
     }
 
     /// Ends a response, if it has not ended, and frees its pages. It has no further event.
@@ -73,7 +82,8 @@ impl Engine {
             Some(prefill) => self.prefill(model, prefill)?,
             None => self.decode(model)?,
         };
-        drawn.into_iter().filter_map(|(id, sampled)| self.scheduler.extend(id, sampled).transpose()).collect()
+        let extend = |((id, sampled), alternatives)| self.scheduler.extend(id, sampled, alternatives).transpose();
+        drawn.into_iter().filter_map(extend).collect()
     }
 
     /// Frees the cache, and leaves the recorded steps with the model for its next engine.
@@ -89,18 +99,16 @@ impl Engine {
     }
 
     /// Caches some responses, and draws the first token of each that is new.
-    fn prefill(
-        &self,
-        model: &Model,
-        Prefill { inputs, writes, draws }: Prefill,
-    ) -> Result<Vec<(ResponseId, SampledToken)>> {
-        let (Scheduler { config, cache, .. }, kernels) = (&self.scheduler, model.kernels());
+    fn prefill(&mut self, model: &Model, Prefill { inputs, reads, writes, draws }: Prefill) -> Result<Drawn> {
+        let (Scheduler { config, cache, occupancy, .. }, kernels) = (&mut self.scheduler, model.kernels());
         // Only the logits that predict the placeholder are wanted.
         let sequences: Vec<Sequence> = inputs.iter().map(|prompt| Sequence { prompt, response: &[0] }).collect();
         let pack = Pack::new(&sequences, config.limits.share_prefixes)?;
         let rows = writes.iter().flat_map(|(input, start, slots)| pack.rows_of(*input).skip(*start).take(slots.len()));
         let (rows, slots): (Indices, Indices) = (rows.collect(), writes.iter().flat_map(|it| &it.2).copied().collect());
-        let features = Packed::new(model, &pack, Group::default())?.infer(|layer, saved| {
+        let mut pass = Packed::after(model, pack, &cache.layers, &reads)?;
+        occupancy.prompt_tokens += pass.slice.tokens.len();
+        let features = pass.infer(|layer, saved| {
             let tables = cache.layers[layer].iter().filter(|_| !rows.is_empty());
             for (table, x) in tables.zip([saved.mixed.qkv.key, saved.mixed.qkv.value]) {
                 kernels.scatter(table, &slots, &kernels.gather(&x, &rows)?)?;
@@ -110,25 +118,57 @@ impl Engine {
         if draws.is_empty() {
             return Ok(Vec::new());
         }
-        let (new, draws): (Vec<ResponseId>, Vec<Draw>) = draws.into_iter().unzip();
-        Ok(new.into_iter().zip(kernels.sample(&model.apply_head(&features)?, &draws, config.sampling)?).collect())
+        let ((new, draws), logits): ((Vec<ResponseId>, Vec<Draw>), _) =
+            (draws.into_iter().unzip(), model.apply_head(&features)?);
+        let alternatives = self.alternatives(&logits, new.iter().zip(draws.iter().map(|draw| draw.row)))?;
+        Ok(new.into_iter().zip(kernels.sample(&logits, &draws)?).zip(alternatives).collect())
     }
 
     /// Launches a step, and gives the tokens of the one that is due.
-    fn decode(&mut self, model: &Model) -> Result<Vec<(ResponseId, SampledToken)>> {
+    fn decode(&mut self, model: &Model) -> Result<Drawn> {
         self.decoding_since = Some(Instant::now());
-        let (members, rows) = self.scheduler.next_rows(self.unread.as_ref().map_or(&[], |(members, _)| members))?;
-        let Scheduler { config, cache, occupancy, .. } = &mut self.scheduler;
-        let pending = (!rows.is_empty()).then(|| self.runner.launch(model, cache, rows, config.sampling));
-        let mut due = pending.transpose()?.map(|pending| (members, pending));
-        if config.graphs || model.kernels().gpu().is_some() {
+        let (members, rows) = self.scheduler.next_rows(self.unread.as_ref().map_or(&[], |(members, ..)| members))?;
+        let mut due = None;
+        if !rows.is_empty() {
+            let pending = self.runner.launch(model, &self.scheduler.cache, rows)?;
+            let alternatives =
+                self.alternatives(&self.runner.logits(model, members.len())?, members.iter().zip(0..))?;
+            due = Some((members, alternatives, pending));
+        }
+        if self.scheduler.config.graphs || model.kernels().gpu().is_some() {
             std::mem::swap(&mut due, &mut self.unread);
         }
-        let Some((members, pending)) = due else { return Ok(Vec::new()) };
+        let Some((members, alternatives, pending)) = due else { return Ok(Vec::new()) };
         let (sampled, busy) = pending.wait()?;
-        occupancy.busy += busy;
-        Ok(members.into_iter().zip(sampled).collect())
+        self.scheduler.occupancy.busy += busy;
+        Ok(members.into_iter().zip(sampled).zip(alternatives).collect())
     }
+
+    /// For each response, from its row of `logits`. Only if some are asked for does the host wait for a GPU.
+    fn alternatives<'a>(
+        &self,
+        logits: &Tensor,
+        rows: impl Iterator<Item = (&'a ResponseId, usize)>,
+    ) -> Result<Vec<Alternatives>> {
+        let of = |(id, row)| match self.scheduler.running.get(id).map(|response| response.decoding) {
+            Some(Decoding { alternatives: count @ 1.., sampling, .. }) => {
+                Ok(likeliest(&logits.get(row)?.to_vec1()?, sampling.stats_temperature(), count))
+            }
+            _ => Ok(Vec::new()),
+        };
+        rows.map(of).collect()
+    }
+}
+
+fn likeliest(logits: &[f32], temperature: f32, count: usize) -> Alternatives {
+    let mut tokens: Alternatives = (0..).zip(logits.iter().map(|logit| logit / temperature)).collect();
+    let largest = tokens.iter().map(|token| token.1).fold(f32::NEG_INFINITY, f32::max);
+    let log_sum = tokens.iter().map(|token| f64::from(token.1 - largest).exp()).sum::<f64>().ln() as f32;
+    let (order, count) =
+        (|a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)), count.min(logits.len()));
+    tokens.select_nth_unstable_by(count - 1, order);
+    tokens[..count].sort_by(order);
+    tokens[..count].iter().map(|&(token, logit)| (token, logit - largest - log_sum)).collect()
 }
 
 /// For the cache. It is tried with `longest` however little seems to be free, since that is an estimate.

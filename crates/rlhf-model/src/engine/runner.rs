@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::sync::PoisonError;
 
 use anyhow::Result;
+use candle_core::Tensor;
 use rlhf_core::Sharded;
 use rlhf_kernels::check::seconds_for;
 use rlhf_kernels::{DecodeBatch, DecodeRow, Op, PAGE, PendingTokens, Recording, Sampling, Token};
@@ -55,15 +56,9 @@ impl DecodeRunner {
         Ok(Self { batch, buffers, recordings })
     }
 
-    pub fn launch(
-        &mut self,
-        model: &Model,
-        cache: &KvCache,
-        rows: Vec<DecodeRow>,
-        sampling: Sampling,
-    ) -> Result<PendingTokens> {
+    pub fn launch(&mut self, model: &Model, cache: &KvCache, rows: Vec<DecodeRow>) -> Result<PendingTokens> {
         let (kernels, count) = (model.kernels(), rows.len());
-        self.batch.fill(kernels, &cache.layers, rows, sampling)?;
+        self.batch.fill(kernels, &cache.layers, rows)?;
         if let Some((recording, flops)) = self.recordings.get(&padded(model, count)) {
             model.flops.add_linear(count as u64 * flops);
             recording.replay(kernels, &self.batch)?;
@@ -75,6 +70,11 @@ impl DecodeRunner {
             DecodeStep::run(model, &self.buffers, padded(model, count), &mut run)?;
         }
         Ok(self.batch.start_reading(kernels)?)
+    }
+
+    /// Those of the step that was launched last, `[rows, vocabulary]`.
+    pub fn logits(&self, model: &Model, rows: usize) -> Result<Tensor> {
+        Ok(self.buffers.logits.narrow(0, 0, rows * model.config.vocabulary)?.reshape((rows, ()))?)
     }
 
     /// Lets go of the cache, and leaves the recordings with the model if its weights keep their addresses.
@@ -94,17 +94,18 @@ impl Model {
         let each = context.div_ceil(PAGE);
         self.with_weights_held(|| {
             let mut runner = DecodeRunner::of(self, [sequences, each], self.kernels().gpu().is_some())?;
-            let cache = KvCache::new(self, (most_tokens / PAGE / each).clamp(1, sequences) * each)?;
+            let cache = KvCache::new(self, (most_tokens / PAGE / each).clamp(1, sequences) * each, false)?;
             let row = |row: usize| DecodeRow {
                 token: Token::Drawn(row),
                 position: context - 1,
-                pages: (row * each..(row + 1) * each).map(|page| (page % cache.pages) as u32).collect(),
+                pages: (row * each..(row + 1) * each).map(|page| (page % cache.size()) as u32).collect(),
                 uniform: (row as f64 + 0.5) / sequences as f64,
+                sampling: Sampling { temperature: 1.0, top_k: None, top_p: 1.0 },
             };
             // As in sampling, each step's tokens are read once the next has started.
-            let (sampling, mut last) = (Sampling { temperature: 1.0, top_k: None, top_p: 1.0 }, None);
+            let mut last = None;
             seconds_for(self.kernels(), || {
-                let pending = runner.launch(self, &cache, (0..sequences).map(row).collect(), sampling)?;
+                let pending = runner.launch(self, &cache, (0..sequences).map(row).collect())?;
                 Ok(last.replace(pending).map(PendingTokens::wait).transpose().map(drop)?)
             })
         })

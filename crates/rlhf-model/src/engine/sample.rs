@@ -47,15 +47,15 @@ impl Model {
             let alone = requests.iter().map(|it| config.most_tokens(it.prompt.len(), 1, it.streams.len())).sum();
             let tokens =
                 config.most_tokens(longest_prompt, requests.len(), groups.clone().max().unwrap_or(1)).min(alone);
-            let workload =
-                Workload { longest_prompt, responses: groups.clone().sum(), tokens, may_cancel: stop.is_some() };
+            let (longest, responses) = (config.tokens_for_one(longest_prompt), groups.clone().sum());
+            let workload = Workload { longest, responses, tokens, may_cancel: stop.is_some(), keeps_prefixes: false };
             let mut engine = Engine::new(self, config.clone(), workload)?;
-            requests.iter().for_each(|request| _ = engine.submit(request));
+            requests.iter().for_each(|request| _ = engine.submit(request, config.decoding()));
 
             let (mut completions, mut settled) =
                 (groups.map(|n| vec![Completion::default(); n]).collect::<Vec<_>>(), 0);
             while !engine.is_idle() {
-                for Event { id, sampled, is_end_token, is_at_limit } in engine.step(self)? {
+                for Event { id, sampled, is_end_token, is_at_limit, .. } in engine.step(self)? {
                     let Completion { tokens, truncated } = &mut completions[id.0][id.1];
                     tokens.push(sampled);
                     settled += 1;

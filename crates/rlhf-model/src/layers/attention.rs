@@ -62,9 +62,15 @@ impl Attention {
             raw = Some([query.clone(), key.clone()]);
             (query, key) = (query_norm.forward(rt, &query, None)?, key_norm.forward(rt, &key, None)?);
         }
-        let qkv = Qkv { query, key, value };
+        let mut qkv = Qkv { query, key, value };
         layout.rotate(rt, &qkv, false)?;
-        let (attended, by_heads) = layout.ulysses.forward(rt, &qkv)?;
+        if let Some((past, layer)) = layout.past {
+            qkv = past.join(rt.kernels, layer, &qkv)?;
+        }
+        let (mut attended, by_heads) = layout.ulysses.forward(rt, &qkv)?;
+        if let Some((past, _)) = layout.past {
+            attended = rt.kernels.gather(&attended, &past.fresh)?;
+        }
         Ok((self.output.forward(rt, &layout.select(rt, &attended)?)?, AttentionSaved { qkv, raw, by_heads, attended }))
     }
 

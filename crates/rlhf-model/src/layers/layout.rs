@@ -4,6 +4,7 @@ use anyhow::Result;
 use candle_core::Tensor;
 use rlhf_kernels::{Indices, Qkv, Rotation};
 
+use crate::layers::past::Past;
 use crate::layers::runtime::Runtime;
 use crate::layers::ulysses::Ulysses;
 
@@ -14,6 +15,8 @@ pub(crate) struct Layout<'a> {
     pub rotation: Option<&'a Rotation>,
     /// In the last block, the rows whose outputs are wanted. The others are needed only as keys and values.
     pub wanted: Option<&'a Indices>,
+    /// With the block's index. A pass that has one cannot go backwards.
+    pub past: Option<(&'a Past<'a>, usize)>,
 }
 
 impl Layout<'_> {

@@ -8,6 +8,7 @@ mod layout;
 mod linear;
 mod mlp;
 mod norm;
+mod past;
 mod runtime;
 mod ulysses;
 
@@ -19,6 +20,7 @@ pub(crate) use self::layout::Layout;
 pub(crate) use self::linear::{Adapter, Linear};
 pub(crate) use self::mlp::{Mlp, MlpSaved};
 pub(crate) use self::norm::Norm;
+pub(crate) use self::past::Past;
 pub use self::runtime::Flops;
 pub(crate) use self::runtime::Runtime;
 pub(crate) use self::ulysses::Ulysses;

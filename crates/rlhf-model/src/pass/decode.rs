@@ -22,7 +22,7 @@ pub struct Buffers {
     attended: Tensor,
     low_rank: Tensor,
     angles: [Tensor; 2],
-    logits: Tensor,
+    pub logits: Tensor,
 }
 
 /// Of each row of `projected` and of `operand`.

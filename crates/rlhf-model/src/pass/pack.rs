@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use rlhf_kernels::Segment;
+use rlhf_kernels::{PAGE, Segment};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Sequence<'a> {
@@ -85,6 +85,24 @@ impl Pack {
             let mut wanted = wanted.iter();
             column.retain(|_| wanted.next() == Some(&true));
         }
+    }
+
+    /// Leaves only these rows, in order, to be computed. The segments go on covering all, but the others attend only to
+    /// a few neighbours, which costs next to nothing.
+    pub(crate) fn keep_rows(&mut self, kept: &[usize]) {
+        let is_kept = |row: &usize| kept.binary_search(row).is_ok();
+        for Segment { rows, context } in std::mem::take(&mut self.segments) {
+            let all: Vec<usize> = rows.clone().collect();
+            for run in all.chunk_by(|a, b| is_kept(a) == is_kept(b) && (is_kept(b) || b % PAGE > 0)) {
+                let before = Some(rows.start..run[0]).filter(|before| !before.is_empty());
+                let context = context.iter().cloned().chain(before).filter(|_| is_kept(&run[0])).collect();
+                self.segments.push(Segment { rows: run[0]..run[0] + run.len(), context });
+            }
+        }
+        for column in [&mut self.tokens, &mut self.positions] {
+            *column = kept.iter().map(|&row| column[row]).collect();
+        }
+        self.predictors.iter_mut().for_each(|row| *row = kept.partition_point(|&other| other < *row as usize) as u32);
     }
 
     /// The rows that a pass computes.

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result};
 use candle_core::Tensor;
 use rlhf_dist::Group;
-use rlhf_kernels::Rotation;
+use rlhf_kernels::{Indices, Rotation};
 
-use crate::layers::{AttentionSaved, BlockSaved, Embedding, FeedForward, Forward, Layout, Mixer, MlpSaved, Norm};
+use crate::layers::{AttentionSaved, BlockSaved, Embedding, FeedForward, Forward, Layout, Mixer, MlpSaved, Norm, Past};
 use crate::model::Model;
 use crate::params::Gradients;
 use crate::pass::pack::Pack;
@@ -16,6 +16,7 @@ pub(crate) struct Packed<'a> {
     model: &'a Model,
     pub slice: Slice,
     rotation: Option<Rotation>,
+    past: Option<Past<'a>>,
 }
 
 impl<'a> Packed<'a> {
@@ -24,7 +25,24 @@ impl<'a> Packed<'a> {
         let slice = Slice::new(model.config.heads, pack, group);
         let rotation =
             model.frequencies.as_ref().map(|it| model.kernels().rotation(it, &slice.positions)).transpose()?;
-        Ok(Self { model, slice, rotation })
+        Ok(Self { model, slice, rotation, past: None })
+    }
+
+    /// On this rank alone, where `cache` holds each sequence's start in the slots that `reads` has for it.
+    pub fn after(model: &'a Model, mut pack: Pack, cache: &'a [[Tensor; 2]], reads: &[Vec<u32>]) -> Result<Self> {
+        let mut slots = vec![None; pack.token_count()];
+        for (sequence, reads) in reads.iter().enumerate() {
+            pack.rows_of(sequence).zip(reads).for_each(|(row, &slot)| slots[row as usize] = Some(slot));
+        }
+        pack.predictors.iter().for_each(|&row| slots[row as usize] = None);
+        let (cached, fresh): (Vec<usize>, Vec<usize>) = (0..slots.len()).partition(|&row| slots[row].is_some());
+        if cached.is_empty() {
+            return Self::new(model, &pack, Group::default());
+        }
+        pack.keep_rows(&fresh);
+        let [cached, fresh] = [cached, fresh].map(Indices::from_iter);
+        let past = Some(Past { cache, cached, slots: slots.into_iter().flatten().collect(), fresh });
+        Ok(Self { past, ..Self::new(model, &pack, Group::default())? })
     }
 
     /// The head's input, `[outputs, hidden]`. `visit` is given each block's index and activations.
@@ -34,7 +52,8 @@ impl<'a> Packed<'a> {
 
     fn layout(&self, layer: usize) -> Layout<'_> {
         let wanted = (layer + 1 == self.model.config.layers).then_some(&self.slice.predictors);
-        Layout { ulysses: &self.slice.ulysses, rotation: self.rotation.as_ref(), wanted }
+        let past = self.past.as_ref().map(|past| (past, layer));
+        Layout { ulysses: &self.slice.ulysses, rotation: self.rotation.as_ref(), wanted, past }
     }
 }
 
