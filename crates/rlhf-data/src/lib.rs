@@ -3,6 +3,7 @@
 //! A name is turned into files by `locate`, a file into records by `read`, and a record into a [`Row`] by `row`.
 
 pub mod builtin;
+mod calls;
 mod chat;
 mod columns;
 mod draws;
@@ -32,6 +33,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
+pub use calls::{CALL_FORMATS, Call, CallFormat, Parsed, before_any};
 pub use chat::ChatOptions;
 pub use columns::Columns;
 pub use draws::Draws;
@@ -41,13 +43,13 @@ pub use groups::{group_numbers, grouped, has_signal, numbered};
 pub use hub::{ModelFiles, OnDownload};
 pub use length::{LengthEstimator, count_tokens};
 pub use locate::{Split, absolute, expand_home};
-pub use message::Message;
+pub use message::{Message, flattened, for_template};
 pub use named_model::NamedModel;
 pub use read::{DataFile, Origin, for_each_row, read_rows, read_text, survey};
 pub use row::{Row, Transcript};
 pub use shape::Shape;
 pub use store::RowStore;
-pub use tokenizer::{Encoded, Prompt, Tokenizer, reads_clock};
+pub use tokenizer::{Encoded, Prompt, TextStream, Tokenizer, reads_clock};
 pub use trajectories::{Provenance, TrajectoryWriter};
 
 /// As `sha256sum` prints it.

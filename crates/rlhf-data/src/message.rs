@@ -57,6 +57,11 @@ pub(crate) fn messages(prompt: &Value, is_padded: bool) -> Result<Vec<(Message, 
     items.iter().zip(1..).map(message).collect()
 }
 
+/// A message in JSON, as a template is to see it.
+pub fn for_template(item: &Value) -> Result<Value> {
+    Ok(message(item, false)?.1)
+}
+
 fn message(item: &Value, is_padded: bool) -> Result<(Message, Value)> {
     let (is_padded, item) = (is_padded && !item.is_string(), decoded(item)?);
     let Value::Object(fields) = &*item else { bail!("it is {}, not a role and content", brief(&item)) };
@@ -106,7 +111,7 @@ fn part(part: &Value) -> Result<Value> {
 }
 
 /// A message's content as one text.
-pub(crate) fn flattened(content: &Value) -> String {
+pub fn flattened(content: &Value) -> String {
     match content {
         Value::Array(parts) => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
         content => content.as_str().unwrap_or_default().into(),

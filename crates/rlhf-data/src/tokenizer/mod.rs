@@ -1,5 +1,6 @@
 //! A model's own tokenizer, chat templates and end tokens.
 
+mod dialogue;
 mod files;
 pub(crate) mod long;
 mod vocabulary;
@@ -11,6 +12,7 @@ use chrono::NaiveDateTime;
 use serde_json::{Map, Value, json};
 use tokenizers::{TruncationDirection, TruncationParams};
 
+pub use self::dialogue::TextStream;
 use self::files::Files;
 use self::long::shortened;
 use crate::chat::{Chat, ChatOptions};
@@ -233,6 +235,11 @@ impl Tokenizer {
     /// The same where only the first `limit` tokens need be right.
     pub fn encode_start(&self, text: &str, limit: usize) -> Result<Vec<u32>> {
         self.encode(shortened(self, text, limit)?.as_deref().unwrap_or(text))
+    }
+
+    /// A text that no template has written, with any start token.
+    pub fn encode_raw(&self, text: &str, limit: usize) -> Result<Vec<u32>> {
+        self.encode_with(shortened(self, text, limit)?.as_deref().unwrap_or(text), true)
     }
 
     fn encode_with(&self, text: &str, special_tokens: bool) -> Result<Vec<u32>> {
