@@ -79,7 +79,7 @@ pub trait PreferenceLoss: Plugin {
 }
 
 /// Named numbers that a plugin reports beside its result.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Report(pub(crate) Vec<(String, f64)>);
 
 impl Report {

@@ -3,14 +3,14 @@
 use anyhow::{Result, bail};
 
 use crate::dump;
-use crate::record::{ANSWERS, MEDIA, PROMPT_JSON, Record, TRUTH_JSON, decoded, same_name};
+use crate::record::{ANSWERS, EARLIER, MEDIA, PROMPT_JSON, Record, TRUTH_JSON, decoded, same_name};
 use crate::shape::{self, Shape};
 
 /// What stands for `prompt` where there is no such column.
 const QUESTIONS: [&str; 2] = ["question", "problem"];
 const ALWAYS: [&str; 8] =
     ["ability", "reward_model.style", "extra_info", "prompt_ids", "templated_prompt", "uid", PROMPT_JSON, TRUTH_JSON];
-const OF_RESPONSES: [&str; 5] = ["response", "response_ids", "reward", "response_mask", "rollout_log_probs"];
+const OF_RESPONSES: [&str; 6] = ["response", "response_ids", "reward", "response_mask", "rollout_log_probs", EARLIER];
 const OF_DUMPS: [&str; 5] = ["input", "output", "gts", "score", "step"];
 
 /// What a user can choose of the columns.
@@ -22,6 +22,8 @@ pub struct Columns {
     pub answer: Option<String>,
     /// Whether the rows are prompts, even if they have responses.
     pub ignores_responses: bool,
+    /// Whether each row keeps all its columns, for an agent or an environment. It then needs no prompt.
+    pub keeps_all: bool,
     /// What the rows must be. `None` goes by their columns.
     pub shape: Option<Shape>,
 }
@@ -33,6 +35,7 @@ impl Default for Columns {
             data_source: "data_source".into(),
             answer: None,
             ignores_responses: false,
+            keeps_all: false,
             shape: Some(Shape::Prompts),
         }
     }

@@ -1,6 +1,8 @@
 //! What a source hands to an objective. Nothing in it changes once it is scored.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -9,10 +11,12 @@ use rlhf_track::Metrics;
 use rlhf_track::statistics::mean;
 use serde::{Deserialize, Serialize};
 
+use crate::conversation::Conversation;
 use crate::example::{Example, StoredResponse};
 use crate::tokenizer::Tokenizer;
 
 /// A prompt, one response to it, and that response's score.
+#[derive(Clone)]
 pub struct Episode {
     pub example: Arc<Example>,
     /// The batch that its group was drawn in, and the group's identity there.
@@ -27,9 +31,13 @@ pub struct Episode {
     pub truncated: bool,
     pub drawn: Option<Drawn>,
     pub score: Score,
+    pub conversation: Option<Arc<Conversation>>,
+    /// Where an agent rewrote its history, the episode's other sequences. They have no scores of their own.
+    pub earlier: Vec<Episode>,
 }
 
-/// What is known of how a response was sampled. Each `[tokens]`.
+/// What is known of how a response was sampled. Each `[tokens]`, and 0 where the policy did not draw the token.
+#[derive(Clone)]
 pub struct Drawn {
     /// Under the distribution that it was drawn from, after top-k and top-p.
     pub log_probs: Vec<f32>,
@@ -38,14 +46,14 @@ pub struct Drawn {
 }
 
 /// Of one token, under a policy's whole tempered distribution.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct PolicyStats {
     pub log_prob: f32,
     pub entropy: f32,
     pub sum_pi_squared: f32,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Score {
     /// The rewards' weighted sum, before shaping.
     pub value: f64,
@@ -76,6 +84,8 @@ impl Episode {
             truncated,
             drawn: None,
             score: Score::default(),
+            conversation: None,
+            earlier: Vec::new(),
         })
     }
 
@@ -83,7 +93,8 @@ impl Episode {
     pub fn stored(example: &Arc<Example>, tokenizer: &Tokenizer) -> Result<Self> {
         let StoredResponse { tokens, mask, rollout_log_probs, truncated } = example.stored.clone().unwrap_or_default();
         let drawn = rollout_log_probs.map(|log_probs| Drawn { log_probs, stats: Vec::new() });
-        Ok(Self { mask, drawn, ..Self::new(example, tokens, truncated, tokenizer)? })
+        let earlier = example.earlier.iter().map(|each| Self::stored(each, tokenizer)).collect::<Result<_>>()?;
+        Ok(Self { mask, drawn, earlier, ..Self::new(example, tokens, truncated, tokenizer)? })
     }
 
     /// The share of its runs of three tokens that repeat an earlier one.
@@ -121,6 +132,27 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// What passes read: each episode's earlier sequences, with no rewards, and then its last.
+    pub fn sequences(&self) -> Cow<'_, [Episode]> {
+        if self.episodes.iter().all(|episode| episode.earlier.is_empty()) {
+            return Cow::Borrowed(&self.episodes);
+        }
+        let unrewarded = |each: &Episode| Episode {
+            score: Score { rewards: vec![0.0; each.tokens.len()], ..Score::default() },
+            ..each.clone()
+        };
+        self.episodes.iter().flat_map(|last| last.earlier.iter().map(unrewarded).chain([last.clone()])).collect()
+    }
+
+    /// Each episode's among those.
+    pub fn spans(&self) -> Vec<Range<usize>> {
+        let span = |next: &mut usize, episode: &Episode| {
+            let start = std::mem::replace(next, *next + episode.earlier.len() + 1);
+            Some(start..*next)
+        };
+        self.episodes.iter().scan(0, span).collect()
+    }
+
     /// Under verl's names. The limits are on prompts' and responses' lengths.
     pub fn describe(&self, [prompt_limit, response_limit]: [usize; 2], metrics: &mut Metrics) {
         self.metrics.iter().for_each(|(name, value)| metrics.add(name, value));

@@ -1,5 +1,7 @@
 //! One row as token ids.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 
 use crate::row::Row;
@@ -13,6 +15,8 @@ pub struct Example {
     pub row: Row,
     pub prompt: Vec<u32>,
     pub stored: Option<StoredResponse>,
+    /// A stored episode's other sequences.
+    pub earlier: Vec<Arc<Example>>,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -12,6 +12,8 @@ pub(crate) const NOT_FINITE: &str = "\u{fdd0}";
 pub(crate) const ANSWERS: [&str; 3] = ["reward_model.ground_truth", "ground_truth", "answer"];
 /// What stored trajectories have beside `prompt` and `reward_model.ground_truth`, which hold only text.
 pub(crate) const PROMPT_JSON: &str = "prompt_json";
+/// A stored episode's other sequences, as JSON.
+pub(crate) const EARLIER: &str = "earlier_sequences";
 pub(crate) const TRUTH_JSON: &str = "ground_truth_json";
 /// As verl and TRL name them.
 pub(crate) const MEDIA: [&str; 6] = ["images", "image", "videos", "video", "audios", "audio"];

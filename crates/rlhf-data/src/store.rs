@@ -99,5 +99,8 @@ fn fingerprint(row: &Row, hash: &mut Sha256) -> Result<()> {
     if !row.transcripts.is_empty() {
         hash.update(serde_json::to_vec(&(&row.transcripts, row.margin))?);
     }
+    for more in row.earlier_as_json().iter().chain(&row.columns) {
+        hash.update(more.to_string());
+    }
     Ok(())
 }

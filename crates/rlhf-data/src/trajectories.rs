@@ -16,7 +16,7 @@ use parquet::file::properties::WriterProperties;
 use serde_json::Value;
 
 use crate::Row;
-use crate::record::{PROMPT_JSON, TRUTH_JSON};
+use crate::record::{EARLIER, PROMPT_JSON, TRUTH_JSON};
 pub use crate::row::origin::Provenance;
 
 /// The key of the [`Provenance`] in the schema's metadata.
@@ -131,7 +131,7 @@ fn columns(rows: &[Row]) -> Result<RecordBatch> {
     let as_json = |field: fn(&Row) -> Option<Value>| {
         Arc::new(rows.iter().map(|row| Some(field(row)?.to_string())).collect::<StringArray>())
     };
-    let stored: [(&str, ArrayRef); 10] = [
+    let stored: [(&str, ArrayRef); 11] = [
         ("uid", texts(rows, |row| row.uid.as_deref())),
         ("response", texts(rows, |row| row.response.as_deref())),
         ("reward", Arc::new(rows.iter().map(|row| row.reward).collect::<Float64Array>())),
@@ -142,6 +142,7 @@ fn columns(rows: &[Row]) -> Result<RecordBatch> {
         (TRUTH_JSON, texts(rows, |row| row.truth_json.as_deref())),
         (PROMPT_JSON, as_json(|row| row.chat.clone().map(Value::Array))),
         ("tools", as_json(|row| row.tools.clone())),
+        (EARLIER, as_json(Row::earlier_as_json)),
     ];
     let columns = verl_columns(rows, texts(rows, |row| row.extra_info.as_deref()))?.into_iter().chain(stored);
     Ok(RecordBatch::try_from_iter_with_nullable(columns.map(|(name, array)| (name, array, true)))?)

@@ -47,7 +47,8 @@ impl Teacher {
 
 impl Objective for Distill {
     fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut Step) -> Result<Option<Health>> {
-        let sequences = Sequences::trained(&batch.episodes);
+        let all = batch.sequences();
+        let sequences = Sequences::trained(&all);
         let mini_batches = self.actor.mini_batches(batch, Draws::MiniBatches.key(self.seed, step.number, 0, 0));
         let updates = self.actor.learn(&mini_batches, limits, step, |actor, mini_batch, bar| {
             let aggregator = actor.aggregator(&sequences.flat(mini_batch));

@@ -106,21 +106,21 @@ impl Learner {
         Self { name, model, splitter, learning, optimizer, peak_flops, total_steps, state: LearnerState::default() }
     }
 
-    /// The episodes of each optimizer step, over all epochs.
+    /// The batch's [sequences](Batch::sequences) for each optimizer step, over all epochs.
     pub fn mini_batches(&self, batch: &Batch, key: StreamKey) -> Vec<Vec<usize>> {
         self.mini_batches_in_runs(batch, 1, key)
     }
 
-    /// The same where each `run` of neighbours stays together.
+    /// The same where each `run` of neighbouring episodes stays together.
     pub fn mini_batches_in_runs(&self, batch: &Batch, run: usize, key: StreamKey) -> Vec<Vec<usize>> {
-        let (mut order, mut rng): (Vec<usize>, _) = ((0..batch.episodes.len()).step_by(run).collect(), stream(key));
-        let mut mini_batches = Vec::new();
+        let (spans, mut rng, mut mini_batches) = (batch.spans(), stream(key), Vec::new());
+        let mut runs: Vec<_> = spans.chunks(run).collect();
         for _ in 0..self.learning.epochs {
             if self.learning.shuffle {
-                order.shuffle(&mut rng);
+                runs.shuffle(&mut rng);
             }
-            let firsts = order.chunks(self.learning.mini_batch_size * batch.per_row / run);
-            mini_batches.extend(firsts.map(|firsts| firsts.iter().flat_map(|&first| first..first + run).collect()));
+            let parts = runs.chunks(self.learning.mini_batch_size * batch.per_row / run);
+            mini_batches.extend(parts.map(|runs| runs.concat().into_iter().flatten().collect()));
         }
         mini_batches
     }

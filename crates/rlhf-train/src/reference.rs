@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use rlhf_data::Episode;
+use rlhf_data::{Episode, stable_hash};
 use rlhf_model::Model;
 
 use crate::passes::{Column, Sequences, Splitter, log_probs};
 
 pub struct ReferencePolicy {
     pub model: Model,
-    /// For each stored row that has been used. Neither the row nor the model changes between epochs.
-    known: HashMap<usize, Vec<f32>>,
+    /// For each sequence of a stored row that has been used. Neither the row nor the model changes between epochs.
+    known: HashMap<(usize, u64), Vec<f32>>,
 }
 
 impl ReferencePolicy {
@@ -20,7 +20,8 @@ impl ReferencePolicy {
     }
 
     pub fn log_probs(&mut self, episodes: &[Episode], splitter: &Splitter, temperature: f64) -> Result<Column<f32>> {
-        let known = |episode: &Episode| self.known.get(&episode.example.index).cloned().unwrap_or_default();
+        let name = |it: &Episode| (it.example.index, stable_hash(it.example.prompt.iter().chain(&it.tokens).copied()));
+        let known = |episode: &Episode| self.known.get(&name(episode)).cloned().unwrap_or_default();
         let mut column: Column<f32> = episodes.iter().map(known).collect();
         let wanted: Vec<usize> = (0..episodes.len()).filter(|&at| column[at].is_empty()).collect();
         for (at, stats) in
@@ -28,7 +29,7 @@ impl ReferencePolicy {
         {
             column[at] = log_probs(&stats);
             if episodes[at].example.stored.is_some() {
-                self.known.insert(episodes[at].example.index, column[at].clone());
+                self.known.insert(name(&episodes[at]), column[at].clone());
             }
         }
         Ok(column)

@@ -13,7 +13,7 @@ use self::origin::Origin;
 use self::transcript::Reader;
 pub use self::transcript::Transcript;
 use crate::message::{self, flattened};
-use crate::record::{ANSWERS, PROMPT_JSON, Record, TRUTH_JSON, brief, decoded, plain, refuse_media, text};
+use crate::record::{ANSWERS, EARLIER, PROMPT_JSON, Record, TRUTH_JSON, brief, decoded, plain, refuse_media, text};
 use crate::{Columns, Message, Shape, dump};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -47,6 +47,12 @@ pub struct Row {
     /// One for a demonstration, and two for a pair, the chosen first.
     pub transcripts: Vec<Transcript>,
     pub margin: Option<f64>,
+    /// Where an agent rewrote its history, the stored episode's other sequences, as ids.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier: Vec<Row>,
+    /// All of them as the file has them, if they were asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub columns: Option<Value>,
 }
 
 impl Row {
@@ -132,8 +138,13 @@ impl Row {
             ("rollout_log_probs", json!(self.rollout_log_probs.as_ref().map(short))),
             ("transcripts", json!((!self.transcripts.is_empty()).then_some(&self.transcripts))),
             ("margin", json!(self.margin)),
+            (EARLIER, self.earlier_as_json().unwrap_or_default()),
         ];
         columns.into_iter().filter(|(_, value)| !value.is_null()).map(|(name, value)| (name.into(), value)).collect()
+    }
+
+    pub(crate) fn earlier_as_json(&self) -> Option<Value> {
+        (!self.earlier.is_empty()).then(|| self.earlier.iter().map(Self::to_json).collect())
     }
 
     pub(crate) fn parse(record: &Map<String, Value>, origin: Origin, columns: &Columns) -> Result<Self> {
@@ -151,6 +162,7 @@ impl Row {
             extra_info: extra_info(record)?,
             uid: named("uid")?,
             prompt_ids: list(record, "prompt_ids", "a token id", token_id)?,
+            columns: columns.keeps_all.then(|| plain(record.0.clone().into())),
             ..Self::default()
         };
         ensure!(row.prompt_ids.as_ref().is_none_or(|ids| !ids.is_empty()), "`prompt_ids` is empty");
@@ -198,6 +210,10 @@ impl Row {
         let mut messages = match (name, name.map(|name| record.get(name)).transpose()?.flatten()) {
             (Some(name), Some(prompt)) => read(name, prompt)?,
             _ if self.prompt_ids.is_some() => return Ok(()),
+            (None, _) if columns.keeps_all => {
+                self.prompt = vec![Message::user("")];
+                return Ok(());
+            }
             (Some(name), None) => {
                 bail!("the prompt is missing: `{name}` is null or empty; fill it in, or remove the row")
             }
@@ -277,6 +293,11 @@ impl Row {
             number(reward).with_context(|| format!("`reward` is {}, not a finite number", brief(reward)))
         };
         self.reward = record.number("reward")?.map(reward).transpose()?;
+        let sequence = |item: &Value| {
+            let row = Self::parse(item.as_object()?, self.origin.clone(), &Columns::default()).ok()?;
+            (row.has_response() && row.earlier.is_empty()).then_some(row)
+        };
+        self.earlier = list(record, EARLIER, "a prompt and a response", sequence)?.unwrap_or_default();
         Ok(())
     }
 }

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rlhf_data::{Example, Prompt, Row, StoredResponse, Tokenizer};
 use rlhf_settings::{Data, Objective, Truncation};
 
+
 /// What had to be done to a row.
 #[derive(Default)]
 pub struct Changes {
@@ -97,7 +98,14 @@ impl Preparer {
             row.reward = None;
         }
         let changes = Changes { cut_prompt: length > limit, cut_response, lacks_special_tokens };
-        Ok(Ok((vec![Example { index, row, prompt, stored }], changes)))
+        let mut earlier = Vec::new();
+        for sequence in std::mem::take(&mut row.earlier).into_iter().filter(|_| offline) {
+            match self.prepare(index, Row { reward: row.reward, ..sequence }, true).context("in `earlier_sequences`")? {
+                Ok((examples, _)) => earlier.extend(examples.into_iter().map(Arc::new)),
+                dropped => return Ok(dropped),
+            }
+        }
+        Ok(Ok((vec![Example { index, row, prompt, stored, earlier }], changes)))
     }
 
     fn cut_prompt(&self, prompt: &mut Vec<u32>, limit: usize) {

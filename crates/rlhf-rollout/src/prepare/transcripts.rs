@@ -58,7 +58,8 @@ impl Preparer {
             return self.unusable(Dropped::EqualSides, &format!("`chosen` and `rejected` are the same{when}"));
         }
         row.transcripts.clear();
-        let example = |(prompt, stored)| Example { index, row: row.clone(), prompt, stored: Some(stored) };
+        let example =
+            |(prompt, stored)| Example { index, row: row.clone(), prompt, stored: Some(stored), earlier: Vec::new() };
         Ok(Ok((sides.into_iter().map(example).collect(), changes)))
     }
 

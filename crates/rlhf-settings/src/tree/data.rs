@@ -17,8 +17,8 @@ section! {
         batch_size: usize = 1024 => at_least_1;
         /// In tokens, after the chat template.
         max_prompt_length: usize = 512 => at_least_1;
-        /// In tokens, end token included. A longer stored trajectory is cut, with a count; a longer demonstration or
-        /// pair counts as overlong.
+        /// In tokens, with the end token and any tools' results. A longer stored trajectory is cut, with a count; a
+        /// longer demonstration or pair counts as overlong.
         max_response_length: usize = 512 => at_least_1;
         /// Drop overlong prompts, with a count.
         filter_overlong_prompts: bool = false;
@@ -62,6 +62,7 @@ impl Data {
             data_source: self.reward_fn_key.clone(),
             answer: self.answer_key.clone(),
             ignores_responses: self.ignore_responses,
+            keeps_all: false,
             shape: Some(shape),
         }
     }

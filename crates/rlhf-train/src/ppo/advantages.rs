@@ -60,16 +60,20 @@ impl Ppo<'_> {
     }
 
     pub(super) fn estimate_advantages(&mut self, experience: &mut Experience) -> Result<()> {
-        let (episodes, flat) = (experience.episodes, Flat::all(&experience.masks));
+        let (episodes, flat) = (&experience.batch.episodes, Flat::all(&experience.masks));
+        // An estimator sees an episode's sequences as one, so that it counts once in its group.
+        let offsets: Vec<usize> =
+            [0].into_iter().chain(experience.batch.spans().iter().map(|span| flat.offsets[span.end])).collect();
         let (rewards, values) = (flat.gather(&experience.rewards), flat.gather(&experience.values));
-        let old_log_probs: Vec<f32> = (0..episodes.len()).flat_map(|at| experience.old_log_probs(at)).collect();
+        let old_log_probs: Vec<f32> =
+            flat.members.iter().copied().flat_map(|at| experience.old_log_probs(at)).collect();
         let sum_pi_squared = flat.gather_by(&experience.old, |stats| stats.sum_pi_squared);
         let baselines: Vec<f32> = episodes.iter().filter_map(|episode| episode.score.baseline).collect();
         let (group_ids, components) = (group_numbers(episodes), reward_components(episodes));
         let components: Vec<(&str, &[f32])> = components.iter().map(|(name, values)| (*name, &values[..])).collect();
 
         let mut input = AdvantageBatch::default();
-        (input.offsets, input.mask, input.group_ids) = (&flat.offsets, &flat.mask, &group_ids);
+        (input.offsets, input.mask, input.group_ids) = (&offsets, &flat.mask, &group_ids);
         (input.rewards, input.values, input.baselines) = (&rewards, &values, &baselines);
         (input.old_log_probs, input.sum_pi_squared, input.components) = (&old_log_probs, &sum_pi_squared, &components);
         let estimate = self.algorithm.advantage.estimate(&input)?;

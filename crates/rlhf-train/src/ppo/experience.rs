@@ -1,10 +1,12 @@
 //! PPO's own numbers for a batch's tokens.
 
-use rlhf_data::{Episode, PolicyStats};
+use rlhf_data::{Batch, Episode, PolicyStats};
 
 use crate::passes::{Column, Flat, Sequences, log_probs};
 
 pub struct Experience<'a> {
+    pub batch: &'a Batch,
+    /// Its [sequences](Batch::sequences), which the columns follow.
     pub episodes: &'a [Episode],
     pub sequences: Sequences<'a>,
     /// The episodes' own, less what is rejected.
@@ -24,9 +26,10 @@ pub struct Experience<'a> {
 }
 
 impl<'a> Experience<'a> {
-    pub fn new(episodes: &'a [Episode], is_bypassed: bool) -> Self {
+    pub fn new(batch: &'a Batch, episodes: &'a [Episode], is_bypassed: bool) -> Self {
         let empty = || vec![Vec::new(); episodes.len()];
         Self {
+            batch,
             episodes,
             sequences: Sequences::of(episodes),
             masks: episodes.iter().map(|episode| episode.mask.clone()).collect(),

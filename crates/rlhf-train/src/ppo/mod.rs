@@ -42,20 +42,21 @@ impl Objective for Ppo<'_> {
         let key = Draws::MiniBatches.key(self.settings.seed, step.number, 0, 0);
         let critic_is_warming_up = self.critic.is_some() && step.number < self.settings.critic.warmup;
         let actor_batches = if critic_is_warming_up { Vec::new() } else { self.actor.mini_batches(batch, key) };
-        let mut experience = Experience::new(&batch.episodes, self.settings.algorithm.bypass);
+        let sequences = batch.sequences();
+        let mut experience = Experience::new(batch, &sequences, self.settings.algorithm.bypass);
 
         step.enter("old_log_prob")?;
-        experience.old = self.old_policy(&batch.episodes, actor_batches.first(), &mut step.metrics)?;
+        experience.old = self.old_policy(&sequences, actor_batches.first(), &mut step.metrics)?;
 
         step.enter("ref")?;
         if let Some(reference) = &mut self.reference {
             let temperature = self.settings.rollout.temperature;
-            experience.ref_log_probs = reference.log_probs(&batch.episodes, &self.actor.splitter, temperature)?;
+            experience.ref_log_probs = reference.log_probs(&sequences, &self.actor.splitter, temperature)?;
         }
 
         if let Some(teacher) = &mut self.teacher {
             // As in verl, the temperature is the student's alone.
-            experience.teacher_log_probs = teacher.log_probs(&batch.episodes, &self.actor.splitter, 1.0)?;
+            experience.teacher_log_probs = teacher.log_probs(&sequences, &self.actor.splitter, 1.0)?;
         }
 
         step.enter("values")?;

@@ -11,7 +11,7 @@ use rlhf_track::statistics::mean;
 
 use super::Ppo;
 use crate::learner::Learner;
-use crate::passes::{Column, Sequences, log_probs};
+use crate::passes::{Column, Sequences};
 
 impl Ppo<'_> {
     /// Computes only what no other pass gives. The sampler has described its own tokens, if exactly; and unless
@@ -28,7 +28,11 @@ impl Ppo<'_> {
         let mut old: Column<PolicyStats> = episodes.iter().map(drawn).collect();
         let recompute = old.iter().any(|stats| !stats.is_empty())
             && (rollout.recompute_log_probs || (self.correction.is_some() && !algorithm.bypass));
-        let sampled = if recompute { log_probs(&old.concat()) } else { Vec::new() };
+        let of_drawn = |old: &Column<PolicyStats>| -> Vec<f32> {
+            let tokens = old.iter().zip(episodes).flat_map(|(stats, episode)| stats.iter().zip(&episode.mask));
+            tokens.filter(|(_, is_drawn)| **is_drawn).map(|(stats, _)| stats.log_prob).collect()
+        };
+        let sampled = if recompute { of_drawn(&old) } else { Vec::new() };
         // Decoding may round differently, which the ratio would take for a change of the policy.
         if recompute || (!self.actor.model.kernels().decoding_is_exact() && !algorithm.bypass) {
             old.fill(Vec::new());
@@ -49,7 +53,7 @@ impl Ppo<'_> {
             old[at] = stats;
         }
         if recompute {
-            compare_with_sampler(&sampled, &log_probs(&old.concat()), metrics);
+            compare_with_sampler(&sampled, &of_drawn(&old), metrics);
         }
         Ok(old)
     }

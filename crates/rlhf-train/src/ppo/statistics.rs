@@ -13,12 +13,12 @@ use crate::passes::{Column, Flat};
 
 impl Ppo<'_> {
     pub(super) fn describe(&self, experience: &Experience, metrics: &mut Metrics) {
-        let Experience { episodes, masks, .. } = experience;
+        let (Experience { batch, masks, rewards, .. }, episodes) = (experience, &experience.batch.episodes);
         let trained = |column: &Column<f32>| -> Vec<f64> {
             column.iter().enumerate().flat_map(|(at, values)| experience.trained(at, values.iter().copied())).collect()
         };
         let (returns, values) = (trained(&experience.returns), trained(&experience.values));
-        let totals = experience.rewards.iter().map(|rewards| rewards.iter().copied().map(f64::from).sum());
+        let totals = batch.spans().into_iter().map(|span| rewards[span].iter().flatten().copied().map(f64::from).sum());
         metrics.summarise("critic/rewards", &totals.collect::<Vec<_>>());
         metrics.summarise("critic/advantages", &trained(&experience.advantages));
         metrics.summarise("critic/returns", &returns);
@@ -29,8 +29,11 @@ impl Ppo<'_> {
         }
 
         // An estimator that knows no groups compares the whole batch.
-        let numbers =
-            if self.algorithm.advantage_needs(Needs::GROUPS) { group_numbers(episodes) } else { vec![0; masks.len()] };
+        let numbers = if self.algorithm.advantage_needs(Needs::GROUPS) {
+            group_numbers(episodes)
+        } else {
+            vec![0; episodes.len()]
+        };
         let groups = grouped(numbers, episodes.iter().map(|episode| episode.score.shaped()));
         metrics.set(SIGNAL, mean(&groups.iter().map(|rewards| has_signal(rewards).into()).collect::<Vec<_>>()));
 
