@@ -9,14 +9,27 @@ use rlhf_data::{Batch, Episode, Tokenizer, group_numbers, grouped};
 use rlhf_dist::Group;
 use rlhf_rollout::rewards::ground_truth;
 use rlhf_settings::Settings;
-use rlhf_track::{Sample, console};
+use rlhf_track::{Sample, Span, console};
 use serde_json::json;
 
 use crate::folder::require_no_runs_own;
 
 pub fn sample(kind: &str, episode: &Episode, tokenizer: &Tokenizer) -> Result<Sample> {
     let (prompt, response) = (episode.example.question(tokenizer)?, episode.text.clone());
-    Ok(Sample { kind: kind.into(), prompt, response, score: episode.score.value })
+    let has_turns = episode.conversation.is_some() || episode.mask.contains(&false) || !episode.earlier.is_empty();
+    let sequences = episode.earlier.iter().chain([episode]).filter(|_| has_turns);
+    let conversation = sequences.map(|sequence| spans(sequence, tokenizer)).collect::<Result<_>>()?;
+    Ok(Sample { kind: kind.into(), prompt, response, score: episode.score.value, conversation })
+}
+
+fn spans(Episode { example, tokens, mask, .. }: &Episode, tokenizer: &Tokenizer) -> Result<Vec<Span>> {
+    let (mut rest, mut spans) =
+        (&tokens[..], vec![Span { text: tokenizer.decode_all(&example.prompt)?, trained: false }]);
+    for run in mask.chunk_by(bool::eq) {
+        let ids = rest.split_off(..run.len()).unwrap_or_default();
+        spans.push(Span { text: tokenizer.decode_all(ids)?, trained: run[0] });
+    }
+    Ok(spans)
 }
 
 /// None, if the batch has no scores.

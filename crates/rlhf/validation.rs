@@ -56,13 +56,14 @@ impl<'a> Validator<'a> {
     /// Answers every row. The random numbers are the same each time, so that a change is the model's.
     pub fn validate(&self, model: &Model, rewards: &mut Rewards, step: usize) -> Result<Validation> {
         let (val, key) = (&self.settings.val, |row, sample| Draws::Validation.key(self.settings.seed, 0, row, sample));
-        let (mut scores, mut samples) = (ValidationScores::new(self.sampler.n), Vec::new());
+        let (mut scores, mut samples, mut turns) = (ValidationScores::new(self.sampler.n), Vec::new(), Vec::new());
         let mut round = Round::validation(&self.settings.reward, step, self.data.count() * self.sampler.n);
         let mut dump = Dump::create(&val.dump_dir, step, self.spares_dumps, self.settings, self.world)?;
         for examples in self.data.chunks() {
             let mut batch = self.sampler.respond(model, &examples?, key, "validating")?;
 
             rewards.score(&mut batch, self.tokenizer, &mut round)?;
+            turns.extend(batch.iter().filter_map(|episode| Some(episode.conversation.as_ref()?.num_turns() as f64)));
             for group in batch.chunk_by(|a, b| a.group == b.group) {
                 scores.add(group);
                 if samples.len() < val.show.max(SAMPLES) {
@@ -73,6 +74,7 @@ impl<'a> Validator<'a> {
         }
         dump.map(Dump::finish).transpose()?;
         let mut metrics = scores.metrics();
+        metrics.summarise("val-aux/num_turns", &turns);
         if round.failed > 0 {
             metrics.set("val-aux/reward_failures", round.failed as f64);
         }

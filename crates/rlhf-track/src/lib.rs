@@ -17,7 +17,7 @@ mod trackers;
 pub use events::{Events, ROLLBACK};
 pub use log::StepLog;
 pub use metrics::Metrics;
-pub use record::{EVENTS, Event, METRICS, Record, SAMPLES, Sample};
+pub use record::{EVENTS, Event, METRICS, Record, SAMPLES, Sample, Span};
 pub use sink::Outcome;
 pub use step::Step;
 pub use trackers::{RunInfo, Service, Tracker};

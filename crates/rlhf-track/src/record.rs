@@ -35,6 +35,15 @@ pub struct Sample {
     pub prompt: String,
     pub response: String,
     pub score: f64,
+    /// If it has several turns: each sequence whole, as the model saw it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub conversation: Vec<Vec<Span>>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Span {
+    pub text: String,
+    pub trained: bool,
 }
 
 impl Record {

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use super::chart::{Chart, Series, figure};
 use super::run::{CHARTS, Events, POLICY_KL, REFERENCE_KL, Run};
-use crate::Sample;
 use crate::console::duration;
 use crate::metrics::is_core_score;
+use crate::{Sample, Span};
 
 /// The events that are marked on the curves, since they changed the run's course.
 const ACTIONS: [&str; 4] = ["rollback", "target_kl", "not_finite", "all_rejected"];
@@ -141,7 +141,9 @@ fn answers(run: &Run) -> Vec<Value> {
     };
     let answer = |when: String, sample: &Sample| {
         let (score, text) = (figure(sample.score), cut(&sample.response));
-        json!({"when": when, "score": score, "text": text})
+        let span = |span: &Span| json!({"text": cut(&span.text), "trained": span.trained});
+        let sequences: Vec<Value> = sample.conversation.iter().map(|spans| spans.iter().map(span).collect()).collect();
+        json!({"when": when, "score": score, "text": text, "sequences": sequences})
     };
     let Some((_, first)) = run.answers.first() else {
         let when = |sample: &Sample| format!("the {} of step {}", sample.kind, run.last_step);

@@ -10,7 +10,7 @@ use crate::secrets::Secrets;
 use crate::{Event, Record, Sample};
 
 /// Each chart's title and metrics. Validation has a chart for each data source.
-pub const CHARTS: [(&str, &[&str]); 15] = [
+pub const CHARTS: [(&str, &[&str]); 17] = [
     ("Reward", &["critic/score/mean", "critic/rewards/mean"]),
     ("Loss", &["actor/loss"]),
     ("Accuracy on pairs", &["rewards/accuracies"]),
@@ -18,6 +18,11 @@ pub const CHARTS: [(&str, &[&str]); 15] = [
     (REFERENCE_KL, &["actor/kl_loss", "actor/reward_kl_penalty", "guard/reference_kl"]),
     ("Entropy", &["actor/entropy"]),
     ("Response length", &["response_length/mean"]),
+    ("Turns and calls", &["episodes/turns", "tools/call_frequency"]),
+    (
+        "Failed episodes and calls",
+        &["episodes/failure_frequency", "tools/failure_frequency", "tools/malformed_frequency"],
+    ),
     ("Cut off and repeated", &["response/truncated_ratio", "response/repetition"]),
     (POLICY_KL, &["guard/policy_kl"]),
     ("Clip fraction", &["actor/pg_clipfrac", "actor/pg_clipfrac_lower", "critic/vf_clipfrac"]),

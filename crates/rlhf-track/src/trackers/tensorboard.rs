@@ -85,7 +85,7 @@ impl Sink for TensorBoard {
 }
 
 /// Indented, so that TensorBoard shows the text as it is.
-fn as_markdown(Sample { kind, prompt, response, score }: &Sample) -> String {
+fn as_markdown(Sample { kind, prompt, response, score, .. }: &Sample) -> String {
     let [prompt, response] = [prompt, response].map(|text| text.replace('\r', "\n").replace('\n', "\n    "));
     format!("**{kind}**, score {score:.3}\n\n    {prompt}\n\nanswered\n\n    {response}\n\n")
 }
