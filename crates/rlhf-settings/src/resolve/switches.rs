@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rlhf_host::Spec;
 
 use crate::config::Config;
-use crate::tree::{Device, RewardManager};
+use crate::tree::{AgentLoop, Device, RewardManager};
 use crate::value::Section;
 use crate::verl::{Engine, Resume, Switches};
 
@@ -25,6 +25,7 @@ impl Config {
         self.switch_reward_function(&switches);
         self.switch_reward_model(&switches)?;
         self.switch_distillation(&switches)?;
+        self.switch_tools(&switches)?;
         self.switch_overlong_buffer(&switches)?;
         self.switch_strategies(&switches)?;
         self.switch_checkpoints(switches)
@@ -129,6 +130,30 @@ impl Config {
             "rlhf does not support loss_mode=forward_kl_topk; `rlhf distill teacher.divergence=forward_kl` takes that \
              KL over the whole vocabulary"
         );
+        Ok(())
+    }
+
+    fn switch_tools(&mut self, switches: &Switches) -> Result<()> {
+        let is_asked = self.is_given("tools.default_loop") && self.settings.tools.default_loop == AgentLoop::Tools;
+        self.set_aside(&["verl.measured_tools"], "prompts are always measured with the rollout's tools");
+        if switches.multi_turn == Some(false) && !is_asked && self.settings.tools.are_verls() {
+            (self.settings.tools.verl_config, self.settings.tools.verl_functions) = (None, None);
+            self.set_aside(&["tools.verl_config", "tools.verl_functions"], "multi_turn.enable is off");
+        }
+        if !self.settings.has_task() {
+            ensure!(
+                switches.multi_turn != Some(true),
+                "multi_turn.enable is on, and there are no tools; set actor_rollout_ref.rollout.multi_turn.tool_config_path"
+            );
+            self.set_aside(&["verl.multi_turn", "verl.user_turns"], "there are no tools");
+        }
+        let (tools, turns) = (&mut self.settings.tools, &mut self.settings.rollout.max_turns);
+        let replies = switches.user_turns.filter(|&count| count > 0);
+        *turns = turns.filter(|&count| count > 0).into_iter().chain(replies.map(|count| count + 1)).min();
+        if tools.are_verls() {
+            tools.max_parallel_calls.get_or_insert(1);
+            tools.max_result_length.get_or_insert(256);
+        }
         Ok(())
     }
 

@@ -4,6 +4,7 @@ mod data;
 mod device;
 mod models;
 mod slot;
+mod tasks;
 
 use std::path::PathBuf;
 
@@ -14,6 +15,7 @@ pub use self::data::*;
 pub use self::device::Device;
 pub use self::models::*;
 pub use self::slot::{Plugins, Slot};
+pub use self::tasks::*;
 use crate::value::{
     self, Band, Entry, Section, a_duration, a_float32, at_least_1, choices, fraction, not_negative, positive, section,
 };
@@ -35,9 +37,9 @@ section! {
         /// and moments are always float32.
         precision: Compute = Compute::Auto;
     }
-    model: Model, reference: Reference, teacher: Teacher, data: Data, rollout: Rollout, val: Validation,
-    reward: Reward, plugins: Plugins, algorithm: Algorithm, actor: Actor, critic: Critic, guard: Guard,
-    checkpoint: Checkpoint, gpu: Gpu, trainer: Trainer
+    model: Model, reference: Reference, teacher: Teacher, data: Data, rollout: Rollout, tools: Tools,
+    environment: Environment, agent: Agent, val: Validation, reward: Reward, plugins: Plugins, algorithm: Algorithm,
+    actor: Actor, critic: Critic, guard: Guard, checkpoint: Checkpoint, gpu: Gpu, trainer: Trainer
 }
 
 section! {
@@ -122,9 +124,9 @@ section! {
         /// Seconds that a reward or shaper may take for one response, or an endpoint for one request. A call of any
         /// other plugin may take ten times as long.
         timeout: f64 = 60.0 => a_duration;
-        /// Stop the run if the reward fails for more than this share of a step's, or a validation's, responses.
+        /// Stop the run if the reward, or an episode, fails for more than this share of a step's, or a validation's, responses.
         max_failed: f64 = 0.5 => fraction;
-        /// In training, the score of a response whose reward fails or times out. By default it is left out.
+        /// In training, the score of a response whose reward or episode fails or times out. By default it is left out.
         failure_score: Option<f64> = None => a_float32;
         /// Give a function or an endpoint a ground truth that is a number or a boolean as that, and not as text. On by
         /// default if verl's key names the function.
@@ -294,6 +296,15 @@ choices!(BypassLoss { PpoClip = "ppo_clip", Reinforce = "reinforce" });
 choices!(Importance { Auto = "auto", Off = "off" | "null" | "false", Token = "token", Sequence = "sequence" });
 choices!(RewardManager { None = "none" | "null", Naive = "naive" | "prime", Dapo = "dapo", Gdpo = "gdpo" });
 choices!(RewardInput { Auto = "auto", Chat = "chat", Text = "text", Pair = "pair", Response = "response" });
+
+impl Settings {
+    /// Whether episodes have tools, an environment or an agent.
+    pub fn has_task(&self) -> bool {
+        let Self { tools, environment, agent, .. } = self;
+        let paths = [&tools.path, &environment.path, &agent.path];
+        paths.iter().any(|path| path.is_some()) || tools.are_verls() || agent.command.is_some()
+    }
+}
 
 impl Objective {
     /// The one that trains it.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::value::{
-    self, Entry, Section, Setting, at_least_1, below_1, choices, fraction, not_negative, positive, section,
+    self, Entry, Section, Setting, a_duration, at_least_1, below_1, choices, fraction, not_negative, positive, section,
 };
 
 section! {
@@ -23,6 +23,14 @@ section! {
         ignore_eos: bool = false;
         /// Texts that end a response, in validation too. The token that completes one is its last.
         stop: Vec<String> = Vec::new();
+        /// With tools or an agent, the most turns of the model in an episode.
+        max_turns: Option<usize> = None;
+        /// With tools or an agent, the most episodes that a rank runs at once, each in a process.
+        max_episodes: usize = 128 => at_least_1;
+        /// Seconds that a turn's calls may take, or an agent between two requests. Waiting for the model is not counted.
+        timeout: f64 = 120.0 => a_duration;
+        /// The interpreter for tools, environments and agents. By default that of `reward.function.python`.
+        python: Option<String> = None;
         /// Compute the old log-probabilities afresh, and log how far the sampler's were from them.
         recompute_log_probs: bool = false;
         /// The most responses that are decoded at once. By default 128, or up to 1024 on a GPU.

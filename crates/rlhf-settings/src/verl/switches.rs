@@ -16,6 +16,12 @@ section! {
         reward_model: Option<bool> = None;
         /// Needed, as in verl, for its keys to turn `teacher.path` on.
         distillation: Option<bool> = None;
+        /// False turns verl's tools off, unless the default loop is given as `tool_agent`.
+        multi_turn: Option<bool> = None;
+        /// `rollout.max_turns` is at most one more.
+        user_turns: Option<usize> = None;
+        /// Nothing, since prompts are always measured with the rollout's tools.
+        measured_tools: Option<String> = None;
         /// `reward.function.manager`. The overlong buffer needs `dapo`.
         reward_manager: Option<RewardManager> = None;
         /// Under `dapo`, adds the shaper `length_penalty`.

@@ -6,6 +6,8 @@ pub const ALIASES: &[(&str, &str)] = &[
     ("data.train_batch_size", "data.batch_size"),
     ("data.apply_chat_template_kwargs", "data.template_args"),
     ("data.apply_chat_template_kwargs.*", "data.template_args.*"),
+    ("data.tool_config_path", "verl.measured_tools"),
+    ("data.function_tool_path", "verl.measured_tools"),
     ("A.model.path", "model.path"),
     ("A.model.lora_rank", "model.lora_rank"),
     ("A.model.lora_alpha", "model.lora_alpha"),
@@ -32,6 +34,16 @@ pub const ALIASES: &[(&str, &str)] = &[
     ("A.rollout.top_p", "rollout.top_p"),
     ("A.rollout.ignore_eos", "rollout.ignore_eos"),
     ("A.rollout.calculate_log_probs", "rollout.recompute_log_probs"),
+    ("A.rollout.multi_turn.enable", "verl.multi_turn"),
+    ("A.rollout.multi_turn.tool_config_path", "tools.verl_config"),
+    ("A.rollout.multi_turn.function_tool_path", "tools.verl_functions"),
+    ("A.rollout.multi_turn.format", "tools.format"),
+    ("A.rollout.multi_turn.max_assistant_turns", "rollout.max_turns"),
+    ("A.rollout.multi_turn.max_user_turns", "verl.user_turns"),
+    ("A.rollout.multi_turn.max_parallel_calls", "tools.max_parallel_calls"),
+    ("A.rollout.multi_turn.max_tool_response_length", "tools.max_result_length"),
+    ("A.rollout.multi_turn.tool_response_truncate_side", "tools.truncation"),
+    ("A.rollout.agent.default_agent_loop", "tools.default_loop"),
     ("A.rollout.max_num_seqs", "rollout.max_sequences"),
     ("A.rollout.val_kwargs.n", "val.n"),
     ("A.rollout.val_kwargs.temperature", "val.temperature"),
@@ -169,9 +181,8 @@ pub const YIELDING: &str = "A.actor.clip_ratio *.grad_clip *.optim.warmup_style 
 /// `=*` is any.
 pub const LACKING: &[(&str, &str)] = &[
     (
-        "tools and multi-turn rollouts",
-        "A.rollout.multi_turn.enable=false *.tool_config_path *.function_tool_path *.interaction_config_path \
-         A.rollout.agent.default_agent_loop=single_turn_agent A.rollout.agent.agent_loop_config_path",
+        "interactions or agent loops of one's own; see agent.path",
+        "*.interaction_config_path A.rollout.agent.agent_loop_config_path",
     ),
     (
         "other optimizers",
@@ -271,6 +282,10 @@ pub const NOT_APPLYING: &[(&str, &str)] = &[
     (
         "data is read once, on every core, and validated whole",
         "data.*_workers data.val_batch_size data.validation_shuffle",
+    ),
+    (
+        "sampled tokens are never tokenized again",
+        "A.rollout.multi_turn.tokenization_sanity_check_mode A.rollout.multi_turn.use_inference_chat_template",
     ),
     ("one `seed` serves everything", "*.data_loader_seed A.rollout.seed"),
     ("the schedule spans the run's steps", "*.optim.total_training_steps"),
