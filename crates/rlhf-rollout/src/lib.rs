@@ -5,6 +5,7 @@
 mod dataset;
 mod order;
 mod prepare;
+mod python;
 pub mod rewards;
 mod sampler;
 mod scores;

@@ -50,6 +50,11 @@ impl Arguments {
                     extra_info.insert(key.into(), value);
                 }
             }
+            if let Some(conversation) = &episode.conversation {
+                extra_info.extend(conversation.extra_info.clone());
+                extra_info.insert("num_turns".into(), conversation.num_turns().into());
+                extra_info.insert("messages".into(), conversation.messages.clone().into());
+            }
         }
         arguments
     }

@@ -9,6 +9,7 @@ use rlhf_track::console::{self, one_line};
 
 /// Failures that are reported in full for one batch. The rest are counted.
 const MOST_REPORTED: usize = 10;
+const MOST_CALLS_REPORTED: usize = 3;
 
 /// A step's batch, a validation or a rollout. The last two are scored a part at a time.
 pub struct Round {
@@ -48,12 +49,13 @@ impl Round {
         allowed.min(most) - self.failed
     }
 
-    /// `failures` are the messages for a part of this size, by position.
-    pub(super) fn check(&self, failures: &BTreeMap<usize, String>, size: usize) -> Result<()> {
+    /// `failures` are the messages for a part, by position.
+    pub(super) fn check(&self, failures: &BTreeMap<usize, String>, part: &[Episode]) -> Result<()> {
         ensure!(
-            failures.len() <= self.allowed(size),
-            "the reward failed for at least {} of {} responses, more than reward.max_failed={} allows. The first \
+            failures.len() <= self.allowed(part.len()),
+            "the {} failed for at least {} of {} responses, more than reward.max_failed={} allows. The first \
              failure: {}",
+            failures.keys().next().map_or("", |&at| what_failed(&part[at])),
             self.failed + failures.len(),
             self.responses,
             self.max_failed,
@@ -62,14 +64,32 @@ impl Round {
         Ok(())
     }
 
+    /// The model has read these errors, and its episodes went on.
+    pub(super) fn report_calls(&self, part: &[Episode]) {
+        let first = |episode: &'_ Episode| {
+            Some((episode.example.row.origin.to_string(), episode.conversation.as_ref()?.call_errors.first()?.clone()))
+        };
+        let errors: Vec<_> = part.iter().filter_map(first).collect();
+        for (origin, error) in errors.iter().take(MOST_CALLS_REPORTED) {
+            console::warn(format!(
+                "{origin}: a call failed, as in {} of {} episodes: {}",
+                errors.len(),
+                part.len(),
+                one_line(error, 500)
+            ));
+        }
+    }
+
     pub(super) fn settle(&mut self, batch: &mut Vec<Episode>, failures: &BTreeMap<usize, String>) {
         let (fate, score) = match self.fate {
             Fate::LeftOut => ("is left out".into(), 0.0),
             Fate::Scored(score) => (format!("scores {score} (reward.failure_score)"), score),
             Fate::Lowest => ("counts as wrong".into(), 0.0),
         };
-        for failure in failures.values().take(MOST_REPORTED) {
-            console::warn(format!("a response {fate}, since its reward failed: {}", one_line(failure, 2000)));
+        for (&at, failure) in failures.iter().take(MOST_REPORTED) {
+            let is_empty = batch[at].tokens.is_empty() && self.fate != Fate::Lowest;
+            let (fate, what) = (if is_empty { "is left out" } else { &fate }, what_failed(&batch[at]));
+            console::warn(format!("a response {fate}, since its {what} failed: {}", one_line(failure, 2000)));
         }
         if failures.len() > MOST_REPORTED {
             console::warn(format!("and likewise {} more", failures.len() - MOST_REPORTED));
@@ -81,4 +101,8 @@ impl Round {
         batch.retain(|episode| !episode.score.has_failed || self.fate != Fate::LeftOut);
         self.failed += failures.len();
     }
+}
+
+fn what_failed(episode: &Episode) -> &'static str {
+    if episode.conversation.as_ref().is_some_and(|it| it.failure.is_some()) { "episode" } else { "reward" }
 }

@@ -4,9 +4,9 @@
 mod arguments;
 mod endpoint;
 mod failures;
+mod function;
 mod learned;
 mod native;
-mod python;
 mod shaping;
 mod sheet;
 
@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Error, Result, bail, ensure};
-use rlhf_data::{Episode, Row, Tokenizer};
+use rlhf_data::{Conversation, Episode, Row, Tokenizer};
 use rlhf_dist::Group;
 use rlhf_host::{Instance, Registry, suggestion};
 use rlhf_settings::Reward;
@@ -24,11 +24,13 @@ use rlhf_track::statistics::mean;
 pub use self::arguments::ground_truth;
 pub use self::endpoint::Endpoint;
 pub use self::failures::Round;
+pub use self::function::Function;
 pub use self::learned::Learned;
 pub use self::native::Native;
 use self::sheet::{Scored, Sheet};
 
-pub use self::python::Function;
+const NO_SCORE: &str = "the agent or environment gave no score, or ran out of turns or tokens before it could, and the run \
+    has no reward of its own; return a score, or name a reward";
 
 pub struct Rewards {
     /// The ranks that share the scoring.
@@ -51,6 +53,8 @@ pub enum Scorer {
     Function(Function),
     Learned(Box<Learned>),
     Endpoint(Endpoint),
+    /// The agent or the environment, which has scored the episode as it played.
+    Task,
 }
 
 impl Rewards {
@@ -132,13 +136,16 @@ impl Rewards {
         let mut lines = Vec::new();
         for Part { name, scorer, .. } in &self.parts {
             match scorer {
-                Scorer::Native(_) => {}
+                Scorer::Native(_) | Scorer::Task => {}
                 Scorer::Function(function) => lines.push(format!("reward {name}: {function}")),
                 Scorer::Learned(learned) => lines.push(format!("reward {name}: {learned}")),
                 Scorer::Endpoint(endpoint) => lines.push(format!("reward {name}: {endpoint}")),
             }
         }
-        if self.parts.len() > 1 || self.parts.iter().any(|part| part.weight != 1.0) {
+        let is_agents = self.parts.iter().any(|part| matches!(part.scorer, Scorer::Task) && part.name == "agent");
+        if is_agents && self.parts.len() > 1 {
+            lines.push("score: the agent's, or where it gives none, the other rewards'".into());
+        } else if self.parts.len() > 1 || self.parts.iter().any(|part| part.weight != 1.0) {
             let terms: Vec<String> = self.parts.iter().map(|part| format!("{} × {}", part.weight, part.name)).collect();
             lines.push(format!("score: {}", terms.join(" + ")));
         }
@@ -157,22 +164,32 @@ impl Rewards {
         let (mut columns, mut failures) = (BTreeMap::<String, Vec<f64>>::new(), BTreeMap::new());
         batch.iter_mut().for_each(|episode| episode.score.value = episode.example.row.reward.unwrap_or(0.0));
         let unscored: Vec<usize> = (0..batch.len()).filter(|&at| batch[at].example.row.reward.is_none()).collect();
-        let is_sum = self.parts.len() > 1;
+        let applying = |episode| self.parts.iter().filter(|part| part.scorer.applies_to(episode)).count();
+        let counts: Vec<usize> = batch.iter().map(applying).collect();
+        for (at, Episode { example, conversation, .. }) in batch.iter().enumerate() {
+            let unscored = || (counts[at] == 0).then(|| NO_SCORE.into());
+            let failure = conversation.as_ref().and_then(|it| it.failure.clone().or_else(unscored));
+            failures.extend(failure.map(|failure| (at, format!("{}: {failure}", example.row.origin))));
+        }
+        round.report_calls(batch);
+        round.check(&failures, batch)?;
+        let mut metrics =
+            Conversation::describe(&Vec::from_iter(batch.iter().filter_map(|it| it.conversation.as_deref())));
 
         for part in &mut self.parts {
-            let wanted: Vec<usize> = unscored.iter().copied().filter(|at| !failures.contains_key(at)).collect();
+            let is_wanted = |at: &usize| !failures.contains_key(at) && part.scorer.applies_to(&batch[*at]);
+            let wanted: Vec<usize> = unscored.iter().copied().filter(is_wanted).collect();
             let allowed = round.allowed(batch.len()) - failures.len();
             for (at, outcome) in part.scorer.score(batch, wanted, [allowed, round.steps], tokenizer, self.world)? {
                 let added = outcome
                     .map_err(Error::msg)
-                    .and_then(|scored| part.add_to(&mut batch[at], scored, is_sum, &mut columns));
+                    .and_then(|scored| part.add_to(&mut batch[at], scored, counts[at] > 1, &mut columns));
                 failures.extend(added.err().map(|error| (at, format!("{}: {error:#}", batch[at].example.row.origin))));
             }
-            round.check(&failures, batch.len())?;
+            round.check(&failures, batch)?;
         }
 
         round.settle(batch, &failures);
-        let mut metrics = Metrics::default();
         columns.into_iter().for_each(|(name, values)| metrics.set(format!("reward/{name}"), mean(&values)));
 
         Ok(metrics)
@@ -180,6 +197,14 @@ impl Rewards {
 }
 
 impl Scorer {
+    fn applies_to(&self, episode: &Episode) -> bool {
+        let conversation = episode.conversation.as_deref();
+        match self {
+            Self::Task => conversation.is_some_and(|it| it.score.is_some()),
+            _ => conversation.is_none_or(|it| !it.is_score_whole),
+        }
+    }
+
     /// Shares the episodes at `wanted` among the ranks, and gives all their outcomes in order. Some are missing
     /// only if more than `allowed` have failed. The weights that responded had taken `steps` steps.
     fn score(
@@ -216,6 +241,10 @@ impl Scorer {
             Self::Function(function) => function.score(&members, steps, &sheet)?,
             Self::Learned(learned) => learned.score(&members, tokenizer, &sheet)?,
             Self::Endpoint(endpoint) => endpoint.score(&members, &sheet)?,
+            Self::Task => {
+                let given = members.iter().filter_map(|episode| episode.conversation.as_ref()?.score.as_ref());
+                given.enumerate().for_each(|(at, score)| sheet.record(at, Scored::from_json(score)));
+            }
         }
         let own = wanted
             .into_iter()

@@ -47,6 +47,8 @@ impl Feed<'_> {
             let unscored = episodes.iter().filter(|episode| episode.example.row.reward.is_none()).count();
             let mut round = Round::training(&self.settings.reward, step.number - 1, unscored);
             let mut metrics = rewards.score(episodes, self.tokenizer, &mut round)?;
+            // An episode that failed before its first turn has nothing that a score could teach.
+            episodes.retain(|episode| !episode.tokens.is_empty());
             rewards.shape(episodes, self.tokenizer, self.settings.data.max_response_length, &mut metrics)?;
             anyhow::Ok((metrics, round.failed))
         };

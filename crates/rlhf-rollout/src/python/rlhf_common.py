@@ -1,0 +1,73 @@
+"""What rlhf's Python processes share. Each starts as the leader of a process group."""
+
+import contextlib
+import importlib.util
+import json
+import math
+import os
+import select
+import signal
+import sys
+import traceback
+from types import ModuleType
+from typing import Any, TextIO
+
+PACKAGE = "pkg://"
+
+
+def end_with_rlhf() -> None:
+    """Forks a watcher that ends the whole group when rlhf is gone. A thread could not, while other code holds the GIL."""
+    if os.fork() == 0:
+        os.close(1)
+        os.close(2)
+        hang_up = select.poll()
+        hang_up.register(0, select.POLLHUP)
+        hang_up.poll()
+        os.killpg(0, signal.SIGKILL)
+
+
+def take_streams() -> "tuple[TextIO, TextIO]":
+    """Moves the conversation out of the user's code's reach. What it or its children print goes to standard error."""
+    requests, replies = open(os.dup(0), encoding="utf-8"), open(os.dup(1), "w", encoding="utf-8")  # noqa: SIM115
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    return requests, replies
+
+
+def import_from(path: str, name: str = "custom_module") -> ModuleType:
+    if path.startswith(PACKAGE):
+        return importlib.import_module(path[len(PACKAGE) :].replace("/", "."))
+    # Last, so that whatever it imports under verl, which does not search this folder, it also imports here.
+    sys.path.append(os.path.dirname(path))
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise ImportError("it is not a Python file")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def plain(value: Any) -> Any:
+    """A number, NumPy's and torch's included, as a float; anything else, NaN too, as text."""
+    if not isinstance(value, (str, bytes)):
+        with contextlib.suppress(Exception):
+            return float(value) if math.isfinite(float(value)) else str(float(value)).replace("nan", "NaN")
+    return str(value)
+
+
+def describe(error: BaseException) -> str:
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
+    place = f" (at {frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def as_score(result: Any) -> Any:
+    if isinstance(result, (tuple, list)) and result:
+        result = result[0]
+    return {str(key): plain(value) for key, value in result.items()} if isinstance(result, dict) else plain(result)
+
+
+def send(replies: TextIO, **fields: Any) -> None:
+    line = json.dumps(fields, ensure_ascii=False, default=plain)
+    replies.write(line.encode("utf-8", "replace").decode() + "\n")
+    replies.flush()
