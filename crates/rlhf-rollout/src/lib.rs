@@ -2,6 +2,7 @@
 //!
 //! Start at `sources/`. A *prompt* is a row of data, and a *group* is the episodes of one prompt.
 
+pub mod completion;
 mod dataset;
 mod order;
 mod prepare;
@@ -10,6 +11,7 @@ pub mod rewards;
 mod sampler;
 mod scores;
 pub mod sources;
+mod stop;
 
 pub use dataset::{Dataset, Use};
 pub use order::Order;
