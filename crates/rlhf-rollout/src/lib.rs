@@ -10,6 +10,7 @@ mod python;
 pub mod rewards;
 mod sampler;
 mod scores;
+pub mod server;
 pub mod sources;
 mod stop;
 
