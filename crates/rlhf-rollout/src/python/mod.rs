@@ -22,6 +22,8 @@ macro_rules! program {
 }
 
 pub const REWARD: Program = program!("rlhf_common", "rlhf_reward");
+pub const TASK: Program =
+    program!("rlhf_common", "rlhf_schemas", "rlhf_verl_stand_in", "rlhf_verl", "rlhf_trl", "rlhf_task");
 
 /// An import that takes longer than this is said to be what the run waits for.
 const PATIENCE: Duration = Duration::from_secs(3);
