@@ -8,13 +8,14 @@ use anyhow::{Context, Result, ensure};
 use rand::seq::index;
 use rayon::prelude::*;
 use rlhf_data::{
-    DataFile, Draws, Example, LengthEstimator, Row, RowStore, Shape, Split, Transcript, grouped, numbered,
+    Columns, DataFile, Draws, Example, LengthEstimator, Row, RowStore, Shape, Split, Transcript, grouped, numbered,
 };
 use rlhf_model::stream;
 use rlhf_settings::{Data, Objective};
 use rlhf_track::console::{self, Bar};
 
 use crate::prepare::{Dropped, Preparer};
+use crate::task::Task;
 
 /// Rows that `eval`, `rollout` and validation take at a time.
 const CHUNK: usize = 1024;
@@ -75,8 +76,8 @@ impl Dataset {
             Use::Validation => (&data.val_files, data.val_max_samples, Split::Validation),
             _ => (&data.train_files, data.train_max_samples, Split::Train),
         };
-        let (store, name) =
-            (RowStore::read(files, split, &data.columns(preparer.objective.shape()))?, files.join(", "));
+        let columns = Columns { keeps_all: preparer.task.is_some(), ..data.columns(preparer.objective.shape()) };
+        let (store, name) = (RowStore::read(files, split, &columns)?, files.join(", "));
         ensure!(u32::try_from(store.count()).is_ok(), "{name} has more than {} rows; use a part of it", u32::MAX);
 
         let mut chosen: Vec<u32> = match most.filter(|&most| most < store.count()) {
@@ -97,6 +98,13 @@ impl Dataset {
         for part in parts {
             dataset.facts.add(part?);
         }
+        if dataset.task().is_some() {
+            // An agent or an environment writes its own prompts.
+            let Preparer { data, .. } = &dataset.preparer;
+            let longest = dataset.preparer.prompt_limit(data.max_response_length)?;
+            (dataset.facts.longest_prompt, dataset.facts.longest_sequence) =
+                (longest, longest + data.max_response_length);
+        }
         dataset.warn(&name, chosen.len());
         ensure!(
             dataset.count() > 0,
@@ -112,13 +120,14 @@ impl Dataset {
         for (row, &index) in self.store.rows(indices.iter().map(|&index| index as usize)).zip(indices) {
             let mut row = row?;
             let origin = row.origin.clone();
-            let (has_system_prompt, last) = (self.add_system_prompt(&mut row), row.prompt.last());
+            let has_system_prompt = self.complete(&mut row).with_context(|| origin.to_string())?;
+            let last = row.prompt.last();
             let is_rendered = row.prompt_ids.is_none() && row.templated_prompt.is_none();
             let has_tools = row.tools.as_ref().is_some_and(|tools| tools.as_array().is_none_or(|all| !all.is_empty()));
             let loses_tools = has_tools && (row.tool_schemas().is_none() || !tokenizer.reads_tools());
             let is_closed = last.is_some_and(|last| last.role == "assistant") && !tokenizer.continues_final_message();
             facts.remark(Remark::LacksSystemPrompt, !has_system_prompt);
-            facts.remark(Remark::UnusedTools, is_rendered && loses_tools);
+            facts.remark(Remark::UnusedTools, is_rendered && loses_tools && self.task().is_none());
             facts.remark(Remark::ClosedReply, is_rendered && is_closed);
             facts.with_rewards += usize::from(row.reward.is_some());
             facts.with_margins += usize::from(row.margin.is_some());
@@ -134,9 +143,14 @@ impl Dataset {
         Ok(facts)
     }
 
-    /// Says whether the row has any that is set.
-    fn add_system_prompt(&self, row: &mut Row) -> bool {
-        self.preparer.data.system_prompt.as_ref().is_none_or(|text| row.add_system_prompt(text))
+    fn task(&self) -> Option<&Task> {
+        self.preparer.task.as_deref().filter(|_| !self.is_offline)
+    }
+
+    /// Adds the task's tools and the system prompt. Says whether the row has the latter, if one is set.
+    fn complete(&self, row: &mut Row) -> Result<bool> {
+        self.task().map_or(Ok(()), |task| task.equip(row))?;
+        Ok(self.preparer.data.system_prompt.as_ref().is_none_or(|text| row.add_system_prompt(text)))
     }
 
     /// Says why the row is dropped, if it is.
@@ -287,7 +301,7 @@ impl Dataset {
     pub fn examples(&self, indices: &[usize]) -> Result<Vec<Arc<Example>>> {
         let rows: Vec<Row> = self.rows(indices.iter().copied()).collect::<Result<_>>()?;
         let prepare = |(mut row, &index): (Row, &usize)| {
-            self.add_system_prompt(&mut row);
+            self.complete(&mut row)?;
             let origin = row.origin.clone();
             let prepared = self.preparer.prepare(index, row, self.is_offline).with_context(|| origin.to_string())?;
             Ok(prepared.ok().with_context(|| format!("{origin}: the prompt is too long"))?.0)

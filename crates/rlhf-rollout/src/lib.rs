@@ -13,9 +13,11 @@ mod scores;
 pub mod server;
 pub mod sources;
 mod stop;
+mod task;
 
 pub use dataset::{Dataset, Use};
 pub use order::Order;
 pub use prepare::Preparer;
 pub use sampler::Sampler;
 pub use scores::ValidationScores;
+pub use task::Task;

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rlhf_data::{Example, Prompt, Row, StoredResponse, Tokenizer};
 use rlhf_settings::{Data, Objective, Truncation};
 
+use crate::task::Task;
 
 /// What had to be done to a row.
 #[derive(Default)]
@@ -40,6 +41,7 @@ pub struct Preparer {
     pub objective: Objective,
     /// `model.max_length`
     pub max_length: Option<usize>,
+    pub task: Option<Arc<Task>>,
 }
 
 impl Preparer {

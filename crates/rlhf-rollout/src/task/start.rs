@@ -1,0 +1,137 @@
+//! Loads a task from the settings, and says whether the model suits it.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use rlhf_data::{CALL_FORMATS, read_text};
+use rlhf_settings::Settings;
+use rlhf_track::console;
+use serde_json::{Value, json};
+
+use super::agent::Agent;
+use super::tools::{ToolLoop, Toolbox, name_of};
+use super::workers::Workers;
+use super::{Door, Players, Task};
+use crate::completion::{Bounds, Rules};
+use crate::server;
+
+impl Task {
+    /// The settings' paths must be absolute.
+    pub fn start(settings: &Settings, mut rules: Rules) -> Result<Self> {
+        let Settings { tools, environment, agent, rollout, data, model, .. } = settings;
+        let doors = [
+            agent.path.is_some(),
+            agent.command.is_some(),
+            tools.are_verls(),
+            tools.path.is_some() || environment.path.is_some(),
+        ];
+        ensure!(
+            doors.iter().filter(|&&is_named| is_named).count() == 1,
+            "a run has one of agent.path, agent.command, verl's tools, or tools.path and environment.path; leave the others out"
+        );
+        let paths = [&agent.path, &tools.path, &environment.path, &tools.verl_config, &tools.verl_functions];
+        let mut files: Vec<PathBuf> = paths.into_iter().flatten().cloned().collect();
+        let names = files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join(" and ");
+        let loaded = agent.command.is_none().then(|| load(settings, &names)).transpose();
+        let (workers, toolbox) = loaded.with_context(|| format!("cannot load {names}"))?.unzip();
+
+        let (runtime, max_turns) = (server::runtime()?, rollout.max_turns.unwrap_or(usize::MAX));
+        let (door, notes) = match toolbox.filter(|_| agent.path.is_none()) {
+            Some(toolbox) => {
+                files.extend(toolbox.files.clone());
+                let tools = ToolLoop { toolbox, settings: tools.clone(), max_turns };
+                let notes = check_tools(&tools, &mut rules)?;
+                (Door::Tools(tools), notes)
+            }
+            None => {
+                let agents = Agent::start(agent.command.clone(), model.path.as_deref().unwrap_or_default(), &runtime)?;
+                let calls = match &rules.format {
+                    Ok(format) => format!("any calls are read as {}", format.name),
+                    Err(why) => format!("a request with tools will be refused, since {why}"),
+                };
+                (Door::Agent(agents), vec![format!("agent: {}; {calls}", agent.command.as_ref().unwrap_or(&names))])
+            }
+        };
+        let (prompt, response) = (data.max_prompt_length, data.max_response_length);
+        let bounds = Bounds { prompt, response, sequence: rules.longest.min(prompt + response), turns: max_turns };
+        let (timeout, at_once) = (Duration::from_secs_f64(rollout.timeout), rollout.max_episodes);
+        Ok(Self { players: Players { door, workers }.into(), rules, bounds, timeout, at_once, files, notes, runtime })
+    }
+}
+
+fn load(
+    Settings { tools, environment, agent, rollout, reward, .. }: &Settings,
+    names: &str,
+) -> Result<(Workers, Toolbox)> {
+    let function = &reward.function;
+    let setup = json!({
+        "agent": agent.path,
+        "tools": tools.path,
+        "environment": environment.path,
+        "verl_config": tools.verl_config,
+        "verl_tools": tools.verl_config.as_deref().map(listed_tools).transpose()?,
+        "verl_functions": tools.verl_functions,
+        "reward": {"path": function.path, "name": function.name, "kwargs": function.kwargs},
+    });
+    let python = rollout.python.as_ref().or(function.python.as_ref()).map(String::as_str);
+    let when_slow = || console::note(format!("Waiting for {names} to be imported"));
+    let (workers, toolbox) =
+        Workers::start(python, &setup, Duration::from_secs_f64(function.import_timeout), when_slow)?;
+    Ok((workers, serde_json::from_value(toolbox)?))
+}
+
+fn listed_tools(path: &Path) -> Result<Value> {
+    let text = read_text(path)?;
+    ensure!(
+        !text.contains("${"),
+        "it refers to a variable with ${{…}}, which is not resolved in a file of tools; write the value"
+    );
+    let file: Value = serde_saphyr::from_str(&text).context("it is not valid YAML")?;
+    let is_list = file["tools"].as_array().is_some_and(|all| all.iter().all(|tool| tool["class_name"].is_string()));
+    ensure!(is_list, "it needs `tools`, a list in which each has a `class_name`");
+    Ok(file["tools"].clone())
+}
+
+/// Refuses a template that cannot hold a tool's result, and settles how calls are read. Gives what a user should know.
+fn check_tools(tools: &ToolLoop, rules: &mut Rules) -> Result<Vec<String>> {
+    let Toolbox { tools: shared, environments, .. } = &tools.toolbox;
+    let names = |schemas: &[Value]| schemas.iter().map(name_of).collect::<Vec<_>>().join(", ");
+    let mut notes: Vec<String> =
+        environments.iter().map(|(name, it)| format!("environment {name}: {}", names(&it.tools))).collect();
+    let all: Vec<Value> = shared.iter().chain(environments.values().flat_map(|it| &it.tools)).cloned().collect();
+    if all.is_empty() {
+        ensure!(
+            !environments.is_empty(),
+            "there are no tools in the files that are named; a tool is a public function"
+        );
+        return Ok(notes);
+    }
+    notes.extend((!shared.is_empty()).then(|| format!("tools: {}", names(shared))));
+
+    let (tokenizer, result) = (&rules.tokenizer, "the result");
+    let seam =
+        tokenizer.seam(&Value::Null, true, &[tools.result(name_of(&all[0]), result.into())], Some(&all), usize::MAX);
+    let shown = seam.and_then(|ids| tokenizer.decode_all(&ids));
+    shown.and_then(|text| text.contains(result).then_some(()).context("it leaves the result out")).context(
+        "the chat template does not suit tools, since it cannot hold a tool's result; set data.chat_template to one that can",
+    )?;
+    let written = tokenizer.call_format();
+    let format = match (&rules.format, &written) {
+        (Ok(format), _) | (_, Ok(Some(format))) => *format,
+        (Err(why), Err(_)) => anyhow::bail!("{why}"),
+        (Err(_), Ok(None)) => &CALL_FORMATS[0],
+    };
+    let name = format.name;
+    notes.push(match written {
+        _ if !tokenizer.reads_tools() => format!(
+            "warning: the chat template does not suit tools: it has no place for them, so the model sees no schemas. Calls \
+             are read as {name}. Teach the model that, or set data.chat_template to one for tools"
+        ),
+        Ok(Some(own)) if own.name == name => format!("the chat template suits tools: it shows their schemas, and writes calls as {name}"),
+        Ok(Some(own)) => format!("warning: calls are read as {name} (tools.format), but the chat template writes them as {}", own.name),
+        _ => format!("warning: the chat template shows the tools, but no call that rlhf can read; calls are read as {name}"),
+    });
+    rules.format = Ok(format);
+    Ok(notes)
+}
