@@ -23,7 +23,7 @@ use rlhf_kernels::allocator::{self, Allocator};
 use rlhf_settings::{Inputs, Objective, reference, verl_reference};
 use rlhf_track::{console, report};
 
-use crate::commands::{ablate, data, doctor, eval, plugin, rollout, train};
+use crate::commands::{ablate, data, doctor, eval, plugin, rollout, serve, train};
 use crate::plan::device;
 
 #[global_allocator]
@@ -87,6 +87,27 @@ enum Command {
         /// Print the metrics as one JSON object
         #[arg(long)]
         json: bool,
+    },
+    /// Serve a model, an adapter or a run's folder through OpenAI's API
+    #[command(after_help = "Example:\n  rlhf serve runs/first --port 8000")]
+    Serve {
+        #[command(flatten)]
+        settings: SettingsArgs,
+        /// The address to listen on. Any but loopback needs a key, in RLHF_API_KEY
+        #[arg(long, default_value = "127.0.0.1")]
+        host: String,
+        /// 0 takes any that is free
+        #[arg(long, default_value = "8000")]
+        port: u16,
+    },
+    /// Talk to a model in the terminal, a line for each turn
+    #[command(after_help = "Example:\n  rlhf chat runs/first --prompt 'What is 17 + 25?'")]
+    Chat {
+        #[command(flatten)]
+        settings: SettingsArgs,
+        /// Answer this, and end
+        #[arg(long, value_name = "TEXT")]
+        prompt: Option<String>,
     },
     /// Train every combination of some plugins or settings, over several seeds, and compare them
     #[command(
@@ -210,6 +231,11 @@ fn run(command: Command, world: World) -> Result<()> {
         Command::Distill(arguments) => train(arguments, Some(Objective::Distill)),
         Command::Rollout { settings, out } => rollout::rollout(&settings.into_inputs(None)?, &out, world),
         Command::Eval { settings, json } => eval::eval(&settings.into_inputs(None)?, json, world),
+        Command::Serve { settings, .. } | Command::Chat { settings, .. } if settings.ranks > NonZeroU16::new(1) => {
+            bail!("a model is served by one process; leave --ranks out")
+        }
+        Command::Serve { settings, host, port } => serve::serve(&settings.into_inputs(None)?, &host, port),
+        Command::Chat { settings, prompt } => serve::chat(&settings.into_inputs(None)?, prompt),
         Command::Ablate { settings, vary, seeds, out } => {
             ablate::ablate(&settings.into_inputs(None)?, &vary, seeds.get().into(), &out, world)
         }
@@ -254,7 +280,9 @@ fn main() -> ExitCode {
         }
     };
     let joined = match &command {
-        Command::Plan { .. } => handover::to_cuda().map(|()| World::default()),
+        Command::Plan { .. } | Command::Serve { .. } | Command::Chat { .. } => {
+            handover::to_cuda().map(|()| World::default())
+        }
         Command::Train(TrainArgs { settings, .. })
         | Command::Sft(TrainArgs { settings, .. })
         | Command::Reward(TrainArgs { settings, .. })

@@ -7,4 +7,5 @@ pub mod eval;
 pub mod plan;
 pub mod plugin;
 pub mod rollout;
+pub mod serve;
 pub mod train;

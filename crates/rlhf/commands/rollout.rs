@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use rlhf_data::{Draws, Example, Provenance, Row, TrajectoryWriter, stable_hash};
+use rlhf_data::{Draws, Episode, Example, Provenance, Row, TrajectoryWriter, stable_hash};
 use rlhf_dist::World;
 use rlhf_rollout::Use;
 use rlhf_rollout::rewards::Round;
@@ -56,18 +56,17 @@ pub fn rollout(inputs: &Inputs, out: &Path, world: World) -> Result<()> {
 
         rewards.score(&mut batch, &job.tokenizer, &mut round)?;
         let mut rows = Vec::new();
-        for episode in batch {
+        for episode in batch.iter().filter(|episode| !episode.tokens.is_empty()) {
             (count, total) = (count + 1, total + episode.score.value);
+            // A greedy choice had no chance to speak of.
+            let stored = |sequence: &Episode, row| as_row(sequence, row, rollout.temperature > 0.0);
+            let first = chunk.iter().find(|example| example.index == episode.example.index).unwrap_or(&episode.example);
             rows.push(Row {
-                uid: Some(uid(&episode.example)),
-                prompt_ids: Some(episode.example.prompt.clone()),
-                response: Some(episode.text),
-                response_ids: Some(episode.tokens),
-                response_mask: Some(episode.mask),
-                // A greedy choice had no chance to speak of.
-                rollout_log_probs: episode.drawn.map(|drawn| drawn.log_probs).filter(|_| rollout.temperature > 0.0),
+                uid: Some(uid(first)),
+                response: Some(episode.text.clone()),
                 reward: Some(episode.score.value),
-                ..episode.example.row.clone()
+                earlier: episode.earlier.iter().map(|sequence| stored(sequence, Row::default())).collect(),
+                ..stored(episode, episode.example.row.clone())
             });
         }
         writer.iter_mut().try_for_each(|writer| writer.write(&rows))?;
@@ -82,6 +81,16 @@ pub fn rollout(inputs: &Inputs, out: &Path, world: World) -> Result<()> {
         out.display()
     ));
     Ok(())
+}
+
+fn as_row(sequence: &Episode, row: Row, has_log_probs: bool) -> Row {
+    Row {
+        prompt_ids: Some(sequence.example.prompt.clone()),
+        response_ids: Some(sequence.tokens.clone()),
+        response_mask: Some(sequence.mask.clone()),
+        rollout_log_probs: sequence.drawn.as_ref().filter(|_| has_log_probs).map(|drawn| drawn.log_probs.clone()),
+        ..row
+    }
 }
 
 /// The row's own, or else its number and a hash of its prompt, so that files can be trained on together without

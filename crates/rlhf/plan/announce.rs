@@ -50,7 +50,11 @@ impl Plan {
         for (slot, instance) in self.plugins() {
             console::note(plugins::describe(slot, instance));
         }
-        self.rewards.describe().into_iter().chain(self.job.config.not_applying()).for_each(console::note);
+        self.job
+            .task_notes()
+            .chain(self.rewards.describe())
+            .chain(self.job.config.not_applying())
+            .for_each(console::note);
         self.warn_of_settings();
         self.warn_of_sizes()
     }

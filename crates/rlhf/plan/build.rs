@@ -21,7 +21,10 @@ impl Job {
     /// As training samples.
     pub fn sampler(&self) -> Sampler {
         let Self { config: Config { settings, .. }, tokenizer, cluster, .. } = self;
-        Sampler::new(engine_config(settings, cluster.hardware()), settings, tokenizer.clone(), cluster.clone())
+        let mut sampler =
+            Sampler::new(engine_config(settings, cluster.hardware()), settings, tokenizer.clone(), cluster.clone());
+        sampler.task = self.task.clone();
+        sampler
     }
 
     pub fn validator(&self, data: Dataset) -> Validator<'_> {

@@ -40,6 +40,12 @@ impl Plan {
         if let Some(path) = self.rewards.function_file() {
             code.insert("the reward function".into(), sha256_of_file(path)?);
         }
+        for path in self.job.task.iter().flat_map(|task| &task.files) {
+            code.insert(
+                format!("the task's {}", path.file_name().unwrap_or_default().display()),
+                sha256_of_file(path)?,
+            );
+        }
         for (_, instance) in self.plugins() {
             if let Origin::File { sha256, .. } = &instance.descriptor().origin {
                 code.insert(format!("the plugin `{}`", instance.descriptor().name), sha256.clone());

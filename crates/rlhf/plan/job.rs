@@ -9,7 +9,7 @@ use rlhf_dist::{Group, World};
 use rlhf_host::Registry;
 use rlhf_model::{Cluster, Head, Model, Options, StoredAdapter, Training};
 use rlhf_rollout::rewards::Rewards;
-use rlhf_rollout::{Dataset, Preparer, Use};
+use rlhf_rollout::{Dataset, Preparer, Task, Use};
 use rlhf_settings::{Config, Data, Inputs, Objective, Section, Settings, is_within};
 use rlhf_track::console;
 use serde_json::Value;
@@ -36,6 +36,8 @@ pub struct Job {
     pub strategies: Strategies,
     /// The shortest of the models' contexts, in tokens.
     pub context: usize,
+    /// Started when the first data is read.
+    pub task: Option<Arc<Task>>,
 }
 
 impl Job {
@@ -59,10 +61,11 @@ impl Job {
         let (cluster, machines, strategies) = start_cluster(world, &mut config, &registry, &actor.config)?;
         stop_the_clock(&mut config, &mut tokenizer, world.all)?;
         let (cluster, tokenizer, context) = (cluster.into(), tokenizer.into(), actor.config.context);
-        Ok(Self { config, registry, actor, tokenizer, world, cluster, machines, strategies, context })
+        Ok(Self { config, registry, actor, tokenizer, world, cluster, machines, strategies, context, task: None })
     }
 
     pub fn data(&mut self, purpose: Use) -> Result<Dataset> {
+        self.start_task()?;
         let (settings, tokenizer) = (&mut self.config.settings, self.tokenizer.clone());
         // Neither sampling nor validation picks among its rows.
         let min_reward =
@@ -71,6 +74,7 @@ impl Job {
             data: Data { min_reward, ..settings.data.clone() },
             objective: settings.objective,
             max_length: settings.model.max_length,
+            task: self.task.clone(),
             tokenizer,
             context: self.context,
             vocabulary: self.actor.config.vocabulary,
@@ -142,7 +146,7 @@ impl Job {
         self.config.set_aside(&keys.chain(unused.split(' ')).collect::<Vec<_>>(), "this command only samples");
         self.announce_demo();
         console::note(format!("model: {}, on {}", self.actor.name(), device::describe(&*self.cluster.kernels)));
-        rewards.describe().into_iter().chain(self.config.not_applying()).for_each(console::note);
+        self.task_notes().chain(rewards.describe()).chain(self.config.not_applying()).for_each(console::note);
 
         let sampler = engine_config(&self.config.settings, self.machines.hardware);
         let options = self.cluster.place(Options::new(Head::Language, Training::Frozen));

@@ -16,6 +16,7 @@ pub mod pretrained;
 pub mod recipe;
 mod rewards;
 pub mod sizing;
+mod task;
 mod unused;
 
 use anyhow::{Result, bail, ensure};

@@ -32,9 +32,16 @@ impl Job {
         }
         self.add_others(&mut rewards)?;
         let settings = &self.config.settings;
-        if rewards.is_empty() {
-            rewards.add("rule", Scorer::Native(Native::by_source(settings)));
+        let (mut rule, own) = (Native::by_source(settings), self.task.as_ref().and_then(|task| task.scorer()));
+        // An agent may leave the scoring to the rows' own rules, where they have any.
+        let mut have_rules = || {
+            let mut rows = data.iter().flat_map(|data| data.unscored_rows());
+            rows.all(|row| row.and_then(|row| rule.admit(&row, &self.registry)).is_ok())
+        };
+        if rewards.is_empty() && (own.is_none() || (self.task.iter().any(|task| task.is_agent()) && have_rules())) {
+            rewards.add("rule", Scorer::Native(rule));
         }
+        own.into_iter().for_each(|name| rewards.add(name, Scorer::Task));
         rewards.weigh(&settings.reward)?;
         rewards.admit(rows, &settings.reward, &self.registry)?;
         Ok(rewards)
@@ -45,7 +52,9 @@ impl Job {
         let workers = config.settings.reward.workers.unwrap_or(rayon::current_num_threads().min(8));
         if let Some(path) = &mut config.settings.reward.function.path {
             *path = Function::locate(path)?;
-            rewards.add("function", Scorer::Function(Function::start(path.clone(), &config.settings, workers)?));
+            if !self.task.iter().any(|task| task.runs_reward_function()) {
+                rewards.add("function", Scorer::Function(Function::start(path.clone(), &config.settings, workers)?));
+            }
         } else {
             config.set_aside(&["reward.function"], "no reward function is named");
         }

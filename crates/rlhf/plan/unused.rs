@@ -6,6 +6,7 @@ use rlhf_track::Service;
 
 use super::Plan;
 use super::recipe::Recipe;
+use super::task::OF_TASKS;
 
 impl Plan {
     pub(super) fn set_aside_unused(&mut self) {
@@ -49,6 +50,7 @@ impl Plan {
             "gpu.graphs",
         ];
         unless(samples, &sampler, "the responses are stored, not sampled");
+        unless(samples, &OF_TASKS, "the responses are stored, not sampled");
         unless(
             samples || settings.objective.shape() != Shape::Prompts,
             &["model.max_length"],
