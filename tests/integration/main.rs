@@ -2,6 +2,7 @@
 //! `make` or nvcc are ignored unless asked for.
 
 mod ablate;
+mod agents;
 mod algorithms;
 mod checkpoints;
 #[path = "../common.rs"]

@@ -1,0 +1,232 @@
+//! Tools, environments and agents in training.
+
+use std::process::Stdio;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::{ADD, JOB, rollout, runs, tokenizer, with_caller};
+use crate::common::{LAUNCHERS, Sandbox, column, json_lines, number, repository};
+use crate::without_timing;
+
+const TOOLS: &str = "tools.path=tools.py --plugin last_number";
+
+pub fn write_agent(sandbox: &Sandbox, body: &str) {
+    sandbox.write("wire.py", std::fs::read(repository("tests/python/wire.py")).unwrap());
+    let body = body.replace('\n', "\n    ");
+    sandbox.write(
+        "agent.py",
+        format!("from wire import *\n\ndef run(data, base_url, api_key):\n    at = base_url, api_key\n    {body}\n"),
+    );
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn only_sampled_tokens_are_trained_on_and_nothing_is_computed_twice() {
+    let sandbox = with_caller();
+    let ((rows, notes), tokenizer) = (rollout(&sandbox, TOOLS), tokenizer(&sandbox, "caller"));
+    assert!(notes.contains("the chat template suits tools") && rows.len() == 12, "{notes}");
+    let mut results = 0;
+    for row in &rows {
+        for (turn, between) in runs(row, true).iter().zip(runs(row, false)) {
+            let [turn, between] = [turn, &between].map(|ids| tokenizer.decode_all(ids).unwrap());
+            let called = turn.strip_prefix("<tool_call>{\"name\": \"add\", \"arguments\": {\"a\": ");
+            if let Some(a) = called.and_then(|rest| rest.strip_suffix("}}</tool_call><|im_end|>")?.parse::<u32>().ok())
+            {
+                assert_eq!(between, format!("\n<|im_start|>tool\n{}<|im_end|>\n<|im_start|>assistant\n", a + 1));
+                results += 1;
+            }
+        }
+    }
+    assert!(results >= 12, "{results}");
+
+    for precision in ["float32", "bfloat16"] {
+        let job = format!(
+            "{JOB} {TOOLS} --plugin gae --plugin low_var_kl rollout.recompute_log_probs=true precision={precision}"
+        );
+        assert_eq!(column(&sandbox.train(precision, &job), "training/rollout_log_probs_diff_max"), [0.0; 2]);
+    }
+    // One episode alone reads its prompt, each turn's last token, and what comes between its turns.
+    let one = format!("{TOOLS} data.batch_size=1 data.train_max_samples=1 rollout.n=1 rollout.top_k=1");
+    let (row, step) = (&rollout(&sandbox, &one).0[0], &sandbox.train("one", &format!("{JOB} {one}"))[0]);
+    let read = row.prompt_ids.as_ref().unwrap().len() + runs(row, false).iter().map(|run| run.len() + 1).sum::<usize>();
+    assert_eq!(number(step, "perf/sampling/prompt_tokens"), read as f64);
+    let turns = runs(row, true).len() as f64;
+    assert!(
+        turns > 1.0 && number(step, "episodes/turns") == turns && number(step, "tools/call_frequency") == turns - 1.0
+    );
+
+    let spans = json_lines(&sandbox.read("one/samples.jsonl"))[0]["conversation"][0].as_array().unwrap().clone();
+    let trained =
+        spans.iter().filter(|span| span["trained"] == true).map(|span| span["text"].as_str().unwrap().to_owned());
+    assert!(trained.eq(runs(row, true).iter().map(|run| tokenizer.decode_all(run).unwrap())));
+    let report = sandbox.read("one/report.html");
+    assert!(report.contains("<mark>&lt;tool_call&gt;") && report.contains("Turns and calls"));
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn the_limits_of_turns_and_tokens_end_an_episode_on_the_models_turn() {
+    let (sandbox, greedy) = (with_caller(), format!("{TOOLS} rollout.n=1 rollout.top_k=1"));
+    let whole = &rollout(&sandbox, &greedy).0[0];
+    let (first, between) = (runs(whole, true).remove(0), runs(whole, false)[0].len());
+    let length = |more: usize| format!("data.max_response_length={}", first.len() + between + more);
+    for limit in ["rollout.max_turns=1".into(), length(0)] {
+        assert_eq!(rollout(&sandbox, &format!("{greedy} {limit}")).0[0].response_ids.as_ref(), Some(&first));
+    }
+    let cut = rollout(&sandbox, &format!("{greedy} {}", length(2))).0.remove(0);
+    assert_eq!(cut.response_ids.unwrap(), whole.response_ids.as_ref().unwrap()[..first.len() + between + 2]);
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn every_door_gives_the_same_episodes() {
+    let sandbox = with_caller();
+    let ids = |settings: &str| {
+        let rows = rollout(&sandbox, &format!("{settings} rollout.temperature=0.5")).0;
+        rows.into_iter()
+            .map(|row| (row.prompt_ids, row.response_ids, row.response_mask, row.reward))
+            .collect::<Vec<_>>()
+    };
+    // So that the agent's first request is the row's own prompt, and draws the same numbers.
+    sandbox.write_rows(
+        "rows.jsonl",
+        (0..4)
+            .map(|at| json!({"prompt": format!("Row {at}"), "number": at, "answer": "1", "tools": [super::schema()]})),
+    );
+    let want = ids(TOOLS);
+    write_agent(&sandbox, "use_tools(data, *at)");
+    assert!(ids("agent.path=agent.py --plugin last_number") == want);
+    let program = "import os, sys\nfrom wire import *\nkeys = os.environ['OPENAI_BASE_URL'], os.environ['OPENAI_API_KEY']\n\
+        print('thinking')\nprint(int(use_tools(json.load(sys.stdin), *keys).endswith('1')))";
+    sandbox.write("program.py", program);
+    sandbox.write("job.yaml", "agent: {command: python3 program.py}");
+    assert!(ids("job.yaml") == want);
+    let method = ADD.replace("(a: int)", "(self, a: int)").replace('\n', "\n    ");
+    sandbox.write("environment.py", format!("class Sums:\n    def reset(self, number, **_): pass\n{method}"));
+    assert!(ids("environment.path=environment.py --plugin last_number") == want);
+    sandbox.write(
+        "verls.py",
+        ADD.replace("def add", "from verl.tools.function_tool import function_tool\n@function_tool\ndef add"),
+    );
+    assert!(ids("actor_rollout_ref.rollout.multi_turn.function_tool_path=verls.py --plugin last_number") == want);
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn an_agent_that_asks_once_trains_as_plain_sampling_does() {
+    let (sandbox, job) =
+        (with_caller(), format!("{JOB} model.path=models/llama data.max_response_length=9 --plugin regex:pattern=e"));
+    write_agent(&sandbox, "ask(*at, [user(data['prompt'])], seed=5, temperature=0)");
+    sandbox.train("plain", &job);
+    sandbox.train("agent", &format!("{job} agent.path=agent.py"));
+    assert!(sandbox.same_bits("plain/model", "agent/model") && !sandbox.same_bits("plain/model", "models/llama"));
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn a_rewritten_history_is_another_sequence_and_a_reply_that_was_not_seen_is_none() {
+    let sandbox = with_caller();
+    let body = "first = [user(data['prompt'])]\nlost = ask(*at, first, max_tokens=6)\n\
+        assert ask(*at, first, retries=1, max_tokens=6) == lost\nseen = ask(*at, first, max_tokens=6)\nassert seen != lost\n\
+        turns = [seen] + [ask(*at, first + [seen['message'], user(more)], max_tokens=6) for more in 'ab']\n\
+        turns += [ask(*at, [user('In short')], max_tokens=6) for _ in range(seen['token_ids'][0] % 2)]\n\
+        return {'score': sum(sum(turn['token_ids']) for turn in turns), 'turns': len(turns)}";
+    write_agent(&sandbox, body);
+    let job = "model.path=models/llama agent.path=agent.py rollout.ignore_eos=true";
+    let (rows, tokenizer) = (rollout(&sandbox, job).0, tokenizer(&sandbox, "models/llama"));
+    assert!(rows.len() == 12 && [1, 2].iter().all(|&count| rows.iter().any(|row| row.earlier.len() == count)));
+    for row in &rows {
+        let trained: Vec<u32> = row.earlier.iter().chain([row]).flat_map(|it| runs(it, true)).flatten().collect();
+        assert_eq!(row.reward, Some(trained.iter().sum::<u32>().into()));
+        // A turn that was cut is closed by a token that is not trained on.
+        assert!(
+            tokenizer
+                .decode_all(runs(row, false).last().unwrap())
+                .unwrap()
+                .ends_with("<|im_end|>\n<|im_start|>assistant\n")
+        );
+    }
+
+    // Each episode counts once in its group, and all its tokens have its advantage.
+    let offline =
+        format!("{JOB} model.path=models/llama data.train_files=out.parquet data.batch_size=12 trainer.steps=1");
+    let step = &sandbox
+        .train("offline", &format!("{offline} --plugin grpo:norm_adv_by_std_in_grpo=false --plugin low_var_kl"))[0];
+    let (mut sum, mut tokens) = (0.0, 0.0);
+    for group in rows.chunks(3) {
+        let mean = group.iter().flat_map(|row| row.reward).sum::<f64>() / 3.0;
+        for (row, count) in group.iter().map(|row| (row, 6.0 * (row.earlier.len() + 2) as f64)) {
+            (sum, tokens) = (sum + count * (row.reward.unwrap() - mean), tokens + count);
+        }
+    }
+    assert!(
+        (number(step, "critic/advantages/mean") - sum / tokens).abs() < 1e-3 && (sum / tokens).abs() > 1.0,
+        "{step}"
+    );
+    assert!((number(step, "rollout_corr/rollout_is_mean") - 1.0).abs() < 1e-6);
+    let online =
+        sandbox.train("online", &format!("{JOB} {job} actor.mini_batch_size=2 --plugin gae --plugin low_var_kl"));
+    assert_eq!(number(&online[0], "episodes/turns"), number(&online[0], "reward/agent/turns"));
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn an_environment_starts_its_episode_and_scores_it() {
+    let sandbox = with_caller();
+    let method =
+        ADD.replace("(a: int)", "(self, a: int)").replace("return", "self.calls += 1; return").replace('\n', "\n    ");
+    let file = format!(
+        "class Sums:\n    def reset(self, number, prompt):\n        self.calls = 0\n        return f' {{number}}'\n    \
+         async def get_reward(self): return self.calls\n{method}\nclass Quiet:\n    calls = 0\n    def reset(self, **_): pass\n\
+         def compute_score(environments, number, **_): return [10 * each for each in number]\n"
+    );
+    sandbox.write("environment.py", file);
+    let row = |(number, name)| json!({"prompt": "Row", "number": number, "environment": name});
+    sandbox.write_rows("rows.jsonl", [(1, "Sums"), (2, "Quiet")].map(row));
+    let job = "environment.path=environment.py reward.function.path=environment.py rollout.n=1 rollout.top_k=1";
+    let (rows, tokenizer) = (rollout(&sandbox, job).0, tokenizer(&sandbox, "caller"));
+    let [sums, quiet] = [0, 1].map(|at| tokenizer.decode(rows[at].prompt_ids.as_ref().unwrap()).unwrap());
+    assert!(sums.contains("\"add\"") && sums.contains("Row 1\n") && !quiet.contains("add"), "{sums}{quiet}");
+    assert_eq!([rows[0].reward, rows[1].reward], [Some(10.0 + runs(&rows[0], false).len() as f64), Some(20.0)]);
+    sandbox.write_rows("rows.jsonl", [(1, "Sums"), (2, "Other")].map(row));
+    sandbox.refuse(&format!("train {JOB} {job} --dry-run"), &["line 2", "Quiet, Sums"]);
+}
+
+fn assert_same_run(sandbox: &Sandbox, a: &str, b: &str) {
+    assert_eq!(without_timing(&sandbox.metrics(a)), without_timing(&sandbox.metrics(b)));
+    assert!(sandbox.same_bits(&format!("{a}/model"), &format!("{b}/model")));
+    assert_eq!(sandbox.read(&format!("{a}/samples.jsonl")), sandbox.read(&format!("{b}/samples.jsonl")));
+}
+
+#[test]
+#[ignore = "needs Python and MPI"]
+fn a_seed_gives_one_result_in_any_order_after_a_kill_and_on_two_ranks() {
+    let sandbox = with_caller().with_launcher(LAUNCHERS[0]);
+    let slow = ADD.replace("return a + 1", "time.sleep(os.urandom(1)[0] / 2000); return random.randint(1, 3)");
+    sandbox.write("tools.py", format!("import os, random, time\n{slow}"));
+    let job =
+        format!("{JOB} {TOOLS} trainer.steps=4 checkpoint.every=1 data.val_files=rows.jsonl val.every=2 --plugin grpo");
+    let steps = sandbox.train("first", &job);
+    assert!(steps[1..].iter().any(|step| number(step, "actor/grad_norm") > 0.0));
+    sandbox.train("second", &format!("{job} rollout.max_episodes=2 rollout.cache_gb=0.0008"));
+    assert_same_run(&sandbox, "first", "second");
+
+    let mut child = sandbox
+        .command(&format!("train --out killed {job}"))
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    while std::fs::read_to_string(sandbox.path("killed/metrics.jsonl")).unwrap_or_default().lines().count() < 2 {
+        assert!(child.try_wait().unwrap().is_none());
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    child.kill().and_then(|()| child.wait()).unwrap();
+    sandbox.train("killed", &job);
+    assert_same_run(&sandbox, "first", "killed");
+
+    let ranks: Vec<Value> = sandbox.train("ranks", &format!("{job} --ranks 2 --plugin fsdp"));
+    assert_eq!(column(&ranks[1..], "response_length/mean"), column(&steps[1..], "response_length/mean"));
+    sandbox.assert_same_update("ranks/model", &sandbox.weights("first/model"), "caller");
+}

@@ -1,0 +1,200 @@
+//! Against the libraries that users bring: OpenAI's clients, TRL and verl.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rlhf_data::{ChatOptions, Tokenizer};
+use serde_json::{Map, json};
+
+use super::serving::Served;
+use super::{ADD, JOB, rollout, runs, teach_calls, with_caller};
+use crate::common::{Sandbox, column, number, repository, succeed, tool};
+
+fn peers(sandbox: &Sandbox, arguments: &[&str]) -> String {
+    succeed(Command::new(repository("benches/peers/run")).current_dir(sandbox.path("")).args(arguments)).stdout
+}
+
+fn trls_templates(sandbox: &Sandbox) -> PathBuf {
+    let code = "import importlib.util as u; print(u.find_spec('trl').submodule_search_locations[0])";
+    Path::new(peers(sandbox, &["-c", code]).trim()).join("chat_templates")
+}
+
+#[test]
+#[ignore = "needs Python with openai and openai-agents"]
+fn the_official_client_and_the_agents_sdk_pass_against_the_server_and_train() {
+    let (sandbox, python) = (with_caller(), tool("python"));
+    let (served, agent) = (
+        Served::start(&sandbox, "model.path=caller rollout.temperature=0"),
+        repository("tests/python/openai_agent.py"),
+    );
+    succeed(Command::new(&python).arg("-B").arg(&agent).arg(format!("{}/v1", served.url)).env("no_proxy", "127.0.0.1"));
+
+    let job = format!(
+        "{JOB} rollout.python={} rollout.max_episodes=4 rollout.temperature=0.5 --plugin grpo",
+        python.display()
+    );
+    let steps = sandbox.train("sdk", &format!("{job} agent.path={} rollout.recompute_log_probs=true", agent.display()));
+    assert_eq!(column(&steps, "episodes/turns"), column(&steps, "reward/agent/turns"));
+    assert!(
+        steps
+            .iter()
+            .all(|step| number(step, "training/rollout_log_probs_diff_max") + number(step, "reward/failures") == 0.0)
+    );
+    assert!(number(&steps[0], "episodes/turns") > 2.0 && !sandbox.same_bits("sdk/model", "caller"));
+    // Each request went on from the last, streamed or not.
+    let rows = rollout(&sandbox, &format!("{job} agent.path={}", agent.display())).0;
+    assert!(rows.iter().all(|row| row.earlier.is_empty()));
+
+    let example = format!(
+        "{job} agent.path={} data.train_files=builtin:arithmetic/train",
+        repository("examples/agent.py").display()
+    );
+    assert_eq!(column(&sandbox.train("example", &example), "episodes/turns"), [2.0; 2]);
+}
+
+const VERLS_TOOL: &str = r#"
+from verl.tools.base_tool import BaseTool
+from verl.tools.schemas import OpenAIFunctionToolSchema, ToolResponse
+from verl.utils.rollout_trace import rollout_trace_op
+
+class Add(BaseTool):
+    async def create(self, instance_id=None, create_kwargs=None, **kwargs):
+        self.how = create_kwargs["how"]
+        return await super().create(instance_id)
+
+    @rollout_trace_op
+    async def execute(self, instance_id, parameters, **kwargs):
+        assert self.how != "fail", "it broke"
+        return ToolResponse(text=str(parameters["a"] + self.config["step"]) * (300 if self.how == "long" else 1)), 0.25, {}
+
+def compute_score(extra_info, **_):
+    return sum(extra_info["tool_rewards"]) + extra_info["num_turns"]
+"#;
+
+const VERLS_CONFIG: &str = "tools:
+  - class_name: adding.Add
+    config: {type: native, step: 1}
+    tool_schema:
+      function: {description: Adds., name: add, parameters: {required: [a], type: object, properties: {a: {description: It., type: integer, minimum: 0}}}}
+      type: function
+";
+
+#[test]
+#[ignore = "needs Python with TRL and verl"]
+fn tokens_and_masks_equal_those_that_trl_and_verl_build() {
+    let (sandbox, script) = (Sandbox::new(), repository("tests/python/peer_episodes.py"));
+    teach_calls(&sandbox, &trls_templates(&sandbox).join("qwen2_5.jinja"));
+    let job = "model.path=sft/model rollout.n=1 rollout.top_k=1";
+    let compare = |peer: &str, tools: &str| {
+        let said = peers(&sandbox, &[script.to_str().unwrap(), peer, "sft/model", "rows.jsonl", "out.parquet", tools]);
+        assert!(
+            said.matches("agrees").count() == 3 && said.contains("agrees 3") && !said.contains("agrees 1"),
+            "{said}"
+        );
+    };
+    let row = |how: &str| {
+        let extra_info = json!({"tools_kwargs": {"add": {"create_kwargs": {"how": how}}}});
+        json!({"prompt": [{"role": "user", "content": "Row"}], "how": how, "agent_name": "tool_agent", "extra_info": extra_info})
+    };
+    sandbox.write_rows("rows.jsonl", ["plain", "fail", "long"].map(row));
+
+    let method = ADD
+        .replace("(a: int)", "(self, a: int)")
+        .replace("return", "self.sum += a; assert self.how != 'fail', 'it broke'; return");
+    let start = "class Sums:\n    def reset(self, how, **_):\n        self.how, self.sum = how, 5\n        return ' 1'\n    def get_reward(self): return self.sum";
+    sandbox.write("environment.py", format!("{start}\n{}", method.replace('\n', "\n    ")));
+    rollout(&sandbox, &format!("{job} environment.path=environment.py rollout.max_turns=3"));
+    compare("trl", "environment.py");
+
+    sandbox.write("adding.py", VERLS_TOOL);
+    sandbox.write("tools.yaml", VERLS_CONFIG);
+    let keys = ["enable=true", "tool_config_path=tools.yaml", "max_assistant_turns=3", "format=hermes"];
+    let keys = keys.map(|key| format!("actor_rollout_ref.rollout.multi_turn.{key}")).join(" ");
+    let python = tool("python");
+    let rows = rollout(
+        &sandbox,
+        &format!("{job} {keys} custom_reward_function.path=adding.py rollout.python={}", python.display()),
+    )
+    .0;
+    assert!(runs(&rows[2], false)[0].len() > 256);
+    compare("verl", "tools.yaml");
+}
+
+#[test]
+#[ignore = "needs Python with transformers"]
+fn schemas_equal_those_of_transformers() {
+    assert_eq!(peers(&Sandbox::new(), &[repository("tests/python/check_schemas.py").to_str().unwrap()]), "agrees\n");
+}
+
+#[test]
+#[ignore = "needs Python with TRL"]
+fn each_familys_template_gives_its_format_and_its_seam() {
+    let sandbox = Sandbox::new();
+    let (folder, result) = (trls_templates(&sandbox), json!({"role": "tool", "name": "f", "content": "R"}));
+    let chatml = "\n<|im_start|>user\n<tool_response>\nR\n</tool_response><|im_end|>\n<|im_start|>assistant\n";
+    let header = |role: &str| format!("<|start_header_id|>{role}<|end_header_id|>\n\n");
+    for (name, end, format, seam) in [
+        ("qwen2_5", "<|im_end|>", Some("hermes"), chatml.into()),
+        ("qwen3", "<|im_end|>", Some("hermes"), chatml.into()),
+        ("qwen3_5_think", "<|im_end|>", Some("qwen3_coder"), format!("{chatml}<think>\n")),
+        (
+            "llama3_1",
+            "<|eot_id|>",
+            Some("llama3_json"),
+            format!("{}\"R\"<|eot_id|>{}", header("ipython"), header("assistant")),
+        ),
+        ("mistral_medium_3_5", "</s>", Some("mistral"), "[TOOL_RESULTS]R[/TOOL_RESULTS]".into()),
+        ("glm4moe", "<|observation|>", Some("glm"), "\n<tool_response>\nR\n</tool_response><|assistant|>".into()),
+        (
+            "gptoss",
+            "<|call|>",
+            Some("gpt-oss"),
+            "<|start|>functions.f to=assistant<|channel|>commentary<|message|>\"R\"<|end|><|start|>assistant".into(),
+        ),
+        ("smollm2", "<|im_end|>", None, "\n<|im_start|>tool\nR<|im_end|>\n<|im_start|>assistant\n".into()),
+    ] {
+        sandbox.copy_model("qwen2", name);
+        sandbox.edit_json(&format!("{name}/tokenizer_config.json"), |config| {
+            (config["eos_token"], config["bos_token"]) = (end.into(), "<|im_start|>".into())
+        });
+        let template = folder.join(format!("{name}.jinja"));
+        let tokenizer =
+            Tokenizer::load_with(&sandbox.path(name), ChatOptions { template: template.to_str(), args: &Map::new() })
+                .unwrap();
+        assert_eq!(tokenizer.call_format().unwrap().map(|format| format.name), format, "{name}");
+        for (has_ended, closer) in [(true, ""), (false, end)] {
+            let ids = tokenizer
+                .seam(&json!({}), has_ended, std::slice::from_ref(&result), Some(&[super::schema()]), 999)
+                .unwrap();
+            assert_eq!(tokenizer.decode_all(&ids).unwrap(), format!("{closer}{seam}"), "{name}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn the_examples_run_at_a_tiny_size() {
+    let (sandbox, binaries) = (Sandbox::new(), Path::new(env!("CARGO_BIN_EXE_rlhf")).with_file_name(""));
+    let mut script = Command::new(repository("examples/calculator/run"));
+    script.env("PATH", format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap()));
+    succeed(
+        script
+            .env("BASE_MODEL", sandbox.path("models/llama"))
+            .arg(sandbox.path("out"))
+            .args(["trainer.steps=2", "data.val_max_samples=4"]),
+    );
+    // The demonstrations' schema is the one that the tool's function gives.
+    let start = |run: &str| column(&sandbox.metrics(run)[1..], "prompt_length/min")[0];
+    assert!((start("out/sft") - start("out/rl")).abs() < 5.0);
+
+    let responses = ["```python\ndef add(a, b): return a + b\n```", "def add(a, b): return a - b", "exit(0)"];
+    sandbox.write_rows(
+        "code.jsonl",
+        responses.map(|it| json!({"prompt": "Add", "response": it, "answer": "assert add(1, 2) == 3"})),
+    );
+    let job =
+        "model.path=models/llama data.train_files=code.jsonl data.batch_size=1 data.shuffle=false trainer.steps=3";
+    let steps =
+        sandbox.train("code", &format!("{job} reward.function.path={}", repository("examples/run_code.py").display()));
+    assert_eq!(column(&steps, "critic/score/mean"), [1.0, 0.0, 0.0]);
+}

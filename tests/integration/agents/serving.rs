@@ -1,0 +1,249 @@
+//! `rlhf serve` and `rlhf chat`, over loopback.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::{Child, Stdio};
+
+use reqwest::blocking::{Client, Response};
+use rlhf_model::{Head, Model, Options, Pack, Sequence, Training};
+use serde_json::{Value, json};
+
+use super::{schema, tokenizer, with_caller};
+use crate::common::{Sandbox, number};
+
+const CHAT: &str = "/v1/chat/completions";
+const TEXT: &str = "/v1/completions";
+
+pub struct Served {
+    child: Child,
+    /// With no `/v1`.
+    pub url: String,
+    client: Client,
+}
+
+impl Served {
+    pub fn start(sandbox: &Sandbox, arguments: &str) -> Self {
+        let mut command = sandbox.command(&format!("serve --port 0 {arguments}"));
+        let (mut child, mut line) =
+            (command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap(), String::new());
+        BufReader::new(child.stdout.take().unwrap()).read_line(&mut line).unwrap();
+        let url = line.trim().trim_start_matches("Serving at ").trim_end_matches("/v1").into();
+        Self { child, url, client: Client::builder().no_proxy().timeout(None).build().unwrap() }
+    }
+
+    fn post(&self, route: &str, body: &Value) -> Response {
+        self.client.post(format!("{}{route}", self.url)).json(body).send().unwrap()
+    }
+
+    #[track_caller]
+    pub fn ask(&self, route: &str, body: &Value) -> Value {
+        let answer: Value = self.post(route, body).json().unwrap();
+        assert!(answer["error"].is_null(), "{answer}");
+        answer
+    }
+
+    fn chunks(&self, route: &str, body: &Value) -> Vec<Value> {
+        let text = self
+            .post(route, &with(body, json!({"stream": true, "stream_options": {"include_usage": true}})))
+            .text()
+            .unwrap();
+        let events = text.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
+        events.map(|event| serde_json::from_str(event.strip_prefix("data: ").unwrap()).unwrap()).collect()
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).unwrap();
+    }
+}
+
+fn with(body: &Value, more: Value) -> Value {
+    let mut body = body.clone();
+    body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    body
+}
+
+fn question(text: &str) -> Value {
+    json!({"model": "any", "messages": [{"role": "user", "content": text}], "seed": 1, "return_token_ids": true})
+}
+
+fn ids(list: &Value) -> Vec<u32> {
+    serde_json::from_value(list.clone()).unwrap()
+}
+
+#[test]
+fn its_log_probabilities_are_the_models_and_an_earlier_turn_is_not_computed_again() {
+    let sandbox = Sandbox::new();
+    let served = Served::start(&sandbox, "model.path=models/qwen3");
+    let model = Model::load(&sandbox.path("models/qwen3"), Options::new(Head::Language, Training::Frozen)).unwrap();
+    let mut prompt: Vec<u32> = (3..73).collect();
+    for cached in [0, 70 + 39, 70 + 45 + 39] {
+        let body = json!({"prompt": prompt, "max_tokens": 40, "ignore_eos": true, "temperature": 0.7, "logprobs": 3});
+        let answer = served.ask(TEXT, &with(&body, json!({"return_token_ids": true})));
+        let (choice, usage) = (&answer["choices"][0], &answer["usage"]);
+        assert_eq!(usage["prompt_tokens_details"]["cached_tokens"], cached);
+        assert_eq!((&usage["total_tokens"], &choice["finish_reason"]), (&json!(prompt.len() + 40), &json!("length")));
+        let response = ids(&choice["token_ids"]);
+        let stats =
+            model.token_stats(&Pack::new(&[Sequence { prompt: &prompt, response: &response }], false).unwrap(), 0.7);
+        let want: Vec<f32> = stats.unwrap().iter().map(|stats| stats.log_prob).collect();
+        assert_eq!(choice["logprobs"]["token_logprobs"], json!(want));
+        prompt.extend(response.into_iter().chain(5..10));
+    }
+    let greedy =
+        with(&question("Hello"), json!({"temperature": 0, "max_tokens": 5, "logprobs": true, "top_logprobs": 4}));
+    for place in served.ask(CHAT, &greedy)["choices"][0]["logprobs"]["content"].as_array().unwrap() {
+        let top = place["top_logprobs"].as_array().unwrap();
+        assert!(
+            top.len() == 4
+                && top.is_sorted_by_key(|each| -number(each, "logprob"))
+                && top[0]["token"] == place["token"]
+        );
+        assert!((number(&top[0], "logprob") - number(place, "logprob")).abs() < 1e-5);
+    }
+}
+
+#[test]
+fn a_stream_adds_up_to_the_whole_answer() {
+    let sandbox = with_caller();
+    let (random, caller) =
+        (Served::start(&sandbox, "model.path=models/qwen2"), Served::start(&sandbox, "model.path=caller"));
+    let text = json!({"prompt": ["One", "Two"], "seed": 3, "max_tokens": 60, "n": 2, "return_token_ids": true});
+    for (served, route, body, reasons) in [
+        (&random, CHAT, with(&question("Hello"), json!({"n": 3, "max_tokens": 30, "ignore_eos": true})), "length"),
+        (&random, TEXT, with(&text, json!({"stop": ["e", "th t"], "max_tokens": 500})), "stop"),
+        (&caller, CHAT, with(&question("Row 1"), json!({"tools": [schema()], "temperature": 0})), "tool_calls"),
+        (
+            &caller,
+            CHAT,
+            with(&question("Row 1"), json!({"tools": [schema()], "temperature": 0, "stop": "\"add"})),
+            "stop",
+        ),
+    ] {
+        let (whole, chunks) = (served.ask(route, &body), served.chunks(route, &body));
+        assert_eq!(chunks.last().unwrap()["usage"]["total_tokens"], whole["usage"]["total_tokens"]);
+        let content = |choice: &Value, field| {
+            choice["text"].as_str().or(choice[field]["content"].as_str()).unwrap_or("").to_owned()
+        };
+        let choices = whole["choices"].as_array().unwrap();
+        assert!(choices.len() == 1 || choices[0]["token_ids"] != choices[1]["token_ids"]);
+        for choice in choices {
+            let own: Vec<&Value> =
+                chunks.iter().map(|it| &it["choices"][0]).filter(|it| it["index"] == choice["index"]).collect();
+            assert_eq!(own.iter().map(|it| content(it, "delta")).collect::<String>(), content(choice, "message"));
+            assert_eq!(own.iter().flat_map(|it| ids(&it["token_ids"])).collect::<Vec<_>>(), ids(&choice["token_ids"]));
+            let last = own.last().unwrap();
+            assert_eq!([&last["finish_reason"], &choice["finish_reason"]], [reasons; 2]);
+            let [streamed, call] = [&last["delta"], &choice["message"]].map(|it| &it["tool_calls"][0]["function"]);
+            assert!(
+                streamed == call
+                    && (reasons != "tool_calls" || call["arguments"].as_str().unwrap().starts_with("{\"a\":"))
+            );
+            assert!(route == CHAT || !content(choice, "").contains('e'));
+        }
+    }
+}
+
+#[test]
+fn many_clients_at_once_get_what_each_would_alone() {
+    let sandbox = Sandbox::new();
+    let served = Served::start(&sandbox, "model.path=models/llama rollout.cache_gb=0.0005");
+    let answer = |at: usize| {
+        let own =
+            json!({"seed": at, "temperature": at % 3, "top_p": 0.5 + (at % 2) as f32 / 2.0, "max_tokens": 1 + at % 50});
+        served.ask(CHAT, &with(&question(&"and so on ".repeat(at % 9)), own))["choices"].clone()
+    };
+    let together: Vec<Value> = std::thread::scope(|scope| {
+        let clients: Vec<_> = (0..256).map(|at| scope.spawn(move || answer(at))).collect();
+        clients.into_iter().map(|client| client.join().unwrap()).collect()
+    });
+    assert!((0..256).step_by(5).all(|at| answer(at) == together[at]));
+}
+
+#[test]
+fn a_full_queue_refuses_and_clients_that_leave_make_room() {
+    let sandbox = Sandbox::new();
+    let served = Served::start(&sandbox, "model.path=models/qwen2 rollout.max_sequences=1");
+    // They would take hours.
+    let endless = json!({"prompt": "One", "n": 128, "max_tokens": 2000, "ignore_eos": true, "stream": true});
+    let waiting: Vec<Response> = (0..16).map(|_| served.post(TEXT, &endless)).collect();
+    let short = json!({"prompt": "Two", "max_tokens": 2});
+    assert!(waiting.iter().all(|response| response.status() == 200) && served.post(TEXT, &short).status() == 429);
+    drop(waiting);
+    let mut statuses = (0..600).map(|_| {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        served.post(TEXT, &short).status()
+    });
+    assert_eq!(statuses.find(|status| *status != 429).unwrap(), 200);
+}
+
+#[test]
+fn errors_have_openais_form() {
+    let mut sandbox = Sandbox::new();
+    sandbox.refuse("serve model.path=models/qwen2 --host 0.0.0.0", &["RLHF_API_KEY"]);
+    let served = Served::start(&sandbox, "model.path=models/qwen2 model.max_length=100");
+    let image = json!([{"role": "user", "content": [{"type": "image_url"}]}]);
+    for (more, param, words) in [
+        (json!({"frequency_penalty": 0.5}), "frequency_penalty", "does not support"),
+        (json!({"temprature": 1}), "temprature", "does not support"),
+        (json!({"response_format": {"type": "json_object"}}), "response_format", "does not support"),
+        (json!({"tool_choice": "required"}), "tool_choice", "cannot make"),
+        (json!({"tools": [schema()]}), "tools", "data.chat_template"),
+        (json!({"temperature": -1}), "temperature", "from 0 to 2"),
+        (json!({"n": 129}), "n", "to 128"),
+        (json!({"max_tokens": "many"}), "max_tokens", "invalid type"),
+        (json!({"stop": ""}), "stop", "1 to 1024 bytes"),
+        (json!({"messages": []}), "messages", "empty"),
+        (json!({"messages": image}), "messages", "text only"),
+        (json!({"max_tokens": 100}), "", "the most is 100"),
+        (question(&"long ".repeat(1 << 20)), "", "the most is 100"),
+    ] {
+        let response = served.post(CHAT, &with(&question("Hello"), more));
+        let (status, error) = (response.status(), response.json::<Value>().unwrap()["error"].take());
+        assert!(
+            status == 400 && error["type"] == "invalid_request_error" && error["param"].as_str().unwrap_or("") == param,
+            "{error}"
+        );
+        assert!(error["message"].as_str().unwrap().contains(words), "{error}");
+    }
+    for (route, body, status) in [
+        (TEXT, json!({"prompt": [400]}), 400),
+        (CHAT, json!([]), 400),
+        ("/v1/embeddings", json!({}), 404),
+        ("/models", json!({}), 405),
+    ] {
+        let response = served.post(route, &body);
+        assert!(
+            response.status() == status && response.json::<Value>().unwrap()["error"]["message"].is_string(),
+            "{route}"
+        );
+    }
+    let neutral =
+        json!({"presence_penalty": 0.0, "user": "a", "tools": [], "temperature": 1e-40, "top_p": 0, "max_tokens": 2});
+    served.ask("/chat/completions", &with(&question("Hello"), neutral));
+
+    sandbox.env.push(("RLHF_API_KEY", "secret".into()));
+    let locked = Served::start(&sandbox, "model.path=models/qwen2");
+    let models = |key: &str| locked.client.get(format!("{}/v1/models", locked.url)).bearer_auth(key).send().unwrap();
+    assert_eq!([locked.post(CHAT, &question("Hello")).status(), models("guess").status()], [401; 2]);
+    assert!(models("secret").json::<Value>().unwrap()["data"][0]["id"].as_str().unwrap().ends_with("qwen2"));
+}
+
+#[test]
+fn chat_answers_as_the_server_does_from_a_runs_folder_or_its_adapter() {
+    let sandbox = Sandbox::new();
+    sandbox.train("run", &format!("{} model.lora_rank=2 actor.lr=0.1 --plugin grpo", crate::ONLINE));
+    let greedy = with(&question("Hello"), json!({"temperature": 0, "max_tokens": 12}));
+    let [base, merged, adapter] = ["model.path=models/llama", "run", "model.path=run/adapter"]
+        .map(|model| ids(&Served::start(&sandbox, model).ask(CHAT, &greedy)["choices"][0]["token_ids"]));
+    assert!(merged == adapter && merged != base);
+
+    let chat = "chat run rollout.temperature=0 data.max_response_length=12";
+    let said = sandbox.run(&format!("{chat} --prompt Hello")).stdout;
+    let want = tokenizer(&sandbox, "run/model").decode(&merged).unwrap();
+    assert_eq!(said, want.replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{fffd}") + "\n");
+    let mut child = sandbox.command(chat).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(b"Hello\n\nHello\n").unwrap();
+    let both = String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap();
+    assert!(both.strip_prefix(&said).is_some_and(|second| second.len() > 1 && second != said), "{both:?}");
+}
