@@ -35,6 +35,8 @@ fn passes_in_bfloat16_read_the_latest_weights_also_after_a_resume() {
 #[test]
 fn in_bfloat16_the_old_log_probabilities_are_the_trainers_own() {
     let (sandbox, job) = (Sandbox::new(), format!("{ONLINE} precision=bf16 actor.mini_batch_size=2 --plugin grpo"));
+    // An entropy term keeps every response in the passes, whatever it scores.
+    let job = format!("{job} actor.entropy_coeff=0.01");
     let flops = |out, more| {
         let step = &sandbox.train(out, &format!("{job} trainer.steps=1 {more}"))[0];
         number(step, "perf/flops_per_second") * number(step, "timing_s/step")

@@ -84,6 +84,8 @@ extern "C" {
 #define RLHF_NEEDS_ENTROPY 0x200u   /* policy loss */
 #define RLHF_NEEDS_TOKENS 0x400u    /* policy loss */
 #define RLHF_NEEDS_SCORES 0x800u    /* preference loss: it trains a reward model, and not a policy */
+/* policy loss: it has no gradient on a sequence whose advantages are all zero, so that need not be computed */
+#define RLHF_NEEDS_ONLY_ADVANTAGED 0x1000u
 
 /* Flags: facts about a plugin that a host may ignore. */
 #define RLHF_FLAG_SURROGATE 0x01u /* kl, losses: by design, the derivative is not that of the value */

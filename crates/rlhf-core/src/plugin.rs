@@ -105,6 +105,8 @@ impl Needs {
     pub const TOKENS: Self = Self(0x400);
     /// For a preference loss: it trains a reward model, and not a policy.
     pub const SCORES: Self = Self(0x800);
+    /// For a policy loss: it has no gradient on a sequence whose advantages are all zero, so that need not be computed.
+    pub const ONLY_ADVANTAGED: Self = Self(0x1000);
 
     /// The needs of both.
     pub const fn and(self, other: Self) -> Self {
@@ -123,6 +125,6 @@ impl Needs {
 
     /// From the ABI's spelling; `None` if that holds a need unknown to this version.
     pub const fn from_bits(bits: u32) -> Option<Self> {
-        if bits < Self::SCORES.0 << 1 { Some(Self(bits)) } else { None }
+        if bits < Self::ONLY_ADVANTAGED.0 << 1 { Some(Self(bits)) } else { None }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! A token's loss is `-clip(r) A log_prob`, with no gradient through the ratio, so a clipped token still learns.
 
-use rlhf_core::{LossBatch, Param, Params, Plugin, PolicyLoss, Report, Result};
+use rlhf_core::{LossBatch, Needs, Param, Params, Plugin, PolicyLoss, Report, Result};
 
 use crate::token::{CLIP_HIGH, CLIP_LOW, CLIP_METRICS, Clip, Term, sum};
 
@@ -13,6 +13,7 @@ pub struct Cispo {
 impl Plugin for Cispo {
     const NAME: &str = "cispo";
     const ABOUT: &str = "The policy gradient, weighted by the clipped ratio";
+    const NEEDS: Needs = Needs::ONLY_ADVANTAGED;
     const PARAMS: &[Param] = &[CLIP_LOW, CLIP_HIGH];
 
     fn new(params: &Params) -> Result<Self> {

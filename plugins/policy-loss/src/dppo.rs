@@ -4,7 +4,7 @@
 //! token's probability has moved too far in the direction of its advantage, measured as the change itself (`tv`) or
 //! as the KL between the two-outcome distributions (`kl`).
 
-use rlhf_core::{LossBatch, Param, Params, Plugin, PolicyLoss, Report, Result};
+use rlhf_core::{LossBatch, Needs, Param, Params, Plugin, PolicyLoss, Report, Result};
 
 use crate::token::{CLIP_HIGH, CLIP_LOW, CLIP_METRICS, Clip, Term, sum};
 
@@ -20,6 +20,7 @@ impl<const KL: bool> Plugin for Dppo<KL> {
     } else {
         "A trust region on the change in each token's probability"
     };
+    const NEEDS: Needs = Needs::ONLY_ADVANTAGED;
     const PARAMS: &[Param] = &[CLIP_LOW, CLIP_HIGH, Param::new("clip_ratio_c", "3.0", "the largest ratio that counts")];
 
     fn new(params: &Params) -> Result<Self> {

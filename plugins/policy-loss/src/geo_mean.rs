@@ -4,7 +4,7 @@
 //! Importance weights enter as their geometric mean. The loss is the mean over the mini-batch's sequences, whatever the
 //! run's mode; verl takes it over each micro-batch. Unlike in verl, `mean(e)` is at most 60.
 
-use rlhf_core::{LossBatch, Param, Params, Plugin, PolicyLoss, Report, Result};
+use rlhf_core::{LossBatch, Needs, Param, Params, Plugin, PolicyLoss, Report, Result};
 
 use crate::token::{
     CLIP_HIGH, CLIP_LOW, CLIP_METRICS, Clip, Term, Token, WIDE_LOG_RATIO, sequence_mean_weights, sequence_means, sum,
@@ -17,6 +17,7 @@ pub struct GeoMean {
 impl Plugin for GeoMean {
     const NAME: &str = "geo_mean";
     const ABOUT: &str = "The geometric mean of a sequence's clipped ratios";
+    const NEEDS: Needs = Needs::ONLY_ADVANTAGED;
     const PARAMS: &[Param] = &[CLIP_LOW, CLIP_HIGH];
 
     fn new(params: &Params) -> Result<Self> {

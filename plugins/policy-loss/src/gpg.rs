@@ -2,7 +2,7 @@
 //!
 //! A token's loss is `-A log_prob`.
 
-use rlhf_core::{LossBatch, Params, Plugin, PolicyLoss, Report, Result};
+use rlhf_core::{LossBatch, Needs, Params, Plugin, PolicyLoss, Report, Result};
 
 use crate::token::{Term, sum};
 
@@ -11,6 +11,7 @@ pub struct Gpg;
 impl Plugin for Gpg {
     const NAME: &str = "gpg";
     const ABOUT: &str = "The plain policy gradient, with no ratio and no clip";
+    const NEEDS: Needs = Needs::ONLY_ADVANTAGED;
 
     fn new(_: &Params) -> Result<Self> {
         Ok(Self)

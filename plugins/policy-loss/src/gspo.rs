@@ -3,7 +3,7 @@
 //! PPO's clipped loss on the sequence's ratio `s = exp(min(mean of d, 10))`. Each token's slope is that of `s` taken as
 //! its own ratio, which is the true gradient when a sequence has one advantage.
 
-use rlhf_core::{LossBatch, Param, Params, Plugin, PolicyLoss, Report, Result};
+use rlhf_core::{LossBatch, Needs, Param, Params, Plugin, PolicyLoss, Report, Result};
 
 use crate::token::{CLIP_HIGH, CLIP_LOW, CLIP_METRICS, Clip, Term, Token, sequence_means, sum};
 
@@ -14,6 +14,7 @@ pub struct Gspo {
 impl Plugin for Gspo {
     const NAME: &str = "gspo";
     const ABOUT: &str = "PPO's clip on the whole sequence's ratio";
+    const NEEDS: Needs = Needs::ONLY_ADVANTAGED;
     const PARAMS: &[Param] = &[CLIP_LOW, CLIP_HIGH];
 
     fn new(params: &Params) -> Result<Self> {

@@ -2,7 +2,7 @@
 //!
 //! A token's loss is `-A (4 / τ) sigmoid(τ (r - 1))`. As in verl, it is always aggregated as `seq-mean-token-mean`.
 
-use rlhf_core::{LossBatch, Param, Params, Plugin, PolicyLoss, Report, Result};
+use rlhf_core::{LossBatch, Needs, Param, Params, Plugin, PolicyLoss, Report, Result};
 
 use crate::token::{CLIP_METRICS, Term, sequence_mean_weights, sum};
 
@@ -14,6 +14,7 @@ pub struct Sapo {
 impl Plugin for Sapo {
     const NAME: &str = "sapo";
     const ABOUT: &str = "A smooth gate on the ratio in place of the clip";
+    const NEEDS: Needs = Needs::ONLY_ADVANTAGED;
     const PARAMS: &[Param] = &[
         Param::new("tau_pos", "1.0", "the gate's sharpness when the advantage is positive"),
         Param::new("tau_neg", "1.05", "the same otherwise"),

@@ -3,7 +3,7 @@
 //!
 //! A token's loss is `max(-A r, -A clip(r))`, and at most `-A clip_ratio_c` when `A < 0`.
 
-use rlhf_core::{LossBatch, Param, Params, Plugin, PolicyLoss, Report, Result};
+use rlhf_core::{LossBatch, Needs, Param, Params, Plugin, PolicyLoss, Report, Result};
 
 use crate::token::{CLIP_HIGH, CLIP_LOW, CLIP_METRICS, Clip, Term, sum};
 
@@ -15,6 +15,7 @@ pub struct Vanilla {
 impl Plugin for Vanilla {
     const NAME: &str = "vanilla";
     const ABOUT: &str = "PPO's clipped objective, with the dual clip";
+    const NEEDS: Needs = Needs::ONLY_ADVANTAGED;
     const PARAMS: &[Param] = &[
         CLIP_LOW,
         CLIP_HIGH,

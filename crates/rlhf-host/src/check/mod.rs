@@ -4,6 +4,7 @@ mod cases;
 mod drive;
 
 use anyhow::{Context, Result, ensure};
+use rlhf_core::Needs;
 
 use self::cases::{Row, edges, random};
 use self::drive::{Outcome, drive, loss, pair, prepare};
@@ -22,12 +23,13 @@ pub fn check<'a>(descriptor: &'a Descriptor, params: &'a [(String, String)]) -> 
     type Check<'a> = fn(&Subject<'a>) -> Result<String>;
     let (subject, kind) = (Subject { descriptor, params }, descriptor.kind);
     subject.start()?;
-    let checks: [(&str, bool, Check); 7] = [
+    let checks: [(&str, bool, Check); 8] = [
         ("finite outputs, written within bounds", true, Subject::outputs),
         ("derivatives against finite differences", matches!(kind, Kind::Kl | Kind::PolicyLoss), Subject::derivatives),
         ("derivatives against finite differences", kind == Kind::PreferenceLoss, Subject::pair_derivatives),
         ("the same result when rows are reordered", !matches!(kind, Kind::KlControl | Kind::Parallel), Subject::order),
         ("the same result at any micro-batch size", kind == Kind::PolicyLoss, Subject::micro_batches),
+        ("no gradient without an advantage", descriptor.needs(Needs::ONLY_ADVANTAGED), Subject::advantage),
         ("the same answer from every instance", kind == Kind::Parallel, Subject::agreement),
         ("state survives save and load", true, Subject::state),
     ];
@@ -80,6 +82,19 @@ impl Subject<'_> {
                     check_slope(slope, [at(-STEP)?, at(0.0)?, at(STEP)?], 0.005 * scale, place)?;
                 }
             }
+        }
+        Ok(String::new())
+    }
+
+    fn advantage(&self) -> Result<String> {
+        for mut case in (0..RANDOM_CASES).map(random) {
+            case.rows[0].advantages.fill(0.0);
+            let slopes = drive(&mut self.start()?, &case.rows, 0)?.rows;
+            ensure!(
+                slopes[0].iter().all(|&slope| slope == 0.0),
+                "there is one on {}, so it must not declare ONLY_ADVANTAGED",
+                case.name
+            );
         }
         Ok(String::new())
     }

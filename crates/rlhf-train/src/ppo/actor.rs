@@ -14,7 +14,7 @@ use super::algorithm::Algorithm;
 use super::experience::Experience;
 use super::loss_inputs::LossInputs;
 use crate::correction::{Correction, warn_of_rejection};
-use crate::learner::{Learner, Sums, UpdateLimits, Updates};
+use crate::learner::{Learner, Sums, Tally, UpdateLimits, Updates};
 use crate::loss::{Aggregator, weigh};
 use crate::objective::{Probe, divergence};
 use crate::passes::{Column, Flat, log_probs, policy_stats};
@@ -102,9 +102,11 @@ impl ActorLoss<'_> {
         self.key[3] += 1;
         let divisor = self.prepare(actor, experience, mini_batch, aggregator)?;
 
+        let (idle, computed): (Vec<usize>, Vec<usize>) =
+            mini_batch.iter().partition(|&&at| self.is_idle(experience, at));
         let (mut adopted, mut current) = (Vec::new(), Vec::new());
         let (sums, mut tally) =
-            actor.add_up(&actor.splitter.passes(&experience.sequences, mini_batch)?, bar, |members, sums, tally| {
+            actor.add_up(&actor.splitter.passes(&experience.sequences, &computed)?, bar, |members, sums, tally| {
                 let pass =
                     actor.model.policy_pass(&actor.splitter.pack(&experience.sequences, members)?, temperature)?;
                 let (flat, stats) = (Flat::of(&experience.masks, members), policy_stats(&pass.stats));
@@ -115,49 +117,13 @@ impl ActorLoss<'_> {
                     current.extend(members.iter().copied().zip(inputs.flat.split(&inputs.log_probs)));
                 }
 
-                let drift =
-                    divergence(&inputs.log_probs, &inputs.flat.gather_by(&experience.old, |stats| stats.log_prob));
-                tally.policy_kl += aggregator.token_mean(drift, &inputs.flat.mask);
-
-                let policy = self.algorithm.policy_loss.loss(&inputs.as_batch())?;
-                policy.metrics.iter().for_each(|(name, share)| tally.metrics.add(name, share));
-                tally.metrics.add("actor/pg_loss", policy.loss);
-                let (mut loss, mut d_log_probs) = (policy.loss, policy.gradient);
-
-                let entropy_coeff = self.settings.actor.entropy_coeff;
-                let entropy: f64 = weigh(&inputs.weights, &inputs.entropy).sum();
-                let mut d_entropy: Vec<f32> =
-                    inputs.weights.iter().map(|weight| -entropy_coeff as f32 * weight).collect();
-                tally.metrics.add("actor/entropy_loss", entropy);
-                loss -= entropy_coeff * entropy;
-
-                if let Some(term) = &mut self.algorithm.kl_in_loss {
-                    let tokens = term.estimator.divergence(&inputs.log_probs, &inputs.ref_log_probs)?;
-                    let kl: f64 = weigh(&inputs.weights, &tokens.values).sum();
-                    for (d_log_prob, slope) in d_log_probs.iter_mut().zip(weigh(&inputs.weights, &tokens.derivatives)) {
-                        *d_log_prob += (self.kl_coefficient * slope) as f32;
-                    }
-                    tally.metrics.add("actor/kl_loss", kl);
-                    tally.reference_kl += aggregator.token_mean(tokens.values, &inputs.flat.mask);
-                    loss += self.kl_coefficient * kl;
-                }
-
-                if let Some(term) = &mut self.algorithm.distillation {
-                    let teacher = inputs.flat.gather(&experience.teacher_log_probs);
-                    let (value, slopes) = term.loss(&inputs, &teacher, aggregator, &mut tally.metrics)?;
-                    let mut weight = self.settings.teacher.coef;
-                    if !self.settings.teacher.use_task_rewards {
-                        (loss, weight) = (0.0, 1.0);
-                        [&mut d_log_probs, &mut d_entropy].into_iter().for_each(|all| all.fill(0.0));
-                    }
-                    d_log_probs.iter_mut().zip(slopes).for_each(|(sum, slope)| *sum += weight as f32 * slope);
-                    loss += weight * value;
-                }
-
-                tally.loss += loss;
+                let [d_log_probs, d_entropy] = self.terms(&inputs, experience, aggregator, tally)?;
                 pass.backward(&d_log_probs, &d_entropy, sums)
             })?;
         actor.splitter.cluster.pool(adopted)?.into_iter().for_each(|(index, stats)| experience.old[index] = stats);
+        self.count_idle(actor, experience, &idle, aggregator, &mut tally)?;
+        bar.advance(idle.len());
+        tally.metrics.set("perf/skipped_ratio", idle.len() as f64 / mini_batch.len() as f64);
         if let Some(correction) = self.bypass {
             let mut current = actor.splitter.cluster.pool(current)?;
             current.sort_by_key(|(index, _)| *index);
@@ -167,6 +133,90 @@ impl ActorLoss<'_> {
             tally.metrics.extend(corrected.metrics);
         }
         Ok((sums, tally))
+    }
+
+    /// Adds these tokens' loss and metrics to `tally`, and gives the derivatives by their log-probabilities and entropies.
+    fn terms(
+        &mut self,
+        inputs: &LossInputs,
+        experience: &Experience,
+        aggregator: Aggregator,
+        tally: &mut Tally,
+    ) -> Result<[Vec<f32>; 2]> {
+        let drift = divergence(&inputs.log_probs, &inputs.flat.gather_by(&experience.old, |stats| stats.log_prob));
+        tally.policy_kl += aggregator.token_mean(drift, &inputs.flat.mask);
+
+        let policy = self.algorithm.policy_loss.loss(&inputs.as_batch())?;
+        policy.metrics.iter().for_each(|(name, share)| tally.metrics.add(name, share));
+        tally.metrics.add("actor/pg_loss", policy.loss);
+        let (mut loss, mut d_log_probs) = (policy.loss, policy.gradient);
+
+        let entropy_coeff = self.settings.actor.entropy_coeff;
+        let entropy: f64 = weigh(&inputs.weights, &inputs.entropy).sum();
+        let mut d_entropy: Vec<f32> = inputs.weights.iter().map(|weight| -entropy_coeff as f32 * weight).collect();
+        tally.metrics.add("actor/entropy_loss", entropy);
+        loss -= entropy_coeff * entropy;
+
+        if let Some(term) = &mut self.algorithm.kl_in_loss {
+            let tokens = term.estimator.divergence(&inputs.log_probs, &inputs.ref_log_probs)?;
+            let kl: f64 = weigh(&inputs.weights, &tokens.values).sum();
+            for (d_log_prob, slope) in d_log_probs.iter_mut().zip(weigh(&inputs.weights, &tokens.derivatives)) {
+                *d_log_prob += (self.kl_coefficient * slope) as f32;
+            }
+            tally.metrics.add("actor/kl_loss", kl);
+            tally.reference_kl += aggregator.token_mean(tokens.values, &inputs.flat.mask);
+            loss += self.kl_coefficient * kl;
+        }
+
+        if let Some(term) = &mut self.algorithm.distillation {
+            let teacher = inputs.flat.gather(&experience.teacher_log_probs);
+            let (value, slopes) = term.loss(inputs, &teacher, aggregator, &mut tally.metrics)?;
+            let mut weight = self.settings.teacher.coef;
+            if !self.settings.teacher.use_task_rewards {
+                (loss, weight) = (0.0, 1.0);
+                [&mut d_log_probs, &mut d_entropy].into_iter().for_each(|all| all.fill(0.0));
+            }
+            d_log_probs.iter_mut().zip(slopes).for_each(|(sum, slope)| *sum += weight as f32 * slope);
+            loss += weight * value;
+        }
+
+        tally.loss += loss;
+        Ok([d_log_probs, d_entropy])
+    }
+
+    /// Whether a sequence can add nothing to the gradient.
+    fn is_idle(&self, experience: &Experience, at: usize) -> bool {
+        let (Algorithm { policy_loss, kl_in_loss, distillation, .. }, Settings { actor, guard, .. }) =
+            (&*self.algorithm, self.settings);
+        let has_other_terms = kl_in_loss.is_some() || distillation.is_some() || actor.entropy_coeff != 0.0;
+        // These decide by how far every sequence has moved.
+        let is_watched = self.bypass.is_some() || guard.target_kl.is_some();
+        policy_loss.descriptor().needs(Needs::ONLY_ADVANTAGED)
+            && !has_other_terms
+            && !is_watched
+            && experience.trained(at, experience.advantages[at].iter().copied()).all(|advantage| advantage == 0.0)
+    }
+
+    /// Sequences that were left out of the passes count in the metrics as they were at the step's start.
+    fn count_idle(
+        &mut self,
+        actor: &Learner,
+        experience: &mut Experience,
+        idle: &[usize],
+        aggregator: Aggregator,
+        tally: &mut Tally,
+    ) -> Result<()> {
+        if idle.is_empty() {
+            return Ok(());
+        }
+        let unknown: Vec<usize> = idle.iter().copied().filter(|&at| experience.old[at].is_empty()).collect();
+        let (wanted, temperature) = ((&experience.sequences, &unknown[..]), self.settings.rollout.temperature);
+        for (at, stats) in actor.splitter.describe(&actor.model, wanted, temperature, "old log-probs")? {
+            experience.old[at] = stats;
+        }
+        let stats: Vec<PolicyStats> = idle.iter().flat_map(|&at| &experience.old[at]).copied().collect();
+        let inputs = LossInputs::new(experience, Flat::of(&experience.masks, idle), &stats, aggregator, self.key);
+        self.terms(&inputs, experience, aggregator, tally).map(drop)
     }
 
     /// Looks at the whole mini-batch under the current weights, if the policy loss or bypass mode needs that. Gives
