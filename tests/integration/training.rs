@@ -412,3 +412,57 @@ fn the_demo_learns() {
     let [before, after] = [0, 10].map(|step| number(&steps[step], "val-core/arithmetic/acc/mean@1"));
     assert!(before < 0.35 && after >= 0.65, "from {before} to {after}");
 }
+
+#[test]
+fn responses_with_no_advantage_are_left_out_and_the_update_is_the_same() {
+    let sandbox = Sandbox::new();
+    let rare = "--plugin regex:pattern=the|an data.batch_size=8 actor.mini_batch_size=2";
+    for (name, job) in
+        [("online", format!("{ONLINE} {rare}")), ("offline", format!("{OFFLINE} actor.mini_batch_size=8"))]
+    {
+        // A target that is never reached keeps every response in the passes.
+        let [skipped, whole] = [("skipped", ""), ("whole", "guard.target_kl=1e9")]
+            .map(|(out, more)| sandbox.train(&format!("{name}-{out}"), &format!("{job} --plugin grpo {more}")));
+        let share = |steps: &[serde_json::Value]| column(steps, "perf/skipped_ratio").iter().sum::<f64>() / 2.0;
+        assert!(share(&whole) == 0.0 && (0.1..0.95).contains(&share(&skipped)), "{name}: {}", share(&skipped));
+        let want = sandbox.weights(&format!("{name}-whole/model"));
+        sandbox.assert_same_update(&format!("{name}-skipped/model"), &want, "models/llama");
+        for metric in ["actor/grad_norm", "actor/loss", "actor/entropy"] {
+            assert!((number(&skipped[0], metric) - number(&whole[0], metric)).abs() < 1e-5, "{name}: {metric}");
+        }
+    }
+    for other in ["--plugin dro", "--plugin low_var_kl", "actor.entropy_coeff=0.01"] {
+        let steps = sandbox.train(&other.replace([' ', '-'], ""), &format!("{ONLINE} {rare} --plugin grpo {other}"));
+        assert_eq!(column(&steps, "perf/skipped_ratio"), [0.0; 2], "{other}");
+    }
+}
+
+#[test]
+fn a_base_in_8_bits_trains_much_as_a_whole_one_and_exports_what_it_computed() {
+    let sandbox = Sandbox::new();
+    for model in ["qwen2", "gpt2"] {
+        let job = format!("{OFFLINE} model.path=models/{model} model.lora_rank=4 --plugin low_var_kl");
+        let [whole, small] =
+            [false, true].map(|int8| sandbox.train(&format!("{model}-{int8}"), &format!("{job} model.int8={int8}")));
+        for metric in ["actor/entropy", "critic/grad_norm", "actor/grad_norm"] {
+            let ratio = number(&small[1], metric) / number(&whole[1], metric);
+            assert!(ratio != 1.0 && (ratio - 1.0).abs() < 0.03, "{model}: {metric} {ratio}");
+        }
+        assert_eq!(number(&small[0], "actor/kl_loss"), 0.0);
+        let entropy = |out: &str, path: &str| {
+            let steps = sandbox
+                .train(&format!("{model}-{out}"), &format!("{job} model.path={model}-true/{path} trainer.steps=1"));
+            number(&steps[0], "actor/entropy")
+        };
+        let [exported, held, unrounded] =
+            [entropy("a", "model"), entropy("b", "adapter model.int8=true"), entropy("c", "adapter")];
+        assert!((exported - held).abs() < 0.1 * (unrounded - held).abs(), "{exported} {held} {unrounded}");
+    }
+    for precision in ["float32", "bfloat16"] {
+        let job = format!(
+            "{ONLINE} model.lora_rank=4 model.int8=true rollout.recompute_log_probs=true precision={precision}"
+        );
+        assert_eq!(column(&sandbox.train(precision, &job), "training/rollout_log_probs_diff_max"), [0.0; 2]);
+    }
+    sandbox.refuse(&format!("train {ONLINE} model.int8=true"), &["model.lora_rank"]);
+}

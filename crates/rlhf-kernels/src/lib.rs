@@ -31,6 +31,7 @@ mod types;
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
 
+pub use cpu::int8::{dequantize, quantize};
 pub use cpu::{Cpu, CpuBf16, instruction_set};
 pub use decode::{CacheQkv, DecodeBatch, DecodeRow, Op, PAGE, PendingTokens, Recording, Token, slot};
 pub use layout::{Indices, Pages, Segment, Segments};
@@ -86,7 +87,7 @@ pub trait Kernels: Send + Sync {
     }
 
     /// `a [m, k] × b [k, n]`, in float32 or the precision. Either may be a transposed view, and each is first rounded
-    /// to the precision. On the CPU, `b` may be float16 or bfloat16 in any case.
+    /// to the precision. On the CPU, `b` may be float16, bfloat16 or from [`quantize`] in any case.
     fn matmul(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor>;
 
     /// `c += scale × a × b`, with operands as for [`matmul`](Self::matmul).

@@ -65,7 +65,9 @@ impl Footprint {
             let within = || specs.iter().filter(|spec| unit.is_none_or(|unit| spec.unit == unit));
             let count =
                 |trainable: bool| within().filter(|spec| spec.trainable == trainable).map(elements).sum::<u64>();
-            let frozen = count(false) * if config.stored_in_half && hardware.reads_as_stored() { 2 } else { width };
+            let small: u64 = within().filter(|spec| options.int8 && spec.suits_int8(config.layers)).map(elements).sum();
+            let usual = if config.stored_in_half && hardware.reads_as_stored() { 2 } else { width };
+            let frozen = small + (count(false) - small) * usual;
             Bytes { trainable: count(true) * FLOAT, frozen, working: count(true) * width + frozen }
         };
         let Config { hidden, intermediate, layers, heads, .. } = *config;

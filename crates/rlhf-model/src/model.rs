@@ -39,6 +39,8 @@ pub struct Options<'a> {
     pub recompute: bool,
     /// Keep the weights in host memory, and copy them to the GPU for as long as the model is at work.
     pub offload: bool,
+    /// Hold the blocks' frozen matrices in 8 bits. It needs the CPU, and weights that are not sharded.
+    pub int8: bool,
     pub kernels: Arc<dyn Kernels>,
     /// A model from the same folder, whose frozen tensors are used in place of a second copy.
     pub share: Option<&'a Model>,
@@ -52,6 +54,7 @@ impl Options<'_> {
             training,
             recompute: false,
             offload: false,
+            int8: false,
             kernels: Arc::new(Cpu),
             share: None,
             ranks: Ranks::default(),
@@ -96,14 +99,15 @@ impl Model {
     }
 
     fn build(config: Config, options: &Options, stored: impl FnMut(&Spec) -> Result<Option<Tensor>>) -> Result<Self> {
-        let Options { head, training, recompute, offload, kernels, share, ranks } = options.clone();
-        let (decoder, specs) = config.plan(head, &training)?;
+        let Options { head, training, recompute, offload, int8, kernels, share, ranks } = options.clone();
+        let (decoder, mut specs) = config.plan(head, &training)?;
+        specs.iter_mut().for_each(|spec| spec.is_int8 = int8 && spec.suits_int8(config.layers));
         let seed = if let Training::Lora(lora) = &training { lora.seed } else { 0 };
         let rng = &mut stream([seed, u64::from(head != Head::Language), u64::MAX, u64::MAX]);
         let mut params = Params::new(specs, (kernels, ranks, offload), share.map(|other| &other.params), rng, stored)?;
         let frequencies =
             config.rope.as_ref().map(|rope| Tensor::new(&rope[..], params.kernels.device())).transpose()?;
-        if head == Head::Language {
+        if head == Head::Language && !int8 {
             params.joinable = decoder.blocks.iter().map(|block| block.joinable().collect()).collect();
         }
         if share.is_none() {

@@ -97,6 +97,13 @@ pub fn open_for_sampling(inputs: &Inputs, world: World) -> Result<Job> {
         inputs.file = Some(run.join(folder::CONFIG));
     }
     let mut job = Job::open(&inputs, world)?;
+    if job.config.is_stored("model.int8")
+        && !job.config.is_stored("model.path")
+        && job.config.settings.model.lora_adapter.is_none()
+    {
+        // Rounding a run's export again would lose some of what its adapters learned.
+        job.config.settings.model.int8 = false;
+    }
     job.attach_adapter()?;
     job.actor.adapter.iter().for_each(|adapter| console::note(format!("adapter: {}", adapter.folder.display())));
     if let Some(run) = inputs.file.as_deref().and_then(folder::run_of).filter(|_| job.config.is_stored("model.path")) {

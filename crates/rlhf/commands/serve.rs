@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rlhf_dist::World;
-use rlhf_model::{Engine, EngineConfig, Head, Model, Options, Training, Workload};
+use rlhf_model::{Engine, EngineConfig, Model, Workload};
 use rlhf_rollout::completion::{Ask, Finish, Input, Queue, Service, Update};
 use rlhf_rollout::server::{self, Server};
 use rlhf_settings::{Inputs, Section, is_within};
@@ -16,12 +16,12 @@ use serde_json::{Value, json};
 use super::eval::open_for_sampling;
 use crate::plan::device;
 use crate::plan::job::Job;
-use crate::plan::options::engine_config;
+use crate::plan::options::{engine_config, sampling_options};
 use crate::plan::sizing::Budget;
 
 /// It is no setting, since settings are printed and stored.
 const KEY: &str = "RLHF_API_KEY";
-const USED: &str = "seed device precision gpu model.path model.lora_adapter model.max_length model.share_prefixes \
+const USED: &str = "seed device precision gpu model.path model.lora_adapter model.int8 model.max_length model.share_prefixes \
     data.chat_template data.template_args data.template_time data.system_prompt rollout.temperature rollout.top_k \
     rollout.top_p rollout.stop rollout.ignore_eos rollout.max_sequences rollout.cache_gb rollout.gpu_memory_utilization \
     tools.format actor.max_tokens trainer.memory_gb";
@@ -47,7 +47,7 @@ impl Loaded {
 
         let end_tokens = job.tokenizer.end_tokens().into();
         let config = EngineConfig { end_tokens, ..engine_config(&job.config.settings, job.machines.hardware) };
-        let (options, mut rules) = (job.cluster.place(Options::new(Head::Language, Training::Frozen)), job.rules()?);
+        let (options, mut rules) = (job.cluster.place(sampling_options(&job.config.settings)), job.rules()?);
         let mut budget = Budget::new(job.machines, job.cluster.ranks.plan, 0, false);
         budget.add_model(&job.actor.config, &options, false, false, config.limits.tokens)?;
         budget.check(|_| Ok(Vec::new()))?;

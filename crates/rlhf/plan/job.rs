@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use chrono::SubsecRound;
+use rlhf_core::Sharded;
 use rlhf_data::{ModelFiles, Tokenizer, absolute, builtin, reads_clock};
 use rlhf_dist::{Group, World};
 use rlhf_host::Registry;
-use rlhf_model::{Cluster, Head, Model, Options, StoredAdapter, Training};
+use rlhf_model::{Cluster, Model, StoredAdapter};
 use rlhf_rollout::rewards::Rewards;
 use rlhf_rollout::{Dataset, Preparer, Task, Use};
 use rlhf_settings::{Config, Data, Inputs, Objective, Section, Settings, is_within};
@@ -17,7 +18,7 @@ use serde_json::Value;
 use super::adapter::settle_adapter;
 use super::device;
 use super::machines::{Machines, Strategies, start_cluster};
-use super::options::engine_config;
+use super::options::{engine_config, sampling_options};
 use super::pretrained::Pretrained;
 use super::recipe::{Others, Recipe};
 use super::sizing::Budget;
@@ -59,6 +60,12 @@ impl Job {
             config.set_aside(&["data.template_args"], "there is no chat template");
         }
         let (cluster, machines, strategies) = start_cluster(world, &mut config, &registry, &actor.config)?;
+        ensure!(
+            !config.settings.model.int8
+                || !(machines.hardware.is_gpu()
+                    || (machines.ranks > 1 && cluster.ranks.plan.sharded == Sharded::Parameters)),
+            "model.int8 needs the CPU, and weights that are not sharded; leave it out, or set device=cpu and use --plugin ddp"
+        );
         stop_the_clock(&mut config, &mut tokenizer, world.all)?;
         let (cluster, tokenizer, context) = (cluster.into(), tokenizer.into(), actor.config.context);
         Ok(Self { config, registry, actor, tokenizer, world, cluster, machines, strategies, context, task: None })
@@ -149,7 +156,7 @@ impl Job {
         self.task_notes().chain(rewards.describe()).chain(self.config.not_applying()).for_each(console::note);
 
         let sampler = engine_config(&self.config.settings, self.machines.hardware);
-        let options = self.cluster.place(Options::new(Head::Language, Training::Frozen));
+        let options = self.cluster.place(sampling_options(&self.config.settings));
         let mut budget = Budget::new(self.machines, self.cluster.ranks.plan, rewards.bytes(), false);
         budget.add_model(&self.actor.config, &options, false, false, sampler.limits.tokens)?;
         budget.add_sampling(&self.actor.config, &options, &sampler, [data.longest_prompt(), data.chunk_size()], n)?;

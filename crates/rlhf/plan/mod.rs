@@ -131,6 +131,10 @@ impl Plan {
             model.lora_rank == 0 || !model.lora_targets.is_empty(),
             "model.lora_targets is empty; name modules, or all-linear"
         );
+        ensure!(
+            !model.int8 || model.lora_rank > 0,
+            "model.int8 is for a frozen base; set model.lora_rank, or leave it out"
+        );
         for (name, learning) in self.learners(self.settings()) {
             let (mini, whole) = (learning.mini_batch_size, data.batch_size);
             ensure!(

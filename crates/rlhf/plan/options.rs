@@ -57,6 +57,11 @@ pub fn critic_options(settings: &Settings) -> Options<'static> {
     )
 }
 
+/// For a command that trains nothing.
+pub fn sampling_options(settings: &Settings) -> Options<'static> {
+    Options { int8: settings.model.int8, ..frozen_options(false) }
+}
+
 pub fn frozen_options(offload: bool) -> Options<'static> {
     Options { offload, ..Options::new(Head::Language, Training::Frozen) }
 }
@@ -69,5 +74,5 @@ fn options(head: Head, rank: usize, learning: &Learning, Settings { model, seed,
         }
     };
     let recompute = learning.recompute == Recompute::Set(true);
-    Options { recompute, offload: learning.param_offload, ..Options::new(head, training) }
+    Options { recompute, offload: learning.param_offload, int8: model.int8, ..Options::new(head, training) }
 }

@@ -11,6 +11,7 @@ mod divergence;
 mod element;
 mod elementwise;
 mod gemm;
+pub mod int8;
 mod logits;
 mod memory;
 mod norm;

@@ -4,10 +4,10 @@ use candle_core::{DType, Result, Tensor};
 
 use super::bfloat::{self, Unit};
 use super::element::Precision;
-use super::elementwise::in_type;
+use super::elementwise::{add, in_type};
 use super::memory::{Output, Shared, write};
 use super::target::{Destination, Target};
-use super::{attention, attention_backward, gemm};
+use super::{attention, attention_backward, gemm, int8};
 use crate::{Attended, Heads, Pages, Qkv, Segments, require};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,6 +26,7 @@ impl Products {
     pub fn matmul(self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
         require!(dtype == DType::F32 || dtype == self.precision());
         match dtype {
+            _ if b.dtype() == DType::U8 => in_type(&int8::matmul(1.0, a, b)?, dtype),
             DType::F32 => new_product(a, b, |c| self.multiply(Destination::Wide(c), a, b)),
             _ => new_product(a, b, |c| self.multiply(Destination::Narrow(c), a, b)),
         }
@@ -35,6 +36,10 @@ impl Products {
     pub fn matmul_into(self, c: &Tensor, scale: Option<f32>, a: &Tensor, b: &Tensor) -> Result<()> {
         require!(c.dims() == [a.dim(0)?, b.dim(1)?] && (c.dtype() == DType::F32 || c.dtype() == self.precision()));
         match c.dtype() {
+            _ if b.dtype() == DType::U8 => {
+                let product = int8::matmul(scale.unwrap_or(1.0), a, b)?;
+                if scale.is_some() { add(c, &product) } else { c.slice_set(&in_type(&product, c.dtype())?, 0, 0) }
+            }
             DType::F32 => change(c, scale, |c| self.multiply(Destination::Wide(c), a, b)),
             _ => change(c, scale, |c| self.multiply(Destination::Narrow(c), a, b)),
         }

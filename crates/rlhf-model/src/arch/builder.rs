@@ -131,7 +131,7 @@ impl<'a> Builder<'a> {
     fn spec(&mut self, module: &str, tensor: &str, shape: &[usize], init: Init, trainable: bool) -> Id {
         let name = format!("{}.{tensor}", self.name(module));
         let unit = self.block.as_ref().map_or(self.layers, |(layer, _)| *layer);
-        self.specs.push(Spec { name, alias: None, shape: shape.to_vec(), init, trainable, unit });
+        self.specs.push(Spec { name, alias: None, shape: shape.to_vec(), init, trainable, unit, is_int8: false });
         Id(self.specs.len() - 1)
     }
 

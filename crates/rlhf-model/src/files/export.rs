@@ -28,10 +28,12 @@ impl Model {
         let mut entries: Vec<Option<TensorEntry>> =
             self.params.all.iter().zip(self.params.shapes.iter().map(Vec::as_slice)).map(entry).collect();
         for linear in self.decoder.blocks.iter().flat_map(|block| block.linears()) {
-            let Some(adapter) = linear.adapter else { continue };
-            (entries[adapter.a.0], entries[adapter.b.0]) = (None, None);
-            if let Some(entry) = &mut entries[linear.weight.0] {
-                entry.part = Box::new(move || self.merged(linear, adapter).map(Holding::Whole));
+            if let Some(Adapter { a, b, .. }) = linear.adapter {
+                (entries[a.0], entries[b.0]) = (None, None);
+            }
+            let is_as_held = linear.adapter.is_none() && self.params.all[linear.weight.0].value.dtype() != DType::U8;
+            if let Some(entry) = entries[linear.weight.0].as_mut().filter(|_| !is_as_held) {
+                entry.part = Box::new(move || self.merged(linear).map(Holding::Whole));
             }
         }
         write_tensors(
@@ -44,11 +46,12 @@ impl Model {
     }
 
     /// On the host, in float32, whatever precision it was trained in.
-    fn merged(&self, linear: &Linear, Adapter { a, b, scale }: Adapter) -> Result<Tensor> {
+    fn merged(&self, linear: &Linear) -> Result<Tensor> {
         let whole = |id| anyhow::Ok(self.params.whole(id)?.to_device(&Device::Cpu)?);
+        let merged = Cpu.convert(&whole(linear.weight)?, DType::F32)?;
+        let Some(Adapter { a, b, scale }) = linear.adapter else { return Ok(merged) };
         let (first, second) = (whole(a)?, whole(b)?);
         let (left, right) = if linear.inputs_first { (first.t()?, second.t()?) } else { (second, first) };
-        let merged = Cpu.convert(&whole(linear.weight)?, DType::F32)?;
         Cpu.matmul_add(&merged, scale, &left, &right)?;
         Ok(merged)
     }

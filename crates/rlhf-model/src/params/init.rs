@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use candle_core::{DType, Device, Tensor};
 use rand::Rng;
 use rlhf_core::Sharded;
-use rlhf_kernels::Kernels;
+use rlhf_kernels::{Kernels, quantize};
 
 use crate::hardware::Hardware;
 use crate::params::shard::Ranks;
@@ -22,6 +22,7 @@ pub(crate) struct Spec {
     pub init: Init,
     pub trainable: bool,
     pub unit: usize,
+    pub is_int8: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,6 +65,11 @@ impl Params {
 }
 
 impl Spec {
+    /// In a model of so many `layers`. The embedding and the head are few weights, and suffer most from rounding.
+    pub fn suits_int8(&self, layers: usize) -> bool {
+        !self.trainable && self.shape.len() == 2 && self.unit < layers
+    }
+
     fn value(
         &self,
         hardware: Hardware,
@@ -76,6 +82,7 @@ impl Spec {
             Init::Uniform => uniform(&self.shape, rng)?,
             init => match stored(self)? {
                 Some(tensor) if self.trainable || tensor.rank() != 2 => tensor.to_dtype(DType::F32)?,
+                Some(matrix) if self.is_int8 => quantize(&matrix)?,
                 Some(matrix) if hardware.reads_as_stored() => matrix,
                 Some(matrix) => matrix.to_dtype(hardware.precision)?,
                 None if init == Init::StoredOrZeros => zeros()?,

@@ -10,9 +10,9 @@ mod working;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 use rlhf_core::Sharded;
-use rlhf_kernels::Kernels;
+use rlhf_kernels::{Kernels, dequantize};
 
 pub use self::gradients::Gradients;
 pub(crate) use self::init::{Init, Spec};
@@ -67,6 +67,8 @@ impl Params {
         let value = &self.all[at].value;
         if self.ranks.divides(Sharded::Parameters) {
             assemble(self.ranks.shards.all_gather(value)?, &self.shapes[at])
+        } else if value.dtype() == DType::U8 {
+            Ok(dequantize(value)?)
         } else {
             Ok(value.clone())
         }

@@ -55,6 +55,9 @@ section! {
         /// A LoRA adapter for `model.path` to go on training, with its own rank, alpha and targets. The reference is
         /// the model without it.
         lora_adapter: Option<PathBuf> = None;
+        /// On the CPU, hold the frozen base's blocks in 8 bits and multiply them in integers: under LoRA, or where nothing is
+        /// trained. It changes log-probabilities a little.
+        int8: bool = false;
         /// Cut a sampled response where it and its prompt together reach this many tokens. A longer
         /// demonstration or pair counts as overlong.
         max_length: Option<usize> = None => at_least_1;
