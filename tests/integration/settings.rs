@@ -73,7 +73,7 @@ fn bad_settings_are_refused_by_name() {
         ("actor.lrr=1", "did you mean `actor.lr`"),
         ("actor_rollout_ref.actor.ppo_epoch=1", "did you mean `actor_rollout_ref.actor.ppo_epochs`"),
         ("temperature=1", "did you mean `rollout.temperature`"),
-        ("actor_rollout_ref.rollout.multi_turn.enable=True", "does not support tools"),
+        ("actor_rollout_ref.rollout.agent.agent_loop_config_path=a.yaml", "does not support interactions"),
         ("critic.enable=false", "disagrees with the estimator `gae`"),
         ("checkpoint.best=core", "needs validation"),
         ("algorithm.rejection=token_k4 algorithm.rejection_threshold=2", "_k1, _k2 or _k3"),

@@ -66,9 +66,6 @@ class Add(BaseTool):
     async def execute(self, instance_id, parameters, **kwargs):
         assert self.how != "fail", "it broke"
         return ToolResponse(text=str(parameters["a"] + self.config["step"]) * (300 if self.how == "long" else 1)), 0.25, {}
-
-def compute_score(extra_info, **_):
-    return sum(extra_info["tool_rewards"]) + extra_info["num_turns"]
 "#;
 
 const VERLS_CONFIG: &str = "tools:
@@ -107,13 +104,17 @@ fn tokens_and_masks_equal_those_that_trl_and_verl_build() {
     compare("trl", "environment.py");
 
     sandbox.write("adding.py", VERLS_TOOL);
+    sandbox.write(
+        "reward.py",
+        "def compute_score(extra_info, **_): return sum(extra_info['tool_rewards']) + extra_info['num_turns']",
+    );
     sandbox.write("tools.yaml", VERLS_CONFIG);
     let keys = ["enable=true", "tool_config_path=tools.yaml", "max_assistant_turns=3", "format=hermes"];
     let keys = keys.map(|key| format!("actor_rollout_ref.rollout.multi_turn.{key}")).join(" ");
     let python = tool("python");
     let rows = rollout(
         &sandbox,
-        &format!("{job} {keys} custom_reward_function.path=adding.py rollout.python={}", python.display()),
+        &format!("{job} {keys} custom_reward_function.path=reward.py rollout.python={}", python.display()),
     )
     .0;
     assert!(runs(&rows[2], false)[0].len() > 256);

@@ -242,7 +242,8 @@ fn chat_answers_as_the_server_does_from_a_runs_folder_or_its_adapter() {
     let said = sandbox.run(&format!("{chat} --prompt Hello")).stdout;
     let want = tokenizer(&sandbox, "run/model").decode(&merged).unwrap();
     assert_eq!(said, want.replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{fffd}") + "\n");
-    let mut child = sandbox.command(chat).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut child =
+        sandbox.command(chat).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(b"Hello\n\nHello\n").unwrap();
     let both = String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap();
     assert!(both.strip_prefix(&said).is_some_and(|second| second.len() > 1 && second != said), "{both:?}");
