@@ -25,6 +25,9 @@ PRECISIONS = ["float32", "bfloat16"]
 PPO = "--plugin gae --plugin low_var_kl data.batch_size=16 actor.mini_batch_size=8"
 GRPO = "--plugin grpo --plugin low_var_kl data.batch_size=4 rollout.n=8"
 TRL = "trl_offline.py"
+CALCULATOR = PEERS.parents[1] / "examples/calculator"
+TOOLS = f"{GRPO} tools.path={CALCULATOR}/tools.py reward.function.path={CALCULATOR}/tools.py rollout.max_turns=2"
+TOOLS += " data.max_response_length=96"
 
 
 @dataclass
@@ -32,6 +35,8 @@ class Workload:
     data: str
     settings: str
     peer: str
+    # A folder beside the data, if not the usual model.
+    model: str | None = None
 
 
 WORKLOADS = {
@@ -40,6 +45,7 @@ WORKLOADS = {
     "grpo": Workload("train.parquet", f"{GRPO} {FIXED_LENGTH}", "trl_grpo.py"),
     "sft": Workload("sft.jsonl", "objective=sft", f"{TRL} --objective sft --batch 16 --micro-batch 2"),
     "dpo": Workload("dpo.jsonl", "objective=dpo data.batch_size=8", f"{TRL} --objective dpo --batch 8 --micro-batch 1"),
+    "tools": Workload("calculator/prompts.jsonl", TOOLS, "trl_tools.py", "calculator/sft/model"),
 }
 
 
@@ -105,15 +111,35 @@ def gather_data(binary: str, source: Path, folder: Path) -> None:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(dict(zip(columns, each))) + "\n" for each in mixed))
 
 
+def teach_calls(binary: str, folder: Path) -> None:
+    """Makes a model that always calls the calculator, under a template whose calls TRL can read."""
+    measure(sys.executable, "-B", CALCULATOR / "make_data.py", folder)
+    chats = [line for line in (folder / "demonstrations.jsonl").read_text().splitlines(True) if "tool_calls" in line]
+    (folder / "calls.jsonl").write_text("".join(chats))
+    trl = subprocess.check_output([PEERS / "run", "-c", "import trl; print(trl.__path__[0])"], text=True).strip()
+    settings = f"{COMMON} data.chat_template={trl}/chat_templates/qwen2_5.jinja data.batch_size=4 actor.lr=1e-4"
+    measure(
+        binary,
+        "sft",
+        *settings.split(),
+        "trainer.epochs=1",
+        f"data.train_files={folder}/calls.jsonl",
+        "--out",
+        folder / "sft",
+    )
+
+
 def ours(binary: str, workload: Workload, data: Path, steps: int, precision: str) -> Run:
     with tempfile.TemporaryDirectory() as out:
         settings = f"{COMMON} {workload.settings} trainer.steps={steps} precision={precision}".split()
+        settings += [f"model.path={data / workload.model}"] if workload.model else []
         run = measure(binary, "train", *settings, f"data.train_files={data / workload.data}", "--out", out)
         return Run(json_lines((Path(out) / "metrics.jsonl").read_text()), run.peak_gb)
 
 
 def theirs(workload: Workload, data: Path, steps: int, precision: str) -> Run:
     script, *options = workload.peer.split() + (["--bf16"] if precision == "bfloat16" else [])
+    options += [f"--model={data / workload.model}"] if workload.model else []
     return measure(PEERS / "run", PEERS / script, data / workload.data, f"--steps={steps}", *options)
 
 
@@ -166,6 +192,8 @@ def main() -> None:
     args = parser.parse_args()
     binary, folder = args.binary or build(), tempfile.TemporaryDirectory()
     gather_data(binary, args.data, data := Path(folder.name))
+    if "tools" in args.only:
+        teach_calls(binary, data / "calculator")
 
     [rates] = measure(PEERS / "run", PEERS / "product_rate.py").steps
     print("PyTorch's best product:", ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {name}" for name, rate in rates.items()))

@@ -3,12 +3,12 @@
 import argparse
 import json
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 from datasets import Dataset
-from transformers import PrinterCallback, TrainerCallback
+from step_timer import StepTimer
+from transformers import PrinterCallback
 from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -20,17 +20,6 @@ parser.add_argument("--batch", type=int, required=True)
 parser.add_argument("--micro-batch", type=int, required=True)
 parser.add_argument("--bf16", action="store_true", help="mixed precision on the CPU too")
 args = parser.parse_args()
-
-
-class StepTimer(TrainerCallback):
-    def on_step_begin(self, *_: object, **__: object) -> None:
-        self.started = time.perf_counter()
-
-    def on_step_end(self, *_: object, **__: object) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        print(json.dumps({"timing_s/step": round(time.perf_counter() - self.started, 2)}), flush=True)
-
 
 rows = [json.loads(line) for line in args.data.read_text().splitlines()[: args.steps * args.batch]]
 Config, Trainer = {"sft": (SFTConfig, SFTTrainer), "dpo": (DPOConfig, DPOTrainer)}[args.objective]
