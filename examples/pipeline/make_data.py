@@ -14,7 +14,7 @@ KINDS = {
     "a colour": "red blue green yellow purple black white pink brown grey violet crimson",
     "a country": "France Japan Brazil Canada Egypt India Spain Kenya Italy Mexico Norway China",
 }
-SIZES = {"demonstrations": 480, "pairs": 480, "prompts": 320, "test": 128}
+SIZES = {"demonstrations": 480, "pairs": 640, "prompts": 192, "test": 128}
 
 
 def questions(rng: random.Random) -> list[tuple[str, str, str]]:
@@ -28,14 +28,20 @@ def questions(rng: random.Random) -> list[tuple[str, str, str]]:
     return list(found.values())
 
 
+def pair(rng: random.Random, prompt: str, right: str, wrong: str) -> dict[str, str]:
+    """Half of the rejected answers are of the right kind but not in the list, or PPO would learn to name any animal."""
+    unlisted = [word for words in KINDS.values() if right in words.split() for word in words.split() if word != right]
+    return {"prompt": prompt, "chosen": f" {right}", "rejected": f" {rng.choice([wrong, rng.choice(unlisted)])}"}
+
+
 def main(folder: Path) -> None:
     rng = random.Random(0)
     left = iter(questions(rng))
     taught, ranked, asked, test = ([next(left) for _ in range(size)] for size in SIZES.values())
     files = {
         "demonstrations": [{"prompt": prompt, "completion": f" {rng.choice(both)}"} for prompt, *both in taught],
-        "pairs": [{"prompt": prompt, "chosen": f" {good}", "rejected": f" {bad}"} for prompt, good, bad in ranked],
-        "test_pairs": [{"prompt": prompt, "chosen": f" {good}", "rejected": f" {bad}"} for prompt, good, bad in test],
+        "pairs": [pair(rng, *question) for question in ranked],
+        "test_pairs": [pair(rng, *question) for question in test],
         "prompts": [{"prompt": prompt} for prompt, _, _ in asked],
         "test": [{"prompt": prompt, "answer": right} for prompt, right, _ in test],
     }
