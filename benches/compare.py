@@ -113,7 +113,7 @@ def gather_data(binary: str, source: Path, folder: Path) -> None:
 
 def teach_calls(binary: str, folder: Path) -> None:
     """Makes a model that always calls the calculator, under a template whose calls TRL can read."""
-    measure(sys.executable, "-B", CALCULATOR / "make_data.py", folder)
+    measure(sys.executable, "-B", CALCULATOR / "make_sums.py", folder)
     chats = [line for line in (folder / "demonstrations.jsonl").read_text().splitlines(True) if "tool_calls" in line]
     (folder / "calls.jsonl").write_text("".join(chats))
     trl = subprocess.check_output([PEERS / "run", "-c", "import trl; print(trl.__path__[0])"], text=True).strip()

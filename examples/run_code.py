@@ -27,7 +27,9 @@ def compute_score(solution_str: str, ground_truth: str, **_: Any) -> float:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as output:
         try:
             streams: dict[str, Any] = {"input": program, "stdout": output, "stderr": subprocess.DEVNULL}
-            subprocess.run([sys.executable, "-I", "-"], cwd=folder, env={}, timeout=SECONDS, preexec_fn=limit, **streams)
+            subprocess.run(
+                [sys.executable, "-I", "-"], cwd=folder, env={}, timeout=SECONDS, preexec_fn=limit, **streams
+            )
         except subprocess.TimeoutExpired:
             return 0.0
         output.seek(0)

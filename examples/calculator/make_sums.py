@@ -25,8 +25,14 @@ def demonstration(expression: str, uses_tool: bool) -> dict[str, Any]:
     call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": expression}}}
     result = str(calculate(expression))
     exchange = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": result}]
-    question, answer = {"role": "user", "content": f"What is {expression}?"}, {"role": "assistant", "content": f"It is {result}."}
-    return {"messages": [question, *exchange * uses_tool, answer], "tools": [{"type": "function", "function": FUNCTION}]}
+    question, answer = (
+        {"role": "user", "content": f"What is {expression}?"},
+        {"role": "assistant", "content": f"It is {result}."},
+    )
+    return {
+        "messages": [question, *exchange * uses_tool, answer],
+        "tools": [{"type": "function", "function": FUNCTION}],
+    }
 
 
 def main(folder: Path) -> None:

@@ -11,7 +11,15 @@ sys.path.append(str(Path(__file__).parents[2] / "crates/rlhf-rollout/src/python"
 from rlhf_schemas import schema_of  # noqa: E402
 
 HINTS = [int, float, str, bool, Any, list, dict, Path, list[str], list[list[int]], dict[str, float], tuple[int, str]]
-HINTS += [Optional[int], str | None, int | str, Union[list[int], str, None], Literal["a", "b"], Literal[1, "a"], int | Any]
+HINTS += [
+    Optional[int],
+    str | None,
+    int | str,
+    Union[list[int], str, None],
+    Literal["a", "b"],
+    Literal[1, "a"],
+    int | Any,
+]
 DOCSTRINGS = [
     "Does it.\n\n    Args:\n        a: One.\n        b: Two.\n    ",
     "Does it.\n\n    Well.\n\n    Args:\n        a: One,\n            and more: this.\n\n        b: Two.\n\n    Returns:\n        Three\n        lines.\n",

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer
 peer, model, rows, episodes, tools = sys.argv[1:]
 rows, episodes = [json.loads(line) for line in open(rows)], pq.read_table(episodes).to_pylist()
 tokenizer = AutoTokenizer.from_pretrained(model)
-LIMIT = 400
+LIMIT = 600
 
 
 def turns(episode):
@@ -27,10 +27,14 @@ def by_trl():
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    config = GRPOConfig("trl", use_cpu=True, bf16=False, num_generations=2, per_device_train_batch_size=2, report_to="none")
+    config = GRPOConfig(
+        "trl", use_cpu=True, bf16=False, num_generations=2, per_device_train_batch_size=2, report_to="none"
+    )
     config.max_completion_length, config.max_tool_calling_iterations = LIMIT, 2
     factory, data = runpy.run_path(tools)["Sums"], Dataset.from_list(rows)
-    trainer = GRPOTrainer(model, args=config, train_dataset=data, processing_class=tokenizer, environment_factory=factory)
+    trainer = GRPOTrainer(
+        model, args=config, train_dataset=data, processing_class=tokenizer, environment_factory=factory
+    )
     trainer.model.train()
     for row, episode in zip(rows, episodes):
         left = turns(episode)
@@ -60,12 +64,19 @@ def by_verl():
                 return TokenOutput(token_ids=next(left))
 
         given = {"tools": ToolListWrap(load_all_tools(tools, None)), "hf_model_type": "qwen2"}
-        loop = ToolAgentLoop(DictConfigWrap(config), Model(), tokenizer, None, RLHFDataset, DictConfigWrap(config.data), **given)
+        loop = ToolAgentLoop(
+            DictConfigWrap(config), Model(), tokenizer, None, RLHFDataset, DictConfigWrap(config.data), **given
+        )
         return await loop.run({}, raw_prompt=row["prompt"], tools_kwargs=row["extra_info"]["tools_kwargs"], **row)
 
     for row, episode in zip(rows, episodes):
         built = asyncio.run(play(row, turns(episode)))
-        yield built.prompt_ids, built.response_ids, built.response_mask, sum(built.extra_fields["tool_rewards"]) + built.num_turns
+        yield (
+            built.prompt_ids,
+            built.response_ids,
+            built.response_mask,
+            sum(built.extra_fields["tool_rewards"]) + built.num_turns,
+        )
 
 
 for episode, theirs in zip(episodes, {"trl": by_trl, "verl": by_verl}[peer](), strict=True):

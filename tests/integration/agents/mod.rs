@@ -4,7 +4,7 @@ mod calls;
 mod doors;
 mod faults;
 mod peers;
-mod serving;
+pub mod serving;
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;

@@ -81,7 +81,7 @@ const VERLS_CONFIG: &str = "tools:
 fn tokens_and_masks_equal_those_that_trl_and_verl_build() {
     let (sandbox, script) = (Sandbox::new(), repository("tests/python/peer_episodes.py"));
     teach_calls(&sandbox, &trls_templates(&sandbox).join("qwen2_5.jinja"));
-    let job = "model.path=sft/model rollout.n=1 rollout.top_k=1";
+    let job = "model.path=sft/model rollout.n=1 rollout.top_k=1 data.max_response_length=600";
     let compare = |peer: &str, tools: &str| {
         let said = peers(&sandbox, &[script.to_str().unwrap(), peer, "sft/model", "rows.jsonl", "out.parquet", tools]);
         assert!(
@@ -89,11 +89,11 @@ fn tokens_and_masks_equal_those_that_trl_and_verl_build() {
             "{said}"
         );
     };
-    let row = |how: &str| {
+    let row = |how: &str, prompt: &str| {
         let extra_info = json!({"tools_kwargs": {"add": {"create_kwargs": {"how": how}}}});
-        json!({"prompt": [{"role": "user", "content": "Row"}], "how": how, "agent_name": "tool_agent", "extra_info": extra_info})
+        json!({"prompt": [{"role": "user", "content": prompt}], "how": how, "agent_name": "tool_agent", "extra_info": extra_info})
     };
-    sandbox.write_rows("rows.jsonl", ["plain", "fail", "long"].map(row));
+    sandbox.write_rows("rows.jsonl", ["plain", "fail", "long"].map(|how| row(how, "Row")));
 
     let method = ADD
         .replace("(a: int)", "(self, a: int)")
@@ -103,6 +103,7 @@ fn tokens_and_masks_equal_those_that_trl_and_verl_build() {
     rollout(&sandbox, &format!("{job} environment.path=environment.py rollout.max_turns=3"));
     compare("trl", "environment.py");
 
+    sandbox.write_rows("rows.jsonl", ["plain", "fail", "long"].map(|how| row(how, "Row 1")));
     sandbox.write("adding.py", VERLS_TOOL);
     sandbox.write(
         "reward.py",

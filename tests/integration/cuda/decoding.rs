@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::{UNCHECKED, count, take_trace, with_wide_model};
+use crate::agents::serving::Served;
 use crate::common::{Sandbox, column};
 use crate::{ONLINE, VAL, without_timing};
 
@@ -135,4 +136,29 @@ fn a_replaced_kernel_costs_only_itself() {
     let notes = sandbox.run(&format!("train --out checked {job} gpu.self_check=warn")).stderr;
     assert!(notes.matches("\n  `").count() == 1 && notes.contains("`cache_qkv` differs"), "{notes}");
     assert!(sandbox.same_bits("checked/model", "cache_qkv/model"));
+}
+
+#[test]
+#[ignore = "needs `scripts/cuda check`"]
+fn a_prompt_pass_over_the_prefix_cache_agrees_with_the_cpu() {
+    let sandbox = with_wide_model("qwen2", 2);
+    let [gpu, cpu] = [UNCHECKED, "device=cpu"].map(|device| {
+        Served::start(&sandbox, &format!("model.path=wide model.max_length=128 rollout.max_sequences=8 {device}"))
+    });
+    for (length, cached) in [(50, 0), (80, 50)] {
+        let body = json!({"prompt": Vec::from_iter(3..3 + length), "max_tokens": 3, "ignore_eos": true, "logprobs": 1, "seed": 1});
+        let [got, want] = [&gpu, &cpu].map(|served| served.ask("/v1/completions", &body));
+        assert_eq!(got["usage"]["prompt_tokens_details"]["cached_tokens"], cached);
+        let likeliest = |answer: &serde_json::Value| {
+            answer["choices"][0]["logprobs"]["top_logprobs"][0]
+                .as_object()
+                .unwrap()
+                .values()
+                .next()
+                .unwrap()
+                .as_f64()
+                .unwrap()
+        };
+        assert!((likeliest(&got) - likeliest(&want)).abs() < 0.02, "{got}\n{want}");
+    }
 }

@@ -62,7 +62,9 @@ def schema_of(function: Callable[..., Any]) -> "dict[str, Any]":
         if at == 0 and key in ("self", "cls") and key not in hints:
             continue
         if key not in hints or key not in described:
-            raise TypeError(f"`{key}` of the tool `{name}` needs a type hint, and a line under `Args:` in the docstring")
+            raise TypeError(
+                f"`{key}` of the tool `{name}` needs a type hint, and a line under `Args:` in the docstring"
+            )
         schema, text = schema_of_hint(hints[key]), described[key]
         if choices := re.search(r"(?i)\(choices:\s*(.*?)\)\s*$", text):
             schema["enum"] = [choice.strip() for choice in json.loads(choices[1])]

@@ -61,6 +61,7 @@ class TrlTools:
         if inspect.isfunction(function) and "environments" in inspect.signature(function).parameters:
             self.reward = functools.partial(function, **setup["reward"]["kwargs"])
         self.instances: "dict[str, Any]" = {}
+        self.instance: Any = None
 
     def describe(self) -> "dict[str, Any]":
         def environment(factory: Any) -> "dict[str, Any]":
@@ -130,4 +131,6 @@ class TrlTools:
 
     async def total(self, started: "dict[str, Any]") -> "dict[str, Any]":
         scores = {name: as_score(await awaited(score)) for name, score in started.items()}
-        return {"score": {"score": sum(scores.values()), **scores} if len(scores) > 1 else next(iter(scores.values()), None)}
+        return {
+            "score": {"score": sum(scores.values()), **scores} if len(scores) > 1 else next(iter(scores.values()), None)
+        }
