@@ -7,8 +7,7 @@ use std::arch::asm;
 use std::arch::x86_64::__cpuid_count;
 use std::sync::LazyLock;
 
-use super::block::{Block, HALF, Line};
-use super::unit::Sums;
+use super::block::{Block, HALF, Line, Sums};
 use super::upcoming::Upcoming;
 
 pub fn is_usable() -> bool {

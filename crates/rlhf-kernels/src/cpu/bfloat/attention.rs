@@ -11,8 +11,8 @@ use half::bf16;
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
-use super::block::{Block, HALF, Line, SIDE, by_rows, by_terms, flip, write_part};
-use super::unit::{Multiplier, Sums, Unit};
+use super::block::{Block, HALF, Line, SIDE, Sums, by_rows, by_terms, write_part};
+use super::unit::{Multiplier, Unit};
 use super::upcoming::Upcoming;
 use super::weights::{exp2, hide_outside, round_into, vectors, vectors_mut};
 use crate::cpu::attention::{blocks, segments_of};
@@ -59,7 +59,7 @@ impl ByHead<'_> {
     #[inline(always)]
     pub fn right<'r>(self, unit: Unit, places: &[usize], room: &'r mut Scratch) -> &'r [Block] {
         let blocks = self.left(places, room);
-        flip(unit, blocks, places.len());
+        unit.flip(blocks, places.len());
         blocks
     }
 

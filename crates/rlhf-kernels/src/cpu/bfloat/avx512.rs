@@ -4,8 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::block::{Block, HALF, Line, SIDE};
-use super::unit::Sums;
+use super::block::{Block, HALF, Line, SIDE, Sums};
 use super::upcoming::Upcoming;
 
 pub fn is_present() -> bool {

@@ -11,7 +11,6 @@
 
 use half::bf16;
 
-use super::unit::Unit;
 use super::upcoming::Upcoming;
 use crate::cpu::memory::Scratch;
 
@@ -21,6 +20,28 @@ pub const HALF: usize = SIDE / 2;
 /// A cache line, and a vector.
 pub type Line = [u32; HALF];
 pub type Block = [Line; SIDE];
+
+/// Room for [`SIDE`] rows of as many sums.
+pub struct Sums<'a> {
+    pub data: &'a mut [f32],
+    pub stride: usize,
+    /// The rows and the columns that matter. The others may be given any value.
+    pub wanted: [usize; 2],
+    /// Whether to go on from what is there, as if the earlier terms were part of this product.
+    pub resume: bool,
+}
+
+impl Sums<'_> {
+    pub fn have_room(&self) -> bool {
+        self.data.len() >= (SIDE - 1) * self.stride + SIDE
+    }
+
+    /// Of the rows and of the columns: whether any past the first half matters.
+    #[cfg(target_arch = "x86_64")]
+    pub fn are_wide(&self) -> [bool; 2] {
+        self.wanted.map(|count| count > SIDE / 2)
+    }
+}
 
 impl Scratch {
     /// For an operand of so many rows and terms.
@@ -95,17 +116,6 @@ fn interleave(block: &mut Block, line: usize, even: &[bf16; SIDE], odd: &[bf16; 
         words[row] = u32::from(even[row].to_bits()) | u32::from(odd[row].to_bits()) << 16;
     }
     [block[line], block[HALF + line]] = bytemuck::cast::<[u32; SIDE], [Line; 2]>(words);
-}
-
-/// Turns the blocks of an operand of so many `rows` from by rows to by terms, or back.
-#[inline(always)]
-pub fn flip(unit: Unit, blocks: &mut [Block], rows: usize) {
-    for block in blocks {
-        unit.transpose(block, 1);
-        if rows > HALF {
-            unit.transpose(&mut block[HALF..], 1);
-        }
-    }
 }
 
 /// Out of line, so that a whole row's values can stay in registers.

@@ -10,9 +10,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use candle_core::{Result, Tensor};
 use half::bf16;
 
-use super::block::{Block, SIDE, by_rows, by_terms, flip};
+use super::block::{Block, SIDE, Sums, by_rows, by_terms};
 use super::results::{store, transpose};
-use super::unit::{Sums, Unit};
+use super::unit::Unit;
 use super::upcoming::{Region, Upcoming};
 use crate::cpu::dispatch::{here, vectorized};
 use crate::cpu::element::Precision;
@@ -199,7 +199,7 @@ fn lay_out_left(unit: Unit, left: Operand, strip: &mut [Block], upcoming: &mut U
     for (block, first) in strip.chunks_mut(1).zip((0..left.columns).step_by(SIDE)) {
         let source = left.transposed().rows(first, SIDE);
         by_terms(block, source.rows, upcoming, |term| run(source, term));
-        flip(unit, block, left.rows);
+        unit.flip(block, left.rows);
     }
 }
 
@@ -220,7 +220,7 @@ fn lay_out_right(unit: Unit, right: Operand, blocks: &mut [Block]) {
     for (strip, first) in blocks.chunks_exact_mut(right.columns.div_ceil(SIDE)).zip((0..right.rows).step_by(SIDE)) {
         let source = right.rows(first, SIDE);
         by_rows(strip, source.rows, upcoming, |row| run(source, row));
-        flip(unit, strip, source.rows);
+        unit.flip(strip, source.rows);
     }
 }
 

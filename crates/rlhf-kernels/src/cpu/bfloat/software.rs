@@ -2,8 +2,7 @@
 
 use half::bf16;
 
-use super::block::{Block, HALF, Line, SIDE};
-use super::unit::Sums;
+use super::block::{Block, HALF, Line, SIDE, Sums};
 use super::upcoming::Upcoming;
 use crate::cpu::element::{Element, convert};
 

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use half::bf16;
 
-use super::block::{Block, Line, SIDE};
+use super::block::{Block, HALF, Line, SIDE, Sums};
 use super::software;
 use super::upcoming::Upcoming;
 #[cfg(target_arch = "x86_64")]
@@ -104,27 +104,16 @@ impl Unit {
             _ => unsafe { avx512::transpose(lines, step) },
         }
     }
-}
 
-/// Room for [`SIDE`] rows of as many sums.
-pub struct Sums<'a> {
-    pub data: &'a mut [f32],
-    pub stride: usize,
-    /// The rows and the columns that matter. The others may be given any value.
-    pub wanted: [usize; 2],
-    /// Whether to go on from what is there, as if the earlier terms were part of this product.
-    pub resume: bool,
-}
-
-impl Sums<'_> {
-    fn have_room(&self) -> bool {
-        self.data.len() >= (SIDE - 1) * self.stride + SIDE
-    }
-
-    /// Of the rows and of the columns: whether any past the first half matters.
-    #[cfg(target_arch = "x86_64")]
-    pub fn are_wide(&self) -> [bool; 2] {
-        self.wanted.map(|count| count > SIDE / 2)
+    /// Turns the blocks of an operand of so many `rows` from by rows to by terms, or back.
+    #[inline(always)]
+    pub(super) fn flip(self, blocks: &mut [Block], rows: usize) {
+        for block in blocks {
+            self.transpose(block, 1);
+            if rows > HALF {
+                self.transpose(&mut block[HALF..], 1);
+            }
+        }
     }
 }
 

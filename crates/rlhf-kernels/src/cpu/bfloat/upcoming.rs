@@ -1,7 +1,8 @@
 //! Fetching memory ahead of its use. A little is fetched at each step of other work, since a burst would stall that.
 
-use super::block::Line;
 use crate::cpu::simd::prefetch;
+
+const CACHE_LINE: usize = 64;
 
 /// What is read next, and what is written.
 #[derive(Default)]
@@ -34,7 +35,7 @@ pub struct Region {
 impl Region {
     /// So many runs of so many elements, to be fetched over so many steps.
     pub fn new<T>(start: *const T, [runs, length, stride]: [usize; 3], steps: usize) -> Self {
-        let (line, next) = (size_of::<Line>(), start.addr());
+        let (line, next) = (CACHE_LINE, start.addr());
         let run_bytes = (next % line + length * size_of::<T>()).next_multiple_of(line);
         let (lines_left, stride) = (runs * run_bytes / line, stride * size_of::<T>());
         Self {
@@ -56,7 +57,7 @@ impl Region {
         let (mut next, mut run_end) = (self.next, self.run_end);
         for _ in 0..lines {
             prefetch(std::ptr::without_provenance::<u8>(next));
-            next += size_of::<Line>();
+            next += CACHE_LINE;
             if next == run_end {
                 run_end += self.stride;
                 next = run_end - self.run_bytes;
