@@ -1,4 +1,4 @@
-"""A reward that runs the response's Python against the row's tests, which are its ground truth: `assert add(1, 2) == 3`.
+"""A reward that runs the response's Python against the tests in its ground truth, as `assert add(1, 2) == 3`.
 
 The model's code runs with your rights. The limits here stop accidents, not attacks: train in a container.
 """

@@ -1,4 +1,4 @@
-"""Multi-turn peer: TRL's own GRPOTrainer, with the calculator example's tool and reward. Prints one JSON line a step."""
+"""Multi-turn peer: TRL's GRPOTrainer with the calculator's tool and reward. Prints one JSON line a step."""
 
 import argparse
 import json

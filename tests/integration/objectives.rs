@@ -1,4 +1,5 @@
-//! `rlhf sft`, `reward`, `dpo` and `distill` have all that PPO has. `tests/reference` compares their numbers with TRL's.
+//! `rlhf sft`, `reward`, `dpo` and `distill` have all that PPO has. `tests/reference` compares their numbers with
+//! TRL's.
 
 use std::path::Path;
 use std::process::Command;

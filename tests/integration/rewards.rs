@@ -364,8 +364,8 @@ fn a_secret_reaches_the_reward_and_no_file_and_the_run_resumes() {
     let literal = format!("{kwargs}.apiKey=hush-3 {kwargs}.store=pg://me:hush-4@db/x");
     let settings = format!(
         "{ONLINE} trainer.logger=[wandb,tensorboard] reward.function.path=judges/decimal.py {literal} \
-         {kwargs}.headers={{X-Judge:'id-${{oc.env:JUDGE}}'}} {kwargs}.who=hush-2-expanded {kwargs}.answer_key=final_answer \
-         plugins.reward=regex:pattern=e|${{oc.env:MY_API_TOKEN}}"
+         {kwargs}.headers={{X-Judge:'id-${{oc.env:JUDGE}}'}} {kwargs}.who=hush-2-expanded \
+         {kwargs}.answer_key=final_answer plugins.reward=regex:pattern=e|${{oc.env:MY_API_TOKEN}}"
     );
     sandbox.env.push(("WANDB_MODE", "offline".into()));
     let printed = sandbox.run(&format!("train --out run {settings}"));

@@ -206,7 +206,7 @@ typedef struct rlhf_cluster {
     size_t key_heads;
     uint64_t memory_bytes; /* of the rank that has least */
     size_t block_count;
-    const uint64_t *block_bytes; /* [block_count], each block's weights in the compute precision, and last all the rest */
+    const uint64_t *block_bytes; /* [block_count], each block's weights in the compute precision; last, the rest */
 } rlhf_cluster;
 
 /* What is divided among ranks. Each includes those before it. */

@@ -83,7 +83,8 @@ impl Columns {
         }
     }
 
-    /// Each of a record's columns, and whether its row uses that, given whether it has tools, a response and transcripts.
+    /// Each of a record's columns, and whether its row uses that, given whether it has tools, a response and
+    /// transcripts.
     pub(crate) fn uses<'a>(
         &self,
         record: Record<'a>,

@@ -39,7 +39,8 @@ struct KeyStage {
     uint32_t reach[STEP];
 };
 
-// The grid is [tiles, query heads]. A tile sees keys in the steps that start at `firsts[starts[tile]..starts[tile + 1]]`.
+// The grid is [tiles, query heads]. A tile sees keys in the steps that start at
+// `firsts[starts[tile]..starts[tile + 1]]`.
 template <int SIZE>
 DEVICE void query_gradients(uint16_t* d_query, Saved saved, Shape shape, const uint32_t* starts, const uint32_t* firsts) {
     uint32_t tile = blockIdx.x * TILE, head = blockIdx.y, tokens = shape.tokens;

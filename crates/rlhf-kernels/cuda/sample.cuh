@@ -1,8 +1,8 @@
 // Draws a token from a row of logits, with top-k and top-p, in a few passes and with no sort.
 //
 // A token's *mass* is its weight in fixed point, so that sums are exact and do not depend on their order. Its *rank*
-// puts the likeliest first and breaks ties by id. Both limits keep the ranks up to some last one, which is found a digit
-// at a time.
+// puts the likeliest first and breaks ties by id. Both limits keep the ranks up to some last one, which is found a
+// digit at a time.
 #pragma once
 
 #include "logits.cuh"

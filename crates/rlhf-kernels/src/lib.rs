@@ -61,8 +61,8 @@ pub trait Kernels: Send + Sync {
     /// float32 or bfloat16.
     fn precision(&self) -> DType;
 
-    /// Whether the sampler describes a token as a pass over a pack would, so that no pass need describe it again. On the
-    /// CPU the bits are equal. Elsewhere only float32 is near enough.
+    /// Whether the sampler describes a token as a pass over a pack would, so that no pass need describe it again. On
+    /// the CPU the bits are equal. Elsewhere only float32 is near enough.
     fn decoding_is_exact(&self) -> bool {
         self.precision() == DType::F32
     }
@@ -171,7 +171,8 @@ pub trait Kernels: Send + Sync {
     fn token_stats_backward(&self, logits: Tensor, rows: &[TokenGradient], temperature: f32) -> Result<Tensor>;
 
     /// For each row of float32 `logits` and `teacher`, both `[rows, vocabulary]`: the divergence between their tempered
-    /// softmaxes. Also gives the gradient of the weighted sum by `logits`, in the precision, which may take their memory.
+    /// softmaxes. Also gives the gradient of the weighted sum by `logits`, in the precision, which may take their
+    /// memory.
     fn divergence(
         &self,
         logits: Tensor,

@@ -26,8 +26,8 @@ pub struct Teacher {
 }
 
 impl Teacher {
-    /// Lends `work` each pass's pack with the teacher's view of it. Ranks that shard the teacher walk through it together,
-    /// so all its passes come first.
+    /// Lends `work` each pass's pack with the teacher's view of it. Ranks that shard the teacher walk through it
+    /// together, so all its passes come first.
     fn with_views<T>(
         &self,
         splitter: &Splitter,

@@ -21,10 +21,10 @@ use crate::plan::sizing::Budget;
 
 /// It is no setting, since settings are printed and stored.
 const KEY: &str = "RLHF_API_KEY";
-const USED: &str = "seed device precision gpu model.path model.lora_adapter model.int8 model.max_length model.share_prefixes \
-    data.chat_template data.template_args data.template_time data.system_prompt rollout.temperature rollout.top_k \
-    rollout.top_p rollout.stop rollout.ignore_eos rollout.max_sequences rollout.cache_gb rollout.gpu_memory_utilization \
-    tools.format actor.max_tokens trainer.memory_gb";
+const USED: &str = "seed device precision gpu model.path model.lora_adapter model.int8 model.max_length \
+    model.share_prefixes data.chat_template data.template_args data.template_time data.system_prompt \
+    rollout.temperature rollout.top_k rollout.top_p rollout.stop rollout.ignore_eos rollout.max_sequences \
+    rollout.cache_gb rollout.gpu_memory_utilization tools.format actor.max_tokens trainer.memory_gb";
 
 struct Loaded {
     job: Job,

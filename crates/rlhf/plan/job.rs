@@ -64,7 +64,8 @@ impl Job {
             !config.settings.model.int8
                 || !(machines.hardware.is_gpu()
                     || (machines.ranks > 1 && cluster.ranks.plan.sharded == Sharded::Parameters)),
-            "model.int8 needs the CPU, and weights that are not sharded; leave it out, or set device=cpu and use --plugin ddp"
+            "model.int8 needs the CPU, and weights that are not sharded; \
+             leave it out, or set device=cpu and use --plugin ddp"
         );
         stop_the_clock(&mut config, &mut tokenizer, world.all)?;
         let (cluster, tokenizer, context) = (cluster.into(), tokenizer.into(), actor.config.context);

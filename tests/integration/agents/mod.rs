@@ -54,8 +54,8 @@ fn teach_calls(sandbox: &Sandbox, template: &Path) {
     };
     sandbox.write_rows("chats.jsonl", (0..108).map(chat));
     sandbox.run(&format!(
-        "sft model.path=models/qwen2 data.chat_template={} data.train_files=chats.jsonl data.batch_size=2 actor.lr=1e-2 \
-         actor.lr_schedule=cosine trainer.epochs=6 checkpoint.at_end=false --out sft",
+        "sft model.path=models/qwen2 data.chat_template={} data.train_files=chats.jsonl data.batch_size=2 \
+         actor.lr=1e-2 actor.lr_schedule=cosine trainer.epochs=6 checkpoint.at_end=false --out sft",
         template.display()
     ));
 }

@@ -1,5 +1,5 @@
-//! What a conversation that grows needs of a tokenizer: how its template writes calls, the tokens between two turns, and
-//! a turn's text as it arrives.
+//! What a conversation that grows needs of a tokenizer: how its template writes calls, the tokens between two turns,
+//! and a turn's text as it arrives.
 
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
@@ -50,9 +50,9 @@ impl Tokenizer {
         }
     }
 
-    /// The tokens from an assistant's turn up to its next: what closes the turn, unless it `has_ended` with an end token,
-    /// and then the `added` messages. They come from a stand-in chat, since a template may rewrite earlier turns. Of
-    /// messages that are far past `limit` tokens, not all is tokenized.
+    /// The tokens from an assistant's turn up to its next: what closes the turn, unless it `has_ended` with an end
+    /// token, and then the `added` messages. They come from a stand-in chat, since a template may rewrite earlier
+    /// turns. Of messages that are far past `limit` tokens, not all is tokenized.
     pub fn seam(
         &self,
         reply: &Value,

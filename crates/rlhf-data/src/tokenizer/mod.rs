@@ -262,8 +262,8 @@ impl Tokenizer {
         self.inner.decode(ids, false).map_err(Error::msg)
     }
 
-    /// Whether the tokenizer in `folder`, if there is one, gives each of our tokens the same id. With `may_lack`, only those
-    /// that it has count.
+    /// Whether the tokenizer in `folder`, if there is one, gives each of our tokens the same id. With `may_lack`, only
+    /// those that it has count.
     pub fn agrees_with(&self, folder: &Path, may_lack: bool) -> Result<bool> {
         if folder == self.folder || !folder.join(TOKENIZER).exists() {
             return Ok(true);

@@ -1,8 +1,8 @@
 //! Frozen matrices in 8 bits, and their products in integers.
 //!
 //! Each row of a matrix has its own scale. The other operand is rounded to 16 bits, a row at a time, which keeps the
-//! outliers that 8 would lose. Sums of integers are exact, so a row's result does not depend on the rows beside it, or on
-//! the instructions.
+//! outliers that 8 would lose. Sums of integers are exact, so a row's result does not depend on the rows beside it, or
+//! on the instructions.
 
 use candle_core::{CpuStorage, DType, Device, Result, Storage, Tensor, bail};
 use rayon::prelude::*;
@@ -43,8 +43,8 @@ fn rounded(value: f32) -> u32 {
     (value + 12_582_912.0).to_bits()
 }
 
-/// A matrix of the same shape in `U8`, which the CPU's products take as their second operand. It is a view that hides the
-/// scales, so it may be transposed but not copied.
+/// A matrix of the same shape in `U8`, which the CPU's products take as their second operand. It is a view that hides
+/// the scales, so it may be transposed but not copied.
 pub fn quantize(matrix: &Tensor) -> Result<Tensor> {
     let ((rows, columns), wide) = (matrix.dims2()?, in_type(matrix, DType::F32)?);
     let (values, mut bytes) = (read::<f32>(&wide)?, vec![0; rows * stride(columns)]);
@@ -162,7 +162,8 @@ fn round_rows(values: &[f32], factors: &[f32]) -> Vec<i16> {
 }
 
 /// # Safety
-/// From `results`, rows that are `width` apart may be written: one for each of the operand's, with `block.count` floats.
+/// From `results`, rows that are `width` apart may be written: one for each of the operand's, with `block.count`
+/// floats.
 #[inline(always)]
 unsafe fn multiply_block(operand: &[i16], block: Rows, results: Shared, width: usize) {
     let step = stride(block.columns);

@@ -50,7 +50,8 @@ impl CpuBf16 {
         Self(Unit::all().into_iter().find(|unit| unit.beats_float32()).map_or(Products::Widened, Products::Paired))
     }
 
-    /// Every way that this processor has, for tests and benchmarks. One is a slow model of the instructions in software.
+    /// Every way that this processor has, for tests and benchmarks. One is a slow model of the instructions in
+    /// software.
     pub fn all() -> Vec<Self> {
         Unit::all().into_iter().map(Products::Paired).chain([Products::Widened]).map(Self).collect()
     }

@@ -29,7 +29,8 @@ fn every_kernel_agrees_with_its_reference_on_any_threads() {
     }
 }
 
-/// Small whole numbers, whose sums are exact in any order. The sizes take several parts of the terms and of the columns.
+/// Small whole numbers, whose sums are exact in any order. The sizes take several parts of the terms and of the
+/// columns.
 #[test]
 fn large_products_are_exact_in_every_layout() {
     let rng = &mut StdRng::seed_from_u64(1);

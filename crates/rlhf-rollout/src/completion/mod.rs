@@ -139,7 +139,8 @@ impl Service {
         let (length, wanted) = (prompt.len(), ask.max_tokens.unwrap_or(1));
         if length.saturating_add(wanted) > *longest {
             return Err(Refusal::too_long(format!(
-                "the prompt has at least {length} tokens and {wanted} more are asked for, but the most is {longest} in all"
+                "the prompt has at least {length} tokens and {wanted} more are asked for, \
+                 but the most is {longest} in all"
             )));
         }
         self.submit(ask, prompt, longest - length, Box::new(guard), None)

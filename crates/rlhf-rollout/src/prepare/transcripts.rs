@@ -38,9 +38,10 @@ impl Preparer {
             }
             ensure!(
                 data.truncation != Truncation::Error,
-                "it is too long, with at least {prompt} tokens of prompt and {response} after it; data.max_prompt_length \
-                 is {}, data.max_response_length {}, and the model's context or model.max_length {most}. Raise those, \
-                 drop such rows with data.filter_overlong_prompts=true, or cut them with data.truncation=left or right",
+                "it is too long, with at least {prompt} tokens of prompt and {response} after it; \
+                 data.max_prompt_length is {}, data.max_response_length {}, and the model's context or \
+                 model.max_length {most}. Raise those, drop such rows with data.filter_overlong_prompts=true, \
+                 or cut them with data.truncation=left or right",
                 data.max_prompt_length,
                 data.max_response_length
             );

@@ -16,7 +16,7 @@ PACKAGE = "pkg://"
 
 
 def end_with_rlhf() -> None:
-    """Forks a watcher that ends the whole group when rlhf is gone. A thread could not, while other code holds the GIL."""
+    """Forks a watcher that ends the whole group when rlhf is gone. A thread would have to wait for the GIL."""
     if os.fork() == 0:
         os.close(1)
         os.close(2)

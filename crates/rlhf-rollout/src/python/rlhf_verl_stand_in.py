@@ -15,7 +15,7 @@ REQUIRED = object()
 
 
 class Record:
-    """As much of a pydantic model as tools use. Like one, it drops unknown fields and dumps the others in its own order."""
+    """As much of a pydantic model as tools use. It too drops unknown fields and dumps the rest in its order."""
 
     FIELDS: "dict[str, Any]" = {}
 

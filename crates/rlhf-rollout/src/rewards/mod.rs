@@ -29,8 +29,8 @@ pub use self::learned::Learned;
 pub use self::native::Native;
 use self::sheet::{Scored, Sheet};
 
-const NO_SCORE: &str = "the agent or environment gave no score, or ran out of turns or tokens before it could, and the run \
-    has no reward of its own; return a score, or name a reward";
+const NO_SCORE: &str = "the agent or environment gave no score, or ran out of turns or tokens before it could, and \
+    the run has no reward of its own; return a score, or name a reward";
 
 pub struct Rewards {
     /// The ranks that share the scoring.

@@ -28,7 +28,8 @@ impl Task {
         ];
         ensure!(
             doors.iter().filter(|&&is_named| is_named).count() == 1,
-            "a run has one of agent.path, agent.command, verl's tools, or tools.path and environment.path; leave the others out"
+            "a run has one of agent.path, agent.command, verl's tools, or tools.path and environment.path; \
+             leave the others out"
         );
         let paths = [&agent.path, &tools.path, &environment.path, &tools.verl_config, &tools.verl_functions];
         let mut files: Vec<PathBuf> = paths.into_iter().flatten().cloned().collect();
@@ -114,7 +115,8 @@ fn check_tools(tools: &ToolLoop, rules: &mut Rules) -> Result<Vec<String>> {
         tokenizer.seam(&Value::Null, true, &[tools.result(name_of(&all[0]), result.into())], Some(&all), usize::MAX);
     let shown = seam.and_then(|ids| tokenizer.decode_all(&ids));
     shown.and_then(|text| text.contains(result).then_some(()).context("it leaves the result out")).context(
-        "the chat template does not suit tools, since it cannot hold a tool's result; set data.chat_template to one that can",
+        "the chat template does not suit tools, since it cannot hold a tool's result; \
+         set data.chat_template to one that can",
     )?;
     let written = tokenizer.call_format();
     let format = match (&rules.format, &written) {
@@ -125,12 +127,19 @@ fn check_tools(tools: &ToolLoop, rules: &mut Rules) -> Result<Vec<String>> {
     let name = format.name;
     notes.push(match written {
         _ if !tokenizer.reads_tools() => format!(
-            "warning: the chat template does not suit tools: it has no place for them, so the model sees no schemas. Calls \
-             are read as {name}. Teach the model that, or set data.chat_template to one for tools"
+            "warning: the chat template does not suit tools: it has no place for them, so the model sees no schemas. \
+             Calls are read as {name}. Teach the model that, or set data.chat_template to one for tools"
         ),
-        Ok(Some(own)) if own.name == name => format!("the chat template suits tools: it shows their schemas, and writes calls as {name}"),
-        Ok(Some(own)) => format!("warning: calls are read as {name} (tools.format), but the chat template writes them as {}", own.name),
-        _ => format!("warning: the chat template shows the tools, but no call that rlhf can read; calls are read as {name}"),
+        Ok(Some(own)) if own.name == name => {
+            format!("the chat template suits tools: it shows their schemas, and writes calls as {name}")
+        }
+        Ok(Some(own)) => format!(
+            "warning: calls are read as {name} (tools.format), but the chat template writes them as {}",
+            own.name
+        ),
+        _ => format!(
+            "warning: the chat template shows the tools, but no call that rlhf can read; calls are read as {name}"
+        ),
     });
     rules.format = Ok(format);
     Ok(notes)

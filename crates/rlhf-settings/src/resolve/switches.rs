@@ -143,7 +143,8 @@ impl Config {
         if !self.settings.has_task() {
             ensure!(
                 switches.multi_turn != Some(true),
-                "multi_turn.enable is on, and there are no tools; set actor_rollout_ref.rollout.multi_turn.tool_config_path"
+                "multi_turn.enable is on, and there are no tools; \
+                 set actor_rollout_ref.rollout.multi_turn.tool_config_path"
             );
             self.set_aside(&["verl.multi_turn", "verl.user_turns"], "there are no tools");
         }

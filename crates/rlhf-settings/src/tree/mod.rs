@@ -26,7 +26,8 @@ pub const EXPERIMENT: &str = "gsm8k";
 
 section! {
     Settings {
-        /// What is learned: `ppo`, as by `rlhf train`; or `sft`, `reward`, `dpo` or `distill`, which those commands set.
+        /// What is learned: `ppo`, as by `rlhf train`; or `sft`, `reward`, `dpo` or `distill`, which those commands
+        /// set.
         objective: Objective = Objective::Ppo;
         /// Seeds the data order, sampling and adapters.
         seed: u64 = 0;
@@ -55,8 +56,8 @@ section! {
         /// A LoRA adapter for `model.path` to go on training, with its own rank, alpha and targets. The reference is
         /// the model without it.
         lora_adapter: Option<PathBuf> = None;
-        /// On the CPU, hold the frozen base's blocks in 8 bits and multiply them in integers: under LoRA, or where nothing is
-        /// trained. It changes log-probabilities a little.
+        /// On the CPU, hold the frozen base's blocks in 8 bits and multiply them in integers: under LoRA, or where
+        /// nothing is trained. It changes log-probabilities a little.
         int8: bool = false;
         /// Cut a sampled response where it and its prompt together reach this many tokens. A longer
         /// demonstration or pair counts as overlong.
@@ -127,7 +128,8 @@ section! {
         /// Seconds that a reward or shaper may take for one response, or an endpoint for one request. A call of any
         /// other plugin may take ten times as long.
         timeout: f64 = 60.0 => a_duration;
-        /// Stop the run if the reward, or an episode, fails for more than this share of a step's, or a validation's, responses.
+        /// Stop the run if the reward, or an episode, fails for more than this share of a step's, or a validation's,
+        /// responses.
         max_failed: f64 = 0.5 => fraction;
         /// In training, the score of a response whose reward or episode fails or times out. By default it is left out.
         failure_score: Option<f64> = None => a_float32;

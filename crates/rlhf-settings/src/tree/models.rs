@@ -27,7 +27,8 @@ section! {
         max_turns: Option<usize> = None;
         /// With tools or an agent, the most episodes that a rank runs at once, each in a process.
         max_episodes: usize = 128 => at_least_1;
-        /// Seconds that a turn's calls may take, or an agent between two requests. Waiting for the model is not counted.
+        /// Seconds that a turn's calls may take, or an agent between two requests. Waiting for the model is not
+        /// counted.
         timeout: f64 = 120.0 => a_duration;
         /// The interpreter for tools, environments and agents. By default that of `reward.function.python`.
         python: Option<String> = None;

@@ -135,7 +135,8 @@ impl ActorLoss<'_> {
         Ok((sums, tally))
     }
 
-    /// Adds these tokens' loss and metrics to `tally`, and gives the derivatives by their log-probabilities and entropies.
+    /// Adds these tokens' loss and metrics to `tally`, and gives the derivatives by their log-probabilities and
+    /// entropies.
     fn terms(
         &mut self,
         inputs: &LossInputs,
