@@ -20,7 +20,7 @@ proptest! {
         let rewards: Vec<f32> = (1..=tokens).map(|end| if offsets.contains(&end) { reward } else { 0.0 }).collect();
         let (mask, groups, mut batch) = (vec![true; tokens], vec![0; lengths.len()], AdvantageBatch::default());
         (batch.offsets, batch.rewards, batch.mask, batch.group_ids) = (&offsets, &rewards, &mask, &groups);
-        for name in ["grpo", "grpo_passk", "rloo", "rloo_vectorized", "opo", "advantage/gpg", "reinforce_plus_plus_baseline"] {
+        for name in "grpo grpo_passk rloo rloo_vectorized opo advantage/gpg reinforce_plus_plus_baseline".split(' ') {
             assert_eq!(plugin(name).estimate(&batch).unwrap().advantages, vec![0.0; tokens], "{name}");
         }
     }

@@ -105,7 +105,13 @@ fn gsm8k_is_converted_from_a_local_copy() {
 fn groups_are_found_by_identity_and_batched_whole() {
     let sandbox = Sandbox::new();
     // Four groups of three, interleaved. Each has equal rewards, so only a wrong grouping gives an advantage.
-    let row = |at: usize| json!({"prompt": format!("Question {}", at % 4), "response": "x".repeat(at), "reward": 0.9 + (at % 4) as f64});
+    let row = |at: usize| {
+        json!({
+            "prompt": format!("Question {}", at % 4),
+            "response": "x".repeat(at),
+            "reward": 0.9 + (at % 4) as f64,
+        })
+    };
     sandbox.write_rows("rows.jsonl", (0..12).map(row));
     let settings = format!("train {OFFLINE} --plugin grpo data.train_files=rows.jsonl");
     assert!(
@@ -122,7 +128,14 @@ fn groups_are_found_by_identity_and_batched_whole() {
 #[test]
 fn the_reward_follows_the_data_source_unless_one_is_named() {
     let sandbox = Sandbox::new();
-    let row = |source: &str, truth: &str| json!({"prompt": "?", "response": "It is 18", "data_source": source, "reward_model": {"ground_truth": truth}});
+    let row = |source: &str, truth: &str| {
+        json!({
+            "prompt": "?",
+            "response": "It is 18",
+            "data_source": source,
+            "reward_model": {"ground_truth": truth},
+        })
+    };
     let settings = format!("{OFFLINE} data.train_files=rows.jsonl data.batch_size=2");
     sandbox.write_rows("rows.jsonl", [row("openai/gsm8k", "18"), row("arithmetic", "18")]);
     assert_eq!(sandbox.train("by_source", &settings)[0]["critic/score/mean"], 0.5);

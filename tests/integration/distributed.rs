@@ -92,7 +92,13 @@ fn other_models_adapters_and_losses_are_sharded_alike() {
 #[ignore = "needs MPI"]
 fn one_long_row_or_fewer_rows_than_ranks_changes_nothing() {
     let sandbox = with_mpich();
-    let row = |length: usize| json!({"prompt_ids": [5], "response_ids": (10..).take(length).collect::<Vec<_>>(), "reward": length % 3});
+    let row = |length: usize| {
+        json!({
+            "prompt_ids": [5],
+            "response_ids": (10..).take(length).collect::<Vec<_>>(),
+            "reward": length % 3,
+        })
+    };
     sandbox.write_rows("rows.jsonl", [300, 1, 2, 1, 1, 4].map(row));
     let settings = format!(
         "{OFFLINE} data.train_files=rows.jsonl data.batch_size=3 actor.mini_batch_size=2 actor.max_tokens=2 \
@@ -330,12 +336,15 @@ proptest! {
         workers in 1..6_usize,
     ) {
         let (prompts, responses): (Vec<u32>, Vec<usize>) = sequences.into_iter().unzip();
-        let (prompt_lengths, mut work): (Vec<usize>, _) = (prompts.iter().map(|&prompt| 1 + 30 * prompt as usize).collect(), Work::default());
-        (work.workers, work.prompts, work.prompt_lengths, work.response_lengths) = (workers, &prompts, &prompt_lengths, &responses);
+        let prompt_lengths: Vec<usize> = prompts.iter().map(|&prompt| 1 + 30 * prompt as usize).collect();
+        let mut work = Work::default();
+        (work.workers, work.prompts) = (workers, &prompts);
+        (work.prompt_lengths, work.response_lengths) = (&prompt_lengths, &responses);
         let owners = plugin("ddp").balance(&work, vec![0; prompts.len()]).unwrap();
         let load = |worker| work.tokens(&(0..owners.len()).filter(|&at| owners[at] == worker).collect::<Vec<_>>());
         let loads: Vec<usize> = (0..workers as u32).map(load).collect();
-        let (most, longest) = (loads.iter().max().unwrap(), (0..owners.len()).map(|at| work.tokens(&[at])).max().unwrap());
+        let most = loads.iter().max().unwrap();
+        let longest = (0..owners.len()).map(|at| work.tokens(&[at])).max().unwrap();
         assert!(most - loads.iter().min().unwrap() <= longest + most / 50, "{loads:?}");
     }
 }

@@ -136,8 +136,12 @@ proptest! {
     #![proptest_config(seeded(200))]
 
     #[test]
-    fn text_comes_through_a_spreadsheet_unchanged(texts in prop::collection::vec("[a-cé ,;\t\"\n]{0,8}x[a-c ,;\"\n]{0,4}", 1..5), delimiter in "[,;\t]") {
-        let cells: String = texts.iter().map(|text| format!("\"{}\"{delimiter}1\r\n", text.replace('"', "\"\""))).collect();
+    fn text_comes_through_a_spreadsheet_unchanged(
+        texts in prop::collection::vec("[a-cé ,;\t\"\n]{0,8}x[a-c ,;\"\n]{0,4}", 1..5),
+        delimiter in "[,;\t]",
+    ) {
+        let cells: String =
+            texts.iter().map(|text| format!("\"{}\"{delimiter}1\r\n", text.replace('"', "\"\""))).collect();
         let file = tempfile::NamedTempFile::with_suffix(".csv").unwrap();
         std::fs::write(&file, format!("question{delimiter}answer\r\n{cells}")).unwrap();
         let rows = rlhf_data::read_rows(file.path().to_str().unwrap(), &Default::default()).unwrap();

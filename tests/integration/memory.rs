@@ -9,7 +9,13 @@ use crate::{OFFLINE, ONLINE};
 const HELD: &str = "perf/cpu_memory_used_gb";
 
 fn write_long_rows(sandbox: &Sandbox, count: usize, length: usize) {
-    let row = |at: usize| json!({"prompt_ids": [3 + at % 380], "response_ids": (0..length).map(|token| (at + token * 7) % 384).collect::<Vec<_>>(), "reward": at % 2});
+    let row = |at: usize| {
+        json!({
+            "prompt_ids": [3 + at % 380],
+            "response_ids": (0..length).map(|token| (at + token * 7) % 384).collect::<Vec<_>>(),
+            "reward": at % 2,
+        })
+    };
     sandbox.write_rows("rows.jsonl", (0..count).map(row));
 }
 

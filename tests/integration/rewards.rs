@@ -11,7 +11,15 @@ use crate::{OFFLINE, ONLINE, VAL};
 
 /// Scores rows with these responses in one step, and dumps the scores.
 fn scoring(sandbox: &Sandbox, responses: &[&str]) -> String {
-    let row = |text: &&str| json!({"prompt": "Say it.", "response": text, "data_source": "mine", "answer": 7, "extra_info": {"level": 2}});
+    let row = |text: &&str| {
+        json!({
+            "prompt": "Say it.",
+            "response": text,
+            "data_source": "mine",
+            "answer": 7,
+            "extra_info": {"level": 2},
+        })
+    };
     sandbox.write_rows("rows.jsonl", responses.iter().map(row));
     let count = responses.len();
     format!(

@@ -151,14 +151,17 @@ proptest! {
         cache_tokens in 256..700usize,
         reads_late in any::<bool>(),
     ) {
-        let kernels: Arc<dyn Kernels> = if is_rounded { Arc::new(CpuBf16::all().pop().unwrap()) } else { Arc::new(rlhf_model::Cpu) };
+        let kernels: Arc<dyn Kernels> =
+            if is_rounded { Arc::new(CpuBf16::all().pop().unwrap()) } else { Arc::new(rlhf_model::Cpu) };
         let model = load_on(kernels, name, Head::Language, Training::Frozen);
         let config = EngineConfig { graphs: reads_late, ..sampler(1.0, 4, 1 << 30) };
-        let workload = Workload { longest: 256, responses: 4, tokens: cache_tokens, may_cancel: false, keeps_prefixes: true };
+        let workload =
+            Workload { longest: 256, responses: 4, tokens: cache_tokens, may_cancel: false, keeps_prefixes: true };
         let mut all: Vec<(Vec<u32>, Decoding, Vec<SampledToken>)> = Vec::new();
         model.with_weights_held(|| {
             let mut engine = Engine::new(&model, config.clone(), workload)?;
-            let mut waiting: Vec<Vec<u32>> = rows.iter().map(|(prompt, response)| [&prompt[..], response].concat()).collect();
+            let mut waiting: Vec<Vec<u32>> =
+                rows.iter().map(|(prompt, response)| [&prompt[..], response].concat()).collect();
             while !waiting.is_empty() || !engine.is_idle() {
                 if let Some(prompt) = waiting.pop() {
                     let sampling = Sampling { temperature: 0.5 + (all.len() % 3) as f32, ..config.sampling };
@@ -170,8 +173,10 @@ proptest! {
                     for event in engine.step(&model)? {
                         let (prompt, _, drawn) = &mut all[event.id.0];
                         drawn.push(event.sampled);
-                        let whole: Vec<u32> = prompt.iter().copied().chain(drawn.iter().map(|it| it.token)).chain([9]).collect();
-                        waiting.extend(((event.is_end_token || event.is_at_limit) && whole.len() < 90).then_some(whole));
+                        let whole: Vec<u32> =
+                            prompt.iter().copied().chain(drawn.iter().map(|it| it.token)).chain([9]).collect();
+                        let goes_on = (event.is_end_token || event.is_at_limit) && whole.len() < 90;
+                        waiting.extend(goes_on.then_some(whole));
                     }
                 }
             }
@@ -180,21 +185,29 @@ proptest! {
         for (prompt, decoding, drawn) in &all {
             let response: Vec<u32> = drawn.iter().map(|drawn| drawn.token).collect();
             let pack = Pack::new(&[Sequence { prompt, response: &response }], false).unwrap();
-            assert!(model.token_stats(&pack, decoding.sampling.temperature).unwrap().iter().eq(drawn.iter().map(|it| &it.stats)));
+            let scored = model.token_stats(&pack, decoding.sampling.temperature).unwrap();
+            assert!(scored.iter().eq(drawn.iter().map(|it| &it.stats)));
         }
     }
 
     #[test]
     fn a_pack_holds_each_distinct_prefix_once(rows in prefix_trees()) {
         let whole: Vec<Vec<u32>> = rows.iter().map(|(prompt, response)| [&prompt[..], response].concat()).collect();
-        let prefixes: std::collections::HashSet<&[u32]> = whole.iter().flat_map(|ids| (1..ids.len()).map(|end| &ids[..end])).collect();
+        let prefixes: std::collections::HashSet<&[u32]> =
+            whole.iter().flat_map(|ids| (1..ids.len()).map(|end| &ids[..end])).collect();
         assert_eq!(Pack::new(&sequences(&rows), true).unwrap().token_count(), prefixes.len());
     }
 
     #[test]
-    fn micro_batches_keep_their_limits_and_their_groups(rows in prefix_trees(), tokens in 1..150usize, count in 1..9usize) {
+    fn micro_batches_keep_their_limits_and_their_groups(
+        rows in prefix_trees(),
+        tokens in 1..150usize,
+        count in 1..9usize,
+    ) {
         let all = sequences(&rows);
-        let cost = |members: &[usize]| Pack::new(&members.iter().map(|&at| all[at]).collect::<Vec<_>>(), true).unwrap().token_count();
+        let cost = |members: &[usize]| {
+            Pack::new(&members.iter().map(|&at| all[at]).collect::<Vec<_>>(), true).unwrap().token_count()
+        };
         let batches = micro_batches(&all, Limits { tokens, sequences: count, share_prefixes: true });
         let mut members = batches.concat();
         members.sort_unstable();
@@ -220,12 +233,14 @@ proptest! {
         let (model, requests) = (load(name, Head::Language, false), requests(&rows, 3));
         let roomy = sampler(temperature, 100, 1 << 30);
         let least = rows.iter().map(|(prompt, _)| roomy.tokens_for_one(prompt.len())).max().unwrap();
-        let tight = EngineConfig { graphs: reads_late, ..sampler(temperature, at_once, cache_of(&model, least + spare_tokens)) };
+        let cache = cache_of(&model, least + spare_tokens);
+        let tight = EngineConfig { graphs: reads_late, ..sampler(temperature, at_once, cache) };
         let [roomy, tight] = [roomy, tight].map(|config| model.sample(&requests, &config, &|_| Ok(())).unwrap());
         assert_eq!((roomy.len(), tight.len()), (3 * rows.len(), 3 * rows.len()));
 
         for (index, (roomy, tight)) in roomy.iter().zip(&tight).enumerate() {
-            let [response, other]: [Vec<u32>; 2] = [roomy, tight].map(|c| c.tokens.iter().map(|drawn| drawn.token).collect());
+            let [response, other]: [Vec<u32>; 2] =
+                [roomy, tight].map(|c| c.tokens.iter().map(|drawn| drawn.token).collect());
             assert_eq!(response, other);
             let end = response.iter().position(|token| (100..120).contains(token));
             assert_eq!((response.len(), tight.truncated), (end.map_or(40, |end| end + 1), end.is_none()));

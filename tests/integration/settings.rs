@@ -185,7 +185,8 @@ fn verls_lengths_mean_what_they_do_there() {
 fn other_engines_keys_are_accepted_unless_they_change_what_is_learned() {
     let (sandbox, dry) = (Sandbox::new(), format!("train --dry-run {ONLINE}"));
     let harmless = "--config-path=config --config-name=ppo_megatron_trainer.yaml \
-        critic.megatron.tensor_model_parallel_size=2 +critic.optim.override_optimizer_config.optimizer_cpu_offload=True critic.optim.lr_decay_style=constant";
+        critic.megatron.tensor_model_parallel_size=2 \
+        +critic.optim.override_optimizer_config.optimizer_cpu_offload=True critic.optim.lr_decay_style=constant";
     let (plain, megatron) = (sandbox.run(&dry), sandbox.run(&format!("{dry} {harmless}")));
     assert!(plain.stdout == megatron.stdout && megatron.stderr.contains("model_engine"), "{}", megatron.stderr);
     let veomni = sandbox.run(&format!("{dry} model_engine=veomni critic.optim.lr_scheduler_type=constant")).stdout;
@@ -226,7 +227,9 @@ proptest! {
     #![proptest_config(seeded(2000))]
 
     #[test]
-    fn a_spec_that_parses_is_written_back_with_the_same_meaning(text in r"(kl/|\./)?[a-cé]{1,3}(\.so)?(#[a-c])?(:[a-c]=[a-c,:#\[\] ]{0,5}(,[a-c]=[a-c]?)?)?") {
+    fn a_spec_that_parses_is_written_back_with_the_same_meaning(
+        text in r"(kl/|\./)?[a-cé]{1,3}(\.so)?(#[a-c])?(:[a-c]=[a-c,:#\[\] ]{0,5}(,[a-c]=[a-c]?)?)?",
+    ) {
         if let Ok(spec) = text.parse::<rlhf_host::Spec>() {
             assert_eq!(spec.to_string().parse::<rlhf_host::Spec>().unwrap(), spec);
         }

@@ -20,11 +20,24 @@ fn the_start_token_comes_once_with_a_template_or_none() {
     let question = "What is the sum of 359 and 223?";
     let want = [&[1], &tokenizer(&sandbox, json!({})).encode(question).unwrap()[..]].concat();
     sandbox.edit_json("model/tokenizer.json", |file| {
-        let (start, text) = (json!({"SpecialToken": {"id": "<|im_start|>", "type_id": 0}}), json!({"Sequence": {"id": "A", "type_id": 0}}));
+        let start = json!({"SpecialToken": {"id": "<|im_start|>", "type_id": 0}});
+        let text = json!({"Sequence": {"id": "A", "type_id": 0}});
         let special = json!({"<|im_start|>": {"id": "<|im_start|>", "ids": [1], "tokens": ["<|im_start|>"]}});
-        file["post_processor"] = json!({"type": "TemplateProcessing", "single": [start, text], "pair": [start, text], "special_tokens": special});
+        file["post_processor"] = json!({
+            "type": "TemplateProcessing",
+            "single": [start, text],
+            "pair": [start, text],
+            "special_tokens": special,
+        });
         file["truncation"] = json!({"direction": "Right", "max_length": 3, "strategy": "LongestFirst", "stride": 0});
-        file["padding"] = json!({"strategy": {"Fixed": 64}, "direction": "Left", "pad_to_multiple_of": null, "pad_id": 0, "pad_type_id": 0, "pad_token": "<|endoftext|>"});
+        file["padding"] = json!({
+            "strategy": {"Fixed": 64},
+            "direction": "Left",
+            "pad_to_multiple_of": null,
+            "pad_id": 0,
+            "pad_type_id": 0,
+            "pad_token": "<|endoftext|>",
+        });
     });
     for template in [json!("{{ bos_token }}{{ messages[0].content }}"), Value::Null] {
         sandbox.write(

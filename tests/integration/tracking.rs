@@ -138,7 +138,12 @@ fn an_ablation_has_bands_over_seeds_and_no_formula_in_its_cells() {
 #[test]
 fn a_report_of_100_000_steps_stays_small_and_keeps_its_spike() {
     let sandbox = Sandbox::new();
-    let step = |step: u32| json!({"step": step, "critic/score/mean": if step == 77_777 { 900.0 } else { f64::from(step).sin() }});
+    let step = |step: u32| {
+        json!({
+            "step": step,
+            "critic/score/mean": if step == 77_777 { 900.0 } else { f64::from(step).sin() },
+        })
+    };
     sandbox.write_rows("run/metrics.jsonl", (1..=100_000).map(step));
     sandbox.run("report run --out long.html");
     let page = sandbox.read("long.html");

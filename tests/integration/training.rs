@@ -39,7 +39,12 @@ fn every_aggregation_mode_gives_one_gradient_however_rows_are_split() {
     let row = |at: usize| {
         let length = 1 + at * 5 % 11;
         let mask: Vec<bool> = (0..length).map(|token| at != 3 && (token + at) % 4 != 1).collect();
-        json!({"prompt_ids": vec![9; 1 + at % 3], "response_ids": (10 + at..).take(length).collect::<Vec<_>>(), "response_mask": mask, "reward": at % 3})
+        json!({
+            "prompt_ids": vec![9; 1 + at % 3],
+            "response_ids": (10 + at..).take(length).collect::<Vec<_>>(),
+            "response_mask": mask,
+            "reward": at % 3,
+        })
     };
     sandbox.write_rows("ragged.jsonl", (0..8).map(row));
     let settings = format!(
@@ -217,7 +222,10 @@ fn eval_names_its_model_and_scores_the_trained_one_of_a_runs_folder() {
 #[test]
 fn a_run_goes_on_from_an_adapter() {
     let sandbox = Sandbox::new();
-    let first = sandbox.run(&format!("train --out first {ONLINE} model.lora_rank=2 model.lora_alpha=5 model.lora_targets=[v_proj,up_proj] actor.eps=1e-8"));
+    let first = sandbox.run(&format!(
+        "train --out first {ONLINE} model.lora_rank=2 model.lora_alpha=5 \
+        model.lora_targets=[v_proj,up_proj] actor.eps=1e-8"
+    ));
     assert!(first.stderr.contains("covers the critic too"), "{}", first.stderr);
     let next = format!("{ONLINE} --plugin grpo --plugin low_var_kl actor.lr=0");
     let kl = |out: &str, start: &str| number(&sandbox.train(out, &format!("{next} {start}"))[0], "actor/kl_loss");
@@ -231,7 +239,8 @@ fn a_run_goes_on_from_an_adapter() {
     }
     assert!(sandbox.run("train ours/config.yaml --out ours trainer.steps=3").stderr.contains("Resuming after step 2"));
     let eval = |model: &str| {
-        sandbox.run(&format!("eval {model} {VAL} data.val_max_samples=4 val.show=4 data.max_response_length=8 --plugin regex:pattern=e")).stdout
+        let small = "data.val_max_samples=4 val.show=4 data.max_response_length=8";
+        sandbox.run(&format!("eval {model} {VAL} {small} --plugin regex:pattern=e")).stdout
     };
     let adapted = eval("model.path=first/adapter");
     assert!(
@@ -321,7 +330,14 @@ fn rejection_and_bypass_change_what_is_learned_from_stale_rows() {
 #[test]
 fn a_score_reaches_the_kept_tokens_when_the_last_ones_are_rejected() {
     let sandbox = Sandbox::new();
-    let row = |(reward, log_probs)| json!({"prompt_ids": [9], "response_ids": [30, 31, 32], "reward": reward, "rollout_log_probs": log_probs});
+    let row = |(reward, log_probs)| {
+        json!({
+            "prompt_ids": [9],
+            "response_ids": [30, 31, 32],
+            "reward": reward,
+            "rollout_log_probs": log_probs,
+        })
+    };
     sandbox.write_rows("rows.jsonl", [(3, [-6, -40, -40]), (-2, [-40, -6, -40])].map(row));
     let settings = format!(
         "{OFFLINE} data.train_files=rows.jsonl data.batch_size=2 trainer.steps=1 algorithm.rejection=token_k2 \

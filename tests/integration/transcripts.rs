@@ -66,9 +66,14 @@ fn a_pair_is_trained_on_after_its_prompt_however_that_is_given() {
 #[test]
 fn the_assistants_turns_are_found_under_any_template() {
     let sandbox = Sandbox::new();
-    let row = json!({"messages": chat(&[("user", "A"), ("assistant", "<think>x</think>B"), ("user", "B"), ("assistant", "<think>y</think>C")])});
+    let turns = [("user", "A"), ("assistant", "<think>x</think>B"), ("user", "B"), ("assistant", "<think>y</think>C")];
+    let row = json!({"messages": chat(&turns)});
     let forgets = CHATML.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]");
-    let marks = CHATML.replace("{{ m.content }}", "{% if m.role == 'assistant' %}{%- generation -%}\n {{ m.content }}\n{%- endgeneration %}{% else %}{{ m.content }}{% endif %}");
+    let marks = CHATML.replace(
+        "{{ m.content }}",
+        "{% if m.role == 'assistant' %}{%- generation -%}\n {{ m.content }}\n\
+        {%- endgeneration %}{% else %}{{ m.content }}{% endif %}",
+    );
     let whole = ["<think>x</think>B<|im_end|>\n", "<think>y</think>C<|im_end|>\n"];
     for (template, want) in [
         (format!("{CHATML}{OPENING}"), whole),
@@ -83,7 +88,8 @@ fn the_assistants_turns_are_found_under_any_template() {
         sandbox.write("template.jinja", &template);
         assert_eq!(trained(&sandbox, row.clone(), "--chat-template template.jinja"), want, "{template}");
     }
-    let inside = "{% for m in messages %}{{ m.content }}{% if m.role == 'user' %}:{% elif loop.last or loop.nextitem.role == 'user' %}<|im_end|>{% endif %}{% endfor %}";
+    let inside = "{% for m in messages %}{{ m.content }}{% if m.role == 'user' %}:\
+        {% elif loop.last or loop.nextitem.role == 'user' %}<|im_end|>{% endif %}{% endfor %}";
     sandbox.write("template.jinja", inside);
     sandbox.write_rows(
         "rows.jsonl",

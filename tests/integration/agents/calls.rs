@@ -58,7 +58,8 @@ proptest! {
         let (text, format) = (parts.iter().map(piece).collect::<String>(), &CALL_FORMATS[format]);
         let content = format.parse(&text, &tools(), is_cut).content;
         for (end, _) in text.char_indices() {
-            assert!(content.starts_with(format.settled(&text[..end])), "{}: {:?} of {text:?}", format.name, &text[..end]);
+            let start = &text[..end];
+            assert!(content.starts_with(format.settled(start)), "{}: {start:?} of {text:?}", format.name);
         }
     }
 }

@@ -97,7 +97,8 @@ fn every_door_gives_the_same_episodes() {
     let want = ids(TOOLS);
     write_agent(&sandbox, "use_tools(data, *at)");
     assert!(ids("agent.path=agent.py --plugin last_number") == want);
-    let program = "import os, sys\nfrom wire import *\nkeys = os.environ['OPENAI_BASE_URL'], os.environ['OPENAI_API_KEY']\n\
+    let program = "import os, sys\nfrom wire import *\n\
+        keys = os.environ['OPENAI_BASE_URL'], os.environ['OPENAI_API_KEY']\n\
         print('thinking')\nprint(int(use_tools(json.load(sys.stdin), *keys).endswith('1')))";
     sandbox.write("program.py", program);
     sandbox.write("job.yaml", "agent: {command: python3 program.py}");
@@ -128,7 +129,8 @@ fn an_agent_that_asks_once_trains_as_plain_sampling_does() {
 fn a_rewritten_history_is_another_sequence_and_a_reply_that_was_not_seen_is_none() {
     let sandbox = with_caller();
     let body = "first = [user(data['prompt'])]\nlost = ask(*at, first, max_tokens=6)\n\
-        assert ask(*at, first, retries=1, max_tokens=6) == lost\nseen = ask(*at, first, max_tokens=6)\nassert seen != lost\n\
+        assert ask(*at, first, retries=1, max_tokens=6) == lost\n\
+        seen = ask(*at, first, max_tokens=6)\nassert seen != lost\n\
         turns = [seen] + [ask(*at, first + [seen['message'], user(more)], max_tokens=6) for more in 'ab']\n\
         turns += [ask(*at, [user('In short')], max_tokens=6) for _ in range(seen['token_ids'][0] % 2)]\n\
         return {'score': sum(sum(turn['token_ids']) for turn in turns), 'turns': len(turns)}";
@@ -178,7 +180,8 @@ fn an_environment_starts_its_episode_and_scores_it() {
         ADD.replace("(a: int)", "(self, a: int)").replace("return", "self.calls += 1; return").replace('\n', "\n    ");
     let file = format!(
         "class Sums:\n    def reset(self, number, prompt):\n        self.calls = 0\n        return f' {{number}}'\n    \
-         async def get_reward(self): return self.calls\n{method}\nclass Quiet:\n    calls = 0\n    def reset(self, **_): pass\n\
+         async def get_reward(self): return self.calls\n{method}\n\
+         class Quiet:\n    calls = 0\n    def reset(self, **_): pass\n\
          def compute_score(environments, number, **_): return [10 * each for each in number]\n"
     );
     sandbox.write("environment.py", file);

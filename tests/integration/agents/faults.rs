@@ -64,7 +64,8 @@ fn an_agent_that_fails_is_reported_with_its_row_and_leaves_no_process() {
 fn a_command_that_fails_is_reported_and_one_that_runs_dies_with_rlhf() {
     let sandbox = with_caller();
     write_agent(&sandbox, "pass");
-    let ask = "python3 -c \"import os, wire; wire.ask(os.environ['OPENAI_BASE_URL'], os.environ['OPENAI_API_KEY'], [wire.user('A')], max_tokens=2)\"";
+    let ask = "python3 -c \"import os, wire; \
+        wire.ask(os.environ['OPENAI_BASE_URL'], os.environ['OPENAI_API_KEY'], [wire.user('A')], max_tokens=2)\"";
     let script = |fault: &str| {
         sandbox.write(
             "agent.sh",

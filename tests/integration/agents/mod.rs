@@ -16,7 +16,8 @@ use crate::common::{Sandbox, repository};
 
 /// A short job for the model `caller`. Its rate is small, so that it goes on calling.
 const JOB: &str = "model.path=caller data.train_files=rows.jsonl data.shuffle=false data.batch_size=4 rollout.n=3 \
-    data.max_prompt_length=1024 data.max_response_length=400 trainer.steps=2 actor.lr=1e-3 actor.eps=1e-2 critic.eps=1e-2";
+    data.max_prompt_length=1024 data.max_response_length=400 trainer.steps=2 \
+    actor.lr=1e-3 actor.eps=1e-2 critic.eps=1e-2";
 
 const ADD: &str = r#"
 def add(a: int):
@@ -50,7 +51,10 @@ fn teach_calls(sandbox: &Sandbox, template: &Path) {
             // As the Agents SDK sends it.
             schema["function"]["strict"] = true.into();
         }
-        json!({"messages": ([&[question][..], &call(at % 3), &call(at / 3 % 3), &[answer]].concat()), "tools": [schema]})
+        json!({
+            "messages": ([&[question][..], &call(at % 3), &call(at / 3 % 3), &[answer]].concat()),
+            "tools": [schema],
+        })
     };
     sandbox.write_rows("chats.jsonl", (0..108).map(chat));
     sandbox.run(&format!(

@@ -91,14 +91,20 @@ fn tokens_and_masks_equal_those_that_trl_and_verl_build() {
     };
     let row = |how: &str, prompt: &str| {
         let extra_info = json!({"tools_kwargs": {"add": {"create_kwargs": {"how": how}}}});
-        json!({"prompt": [{"role": "user", "content": prompt}], "how": how, "agent_name": "tool_agent", "extra_info": extra_info})
+        json!({
+            "prompt": [{"role": "user", "content": prompt}],
+            "how": how,
+            "agent_name": "tool_agent",
+            "extra_info": extra_info,
+        })
     };
     sandbox.write_rows("rows.jsonl", ["plain", "fail", "long"].map(|how| row(how, "Row")));
 
     let method = ADD
         .replace("(a: int)", "(self, a: int)")
         .replace("return", "self.sum += a; assert self.how != 'fail', 'it broke'; return");
-    let start = "class Sums:\n    def reset(self, how, **_):\n        self.how, self.sum = how, 5\n        return ' 1'\n    def get_reward(self): return self.sum";
+    let start = "class Sums:\n    def reset(self, how, **_):\n        self.how, self.sum = how, 5\n        \
+        return ' 1'\n    def get_reward(self): return self.sum";
     sandbox.write("environment.py", format!("{start}\n{}", method.replace('\n', "\n    ")));
     rollout(&sandbox, &format!("{job} environment.path=environment.py rollout.max_turns=3"));
     compare("trl", "environment.py");

@@ -146,7 +146,13 @@ fn a_prompt_pass_over_the_prefix_cache_agrees_with_the_cpu() {
         Served::start(&sandbox, &format!("model.path=wide model.max_length=128 rollout.max_sequences=8 {device}"))
     });
     for (length, cached) in [(50, 0), (80, 50)] {
-        let body = json!({"prompt": Vec::from_iter(3..3 + length), "max_tokens": 3, "ignore_eos": true, "logprobs": 1, "seed": 1});
+        let body = json!({
+            "prompt": Vec::from_iter(3..3 + length),
+            "max_tokens": 3,
+            "ignore_eos": true,
+            "logprobs": 1,
+            "seed": 1,
+        });
         let [got, want] = [&gpu, &cpu].map(|served| served.ask("/v1/completions", &body));
         assert_eq!(got["usage"]["prompt_tokens_details"]["cached_tokens"], cached);
         let likeliest = |answer: &serde_json::Value| {
