@@ -1,4 +1,4 @@
-# GRPO on GSM8K, sized for an hour on two cores. docs/training.md has what it learns.
+# GRPO on GSM8K with a model that two cores can train. It has been run only at a tiny size.
 #
 #   rlhf data gsm8k --out data/gsm8k
 #   rlhf train examples/gsm8k-cpu.yaml --out runs/gsm8k-cpu val.dump_dir=runs/gsm8k-cpu/val
