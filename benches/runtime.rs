@@ -24,7 +24,7 @@ use serde_json::json;
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
 
-const HEADS: Heads = Heads { query: 9, key: 3, size: 64 };
+const HEADS: Heads = Heads { query: 9, key: 3, size: 64, scale: 0.125, window: None };
 const HIDDEN: usize = 576;
 const INTERMEDIATE: usize = 1536;
 const VOCABULARY: usize = 49_152;

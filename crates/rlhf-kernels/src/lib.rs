@@ -162,7 +162,7 @@ pub trait Kernels: Send + Sync {
     ) -> Result<Qkv>;
 
     /// Attention of one query for each sequence over its pages; the keys and values are the cache, `[slots, _]`.
-    fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor>;
+    fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended>;
 
     /// Describes `softmax(logits / temperature)` and its target, for each row of float32 `logits [rows, vocabulary]`.
     fn token_stats(&self, logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>>;

@@ -56,9 +56,17 @@ pub struct Heads {
     /// Divides `query`. Consecutive query heads share a key head.
     pub key: usize,
     pub size: usize,
+    /// Multiplies the scores.
+    pub scale: f32,
+    /// How many keys a query sees at most, its own included.
+    pub window: Option<usize>,
 }
 
 impl Heads {
+    pub fn new(query: usize, key: usize, size: usize) -> Self {
+        Self { query, key, size, scale: (size as f32).powf(-0.5), window: None }
+    }
+
     pub fn query_width(self) -> usize {
         self.query * self.size
     }
@@ -76,8 +84,9 @@ impl Heads {
         self.query / self.key
     }
 
-    pub(crate) fn scale(self) -> f32 {
-        (self.size as f32).powf(-0.5)
+    /// The position of the first key that a query sees, when so many keys lead up to it.
+    pub(crate) fn first_seen(self, keys: usize) -> usize {
+        self.window.map_or(0, |window| keys.saturating_sub(window))
     }
 }
 

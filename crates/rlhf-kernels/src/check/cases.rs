@@ -153,23 +153,30 @@ fn activate_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     })
 }
 
-fn packed(s: &mut Inputs) -> Result<(Qkv, Heads, Segments)> {
-    let (heads, segments) = (s.heads(), s.segments());
-    let tokens = segments[segments.len() - 1].rows.end;
-    Ok((s.qkv(heads, tokens, tokens)?, heads, segments))
+fn with_packs(s: &mut Inputs, work: impl Fn(&mut Inputs, Qkv, Heads, Segments) -> Results) -> Results {
+    let mut results = Vec::new();
+    for heads in s.all_heads() {
+        let segments = s.segments();
+        let tokens = segments[segments.len() - 1].rows.end;
+        let input = s.qkv(heads, tokens, tokens)?;
+        results.extend(work(s, input, heads, segments)?);
+    }
+    Ok(results)
 }
 
 fn attend(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (input, heads, segments) = packed(s)?;
-    let attended = kernels.attend(&input, heads, &segments)?;
-    Ok(vec![attended.output, attended.log_sum_exp])
+    with_packs(s, |_, input, heads, segments| {
+        let attended = kernels.attend(&input, heads, &segments)?;
+        Ok(vec![attended.output, attended.log_sum_exp])
+    })
 }
 
 fn attend_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (input, heads, segments) = packed(s)?;
-    let (attended, d) = (s.reference.attend(&input, heads, &segments)?, s.activations(input.query.dims(), 2.0)?);
-    let d = kernels.attend_backward(&d, &input, &attended, heads, &segments)?;
-    Ok(vec![d.query, d.key, d.value])
+    with_packs(s, |s, input, heads, segments| {
+        let (attended, d) = (s.reference.attend(&input, heads, &segments)?, s.activations(input.query.dims(), 2.0)?);
+        let d = kernels.attend_backward(&d, &input, &attended, heads, &segments)?;
+        Ok(vec![d.query, d.key, d.value])
+    })
 }
 
 fn token_stats(kernels: &dyn Kernels, s: &mut Inputs) -> Results {

@@ -39,7 +39,7 @@ fn batch(kernels: &dyn Kernels, s: &mut Inputs, heads: Heads, longest: usize) ->
 }
 
 fn any_batch(kernels: &dyn Kernels, s: &mut Inputs) -> Result<DecodeBatch> {
-    batch(kernels, s, Heads { query: 1, key: 1, size: 8 }, 3)
+    batch(kernels, s, Heads::new(1, 1, 8), 3)
 }
 
 fn zeros(kernels: &dyn Kernels, width: usize) -> Result<Tensor> {

@@ -91,7 +91,7 @@ impl Kernels for Guarded {
         activate_backward(activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> ();
         attend(input: &Qkv, heads: Heads, segments: &Segments) -> Attended;
         attend_backward(d: &Tensor, input: &Qkv, output: &Attended, heads: Heads, segments: &Segments) -> Qkv;
-        attend_paged(input: &Qkv, heads: Heads, pages: &Pages) -> Tensor;
+        attend_paged(input: &Qkv, heads: Heads, pages: &Pages) -> Attended;
         token_stats(logits: &Tensor, targets: &[u32], temperature: f32) -> Vec<TokenStats>;
         token_stats_backward(logits: Tensor, rows: &[TokenGradient], temperature: f32) -> Tensor;
         sum_squares(tensors: &[&Tensor]) -> Vec<f64>;

@@ -111,14 +111,23 @@ impl Inputs {
         ])
     }
 
-    /// On a GPU, only the sizes that have kernels of their own, in groups as models have them.
+    /// On a GPU, only the sizes that have kernels of their own, in groups as models have them. Of four rounds, two have
+    /// a window.
     pub fn heads(&mut self) -> Heads {
         let (key, group, size) = match self.model {
             Some(model) => return model.heads,
             None if self.reference.device.is_cpu() => (self.size(1..3), self.size(1..11), 2 * self.size(1..36)),
             None => [(1, 7, 64), (2, 4, 128), (1, 2, 64), (1, 5, 128), (3, 1, 64), (2, 6, 128)][self.round % 6],
         };
-        Heads { query: key * group, key, size }
+        let window = self.option(1).then(|| self.size(if self.option(2) { 1..9 } else { 30..130 }));
+        Heads { scale: 0.9 / (size as f32).sqrt(), window, ..Heads::new(key * group, key, size) }
+    }
+
+    /// Those, and in some rounds on a GPU the largest that it has kernels for.
+    pub fn all_heads(&mut self) -> Vec<Heads> {
+        let heads = self.heads();
+        let adds = self.model.is_none() && !self.reference.device.is_cpu() && self.round % 4 == 3;
+        [heads].into_iter().chain(adds.then_some(Heads { window: heads.window, ..Heads::new(2, 1, 256) })).collect()
     }
 
     /// A tree of prefixes, depth first: each sequence keeps some of the one before it, and adds rows. Of four rounds,

@@ -95,7 +95,8 @@ impl Timer<'_> {
         let (heads, tokens) = (self.model.heads, self.tokens);
         let segment = |start: usize| Segment { rows: start..tokens.min(start + SEQUENCE), context: Vec::new() };
         let segments: Segments = (0..tokens).step_by(SEQUENCE).map(segment).collect();
-        let (input, product) = (self.inputs.qkv(heads, tokens, tokens)?, 2 * segments.pairs() * heads.query_width());
+        let (input, product) =
+            (self.inputs.qkv(heads, tokens, tokens)?, 2 * segments.pairs(heads) * heads.query_width());
         let (attended, moved) = (self.kernels.attend(&input, heads, &segments)?, [&input.query, &input.key].repeat(2));
         self.measure(["attend", ""], 2 * product, &moved, |k| k.attend(&input, heads, &segments))?;
         let backward = |k: &dyn Kernels| k.attend_backward(&attended.output, &input, &attended, heads, &segments);

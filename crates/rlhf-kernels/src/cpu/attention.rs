@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use candle_core::{Result, Tensor};
+use candle_core::Result;
 use pulp::Simd;
 use rayon::prelude::*;
 
@@ -27,8 +27,8 @@ pub fn packed(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Attende
 }
 
 /// The queries are float32, and the cache is in either precision.
-pub fn paged(input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor> {
-    with_precision!(input.key.dtype(), |T| Ok(forward::<T>(input, heads, &segments_of(pages), false)?.output))
+pub fn paged(input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
+    with_precision!(input.key.dtype(), |T| forward::<T>(input, heads, &segments_of(pages), false))
 }
 
 /// A segment of one query for each sequence, whose context is its slots in the cache.
@@ -62,7 +62,9 @@ pub struct QueryTile<'a> {
     segment: &'a Segment,
     pub key_head: usize,
     group: usize,
-    query_heads: usize,
+    heads: Heads,
+    /// Of the segment's first token.
+    position: usize,
     /// Each is `token × group + head within the group`.
     members: Range<usize>,
 }
@@ -71,15 +73,10 @@ impl<'a> QueryTile<'a> {
     pub fn all(segments: &'a [Segment], heads: Heads, lanes: usize) -> Vec<Self> {
         let (group, mut tiles) = (heads.group(), Vec::new());
         for segment in segments {
+            let position = segment.position();
             for key_head in 0..heads.key {
                 let members = blocks(segment.rows.start * group..segment.rows.end * group, lanes);
-                tiles.extend(members.map(|members| Self {
-                    segment,
-                    key_head,
-                    group,
-                    query_heads: heads.query,
-                    members,
-                }));
+                tiles.extend(members.map(|members| Self { segment, key_head, group, heads, position, members }));
             }
         }
         tiles
@@ -90,29 +87,39 @@ impl<'a> QueryTile<'a> {
         let first_head = self.key_head * self.group;
         self.members
             .clone()
-            .map(move |member| member / self.group * self.query_heads + first_head + member % self.group)
+            .map(move |member| member / self.group * self.heads.query + first_head + member % self.group)
     }
 
-    /// The keys that any lane sees, as ranges of rows, each with its offset in its block of [`BLOCK`] positions. With
-    /// `causal`, the segment's own rows are among them.
+    /// The keys that any lane sees, as ranges of rows within a block of [`BLOCK`] positions, each with its position.
+    /// With `causal`, the segment's own rows are among them.
     pub fn keys(&self, causal: bool) -> Vec<(usize, Range<usize>)> {
-        let own = causal.then(|| self.segment.rows.start..self.members.end.div_ceil(self.group));
-        let (mut pieces, mut offset) = (Vec::new(), 0);
+        let start = self.segment.rows.start;
+        let own = causal.then(|| start..self.members.end.div_ceil(self.group));
+        let first =
+            self.heads.first_seen(self.position + self.members.start / self.group - start + usize::from(causal));
+        let (mut pieces, mut position) = (Vec::new(), 0);
         for mut rows in self.segment.context.iter().cloned().chain(own) {
+            let skipped = first.saturating_sub(position).min(rows.len());
+            (rows.start, position) = (rows.start + skipped, position + skipped);
             while !rows.is_empty() {
-                let count = rows.len().min(BLOCK - offset);
-                pieces.push((offset, rows.start..rows.start + count));
-                (rows.start, offset) = (rows.start + count, (offset + count) % BLOCK);
+                let count = rows.len().min(BLOCK - position % BLOCK);
+                pieces.push((position, rows.start..rows.start + count));
+                (rows.start, position) = (rows.start + count, position + count);
             }
         }
         pieces
     }
 
-    /// Hides each of `keys` from the lanes whose token comes before it.
+    /// Hides each key of a piece from the lanes whose token comes before it, or a whole window after it.
     #[inline(always)]
-    pub fn mask(&self, keys: &Range<usize>, scores: &mut [f32], lanes: usize) {
+    pub fn mask(&self, (position, keys): &(usize, Range<usize>), scores: &mut [f32], lanes: usize) {
         for key in keys.start.max(self.members.start / self.group + 1)..keys.end {
             scores[(key - keys.start) * lanes..][..key * self.group - self.members.start].fill(f32::NEG_INFINITY);
+        }
+        let Some(window) = self.heads.window else { return };
+        for (position, scores) in (*position..).zip(scores.chunks_exact_mut(lanes)) {
+            let token = self.segment.rows.start + position + window - self.position;
+            scores[lanes.min(token * self.group - self.members.start)..].fill(f32::NEG_INFINITY);
         }
     }
 }
@@ -177,15 +184,17 @@ impl<T: Element> Tiled for Forward<'_, T> {
         let (mut scratch, mut room) = (Scratch::take(), Scratch::take());
         let (queries, rest) = as_panel_mut::<S, V>(scratch.floats((2 * size + BLOCK) * lanes)).split_at_mut(size);
         let (mixed, scores) = rest.split_at_mut(size);
-        load_lanes(as_floats_mut::<S, V>(queries), lanes, query, tile.places(), heads.scale());
+        load_lanes(as_floats_mut::<S, V>(queries), lanes, query, tile.places(), heads.scale);
         as_floats_mut::<S, V>(mixed).fill(0.0);
 
-        let mut softmax = Softmax { max: [simd.splat_f32s(f32::NEG_INFINITY); V], sum: [simd.splat_f32s(0.0); V] };
+        // Finite, since a window may hide a whole block from some lanes.
+        let mut softmax = Softmax { max: [simd.splat_f32s(f32::MIN); V], sum: [simd.splat_f32s(0.0); V] };
         let pieces = tile.keys(causal);
         let mut upcoming = pieces.iter().skip(1);
-        for block in pieces.chunk_by(|_, (offset, _)| *offset > 0) {
-            let mut filled = 0;
-            for (offset, keys) in block {
+        for block in pieces.chunk_by(|_, (position, _)| position % BLOCK > 0) {
+            let (first, mut filled) = (block[0].0, 0);
+            for piece @ (position, keys) in block {
+                let offset = position - first;
                 filled = offset + keys.len();
                 if !causal {
                     // The cache is far larger than the processor's, and its pages are scattered.
@@ -196,16 +205,16 @@ impl<T: Element> Tiled for Forward<'_, T> {
                     simd,
                     of_head(key, keys).widened(&mut room),
                     queries,
-                    &mut scores[*offset..filled],
+                    &mut scores[offset..filled],
                 );
                 if causal {
-                    tile.mask(keys, as_floats_mut::<S, V>(&mut scores[*offset..filled]), lanes);
+                    tile.mask(piece, as_floats_mut::<S, V>(&mut scores[offset..filled]), lanes);
                 }
             }
             softmax.take_in(simd, &mut scores[..filled], mixed);
-            for (offset, keys) in block {
+            for (position, keys) in block {
                 let values = of_head(value, keys).widened(&mut room);
-                product::<S, V, true>(simd, values.transposed(), &scores[*offset..][..keys.len()], mixed);
+                product::<S, V, true>(simd, values.transposed(), &scores[position - first..][..keys.len()], mixed);
             }
         }
 

@@ -37,12 +37,16 @@ pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segm
     QueryTile::all(segments, heads, lanes).into_par_iter().for_each(|tile| {
         dispatch_tiled(here!(), VECTORS, Queries { saved, tile, d_query });
     });
-    let reach = segments.reach();
+    let (reach, earliest) = (segments.reach(), &segments.earliest(heads)[..]);
     let key_tiles: Vec<Range<usize>> =
         segments.iter().flat_map(|segment| blocks(segment.rows.clone(), lanes)).collect();
     (0..key_tiles.len() * heads.key).into_par_iter().with_max_len(1).for_each(|task| {
         let (keys, key_head) = (key_tiles[task / heads.key].clone(), task % heads.key);
-        dispatch_tiled(here!(), VECTORS, Keys { saved, reach: &reach[keys.clone()], keys, key_head, d_key, d_value });
+        dispatch_tiled(
+            here!(),
+            VECTORS,
+            Keys { saved, reach: &reach[keys.clone()], earliest, keys, key_head, d_key, d_value },
+        );
     });
 
     let [query, key, value] = gradients;
@@ -123,25 +127,25 @@ impl Tiled for Queries<'_> {
         let mut scratch = Scratch::take();
         let [queries, d_outputs, d_queries, log_sum_exp, along_output, weights, d_scores] =
             panels::<S, V, 7>(&mut scratch, [size, size, size, 1, 1, BLOCK, BLOCK]);
-        load_lanes(floats(queries), lanes, query, tile.places(), heads.scale());
+        load_lanes(floats(queries), lanes, query, tile.places(), heads.scale);
         load_lanes(floats(d_outputs), lanes, saved.d_output, tile.places(), 1.0);
         load_lanes(floats(log_sum_exp), lanes, saved.log_sum_exp, tile.places(), 1.0);
         load_lanes(floats(along_output), lanes, saved.along_output, tile.places(), 1.0);
 
-        for (_, keys) in tile.keys(true) {
+        for piece @ (_, keys) in &tile.keys(true) {
             let (weights, d_scores) = (&mut weights[..keys.len()], &mut d_scores[..keys.len()]);
-            product::<S, V, false>(simd, of_head(key, &keys), queries, weights);
-            product::<S, V, false>(simd, of_head(value, &keys), d_outputs, d_scores);
+            product::<S, V, false>(simd, of_head(key, keys), queries, weights);
+            product::<S, V, false>(simd, of_head(value, keys), d_outputs, d_scores);
             for (weights, d_scores) in weights.iter_mut().zip(d_scores.iter_mut()) {
                 subtract(simd, weights, log_sum_exp[0]);
                 subtract(simd, d_scores, along_output[0]);
             }
-            tile.mask(&keys, floats(weights), lanes);
+            tile.mask(piece, floats(weights), lanes);
             through_softmax(floats(weights), floats(d_scores));
-            product::<S, V, true>(simd, of_head(key, &keys).transposed(), d_scores, d_queries);
+            product::<S, V, true>(simd, of_head(key, keys).transposed(), d_scores, d_queries);
         }
         // SAFETY: `check` put every place within the gradient, and each belongs to one tile.
-        unsafe { store_lanes(floats(d_queries), lanes, self.d_query, tile.places(), heads.scale()) };
+        unsafe { store_lanes(floats(d_queries), lanes, self.d_query, tile.places(), heads.scale) };
     }
 }
 
@@ -150,6 +154,8 @@ struct Keys<'a> {
     keys: Range<usize>,
     /// Of each of `keys`. It never rises, since whoever sees a key sees those before it in its segment.
     reach: &'a [usize],
+    /// Of every row.
+    earliest: &'a [usize],
     key_head: usize,
     d_key: Shared,
     d_value: Shared,
@@ -158,17 +164,20 @@ struct Keys<'a> {
 impl Tiled for Keys<'_> {
     #[inline(always)]
     fn run<S: Simd, const V: usize>(self, simd: S) {
-        let Self { saved, keys, reach, key_head, .. } = self;
+        let Self { saved, keys, reach, earliest, key_head, .. } = self;
         let QkvRows { query, key, value, heads } = saved.inputs;
         let (lanes, size, floats) = (V * S::F32_LANES, heads.size, as_floats_mut::<S, V>);
         let places = keys.clone().map(|row| row * heads.key + key_head);
         let mut scratch = Scratch::take();
         let [own_keys, own_values, d_keys, d_values, weights, d_scores] =
             panels::<S, V, 6>(&mut scratch, [size, size, size, size, BLOCK, BLOCK]);
-        load_lanes(floats(own_keys), lanes, key, places.clone(), heads.scale());
+        load_lanes(floats(own_keys), lanes, key, places.clone(), heads.scale);
         load_lanes(floats(own_values), lanes, value, places.clone(), 1.0);
 
         for rows in blocks(keys.start..reach[0], BLOCK) {
+            if earliest[rows.clone()].iter().all(|&first| first >= keys.end) {
+                continue;
+            }
             let (weights, d_scores) = (&mut weights[..rows.len()], &mut d_scores[..rows.len()]);
             for head in key_head * heads.group()..(key_head + 1) * heads.group() {
                 let queries = head_rows(query, heads.query_width(), head, size, &rows);
@@ -183,6 +192,10 @@ impl Tiled for Keys<'_> {
                         let seen = reach.partition_point(|&end| end > row).min(row + 1 - keys.start);
                         floats(&mut weights[index..=index])[seen..].fill(f32::NEG_INFINITY);
                     }
+                    if earliest[row] > keys.start {
+                        floats(&mut weights[index..=index])[..lanes.min(earliest[row] - keys.start)]
+                            .fill(f32::NEG_INFINITY);
+                    }
                 }
                 through_softmax(floats(weights), floats(d_scores));
                 product::<S, V, true>(simd, d_outputs.transposed(), weights, d_values);
@@ -191,7 +204,7 @@ impl Tiled for Keys<'_> {
         }
         // SAFETY: `check` put every place within the gradients, and each belongs to one tile.
         unsafe {
-            store_lanes(floats(d_keys), lanes, self.d_key, places.clone(), heads.scale());
+            store_lanes(floats(d_keys), lanes, self.d_key, places.clone(), heads.scale);
             store_lanes(floats(d_values), lanes, self.d_value, places, 1.0);
         }
     }

@@ -194,7 +194,7 @@ impl<K: OnCpu> Kernels for K {
         self.products().attend_backward(d, input, output, heads, segments)
     }
 
-    fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor> {
+    fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
         self.products().attend_paged(input, heads, pages)
     }
 

@@ -80,12 +80,13 @@ impl Products {
         each_in(&attention_backward::backward(&d, &input, &attended, heads, segments)?, self.precision())
     }
 
-    pub fn attend_paged(self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor> {
+    pub fn attend_paged(self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
         if let Self::Paired(unit) = self {
             return bfloat::attention::paged(unit, input, heads, pages);
         }
         let input = Qkv { query: in_type(&input.query, DType::F32)?, ..input.clone() };
-        in_type(&attention::paged(&input, heads, pages)?, self.precision())
+        let Attended { output, log_sum_exp } = attention::paged(&input, heads, pages)?;
+        Ok(Attended { output: in_type(&output, self.precision())?, log_sum_exp })
     }
 }
 

@@ -40,8 +40,7 @@ pub fn backward(
         cuda.indices(&work.reach)?.0,
     ];
     require!(saved[..5].iter().all(|address| address % 16 == 0));
-    let shape: [u64; 2] =
-        bytemuck::cast([tokens as u32, heads.query as u32, heads.key as u32, heads.scale().to_bits()]);
+    let shape: [u64; 2] = bytemuck::cast([tokens as u32, heads.query as u32, heads.key as u32, heads.scale.to_bits()]);
     let [queries, keys] = match heads.size {
         64 => ["query_gradients_64", "key_gradients_64"],
         128 => ["query_gradients_128", "key_gradients_128"],

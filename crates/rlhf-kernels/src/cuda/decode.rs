@@ -89,7 +89,7 @@ fn attend(
     let outputs = address(&uploaded.splits)?;
     let log_sum_exp = outputs + (4 * rows * most * heads.query_width()) as u64;
     let [counts, rest]: [u64; 2] =
-        bytemuck::cast([most as u32, heads.query as u32, heads.key as u32, heads.scale().to_bits()]);
+        bytemuck::cast([most as u32, heads.query as u32, heads.key as u32, heads.scale.to_bits()]);
     let splits = [outputs, log_sum_exp, counts, rest];
     let kernel = match heads.size {
         64 => "attend_split_64",

@@ -95,7 +95,7 @@ pub fn attend(cuda: &Cuda, input: &Qkv, heads: Heads, segments: &Segments) -> Re
             0, 0, 0, 0, 0,
             query_width, key_width, key_width, query_width,
             size, size, size, size,
-            segments.len() as u32, heads.query as u32, heads.key as u32, size, size, heads.scale(),
+            segments.len() as u32, heads.query as u32, heads.key as u32, size, size, heads.scale,
             longest_query, longest_key, longest_query.next_multiple_of(128), longest_key.next_multiple_of(128),
             tokens as u32,
             1, 1, 1,

@@ -187,7 +187,7 @@ impl Kernels for Cuda {
         self.reference.attend_backward(d, input, output, heads, segments)
     }
 
-    fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor> {
+    fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
         self.reference.attend_paged(input, heads, pages)
     }
 

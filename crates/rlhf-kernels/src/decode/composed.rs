@@ -52,7 +52,7 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
             let [key, value] = batch.cache[*layer].clone();
             let pages =
                 Pages { size: PAGE, sequences: rows.iter().map(|row| (&row.pages[..], row.position + 1)).collect() };
-            set(out, &kernels.attend_paged(&Qkv { query: own(query)?, key, value }, batch.heads, &pages)?)
+            set(out, &kernels.attend_paged(&Qkv { query: own(query)?, key, value }, batch.heads, &pages)?.output)
         }
         Op::Activate { activation, out, x, up } => {
             set(out, &kernels.activate(*activation, &own(x)?, up.as_ref().map(own).transpose()?.as_ref())?)

@@ -9,6 +9,8 @@ use std::sync::OnceLock;
 
 use candle_core::{Device, Result, Tensor};
 
+use crate::Heads;
+
 pub(crate) fn cached<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
     match cell.get() {
         Some(made) => Ok(made),
@@ -66,6 +68,11 @@ pub struct Segment {
 }
 
 impl Segment {
+    /// The position of its first token.
+    pub(crate) fn position(&self) -> usize {
+        self.context.iter().map(Range::len).sum()
+    }
+
     /// The rows that its last token attends to.
     pub(crate) fn visible(&self) -> impl Iterator<Item = &Range<usize>> {
         self.context.iter().chain([&self.rows])
@@ -78,8 +85,9 @@ impl Segment {
 pub struct Segments {
     list: Vec<Segment>,
     #[cfg(feature = "cuda")]
-    pub(crate) tiles: OnceLock<tiles::Tiles>,
-    #[cfg(feature = "flash-attn")]
+    /// Without a window, and with one.
+    pub(crate) tiles: [OnceLock<tiles::Tiles>; 2],
+    #[cfg(feature = "cuda")]
     pub(crate) unshared: OnceLock<Unshared>,
 }
 
@@ -93,12 +101,20 @@ impl Segments {
         reach
     }
 
-    /// The count of pairs of a query and a key that it sees.
-    pub fn pairs(&self) -> usize {
-        let pairs = |Segment { rows, context }: &Segment| {
-            rows.len() * context.iter().map(Range::len).sum::<usize>() + rows.len() * (rows.len() + 1) / 2
+    /// For each row, the first row within its window. Query `i` sees key `j` if `earliest[i] <= j <= i < reach[j]`.
+    pub(crate) fn earliest(&self, heads: Heads) -> Vec<usize> {
+        let Some(window) = heads.window else { return vec![0; self.last().map_or(0, |last| last.rows.end)] };
+        let of_segment = |segment: &Segment| {
+            let firsts = std::iter::repeat_n(0, window - 1).chain(segment.visible().cloned().flatten());
+            firsts.skip(segment.position()).take(segment.rows.len()).collect::<Vec<_>>()
         };
-        self.iter().map(pairs).sum()
+        self.iter().flat_map(of_segment).collect()
+    }
+
+    /// The count of pairs of a query and a key that it sees.
+    pub fn pairs(&self, heads: Heads) -> usize {
+        let keys = self.iter().flat_map(|segment| segment.position() + 1..=segment.position() + segment.rows.len());
+        keys.map(|keys| keys - heads.first_seen(keys)).sum()
     }
 }
 
@@ -118,21 +134,26 @@ impl Deref for Segments {
     }
 }
 
-/// A pack as flash-attn takes it: each segment is a sequence with keys of its own, its context's and then its rows'.
+/// A pack as the GPU's forward pass takes it: each segment is a sequence with keys of its own, its context's and then its rows'.
 /// With fewer queries than keys, the causal mask lines up their ends.
-#[cfg(feature = "flash-attn")]
+#[cfg(feature = "cuda")]
 pub(crate) struct Unshared {
     pub query_ends: Indices,
     pub key_ends: Indices,
     /// The pack's row for each key, if any is shared.
     pub key_rows: Option<Indices>,
+    /// `[tiles, 2]`: a segment, and the first row of a tile of its queries.
+    pub tiles: Indices,
 }
 
-#[cfg(feature = "flash-attn")]
+#[cfg(feature = "cuda")]
 impl Unshared {
     pub fn new(segments: &Segments) -> Self {
         let shares = segments.iter().any(|segment| !segment.context.is_empty());
+        let tiles_of =
+            |(at, segment): (usize, &Segment)| segment.rows.clone().step_by(tiles::TILE).map(move |row| [at, row]);
         Self {
+            tiles: segments.iter().enumerate().flat_map(tiles_of).flatten().collect(),
             query_ends: running_totals(segments.iter().map(|segment| segment.rows.len())),
             key_ends: running_totals(segments.iter().map(|segment| segment.visible().map(|rows| rows.len()).sum())),
             key_rows: shares

@@ -1,9 +1,9 @@
 //! Which tiles of keys and queries meet in the GPU's backward pass of attention.
 
 use super::{Indices, Segments, running_totals};
-use crate::BACKWARD_SCRATCH_ROWS;
+use crate::{BACKWARD_SCRATCH_ROWS, Heads};
 
-/// As in `attention_backward.cuh`.
+/// As in `attention_tiles.cuh`.
 pub const TILE: usize = 64;
 const STEP: usize = 32;
 
@@ -12,8 +12,10 @@ const SHORTEST_JOB: usize = 16 * STEP;
 
 /// The work for one pack.
 pub struct Tiles {
-    /// `[tokens]`
+    pub window: Option<usize>,
+    /// Each `[tokens]`.
     pub reach: Indices,
+    pub earliest: Indices,
     /// Each tile of queries sees the steps of keys that start at `firsts[starts[tile]..starts[tile + 1]]`.
     pub starts: Indices,
     pub firsts: Indices,
@@ -24,13 +26,23 @@ pub struct Tiles {
 }
 
 impl Tiles {
-    pub fn new(segments: &Segments) -> Self {
-        let reach = segments.reach();
-        let furthest =
-            |rows: usize| reach.chunks(rows).map(|reach| reach.iter().copied().max().unwrap_or(0)).enumerate();
-        let mut seen = vec![Vec::new(); reach.len().div_ceil(TILE)];
+    pub fn new(segments: &Segments, heads: Heads) -> Self {
+        let (reach, earliest) = (segments.reach(), segments.earliest(heads));
+        let least =
+            |rows: usize| Vec::from_iter(earliest.chunks(rows).map(|rows| rows.iter().copied().min().unwrap_or(0)));
+        let (of_steps, of_tiles) = (&least(STEP), least(TILE));
+        // For each run of so many keys, the end of the queries that see any of them.
+        let furthest = |rows: usize| {
+            reach.chunks(rows).enumerate().map(move |(at, reach)| {
+                let end = reach.iter().copied().max().unwrap_or(0);
+                let last = of_steps[..end.div_ceil(STEP)].iter().rposition(|&first| first < (at + 1) * rows);
+                (at, end.min(last.map_or(0, |last| (last + 1) * STEP)))
+            })
+        };
+        let mut seen = vec![Vec::new(); of_tiles.len()];
         for (step, end) in furthest(STEP) {
-            seen[step * STEP / TILE..end.div_ceil(TILE)].iter_mut().for_each(|firsts| firsts.push(step * STEP));
+            let tiles = (step * STEP / TILE..end.div_ceil(TILE)).filter(|&tile| of_tiles[tile] < (step + 1) * STEP);
+            tiles.for_each(|tile| seen[tile].push(step * STEP));
         }
         // Each job has a tile of scratch. They grow with the work, so that there are few for each tile at any length.
         let work: usize = furthest(TILE).map(|(tile, end)| end - tile * TILE).sum();
@@ -45,6 +57,8 @@ impl Tiles {
             job_tiles: jobs.iter().map(|job| job[0]).collect(),
             jobs: jobs.into_iter().flatten().collect(),
             reach: reach.into_iter().collect(),
+            earliest: earliest.into_iter().collect(),
+            window: heads.window,
         }
     }
 }

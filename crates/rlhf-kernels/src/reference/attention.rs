@@ -40,8 +40,8 @@ impl Run {
         };
         let (key, value) = (visible(&input.key)?, visible(&input.value)?);
         let keys = key.dim(1)? as u32;
-        let mask = hide_from(&Tensor::arange(keys - run.rows.len() as u32 + 1, keys + 1, key.device())?, keys)?;
-        let scores = (query.matmul(&key.t()?)? * f64::from(heads.scale()))?.broadcast_add(&mask)?;
+        let mask = mask(&Tensor::arange(keys - run.rows.len() as u32 + 1, keys + 1, key.device())?, keys, heads)?;
+        let scores = (query.matmul(&key.t()?)? * f64::from(heads.scale))?.broadcast_add(&mask)?;
         let (log_weights, log_sum_exp) = log_softmax(&scores)?;
         Ok(Self { query, key, value, weights: log_weights.exp()?, log_sum_exp })
     }
@@ -68,7 +68,7 @@ pub fn backward(d: &Tensor, input: &Qkv, heads: Heads, segments: &[Segment]) -> 
         let d = by_head(d.narrow(0, run.rows.start, run.rows.len())?, heads)?;
         let d_weights = d.matmul(&value.t()?)?;
         let mean = (&d_weights * &weights)?.sum_keepdim(2)?;
-        let d_scores = ((d_weights.broadcast_sub(&mean)? * &weights)? * f64::from(heads.scale()))?;
+        let d_scores = ((d_weights.broadcast_sub(&mean)? * &weights)? * f64::from(heads.scale))?;
         d_queries.push(by_token(&d_scores.matmul(&key)?, heads.query)?);
         add_at(&d_key, run.visible(), &by_token(&d_scores.t()?.matmul(&query)?, heads.key)?)?;
         add_at(&d_value, run.visible(), &by_token(&weights.t()?.matmul(&d)?, heads.key)?)?;
@@ -77,7 +77,7 @@ pub fn backward(d: &Tensor, input: &Qkv, heads: Heads, segments: &[Segment]) -> 
     Ok(Qkv { query: query?, key: key?, value: value? })
 }
 
-pub fn paged(input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor> {
+pub fn paged(input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
     let device = input.query.device();
     let attend = |first: usize| {
         let sequences = first..pages.sequences().min(first + MOST_SEQUENCES);
@@ -93,17 +93,28 @@ pub fn paged(input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor> {
                 .contiguous()
         };
         let query = wide(&input.query.narrow(0, first, count)?)?.reshape((count, heads.key, (), heads.size))?;
-        let mask = hide_from(&Tensor::new(lengths, device)?, longest)?.reshape((count, 1, 1, ()))?;
-        let scores = (query.matmul(&cached(&input.key)?.t()?)? * f64::from(heads.scale()))?.broadcast_add(&mask)?;
-        log_softmax(&scores)?.0.exp()?.matmul(&cached(&input.value)?)?.reshape((count, ()))
+        let mask = mask(&Tensor::new(lengths, device)?, longest, heads)?.reshape((count, 1, 1, ()))?;
+        let scores = (query.matmul(&cached(&input.key)?.t()?)? * f64::from(heads.scale))?.broadcast_add(&mask)?;
+        let (log_weights, log_sum_exp) = log_softmax(&scores)?;
+        Ok((
+            log_weights.exp()?.matmul(&cached(&input.value)?)?.reshape((count, ()))?,
+            log_sum_exp.reshape((count, ()))?,
+        ))
     };
-    let outputs = (0..pages.sequences()).step_by(MOST_SEQUENCES).map(attend).collect::<Result<Vec<_>>>()?;
-    Tensor::cat(&outputs, 0)?.to_dtype(input.query.dtype())
+    let (outputs, sums): (Vec<_>, Vec<_>) =
+        (0..pages.sequences()).step_by(MOST_SEQUENCES).map(attend).collect::<Result<_>>()?;
+    Ok(Attended {
+        output: Tensor::cat(&outputs, 0)?.to_dtype(input.query.dtype())?,
+        log_sum_exp: Tensor::cat(&sums, 0)?,
+    })
 }
 
-/// `[queries, keys]`: 0 for the keys before each query's end, and -∞ from there on.
-fn hide_from(ends: &Tensor, keys: u32) -> Result<Tensor> {
-    wide(&Tensor::arange(0, keys, ends.device())?.unsqueeze(0)?.broadcast_lt(&ends.unsqueeze(1)?)?)?.log()
+/// `[queries, keys]`: 0 for the keys in the window before each query's end, and -∞ for the others.
+fn mask(ends: &Tensor, keys: u32, heads: Heads) -> Result<Tensor> {
+    let before = |start: u32| {
+        Tensor::arange(start, start + keys, ends.device())?.unsqueeze(0)?.broadcast_lt(&ends.unsqueeze(1)?)
+    };
+    (wide(&before(0)?)? - wide(&before(heads.window.map_or(keys, |window| window as u32))?)?)?.log()
 }
 
 /// Adds the rows of `x` to these rows of `sums`.

@@ -142,7 +142,7 @@ impl Kernels for Reference {
         attention::backward(d, input, heads, segments)
     }
 
-    fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor> {
+    fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
         attention::paged(input, heads, pages)
     }
 

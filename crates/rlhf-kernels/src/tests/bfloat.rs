@@ -68,7 +68,7 @@ fn a_row_of_a_product_does_not_depend_on_the_other_rows() {
 /// The sequence is longer than two spans of keys.
 #[test]
 fn a_token_attends_alike_in_any_segment_and_from_the_cache() {
-    let (rng, heads, tokens) = (&mut StdRng::seed_from_u64(1), Heads { query: 6, key: 2, size: 40 }, 600);
+    let (rng, heads, tokens) = (&mut StdRng::seed_from_u64(1), Heads::new(6, 2, 40), 600);
     let [query, key, value] = heads.widths().map(|width| (rounded(rng, &[tokens, width]) * 3.0).unwrap());
     let input = Qkv { query, key, value };
     let cut = |ends: &[usize]| -> Segments {
@@ -76,18 +76,19 @@ fn a_token_attends_alike_in_any_segment_and_from_the_cache() {
     };
     let pages: Vec<u32> = (0..tokens.div_ceil(PAGE) as u32).collect();
     let pages = Pages { size: PAGE, sequences: (1..=tokens).map(|seen| (&pages[..], seen)).collect() };
-    for kernels in CpuBf16::all() {
+    let windows = [None, Some(1), Some(37), Some(300)].map(|window| Heads { window, ..heads });
+    for (kernels, heads) in CpuBf16::all().into_iter().flat_map(|kernels| windows.map(|heads| (kernels, heads))) {
         let [whole, parts] = [cut(&[0, tokens]), cut(&[0, 1, 45, 255, 257, 530, tokens])]
             .map(|segments| widened(&kernels.attend(&input, heads, &segments).unwrap().output));
         assert!(whole == parts, "{kernels:?}");
-        assert!(whole == widened(&kernels.attend_paged(&input, heads, &pages).unwrap()), "{kernels:?}");
+        assert!(whole == widened(&kernels.attend_paged(&input, heads, &pages).unwrap().output), "{kernels:?}");
     }
 }
 
 /// Working space is used again without being cleared.
 #[test]
 fn a_nan_is_neither_hidden_nor_left_behind() {
-    let (rng, heads) = (&mut StdRng::seed_from_u64(1), Heads { query: 2, key: 1, size: 24 });
+    let (rng, heads) = (&mut StdRng::seed_from_u64(1), Heads::new(2, 1, 24));
     let mut inputs =
         |tokens: usize, scale: f64| [48, 48, 24, 24].map(|width| (rounded(rng, &[tokens, width]) * scale).unwrap());
     let (clean, spoilt) = (inputs(41, 1.0), inputs(300, f64::NAN));

@@ -57,7 +57,7 @@ fn a_wrong_kernel_is_named_and_replaced() {
 
 #[test]
 fn the_reference_attends_alike_when_it_cuts_a_long_segment() {
-    let (rng, heads) = (&mut StdRng::seed_from_u64(1), Heads { query: 2, key: 1, size: 4 });
+    let (rng, heads) = (&mut StdRng::seed_from_u64(1), Heads::new(2, 1, 4));
     let segments = [Segment { rows: 0..9, context: vec![] }, Segment { rows: 9..1100, context: vec![0..3, 3..5] }];
     let [d, query, key, value] = [8, 8, 4, 4].map(|width| random(rng, &[1100, width]));
     let (input, segments) = (Qkv { query, key, value }, segments.into_iter().collect());
@@ -79,7 +79,10 @@ fn the_backward_scratch_is_linear_and_its_jobs_cover_every_pair_once() {
             |at: usize| Segment { rows: prefix + at * each..prefix + (at + 1) * each, context: vec![0..prefix; 1] };
         let segments: Segments =
             [Segment { rows: 0..prefix, context: vec![] }].into_iter().chain((0..responses).map(response)).collect();
-        let Tiles { reach, jobs, job_tiles, starts, firsts } = Tiles::new(&segments);
+        let heads = Heads::new(1, 1, 64);
+        let Tiles { reach, jobs, job_tiles, starts, firsts, .. } = Tiles::new(&segments, heads);
+        let narrow = Tiles::new(&segments, Heads { window: Some(128), ..heads });
+        assert!(narrow.window == Some(128) && narrow.firsts.len() <= 10 * narrow.earliest.len().div_ceil(TILE));
         assert!(job_tiles.len() <= BACKWARD_SCRATCH_ROWS * reach.len().div_ceil(TILE), "{} jobs", job_tiles.len());
         assert_eq!(starts[starts.len() - 1] as usize, firsts.len());
         for (tile, jobs) in jobs.as_chunks::<3>().0.chunk_by(|a, b| a[0] == b[0]).enumerate() {

@@ -16,7 +16,7 @@ fn read(given: Fields) -> Result<Config> {
     fields.require("scale_attn_by_inverse_layer_idx", false)?;
     fields.require("scale_attn_weights", true)?;
     let (hidden, query) = (fields.required_size("n_embd")?, fields.required_size("n_head")?);
-    let heads = Heads { query, key: query, size: hidden / query };
+    let heads = Heads::new(query, query, hidden / query);
     ensure!(heads.size > 0, "the head size {} must be even", heads.size);
     Ok(Config {
         family: &FAMILY,

@@ -25,7 +25,7 @@ pub fn read_shared(
 ) -> Result<Config> {
     let (hidden, query) = (fields.required_size("hidden_size")?, fields.required_size("num_attention_heads")?);
     let size = fields.size("head_dim")?.or(head_size).unwrap_or(hidden / query);
-    let heads = Heads { query, key: fields.size("num_key_value_heads")?.unwrap_or(query), size };
+    let heads = Heads::new(query, fields.size("num_key_value_heads")?.unwrap_or(query), size);
     ensure!(query.is_multiple_of(heads.key), "`num_key_value_heads` does not divide `num_attention_heads`");
     ensure!(size > 0 && size.is_multiple_of(2), "the head size {size} must be even");
     let context = fields.size("max_position_embeddings")?.unwrap_or(context);

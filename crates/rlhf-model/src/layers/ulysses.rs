@@ -39,7 +39,7 @@ impl Ulysses {
         };
         let of_queries: Vec<Vec<usize>> = (0..ranks).map(|rank| queries(rank).collect()).collect();
         let of_keys: Vec<Vec<usize>> = (0..ranks).map(|rank| keys(queries(rank))).collect();
-        let heads = Heads { query: of_queries[group.rank()].len(), key: of_keys[group.rank()].len(), size: all.size };
+        let heads = Heads { query: of_queries[group.rank()].len(), key: of_keys[group.rank()].len(), ..all };
         let queries = AllToAll::new(group, &of_queries, [all.query, all.size], tokens);
         Self { segments, heads, queries, keys: AllToAll::new(group, &of_keys, [all.key, all.size], tokens) }
     }
@@ -64,7 +64,7 @@ impl Ulysses {
     }
 
     fn count_products(&self, rt: Runtime, products: usize) {
-        rt.flops.add_attention((products * 2 * self.segments.pairs() * self.heads.query_width()) as u64);
+        rt.flops.add_attention((products * 2 * self.segments.pairs(self.heads) * self.heads.query_width()) as u64);
     }
 }
 

@@ -6,7 +6,7 @@
 use std::f32::consts::{LN_2, LOG2_E};
 use std::ops::Range;
 
-use candle_core::{Result, Tensor};
+use candle_core::Result;
 use half::bf16;
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
@@ -14,7 +14,7 @@ use rayon::prelude::*;
 use super::block::{Block, HALF, Line, SIDE, Sums, by_rows, by_terms, write_part};
 use super::unit::{Multiplier, Unit};
 use super::upcoming::Upcoming;
-use super::weights::{exp2, hide_outside, round_into, vectors, vectors_mut};
+use super::weights::{exp2, hide_outside, round_into, vectors, vectors_mut, whole_chunks};
 use crate::cpu::attention::{blocks, segments_of};
 use crate::cpu::dispatch::{dispatch, here};
 use crate::cpu::memory::{Output, Scratch, Shared, read};
@@ -33,8 +33,8 @@ pub fn packed(unit: Unit, input: &Qkv, heads: Heads, segments: &[Segment]) -> Re
     forward(unit, input, heads, segments, true)
 }
 
-pub fn paged(unit: Unit, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Tensor> {
-    Ok(forward(unit, input, heads, &segments_of(pages), false)?.output)
+pub fn paged(unit: Unit, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
+    forward(unit, input, heads, &segments_of(pages), false)
 }
 
 /// A `[tokens, heads × size]` buffer, whose *places* count heads.
@@ -131,13 +131,32 @@ pub unsafe fn store_head(unit: Unit, out: Shared<bf16>, place: usize, size: usiz
 /// A task's queries, all of one segment and one key head, and the keys that they see.
 pub struct Queries {
     pub places: Vec<usize>,
-    /// By position.
-    pub key_places: Vec<usize>,
-    /// For each query, the count of keys that it sees. It never falls.
-    pub seen: Vec<usize>,
+    /// By position, from `first` on, which is a multiple of [`SIDE`].
+    key_places: Vec<usize>,
+    first: usize,
+    /// For each query, the positions that it sees. Neither end ever falls.
+    pub seen: Vec<Range<usize>>,
+}
+
+/// Of the positions `seen`, the columns in a span that starts at `before`.
+#[inline(always)]
+pub fn columns_of(seen: &Range<usize>, before: usize) -> Range<usize> {
+    seen.start.saturating_sub(before)..seen.end.saturating_sub(before).min(SPAN - before % SPAN)
+}
+
+/// Those that any of a strip's queries sees, from the start of a chunk.
+#[inline(always)]
+pub fn columns_of_any(seen: &[Range<usize>], before: usize) -> Range<usize> {
+    columns_of(&(seen[0].start / SIDE * SIDE..seen[seen.len() - 1].end), before)
 }
 
 impl Queries {
+    /// Runs of keys that end at multiples of [`SPAN`], each with its position.
+    pub fn spans(&self) -> impl Iterator<Item = (usize, &[usize])> {
+        let (head, rest) = self.key_places.split_at(self.key_places.len().min(SPAN - self.first % SPAN));
+        [(self.first, head)].into_iter().chain((self.first + head.len()..).step_by(SPAN).zip(rest.chunks(SPAN)))
+    }
+
     /// Runs `task` for all of them. With `causal`, a segment's own rows are among its keys.
     pub fn for_each(segments: &[Segment], heads: Heads, causal: bool, task: impl Fn(Self) + Sync) {
         let (group, mut all) = (heads.group(), Vec::new());
@@ -151,15 +170,21 @@ impl Queries {
         }
         all.into_par_iter().for_each(|(segment, key_head, members)| {
             let own = if causal { segment.rows.start..members.end.div_ceil(group) } else { 0..0 };
-            let context: usize = segment.context.iter().map(Range::len).sum();
-            let mut key_places = Vec::with_capacity(context + own.len());
+            let context = segment.position();
+            let seen = |token: usize| {
+                let keys = context + if causal { token + 1 - segment.rows.start } else { 0 };
+                heads.first_seen(keys)..keys
+            };
+            let first = seen(members.start / group).start / SIDE * SIDE;
+            let (mut key_places, mut position) = (Vec::with_capacity(context + own.len() - first), 0);
             for rows in segment.context.iter().cloned().chain([own]) {
-                key_places.extend(rows.map(|row| row * heads.key + key_head));
+                let skipped = first.saturating_sub(position);
+                position += rows.len();
+                key_places.extend((rows.start + skipped..rows.end).map(|row| row * heads.key + key_head));
             }
-            let seen = |token: usize| context + if causal { token + 1 - segment.rows.start } else { 0 };
             let (seen, places) =
                 tokens_and_places(members, heads, key_head).map(|(token, at)| (seen(token), at)).unzip();
-            task(Self { places, key_places, seen });
+            task(Self { places, key_places, first, seen });
         });
     }
 }
@@ -202,38 +227,37 @@ impl WithSimd for Forward<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { unit, inputs: [query, key, value], heads, queries: Queries { places, key_places, seen }, .. } = self;
-        let (multiplier, width, scale) = (unit.start(), heads.size.next_multiple_of(SIDE), heads.scale() * LOG2_E);
+        let Self { unit, inputs: [query, key, value], heads, queries: Queries { ref places, ref seen, .. }, .. } = self;
+        let (multiplier, width, scale) = (unit.start(), heads.size.next_multiple_of(SIDE), heads.scale * LOG2_E);
         let [mut query_room, mut key_room, mut value_room, mut weight_room, mut room] =
             [(); 5].map(|()| Scratch::take());
-        let (queries, weights) = (query.left(&places, &mut query_room), weight_room.blocks(SIDE, SPAN));
+        let (queries, weights) = (query.left(places, &mut query_room), weight_room.blocks(SIDE, SPAN));
         let room = room.floats(SIDE * STRIDE + places.len().next_multiple_of(SIDE) * width);
         let (scores, mixed) = room.split_at_mut(SIDE * STRIDE);
         mixed[..places.len() * width].fill(0.0);
         let mut softmaxes = vec![Softmax { max: f32::NEG_INFINITY, sum: 0.0 }; places.len()];
 
-        for (before, span) in (0..).step_by(SPAN).zip(key_places.chunks(SPAN)) {
+        for (before, span) in self.queries.spans() {
             key.fetch(span);
             value.fetch(span);
             let (keys, values) = (key.right(unit, span, &mut key_room), value.terms(span, &mut value_room));
             let strips = queries.chunks(width / SIDE).zip(mixed.chunks_mut(SIDE * width));
             for ((strip, mixed), (seen, softmaxes)) in strips.zip(seen.chunks(SIDE).zip(softmaxes.chunks_mut(SIDE))) {
-                let visible = |row: usize| seen[row].saturating_sub(before).min(SPAN);
-                let (rows, most) = (seen.len(), visible(seen.len() - 1));
-                if most == 0 {
+                let (rows, columns) = (seen.len(), columns_of_any(seen, before));
+                if columns.is_empty() {
                     continue;
                 }
-                multiplier.score(strip, rows, keys, 0..most, scores);
-                let weights = &mut weights[..most.div_ceil(SIDE)];
+                multiplier.score(strip, rows, keys, columns.clone(), scores);
+                let weights = &mut weights[..columns.end.div_ceil(SIDE)];
                 // In two rounds, so that no row waits for its own largest score.
                 for (row, (softmax, mixed)) in softmaxes.iter_mut().zip(mixed.chunks_exact_mut(width)).enumerate() {
                     let scores = &mut scores[row * STRIDE..][..SPAN];
-                    let present = hide_outside(scores, 0..visible(row));
+                    let present = hide_outside(scores, columns_of(&seen[row], before));
                     softmax.raise(simd, &scores[present], scale, mixed);
                 }
                 for (row, softmax) in softmaxes.iter_mut().enumerate() {
                     let (scores, present) =
-                        (&mut scores[row * STRIDE..][..SPAN], 0..visible(row).next_multiple_of(SIDE));
+                        (&mut scores[row * STRIDE..][..SPAN], whole_chunks(&columns_of(&seen[row], before)));
                     softmax.weigh(simd, &mut scores[present.clone()], scale);
                     round_into(unit, weights, row, scores, &present);
                 }

@@ -11,7 +11,7 @@ use half::bf16;
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
-use super::attention::{ByHead, Queries, SPAN, STRIDE, store_head, tokens_and_places};
+use super::attention::{ByHead, Queries, SPAN, STRIDE, columns_of, columns_of_any, store_head, tokens_and_places};
 use super::block::SIDE;
 use super::unit::Unit;
 use super::weights::{exp2, hide_outside, round_into, vectors, vectors_mut};
@@ -42,11 +42,11 @@ pub fn backward(
 
     let mut gradients = [&input.query, &input.key, &input.value].map(|like| Output::new(like.shape()));
     let [d_query, d_key, d_value] = gradients.each_mut().map(Output::shared);
-    let reach = segments.reach();
+    let (reach, earliest) = (segments.reach(), &segments.earliest(heads)[..]);
     let runs: Vec<Range<usize>> = segments.iter().flat_map(|segment| blocks(segment.rows.clone(), KEYS)).collect();
     let of_keys = |task: usize| {
         let (keys, key_head) = (runs[task / heads.key].clone(), task % heads.key);
-        dispatch(here!(), OfKeys { saved, reach: &reach[keys.clone()], keys, key_head, d_key, d_value });
+        dispatch(here!(), OfKeys { saved, reach: &reach[keys.clone()], earliest, keys, key_head, d_key, d_value });
     };
     rayon::join(
         || (0..runs.len() * heads.key).into_par_iter().with_max_len(1).for_each(of_keys),
@@ -98,39 +98,38 @@ impl WithSimd for OfQueries<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { saved, queries: Queries { places, key_places, seen }, .. } = self;
+        let Self { saved, queries: Queries { ref places, ref seen, .. }, .. } = self;
         let Saved { unit, heads, inputs: [query, key, value, d_output], .. } = saved;
         let (multiplier, width) = (unit.start(), heads.size.next_multiple_of(SIDE));
         let [a, b, c, d, e, f, g] = &mut [(); 7].map(|()| Scratch::take());
-        let (queries, d_outputs, rounded) = (query.left(&places, a), d_output.left(&places, b), c.blocks(SIDE, SPAN));
+        let (queries, d_outputs, rounded) = (query.left(places, a), d_output.left(places, b), c.blocks(SIDE, SPAN));
         let room = d.floats(2 * SIDE * STRIDE + places.len().next_multiple_of(SIDE) * width);
         let (scores, rest) = room.split_at_mut(SIDE * STRIDE);
         let (d_scores, d_queries) = rest.split_at_mut(SIDE * STRIDE);
         d_queries.fill(0.0);
 
-        for (before, span) in (0..).step_by(SPAN).zip(key_places.chunks(SPAN)) {
+        for (before, span) in self.queries.spans() {
             let (keys, values, key_terms) = (key.right(unit, span, e), value.right(unit, span, f), key.terms(span, g));
             for (strip, (seen, d_queries)) in seen.chunks(SIDE).zip(d_queries.chunks_mut(SIDE * width)).enumerate() {
-                let visible = |row: usize| seen[row].saturating_sub(before).min(SPAN);
-                let (rows, most) = (seen.len(), visible(seen.len() - 1));
-                if most == 0 {
+                let (rows, columns) = (seen.len(), columns_of_any(seen, before));
+                if columns.is_empty() {
                     continue;
                 }
                 let own = strip * width / SIDE..(strip + 1) * width / SIDE;
-                multiplier.score(&queries[own.clone()], rows, keys, 0..most, scores);
-                multiplier.score(&d_outputs[own], rows, values, 0..most, d_scores);
-                let rounded = &mut rounded[..most.div_ceil(SIDE)];
+                multiplier.score(&queries[own.clone()], rows, keys, columns.clone(), scores);
+                multiplier.score(&d_outputs[own], rows, values, columns.clone(), d_scores);
+                let rounded = &mut rounded[..columns.end.div_ceil(SIDE)];
                 for (row, &place) in places[strip * SIDE..][..rows].iter().enumerate() {
                     let (scores, d_scores) =
                         (&mut scores[row * STRIDE..][..SPAN], &mut d_scores[row * STRIDE..][..SPAN]);
-                    let present = hide(scores, d_scores, 0..visible(row), most);
+                    let present = hide(scores, d_scores, columns_of(&seen[row], before), columns.end);
                     let terms = [
-                        simd.splat_f32s(heads.scale() * LOG2_E),
+                        simd.splat_f32s(heads.scale * LOG2_E),
                         simd.splat_f32s(-saved.log_sum_exp[place] * LOG2_E),
                         simd.splat_f32s(saved.along_output[place]),
                     ];
                     let scores = vectors_mut::<S>(&mut scores[present.clone()]);
-                    for (score, d) in scores.iter_mut().zip(vectors_mut::<S>(d_scores)) {
+                    for (score, d) in scores.iter_mut().zip(vectors_mut::<S>(&mut d_scores[present.clone()])) {
                         through_softmax(simd, score, d, terms);
                     }
                     round_into(unit, rounded, row, d_scores, &present);
@@ -140,7 +139,7 @@ impl WithSimd for OfQueries<'_> {
         }
         for (&place, sums) in places.iter().zip(d_queries.chunks_exact(width)) {
             // SAFETY: `Qkv::tokens` put every place within the gradient, and each belongs to one task.
-            unsafe { store_head(unit, self.d_query, place, heads.size, sums, heads.scale()) };
+            unsafe { store_head(unit, self.d_query, place, heads.size, sums, heads.scale) };
         }
     }
 }
@@ -150,6 +149,8 @@ struct OfKeys<'a> {
     keys: Range<usize>,
     /// Of each of `keys`. It never rises, since whoever sees a key sees those before it in its segment.
     reach: &'a [usize],
+    /// Of every row.
+    earliest: &'a [usize],
     key_head: usize,
     d_key: Shared<bf16>,
     d_value: Shared<bf16>,
@@ -160,7 +161,7 @@ impl WithSimd for OfKeys<'_> {
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { saved, keys, reach, key_head, .. } = self;
+        let Self { saved, keys, reach, earliest, key_head, .. } = self;
         let Saved { unit, heads, inputs: [query, key, value, d_output], .. } = saved;
         let (multiplier, width, group) = (unit.start(), heads.size.next_multiple_of(SIDE), heads.group());
         let places: Vec<usize> = keys.clone().map(|row| row * heads.key + key_head).collect();
@@ -173,9 +174,12 @@ impl WithSimd for OfKeys<'_> {
             [SIDE * STRIDE, SIDE * STRIDE, SPAN, SPAN, sums, sums]
                 .map(|count| room.split_off_mut(..count).unwrap_or_default());
         [&mut *shifts, along, d_keys, d_values].into_iter().for_each(|floats| floats.fill(0.0));
-        let (scale, mut span) = (simd.splat_f32s(heads.scale() * LOG2_E), Vec::with_capacity(SPAN));
+        let (scale, mut span) = (simd.splat_f32s(heads.scale * LOG2_E), Vec::with_capacity(SPAN));
 
         for members in blocks(keys.start * group..reach[0] * group, SPAN) {
+            if earliest[members.start / group..members.end.div_ceil(group)].iter().all(|&first| first >= keys.end) {
+                continue;
+            }
             span.clear();
             span.extend(tokens_and_places(members.clone(), heads, key_head).map(|(_, place)| place));
             for (column, &place) in span.iter().enumerate() {
@@ -199,6 +203,14 @@ impl WithSimd for OfKeys<'_> {
                     let (scores, d_scores) =
                         (&mut scores[row * STRIDE..][..SPAN], &mut d_scores[row * STRIDE..][..SPAN]);
                     let present = hide(scores, d_scores, visible(row), widest.end);
+                    if heads.window.is_some() {
+                        let (key, visible) = (keys.start + strip * SIDE + row, visible(row));
+                        let tokens =
+                            (members.start + visible.start) / group..(members.start + visible.end).div_ceil(group);
+                        for token in tokens.filter(|&token| earliest[token] > key) {
+                            scores[column(token)..column(token + 1)].fill(f32::NEG_INFINITY);
+                        }
+                    }
                     let [of_scores, of_d] =
                         [&mut scores[present.clone()], &mut d_scores[present.clone()]].map(vectors_mut::<S>);
                     let of_queries =
@@ -217,7 +229,7 @@ impl WithSimd for OfKeys<'_> {
         for (&place, (d_key, d_value)) in places.iter().zip(d_keys.chunks(width).zip(d_values.chunks(width))) {
             // SAFETY: `Qkv::tokens` put every place within the gradients, and each belongs to one task.
             unsafe {
-                store_head(unit, self.d_key, place, heads.size, d_key, heads.scale());
+                store_head(unit, self.d_key, place, heads.size, d_key, heads.scale);
                 store_head(unit, self.d_value, place, heads.size, d_value, 1.0);
             }
         }

@@ -7,6 +7,12 @@ use pulp::Simd;
 use super::block::{Block, HALF, SIDE};
 use super::unit::Unit;
 
+/// The scores of the chunks that `visible` touches.
+#[inline(always)]
+pub fn whole_chunks(visible: &Range<usize>) -> Range<usize> {
+    if visible.is_empty() { 0..0 } else { visible.start / SIDE * SIDE..visible.end.next_multiple_of(SIDE) }
+}
+
 /// Sets the scores outside `visible` to -∞ in the chunks that it touches, and gives the range of those chunks' scores.
 #[inline(always)]
 pub fn hide_outside(scores: &mut [f32], visible: Range<usize>) -> Range<usize> {
@@ -26,7 +32,7 @@ pub fn hide_outside(scores: &mut [f32], visible: Range<usize>) -> Range<usize> {
             *score = if lane < end { *score } else { f32::NEG_INFINITY };
         }
     }
-    first * SIDE..(last + 1) * SIDE
+    whole_chunks(&visible)
 }
 
 #[inline(always)]
