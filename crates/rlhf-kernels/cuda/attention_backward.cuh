@@ -4,13 +4,12 @@
 // dQ = dS K, and another dK = dSᵀ Q and dV = Pᵀ dO. Each computes P again; in return no two blocks add to the same
 // place, so the result repeats.
 //
-// Query i sees key j if j <= i < reach[j], which covers sequences and shared prefixes alike. So tiles simply divide the
-// packed rows. In both kernels a block owns TILE rows, and streams those of the other kind.
+// Query i sees key j if earliest[i] <= j <= i < reach[j], which covers sequences, shared prefixes and windows alike. So
+// tiles simply divide the packed rows. In both kernels a block owns TILE rows, and streams those of the other kind. Where
+// the registers cannot hold a whole head's sums, each PART of its columns has a block.
 #pragma once
 
 #include "attention_tiles.cuh"
-
-constexpr uint32_t TILE = 64, TILE_THREADS = TILE / 16 * WARP;
 
 struct Saved {
     // [tokens, heads × size]
@@ -19,11 +18,6 @@ struct Saved {
     float *log_sum_exp, *along_output;
     // [tokens]
     const uint32_t* reach;
-};
-
-struct Shape {
-    uint32_t tokens, query_heads, key_heads;
-    float scale;
 };
 
 // One number for each streamed row.
@@ -39,11 +33,13 @@ struct KeyStage {
     uint32_t reach[STEP];
 };
 
-// The grid is [tiles, query heads]. A tile sees keys in the steps that start at
+// The grid is [tiles, query heads × parts]. A tile sees keys in the steps that start at
 // `firsts[starts[tile]..starts[tile + 1]]`.
-template <int SIZE>
-DEVICE void query_gradients(uint16_t* d_query, Saved saved, Shape shape, const uint32_t* starts, const uint32_t* firsts) {
-    uint32_t tile = blockIdx.x * TILE, head = blockIdx.y, tokens = shape.tokens;
+template <int SIZE, int PART>
+DEVICE void query_gradients(uint16_t* d_query, Saved saved, Shape shape, const uint32_t* earliest,
+                            const uint32_t* starts, const uint32_t* firsts) {
+    uint32_t tile = blockIdx.x * TILE, tokens = shape.tokens;
+    uint32_t head = blockIdx.y / (SIZE / PART), part = blockIdx.y % (SIZE / PART) * PART;
     uint32_t key_head = head / (shape.query_heads / shape.key_heads);
     auto of_query = [&](const uint16_t* data) { return Head<SIZE>{data, shape.query_heads, head, tokens}; };
     auto of_key = [&](const uint16_t* data) { return Head<SIZE>{data, shape.key_heads, key_head, tokens}; };
@@ -51,6 +47,7 @@ DEVICE void query_gradients(uint16_t* d_query, Saved saved, Shape shape, const u
     Operand<SIZE> d_output = load_tile(of_query(saved.d_output), tile);
 
     float log_sum_exp[2] = {}, along_output[2] = {};
+    uint32_t first_seen[2] = {};
     UNROLL for (int half = 0; half < 2; half++) {
         float& dot = along_output[half];
         UNROLL for (int k = 0; k < SIZE / 8; k++) {
@@ -61,10 +58,11 @@ DEVICE void query_gradients(uint16_t* d_query, Saved saved, Shape shape, const u
         dot += __shfl_xor_sync(ALL_LANES, dot, 2);
         uint32_t row = tile + own_row(half);
         if (row < tokens) log_sum_exp[half] = saved.log_sum_exp[size_t(head) * tokens + row];
-        if (row < tokens && own_column() == 0) saved.along_output[size_t(head) * tokens + row] = dot;
+        if (row < tokens) first_seen[half] = earliest[row];
+        if (row < tokens && own_column() == 0 && part == 0) saved.along_output[size_t(head) * tokens + row] = dot;
     }
 
-    Sums<SIZE> sums = {};
+    Sums<PART> sums = {};
     firsts += starts[blockIdx.x];
     auto fetch = [&](KeyStage<SIZE>& stage, uint32_t step) {
         stage.key.fetch(of_key(saved.key), firsts[step]);
@@ -77,18 +75,18 @@ DEVICE void query_gradients(uint16_t* d_query, Saved saved, Shape shape, const u
         UNROLL for (int n = 0; n < STEP / 8; n++) {
             UNROLL for (int i = 0; i < 4; i++) {
                 uint32_t row = tile + own_row(i / 2), column = 8 * n + own_column() + i % 2;
-                bool sees = first + column <= row && row < stage.reach[column];
+                bool sees = first_seen[i / 2] <= first + column && first + column <= row && row < stage.reach[column];
                 float weight = sees ? __expf(scores.at[n][i] * shape.scale - log_sum_exp[i / 2]) : 0;
                 d.at[n][i] = weight * (d.at[n][i] - along_output[i / 2]) * shape.scale;
             }
         }
-        stage.key.add_to(sums, as_operand(d));
+        stage.key.add_to(sums, as_operand(d), part);
     });
 
     UNROLL for (int half = 0; half < 2; half++) {
         if (tile + own_row(half) >= tokens) continue;
-        uint16_t* to = d_query + of_query(d_query).offset(tile + own_row(half)) + own_column();
-        UNROLL for (int n = 0; n < SIZE / 8; n++) {
+        uint16_t* to = d_query + of_query(d_query).offset(tile + own_row(half)) + part + own_column();
+        UNROLL for (int n = 0; n < PART / 8; n++) {
             *(uint32_t*)(to + 8 * n) = pack(sums.at[n][2 * half], sums.at[n][2 * half + 1]);
         }
     }
@@ -98,6 +96,7 @@ template <int SIZE>
 struct QueryStage {
     Streamed<SIZE, TILE_THREADS> query, d_output;
     float log_sum_exp[STEP], along_output[STEP];
+    uint32_t earliest[STEP];
 };
 
 // A tile of keys, and some of the steps of queries that see it. A shared prefix is seen by too many for one block.
@@ -105,26 +104,29 @@ struct Job {
     uint32_t tile, first_query, steps;
 };
 
-// The grid is [jobs, key heads]. `d_key` and `d_value` are each job's share, [jobs, TILE, key heads × SIZE].
-template <int SIZE>
-DEVICE void key_gradients(float* d_key, float* d_value, Saved saved, Shape shape, const Job* jobs) {
+// The grid is [jobs, key heads × parts]. `d_key` and `d_value` are each job's share, [jobs, TILE, key heads × SIZE].
+template <int SIZE, int PART>
+DEVICE void key_gradients(float* d_key, float* d_value, Saved saved, Shape shape, const uint32_t* earliest,
+                          const Job* jobs) {
     Job job = jobs[blockIdx.x];
+    uint32_t key_head = blockIdx.y / (SIZE / PART), part = blockIdx.y % (SIZE / PART) * PART;
     uint32_t tile = job.tile * TILE, tokens = shape.tokens, group = shape.query_heads / shape.key_heads;
-    auto of_key = [&](const uint16_t* data) { return Head<SIZE>{data, shape.key_heads, blockIdx.y, tokens}; };
+    auto of_key = [&](const uint16_t* data) { return Head<SIZE>{data, shape.key_heads, key_head, tokens}; };
     Operand<SIZE> key = load_tile(of_key(saved.key), tile), value = load_tile(of_key(saved.value), tile);
     uint32_t reach[2];
     UNROLL for (int half = 0; half < 2; half++) {
         reach[half] = tile + own_row(half) < tokens ? saved.reach[tile + own_row(half)] : 0;
     }
 
-    Sums<SIZE> key_sums = {}, value_sums = {};
+    Sums<PART> key_sums = {}, value_sums = {};
     auto first_of = [&](uint32_t step) { return job.first_query + step % job.steps * STEP; };
     auto fetch = [&](QueryStage<SIZE>& stage, uint32_t step) {
-        uint32_t head = blockIdx.y * group + step / job.steps, first = first_of(step);
+        uint32_t head = key_head * group + step / job.steps, first = first_of(step);
         stage.query.fetch({saved.query, shape.query_heads, head, tokens}, first);
         stage.d_output.fetch({saved.d_output, shape.query_heads, head, tokens}, first);
         fetch_numbers(stage.log_sum_exp, saved.log_sum_exp + size_t(head) * tokens, first, tokens);
         fetch_numbers(stage.along_output, saved.along_output + size_t(head) * tokens, first, tokens);
+        fetch_numbers(stage.earliest, earliest, first, tokens);
     };
     stream<QueryStage<SIZE>>(group * job.steps, fetch, [&](auto& stage, uint32_t step) {
         uint32_t first = first_of(step);
@@ -132,34 +134,37 @@ DEVICE void key_gradients(float* d_key, float* d_value, Saved saved, Shape shape
         UNROLL for (int n = 0; n < STEP / 8; n++) {
             UNROLL for (int i = 0; i < 4; i++) {
                 uint32_t row = tile + own_row(i / 2), column = 8 * n + own_column() + i % 2;
-                bool sees = row <= first + column && first + column < reach[i / 2];
+                bool sees = stage.earliest[column] <= row && row <= first + column && first + column < reach[i / 2];
                 float& weight = weights.at[n][i];
                 weight = sees ? __expf(weight * shape.scale - stage.log_sum_exp[column]) : 0;
                 d.at[n][i] = weight * (d.at[n][i] - stage.along_output[column]) * shape.scale;
             }
         }
-        stage.d_output.add_to(value_sums, as_operand(weights));
-        stage.query.add_to(key_sums, as_operand(d));
+        stage.d_output.add_to(value_sums, as_operand(weights), part);
+        stage.query.add_to(key_sums, as_operand(d), part);
     });
 
     UNROLL for (int half = 0; half < 2; half++) {
-        size_t offset = of_key(nullptr).offset(blockIdx.x * TILE + own_row(half)) + own_column();
-        UNROLL for (int n = 0; n < SIZE / 8; n++) {
+        size_t offset = of_key(nullptr).offset(blockIdx.x * TILE + own_row(half)) + part + own_column();
+        UNROLL for (int n = 0; n < PART / 8; n++) {
             *(float2*)(d_key + offset + 8 * n) = {key_sums.at[n][2 * half], key_sums.at[n][2 * half + 1]};
             *(float2*)(d_value + offset + 8 * n) = {value_sums.at[n][2 * half], value_sums.at[n][2 * half + 1]};
         }
     }
 }
 
-#define FOR_HEAD_SIZE(SIZE)                                                                                      \
-    KERNEL __launch_bounds__(TILE_THREADS) query_gradients_##SIZE(uint16_t* d_query, Saved saved, Shape shape,   \
-                                                                  const uint32_t* starts, const uint32_t* firsts) { \
-        query_gradients<SIZE>(d_query, saved, shape, starts, firsts);                                            \
-    }                                                                                                            \
-    KERNEL __launch_bounds__(TILE_THREADS) key_gradients_##SIZE(float* d_key, float* d_value, Saved saved,       \
-                                                                Shape shape, const Job* jobs) {                  \
-        key_gradients<SIZE>(d_key, d_value, saved, shape, jobs);                                                 \
+#define BACKWARD_FOR(SIZE, PART)                                                                                  \
+    KERNEL __launch_bounds__(TILE_THREADS) query_gradients_##SIZE(uint16_t* d_query, Saved saved, Shape shape,    \
+                                                                  const uint32_t* earliest, const uint32_t* starts, \
+                                                                  const uint32_t* firsts) {                       \
+        query_gradients<SIZE, PART>(d_query, saved, shape, earliest, starts, firsts);                             \
+    }                                                                                                             \
+    KERNEL __launch_bounds__(TILE_THREADS) key_gradients_##SIZE(float* d_key, float* d_value, Saved saved,        \
+                                                                Shape shape, const uint32_t* earliest,            \
+                                                                const Job* jobs) {                                \
+        key_gradients<SIZE, PART>(d_key, d_value, saved, shape, earliest, jobs);                                  \
     }
 
-FOR_HEAD_SIZE(64)
-FOR_HEAD_SIZE(128)
+BACKWARD_FOR(64, 64)
+BACKWARD_FOR(128, 128)
+BACKWARD_FOR(256, 64)

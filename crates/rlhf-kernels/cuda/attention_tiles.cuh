@@ -5,7 +5,7 @@
 #include "ptx.cuh"
 #include "reduce.cuh"
 
-constexpr uint32_t STEP = 32;
+constexpr uint32_t STEP = 32, TILE = 64, TILE_THREADS = TILE / 16 * WARP;
 
 // This lane's two rows among those that the block owns, and its two columns among any 8.
 DEVICE uint32_t own_row(uint32_t half) { return threadIdx.x / WARP * 16 + threadIdx.x % WARP / 4 + 8 * half; }
@@ -79,12 +79,13 @@ struct alignas(16) Streamed {
         return sums;
     }
 
-    // sums += weights × streamed
-    DEVICE void add_to(Sums<SIZE>& sums, const Operand<STEP>& weights) const {
+    // sums += weights × streamed, over PART of its columns from `first` on
+    template <int PART>
+    DEVICE void add_to(Sums<PART>& sums, const Operand<STEP>& weights, uint32_t first = 0) const {
         uint32_t lane = threadIdx.x % WARP, b[4];
         UNROLL for (int k = 0; k < STEP / 16; k++) {
-            UNROLL for (int n = 0; n < SIZE / 16; n++) {
-                load_matrices<true>(b, &at[16 * k + lane % 16][16 * n + lane / 16 * 8]);
+            UNROLL for (int n = 0; n < PART / 16; n++) {
+                load_matrices<true>(b, &at[16 * k + lane % 16][first + 16 * n + lane / 16 * 8]);
                 mma(sums.at[2 * n], weights.at[k], b[0], b[1]);
                 mma(sums.at[2 * n + 1], weights.at[k], b[2], b[3]);
             }
@@ -92,15 +93,78 @@ struct alignas(16) Streamed {
     }
 };
 
-// Fetches each step into one of two stages, while the step before it is used.
+// Fetches each step into one of two stages, while the step before it is used; or into one, if two would not fit.
 template <class Stage, class Fetch, class Use>
 DEVICE void stream(uint32_t steps, Fetch fetch, Use use) {
-    __shared__ Stage stages[2];
-    fetch(stages[0], 0);
+    constexpr uint32_t STAGES = 2 * sizeof(Stage) <= 48 << 10 ? 2 : 1;
+    __shared__ Stage stages[STAGES];
+    if (STAGES == 2) fetch(stages[0], 0);
     for (uint32_t step = 0; step < steps; step++) {
+        if (STAGES == 1) {
+            __syncthreads();
+            fetch(stages[0], step);
+        }
         finish_copies();
         __syncthreads();
-        if (step + 1 < steps) fetch(stages[(step + 1) % 2], step + 1);
-        use(stages[step % 2], step);
+        if (STAGES == 2 && step + 1 < steps) fetch(stages[(step + 1) % STAGES], step + 1);
+        use(stages[step % STAGES], step);
     }
 }
+
+// The largest or the sum over the four lanes that hold a row.
+template <class Combine>
+DEVICE float along_row(float value, Combine combine) {
+    value = combine(value, __shfl_xor_sync(ALL_LANES, value, 1));
+    return combine(value, __shfl_xor_sync(ALL_LANES, value, 2));
+}
+
+template <int SIZE, int THREADS>
+struct KeysAndValues {
+    Streamed<SIZE, THREADS> key, value;
+};
+
+// The forward pass of a warp's queries, a step of keys at a time.
+template <int SIZE>
+struct Softmax {
+    // For this lane's two rows: the largest score so far, and this lane's share of the weights under it. The first is
+    // finite, since a window may hide a whole step from a row.
+    float largest[2] = {-1e30f, -1e30f}, total[2] = {};
+    Sums<SIZE> sums = {};
+
+    // `sees(half, key)` says whether a row sees one of the step's keys.
+    template <class Stage, class Sees>
+    DEVICE void take_in(const Operand<SIZE>& query, const Stage& stage, float scale, Sees sees) {
+        Sums<STEP> weights = stage.key.dot(query);
+        UNROLL for (int half = 0; half < 2; half++) {
+            float larger = largest[half];
+            UNROLL for (int at = 0; at < STEP / 4; at++) {
+                float& score = weights.at[at / 2][2 * half + at % 2];
+                score = sees(half, at / 2 * 8 + own_column() + at % 2) ? score * scale : -INFINITY;
+                larger = fmaxf(larger, score);
+            }
+            larger = along_row(larger, [](float a, float b) { return fmaxf(a, b); });
+            float factor = __expf(largest[half] - larger);
+            largest[half] = larger;
+            total[half] *= factor;
+            UNROLL for (int at = 0; at < SIZE / 4; at++) sums.at[at / 2][2 * half + at % 2] *= factor;
+            UNROLL for (int at = 0; at < STEP / 4; at++) {
+                float& weight = weights.at[at / 2][2 * half + at % 2];
+                weight = __expf(weight - larger);
+                total[half] += weight;
+            }
+        }
+        stage.value.add_to(sums, as_operand(weights));
+    }
+
+    // Turns a row's sums into its result, and gives its log-sum-exp.
+    DEVICE float finish(int half) {
+        float all = along_row(total[half], [](float a, float b) { return a + b; }), share = 1 / all;
+        UNROLL for (int at = 0; at < SIZE / 4; at++) sums.at[at / 2][2 * half + at % 2] *= share;
+        return largest[half] + logf(all);
+    }
+};
+
+struct Shape {
+    uint32_t tokens, query_heads, key_heads;
+    float scale;
+};

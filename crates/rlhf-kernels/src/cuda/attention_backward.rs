@@ -2,14 +2,12 @@
 
 use candle_core::{DType, Result, Tensor};
 
+use super::attention_forward::{TILE_THREADS, shape};
 use super::launch::{Grid, launch, pointer};
 use super::{Cuda, rows};
 use crate::layout::cached;
 use crate::layout::tiles::{TILE, Tiles};
 use crate::{Attended, Heads, Kernels, Qkv, Segments, require};
-
-/// As in `attention_backward.cuh`.
-const TILE_THREADS: usize = 128;
 
 pub fn backward(
     cuda: &Cuda,
@@ -22,7 +20,8 @@ pub fn backward(
     let tokens = input.tokens(heads, segments)?;
     require!(input.key.dim(0)? == tokens && d.dims() == input.query.dims() && d.dims() == attended.output.dims());
     require!(attended.log_sum_exp.dims() == [tokens, heads.query]);
-    let work = cached(&segments.tiles, || Ok(Tiles::new(segments)))?;
+    let work = cached(&segments.tiles[usize::from(heads.window.is_some())], || Ok(Tiles::new(segments, heads)))?;
+    require!(work.window == heads.window);
     let (tiles, jobs, tile_width) = (tokens.div_ceil(TILE), work.job_tiles.len(), TILE * heads.key_width());
 
     // [query heads, tokens], which is how flash-attn leaves it.
@@ -40,24 +39,25 @@ pub fn backward(
         cuda.indices(&work.reach)?.0,
     ];
     require!(saved[..5].iter().all(|address| address % 16 == 0));
-    let shape: [u64; 2] = bytemuck::cast([tokens as u32, heads.query as u32, heads.key as u32, heads.scale.to_bits()]);
-    let [queries, keys] = match heads.size {
-        64 => ["query_gradients_64", "key_gradients_64"],
-        128 => ["query_gradients_128", "key_gradients_128"],
+    let (shape, earliest) = (shape(tokens, heads), cuda.indices(&work.earliest)?);
+    let (queries, keys, parts) = match heads.size {
+        64 => ("query_gradients_64", "key_gradients_64", 1),
+        128 => ("query_gradients_128", "key_gradients_128", 1),
+        256 => ("query_gradients_256", "key_gradients_256", 4),
         size => candle_core::bail!("there is no kernel for heads of {size}"),
     };
 
     let d_query = cuda.empty(d.shape(), DType::BF16)?;
-    let grid = Grid { blocks: [tiles, heads.query], threads: TILE_THREADS };
+    let grid = Grid { blocks: [tiles, heads.query * parts], threads: TILE_THREADS };
     let (starts, firsts) = (cuda.indices(&work.starts)?, cuda.indices(&work.firsts)?);
     // SAFETY: the shapes and the alignment are checked above, and the kernel keeps to `tokens` rows.
-    unsafe { launch!(cuda, queries, grid, pointer(&d_query, DType::BF16)?, saved, shape, starts, firsts) }?;
+    unsafe { launch!(cuda, queries, grid, pointer(&d_query, DType::BF16)?, saved, shape, earliest, starts, firsts) }?;
 
     let shares = [cuda.empty((jobs, tile_width), DType::F32)?, cuda.empty((jobs, tile_width), DType::F32)?];
-    let grid = Grid { blocks: [jobs, heads.key], threads: TILE_THREADS };
+    let grid = Grid { blocks: [jobs, heads.key * parts], threads: TILE_THREADS };
     let [of_key, of_value] = [pointer(&shares[0], DType::F32)?, pointer(&shares[1], DType::F32)?];
     // SAFETY: as above, and each job has a whole tile to write.
-    unsafe { launch!(cuda, keys, grid, of_key, of_value, saved, shape, cuda.indices(&work.jobs)?) }?;
+    unsafe { launch!(cuda, keys, grid, of_key, of_value, saved, shape, earliest, cuda.indices(&work.jobs)?) }?;
     let [key, value] = shares.map(|shares| {
         let sums = Tensor::zeros((tiles, tile_width), DType::BF16, cuda.device())?;
         rows::scatter_add(cuda, &sums, &work.job_tiles, &shares)?;

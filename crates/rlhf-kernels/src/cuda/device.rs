@@ -153,9 +153,9 @@ impl Gpu for Cuda {
         match heads.size {
             _ if self.precision() != DType::BF16 => Some("its fast kernels are for bfloat16".into()),
             size if !self.suits_tensor_cores(heads) => {
-                Some(format!("its fast kernels are for heads of 64 and 128, not {size}"))
+                Some(format!("its fast kernels are for heads of 64, 128 and 256, not {size}"))
             }
-            _ => (!HAS_FLASH_ATTN).then(|| "this build has no flash-attn, so its forward pass is slow".into()),
+            _ => None,
         }
     }
 }

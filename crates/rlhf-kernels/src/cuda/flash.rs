@@ -5,14 +5,14 @@
 
 use std::ffi::{c_int, c_void};
 
+use candle_core::Result;
 use candle_core::cuda::WrapErr;
-use candle_core::{DType, Result, Tensor};
 use candle_flash_attn as _;
 
 use super::Cuda;
-use super::launch::pointer;
-use crate::layout::{Unshared, cached};
-use crate::{Attended, Heads, Kernels, Qkv, Segments, require};
+use super::launch::Pointer;
+use crate::layout::Unshared;
+use crate::{Heads, require};
 
 /// Sequences are the second axis of its grid.
 const MOST_SEQUENCES: usize = 65_535;
@@ -69,24 +69,23 @@ unsafe extern "C" {
     );
 }
 
-pub fn attend(cuda: &Cuda, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended> {
-    let tokens = input.tokens(heads, segments)?;
-    require!(tokens == input.key.dim(0)? && segments.len() <= MOST_SEQUENCES);
-    let Unshared { query_ends, key_ends, key_rows } = cached(&segments.unshared, || Ok(Unshared::new(segments)))?;
-    let copies = |x: &Tensor| key_rows.as_ref().map_or(Ok(x.clone()), |rows| cuda.gather(x, rows));
-    let (key, value) = (copies(&input.key)?, copies(&input.value)?);
-    let (output, log_sum_exp) =
-        (cuda.empty(input.query.shape(), DType::BF16)?, cuda.empty((heads.query, tokens), DType::F32)?);
-    let [q, k, v, o] = [&input.query, &key, &value, &output].map(|x| pointer(x, DType::BF16));
-    let [q, k, v, o] = [q?.0, k?.0, v?.0, o?.0];
-    require!([q, k, v, o].iter().all(|address| address % 16 == 0));
-
+/// # Safety
+/// The addresses are those of the queries, keys, values, output and sums, as `layout` has them, and are aligned.
+pub unsafe fn forward(
+    cuda: &Cuda,
+    addresses: [Pointer; 5],
+    tokens: usize,
+    heads: Heads,
+    layout: &Unshared,
+) -> Result<()> {
+    let (Unshared { query_ends, key_ends, .. }, [q, k, v, o, sums]) = (layout, addresses.map(|address| address.0));
+    let sequences = query_ends.len() - 1;
+    require!(sequences <= MOST_SEQUENCES);
     let [size, query_width, key_width] = [heads.size, heads.query_width(), heads.key_width()].map(|x| x as u32);
     let [longest_query, longest_key] = [query_ends, key_ends].map(|ends| longest(ends));
     let (query_ends, key_ends) = (cuda.indices(query_ends)?.0, cuda.indices(key_ends)?.0);
-    let sums = pointer(&log_sum_exp, DType::F32)?.0;
     cuda.stream.context().bind_to_thread().w()?;
-    // SAFETY: the shapes are checked above, and it writes a sum for each head of each query.
+    // SAFETY: the caller's promise, and it writes a sum for each head of each query.
     #[rustfmt::skip]
     unsafe {
         run_mha(
@@ -95,7 +94,7 @@ pub fn attend(cuda: &Cuda, input: &Qkv, heads: Heads, segments: &Segments) -> Re
             0, 0, 0, 0, 0,
             query_width, key_width, key_width, query_width,
             size, size, size, size,
-            segments.len() as u32, heads.query as u32, heads.key as u32, size, size, heads.scale,
+            sequences as u32, heads.query as u32, heads.key as u32, size, size, heads.scale,
             longest_query, longest_key, longest_query.next_multiple_of(128), longest_key.next_multiple_of(128),
             tokens as u32,
             1, 1, 1,
@@ -105,7 +104,7 @@ pub fn attend(cuda: &Cuda, input: &Qkv, heads: Heads, segments: &Segments) -> Re
             cuda.stream.cu_stream().cast(),
         );
     };
-    Ok(Attended { output, log_sum_exp: log_sum_exp.t()? })
+    Ok(())
 }
 
 fn longest(ends: &[u32]) -> u32 {

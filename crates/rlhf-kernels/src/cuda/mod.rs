@@ -4,6 +4,7 @@
 //! stream's order: a tensor that is dropped after a launch outlives the kernel.
 
 mod attention_backward;
+mod attention_forward;
 mod batch;
 mod blas;
 mod decode;
@@ -29,7 +30,7 @@ pub use device::count;
 use transfer::Transfers;
 
 use crate::decode::composed;
-use crate::device::{Description, Gpu, HAS_FLASH_ATTN};
+use crate::device::{Description, Gpu};
 use crate::{
     Activation, AdamStep, Attended, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op, Pages, Qkv,
     Reference, Rotation, SampledToken, Segments, TokenGradient, TokenStats,
@@ -54,9 +55,9 @@ impl Cuda {
         unsafe { Tensor::empty(shape, dtype, self.device()) }
     }
 
-    /// What our attention kernels are written for, and all that `scripts/trimmed-nvcc` keeps of flash-attn.
+    /// What our attention kernels are written for.
     fn suits_tensor_cores(&self, heads: Heads) -> bool {
-        self.precision() == DType::BF16 && matches!(heads.size, 64 | 128)
+        self.precision() == DType::BF16 && matches!(heads.size, 64 | 128 | 256)
     }
 }
 
@@ -70,11 +71,7 @@ impl Kernels for Cuda {
     }
 
     fn unaccelerated(&self) -> &'static [&'static str] {
-        match self.precision() {
-            DType::BF16 if HAS_FLASH_ATTN => &[],
-            DType::BF16 => &["attend"],
-            _ => &["attend", "attend_backward", "attend_paged"],
-        }
+        if self.precision() == DType::BF16 { &[] } else { &["attend", "attend_backward"] }
     }
 
     fn gpu(&self) -> Option<&dyn Gpu> {
@@ -166,9 +163,8 @@ impl Kernels for Cuda {
     }
 
     fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended> {
-        #[cfg(feature = "flash-attn")]
         if self.suits_tensor_cores(heads) {
-            return flash::attend(self, input, heads, segments);
+            return attention_forward::attend(self, input, heads, segments);
         }
         self.reference.attend(input, heads, segments)
     }

@@ -1,0 +1,65 @@
+//! Attention's forward pass on tensor cores: through flash-attn where its build has the kernel, and else our own.
+
+use candle_core::{DType, Result, Tensor};
+
+use super::Cuda;
+use super::launch::{Grid, Pointer, launch, pointer};
+use crate::layout::{Unshared, cached};
+use crate::{Attended, Heads, Kernels, Qkv, Segments, require};
+
+/// As in `attention_tiles.cuh`.
+pub const TILE_THREADS: usize = 128;
+
+/// `Shape`
+pub fn shape(tokens: usize, heads: Heads) -> [u64; 2] {
+    bytemuck::cast([tokens as u32, heads.query as u32, heads.key as u32, heads.scale.to_bits()])
+}
+
+/// To the kernels, no window is one longer than any sequence.
+pub fn window(heads: Heads) -> usize {
+    heads.window.unwrap_or(1 << 31)
+}
+
+pub fn attend(cuda: &Cuda, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended> {
+    let tokens = input.tokens(heads, segments)?;
+    require!(tokens == input.key.dim(0)?);
+    let layout = cached(&segments.unshared, || Ok(Unshared::new(segments)))?;
+    let copies = |x: &Tensor| layout.key_rows.as_ref().map_or(Ok(x.clone()), |rows| cuda.gather(x, rows));
+    let (key, value) = (copies(&input.key)?, copies(&input.value)?);
+    let (output, log_sum_exp) =
+        (cuda.empty(input.query.shape(), DType::BF16)?, cuda.empty((heads.query, tokens), DType::F32)?);
+    let [q, k, v, o] = [&input.query, &key, &value, &output].map(|x| pointer(x, DType::BF16));
+    let addresses = [q?, k?, v?, o?, pointer(&log_sum_exp, DType::F32)?];
+    require!(addresses[..4].iter().all(|address| address.0 % 16 == 0));
+    let forward = match (heads.size, heads.window) {
+        // All that `scripts/trimmed-nvcc` keeps of it.
+        #[cfg(feature = "flash-attn")]
+        (64 | 128, None) => super::flash::forward,
+        _ => forward,
+    };
+    // SAFETY: the shapes and the alignment are checked above.
+    unsafe { forward(cuda, addresses, tokens, heads, layout) }?;
+    Ok(Attended { output, log_sum_exp: log_sum_exp.t()? })
+}
+
+/// # Safety
+/// The addresses are those of the queries, keys, values, output and sums, as `layout` has them, and are aligned.
+unsafe fn forward(
+    cuda: &Cuda,
+    [q, k, v, o, sums]: [Pointer; 5],
+    tokens: usize,
+    heads: Heads,
+    layout: &Unshared,
+) -> Result<()> {
+    let kernel = match heads.size {
+        64 => "attend_64",
+        128 => "attend_128",
+        256 => "attend_256",
+        size => candle_core::bail!("there is no kernel for heads of {size}"),
+    };
+    let grid = Grid { blocks: [layout.tiles.len() / 2, heads.query], threads: TILE_THREADS };
+    let layout =
+        [cuda.indices(&layout.query_ends)?.0, cuda.indices(&layout.key_ends)?.0, cuda.indices(&layout.tiles)?.0];
+    // SAFETY: the caller's promise.
+    unsafe { launch!(cuda, kernel, grid, o, sums, q, k, v, shape(tokens, heads), window(heads), layout) }
+}
