@@ -37,11 +37,17 @@ struct Projected {
     const float *bias, *norm_weight;
 };
 
+struct Angles {
+    // [rows, half], which is 0 where nothing is rotated.
+    const float *cos, *sin;
+    uint64_t half;
+};
+
 DEVICE float rounded(Buffer like, float x) { return like.is_bf16 ? low(narrow(x)) : x; }
 
 // A warp for each head of each row. It rounds wherever the separate kernels of a pass would.
-KERNEL cache_qkv(Buffer query, Projected queries, Projected keys, Projected values, float epsilon, const float* cos,
-                 const float* sin, Batch batch, uint32_t rows, uint32_t size) {
+KERNEL cache_qkv(Buffer query, Projected queries, Projected keys, Projected values, float epsilon, float gain,
+                 Angles angles, Batch batch, uint32_t rows, uint32_t size) {
     uint32_t warp = (blockIdx.x * blockDim.x + threadIdx.x) / WARP, all_heads = queries.heads + 2 * keys.heads;
     uint32_t row = warp / all_heads, head = warp % all_heads;
     if (row >= rows || batch.starts[row] == PADDING) return;
@@ -61,18 +67,19 @@ KERNEL cache_qkv(Buffer query, Projected queries, Projected keys, Projected valu
         factor = rsqrtf(warp_sum(factor) / size + epsilon);
     }
     auto normed = [&](uint32_t column) {
-        return from.norm_weight ? rounded(query, biased(column) * factor * from.norm_weight[column]) : biased(column);
+        if (!from.norm_weight) return biased(column);
+        return rounded(query, biased(column) * factor * (from.norm_weight[column] + gain));
     };
 
-    uint32_t position = batch.positions[row], half = size / 2;
+    uint32_t position = batch.positions[row], half = angles.half;
     size_t place = kind == 0 ? row : size_t(batch.pages[batch.starts[row] + position / PAGE]) * PAGE + position % PAGE;
     Buffer to = {kind == 0 ? query.data : batch.cache[kind - 1], query.is_bf16};
     for (uint32_t column = threadIdx.x % WARP; column < size; column += WARP) {
         Chunk x = {{normed(column)}};
-        if (cos && kind < 2) {
+        if (column < 2 * half && kind < 2) {
             size_t angle = size_t(row) * half + column % half;
             float other = column < half ? -normed(column + half) : normed(column - half);
-            x.at[0] = x.at[0] * cos[angle] + other * sin[angle];
+            x.at[0] = x.at[0] * angles.cos[angle] + other * angles.sin[angle];
         }
         store(to, (place * from.heads + head) * size + column, 1, x);
     }

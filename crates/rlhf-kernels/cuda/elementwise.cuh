@@ -3,20 +3,23 @@
 
 #include "reduce.cuh"
 
-KERNEL rotation(Buffer cos, Buffer sin, Buffer frequencies, const uint32_t* positions, uint32_t tokens, uint32_t half) {
+KERNEL rotation(Buffer cos, Buffer sin, Buffer frequencies, float factor, const uint32_t* positions, uint32_t tokens,
+                uint32_t half) {
     Place p = own_place(half);
     if (p.row >= tokens) return;
     Chunk c, s, frequency = load(frequencies, p.column, p.count);
     EACH(i) sincosf(float(positions[p.row]) * frequency.at[i], &s.at[i], &c.at[i]);
+    EACH(i) s.at[i] *= factor, c.at[i] *= factor;
     store(cos, p.offset, p.count, c);
     store(sin, p.offset, p.count, s);
 }
 
 // A row is one head of one token. `direction` is 1, or -1 for the inverse.
-KERNEL rotate(Buffer x, Buffer cos, Buffer sin, float direction, uint32_t heads, uint32_t rows, uint32_t half) {
+KERNEL rotate(Buffer x, Buffer cos, Buffer sin, float direction, uint32_t heads, uint32_t rows, uint32_t size,
+              uint32_t half) {
     Place p = own_place(half);
     if (p.row >= rows) return;
-    size_t angle = size_t(p.row / heads) * half + p.column, offset = size_t(p.row) * 2 * half + p.column;
+    size_t angle = size_t(p.row / heads) * half + p.column, offset = size_t(p.row) * size + p.column;
     Chunk c = load(cos, angle, p.count), s = load(sin, angle, p.count);
     Chunk first = load(x, offset, p.count), second = load(x, offset + half, p.count);
     EACH(i) {
@@ -28,35 +31,57 @@ KERNEL rotate(Buffer x, Buffer cos, Buffer sin, float direction, uint32_t heads,
     store(x, offset + half, p.count, second);
 }
 
-// Both activations are x × sigmoid(a x + b x³). The fast division gives 0 when the exponential overflows.
-DEVICE float sigmoid(float x, float a, float b) { return __fdividef(1, 1 + __expf(-x * (a + b * x * x))); }
+// The fast division gives 0 when the exponential overflows.
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+
+struct Factor {
+    float value, slope;
+};
+
+// Each activation is (c x + d) × sigmoid(a x + b x³) × (up + shift), where x and |up| are held to `limit`.
+struct Curve {
+    float a, b, c, d, limit, shift;
+
+    DEVICE Factor of_x(float given) const {
+        float x = given > limit ? limit : given, line = c * x + d, s = sigmoid(x * (a + b * x * x));
+        return {line * s, given > limit ? 0 : s * (c + line * (1 - s) * (a + 3 * b * x * x))};
+    }
+
+    DEVICE Factor of_up(float up) const {
+        return fabsf(up) > limit ? Factor{copysignf(limit, up) + shift, 0} : Factor{up + shift, 1};
+    }
+};
 
 // `stride` is from row to row of `input` and of `up`.
-KERNEL activate(Buffer out, Buffer input, Buffer up, float a, float b, uint32_t stride, uint32_t rows, uint32_t width) {
+KERNEL activate(Buffer out, Buffer input, Buffer up, Curve curve, uint32_t stride, uint32_t rows, uint32_t width) {
     Place p = own_place(width);
     if (p.row >= rows) return;
     size_t offset = size_t(p.row) * stride + p.column;
     Chunk x = load(input, offset, p.count);
-    EACH(i) x.at[i] *= sigmoid(x.at[i], a, b);
+    EACH(i) x.at[i] = curve.of_x(x.at[i]).value;
     if (up.data) {
-        Chunk factor = load(up, offset, p.count);
-        EACH(i) x.at[i] *= factor.at[i];
+        Chunk ups = load(up, offset, p.count);
+        EACH(i) x.at[i] *= curve.of_up(ups.at[i]).value;
     }
     store(out, p.offset, p.count, x);
 }
 
-KERNEL activate_backward(Buffer d, Buffer input, Buffer up, float a, float b, uint32_t count) {
+KERNEL activate_backward(Buffer d, Buffer input, Buffer up, Curve curve, uint32_t count) {
     Place p = own_place(count);
     if (p.row > 0) return;
     Chunk d_x = load(d, p.offset, p.count), d_up, xs = load(input, p.offset, p.count);
     EACH(i) {
-        float x = xs.at[i], s = sigmoid(x, a, b);
-        d_up.at[i] = d_x.at[i] * x * s;
-        d_x.at[i] *= s * (1 + x * (1 - s) * (a + 3 * b * x * x));
+        Factor factor = curve.of_x(xs.at[i]);
+        d_up.at[i] = d_x.at[i] * factor.value;
+        d_x.at[i] *= factor.slope;
     }
     if (up.data) {
-        Chunk factor = load(up, p.offset, p.count);
-        EACH(i) d_x.at[i] *= factor.at[i];
+        Chunk ups = load(up, p.offset, p.count);
+        EACH(i) {
+            Factor factor = curve.of_up(ups.at[i]);
+            d_x.at[i] *= factor.value;
+            d_up.at[i] *= factor.slope;
+        }
         store(up, p.offset, p.count, d_up);
     }
     store(d, p.offset, p.count, d_x);

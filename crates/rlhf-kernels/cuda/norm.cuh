@@ -32,9 +32,9 @@ DEVICE Spread measure(Buffer input, size_t start, uint32_t width, bool centres, 
     return {mean, rsqrtf(warp_sum(squares) / width + epsilon)};
 }
 
-// `input += residual`, then `out = norm(input)`.
-KERNEL norm_forward(Buffer out, Buffer input, Buffer residual, Buffer weights, Buffer bias, uint32_t centres,
-                    float epsilon, uint32_t rows, uint32_t width) {
+// `input += residual`, then `out = norm(input)`. `gain` is added to the weights.
+KERNEL norm_forward(Buffer out, Buffer input, Buffer residual, Buffer weights, float gain, Buffer bias,
+                    uint32_t centres, float epsilon, uint32_t rows, uint32_t width) {
     uint32_t row = blockIdx.x * (blockDim.x / WARP) + threadIdx.x / WARP;
     if (row >= rows) return;
     size_t start = size_t(row) * width;
@@ -48,7 +48,7 @@ KERNEL norm_forward(Buffer out, Buffer input, Buffer residual, Buffer weights, B
     Spread spread = measure(input, start, width, centres, epsilon);
     EACH_COLUMN(column, width) {
         Chunk x = load(input, start + column, width - column), weight = load(weights, column, width - column);
-        EACH(i) x.at[i] = spread.unit(x.at[i]) * weight.at[i];
+        EACH(i) x.at[i] = spread.unit(x.at[i]) * (weight.at[i] + gain);
         if (bias.data) x += load(bias, column, width - column);
         store(out, start + column, width - column, x);
     }
@@ -59,9 +59,9 @@ constexpr uint32_t MOST_BLOCK_ROWS = 256;
 // Turns `d` into the input's gradient plus `d_residual`. Each `strip` rows give one row of `d_weights` and `d_biases`.
 //
 // A block takes `block_rows`, a whole number of strips: warps measure its rows, and then each thread goes down a strip.
-KERNEL norm_backward(Buffer d, Buffer input, Buffer d_residual, Buffer weights, Buffer d_weights, Buffer d_biases,
-                     uint32_t centres, float epsilon, uint32_t strip, uint32_t block_rows, uint32_t rows,
-                     uint32_t width) {
+KERNEL norm_backward(Buffer d, Buffer input, Buffer d_residual, Buffer weights, float gain, Buffer d_weights,
+                     Buffer d_biases, uint32_t centres, float epsilon, uint32_t strip, uint32_t block_rows,
+                     uint32_t rows, uint32_t width) {
     // The means are of the unit row's gradient, and of its product with the unit row.
     __shared__ struct {
         Spread spread;
@@ -76,6 +76,7 @@ KERNEL norm_backward(Buffer d, Buffer input, Buffer d_residual, Buffer weights, 
         EACH_COLUMN(column, width) {
             Chunk x = load(input, start + column, width - column), d_out = load(d, start + column, width - column);
             Chunk weight = load(weights, column, width - column);
+            EACH(i) weight.at[i] += gain;
             EACH(i) {
                 sum += d_out.at[i] * weight.at[i];
                 along_unit += d_out.at[i] * weight.at[i] * spread.unit(x.at[i]);
@@ -91,6 +92,7 @@ KERNEL norm_backward(Buffer d, Buffer input, Buffer d_residual, Buffer weights, 
         Place p = place_of(at, width);  // in `d_weights`
         if (p.row * strip >= end) return;
         Chunk weight = load(weights, p.column, p.count), d_weight = {}, d_bias = {};
+        EACH(i) weight.at[i] += gain;
         for (uint32_t row = p.row * strip; row < min((p.row + 1) * strip, end); row++) {
             size_t offset = size_t(row) * width + p.column;
             auto of_row = measured[row - first];

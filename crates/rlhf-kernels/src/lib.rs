@@ -38,7 +38,7 @@ pub use layout::{Indices, Pages, Segment, Segments};
 pub use offload::Fetching;
 pub use reference::Reference;
 pub use types::{
-    Activation, AdamStep, Attended, Divergence, Draw, Gradient, Heads, NormKind, NormWeights, Qkv, Rotation,
+    Activation, AdamStep, Attended, Divergence, Draw, Gradient, Heads, NormKind, NormWeights, Qkv, Rope, Rotation,
     SampledToken, Sampling, TokenGradient, TokenStats,
 };
 
@@ -137,7 +137,7 @@ pub trait Kernels: Send + Sync {
     ) -> Result<()>;
 
     /// The angles `position × frequency`, rounded to float32 as in transformers.
-    fn rotation(&self, frequencies: &Tensor, positions: &Indices) -> Result<Rotation>;
+    fn rotation(&self, rope: &Rope, positions: &Indices) -> Result<Rotation>;
 
     /// Applies the rotary embedding to `x [tokens, heads × size]`, or its inverse, which is also its backward pass.
     fn rotate(&self, x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()>;

@@ -22,14 +22,27 @@ pub struct NormWeights {
     /// Each `[width]`.
     pub weight: Tensor,
     pub bias: Option<Tensor>,
+    /// The gain is the weight plus this.
+    pub offset: f32,
 }
 
-/// The angles of a rotary embedding, each float32 `[tokens, head size / 2]`. Element `i` of a head pairs with
-/// `i + size / 2`.
+/// A rotary embedding. It turns the first `2 × half` elements of a head, of which `i` pairs with `i + half`.
+#[derive(Clone)]
+pub struct Rope {
+    /// `[half]`, in radians for each position.
+    pub frequencies: Tensor,
+    /// Lengthens what it turns.
+    pub factor: f32,
+    pub head_size: usize,
+}
+
+/// A [`Rope`] at some tokens' positions.
 #[derive(Clone)]
 pub struct Rotation {
+    /// Each float32 `[tokens, half]`, times the factor.
     pub cos: Tensor,
     pub sin: Tensor,
+    pub head_size: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,15 +50,37 @@ pub enum Activation {
     Silu,
     /// GELU by its tanh approximation.
     GeluTanh,
+    Sigmoid,
+    /// Times this.
+    Linear(f32),
+    /// gpt-oss's: a steeper SiLU, times `up + 1`, with both inputs held to this limit.
+    Clamped(f32),
+}
+
+/// Each activation is `(c x + d) × sigmoid(a x + b x³) × (up + shift)`, where `x` and `|up|` are held to `limit`.
+#[derive(Clone, Copy)]
+pub(crate) struct Curve {
+    pub a: f32,
+    pub b: f32,
+    pub c: f32,
+    pub d: f32,
+    pub limit: f32,
+    pub shift: f32,
+}
+
+impl Curve {
+    pub const SILU: Self = Self { a: 1.0, b: 0.0, c: 1.0, d: 0.0, limit: f32::INFINITY, shift: 0.0 };
 }
 
 impl Activation {
-    /// Both are `x × sigmoid(a x + b x³)`; this gives `(a, b)`.
-    pub(crate) fn coefficients(self) -> (f32, f32) {
+    pub(crate) fn curve(self) -> Curve {
         let twice_root = (8.0 / std::f32::consts::PI).sqrt();
         match self {
-            Self::Silu => (1.0, 0.0),
-            Self::GeluTanh => (twice_root, twice_root * 0.044715),
+            Self::Silu => Curve::SILU,
+            Self::GeluTanh => Curve { a: twice_root, b: twice_root * 0.044715, ..Curve::SILU },
+            Self::Sigmoid => Curve { c: 0.0, d: 1.0, ..Curve::SILU },
+            Self::Linear(factor) => Curve { a: 0.0, c: 2.0 * factor, ..Curve::SILU },
+            Self::Clamped(limit) => Curve { a: 1.702, limit, shift: 1.0, ..Curve::SILU },
         }
     }
 }

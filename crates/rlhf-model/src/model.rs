@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use candle_core::Tensor;
-use rlhf_kernels::{Cpu, Kernels};
+use rlhf_kernels::{Cpu, Kernels, Rope};
 use serde_json::Value;
 
 use crate::arch::builder::{Head, Training};
@@ -24,8 +24,7 @@ pub struct Model {
     pub(crate) recompute: bool,
     pub(crate) decoder: Decoder,
     pub(crate) params: Params,
-    /// Of the rotary embedding, `[head size / 2]`.
-    pub(crate) frequencies: Option<Tensor>,
+    pub(crate) frequencies: Option<Rope>,
     /// What the engine leaves for the next one: its recorded steps, which last as long as the weights' addresses.
     pub(crate) recordings: Mutex<Option<Box<dyn Any + Send>>>,
     pub flops: Flops,
@@ -107,6 +106,8 @@ impl Model {
         let mut params = Params::new(specs, (kernels, ranks, offload), share.map(|other| &other.params), rng, stored)?;
         let frequencies =
             config.rope.as_ref().map(|rope| Tensor::new(&rope[..], params.kernels.device())).transpose()?;
+        let frequencies =
+            frequencies.map(|frequencies| Rope { frequencies, factor: 1.0, head_size: config.heads.size });
         if head == Head::Language && !int8 {
             params.joinable = decoder.blocks.iter().map(|block| block.joinable().collect()).collect();
         }

@@ -7,8 +7,8 @@ use rand::Rng;
 use super::decoding::{self, attend_paged, cache_qkv, embed, recording};
 use super::{Inputs, Results};
 use crate::{
-    Activation, AdamStep, Draw, Heads, Kernels, NormKind, NormWeights, Qkv, Rotation, SampledToken, Sampling, Segments,
-    TokenGradient, TokenStats,
+    Activation, AdamStep, Draw, Heads, Kernels, NormKind, NormWeights, Qkv, Rope, Rotation, SampledToken, Sampling,
+    Segments, TokenGradient, TokenStats,
 };
 
 pub struct Case {
@@ -99,8 +99,9 @@ fn with_norm(
     let kind = if is_layer { NormKind::Layer } else { NormKind::Rms };
     let (x, residual) =
         ((s.activations(&[rows, runs * width], 3.0)? + 0.5)?, s.activations(&[rows, runs * width], 1.0)?);
+    let offset = if s.option(0) { 1.0 } else { 0.0 };
     let residual = (s.option(0) == is_layer).then_some(&residual);
-    work(s, &NormWeights { kind, epsilon: 0.1, weight, bias: is_layer.then_some(bias) }, x, residual)
+    work(s, &NormWeights { kind, epsilon: 0.1, weight, bias: is_layer.then_some(bias), offset }, x, residual)
 }
 
 fn norm(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
@@ -118,21 +119,25 @@ fn norm_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 
 fn rotation(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (tokens, half) = (s.size(1..100), s.real(|model| model.heads.size / 2, 1..70));
-    let Rotation { cos, sin } = kernels.rotation(&s.floats(&[half], 1.0)?, &s.rows(tokens, 130_000))?;
+    let rope = Rope { frequencies: s.floats(&[half], 1.0)?, factor: 1.2, head_size: 2 * half };
+    let Rotation { cos, sin, .. } = kernels.rotation(&rope, &s.rows(tokens, 130_000))?;
     Ok(vec![cos, sin])
 }
 
 fn rotate(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (tokens, heads, half) = (s.size(1..100), s.size(1..9), s.real(|model| model.heads.size / 2, 1..70));
-    let (x, angles) = (s.activations(&[tokens, heads * 2 * half], 1.0)?, s.floats(&[tokens, half], 9.0)?);
-    kernels.rotate(&x, &Rotation { cos: angles.cos()?, sin: angles.sin()? }, s.option(1))?;
+    let head_size = 2 * half + if s.round.is_multiple_of(3) { 0 } else { 24 };
+    let (x, angles) = (s.activations(&[tokens, heads * head_size], 1.0)?, s.floats(&[tokens, half], 9.0)?);
+    kernels.rotate(&x, &Rotation { cos: angles.cos()?, sin: angles.sin()?, head_size }, s.option(1))?;
     Ok(vec![x])
 }
 
 /// Gives `work` each activation, on small inputs and on ones that overflow its exponential.
 fn with_activations(s: &mut Inputs, work: impl Fn(Activation, [Tensor; 2], Option<Tensor>) -> Results) -> Results {
     let (shape, mut results) = ([s.size(1..50) | 1, s.real(|model| model.intermediate, 1..400)], Vec::new());
-    for (activation, scale) in [Activation::Silu, Activation::GeluTanh].into_iter().flat_map(|a| [(a, 4.0), (a, 200.0)])
+    let rarer = [Activation::Sigmoid, Activation::Linear(0.6), Activation::Clamped(0.75)][s.round % 3];
+    for (activation, scale) in
+        [Activation::Silu, Activation::GeluTanh, rarer].into_iter().flat_map(|a| [(a, 4.0), (a, 200.0)])
     {
         let up = s.option(1).then(|| s.activations(&shape, 1.0)).transpose()?;
         results.extend(work(activation, [s.activations(&shape, scale)?, s.activations(&shape, 1.0)?], up)?);

@@ -77,17 +77,24 @@ pub fn cache_qkv(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let [of_query, of_key, of_value] =
         heads.widths().map(|width| (s.round % 4 != 1).then(|| s.floats(&[width], 1.0)).transpose());
     let (has_norms, rotates) = (s.option(0), s.round % 4 != 2);
+    let (offset, half) = if s.round % 4 == 1 { (1.0, heads.size.div_ceil(8)) } else { (0.0, heads.size / 2) };
     let mut norm = || {
-        anyhow::Ok(NormWeights { kind: NormKind::Rms, epsilon: 0.1, weight: s.floats(&[heads.size], 1.0)?, bias: None })
+        anyhow::Ok(NormWeights {
+            kind: NormKind::Rms,
+            epsilon: 0.1,
+            weight: s.floats(&[heads.size], 1.0)?,
+            bias: None,
+            offset,
+        })
     };
-    let (head_norms, angles) = (has_norms.then_some([norm()?, norm()?]), s.floats(&[PADDED, heads.size / 2], 9.0)?);
+    let (head_norms, angles) = (has_norms.then_some([norm()?, norm()?]), s.floats(&[PADDED, half], 9.0)?);
     let op = CacheQkv {
         query: zeros(kernels, queries)?,
         layer: 1,
         projected,
         biases: [of_query?, of_key?, of_value?],
         head_norms,
-        rotation: rotates.then_some(Rotation { cos: angles.cos()?, sin: angles.sin()? }),
+        rotation: rotates.then_some(Rotation { cos: angles.cos()?, sin: angles.sin()?, head_size: heads.size }),
     };
     kernels.decode(&Op::CacheQkv(op.clone().into()), &batch)?;
     Ok([real_rows(&op.query)?].into_iter().chain(batch.cache.into_iter().flatten()).collect())

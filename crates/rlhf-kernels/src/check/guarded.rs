@@ -8,7 +8,7 @@ use crate::decode::composed;
 use crate::device::Gpu;
 use crate::{
     Activation, AdamStep, Attended, Cpu, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op, Pages,
-    Qkv, Reference, Rotation, SampledToken, Segments, TokenGradient, TokenStats,
+    Qkv, Reference, Rope, Rotation, SampledToken, Segments, TokenGradient, TokenStats,
 };
 
 pub struct Guarded {
@@ -85,7 +85,7 @@ impl Kernels for Guarded {
         scatter(table: &Tensor, rows: &Indices, x: &Tensor) -> ();
         norm(x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Tensor;
         norm_backward(d: &Tensor, d_residual: Option<&Tensor>, x: &Tensor, norm: &NormWeights, gradients: [Gradient; 2]) -> ();
-        rotation(frequencies: &Tensor, positions: &Indices) -> Rotation;
+        rotation(rope: &Rope, positions: &Indices) -> Rotation;
         rotate(x: &Tensor, rotation: &Rotation, inverse: bool) -> ();
         activate(activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Tensor;
         activate_backward(activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> ();

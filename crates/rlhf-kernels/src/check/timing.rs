@@ -8,7 +8,7 @@ use candle_core::{DType, Tensor};
 use super::{Inputs, ModelShape};
 use crate::{
     Activation, AdamStep, CacheQkv, DecodeBatch, DecodeRow, Draw, Indices, Kernels, NormKind, NormWeights, Op, PAGE,
-    Qkv, Sampling, Segment, Segments, Token, TokenGradient,
+    Qkv, Rope, Sampling, Segment, Segments, Token, TokenGradient,
 };
 
 /// Of each measurement, in seconds.
@@ -108,8 +108,10 @@ impl Timer<'_> {
         let (x, y, wide) =
             (self.activations(hidden)?, self.activations(hidden)?, self.inputs.floats(&[self.tokens, hidden], 1.0)?);
         let (weight, sum) = (self.inputs.floats(&[hidden], 1.0)?, self.inputs.floats(&[hidden], 1.0)?);
-        let (norm, rows) =
-            (NormWeights { kind: NormKind::Rms, epsilon: 1e-6, weight, bias: None }, (0..self.tokens).rev());
+        let (norm, rows) = (
+            NormWeights { kind: NormKind::Rms, epsilon: 1e-6, weight, bias: None, offset: 0.0 },
+            (0..self.tokens).rev(),
+        );
         let rows: Indices = rows.collect();
         self.measure(["copy", ""], 0, &[&wide, &x], |k| k.copy(&x, &wide))?;
         self.measure(["add", ""], 0, &[&x; 3], |k| k.add(&x, &y))?;
@@ -122,8 +124,9 @@ impl Timer<'_> {
 
         let (query, frequencies) =
             (self.activations(heads.query_width())?, self.inputs.floats(&[heads.size / 2], 1.0)?);
-        let rotation = self.kernels.rotation(&frequencies, &rows)?;
-        self.measure(["rotation", ""], 0, &[&rotation.cos; 2], |k| k.rotation(&frequencies, &rows))?;
+        let rope = Rope { frequencies, factor: 1.0, head_size: heads.size };
+        let rotation = self.kernels.rotation(&rope, &rows)?;
+        self.measure(["rotation", ""], 0, &[&rotation.cos; 2], |k| k.rotation(&rope, &rows))?;
         self.measure(["rotate", ""], 0, &[&query; 2], |k| k.rotate(&query, &rotation, false))?;
 
         let [gate, up, d] = [(); 3].map(|()| self.activations(intermediate));

@@ -5,8 +5,7 @@ use candle_core::{DType, Result, Shape, Tensor};
 use super::dispatch::{here, vectorized};
 use super::element::{self, Element, Precision, with_elements, with_precision};
 use super::memory::{GRAIN, Scratch, for_rows, from_rows, read, write};
-use crate::Rotation;
-use crate::require;
+use crate::{Rope, Rotation, require};
 
 #[inline(always)]
 pub fn add_to<T: Precision>(sums: &mut [T], terms: &[impl Element]) {
@@ -145,12 +144,13 @@ fn scatter_add_in<T: Precision>(table: &Tensor, rows: &[u32], x: &Tensor) -> Res
     }))
 }
 
-pub fn rotation(frequencies: &Tensor, positions: &[u32]) -> Result<Rotation> {
+pub fn rotation(&Rope { ref frequencies, factor, head_size }: &Rope, positions: &[u32]) -> Result<Rotation> {
     let (half, device) = (read::<f32>(frequencies)?, frequencies.device());
     let angles = positions.iter().flat_map(|&position| half.iter().map(move |frequency| position as f32 * frequency));
-    let (sin, cos): (Vec<f32>, Vec<f32>) = angles.map(f32::sin_cos).unzip();
+    let (sin, cos): (Vec<f32>, Vec<f32>) =
+        angles.map(f32::sin_cos).map(|(sin, cos)| (sin * factor, cos * factor)).unzip();
     let shape = (positions.len(), half.len());
-    Ok(Rotation { cos: Tensor::from_vec(cos, shape, device)?, sin: Tensor::from_vec(sin, shape, device)? })
+    Ok(Rotation { cos: Tensor::from_vec(cos, shape, device)?, sin: Tensor::from_vec(sin, shape, device)?, head_size })
 }
 
 pub fn rotate(x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
@@ -159,7 +159,9 @@ pub fn rotate(x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
 
 fn rotate_in<T: Precision>(x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
     let ((tokens, width), half) = (x.dims2()?, rotation.cos.dim(1)?);
-    require!(rotation.cos.dim(0)? == tokens && width.is_multiple_of(2 * half));
+    require!(
+        rotation.cos.dim(0)? == tokens && width.is_multiple_of(rotation.head_size) && 2 * half <= rotation.head_size
+    );
     let (cos, sin, direction) =
         (read::<f32>(&rotation.cos)?, read::<f32>(&rotation.sin)?, if inverse { -1.0 } else { 1.0 });
     let (cos, sin) = (&cos[..], &sin[..]);
@@ -170,7 +172,7 @@ fn rotate_in<T: Precision>(x: &Tensor, rotation: &Rotation, inverse: bool) -> Re
             width,
             #[inline(always)]
             |token, row| {
-                for head in row.chunks_exact_mut(2 * half) {
+                for head in row.chunks_exact_mut(rotation.head_size) {
                     let (first, second) = head.split_at_mut(half);
                     let angles = cos[token * half..].iter().zip(&sin[token * half..]);
                     for ((first, second), (cos, sin)) in first.iter_mut().zip(second).zip(angles) {

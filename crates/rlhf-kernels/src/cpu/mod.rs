@@ -34,7 +34,7 @@ use products::Products;
 use crate::decode::composed;
 use crate::{
     Activation, AdamStep, Attended, DecodeBatch, Divergence, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op,
-    Pages, Qkv, Rotation, SampledToken, Segments, TokenGradient, TokenStats,
+    Pages, Qkv, Rope, Rotation, SampledToken, Segments, TokenGradient, TokenStats,
 };
 
 /// In float32.
@@ -163,8 +163,8 @@ impl<K: OnCpu> Kernels for K {
         norm::backward(d, d_residual, x, norm, gradients)
     }
 
-    fn rotation(&self, frequencies: &Tensor, positions: &Indices) -> Result<Rotation> {
-        elementwise::rotation(frequencies, positions)
+    fn rotation(&self, rope: &Rope, positions: &Indices) -> Result<Rotation> {
+        elementwise::rotation(rope, positions)
     }
 
     fn rotate(&self, x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {

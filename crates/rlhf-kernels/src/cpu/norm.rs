@@ -23,13 +23,16 @@ fn mean(x: &[impl Element], kind: NormKind) -> f32 {
     if kind == NormKind::Layer { sum(x, |x| x) / x.len() as f32 } else { 0.0 }
 }
 
+fn gains(norm: &NormWeights) -> Result<Vec<f32>> {
+    Ok(read::<f32>(&norm.weight)?.iter().map(|weight| weight + norm.offset).collect())
+}
+
 pub fn forward(input: &Tensor, norm: &NormWeights) -> Result<Tensor> {
     with_precision!(input.dtype(), |T| forward_in::<T>(input, norm))
 }
 
 fn forward_in<T: Precision>(input: &Tensor, norm: &NormWeights) -> Result<Tensor> {
-    let (x, weight, bias) =
-        (read::<T>(input)?, read::<f32>(&norm.weight)?, norm.bias.as_ref().map(read::<f32>).transpose()?);
+    let (x, weight, bias) = (read::<T>(input)?, gains(norm)?, norm.bias.as_ref().map(read::<f32>).transpose()?);
     let (x, weight, bias, width) = (&x[..], &weight[..], bias.as_deref(), weight.len());
     require!(x.len().is_multiple_of(width));
     from_rows(
@@ -72,7 +75,7 @@ fn backward_in<T: Precision>(
     gradients: [Gradient; 2],
 ) -> Result<()> {
     require!(d.dims() == x.dims() && d_residual.is_none_or(|d_residual| d_residual.dims() == x.dims()));
-    let (x, weight, d_residual) = (read::<T>(x)?, read::<f32>(&norm.weight)?, d_residual.map(read::<T>).transpose()?);
+    let (x, weight, d_residual) = (read::<T>(x)?, gains(norm)?, d_residual.map(read::<T>).transpose()?);
     let (x, weight, d_residual, width) = (&x[..], &weight[..], d_residual.as_deref(), weight.len());
     let chunk = (4 * GRAIN).next_multiple_of(width);
 

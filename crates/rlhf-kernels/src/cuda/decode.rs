@@ -22,10 +22,10 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
             // SAFETY: the batch has so many rows, and the kernel keeps within both tables.
             unsafe { launch!(cuda, "embed", grid, x, table, vocabulary, learned, context, parts, drawn, rows, width) }
         }
-        Op::Rotation { rotation, frequencies } => {
+        Op::Rotation { rotation, rope } => {
             rows_of(&rotation.cos, batch)?;
             // SAFETY: the batch has a position for each of these rows.
-            unsafe { elementwise::rotation(cuda, rotation, frequencies, uploaded.parts(batch, 0)?.positions) }
+            unsafe { elementwise::rotation(cuda, rotation, rope, uploaded.parts(batch, 0)?.positions) }
         }
         Op::Norm { out, x, residual, norm } => norm::forward(cuda, out, x, residual.as_ref(), norm),
         Op::Matmul { c, a, b } => blas::gemm(cuda, [1.0, 0.0], a, b, c),
@@ -59,6 +59,7 @@ fn cache_qkv(cuda: &Cuda, op: &CacheQkv, batch: &DecodeBatch, uploaded: &Uploade
     let (rows, heads, norms) = (rows_of(out, batch)?, batch.heads, head_norms.as_slice().as_flattened());
     require!(out.dims() == query.dims() && out.dtype() == cuda.precision());
     require!(norms.iter().all(|it| it.kind == NormKind::Rms && it.bias.is_none() && it.epsilon == norms[0].epsilon));
+    require!(norms.iter().all(|it| it.offset == norms[0].offset));
     let projected = |at: usize, x: &Tensor| {
         let (width, ([data, is_bf16], stride)) = (heads.widths()[at], columns(x)?);
         require!(x.dims() == [rows, width]);
@@ -67,13 +68,17 @@ fn cache_qkv(cuda: &Cuda, op: &CacheQkv, batch: &DecodeBatch, uploaded: &Uploade
         Ok([data, is_bf16, stride as u64, (width / heads.size) as u64, bias, weight])
     };
     let [queries, keys, values] = [projected(0, query)?, projected(1, key)?, projected(2, value)?];
-    require!(rotation.is_none() || heads.size.is_multiple_of(2));
-    let cos = [floats(rotation.as_ref().map(|angles| &angles.cos), rows * heads.size / 2)?];
-    let sin = [floats(rotation.as_ref().map(|angles| &angles.sin), rows * heads.size / 2)?];
-    let (epsilon, parts) = (norms.first().map_or(0.0, |norm| norm.epsilon), uploaded.parts(batch, *layer)?.batch);
+    let half = rotation.as_ref().map_or(Ok(0), |angles| angles.cos.dim(1))?;
+    require!(2 * half <= heads.size);
+    let cos = floats(rotation.as_ref().map(|angles| &angles.cos), rows * half)?;
+    let angles = [cos, floats(rotation.as_ref().map(|angles| &angles.sin), rows * half)?, half as u64];
+    let (epsilon, gain) = norms.first().map_or((0.0, 0.0), |norm| (norm.epsilon, norm.offset));
+    let parts = uploaded.parts(batch, *layer)?.batch;
     let grid = Grid::of((rows * (heads.query + 2 * heads.key)).div_ceil(THREADS / WARP), THREADS);
-    // SAFETY: the shapes are checked above, and the batch has checked its pages against its cache.
-    unsafe { launch!(cuda, "cache_qkv", grid, out, queries, keys, values, epsilon, cos, sin, parts, rows, heads.size) }
+    // SAFETY: the shapes are checked above, and the batch has checked its rows against its cache.
+    unsafe {
+        launch!(cuda, "cache_qkv", grid, out, queries, keys, values, epsilon, gain, angles, parts, rows, heads.size)
+    }
 }
 
 fn attend(

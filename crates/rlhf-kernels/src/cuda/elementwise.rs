@@ -5,7 +5,8 @@ use candle_core::{DType, Result, Tensor};
 use super::Cuda;
 use super::launch::{Grid, Pointer, THREADS, columns, launch, pointer};
 use crate::layout::running_totals;
-use crate::{Activation, AdamStep, Rotation, require};
+use crate::types::Curve;
+use crate::{Activation, AdamStep, Rope, Rotation, require};
 
 /// For one tensor's sum of squares: enough to fill a GPU, and few enough for the host to add up.
 const MOST_BLOCKS: usize = 512;
@@ -14,33 +15,59 @@ const MOST_BLOCKS: usize = 512;
 /// There is a position for each row of the angles.
 pub unsafe fn rotation(
     cuda: &Cuda,
-    Rotation { cos, sin }: &Rotation,
-    frequencies: &Tensor,
+    Rotation { cos, sin, .. }: &Rotation,
+    Rope { frequencies, factor, .. }: &Rope,
     positions: Pointer,
 ) -> Result<()> {
     let (tokens, half) = cos.dims2()?;
     require!(sin.dims() == cos.dims() && frequencies.dims() == [half]);
     // SAFETY: the caller's promise, and the shapes above.
-    unsafe { launch!(cuda, "rotation", Grid::chunks(tokens, half), cos, sin, frequencies, positions, tokens, half) }
+    unsafe {
+        launch!(cuda, "rotation", Grid::chunks(tokens, half), cos, sin, frequencies, *factor, positions, tokens, half)
+    }
 }
 
-pub fn rotate(cuda: &Cuda, x: &Tensor, Rotation { cos, sin }: &Rotation, inverse: bool) -> Result<()> {
+pub fn rotate(
+    cuda: &Cuda,
+    x: &Tensor,
+    &Rotation { ref cos, ref sin, head_size: size }: &Rotation,
+    inverse: bool,
+) -> Result<()> {
     let ((tokens, width), half) = (x.dims2()?, cos.dim(1)?);
-    require!(cos.dims() == [tokens, half] && sin.dims() == cos.dims() && width.is_multiple_of(2 * half));
-    let (heads, direction) = (width / (2 * half), if inverse { -1.0_f32 } else { 1.0 });
-    // SAFETY: `x` is `[tokens × heads, 2 × half]`.
+    require!(
+        cos.dims() == [tokens, half] && sin.dims() == cos.dims() && width.is_multiple_of(size) && 2 * half <= size
+    );
+    let (heads, direction) = (width / size, if inverse { -1.0_f32 } else { 1.0 });
+    // SAFETY: `x` is `[tokens × heads, size]`.
     unsafe {
-        launch!(cuda, "rotate", Grid::chunks(tokens * heads, half), x, cos, sin, direction, heads, tokens * heads, half)
+        launch!(
+            cuda,
+            "rotate",
+            Grid::chunks(tokens * heads, half),
+            x,
+            cos,
+            sin,
+            direction,
+            heads,
+            tokens * heads,
+            size,
+            half
+        )
     }
+}
+
+fn curve(activation: Activation) -> [u64; 3] {
+    let Curve { a, b, c, d, limit, shift } = activation.curve();
+    bytemuck::cast([a, b, c, d, limit, shift])
 }
 
 /// `x` and `up` may be columns of one matrix.
 pub fn activate(cuda: &Cuda, activation: Activation, out: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()> {
     require!(out.dims() == x.dims() && up.is_none_or(|up| up.dims() == x.dims() && up.stride() == x.stride()));
-    let ((a, b), (rows, width), (x, stride)) = (activation.coefficients(), x.dims2()?, columns(x)?);
+    let (curve, (rows, width), (x, stride)) = (curve(activation), x.dims2()?, columns(x)?);
     let up = up.map(columns).transpose()?.map(|(up, _)| up);
     // SAFETY: all are `[rows, width]`, and the inputs have this stride.
-    unsafe { launch!(cuda, "activate", Grid::chunks(rows, width), out, x, up, a, b, stride, rows, width) }
+    unsafe { launch!(cuda, "activate", Grid::chunks(rows, width), out, x, up, curve, stride, rows, width) }
 }
 
 pub fn activate_backward(
@@ -51,9 +78,9 @@ pub fn activate_backward(
     up: Option<&Tensor>,
 ) -> Result<()> {
     require!(d.dims() == x.dims() && up.is_none_or(|up| up.dims() == x.dims()));
-    let ((a, b), count) = (activation.coefficients(), x.elem_count());
+    let (curve, count) = (curve(activation), x.elem_count());
     // SAFETY: all have `count` elements.
-    unsafe { launch!(cuda, "activate_backward", Grid::chunks(1, count), d, x, up, a, b, count) }
+    unsafe { launch!(cuda, "activate_backward", Grid::chunks(1, count), d, x, up, curve, count) }
 }
 
 pub fn sum_squares(cuda: &Cuda, tensors: &[&Tensor]) -> Result<Vec<f64>> {

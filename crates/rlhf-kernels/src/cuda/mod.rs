@@ -33,7 +33,7 @@ use crate::decode::composed;
 use crate::device::{Description, Gpu};
 use crate::{
     Activation, AdamStep, Attended, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op, Pages, Qkv,
-    Reference, Rotation, SampledToken, Segments, TokenGradient, TokenStats,
+    Reference, Rope, Rotation, SampledToken, Segments, TokenGradient, TokenStats,
 };
 
 pub struct Cuda {
@@ -142,11 +142,11 @@ impl Kernels for Cuda {
         norm::backward(self, d, d_residual, x, norm, gradients)
     }
 
-    fn rotation(&self, frequencies: &Tensor, positions: &Indices) -> Result<Rotation> {
-        let angles = || self.empty((positions.len(), frequencies.dims1()?), DType::F32);
-        let rotation = Rotation { cos: angles()?, sin: angles()? };
+    fn rotation(&self, rope: &Rope, positions: &Indices) -> Result<Rotation> {
+        let angles = || self.empty((positions.len(), rope.frequencies.dims1()?), DType::F32);
+        let rotation = Rotation { cos: angles()?, sin: angles()?, head_size: rope.head_size };
         // SAFETY: the angles have a row for each position.
-        unsafe { elementwise::rotation(self, &rotation, frequencies, self.indices(positions)?) }.map(|()| rotation)
+        unsafe { elementwise::rotation(self, &rotation, rope, self.indices(positions)?) }.map(|()| rotation)
     }
 
     fn rotate(&self, x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {

@@ -21,8 +21,8 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
             }
             set(x, &embedded)
         }
-        Op::Rotation { rotation, frequencies } => {
-            let Rotation { cos, sin } = kernels.rotation(frequencies, &positions())?;
+        Op::Rotation { rotation, rope } => {
+            let Rotation { cos, sin, .. } = kernels.rotation(rope, &positions())?;
             set(&rotation.cos, &cos).and_then(|()| set(&rotation.sin, &sin))
         }
         Op::Norm { out, x, residual, norm } => set(out, &kernels.norm(x, residual.as_ref(), norm)?),
@@ -38,8 +38,8 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
             for (part, norm) in parts.iter_mut().zip(head_norms.iter().flatten()) {
                 *part = kernels.norm(part, None, norm)?;
             }
-            if let Some(Rotation { cos, sin }) = rotation {
-                let rotation = Rotation { cos: own(cos)?, sin: own(sin)? };
+            if let Some(Rotation { cos, sin, head_size }) = rotation {
+                let rotation = Rotation { cos: own(cos)?, sin: own(sin)?, head_size: *head_size };
                 parts[..2].iter().try_for_each(|part| kernels.rotate(part, &rotation, false))?;
             }
             let slots = rows.iter().map(|row| slot(&row.pages, row.position)).collect();

@@ -10,7 +10,7 @@ use candle_core::Tensor;
 pub use batch::{DecodeBatch, DecodeRow, Download, PAGE, PendingTokens, Token, slot};
 pub use recording::{Graph, Recording};
 
-use crate::{Activation, NormWeights, Qkv, Rotation};
+use crate::{Activation, NormWeights, Qkv, Rope, Rotation};
 
 /// Tensors are `[rows, _]`, with a row for each of the batch's and perhaps more, whose results mean nothing.
 #[derive(Clone)]
@@ -24,7 +24,7 @@ pub enum Op {
     /// The angles for the rows' positions.
     Rotation {
         rotation: Rotation,
-        frequencies: Tensor,
+        rope: Rope,
     },
     /// `x += residual`, then `out = norm(x)`.
     Norm {

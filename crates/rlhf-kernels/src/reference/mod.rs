@@ -6,9 +6,10 @@ mod attention;
 
 use candle_core::{D, DType, Device, Result, Tensor};
 
+use crate::types::Curve;
 use crate::{
     Activation, AdamStep, Attended, Divergence, Draw, Gradient, Heads, Indices, Kernels, NormKind, NormWeights, Pages,
-    Qkv, Rotation, SampledToken, Segments, TokenGradient, TokenStats,
+    Qkv, Rope, Rotation, SampledToken, Segments, TokenGradient, TokenStats,
 };
 
 pub struct Reference {
@@ -67,7 +68,7 @@ impl Kernels for Reference {
 
     fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Result<Tensor> {
         residual.map_or(Ok(()), |residual| self.add(x, residual))?;
-        let scaled = standardise(x, norm)?.0.broadcast_mul(&norm.weight)?;
+        let scaled = standardise(x, norm)?.0.broadcast_mul(&(&norm.weight + f64::from(norm.offset))?)?;
         norm.bias
             .as_ref()
             .map_or(Ok(scaled.clone()), |bias| scaled.broadcast_add(bias))?
@@ -91,45 +92,58 @@ impl Kernels for Reference {
         if let Some(d_bias) = d_bias {
             self.add_rows(d_bias, &d_output)?;
         }
-        let d_unit = d_output.broadcast_mul(&norm.weight)?;
+        let d_unit = d_output.broadcast_mul(&(&norm.weight + f64::from(norm.offset))?)?;
         let along_unit = unit.broadcast_mul(&(&d_unit * &unit)?.mean_keepdim(1)?)?;
         let d_x = (centre(&d_unit, norm.kind)? - along_unit)?.broadcast_div(&spread)?.reshape(d.shape())?;
         assign(d, &d_residual.map_or(Ok(d_x.clone()), |d_residual| d_x + wide(d_residual)?)?)
     }
 
-    fn rotation(&self, frequencies: &Tensor, positions: &Indices) -> Result<Rotation> {
-        let angles = wide(positions.tensor(&self.device)?)?.unsqueeze(1)?.broadcast_mul(frequencies)?;
-        Ok(Rotation { cos: angles.cos()?, sin: angles.sin()? })
+    fn rotation(&self, rope: &Rope, positions: &Indices) -> Result<Rotation> {
+        let angles = wide(positions.tensor(&self.device)?)?.unsqueeze(1)?.broadcast_mul(&rope.frequencies)?;
+        let factor = f64::from(rope.factor);
+        Ok(Rotation { cos: (angles.cos()? * factor)?, sin: (angles.sin()? * factor)?, head_size: rope.head_size })
     }
 
     fn rotate(&self, x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
-        let (tokens, half) = rotation.cos.dims2()?;
-        let heads = wide(x)?.reshape((tokens, (), 2 * half))?;
+        let ((tokens, half), size) = (rotation.cos.dims2()?, rotation.head_size);
+        let heads = wide(x)?.reshape((tokens, (), size))?;
         let (first, second) = (heads.narrow(2, 0, half)?, heads.narrow(2, half, half)?);
         let (cos, sin) = (rotation.cos.unsqueeze(1)?, (rotation.sin.unsqueeze(1)? * if inverse { -1.0 } else { 1.0 })?);
-        let turned_first = (first.broadcast_mul(&cos)? - second.broadcast_mul(&sin)?)?;
-        let turned_second = (second.broadcast_mul(&cos)? + first.broadcast_mul(&sin)?)?;
-        assign(x, &Tensor::cat(&[turned_first, turned_second], 2)?)
+        let mut parts = vec![
+            (first.broadcast_mul(&cos)? - second.broadcast_mul(&sin)?)?,
+            (second.broadcast_mul(&cos)? + first.broadcast_mul(&sin)?)?,
+        ];
+        if 2 * half < size {
+            parts.push(heads.narrow(2, 2 * half, size - 2 * half)?.contiguous()?);
+        }
+        assign(x, &Tensor::cat(&parts, 2)?)
     }
 
     fn activate(&self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
+        let (input, mut up) = (wide(x)?, up.map(wide).transpose()?);
         let activated = match activation {
-            Activation::Silu => wide(x)?.silu()?,
-            Activation::GeluTanh => wide(x)?.gelu()?,
+            Activation::Silu => input.silu()?,
+            Activation::GeluTanh => input.gelu()?,
+            Activation::Sigmoid => sigmoid(&input)?,
+            Activation::Linear(factor) => (input * f64::from(factor))?,
+            Activation::Clamped(limit) => {
+                up = up.map(|up| up.clamp(-limit, limit)? + 1.0).transpose()?;
+                ((input.minimum(limit)? * 1.702)?.silu()? / 1.702)?
+            }
         };
-        up.map_or(Ok(activated.clone()), |up| activated * wide(up)?)?.to_dtype(x.dtype())
+        up.map_or(Ok(activated.clone()), |up| activated * up)?.to_dtype(x.dtype())
     }
 
     fn activate_backward(&self, activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()> {
-        let ((a, b), x) = (activation.coefficients(), &wide(x)?);
-        let inner = (x * x.sqr()?.affine(b.into(), a.into())?)?;
-        let sigmoid = (inner.neg()?.exp()? + 1.0)?.recip()?;
-        let d_inner = x.sqr()?.affine(3.0 * f64::from(b), a.into())?;
-        let slope = (&sigmoid * (((x * (1.0 - &sigmoid)?)? * d_inner)? + 1.0)?)?;
-        let mut d_x = (wide(d)? * slope)?;
+        let Curve { a, b, c, d: intercept, limit, shift } = activation.curve();
+        let (passes, x) = (wide(&wide(x)?.le(limit)?)?, &wide(x)?.minimum(limit)?);
+        let sigmoid = sigmoid(&(x * x.sqr()?.affine(b.into(), a.into())?)?)?;
+        let (line, d_inner) = (x.affine(c.into(), intercept.into())?, x.sqr()?.affine(3.0 * f64::from(b), a.into())?);
+        let slope = (&sigmoid * (((&line * (1.0 - &sigmoid)?)? * d_inner)? + f64::from(c))?)?;
+        let mut d_x = ((wide(d)? * slope)? * passes)?;
         if let Some(up) = up {
-            d_x = (d_x * wide(up)?)?;
-            assign(up, &(wide(d)? * self.activate(activation, x, None)?)?)?;
+            d_x = (d_x * (wide(up)?.clamp(-limit, limit)? + f64::from(shift))?)?;
+            assign(up, &((wide(d)? * (line * sigmoid)?)? * wide(&wide(up)?.abs()?.le(limit)?)?)?)?;
         }
         assign(d, &d_x)
     }
@@ -217,6 +231,10 @@ impl Kernels for Reference {
 
 fn wide(x: &Tensor) -> Result<Tensor> {
     x.to_dtype(DType::F32)
+}
+
+pub(crate) fn sigmoid(x: &Tensor) -> Result<Tensor> {
+    (x.neg()?.exp()? + 1.0)?.recip()
 }
 
 fn assign(target: &Tensor, value: &Tensor) -> Result<()> {

@@ -17,7 +17,7 @@ pub(crate) struct Norm {
 impl Norm {
     pub fn weights(&self, rt: Runtime) -> NormWeights {
         let (weight, bias) = (rt.tensor(self.weight), self.bias.map(|bias| rt.tensor(bias)));
-        NormWeights { kind: self.kind, epsilon: self.epsilon, weight, bias }
+        NormWeights { kind: self.kind, epsilon: self.epsilon, weight, bias, offset: 0.0 }
     }
 
     /// Adds `residual` to `x` first.

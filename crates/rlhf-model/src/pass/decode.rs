@@ -134,10 +134,10 @@ impl Forward for DecodeStep<'_> {
         let x = self.view(&self.buffers.stream[0], 0, config.hidden)?;
         let positions = embedding.positions.map(|table| params.tensor(table));
         (self.emit)(Op::Embed { x: x.clone(), table: params.tensor(embedding.tokens), positions })?;
-        if let Some(frequencies) = frequencies.clone() {
+        if let Some(rope) = frequencies.clone() {
             let [cos, sin] = self.buffers.angles.each_ref().map(|angles| self.view(angles, 0, config.heads.size / 2));
-            let rotation = self.rotation.insert(Rotation { cos: cos?, sin: sin? }).clone();
-            (self.emit)(Op::Rotation { rotation, frequencies })?;
+            let rotation = self.rotation.insert(Rotation { cos: cos?, sin: sin?, head_size: rope.head_size }).clone();
+            (self.emit)(Op::Rotation { rotation, rope })?;
         }
         Ok(x)
     }
