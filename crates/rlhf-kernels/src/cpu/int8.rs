@@ -44,7 +44,7 @@ fn rounded(value: f32) -> u32 {
 }
 
 /// A matrix of the same shape in `U8`, which the CPU's products take as their second operand. It is a view that hides
-/// the scales, so it may be transposed but not copied.
+/// the scales, so it may be transposed or cut into rows, but not copied.
 pub fn quantize(matrix: &Tensor) -> Result<Tensor> {
     let ((rows, columns), wide) = (matrix.dims2()?, in_type(matrix, DType::F32)?);
     let (values, mut bytes) = (read::<f32>(&wide)?, vec![0; rows * stride(columns)]);
@@ -105,7 +105,8 @@ impl<'a> Rows<'a> {
 fn with_rows<T>(matrix: &Tensor, work: impl FnOnce(Rows) -> Result<T>) -> Result<T> {
     let ((count, columns), (storage, layout)) = (matrix.dims2()?, matrix.storage_and_layout());
     let Storage::Cpu(CpuStorage::U8(bytes)) = &*storage else { bail!("expected 8 bits on the CPU, not {matrix:?}") };
-    require!(layout.stride() == [stride(columns), 1] && bytes.len() == count * stride(columns));
+    let bytes = &bytes[layout.start_offset()..];
+    require!(layout.stride() == [stride(columns), 1] && bytes.len() >= count * stride(columns));
     work(Rows { bytes, count, columns })
 }
 
