@@ -73,6 +73,23 @@ DEVICE void store(Buffer buffer, size_t offset, uint32_t count, const Chunk& chu
     }
 }
 
+// One element.
+DEVICE float get(Buffer buffer, size_t offset) { return load(buffer, offset, 1).at[0]; }
+DEVICE void put(Buffer buffer, size_t offset, float x) { store(buffer, offset, 1, {{x}}); }
+
+// `x` as it would be stored there.
+DEVICE float rounded(Buffer like, float x) { return like.is_bf16 ? low(narrow(x)) : x; }
+
+// The fast division gives 0 when the exponential overflows.
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+
+// Of this thread's elements alone.
+DEVICE float own_dot(const Chunk& a, const Chunk& b) {
+    float sum = 0;
+    EACH(i) sum += a.at[i] * b.at[i];
+    return sum;
+}
+
 DEVICE void operator+=(Chunk& sum, const Chunk& term) { EACH(i) sum.at[i] += term.at[i]; }
 
 // A chunk of a `[rows, width]` matrix. None crosses the end of a row.

@@ -10,9 +10,9 @@ constexpr uint32_t PAGE = 32;
 constexpr uint32_t DRAWN = 1u << 31, PADDING = UINT32_MAX;
 
 struct Batch {
-    // [rows]. A row's pages are `pages[starts[row]..]`.
+    // [rows]. A row's pages are `pages[starts[row]..]`. In a recurrent layer, `starts[row]` is its state.
     const uint32_t *tokens, *positions, *starts, *pages;
-    // One layer's keys and values, each [slots, key heads × size].
+    // One layer's keys and values, each [slots, key heads × size]; or its states.
     void* const* cache;
 };
 
@@ -43,12 +43,11 @@ struct Angles {
     uint64_t half;
 };
 
-DEVICE float rounded(Buffer like, float x) { return like.is_bf16 ? low(narrow(x)) : x; }
-
 // A warp for each head of each row. It rounds wherever the separate kernels of a pass would.
 KERNEL cache_qkv(Buffer query, Projected queries, Projected keys, Projected values, float epsilon, float gain,
                  Angles angles, Batch batch, uint32_t rows, uint32_t size) {
-    uint32_t warp = (blockIdx.x * blockDim.x + threadIdx.x) / WARP, all_heads = queries.heads + 2 * keys.heads;
+    uint32_t warp = (blockIdx.x * blockDim.x + threadIdx.x) / WARP;
+    uint32_t all_heads = queries.heads + keys.heads + values.heads;
     uint32_t row = warp / all_heads, head = warp % all_heads;
     if (row >= rows || batch.starts[row] == PADDING) return;
     uint32_t kind = head < queries.heads ? 0 : head < queries.heads + keys.heads ? 1 : 2;
@@ -56,7 +55,7 @@ KERNEL cache_qkv(Buffer query, Projected queries, Projected keys, Projected valu
     if (kind > 0) head = (head - queries.heads) % keys.heads;
 
     auto biased = [&](uint32_t column) {
-        float x = load(from.x, row * from.stride + head * size + column, 1).at[0];
+        float x = get(from.x, row * from.stride + head * size + column);
         return from.bias ? rounded(query, x + from.bias[head * size + column]) : x;
     };
     float factor = 0;

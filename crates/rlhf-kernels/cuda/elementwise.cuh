@@ -31,9 +31,6 @@ KERNEL rotate(Buffer x, Buffer cos, Buffer sin, float direction, uint32_t heads,
     store(x, offset + half, p.count, second);
 }
 
-// The fast division gives 0 when the exponential overflows.
-DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
-
 struct Factor {
     float value, slope;
 };

@@ -31,6 +31,10 @@ DEVICE T warp_sum(T value) {
     return warp_reduce(value, [](T a, T b) { return a + b; });
 }
 
+DEVICE float warp_max(float value) {
+    return warp_reduce(value, [](float a, float b) { return fmaxf(a, b); });
+}
+
 template <class T>
 DEVICE T block_sum(T value) {
     return block_reduce(value, [](T a, T b) { return a + b; });

@@ -45,3 +45,19 @@ KERNEL sum_strips(Buffer sums, uint32_t accumulate, Buffer x, uint32_t strip, ui
     }
     store(sums, p.offset, p.count, sum);
 }
+
+// A view of rank 3, with any strides.
+struct View {
+    Buffer x;
+    uint64_t strides[3], middle, width;
+};
+
+// Into the columns from `first` on of `to [rows, to_width]`, where a row is one index of the view's first two axes.
+KERNEL copy_view(Buffer to, uint32_t first, uint32_t to_width, View from, uint32_t rows) {
+    Place p = own_place(from.width);
+    if (p.row >= rows) return;
+    size_t start = p.row / from.middle * from.strides[0] + p.row % from.middle * from.strides[1];
+    Chunk chunk = {};
+    EACH(i) if (i < p.count) chunk.at[i] = get(from.x, start + (p.column + i) * from.strides[2]);
+    store(to, size_t(p.row) * to_width + first + p.column, p.count, chunk);
+}
