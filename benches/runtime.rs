@@ -104,8 +104,8 @@ fn kernels(criterion: &mut Criterion, way @ Way(name, kernels): &Way) {
     run("attention_backward", &|| drop(kernels.attend_backward(&d, &qkv, &attended, HEADS, &segments).unwrap()));
 
     let (weight, d_weight, angles) = (random(&[HIDDEN]), random(&[HIDDEN]), random(&[TOKENS, HEADS.size / 2]));
-    let norm = NormWeights { kind: NormKind::Rms, epsilon: 1e-5, weight, bias: None };
-    let rotation = Rotation { cos: angles.cos().unwrap(), sin: angles.sin().unwrap() };
+    let norm = NormWeights { kind: NormKind::Rms, epsilon: 1e-5, weight, bias: None, offset: 0.0 };
+    let rotation = Rotation { cos: angles.cos().unwrap(), sin: angles.sin().unwrap(), head_size: HEADS.size };
     run("norm", &|| drop(kernels.norm(&qkv.query, None, &norm).unwrap()));
     run("norm_backward", &|| {
         kernels.norm_backward(&d.copy().unwrap(), None, &qkv.query, &norm, [Some(&d_weight), None]).unwrap()

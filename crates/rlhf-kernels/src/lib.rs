@@ -21,9 +21,11 @@ mod decode;
 mod device;
 #[allow(unsafe_code)]
 pub mod driver;
+mod experts;
 pub mod gpu;
 mod layout;
 mod offload;
+mod recurrent;
 mod reference;
 #[cfg(test)]
 mod tests;
@@ -33,10 +35,16 @@ use candle_core::{DType, Device, Result, Shape, Tensor};
 
 pub use cpu::int8::{dequantize, quantize};
 pub use cpu::{Cpu, CpuBf16, instruction_set};
-pub use decode::{CacheQkv, DecodeBatch, DecodeRow, Op, PAGE, PendingTokens, Recording, Token, slot};
+pub use decode::{
+    Cache, CacheQkv, DecodeBatch, DecodeRow, Op, PAGE, PendingTokens, Recording, Step, Token, concatenate, slot,
+};
+pub use experts::{Groups, MOST_EXPERTS, Routes, Routing, Scoring, Stack, UNROUTED};
+pub use layout::scan::{Before, Scan};
 pub use layout::{Indices, Pages, Segment, Segments};
 pub use offload::Fetching;
+pub use recurrent::{DeltaHeads, DeltaInput};
 pub use reference::Reference;
+pub use reference::experts::balance;
 pub use types::{
     Activation, AdamStep, Attended, Divergence, Draw, Gradient, Heads, NormKind, NormWeights, Qkv, Rope, Rotation,
     SampledToken, Sampling, TokenGradient, TokenStats,
@@ -163,6 +171,69 @@ pub trait Kernels: Send + Sync {
 
     /// Attention of one query for each sequence over its pages; the keys and values are the cache, `[slots, _]`.
     fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended>;
+
+    /// Adds to each head's softmax a score that has no value, from float32 `sinks [query heads]`. Given the result,
+    /// [`attend_backward`](Self::attend_backward) is right as it is.
+    fn sink(&self, attended: Attended, sinks: &Tensor) -> Result<Attended>;
+
+    /// Adds to the sinks' gradient, from that result and `d`, the gradient of its output.
+    fn sink_backward(&self, d: &Tensor, attended: &Attended, sinks: &Tensor, d_sinks: &Tensor) -> Result<()>;
+
+    /// From float32 `logits [tokens, experts]`. A token keeps its `given` experts, unless they are [`UNROUTED`].
+    fn route(&self, logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Result<Routes>;
+
+    /// The gradient of the logits, from that of the weights. Both are float32.
+    fn route_backward(&self, d: &Tensor, logits: &Tensor, routing: &Routing, experts: &Tensor) -> Result<Tensor>;
+
+    /// Multiplies the rows of `a` from each of the `starts` to the next by their own matrix, and adds that to `c` if
+    /// there is one.
+    fn matmul_groups(&self, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Result<Tensor>;
+
+    /// Adds to each of those groups of `x` its own row of `biases [groups × width]`.
+    fn add_groups(&self, x: &Tensor, biases: &Tensor, starts: &[usize]) -> Result<()> {
+        experts::with_biases(x, biases, starts)?.iter().try_for_each(|[x, bias]| self.add(x, bias))
+    }
+
+    /// Adds every row of each group of `d` to its own row of `sums [groups × width]`.
+    fn add_groups_backward(&self, sums: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()> {
+        experts::with_biases(d, sums, starts)?.iter().try_for_each(|[d, sum]| self.add_rows(sum, d))
+    }
+
+    /// Adds `aᵀ × d` of each group to its matrix in float32 `d_b`, which is not transposed.
+    fn matmul_groups_backward(&self, d_b: &Stack, a: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()>;
+
+    /// For each token, the sum of its pairs' rows of `x [pairs, width]` by float32 `weights [tokens, chosen]`.
+    fn combine(&self, x: &Tensor, places: &Indices, weights: &Tensor) -> Result<Tensor>;
+
+    /// From `d`, the gradient of the output: turns `x` into its own gradient, and gives that of the weights.
+    fn combine_backward(&self, d: &Tensor, x: &Tensor, places: &Indices, weights: &Tensor) -> Result<Tensor>;
+
+    /// A causal convolution of each channel of `x [tokens, channels]`, by float32 `weight [channels, 1, taps]`. A row
+    /// of the scan's float32 table of `states` is the last `[taps - 1, channels]` inputs, the oldest first.
+    fn convolve(&self, x: &Tensor, weight: &Tensor, states: &Tensor, scan: &Scan) -> Result<Tensor>;
+
+    /// The gradient of `x`, from `d`, that of the output. Adds to that of the weight.
+    fn convolve_backward(
+        &self,
+        d: &Tensor,
+        x: &Tensor,
+        weight: &Tensor,
+        scan: &Scan,
+        d_weight: Gradient,
+    ) -> Result<Tensor>;
+
+    /// Gives `[tokens, value heads × value size]`, and fills in the scan's float32 table of `states`.
+    fn delta_rule(&self, input: &DeltaInput, states: &Tensor, scan: &Scan) -> Result<Tensor>;
+
+    /// The gradients of `qkv`, `interval` and `strength`, from `d`, that of the output. Adds to those of `log_rate`
+    /// and `interval_bias`. The states are computed again, since they would take more room than all else.
+    fn delta_rule_backward(
+        &self,
+        d: &Tensor,
+        input: &DeltaInput,
+        scan: &Scan,
+        gradients: [Gradient; 2],
+    ) -> Result<[Tensor; 3]>;
 
     /// Describes `softmax(logits / temperature)` and its target, for each row of float32 `logits [rows, vocabulary]`.
     fn token_stats(&self, logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>>;

@@ -161,6 +161,15 @@ pub struct Attended {
     pub log_sum_exp: Tensor,
 }
 
+impl Attended {
+    /// Checks that there is a sink for each head, and gives `[tokens, heads, size]`.
+    pub(crate) fn sizes(&self, sinks: &Tensor) -> Result<[usize; 3]> {
+        let ((tokens, heads), (rows, width)) = (self.log_sum_exp.dims2()?, self.output.dims2()?);
+        require!(sinks.dims() == [heads] && rows == tokens && width.is_multiple_of(heads));
+        Ok([tokens, heads, width / heads])
+    }
+}
+
 /// A token, and the distribution over the whole vocabulary that predicted it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TokenStats {

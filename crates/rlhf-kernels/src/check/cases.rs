@@ -4,11 +4,15 @@ use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use rand::Rng;
 
-use super::decoding::{self, attend_paged, cache_qkv, embed, recording};
+use super::decoding::{self, attend_paged, cache_qkv, concatenate, embed, recording};
+use super::experts::{
+    combine, combine_backward, dispatch, matmul_groups, matmul_groups_backward, route, route_backward,
+};
+use super::recurrent::{convolve, convolve_backward, delta_rule, delta_rule_backward};
 use super::{Inputs, Results};
 use crate::{
-    Activation, AdamStep, Draw, Heads, Kernels, NormKind, NormWeights, Qkv, Rope, Rotation, SampledToken, Sampling,
-    Segments, TokenGradient, TokenStats,
+    Activation, AdamStep, Attended, Draw, Heads, Kernels, NormKind, NormWeights, Qkv, Rope, Rotation, SampledToken,
+    Sampling, Segments, TokenGradient, TokenStats,
 };
 
 pub struct Case {
@@ -23,7 +27,8 @@ macro_rules! cases {
 pub const CASES: &[Case] = cases! {
     matmul matmul_add copy add add_rows gather scatter_add scatter norm norm_backward rotation rotate activate
     activate_backward attend attend_backward attend_paged token_stats token_stats_backward sample sum_squares adamw
-    embed cache_qkv recording
+    embed cache_qkv concatenate recording sink sink_backward route route_backward dispatch matmul_groups
+    matmul_groups_backward combine combine_backward convolve convolve_backward delta_rule delta_rule_backward
 };
 
 fn column<T>(rows: &[T], field: impl Fn(&T) -> f32) -> Result<Tensor> {
@@ -182,6 +187,27 @@ fn attend_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
         let d = kernels.attend_backward(&d, &input, &attended, heads, &segments)?;
         Ok(vec![d.query, d.key, d.value])
     })
+}
+
+/// With sinks for it. In some rounds the sums are a transposed view, as a GPU's fast kernels leave them.
+fn attended(s: &mut Inputs) -> Result<(Attended, Tensor)> {
+    let (tokens, heads, size) = (s.size(1..70), s.size(1..9), s.width(1..130));
+    let log_sum_exp =
+        if s.option(1) { s.floats(&[heads, tokens], 4.0)?.t()? } else { s.floats(&[tokens, heads], 4.0)? };
+    Ok((Attended { output: s.activations(&[tokens, heads * size], 2.0)?, log_sum_exp }, s.floats(&[heads], 4.0)?))
+}
+
+fn sink(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
+    let (attended, sinks) = attended(s)?;
+    let Attended { output, log_sum_exp } = kernels.sink(attended, &sinks)?;
+    Ok(vec![output, log_sum_exp])
+}
+
+fn sink_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
+    let (attended, sinks) = attended(s)?;
+    let (d, sum) = (s.activations(attended.output.dims(), 1.0)?, s.floats(sinks.dims(), 1.0)?);
+    kernels.sink_backward(&d, &s.reference.sink(attended, &sinks)?, &sinks, &sum)?;
+    Ok(vec![sum])
 }
 
 fn token_stats(kernels: &dyn Kernels, s: &mut Inputs) -> Results {

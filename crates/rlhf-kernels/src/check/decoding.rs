@@ -1,18 +1,18 @@
 //! The cases for the operations of a decoding step. Every batch has a row of padding.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use candle_core::{DType, Tensor};
 use rand::Rng;
 use rand::seq::SliceRandom;
 
 use super::{Inputs, Results};
 use crate::{
-    Activation, CacheQkv, DecodeBatch, DecodeRow, Heads, Kernels, NormKind, NormWeights, Op, PAGE, Qkv, Recording,
-    Rotation, SampledToken, Sampling, Token,
+    Activation, Cache, CacheQkv, DecodeBatch, DecodeRow, Heads, Kernels, NormKind, NormWeights, Op, PAGE, Qkv,
+    Recording, Rotation, SampledToken, Sampling, Step, Token,
 };
 
-const ROWS: usize = 5;
-const PADDED: usize = ROWS + 1;
+pub const ROWS: usize = 5;
+pub const PADDED: usize = ROWS + 1;
 const VOCABULARY: usize = 50;
 /// In the cache, which has two layers.
 const PAGES: usize = 8;
@@ -23,30 +23,46 @@ fn rows(s: &mut Inputs, longest: usize) -> Vec<DecodeRow> {
     last_pages.shuffle(&mut s.rng);
     let row = |at: usize| {
         let position = s.size([0..1, (longest - 1) * PAGE..longest * PAGE, 0..longest * PAGE][at.min(2)].clone());
-        let pages = s.rows(position / PAGE, PAGES).iter().copied().chain([last_pages[at]]).collect();
+        let mut pages = |last: u32| s.rows(position / PAGE, PAGES).iter().copied().chain([last]).collect();
+        let (pages, window_pages, state) = (pages(last_pages[at]), pages(last_pages[at + 1]), last_pages[at + 2]);
         let token = Token::Known(s.size(0..VOCABULARY) as u32);
-        DecodeRow { token, position, pages, uniform: s.rng.random(), sampling: Sampling::GREEDY }
+        DecodeRow { token, position, pages, window_pages, state, uniform: s.rng.random(), sampling: Sampling::GREEDY }
     };
     (0..ROWS).map(row).collect()
 }
 
-fn batch(kernels: &dyn Kernels, s: &mut Inputs, heads: Heads, longest: usize) -> Result<DecodeBatch> {
-    let mut batch = DecodeBatch::new(kernels, heads, 2, [PADDED + 2, longest])?;
+/// The second layer's cache is of this `kind`.
+pub fn batch(kernels: &dyn Kernels, s: &mut Inputs, heads: Heads, kind: Cache, longest: usize) -> Result<DecodeBatch> {
+    let notes = Tensor::arange(0_u32, 7, kernels.device())?;
+    let mut batch = DecodeBatch::new(kernels, heads, &[Cache::Pages, kind], [PADDED + 2, longest], Some(notes))?;
     let mut table = || s.activations(&[PAGES * PAGE, heads.key_width()], 2.0);
-    let cache = [[table()?, table()?], [table()?, table()?]];
+    let (first, keys) = ([table()?, table()?], table()?);
+    let second = match kind {
+        Cache::State([inputs, 0]) => s.floats(&[PAGES, inputs], 2.0).map(|table| [table.clone(), table])?,
+        Cache::State([inputs, state]) => [s.floats(&[PAGES, inputs], 2.0)?, s.floats(&[PAGES, state], 1.0)?],
+        Cache::Latent => [keys.clone(), keys],
+        _ => [keys, table()?],
+    };
+    let cache = [first, second];
     batch.fill(kernels, &cache, rows(s, longest))?;
     Ok(batch)
 }
 
-fn any_batch(kernels: &dyn Kernels, s: &mut Inputs) -> Result<DecodeBatch> {
-    batch(kernels, s, Heads::new(1, 1, 8), 3)
+pub fn any_batch(kernels: &dyn Kernels, s: &mut Inputs) -> Result<DecodeBatch> {
+    batch(kernels, s, Heads::new(1, 1, 8), Cache::Pages, 3)
 }
 
-fn zeros(kernels: &dyn Kernels, width: usize) -> Result<Tensor> {
+/// With a window if the heads have one, and else latent in one round of four.
+fn attention_batch(kernels: &dyn Kernels, s: &mut Inputs, heads: Heads, longest: usize) -> Result<DecodeBatch> {
+    let kind = heads.window.map_or(if s.round % 4 == 1 { Cache::Latent } else { Cache::Pages }, Cache::Window);
+    batch(kernels, s, heads, kind, longest)
+}
+
+pub fn zeros(kernels: &dyn Kernels, width: usize) -> Result<Tensor> {
     Ok(Tensor::zeros((PADDED, width), kernels.precision(), kernels.device())?)
 }
 
-fn real_rows(x: &Tensor) -> Result<Tensor> {
+pub fn real_rows(x: &Tensor) -> Result<Tensor> {
     Ok(x.narrow(0, 0, ROWS)?)
 }
 
@@ -69,7 +85,7 @@ pub fn cache_qkv(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     if s.model.is_none() && s.round % 4 == 3 {
         heads.size = 2 * s.size(1..50);
     }
-    let (batch, [queries, keys, _]) = (batch(kernels, s, heads, 3)?, heads.widths());
+    let (batch, [queries, keys, _]) = (attention_batch(kernels, s, heads, 3)?, heads.widths());
     let joint = s.activations(&[PADDED, queries + 2 * keys], 2.0)?;
     let part =
         |start, width| joint.narrow(1, start, width).and_then(|x| if s.option(0) { x.contiguous() } else { Ok(x) });
@@ -100,15 +116,34 @@ pub fn cache_qkv(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     Ok([real_rows(&op.query)?].into_iter().chain(batch.cache.into_iter().flatten()).collect())
 }
 
-/// Of four rounds, one has a context of over 4,000 tokens, and one a group that takes two blocks.
+/// Of four rounds, one has a context of over 4,000 tokens, one a group that takes two blocks, and two have sinks.
 pub fn attend_paged(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (mut heads, longest) = (s.heads(), if s.model.is_some() { 256 } else { [13, 4, 131, 9][s.round % 4] });
-    if s.model.is_none() && s.round % 4 == 3 {
-        heads.query = 19 * heads.key;
+    let (mut all, longest) = (s.all_heads(), if s.model.is_some() { 256 } else { [131, 4, 13, 9][s.round % 4] });
+    match s.round % 4 {
+        _ if s.model.is_some() => {}
+        // A latent cache's size, and one that is no multiple of a chunk.
+        1 => all.extend([Heads::new(3, 1, 576), Heads::new(2, 2, 42)]),
+        3 => all[0].query = 19 * all[0].key,
+        _ => {}
     }
-    let (batch, out) = (batch(kernels, s, heads, longest)?, zeros(kernels, heads.query_width())?);
-    kernels.decode(&Op::AttendPaged { out: out.clone(), query: s.activations(out.dims(), 2.0)?, layer: 1 }, &batch)?;
-    Ok(vec![real_rows(&out)?])
+    let attend = |heads: Heads| {
+        let (batch, out) = (attention_batch(kernels, s, heads, longest)?, zeros(kernels, heads.query_width())?);
+        let sinks = s.option(0).then(|| s.floats(&[heads.query], 5.0)).transpose()?;
+        let query = s.activations(out.dims(), if heads.size > 256 { 0.5 } else { 2.0 })?;
+        kernels.decode(&Op::AttendPaged { out: out.clone(), query, layer: 1, sinks }, &batch)?;
+        real_rows(&out)
+    };
+    all.into_iter().map(attend).collect()
+}
+
+pub fn concatenate(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
+    let (batch, [heads, width]) = (any_batch(kernels, s)?, [s.size(1..5), s.width(4..90)]);
+    let x = s.activations(&[PADDED, heads, width, 2], 1.0)?;
+    let by_head = s.activations(&[heads, PADDED, width], 1.0)?.transpose(0, 1)?;
+    let parts = vec![x.flatten_from(2)?.narrow(2, 1, width)?, x.narrow(3, 1, 1)?.squeeze(3)?, by_head];
+    let out = zeros(kernels, heads * 3 * width)?.reshape((PADDED, heads, ()))?;
+    kernels.decode(&Op::Concatenate { out: out.clone(), parts }, &batch)?;
+    Ok(vec![out])
 }
 
 /// On the halves of one matrix.
@@ -128,7 +163,9 @@ pub fn sample(kernels: &dyn Kernels, s: &mut Inputs, logits: &Tensor, sampling: 
     rows[1].sampling = Sampling { top_p: 0.8, ..sampling };
     batch.fill(kernels, &cache, rows)?;
     kernels.decode(&Op::Sample { logits: logits.narrow(0, 0, 3)? }, &batch)?;
-    Ok(batch.start_reading(kernels)?.wait()?.0)
+    let Step { tokens, notes, .. } = batch.start_reading(kernels)?.wait()?;
+    ensure!(notes.into_iter().eq(0..7), "a step's notes did not arrive");
+    Ok(tokens)
 }
 
 /// How many values differ between replays and the same kernels launched one by one, so that no fault of theirs counts.

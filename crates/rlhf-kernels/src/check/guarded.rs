@@ -7,8 +7,9 @@ use candle_core::{DType, Device, Result, Tensor};
 use crate::decode::composed;
 use crate::device::Gpu;
 use crate::{
-    Activation, AdamStep, Attended, Cpu, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op, Pages,
-    Qkv, Reference, Rope, Rotation, SampledToken, Segments, TokenGradient, TokenStats,
+    Activation, AdamStep, Attended, Cpu, DecodeBatch, DeltaInput, Draw, Gradient, Heads, Indices, Kernels, NormWeights,
+    Op, Pages, Qkv, Reference, Rope, Rotation, Routes, Routing, SampledToken, Scan, Segments, Stack, TokenGradient,
+    TokenStats,
 };
 
 pub struct Guarded {
@@ -92,6 +93,18 @@ impl Kernels for Guarded {
         attend(input: &Qkv, heads: Heads, segments: &Segments) -> Attended;
         attend_backward(d: &Tensor, input: &Qkv, output: &Attended, heads: Heads, segments: &Segments) -> Qkv;
         attend_paged(input: &Qkv, heads: Heads, pages: &Pages) -> Attended;
+        sink(attended: Attended, sinks: &Tensor) -> Attended;
+        sink_backward(d: &Tensor, attended: &Attended, sinks: &Tensor, d_sinks: &Tensor) -> ();
+        route(logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Routes;
+        route_backward(d: &Tensor, logits: &Tensor, routing: &Routing, experts: &Tensor) -> Tensor;
+        matmul_groups(c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Tensor;
+        matmul_groups_backward(d_b: &Stack, a: &Tensor, d: &Tensor, starts: &[usize]) -> ();
+        combine(x: &Tensor, places: &Indices, weights: &Tensor) -> Tensor;
+        combine_backward(d: &Tensor, x: &Tensor, places: &Indices, weights: &Tensor) -> Tensor;
+        convolve(x: &Tensor, weight: &Tensor, states: &Tensor, scan: &Scan) -> Tensor;
+        convolve_backward(d: &Tensor, x: &Tensor, weight: &Tensor, scan: &Scan, d_weight: Gradient) -> Tensor;
+        delta_rule(input: &DeltaInput, states: &Tensor, scan: &Scan) -> Tensor;
+        delta_rule_backward(d: &Tensor, input: &DeltaInput, scan: &Scan, gradients: [Gradient; 2]) -> [Tensor; 3];
         token_stats(logits: &Tensor, targets: &[u32], temperature: f32) -> Vec<TokenStats>;
         token_stats_backward(logits: Tensor, rows: &[TokenGradient], temperature: f32) -> Tensor;
         sum_squares(tensors: &[&Tensor]) -> Vec<f64>;

@@ -2,8 +2,10 @@
 
 mod cases;
 mod decoding;
+mod experts;
 mod guarded;
 mod inputs;
+mod recurrent;
 mod timing;
 
 use std::fmt;

@@ -6,10 +6,14 @@ mod activation;
 mod attention;
 mod attention_backward;
 mod bfloat;
+mod convolution;
+mod delta;
+mod delta_backward;
 mod dispatch;
 mod divergence;
 mod element;
 mod elementwise;
+mod experts;
 mod gemm;
 pub mod int8;
 mod logits;
@@ -18,6 +22,7 @@ mod norm;
 mod optimizer;
 mod products;
 mod simd;
+mod sinks;
 mod target;
 mod tasks;
 mod tile;
@@ -33,8 +38,9 @@ use products::Products;
 
 use crate::decode::composed;
 use crate::{
-    Activation, AdamStep, Attended, DecodeBatch, Divergence, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op,
-    Pages, Qkv, Rope, Rotation, SampledToken, Segments, TokenGradient, TokenStats,
+    Activation, AdamStep, Attended, DecodeBatch, DeltaInput, Divergence, Draw, Gradient, Heads, Indices, Kernels,
+    NormWeights, Op, Pages, Qkv, Rope, Rotation, Routes, Routing, SampledToken, Scan, Segments, Stack, TokenGradient,
+    TokenStats,
 };
 
 /// In float32.
@@ -97,7 +103,7 @@ impl<K: OnCpu> Kernels for K {
     }
 
     fn unaccelerated(&self) -> &'static [&'static str] {
-        &["embed", "cache_qkv", "recording"]
+        &["embed", "cache_qkv", "concatenate", "dispatch", "recording"]
     }
 
     fn decode(&self, op: &Op, batch: &DecodeBatch) -> Result<()> {
@@ -196,6 +202,67 @@ impl<K: OnCpu> Kernels for K {
 
     fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
         self.products().attend_paged(input, heads, pages)
+    }
+
+    fn sink(&self, attended: Attended, sinks: &Tensor) -> Result<Attended> {
+        sinks::forward(attended, sinks)
+    }
+
+    fn sink_backward(&self, d: &Tensor, attended: &Attended, sinks: &Tensor, d_sinks: &Tensor) -> Result<()> {
+        self.add_rows(d_sinks, &sinks::backward(d, attended, sinks)?)
+    }
+
+    fn route(&self, logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Result<Routes> {
+        experts::route(logits, routing, given)
+    }
+
+    fn route_backward(&self, d: &Tensor, logits: &Tensor, routing: &Routing, experts: &Tensor) -> Result<Tensor> {
+        experts::route_backward(d, logits, routing, experts)
+    }
+
+    fn matmul_groups(&self, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Result<Tensor> {
+        self.products().matmul_groups(c, a, b, starts)
+    }
+
+    fn matmul_groups_backward(&self, d_b: &Stack, a: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()> {
+        self.products().matmul_groups_backward(d_b, a, d, starts)
+    }
+
+    fn combine(&self, x: &Tensor, places: &Indices, weights: &Tensor) -> Result<Tensor> {
+        experts::combine(x, places, weights)
+    }
+
+    fn combine_backward(&self, d: &Tensor, x: &Tensor, places: &Indices, weights: &Tensor) -> Result<Tensor> {
+        experts::combine_backward(d, x, places, weights)
+    }
+
+    fn convolve(&self, x: &Tensor, weight: &Tensor, states: &Tensor, scan: &Scan) -> Result<Tensor> {
+        convolution::forward(x, weight, states, scan)
+    }
+
+    fn convolve_backward(
+        &self,
+        d: &Tensor,
+        x: &Tensor,
+        weight: &Tensor,
+        scan: &Scan,
+        d_weight: Gradient,
+    ) -> Result<Tensor> {
+        convolution::backward(d, x, weight, scan, d_weight)
+    }
+
+    fn delta_rule(&self, input: &DeltaInput, states: &Tensor, scan: &Scan) -> Result<Tensor> {
+        delta::forward(input, states, scan)
+    }
+
+    fn delta_rule_backward(
+        &self,
+        d: &Tensor,
+        input: &DeltaInput,
+        scan: &Scan,
+        gradients: [Gradient; 2],
+    ) -> Result<[Tensor; 3]> {
+        delta_backward::backward(d, input, scan, gradients)
     }
 
     fn token_stats(&self, logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {

@@ -1,14 +1,15 @@
 //! The operations that are made of products, by what multiplies: float32's tile, or a unit for bfloat16.
 
 use candle_core::{DType, Result, Tensor};
+use rayon::prelude::*;
 
 use super::bfloat::{self, Unit};
 use super::element::Precision;
-use super::elementwise::{add, in_type};
+use super::elementwise::{add, in_type, zeros};
 use super::memory::{Output, Shared, write};
 use super::target::{Destination, Target};
 use super::{attention, attention_backward, gemm, int8};
-use crate::{Attended, Heads, Pages, Qkv, Segments, require};
+use crate::{Attended, Heads, Pages, Qkv, Segments, Stack, require};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Products {
@@ -43,6 +44,33 @@ impl Products {
             DType::F32 => change(c, scale, |c| self.multiply(Destination::Wide(c), a, b)),
             _ => change(c, scale, |c| self.multiply(Destination::Narrow(c), a, b)),
         }
+    }
+
+    /// The groups are shared among the threads, since each may have only a few rows.
+    pub fn matmul_groups(self, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Result<Tensor> {
+        let scale = c.is_some().then_some(1.0);
+        let c = c.map_or_else(|| zeros(&(a.dim(0)?, b.dims()[1]).into(), self.precision()), Ok)?;
+        let parts = b.parts(a, &c, starts)?;
+        let each = |c: Destination| {
+            parts.par_iter().try_for_each(|(at, [a, _])| self.multiply(c.rows_from(starts[*at]), a, &b.get(*at)?))
+        };
+        match c.dtype() {
+            _ if b.matrix.dtype() == DType::U8 => {
+                parts.iter().try_for_each(|(at, [a, c])| self.matmul_into(c, scale, a, &b.get(*at)?))
+            }
+            DType::F32 => change(&c, scale, |c| each(Destination::Wide(c))),
+            _ => change(&c, scale, |c| each(Destination::Narrow(c))),
+        }
+        .map(|()| c)
+    }
+
+    pub fn matmul_groups_backward(self, d_b: &Stack, a: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()> {
+        require!(!d_b.is_transposed);
+        let parts = d_b.parts(a, d, starts)?;
+        change(&d_b.matrix, Some(1.0), |sums| {
+            let own = |group: usize| Destination::Wide(sums).rows_from(d_b.first_row(group));
+            parts.par_iter().try_for_each(|(group, [a, d])| self.multiply(own(*group), &a.t()?, d))
+        })
     }
 
     fn multiply(self, c: Destination, a: &Tensor, b: &Tensor) -> Result<()> {

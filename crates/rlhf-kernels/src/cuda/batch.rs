@@ -12,13 +12,15 @@ use super::launch::{Pointer, address};
 use super::logits::{DRAW_WORDS, draw_words};
 use crate::decode::Download;
 use crate::layout::cached;
-use crate::{DecodeBatch, DecodeRow, Draw, Heads, SampledToken, Token, require};
+use crate::{Cache, DecodeBatch, DecodeRow, Draw, Heads, SampledToken, Step, Token, require};
 
 /// As in `decode.cuh`.
 const DRAWN: u32 = 1 << 31;
 const PADDING: u32 = u32::MAX;
 /// The addresses of a layer's keys and values.
 const LAYER_WORDS: usize = 4;
+/// Besides its draw: its token, its position, the starts of its two lists of pages, and its state.
+const ROW_WORDS: usize = 5;
 /// Contexts are split until attention has about so many blocks, which is twice what the largest GPU runs at once.
 const ENOUGH_BLOCKS: usize = 3072;
 const MOST_SPLITS: usize = 32;
@@ -33,7 +35,7 @@ fn split_floats(heads: Heads, most_rows: usize) -> usize {
 }
 
 pub struct Uploaded {
-    /// Each layer's addresses; then for all rows their draws, tokens, positions and starts; then the pages.
+    /// Each layer's addresses; then for all rows their draws, and each of their other words; then the pages.
     pub words: Tensor,
     /// Attention's results for each split.
     pub splits: Tensor,
@@ -52,7 +54,8 @@ pub struct Parts {
 impl Uploaded {
     pub fn of<'a>(cuda: &Cuda, batch: &'a DecodeBatch) -> Result<&'a Self> {
         let own = cached(&batch.uploaded, || {
-            let words = batch.layers * LAYER_WORDS + batch.most_rows * (DRAW_WORDS + 3 + batch.most_pages);
+            let words =
+                batch.layers.len() * LAYER_WORDS + batch.most_rows * (DRAW_WORDS + ROW_WORDS + 2 * batch.most_pages);
             let splits = cuda.empty(split_floats(batch.heads, batch.most_rows), DType::F32)?;
             Ok(Box::new(Self { words: cuda.empty(words, DType::U32)?, splits, staging: Mutex::default() }))
         })?;
@@ -60,20 +63,31 @@ impl Uploaded {
     }
 
     pub fn parts(&self, batch: &DecodeBatch, layer: usize) -> Result<Parts> {
-        require!(layer < batch.layers);
+        require!(layer < batch.layers.len());
         let start = address(&self.words)?;
-        let draws = start + (4 * batch.layers * LAYER_WORDS) as u64;
+        let draws = start + (4 * batch.layers.len() * LAYER_WORDS) as u64;
+        let starts = match batch.layers[layer] {
+            Cache::Pages | Cache::Latent => 2,
+            Cache::Window(_) => 3,
+            Cache::State(_) => 4,
+        };
         let [tokens, positions, starts, pages] =
-            [0, 1, 2, 3].map(|column| draws + (4 * batch.most_rows * (DRAW_WORDS + column)) as u64);
+            [0, 1, starts, ROW_WORDS].map(|column| draws + (4 * batch.most_rows * (DRAW_WORDS + column)) as u64);
         let batch = [tokens, positions, starts, pages, start + (4 * layer * LAYER_WORDS) as u64];
         Ok(Parts { draws: Pointer(draws), positions: Pointer(positions), batch })
+    }
+
+    /// `Batch`, for a layer that must have pages.
+    pub fn pages(&self, batch: &DecodeBatch, layer: usize) -> Result<[u64; 5]> {
+        require!(!matches!(batch.layers.get(layer), Some(Cache::State(_))));
+        Ok(self.parts(batch, layer)?.batch)
     }
 }
 
 fn encode(batch: &DecodeBatch) -> Result<Vec<u32>> {
     let addresses: Vec<u64> = batch.cache.iter().flatten().map(address).collect::<Result<_>>()?;
     let mut words: Vec<u32> = addresses.into_iter().flat_map(bytemuck::cast::<u64, [u32; 2]>).collect();
-    words.resize(batch.layers * LAYER_WORDS, 0);
+    words.resize(batch.layers.len() * LAYER_WORDS, 0);
     let rows = || batch.rows.iter().map(Some).chain(std::iter::repeat(None)).take(batch.most_rows);
     let draw = |(row, at): (usize, Option<&DecodeRow>)| {
         at.map_or([0; DRAW_WORDS], |at| draw_words(Draw { row, uniform: at.uniform, sampling: at.sampling }))
@@ -84,15 +98,19 @@ fn encode(batch: &DecodeBatch) -> Result<Vec<u32>> {
         Token::Drawn(earlier) => DRAWN | earlier as u32,
     }));
     words.extend(rows().map(|row| row.map_or(0, |row| row.position as u32)));
-    let start = |next: &mut u32, row: Option<&DecodeRow>| {
-        Some(row.map_or(PADDING, |row| std::mem::replace(next, *next + row.pages.len() as u32)))
+    let mut pages = Vec::<u32>::new();
+    let mut start = |own: &[u32]| {
+        pages.extend(own);
+        (pages.len() - own.len()) as u32
     };
-    words.extend(rows().scan(0, start));
-    batch.rows.iter().for_each(|row| words.extend(&row.pages));
+    words.extend(rows().map(|row| row.map_or(PADDING, |row| start(&row.pages))));
+    words.extend(rows().map(|row| row.map_or(PADDING, |row| start(&row.window_pages))));
+    words.extend(rows().map(|row| row.map_or(PADDING, |row| row.state)));
+    words.extend(pages);
     Ok(words)
 }
 
-/// Pinned memory for a step: its draws, and then its words.
+/// Pinned memory for a step: its draws, its notes, and then its words.
 struct Staging {
     start: usize,
     started: CudaEvent,
@@ -118,8 +136,13 @@ impl Drop for Staging {
     }
 }
 
+fn note_count(batch: &DecodeBatch) -> usize {
+    batch.notes.as_ref().map_or(0, Tensor::elem_count)
+}
+
 pub fn upload(cuda: &Cuda, batch: &DecodeBatch) -> Result<()> {
-    let (uploaded, words, drawn_bytes) = (Uploaded::of(cuda, batch)?, encode(batch)?, 4 * batch.sampled.elem_count());
+    let (uploaded, words) = (Uploaded::of(cuda, batch)?, encode(batch)?);
+    let drawn_bytes = 4 * (batch.sampled.elem_count() + note_count(batch));
     require!(words.len() <= uploaded.words.elem_count());
     let mut pool = uploaded.staging.lock().unwrap_or_else(PoisonError::into_inner);
     cuda.stream.context().bind_to_thread().w()?;
@@ -144,27 +167,31 @@ pub fn download(cuda: &Cuda, batch: &DecodeBatch) -> Result<Box<dyn Download>> {
     let Some(staging) = pool.last().filter(|staging| Arc::strong_count(staging) == 1).cloned() else {
         candle_core::bail!("a step's tokens are read once")
     };
-    let (count, source) = (batch.rows.len() * SampledToken::FIELDS, address(&batch.sampled)?);
+    let counts = [batch.rows.len() * SampledToken::FIELDS, note_count(batch)];
     cuda.stream.context().bind_to_thread().w()?;
-    // SAFETY: both sides have room for every row's draw, and nothing reads the staging memory until `done`.
-    unsafe { sys::cuMemcpyDtoHAsync_v2(staging.start as _, source, 4 * count, cuda.stream.cu_stream()) }
-        .result()
-        .w()?;
+    for ((source, count), after) in [&batch.sampled].into_iter().chain(&batch.notes).zip(counts).zip([0, counts[0]]) {
+        let (target, stream) = (staging.start + 4 * after, cuda.stream.cu_stream());
+        // SAFETY: both sides have room for so many, and nothing reads the staging memory until `done`.
+        unsafe { sys::cuMemcpyDtoHAsync_v2(target as _, address(source)?, 4 * count, stream) }.result().w()?;
+    }
     staging.done.record(&cuda.stream).w()?;
-    Ok(Box::new(Leaving { staging, count }))
+    Ok(Box::new(Leaving { staging, counts }))
 }
 
 struct Leaving {
     staging: Arc<Staging>,
-    count: usize,
+    /// Of the draws' fields, and of the notes.
+    counts: [usize; 2],
 }
 
 impl Download for Leaving {
-    fn wait(self: Box<Self>) -> Result<(Vec<f32>, Duration)> {
-        let Staging { start, started, done } = &*self.staging;
+    fn wait(self: Box<Self>) -> Result<Step> {
+        let (Staging { start, started, done }, [fields, notes]) = (&*self.staging, self.counts);
         done.synchronize().w()?;
-        // SAFETY: the copy has written so many, and no other starts while this holds the staging memory.
-        let values = unsafe { std::slice::from_raw_parts(*start as *const f32, self.count) }.to_vec();
-        Ok((values, Duration::from_secs_f32(started.elapsed_ms(done).w()?.max(0.0) / 1e3)))
+        // SAFETY: the copies have written so many, and no other starts while this holds the staging memory.
+        let (fields, notes) =
+            unsafe { std::slice::from_raw_parts(*start as *const u32, fields + notes) }.split_at(fields);
+        let time = Duration::from_secs_f32(started.elapsed_ms(done).w()?.max(0.0) / 1e3);
+        Ok(Step::new(bytemuck::cast_slice(fields), notes.into(), time))
     }
 }

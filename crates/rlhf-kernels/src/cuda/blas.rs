@@ -9,7 +9,7 @@ use candle_core::{CudaDevice, DType, Device, Result, Tensor};
 
 use super::Cuda;
 use super::launch::address;
-use crate::{Kernels, require};
+use crate::{Kernels, Stack, require};
 
 /// What NVIDIA advises for Hopper.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -71,4 +71,12 @@ pub fn gemm(cuda: &Cuda, [alpha, beta]: [f32; 2], a: &Tensor, b: &Tensor, c: &Te
         )
     }
     .w()
+}
+
+/// A product for each group.
+pub fn gemm_groups(cuda: &Cuda, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Result<Tensor> {
+    let beta = f32::from(c.is_some());
+    let c = c.map_or_else(|| cuda.empty((a.dim(0)?, b.dims()[1]), cuda.precision()), Ok)?;
+    b.parts(a, &c, starts)?.iter().try_for_each(|(group, [a, c])| gemm(cuda, [1.0, beta], a, &b.get(*group)?, c))?;
+    Ok(c)
 }

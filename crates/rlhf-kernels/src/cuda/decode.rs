@@ -2,13 +2,15 @@
 
 use candle_core::{DType, Result, Tensor};
 
+use super::attention_forward::window;
 use super::batch::{Uploaded, most_splits};
-use super::launch::{Grid, THREADS, WARP, address, columns, launch, pointer};
-use super::{Cuda, blas, elementwise, logits, norm, rows};
-use crate::{CacheQkv, DecodeBatch, Kernels, NormKind, Op, Qkv, require};
+use super::launch::{Grid, THREADS, WARP, address, columns, floats, launch, pointer};
+use super::{Cuda, blas, convolution, delta, elementwise, experts, logits, norm, rows};
+use crate::{Cache, CacheQkv, DecodeBatch, Kernels, NormKind, Op, Qkv, require};
 
 /// As in `attention_paged.cuh`.
 const GROUP_ROWS: usize = 16;
+pub const LARGEST_HEAD: usize = 1024;
 
 pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
     let uploaded = Uploaded::of(cuda, batch)?;
@@ -32,7 +34,39 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
         Op::MatmulAdd { c, scale, a, b } => blas::gemm(cuda, [*scale, 1.0], a, b, c),
         Op::Add { x, bias } => rows::add(cuda, x, bias),
         Op::CacheQkv(op) => cache_qkv(cuda, op, batch, uploaded),
-        Op::AttendPaged { out, query, layer } => attend(cuda, [out, query], *layer, batch, uploaded),
+        Op::AttendPaged { out, query, layer, sinks } => {
+            attend(cuda, [out, query], (*layer, sinks.as_ref()), batch, uploaded)
+        }
+        Op::Convolve { out, x, weight, layer } => {
+            let ((rows, channels), of) = ((rows_of(x, batch)?, x.dim(1)?), convolution::described(x, weight)?);
+            require!(out.dims() == x.dims());
+            require_states(batch, *layer, 0, (weight.dim(2)? - 1) * channels)?;
+            let parts = uploaded.parts(batch, *layer)?.batch;
+            // SAFETY: the shapes are checked above, and the batch has checked its states against its cache.
+            unsafe { launch!(cuda, "convolve_step", Grid::chunks(rows, channels), out, of, parts, rows) }
+        }
+        Op::DeltaRule { out, input, layer } => {
+            let (rows, (of, heads)) = (rows_of(&input.qkv, batch)?, delta::described(input)?);
+            require!(out.dims() == [rows, input.heads.value_width()]);
+            require_states(batch, *layer, 1, input.heads.state_width())?;
+            let grid = delta::grid(rows * input.heads.value, input.heads.value_size);
+            // SAFETY: as for the convolution.
+            unsafe { launch!(cuda, "delta_rule_step", grid, out, of, heads, uploaded.parts(batch, *layer)?.batch) }
+        }
+        Op::Concatenate { out, parts } => rows::concatenate(cuda, out, parts),
+        Op::Route { routes, logits, routing } => experts::route_into(cuda, routes, logits, routing, None),
+        // SAFETY: the indices are what `Route` and `Dispatch` wrote earlier in the step.
+        Op::Dispatch { out, places, starts, x, experts } => unsafe {
+            experts::dispatch(cuda, [out, places, starts], x, experts)
+        },
+        // SAFETY: as above.
+        Op::MatmulGroups { c, a, b, bias, starts } => unsafe {
+            experts::matmul_groups(cuda, [c, a], b, bias.as_ref(), starts.as_ref())
+        },
+        // SAFETY: as above.
+        Op::Combine { out, x, places, weights } => unsafe {
+            experts::combine_into(cuda, out, x, places.as_ref(), weights)
+        },
         Op::Activate { activation, out, x, up } => elementwise::activate(cuda, *activation, out, x, up.as_ref()),
         Op::Sample { logits } => {
             let out = batch.sampled.narrow(0, 0, rows_of(logits, batch)?)?;
@@ -48,10 +82,10 @@ fn rows_of(x: &Tensor, batch: &DecodeBatch) -> Result<usize> {
     Ok(rows)
 }
 
-/// Of `count` floats, or null.
-fn floats(x: Option<&Tensor>, count: usize) -> Result<u64> {
-    require!(x.is_none_or(|x| x.elem_count() == count));
-    x.map_or(Ok(0), |x| Ok(pointer(x, DType::F32)?.0))
+/// Checks that a layer's cache has states of this width in one of its tables.
+fn require_states(batch: &DecodeBatch, layer: usize, table: usize, width: usize) -> Result<()> {
+    require!(matches!(batch.layers.get(layer), Some(Cache::State(widths)) if widths[table] == width));
+    Ok(())
 }
 
 fn cache_qkv(cuda: &Cuda, op: &CacheQkv, batch: &DecodeBatch, uploaded: &Uploaded) -> Result<()> {
@@ -60,20 +94,21 @@ fn cache_qkv(cuda: &Cuda, op: &CacheQkv, batch: &DecodeBatch, uploaded: &Uploade
     require!(out.dims() == query.dims() && out.dtype() == cuda.precision());
     require!(norms.iter().all(|it| it.kind == NormKind::Rms && it.bias.is_none() && it.epsilon == norms[0].epsilon));
     require!(norms.iter().all(|it| it.offset == norms[0].offset));
+    let parts = uploaded.pages(batch, *layer)?;
     let projected = |at: usize, x: &Tensor| {
         let (width, ([data, is_bf16], stride)) = (heads.widths()[at], columns(x)?);
         require!(x.dims() == [rows, width]);
-        let bias = floats(biases[at].as_ref(), width)?;
-        let weight = floats(norms.get(at).map(|norm| &norm.weight), heads.size)?;
-        Ok([data, is_bf16, stride as u64, (width / heads.size) as u64, bias, weight])
+        let bias = floats(biases[at].as_ref(), width)?.0;
+        let weight = floats(norms.get(at).map(|norm| &norm.weight), heads.size)?.0;
+        let count = if at == 2 && batch.layers[*layer] == Cache::Latent { 0 } else { width / heads.size };
+        Ok([data, is_bf16, stride as u64, count as u64, bias, weight])
     };
     let [queries, keys, values] = [projected(0, query)?, projected(1, key)?, projected(2, value)?];
     let half = rotation.as_ref().map_or(Ok(0), |angles| angles.cos.dim(1))?;
     require!(2 * half <= heads.size);
-    let cos = floats(rotation.as_ref().map(|angles| &angles.cos), rows * half)?;
-    let angles = [cos, floats(rotation.as_ref().map(|angles| &angles.sin), rows * half)?, half as u64];
+    let cos = floats(rotation.as_ref().map(|angles| &angles.cos), rows * half)?.0;
+    let angles = [cos, floats(rotation.as_ref().map(|angles| &angles.sin), rows * half)?.0, half as u64];
     let (epsilon, gain) = norms.first().map_or((0.0, 0.0), |norm| (norm.epsilon, norm.offset));
-    let parts = uploaded.parts(batch, *layer)?.batch;
     let grid = Grid::of((rows * (heads.query + 2 * heads.key)).div_ceil(THREADS / WARP), THREADS);
     // SAFETY: the shapes are checked above, and the batch has checked its rows against its cache.
     unsafe {
@@ -84,27 +119,34 @@ fn cache_qkv(cuda: &Cuda, op: &CacheQkv, batch: &DecodeBatch, uploaded: &Uploade
 fn attend(
     cuda: &Cuda,
     [out, query]: [&Tensor; 2],
-    layer: usize,
+    (layer, sinks): (usize, Option<&Tensor>),
     batch: &DecodeBatch,
     uploaded: &Uploaded,
 ) -> Result<()> {
-    let (rows, heads, parts) = (rows_of(query, batch)?, batch.heads, uploaded.parts(batch, layer)?.batch);
-    let (most, queries) = (most_splits(heads, rows), pointer(query, DType::BF16)?);
-    require!(query.dims() == [rows, heads.query_width()] && out.dims() == query.dims() && queries.0 % 16 == 0);
-    let outputs = address(&uploaded.splits)?;
+    let (rows, parts) = (rows_of(query, batch)?, uploaded.pages(batch, layer)?);
+    let (heads, queries) = (batch.heads_of(layer), pointer(query, cuda.precision())?);
+    require!(query.dims() == [rows, heads.query_width()] && out.dims() == query.dims() && heads.size <= LARGEST_HEAD);
+    let (most, outputs, sinks) = (most_splits(heads, rows), address(&uploaded.splits)?, floats(sinks, heads.query)?);
     let log_sum_exp = outputs + (4 * rows * most * heads.query_width()) as u64;
     let [counts, rest]: [u64; 2] =
         bytemuck::cast([most as u32, heads.query as u32, heads.key as u32, heads.scale.to_bits()]);
-    let splits = [outputs, log_sum_exp, counts, rest];
-    let kernel = match heads.size {
-        64 => "attend_split_64",
-        128 => "attend_split_128",
-        size => candle_core::bail!("there is no kernel for heads of {size}"),
+    let splits = [outputs, log_sum_exp, counts, rest, window(heads) as u64];
+    let grid = |blocks: usize| Grid { blocks: [rows * blocks, most], threads: WARP };
+    let on_tensor_cores = match heads.size {
+        _ if !cuda.suits_tensor_cores(heads) || !queries.0.is_multiple_of(16) => None,
+        64 => Some("attend_split_64"),
+        128 => Some("attend_split_128"),
+        _ => Some("attend_split_256"),
     };
-    let grid = Grid { blocks: [rows * heads.key * heads.group().div_ceil(GROUP_ROWS), most], threads: WARP };
     // SAFETY: the batch has checked its pages against its cache, and has room for the splits of any count of rows.
     unsafe {
-        launch!(cuda, kernel, grid, queries, parts, splits)?;
-        launch!(cuda, "join_splits", Grid::chunks(rows * heads.query, heads.size), out, parts, splits, rows, heads.size)
+        match on_tensor_cores {
+            Some(kernel) => {
+                launch!(cuda, kernel, grid(heads.key * heads.group().div_ceil(GROUP_ROWS)), queries, parts, splits)
+            }
+            None => launch!(cuda, "attend_split_any", grid(heads.query), query, parts, splits, heads.size),
+        }?;
+        let grid = Grid::chunks(rows * heads.query, heads.size);
+        launch!(cuda, "join_splits", grid, out, parts, splits, sinks, rows, heads.size)
     }
 }

@@ -13,7 +13,7 @@ use candle_core::{CudaDevice, DType, Device, Tensor};
 use super::transfer::Transfers;
 use super::{Cuda, batch, blas, graph};
 use crate::decode::{Download, Graph};
-use crate::device::{Description, Gpu, HAS_FLASH_ATTN, Memory, Upload};
+use crate::device::{Description, Gpu, Memory, Upload};
 use crate::{DecodeBatch, Heads, Kernels, Op, Reference};
 
 const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));

@@ -23,7 +23,7 @@ pub fn address(tensor: &Tensor) -> Result<u64> {
     first_element(tensor)
 }
 
-fn first_element(tensor: &Tensor) -> Result<u64> {
+pub fn first_element(tensor: &Tensor) -> Result<u64> {
     let (storage, layout) = tensor.storage_and_layout();
     let Storage::Cuda(storage) = &*storage else { bail!("expected a tensor on the GPU, not {tensor:?}") };
     let start = match &storage.slice {
@@ -43,6 +43,20 @@ pub struct Pointer(pub u64);
 pub fn pointer(tensor: &Tensor, dtype: DType) -> Result<Pointer> {
     require!(tensor.dtype() == dtype);
     address(tensor).map(Pointer)
+}
+
+/// To so many elements of this type, or null.
+fn exactly(x: Option<&Tensor>, count: usize, dtype: DType) -> Result<Pointer> {
+    require!(x.is_none_or(|x| x.elem_count() == count));
+    x.map_or(Ok(Pointer(0)), |x| pointer(x, dtype))
+}
+
+pub fn floats(x: Option<&Tensor>, count: usize) -> Result<Pointer> {
+    exactly(x, count, DType::F32)
+}
+
+pub fn words(x: Option<&Tensor>, count: usize) -> Result<Pointer> {
+    exactly(x, count, DType::U32)
 }
 
 /// Some of a matrix's columns as a `Buffer`, and the stride from row to row.

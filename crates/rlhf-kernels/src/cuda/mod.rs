@@ -7,9 +7,12 @@ mod attention_backward;
 mod attention_forward;
 mod batch;
 mod blas;
+mod convolution;
 mod decode;
+mod delta;
 mod device;
 mod elementwise;
+mod experts;
 #[cfg(feature = "flash-attn")]
 mod flash;
 mod graph;
@@ -17,6 +20,8 @@ mod launch;
 mod logits;
 mod norm;
 mod rows;
+mod scan;
+mod sinks;
 mod transfer;
 
 use std::collections::HashMap;
@@ -32,8 +37,9 @@ use transfer::Transfers;
 use crate::decode::composed;
 use crate::device::{Description, Gpu};
 use crate::{
-    Activation, AdamStep, Attended, DecodeBatch, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op, Pages, Qkv,
-    Reference, Rope, Rotation, SampledToken, Segments, TokenGradient, TokenStats,
+    Activation, AdamStep, Attended, DecodeBatch, DeltaInput, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op,
+    Pages, Qkv, Reference, Rope, Rotation, Routes, Routing, SampledToken, Scan, Segments, Stack, TokenGradient,
+    TokenStats,
 };
 
 pub struct Cuda {
@@ -83,7 +89,7 @@ impl Kernels for Cuda {
     }
 
     fn can_record(&self, op: &Op, heads: Heads) -> bool {
-        !matches!(op, Op::AttendPaged { .. }) || self.suits_tensor_cores(heads)
+        !matches!(op, Op::AttendPaged { .. }) || heads.size <= decode::LARGEST_HEAD
     }
 
     fn matmul(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
@@ -185,6 +191,67 @@ impl Kernels for Cuda {
 
     fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
         self.reference.attend_paged(input, heads, pages)
+    }
+
+    fn sink(&self, attended: Attended, sinks: &Tensor) -> Result<Attended> {
+        sinks::forward(self, attended, sinks)
+    }
+
+    fn sink_backward(&self, d: &Tensor, attended: &Attended, sinks: &Tensor, d_sinks: &Tensor) -> Result<()> {
+        self.add_rows(d_sinks, &sinks::backward(self, d, attended, sinks)?)
+    }
+
+    fn route(&self, logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Result<Routes> {
+        experts::route(self, logits, routing, given)
+    }
+
+    fn route_backward(&self, d: &Tensor, logits: &Tensor, routing: &Routing, experts: &Tensor) -> Result<Tensor> {
+        experts::route_backward(self, d, logits, routing, experts)
+    }
+
+    fn matmul_groups(&self, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Result<Tensor> {
+        blas::gemm_groups(self, c, a, b, starts)
+    }
+
+    fn matmul_groups_backward(&self, d_b: &Stack, a: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()> {
+        crate::reference::experts::matmul_groups_backward(self, d_b, a, d, starts)
+    }
+
+    fn combine(&self, x: &Tensor, places: &Indices, weights: &Tensor) -> Result<Tensor> {
+        experts::combine(self, x, places, weights)
+    }
+
+    fn combine_backward(&self, d: &Tensor, x: &Tensor, places: &Indices, weights: &Tensor) -> Result<Tensor> {
+        experts::combine_backward(self, d, x, places, weights)
+    }
+
+    fn convolve(&self, x: &Tensor, weight: &Tensor, states: &Tensor, scan: &Scan) -> Result<Tensor> {
+        convolution::forward(self, x, weight, states, scan)
+    }
+
+    fn convolve_backward(
+        &self,
+        d: &Tensor,
+        x: &Tensor,
+        weight: &Tensor,
+        scan: &Scan,
+        d_weight: Gradient,
+    ) -> Result<Tensor> {
+        convolution::backward(self, d, x, weight, scan, d_weight)
+    }
+
+    fn delta_rule(&self, input: &DeltaInput, states: &Tensor, scan: &Scan) -> Result<Tensor> {
+        delta::forward(self, input, states, scan)
+    }
+
+    fn delta_rule_backward(
+        &self,
+        d: &Tensor,
+        input: &DeltaInput,
+        scan: &Scan,
+        gradients: [Gradient; 2],
+    ) -> Result<[Tensor; 3]> {
+        delta::backward(self, d, input, scan, gradients)
     }
 
     fn token_stats(&self, logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {

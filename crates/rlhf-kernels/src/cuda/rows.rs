@@ -3,7 +3,7 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::Cuda;
-use super::launch::{Grid, Pointer, launch, pointer};
+use super::launch::{Grid, Pointer, first_element, launch, pointer};
 use crate::layout::{cached, running_totals};
 use crate::{Indices, Kernels, require};
 
@@ -29,6 +29,21 @@ pub fn copy(cuda: &Cuda, to: Rows, from: Rows) -> Result<()> {
     require!(shape == (rows, width));
     // SAFETY: both sides have so many rows of that width, within their matrices.
     unsafe { launch!(cuda, "copy_rows", Grid::chunks(rows, width), to.0, to_rows, from.0, from_rows, rows, width) }
+}
+
+/// Joins views of rank 3 along their last axis.
+pub fn concatenate(cuda: &Cuda, out: &Tensor, parts: &[Tensor]) -> Result<()> {
+    let ((outer, middle, all), mut first) = (out.dims3()?, 0);
+    for part in parts {
+        let (width, rows) = (part.dims3()?.2, outer * middle);
+        require!(part.dims() == [outer, middle, width] && first + width <= all && part.dtype() == out.dtype());
+        let [a, b, c] = [0, 1, 2].map(|axis| part.stride()[axis] as u64);
+        let view = [first_element(part)?, (part.dtype() == DType::BF16).into(), a, b, c, middle as u64, width as u64];
+        // SAFETY: a view's strides keep within its storage, and `out` has these columns.
+        unsafe { launch!(cuda, "copy_view", Grid::chunks(rows, width), out, first, all, view, rows) }?;
+        first += width;
+    }
+    Ok(())
 }
 
 pub fn add(cuda: &Cuda, x: &Tensor, y: &Tensor) -> Result<()> {

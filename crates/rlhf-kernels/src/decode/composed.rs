@@ -2,8 +2,8 @@
 
 use candle_core::{Result, Tensor};
 
-use super::{CacheQkv, DecodeBatch, DecodeRow, Op, PAGE, Token, slot};
-use crate::{Draw, Indices, Kernels, Pages, Qkv, Rotation, SampledToken};
+use super::{Cache, CacheQkv, DecodeBatch, DecodeRow, Op, PAGE, Token, concatenate, slot};
+use crate::{DeltaInput, Draw, Groups, Indices, Kernels, Pages, Qkv, Rotation, Routes, SampledToken, Scan};
 
 pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Result<()> {
     let rows = &batch.rows;
@@ -13,6 +13,7 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
     let own = |x: &Tensor| x.narrow(0, 0, rows.len())?.contiguous();
     let set = |to: &Tensor, from: &Tensor| to.slice_set(&from.contiguous()?, 0, 0);
     let positions = || rows.iter().map(|row| row.position).collect::<Indices>();
+    let scan = || Scan::steps(&rows.iter().map(|row| row.state as usize).collect::<Vec<_>>());
     match op {
         Op::Embed { x, table, positions: learned } => {
             let embedded = kernels.gather(table, &tokens(batch)?)?;
@@ -42,20 +43,65 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
                 let rotation = Rotation { cos: own(cos)?, sin: own(sin)?, head_size: *head_size };
                 parts[..2].iter().try_for_each(|part| kernels.rotate(part, &rotation, false))?;
             }
-            let slots = rows.iter().map(|row| slot(&row.pages, row.position)).collect();
-            for (table, part) in batch.cache[*layer].iter().zip(&parts[1..]) {
+            let kind = batch.layers[*layer];
+            let slots = rows.iter().map(|row| slot(row.pages_in(kind), row.position)).collect();
+            for (table, part) in
+                batch.cache[*layer].iter().zip(&parts[1..]).take(if kind == Cache::Latent { 1 } else { 2 })
+            {
                 kernels.scatter(table, &slots, part)?;
             }
             set(query, &parts[0])
         }
-        Op::AttendPaged { out, query, layer } => {
-            let [key, value] = batch.cache[*layer].clone();
-            let pages =
-                Pages { size: PAGE, sequences: rows.iter().map(|row| (&row.pages[..], row.position + 1)).collect() };
-            set(out, &kernels.attend_paged(&Qkv { query: own(query)?, key, value }, batch.heads, &pages)?.output)
+        Op::AttendPaged { out, query, layer, sinks } => {
+            let ([key, value], kind) = (batch.cache[*layer].clone(), batch.layers[*layer]);
+            let pages = Pages {
+                size: PAGE,
+                sequences: rows.iter().map(|row| (row.pages_in(kind), row.position + 1)).collect(),
+            };
+            let attended =
+                kernels.attend_paged(&Qkv { query: own(query)?, key, value }, batch.heads_of(*layer), &pages)?;
+            set(
+                out,
+                &match sinks {
+                    Some(sinks) => kernels.sink(attended, sinks)?.output,
+                    None => attended.output,
+                },
+            )
+        }
+        Op::Convolve { out, x, weight, layer } => {
+            set(out, &kernels.convolve(&own(x)?, weight, &batch.cache[*layer][0], &scan())?)
+        }
+        Op::DeltaRule { out, input, layer } => {
+            let (qkv, interval, strength) = (own(&input.qkv)?, own(&input.interval)?, own(&input.strength)?);
+            let input = DeltaInput { qkv, interval, strength, ..input.clone() };
+            set(out, &kernels.delta_rule(&input, &batch.cache[*layer][1], &scan())?)
+        }
+        Op::Concatenate { out, parts } => set(out, &concatenate(parts)?),
+        Op::Route { routes, logits, routing } => {
+            let Routes { experts, weights } = kernels.route(logits, routing, None)?;
+            set(&routes.experts, &experts).and_then(|()| set(&routes.weights, &weights))
+        }
+        Op::Dispatch { out, places, starts, x, experts } => {
+            let groups = Groups::new(&experts.flatten_all()?.to_vec1()?, experts.dim(1)?, starts.elem_count() - 1);
+            set(places, groups.places.tensor(kernels.device())?)?;
+            set(starts, Indices::from_iter(groups.starts).tensor(kernels.device())?)?;
+            set(out, &kernels.gather(x, &groups.tokens)?)
+        }
+        Op::MatmulGroups { c, a, b, bias, starts } => {
+            let starts = match starts {
+                Some(starts) => starts.to_vec1::<u32>()?.into_iter().map(|start| start as usize).collect(),
+                None => Groups::equal(b.groups, a.dim(0)?),
+            };
+            set(c, &kernels.matmul_groups(None, a, b, &starts)?)?;
+            bias.as_ref().map_or(Ok(()), |bias| kernels.add_groups(c, bias, &starts))
+        }
+        Op::Combine { out, x, places, weights } => {
+            let places = places.as_ref().map_or(Ok((0..x.dim(0)? as u32).collect()), Tensor::to_vec1::<u32>)?;
+            set(out, &kernels.combine(x, &places.into_iter().collect(), weights)?)
         }
         Op::Activate { activation, out, x, up } => {
-            set(out, &kernels.activate(*activation, &own(x)?, up.as_ref().map(own).transpose()?.as_ref())?)
+            let up = up.as_ref().map(Tensor::contiguous).transpose()?;
+            set(out, &kernels.activate(*activation, &x.contiguous()?, up.as_ref())?)
         }
         Op::Sample { logits } => {
             let draws: Vec<Draw> =

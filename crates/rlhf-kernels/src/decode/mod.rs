@@ -5,12 +5,12 @@ mod batch;
 pub(crate) mod composed;
 mod recording;
 
-use candle_core::Tensor;
+use candle_core::{D, Result, Tensor};
 
-pub use batch::{DecodeBatch, DecodeRow, Download, PAGE, PendingTokens, Token, slot};
+pub use batch::{Cache, DecodeBatch, DecodeRow, Download, PAGE, PendingTokens, Step, Token, slot};
 pub use recording::{Graph, Recording};
 
-use crate::{Activation, NormWeights, Qkv, Rope, Rotation};
+use crate::{Activation, DeltaInput, NormWeights, Qkv, Rope, Rotation, Routes, Routing, Stack};
 
 /// Tensors are `[rows, _]`, with a row for each of the batch's and perhaps more, whose results mean nothing.
 #[derive(Clone)]
@@ -46,7 +46,7 @@ pub enum Op {
         a: Tensor,
         b: Tensor,
     },
-    /// `x += bias`
+    /// `x += bias`, which is one row or has the same shape.
     Add {
         x: Tensor,
         bias: Tensor,
@@ -57,6 +57,53 @@ pub enum Op {
         out: Tensor,
         query: Tensor,
         layer: usize,
+        sinks: Option<Tensor>,
+    },
+    /// Each with a row's state in one layer's cache, which it changes.
+    Convolve {
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        layer: usize,
+    },
+    DeltaRule {
+        out: Tensor,
+        input: DeltaInput,
+        layer: usize,
+    },
+    /// Along the last axis. The parts are views of rank 3, with any strides.
+    Concatenate {
+        out: Tensor,
+        parts: Vec<Tensor>,
+    },
+    Route {
+        routes: Routes,
+        logits: Tensor,
+        routing: Routing,
+    },
+    /// Sorts the pairs into `places` and `starts`, which are as in [`Groups`](crate::Groups) but in `U32`. Each pair's
+    /// row of `out [pairs, _]` becomes its token's row of `x`.
+    Dispatch {
+        out: Tensor,
+        places: Tensor,
+        starts: Tensor,
+        x: Tensor,
+        experts: Tensor,
+    },
+    /// With no `starts`, the groups share the rows equally. `bias` is `[groups × columns]`.
+    MatmulGroups {
+        c: Tensor,
+        a: Tensor,
+        b: Stack,
+        bias: Option<Tensor>,
+        starts: Option<Tensor>,
+    },
+    /// With no `places`, the pairs are not sorted.
+    Combine {
+        out: Tensor,
+        x: Tensor,
+        places: Option<Tensor>,
+        weights: Tensor,
     },
     /// `x` and `up` may be columns of one matrix.
     Activate {
@@ -72,7 +119,7 @@ pub enum Op {
 }
 
 /// Adds the biases, normalises the heads of queries and keys, and rotates them. The queries then go to `query`, and
-/// the keys and values into one layer's cache.
+/// the keys and values into one layer's cache. A latent cache takes only the keys.
 #[derive(Clone)]
 pub struct CacheQkv {
     pub query: Tensor,
@@ -96,16 +143,30 @@ impl Op {
             Self::Add { .. } => "add",
             Self::CacheQkv(_) => "cache_qkv",
             Self::AttendPaged { .. } => "attend_paged",
+            Self::Convolve { .. } => "convolve",
+            Self::DeltaRule { .. } => "delta_rule",
+            Self::Concatenate { .. } => "concatenate",
+            Self::Route { .. } => "route",
+            Self::Dispatch { .. } => "dispatch",
+            Self::MatmulGroups { .. } => "matmul_groups",
+            Self::Combine { .. } => "combine",
             Self::Activate { .. } => "activate",
             Self::Sample { .. } => "sample",
         }
     }
 
-    /// Those of its product for each row, if it is one.
-    pub fn flops_per_row(&self) -> u64 {
+    /// Those of its product, if it is one.
+    pub fn flops(&self) -> u64 {
         match self {
-            Self::Matmul { b, .. } | Self::MatmulAdd { b, .. } => 2 * b.elem_count() as u64,
+            Self::Matmul { c, a, .. } | Self::MatmulAdd { c, a, .. } | Self::MatmulGroups { c, a, .. } => {
+                2 * (c.elem_count() * a.dims()[1]) as u64
+            }
             _ => 0,
         }
     }
+}
+
+/// A new, contiguous tensor of views that are joined along their last axis.
+pub fn concatenate(parts: &[Tensor]) -> Result<Tensor> {
+    Tensor::cat(&parts.iter().map(Tensor::contiguous).collect::<Result<Vec<_>>>()?, D::Minus1)
 }

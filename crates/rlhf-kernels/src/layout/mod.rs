@@ -1,6 +1,7 @@
 //! Where tokens lie: in a pack, and in the KV cache. These are made on the host. A GPU gets what it needs of one when
 //! it is first used and keeps that, so the blocks of a pass upload nothing more.
 
+pub(crate) mod scan;
 #[cfg(any(test, feature = "cuda"))]
 pub(crate) mod tiles;
 
@@ -9,7 +10,7 @@ use std::sync::OnceLock;
 
 use candle_core::{Device, Result, Tensor};
 
-use crate::Heads;
+use crate::{Before, Heads};
 
 pub(crate) fn cached<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
     match cell.get() {
@@ -29,11 +30,10 @@ pub struct Indices {
 }
 
 impl Indices {
-    pub(crate) fn tensor(&self, device: &Device) -> Result<&Tensor> {
+    pub fn tensor(&self, device: &Device) -> Result<&Tensor> {
         cached(&self.tensor, || Tensor::new(&self.values[..], device))
     }
 
-    #[cfg(feature = "cuda")]
     pub(crate) fn are_below(&self, limit: usize) -> bool {
         self.iter().all(|&value| (value as usize) < limit)
     }
@@ -71,6 +71,12 @@ impl Segment {
     /// The position of its first token.
     pub(crate) fn position(&self) -> usize {
         self.context.iter().map(Range::len).sum()
+    }
+
+    /// What comes before each of its rows.
+    pub fn predecessors(&self) -> impl Iterator<Item = Before> {
+        let first = self.context.last().map_or(Before::Nothing, |rows| Before::Row(rows.end - 1));
+        [first].into_iter().chain((self.rows.start..self.rows.end - 1).map(Before::Row))
     }
 
     /// The rows that its last token attends to.

@@ -60,11 +60,14 @@ pub fn forward(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Attend
     })
 }
 
-pub fn backward(d: &Tensor, input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Qkv> {
+pub fn backward(d: &Tensor, input: &Qkv, output: &Attended, heads: Heads, segments: &[Segment]) -> Result<Qkv> {
     let zeros = || Tensor::zeros(input.key.shape(), DType::F32, d.device());
     let (mut d_queries, d_key, d_value) = (Vec::new(), zeros()?, zeros()?);
     for run in runs(segments) {
-        let Run { query, key, value, weights, .. } = Run::new(input, heads, &run)?;
+        let Run { query, key, value, weights, log_sum_exp } = Run::new(input, heads, &run)?;
+        // A sink takes a share of the weight.
+        let with_sinks = output.log_sum_exp.narrow(0, run.rows.start, run.rows.len())?.t()?.unsqueeze(2)?;
+        let weights = weights.broadcast_mul(&(log_sum_exp - with_sinks)?.exp()?)?;
         let d = by_head(d.narrow(0, run.rows.start, run.rows.len())?, heads)?;
         let d_weights = d.matmul(&value.t()?)?;
         let mean = (&d_weights * &weights)?.sum_keepdim(2)?;
@@ -107,6 +110,20 @@ pub fn paged(input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
         output: Tensor::cat(&outputs, 0)?.to_dtype(input.query.dtype())?,
         log_sum_exp: Tensor::cat(&sums, 0)?,
     })
+}
+
+pub fn sink(Attended { output, log_sum_exp }: &Attended, sinks: &Tensor) -> Result<Attended> {
+    let both = Tensor::stack(&[log_sum_exp.contiguous()?, sinks.broadcast_as(log_sum_exp.shape())?.contiguous()?], 2)?;
+    let ((shares, sums), (tokens, heads)) = (log_softmax(&both)?, log_sum_exp.dims2()?);
+    let kept = wide(output)?.reshape((tokens, heads, ()))?.broadcast_mul(&shares.narrow(2, 0, 1)?.exp()?)?;
+    Ok(Attended { output: kept.reshape(output.shape())?.to_dtype(output.dtype())?, log_sum_exp: sums.squeeze(2)? })
+}
+
+/// Each token's term of the gradient, `[tokens, query heads]`.
+pub fn sink_backward(d: &Tensor, Attended { output, log_sum_exp }: &Attended, sinks: &Tensor) -> Result<Tensor> {
+    let (tokens, heads) = log_sum_exp.dims2()?;
+    let along_output = (wide(d)? * wide(output)?)?.reshape((tokens, heads, ()))?.sum(2)?;
+    (along_output * sinks.broadcast_sub(log_sum_exp)?.exp()?)?.neg()
 }
 
 /// `[queries, keys]`: 0 for the keys in the window before each query's end, and -∞ for the others.

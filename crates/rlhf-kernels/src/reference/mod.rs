@@ -3,13 +3,16 @@
 //! Each widens its inputs, computes in float32, and rounds its results.
 
 mod attention;
+pub mod experts;
+mod recurrent;
 
 use candle_core::{D, DType, Device, Result, Tensor};
 
 use crate::types::Curve;
 use crate::{
-    Activation, AdamStep, Attended, Divergence, Draw, Gradient, Heads, Indices, Kernels, NormKind, NormWeights, Pages,
-    Qkv, Rope, Rotation, SampledToken, Segments, TokenGradient, TokenStats,
+    Activation, AdamStep, Attended, DeltaInput, Divergence, Draw, Gradient, Heads, Indices, Kernels, NormKind,
+    NormWeights, Pages, Qkv, Rope, Rotation, Routes, Routing, SampledToken, Scan, Segments, Stack, TokenGradient,
+    TokenStats,
 };
 
 pub struct Reference {
@@ -152,12 +155,84 @@ impl Kernels for Reference {
         attention::forward(input, heads, segments)
     }
 
-    fn attend_backward(&self, d: &Tensor, input: &Qkv, _: &Attended, heads: Heads, segments: &Segments) -> Result<Qkv> {
-        attention::backward(d, input, heads, segments)
+    fn attend_backward(
+        &self,
+        d: &Tensor,
+        input: &Qkv,
+        output: &Attended,
+        heads: Heads,
+        segments: &Segments,
+    ) -> Result<Qkv> {
+        attention::backward(d, input, output, heads, segments)
     }
 
     fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
         attention::paged(input, heads, pages)
+    }
+
+    fn sink(&self, attended: Attended, sinks: &Tensor) -> Result<Attended> {
+        attention::sink(&attended, sinks)
+    }
+
+    fn sink_backward(&self, d: &Tensor, attended: &Attended, sinks: &Tensor, d_sinks: &Tensor) -> Result<()> {
+        self.add_rows(d_sinks, &attention::sink_backward(d, attended, sinks)?)
+    }
+
+    fn route(&self, logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Result<Routes> {
+        experts::route(logits, routing, given)
+    }
+
+    fn route_backward(&self, d: &Tensor, logits: &Tensor, routing: &Routing, experts: &Tensor) -> Result<Tensor> {
+        experts::route_backward(d, logits, routing, experts)
+    }
+
+    fn matmul_groups(&self, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Result<Tensor> {
+        let c = c.map_or_else(|| self.zeros(&(a.dim(0)?, b.dims()[1]).into(), self.precision), Ok)?;
+        for (group, [a, c]) in b.parts(a, &c, starts)? {
+            self.matmul_add(&c, 1.0, &a, &b.get(group)?)?;
+        }
+        Ok(c)
+    }
+
+    fn matmul_groups_backward(&self, d_b: &Stack, a: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()> {
+        experts::matmul_groups_backward(self, d_b, a, d, starts)
+    }
+
+    fn combine(&self, x: &Tensor, places: &Indices, weights: &Tensor) -> Result<Tensor> {
+        experts::combine(x, places, weights)
+    }
+
+    fn combine_backward(&self, d: &Tensor, x: &Tensor, places: &Indices, weights: &Tensor) -> Result<Tensor> {
+        experts::combine_backward(d, x, places, weights)
+    }
+
+    fn convolve(&self, x: &Tensor, weight: &Tensor, states: &Tensor, scan: &Scan) -> Result<Tensor> {
+        recurrent::convolve(x, weight, states, scan)
+    }
+
+    fn convolve_backward(
+        &self,
+        d: &Tensor,
+        x: &Tensor,
+        weight: &Tensor,
+        scan: &Scan,
+        d_weight: Gradient,
+    ) -> Result<Tensor> {
+        recurrent::convolve_backward(d, x, weight, scan, d_weight)
+    }
+
+    fn delta_rule(&self, input: &DeltaInput, states: &Tensor, scan: &Scan) -> Result<Tensor> {
+        recurrent::delta_rule(input, states, scan)
+    }
+
+    fn delta_rule_backward(
+        &self,
+        d: &Tensor,
+        input: &DeltaInput,
+        scan: &Scan,
+        gradients: [Gradient; 2],
+    ) -> Result<[Tensor; 3]> {
+        recurrent::delta_rule_backward(d, input, scan, gradients)
     }
 
     fn token_stats(&self, logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {

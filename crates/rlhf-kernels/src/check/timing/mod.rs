@@ -1,5 +1,7 @@
 //! How long each kernel takes at a model's sizes, with the least work that it must do.
 
+mod layers;
+
 use std::time::Instant;
 
 use anyhow::Result;
@@ -7,8 +9,8 @@ use candle_core::{DType, Tensor};
 
 use super::{Inputs, ModelShape};
 use crate::{
-    Activation, AdamStep, CacheQkv, DecodeBatch, DecodeRow, Draw, Indices, Kernels, NormKind, NormWeights, Op, PAGE,
-    Qkv, Rope, Sampling, Segment, Segments, Token, TokenGradient,
+    Activation, AdamStep, Cache, CacheQkv, DecodeBatch, DecodeRow, Draw, Indices, Kernels, NormKind, NormWeights, Op,
+    PAGE, Qkv, Rope, Sampling, Segment, Segments, Token, TokenGradient,
 };
 
 /// Of each measurement, in seconds.
@@ -50,9 +52,19 @@ pub fn time(kernels: &dyn Kernels, model: ModelShape, tokens: usize, report: &mu
     // So that the first timing does not wait for earlier work.
     kernels.gpu().map_or(Ok(()), |gpu| gpu.synchronize())?;
     let mut timer = Timer { kernels, model, tokens, inputs: Inputs::new(kernels, 0, Some(model)), report };
-    [Timer::products, Timer::attention, Timer::rows, Timer::logits, Timer::decoding, Timer::optimizer]
-        .into_iter()
-        .try_for_each(|part| part(&mut timer))
+    [
+        Timer::products,
+        Timer::attention,
+        Timer::rows,
+        Timer::logits,
+        Timer::decoding,
+        Timer::optimizer,
+        Timer::sinks,
+        Timer::experts,
+        Timer::recurrences,
+    ]
+    .into_iter()
+    .try_for_each(|part| part(&mut timer))
 }
 
 impl Timer<'_> {
@@ -166,9 +178,10 @@ impl Timer<'_> {
         let row = |row: usize| {
             let pages = (row * pages..(row + 1) * pages).map(|page| page as u32).collect();
             let token = Token::Known(row as u32);
-            DecodeRow { token, position: SEQUENCE - 1, pages, uniform: 0.5, sampling: Sampling::GREEDY }
+            let (position, window_pages) = (SEQUENCE - 1, Vec::new());
+            DecodeRow { token, position, pages, window_pages, state: 0, uniform: 0.5, sampling: Sampling::GREEDY }
         };
-        let mut batch = DecodeBatch::new(self.kernels, heads, 1, [count, pages])?;
+        let mut batch = DecodeBatch::new(self.kernels, heads, &[Cache::Pages], [count, pages], None)?;
         batch.fill(self.kernels, &[[key.clone(), value]], (0..count).map(row).collect())?;
 
         let x = self.inputs.activations(&[count, hidden], 1.0)?;
@@ -177,7 +190,7 @@ impl Timer<'_> {
         let (biases, head_norms, rotation) = Default::default();
         let write =
             CacheQkv { query: query.clone(), layer: 0, projected: projected.clone(), biases, head_norms, rotation };
-        let attend = Op::AttendPaged { out: query.copy()?, query: query.clone(), layer: 0 };
+        let attend = Op::AttendPaged { out: query.copy()?, query: query.clone(), layer: 0, sinks: None };
         for (op, moved) in [(embed, vec![&x; 2]), (Op::CacheQkv(write.into()), written), (attend, vec![&key; 2])] {
             self.measure([op.name(), ""], 0, &moved, |k| k.decode(&op, &batch))?;
         }

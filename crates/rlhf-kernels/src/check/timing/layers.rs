@@ -1,0 +1,122 @@
+//! The kernels that only some families use. Beside the model's own sizes, they are timed at typical ones.
+
+use anyhow::Result;
+use candle_core::{DType, Tensor};
+
+use super::{SEQUENCE, Timer};
+use crate::check::ModelShape;
+use crate::{
+    Attended, Before, Cache, DecodeBatch, DecodeRow, DeltaHeads, DeltaInput, Groups, Op, Routing, Sampling, Scan,
+    Stack, Token,
+};
+
+const EXPERTS: usize = 32;
+const CHOSEN: usize = 4;
+const TAPS: usize = 4;
+
+impl Timer<'_> {
+    pub(super) fn sinks(&mut self) -> Result<()> {
+        let heads = self.model.heads;
+        let (output, sinks) = (self.activations(heads.query_width())?, self.inputs.floats(&[heads.query], 1.0)?);
+        let (sums, d_sinks) = (self.inputs.floats(&[heads.query, self.tokens], 9.0)?.t()?, sinks.copy()?);
+        let attended = || Attended { output: output.clone(), log_sum_exp: sums.clone() };
+        self.measure(["sink_backward", ""], 0, &[&output; 2], |k| {
+            k.sink_backward(&output, &attended(), &sinks, &d_sinks)
+        })?;
+        self.measure(["sink", ""], 0, &[&output; 2], |k| k.sink(attended(), &sinks))
+    }
+
+    pub(super) fn experts(&mut self) -> Result<()> {
+        let (ModelShape { hidden, intermediate, heads, .. }, tokens) = (self.model, self.tokens);
+        let (logits, routing) = (self.inputs.floats(&[tokens, EXPERTS], 1.0)?, Routing::top(CHOSEN));
+        let routes = self.kernels.route(&logits, &routing, None)?;
+        self.measure(["route", ""], 0, &[&logits], |k| k.route(&logits, &routing, None))?;
+        self.measure(["route_backward", ""], 0, &[&logits; 2], |k| {
+            k.route_backward(&routes.weights, &logits, &routing, &routes.experts)
+        })?;
+
+        let Groups { starts, places, .. } = Groups::new(&routes.experts.flatten_all()?.to_vec1()?, CHOSEN, EXPERTS);
+        let (width, x) = (intermediate.div_ceil(CHOSEN), self.activations(hidden)?);
+        let (pairs, d) = (
+            self.inputs.activations(&[places.len(), hidden], 1.0)?,
+            self.inputs.activations(&[places.len(), width], 1.0)?,
+        );
+        let sum = Stack::new(self.inputs.floats(&[EXPERTS * width, hidden], 1.0)?, EXPERTS);
+        let (weights, flops) =
+            (Stack::new(sum.matrix.to_dtype(x.dtype())?, EXPERTS).t(), 2 * pairs.elem_count() * width);
+        self.measure(["matmul_groups", ""], flops, &[&pairs, &weights.matrix, &d], |k| {
+            k.matmul_groups(None, &pairs, &weights, &starts)
+        })?;
+        let moved = [&pairs, &d, &sum.matrix, &sum.matrix];
+        self.measure(["matmul_groups_backward", ""], flops, &moved, |k| {
+            k.matmul_groups_backward(&sum, &d, &pairs, &starts)
+        })?;
+        self.measure(["combine", ""], 0, &[&pairs, &x], |k| k.combine(&pairs, &places, &routes.weights))?;
+        self.measure(["combine_backward", ""], 0, &[&pairs, &pairs, &x], |k| {
+            k.combine_backward(&x, &pairs, &places, &routes.weights)
+        })?;
+
+        let mut batch = DecodeBatch::new(self.kernels, heads, &[Cache::State([1, 0])], [1, 1], None)?;
+        let (table, pages) = (Tensor::zeros((1, 1), DType::F32, x.device())?, Vec::new());
+        let row = DecodeRow {
+            token: Token::Known(0),
+            position: 0,
+            window_pages: pages.clone(),
+            pages,
+            state: 0,
+            uniform: 0.0,
+            sampling: Sampling::GREEDY,
+        };
+        batch.fill(self.kernels, &[[table.clone(), table]], vec![row])?;
+        let [places, starts] = [places.len(), EXPERTS + 1].map(|count| Tensor::zeros(count, DType::U32, x.device()));
+        let dispatch = Op::Dispatch {
+            out: pairs.clone(),
+            places: places?,
+            starts: starts?,
+            x: x.clone(),
+            experts: routes.experts,
+        };
+        self.measure(["dispatch", ""], 0, &[&pairs, &x], |k| k.decode(&dispatch, &batch))?;
+        let concatenate =
+            Op::Concatenate { out: pairs.reshape((tokens, 1, ()))?, parts: vec![x.unsqueeze(1)?; CHOSEN] };
+        self.measure(["concatenate", ""], 0, &[&pairs; 2], |k| k.decode(&concatenate, &batch))
+    }
+
+    pub(super) fn recurrences(&mut self) -> Result<()> {
+        let size = self.model.hidden.min(DeltaHeads::LARGEST);
+        let heads = DeltaHeads {
+            key: self.model.hidden / size,
+            value: self.model.hidden / size,
+            key_size: size,
+            value_size: size,
+        };
+        let before = |row: usize| if row.is_multiple_of(SEQUENCE) { Before::Nothing } else { Before::Row(row - 1) };
+        let (scan, x) = (Scan::new((0..self.tokens).map(before).collect(), &[]), self.activations(heads.width())?);
+        let (weight, states) = (
+            self.inputs.floats(&[heads.width(), 1, TAPS], 1.0)?,
+            self.inputs.floats(&[scan.states(), (TAPS - 1) * heads.width()], 1.0)?,
+        );
+        let sum = weight.copy()?;
+        self.measure(["convolve", ""], 0, &[&x; 2], |k| k.convolve(&x, &weight, &states, &scan))?;
+        self.measure(["convolve_backward", ""], 0, &[&x; 3], |k| {
+            k.convolve_backward(&x, &x, &weight, &scan, Some(&sum))
+        })?;
+
+        let (gates, rates) = (self.activations(heads.value)?, self.inputs.floats(&[heads.value], 1.0)?);
+        let input = DeltaInput {
+            heads,
+            qkv: x.clone(),
+            interval: gates.clone(),
+            strength: gates,
+            log_rate: rates.clone(),
+            interval_bias: rates,
+        };
+        let (states, d) =
+            (self.inputs.floats(&[scan.states(), heads.state_width()], 1.0)?, self.activations(heads.value_width())?);
+        let flops = 6 * self.tokens * heads.state_width();
+        self.measure(["delta_rule", ""], flops, &[&x, &d], |k| k.delta_rule(&input, &states, &scan))?;
+        self.measure(["delta_rule_backward", ""], 2 * flops, &[&x, &x, &d], |k| {
+            k.delta_rule_backward(&d, &input, &scan, [None; 2])
+        })
+    }
+}
