@@ -1,107 +1,84 @@
-//! Causal self-attention, from `x [tokens, hidden]` to `[wanted, hidden]`: `output(attend(rotate(project(x))))`.
+//! Causal self-attention, from `x [tokens, hidden]` to `[wanted, hidden]`: `output(attend(project(x)) × gate)`.
 
 use anyhow::Result;
 use candle_core::Tensor;
-use rlhf_kernels::Qkv;
+use rlhf_kernels::{Activation, Qkv, concatenate};
 
-use crate::layers::layout::Layout;
+use crate::layers::attend::{Attend, AttendSaved};
+use crate::layers::forward::Forward;
+use crate::layers::layout::Backward;
 use crate::layers::linear::Linear;
-use crate::layers::norm::Norm;
-use crate::layers::runtime::Runtime;
-use crate::layers::ulysses::ByHeads;
-use crate::params::Gradients;
+use crate::layers::projection::Projection;
 
 pub(crate) struct Attention {
+    /// To queries, keys and values.
     pub projection: Projection,
-    /// For each query head and each key head.
-    pub head_norms: Option<[Norm; 2]>,
+    /// Whether each query head is followed by as many logits, whose sigmoids multiply its result.
+    pub is_gated: bool,
+    pub attend: Attend,
     pub output: Linear,
 }
 
-/// To queries, keys and values.
-#[derive(Clone)]
-pub(crate) enum Projection {
-    Separate([Linear; 3]),
-    Fused(Linear),
-}
-
-impl Projection {
-    pub fn linears(&self) -> &[Linear] {
-        match self {
-            Self::Separate(linears) => linears,
-            Self::Fused(linear) => std::slice::from_ref(linear),
-        }
-    }
-}
-
-pub(crate) struct AttentionSaved {
-    /// Rotated, as the KV cache holds them.
-    pub qkv: Qkv,
-    /// The queries and keys before their head norms.
-    raw: Option<[Tensor; 2]>,
-    by_heads: ByHeads,
-    /// `[tokens, query heads × size]`
+pub(crate) struct AttentionSaved<Attended> {
+    inner: Attended,
+    /// Each `[tokens, query heads × size]`.
     attended: Tensor,
+    gate: Option<Tensor>,
 }
 
 impl Attention {
     /// It takes `x`, to free that before attending.
-    pub fn forward(&self, rt: Runtime, x: Tensor, layout: Layout) -> Result<(Tensor, AttentionSaved)> {
-        let [mut query, mut key, value] = match &self.projection {
-            Projection::Separate([query, key, value]) => {
-                [query.forward(rt, &x)?, key.forward(rt, &x)?, value.forward(rt, &x)?]
+    pub fn forward<F: Forward>(&self, pass: &mut F, x: Tensor) -> Result<(Tensor, AttentionSaved<F::Attended>)> {
+        let (mut projection, mut biases, heads) = (self.projection.clone(), [None, None, None], self.attend.heads);
+        if !projection.is_fused() && !self.is_gated {
+            // Decoding adds a bias as it fills the cache, unless an adapter's product must come after that.
+            for (bias, linear) in biases.iter_mut().zip(&mut projection.linears) {
+                *bias = linear.bias.take_if(|_| linear.adapter.is_none()).map(|bias| pass.runtime().tensor(bias));
             }
-            Projection::Fused(linear) => {
-                let thirds = linear.forward(rt, &x)?.chunk(3, 1)?;
-                [thirds[0].contiguous()?, thirds[1].contiguous()?, thirds[2].contiguous()?]
-            }
-        };
+        }
+        let (mut parts, mut gate) = (pass.project(&projection, &x)?, None);
         drop(x);
-        let mut raw = None;
-        if let Some([query_norm, key_norm]) = &self.head_norms {
-            raw = Some([query.clone(), key.clone()]);
-            (query, key) = (query_norm.forward(rt, &query, None)?, key_norm.forward(rt, &key, None)?);
+        if self.is_gated {
+            let halves = parts[0].reshape(((), heads.query, 2 * heads.size))?;
+            parts[0] = pass.flatten(halves.narrow(2, 0, heads.size)?)?;
+            gate = Some(pass.flatten(halves.narrow(2, heads.size, heads.size)?)?);
         }
-        let mut qkv = Qkv { query, key, value };
-        layout.rotate(rt, &qkv, false)?;
-        if let Some((past, layer)) = layout.past {
-            qkv = past.join(rt.kernels, layer, &qkv)?;
-        }
-        let (mut attended, by_heads) = layout.ulysses.forward(rt, &qkv)?;
-        if let Some((past, _)) = layout.past {
-            attended = rt.kernels.gather(&attended, &past.fresh)?;
-        }
-        Ok((self.output.forward(rt, &layout.select(rt, &attended)?)?, AttentionSaved { qkv, raw, by_heads, attended }))
+        let qkv = Qkv { query: parts.remove(0), key: parts.remove(0), value: parts.remove(0) };
+        let (attended, inner) = pass.attend(&self.attend, qkv, biases)?;
+        let gated = gate
+            .as_ref()
+            .map_or(Ok(attended.clone()), |gate| pass.activate(Activation::Sigmoid, gate, Some(&attended)))?;
+        Ok((pass.linear(&self.output, &pass.select(&gated)?)?, AttentionSaved { inner, attended, gate }))
     }
 
     /// From the gradient of the output to that of `x`, which is computed again once it is needed.
     pub fn backward(
         &self,
-        rt: Runtime,
-        sums: &Gradients,
+        back @ Backward { rt, sums, layout }: Backward,
         x: impl FnOnce() -> Result<Tensor>,
-        saved: &AttentionSaved,
+        AttentionSaved { inner, attended, gate }: AttentionSaved<AttendSaved>,
         d_y: &Tensor,
-        layout: Layout,
     ) -> Result<Tensor> {
-        let d_attended = self.output.backward(rt, sums, &layout.select(rt, &saved.attended)?, d_y, None)?;
-        let d_attended = layout.select_backward(rt, d_attended, saved.attended.dim(0)?)?;
-        let d = layout.ulysses.backward(rt, &saved.by_heads, &d_attended)?;
-        layout.rotate(rt, &d, true)?;
-        if let (Some([query_norm, key_norm]), Some([query, key])) = (&self.head_norms, &saved.raw) {
-            query_norm.backward(rt, sums, query, &d.query, None)?;
-            key_norm.backward(rt, sums, key, &d.key, None)?;
-        }
-        let x = x()?;
-        match &self.projection {
-            Projection::Separate([query, key, value]) => {
-                let d_x = query.backward(rt, sums, &x, &d.query, None)?;
-                let d_x = key.backward(rt, sums, &x, &d.key, Some(d_x))?;
-                value.backward(rt, sums, &x, &d.value, Some(d_x))
-            }
-            Projection::Fused(linear) => {
-                linear.backward(rt, sums, &x, &Tensor::cat(&[d.query, d.key, d.value], 1)?, None)
-            }
-        }
+        let gated = gate
+            .as_ref()
+            .map_or(Ok(attended.clone()), |gate| rt.kernels.activate(Activation::Sigmoid, gate, Some(&attended)))?;
+        let d_gated = self.output.backward(rt, sums, &layout.select(rt, &gated)?, d_y, None)?;
+        let d_gated = layout.select_backward(rt, d_gated, attended.dim(0)?)?;
+        let Some(gate) = gate else {
+            let Qkv { query, key, value } = self.attend.backward(back, &inner, &d_gated)?;
+            return self.projection.backward(rt, sums, &x()?, &[query, key, value]);
+        };
+        // A copy, since attention's own backward pass reads its result.
+        let d_attended = rt.kernels.convert(&attended, attended.dtype())?;
+        rt.kernels.activate_backward(Activation::Sigmoid, &d_gated, &gate, Some(&d_attended))?;
+        let Qkv { query, key, value } = self.attend.backward(back, &inner, &d_attended)?;
+        let by_head = |d: &Tensor| d.reshape(((), self.attend.heads.query, self.attend.heads.size));
+        let halves = concatenate(&[by_head(&query)?, by_head(&d_gated)?])?.flatten_from(1)?;
+        self.projection.backward(rt, sums, &x()?, &[halves, key, value])
+    }
+
+    pub fn saved_width(&self) -> usize {
+        let heads = self.attend.heads;
+        2 * (heads.query_width() + heads.key_width()) + usize::from(self.is_gated) * 2 * heads.query_width()
     }
 }

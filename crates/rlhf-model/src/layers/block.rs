@@ -1,115 +1,159 @@
 //! A block, from `input [tokens, hidden]` to `result [wanted, hidden]`:
 //!
 //! ```text
-//! middle = input  + mixer(norm(input))
-//! result = middle + feed_forward(norm(middle))
+//! middle = input  + after(mixer(before(input)))
+//! result = middle + after(feed_forward(before(middle)))
 //! ```
 
 use anyhow::Result;
 use candle_core::Tensor;
+use rlhf_kernels::Groups;
 
-use crate::layers::attention::{Attention, AttentionSaved};
-use crate::layers::embedding::Embedding;
-use crate::layers::layout::Layout;
+use crate::layers::attend::AttendSaved;
+use crate::layers::feed_forward::{FeedForward, FeedForwardSaved};
+use crate::layers::forward::Forward;
+use crate::layers::layout::Backward;
 use crate::layers::linear::Linear;
-use crate::layers::mlp::{Mlp, MlpSaved};
+use crate::layers::mixer::{Mixer, MixerSaved};
 use crate::layers::norm::Norm;
 use crate::layers::runtime::Runtime;
-use crate::params::{Gradients, Id};
+use crate::params::Id;
 
 pub(crate) struct Block {
-    pub mixer_norm: Norm,
-    pub mixer: Mixer,
-    pub feed_forward_norm: Norm,
-    pub feed_forward: FeedForward,
+    pub mixer: Around<Mixer>,
+    pub feed_forward: Around<FeedForward>,
 }
 
-/// Lets a token see those before it.
-pub(crate) enum Mixer {
-    Attention(Attention),
+/// A layer, with what is done to its input and to its output.
+pub(crate) struct Around<Layer> {
+    pub before: Option<Norm>,
+    pub layer: Layer,
+    pub after: After,
 }
 
-/// Works on each token alone.
-pub(crate) enum FeedForward {
-    Dense(Mlp),
-}
-
-/// How the parts of a forward pass are carried out: at once on a pack, or as the operations of a decoding step.
-pub(crate) trait Forward {
-    /// What the mixer and the feed-forward leave for later.
-    type Mixed;
-    type Expanded;
-
-    fn embed(&mut self, embedding: &Embedding) -> Result<Tensor>;
-
-    /// Adds `residual` to `x` first.
-    fn norm(&mut self, norm: &Norm, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor>;
-
-    /// The output has only the rows that are wanted of this block, and `select` takes the same from another tensor.
-    fn mix(&mut self, layer: usize, mixer: &Mixer, x: Tensor) -> Result<(Tensor, Self::Mixed)>;
-    fn select(&self, layer: usize, x: &Tensor) -> Result<Tensor>;
-
-    /// The feed-forward's two halves. The second adds `residual` to its result, or has the next `norm` do so.
-    fn expand(&mut self, feed_forward: &FeedForward, x: &Tensor) -> Result<Self::Expanded>;
-    fn contract(&mut self, feed_forward: &FeedForward, x: &Self::Expanded, residual: &Tensor) -> Result<Tensor>;
+pub(crate) enum After {
+    Scale(f32),
+    Norm(Norm),
 }
 
 /// Of a pack, this is what the backward pass needs. Norms are cheap, and are computed again instead.
-pub(crate) struct BlockSaved<Mixed = AttentionSaved, Expanded = MlpSaved> {
+pub(crate) struct BlockSaved<Attended = AttendSaved, Sorting = Groups> {
     pub input: Tensor,
-    pub mixed: Mixed,
-    pub middle: Tensor,
-    pub expanded: Expanded,
+    mixed: MixerSaved<Attended>,
+    middle: Tensor,
+    expanded: FeedForwardSaved<Sorting>,
+    /// Each layer's output, if a norm follows it.
+    outputs: [Option<Tensor>; 2],
+}
+
+impl<Layer> Around<Layer> {
+    fn has_norm_after(&self) -> bool {
+        matches!(self.after, After::Norm(_))
+    }
+
+    fn after(&self, pass: &mut impl Forward, y: &Tensor) -> Result<Tensor> {
+        match &self.after {
+            After::Scale(factor) => pass.scale(y, *factor),
+            After::Norm(norm) => pass.norm(Some(norm), y, None),
+        }
+    }
+
+    /// The gradient of the layer's output `y`. `d` stays as it is, for the residual.
+    fn after_backward(&self, Backward { rt, sums, .. }: Backward, y: Option<Tensor>, d: &Tensor) -> Result<Tensor> {
+        match (&self.after, y) {
+            (After::Norm(norm), Some(y)) => {
+                let d_y = rt.kernels.convert(d, d.dtype())?;
+                norm.backward(rt, sums, &y, &d_y, None).map(|()| d_y)
+            }
+            (After::Scale(factor), _) => rt.scale(d, *factor),
+            (After::Norm(_), None) => anyhow::bail!("a norm's input was not kept"),
+        }
+    }
+
+    /// The layer's input, computed again.
+    fn input(&self, rt: Runtime, x: &Tensor) -> Result<Tensor> {
+        self.before.as_ref().map_or(Ok(x.clone()), |norm| norm.forward(rt, x, None))
+    }
+
+    /// Turns `d`, the gradient of the layer's input, into that of `x`.
+    fn before_backward(
+        &self,
+        Backward { rt, sums, .. }: Backward,
+        x: &Tensor,
+        d: &Tensor,
+        d_residual: &Tensor,
+    ) -> Result<()> {
+        match &self.before {
+            Some(norm) => norm.backward(rt, sums, x, d, Some(d_residual)),
+            None => Ok(rt.kernels.add(d, d_residual)?),
+        }
+    }
 }
 
 impl Block {
-    /// All of the forward pass but [`Forward::contract`], which recomputation can skip.
+    /// All of the forward pass that the backward one needs, which is all that recomputation does.
     pub fn forward<F: Forward>(
         &self,
         pass: &mut F,
         layer: usize,
         input: Tensor,
-    ) -> Result<BlockSaved<F::Mixed, F::Expanded>> {
-        let x = pass.norm(&self.mixer_norm, &input, None)?;
-        let (middle, mixed) = pass.mix(layer, &self.mixer, x)?;
-        let x = pass.norm(&self.feed_forward_norm, &middle, Some(&pass.select(layer, &input)?))?;
-        Ok(BlockSaved { input, mixed, middle, expanded: pass.expand(&self.feed_forward, &x)? })
+    ) -> Result<BlockSaved<F::Attended, F::Sorting>> {
+        let Self { mixer, feed_forward } = self;
+        pass.enter(layer);
+        let x = pass.norm(mixer.before.as_ref(), &input, None)?;
+        let (y, mixed) = mixer.layer.forward(pass, x)?;
+        let middle = mixer.after(pass, &y)?;
+        let x = pass.norm(feed_forward.before.as_ref(), &middle, Some(&pass.select(&input)?))?;
+        let expanded = feed_forward.layer.expand(pass, &x)?;
+        let output = feed_forward.has_norm_after().then(|| feed_forward.layer.contract(pass, &expanded)).transpose()?;
+        Ok(BlockSaved { input, mixed, middle, expanded, outputs: [mixer.has_norm_after().then_some(y), output] })
+    }
+
+    /// The rest.
+    pub fn finish<F: Forward>(&self, pass: &mut F, saved: &BlockSaved<F::Attended, F::Sorting>) -> Result<Tensor> {
+        let y = saved.outputs[1].clone().map_or_else(|| self.feed_forward.layer.contract(pass, &saved.expanded), Ok)?;
+        let result = self.feed_forward.after(pass, &y)?;
+        pass.add_residual(&result, &saved.middle).map(|()| result)
     }
 
     /// From the gradient of the block's result to that of its input.
     pub fn backward(
         &self,
-        rt: Runtime,
-        sums: &Gradients,
+        back @ Backward { rt, layout, .. }: Backward,
         saved: BlockSaved,
         d: &Tensor,
-        layout: Layout,
     ) -> Result<Tensor> {
-        let (Mixer::Attention(attention), FeedForward::Dense(mlp)) = (&self.mixer, &self.feed_forward);
-        let BlockSaved { input, mixed, middle, expanded } = saved;
-        let d_middle = mlp.backward(rt, sums, || self.feed_forward_norm.forward(rt, &middle, None), expanded, d)?;
-        self.feed_forward_norm.backward(rt, sums, &middle, &d_middle, Some(d))?;
-        drop(middle);
+        let (Self { mixer, feed_forward }, BlockSaved { input, mixed, middle, expanded, outputs }) = (self, saved);
+        let [of_mixer, of_feed_forward] = outputs;
+        let d_y = feed_forward.after_backward(back, of_feed_forward, d)?;
+        let d_middle = feed_forward.layer.backward(back, || feed_forward.input(rt, &middle), expanded, &d_y)?;
+        feed_forward.before_backward(back, &middle, &d_middle, d)?;
+        drop((middle, d_y));
 
-        let x = || self.mixer_norm.forward(rt, &input, None);
-        let d_input = attention.backward(rt, sums, x, &mixed, &d_middle, layout)?;
+        let d_y = mixer.after_backward(back, of_mixer, &d_middle)?;
+        let d_input = mixer.layer.backward(back, || mixer.input(rt, &input), mixed, &d_y)?;
         let d_residual = layout.select_backward(rt, d_middle, input.dim(0)?)?;
-        self.mixer_norm.backward(rt, sums, &input, &d_input, Some(&d_residual)).map(|()| d_input)
+        mixer.before_backward(back, &input, &d_input, &d_residual).map(|()| d_input)
     }
 
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {
-        let (Mixer::Attention(attention), FeedForward::Dense(mlp)) = (&self.mixer, &self.feed_forward);
-        attention.projection.linears().iter().chain([&attention.output, &mlp.gate]).chain(&mlp.up).chain([&mlp.down])
+        self.mixer.layer.linears().into_iter().chain(self.feed_forward.layer.linears())
     }
 
     /// The weights of layers with one input, which decoding can multiply as one matrix. It adds only attention's biases
     /// afterwards.
     pub fn joinable(&self) -> impl Iterator<Item = Vec<Id>> {
-        let (Mixer::Attention(attention), FeedForward::Dense(mlp)) = (&self.mixer, &self.feed_forward);
-        let mlp = [&mlp.gate].into_iter().chain(&mlp.up).filter(|linear| linear.bias.is_none()).collect();
-        let is_plain = |linear: &&Linear| linear.adapter.is_none() && !linear.inputs_first;
-        let groups: [Vec<&Linear>; 2] = [attention.projection.linears().iter().collect(), mlp];
-        let joinable = groups.into_iter().filter(move |group| group.len() > 1 && group.iter().all(is_plain));
-        joinable.map(|group| group.iter().map(|linear| linear.weight).collect())
+        let attention = match &self.mixer.layer {
+            Mixer::Attention(attention) if !attention.is_gated => Some(&attention.projection),
+            _ => None,
+        };
+        let mlp = self.feed_forward.layer.dense().map(|mlp| &mlp.projection).filter(|it| it.linears[0].bias.is_none());
+        attention.into_iter().chain(mlp).filter_map(|projection| projection.joinable())
+    }
+
+    /// About how many activations it keeps of each token.
+    pub fn saved_width(&self, hidden: usize) -> usize {
+        let outputs = usize::from(self.mixer.has_norm_after()) + usize::from(self.feed_forward.has_norm_after());
+        self.mixer.layer.saved_width() + self.feed_forward.layer.saved_width(hidden) + (2 + outputs) * hidden
     }
 }

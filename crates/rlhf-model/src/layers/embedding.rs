@@ -12,6 +12,8 @@ pub(crate) struct Embedding {
     pub tokens: Id,
     /// `[context, hidden]`, where positions are learned.
     pub positions: Option<Id>,
+    /// The decoder multiplies the result by this.
+    pub scale: f32,
 }
 
 impl Embedding {
@@ -31,6 +33,7 @@ impl Embedding {
         positions: &Indices,
         d: &Tensor,
     ) -> Result<()> {
+        let d = &rt.scale(d, self.scale)?;
         for (table, rows) in [(Some(self.tokens), tokens), (self.positions, positions)] {
             if let Some(d_table) = table.and_then(|table| sums.get(table)) {
                 rt.kernels.scatter_add(&d_table, rows, d)?;

@@ -1,29 +1,36 @@
-//! How a block's tokens are arranged, with what depends on that alone: the rotary embedding, and the choice of rows.
+//! How a block's tokens are arranged in a pack, and what its backward pass works with.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use candle_core::Tensor;
-use rlhf_kernels::{Indices, Qkv, Rotation};
+use rlhf_kernels::{Indices, Rotation, Scan};
 
-use crate::layers::past::Past;
+use crate::layers::balance::Outputs;
 use crate::layers::runtime::Runtime;
 use crate::layers::ulysses::Ulysses;
+use crate::params::Gradients;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Layout<'a> {
     pub ulysses: &'a Ulysses,
-    /// For each token's position, unless positions are learned.
-    pub rotation: Option<&'a Rotation>,
-    /// In the last block, the rows whose outputs are wanted. The others are needed only as keys and values.
+    /// Each of the model's rotary embeddings, at the tokens' positions.
+    pub rotations: &'a [Rotation],
+    /// If the model has recurrent layers.
+    pub scan: Option<&'a Scan>,
+    pub outputs: &'a Outputs,
+    /// In the last block, the rows whose outputs are wanted. The others are needed only for those that follow them.
     pub wanted: Option<&'a Indices>,
-    /// With the block's index. A pass that has one cannot go backwards.
-    pub past: Option<(&'a Past<'a>, usize)>,
 }
 
-impl Layout<'_> {
-    /// Rotates the queries and keys in place. The inverse is the backward pass.
-    pub fn rotate(self, rt: Runtime, Qkv { query, key, .. }: &Qkv, inverse: bool) -> Result<()> {
-        let Some(rotation) = self.rotation else { return Ok(()) };
-        Ok([query, key].into_iter().try_for_each(|x| rt.kernels.rotate(x, rotation, inverse))?)
+#[derive(Clone, Copy)]
+pub(crate) struct Backward<'a> {
+    pub rt: Runtime<'a>,
+    pub sums: &'a Gradients,
+    pub layout: Layout<'a>,
+}
+
+impl<'a> Layout<'a> {
+    pub fn scan(self) -> Result<&'a Scan> {
+        self.scan.context("a recurrent layer has no order for its tokens")
     }
 
     /// From `[tokens, _]` to `[wanted, _]`.

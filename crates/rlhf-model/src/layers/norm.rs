@@ -12,12 +12,14 @@ pub(crate) struct Norm {
     pub epsilon: f32,
     pub weight: Id,
     pub bias: Option<Id>,
+    /// The gain is the weight plus this.
+    pub offset: f32,
 }
 
 impl Norm {
     pub fn weights(&self, rt: Runtime) -> NormWeights {
         let (weight, bias) = (rt.tensor(self.weight), self.bias.map(|bias| rt.tensor(bias)));
-        NormWeights { kind: self.kind, epsilon: self.epsilon, weight, bias, offset: 0.0 }
+        NormWeights { kind: self.kind, epsilon: self.epsilon, weight, bias, offset: self.offset }
     }
 
     /// Adds `residual` to `x` first.

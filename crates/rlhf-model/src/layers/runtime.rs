@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
-use rlhf_kernels::Kernels;
+use rlhf_kernels::{Activation, Kernels, Stack};
 
 use crate::params::{Id, Params};
 
@@ -33,6 +33,21 @@ impl Runtime<'_> {
     pub fn matmul_add(self, c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> Result<()> {
         self.flops.add_linear(2 * (a.elem_count() * b.dim(1)?) as u64);
         Ok(self.kernels.matmul_add(c, scale, a, b)?)
+    }
+
+    pub fn matmul_groups(self, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Result<Tensor> {
+        self.flops.add_linear(2 * (a.elem_count() * b.dims()[1]) as u64);
+        Ok(self.kernels.matmul_groups(c, a, b, starts)?)
+    }
+
+    pub fn matmul_groups_backward(self, d_b: &Stack, a: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()> {
+        self.flops.add_linear(2 * (a.elem_count() * d.dim(1)?) as u64);
+        Ok(self.kernels.matmul_groups_backward(d_b, a, d, starts)?)
+    }
+
+    /// `x` itself if the factor is 1.
+    pub fn scale(self, x: &Tensor, factor: f32) -> Result<Tensor> {
+        Ok(if factor == 1.0 { x.clone() } else { self.kernels.activate(Activation::Linear(factor), x, None)? })
     }
 }
 

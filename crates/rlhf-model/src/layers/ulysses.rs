@@ -9,19 +9,21 @@ use rlhf_dist::Group;
 use rlhf_kernels::{Attended, Heads, Indices, Kernels, Qkv, Segments};
 
 use crate::layers::runtime::Runtime;
+use crate::params::{Gradients, Id};
 
 pub(crate) struct Ulysses {
     /// Of the whole pack.
     segments: Segments,
     /// This rank's.
     heads: Heads,
+    first_query: usize,
     queries: AllToAll,
     /// Also of the values.
     keys: AllToAll,
 }
 
 /// Attention's input and result, `[all tokens, own heads × size]`.
-pub(crate) struct ByHeads(Qkv, Attended);
+pub(crate) struct ByHeads(Heads, Qkv, Attended);
 
 impl Ulysses {
     /// Among ranks with so many `tokens` each.
@@ -40,31 +42,63 @@ impl Ulysses {
         let of_queries: Vec<Vec<usize>> = (0..ranks).map(|rank| queries(rank).collect()).collect();
         let of_keys: Vec<Vec<usize>> = (0..ranks).map(|rank| keys(queries(rank))).collect();
         let heads = Heads { query: of_queries[group.rank()].len(), key: of_keys[group.rank()].len(), ..all };
+        let first_query = queries(group.rank()).start;
         let queries = AllToAll::new(group, &of_queries, [all.query, all.size], tokens);
-        Self { segments, heads, queries, keys: AllToAll::new(group, &of_keys, [all.key, all.size], tokens) }
+        Self {
+            segments,
+            heads,
+            first_query,
+            queries,
+            keys: AllToAll::new(group, &of_keys, [all.key, all.size], tokens),
+        }
     }
 
-    /// The output is `[own tokens, all query heads × size]`.
-    pub fn forward(&self, rt: Runtime, Qkv { query, key, value }: &Qkv) -> Result<(Tensor, ByHeads)> {
-        let (Self { segments, heads, queries, keys }, kernels) = (self, rt.kernels);
-        let query = queries.to_heads(kernels, query)?;
+    /// With one layer's heads and sinks. The output is `[own tokens, all query heads × size]`.
+    pub fn forward(
+        &self,
+        rt: Runtime,
+        Qkv { query, key, value }: &Qkv,
+        all: Heads,
+        sinks: Option<Id>,
+    ) -> Result<(Tensor, ByHeads)> {
+        let (Self { segments, queries, keys, .. }, kernels) = (self, rt.kernels);
+        let (heads, query) =
+            (Heads { query: self.heads.query, key: self.heads.key, ..all }, queries.to_heads(kernels, query)?);
         let input = Qkv { query, key: keys.to_heads(kernels, key)?, value: keys.to_heads(kernels, value)? };
-        let attended = kernels.attend(&input, *heads, segments)?;
-        self.count_products(rt, 2);
-        Ok((queries.to_tokens(kernels, &attended.output)?, ByHeads(input, attended)))
+        let mut attended = kernels.attend(&input, heads, segments)?;
+        if let Some(sinks) = sinks {
+            attended = kernels.sink(attended, &self.own(rt.tensor(sinks))?)?;
+        }
+        self.count_products(rt, heads, 2);
+        Ok((queries.to_tokens(kernels, &attended.output)?, ByHeads(heads, input, attended)))
     }
 
-    pub fn backward(&self, rt: Runtime, ByHeads(input, attended): &ByHeads, d_output: &Tensor) -> Result<Qkv> {
-        let (Self { segments, heads, queries, keys }, kernels) = (self, rt.kernels);
+    pub fn backward(
+        &self,
+        rt: Runtime,
+        sums: &Gradients,
+        ByHeads(heads, input, attended): &ByHeads,
+        d_output: &Tensor,
+        sinks: Option<Id>,
+    ) -> Result<Qkv> {
+        let (Self { segments, queries, keys, .. }, kernels) = (self, rt.kernels);
         let d_output = queries.to_heads(kernels, d_output)?;
+        if let Some((sinks, d_sinks)) = sinks.and_then(|sinks| Some((rt.tensor(sinks), sums.get(sinks)?))) {
+            kernels.sink_backward(&d_output, attended, &self.own(sinks)?, &self.own(d_sinks)?)?;
+        }
         let d = kernels.attend_backward(&d_output, input, attended, *heads, segments)?;
-        self.count_products(rt, 4);
+        self.count_products(rt, *heads, 4);
         let (key, value) = (keys.to_tokens(kernels, &d.key)?, keys.to_tokens(kernels, &d.value)?);
         Ok(Qkv { query: queries.to_tokens(kernels, &d.query)?, key, value })
     }
 
-    fn count_products(&self, rt: Runtime, products: usize) {
-        rt.flops.add_attention((products * 2 * self.segments.pairs(self.heads) * self.heads.query_width()) as u64);
+    /// This rank's part of `[all query heads]`.
+    fn own(&self, of_heads: Tensor) -> Result<Tensor> {
+        Ok(of_heads.narrow(0, self.first_query, self.heads.query)?)
+    }
+
+    fn count_products(&self, rt: Runtime, heads: Heads, products: usize) {
+        rt.flops.add_attention((products * 2 * self.segments.pairs(heads) * heads.query_width()) as u64);
     }
 }
 
