@@ -12,6 +12,7 @@ use rlhf_core::Sharded;
 use rlhf_dist::Transfer;
 use rlhf_kernels::Kernels;
 
+use crate::params::balance::Balance;
 use crate::params::shard::Ranks;
 use crate::params::{Id, Parameter, Params};
 
@@ -26,6 +27,7 @@ pub struct Gradients {
     open: RefCell<Vec<Option<Tensor>>>,
     in_flight: RefCell<VecDeque<(usize, Transfer)>>,
     pub(super) is_last_pass: Cell<bool>,
+    pub(crate) balance: RefCell<Balance>,
     ranks: Ranks,
 }
 

@@ -1,0 +1,143 @@
+//! A mixture of experts, from `x [tokens, hidden]` to the same shape: the weighted sum of each token's chosen MLPs,
+//! plus one that all tokens share. Rows are sorted by expert, so each expert multiplies only its own.
+
+use anyhow::Result;
+use candle_core::{DType, Tensor};
+use rlhf_kernels::{Activation, Groups, Routes, Stack};
+
+use crate::layers::forward::Forward;
+use crate::layers::layout::Backward;
+use crate::layers::linear::Linear;
+use crate::layers::mlp::{Mlp, MlpSaved};
+use crate::layers::router::Router;
+use crate::params::Id;
+
+/// A linear layer for each expert.
+pub(crate) struct Grouped {
+    /// `[experts × outputs, inputs]` and `[experts × outputs]`
+    pub weight: Id,
+    pub bias: Option<Id>,
+    pub experts: usize,
+}
+
+impl Grouped {
+    fn forward<F: Forward>(&self, pass: &mut F, x: &Tensor, sorting: &F::Sorting) -> Result<Tensor> {
+        let (weight, bias) = (pass.runtime().tensor(self.weight), self.bias.map(|bias| pass.runtime().tensor(bias)));
+        pass.matmul_groups(x, Stack::new(weight, self.experts).t(), bias, Some(sorting))
+    }
+
+    /// As [`Linear::backward`].
+    fn backward(
+        &self,
+        Backward { rt, sums, .. }: Backward,
+        x: &Tensor,
+        d_y: &Tensor,
+        d_x: Option<Tensor>,
+        groups: &Groups,
+    ) -> Result<Tensor> {
+        if let Some(d_weight) = sums.get(self.weight) {
+            rt.matmul_groups_backward(&Stack::new(d_weight, self.experts), d_y, x, &groups.starts)?;
+        }
+        if let Some(d_bias) = self.bias.and_then(|bias| sums.get(bias)) {
+            rt.kernels.add_groups_backward(&d_bias, d_y, &groups.starts)?;
+        }
+        rt.matmul_groups(d_x, d_y, &Stack::new(rt.tensor(self.weight), self.experts), &groups.starts)
+    }
+}
+
+pub(crate) struct Experts {
+    pub router: Router,
+    pub activation: Activation,
+    /// Of each expert, within.
+    pub width: usize,
+    pub gate: Grouped,
+    pub up: Grouped,
+    pub down: Grouped,
+    pub shared: Option<Mlp>,
+    /// Weighs the shared MLP, as a router of one expert.
+    pub shared_gate: Option<Router>,
+}
+
+pub(crate) struct ExpertsSaved<Sorting> {
+    routed: (Tensor, Routes),
+    sorting: Sorting,
+    /// Each `[pairs, _]`.
+    gate: Tensor,
+    up: Tensor,
+    results: Tensor,
+    shared: Option<MlpSaved>,
+    /// The shared MLP's weight, and its result.
+    weighed: Option<((Tensor, Routes), Tensor)>,
+}
+
+impl Experts {
+    /// All of the forward pass that the backward one needs.
+    pub fn expand<F: Forward>(&self, pass: &mut F, x: &Tensor) -> Result<ExpertsSaved<F::Sorting>> {
+        let routed = pass.route(&self.router, x)?;
+        let (sorted, sorting) = pass.dispatch(&self.router, x, &routed.1)?;
+        let (gate, up) = (self.gate.forward(pass, &sorted, &sorting)?, self.up.forward(pass, &sorted, &sorting)?);
+        drop(sorted);
+        let activated = pass.activate(self.activation, &gate, Some(&up))?;
+        let results = self.down.forward(pass, &activated, &sorting)?;
+        let (shared, mut weighed) = (self.shared.as_ref().map(|mlp| mlp.expand(pass, x)).transpose()?, None);
+        if let (Some(mlp), Some(saved), Some(gate)) = (&self.shared, &shared, &self.shared_gate) {
+            weighed = Some((pass.route(gate, x)?, mlp.contract(pass, saved)?));
+        }
+        Ok(ExpertsSaved { routed, sorting, gate, up, results, shared, weighed })
+    }
+
+    pub fn contract<F: Forward>(&self, pass: &mut F, saved: &ExpertsSaved<F::Sorting>) -> Result<Tensor> {
+        let y = pass.combine(&saved.results, &saved.routed.1.weights, Some(&saved.sorting))?;
+        let shared = match (&saved.weighed, self.shared.as_ref().zip(saved.shared.as_ref())) {
+            (Some(((_, routes), result)), _) => pass.combine(result, &routes.weights, None)?,
+            (None, Some((mlp, saved))) => mlp.contract(pass, saved)?,
+            (None, None) => return Ok(y),
+        };
+        pass.add(&y, &shared).map(|()| y)
+    }
+
+    /// From the gradient of the output to that of `x`, which is computed again once it is needed.
+    pub fn backward(
+        &self,
+        back @ Backward { rt, .. }: Backward,
+        x: impl FnOnce() -> Result<Tensor>,
+        ExpertsSaved { routed, sorting, gate, up, results, shared, weighed }: ExpertsSaved<Groups>,
+        d_y: &Tensor,
+    ) -> Result<Tensor> {
+        let d_weights = rt.kernels.combine_backward(d_y, &results, &sorting.places, &routed.1.weights)?;
+        let (d_results, activated) = (results, rt.kernels.activate(self.activation, &gate, Some(&up))?);
+        let d_gate = self.down.backward(back, &activated, &d_results, None, &sorting)?;
+        rt.kernels.activate_backward(self.activation, &d_gate, &gate, Some(&up))?;
+        drop((d_results, activated, gate));
+
+        let (x, d_up) = (x()?, up);
+        let sorted = rt.kernels.gather(&x, &sorting.tokens)?;
+        let d_sorted = self.gate.backward(back, &sorted, &d_gate, None, &sorting)?;
+        let d_sorted = self.up.backward(back, &sorted, &d_up, Some(d_sorted), &sorting)?;
+        let d_x = rt.kernels.combine(
+            &d_sorted,
+            &sorting.places,
+            &Tensor::ones(d_weights.shape(), DType::F32, x.device())?,
+        )?;
+        let (mut d_x, mut d_shared) = (self.router.backward(back, &x, &routed, &d_weights, d_x)?, d_y.clone());
+
+        if let (Some(gate), Some((routed, result))) = (&self.shared_gate, weighed) {
+            let d_weights = rt.kernels.combine_backward(d_y, &result, &(0..x.dim(0)?).collect(), &routed.1.weights)?;
+            (d_x, d_shared) = (gate.backward(back, &x, &routed, &d_weights, d_x)?, result);
+        }
+        if let (Some(mlp), Some(saved)) = (&self.shared, shared) {
+            rt.kernels.add(&d_x, &mlp.backward(back, || Ok(x), saved, &d_shared)?)?;
+        }
+        Ok(d_x)
+    }
+
+    pub fn linears(&self) -> impl Iterator<Item = &Linear> {
+        let routers = [&self.router].into_iter().chain(&self.shared_gate).map(|router| &router.linear);
+        routers.chain(self.shared.iter().flat_map(Mlp::linears))
+    }
+
+    pub fn saved_width(&self, hidden: usize) -> usize {
+        let shared = self.shared.as_ref().map_or(0, |mlp| mlp.saved_width() + hidden);
+        self.router.routing.chosen * (2 * self.width + hidden) + 2 * self.router.experts + shared
+    }
+}
