@@ -1,193 +1,211 @@
-//! The operations of one decoding step: each row's last token goes through the blocks, its keys and values into the
-//! cache, and its next token is drawn. They compute what a pass over a pack does, in buffers that stay in place.
+//! The operations of one decoding step: each row's last token goes through the blocks and into the cache, and its next
+//! token is drawn. They compute what a pass over a pack does.
 
 use anyhow::Result;
-use candle_core::{DType, Tensor};
-use rlhf_kernels::{CacheQkv, Op, Qkv, Rotation};
+use candle_core::{DType, Shape, Tensor};
+use rlhf_kernels::{Activation, CacheQkv, DeltaInput, Op, Qkv, Rotation, Routes, Stack};
 
-use crate::arch::builder::Training;
-use crate::arch::config::Config;
-use crate::layers::{Adapter, Embedding, FeedForward, Forward, Linear, Mixer, MlpSaved, Norm, Projection};
+use crate::layers::{Adapter, Attend, Embedding, Forward, Linear, Norm, Projection, Router, Runtime};
 use crate::model::Model;
-
-/// Flat, with room for the most rows. A step of fewer uses the start of each.
-pub struct Buffers {
-    /// The residual stream: a block's input, and its middle.
-    stream: [Tensor; 2],
-    normed: Tensor,
-    /// The queries, keys and values; and later the gate and `up`.
-    projected: Tensor,
-    /// The rotated queries; and later the activations.
-    operand: Tensor,
-    attended: Tensor,
-    low_rank: Tensor,
-    angles: [Tensor; 2],
-    pub logits: Tensor,
-}
-
-/// Of each row of `projected` and of `operand`.
-fn shared_widths(Config { heads, intermediate, .. }: &Config) -> [usize; 2] {
-    [heads.widths().iter().sum::<usize>().max(2 * intermediate), heads.query_width().max(*intermediate)]
-}
-
-impl Buffers {
-    pub fn new(model: &Model, rows: usize) -> Result<Self> {
-        let Config { hidden, heads, vocabulary, .. } = model.config;
-        let zeros = |width: usize, dtype| Tensor::zeros(rows * width, dtype, model.kernels().device());
-        let narrow = |width: usize| zeros(width, model.kernels().precision());
-        let [projected, operand] = shared_widths(&model.config).map(narrow);
-        Ok(Self {
-            stream: [narrow(hidden)?, narrow(hidden)?],
-            normed: narrow(hidden)?,
-            projected: projected?,
-            operand: operand?,
-            attended: narrow(heads.query_width())?,
-            low_rank: narrow(if let Training::Lora(lora) = &model.training { lora.rank } else { 1 })?,
-            angles: [zeros(heads.size, DType::F32)?, zeros(heads.size, DType::F32)?],
-            logits: zeros(vocabulary, DType::F32)?,
-        })
-    }
-
-    /// In a precision of so many bytes.
-    pub fn bytes_per_row(config: &Config, precision: usize) -> usize {
-        let narrow = 3 * config.hidden + shared_widths(config).iter().sum::<usize>() + config.heads.query_width();
-        narrow * precision + (2 * config.heads.size + config.vocabulary) * size_of::<f32>()
-    }
-}
+use crate::pass::buffers::Buffers;
 
 /// Turns each part of the forward pass into operations.
 pub struct DecodeStep<'a> {
     model: &'a Model,
-    buffers: &'a Buffers,
+    buffers: &'a mut Buffers,
     rows: usize,
     emit: &'a mut dyn FnMut(Op) -> Result<()>,
-    rotation: Option<Rotation>,
+    layer: usize,
+    rotations: Vec<Rotation>,
     /// The last block's, which the next norm adds to save a launch.
     residual: Option<Tensor>,
+}
+
+/// As [`Op::Dispatch`] leaves it.
+pub struct Sorting {
+    places: Tensor,
+    starts: Tensor,
 }
 
 impl<'a> DecodeStep<'a> {
     /// `emit` runs or keeps each operation. Its weights are whole at that time.
     pub fn run(
         model: &'a Model,
-        buffers: &'a Buffers,
+        buffers: &'a mut Buffers,
         rows: usize,
         emit: &'a mut dyn FnMut(Op) -> Result<()>,
     ) -> Result<()> {
-        let mut step = Self { model, buffers, rows, emit, rotation: None, residual: None };
-        let [_, features] = model.decoder.forward(&model.params, &mut step, |_, _| Ok(()))?;
-        let logits = step.view(&buffers.logits, 0, model.config.vocabulary)?;
-        step.linear(&model.decoder.head, &features, &logits)?;
+        buffers.begin(None);
+        let logits = buffers.logits.narrow(0, 0, rows)?;
+        let mut step = Self { model, buffers, rows, emit, layer: 0, rotations: Vec::new(), residual: None };
+        let [_, features] = model.decoder.forward(&model.params, &mut step, drop)?;
+        step.linear_into(&model.decoder.head, &features, &logits)?;
         (step.emit)(Op::Sample { logits })
     }
 
-    /// `[rows, width]`, after so many columns' worth of others.
-    fn view(&self, buffer: &Tensor, after: usize, width: usize) -> Result<Tensor> {
-        Ok(buffer.narrow(0, self.rows * after, self.rows * width)?.reshape((self.rows, width))?)
+    fn buffer_in(&mut self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
+        self.buffers.take(self.rows, shape.into(), dtype)
+    }
+
+    fn buffer(&mut self, shape: impl Into<Shape>) -> Result<Tensor> {
+        self.buffer_in(shape, self.model.kernels().precision())
+    }
+
+    /// Emits an operation whose result has this shape, and gives that.
+    fn compute(&mut self, shape: impl Into<Shape>, op: impl FnOnce(Tensor) -> Op) -> Result<Tensor> {
+        let out = self.buffer(shape)?;
+        (self.emit)(op(out.clone())).map(|()| out)
     }
 
     /// As [`Linear::forward`].
-    fn linear(&mut self, linear: &Linear, x: &Tensor, y: &Tensor) -> Result<()> {
-        let model = self.model;
-        (self.emit)(Op::Matmul { c: y.clone(), a: x.clone(), b: linear.matrix(model.runtime())?.t()? })?;
+    fn linear_into(&mut self, linear: &Linear, x: &Tensor, y: &Tensor) -> Result<()> {
+        let rt = self.model.runtime();
+        (self.emit)(Op::Matmul { c: y.clone(), a: x.clone(), b: linear.matrix(rt)?.t()? })?;
         if let Some(bias) = linear.bias {
-            (self.emit)(Op::Add { x: y.clone(), bias: model.params.tensor(bias) })?;
+            self.add(y, &rt.tensor(bias))?;
         }
         if let Some(Adapter { a, b, scale }) = linear.adapter {
-            let low = self.view(&self.buffers.low_rank, 0, model.params.tensor(a).dim(0)?)?;
-            (self.emit)(Op::Matmul { c: low.clone(), a: x.clone(), b: model.params.tensor(a).t()? })?;
-            (self.emit)(Op::MatmulAdd { c: y.clone(), scale, a: low, b: model.params.tensor(b).t()? })?;
+            let first = rt.tensor(a).t()?;
+            let low = self.compute((self.rows, first.dim(1)?), |c| Op::Matmul { c, a: x.clone(), b: first })?;
+            (self.emit)(Op::MatmulAdd { c: y.clone(), scale, a: low, b: rt.tensor(b).t()? })?;
         }
         Ok(())
-    }
-
-    /// The results of layers with one input: from one product, if their weights lie together.
-    fn project<const N: usize>(&mut self, linears: &[Linear], x: &Tensor, widths: [usize; N]) -> Result<[Tensor; N]> {
-        let whole = self.view(&self.buffers.projected, 0, widths.iter().sum())?;
-        let is_joint = match (linears, self.model.params.joint(linears[0].weight)) {
-            ([only], _) => self.linear(only, x, &whole).map(|()| true)?,
-            (_, Some(weight)) => {
-                (self.emit)(Op::Matmul { c: whole.clone(), a: x.clone(), b: weight.t()? }).map(|()| true)?
-            }
-            _ => false,
-        };
-        let mut results = widths.map(|_| whole.clone());
-        for (at, result) in results.iter_mut().enumerate() {
-            let after = widths[..at].iter().sum();
-            if is_joint {
-                *result = whole.narrow(1, after, widths[at])?;
-            } else {
-                *result = self.view(&self.buffers.projected, after, widths[at])?;
-                self.linear(&linears[at], x, result)?;
-            }
-        }
-        Ok(results)
     }
 }
 
 impl Forward for DecodeStep<'_> {
-    type Mixed = ();
-    type Expanded = MlpSaved;
+    type Attended = ();
+    type Sorting = Sorting;
+
+    fn runtime(&self) -> Runtime<'_> {
+        self.model.runtime()
+    }
 
     fn embed(&mut self, embedding: &Embedding) -> Result<Tensor> {
-        let Model { config, params, frequencies, .. } = self.model;
-        let x = self.view(&self.buffers.stream[0], 0, config.hidden)?;
-        let positions = embedding.positions.map(|table| params.tensor(table));
-        (self.emit)(Op::Embed { x: x.clone(), table: params.tensor(embedding.tokens), positions })?;
-        if let Some(rope) = frequencies.clone() {
-            let [cos, sin] = self.buffers.angles.each_ref().map(|angles| self.view(angles, 0, config.heads.size / 2));
-            let rotation = self.rotation.insert(Rotation { cos: cos?, sin: sin?, head_size: rope.head_size }).clone();
+        let Model { config, params, ropes, .. } = self.model;
+        let (table, positions) =
+            (params.tensor(embedding.tokens), embedding.positions.map(|table| params.tensor(table)));
+        let x = self.compute((self.rows, config.hidden), |x| Op::Embed { x, table, positions })?;
+        for rope in ropes.iter().cloned() {
+            let [cos, sin] = [(); 2].map(|()| self.buffer_in((self.rows, rope.frequencies.elem_count()), DType::F32));
+            let rotation = Rotation { cos: cos?, sin: sin?, head_size: rope.head_size };
+            self.rotations.push(rotation.clone());
             (self.emit)(Op::Rotation { rotation, rope })?;
         }
         Ok(x)
     }
 
-    fn norm(&mut self, norm: &Norm, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
-        let (out, norm) = (self.view(&self.buffers.normed, 0, x.dim(1)?)?, norm.weights(self.model.runtime()));
-        let residual = residual.cloned().or_else(|| self.residual.take());
-        (self.emit)(Op::Norm { out: out.clone(), x: x.clone(), residual, norm }).map(|()| out)
+    fn enter(&mut self, layer: usize) {
+        self.layer = layer;
+        self.buffers.begin(Some(layer));
     }
 
-    fn mix(&mut self, layer: usize, Mixer::Attention(attention): &Mixer, x: Tensor) -> Result<(Tensor, ())> {
-        let (rt, heads, mut biases) = (self.model.runtime(), self.model.config.heads, [None, None, None]);
-        let mut projection = attention.projection.clone();
-        if let Projection::Separate(linears) = &mut projection {
-            // The cache's kernel adds a bias, unless an adapter's product must come after that.
-            biases = linears.each_mut().map(|linear| linear.bias.take_if(|_| linear.adapter.is_none()));
-        }
-        let [query, key, value] = self.project(projection.linears(), &x, heads.widths())?;
-        let write = CacheQkv {
-            query: self.view(&self.buffers.operand, 0, heads.query_width())?,
-            layer,
-            projected: Qkv { query, key, value },
-            biases: biases.map(|bias| bias.map(|bias| rt.tensor(bias))),
-            head_norms: attention.head_norms.as_ref().map(|norms| norms.each_ref().map(|norm| norm.weights(rt))),
-            rotation: self.rotation.clone(),
-        };
-        let (query, out) = (write.query.clone(), self.view(&self.buffers.attended, 0, heads.query_width())?);
-        (self.emit)(Op::CacheQkv(write.into()))?;
-        (self.emit)(Op::AttendPaged { out: out.clone(), query, layer })?;
-        let middle = self.view(&self.buffers.stream[1], 0, x.dim(1)?)?;
-        self.linear(&attention.output, &out, &middle).map(|()| (middle, ()))
-    }
-
-    fn select(&self, _: usize, x: &Tensor) -> Result<Tensor> {
+    fn select(&self, x: &Tensor) -> Result<Tensor> {
         Ok(x.clone())
     }
 
-    fn expand(&mut self, FeedForward::Dense(mlp): &FeedForward, x: &Tensor) -> Result<MlpSaved> {
-        let (gate, width) = (mlp.gate.clone(), self.model.config.intermediate);
-        match mlp.up.clone() {
-            Some(up) => self.project(&[gate, up], x, [width; 2]).map(|[gate, up]| MlpSaved { gate, up: Some(up) }),
-            None => self.project(&[gate], x, [width]).map(|[gate]| MlpSaved { gate, up: None }),
+    fn norm(&mut self, norm: Option<&Norm>, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
+        let residual = residual.cloned().or_else(|| self.residual.take());
+        match norm.map(|norm| norm.weights(self.runtime())) {
+            Some(norm) => self.compute(x.shape(), |out| Op::Norm { out, x: x.clone(), residual, norm }),
+            None => residual.map_or(Ok(()), |residual| self.add(x, &residual)).map(|()| x.clone()),
         }
     }
 
-    fn contract(&mut self, FeedForward::Dense(mlp): &FeedForward, x: &MlpSaved, residual: &Tensor) -> Result<Tensor> {
-        let out = self.view(&self.buffers.operand, 0, x.gate.dim(1)?)?;
-        let (activation, result) = (mlp.activation, self.view(&self.buffers.stream[0], 0, residual.dim(1)?)?);
-        (self.emit)(Op::Activate { activation, out: out.clone(), x: x.gate.clone(), up: x.up.clone() })?;
+    fn add(&mut self, x: &Tensor, y: &Tensor) -> Result<()> {
+        (self.emit)(Op::Add { x: x.clone(), bias: y.clone() })
+    }
+
+    fn add_residual(&mut self, _: &Tensor, residual: &Tensor) -> Result<()> {
         self.residual = Some(residual.clone());
-        self.linear(&mlp.down, &out, &result).map(|()| result)
+        Ok(())
+    }
+
+    fn linear(&mut self, linear: &Linear, x: &Tensor) -> Result<Tensor> {
+        let y = self.buffer((self.rows, linear.matrix(self.runtime())?.dim(0)?))?;
+        self.linear_into(linear, x, &y).map(|()| y)
+    }
+
+    /// From one product, if the weights lie together.
+    fn project(&mut self, projection: &Projection, x: &Tensor) -> Result<Vec<Tensor>> {
+        let whole = match self.model.params.joint(projection.linears[0].weight).map(|joint| joint.t()).transpose()? {
+            _ if projection.is_fused() => self.linear(&projection.linears[0], x)?,
+            Some(b) => self.compute((self.rows, b.dim(1)?), |c| Op::Matmul { c, a: x.clone(), b })?,
+            None => return projection.linears.iter().map(|linear| self.linear(linear, x)).collect(),
+        };
+        projection.columns(&whole)
+    }
+
+    fn activate(&mut self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
+        self.compute(x.shape(), |out| Op::Activate { activation, out, x: x.clone(), up: up.cloned() })
+    }
+
+    fn concatenate(&mut self, parts: &[Tensor]) -> Result<Tensor> {
+        let ((outer, middle, _), width) = (parts[0].dims3()?, parts.iter().map(|part| part.dims()[2]).sum::<usize>());
+        self.compute((outer, middle, width), |out| Op::Concatenate { out, parts: parts.into() })
+    }
+
+    fn attend(&mut self, attend: &Attend, mut projected: Qkv, mut biases: [Option<Tensor>; 3]) -> Result<(Tensor, ())> {
+        let (rt, layer, shape) = (self.model.runtime(), self.layer, (self.rows, attend.heads.query_width()));
+        let mut head_norms = attend.norms.as_ref().map(|norms| norms.each_ref().map(|norm| norm.weights(rt)));
+        // The cache's kernel normalises only a head at a time.
+        let across_heads = head_norms.take_if(|norms| norms[0].weight.elem_count() != attend.heads.size);
+        let parts = [&mut projected.query, &mut projected.key].into_iter().zip(&mut biases);
+        for ((part, bias), norm) in parts.zip(across_heads.into_iter().flatten()) {
+            let x = self.flatten(part.unsqueeze(1)?)?;
+            bias.take().map_or(Ok(()), |bias| self.add(&x, &bias))?;
+            *part = self.compute(part.shape(), |out| Op::Norm { out, x, residual: None, norm })?;
+        }
+        let rotation = attend.rope.map(|rope| self.rotations[rope].clone());
+        let write = |query| Op::CacheQkv(CacheQkv { query, layer, projected, biases, head_norms, rotation }.into());
+        let (query, sinks) = (self.compute(shape, write)?, attend.sinks.map(|sinks| rt.tensor(sinks)));
+        Ok((self.compute(shape, |out| Op::AttendPaged { out, query, layer, sinks })?, ()))
+    }
+
+    fn convolve(&mut self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
+        let layer = self.layer;
+        self.compute(x.shape(), |out| Op::Convolve { out, x: x.clone(), weight: weight.clone(), layer })
+    }
+
+    fn delta_rule(&mut self, input: &DeltaInput) -> Result<Tensor> {
+        let layer = self.layer;
+        self.compute((self.rows, input.heads.value_width()), |out| Op::DeltaRule { out, input: input.clone(), layer })
+    }
+
+    fn route(&mut self, router: &Router, x: &Tensor) -> Result<(Tensor, Routes)> {
+        let (logits, shape) =
+            (self.buffer_in((self.rows, router.experts), DType::F32)?, (self.rows, router.routing.chosen));
+        self.linear_into(&router.linear, x, &logits)?;
+        let experts = match router.index.zip(self.buffers.routes.as_ref()) {
+            Some((index, all)) => all.get(index)?.narrow(0, 0, self.rows)?,
+            None => self.buffer_in(shape, DType::U32)?,
+        };
+        let (routes, routing) =
+            (Routes { experts, weights: self.buffer_in(shape, DType::F32)? }, router.routing(self.runtime()));
+        (self.emit)(Op::Route { routes: routes.clone(), logits: logits.clone(), routing }).map(|()| (logits, routes))
+    }
+
+    fn dispatch(&mut self, router: &Router, x: &Tensor, Routes { experts, .. }: &Routes) -> Result<(Tensor, Sorting)> {
+        let (places, experts) = (self.buffer_in(experts.elem_count(), DType::U32)?, experts.clone());
+        let starts = self.buffer_in((self.rows, router.experts + 1), DType::U32)?.get(0)?;
+        let (shape, sorting) =
+            ((places.elem_count(), x.dim(1)?), Sorting { places: places.clone(), starts: starts.clone() });
+        Ok((self.compute(shape, |out| Op::Dispatch { out, places, starts, x: x.clone(), experts })?, sorting))
+    }
+
+    fn matmul_groups(
+        &mut self,
+        a: &Tensor,
+        b: Stack,
+        bias: Option<Tensor>,
+        sorting: Option<&Sorting>,
+    ) -> Result<Tensor> {
+        let starts = sorting.map(|sorting| sorting.starts.clone());
+        self.compute((a.dim(0)?, b.dims()[1]), |c| Op::MatmulGroups { c, a: a.clone(), b, bias, starts })
+    }
+
+    fn combine(&mut self, x: &Tensor, weights: &Tensor, sorting: Option<&Sorting>) -> Result<Tensor> {
+        let (places, weights) = (sorting.map(|sorting| sorting.places.clone()), weights.clone());
+        self.compute((self.rows, x.dim(1)?), |out| Op::Combine { out, x: x.clone(), places, weights })
     }
 }

@@ -9,8 +9,9 @@ use serde::{Deserialize, Serialize};
 use crate::model::Model;
 use crate::params::Gradients;
 use crate::pass::pack::Pack;
-use crate::pass::packed::{Packed, Tape};
+use crate::pass::packed::Packed;
 use crate::pass::slice::Slice;
+use crate::pass::tape::Tape;
 
 /// A teacher's view of a pack. It is used within the teacher's [`Model::together`], which holds its head.
 pub struct Teaching<'a> {
@@ -32,13 +33,13 @@ pub struct Distilled {
 impl Model {
     /// All of a teacher's pass but its head.
     pub fn teach(&self, pack: &Pack, divergence: Divergence, temperature: f32) -> Result<Teaching<'_>> {
-        let features = Packed::new(self, pack, self.params.ranks.sequence)?.infer(|_, _| Ok(()))?;
+        let features = Packed::new(self, pack, self.params.ranks.sequence)?.infer()?;
         Ok(Teaching { teacher: self, features, divergence, temperature })
     }
 
     pub fn divergences(&self, pack: &Pack, teaching: &Teaching) -> Result<Vec<Distilled>> {
         let mut pass = Packed::new(self, pack, self.params.ranks.sequence)?;
-        let (features, weights) = (pass.infer(|_, _| Ok(()))?, vec![0.0; pass.slice.targets.len()]);
+        let (features, weights) = (pass.infer()?, vec![0.0; pass.slice.targets.len()]);
         self.compare(&features, &pass.slice, teaching, &weights, |_, _| Ok(()))
     }
 

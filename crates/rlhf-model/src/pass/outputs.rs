@@ -14,8 +14,9 @@ use crate::hardware::Hardware;
 use crate::model::Model;
 use crate::params::Gradients;
 use crate::pass::pack::Pack;
-use crate::pass::packed::{Packed, Tape};
+use crate::pass::packed::Packed;
 use crate::pass::slice::Slice;
+use crate::pass::tape::Tape;
 
 /// Chunks of logits that are kept for the backward pass. It computes the rest again.
 pub(crate) const KEPT_CHUNKS: usize = 4;
@@ -23,13 +24,13 @@ pub(crate) const KEPT_CHUNKS: usize = 4;
 impl Model {
     pub fn token_stats(&self, pack: &Pack, temperature: f32) -> Result<Vec<TokenStats>> {
         let mut pass = Packed::new(self, pack, self.params.ranks.sequence)?;
-        let (stats, _) = self.describe(&pass.infer(|_, _| Ok(()))?, &pass.slice, temperature, 0)?;
+        let (stats, _) = self.describe(&pass.infer()?, &pass.slice, temperature, 0)?;
         pass.slice.join(stats)
     }
 
     pub fn values(&self, pack: &Pack) -> Result<Vec<f32>> {
         let mut pass = Packed::new(self, pack, self.params.ranks.sequence)?;
-        self.values_of(&pass.infer(|_, _| Ok(()))?, &pass.slice)
+        self.values_of(&pass.infer()?, &pass.slice)
     }
 
     fn values_of(&self, features: &Tensor, slice: &Slice) -> Result<Vec<f32>> {
@@ -39,7 +40,7 @@ impl Model {
     /// The head's whole result on this rank alone, `[outputs, vocabulary or labels]`. For logits, that suits few
     /// outputs.
     pub fn outputs(&self, pack: &Pack) -> Result<Tensor> {
-        self.apply_head(&Packed::new(self, pack, Group::default())?.infer(|_, _| Ok(()))?)
+        self.apply_head(&Packed::new(self, pack, Group::default())?.infer()?)
     }
 
     /// In float32 at any precision: bfloat16 would round a large logit by a few hundredths of a nat.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use rlhf_kernels::{PAGE, Segment};
+use rlhf_kernels::{Before, PAGE, Segment};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Sequence<'a> {
@@ -38,8 +38,9 @@ pub struct Pack {
     pub(crate) segments: Vec<Segment>,
     /// `[outputs]`: the row that predicts each response token, which is that of the token before it.
     pub(crate) predictors: Vec<u32>,
-    /// `[outputs]`
+    /// Each `[outputs]`: the token, and its sequence.
     pub(crate) targets: Vec<u32>,
+    pub(crate) sequences: Vec<u32>,
     /// For each sequence, the rows that hold its inputs.
     paths: Vec<Vec<Range<usize>>>,
 }
@@ -75,13 +76,14 @@ impl Pack {
             let predictors: Vec<u32> = pack.rows_of(index).skip(sequence.prompt.len() - 1).collect();
             pack.predictors.extend(predictors);
             pack.targets.extend(sequence.response);
+            pack.sequences.resize(pack.targets.len(), index as u32);
         }
         Ok(pack)
     }
 
     /// Leaves only the outputs for which `wanted` is true, of which there must be one.
     pub fn keep_outputs(&mut self, wanted: &[bool]) {
-        for column in [&mut self.predictors, &mut self.targets] {
+        for column in [&mut self.predictors, &mut self.targets, &mut self.sequences] {
             let mut wanted = wanted.iter();
             column.retain(|_| wanted.next() == Some(&true));
         }
@@ -108,6 +110,11 @@ impl Pack {
     /// The rows that a pass computes.
     pub fn token_count(&self) -> usize {
         self.tokens.len()
+    }
+
+    /// For each row, before any are left out.
+    pub(crate) fn predecessors(&self) -> Vec<Before> {
+        self.segments.iter().flat_map(Segment::predecessors).collect()
     }
 
     pub(crate) fn rows_of(&self, sequence: usize) -> impl Iterator<Item = u32> {

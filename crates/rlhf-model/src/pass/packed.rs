@@ -1,131 +1,204 @@
-//! The decoder's pass over a pack, as far as the head, and back.
+//! The decoder's forward pass over a pack, as far as the head.
 
-use anyhow::{Context, Result};
-use candle_core::Tensor;
+use anyhow::Result;
+use candle_core::{DType, Tensor};
 use rlhf_dist::Group;
-use rlhf_kernels::{Indices, Rotation};
+use rlhf_kernels::{Activation, DeltaInput, Groups, Indices, Qkv, Rotation, Routes, Scan, Stack};
 
-use crate::layers::{AttentionSaved, BlockSaved, Embedding, FeedForward, Forward, Layout, Mixer, MlpSaved, Norm, Past};
+use crate::layers::{Attend, AttendSaved, Embedding, Forward, Layout, Linear, Norm, Projection, Router, Runtime};
 use crate::model::Model;
-use crate::params::Gradients;
+use crate::pass::cached::{Cached, Traffic};
 use crate::pass::pack::Pack;
+use crate::pass::routes::Prefix;
 use crate::pass::slice::Slice;
 
 /// Computes each part of the forward pass at once.
 pub(crate) struct Packed<'a> {
     model: &'a Model,
     pub slice: Slice,
-    rotation: Option<Rotation>,
-    past: Option<Past<'a>>,
+    rotations: Vec<Rotation>,
+    scan: Option<Scan>,
+    /// In a prompt pass, which cannot go backwards.
+    cached: Option<Cached<'a>>,
+    /// For each row that is computed, if the pass is to keep the routes or to take those that were kept.
+    prefixes: Vec<Prefix>,
+    layer: usize,
 }
 
 impl<'a> Packed<'a> {
     /// The ranks of `group` divide the tokens.
     pub fn new(model: &'a Model, pack: &Pack, group: Group) -> Result<Self> {
-        let slice = Slice::new(model.config.heads, pack, group);
-        let rotation =
-            model.frequencies.as_ref().map(|it| model.kernels().rotation(it, &slice.positions)).transpose()?;
-        Ok(Self { model, slice, rotation, past: None })
-    }
-
-    /// On this rank alone, where `cache` holds each sequence's start in the slots that `reads` has for it.
-    pub fn after(model: &'a Model, mut pack: Pack, cache: &'a [[Tensor; 2]], reads: &[Vec<u32>]) -> Result<Self> {
-        let mut slots = vec![None; pack.token_count()];
-        for (sequence, reads) in reads.iter().enumerate() {
-            pack.rows_of(sequence).zip(reads).for_each(|(row, &slot)| slots[row as usize] = Some(slot));
+        let mut pass = Self::of_slice(model, Slice::new(model.config.heads, pack, group))?;
+        pass.scan = model.config.recurs().then(|| Scan::new(pack.predecessors(), &[]));
+        if !model.sampled_routes().is_empty() {
+            let all = Prefix::of_rows(&pack.tokens, &pack.predecessors());
+            pass.prefixes = pass.slice.rows.clone().map_while(|row| all.get(row).copied()).collect();
         }
-        pack.predictors.iter().for_each(|&row| slots[row as usize] = None);
-        let (cached, fresh): (Vec<usize>, Vec<usize>) = (0..slots.len()).partition(|&row| slots[row].is_some());
-        if cached.is_empty() {
-            return Self::new(model, &pack, Group::default());
+        Ok(pass)
+    }
+
+    /// A prompt pass, on this rank alone, with each layer's `tables`.
+    pub fn with_cache(model: &'a Model, mut pack: Pack, tables: &'a [[Tensor; 2]], traffic: &Traffic) -> Result<Self> {
+        let (cached, scan) = Cached::new(model.kernels(), tables, &pack, traffic, model.config.recurs())?;
+        let (fresh, mut prefixes) = (Vec::from_iter(cached.fresh.iter().map(|&row| row as usize)), Vec::new());
+        if model.sampled_routes().is_recording {
+            let all = Prefix::of_rows(&pack.tokens, &pack.predecessors());
+            prefixes.extend(fresh.iter().map(|&row| all[row]));
         }
-        pack.keep_rows(&fresh);
-        let [cached, fresh] = [cached, fresh].map(Indices::from_iter);
-        let past = Some(Past { cache, cached, slots: slots.into_iter().flatten().collect(), fresh });
-        Ok(Self { past, ..Self::new(model, &pack, Group::default())? })
+        if cached.has_past() {
+            pack.keep_rows(&fresh);
+        }
+        let pass = Self::of_slice(model, Slice::new(model.config.heads, &pack, Group::default()))?;
+        Ok(Self { scan, cached: Some(cached), prefixes, ..pass })
     }
 
-    /// The head's input, `[outputs, hidden]`. `visit` is given each block's index and activations.
-    pub fn infer(&mut self, visit: impl FnMut(usize, BlockSaved) -> Result<()>) -> Result<Tensor> {
-        self.model.decoder.forward(&self.model.params, self, visit).map(|[_, features]| features)
+    fn of_slice(model: &'a Model, slice: Slice) -> Result<Self> {
+        let rotations = model.ropes.iter().map(|rope| model.kernels().rotation(rope, &slice.positions));
+        let rotations = rotations.collect::<Result<_, _>>()?;
+        Ok(Self { model, slice, rotations, scan: None, cached: None, prefixes: Vec::new(), layer: 0 })
     }
 
-    fn layout(&self, layer: usize) -> Layout<'_> {
-        let wanted = (layer + 1 == self.model.config.layers).then_some(&self.slice.predictors);
-        let past = self.past.as_ref().map(|past| (past, layer));
-        Layout { ulysses: &self.slice.ulysses, rotation: self.rotation.as_ref(), wanted, past }
+    /// The head's input, `[outputs, hidden]`.
+    pub fn infer(&mut self) -> Result<Tensor> {
+        self.model.decoder.forward(&self.model.params, self, drop).map(|[_, features]| features)
+    }
+
+    /// Of the block that was last entered.
+    pub fn layout(&self) -> Layout<'_> {
+        let Slice { ulysses, predictors, counted, .. } = &self.slice;
+        let wanted = (self.layer + 1 == self.model.config.layers).then_some(predictors);
+        Layout { ulysses, rotations: &self.rotations, scan: self.scan.as_ref(), outputs: counted, wanted }
+    }
+
+    /// Runs a recurrent kernel, with states of this width from one of the layer's two tables.
+    fn recur(
+        &self,
+        table: usize,
+        width: usize,
+        kernel: impl FnOnce(&Tensor, &Scan) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let scan = self.layout().scan()?;
+        let states = self.model.kernels().zeros(&(scan.states(), width).into(), DType::F32)?;
+        match &self.cached {
+            Some(cached) => cached.scan((self.layer, table), &states, || kernel(&states, scan)),
+            None => kernel(&states, scan),
+        }
+    }
+
+    /// Of the block's wanted rows. One that only pads a slice has none.
+    fn wanted_prefixes(&self) -> Vec<Option<&Prefix>> {
+        match self.layout().wanted {
+            Some(rows) => rows.iter().map(|&row| self.prefixes.get(row as usize)).collect(),
+            None => (0..self.slice.tokens.len()).map(|row| self.prefixes.get(row)).collect(),
+        }
     }
 }
 
 impl Forward for Packed<'_> {
-    type Mixed = AttentionSaved;
-    type Expanded = MlpSaved;
+    type Attended = AttendSaved;
+    type Sorting = Groups;
+
+    fn runtime(&self) -> Runtime<'_> {
+        self.model.runtime()
+    }
 
     fn embed(&mut self, embedding: &Embedding) -> Result<Tensor> {
-        embedding.forward(self.model.runtime(), &self.slice.tokens, &self.slice.positions)
+        embedding.forward(self.runtime(), &self.slice.tokens, &self.slice.positions)
     }
 
-    fn norm(&mut self, norm: &Norm, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
-        norm.forward(self.model.runtime(), x, residual)
+    fn enter(&mut self, layer: usize) {
+        self.layer = layer;
     }
 
-    fn mix(&mut self, layer: usize, Mixer::Attention(attention): &Mixer, x: Tensor) -> Result<(Tensor, Self::Mixed)> {
-        attention.forward(self.model.runtime(), x, self.layout(layer))
+    fn select(&self, x: &Tensor) -> Result<Tensor> {
+        self.layout().select(self.runtime(), x)
     }
 
-    fn select(&self, layer: usize, x: &Tensor) -> Result<Tensor> {
-        self.layout(layer).select(self.model.runtime(), x)
+    fn norm(&mut self, norm: Option<&Norm>, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
+        match norm {
+            Some(norm) => norm.forward(self.runtime(), x, residual),
+            None => residual.map_or(Ok(()), |residual| self.add(x, residual)).map(|()| x.clone()),
+        }
     }
 
-    fn expand(&mut self, FeedForward::Dense(mlp): &FeedForward, x: &Tensor) -> Result<MlpSaved> {
-        mlp.expand(self.model.runtime(), x)
+    fn add(&mut self, x: &Tensor, y: &Tensor) -> Result<()> {
+        Ok(self.model.kernels().add(x, y)?)
     }
 
-    fn contract(&mut self, FeedForward::Dense(mlp): &FeedForward, x: &MlpSaved, residual: &Tensor) -> Result<Tensor> {
-        let result = mlp.contract(self.model.runtime(), x)?;
-        Ok(self.model.kernels().add(&result, residual).map(|()| result)?)
-    }
-}
-
-/// A forward pass, with what its backward pass needs.
-pub(super) struct Tape<'a> {
-    pub model: &'a Model,
-    pub pass: Packed<'a>,
-    blocks: Vec<Kept>,
-    /// `[outputs, hidden]`, before the final norm and after it.
-    hidden: Tensor,
-    pub features: Tensor,
-}
-
-enum Kept {
-    All(Box<BlockSaved>),
-    Input(Tensor),
-}
-
-impl<'a> Tape<'a> {
-    pub fn record(model: &'a Model, pack: &Pack) -> Result<Self> {
-        let (mut pass, mut blocks) = (Packed::new(model, pack, model.params.ranks.sequence)?, Vec::new());
-        let [hidden, features] = model.decoder.forward(&model.params, &mut pass, |_, saved| {
-            blocks.push(if model.recompute { Kept::Input(saved.input) } else { Kept::All(saved.into()) });
-            Ok(())
-        })?;
-        Ok(Self { model, pass, blocks, hidden, features })
+    fn linear(&mut self, linear: &Linear, x: &Tensor) -> Result<Tensor> {
+        linear.forward(self.runtime(), x)
     }
 
-    /// From `d`, the gradient of the features.
-    pub fn backward(self, mut d: Tensor, sums: &Gradients) -> Result<()> {
-        let Self { model, mut pass, mut blocks, hidden, .. } = self;
-        let (rt, decoder) = (model.runtime(), &model.decoder);
-        decoder.norm.backward(rt, sums, &hidden, &d, None)?;
-        model.params.walk(Some(sums), |layer| {
-            let block = &decoder.blocks[layer];
-            let saved = match blocks.pop().context("a block's activations are missing")? {
-                Kept::All(saved) => *saved,
-                Kept::Input(input) => model.flops.repeat(|| block.forward(&mut pass, layer, input))?,
-            };
-            d = block.backward(rt, sums, saved, &d, pass.layout(layer))?;
-            Ok(())
-        })?;
-        decoder.embedding.backward(rt, sums, &pass.slice.tokens, &pass.slice.positions, &d)
+    fn project(&mut self, projection: &Projection, x: &Tensor) -> Result<Vec<Tensor>> {
+        projection.forward(self.runtime(), x)
+    }
+
+    fn activate(&mut self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
+        Ok(self.model.kernels().activate(activation, x, up)?)
+    }
+
+    fn concatenate(&mut self, parts: &[Tensor]) -> Result<Tensor> {
+        Ok(rlhf_kernels::concatenate(parts)?)
+    }
+
+    fn attend(&mut self, attend: &Attend, qkv: Qkv, biases: [Option<Tensor>; 3]) -> Result<(Tensor, AttendSaved)> {
+        for (x, bias) in [&qkv.query, &qkv.key, &qkv.value].into_iter().zip(biases) {
+            bias.map_or(Ok(()), |bias| self.add(x, &bias))?;
+        }
+        let Some(cached) = &self.cached else { return attend.forward(self.runtime(), qkv, self.layout(), Ok) };
+        let exchange = |qkv| cached.exchange(self.layer, attend.cache(), qkv);
+        let (all, saved) = attend.forward(self.runtime(), qkv, self.layout(), exchange)?;
+        Ok((if cached.has_past() { self.model.kernels().gather(&all, &cached.fresh)? } else { all }, saved))
+    }
+
+    fn convolve(&mut self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
+        let width = x.dim(1)? * (weight.dim(2)? - 1);
+        self.recur(0, width, |states, scan| Ok(self.model.kernels().convolve(x, weight, states, scan)?))
+    }
+
+    fn delta_rule(&mut self, input: &DeltaInput) -> Result<Tensor> {
+        self.recur(1, input.heads.state_width(), |states, scan| {
+            Ok(self.model.kernels().delta_rule(input, states, scan)?)
+        })
+    }
+
+    fn route(&mut self, router: &Router, x: &Tensor) -> Result<(Tensor, Routes)> {
+        let (rt, chosen, mut given) = (self.runtime(), router.routing.chosen, None);
+        if let Some(index) = router.index.filter(|_| self.cached.is_none() && !self.prefixes.is_empty()) {
+            let routes = self.model.sampled_routes();
+            let experts = self.wanted_prefixes().into_iter().flat_map(|prefix| routes.get(prefix, index, chosen));
+            given = Some(Tensor::from_iter(experts, x.device())?.reshape(((), chosen))?);
+        }
+        let logits = router.linear.forward_in(rt, x, DType::F32)?;
+        let routes = rt.kernels.route(&logits, &router.routing(rt), given.as_ref())?;
+        Ok((logits, routes))
+    }
+
+    /// The host sorts, and so waits for a GPU. In return, each expert's product has its own size.
+    fn dispatch(&mut self, router: &Router, x: &Tensor, routes: &Routes) -> Result<(Tensor, Groups)> {
+        let (experts, chosen) = (routes.experts.flatten_all()?.to_vec1::<u32>()?, router.routing.chosen);
+        if let Some(index) = router.index.filter(|_| self.cached.is_some() && !self.prefixes.is_empty()) {
+            let (mut routes, prefixes) = (self.model.sampled_routes(), self.wanted_prefixes().into_iter().flatten());
+            prefixes.zip(experts.chunks(chosen)).for_each(|(prefix, experts)| routes.keep(*prefix, index, experts));
+        }
+        let groups = Groups::new(&experts, chosen, router.experts);
+        Ok((self.model.kernels().gather(x, &groups.tokens)?, groups))
+    }
+
+    fn matmul_groups(
+        &mut self,
+        a: &Tensor,
+        b: Stack,
+        bias: Option<Tensor>,
+        sorting: Option<&Groups>,
+    ) -> Result<Tensor> {
+        let starts = sorting.map_or_else(|| Groups::equal(b.groups, a.dims()[0]), |groups| groups.starts.clone());
+        let c = self.runtime().matmul_groups(None, a, &b, &starts)?;
+        Ok(bias.map_or(Ok(()), |bias| self.model.kernels().add_groups(&c, &bias, &starts)).map(|()| c)?)
+    }
+
+    fn combine(&mut self, x: &Tensor, weights: &Tensor, sorting: Option<&Groups>) -> Result<Tensor> {
+        let unsorted = Indices::from_iter(0..if sorting.is_some() { 0 } else { x.dim(0)? });
+        Ok(self.model.kernels().combine(x, sorting.map_or(&unsorted, |groups| &groups.places), weights)?)
     }
 }

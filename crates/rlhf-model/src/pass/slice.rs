@@ -1,16 +1,20 @@
 //! One rank's slice of a pack: under sequence parallelism, an equal run of its tokens. Alone, it is the whole pack.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use rlhf_dist::Group;
 use rlhf_kernels::{Heads, Indices, Segment};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::layers::Ulysses;
+use crate::layers::{Outputs, Ulysses};
 use crate::pass::pack::Pack;
 
 pub(crate) struct Slice {
     group: Group,
+    /// Of the pack; the last rank's may go past its end.
+    pub rows: Range<usize>,
     /// `[rows]`
     pub tokens: Indices,
     /// `[rows]`
@@ -21,6 +25,8 @@ pub(crate) struct Slice {
     pub targets: Vec<u32>,
     /// Which of the pack's outputs they are.
     outputs: Vec<usize>,
+    /// The same, as routers count them.
+    pub counted: Outputs,
 }
 
 impl Slice {
@@ -37,14 +43,17 @@ impl Slice {
             _ => outputs.iter().map(|&at| (pack.predictors[at] - rows.start as u32, pack.targets[at])).unzip(),
         };
         let segments = pack.segments.iter().cloned().chain(padding).collect();
+        let sequences = outputs.iter().map(|&at| pack.sequences[at]).collect();
         Self {
             group,
+            counted: Outputs { sequences, rows: predictors.clone() },
             tokens: own(&pack.tokens),
             positions: own(&pack.positions),
             ulysses: Ulysses::new(heads, segments, group, length),
             predictors: predictors.into_iter().collect(),
             targets,
             outputs,
+            rows,
         }
     }
 

@@ -1,0 +1,53 @@
+//! A forward pass over a pack with what its backward pass needs, and that backward pass.
+
+use anyhow::{Context, Result};
+use candle_core::Tensor;
+
+use crate::layers::{Backward, BlockSaved, Forward};
+use crate::model::Model;
+use crate::params::Gradients;
+use crate::pass::pack::Pack;
+use crate::pass::packed::Packed;
+
+pub(super) struct Tape<'a> {
+    pub model: &'a Model,
+    pub pass: Packed<'a>,
+    blocks: Vec<Kept>,
+    /// `[outputs, hidden]`, before the final norm and after it.
+    hidden: Tensor,
+    pub features: Tensor,
+}
+
+enum Kept {
+    All(Box<BlockSaved>),
+    Input(Tensor),
+}
+
+impl<'a> Tape<'a> {
+    pub fn record(model: &'a Model, pack: &Pack) -> Result<Self> {
+        let (mut pass, mut blocks) = (Packed::new(model, pack, model.params.ranks.sequence)?, Vec::new());
+        let [hidden, features] = model.decoder.forward(&model.params, &mut pass, |saved| {
+            blocks.push(if model.recompute { Kept::Input(saved.input) } else { Kept::All(saved.into()) });
+        })?;
+        Ok(Self { model, pass, blocks, hidden, features })
+    }
+
+    /// From `d`, the gradient of the features.
+    pub fn backward(self, mut d: Tensor, sums: &Gradients) -> Result<()> {
+        let Self { model, mut pass, mut blocks, hidden, .. } = self;
+        let (rt, decoder) = (model.runtime(), &model.decoder);
+        d = rt.scale(&d, decoder.scale)?;
+        decoder.norm.backward(rt, sums, &hidden, &d, None)?;
+        model.params.walk(Some(sums), |layer| {
+            let block = &decoder.blocks[layer];
+            pass.enter(layer);
+            let saved = match blocks.pop().context("a block's activations are missing")? {
+                Kept::All(saved) => *saved,
+                Kept::Input(input) => model.flops.repeat(|| block.forward(&mut pass, layer, input))?,
+            };
+            d = block.backward(Backward { rt, sums, layout: pass.layout() }, saved, &d)?;
+            Ok(())
+        })?;
+        decoder.embedding.backward(rt, sums, &pass.slice.tokens, &pass.slice.positions, &d)
+    }
+}
