@@ -1,15 +1,16 @@
 //! The memory that a model will take, from its config alone.
 
 use anyhow::Result;
-use rlhf_kernels::BACKWARD_SCRATCH_ROWS;
 use rlhf_kernels::check::ModelShape;
+use rlhf_kernels::{BACKWARD_SCRATCH_ROWS, Cache};
 
 use crate::arch::builder::{Head, Training};
 use crate::arch::config::Config;
+use crate::engine::size::CacheCost;
 use crate::hardware::Hardware;
+use crate::layers::{Block, DeltaNet, Mixer};
 use crate::model::Options;
 use crate::params::Spec;
-use crate::pass::decode::Buffers;
 use crate::pass::outputs::KEPT_CHUNKS;
 use crate::pass::pack::OUTPUTS_PER_ROW;
 
@@ -34,12 +35,13 @@ impl Bytes {
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
     pub all: Bytes,
-    /// One block.
+    /// The largest block.
     pub block: Bytes,
     /// What lies outside the blocks.
     pub outer: Bytes,
-    /// For each token in the KV cache.
-    pub cached_token: u64,
+    pub cache: CacheCost,
+    /// For each token whose routes are kept.
+    pub routed_token: u64,
     /// For each token of a pass: what attention reads and writes, over all blocks.
     pub attention_token: u64,
     /// For each sequence of a decoding step.
@@ -59,7 +61,7 @@ impl Footprint {
 
     pub fn on(hardware: Hardware, config: &Config, options: &Options) -> Result<Self> {
         let width = hardware.precision.size_in_bytes() as u64;
-        let (_, specs) = config.plan(options.head, &options.training)?;
+        let (decoder, specs) = config.plan(options.head, &options.training)?;
         let bytes = |unit: Option<usize>| {
             let elements = |spec: &Spec| spec.shape.iter().product::<usize>() as u64;
             let within = || specs.iter().filter(|spec| unit.is_none_or(|unit| spec.unit == unit));
@@ -70,21 +72,29 @@ impl Footprint {
             let frozen = small + (count(false) - small) * usual;
             Bytes { trainable: count(true) * FLOAT, frozen, working: count(true) * width + frozen }
         };
-        let Config { hidden, intermediate, layers, heads, .. } = *config;
-        let attention = 2 * (heads.query_width() + heads.key_width());
-        let block = attention + 2 * (hidden + intermediate);
-        let scratch = if hardware.is_gpu() { 2 * BACKWARD_SCRATCH_ROWS * heads.key_width() } else { 0 };
-        let kept = layers * if options.recompute { hidden } else { block };
+        let Config { hidden, layers, heads, vocabulary, .. } = *config;
+        let attending = config.caches.iter().filter(|cache| !matches!(cache, Cache::State(_))).count();
+        let saved = || decoder.blocks.iter().map(|block| block.saved_width(hidden));
+        let (block, kept) =
+            (saved().max().unwrap_or(0), if options.recompute { layers * hidden } else { saved().sum() });
+        let scratch = decoder.blocks.iter().map(|block| scratch(block, config, hardware)).max().unwrap_or(0);
+        let routes: usize = decoder.routers().map(|router| router.routing.chosen * size_of::<u16>()).sum();
         Ok(Self {
             all: bytes(None),
-            block: bytes(Some(0)),
+            block: (1..layers)
+                .map(Some)
+                .map(bytes)
+                .fold(bytes(Some(0)), |a, b| if b.total() > a.total() { b } else { a }),
             outer: bytes(Some(layers)),
-            cached_token: (layers * 2 * heads.key_width()) as u64 * width,
-            attention_token: (layers * attention) as u64 * width,
+            cache: CacheCost::of(config, hardware),
+            // With its key and its list, in a table that is half full.
+            routed_token: if routes > 0 { routes as u64 + 80 } else { 0 },
+            attention_token: (attending * 2 * (heads.query_width() + heads.key_width())) as u64 * width,
             // The block in progress needs about three times its share, and the last may have more outputs than rows.
             activations: (kept + (2 + OUTPUTS_PER_ROW) * block) as u64 * width + scratch as u64 * FLOAT,
             forward: 2 * block as u64 * width,
-            decoding_row: Buffers::bytes_per_row(config, width as usize) as u64,
+            // Two blocks, each with half as much again as it would keep.
+            decoding_row: 3 * block as u64 * width + (heads.size + vocabulary) as u64 * FLOAT,
             logits: if options.head == Head::Language { config.vocabulary as u64 * FLOAT } else { 0 },
             most_logits: ((KEPT_CHUNKS + 1) * hardware.logit_chunk()) as u64 * FLOAT,
         })
@@ -95,10 +105,15 @@ impl Footprint {
         Ok(Self::of(config, &Options::new(Head::Value, Training::Full))?.all.trainable / FLOAT)
     }
 
-    /// The count of the weights that each token is multiplied by: the blocks' and the head's.
+    /// The count of the weights that each token is multiplied by: the head's, and the blocks' but for idle experts.
     pub fn multiplied(config: &Config) -> Result<u64> {
-        let block = Self::of(config, &Options::new(Head::Value, Training::Full))?.block.trainable / FLOAT;
-        Ok(config.layers as u64 * block + (config.vocabulary * config.hidden) as u64)
+        let (decoder, specs) = config.plan(Head::Value, &Training::Full)?;
+        let blocks: usize =
+            specs.iter().filter(|spec| spec.unit < config.layers).map(|it| it.shape.iter().product::<usize>()).sum();
+        let experts = decoder.blocks.iter().filter_map(|block| block.feed_forward.layer.experts());
+        let idle: usize =
+            experts.map(|it| (it.router.experts - it.router.routing.chosen) * 3 * it.width * config.hidden).sum();
+        Ok((blocks - idle + config.vocabulary * config.hidden) as u64)
     }
 
     /// The working memory of a forward and backward pass over this many tokens.
@@ -109,6 +124,15 @@ impl Footprint {
     /// That of the sampler's pass over this many tokens, for a step of so many sequences.
     pub fn prompt_pass(&self, tokens: usize, sequences: usize) -> u64 {
         self.forward * tokens as u64 + self.logits * sequences.min(tokens) as u64
+    }
+}
+
+/// The floats for each token that a mixer's backward kernel works in.
+fn scratch(block: &Block, config: &Config, hardware: Hardware) -> usize {
+    match &block.mixer.layer {
+        Mixer::DeltaNet(DeltaNet { heads, .. }) => 2 * (heads.width() + heads.value_width()) + heads.state_width() / 32,
+        _ if hardware.is_gpu() => 2 * BACKWARD_SCRATCH_ROWS * config.heads.key_width(),
+        _ => 0,
     }
 }
 

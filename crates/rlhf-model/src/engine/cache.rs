@@ -2,14 +2,21 @@
 //!
 //! Pages are found again by their tokens. They form a tree, in which a page's parent holds the tokens before its own.
 //! With a prefix cache, a page that nothing uses stays in the tree until its room is needed.
+//!
+//! Every model has these pages, even if no layer keeps anything in them. Layers with a [window](super::window) or a
+//! [state](super::states) have room of their own.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use candle_core::Tensor;
-use rlhf_kernels::PAGE;
+use candle_core::{DType, Tensor};
+use rlhf_kernels::{Cache, PAGE, slot};
 
+use crate::engine::size::CacheSize;
+use crate::engine::states::States;
+use crate::engine::window::WindowPages;
 use crate::model::Model;
+use crate::pass::cached::Reads;
 
 /// A page's parent node, and its tokens, padded with `NONE`. Those that start alike are neighbours in order.
 type Key = (u64, [u32; PAGE]);
@@ -17,8 +24,10 @@ const NONE: u32 = u32::MAX;
 const ROOT: u64 = 0;
 
 pub struct KvCache {
-    /// Each block's keys and values, `[pages × PAGE, key heads × size]`.
+    /// Each block's tables, as its [`Cache`] describes them.
     pub layers: Vec<[Tensor; 2]>,
+    pub window: Option<WindowPages>,
+    pub states: Option<States>,
     pages: Vec<Page>,
     free: Vec<u32>,
     /// Each key's node and page. No node's number is used again, so an evicted page's children cannot be reached.
@@ -49,12 +58,34 @@ fn key(parent: u64, tokens: &[u32]) -> Key {
 }
 
 impl KvCache {
-    pub fn new(model: &Model, pages: usize, keeps_prefixes: bool) -> Result<Self> {
-        let shape = (pages * PAGE, model.config.heads.key_width());
-        let zeros = || Tensor::zeros(shape, model.kernels().precision(), model.kernels().device());
-        let layers = (0..model.config.layers).map(|_| Ok([zeros()?, zeros()?])).collect::<Result<_>>()?;
-        let (free, pages) = ((0..pages as u32).rev().collect(), vec![Page::default(); pages]);
-        Ok(Self { layers, pages, free, tree: BTreeMap::new(), idle: BTreeMap::new(), clock: ROOT, keeps_prefixes })
+    pub fn new(model: &Model, size: CacheSize, keeps_prefixes: bool) -> Result<Self> {
+        let (config, kernels) = (&model.config, model.kernels());
+        let paged =
+            |pages| Tensor::zeros((pages * PAGE, config.heads.key_width()), kernels.precision(), kernels.device());
+        let state = |width| Tensor::zeros((size.states, width), DType::F32, kernels.device());
+        let tables = |cache: &Cache| match *cache {
+            Cache::Pages => Ok([paged(size.pages)?, paged(size.pages)?]),
+            Cache::Window(_) => Ok([paged(size.window_pages)?, paged(size.window_pages)?]),
+            Cache::Latent => paged(size.pages).map(|table| [table.clone(), table]),
+            Cache::State([width, 0]) => state(width).map(|table| [table.clone(), table]),
+            Cache::State([first, second]) => Ok([state(first)?, state(second)?]),
+        };
+        Ok(Self {
+            layers: config.caches.iter().map(tables).collect::<Result<_, _>>()?,
+            window: config.window().map(|window| WindowPages::new(window, size.window_pages, size.pages)),
+            states: config.recurs().then(|| States::new(size.states)),
+            pages: vec![Page::default(); size.pages],
+            free: (0..size.pages as u32).rev().collect(),
+            tree: BTreeMap::new(),
+            idle: BTreeMap::new(),
+            clock: ROOT,
+            keeps_prefixes,
+        })
+    }
+
+    /// Whether a sequence can have so many more pages.
+    pub fn has_room(&self, pages: usize) -> bool {
+        pages <= self.available() && self.window.as_ref().is_none_or(|window| pages <= window.available())
     }
 
     pub fn size(&self) -> usize {
@@ -85,6 +116,33 @@ impl KvCache {
             return Found { full, partial };
         }
         Found { full, partial: None }
+    }
+
+    /// What a pass can read of `tokens`, from what was `found` of them. It always computes the last. `is_written` says
+    /// whether a page, and the one beside it, hold their tokens yet.
+    pub fn readable(&self, tokens: &[u32], found: &Found, is_written: impl Fn(u32) -> [bool; 2]) -> Reads {
+        let pages = found.full.iter().map(|&page| (page, PAGE)).chain(found.partial);
+        let of_page = |(page, count): (u32, usize)| {
+            let beside = self.window.as_ref().and_then(|window| window.get(page)).filter(|_| is_written(page)[1]);
+            (0..count).map(move |at| (slot(&[page], at), beside.map(|own| slot(&[own], at))))
+        };
+        let pages = pages.take_while(|(page, _)| self.keeps_prefixes && is_written(*page)[0]);
+        let mut reads = Reads { slots: pages.flat_map(of_page).take(tokens.len() - 1).collect(), state: None };
+        if let Some(window) = &self.window {
+            let gap = |slots: &[(u32, Option<u32>)]| {
+                let first = window.first_seen(slots.len()) * PAGE;
+                slots[first.min(slots.len())..].iter().position(|slot| slot.1.is_none()).map(|at| first + at)
+            };
+            while let Some(gap) = gap(&reads.slots) {
+                reads.slots.truncate(gap);
+            }
+        }
+        if let Some(states) = &self.states {
+            let (length, slot) = states.longest(&tokens[..reads.slots.len()]).unzip();
+            reads.slots.truncate(length.unwrap_or(0));
+            reads.state = slot;
+        }
+        reads
     }
 
     /// Lets [`find`](Self::find) give these pages for the tokens that they hold, where it has no others for them.
@@ -118,6 +176,7 @@ impl KvCache {
         let take = |_| {
             let page = self.free.pop().or_else(|| Some(self.idle.pop_first()?.1)).context("the KV cache is full")?;
             self.forget(page);
+            self.window.iter_mut().for_each(|window| window.forget(page));
             self.pages[page as usize].users = 1;
             Ok(page)
         };

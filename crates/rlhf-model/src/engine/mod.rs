@@ -1,24 +1,30 @@
 //! Sampling with continuous batching, on the very weights that are being trained.
 
 mod cache;
+mod generation;
 pub mod request;
 mod runner;
 pub mod sample;
 mod scheduler;
+pub mod size;
+mod states;
+mod window;
 
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
-use rlhf_kernels::{Draw, Indices, PAGE, PendingTokens, SampledToken};
+use rlhf_kernels::{Draw, PAGE, PendingTokens, SampledToken, Step};
 
 use crate::arch::builder::{Head, Training};
 use crate::engine::cache::KvCache;
+use crate::engine::generation::Prefill;
 use crate::engine::request::{
     Alternatives, Decoding, EngineConfig, Event, Occupancy, Request, RequestId, ResponseId, Workload,
 };
 use crate::engine::runner::DecodeRunner;
-use crate::engine::scheduler::{Prefill, Scheduler};
+use crate::engine::scheduler::Scheduler;
+use crate::engine::size::CacheCost;
 use crate::footprint::Footprint;
 use crate::hardware::Hardware;
 use crate::model::{Model, Options};
@@ -43,12 +49,17 @@ impl Engine {
         let longest = workload.longest.next_multiple_of(PAGE);
         let room = [config.limits.sequences.min(workload.responses), longest / PAGE];
         let runner = DecodeRunner::of(model, room, config.graphs && model.params.holds_blocks())?;
-        let affordable = affordable_tokens(model, &config, longest)?;
+        let (cost, budget) = budget(model, &config, longest)?;
         ensure!(
-            longest <= affordable,
-            "one response needs {longest} tokens of KV cache, and its budget holds {affordable}"
+            cost.bytes(longest, 1) <= budget,
+            "one response needs {longest} tokens of KV cache, and its budget holds {}",
+            cost.most_tokens(budget, 1, longest)
         );
-        let cache = KvCache::new(model, workload.tokens.max(longest).min(affordable) / PAGE, workload.keeps_prefixes)?;
+        let wanted = [
+            workload.tokens.max(longest) / PAGE * PAGE,
+            config.most_sequences(workload.responses, workload.keeps_prefixes),
+        ];
+        let cache = KvCache::new(model, cost.fit(budget, longest, wanted), workload.keeps_prefixes)?;
         Ok(Self {
             scheduler: Scheduler::new(config, cache, workload.may_cancel),
             unread: None,
@@ -59,7 +70,7 @@ impl Engine {
 
     /// The longest prompt and response that the cache can hold.
     pub fn most_tokens(model: &Model, config: &EngineConfig) -> Result<usize> {
-        Ok(affordable_tokens(model, config, PAGE)? / PAGE * PAGE)
+        budget(model, config, PAGE).map(|(cost, budget)| cost.most_tokens(budget, 1, model.config.context))
     }
 
     pub fn submit(&mut self, request: &Request, decoding: Decoding) -> RequestId {
@@ -99,22 +110,14 @@ impl Engine {
     }
 
     /// Caches some responses, and draws the first token of each that is new.
-    fn prefill(&mut self, model: &Model, Prefill { inputs, reads, writes, draws }: Prefill) -> Result<Drawn> {
+    fn prefill(&mut self, model: &Model, Prefill { inputs, traffic, draws, .. }: Prefill) -> Result<Drawn> {
         let (Scheduler { config, cache, occupancy, .. }, kernels) = (&mut self.scheduler, model.kernels());
         // Only the logits that predict the placeholder are wanted.
         let sequences: Vec<Sequence> = inputs.iter().map(|prompt| Sequence { prompt, response: &[0] }).collect();
         let pack = Pack::new(&sequences, config.limits.share_prefixes)?;
-        let rows = writes.iter().flat_map(|(input, start, slots)| pack.rows_of(*input).skip(*start).take(slots.len()));
-        let (rows, slots): (Indices, Indices) = (rows.collect(), writes.iter().flat_map(|it| &it.2).copied().collect());
-        let mut pass = Packed::after(model, pack, &cache.layers, &reads)?;
+        let mut pass = Packed::with_cache(model, pack, &cache.layers, &traffic)?;
         occupancy.prompt_tokens += pass.slice.tokens.len();
-        let features = pass.infer(|layer, saved| {
-            let tables = cache.layers[layer].iter().filter(|_| !rows.is_empty());
-            for (table, x) in tables.zip([saved.mixed.qkv.key, saved.mixed.qkv.value]) {
-                kernels.scatter(table, &slots, &kernels.gather(&x, &rows)?)?;
-            }
-            Ok(())
-        })?;
+        let features = pass.infer()?;
         if draws.is_empty() {
             return Ok(Vec::new());
         }
@@ -131,17 +134,17 @@ impl Engine {
         let mut due = None;
         if !rows.is_empty() {
             let pending = self.runner.launch(model, &self.scheduler.cache, rows)?;
-            let alternatives =
-                self.alternatives(&self.runner.logits(model, members.len())?, members.iter().zip(0..))?;
+            let alternatives = self.alternatives(&self.runner.logits(members.len())?, members.iter().zip(0..))?;
             due = Some((members, alternatives, pending));
         }
         if self.scheduler.config.graphs || model.kernels().gpu().is_some() {
             std::mem::swap(&mut due, &mut self.unread);
         }
         let Some((members, alternatives, pending)) = due else { return Ok(Vec::new()) };
-        let (sampled, busy) = pending.wait()?;
-        self.scheduler.occupancy.busy += busy;
-        Ok(members.into_iter().zip(sampled).zip(alternatives).collect())
+        let Step { tokens, notes, time } = pending.wait()?;
+        self.scheduler.occupancy.busy += time;
+        self.runner.keep_routes(model, &notes, members.iter().map(|id| self.scheduler.prefix(id)))?;
+        Ok(members.into_iter().zip(tokens).zip(alternatives).collect())
     }
 
     /// For each response, from its row of `logits`. Only if some are asked for does the host wait for a GPU.
@@ -171,14 +174,14 @@ fn likeliest(logits: &[f32], temperature: f32, count: usize) -> Alternatives {
     tokens[..count].iter().map(|&(token, logit)| (token, logit - largest - log_sum)).collect()
 }
 
-/// For the cache. It is tried with `longest` however little seems to be free, since that is an estimate.
-fn affordable_tokens(model: &Model, config: &EngineConfig, longest: usize) -> Result<usize> {
+/// For the cache, in bytes. It is tried with `longest` however little seems to be free, since that is an estimate.
+fn budget(model: &Model, config: &EngineConfig, longest: usize) -> Result<(CacheCost, u64)> {
     let options = Options::new(Head::Language, Training::Frozen);
     let footprint = Footprint::on(Hardware::of(model.kernels()), &model.config, &options)?;
     let free = model.kernels().gpu().map_or(Ok(u64::MAX), |gpu| gpu.memory().map(|memory| memory.free))?;
     // Weights that are rounded or offloaded may have no working copy yet.
     let needed = footprint.prompt_pass(config.limits.tokens.max(longest), config.limits.sequences)
         + model.params.missing_bytes();
-    let room = (free / 10 * 9).saturating_sub(needed) / footprint.cached_token;
-    Ok((config.cache_bytes / footprint.cached_token as usize).min(longest.max(room as usize)))
+    let room = (free / 10 * 9).saturating_sub(needed).max(footprint.cache.bytes(longest, 1));
+    Ok((footprint.cache, room.min(config.cache_bytes as u64)))
 }

@@ -42,6 +42,12 @@ impl EngineConfig {
         (held.min(prompts) * shared + running * own + (held - running) * own.min(1)).max(1) * PAGE
     }
 
+    /// Of so many responses, those that a cache has room for at once in a window or a state. A prefix cache also keeps
+    /// a prompt's end and a turn's.
+    pub fn most_sequences(&self, responses: usize, keeps_prefixes: bool) -> usize {
+        self.most_cached(1).min(responses).max(1).saturating_mul(if keeps_prefixes { 3 } else { 1 })
+    }
+
     /// Prompts are read ahead of need, so that a pass has many, and a group is read whole.
     fn most_cached(&self, n: usize) -> usize {
         self.limits.sequences.saturating_add(self.limits.sequences / PASS_SHARE + n - 1)

@@ -11,8 +11,11 @@ use rlhf_kernels::check::seconds_for;
 use rlhf_kernels::{DecodeBatch, DecodeRow, Op, PAGE, PendingTokens, Recording, Sampling, Token};
 
 use crate::engine::cache::KvCache;
+use crate::engine::size::CacheSize;
 use crate::model::Model;
-use crate::pass::decode::{Buffers, DecodeStep};
+use crate::pass::buffers::Buffers;
+use crate::pass::decode::DecodeStep;
+use crate::pass::routes::Prefix;
 
 /// A page table has room for a context this long, if the model has, so that a longer prompt needs no new recordings.
 const ROOMY_CONTEXT: usize = 1 << 17;
@@ -40,8 +43,9 @@ impl DecodeRunner {
             return Ok(*kept);
         }
         let room = [rows, pages.max(model.config.context.min(ROOMY_CONTEXT).div_ceil(PAGE))];
-        let batch = DecodeBatch::new(model.kernels(), model.config.heads, model.config.layers, room)?;
-        let (buffers, mut recordings) = (Buffers::new(model, rows)?, HashMap::new());
+        let (mut buffers, mut recordings) = (Buffers::new(model, rows)?, HashMap::new());
+        let batch =
+            DecodeBatch::new(model.kernels(), model.config.heads, &model.config.caches, room, buffers.routes.clone())?;
         // All at once, since which counts a step meets depends on its responses.
         for rows in (1..=rows).filter(|&count| records && count == padded(model, count)) {
             let mut ops = Vec::new();
@@ -49,8 +53,8 @@ impl DecodeRunner {
                 ops.push(op);
                 Ok(())
             };
-            DecodeStep::run(model, &buffers, rows, &mut keep)?;
-            let flops = ops.iter().map(Op::flops_per_row).sum();
+            DecodeStep::run(model, &mut buffers, rows, &mut keep)?;
+            let flops = ops.iter().map(Op::flops).sum::<u64>() / rows as u64;
             recordings.insert(rows, (Recording::new(model.kernels(), &ops, &batch)?, flops));
         }
         Ok(Self { batch, buffers, recordings })
@@ -64,17 +68,30 @@ impl DecodeRunner {
             recording.replay(kernels, &self.batch)?;
         } else {
             let mut run = |op: Op| {
-                model.flops.add_linear(count as u64 * op.flops_per_row());
+                model.flops.add_linear(count as u64 * op.flops() / padded(model, count) as u64);
                 Ok(kernels.decode(&op, &self.batch)?)
             };
-            DecodeStep::run(model, &self.buffers, padded(model, count), &mut run)?;
+            DecodeStep::run(model, &mut self.buffers, padded(model, count), &mut run)?;
         }
         Ok(self.batch.start_reading(kernels)?)
     }
 
     /// Those of the step that was launched last, `[rows, vocabulary]`.
-    pub fn logits(&self, model: &Model, rows: usize) -> Result<Tensor> {
-        Ok(self.buffers.logits.narrow(0, 0, rows * model.config.vocabulary)?.reshape((rows, ()))?)
+    pub fn logits(&self, rows: usize) -> Result<Tensor> {
+        Ok(self.buffers.logits.narrow(0, 0, rows)?)
+    }
+
+    /// If the model wants them, from a step's `notes` and what each of its rows had seen.
+    pub fn keep_routes(&self, model: &Model, notes: &[u32], rows: impl Iterator<Item = Option<Prefix>>) -> Result<()> {
+        let mut routes = model.sampled_routes();
+        let Some(buffer) = self.buffers.routes.as_ref().filter(|_| routes.is_recording) else { return Ok(()) };
+        let (_, most_rows, chosen) = buffer.dims3()?;
+        for (row, prefix) in rows.enumerate().filter_map(|(row, prefix)| Some((row, prefix?))) {
+            for (router, experts) in notes.chunks(chosen).skip(row).step_by(most_rows).enumerate() {
+                routes.keep(prefix, router, experts);
+            }
+        }
+        Ok(())
     }
 
     /// Lets go of the cache, and leaves the recordings with the model if its weights keep their addresses.
@@ -94,11 +111,15 @@ impl Model {
         let each = context.div_ceil(PAGE);
         self.with_weights_held(|| {
             let mut runner = DecodeRunner::of(self, [sequences, each], self.kernels().gpu().is_some())?;
-            let cache = KvCache::new(self, (most_tokens / PAGE / each).clamp(1, sequences) * each, false)?;
+            let pages = (most_tokens / PAGE / each).clamp(1, sequences) * each;
+            let cache = KvCache::new(self, CacheSize { pages, window_pages: pages, states: sequences }, false)?;
+            let pages_of = |row: usize| (row * each..(row + 1) * each).map(|page| (page % pages) as u32).collect();
             let row = |row: usize| DecodeRow {
                 token: Token::Drawn(row),
                 position: context - 1,
-                pages: (row * each..(row + 1) * each).map(|page| (page % cache.size()) as u32).collect(),
+                pages: pages_of(row),
+                window_pages: self.config.window().map_or(Vec::new(), |_| pages_of(row)),
+                state: row as u32,
                 uniform: (row as f64 + 0.5) / sequences as f64,
                 sampling: Sampling { temperature: 1.0, top_k: None, top_p: 1.0 },
             };

@@ -5,18 +5,20 @@
 //! out, the newest is *preempted*: it keeps its tokens and its random stream, and waits to be read again. The oldest
 //! always fits.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use rand::Rng;
-use rand_chacha::ChaCha8Rng;
-use rlhf_kernels::{DecodeRow, Draw, PAGE, SampledToken, Token, slot};
+use rlhf_kernels::{DecodeRow, Draw, PAGE, SampledToken, Token};
 
-use crate::engine::cache::{Found, KvCache};
+use crate::engine::cache::KvCache;
+use crate::engine::generation::{Generation, Prefill};
 use crate::engine::request::{
     Alternatives, Decoding, EngineConfig, Event, Occupancy, PASS_SHARE, Request, RequestId, ResponseId,
 };
+use crate::engine::size::pages_in_window;
+use crate::pass::routes::Prefix;
 use crate::random::stream;
 
 /// Until responses have ended, they are expected to reach the limit divided by this.
@@ -37,35 +39,6 @@ pub struct Scheduler {
     pub occupancy: Occupancy,
 }
 
-/// A response in the making.
-pub struct Generation {
-    prompt: Arc<[u32]>,
-    tokens: Vec<u32>,
-    pub decoding: Decoding,
-    rng: ChaCha8Rng,
-    pages: Vec<u32>,
-    cached_tokens: usize,
-}
-
-impl Generation {
-    /// What the cache holds of it while it runs: all but the token that was drawn last.
-    fn input(&self) -> Vec<u32> {
-        [&self.prompt, &self.tokens[..self.tokens.len().saturating_sub(1)]].concat()
-    }
-}
-
-/// The work of a prompt pass.
-#[derive(Default)]
-pub struct Prefill {
-    /// The tokens to read, for each response but those of a group that are new, which have the same.
-    pub inputs: Vec<Vec<u32>>,
-    /// For each input, the slots that hold its start already.
-    pub reads: Vec<Vec<u32>>,
-    /// For each response: its input, the first position that its pages lack, and the slots from there on.
-    pub writes: Vec<(usize, usize, Vec<u32>)>,
-    pub draws: Vec<(ResponseId, Draw)>,
-}
-
 impl Scheduler {
     pub fn new(config: EngineConfig, cache: KvCache, may_cancel: bool) -> Self {
         let (running, waiting, [submitted, drawn, ended], occupancy) = Default::default();
@@ -75,9 +48,10 @@ impl Scheduler {
 
     pub fn submit(&mut self, request: &Request, decoding: Decoding) -> RequestId {
         let prompt: Arc<[u32]> = request.prompt.into();
+        let prefix = prompt.iter().copied().fold(Prefix::default(), Prefix::then);
         for (index, &key) in request.streams.iter().enumerate() {
-            let (prompt, (tokens, pages, cached_tokens)) = (prompt.clone(), Default::default());
-            let new = Generation { prompt, tokens, decoding, rng: stream(key), pages, cached_tokens };
+            let (prompt, (tokens, held, cached_tokens)) = (prompt.clone(), Default::default());
+            let new = Generation { prompt, tokens, prefix, decoding, rng: stream(key), cached_tokens, held };
             self.waiting.insert((self.submitted, index), new);
         }
         self.submitted += 1;
@@ -96,15 +70,22 @@ impl Scheduler {
     fn admissible(&self) -> usize {
         let (limits, cache) = (self.config.limits, &self.cache);
         let Some(free_rows @ 1..) = limits.sequences.checked_sub(self.running.len()) else { return 0 };
-        let growth = self.running.values().map(|response| self.claim(response).saturating_sub(response.pages.len()));
+        let growth =
+            self.running.values().map(|response| self.claim(response).saturating_sub(response.held.pages.len()));
         let mut claimed = cache.size() - cache.available() + growth.sum::<usize>();
+        // A window with as many pages as the cache never runs out first. Of a smaller one, no page counts as shared.
+        let window = cache.window.as_ref().filter(|window| window.size < cache.size());
+        let in_window =
+            |response: &Generation| window.map_or(0, |it| self.claim(response).min(pages_in_window(it.window)));
+        let mut window_claimed: usize = self.running.values().map(in_window).sum();
+        let states = cache.states.as_ref().map_or(usize::MAX, |states| states.available());
 
         let (wanted, mut tokens, mut last_request) = (free_rows.saturating_add(limits.sequences / PASS_SHARE), 0, None);
         for (count, (&(request, _), response)) in self.waiting.iter().enumerate() {
             let (prompt, own_tokens) = (response.prompt.len(), response.tokens.len());
             let is_first = last_request.replace(request) != Some(request);
-            let found = if is_first { cache.find(&response.prompt).full } else { Vec::new() };
-            let cached = if cache.keeps_prefixes { found.len() * PAGE } else { 0 };
+            let found = cache.find(if is_first { &response.prompt } else { &[] });
+            let cached = cache.readable(&response.prompt, &found, |_| [true; 2]).slots.len() / PAGE * PAGE;
             let reads_prompt = is_first || (own_tokens > 0 && !limits.share_prefixes);
             tokens += own_tokens + if reads_prompt { prompt - cached + cached / CACHED_PER_TOKEN } else { 0 };
             let may_split = is_first || own_tokens > 0;
@@ -112,67 +93,40 @@ impl Scheduler {
                 return count;
             }
             let shared =
-                if is_first { found.iter().filter(|&&page| cache.is_used(page)).count() } else { prompt / PAGE };
+                if is_first { found.full.iter().filter(|&&page| cache.is_used(page)).count() } else { prompt / PAGE };
             claimed += self.claim(response) - shared;
-            if claimed > cache.size() {
+            window_claimed += in_window(response);
+            if claimed > cache.size() || window_claimed > window.map_or(0, |window| window.size) || count >= states {
                 return if count >= self.running.len() / PASS_SHARE { count } else { 0 };
             }
         }
         self.waiting.len()
     }
 
-    /// Gives pages to the responses of the next prompt pass, if it is time for one.
+    /// Gives room to the responses of the next prompt pass, if it is time for one.
     pub fn admit(&mut self) -> Result<Option<Prefill>> {
-        let (count, mut pass, mut unwritten) = (self.admissible(), Prefill::default(), HashSet::new());
+        let (count, mut pass) = (self.admissible(), Prefill::default());
         if count == 0 {
             ensure!(self.waiting.is_empty() || !self.running.is_empty(), "a response is too long for the KV cache");
             return Ok(None);
         }
         for _ in 0..count {
             let (id, mut response) = self.waiting.pop_first().context("no response is waiting")?;
-            let input = response.input();
-            let (found, pages) = (self.cache.find(&input), response.decoding.cached_pages(input.len(), 1));
-            let (reads, start) = (self.readable(&found, &unwritten), found.full.len() * PAGE);
-            self.cache.share(&found.full);
-            let own = self.cache.allocate(pages - found.full.len())?;
-            unwritten.extend(&own);
-            response.pages = [found.full, own].concat();
-            self.cache.remember(&response.pages[..input.len() / PAGE], &input);
-
-            let slots = (start..input.len().min(pages * PAGE)).map(|at| slot(&response.pages, at)).collect();
+            response.enter(&mut self.cache, &mut pass)?;
             if response.tokens.is_empty() {
-                response.cached_tokens = reads.len().min(input.len() - 1);
-            }
-            if pass.inputs.last() != Some(&input) {
-                pass.inputs.push(input);
-                pass.reads.push(reads);
-            }
-            let (row, sampling) = (pass.inputs.len() - 1, response.decoding.sampling);
-            pass.writes.push((row, start, slots));
-            if response.tokens.is_empty() {
+                let (row, sampling) = (pass.inputs.len() - 1, response.decoding.sampling);
                 pass.draws.push((id, Draw { row, uniform: response.rng.random(), sampling }));
             }
             self.running.insert(id, response);
         }
         self.occupancy.prompt_passes += 1;
-        Ok(Some(pass))
+        pass.take_snapshots(&mut self.cache).map(|()| Some(pass))
     }
 
-    /// The slots of what was found, up to a page that this very pass is to write. A page that is evicted later in the
-    /// pass still serves, since each block reads the cache before it writes.
-    fn readable(&self, found: &Found, unwritten: &HashSet<u32>) -> Vec<u32> {
-        let pages = found.full.iter().map(|&page| (page, PAGE)).chain(found.partial);
-        let pages = pages.take_while(|(page, _)| self.cache.keeps_prefixes && !unwritten.contains(page));
-        pages.flat_map(|(page, count)| (0..count).map(move |at| slot(&[page], at))).collect()
-    }
-
-    /// Frees the pages of a response that is running, and gives it.
+    /// Frees the room of a response that is running, and gives it.
     fn evict(&mut self, id: ResponseId) -> Option<Generation> {
         let mut response = self.running.remove(&id)?;
-        if self.cache.keeps_prefixes {
-            self.cache.remember(&response.pages, &response.input());
-        }
-        self.cache.release(&std::mem::take(&mut response.pages));
+        response.leave(&mut self.cache);
         Some(response)
     }
 
@@ -180,30 +134,37 @@ impl Scheduler {
     pub fn next_rows(&mut self, unread: &[ResponseId]) -> Result<(Vec<ResponseId>, Vec<DecodeRow>)> {
         let (mut members, mut rows) = (Vec::new(), Vec::new());
         for id in self.running.keys().copied().take(self.config.limits.sequences).collect::<Vec<_>>() {
-            let Some(Generation { prompt, tokens, pages, decoding, .. }) = self.running.get(&id) else { break };
+            let Some(response) = self.running.get_mut(&id) else { break };
+            let Generation { prompt, tokens, decoding, .. } = &*response;
             let ahead = unread.binary_search(&id).ok();
             let (drawn, last) = (tokens.len() + usize::from(ahead.is_some()), tokens[tokens.len() - 1]);
             if drawn == decoding.max_new_tokens {
                 continue;
             }
             let position = prompt.len() + drawn - 1;
-            let missing = position / PAGE + 1 - pages.len();
-            while self.cache.available() < missing && self.running.contains_key(&id) {
+            let missing = position / PAGE + 1 - response.held.pages.len();
+            response.slide(&mut self.cache, position);
+            while !self.cache.has_room(missing) && self.running.contains_key(&id) {
                 let newest = self.running.keys().next_back().copied().unwrap_or(id);
                 let preempted = self.evict(newest).context("no response holds a page")?;
                 self.waiting.insert(newest, preempted);
                 self.occupancy.preemptions += 1;
             }
             let Some(response) = self.running.get_mut(&id) else { break };
-            response.pages.extend(self.cache.allocate(missing)?);
-            let (token, pages) = (ahead.map_or(Token::Known(last), Token::Drawn), response.pages.clone());
+            let (window_pages, state) = (response.grow(&mut self.cache, position)?, response.held.state);
+            let (token, pages) = (ahead.map_or(Token::Known(last), Token::Drawn), response.held.pages.clone());
             let (uniform, sampling) = (response.rng.random(), response.decoding.sampling);
-            rows.push(DecodeRow { token, position, pages, uniform, sampling });
+            rows.push(DecodeRow { token, position, pages, window_pages, state, uniform, sampling });
             members.push(id);
         }
         self.occupancy.steps += usize::from(!rows.is_empty());
         self.occupancy.rows += rows.len();
         Ok((members, rows))
+    }
+
+    /// Of a response's tokens so far, unless it has ended.
+    pub fn prefix(&self, id: &ResponseId) -> Option<Prefix> {
+        self.running.get(id).or_else(|| self.waiting.get(id)).map(|response| response.prefix)
     }
 
     /// Gives a response its next token, unless it has ended.
@@ -219,6 +180,7 @@ impl Scheduler {
             "the model's logits are not finite; check its weights, or lower the learning rate if it was training"
         );
         response.tokens.push(sampled.token);
+        response.prefix = response.prefix.then(sampled.token);
         self.drawn += 1;
         let Generation { decoding, cached_tokens, .. } = *response;
         let is_end_token = !decoding.ignores_end && self.config.end_tokens.contains(&sampled.token);
