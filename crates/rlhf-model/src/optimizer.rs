@@ -73,7 +73,7 @@ impl AdamW {
                 ));
             }
         }
-        write_tensors(path, entries, DType::F32, ranks)
+        write_tensors(path, entries, &[], ranks)
     }
 
     /// Reads the moments that were saved after this many steps.

@@ -1,6 +1,6 @@
 //! Writes a model as transformers loads it, and its LoRA adapter as peft does.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -13,7 +13,8 @@ use crate::arch::builder::{Head, Training};
 use crate::files::writer::{Holding, TensorEntry, write_tensors};
 use crate::layers::{Adapter, Linear};
 use crate::model::Model;
-use crate::params::Parameter;
+use crate::params::form::{Form, Part, Stacked};
+use crate::params::{Id, Parameter, Params};
 
 pub(crate) const ADAPTER_FILE: &str = "adapter_model.safetensors";
 /// What peft puts before a tensor's name.
@@ -22,36 +23,49 @@ pub(crate) const ADAPTER_PREFIX: &str = "base_model.model.";
 impl Model {
     /// Writes `config.json` and `model.safetensors` into `folder`, with any adapters merged into the weights.
     pub fn save(&self, folder: &Path, dtype: DType) -> Result<()> {
-        let entry = |(p, shape): (&Parameter, _)| {
-            Some(TensorEntry::new(p.name.clone(), shape, &p.value, Sharded::Parameters, &self.params.ranks))
-        };
-        let mut entries: Vec<Option<TensorEntry>> =
-            self.params.all.iter().zip(self.params.shapes.iter().map(Vec::as_slice)).map(entry).collect();
-        for linear in self.decoder.blocks.iter().flat_map(|block| block.linears()) {
-            if let Some(Adapter { a, b, .. }) = linear.adapter {
-                (entries[a.0], entries[b.0]) = (None, None);
+        let linears = self.decoder.blocks.iter().flat_map(|block| block.linears());
+        let adapted: HashMap<usize, &Linear> =
+            linears.filter(|it| it.adapter.is_some()).map(|it| (it.weight.0, it)).collect();
+        let adapters: BTreeSet<usize> =
+            adapted.values().flat_map(|it| it.adapter).flat_map(|it| [it.a.0, it.b.0]).collect();
+        let (Params { all, shapes, ranks, .. }, mut entries) = (&self.params, Vec::new());
+        for (at, Parameter { name, value, .. }) in all.iter().enumerate().filter(|(at, _)| !adapters.contains(at)) {
+            let (form, linear) = (&self.forms[at][0], adapted.get(&at).copied());
+            let mut entry = TensorEntry::new(name.clone(), &shapes[at], value, Sharded::Parameters, ranks);
+            entry.tensors = form.tensors(name, &shapes[at]);
+            entry.tensors.iter_mut().for_each(|(name, _)| *name = self.config.family.stored_name(name));
+            entry.dtype = if *form == Form::Buffer { DType::F32 } else { dtype };
+            match form {
+                // The second of two that share a tensor is written with the first.
+                Form::Stacked(Stacked { part: Part::Half(1) | Part::EverySecond(1), .. }) => continue,
+                Form::Stacked(stacked) => entry.part = Box::new(|| self.restacked(stacked).map(Holding::Whole)),
+                _ if linear.is_none() && value.dtype() != DType::U8 => {}
+                _ => entry.part = Box::new(move || self.merged(Id(at), linear).map(Holding::Whole)),
             }
-            let is_as_held = linear.adapter.is_none() && self.params.all[linear.weight.0].value.dtype() != DType::U8;
-            if let Some(entry) = entries[linear.weight.0].as_mut().filter(|_| !is_as_held) {
-                entry.part = Box::new(move || self.merged(linear).map(Holding::Whole));
-            }
+            entries.push(entry);
         }
-        write_tensors(
-            &folder.join("model.safetensors"),
-            entries.into_iter().flatten().collect(),
-            dtype,
-            &self.params.ranks,
-        )?;
+        write_tensors(&folder.join("model.safetensors"), entries, &self.carried, ranks)?;
         self.write_json(&folder.join("config.json"), &self.exported_config(dtype))
     }
 
-    /// On the host, in float32, whatever precision it was trained in.
-    fn merged(&self, linear: &Linear) -> Result<Tensor> {
-        let whole = |id| anyhow::Ok(self.params.whole(id)?.to_device(&Device::Cpu)?);
-        let merged = Cpu.convert(&whole(linear.weight)?, DType::F32)?;
-        let Some(Adapter { a, b, scale }) = linear.adapter else { return Ok(merged) };
-        let (first, second) = (whole(a)?, whole(b)?);
-        let (left, right) = if linear.inputs_first { (first.t()?, second.t()?) } else { (second, first) };
+    fn on_host(&self, id: Id) -> Result<Tensor> {
+        Ok(self.params.whole(id)?.to_device(&Device::Cpu)?)
+    }
+
+    /// The stored tensor of the parameters that have its name.
+    fn restacked(&self, stacked: &Stacked) -> Result<Tensor> {
+        let shares = |&at: &usize| matches!(&self.forms[at][0], Form::Stacked(own) if own.name == stacked.name);
+        stacked.join(&(0..self.forms.len()).filter(shares).map(|at| self.on_host(Id(at))).collect::<Result<Vec<_>>>()?)
+    }
+
+    /// With its layer's adapter. On the host, in float32, whatever precision it was trained in.
+    fn merged(&self, weight: Id, linear: Option<&Linear>) -> Result<Tensor> {
+        let merged = Cpu.convert(&self.on_host(weight)?, DType::F32)?;
+        let Some(&Linear { adapter: Some(Adapter { a, b, scale }), inputs_first, .. }) = linear else {
+            return Ok(merged);
+        };
+        let (first, second) = (self.on_host(a)?, self.on_host(b)?);
+        let (left, right) = if inputs_first { (first.t()?, second.t()?) } else { (second, first) };
         Cpu.matmul_add(&merged, scale, &left, &right)?;
         Ok(merged)
     }
@@ -59,7 +73,7 @@ impl Model {
     /// Writes `adapter_config.json` and `adapter_model.safetensors`. `base` names the model that they apply to.
     pub fn save_adapter(&self, folder: &Path, base: &str) -> Result<()> {
         let Training::Lora(lora) = &self.training else { bail!("the model has no adapter") };
-        let entry = |(p, shape): (&Parameter, _)| {
+        let entry = |(p, shape): (&Parameter, &[usize])| {
             TensorEntry::new(
                 format!("{ADAPTER_PREFIX}{}", p.name),
                 shape,
@@ -71,7 +85,7 @@ impl Model {
         write_tensors(
             &folder.join(ADAPTER_FILE),
             self.params.trainable_shapes().map(entry).collect(),
-            DType::F32,
+            &[],
             &self.params.ranks,
         )?;
 
@@ -90,7 +104,7 @@ impl Model {
             _ => "TOKEN_CLS",
         };
         let config = json!({
-        "peft_type": "LORA",
+            "peft_type": "LORA",
             "task_type": task,
             "base_model_name_or_path": base,
             "revision": revision,
@@ -106,8 +120,10 @@ impl Model {
 
     fn exported_config(&self, dtype: DType) -> Value {
         let mut config = self.config.json.clone();
-        // They name files that the export does not have, or count labels that `id2label` does.
-        config.retain(|key, _| !["auto_map", "transformers_weights", "num_labels"].contains(&&**key));
+        // They describe files that the export does not have, or count labels that `id2label` does.
+        config.retain(|key, _| {
+            !["auto_map", "transformers_weights", "quantization_config", "num_labels"].contains(&&**key)
+        });
         let mut config = Value::Object(config);
         let [family, language] = self.config.family.class;
         let class = match self.head {
@@ -115,7 +131,8 @@ impl Model {
             Head::Score => "ForSequenceClassification",
             _ => "ForTokenClassification",
         };
-        config["architectures"] = json!([format!("{family}{class}")]);
+        let is_text = self.head == Head::Score && self.config.model_type().ends_with("_text");
+        config["architectures"] = json!([format!("{family}{}{class}", if is_text { "Text" } else { "" })]);
         // transformers 4 reads the first, and 5 the second.
         for key in ["torch_dtype", "dtype"] {
             config[key] = json!(match dtype {
@@ -123,6 +140,9 @@ impl Model {
                 DType::F16 => "float16",
                 _ => "float32",
             });
+            if config.get("text_config").is_some_and(|text| text.get(key).is_some()) {
+                config["text_config"][key] = config[key].clone();
+            }
         }
         if self.head != Head::Language {
             config["id2label"] = json!({"0": "LABEL_0"});

@@ -2,6 +2,7 @@
 
 pub mod adapter;
 pub mod export;
+mod mxfp4;
 pub mod reader;
 pub mod state;
 pub mod writer;

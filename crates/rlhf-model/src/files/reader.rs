@@ -13,22 +13,27 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::Value;
 
 use crate::arch::builder::LANGUAGE_HEAD;
+use crate::files::mxfp4::{BLOCK, widen};
+use crate::params::form::{Form, Part};
 use crate::params::{Id, Params, Ranks};
 
 pub(crate) struct TensorReader {
     /// Those not yet taken, by [`bare`] name.
     tensors: BTreeMap<String, Location>,
+    /// Those that two parameters share, of which the first has been taken.
+    halved: HashMap<String, Tensor>,
 }
 
-struct Location {
+pub(crate) struct Location {
+    pub name: String,
     file: PathBuf,
     data_start: u64,
-    info: TensorInfo,
+    pub info: TensorInfo,
 }
 
-/// A checkpoint saved from the model without its head lacks this prefix.
+/// Without the modules that only wrap a decoder, which differ with the class that saved it.
 fn bare(name: &str) -> &str {
-    name.strip_prefix("model.").or(name.strip_prefix("transformer.")).unwrap_or(name)
+    ["model.", "transformer.", "language_model."].iter().find_map(|start| name.strip_prefix(start)).map_or(name, bare)
 }
 
 impl TensorReader {
@@ -41,15 +46,88 @@ impl TensorReader {
         for file in files {
             let (metadata, data_start) = header(&file).with_context(|| format!("cannot read {}", file.display()))?;
             for (name, info) in metadata.tensors() {
-                tensors.insert(bare(&name).to_owned(), Location { file: file.clone(), data_start, info: info.clone() });
+                tensors.insert(
+                    bare(&name).to_owned(),
+                    Location { name: name.clone(), file: file.clone(), data_start, info: info.clone() },
+                );
             }
         }
-        Ok(Self { tensors })
+        Ok(Self { tensors, halved: HashMap::new() })
     }
 
-    /// A tensor with no place among `params` means that the config describes another model. `tied` is the embedding, if
+    /// Those whose bare names begin in one of these ways, in order.
+    pub fn set_aside(&mut self, starts: &[String]) -> Vec<Location> {
+        let is_meant = |name: &String, _: &mut Location| starts.iter().any(|start| name.starts_with(start));
+        self.tensors.extract_if(.., is_meant).map(|(_, location)| location).collect()
+    }
+
+    /// A parameter, from the first of its forms that the checkpoint has.
+    pub fn take_parameter(
+        &mut self,
+        name: &str,
+        alias: Option<&str>,
+        shape: &[usize],
+        forms: &[Form],
+    ) -> Result<Option<Tensor>> {
+        for form in forms {
+            let tensors = form.tensors(name, shape);
+            let found = match form {
+                Form::Plain | Form::Buffer => self.take(name, alias, shape)?,
+                Form::Stacked(stacked) => {
+                    self.take_stacked(&tensors[0], stacked.part)?.map(|it| stacked.take(&it, shape)).transpose()?
+                }
+                Form::Each { .. } if !self.tensors.contains_key(bare(&tensors[0].0)) => None,
+                Form::Each { .. } => {
+                    let each = tensors.iter().map(|(name, shape)| self.take_required(name, shape));
+                    Some(Tensor::cat(&each.collect::<Result<Vec<_>>>()?, 0)?)
+                }
+            };
+            if found.is_some() {
+                return Ok(found);
+            }
+        }
+        Ok(None)
+    }
+
+    fn take_stacked(&mut self, (name, shape): &(String, Vec<usize>), part: Part) -> Result<Option<Tensor>> {
+        if let Some(tensor) = self.halved.remove(name) {
+            return Ok(Some(tensor));
+        }
+        let tensor = self.take(name, None, shape)?.map_or_else(|| self.take_mxfp4(name, shape), |it| Ok(Some(it)))?;
+        self.halved.extend(tensor.clone().filter(|_| part != Part::All).map(|tensor| (name.clone(), tensor)));
+        Ok(tensor)
+    }
+
+    /// One of `[experts, inputs, outputs]`. Its blocks run along the inputs.
+    fn take_mxfp4(&mut self, name: &str, shape: &[usize]) -> Result<Option<Tensor>> {
+        let [blocks, scales] = ["blocks", "scales"].map(|end| self.tensors.remove(&format!("{}_{end}", bare(name))));
+        let (Some(blocks), Some(scales), &[experts, inputs, outputs]) = (blocks, scales, shape) else {
+            return Ok(None);
+        };
+        let wanted = [experts, outputs, inputs / BLOCK, BLOCK / 2];
+        for (Location { name, info, .. }, wanted) in [(&blocks, &wanted[..]), (&scales, &wanted[..3])] {
+            ensure!(
+                info.dtype == Dtype::U8 && info.shape == wanted && inputs.is_multiple_of(BLOCK),
+                "the tensor `{name}` is {:?} of shape {:?}, where config.json calls for U8 of {wanted:?}",
+                info.dtype,
+                info.shape
+            );
+        }
+        Ok(Some(widen(&blocks.bytes()?, &scales.bytes()?)?.reshape((experts, outputs, inputs))?.t()?))
+    }
+
+    fn take_required(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        self.take(name, None, shape)?.with_context(|| format!("the tensor `{name}` is missing"))
+    }
+
+    /// A tensor that has none of the parameters' `names` means that the config describes another model. `tied` is the embedding, if
     /// that is also the head.
-    pub fn check_all_used(mut self, params: &Params, tied: Option<Id>) -> Result<()> {
+    pub fn check_all_used(
+        mut self,
+        params: &Params,
+        names: impl Iterator<Item = String>,
+        tied: Option<Id>,
+    ) -> Result<()> {
         if let Some(Id(at)) = tied
             && let Some(head) = self.take(LANGUAGE_HEAD, None, &params.shapes[at])?
         {
@@ -61,10 +139,12 @@ impl TensorReader {
                  in config.json"
             );
         }
-        let known: BTreeSet<&str> = params.all.iter().map(|parameter| bare(&parameter.name)).collect();
+        // What another model shares was not read.
+        let known: BTreeSet<String> = names.map(|name| bare(&name).into()).collect();
         let buffers = [".inv_freq", ".attn.bias", ".attn.masked_bias"];
         let is_stray = |name: &&String| {
-            *name != LANGUAGE_HEAD && !known.contains(name.as_str()) && !buffers.iter().any(|end| name.ends_with(end))
+            let unpacked = ["_blocks", "_scales"].iter().find_map(|end| name.strip_suffix(end)).unwrap_or(name);
+            *name != LANGUAGE_HEAD && !known.contains(unpacked) && !buffers.iter().any(|end| name.ends_with(end))
         };
         match self.tensors.keys().find(is_stray) {
             Some(name) => bail!("the tensor `{name}` has no place in the model that config.json describes"),
@@ -87,8 +167,7 @@ impl TensorReader {
 
     /// What this rank holds of a float32 tensor that must be there, and that is `what`. It is on the host.
     pub fn take_part(&mut self, name: &str, shape: &[usize], what: Sharded, ranks: &Ranks) -> Result<Tensor> {
-        let tensor = self.take(name, None, shape)?.with_context(|| format!("the tensor `{name}` is missing"))?;
-        ranks.part(what, tensor.to_dtype(DType::F32)?)
+        ranks.part(what, self.take_required(name, shape)?.to_dtype(DType::F32)?)
     }
 
     /// All but the buffers of positions, which are not weights.
@@ -110,11 +189,15 @@ impl Location {
             Dtype::BF16 => DType::BF16,
             other => bail!("its type {other:?} is not supported; use float32, float16 or bfloat16 weights"),
         };
+        Ok(Tensor::from_raw_buffer(&self.bytes()?, dtype, &self.info.shape, &Device::Cpu)?)
+    }
+
+    pub fn bytes(&self) -> Result<Vec<u8>> {
         let (start, end) = self.info.data_offsets;
         let (mut file, mut bytes) = (File::open(&self.file)?, vec![0; end - start]);
         file.seek(SeekFrom::Start(self.data_start + start as u64))?;
         file.read_exact(&mut bytes)?;
-        Ok(Tensor::from_raw_buffer(&bytes, dtype, &self.info.shape, &Device::Cpu)?)
+        Ok(bytes)
     }
 }
 

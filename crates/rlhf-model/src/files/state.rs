@@ -10,7 +10,7 @@ use crate::arch::builder::Training;
 use crate::files::export::{ADAPTER_FILE, ADAPTER_PREFIX};
 use crate::files::reader::TensorReader;
 use crate::model::Model;
-use crate::params::Parameter;
+use crate::params::{Parameter, Params};
 
 /// A copy of a model's trainable weights.
 pub struct Snapshot(Vec<Tensor>);
@@ -56,10 +56,18 @@ impl Model {
             if self.has_adapters() { (ADAPTER_FILE, ADAPTER_PREFIX) } else { ("model.safetensors", "") };
         let mut weights = TensorReader::of_files([folder.join(file)])?;
         self.params.outdate_copies();
-        for (Parameter { name, value, .. }, shape) in self.params.trainable_shapes() {
-            let stored = weights.take_part(&format!("{prefix}{name}"), shape, Sharded::Parameters, &self.params.ranks);
-            self.kernels()
-                .assign(value, &stored.with_context(|| format!("cannot load {}", folder.join(file).display()))?)?;
+        weights.set_aside(&self.config.carried()?);
+        let Params { all, shapes, ranks, .. } = &self.params;
+        for (at, Parameter { name, value, trainable }) in all.iter().enumerate() {
+            let mut load = || {
+                let stored = weights.take_parameter(&format!("{prefix}{name}"), None, &shapes[at], &self.forms[at])?;
+                let stored = stored.with_context(|| format!("the tensor `{prefix}{name}` is missing"))?;
+                self.kernels().assign(value, &ranks.part(Sharded::Parameters, stored.to_dtype(DType::F32)?)?)
+            };
+            // A whole model has its buffers too.
+            if *trainable || !self.has_adapters() {
+                load().with_context(|| format!("cannot load {}", folder.join(file).display()))?;
+            }
         }
         let (left, file) = (weights.left(), folder.join(file));
         ensure!(left == 0, "{} has {left} tensors with no place in the model; is it this model's?", file.display());

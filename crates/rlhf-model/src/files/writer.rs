@@ -12,12 +12,14 @@ use rlhf_core::Sharded;
 use safetensors::View;
 use serde_json::json;
 
+use crate::files::reader::Location;
 use crate::params::Ranks;
 
-/// A tensor to write. `part` gives what this rank holds of it.
+/// Values to write, as one tensor or as several end to end. `part` gives what this rank holds of them.
 pub(crate) struct TensorEntry<'a> {
-    pub name: String,
-    pub shape: &'a [usize],
+    /// The name and shape of each.
+    pub tensors: Vec<(String, Vec<usize>)>,
+    pub dtype: DType,
     pub part: Box<dyn FnOnce() -> Result<Holding> + 'a>,
 }
 
@@ -26,25 +28,26 @@ pub(crate) enum Holding {
     Shard(Tensor),
 }
 
-impl<'a> TensorEntry<'a> {
-    /// `held` is a shard if tensors that are `what` are sharded.
-    pub fn new(name: String, shape: &'a [usize], held: &Tensor, what: Sharded, ranks: &Ranks) -> Self {
+impl TensorEntry<'_> {
+    /// In float32. `held` is a shard if tensors that are `what` are sharded.
+    pub fn new(name: String, shape: &[usize], held: &Tensor, what: Sharded, ranks: &Ranks) -> Self {
         let part = if ranks.divides(what) { Holding::Shard(held.clone()) } else { Holding::Whole(held.clone()) };
-        Self { name, shape, part: Box::new(|| Ok(part)) }
+        Self { tensors: vec![(name, shape.into())], dtype: DType::F32, part: Box::new(|| Ok(part)) }
     }
 
     fn count(&self) -> usize {
-        self.shape.iter().product()
+        self.tensors.iter().map(|(_, shape)| shape.iter().product::<usize>()).sum()
     }
 }
 
-pub(crate) fn write_tensors(path: &Path, entries: Vec<TensorEntry>, dtype: DType, ranks: &Ranks) -> Result<()> {
-    let (header, width) = (header(&entries, dtype), dtype.size_in_bytes());
+/// The `copied` tensors of other files follow the entries.
+pub(crate) fn write_tensors(path: &Path, entries: Vec<TensorEntry>, copied: &[Location], ranks: &Ranks) -> Result<()> {
+    let header = header(&entries, copied);
     let write = || {
         ranks.world.lead(|| Ok(File::create(path)?.write_all(&header)?))?;
         let (file, mut offset) = (File::options().write(true).open(path)?, header.len());
         for entry in entries {
-            let count = entry.count();
+            let (count, width) = (entry.count(), entry.dtype.size_in_bytes());
             // Ranks that hold the same values divide the writing of them.
             let (held, first, holders) = match (entry.part)()? {
                 Holding::Whole(whole) => (whole.flatten_all()?, 0, ranks.world),
@@ -53,24 +56,45 @@ pub(crate) fn write_tensors(path: &Path, entries: Vec<TensorEntry>, dtype: DType
             let real = held.elem_count().min(count.saturating_sub(first));
             let [start, end] = [0, 1].map(|next| real * (holders.rank() + next) / holders.size());
             if start < end {
-                let values = held.narrow(0, start, end - start)?.to_dtype(dtype)?;
+                let values = held.narrow(0, start, end - start)?.to_dtype(entry.dtype)?;
                 file.write_all_at(&values.data(), (offset + (first + start) * width) as u64)?;
             }
             offset += count * width;
+        }
+        for (at, tensor) in copied.iter().enumerate() {
+            if at % ranks.world.size() == ranks.world.rank() {
+                let bytes =
+                    tensor.bytes().with_context(|| format!("cannot copy `{}` from the starting model", tensor.name))?;
+                file.write_all_at(&bytes, offset as u64)?;
+            }
+            offset += length(tensor);
         }
         anyhow::Ok(file.sync_all()?)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-fn header(entries: &[TensorEntry], dtype: DType) -> Vec<u8> {
+fn length(Location { info, .. }: &Location) -> usize {
+    info.data_offsets.1 - info.data_offsets.0
+}
+
+fn header(entries: &[TensorEntry], copied: &[Location]) -> Vec<u8> {
     let (mut table, mut offset) = (json!({"__metadata__": {"format": "pt"}}), 0);
-    for entry in entries {
-        let end = offset + entry.count() * dtype.size_in_bytes();
-        table[&entry.name] =
-            json!({"dtype": dtype.as_str().to_uppercase(), "shape": entry.shape, "data_offsets": [offset, end]});
-        offset = end;
+    let mut add = |name: &str, dtype, shape: &[usize], bytes: usize| {
+        table[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + bytes]});
+        offset += bytes;
+    };
+    for TensorEntry { tensors, dtype, .. } in entries {
+        for (name, shape) in tensors {
+            add(
+                name,
+                json!(dtype.as_str().to_uppercase()),
+                shape,
+                shape.iter().product::<usize>() * dtype.size_in_bytes(),
+            );
+        }
     }
+    copied.iter().for_each(|tensor| add(&tensor.name, json!(tensor.info.dtype), &tensor.info.shape, length(tensor)));
     let mut table = table.to_string().into_bytes();
     table.resize(table.len().next_multiple_of(8), b' ');
     [&(table.len() as u64).to_le_bytes()[..], &table].concat()

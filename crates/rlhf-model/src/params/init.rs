@@ -9,6 +9,7 @@ use rlhf_core::Sharded;
 use rlhf_kernels::{Kernels, quantize};
 
 use crate::hardware::Hardware;
+use crate::params::form::Form;
 use crate::params::shard::Ranks;
 use crate::params::working::WorkingCopies;
 use crate::params::{Parameter, Params};
@@ -19,9 +20,13 @@ pub(crate) struct Spec {
     /// Another name that it may be stored under.
     pub alias: Option<&'static str>,
     pub shape: Vec<usize>,
+    /// Those that it may be stored in. It is written in the first.
+    pub forms: Vec<Form>,
     pub init: Init,
     pub trainable: bool,
     pub unit: usize,
+    /// Whether rounding it would change more than itself, as a router's choice.
+    pub is_delicate: bool,
     pub is_int8: bool,
 }
 
@@ -67,7 +72,7 @@ impl Params {
 impl Spec {
     /// In a model of so many `layers`. The embedding and the head are few weights, and suffer most from rounding.
     pub fn suits_int8(&self, layers: usize) -> bool {
-        !self.trainable && self.shape.len() == 2 && self.unit < layers
+        !self.trainable && self.shape.len() == 2 && self.unit < layers && !self.is_delicate
     }
 
     fn value(
@@ -86,7 +91,7 @@ impl Spec {
                 Some(matrix) if hardware.reads_as_stored() => matrix,
                 Some(matrix) => matrix.to_dtype(hardware.precision)?,
                 None if init == Init::StoredOrZeros => zeros()?,
-                None => bail!("the tensor `{}` is missing", self.name),
+                None => bail!("the tensor `{}` is missing", self.forms[0].tensors(&self.name, &self.shape)[0].0),
             },
         })
     }

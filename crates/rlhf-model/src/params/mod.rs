@@ -1,6 +1,8 @@
-//! A model's parameters, under transformers' names and in its layouts, and where they live: in which precision, on
+//! A model's parameters, under transformers' names and in its layouts but for [experts](form), and where they live: in which precision, on
 //! which device and on which rank. Layers refer to them by index.
 
+mod balance;
+pub mod form;
 mod gradients;
 pub mod init;
 pub mod shard;
@@ -14,6 +16,7 @@ use candle_core::{DType, Tensor};
 use rlhf_core::Sharded;
 use rlhf_kernels::{Kernels, dequantize};
 
+pub use self::balance::ExpertLoad;
 pub use self::gradients::Gradients;
 pub(crate) use self::init::{Init, Spec};
 pub use self::shard::Ranks;
