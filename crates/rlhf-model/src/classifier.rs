@@ -80,9 +80,7 @@ impl ClassifierConfig {
             None => (0..fields.size("num_labels")?.unwrap_or(2)).map(|id| format!("LABEL_{id}")).collect(),
         };
         ensure!(!labels.is_empty(), "`id2label` is empty");
-        let pad = fields.get("pad_token_id").and_then(|id| u32::try_from(id.as_u64()?).ok());
         let is_multi_label = fields.text("problem_type")? == Some("multi_label_classification");
-        let vocabulary = fields.required_size("vocab_size")?;
         let name = fields.text("model_type")?.unwrap_or("null");
         let (context, parameters, body) = if let Some((_, read)) = ENCODERS.iter().find(|(known, _)| *known == name) {
             let config = read(fields)?;
@@ -91,6 +89,10 @@ impl ClassifierConfig {
             let family = DECODERS.iter().find(|family| family.model_type == name);
             let config = family.with_context(|| unsupported(name, &ENCODERS.map(|(name, _)| name)))?.parse(fields)?;
             (config.context, Footprint::parameters(&config)?, Body::Decoder(config))
+        };
+        let (vocabulary, pad) = match &body {
+            Body::Decoder(config) => (config.vocabulary, config.pad_token()),
+            Body::Encoder(_) => (fields.required_size("vocab_size")?, None),
         };
         let trained_on = fields.text(Self::TRAINED_ON)?.map(Into::into);
         Ok(Self { trained_on, labels, is_multi_label, context, vocabulary, parameters, body, pad })

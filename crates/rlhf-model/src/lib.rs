@@ -28,6 +28,7 @@ pub use engine::request::{
     Alternatives, Decoding, EngineConfig, Event, Occupancy, Request, RequestId, ResponseId, Workload,
 };
 pub use engine::sample::{Completion, Stop};
+pub use engine::size::CacheCost;
 pub use files::adapter::StoredAdapter;
 pub use files::state::Snapshot;
 pub use footprint::{Bytes, Footprint};
@@ -35,7 +36,7 @@ pub use hardware::Hardware;
 pub use layers::Flops;
 pub use model::{Model, Options};
 pub use optimizer::{AdamW, AdamWConfig};
-pub use params::{Gradients, Parameter, Ranks};
+pub use params::{ExpertLoad, Gradients, Parameter, Ranks};
 pub use pass::distill::{Distilled, Teaching};
 pub use pass::outputs::{PolicyPass, ValuePass};
 pub use pass::pack::{Limits, OUTPUTS_PER_ROW, Pack, Sequence, micro_batches, micro_batches_in_runs};

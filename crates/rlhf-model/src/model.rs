@@ -11,10 +11,12 @@ use serde_json::Value;
 
 use crate::arch::builder::{Head, Training};
 use crate::arch::config::Config;
-use crate::files::reader::TensorReader;
-use crate::layers::{Decoder, Flops, Runtime};
+use crate::files::reader::{Location, TensorReader};
+use crate::layers::{Decoder, Flops, RopeTable, Runtime};
+use crate::params::form::Form;
 use crate::params::init::uniform;
-use crate::params::{Gradients, Parameter, Params, Ranks, Spec};
+use crate::params::{ExpertLoad, Gradients, Parameter, Params, Ranks, Spec};
+use crate::pass::routes::SampledRoutes;
 use crate::random::stream;
 
 pub struct Model {
@@ -24,7 +26,15 @@ pub struct Model {
     pub(crate) recompute: bool,
     pub(crate) decoder: Decoder,
     pub(crate) params: Params,
-    pub(crate) frequencies: Option<Rope>,
+    /// Those that each parameter may be stored in.
+    pub(crate) forms: Vec<Vec<Form>>,
+    /// The checkpoint's tensors that text never touches.
+    pub(crate) carried: Vec<Location>,
+    /// The decoder's, on the device.
+    pub(crate) ropes: Vec<Rope>,
+    pub(crate) routes: Mutex<SampledRoutes>,
+    /// The weight of each sequence's balancing loss, which backward passes add to any other.
+    pub balancing: f64,
     /// What the engine leaves for the next one: its recorded steps, which last as long as the weights' addresses.
     pub(crate) recordings: Mutex<Option<Box<dyn Any + Send>>>,
     pub flops: Flops,
@@ -76,16 +86,28 @@ impl Model {
                 "it is a classifier, and has no language-model head; name a causal language model"
             );
             let mut weights = TensorReader::open(folder)?;
-            let total = weights.left();
+            let (carried, total) = (weights.set_aside(&config.carried()?), weights.left());
             let model = Self::build(config, &options, |spec| {
                 progress(total - weights.left(), total);
-                weights.take(&spec.name, spec.alias, &spec.shape)
+                weights.take_parameter(&spec.name, spec.alias, &spec.shape, &spec.forms)
             })?;
             let is_tied = model.config.tied && model.head == Head::Language;
-            weights.check_all_used(&model.params, is_tied.then_some(model.decoder.embedding.tokens))?;
-            Ok(model)
+            weights.check_all_used(
+                &model.params,
+                model.stored_names(),
+                is_tied.then_some(model.decoder.embedding.tokens),
+            )?;
+            Ok(Self { carried, ..model })
         };
         load().with_context(|| format!("cannot load the model in {}", folder.display()))
+    }
+
+    /// Every name that a checkpoint may have for a parameter.
+    fn stored_names(&self) -> impl Iterator<Item = String> {
+        let parameters = self.params.all.iter().zip(&self.params.shapes).zip(&self.forms);
+        let tensors =
+            parameters.flat_map(|((it, shape), forms)| forms.iter().flat_map(|form| form.tensors(&it.name, shape)));
+        tensors.map(|(name, _)| name)
     }
 
     /// A model with random weights, for tests and benchmarks.
@@ -101,21 +123,37 @@ impl Model {
         let Options { head, training, recompute, offload, int8, kernels, share, ranks } = options.clone();
         let (decoder, mut specs) = config.plan(head, &training)?;
         specs.iter_mut().for_each(|spec| spec.is_int8 = int8 && spec.suits_int8(config.layers));
+        let forms = specs.iter().map(|spec| spec.forms.clone()).collect();
         let seed = if let Training::Lora(lora) = &training { lora.seed } else { 0 };
         let rng = &mut stream([seed, u64::from(head != Head::Language), u64::MAX, u64::MAX]);
         let mut params = Params::new(specs, (kernels, ranks, offload), share.map(|other| &other.params), rng, stored)?;
-        let frequencies =
-            config.rope.as_ref().map(|rope| Tensor::new(&rope[..], params.kernels.device())).transpose()?;
-        let frequencies =
-            frequencies.map(|frequencies| Rope { frequencies, factor: 1.0, head_size: config.heads.size });
+        let rope = |RopeTable { frequencies, factor }: &RopeTable| {
+            let frequencies = Tensor::new(&frequencies[..], params.kernels.device())?;
+            Ok(Rope { frequencies, factor: *factor, head_size: config.heads.size })
+        };
+        let ropes = decoder.ropes.iter().map(rope).collect::<Result<_>>()?;
         if head == Head::Language && !int8 {
             params.joinable = decoder.blocks.iter().map(|block| block.joinable().collect()).collect();
         }
         if share.is_none() {
             params.join_frozen()?;
         }
-        let (recordings, flops) = Default::default();
-        Ok(Self { config, head, training, recompute, decoder, params, frequencies, recordings, flops })
+        let (carried, routes, balancing, recordings, flops) = Default::default();
+        Ok(Self {
+            config,
+            head,
+            training,
+            recompute,
+            decoder,
+            params,
+            forms,
+            carried,
+            ropes,
+            routes,
+            balancing,
+            recordings,
+            flops,
+        })
     }
 
     pub fn config(&self) -> &Config {
@@ -124,6 +162,8 @@ impl Model {
 
     /// Of the `config.json` that is exported.
     pub fn set_field(&mut self, name: &str, value: Value) {
+        let text = self.config.json.get_mut("text_config").filter(|_| name.ends_with("_token_id"));
+        text.and_then(Value::as_object_mut).map(|text| text.insert(name.into(), value.clone()));
         self.config.json.insert(name.into(), value);
     }
 
@@ -147,8 +187,20 @@ impl Model {
 
     /// The sum of the gradients of every rank's passes. `pass` is given each number below `passes`, and runs one
     /// backward pass.
-    pub fn accumulate(&self, passes: usize, pass: impl FnMut(usize, &Gradients) -> Result<()>) -> Result<Gradients> {
-        self.params.accumulate(passes, pass)
+    pub fn accumulate(
+        &self,
+        passes: usize,
+        mut pass: impl FnMut(usize, &Gradients) -> Result<()>,
+    ) -> Result<Gradients> {
+        self.params.accumulate(passes, |at, sums| {
+            sums.balance.borrow_mut().weight = (self.balancing / self.config.routers.max(1) as f64) as f32;
+            pass(at, sums)
+        })
+    }
+
+    /// Of the passes that gave these gradients, if the model has experts. Every rank calls it at once.
+    pub fn expert_load(&self, gradients: &Gradients) -> Result<Option<ExpertLoad>> {
+        if self.config.routers > 0 { gradients.balance.borrow().total(self.params.ranks.world) } else { Ok(None) }
     }
 
     pub(crate) fn runtime(&self) -> Runtime<'_> {

@@ -23,7 +23,7 @@ pub(crate) type Classify = dyn Fn(&Tensor, Tensor) -> candle_core::Result<Tensor
 /// A config as candle takes it, with transformers' defaults; the context; and the count of parameters. `keys` are the
 /// family's for the hidden and the intermediate size, and for the counts of layers and heads.
 pub fn read_shared(fields: Fields, keys: [&str; 4]) -> Result<(Value, usize, u64)> {
-    fields.refuse_other_weights()?;
+    fields.refuse_other_weights(false)?;
     fields.require("is_causal", false)?;
     let size = |key| fields.required_size(key).map(|size| size as u64);
     let [hidden, intermediate, layers, heads] = [size(keys[0])?, size(keys[1])?, size(keys[2])?, size(keys[3])?];

@@ -39,6 +39,60 @@ impl<'a> Fields<'a> {
         Ok(())
     }
 
+    pub fn is_on(self, key: &str) -> Result<bool> {
+        Ok(self.flag(key)? == Some(true))
+    }
+
+    /// Refuses a field that is set to anything else.
+    pub fn only(self, key: &str, supported: impl Into<Value>) -> Result<()> {
+        let (supported, Some(value)) = (supported.into(), self.get(key)) else { return Ok(()) };
+        let is_same = *value == supported || (value.is_number() && value.as_f64() == supported.as_f64());
+        ensure!(is_same, "`{key}`: {value} is not supported; only {supported} is");
+        Ok(())
+    }
+
+    pub fn required_number(self, key: &str) -> Result<f64> {
+        self.number(key)?.with_context(|| format!("it has no `{key}`"))
+    }
+
+    /// Of a convolution.
+    pub fn taps(self, key: &str) -> Result<usize> {
+        Some(self.required_size(key)?).filter(|&taps| taps > 1).with_context(|| format!("`{key}` must be at least 2"))
+    }
+
+    /// It may be 0.
+    pub fn count(self, key: &str) -> Result<Option<usize>> {
+        self.typed(key, "a whole number", whole)
+    }
+
+    pub fn counts(self, key: &str) -> Result<Option<Vec<usize>>> {
+        self.typed(key, "a list of whole numbers", |value| value.as_array()?.iter().map(whole).collect())
+    }
+
+    /// For each layer, whether `layer_types` gives it the `other` kind in place of full attention.
+    pub fn layers_with(self, other: &str, layers: usize, default: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
+        let Some(kinds) = self.typed("layer_types", "a list", Value::as_array)? else {
+            return Ok((0..layers).map(default).collect());
+        };
+        ensure!(kinds.len() == layers, "`layer_types` names {} layers, and the model has {layers}", kinds.len());
+        if let Some(kind) = kinds.iter().find(|&kind| kind != "full_attention" && kind != other) {
+            bail!("`layer_types` holds {kind}, and this family's layers are full_attention or {other}");
+        }
+        Ok(kinds.iter().map(|kind| kind == other).collect())
+    }
+
+    /// A size that has two names.
+    pub fn aliased_size(self, [key, alias]: [&str; 2]) -> Result<usize> {
+        let (size, other) = (self.size(key)?, self.size(alias)?);
+        ensure!(size.zip(other).is_none_or(|(size, other)| size == other), "`{key}` and `{alias}` disagree; keep one");
+        other.map_or_else(|| self.required_size(key), Ok)
+    }
+
+    /// A copy, with these fields set.
+    pub fn with<const N: usize>(self, fields: [(&str, Value); N]) -> Map<String, Value> {
+        self.0.clone().into_iter().chain(fields.map(|(key, value)| (key.into(), value))).collect()
+    }
+
     pub fn size(self, key: &str) -> Result<Option<usize>> {
         let in_range =
             |value: &Value| value.as_u64().filter(|size| (1..=1 << 26).contains(size)).map(|size| size as usize);
@@ -78,9 +132,10 @@ impl<'a> Fields<'a> {
     }
 
     /// What says that the weights are not plain tensors in the usual files.
-    pub fn refuse_other_weights(self) -> Result<()> {
+    pub fn refuse_other_weights(self, reads_mxfp4: bool) -> Result<()> {
         for key in ["quantization_config", "compression_config"] {
-            ensure!(self.get(key).is_none(), "`{key}` is not supported; use unquantised weights");
+            let is_read = |config: &Value| reads_mxfp4 && config["quant_method"] == "mxfp4";
+            ensure!(self.get(key).is_none_or(is_read), "`{key}` is not supported; use unquantised weights");
         }
         let file = self.text("transformers_weights")?;
         ensure!(
@@ -90,4 +145,8 @@ impl<'a> Fields<'a> {
         );
         Ok(())
     }
+}
+
+fn whole(value: &Value) -> Option<usize> {
+    usize::try_from(value.as_u64()?).ok()
 }

@@ -2,15 +2,20 @@
 
 use anyhow::{Result, ensure};
 use rlhf_kernels::{Heads, NormKind};
+use serde_json::json;
 
 use crate::arch::builder::Builder;
-use crate::arch::config::{Config, Family};
+use crate::arch::config::{Config, Family, Sizes};
 use crate::arch::fields::Fields;
-use crate::layers::{Attention, Block, Decoder, Embedding, FeedForward, Mixer, Mlp, Projection};
+use crate::layers::{After, Around, Attend, Attention, Block, Decoder, Embedding, FeedForward, Mixer, Mlp};
 
-pub const FAMILY: Family = Family { model_type: "gpt2", class: ["GPT2", "LMHeadModel"], read, build };
+pub const FAMILY: Family = Family {
+    class: ["GPT2", "LMHeadModel"],
+    read,
+    ..Family::new(["gpt2", "GPT2"], || json!({"tie_word_embeddings": true}), build)
+};
 
-fn read(given: Fields) -> Result<Config> {
+fn read(given: Fields) -> Result<Sizes> {
     let fields = Fields(&given.with_aliases(&["n_embd", "n_head", "n_layer", "n_positions"]));
     fields.require("add_cross_attention", false)?;
     fields.require("scale_attn_by_inverse_layer_idx", false)?;
@@ -18,8 +23,7 @@ fn read(given: Fields) -> Result<Config> {
     let (hidden, query) = (fields.required_size("n_embd")?, fields.required_size("n_head")?);
     let heads = Heads::new(query, query, hidden / query);
     ensure!(heads.size > 0, "the head size {} must be even", heads.size);
-    Ok(Config {
-        family: &FAMILY,
+    Ok(Sizes {
         hidden,
         heads,
         epsilon: fields.number("layer_norm_epsilon")?.unwrap_or(1e-5) as f32,
@@ -28,37 +32,38 @@ fn read(given: Fields) -> Result<Config> {
         layers: fields.required_size("n_layer")?,
         vocabulary: fields.required_size("vocab_size")?,
         intermediate: fields.size("n_inner")?.unwrap_or(4 * hidden),
-        rope: None,
-        tied: fields.flag("tie_word_embeddings")?.unwrap_or(true),
-        window: None,
-        qkv_bias: true,
-        output_bias: true,
-        mlp_bias: true,
-        stored_in_half: fields.is_stored_in_half()?,
-        json: given.0.clone(),
     })
 }
 
-fn build(config: &Config, b: &mut Builder) -> Decoder {
-    let Config { vocabulary, context, hidden, intermediate, epsilon, tied, .. } = *config;
-    let norm = |b: &mut Builder, module: &str| b.norm(module, NormKind::Layer, hidden, epsilon);
+fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+    let Config { vocabulary, context, hidden, intermediate, heads, activation, .. } = *config;
+    let norm = |b: &mut Builder, module: &str| b.norm(module, NormKind::Layer, hidden);
+    config.one_window(None)?;
     b.inputs_first = true;
     let tokens = b.weight("transformer.wte", &[vocabulary, hidden]);
-    let embedding = Embedding { tokens, positions: Some(b.weight("transformer.wpe", &[context, hidden])) };
-    let blocks = b.blocks("transformer.h", |b| Block {
-        mixer_norm: norm(b, "ln_1"),
-        mixer: Mixer::Attention(Attention {
-            projection: Projection::Fused(b.linear("attn.c_attn", hidden, 3 * hidden, true)),
-            head_norms: None,
-            output: b.linear("attn.c_proj", hidden, hidden, true),
-        }),
-        feed_forward_norm: norm(b, "ln_2"),
-        feed_forward: FeedForward::Dense(Mlp {
-            activation: config.activation,
-            gate: b.linear("mlp.c_fc", hidden, intermediate, true),
-            up: None,
-            down: b.linear("mlp.c_proj", intermediate, hidden, true),
-        }),
-    });
-    Decoder { blocks, norm: norm(b, "transformer.ln_f"), head: b.head(&embedding, tied, "classifier"), embedding }
+    let embedding = Embedding { tokens, positions: Some(b.weight("transformer.wpe", &[context, hidden])), scale: 1.0 };
+    let blocks = b.blocks("transformer.h", |b, _| {
+        let mixer = Around {
+            before: Some(norm(b, "ln_1")),
+            layer: Mixer::Attention(Attention {
+                projection: b.projection("attn", &["c_attn"], &[hidden; 3], true),
+                is_gated: false,
+                attend: Attend { heads, norms: None, rope: None, sinks: None, is_latent: false },
+                output: b.linear("attn.c_proj", hidden, hidden, true),
+            }),
+            after: After::Scale(1.0),
+        };
+        let feed_forward = Around {
+            before: Some(norm(b, "ln_2")),
+            layer: FeedForward::Dense(Mlp {
+                activation,
+                projection: b.projection("mlp", &["c_fc"], &[intermediate], true),
+                down: b.linear("mlp.c_proj", intermediate, hidden, true),
+            }),
+            after: After::Scale(1.0),
+        };
+        Ok(Block { mixer, feed_forward })
+    })?;
+    let norm = norm(b, "transformer.ln_f");
+    Ok(b.assemble(embedding, blocks, norm, "classifier"))
 }

@@ -1,20 +1,35 @@
 //! Qwen2: Llama, with biases on the queries, keys and values.
 
 use anyhow::Result;
+use serde_json::{Value, json};
 
+use crate::arch::builder::Builder;
 use crate::arch::config::{Config, Family};
 use crate::arch::fields::Fields;
-use crate::arch::llama;
+use crate::arch::parts::AttentionParts;
+use crate::arch::rope;
+use crate::layers::Decoder;
 
-pub const FAMILY: Family = Family { model_type: "qwen2", class: ["Qwen2", "ForCausalLM"], read, build: llama::build };
+pub const FAMILY: Family = Family::new(["qwen2", "Qwen2"], defaults, build);
 
-fn read(fields: Fields) -> Result<Config> {
-    Ok(Config { qkv_bias: true, window: window(fields)?, ..llama::read_shared(fields, &FAMILY, 32768, None)? })
+fn defaults() -> Value {
+    json!({"max_position_embeddings": 32768, "sliding_window": 4096})
+}
+
+fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+    let rope = rope::read(config.fields(), config.heads.size)?;
+    build_with(config, b, AttentionParts { qkv_bias: true, ..AttentionParts::new(&rope) })
+}
+
+/// The layers from `max_window_layers` on have the window.
+pub fn build_with(config: &Config, b: &mut Builder, attention: AttentionParts) -> Result<Decoder> {
+    let first = config.fields().typed("max_window_layers", "a whole number", Value::as_i64)?.unwrap_or(28);
+    let windows = config.windows(window(config.fields())?, |layer| layer as i64 >= first)?;
+    b.decoder(|b, layer| {
+        b.block(|b| AttentionParts { window: windows[layer], ..attention }.build(b), |b| b.dense(false))
+    })
 }
 
 pub fn window(fields: Fields) -> Result<Option<usize>> {
-    if fields.flag("use_sliding_window")? != Some(true) {
-        return Ok(None);
-    }
-    if fields.0.contains_key("sliding_window") { fields.size("sliding_window") } else { Ok(Some(4096)) }
+    if fields.is_on("use_sliding_window")? { fields.size("sliding_window") } else { Ok(None) }
 }
