@@ -1,0 +1,23 @@
+//! Mistral: Llama, with a sliding window.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use crate::arch::builder::Builder;
+use crate::arch::config::{Config, Family};
+use crate::arch::parts::AttentionParts;
+use crate::arch::rope;
+use crate::layers::Decoder;
+
+pub const FAMILY: Family = Family::new(["mistral", "Mistral"], defaults, build);
+
+fn defaults() -> Value {
+    json!({"max_position_embeddings": 131_072, "sliding_window": 4096, "num_key_value_heads": 8})
+}
+
+fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+    let rope = rope::read(config.fields(), config.heads.size)?;
+    let windows = config.windows(config.fields().size("sliding_window")?, |_| true)?;
+    let attention = |layer: usize| AttentionParts { window: windows[layer], ..AttentionParts::new(&rope) };
+    b.decoder(|b, layer| b.block(|b| attention(layer).build(b), |b| b.dense(false)))
+}
