@@ -1,0 +1,93 @@
+//! DeepSeek-V3: latent attention; and after a few dense layers, shared experts beside those that are chosen by sets.
+
+use anyhow::{Result, ensure};
+use rlhf_kernels::{Heads, NormKind, Routing, Scoring};
+use serde_json::{Value, json};
+
+use crate::arch::builder::Builder;
+use crate::arch::config::{Config, Family, Sizes};
+use crate::arch::experts::ExpertParts;
+use crate::arch::fields::Fields;
+use crate::arch::rope;
+use crate::layers::{Attend, Decoder, Experts, LatentAttention, LatentSizes, Mixer, Norm, RopeTable};
+use crate::params::form::Form;
+
+pub const FAMILY: Family = Family { read, ..Family::new(["deepseek_v3", "DeepseekV3"], defaults, build) };
+
+fn defaults() -> Value {
+    json!({
+        "max_position_embeddings": 4096, "q_lora_rank": 1536, "rope_interleave": true, "first_k_dense_replace": 3,
+        "n_shared_experts": 1, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "norm_topk_prob": true,
+        "routed_scaling_factor": 2.5,
+    })
+}
+
+fn latent_sizes(fields: Fields) -> Result<LatentSizes> {
+    let size = |key: &str| fields.required_size(key);
+    let (latent, plain, rotated) = (size("kv_lora_rank")?, size("qk_nope_head_dim")?, size("qk_rope_head_dim")?);
+    let is_even = [latent, plain, rotated].iter().all(|size| size.is_multiple_of(2));
+    ensure!(is_even, "`kv_lora_rank`, `qk_nope_head_dim` and `qk_rope_head_dim` must be even");
+    let (heads, value) = (fields.aliased_size(["num_attention_heads", "num_key_value_heads"])?, size("v_head_dim")?);
+    Ok(LatentSizes { heads, latent, plain, rotated, value, is_interleaved: fields.is_on("rope_interleave")? })
+}
+
+fn read(fields: Fields) -> Result<Sizes> {
+    let LatentSizes { heads, latent, plain, rotated, .. } = latent_sizes(fields)?;
+    let scale = (rope::score_factor(fields)? / ((plain + rotated) as f64).sqrt()) as f32;
+    let sizes = Sizes::read(Fields(&fields.with([("head_dim", rotated.into())])))?;
+    Ok(Sizes { heads: Heads { scale, ..Heads::new(heads, 1, rotated + latent) }, ..sizes })
+}
+
+fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+    let (fields, sizes) = (config.fields(), latent_sizes(config.fields())?);
+    config.one_window(None)?;
+    fields.only("scoring_func", "sigmoid")?;
+    fields.only("topk_method", "noaux_tc")?;
+    fields.only("moe_layer_freq", 1)?;
+    let mut experts = ExpertParts::read(fields, ["n_routed_experts", "num_local_experts"], "moe_intermediate_size")?;
+    experts.routing = Routing {
+        scoring: Scoring::Sigmoid,
+        normalises: fields.is_on("norm_topk_prob")?,
+        scale: fields.required_number("routed_scaling_factor")? as f32,
+        sets: fields.required_size("n_group")?,
+        open_sets: fields.required_size("topk_group")?,
+        ..experts.routing
+    };
+    ensure!(
+        experts.routing.suits(experts.count),
+        "`n_group` and `topk_group` do not suit its {} experts",
+        experts.count
+    );
+    let (dense_layers, shared) = (fields.count("first_k_dense_replace")?, fields.required_size("n_shared_experts")?);
+    let sparse = |b: &mut Builder| {
+        let mut layer = experts.build(b);
+        layer.router.bias = Some(b.tensor_in("mlp.gate.e_score_correction_bias", &[experts.count], vec![Form::Buffer]));
+        Experts { shared: Some(b.mlp("mlp.shared_experts", shared * experts.width, false)), ..layer }.into()
+    };
+    let (rope, rank, bias) =
+        (rope::read(fields, sizes.rotated)?, fields.size("q_lora_rank")?, fields.is_on("attention_bias")?);
+    b.decoder(|b, layer| {
+        let is_dense = layer < dense_layers.unwrap_or(0);
+        b.block(|b| attention(b, sizes, rank, &rope, bias), |b| if is_dense { b.dense(false) } else { sparse(b) })
+    })
+}
+
+/// `rank` is that of the queries, if they have a lower one.
+fn attention(b: &mut Builder, sizes: LatentSizes, rank: Option<usize>, rope: &RopeTable, bias: bool) -> Mixer {
+    let (LatentSizes { heads, latent, plain, rotated, value, .. }, hidden) = (sizes, b.config.hidden);
+    // transformers gives these two its default, whatever the config says.
+    let norm = |b: &mut Builder, module, width| Norm { epsilon: 1e-6, ..b.norm(module, NormKind::Rms, width) };
+    let narrowing =
+        |rank| (b.linear("self_attn.q_a_proj", hidden, rank, bias), norm(b, "self_attn.q_a_layernorm", rank));
+    let query = if rank.is_some() { "self_attn.q_b_proj" } else { "self_attn.q_proj" };
+    Mixer::Latent(Box::new(LatentAttention {
+        sizes,
+        narrowing: rank.map(narrowing),
+        query: b.linear(query, rank.unwrap_or(hidden), heads * (plain + rotated), false),
+        compress: b.linear("self_attn.kv_a_proj_with_mqa", hidden, latent + rotated, bias),
+        latent_norm: norm(b, "self_attn.kv_a_layernorm", latent),
+        expand: b.weight("self_attn.kv_b_proj", &[heads * (plain + value), latent]),
+        attend: Attend { heads: b.config.heads, norms: None, rope: Some(b.rope(rope)), sinks: None, is_latent: true },
+        output: b.linear("self_attn.o_proj", heads * value, hidden, bias),
+    }))
+}

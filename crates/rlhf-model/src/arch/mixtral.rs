@@ -1,0 +1,29 @@
+//! Mixtral: Mistral, with experts.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use crate::arch::builder::Builder;
+use crate::arch::config::{Config, Family};
+use crate::arch::experts::{ExpertParts, Storage};
+use crate::arch::parts::AttentionParts;
+use crate::arch::rope;
+use crate::layers::Decoder;
+
+pub const FAMILY: Family = Family::new(["mixtral", "Mixtral"], defaults, build);
+
+fn defaults() -> Value {
+    json!({"max_position_embeddings": 131_072, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts_per_tok": 2})
+}
+
+fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+    let (fields, rope) = (config.fields(), rope::read(config.fields(), config.heads.size)?);
+    let attention =
+        AttentionParts { window: config.one_window(fields.size("sliding_window")?)?, ..AttentionParts::new(&rope) };
+    let experts = ExpertParts {
+        module: "block_sparse_moe",
+        storages: &[Storage::Each(["w1", "w3", "w2"])],
+        ..ExpertParts::read(fields, ["num_local_experts", "num_experts"], "intermediate_size")?
+    };
+    b.decoder(|b, _| b.block(|b| attention.build(b), |b| experts.build(b).into()))
+}

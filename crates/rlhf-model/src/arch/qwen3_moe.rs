@@ -1,0 +1,31 @@
+//! Qwen3-MoE: Qwen3, with experts in every layer that is not named as dense.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use crate::arch::builder::Builder;
+use crate::arch::config::{Config, Family};
+use crate::arch::experts::ExpertParts;
+use crate::arch::parts::{AttentionParts, HEAD_NORMS};
+use crate::arch::{qwen2, rope};
+use crate::layers::Decoder;
+
+pub const FAMILY: Family = Family::new(["qwen3_moe", "Qwen3Moe"], defaults, build);
+
+fn defaults() -> Value {
+    json!({"max_position_embeddings": 32768, "sliding_window": 4096, "num_key_value_heads": 4, "num_experts_per_tok": 8})
+}
+
+fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+    let (fields, rope) = (config.fields(), rope::read(config.fields(), config.heads.size)?);
+    let window = config.one_window(qwen2::window(fields)?)?;
+    let attention = AttentionParts { norms: HEAD_NORMS, window, ..AttentionParts::read(config, &rope)? };
+    let mut experts = ExpertParts::read(fields, ["num_experts", "num_local_experts"], "moe_intermediate_size")?;
+    experts.routing.normalises = fields.is_on("norm_topk_prob")?;
+    let (step, dense) =
+        (fields.size("decoder_sparse_step")?.unwrap_or(1), fields.counts("mlp_only_layers")?.unwrap_or_default());
+    b.decoder(|b, layer| {
+        let is_sparse = (layer + 1).is_multiple_of(step) && !dense.contains(&layer);
+        b.block(|b| attention.build(b), |b| if is_sparse { experts.build(b).into() } else { b.dense(false) })
+    })
+}
