@@ -1,16 +1,30 @@
-//! The model families. Each is a file that reads its config's fields, and names its parts as transformers does.
+//! The model families. Each is a file that gives its config's defaults, and names its parts as transformers does.
 
 pub mod builder;
 pub mod config;
 mod deberta;
+mod deepseek_v3;
 mod distilbert;
 pub mod encoder;
+mod experts;
 pub mod fields;
+mod gemma3;
 mod gpt2;
+mod gpt_oss;
+mod granitemoe;
+mod lfm2;
 mod llama;
+mod mistral;
+mod mixtral;
+mod olmo3;
+mod parts;
+mod phi3;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_moe;
 mod rope;
+mod smollm3;
 
 use std::path::Path;
 
@@ -21,7 +35,28 @@ use crate::arch::config::{Config, Family};
 use crate::arch::encoder::EncoderConfig;
 use crate::arch::fields::Fields;
 
-pub(crate) const DECODERS: &[&Family] = &[&llama::FAMILY, &qwen2::FAMILY, &qwen3::FAMILY, &gpt2::FAMILY];
+pub(crate) const DECODERS: &[&Family] = &[
+    &llama::FAMILY,
+    &qwen2::FAMILY,
+    &qwen3::FAMILY,
+    &gpt2::FAMILY,
+    &deepseek_v3::FAMILY,
+    &gemma3::WITH_VISION,
+    &gemma3::FAMILY,
+    &gpt_oss::FAMILY,
+    &granitemoe::FAMILY,
+    &lfm2::FAMILY,
+    &mistral::FAMILY,
+    &mixtral::FAMILY,
+    &olmo3::FAMILY,
+    &phi3::FAMILY,
+    &qwen3_5::WITH_VISION,
+    &qwen3_5::FAMILY,
+    &qwen3_5::MOE_WITH_VISION,
+    &qwen3_5::MOE,
+    &qwen3_moe::FAMILY,
+    &smollm3::FAMILY,
+];
 /// By `model_type`.
 pub(crate) const ENCODERS: [(&str, ReadEncoder); 2] = [("distilbert", distilbert::read), ("deberta-v2", deberta::read)];
 type ReadEncoder = fn(Fields) -> Result<EncoderConfig>;

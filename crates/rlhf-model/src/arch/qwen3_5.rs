@@ -1,0 +1,102 @@
+//! Qwen3.5, dense or with experts: mostly gated delta-net, gated attention between, and gains of `1 + weight`.
+
+use anyhow::{Result, ensure};
+use rlhf_kernels::{DeltaHeads, NormKind, Routing, Scoring};
+use serde_json::{Value, json};
+
+use crate::arch::builder::Builder;
+use crate::arch::config::{Config, Family, Sizes};
+use crate::arch::experts::{EACH, ExpertParts, STACKED};
+use crate::arch::fields::Fields;
+use crate::arch::parts::{AttentionParts, HEAD_NORMS};
+use crate::arch::rope;
+use crate::layers::{Convolution, Decoder, DeltaNet, Experts, FeedForward, Mixer, Norm, Router};
+
+pub const FAMILY: Family = Family { carried: &["mtp."], ..Family::new(["qwen3_5_text", "Qwen3_5"], defaults, build) };
+pub const MOE: Family = Family {
+    read: read_moe,
+    carried: &["mtp."],
+    ..Family::new(["qwen3_5_moe_text", "Qwen3_5Moe"], defaults, build_moe)
+};
+
+pub const WITH_VISION: Family = FAMILY.with_vision("qwen3_5", &["visual.", "mtp."]);
+pub const MOE_WITH_VISION: Family = MOE.with_vision("qwen3_5_moe", &["visual.", "mtp."]);
+
+fn defaults() -> Value {
+    json!({
+        "max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25, "full_attention_interval": 4,
+        "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+        "linear_num_key_heads": 16, "linear_num_value_heads": 32, "num_experts_per_tok": 8,
+    })
+}
+
+fn read_moe(fields: Fields) -> Result<Sizes> {
+    Sizes::read(Fields(
+        &fields.with([("intermediate_size", fields.required_size("shared_expert_intermediate_size")?.into())]),
+    ))
+}
+
+fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
+    build_with(config, b, |b| b.dense(false))
+}
+
+fn build_moe(config: &Config, b: &mut Builder) -> Result<Decoder> {
+    config.fields().only("mlp_only_layers", json!([]))?;
+    config.fields().require("norm_topk_prob", true)?;
+    let experts = ExpertParts::read(config.fields(), ["num_experts"; 2], "moe_intermediate_size")?;
+    let experts = ExpertParts { storages: &[STACKED, EACH], ..experts };
+    build_with(config, b, |b| {
+        let (layer, shared) = (experts.build(b), b.mlp("mlp.shared_expert", config.intermediate, false));
+        let linear = b.delicate_linear("mlp.shared_expert_gate", 1, false);
+        let routing = Routing { scoring: Scoring::Sigmoid, normalises: false, ..Routing::top(1) };
+        let gate = Router { linear, routing, bias: None, experts: 1, index: None };
+        Experts { shared: Some(shared), shared_gate: Some(gate), ..layer }.into()
+    })
+}
+
+fn build_with(config: &Config, b: &mut Builder, feed_forward: impl Fn(&mut Builder) -> FeedForward) -> Result<Decoder> {
+    let (fields, rope) = (config.fields(), rope::read_partial(config.fields(), config.heads.size)?);
+    fields.require("attn_output_gate", true)?;
+    fields.only("hidden_act", "silu")?;
+    let (size, interval) = (|key: &str| fields.required_size(key), fields.required_size("full_attention_interval")?);
+    let heads = DeltaHeads {
+        key: size("linear_num_key_heads")?,
+        value: size("linear_num_value_heads")?,
+        key_size: size("linear_key_head_dim")?,
+        value_size: size("linear_value_head_dim")?,
+    };
+    ensure!(heads.value.is_multiple_of(heads.key), "`linear_num_key_heads` does not divide `linear_num_value_heads`");
+    let fits = heads.key_size.max(heads.value_size) <= DeltaHeads::LARGEST;
+    ensure!(fits, "`linear_key_head_dim` and `linear_value_head_dim` may be at most {}", DeltaHeads::LARGEST);
+    let taps = fields.taps("linear_conv_kernel_dim")?;
+    let recurs =
+        fields.layers_with("linear_attention", config.layers, |layer| !(layer + 1).is_multiple_of(interval))?;
+    let attention = AttentionParts { norms: HEAD_NORMS, is_gated: true, ..AttentionParts::read(config, &rope)? };
+    b.norm_offset = 1.0;
+    b.decoder(|b, layer| {
+        b.block(|b| if recurs[layer] { delta_net(b, heads, taps) } else { attention.build(b) }, |b| feed_forward(b))
+    })
+}
+
+fn delta_net(b: &mut Builder, heads: DeltaHeads, taps: usize) -> Mixer {
+    let (channels, modules) = (heads.width(), ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"]);
+    Mixer::DeltaNet(DeltaNet {
+        heads,
+        projection: b.projection(
+            "linear_attn",
+            &modules,
+            &[channels, heads.value_width(), heads.value, heads.value],
+            false,
+        ),
+        convolution: Convolution {
+            weight: b.weight("linear_attn.conv1d", &[channels, 1, taps]),
+            bias: None,
+            channels,
+            taps,
+        },
+        log_rate: b.tensor("linear_attn.A_log", &[heads.value]),
+        interval_bias: b.tensor("linear_attn.dt_bias", &[heads.value]),
+        norm: Norm { offset: 0.0, ..b.norm("linear_attn.norm", NormKind::Rms, heads.value_size) },
+        output: b.linear("linear_attn.out_proj", heads.value_width(), b.config.hidden, false),
+    })
+}
