@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use rand::seq::SliceRandom;
 use rlhf_data::{Batch, Tokenizer};
 use rlhf_dist::{Group, interrupt};
-use rlhf_model::{AdamW, AdamWConfig, Gradients, Model, Snapshot, StreamKey, stream};
+use rlhf_model::{AdamW, AdamWConfig, ExpertLoad, Gradients, Model, Snapshot, StreamKey, stream};
 use rlhf_settings::{Learning, Schedule};
 use rlhf_track::console::Bar;
 use rlhf_track::statistics::GB;
@@ -164,6 +164,7 @@ impl Learner {
         let (name, mut taken, mut updates) = (self.name, Vec::new(), Updates { name: self.name, ..Updates::default() });
         let (started, flops) = (Instant::now(), self.model.flops.useful());
         for (done, mini_batch) in mini_batches.iter().enumerate() {
+            self.model.balancing = self.learning.router_loss_coef / mini_batch.len() as f64;
             let (gradients, Tally { loss, policy_kl, reference_kl, mut metrics }) = accumulate(self, mini_batch)?;
             updates.policy_kl = updates.policy_kl.max(policy_kl);
             if limits.target_kl.is_some_and(|target| policy_kl > target) {
@@ -180,6 +181,13 @@ impl Learner {
                     format!("perf/{name}_state_gb"),
                     self.optimizer.state_bytes(&self.model, &gradients) as f64 / GB,
                 );
+                if let Some(ExpertLoad { imbalance, unused, loss }) = self.model.expert_load(&gradients)? {
+                    metrics.set(format!("{name}/expert_imbalance"), imbalance);
+                    metrics.set(format!("{name}/unused_experts"), unused);
+                    if self.learning.router_loss_coef > 0.0 {
+                        metrics.set(format!("{name}/router_loss"), loss / self.learning.router_loss_coef);
+                    }
+                }
                 taken.push(metrics);
             } else {
                 self.state.skips_in_a_row += 1;

@@ -14,6 +14,8 @@ impl Plan {
         let learners: Vec<_> = self.learners(&settings).collect();
         let has_libraries = self.plugins().any(|(_, plugin)| plugin.is_loaded());
         let samples = !offline || self.val.as_ref().is_some_and(|val| !val.is_offline);
+        let critic_routers = self.others.critic.as_ref().map_or(0, |critic| critic.config.routers);
+        let routers = [self.job.actor.config.routers, critic_routers];
         let config: &mut Config = &mut self.job.config;
         set_aside_for_objective(config);
         let mut unless = |applies: bool, keys: &[&str], reason: &str| {
@@ -101,6 +103,7 @@ impl Plan {
                 &["min_lr_ratio", "lr_cycles", "lr_from_step_zero"],
                 "the schedule is constant",
             );
+            unless(routers[usize::from(name == "critic")] > 0, &["router_loss_coef"], "the model has no experts");
             unless(learning.lr_warmup_steps.is_none(), &["lr_warmup_ratio"], "the warm-up is given in steps");
             let is_scaled = learning.loss_agg_mode == Aggregation::SeqMeanTokenSumNorm;
             unless(is_scaled, &["loss_scale_factor"], "the aggregation is not seq-mean-token-sum-norm");

@@ -31,12 +31,16 @@ impl Trainer<'_> {
         let (started, flops, mark) = (Instant::now(), objective.flops(), |phase| speed::mark(cluster, phase));
         let mut step = Step::new(number, events, &mark);
 
-        let batch = source.next(objective.policy(), rewards, &mut step)?;
+        let policy = objective.policy();
+        let mut next = || source.next(policy, rewards, &mut step);
+        // On the CPU, a pass chooses the sampler's experts by itself.
+        let batch = if cluster.hardware().is_gpu() { policy.keep_routes(next) } else { next() }?;
         step.enter("guard")?;
         let healthy = Guard::snapshot(&objective.learners(), settings)?;
         if let Some(health) = objective.step(&batch, guard.limits(settings), &mut step)? {
             guard.judge(health, healthy, objective.learners_mut(), settings, &mut step)?;
         }
+        objective.policy().forget_routes();
         step.leave()?;
 
         source.report(&mut step);

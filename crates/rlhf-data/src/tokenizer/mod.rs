@@ -61,8 +61,14 @@ impl Tokenizer {
     fn read(folder: &Path, options: ChatOptions) -> Result<Self> {
         let (mut files, path) = (Files::read(folder)?, folder.join("config.json"));
         let read = || anyhow::Ok(serde_json::from_slice(&std::fs::read(&path)?)?);
-        let model: Map<String, Value> =
+        let mut model: Map<String, Value> =
             path.exists().then(read).transpose().context("config.json")?.unwrap_or_default();
+        // A vision-language model keeps its language model's fields apart.
+        for (key, value) in model.get("text_config").and_then(Value::as_object).cloned().unwrap_or_default() {
+            if model.get(&key).is_none_or(Value::is_null) {
+                model.insert(key, value);
+            }
+        }
         let mut inner = vocabulary::build(&files)?;
         let size = inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1);
         let model_type = model.get("model_type").and_then(Value::as_str).unwrap_or_default();

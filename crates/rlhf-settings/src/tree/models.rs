@@ -80,6 +80,8 @@ section! {
         weight_decay: f64 = 0.01 => not_negative;
         /// The largest norm of the whole gradient.
         clip_grad: f64 = 1.0 => positive;
+        /// In a mixture of experts, the weight of the routers' balancing loss.
+        router_loss_coef: f64 = 0.0 => not_negative;
         /// `constant` or `cosine`, after any warm-up.
         lr_schedule: Schedule = Schedule::Constant;
         /// Training steps over which the rate rises from 0.

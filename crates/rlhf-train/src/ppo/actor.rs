@@ -189,7 +189,8 @@ impl ActorLoss<'_> {
     fn is_idle(&self, experience: &Experience, at: usize) -> bool {
         let (Algorithm { policy_loss, kl_in_loss, distillation, .. }, Settings { actor, guard, .. }) =
             (&*self.algorithm, self.settings);
-        let has_other_terms = kl_in_loss.is_some() || distillation.is_some() || actor.entropy_coeff != 0.0;
+        let is_regularised = actor.entropy_coeff != 0.0 || actor.learning.router_loss_coef != 0.0;
+        let has_other_terms = kl_in_loss.is_some() || distillation.is_some() || is_regularised;
         // These decide by how far every sequence has moved.
         let is_watched = self.bypass.is_some() || guard.target_kl.is_some();
         policy_loss.descriptor().needs(Needs::ONLY_ADVANTAGED)

@@ -58,10 +58,10 @@ pub fn run(kernels: &Arc<dyn Kernels>, config: &Config, tokens: Option<usize>, s
             continue;
         }
         let free = gpu.map_or(Ok(HOST_CACHE_BYTES), |gpu| gpu.memory().map(|memory| memory.free / 10 * 8))?;
-        let (room, cached) = ((free / footprint.cached_token) as usize, sequences * context);
+        let (room, cached) = ((free / footprint.cache.token().max(1)) as usize, sequences * context);
         let flops = 2.0 * weights * sequences as f64 + (4 * cached * config.layers * config.heads.query_width()) as f64;
         let bytes =
-            weights * kernels.precision().size_in_bytes() as f64 + (cached as u64 * footprint.cached_token) as f64;
+            weights * kernels.precision().size_in_bytes() as f64 + footprint.cache.bytes(cached, sequences) as f64;
         let note = if cached > room { "  with some pages shared, since not all fit" } else { "" };
         line(&format!("decode {sequences}x{context}"), model.time_decoding(step, room)?, flops, bytes, note);
     }

@@ -76,6 +76,12 @@ impl Budget {
         offload_moments: bool,
         tokens: usize,
     ) -> Result<()> {
+        ensure!(
+            self.plan.sequence_ranks == 1 || !config.recurs(),
+            "ulysses cannot divide a sequence among ranks in a {} model, whose recurrent layers read it in order; leave \
+             that plugin out",
+            config.model_type()
+        );
         // A pass with no backward keeps no more than one that recomputes.
         let (recompute, hardware) = (options.recompute || options.training == Training::Frozen, self.machines.hardware);
         let footprint @ Footprint { all, block, outer, .. } =
@@ -148,7 +154,7 @@ impl Budget {
     ) -> Result<()> {
         let hardware = self.machines.hardware;
         let footprint = Footprint::on(hardware, config, &Options { recompute: true, ..options.clone() })?;
-        let one = sampler.tokens_for_one(longest_prompt) as u64 * footprint.cached_token;
+        let one = footprint.cache.bytes(sampler.tokens_for_one(longest_prompt), 1);
         let (key, unit) = hardware.gpu_bytes.map_or(("cache_gb", GB), |all| ("gpu_memory_utilization", all as f64));
         ensure!(
             one <= sampler.cache_bytes as u64,
@@ -156,8 +162,15 @@ impl Budget {
             (one as f64 / unit * 1e3).ceil() / 1e3
         );
         self.add_batch(count * n, sampler.max_new_tokens);
+        if hardware.is_gpu() {
+            // The sampler's routes.
+            let tokens = (count as u64).saturating_mul((longest_prompt + n * sampler.max_new_tokens) as u64);
+            self.batch += tokens.saturating_mul(footprint.routed_token).min(1 << 56);
+        }
         let prompts = count.div_ceil(self.machines.ranks);
-        let cache = (sampler.most_tokens(longest_prompt, prompts, n) as u64).saturating_mul(footprint.cached_token);
+        let cache = footprint
+            .cache
+            .bytes(sampler.most_tokens(longest_prompt, prompts, n), sampler.most_sequences(prompts * n, false));
         let (cache, rows) = (cache.min(sampler.cache_bytes as u64), (prompts * n).min(sampler.limits.sequences));
         let tokens = (longest_prompt * prompts).min(sampler.limits.tokens).max(longest_prompt);
         let decoding = rows as u64 * footprint.decoding_row;

@@ -105,15 +105,16 @@ impl Sizing {
         if self.samples() {
             let (hardware, rollout) = (self.machines.hardware, &settings.rollout);
             let sampler = engine_config(settings, hardware);
-            let tokens = sampler.cache_bytes as u64
-                / Footprint::on(hardware, &self.actor, &actor_options(settings))?.cached_token;
+            let token = Footprint::on(hardware, &self.actor, &actor_options(settings))?.cache.token();
+            let tokens =
+                (sampler.cache_bytes as u64).checked_div(token).map(|tokens| format!(" (up to {tokens} tokens)"));
             let (key, cache) = if hardware.is_gpu() {
                 ("gpu_memory_utilization", rollout.gpu_memory_utilization)
             } else {
                 ("cache_gb", rollout.cache_gb)
             };
             sizes.push(format!("rollout.max_sequences={}", sampler.limits.sequences));
-            sizes.extend(cache.map(|cache| format!("rollout.{key}={cache} (up to {tokens} tokens)")));
+            sizes.extend(cache.map(|cache| format!("rollout.{key}={cache}{}", tokens.unwrap_or_default())));
         }
         Ok(format!("sizes: {}", sizes.join(" ")))
     }

@@ -3,7 +3,7 @@
 mod budget;
 mod fit;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rlhf_core::{Plan, Sharded};
 use rlhf_model::{Config, Footprint, Options, Training};
 use rlhf_settings::{Learning, Objective, Section, Settings};
@@ -91,6 +91,11 @@ impl Sizing {
     pub fn budget(&self, settings: &Settings) -> Result<Budget> {
         let mut budget = Budget::new(self.machines, self.plan, self.reward_bytes, settings.guard.rollback);
         for Role { config, options, learning, shares_base } in self.roles(settings) {
+            ensure!(
+                self.plan.sequence_ranks == 1 || learning.router_loss_coef == 0.0 || config.routers == 0,
+                "the balancing loss needs whole sequences, and ulysses divides them; leave that plugin out, or \
+                 actor.router_loss_coef and critic.router_loss_coef at 0"
+            );
             let [_, tokens] = self.passes(learning.mini_batch_size, learning, settings);
             budget.add_model(config, &options, shares_base, learning.optimizer_offload, tokens)?;
         }
