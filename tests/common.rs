@@ -56,6 +56,8 @@ pub fn tool(name: &str) -> PathBuf {
 pub struct Sandbox {
     folder: tempfile::TempDir,
     binary: PathBuf,
+    /// The set of reference data.
+    pub reference: PathBuf,
     pub env: Vec<(&'static str, String)>,
 }
 
@@ -71,7 +73,8 @@ impl Sandbox {
 
     pub fn with_reference(reference: &Path) -> Self {
         let binary = env!("CARGO_BIN_EXE_rlhf").into();
-        let sandbox = Self { folder: tempfile::tempdir().unwrap(), binary, env: vec![("HF_HUB_OFFLINE", "1".into())] };
+        let (folder, env) = (tempfile::tempdir().unwrap(), vec![("HF_HUB_OFFLINE", "1".into())]);
+        let sandbox = Self { folder, binary, reference: reference.into(), env };
         let data = repository("tests/data");
         for (root, name) in [
             (reference, "models"),

@@ -11,6 +11,7 @@ mod cuda;
 mod data;
 mod devices;
 mod distributed;
+mod families;
 mod formats;
 mod guards;
 mod hub;
@@ -25,6 +26,8 @@ mod rewards;
 mod runtime;
 mod server;
 mod settings;
+#[path = "../families.rs"]
+mod tiny;
 mod tokens;
 mod tracking;
 mod training;

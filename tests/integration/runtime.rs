@@ -13,7 +13,7 @@ use rlhf_model::{
 use crate::common::{Sandbox, distance, norm, read_json, repository};
 use crate::seeded;
 
-type Rows = Vec<(Vec<u32>, Vec<u32>)>;
+pub type Rows = Vec<(Vec<u32>, Vec<u32>)>;
 
 fn load(name: &str, head: Head, recompute: bool) -> Model {
     let folder = repository("tests/data/reference/models").join(name);
@@ -25,13 +25,13 @@ fn load_on(kernels: Arc<dyn Kernels>, name: &str, head: Head, training: Training
     Model::load(&folder, Options { kernels, ..Options::new(head, training) }).unwrap()
 }
 
-fn sequences(rows: &[(Vec<u32>, Vec<u32>)]) -> Vec<Sequence<'_>> {
+pub fn sequences(rows: &[(Vec<u32>, Vec<u32>)]) -> Vec<Sequence<'_>> {
     rows.iter().map(|(prompt, response)| Sequence { prompt, response }).collect()
 }
 
 /// Sequences that branch from one another at random places, in prompts and responses alike. Some are equal, and some
 /// are the start of others.
-fn prefix_trees() -> impl Strategy<Value = Rows> {
+pub fn prefix_trees() -> impl Strategy<Value = Rows> {
     let branch = (any::<prop::sample::Index>(), any::<prop::sample::Index>(), any::<prop::sample::Index>());
     prop::collection::vec((branch, prop::collection::vec(3..6u32, 0..45)), 1..9).prop_map(|branches| {
         let mut rows: Rows = Vec::new();
@@ -54,7 +54,7 @@ fn prefix_trees() -> impl Strategy<Value = Rows> {
 }
 
 /// The outputs, and the gradients of a loss that weighs each token by its id, over packs of `size` sequences.
-fn train(model: &Model, head: Head, rows: &Rows, size: usize, share: bool) -> (Vec<f32>, Vec<Tensor>) {
+pub fn train(model: &Model, head: Head, rows: &Rows, size: usize, share: bool) -> (Vec<f32>, Vec<Tensor>) {
     let (mut outputs, gradients) = (Vec::new(), Gradients::zeros(model.parameters()).unwrap());
     for part in rows.chunks(size) {
         let pack = Pack::new(&sequences(part), share).unwrap();
@@ -74,7 +74,7 @@ fn train(model: &Model, head: Head, rows: &Rows, size: usize, share: bool) -> (V
 }
 
 #[track_caller]
-fn assert_same((got, got_gradients): &(Vec<f32>, Vec<Tensor>), (want, want_gradients): &(Vec<f32>, Vec<Tensor>)) {
+pub fn assert_same((got, got_gradients): &(Vec<f32>, Vec<Tensor>), (want, want_gradients): &(Vec<f32>, Vec<Tensor>)) {
     assert_eq!(got, want);
     // A gradient that is zero in theory, such as a lone token's by its query, is only rounding.
     let floor = 1e-6 * want_gradients.iter().map(norm).fold(0.0, f64::max);
@@ -84,7 +84,7 @@ fn assert_same((got, got_gradients): &(Vec<f32>, Vec<Tensor>), (want, want_gradi
         .for_each(|(got, want)| assert!(distance(got, want) <= 1e-4 * norm(want) + floor));
 }
 
-fn sampler(temperature: f32, sequences: usize, cache_bytes: usize) -> EngineConfig {
+pub fn sampler(temperature: f32, sequences: usize, cache_bytes: usize) -> EngineConfig {
     EngineConfig {
         sampling: Sampling { temperature, top_k: None, top_p: 1.0 },
         max_new_tokens: 40,
@@ -96,7 +96,7 @@ fn sampler(temperature: f32, sequences: usize, cache_bytes: usize) -> EngineConf
     }
 }
 
-fn requests(rows: &Rows, n: u64) -> Vec<Request<'_>> {
+pub fn requests(rows: &Rows, n: u64) -> Vec<Request<'_>> {
     rows.iter()
         .zip(0..)
         .map(|((prompt, _), row)| Request { prompt, streams: (0..n).map(|sample| [1, 2, row, sample]).collect() })
@@ -141,7 +141,6 @@ proptest! {
         }
     }
 
-    /// Requests arrive between steps, and some go on from a response that has ended.
     #[test]
     fn the_prefix_cache_changes_no_bit(
         rows in prefix_trees(),
@@ -154,40 +153,7 @@ proptest! {
         let kernels: Arc<dyn Kernels> =
             if is_rounded { Arc::new(CpuBf16::all().pop().unwrap()) } else { Arc::new(rlhf_model::Cpu) };
         let model = load_on(kernels, name, Head::Language, Training::Frozen);
-        let config = EngineConfig { graphs: reads_late, ..sampler(1.0, 4, 1 << 30) };
-        let workload =
-            Workload { longest: 256, responses: 4, tokens: cache_tokens, may_cancel: false, keeps_prefixes: true };
-        let mut all: Vec<(Vec<u32>, Decoding, Vec<SampledToken>)> = Vec::new();
-        model.with_weights_held(|| {
-            let mut engine = Engine::new(&model, config.clone(), workload)?;
-            let mut waiting: Vec<Vec<u32>> =
-                rows.iter().map(|(prompt, response)| [&prompt[..], response].concat()).collect();
-            while !waiting.is_empty() || !engine.is_idle() {
-                if let Some(prompt) = waiting.pop() {
-                    let sampling = Sampling { temperature: 0.5 + (all.len() % 3) as f32, ..config.sampling };
-                    let decoding = Decoding { sampling, max_new_tokens: 1 + prompt.len() % 24, ..config.decoding() };
-                    engine.submit(&Request { prompt: &prompt, streams: vec![[all.len() as u64; 4]] }, decoding);
-                    all.push((prompt, decoding, Vec::new()));
-                }
-                for _ in 0..if waiting.is_empty() { 1 } else { pause } {
-                    for event in engine.step(&model)? {
-                        let (prompt, _, drawn) = &mut all[event.id.0];
-                        drawn.push(event.sampled);
-                        let whole: Vec<u32> =
-                            prompt.iter().copied().chain(drawn.iter().map(|it| it.token)).chain([9]).collect();
-                        let goes_on = (event.is_end_token || event.is_at_limit) && whole.len() < 90;
-                        waiting.extend(goes_on.then_some(whole));
-                    }
-                }
-            }
-            Ok(())
-        }).unwrap();
-        for (prompt, decoding, drawn) in &all {
-            let response: Vec<u32> = drawn.iter().map(|drawn| drawn.token).collect();
-            let pack = Pack::new(&[Sequence { prompt, response: &response }], false).unwrap();
-            let scored = model.token_stats(&pack, decoding.sampling.temperature).unwrap();
-            assert!(scored.iter().eq(drawn.iter().map(|it| &it.stats)));
-        }
+        check_prefix_cache(&model, &rows, pause, cache_tokens, reads_late);
     }
 
     #[test]
@@ -252,12 +218,55 @@ proptest! {
     }
 }
 
-fn lora(target: &str) -> Training {
+/// Requests arrive between steps, and some go on from a response that has ended. Gives the tokens that were cached.
+pub fn check_prefix_cache(model: &Model, rows: &Rows, pause: usize, cache_tokens: usize, reads_late: bool) -> usize {
+    let mut cached = 0;
+    let config = EngineConfig { graphs: reads_late, ..sampler(1.0, 4, 1 << 30) };
+    let workload =
+        Workload { longest: 256, responses: 4, tokens: cache_tokens, may_cancel: false, keeps_prefixes: true };
+    let mut all: Vec<(Vec<u32>, Decoding, Vec<SampledToken>)> = Vec::new();
+    model
+        .with_weights_held(|| {
+            let mut engine = Engine::new(model, config.clone(), workload)?;
+            let mut waiting: Vec<Vec<u32>> =
+                rows.iter().map(|(prompt, response)| [&prompt[..], response].concat()).collect();
+            while !waiting.is_empty() || !engine.is_idle() {
+                if let Some(prompt) = waiting.pop() {
+                    let sampling = Sampling { temperature: 0.5 + (all.len() % 3) as f32, ..config.sampling };
+                    let decoding = Decoding { sampling, max_new_tokens: 1 + prompt.len() % 24, ..config.decoding() };
+                    engine.submit(&Request { prompt: &prompt, streams: vec![[all.len() as u64; 4]] }, decoding);
+                    all.push((prompt, decoding, Vec::new()));
+                }
+                for _ in 0..if waiting.is_empty() { 1 } else { pause } {
+                    for event in engine.step(model)? {
+                        let (prompt, _, drawn) = &mut all[event.id.0];
+                        cached += if drawn.is_empty() { event.cached_tokens } else { 0 };
+                        drawn.push(event.sampled);
+                        let whole: Vec<u32> =
+                            prompt.iter().copied().chain(drawn.iter().map(|it| it.token)).chain([9]).collect();
+                        let goes_on = (event.is_end_token || event.is_at_limit) && whole.len() < 90;
+                        waiting.extend(goes_on.then_some(whole));
+                    }
+                }
+            }
+            Ok(())
+        })
+        .unwrap();
+    for (prompt, decoding, drawn) in &all {
+        let response: Vec<u32> = drawn.iter().map(|drawn| drawn.token).collect();
+        let pack = Pack::new(&[Sequence { prompt, response: &response }], false).unwrap();
+        let scored = model.token_stats(&pack, decoding.sampling.temperature).unwrap();
+        assert!(scored.iter().eq(drawn.iter().map(|it| &it.stats)));
+    }
+    cached
+}
+
+pub fn lora(target: &str) -> Training {
     Training::Lora(Lora { rank: 2, alpha: 4.0, targets: vec![target.into()], seed: 0 })
 }
 
 /// They start with no effect.
-fn fill_adapters(model: &Model) {
+pub fn fill_adapters(model: &Model) {
     for adapter in model.parameters().iter().filter(|parameter| parameter.name.contains("lora_B")) {
         let ramp = Tensor::arange(0.0, adapter.value.elem_count() as f32, &Device::Cpu).unwrap();
         let values = (ramp.sin().unwrap() * 0.1).unwrap().reshape(adapter.value.shape()).unwrap();
@@ -266,10 +275,11 @@ fn fill_adapters(model: &Model) {
 }
 
 fn cache_of(model: &Model, tokens: usize) -> usize {
-    tokens * Footprint::of(model.config(), &Options::new(Head::Language, Training::Full)).unwrap().cached_token as usize
+    tokens
+        * Footprint::of(model.config(), &Options::new(Head::Language, Training::Full)).unwrap().cache.token() as usize
 }
 
-fn short_prompts(count: u32) -> Rows {
+pub fn short_prompts(count: u32) -> Rows {
     (0..count).map(|row| ((0..20 + row % 30).map(|at| 3 + (row + at * at) % 90).collect(), vec![0])).collect()
 }
 

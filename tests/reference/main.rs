@@ -4,10 +4,13 @@
 mod algorithms;
 #[path = "../common.rs"]
 mod common;
+mod families;
 mod models;
 mod objectives;
 mod ppo_step;
 mod preference;
+#[path = "../families.rs"]
+mod tiny;
 
 use std::path::PathBuf;
 

@@ -16,7 +16,7 @@ use serde_json::{Map, Value};
 use crate::common::{Sandbox, distance, norm, read_json, tensors};
 use crate::{Case, Tolerance, cases, doubles, floats, ids, reference};
 
-const CLOSE: Tolerance = Tolerance(1e-4, 1e-4);
+pub const CLOSE: Tolerance = Tolerance(1e-4, 1e-4);
 const LANGUAGE_MODELS: [&str; 5] = ["llama", "llama3", "qwen2", "qwen3", "gpt2"];
 
 /// A tiny model under both spellings of its config, on both sets of kernels, with and without recomputation.
@@ -44,7 +44,7 @@ fn forward_backward(name: &str) -> (Case, Vec<Vec<u32>>) {
 }
 
 /// Predicts every token after the first.
-fn pack_whole(sequences: &[Vec<u32>]) -> Pack {
+pub fn pack_whole(sequences: &[Vec<u32>]) -> Pack {
     Pack::new(
         &sequences.iter().map(|ids| Sequence { prompt: &ids[..1], response: &ids[1..] }).collect::<Vec<_>>(),
         true,
@@ -131,7 +131,12 @@ fn the_reward_model_matches_in_scores_and_every_gradient() {
 }
 
 /// The greedy tokens after all the prompts, end to end, with their log-probabilities and entropies.
-fn greedy(model: &Model, prompts: &[Vec<u32>], case: &Case, end_tokens: Vec<u32>) -> (Vec<u32>, (Vec<f32>, Vec<f32>)) {
+pub fn greedy(
+    model: &Model,
+    prompts: &[Vec<u32>],
+    case: &Case,
+    end_tokens: Vec<u32>,
+) -> (Vec<u32>, (Vec<f32>, Vec<f32>)) {
     let config = EngineConfig {
         sampling: Sampling::GREEDY,
         max_new_tokens: doubles(&case.params["max_new_tokens"])[0] as usize,

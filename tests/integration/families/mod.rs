@@ -1,0 +1,151 @@
+//! Every family in every role, through the real binary.
+
+mod invariants;
+mod peers;
+
+use candle_core::DType;
+use serde_json::{Value, json};
+
+use crate::common::{LAUNCHERS, Sandbox, column, distance, number};
+use crate::tiny::FAMILIES;
+use crate::{OFFLINE, ONLINE, PAIRS, without_timing};
+
+#[test]
+fn each_family_serves_in_every_role_and_resumes_exactly() {
+    let sandbox = Sandbox::new();
+    for (family, more) in FAMILIES[2..].iter().zip(["", "model.lora_rank=2", "precision=bfloat16"].iter().cycle()) {
+        let model = format!("model.path={} {more}", sandbox.add_family(family));
+        sandbox.run(&format!("reward {PAIRS} {model} trainer.steps=1 --out {family}-judge"));
+        let ppo =
+            format!("{ONLINE} {model} --plugin gae algorithm.kl_in_loss=true reward.model.path={family}-judge/model");
+        let whole = sandbox.train(&format!("{family}-whole"), &ppo);
+        assert!(
+            column(&whole, "actor/grad_norm").iter().chain(&column(&whole, "critic/grad_norm")).all(|&norm| norm > 0.0)
+        );
+        assert_eq!(number(&whole[0], "actor/ppo_kl"), 0.0, "{family}");
+        sandbox.train(family, &format!("{ppo} trainer.steps=1"));
+        assert_eq!(without_timing(&sandbox.train(family, &ppo)), without_timing(&whole), "{family}");
+        for part in ["model", "critic"] {
+            assert!(sandbox.same_bits(&format!("{family}/{part}"), &format!("{family}-whole/{part}")), "{family}");
+        }
+        let lesson =
+            "data.train_files=builtin:arithmetic/train data.batch_size=2 data.max_response_length=4 trainer.steps=1";
+        sandbox.run(&format!(
+            "distill model.path=models/llama teacher.path={family}/model {lesson} --out {family}-student"
+        ));
+        assert!(number(&sandbox.metrics(&format!("{family}-student"))[0], "actor/grad_norm") > 0.0);
+        assert!(sandbox.run(&format!("plan {ppo}")).stdout.contains("GB"));
+    }
+}
+
+#[test]
+fn what_text_never_touches_comes_through_the_export_unchanged() {
+    let sandbox = Sandbox::new();
+    let folder = sandbox.add_family("qwen3_5");
+    let is_carried = |name: &str| name.starts_with("mtp.") || name.contains("visual");
+    sandbox.edit_weights(&folder, |weights| {
+        weights
+            .iter_mut()
+            .filter(|(name, _)| name.contains("visual"))
+            .for_each(|(_, it)| *it = it.to_dtype(DType::F16).unwrap());
+    });
+    sandbox.train(
+        "run",
+        &format!("{OFFLINE} model.path={folder} --plugin grpo model.lora_rank=2 model.export_dtype=bfloat16"),
+    );
+    let (before, after) = (sandbox.weights(&folder), sandbox.weights("run/model"));
+    assert_eq!(before.len(), after.len());
+    for (name, tensor) in before {
+        assert_eq!(after[&name].dtype(), if is_carried(&name) { tensor.dtype() } else { DType::BF16 }, "{name}");
+        assert!(!is_carried(&name) || distance(&after[&name], &tensor) == 0.0, "{name}");
+    }
+}
+
+#[test]
+fn the_balancing_loss_evens_the_load_and_ignores_how_a_batch_is_split() {
+    let sandbox = Sandbox::new();
+    let job = format!(
+        "{OFFLINE} model.path={} --plugin grpo data.batch_size=48 actor.lr=3e-3",
+        sandbox.add_family("qwen3_moe")
+    );
+    let plain = sandbox.train("plain", &format!("{job} trainer.steps=6"));
+    let balanced = sandbox.train("balanced", &format!("{job} trainer.steps=6 actor.router_loss_coef=10"));
+    let imbalance = |steps: &[Value]| number(&steps[5], "actor/expert_imbalance") - 1.0;
+    assert!(imbalance(&balanced) < imbalance(&plain) / 2.0, "{} and {}", imbalance(&balanced), imbalance(&plain));
+    assert!(plain[0].get("actor/router_loss").is_none() && number(&plain[0], "actor/unused_experts") == 0.0);
+
+    let split = "actor.micro_batch_size=5 actor.recompute=true model.share_prefixes=false";
+    let split = sandbox.train("split", &format!("{job} trainer.steps=1 actor.router_loss_coef=10 {split}"));
+    for name in ["actor/router_loss", "actor/grad_norm", "actor/expert_imbalance"] {
+        assert!((number(&split[0], name) / number(&balanced[0], name) - 1.0).abs() < 1e-5, "{name}");
+    }
+    let dense = sandbox.run(&format!("train --dry-run {OFFLINE} actor.router_loss_coef=1"));
+    assert!(format!("{}{}", dense.stdout, dense.stderr).contains("the model has no experts"));
+}
+
+#[test]
+fn what_cannot_be_honoured_is_refused_by_name() {
+    let sandbox = Sandbox::new();
+    for (family, field, value) in [
+        ("gemma3", "final_logit_softcapping", json!(30.0)),
+        ("gemma3", "use_bidirectional_attention", json!(true)),
+        ("gemma3", "sliding_window", json!(null)),
+        ("mixtral", "router_jitter_noise", json!(0.1)),
+        ("mixtral", "num_experts_per_tok", json!(5)),
+        ("mixtral", "layer_types", json!(["sliding_attention", "full_attention"])),
+        ("qwen3_moe", "num_local_experts", json!(7)),
+        ("gpt_oss", "swiglu_limit", json!(5.0)),
+        ("gpt_oss", "experts_per_token", json!(1)),
+        ("gpt_oss", "quantization_config", json!({"quant_method": "fp8"})),
+        ("deepseek_v3", "scoring_func", json!("softmax")),
+        ("deepseek_v3", "n_group", json!(5)),
+        ("deepseek_v3", "quantization_config", json!({"quant_method": "fp8"})),
+        ("qwen3_5", "attn_output_gate", json!(false)),
+        ("qwen3_5", "linear_conv_kernel_dim", json!(1)),
+        ("qwen3_5", "layer_types", json!(["full_attention"])),
+        ("qwen3_5_moe", "mlp_only_layers", json!([0])),
+        ("lfm2", "block_use_swiglu", json!(false)),
+        ("smollm3", "no_rope_layers", json!([1])),
+        ("mistral", "partial_rotary_factor", json!(0.5)),
+    ] {
+        let folder = sandbox.add_family(family);
+        sandbox.edit_json(&format!("{folder}/config.json"), |config| match config.get_mut("text_config") {
+            Some(text) => text[field] = value,
+            None => config[field] = value,
+        });
+        sandbox.refuse(&format!("train --dry-run {OFFLINE} model.path={folder}"), &["config.json", field]);
+    }
+
+    let [recurrent, mixture] =
+        ["lfm2", "mixtral"].map(|family| format!("{ONLINE} model.path={}", sandbox.add_family(family)));
+    sandbox.refuse(&format!("plan {recurrent} --ranks 2 --plugin ulysses"), &["ulysses", "lfm2", "recurrent"]);
+    let balanced = format!("plan {mixture} --ranks 2 --plugin ulysses actor.router_loss_coef=0.1");
+    sandbox.refuse(&balanced, &["ulysses", "actor.router_loss_coef"]);
+    sandbox
+        .refuse(&format!("train {mixture} model.lora_rank=2 model.lora_targets=[w1]"), &["`w1`", "take no adapters"]);
+    sandbox.edit_weights("families/mixtral", |weights| {
+        drop(weights.remove("model.layers.1.block_sparse_moe.experts.2.w3.weight"))
+    });
+    sandbox.refuse(&format!("train {mixture}"), &["experts.2.w3.weight", "missing"]);
+}
+
+#[test]
+#[ignore = "needs MPICH"]
+fn a_sharded_run_samples_as_one_rank_does_and_resumes_on_one() {
+    let sandbox = Sandbox::new().with_launcher(LAUNCHERS[0]);
+    for family in ["gpt_oss", "deepseek_v3", "qwen3_5_moe"] {
+        let folder = sandbox.add_family(family);
+        let job = format!("{ONLINE} model.path={folder} --plugin grpo actor.router_loss_coef=0.1");
+        let alone = sandbox.train(&format!("{family}-alone"), &job);
+        sandbox.train(family, &format!("{job} trainer.steps=1 --ranks 3 --plugin fsdp"));
+        let moved = sandbox.train(family, &job);
+        for name in ["critic/score/mean", "actor/expert_imbalance"] {
+            assert_eq!(column(&moved, name), column(&alone, name), "{family}");
+        }
+        sandbox.assert_same_update(
+            &format!("{family}/model"),
+            &sandbox.weights(&format!("{family}-alone/model")),
+            &folder,
+        );
+    }
+}

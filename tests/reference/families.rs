@@ -1,0 +1,81 @@
+//! Each family's outputs, greedy tokens and update, against transformers' and verl's.
+
+use std::sync::Arc;
+
+use rlhf_kernels::Reference;
+use rlhf_model::{Cpu, Head, Kernels, Model, Options, Training};
+
+use crate::common::{LAUNCHERS, Sandbox, number};
+use crate::models::{CLOSE, greedy, pack_whole};
+use crate::tiny::{FAMILIES, recurs};
+use crate::{Case, cases, ids, reference};
+
+fn case(family: &str, parameter: &str) -> Case {
+    cases(&format!("families/{family}/expected.json"), |params| params.get(parameter).is_some()).remove(0)
+}
+
+fn lists(value: &serde_json::Value) -> Vec<Vec<u32>> {
+    value.as_array().unwrap().iter().map(ids).collect()
+}
+
+#[test]
+fn outputs_and_greedy_tokens_match_under_both_spellings_of_the_config() {
+    let sandbox = Sandbox::with_reference(&reference(""));
+    for family in FAMILIES {
+        let (folder, forward, continued) =
+            (sandbox.add_family(family), case(family, "smallest_margin"), case(family, "max_new_tokens"));
+        let all: [Arc<dyn Kernels>; 3] = [Arc::new(Cpu), Arc::new(Reference::beside(&Cpu)), Arc::new(Cpu)];
+        for (kernels, config) in all.into_iter().zip(["config", "config", "config.v5"]) {
+            sandbox.write(&format!("{folder}/config.json"), sandbox.read(&format!("{folder}/{config}.json")));
+            let options = Options { kernels, ..Options::new(Head::Language, Training::Frozen) };
+            let model = Model::load(&sandbox.path(&folder), options).unwrap();
+            let stats = model.token_stats(&pack_whole(&lists(&forward.inputs["input_ids"])), 1.0).unwrap();
+            CLOSE.check(&forward.name, stats.iter().map(|stats| stats.log_prob), &forward.expected["log_probs"]);
+            CLOSE.check(&forward.name, stats.iter().map(|stats| stats.entropy), &forward.expected["entropy"]);
+
+            let (prompts, ends) = (lists(&continued.inputs["prompt_ids"]), ids(&continued.params["eos_token_id"]));
+            let (tokens, (log_probs, _)) = greedy(&model, &prompts, &continued, ends);
+            assert_eq!(tokens, ids(&continued.expected["response_ids"]), "{family}");
+            CLOSE.check(&continued.name, log_probs, &continued.expected["log_probs"]);
+        }
+    }
+}
+
+fn check_update(sandbox: &Sandbox, family: &str, more: &str) {
+    let (folder, out) = (sandbox.add_family(family), format!("{family}-{}", more.replace([' ', ':'], "_")));
+    let metrics =
+        sandbox.train(&out, &format!("model.path={folder} {} {more}", sandbox.read("families/overrides.txt")));
+    for (name, want) in case(family, "actor.lr").expected["metrics"].as_object().unwrap() {
+        CLOSE.check(&format!("{out}: {name}"), [number(&metrics[0], name)], want);
+    }
+    sandbox.assert_updated(&format!("{out}/model"), family);
+}
+
+#[test]
+fn the_update_matches() {
+    let sandbox = Sandbox::with_reference(&reference(""));
+    for family in FAMILIES {
+        check_update(&sandbox, family, "");
+        check_update(&sandbox, family, "actor.recompute=true actor.micro_batch_size=3 model.share_prefixes=false");
+    }
+}
+
+#[test]
+#[ignore = "needs MPICH"]
+fn the_update_matches_on_several_ranks() {
+    let sandbox = Sandbox::with_reference(&reference("")).with_launcher(LAUNCHERS[0]);
+    for family in FAMILIES {
+        check_update(&sandbox, family, "--ranks 2 --plugin fsdp");
+        check_update(&sandbox, family, if recurs(family) { "--ranks 2" } else { "--ranks 2 --plugin ulysses" });
+    }
+}
+
+#[test]
+#[ignore = "needs `scripts/cuda check`"]
+fn cuda_matches_the_update_in_float32() {
+    let sandbox = Sandbox::with_reference(&reference("")).on_emulated_gpu();
+    // Between them, these have every layer and every kernel.
+    for family in ["gemma3", "gpt_oss", "deepseek_v3", "qwen3_5_moe", "lfm2"] {
+        check_update(&sandbox, family, "device=cuda gpu.self_check=off");
+    }
+}
