@@ -5,8 +5,8 @@
 // place, so the result repeats.
 //
 // Query i sees key j if earliest[i] <= j <= i < reach[j], which covers sequences, shared prefixes and windows alike. So
-// tiles simply divide the packed rows. In both kernels a block owns TILE rows, and streams those of the other kind. Where
-// the registers cannot hold a whole head's sums, each PART of its columns has a block.
+// tiles simply divide the packed rows. In both kernels a block owns TILE rows, and streams those of the other kind.
+// Where the registers cannot hold a whole head's sums, each PART of its columns has a block.
 #pragma once
 
 #include "attention_tiles.cuh"
@@ -130,11 +130,13 @@ DEVICE void key_gradients(float* d_key, float* d_value, Saved saved, Shape shape
     };
     stream<QueryStage<SIZE>>(group * job.steps, fetch, [&](auto& stage, uint32_t step) {
         uint32_t first = first_of(step);
-        Sums<STEP> weights = stage.query.dot(key), d = stage.d_output.dot(value);
+        // The registers cannot keep the largest heads' values from step to step.
+        if constexpr (SIZE > 128) value = load_tile(of_key(saved.value), tile);
+        Sums<STEP> d = stage.d_output.dot(value), weights = stage.query.dot(key);
         UNROLL for (int n = 0; n < STEP / 8; n++) {
             UNROLL for (int i = 0; i < 4; i++) {
-                uint32_t row = tile + own_row(i / 2), column = 8 * n + own_column() + i % 2;
-                bool sees = stage.earliest[column] <= row && row <= first + column && first + column < reach[i / 2];
+                uint32_t row = tile + own_row(i / 2), column = 8 * n + own_column() + i % 2, query = first + column;
+                bool sees = stage.earliest[column] <= row && row <= query && query < reach[i / 2];
                 float& weight = weights.at[n][i];
                 weight = sees ? __expf(weight * shape.scale - stage.log_sum_exp[column]) : 0;
                 d.at[n][i] = weight * (d.at[n][i] - stage.along_output[column]) * shape.scale;

@@ -20,7 +20,9 @@ struct Seen {
     // Those of this block's split.
     DEVICE uint32_t first_page() const { return first / PAGE + blockIdx.y * pages_in_each; }
     DEVICE uint32_t pages() const { return min(pages_in_each, (end - 1) / PAGE + 1 - first_page()); }
-    DEVICE bool has(uint32_t step, uint32_t key) const { return (first_page() + step) * PAGE + key - first < end - first; }
+    DEVICE bool has(uint32_t step, uint32_t key) const {
+        return (first_page() + step) * PAGE + key - first < end - first;
+    }
 };
 
 struct Splits {
@@ -52,8 +54,9 @@ DEVICE void attend_split(const uint16_t* queries, Batch batch, Splits splits) {
     auto fetch = [&](Stage& stage, uint32_t step) {
         size_t start = size_t(pages[step]) * PAGE * splits.key_heads * SIZE;
         uint32_t keys = min(PAGE, seen.end - (seen.first_page() + step) * PAGE);
-        stage.key.fetch({(const uint16_t*)batch.cache[0] + start, splits.key_heads, key_head, keys}, 0);
-        stage.value.fetch({(const uint16_t*)batch.cache[1] + start, splits.key_heads, key_head, keys}, 0);
+        auto page = [&](void* table) { return Head<SIZE>{(uint16_t*)table + start, splits.key_heads, key_head, keys}; };
+        stage.key.template fetch<SIZE <= 128>(page(batch.cache[0]), 0);
+        stage.value.template fetch<SIZE <= 128>(page(batch.cache[1]), 0);
     };
     Softmax<SIZE> softmax;
     stream<Stage>(seen.pages(), fetch, [&](auto& stage, uint32_t step) {

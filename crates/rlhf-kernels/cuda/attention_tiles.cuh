@@ -57,8 +57,10 @@ template <int SIZE, int THREADS>
 struct alignas(16) Streamed {
     uint16_t at[STEP][SIZE + 8];
 
+    // Unrolled, it keeps the address of every turn, for which the largest heads may leave no registers.
+    template <bool UNROLLS = true>
     DEVICE void fetch(Head<SIZE> from, uint32_t first) {
-        UNROLL for (uint32_t turn = 0; turn < STEP * SIZE / 8 / THREADS; turn++) {
+        _Pragma("unroll(UNROLLS ? STEP : 1)") for (uint32_t turn = 0; turn < STEP * SIZE / 8 / THREADS; turn++) {
             uint32_t index = (turn * THREADS + threadIdx.x) * 8, row = index / SIZE, column = index % SIZE;
             const uint16_t* source = from.data + from.offset(min(first + row, from.tokens - 1)) + column;
             start_copy<16>(&at[row][column], source, first + row < from.tokens);

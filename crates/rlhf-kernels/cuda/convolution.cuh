@@ -47,7 +47,8 @@ struct Convolution {
 };
 
 // For each row, what comes `before` it, and the state that is kept `after` it.
-KERNEL convolve(Buffer out, Convolution of, Buffer states, const uint32_t* before, const uint32_t* after, uint32_t rows) {
+KERNEL convolve(Buffer out, Convolution of, Buffer states, const uint32_t* before, const uint32_t* after,
+                uint32_t rows) {
     Place p = own_place(of.channels);
     if (p.row < rows) of.apply(out, p, states, after[p.row], [&](uint32_t row) { return before[row]; });
 }
@@ -55,7 +56,8 @@ KERNEL convolve(Buffer out, Convolution of, Buffer states, const uint32_t* befor
 KERNEL convolve_step(Buffer out, Convolution of, Batch batch, uint32_t rows) {
     Place p = own_place(of.channels);
     if (p.row >= rows || batch.starts[p.row] == PADDING) return;
-    of.apply(out, p, {batch.cache[0], false}, batch.starts[p.row], [&](uint32_t row) { return STATE | batch.starts[row]; });
+    uint32_t state = batch.starts[p.row];
+    of.apply(out, p, {batch.cache[0], false}, state, [&](uint32_t) { return STATE | state; });
 }
 
 // Row `r` is read by `readers[starts[r]..starts[r + 1]]`, each of which is a row and a tap.

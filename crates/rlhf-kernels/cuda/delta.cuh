@@ -40,9 +40,13 @@ struct DeltaHeads {
     DEVICE float scale() const { return rsqrtf(key_size); }
     DEVICE size_t width() const { return 2 * key * key_size + value * value_size; }
     // In `qkv`, for a value head.
-    DEVICE size_t query_at(uint32_t row, uint32_t head) const { return row * width() + head / (value / key) * key_size; }
+    DEVICE size_t query_at(uint32_t row, uint32_t head) const {
+        return row * width() + head / (value / key) * key_size;
+    }
     DEVICE size_t key_at(uint32_t row, uint32_t head) const { return query_at(row, head) + key * key_size; }
-    DEVICE size_t value_at(uint32_t row, uint32_t head) const { return row * width() + 2 * key * key_size + head * value_size; }
+    DEVICE size_t value_at(uint32_t row, uint32_t head) const {
+        return row * width() + 2 * key * key_size + head * value_size;
+    }
     DEVICE size_t output_at(uint32_t row, uint32_t head) const { return (size_t(row) * value + head) * value_size; }
     DEVICE size_t state_at(uint32_t state, uint32_t head) const { return output_at(state, head) * key_size; }
 
@@ -83,7 +87,8 @@ struct DeltaInput {
 };
 
 // Takes a column through one token. `errors` may be null, and else is filled in place of `out`.
-DEVICE void advance(Chunk& line, Buffer out, float* errors, DeltaInput input, DeltaHeads heads, uint32_t row, uint32_t head) {
+DEVICE void advance(Chunk& line, Buffer out, float* errors, DeltaInput input, DeltaHeads heads, uint32_t row,
+                    uint32_t head) {
     Token token = input.at(heads, row, head);
     float value = get(input.qkv, heads.value_at(row, head) + min(own_line(), heads.value_size - 1));
     float error = value - token.decay * token.key_factor * line_dot(line, token.key);
@@ -100,7 +105,9 @@ KERNEL delta_rule(Buffer out, float* errors, float* states, DeltaInput input, De
     uint32_t head = blockIdx.x % heads.value, first = branches[blockIdx.x / heads.value * 2];
     Chunk line = heads.load_column(states, runs[first].from, head, min(own_line(), heads.value_size - 1));
     for (uint32_t at = first; at < branches[blockIdx.x / heads.value * 2 + 1]; at++) {
-        for (uint32_t row = runs[at].first; row < runs[at].end; row++) advance(line, out, errors, input, heads, row, head);
+        for (uint32_t row = runs[at].first; row < runs[at].end; row++) {
+            advance(line, out, errors, input, heads, row, head);
+        }
         heads.store_column(states, runs[at].to, head, line);
     }
 }
@@ -108,7 +115,8 @@ KERNEL delta_rule(Buffer out, float* errors, float* states, DeltaInput input, De
 KERNEL delta_rule_step(Buffer out, DeltaInput input, DeltaHeads heads, Batch batch) {
     uint32_t row = blockIdx.x / heads.value, head = blockIdx.x % heads.value, state = batch.starts[row];
     if (state == PADDING) return;
-    Chunk line = heads.load_column((float*)batch.cache[1], own_line() < heads.value_size ? state : NOTHING, head, own_line());
+    float* states = (float*)batch.cache[1];
+    Chunk line = heads.load_column(states, own_line() < heads.value_size ? state : NOTHING, head, own_line());
     advance(line, out, nullptr, input, heads, row, head);
-    heads.store_column((float*)batch.cache[1], state, head, line);
+    heads.store_column(states, state, head, line);
 }

@@ -49,7 +49,9 @@ KERNEL delta_keys_backward(Buffer d, DeltaWork work, DeltaInput input, DeltaHead
         return state == NOTHING ? Chunk{} : load_line({states, false}, heads.state_at(state, head) + own * size, size);
     };
     auto of_token = [&](Buffer x, uint32_t row) { return load_line(x, heads.output_at(row, head), size); };
-    auto d_unit = [&](uint32_t row) { return work.d_units + (size_t(row) * heads.value + head) * 2 * heads.key_size + own; };
+    auto d_unit = [&](uint32_t row) {
+        return work.d_units + (size_t(row) * heads.value + head) * 2 * heads.key_size + own;
+    };
 
     Chunk line = {};
     for (uint32_t at = run.first_child; at < run.end_child; at++) line += row_of(work.d_states, work.children[at]);
@@ -82,7 +84,8 @@ KERNEL delta_gates_backward(float* d_gates, Buffer d_qkv, DeltaWork work, DeltaI
                             uint32_t tokens) {
     uint32_t head = min(own_line(), heads.value - 1), size = heads.value_size;
     Run run = work.runs[blockIdx.x];
-    Chunk overlaps = load_line({work.overlaps, false}, (size_t(blockIdx.x) * heads.value + head) * heads.key_size, heads.key_size);
+    size_t own = (size_t(blockIdx.x) * heads.value + head) * heads.key_size;
+    Chunk overlaps = load_line({work.overlaps, false}, own, heads.key_size);
     float d_log_decay = line_dot(overlaps, {{1, 1, 1, 1, 1, 1, 1, 1}});
     for (uint32_t row = run.end; row-- > run.first;) {
         Token token = input.at(heads, row, head);
@@ -107,7 +110,8 @@ KERNEL delta_units_backward(Buffer d_qkv, DeltaWork work, DeltaInput input, Delt
     size_t offset = blockIdx.x * heads.width() + own * size;
     Chunk x = load_line(input.qkv, offset, size), d = {};
     for (uint32_t head = own % heads.key * group; head < (own % heads.key + 1) * group; head++) {
-        d += load_line({work.d_units, false}, ((size_t(blockIdx.x) * heads.value + head) * 2 + own / heads.key) * size, size);
+        size_t unit = (size_t(blockIdx.x) * heads.value + head) * 2 + own / heads.key;
+        d += load_line({work.d_units, false}, unit * size, size);
     }
     float factor = to_unit(x), along = line_dot(d, x) * factor * factor;
     update(d, factor, -along * factor, x);

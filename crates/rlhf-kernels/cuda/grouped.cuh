@@ -38,7 +38,8 @@ KERNEL matmul_groups_fast(Buffer c, Buffer rows, Stack stack, Grouping groups) {
     if (column - lane / 4 >= columns) return;
     const uint16_t* a = (const uint16_t*)rows.data;
     const uint16_t* b = (const uint16_t*)stack.b.data + blockIdx.y * stack.group_stride;
-    const uint16_t *upper = b + min(column, columns - 1) * stack.terms, *lower = b + min(column + 8, columns - 1) * stack.terms;
+    const uint16_t* upper = b + min(column, columns - 1) * stack.terms;
+    const uint16_t* lower = b + min(column + 8, columns - 1) * stack.terms;
     for (uint32_t first = groups.start(blockIdx.y); first < end; first += 8 * GROUP_TILES) {
         float sums[GROUP_TILES][4] = {};
         for (uint32_t term = lane % 4 * CHUNK; term < stack.terms; term += 4 * CHUNK) {

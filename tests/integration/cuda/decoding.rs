@@ -12,7 +12,7 @@ fn is_launch(line: &&String) -> bool {
 }
 
 /// What was traced within each capture.
-fn captures(trace: &[String]) -> Vec<&[String]> {
+pub fn captures(trace: &[String]) -> Vec<&[String]> {
     let begun = trace.split(|line| line == "capture").skip(1);
     begun.filter_map(|rest| rest.split(|line| line == "captured").next()).collect()
 }

@@ -1,6 +1,7 @@
 //! The real CUDA build on an emulated GPU (`tests/emulator`). `scripts/cuda check` builds both, and runs these.
 
 mod decoding;
+mod families;
 mod install;
 
 use std::collections::BTreeSet;

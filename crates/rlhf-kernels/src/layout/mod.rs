@@ -140,8 +140,8 @@ impl Deref for Segments {
     }
 }
 
-/// A pack as the GPU's forward pass takes it: each segment is a sequence with keys of its own, its context's and then its rows'.
-/// With fewer queries than keys, the causal mask lines up their ends.
+/// A pack as the GPU's forward pass takes it: each segment is a sequence with keys of its own, its context's and then
+/// its rows'. With fewer queries than keys, the causal mask lines up their ends.
 #[cfg(feature = "cuda")]
 pub(crate) struct Unshared {
     pub query_ends: Indices,

@@ -13,7 +13,10 @@ use crate::layers::Decoder;
 pub const FAMILY: Family = Family::new(["mixtral", "Mixtral"], defaults, build);
 
 fn defaults() -> Value {
-    json!({"max_position_embeddings": 131_072, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts_per_tok": 2})
+    json!({
+        "max_position_embeddings": 131_072, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6,
+        "num_experts_per_tok": 2,
+    })
 }
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {

@@ -13,7 +13,9 @@ use crate::layers::Decoder;
 pub const FAMILY: Family = Family::new(["qwen3_moe", "Qwen3Moe"], defaults, build);
 
 fn defaults() -> Value {
-    json!({"max_position_embeddings": 32768, "sliding_window": 4096, "num_key_value_heads": 4, "num_experts_per_tok": 8})
+    json!({
+        "max_position_embeddings": 32768, "sliding_window": 4096, "num_key_value_heads": 4, "num_experts_per_tok": 8,
+    })
 }
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {

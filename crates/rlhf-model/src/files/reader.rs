@@ -120,8 +120,8 @@ impl TensorReader {
         self.take(name, None, shape)?.with_context(|| format!("the tensor `{name}` is missing"))
     }
 
-    /// A tensor that has none of the parameters' `names` means that the config describes another model. `tied` is the embedding, if
-    /// that is also the head.
+    /// A tensor that has none of the parameters' `names` means that the config describes another model. `tied` is
+    /// the embedding, if that is also the head.
     pub fn check_all_used(
         mut self,
         params: &Params,

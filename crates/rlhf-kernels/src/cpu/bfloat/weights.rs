@@ -13,7 +13,7 @@ pub fn whole_chunks(visible: &Range<usize>) -> Range<usize> {
     if visible.is_empty() { 0..0 } else { visible.start / SIDE * SIDE..visible.end.next_multiple_of(SIDE) }
 }
 
-/// Sets the scores outside `visible` to -∞ in the chunks that it touches, and gives the range of those chunks' scores.
+/// Sets the scores outside `visible` to -∞ in the chunks that it touches, and gives the range of their scores.
 #[inline(always)]
 pub fn hide_outside(scores: &mut [f32], visible: Range<usize>) -> Range<usize> {
     if visible.is_empty() {
