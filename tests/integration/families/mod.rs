@@ -42,6 +42,7 @@ fn each_family_serves_in_every_role_and_resumes_exactly() {
 fn what_text_never_touches_comes_through_the_export_unchanged() {
     let sandbox = Sandbox::new();
     let folder = sandbox.add_family("qwen3_5");
+    sandbox.write(&format!("{folder}/preprocessor_config.json"), "{}");
     let is_carried = |name: &str| name.starts_with("mtp.") || name.contains("visual");
     sandbox.edit_weights(&folder, |weights| {
         weights
@@ -54,7 +55,7 @@ fn what_text_never_touches_comes_through_the_export_unchanged() {
         &format!("{OFFLINE} model.path={folder} --plugin grpo model.lora_rank=2 model.export_dtype=bfloat16"),
     );
     let (before, after) = (sandbox.weights(&folder), sandbox.weights("run/model"));
-    assert_eq!(before.len(), after.len());
+    assert!(before.len() == after.len() && sandbox.read("run/model/preprocessor_config.json") == "{}");
     for (name, tensor) in before {
         assert_eq!(after[&name].dtype(), if is_carried(&name) { tensor.dtype() } else { DType::BF16 }, "{name}");
         assert!(!is_carried(&name) || distance(&after[&name], &tensor) == 0.0, "{name}");

@@ -9,7 +9,7 @@ use rlhf_track::console;
 use serde_json::Value;
 
 use super::errors::{cause, is_unreachable};
-use super::names::{NAMED_TEMPLATES, OPTIONAL, TOKENIZER, VOCABULARY, template_name};
+use super::names::{NAMED_TEMPLATES, OF_VISION, OPTIONAL, TOKENIZER, VOCABULARY, template_name};
 use super::{OnDownload, Repository, is_hub_name, retrying};
 use crate::{sha256, sha256_of_file};
 
@@ -38,8 +38,11 @@ impl ModelFiles {
         let mut hub = Repository::new(repository, revision, RepoTypeModel, "model", "model.path=FOLDER")?;
         hub.pin("config.json")?;
         hub.fetch("config.json", None)?;
+        let config = serde_json::from_slice::<Value>(&std::fs::read(hub.snapshot().join("config.json"))?);
+        let has_vision = config.is_ok_and(|config| config["vision_config"].is_object());
+        let of_vision = if has_vision { OF_VISION.to_vec() } else { Vec::new() };
         // The vocabulary comes last, so a cache that has it lacks nothing else of the tokenizer.
-        for file in named_templates(&mut hub).iter().map(String::as_str).chain(OPTIONAL) {
+        for file in named_templates(&mut hub).iter().map(String::as_str).chain(OPTIONAL).chain(of_vision) {
             hub.fetch_if_present(file, None)?;
         }
         if hub.fetch_if_present(TOKENIZER, None)?.is_none() {

@@ -13,6 +13,9 @@ pub const ADDED_TOKENS: &str = "added_tokens.json";
 pub const GENERATION: &str = "generation_config.json";
 pub const TEMPLATE: &str = "chat_template.jinja";
 pub const TEMPLATE_JSON: &str = "chat_template.json";
+/// What a vision-language model needs beside its tower. They only pass to the export.
+pub const OF_VISION: [&str; 3] =
+    ["preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"];
 /// What transformers reads besides the vocabulary, if it is there.
 pub const OPTIONAL: [&str; 6] = [CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, GENERATION, TEMPLATE, TEMPLATE_JSON];
 /// The name of the template in [`TEMPLATE`].

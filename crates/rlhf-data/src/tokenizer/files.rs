@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use crate::chat::Sources;
 use crate::hub::names::{
-    CONFIG, DEFAULT, GENERATION, NAMED_TEMPLATES, OPTIONAL, TEMPLATE, TEMPLATE_JSON, TOKENIZER, VOCABULARY,
+    CONFIG, DEFAULT, GENERATION, NAMED_TEMPLATES, OF_VISION, OPTIONAL, TEMPLATE, TEMPLATE_JSON, TOKENIZER, VOCABULARY,
     template_name,
 };
 
@@ -19,8 +19,13 @@ pub(super) struct Files(BTreeMap<String, Vec<u8>>);
 
 impl Files {
     pub fn read(folder: &Path) -> Result<Self> {
-        let mut names: Vec<String> =
-            [TOKENIZER, VOCABULARY].into_iter().chain(OPTIONAL).chain(PASSED_ON).map(Into::into).collect();
+        let mut names: Vec<String> = [TOKENIZER, VOCABULARY]
+            .into_iter()
+            .chain(OPTIONAL)
+            .chain(PASSED_ON)
+            .chain(OF_VISION)
+            .map(Into::into)
+            .collect();
         if folder.join(NAMED_TEMPLATES).is_dir() {
             for entry in folder.join(NAMED_TEMPLATES).read_dir().context("cannot list its templates")? {
                 names.push(format!("{NAMED_TEMPLATES}/{}", entry?.file_name().display()));
