@@ -36,7 +36,7 @@ VARIANTS = {
     "phi3": [
         {"sliding_window": 6},
         without("rope_scaling", "partial_rotary_factor", "rms_norm_eps"),
-        {"rope_scaling": {"type": "su", "short_factor": [2.0] * 6, "long_factor": [3.0] * 6, "attention_factor": 1.5}},
+        {"rope_scaling": {"type": "longrope", "short_factor": [2.0] * 6, "long_factor": [3.0] * 6, "attention_factor": 1.5}},
     ],
     "olmo3": [{**BIAS, "rope_scaling": None}, {**without("layer_types", "rope_scaling", "rms_norm_eps"), "num_hidden_layers": 4}],
     "smollm3": [

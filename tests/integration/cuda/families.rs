@@ -7,7 +7,6 @@ use super::{UNCHECKED, count, resize, take_trace};
 use crate::ONLINE;
 use crate::common::{Sandbox, column};
 
-/// Where a router decides, the gap stays this small only because the trainer takes the sampler's routes.
 #[test]
 #[ignore = "needs `scripts/cuda check`"]
 fn a_token_is_one_graph_and_the_sampler_agrees_with_the_trainer() {

@@ -67,7 +67,7 @@ fn every_kernel_runs_and_agrees_with_its_reference() {
         "in bfloat16",
         "in float32",
         "ok    offloading",
-        "all_to_all            is right through NCCL, on one rank",
+        "all_to_all              is right through NCCL, on one rank",
         "All is well",
     ] {
         assert!(report.contains(part), "{report}");

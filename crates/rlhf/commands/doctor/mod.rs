@@ -142,7 +142,7 @@ fn print(lines: Vec<Line>, world: Group) -> Result<usize> {
     for (rank, lines) in world.exchange(lines)?.into_iter().enumerate() {
         for (operation, agrees, how) in lines.into_iter().filter(|(_, agrees, _)| rank == 0 || !agrees) {
             let place = if rank > 0 { format!(", on rank {rank}") } else { String::new() };
-            result(format!("  {:<6}{operation:<22}{how}{place}", if agrees { "ok" } else { "WRONG" }));
+            result(format!("  {:<6}{operation:<24}{how}{place}", if agrees { "ok" } else { "WRONG" }));
             faults += usize::from(!agrees);
         }
     }
