@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -47,6 +47,8 @@ WORKLOADS = {
     "dpo": Workload("dpo.jsonl", "objective=dpo data.batch_size=8", f"{TRL} --objective dpo --batch 8 --micro-batch 1"),
     "tools": Workload("calculator/prompts.jsonl", TOOLS, "trl_tools.py", "calculator/sft/model"),
 }
+RANDOM_MODELS = ["qwen3_moe", "qwen3_5"]
+WORKLOADS |= {family: replace(WORKLOADS["grpo"], model=family) for family in RANDOM_MODELS}
 
 
 @dataclass
@@ -194,6 +196,8 @@ def main() -> None:
     gather_data(binary, args.data, data := Path(folder.name))
     if "tools" in args.only:
         teach_calls(binary, data / "calculator")
+    for family in set(RANDOM_MODELS) & set(args.only):
+        measure(PEERS / "run", PEERS / "random_model.py", family, data / family)
 
     [rates] = measure(PEERS / "run", PEERS / "product_rate.py").steps
     print("PyTorch's best product:", ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {name}" for name, rate in rates.items()))

@@ -1,0 +1,39 @@
+"""Saves a model of about 200M random parameters, with SmolLM2's tokenizer. usage: random_model.py FAMILY FOLDER"""
+
+import sys
+
+import torch
+import transformers as hf
+
+family, folder = sys.argv[1:]
+tokenizer = hf.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+common = {"vocab_size": len(tokenizer), "num_hidden_layers": 12, "tie_word_embeddings": True}
+common |= {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
+# Each keeps its family's head sizes, and its share of chosen experts or of recurrent layers.
+SHAPES = {
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        "hidden_size": 512,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 1,
+        "head_dim": 128,
+        "num_experts": 64,
+        "num_experts_per_tok": 4,
+        "moe_intermediate_size": 128,
+        "norm_topk_prob": True,
+    },
+    "qwen3_5": {
+        "model_type": "qwen3_5_text",
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "linear_num_key_heads": 12,
+        "linear_num_value_heads": 12,
+    },
+}
+torch.manual_seed(0)
+model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(**SHAPES[family], **common))
+print(f"{family} has {model.num_parameters() / 1e6:.0f}M parameters", file=sys.stderr)
+model.save_pretrained(folder)
+tokenizer.save_pretrained(folder)
