@@ -1,7 +1,9 @@
-# GRPO on GSM8K with a model that two cores can train. It has been run only at a tiny size.
+# GRPO on GSM8K, in under an hour on two cores that multiply bfloat16. docs/training.md has the result.
 #
 #   rlhf data gsm8k --out data/gsm8k
 #   rlhf train examples/gsm8k-cpu.yaml --out runs/gsm8k-cpu val.dump_dir=runs/gsm8k-cpu/val
+#   benches/gsm8k_accuracy.py runs/gsm8k-cpu/val/{0,12}.jsonl
+precision: bfloat16
 model:
   path: HuggingFaceTB/SmolLM2-360M-Instruct
 data:
@@ -10,11 +12,25 @@ data:
   val_max_samples: 500
   batch_size: 8
   max_response_length: 256
+  # With no example, so few samples have the format that nearly every group scores the same, and teaches nothing.
+  system_prompt: |-
+    Solve the problem in a few short steps. End with a line that has "####" and the answer, as in this example.
+
+    Problem: A shelf holds 4 boxes of 6 pens. Ana takes 5 pens. How many pens are left?
+    Solution:
+    The boxes hold 4 * 6 = 24 pens.
+    After Ana takes 5, there are 24 - 5 = 19 pens.
+    #### 19
 rollout:
   n: 8
+  temperature: 0.7
 plugins:
   advantage: grpo
+  reward: ["gsm8k:format_score=0.1"]
 actor:
-  lr: 1e-5
+  lr: 5e-6
+  mini_batch_size: 4
+val:
+  every: 12
 trainer:
   steps: 12

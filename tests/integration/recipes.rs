@@ -47,7 +47,7 @@ fn every_recipe_trains_at_a_tiny_size() {
         ("gsm8k-ppo", format!("{stored} --plugin scheduled_kl --plugin length_penalty --plugin repetition_penalty")),
         ("gsm8k-verl", prompts.into()),
         ("gsm8k-grpo", prompts.into()),
-        ("gsm8k-cpu", prompts.into()),
+        ("gsm8k-cpu", format!("{prompts} data.max_prompt_length=500")),
         ("gsm8k-dapo", format!("{prompts} --plugin length_penalty:overlong_len=2")),
         ("offline-ppo", stored.into()),
         ("sentiment", "reward.model.path=classifiers/distilbert".into()),
