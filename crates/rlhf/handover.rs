@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use rlhf_kernels::{driver, gpu};
+use rlhf_process::own_program;
 
 const SOURCES: &str = env!("RLHF_SOURCES");
 /// Tells the CUDA binary the other's sources.
@@ -13,7 +14,7 @@ const HANDED_OVER: &str = "RLHF_HANDED_OVER_BY";
 
 /// It returns only if this process is to do the work.
 pub fn to_cuda() -> Result<()> {
-    let cuda = std::env::current_exe()?.with_file_name("rlhf-cuda");
+    let cuda = own_program()?.with_file_name("rlhf-cuda");
     if gpu::HAS_CUDA {
         ensure!(
             std::env::var_os(HANDED_OVER).is_none_or(|sources| sources == SOURCES),
@@ -23,7 +24,7 @@ pub fn to_cuda() -> Result<()> {
         return Ok(());
     }
     // The second condition keeps a misnamed copy of this binary from starting itself for ever.
-    if !cuda.exists() || cuda == std::env::current_exe()? || !driver::probe().is_some_and(|driver| driver.is_recent()) {
+    if !cuda.exists() || cuda == own_program()? || !driver::probe().is_some_and(|driver| driver.is_recent()) {
         return Ok(());
     }
     let error = Command::new(&cuda).arg0("rlhf").args(std::env::args_os().skip(1)).env(HANDED_OVER, SOURCES).exec();

@@ -33,7 +33,7 @@ impl Launcher {
 
     /// Beside the launcher's own program if it is there, since a library of another installation may not work with it.
     pub fn library(&self) -> Result<(PathBuf, Library)> {
-        let parent = std::fs::read_link(format!("/proc/{}/exe", std::os::unix::process::parent_id())).ok();
+        let parent = rlhf_process::program_of(std::os::unix::process::parent_id());
         let beside = |program: &Path| Some(program.parent()?.parent()?.join("lib"));
         let own = parent.as_deref().and_then(beside);
         let folders = own.into_iter().chain([PathBuf::new()]).chain(on_path("mpirun").as_deref().and_then(beside));

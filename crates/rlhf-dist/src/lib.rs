@@ -16,6 +16,5 @@ mod world;
 
 pub use group::{Group, Transfer};
 pub use launcher::{find_mpi, relaunch};
-pub use process::descendants;
 
 pub use world::{Placement, World};

@@ -1,4 +1,4 @@
-//! Child processes: finding them, and looking after a launcher.
+//! Looks after a launcher, and the signals that stop its ranks.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::process::CommandExt;
@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
 
 use anyhow::{Context, Result, bail};
+use rlhf_process::{descendants, own_program, program_of};
 use rustix::process::{Pid, Signal, kill_process};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::lifeline::Lifelines;
 
@@ -24,21 +24,7 @@ pub fn stop_signals() -> Vec<i32> {
     [SIGINT, SIGTERM].into_iter().chain((!is_ignored).then_some(SIGHUP)).collect()
 }
 
-/// Those that have left its process group too.
-pub fn descendants(root: u32) -> Vec<Pid> {
-    let Ok(mut system) = System::new() else { return Vec::new() };
-    system.refresh_processes_specifics(ProcessesToUpdate::All, true, ProcessRefreshKind::nothing().without_tasks());
-    let (mut found, mut next) = (vec![root], 0);
-    while let Some(&parent) = found.get(next) {
-        let children =
-            system.processes().values().filter(|process| process.parent().is_some_and(|of| of.as_u32() == parent));
-        found.extend(children.map(|process| process.pid().as_u32()));
-        next += 1;
-    }
-    found[1..].iter().filter_map(|&id| Pid::from_raw(id as i32)).collect()
-}
-
-/// Has this process killed when its parent ends.
+/// Has this process killed when its parent ends, which only Linux offers.
 pub(crate) fn end_with_parent() -> std::io::Result<()> {
     #[cfg(target_os = "linux")]
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
@@ -48,7 +34,7 @@ pub(crate) fn end_with_parent() -> std::io::Result<()> {
 /// Runs a launcher of copies of this program, and gives the job's exit status. The [`stop_signals`] go straight to
 /// the ranks: Open MPI's launcher would kill them before they had saved, and MPICH's would report success.
 pub(crate) fn supervise(launcher: &mut Command, ranks: usize, advice: &str) -> Result<u8> {
-    let (mut signals, program) = (Signals::new(stop_signals())?, std::env::current_exe()?);
+    let (mut signals, program) = (Signals::new(stop_signals())?, own_program()?);
     // Without them the job runs all the same, and only the launcher can name a rank that dies.
     let lifelines = Lifelines::offer(launcher, ranks).ok();
     // SAFETY: it makes one system call, and allocates nothing.
@@ -63,9 +49,7 @@ pub(crate) fn supervise(launcher: &mut Command, ranks: usize, advice: &str) -> R
     std::thread::spawn(move || {
         for signal in signals.forever() {
             noted.store(signal, Ordering::Relaxed);
-            let is_rank = |pid: &Pid| {
-                std::fs::read_link(format!("/proc/{}/exe", pid.as_raw_nonzero())).is_ok_and(|path| path == program)
-            };
+            let is_rank = |pid: &Pid| program_of(pid.as_raw_nonzero().get() as u32).is_some_and(|path| path == program);
             let ranks: Vec<Pid> = descendants(id).into_iter().filter(is_rank).collect();
             for target in if ranks.is_empty() { vec![pid] } else { ranks } {
                 // It fails only for a process that is gone already.

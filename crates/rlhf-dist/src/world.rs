@@ -92,9 +92,11 @@ impl World {
 }
 
 fn locate(all: Group) -> Result<Placement> {
-    let read = |path: &str| std::fs::read_to_string(path).unwrap_or_default();
-    let cores = read("/proc/self/status").lines().find(|line| line.starts_with("Cpus_allowed:")).map(str::to_owned);
-    let places: Vec<(String, Option<String>)> = all.exchange((read("/proc/sys/kernel/hostname"), cores))?;
+    // Where there is no such file, as on macOS, ranks are not bound to cores.
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let cores = status.lines().find(|line| line.starts_with("Cpus_allowed:")).map(str::to_owned);
+    let places: Vec<(String, Option<String>)> =
+        all.exchange((sysinfo::System::host_name().unwrap_or_default(), cores))?;
     let here = &places[all.rank()];
     let nodes: Vec<usize> = places.chunk_by(|a, b| a.0 == b.0).map(<[_]>::len).collect();
     Ok(Placement {

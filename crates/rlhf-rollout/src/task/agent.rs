@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use rlhf_data::Conversation;
+use rlhf_process::python::repeatable;
 use rlhf_track::console::one_line;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
@@ -16,7 +17,6 @@ use tokio::runtime::Runtime;
 use super::play::Play;
 use super::process::{Output, ProcessGroup};
 use super::workers::{Raised, Worker};
-use crate::python::repeatable;
 use crate::server::Server;
 
 pub struct Agent {

@@ -5,12 +5,11 @@ use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, ensure};
-use rlhf_dist::descendants;
+use rlhf_process::descendants;
+use rlhf_process::python::Tail;
 use rustix::process::{Pid, Signal, getpgid, kill_process, kill_process_group};
 use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::task::JoinHandle;
-
-use crate::python::Tail;
 
 /// That an episode may print.
 const MOST_BYTES: usize = 16 << 20;

@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use rlhf_process::python::timed_out;
 
 use crate::completion::Recording;
-use crate::python::timed_out;
 
 const PAUSE: Duration = Duration::from_millis(25);
 

@@ -9,13 +9,14 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use rlhf_process::python::{Interpreter, MOST_BYTES, result};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 use super::process::{Output, ProcessGroup};
 use super::watchdog::Watchdog;
-use crate::python::{self, Interpreter, MOST_BYTES, result};
+use crate::python;
 
 /// For a fork, however busy the machine.
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -57,7 +58,7 @@ impl Workers {
         let mut parent =
             Interpreter::start(python, python::TASK).context("it needs Python; install it, or set rollout.python")?;
         let (description, folder) =
-            (parent.load(setup, limit, when_slow)?, tempfile::Builder::new().prefix("rlhf").tempdir()?);
+            (python::load(&mut parent, setup, limit, when_slow)?, tempfile::Builder::new().prefix("rlhf").tempdir()?);
         let address = folder.path().join("workers");
         let listener =
             UnixListener::bind(&address).with_context(|| format!("cannot make {}; set TMPDIR", address.display()))?;

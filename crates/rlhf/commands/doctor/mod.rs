@@ -64,7 +64,10 @@ pub fn run(arguments: &Arguments, World { all: world, placement, .. }: World) ->
     result(format!("rlhf    {}, built {cuda}", env!("CARGO_PKG_VERSION")));
     result(format!("GPUs    {}", gpu::count().map_or_else(|why| format!("none: {why:#}"), |count| count.to_string())));
     result(format!("MPI     {}", find_mpi().unwrap_or_else(|why| format!("{why:#}; only several ranks need it"))));
-    result(format!("Python  {}", python().unwrap_or("not found; only Python reward functions need it".into())));
+    result(format!(
+        "Python  {}",
+        python().unwrap_or("not found; only rewards, plugins and tools in Python need it".into())
+    ));
 
     let ordinals: Vec<usize> = match wanted {
         Device::Auto if gpu::count().is_err() => Vec::new(),
@@ -122,9 +125,9 @@ pub fn run(arguments: &Arguments, World { all: world, placement, .. }: World) ->
 }
 
 fn python() -> Option<String> {
-    ["python3", "python"].into_iter().find_map(|program| {
-        let output = Command::new(program).arg("--version").output().ok().filter(|output| output.status.success())?;
-        Some(format!("{program} is {}", String::from_utf8_lossy(&output.stdout).trim()))
+    rlhf_process::python::candidates(None).into_iter().find_map(|program| {
+        let output = Command::new(&program).arg("--version").output().ok().filter(|output| output.status.success())?;
+        Some(format!("{} is {}", program.display(), String::from_utf8_lossy(&output.stdout).trim()))
     })
 }
 

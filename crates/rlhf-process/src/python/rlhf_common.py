@@ -1,7 +1,9 @@
 """What rlhf's Python processes share. Each starts as the leader of a process group."""
 
 import contextlib
+import contextvars
 import importlib.util
+import io
 import json
 import math
 import os
@@ -13,6 +15,29 @@ from types import ModuleType
 from typing import Any, TextIO
 
 PACKAGE = "pkg://"
+MOST_PRINTED = 4000
+
+
+class Printed(io.TextIOWrapper):
+    """Standard output and error, with the start of what each call prints kept so that rlhf can show it."""
+
+    # Calls that run at once each set a list of their own.
+    kept: "contextvars.ContextVar[list[str]]" = contextvars.ContextVar("printed", default=[""])
+
+    @classmethod
+    def install(cls) -> None:
+        sys.stdout = sys.stderr = cls(open(2, "wb"), "utf-8", "replace", line_buffering=True)  # noqa: SIM115
+
+    @classmethod
+    def take(cls) -> str:
+        kept = cls.kept.get()
+        text, kept[0] = kept[0], ""
+        return text
+
+    def write(self, text: str) -> int:
+        kept = self.kept.get()
+        kept[0] += text[: MOST_PRINTED - len(kept[0])]
+        return super().write(text)
 
 
 def end_with_rlhf() -> None:
@@ -59,6 +84,13 @@ def describe(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
     place = f" (at {frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{place}"
+
+
+def trace(error: BaseException) -> str:
+    """Python's traceback, without rlhf's own frames."""
+    summary = traceback.TracebackException.from_exception(error)
+    summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(("<rlhf_", "<frozen "))]
+    return "".join(summary.format()).rstrip()
 
 
 def as_score(result: Any) -> Any:
