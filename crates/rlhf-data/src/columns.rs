@@ -22,8 +22,10 @@ pub struct Columns {
     pub answer: Option<String>,
     /// Whether the rows are prompts, even if they have responses.
     pub ignores_responses: bool,
-    /// Whether each row keeps all its columns, for an agent or an environment. It then needs no prompt.
+    /// Whether each row keeps all its columns, for users' code.
     pub keeps_all: bool,
+    /// An agent or an environment can write its own.
+    pub needs_prompt: bool,
     /// What the rows must be. `None` goes by their columns.
     pub shape: Option<Shape>,
 }
@@ -36,6 +38,7 @@ impl Default for Columns {
             answer: None,
             ignores_responses: false,
             keeps_all: false,
+            needs_prompt: true,
             shape: Some(Shape::Prompts),
         }
     }

@@ -65,6 +65,8 @@ pub struct Score {
     pub answer: Option<String>,
     /// The reward's named details, and each shaper's contribution.
     pub details: Report,
+    /// The details that are text, such as a judge's reasons, each under `REWARD/NAME`.
+    pub notes: Vec<(String, String)>,
     /// `[tokens]`: the value on the last trained token, and then shaped. Only training has them.
     pub rewards: Vec<f32>,
     /// The shaped score of the greedy response to the same prompt.

@@ -76,7 +76,8 @@ impl Dataset {
             Use::Validation => (&data.val_files, data.val_max_samples, Split::Validation),
             _ => (&data.train_files, data.train_max_samples, Split::Train),
         };
-        let columns = Columns { keeps_all: preparer.task.is_some(), ..data.columns(preparer.objective.shape()) };
+        let (has_task, columns) = (preparer.task.is_some(), data.columns(preparer.objective.shape()));
+        let columns = Columns { keeps_all: has_task || preparer.keeps_columns, needs_prompt: !has_task, ..columns };
         let (store, name) = (RowStore::read(files, split, &columns)?, files.join(", "));
         ensure!(u32::try_from(store.count()).is_ok(), "{name} has more than {} rows; use a part of it", u32::MAX);
 

@@ -2,6 +2,7 @@
 //!
 //! Values from the command line arrive as text, and the setting's type decides what the text means.
 
+use std::ops::Deref;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -255,6 +256,28 @@ impl<T: Setting> Setting for Vec<T> {
 
     fn write(&self) -> Value {
         self.iter().map(T::write).collect()
+    }
+}
+
+/// A list that is written as its item if it has only one, as it was before it could have more.
+#[derive(Clone, Debug, Default)]
+pub struct OneOrMore<T>(pub Vec<T>);
+
+impl<T> Deref for OneOrMore<T> {
+    type Target = Vec<T>;
+
+    fn deref(&self) -> &Vec<T> {
+        &self.0
+    }
+}
+
+impl<T: Setting> Setting for OneOrMore<T> {
+    fn read(value: &Value) -> Result<Self> {
+        Vec::read(value).map(Self)
+    }
+
+    fn write(&self) -> Value {
+        if self.len() > 1 { self.0.write() } else { self.first().map_or(Value::Null, T::write) }
     }
 }
 

@@ -37,8 +37,8 @@ impl Plan {
 
         let (settings, mut code): (BTreeMap<_, _>, _) =
             (self.job.config.in_force().into_iter().collect(), BTreeMap::new());
-        if let Some(path) = self.rewards.function_file() {
-            code.insert("the reward function".into(), sha256_of_file(path)?);
+        for (label, path) in self.rewards.files() {
+            code.insert(label, sha256_of_file(path)?);
         }
         for path in self.job.task.iter().flat_map(|task| &task.files) {
             code.insert(

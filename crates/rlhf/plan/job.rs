@@ -9,7 +9,7 @@ use rlhf_data::{ModelFiles, Tokenizer, absolute, builtin, reads_clock};
 use rlhf_dist::{Group, World};
 use rlhf_host::Registry;
 use rlhf_model::{Cluster, Model, StoredAdapter};
-use rlhf_rollout::rewards::Rewards;
+use rlhf_rollout::rewards::{Function, Rewards};
 use rlhf_rollout::{Dataset, Preparer, Task, Use};
 use rlhf_settings::{Config, Data, Inputs, Objective, Section, Settings, is_within};
 use rlhf_track::console;
@@ -39,6 +39,8 @@ pub struct Job {
     pub context: usize,
     /// Started when the first data is read.
     pub task: Option<Arc<Task>>,
+    /// The reward functions, likewise. What is wrong with them counts only if some row needs a score.
+    pub functions: Option<Result<Vec<Function>>>,
 }
 
 impl Job {
@@ -69,11 +71,24 @@ impl Job {
         );
         stop_the_clock(&mut config, &mut tokenizer, world.all)?;
         let (cluster, tokenizer, context) = (cluster.into(), tokenizer.into(), actor.config.context);
-        Ok(Self { config, registry, actor, tokenizer, world, cluster, machines, strategies, context, task: None })
+        Ok(Self {
+            config,
+            registry,
+            actor,
+            tokenizer,
+            world,
+            cluster,
+            machines,
+            strategies,
+            context,
+            task: None,
+            functions: None,
+        })
     }
 
     pub fn data(&mut self, purpose: Use) -> Result<Dataset> {
         self.start_task()?;
+        let keeps_columns = self.start_functions();
         let (settings, tokenizer) = (&mut self.config.settings, self.tokenizer.clone());
         // Neither sampling nor validation picks among its rows.
         let min_reward =
@@ -83,6 +98,7 @@ impl Job {
             objective: settings.objective,
             max_length: settings.model.max_length,
             task: self.task.clone(),
+            keeps_columns,
             tokenizer,
             context: self.context,
             vocabulary: self.actor.config.vocabulary,

@@ -69,6 +69,7 @@ impl Plan {
         check_lengths(settings, &train, val.as_ref())?;
         let uses_groups = recipe.advantage_needs(Needs::GROUPS) || settings.algorithm.filter_groups.enable;
         let order = Order::new(&train, train.is_offline && uses_groups, settings)?;
+        rewards.functions().for_each(|function| function.total_steps = order.steps);
 
         let mut plan = Self { job, recipe, rewards, correction: None, train, val, order, others, services };
         plan.settle_sizes()?;

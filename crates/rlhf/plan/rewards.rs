@@ -3,8 +3,9 @@
 use anyhow::Result;
 use rlhf_data::NamedModel;
 use rlhf_rollout::Dataset;
-use rlhf_rollout::rewards::{Endpoint, Function, Learned, Native, Rewards, Scorer};
-use rlhf_settings::{Section, is_within};
+use rlhf_rollout::rewards::{Endpoint, Function, Learned, Native, Rewards, Scorer, locate_function};
+use rlhf_settings::{Objective, Section, Settings, is_within};
+use rlhf_track::console;
 
 use super::job::Job;
 use super::options::pass_limits;
@@ -22,6 +23,7 @@ impl Job {
             let keys: Vec<String> = keys.filter(|key| is_within(key, "reward") && key != "reward.timeout").collect();
             let keys: Vec<&str> = keys.iter().map(String::as_str).chain(["plugins.reward"]).collect();
             self.config.set_aside(&keys, "every row has a stored reward");
+            self.functions = None;
             return Ok(rewards);
         }
         for instance in named {
@@ -44,18 +46,43 @@ impl Job {
         own.into_iter().for_each(|name| rewards.add(name, Scorer::Task));
         rewards.weigh(&settings.reward)?;
         rewards.admit(rows, &settings.reward, &self.registry)?;
+        let is_templated = self.tokenizer.has_template() && settings.data.chat_template.is_none();
+        if is_templated && rewards.functions().any(|function| function.expects_raw_prompts()) {
+            console::warn(
+                "prompts that are text go through the chat template as a user's message, where TRL gives them to the \
+                 model as they are; for that, set data.chat_template=none",
+            );
+        }
         Ok(rewards)
     }
 
+    /// So that the stored settings repeat the run from any folder.
+    pub(super) fn locate_functions(&mut self) -> Result<()> {
+        let places = &mut self.config.settings.reward.function.path.0;
+        places.iter_mut().try_for_each(|place| locate_function(place).map(|located| *place = located))
+    }
+
+    /// Unless they have been. Says whether the rows must keep all their columns for them.
+    pub(super) fn start_functions(&mut self) -> bool {
+        let Settings { objective, reward, .. } = &self.config.settings;
+        let is_tasks = self.task.iter().any(|task| task.runs_reward_function());
+        if self.functions.is_none() && *objective == Objective::Ppo && !reward.function.path.is_empty() && !is_tasks {
+            let located = self.locate_functions();
+            self.functions = Some(located.and_then(|()| Function::start_all(&self.config.settings, self.workers())));
+        }
+        self.functions.iter().flatten().flatten().any(Function::reads_columns)
+    }
+
+    fn workers(&self) -> usize {
+        self.config.settings.reward.workers.unwrap_or(rayon::current_num_threads().min(8))
+    }
+
     fn add_others(&mut self, rewards: &mut Rewards) -> Result<()> {
-        let config = &mut self.config;
-        let workers = config.settings.reward.workers.unwrap_or(rayon::current_num_threads().min(8));
-        if let Some(path) = &mut config.settings.reward.function.path {
-            *path = Function::locate(path)?;
-            if !self.task.iter().any(|task| task.runs_reward_function()) {
-                rewards.add("function", Scorer::Function(Function::start(path.clone(), &config.settings, workers)?));
-            }
-        } else {
+        let (workers, config) = (self.workers(), &mut self.config);
+        for function in self.functions.take().transpose()?.into_iter().flatten() {
+            rewards.add(&function.name.clone(), Scorer::Function(function));
+        }
+        if config.settings.reward.function.path.is_empty() {
             config.set_aside(&["reward.function"], "no reward function is named");
         }
         if let Some(path) = &mut config.settings.reward.model.path {
@@ -72,7 +99,7 @@ impl Job {
         } else {
             config.set_aside(&["reward.http"], "no endpoint is named");
         }
-        if config.settings.reward.function.path.is_none() && config.settings.reward.http.url.is_none() {
+        if config.settings.reward.function.path.is_empty() && config.settings.reward.http.url.is_none() {
             config.set_aside(&["reward.workers", "reward.keep_types"], "no reward function or endpoint is named");
         }
         Ok(())

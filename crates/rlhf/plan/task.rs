@@ -6,7 +6,6 @@ use anyhow::{Result, ensure};
 use rlhf_data::expand_home;
 use rlhf_rollout::Task;
 use rlhf_rollout::completion::Rules;
-use rlhf_rollout::rewards::Function;
 use rlhf_settings::{Objective, Settings};
 
 use super::job::Job;
@@ -27,7 +26,7 @@ impl Job {
         } else if self.task.is_some() {
             return Ok(());
         }
-        let Settings { objective, tools, environment, agent, reward, .. } = &mut self.config.settings;
+        let Settings { objective, tools, environment, agent, .. } = &mut self.config.settings;
         ensure!(
             *objective == Objective::Ppo,
             "`rlhf {}` runs no tools or agents; store their episodes with `rlhf rollout`, and train on that file",
@@ -45,7 +44,7 @@ impl Job {
             *path = std::path::absolute(PathBuf::from(expand_home(&path.to_string_lossy())))?;
             ensure!(path.is_file(), "the file {} does not exist; check {key}", path.display());
         }
-        reward.function.path = reward.function.path.as_deref().map(Function::locate).transpose()?;
+        self.locate_functions()?;
 
         let task = Task::start(&self.config.settings, self.rules()?)?;
         if !self.config.settings.tools.are_verls() {

@@ -25,6 +25,9 @@ pub struct Row {
     pub prompt: Vec<Message>,
     /// The same as a template sees it, if a message has more than a role and text: with parts, and without padding.
     pub chat: Option<Vec<Value>>,
+    /// Whether the file has it as text, and not as messages.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_bare_prompt: bool,
     /// Whatever the column holds; see [`Row::tool_schemas`].
     pub tools: Option<Value>,
     /// The prompt after the chat template and without special tokens, as verl's rollout dumps have it.
@@ -106,6 +109,11 @@ impl Row {
 
     pub fn extra_as_json(&self) -> Value {
         self.extra_info.as_ref().and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+    }
+
+    /// As the file has them, or for a built-in task in verl's schema.
+    pub fn all_columns(&self) -> Cow<'_, Map<String, Value>> {
+        self.columns.as_ref().and_then(Value::as_object).map_or_else(|| Cow::Owned(self.to_json()), Cow::Borrowed)
     }
 
     /// In verl's schema, with any trajectory columns.
@@ -208,9 +216,13 @@ impl Row {
         let name = columns.prompt_column(record)?;
         let read = |name: &str, prompt| message::messages(prompt, is_padded).with_context(|| format!("`{name}`"));
         let mut messages = match (name, name.map(|name| record.get(name)).transpose()?.flatten()) {
-            (Some(name), Some(prompt)) => read(name, prompt)?,
+            (Some(name), Some(prompt)) => {
+                let messages = read(name, prompt)?;
+                self.is_bare_prompt = !prompt.is_array() && messages[0].0.content == text(prompt);
+                messages
+            }
             _ if self.prompt_ids.is_some() => return Ok(()),
-            (None, _) if columns.keeps_all => {
+            (None, _) if !columns.needs_prompt => {
                 self.prompt = vec![Message::user("")];
                 return Ok(());
             }

@@ -42,6 +42,8 @@ pub struct Preparer {
     /// `model.max_length`
     pub max_length: Option<usize>,
     pub task: Option<Arc<Task>>,
+    /// Whether a reward function reads the rows' other columns.
+    pub keeps_columns: bool,
 }
 
 impl Preparer {

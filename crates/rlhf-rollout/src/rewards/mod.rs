@@ -24,13 +24,16 @@ use rlhf_track::statistics::mean;
 pub use self::arguments::ground_truth;
 pub use self::endpoint::Endpoint;
 pub use self::failures::Round;
-pub use self::function::Function;
+pub(crate) use self::function::split as split_function;
+pub use self::function::{Function, locate as locate_function};
 pub use self::learned::Learned;
 pub use self::native::Native;
 use self::sheet::{Scored, Sheet};
 
 const NO_SCORE: &str = "the agent or environment gave no score, or ran out of turns or tokens before it could, and \
     the run has no reward of its own; return a score, or name a reward";
+
+const NONE_APPLIES: &str = "every reward function gave None for it; have one of them give a score";
 
 pub struct Rewards {
     /// The ranks that share the scoring.
@@ -90,17 +93,24 @@ impl Rewards {
         reward: &Reward,
         registry: &Registry,
     ) -> Result<()> {
-        let retypes = !reward.keep_types && (reward.function.path.is_some() || reward.http.url.is_some());
-        let has_natives = natives(&mut self.parts).next().is_some();
-        for row in rows.take_while(|_| has_natives || retypes) {
+        let gets_truths = self.functions().any(|function| !function.takes_batches()) || reward.http.url.is_some();
+        let retypes = !reward.keep_types && gets_truths;
+        let reads_rows = natives(&mut self.parts).next().is_some() || self.functions().any(|it| it.reads_columns());
+        for row in rows.take_while(|_| reads_rows || retypes) {
             let row = row?;
+            self.functions().for_each(|function| function.admit(&row));
             let admitted = natives(&mut self.parts).try_for_each(|native| native.admit(&row, registry));
             admitted.with_context(|| row.origin.to_string())?;
             if retypes && self.first_retyped.is_none() && row.typed_truth() != row.truth_as_json() {
                 self.first_retyped = Some(row.origin.to_string());
             }
         }
-        Ok(())
+        self.functions().try_for_each(|function| function.check_columns())
+    }
+
+    pub fn functions(&mut self) -> impl Iterator<Item = &mut Function> {
+        let parts = self.parts.iter_mut();
+        parts.filter_map(|part| if let Scorer::Function(function) = &mut part.scorer { Some(function) } else { None })
     }
 
     /// With the names of their slots.
@@ -119,11 +129,20 @@ impl Rewards {
         self.parts.is_empty()
     }
 
-    /// The file that a reward function was read from.
-    pub fn function_file(&self) -> Option<&Path> {
-        self.parts
-            .iter()
-            .find_map(|part| if let Scorer::Function(function) = &part.scorer { function.file() } else { None })
+    /// The users' files that rewards were read from, each with what to call it.
+    pub fn files(&self) -> Vec<(String, &Path)> {
+        let mut files = Vec::new();
+        for Part { name, scorer, .. } in &self.parts {
+            match scorer {
+                Scorer::Function(function) => {
+                    let label =
+                        if name == "function" { "the reward function".into() } else { format!("the reward `{name}`") };
+                    files.extend(function.file().map(|file| (label, file)));
+                }
+                _ => {}
+            }
+        }
+        files
     }
 
     /// The memory that a reward model will take.
@@ -176,11 +195,18 @@ impl Rewards {
         let mut metrics =
             Conversation::describe(&Vec::from_iter(batch.iter().filter_map(|it| it.conversation.as_deref())));
 
+        let mut waivers = vec![0; batch.len()];
         for part in &mut self.parts {
             let is_wanted = |at: &usize| !failures.contains_key(at) && part.scorer.applies_to(&batch[*at]);
             let wanted: Vec<usize> = unscored.iter().copied().filter(is_wanted).collect();
             let allowed = round.allowed(batch.len()) - failures.len();
             for (at, outcome) in part.scorer.score(batch, wanted, [allowed, round.steps], tokenizer, self.world)? {
+                if outcome.as_ref().is_ok_and(|scored| scored.is_waived) {
+                    waivers[at] += 1;
+                    let is_last = waivers[at] == counts[at];
+                    failures.extend(is_last.then(|| (at, format!("{}: {NONE_APPLIES}", batch[at].example.row.origin))));
+                    continue;
+                }
                 let added = outcome
                     .map_err(Error::msg)
                     .and_then(|scored| part.add_to(&mut batch[at], scored, counts[at] > 1, &mut columns));
@@ -205,6 +231,22 @@ impl Scorer {
         }
     }
 
+    /// That can share its work.
+    fn most_ranks(&mut self) -> Result<usize> {
+        Ok(match self {
+            // The first rank's state is the one that is saved, so it must see every response.
+            Self::Native(native) => {
+                if native.has_state()? {
+                    1
+                } else {
+                    usize::MAX
+                }
+            }
+            Self::Function(function) if function.takes_batches() => 1,
+            _ => usize::MAX,
+        })
+    }
+
     /// Shares the episodes at `wanted` among the ranks, and gives all their outcomes in order. Some are missing
     /// only if more than `allowed` have failed. The weights that responded had taken `steps` steps.
     fn score(
@@ -215,18 +257,7 @@ impl Scorer {
         tokenizer: &Tokenizer,
         world: Group,
     ) -> Result<Vec<(usize, Result<Scored, String>)>> {
-        // The first rank's state is the one that is saved, so it must see every response.
-        let ranks = world.lead(|| {
-            Ok(
-                if let Self::Native(native) = self
-                    && native.has_state()?
-                {
-                    1
-                } else {
-                    world.size()
-                },
-            )
-        })?;
+        let ranks = world.lead(|| self.most_ranks())?.min(world.size());
         wanted.retain(|at| at % ranks == world.rank());
         let members: Vec<&Episode> = wanted.iter().map(|&at| &batch[at]).collect();
         let sheet = Sheet::new(members.len(), allowed);
@@ -238,7 +269,7 @@ impl Scorer {
                     bail!(failure);
                 }
             }
-            Self::Function(function) => function.score(&members, steps, &sheet)?,
+            Self::Function(function) => function.score(&members, steps, tokenizer, &sheet)?,
             Self::Learned(learned) => learned.score(&members, tokenizer, &sheet)?,
             Self::Endpoint(endpoint) => endpoint.score(&members, &sheet)?,
             Self::Task => {
@@ -287,6 +318,7 @@ impl Part {
         if is_sum {
             episode.score.details.add(name, scored.score);
         }
+        episode.score.notes.extend(scored.notes.into_iter().map(|(note, text)| (format!("{name}/{note}"), text)));
         episode.score.answer = episode.score.answer.take().or(scored.answer);
         Ok(())
     }

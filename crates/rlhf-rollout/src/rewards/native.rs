@@ -91,7 +91,7 @@ impl Native {
 fn scored(Score { score, details }: Score) -> Scored {
     let (answers, details): (Vec<_>, Vec<_>) =
         details.iter().map(|(name, value)| (name.to_owned(), value)).partition(|(name, _)| name == ANSWER);
-    Scored { score, details, answer: answers.first().map(|(_, answer)| answer.to_string()) }
+    Scored { score, details, answer: answers.first().map(|(_, answer)| answer.to_string()), ..Scored::default() }
 }
 
 /// Lends `call` an episode as plugins see it.

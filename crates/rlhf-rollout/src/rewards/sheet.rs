@@ -11,16 +11,22 @@ use serde_json::Value;
 
 /// The detail that is the answer which was given, as in verl. It is voted on, and not averaged.
 pub const ANSWER: &str = "pred";
+/// Every rank holds every response's notes.
+const NOTE_CHARACTERS: usize = 2000;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Scored {
     pub score: f64,
     pub details: Vec<(String, f64)>,
     pub answer: Option<String>,
+    /// The details that are text, such as a judge's reasons.
+    pub notes: Vec<(String, String)>,
+    /// Whether the reward does not apply to this response, and so has no score.
+    pub is_waived: bool,
 }
 
 impl Scored {
-    /// From a number, or an object with a `score`. Its other numbers are details.
+    /// From a number, or an object with a `score`. Its other numbers are details, and its texts notes.
     pub fn from_json(value: &Value) -> Result<Self> {
         let number = |value: &Value| value.as_f64().or(value.as_bool().map(f64::from));
         let score = number(value.get("score").unwrap_or(value));
@@ -31,9 +37,16 @@ impl Scored {
         let fields = value.as_object().into_iter().flatten().filter(|(name, _)| *name != ANSWER);
         let details =
             fields.filter_map(|(name, value)| Some((name.clone(), number(value).filter(|&x| (x as f32).is_finite())?)));
+        let texts = value.as_object().into_iter().flatten();
+        let notes = texts.filter_map(|(name, value)| Some(note(name, value.as_str()?))).collect();
+        let answer = value.get(ANSWER).map(Value::to_string);
         // As in verl, the `score` of an object is a detail too.
-        Ok(Self { score, details: details.collect(), answer: value.get(ANSWER).map(Value::to_string) })
+        Ok(Self { score, details: details.collect(), answer, notes, is_waived: false })
     }
+}
+
+pub fn note(name: &str, text: &str) -> (String, String) {
+    (name.into(), text.chars().take(NOTE_CHARACTERS).collect())
 }
 
 pub struct Sheet {
@@ -55,6 +68,11 @@ impl Sheet {
         self.bar.advance(1);
     }
 
+    /// Whether few enough have failed for the rest to matter.
+    pub fn is_open(&self) -> bool {
+        self.failed.load(Ordering::Relaxed) <= self.allowed
+    }
+
     /// Gives each of `jobs` to the next free worker. It stops early once too many have failed, so that a reward that
     /// always hangs does not cost a timeout for every row.
     pub fn share_out<W: Send>(
@@ -65,7 +83,7 @@ impl Sheet {
     ) -> Result<()> {
         let next = AtomicUsize::new(0);
         let take_jobs = |worker: &mut W| {
-            let is_open = |&job: &usize| job < jobs && self.failed.load(Ordering::Relaxed) <= self.allowed;
+            let is_open = |&job: &usize| job < jobs && self.is_open();
             while let Some(job) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(is_open) {
                 interrupt::check()?;
                 work(worker, job);

@@ -19,8 +19,7 @@ pub struct Play {
 impl Play {
     /// All its columns.
     pub fn row(&self) -> Value {
-        let row = &self.recording.example.row;
-        row.columns.clone().unwrap_or_else(|| row.to_json().into())
+        self.recording.example.row.all_columns().into_owned().into()
     }
 
     /// For the user's code, apart from the model's own stream.

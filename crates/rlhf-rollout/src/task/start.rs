@@ -14,6 +14,7 @@ use super::tools::{ToolLoop, Toolbox, name_of};
 use super::workers::Workers;
 use super::{Door, Players, Task};
 use crate::completion::{Bounds, Rules};
+use crate::rewards::split_function;
 use crate::server;
 
 impl Task {
@@ -66,6 +67,11 @@ fn load(
     names: &str,
 ) -> Result<(Workers, Toolbox)> {
     let function = &reward.function;
+    // Only a function that is named alone can run beside the environments.
+    let (path, name) = match (&function.path[..], &function.name[..]) {
+        ([place], [name]) => Some(split_function(place)).map(|(path, own)| (path, own.unwrap_or(name.clone()))).unzip(),
+        (_, names) => (None, names.first().cloned()),
+    };
     let setup = json!({
         "agent": agent.path,
         "tools": tools.path,
@@ -73,7 +79,7 @@ fn load(
         "verl_config": tools.verl_config,
         "verl_tools": tools.verl_config.as_deref().map(listed_tools).transpose()?,
         "verl_functions": tools.verl_functions,
-        "reward": {"path": function.path, "name": function.name, "kwargs": function.kwargs},
+        "reward": {"path": path, "name": name.unwrap_or_default(), "kwargs": function.kwargs},
     });
     let python = rollout.python.as_ref().or(function.python.as_ref()).map(String::as_str);
     let when_slow = || console::note(format!("Waiting for {names} to be imported"));

@@ -76,7 +76,7 @@ impl Config {
     }
 
     fn switch_reward_function(&mut self, switches: &Switches) {
-        let is_verls = self.settings.reward.function.path.is_some() && self.is_verls("reward.function.path");
+        let is_verls = !self.settings.reward.function.path.is_empty() && self.is_verls("reward.function.path");
         if is_verls && !self.is_given("reward.keep_types") {
             self.settings.reward.keep_types = true;
             self.corrected.push("reward.keep_types");
@@ -94,7 +94,7 @@ impl Config {
             "the reward model is off (reward.reward_model.enable)"
         } else if switches.reward_model.is_some() && reward.model.path.is_none() {
             bail!("the reward model is enabled but not named; set reward.reward_model.model_path")
-        } else if is_verls && reward.function.path.is_some() && self.is_verls("reward.function.path") {
+        } else if is_verls && !reward.function.path.is_empty() && self.is_verls("reward.function.path") {
             self.corrected.push("reward.model");
             "the reward function alone gives the score, as in verl, though here it gets no reward_router_address \
              (reward.model.path would add the two up)"

@@ -63,6 +63,7 @@ impl Data {
             answer: self.answer_key.clone(),
             ignores_responses: self.ignore_responses,
             keeps_all: false,
+            needs_prompt: true,
             shape: Some(shape),
         }
     }

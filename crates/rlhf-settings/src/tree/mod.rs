@@ -17,12 +17,15 @@ pub use self::models::*;
 pub use self::slot::{Plugins, Slot};
 pub use self::tasks::*;
 use crate::value::{
-    self, Band, Entry, Section, a_duration, a_float32, at_least_1, choices, fraction, not_negative, positive, section,
+    self, Band, Entry, OneOrMore, Section, a_duration, a_float32, at_least_1, choices, fraction, not_negative,
+    positive, section,
 };
 
 /// verl's defaults for `trainer.project` and `trainer.experiment`.
 pub const PROJECT: &str = "verl_examples";
 pub const EXPERIMENT: &str = "gsm8k";
+/// And for `reward.function.name`.
+pub const COMPUTE_SCORE: &str = "compute_score";
 
 section! {
     Settings {
@@ -144,13 +147,17 @@ section! {
 
 section! {
     RewardFunction {
-        /// A Python file with a reward function, as in verl; or a module, as `pkg://NAME`.
-        path: Option<PathBuf> = None;
-        /// The function's name.
-        name: String = "compute_score".into();
+        /// A Python file with reward functions in verl's form or TRL's; a module, as `pkg://NAME`; or a list of them.
+        /// `FILE#NAME` is one function.
+        path: OneOrMore<PathBuf> = OneOrMore::default();
+        /// The function's name, or a list. A file with no `compute_score` gives its `reward_funcs`, or else all its
+        /// functions in TRL's form.
+        name: OneOrMore<String> = OneOrMore(vec![COMPUTE_SCORE.into()]);
+        /// Calls at once, on each rank, of an `async` function in verl's form.
+        concurrency: usize = 64 => at_least_1;
         /// Further keyword arguments for it.
         kwargs: Map<String, Value> = Map::new();
-        /// The interpreter that runs it. By default `python3`, or else `python`.
+        /// The interpreter that runs it. By default `RLHF_PYTHON`, the one that pip installed rlhf for, or `python3`.
         python: Option<String> = None;
         /// Seconds that importing it may take, or `reward.timeout` if that is longer.
         import_timeout: f64 = 120.0 => a_duration;
