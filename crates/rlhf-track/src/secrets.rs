@@ -13,7 +13,14 @@ pub use crate::console::MASK;
 /// Shorter text is too likely to be something else as well.
 const SHORTEST: usize = 8;
 /// The sections in which the user chooses the names.
-const OPEN: [&str; 4] = ["reward.function.kwargs", "reward.http.url", "data.template_args", "plugins."];
+const OPEN: [&str; 6] = [
+    "reward.function.kwargs",
+    "reward.http.url",
+    "reward.judge.url",
+    "reward.judge.options",
+    "data.template_args",
+    "plugins.",
+];
 
 const SECRET_WORDS: &str = "password passwd passphrase secret secrets credential credentials apikey authorization";
 /// These name a secret only if it is long, and if they follow none of [`HARMLESS_BEFORE`].

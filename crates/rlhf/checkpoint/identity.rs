@@ -17,7 +17,8 @@ const FREE: &str = "device precision gpu rollout.gpu_memory_utilization referenc
     reward.function.python guard.max_nonfinite guard.max_kl guard.min_entropy_ratio guard.max_rollbacks \
     guard.max_truncated guard.max_growth guard.critic_patience guard.max_size_ratio guard.min_sample_size \
     reward.failure_score reward.function.import_timeout teacher.param_offload rollout.max_episodes \
-    rollout.timeout rollout.python reward.function.concurrency";
+    rollout.timeout rollout.python reward.function.concurrency reward.judge.url reward.judge.key_env \
+    reward.judge.concurrency reward.judge.retries";
 /// A setting that every run stores, but for those of release 0.1.0.
 const AFTER_0_1_0: &str = "model.lora_adapter";
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use rlhf_data::NamedModel;
 use rlhf_rollout::Dataset;
-use rlhf_rollout::rewards::{Endpoint, Function, Learned, Native, Rewards, Scorer, locate_function};
+use rlhf_rollout::rewards::{Endpoint, Function, Judge, Learned, Native, Rewards, Scorer, locate_function};
 use rlhf_settings::{Objective, Section, Settings, is_within};
 use rlhf_track::console;
 
@@ -98,6 +98,13 @@ impl Job {
             rewards.add("http", Scorer::Endpoint(endpoint));
         } else {
             config.set_aside(&["reward.http"], "no endpoint is named");
+        }
+        let rubric = &mut config.settings.reward.judge.rubric_file;
+        *rubric = rubric.as_ref().map(std::path::absolute).transpose()?;
+        if let Some(judge) = Judge::new(&config.settings.reward)? {
+            rewards.add("judge", Scorer::Judge(judge));
+        } else {
+            config.set_aside(&["reward.judge"], "no judge is named");
         }
         if config.settings.reward.function.path.is_empty() && config.settings.reward.http.url.is_none() {
             config.set_aside(&["reward.workers", "reward.keep_types"], "no reward function or endpoint is named");

@@ -114,8 +114,8 @@ impl Plan {
 /// The settings that belong to other objectives.
 fn set_aside_for_objective(config: &mut Config) {
     const OF_PPO: &str = "algorithm critic reward.weights reward.max_failed reward.failure_score reward.keep_types \
-        reward.workers reward.function reward.model reward.http plugins.reward plugins.shapers plugins.advantage \
-        plugins.policy_loss plugins.kl plugins.kl_control plugins.reward_kl plugins.reward_kl_control \
+        reward.workers reward.function reward.model reward.http reward.judge plugins.reward plugins.shapers \
+        plugins.advantage plugins.policy_loss plugins.kl plugins.kl_control plugins.reward_kl plugins.reward_kl_control \
         actor.entropy_coeff rollout.recompute_log_probs rollout.dump_dir val.dump_dir val.show guard.target_kl \
         guard.max_kl guard.min_entropy_ratio guard.rollback_kl_coef guard.max_truncated guard.max_growth \
         guard.critic_patience guard.max_size_ratio guard.min_sample_size data.answer_key data.reward_fn_key \

@@ -5,6 +5,8 @@ mod arguments;
 mod endpoint;
 mod failures;
 mod function;
+mod http;
+mod judge;
 mod learned;
 mod native;
 mod shaping;
@@ -14,7 +16,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Error, Result, bail, ensure};
-use rlhf_data::{Conversation, Episode, Row, Tokenizer};
+use rlhf_data::{Conversation, Episode, Row, Tokenizer, group_numbers};
 use rlhf_dist::Group;
 use rlhf_host::{Instance, Registry, suggestion};
 use rlhf_settings::Reward;
@@ -26,6 +28,7 @@ pub use self::endpoint::Endpoint;
 pub use self::failures::Round;
 pub(crate) use self::function::split as split_function;
 pub use self::function::{Function, locate as locate_function};
+pub use self::judge::Judge;
 pub use self::learned::Learned;
 pub use self::native::Native;
 use self::sheet::{Scored, Sheet};
@@ -56,6 +59,7 @@ pub enum Scorer {
     Function(Function),
     Learned(Box<Learned>),
     Endpoint(Endpoint),
+    Judge(Judge),
     /// The agent or the environment, which has scored the episode as it played.
     Task,
 }
@@ -139,6 +143,7 @@ impl Rewards {
                         if name == "function" { "the reward function".into() } else { format!("the reward `{name}`") };
                     files.extend(function.file().map(|file| (label, file)));
                 }
+                Scorer::Judge(judge) => files.extend(judge.rubric_file.as_deref().map(|it| ("the rubric".into(), it))),
                 _ => {}
             }
         }
@@ -159,6 +164,7 @@ impl Rewards {
                 Scorer::Function(function) => lines.push(format!("reward {name}: {function}")),
                 Scorer::Learned(learned) => lines.push(format!("reward {name}: {learned}")),
                 Scorer::Endpoint(endpoint) => lines.push(format!("reward {name}: {endpoint}")),
+                Scorer::Judge(judge) => lines.push(format!("reward {name}: {judge}")),
             }
         }
         let is_agents = self.parts.iter().any(|part| matches!(part.scorer, Scorer::Task) && part.name == "agent");
@@ -243,6 +249,7 @@ impl Scorer {
                 }
             }
             Self::Function(function) if function.takes_batches() => 1,
+            Self::Judge(judge) => judge.concurrency,
             _ => usize::MAX,
         })
     }
@@ -258,7 +265,8 @@ impl Scorer {
         world: Group,
     ) -> Result<Vec<(usize, Result<Scored, String>)>> {
         let ranks = world.lead(|| self.most_ranks())?.min(world.size());
-        wanted.retain(|at| at % ranks == world.rank());
+        let groups = matches!(self, Self::Judge(judge) if judge.compares_groups).then(|| group_numbers(batch));
+        wanted.retain(|&at| groups.as_ref().map_or(at, |groups| groups[at] as usize) % ranks == world.rank());
         let members: Vec<&Episode> = wanted.iter().map(|&at| &batch[at]).collect();
         let sheet = Sheet::new(members.len(), allowed);
         match self {
@@ -272,6 +280,7 @@ impl Scorer {
             Self::Function(function) => function.score(&members, steps, tokenizer, &sheet)?,
             Self::Learned(learned) => learned.score(&members, tokenizer, &sheet)?,
             Self::Endpoint(endpoint) => endpoint.score(&members, &sheet)?,
+            Self::Judge(judge) => judge.score(&members, ranks, tokenizer, &sheet)?,
             Self::Task => {
                 let given = members.iter().filter_map(|episode| episode.conversation.as_ref()?.score.as_ref());
                 given.enumerate().for_each(|(at, score)| sheet.record(at, Scored::from_json(score)));
@@ -313,7 +322,7 @@ impl Part {
             episode.score.details.add(&if is_taken { format!("{name}_{detail}") } else { detail.clone() }, *value);
         }
         // As in verl, a rule's bare score also counts as accuracy.
-        let is_bare = scored.details.is_empty() && !matches!(self.scorer, Scorer::Learned(_));
+        let is_bare = scored.details.is_empty() && !matches!(self.scorer, Scorer::Learned(_) | Scorer::Judge(_));
         episode.score.bare = (is_bare && !is_sum).then_some(scored.score);
         if is_sum {
             episode.score.details.add(name, scored.score);

@@ -68,6 +68,12 @@ impl Sheet {
         self.bar.advance(1);
     }
 
+    /// The outcome of one call, which has an outcome for each of `places` unless it failed whole.
+    pub fn record_all(&self, places: &[usize], outcomes: Result<Vec<Result<Scored>>>, failure: &str) {
+        let outcomes = outcomes.unwrap_or_else(|error| places.iter().map(|_| Err(anyhow!("{error:#}"))).collect());
+        places.iter().zip(outcomes).for_each(|(&at, outcome)| self.record(at, outcome.context(failure.to_owned())));
+    }
+
     /// Whether few enough have failed for the rest to matter.
     pub fn is_open(&self) -> bool {
         self.failed.load(Ordering::Relaxed) <= self.allowed

@@ -15,7 +15,8 @@ use crate::value::{Section, is_within, text};
 use crate::verl::our_key;
 
 /// Settings under which the user chooses the names, and whose values are passed on as they are.
-pub const OPEN_MAPS: [&str; 3] = ["data.template_args", "reward.function.kwargs", "reward.weights"];
+pub const OPEN_MAPS: [&str; 4] =
+    ["data.template_args", "reward.function.kwargs", "reward.weights", "reward.judge.options"];
 /// References that are followed for one run, and bytes that they may add. Both stop a file that would expand for ever.
 const MOST_REFERENCES: usize = 10_000;
 const MOST_BYTES: usize = 1 << 20;

@@ -107,9 +107,9 @@ impl Config {
 
     fn set(&mut self, key: &str, value: &Value, verl_key: Option<&str>) -> Result<bool> {
         let Settings { data, reward, .. } = &mut self.settings;
-        for (name, map) in
-            OPEN_MAPS.iter().zip([&mut data.template_args, &mut reward.function.kwargs, &mut reward.weights])
-        {
+        let maps =
+            [&mut data.template_args, &mut reward.function.kwargs, &mut reward.weights, &mut reward.judge.options];
+        for (name, map) in OPEN_MAPS.iter().zip(maps) {
             if let Some(path) = key.strip_prefix(name).and_then(|rest| rest.strip_prefix('.')) {
                 insert(map, path, value.clone());
                 return Ok(true);

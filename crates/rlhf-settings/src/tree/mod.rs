@@ -3,29 +3,26 @@
 mod data;
 mod device;
 mod models;
+mod rewards;
 mod slot;
 mod tasks;
 
 use std::path::PathBuf;
 
 use rlhf_data::Shape;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 pub use self::data::*;
 pub use self::device::Device;
 pub use self::models::*;
+pub use self::rewards::*;
 pub use self::slot::{Plugins, Slot};
 pub use self::tasks::*;
-use crate::value::{
-    self, Band, Entry, OneOrMore, Section, a_duration, a_float32, at_least_1, choices, fraction, not_negative,
-    positive, section,
-};
+use crate::value::{self, Band, Entry, Section, at_least_1, choices, fraction, not_negative, positive, section};
 
 /// verl's defaults for `trainer.project` and `trainer.experiment`.
 pub const PROJECT: &str = "verl_examples";
 pub const EXPERIMENT: &str = "gsm8k";
-/// And for `reward.function.name`.
-pub const COMPUTE_SCORE: &str = "compute_score";
 
 section! {
     Settings {
@@ -121,74 +118,6 @@ section! {
         only: bool = false;
         /// A folder for every validated response, as `STEP.jsonl` in verl's form.
         dump_dir: Option<PathBuf> = None;
-    }
-}
-
-section! {
-    Reward {
-        /// Each named reward's weight in the score, as in `reward.weights.model=0.5`; 1 unless given.
-        weights: Map<String, Value> = Map::new();
-        /// Seconds that a reward or shaper may take for one response, or an endpoint for one request. A call of any
-        /// other plugin may take ten times as long.
-        timeout: f64 = 60.0 => a_duration;
-        /// Stop the run if the reward, or an episode, fails for more than this share of a step's, or a validation's,
-        /// responses.
-        max_failed: f64 = 0.5 => fraction;
-        /// In training, the score of a response whose reward or episode fails or times out. By default it is left out.
-        failure_score: Option<f64> = None => a_float32;
-        /// Give a function or an endpoint a ground truth that is a number or a boolean as that, and not as text. On by
-        /// default if verl's key names the function.
-        keep_types: bool = false;
-        /// Python processes, or requests at once. By default one for each core, up to 8.
-        workers: Option<usize> = None => at_least_1;
-    }
-    function: RewardFunction, model: RewardModel, http: RewardEndpoint
-}
-
-section! {
-    RewardFunction {
-        /// A Python file with reward functions in verl's form or TRL's; a module, as `pkg://NAME`; or a list of them.
-        /// `FILE#NAME` is one function.
-        path: OneOrMore<PathBuf> = OneOrMore::default();
-        /// The function's name, or a list. A file with no `compute_score` gives its `reward_funcs`, or else all its
-        /// functions in TRL's form.
-        name: OneOrMore<String> = OneOrMore(vec![COMPUTE_SCORE.into()]);
-        /// Calls at once, on each rank, of an `async` function in verl's form.
-        concurrency: usize = 64 => at_least_1;
-        /// Further keyword arguments for it.
-        kwargs: Map<String, Value> = Map::new();
-        /// The interpreter that runs it. By default `RLHF_PYTHON`, the one that pip installed rlhf for, or `python3`.
-        python: Option<String> = None;
-        /// Seconds that importing it may take, or `reward.timeout` if that is longer.
-        import_timeout: f64 = 120.0 => a_duration;
-        /// Write into `extra_info` what this reward manager of verl's does: `naive`, `dapo` or `gdpo`. `none` adds
-        /// `naive`'s keys where the row lacks them. verl's key for the function makes `naive` the default.
-        manager: RewardManager = RewardManager::None;
-    }
-}
-
-section! {
-    RewardModel {
-        /// A sequence classifier, as a folder or a hub name.
-        path: Option<String> = None;
-        /// The label, by name or number, whose logit is the score. By default the last of one or two.
-        label: Option<String> = None;
-        /// Score with the label's probability in place of its logit.
-        probability: bool = false;
-        /// What it reads: the `chat` in its template, prompt and response as one `text` or as a `pair`, or the
-        /// `response` alone. `auto` is `chat` if it has a template, else `text`.
-        input: RewardInput = RewardInput::Auto;
-    }
-}
-
-section! {
-    RewardEndpoint {
-        /// An HTTP endpoint that scores responses.
-        url: Option<String> = None;
-        /// Responses in a request.
-        batch_size: usize = 32 => at_least_1;
-        /// Further tries of a request that fails for a passing reason.
-        retries: usize = 3;
     }
 }
 
@@ -306,8 +235,6 @@ choices!(Precision { Float32 = "float32" | "fp32", Bfloat16 = "bfloat16" | "bf16
 choices!(Compute { Auto = "auto", Float32 = "float32" | "fp32", Bfloat16 = "bfloat16" | "bf16" });
 choices!(BypassLoss { PpoClip = "ppo_clip", Reinforce = "reinforce" });
 choices!(Importance { Auto = "auto", Off = "off" | "null" | "false", Token = "token", Sequence = "sequence" });
-choices!(RewardManager { None = "none" | "null", Naive = "naive" | "prime", Dapo = "dapo", Gdpo = "gdpo" });
-choices!(RewardInput { Auto = "auto", Chat = "chat", Text = "text", Pair = "pair", Response = "response" });
 
 impl Settings {
     /// Whether episodes have tools, an environment or an agent.

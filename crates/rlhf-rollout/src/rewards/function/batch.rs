@@ -1,6 +1,6 @@
 //! Calls a function in TRL's form, once for a whole batch, since it may compare responses.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use rlhf_data::{Episode, Tokenizer, grouped, numbered};
 use rlhf_dist::interrupt;
 use rlhf_process::python::{result, timed_out};
@@ -37,15 +37,13 @@ impl Function {
             reply.inspect(|reply| self.pool.show_printed(reply, members[0]))
         };
         let record = |places: &[usize], reply: Result<Value>| {
-            let scores = reply.and_then(|reply| result(&reply).cloned());
-            for (number, &at) in places.iter().enumerate() {
-                let scored = match &scores {
-                    Ok(scores) if scores[number].is_null() => Ok(Scored { is_waived: true, ..Scored::default() }),
-                    Ok(scores) => Scored::from_json(&scores[number]),
-                    Err(error) => Err(anyhow!("{error:#}")),
-                };
-                sheet.record(at, scored.with_context(|| self.failure()));
-            }
+            let scored = |score: &Value| match score {
+                Value::Null => Ok(Scored { is_waived: true, ..Scored::default() }),
+                score => Scored::from_json(score),
+            };
+            let scores =
+                reply.and_then(|reply| Ok(result(&reply)?.as_array().into_iter().flatten().map(scored).collect()));
+            sheet.record_all(places, scores, &self.failure());
         };
 
         let all = Vec::from_iter(0..batch.len());
