@@ -5,12 +5,12 @@ use std::io::{BufWriter, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use rlhf_data::{Batch, Episode, Tokenizer, group_numbers, grouped};
+use rlhf_data::{Batch, Episode, Score, Tokenizer, group_numbers, grouped};
 use rlhf_dist::Group;
 use rlhf_rollout::rewards::ground_truth;
 use rlhf_settings::Settings;
 use rlhf_track::{Sample, Span, console};
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use crate::folder::require_no_runs_own;
 
@@ -19,7 +19,13 @@ pub fn sample(kind: &str, episode: &Episode, tokenizer: &Tokenizer) -> Result<Sa
     let has_turns = episode.conversation.is_some() || episode.mask.contains(&false) || !episode.earlier.is_empty();
     let sequences = episode.earlier.iter().chain([episode]).filter(|_| has_turns);
     let conversation = sequences.map(|sequence| spans(sequence, tokenizer)).collect::<Result<_>>()?;
-    Ok(Sample { kind: kind.into(), prompt, response, score: episode.score.value, conversation })
+    let (Score { value, details, .. }, ground_truth) = (&episode.score, episode.example.row.ground_truth.clone());
+    let details = details.iter().map(|(name, value)| (name.into(), value.into())).chain(notes(episode)).collect();
+    Ok(Sample { kind: kind.into(), prompt, response, score: *value, ground_truth, details, conversation })
+}
+
+fn notes(episode: &Episode) -> Map<String, Value> {
+    episode.score.notes.iter().map(|(name, text)| (name.clone(), text.as_str().into())).collect()
 }
 
 fn spans(Episode { example, tokens, mask, .. }: &Episode, tokenizer: &Tokenizer) -> Result<Vec<Span>> {
@@ -85,6 +91,9 @@ impl Dump {
                 });
                 if episode.score.has_failed {
                     line["reward_failed"] = true.into();
+                }
+                if !episode.score.notes.is_empty() {
+                    line["notes"] = notes(episode).into();
                 }
                 for (name, value) in episode.score.details.iter() {
                     line.as_object_mut().map(|fields| fields.entry(name).or_insert(value.into()));

@@ -35,6 +35,11 @@ pub struct Sample {
     pub prompt: String,
     pub response: String,
     pub score: f64,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ground_truth: Option<String>,
+    /// The rewards' numbers and texts, and the shapers' contributions.
+    #[serde(default, skip_serializing_if = "Map::is_empty")]
+    pub details: Map<String, Value>,
     /// If it has several turns: each sequence whole, as the model saw it.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub conversation: Vec<Vec<Span>>,

@@ -8,7 +8,7 @@ use minijinja::{AutoEscape, Environment};
 use serde_json::{Value, json};
 
 use super::chart::{Chart, Series, figure};
-use super::run::{CHARTS, Events, POLICY_KL, REFERENCE_KL, Run};
+use super::run::{CHARTS, Events, POLICY_KL, REFERENCE_KL, Run, is_of_a_reward};
 use crate::console::duration;
 use crate::metrics::is_core_score;
 use crate::{Sample, Span};
@@ -16,6 +16,8 @@ use crate::{Sample, Span};
 /// The events that are marked on the curves, since they changed the run's course.
 const ACTIONS: [&str; 4] = ["rollback", "target_kl", "not_finite", "all_rejected"];
 const MOST_SOURCES: usize = 12;
+/// A reward may name a detail after each row.
+const MOST_REWARDS: usize = 60;
 const MOST_CHARACTERS: usize = 4000;
 
 type Groups<'a> = [(&'a str, &'a [Run])];
@@ -70,7 +72,15 @@ fn charts(groups: &Groups) -> Vec<Chart> {
         runs().flat_map(|run| run.series.keys()).filter(|name| is_core_score(name)).collect();
     let validation =
         sources.into_iter().take(MOST_SOURCES).map(|name| chart(&format!("Validation: {}", source(name)), &[name]));
-    validation.chain(CHARTS.iter().map(|(title, metrics)| chart(title, metrics))).flatten().collect()
+    // Every reward comes before any detail.
+    let of_rewards = runs().flat_map(|run| run.series.keys()).filter(|name| is_of_a_reward(name));
+    let of_rewards: BTreeSet<(usize, &String)> = of_rewards.map(|name| (name.matches('/').count(), name)).collect();
+    let rewards = of_rewards
+        .into_iter()
+        .take(MOST_REWARDS)
+        .map(|(_, name)| chart(&name.replacen("reward/", "Reward: ", 1).replacen("shaper/", "Shaper: ", 1), &[name]));
+    let mut fixed = CHARTS.iter().map(|(title, metrics)| chart(title, metrics));
+    validation.chain(fixed.next()).chain(rewards).chain(fixed).flatten().collect()
 }
 
 /// `val-core/arithmetic/acc/mean@1` as `arithmetic/acc`.
@@ -143,21 +153,21 @@ fn answers(run: &Run) -> Vec<Value> {
         let (score, text) = (figure(sample.score), cut(&sample.response));
         let span = |span: &Span| json!({"text": cut(&span.text), "trained": span.trained});
         let sequences: Vec<Value> = sample.conversation.iter().map(|spans| spans.iter().map(span).collect()).collect();
-        json!({"when": when, "score": score, "text": text, "sequences": sequences})
+        let numbers = sample.details.iter().filter_map(|(name, value)| Some(json!([name, figure(value.as_f64()?)])));
+        let notes = sample.details.iter().filter_map(|(name, value)| Some(json!([name, value.as_str()?])));
+        let (numbers, notes): (Value, Value) = (numbers.collect(), notes.collect());
+        json!({"when": when, "score": score, "text": text, "sequences": sequences, "numbers": numbers, "notes": notes})
     };
+    let card = |Sample { prompt, ground_truth, .. }: &Sample, times: Vec<Value>| json!({"prompt": cut(prompt), "truth": ground_truth.as_deref().map(cut), "times": times});
     let Some((_, first)) = run.answers.first() else {
         let when = |sample: &Sample| format!("the {} of step {}", sample.kind, run.last_step);
-        return run
-            .extremes
-            .iter()
-            .map(|sample| json!({"prompt": cut(&sample.prompt), "times": [answer(when(sample), sample)]}))
-            .collect();
+        return run.extremes.iter().map(|sample| card(sample, vec![answer(when(sample), sample)])).collect();
     };
-    let row = |Sample { prompt, .. }: &Sample| {
+    let row = |sample @ Sample { prompt, .. }: &Sample| {
         let at = |(step, samples): &(usize, Vec<Sample>)| {
             Some(answer(format!("step {step}"), samples.iter().find(|s| s.prompt == *prompt)?))
         };
-        json!({"prompt": cut(prompt), "times": run.answers.iter().filter_map(at).collect::<Vec<_>>()})
+        card(sample, run.answers.iter().filter_map(at).collect())
     };
     first.iter().map(row).collect()
 }

@@ -5,11 +5,10 @@ use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use crate::metrics::is_core_score;
 use crate::secrets::Secrets;
 use crate::{Event, Record, Sample};
 
-/// Each chart's title and metrics. Validation has a chart for each data source.
+/// Each chart's title and metrics. Each data source's validation has a chart too, as has each reward and detail.
 pub const CHARTS: [(&str, &[&str]); 17] = [
     ("Reward", &["critic/score/mean", "critic/rewards/mean"]),
     ("Loss", &["actor/loss"]),
@@ -78,10 +77,11 @@ impl Run {
 
     pub fn add(&mut self, Record { step, metrics, events, samples }: &Record) {
         self.last_step = self.last_step.max(*step);
+        let core: Vec<&str> = metrics.core_scores().map(|(name, _)| name).collect();
         for (name, value) in metrics.iter().filter(|(_, value)| (*value as f32).is_finite()) {
             if let Some(phase) = name.strip_prefix("timing_s/").filter(|phase| *phase != "step") {
                 *self.seconds.entry(phase.into()).or_default() += value;
-            } else if is_drawn(name) {
+            } else if is_drawn(name) || core.contains(&name) {
                 self.series.entry(name.into()).or_default().push([*step as f32, value as f32]);
             }
         }
@@ -100,6 +100,13 @@ impl Run {
     }
 }
 
+/// A reward's mean, that of one of its details, or a shaper's contribution.
+pub fn is_of_a_reward(metric: &str) -> bool {
+    // An object's `score` is the reward itself.
+    let is_repeat = metric.matches('/').count() == 2 && metric.ends_with("/score");
+    (metric.starts_with("reward/") || metric.starts_with("shaper/")) && metric != "reward/failures" && !is_repeat
+}
+
 fn is_drawn(metric: &str) -> bool {
-    is_core_score(metric) || CHARTS.iter().any(|(_, metrics)| metrics.contains(&metric))
+    is_of_a_reward(metric) || CHARTS.iter().any(|(_, metrics)| metrics.contains(&metric))
 }
