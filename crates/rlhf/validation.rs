@@ -56,7 +56,8 @@ impl<'a> Validator<'a> {
     /// Answers every row. The random numbers are the same each time, so that a change is the model's.
     pub fn validate(&self, model: &Model, rewards: &mut Rewards, step: usize) -> Result<Validation> {
         let (val, key) = (&self.settings.val, |row, sample| Draws::Validation.key(self.settings.seed, 0, row, sample));
-        let (mut scores, mut samples, mut turns) = (ValidationScores::new(self.sampler.n), Vec::new(), Vec::new());
+        let (mut scores, mut samples, mut turns) =
+            (ValidationScores::new(self.sampler.n, &self.data), Vec::new(), Vec::new());
         let mut round = Round::validation(&self.settings.reward, step, self.data.count() * self.sampler.n);
         let mut dump = Dump::create(&val.dump_dir, step, self.spares_dumps, self.settings, self.world)?;
         for examples in self.data.chunks() {

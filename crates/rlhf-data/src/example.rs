@@ -38,6 +38,9 @@ impl Example {
     }
 }
 
+/// The data source of a row that has none.
+pub const UNKNOWN: &str = "unknown";
+
 pub fn data_source(row: &Row) -> &str {
-    row.data_source.as_deref().unwrap_or("unknown")
+    row.data_source.as_deref().unwrap_or(UNKNOWN)
 }

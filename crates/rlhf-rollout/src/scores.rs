@@ -1,15 +1,18 @@
 //! Validation metrics under verl's names, from each prompt's scored responses.
 //!
 //! As in verl, `best@k`, `worst@k` and `maj@k` are bootstrapped: over draws of k responses with replacement, `/mean` is
-//! the mean of the best, the worst, or the one whose answer most of the k share.
+//! the mean of the best, the worst, or the one whose answer most of the k share. `pass@k` is the unbiased
+//! estimate (Chen et al. 2021, arXiv:2107.03374) of the chance that one of k fresh responses is right.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use rand::Rng;
-use rlhf_data::{Draws, Episode, data_source};
+use rlhf_data::{Draws, Episode, UNKNOWN, data_source, file_labels};
 use rlhf_model::stream;
-use rlhf_track::Metrics;
 use rlhf_track::statistics::{deviation, mean};
+use rlhf_track::{Metrics, UNNAMED_FILES};
+
+use crate::dataset::Dataset;
 
 const BOOTSTRAP: usize = 1000;
 const ACCURACY: &str = "acc";
@@ -21,6 +24,10 @@ pub struct ValidationScores {
     /// `[BOOTSTRAP × n]` random numbers, which pick among a prompt's responses.
     picks: Vec<u32>,
     sources: BTreeMap<String, Columns>,
+    /// What each file's rows are called if they have no data source.
+    labels: HashMap<String, String>,
+    /// Those of them that were needed.
+    unnamed: BTreeSet<String>,
 }
 
 /// A data source's responses, each prompt's in a row.
@@ -34,6 +41,18 @@ struct Columns {
 }
 
 impl Columns {
+    fn add(&mut self, group: &[Episode]) {
+        for episode in group {
+            for (name, value) in episode.score.measures().filter(|_| !episode.score.has_failed) {
+                let values = self.variables.entry(name.into()).or_default();
+                values.resize(self.answers.len(), None);
+                values.push(Some(value));
+            }
+            self.answers.push(group.iter().position(|other| answer(other) == answer(episode)).unwrap_or(0));
+            self.has_failed.push(episode.score.has_failed);
+        }
+    }
+
     /// `acc`, unless no response has one and some have a score.
     fn core(&self) -> &'static str {
         if self.variables.contains_key(ACCURACY) || self.variables.is_empty() { ACCURACY } else { SCORE }
@@ -50,34 +69,39 @@ impl Columns {
 }
 
 impl ValidationScores {
-    pub fn new(n: usize) -> Self {
+    pub fn new(n: usize, data: &Dataset) -> Self {
+        let labels = file_labels(&Vec::from_iter(data.sources().iter().map(|file| &*file.name)));
         let mut rng = stream(Draws::Bootstrap.key(0, 0, 0, 0));
-        Self { n, picks: (0..BOOTSTRAP * n).map(|_| rng.random()).collect(), sources: BTreeMap::new() }
+        Self {
+            n,
+            picks: (0..BOOTSTRAP * n).map(|_| rng.random()).collect(),
+            sources: BTreeMap::new(),
+            labels,
+            unnamed: BTreeSet::new(),
+        }
     }
 
     /// Takes all the responses to one prompt.
     pub fn add(&mut self, group: &[Episode]) {
-        let columns = self.sources.entry(data_source(&group[0].example.row).into()).or_default();
-        for episode in group {
-            for (name, value) in episode.score.measures().filter(|_| !episode.score.has_failed) {
-                let values = columns.variables.entry(name.into()).or_default();
-                values.resize(columns.answers.len(), None);
-                values.push(Some(value));
-            }
-            columns.answers.push(group.iter().position(|other| answer(other) == answer(episode)).unwrap_or(0));
-            columns.has_failed.push(episode.score.has_failed);
+        let row = &group[0].example.row;
+        let label = self.labels.get(&row.origin.source.name).filter(|it| data_source(row) == UNKNOWN && *it != UNKNOWN);
+        self.unnamed.extend(label.cloned());
+        for source in label.map(String::as_str).into_iter().chain([data_source(row)]) {
+            self.sources.entry(source.into()).or_default().add(group);
         }
     }
 
     /// `answers` has the same number for the responses that gave one answer.
-    fn statistics(&self, values: &[f64], answers: &[usize]) -> Metrics {
+    fn statistics(&self, values: &[f64], answers: &[usize], can_pass: bool) -> Metrics {
         let (mut statistics, n) = (Metrics::default(), self.n);
         statistics.set(format!("mean@{n}"), mean(values));
         if n == 1 {
             return statistics;
         }
         statistics.set(format!("std@{n}"), deviation(values));
-        for k in (1..).map(|power| 1 << power).take_while(|&k| k < n).chain([n]) {
+        let sizes = || (0..).map(|power| 1 << power).take_while(|&k| k < n).chain([n]);
+        sizes().filter(|_| can_pass).for_each(|k| statistics.set(format!("pass@{k}"), pass_at(k, values)));
+        for k in sizes().skip(1) {
             let (mut outcomes, mut votes) = ([const { Vec::new() }; 3], vec![0; n]);
             for picks in self.picks.chunks(n) {
                 let drawn = || picks[..k].iter().map(|&pick| pick as usize % values.len());
@@ -100,17 +124,21 @@ impl ValidationScores {
     /// Means over prompts. The core is at the full count of responses.
     pub fn metrics(&self) -> Metrics {
         let mut metrics = Metrics::default();
-        let main = ["mean", "best", "maj"].map(|name| format!("{name}@{}", self.n));
+        let main = ["mean", "best", "maj", "pass"].map(|name| format!("{name}@{}", self.n));
         for (source, columns) in &self.sources {
             let variables = columns.variables.keys().map(String::as_str).chain([SCORE, columns.core()]);
             for variable in BTreeSet::from_iter(variables) {
                 let (mut count, mut sums) = (0.0, Metrics::default());
-                for (values, answers) in columns.values(variable).chunks(self.n).zip(columns.answers.chunks(self.n)) {
+                let all = columns.values(variable);
+                let can_pass = variable == ACCURACY || all.iter().flatten().all(|value| [0.0, 1.0].contains(value));
+                for (values, answers) in all.chunks(self.n).zip(columns.answers.chunks(self.n)) {
                     let known = values.iter().zip(answers).filter_map(|(value, &answer)| Some(((*value)?, answer)));
                     let (values, answers): (Vec<f64>, Vec<usize>) = known.unzip();
                     if !values.is_empty() {
                         count += 1.0;
-                        self.statistics(&values, &answers).iter().for_each(|(name, value)| sums.add(name, value));
+                        self.statistics(&values, &answers, can_pass)
+                            .iter()
+                            .for_each(|(name, value)| sums.add(name, value));
                     }
                 }
                 for (statistic, sum) in sums.iter() {
@@ -120,8 +148,17 @@ impl ValidationScores {
                 }
             }
         }
+        if !self.unnamed.is_empty() {
+            metrics.set(UNNAMED_FILES, self.unnamed.len() as f64);
+        }
         metrics
     }
+}
+
+/// One less the chance that k of these, drawn without replacement, are all below 1.
+fn pass_at(k: usize, values: &[f64]) -> f64 {
+    let (count, wrong) = (values.len(), values.iter().filter(|&&value| value < 1.0).count());
+    1.0 - (0..k.min(count)).map(|drawn| wrong.saturating_sub(drawn) as f64 / (count - drawn) as f64).product::<f64>()
 }
 
 /// What the reward took for its answer, or else all that it said. Failures vote together, so that none helps a right

@@ -5,6 +5,10 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+/// Rows with no data source count under their files' names, and once more all together as `unknown`. This says so,
+/// with the number of those files.
+pub const UNNAMED_FILES: &str = "val-aux/unknown/files";
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(from = "Map<String, Value>")]
 pub struct Metrics(BTreeMap<String, f64>);
@@ -63,7 +67,8 @@ impl Metrics {
 
     /// Each data source's main validation metric.
     pub fn core_scores(&self) -> impl Iterator<Item = (&str, f64)> {
-        self.iter().filter(|(name, _)| is_core_score(name))
+        let is_repeat = |name: &str| name.starts_with("val-core/unknown/") && self.get(UNNAMED_FILES).is_some();
+        self.iter().filter(move |(name, _)| is_core_score(name) && !is_repeat(name))
     }
 
     /// The mean of those, if there was a validation.

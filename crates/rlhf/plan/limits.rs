@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use rlhf_rollout::Dataset;
 use rlhf_settings::Settings;
+use rlhf_track::console;
 
 /// That are held at once: a step's, or those to one chunk of a validation or a rollout.
 const RESPONSES: usize = 1 << 20;
@@ -23,6 +24,12 @@ pub fn check_responses(what: &str, prompts: usize, n: usize, keys: &str) -> Resu
 pub fn check_validation(data: &Dataset, settings: &Settings) -> Result<()> {
     let n = settings.val.n;
     ensure!(n <= RESAMPLED, "val.n={n} is more than the limit of {RESAMPLED} responses to a prompt; lower it");
+    if n > 1 && settings.val.temperature == 0.0 {
+        console::warn(format!(
+            "val.n={n} at val.temperature=0 gives {n} copies of the likeliest response; raise the temperature, or \
+             leave val.n out"
+        ));
+    }
     check_responses("a validation", data.chunk_size(), n, "val.n").and_then(|()| check_room(data, settings))
 }
 
