@@ -11,6 +11,7 @@ pub enum Draws {
     MiniBatches = 4,
     Plugins = 5,
     Bootstrap = 6,
+    Mixture = 7,
 }
 
 impl Draws {

@@ -18,6 +18,8 @@ pub struct RowStore {
     blocks: Vec<Block>,
     sources: Vec<Arc<DataFile>>,
     len: usize,
+    /// For each name that was read, the count of the rows up to its end.
+    pub ends: Vec<usize>,
     /// Whether any row has a response, or is a demonstration or a pair.
     pub has_responses: bool,
     /// Of the rows as they were understood, so it does not depend on the files' names or formats.
@@ -58,6 +60,7 @@ impl RowStore {
                     (store.len + 1, store.has_responses || row.has_response() || !row.transcripts.is_empty());
                 if open.len() >= BLOCK_BYTES { close(&mut store, &mut open) } else { Ok(()) }
             })?;
+            store.ends.push(store.len);
         }
         close(&mut store, &mut open)?;
         Ok(Self { fingerprint: hex(&hash.finalize()), tools_fingerprint: hex(&tools_hash.finalize()), ..store })

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -287,6 +288,13 @@ impl Dataset {
     /// The stored rows of each group, in the order that the groups first appear.
     pub fn groups(&self) -> Vec<Vec<u32>> {
         grouped(numbered(&self.facts.groups), 0..)
+    }
+
+    /// The rows that came of each name in the settings.
+    pub fn sets(&self) -> Vec<Range<u32>> {
+        let kept_before = |end: usize| self.facts.kept.partition_point(|&index| (index as usize) < end) as u32;
+        let ends: Vec<u32> = [0].iter().chain(&self.store.ends).copied().map(kept_before).collect();
+        ends.windows(2).map(|pair| pair[0]..pair[1]).collect()
     }
 
     pub fn rows(&self, indices: impl IntoIterator<Item = usize>) -> impl Iterator<Item = Result<Row>> {

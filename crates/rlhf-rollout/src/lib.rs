@@ -4,6 +4,7 @@
 
 pub mod completion;
 mod dataset;
+mod mixture;
 mod order;
 mod prepare;
 mod python;

@@ -7,11 +7,14 @@ use rlhf_model::stream;
 use rlhf_settings::Settings;
 
 use crate::dataset::Dataset;
+use crate::mixture::Mixture;
 
 pub struct Order {
     rows: usize,
     /// If a batch is filled with whole groups.
     groups: Option<Vec<Vec<u32>>>,
+    /// If the data sets have weights.
+    mixture: Option<Mixture>,
     batch_size: usize,
     /// `None` keeps the files' order.
     seed: Option<u64>,
@@ -46,8 +49,15 @@ impl Order {
         }
 
         let (seed, epochs) = (settings.data.shuffle.then_some(settings.seed), settings.trainer.epochs);
+        let is_mixed = !settings.data.train_weights.is_empty();
+        ensure!(
+            !(is_mixed && whole_groups),
+            "data.train_weights shares out rows, and this run takes stored rows in whole groups; leave it out, and \
+             mix the prompts before `rlhf rollout`"
+        );
+        let mixture = is_mixed.then(|| Mixture::new(data.sets(), &settings.data, seed)).transpose()?;
         let mut order =
-            Self { rows, groups, batch_size, seed, epochs, steps: 0, position: 0, current: Epoch::default() };
+            Self { rows, groups, mixture, batch_size, seed, epochs, steps: 0, position: 0, current: Epoch::default() };
         let cap = settings.trainer.steps.unwrap_or(usize::MAX);
         order.current.batches = order.epoch(0);
         // Only with whole groups can the count of batches differ between epochs.
@@ -89,7 +99,11 @@ impl Order {
     }
 
     /// A batch closes when the next row or group would not fit. What is left at the end, short of a batch, is dropped.
-    fn epoch(&self, epoch: usize) -> Vec<Vec<u32>> {
+    fn epoch(&mut self, epoch: usize) -> Vec<Vec<u32>> {
+        if let Some(mixture) = &mut self.mixture {
+            let count = self.rows / self.batch_size;
+            return mixture.batches(epoch * count..(epoch + 1) * count);
+        }
         let mut units: Vec<u32> = (0..self.groups.as_ref().map_or(self.rows, Vec::len) as u32).collect();
         if let Some(seed) = self.seed {
             units.shuffle(&mut stream(Draws::DataOrder.key(seed, epoch, 0, 0)));

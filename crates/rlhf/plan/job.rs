@@ -161,7 +161,7 @@ impl Job {
         };
         let training = "reference teacher algorithm actor critic guard checkpoint trainer plugins model.lora_rank \
             model.lora_alpha model.lora_targets model.export_dtype data.batch_size rollout.dump_dir \
-            data.min_reward data.filter_unusable_rows";
+            data.min_reward data.filter_unusable_rows data.train_weights";
         let is_used =
             |key: &str| ["actor.max_tokens", "plugins.reward", "plugins.parallel", "trainer.memory_gb"].contains(&key);
         let entries = self.config.settings.entries();

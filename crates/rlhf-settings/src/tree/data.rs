@@ -5,12 +5,15 @@ use chrono::{NaiveDate, NaiveDateTime};
 use rlhf_data::{ChatOptions, Columns, Shape};
 use serde_json::{Map, Value};
 
-use crate::value::{self, Entry, Section, at_least_1, choices, section};
+use crate::value::{self, Entry, Section, at_least_1, choices, positive, section};
 
 section! {
     Data {
         /// Prompts, or stored trajectories, to train on: files, folders, globs or hub data sets.
         train_files: Vec<String> = Vec::new();
+        /// A weight for each name in `data.train_files`, which is then its share of every batch. By default each counts
+        /// by its size.
+        train_weights: Vec<f64> = Vec::new() => positive;
         /// Prompts to validate on.
         val_files: Vec<String> = Vec::new();
         /// Prompts in a step; offline, stored rows. An epoch's remainder is dropped.
