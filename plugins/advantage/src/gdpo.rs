@@ -6,7 +6,7 @@
 
 use rlhf_core::{Advantage, AdvantageBatch, Needs, Param, Params, Plugin, Result};
 
-use crate::grpo::{DIVIDE, normalise};
+use crate::grpo::{DIVIDE, EPSILON, normalise};
 use crate::stats::{by_group, per_token, whiten, write};
 
 pub struct Gdpo {
@@ -54,7 +54,7 @@ impl Advantage for Gdpo {
                 .find(|(name, _)| *name == key)
                 .ok_or_else(|| format!("there is no reward component `{key}`, only {}", known.join(", ")))?;
             let scores = by_group(batch, values.iter().copied().map(f64::from).collect(), |group, _| {
-                normalise(group, self.divide)
+                normalise(group, self.divide.then_some(EPSILON))
             });
             let weight = self.weights.get(index).unwrap_or(&1.0);
             total.iter_mut().zip(scores).for_each(|(total, score)| *total += weight * score);

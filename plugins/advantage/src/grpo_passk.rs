@@ -4,7 +4,7 @@
 
 use rlhf_core::{Advantage, AdvantageBatch, Needs, Param, Params, Plugin, Result};
 
-use crate::grpo::{DIVIDE, scale};
+use crate::grpo::{DIVIDE, EPSILON, scale};
 use crate::stats::{by_group, per_token, write};
 
 pub struct GrpoPassK {
@@ -28,7 +28,7 @@ impl Advantage for GrpoPassK {
             return Err("a group is too small: each needs at least 2 responses; raise rollout.n".into());
         }
         let scores = by_group(batch, batch.scores(), |group, _| {
-            let (mut ranked, scale) = (group.to_vec(), scale(group, self.divide));
+            let (mut ranked, scale) = (group.to_vec(), scale(group, self.divide.then_some(EPSILON)));
             ranked.sort_by(|a, b| b.total_cmp(a));
             // No response beats the second best but the best.
             group.iter_mut().for_each(|score| *score = (*score - ranked[1]).clamp(0.0, f64::INFINITY) / scale);
