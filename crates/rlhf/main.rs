@@ -186,7 +186,7 @@ struct SettingsArgs {
     /// A YAML file of settings, and settings that override it, in our keys or verl's
     #[arg(value_name = "CONFIG.yaml | KEY=VALUE")]
     arguments: Vec<String>,
-    /// A plugin to use: NAME, or the path of a library, optionally followed by :key=value,...
+    /// A plugin to use: NAME, or the path of a library or a Python file, optionally followed by :key=value,...
     #[arg(long = "plugin", value_name = "SPEC")]
     plugins: Vec<String>,
     /// Run as this many processes, through the local mpirun; for `plan`, the ranks of the described cluster

@@ -54,26 +54,30 @@ impl Instance {
     }
 
     pub fn score(&mut self, response: &Response) -> Result<Score> {
-        let function = self.function(self.descriptor().table.score, "score")?;
-        let mut score = 0.0;
-        // SAFETY: `raw` is valid throughout the closure.
-        let replies =
-            with_response(response, |raw| self.call(|this, host| unsafe { function(this, host, raw, &mut score) }))?;
+        let (score, details) = self.in_python(|object| object.score(response)).unwrap_or_else(|| {
+            let (function, mut score) = (self.function(self.descriptor().table.score, "score")?, 0.0);
+            // SAFETY: `raw` is valid throughout the closure.
+            with_response(response, |raw| self.call(|this, host| unsafe { function(this, host, raw, &mut score) }))
+                .map(|replies| (score, replies.report))
+        })?;
         // Rewards are kept as float32.
         self.require_finite("score", &[score as f32], &[])?;
-        for (name, value) in replies.report.iter() {
+        for (name, value) in details.iter() {
             self.require_finite(&format!("detail `{name}`"), &[value as f32], &[])?;
         }
-        Ok(Score { score, details: replies.report })
+        Ok(Score { score, details })
     }
 
     /// Changes `rewards`, which has one entry for each token of the response.
     pub fn shape(&mut self, response: &Response, rewards: &mut [f32]) -> Result<()> {
-        let function = self.function(self.descriptor().table.shape, "shape")?;
         ensure!(rewards.len() == response.tokens.len(), "rewards and tokens differ in length");
         let mut shaped = Fenced::new(rewards);
-        // SAFETY: `raw` is valid throughout the closure, and `shaped` has room for every token.
-        with_response(response, |raw| self.call(|this, host| unsafe { function(this, host, raw, shaped.start()) }))?;
+        self.in_python(|object| object.shape(response, shaped.values())).unwrap_or_else(|| {
+            let function = self.function(self.descriptor().table.shape, "shape")?;
+            // SAFETY: `raw` is valid throughout the closure, and `shaped` has room for every token.
+            with_response(response, |raw| self.call(|this, host| unsafe { function(this, host, raw, shaped.start()) }))
+                .map(drop)
+        })?;
         let shaped = self.unfence("rewards", shaped)?;
         self.require_finite("reward", &shaped, &[rewards])?;
         rewards.copy_from_slice(&shaped);
@@ -81,7 +85,6 @@ impl Instance {
     }
 
     pub fn estimate(&mut self, batch: &AdvantageBatch) -> Result<Estimate> {
-        let function = self.function(self.descriptor().table.estimate, "estimate")?;
         let (sequences, tokens) = shape_of(batch.offsets)?;
         let on_request = |need: Needs, name: &str, data: &[f32], count: usize| {
             if self.descriptor().needs(need) { array(name, data, count) } else { Ok(std::ptr::null()) }
@@ -105,8 +108,13 @@ impl Instance {
         raw.components = on_request(Needs::COMPONENTS, "components", &component_values, names.len() * sequences)?;
         (raw.component_count, raw.component_names) = (names.len(), name_pointers.as_ptr());
         (raw.advantages, raw.returns) = (advantages.start(), returns.start());
-        // SAFETY: every array was checked above to have the length that `rlhf.h` states.
-        self.call(|this, host| unsafe { function(this, host, &raw) })?;
+        self.in_python(|object| object.estimate(batch, [advantages.values(), returns.values()])).unwrap_or_else(
+            || {
+                let function = self.function(self.descriptor().table.estimate, "estimate")?;
+                // SAFETY: every array was checked above to have the length that `rlhf.h` states.
+                self.call(|this, host| unsafe { function(this, host, &raw) }).map(drop)
+            },
+        )?;
 
         let inputs = [
             batch.rewards,
@@ -125,15 +133,18 @@ impl Instance {
     }
 
     pub fn divergence(&mut self, log_probs: &[f32], ref_log_probs: &[f32]) -> Result<Divergence> {
-        let function = self.function(self.descriptor().table.divergence, "divergence")?;
         let tokens = log_probs.len();
         let (mut values, mut derivatives) = (Fenced::zeros(tokens), Fenced::zeros(tokens));
         let mut raw = abi::KlBatch::default();
         (raw.tokens, raw.log_probs) = (tokens, log_probs.as_ptr());
         raw.ref_log_probs = array("ref_log_probs", ref_log_probs, tokens)?;
         (raw.values, raw.derivatives) = (values.start(), derivatives.start());
-        // SAFETY: all four arrays have room for `tokens` elements.
-        self.call(|this, host| unsafe { function(this, host, &raw) })?;
+        self.in_python(|object| object.divergence([log_probs, ref_log_probs], [values.values(), derivatives.values()]))
+            .unwrap_or_else(|| {
+                let function = self.function(self.descriptor().table.divergence, "divergence")?;
+                // SAFETY: all four arrays have room for `tokens` elements.
+                self.call(|this, host| unsafe { function(this, host, &raw) }).map(drop)
+            })?;
 
         let finish = |name: &str, output: Fenced| {
             let output = self.unfence(name, output)?;
@@ -144,17 +155,21 @@ impl Instance {
 
     /// The KL coefficient for `step`, which counts from 1.
     pub fn coefficient(&mut self, step: usize, total_steps: usize) -> Result<f64> {
-        let function = self.function(self.descriptor().table.coefficient, "coefficient")?;
         let mut raw = abi::Progress::default();
         (raw.step, raw.total_steps) = (step as u64, total_steps as u64);
-        let mut coefficient = 0.0;
-        // SAFETY: both pointers are to locals.
-        self.call(|this, host| unsafe { function(this, host, &raw, &mut coefficient) })?;
+        let coefficient = self.in_python(|object| object.coefficient(&raw)).unwrap_or_else(|| {
+            let (function, mut value) = (self.function(self.descriptor().table.coefficient, "coefficient")?, 0.0);
+            // SAFETY: both pointers are to locals.
+            self.call(|this, host| unsafe { function(this, host, &raw, &mut value) }).map(|_| value)
+        })?;
         self.require_finite("coefficient", &[coefficient as f32], &[])?;
         Ok(coefficient)
     }
 
     pub fn observe(&mut self, kl: f64, samples: usize) -> Result<()> {
+        if let Some(observed) = self.in_python(|object| object.observe(kl, samples)) {
+            return observed;
+        }
         let Some(function) = self.descriptor().table.observe else { return Ok(()) };
         // SAFETY: the call takes only numbers.
         self.call(|this, host| unsafe { function(this, host, kl, samples as u64) }).map(drop)
@@ -162,18 +177,23 @@ impl Instance {
 
     /// Shows a loss that has [`Needs::MINI_BATCH`] the whole mini-batch.
     pub fn prepare(&mut self, mini_batch: &LossBatch) -> Result<()> {
-        let function = self.function(self.descriptor().table.prepare, "prepare")?;
         let raw = raw_loss_batch(mini_batch, self.descriptor())?;
-        // SAFETY: `raw_loss_batch` checked the lengths.
-        self.call(|this, host| unsafe { function(this, host, &raw) }).map(drop)
+        self.in_python(|object| object.prepare(mini_batch)).unwrap_or_else(|| {
+            let function = self.function(self.descriptor().table.prepare, "prepare")?;
+            // SAFETY: `raw_loss_batch` checked the lengths.
+            self.call(|this, host| unsafe { function(this, host, &raw) }).map(drop)
+        })
     }
 
     pub fn loss(&mut self, batch: &LossBatch) -> Result<Loss> {
-        let function = self.function(self.descriptor().table.loss, "loss")?;
         let raw = raw_loss_batch(batch, self.descriptor())?;
-        let (mut loss, mut gradient) = (0.0, Fenced::zeros(batch.mask.len()));
-        // SAFETY: `raw_loss_batch` checked the lengths, and `gradient` has room for every token.
-        let replies = self.call(|this, host| unsafe { function(this, host, &raw, &mut loss, gradient.start()) })?;
+        let mut gradient = Fenced::zeros(batch.mask.len());
+        let (loss, metrics) = self.in_python(|object| object.loss(batch, gradient.values())).unwrap_or_else(|| {
+            let (function, mut loss) = (self.function(self.descriptor().table.loss, "loss")?, 0.0);
+            // SAFETY: `raw_loss_batch` checked the lengths, and `gradient` has room for every token.
+            self.call(|this, host| unsafe { function(this, host, &raw, &mut loss, gradient.start()) })
+                .map(|replies| (loss, replies.report))
+        })?;
 
         let gradient = self.unfence("gradient", gradient)?;
         let inputs = [
@@ -189,11 +209,10 @@ impl Instance {
         if gradient.iter().zip(batch.mask).any(|(slope, trained)| !trained && slope.abs() > 0.0) {
             return Err(self.failure("its gradient is not 0 on a masked token"));
         }
-        Ok(Loss { loss, gradient, metrics: replies.report })
+        Ok(Loss { loss, gradient, metrics })
     }
 
     pub fn compare(&mut self, pairs: &[Pair]) -> Result<Vec<Comparison>> {
-        let function = self.function(self.descriptor().table.compare, "compare")?;
         let sides = || pairs.iter().flat_map(|pair| [pair.chosen, pair.rejected]);
         let is_asked = self.descriptor().needs(Needs::REFERENCE);
         let (scores, references): (Vec<f64>, Vec<f64>) =
@@ -205,8 +224,18 @@ impl Instance {
         (raw.pairs, raw.scores, raw.references) = (pairs.len(), scores.as_ptr(), references.as_ptr());
         (raw.lengths, raw.margins) = (lengths.as_ptr(), margins.as_ptr());
         (raw.losses, raw.derivatives, raw.rewards) = (losses.start(), derivatives.start(), rewards.start());
-        // SAFETY: every array was made above, with the length that `rlhf.h` states.
-        self.call(|this, host| unsafe { function(this, host, &raw) })?;
+        self.in_python(|object| {
+            object.compare(
+                [&scores, &references, &margins],
+                &lengths,
+                [&mut losses, &mut derivatives, &mut rewards].map(Fenced::values),
+            )
+        })
+        .unwrap_or_else(|| {
+            let function = self.function(self.descriptor().table.compare, "compare")?;
+            // SAFETY: every array was made above, with the length that `rlhf.h` states.
+            self.call(|this, host| unsafe { function(this, host, &raw) }).map(drop)
+        })?;
 
         let inputs: Vec<f32> = scores.iter().chain(&references).map(|&score| score as f32).collect();
         let finish = |name: &str, output: Fenced| {

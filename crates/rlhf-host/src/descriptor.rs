@@ -9,6 +9,7 @@ use rlhf_core::Needs;
 use rlhf_core::abi::{self, Growing};
 
 use crate::Kind;
+use crate::python::Class;
 
 #[derive(Clone)]
 pub struct Descriptor {
@@ -22,7 +23,9 @@ pub struct Descriptor {
     /// Whether its derivative is, by design, not that of its value.
     pub surrogate: bool,
     pub origin: Origin,
+    /// For one in Python, it has only the needs.
     pub(crate) table: abi::Plugin,
+    pub(crate) class: Option<Class>,
 }
 
 // SAFETY: `rlhf.h` requires all that the table points to be immutable and to live for good.
@@ -85,6 +88,7 @@ impl Descriptor {
                 surrogate: table.flags & abi::FLAG_SURROGATE != 0,
                 origin: origin.clone(),
                 table,
+                class: None,
             }))
         }
     }
@@ -116,7 +120,11 @@ impl Descriptor {
             Kind::PreferenceLoss => ("compare", table.compare.is_some()),
             Kind::Parallel => ("plan` or `balance", table.plan.is_some() || table.balance.is_some()),
         };
-        ensure!(present, "it does not set `{function}`, which a {} plugin must; see rlhf.h", self.kind);
+        ensure!(
+            present || self.class.is_some(),
+            "it does not set `{function}`, which a {} plugin must; see rlhf.h",
+            self.kind
+        );
         ensure!(table.save.is_some() == table.load.is_some(), "it sets only one of `save` and `load`");
         Ok(())
     }

@@ -15,6 +15,11 @@ impl Fenced {
         Self::new(&vec![0.0; count])
     }
 
+    pub fn values(&mut self) -> &mut [f32] {
+        let end = self.0.len() - FENCE.len();
+        &mut self.0[FENCE.len()..end]
+    }
+
     pub fn start(&mut self) -> *mut f32 {
         self.0.as_mut_ptr().wrapping_add(FENCE.len())
     }

@@ -9,15 +9,18 @@ use rlhf_core::{Report, abi};
 
 use crate::crash::Suspect;
 use crate::descriptor::text;
+use crate::python::Object;
 use crate::watch::Watch;
-use crate::{Descriptor, Origin, suggestion};
+use crate::{Descriptor, Hung, Origin, suggestion};
 
 pub struct Instance {
     descriptor: Descriptor,
     /// The value of each of the descriptor's parameters.
     values: Vec<String>,
     this: *mut c_void,
-    /// `None` for a built-in plugin.
+    /// In place of that, for a plugin in Python.
+    object: Option<Object>,
+    /// `None` unless it is from a shared library.
     suspect: Option<Suspect>,
     watch: Option<Watch>,
 }
@@ -35,7 +38,7 @@ pub(crate) struct Replies {
 
 /// An error that a plugin meant to give.
 #[derive(Debug)]
-pub(crate) struct Refusal(String);
+pub(crate) struct Refusal(pub String);
 
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -54,13 +57,15 @@ impl Instance {
             let strings = values.iter().map(|value| CString::new(value.as_str())).collect::<Result<Vec<_>, _>>()?;
             let pointers: Vec<*const c_char> = strings.iter().map(|value| value.as_ptr()).collect();
             let mut this = std::ptr::null_mut();
-            let is_loaded = descriptor.origin != Origin::BuiltIn;
-            let suspect = is_loaded.then(|| Suspect::new(format!("the {}", label(descriptor))));
+            let object =
+                descriptor.class.as_ref().map(|class| Object::create(class, descriptor, &values)).transpose()?;
+            let is_library = descriptor.origin != Origin::BuiltIn && object.is_none();
+            let suspect = is_library.then(|| Suspect::new(format!("the {}", label(descriptor))));
             if let Some(create) = descriptor.table.create {
                 // SAFETY: there is one string for each parameter, alive until the call returns.
                 serve(suspect, |host| unsafe { create(host, pointers.as_ptr(), &mut this) })?;
             }
-            anyhow::Ok(Self { descriptor: descriptor.clone(), values, this, suspect, watch: None })
+            anyhow::Ok(Self { descriptor: descriptor.clone(), values, this, object, suspect, watch: None })
         };
         create().with_context(|| format!("cannot start the {}", label(descriptor)))
     }
@@ -69,9 +74,9 @@ impl Instance {
         &self.descriptor
     }
 
-    /// Whether it comes from a library's file.
+    /// Whether it comes from a file.
     pub fn is_loaded(&self) -> bool {
-        self.suspect.is_some()
+        self.descriptor.origin != Origin::BuiltIn
     }
 
     /// From now on, a call of a loaded plugin that takes longer fails with [`Hung`](crate::Hung). `setting` is what
@@ -79,7 +84,10 @@ impl Instance {
     pub fn limit_calls(&mut self, limit: Duration, setting: &str) -> Result<()> {
         let (label, seconds) = (label(&self.descriptor), limit.as_secs_f64());
         let complaint = format!("the {label} timed out after {seconds} s ({setting}); mend it, or raise that");
-        self.watch = self.is_loaded().then(|| Watch::start(limit, complaint)).transpose()?;
+        match &mut self.object {
+            Some(object) => object.limit = (limit, complaint),
+            None => self.watch = self.suspect.map(|_| Watch::start(limit, complaint)).transpose()?,
+        }
         Ok(())
     }
 
@@ -89,15 +97,30 @@ impl Instance {
     }
 
     pub fn save(&mut self) -> Result<Vec<u8>> {
+        if let Some(state) = self.in_python(Object::save) {
+            return state;
+        }
         let Some(save) = self.descriptor.table.save else { return Ok(Vec::new()) };
         // SAFETY: the call takes nothing but the instance and the host.
         Ok(self.call(|this, host| unsafe { save(this, host) })?.written)
     }
 
     pub fn load(&mut self, state: &[u8]) -> Result<()> {
+        if let Some(loaded) = self.in_python(|object| object.load(state)) {
+            return loaded;
+        }
         let Some(load) = self.descriptor.table.load else { return Ok(()) };
         // SAFETY: `state` is valid for its length.
         self.call(|this, host| unsafe { load(this, host, state.as_ptr(), state.len()) }).map(drop)
+    }
+
+    /// `None` for a plugin that is not in Python.
+    pub(crate) fn in_python<T>(&mut self, call: impl FnOnce(&mut Object) -> Result<T>) -> Option<Result<T>> {
+        let name = |error: Error| match error.is::<Hung>() {
+            true => error,
+            false => error.context(format!("the {} failed", label(&self.descriptor))),
+        };
+        self.object.as_mut().map(|object| call(object).map_err(name))
     }
 
     pub(crate) fn call(&mut self, function: impl FnOnce(*mut c_void, *const abi::Host) -> i32) -> Result<Replies> {

@@ -1,7 +1,7 @@
 //! Finds, loads and calls plugins. Internal to rlhf: nothing here is a stable interface.
 //!
 //! A [`Spec`] is what the user typed. The [`Registry`] resolves it to a [`Descriptor`], from which an [`Instance`] is
-//! created. Built-in plugins go through the same C table as loaded ones.
+//! created. Built-in plugins go through the same C table as loaded ones. One in Python runs in a process of its own.
 
 #[allow(unsafe_code)]
 mod calls;
@@ -18,6 +18,7 @@ mod kind;
 mod library;
 #[allow(unsafe_code)]
 mod parallel;
+mod python;
 mod registry;
 mod scaffold;
 mod spec;

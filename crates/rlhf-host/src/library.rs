@@ -1,4 +1,4 @@
-//! Opens plugin libraries: the ones linked in, and files.
+//! Opens plugin libraries: the ones linked in, and files, which may be in Python.
 
 use std::path::Path;
 
@@ -9,6 +9,7 @@ use sha2::{Digest, Sha256};
 
 use crate::crash::Suspect;
 use crate::descriptor::{Descriptor, Origin};
+use crate::python;
 
 const ENTRY: &str = "rlhf_plugin_entry";
 
@@ -36,15 +37,19 @@ pub(crate) fn open(path: &Path) -> Result<Option<Vec<Descriptor>>> {
         // The loader would search the system's folders for a bare file name.
         let path = std::path::absolute(path)?;
         let bytes = std::fs::read(&path)?;
-        let Some(symbol) = entry_symbol(&bytes)? else { return Ok(None) };
         let sha256 = Sha256::digest(&bytes).iter().map(|byte| format!("{byte:02x}")).collect();
+        let origin = Origin::File { path: path.clone(), sha256 };
+        if path.extension().is_some_and(|extension| extension == "py") {
+            return python::open(&path, &origin).map(Some);
+        }
+        let Some(symbol) = entry_symbol(&bytes)? else { return Ok(None) };
         let suspect = Suspect::new(format!("the plugin library {}", path.display()));
         // SAFETY: the user chose to run this library, and by exporting the entry point it promises to keep the rules
         // of `rlhf.h`. It is never unloaded, so its pointers stay valid.
         suspect.during(|| unsafe {
             let library = Box::leak(Box::new(libloading::Library::new(&path)?));
             let entry = *library.get::<abi::Entry>(symbol.as_str())?;
-            read(entry, &Origin::File { path, sha256 }).map(Some)
+            read(entry, &origin).map(Some)
         })
     };
     open().with_context(|| format!("cannot load the plugin library {}", path.display()))

@@ -1,7 +1,9 @@
 //! Resolves a [`Spec`]: by its path, else in `RLHF_PLUGIN_PATH`, else in the installation's plugin folder, else among
 //! the built-in plugins. The current folder is never searched.
 
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -11,6 +13,8 @@ use crate::{Descriptor, Kind, Spec, library, suggestion};
 pub struct Registry {
     /// The first of each kind and name, in search order.
     plugins: Vec<Descriptor>,
+    /// The files that were named by their paths. One in Python takes a while to import.
+    opened: Mutex<HashMap<PathBuf, Vec<Descriptor>>>,
 }
 
 impl Registry {
@@ -41,7 +45,7 @@ impl Registry {
                 plugins.push(plugin);
             }
         }
-        Ok(Self { plugins })
+        Ok(Self { plugins, opened: Mutex::default() })
     }
 
     pub fn plugins(&self) -> &[Descriptor] {
@@ -60,13 +64,20 @@ impl Registry {
     /// The plugin that `spec` means. `slot` is the kind that the context calls for, if it calls for one.
     pub fn find(&self, spec: &Spec, slot: Option<Kind>) -> Result<Descriptor> {
         let Some(path) = &spec.path else { return choose(&self.plugins, spec, slot, "") };
-        choose(&Self::library(path)?, spec, slot, &format!(" in {}", path.display()))
+        choose(&self.library(path)?, spec, slot, &format!(" in {}", path.display()))
     }
 
     /// All the plugins in a file.
-    pub fn library(path: &Path) -> Result<Vec<Descriptor>> {
-        library::open(path)?
-            .with_context(|| format!("{} is not an rlhf plugin: it does not export rlhf_plugin_entry", path.display()))
+    pub fn library(&self, path: &Path) -> Result<Vec<Descriptor>> {
+        let (mut opened, key) =
+            (self.opened.lock().unwrap_or_else(PoisonError::into_inner), std::path::absolute(path)?);
+        if let Some(plugins) = opened.get(&key) {
+            return Ok(plugins.clone());
+        }
+        let plugins = library::open(path)?.with_context(|| {
+            format!("{} is not an rlhf plugin: it does not export rlhf_plugin_entry", path.display())
+        })?;
+        Ok(opened.entry(key).or_insert(plugins).clone())
     }
 }
 

@@ -43,7 +43,7 @@ impl FromStr for Spec {
 }
 
 fn is_path(target: &str) -> bool {
-    let is_file = [".so", ".dylib", ".dll"].iter().any(|suffix| target.contains(suffix));
+    let is_file = [".so", ".dylib", ".dll"].iter().any(|suffix| target.contains(suffix)) || target.ends_with(".py");
     let qualified =
         target.split_once('/').is_some_and(|(kind, name)| kind.parse::<Kind>().is_ok() && !name.contains('/'));
     is_file || (target.contains(['/', '\\']) && !qualified)

@@ -24,7 +24,7 @@ static HALTED: AtomicUsize = AtomicUsize::new(0);
 
 /// A call passed its time limit, so the plugin can be called no more.
 #[derive(Clone, Debug)]
-pub struct Hung(String);
+pub struct Hung(pub(crate) String);
 
 impl fmt::Display for Hung {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {

@@ -70,7 +70,7 @@ pub fn end_process() -> ! {
 /// The plugin that a spec means, or all in a library that it names alone.
 fn named(registry: &Registry, spec: &Spec) -> Result<Vec<Descriptor>> {
     match (&spec.path, &spec.name) {
-        (Some(path), None) => Registry::library(path),
+        (Some(path), None) => registry.library(path),
         _ => Ok(vec![registry.find(spec, None)?]),
     }
 }
