@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::Kind;
 
@@ -10,6 +10,7 @@ use crate::Kind;
 pub enum Language {
     Rust,
     C,
+    Python,
 }
 
 macro_rules! core_files {
@@ -49,8 +50,8 @@ LIBRARY: plugin.c rlhf.h
 \t$(CC) $(CFLAGS) -shared -fPIC plugin.c -o $@ -lm
 ";
 
-/// Writes the plugin `name` into `folder`, and gives the command that builds it and the library that results.
-pub fn scaffold(folder: &Path, name: &str, kind: Kind, language: Language) -> Result<(&'static str, String)> {
+/// Writes the plugin `name` into `folder`, and gives any command that builds it, and the file to load.
+pub fn scaffold(folder: &Path, name: &str, kind: Kind, language: Language) -> Result<(Option<&'static str>, String)> {
     let is_name = name.starts_with(|c: char| c.is_ascii_alphabetic())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
     ensure!(is_name, "`{name}` cannot name a plugin; use letters, digits, `_` and `-`, and begin with a letter");
@@ -74,15 +75,17 @@ pub fn scaffold(folder: &Path, name: &str, kind: Kind, language: Language) -> Re
     };
     let library = format!("{}{}{}", std::env::consts::DLL_PREFIX, name.replace('-', "_"), std::env::consts::DLL_SUFFIX);
     let (makefile, c) = (MAKEFILE.replace("LIBRARY", &library), [c, include_str!("../templates/entry.c")].concat());
+    let script = format!("{name}.py");
     let (files, build, library) = match language {
         Language::Rust => {
             let own = [("Cargo.toml", MANIFEST), ("src/lib.rs", rust), (".gitignore", "/target\n")];
-            ([&own[..], &CORE].concat(), "cargo build --release", format!("target/release/{library}"))
+            ([&own[..], &CORE].concat(), Some("cargo build --release"), format!("target/release/{library}"))
         }
         Language::C => {
             let header = include_str!("../../rlhf-core/include/rlhf.h");
-            (vec![("Makefile", &*makefile), ("plugin.c", &c), ("rlhf.h", header)], "make", library)
+            (vec![("Makefile", &*makefile), ("plugin.c", &c), ("rlhf.h", header)], Some("make"), library)
         }
+        Language::Python => (vec![(&*script, python_source(kind)?)], None, script.clone()),
     };
     for (file, text) in files {
         let path = folder.join(file);
@@ -93,4 +96,17 @@ pub fn scaffold(folder: &Path, name: &str, kind: Kind, language: Language) -> Re
         write().with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok((build, library))
+}
+
+fn python_source(kind: Kind) -> Result<&'static str> {
+    Ok(match kind {
+        Kind::Reward => include_str!("../templates/reward.py"),
+        Kind::Shaper => include_str!("../templates/shaper.py"),
+        Kind::Advantage => include_str!("../templates/advantage.py"),
+        Kind::Kl => include_str!("../templates/kl.py"),
+        Kind::KlControl => include_str!("../templates/kl_control.py"),
+        Kind::PolicyLoss => include_str!("../templates/policy_loss.py"),
+        Kind::PreferenceLoss => include_str!("../templates/preference_loss.py"),
+        Kind::Parallel => bail!("a parallel strategy cannot be in Python; choose --lang rust or c"),
+    })
 }

@@ -19,7 +19,7 @@ pub enum Command {
     },
     /// Describe a plugin and its parameters
     Show {
-        /// NAME, KIND/NAME or the path of a library
+        /// NAME, KIND/NAME or the path of a library or a Python file
         name: String,
     },
     /// Write a folder with a working plugin to start from
@@ -29,7 +29,7 @@ pub enum Command {
         /// reward, shaper, advantage, kl, kl-control, policy-loss, preference-loss or parallel
         #[arg(long)]
         kind: Kind,
-        #[arg(long, default_value = "rust", value_parser = ["rust", "c"])]
+        #[arg(long, default_value = "rust", value_parser = ["rust", "c", "python"])]
         lang: String,
     },
     /// Try a plugin, or all in a library, on edge cases and random batches
@@ -50,7 +50,11 @@ pub fn run(command: Command) -> Result<()> {
         }
         Command::List { json: false } => list(&registry),
         Command::Show { name } => named(&registry, &name.parse()?)?.iter().for_each(show),
-        Command::New { name, kind, lang } => new(&name, kind, if lang == "c" { Language::C } else { Language::Rust })?,
+        Command::New { name, kind, lang } => match &*lang {
+            "c" => new(&name, kind, Language::C)?,
+            "python" => new(&name, kind, Language::Python)?,
+            _ => new(&name, kind, Language::Rust)?,
+        },
         Command::Check { spec, in_process: true } => check(&registry, &spec.parse()?)?,
         Command::Check { spec, in_process: false } => check_apart(&spec)?,
     }
@@ -78,8 +82,9 @@ fn named(registry: &Registry, spec: &Spec) -> Result<Vec<Descriptor>> {
 fn new(folder: &Path, kind: Kind, language: Language) -> Result<()> {
     let name = folder.file_name().unwrap_or_default().to_string_lossy();
     let (build, library) = rlhf_host::scaffold(folder, &name, kind, language)?;
+    let build = build.map(|command| format!("  {command}\n")).unwrap_or_default();
     console::result(format!(
-        "Wrote the {kind} plugin `{name}`. Next:\n  cd {}\n  {build}\n  \
+        "Wrote the {kind} plugin `{name}`. Next:\n  cd {}\n{build}  \
          rlhf plugin check ./{library}\n  rlhf train --plugin ./{library}",
         folder.display()
     ));
