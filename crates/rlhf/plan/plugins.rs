@@ -82,7 +82,10 @@ pub fn start_all(config: &mut Config, registry: &Registry, key: &str) -> Result<
         for param in &slot.params {
             match &param.verl_key {
                 Some(verl_key) if !descriptor.has_param(&param.name) => {
-                    config.report(&format!("the plugin `{}` has no such parameter", descriptor.name), verl_key);
+                    // One key may stand for several parameters.
+                    if !slot.params.iter().any(|it| it.verl_key == param.verl_key && descriptor.has_param(&it.name)) {
+                        config.report(&format!("the plugin `{}` has no such parameter", descriptor.name), verl_key);
+                    }
                 }
                 _ => params.push((param.name.clone(), param.value.clone())),
             }

@@ -64,6 +64,7 @@ pub const ALIASES: &[(&str, &str)] = &[
     ("A.actor.policy_loss.*", "plugins.policy_loss.*"),
     ("A.actor.clip_ratio", "plugins.policy_loss.clip_ratio_low"),
     ("A.actor.clip_ratio", "plugins.policy_loss.clip_ratio_high"),
+    ("A.actor.clip_ratio", "plugins.policy_loss.clip_ratio"),
     ("A.actor.clip_ratio_low", "plugins.policy_loss.clip_ratio_low"),
     ("A.actor.clip_ratio_high", "plugins.policy_loss.clip_ratio_high"),
     ("A.actor.clip_ratio_c", "plugins.policy_loss.clip_ratio_c"),
