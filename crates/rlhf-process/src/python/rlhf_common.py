@@ -81,6 +81,9 @@ def plain(value: Any) -> Any:
 
 
 def describe(error: BaseException) -> str:
+    # One that was raised in a notebook comes described.
+    if hasattr(error, "rlhf_description"):
+        return str(error.rlhf_description)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith("<")]
     place = f" (at {frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{place}"

@@ -1,0 +1,8 @@
+"""`python -m rlhf`, for where the binary is not on the PATH."""
+
+import os
+import sys
+
+from ._process import binary
+
+os.execv(binary(), ["rlhf", *sys.argv[1:]])

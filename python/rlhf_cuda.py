@@ -1,0 +1,9 @@
+"""`rlhf-cuda`, as its wheel installs it. The binary lies among the packages, where it finds NVIDIA's libraries."""
+
+import os
+import sys
+
+
+def main() -> None:
+    os.environ.setdefault("RLHF_PYTHON", sys.executable)
+    os.execv(os.path.join(os.path.dirname(__file__), "rlhf_cuda.bin", "rlhf-cuda"), ["rlhf", *sys.argv[1:]])
