@@ -17,7 +17,7 @@ use super::memory::{Scratch, for_rows, read_strided};
 use super::simd::prefetch;
 use super::target::{Destination, Target};
 use super::tasks::{for_tasks, part, threads_for};
-use super::tile::{Ahead, Lanes, Matrix, ROWS, as_floats_mut, as_panel, tile};
+use super::tile::{Ahead, Lanes, Matrix, ROWS, as_floats_mut, as_panel, as_panel_mut, tile};
 use crate::require;
 
 /// The most terms that are summed in registers before they are added to `c`.
@@ -352,6 +352,7 @@ impl<T: Element> Tiled for Stream<'_, T> {
         let (results, room) = ([0..rows, outputs.clone()], room.floats(destination.room(rows * outputs.len())));
         // SAFETY: these rows of `c` exist, and these columns are this task's alone.
         let c = unsafe { destination.open(&results, room, false) };
+        let mut sums = [[simd.splat_f32s(0.0); V]; ROWS];
         for output in outputs.clone().step_by(ROWS) {
             let stored = weights.rows(output, ROWS.min(outputs.end - output));
             let next = stored.data.as_ptr().wrapping_add(ROWS * stored.row_stride).cast::<u8>();
@@ -359,8 +360,10 @@ impl<T: Element> Tiled for Stream<'_, T> {
             for (index, panel) in panels.chunks_exact(terms).enumerate() {
                 for (part, panel) in panel.chunks(depth).enumerate() {
                     let ahead = Ahead { start: next.wrapping_add((index * terms + part * depth) * step), step };
-                    let mut sums = tile(simd, sliver.columns(part * depth, depth), panel, ahead);
                     let (c, sums) = (Target { add: c.add || part > 0, ..c }, as_floats_mut::<S, V>(&mut sums));
+                    let (weights, panel) =
+                        (sliver.columns(part * depth, depth), bytemuck::cast_slice(panel.as_flattened()));
+                    streamed_tile(V, StreamedTile { weights, panel, ahead, sums });
                     for lane in 0..width.min(rows - index * width) {
                         let start = c.start.at((index * width + lane) * c.width + output - outputs.start);
                         for column in 0..sliver.rows {
@@ -373,5 +376,27 @@ impl<T: Element> Tiled for Stream<'_, T> {
         }
         // SAFETY: as for `open`.
         unsafe { destination.close(&results, room) };
+    }
+}
+
+struct StreamedTile<'a> {
+    weights: Matrix<'a>,
+    panel: &'a [f32],
+    ahead: Ahead,
+    /// `[ROWS, width]`
+    sums: &'a mut [f32],
+}
+
+/// Inlined among the loops of [`Stream`], it has its sums in memory on AVX2, and half the speed.
+#[inline(never)]
+fn streamed_tile(vectors: usize, work: StreamedTile) {
+    dispatch_tiled(here!(), vectors, work);
+}
+
+impl Tiled for StreamedTile<'_> {
+    #[inline(always)]
+    fn run<S: Simd, const V: usize>(self, simd: S) {
+        let (panel, sums) = (as_panel::<S, V>(self.panel), &mut as_panel_mut::<S, V>(self.sums)[..ROWS]);
+        sums.copy_from_slice(&tile(simd, self.weights, panel, self.ahead));
     }
 }
