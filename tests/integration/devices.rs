@@ -89,7 +89,7 @@ fn the_doctor_checks_the_kernels_and_says_what_is_missing() {
     let mut sandbox = Sandbox::new();
     sandbox.env.push(("PATH", String::new()));
     let report = sandbox.run("doctor --rounds 1").stdout;
-    for words in ["without CUDA", "no mpirun", "only Python reward functions", "ok    attend_backward", "All is well"] {
+    for words in ["without CUDA", "no mpirun", "in Python need it", "ok    attend_backward", "All is well"] {
         assert!(report.contains(words), "no `{words}` in:\n{report}");
     }
     sandbox.refuse("doctor --device cuda", &["without CUDA"]);

@@ -41,9 +41,9 @@ fn shards_and_bare_tensor_names_load_like_one_file() {
 fn what_is_not_supported_is_refused_by_name() {
     let sandbox = Sandbox::new();
     for (model, key, value, word) in [
-        ("llama", "model_type", json!("mixtral"), "mixtral"),
+        ("llama", "model_type", json!("mamba"), "mamba"),
         ("llama", "architectures", json!(["LlamaForQuestionAnswering"]), "LlamaForQuestionAnswering"),
-        ("llama", "rope_scaling", json!({"type": "yarn", "factor": 4}), "yarn"),
+        ("llama", "rope_scaling", json!({"type": "proportional", "factor": 4}), "proportional"),
         ("llama", "rope_parameters", json!({"rope_type": "dynamic"}), "dynamic"),
         ("llama", "partial_rotary_factor", json!(0.5), "partial_rotary_factor"),
         ("llama", "hidden_act", json!("relu"), "relu"),
@@ -58,19 +58,13 @@ fn what_is_not_supported_is_refused_by_name() {
         ("llama", "transformers_weights", json!("other.safetensors"), "transformers_weights"),
         ("llama", "rope_parameters", json!({"full_attention": {"rope_theta": 7}}), "full_attention"),
         ("llama3", "rope_parameters", json!({"rope_theta": 7}), "disagree"),
-        ("qwen3", "layer_types", json!(["sliding_attention"]), "sliding_attention"),
+        ("qwen3", "layer_types", json!(["full_attention", "chunked_attention"]), "chunked_attention"),
         ("gpt2", "scale_attn_by_inverse_layer_idx", json!(true), "scale_attn_by_inverse_layer_idx"),
     ] {
         sandbox.copy_model(model, "model");
         sandbox.edit_json("model/config.json", |config| config[key] = value);
         sandbox.refuse(&format!("train {OFFLINE} model.path=model"), &[word]);
     }
-    sandbox.copy_model("qwen2", "model");
-    sandbox.edit_json("model/config.json", |config| {
-        (config["use_sliding_window"], config["sliding_window"]) = (true.into(), 64.into());
-        config["max_window_layers"] = 1.into();
-    });
-    sandbox.refuse(&format!("train {OFFLINE} model.path=model"), &["use_sliding_window"]);
     sandbox.refuse(&format!("train {OFFLINE} model.path=models/llama_critic"), &["classifier"]);
     sandbox.refuse(&format!("train {OFFLINE} model.lora_rank=2 model.lora_targets=[query]"), &["`query`", "q_proj"]);
 }

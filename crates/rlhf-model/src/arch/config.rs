@@ -113,7 +113,11 @@ impl Family {
         let ends = [self.class[1], "ForCausalLM", "Model", "ForTokenClassification", "ForSequenceClassification"];
         for class in given.architectures() {
             let is = |end: &&str| class.replace("Text", "").eq_ignore_ascii_case(&format!("{}{end}", self.class[0]));
-            ensure!(ends.iter().any(is), "the architecture `{class}` is not supported; use a causal language model");
+            ensure!(
+                ends.iter().any(is),
+                "the architecture `{class}` is not supported for the model_type `{}`; use a causal language model",
+                self.model_type
+            );
         }
         given.refuse_other_weights(self.model_type == "gpt_oss")?;
         let own =
