@@ -1,5 +1,8 @@
 //! Reward models, endpoints and Python functions, alone and added up, and how their failures are met.
 
+mod functions;
+mod judge;
+
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
