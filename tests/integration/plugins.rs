@@ -1,5 +1,7 @@
 //! Loading plugins, the ABI's stability, and the tools for authors. C is built with `cc`, which cargo needs too.
 
+mod python;
+
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::path::Path;
 use std::process::Command;

@@ -1,0 +1,182 @@
+//! Plugins in Python: our own form, with NumPy or torch, and functions that were written for verl.
+
+use super::train_with;
+use crate::common::{LAUNCHERS, Sandbox, number, read_json, repository, tool};
+use crate::{ONLINE, PAIRS};
+
+/// Several updates, and several passes in each, so that ratios move and parts must add up.
+const UPDATES: &str = "actor.epochs=2 actor.micro_batch_size=5 plugins.shapers=length_penalty:per_token=0.1";
+
+fn with_numpy() -> Sandbox {
+    let mut sandbox = Sandbox::new();
+    sandbox.env.push(("RLHF_PYTHON", tool("python").display().to_string()));
+    std::os::unix::fs::symlink(repository("examples"), sandbox.path("examples")).unwrap();
+    sandbox
+}
+
+fn with_torch() -> Sandbox {
+    let mut sandbox = Sandbox::new();
+    sandbox.env.push(("RLHF_PYTHON", repository("benches/peers/run").display().to_string()));
+    std::os::unix::fs::symlink(repository("tests/python"), sandbox.path("python")).unwrap();
+    sandbox
+}
+
+#[track_caller]
+fn assert_same_update(sandbox: &Sandbox, got: &str, want: &str) {
+    sandbox.assert_same_update(&format!("{got}/model"), &sandbox.weights(&format!("{want}/model")), "models/llama");
+}
+
+#[test]
+#[ignore = "needs Python with NumPy"]
+fn each_kinds_template_passes_the_check_and_trains() {
+    let sandbox = with_numpy();
+    for kind in ["reward", "shaper", "advantage", "kl", "kl-control", "policy-loss", "preference-loss"] {
+        sandbox.run(&format!("plugin new my-{kind} --kind {kind} --lang python"));
+        sandbox.run(&format!("plugin check my-{kind}/my-{kind}.py"));
+        train_with(&sandbox, &format!("my-{kind}/my-{kind}.py"), &format!("my-{kind}"));
+    }
+    sandbox.refuse("plugin new mine --kind parallel --lang python", &["--lang rust"]);
+    assert!(sandbox.run("plugin show my-kl/my-kl.py").stdout.contains("scale=1.0  multiplies the estimate"));
+
+    // The controller has state.
+    let settings = format!("{ONLINE} --plugin my-kl/my-kl.py --plugin my-kl-control/my-kl-control.py:kl_coef=0.5");
+    let whole = sandbox.train("whole", &format!("{settings} trainer.steps=3"));
+    [2, 3].iter().for_each(|steps| drop(sandbox.train("resumed", &format!("{settings} trainer.steps={steps}"))));
+    assert!(sandbox.same_bits("whole/model", "resumed/model") && number(&whole[2], "actor/kl_coef") < 0.42);
+}
+
+#[test]
+#[ignore = "needs MPI, and Python with NumPy"]
+fn grpo_in_python_gives_the_built_in_ones_weights() {
+    let sandbox = with_numpy().with_launcher(LAUNCHERS[0]);
+    sandbox.run(&format!("ablate {ONLINE} {UPDATES} --vary advantage=grpo,examples/grpo.py --out sweep"));
+    let mut runs = sandbox.path("sweep").read_dir().unwrap().map(|entry| entry.unwrap().path().join("seed-0"));
+    let ours = runs.find(|run| run.to_str().unwrap().contains("grpo.py")).unwrap().display().to_string();
+    assert!(sandbox.same_bits("sweep/advantage=grpo/seed-0/model", &format!("{ours}/model")));
+    let record = read_json(&sandbox.path(&format!("{ours}/plugins.json"))).to_string();
+    assert!(record.contains("python_grpo") && record.contains("\"epsilon\":\"1e-06\""), "{record}");
+    sandbox.train("ranks", &format!("{ours}/config.yaml --ranks 2"));
+    assert_same_update(&sandbox, "ranks", &ours);
+}
+
+const WAYWARD: &str = r#"
+import os, time
+import numpy as np
+
+def inner():
+    return {}["absent"]
+
+class Wayward:
+    kind = "advantage"
+
+    def __init__(self, fault="", count=1):
+        self.fault, self.calls = fault, 0
+
+    def estimate(self, batch):
+        self.calls += 1
+        print("call", self.calls)
+        if self.calls < 2:
+            return batch.scores()
+        return {
+            "throws": inner,
+            "hangs": lambda: time.sleep(600),
+            "dies": lambda: os._exit(3),
+            "nan": lambda: batch.scores() * np.nan,
+            "short": lambda: [1.0, 2.0],
+            "none": lambda: None,
+            "unasked": lambda: batch.values,
+            "draws": lambda: np.random.rand(len(batch.mask)),
+            "counts": lambda: batch.scores() * self.calls,
+        }[self.fault]()
+
+class WrongSlope:
+    kind = "kl"
+
+    def divergence(self, log_probs, ref_log_probs):
+        return (log_probs - ref_log_probs) ** 2, log_probs - ref_log_probs
+"#;
+
+#[test]
+#[ignore = "needs Python with NumPy"]
+fn a_fault_is_shown_with_the_plugins_name_and_the_run_is_saved() {
+    let sandbox = with_numpy();
+    sandbox.write("bad.py", WAYWARD);
+    let train = format!("train {ONLINE} reward.timeout=0.2 --plugin bad.py#wayward");
+    let traceback = ["Traceback", "bad.py\", line 6, in inner", "KeyError: 'absent'", "call 2"];
+    for (fault, words) in [
+        ("throws", &traceback[..]),
+        ("hangs", &["timed out after 2 s"]),
+        ("dies", &["died"]),
+        ("nan", &["NaN for its advantages"]),
+        ("short", &["the shape (2,)"]),
+        ("none", &["not None"]),
+        ("unasked", &["add \"values\" to `needs`"]),
+    ] {
+        sandbox.refuse(&format!("{train}:fault={fault}"), &[words, &["plugin `wayward`", "step-000001"]].concat());
+    }
+    sandbox.refuse(&format!("{train}:count=1.5"), &["`count=1.5` is not valid"]);
+    sandbox.refuse(&format!("{train}:falt=x"), &["did you mean `fault`"]);
+    ["a", "b"].iter().for_each(|out| drop(sandbox.run(&format!("{train}:fault=draws --out {out}"))));
+    assert!(sandbox.same_bits("a/model", "b/model"));
+    sandbox.refuse("plugin check bad.py#wayward:fault=counts", &["FAILED  state"]);
+    sandbox.refuse("plugin check bad.py#wrong_slope", &["FAILED  derivatives"]);
+
+    for (source, words) in [
+        ("def f(:", "SyntaxError"),
+        ("def compute_score(): ...", "no class with a `kind`"),
+        ("class A:\n    kind = 'kl'", "no method `divergence`"),
+        ("class A:\n    kind, needs, estimate = 'advantage', ['grups'], print", "did you mean `groups`"),
+    ] {
+        sandbox.write("other.py", source);
+        sandbox.refuse("train --dry-run --plugin other.py", &["other.py", words]);
+    }
+}
+
+#[test]
+#[ignore = "needs Python with torch"]
+fn autograd_gives_the_built_in_losses_updates() {
+    let (sandbox, file) = (with_torch(), "python/torch_plugins.py");
+    assert_eq!(sandbox.run(&format!("plugin check {file}")).stdout.matches("ok      derivatives").count(), 3);
+    let online = format!("{ONLINE} {UPDATES} actor.lr=0.1 --plugin fixed_kl:kl_coef=1");
+    let steps = sandbox.train("ours", &format!("{online} --plugin vanilla:clip_ratio_c=1e9 --plugin mse"));
+    let theirs = sandbox.train("torch", &format!("{online} --plugin {file}#ppo --plugin {file}#square"));
+    assert!(number(&steps[0], "actor/pg_clipfrac") > 0.0 && number(&theirs[0], "actor/ratio") > 0.5);
+    assert_same_update(&sandbox, "torch", "ours");
+    sandbox.train("dpo", &format!("{PAIRS} objective=dpo"));
+    sandbox.train("torch-dpo", &format!("{PAIRS} objective=dpo --plugin {file}#dpo"));
+    assert_same_update(&sandbox, "torch-dpo", "dpo");
+}
+
+#[test]
+#[ignore = "needs Python with verl"]
+fn verls_own_functions_give_the_built_in_ones_updates() {
+    let (sandbox, file) = (with_torch(), "python/verls_own.py");
+    for (advantage, loss, more) in [
+        ("gae", "vanilla", "algorithm.lam=0.9 actor_rollout_ref.actor.clip_ratio=0.01 actor.loss_agg_mode=token-sum"),
+        ("grpo", "gspo", "algorithm.norm_adv_by_std_in_grpo=false actor.loss_agg_mode=seq-mean-token-mean"),
+        ("remax", "geo_mean", ""),
+        ("optimal_token_baseline", "kl_cov", "actor.loss_agg_mode=seq-mean-token-sum-norm"),
+    ] {
+        let settings = format!("{ONLINE} {UPDATES} {more}");
+        sandbox.train(loss, &format!("{settings} --plugin {advantage} --plugin {loss}"));
+        let theirs = format!("{settings} --plugin {file}#their_{advantage} --plugin {file}#their_{loss}");
+        sandbox.train(advantage, &theirs);
+        assert_same_update(&sandbox, advantage, loss);
+    }
+}
+
+#[test]
+#[ignore = "needs Python with verl"]
+fn a_file_for_verl_trains_alike_where_verl_is_not_installed() {
+    let (mut sandbox, file) = (with_torch(), "python/verl_algorithms.py");
+    let settings = format!(
+        "{ONLINE} {UPDATES} --plugin {file}#centred:scale=2,power=3 --plugin {file}#mixed \
+         actor_rollout_ref.actor.clip_ratio=0.05 actor.loss_agg_mode=seq-mean-token-mean"
+    );
+    assert!((number(&sandbox.train("with", &settings)[0], "actor/clip") - 0.05).abs() < 1e-9);
+    sandbox.write("hidden/sitecustomize.py", "import sys\nsys.modules['verl'] = None");
+    sandbox.env.push(("PYTHONPATH", "hidden".into()));
+    sandbox.train("without", &format!("{settings} actor.micro_batch_size=2"));
+    assert_same_update(&sandbox, "without", "with");
+    sandbox.run(&format!("plugin check {file}"));
+}
