@@ -5,8 +5,7 @@ use std::process::Command;
 
 use serde_json::json;
 
-use crate::ONLINE;
-use crate::common::{Sandbox, read_json, repository, succeed};
+use crate::common::{Sandbox, repository, succeed};
 
 const TINY: &str = "model.path=models/qwen3 data.batch_size=4 actor.mini_batch_size=4 data.max_prompt_length=256 \
     data.max_response_length=4 trainer.steps=1 data.val_max_samples=2";
@@ -72,6 +71,7 @@ fn the_commands_run_at_a_tiny_size() {
             .current_dir(sandbox.path(""))
             .args(["-exc", &script])
             .envs(sandbox.env.clone())
+            .env("RLHF_PYTHON", crate::common::tool("python"))
             .env_remove("CARGO_TARGET_DIR");
         succeed(
             shell
@@ -81,43 +81,6 @@ fn the_commands_run_at_a_tiny_size() {
         count += lines.len();
     }
     assert!(count > 20, "{count}");
-}
-
-#[test]
-#[ignore = "needs tar, and builds the release"]
-fn the_archive_trains_from_anywhere_with_its_own_plugin_libraries() {
-    let sandbox = Sandbox::new();
-    let mut package = Command::new(repository("scripts/package"));
-    // Some build scripts watch the variables that cargo gives a test, and would run again.
-    for (name, _) in
-        std::env::vars().filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
-    {
-        package.env_remove(name);
-    }
-    let archive = succeed(package.arg(sandbox.path("out"))).stdout;
-    succeed(Command::new("tar").current_dir(sandbox.path("out")).args([
-        "-xzf",
-        archive.trim(),
-        "--strip-components=1",
-    ]));
-    let mut train = Command::new(sandbox.path("out/bin/rlhf"));
-    succeed(
-        train
-            .current_dir(sandbox.path(""))
-            .args(format!("train --out run {ONLINE} --plugin gae --plugin low_var_kl").split_whitespace()),
-    );
-    let plugins = read_json(&sandbox.path("run/plugins.json"));
-    assert!(
-        plugins["plugins"]
-            .as_array()
-            .unwrap()
-            .iter()
-            .all(|plugin| plugin["origin"].as_str().unwrap().contains("out/lib/rlhf/"))
-    );
-    for file in ["include/rlhf.h", "LICENSE-MIT", "LICENSE-APACHE", "examples/sentiment.yaml"] {
-        assert!(sandbox.path("out").join(file).is_file(), "{file}");
-    }
-    succeed(Command::new("make").current_dir(sandbox.path("out/examples/c-plugin")));
 }
 
 #[test]

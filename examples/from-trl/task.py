@@ -1,0 +1,26 @@
+"""Data and rewards as a TRL user writes them. Both trainers take them unchanged."""
+
+import random
+import re
+from typing import Any, Optional
+
+
+def rows(count: int = 256, seed: int = 0) -> list[dict[str, Any]]:
+    """Sums, which have an answer, and among them a few requests that have none."""
+    draw = random.Random(seed)
+
+    def row(at: int) -> dict[str, Any]:
+        a, b = draw.randrange(30), draw.randrange(30)
+        question = f"What is {a} + {b}?" if at % 4 else f"Name a number above {a}."
+        return {"prompt": [{"role": "user", "content": question}], "answer": str(a + b) if at % 4 else None}
+
+    return [row(at) for at in range(count)]
+
+
+def correct(completions: list[Any], answer: list[Optional[str]], **kwargs: Any) -> list[Optional[float]]:
+    last_numbers = [re.findall(r"\d+", completion[0]["content"])[-1:] for completion in completions]
+    return [None if truth is None else float(last == [truth]) for last, truth in zip(last_numbers, answer)]
+
+
+def brief(completions: list[Any], **kwargs: Any) -> list[float]:
+    return [1 / (1 + len(completion[0]["content"]) / 20) for completion in completions]
