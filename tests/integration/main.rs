@@ -17,8 +17,10 @@ mod guards;
 mod hub;
 mod manual;
 mod memory;
+mod mixing;
 mod models;
 mod objectives;
+mod packages;
 mod plugins;
 mod python;
 mod recipes;
@@ -32,6 +34,7 @@ mod tokens;
 mod tracking;
 mod training;
 mod transcripts;
+mod validation;
 
 use common::Sandbox;
 use proptest::test_runner::{Config, RngSeed};
