@@ -189,7 +189,9 @@ impl Sandbox {
 
     /// `arguments` are split at spaces.
     pub fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(&self.binary);
+        let runner = std::env::var_os("RLHF_TEST_RUNNER");
+        let mut command = Command::new(runner.as_deref().unwrap_or(self.binary.as_os_str()));
+        command.args(runner.map(|_| &self.binary));
         command.current_dir(self.folder.path()).args(arguments.split_whitespace());
         command.env_remove("RLHF_PLUGIN_PATH").envs(self.env.iter().cloned());
         command
