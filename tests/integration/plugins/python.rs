@@ -41,8 +41,10 @@ fn each_kinds_template_passes_the_check_and_trains() {
     // The controller has state.
     let settings = format!("{ONLINE} --plugin my-kl/my-kl.py --plugin my-kl-control/my-kl-control.py:kl_coef=0.5");
     let whole = sandbox.train("whole", &format!("{settings} trainer.steps=3"));
-    [2, 3].iter().for_each(|steps| drop(sandbox.train("resumed", &format!("{settings} trainer.steps={steps}"))));
-    assert!(sandbox.same_bits("whole/model", "resumed/model") && number(&whole[2], "actor/kl_coef") < 0.42);
+    [1, 3].iter().for_each(|steps| drop(sandbox.train("resumed", &format!("{settings} trainer.steps={steps}"))));
+    assert!(
+        sandbox.same_bits("whole/model", "resumed/model") && number(&whole[1], "actor/kl_coef") == 0.5 * (1.0 / 1.1)
+    );
 }
 
 #[test]

@@ -130,7 +130,7 @@ def main() -> None:
     end_with_rlhf()
     requests, replies = take_streams()
     Printed.install()
-    # The trainer has the cores, and the order of a sum must not depend on their count.
+    # For torch: the trainer has the cores, and the order of a sum must not depend on their count.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     try:
         plugins = load(json.loads(requests.buffer.readline())["path"])

@@ -33,6 +33,8 @@ GIVEN = {"token_level_rewards", "response_mask", "config", "rollout_is_weights",
 GIVEN |= {"old_log_prob", "log_prob", "advantages"}
 # `config.tau`, `config.policy_loss.tau`, `config.get("tau")` or `getattr(config, "tau")`
 KEY = re.compile(r"""\bconfig(?:\.policy_loss)?(?:(?:\.get\(|\[|,)\s*["'](\w+)["']|\.(\w+))""")
+# `kwargs["index"]` or `kwargs.get("index")`
+KEYWORD = re.compile(r"""(?:\[|\.get\(|\.pop\()\s*["'](\w+)["']""")
 
 
 def stand_in() -> None:
@@ -184,7 +186,8 @@ def as_plugin(base: Any, name: str, function: Any) -> Any:
     signature = inspect.Signature([inspect.Parameter(key, keyword, default=value) for key, value in params.items()])
     fields = {"name": name, "function": staticmethod(function), "__doc__": function.__doc__, "__signature__": signature}
     if base is Estimator:
-        fields["needs"] = [need for argument, need in NEEDS.items() if argument in taken or f'["{argument}"]' in source]
+        read = {*taken, *KEYWORD.findall(source)}
+        fields["needs"] = [need for argument, need in NEEDS.items() if argument in read]
     return type(name, (base,), fields)
 
 

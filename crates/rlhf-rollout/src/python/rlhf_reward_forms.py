@@ -94,7 +94,7 @@ def lacking(names: list[str], modules: list[ModuleType]) -> AttributeError:
 
 def find(places: list[list[Any]], names: list[str], kwargs: dict[str, Any]) -> list[Reward]:
     """`places` are paths, each with the name of a function or else None, for those of `names` that it has."""
-    paths, rewards = dict.fromkeys(path for path, _ in places), []
+    paths, names, rewards = dict.fromkeys(path for path, _ in places), names or [DEFAULT], []
     modules = {path: import_from(path, f"custom_module{at or ''}") for at, path in enumerate(paths)}
     for path, own in places:
         module, wanted = modules[path], [own] if own else names
