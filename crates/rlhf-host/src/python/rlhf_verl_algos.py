@@ -7,11 +7,11 @@ import importlib.util
 import inspect
 import re
 import sys
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 import rlhf_core_algos
+from rlhf_common import stand_in_for_verl
 from rlhf_kinds import Batch, Misfit, gradient_of
 
 CORE_ALGOS = "verl.trainer.ppo.core_algos"
@@ -38,16 +38,9 @@ KEYWORD = re.compile(r"""(?:\[|\.get\(|\.pop\()\s*["'](\w+)["']""")
 
 
 def stand_in() -> None:
-    if importlib.util.find_spec("verl") is not None:
-        return
-    for name in ["verl", "verl.trainer", "verl.trainer.ppo", "verl.utils", "verl.workers"]:
-        sys.modules[name] = ModuleType(name)
-        sys.modules[name].__path__ = []
-    for name in [CORE_ALGOS, "verl.utils.torch_functional", *(module for module, _ in CONFIGS.values())]:
-        sys.modules[name] = rlhf_core_algos
-    for name in [name for name in sys.modules if name.startswith("verl.")]:
-        parent, _, child = name.rpartition(".")
-        setattr(sys.modules[parent], child, sys.modules[name])
+    if importlib.util.find_spec("verl") is None:
+        modules = [CORE_ALGOS, "verl.utils.torch_functional", *(module for module, _ in CONFIGS.values())]
+        stand_in_for_verl(["verl.trainer", "verl.trainer.ppo", "verl.utils", "verl.workers"], modules, rlhf_core_algos)
 
 
 class Config:
@@ -126,20 +119,21 @@ class Loss(Registered):
     surrogate = True
 
     def prepare(self, batch: Batch) -> None:
-        self.whole, self.spans = batch, dict(zip(batch.keys.tolist(), batch.sequences()))
+        self.spans = dict(zip(batch.keys.tolist(), batch.sequences()))
         where = places(batch)
-        log_prob, mode_and_scale = padded(batch.log_probs, where).requires_grad_(), aggregation(batch)
+        log_prob = padded(batch.log_probs, where).requires_grad_()
+        mode, scale = aggregation(batch)
         arguments = {
             "log_prob": log_prob,
             "old_log_prob": padded(batch.old_log_probs, where),
             "advantages": padded(batch.advantages, where),
             "response_mask": padded(batch.mask, where, bool),
             "rollout_is_weights": None if (batch.importance == 1).all() else padded(batch.importance, where),
-            "loss_agg_mode": mode_and_scale[0],
+            "loss_agg_mode": mode,
         }
         totals = {"dp_size": 1, "batch_num_tokens": batch.total_tokens, "global_batch_size": batch.total_sequences}
-        totals["loss_scale_factor"] = mode_and_scale[1]
-        result = self.call(arguments, global_batch_info=totals, loss_agg_mode=mode_and_scale[0])
+        totals["loss_scale_factor"] = scale
+        result = self.call(arguments, global_batch_info=totals, loss_agg_mode=mode)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise Misfit("it must return (loss, metrics), as under verl 0.9")
         self.value, self.metrics = result[0].item(), {name: float(value) for name, value in result[1].items()}

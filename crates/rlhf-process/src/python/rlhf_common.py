@@ -106,3 +106,14 @@ def send(replies: TextIO, **fields: Any) -> None:
     line = json.dumps(fields, ensure_ascii=False, default=plain)
     replies.write(line.encode("utf-8", "replace").decode() + "\n")
     replies.flush()
+
+
+def stand_in_for_verl(packages: "list[str]", modules: "list[str]", substitute: ModuleType) -> None:
+    """Makes `packages` import as empty ones, and each of `modules` as `substitute`."""
+    for name in ["verl", *packages]:
+        sys.modules[name] = ModuleType(name)
+        sys.modules[name].__path__ = []
+    sys.modules.update(dict.fromkeys(modules, substitute))
+    for name in [name for name in sys.modules if name.startswith("verl.")]:
+        parent, _, child = name.rpartition(".")
+        setattr(sys.modules[parent], child, sys.modules[name])

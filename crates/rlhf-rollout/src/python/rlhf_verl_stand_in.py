@@ -6,9 +6,9 @@ import inspect
 import json
 import sys
 import uuid
-from types import ModuleType
 from typing import Any, Callable
 
+from rlhf_common import stand_in_for_verl
 from rlhf_schemas import schema_of
 
 REQUIRED = object()
@@ -154,11 +154,5 @@ def rollout_trace_op(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install() -> None:
-    for name in ["verl", "verl.tools", "verl.utils"]:
-        sys.modules[name] = ModuleType(name)
-        sys.modules[name].__path__ = []
-    for name in ["verl.tools.base_tool", "verl.tools.schemas", "verl.tools.function_tool", "verl.utils.rollout_trace"]:
-        sys.modules[name] = sys.modules[__name__]
-    for name in [name for name in sys.modules if name.startswith("verl.")]:
-        parent, _, child = name.rpartition(".")
-        setattr(sys.modules[parent], child, sys.modules[name])
+    modules = ["verl.tools.base_tool", "verl.tools.schemas", "verl.tools.function_tool", "verl.utils.rollout_trace"]
+    stand_in_for_verl(["verl.tools", "verl.utils"], modules, sys.modules[__name__])

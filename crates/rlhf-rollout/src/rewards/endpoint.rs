@@ -4,7 +4,6 @@ use std::fmt;
 
 use anyhow::{Context, Result};
 use rlhf_data::Episode;
-use rlhf_dist::interrupt;
 use rlhf_settings::Settings;
 use serde_json::{Value, json};
 
@@ -36,9 +35,7 @@ impl Endpoint {
             let scores = self.post(requests[request].iter().map(|&at| batch[at]));
             let scored = scores.map(|scores| scores.iter().map(Scored::from_json).collect());
             sheet.record_all(requests[request], scored, &format!("the reward endpoint {} failed", self.service.url));
-        })?;
-        // A retry that was cut short is no failure of the endpoint.
-        interrupt::check()
+        })
     }
 
     fn post<'a>(&self, members: impl ExactSizeIterator<Item = &'a Episode>) -> Result<Vec<Value>> {

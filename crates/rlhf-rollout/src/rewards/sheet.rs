@@ -94,7 +94,7 @@ impl Sheet {
                 interrupt::check()?;
                 work(worker, job);
             }
-            Ok(())
+            anyhow::Ok(())
         };
         std::thread::scope(|scope| {
             let threads: Vec<_> =
@@ -102,7 +102,9 @@ impl Sheet {
             threads
                 .into_iter()
                 .try_for_each(|thread| thread.join().map_err(|_| anyhow!("a reward's thread panicked"))?)
-        })
+        })?;
+        // A job that an interrupt cut short is no failure of the reward.
+        interrupt::check()
     }
 
     /// `None` for a response that was never reached.

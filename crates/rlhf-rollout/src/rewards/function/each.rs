@@ -45,9 +45,7 @@ impl Function {
                 }
             }
             None => {}
-        })?;
-        // A call that was cut short is no failure of the function.
-        interrupt::check()
+        })
     }
 
     fn arguments_for(&self, episode: &Episode, steps: usize) -> Value {

@@ -8,7 +8,6 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_data::{Episode, Tokenizer, grouped, numbered, read_text};
-use rlhf_dist::interrupt;
 use rlhf_settings::{JudgeMode, Reward, RewardJudge};
 use serde_json::{Map, Value, json};
 
@@ -87,9 +86,7 @@ impl Judge {
             let members: Vec<&Episode> = requests[request].iter().map(|&at| batch[at]).collect();
             let failure = format!("the judge at {} failed", self.service.url);
             sheet.record_all(&requests[request], self.ask(&members, tokenizer), &failure);
-        })?;
-        // A retry that was cut short is no failure of the judge.
-        interrupt::check()
+        })
     }
 
     fn ask(&self, members: &[&Episode], tokenizer: &Tokenizer) -> Result<Vec<Result<Scored>>> {
