@@ -3,10 +3,11 @@
 //! Every collective is non-blocking, and waiting yields the core, so that ranks can outnumber cores.
 
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytemuck::Pod;
 use libloading::os::unix::Library;
 
@@ -139,7 +140,7 @@ impl Communicator {
         Ok(Self { world_rank: self.world_rank, ..Self::of(self.mpi, part)? })
     }
 
-    /// The reductions take `f32`.
+    /// The reduction takes `f32`.
     pub fn start<T: Pod>(self, operation: Operation, sent: Vec<T>) -> Result<Pending<T>> {
         let (Self { mpi, handle, .. }, [sent_blocks, received_blocks]) = (self, operation.blocks(self.size));
         let (block, mut request): (_, Handle) = (sent.len() / sent_blocks, 0);
@@ -147,14 +148,6 @@ impl Communicator {
         ensure!(block * sent_blocks == sent.len(), "a message does not divide among the ranks");
         let mut received = vec![T::zeroed(); block * received_blocks];
         let (from, to) = (sent.as_ptr(), received.as_mut_ptr());
-        macro_rules! reduce {
-            ($name:literal) => {
-                call!(mpi, $name(
-                    from => *const c_void, to => *mut c_void, bytes / 4 => c_int, mpi.float => H, mpi.sum => H,
-                    handle => H, &raw mut request => *mut H
-                ))
-            };
-        }
         macro_rules! copy {
             ($name:literal) => {
                 call!(mpi, $name(
@@ -168,13 +161,45 @@ impl Communicator {
         // the buffers alive and untouched until the request is done.
         unsafe {
             match operation {
-                Operation::AllReduce => reduce!("MPI_Iallreduce"),
-                Operation::ReduceScatter => reduce!("MPI_Ireduce_scatter_block"),
+                Operation::AllReduce => call!(mpi, "MPI_Iallreduce"(
+                    from => *const c_void, to => *mut c_void, bytes / 4 => c_int, mpi.float => H, mpi.sum => H,
+                    handle => H, &raw mut request => *mut H
+                )),
+                Operation::ReduceScatter => bail!("on the host, sums are scattered by an all-to-all"),
                 Operation::AllGather => copy!("MPI_Iallgather"),
                 Operation::AllToAll => copy!("MPI_Ialltoall"),
             }?;
         }
         Ok(Pending { request: Some((mpi, request)), sent, received })
+    }
+
+    /// Sends each rank its span of the first buffer, receives into its span of the second, and gives both back.
+    pub fn trade(self, [sent, mut received]: [Vec<u8>; 2], spans: [&[Range<usize>]; 2]) -> Result<[Vec<u8>; 2]> {
+        let fits = |spans: &[Range<usize>], bytes: &[u8]| {
+            spans.len() == self.size
+                && c_int::try_from(bytes.len()).is_ok()
+                && spans.iter().all(|it| it.end <= bytes.len())
+        };
+        ensure!(fits(spans[0], &sent) && fits(spans[1], &received), "a message is too large; lower actor.max_tokens");
+        let [[sent_counts, sent_starts], [counts, starts]] = spans.map(|spans| {
+            let each = |field: fn(&Range<usize>) -> usize| Vec::from_iter(spans.iter().map(|it| field(it) as c_int));
+            [each(Range::len), each(|span| span.start)]
+        });
+        let (Self { mpi, handle, .. }, mut request): (_, Handle) = (self, 0);
+        // SAFETY: there is a span for each rank, within its buffer. The counts outlive the request, unless that fails,
+        // and `Pending` keeps the buffers.
+        unsafe {
+            call!(mpi, "MPI_Ialltoallv"(
+                sent.as_ptr() => *const c_void, sent_counts.as_ptr() => *const c_int,
+                sent_starts.as_ptr() => *const c_int, mpi.byte => H,
+                received.as_mut_ptr() => *mut c_void, counts.as_ptr() => *const c_int,
+                starts.as_ptr() => *const c_int, mpi.byte => H,
+                handle => H, &raw mut request => *mut H
+            ))?;
+        }
+        let mut pending = Pending { request: Some((mpi, request)), sent, received };
+        pending.is_done_within(Duration::MAX)?;
+        Ok([std::mem::take(&mut pending.sent), std::mem::take(&mut pending.received)])
     }
 
     pub fn finalize(self) -> Result<()> {

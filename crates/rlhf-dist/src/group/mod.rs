@@ -5,6 +5,7 @@
 mod nccl;
 mod transfer;
 
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use anyhow::{Context, Result, anyhow};
@@ -26,6 +27,8 @@ static MOST_BYTES: LazyLock<usize> = LazyLock::new(|| {
 #[derive(Clone, Copy, Default)]
 pub struct Group {
     pub(crate) mpi: Option<Communicator>,
+    /// Groups of different lanes serve different threads, and share nothing.
+    lane: usize,
     #[cfg(feature = "cuda")]
     nccl: Option<&'static nccl::Link>,
 }
@@ -34,6 +37,7 @@ impl Group {
     pub(crate) fn of(mpi: Option<Communicator>) -> Self {
         Self {
             mpi,
+            lane: 0,
             #[cfg(feature = "cuda")]
             nccl: None,
         }
@@ -54,7 +58,12 @@ impl Group {
     /// The ranks that give the same `colour`, in their order here.
     pub fn split(self, colour: usize) -> Result<Self> {
         let part = self.mpi.map(|communicator| communicator.split(colour)).transpose()?;
-        Ok(Self::of(part.filter(|part| part.size > 1)))
+        Ok(Self { lane: self.lane, ..Self::of(part.filter(|part| part.size > 1)) })
+    }
+
+    /// The same ranks for another thread, whose calls need be in no order with these.
+    pub fn duplicate(self) -> Result<Self> {
+        Ok(Self { lane: self.lane + 1, ..self.split(0)? })
     }
 
     /// The same ranks, able to exchange tensors that are on this device, which is each rank's own.
@@ -91,6 +100,21 @@ impl Group {
         Ok(Pending::ready(result))
     }
 
+    /// Sends each rank its span of `bytes`, and gives what came from each, end to end. `lengths` are those of that, and
+    /// `longest` is of any message between any two ranks.
+    fn trade(self, bytes: Vec<u8>, spans: &[Range<usize>], lengths: &[usize], longest: usize) -> Result<Vec<u8>> {
+        let communicator = self.mpi.context("one rank has no other to trade with")?;
+        let (places, most) = (end_to_end(lengths), (*MOST_BYTES / self.size()).max(1));
+        let mut buffers = [bytes, vec![0; lengths.iter().sum()]];
+        for done in (0..longest).step_by(most) {
+            let round = |span: &Range<usize>| span.end.min(span.start + done)..span.end.min(span.start + done + most);
+            let [sent, received] = [spans, &places].map(|spans| Vec::from_iter(spans.iter().map(round)));
+            buffers = communicator.trade(buffers, [&sent, &received])?;
+        }
+        let [_, received] = buffers;
+        Ok(received)
+    }
+
     /// Every rank's `value`, in order.
     pub fn exchange<T: Serialize + DeserializeOwned>(self, value: T) -> Result<Vec<T>> {
         if self.size() == 1 {
@@ -98,6 +122,7 @@ impl Group {
         }
         let mut bytes = Vec::new();
         ciborium::into_writer(&value, &mut bytes)?;
+        drop(value);
         let longest = self.max(bytes.len())?;
         bytes.resize(longest, 0);
         self.start(Operation::AllGather, bytes)?
@@ -107,8 +132,17 @@ impl Group {
             .collect()
     }
 
+    /// Every rank's `own`, which are of one length, end to end.
+    pub fn counts(self, own: Vec<usize>) -> Result<Vec<usize>> {
+        self.start(Operation::AllGather, own)?.wait()
+    }
+
     pub fn max(self, value: usize) -> Result<usize> {
-        Ok(self.start(Operation::AllGather, vec![value])?.wait()?.into_iter().max().unwrap_or(value))
+        Ok(self.counts(vec![value])?.into_iter().max().unwrap_or(value))
+    }
+
+    pub fn min(self, value: usize) -> Result<usize> {
+        Ok(self.counts(vec![value])?.into_iter().min().unwrap_or(value))
     }
 
     pub fn barrier(self) -> Result<()> {
@@ -123,4 +157,9 @@ impl Group {
         let outcome = self.is_leader().then(|| work().map_err(|error| format!("{error:#}")));
         self.exchange(outcome)?.swap_remove(0).context("the first rank gave no result")?.map_err(|error| anyhow!(error))
     }
+}
+
+/// The spans of parts of these lengths.
+fn end_to_end(lengths: &[usize]) -> Vec<Range<usize>> {
+    lengths.iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length)..*end)).collect()
 }

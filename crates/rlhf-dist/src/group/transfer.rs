@@ -1,21 +1,31 @@
 //! Collectives on tensors: through MPI for those on the host, and NCCL for those on a GPU. Results are flat.
+//!
+//! On the host, most sums are an all-to-all whose blocks are added up here, in float32 and in the ranks' order. MPI's
+//! own know no bfloat16, round an element by its place in the message, and may send half as much again.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use safetensors::View;
 
-use super::Group;
+use super::{Group, end_to_end};
 use crate::mpi::{Operation, Pending};
 
 impl Group {
-    /// The sum of every rank's float32 `values`.
+    /// The sum of every rank's `values`.
     pub fn all_reduce(self, values: &Tensor) -> Result<Transfer> {
-        self.transfer(Operation::AllReduce, values)
+        match values.dtype() {
+            DType::BF16 if self.is_through_mpi(values) => self.add_in_order(values, true),
+            _ => self.transfer(Operation::AllReduce, values),
+        }
     }
 
-    /// `values` is a float32 block for each rank, and each gets the sum of those for it.
+    /// `values` is a block for each rank, and each gets the sum of those for it.
     pub fn reduce_scatter(self, values: &Tensor) -> Result<Transfer> {
-        self.transfer(Operation::ReduceScatter, values)
+        if self.is_through_mpi(values) {
+            self.add_in_order(values, false)
+        } else {
+            self.transfer(Operation::ReduceScatter, values)
+        }
     }
 
     /// Every rank's `block`, which are of one length, end to end.
@@ -28,10 +38,58 @@ impl Group {
         self.transfer(Operation::AllToAll, values)
     }
 
+    /// Makes contiguous `x` the sum of every rank's. A graph can record it.
+    pub fn sum_in_place(self, x: &Tensor) -> Result<()> {
+        match x.device() {
+            _ if self.size() == 1 => Ok(()),
+            #[cfg(feature = "cuda")]
+            Device::Cuda(_) => super::nccl::run(self, Operation::AllReduce, x, x),
+            _ => Ok(x.flatten_all()?.slice_set(&self.add_in_order(x, true)?.wait()?, 0, 0)?),
+        }
+    }
+
+    /// [`all_gather`](Self::all_gather) into a contiguous tensor. A graph can record it.
+    pub fn all_gather_into(self, to: &Tensor, block: &Tensor) -> Result<()> {
+        match to.device() {
+            #[cfg(feature = "cuda")]
+            Device::Cuda(_) if self.size() > 1 => super::nccl::run(self, Operation::AllGather, block, to),
+            _ => Ok(to.flatten_all()?.slice_set(&self.all_gather(block)?.wait()?, 0, 0)?),
+        }
+    }
+
+    /// Sends runs of the first rows of `x` to each rank in turn, and gives those that came, end to end. `rows` says how
+    /// many go from one rank to another. Where none came, the result has one row of zeros.
+    pub fn trade_rows(self, x: &Tensor, rows: impl Fn(usize, usize) -> usize) -> Result<Tensor> {
+        let (ranks, width) = (0..self.size(), x.dim(1)?);
+        let bytes = |from: usize, to: usize| rows(from, to) * width * x.dtype().size_in_bytes();
+        let sent = end_to_end(&Vec::from_iter(ranks.clone().map(|to| bytes(self.rank(), to))));
+        let lengths = Vec::from_iter(ranks.clone().map(|from| bytes(from, self.rank())));
+        let height = ranks.clone().map(|from| rows(from, self.rank())).sum::<usize>().max(1);
+        #[cfg(feature = "cuda")]
+        if x.device().is_cuda() {
+            let received = Tensor::zeros((height, width), x.dtype(), x.device())?;
+            return super::nccl::trade(self, [x, &received], [&sent, &end_to_end(&lengths)]).map(|()| received);
+        }
+        let longest = ranks.clone().flat_map(|from| ranks.clone().map(move |to| bytes(from, to))).max();
+        let mut received = self.trade(x.data().into_owned(), &sent, &lengths, longest.unwrap_or(0))?;
+        received.resize(height * width * x.dtype().size_in_bytes(), 0);
+        Ok(Tensor::from_raw_buffer(&received, x.dtype(), &[height, width], &Device::Cpu)?)
+    }
+
+    fn is_through_mpi(self, values: &Tensor) -> bool {
+        self.size() > 1 && values.device().is_cpu()
+    }
+
+    /// Each rank adds up its block. If it `gathers`, all then get every block.
+    fn add_in_order(self, values: &Tensor, gathers: bool) -> Result<Transfer> {
+        let count = values.elem_count();
+        let padded = values.flatten_all()?.pad_with_zeros(0, 0, count.next_multiple_of(self.size()) - count)?;
+        let terms = self.all_to_all(&padded)?.into();
+        Ok(Transfer(Route::Terms { terms, group: self, gathered: gathers.then_some(count) }))
+    }
+
     fn transfer(self, operation: Operation, values: &Tensor) -> Result<Transfer> {
-        let (flat, is_sum) =
-            (values.flatten_all()?, matches!(operation, Operation::AllReduce | Operation::ReduceScatter));
-        ensure!(flat.dtype() == DType::F32 || !is_sum, "only float32 is added up over ranks");
+        let flat = values.flatten_all()?;
         Ok(Transfer(match (flat.device(), flat.dtype()) {
             #[cfg(feature = "cuda")]
             (Device::Cuda(_), _) if self.size() > 1 || self.nccl.is_some() => {
@@ -51,6 +109,12 @@ enum Route {
     Alone(Tensor),
     Floats(Pending<f32>),
     Bytes(Pending<u8>, DType),
+    /// With the length of the whole sum, if that is wanted.
+    Terms {
+        terms: Box<Transfer>,
+        group: Group,
+        gathered: Option<usize>,
+    },
     #[cfg(feature = "cuda")]
     Gpu(super::nccl::InFlight),
 }
@@ -63,6 +127,8 @@ impl Transfer {
             Route::Alone(_) => Ok(true),
             Route::Floats(pending) => pending.is_done(),
             Route::Bytes(pending, _) => pending.is_done(),
+            // Waiting would start another collective, which every rank must do at the same point.
+            Route::Terms { terms, gathered, .. } => Ok(terms.is_done()? && gathered.is_none()),
             #[cfg(feature = "cuda")]
             Route::Gpu(in_flight) => Ok(in_flight.is_done()),
         }
@@ -80,6 +146,15 @@ impl Transfer {
             Route::Bytes(pending, dtype) => {
                 let bytes = pending.wait()?;
                 Tensor::from_raw_buffer(&bytes, dtype, &[bytes.len() / dtype.size_in_bytes()], &Device::Cpu)?
+            }
+            Route::Terms { terms, group, gathered } => {
+                let terms = terms.wait()?.reshape((group.size(), ()))?;
+                let term = |rank: usize| terms.get(rank)?.to_dtype(DType::F32);
+                let sum = (1..group.size()).try_fold(term(0)?, |sum, rank| sum + term(rank)?)?;
+                match gathered {
+                    Some(count) => group.all_gather(&sum.to_dtype(terms.dtype())?)?.wait()?.narrow(0, 0, count)?,
+                    None => sum,
+                }
             }
             #[cfg(feature = "cuda")]
             Route::Gpu(in_flight) => in_flight.wait()?,
