@@ -1,4 +1,4 @@
-/* rlhf.h: the plugin ABI of rlhf, version 1.2. SPDX-License-Identifier: MIT OR Apache-2.0
+/* rlhf.h: the plugin ABI of rlhf, version 1.3. SPDX-License-Identifier: MIT OR Apache-2.0
  *
  * A plugin library is a shared library that exports one function, rlhf_plugin_entry, and links to nothing of
  * rlhf's. Build one with `cc -shared -fPIC mine.c -o libmine.so` and load it with `--plugin ./libmine.so`.
@@ -45,7 +45,7 @@ extern "C" {
 #endif
 
 #define RLHF_ABI_MAJOR 1
-#define RLHF_ABI_MINOR 2
+#define RLHF_ABI_MINOR 3
 
 #define RLHF_OK 0
 #define RLHF_ERROR 1
@@ -207,6 +207,8 @@ typedef struct rlhf_cluster {
     uint64_t memory_bytes; /* of the rank that has least */
     size_t block_count;
     const uint64_t *block_bytes; /* [block_count], each block's weights in the compute precision; last, the rest */
+    /* Since 1.3. */
+    size_t experts; /* in each layer that has any; 0 in a dense model */
 } rlhf_cluster;
 
 /* What is divided among ranks. Each includes those before it. */
@@ -215,7 +217,7 @@ typedef struct rlhf_cluster {
 #define RLHF_SHARDED_GRADIENTS 2
 #define RLHF_SHARDED_PARAMETERS 3
 
-/* How ranks are grouped, and what each holds. It starts as plain data parallelism: both counts 1, and the rest 0. */
+/* How ranks are grouped, and what each holds. It starts as plain data parallelism: every count 1, and the rest 0. */
 typedef struct rlhf_plan {
     size_t size;
     uint32_t sharded;
@@ -224,6 +226,11 @@ typedef struct rlhf_plan {
                               the ranks, and be at most the query heads */
     uint32_t prefetch;     /* 1 to gather the next block's weights while computing this one */
     uint32_t gather_for_sampling; /* 1 to gather all the weights once to sample, not each block for each token */
+    /* Since 1.3. With `tensor_ranks` above 1, `sequence_ranks` and `expert_ranks` count such groups, not ranks. */
+    size_t tensor_ranks; /* consecutive ranks that split each matrix, and see the same tokens; it must divide the
+                            ranks, and `shard_ranks` if anything is sharded */
+    size_t expert_ranks; /* consecutive ranks that each hold some of a layer's experts; it must divide the ranks */
+    uint32_t bfloat16_gradients; /* 1 to round gradients to bfloat16 on their way to other ranks */
 } rlhf_plan;
 
 /* Sequences to be shared out: a mini-batch, a batch to score, or prompts to answer. */

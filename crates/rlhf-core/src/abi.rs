@@ -8,7 +8,7 @@
 use std::ffi::{c_char, c_void};
 
 pub const MAJOR: u32 = 1;
-pub const MINOR: u32 = 2;
+pub const MINOR: u32 = 3;
 
 pub const OK: i32 = 0;
 pub const ERROR: i32 = 1;
@@ -194,6 +194,7 @@ growing! {
         memory_bytes: u64,
         block_count: usize,
         block_bytes: *const u64,
+        experts: usize,
     }
 
     struct Plan {
@@ -202,6 +203,9 @@ growing! {
         sequence_ranks: usize,
         prefetch: u32,
         gather_for_sampling: u32,
+        tensor_ranks: usize,
+        expert_ranks: usize,
+        bfloat16_gradients: u32,
     }
 
     struct Work {

@@ -342,11 +342,12 @@ methods! {
 
     fn plan<P: Parallel>(plugin, host, _, raw: *const abi::Cluster, raw_plan: *mut abi::Plan) {
         let raw = read(raw, offset_of!(abi::Cluster, key_heads))?;
-        let abi::Cluster { ranks, ranks_per_node, query_heads, key_heads, memory_bytes, .. } = raw;
+        let abi::Cluster { ranks, ranks_per_node, query_heads, key_heads, memory_bytes, experts, .. } = raw;
         let block_bytes = input(raw.block_bytes, raw.block_count);
         let mut copy = read(raw_plan, offset_of!(abi::Plan, sequence_ranks))?;
         let mut plan = Plan::from_raw(&copy).ok_or("the plan is of a newer kind; rebuild this plugin")?;
-        plugin.plan(&Cluster { ranks, ranks_per_node, query_heads, key_heads, memory_bytes, block_bytes }, &mut plan)?;
+        let cluster = Cluster { ranks, ranks_per_node, query_heads, key_heads, memory_bytes, block_bytes, experts };
+        plugin.plan(&cluster, &mut plan)?;
         plan.write_to(&mut copy);
         copy.write_back(raw_plan);
         Ok(())

@@ -35,6 +35,8 @@ pub struct Cluster<'a> {
     pub memory_bytes: u64,
     /// The weights of each block in the compute precision, and last of all the rest: embeddings, final norm and head.
     pub block_bytes: &'a [u64],
+    /// In each layer that has any; 0 in a dense model.
+    pub experts: usize,
 }
 
 /// What is divided among ranks. Each includes those before it.
@@ -66,6 +68,13 @@ pub struct Plan {
     pub prefetch: bool,
     /// Gather all the weights once to sample, in place of each block for each token.
     pub gather_for_sampling: bool,
+    /// Consecutive ranks that split each matrix, and see the same tokens. It divides the ranks, and `shard_ranks` if
+    /// anything is sharded. Above 1, `sequence_ranks` and `expert_ranks` count such groups, not ranks.
+    pub tensor_ranks: usize,
+    /// Consecutive ranks that each hold some of a layer's experts. It divides the ranks.
+    pub expert_ranks: usize,
+    /// Round gradients to bfloat16 on their way to other ranks.
+    pub bfloat16_gradients: bool,
 }
 
 impl Default for Plan {
@@ -76,6 +85,9 @@ impl Default for Plan {
             sequence_ranks: 1,
             prefetch: false,
             gather_for_sampling: false,
+            tensor_ranks: 1,
+            expert_ranks: 1,
+            bfloat16_gradients: false,
         }
     }
 }
@@ -90,6 +102,10 @@ impl Plan {
             sequence_ranks: raw.sequence_ranks,
             prefetch: raw.prefetch != 0,
             gather_for_sampling: raw.gather_for_sampling != 0,
+            // A host from before 1.3 has neither.
+            tensor_ranks: raw.tensor_ranks.max(1),
+            expert_ranks: raw.expert_ranks.max(1),
+            bfloat16_gradients: raw.bfloat16_gradients != 0,
         })
     }
 
@@ -98,6 +114,8 @@ impl Plan {
         (raw.sharded, raw.shard_ranks, raw.sequence_ranks) =
             (self.sharded as u32, self.shard_ranks, self.sequence_ranks);
         (raw.prefetch, raw.gather_for_sampling) = (self.prefetch.into(), self.gather_for_sampling.into());
+        (raw.tensor_ranks, raw.expert_ranks) = (self.tensor_ranks, self.expert_ranks);
+        raw.bfloat16_gradients = self.bfloat16_gradients.into();
     }
 }
 

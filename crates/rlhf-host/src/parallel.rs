@@ -12,7 +12,7 @@ impl Instance {
         let (mut raw, mut refined) = (abi::Cluster::default(), abi::Plan::default());
         (raw.ranks, raw.ranks_per_node, raw.memory_bytes) =
             (cluster.ranks, cluster.ranks_per_node, cluster.memory_bytes);
-        (raw.query_heads, raw.key_heads) = (cluster.query_heads, cluster.key_heads);
+        (raw.query_heads, raw.key_heads, raw.experts) = (cluster.query_heads, cluster.key_heads, cluster.experts);
         (raw.block_count, raw.block_bytes) = (cluster.block_bytes.len(), cluster.block_bytes.as_ptr());
         plan.write_to(&mut refined);
         // SAFETY: both pointers are to locals, and `block_bytes` has its stated length.
@@ -20,7 +20,12 @@ impl Instance {
 
         let plan = Plan::from_raw(&refined).ok_or_else(|| self.failure("it shards something that this rlhf cannot"))?;
         let ranks = cluster.ranks;
-        for (what, size) in [("shards", plan.shard_ranks), ("splits sequences", plan.sequence_ranks)] {
+        for (what, size) in [
+            ("shards", plan.shard_ranks),
+            ("splits sequences", plan.sequence_ranks),
+            ("splits matrices", plan.tensor_ranks),
+            ("spreads experts", plan.expert_ranks),
+        ] {
             let cause = || format!("it {what} over groups of {size} ranks, which does not divide the {ranks} ranks");
             ensure!(size > 0 && ranks.is_multiple_of(size), self.failure(cause()));
         }

@@ -89,7 +89,8 @@ fn share_out(plugin: &mut Instance, rows: &[Row], round: usize) -> Result<Vec<f6
     (work.workers, work.token_budget) = ([1, 2, 3, 50][round % 4], 64);
     (work.prompts, work.prompt_lengths, work.response_lengths) = (&prompts, &prompt_lengths, &responses);
     let owners = plugin.balance(&work, vec![0; rows.len()])?;
-    Ok([plan.shard_ranks as f64, plan.sequence_ranks as f64]
+    Ok([plan.shard_ranks, plan.sequence_ranks, plan.tensor_ranks, plan.expert_ranks]
+        .map(|ranks| ranks as f64)
         .into_iter()
         .chain(owners.into_iter().map(f64::from))
         .collect())
