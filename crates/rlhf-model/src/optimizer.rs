@@ -11,7 +11,7 @@ use crate::files::reader::TensorReader;
 use crate::files::writer::{TensorEntry, write_tensors};
 use crate::model::Model;
 use crate::params::shard::assemble;
-use crate::params::{Gradients, Parameter};
+use crate::params::{Gradients, Parameter, Place};
 
 /// As torch names them.
 const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
@@ -61,30 +61,24 @@ impl AdamW {
 
     /// Writes each moment whole, under its parameter's name.
     pub fn save(&self, path: &Path, model: &Model) -> Result<()> {
-        let (ranks, mut entries) = (&model.params.ranks, Vec::new());
-        for ((parameter, shape), moments) in model.params.trainable_shapes().zip(&self.moments) {
+        let mut entries = Vec::new();
+        for ((parameter, place), moments) in model.params.trainable_places().zip(&self.moments) {
             for (name, moment) in MOMENTS.iter().zip(moments) {
-                entries.push(TensorEntry::new(
-                    format!("{}.{name}", parameter.name),
-                    shape,
-                    moment,
-                    Sharded::Optimizer,
-                    ranks,
-                ));
+                entries.push(TensorEntry::new(format!("{}.{name}", parameter.name), place, moment, Sharded::Optimizer));
             }
         }
-        write_tensors(path, entries, &[], ranks)
+        write_tensors(path, entries, &[], model.params.ranks.world)
     }
 
     /// Reads the moments that were saved after this many steps.
     pub fn load(&mut self, path: &Path, model: &Model, steps: i32) -> Result<()> {
-        let (ranks, mut stored) = (&model.params.ranks, TensorReader::of_files([path.to_owned()])?);
-        let mut moments = |(parameter, shape): (&Parameter, &[usize])| {
-            let [first, second] = MOMENTS
-                .map(|name| stored.take_part(&format!("{}.{name}", parameter.name), shape, Sharded::Optimizer, ranks));
+        let mut stored = TensorReader::of_files([path.to_owned()])?;
+        let mut moments = |(parameter, place): (&Parameter, &Place)| {
+            let [first, second] =
+                MOMENTS.map(|name| stored.take_part(&format!("{}.{name}", parameter.name), place, Sharded::Optimizer));
             anyhow::Ok([self.place(model.kernels(), &first?)?, self.place(model.kernels(), &second?)?])
         };
-        let moments: Result<Vec<_>> = model.params.trainable_shapes().filter(|_| steps > 0).map(&mut moments).collect();
+        let moments: Result<Vec<_>> = model.params.trainable_places().filter(|_| steps > 0).map(&mut moments).collect();
         (self.moments, self.steps) = (moments.with_context(|| format!("cannot load {}", path.display()))?, steps);
         Ok(())
     }
@@ -101,18 +95,20 @@ impl AdamW {
     /// weights, and the shards are then gathered.
     pub fn update(&mut self, model: &mut Model, gradients: &Gradients, rate: f64) -> Result<f64> {
         model.params.outdate_copies();
-        let ranks = model.params.ranks;
-        if !ranks.divides(Sharded::Optimizer) || ranks.divides(Sharded::Parameters) {
-            return self.step(model.kernels(), &model.params.all, gradients, rate);
+        let params = &model.params;
+        if !params.divides(Sharded::Optimizer) || params.divides(Sharded::Parameters) {
+            return self.step(model.kernels(), &params.all, gradients, rate);
         }
-        let mut shards = model.params.all.clone();
-        for shard in shards.iter_mut().filter(|shard| shard.trainable) {
-            shard.value = ranks.part(Sharded::Optimizer, shard.value.clone())?;
+        let mut shards = params.all.clone();
+        for (shard, place) in shards.iter_mut().zip(&params.places).filter(|(shard, _)| shard.trainable) {
+            shard.value = place.sharding.part(Sharded::Optimizer, shard.value.clone())?;
         }
         let norm = self.step(model.kernels(), &shards, gradients, rate)?;
-        for (parameter, shard) in model.params.all.iter().zip(shards).filter(|(parameter, _)| parameter.trainable) {
-            let whole = assemble(ranks.shards.all_gather(&shard.value)?, parameter.value.dims())?;
-            model.kernels().assign(&parameter.value, &whole)?;
+        for ((parameter, place), shard) in params.trainable_places().zip(shards.iter().filter(|it| it.trainable)) {
+            if place.sharding.divides(Sharded::Optimizer) {
+                let slice = assemble(place.sharding.shards.all_gather(&shard.value)?, &place.shape)?;
+                model.kernels().assign(&parameter.value, &slice)?;
+            }
         }
         Ok(norm)
     }

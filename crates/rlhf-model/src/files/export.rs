@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Tensor};
 use rlhf_core::Sharded;
 use rlhf_kernels::{Cpu, Kernels};
 use serde_json::{Value, json};
@@ -28,11 +28,11 @@ impl Model {
             linears.filter(|it| it.adapter.is_some()).map(|it| (it.weight.0, it)).collect();
         let adapters: BTreeSet<usize> =
             adapted.values().flat_map(|it| it.adapter).flat_map(|it| [it.a.0, it.b.0]).collect();
-        let (Params { all, shapes, ranks, .. }, mut entries) = (&self.params, Vec::new());
+        let (Params { all, places, ranks, .. }, mut entries) = (&self.params, Vec::new());
         for (at, Parameter { name, value, .. }) in all.iter().enumerate().filter(|(at, _)| !adapters.contains(at)) {
             let (form, linear) = (&self.forms[at][0], adapted.get(&at).copied());
-            let mut entry = TensorEntry::new(name.clone(), &shapes[at], value, Sharded::Parameters, ranks);
-            entry.tensors = form.tensors(name, &shapes[at]);
+            let mut entry = TensorEntry::new(name.clone(), &places[at], value, Sharded::Parameters);
+            entry.tensors = form.tensors(name, &places[at].whole);
             entry.tensors.iter_mut().for_each(|(name, _)| *name = self.config.family.stored_name(name));
             entry.dtype = if *form == Form::Buffer { DType::F32 } else { dtype };
             match form {
@@ -44,27 +44,25 @@ impl Model {
             }
             entries.push(entry);
         }
-        write_tensors(&folder.join("model.safetensors"), entries, &self.carried, ranks)?;
+        write_tensors(&folder.join("model.safetensors"), entries, &self.carried, ranks.world)?;
         self.write_json(&folder.join("config.json"), &self.exported_config(dtype))
-    }
-
-    fn on_host(&self, id: Id) -> Result<Tensor> {
-        Ok(self.params.whole(id)?.to_device(&Device::Cpu)?)
     }
 
     /// The stored tensor of the parameters that have its name.
     fn restacked(&self, stacked: &Stacked) -> Result<Tensor> {
         let shares = |&at: &usize| matches!(&self.forms[at][0], Form::Stacked(own) if own.name == stacked.name);
-        stacked.join(&(0..self.forms.len()).filter(shares).map(|at| self.on_host(Id(at))).collect::<Result<Vec<_>>>()?)
+        stacked.join(
+            &(0..self.forms.len()).filter(shares).map(|at| self.params.whole(Id(at))).collect::<Result<Vec<_>>>()?,
+        )
     }
 
     /// With its layer's adapter. On the host, in float32, whatever precision it was trained in.
     fn merged(&self, weight: Id, linear: Option<&Linear>) -> Result<Tensor> {
-        let merged = Cpu.convert(&self.on_host(weight)?, DType::F32)?;
+        let merged = Cpu.convert(&self.params.whole(weight)?, DType::F32)?;
         let Some(&Linear { adapter: Some(Adapter { a, b, scale }), inputs_first, .. }) = linear else {
             return Ok(merged);
         };
-        let (first, second) = (self.on_host(a)?, self.on_host(b)?);
+        let (first, second) = (self.params.whole(a)?, self.params.whole(b)?);
         let (left, right) = if inputs_first { (first.t()?, second.t()?) } else { (second, first) };
         Cpu.matmul_add(&merged, scale, &left, &right)?;
         Ok(merged)
@@ -73,21 +71,10 @@ impl Model {
     /// Writes `adapter_config.json` and `adapter_model.safetensors`. `base` names the model that they apply to.
     pub fn save_adapter(&self, folder: &Path, base: &str) -> Result<()> {
         let Training::Lora(lora) = &self.training else { bail!("the model has no adapter") };
-        let entry = |(p, shape): (&Parameter, &[usize])| {
-            TensorEntry::new(
-                format!("{ADAPTER_PREFIX}{}", p.name),
-                shape,
-                &p.value,
-                Sharded::Parameters,
-                &self.params.ranks,
-            )
-        };
-        write_tensors(
-            &folder.join(ADAPTER_FILE),
-            self.params.trainable_shapes().map(entry).collect(),
-            &[],
-            &self.params.ranks,
-        )?;
+        let entries = self.params.trainable_places().map(|(Parameter { name, value, .. }, place)| {
+            TensorEntry::new(format!("{ADAPTER_PREFIX}{name}"), place, value, Sharded::Parameters)
+        });
+        write_tensors(&folder.join(ADAPTER_FILE), entries.collect(), &[], self.params.ranks.world)?;
 
         let mut targets: BTreeSet<&str> = lora.targets.iter().map(String::as_str).collect();
         if targets.remove("all-linear") {

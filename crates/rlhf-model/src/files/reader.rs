@@ -15,7 +15,7 @@ use serde_json::Value;
 use crate::arch::builder::LANGUAGE_HEAD;
 use crate::files::mxfp4::{BLOCK, widen};
 use crate::params::form::{Form, Part};
-use crate::params::{Id, Params, Ranks};
+use crate::params::{Id, Params, Place};
 
 pub(crate) struct TensorReader {
     /// Those not yet taken, by [`bare`] name.
@@ -129,10 +129,10 @@ impl TensorReader {
         tied: Option<Id>,
     ) -> Result<()> {
         if let Some(Id(at)) = tied
-            && let Some(head) = self.take(LANGUAGE_HEAD, None, &params.shapes[at])?
+            && let Some(head) = self.take(LANGUAGE_HEAD, None, &params.places[at].whole)?
         {
             let embedding = &params.all[at].value;
-            let head = params.ranks.part(Sharded::Parameters, head.to_dtype(embedding.dtype())?)?;
+            let head = params.places[at].part(Sharded::Parameters, head.to_dtype(embedding.dtype())?)?;
             ensure!(
                 head.to_device(embedding.device())?.eq(embedding)?.min_all()?.to_scalar::<u8>()? == 1,
                 "`{LANGUAGE_HEAD}` differs from the embedding that it is tied to; set `tie_word_embeddings` to false \
@@ -166,8 +166,8 @@ impl TensorReader {
     }
 
     /// What this rank holds of a float32 tensor that must be there, and that is `what`. It is on the host.
-    pub fn take_part(&mut self, name: &str, shape: &[usize], what: Sharded, ranks: &Ranks) -> Result<Tensor> {
-        ranks.part(what, self.take_required(name, shape)?.to_dtype(DType::F32)?)
+    pub fn take_part(&mut self, name: &str, place: &Place, what: Sharded) -> Result<Tensor> {
+        place.part(what, self.take_required(name, &place.whole)?.to_dtype(DType::F32)?)
     }
 
     /// All but the buffers of positions, which are not weights.

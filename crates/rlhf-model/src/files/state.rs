@@ -57,12 +57,13 @@ impl Model {
         let mut weights = TensorReader::of_files([folder.join(file)])?;
         self.params.outdate_copies();
         weights.set_aside(&self.config.carried()?);
-        let Params { all, shapes, ranks, .. } = &self.params;
+        let Params { all, places, .. } = &self.params;
         for (at, Parameter { name, value, trainable }) in all.iter().enumerate() {
             let mut load = || {
-                let stored = weights.take_parameter(&format!("{prefix}{name}"), None, &shapes[at], &self.forms[at])?;
+                let stored =
+                    weights.take_parameter(&format!("{prefix}{name}"), None, &places[at].whole, &self.forms[at])?;
                 let stored = stored.with_context(|| format!("the tensor `{prefix}{name}` is missing"))?;
-                self.kernels().assign(value, &ranks.part(Sharded::Parameters, stored.to_dtype(DType::F32)?)?)
+                self.kernels().assign(value, &places[at].part(Sharded::Parameters, stored.to_dtype(DType::F32)?)?)
             };
             // A whole model has its buffers too.
             if *trainable || !self.has_adapters() {

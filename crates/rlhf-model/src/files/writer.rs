@@ -9,30 +9,33 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
 use rlhf_core::Sharded;
+use rlhf_dist::Group;
 use safetensors::View;
 use serde_json::json;
 
 use crate::files::reader::Location;
-use crate::params::Ranks;
+use crate::params::Place;
+use crate::params::place::Run;
 
 /// Values to write, as one tensor or as several end to end. `part` gives what this rank holds of them.
 pub(crate) struct TensorEntry<'a> {
     /// The name and shape of each.
     pub tensors: Vec<(String, Vec<usize>)>,
     pub dtype: DType,
-    pub part: Box<dyn FnOnce() -> Result<Holding> + 'a>,
+    pub part: Box<dyn FnOnce() -> Result<Holding<'a>> + 'a>,
 }
 
-pub(crate) enum Holding {
+pub(crate) enum Holding<'a> {
     Whole(Tensor),
-    Shard(Tensor),
+    /// Of a tensor of that kind.
+    Part(&'a Tensor, &'a Place, Sharded),
 }
 
-impl TensorEntry<'_> {
-    /// In float32. `held` is a shard if tensors that are `what` are sharded.
-    pub fn new(name: String, shape: &[usize], held: &Tensor, what: Sharded, ranks: &Ranks) -> Self {
-        let part = if ranks.divides(what) { Holding::Shard(held.clone()) } else { Holding::Whole(held.clone()) };
-        Self { tensors: vec![(name, shape.into())], dtype: DType::F32, part: Box::new(|| Ok(part)) }
+impl<'a> TensorEntry<'a> {
+    /// In float32. `held` is this rank's part of a tensor that is `what`.
+    pub fn new(name: String, place: &'a Place, held: &'a Tensor, what: Sharded) -> Self {
+        let part = Box::new(move || Ok(Holding::Part(held, place, what)));
+        Self { tensors: vec![(name, place.whole.clone())], dtype: DType::F32, part }
     }
 
     fn count(&self) -> usize {
@@ -41,28 +44,39 @@ impl TensorEntry<'_> {
 }
 
 /// The `copied` tensors of other files follow the entries.
-pub(crate) fn write_tensors(path: &Path, entries: Vec<TensorEntry>, copied: &[Location], ranks: &Ranks) -> Result<()> {
+pub(crate) fn write_tensors(path: &Path, entries: Vec<TensorEntry>, copied: &[Location], world: Group) -> Result<()> {
     let header = header(&entries, copied);
     let write = || {
-        ranks.world.lead(|| Ok(File::create(path)?.write_all(&header)?))?;
+        world.lead(|| Ok(File::create(path)?.write_all(&header)?))?;
         let (file, mut offset) = (File::options().write(true).open(path)?, header.len());
         for entry in entries {
             let (count, width) = (entry.count(), entry.dtype.size_in_bytes());
-            // Ranks that hold the same values divide the writing of them.
-            let (held, first, holders) = match (entry.part)()? {
-                Holding::Whole(whole) => (whole.flatten_all()?, 0, ranks.world),
-                Holding::Shard(shard) => (shard.clone(), ranks.shards.rank() * shard.elem_count(), ranks.replicas),
+            let (held, runs, holders) = match (entry.part)()? {
+                Holding::Whole(whole) => (whole, vec![Run { held: 0..count, start_in_whole: 0 }], Vec::from([world])),
+                Holding::Part(held, place, what) => {
+                    let shards = Some(place.sharding.shards).filter(|_| !place.sharding.divides(what));
+                    (held.clone(), place.runs(what), shards.into_iter().chain([place.sharding.replicas]).collect())
+                }
             };
-            let real = held.elem_count().min(count.saturating_sub(first));
-            let [start, end] = [0, 1].map(|next| real * (holders.rank() + next) / holders.size());
-            if start < end {
-                let values = held.narrow(0, start, end - start)?.to_dtype(entry.dtype)?;
-                file.write_all_at(&values.data(), (offset + (first + start) * width) as u64)?;
+            // Ranks that hold the same values divide the writing of them.
+            let [start, end] = holders.iter().fold([0, held.elem_count()], |[start, end], group| {
+                [0, 1].map(|next| start + (end - start) * (group.rank() + next) / group.size())
+            });
+            if start < end && !runs.is_empty() {
+                let values = held.flatten_all()?.narrow(0, start, end - start)?.to_dtype(entry.dtype)?;
+                let bytes = values.data();
+                for Run { held, start_in_whole } in
+                    runs.iter().filter(|run| run.held.start < end && start < run.held.end)
+                {
+                    let own = held.start.max(start)..held.end.min(end);
+                    let place = offset + (start_in_whole + own.start - held.start) * width;
+                    file.write_all_at(&bytes[(own.start - start) * width..(own.end - start) * width], place as u64)?;
+                }
             }
             offset += count * width;
         }
         for (at, tensor) in copied.iter().enumerate() {
-            if at % ranks.world.size() == ranks.world.rank() {
+            if at % world.size() == world.rank() {
                 let bytes =
                     tensor.bytes().with_context(|| format!("cannot copy `{}` from the starting model", tensor.name))?;
                 file.write_all_at(&bytes, offset as u64)?;

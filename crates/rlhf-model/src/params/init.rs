@@ -10,16 +10,18 @@ use rlhf_kernels::{Kernels, quantize};
 
 use crate::hardware::Hardware;
 use crate::params::form::Form;
-use crate::params::shard::Ranks;
 use crate::params::working::WorkingCopies;
-use crate::params::{Parameter, Params};
+use crate::params::{Hold, Parameter, Params, Place, Split};
+use crate::ranks::Ranks;
 
 /// A parameter that has no value yet.
 pub(crate) struct Spec {
     pub name: String,
     /// Another name that it may be stored under.
     pub alias: Option<&'static str>,
+    /// When it is whole.
     pub shape: Vec<usize>,
+    pub split: Split,
     /// Those that it may be stored in. It is written in the first.
     pub forms: Vec<Form>,
     pub init: Init,
@@ -50,26 +52,32 @@ impl Params {
         mut stored: impl FnMut(&Spec) -> Result<Option<Tensor>>,
     ) -> Result<Self> {
         let mut units = vec![Vec::new(); specs.iter().map(|spec| spec.unit + 1).max().unwrap_or(0)];
-        let (mut all, mut shapes, hardware) = (Vec::new(), Vec::new(), Hardware::of(&*kernels));
+        let (mut all, mut places, hardware) = (Vec::new(), Vec::new(), Hardware::of(&*kernels));
         for spec in specs {
+            let place = Place::new(spec.shape.clone(), spec.split.clone(), &ranks);
             let mut frozen = share.iter().flat_map(|other| &other.all).filter(|other| !other.trainable);
             let value = match frozen.find(|other| !spec.trainable && other.name == spec.name) {
                 Some(shared) => shared.value.clone(),
                 None => {
-                    let part = ranks.part(Sharded::Parameters, spec.value(hardware, rng, &mut stored)?)?;
+                    let part = place.part(Sharded::Parameters, spec.value(hardware, rng, &mut stored)?)?;
                     if offload { kernels.park(&part)? } else { kernels.fetch(&part)? }
                 }
             };
             units[spec.unit].push(all.len());
-            shapes.push(spec.shape);
+            places.push(place);
             all.push(Parameter { name: spec.name, value, trainable: spec.trainable });
         }
         let working = WorkingCopies::new(all.len(), units.len()).into();
-        Ok(Self { all, shapes, units, joinable: Vec::new(), kernels, ranks, offload, working })
+        Ok(Self { all, places, units, joinable: Vec::new(), kernels, ranks, offload, hold: Hold::Nothing, working })
     }
 }
 
 impl Spec {
+    /// In this rank's slice.
+    pub fn elements(&self) -> usize {
+        self.split.shape(&self.shape).iter().product()
+    }
+
     /// In a model of so many `layers`. The embedding and the head are few weights, and suffer most from rounding.
     pub fn suits_int8(&self, layers: usize) -> bool {
         !self.trainable && self.shape.len() == 2 && self.unit < layers && !self.is_delicate

@@ -5,6 +5,8 @@ mod balance;
 pub mod form;
 mod gradients;
 pub mod init;
+pub mod parts;
+pub mod place;
 pub mod shard;
 mod walk;
 mod working;
@@ -19,9 +21,11 @@ use rlhf_kernels::{Kernels, dequantize};
 pub use self::balance::ExpertLoad;
 pub use self::gradients::Gradients;
 pub(crate) use self::init::{Init, Spec};
-pub use self::shard::Ranks;
-use self::shard::assemble;
+pub(crate) use self::parts::Parts;
+pub(crate) use self::place::{Place, Split};
+pub use self::walk::Hold;
 use self::working::WorkingCopies;
+use crate::ranks::Ranks;
 
 /// An index into a model's parameters. A tied weight is one index used twice.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,16 +34,16 @@ pub(crate) struct Id(pub usize);
 #[derive(Clone, Debug)]
 pub struct Parameter {
     pub name: String,
-    /// float32, unless it is a frozen matrix, which is as passes read it. Where weights are sharded, this rank's shard;
-    /// where they are offloaded, on the host. It is only ever changed in place.
+    /// float32, unless it is a frozen matrix, which is as passes read it. It is this rank's slice, or its shard of that;
+    /// where weights are offloaded, on the host. It is only ever changed in place.
     pub value: Tensor,
     pub trainable: bool,
 }
 
 pub(crate) struct Params {
     pub all: Vec<Parameter>,
-    /// Of each parameter when it is whole.
-    pub shapes: Vec<Vec<usize>>,
+    /// Of each parameter.
+    pub places: Vec<Place>,
     /// The parameters of each *unit*: each block, and last all that lies outside the blocks.
     pub units: Vec<Vec<usize>>,
     /// For each block, the groups of matrices that decoding can multiply as one.
@@ -47,6 +51,7 @@ pub(crate) struct Params {
     pub kernels: Arc<dyn Kernels>,
     pub ranks: Ranks,
     pub offload: bool,
+    pub hold: Hold,
     working: Mutex<WorkingCopies>,
 }
 
@@ -60,20 +65,18 @@ impl Params {
         self.all.iter().filter(|parameter| parameter.trainable)
     }
 
-    /// Each trainable parameter, with its shape when whole.
-    pub fn trainable_shapes(&self) -> impl Iterator<Item = (&Parameter, &[usize])> {
-        self.all.iter().zip(self.shapes.iter().map(Vec::as_slice)).filter(|(parameter, _)| parameter.trainable)
+    pub fn trainable_places(&self) -> impl Iterator<Item = (&Parameter, &Place)> {
+        self.all.iter().zip(&self.places).filter(|(parameter, _)| parameter.trainable)
     }
 
-    /// One parameter's own values, gathered if need be.
+    /// Whether any parameter's are sharded.
+    pub fn divides(&self, what: Sharded) -> bool {
+        self.ranks.dense.divides(what)
+    }
+
+    /// One parameter's own values on the host, gathered if need be.
     pub fn whole(&self, Id(at): Id) -> Result<Tensor> {
         let value = &self.all[at].value;
-        if self.ranks.divides(Sharded::Parameters) {
-            assemble(self.ranks.shards.all_gather(value)?, &self.shapes[at])
-        } else if value.dtype() == DType::U8 {
-            Ok(dequantize(value)?)
-        } else {
-            Ok(value.clone())
-        }
+        if value.dtype() == DType::U8 { Ok(dequantize(value)?) } else { self.places[at].gather(value) }
     }
 }

@@ -1,47 +1,41 @@
-//! How ranks are grouped, and how a tensor is divided among them: flattened, padded with zeros, and cut into equal
-//! shards.
+//! How a rank's slice of a tensor is sharded: flattened, padded with zeros, and cut into equal shards.
 
 use anyhow::Result;
-use candle_core::{Device, Tensor};
-use rlhf_core::{Plan, Sharded};
+use candle_core::Tensor;
+use rlhf_core::Sharded;
 use rlhf_dist::{Group, Transfer};
 
-/// A plan, and this rank's groups under it. By default, one rank alone.
-#[derive(Clone, Copy, Default)]
-pub struct Ranks {
-    pub plan: Plan,
-    pub world: Group,
+/// The ranks that compute with one slice.
+#[derive(Clone, Copy)]
+pub(crate) struct Sharding {
+    pub sharded: Sharded,
     /// Those that share one copy of what is sharded.
     pub shards: Group,
     /// Those that hold the same shards.
     pub replicas: Group,
-    /// Those that divide each pass's tokens.
-    pub sequence: Group,
 }
 
-impl Ranks {
-    pub fn new(world: Group, plan: Plan, device: &Device) -> Result<Self> {
-        let (rank, size) = (world.rank(), if plan.sharded == Sharded::Nothing { 1 } else { plan.shard_ranks });
-        let split = |colour| world.split(colour)?.on(device);
-        let (shards, replicas, sequence) =
-            (split(rank / size)?, split(rank % size)?, split(rank / plan.sequence_ranks)?);
-        Ok(Self { plan, world, shards, replicas, sequence })
+impl Default for Sharding {
+    fn default() -> Self {
+        Self { sharded: Sharded::Nothing, shards: Group::default(), replicas: Group::default() }
+    }
+}
+
+impl Sharding {
+    pub fn divides(&self, what: Sharded) -> bool {
+        self.shards.size() > 1 && self.sharded >= what
     }
 
-    pub(crate) fn divides(&self, what: Sharded) -> bool {
-        self.shards.size() > 1 && self.plan.sharded >= what
-    }
-
-    pub(crate) fn shard_length(&self, shape: &[usize]) -> usize {
+    pub fn shard_length(&self, shape: &[usize]) -> usize {
         shape.iter().product::<usize>().div_ceil(self.shards.size())
     }
 
-    /// What this rank holds of a tensor that is `what`: its shard, or all of it.
-    pub(crate) fn part(&self, what: Sharded, whole: Tensor) -> Result<Tensor> {
+    /// What this rank holds of a slice that is `what`: its shard, or all of it.
+    pub fn part(&self, what: Sharded, slice: Tensor) -> Result<Tensor> {
         if !self.divides(what) {
-            return Ok(whole);
+            return Ok(slice);
         }
-        let (length, flat) = (self.shard_length(whole.dims()), whole.flatten_all()?);
+        let (length, flat) = (self.shard_length(slice.dims()), slice.flatten_all()?);
         let start = (self.shards.rank() * length).min(flat.elem_count());
         Ok(match length.min(flat.elem_count() - start) {
             0 => Tensor::zeros(length, flat.dtype(), flat.device())?,
@@ -51,7 +45,7 @@ impl Ranks {
     }
 }
 
-/// The tensor whose shards were gathered.
+/// The slice whose shards were gathered.
 pub(crate) fn assemble(gathering: Transfer, shape: &[usize]) -> Result<Tensor> {
     Ok(gathering.wait()?.narrow(0, 0, shape.iter().product())?.reshape(shape)?)
 }

@@ -1,61 +1,89 @@
-//! Walks over the blocks. Ranks that share weights must walk in step, so they agree on each walk's direction, and a
-//! rank that has run out of work follows the others' walks.
+//! Walks over the blocks. Ranks that gather weights from each other, or that hold each other's experts, must walk in
+//! step. So a rank that has run out of work makes idle passes for as long as any other has real ones.
 
 use anyhow::Result;
 use rlhf_core::Sharded;
 
 use crate::params::Params;
 use crate::params::gradients::Gradients;
+use crate::params::working::Held;
+
+/// What stays whole on a rank from pass to pass, though it is sharded. Each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub enum Hold {
+    Nothing,
+    /// They are then reduced once for each optimizer step.
+    Gradients,
+    /// They are then gathered once for each, and once to score a batch.
+    Weights,
+}
+
+const DONE: usize = 0;
+const WAITING: usize = 1;
+const PASSING: usize = 2;
+
+/// An idle pass, which goes backwards too if there are sums to add to.
+pub(crate) type Idle<'a> = &'a dyn Fn(Option<&Gradients>) -> Result<()>;
 
 impl Params {
-    pub fn together<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let _outer = self.hold(self.outer_unit(), None)?;
-        let result = work()?;
-        self.follow_others(None)?;
+    pub fn together<T>(&self, work: impl FnOnce() -> Result<T>, idle: Idle) -> Result<T> {
+        let (_held, result) = (self.hold_for_passes()?, work()?);
+        while self.keep_step(DONE, idle)? != DONE {}
         Ok(result)
+    }
+
+    /// Before each pass within [`together`](Self::together).
+    pub fn announce_pass(&self) -> Result<()> {
+        self.keep_step(PASSING, &|_| Ok(())).map(drop)
+    }
+
+    /// There, while a rank has no pass to make and may yet get one. Says whether another rank made one.
+    pub fn stand_by(&self, idle: Idle) -> Result<bool> {
+        Ok(self.keep_step(WAITING, idle)? == PASSING)
+    }
+
+    /// Gives the state of the busiest rank that needs this one.
+    fn keep_step(&self, own: usize, idle: Idle) -> Result<usize> {
+        let busiest = if self.walks_in_step(false) { self.ranks.lockstep.max(own)? } else { own };
+        if busiest == PASSING && own != PASSING { idle(None).map(|()| busiest) } else { Ok(busiest) }
     }
 
     pub fn accumulate(
         &self,
         passes: usize,
         mut pass: impl FnMut(usize, &Gradients) -> Result<()>,
+        idle: Idle,
     ) -> Result<Gradients> {
-        let (sums, held) = (Gradients::for_ranks(self)?, self.hold(self.outer_unit(), None)?);
+        let (sums, held) = (Gradients::for_ranks(self)?, self.hold_for_passes()?);
         sums.open(self, self.outer_unit())?;
-        for at in 0..passes {
-            sums.is_last_pass.set(at + 1 == passes);
-            pass(at, &sums)?;
+        // The last pass sends the gradients, so there must be one.
+        let count = if self.walks_in_step(true) { self.ranks.lockstep.max(passes)? } else { passes }.max(1);
+        for at in 0..count {
+            sums.is_last_pass.set(at + 1 == count);
+            if at < passes { pass(at, &sums) } else { idle(Some(&sums)) }?;
         }
-        sums.is_last_pass.set(true);
-        if passes == 0 && !self.ranks.divides(Sharded::Gradients) {
-            self.walk(Some(&sums), |_| Ok(()))?;
-        }
-        self.follow_others(Some(&sums))?;
         drop(held);
         sums.finish(self).map(|()| sums)
     }
 
+    fn hold_for_passes(&self) -> Result<Vec<Held<'_>>> {
+        let mut held = self.hold_blocks(self.hold == Hold::Weights && self.divides(Sharded::Parameters))?;
+        held.push(self.hold(self.outer_unit(), None)?);
+        Ok(held)
+    }
+
+    pub fn spreads_experts(&self) -> bool {
+        self.places.iter().any(|place| place.split.experts.is_some())
+    }
+
+    fn walks_in_step(&self, backwards: bool) -> bool {
+        let gathers = self.divides(Sharded::Parameters) && !self.holds_blocks();
+        let scatters = backwards && self.divides(Sharded::Gradients) && self.hold == Hold::Nothing;
+        gathers || scatters || (self.ranks.experts.size() > 1 && self.spreads_experts())
+    }
+
     /// Visits each block with its weights whole: forwards, or with `sums` to add to, backwards.
-    pub fn walk(&self, sums: Option<&Gradients>, visit: impl FnMut(usize) -> Result<()>) -> Result<()> {
-        self.agree_direction(sums, if sums.is_some() { BACKWARDS } else { FORWARDS })?;
-        self.visit_blocks(sums, visit)
-    }
-
-    fn follow_others(&self, sums: Option<&Gradients>) -> Result<()> {
-        while let direction @ (FORWARDS | BACKWARDS) = self.agree_direction(sums, DONE)? {
-            self.visit_blocks(sums.filter(|_| direction == BACKWARDS), |_| Ok(()))?;
-        }
-        Ok(())
-    }
-
-    /// The direction in which any rank is about to walk, if a walk involves the others.
-    fn agree_direction(&self, sums: Option<&Gradients>, direction: usize) -> Result<usize> {
-        let gathers = self.ranks.divides(Sharded::Parameters) && !self.holds_blocks();
-        let scatters = sums.is_some() && self.ranks.divides(Sharded::Gradients);
-        if gathers || scatters { self.ranks.shards.max(direction) } else { Ok(direction) }
-    }
-
-    fn visit_blocks(&self, sums: Option<&Gradients>, mut visit: impl FnMut(usize) -> Result<()>) -> Result<()> {
+    pub fn walk(&self, sums: Option<&Gradients>, mut visit: impl FnMut(usize) -> Result<()>) -> Result<()> {
         let layers = self.outer_unit();
         let layer_at = |turn: usize| (turn < layers).then(|| if sums.is_some() { layers - 1 - turn } else { turn });
         for (turn, layer) in (0..).map_while(layer_at).enumerate() {
@@ -67,7 +95,3 @@ impl Params {
         Ok(())
     }
 }
-
-const DONE: usize = 0;
-const FORWARDS: usize = 1;
-const BACKWARDS: usize = 2;

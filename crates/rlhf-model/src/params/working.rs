@@ -83,18 +83,19 @@ impl Params {
 
     /// The groups of a unit that are worth joining: the CPU's products gain nothing, and shards are flat.
     fn groups(&self, unit: usize) -> &[Vec<Id>] {
-        let joins = !Hardware::of(&*self.kernels).reads_as_stored() && !self.ranks.divides(Sharded::Parameters);
+        let joins = !Hardware::of(&*self.kernels).reads_as_stored() && !self.divides(Sharded::Parameters);
         self.joinable.get(unit).filter(|_| joins).map_or(&[], Vec::as_slice)
     }
 
     /// Room for a group's working copies, as the rows of one matrix.
     fn join(&self, working: &mut WorkingCopies, group: &[Id]) -> Result<()> {
-        let (Id(first), height) = (group[0], group.iter().map(|Id(at)| self.shapes[*at][0]).sum::<usize>());
-        let joint = Tensor::zeros((height, self.shapes[first][1]), self.working_type(first), self.kernels.device())?;
+        let (Id(first), height) = (group[0], group.iter().map(|Id(at)| self.places[*at].shape[0]).sum::<usize>());
+        let joint =
+            Tensor::zeros((height, self.places[first].shape[1]), self.working_type(first), self.kernels.device())?;
         let mut start = 0;
         for &Id(at) in group {
-            working.copies[at] = Some(joint.narrow(0, start, self.shapes[at][0])?);
-            start += self.shapes[at][0];
+            working.copies[at] = Some(joint.narrow(0, start, self.places[at].shape[0])?);
+            start += self.places[at].shape[0];
         }
         working.joints.insert(first, joint);
         Ok(())
@@ -123,7 +124,7 @@ impl Params {
 
     fn working_type(&self, at: usize) -> DType {
         let parameter = &self.all[at];
-        if parameter.trainable && self.shapes[at].len() == 2 {
+        if parameter.trainable && self.places[at].shape.len() == 2 {
             self.kernels.precision()
         } else {
             parameter.value.dtype()
@@ -175,23 +176,20 @@ impl Params {
 
     fn start_gathering(&self, working: &mut WorkingCopies, unit: usize, next: Option<usize>) -> Result<Vec<Transfer>> {
         self.refresh(working, unit, next)?;
-        self.units[unit]
-            .iter()
-            .flat_map(|&at| &working.copies[at])
-            .map(|shard| self.ranks.shards.all_gather(shard))
-            .collect()
+        let gather = |&at: &usize| Some(self.places[at].sharding.shards.all_gather(working.copies[at].as_ref()?));
+        self.units[unit].iter().filter_map(gather).collect()
     }
 
-    /// Every block, for sampling; or none, if each token is to gather them afresh.
-    pub fn hold_blocks(&self) -> Result<Vec<Held<'_>>> {
-        let (layers, is_sharded) = (self.outer_unit(), self.ranks.divides(Sharded::Parameters));
-        let blocks = (0..layers).filter(|_| self.ranks.plan.gather_for_sampling || !is_sharded);
+    /// Every block, if they are `wanted`.
+    pub fn hold_blocks(&self, wanted: bool) -> Result<Vec<Held<'_>>> {
+        let layers = self.outer_unit();
+        let blocks = (0..layers).filter(|_| wanted);
         blocks.map(|block| self.hold(block, Some(block + 1).filter(|&next| next < layers))).collect()
     }
 
     pub fn hold(&self, unit: usize, next: Option<usize>) -> Result<Held<'_>> {
         let working = &mut *self.working();
-        if !self.ranks.divides(Sharded::Parameters) {
+        if !self.divides(Sharded::Parameters) {
             self.refresh(working, unit, next)?;
         } else if working.holds[unit] == 0 {
             let prefetched = working.prefetched.take_if(|(prefetched, _)| *prefetched == unit);
@@ -199,11 +197,11 @@ impl Params {
                 .map_or_else(|| self.start_gathering(working, unit, next), |(_, gatherings)| Ok(gatherings))?;
             let after = |next: usize| (2 * next).checked_sub(unit).filter(|&after| after < self.outer_unit());
             working.prefetched = next
-                .filter(|_| self.ranks.plan.prefetch)
+                .filter(|&next| self.ranks.plan.prefetch && working.holds[next] == 0)
                 .map(|next| self.start_gathering(working, next, after(next)).map(|started| (next, started)))
                 .transpose()?;
             for (&at, gathering) in self.units[unit].iter().zip(gatherings) {
-                working.gathered[at] = Some(assemble(gathering, &self.shapes[at])?);
+                working.gathered[at] = Some(assemble(gathering, &self.places[at].shape)?);
             }
         }
         working.holds[unit] += 1;
