@@ -1,4 +1,7 @@
 //! Turns the parts that a family names into layers, and lists the parameters that those need.
+//!
+//! Layers are built for one rank. Within a mixer or a feed-forward layer, a rank computes its share of the result, and of
+//! the gradient of whatever it holds. Between them, all compute the same.
 
 use std::collections::HashSet;
 
@@ -8,7 +11,7 @@ use rlhf_kernels::NormKind;
 use crate::arch::config::Config;
 use crate::layers::{Adapter, Block, Decoder, Embedding, Linear, Norm, RopeTable};
 use crate::params::form::Form;
-use crate::params::{Id, Init, Spec};
+use crate::params::{Id, Init, Parts, Spec, Split};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Head {
@@ -49,6 +52,8 @@ pub(crate) struct Builder<'a> {
     pub inputs_first: bool,
     /// What is added to a norm's weight to make its gain.
     pub norm_offset: f32,
+    /// The width of each expert, if there are any.
+    pub expert_width: Option<usize>,
     head: Head,
     training: &'a Training,
     /// The block being built, and how its modules' names begin.
@@ -62,8 +67,8 @@ pub(crate) struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     pub fn new(config: &'a Config, head: Head, training: &'a Training) -> Self {
-        let (inputs_first, norm_offset, block, specs, linears, ropes, routers) = Default::default();
-        Self { config, inputs_first, norm_offset, head, training, block, specs, linears, ropes, routers }
+        let (inputs_first, norm_offset, expert_width, block, specs, linears, ropes, routers) = Default::default();
+        Self { config, inputs_first, norm_offset, expert_width, head, training, block, specs, linears, ropes, routers }
     }
 
     /// Within `build`, which is given each one's index, names are relative to the block's.
@@ -78,10 +83,50 @@ impl<'a> Builder<'a> {
         blocks
     }
 
+    /// `positions` names the table of those, where they are learned.
+    pub fn embedding(&mut self, module: &str, positions: Option<&str>) -> Embedding {
+        let Config { vocabulary, context, hidden, .. } = *self.config;
+        let (tokens, parts) = (self.weight(module, &[vocabulary, hidden]), self.even(vocabulary));
+        let positions = positions.map(|module| self.weight(module, &[context, hidden])).filter(|_| self.is_leader());
+        Embedding { tokens: self.split(tokens, 0, &parts), first: parts.start(), positions, scale: 1.0 }
+    }
+
     /// Adds the head. A classifier's is named `module`.
     pub fn assemble(&mut self, embedding: Embedding, blocks: Vec<Block>, norm: Norm, module: &str) -> Decoder {
-        let head = self.head(&embedding, module);
-        Decoder { embedding, ropes: std::mem::take(&mut self.ropes), blocks, norm, scale: 1.0, head }
+        let (head, vocabulary) = (self.head(&embedding, module), self.even(self.config.vocabulary));
+        let vocabulary = Some(vocabulary).filter(|it| self.has_language_head() && it.ranks() > 1);
+        let norms = blocks.iter().flat_map(Block::norms).chain([&norm]).map(|norm| (norm.weight, norm.bias));
+        for (weight, bias) in norms.chain([(head.weight, head.bias)]) {
+            bias.into_iter().chain([weight]).for_each(|id| self.specs[id.0].split.is_repeated = true);
+        }
+        Decoder { embedding, ropes: std::mem::take(&mut self.ropes), blocks, norm, scale: 1.0, head, vocabulary }
+    }
+
+    /// Among the ranks that split each matrix.
+    pub fn even(&self, length: usize) -> Parts {
+        Parts::even(length, self.config.division.tensor)
+    }
+
+    pub fn shared(&self, length: usize) -> Parts {
+        Parts::shared(length, self.config.division.tensor)
+    }
+
+    /// Of those ranks, the one that adds what must be added once.
+    pub fn is_leader(&self) -> bool {
+        self.config.division.tensor.rank == 0
+    }
+
+    /// Declares how those ranks divide a parameter. Otherwise each holds all of it.
+    pub fn split(&mut self, id: Id, axis: usize, parts: &Parts) -> Id {
+        (self.specs[id.0].split.axis, self.specs[id.0].split.parts) = (axis, parts.clone());
+        id
+    }
+
+    /// Declares that a rank holds only some `experts` of a parameter. It comes before [`split`](Self::split).
+    pub fn spread(&mut self, Id(at): Id, experts: &Parts) {
+        let rows = experts.times(self.specs[at].shape[0] / experts.length);
+        self.specs[at].split.parts = self.shared(rows.own_length());
+        self.specs[at].split.experts = Some(rows).filter(|rows| rows.ranks() > 1);
     }
 
     pub fn has_language_head(&self) -> bool {
@@ -89,14 +134,16 @@ impl<'a> Builder<'a> {
     }
 
     fn head(&mut self, embedding: &Embedding, module: &str) -> Linear {
-        let linear = |weight, bias| Linear { weight, bias, inputs_first: false, adapter: None };
+        let linear = |weight, bias| Linear { weight, bias, inputs_first: false, adapter: None, is_spare: false };
         let table = &mut self.specs[embedding.tokens.0];
         // Either half of a tied pair may be the one that was saved.
         table.alias = Some(LANGUAGE_HEAD);
-        let shape = table.shape.clone();
+        let (shape, vocabulary) = (table.shape.clone(), table.split.parts.clone());
         let outputs = match self.head {
+            Head::Language if self.config.tied => return linear(embedding.tokens, None),
             Head::Language => {
-                return linear(if self.config.tied { embedding.tokens } else { self.weight("lm_head", &shape) }, None);
+                let weight = self.weight("lm_head", &shape);
+                return linear(self.split(weight, 0, &vocabulary), None);
             }
             Head::Value | Head::Score => 1,
             Head::Labels(labels) => labels,
@@ -114,6 +161,23 @@ impl<'a> Builder<'a> {
         )
     }
 
+    /// One of which each rank computes some `outputs`.
+    pub fn expanding(&mut self, module: &str, inputs: usize, outputs: &Parts, bias: bool) -> Linear {
+        let linear = self.linear(module, inputs, outputs.length, bias);
+        self.split(linear.weight, usize::from(linear.inputs_first), outputs);
+        linear.bias.into_iter().chain(linear.adapter.map(|it| it.b)).for_each(|id| _ = self.split(id, 0, outputs));
+        linear
+    }
+
+    /// One back to the residual stream, of which each rank has some `inputs`.
+    pub fn contracting(&mut self, module: &str, inputs: &Parts, bias: bool) -> Linear {
+        let linear = self.linear(module, inputs.length, self.config.hidden, bias);
+        self.split(linear.weight, usize::from(!linear.inputs_first), inputs);
+        linear.adapter.into_iter().for_each(|it| _ = self.split(it.a, 1, inputs));
+        Linear { bias: linear.bias.filter(|_| self.is_leader()), is_spare: inputs.is_spare(), ..linear }
+    }
+
+    /// One that each rank holds whole.
     pub fn linear(&mut self, module: &str, inputs: usize, outputs: usize, bias: bool) -> Linear {
         let (inputs_first, name) = (self.inputs_first, self.name(module));
         let weight = self.weight(module, &if inputs_first { [inputs, outputs] } else { [outputs, inputs] });
@@ -127,7 +191,7 @@ impl<'a> Builder<'a> {
             _ => None,
         };
         self.linears.push(name);
-        Linear { weight, bias, inputs_first, adapter }
+        Linear { weight, bias, inputs_first, adapter, is_spare: false }
     }
 
     /// A router's, which has no adapter and is never held in 8 bits.
@@ -135,7 +199,7 @@ impl<'a> Builder<'a> {
         let weight = self.weight(module, &[outputs, self.config.hidden]);
         self.specs[weight.0].is_delicate = true;
         let bias = bias.then(|| self.tensor(&format!("{module}.bias"), &[outputs]));
-        Linear { weight, bias, inputs_first: false, adapter: None }
+        Linear { weight, bias, inputs_first: false, adapter: None, is_spare: false }
     }
 
     pub fn norm(&mut self, module: &str, kind: NormKind, width: usize) -> Norm {
@@ -180,10 +244,12 @@ impl<'a> Builder<'a> {
     fn spec(&mut self, name: &str, shape: &[usize], init: Init, trainable: bool) -> Id {
         let (name, shape, forms) = (self.name(name), shape.to_vec(), vec![Form::Plain]);
         let unit = self.block.as_ref().map_or(self.config.layers, |(layer, _)| *layer);
+        let split = Split { experts: None, axis: 0, parts: self.shared(shape[0]), is_repeated: false };
         self.specs.push(Spec {
             name,
             alias: None,
             shape,
+            split,
             forms,
             init,
             trainable,
@@ -195,6 +261,11 @@ impl<'a> Builder<'a> {
     }
 
     pub fn finish(self) -> Result<Vec<Spec>> {
+        let ranks = self.config.division.tensor.ranks;
+        for (what, size) in [("vocabulary", Some(self.config.vocabulary)), ("experts' width", self.expert_width)] {
+            let size = size.unwrap_or(ranks);
+            ensure!(size >= ranks, "the model's {what} of {size} is too small to split over {ranks} ranks");
+        }
         let Training::Lora(lora) = self.training else { return Ok(self.specs) };
         let (mut seen, names) = (HashSet::new(), self.linears.iter().filter_map(|module| module.rsplit('.').next()));
         let known = names.filter(|name| seen.insert(*name)).collect::<Vec<_>>().join(", ");

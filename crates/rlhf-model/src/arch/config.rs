@@ -8,7 +8,8 @@ use crate::arch::builder::{Builder, Head, Training};
 use crate::arch::fields::Fields;
 use crate::arch::rope;
 use crate::layers::Decoder;
-use crate::params::Spec;
+use crate::params::{Parts, Spec};
+use crate::ranks::Division;
 
 #[derive(Debug)]
 pub(crate) struct Family {
@@ -50,8 +51,10 @@ pub struct Config {
     pub(crate) hidden: usize,
     pub(crate) intermediate: usize,
     pub layers: usize,
-    /// With no window.
+    /// With no window: this rank's, and the whole model's.
     pub heads: Heads,
+    pub(crate) all_heads: Heads,
+    pub(crate) division: Division,
     pub(crate) activation: Activation,
     pub(crate) epsilon: f32,
     pub(crate) tied: bool,
@@ -60,6 +63,8 @@ pub struct Config {
     pub(crate) caches: Vec<Cache>,
     /// The layers that have experts.
     pub routers: usize,
+    /// In each of those.
+    pub experts: usize,
     /// As it was given; and the text model's fields, with the family's defaults.
     pub(crate) json: Map<String, Value>,
     text: Map<String, Value>,
@@ -130,7 +135,7 @@ impl Family {
             (self.read)(fields)?;
         ensure!(layers <= MOST_LAYERS, "it has {layers} layers, and at most {MOST_LAYERS} are supported");
         let tied = given.flag("tie_word_embeddings")?.or(fields.flag("tie_word_embeddings")?).unwrap_or(false);
-        let mut config = Config {
+        let config = Config {
             vocabulary,
             context,
             family: self,
@@ -138,19 +143,19 @@ impl Family {
             intermediate,
             layers,
             heads,
+            all_heads: heads,
+            division: Division::WHOLE,
             activation,
             epsilon,
             tied: fields.flag("tie_embedding")?.filter(|_| self.model_type == "lfm2").unwrap_or(tied),
             stored_in_half: given.is_stored_in_half()? || fields.is_stored_in_half()?,
             caches: Vec::new(),
             routers: 0,
+            experts: 0,
             json: given.0.clone(),
             text,
         };
-        let (decoder, _) = config.plan(Head::Language, &Training::Frozen)?;
-        config.caches = decoder.blocks.iter().map(|block| block.mixer.layer.cache()).collect();
-        config.routers = decoder.routers().count();
-        Ok(config)
+        config.divided(Division::WHOLE)
     }
 
     /// Of a parameter, in a checkpoint.
@@ -162,6 +167,17 @@ impl Family {
 }
 
 impl Config {
+    /// As one rank sees it.
+    pub fn divided(&self, division: Division) -> Result<Self> {
+        let queries = Parts::even(self.all_heads.query, division.tensor);
+        let (query, key) = (queries.own_length(), queries.keys(self.all_heads.key).own_length());
+        let mut config = Self { heads: Heads { query, key, ..self.all_heads }, division, ..self.clone() };
+        let (decoder, _) = config.plan(Head::Language, &Training::Frozen)?;
+        config.caches = decoder.blocks.iter().map(|block| block.mixer.layer.cache()).collect();
+        (config.routers, config.experts) = decoder.routers().fold((0, 0), |(count, _), it| (count + 1, it.experts));
+        Ok(config)
+    }
+
     pub(crate) fn fields(&self) -> Fields<'_> {
         Fields(&self.text)
     }

@@ -75,19 +75,27 @@ fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
 /// `rank` is that of the queries, if they have a lower one.
 fn attention(b: &mut Builder, sizes: LatentSizes, rank: Option<usize>, rope: &RopeTable, bias: bool) -> Mixer {
     let (LatentSizes { heads, latent, plain, rotated, value, .. }, hidden) = (sizes, b.config.hidden);
+    let heads = b.even(heads);
     // transformers gives these two its default, whatever the config says.
     let norm = |b: &mut Builder, module, width| Norm { epsilon: 1e-6, ..b.norm(module, NormKind::Rms, width) };
     let narrowing =
         |rank| (b.linear("self_attn.q_a_proj", hidden, rank, bias), norm(b, "self_attn.q_a_layernorm", rank));
     let query = if rank.is_some() { "self_attn.q_b_proj" } else { "self_attn.q_proj" };
     Mixer::Latent(Box::new(LatentAttention {
-        sizes,
+        sizes: LatentSizes { heads: heads.own_length(), ..sizes },
         narrowing: rank.map(narrowing),
-        query: b.linear(query, rank.unwrap_or(hidden), heads * (plain + rotated), false),
+        query: b.expanding(query, rank.unwrap_or(hidden), &heads.times(plain + rotated), false),
         compress: b.linear("self_attn.kv_a_proj_with_mqa", hidden, latent + rotated, bias),
         latent_norm: norm(b, "self_attn.kv_a_layernorm", latent),
-        expand: b.weight("self_attn.kv_b_proj", &[heads * (plain + value), latent]),
-        attend: Attend { heads: b.config.heads, norms: None, rope: Some(b.rope(rope)), sinks: None, is_latent: true },
-        output: b.linear("self_attn.o_proj", heads * value, hidden, bias),
+        expand: b.rows("self_attn.kv_b_proj.weight", &heads.times(plain + value), &[latent]),
+        attend: Attend {
+            heads: b.config.heads,
+            norms: None,
+            own: None,
+            rope: Some(b.rope(rope)),
+            sinks: None,
+            is_latent: true,
+        },
+        output: b.contracting("self_attn.o_proj", &heads.times(value), bias),
     }))
 }

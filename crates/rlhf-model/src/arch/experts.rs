@@ -6,7 +6,9 @@ use rlhf_kernels::{MOST_EXPERTS, Routing};
 use crate::arch::builder::Builder;
 use crate::arch::fields::Fields;
 use crate::layers::{Experts, Grouped, Router};
+use crate::params::Parts;
 use crate::params::form::{Form, Part, Stacked};
+use crate::ranks::Division;
 
 /// How a checkpoint has the gate, `up` and `down` of a layer's experts. Names are relative to the layer's module.
 #[derive(Clone, Copy)]
@@ -50,6 +52,11 @@ impl ExpertParts {
         let linear = b.delicate_linear(&format!("{module}.{}", self.router), experts, has_bias);
         let router =
             Router { linear, routing: self.routing.clone(), bias: None, experts, index: Some(b.next_router()) };
+        // A model with fewer experts than the ranks that would spread them, such as a small teacher, keeps them all.
+        let share = Some(b.config.division.experts).filter(|it| it.ranks <= experts);
+        let (held, inner) = (Parts::even(experts, share.unwrap_or(Division::WHOLE.experts)), b.even(width));
+        b.expert_width = Some(width);
+        let inner_of_each = Parts::chain(&vec![inner.clone(); held.own_length()]);
         let roles = [(0, "gate", width, hidden), (1, "up", width, hidden), (2, "down", hidden, width)];
         let [gate, up, down] = roles.map(|(role, name, outputs, inputs)| {
             let forms = |b: &Builder, end: &str| {
@@ -58,9 +65,17 @@ impl ExpertParts {
             let name = format!("{module}.experts.{name}_proj");
             let weight = b.tensor_in(&format!("{name}.weight"), &[experts * outputs, inputs], forms(b, ""));
             let bias = has_bias.then(|| b.tensor_in(&format!("{name}.bias"), &[experts * outputs], forms(b, "_bias")));
-            Grouped { weight, bias, experts }
+            bias.into_iter().chain([weight]).for_each(|id| b.spread(id, &held));
+            if role == 2 {
+                let weight = b.split(weight, 1, &inner);
+                return Grouped { weight, bias: bias.filter(|_| b.is_leader()), experts: held.own_length() };
+            }
+            bias.into_iter().chain([weight]).for_each(|id| _ = b.split(id, 0, &inner_of_each));
+            Grouped { weight, bias, experts: held.own_length() }
         });
-        Experts { router, activation: b.config.activation, width, gate, up, down, shared: None, shared_gate: None }
+        let (activation, width, spread) =
+            (b.config.activation, inner.own_length(), Some(held).filter(|it| it.ranks() > 1));
+        Experts { router, activation, width, spread, gate, up, down, shared: None, shared_gate: None }
     }
 }
 

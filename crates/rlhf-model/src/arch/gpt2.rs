@@ -7,7 +7,7 @@ use serde_json::json;
 use crate::arch::builder::Builder;
 use crate::arch::config::{Config, Family, Sizes};
 use crate::arch::fields::Fields;
-use crate::layers::{After, Around, Attend, Attention, Block, Decoder, Embedding, FeedForward, Mixer, Mlp};
+use crate::layers::{After, Around, Attend, Attention, Block, Decoder, FeedForward, Mixer, Mlp};
 
 pub const FAMILY: Family = Family {
     class: ["GPT2", "LMHeadModel"],
@@ -36,20 +36,21 @@ fn read(given: Fields) -> Result<Sizes> {
 }
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
-    let Config { vocabulary, context, hidden, intermediate, heads, activation, .. } = *config;
+    let Config { hidden, intermediate, heads, all_heads, activation, .. } = *config;
     let norm = |b: &mut Builder, module: &str| b.norm(module, NormKind::Layer, hidden);
     config.one_window(None)?;
     b.inputs_first = true;
-    let tokens = b.weight("transformer.wte", &[vocabulary, hidden]);
-    let embedding = Embedding { tokens, positions: Some(b.weight("transformer.wpe", &[context, hidden])), scale: 1.0 };
+    let embedding = b.embedding("transformer.wte", Some("transformer.wpe"));
+    ensure!(all_heads.query_width() == hidden, "`n_head` does not divide `n_embd`");
+    let (attended, inner) = (b.even(all_heads.query).times(heads.size), b.even(intermediate));
     let blocks = b.blocks("transformer.h", |b, _| {
         let mixer = Around {
             before: Some(norm(b, "ln_1")),
             layer: Mixer::Attention(Attention {
-                projection: b.projection("attn", &["c_attn"], &[hidden; 3], true),
+                projection: b.projection("attn", &["c_attn"], &vec![attended.clone(); 3], true),
                 is_gated: false,
-                attend: Attend { heads, norms: None, rope: None, sinks: None, is_latent: false },
-                output: b.linear("attn.c_proj", hidden, hidden, true),
+                attend: Attend { heads, norms: None, own: None, rope: None, sinks: None, is_latent: false },
+                output: b.contracting("attn.c_proj", &attended, true),
             }),
             after: After::Scale(1.0),
         };
@@ -57,8 +58,8 @@ fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
             before: Some(norm(b, "ln_2")),
             layer: FeedForward::Dense(Mlp {
                 activation,
-                projection: b.projection("mlp", &["c_fc"], &[intermediate], true),
-                down: b.linear("mlp.c_proj", intermediate, hidden, true),
+                projection: b.projection("mlp", &["c_fc"], std::slice::from_ref(&inner), true),
+                down: b.contracting("mlp.c_proj", &inner, true),
             }),
             after: After::Scale(1.0),
         };

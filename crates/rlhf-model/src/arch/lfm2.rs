@@ -39,7 +39,8 @@ fn read(fields: Fields) -> Result<Sizes> {
 }
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
-    let (fields, rope, channels) = (config.fields(), rope::read(config.fields(), config.heads.size)?, config.hidden);
+    let (fields, rope, channels) =
+        (config.fields(), rope::read(config.fields(), config.heads.size)?, b.even(config.hidden));
     let (taps, bias, attending) =
         (fields.taps("conv_L_cache")?, fields.is_on("conv_bias")?, fields.counts("full_attn_idxs")?);
     let convolves =
@@ -51,11 +52,11 @@ fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     };
     let convolution = |b: &mut Builder| {
         let (weight, own_bias) =
-            (b.weight("conv.conv", &[channels, 1, taps]), bias.then(|| b.tensor("conv.conv.bias", &[channels])));
+            (b.rows("conv.conv.weight", &channels, &[1, taps]), bias.then(|| b.rows("conv.conv.bias", &channels, &[])));
         Mixer::Convolution(ShortConvolution {
-            projection: b.projection("conv", &["in_proj"], &[channels; 3], bias),
-            convolution: Convolution { weight, bias: own_bias, channels, taps },
-            output: b.linear("conv.out_proj", channels, channels, bias),
+            projection: b.projection("conv", &["in_proj"], &vec![channels.clone(); 3], bias),
+            convolution: Convolution { weight, bias: own_bias, channels: channels.own_length(), taps },
+            output: b.contracting("conv.out_proj", &channels, bias),
         })
     };
     let mlp =

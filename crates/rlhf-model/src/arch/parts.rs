@@ -6,8 +6,9 @@ use rlhf_kernels::{Heads, NormKind};
 use crate::arch::builder::Builder;
 use crate::arch::config::Config;
 use crate::layers::{
-    After, Around, Attend, Attention, Block, Decoder, Embedding, FeedForward, Mixer, Mlp, Norm, Projection, RopeTable,
+    After, Around, Attend, Attention, Block, Decoder, FeedForward, Mixer, Mlp, Norm, Projection, RopeTable,
 };
+use crate::params::{Id, Parts};
 
 /// How a layer's attention departs from Llama's.
 #[derive(Clone, Copy, Default)]
@@ -40,20 +41,28 @@ impl<'a> AttentionParts<'a> {
     }
 
     pub fn build(self, b: &mut Builder) -> Mixer {
-        let (&Config { hidden, context, heads, .. }, name) = (b.config, |module: &str| format!("self_attn.{module}"));
-        let [query, key, value] = heads.widths();
-        let widths = [if self.is_gated { 2 * query } else { query }, key, value];
+        let (&Config { context, heads, all_heads, .. }, name) =
+            (b.config, |module: &str| format!("self_attn.{module}"));
+        let query_heads = b.even(all_heads.query);
+        let (query, key) = (query_heads.times(heads.size), query_heads.keys(all_heads.key).times(heads.size));
+        let mut outputs = [query.times(if self.is_gated { 2 } else { 1 }), key.clone(), key.clone()];
+        // A norm across the heads needs them all, so every rank computes all and then keeps its own.
+        let own = (self.across_heads && query.ranks() > 1).then(|| [query.clone(), key.clone()]);
+        if own.is_some() {
+            (outputs[0], outputs[1]) = (b.shared(query.length), b.shared(key.length));
+        }
         let modules = if self.is_fused { &["qkv_proj"][..] } else { &["q_proj", "k_proj", "v_proj"] };
-        let projection = b.projection("self_attn", modules, &widths, self.qkv_bias);
-        let normed = if self.across_heads { [query, key] } else { [heads.size; 2] };
+        let projection = b.projection("self_attn", modules, &outputs, self.qkv_bias);
+        let normed = if self.across_heads { [query.length, key.length] } else { [heads.size; 2] };
         let attend = Attend {
             heads: Heads { window: self.window.filter(|&window| window < context), ..heads },
             norms: self.norms.map(|modules| [0, 1].map(|at| b.norm(&name(modules[at]), NormKind::Rms, normed[at]))),
+            own,
             rope: self.rope.map(|rope| b.rope(rope)),
-            sinks: self.has_sinks.then(|| b.tensor("self_attn.sinks", &[heads.query])),
+            sinks: self.has_sinks.then(|| b.rows("self_attn.sinks", &query_heads, &[])),
             is_latent: false,
         };
-        let output = b.linear(&name(self.output.unwrap_or("o_proj")), query, hidden, self.output_bias);
+        let output = b.contracting(&name(self.output.unwrap_or("o_proj")), &query, self.output_bias);
         Mixer::Attention(Attention { projection, is_gated: self.is_gated, attend, output })
     }
 }
@@ -82,18 +91,26 @@ impl Builder<'_> {
         self.norm(module, NormKind::Rms, self.config.hidden)
     }
 
-    /// From the residual stream: one module, or one for each width.
-    pub fn projection(&mut self, parent: &str, modules: &[&str], widths: &[usize], bias: bool) -> Projection {
-        let outputs = if modules.len() < widths.len() { &[widths.iter().sum()] } else { widths };
-        let linear = |(module, &outputs)| self.linear(&format!("{parent}.{module}"), self.config.hidden, outputs, bias);
-        Projection { linears: modules.iter().zip(outputs).map(linear).collect(), widths: widths.into() }
+    /// A tensor whose first axis is divided, and whose others have this shape.
+    pub fn rows(&mut self, name: &str, rows: &Parts, shape: &[usize]) -> Id {
+        let id = self.tensor(name, &[&[rows.length], shape].concat());
+        self.split(id, 0, rows)
+    }
+
+    /// From the residual stream: one module, or one for each of the results.
+    pub fn projection(&mut self, parent: &str, modules: &[&str], results: &[Parts], bias: bool) -> Projection {
+        let outputs = if modules.len() < results.len() { &[Parts::chain(results)] } else { results };
+        let linear =
+            |(module, outputs)| self.expanding(&format!("{parent}.{module}"), self.config.hidden, outputs, bias);
+        let linears = modules.iter().zip(outputs).map(linear).collect();
+        Projection { linears, widths: results.iter().map(Parts::own_length).collect() }
     }
 
     /// `modules` are the gate and `up`, or one for both; and then `down`.
     pub fn mlp_of(&mut self, parent: &str, modules: &[&str], width: usize, bias: bool) -> Mlp {
         let (expanding, down) = (&modules[..modules.len() - 1], modules[modules.len() - 1]);
-        let projection = self.projection(parent, expanding, &[width; 2], bias);
-        let down = self.linear(&format!("{parent}.{down}"), width, self.config.hidden, bias);
+        let projection = self.projection(parent, expanding, &[self.even(width), self.even(width)], bias);
+        let down = self.contracting(&format!("{parent}.{down}"), &self.even(width), bias);
         Mlp { activation: self.config.activation, projection, down }
     }
 
@@ -128,11 +145,11 @@ impl Builder<'_> {
 
     /// `norm` names the last one.
     pub fn decoder_with(&mut self, norm: &str, block: impl Fn(&mut Self, usize) -> Result<Block>) -> Result<Decoder> {
-        let Config { vocabulary, hidden, family, .. } = *self.config;
-        let tokens = self.weight(&format!("{}.embed_tokens", family.module), &[vocabulary, hidden]);
+        let family = self.config.family;
+        let embedding = self.embedding(&format!("{}.embed_tokens", family.module), None);
         let blocks = self.blocks(&format!("{}.layers", family.module), block)?;
         let norm = self.rms(&format!("{}.{norm}", family.module));
-        Ok(self.assemble(Embedding { tokens, positions: None, scale: 1.0 }, blocks, norm, "score"))
+        Ok(self.assemble(embedding, blocks, norm, "score"))
     }
 
     pub fn decoder(&mut self, block: impl Fn(&mut Self, usize) -> Result<Block>) -> Result<Decoder> {

@@ -11,6 +11,7 @@ use crate::arch::fields::Fields;
 use crate::arch::parts::{AttentionParts, HEAD_NORMS};
 use crate::arch::rope;
 use crate::layers::{Convolution, Decoder, DeltaNet, Experts, FeedForward, Mixer, Norm, Router};
+use crate::params::Parts;
 
 pub const FAMILY: Family = Family { carried: &["mtp."], ..Family::new(["qwen3_5_text", "Qwen3_5"], defaults, build) };
 pub const MOE: Family = Family {
@@ -79,24 +80,28 @@ fn build_with(config: &Config, b: &mut Builder, feed_forward: impl Fn(&mut Build
 }
 
 fn delta_net(b: &mut Builder, heads: DeltaHeads, taps: usize) -> Mixer {
-    let (channels, modules) = (heads.width(), ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"]);
+    let value_heads = b.even(heads.value);
+    let key_heads = value_heads.keys(heads.key);
+    let (keys, values) = (key_heads.times(heads.key_size), value_heads.times(heads.value_size));
+    let channels = Parts::chain(&[keys.clone(), keys, values.clone()]);
+    let results = [channels.clone(), values.clone(), value_heads.clone(), value_heads.clone()];
     Mixer::DeltaNet(DeltaNet {
-        heads,
+        heads: DeltaHeads { key: key_heads.own_length(), value: value_heads.own_length(), ..heads },
         projection: b.projection(
             "linear_attn",
-            &modules,
-            &[channels, heads.value_width(), heads.value, heads.value],
+            &["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"],
+            &results,
             false,
         ),
         convolution: Convolution {
-            weight: b.weight("linear_attn.conv1d", &[channels, 1, taps]),
+            weight: b.rows("linear_attn.conv1d.weight", &channels, &[1, taps]),
             bias: None,
-            channels,
+            channels: channels.own_length(),
             taps,
         },
-        log_rate: b.tensor("linear_attn.A_log", &[heads.value]),
-        interval_bias: b.tensor("linear_attn.dt_bias", &[heads.value]),
+        log_rate: b.rows("linear_attn.A_log", &value_heads, &[]),
+        interval_bias: b.rows("linear_attn.dt_bias", &value_heads, &[]),
         norm: Norm { offset: 0.0, ..b.norm("linear_attn.norm", NormKind::Rms, heads.value_size) },
-        output: b.linear("linear_attn.out_proj", heads.value_width(), b.config.hidden, false),
+        output: b.contracting("linear_attn.out_proj", &values, false),
     })
 }
