@@ -16,14 +16,15 @@ struct Batch {
     void* const* cache;
 };
 
-// `learned` is the table of positions, if the model has one.
-KERNEL embed(Buffer x, Buffer table, uint32_t vocabulary, Buffer learned, uint32_t context, Batch batch,
+// `table` has so many tokens from the `first` on. `learned` is the table of positions, if the model has one.
+KERNEL embed(Buffer x, Buffer table, uint32_t first, uint32_t vocabulary, Buffer learned, uint32_t context, Batch batch,
              const Sampled* drawn, uint32_t rows, uint32_t width) {
     Place p = own_place(width);
     if (p.row >= rows) return;
     uint32_t token = batch.tokens[p.row];
     if (token & DRAWN) token = uint32_t(drawn[token - DRAWN].token);
-    Chunk sum = load(table, size_t(min(token, vocabulary - 1)) * width + p.column, p.count);
+    Chunk sum = {};
+    if (token - first < vocabulary) sum = load(table, size_t(token - first) * width + p.column, p.count);
     size_t position = min(batch.positions[p.row], context - 1);
     if (learned.data) sum += load(learned, position * width + p.column, p.count);
     store(x, p.offset, p.count, sum);

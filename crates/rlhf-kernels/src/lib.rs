@@ -35,6 +35,7 @@ use candle_core::{DType, Device, Result, Shape, Tensor};
 
 pub use cpu::int8::{dequantize, quantize};
 pub use cpu::{Cpu, CpuBf16, instruction_set};
+pub use decode::composed::gather_within;
 pub use decode::{
     Cache, CacheQkv, DecodeBatch, DecodeRow, Op, PAGE, PendingTokens, Recording, Step, Token, concatenate, slot,
 };

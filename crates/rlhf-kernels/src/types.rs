@@ -195,7 +195,7 @@ pub struct TokenGradient {
     pub d_entropy: f32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sampling {
     /// 0 takes the likeliest token.
     pub temperature: f32,

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 
 use crate::hardware::Hardware;
 use crate::model::Options;
-use crate::params::Ranks;
+use crate::ranks::Ranks;
 
 /// Gives each sequence of some work its worker.
 pub type Balance = Box<dyn Fn(&Work) -> Result<Vec<u32>> + Send + Sync>;
@@ -36,10 +36,9 @@ impl Cluster {
         Options { ranks: self.ranks, kernels: self.kernels.clone(), ..options }
     }
 
-    /// Which of these prompts and response lengths are this rank's. The ranks of `worker` get the same ones.
-    pub fn own(&self, sequences: &[(&[u32], usize)], worker: Group, token_budget: usize) -> Result<Vec<usize>> {
-        let world = self.ranks.world;
-        if world.size() == worker.size() || sequences.is_empty() {
+    /// Which of these prompts and response lengths are this rank's. `workers` has a rank of each that takes a share.
+    pub fn own(&self, sequences: &[(&[u32], usize)], workers: Group, token_budget: usize) -> Result<Vec<usize>> {
+        if workers.size() == 1 || sequences.is_empty() {
             return Ok((0..sequences.len()).collect());
         }
         let (mut numbers, mut prompts) = (HashMap::new(), Vec::new());
@@ -50,16 +49,15 @@ impl Cluster {
         let (prompt_lengths, response_lengths): (Vec<_>, Vec<_>) =
             sequences.iter().map(|(prompt, length)| (prompt.len(), *length)).unzip();
         let mut work = Work::default();
-        (work.workers, work.token_budget) = (world.size() / worker.size(), token_budget);
+        (work.workers, work.token_budget) = (workers.size(), token_budget);
         (work.prompts, work.prompt_lengths, work.response_lengths) = (&prompts, &prompt_lengths, &response_lengths);
         // One rank's answer serves all, so that no strategy can have a sequence trained twice or never.
-        let owners = world.lead(|| (self.balance)(&work))?;
-        Ok((0..sequences.len()).filter(|&at| owners[at] as usize == world.rank() / worker.size()).collect())
+        let owners = self.ranks.world.lead(|| (self.balance)(&work))?;
+        Ok((0..sequences.len()).filter(|&at| owners[at] as usize == workers.rank()).collect())
     }
 
-    /// What every worker found. A worker's ranks all found the same, so the first speaks for it.
-    pub fn pool<T: Serialize + DeserializeOwned>(&self, mut own: Vec<T>) -> Result<Vec<T>> {
-        own.retain(|_| self.ranks.sequence.is_leader());
-        Ok(self.ranks.world.exchange(own)?.into_iter().flatten().collect())
+    /// What every worker found. A worker's ranks all found the same.
+    pub fn pool<T: Serialize + DeserializeOwned>(&self, own: Vec<T>) -> Result<Vec<T>> {
+        Ok(self.ranks.workers.exchange(own)?.into_iter().flatten().collect())
     }
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use candle_core::Tensor;
+use rlhf_core::Sharded;
 use rlhf_kernels::{Cpu, Kernels, Rope};
 use serde_json::Value;
 
@@ -15,9 +16,10 @@ use crate::files::reader::{Location, TensorReader};
 use crate::layers::{Decoder, Flops, RopeTable, Runtime};
 use crate::params::form::Form;
 use crate::params::init::uniform;
-use crate::params::{ExpertLoad, Gradients, Parameter, Params, Ranks, Spec};
+use crate::params::{ExpertLoad, Gradients, Hold, Parameter, Params, Spec};
 use crate::pass::routes::SampledRoutes;
 use crate::random::stream;
+use crate::ranks::Ranks;
 
 pub struct Model {
     pub(crate) config: Config,
@@ -48,7 +50,8 @@ pub struct Options<'a> {
     pub recompute: bool,
     /// Keep the weights in host memory, and copy them to the GPU for as long as the model is at work.
     pub offload: bool,
-    /// Hold the blocks' frozen matrices in 8 bits. It needs the CPU, and weights that are not sharded.
+    pub hold: Hold,
+    /// Hold the blocks' frozen matrices in 8 bits. It needs the CPU, and weights that are whole.
     pub int8: bool,
     pub kernels: Arc<dyn Kernels>,
     /// A model from the same folder, whose frozen tensors are used in place of a second copy.
@@ -63,6 +66,7 @@ impl Options<'_> {
             training,
             recompute: false,
             offload: false,
+            hold: Hold::Nothing,
             int8: false,
             kernels: Arc::new(Cpu),
             share: None,
@@ -104,9 +108,9 @@ impl Model {
 
     /// Every name that a checkpoint may have for a parameter.
     fn stored_names(&self) -> impl Iterator<Item = String> {
-        let parameters = self.params.all.iter().zip(&self.params.shapes).zip(&self.forms);
-        let tensors =
-            parameters.flat_map(|((it, shape), forms)| forms.iter().flat_map(|form| form.tensors(&it.name, shape)));
+        let parameters = self.params.all.iter().zip(&self.params.places).zip(&self.forms);
+        let tensors = parameters
+            .flat_map(|((it, place), forms)| forms.iter().flat_map(|form| form.tensors(&it.name, &place.whole)));
         tensors.map(|(name, _)| name)
     }
 
@@ -120,13 +124,15 @@ impl Model {
     }
 
     fn build(config: Config, options: &Options, stored: impl FnMut(&Spec) -> Result<Option<Tensor>>) -> Result<Self> {
-        let Options { head, training, recompute, offload, int8, kernels, share, ranks } = options.clone();
+        let Options { head, training, recompute, offload, hold, int8, kernels, share, ranks } = options.clone();
+        let config = config.divided(ranks.division())?;
         let (decoder, mut specs) = config.plan(head, &training)?;
         specs.iter_mut().for_each(|spec| spec.is_int8 = int8 && spec.suits_int8(config.layers));
         let forms = specs.iter().map(|spec| spec.forms.clone()).collect();
         let seed = if let Training::Lora(lora) = &training { lora.seed } else { 0 };
         let rng = &mut stream([seed, u64::from(head != Head::Language), u64::MAX, u64::MAX]);
         let mut params = Params::new(specs, (kernels, ranks, offload), share.map(|other| &other.params), rng, stored)?;
+        params.hold = hold;
         let rope = |RopeTable { frequencies, factor }: &RopeTable| {
             let frequencies = Tensor::new(&frequencies[..], params.kernels.device())?;
             Ok(Rope { frequencies, factor: *factor, head_size: config.heads.size })
@@ -171,18 +177,23 @@ impl Model {
         &*self.params.kernels
     }
 
+    pub fn ranks(&self) -> &Ranks {
+        &self.params.ranks
+    }
+
     pub fn parameters(&self) -> &[Parameter] {
         &self.params.all
     }
 
     /// Every rank calls this at once, each with however many passes of its own in `work`, which changes no weight.
     pub fn together<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.params.together(work)
+        self.params.together(work, &|sums| self.idle_pass(sums))
     }
 
     /// As [`together`](Self::together), for an engine: the blocks stay ready throughout, unless the plan forbids that.
     pub fn with_weights_held<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.params.hold_blocks().and_then(|_held| self.together(work))
+        let holds = self.params.ranks.plan.gather_for_sampling || !self.params.divides(Sharded::Parameters);
+        self.params.hold_blocks(holds).and_then(|_held| self.together(work))
     }
 
     /// The sum of the gradients of every rank's passes. `pass` is given each number below `passes`, and runs one
@@ -192,10 +203,11 @@ impl Model {
         passes: usize,
         mut pass: impl FnMut(usize, &Gradients) -> Result<()>,
     ) -> Result<Gradients> {
-        self.params.accumulate(passes, |at, sums| {
+        let pass = |at, sums: &Gradients| {
             sums.balance.borrow_mut().weight = (self.balancing / self.config.routers.max(1) as f64) as f32;
             pass(at, sums)
-        })
+        };
+        self.params.accumulate(passes, pass, &|sums| self.idle_pass(sums))
     }
 
     /// Of the passes that gave these gradients, if the model has experts. Every rank calls it at once.

@@ -146,7 +146,7 @@ impl Learner {
         let (mut tally, ranks) = (Tally::default(), self.splitter.cluster.ranks);
         let gradients = self.model.accumulate(passes.len(), |at, sums| {
             pass(&passes[at], sums, &mut tally)?;
-            bar.advance(passes[at].len() * ranks.world.size() / ranks.sequence.size());
+            bar.advance(passes[at].len() * ranks.workers.size());
             Ok(())
         })?;
         Ok((gradients, self.splitter.cluster.pool(vec![tally])?.into_iter().fold(Tally::default(), Tally::add)))

@@ -110,7 +110,7 @@ impl Splitter {
         let runs: Vec<&[usize]> = indices.chunks(sequences.run).collect();
         let length = |run: &[usize]| run.iter().map(|&at| sequences.all[at].response.len()).sum();
         let work: Vec<_> = runs.iter().map(|run| (sequences.all[run[0]].prompt, length(run))).collect();
-        let own = self.cluster.own(&work, self.cluster.ranks.sequence, self.limits.tokens)?;
+        let own = self.cluster.own(&work, self.cluster.ranks.workers, self.limits.tokens)?;
         let own: Vec<usize> = own.into_iter().flat_map(|at| runs[at]).copied().collect();
         let positions = micro_batches_in_runs(&sequences.some(&own), sequences.run, self.limits);
         Ok(positions.into_iter().map(|pass| pass.into_iter().map(|position| own[position]).collect()).collect())

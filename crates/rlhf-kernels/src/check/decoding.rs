@@ -76,7 +76,10 @@ pub fn embed(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (mut rows, cache) = (batch.rows.clone(), batch.cache.clone());
     (rows[0].token, rows[3].token) = (Token::Drawn(PADDED), Token::Drawn(0));
     batch.fill(kernels, &cache, rows)?;
-    kernels.decode(&Op::Embed { x: x.clone(), table, positions }, &batch)?;
+    // Every second round has the middle of the table, as a rank would.
+    let first = s.round % 2 * VOCABULARY / 4;
+    let table = table.narrow(0, first, VOCABULARY - 2 * first)?;
+    kernels.decode(&Op::Embed { x: x.clone(), table, first, positions }, &batch)?;
     Ok(vec![real_rows(&x)?])
 }
 
@@ -173,7 +176,7 @@ pub fn recording(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (mut batch, width) = (any_batch(kernels, s)?, s.hidden(1..200));
     let (cache, x, c) = (batch.cache.clone(), zeros(kernels, width)?, zeros(kernels, width)?);
     let ops = [
-        Op::Embed { x: x.clone(), table: s.activations(&[VOCABULARY, width], 1.0)?, positions: None },
+        Op::Embed { x: x.clone(), table: s.activations(&[VOCABULARY, width], 1.0)?, first: 0, positions: None },
         Op::Matmul { c: c.clone(), a: x, b: s.activations(&[width, width], 1.0)? },
     ];
     batch.clear(kernels)?;

@@ -1,6 +1,6 @@
 //! The operations of a decoding step. None allocates, and none depends on the batch's rows but through its upload.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{DType, Error, Result, Tensor};
 
 use super::attention_forward::window;
 use super::batch::{Uploaded, most_splits};
@@ -15,14 +15,16 @@ pub const LARGEST_HEAD: usize = 1024;
 pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
     let uploaded = Uploaded::of(cuda, batch)?;
     match op {
-        Op::Embed { x, table, positions } => {
+        Op::Embed { x, table, first, positions } => {
             let ((rows, width), vocabulary) = ((rows_of(x, batch)?, x.dim(1)?), table.dim(0)?);
             require!([table].into_iter().chain(positions).all(|table| table.dims().last() == Some(&width)));
             let (learned, context) = (positions.as_ref(), positions.as_ref().map_or(Ok(0), |table| table.dim(0))?);
             let (grid, parts) = (Grid::chunks(rows, width), uploaded.parts(batch, 0)?.batch);
             let drawn = pointer(&batch.sampled, DType::F32)?;
             // SAFETY: the batch has so many rows, and the kernel keeps within both tables.
-            unsafe { launch!(cuda, "embed", grid, x, table, vocabulary, learned, context, parts, drawn, rows, width) }
+            unsafe {
+                launch!(cuda, "embed", grid, x, table, *first, vocabulary, learned, context, parts, drawn, rows, width)
+            }
         }
         Op::Rotation { rotation, rope } => {
             rows_of(&rotation.cos, batch)?;
@@ -73,6 +75,7 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
             // SAFETY: the batch has a draw for each of these rows, which names that row.
             unsafe { logits::sample_into(cuda, &out, logits, uploaded.parts(batch, 0)?.draws) }
         }
+        Op::Collective { run, .. } => run(batch.rows.len()).map_err(|error| Error::msg(format!("{error:#}"))),
     }
 }
 

@@ -89,7 +89,11 @@ impl Kernels for Cuda {
     }
 
     fn can_record(&self, op: &Op, heads: Heads) -> bool {
-        !matches!(op, Op::AttendPaged { .. }) || heads.size <= decode::LARGEST_HEAD
+        match op {
+            Op::AttendPaged { .. } => heads.size <= decode::LARGEST_HEAD,
+            Op::Collective { waits, .. } => !waits,
+            _ => true,
+        }
     }
 
     fn matmul(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {

@@ -1,6 +1,6 @@
 //! Each operation of a decoding step from the kernels that a pass uses, which is the definition of what is right.
 
-use candle_core::{Result, Tensor};
+use candle_core::{Error, Result, Tensor};
 
 use super::{Cache, CacheQkv, DecodeBatch, DecodeRow, Op, PAGE, Token, concatenate, slot};
 use crate::{DeltaInput, Draw, Groups, Indices, Kernels, Pages, Qkv, Rotation, Routes, SampledToken, Scan};
@@ -15,8 +15,8 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
     let positions = || rows.iter().map(|row| row.position).collect::<Indices>();
     let scan = || Scan::steps(&rows.iter().map(|row| row.state as usize).collect::<Vec<_>>());
     match op {
-        Op::Embed { x, table, positions: learned } => {
-            let embedded = kernels.gather(table, &tokens(batch)?)?;
+        Op::Embed { x, table, first, positions: learned } => {
+            let embedded = gather_within(kernels, table, *first, &tokens(batch)?)?;
             if let Some(learned) = learned {
                 kernels.add(&embedded, &kernels.gather(learned, &positions())?)?;
             }
@@ -109,7 +109,27 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
             let fields = kernels.sample(&own(logits)?, &draws)?.into_iter().flat_map(SampledToken::fields);
             set(&batch.sampled, &Tensor::from_iter(fields, kernels.device())?.reshape((rows.len(), ()))?)
         }
+        Op::Collective { run, .. } => run(rows.len()).map_err(|error| Error::msg(format!("{error:#}"))),
     }
+}
+
+/// The `tokens`' rows of a `table` that starts at the token `first`, and zeros for those that it lacks.
+pub fn gather_within<K: Kernels + ?Sized>(
+    kernels: &K,
+    table: &Tensor,
+    first: usize,
+    tokens: &Indices,
+) -> Result<Tensor> {
+    let (height, width) = table.dims2()?;
+    if first == 0 && tokens.are_below(height) {
+        return kernels.gather(table, tokens);
+    }
+    let [places, rows] = tokens.within(first..first + height);
+    let x = kernels.zeros(&(tokens.len(), width).into(), kernels.precision())?;
+    if !rows.is_empty() {
+        kernels.scatter(&x, &places, &kernels.gather(table, &rows)?)?;
+    }
+    Ok(x)
 }
 
 fn tokens(batch: &DecodeBatch) -> Result<Indices> {

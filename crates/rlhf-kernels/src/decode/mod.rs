@@ -5,6 +5,8 @@ mod batch;
 pub(crate) mod composed;
 mod recording;
 
+use std::sync::Arc;
+
 use candle_core::{D, Result, Tensor};
 
 pub use batch::{Cache, DecodeBatch, DecodeRow, Download, PAGE, PendingTokens, Step, Token, slot};
@@ -15,10 +17,12 @@ use crate::{Activation, DeltaInput, NormWeights, Qkv, Rope, Rotation, Routes, Ro
 /// Tensors are `[rows, _]`, with a row for each of the batch's and perhaps more, whose results mean nothing.
 #[derive(Clone)]
 pub enum Op {
-    /// Each row of `x` becomes its token's row of `table`, plus its position's row of `positions`.
+    /// Each row of `x` becomes its token's row of `table`, plus its position's row of `positions`. The table starts at
+    /// the token `first`, and gives zeros for those that it lacks.
     Embed {
         x: Tensor,
         table: Tensor,
+        first: usize,
         positions: Option<Tensor>,
     },
     /// The angles for the rows' positions.
@@ -116,6 +120,12 @@ pub enum Op {
     Sample {
         logits: Tensor,
     },
+    /// What several ranks do at once, given the batch's count of rows. If the host `waits` in it, no graph can hold it.
+    Collective {
+        run: Arc<dyn Fn(usize) -> anyhow::Result<()> + Send + Sync>,
+        waits: bool,
+        flops: u64,
+    },
 }
 
 /// Adds the biases, normalises the heads of queries and keys, and rotates them. The queries then go to `query`, and
@@ -152,6 +162,7 @@ impl Op {
             Self::Combine { .. } => "combine",
             Self::Activate { .. } => "activate",
             Self::Sample { .. } => "sample",
+            Self::Collective { .. } => "collective",
         }
     }
 
@@ -161,6 +172,7 @@ impl Op {
             Self::Matmul { c, a, .. } | Self::MatmulAdd { c, a, .. } | Self::MatmulGroups { c, a, .. } => {
                 2 * (c.elem_count() * a.dims()[1]) as u64
             }
+            Self::Collective { flops, .. } => *flops,
             _ => 0,
         }
     }

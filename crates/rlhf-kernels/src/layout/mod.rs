@@ -34,6 +34,12 @@ impl Indices {
         cached(&self.tensor, || Tensor::new(&self.values[..], device))
     }
 
+    /// The places of the values that lie in a range, and those values less its start.
+    pub fn within(&self, range: Range<usize>) -> [Self; 2] {
+        let places = || (0..self.len()).filter(|&at| range.contains(&(self[at] as usize)));
+        [places().collect(), places().map(|at| self[at] as usize - range.start).collect()]
+    }
+
     pub(crate) fn are_below(&self, limit: usize) -> bool {
         self.iter().all(|&value| (value as usize) < limit)
     }

@@ -8,12 +8,14 @@ use crate::layers::layout::{Backward, Layout};
 use crate::layers::norm::Norm;
 use crate::layers::runtime::Runtime;
 use crate::layers::ulysses::ByHeads;
-use crate::params::Id;
+use crate::params::{Id, Parts};
 
 pub(crate) struct Attend {
     pub heads: Heads,
     /// Of the queries and of the keys: of each head, or across all.
     pub norms: Option<[Norm; 2]>,
+    /// This rank's columns of both, if the norms are given all ranks'.
+    pub own: Option<[Parts; 2]>,
     /// Which of the model's rotary embeddings.
     pub rope: Option<usize>,
     /// `[query heads]`
@@ -46,6 +48,9 @@ impl Attend {
             raw = Some([qkv.query.clone(), qkv.key.clone()]);
             (qkv.query, qkv.key) = (query_norm.forward(rt, &qkv.query, None)?, key_norm.forward(rt, &qkv.key, None)?);
         }
+        if let Some([queries, keys]) = &self.own {
+            (qkv.query, qkv.key) = (queries.take(qkv.query, 1)?, keys.take(qkv.key, 1)?);
+        }
         self.rotate(rt, &qkv, layout, false)?;
         let (attended, by_heads) = layout.ulysses.forward(rt, &exchange(qkv)?, self.heads, self.sinks)?;
         Ok((attended, AttendSaved { raw, by_heads }))
@@ -53,11 +58,14 @@ impl Attend {
 
     /// If it is latent, the key's gradient has the value's in it.
     pub fn backward(&self, Backward { rt, sums, layout }: Backward, saved: &AttendSaved, d: &Tensor) -> Result<Qkv> {
-        let d = layout.ulysses.backward(rt, sums, &saved.by_heads, d, self.sinks)?;
+        let mut d = layout.ulysses.backward(rt, sums, &saved.by_heads, d, self.sinks)?;
         if self.is_latent {
             rt.kernels.add(&d.key, &d.value)?;
         }
         self.rotate(rt, &d, layout, true)?;
+        if let Some([queries, keys]) = &self.own {
+            (d.query, d.key) = (queries.take_backward(&d.query, 1)?, keys.take_backward(&d.key, 1)?);
+        }
         if let (Some([query_norm, key_norm]), Some([query, key])) = (&self.norms, &saved.raw) {
             query_norm.backward(rt, sums, query, &d.query, None)?;
             key_norm.backward(rt, sums, key, &d.key, None)?;

@@ -26,6 +26,10 @@ pub(super) fn balance(
     routes: &Routes,
     d_logits: &Tensor,
 ) -> Result<()> {
+    // Ranks that split each matrix have the same routes, and their gradients are added up.
+    if !rt.params.ranks.tensor.is_leader() {
+        return Ok(());
+    }
     let ((rows, experts), chosen) = (logits.dims2()?, routes.experts.to_vec2::<u32>()?);
     // The last block has a row for each output.
     let row_of = |output: usize| if layout.wanted.is_some() { output } else { layout.outputs.rows[output] as usize };

@@ -4,12 +4,14 @@
 //! middle = input  + after(mixer(before(input)))
 //! result = middle + after(feed_forward(before(middle)))
 //! ```
+//!
+//! Ranks that split each matrix add up their shares of each layer's output, and of its input's gradient.
 
 use anyhow::Result;
 use candle_core::Tensor;
-use rlhf_kernels::Groups;
 
 use crate::layers::attend::AttendSaved;
+use crate::layers::experts::Sorted;
 use crate::layers::feed_forward::{FeedForward, FeedForwardSaved};
 use crate::layers::forward::Forward;
 use crate::layers::layout::Backward;
@@ -37,7 +39,7 @@ pub(crate) enum After {
 }
 
 /// Of a pack, this is what the backward pass needs. Norms are cheap, and are computed again instead.
-pub(crate) struct BlockSaved<Attended = AttendSaved, Sorting = Groups> {
+pub(crate) struct BlockSaved<Attended = AttendSaved, Sorting = Sorted> {
     pub input: Tensor,
     mixed: MixerSaved<Attended>,
     middle: Tensor,
@@ -47,8 +49,12 @@ pub(crate) struct BlockSaved<Attended = AttendSaved, Sorting = Groups> {
 }
 
 impl<Layer> Around<Layer> {
-    fn has_norm_after(&self) -> bool {
+    pub fn has_norm_after(&self) -> bool {
         matches!(self.after, After::Norm(_))
+    }
+
+    fn norms(&self) -> impl Iterator<Item = &Norm> {
+        self.before.iter().chain(if let After::Norm(norm) = &self.after { Some(norm) } else { None })
     }
 
     fn after(&self, pass: &mut impl Forward, y: &Tensor) -> Result<Tensor> {
@@ -75,7 +81,7 @@ impl<Layer> Around<Layer> {
         self.before.as_ref().map_or(Ok(x.clone()), |norm| norm.forward(rt, x, None))
     }
 
-    /// Turns `d`, the gradient of the layer's input, into that of `x`.
+    /// Turns `d`, this rank's share of the gradient of the layer's input, into that of `x`.
     fn before_backward(
         &self,
         Backward { rt, sums, .. }: Backward,
@@ -83,6 +89,7 @@ impl<Layer> Around<Layer> {
         d: &Tensor,
         d_residual: &Tensor,
     ) -> Result<()> {
+        rt.sum_shares(d)?;
         match &self.before {
             Some(norm) => norm.backward(rt, sums, x, d, Some(d_residual)),
             None => Ok(rt.kernels.add(d, d_residual)?),
@@ -102,16 +109,22 @@ impl Block {
         pass.enter(layer);
         let x = pass.norm(mixer.before.as_ref(), &input, None)?;
         let (y, mixed) = mixer.layer.forward(pass, x)?;
+        pass.sum_shares(&y)?;
         let middle = mixer.after(pass, &y)?;
         let x = pass.norm(feed_forward.before.as_ref(), &middle, Some(&pass.select(&input)?))?;
         let expanded = feed_forward.layer.expand(pass, &x)?;
-        let output = feed_forward.has_norm_after().then(|| feed_forward.layer.contract(pass, &expanded)).transpose()?;
+        let output = feed_forward.has_norm_after().then(|| self.contract(pass, &expanded)).transpose()?;
         Ok(BlockSaved { input, mixed, middle, expanded, outputs: [mixer.has_norm_after().then_some(y), output] })
+    }
+
+    fn contract<F: Forward>(&self, pass: &mut F, expanded: &FeedForwardSaved<F::Sorting>) -> Result<Tensor> {
+        let y = self.feed_forward.layer.contract(pass, expanded)?;
+        pass.sum_shares(&y).map(|()| y)
     }
 
     /// The rest.
     pub fn finish<F: Forward>(&self, pass: &mut F, saved: &BlockSaved<F::Attended, F::Sorting>) -> Result<Tensor> {
-        let y = saved.outputs[1].clone().map_or_else(|| self.feed_forward.layer.contract(pass, &saved.expanded), Ok)?;
+        let y = saved.outputs[1].clone().map_or_else(|| self.contract(pass, &saved.expanded), Ok)?;
         let result = self.feed_forward.after(pass, &y)?;
         pass.add_residual(&result, &saved.middle).map(|()| result)
     }
@@ -134,6 +147,11 @@ impl Block {
         let d_input = mixer.layer.backward(back, || mixer.input(rt, &input), mixed, &d_y)?;
         let d_residual = layout.select_backward(rt, d_middle, input.dim(0)?)?;
         mixer.before_backward(back, &input, &d_input, &d_residual).map(|()| d_input)
+    }
+
+    /// Those around its layers.
+    pub fn norms(&self) -> impl Iterator<Item = &Norm> {
+        self.mixer.norms().chain(self.feed_forward.norms())
     }
 
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {

@@ -9,7 +9,7 @@ use crate::layers::forward::Forward;
 use crate::layers::linear::Linear;
 use crate::layers::norm::Norm;
 use crate::layers::router::Router;
-use crate::params::Params;
+use crate::params::{Params, Parts};
 
 pub(crate) struct Decoder {
     pub embedding: Embedding,
@@ -19,6 +19,8 @@ pub(crate) struct Decoder {
     /// Multiplies the head's input.
     pub scale: f32,
     pub head: Linear,
+    /// The head's outputs, if ranks divide them.
+    pub vocabulary: Option<Parts>,
 }
 
 /// A rotary embedding.
@@ -40,6 +42,7 @@ impl Decoder {
         mut visit: impl FnMut(BlockSaved<F::Attended, F::Sorting>),
     ) -> Result<[Tensor; 2]> {
         let embedded = pass.embed(&self.embedding)?;
+        pass.sum_shares(&embedded)?;
         let mut x = pass.scale(&embedded, self.embedding.scale)?;
         drop(embedded);
         params.walk(None, |layer| {

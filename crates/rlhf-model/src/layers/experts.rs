@@ -1,7 +1,7 @@
 //! A mixture of experts, from `x [tokens, hidden]` to the same shape: the weighted sum of each token's chosen MLPs,
 //! plus one that all tokens share. Rows are sorted by expert, so each expert multiplies only its own.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
 use rlhf_kernels::{Activation, Groups, Routes, Stack};
 
@@ -10,20 +10,27 @@ use crate::layers::layout::Backward;
 use crate::layers::linear::Linear;
 use crate::layers::mlp::{Mlp, MlpSaved};
 use crate::layers::router::Router;
-use crate::params::Id;
+use crate::layers::runtime::Runtime;
+use crate::layers::spread::{HeldExperts, Served};
+use crate::params::{Id, Parts};
 
 /// A linear layer for each expert.
 pub(crate) struct Grouped {
     /// `[experts × outputs, inputs]` and `[experts × outputs]`
     pub weight: Id,
     pub bias: Option<Id>,
+    /// On this rank.
     pub experts: usize,
 }
 
 impl Grouped {
+    fn weights(&self, rt: Runtime) -> (Stack, Option<Tensor>) {
+        (Stack::new(rt.tensor(self.weight), self.experts).t(), self.bias.map(|bias| rt.tensor(bias)))
+    }
+
     fn forward<F: Forward>(&self, pass: &mut F, x: &Tensor, sorting: &F::Sorting) -> Result<Tensor> {
-        let (weight, bias) = (pass.runtime().tensor(self.weight), self.bias.map(|bias| pass.runtime().tensor(bias)));
-        pass.matmul_groups(x, Stack::new(weight, self.experts).t(), bias, Some(sorting))
+        let (weights, bias) = self.weights(pass.runtime());
+        pass.matmul_groups(x, weights, bias, Some(sorting))
     }
 
     /// As [`Linear::backward`].
@@ -50,6 +57,8 @@ pub(crate) struct Experts {
     pub activation: Activation,
     /// Of each expert, within.
     pub width: usize,
+    /// Which ranks hold which, if they are spread.
+    pub spread: Option<Parts>,
     pub gate: Grouped,
     pub up: Grouped,
     pub down: Grouped,
@@ -58,12 +67,17 @@ pub(crate) struct Experts {
     pub shared_gate: Option<Router>,
 }
 
+/// How a pack's pairs are sorted, and what this rank's experts computed if they are spread.
+pub(crate) struct Sorted {
+    pub groups: Groups,
+    pub served: Option<Served>,
+}
+
 pub(crate) struct ExpertsSaved<Sorting> {
     routed: (Tensor, Routes),
     sorting: Sorting,
-    /// Each `[pairs, _]`.
-    gate: Tensor,
-    up: Tensor,
+    /// Each `[pairs, _]`: the gate and `up`, unless the experts are spread; and the results.
+    inner: Option<[Tensor; 2]>,
     results: Tensor,
     shared: Option<MlpSaved>,
     /// The shared MLP's weight, and its result.
@@ -74,16 +88,45 @@ impl Experts {
     /// All of the forward pass that the backward one needs.
     pub fn expand<F: Forward>(&self, pass: &mut F, x: &Tensor) -> Result<ExpertsSaved<F::Sorting>> {
         let routed = pass.route(&self.router, x)?;
-        let (sorted, sorting) = pass.dispatch(&self.router, x, &routed.1)?;
-        let (gate, up) = (self.gate.forward(pass, &sorted, &sorting)?, self.up.forward(pass, &sorted, &sorting)?);
-        drop(sorted);
-        let activated = pass.activate(self.activation, &gate, Some(&up))?;
-        let results = self.down.forward(pass, &activated, &sorting)?;
+        let ((results, sorting), inner) = if self.spread.is_some() {
+            (pass.consult(self, x, &routed.1)?, None)
+        } else {
+            let (sorted, sorting) = pass.dispatch(&self.router, x, &routed.1)?;
+            let (gate, up) = (self.gate.forward(pass, &sorted, &sorting)?, self.up.forward(pass, &sorted, &sorting)?);
+            drop(sorted);
+            let activated = pass.activate(self.activation, &gate, Some(&up))?;
+            ((self.down.forward(pass, &activated, &sorting)?, sorting), Some([gate, up]))
+        };
         let (shared, mut weighed) = (self.shared.as_ref().map(|mlp| mlp.expand(pass, x)).transpose()?, None);
         if let (Some(mlp), Some(saved), Some(gate)) = (&self.shared, &shared, &self.shared_gate) {
             weighed = Some((pass.route(gate, x)?, mlp.contract(pass, saved)?));
         }
-        Ok(ExpertsSaved { routed, sorting, gate, up, results, shared, weighed })
+        Ok(ExpertsSaved { routed, sorting, inner, results, shared, weighed })
+    }
+
+    pub fn held(&self, rt: Runtime) -> Result<HeldExperts> {
+        let (experts, layers) =
+            (self.spread.clone().context("the experts are not spread")?, [&self.gate, &self.up, &self.down]);
+        let (group, activation) = (rt.params.ranks.experts, self.activation);
+        Ok(HeldExperts { group, experts, activation, layers: layers.map(|layer| layer.weights(rt)) })
+    }
+
+    /// From the gradient of some rows' results to that of those rows, which are `input`.
+    fn backward_within(
+        &self,
+        back @ Backward { rt, .. }: Backward,
+        input: impl FnOnce() -> Result<Tensor>,
+        [gate, up]: [Tensor; 2],
+        d_results: Tensor,
+        groups: &Groups,
+    ) -> Result<Tensor> {
+        let activated = rt.kernels.activate(self.activation, &gate, Some(&up))?;
+        let d_gate = self.down.backward(back, &activated, &d_results, None, groups)?;
+        rt.kernels.activate_backward(self.activation, &d_gate, &gate, Some(&up))?;
+        drop((d_results, activated, gate));
+        let (input, d_up) = (input()?, up);
+        let d_input = self.gate.backward(back, &input, &d_gate, None, groups)?;
+        self.up.backward(back, &input, &d_up, Some(d_input), groups)
     }
 
     pub fn contract<F: Forward>(&self, pass: &mut F, saved: &ExpertsSaved<F::Sorting>) -> Result<Tensor> {
@@ -101,19 +144,21 @@ impl Experts {
         &self,
         back @ Backward { rt, .. }: Backward,
         x: impl FnOnce() -> Result<Tensor>,
-        ExpertsSaved { routed, sorting, gate, up, results, shared, weighed }: ExpertsSaved<Groups>,
+        ExpertsSaved { routed, sorting, inner, results, shared, weighed }: ExpertsSaved<Sorted>,
         d_y: &Tensor,
     ) -> Result<Tensor> {
+        let (Sorted { groups: sorting, served }, x) = (sorting, x()?);
         let d_weights = rt.kernels.combine_backward(d_y, &results, &sorting.places, &routed.1.weights)?;
-        let (d_results, activated) = (results, rt.kernels.activate(self.activation, &gate, Some(&up))?);
-        let d_gate = self.down.backward(back, &activated, &d_results, None, &sorting)?;
-        rt.kernels.activate_backward(self.activation, &d_gate, &gate, Some(&up))?;
-        drop((d_results, activated, gate));
-
-        let (x, d_up) = (x()?, up);
-        let sorted = rt.kernels.gather(&x, &sorting.tokens)?;
-        let d_sorted = self.gate.backward(back, &sorted, &d_gate, None, &sorting)?;
-        let d_sorted = self.up.backward(back, &sorted, &d_up, Some(d_sorted), &sorting)?;
+        let d_sorted = if let Some(Served { trade, input, gate, up }) = served {
+            let d_results = trade.send(rt.kernels, &results)?;
+            trade.bring_back(
+                rt.kernels,
+                &self.backward_within(back, || Ok(input), [gate, up], d_results, &trade.arrived)?,
+            )?
+        } else {
+            let inner = inner.context("the experts' activations were not kept")?;
+            self.backward_within(back, || Ok(rt.kernels.gather(&x, &sorting.tokens)?), inner, results, &sorting)?
+        };
         let d_x = rt.kernels.combine(
             &d_sorted,
             &sorting.places,
@@ -138,6 +183,7 @@ impl Experts {
 
     pub fn saved_width(&self, hidden: usize) -> usize {
         let shared = self.shared.as_ref().map_or(0, |mlp| mlp.saved_width() + hidden);
-        self.router.routing.chosen * (2 * self.width + hidden) + 2 * self.router.experts + shared
+        let rows = if self.spread.is_some() { 2 } else { 1 };
+        self.router.routing.chosen * (2 * self.width + rows * hidden) + 2 * self.router.experts + shared
     }
 }

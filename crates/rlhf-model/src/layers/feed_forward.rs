@@ -2,9 +2,8 @@
 
 use anyhow::{Result, bail};
 use candle_core::Tensor;
-use rlhf_kernels::Groups;
 
-use crate::layers::experts::{Experts, ExpertsSaved};
+use crate::layers::experts::{Experts, ExpertsSaved, Sorted};
 use crate::layers::forward::Forward;
 use crate::layers::layout::Backward;
 use crate::layers::linear::Linear;
@@ -49,7 +48,7 @@ impl FeedForward {
         &self,
         back: Backward,
         x: impl FnOnce() -> Result<Tensor>,
-        saved: FeedForwardSaved<Groups>,
+        saved: FeedForwardSaved<Sorted>,
         d: &Tensor,
     ) -> Result<Tensor> {
         match (self, saved) {

@@ -7,6 +7,7 @@ use rlhf_kernels::{Activation, DeltaInput, Qkv, Routes, Stack};
 
 use crate::layers::attend::Attend;
 use crate::layers::embedding::Embedding;
+use crate::layers::experts::Experts;
 use crate::layers::linear::Linear;
 use crate::layers::norm::Norm;
 use crate::layers::projection::Projection;
@@ -41,6 +42,9 @@ pub(crate) trait Forward {
         self.add(x, residual)
     }
 
+    /// As [`Runtime::sum_shares`].
+    fn sum_shares(&mut self, x: &Tensor) -> Result<()>;
+
     fn linear(&mut self, linear: &Linear, x: &Tensor) -> Result<Tensor>;
 
     /// The results may be columns of one matrix, which only `activate`, `attend` and `concatenate` take.
@@ -63,6 +67,9 @@ pub(crate) trait Forward {
 
     /// A row of `x` for each pair, sorted by expert.
     fn dispatch(&mut self, router: &Router, x: &Tensor, routes: &Routes) -> Result<(Tensor, Self::Sorting)>;
+
+    /// The same for experts that are spread: their results for those rows, each from the rank that holds it.
+    fn consult(&mut self, experts: &Experts, x: &Tensor, routes: &Routes) -> Result<(Tensor, Self::Sorting)>;
 
     /// With no sorting, the groups share the rows equally.
     fn matmul_groups(

@@ -13,6 +13,8 @@ pub(crate) struct Linear {
     pub bias: Option<Id>,
     pub inputs_first: bool,
     pub adapter: Option<Adapter>,
+    /// Whether its inputs are copies of another rank's, so that its result must count for nothing.
+    pub is_spare: bool,
 }
 
 /// LoRA: adds `scale × b a` to the weight.
@@ -32,6 +34,10 @@ impl Linear {
         Ok(if self.inputs_first { weight.t()? } else { weight })
     }
 
+    pub fn factor(&self) -> f32 {
+        if self.is_spare { 0.0 } else { 1.0 }
+    }
+
     pub fn forward(&self, rt: Runtime, x: &Tensor) -> Result<Tensor> {
         self.forward_in(rt, x, rt.kernels.precision())
     }
@@ -44,7 +50,7 @@ impl Linear {
         if let Some(Adapter { a, b, scale }) = self.adapter {
             rt.matmul_add(&y, scale, &rt.matmul(x, &rt.tensor(a).t()?)?, &rt.tensor(b).t()?)?;
         }
-        Ok(y)
+        rt.scale(&y, self.factor())
     }
 
     /// Adds to the parameters' gradients, and gives that of `x`, added to `d_x` where `x` has other users.
@@ -56,6 +62,7 @@ impl Linear {
         d_y: &Tensor,
         d_x: Option<Tensor>,
     ) -> Result<Tensor> {
+        let d_y = &rt.scale(d_y, self.factor())?;
         if let Some(d_weight) = sums.get(self.weight) {
             let (left, right) = if self.inputs_first { (x, d_y) } else { (d_y, x) };
             rt.matmul_add(&d_weight, 1.0, &left.t()?, right)?;

@@ -20,6 +20,7 @@ mod norm;
 mod projection;
 mod router;
 mod runtime;
+mod spread;
 mod ulysses;
 
 pub(crate) use self::attend::{Attend, AttendSaved};
@@ -30,7 +31,7 @@ pub(crate) use self::convolution::{Convolution, ShortConvolution};
 pub(crate) use self::decoder::{Decoder, RopeTable};
 pub(crate) use self::delta_net::DeltaNet;
 pub(crate) use self::embedding::Embedding;
-pub(crate) use self::experts::{Experts, Grouped};
+pub(crate) use self::experts::{Experts, Grouped, Sorted};
 pub(crate) use self::feed_forward::FeedForward;
 pub(crate) use self::forward::Forward;
 pub(crate) use self::latent::{LatentAttention, LatentSizes};

@@ -45,6 +45,11 @@ impl Runtime<'_> {
         Ok(self.kernels.matmul_groups_backward(d_b, a, d, starts)?)
     }
 
+    /// Makes `x` the sum of the shares of the ranks that split each matrix.
+    pub fn sum_shares(self, x: &Tensor) -> Result<()> {
+        self.params.ranks.tensor.sum_in_place(x)
+    }
+
     /// `x` itself if the factor is 1.
     pub fn scale(self, x: &Tensor, factor: f32) -> Result<Tensor> {
         Ok(if factor == 1.0 { x.clone() } else { self.kernels.activate(Activation::Linear(factor), x, None)? })

@@ -1,14 +1,13 @@
 //! Attention proper, over a pack. With Ulysses sequence parallelism, ranks hold equal runs of the tokens everywhere but
 //! here, where an all-to-all gives each of them all the tokens and some of the heads. On one rank it does nothing.
 
-use std::ops::Range;
-
 use anyhow::Result;
 use candle_core::Tensor;
 use rlhf_dist::Group;
 use rlhf_kernels::{Attended, Heads, Indices, Kernels, Qkv, Segments};
 
 use crate::layers::runtime::Runtime;
+use crate::params::parts::keys_of;
 use crate::params::{Gradients, Id};
 
 pub(crate) struct Ulysses {
@@ -30,17 +29,8 @@ impl Ulysses {
     pub fn new(all: Heads, segments: Segments, group: Group, tokens: usize) -> Self {
         let (ranks, sharing) = (group.size(), all.query / all.key);
         let queries = |rank: usize| all.query * rank / ranks..all.query * (rank + 1) / ranks;
-        let keys = |queries: Range<usize>| {
-            let mut keys: Vec<usize> = queries.map(|query| query / sharing).collect();
-            // The kernel needs each key head to serve as many queries. Where they would not, each query gets a copy.
-            let runs: Vec<usize> = keys.chunk_by(usize::eq).map(<[usize]>::len).collect();
-            if runs.iter().all(|&run| run == runs[0]) {
-                keys.dedup();
-            }
-            keys
-        };
         let of_queries: Vec<Vec<usize>> = (0..ranks).map(|rank| queries(rank).collect()).collect();
-        let of_keys: Vec<Vec<usize>> = (0..ranks).map(|rank| keys(queries(rank))).collect();
+        let of_keys: Vec<Vec<usize>> = (0..ranks).map(|rank| keys_of(queries(rank), sharing)).collect();
         let heads = Heads { query: of_queries[group.rank()].len(), key: of_keys[group.rank()].len(), ..all };
         let first_query = queries(group.rank()).start;
         let queries = AllToAll::new(group, &of_queries, [all.query, all.size], tokens);

@@ -1,13 +1,16 @@
 //! The operations of one decoding step: each row's last token goes through the blocks and into the cache, and its next
 //! token is drawn. They compute what a pass over a pack does.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use candle_core::{DType, Shape, Tensor};
-use rlhf_kernels::{Activation, CacheQkv, DeltaInput, Op, Qkv, Rotation, Routes, Stack};
+use rlhf_kernels::{Activation, CacheQkv, DeltaInput, Groups, Op, Qkv, Rotation, Routes, Stack};
 
-use crate::layers::{Adapter, Attend, Embedding, Forward, Linear, Norm, Projection, Router, Runtime};
+use crate::layers::{Adapter, Attend, Embedding, Experts, Forward, Linear, Norm, Projection, Router, Runtime};
 use crate::model::Model;
 use crate::pass::buffers::Buffers;
+use crate::pass::head::logits_of_each;
 
 /// Turns each part of the forward pass into operations.
 pub struct DecodeStep<'a> {
@@ -24,7 +27,7 @@ pub struct DecodeStep<'a> {
 /// As [`Op::Dispatch`] leaves it.
 pub struct Sorting {
     places: Tensor,
-    starts: Tensor,
+    starts: Option<Tensor>,
 }
 
 impl<'a> DecodeStep<'a> {
@@ -39,8 +42,26 @@ impl<'a> DecodeStep<'a> {
         let logits = buffers.logits.narrow(0, 0, rows)?;
         let mut step = Self { model, buffers, rows, emit, layer: 0, rotations: Vec::new(), residual: None };
         let [_, features] = model.decoder.forward(&model.params, &mut step, drop)?;
-        step.linear_into(&model.decoder.head, &features, &logits)?;
+        step.head_into(&features, &logits)?;
         (step.emit)(Op::Sample { logits })
+    }
+
+    /// As [`Model::apply_head`].
+    fn head_into(&mut self, features: &Tensor, logits: &Tensor) -> Result<()> {
+        let (Model { decoder, params, .. }, rows) = (self.model, self.rows);
+        let Some(vocabulary) = &decoder.vocabulary else { return self.linear_into(&decoder.head, features, logits) };
+        let (group, message) = (params.ranks.tensor, rows * vocabulary.length_on(0));
+        let (own, all) = (self.buffer_in(message, DType::F32)?, self.buffer_in(group.size() * message, DType::F32)?);
+        let filled = own.narrow(0, 0, rows * vocabulary.own_length())?.reshape((rows, ()))?;
+        self.linear_into(&decoder.head, features, &filled)?;
+        let parts = logits_of_each(vocabulary, &all, rows)?;
+        self.together(move |_| group.all_gather_into(&all, &own))?;
+        (self.emit)(Op::Concatenate { out: logits.unsqueeze(1)?, parts })
+    }
+
+    /// A collective that a graph can hold.
+    fn together(&mut self, run: impl Fn(usize) -> Result<()> + Send + Sync + 'static) -> Result<()> {
+        (self.emit)(Op::Collective { run: Arc::new(run), waits: false, flops: 0 })
     }
 
     fn buffer_in(&mut self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
@@ -85,7 +106,8 @@ impl Forward for DecodeStep<'_> {
         let Model { config, params, ropes, .. } = self.model;
         let (table, positions) =
             (params.tensor(embedding.tokens), embedding.positions.map(|table| params.tensor(table)));
-        let x = self.compute((self.rows, config.hidden), |x| Op::Embed { x, table, positions })?;
+        let x =
+            self.compute((self.rows, config.hidden), |x| Op::Embed { x, table, first: embedding.first, positions })?;
         for rope in ropes.iter().cloned() {
             let [cos, sin] = [(); 2].map(|()| self.buffer_in((self.rows, rope.frequencies.elem_count()), DType::F32));
             let rotation = Rotation { cos: cos?, sin: sin?, head_size: rope.head_size };
@@ -123,7 +145,13 @@ impl Forward for DecodeStep<'_> {
 
     fn linear(&mut self, linear: &Linear, x: &Tensor) -> Result<Tensor> {
         let y = self.buffer((self.rows, linear.matrix(self.runtime())?.dim(0)?))?;
-        self.linear_into(linear, x, &y).map(|()| y)
+        self.linear_into(linear, x, &y)?;
+        self.scale(&y, linear.factor())
+    }
+
+    fn sum_shares(&mut self, x: &Tensor) -> Result<()> {
+        let (group, x) = (self.model.params.ranks.tensor, x.clone());
+        if group.size() > 1 { self.together(move |_| group.sum_in_place(&x)) } else { Ok(()) }
     }
 
     /// From one product, if the weights lie together.
@@ -149,12 +177,17 @@ impl Forward for DecodeStep<'_> {
         let (rt, layer, shape) = (self.model.runtime(), self.layer, (self.rows, attend.heads.query_width()));
         let mut head_norms = attend.norms.as_ref().map(|norms| norms.each_ref().map(|norm| norm.weights(rt)));
         // The cache's kernel normalises only a head at a time.
-        let across_heads = head_norms.take_if(|norms| norms[0].weight.elem_count() != attend.heads.size);
+        let across_heads =
+            head_norms.take_if(|norms| norms[0].weight.elem_count() != attend.heads.size || attend.own.is_some());
         let parts = [&mut projected.query, &mut projected.key].into_iter().zip(&mut biases);
         for ((part, bias), norm) in parts.zip(across_heads.into_iter().flatten()) {
             let x = self.flatten(part.unsqueeze(1)?)?;
             bias.take().map_or(Ok(()), |bias| self.add(&x, &bias))?;
             *part = self.compute(part.shape(), |out| Op::Norm { out, x, residual: None, norm })?;
+        }
+        for (part, own) in [&mut projected.query, &mut projected.key].into_iter().zip(attend.own.iter().flatten()) {
+            let columns = own.own().iter().map(|columns| part.narrow(1, columns.start, columns.len())?.unsqueeze(1));
+            *part = self.concatenate(&columns.collect::<Result<Vec<_>, _>>()?)?.squeeze(1)?;
         }
         let rotation = attend.rope.map(|rope| self.rotations[rope].clone());
         let write = |query| Op::CacheQkv(CacheQkv { query, layer, projected, biases, head_norms, rotation }.into());
@@ -189,8 +222,24 @@ impl Forward for DecodeStep<'_> {
         let (places, experts) = (self.buffer_in(experts.elem_count(), DType::U32)?, experts.clone());
         let starts = self.buffer_in((self.rows, router.experts + 1), DType::U32)?.get(0)?;
         let (shape, sorting) =
-            ((places.elem_count(), x.dim(1)?), Sorting { places: places.clone(), starts: starts.clone() });
+            ((places.elem_count(), x.dim(1)?), Sorting { places: places.clone(), starts: Some(starts.clone()) });
         Ok((self.compute(shape, |out| Op::Dispatch { out, places, starts, x: x.clone(), experts })?, sorting))
+    }
+
+    fn consult(&mut self, experts: &Experts, x: &Tensor, routes: &Routes) -> Result<(Tensor, Sorting)> {
+        let (held, kernels) = (experts.held(self.runtime())?, self.model.params.kernels.clone());
+        let (x, chosen, pairs) = (x.clone(), routes.experts.clone(), routes.experts.elem_count());
+        let (out, places) = (self.buffer((pairs, x.dim(1)?))?, self.buffer_in(pairs, DType::U32)?);
+        let (flops, result) = (held.flops(pairs), (out.clone(), Sorting { places: places.clone(), starts: None }));
+        // Rows that only pad the step stay here.
+        let run = move |rows: usize| {
+            let ids = chosen.narrow(0, 0, rows)?.flatten_all()?.to_vec1()?;
+            let sorted = Groups::new(&ids, chosen.dim(1)?, held.experts.length);
+            out.slice_set(&held.consult(&*kernels, &x, &sorted)?.0, 0, 0)?;
+            let padded = sorted.places.iter().copied().chain(std::iter::repeat(0)).take(pairs);
+            Ok(places.slice_set(&Tensor::from_iter(padded, kernels.device())?, 0, 0)?)
+        };
+        (self.emit)(Op::Collective { run: Arc::new(run), waits: true, flops }).map(|()| result)
     }
 
     fn matmul_groups(
@@ -200,7 +249,7 @@ impl Forward for DecodeStep<'_> {
         bias: Option<Tensor>,
         sorting: Option<&Sorting>,
     ) -> Result<Tensor> {
-        let starts = sorting.map(|sorting| sorting.starts.clone());
+        let starts = sorting.and_then(|sorting| sorting.starts.clone());
         self.compute((a.dim(0)?, b.dims()[1]), |c| Op::MatmulGroups { c, a: a.clone(), b, bias, starts })
     }
 

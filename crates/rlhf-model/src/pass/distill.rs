@@ -52,9 +52,9 @@ impl Model {
         sums: &Gradients,
     ) -> Result<Vec<Distilled>> {
         let (tape, mut d_features) = (Tape::record(self, pack)?, Vec::new());
-        let (slice, head) = (&tape.pass.slice, &self.decoder.head);
+        let slice = &tape.pass.slice;
         let results = self.compare(&tape.features, slice, teaching, &slice.select(weights), |features, d_logits| {
-            head.backward(self.runtime(), sums, features, d_logits, None).map(|d| d_features.push(d))
+            self.head_backward(sums, features, d_logits).map(|d| d_features.push(d))
         })?;
         tape.backward(Tensor::cat(&d_features, 0)?, sums).map(|()| results)
     }
@@ -66,7 +66,7 @@ impl Model {
         slice: &Slice,
         teaching: &Teaching,
         weights: &[f32],
-        mut visit: impl FnMut(&Tensor, &Tensor) -> Result<()>,
+        mut visit: impl FnMut(&Tensor, Tensor) -> Result<()>,
     ) -> Result<Vec<Distilled>> {
         let (&Teaching { teacher, divergence, temperature, .. }, mut results) = (teaching, Vec::new());
         for rows in self.chunks(slice.targets.len()) {
@@ -84,7 +84,7 @@ impl Model {
                     .zip(stats)
                     .map(|(divergence, stats)| Distilled { divergence, entropy: stats.entropy }),
             );
-            visit(&features, &d_logits)?;
+            visit(&features, d_logits)?;
         }
         slice.join(results)
     }

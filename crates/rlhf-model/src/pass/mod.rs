@@ -4,6 +4,7 @@ pub mod buffers;
 pub mod cached;
 pub mod decode;
 pub mod distill;
+pub mod head;
 pub mod outputs;
 pub mod pack;
 pub mod packed;

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use candle_core::{DType, Tensor};
+use candle_core::Tensor;
 use rlhf_dist::Group;
 use rlhf_kernels::{TokenGradient, TokenStats};
 
@@ -37,15 +37,10 @@ impl Model {
         slice.join(self.apply_head(features)?.squeeze(1)?.to_vec1()?)
     }
 
-    /// The head's whole result on this rank alone, `[outputs, vocabulary or labels]`. For logits, that suits few
+    /// The head's whole result with no division of the tokens, `[outputs, vocabulary or labels]`. For logits, that suits few
     /// outputs.
     pub fn outputs(&self, pack: &Pack) -> Result<Tensor> {
         self.apply_head(&Packed::new(self, pack, Group::default())?.infer()?)
-    }
-
-    /// In float32 at any precision: bfloat16 would round a large logit by a few hundredths of a nat.
-    pub(crate) fn apply_head(&self, features: &Tensor) -> Result<Tensor> {
-        self.decoder.head.forward_in(self.runtime(), features, DType::F32)
     }
 
     pub fn policy_pass(&self, pack: &Pack, temperature: f32) -> Result<PolicyPass<'_>> {
@@ -118,7 +113,7 @@ impl PolicyPass<'_> {
             let logits = kept.next().map_or_else(|| model.flops.repeat(|| model.apply_head(&features)), Ok)?;
             let d_logits =
                 model.kernels().token_stats_backward(logits, &rows.map(row).collect::<Vec<_>>(), temperature)?;
-            d_features.push(model.decoder.head.backward(model.runtime(), sums, &features, &d_logits, None)?);
+            d_features.push(model.head_backward(sums, &features, d_logits)?);
         }
         tape.backward(Tensor::cat(&d_features, 0)?, sums)
     }
@@ -136,7 +131,7 @@ impl ValuePass<'_> {
         let (model, features) = (self.tape.model, &self.tape.features);
         ensure!(d_values.len() == self.values.len(), "expected a derivative for each output");
         let d_values = Tensor::new(self.tape.pass.slice.select(d_values), features.device())?.unsqueeze(1)?;
-        let d_features = model.decoder.head.backward(model.runtime(), sums, features, &d_values, None)?;
+        let d_features = model.head_backward(sums, features, d_values)?;
         self.tape.backward(d_features, sums)
     }
 }

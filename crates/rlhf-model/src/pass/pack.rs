@@ -112,6 +112,11 @@ impl Pack {
         self.tokens.len()
     }
 
+    /// Of a row and one that it attends to, with no window.
+    pub fn pairs(&self) -> u64 {
+        self.positions.iter().map(|&position| u64::from(position) + 1).sum()
+    }
+
     /// For each row, before any are left out.
     pub(crate) fn predecessors(&self) -> Vec<Before> {
         self.segments.iter().flat_map(Segment::predecessors).collect()

@@ -5,7 +5,9 @@ use candle_core::{DType, Tensor};
 use rlhf_dist::Group;
 use rlhf_kernels::{Activation, DeltaInput, Groups, Indices, Qkv, Rotation, Routes, Scan, Stack};
 
-use crate::layers::{Attend, AttendSaved, Embedding, Forward, Layout, Linear, Norm, Projection, Router, Runtime};
+use crate::layers::{
+    Attend, AttendSaved, Embedding, Experts, Forward, Layout, Linear, Norm, Projection, Router, Runtime, Sorted,
+};
 use crate::model::Model;
 use crate::pass::cached::{Cached, Traffic};
 use crate::pass::pack::Pack;
@@ -60,6 +62,7 @@ impl<'a> Packed<'a> {
 
     /// The head's input, `[outputs, hidden]`.
     pub fn infer(&mut self) -> Result<Tensor> {
+        self.model.params.announce_pass()?;
         self.model.decoder.forward(&self.model.params, self, drop).map(|[_, features]| features)
     }
 
@@ -85,6 +88,16 @@ impl<'a> Packed<'a> {
         }
     }
 
+    /// The host sorts, and so waits for a GPU. In return, each expert's product has its own size.
+    fn sort(&self, router: &Router, routes: &Routes) -> Result<Groups> {
+        let (experts, chosen) = (routes.experts.flatten_all()?.to_vec1::<u32>()?, router.routing.chosen);
+        if let Some(index) = router.index.filter(|_| self.cached.is_some() && !self.prefixes.is_empty()) {
+            let (mut routes, prefixes) = (self.model.sampled_routes(), self.wanted_prefixes().into_iter().flatten());
+            prefixes.zip(experts.chunks(chosen)).for_each(|(prefix, experts)| routes.keep(*prefix, index, experts));
+        }
+        Ok(Groups::new(&experts, chosen, router.experts))
+    }
+
     /// Of the block's wanted rows. One that only pads a slice has none.
     fn wanted_prefixes(&self) -> Vec<Option<&Prefix>> {
         match self.layout().wanted {
@@ -96,7 +109,7 @@ impl<'a> Packed<'a> {
 
 impl Forward for Packed<'_> {
     type Attended = AttendSaved;
-    type Sorting = Groups;
+    type Sorting = Sorted;
 
     fn runtime(&self) -> Runtime<'_> {
         self.model.runtime()
@@ -123,6 +136,10 @@ impl Forward for Packed<'_> {
 
     fn add(&mut self, x: &Tensor, y: &Tensor) -> Result<()> {
         Ok(self.model.kernels().add(x, y)?)
+    }
+
+    fn sum_shares(&mut self, x: &Tensor) -> Result<()> {
+        self.runtime().sum_shares(x)
     }
 
     fn linear(&mut self, linear: &Linear, x: &Tensor) -> Result<Tensor> {
@@ -174,15 +191,17 @@ impl Forward for Packed<'_> {
         Ok((logits, routes))
     }
 
-    /// The host sorts, and so waits for a GPU. In return, each expert's product has its own size.
-    fn dispatch(&mut self, router: &Router, x: &Tensor, routes: &Routes) -> Result<(Tensor, Groups)> {
-        let (experts, chosen) = (routes.experts.flatten_all()?.to_vec1::<u32>()?, router.routing.chosen);
-        if let Some(index) = router.index.filter(|_| self.cached.is_some() && !self.prefixes.is_empty()) {
-            let (mut routes, prefixes) = (self.model.sampled_routes(), self.wanted_prefixes().into_iter().flatten());
-            prefixes.zip(experts.chunks(chosen)).for_each(|(prefix, experts)| routes.keep(*prefix, index, experts));
-        }
-        let groups = Groups::new(&experts, chosen, router.experts);
-        Ok((self.model.kernels().gather(x, &groups.tokens)?, groups))
+    fn dispatch(&mut self, router: &Router, x: &Tensor, routes: &Routes) -> Result<(Tensor, Sorted)> {
+        let groups = self.sort(router, routes)?;
+        Ok((self.model.kernels().gather(x, &groups.tokens)?, Sorted { groups, served: None }))
+    }
+
+    fn consult(&mut self, experts: &Experts, x: &Tensor, routes: &Routes) -> Result<(Tensor, Sorted)> {
+        let (rt, groups) = (self.runtime(), self.sort(&experts.router, routes)?);
+        let held = experts.held(rt)?;
+        let (results, served) = held.consult(rt.kernels, x, &groups)?;
+        rt.flops.add_linear(held.flops(served.input.dim(0)?));
+        Ok((results, Sorted { groups, served: Some(served) }))
     }
 
     fn matmul_groups(
@@ -190,15 +209,15 @@ impl Forward for Packed<'_> {
         a: &Tensor,
         b: Stack,
         bias: Option<Tensor>,
-        sorting: Option<&Groups>,
+        sorting: Option<&Sorted>,
     ) -> Result<Tensor> {
-        let starts = sorting.map_or_else(|| Groups::equal(b.groups, a.dims()[0]), |groups| groups.starts.clone());
+        let starts = sorting.map_or_else(|| Groups::equal(b.groups, a.dims()[0]), |it| it.groups.starts.clone());
         let c = self.runtime().matmul_groups(None, a, &b, &starts)?;
         Ok(bias.map_or(Ok(()), |bias| self.model.kernels().add_groups(&c, &bias, &starts)).map(|()| c)?)
     }
 
-    fn combine(&mut self, x: &Tensor, weights: &Tensor, sorting: Option<&Groups>) -> Result<Tensor> {
+    fn combine(&mut self, x: &Tensor, weights: &Tensor, sorting: Option<&Sorted>) -> Result<Tensor> {
         let unsorted = Indices::from_iter(0..if sorting.is_some() { 0 } else { x.dim(0)? });
-        Ok(self.model.kernels().combine(x, sorting.map_or(&unsorted, |groups| &groups.places), weights)?)
+        Ok(self.model.kernels().combine(x, sorting.map_or(&unsorted, |it| &it.groups.places), weights)?)
     }
 }

@@ -68,7 +68,7 @@ impl Model {
     /// rank. Every rank calls it at once.
     pub fn keep_routes<T>(&self, sampling: impl FnOnce() -> Result<T>) -> Result<T> {
         *self.sampled_routes() = SampledRoutes { is_recording: self.config.routers > 0, known: HashMap::new() };
-        let (result, world) = (sampling(), self.params.ranks.world);
+        let (result, world) = (sampling(), self.params.ranks.column);
         let (was_recording, result) = (std::mem::take(&mut self.sampled_routes().is_recording), result?);
         if was_recording && world.size() > 1 {
             let (mut routes, mut all) = (self.sampled_routes(), HashMap::<Prefix, Vec<u16>>::new());

@@ -2,11 +2,12 @@
 
 use anyhow::{Context, Result};
 use candle_core::Tensor;
+use rlhf_dist::Group;
 
-use crate::layers::{Backward, BlockSaved, Forward};
+use crate::layers::{Backward, BlockSaved, Forward, Outputs};
 use crate::model::Model;
 use crate::params::Gradients;
-use crate::pass::pack::Pack;
+use crate::pass::pack::{Pack, Sequence};
 use crate::pass::packed::Packed;
 
 pub(super) struct Tape<'a> {
@@ -25,7 +26,11 @@ enum Kept {
 
 impl<'a> Tape<'a> {
     pub fn record(model: &'a Model, pack: &Pack) -> Result<Self> {
-        let (mut pass, mut blocks) = (Packed::new(model, pack, model.params.ranks.sequence)?, Vec::new());
+        Self::of(model, Packed::new(model, pack, model.params.ranks.sequence)?)
+    }
+
+    fn of(model: &'a Model, mut pass: Packed<'a>) -> Result<Self> {
+        let mut blocks = Vec::new();
         let [hidden, features] = model.decoder.forward(&model.params, &mut pass, |saved| {
             blocks.push(if model.recompute { Kept::Input(saved.input) } else { Kept::All(saved.into()) });
         })?;
@@ -49,5 +54,23 @@ impl<'a> Tape<'a> {
             Ok(())
         })?;
         decoder.embedding.backward(rt, sums, &pass.slice.tokens, &pass.slice.positions, &d)
+    }
+}
+
+impl Model {
+    /// What other ranks need of one that has no work: a pass that adds nothing to any `sums`.
+    pub(crate) fn idle_pass(&self, sums: Option<&Gradients>) -> Result<()> {
+        if !self.params.spreads_experts() {
+            self.params.walk(None, |_| Ok(()))?;
+            return sums.map_or(Ok(()), |sums| self.params.walk(Some(sums), |_| Ok(())));
+        }
+        // Its experts serve the others as in any pass, so it makes one, over a token that counts for nothing.
+        let pack = Pack::new(&[Sequence { prompt: &[0], response: &[0] }], false)?;
+        let mut pass = Packed::new(self, &pack, Group::default())?;
+        pass.slice.counted = Outputs::default();
+        let Some(sums) = sums else { return self.decoder.forward(&self.params, &mut pass, drop).map(drop) };
+        let tape = Tape::of(self, pass)?;
+        let d = tape.features.zeros_like()?;
+        tape.backward(d, sums)
     }
 }

@@ -185,7 +185,7 @@ impl Timer<'_> {
         batch.fill(self.kernels, &[[key.clone(), value]], (0..count).map(row).collect())?;
 
         let x = self.inputs.activations(&[count, hidden], 1.0)?;
-        let embed = Op::Embed { x: x.clone(), table: x.copy()?, positions: None };
+        let embed = Op::Embed { x: x.clone(), table: x.copy()?, first: 0, positions: None };
         let written = [&query, &projected.key, &projected.value].repeat(2);
         let (biases, head_norms, rotation) = Default::default();
         let write =
