@@ -17,6 +17,7 @@ use crate::files::reader::TensorReader;
 use crate::footprint::Footprint;
 use crate::model::{Model, Options};
 use crate::pass::pack::{Limits, Pack, Sequence, micro_batches};
+use crate::ranks::Ranks;
 
 /// A classifier whose weights have not been read.
 pub struct ClassifierConfig {
@@ -98,16 +99,16 @@ impl ClassifierConfig {
         Ok(Self { trained_on, labels, is_multi_label, context, vocabulary, parameters, body, pad })
     }
 
-    /// The memory that its weights will take.
-    pub fn bytes(&self) -> u64 {
-        self.parameters * if matches!(&self.body, Body::Decoder(config) if config.stored_in_half) { 2 } else { 4 }
+    /// A decoder is divided among the ranks as any other model is. An encoder is small, and each rank holds all of it.
+    pub fn decoder(&self) -> Option<&Config> {
+        if let Body::Decoder(config) = &self.body { Some(config) } else { None }
     }
 
-    pub fn load(&self, folder: &Path, kernels: Arc<dyn Kernels>) -> Result<Classifier> {
+    pub fn load(&self, folder: &Path, kernels: Arc<dyn Kernels>, ranks: Ranks) -> Result<Classifier> {
         let labels = self.labels.len();
         let body = match &self.body {
             Body::Decoder(_) => {
-                let options = Options { kernels, ..Options::new(Head::Labels(labels), Training::Frozen) };
+                let options = Options { kernels, ranks, ..Options::new(Head::Labels(labels), Training::Frozen) };
                 Body::Decoder(Model::load(folder, options)?.into())
             }
             Body::Encoder(config) => {
@@ -121,6 +122,11 @@ impl ClassifierConfig {
 }
 
 impl Classifier {
+    /// As [`Model::together`], around calls of [`logits`](Self::logits).
+    pub fn together<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        if let Body::Decoder(model) = &self.body { model.together(work) } else { work() }
+    }
+
     /// Each input's `[labels]` logits. No input is empty.
     pub fn logits(&self, inputs: &[ClassifierInput], limits: Limits) -> Result<Vec<Vec<f32>>> {
         let model = match &self.body {

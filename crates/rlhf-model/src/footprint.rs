@@ -1,8 +1,8 @@
-//! The memory that a model will take, from its config alone.
+//! The memory that a model will take on a rank, from its config alone.
 
 use anyhow::Result;
+use rlhf_kernels::BACKWARD_SCRATCH_ROWS;
 use rlhf_kernels::check::ModelShape;
-use rlhf_kernels::{BACKWARD_SCRATCH_ROWS, Cache};
 
 use crate::arch::builder::{Head, Training};
 use crate::arch::config::Config;
@@ -35,6 +35,8 @@ impl Bytes {
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
     pub all: Bytes,
+    /// Of that, the experts that are spread.
+    pub spread: Bytes,
     /// The largest block.
     pub block: Bytes,
     /// What lies outside the blocks.
@@ -42,8 +44,6 @@ pub struct Footprint {
     pub cache: CacheCost,
     /// For each token whose routes are kept.
     pub routed_token: u64,
-    /// For each token of a pass: what attention reads and writes, over all blocks.
-    pub attention_token: u64,
     /// For each sequence of a decoding step.
     pub decoding_row: u64,
     /// For each token: of a pass with a backward pass, and of one without.
@@ -62,9 +62,9 @@ impl Footprint {
     pub fn on(hardware: Hardware, config: &Config, options: &Options) -> Result<Self> {
         let width = hardware.precision.size_in_bytes() as u64;
         let (decoder, specs) = config.plan(options.head, &options.training)?;
-        let bytes = |unit: Option<usize>| {
-            let elements = |spec: &Spec| spec.shape.iter().product::<usize>() as u64;
-            let within = || specs.iter().filter(|spec| unit.is_none_or(|unit| spec.unit == unit));
+        let bytes_of = |is_meant: &dyn Fn(&Spec) -> bool| {
+            let elements = |spec: &Spec| spec.elements() as u64;
+            let within = || specs.iter().filter(|spec| is_meant(spec));
             let count =
                 |trainable: bool| within().filter(|spec| spec.trainable == trainable).map(elements).sum::<u64>();
             let small: u64 = within().filter(|spec| options.int8 && spec.suits_int8(config.layers)).map(elements).sum();
@@ -72,8 +72,8 @@ impl Footprint {
             let frozen = small + (count(false) - small) * usual;
             Bytes { trainable: count(true) * FLOAT, frozen, working: count(true) * width + frozen }
         };
+        let bytes = |unit: Option<usize>| bytes_of(&|spec| unit.is_none_or(|unit| spec.unit == unit));
         let Config { hidden, layers, heads, vocabulary, .. } = *config;
-        let attending = config.caches.iter().filter(|cache| !matches!(cache, Cache::State(_))).count();
         let saved = || decoder.blocks.iter().map(|block| block.saved_width(hidden));
         let (block, kept) =
             (saved().max().unwrap_or(0), if options.recompute { layers * hidden } else { saved().sum() });
@@ -81,6 +81,7 @@ impl Footprint {
         let routes: usize = decoder.routers().map(|router| router.routing.chosen * size_of::<u16>()).sum();
         Ok(Self {
             all: bytes(None),
+            spread: bytes_of(&|spec| spec.split.experts.is_some()),
             block: (1..layers)
                 .map(Some)
                 .map(bytes)
@@ -89,14 +90,16 @@ impl Footprint {
             cache: CacheCost::of(config, hardware),
             // With its key and its list, in a table that is half full.
             routed_token: if routes > 0 { routes as u64 + 80 } else { 0 },
-            attention_token: (attending * 2 * (heads.query_width() + heads.key_width())) as u64 * width,
             // The block in progress needs about three times its share, and the last may have more outputs than rows.
             activations: (kept + (2 + OUTPUTS_PER_ROW) * block) as u64 * width + scratch as u64 * FLOAT,
             forward: 2 * block as u64 * width,
             // Two blocks, each with half as much again as it would keep.
             decoding_row: 3 * block as u64 * width + (heads.size + vocabulary) as u64 * FLOAT,
             logits: if options.head == Head::Language { config.vocabulary as u64 * FLOAT } else { 0 },
-            most_logits: ((KEPT_CHUNKS + 1) * hardware.logit_chunk()) as u64 * FLOAT,
+            // Those that are gathered come as a message first.
+            most_logits: ((KEPT_CHUNKS + 1 + usize::from(decoder.vocabulary.is_some())) * hardware.logit_chunk())
+                as u64
+                * FLOAT,
         })
     }
 

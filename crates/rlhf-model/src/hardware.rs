@@ -26,6 +26,12 @@ impl Hardware {
         !self.is_gpu() && self.precision == DType::F32
     }
 
+    /// Those of a decoding step for so many sequences. Below a hundred or so, a GPU's step takes as long as reading the
+    /// weights, so padding is free.
+    pub fn decoding_rows(self, rows: usize) -> usize {
+        if self.is_gpu() { rows.next_power_of_two().max(8).min(rows.next_multiple_of(128)) } else { rows }
+    }
+
     /// Logits in a chunk. Each chunk reads the head's weights and adds to their gradient, which a GPU needs many rows
     /// to pay for.
     pub fn logit_chunk(self) -> usize {

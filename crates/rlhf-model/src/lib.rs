@@ -7,6 +7,7 @@
 mod arch;
 mod classifier;
 mod cluster;
+mod costs;
 mod engine;
 mod files;
 mod footprint;
@@ -17,12 +18,14 @@ mod optimizer;
 mod params;
 mod pass;
 mod random;
+mod ranks;
 
 pub use arch::builder::{Head, Lora, Training};
 pub use arch::config::Config;
 pub use candle_core::DType;
 pub use classifier::{Classifier, ClassifierConfig, ClassifierInput};
 pub use cluster::Cluster;
+pub use costs::{Cost, Costs, Messages, Rows};
 pub use engine::Engine;
 pub use engine::request::{
     Alternatives, Decoding, EngineConfig, Event, Occupancy, Request, RequestId, ResponseId, Workload,
@@ -36,9 +39,10 @@ pub use hardware::Hardware;
 pub use layers::Flops;
 pub use model::{Model, Options};
 pub use optimizer::{AdamW, AdamWConfig};
-pub use params::{ExpertLoad, Gradients, Parameter, Ranks};
+pub use params::{ExpertLoad, Gradients, Hold, Parameter};
 pub use pass::distill::{Distilled, Teaching};
 pub use pass::outputs::{PolicyPass, ValuePass};
 pub use pass::pack::{Limits, OUTPUTS_PER_ROW, Pack, Sequence, micro_batches, micro_batches_in_runs};
 pub use random::{StreamKey, stream};
+pub use ranks::{Division, Ranks};
 pub use rlhf_kernels::{Cpu, Divergence, Kernels, SampledToken, Sampling, TokenStats};

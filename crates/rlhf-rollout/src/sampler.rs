@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::Result;
 use rlhf_data::{Drawn, Episode, Example, PolicyStats, Tokenizer};
-use rlhf_dist::{Group, interrupt};
+use rlhf_dist::interrupt;
 use rlhf_model::{
     Cluster, Completion, EngineConfig, Model, Occupancy, Request, SampledToken, Sampling, Stop, StreamKey, TokenStats,
 };
@@ -56,11 +56,12 @@ impl Sampler {
     ) -> Result<Vec<Episode>> {
         let most_tokens = self.n * self.config.max_new_tokens;
         let work: Vec<_> = examples.iter().map(|example| (&example.prompt[..], most_tokens)).collect();
-        let own = self.cluster.own(&work, Group::default(), self.config.limits.tokens)?;
+        let own = self.cluster.own(&work, self.cluster.ranks.column, self.config.limits.tokens)?;
         if let Some(task) = &self.task {
             let of_row = |&at: &usize| (0..self.n).map(move |sample| (&examples[at], sample));
             let episodes = own.iter().flat_map(of_row).map(|(it, sample)| (it.clone(), key(it.index, sample)));
-            let played = task.play(model, &self.config, episodes.collect(), label)?;
+            let (played, occupancy) = task.play(model, &self.config, episodes.collect(), label)?;
+            let played = (self.cluster.ranks.tensor.lead(|| Ok(played))?, occupancy);
             return self.gather(own, played)?.map(|(at, played)| self.played(&examples[at], played)).collect();
         }
         let streams = |row: usize| (0..self.n).map(|sample| key(row, sample)).collect();
@@ -86,7 +87,7 @@ impl Sampler {
     ) -> Result<impl Iterator<Item = (usize, T)>> {
         self.occupancies.lock().unwrap_or_else(PoisonError::into_inner).push(occupancy);
         let own: Vec<_> = own.into_iter().flat_map(|at| std::iter::repeat_n(at, self.n)).zip(results).collect();
-        let mut all: Vec<_> = self.cluster.ranks.world.exchange(own)?.into_iter().flatten().collect();
+        let mut all: Vec<_> = self.cluster.ranks.column.exchange(own)?.into_iter().flatten().collect();
         all.sort_by_key(|(at, _)| *at);
         Ok(all.into_iter())
     }

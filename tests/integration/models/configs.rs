@@ -46,7 +46,9 @@ fn every_family_computes_what_transformers_does_or_names_the_field() {
         let (folder, changes) = (sandbox.path(name), case["changes"].as_object().unwrap());
         match ClassifierConfig::read(&folder) {
             Ok(config) => {
-                let logits = config.load(&folder, Arc::new(Cpu)).and_then(|model| model.logits(&input, limits));
+                let logits = config
+                    .load(&folder, Arc::new(Cpu), Default::default())
+                    .and_then(|model| model.logits(&input, limits));
                 let want: Vec<f32> = serde_json::from_value(case["logits"].clone()).unwrap();
                 let agrees =
                     |got: &Vec<Vec<f32>>| got[0].iter().zip(&want).all(|(got, want)| (got - want).abs() < 1e-4);

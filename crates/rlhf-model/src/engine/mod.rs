@@ -2,6 +2,7 @@
 
 mod cache;
 mod generation;
+mod mirror;
 pub mod request;
 mod runner;
 pub mod sample;
@@ -19,12 +20,13 @@ use rlhf_kernels::{Draw, PAGE, PendingTokens, SampledToken, Step};
 use crate::arch::builder::{Head, Training};
 use crate::engine::cache::KvCache;
 use crate::engine::generation::Prefill;
+use crate::engine::mirror::Command;
 use crate::engine::request::{
     Alternatives, Decoding, EngineConfig, Event, Occupancy, Request, RequestId, ResponseId, Workload,
 };
 use crate::engine::runner::DecodeRunner;
 use crate::engine::scheduler::Scheduler;
-use crate::engine::size::CacheCost;
+use crate::engine::size::{CacheCost, CacheSize};
 use crate::footprint::Footprint;
 use crate::hardware::Hardware;
 use crate::model::{Model, Options};
@@ -42,6 +44,8 @@ pub struct Engine {
     runner: DecodeRunner,
     /// The caller's time after a decoding step counts as decoding, since a GPU may idle through it.
     decoding_since: Option<Instant>,
+    /// If it [leads](Self::lead) other ranks, what they have yet to be told.
+    untold: Option<Vec<Command>>,
 }
 
 impl Engine {
@@ -59,12 +63,20 @@ impl Engine {
             workload.tokens.max(longest) / PAGE * PAGE,
             config.most_sequences(workload.responses, workload.keeps_prefixes),
         ];
-        let cache = KvCache::new(model, cost.fit(budget, longest, wanted), workload.keeps_prefixes)?;
+        // Ranks that split each matrix must schedule alike, whatever each has free.
+        let (size, least) = (cost.fit(budget, longest, wanted), |own| model.params.ranks.tensor.min(own));
+        let size = CacheSize {
+            pages: least(size.pages)?,
+            window_pages: least(size.window_pages)?,
+            states: least(size.states)?,
+        };
+        let cache = KvCache::new(model, size, workload.keeps_prefixes)?;
         Ok(Self {
             scheduler: Scheduler::new(config, cache, workload.may_cancel),
             unread: None,
             runner,
             decoding_since: None,
+            untold: None,
         })
     }
 
@@ -74,11 +86,13 @@ impl Engine {
     }
 
     pub fn submit(&mut self, request: &Request, decoding: Decoding) -> RequestId {
+        self.note(|| Command::Submit(request.prompt.into(), request.streams.clone(), decoding));
         self.scheduler.submit(request, decoding)
     }
 
     /// Ends a response, if it has not ended, and frees its pages. It has no further event.
     pub fn cancel(&mut self, id: ResponseId) {
+        self.note(|| Command::Cancel(id));
         self.scheduler.end(id);
     }
 
@@ -88,6 +102,7 @@ impl Engine {
 
     /// One prompt pass if it is time for one, or else one decoding step.
     pub fn step(&mut self, model: &Model) -> Result<Vec<Event>> {
+        self.tell(model, Command::Step)?;
         self.stop_clock();
         let drawn = match self.scheduler.admit()? {
             Some(prefill) => self.prefill(model, prefill)?,
@@ -97,8 +112,15 @@ impl Engine {
         drawn.into_iter().filter_map(extend).collect()
     }
 
+    /// While it is idle and more requests may come: serves any rank that needs this one's weights, and says if one did.
+    pub fn stand_by(&mut self, model: &Model) -> Result<bool> {
+        self.tell(model, Command::StandBy)?;
+        model.params.stand_by(&|sums| model.idle_pass(sums))
+    }
+
     /// Frees the cache, and leaves the recorded steps with the model for its next engine.
     pub fn finish(mut self, model: &Model) -> Result<Occupancy> {
+        self.tell(model, Command::Finish)?;
         self.stop_clock();
         drop(self.unread);
         self.runner.finish(model).map(|()| self.scheduler.occupancy)

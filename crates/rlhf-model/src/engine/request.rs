@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use rlhf_kernels::{PAGE, SampledToken, Sampling};
+use serde::{Deserialize, Serialize};
 
 use crate::pass::pack::Limits;
 use crate::random::StreamKey;
@@ -55,7 +56,7 @@ impl EngineConfig {
 }
 
 /// How one request's responses are drawn.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Decoding {
     pub sampling: Sampling,
     pub max_new_tokens: usize,

@@ -12,6 +12,7 @@ use rlhf_kernels::{DecodeBatch, DecodeRow, Op, PAGE, PendingTokens, Recording, S
 
 use crate::engine::cache::KvCache;
 use crate::engine::size::CacheSize;
+use crate::hardware::Hardware;
 use crate::model::Model;
 use crate::pass::buffers::Buffers;
 use crate::pass::decode::DecodeStep;
@@ -27,9 +28,8 @@ pub struct DecodeRunner {
     recordings: HashMap<usize, (Recording, u64)>,
 }
 
-/// Below a hundred rows or so, a GPU's step takes as long as reading the weights, so padding is free.
 fn padded(model: &Model, rows: usize) -> usize {
-    if model.kernels().gpu().is_some() { rows.next_power_of_two().max(8).min(rows.next_multiple_of(128)) } else { rows }
+    Hardware::of(model.kernels()).decoding_rows(rows)
 }
 
 impl DecodeRunner {
@@ -62,6 +62,7 @@ impl DecodeRunner {
 
     pub fn launch(&mut self, model: &Model, cache: &KvCache, rows: Vec<DecodeRow>) -> Result<PendingTokens> {
         let (kernels, count) = (model.kernels(), rows.len());
+        model.params.announce_pass()?;
         self.batch.fill(kernels, &cache.layers, rows)?;
         if let Some((recording, flops)) = self.recordings.get(&padded(model, count)) {
             model.flops.add_linear(count as u64 * flops);
@@ -97,7 +98,7 @@ impl DecodeRunner {
     /// Lets go of the cache, and leaves the recordings with the model if its weights keep their addresses.
     pub fn finish(mut self, model: &Model) -> Result<()> {
         self.batch.clear(model.kernels())?;
-        if !self.recordings.is_empty() && !model.params.offload && !model.params.ranks.divides(Sharded::Parameters) {
+        if !self.recordings.is_empty() && !model.params.offload && !model.params.divides(Sharded::Parameters) {
             *model.recordings.lock().unwrap_or_else(PoisonError::into_inner) = Some(Box::new(self));
         }
         Ok(())

@@ -65,7 +65,8 @@ impl Generator {
 }
 
 impl Queue {
-    /// Works on jobs for as long as `goes_on` says. Every rank calls it at once.
+    /// Works on jobs for as long as `goes_on` says. Every rank calls it at once. Of those that split each matrix, only
+    /// the first takes jobs.
     pub fn work(
         self,
         (model, tokenizer): (&Model, &Tokenizer),
@@ -75,9 +76,14 @@ impl Queue {
     ) -> Result<Occupancy> {
         model.with_weights_held(|| {
             let mut engine = Engine::new(model, config, workload)?;
+            if !model.ranks().tensor.is_leader() {
+                return engine.follow(model);
+            }
+            engine.lead(model);
             let mut active: HashMap<RequestId, Active> = HashMap::new();
             while goes_on()? {
-                let awaited = engine.is_idle().then(|| self.0.recv_timeout(PAUSE).ok()).flatten();
+                let may_pause = engine.is_idle() && !engine.stand_by(model)?;
+                let awaited = may_pause.then(|| self.0.recv_timeout(PAUSE).ok()).flatten();
                 for (job, progress) in awaited.into_iter().chain(self.0.try_iter()) {
                     let id =
                         engine.submit(&Request { prompt: &job.prompt, streams: job.streams.clone() }, job.decoding);

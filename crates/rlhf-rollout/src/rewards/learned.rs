@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_data::{Episode, Message, NamedModel, Tokenizer};
-use rlhf_dist::interrupt;
-use rlhf_model::{Classifier, ClassifierConfig, ClassifierInput, Kernels, Limits};
+use rlhf_dist::{Group, interrupt};
+use rlhf_model::{Classifier, ClassifierConfig, ClassifierInput, Cluster, Limits};
 use rlhf_settings::{RewardInput, Settings};
 use rlhf_track::console;
 use serde_json::Map;
@@ -18,20 +18,20 @@ const CHUNK: usize = 256;
 
 pub struct Learned {
     pub files: NamedModel,
-    pub config: ClassifierConfig,
+    pub config: Arc<ClassifierConfig>,
     tokenizer: Tokenizer,
     input: RewardInput,
     label: usize,
     probability: bool,
     limits: Limits,
-    kernels: Arc<dyn Kernels>,
+    cluster: Arc<Cluster>,
     /// Loaded when it is first needed, so that a dry run loads no weights.
     model: Option<Classifier>,
     cut: usize,
 }
 
 impl Learned {
-    pub fn new(files: NamedModel, settings: &Settings, limits: Limits, kernels: Arc<dyn Kernels>) -> Result<Self> {
+    pub fn new(files: NamedModel, settings: &Settings, limits: Limits, cluster: Arc<Cluster>) -> Result<Self> {
         let (wanted, path) = (&settings.reward.model, &files.name);
         let (config, mut tokenizer) =
             (ClassifierConfig::read(files.folder())?, Tokenizer::load(files.folder(), &Map::new())?);
@@ -63,26 +63,33 @@ impl Learned {
         };
         Ok(Self {
             files,
-            config,
+            config: config.into(),
             tokenizer,
             input,
             label,
             probability: wanted.probability,
             limits,
-            kernels,
+            cluster,
             model: None,
             cut: 0,
         })
     }
 
+    /// Those among which responses are shared out, if not all.
+    pub fn workers(&self) -> Option<Group> {
+        self.config.decoder().map(|_| self.cluster.ranks.column)
+    }
+
+    /// Every rank calls it at once.
     pub fn score(&mut self, batch: &[&Episode], actors: &Tokenizer, sheet: &Sheet) -> Result<()> {
         let model = match self.model.take() {
             Some(model) => model,
             None => {
-                self.files.fetch_weights().and_then(|()| self.config.load(self.files.folder(), self.kernels.clone()))?
+                self.files.fetch_weights()?;
+                self.config.load(self.files.folder(), self.cluster.kernels.clone(), self.cluster.ranks)?
             }
         };
-        let outcome = (0..batch.len()).step_by(CHUNK).try_for_each(|start| {
+        let score_chunk = |start| {
             interrupt::check()?;
             let (mut places, mut inputs) = (Vec::new(), Vec::new());
             for (at, episode) in batch.iter().enumerate().skip(start).take(CHUNK) {
@@ -100,7 +107,8 @@ impl Learned {
                 sheet.record(at, Ok(Scored { score: self.score_of(&logits), ..Scored::default() }));
             }
             Ok(())
-        });
+        };
+        let outcome = model.together(|| (0..batch.len()).step_by(CHUNK).try_for_each(score_chunk));
         self.model = Some(model);
         outcome
     }

@@ -150,11 +150,6 @@ impl Rewards {
         files
     }
 
-    /// The memory that a reward model will take.
-    pub fn bytes(&self) -> u64 {
-        self.learned().map_or(0, |learned| learned.config.bytes())
-    }
-
     /// A line for each reward that is no plugin, and one for the sum if there is more to it than one reward.
     pub fn describe(&self) -> Vec<String> {
         let mut lines = Vec::new();
@@ -264,6 +259,7 @@ impl Scorer {
         tokenizer: &Tokenizer,
         world: Group,
     ) -> Result<Vec<(usize, Result<Scored, String>)>> {
+        let world = if let Self::Learned(learned) = self { learned.workers().unwrap_or(world) } else { world };
         let ranks = world.lead(|| self.most_ranks())?.min(world.size());
         let groups = matches!(self, Self::Judge(judge) if judge.compares_groups).then(|| group_numbers(batch));
         wanted.retain(|&at| groups.as_ref().map_or(at, |groups| groups[at] as usize) % ranks == world.rank());
