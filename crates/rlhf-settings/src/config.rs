@@ -46,6 +46,11 @@ impl Config {
         nodes.or(ranks_per_node).map(|_| [nodes.unwrap_or(1), ranks_per_node.unwrap_or(8)])
     }
 
+    /// The ranks that verl's sampler would split each matrix over.
+    pub fn verl_tensor_ranks(&self) -> usize {
+        self.switches.tensor_parallel
+    }
+
     pub fn is_given(&self, key: &str) -> bool {
         self.given.contains_key(key)
     }

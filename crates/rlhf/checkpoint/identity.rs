@@ -18,7 +18,7 @@ const FREE: &str = "device precision gpu rollout.gpu_memory_utilization referenc
     guard.max_truncated guard.max_growth guard.critic_patience guard.max_size_ratio guard.min_sample_size \
     reward.failure_score reward.function.import_timeout teacher.param_offload rollout.max_episodes \
     rollout.timeout rollout.python reward.function.concurrency reward.judge.url reward.judge.key_env \
-    reward.judge.concurrency reward.judge.retries";
+    reward.judge.concurrency reward.judge.retries actor.hold critic.hold";
 /// A setting that every run stores, but for those of release 0.1.0.
 const AFTER_0_1_0: &str = "model.lora_adapter";
 
@@ -37,6 +37,11 @@ pub struct Identity {
 impl Identity {
     pub fn token_budget(&self) -> Option<usize> {
         self.settings.get("actor.max_tokens")?.as_u64().map(|tokens| tokens as usize).filter(|&tokens| tokens > 0)
+    }
+
+    /// Whether a learner reduced its gradients after every pass, where it could have held them.
+    pub fn held_nothing(&self) -> bool {
+        self.settings.get("actor.hold").is_some_and(|hold| hold == "nothing")
     }
 
     /// The settings whose data or model is not what it was.

@@ -17,7 +17,7 @@ use super::eval::open_for_sampling;
 use crate::plan::device;
 use crate::plan::job::Job;
 use crate::plan::options::{engine_config, sampling_options};
-use crate::plan::sizing::Budget;
+use crate::plan::sizing::{Budget, Layout};
 
 /// It is no setting, since settings are printed and stored.
 const KEY: &str = "RLHF_API_KEY";
@@ -48,7 +48,7 @@ impl Loaded {
         let end_tokens = job.tokenizer.end_tokens().into();
         let config = EngineConfig { end_tokens, ..engine_config(&job.config.settings, job.machines.hardware) };
         let (options, mut rules) = (job.cluster.place(sampling_options(&job.config.settings)), job.rules()?);
-        let mut budget = Budget::new(job.machines, job.cluster.ranks.plan, 0, false);
+        let mut budget = Budget::new(Layout { machines: job.machines, plan: job.cluster.ranks.plan }, false);
         budget.add_model(&job.actor.config, &options, false, false, config.limits.tokens)?;
         budget.check(|_| Ok(Vec::new()))?;
         let model = job.actor.load(options)?;

@@ -24,7 +24,7 @@ impl Plan {
         console::note(self.sizing().describe(settings)?);
         let Job { cluster, machines, strategies, .. } = &self.job;
         if machines.ranks > 1 {
-            console::note(machines.describe(cluster.ranks.plan));
+            console::note(machines.describe(cluster.ranks.plan, &self.job.actor.config));
             strategies.lock().iter().for_each(|strategy| console::note(plugins::describe("parallel", strategy)));
         }
         let unit = |data: &Dataset| match settings.objective.shape() {

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use chrono::SubsecRound;
-use rlhf_core::Sharded;
 use rlhf_data::{ModelFiles, Tokenizer, absolute, builtin, reads_clock};
 use rlhf_dist::{Group, World};
 use rlhf_host::Registry;
@@ -21,7 +20,7 @@ use super::machines::{Machines, Strategies, start_cluster};
 use super::options::{engine_config, sampling_options};
 use super::pretrained::Pretrained;
 use super::recipe::{Others, Recipe};
-use super::sizing::Budget;
+use super::sizing::{Budget, Layout};
 use crate::folder;
 
 const TIME: &str = "data.template_time";
@@ -63,11 +62,8 @@ impl Job {
         }
         let (cluster, machines, strategies) = start_cluster(world, &mut config, &registry, &actor.config)?;
         ensure!(
-            !config.settings.model.int8
-                || !(machines.hardware.is_gpu()
-                    || (machines.ranks > 1 && cluster.ranks.plan.sharded == Sharded::Parameters)),
-            "model.int8 needs the CPU, and weights that are not sharded; \
-             leave it out, or set device=cpu and use --plugin ddp"
+            !config.settings.model.int8 || !machines.hardware.is_gpu(),
+            "model.int8 needs the CPU; leave it out, or set device=cpu"
         );
         stop_the_clock(&mut config, &mut tokenizer, world.all)?;
         let (cluster, tokenizer, context) = (cluster.into(), tokenizer.into(), actor.config.context);
@@ -174,9 +170,16 @@ impl Job {
 
         let sampler = engine_config(&self.config.settings, self.machines.hardware);
         let options = self.cluster.place(sampling_options(&self.config.settings));
-        let mut budget = Budget::new(self.machines, self.cluster.ranks.plan, rewards.bytes(), false);
+        let mut budget = Budget::new(Layout { machines: self.machines, plan: self.cluster.ranks.plan }, false);
         budget.add_model(&self.actor.config, &options, false, false, sampler.limits.tokens)?;
-        budget.add_sampling(&self.actor.config, &options, &sampler, [data.longest_prompt(), data.chunk_size()], n)?;
+        rewards.learned().map_or(Ok(()), |it| budget.add_reward_model(&it.config, sampler.limits.tokens))?;
+        budget.add_sampling(
+            &self.actor.config,
+            &options,
+            &sampler,
+            [data.longest_prompt(), data.chunk_size(), n],
+            0,
+        )?;
         budget.check(|_| Ok(Vec::new()))?;
         self.actor.load(options)
     }

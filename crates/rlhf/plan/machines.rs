@@ -2,17 +2,20 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow, ensure};
 use rlhf_core::{Plan, Sharded, Work};
 use rlhf_dist::World;
 use rlhf_host::{Instance, Kind, Registry};
-use rlhf_model::{Cluster, Config as ModelConfig, Footprint, Hardware, Head, Options, Ranks, Training};
+use rlhf_model::{Cluster, Config as ModelConfig, Division, Footprint, Hardware, Head, Options, Ranks, Training};
 use rlhf_settings::Config;
 use rlhf_track::statistics::GB;
 
 use super::device;
 use super::plugins::start_all;
 use crate::memory::available;
+
+/// The strategies that plan first wherever they are named, since the others go by a rank's part of the model.
+const SPLITTING: [&str; 2] = ["tensor_parallel", "expert_parallel"];
 
 /// Real ones, or those that `rlhf plan` is told of.
 #[derive(Clone, Copy)]
@@ -25,8 +28,37 @@ pub struct Machines {
 }
 
 impl Machines {
-    /// Starts the strategies, and has each refine the plan.
+    /// Starts the strategies, and has each refine the plan. verl's key for splitting matrices is only a wish, since its
+    /// scripts are run here on other ranks than they were written for.
     pub fn plan(self, config: &mut Config, registry: &Registry, actor: &ModelConfig) -> Result<(Vec<Instance>, Plan)> {
+        let size = config.verl_tensor_ranks();
+        if size > 1 && self.ranks > 1 {
+            let mut wished = config.clone();
+            let specs = &mut wished.settings.plugins.slot("parallel")?.specs;
+            let is_named = specs.iter().any(|spec| spec.name.as_deref() == Some(SPLITTING[0]));
+            specs.push(format!("{}:size={size}", SPLITTING[0]).parse()?);
+            let outcome = if is_named {
+                Err(anyhow!("that plugin is named"))
+            } else {
+                self.plan_as_named(&mut wished, registry, actor)
+            };
+            match outcome {
+                Ok(planned) => {
+                    *config = wished;
+                    return Ok(planned);
+                }
+                Err(why) => config.set_aside(&["verl.tensor_parallel"], &format!("{}", why.root_cause())),
+            }
+        }
+        self.plan_as_named(config, registry, actor)
+    }
+
+    pub fn plan_as_named(
+        self,
+        config: &mut Config,
+        registry: &Registry,
+        actor: &ModelConfig,
+    ) -> Result<(Vec<Instance>, Plan)> {
         let mut strategies = start_all(config, registry, "parallel")?;
         if self.ranks > 1 && strategies.first().is_none_or(|first| first.descriptor().name != "ddp") {
             strategies.insert(0, Instance::create(&registry.find(&"ddp".parse()?, Some(Kind::Parallel))?, &[])?);
@@ -36,30 +68,66 @@ impl Machines {
         let mut cluster = rlhf_core::Cluster::default();
         (cluster.ranks, cluster.ranks_per_node, cluster.memory_bytes) = (self.ranks, self.ranks_per_node, self.memory);
         (cluster.query_heads, cluster.key_heads, cluster.block_bytes) = (actor.heads.query, actor.heads.key, &blocks);
-        let mut plan =
-            strategies.iter_mut().try_fold(Plan::default(), |plan, strategy| strategy.plan(&cluster, plan))?;
-        if plan.shard_ranks == 1 || plan.sharded == Sharded::Nothing {
+        cluster.experts = actor.experts;
+        let mut in_turn = Vec::from_iter(&mut strategies);
+        in_turn.sort_by_key(|strategy| !SPLITTING.contains(&&*strategy.descriptor().name));
+        let mut plan = in_turn.into_iter().try_fold(Plan::default(), |plan, strategy| strategy.plan(&cluster, plan))?;
+        if [1, plan.tensor_ranks].contains(&plan.shard_ranks) || plan.sharded == Sharded::Nothing {
             (plan.sharded, plan.shard_ranks) = (Sharded::Nothing, 1);
         }
+        self.check(plan, actor)?;
+        let is_whole = plan.sharded < Sharded::Parameters && plan.tensor_ranks * plan.expert_ranks == 1;
+        ensure!(
+            !config.settings.model.int8 || is_whole,
+            "model.int8 needs weights that are not sharded or split; leave it out, or use only --plugin ddp"
+        );
         Ok((strategies, plan))
     }
 
-    pub fn describe(self, plan: Plan) -> String {
-        let holding = match plan.sharded {
-            Sharded::Nothing => "each holds the whole of every model".into(),
-            what => format!(
-                "every {} shard the {}",
-                plan.shard_ranks,
-                match what {
-                    Sharded::Optimizer => "moments",
-                    Sharded::Gradients => "gradients and moments",
-                    _ => "weights, gradients and moments",
-                }
-            ),
-        };
-        let sequences =
-            Some(plan.sequence_ranks).filter(|&size| size > 1).map(|size| format!("; every {size} split each pass"));
-        format!("ranks: {}, {} to a node; {holding}{}", self.ranks, self.ranks_per_node, sequences.unwrap_or_default())
+    /// That the strategies' sizes agree with each other.
+    fn check(self, plan: Plan, actor: &ModelConfig) -> Result<()> {
+        let (Plan { tensor_ranks, sequence_ranks, expert_ranks, shard_ranks, .. }, ranks) = (plan, self.ranks);
+        for (name, size) in [("ulysses", sequence_ranks), ("expert_parallel", expert_ranks)] {
+            ensure!(
+                ranks.is_multiple_of(tensor_ranks * size),
+                "tensor_parallel's size of {tensor_ranks} times {name}'s of {size} is {}, which must divide the {ranks} ranks",
+                tensor_ranks * size
+            );
+        }
+        let (is_sharded, spread) = (plan.sharded != Sharded::Nothing, tensor_ranks * expert_ranks);
+        ensure!(
+            !is_sharded || shard_ranks.is_multiple_of(tensor_ranks),
+            "fsdp's size of {shard_ranks} ranks must be a multiple of tensor_parallel's of {tensor_ranks}"
+        );
+        ensure!(
+            shard_ranks.is_multiple_of(spread) || spread.is_multiple_of(shard_ranks),
+            "fsdp's size of {shard_ranks} ranks must divide, or be a multiple of, the {spread} that hold a layer's experts"
+        );
+        let heads = actor.divided(Division::first(&plan))?.heads.query;
+        ensure!(
+            sequence_ranks <= heads,
+            "ulysses' size of {sequence_ranks} is more than the {heads} heads that tensor_parallel's of {tensor_ranks} leaves a rank"
+        );
+        Ok(())
+    }
+
+    pub fn describe(self, plan: Plan, actor: &ModelConfig) -> String {
+        let Plan { tensor_ranks, sequence_ranks, expert_ranks, shard_ranks, .. } = plan;
+        let mut parts = vec![format!("ranks: {}, {} to a node", self.ranks, self.ranks_per_node)];
+        let groups = if tensor_ranks > 1 { " such groups" } else { "" };
+        parts.extend((tensor_ranks > 1).then(|| format!("every {tensor_ranks} split each matrix")));
+        let none = if actor.experts == 0 { ", of which the actor has none" } else { "" };
+        parts.extend((expert_ranks > 1).then(|| format!("every {expert_ranks}{groups} spread the experts{none}")));
+        let shard = |what: &str| Some(format!("every {shard_ranks} shard the {what}"));
+        parts.extend(match plan.sharded {
+            Sharded::Nothing => (parts.len() == 1).then(|| "each holds the whole of every model".into()),
+            Sharded::Optimizer => shard("moments"),
+            Sharded::Gradients => shard("gradients and moments"),
+            _ => shard("weights, gradients and moments"),
+        });
+        parts.extend((sequence_ranks > 1).then(|| format!("every {sequence_ranks}{groups} split each pass")));
+        parts.extend(plan.bfloat16_gradients.then(|| "gradients travel in bfloat16".into()));
+        parts.join("; ")
     }
 }
 
@@ -101,8 +169,11 @@ pub fn start_cluster(
         );
     }
     if ranks == 1 {
-        let keys = ["plugins.parallel", "verl.strategy", "verl.fsdp_size", "verl.prefetch", "verl.ulysses"];
-        config.set_aside(&keys, "this is one process (see --ranks)");
+        let keys = "plugins.parallel verl.strategy verl.fsdp_size verl.prefetch verl.ulysses verl.tensor_parallel";
+        config.set_aside(&Vec::from_iter(keys.split(' ')), "this is one process (see --ranks)");
+    }
+    if plan.sharded < Sharded::Gradients {
+        config.set_aside(&["actor.hold", "critic.hold"], "no gradients are sharded (see --plugin fsdp)");
     }
     let strategies = Strategies(Arc::new(strategies.into()));
     let (ranks, balancers) = (Ranks::new(world.all, plan, kernels.device())?, strategies.clone());

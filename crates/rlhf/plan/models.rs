@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use rlhf_model::{Model, Options};
-use rlhf_settings::Settings;
+use rlhf_settings::{Hold, Settings};
 use rlhf_track::statistics::GB;
 
 use super::Plan;
@@ -10,25 +10,28 @@ use super::job::Job;
 use super::options::{actor_options, critic_options, fastest_pass, frozen_options};
 use super::pretrained::Pretrained;
 use super::recipe::Others;
-use super::sizing::{Lengths, Sizing};
-use crate::checkpoint::Manifest;
+use super::sizing::{Layout, Lengths, Sizing};
+use crate::checkpoint::{Identity, Manifest};
 use crate::folder;
 use crate::memory::available;
 
 impl Plan {
-    /// The size of a pass decides the order of sums, so a resumed run takes the one that was stored.
+    /// The size of a pass and what is held decide the order of sums, so a resumed run takes what was stored.
     pub(super) fn settle_sizes(&mut self) -> Result<()> {
         let stored = self.job.world.all.lead(|| {
             let earlier = folder::named(self.settings()).map(|path| Manifest::read(&path)).transpose()?.flatten();
-            Ok(earlier.and_then(|earlier| earlier.identity.token_budget()))
+            Ok(earlier.map(|earlier| earlier.identity))
         })?;
         let (sizing, settings) = (self.sizing(), &mut self.job.config.settings);
         let Settings { actor, critic, .. } = settings;
         for learning in [&mut actor.learning, &mut critic.learning] {
-            learning.max_tokens = learning.max_tokens.or(stored);
+            learning.max_tokens = learning.max_tokens.or(stored.as_ref().and_then(Identity::token_budget));
+            if learning.hold == Hold::Auto && stored.as_ref().is_some_and(Identity::held_nothing) {
+                learning.hold = Hold::Nothing;
+            }
         }
         // Ranks may differ in their threads.
-        let fastest = self.job.world.all.lead(|| Ok(fastest_pass(sizing.machines.hardware)))?;
+        let fastest = self.job.world.all.lead(|| Ok(fastest_pass(sizing.layout.machines.hardware)))?;
         sizing.fit_below(fastest, settings)
     }
 
@@ -40,7 +43,7 @@ impl Plan {
         Sizing {
             actor: actor.config.clone(),
             others: self.others.map(|other| other.beside(actor)),
-            reward_bytes: self.rewards.bytes(),
+            reward: self.rewards.learned().map(|learned| learned.config.clone()),
             lengths: Lengths {
                 is_offline: train.is_offline,
                 prompt: train.longest_prompt(),
@@ -48,8 +51,7 @@ impl Plan {
                 mean: train.mean_sequence(),
                 validation,
             },
-            machines: self.job.machines,
-            plan: cluster.ranks.plan,
+            layout: Layout { machines: self.job.machines, plan: cluster.ranks.plan },
         }
     }
 
@@ -58,7 +60,7 @@ impl Plan {
         let budget = sizing.budget(self.settings())?;
         let (needed, free) = ((budget.offloaded + budget.batch) * ranks as u64, available());
         ensure!(
-            needed <= free || !sizing.machines.hardware.is_gpu(),
+            needed <= free || !sizing.layout.machines.hardware.is_gpu(),
             "the batch and offloading need about {:.1} GB of this host's memory, and {:.1} GB is available; lower \
              data.batch_size, offload less, or shard with --plugin fsdp",
             needed as f64 / GB,
@@ -83,8 +85,8 @@ impl Job {
             other.as_ref().map(load).transpose()
         };
         let critic = load(&others.critic, critic_options(settings))?;
-        let reference = load(&others.reference, frozen_options(settings.reference.param_offload))?;
-        let teacher = load(&others.teacher, frozen_options(settings.teacher.param_offload))?;
+        let reference = load(&others.reference, frozen_options(settings.reference.param_offload, settings))?;
+        let teacher = load(&others.teacher, frozen_options(settings.teacher.param_offload, settings))?;
         Ok((actor, Others { critic, reference, teacher }))
     }
 }

@@ -1,6 +1,6 @@
 //! The settings as the runtime takes them.
 
-use rlhf_model::{EngineConfig, Hardware, Head, Limits, Lora, Options, Sampling, Training};
+use rlhf_model::{EngineConfig, Hardware, Head, Hold, Limits, Lora, Options, Sampling, Training};
 use rlhf_settings::{Learning, Objective, Recompute, Settings};
 use rlhf_track::statistics::GB;
 
@@ -59,11 +59,21 @@ pub fn critic_options(settings: &Settings) -> Options<'static> {
 
 /// For a command that trains nothing.
 pub fn sampling_options(settings: &Settings) -> Options<'static> {
-    Options { int8: settings.model.int8, ..frozen_options(false) }
+    Options { int8: settings.model.int8, ..Options::new(Head::Language, Training::Frozen) }
 }
 
-pub fn frozen_options(offload: bool) -> Options<'static> {
-    Options { offload, ..Options::new(Head::Language, Training::Frozen) }
+/// For a reference or a teacher. In `rlhf distill`, that is at work while the actor is, and so holds nothing.
+pub fn frozen_options(offload: bool, settings: &Settings) -> Options<'static> {
+    let hold = if settings.objective == Objective::Distill { Hold::Nothing } else { hold(&settings.actor.learning) };
+    Options { offload, hold, ..Options::new(Head::Language, Training::Frozen) }
+}
+
+fn hold(learning: &Learning) -> Hold {
+    match learning.hold {
+        rlhf_settings::Hold::Auto | rlhf_settings::Hold::Nothing => Hold::Nothing,
+        rlhf_settings::Hold::Gradients => Hold::Gradients,
+        rlhf_settings::Hold::Weights => Hold::Weights,
+    }
 }
 
 fn options(head: Head, rank: usize, learning: &Learning, Settings { model, seed, .. }: &Settings) -> Options<'static> {
@@ -73,6 +83,6 @@ fn options(head: Head, rank: usize, learning: &Learning, Settings { model, seed,
             Training::Lora(Lora { rank, alpha: model.lora_alpha, targets: model.lora_targets.clone(), seed: *seed })
         }
     };
-    let recompute = learning.recompute == Recompute::Set(true);
-    Options { recompute, offload: learning.param_offload, int8: model.int8, ..Options::new(head, training) }
+    let (recompute, hold) = (learning.recompute == Recompute::Set(true), hold(learning));
+    Options { recompute, hold, offload: learning.param_offload, int8: model.int8, ..Options::new(head, training) }
 }

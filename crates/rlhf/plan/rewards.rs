@@ -89,7 +89,7 @@ impl Job {
             let files = NamedModel::locate(path)?;
             path.clone_from(&files.name);
             let limits = pass_limits(&config.settings.actor.learning, &config.settings, self.machines.hardware);
-            let learned = Learned::new(files, &config.settings, limits, self.cluster.kernels.clone())?;
+            let learned = Learned::new(files, &config.settings, limits, self.cluster.clone())?;
             rewards.add("model", Scorer::Learned(learned.into()));
         } else {
             config.set_aside(&["reward.model"], "no reward model is named");

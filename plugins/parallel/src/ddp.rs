@@ -6,20 +6,30 @@
 
 use std::cmp::Reverse;
 
-use rlhf_core::{Parallel, Params, Plugin, Result, Work};
+use rlhf_core::{Cluster, Parallel, Param, Params, Plan, Plugin, Result, Work};
 
-pub struct Ddp;
+use crate::{REDUCE_DTYPE, reduces_in_bfloat16};
+
+pub struct Ddp {
+    bfloat16_gradients: bool,
+}
 
 impl Plugin for Ddp {
     const NAME: &str = "ddp";
     const ABOUT: &str = "Every rank holds the whole model, and work is balanced by tokens";
+    const PARAMS: &[Param] = &[REDUCE_DTYPE];
 
-    fn new(_: &Params) -> Result<Self> {
-        Ok(Self)
+    fn new(params: &Params) -> Result<Self> {
+        Ok(Self { bfloat16_gradients: reduces_in_bfloat16(params)? })
     }
 }
 
 impl Parallel for Ddp {
+    fn plan(&mut self, _: &Cluster, plan: &mut Plan) -> Result<()> {
+        plan.bfloat16_gradients |= self.bfloat16_gradients;
+        Ok(())
+    }
+
     fn balance(&mut self, work: &Work, owners: &mut [u32]) -> Result<()> {
         let mut groups = work.groups();
         groups.sort_by_key(|group| Reverse(work.tokens(group)));

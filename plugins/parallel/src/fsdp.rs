@@ -3,12 +3,15 @@
 
 use rlhf_core::{Cluster, Parallel, Param, Params, Plan, Plugin, Result, Sharded};
 
+use crate::{REDUCE_DTYPE, reduces_in_bfloat16};
+
 pub struct Fsdp {
     sharded: Sharded,
     /// `None` for a node's ranks, and 0 for all.
     size: Option<usize>,
     prefetch: bool,
     gather_for_sampling: Option<bool>,
+    bfloat16_gradients: bool,
 }
 
 impl Plugin for Fsdp {
@@ -26,8 +29,9 @@ impl Plugin for Fsdp {
         Param::new(
             "gather_for_sampling",
             "auto",
-            "gather once a step, not once a token; auto if that takes a quarter of the memory at most",
+            "gather once a step, not once a token; auto if the model is split, or takes a quarter of the memory at most",
         ),
+        REDUCE_DTYPE,
     ];
 
     fn new(params: &Params) -> Result<Self> {
@@ -42,6 +46,7 @@ impl Plugin for Fsdp {
             sharded,
             size: if is("size", "node") { None } else { Some(params.get::<isize>("size")?.max(0) as usize) },
             prefetch: params.get("prefetch")?,
+            bfloat16_gradients: reduces_in_bfloat16(params)?,
             gather_for_sampling: if is("gather_for_sampling", "auto") {
                 None
             } else {
@@ -61,7 +66,9 @@ impl Parallel for Fsdp {
         };
         let fits = cluster.block_bytes.iter().sum::<u64>() <= cluster.memory_bytes / 4;
         (plan.sharded, plan.prefetch) = (self.sharded, self.prefetch);
-        plan.gather_for_sampling = self.gather_for_sampling.unwrap_or(fits);
+        plan.gather_for_sampling =
+            self.gather_for_sampling.unwrap_or(fits || plan.tensor_ranks * plan.expert_ranks > 1);
+        plan.bfloat16_gradients |= self.bfloat16_gradients;
         Ok(())
     }
 }

@@ -5,6 +5,8 @@
 
 use rlhf_core::{Cluster, Parallel, Param, Params, Plan, Plugin, Result};
 
+use crate::group_size;
+
 pub struct Ulysses {
     size: usize,
 }
@@ -15,10 +17,7 @@ impl Plugin for Ulysses {
     const PARAMS: &[Param] = &[Param::new("size", "2", "the ranks that share a pass")];
 
     fn new(params: &Params) -> Result<Self> {
-        Ok(Self {
-            size: params.number("size", "a whole number, 1 or more", |size| size >= 1.0 && size.fract() == 0.0)?
-                as usize,
-        })
+        Ok(Self { size: group_size(params)? })
     }
 }
 

@@ -188,6 +188,7 @@ impl Config {
             loss_agg_mode,
             loss_scale_factor,
             max_tokens,
+            hold,
             micro_batch_size,
             recompute
         );

@@ -35,7 +35,7 @@ impl Config {
     fn switch_engine(&mut self, engine: Engine) -> Result<()> {
         match engine {
             Engine::Dp | Engine::Megatron => {
-                self.set_aside(&["verl.engine"], "one engine runs every model, and none has experts")
+                self.set_aside(&["verl.engine"], "one engine runs every model, divided as --plugin says")
             }
             Engine::TorchTitan => bail!(
                 "model_engine=torchtitan would change what is learned, since it decays the rate linearly, which rlhf \

@@ -32,6 +32,8 @@ section! {
         timeout: f64 = 120.0 => a_duration;
         /// The interpreter for tools, environments and agents. By default that of `reward.function.python`.
         python: Option<String> = None;
+        /// Steps by which sampling runs ahead of training, and beside it, on weights that are so much older.
+        lag: usize = 0;
         /// Compute the old log-probabilities afresh, and log how far the sampler's were from them.
         recompute_log_probs: bool = false;
         /// The most responses that are decoded at once. By default 128, or up to 1024 on a GPU.
@@ -112,6 +114,9 @@ section! {
         /// Save memory by computing each block again in the backward pass. `auto` does if the job would not fit
         /// otherwise.
         recompute: Recompute = Recompute::Auto;
+        /// What stays whole on a rank through an optimizer step's passes, though it is sharded: `nothing`, the
+        /// `gradients`, or the `weights` too. Where shards span nodes, `auto` holds as much as fits.
+        hold: Hold = Hold::Auto;
         /// Keep the weights in host memory, and on the GPU only a working copy while the model is in use.
         param_offload: bool = false;
         /// Keep AdamW's moments in host memory.
@@ -134,6 +139,8 @@ section! {
         peak_tflops: Option<f64> = None => positive;
     }
 }
+
+choices!(Hold { Auto = "auto", Nothing = "nothing", Gradients = "gradients", Weights = "weights" });
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Recompute {

@@ -52,6 +52,8 @@ section! {
         prefetch: bool = false;
         /// Above 1, adds the plugin `ulysses` with this `size`, for every model.
         ulysses: usize = 1 => at_least_1;
+        /// Above 1, adds the plugin `tensor_parallel` with this `size`, if the ranks and the model allow.
+        tensor_parallel: usize = 1 => at_least_1;
         /// `cpu` is `device=cpu`. Anything else leaves `device` to take a GPU where there is one.
         device: Option<String> = None;
         /// True is `gpu.graphs=false`.

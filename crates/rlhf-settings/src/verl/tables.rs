@@ -116,6 +116,7 @@ pub const ALIASES: &[(&str, &str)] = &[
     ("A.actor.fsdp_config.forward_prefetch", "verl.prefetch"),
     ("A.actor.ulysses_sequence_parallel_size", "verl.ulysses"),
     ("A.actor.fsdp_config.ulysses_sequence_parallel_size", "verl.ulysses"),
+    ("A.rollout.tensor_model_parallel_size", "verl.tensor_parallel"),
     ("A.actor.fsdp_config.param_offload", "actor.param_offload"),
     ("A.actor.fsdp_config.optimizer_offload", "actor.optimizer_offload"),
     ("critic.fsdp.param_offload", "critic.param_offload"),
@@ -276,7 +277,7 @@ pub const NOT_APPLYING: &[(&str, &str)] = &[
     ),
     ("the weights are read from `model.path`", "*.megatron.*dist_checkpointing*"),
     (
-        "one engine runs every model, and none has experts",
+        "one engine runs every model, divided as --plugin says",
         "*.megatron.* *.veomni.* *.mindspeed.* *.torchtitan.* *.model_engine *.router_replay.* \
          A.rollout.enable_rollout_routing_replay",
     ),
