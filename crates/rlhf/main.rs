@@ -126,19 +126,15 @@ enum Command {
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
     },
-    /// Predict each rank's memory and traffic, on a cluster that need not exist; it loads no weights
+    /// Predict each rank's memory, traffic and time on a cluster that need not exist, and recommend a layout
     #[command(
         after_help = "Example:\n  rlhf plan model.path=Qwen/Qwen2.5-7B-Instruct --plugin fsdp --ranks 8 trainer.memory_gb=80"
     )]
     Plan {
         #[command(flatten)]
         settings: SettingsArgs,
-        /// The ranks on each host [default: all of them]
-        #[arg(long, value_name = "N")]
-        ranks_per_node: Option<NonZeroU16>,
-        /// Print the prediction as one JSON object
-        #[arg(long)]
-        json: bool,
+        #[command(flatten)]
+        arguments: commands::plan::Arguments,
     },
     /// Draw one or more runs on one self-contained page
     #[command(after_help = "Example:\n  rlhf report runs/first runs/second --out both.html")]
@@ -239,10 +235,9 @@ fn run(command: Command, world: World) -> Result<()> {
         Command::Ablate { settings, vary, seeds, out } => {
             ablate::ablate(&settings.into_inputs(None)?, &vary, seeds.get().into(), &out, world)
         }
-        Command::Plan { settings, ranks_per_node, json } => {
-            let [ranks, ranks_per_node] =
-                [settings.ranks, ranks_per_node].map(|count| count.map(|count| count.get().into()));
-            commands::plan::predict(&settings.into_inputs(None)?, ranks, ranks_per_node, json)
+        Command::Plan { settings, arguments } => {
+            let ranks = settings.ranks;
+            commands::plan::predict(&settings.into_inputs(None)?, ranks, &arguments)
         }
         Command::Report { runs, out } => {
             let group = |run: &PathBuf| report::Group { label: run.display().to_string(), folders: vec![run.clone()] };

@@ -1,79 +1,164 @@
-//! `rlhf plan`: each rank's memory and traffic, on a cluster that is only described.
+//! `rlhf plan`: each rank's memory, traffic and time, on a cluster that is only described.
 
-use anyhow::Result;
+use std::num::NonZeroU16;
+
+use anyhow::{Result, ensure};
+use clap::Args;
 use rlhf_model::{DType, Footprint, Head, Options, Training};
-use rlhf_settings::Inputs;
+use rlhf_settings::{Inputs, Settings};
 use rlhf_track::console;
 use rlhf_track::statistics::GB;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::plan::described::plan_described;
-use crate::plan::machines::Machines;
-use crate::plan::sizing::Traffic;
+use crate::plan::described::describe;
+use crate::plan::recommend::Recommendation;
+use crate::plan::sizing::{Budget, Layout, Ledger, Rates, Sizing};
 
-pub fn predict(inputs: &Inputs, ranks: Option<usize>, ranks_per_node: Option<usize>, as_json: bool) -> Result<()> {
-    let (sizing, config) = plan_described(inputs, ranks, ranks_per_node)?;
-    let Machines { ranks, memory, hardware, .. } = sizing.machines;
-    let settings = &config.settings;
-    let (budget, Traffic { weights, gradients, attention }) = (sizing.budget(settings)?, sizing.traffic(settings)?);
-    let memory_rows = [
+#[derive(Args)]
+pub struct Arguments {
+    /// The ranks on each host [default: all of them]
+    #[arg(long, value_name = "N")]
+    ranks_per_node: Option<NonZeroU16>,
+    /// The rate that a rank sustains in products [default: 500 on a GPU]
+    #[arg(long, value_name = "TFLOP/S", value_parser = rate)]
+    tflops: Option<f64>,
+    /// The rate at which it reads its own memory [default: 2500 on a GPU]
+    #[arg(long, value_name = "GB/S", value_parser = rate)]
+    memory_rate: Option<f64>,
+    /// The rate at which it sends within its host [default: 300 on a GPU]
+    #[arg(long, value_name = "GB/S", value_parser = rate)]
+    link_rate: Option<f64>,
+    /// The rate at which it sends to other hosts [default: 40 on a GPU]
+    #[arg(long, value_name = "GB/S", value_parser = rate)]
+    network_rate: Option<f64>,
+    /// What a collective takes for each doubling of its ranks [default: 5 on a GPU]
+    #[arg(long, value_name = "MICROSECONDS", value_parser = rate)]
+    latency: Option<f64>,
+    /// Print the prediction as one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+fn rate(text: &str) -> Result<f64> {
+    let rate: f64 = text.parse()?;
+    ensure!(rate > 0.0 && rate.is_finite(), "it must be above 0");
+    Ok(rate)
+}
+
+impl Arguments {
+    fn rates(&self, usual: Rates) -> Rates {
+        Rates {
+            tflops: self.tflops.unwrap_or(usual.tflops),
+            memory: self.memory_rate.unwrap_or(usual.memory),
+            link: self.link_rate.unwrap_or(usual.link),
+            network: self.network_rate.unwrap_or(usual.network),
+            latency: self.latency.unwrap_or(usual.latency),
+        }
+    }
+}
+
+/// A key for JSON, a label for people, and a figure.
+type Row = (&'static str, &'static str, f64);
+
+pub fn predict(inputs: &Inputs, ranks: Option<NonZeroU16>, arguments: &Arguments) -> Result<()> {
+    let [ranks, ranks_per_node] = [ranks, arguments.ranks_per_node].map(|count| count.map(|count| count.get().into()));
+    let described = describe(inputs, ranks, ranks_per_node)?;
+    let (sizing, machines) = (&described.sizing, described.sizing.layout.machines);
+    let (settings, rates) =
+        (&described.fitted(sizing)?, arguments.rates(if machines.hardware.is_gpu() { Rates::GPU } else { Rates::CPU }));
+    let (budget, ledger) = (sizing.budget(settings)?, sizing.predict(settings, &described.sample, rates)?);
+    let (memory, traffic, time) = (memory_rows(&budget, sizing.layout), traffic_rows(&ledger), time_rows(&ledger));
+    let best = (machines.ranks > 1).then(|| described.recommend(rates)).flatten();
+    if arguments.json {
+        let object = |rows: &[Row]| rows.iter().map(|&(key, _, figure)| (key, figure)).collect::<Value>();
+        let recommended = best.map(|Recommendation { plugins, ledger, peak }| {
+            json!({"plugins": plugins, "seconds": ledger.seconds(), "peak_gb": peak as f64 / GB})
+        });
+        console::result(json!({
+            "ranks": machines.ranks,
+            "memory_gb": object(&memory),
+            "traffic_gb": object(&traffic),
+            "between_nodes_gb": ledger.between_nodes / GB,
+            "seconds": object(&time),
+            "rates": rates,
+            "fits": budget.peak() <= machines.memory,
+            "recommended": recommended,
+        }));
+        return Ok(());
+    }
+    introduce(sizing, settings)?;
+    let traffic = [&traffic[..], &[("", "of all that, to other nodes", ledger.between_nodes / GB)]].concat();
+    for (title, rows, unit) in [
+        ("Predicted memory of each rank", &memory, "GB"),
+        ("Predicted traffic from each rank in a step", &traffic, "GB"),
+        ("Predicted time of a step", &time, "s"),
+    ] {
+        console::result(format!("\n{title}"));
+        rows.iter().for_each(|(_, label, figure)| console::result(format!("  {label:<34}{figure:>10.2} {unit}")));
+    }
+    let Rates { tflops, memory, link, network, latency } = rates;
+    console::result(format!(
+        "Communication is {:.0}% of that, if none is hidden. Each rank is taken to sustain {tflops} TFLOP/s, and {memory} GB/s\n\
+         from its memory, {link} within its node and {network} to other nodes, with a latency of {latency} µs.",
+        100.0 * ledger.communicating / ledger.seconds()
+    ));
+    let verdict = sizing.check_memory(settings);
+    console::result(
+        verdict.as_ref().map_or_else(|error| format!("\nIt does not fit: {error}"), |()| "\nIt fits.".into()),
+    );
+    if let Some(Recommendation { plugins, ledger, peak }) = best {
+        let flags = Vec::from_iter(plugins.iter().map(|plugin| format!("--plugin {plugin}"))).join(" ");
+        let flags = if flags.is_empty() { "--plugin ddp" } else { &flags };
+        console::result(format!(
+            "Recommended layout, at {:.2} s a step in {:.2} GB:\n  {flags}",
+            ledger.seconds(),
+            peak as f64 / GB
+        ));
+    }
+    Ok(())
+}
+
+fn introduce(sizing: &Sizing, settings: &Settings) -> Result<()> {
+    let Layout { machines, plan } = sizing.layout;
+    let bytes = Footprint::of(&sizing.actor, &Options::new(Head::Language, Training::Full))?.all.total();
+    console::result(format!(
+        "model: {:.3} billion parameters, in {} on {}, and sequences of up to {} tokens",
+        bytes as f64 / 4e9,
+        if machines.hardware.precision == DType::F32 { "float32" } else { "bfloat16" },
+        if machines.hardware.is_gpu() { "GPUs" } else { "CPUs" },
+        sizing.lengths.sequence
+    ));
+    console::result(machines.describe(plan, &sizing.actor));
+    sizing.describe(settings).map(console::result)
+}
+
+fn memory_rows(budget: &Budget, Layout { machines, .. }: Layout) -> Vec<Row> {
+    let batch = if machines.hardware.is_gpu() { "and the batch, on the host" } else { "the batch, within the peak" };
+    let rows = [
         ("state", "weights, gradients and moments", budget.state()),
         ("working", "activations, caches and the batch", budget.peak() - budget.state()),
         ("peak", "peak", budget.peak()),
-        ("available", "available", memory),
+        ("available", "available", machines.memory),
+        ("batch", batch, budget.batch),
     ];
     let offloaded = (budget.offloaded > 0).then_some(("offloaded", "and offloaded to the host", budget.offloaded));
-    let batch = (
-        "batch",
-        if hardware.is_gpu() { "and the batch, on the host" } else { "the batch, within the peak" },
-        budget.batch,
-    );
-    let memory_rows: Vec<_> = memory_rows
-        .into_iter()
-        .chain([batch])
-        .chain(offloaded)
-        .map(|(key, label, bytes)| (key, label, bytes as f64))
-        .collect();
-    let traffic_rows = [
-        ("weights", "gathering weights", weights),
-        ("gradients", "reducing gradients", gradients),
-        ("attention", "trading tokens for heads", attention),
+    rows.into_iter().chain(offloaded).map(|(key, label, bytes)| (key, label, bytes as f64 / GB)).collect()
+}
+
+fn traffic_rows(ledger: &Ledger) -> Vec<Row> {
+    let rows = [
+        ("weights", "gathering weights"),
+        ("gradients", "reducing gradients"),
+        ("attention", "trading tokens for heads"),
+        ("tensor", "adding up split layers"),
+        ("experts", "sending tokens to experts"),
+        ("batch", "sharing the batch's results"),
     ];
-    let fits = budget.peak() <= memory;
-    if as_json {
-        let in_gb = |rows: &[(&str, &str, f64)]| {
-            rows.iter().map(|(key, _, bytes)| (*key, bytes / GB)).collect::<serde_json::Value>()
-        };
-        console::result(
-            json!({"ranks": ranks, "memory_gb": in_gb(&memory_rows), "traffic_gb": in_gb(&traffic_rows), "fits": fits}),
-        );
-        return Ok(());
-    }
-    let parameters =
-        Footprint::of(&sizing.actor, &Options::new(Head::Language, Training::Full))?.all.total() as f64 / 4.0;
-    console::result(format!(
-        "model: {:.3} billion parameters, {}, and sequences of up to {} tokens",
-        parameters / 1e9,
-        format_args!(
-            "in {} on {}",
-            if hardware.precision == DType::F32 { "float32" } else { "bfloat16" },
-            if hardware.is_gpu() { "GPUs" } else { "CPUs" }
-        ),
-        sizing.lengths.sequence
-    ));
-    console::result(sizing.machines.describe(sizing.plan));
-    console::result(sizing.describe(settings)?);
-    for (title, rows) in [
-        ("Predicted memory of each rank", &memory_rows[..]),
-        ("Predicted traffic from each rank in a step", &traffic_rows),
-    ] {
-        console::result(format!("\n{title}"));
-        rows.iter().for_each(|(_, label, bytes)| console::result(format!("  {label:<34}{:>10.2} GB", bytes / GB)));
-    }
-    console::result(
-        sizing
-            .check_memory(settings)
-            .map_or_else(|error| format!("\nIt does not fit: {error}"), |()| "\nIt fits.".into()),
-    );
-    Ok(())
+    rows.map(|(key, label)| (key, label, ledger.sent.get(key).unwrap_or(&0.0) / GB)).into()
+}
+
+fn time_rows(ledger: &Ledger) -> Vec<Row> {
+    let phases = ["sampling", "scoring", "training"].map(|it| (it, it, *ledger.computing.get(it).unwrap_or(&0.0)));
+    [&phases[..], &[("communication", "communication", ledger.communicating), ("step", "in all", ledger.seconds())]]
+        .concat()
 }

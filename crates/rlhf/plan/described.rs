@@ -1,11 +1,11 @@
 //! Plans a run on a cluster that is only described.
 
 use anyhow::{Context, Result, ensure};
-use rlhf_data::Shape;
+use rlhf_data::{NamedModel, Shape};
 use rlhf_dist::World;
 use rlhf_host::Registry;
 use rlhf_kernels::gpu;
-use rlhf_model::Hardware;
+use rlhf_model::{ClassifierConfig, Hardware};
 use rlhf_settings::{Config, Device, Inputs, Settings};
 use rlhf_track::console;
 use rlhf_track::statistics::GB;
@@ -14,16 +14,20 @@ use super::job::resolve;
 use super::machines::Machines;
 use super::pretrained::Pretrained;
 use super::recipe::Recipe;
-use super::sizing::{Lengths, Sizing};
-use super::{Plan, device};
+use super::sizing::{Layout, Lengths, Sample, Sizing};
+use super::{Plan, device, limits};
 use crate::memory::available;
 
+/// A run whose sizes have not been chosen yet.
+pub struct Described {
+    pub sizing: Sizing,
+    pub config: Config,
+    pub sample: Sample,
+    pub registry: Registry,
+}
+
 /// `ranks` and `ranks_per_node` win over verl's keys for them.
-pub fn plan_described(
-    inputs: &Inputs,
-    ranks: Option<usize>,
-    ranks_per_node: Option<usize>,
-) -> Result<(Sizing, Config)> {
+pub fn describe(inputs: &Inputs, ranks: Option<usize>, ranks_per_node: Option<usize>) -> Result<Described> {
     let registry = Registry::discover()?;
     let mut config = resolve(inputs, &registry)?;
     let verls = config.verl_cluster();
@@ -36,9 +40,8 @@ pub fn plan_described(
     );
     let (memory, hardware) = each_rank(&config.settings, ranks_per_node)?;
 
-    let sizing = size(inputs, &mut config, &registry, Machines { ranks, ranks_per_node, memory, hardware })?;
-    sizing.fit(&mut config.settings)?;
-    Ok((sizing, config))
+    let (sizing, sample) = size(inputs, &mut config, &registry, Machines { ranks, ranks_per_node, memory, hardware })?;
+    Ok(Described { sizing, config, sample, registry })
 }
 
 /// The memory and kind of a rank's device: as the settings describe it, or else like this machine's.
@@ -59,7 +62,7 @@ fn each_rank(settings: &Settings, ranks_per_node: usize) -> Result<(u64, Hardwar
     Ok((bytes, Hardware { precision, gpu_bytes: Some(bytes) }))
 }
 
-fn size(inputs: &Inputs, config: &mut Config, registry: &Registry, machines: Machines) -> Result<Sizing> {
+fn size(inputs: &Inputs, config: &mut Config, registry: &Registry, machines: Machines) -> Result<(Sizing, Sample)> {
     let recipe = Recipe::start(config, registry)?;
     let name = config.settings.model.path.as_deref();
     let actor = Pretrained::locate_config(
@@ -74,18 +77,43 @@ fn size(inputs: &Inputs, config: &mut Config, registry: &Registry, machines: Mac
         data.max_prompt_length,
         data.max_prompt_length + data.max_response_length * if shape == Shape::Pairs { 2 } else { 1 },
     );
-    let (mut lengths, mut reward_bytes) =
-        (Lengths { is_offline: shape != Shape::Prompts, prompt, sequence, mean: sequence, validation: None }, 0);
-    if !data.train_files.is_empty() {
-        // Only the data is wanted, so no GPU is opened.
-        let overrides = inputs.overrides.iter().cloned().chain(["device=cpu".into()]).collect();
-        match Plan::new(&Inputs { overrides, ..inputs.clone() }, World::default()).map(|plan| plan.sizing()) {
-            Ok(real) => (lengths, reward_bytes) = (real.lengths, real.reward_bytes),
-            Err(error) => console::warn(format!(
-                "the lengths are taken to be their limits, since the run cannot be checked here: {error:#}"
-            )),
+    let mut lengths =
+        Lengths { is_offline: shape != Shape::Prompts, prompt, sequence, mean: sequence, validation: None };
+    let (rows, response) = (data.batch_size, data.max_response_length);
+    let n = if lengths.is_offline { 1 + usize::from(shape == Shape::Pairs) } else { config.settings.rollout.n };
+    limits::check_responses("a step", rows, n, "rollout.n or data.batch_size")?;
+    let real = (!data.train_files.is_empty()).then(|| first_batch(inputs)).transpose().unwrap_or_else(|error| {
+        console::warn(format!(
+            "the lengths are taken to be their limits, since the run cannot be checked here: {error:#}"
+        ));
+        None
+    });
+    let (sample, reward) = match real {
+        Some((real, sample)) => {
+            lengths = real.lengths;
+            (sample, real.reward)
         }
-    }
+        None => {
+            let read = |name: &String| ClassifierConfig::read(NamedModel::locate(name)?.folder());
+            let reward = config.settings.reward.model.path.as_ref().map(read).transpose().unwrap_or_else(|error| {
+                console::warn(format!("the reward model is left out: {error:#}"));
+                None
+            });
+            (
+                Sample::made_up(rows, prompt.min(actor.config.context), n, response.min(actor.config.context)),
+                reward.map(Into::into),
+            )
+        }
+    };
     let (_, plan) = machines.plan(config, registry, &actor.config)?;
-    Ok(Sizing { actor: actor.config, others, reward_bytes, lengths, machines, plan })
+    Ok((Sizing { actor: actor.config, others, reward, lengths, layout: Layout { machines, plan } }, sample))
+}
+
+/// Only the data is wanted, so no GPU is opened.
+fn first_batch(inputs: &Inputs) -> Result<(Sizing, Sample)> {
+    let overrides = inputs.overrides.iter().cloned().chain(["device=cpu".into()]).collect();
+    let mut plan = Plan::new(&Inputs { overrides, ..inputs.clone() }, World::default())?;
+    let examples = plan.train.examples(&plan.order.draw().context("there is no batch")?.1)?;
+    let Settings { rollout, data, .. } = plan.settings();
+    Ok((plan.sizing(), Sample::of(examples.iter().map(|it| &**it), rollout.n, data.max_response_length)))
 }

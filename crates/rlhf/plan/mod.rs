@@ -14,6 +14,7 @@ pub mod options;
 pub mod plugins;
 pub mod pretrained;
 pub mod recipe;
+pub mod recommend;
 mod rewards;
 pub mod sizing;
 mod task;

@@ -16,6 +16,7 @@ pub enum Recipe {
 }
 
 /// A run's other models, in some form.
+#[derive(Clone)]
 pub struct Others<T> {
     pub critic: Option<T>,
     pub reference: Option<T>,

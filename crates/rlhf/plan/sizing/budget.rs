@@ -2,9 +2,12 @@
 
 use anyhow::{Result, bail, ensure};
 use rlhf_core::{Plan, Sharded};
-use rlhf_model::{Config as ModelConfig, DType, EngineConfig, Footprint, Options, Training};
+use rlhf_model::{
+    Bytes, ClassifierConfig, Config as ModelConfig, DType, EngineConfig, Footprint, Head, Hold, Options, Training,
+};
 use rlhf_track::statistics::GB;
 
+use super::layout::Layout;
 use crate::plan::machines::Machines;
 
 /// The program and the kernels' working space; and the tokenizer, for each token of the vocabulary.
@@ -19,6 +22,7 @@ const TOKEN_BYTES: u64 = 80;
 
 /// One rank's memory, in bytes: its GPU's, if it has one.
 pub struct Budget {
+    layout: Layout,
     machines: Machines,
     plan: Plan,
     /// Whether the trained weights have a snapshot.
@@ -44,12 +48,13 @@ pub struct Budget {
 }
 
 impl Budget {
-    pub fn new(machines: Machines, plan: Plan, reward_bytes: u64, rollback: bool) -> Self {
+    pub fn new(layout @ Layout { machines, plan }: Layout, rollback: bool) -> Self {
         Self {
+            layout,
             machines,
             plan,
             rollback,
-            resident: reward_bytes,
+            resident: 0,
             offloaded: 0,
             batch: 0,
             gradients: 0,
@@ -62,11 +67,6 @@ impl Budget {
         }
     }
 
-    /// A rank's part of so many bytes of `what`.
-    fn part(&self, bytes: u64, what: Sharded) -> u64 {
-        if self.plan.sharded >= what { bytes / self.plan.shard_ranks as u64 } else { bytes }
-    }
-
     /// `shared` says that its frozen weights are another model's. `tokens` are the most in a pass.
     pub fn add_model(
         &mut self,
@@ -76,42 +76,43 @@ impl Budget {
         offload_moments: bool,
         tokens: usize,
     ) -> Result<()> {
-        ensure!(
-            self.plan.sequence_ranks == 1 || !config.recurs(),
-            "ulysses cannot divide a sequence among ranks in a {} model, whose recurrent layers read it in order; leave \
-             that plugin out",
-            config.model_type()
-        );
         // A pass with no backward keeps no more than one that recomputes.
         let (recompute, hardware) = (options.recompute || options.training == Training::Frozen, self.machines.hardware);
         let footprint @ Footprint { all, block, outer, .. } =
-            Footprint::on(hardware, config, &Options { recompute, ..options.clone() })?;
+            Footprint::on(hardware, &self.layout.divide(config)?, &Options { recompute, ..options.clone() })?;
         self.tokenizer = self.tokenizer.max(WORD_BYTES * config.vocabulary as u64);
-        let rounded = if hardware.precision == DType::F32 { 0 } else { all.working - all.frozen };
-        let weights = (1 + u64::from(self.rollback)) * all.trainable + if shared { 0 } else { all.frozen };
-        let (weights, moments) =
-            (self.part(weights, Sharded::Parameters), self.part(2 * all.trainable, Sharded::Optimizer));
-        let rounded = self.part(rounded, Sharded::Parameters);
-        for (bytes, is_offloaded) in [(weights, options.offload), (moments, offload_moments)] {
+        let (layout, copies) = (self.layout, 1 + u64::from(self.rollback));
+        let held = |what, field: &dyn Fn(Bytes) -> u64| layout.held(&footprint, what, field);
+        let weights = held(Sharded::Parameters, &|it| copies * it.trainable + if shared { 0 } else { it.frozen });
+        let rounded =
+            if hardware.precision == DType::F32 { 0 } else { held(Sharded::Parameters, &|it| it.working - it.frozen) };
+        let shard = held(Sharded::Optimizer, &|it| it.trainable);
+        for (bytes, is_offloaded) in [(weights, options.offload), (2 * shard, offload_moments)] {
             *(if is_offloaded && hardware.is_gpu() { &mut self.offloaded } else { &mut self.resident }) += bytes;
         }
         self.resident += if options.offload && hardware.is_gpu() { 0 } else { rounded };
 
         let (gradients, whole_gradients) = match self.plan.sharded {
             Sharded::Nothing => (all.trainable, 0),
-            Sharded::Optimizer => (all.trainable + self.part(all.trainable, Sharded::Optimizer), 0),
-            _ => (self.part(all.trainable, Sharded::Gradients), outer.trainable + block.trainable),
+            sharded if sharded == Sharded::Optimizer || options.hold > Hold::Nothing => (all.trainable + shard, 0),
+            _ => (shard, outer.trainable + block.trainable),
         };
-        let buckets = if self.machines.ranks > 1 { outer.trainable + 4 * block.trainable } else { 0 };
+        let buckets = if layout.column().size > 1 { outer.trainable + 4 * block.trainable } else { 0 };
+        let weights = self.fetched(&footprint, options) + self.gathered(&footprint, options.hold == Hold::Weights);
         self.gradients = self.gradients.max(gradients);
-        self.transient = self.transient.max(
-            gradients
-                + whole_gradients
-                + buckets
-                + self.fetched(&footprint, options)
-                + self.gathered(&footprint)
-                + footprint.pass(tokens),
-        );
+        self.transient = self.transient.max(gradients + whole_gradients + buckets + weights + footprint.pass(tokens));
+        Ok(())
+    }
+
+    pub fn add_reward_model(&mut self, config: &ClassifierConfig, tokens: usize) -> Result<()> {
+        let Some(decoder) = config.decoder() else {
+            self.resident += config.parameters * size_of::<f32>() as u64;
+            return Ok(());
+        };
+        let options = Options::new(Head::Labels(config.labels.len()), Training::Frozen);
+        let footprint = Footprint::on(self.machines.hardware, &self.layout.divide(decoder)?, &options)?;
+        self.resident += self.layout.held(&footprint, Sharded::Parameters, Bytes::total);
+        self.transient = self.transient.max(self.gathered(&footprint, false) + footprint.prompt_pass(tokens, 0));
         Ok(())
     }
 
@@ -132,28 +133,37 @@ impl Budget {
     /// The working copies of offloaded weights.
     fn fetched(&self, footprint: &Footprint, options: &Options) -> u64 {
         if options.offload && self.machines.hardware.is_gpu() {
-            self.part(footprint.all.working, Sharded::Parameters)
+            self.layout.held(footprint, Sharded::Parameters, |it| it.working)
         } else {
             0
         }
     }
 
-    fn gathered(&self, Footprint { block, outer, .. }: &Footprint) -> u64 {
-        let blocks = 1 + u64::from(self.plan.prefetch);
-        if self.plan.sharded == Sharded::Parameters { outer.working + blocks * block.working } else { 0 }
+    /// With `all_blocks` at once, or one at a time.
+    fn gathered(&self, footprint @ Footprint { block, outer, .. }: &Footprint, all_blocks: bool) -> u64 {
+        let slices = self.layout.by_sharding(footprint, |it| it.working);
+        match self.plan.sharded {
+            Sharded::Parameters if all_blocks => {
+                slices.iter().filter(|(it, _)| it.shards.size > 1).map(|it| it.1).sum()
+            }
+            Sharded::Parameters => outer.working + (1 + u64::from(self.plan.prefetch)) * block.working,
+            _ => 0,
+        }
     }
 
-    /// For `n` responses to each of `count` prompts in one call, over all ranks.
+    /// For `n` responses to each of `count` prompts in one call, over all ranks. With a `lag`, it goes on beside the
+    /// models that were added, on weights of its own.
     pub fn add_sampling(
         &mut self,
         config: &ModelConfig,
         options: &Options,
         sampler: &EngineConfig,
-        [longest_prompt, count]: [usize; 2],
-        n: usize,
+        [longest_prompt, count, n]: [usize; 3],
+        lag: usize,
     ) -> Result<()> {
         let hardware = self.machines.hardware;
-        let footprint = Footprint::on(hardware, config, &Options { recompute: true, ..options.clone() })?;
+        let footprint =
+            Footprint::on(hardware, &self.layout.divide(config)?, &Options { recompute: true, ..options.clone() })?;
         let one = footprint.cache.bytes(sampler.tokens_for_one(longest_prompt), 1);
         let (key, unit) = hardware.gpu_bytes.map_or(("cache_gb", GB), |all| ("gpu_memory_utilization", all as f64));
         ensure!(
@@ -167,7 +177,7 @@ impl Budget {
             let tokens = (count as u64).saturating_mul((longest_prompt + n * sampler.max_new_tokens) as u64);
             self.batch += tokens.saturating_mul(footprint.routed_token).min(1 << 56);
         }
-        let prompts = count.div_ceil(self.machines.ranks);
+        let prompts = count.div_ceil(self.layout.column().size);
         let cache = footprint
             .cache
             .bytes(sampler.most_tokens(longest_prompt, prompts, n), sampler.most_sequences(prompts * n, false));
@@ -175,14 +185,28 @@ impl Budget {
         let tokens = (longest_prompt * prompts).min(sampler.limits.tokens).max(longest_prompt);
         let decoding = rows as u64 * footprint.decoding_row;
         self.decoding = self.decoding.max(if sampler.graphs { decoding } else { 0 });
-        let gathers_all = self.plan.sharded == Sharded::Parameters && self.plan.gather_for_sampling;
-        let weights = if gathers_all { footprint.all.working } else { self.gathered(&footprint) };
+        let weights = self.gathered(&footprint, self.plan.gather_for_sampling || options.hold == Hold::Weights);
         let rest = weights + self.fetched(&footprint, options) + footprint.prompt_pass(tokens, rows.min(prompts));
         let rest = rest + if sampler.graphs { 0 } else { decoding };
+        let rest = rest + if lag > 0 { self.add_lag(&footprint, lag as u64) } else { 0 };
         (self.sampling_rest, self.least_cache) = (self.sampling_rest.max(rest), self.least_cache.max(one));
         self.transient = self.transient.max(rest + if hardware.is_gpu() { one } else { cache });
         self.sampling_wish = self.sampling_wish.max(rest + cache);
         Ok(())
+    }
+
+    /// Gives what training takes meanwhile.
+    fn add_lag(&mut self, footprint: &Footprint, lag: u64) -> u64 {
+        let held = |field: fn(Bytes) -> u64| self.layout.held(footprint, Sharded::Parameters, field);
+        let (trained, frozen) = (held(|it| it.working - it.frozen), held(|it| it.frozen));
+        // Each batch that waits to be drawn has its weights on the host. The CPU's frozen ones are shared.
+        if self.machines.hardware.is_gpu() {
+            (self.resident, self.offloaded) = (self.resident + trained + frozen, self.offloaded + lag * trained);
+        } else {
+            self.resident += (1 + lag) * trained;
+        }
+        self.batch = self.batch.saturating_mul(2 + lag).min(1 << 57) / 2;
+        self.transient
     }
 
     /// Weights, gradients and moments.
@@ -231,7 +255,10 @@ impl Budget {
         let (each, sharding) = match self.plan.sharded {
             _ if self.machines.ranks == 1 => ("", ""),
             Sharded::Parameters => (" on each rank", ""),
-            _ => (" on each rank", "\nOr shard the models over the ranks, with --plugin fsdp."),
+            _ => (
+                " on each rank",
+                "\nOr shard the models over the ranks, with --plugin fsdp; `rlhf plan` recommends a layout.",
+            ),
         };
         bail!(
             "this job needs about {:.1} GB of memory{each}, and {:.1} GB is available (trainer.memory_gb sets that \

@@ -3,15 +3,17 @@
 use anyhow::Result;
 use rlhf_core::Sharded;
 use rlhf_model::Footprint;
-use rlhf_settings::{Recompute, Settings};
+use rlhf_settings::{Hold, Recompute, Settings};
 use rlhf_track::statistics::GB;
 
-use super::Sizing;
+use super::{Layout, Sizing};
 use crate::plan::options::{CACHE_GB, actor_options, engine_config, fastest_pass};
 
 /// In tokens: the smallest pass that is ever chosen, and the smallest on a GPU that is faster than recomputing.
 const SMALLEST_PASS: usize = 256;
 const SMALLEST_FAST_GPU_PASS: usize = 4096;
+/// The smallest that is worth taking so that gradients can be held.
+const SMALLEST_HELD_PASS: usize = 2048;
 /// How far the plan may underrate a pass.
 const MARGIN: f64 = 0.15;
 /// The most of a GPU's memory for the buffers of decoding, which it keeps.
@@ -19,28 +21,22 @@ const DECODING_SHARE: f64 = 0.02;
 
 impl Sizing {
     pub fn fit(&self, settings: &mut Settings) -> Result<()> {
-        self.fit_below(fastest_pass(self.machines.hardware), settings)
+        self.fit_below(fastest_pass(self.layout.machines.hardware), settings)
     }
 
     /// With passes of at most `fastest` tokens. If nothing fits, the fastest sizes are left, for the refusal to judge.
     pub fn fit_below(&self, fastest: usize, settings: &mut Settings) -> Result<()> {
         self.fit_sequences(settings)?;
-        // Recomputing keeps the bits and a smaller pass does not, so the CPU tries that first.
-        let smallest_fast = match self.plan.sharded {
-            _ if !self.machines.hardware.is_gpu() => fastest,
-            Sharded::Nothing | Sharded::Optimizer => SMALLEST_FAST_GPU_PASS,
-            // Each pass also moves weights or gradients.
-            _ => 2 * SMALLEST_FAST_GPU_PASS,
-        };
-        let halves = |least: usize| (0..).map(move |times| fastest >> times).take_while(move |&tokens| tokens >= least);
-        let choices = halves(smallest_fast).map(|it| (it, false)).chain(halves(SMALLEST_PASS).map(|it| (it, true)));
         let mut candidates = Vec::new();
-        for (tokens, recomputes) in choices {
+        for (hold, tokens, recomputes) in self.choices(fastest, settings) {
             let mut candidate = settings.clone();
             for learning in [&mut candidate.actor.learning, &mut candidate.critic.learning] {
                 learning.max_tokens.get_or_insert(tokens);
                 if learning.recompute == Recompute::Auto {
                     learning.recompute = Recompute::Set(recomputes);
+                }
+                if learning.hold == Hold::Auto {
+                    learning.hold = hold;
                 }
             }
             self.fit_cache(&mut candidate)?;
@@ -54,14 +50,45 @@ impl Sizing {
         Ok(())
     }
 
+    /// What is held, the tokens of a pass, and whether it recomputes: the fastest first.
+    fn choices(&self, fastest: usize, settings: &Settings) -> Vec<(Hold, usize, bool)> {
+        let Layout { machines, plan } = self.layout;
+        let sizes = |hold: Hold, moves_state: bool, smallest: usize| {
+            // Recomputing keeps the bits and a smaller pass does not, so the CPU tries that first.
+            let smallest_fast = match moves_state {
+                _ if !machines.hardware.is_gpu() => fastest,
+                false => SMALLEST_FAST_GPU_PASS,
+                true => 2 * SMALLEST_FAST_GPU_PASS,
+            };
+            let halves =
+                |least: usize| (0..).map(move |times| fastest >> times).take_while(move |&tokens| tokens >= least);
+            let kept = halves(smallest_fast).map(move |tokens| (hold, tokens, false));
+            kept.chain(halves(smallest).map(move |tokens| (hold, tokens, true)))
+        };
+        // Within a node, links are fast and memory is better spent on passes.
+        if !self.layout.shards_span_nodes() || settings.actor.learning.hold != Hold::Auto {
+            return sizes(Hold::Auto, plan.sharded >= Sharded::Gradients, SMALLEST_PASS).collect();
+        }
+        let (gathers, smallest) = (plan.sharded == Sharded::Parameters, SMALLEST_HELD_PASS.min(fastest));
+        let weights = sizes(Hold::Weights, false, smallest).filter(|_| gathers && plan.gather_for_sampling);
+        weights
+            .chain(sizes(Hold::Gradients, gathers, smallest))
+            .chain(sizes(Hold::Nothing, true, SMALLEST_PASS))
+            .collect()
+    }
+
     fn samples(&self) -> bool {
         !self.lengths.is_offline || self.lengths.validation.is_some()
     }
 
+    pub(super) fn actor_footprint(&self, settings: &Settings) -> Result<Footprint> {
+        Footprint::on(self.layout.machines.hardware, &self.layout.divide(&self.actor)?, &actor_options(settings))
+    }
+
     fn fit_sequences(&self, settings: &mut Settings) -> Result<()> {
-        let hardware = self.machines.hardware;
+        let hardware = self.layout.machines.hardware;
         if let Some(all) = hardware.gpu_bytes.filter(|_| self.samples() && settings.rollout.max_sequences.is_none()) {
-            let row = Footprint::on(hardware, &self.actor, &actor_options(settings))?.decoding_row;
+            let row = self.actor_footprint(settings)?.decoding_row;
             let affordable = ((all as f64 * DECODING_SHARE) as u64 / row) as usize / 128 * 128;
             let wanted = engine_config(settings, hardware).limits.sequences;
             settings.rollout.max_sequences = Some(affordable.clamp(128, wanted));
@@ -72,7 +99,7 @@ impl Sizing {
     /// A GPU's takes most of what is free. The CPU's shares the machine, so it takes what training needs anyway, or
     /// [`CACHE_GB`].
     fn fit_cache(&self, settings: &mut Settings) -> Result<()> {
-        let (gpu_bytes, rollout) = (self.machines.hardware.gpu_bytes, &settings.rollout);
+        let (gpu_bytes, rollout) = (self.layout.machines.hardware.gpu_bytes, &settings.rollout);
         if !self.samples() || gpu_bytes.map_or(rollout.cache_gb, |_| rollout.gpu_memory_utilization).is_some() {
             return Ok(());
         }
@@ -101,11 +128,14 @@ impl Sizing {
         for (name, learning) in [("actor", &settings.actor.learning)].into_iter().chain(critic) {
             sizes.extend(learning.max_tokens.map(|tokens| format!("{name}.max_tokens={tokens}")));
             sizes.push(format!("{name}.recompute={}", learning.recompute == Recompute::Set(true)));
+            if learning.hold != Hold::Auto && self.layout.plan.sharded >= Sharded::Gradients {
+                sizes.push(format!("{name}.hold={:?}", learning.hold).to_lowercase());
+            }
         }
         if self.samples() {
-            let (hardware, rollout) = (self.machines.hardware, &settings.rollout);
+            let (hardware, rollout) = (self.layout.machines.hardware, &settings.rollout);
             let sampler = engine_config(settings, hardware);
-            let token = Footprint::on(hardware, &self.actor, &actor_options(settings))?.cache.token();
+            let token = self.actor_footprint(settings)?.cache.token();
             let tokens =
                 (sampler.cache_bytes as u64).checked_div(token).map(|tokens| format!(" (up to {tokens} tokens)"));
             let (key, cache) = if hardware.is_gpu() {
