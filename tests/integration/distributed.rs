@@ -11,13 +11,13 @@ use serde_json::{Value, json};
 use crate::common::{LAUNCHERS, Sandbox, column, json_lines, number, plugin, repository, succeed};
 use crate::{OFFLINE, ONLINE, VAL, seeded, without_timing};
 
-fn with_mpich() -> Sandbox {
+pub fn with_mpich() -> Sandbox {
     Sandbox::new().with_launcher(LAUNCHERS[0])
 }
 
 /// The reference data's tolerances, for every metric and every weight.
 #[track_caller]
-fn assert_close(sandbox: &Sandbox, got: &str, want: &str, start: &str) {
+pub fn assert_close(sandbox: &Sandbox, got: &str, want: &str, start: &str) {
     let [got_steps, want_steps] = [got, want].map(|run| without_timing(&sandbox.metrics(run)));
     assert_eq!(got_steps.len(), want_steps.len(), "{got}");
     for (got_step, want_step) in got_steps.iter().zip(&want_steps) {

@@ -15,6 +15,7 @@ mod families;
 mod formats;
 mod guards;
 mod hub;
+mod layouts;
 mod manual;
 mod memory;
 mod mixing;

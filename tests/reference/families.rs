@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use rlhf_kernels::Reference;
-use rlhf_model::{Cpu, Head, Kernels, Model, Options, Training};
+use rlhf_model::{Config, Cpu, Head, Kernels, Model, Options, Training};
 
 use crate::common::{LAUNCHERS, Sandbox, number};
 use crate::models::{CLOSE, greedy, pack_whole};
@@ -67,6 +67,39 @@ fn the_update_matches_on_several_ranks() {
     for family in FAMILIES {
         check_update(&sandbox, family, "--ranks 2 --plugin fsdp");
         check_update(&sandbox, family, if recurs(family) { "--ranks 2" } else { "--ranks 2 --plugin ulysses" });
+    }
+}
+
+/// Those that suit a family.
+fn layouts(family: &str) -> &'static [&'static str] {
+    const ALL: [&str; 6] = [
+        "2 --plugin tensor_parallel",
+        "4 --plugin tensor_parallel:size=4",
+        "4 --plugin tensor_parallel --plugin fsdp actor.recompute=true",
+        "2 --plugin expert_parallel",
+        "4 --plugin expert_parallel --plugin fsdp actor.recompute=true actor.micro_batch_size=3",
+        "4 --plugin expert_parallel --plugin tensor_parallel",
+    ];
+    let config = Config::read(&reference(&format!("families/{family}"))).unwrap();
+    &ALL[..if config.experts > 0 { 6 } else { 3 }]
+}
+
+#[test]
+#[ignore = "needs MPICH"]
+fn the_update_matches_with_matrices_split_and_experts_spread() {
+    let sandbox = Sandbox::with_reference(&reference("")).with_launcher(LAUNCHERS[0]);
+    for family in FAMILIES {
+        layouts(family).iter().for_each(|layout| check_update(&sandbox, family, &format!("--ranks {layout}")));
+    }
+}
+
+#[test]
+#[ignore = "needs `scripts/cuda check`, and MPICH"]
+fn cuda_matches_the_update_with_matrices_split_and_experts_spread() {
+    let mut sandbox = Sandbox::with_reference(&reference("")).on_emulated_gpu().with_launcher(LAUNCHERS[0]);
+    sandbox.env.push(("EMULATED_GPUS", "4".into()));
+    for (family, at) in [("olmo3", 1), ("lfm2", 2), ("deepseek_v3", 3), ("gpt_oss", 4), ("qwen3_5_moe", 5)] {
+        check_update(&sandbox, family, &format!("device=cuda gpu.self_check=off --ranks {}", layouts(family)[at]));
     }
 }
 

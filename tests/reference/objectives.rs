@@ -71,7 +71,13 @@ fn each_objective_ends_on_trls_weights_at_any_size_of_pass() {
 #[ignore = "needs MPICH"]
 fn each_objective_on_several_ranks() {
     // With five, a rank has no row.
-    for ranks in ["2 --plugin fsdp", "3", "5 --plugin fsdp actor.micro_batch_size=1", "2 --plugin ulysses"] {
+    for ranks in [
+        "2 --plugin fsdp",
+        "3",
+        "5 --plugin fsdp actor.micro_batch_size=1",
+        "2 --plugin ulysses",
+        "4 --plugin tensor_parallel --plugin fsdp",
+    ] {
         CASES
             .into_iter()
             .for_each(|name| check(&sandbox().with_launcher(LAUNCHERS[0]), name, &format!("--ranks {ranks}")));

@@ -62,6 +62,25 @@ fn on_several_ranks_under_each_strategy() {
     }
 }
 
+#[test]
+#[ignore = "needs MPICH and Open MPI"]
+fn with_each_matrix_split() {
+    let layouts = [
+        "2 --plugin tensor_parallel",
+        "4 --plugin tensor_parallel:size=4",
+        "4 --plugin fsdp --plugin tensor_parallel actor.recompute=true actor.micro_batch_size=1",
+        "4 --plugin tensor_parallel --plugin ulysses",
+        "4 --plugin expert_parallel --plugin fsdp actor.hold=weights actor.micro_batch_size=1",
+    ];
+    for (layout, launcher) in layouts.into_iter().zip(LAUNCHERS.into_iter().cycle()) {
+        check_in(
+            &Sandbox::with_reference(&reference("")).with_launcher(launcher),
+            "ppo_step",
+            &format!("--ranks {layout}"),
+        );
+    }
+}
+
 const ON_GPU: &str = "device=cuda precision=float32 gpu.self_check=off";
 
 #[test]
@@ -82,6 +101,8 @@ fn cuda_on_several_ranks_through_nccl() {
         ("3 --plugin fsdp:prefetch=true", "all_gather"),
         ("2 --plugin fsdp:shard=optimizer actor.param_offload=true", "reduce_scatter"),
         ("4 --plugin fsdp:size=2 --plugin ulysses critic.param_offload=true", "all_to_all"),
+        ("4 --plugin tensor_parallel:size=4", "all_reduce"),
+        ("4 --plugin tensor_parallel --plugin fsdp:prefetch=true actor.micro_batch_size=2", "all_gather"),
     ] {
         let mut sandbox = Sandbox::with_reference(&reference("")).on_emulated_gpu().with_launcher(LAUNCHERS[0]);
         sandbox.env.push(("EMULATED_GPUS", "4".into()));

@@ -229,7 +229,9 @@ fn a_seed_gives_one_result_in_any_order_after_a_kill_and_on_two_ranks() {
     sandbox.train("killed", &job);
     assert_same_run(&sandbox, "first", "killed");
 
-    let ranks: Vec<Value> = sandbox.train("ranks", &format!("{job} --ranks 2 --plugin fsdp"));
-    assert_eq!(column(&ranks[1..], "response_length/mean"), column(&steps[1..], "response_length/mean"));
-    sandbox.assert_same_update("ranks/model", &sandbox.weights("first/model"), "caller");
+    for layout in ["fsdp:gather_for_sampling=false", "tensor_parallel"] {
+        let ranks: Vec<Value> = sandbox.train(&layout[..4], &format!("{job} --ranks 2 --plugin {layout}"));
+        assert_eq!(column(&ranks[1..], "response_length/mean"), column(&steps[1..], "response_length/mean"));
+        sandbox.assert_same_update(&format!("{}/model", &layout[..4]), &sandbox.weights("first/model"), "caller");
+    }
 }

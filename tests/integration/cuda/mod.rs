@@ -28,7 +28,7 @@ fn with_wide_model(family: &str, layers: usize) -> Sandbox {
 }
 
 /// With new random weights.
-fn resize(sandbox: &Sandbox, name: &str, sizes: &Value) {
+pub fn resize(sandbox: &Sandbox, name: &str, sizes: &Value) {
     sandbox.edit_json(&format!("{name}/config.json"), |config| {
         config.as_object_mut().unwrap().remove("layer_types");
         config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone())
