@@ -38,11 +38,11 @@ impl Conversation {
             return metrics;
         }
         let each = |count: fn(&Self) -> usize| all.iter().map(|each| count(each) as f64).collect::<Vec<_>>();
-        let calls = mean(&each(|each| each.calls));
-        let share = |count| if calls > 0.0 { mean(&each(count)) / calls } else { 0.0 };
+        let calls = mean(each(|each| each.calls));
+        let share = |count| if calls > 0.0 { mean(each(count)) / calls } else { 0.0 };
         metrics.summarise("num_turns", &each(Self::num_turns));
-        metrics.set("episodes/turns", mean(&each(|each| each.turns)));
-        metrics.set("episodes/failure_frequency", mean(&each(|each| each.failure.is_some().into())));
+        metrics.set("episodes/turns", mean(each(|each| each.turns)));
+        metrics.set("episodes/failure_frequency", mean(each(|each| each.failure.is_some().into())));
         metrics.set("tools/call_frequency", calls);
         metrics.set("tools/failure_frequency", share(|each| each.call_errors.len()));
         metrics.set("tools/malformed_frequency", share(|each| each.malformed_calls));

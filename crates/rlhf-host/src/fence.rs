@@ -7,12 +7,14 @@ pub struct Fenced(Vec<f32>);
 
 impl Fenced {
     pub fn new(values: &[f32]) -> Self {
-        let fence = FENCE.map(f32::from_bits);
-        Self([&fence, values, &fence].concat())
+        let mut fenced = Self::zeros(values.len());
+        fenced.values().copy_from_slice(values);
+        fenced
     }
 
     pub fn zeros(count: usize) -> Self {
-        Self::new(&vec![0.0; count])
+        let fence = FENCE.map(f32::from_bits);
+        Self(fence.into_iter().chain(std::iter::repeat_n(0.0, count)).chain(fence).collect())
     }
 
     pub fn values(&mut self) -> &mut [f32] {
@@ -26,8 +28,10 @@ impl Fenced {
 
     /// `None` if either fence was touched.
     pub fn finish(self) -> Option<Vec<f32>> {
-        let (before, rest) = self.0.split_first_chunk()?;
-        let (values, after) = rest.split_last_chunk()?;
-        (before.map(f32::to_bits) == FENCE && after.map(f32::to_bits) == FENCE).then(|| values.to_vec())
+        let Self(mut all) = self;
+        let is_whole = [all.first_chunk()?, all.last_chunk()?].iter().all(|fence| fence.map(f32::to_bits) == FENCE);
+        all.truncate(all.len() - FENCE.len());
+        all.drain(..FENCE.len());
+        is_whole.then_some(all)
     }
 }

@@ -1,9 +1,12 @@
 //! Named numbers.
 
+use std::borrow::Borrow;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+
+use crate::statistics::{largest, mean, smallest};
 
 /// Rows with no data source count under their files' names, and once more all together as `unknown`. This says so,
 /// with the number of those files.
@@ -38,11 +41,11 @@ impl Metrics {
     }
 
     /// Sets `name/mean`, `name/max` and `name/min`, unless there are no values.
-    pub fn summarise(&mut self, name: &str, values: &[f64]) {
-        if !values.is_empty() {
-            self.set(format!("{name}/mean"), values.iter().sum::<f64>() / values.len() as f64);
-            self.set(format!("{name}/max"), values.iter().copied().fold(f64::NEG_INFINITY, f64::max));
-            self.set(format!("{name}/min"), values.iter().copied().fold(f64::INFINITY, f64::min));
+    pub fn summarise(&mut self, name: &str, values: impl IntoIterator<Item: Borrow<f64>> + Clone) {
+        if values.clone().into_iter().next().is_some() {
+            self.set(format!("{name}/mean"), mean(values.clone()));
+            self.set(format!("{name}/max"), largest(values.clone()));
+            self.set(format!("{name}/min"), smallest(values));
         }
     }
 

@@ -5,7 +5,7 @@
 
 use rlhf_core::{Advantage, AdvantageBatch, Needs, Param, Params, Plugin, Result};
 
-use crate::stats::{whiten, write};
+use crate::stats::{each_sequence, whiten, write};
 
 pub struct Gae {
     gamma: f64,
@@ -29,19 +29,18 @@ impl Plugin for Gae {
 
 impl Advantage for Gae {
     fn estimate(&mut self, batch: &AdvantageBatch, advantages: &mut [f32], returns: &mut [f32]) -> Result<()> {
-        let mut raw = vec![0.0; advantages.len()];
-        for tokens in batch.sequences() {
-            let (mut next_value, mut advantage) = (0.0, 0.0);
-            for token in tokens.rev().filter(|&token| batch.mask[token]) {
+        let raw = each_sequence(batch, |_, tokens| {
+            let (mut raw, mut next_value, mut advantage) = (vec![0.0; tokens.len()], 0.0, 0.0);
+            for token in tokens.clone().rev().filter(|&token| batch.mask[token]) {
                 let value = f64::from(batch.values[token]);
                 let delta = f64::from(batch.rewards[token]) + self.gamma * next_value - value;
                 advantage = delta + self.gamma * self.lam * advantage;
-                raw[token] = advantage;
-                returns[token] = (advantage + value) as f32;
-                next_value = value;
+                (raw[token - tokens.start], next_value) = (advantage, value);
             }
-        }
-        write(&whiten(&raw, batch.mask)?, [advantages]);
+            raw
+        });
+        write(raw.clone().zip(batch.values).map(|(advantage, &value)| advantage + f64::from(value)), [returns]);
+        write(whiten(raw, batch.mask)?, [advantages]);
         Ok(())
     }
 }

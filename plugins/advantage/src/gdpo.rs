@@ -59,7 +59,7 @@ impl Advantage for Gdpo {
             let weight = self.weights.get(index).unwrap_or(&1.0);
             total.iter_mut().zip(scores).for_each(|(total, score)| *total += weight * score);
         }
-        write(&whiten(&per_token(batch, &total), batch.mask)?, [advantages, returns]);
+        write(whiten(per_token(batch, &total), batch.mask)?, [advantages, returns]);
         Ok(())
     }
 }

@@ -26,7 +26,7 @@ impl Advantage for Gpg {
             let centre = baseline(group);
             group.iter_mut().for_each(|score| *score = (*score - centre) * boost);
         });
-        write(&per_token(batch, &scores), [advantages, returns]);
+        write(per_token(batch, &scores), [advantages, returns]);
         Ok(())
     }
 }

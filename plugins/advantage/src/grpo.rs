@@ -34,7 +34,7 @@ impl Plugin for Grpo {
 impl Advantage for Grpo {
     fn estimate(&mut self, batch: &AdvantageBatch, advantages: &mut [f32], returns: &mut [f32]) -> Result<()> {
         let scores = by_group(batch, batch.scores(), |group, _| normalise(group, self.epsilon));
-        write(&per_token(batch, &scores), [advantages, returns]);
+        write(per_token(batch, &scores), [advantages, returns]);
         Ok(())
     }
 }

@@ -33,7 +33,7 @@ impl Advantage for GrpoPassK {
             // No response beats the second best but the best.
             group.iter_mut().for_each(|score| *score = (*score - ranked[1]).clamp(0.0, f64::INFINITY) / scale);
         });
-        write(&per_token(batch, &scores), [advantages, returns]);
+        write(per_token(batch, &scores), [advantages, returns]);
         Ok(())
     }
 }

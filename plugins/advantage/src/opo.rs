@@ -30,7 +30,7 @@ impl Advantage for Opo {
                 subtract(group, weighted / members.iter().map(|&member| lengths[member]).sum::<f64>().max(1.0));
             }
         });
-        write(&per_token(batch, &scores), [advantages, returns]);
+        write(per_token(batch, &scores), [advantages, returns]);
         Ok(())
     }
 }

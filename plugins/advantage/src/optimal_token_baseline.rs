@@ -27,7 +27,7 @@ impl<const TIR: bool> Plugin for OptimalTokenBaseline<TIR> {
 
 impl<const TIR: bool> Advantage for OptimalTokenBaseline<TIR> {
     fn estimate(&mut self, batch: &AdvantageBatch, advantages: &mut [f32], returns: &mut [f32]) -> Result<()> {
-        let to_go = rewards_to_go(batch, 1.0);
+        let to_go = Vec::from_iter(rewards_to_go(batch, 1.0));
         // For each sequence, the position and the index of each unmasked token.
         let place = |tokens: std::ops::Range<usize>| {
             let counted = tokens.filter(|&token| !TIR || batch.mask[token]).enumerate();
@@ -60,7 +60,7 @@ impl<const TIR: bool> Advantage for OptimalTokenBaseline<TIR> {
                 }
             }
         }
-        write(&to_go, [returns]);
+        write(to_go.iter().copied(), [returns]);
         Ok(())
     }
 }

@@ -23,8 +23,8 @@ impl Plugin for ReinforcePlusPlus {
 impl Advantage for ReinforcePlusPlus {
     fn estimate(&mut self, batch: &AdvantageBatch, advantages: &mut [f32], returns: &mut [f32]) -> Result<()> {
         let to_go = rewards_to_go(batch, self.gamma);
-        write(&whiten(&to_go, batch.mask)?, [advantages]);
-        write(&to_go, [returns]);
+        write(whiten(to_go.clone(), batch.mask)?, [advantages]);
+        write(to_go, [returns]);
         Ok(())
     }
 }

@@ -21,7 +21,7 @@ impl Plugin for ReinforcePlusPlusBaseline {
 impl Advantage for ReinforcePlusPlusBaseline {
     fn estimate(&mut self, batch: &AdvantageBatch, advantages: &mut [f32], returns: &mut [f32]) -> Result<()> {
         let scores = by_group(batch, batch.scores(), |group, _| subtract(group, baseline(group)));
-        write(&whiten(&per_token(batch, &scores), batch.mask)?, [advantages, returns]);
+        write(whiten(per_token(batch, &scores), batch.mask)?, [advantages, returns]);
         Ok(())
     }
 }

@@ -21,9 +21,9 @@ impl Plugin for Remax {
 impl Advantage for Remax {
     fn estimate(&mut self, batch: &AdvantageBatch, advantages: &mut [f32], returns: &mut [f32]) -> Result<()> {
         let to_go = rewards_to_go(batch, 1.0);
-        let baselines = per_token(batch, &batch.baselines.iter().copied().map(f64::from).collect::<Vec<_>>());
-        write(&to_go.iter().zip(baselines).map(|(to_go, baseline)| to_go - baseline).collect::<Vec<_>>(), [advantages]);
-        write(&to_go, [returns]);
+        let baselines = Vec::from_iter(batch.baselines.iter().copied().map(f64::from));
+        write(to_go.clone().zip(per_token(batch, &baselines)).map(|(to_go, baseline)| to_go - baseline), [advantages]);
+        write(to_go, [returns]);
         Ok(())
     }
 }

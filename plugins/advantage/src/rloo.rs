@@ -31,7 +31,7 @@ impl<const VECTORIZED: bool> Advantage for Rloo<VECTORIZED> {
                 group.iter_mut().for_each(|score| *score = (*score - centre) * size / (size - 1.0).max(1.0));
             }
         });
-        write(&per_token(batch, &scores), [advantages, returns]);
+        write(per_token(batch, &scores), [advantages, returns]);
         Ok(())
     }
 }

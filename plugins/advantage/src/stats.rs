@@ -1,16 +1,25 @@
 //! Arithmetic that the estimators share. Variances divide by n - 1, as verl's do.
 
+use std::ops::Range;
+
 use rlhf_core::{AdvantageBatch, Result};
 
 pub fn mean(values: &[f64]) -> f64 {
+    mean_of(values.iter().copied(), values.len())
+}
+
+fn mean_of(values: impl Tokens, count: usize) -> f64 {
     // Summing differences makes the mean of equal values exact, so that they get no advantage from rounding.
-    let first = values[0];
-    first + values.iter().map(|value| value - first).sum::<f64>() / values.len() as f64
+    let first = values.clone().next().unwrap_or(0.0);
+    first + values.map(|value| value - first).sum::<f64>() / count as f64
 }
 
 pub fn std(values: &[f64]) -> f64 {
-    let mean = mean(values);
-    (values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / (values.len() - 1) as f64).sqrt()
+    std_of(values.iter().copied(), values.len(), mean(values))
+}
+
+fn std_of(values: impl Tokens, count: usize, mean: f64) -> f64 {
+    (values.map(|value| (value - mean).powi(2)).sum::<f64>() / (count - 1) as f64).sqrt()
 }
 
 /// The group's mean. As in verl, a group of one has no baseline, and so keeps its raw reward.
@@ -36,36 +45,46 @@ pub fn subtract(values: &mut [f64], amount: f64) {
     values.iter_mut().for_each(|value| *value -= amount);
 }
 
-/// `[tokens]`: every token gets its sequence's value.
-pub fn per_token(batch: &AdvantageBatch, per_sequence: &[f64]) -> Vec<f64> {
-    batch.sequences().zip(per_sequence).flat_map(|(tokens, &value)| tokens.map(move |_| value)).collect()
+/// `[tokens]`, computed as they are read, since a batch has many.
+pub trait Tokens: Iterator<Item = f64> + Clone {}
+impl<T: Iterator<Item = f64> + Clone> Tokens for T {}
+
+/// From the values of each sequence, which is given with its place and its tokens.
+pub fn each_sequence(batch: &AdvantageBatch, of: impl Fn(usize, Range<usize>) -> Vec<f64> + Clone) -> impl Tokens {
+    batch.offsets.windows(2).enumerate().flat_map(move |(at, span)| of(at, span[0]..span[1]))
 }
 
-/// `[tokens]`: the discounted sum of the rewards from each token on. Masked tokens are stepped over.
-pub fn rewards_to_go(batch: &AdvantageBatch, gamma: f64) -> Vec<f64> {
-    let mut returns = vec![0.0; batch.rewards.len()];
-    for tokens in batch.sequences() {
-        let mut running = 0.0;
-        for token in tokens.rev().filter(|&token| batch.mask[token]) {
+/// Every token gets its sequence's value.
+pub fn per_token(batch: &AdvantageBatch, per_sequence: &[f64]) -> impl Tokens {
+    each_sequence(batch, |at, tokens| vec![per_sequence[at]; tokens.len()])
+}
+
+/// The discounted sum of the rewards from each token on. Masked tokens are stepped over.
+pub fn rewards_to_go(batch: &AdvantageBatch, gamma: f64) -> impl Tokens {
+    each_sequence(batch, move |_, tokens| {
+        let (mut returns, mut running) = (vec![0.0; tokens.len()], 0.0);
+        for token in tokens.clone().rev().filter(|&token| batch.mask[token]) {
             running = f64::from(batch.rewards[token]) + gamma * running;
-            returns[token] = running;
+            returns[token - tokens.start] = running;
         }
-    }
-    returns
+        returns
+    })
 }
 
-pub fn whiten(raw: &[f64], mask: &[bool]) -> Result<Vec<f64>> {
-    let trained: Vec<f64> = raw.iter().zip(mask).filter(|(_, trained)| **trained).map(|(value, _)| *value).collect();
-    if trained.len() < 2 {
+pub fn whiten(raw: impl Tokens, mask: &[bool]) -> Result<impl Tokens> {
+    let trained = || raw.clone().zip(mask).filter(|(_, trained)| **trained).map(|(value, _)| value);
+    let count = mask.iter().filter(|&&trained| trained).count();
+    if count < 2 {
         return Err("the batch has too few tokens to whiten (it needs 2); raise the batch size".into());
     }
-    let (mean, spread) = (mean(&trained), (std(&trained).powi(2) + 1e-8).sqrt());
-    Ok(raw.iter().map(|value| (value - mean) / spread).collect())
+    let mean = mean_of(trained(), count);
+    let spread = (std_of(trained(), count, mean).powi(2) + 1e-8).sqrt();
+    Ok(raw.map(move |value| (value - mean) / spread))
 }
 
 /// Copies `values` to each of the outputs.
-pub fn write<const N: usize>(values: &[f64], outputs: [&mut [f32]; N]) {
+pub fn write<const N: usize>(values: impl Tokens, outputs: [&mut [f32]; N]) {
     for output in outputs {
-        output.iter_mut().zip(values).for_each(|(out, &value)| *out = value as f32);
+        output.iter_mut().zip(values.clone()).for_each(|(out, value)| *out = value as f32);
     }
 }

@@ -23,6 +23,10 @@ static MOST_BYTES: LazyLock<usize> = LazyLock::new(|| {
     asked.unwrap_or(usize::MAX).min(1 << 30)
 });
 
+/// The most rounds of a [pool](Group::pool), and the fewest items of all ranks together in one.
+const POOL_ROUNDS: usize = 16;
+const FEWEST_POOLED: usize = 32;
+
 /// By default, this rank alone.
 #[derive(Clone, Copy, Default)]
 pub struct Group {
@@ -130,6 +134,22 @@ impl Group {
             .chunks(longest)
             .map(|bytes| Ok(ciborium::from_reader(bytes)?))
             .collect()
+    }
+
+    /// Every rank's `items`, end to end. They travel some at a time, so that their bytes take little room beside them.
+    pub fn pool<T: Serialize + DeserializeOwned>(self, items: Vec<T>) -> Result<Vec<T>> {
+        if self.size() == 1 {
+            return Ok(items);
+        }
+        let most = self.max(items.len())?;
+        let (each, mut items) =
+            (most.div_ceil(POOL_ROUNDS).max(FEWEST_POOLED.div_ceil(self.size())), items.into_iter());
+        let mut all = Vec::from_iter(std::iter::repeat_with(Vec::new).take(self.size()));
+        for _ in 0..most.div_ceil(each) {
+            let round = self.exchange(Vec::from_iter(items.by_ref().take(each)))?;
+            all.iter_mut().zip(round).for_each(|(own, more)| own.extend(more));
+        }
+        Ok(all.into_iter().flatten().collect())
     }
 
     /// Every rank's `own`, which are of one length, end to end.
