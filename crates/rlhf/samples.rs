@@ -15,7 +15,7 @@ use serde_json::{Map, Value, json};
 use crate::folder::require_no_runs_own;
 
 pub fn sample(kind: &str, episode: &Episode, tokenizer: &Tokenizer) -> Result<Sample> {
-    let (prompt, response) = (episode.example.question(tokenizer)?, episode.text.clone());
+    let (prompt, response) = (episode.example.question(tokenizer)?, tokenizer.decode(&episode.tokens)?);
     let has_turns = episode.conversation.is_some() || episode.mask.contains(&false) || !episode.earlier.is_empty();
     let sequences = episode.earlier.iter().chain([episode]).filter(|_| has_turns);
     let conversation = sequences.map(|sequence| spans(sequence, tokenizer)).collect::<Result<_>>()?;
@@ -83,7 +83,7 @@ impl Dump {
                 let (example, (draw, identity)) = (&episode.example, episode.group);
                 let mut line = json!({
                     "input": tokenizer.decode(&example.prompt)?,
-                    "output": episode.text,
+                    "output": tokenizer.decode(&episode.tokens)?,
                     "gts": ground_truth(&example.row, self.keeps_types),
                     "score": episode.score.value,
                     "step": self.step,

@@ -39,7 +39,9 @@ impl<'a> Validator<'a> {
     pub fn evaluate(&self, objective: &mut dyn Objective, rewards: &mut Rewards, step: usize) -> Result<Validation> {
         let key = |row, sample| Draws::Validation.key(self.settings.seed, 0, row, sample);
         let episodes = |policy: &Model, examples: Result<Vec<Arc<Example>>>| match examples? {
-            stored if self.data.is_offline => stored.iter().map(|each| Episode::stored(each, self.tokenizer)).collect(),
+            stored if self.data.is_offline => {
+                stored.into_iter().map(|each| Episode::stored(each, self.tokenizer)).collect()
+            }
             prompts => self.sampler.respond(policy, &prompts, key, "validating"),
         };
         let mut chunks = self.data.chunks();

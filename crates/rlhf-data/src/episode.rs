@@ -25,7 +25,7 @@ pub struct Episode {
     pub tokens: Vec<u32>,
     /// `[tokens]`: which are the policy's own, to be trained on.
     pub mask: Vec<bool>,
-    /// Without special tokens.
+    /// Without special tokens. It is for the rewards, and a step's batch has it no longer.
     pub text: String,
     /// Whether it was cut at the limit.
     pub truncated: bool,
@@ -37,20 +37,73 @@ pub struct Episode {
 }
 
 /// What is known of how a response was sampled. Each `[tokens]`, and 0 where the policy did not draw the token.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Drawn {
-    /// Under the distribution that it was drawn from, after top-k and top-p.
-    pub log_probs: Vec<f32>,
+    /// Unless they are those of the `stats`.
+    log_probs: Option<Vec<f32>>,
     /// Empty unless the policy drew it with the weights that it has now.
-    pub stats: Vec<PolicyStats>,
+    pub stats: PolicyStats,
 }
 
-/// Of one token, under a policy's whole tempered distribution.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+impl Drawn {
+    pub fn new(log_probs: Vec<f32>, stats: PolicyStats) -> Self {
+        let [drawn, whole] = [&log_probs, &stats.log_probs].map(|all| all.iter().map(|it| it.to_bits()));
+        Self { log_probs: drawn.ne(whole).then_some(log_probs), stats }
+    }
+
+    /// Under the distribution that it was drawn from, after top-k and top-p.
+    pub fn log_probs(&self) -> &[f32] {
+        self.log_probs.as_ref().unwrap_or(&self.stats.log_probs)
+    }
+}
+
+/// Of a response under a policy's whole tempered distribution. Each is `[tokens]`, or empty if nothing will read it.
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct PolicyStats {
-    pub log_prob: f32,
-    pub entropy: f32,
-    pub sum_pi_squared: f32,
+    pub log_probs: Vec<f32>,
+    pub entropy: Vec<f32>,
+    pub sum_pi_squared: Vec<f32>,
+}
+
+/// Which of those are kept. Each includes those before it.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Detail {
+    Nothing,
+    LogProbs,
+    Entropy,
+    SumPiSquared,
+}
+
+impl PolicyStats {
+    /// From those three of each token.
+    pub fn new(tokens: impl Iterator<Item = [f32; 3]> + Clone, detail: Detail) -> Self {
+        let column = |at: usize, from: Detail| {
+            if detail >= from { tokens.clone().map(|it| it[at]).collect() } else { Vec::new() }
+        };
+        Self {
+            log_probs: column(0, Detail::LogProbs),
+            entropy: column(1, Detail::Entropy),
+            sum_pi_squared: column(2, Detail::SumPiSquared),
+        }
+    }
+}
+
+/// A reward for each token, without the zeros before the first that has one.
+#[derive(Clone, Default)]
+pub struct TokenRewards {
+    zeros: usize,
+    rest: Vec<f32>,
+}
+
+impl TokenRewards {
+    pub fn new(all: &[f32]) -> Self {
+        let zeros = all.iter().take(all.len().saturating_sub(1)).take_while(|reward| reward.to_bits() == 0).count();
+        Self { zeros, rest: all[zeros..].into() }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = f32> {
+        std::iter::repeat_n(0.0, self.zeros).chain(self.rest.iter().copied())
+    }
 }
 
 #[derive(Clone, Default)]
@@ -67,8 +120,8 @@ pub struct Score {
     pub details: Report,
     /// The details that are text, such as a judge's reasons, each under `REWARD/NAME`.
     pub notes: Vec<(String, String)>,
-    /// `[tokens]`: the value on the last trained token, and then shaped. Only training has them.
-    pub rewards: Vec<f32>,
+    /// The value on the last trained token, and then shaped. Only training has them.
+    pub rewards: TokenRewards,
     /// The shaped score of the greedy response to the same prompt.
     pub baseline: Option<f32>,
 }
@@ -91,12 +144,22 @@ impl Episode {
         })
     }
 
-    /// Of an example that has a stored response.
-    pub fn stored(example: &Arc<Example>, tokenizer: &Tokenizer) -> Result<Self> {
-        let StoredResponse { tokens, mask, rollout_log_probs, truncated } = example.stored.clone().unwrap_or_default();
-        let drawn = rollout_log_probs.map(|log_probs| Drawn { log_probs, stats: Vec::new() });
-        let earlier = example.earlier.iter().map(|each| Self::stored(each, tokenizer)).collect::<Result<_>>()?;
-        Ok(Self { mask, drawn, earlier, ..Self::new(example, tokens, truncated, tokenizer)? })
+    /// Of an example that has a stored response, which moves out of it unless the example is shared.
+    pub fn stored(mut example: Arc<Example>, tokenizer: &Tokenizer) -> Result<Self> {
+        let (stored, earlier) = match Arc::get_mut(&mut example) {
+            Some(own) => (own.stored.as_mut().map(std::mem::take), std::mem::take(&mut own.earlier)),
+            None => (example.stored.clone(), example.earlier.clone()),
+        };
+        let StoredResponse { tokens, mask, rollout_log_probs, truncated } = stored.unwrap_or_default();
+        let drawn = rollout_log_probs.map(|log_probs| Drawn::new(log_probs, PolicyStats::default()));
+        let earlier = earlier.into_iter().map(|each| Self::stored(each, tokenizer)).collect::<Result<_>>()?;
+        Ok(Self { mask, drawn, earlier, ..Self::new(&example, tokens, truncated, tokenizer)? })
+    }
+
+    /// So that a batch takes less memory.
+    pub fn forget_text(&mut self) {
+        self.text = String::new();
+        self.earlier.iter_mut().for_each(Self::forget_text);
     }
 
     /// The share of its runs of three tokens that repeat an earlier one.
@@ -108,7 +171,7 @@ impl Episode {
 
 impl Score {
     pub fn shaped(&self) -> f64 {
-        self.rewards.iter().copied().map(f64::from).sum()
+        self.rewards.iter().map(f64::from).sum()
     }
 
     /// The value as `reward`, and each detail; a bare score as `acc` too.
@@ -140,7 +203,7 @@ impl Batch {
             return Cow::Borrowed(&self.episodes);
         }
         let unrewarded = |each: &Episode| Episode {
-            score: Score { rewards: vec![0.0; each.tokens.len()], ..Score::default() },
+            score: Score { rewards: TokenRewards::new(&vec![0.0; each.tokens.len()]), ..Score::default() },
             ..each.clone()
         };
         self.episodes.iter().flat_map(|last| last.earlier.iter().map(unrewarded).chain([last.clone()])).collect()
@@ -177,7 +240,7 @@ impl Batch {
             metrics.set(format!("{name}/clip_ratio"), at_limit as f64 / lengths.len() as f64);
         }
         metrics.set("response/aborted_ratio", 0.0);
-        metrics.set("response/truncated_ratio", mean(&each(|episode| episode.truncated.into())));
-        metrics.set("response/repetition", mean(&each(Episode::repetition)));
+        metrics.set("response/truncated_ratio", mean(each(|episode| episode.truncated.into())));
+        metrics.set("response/repetition", mean(each(Episode::repetition)));
     }
 }

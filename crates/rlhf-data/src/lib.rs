@@ -40,7 +40,7 @@ pub use chat::ChatOptions;
 pub use columns::Columns;
 pub use conversation::Conversation;
 pub use draws::Draws;
-pub use episode::{Batch, Drawn, Episode, PolicyStats, Score};
+pub use episode::{Batch, Detail, Drawn, Episode, PolicyStats, Score, TokenRewards};
 pub use example::{Example, StoredResponse, UNKNOWN, data_source};
 pub use groups::{group_numbers, grouped, has_signal, numbered};
 pub use hub::{ModelFiles, OnDownload};

@@ -181,6 +181,11 @@ pub struct TokenStats {
 }
 
 impl TokenStats {
+    /// The first three fields.
+    pub fn of_policy(self) -> [f32; 3] {
+        [self.log_prob, self.entropy, self.sum_pi_squared]
+    }
+
     pub(crate) fn from_fields(fields: &[f32]) -> Self {
         Self { log_prob: fields[0], entropy: fields[1], sum_pi_squared: fields[2], log_sum_exp: fields[3] }
     }

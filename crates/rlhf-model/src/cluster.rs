@@ -58,6 +58,6 @@ impl Cluster {
 
     /// What every worker found. A worker's ranks all found the same.
     pub fn pool<T: Serialize + DeserializeOwned>(&self, own: Vec<T>) -> Result<Vec<T>> {
-        Ok(self.ranks.workers.exchange(own)?.into_iter().flatten().collect())
+        self.ranks.workers.pool(own)
     }
 }

@@ -8,6 +8,7 @@ mod mixture;
 mod order;
 mod prepare;
 mod python;
+mod response;
 pub mod rewards;
 mod sampler;
 mod scores;

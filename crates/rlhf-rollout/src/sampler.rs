@@ -1,22 +1,19 @@
 //! Samples responses to prompts. The work is shared among the ranks, and every rank gets all the results.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::Result;
-use rlhf_data::{Drawn, Episode, Example, PolicyStats, Tokenizer};
+use anyhow::{Result, ensure};
+use rlhf_data::{Detail, Episode, Example, Tokenizer};
 use rlhf_dist::interrupt;
-use rlhf_model::{
-    Cluster, Completion, EngineConfig, Model, Occupancy, Request, SampledToken, Sampling, Stop, StreamKey, TokenStats,
-};
+use rlhf_model::{Cluster, EngineConfig, Model, Occupancy, Request, Sampling, Stop, StreamKey};
 use rlhf_settings::Settings;
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 
-use crate::completion::Sequence;
+use crate::response::{Response, into_episodes};
 use crate::stop::StopTexts;
-use crate::task::{Played, Task};
+use crate::task::Task;
 
 #[derive(Clone)]
 pub struct Sampler {
@@ -32,6 +29,9 @@ pub struct Sampler {
     cluster: Arc<Cluster>,
     /// What plays the episodes, if they are more than one response.
     pub task: Option<Arc<Task>>,
+    /// What is kept of the policy's view of each token.
+    pub detail: Detail,
+    is_abandoned: Option<Arc<AtomicBool>>,
 }
 
 impl Sampler {
@@ -39,11 +39,27 @@ impl Sampler {
         let end_tokens = if settings.rollout.ignore_eos { Vec::new() } else { tokenizer.end_tokens().into() };
         let (n, stop, occupancies) = (settings.rollout.n, settings.rollout.stop.clone(), Arc::default());
         let (config, max_length) = (EngineConfig { end_tokens, ..config }, settings.model.max_length);
-        Self { config, n, stop, max_length, occupancies, tokenizer, cluster, task: None }
+        Self {
+            config,
+            n,
+            stop,
+            max_length,
+            occupancies,
+            tokenizer,
+            cluster,
+            task: None,
+            detail: Detail::Nothing,
+            is_abandoned: None,
+        }
     }
 
     pub fn with(&self, sampling: Sampling, n: usize) -> Self {
         Self { config: EngineConfig { sampling, ..self.config.clone() }, n, ..self.clone() }
+    }
+
+    /// The same on other ranks and devices, for a thread that a signal does not stop.
+    pub fn beside(&self, cluster: Arc<Cluster>, is_abandoned: Arc<AtomicBool>) -> Self {
+        Self { cluster, is_abandoned: Some(is_abandoned), detail: Detail::Nothing, ..self.clone() }
     }
 
     /// The responses to each example in turn. `key` names the stream of a row's sample.
@@ -54,85 +70,53 @@ impl Sampler {
         key: impl Fn(usize, usize) -> StreamKey,
         label: &str,
     ) -> Result<Vec<Episode>> {
-        let most_tokens = self.n * self.config.max_new_tokens;
+        into_episodes(self.draw(model, examples, key, label)?, examples, &self.tokenizer)
+    }
+
+    /// The same before they are joined to their examples.
+    pub(crate) fn draw(
+        &self,
+        model: &Model,
+        examples: &[Arc<Example>],
+        key: impl Fn(usize, usize) -> StreamKey,
+        label: &str,
+    ) -> Result<Vec<Response>> {
+        let (most_tokens, ranks) = (self.n * self.config.max_new_tokens, &self.cluster.ranks);
         let work: Vec<_> = examples.iter().map(|example| (&example.prompt[..], most_tokens)).collect();
-        let own = self.cluster.own(&work, self.cluster.ranks.column, self.config.limits.tokens)?;
-        if let Some(task) = &self.task {
-            let of_row = |&at: &usize| (0..self.n).map(move |sample| (&examples[at], sample));
-            let episodes = own.iter().flat_map(of_row).map(|(it, sample)| (it.clone(), key(it.index, sample)));
-            let (played, occupancy) = task.play(model, &self.config, episodes.collect(), label)?;
-            let played = (self.cluster.ranks.tensor.lead(|| Ok(played))?, occupancy);
-            return self.gather(own, played)?.map(|(at, played)| self.played(&examples[at], played)).collect();
-        }
-        let streams = |row: usize| (0..self.n).map(|sample| key(row, sample)).collect();
-        let requests: Vec<Request> =
-            own.iter().map(|&at| Request { prompt: work[at].0, streams: streams(examples[at].index) }).collect();
-        let bar = Bar::new(label, own.len() * most_tokens);
-        let stop_texts = StopTexts::new(self.stop.clone(), &self.tokenizer)?;
-        let stop: Stop = &|tokens| stop_texts.end(tokens);
-        let progress = |done| {
-            bar.set(done);
-            interrupt::check()
+        let own = self.cluster.own(&work, ranks.column, self.config.limits.tokens)?;
+        let places = own.iter().flat_map(|&at| (0..self.n).map(move |sample| (at, sample)));
+        let (responses, occupancy): (Vec<Response>, _) = if let Some(task) = &self.task {
+            let episodes = places.clone().map(|(at, sample)| (examples[at].clone(), key(examples[at].index, sample)));
+            let (played, occupancy) = task.play(model, &self.config, episodes.collect(), (label, &|| self.check()))?;
+            let responses =
+                places.zip(played).map(|((at, _), it)| Response::played(at, &examples[at], it, self.detail));
+            (ranks.tensor.lead(|| Ok(responses.collect()))?, occupancy)
+        } else {
+            let streams = |row: usize| (0..self.n).map(|sample| key(row, sample)).collect();
+            let request = |&at: &usize| Request { prompt: work[at].0, streams: streams(examples[at].index) };
+            let (bar, stop_texts) =
+                (Bar::new(label, own.len() * most_tokens), StopTexts::new(self.stop.clone(), &self.tokenizer)?);
+            let stop: Stop = &|tokens| stop_texts.end(tokens);
+            let progress = |done| {
+                bar.set(done);
+                self.check()
+            };
+            // A response is cut where it reaches `model.max_length`, as if sampling had stopped there.
+            let room = |at: usize| self.max_length.unwrap_or(usize::MAX).saturating_sub(work[at].0.len());
+            let keep = |request: usize, it| Response::sampled(own[request], it, room(own[request]), self.detail);
+            let requests = Vec::from_iter(own.iter().map(request));
+            model.sample_until(&requests, &self.config, (!self.stop.is_empty()).then_some(stop), &progress, keep)?
         };
-        let sampled =
-            model.sample_until(&requests, &self.config, (!self.stop.is_empty()).then_some(stop), &progress)?;
-        self.gather(own, sampled)?.map(|(at, completion)| self.sampled(&examples[at], completion)).collect()
-    }
-
-    /// From this rank's results for the examples at `own` to all ranks', each with its example's place.
-    fn gather<T: Serialize + DeserializeOwned>(
-        &self,
-        own: Vec<usize>,
-        (results, occupancy): (Vec<T>, Occupancy),
-    ) -> Result<impl Iterator<Item = (usize, T)>> {
         self.occupancies.lock().unwrap_or_else(PoisonError::into_inner).push(occupancy);
-        let own: Vec<_> = own.into_iter().flat_map(|at| std::iter::repeat_n(at, self.n)).zip(results).collect();
-        let mut all: Vec<_> = self.cluster.ranks.column.exchange(own)?.into_iter().flatten().collect();
-        all.sort_by_key(|(at, _)| *at);
-        Ok(all.into_iter())
+        let mut all = ranks.column.pool(responses)?;
+        all.sort_by_key(|response| response.example);
+        Ok(all)
     }
 
-    /// Cut where it reaches `model.max_length`, as if sampling had stopped there.
-    fn sampled(&self, example: &Arc<Example>, Completion { tokens, truncated }: Completion) -> Result<Episode> {
-        let room = self.max_length.unwrap_or(usize::MAX).saturating_sub(example.prompt.len());
-        let truncated = truncated || tokens.len() > room;
-        self.episode(
-            example,
-            tokens.into_iter().take(room).map(|drawn| (drawn.token, Some(drawn))).collect(),
-            truncated,
-        )
-    }
-
-    fn played(&self, example: &Arc<Example>, (sequences, conversation): Played) -> Result<Episode> {
-        let episode = |Sequence { prompt, tokens, truncated }| {
-            let other = |prompt| {
-                Arc::new(Example { index: example.index, row: example.row.clone(), prompt, ..Example::default() })
-            };
-            self.episode(&if prompt == example.prompt { example.clone() } else { other(prompt) }, tokens, truncated)
-        };
-        let mut earlier: Vec<Episode> = sequences.into_iter().map(episode).collect::<Result<_>>()?;
-        let last = earlier.pop().map_or_else(|| self.episode(example, Vec::new(), false), Ok)?;
-        Ok(Episode { earlier, conversation: Some(conversation.into()), ..last })
-    }
-
-    /// Only the tokens that come with their draw are trained on.
-    fn episode(
-        &self,
-        example: &Arc<Example>,
-        tokens: Vec<(u32, Option<SampledToken>)>,
-        truncated: bool,
-    ) -> Result<Episode> {
-        let describe =
-            |SampledToken { stats: TokenStats { log_prob, entropy, sum_pi_squared, .. }, drawn_log_prob, .. }| {
-                (drawn_log_prob, PolicyStats { log_prob, entropy, sum_pi_squared })
-            };
-        let (log_probs, stats) = tokens.iter().map(|(_, drawn)| drawn.map(describe).unwrap_or_default()).unzip();
-        let (ids, mask) = tokens.iter().map(|(token, drawn)| (*token, drawn.is_some())).unzip();
-        Ok(Episode {
-            mask,
-            drawn: Some(Drawn { log_probs, stats }),
-            ..Episode::new(example, ids, truncated, &self.tokenizer)?
-        })
+    fn check(&self) -> Result<()> {
+        let Some(is_abandoned) = &self.is_abandoned else { return interrupt::check() };
+        ensure!(!is_abandoned.load(Ordering::Relaxed), "the run has ended");
+        Ok(())
     }
 
     /// How this rank has sampled since the last call.

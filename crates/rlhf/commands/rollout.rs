@@ -88,7 +88,7 @@ fn as_row(sequence: &Episode, row: Row, has_log_probs: bool) -> Row {
         prompt_ids: Some(sequence.example.prompt.clone()),
         response_ids: Some(sequence.tokens.clone()),
         response_mask: Some(sequence.mask.clone()),
-        rollout_log_probs: sequence.drawn.as_ref().filter(|_| has_log_probs).map(|drawn| drawn.log_probs.clone()),
+        rollout_log_probs: sequence.drawn.as_ref().filter(|_| has_log_probs).map(|drawn| drawn.log_probs().into()),
         ..row
     }
 }

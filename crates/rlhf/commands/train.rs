@@ -73,7 +73,7 @@ fn run(plan: Plan, models: (Model, Others<Model>), identity: Identity, start: &S
     let Plan { job, recipe, rewards, correction, train, val, order, others, services, .. } = plan;
     let (settings, tokenizer) = (&job.config.settings, &job.tokenizer);
     let (total_steps, is_plain_text) = (order.steps, train.is_plain_text());
-    let source = job.source(train, order, &recipe);
+    let source = job.source(train, order, &recipe, correction.is_some());
     let objective = job.objective(recipe, models, correction, is_plain_text, total_steps)?;
     let (guard, events) = Default::default();
     let mut trainer = Trainer { settings, cluster: &job.cluster, source, rewards, objective, guard, events };

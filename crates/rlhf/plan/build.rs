@@ -34,7 +34,7 @@ impl Job {
         Validator { data, sampler, settings, tokenizer: &self.tokenizer, world: self.world.all, spares_dumps: false }
     }
 
-    pub fn source(&self, data: Dataset, order: Order, recipe: &Recipe) -> Box<dyn Source + '_> {
+    pub fn source(&self, data: Dataset, order: Order, recipe: &Recipe, corrects: bool) -> Box<dyn Source + '_> {
         let (settings, tokenizer) = (&self.config.settings, &self.tokenizer);
         let [needs_groups, needs_baselines] = [Needs::GROUPS, Needs::BASELINES].map(|it| recipe.advantage_needs(it));
         let needs_scores = matches!(recipe, Recipe::Ppo { .. });
@@ -42,7 +42,11 @@ impl Job {
         let source: Box<dyn Source> = if feed.data.is_offline {
             Box::new(Stored(feed))
         } else {
-            Box::new(Sampled { feed, sampler: self.sampler() })
+            let mut sampler = self.sampler();
+            if let Recipe::Ppo { algorithm, .. } = recipe {
+                sampler.detail = algorithm.sampled_detail(settings, corrects, &*self.cluster.kernels);
+            }
+            Box::new(Sampled { feed, sampler })
         };
         if settings.algorithm.filter_groups.enable { Box::new(Filtered { source, settings }) } else { source }
     }

@@ -1,11 +1,13 @@
 //! Samples a batch of requests to its end, on an engine of its own.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Result, ensure};
 use rlhf_kernels::SampledToken;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Engine;
-use crate::engine::request::{EngineConfig, Event, Occupancy, Request, Workload};
+use crate::engine::request::{EngineConfig, Event, Occupancy, Request, RequestId, Workload};
 use crate::model::Model;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -26,18 +28,20 @@ impl Model {
         config: &EngineConfig,
         progress: &dyn Fn(usize) -> Result<()>,
     ) -> Result<Vec<Completion>> {
-        self.sample_until(requests, config, None, progress).map(|(completions, _)| completions)
+        self.sample_until(requests, config, None, progress, |_, it| it).map(|(completions, _)| completions)
     }
 
-    /// The responses to each request in turn. `progress` is told how many of the most possible tokens are settled,
-    /// and stops the sampling by failing. Every rank calls it at once, with requests of its own or none.
-    pub fn sample_until(
+    /// What `keep` makes of each response as it ends, for each request in turn. `progress` is told how many of the most
+    /// possible tokens are settled, and stops the sampling by failing.
+    /// Every rank calls it at once, with requests of its own or none.
+    pub fn sample_until<T>(
         &self,
         requests: &[Request],
         config: &EngineConfig,
         stop: Option<Stop>,
         progress: &dyn Fn(usize) -> Result<()>,
-    ) -> Result<(Vec<Completion>, Occupancy)> {
+        keep: impl Fn(RequestId, Completion) -> T,
+    ) -> Result<(Vec<T>, Occupancy)> {
         ensure!(config.max_new_tokens > 0 && requests.iter().all(|r| !r.streams.is_empty()), "nothing to sample");
         self.with_weights_held(|| {
             let Some(longest_prompt) = requests.iter().map(|request| request.prompt.len()).max() else {
@@ -47,28 +51,28 @@ impl Model {
             let alone = requests.iter().map(|it| config.most_tokens(it.prompt.len(), 1, it.streams.len())).sum();
             let tokens =
                 config.most_tokens(longest_prompt, requests.len(), groups.clone().max().unwrap_or(1)).min(alone);
-            let (longest, responses) = (config.tokens_for_one(longest_prompt), groups.clone().sum());
+            let (longest, responses) = (config.tokens_for_one(longest_prompt), groups.sum());
             let workload = Workload { longest, responses, tokens, may_cancel: stop.is_some(), keeps_prefixes: false };
             let mut engine = Engine::new(self, config.clone(), workload)?;
             requests.iter().for_each(|request| _ = engine.submit(request, config.decoding()));
 
-            let (mut completions, mut settled) =
-                (groups.map(|n| vec![Completion::default(); n]).collect::<Vec<_>>(), 0);
+            let (mut running, mut ended, mut settled) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new(), 0);
             while !engine.is_idle() {
                 for Event { id, sampled, is_end_token, is_at_limit, .. } in engine.step(self)? {
-                    let Completion { tokens, truncated } = &mut completions[id.0][id.1];
+                    let tokens = running.entry(id).or_default();
                     tokens.push(sampled);
                     settled += 1;
                     let ends = is_end_token || stop.map_or(Ok(false), |stop| stop(tokens))?;
                     if ends || is_at_limit {
                         engine.cancel(id);
-                        tokens.shrink_to_fit();
-                        (*truncated, settled) = (!ends, settled + config.max_new_tokens - tokens.len());
+                        settled += config.max_new_tokens - tokens.len();
+                        let tokens = running.remove(&id).unwrap_or_default();
+                        ended.insert(id, keep(id.0, Completion { tokens, truncated: !ends }));
                     }
                 }
                 progress(settled)?;
             }
-            Ok((completions.into_iter().flatten().collect(), engine.finish(self)?))
+            Ok((ended.into_values().collect(), engine.finish(self)?))
         })
     }
 }

@@ -72,7 +72,7 @@ impl Model {
         let (was_recording, result) = (std::mem::take(&mut self.sampled_routes().is_recording), result?);
         if was_recording && world.size() > 1 {
             let (mut routes, mut all) = (self.sampled_routes(), HashMap::<Prefix, Vec<u16>>::new());
-            for (prefix, experts) in world.exchange(Vec::from_iter(routes.known.drain()))?.into_iter().flatten() {
+            for (prefix, experts) in world.pool(Vec::from_iter(routes.known.drain()))? {
                 // A prompt's token lacks the last block's.
                 let own = all.entry(prefix).or_default();
                 if experts.len() > own.len() {

@@ -8,7 +8,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::Result;
 use rlhf_data::{Conversation, Example, Tokenizer, stable_hash};
 use rlhf_model::{SampledToken, StreamKey};
-use serde::{Deserialize, Serialize};
 
 use super::generator::Finish;
 use super::input::{Input, are_alike};
@@ -66,7 +65,6 @@ pub struct Ticket {
     pub room: usize,
 }
 
-#[derive(Serialize, Deserialize)]
 pub struct Sequence {
     pub prompt: Vec<u32>,
     /// Each with how it was drawn, if it is trained on here.

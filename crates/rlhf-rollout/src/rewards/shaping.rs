@@ -1,7 +1,7 @@
 //! Turns an episode's score into a reward for each token.
 
 use anyhow::{Context, Result};
-use rlhf_data::{Episode, Tokenizer};
+use rlhf_data::{Episode, TokenRewards, Tokenizer};
 use rlhf_track::Metrics;
 
 use super::Rewards;
@@ -30,7 +30,7 @@ impl Rewards {
                 Ok(())
             });
             shaped.with_context(|| episode.example.row.origin.to_string())?;
-            episode.score.rewards = rewards;
+            episode.score.rewards = TokenRewards::new(&rewards);
             for (shaper, change) in self.shapers.iter().zip(changes) {
                 episode.score.details.add(&shaper.descriptor().name, change);
                 metrics.add(format!("shaper/{}", shaper.descriptor().name), change / count);

@@ -40,6 +40,7 @@ impl Feed<'_> {
         step: &mut Step,
     ) -> Result<Batch> {
         if !self.needs_scores {
+            batch.episodes.iter_mut().for_each(Episode::forget_text);
             return Ok(batch);
         }
         step.enter("reward")?;
@@ -68,6 +69,7 @@ impl Feed<'_> {
             episodes.retain(|episode| left[&episode.group] > 1 || sizes[&episode.group] == 1);
         }
         ensure!(!episodes.is_empty(), "failed rewards left no group to train on; mend the reward");
+        episodes.iter_mut().for_each(Episode::forget_text);
         Ok(Batch { is_scored: true, ..batch })
     }
 }

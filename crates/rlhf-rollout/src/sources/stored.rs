@@ -18,12 +18,12 @@ impl Source for Stored<'_> {
     fn next(&mut self, _: &Model, rewards: &mut Rewards, step: &mut Step) -> Result<Batch> {
         let Self(feed) = self;
         let (epoch, examples) = feed.take(step)?;
-        let episode = |example: &Arc<Example>| {
+        let episode = |example: Arc<Example>| {
             let group = (feed.order.position, feed.data.group(example.index));
             Ok(Episode { group, ..Episode::stored(example, feed.tokenizer)? })
         };
         let per_row = if feed.settings.objective.shape() == Shape::Pairs { 2 } else { 1 };
-        let episodes = examples.iter().map(episode).collect::<Result<_>>()?;
+        let episodes = examples.into_iter().map(episode).collect::<Result<_>>()?;
         feed.score(Batch { episodes, per_row, epoch, ..Batch::default() }, Vec::new(), rewards, step)
     }
 

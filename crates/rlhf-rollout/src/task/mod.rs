@@ -16,7 +16,6 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use rlhf_data::{Conversation, Example, Row};
-use rlhf_dist::interrupt;
 use rlhf_model::{EngineConfig, Model, Occupancy, StreamKey, Workload};
 use rlhf_track::console::Bar;
 use tokio::runtime::Runtime;
@@ -80,13 +79,13 @@ impl Task {
         matches!(&self.players.door, Door::Tools(tools) if tools.toolbox.runs_reward)
     }
 
-    /// Every rank calls it at once, with episodes of its own or none.
+    /// Every rank calls it at once, with episodes of its own or none. `check` stops it by failing.
     pub(crate) fn play(
         &self,
         model: &Model,
         config: &EngineConfig,
         episodes: Vec<(Arc<Example>, StreamKey)>,
-        label: &str,
+        (label, check): (&str, &dyn Fn() -> Result<()>),
     ) -> Result<(Vec<Played>, Occupancy)> {
         let (service, queue) = Service::new(self.rules.clone(), config.sampling);
         let (count, longest) = (episodes.len(), self.bounds.sequence);
@@ -107,7 +106,7 @@ impl Task {
                 running.spawn_on(async move { anyhow::Ok((at, players.play(play).await?)) }, self.runtime.handle());
             }
             bar.set(played.len());
-            interrupt::check().map(|()| played.len() < count)
+            check().map(|()| played.len() < count)
         })?;
         played.sort_by_key(|(at, _)| *at);
         Ok((played.into_iter().map(|(_, played)| played).collect(), occupancy))

@@ -18,7 +18,7 @@ const GPU_OVERHEAD: u64 = 1_500_000_000;
 
 /// What the host holds for each response of a batch, and for each of its tokens.
 const RESPONSE_BYTES: u64 = 1080;
-const TOKEN_BYTES: u64 = 80;
+const TOKEN_BYTES: u64 = 40;
 
 /// One rank's memory, in bytes: its GPU's, if it has one.
 pub struct Budget {
