@@ -213,12 +213,14 @@ fn rollout_correction() {
             let span = span[0]..span[1];
             LogProbs { old: &old[span.clone()], rollout: &rollout[span.clone()], mask: &mask[span] }
         };
-        let got =
-            Correction::new(&settings.algorithm).unwrap().apply(&offsets.windows(2).map(sequence).collect::<Vec<_>>());
+        let batch = Vec::from_iter(offsets.windows(2).map(sequence));
+        let got = Correction::new(&settings.algorithm).unwrap().apply(&batch);
 
         let (weights, metrics) = (&case.expected["rollout_is_weights"], case.expected["metrics"].as_object().unwrap());
         assert_eq!(got.weights.is_none(), weights.is_null(), "{}", case.name);
-        got.weights.into_iter().for_each(|got| CLOSE.check(&case.name, got.concat(), weights));
+        got.weights
+            .into_iter()
+            .for_each(|got| CLOSE.check(&case.name, batch.iter().flat_map(|it| got.of(it)), weights));
         Tolerance(0.0, 0.0).check(&case.name, got.masks.concat(), &case.expected["response_mask"]);
         assert_eq!(got.metrics.iter().count(), metrics.len(), "{}", case.name);
         for (name, want) in metrics {

@@ -15,8 +15,9 @@ use rlhf_track::statistics::GB;
 use rlhf_track::{Metrics, Step};
 use serde::{Deserialize, Serialize};
 
+use crate::columns::Flat;
 use crate::loss::{Aggregator, count};
-use crate::passes::{Flat, Splitter};
+use crate::passes::Splitter;
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct LearnerState {

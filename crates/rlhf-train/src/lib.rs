@@ -4,6 +4,7 @@
 //! An [`Objective`] updates its learners from a batch, and never knows where that came from.
 
 mod advice;
+mod columns;
 pub mod correction;
 mod distill;
 mod guard;

@@ -3,57 +3,19 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use rlhf_data::{Episode, PolicyStats};
+use rlhf_data::{Detail, Episode, PolicyStats};
 use rlhf_dist::interrupt;
 use rlhf_model::{Cluster, Limits, Model, Pack, Sequence, TokenStats, micro_batches_in_runs};
 use rlhf_track::console::Bar;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::columns::Flat;
 use crate::loss::count;
 
-/// `[episodes][tokens]`. An episode's entry is empty where nothing was computed.
-pub type Column<T> = Vec<Vec<T>>;
-/// The indices of some of a batch's sequences, and then each of those with its tokens' results.
+/// The indices of some of a batch's sequences, and then each of those with its result.
 type Wanted<'a> = (&'a Sequences<'a>, &'a [usize]);
-type Each<T> = Vec<(usize, Vec<T>)>;
-
-/// Some episodes as plugins and passes take them: `[tokens]` arrays, with the episodes end to end.
-pub struct Flat {
-    pub members: Vec<usize>,
-    /// `[members + 1]`
-    pub offsets: Vec<usize>,
-    /// `[tokens]`
-    pub mask: Vec<bool>,
-}
-
-impl Flat {
-    pub fn all(masks: &Column<bool>) -> Self {
-        Self::of(masks, &Vec::from_iter(0..masks.len()))
-    }
-
-    pub fn of(masks: &Column<bool>, members: &[usize]) -> Self {
-        let (mut offsets, mut mask) = (vec![0], Vec::new());
-        for &member in members {
-            mask.extend(&masks[member]);
-            offsets.push(mask.len());
-        }
-        Self { members: members.into(), offsets, mask }
-    }
-
-    pub fn gather(&self, column: &Column<f32>) -> Vec<f32> {
-        self.gather_by(column, |&value| value)
-    }
-
-    pub fn gather_by<T>(&self, column: &Column<T>, field: impl Fn(&T) -> f32) -> Vec<f32> {
-        self.members.iter().flat_map(|&member| &column[member]).map(field).collect()
-    }
-
-    /// A `[tokens]` array as one `Vec` for each member.
-    pub fn split<T: Clone>(&self, flat: &[T]) -> Vec<Vec<T>> {
-        self.offsets.windows(2).map(|span| flat[span[0]..span[1]].to_vec()).collect()
-    }
-}
+type Each<T> = Vec<(usize, T)>;
 
 /// A batch as a model reads it.
 pub struct Sequences<'a> {
@@ -87,7 +49,7 @@ impl<'a> Sequences<'a> {
 
     /// The outputs of `members`, none of which is masked.
     pub fn flat(&self, members: &[usize]) -> Flat {
-        Flat::all(&members.iter().map(|&at| vec![true; self.outputs(at)]).collect())
+        Flat::with(members, |at| vec![true; self.outputs(at)])
     }
 
     pub fn indices(&self) -> Vec<usize> {
@@ -125,13 +87,36 @@ impl Splitter {
     }
 
     /// Runs `pass` over the sequences at `indices`. Every rank gets each index with its tokens' results.
-    pub fn evaluate<T: Serialize + DeserializeOwned>(
+    pub fn evaluate(
+        &self,
+        model: &Model,
+        wanted: Wanted,
+        label: &str,
+        pass: impl Fn(&Model, &Pack) -> Result<Vec<f32>>,
+    ) -> Result<Each<Vec<f32>>> {
+        self.run(model, wanted, label, pass, |outputs| outputs)
+    }
+
+    /// The same for a policy's view of each token.
+    pub fn describe(
+        &self,
+        policy: &Model,
+        wanted: Wanted,
+        (temperature, detail): (f64, Detail),
+        label: &str,
+    ) -> Result<Each<PolicyStats>> {
+        let pass = |model: &Model, pack: &Pack| model.token_stats(pack, temperature as f32);
+        self.run(policy, wanted, label, pass, |stats| policy_stats(&stats, detail))
+    }
+
+    fn run<T, Kept: Serialize + DeserializeOwned>(
         &self,
         model: &Model,
         (sequences, indices): Wanted,
         label: &str,
         pass: impl Fn(&Model, &Pack) -> Result<Vec<T>>,
-    ) -> Result<Each<T>> {
+        keep: impl Fn(Vec<T>) -> Kept,
+    ) -> Result<Each<Kept>> {
         if indices.is_empty() {
             return Ok(Vec::new());
         }
@@ -142,28 +127,16 @@ impl Splitter {
                 interrupt::check()?;
                 let outputs = sequences.split(&members, pass(model, &self.pack(sequences, &members)?)?);
                 bar.advance(members.len());
-                results.extend(members.into_iter().zip(outputs));
+                results.extend(members.into_iter().zip(outputs.into_iter().map(&keep)));
             }
             Ok(())
         })?;
         self.cluster.pool(results)
     }
-
-    /// [`evaluate`](Self::evaluate) for a policy's view of each token.
-    pub fn describe(&self, policy: &Model, wanted: Wanted, temperature: f64, label: &str) -> Result<Each<PolicyStats>> {
-        self.evaluate(policy, wanted, label, |model, pack| {
-            Ok(policy_stats(&model.token_stats(pack, temperature as f32)?))
-        })
-    }
 }
 
-pub fn policy_stats(stats: &[TokenStats]) -> Vec<PolicyStats> {
-    let of = |&TokenStats { log_prob, entropy, sum_pi_squared, .. }| PolicyStats { log_prob, entropy, sum_pi_squared };
-    stats.iter().map(of).collect()
-}
-
-pub fn log_probs(stats: &[PolicyStats]) -> Vec<f32> {
-    stats.iter().map(|stats| stats.log_prob).collect()
+pub fn policy_stats(stats: &[TokenStats], detail: Detail) -> PolicyStats {
+    PolicyStats::new(stats.iter().map(|it| it.of_policy()), detail)
 }
 
 /// So that sums do not depend on the passes or the ranks.

@@ -146,7 +146,7 @@ impl Objective for Preference {
             length_gaps.extend(episodes.chunks(2).map(|pair| length(&pair[0]) - length(&pair[1])));
         }
         let wins = |gaps: &[f64]| {
-            mean(&gaps.iter().map(|&gap| if gap == 0.0 { 0.5 } else { f64::from(gap > 0.0) }).collect::<Vec<_>>())
+            mean(gaps.iter().map(|&gap| if gap == 0.0 { 0.5 } else { f64::from(gap > 0.0) }).collect::<Vec<_>>())
         };
         let others = vec![
             ("loss", mean(&losses)),

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use rlhf_data::{Episode, stable_hash};
+use rlhf_data::{Detail, Episode, stable_hash};
 use rlhf_model::Model;
 
-use crate::passes::{Column, Sequences, Splitter, log_probs};
+use crate::passes::{Sequences, Splitter};
 
 pub struct ReferencePolicy {
     pub model: Model,
@@ -19,15 +19,18 @@ impl ReferencePolicy {
         Self { model, known: HashMap::new() }
     }
 
-    pub fn log_probs(&mut self, episodes: &[Episode], splitter: &Splitter, temperature: f64) -> Result<Column<f32>> {
+    pub fn log_probs(&mut self, episodes: &[Episode], splitter: &Splitter, temperature: f64) -> Result<Vec<Vec<f32>>> {
         let name = |it: &Episode| (it.example.index, stable_hash(it.example.prompt.iter().chain(&it.tokens).copied()));
         let known = |episode: &Episode| self.known.get(&name(episode)).cloned().unwrap_or_default();
-        let mut column: Column<f32> = episodes.iter().map(known).collect();
+        let mut column: Vec<Vec<f32>> = episodes.iter().map(known).collect();
         let wanted: Vec<usize> = (0..episodes.len()).filter(|&at| column[at].is_empty()).collect();
-        for (at, stats) in
-            splitter.describe(&self.model, (&Sequences::of(episodes), &wanted), temperature, "reference")?
-        {
-            column[at] = log_probs(&stats);
+        for (at, stats) in splitter.describe(
+            &self.model,
+            (&Sequences::of(episodes), &wanted),
+            (temperature, Detail::LogProbs),
+            "reference",
+        )? {
+            column[at] = stats.log_probs;
             if episodes[at].example.stored.is_some() {
                 self.known.insert(name(&episodes[at]), column[at].clone());
             }

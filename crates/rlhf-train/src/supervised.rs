@@ -1,7 +1,7 @@
 //! Supervised fine-tuning, as TRL's `SFTTrainer` does it: the loss is `-log p` of the tokens that are trained on.
 
 use anyhow::Result;
-use rlhf_data::{Batch, Draws};
+use rlhf_data::{Batch, Detail, Draws};
 use rlhf_model::Model;
 use rlhf_track::Step;
 
@@ -41,9 +41,10 @@ impl Objective for Supervised {
         let (Learner { model, splitter, .. }, mut total, mut tokens) = (&self.actor, 0.0, 0);
         while let Some(episodes) = chunks(&self.actor.model)? {
             let sequences = Sequences::trained(&episodes);
-            for stats in in_order(splitter.describe(model, (&sequences, &sequences.indices()), 1.0, "validating")?) {
-                total += stats.iter().map(|stats| f64::from(stats.log_prob)).sum::<f64>();
-                tokens += stats.len();
+            let (all, view) = (sequences.indices(), (1.0, Detail::LogProbs));
+            for stats in in_order(splitter.describe(model, (&sequences, &all), view, "validating")?) {
+                total += stats.log_probs.iter().copied().map(f64::from).sum::<f64>();
+                tokens += stats.log_probs.len();
             }
         }
         let loss = -total / tokens as f64;

@@ -4,14 +4,17 @@
 mod rejection;
 mod weights;
 
+use std::borrow::Borrow;
+
 use anyhow::{Context, Result};
 use rlhf_data::Episode;
 use rlhf_settings::{Algorithm, Importance};
-use rlhf_track::statistics::{deviation, mean};
+use rlhf_track::statistics::{deviation, largest, mean, smallest};
 use rlhf_track::{Events, Metrics};
 
 use self::rejection::Rule;
 use self::weights::Weighting;
+pub use self::weights::Weights;
 
 /// verl's bound on a log-ratio, which keeps its exponential finite.
 const MAX_LOG_RATIO: f64 = 20.0;
@@ -28,18 +31,51 @@ pub struct LogProbs<'a> {
     pub mask: &'a [bool],
 }
 
-/// Each `[sequences][tokens]`.
 pub struct Corrected {
-    /// 0 where the token was masked before rejection; `None` without importance weights.
-    pub weights: Option<Vec<Vec<f32>>>,
-    /// What the weights were divided by, to normalise them.
-    pub divisor: f64,
+    /// `None` without importance weights.
+    pub weights: Option<Weights>,
+    /// `[sequences][tokens]`
     pub masks: Vec<Vec<bool>>,
     pub metrics: Metrics,
 }
 
-/// A number for each unmasked token of each sequence.
-type PerToken = Vec<Vec<f64>>;
+impl<'a> LogProbs<'a> {
+    /// `None` if its sampler's are not known.
+    pub fn of(episode: &'a Episode, old: &'a [f32]) -> Option<Self> {
+        Some(Self { old, rollout: episode.drawn.as_ref()?.log_probs(), mask: &episode.mask })
+    }
+
+    fn unmasked(&self, values: &[f32]) -> Vec<f64> {
+        values.iter().zip(self.mask).filter(|(_, trained)| **trained).map(|(&value, _)| value.into()).collect()
+    }
+
+    fn log_ratios(&self) -> Vec<f64> {
+        self.unmasked(self.old).into_iter().zip(self.unmasked(self.rollout)).map(|(a, b)| a - b).collect()
+    }
+
+    /// From the unmasked tokens to all, with the default for the masked ones.
+    fn spread<T: Default>(&self, values: impl IntoIterator<Item = T>) -> Vec<T> {
+        let mut values = values.into_iter();
+        self.mask.iter().map(|&trained| trained.then(|| values.next()).flatten().unwrap_or_default()).collect()
+    }
+}
+
+/// A number for each unmasked token of each sequence. They are computed as they are read, since a batch has many.
+trait PerToken: Iterator<Item = Vec<f64>> + Clone {
+    fn tokens(&self) -> impl Iterator<Item = f64> + Clone {
+        self.clone().flatten()
+    }
+
+    fn sums(&self) -> Vec<f64> {
+        self.clone().map(|tokens| tokens.iter().sum()).collect()
+    }
+
+    fn means(&self) -> Vec<f64> {
+        self.clone().map(|tokens| tokens.iter().sum::<f64>() / tokens.len().max(1) as f64).collect()
+    }
+}
+
+impl<T: Iterator<Item = Vec<f64>> + Clone> PerToken for T {}
 
 impl Correction {
     /// Says nothing of bypass mode, which is a matter of which log-probabilities the loss is given.
@@ -65,118 +101,58 @@ impl Correction {
     }
 
     /// For episodes, each with the log-probabilities to compare with its sampler's. One whose sampler's are not
-    /// known keeps its mask, and has weights of 1.
-    pub fn apply_to(&self, batch: &[(&Episode, Vec<f32>)]) -> Corrected {
-        let known = batch.iter().filter_map(|(episode, old)| {
-            Some(LogProbs { old, rollout: &episode.drawn.as_ref()?.log_probs, mask: &episode.mask })
-        });
-        let corrected = self.apply(&known.collect::<Vec<_>>());
-        Corrected {
-            weights: corrected.weights.map(|weights| fill(batch, weights, |each| vec![1.0; each.tokens.len()])),
-            masks: fill(batch, corrected.masks, |each| each.mask.clone()),
-            ..corrected
-        }
+    /// known keeps its mask.
+    pub fn apply_to(&self, batch: &[(&Episode, &[f32])]) -> Corrected {
+        let corrected =
+            self.apply(&Vec::from_iter(batch.iter().filter_map(|(episode, old)| LogProbs::of(episode, old))));
+        let mut known = corrected.masks.into_iter();
+        let mask =
+            |(it, _): &(&Episode, _)| it.drawn.as_ref().and_then(|_| known.next()).unwrap_or_else(|| it.mask.clone());
+        Corrected { masks: batch.iter().map(mask).collect(), ..corrected }
     }
 
     pub fn apply(&self, batch: &[LogProbs]) -> Corrected {
-        let unmasked = |field: for<'a> fn(&'a LogProbs) -> &'a [f32]| -> PerToken {
-            let of = |sequence: &LogProbs| {
-                field(sequence)
-                    .iter()
-                    .zip(sequence.mask)
-                    .filter(|(_, trained)| **trained)
-                    .map(|(&x, _)| x.into())
-                    .collect()
-            };
-            batch.iter().map(of).collect()
-        };
-        let (old, rollout) = (unmasked(|sequence| sequence.old), unmasked(|sequence| sequence.rollout));
-        let difference = |(old, rollout): (&Vec<f64>, &Vec<f64>)| old.iter().zip(rollout).map(|(a, b)| a - b).collect();
-        let log_ratios: PerToken = old.iter().zip(&rollout).map(difference).collect();
-
-        let mut metrics = Metrics::default();
-        describe_gap(&old, &rollout, &log_ratios, &mut metrics);
-        let (weights, divisor) = self.weighting.as_ref().map(|each| each.weigh(&log_ratios, &mut metrics)).unzip();
+        let (mut metrics, log_ratios) = (Metrics::default(), batch.iter().map(LogProbs::log_ratios));
+        describe_gap(batch, &log_ratios, &mut metrics);
+        let weights = self.weighting.map(|weighting| weighting.weigh(&log_ratios, &mut metrics));
         let kept = rejection::keep(&self.rules, &log_ratios, &mut metrics);
 
-        let mut named = Metrics::default();
-        // With no unmasked token there is nothing to describe.
-        for (name, value) in metrics.iter().filter(|_| log_ratios.iter().any(|tokens| !tokens.is_empty())) {
-            named.set(format!("rollout_corr/{name}"), value);
-        }
-        let weights = weights.map(|weights| spread(batch, weights, |weight| weight as f32));
-        Corrected {
-            weights,
-            divisor: divisor.unwrap_or(1.0),
-            masks: spread(batch, kept, |is_kept| is_kept),
-            metrics: named,
-        }
+        let (mut named, has_tokens) = (Metrics::default(), log_ratios.tokens().next().is_some());
+        metrics
+            .iter()
+            .filter(|_| has_tokens)
+            .for_each(|(name, value)| named.set(format!("rollout_corr/{name}"), value));
+        let masks = batch.iter().zip(kept).map(|(sequence, kept)| sequence.spread(kept)).collect();
+        Corrected { weights, masks, metrics: named }
     }
-}
-
-/// From the episodes whose sampler's log-probabilities are known to all.
-fn fill<T>(batch: &[(&Episode, Vec<f32>)], known: Vec<T>, other: fn(&Episode) -> T) -> Vec<T> {
-    let mut known = known.into_iter();
-    let of = |(episode, _): &(&Episode, _)| {
-        let is_known = episode.drawn.is_some();
-        is_known.then(|| known.next()).flatten().unwrap_or_else(|| other(episode))
-    };
-    batch.iter().map(of).collect()
-}
-
-/// From the unmasked tokens to all, with the default for the masked ones.
-fn spread<T, U: Default>(batch: &[LogProbs], values: Vec<Vec<T>>, convert: fn(T) -> U) -> Vec<Vec<U>> {
-    let of = |(sequence, values): (&LogProbs, Vec<T>)| {
-        let mut values = values.into_iter().map(convert);
-        sequence.mask.iter().map(|&trained| trained.then(|| values.next()).flatten().unwrap_or_default()).collect()
-    };
-    batch.iter().zip(values).map(of).collect()
 }
 
 /// Means over sequences count a wholly masked one too, as 0.
-fn describe_gap(old: &PerToken, rollout: &PerToken, log_ratios: &PerToken, metrics: &mut Metrics) {
-    for (name, log_probs) in [("training", old), ("rollout", rollout)] {
-        metrics.set(format!("{name}_ppl"), mean_of(&means(log_probs), |log_prob| (-log_prob).exp()));
-        metrics.set(format!("{name}_log_ppl"), -mean(&means(log_probs)));
+fn describe_gap(batch: &[LogProbs], log_ratios: &impl PerToken, metrics: &mut Metrics) {
+    let (old, rollout) = (batch.iter().map(|it| it.unmasked(it.old)), batch.iter().map(|it| it.unmasked(it.rollout)));
+    for (name, log_probs) in [("training", old.means()), ("rollout", rollout.means())] {
+        metrics.set(format!("{name}_ppl"), mean(log_probs.iter().map(|log_prob| (-log_prob).exp())));
+        metrics.set(format!("{name}_log_ppl"), -mean(log_probs));
     }
-    let (tokens, gaps) = (log_ratios.concat(), means(log_ratios).iter().map(|ratio| -ratio).collect::<Vec<_>>());
-    metrics.set("kl", -mean(&tokens));
-    metrics.set("k3_kl", mean_of(&tokens, |ratio| ratio.exp() - ratio - 1.0));
+    let gaps = Vec::from_iter(log_ratios.means().iter().map(|ratio| -ratio));
+    let squared = |log_ratio: f64| (2.0 * bounded(log_ratio)).exp();
+    metrics.set("kl", -mean(log_ratios.tokens()));
+    metrics.set("k3_kl", mean(log_ratios.tokens().map(|ratio| ratio.exp() - ratio - 1.0)));
     metrics.set("log_ppl_diff", mean(&gaps));
-    metrics.set("log_ppl_abs_diff", mean_of(&gaps, f64::abs));
+    metrics.set("log_ppl_abs_diff", mean(gaps.iter().map(|gap| gap.abs())));
     metrics.set("log_ppl_diff_max", largest(&gaps));
     metrics.set("log_ppl_diff_min", smallest(&gaps));
-    metrics.set("ppl_ratio", mean_of(&gaps, f64::exp));
-    metrics.set("chi2_token", mean_of(&tokens, |ratio| (2.0 * bounded(ratio)).exp()) - 1.0);
-    metrics.set("chi2_seq", mean_of(&sums(log_ratios), |ratio| (2.0 * bounded(ratio)).exp()) - 1.0);
+    metrics.set("ppl_ratio", mean(gaps.iter().map(|gap| gap.exp())));
+    metrics.set("chi2_token", mean(log_ratios.tokens().map(squared)) - 1.0);
+    metrics.set("chi2_seq", mean(log_ratios.sums().into_iter().map(squared)) - 1.0);
 }
 
 fn bounded(log_ratio: f64) -> f64 {
     log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
 }
 
-fn sums(values: &PerToken) -> Vec<f64> {
-    values.iter().map(|tokens| tokens.iter().sum()).collect()
-}
-
-fn means(values: &PerToken) -> Vec<f64> {
-    values.iter().map(|tokens| tokens.iter().sum::<f64>() / tokens.len().max(1) as f64).collect()
-}
-
-fn mean_of(values: &[f64], function: impl Fn(f64) -> f64) -> f64 {
-    values.iter().map(|&value| function(value)).sum::<f64>() / values.len() as f64
-}
-
-fn share(values: &[f64], holds: impl Fn(f64) -> bool) -> f64 {
-    mean_of(values, |value| holds(value).into())
-}
-
-fn largest(values: &[f64]) -> f64 {
-    values.iter().copied().fold(f64::NEG_INFINITY, f64::max)
-}
-
-fn smallest(values: &[f64]) -> f64 {
-    values.iter().copied().fold(f64::INFINITY, f64::min)
+fn share(values: impl IntoIterator<Item: Borrow<f64>>, holds: impl Fn(f64) -> bool) -> f64 {
+    mean(values.into_iter().map(|value| f64::from(holds(*value.borrow()))))
 }
 
 /// Sets `{prefix}_seq_*` for one number a sequence, whose ideal is `centre`.

@@ -3,9 +3,9 @@
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_settings::Band;
 use rlhf_track::Metrics;
-use rlhf_track::statistics::{deviation, mean};
+use rlhf_track::statistics::{deviation, largest, mean, smallest};
 
-use super::{PerToken, bounded, describe_sequences, largest, means, share, smallest};
+use super::{PerToken, bounded, describe_sequences, share};
 
 pub struct Rule {
     name: String,
@@ -40,8 +40,8 @@ impl Rule {
         let reduce: Option<fn(&[f64]) -> f64> = match level {
             "token" => None,
             "seq_sum" => Some(|tokens| tokens.iter().sum()),
-            "seq_mean" => Some(mean),
-            "seq_max" if estimator != "k1" => Some(largest),
+            "seq_mean" => Some(|tokens| mean(tokens)),
+            "seq_max" if estimator != "k1" => Some(|tokens| largest(tokens)),
             _ => bail!(known),
         };
         let Band { low, high } = threshold.parse().with_context(|| format!("its threshold is {threshold}"))?;
@@ -62,31 +62,30 @@ impl Rule {
     }
 
     /// What each token is judged by: its own divergence, or its sequence's.
-    fn measure(&self, log_ratios: &PerToken) -> PerToken {
-        let of = |ratios: &Vec<f64>| {
-            let tokens: Vec<f64> = ratios.iter().map(|&ratio| (self.divergence)(bounded(ratio))).collect();
-            self.reduce.map(|reduce| vec![reduce(&tokens); tokens.len()]).unwrap_or(tokens)
-        };
-        log_ratios.iter().map(of).collect()
+    fn measure(&self, log_ratios: Vec<f64>) -> Vec<f64> {
+        let tokens: Vec<f64> = log_ratios.into_iter().map(|ratio| (self.divergence)(bounded(ratio))).collect();
+        self.reduce.map(|reduce| vec![reduce(&tokens); tokens.len()]).unwrap_or(tokens)
     }
 
     /// Here verl leaves wholly masked sequences out.
-    fn describe(&self, measured: &PerToken, metrics: &mut Metrics) {
-        let measured: PerToken = measured.iter().filter(|tokens| !tokens.is_empty()).cloned().collect();
-        let (prefix, tokens, sequences) = (format!("rollout_rs_{}", self.name), measured.concat(), means(&measured));
-        let (low, judged) = (self.low.unwrap_or(0.0), if self.reduce.is_some() { &sequences } else { &tokens });
-        let any_rejected: Vec<f64> =
-            measured.iter().map(|tokens| tokens.iter().any(|&value| !self.accepts(value)).into()).collect();
+    fn describe(&self, measured: impl PerToken, metrics: &mut Metrics) {
+        let measured = measured.filter(|tokens| !tokens.is_empty());
+        let (prefix, sequences, low) = (format!("rollout_rs_{}", self.name), measured.means(), self.low.unwrap_or(0.0));
+        let judged = measured
+            .clone()
+            .zip(&sequences)
+            .map(|(tokens, &mean)| if self.reduce.is_some() { vec![mean] } else { tokens });
+        let any_rejected = measured.clone().map(|tokens| f64::from(tokens.iter().any(|&value| !self.accepts(value))));
         for (name, value) in [
-            ("mean", mean(&tokens)),
-            ("max", largest(judged)),
-            ("min", smallest(judged)),
-            ("std", deviation(&tokens.iter().map(|value| value.clamp(low, self.high)).collect::<Vec<_>>())),
-            ("fraction_high", share(judged, |value| value > self.high)),
-            ("fraction_low", share(judged, |value| self.low.is_some() && value < low)),
+            ("mean", mean(measured.tokens())),
+            ("max", largest(judged.tokens())),
+            ("min", smallest(judged.tokens())),
+            ("std", deviation(measured.tokens().map(|value| value.clamp(low, self.high)))),
+            ("fraction_high", share(judged.tokens(), |value| value > self.high)),
+            ("fraction_low", share(judged.tokens(), |value| self.low.is_some() && value < low)),
             ("seq_fraction_high", share(&sequences, |value| value > self.high)),
-            ("masked_fraction", share(&tokens, |value| !self.accepts(value))),
-            ("seq_masked_fraction", mean(&any_rejected)),
+            ("masked_fraction", share(measured.tokens(), |value| !self.accepts(value))),
+            ("seq_masked_fraction", mean(any_rejected)),
         ] {
             metrics.set(format!("{prefix}_{name}"), value);
         }
@@ -98,21 +97,17 @@ impl Rule {
 }
 
 /// Whether every rule accepts each unmasked token.
-pub(super) fn keep(rules: &[Rule], log_ratios: &PerToken, metrics: &mut Metrics) -> Vec<Vec<bool>> {
-    let mut kept: Vec<Vec<bool>> = log_ratios.iter().map(|tokens| vec![true; tokens.len()]).collect();
+pub(super) fn keep(rules: &[Rule], log_ratios: &impl PerToken, metrics: &mut Metrics) -> Vec<Vec<bool>> {
+    let mut kept: Vec<Vec<bool>> = log_ratios.clone().map(|tokens| vec![true; tokens.len()]).collect();
     for rule in rules {
-        let measured = rule.measure(log_ratios);
-        kept.iter_mut()
-            .flatten()
-            .zip(measured.iter().flatten())
-            .for_each(|(is_kept, &value)| *is_kept &= rule.accepts(value));
-        rule.describe(&measured, metrics);
+        let measured = log_ratios.clone().map(|it| rule.measure(it));
+        kept.iter_mut().flatten().zip(measured.tokens()).for_each(|(is_kept, value)| *is_kept &= rule.accepts(value));
+        rule.describe(measured, metrics);
     }
     if !rules.is_empty() {
-        let tokens: Vec<f64> = kept.iter().flatten().map(|is_kept| (!is_kept).into()).collect();
-        let sequences: Vec<f64> = kept.iter().map(|tokens| tokens.contains(&false).into()).collect();
-        metrics.set("rollout_rs_masked_fraction", mean(&tokens));
-        metrics.set("rollout_rs_seq_masked_fraction", mean(&sequences));
+        metrics.set("rollout_rs_masked_fraction", mean(kept.iter().flatten().map(|is_kept| f64::from(!is_kept))));
+        metrics
+            .set("rollout_rs_seq_masked_fraction", mean(kept.iter().map(|tokens| f64::from(tokens.contains(&false)))));
     }
     kept
 }

@@ -1,8 +1,10 @@
 //! The actor's update, and a look at what it did.
 
+use std::borrow::Cow;
+
 use anyhow::Result;
 use rlhf_core::Needs;
-use rlhf_data::{Draws, PolicyStats};
+use rlhf_data::{Detail, Draws, PolicyStats};
 use rlhf_model::StreamKey;
 use rlhf_settings::Settings;
 use rlhf_track::Step;
@@ -13,14 +15,17 @@ use super::Ppo;
 use super::algorithm::Algorithm;
 use super::experience::Experience;
 use super::loss_inputs::LossInputs;
+use crate::columns::Flat;
 use crate::correction::{Correction, warn_of_rejection};
 use crate::learner::{Learner, Sums, Tally, UpdateLimits, Updates};
 use crate::loss::{Aggregator, weigh};
 use crate::objective::{Probe, divergence};
-use crate::passes::{Column, Flat, log_probs, policy_stats};
+use crate::passes::policy_stats;
 
 /// The most responses on which the actor is examined after its update.
 const PROBED: usize = 64;
+/// Sequences with no gradient whose metrics are worked out at once.
+const IDLE_AT_ONCE: usize = 64;
 
 impl Ppo<'_> {
     /// Also gives the KL's coefficient.
@@ -62,10 +67,15 @@ impl Ppo<'_> {
         let probed: Vec<usize> = (0..episodes.len()).step_by(episodes.len().div_ceil(PROBED)).collect();
         let (temperature, [mut kl, mut before, mut after]) =
             (self.settings.rollout.temperature, [const { Vec::new() }; 3]);
-        for (at, stats) in splitter.describe(model, (&experience.sequences, &probed), temperature, "checking health")? {
-            kl.extend(experience.trained(at, divergence(&log_probs(&stats), &experience.ref_log_probs[at])));
-            before.extend(experience.trained(at, experience.old[at].iter().map(|stats| stats.entropy)));
-            after.extend(experience.trained(at, stats.iter().map(|stats| stats.entropy)));
+        for (at, stats) in splitter.describe(
+            model,
+            (&experience.sequences, &probed),
+            (temperature, Detail::Entropy),
+            "checking health",
+        )? {
+            kl.extend(experience.trained(at, &divergence(&stats.log_probs, &experience.ref_log_probs[at])));
+            before.extend(experience.trained(at, &experience.old[at].entropy));
+            after.extend(experience.trained(at, &stats.entropy));
         }
         Ok((!kl.is_empty()).then(|| Probe {
             reference_kl: mean(&kl),
@@ -109,25 +119,34 @@ impl ActorLoss<'_> {
             actor.add_up(&actor.splitter.passes(&experience.sequences, &computed)?, bar, |members, sums, tally| {
                 let pass =
                     actor.model.policy_pass(&actor.splitter.pack(&experience.sequences, members)?, temperature)?;
-                let (flat, stats) = (Flat::of(&experience.masks, members), policy_stats(&pass.stats));
-                adopted.extend(experience.adopt_as_old(&flat, &stats));
-                let mut inputs = LossInputs::new(experience, flat, &stats, aggregator, self.key);
+                let (flat, stats) = (Flat::of(&experience.masks, members), policy_stats(&pass.stats, Detail::Entropy));
+                adopted.extend(experience.adopt_as_old(&flat, &pass.stats));
+                let mut inputs = LossInputs::new(experience, flat, stats, aggregator, self.key);
                 if let Some(correction) = self.bypass {
                     inputs.correct(episodes, correction, divisor);
-                    current.extend(members.iter().copied().zip(inputs.flat.split(&inputs.log_probs)));
+                    current
+                        .extend(members.iter().copied().zip(inputs.flat.split(&inputs.log_probs).map(<[f32]>::to_vec)));
                 }
 
                 let [d_log_probs, d_entropy] = self.terms(&inputs, experience, aggregator, tally)?;
                 pass.backward(&d_log_probs, &d_entropy, sums)
             })?;
-        actor.splitter.cluster.pool(adopted)?.into_iter().for_each(|(index, stats)| experience.old[index] = stats);
+        let adopted =
+            adopted.into_iter().map(|at| (at, std::mem::take(&mut experience.old[at]).into_owned())).collect();
+        actor
+            .splitter
+            .cluster
+            .pool(adopted)?
+            .into_iter()
+            .for_each(|(at, stats)| experience.old[at] = Cow::Owned(stats));
         self.count_idle(actor, experience, &idle, aggregator, &mut tally)?;
         bar.advance(idle.len());
         tally.metrics.set("perf/skipped_ratio", idle.len() as f64 / mini_batch.len() as f64);
         if let Some(correction) = self.bypass {
             let mut current = actor.splitter.cluster.pool(current)?;
             current.sort_by_key(|(index, _)| *index);
-            let current: Vec<_> = current.into_iter().map(|(index, log_probs)| (&episodes[index], log_probs)).collect();
+            let current: Vec<_> =
+                current.iter().map(|(index, log_probs)| (&episodes[*index], &log_probs[..])).collect();
             let corrected = correction.apply_to(&current);
             self.has_kept_any |= corrected.masks.iter().any(|kept| kept.contains(&true));
             tally.metrics.extend(corrected.metrics);
@@ -144,7 +163,7 @@ impl ActorLoss<'_> {
         aggregator: Aggregator,
         tally: &mut Tally,
     ) -> Result<[Vec<f32>; 2]> {
-        let drift = divergence(&inputs.log_probs, &inputs.flat.gather_by(&experience.old, |stats| stats.log_prob));
+        let drift = divergence(&inputs.log_probs, &inputs.flat.gather(|at| &experience.old[at].log_probs));
         tally.policy_kl += aggregator.token_mean(drift, &inputs.flat.mask);
 
         let policy = self.algorithm.policy_loss.loss(&inputs.as_batch())?;
@@ -170,7 +189,7 @@ impl ActorLoss<'_> {
         }
 
         if let Some(term) = &mut self.algorithm.distillation {
-            let teacher = inputs.flat.gather(&experience.teacher_log_probs);
+            let teacher = inputs.flat.gather(|at| &experience.teacher_log_probs[at]);
             let (value, slopes) = term.loss(inputs, &teacher, aggregator, &mut tally.metrics)?;
             let mut weight = self.settings.teacher.coef;
             if !self.settings.teacher.use_task_rewards {
@@ -196,7 +215,7 @@ impl ActorLoss<'_> {
         policy_loss.descriptor().needs(Needs::ONLY_ADVANTAGED)
             && !has_other_terms
             && !is_watched
-            && experience.trained(at, experience.advantages[at].iter().copied()).all(|advantage| advantage == 0.0)
+            && experience.trained(at, &experience.advantages[at]).all(|advantage| advantage == 0.0)
     }
 
     /// Sequences that were left out of the passes count in the metrics as they were at the step's start.
@@ -211,14 +230,19 @@ impl ActorLoss<'_> {
         if idle.is_empty() {
             return Ok(());
         }
-        let unknown: Vec<usize> = idle.iter().copied().filter(|&at| experience.old[at].is_empty()).collect();
+        let unknown: Vec<usize> = idle.iter().copied().filter(|&at| experience.lacks_old(at)).collect();
         let (wanted, temperature) = ((&experience.sequences, &unknown[..]), self.settings.rollout.temperature);
-        for (at, stats) in actor.splitter.describe(&actor.model, wanted, temperature, "old log-probs")? {
-            experience.old[at] = stats;
+        for (at, stats) in
+            actor.splitter.describe(&actor.model, wanted, (temperature, Detail::Entropy), "old log-probs")?
+        {
+            experience.old[at] = Cow::Owned(stats);
         }
-        let stats: Vec<PolicyStats> = idle.iter().flat_map(|&at| &experience.old[at]).copied().collect();
-        let inputs = LossInputs::new(experience, Flat::of(&experience.masks, idle), &stats, aggregator, self.key);
-        self.terms(&inputs, experience, aggregator, tally).map(drop)
+        for members in idle.chunks(IDLE_AT_ONCE) {
+            let (flat, stats) =
+                (Flat::of(&experience.masks, members), joined(members.iter().map(|&at| &*experience.old[at])));
+            self.terms(&LossInputs::new(experience, flat, stats, aggregator, self.key), experience, aggregator, tally)?;
+        }
+        Ok(())
     }
 
     /// Looks at the whole mini-batch under the current weights, if the policy loss or bypass mode needs that. Gives
@@ -238,19 +262,29 @@ impl ActorLoss<'_> {
         let mut scored = actor.splitter.describe(
             &actor.model,
             (&experience.sequences, mini_batch),
-            temperature,
+            (temperature, Detail::Entropy),
             "ranking tokens",
         )?;
         // The order of the passes depends on their size, and the plugin's view must not.
         scored.sort_by_key(|(index, _)| *index);
-        let (members, stats): (Vec<usize>, Column<PolicyStats>) = scored.into_iter().unzip();
-        let (flat, stats) = (Flat::of(&experience.masks, &members), stats.concat());
-        experience.adopt_as_old(&flat, &stats);
-        let mut inputs = LossInputs::new(experience, flat, &stats, aggregator, self.key);
+        let flat = Flat::of(&experience.masks, &Vec::from_iter(scored.iter().map(|(at, _)| *at)));
+        let stats = joined(scored.iter().map(|(_, stats)| stats));
+        for (at, stats) in scored {
+            if experience.lacks_old(at) {
+                experience.old[at] = Cow::Owned(stats);
+            }
+        }
+        let mut inputs = LossInputs::new(experience, flat, stats, aggregator, self.key);
         let divisor = self.bypass.map(|correction| inputs.correct(episodes, correction, None));
         if is_wanted {
             self.algorithm.policy_loss.prepare(&inputs.as_batch())?;
         }
         Ok(divisor)
     }
+}
+
+/// Several responses' log-probabilities and entropies, end to end.
+fn joined<'a>(each: impl Iterator<Item = &'a PolicyStats>) -> PolicyStats {
+    let (log_probs, entropy) = each.flat_map(|it| it.log_probs.iter().copied().zip(it.entropy.iter().copied())).unzip();
+    PolicyStats { log_probs, entropy, ..PolicyStats::default() }
 }

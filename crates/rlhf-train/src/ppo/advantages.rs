@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use rlhf_core::AdvantageBatch;
+use rlhf_core::{AdvantageBatch, Needs};
 use rlhf_data::{Episode, group_numbers};
 use rlhf_track::Step;
 
@@ -12,7 +12,6 @@ use super::experience::Experience;
 use crate::correction::{Corrected, warn_of_rejection};
 use crate::learner::UpdateLimits;
 use crate::loss::{count, penalise};
-use crate::passes::{Flat, log_probs};
 
 impl Ppo<'_> {
     /// Gives the coefficient.
@@ -26,12 +25,13 @@ impl Ppo<'_> {
         let (planned, count) = (term.control.coefficient(step.number, self.total_steps)?, experience.episodes.len());
         let coefficient = limits.kl_floors.map_or(planned, |floors| planned.max(floors.in_reward));
         // The mean over sequences of each one's mean.
-        let mut kl = 0.0;
+        let (mut kl, mut all) = (0.0, experience.masks.with(std::mem::take(&mut experience.rewards.all)));
         for at in 0..count {
-            let log_probs = [&experience.old_log_probs(at)[..], &experience.ref_log_probs[at]];
-            let (rewards, mask) = (&mut experience.rewards[at], &experience.masks[at]);
+            let log_probs = [experience.old_log_probs(at), &experience.ref_log_probs[at]];
+            let (rewards, mask) = (&mut all[at], &experience.masks[at]);
             kl += penalise(rewards, mask, log_probs, &mut term.estimator, coefficient)? / count as f64;
         }
+        experience.rewards = all;
         step.metrics.set("actor/reward_kl_penalty", kl);
         step.metrics.set("actor/reward_kl_penalty_coeff", coefficient);
         term.observe(kl, count).map(|()| coefficient)
@@ -41,7 +41,8 @@ impl Ppo<'_> {
     /// from.
     pub(super) fn correct(&self, experience: &mut Experience, step: &mut Step) -> bool {
         let Some(correction) = &self.correction else { return true };
-        let old: Vec<_> = experience.episodes.iter().zip(experience.old.iter().map(|stats| log_probs(stats))).collect();
+        let old: Vec<_> =
+            experience.episodes.iter().zip(experience.old.iter().map(|stats| &stats.log_probs[..])).collect();
         let Corrected { weights, masks, metrics, .. } = correction.apply_to(&old);
         step.metrics.extend(metrics);
         if self.settings.algorithm.bypass {
@@ -49,9 +50,10 @@ impl Ppo<'_> {
             return true;
         }
 
-        weights.into_iter().for_each(|weights| experience.importance = weights);
+        experience.weights = weights;
         // Whitening needs two tokens.
-        let is_empty = !self.settings.algorithm.rejection.is_empty() && count(&masks.concat()) < 2;
+        let is_empty =
+            !self.settings.algorithm.rejection.is_empty() && masks.iter().map(|mask| count(mask)).sum::<usize>() < 2;
         experience.reject(masks);
         if is_empty {
             warn_of_rejection("nothing to train on, so there was no update", step.events);
@@ -60,24 +62,26 @@ impl Ppo<'_> {
     }
 
     pub(super) fn estimate_advantages(&mut self, experience: &mut Experience) -> Result<()> {
-        let (episodes, flat) = (&experience.batch.episodes, Flat::all(&experience.masks));
+        let Experience { batch, masks, rewards, values, old, .. } = &*experience;
         // An estimator sees an episode's sequences as one, so that it counts once in its group.
-        let offsets: Vec<usize> =
-            [0].into_iter().chain(experience.batch.spans().iter().map(|span| flat.offsets[span.end])).collect();
-        let (rewards, values) = (flat.gather(&experience.rewards), flat.gather(&experience.values));
-        let old_log_probs: Vec<f32> =
-            flat.members.iter().copied().flat_map(|at| experience.old_log_probs(at)).collect();
-        let sum_pi_squared = flat.gather_by(&experience.old, |stats| stats.sum_pi_squared);
+        let offsets = Vec::from_iter([0].into_iter().chain(batch.spans().iter().map(|span| masks.offsets()[span.end])));
+        let (episodes, wanted) =
+            (&batch.episodes, |needs| 0..if self.algorithm.advantage_needs(needs) { old.len() } else { 0 });
+        let old_log_probs =
+            Vec::from_iter(wanted(Needs::OLD_LOG_PROBS).map(|at| experience.old_log_probs(at))).concat();
+        let sum_pi_squared =
+            Vec::from_iter(wanted(Needs::SUM_PI_SQUARED).map(|at| &old[at].sum_pi_squared[..])).concat();
         let baselines: Vec<f32> = episodes.iter().filter_map(|episode| episode.score.baseline).collect();
         let (group_ids, components) = (group_numbers(episodes), reward_components(episodes));
         let components: Vec<(&str, &[f32])> = components.iter().map(|(name, values)| (*name, &values[..])).collect();
 
         let mut input = AdvantageBatch::default();
-        (input.offsets, input.mask, input.group_ids) = (&offsets, &flat.mask, &group_ids);
-        (input.rewards, input.values, input.baselines) = (&rewards, &values, &baselines);
+        (input.offsets, input.mask, input.group_ids) = (&offsets, &masks.all, &group_ids);
+        (input.rewards, input.values, input.baselines) = (&rewards.all, &values.all, &baselines);
         (input.old_log_probs, input.sum_pi_squared, input.components) = (&old_log_probs, &sum_pi_squared, &components);
         let estimate = self.algorithm.advantage.estimate(&input)?;
-        (experience.advantages, experience.returns) = (flat.split(&estimate.advantages), flat.split(&estimate.returns));
+        (experience.advantages.all, experience.returns.all) = (estimate.advantages, estimate.returns);
+        experience.rewards.all = Vec::new();
         Ok(())
     }
 }

@@ -8,17 +8,17 @@ use rlhf_track::console::Bar;
 
 use super::Ppo;
 use super::experience::Experience;
+use crate::columns::Flat;
 use crate::learner::{Learner, Sums, UpdateLimits, Updates};
 use crate::loss::{value_loss, weigh};
-use crate::passes::Flat;
+use crate::passes::in_order;
 
 impl Ppo<'_> {
     pub(super) fn predict_values(&self, experience: &mut Experience) -> Result<()> {
         let Some(Learner { model, splitter, .. }) = &self.critic else { return Ok(()) };
         let all = experience.sequences.indices();
-        for (at, values) in splitter.evaluate(model, (&experience.sequences, &all), "values", Model::values)? {
-            experience.values[at] = values;
-        }
+        experience.values.all =
+            in_order(splitter.evaluate(model, (&experience.sequences, &all), "values", Model::values)?).concat();
         Ok(())
     }
 
@@ -47,7 +47,7 @@ fn gradients(critic: &Learner, experience: &Experience, mini_batch: &[usize], ra
         let pass = critic.model.value_pass(&critic.splitter.pack(sequences, members)?)?;
 
         let weights = aggregator.weights(&flat.offsets, &flat.mask);
-        let tokens = value_loss(&pass.values, &flat.gather(values), &flat.gather(returns), range);
+        let tokens = value_loss(&pass.values, &flat.gather(|at| &values[at]), &flat.gather(|at| &returns[at]), range);
         let loss: f64 = weigh(&weights, &tokens.losses).sum();
         tally.loss += loss;
         tally.metrics.add("critic/vf_loss", loss);

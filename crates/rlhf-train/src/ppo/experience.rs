@@ -1,8 +1,13 @@
-//! PPO's own numbers for a batch's tokens.
+//! PPO's own numbers for a batch's tokens. Every rank holds them all, so nothing is kept twice, or longer than it is read.
 
-use rlhf_data::{Batch, Episode, PolicyStats};
+use std::borrow::Cow;
 
-use crate::passes::{Column, Flat, Sequences, log_probs};
+use rlhf_data::{Batch, Detail, Drawn, Episode, PolicyStats};
+use rlhf_model::TokenStats;
+
+use crate::columns::{Column, Flat};
+use crate::correction::{LogProbs, Weights};
+use crate::passes::{Sequences, policy_stats};
 
 pub struct Experience<'a> {
     pub batch: &'a Batch,
@@ -11,14 +16,14 @@ pub struct Experience<'a> {
     pub sequences: Sequences<'a>,
     /// The episodes' own, less what is rejected.
     pub masks: Column<bool>,
-    /// The episodes' own, less any KL penalty.
+    /// The episodes' own, less any KL penalty. They are dropped once the advantages are known.
     pub rewards: Column<f32>,
     /// Under the policy at the start of the step.
-    pub old: Column<PolicyStats>,
-    pub ref_log_probs: Column<f32>,
-    pub teacher_log_probs: Column<f32>,
+    pub old: Vec<Cow<'a, PolicyStats>>,
+    pub ref_log_probs: Vec<Vec<f32>>,
+    pub teacher_log_probs: Vec<Vec<f32>>,
     pub values: Column<f32>,
-    pub importance: Column<f32>,
+    pub weights: Option<Weights>,
     pub advantages: Column<f32>,
     pub returns: Column<f32>,
     /// Whether the sampling log-probabilities stand in for the old ones.
@@ -27,53 +32,65 @@ pub struct Experience<'a> {
 
 impl<'a> Experience<'a> {
     pub fn new(batch: &'a Batch, episodes: &'a [Episode], is_bypassed: bool) -> Self {
-        let empty = || vec![Vec::new(); episodes.len()];
+        let masks = Column::masks(episodes);
+        let mut rewards = Vec::with_capacity(masks.all.len());
+        episodes.iter().for_each(|episode| rewards.extend(episode.score.rewards.iter()));
         Self {
             batch,
             episodes,
             sequences: Sequences::of(episodes),
-            masks: episodes.iter().map(|episode| episode.mask.clone()).collect(),
-            rewards: episodes.iter().map(|episode| episode.score.rewards.clone()).collect(),
-            old: vec![Vec::new(); episodes.len()],
-            ref_log_probs: empty(),
-            teacher_log_probs: empty(),
-            values: empty(),
-            importance: empty(),
-            advantages: empty(),
-            returns: empty(),
+            rewards: masks.with(rewards),
+            old: vec![Cow::default(); episodes.len()],
+            ref_log_probs: vec![Vec::new(); episodes.len()],
+            teacher_log_probs: vec![Vec::new(); episodes.len()],
+            values: masks.with(Vec::new()),
+            weights: None,
+            advantages: masks.with(Vec::new()),
+            returns: masks.with(Vec::new()),
+            masks,
             is_bypassed,
         }
     }
 
+    pub fn lacks_old(&self, at: usize) -> bool {
+        self.old[at].log_probs.is_empty()
+    }
+
     /// What an episode's policy ratio is taken against.
-    pub fn old_log_probs(&self, at: usize) -> Vec<f32> {
-        let drawn = self.episodes[at].drawn.as_ref().filter(|_| self.is_bypassed);
-        drawn.map_or_else(|| log_probs(&self.old[at]), |drawn| drawn.log_probs.clone())
+    pub fn old_log_probs(&self, at: usize) -> &[f32] {
+        self.episodes[at].drawn.as_ref().filter(|_| self.is_bypassed).map_or(&self.old[at].log_probs, Drawn::log_probs)
+    }
+
+    /// An episode's importance weights.
+    pub fn importance(&self, at: usize) -> Vec<f32> {
+        let (episode, old) = (&self.episodes[at], &self.old[at].log_probs);
+        let weighed = self.weights.zip(LogProbs::of(episode, old)).map(|(weights, it)| weights.of(&it));
+        weighed.unwrap_or_else(|| vec![1.0; episode.tokens.len()])
     }
 
     /// The entries of an episode's `values` at the tokens that are trained on.
-    pub fn trained(&self, at: usize, values: impl IntoIterator<Item = f32>) -> impl Iterator<Item = f64> {
-        values.into_iter().zip(&self.masks[at]).filter(|(_, trained)| **trained).map(|(value, _)| value.into())
+    pub fn trained<'b>(&'b self, at: usize, values: &'b [f32]) -> impl Iterator<Item = f64> + Clone {
+        values.iter().zip(&self.masks[at]).filter(|(_, trained)| **trained).map(|(&value, _)| value.into())
     }
 
     /// Leaves only the `kept` tokens to be trained on. Estimators pass over the others, so the rewards after an
-    /// episode's last kept one, the score among them, move onto it.
-    pub fn reject(&mut self, kept: Column<bool>) {
-        for (rewards, kept) in self.rewards.iter_mut().zip(&kept) {
+    /// episode's last kept token, its score among them, move onto it.
+    pub fn reject(&mut self, kept: Vec<Vec<bool>>) {
+        for (at, kept) in kept.into_iter().enumerate() {
             if let Some(last) = kept.iter().rposition(|&is_kept| is_kept) {
-                let later: f32 = rewards[last + 1..].iter_mut().map(std::mem::take).sum();
-                rewards[last] += later;
+                let later: f32 = self.rewards[at][last + 1..].iter_mut().map(std::mem::take).sum();
+                self.rewards[at][last] += later;
             }
+            self.masks[at].copy_from_slice(&kept);
         }
-        self.masks = kept;
     }
 
     /// An episode reaches its update with no old statistics only while the weights are still the old ones. Gives those
-    /// that were taken from `stats`, for the other ranks.
-    pub fn adopt_as_old(&mut self, flat: &Flat, stats: &[PolicyStats]) -> Vec<(usize, Vec<PolicyStats>)> {
-        let each = flat.members.iter().copied().zip(flat.split(stats));
-        let adopted: Vec<_> = each.filter(|(at, _)| self.old[*at].is_empty()).collect();
-        adopted.iter().for_each(|(at, stats)| self.old[*at].clone_from(stats));
-        adopted
+    /// that took them from a pass's `stats`.
+    pub fn adopt_as_old(&mut self, flat: &Flat, stats: &[TokenStats]) -> Vec<usize> {
+        let each =
+            Vec::from_iter(flat.members.iter().copied().zip(flat.split(stats)).filter(|(at, _)| self.lacks_old(*at)));
+        each.iter().for_each(|(at, stats)| self.old[*at] = Cow::Owned(policy_stats(stats, Detail::Entropy)));
+        each.into_iter().map(|(at, _)| at).collect()
     }
 }

@@ -6,9 +6,9 @@ use rlhf_data::{Episode, PolicyStats};
 use rlhf_model::{StreamKey, stream};
 
 use super::experience::Experience;
-use crate::correction::{Corrected, Correction};
+use crate::columns::Flat;
+use crate::correction::{Corrected, Correction, LogProbs};
 use crate::loss::Aggregator;
-use crate::passes::{Flat, log_probs};
 
 /// Owns what a [`LossBatch`] borrows.
 pub struct LossInputs {
@@ -32,20 +32,20 @@ impl LossInputs {
     pub fn new(
         experience: &Experience,
         flat: Flat,
-        stats: &[PolicyStats],
+        stats: PolicyStats,
         aggregator: Aggregator,
         key: StreamKey,
     ) -> Self {
-        let ([seed, purpose, _, update], importance) = (key, flat.gather(&experience.importance));
+        let [seed, purpose, _, update] = key;
         Self {
-            log_probs: log_probs(stats),
-            old_log_probs: flat.members.iter().flat_map(|&at| experience.old_log_probs(at)).collect(),
-            advantages: flat.gather(&experience.advantages),
-            importance: if importance.is_empty() { vec![1.0; stats.len()] } else { importance },
+            log_probs: stats.log_probs,
+            old_log_probs: flat.gather(|at| experience.old_log_probs(at)),
+            advantages: flat.gather(|at| &experience.advantages[at]),
+            importance: flat.members.iter().flat_map(|&at| experience.importance(at)).collect(),
             weights: aggregator.weights(&flat.offsets, &flat.mask),
             keys: flat.members.iter().map(|&at| stream([seed, purpose, at as u64, update]).random()).collect(),
-            ref_log_probs: flat.gather(&experience.ref_log_probs),
-            entropy: stats.iter().map(|stats| stats.entropy).collect(),
+            ref_log_probs: flat.gather(|at| &experience.ref_log_probs[at]),
+            entropy: stats.entropy,
             tokens: flat.members.iter().flat_map(|&at| &experience.episodes[at].tokens).copied().collect(),
             kept: None,
             aggregator,
@@ -58,10 +58,14 @@ impl LossInputs {
     pub fn correct(&mut self, episodes: &[Episode], correction: &Correction, divisor: Option<f64>) -> f64 {
         let current: Vec<_> =
             self.flat.members.iter().map(|&at| &episodes[at]).zip(self.flat.split(&self.log_probs)).collect();
-        let Corrected { weights, masks, divisor: own, .. } = correction.apply_to(&current);
+        let Corrected { weights, masks, .. } = correction.apply_to(&current);
+        let own = weights.map_or(1.0, |weights| weights.divisor);
         if let Some(weights) = weights {
             let scale = (own / divisor.unwrap_or(own)) as f32;
-            self.importance = weights.into_iter().flatten().map(|weight| scale * weight).collect();
+            let of = |&(episode, now): &(&Episode, &[f32])| {
+                LogProbs::of(episode, now).map_or_else(|| vec![1.0; now.len()], |it| weights.of(&it))
+            };
+            self.importance = current.iter().flat_map(of).map(|weight| scale * weight).collect();
         }
         let mask = masks.concat();
         let weights = self.aggregator.weights(&self.flat.offsets, &mask);

@@ -21,6 +21,7 @@ use rlhf_track::Step;
 pub use self::algorithm::{Algorithm, KlTerm};
 pub use self::distillation::Distillation;
 use self::experience::Experience;
+use self::statistics::describe_rewards;
 use crate::correction::Correction;
 use crate::learner::{KlCoefficients, Learner, UpdateLimits};
 use crate::objective::{Health, Objective};
@@ -46,7 +47,7 @@ impl Objective for Ppo<'_> {
         let mut experience = Experience::new(batch, &sequences, self.settings.algorithm.bypass);
 
         step.enter("old_log_prob")?;
-        experience.old = self.old_policy(&sequences, actor_batches.first(), &mut step.metrics)?;
+        self.find_old_policy(&mut experience, actor_batches.first(), &mut step.metrics)?;
 
         step.enter("ref")?;
         if let Some(reference) = &mut self.reference {
@@ -64,7 +65,9 @@ impl Objective for Ppo<'_> {
 
         step.enter("adv")?;
         let in_reward = self.penalise_kl(&mut experience, limits, step)?;
-        if !self.correct(&mut experience, step) {
+        let has_tokens = self.correct(&mut experience, step);
+        describe_rewards(&experience, &mut step.metrics);
+        if !has_tokens {
             self.describe(&experience, &mut step.metrics);
             return Ok(None);
         }
