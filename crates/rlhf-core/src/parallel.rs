@@ -115,7 +115,8 @@ impl Plan {
             (self.sharded as u32, self.shard_ranks, self.sequence_ranks);
         (raw.prefetch, raw.gather_for_sampling) = (self.prefetch.into(), self.gather_for_sampling.into());
         (raw.tensor_ranks, raw.expert_ranks) = (self.tensor_ranks, self.expert_ranks);
-        raw.bfloat16_gradients = self.bfloat16_gradients.into();
+        // Any value but 0 means yes, and stays as it came.
+        raw.bfloat16_gradients = if self.bfloat16_gradients { raw.bfloat16_gradients.max(1) } else { 0 };
     }
 }
 

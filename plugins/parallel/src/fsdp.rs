@@ -67,7 +67,7 @@ impl Parallel for Fsdp {
         let fits = cluster.block_bytes.iter().sum::<u64>() <= cluster.memory_bytes / 4;
         (plan.sharded, plan.prefetch) = (self.sharded, self.prefetch);
         plan.gather_for_sampling =
-            self.gather_for_sampling.unwrap_or(fits || plan.tensor_ranks * plan.expert_ranks > 1);
+            self.gather_for_sampling.unwrap_or(fits || plan.tensor_ranks > 1 || plan.expert_ranks > 1);
         plan.bfloat16_gradients |= self.bfloat16_gradients;
         Ok(())
     }

@@ -108,7 +108,7 @@ impl Parts {
 
     /// This rank's slice, in memory of its own.
     pub fn take(&self, whole: Tensor, axis: usize) -> Result<Tensor> {
-        if self.each[self.rank] == [0..self.length; 1] {
+        if self.ranks() == 1 || self.each[self.rank] == [0..self.length; 1] {
             return Ok(whole);
         }
         let part = |part: &Range<usize>| whole.narrow(axis, part.start, part.len())?.force_contiguous();

@@ -40,7 +40,7 @@ impl Ppo<'_> {
             vec![0; episodes.len()]
         };
         let groups = grouped(numbers, episodes.iter().map(|episode| episode.score.shaped()));
-        metrics.set(SIGNAL, mean(groups.iter().map(|rewards| has_signal(rewards).into()).collect::<Vec<_>>()));
+        metrics.set(SIGNAL, mean(groups.iter().map(|rewards| f64::from(has_signal(rewards)))));
 
         // Here verl leaves wholly masked sequences out of the count.
         let sequences = masks.each().filter(|mask| mask.contains(&true)).count();
