@@ -19,6 +19,7 @@ mod params;
 mod pass;
 mod random;
 mod ranks;
+mod replica;
 
 pub use arch::builder::{Head, Lora, Training};
 pub use arch::config::Config;
@@ -45,4 +46,5 @@ pub use pass::outputs::{PolicyPass, ValuePass};
 pub use pass::pack::{Limits, OUTPUTS_PER_ROW, Pack, Sequence, micro_batches, micro_batches_in_runs};
 pub use random::{StreamKey, stream};
 pub use ranks::{Division, Ranks};
+pub use replica::Weights;
 pub use rlhf_kernels::{Cpu, Divergence, Kernels, SampledToken, Sampling, TokenStats};

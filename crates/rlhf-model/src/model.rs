@@ -26,6 +26,7 @@ pub struct Model {
     pub(crate) head: Head,
     pub(crate) training: Training,
     pub(crate) recompute: bool,
+    pub(crate) is_replica: bool,
     pub(crate) decoder: Decoder,
     pub(crate) params: Params,
     /// Those that each parameter may be stored in.
@@ -133,23 +134,28 @@ impl Model {
         let rng = &mut stream([seed, u64::from(head != Head::Language), u64::MAX, u64::MAX]);
         let mut params = Params::new(specs, (kernels, ranks, offload), share.map(|other| &other.params), rng, stored)?;
         params.hold = hold;
-        let rope = |RopeTable { frequencies, factor }: &RopeTable| {
-            let frequencies = Tensor::new(&frequencies[..], params.kernels.device())?;
-            Ok(Rope { frequencies, factor: *factor, head_size: config.heads.size })
-        };
-        let ropes = decoder.ropes.iter().map(rope).collect::<Result<_>>()?;
         if head == Head::Language && !int8 {
             params.joinable = decoder.blocks.iter().map(|block| block.joinable().collect()).collect();
         }
         if share.is_none() {
             params.join_frozen()?;
         }
-        let (carried, routes, balancing, recordings, flops) = Default::default();
+        Ok(Self { recompute, forms, ..Self::of(config, head, training, decoder, params)? })
+    }
+
+    pub(crate) fn of(config: Config, head: Head, training: Training, decoder: Decoder, params: Params) -> Result<Self> {
+        let rope = |RopeTable { frequencies, factor }: &RopeTable| {
+            let frequencies = Tensor::new(&frequencies[..], params.kernels.device())?;
+            Ok(Rope { frequencies, factor: *factor, head_size: config.heads.size })
+        };
+        let ropes = decoder.ropes.iter().map(rope).collect::<Result<_>>()?;
+        let ([recompute, is_replica], forms, carried, routes, balancing, recordings, flops) = Default::default();
         Ok(Self {
             config,
             head,
             training,
             recompute,
+            is_replica,
             decoder,
             params,
             forms,

@@ -200,7 +200,9 @@ fn likeliest(logits: &[f32], temperature: f32, count: usize) -> Alternatives {
 fn budget(model: &Model, config: &EngineConfig, longest: usize) -> Result<(CacheCost, u64)> {
     let options = Options::new(Head::Language, Training::Frozen);
     let footprint = Footprint::on(Hardware::of(model.kernels()), &model.config, &options)?;
-    let free = model.kernels().gpu().map_or(Ok(u64::MAX), |gpu| gpu.memory().map(|memory| memory.free))?;
+    // Beside training, what is free depends on the clock, so a replica goes by the plan alone.
+    let gpu = model.kernels().gpu().filter(|_| !model.is_replica);
+    let free = gpu.map_or(Ok(u64::MAX), |gpu| gpu.memory().map(|memory| memory.free))?;
     // Weights that are rounded or offloaded may have no working copy yet.
     let needed = footprint.prompt_pass(config.limits.tokens.max(longest), config.limits.sequences)
         + model.params.missing_bytes();

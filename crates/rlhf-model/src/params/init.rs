@@ -70,6 +70,22 @@ impl Params {
         let working = WorkingCopies::new(all.len(), units.len()).into();
         Ok(Self { all, places, units, joinable: Vec::new(), kernels, ranks, offload, hold: Hold::Nothing, working })
     }
+
+    /// With nothing to train, and zeros in place of what these train. On the CPU, what is frozen is shared.
+    pub fn replica(&self, kernels: Arc<dyn Kernels>, ranks: Ranks) -> Result<Self> {
+        let copy = |(at, Parameter { name, value, trainable }): (usize, &Parameter)| {
+            let value = match trainable {
+                true => Tensor::zeros(value.shape(), self.working_type(at), kernels.device())?,
+                false if value.device().is_cpu() => kernels.fetch(value)?,
+                false => kernels.fetch(&value.force_contiguous()?.to_device(&Device::Cpu)?)?,
+            };
+            Ok(Parameter { name: name.clone(), value, trainable: false })
+        };
+        let all = self.all.iter().enumerate().map(copy).collect::<Result<Vec<_>>>()?;
+        let places = self.places.iter().map(|it| Place::new(it.whole.clone(), it.split.clone(), &ranks)).collect();
+        let (units, working) = (self.units.clone(), WorkingCopies::new(all.len(), self.units.len()).into());
+        Ok(Self { all, places, units, joinable: Vec::new(), kernels, ranks, offload: false, hold: self.hold, working })
+    }
 }
 
 impl Spec {

@@ -122,7 +122,7 @@ impl Params {
         value.dtype() == self.working_type(at) && value.device().same_device(self.kernels.device())
     }
 
-    fn working_type(&self, at: usize) -> DType {
+    pub fn working_type(&self, at: usize) -> DType {
         let parameter = &self.all[at];
         if parameter.trainable && self.places[at].shape.len() == 2 {
             self.kernels.precision()
