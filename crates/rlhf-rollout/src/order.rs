@@ -79,17 +79,21 @@ impl Order {
     }
 
     fn batch(&mut self, position: usize) -> Option<(usize, Vec<usize>)> {
+        Some(self.peek(position)).filter(|(epoch, _)| *epoch < self.epochs)
+    }
+
+    /// The epoch and rows of any batch, as if the run had no last epoch.
+    pub(crate) fn peek(&mut self, position: usize) -> (usize, Vec<usize>) {
         if position < self.current.first_position {
             self.current = Epoch { batches: self.epoch(0), ..Epoch::default() };
         }
         loop {
             let Epoch { number, first_position, batches } = &self.current;
             if let Some(rows) = batches.get(position - first_position) {
-                return Some((*number, rows.iter().map(|&row| row as usize).collect()));
+                return (*number, rows.iter().map(|&row| row as usize).collect());
             }
             let (number, first_position) = (number + 1, first_position + batches.len());
-            self.current =
-                (number < self.epochs).then(|| Epoch { number, first_position, batches: self.epoch(number) })?;
+            self.current = Epoch { number, first_position, batches: self.epoch(number) };
         }
     }
 

@@ -37,6 +37,10 @@ impl Guard {
         UpdateLimits { rate_factor, target_kl, max_nonfinite, kl_floors, wants_probe: guard.rollback }
     }
 
+    pub fn rollbacks(&self) -> usize {
+        self.rollbacks.len()
+    }
+
     /// Why the run must stop, if it must.
     pub fn diagnosis(&self, settings: &Settings) -> Option<String> {
         let count = self.rollbacks.len();

@@ -73,14 +73,19 @@ fn run(plan: Plan, models: (Model, Others<Model>), identity: Identity, start: &S
     let Plan { job, recipe, rewards, correction, train, val, order, others, services, .. } = plan;
     let (settings, tokenizer) = (&job.config.settings, &job.tokenizer);
     let (total_steps, is_plain_text) = (order.steps, train.is_plain_text());
-    let source = job.source(train, order, &recipe, correction.is_some());
+    let source = job.source(train, order, &recipe, correction.is_some())?;
     let objective = job.objective(recipe, models, correction, is_plain_text, total_steps)?;
     let (guard, events) = Default::default();
     let mut trainer = Trainer { settings, cluster: &job.cluster, source, rewards, objective, guard, events };
     let (validator, mut manifest) = (val.map(|data| job.validator(data)), Manifest::new(identity));
     let state = if let Start::From(checkpoint) = start {
         let (state, path) = (checkpoint.state.clone(), &checkpoint.path);
-        state.restore(&mut trainer, path).with_context(|| format!("cannot resume from {}", path.display()))?;
+        // A branch with other settings draws its own batches.
+        let is_same_run = manifest.identity.changed_settings(&checkpoint.identity).next().is_none();
+        let restored = state.restore(&mut trainer, path);
+        let restored =
+            restored.and_then(|()| trainer.source.ahead().filter(|_| is_same_run).map_or(Ok(()), |it| it.load(path)));
+        restored.with_context(|| format!("cannot resume from {}", path.display()))?;
         console::note(format!("Resuming after step {}, from {}", state.position.step, path.display()));
         manifest.resumed_from = settings.checkpoint.resume_from.as_ref().map(std::path::absolute).transpose()?;
         manifest.has_saved = true;

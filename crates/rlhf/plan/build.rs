@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result};
 use rlhf_core::Needs;
-use rlhf_model::{ClassifierConfig, Divergence, Model, Sampling};
-use rlhf_rollout::sources::{Feed, Filtered, Sampled, Source, Stored};
+use rlhf_model::{ClassifierConfig, Cluster, Divergence, Model, Sampling};
+use rlhf_rollout::sources::{Feed, Filtered, Overlapped, Sampled, Source, Stored};
 use rlhf_rollout::{Dataset, Order, Sampler};
 use rlhf_settings::{Config, Learning, Settings};
 use rlhf_train::correction::Correction;
@@ -11,7 +11,7 @@ use rlhf_train::learner::Learner;
 use rlhf_train::ppo::Ppo;
 use rlhf_train::{Distill, Objective, Preference, ReferencePolicy, Scorer, Splitter, Supervised, Teacher};
 
-use super::device::peak_flops;
+use super::device::{self, peak_flops};
 use super::job::Job;
 use super::options::{engine_config, pass_limits};
 use super::recipe::{Others, Recipe};
@@ -34,7 +34,7 @@ impl Job {
         Validator { data, sampler, settings, tokenizer: &self.tokenizer, world: self.world.all, spares_dumps: false }
     }
 
-    pub fn source(&self, data: Dataset, order: Order, recipe: &Recipe, corrects: bool) -> Box<dyn Source + '_> {
+    pub fn source(&self, data: Dataset, order: Order, recipe: &Recipe, corrects: bool) -> Result<Box<dyn Source + '_>> {
         let (settings, tokenizer) = (&self.config.settings, &self.tokenizer);
         let [needs_groups, needs_baselines] = [Needs::GROUPS, Needs::BASELINES].map(|it| recipe.advantage_needs(it));
         let needs_scores = matches!(recipe, Recipe::Ppo { .. });
@@ -46,9 +46,20 @@ impl Job {
             if let Recipe::Ppo { algorithm, .. } = recipe {
                 sampler.detail = algorithm.sampled_detail(settings, corrects, &*self.cluster.kernels);
             }
-            Box::new(Sampled { feed, sampler })
+            let sampled = Sampled { feed, sampler };
+            if settings.rollout.lag > 0 {
+                Box::new(Overlapped::new(sampled, self.second_cluster()?.into()))
+            } else {
+                Box::new(sampled)
+            }
         };
-        if settings.algorithm.filter_groups.enable { Box::new(Filtered { source, settings }) } else { source }
+        Ok(if settings.algorithm.filter_groups.enable { Box::new(Filtered { source, settings }) } else { source })
+    }
+
+    /// The same ranks and devices, with communicators and a stream for another thread.
+    fn second_cluster(&self) -> Result<Cluster> {
+        let kernels = device::open(&mut self.config.clone(), self.world)?;
+        self.strategies.cluster(self.world.all.duplicate()?, self.cluster.ranks.plan, kernels)
     }
 
     /// `is_plain_text` describes its data, and `steps` is the length of its schedule.

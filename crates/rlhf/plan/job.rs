@@ -156,7 +156,7 @@ impl Job {
             (self.config.settings.rollout.n, "val data.val_files data.val_max_samples rollout.recompute_log_probs")
         };
         let training = "reference teacher algorithm actor critic guard checkpoint trainer plugins model.lora_rank \
-            model.lora_alpha model.lora_targets model.export_dtype data.batch_size rollout.dump_dir \
+            model.lora_alpha model.lora_targets model.export_dtype data.batch_size rollout.dump_dir rollout.lag \
             data.min_reward data.filter_unusable_rows data.train_weights";
         let is_used =
             |key: &str| ["actor.max_tokens", "plugins.reward", "plugins.parallel", "trainer.memory_gb"].contains(&key);

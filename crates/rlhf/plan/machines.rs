@@ -4,9 +4,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, anyhow, ensure};
 use rlhf_core::{Plan, Sharded, Work};
-use rlhf_dist::World;
+use rlhf_dist::{Group, World};
 use rlhf_host::{Instance, Kind, Registry};
-use rlhf_model::{Cluster, Config as ModelConfig, Division, Footprint, Hardware, Head, Options, Ranks, Training};
+use rlhf_model::{
+    Cluster, Config as ModelConfig, Division, Footprint, Hardware, Head, Kernels, Options, Ranks, Training,
+};
 use rlhf_settings::Config;
 use rlhf_track::statistics::GB;
 
@@ -140,6 +142,11 @@ impl Strategies {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub fn cluster(&self, world: Group, plan: Plan, kernels: Arc<dyn Kernels>) -> Result<Cluster> {
+        let (ranks, balancers) = (Ranks::new(world, plan, kernels.device())?, self.clone());
+        Ok(Cluster { ranks, kernels, balance: Box::new(move |work| balancers.balance(work)) })
+    }
+
     fn balance(&self, work: &Work) -> Result<Vec<u32>> {
         self.lock().iter_mut().try_fold(vec![0; work.prompts.len()], |owners, strategy| strategy.balance(work, owners))
     }
@@ -176,6 +183,5 @@ pub fn start_cluster(
         config.set_aside(&["actor.hold", "critic.hold"], "no gradients are sharded (see --plugin fsdp)");
     }
     let strategies = Strategies(Arc::new(strategies.into()));
-    let (ranks, balancers) = (Ranks::new(world.all, plan, kernels.device())?, strategies.clone());
-    Ok((Cluster { ranks, kernels, balance: Box::new(move |work| balancers.balance(work)) }, machines, strategies))
+    Ok((strategies.cluster(world.all, plan, kernels)?, machines, strategies))
 }

@@ -35,6 +35,8 @@ use self::pretrained::Pretrained;
 use self::recipe::{Others, Recipe};
 use crate::folder;
 
+const MOST_LAG: usize = 64;
+
 pub struct Plan {
     pub job: Job,
     pub recipe: Recipe,
@@ -109,7 +111,8 @@ impl Plan {
         }
         let Settings { algorithm, rollout, .. } = &mut config.settings;
         if algorithm.importance == Importance::Auto {
-            algorithm.importance = if has_log_probs { Importance::Token } else { Importance::Off };
+            let is_stale = has_log_probs || (rollout.lag > 0 && !self.train.is_offline);
+            algorithm.importance = if is_stale { Importance::Token } else { Importance::Off };
         }
         let corrects = algorithm.importance != Importance::Off || !algorithm.rejection.is_empty() || algorithm.bypass;
         let compares = !self.train.is_offline && rollout.recompute_log_probs;
@@ -128,6 +131,11 @@ impl Plan {
             rollout.temperature as f32 >= 1e-3,
             "rollout.temperature={} cannot be trained on; it must be at least 0.001",
             rollout.temperature
+        );
+        ensure!(
+            rollout.lag <= MOST_LAG,
+            "rollout.lag={} is more than the limit of {MOST_LAG} steps; lower it",
+            rollout.lag
         );
         ensure!(
             model.lora_rank == 0 || !model.lora_targets.is_empty(),

@@ -40,7 +40,7 @@ impl Plan {
         );
         unless(
             !offline,
-            &["rollout.n", "rollout.top_k", "rollout.top_p", "rollout.recompute_log_probs"],
+            &["rollout.n", "rollout.top_k", "rollout.top_p", "rollout.recompute_log_probs", "rollout.lag"],
             "the responses are stored, not sampled",
         );
         let sampler = [

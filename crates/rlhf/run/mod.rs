@@ -15,7 +15,7 @@ use rlhf_track::console::{self, Bar, duration};
 use rlhf_track::{Metrics, Outcome, Record, Tracker};
 use rlhf_train::learner::Learner;
 
-use crate::checkpoint::{self, Best, Journal, Manifest, State};
+use crate::checkpoint::{self, Best, Journal, Manifest, Position, State};
 use crate::folder;
 use crate::samples::{Dump, best_and_worst};
 use crate::trainer::Trainer;
@@ -44,6 +44,9 @@ impl Run<'_> {
     pub fn carry_out(mut self) -> Result<()> {
         let started = Instant::now();
         let result = self.take_steps().inspect_err(|error| self.save_what_is_left(error)).and_then(|()| self.finish());
+        // Ranks that end together must have no thread still talking to the others.
+        let end_together = result.as_ref().err().is_none_or(|error| self.world.have_all_failed(&format!("{error:#}")));
+        let result = result.and(if self.world.all.size() > 1 && end_together { self.trainer.settle() } else { Ok(()) });
         let outcome = match &result {
             Ok(()) => Outcome::Finished,
             Err(error) if error.is::<Interrupted>() => Outcome::Stopped,
@@ -98,6 +101,8 @@ impl Run<'_> {
         let is_due = |every: Option<usize>| every.is_some_and(|every| step % every == 0);
         let validates = step == 0 || is_due(settings.val.every) || (is_last && settings.val.every.is_some());
         if let Some(validator) = self.validator.as_ref().filter(|_| validates) {
+            // The two would compete for the cache's memory, and for the task's processes.
+            self.trainer.settle()?;
             let started = Instant::now();
             let validation = validator.evaluate(&mut *self.trainer.objective, &mut self.trainer.rewards, step)?;
             metrics.extend(validation.metrics.clone());
@@ -163,9 +168,11 @@ impl Run<'_> {
             Ok(!checkpoint::path(path, state.position.step).exists())
         };
         if world.lead(is_new)? {
-            let (_bar, learners) = (Bar::steps("saving", 1), trainer.objective.learners());
+            let (_bar, learners, Position { step, batches }) =
+                (Bar::steps("saving", 1), trainer.objective.learners(), state.position);
             checkpoint::save(path, &manifest.identity, state, world, |folder| {
-                learners.iter().zip(&*bases).try_for_each(|(learner, base)| learner.save(folder, base, tokenizer))
+                learners.iter().zip(&*bases).try_for_each(|(learner, base)| learner.save(folder, base, tokenizer))?;
+                trainer.source.ahead().map_or(Ok(()), |ahead| ahead.save(folder, step, batches))
             })?;
         }
         world.lead(|| {

@@ -9,7 +9,7 @@ use rlhf_data::Batch;
 use rlhf_host::Instance;
 use rlhf_model::Cluster;
 use rlhf_rollout::rewards::Rewards;
-use rlhf_rollout::sources::Source;
+use rlhf_rollout::sources::{Ahead, Source};
 use rlhf_settings::Settings;
 use rlhf_track::{Events, Metrics, Step};
 use rlhf_train::{Guard, Objective};
@@ -36,10 +36,11 @@ impl Trainer<'_> {
         // On the CPU, a pass chooses the sampler's experts by itself.
         let batch = if cluster.hardware().is_gpu() { policy.keep_routes(next) } else { next() }?;
         step.enter("guard")?;
-        let healthy = Guard::snapshot(&objective.learners(), settings)?;
+        let (healthy, rollbacks) = (Guard::snapshot(&objective.learners(), settings)?, guard.rollbacks());
         if let Some(health) = objective.step(&batch, guard.limits(settings), &mut step)? {
             guard.judge(health, healthy, objective.learners_mut(), settings, &mut step)?;
         }
+        source.ahead().filter(|_| guard.rollbacks() > rollbacks).into_iter().for_each(Ahead::discard);
         objective.policy().forget_routes();
         step.leave()?;
 
@@ -47,6 +48,11 @@ impl Trainer<'_> {
         batch.describe([settings.data.max_prompt_length, settings.data.max_response_length], &mut step.metrics);
         speed::report(&batch, started, objective.flops() - flops, cluster, &mut step)?;
         Ok((batch, step.metrics))
+    }
+
+    /// Waits for any sampling that goes on beside it.
+    pub fn settle(&mut self) -> Result<()> {
+        self.source.ahead().map_or(Ok(()), Ahead::settle)
     }
 
     /// With the names of their slots.

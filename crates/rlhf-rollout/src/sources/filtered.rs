@@ -6,7 +6,7 @@ use rlhf_model::Model;
 use rlhf_settings::Settings;
 use rlhf_track::{Metrics, Step};
 
-use super::Source;
+use super::{Ahead, Source};
 use crate::order::Order;
 use crate::rewards::Rewards;
 
@@ -54,6 +54,10 @@ impl Source for Filtered<'_> {
 
     fn order(&mut self) -> &mut Order {
         self.source.order()
+    }
+
+    fn ahead(&mut self) -> Option<&mut dyn Ahead> {
+        self.source.ahead()
     }
 }
 

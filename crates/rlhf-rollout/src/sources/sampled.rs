@@ -1,13 +1,17 @@
 //! Episodes that the policy samples as it is now.
 
+use std::sync::Arc;
+
 use anyhow::Result;
-use rlhf_data::{Batch, Draws};
+use rlhf_data::{Batch, Draws, Example};
 use rlhf_model::{Model, Sampling};
 use rlhf_track::Step;
+use serde::{Deserialize, Serialize};
 
 use super::Source;
 use super::feed::Feed;
 use crate::order::Order;
+use crate::response::{Response, into_episodes};
 use crate::rewards::Rewards;
 use crate::sampler::Sampler;
 
@@ -16,16 +20,58 @@ pub struct Sampled<'a> {
     pub sampler: Sampler,
 }
 
+/// A batch to sample for.
+pub(super) struct Prompts {
+    pub examples: Vec<Arc<Example>>,
+    /// The batches that have been drawn once this one has, by which its random numbers are keyed.
+    position: usize,
+    seed: u64,
+    needs_baselines: bool,
+}
+
+/// What was sampled for one, with any greedy baselines.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Answers {
+    responses: Vec<Response>,
+    greedy: Vec<Response>,
+}
+
+impl Prompts {
+    pub fn new(feed: &Feed, examples: Vec<Arc<Example>>, position: usize) -> Self {
+        Self { examples, position, seed: feed.settings.seed, needs_baselines: feed.needs_baselines }
+    }
+
+    pub fn answer(&self, sampler: &Sampler, policy: &Model) -> Result<Answers> {
+        let key = |row, sample| Draws::Sampling.key(self.seed, self.position, row, sample);
+        let responses = sampler.draw(policy, &self.examples, key, "sampling")?;
+        let greedy =
+            || sampler.with(Sampling::GREEDY, 1).draw(policy, &self.examples, |_, _| [0; 4], "greedy baseline");
+        Ok(Answers { responses, greedy: if self.needs_baselines { greedy()? } else { Vec::new() } })
+    }
+}
+
+impl Sampled<'_> {
+    /// Takes the next rows, and scores what `answer` gives for them.
+    pub(super) fn batch(
+        &mut self,
+        rewards: &mut Rewards,
+        step: &mut Step,
+        answer: impl FnOnce(&mut Self, &Prompts) -> Result<Answers>,
+    ) -> Result<Batch> {
+        let (epoch, examples) = self.feed.take(step)?;
+        let prompts = Prompts::new(&self.feed, examples, self.feed.order.position);
+        let Answers { responses, greedy } = answer(self, &prompts)?;
+        let [episodes, greedy] =
+            [responses, greedy].map(|it| into_episodes(it, &prompts.examples, self.feed.tokenizer));
+        let mut batch = Batch { episodes: episodes?, per_row: self.sampler.n, epoch, ..Batch::default() };
+        batch.episodes.iter_mut().for_each(|episode| episode.group.0 = prompts.position);
+        self.feed.score(batch, greedy?, rewards, step)
+    }
+}
+
 impl Source for Sampled<'_> {
     fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut Step) -> Result<Batch> {
-        let Self { feed, sampler } = self;
-        let ((epoch, examples), position) = (feed.take(step)?, feed.order.position);
-        let key = |row, sample| Draws::Sampling.key(feed.settings.seed, position, row, sample);
-        let mut episodes = sampler.respond(policy, &examples, key, "sampling")?;
-        episodes.iter_mut().for_each(|episode| episode.group.0 = position);
-        let greedy = || sampler.with(Sampling::GREEDY, 1).respond(policy, &examples, |_, _| [0; 4], "greedy baseline");
-        let greedy = if feed.needs_baselines { greedy()? } else { Vec::new() };
-        feed.score(Batch { episodes, per_row: sampler.n, epoch, ..Batch::default() }, greedy, rewards, step)
+        self.batch(rewards, step, |this, prompts| prompts.answer(&this.sampler, policy))
     }
 
     fn report(&mut self, step: &mut Step) {

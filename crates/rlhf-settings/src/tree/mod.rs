@@ -128,7 +128,7 @@ section! {
         /// Take the KL to the reference from the token rewards.
         kl_in_reward: bool = false;
         /// Weigh token losses by old over sampling probability, for each `token` or `sequence`, or not (`off`). `auto`
-        /// is `token` for stored log-probabilities, else `off`.
+        /// is `token` for stored log-probabilities and with `rollout.lag`, else `off`.
         importance: Importance = Importance::Auto;
         /// The largest importance weight; or `LOW_HIGH`, to zero the weights outside that band.
         importance_threshold: Band = Band { low: None, high: 2.0 };

@@ -188,9 +188,9 @@ impl Budget {
         let weights = self.gathered(&footprint, self.plan.gather_for_sampling || options.hold == Hold::Weights);
         let rest = weights + self.fetched(&footprint, options) + footprint.prompt_pass(tokens, rows.min(prompts));
         let rest = rest + if sampler.graphs { 0 } else { decoding };
-        let rest = rest + if lag > 0 { self.add_lag(&footprint, lag as u64) } else { 0 };
+        let rest = rest + if lag > 0 { self.add_lag(&footprint, lag.min(1 << 10) as u64) } else { 0 };
         (self.sampling_rest, self.least_cache) = (self.sampling_rest.max(rest), self.least_cache.max(one));
-        self.transient = self.transient.max(rest + if hardware.is_gpu() { one } else { cache });
+        self.transient = self.transient.max(rest + if hardware.is_gpu() && lag == 0 { one } else { cache });
         self.sampling_wish = self.sampling_wish.max(rest + cache);
         Ok(())
     }

@@ -1,0 +1,69 @@
+//! A thread that samples batches in turn, on a replica of the policy.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread::JoinHandle;
+
+use anyhow::{Context, Result};
+use rlhf_model::{Cluster, Model, Weights};
+
+use super::sampled::{Answers, Prompts};
+use crate::sampler::Sampler;
+
+pub(super) struct SamplingThread {
+    jobs: Option<Sender<(Prompts, Arc<Weights>)>>,
+    results: Receiver<Result<Answers>>,
+    is_abandoned: Arc<AtomicBool>,
+    /// On one rank. One of several may be waiting for others that are gone, and ends with the process.
+    to_join: Option<JoinHandle<()>>,
+}
+
+impl SamplingThread {
+    /// The `cluster` is for this thread alone.
+    pub fn start(sampler: &Sampler, policy: &Model, cluster: &Arc<Cluster>) -> Result<Self> {
+        let (replica, is_abandoned) = (policy.replica(cluster)?, Arc::<AtomicBool>::default());
+        let sampler = sampler.beside(cluster.clone(), is_abandoned.clone());
+        let ((jobs, queue), (done, results)) = (channel::<(Prompts, Arc<Weights>)>(), channel());
+        // Threads of its own, so that a decoding step's small tasks never queue behind training's large ones.
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build()?;
+        let work = move || {
+            for (prompts, weights) in queue {
+                let is_ready = replica.set_weights(&weights);
+                drop(weights);
+                if done.send(is_ready.and_then(|()| prompts.answer(&sampler, &replica))).is_err() {
+                    break;
+                }
+            }
+        };
+        let thread = std::thread::Builder::new().name("sampling".into()).spawn(move || pool.install(work))?;
+        Ok(Self {
+            jobs: Some(jobs),
+            results,
+            is_abandoned,
+            to_join: Some(thread).filter(|_| cluster.ranks.world.size() == 1),
+        })
+    }
+
+    pub fn submit(&self, prompts: Prompts, weights: Arc<Weights>) -> Result<()> {
+        self.jobs.as_ref().and_then(|jobs| jobs.send((prompts, weights)).ok()).context(STOPPED)
+    }
+
+    /// The outcome of the oldest job that has not been collected.
+    pub fn collect(&self) -> Result<Result<Answers>> {
+        self.results.recv().context(STOPPED)
+    }
+}
+
+const STOPPED: &str = "the thread that samples ahead has stopped";
+
+impl Drop for SamplingThread {
+    fn drop(&mut self) {
+        self.jobs = None;
+        if let Some(thread) = self.to_join.take() {
+            self.is_abandoned.store(true, Ordering::Relaxed);
+            // If it has panicked, that was reported.
+            let _ = thread.join();
+        }
+    }
+}
