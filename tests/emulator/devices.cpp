@@ -5,6 +5,8 @@
 
 #include <cstdio>
 #include <map>
+#include <mutex>
+#include <thread>
 
 #include "emulator.h"
 
@@ -13,6 +15,8 @@ using namespace emulator;
 namespace {
 
 thread_local CUcontext context;
+std::mutex turn;
+thread_local int depth;
 
 std::map<std::string, Kernel>& kernels() {
     static std::map<std::string, Kernel> all;
@@ -30,7 +34,8 @@ void fail(const std::string& message) {
 
 void trace(const std::string& line) {
     static FILE* file = getenv("EMULATED_TRACE") ? fopen(getenv("EMULATED_TRACE"), "a") : nullptr;
-    if (file) fprintf(file, "%s\n", line.c_str());
+    // A line at a time, since ranks share the file.
+    if (file) fprintf(file, "%s\n", line.c_str()), fflush(file);
 }
 
 uint64_t setting(const char* name, uint64_t otherwise) { return getenv(name) ? atof(getenv(name)) : otherwise; }
@@ -40,6 +45,20 @@ bool is_faulty(const std::string& kernel) { return getenv("EMULATED_FAULT") && k
 void add_kernel(Kernel kernel) { kernels()[kernel.name] = kernel; }
 
 void require_context() { REQUIRE(context); }
+
+Alone::Alone() {
+    if (depth++ == 0) turn.lock();
+}
+
+Alone::~Alone() {
+    if (--depth == 0) turn.unlock();
+}
+
+void Alone::pause() {
+    turn.unlock();
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+    turn.lock();
+}
 
 }  // namespace emulator
 
@@ -103,6 +122,7 @@ struct CUfunc_st {
 };
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+    Alone alone;
     static std::map<std::string, CUfunc_st> functions;
     if (!kernels().count(name)) return CUDA_ERROR_NOT_FOUND;
     return give(function, &functions.insert({name, {kernels()[name], uintptr_t(module) == 2}}).first->second);
@@ -111,6 +131,7 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
                         unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void** parameters,
                         void**) {
+    Alone alone;
     const Kernel& kernel = function->kernel;
     REQUIRE(shared_bytes == 0);
     if (!std::exchange(function->is_loaded, true) && is_capturing(stream)) fail(kernel.name + " is loaded within a capture");

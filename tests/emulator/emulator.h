@@ -84,10 +84,20 @@ void drain(void* stream);
 bool is_capturing(void* stream);
 // Counts an allocation or a free of the graph that is being captured, and has `release` run when that is destroyed.
 void count_in_graph(void* stream, int change, Work release);
+// Has the graph that is being captured run as soon as it is launched, since other ranks will be waiting for it.
+void run_at_launch(void* stream);
 
 // devices.cpp
 
 void require_context();
+
+// While one exists, no other thread is within the emulator.
+struct Alone {
+    Alone();
+    ~Alone();
+    // Lets them in for a moment.
+    void pause();
+};
 
 }  // namespace emulator
 #pragma GCC visibility pop

@@ -50,10 +50,12 @@ void release(char* start) {
 }  // namespace
 
 void emulator::require_on_device(const void* start, size_t bytes) {
+    Alone alone;
     if (bytes && !is_within(live, start, bytes)) fail("this is not the device's memory, or it has been freed");
 }
 
 Work emulator::noting_overlap(const char* name, Work work) {
+    Alone alone;
     return [=, earlier = uploads] {
         if (!pending_uploads.empty() && *pending_uploads.begin() < earlier) trace(std::string("overlap ") + name);
         work();
@@ -61,6 +63,7 @@ Work emulator::noting_overlap(const char* name, Work work) {
 }
 
 CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream stream) {
+    Alone alone;
     trace("allocation");
     if (used + bytes > capacity()) return CUDA_ERROR_OUT_OF_MEMORY;
     peak = std::max(peak, used += bytes);
@@ -73,6 +76,7 @@ CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream stream) {
 }
 
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+    Alone alone;
     char* start = (char*)address;
     REQUIRE(live.count(start));
     Block block = live[start];
@@ -88,49 +92,58 @@ CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
 }
 
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) {
+    Alone alone;
     *bytes = capacity();
     return CUDA_SUCCESS;
 }
 
 // The pool keeps all that it has ever held.
 CUresult cuMemGetInfo(size_t* available, size_t* total) {
+    Alone alone;
     *available = (*total = capacity()) - peak;
     return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetMemPool(CUmemoryPool* pool, CUdevice) {
+    Alone alone;
     *pool = (CUmemoryPool)1;
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute attribute, void*) {
+    Alone alone;
     if (attribute == CU_MEMPOOL_ATTR_USED_MEM_HIGH) peak = used;
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemPoolGetAttribute(CUmemoryPool, CUmemPool_attribute attribute, void* bytes) {
+    Alone alone;
     *(uint64_t*)bytes = attribute == CU_MEMPOOL_ATTR_USED_MEM_CURRENT ? used : peak;
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemHostRegister(void* start, size_t bytes, unsigned) {
+    Alone alone;
     REQUIRE(uintptr_t(start) % 4096 == 0 && bytes % 4096 == 0 && !is_within(pinned, start, 1));
     pinned[(char*)start] = {bytes, false};
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemHostUnregister(void* start) {
+    Alone alone;
     REQUIRE(pinned.erase((char*)start));
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemHostAlloc(void** start, size_t bytes, unsigned) {
+    Alone alone;
     require_context();
     pinned[(char*)memset(*start = malloc(bytes), POISON, bytes)] = {bytes, false};
     return CUDA_SUCCESS;
 }
 
 CUresult cuMemFreeHost(void* start) {
+    Alone alone;
     memset(start, POISON, pinned.at((char*)start).bytes);
     pinned.erase((char*)start);
     free(start);
@@ -138,6 +151,7 @@ CUresult cuMemFreeHost(void* start) {
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
+    Alone alone;
     enqueue(stream, [=] {
         require_on_device((void*)to, bytes);
         memset((void*)to, value, bytes);
@@ -146,6 +160,7 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUst
 }
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
+    Alone alone;
     enqueue(stream, [=] {
         for (CUdeviceptr side : {to, from}) require_on_device((void*)side, bytes);
         memcpy((void*)to, (void*)from, bytes);
@@ -155,6 +170,7 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstr
 
 // Pinned memory is read when the stream gets there, and any other at once.
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+    Alone alone;
     if (is_capturing(stream)) fail("a graph would upload from memory that does not last");
     bool is_pinned = is_within(pinned, from, bytes);
     trace(is_pinned ? "upload pinned" : "upload");
@@ -170,6 +186,7 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstr
 
 // Only a copy to pinned memory returns before it is done.
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+    Alone alone;
     bool is_pinned = is_within(pinned, to, bytes);
     trace(is_pinned ? "download pinned" : "download");
     enqueue(stream, noting_overlap("download", [=] {

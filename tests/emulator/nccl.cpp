@@ -1,7 +1,7 @@
 // NCCL between processes on one host, through files in a temporary folder.
 //
 // Ranks trade their data as soon as a collective is started, since a real GPU makes progress while its host waits for
-// MPI. The result is written only when the stream gets there.
+// MPI. The result is written only when the stream gets there. In a graph, both happen when that is launched.
 
 #include <nccl.h>
 #include <unistd.h>
@@ -10,6 +10,7 @@
 #include <fstream>
 #include <iterator>
 #include <map>
+#include <numeric>
 #include <vector>
 
 #include "emulator.h"
@@ -23,18 +24,19 @@ struct ncclComm {
 
 namespace {
 
-size_t width(ncclDataType_t type) { return type == ncclFloat32 ? 4 : 2; }
+size_t width(ncclDataType_t type) { return type == ncclFloat32 ? 4 : type == ncclBfloat16 ? 2 : 1; }
 
 // Every rank's `own`. All must give the same `call`.
 std::vector<std::string> trade(ncclComm_t comm, const std::string& call, const std::string& own) {
+    Alone alone;
     auto path = [&, turn = comm->turn++](int rank) { return comm->folder + "/" + std::to_string(turn) + "." + std::to_string(rank); };
     trace("nccl " + call.substr(0, call.find(' ')));
     std::ofstream(path(comm->rank) + "~") << call << '\n' << own;
     std::filesystem::rename(path(comm->rank) + "~", path(comm->rank));
     std::vector<std::string> all;
     for (int rank = 0; rank < comm->ranks; rank++) {
-        for (int waited = 0; !std::filesystem::exists(path(rank)); waited++, usleep(500)) {
-            if (waited > 200'000) fail("a rank has not joined " + call);
+        for (int waited = 0; !std::filesystem::exists(path(rank)); waited++, alone.pause()) {
+            if (waited > 500'000) fail("a rank has not joined " + call);
         }
         std::ifstream file(path(rank));
         std::string theirs;
@@ -44,36 +46,54 @@ std::vector<std::string> trade(ncclComm_t comm, const std::string& call, const s
     return all;
 }
 
-std::string read(const void* from, size_t bytes, cudaStream_t stream) {
-    drain(stream);
+std::string read(const void* from, size_t bytes) {
     require_on_device(from, bytes);
     return {(const char*)from, bytes};
 }
 
-ncclResult_t write(void* to, std::string bytes, cudaStream_t stream) {
-    enqueue(stream, [=] {
-        require_on_device(to, bytes.size());
-        memcpy(to, bytes.data(), bytes.size());
-    });
+// Places on the device, with what goes there.
+using Results = std::vector<std::pair<void*, std::string>>;
+
+// `collective` reads its input and trades it. A ring would send so many bytes from this rank.
+ncclResult_t start(cudaStream_t stream, size_t sent, std::function<Results()> collective) {
+    Alone alone;
+    auto run = [=] { return trace("sent " + std::to_string(sent)), collective(); };
+    auto write = [](const Results& results) {
+        for (auto& [to, bytes] : results) require_on_device(to, bytes.size()), memcpy(to, bytes.data(), bytes.size());
+    };
+    if (is_capturing(stream)) {
+        run_at_launch(stream);
+        enqueue(stream, [=] { write(run()); });
+    } else {
+        drain(stream);
+        enqueue(stream, [=, results = run()] { write(results); });
+    }
     return ncclSuccess;
 }
 
-std::string sum(const char* call, const void* from, size_t count, ncclDataType_t type, ncclRedOp_t operation, ncclComm_t comm,
-                cudaStream_t stream) {
-    REQUIRE(type == ncclFloat32 && operation == ncclSum);
-    std::vector<float> sums(count);
-    for (std::string& theirs : trade(comm, call + std::to_string(count), read(from, 4 * count, stream))) {
-        for (size_t at = 0; at < count; at++) sums[at] += ((float*)theirs.data())[at];
+// As in a ring, a sum in bfloat16 is rounded at each rank.
+std::string sum(const char* call, const void* from, size_t count, ncclDataType_t type, ncclRedOp_t operation, ncclComm_t comm) {
+    REQUIRE(width(type) > 1 && operation == ncclSum);
+    std::string sums(count * width(type), 0);
+    for (std::string& theirs : trade(comm, call + std::to_string(sums.size()), read(from, sums.size()))) {
+        for (size_t at = 0; at < count; at++) {
+            if (type == ncclFloat32) {
+                ((float*)sums.data())[at] += ((float*)theirs.data())[at];
+            } else {
+                uint16_t& own = ((uint16_t*)sums.data())[at];
+                own = round_to_bf16(widen(own) + widen(((uint16_t*)theirs.data())[at]));
+            }
+        }
     }
-    return {(char*)sums.data(), 4 * count};
+    return sums;
 }
 
 // A group's sends and receives, by peer.
-struct {
+thread_local struct {
     bool is_open;
     ncclComm_t comm;
     cudaStream_t stream;
-    std::map<int, std::string> sends;
+    std::map<int, std::pair<const void*, size_t>> sends;
     std::map<int, std::pair<void*, size_t>> receives;
 } group;
 
@@ -92,19 +112,26 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int 
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t operation,
                            ncclComm_t comm, cudaStream_t stream) {
-    return write(to, sum("all_reduce ", from, count, type, operation, comm, stream), stream);
+    size_t sent = 2 * count * width(type) * (comm->ranks - 1) / comm->ranks;
+    return start(stream, sent, [=] { return Results{{to, sum("all_reduce ", from, count, type, operation, comm)}}; });
 }
 
 ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t operation,
                                ncclComm_t comm, cudaStream_t stream) {
-    std::string sums = sum("reduce_scatter ", from, count * comm->ranks, type, operation, comm, stream);
-    return write(to, sums.substr(4 * count * comm->rank, 4 * count), stream);
+    size_t block = count * width(type);
+    return start(stream, block * (comm->ranks - 1), [=] {
+        std::string sums = sum("reduce_scatter ", from, count * comm->ranks, type, operation, comm);
+        return Results{{to, sums.substr(block * comm->rank, block)}};
+    });
 }
 
 ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
-    std::string all, own = read(from, count * width(type), stream);
-    for (std::string& theirs : trade(comm, "all_gather " + std::to_string(own.size()), own)) all += theirs;
-    return write(to, all, stream);
+    size_t block = count * width(type);
+    return start(stream, block * (comm->ranks - 1), [=] {
+        std::string all;
+        for (std::string& theirs : trade(comm, "all_gather " + std::to_string(block), read(from, block))) all += theirs;
+        return Results{{to, all}};
+    });
 }
 
 ncclResult_t ncclGroupStart() {
@@ -114,7 +141,7 @@ ncclResult_t ncclGroupStart() {
 }
 
 ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t comm, cudaStream_t stream) {
-    REQUIRE(group.is_open && group.sends.emplace(peer, read(from, count * width(type), stream)).second);
+    REQUIRE(group.is_open && group.sends.insert({peer, {from, count * width(type)}}).second);
     group.comm = comm, group.stream = stream;
     return ncclSuccess;
 }
@@ -124,15 +151,26 @@ ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncc
     return ncclSuccess;
 }
 
-// Only a group that is an all-to-all.
+// Only a group in which every rank sends to every other. A rank's file has its messages' lengths, and then those.
 ncclResult_t ncclGroupEnd() {
-    std::string own;
-    for (auto& [_, bytes] : group.sends) own += bytes;
-    std::vector<std::string> all = trade(group.comm, "all_to_all " + std::to_string(own.size()), own);
-    for (auto& [peer, room] : group.receives) {
-        REQUIRE(room.second * all.size() == own.size());
-        write(room.first, all.at(peer).substr(room.second * group.comm->rank, room.second), group.stream);
-    }
     group.is_open = false;
-    return ncclSuccess;
+    size_t ranks = group.comm->ranks, sent = 0;
+    REQUIRE(group.sends.size() == ranks && group.receives.size() == ranks);
+    for (auto& [peer, message] : group.sends) sent += peer == group.comm->rank ? 0 : message.second;
+    return start(group.stream, sent, [ranks, own = group] {
+        std::string lengths, messages;
+        for (auto& [_, message] : own.sends) {
+            lengths.append((const char*)&message.second, sizeof(size_t));
+            messages += read(message.first, message.second);
+        }
+        std::vector<std::string> all = trade(own.comm, "all_to_all", lengths + messages);
+        Results results;
+        for (auto& [peer, room] : own.receives) {
+            const size_t* theirs = (const size_t*)all[peer].data();
+            REQUIRE(theirs[own.comm->rank] == room.second);
+            size_t first = std::accumulate(theirs, theirs + own.comm->rank, ranks * sizeof(size_t));
+            results.push_back({room.first, all[peer].substr(first, room.second)});
+        }
+        return results;
+    });
 }

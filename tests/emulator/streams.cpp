@@ -14,6 +14,8 @@ using namespace emulator;
 struct CUgraph_st {
     std::vector<Work> work, releases;
     int allocations = 0;
+    bool runs_at_launch = false;
+    CUstream launched_on = nullptr;
 };
 
 struct CUstream_st {
@@ -56,27 +58,34 @@ namespace emulator {
 bool is_capturing(void* stream) { return own(stream)->capture; }
 
 void enqueue(void* stream, Work work) {
+    Alone alone;
     is_capturing(stream) ? own(stream)->capture->work.push_back(std::move(work)) : own(stream)->queue.push_back(std::move(work));
 }
 
 void drain(void* stream) {
+    Alone alone;
     if (is_capturing(stream)) fail("a stream that is being captured cannot be waited for");
     own(stream)->run_until(own(stream)->end());
 }
 
 void count_in_graph(void* stream, int change, Work release) {
+    Alone alone;
     own(stream)->capture->allocations += change;
     own(stream)->capture->releases.push_back(release);
 }
 
+void run_at_launch(void* stream) { own(stream)->capture->runs_at_launch = true; }
+
 }  // namespace emulator
 
 CUresult cuStreamCreate(CUstream* stream, unsigned) {
+    Alone alone;
     streams.push_back(*stream = new CUstream_st);
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
+    Alone alone;
     trace("wait");
     drain(stream);
     return CUDA_SUCCESS;
@@ -85,32 +94,40 @@ CUresult cuStreamSynchronize(CUstream stream) {
 CUresult cuStreamDestroy(CUstream stream) { return cuStreamSynchronize(stream); }
 
 CUresult cuCtxSynchronize() {
+    Alone alone;
     for (CUstream stream : streams) drain(stream);
     return CUDA_SUCCESS;
 }
 
 CUresult cuEventCreate(CUevent* event, unsigned flags) {
+    Alone alone;
     *event = new CUevent_st();
     if (!(flags & CU_EVENT_DISABLE_TIMING)) (*event)->time = std::make_shared<std::chrono::steady_clock::time_point>();
     return CUDA_SUCCESS;
 }
 
 CUresult cuEventDestroy(CUevent event) {
+    Alone alone;
     delete event;
     return CUDA_SUCCESS;
 }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
+    Alone alone;
     REQUIRE(!is_capturing(stream));
     if (event->time) enqueue(stream, [time = event->time] { *time = std::chrono::steady_clock::now(); });
     *event = {stream, stream->end(), event->time};
     return CUDA_SUCCESS;
 }
 
-CUresult cuEventQuery(CUevent event) { return event->is_done() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY; }
+CUresult cuEventQuery(CUevent event) {
+    Alone alone;
+    return event->is_done() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
 
 // With work behind the event, a GPU would stay busy while the host wakes up.
 CUresult cuEventSynchronize(CUevent event) {
+    Alone alone;
     if (event->is_done()) return CUDA_SUCCESS;
     trace(event->end < event->stream->end() ? "wait with work behind" : "wait");
     event->stream->run_until(event->end);
@@ -118,18 +135,21 @@ CUresult cuEventSynchronize(CUevent event) {
 }
 
 CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+    Alone alone;
     REQUIRE(start->time && end->time && start->is_done() && end->is_done());
     *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
+    Alone alone;
     REQUIRE(!is_capturing(stream));
     if (event->stream) enqueue(stream, [event = *event] { event.stream->run_until(event.end); });
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+    Alone alone;
     REQUIRE(!is_capturing(stream));
     trace("capture");
     stream->capture = new CUgraph_st;
@@ -137,11 +157,13 @@ CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+    Alone alone;
     *status = is_capturing(stream) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
     return CUDA_SUCCESS;
 }
 
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+    Alone alone;
     trace("captured");
     *graph = std::exchange(stream->capture, nullptr);
     if ((*graph)->allocations) fail("a tensor outlives the graph that allocated it");
@@ -149,19 +171,28 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
 }
 
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
+    Alone alone;
     *executable = (CUgraphExec)graph;
     return CUDA_SUCCESS;
 }
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    Alone alone;
     trace("graph");
     for (const Work& work : CUgraph(executable)->work) enqueue(stream, work);
+    CUgraph(executable)->launched_on = stream;
+    if (CUgraph(executable)->runs_at_launch) drain(stream);
     return CUDA_SUCCESS;
 }
 
-CUresult cuGraphExecDestroy(CUgraphExec) { return cuCtxSynchronize(); }
+CUresult cuGraphExecDestroy(CUgraphExec executable) {
+    Alone alone;
+    if (CUstream stream = CUgraph(executable)->launched_on) stream->run_until(stream->end());
+    return CUDA_SUCCESS;
+}
 
 CUresult cuGraphDestroy(CUgraph graph) {
+    Alone alone;
     for (Work& release : graph->releases) release();
     delete graph;
     return CUDA_SUCCESS;

@@ -3,6 +3,7 @@
 mod decoding;
 mod families;
 mod install;
+mod layouts;
 
 use std::collections::BTreeSet;
 use std::process::Command;
