@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::common::{Sandbox, column, distance, json_lines, norm, number};
+use crate::common::{LAUNCHERS, Sandbox, column, distance, json_lines, norm, number};
 use crate::distributed::{assert_close, with_mpich};
 use crate::{OFFLINE, ONLINE, VAL};
 
@@ -82,7 +82,7 @@ fn sizes_that_do_not_divide_evenly_change_nothing() {
 #[test]
 #[ignore = "needs MPI"]
 fn spread_experts_serve_ranks_that_have_work_while_their_own_has_none() {
-    let mut sandbox = with_mpich();
+    let mut sandbox = Sandbox::new().with_launcher(LAUNCHERS[1]);
     sandbox.env.push(("RLHF_MPI_MAX_BYTES", "4000".into()));
     let job = "--plugin gae --plugin low_var_kl data.batch_size=1 actor.micro_batch_size=1 actor.router_loss_coef=0.1";
     let layouts = [

@@ -174,7 +174,7 @@ impl Communicator {
     }
 
     /// Sends each rank its span of the first buffer, receives into its span of the second, and gives both back.
-    pub fn trade(self, [sent, mut received]: [Vec<u8>; 2], spans: [&[Range<usize>]; 2]) -> Result<[Vec<u8>; 2]> {
+    pub fn trade(self, [mut sent, mut received]: [Vec<u8>; 2], spans: [&[Range<usize>]; 2]) -> Result<[Vec<u8>; 2]> {
         let fits = |spans: &[Range<usize>], bytes: &[u8]| {
             spans.len() == self.size
                 && c_int::try_from(bytes.len()).is_ok()
@@ -185,6 +185,8 @@ impl Communicator {
             let each = |field: fn(&Range<usize>) -> usize| Vec::from_iter(spans.iter().map(|it| field(it) as c_int));
             [each(Range::len), each(|span| span.start)]
         });
+        // A vector with no memory has the address 1, which Open MPI takes for `MPI_IN_PLACE`.
+        [&mut sent, &mut received].into_iter().filter(|it| it.is_empty()).for_each(|it| it.reserve(1));
         let (Self { mpi, handle, .. }, mut request): (_, Handle) = (self, 0);
         // SAFETY: there is a span for each rank, within its buffer. The counts outlive the request, unless that fails,
         // and `Pending` keeps the buffers.

@@ -164,7 +164,7 @@ fn offloading(kernels: &dyn Kernels) -> Result<Line> {
 }
 
 /// Rank `r` sends `r + 2 b` as its block `b`.
-fn collectives(kernels: &dyn Kernels, world: Group) -> Result<[Line; 4]> {
+fn collectives(kernels: &dyn Kernels, world: Group) -> Result<Vec<Line>> {
     let group = world.connect(kernels.device())?;
     let (rank, ranks) = (group.rank(), group.size());
     let blocks =
@@ -176,10 +176,21 @@ fn collectives(kernels: &dyn Kernels, world: Group) -> Result<[Line; 4]> {
         let is_right = got.to_vec1::<f32>()? == want;
         anyhow::Ok((name.into(), is_right, format!("is {} {over}", if is_right { "right" } else { "wrong" })))
     };
-    Ok([
+    let mut lines = vec![
         judge("all_reduce", group.all_reduce(&sent)?.wait()?, blocks(&sum, ranks))?,
         judge("reduce_scatter", group.reduce_scatter(&sent)?.wait()?, blocks(&|_| sum(rank), 1))?,
         judge("all_gather", group.all_gather(&sent.narrow(0, 0, 1000)?)?.wait()?, blocks(&|from| from, ranks))?,
         judge("all_to_all", group.all_to_all(&sent)?.wait()?, blocks(&|from| from + 2 * rank, ranks))?,
-    ])
+    ];
+    if ranks > 1 {
+        // A rank sends its first blocks, one to each rank before it and none to the rest.
+        let traded = group.trade_rows(&sent.reshape((ranks, ()))?, |from, to| usize::from(to < from))?.flatten_all()?;
+        let later =
+            blocks(&|at| if rank + 1 < ranks { rank + 1 + at + 2 * rank } else { 0 }, (ranks - rank - 1).max(1));
+        lines.push(judge("uneven all_to_all", traded, later)?);
+        let ones = (sent.ones_like()? * f64::from(rank < 2))?.to_dtype(DType::BF16)?;
+        group.sum_in_place(&ones)?;
+        lines.push(judge("bfloat16 sum", ones.to_dtype(DType::F32)?, blocks(&|_| 2, ranks))?);
+    }
+    Ok(lines)
 }
