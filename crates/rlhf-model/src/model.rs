@@ -16,7 +16,7 @@ use crate::files::reader::{Location, TensorReader};
 use crate::layers::{Decoder, Flops, RopeTable, Runtime};
 use crate::params::form::Form;
 use crate::params::init::uniform;
-use crate::params::{ExpertLoad, Gradients, Hold, Parameter, Params, Spec};
+use crate::params::{ExpertLoad, Gradients, Hold, Parameter, Params, Place, Spec};
 use crate::pass::routes::SampledRoutes;
 use crate::random::stream;
 use crate::ranks::Ranks;
@@ -92,9 +92,9 @@ impl Model {
             );
             let mut weights = TensorReader::open(folder)?;
             let (carried, total) = (weights.set_aside(&config.carried()?), weights.left());
-            let model = Self::build(config, &options, |spec| {
+            let model = Self::build(config, &options, |spec, place| {
                 progress(total - weights.left(), total);
-                weights.take_parameter(&spec.name, spec.alias, &spec.shape, &spec.forms)
+                weights.take_parameter(&spec.name, spec.alias, place, &spec.forms)
             })?;
             let is_tied = model.config.tied && model.head == Head::Language;
             weights.check_all_used(
@@ -118,13 +118,17 @@ impl Model {
     /// A model with random weights, for tests and benchmarks.
     pub fn random(config: Config, options: Options, seed: u64) -> Result<Self> {
         let mut rng = stream([seed, 0, 0, 0]);
-        Self::build(config, &options, |spec| {
+        Self::build(config, &options, |spec, place| {
             let around = if spec.shape.len() == 1 && spec.name.ends_with("weight") { 1.0 } else { 0.0 };
-            Ok(Some((uniform(&spec.shape, &mut rng)? + around)?))
+            place.part(Sharded::Parameters, (uniform(&spec.shape, &mut rng)? + around)?).map(Some)
         })
     }
 
-    fn build(config: Config, options: &Options, stored: impl FnMut(&Spec) -> Result<Option<Tensor>>) -> Result<Self> {
+    fn build(
+        config: Config,
+        options: &Options,
+        stored: impl FnMut(&Spec, &Place) -> Result<Option<Tensor>>,
+    ) -> Result<Self> {
         let Options { head, training, recompute, offload, hold, int8, kernels, share, ranks } = options.clone();
         let config = config.divided(ranks.division())?;
         let (decoder, mut specs) = config.plan(head, &training)?;

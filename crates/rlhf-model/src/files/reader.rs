@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -15,6 +16,7 @@ use serde_json::Value;
 use crate::arch::builder::LANGUAGE_HEAD;
 use crate::files::mxfp4::{BLOCK, widen};
 use crate::params::form::{Form, Part};
+use crate::params::place::Run;
 use crate::params::{Id, Params, Place};
 
 pub(crate) struct TensorReader {
@@ -61,14 +63,18 @@ impl TensorReader {
         self.tensors.extract_if(.., is_meant).map(|(_, location)| location).collect()
     }
 
-    /// A parameter, from the first of its forms that the checkpoint has.
+    /// What this rank holds of a parameter, from the first of its forms that the checkpoint has.
     pub fn take_parameter(
         &mut self,
         name: &str,
         alias: Option<&str>,
-        shape: &[usize],
+        place: &Place,
         forms: &[Form],
     ) -> Result<Option<Tensor>> {
+        let shape = &place.whole;
+        if let [Form::Plain | Form::Buffer] = forms {
+            return self.take_held(name, alias, place, Sharded::Parameters);
+        }
         for form in forms {
             let tensors = form.tensors(name, shape);
             let found = match form {
@@ -82,8 +88,8 @@ impl TensorReader {
                     Some(Tensor::cat(&each.collect::<Result<Vec<_>>>()?, 0)?)
                 }
             };
-            if found.is_some() {
-                return Ok(found);
+            if let Some(whole) = found {
+                return place.part(Sharded::Parameters, whole).map(Some);
             }
         }
         Ok(None)
@@ -129,10 +135,10 @@ impl TensorReader {
         tied: Option<Id>,
     ) -> Result<()> {
         if let Some(Id(at)) = tied
-            && let Some(head) = self.take(LANGUAGE_HEAD, None, &params.places[at].whole)?
+            && let Some(head) = self.take_held(LANGUAGE_HEAD, None, &params.places[at], Sharded::Parameters)?
         {
             let embedding = &params.all[at].value;
-            let head = params.places[at].part(Sharded::Parameters, head.to_dtype(embedding.dtype())?)?;
+            let head = head.to_dtype(embedding.dtype())?;
             ensure!(
                 head.to_device(embedding.device())?.eq(embedding)?.min_all()?.to_scalar::<u8>()? == 1,
                 "`{LANGUAGE_HEAD}` differs from the embedding that it is tied to; set `tie_word_embeddings` to false \
@@ -153,11 +159,27 @@ impl TensorReader {
     }
 
     pub fn take(&mut self, name: &str, alias: Option<&str>, shape: &[usize]) -> Result<Option<Tensor>> {
+        self.take_with(name, alias, shape, Location::read)
+    }
+
+    /// It reads no more than this rank holds of a tensor that is `what`, so hundreds of ranks can load at once.
+    fn take_held(&mut self, name: &str, alias: Option<&str>, place: &Place, what: Sharded) -> Result<Option<Tensor>> {
+        let (runs, shape) = (place.held_runs(what), place.held_shape(what));
+        self.take_with(name, alias, &place.whole, |location| location.read_runs(&runs, &shape))
+    }
+
+    fn take_with(
+        &mut self,
+        name: &str,
+        alias: Option<&str>,
+        shape: &[usize],
+        read: impl FnOnce(&Location) -> Result<Tensor>,
+    ) -> Result<Option<Tensor>> {
         let location = self.tensors.remove(bare(name)).or_else(|| self.tensors.remove(alias?));
         let Some(location) = location else { return Ok(None) };
         let found = &location.info.shape;
         ensure!(found == shape, "the tensor `{name}` has shape {found:?}, where config.json calls for {shape:?}");
-        location.read().map(Some).with_context(|| format!("cannot read `{name}` from {}", location.file.display()))
+        read(&location).map(Some).with_context(|| format!("cannot read `{name}` from {}", location.file.display()))
     }
 
     /// The count of those not yet taken.
@@ -167,7 +189,10 @@ impl TensorReader {
 
     /// What this rank holds of a float32 tensor that must be there, and that is `what`. It is on the host.
     pub fn take_part(&mut self, name: &str, place: &Place, what: Sharded) -> Result<Tensor> {
-        place.part(what, self.take_required(name, &place.whole)?.to_dtype(DType::F32)?)
+        Ok(self
+            .take_held(name, None, place, what)?
+            .with_context(|| format!("the tensor `{name}` is missing"))?
+            .to_dtype(DType::F32)?)
     }
 
     /// All but the buffers of positions, which are not weights.
@@ -183,13 +208,24 @@ impl TensorReader {
 
 impl Location {
     fn read(&self) -> Result<Tensor> {
+        self.read_runs(&[Run { held: 0..self.info.shape.iter().product(), start_in_whole: 0 }], &self.info.shape)
+    }
+
+    /// Into a tensor of this shape, with zeros where no run goes.
+    fn read_runs(&self, runs: &[Run], shape: &[usize]) -> Result<Tensor> {
         let dtype = match self.info.dtype {
             Dtype::F32 => DType::F32,
             Dtype::F16 => DType::F16,
             Dtype::BF16 => DType::BF16,
             other => bail!("its type {other:?} is not supported; use float32, float16 or bfloat16 weights"),
         };
-        Ok(Tensor::from_raw_buffer(&self.bytes()?, dtype, &self.info.shape, &Device::Cpu)?)
+        let (file, width, start) = (File::open(&self.file)?, dtype.size_in_bytes(), self.info.data_offsets.0);
+        let mut bytes = vec![0; shape.iter().product::<usize>() * width];
+        for Run { held, start_in_whole } in runs {
+            let offset = self.data_start + (start + start_in_whole * width) as u64;
+            file.read_exact_at(&mut bytes[held.start * width..held.end * width], offset)?;
+        }
+        Ok(Tensor::from_raw_buffer(&bytes, dtype, shape, &Device::Cpu)?)
     }
 
     pub fn bytes(&self) -> Result<Vec<u8>> {

@@ -4,7 +4,6 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Tensor};
-use rlhf_core::Sharded;
 
 use crate::arch::builder::Training;
 use crate::files::export::{ADAPTER_FILE, ADAPTER_PREFIX};
@@ -60,10 +59,9 @@ impl Model {
         let Params { all, places, .. } = &self.params;
         for (at, Parameter { name, value, trainable }) in all.iter().enumerate() {
             let mut load = || {
-                let stored =
-                    weights.take_parameter(&format!("{prefix}{name}"), None, &places[at].whole, &self.forms[at])?;
+                let stored = weights.take_parameter(&format!("{prefix}{name}"), None, &places[at], &self.forms[at])?;
                 let stored = stored.with_context(|| format!("the tensor `{prefix}{name}` is missing"))?;
-                self.kernels().assign(value, &places[at].part(Sharded::Parameters, stored.to_dtype(DType::F32)?)?)
+                self.kernels().assign(value, &stored.to_dtype(DType::F32)?)
             };
             // A whole model has its buffers too.
             if *trainable || !self.has_adapters() {

@@ -55,7 +55,11 @@ pub(crate) fn write_tensors(path: &Path, entries: Vec<TensorEntry>, copied: &[Lo
                 Holding::Whole(whole) => (whole, vec![Run { held: 0..count, start_in_whole: 0 }], Vec::from([world])),
                 Holding::Part(held, place, what) => {
                     let shards = Some(place.sharding.shards).filter(|_| !place.sharding.divides(what));
-                    (held.clone(), place.runs(what), shards.into_iter().chain([place.sharding.replicas]).collect())
+                    (
+                        held.clone(),
+                        place.owned_runs(what),
+                        shards.into_iter().chain([place.sharding.replicas]).collect(),
+                    )
                 }
             };
             // Ranks that hold the same values divide the writing of them.

@@ -4,7 +4,7 @@
 //! left the unit, and travels while the next is computed. Only the last pass of a mini-batch sends, unless gradients are
 //! sharded and not [held](super::Hold).
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
 
 use anyhow::Result;
@@ -23,7 +23,7 @@ const MOST_IN_FLIGHT: usize = 2;
 #[derive(Default)]
 pub struct Gradients {
     /// For each trainable parameter: its slice's gradient, or where the optimizer is sharded, this rank's shard of it.
-    sums: Vec<Option<Tensor>>,
+    sums: Vec<OnceCell<Tensor>>,
     /// Where those are shards: this rank's own gradients of the slices, for the units that are open.
     open: RefCell<Vec<Option<Tensor>>>,
     /// Each with its parameters.
@@ -38,29 +38,34 @@ pub struct Gradients {
 impl Gradients {
     /// For one rank alone.
     pub fn zeros(parameters: &[Parameter]) -> Result<Self> {
-        let zeros = |parameter: &Parameter| parameter.trainable.then(|| parameter.value.zeros_like()).transpose();
-        let sums: Vec<_> = parameters.iter().map(zeros).collect::<Result<_, _>>()?;
-        let (counted, open) = (sums.iter().flatten().cloned().collect(), vec![None; sums.len()].into());
+        let zeros = |it: &Parameter| Ok(if it.trainable { it.value.zeros_like()?.into() } else { OnceCell::new() });
+        let sums: Vec<OnceCell<Tensor>> = parameters.iter().map(zeros).collect::<Result<_>>()?;
+        let (counted, open) = (sums.iter().filter_map(OnceCell::get).cloned().collect(), vec![None; sums.len()].into());
         Ok(Self { sums, counted, open, ..Self::default() })
     }
 
-    pub(super) fn for_ranks(Params { all, places, kernels, ranks, .. }: &Params) -> Result<Self> {
-        let mut this = Self { open: vec![None; all.len()].into(), world: ranks.world, ..Self::default() };
-        for (parameter, place @ Place { shape, sharding, .. }) in all.iter().zip(places) {
-            let shape =
-                if sharding.divides(Sharded::Optimizer) { vec![sharding.shard_length(shape)] } else { shape.clone() };
-            let sum = parameter.trainable.then(|| kernels.zeros(&shape.into(), DType::F32)).transpose()?;
-            if let Some(sum) = sum.as_ref().filter(|_| sharding.replicas.is_leader()) {
-                this.counted.extend(place.owned(Sharded::Optimizer, sum)?);
-            }
-            this.sums.push(sum);
-        }
+    pub(super) fn for_ranks(params: &Params) -> Result<Self> {
+        let count = params.all.len();
+        let (sums, open) = (vec![OnceCell::new(); count], vec![None; count].into());
+        let this = Self { sums, open, world: params.ranks.world, ..Self::default() };
+        // The shards of gradients that are held are made as those are sent, and take their room.
+        let is_due =
+            |&at: &usize| params.hold == Hold::Nothing || !params.places[at].sharding.divides(Sharded::Optimizer);
+        trainable(params, 0..count).filter(is_due).try_for_each(|at| this.sum(params, at).map(drop))?;
         Ok(this)
+    }
+
+    fn sum(&self, params: &Params, at: usize) -> Result<&Tensor> {
+        if let Some(sum) = self.sums[at].get() {
+            return Ok(sum);
+        }
+        let zeros = params.kernels.zeros(&params.places[at].held_shape(Sharded::Optimizer).into(), DType::F32)?;
+        Ok(self.sums[at].get_or_init(|| zeros))
     }
 
     /// Each trainable parameter with its gradient.
     pub fn of<'a>(&'a self, parameters: &'a [Parameter]) -> impl Iterator<Item = (&'a Parameter, &'a Tensor)> {
-        parameters.iter().zip(&self.sums).filter_map(|(parameter, gradient)| Some((parameter, gradient.as_ref()?)))
+        parameters.iter().zip(&self.sums).filter_map(|(parameter, gradient)| Some((parameter, gradient.get()?)))
     }
 
     /// Of the whole gradient, over all slices and shards.
@@ -72,16 +77,12 @@ impl Gradients {
 
     /// Where a backward pass adds.
     pub(crate) fn get(&self, Id(at): Id) -> Option<Tensor> {
-        self.open.borrow()[at].as_ref().or(self.sums[at].as_ref()).cloned()
-    }
-
-    fn sums_of<'a>(&'a self, members: &'a [usize]) -> impl Iterator<Item = (usize, &'a Tensor)> {
-        members.iter().filter_map(|&at| Some((at, self.sums[at].as_ref()?)))
+        self.open.borrow()[at].as_ref().or(self.sums[at].get()).cloned()
     }
 
     pub(super) fn open(&self, params: &Params, unit: usize) -> Result<()> {
         let mut open = self.open.borrow_mut();
-        for (at, _) in self.sums_of(&params.units[unit]) {
+        for at in trainable(params, params.units[unit].iter().copied()) {
             let Place { shape, sharding, .. } = &params.places[at];
             if sharding.divides(Sharded::Optimizer) && open[at].is_none() {
                 open[at] = Some(params.kernels.zeros(&shape[..].into(), DType::F32)?);
@@ -93,7 +94,7 @@ impl Gradients {
     pub(super) fn close(&self, params: &Params, unit: usize) -> Result<()> {
         for (are_spread, sharding) in [(true, params.ranks.of_experts), (false, params.ranks.dense)] {
             let sends_now = sharding.divides(Sharded::Gradients) && params.hold == Hold::Nothing;
-            let members = self.sums_of(&params.units[unit]).map(|(at, _)| at);
+            let members = trainable(params, params.units[unit].iter().copied());
             let members = Vec::from_iter(members.filter(|&at| params.places[at].split.experts.is_some() == are_spread));
             if !members.is_empty() && (sends_now || self.is_last_pass.get()) {
                 self.send(params, members, sharding)?;
@@ -104,7 +105,8 @@ impl Gradients {
 
     fn send(&self, params: &Params, members: Vec<usize>, Sharding { shards, replicas, .. }: Sharding) -> Result<()> {
         let mut columns = Vec::new();
-        for (at, sum) in self.sums_of(&members) {
+        for &at in &members {
+            let sum = self.sum(params, at)?;
             let slice = self.open.borrow_mut()[at].take().unwrap_or(sum.clone());
             params.places[at].add_up_copies(&slice)?;
             let padding = shards.size() * sum.elem_count() - slice.elem_count();
@@ -129,7 +131,8 @@ impl Gradients {
                 break;
             }
             let (bucket, mut start) = (pending.wait()?.to_dtype(DType::F32)?, 0);
-            for (at, sum) in self.sums_of(&members) {
+            for at in members {
+                let sum = self.sum(params, at)?;
                 let reduced = bucket.narrow(0, start, sum.elem_count())?.reshape(sum.shape())?;
                 match params.places[at].sharding.shards.size() {
                     1 => sum.slice_set(&reduced, 0, 0)?,
@@ -142,17 +145,25 @@ impl Gradients {
     }
 
     /// Sends what lies outside the blocks, and waits for every bucket.
-    pub(super) fn finish(&self, params: &Params) -> Result<()> {
+    pub(super) fn finish(&mut self, params: &Params) -> Result<()> {
         self.close(params, params.outer_unit())?;
         self.receive(params, 0)?;
-        for (sum, Place { sharding: Sharding { shards, replicas, .. }, .. }) in self.sums.iter().zip(&params.places) {
-            if let Some(sum) = sum.as_ref().filter(|_| shards.size() > 1 && replicas.size() > 1) {
+        for (sum, place) in self.sums.iter().zip(&params.places).filter_map(|(sum, place)| Some((sum.get()?, place))) {
+            let Sharding { shards, replicas, .. } = place.sharding;
+            if shards.size() > 1 && replicas.size() > 1 {
                 let all = replicas.all_reduce(&for_travel(params, sum.clone())?)?.wait()?;
                 sum.slice_set(&all.to_dtype(DType::F32)?, 0, 0)?;
+            }
+            if replicas.is_leader() {
+                self.counted.extend(place.owned(Sharded::Optimizer, sum)?);
             }
         }
         Ok(())
     }
+}
+
+fn trainable(params: &Params, among: impl Iterator<Item = usize>) -> impl Iterator<Item = usize> {
+    among.filter(|&at| params.all[at].trainable)
 }
 
 fn for_travel(params: &Params, gradients: Tensor) -> Result<Tensor> {

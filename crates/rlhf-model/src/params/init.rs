@@ -43,13 +43,14 @@ pub(crate) enum Init {
 }
 
 impl Params {
-    /// The frozen tensors of `share` are used in place of a second copy.
+    /// The frozen tensors of `share` are used in place of a second copy. `stored` gives what this rank holds of a
+    /// parameter.
     pub fn new(
         specs: Vec<Spec>,
         (kernels, ranks, offload): (Arc<dyn Kernels>, Ranks, bool),
         share: Option<&Self>,
         rng: &mut impl Rng,
-        mut stored: impl FnMut(&Spec) -> Result<Option<Tensor>>,
+        mut stored: impl FnMut(&Spec, &Place) -> Result<Option<Tensor>>,
     ) -> Result<Self> {
         let mut units = vec![Vec::new(); specs.iter().map(|spec| spec.unit + 1).max().unwrap_or(0)];
         let (mut all, mut places, hardware) = (Vec::new(), Vec::new(), Hardware::of(&*kernels));
@@ -59,7 +60,7 @@ impl Params {
             let value = match frozen.find(|other| !spec.trainable && other.name == spec.name) {
                 Some(shared) => shared.value.clone(),
                 None => {
-                    let part = place.part(Sharded::Parameters, spec.value(hardware, rng, &mut stored)?)?;
+                    let part = spec.value(&place, hardware, rng, &mut stored)?;
                     if offload { kernels.park(&part)? } else { kernels.fetch(&part)? }
                 }
             };
@@ -99,18 +100,20 @@ impl Spec {
         !self.trainable && self.shape.len() == 2 && self.unit < layers && !self.is_delicate
     }
 
+    /// What this rank holds of it.
     fn value(
         &self,
+        place: &Place,
         hardware: Hardware,
         rng: &mut impl Rng,
-        stored: impl FnOnce(&Self) -> Result<Option<Tensor>>,
+        stored: impl FnOnce(&Self, &Place) -> Result<Option<Tensor>>,
     ) -> Result<Tensor> {
-        let zeros = || Tensor::zeros(&self.shape[..], DType::F32, &Device::Cpu);
+        let zeros = || Tensor::zeros(place.held_shape(Sharded::Parameters), DType::F32, &Device::Cpu);
         Ok(match self.init {
             Init::Zeros => zeros()?,
-            Init::Uniform => uniform(&self.shape, rng)?,
-            init => match stored(self)? {
-                Some(tensor) if self.trainable || tensor.rank() != 2 => tensor.to_dtype(DType::F32)?,
+            Init::Uniform => place.part(Sharded::Parameters, uniform(&self.shape, rng)?)?,
+            init => match stored(self, place)? {
+                Some(tensor) if self.trainable || self.shape.len() != 2 => tensor.to_dtype(DType::F32)?,
                 Some(matrix) if self.is_int8 => quantize(&matrix)?,
                 Some(matrix) if hardware.reads_as_stored() => matrix,
                 Some(matrix) => matrix.to_dtype(hardware.precision)?,

@@ -96,14 +96,23 @@ impl Parts {
         self.owned_on(self.rank)
     }
 
+    /// The same for copies too.
+    pub fn held(&self) -> Vec<(usize, Range<usize>)> {
+        self.held_on(self.rank).collect()
+    }
+
+    fn held_on(&self, rank: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+        self.each[rank].iter().scan(0, |end, part| Some((std::mem::replace(end, *end + part.len()), part.clone())))
+    }
+
     fn owned_on(&self, rank: usize) -> Vec<(usize, Range<usize>)> {
-        let (own, overlap, mut end) = (&self.each[rank], self.overlap(), 0);
-        let owned = |(at, part): (usize, &Range<usize>)| {
-            end += part.len();
-            let is_copy = overlap && self.each[..rank].iter().flatten().chain(&own[..at]).any(|other| other == part);
-            (!is_copy).then(|| (end - part.len(), part.clone()))
-        };
-        own.iter().enumerate().filter_map(owned).collect()
+        let (earlier, overlap) =
+            (|at: usize| self.each[..rank].iter().flatten().chain(&self.each[rank][..at]), self.overlap());
+        let owned = self
+            .held_on(rank)
+            .enumerate()
+            .filter(|(at, (_, part))| !overlap || earlier(*at).all(|other| other != part));
+        owned.map(|(_, held)| held).collect()
     }
 
     /// This rank's slice, in memory of its own.

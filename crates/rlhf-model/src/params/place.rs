@@ -75,7 +75,21 @@ impl Place {
     }
 
     /// The elements that this rank owns, of what it holds of a tensor that is `what`. Its replicas own the same.
-    pub fn runs(&self, what: Sharded) -> Vec<Run> {
+    pub fn owned_runs(&self, what: Sharded) -> Vec<Run> {
+        self.runs(what, self.split.parts.owned())
+    }
+
+    /// All that it holds but a shard's padding.
+    pub fn held_runs(&self, what: Sharded) -> Vec<Run> {
+        self.runs(what, self.split.parts.held())
+    }
+
+    pub fn held_shape(&self, what: Sharded) -> Vec<usize> {
+        if self.sharding.divides(what) { vec![self.sharding.shard_length(&self.shape)] } else { self.shape.clone() }
+    }
+
+    /// Of some parts, each with where it starts in the slice.
+    fn runs(&self, what: Sharded, chosen: Vec<(usize, Range<usize>)>) -> Vec<Run> {
         let Split { experts, axis, parts, .. } = &self.split;
         let [outer, inner] = [&self.shape[..*axis], &self.shape[axis + 1..]].map(|it| it.iter().product::<usize>());
         let first = experts.as_ref().map_or(0, Parts::start) * self.whole[1..].iter().product::<usize>();
@@ -85,8 +99,8 @@ impl Place {
             }
             _ => 0..usize::MAX,
         };
-        let (owned, mut runs) = (parts.owned(), Vec::<Run>::new());
-        for (row, (at, part)) in (0..outer).flat_map(|row| owned.iter().map(move |part| (row, part))) {
+        let mut runs = Vec::<Run>::new();
+        for (row, (at, part)) in (0..outer).flat_map(|row| chosen.iter().map(move |part| (row, part))) {
             let in_slice = (row * self.shape[*axis] + at) * inner;
             let (start, end) = (in_slice.max(held.start), (in_slice + part.len() * inner).min(held.end));
             let start_in_whole = first + (row * parts.length + part.start) * inner + start - in_slice;
@@ -104,13 +118,13 @@ impl Place {
         runs
     }
 
-    /// Views of those, flat.
+    /// Views of the elements that it owns.
     pub fn owned(&self, what: Sharded, held: &Tensor) -> Result<Vec<Tensor>> {
         if !self.split.parts.overlap() {
             return Ok(vec![held.clone()]);
         }
         let flat = held.flatten_all()?;
-        self.runs(what).into_iter().map(|run| Ok(flat.narrow(0, run.held.start, run.held.len())?)).collect()
+        self.owned_runs(what).into_iter().map(|run| Ok(flat.narrow(0, run.held.start, run.held.len())?)).collect()
     }
 
     /// Gives each part of a slice's `gradient` the sum of what its holders found.

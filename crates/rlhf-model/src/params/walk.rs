@@ -54,7 +54,7 @@ impl Params {
         mut pass: impl FnMut(usize, &Gradients) -> Result<()>,
         idle: Idle,
     ) -> Result<Gradients> {
-        let (sums, held) = (Gradients::for_ranks(self)?, self.hold_for_passes()?);
+        let (mut sums, held) = (Gradients::for_ranks(self)?, self.hold_for_passes()?);
         sums.open(self, self.outer_unit())?;
         // The last pass sends the gradients, so there must be one.
         let count = if self.walks_in_step(true) { self.ranks.lockstep.max(passes)? } else { passes }.max(1);
