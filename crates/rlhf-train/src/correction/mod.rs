@@ -100,6 +100,12 @@ impl Correction {
         self.weighting.as_ref().is_some_and(|weighting| weighting.normalize)
     }
 
+    /// Its weights, if it does nothing else and each response's depend on no other. They then need the old policy only
+    /// once the update has come to that response.
+    pub fn plain_weights(&self) -> Option<Weights> {
+        self.weighting.filter(|weighting| !weighting.normalize && self.rules.is_empty()).map(Weighting::plain)
+    }
+
     /// For episodes, each with the log-probabilities to compare with its sampler's. One whose sampler's are not
     /// known keeps its mask.
     pub fn apply_to(&self, batch: &[(&Episode, &[f32])]) -> Corrected {

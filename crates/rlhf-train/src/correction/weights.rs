@@ -31,6 +31,10 @@ impl Weights {
 }
 
 impl Weighting {
+    pub(super) fn plain(self) -> Weights {
+        Weights { weighting: self, divisor: 1.0 }
+    }
+
     fn ratios(self, log_ratios: Vec<f64>) -> Vec<f64> {
         let sum = log_ratios.iter().sum();
         log_ratios.into_iter().map(|token| bounded(if self.by_sequence { sum } else { token }).exp()).collect()
@@ -50,7 +54,7 @@ impl Weighting {
         let weights = raw.clone().map(|it| self.truncated(it));
         self.describe(log_ratios, &raw, &weights, metrics);
         if !self.normalize {
-            return Weights { weighting: self, divisor: 1.0 };
+            return self.plain();
         }
         let mean = mean(weights.flat_map(|it| it.into_iter().take(if self.by_sequence { 1 } else { usize::MAX })));
         let divisor = if mean > 1e-8 { mean } else { 1.0 };

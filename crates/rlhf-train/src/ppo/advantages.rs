@@ -9,7 +9,7 @@ use rlhf_track::Step;
 
 use super::Ppo;
 use super::experience::Experience;
-use crate::correction::{Corrected, warn_of_rejection};
+use crate::correction::{Corrected, Weights, warn_of_rejection};
 use crate::learner::UpdateLimits;
 use crate::loss::{count, penalise};
 
@@ -37,13 +37,17 @@ impl Ppo<'_> {
         term.observe(kl, count).map(|()| coefficient)
     }
 
+    /// Those that let the old policy wait for the update. They are described after it.
+    pub(super) fn late_weights(&self) -> Option<Weights> {
+        self.correction.as_ref().filter(|_| !self.settings.algorithm.bypass)?.plain_weights()
+    }
+
     /// Weighs and masks the responses whose sampling log-probabilities are known. Says whether any is left to learn
     /// from.
     pub(super) fn correct(&self, experience: &mut Experience, step: &mut Step) -> bool {
-        let Some(correction) = &self.correction else { return true };
-        let old: Vec<_> =
-            experience.episodes.iter().zip(experience.old.iter().map(|stats| &stats.log_probs[..])).collect();
-        let Corrected { weights, masks, metrics, .. } = correction.apply_to(&old);
+        experience.weights = self.late_weights();
+        let Some(correction) = self.correction.as_ref().filter(|_| experience.weights.is_none()) else { return true };
+        let Corrected { weights, masks, metrics } = experience.under(correction);
         step.metrics.extend(metrics);
         if self.settings.algorithm.bypass {
             // Each update decides for itself, by the policy as it then is.

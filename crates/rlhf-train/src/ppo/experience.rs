@@ -6,7 +6,7 @@ use rlhf_data::{Batch, Detail, Drawn, Episode, PolicyStats};
 use rlhf_model::TokenStats;
 
 use crate::columns::{Column, Flat};
-use crate::correction::{LogProbs, Weights};
+use crate::correction::{Corrected, Correction, LogProbs, Weights};
 use crate::passes::{Sequences, policy_stats};
 
 pub struct Experience<'a> {
@@ -59,6 +59,11 @@ impl<'a> Experience<'a> {
     /// What an episode's policy ratio is taken against.
     pub fn old_log_probs(&self, at: usize) -> &[f32] {
         self.episodes[at].drawn.as_ref().filter(|_| self.is_bypassed).map_or(&self.old[at].log_probs, Drawn::log_probs)
+    }
+
+    /// Once every episode's old log-probabilities are known.
+    pub fn under(&self, correction: &Correction) -> Corrected {
+        correction.apply_to(&Vec::from_iter(self.episodes.iter().zip(self.old.iter().map(|it| &it.log_probs[..]))))
     }
 
     /// An episode's importance weights.

@@ -56,7 +56,7 @@ impl Ppo<'_> {
         }
         let compares = episodes.iter().filter_map(sampled).any(|it| !it.log_probs.is_empty() && it.entropy.is_empty());
         let needed_sooner = compares
-            || self.correction.is_some()
+            || (self.correction.is_some() && self.late_weights().is_none())
             || self.algorithm.kl_in_reward.is_some()
             || self.algorithm.advantage_needs(Needs::OLD_LOG_PROBS)
             || detail == Detail::SumPiSquared;

@@ -33,6 +33,10 @@ impl Ppo<'_> {
             metrics.set("critic/vf_explained_var", 1.0 - variance(errors) / (variance(returns) + 1e-5));
         }
 
+        if let Some(correction) = self.correction.as_ref().filter(|_| self.late_weights().is_some()) {
+            metrics.extend(experience.under(correction).metrics);
+        }
+
         // An estimator that knows no groups compares the whole batch.
         let numbers = if self.algorithm.advantage_needs(Needs::GROUPS) {
             group_numbers(episodes)

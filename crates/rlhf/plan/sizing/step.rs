@@ -94,12 +94,15 @@ impl Sizing {
             Importance::Auto => sample.has_log_probs || (rollout.lag > 0 && !self.lengths.is_offline),
             other => other != Importance::Off,
         };
-        let corrects = weighs || !algorithm.rejection.is_empty() || rollout.recompute_log_probs;
+        let needs_all = !algorithm.rejection.is_empty() || (weighs && algorithm.importance_normalize);
+        let compares = rollout.recompute_log_probs || ((weighs || needs_all) && !algorithm.bypass);
         let is_exact = !hardware.is_gpu() || hardware.precision == DType::F32;
-        match () {
-            () if !is_stale && !rollout.recompute_log_probs && (algorithm.bypass || (is_exact && !corrects)) => 0.0,
-            () if corrects || algorithm.bypass || algorithm.kl_in_reward => 1.0,
-            () => 1.0 - 1.0 / count as f64,
+        if !is_stale && !compares && (is_exact || algorithm.bypass) {
+            0.0
+        } else if (!is_stale && compares) || needs_all || algorithm.bypass || algorithm.kl_in_reward {
+            1.0
+        } else {
+            1.0 - 1.0 / count as f64
         }
     }
 }
