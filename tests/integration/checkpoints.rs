@@ -12,7 +12,7 @@ use crate::common::{Sandbox, column, read_json, succeed};
 use crate::{OFFLINE, ONLINE, VAL, without_timing};
 
 /// Has every kind of state: moments, a schedule, shuffles, a KL controller, a critic, and epochs of three steps.
-fn stateful() -> String {
+pub fn stateful() -> String {
     format!(
         "{ONLINE} {VAL} data.train_max_samples=13 data.val_max_samples=4 val.every=1 val.temperature=1 \
          actor.shuffle=true actor.mini_batch_size=2 actor.lr_warmup_steps=4 --plugin low_var_kl --plugin \
@@ -28,7 +28,7 @@ fn saved(sandbox: &Sandbox, out: &str) -> Vec<String> {
 }
 
 #[track_caller]
-fn assert_same_run(sandbox: &Sandbox, a: &str, b: &str) {
+pub fn assert_same_run(sandbox: &Sandbox, a: &str, b: &str) {
     assert!(sandbox.same_bits(&format!("{a}/model"), &format!("{b}/model")), "{b}");
     assert_eq!(without_timing(&sandbox.metrics(a)), without_timing(&sandbox.metrics(b)), "{b}");
     for log in ["events.jsonl", "samples.jsonl"] {
@@ -36,12 +36,12 @@ fn assert_same_run(sandbox: &Sandbox, a: &str, b: &str) {
     }
 }
 
-fn steps_logged(sandbox: &Sandbox, out: &str) -> usize {
+pub fn steps_logged(sandbox: &Sandbox, out: &str) -> usize {
     std::fs::read_to_string(sandbox.path(out).join("metrics.jsonl")).unwrap_or_default().lines().count()
 }
 
 /// Starts a run, and returns once it has logged so many lines, or has ended.
-fn start(sandbox: &Sandbox, out: &str, settings: &str, lines: usize) -> Child {
+pub fn start(sandbox: &Sandbox, out: &str, settings: &str, lines: usize) -> Child {
     start_under("--default-signal=HUP", sandbox, out, settings, lines)
 }
 
@@ -84,16 +84,20 @@ fn resumed_equals_uninterrupted_within_and_between_epochs() {
 
 #[test]
 fn killed_at_50_random_moments_it_ends_with_the_same_bytes() {
+    assert_kills_change_nothing(50, "");
+}
+
+pub fn assert_kills_change_nothing(kills: usize, more: &str) {
     let (sandbox, mut rng) = (Sandbox::new(), StdRng::seed_from_u64(0));
     let settings = format!(
-        "{} actor.lr_schedule=cosine trainer.steps=120 trainer.epochs=40 checkpoint.every=1 checkpoint.keep=2",
+        "{} actor.lr_schedule=cosine trainer.steps=120 trainer.epochs=40 checkpoint.every=1 checkpoint.keep=2 {more}",
         stateful()
     );
     let started = Instant::now();
     sandbox.train("whole", &settings);
     let step_time = started.elapsed() / 120;
 
-    for kill in 0..50 {
+    for kill in 0..kills {
         // Most are let into a step or a save, and the others are killed as they start or resume.
         let lines = if kill % 4 == 0 { 0 } else { steps_logged(&sandbox, "killed") + 1 };
         let mut child = start(&sandbox, "killed", &settings, lines);

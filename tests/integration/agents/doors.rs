@@ -203,6 +203,18 @@ fn assert_same_run(sandbox: &Sandbox, a: &str, b: &str) {
 }
 
 #[test]
+#[ignore = "needs Python"]
+fn episodes_that_are_played_ahead_give_one_result_and_outlast_a_checkpoint() {
+    let sandbox = with_caller();
+    let slow = ADD.replace("return a + 1", "time.sleep(os.urandom(1)[0] / 2000); return random.randint(1, 3)");
+    sandbox.write("tools.py", format!("import os, random, time\n{slow}"));
+    let job = format!("{JOB} {TOOLS} rollout.lag=1 --plugin grpo");
+    sandbox.train("whole", &format!("{job} trainer.steps=3"));
+    [1, 3].into_iter().for_each(|steps| drop(sandbox.train("parts", &format!("{job} trainer.steps={steps}"))));
+    assert_same_run(&sandbox, "whole", "parts");
+}
+
+#[test]
 #[ignore = "needs Python and MPI"]
 fn a_seed_gives_one_result_in_any_order_after_a_kill_and_on_two_ranks() {
     let sandbox = with_caller().with_launcher(LAUNCHERS[0]);
