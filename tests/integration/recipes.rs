@@ -49,6 +49,9 @@ fn every_recipe_trains_at_a_tiny_size() {
         ("gsm8k-grpo", prompts.into()),
         ("gsm8k-cpu", format!("{prompts} data.max_prompt_length=500")),
         ("gsm8k-dapo", format!("{prompts} --plugin length_penalty:overlong_len=2")),
+        ("70b-grpo", format!("{prompts} device=cpu")),
+        ("70b-ppo", format!("{prompts} device=cpu")),
+        ("30b-moe-grpo", format!("{prompts} device=cpu model.path={}", sandbox.add_family("qwen3_moe"))),
         ("offline-ppo", stored.into()),
         ("sentiment", "reward.model.path=classifiers/distilbert".into()),
     ];

@@ -41,18 +41,8 @@ impl Cluster {
         if workers.size() == 1 || sequences.is_empty() {
             return Ok((0..sequences.len()).collect());
         }
-        let (mut numbers, mut prompts) = (HashMap::new(), Vec::new());
-        for (prompt, _) in sequences {
-            let next = numbers.len() as u32;
-            prompts.push(*numbers.entry(prompt).or_insert(next));
-        }
-        let (prompt_lengths, response_lengths): (Vec<_>, Vec<_>) =
-            sequences.iter().map(|(prompt, length)| (prompt.len(), *length)).unzip();
-        let mut work = Work::default();
-        (work.workers, work.token_budget) = (workers.size(), token_budget);
-        (work.prompts, work.prompt_lengths, work.response_lengths) = (&prompts, &prompt_lengths, &response_lengths);
         // One rank's answer serves all, so that no strategy can have a sequence trained twice or never.
-        let owners = self.ranks.world.lead(|| (self.balance)(&work))?;
+        let owners = self.ranks.world.lead(|| with_work(sequences, workers.size(), token_budget, &self.balance))?;
         Ok((0..sequences.len()).filter(|&at| owners[at] as usize == workers.rank()).collect())
     }
 
@@ -60,4 +50,24 @@ impl Cluster {
     pub fn pool<T: Serialize + DeserializeOwned>(&self, own: Vec<T>) -> Result<Vec<T>> {
         self.ranks.workers.pool(own)
     }
+}
+
+/// Lends these prompts and response lengths as a strategy takes them.
+pub fn with_work<T>(
+    sequences: &[(&[u32], usize)],
+    workers: usize,
+    token_budget: usize,
+    take: impl FnOnce(&Work) -> T,
+) -> T {
+    let (mut numbers, mut prompts) = (HashMap::new(), Vec::new());
+    for (prompt, _) in sequences {
+        let next = numbers.len() as u32;
+        prompts.push(*numbers.entry(prompt).or_insert(next));
+    }
+    let (prompt_lengths, response_lengths): (Vec<_>, Vec<_>) =
+        sequences.iter().map(|(prompt, length)| (prompt.len(), *length)).unzip();
+    let mut work = Work::default();
+    (work.workers, work.token_budget) = (workers, token_budget);
+    (work.prompts, work.prompt_lengths, work.response_lengths) = (&prompts, &prompt_lengths, &response_lengths);
+    take(&work)
 }

@@ -25,7 +25,7 @@ pub use arch::builder::{Head, Lora, Training};
 pub use arch::config::Config;
 pub use candle_core::DType;
 pub use classifier::{Classifier, ClassifierConfig, ClassifierInput};
-pub use cluster::Cluster;
+pub use cluster::{Cluster, with_work};
 pub use costs::{Cost, Costs, Messages, Rows};
 pub use engine::Engine;
 pub use engine::request::{

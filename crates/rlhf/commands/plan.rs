@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::plan::described::describe;
 use crate::plan::recommend::Recommendation;
-use crate::plan::sizing::{Budget, Layout, Ledger, Rates, Sizing};
+use crate::plan::sizing::{Budget, Layout, Ledger, Rates, Rehearsal, Sizing};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -66,7 +66,8 @@ pub fn predict(inputs: &Inputs, ranks: Option<NonZeroU16>, arguments: &Arguments
     let (sizing, machines) = (&described.sizing, described.sizing.layout.machines);
     let (settings, rates) =
         (&described.fitted(sizing)?, arguments.rates(if machines.hardware.is_gpu() { Rates::GPU } else { Rates::CPU }));
-    let (budget, ledger) = (sizing.budget(settings)?, sizing.predict(settings, &described.sample, rates)?);
+    let rehearsal = Rehearsal { sample: &described.sample, strategies: &described.strategies };
+    let (budget, ledger) = (sizing.budget(settings)?, sizing.predict(settings, rehearsal, rates)?);
     let (memory, traffic, time) = (memory_rows(&budget, sizing.layout), traffic_rows(&ledger), time_rows(&ledger));
     let best = (machines.ranks > 1).then(|| described.recommend(rates)).flatten();
     if arguments.json {

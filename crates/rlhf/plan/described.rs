@@ -11,7 +11,7 @@ use rlhf_track::console;
 use rlhf_track::statistics::GB;
 
 use super::job::resolve;
-use super::machines::Machines;
+use super::machines::{Machines, Strategies};
 use super::pretrained::Pretrained;
 use super::recipe::Recipe;
 use super::sizing::{Layout, Lengths, Sample, Sizing};
@@ -23,13 +23,14 @@ pub struct Described {
     pub sizing: Sizing,
     pub config: Config,
     pub sample: Sample,
+    pub strategies: Strategies,
     pub registry: Registry,
 }
 
 /// `ranks` and `ranks_per_node` win over verl's keys for them.
 pub fn describe(inputs: &Inputs, ranks: Option<usize>, ranks_per_node: Option<usize>) -> Result<Described> {
     let registry = Registry::discover()?;
-    let mut config = resolve(inputs, &registry)?;
+    let config = resolve(inputs, &registry)?;
     let verls = config.verl_cluster();
     let ranks = ranks.or(verls.map(|[nodes, each]| nodes * each)).unwrap_or(1);
     let ranks_per_node = ranks_per_node
@@ -40,8 +41,7 @@ pub fn describe(inputs: &Inputs, ranks: Option<usize>, ranks_per_node: Option<us
     );
     let (memory, hardware) = each_rank(&config.settings, ranks_per_node)?;
 
-    let (sizing, sample) = size(inputs, &mut config, &registry, Machines { ranks, ranks_per_node, memory, hardware })?;
-    Ok(Described { sizing, config, sample, registry })
+    size(inputs, config, registry, Machines { ranks, ranks_per_node, memory, hardware })
 }
 
 /// The memory and kind of a rank's device: as the settings describe it, or else like this machine's.
@@ -62,8 +62,8 @@ fn each_rank(settings: &Settings, ranks_per_node: usize) -> Result<(u64, Hardwar
     Ok((bytes, Hardware { precision, gpu_bytes: Some(bytes) }))
 }
 
-fn size(inputs: &Inputs, config: &mut Config, registry: &Registry, machines: Machines) -> Result<(Sizing, Sample)> {
-    let recipe = Recipe::start(config, registry)?;
+fn size(inputs: &Inputs, mut config: Config, registry: Registry, machines: Machines) -> Result<Described> {
+    let recipe = Recipe::start(&mut config, &registry)?;
     let name = config.settings.model.path.as_deref();
     let actor = Pretrained::locate_config(
         name.context("no model is named; set model.path to a folder, a hub name or a config.json")?,
@@ -105,8 +105,9 @@ fn size(inputs: &Inputs, config: &mut Config, registry: &Registry, machines: Mac
             )
         }
     };
-    let (_, plan) = machines.plan(config, registry, &actor.config)?;
-    Ok((Sizing { actor: actor.config, others, reward, lengths, layout: Layout { machines, plan } }, sample))
+    let (strategies, plan) = machines.plan(&mut config, &registry, &actor.config)?;
+    let sizing = Sizing { actor: actor.config, others, reward, lengths, layout: Layout { machines, plan } };
+    Ok(Described { sizing, config, sample, strategies, registry })
 }
 
 /// Only the data is wanted, so no GPU is opened.

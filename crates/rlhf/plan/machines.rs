@@ -32,7 +32,7 @@ pub struct Machines {
 impl Machines {
     /// Starts the strategies, and has each refine the plan. verl's key for splitting matrices is only a wish, since its
     /// scripts are run here on other ranks than they were written for.
-    pub fn plan(self, config: &mut Config, registry: &Registry, actor: &ModelConfig) -> Result<(Vec<Instance>, Plan)> {
+    pub fn plan(self, config: &mut Config, registry: &Registry, actor: &ModelConfig) -> Result<(Strategies, Plan)> {
         let size = config.verl_tensor_ranks();
         if size > 1 && self.ranks > 1 {
             let mut wished = config.clone();
@@ -60,7 +60,7 @@ impl Machines {
         config: &mut Config,
         registry: &Registry,
         actor: &ModelConfig,
-    ) -> Result<(Vec<Instance>, Plan)> {
+    ) -> Result<(Strategies, Plan)> {
         let mut strategies = start_all(config, registry, "parallel")?;
         if self.ranks > 1 && strategies.first().is_none_or(|first| first.descriptor().name != "ddp") {
             strategies.insert(0, Instance::create(&registry.find(&"ddp".parse()?, Some(Kind::Parallel))?, &[])?);
@@ -83,7 +83,7 @@ impl Machines {
             !config.settings.model.int8 || is_whole,
             "model.int8 needs weights that are not sharded or split; leave it out, or use only --plugin ddp"
         );
-        Ok((strategies, plan))
+        Ok((Strategies(Arc::new(strategies.into())), plan))
     }
 
     /// That the strategies' sizes agree with each other.
@@ -147,7 +147,7 @@ impl Strategies {
         Ok(Cluster { ranks, kernels, balance: Box::new(move |work| balancers.balance(work)) })
     }
 
-    fn balance(&self, work: &Work) -> Result<Vec<u32>> {
+    pub fn balance(&self, work: &Work) -> Result<Vec<u32>> {
         self.lock().iter_mut().try_fold(vec![0; work.prompts.len()], |owners, strategy| strategy.balance(work, owners))
     }
 }
@@ -182,6 +182,5 @@ pub fn start_cluster(
     if plan.sharded < Sharded::Gradients {
         config.set_aside(&["actor.hold", "critic.hold"], "no gradients are sharded (see --plugin fsdp)");
     }
-    let strategies = Strategies(Arc::new(strategies.into()));
     Ok((strategies.cluster(world.all, plan, kernels)?, machines, strategies))
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use rlhf_settings::Settings;
 
 use super::described::Described;
-use super::sizing::{Layout, Ledger, Rates, Sizing};
+use super::sizing::{Layout, Ledger, Rates, Rehearsal, Sizing};
 
 /// How much faster a layout must be than a simpler one.
 const WORTHWHILE: f64 = 1.02;
@@ -54,11 +54,13 @@ impl Described {
         let (mut config, machines) = (self.config.clone(), self.sizing.layout.machines);
         let slot = config.settings.plugins.slot("parallel")?;
         (slot.specs, slot.params) = (plugins.iter().map(|it| it.parse()).collect::<Result<_>>()?, Vec::new());
-        let (_, plan) = machines.plan_as_named(&mut config, &self.registry, &self.sizing.actor)?;
+        let (strategies, plan) = machines.plan_as_named(&mut config, &self.registry, &self.sizing.actor)?;
         let sizing = Sizing { layout: Layout { machines, plan }, ..self.sizing.clone() };
         let settings = self.fitted(&sizing)?;
         let peak = sizing.budget(&settings)?.peak();
-        let ledger = (peak <= machines.memory).then(|| sizing.predict(&settings, &self.sample, rates)).transpose()?;
+        let ledger = (peak <= machines.memory)
+            .then(|| sizing.predict(&settings, Rehearsal { sample: &self.sample, strategies: &strategies }, rates))
+            .transpose()?;
         Ok(ledger.map(|ledger| Recommendation { plugins, ledger, peak }))
     }
 }

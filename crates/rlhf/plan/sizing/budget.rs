@@ -7,7 +7,7 @@ use rlhf_model::{
 };
 use rlhf_track::statistics::GB;
 
-use super::layout::Layout;
+use super::layout::{Layout, Sharding};
 use crate::plan::machines::Machines;
 
 /// The program and the kernels' working space; and the tokenizer, for each token of the vocabulary.
@@ -94,14 +94,28 @@ impl Budget {
 
         let (gradients, whole_gradients) = match self.plan.sharded {
             Sharded::Nothing => (all.trainable, 0),
-            sharded if sharded == Sharded::Optimizer || options.hold > Hold::Nothing => (all.trainable + shard, 0),
+            _ if options.hold > Hold::Nothing => (all.trainable, 0),
+            Sharded::Optimizer => (all.trainable + shard, 0),
             _ => (shard, outer.trainable + block.trainable),
         };
-        let buckets = if layout.column().size > 1 { outer.trainable + 4 * block.trainable } else { 0 };
+        let buckets = self.buckets(&footprint);
         let weights = self.fetched(&footprint, options) + self.gathered(&footprint, options.hold == Hold::Weights);
         self.gradients = self.gradients.max(gradients);
         self.transient = self.transient.max(gradients + whole_gradients + buckets + weights + footprint.pass(tokens));
         Ok(())
+    }
+
+    /// The copies of gradients that are on their way. The host adds up shards itself, and so receives every rank's.
+    fn buckets(&self, footprint @ Footprint { all, block, outer, .. }: &Footprint) -> u64 {
+        let copies = |Sharding { shards, replicas }| match (shards.size, replicas.size) {
+            (1, 1) => 0.0,
+            (2.., _) if !self.machines.hardware.is_gpu() => 7.0,
+            _ => 4.0,
+        };
+        let [(dense, _), (spread, bytes)] = self.layout.by_sharding(footprint, |it| it.trainable);
+        let share = bytes as f64 / (all.trainable - outer.trainable).max(1) as f64;
+        let blocks = block.trainable as f64 * (share * copies(spread) + (1.0 - share) * copies(dense));
+        blocks as u64 + if copies(dense) > 0.0 { outer.trainable } else { 0 }
     }
 
     pub fn add_reward_model(&mut self, config: &ClassifierConfig, tokens: usize) -> Result<()> {
@@ -199,11 +213,11 @@ impl Budget {
     fn add_lag(&mut self, footprint: &Footprint, lag: u64) -> u64 {
         let held = |field: fn(Bytes) -> u64| self.layout.held(footprint, Sharded::Parameters, field);
         let (trained, frozen) = (held(|it| it.working - it.frozen), held(|it| it.frozen));
-        // Each batch that waits to be drawn has its weights on the host. The CPU's frozen ones are shared.
+        // Besides the replica's, each batch that waits its turn has weights on the host. The CPU's frozen ones are shared.
         if self.machines.hardware.is_gpu() {
             (self.resident, self.offloaded) = (self.resident + trained + frozen, self.offloaded + lag * trained);
         } else {
-            self.resident += (1 + lag) * trained;
+            self.resident += lag * trained;
         }
         self.batch = self.batch.saturating_mul(2 + lag).min(1 << 57) / 2;
         self.transient

@@ -17,7 +17,7 @@ use rlhf_track::statistics::GB;
 pub use self::budget::Budget;
 pub use self::layout::Layout;
 pub use self::ledger::{Ledger, Rates};
-pub use self::work::Sample;
+pub use self::work::{Rehearsal, Sample};
 use super::options::{actor_options, critic_options, engine_config, frozen_options, pass_limits};
 use super::recipe::Others;
 
@@ -83,10 +83,15 @@ impl Sizing {
 
     /// For so many prompts or stored rows: a worker's passes, and the most tokens of any on one of its ranks.
     fn passes(&self, rows: usize, learning: &Learning, settings: &Settings) -> [usize; 2] {
-        let (limits, Lengths { sequence: longest, mean, .. }) =
+        let (limits, Lengths { is_offline, sequence: longest, mut mean, .. }) =
             (pass_limits(learning, settings, self.layout.machines.hardware), self.lengths);
-        let n = if self.lengths.is_offline { 1 } else { settings.rollout.n };
+        let n = if is_offline { 1 } else { settings.rollout.n };
         let sequences = (rows * n).div_ceil(self.layout.workers().size);
+        if limits.share_prefixes {
+            // A group's prompt is computed once.
+            let sharing = n.min(sequences).min(limits.sequences);
+            mean -= mean.saturating_sub(settings.data.max_response_length) * (sharing - 1) / sharing;
+        }
         let tokens = limits.tokens.min(longest + mean * (limits.sequences.min(sequences) - 1)).max(longest);
         [(sequences * mean).div_ceil(tokens), tokens.div_ceil(self.layout.plan.sequence_ranks)]
     }

@@ -9,7 +9,7 @@ use rlhf_settings::{Importance, Learning, Objective, Settings};
 use super::layout::{Layout, Sharding};
 use super::ledger::Collective::{Gather, Sum};
 use super::ledger::{Ledger, Rates};
-use super::work::Sample;
+use super::work::{Rehearsal, Sample};
 use super::{Role, Sizing};
 use crate::plan::options::{engine_config, pass_limits};
 
@@ -27,11 +27,16 @@ struct Part {
 }
 
 impl Sizing {
-    pub fn predict(&self, settings: &Settings, sample: &Sample, rates: Rates) -> Result<Ledger> {
+    pub fn predict(
+        &self,
+        settings: &Settings,
+        rehearsal @ Rehearsal { sample, .. }: Rehearsal,
+        rates: Rates,
+    ) -> Result<Ledger> {
         let (layout, mut ledger) = (self.layout, Ledger::new(self.layout, rates));
         let passes = |parts: usize, learning: &Learning| {
             let rows =
-                sample.passes(parts, layout.workers(), pass_limits(learning, settings, layout.machines.hardware))?;
+                rehearsal.passes(parts, layout.workers(), pass_limits(learning, settings, layout.machines.hardware))?;
             let each = layout.plan.sequence_ranks as f64;
             anyhow::Ok(Rows {
                 tokens: rows.tokens / each,
@@ -48,17 +53,22 @@ impl Sizing {
             let (part, count) =
                 (Part::new(layout, config, &options)?, settings.data.batch_size.div_ceil(learning.mini_batch_size));
             if at == 0 && !self.lengths.is_offline {
-                part.sample(&mut ledger, sample, settings)?;
+                part.sample(&mut ledger, rehearsal, settings)?;
                 results(&mut ledger, SAMPLED_BYTES);
             }
             let (is_frozen, updates) = (options.training == Training::Frozen, (count * learning.epochs) as f64);
             if settings.objective == Objective::Distill && is_frozen {
-                part.score(&mut ledger, passes(count, learning)?, updates);
+                part.score(&mut ledger, passes(count, learning)?, updates, true);
             } else if at > 0 || settings.objective == Objective::Ppo {
                 let share = if at > 0 { 1.0 } else { self.share_described_again(settings, sample, count) };
                 let Rows { passes, tokens, outputs, pairs } = passes(1, learning)?;
                 let [tokens, outputs, pairs] = [tokens, outputs, pairs].map(|all| share * all);
-                part.score(&mut ledger, Rows { passes: (share * passes).ceil(), tokens, outputs, pairs }, share.ceil());
+                part.score(
+                    &mut ledger,
+                    Rows { passes: (share * passes).ceil(), tokens, outputs, pairs },
+                    share.ceil(),
+                    true,
+                );
                 results(&mut ledger, share * SCORED_BYTES);
             }
             if !is_frozen {
@@ -66,13 +76,13 @@ impl Sizing {
             }
         }
         if let Some(decoder) = self.reward.as_ref().and_then(|reward| reward.decoder()) {
-            let rows = sample.passes(
+            let rows = rehearsal.passes(
                 1,
                 layout.column(),
                 pass_limits(&settings.actor.learning, settings, layout.machines.hardware),
             )?;
             let rows = Rows { outputs: sample.count() as f64 / layout.column().size as f64, ..rows };
-            Part::new(layout, decoder, &Options::new(Head::Score, Training::Frozen))?.infer(
+            Part::new(layout, decoder, &Options::new(Head::Score, Training::Frozen))?.score(
                 &mut ledger,
                 rows,
                 1.0,
@@ -126,11 +136,7 @@ impl Part {
         }
     }
 
-    fn score(&self, ledger: &mut Ledger, rows: Rows, times: f64) {
-        self.infer(ledger, rows, times, true);
-    }
-
-    fn infer(&self, ledger: &mut Ledger, rows: Rows, times: f64, divides_tokens: bool) {
+    fn score(&self, ledger: &mut Ledger, rows: Rows, times: f64, divides_tokens: bool) {
         let cost = self.costs.forward(rows);
         self.gather(ledger, times, rows.passes);
         ledger.compute("scoring", times * cost.flops, [times * rows.passes * self.footprint.all.working as f64, 0.0]);
@@ -166,10 +172,15 @@ impl Part {
         }
     }
 
-    fn sample(&self, ledger: &mut Ledger, sample: &Sample, settings: &Settings) -> Result<()> {
+    fn sample(
+        &self,
+        ledger: &mut Ledger,
+        rehearsal @ Rehearsal { sample, .. }: Rehearsal,
+        settings: &Settings,
+    ) -> Result<()> {
         let (Self { layout, footprint, costs, .. }, length) = (self, sample.response_length);
         let (hardware, engine) = (layout.machines.hardware, engine_config(settings, layout.machines.hardware));
-        let prompts = sample.prompt_passes(layout.column(), engine.limits)?;
+        let prompts = rehearsal.prompt_passes(layout.column(), engine.limits)?;
         // Responses are decoded in waves, of as many as the cache holds at their full length.
         let (responses, prompt) = (sample.count() as f64 / layout.column().size as f64, sample.mean_prompt());
         let room =

@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 use rlhf_data::Example;
-use rlhf_model::{Limits, Pack, Rows, Sequence, micro_batches};
+use rlhf_model::{Limits, Pack, Rows, Sequence, micro_batches, with_work};
 
 use super::layout::Group;
+use crate::plan::machines::Strategies;
 
 /// The most workers and mini-batches whose passes are worked out, and the most sequences of each. The others are taken
 /// to be like them.
@@ -57,50 +58,67 @@ impl Sample {
         self.prompts.iter().map(Vec::len).sum::<usize>().div_ceil(self.prompts.len())
     }
 
+    fn prompt(&self, row: usize) -> &[u32] {
+        &self.prompts[row % self.prompts.len()]
+    }
+}
+
+/// A sample, and the strategies that share it out.
+#[derive(Clone, Copy)]
+pub struct Rehearsal<'a> {
+    pub sample: &'a Sample,
+    pub strategies: &'a Strategies,
+}
+
+impl Rehearsal<'_> {
     /// A worker's passes over one of so many equal `parts` of the batch, in the mean. Their count is the busiest's.
-    pub fn passes(&self, parts: usize, workers: Group, limits: Limits) -> Result<Rows> {
-        self.mean(self.count(), parts, workers, limits, |at| {
-            let (prompt, stored) = &self.sequences[at];
-            (*prompt, stored.clone().unwrap_or_else(|| vec![at as u32; self.response_length]))
+    pub fn passes(self, parts: usize, workers: Group, limits: Limits) -> Result<Rows> {
+        self.mean(self.sample.count(), parts, workers, limits, |at| {
+            let (row, stored) = &self.sample.sequences[at];
+            (*row, stored.clone().unwrap_or_else(|| vec![at as u32; self.sample.response_length]))
         })
     }
 
     /// The same for the sampler's passes over the prompts.
-    pub fn prompt_passes(&self, workers: Group, limits: Limits) -> Result<Rows> {
-        self.mean(self.rows, 1, workers, limits, |at| (at, vec![0]))
+    pub fn prompt_passes(self, workers: Group, limits: Limits) -> Result<Rows> {
+        self.mean(self.sample.rows, 1, workers, limits, |at| (at, vec![0]))
     }
 
+    /// Of `count` sequences, each of which is a row and a response.
     fn mean(
-        &self,
+        self,
         count: usize,
         parts: usize,
         Group { size: workers, .. }: Group,
         limits: Limits,
         sequence: impl Fn(usize) -> (usize, Vec<u32>),
     ) -> Result<Rows> {
-        let (mut all, tried) = (Rows::default(), [parts, workers].map(|count| count.min(MOST_TRIED)));
-        let cut = |share: usize| (count * share).div_ceil(parts * workers);
-        let mut seen = 0;
-        for part in 0..tried[0] {
-            let mut most = 0.0_f64;
-            for share in part * workers..part * workers + tried[1] {
-                let own = Vec::from_iter((cut(share)..cut(share + 1)).take(MOST_PACKED).map(&sequence));
-                let own = Vec::from_iter(
-                    own.iter()
-                        .map(|(at, response)| Sequence { prompt: &self.prompts[at % self.prompts.len()], response }),
-                );
+        let ([tried_parts, tried_workers], mut all) =
+            ([parts, workers].map(|count| count.min(MOST_TRIED)), Rows::default());
+        for part in 0..tried_parts {
+            let span = count * part / parts..(count * (part + 1)).div_ceil(parts);
+            let theirs = (span.len() * tried_workers).div_ceil(workers);
+            let some = Vec::from_iter(span.clone().take(theirs.min(MOST_PACKED * tried_workers)).map(&sequence));
+            let some = Vec::from_iter(
+                some.iter().map(|(row, response)| Sequence { prompt: self.sample.prompt(*row), response }),
+            );
+            let lengths = Vec::from_iter(some.iter().map(|it| (it.prompt, it.response.len())));
+            let owners = with_work(&lengths, tried_workers, limits.tokens, |work| self.strategies.balance(work))?;
+            let (share, mut most) = (span.len() as f64 / (some.len() * workers * tried_parts) as f64, 0);
+            for worker in 0..tried_workers as u32 {
+                let own =
+                    Vec::from_iter(some.iter().zip(&owners).filter(|(_, owner)| **owner == worker).map(|(it, _)| *it));
                 let passes = micro_batches(&own, limits);
                 for members in &passes {
                     let pack = Pack::new(&Vec::from_iter(members.iter().map(|&at| own[at])), limits.share_prefixes)?;
-                    (all.tokens, all.pairs) = (all.tokens + pack.token_count() as f64, all.pairs + pack.pairs() as f64);
+                    all.tokens += share * pack.token_count() as f64;
+                    all.pairs += share * pack.pairs() as f64;
                 }
-                all.outputs += own.iter().map(|it| it.response.len()).sum::<usize>() as f64;
-                let repeats = (cut(share + 1) - cut(share)) as f64 / own.len().max(1) as f64;
-                (most, seen) = (most.max((repeats * passes.len() as f64).ceil()), seen + own.len());
+                all.outputs += share * own.iter().map(|it| it.response.len()).sum::<usize>() as f64;
+                most = most.max(passes.len());
             }
-            all.passes += most / tried[0] as f64;
+            all.passes += (most * theirs).div_ceil(some.len()) as f64 / tried_parts as f64;
         }
-        let scale = count as f64 / (seen.max(1) * parts * workers) as f64;
-        Ok(Rows { tokens: all.tokens * scale, outputs: all.outputs * scale, pairs: all.pairs * scale, ..all })
+        Ok(all)
     }
 }

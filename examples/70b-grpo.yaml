@@ -1,0 +1,31 @@
+# GRPO for the shapes of Llama 3 70B, on 32 nodes of 8 GPUs with 80 GB.
+# It has been planned, and trained only at a tiny size. `model.path` holds just a config; name your own, and your data:
+#
+#   rlhf plan examples/70b-grpo.yaml
+#   srun rlhf train examples/70b-grpo.yaml model.path=MODEL data.train_files=FILE --out /shared/runs/70b-grpo
+model:
+  path: examples/shapes/70b
+device: cuda
+data:
+  batch_size: 1024
+  max_prompt_length: 512
+  max_response_length: 2048
+  filter_overlong_prompts: true
+rollout:
+  n: 8
+plugins:
+  advantage: grpo
+  kl: low_var_kl
+  parallel: [tensor_parallel:size=8, fsdp]
+algorithm:
+  kl_in_loss: true
+actor:
+  lr: 1e-6
+  mini_batch_size: 256
+checkpoint:
+  every: 20
+  keep: 2
+trainer:
+  nnodes: 32
+  n_gpus_per_node: 8
+  memory_gb: 80
