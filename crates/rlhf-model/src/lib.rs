@@ -17,6 +17,7 @@ mod model;
 mod optimizer;
 mod params;
 mod pass;
+mod precedence;
 mod random;
 mod ranks;
 mod replica;

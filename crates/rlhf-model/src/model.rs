@@ -26,7 +26,6 @@ pub struct Model {
     pub(crate) head: Head,
     pub(crate) training: Training,
     pub(crate) recompute: bool,
-    pub(crate) is_replica: bool,
     pub(crate) decoder: Decoder,
     pub(crate) params: Params,
     /// Those that each parameter may be stored in.
@@ -153,13 +152,12 @@ impl Model {
             Ok(Rope { frequencies, factor: *factor, head_size: config.heads.size })
         };
         let ropes = decoder.ropes.iter().map(rope).collect::<Result<_>>()?;
-        let ([recompute, is_replica], forms, carried, routes, balancing, recordings, flops) = Default::default();
+        let (recompute, forms, carried, routes, balancing, recordings, flops) = Default::default();
         Ok(Self {
             config,
             head,
             training,
             recompute,
-            is_replica,
             decoder,
             params,
             forms,

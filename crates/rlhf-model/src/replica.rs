@@ -20,10 +20,7 @@ impl Model {
             params.joinable = self.params.joinable.clone();
             params.join_frozen()?;
         }
-        Ok(Self {
-            is_replica: true,
-            ..Self::of(self.config.clone(), self.head, self.training.clone(), decoder, params)?
-        })
+        Self::of(self.config.clone(), self.head, self.training.clone(), decoder, params)
     }
 
     pub fn weights(&self) -> Result<Weights> {

@@ -32,6 +32,7 @@ use crate::hardware::Hardware;
 use crate::model::{Model, Options};
 use crate::pass::pack::{Pack, Sequence};
 use crate::pass::packed::Packed;
+use crate::precedence::Precedence;
 
 type Drawn = Vec<((ResponseId, SampledToken), Alternatives)>;
 
@@ -46,6 +47,8 @@ pub struct Engine {
     decoding_since: Option<Instant>,
     /// If it [leads](Self::lead) other ranks, what they have yet to be told.
     untold: Option<Vec<Command>>,
+    /// A replica's on the CPU, for as long as it has work.
+    precedence: Option<Precedence>,
 }
 
 impl Engine {
@@ -77,6 +80,7 @@ impl Engine {
             runner,
             decoding_since: None,
             untold: None,
+            precedence: None,
         })
     }
 
@@ -103,6 +107,9 @@ impl Engine {
     /// One prompt pass if it is time for one, or else one decoding step.
     pub fn step(&mut self, model: &Model) -> Result<Vec<Event>> {
         self.tell(model, Command::Step)?;
+        if model.params.is_replica && model.kernels().gpu().is_none() {
+            self.precedence.get_or_insert_with(Precedence::take);
+        }
         self.stop_clock();
         let drawn = match self.scheduler.admit()? {
             Some(prefill) => self.prefill(model, prefill)?,
@@ -114,6 +121,7 @@ impl Engine {
 
     /// While it is idle and more requests may come: serves any rank that needs this one's weights, and says if one did.
     pub fn stand_by(&mut self, model: &Model) -> Result<bool> {
+        self.precedence = None;
         self.tell(model, Command::StandBy)?;
         model.params.stand_by(&|sums| model.idle_pass(sums))
     }
@@ -201,7 +209,7 @@ fn budget(model: &Model, config: &EngineConfig, longest: usize) -> Result<(Cache
     let options = Options::new(Head::Language, Training::Frozen);
     let footprint = Footprint::on(Hardware::of(model.kernels()), &model.config, &options)?;
     // Beside training, what is free depends on the clock, so a replica goes by the plan alone.
-    let gpu = model.kernels().gpu().filter(|_| !model.is_replica);
+    let gpu = model.kernels().gpu().filter(|_| !model.params.is_replica);
     let free = gpu.map_or(Ok(u64::MAX), |gpu| gpu.memory().map(|memory| memory.free))?;
     // Weights that are rounded or offloaded may have no working copy yet.
     let needed = footprint.prompt_pass(config.limits.tokens.max(longest), config.limits.sequences)

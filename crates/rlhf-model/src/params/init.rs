@@ -69,7 +69,18 @@ impl Params {
             all.push(Parameter { name: spec.name, value, trainable: spec.trainable });
         }
         let working = WorkingCopies::new(all.len(), units.len()).into();
-        Ok(Self { all, places, units, joinable: Vec::new(), kernels, ranks, offload, hold: Hold::Nothing, working })
+        Ok(Self {
+            all,
+            places,
+            units,
+            joinable: Vec::new(),
+            kernels,
+            ranks,
+            offload,
+            hold: Hold::Nothing,
+            is_replica: false,
+            working,
+        })
     }
 
     /// With nothing to train, and zeros in place of what these train. On the CPU, what is frozen is shared.
@@ -85,7 +96,18 @@ impl Params {
         let all = self.all.iter().enumerate().map(copy).collect::<Result<Vec<_>>>()?;
         let places = self.places.iter().map(|it| Place::new(it.whole.clone(), it.split.clone(), &ranks)).collect();
         let (units, working) = (self.units.clone(), WorkingCopies::new(all.len(), self.units.len()).into());
-        Ok(Self { all, places, units, joinable: Vec::new(), kernels, ranks, offload: false, hold: self.hold, working })
+        Ok(Self {
+            all,
+            places,
+            units,
+            joinable: Vec::new(),
+            kernels,
+            ranks,
+            offload: false,
+            hold: self.hold,
+            is_replica: true,
+            working,
+        })
     }
 }
 

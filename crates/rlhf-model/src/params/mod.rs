@@ -52,6 +52,7 @@ pub(crate) struct Params {
     pub ranks: Ranks,
     pub offload: bool,
     pub hold: Hold,
+    pub is_replica: bool,
     working: Mutex<WorkingCopies>,
 }
 

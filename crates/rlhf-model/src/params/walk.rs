@@ -7,6 +7,7 @@ use rlhf_core::Sharded;
 use crate::params::Params;
 use crate::params::gradients::Gradients;
 use crate::params::working::Held;
+use crate::precedence::give_way;
 
 /// What stays whole on a rank from pass to pass, though it is sharded. Each includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -87,6 +88,9 @@ impl Params {
         let layers = self.outer_unit();
         let layer_at = |turn: usize| (turn < layers).then(|| if sums.is_some() { layers - 1 - turn } else { turn });
         for (turn, layer) in (0..).map_while(layer_at).enumerate() {
+            if !self.is_replica {
+                give_way();
+            }
             let _held = self.hold(layer, layer_at(turn + 1))?;
             sums.map_or(Ok(()), |sums| sums.open(self, layer))?;
             visit(layer)?;
