@@ -69,6 +69,7 @@ fn with_each_matrix_split() {
         "2 --plugin tensor_parallel",
         "4 --plugin tensor_parallel:size=4",
         "4 --plugin fsdp --plugin tensor_parallel actor.recompute=true actor.micro_batch_size=1",
+        "8 --plugin tensor_parallel:size=4 --plugin fsdp",
         "4 --plugin tensor_parallel --plugin ulysses",
         "4 --plugin expert_parallel --plugin fsdp actor.hold=weights actor.micro_batch_size=1",
     ];
@@ -101,11 +102,13 @@ fn cuda_on_several_ranks_through_nccl() {
         ("3 --plugin fsdp:prefetch=true", "all_gather"),
         ("2 --plugin fsdp:shard=optimizer actor.param_offload=true", "reduce_scatter"),
         ("4 --plugin fsdp:size=2 --plugin ulysses critic.param_offload=true", "all_to_all"),
+        ("2 --plugin tensor_parallel", "all_reduce"),
+        ("8 --plugin tensor_parallel:size=4 --plugin fsdp", "reduce_scatter"),
         ("4 --plugin tensor_parallel:size=4", "all_reduce"),
         ("4 --plugin tensor_parallel --plugin fsdp:prefetch=true actor.micro_batch_size=2", "all_gather"),
     ] {
         let mut sandbox = Sandbox::with_reference(&reference("")).on_emulated_gpu().with_launcher(LAUNCHERS[0]);
-        sandbox.env.push(("EMULATED_GPUS", "4".into()));
+        sandbox.env.push(("EMULATED_GPUS", "8".into()));
         check_in(&sandbox, "ppo_step", &format!("{ON_GPU} --ranks {strategy}"));
         assert!(sandbox.read("trace").contains(&format!("nccl {collective}")), "{strategy}");
     }
