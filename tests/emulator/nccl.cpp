@@ -72,7 +72,8 @@ ncclResult_t start(cudaStream_t stream, size_t sent, std::function<Results()> co
 }
 
 // As in a ring, a sum in bfloat16 is rounded at each rank.
-std::string sum(const char* call, const void* from, size_t count, ncclDataType_t type, ncclRedOp_t operation, ncclComm_t comm) {
+std::string sum(const char* call, const void* from, size_t count, ncclDataType_t type, ncclRedOp_t operation,
+                ncclComm_t comm) {
     REQUIRE(width(type) > 1 && operation == ncclSum);
     std::string sums(count * width(type), 0);
     for (std::string& theirs : trade(comm, call + std::to_string(sums.size()), read(from, sums.size()))) {

@@ -99,7 +99,8 @@ pub fn predict(inputs: &Inputs, ranks: Option<NonZeroU16>, arguments: &Arguments
     }
     let Rates { tflops, memory, link, network, latency } = rates;
     console::result(format!(
-        "Communication is {:.0}% of that, if none is hidden. Each rank is taken to sustain {tflops} TFLOP/s, and {memory} GB/s\n\
+        "Communication is {:.0}% of that, if none is hidden. Each rank is taken to sustain {tflops} TFLOP/s, and \
+         {memory} GB/s\n\
          from its memory, {link} within its node and {network} to other nodes, with a latency of {latency} µs.",
         100.0 * ledger.communicating / ledger.seconds()
     ));

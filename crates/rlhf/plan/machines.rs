@@ -92,7 +92,8 @@ impl Machines {
         for (name, size) in [("ulysses", sequence_ranks), ("expert_parallel", expert_ranks)] {
             ensure!(
                 ranks.is_multiple_of(tensor_ranks * size),
-                "tensor_parallel's size of {tensor_ranks} times {name}'s of {size} is {}, which must divide the {ranks} ranks",
+                "tensor_parallel's size of {tensor_ranks} times {name}'s of {size} is {}, which must divide the \
+                 {ranks} ranks",
                 tensor_ranks * size
             );
         }
@@ -103,12 +104,14 @@ impl Machines {
         );
         ensure!(
             shard_ranks.is_multiple_of(spread) || spread.is_multiple_of(shard_ranks),
-            "fsdp's size of {shard_ranks} ranks must divide, or be a multiple of, the {spread} that hold a layer's experts"
+            "fsdp's size of {shard_ranks} ranks must divide, or be a multiple of, the {spread} that hold \
+             a layer's experts"
         );
         let heads = actor.divided(Division::first(&plan))?.heads.query;
         ensure!(
             sequence_ranks <= heads,
-            "ulysses' size of {sequence_ranks} is more than the {heads} heads that tensor_parallel's of {tensor_ranks} leaves a rank"
+            "ulysses' size of {sequence_ranks} is more than the {heads} heads that tensor_parallel's of \
+             {tensor_ranks} leaves a rank"
         );
         Ok(())
     }

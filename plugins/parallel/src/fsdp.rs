@@ -29,7 +29,7 @@ impl Plugin for Fsdp {
         Param::new(
             "gather_for_sampling",
             "auto",
-            "gather once a step, not once a token; auto if the model is split, or takes a quarter of the memory at most",
+            "gather once a step, not once a token; auto if the model is split, or takes at most a quarter of memory",
         ),
         REDUCE_DTYPE,
     ];

@@ -25,7 +25,8 @@ pub(crate) struct Link {
     stream: Arc<CudaStream>,
 }
 
-/// By their lane, and their ranks in the world. A link takes much of the GPU's memory, so such groups share one, for good.
+/// By their lane, and their ranks in the world. A link takes much of the GPU's memory, so such groups share one, for
+/// good.
 static LINKS: Mutex<BTreeMap<(usize, Vec<usize>), &'static Link>> = Mutex::new(BTreeMap::new());
 
 fn failed(error: NcclError) -> anyhow::Error {

@@ -1,7 +1,7 @@
 //! Turns the parts that a family names into layers, and lists the parameters that those need.
 //!
-//! Layers are built for one rank. Within a mixer or a feed-forward layer, a rank computes its share of the result, and of
-//! the gradient of whatever it holds. Between them, all compute the same.
+//! Layers are built for one rank. Within a mixer or a feed-forward layer, a rank computes its share of the result, and
+//! of the gradient of whatever it holds. Between them, all compute the same.
 
 use std::collections::HashSet;
 

@@ -14,8 +14,8 @@ pub(crate) struct Trade {
     group: Group,
     /// `[from, to]`
     rows: Vec<usize>,
-    /// The rows that arrive, by this rank's experts. If none does, one of zeros stands in, since no kernel takes an empty
-    /// tensor.
+    /// The rows that arrive, by this rank's experts. If none does, one of zeros stands in, since no kernel takes an
+    /// empty tensor.
     pub arrived: Groups,
 }
 

@@ -1,8 +1,8 @@
 //! Gradients: float32 sums that backward passes add to in place, and their reduction over the ranks.
 //!
-//! A unit's gradients are one bucket, and its spread experts' another. A bucket is sent as soon as the backward pass has
-//! left the unit, and travels while the next is computed. Only the last pass of a mini-batch sends, unless gradients are
-//! sharded and not [held](super::Hold).
+//! A unit's gradients are one bucket, and its spread experts' another. A bucket is sent as soon as the backward pass
+//! has left the unit, and travels while the next is computed. Only the last pass of a mini-batch sends, unless
+//! gradients are sharded and not [held](super::Hold).
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;

@@ -68,19 +68,19 @@ impl Params {
             places.push(place);
             all.push(Parameter { name: spec.name, value, trainable: spec.trainable });
         }
-        let working = WorkingCopies::new(all.len(), units.len()).into();
-        Ok(Self {
-            all,
-            places,
-            units,
-            joinable: Vec::new(),
-            kernels,
-            ranks,
-            offload,
-            hold: Hold::Nothing,
-            is_replica: false,
-            working,
-        })
+        Ok(Self { offload, ..Self::of(all, places, units, kernels, ranks) })
+    }
+
+    fn of(
+        all: Vec<Parameter>,
+        places: Vec<Place>,
+        units: Vec<Vec<usize>>,
+        kernels: Arc<dyn Kernels>,
+        ranks: Ranks,
+    ) -> Self {
+        let (working, hold) = (WorkingCopies::new(all.len(), units.len()).into(), Hold::Nothing);
+        let (joinable, [offload, is_replica]) = Default::default();
+        Self { all, places, units, joinable, kernels, ranks, offload, hold, is_replica, working }
     }
 
     /// With nothing to train, and zeros in place of what these train. On the CPU, what is frozen is shared.
@@ -95,19 +95,7 @@ impl Params {
         };
         let all = self.all.iter().enumerate().map(copy).collect::<Result<Vec<_>>>()?;
         let places = self.places.iter().map(|it| Place::new(it.whole.clone(), it.split.clone(), &ranks)).collect();
-        let (units, working) = (self.units.clone(), WorkingCopies::new(all.len(), self.units.len()).into());
-        Ok(Self {
-            all,
-            places,
-            units,
-            joinable: Vec::new(),
-            kernels,
-            ranks,
-            offload: false,
-            hold: self.hold,
-            is_replica: true,
-            working,
-        })
+        Ok(Self { hold: self.hold, is_replica: true, ..Self::of(all, places, self.units.clone(), kernels, ranks) })
     }
 }
 

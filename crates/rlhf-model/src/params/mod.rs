@@ -34,8 +34,8 @@ pub(crate) struct Id(pub usize);
 #[derive(Clone, Debug)]
 pub struct Parameter {
     pub name: String,
-    /// float32, unless it is a frozen matrix, which is as passes read it. It is this rank's slice, or its shard of that;
-    /// where weights are offloaded, on the host. It is only ever changed in place.
+    /// float32, unless it is a frozen matrix, which is as passes read it. It is this rank's slice, or its shard of
+    /// that; where weights are offloaded, on the host. It is only ever changed in place.
     pub value: Tensor,
     pub trainable: bool,
 }

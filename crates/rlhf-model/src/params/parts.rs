@@ -18,7 +18,8 @@ pub(crate) struct Parts {
 }
 
 impl Parts {
-    /// Nearly equal runs, of which the first is as long as any. A rank that would get none has a copy of the one before.
+    /// Nearly equal runs, of which the first is as long as any. A rank that would get none has a copy of the one
+    /// before.
     pub fn even(length: usize, Share { rank, ranks }: Share) -> Self {
         let cut = |rank: usize| (length * rank).div_ceil(ranks);
         let part = |rank| Vec::from([cut(rank).min(cut(rank + 1).saturating_sub(1))..cut(rank + 1); 1]);
@@ -148,8 +149,8 @@ impl Parts {
     }
 }
 
-/// The key heads of some query heads, of which so many are `sharing` each. A kernel needs each key head to serve as many
-/// queries. Where they would not, each query gets a copy.
+/// The key heads of some query heads, of which so many are `sharing` each. A kernel needs each key head to serve as
+/// many queries. Where they would not, each query gets a copy.
 pub(crate) fn keys_of(queries: Range<usize>, sharing: usize) -> Vec<usize> {
     let mut keys: Vec<usize> = queries.map(|query| query / sharing).collect();
     let runs: Vec<usize> = keys.chunk_by(usize::eq).map(<[usize]>::len).collect();

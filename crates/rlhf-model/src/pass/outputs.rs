@@ -37,8 +37,8 @@ impl Model {
         slice.join(self.apply_head(features)?.squeeze(1)?.to_vec1()?)
     }
 
-    /// The head's whole result with no division of the tokens, `[outputs, vocabulary or labels]`. For logits, that suits few
-    /// outputs.
+    /// The head's whole result with no division of the tokens, `[outputs, vocabulary or labels]`. For logits, that
+    /// suits few outputs.
     pub fn outputs(&self, pack: &Pack) -> Result<Tensor> {
         self.apply_head(&Packed::new(self, pack, Group::default())?.infer()?)
     }

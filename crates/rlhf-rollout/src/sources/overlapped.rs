@@ -1,7 +1,8 @@
 //! Episodes that are sampled ahead of training, and beside it.
 //!
-//! Whenever a batch is taken, the next `rollout.lag` are started, unless they have been, from the weights of that moment.
-//! So which weights draw a batch depends on the steps alone, and never on the clock. A batch is scored when it is taken.
+//! Whenever a batch is taken, the next `rollout.lag` are started, unless they have been, from the weights of that
+//! moment. So which weights draw a batch depends on the steps alone, and never on the clock. A batch is scored when it
+//! is taken.
 
 use std::collections::VecDeque;
 use std::fs::File;

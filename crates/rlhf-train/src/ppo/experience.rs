@@ -1,4 +1,5 @@
-//! PPO's own numbers for a batch's tokens. Every rank holds them all, so nothing is kept twice, or longer than it is read.
+//! PPO's own numbers for a batch's tokens. Every rank holds them all, so nothing is kept twice, or longer than it is
+//! read.
 
 use std::borrow::Cow;
 

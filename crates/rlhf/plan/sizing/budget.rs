@@ -213,7 +213,8 @@ impl Budget {
     fn add_lag(&mut self, footprint: &Footprint, lag: u64) -> u64 {
         let held = |field: fn(Bytes) -> u64| self.layout.held(footprint, Sharded::Parameters, field);
         let (trained, frozen) = (held(|it| it.working - it.frozen), held(|it| it.frozen));
-        // Besides the replica's, each batch that waits its turn has weights on the host. The CPU's frozen ones are shared.
+        // Besides the replica's, each batch that waits its turn has weights on the host. The CPU's frozen ones are
+        // shared.
         if self.machines.hardware.is_gpu() {
             (self.resident, self.offloaded) = (self.resident + trained + frozen, self.offloaded + lag * trained);
         } else {

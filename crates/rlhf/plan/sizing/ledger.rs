@@ -22,8 +22,8 @@ pub struct Rates {
 }
 
 impl Rates {
-    /// Half of an H100 SXM's dense bfloat16 peak, three quarters of its memory's, two thirds of NVLink's in one direction,
-    /// and four fifths of a 400 Gb/s adapter for each GPU.
+    /// Half of an H100 SXM's dense bfloat16 peak, three quarters of its memory's, two thirds of NVLink's in one
+    /// direction, and four fifths of a 400 Gb/s adapter for each GPU.
     pub const GPU: Self = Self { tflops: 500.0, memory: 2500.0, link: 300.0, network: 40.0, latency: 5.0 };
     /// A few cores, and 10 Gb/s Ethernet.
     pub const CPU: Self = Self { tflops: 0.2, memory: 20.0, link: 5.0, network: 1.0, latency: 20.0 };

@@ -124,7 +124,8 @@ impl Part {
         Ok(Self { layout, layers: config.layers as f64, footprint, costs, hold: options.hold })
     }
 
-    /// So many `times`, with what lies outside the blocks gathered once in each and the blocks once for each of `walks`.
+    /// So many `times`, with what lies outside the blocks gathered once in each and the blocks once for each of
+    /// `walks`.
     fn gather(&self, ledger: &mut Ledger, times: f64, walks: f64) {
         let walks = if self.hold == Hold::Weights { 1.0 } else { walks };
         let slices = self.layout.by_sharding(&self.footprint, |it| it.working);
