@@ -88,8 +88,8 @@ impl Experts {
     /// All of the forward pass that the backward one needs.
     pub fn expand<F: Forward>(&self, pass: &mut F, x: &Tensor) -> Result<ExpertsSaved<F::Sorting>> {
         let routed = pass.route(&self.router, x)?;
-        let ((results, sorting), inner) = if self.spread.is_some() {
-            (pass.consult(self, x, &routed.1)?, None)
+        let ((results, sorting), inner) = if let Some(held) = self.held(pass.runtime()) {
+            (pass.consult(&self.router, held, x, &routed.1)?, None)
         } else {
             let (sorted, sorting) = pass.dispatch(&self.router, x, &routed.1)?;
             let (gate, up) = (self.gate.forward(pass, &sorted, &sorting)?, self.up.forward(pass, &sorted, &sorting)?);
@@ -104,11 +104,11 @@ impl Experts {
         Ok(ExpertsSaved { routed, sorting, inner, results, shared, weighed })
     }
 
-    pub fn held(&self, rt: Runtime) -> Result<HeldExperts> {
-        let (experts, layers) =
-            (self.spread.clone().context("the experts are not spread")?, [&self.gate, &self.up, &self.down]);
+    /// `None` unless they are spread.
+    fn held(&self, rt: Runtime) -> Option<HeldExperts> {
+        let (experts, layers) = (self.spread.clone()?, [&self.gate, &self.up, &self.down]);
         let (group, activation) = (rt.params.ranks.experts, self.activation);
-        Ok(HeldExperts { group, experts, activation, layers: layers.map(|layer| layer.weights(rt)) })
+        Some(HeldExperts { group, experts, activation, layers: layers.map(|layer| layer.weights(rt)) })
     }
 
     /// From the gradient of some rows' results to that of those rows, which are `input`.

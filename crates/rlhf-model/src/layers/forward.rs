@@ -7,12 +7,12 @@ use rlhf_kernels::{Activation, DeltaInput, Qkv, Routes, Stack};
 
 use crate::layers::attend::Attend;
 use crate::layers::embedding::Embedding;
-use crate::layers::experts::Experts;
 use crate::layers::linear::Linear;
 use crate::layers::norm::Norm;
 use crate::layers::projection::Projection;
 use crate::layers::router::Router;
 use crate::layers::runtime::Runtime;
+use crate::layers::spread::HeldExperts;
 
 /// Tensors are `[rows, _]`.
 pub(crate) trait Forward {
@@ -69,7 +69,13 @@ pub(crate) trait Forward {
     fn dispatch(&mut self, router: &Router, x: &Tensor, routes: &Routes) -> Result<(Tensor, Self::Sorting)>;
 
     /// The same for experts that are spread: their results for those rows, each from the rank that holds it.
-    fn consult(&mut self, experts: &Experts, x: &Tensor, routes: &Routes) -> Result<(Tensor, Self::Sorting)>;
+    fn consult(
+        &mut self,
+        router: &Router,
+        held: HeldExperts,
+        x: &Tensor,
+        routes: &Routes,
+    ) -> Result<(Tensor, Self::Sorting)>;
 
     /// With no sorting, the groups share the rows equally.
     fn matmul_groups(

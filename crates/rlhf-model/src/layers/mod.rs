@@ -44,4 +44,5 @@ pub(crate) use self::projection::Projection;
 pub(crate) use self::router::Router;
 pub use self::runtime::Flops;
 pub(crate) use self::runtime::Runtime;
+pub(crate) use self::spread::HeldExperts;
 pub(crate) use self::ulysses::Ulysses;

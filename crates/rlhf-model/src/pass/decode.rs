@@ -7,7 +7,7 @@ use anyhow::Result;
 use candle_core::{DType, Shape, Tensor};
 use rlhf_kernels::{Activation, CacheQkv, DeltaInput, Groups, Op, Qkv, Rotation, Routes, Stack};
 
-use crate::layers::{Adapter, Attend, Embedding, Experts, Forward, Linear, Norm, Projection, Router, Runtime};
+use crate::layers::{Adapter, Attend, Embedding, Forward, HeldExperts, Linear, Norm, Projection, Router, Runtime};
 use crate::model::Model;
 use crate::pass::buffers::Buffers;
 use crate::pass::head::logits_of_each;
@@ -226,8 +226,8 @@ impl Forward for DecodeStep<'_> {
         Ok((self.compute(shape, |out| Op::Dispatch { out, places, starts, x: x.clone(), experts })?, sorting))
     }
 
-    fn consult(&mut self, experts: &Experts, x: &Tensor, routes: &Routes) -> Result<(Tensor, Sorting)> {
-        let (held, kernels) = (experts.held(self.runtime())?, self.model.params.kernels.clone());
+    fn consult(&mut self, _: &Router, held: HeldExperts, x: &Tensor, routes: &Routes) -> Result<(Tensor, Sorting)> {
+        let kernels = self.model.params.kernels.clone();
         let (x, chosen, pairs) = (x.clone(), routes.experts.clone(), routes.experts.elem_count());
         let (out, places) = (self.buffer((pairs, x.dim(1)?))?, self.buffer_in(pairs, DType::U32)?);
         let (flops, result) = (held.flops(pairs), (out.clone(), Sorting { places: places.clone(), starts: None }));

@@ -6,7 +6,7 @@ use rlhf_dist::Group;
 use rlhf_kernels::{Activation, DeltaInput, Groups, Indices, Qkv, Rotation, Routes, Scan, Stack};
 
 use crate::layers::{
-    Attend, AttendSaved, Embedding, Experts, Forward, Layout, Linear, Norm, Projection, Router, Runtime, Sorted,
+    Attend, AttendSaved, Embedding, Forward, HeldExperts, Layout, Linear, Norm, Projection, Router, Runtime, Sorted,
 };
 use crate::model::Model;
 use crate::pass::cached::{Cached, Traffic};
@@ -196,9 +196,8 @@ impl Forward for Packed<'_> {
         Ok((self.model.kernels().gather(x, &groups.tokens)?, Sorted { groups, served: None }))
     }
 
-    fn consult(&mut self, experts: &Experts, x: &Tensor, routes: &Routes) -> Result<(Tensor, Sorted)> {
-        let (rt, groups) = (self.runtime(), self.sort(&experts.router, routes)?);
-        let held = experts.held(rt)?;
+    fn consult(&mut self, router: &Router, held: HeldExperts, x: &Tensor, routes: &Routes) -> Result<(Tensor, Sorted)> {
+        let (rt, groups) = (self.runtime(), self.sort(router, routes)?);
         let (results, served) = held.consult(rt.kernels, x, &groups)?;
         rt.flops.add_linear(held.flops(served.input.dim(0)?));
         Ok((results, Sorted { groups, served: Some(served) }))
