@@ -1,15 +1,24 @@
 # Needs OUT, a folder; CUDA_HOME; and CANDLE, FLASH and NVTX, the sources of candle-kernels, candle-flash-attn and nvtx.
 
 OURS := ../../crates/rlhf-kernels/cuda
-MODULES := all affine binary cast fill indexing reduce ternary unary
-LIBRARIES := threads memory streams devices cublas nccl flash_attn nvtx
+MODULES := affine binary cast fill indexing reduce ternary unary
+LIBRARIES := threads races memory streams devices cublas nccl flash_attn nvtx
 CXXFLAGS := -std=c++17 -O2 -fPIC -fno-strict-aliasing -fcf-protection=none
 KERNEL := -x c++ -Iinclude -include language.h -D__CUDA_ARCH__=800 -D__CUDACC_VER_MAJOR__=13 -fvisibility=hidden
 
 vpath %.cu $(OURS) $(CANDLE)/src
 
-$(OUT)/libemulator.so: $(MODULES:%=$(OUT)/%.cu.o) $(LIBRARIES:%=$(OUT)/%.o)
+SHARED := $(MODULES:%=$(OUT)/%.cu.o) $(LIBRARIES:%=$(OUT)/%.o)
+
+both: $(OUT)/libemulator.so $(OUT)/libemulator-races.so
+
+$(OUT)/libemulator.so: $(OUT)/all.cu.o $(SHARED)
 	$(CXX) -shared -Wl,--no-undefined -o $@ $^
+
+# The same, with our kernels under ThreadSanitizer. Its runtime must be preloaded first.
+$(OUT)/libemulator-races.so: $(OUT)/races/all.cu.o $(SHARED)
+	$(CXX) -shared -fsanitize=thread -o $@ $^
+	ln -sf $$($(CXX) -print-file-name=libtsan.so) $(OUT)
 
 $(OUT)/%.o: %.cpp emulator.h Makefile
 	$(CXX) $(CXXFLAGS) -O3 -Wall -Werror $(addprefix -isystem ,$(wildcard $(CUDA_HOME)/targets/*/include) $(CUDA_HOME)/include $(FLASH)/kernels $(NVTX)/nvtx-sys/NVTX/c/include/nvtx3) -c $< -o $@
@@ -17,10 +26,21 @@ $(OUT)/%.o: %.cpp emulator.h Makefile
 # The second sanitizer only calls memory.cpp before each load and store.
 $(OUT)/all.cu.o: CXXFLAGS += -fsanitize=alignment,kernel-address -fsanitize-undefined-trap-on-error \
 	--param=asan-instrumentation-with-call-threshold=0
-$(OUT)/all.cu.o: $(wildcard $(OURS)/*.cuh)
+$(OUT)/races/all.cu.o: CXXFLAGS += -fsanitize=thread -g1
+$(MODULES:%=$(OUT)/%.cu.o): CXXFLAGS += -O1
+$(OUT)/all.cu.o $(OUT)/races/all.cu.o: $(wildcard $(OURS)/*.cuh)
 
 # The source, and then a line that registers each of its kernels. Those for types that rlhf never uses are dropped.
-$(OUT)/%.cu.o: %.cu language.h emulator.h Makefile $(wildcard include/*.h)
-	$(CXX) $(KERNEL) -E -P $< | sed -E 's/extern "C" +EMULATED_KERNEL/static inline EMULATED_KERNEL/g' >$@.ii
-	grep -oP 'EMULATED_KERNEL +void +\K\w+' $@.ii | grep -vE 'f8|i16|i32' | sed 's/.*/static emulator::Registered registered_&("&", &);/' >$@.names
-	sed s/EMULATED_KERNEL//g $@.ii $@.names | $(CXX) $(CXXFLAGS) $(if $(filter all,$*),,-O1) -w -fvisibility=hidden -x c++ -c - -o $@
+define COMPILE_KERNELS
+mkdir -p $(@D)
+$(CXX) $(KERNEL) -E $< | sed -E 's/extern "C" +EMULATED_KERNEL/static inline EMULATED_KERNEL/g' >$@.ii
+grep -oP 'EMULATED_KERNEL +void +\K\w+' $@.ii | grep -vE 'f8|i16|i32' | sed 's/.*/static emulator::Registered registered_&("&", &);/' >$@.names
+sed s/EMULATED_KERNEL//g $@.ii $@.names | $(CXX) $(CXXFLAGS) -w -fvisibility=hidden -x c++ -c - -o $@
+endef
+HEADERS := language.h emulator.h Makefile $(wildcard include/*.h)
+
+$(OUT)/%.cu.o: %.cu $(HEADERS)
+	$(COMPILE_KERNELS)
+
+$(OUT)/races/%.cu.o: %.cu $(HEADERS)
+	$(COMPILE_KERNELS)

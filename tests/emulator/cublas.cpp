@@ -38,15 +38,23 @@ struct Matrix {
     }
 };
 
-cublasStatus_t gemm(cublasHandle_t handle, int batches, int m, int n, int k, float alpha, Matrix a, Matrix b, float beta, Matrix c) {
-    bool is_mixed = a.type == CUDA_R_16BF && c.type == CUDA_R_32F;
-    if (a.type != b.type || (a.type != c.type && !is_mixed)) return CUBLAS_STATUS_NOT_SUPPORTED;
-    if (a.leading < (a.is_transposed ? k : m) || b.leading < (b.is_transposed ? n : k) || c.leading < m) {
-        return CUBLAS_STATUS_INVALID_VALUE;
+// c [m, n] = alpha × a [m, k] × b [k, n] + beta × c
+struct Product {
+    int batches, m, n, k;
+    float alpha, beta;
+    Matrix a, b, c;
+
+    cublasStatus_t check() const {
+        bool is_mixed = a.type == CUDA_R_16BF && c.type == CUDA_R_32F;
+        if (a.type != b.type || (a.type != c.type && !is_mixed)) return CUBLAS_STATUS_NOT_SUPPORTED;
+        if (a.leading < (a.is_transposed ? k : m) || b.leading < (b.is_transposed ? n : k) || c.leading < m) {
+            return CUBLAS_STATUS_INVALID_VALUE;
+        }
+        REQUIRE(a.type == CUDA_R_32F || a.type == CUDA_R_16BF);
+        return CUBLAS_STATUS_SUCCESS;
     }
-    REQUIRE(a.type == CUDA_R_32F || a.type == CUDA_R_16BF);
-    trace("cublas");
-    enqueue(handle->stream, noting_overlap("product", [=] {
+
+    void run() const {
         for (int batch = 0; batch < batches; batch++) {
             std::vector<float> left = a.columns(batch, m, k), right = b.columns(batch, k, n), old = c.columns(batch, m, n);
             for (int column = 0; column < n; column++) {
@@ -65,9 +73,8 @@ cublasStatus_t gemm(cublasHandle_t handle, int batches, int m, int n, int k, flo
                 }
             }
         }
-    }));
-    return CUBLAS_STATUS_SUCCESS;
-}
+    }
+};
 
 }  // namespace
 
@@ -103,8 +110,43 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
                                           const void* beta, void* c, cudaDataType c_type, int ldc, long long c_stride,
                                           int batches, cublasComputeType_t compute, cublasGemmAlgo_t) {
     REQUIRE(compute == CUBLAS_COMPUTE_32F);
-    return gemm(handle, batches, m, n, k, *(float*)alpha, {a, a_type, lda, a_stride, a_operation != CUBLAS_OP_N},
-                {b, b_type, ldb, b_stride, b_operation != CUBLAS_OP_N}, *(float*)beta, {c, c_type, ldc, c_stride, false});
+    Product product = {batches, m, n, k, *(float*)alpha, *(float*)beta, {a, a_type, lda, a_stride, a_operation != CUBLAS_OP_N},
+                       {b, b_type, ldb, b_stride, b_operation != CUBLAS_OP_N}, {c, c_type, ldc, c_stride, false}};
+    if (cublasStatus_t status = product.check()) return status;
+    trace("cublas");
+    enqueue(handle->stream, noting_overlap("product", [=] { product.run(); }));
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+// The sizes are read at once, and the lists of addresses when the stream gets there. It takes no mixed types.
+cublasStatus_t cublasGemmGroupedBatchedEx(cublasHandle_t handle, const cublasOperation_t a_operations[],
+                                          const cublasOperation_t b_operations[], const int m[], const int n[], const int k[],
+                                          const void* alphas, const void* const a[], cudaDataType a_type, const int lda[],
+                                          const void* const b[], cudaDataType b_type, const int ldb[], const void* betas,
+                                          void* const c[], cudaDataType c_type, const int ldc[], int groups,
+                                          const int group_sizes[], cublasComputeType_t compute) {
+    REQUIRE(compute == CUBLAS_COMPUTE_32F && groups > 0);
+    if (a_type != c_type) return CUBLAS_STATUS_NOT_SUPPORTED;
+    std::vector<Product> products;
+    for (int at = 0; at < groups; at++) {
+        Product product = {1, m[at], n[at], k[at], ((float*)alphas)[at], ((float*)betas)[at],
+                           {nullptr, a_type, lda[at], 0, a_operations[at] != CUBLAS_OP_N},
+                           {nullptr, b_type, ldb[at], 0, b_operations[at] != CUBLAS_OP_N}, {nullptr, c_type, ldc[at], 0, false}};
+        if (cublasStatus_t status = product.check()) return status;
+        products.insert(products.end(), group_sizes[at], product);
+    }
+    trace("cublas");
+    enqueue(handle->stream, noting_overlap("product", [=]() mutable {
+        for (const void* list : {(const void*)a, (const void*)b, (const void*)c}) require_on_device(list, products.size() * sizeof(void*));
+        for (size_t at = 0; at < products.size(); at++) {
+            REQUIRE((uintptr_t(a[at]) | uintptr_t(b[at]) | uintptr_t(c[at])) % 16 == 0);
+            products[at].a.data = a[at];
+            products[at].b.data = b[at];
+            products[at].c.data = c[at];
+            products[at].run();
+        }
+    }));
+    return CUBLAS_STATUS_SUCCESS;
 }
 
 cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_operation, cublasOperation_t b_operation, int m, int n,

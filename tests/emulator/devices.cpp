@@ -40,7 +40,17 @@ void trace(const std::string& line) {
 
 uint64_t setting(const char* name, uint64_t otherwise) { return getenv(name) ? atof(getenv(name)) : otherwise; }
 
-bool is_faulty(const std::string& kernel) { return getenv("EMULATED_FAULT") && kernel == getenv("EMULATED_FAULT"); }
+bool is_planted(const char* variable, const std::string& name) {
+    const char *names = getenv(variable), *only_gpu = getenv("EMULATED_FAULTY_GPU");
+    if (!names || (only_gpu && uintptr_t(context) != uintptr_t(atoi(only_gpu) + 1))) return false;
+    return ("," + std::string(names) + ",").find("," + name + ",") != std::string::npos;
+}
+
+bool has_crashed;
+
+void hang() {
+    for (Alone alone;;) alone.pause();
+}
 
 void add_kernel(Kernel kernel) { kernels()[kernel.name] = kernel; }
 
@@ -96,10 +106,12 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* primary, CUdevice device) { return give(primary, uintptr_t(device + 1)); }
 CUresult cuDevicePrimaryCtxRelease(CUdevice) { return CUDA_SUCCESS; }
+CUresult cuCtxGetStreamPriorityRange(int* lowest, int* highest) { return give(lowest, 0), give(highest, -5); }
 CUresult cuCtxGetCurrent(CUcontext* current) { return give(current, context); }
 CUresult cuCtxSetCurrent(CUcontext current) { return give(&context, current); }
 
 CUresult cuGetErrorName(CUresult error, const char** name) {
+    if (error == CUDA_ERROR_ILLEGAL_ADDRESS) return give(name, "CUDA_ERROR_ILLEGAL_ADDRESS");
     return give(name, error == CUDA_ERROR_OUT_OF_MEMORY ? "CUDA_ERROR_OUT_OF_MEMORY" : "CUDA_ERROR");
 }
 
@@ -132,6 +144,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
                         unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void** parameters,
                         void**) {
     Alone alone;
+    if (has_crashed) return CUDA_ERROR_ILLEGAL_ADDRESS;
     const Kernel& kernel = function->kernel;
     REQUIRE(shared_bytes == 0);
     if (!std::exchange(function->is_loaded, true) && is_capturing(stream)) fail(kernel.name + " is loaded within a capture");
@@ -140,8 +153,12 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
         if (!parameters[at] != (at == kernel.parameters)) fail(kernel.name + " has the wrong count of arguments");
     }
     trace((function->is_ours ? "kernel " : "candle ") + kernel.name);
+    bool crashes = is_planted("EMULATED_CRASH", kernel.name), hangs = is_planted("EMULATED_HANG", kernel.name);
     enqueue(stream, [=, thread = kernel.bind(parameters), is_faulty = is_faulty(kernel.name)] {
-        run_grid({grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, thread, is_faulty);
+        if (hangs) hang();
+        has_crashed |= crashes;
+        if (has_crashed) return;
+        run_grid({grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, thread, is_faulty, function->is_ours);
     });
     return CUDA_SUCCESS;
 }

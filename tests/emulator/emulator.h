@@ -16,7 +16,9 @@ using Work = std::function<void()>;
 [[noreturn]] void fail(const std::string& message);
 void trace(const std::string& line);
 uint64_t setting(const char* name, uint64_t otherwise);
-bool is_faulty(const std::string& kernel);
+// Whether the environment variable has this name among its comma-separated ones, and applies to this thread's GPU.
+bool is_planted(const char* variable, const std::string& name);
+inline bool is_faulty(const std::string& kernel) { return is_planted("EMULATED_FAULT", kernel); }
 
 #define REQUIRE(condition) ((condition) ? void() : emulator::fail(__FILE__ ": expected " #condition))
 
@@ -41,13 +43,29 @@ struct Index {
 extern Index threadIdx, blockIdx, blockDim, gridDim;
 extern bool grid_is_running;
 
-void run_grid(Index grid, Index block, const Work& thread, bool drops_last_block);
-void sync_block();
+void run_grid(Index grid, Index block, const Work& thread, bool drops_last_block, bool is_ours);
+// `place` is the barrier's file and line.
+void sync_block(const char* place);
 // Each lane gives `own`, and the last to arrive calls `together` on all 32. Lanes that have ended are null.
 void sync_warp(void* own, void (*together)(void** lanes));
 // Runs when this thread calls `finish_copies`.
 void defer(Work copy);
 void finish_copies();
+
+// races.cpp
+
+// Whether ThreadSanitizer is loaded. The next three need it.
+bool checks_races();
+// Tells it which thread of the block runs from now on, or that the scheduler does.
+constexpr int SCHEDULER = -1;
+void note_switch(int thread);
+// All that a thread did before it notes a signal happens before all that another does after it notes waiting for that.
+enum Signal { BLOCK_STARTED, BLOCK_ENDED, EVEN_BARRIER, ODD_BARRIER, SIGNALS };
+void note_signal(Signal signal);
+void note_wait(Signal signal);
+// For the accesses that the emulator makes on a thread's behalf.
+void note_read(const void* start, size_t bytes);
+void note_write(void* start, size_t bytes);
 
 // Copies a launch's parameters, and gives what each thread runs.
 using Binder = std::function<Work(void** parameters)>;
@@ -90,6 +108,10 @@ void run_at_launch(void* stream);
 // devices.cpp
 
 void require_context();
+// Set once a kernel has crashed. As on a GPU, every later call that waits or launches then fails.
+extern bool has_crashed;
+// Never returns, and lets other threads into the emulator meanwhile.
+[[noreturn]] void hang();
 
 // While one exists, no other thread is within the emulator.
 struct Alone {

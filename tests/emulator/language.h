@@ -37,6 +37,7 @@ BOTH max(A a, B b) { return std::max<C>(a, b); }
 
 inline float2 make_float2(float x, float y) { return {x, y}; }
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
+inline uint32_t __float_as_uint(float x) { return __builtin_bit_cast(uint32_t, x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline double normcdf(double x) { return erfc(-x / M_SQRT2) / 2; }
@@ -45,10 +46,16 @@ inline float normcdff(float x) { return normcdf(x); }
 
 template <class T, class U>
 T atomicAdd(T* sum, U term) {
-    return std::exchange(*sum, T(*sum + term));
+    if constexpr (std::is_integral_v<T>) return __atomic_fetch_add(sum, term, __ATOMIC_RELAXED);
+    else return std::exchange(*sum, T(*sum + term));
 }
 
-inline void __syncthreads() { emulator::sync_block(); }
+#define EMULATED_TEXT(text) #text
+#define EMULATED_PLACE(line) __FILE__ ":" EMULATED_TEXT(line)
+#define __syncthreads() emulator::sync_block(EMULATED_PLACE(__LINE__))
+
+// For what a warp does together, which reaches into every lane's registers. No sanitizer is to look at that.
+#define WHOLE_WARP __attribute__((no_sanitize("thread", "kernel-address")))
 
 template <class T>
 T __shfl_sync(unsigned, T value, unsigned source) {
@@ -56,7 +63,7 @@ T __shfl_sync(unsigned, T value, unsigned source) {
         T value, result;
         unsigned source;
     } own = {value, value, source};
-    emulator::sync_warp(&own, [](void** all) {
+    emulator::sync_warp(&own, [](void** all) WHOLE_WARP {
         Lane** lanes = (Lane**)all;
         for (int at = 0; at < 32; at++) {
             if (lanes[at] && lanes[lanes[at]->source]) lanes[at]->result = lanes[lanes[at]->source]->value;
@@ -83,15 +90,15 @@ inline void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
         const uint16_t* a;
         uint32_t b[2];
     } own = {c, (const uint16_t*)a, {b0, b1}};
-    emulator::sync_warp(&own, [](void** all) {
+    emulator::sync_warp(&own, [](void** all) WHOLE_WARP {
         Lane** lanes = (Lane**)all;
         float left[16][16], right[8][16];
         for (int lane = 0; lane < 32; lane++) {
             int group = lane >> 2, pair = lane % 4 * 2;
             for (int i = 0; i < 8; i++) {
-                left[group + (i < 2 || (4 <= i && i < 6) ? 0 : 8)][pair + (i & 1) + (i < 4 ? 0 : 8)] = emulator::widen(lanes[lane]->a[i]);
+                left[group + (i < 2 || (4 <= i && i < 6) ? 0 : 8)][pair + (i & 1) + (i < 4 ? 0 : 8)] = __builtin_bit_cast(float, lanes[lane]->a[i] << 16);
             }
-            for (int i = 0; i < 4; i++) right[group][pair + (i & 1) + (i < 2 ? 0 : 8)] = emulator::widen(((uint16_t*)lanes[lane]->b)[i]);
+            for (int i = 0; i < 4; i++) right[group][pair + (i & 1) + (i < 2 ? 0 : 8)] = __builtin_bit_cast(float, ((uint16_t*)lanes[lane]->b)[i] << 16);
         }
         for (int lane = 0; lane < 32; lane++) {
             for (int i = 0; i < 4; i++) {
@@ -106,17 +113,17 @@ inline void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
 template <bool TRANSPOSED>
 void load_matrices(uint32_t (&m)[4], const uint16_t* row) {
     REQUIRE(uintptr_t(row) % 16 == 0);
+    emulator::note_read(row, 16);
     struct Lane {
         uint16_t* m;
         const uint16_t* row;
     } own = {(uint16_t*)m, row};
-    emulator::sync_warp(&own, [](void** all) {
+    emulator::sync_warp(&own, [](void** all) WHOLE_WARP {
         Lane** lanes = (Lane**)all;
         for (int lane = 0; lane < 32; lane++) {
             for (int i = 0; i < 8; i++) {
                 int matrix = i / 2, row = lane / 4, column = lane % 4 * 2 + i % 2;
-                if (TRANSPOSED) std::swap(row, column);
-                lanes[lane]->m[i] = lanes[8 * matrix + row]->row[column];
+                lanes[lane]->m[i] = lanes[8 * matrix + (TRANSPOSED ? column : row)]->row[TRANSPOSED ? row : column];
             }
         }
     });
@@ -127,6 +134,10 @@ template <int BYTES>
 void start_copy(void* to, const void* from, bool is_real) {
     REQUIRE(uintptr_t(to) % BYTES == 0 && uintptr_t(from) % BYTES == 0);
     emulator::require_on_device(from, BYTES);
+    emulator::note_write(to, BYTES);
     memset(to, 0xff, BYTES);
-    emulator::defer([=] { is_real ? memcpy(to, from, BYTES) : memset(to, 0, BYTES); });
+    emulator::defer([=] {
+        emulator::note_write(to, BYTES);
+        is_real ? memcpy(to, from, BYTES) : memset(to, 0, BYTES);
+    });
 }

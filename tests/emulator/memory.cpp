@@ -42,6 +42,8 @@ void check_guards(char* start, size_t bytes) {
     }
 }
 
+void count_copy(const std::string& way, size_t bytes) { trace("copied " + way + ": " + std::to_string(bytes)); }
+
 void release(char* start) {
     live.erase(start);
     free(start - GUARD_BYTES);
@@ -161,6 +163,7 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUst
 
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
     Alone alone;
+    count_copy("within the device", bytes);
     enqueue(stream, [=] {
         for (CUdeviceptr side : {to, from}) require_on_device((void*)side, bytes);
         memcpy((void*)to, (void*)from, bytes);
@@ -174,12 +177,15 @@ CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstr
     if (is_capturing(stream)) fail("a graph would upload from memory that does not last");
     bool is_pinned = is_within(pinned, from, bytes);
     trace(is_pinned ? "upload pinned" : "upload");
+    count_copy("to the device", bytes);
+    // The doctor's largest upload, and no other, is read as late as a pinned one would be.
+    bool is_late = bytes == 16 << 20 && is_faulty("pageable_uploads");
     size_t number = is_pinned ? *pending_uploads.insert(uploads++).first : SIZE_MAX;
     enqueue(stream, [=, staged = std::vector<char>((const char*)from, (const char*)from + (is_pinned ? 0 : bytes))] {
         require_on_device((void*)to, bytes);
         REQUIRE(!is_pinned || is_within(pinned, from, bytes));
         pending_uploads.erase(number);
-        memcpy((void*)to, is_pinned ? from : staged.data(), bytes);
+        memcpy((void*)to, is_pinned || is_late ? from : staged.data(), bytes);
     });
     return CUDA_SUCCESS;
 }
@@ -189,13 +195,14 @@ CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream st
     Alone alone;
     bool is_pinned = is_within(pinned, to, bytes);
     trace(is_pinned ? "download pinned" : "download");
+    count_copy("to the host", bytes);
     enqueue(stream, noting_overlap("download", [=] {
         require_on_device((void*)from, bytes);
         REQUIRE(!is_pinned || is_within(pinned, to, bytes));
         memcpy(to, (void*)from, bytes);
     }));
     if (!is_pinned) drain(stream);
-    return CUDA_SUCCESS;
+    return has_crashed ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
 }
 
 // The compiler calls these before each load and store in our kernels' file, whose initialisers run before `live` exists.

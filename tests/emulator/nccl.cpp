@@ -2,6 +2,9 @@
 //
 // Ranks trade their data as soon as a collective is started, since a real GPU makes progress while its host waits for
 // MPI. The result is written only when the stream gets there. In a graph, both happen when that is launched.
+//
+// It also holds rlhf to two of NCCL's rules: one thread launches a process's collectives, and a collective is captured
+// in a graph by all of its ranks or by none.
 
 #include <nccl.h>
 #include <unistd.h>
@@ -11,6 +14,7 @@
 #include <iterator>
 #include <map>
 #include <numeric>
+#include <thread>
 #include <vector>
 
 #include "emulator.h"
@@ -20,15 +24,18 @@ using namespace emulator;
 struct ncclComm {
     std::string folder;
     int rank, ranks, turn;
+    bool is_in_graph;
+    ncclResult_t error;
 };
 
 namespace {
 
-size_t width(ncclDataType_t type) { return type == ncclFloat32 ? 4 : type == ncclBfloat16 ? 2 : 1; }
+size_t width(ncclDataType_t type) { return type == ncclFloat32 || type == ncclUint32 ? 4 : type == ncclBfloat16 ? 2 : 1; }
 
 // Every rank's `own`. All must give the same `call`.
-std::vector<std::string> trade(ncclComm_t comm, const std::string& call, const std::string& own) {
+std::vector<std::string> trade(ncclComm_t comm, std::string call, const std::string& own) {
     Alone alone;
+    call += comm->is_in_graph ? " in a graph" : "";
     auto path = [&, turn = comm->turn++](int rank) { return comm->folder + "/" + std::to_string(turn) + "." + std::to_string(rank); };
     trace("nccl " + call.substr(0, call.find(' ')));
     std::ofstream(path(comm->rank) + "~") << call << '\n' << own;
@@ -55,13 +62,24 @@ std::string read(const void* from, size_t bytes) {
 using Results = std::vector<std::pair<void*, std::string>>;
 
 // `collective` reads its input and trades it. A ring would send so many bytes from this rank.
-ncclResult_t start(cudaStream_t stream, size_t sent, std::function<Results()> collective) {
+ncclResult_t start(const char* name, ncclComm_t comm, cudaStream_t stream, size_t sent, std::function<Results()> collective) {
     Alone alone;
-    auto run = [=] { return trace("sent " + std::to_string(sent)), collective(); };
-    auto write = [](const Results& results) {
+    static std::thread::id launcher = std::this_thread::get_id();
+    if (launcher != std::this_thread::get_id()) fail("two threads launch collectives, so ranks may order them differently");
+    bool is_in_graph = is_capturing(stream);
+    auto run = [=] {
+        trace("sent " + std::to_string(sent));
+        comm->is_in_graph = is_in_graph;
+        return collective();
+    };
+    std::string planted = std::string(name) + (is_in_graph ? "_in_graph" : "");
+    bool loses_network = is_planted("EMULATED_CRASH", planted), hangs = loses_network || is_planted("EMULATED_HANG", planted);
+    auto write = [=](const Results& results) {
+        if (loses_network) comm->error = ncclRemoteError;
+        if (hangs) hang();
         for (auto& [to, bytes] : results) require_on_device(to, bytes.size()), memcpy(to, bytes.data(), bytes.size());
     };
-    if (is_capturing(stream)) {
+    if (is_in_graph) {
         run_at_launch(stream);
         enqueue(stream, [=] { write(run()); });
     } else {
@@ -107,20 +125,26 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank) {
     require_context();
-    trade(*comm = new ncclComm{id.internal, rank, ranks, 0}, "init " + std::to_string(ranks), "");
+    trade(*comm = new ncclComm{id.internal, rank, ranks, 0, false, ncclSuccess}, "init " + std::to_string(ranks), "");
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
+    Alone alone;
+    *error = comm->error;
     return ncclSuccess;
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t operation,
                            ncclComm_t comm, cudaStream_t stream) {
     size_t sent = 2 * count * width(type) * (comm->ranks - 1) / comm->ranks;
-    return start(stream, sent, [=] { return Results{{to, sum("all_reduce ", from, count, type, operation, comm)}}; });
+    return start("all_reduce", comm, stream, sent, [=] { return Results{{to, sum("all_reduce ", from, count, type, operation, comm)}}; });
 }
 
 ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t operation,
                                ncclComm_t comm, cudaStream_t stream) {
     size_t block = count * width(type);
-    return start(stream, block * (comm->ranks - 1), [=] {
+    return start("reduce_scatter", comm, stream, block * (comm->ranks - 1), [=] {
         std::string sums = sum("reduce_scatter ", from, count * comm->ranks, type, operation, comm);
         return Results{{to, sums.substr(block * comm->rank, block)}};
     });
@@ -128,7 +152,7 @@ ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDat
 
 ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
     size_t block = count * width(type);
-    return start(stream, block * (comm->ranks - 1), [=] {
+    return start("all_gather", comm, stream, block * (comm->ranks - 1), [=] {
         std::string all;
         for (std::string& theirs : trade(comm, "all_gather " + std::to_string(block), read(from, block))) all += theirs;
         return Results{{to, all}};
@@ -152,13 +176,15 @@ ncclResult_t ncclRecv(void* to, size_t count, ncclDataType_t type, int peer, ncc
     return ncclSuccess;
 }
 
-// Only a group in which every rank sends to every other. A rank's file has its messages' lengths, and then those.
+// A group's collectives have started one by one. If it has sends, every rank must send to every other. A rank's file
+// has its messages' lengths, and then those.
 ncclResult_t ncclGroupEnd() {
     group.is_open = false;
+    if (group.sends.empty()) return ncclSuccess;
     size_t ranks = group.comm->ranks, sent = 0;
     REQUIRE(group.sends.size() == ranks && group.receives.size() == ranks);
     for (auto& [peer, message] : group.sends) sent += peer == group.comm->rank ? 0 : message.second;
-    return start(group.stream, sent, [ranks, own = group] {
+    return start("all_to_all", group.comm, group.stream, sent, [ranks, own = group] {
         std::string lengths, messages;
         for (auto& [_, message] : own.sends) {
             lengths.append((const char*)&message.second, sizeof(size_t));

@@ -20,7 +20,8 @@ struct CUgraph_st {
 
 struct CUstream_st {
     std::deque<Work> queue;
-    size_t started = 0;
+    size_t started = 0, finished = 0;
+    int priority = 0;
     CUgraph capture = nullptr;
 
     size_t end() const { return started + queue.size(); }
@@ -31,6 +32,7 @@ struct CUstream_st {
             queue.pop_front();
             started++;
             work();
+            finished++;
         }
     }
 };
@@ -41,7 +43,7 @@ struct CUevent_st {
     // When the stream got there, if the event takes times.
     std::shared_ptr<std::chrono::steady_clock::time_point> time;
 
-    bool is_done() const { return !stream || stream->started >= end; }
+    bool is_done() const { return !stream || stream->finished >= end; }
 };
 
 // Streams are never deleted, since events may outlive them.
@@ -88,6 +90,13 @@ CUresult cuStreamSynchronize(CUstream stream) {
     Alone alone;
     trace("wait");
     drain(stream);
+    return has_crashed ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
+}
+
+CUresult cuStreamSetAttribute(CUstream stream, CUstreamAttrID attribute, const CUstreamAttrValue* value) {
+    Alone alone;
+    REQUIRE(attribute == CU_STREAM_ATTRIBUTE_PRIORITY);
+    own(stream)->priority = value->priority;
     return CUDA_SUCCESS;
 }
 
@@ -131,7 +140,7 @@ CUresult cuEventSynchronize(CUevent event) {
     if (event->is_done()) return CUDA_SUCCESS;
     trace(event->end < event->stream->end() ? "wait with work behind" : "wait");
     event->stream->run_until(event->end);
-    return CUDA_SUCCESS;
+    return has_crashed ? CUDA_ERROR_ILLEGAL_ADDRESS : CUDA_SUCCESS;
 }
 
 CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
@@ -179,6 +188,7 @@ CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, uns
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
     Alone alone;
     trace("graph");
+    if (stream->priority < 0) trace("high priority");
     for (const Work& work : CUgraph(executable)->work) enqueue(stream, work);
     CUgraph(executable)->launched_on = stream;
     if (CUgraph(executable)->runs_at_launch) drain(stream);

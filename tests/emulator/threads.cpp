@@ -24,6 +24,7 @@ struct Fiber {
     bool exists;
     State state;
     Index index;
+    unsigned barriers;
     std::vector<Work> copies;
 };
 
@@ -32,6 +33,8 @@ void* scheduler[5];
 const Work* body;
 void* lanes[WARP];
 void (*warp_work)(void**);
+// Whether ThreadSanitizer watches this grid.
+bool is_watched;
 
 // The compiler wants this in another function than the one that saves.
 __attribute__((noinline)) void jump(void** to) { __builtin_longjmp(to, 1); }
@@ -42,7 +45,11 @@ __attribute__((noinline)) void pause(State state) {
 }
 
 void run_threads() {
-    for (;; pause(ENDED)) (*body)();
+    for (;; pause(ENDED)) {
+        if (is_watched) note_wait(BLOCK_STARTED);
+        (*body)();
+        if (is_watched) note_signal(BLOCK_ENDED);
+    }
 }
 
 __attribute__((noinline)) void resume(Fiber& fiber) {
@@ -64,7 +71,11 @@ bool run_warp(Fiber* warp, unsigned count, bool reversed) {
         memset(lanes, 0, sizeof lanes);
         for (unsigned turn = 0; turn < count; turn++) {
             Fiber& fiber = warp[reversed ? count - 1 - turn : turn];
-            if (fiber.state != ENDED) resume(fiber);
+            if (fiber.state != ENDED) {
+                if (is_watched) note_switch(&fiber - fibers);
+                resume(fiber);
+                if (is_watched) note_switch(SCHEDULER);
+            }
             in_state[fiber.state]++;
         }
         if (!in_state[AT_WARP]) return in_state[AT_BLOCK];
@@ -75,29 +86,41 @@ bool run_warp(Fiber* warp, unsigned count, bool reversed) {
 
 }  // namespace
 
-void run_grid(Index grid, Index block, const Work& thread, bool drops_last_block) {
+void run_grid(Index grid, Index block, const Work& thread, bool drops_last_block, bool is_ours) {
     static bool reversed;
     unsigned threads = block.x * block.y * block.z, warps = (threads + WARP - 1) / WARP;
     REQUIRE(0 < threads && threads <= MOST_THREADS && grid.x && grid.y && grid.z && grid.y < 65536 && grid.z < 65536);
     gridDim = grid, blockDim = block, body = &thread, grid_is_running = true;
+    is_watched = is_ours && checks_races();
     for (size_t at = 0; at < size_t(grid.x) * grid.y * grid.z - drops_last_block; at++) {
         blockIdx = {unsigned(at % grid.x), unsigned(at / grid.x % grid.y), unsigned(at / grid.x / grid.y)};
         for (unsigned id = 0; id < threads; id++) {
             fibers[id].state = READY;
+            fibers[id].barriers = 0;
             fibers[id].index = {id % block.x, id / block.x % block.y, id / block.x / block.y};
         }
         reversed = !reversed;
+        if (is_watched) note_signal(BLOCK_STARTED);
         for (bool waits = true; std::exchange(waits, false);) {
             for (unsigned turn = 0; turn < warps; turn++) {
                 unsigned first = (reversed ? warps - 1 - turn : turn) * WARP;
                 waits |= run_warp(fibers + first, std::min(WARP, threads - first), reversed);
             }
         }
+        if (is_watched) note_wait(BLOCK_ENDED);
     }
     grid_is_running = false;
 }
 
-void sync_block() { pause(AT_BLOCK); }
+void sync_block(const char* place) {
+    static const char* removed = getenv("EMULATED_REMOVED_BARRIER");
+    if (removed && strcmp(basename(place), removed) == 0) return;
+    // A thread may reach the next barrier before another has left this one, so the two have different signals.
+    Signal signal = current->barriers++ % 2 ? ODD_BARRIER : EVEN_BARRIER;
+    if (is_watched) note_signal(signal);
+    pause(AT_BLOCK);
+    if (is_watched) note_wait(signal);
+}
 
 void sync_warp(void* own, void (*together)(void**)) {
     lanes[(current - fibers) % WARP] = own;

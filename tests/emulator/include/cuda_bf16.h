@@ -65,7 +65,6 @@ Result unused(Arguments...);
 #define __half_as_ushort unused
 #define __ushort_as_half unused<__half>
 #define __float_as_int unused
-#define __float_as_uint unused
 #define __int_as_float unused
 #define __double_as_longlong unused
 #define __longlong_as_double unused
