@@ -10,6 +10,10 @@ fn main() {
     }
     println!("cargo::rerun-if-changed=cuda");
     let image = Path::new(&std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join("kernels.fatbin");
+    if cfg!(clippy) {
+        // A lint needs the file, and not the minute that it takes to compile.
+        return std::fs::write(image, [0; 4]).expect("OUT_DIR is writable");
+    }
     // The options are in a file, so that a machine with no cargo can do the same. Ampere's code also runs on Ada, and
     // the driver compiles the PTX for anything after Hopper.
     let status = Command::new("nvcc")

@@ -286,6 +286,7 @@ fn main() -> ExitCode {
         | Command::Rollout { settings, .. }
         | Command::Eval { settings, .. }
         | Command::Ablate { settings, .. } => handover::to_cuda().and_then(|()| ranks::join(settings.ranks)),
+        Command::Doctor(arguments) if arguments.worker.is_some() => Ok(World::default()),
         Command::Doctor(arguments) => handover::to_cuda().and_then(|()| ranks::join(arguments.ranks)),
         _ => Ok(World::default()),
     };

@@ -5,7 +5,7 @@ use std::process::{self, ExitCode};
 
 use anyhow::Result;
 use rlhf_dist::interrupt::{self, Interrupted};
-use rlhf_dist::{Group, World, relaunch};
+use rlhf_dist::{Group, World, relaunch, watchdog};
 use rlhf_track::console;
 
 /// `wanted` is `--ranks`. If this process has to start them, it ends as they do.
@@ -32,6 +32,16 @@ pub fn listen_for_signals(world: Group) -> Result<()> {
     const STOPPING: &str = "Stopping: any update in progress is finished, and a checkpoint is saved. Send the signal \
                             again to stop at once.";
     interrupt::listen(world, || console::note(STOPPING), |signal| process::exit(signal.exit_code().into()))
+}
+
+/// Has the job end, with the cause and this `advice`, if a rank or a collective is stuck for so many `seconds`.
+pub fn end_when_stuck(world: World, seconds: u64, advice: &'static str) -> Result<()> {
+    let place = if world.all.size() > 1 {
+        format!("rank {} of {}: ", world.all.rank(), world.all.size())
+    } else {
+        String::new()
+    };
+    watchdog::start(world, seconds, move |why| console::error(format!("{place}{why}. {advice}")))
 }
 
 /// An error that all ranks have met is shown once. Any other ends them all, since they would wait for this one.

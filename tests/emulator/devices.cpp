@@ -46,7 +46,7 @@ bool is_planted(const char* variable, const std::string& name) {
     return ("," + std::string(names) + ",").find("," + name + ",") != std::string::npos;
 }
 
-bool has_crashed;
+bool has_crashed, will_hang;
 
 void hang() {
     for (Alone alone;;) alone.pause();

@@ -110,6 +110,8 @@ void run_at_launch(void* stream);
 void require_context();
 // Set once a kernel has crashed. As on a GPU, every later call that waits or launches then fails.
 extern bool has_crashed;
+// Set once a collective that will never finish has been launched.
+extern bool will_hang;
 // Never returns, and lets other threads into the emulator meanwhile.
 [[noreturn]] void hang();
 

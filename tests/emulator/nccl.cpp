@@ -74,6 +74,7 @@ ncclResult_t start(const char* name, ncclComm_t comm, cudaStream_t stream, size_
     };
     std::string planted = std::string(name) + (is_in_graph ? "_in_graph" : "");
     bool loses_network = is_planted("EMULATED_CRASH", planted), hangs = loses_network || is_planted("EMULATED_HANG", planted);
+    will_hang |= hangs;
     auto write = [=](const Results& results) {
         if (loses_network) comm->error = ncclRemoteError;
         if (hangs) hang();

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <deque>
 #include <memory>
+#include <thread>
 #include <vector>
 
 #include "emulator.h"
@@ -42,6 +43,7 @@ struct CUevent_st {
     size_t end;
     // When the stream got there, if the event takes times.
     std::shared_ptr<std::chrono::steady_clock::time_point> time;
+    std::thread::id recorder;
 
     bool is_done() const { return !stream || stream->finished >= end; }
 };
@@ -125,12 +127,14 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
     Alone alone;
     REQUIRE(!is_capturing(stream));
     if (event->time) enqueue(stream, [time = event->time] { *time = std::chrono::steady_clock::now(); });
-    *event = {stream, stream->end(), event->time};
+    *event = {stream, stream->end(), event->time, std::this_thread::get_id()};
     return CUDA_SUCCESS;
 }
 
+// Another thread, such as a watchdog, sees what a GPU would show it: work that nothing holds up is soon done.
 CUresult cuEventQuery(CUevent event) {
     Alone alone;
+    if (event->recorder != std::this_thread::get_id() && !will_hang) return CUDA_SUCCESS;
     return event->is_done() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 

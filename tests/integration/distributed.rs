@@ -163,9 +163,9 @@ fn a_rank(sandbox: &Sandbox, job: &Child) -> Pid {
     processes_of(sandbox).into_iter().rfind(|&pid| pid != Pid::from_child(job)).unwrap()
 }
 
-fn start_long_run(sandbox: &Sandbox) -> Child {
+fn start_long_run(sandbox: &Sandbox, more: &str) -> Child {
     let train = format!(
-        "train {ONLINE} --ranks 3 --plugin fsdp actor.lr=1e-6 trainer.steps=2000 --out {}",
+        "train {ONLINE} --ranks 3 --plugin fsdp actor.lr=1e-6 trainer.steps=2000 {more} --out {}",
         sandbox.path("run").display()
     );
     let notes = std::fs::File::create(sandbox.path("notes")).unwrap();
@@ -195,7 +195,7 @@ fn when_a_rank_or_the_launcher_is_killed_all_end() {
     for launcher in LAUNCHERS {
         for kills_launcher in [false, true] {
             let sandbox = Sandbox::new().with_launcher(launcher);
-            let mut child = start_long_run(&sandbox);
+            let mut child = start_long_run(&sandbox, "");
             let victim = if kills_launcher { Pid::from_child(&child) } else { a_rank(&sandbox, &child) };
             kill_process(victim, Signal::KILL).unwrap();
             assert_all_end(&sandbox, &mut child);
@@ -204,6 +204,38 @@ fn when_a_rank_or_the_launcher_is_killed_all_end() {
             assert!(kills_launcher || notes.contains(&named), "{launcher}: {notes}");
         }
     }
+}
+
+#[test]
+#[ignore = "needs MPI"]
+fn a_frozen_rank_is_named_and_all_end() {
+    for launcher in LAUNCHERS {
+        let sandbox = Sandbox::new().with_launcher(launcher);
+        let mut child = start_long_run(&sandbox, "trainer.hang_timeout=3");
+        let victim = a_rank(&sandbox, &child);
+        let environment = std::fs::read_to_string(format!("/proc/{}/environ", victim.as_raw_nonzero())).unwrap();
+        let rank_in = |entry: &'_ str| {
+            entry.strip_prefix("PMI_RANK=").or(entry.strip_prefix("OMPI_COMM_WORLD_RANK=")).map(String::from)
+        };
+        let rank = environment.split('\0').find_map(rank_in).unwrap();
+        kill_process(victim, Signal::STOP).unwrap();
+        assert_all_end(&sandbox, &mut child);
+        let notes = sandbox.read("notes");
+        let named = format!("rank {rank} has not answered for 3 s, and this rank waits in MPI's all_");
+        assert!(notes.contains(&named), "{launcher}: {notes}");
+    }
+}
+
+#[test]
+#[ignore = "needs MPI and Python"]
+fn a_rank_that_is_only_slow_is_waited_for() {
+    let sandbox = with_mpich();
+    // A function in TRL's form runs on the first rank alone.
+    sandbox.write("slow.py", "import time\ndef reward(completions, **kwargs):\n    time.sleep(5)\n    return [len(str(it)) for it in completions]\n");
+    let job =
+        ONLINE.replace("plugins.reward=regex:pattern=e", "reward.function.path=slow.py reward.function.name=reward");
+    let steps = sandbox.train("run", &format!("{job} --plugin grpo trainer.steps=1 trainer.hang_timeout=3 --ranks 2"));
+    assert!(number(&steps[0], "timing_s/reward") > 5.0);
 }
 
 #[test]
@@ -223,7 +255,7 @@ fn a_reward_plugin_that_hangs_on_one_rank_leaves_a_checkpoint() {
 fn a_polite_stop_of_the_job_or_of_one_rank_leaves_a_checkpoint() {
     for (launcher, stops_job) in LAUNCHERS.into_iter().flat_map(|launcher| [(launcher, true), (launcher, false)]) {
         let sandbox = Sandbox::new().with_launcher(launcher);
-        let mut child = start_long_run(&sandbox);
+        let mut child = start_long_run(&sandbox, "");
         kill_process(if stops_job { Pid::from_child(&child) } else { a_rank(&sandbox, &child) }, Signal::TERM).unwrap();
         assert_all_end(&sandbox, &mut child);
         assert_eq!(child.wait().unwrap().code(), Some(143));

@@ -7,10 +7,11 @@ use serde_json::Value;
 
 use crate::ONLINE;
 use crate::checkpoints::{assert_kills_change_nothing, assert_same_run, start, stateful, steps_logged};
-use crate::common::{Sandbox, column, json_lines, number, succeed};
+use crate::common::{Sandbox, column, json_lines, number, repository, succeed};
 use crate::distributed::{assert_close, with_mpich};
 
 const STALENESS: &str = "training/staleness";
+const REPLAYED: &str = "training/replayed_route_tokens";
 
 fn responses(sandbox: &Sandbox, run: &str, step: usize) -> Vec<Value> {
     json_lines(&sandbox.read(&format!("{run}/dump/{step}.jsonl"))).iter().map(|line| line["output"].clone()).collect()
@@ -113,6 +114,53 @@ fn batches_that_were_stored_in_format_version_1_are_trained_on() {
     let [resumed, whole] = ["run", "whole"].map(|out| sandbox.train(out, settings));
     assert_eq!(column(&resumed, STALENESS), column(&whole[4 - resumed.len()..], STALENESS));
     sandbox.assert_same_update("run/model", &sandbox.weights("whole/model"), "models/llama");
+}
+
+/// The routers are trained so fast that by the second step they would choose other experts than the sampler did.
+#[test]
+fn the_trainer_replays_the_lagging_samplers_routes_and_a_checkpoint_keeps_them() {
+    let sandbox = Sandbox::new();
+    let folder = sandbox.add_family("qwen3_moe");
+    let job = format!("{ONLINE} model.path={folder} --plugin grpo rollout.lag=1 actor.lr=0.3 trainer.steps=3");
+    let whole = sandbox.train("whole", &job);
+    for step in &whole {
+        let sampled = 12.0 * (number(step, "response_length/mean") - 1.0);
+        assert!(number(step, REPLAYED) > sampled, "{step}");
+    }
+    sandbox.train("parts", &format!("{job} trainer.steps=1"));
+    sandbox.train("parts", &job);
+    assert_same_run(&sandbox, "whole", "parts");
+
+    // The same second batch, drawn by the same weights, in a run that has no routes for it.
+    sandbox.train("first", &format!("{job} trainer.steps=1"));
+    forget_stored_routes(&sandbox, "first/checkpoints/step-000001");
+    let without = sandbox.train("first", &job);
+    assert!(without[1].get(REPLAYED).is_none());
+    assert_eq!(without[1]["response_length/mean"], whole[1]["response_length/mean"]);
+    assert_ne!(without[1]["actor/entropy"], whole[1]["actor/entropy"]);
+}
+
+/// Renames their field, which leaves a batch as version 1 had it.
+fn forget_stored_routes(sandbox: &Sandbox, checkpoint: &str) {
+    let path = sandbox.path(checkpoint).join("ahead.cbor");
+    let mut bytes = std::fs::read(&path).unwrap();
+    let at = bytes.windows(6).position(|name| name == b"routes").unwrap();
+    bytes[at] = b'_';
+    std::fs::write(&path, bytes).unwrap();
+    let names = Vec::from_iter(sandbox.read(&format!("{checkpoint}/SHA256SUMS")).lines().map(|it| it[66..].to_owned()));
+    let sums = succeed(Command::new("sha256sum").args(names).current_dir(sandbox.path(checkpoint))).stdout;
+    sandbox.write(&format!("{checkpoint}/SHA256SUMS"), sums);
+}
+
+#[test]
+fn batches_that_were_stored_in_format_version_2_are_trained_on_with_their_routes() {
+    let sandbox = Sandbox::new();
+    sandbox.add_family("qwen3_moe");
+    succeed(Command::new("cp").arg("-R").arg(repository("tests/data/v2/lagging")).arg(sandbox.path("run")));
+    sandbox.write("stored.yaml", sandbox.read("run/config.yaml"));
+    let [resumed, whole] = ["run", "whole"].map(|out| sandbox.train(out, "stored.yaml trainer.steps=3"));
+    assert_eq!(column(&resumed, REPLAYED), column(&whole, REPLAYED));
+    sandbox.assert_same_update("run/model", &sandbox.weights("whole/model"), "families/qwen3_moe");
 }
 
 #[test]

@@ -90,3 +90,33 @@ fn the_traffic_is_what_ranks_really_send() {
         assert!((planned / sent - 1.0).abs() < 0.05, "{layout}: {sent} bytes were sent, and {traffic} planned");
     }
 }
+
+/// Under a lag, the sizes that train fastest would leave the KV cache almost no room.
+#[test]
+fn no_other_sizes_are_predicted_to_be_faster_than_those_that_are_chosen() {
+    let sandbox = with_examples();
+    for more in ["rollout.lag=1 --ranks 8", "--ranks 8", "rollout.lag=1 --ranks 16 --ranks-per-node 8"] {
+        let job = format!(
+            "model.path=examples/shapes/7b --plugin grpo --plugin fsdp device=cuda trainer.memory_gb=80 rollout.n=8 \
+             data.batch_size=64 data.max_response_length=2048 {more}"
+        );
+        let chosen = number(&plan(&sandbox, &job)["seconds"], "step");
+        for (tokens, recompute) in [(16384, true), (8192, false), (8192, true), (4096, false), (4096, true)] {
+            let other = plan(&sandbox, &format!("{job} actor.max_tokens={tokens} actor.recompute={recompute}"));
+            let seconds = number(&other["seconds"], "step");
+            assert!(
+                other["fits"] == false || chosen < 1.011 * seconds,
+                "{more}: {chosen} s, and {tokens} take {seconds}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_lag_is_planned_only_with_layouts_whose_sampler_needs_no_nccl() {
+    let sandbox = with_examples();
+    sandbox.refuse("plan examples/30b-moe-grpo.yaml rollout.lag=1", &["rollout.lag=1", "expert_parallel", "deadlock"]);
+    let job = "model.path=examples/shapes/7b --plugin grpo --plugin fsdp device=cuda trainer.memory_gb=80 --ranks 8";
+    let recommended = plan(&sandbox, &format!("{job} rollout.lag=1"))["recommended"]["plugins"].to_string();
+    assert!(recommended.contains("fsdp") && !recommended.contains("parallel"), "{recommended}");
+}

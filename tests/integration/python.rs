@@ -28,24 +28,30 @@ fn the_gpu_script_keeps_its_figures_in_two_files_when_a_part_fails() {
         Command::new("cp").arg("-r").args(["benches/on_gpu.py", "benches/gpu"].map(repository)).arg(sandbox.path("")),
     );
     std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_rlhf"), sandbox.path("rlhf")).unwrap();
+    std::os::unix::fs::symlink(repository("tests/data/reference/families"), sandbox.path("families")).unwrap();
     sandbox.write(
         "peers/torch_ppo.py",
         "print('{\"timing_s/step\": 7}')\nprint('WRONG at first' + '\\n.' * 5000)\nexit(3)",
     );
     let mut script = Command::new(repository("benches/peers/run"));
-    let arguments = "on_gpu.py --cpu --out results --only learning kernels benchmark peer";
+    let arguments = "on_gpu.py --cpu --out results --only learning families lora_and_lag kernels benchmark peer";
     assert_eq!(
         script.current_dir(sandbox.path("")).args(arguments.split(' ')).output().unwrap().status.code(),
         Some(1)
     );
 
     let results = read_json(&sandbox.path("results/results.json"));
-    assert!(["learning", "kernels", "benchmark"].iter().all(|part| results[part]["status"] == "passed"), "{results:#}");
-    assert!(number(&results["kernels"]["kernels"]["attend"], "microseconds") > 0.0);
+    assert!(
+        ["learning", "families", "lora_and_lag", "kernels", "benchmark"]
+            .iter()
+            .all(|part| results[part]["status"] == "passed"),
+        "{results:#}"
+    );
+    assert!(number(&results["kernels"]["05b"]["kernels"]["attend at 64"], "microseconds") > 0.0);
     assert!(number(&results["peer"], "speed (target 4)") > 0.0);
     assert!(results["peer"]["why"].as_str().unwrap().contains("WRONG at first"));
     let logs = succeed(Command::new("tar").arg("-tzf").arg(sandbox.path("results/logs.tar.gz"))).stdout;
-    assert!(logs.contains("ours.jsonl") && sandbox.path("results").read_dir().unwrap().count() == 2, "{logs}");
+    assert!(logs.contains("ours-05b.jsonl") && sandbox.path("results").read_dir().unwrap().count() == 2, "{logs}");
 }
 
 #[test]

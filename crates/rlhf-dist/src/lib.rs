@@ -3,6 +3,7 @@
 //! Every rank of a [`Group`] must make the same calls on it, in the same order. A group of one needs no MPI.
 
 mod group;
+mod heartbeat;
 pub mod interrupt;
 mod launcher;
 mod lifeline;
@@ -12,9 +13,11 @@ mod mpi;
 #[allow(unsafe_code)]
 mod process;
 
+pub mod watchdog;
 mod world;
 
 pub use group::{Group, Transfer};
 pub use launcher::{find_mpi, relaunch};
 
+pub use process::end_with_parent;
 pub use world::{Placement, World};

@@ -4,7 +4,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -96,7 +96,23 @@ pub(crate) enum Operation {
     AllToAll,
 }
 
+/// The collective that this rank is waiting in, if there is one.
+static AWAITED: Mutex<Option<Operation>> = Mutex::new(None);
+
+pub(crate) fn awaited() -> Option<&'static str> {
+    AWAITED.lock().unwrap_or_else(PoisonError::into_inner).map(Operation::name)
+}
+
 impl Operation {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce => "all_reduce",
+            Self::ReduceScatter => "reduce_scatter",
+            Self::AllGather => "all_gather",
+            Self::AllToAll => "all_to_all",
+        }
+    }
+
     /// The blocks, all of one length, that a rank sends and receives.
     pub fn blocks(self, ranks: usize) -> [usize; 2] {
         match self {
@@ -170,7 +186,35 @@ impl Communicator {
                 Operation::AllToAll => copy!("MPI_Ialltoall"),
             }?;
         }
-        Ok(Pending { request: Some((mpi, request)), sent, received })
+        Ok(Pending { request: Some((mpi, request)), operation: Some(operation), sent, received })
+    }
+
+    /// One byte to one rank.
+    pub fn start_sending(self, to: usize, byte: u8) -> Result<Pending<u8>> {
+        let sent = vec![byte];
+        let mut request: Handle = 0;
+        // SAFETY: `Pending` keeps the byte until the request is done.
+        unsafe {
+            call!(self.mpi, "MPI_Isend"(
+                sent.as_ptr() => *const c_void, 1 => c_int, self.mpi.byte => H, to => c_int, 0 => c_int,
+                self.handle => H, &raw mut request => *mut H
+            ))?;
+        }
+        Ok(Pending { request: Some((self.mpi, request)), operation: None, sent, received: Vec::new() })
+    }
+
+    /// One byte from one rank.
+    pub fn start_receiving(self, from: usize) -> Result<Pending<u8>> {
+        let mut received = vec![0];
+        let mut request: Handle = 0;
+        // SAFETY: `Pending` keeps the room until the request is done.
+        unsafe {
+            call!(self.mpi, "MPI_Irecv"(
+                received.as_mut_ptr() => *mut c_void, 1 => c_int, self.mpi.byte => H, from => c_int, 0 => c_int,
+                self.handle => H, &raw mut request => *mut H
+            ))?;
+        }
+        Ok(Pending { request: Some((self.mpi, request)), operation: None, sent: Vec::new(), received })
     }
 
     /// Sends each rank its span of the first buffer, receives into its span of the second, and gives both back.
@@ -199,7 +243,8 @@ impl Communicator {
                 handle => H, &raw mut request => *mut H
             ))?;
         }
-        let mut pending = Pending { request: Some((mpi, request)), sent, received };
+        let mut pending =
+            Pending { request: Some((mpi, request)), operation: Some(Operation::AllToAll), sent, received };
         pending.is_done_within(Duration::MAX)?;
         Ok([std::mem::take(&mut pending.sent), std::mem::take(&mut pending.received)])
     }
@@ -218,13 +263,15 @@ impl Communicator {
 /// A collective that is under way.
 pub(crate) struct Pending<T> {
     request: Option<(&'static Mpi, Handle)>,
+    /// `None` for a message between two ranks.
+    operation: Option<Operation>,
     sent: Vec<T>,
     received: Vec<T>,
 }
 
 impl<T> Pending<T> {
     pub(crate) fn ready(received: Vec<T>) -> Self {
-        Self { request: None, sent: Vec::new(), received }
+        Self { request: None, operation: None, sent: Vec::new(), received }
     }
 
     pub fn is_done(&mut self) -> Result<bool> {
@@ -248,7 +295,9 @@ impl<T> Pending<T> {
 
     pub(crate) fn is_done_within(&mut self, patience: Duration) -> Result<bool> {
         let started = Instant::now();
+        let note = |operation| *AWAITED.lock().unwrap_or_else(PoisonError::into_inner) = operation;
         while !self.is_done()? {
+            note(self.operation);
             match started.elapsed() {
                 waited if waited > patience => return Ok(false),
                 // No transfer takes this long, so another rank is still computing.
@@ -256,6 +305,7 @@ impl<T> Pending<T> {
                 _ => std::thread::yield_now(),
             }
         }
+        note(None);
         Ok(true)
     }
 }

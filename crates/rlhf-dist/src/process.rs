@@ -25,7 +25,7 @@ pub fn stop_signals() -> Vec<i32> {
 }
 
 /// Has this process killed when its parent ends, which only Linux offers.
-pub(crate) fn end_with_parent() -> std::io::Result<()> {
+pub fn end_with_parent() -> std::io::Result<()> {
     #[cfg(target_os = "linux")]
     rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
     Ok(())

@@ -7,9 +7,9 @@ use anyhow::{Result, ensure};
 
 use crate::group::Group;
 use crate::launcher::Launcher;
-use crate::lifeline;
 use crate::mpi::{Mpi, Operation};
 use crate::process::end_with_parent;
+use crate::{heartbeat, lifeline};
 
 /// How long a rank that has failed waits to see whether all have.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -76,6 +76,7 @@ impl World {
     /// When every rank is done.
     pub fn leave(self) -> Result<()> {
         self.all.barrier()?;
+        heartbeat::stop()?;
         lifeline::release();
         self.all.mpi.map_or(Ok(()), |all| all.finalize())
     }

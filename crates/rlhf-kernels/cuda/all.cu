@@ -7,6 +7,7 @@
 #include "decode.cuh"
 #include "delta.cuh"
 #include "delta_backward.cuh"
+#include "delta_chunks.cuh"
 #include "elementwise.cuh"
 #include "experts.cuh"
 #include "grouped.cuh"

@@ -20,6 +20,10 @@ struct Saved {
     const uint32_t* reach;
 };
 
+// Callers join the conditions of `sees` with `&`. With `&&`, or with the exponential under the condition, each score
+// compiles to a branch of its own, and the exponentials no longer overlap.
+DEVICE float masked_exp(bool sees, float exponent) { return __expf(sees ? exponent : -INFINITY); }
+
 // One number for each streamed row.
 template <class T>
 DEVICE void fetch_numbers(T (&to)[STEP], const T* from, uint32_t first, uint32_t tokens) {
@@ -75,8 +79,9 @@ DEVICE void query_gradients(uint16_t* d_query, Saved saved, Shape shape, const u
         UNROLL for (int n = 0; n < STEP / 8; n++) {
             UNROLL for (int i = 0; i < 4; i++) {
                 uint32_t row = tile + own_row(i / 2), column = 8 * n + own_column() + i % 2;
-                bool sees = first_seen[i / 2] <= first + column && first + column <= row && row < stage.reach[column];
-                float weight = sees ? __expf(scores.at[n][i] * shape.scale - log_sum_exp[i / 2]) : 0;
+                uint32_t key = first + column;
+                bool sees = (first_seen[i / 2] <= key) & (key <= row) & (row < stage.reach[column]);
+                float weight = masked_exp(sees, scores.at[n][i] * shape.scale - log_sum_exp[i / 2]);
                 d.at[n][i] = weight * (d.at[n][i] - along_output[i / 2]) * shape.scale;
             }
         }
@@ -136,9 +141,9 @@ DEVICE void key_gradients(float* d_key, float* d_value, Saved saved, Shape shape
         UNROLL for (int n = 0; n < STEP / 8; n++) {
             UNROLL for (int i = 0; i < 4; i++) {
                 uint32_t row = tile + own_row(i / 2), column = 8 * n + own_column() + i % 2, query = first + column;
-                bool sees = stage.earliest[column] <= row && row <= query && query < reach[i / 2];
+                bool sees = (stage.earliest[column] <= row) & (row <= query) & (query < reach[i / 2]);
                 float& weight = weights.at[n][i];
-                weight = sees ? __expf(weight * shape.scale - stage.log_sum_exp[column]) : 0;
+                weight = masked_exp(sees, weight * shape.scale - stage.log_sum_exp[column]);
                 d.at[n][i] = weight * (d.at[n][i] - stage.along_output[column]) * shape.scale;
             }
         }

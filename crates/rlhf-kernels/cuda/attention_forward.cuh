@@ -6,6 +6,17 @@
 
 #include "attention_tiles.cuh"
 
+// Copies ranges of rows end to end. Range `r` starts at `sources[r]` in the pack, and at `starts[r]` in the copies.
+KERNEL copy_key_ranges(Buffer key_copies, Buffer value_copies, Buffer keys, Buffer values, const uint32_t* sources,
+                       const uint32_t* starts, uint32_t ranges, uint32_t width) {
+    Place p = own_place(width);
+    if (p.row >= starts[ranges]) return;
+    uint32_t range = group_of(p.row, starts, ranges);
+    size_t source = size_t(sources[range] + p.row - starts[range]) * width + p.column;
+    store(key_copies, p.offset, p.count, load(keys, source, p.count));
+    store(value_copies, p.offset, p.count, load(values, source, p.count));
+}
+
 struct Unshared {
     // [segments + 1], and [tiles, 2]: a segment, and a row of the queries.
     const uint32_t *query_ends, *key_ends, *tiles;

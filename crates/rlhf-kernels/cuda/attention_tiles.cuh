@@ -52,6 +52,29 @@ DEVICE Operand<STEP> as_operand(const Sums<STEP>& sums) {
     return operand;
 }
 
+// The 16 × 16 block at [row, term] of a product's left operand. Shared memory holds that operand, or its transpose.
+template <bool TRANSPOSED, int WIDTH>
+DEVICE void load_left(uint32_t (&a)[4], const uint16_t (*tile)[WIDTH], uint32_t row, uint32_t term) {
+    uint32_t lane = threadIdx.x % WARP;
+    if constexpr (TRANSPOSED) load_matrices<true>(a, &tile[term + lane % 8 + lane / 16 * 8][row + lane / 8 % 2 * 8]);
+    else load_matrices<false>(a, &tile[row + lane % 16][term + lane / 16 * 8]);
+}
+
+// The same for the block at [term, column] of the right operand.
+template <bool TRANSPOSED, int WIDTH>
+DEVICE void load_right(uint32_t (&b)[4], const uint16_t (*tile)[WIDTH], uint32_t term, uint32_t column) {
+    uint32_t lane = threadIdx.x % WARP;
+    if constexpr (TRANSPOSED) load_matrices<false>(b, &tile[column + lane % 8 + lane / 16 * 8][term + lane / 8 % 2 * 8]);
+    else load_matrices<true>(b, &tile[term + lane % 16][column + lane / 16 * 8]);
+}
+
+// Adds the product of two such blocks to the `n`th 16 columns of `sums`.
+template <int COLUMNS>
+DEVICE void mma_wide(Sums<COLUMNS>& sums, int n, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
+    mma(sums.at[2 * n], a, b[0], b[1]);
+    mma(sums.at[2 * n + 1], a, b[2], b[3]);
+}
+
 // STEP streamed rows, in a block of THREADS. The padding puts consecutive rows in different banks.
 template <int SIZE, int THREADS>
 struct alignas(16) Streamed {
@@ -67,15 +90,25 @@ struct alignas(16) Streamed {
         }
     }
 
+    // From [first_row, first_column] on of a matrix whose columns are a multiple of 8, with zeros past its edges.
+    DEVICE void fetch_window(const uint16_t* from, uint32_t rows, uint32_t columns, uint32_t first_row,
+                             uint32_t first_column) {
+        UNROLL for (uint32_t turn = 0; turn < STEP * SIZE / 8 / THREADS; turn++) {
+            uint32_t index = (turn * THREADS + threadIdx.x) * 8;
+            uint32_t row = first_row + index / SIZE, column = first_column + index % SIZE;
+            const uint16_t* source = from + size_t(min(row, rows - 1)) * columns + min(column, columns - 8);
+            start_copy<16>(&at[index / SIZE][index % SIZE], source, (row < rows) & (column < columns));
+        }
+    }
+
     // owned × streamedᵀ
     DEVICE Sums<STEP> dot(const Operand<SIZE>& owned) const {
         Sums<STEP> sums = {};
-        uint32_t lane = threadIdx.x % WARP, b[4];
+        uint32_t b[4];
         UNROLL for (int k = 0; k < SIZE / 16; k++) {
             UNROLL for (int n = 0; n < STEP / 16; n++) {
-                load_matrices<false>(b, &at[16 * n + lane % 8 + lane / 16 * 8][16 * k + lane / 8 % 2 * 8]);
-                mma(sums.at[2 * n], owned.at[k], b[0], b[1]);
-                mma(sums.at[2 * n + 1], owned.at[k], b[2], b[3]);
+                load_right<true>(b, at, 16 * k, 16 * n);
+                mma_wide(sums, n, owned.at[k], b);
             }
         }
         return sums;
@@ -84,12 +117,11 @@ struct alignas(16) Streamed {
     // sums += weights × streamed, over PART of its columns from `first` on
     template <int PART>
     DEVICE void add_to(Sums<PART>& sums, const Operand<STEP>& weights, uint32_t first = 0) const {
-        uint32_t lane = threadIdx.x % WARP, b[4];
+        uint32_t b[4];
         UNROLL for (int k = 0; k < STEP / 16; k++) {
             UNROLL for (int n = 0; n < PART / 16; n++) {
-                load_matrices<true>(b, &at[16 * k + lane % 16][first + 16 * n + lane / 16 * 8]);
-                mma(sums.at[2 * n], weights.at[k], b[0], b[1]);
-                mma(sums.at[2 * n + 1], weights.at[k], b[2], b[3]);
+                load_right<false>(b, at, 16 * k, first + 16 * n);
+                mma_wide(sums, n, weights.at[k], b);
             }
         }
     }

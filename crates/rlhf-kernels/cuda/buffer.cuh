@@ -1,7 +1,8 @@
 // How kernels read and write tensors: eight elements at a time, as float32, whichever type they are stored in.
 //
-// The type and the alignment are tested at run time. These kernels wait for memory, so that costs nothing, and one
-// compiled kernel serves both precisions and every size.
+// `load` and `store` test the type and the alignment at run time, so one compiled kernel serves both precisions and
+// every size. The price is that a thread waits for each load before it starts the next. A kernel with too few threads
+// to hide that latency uses `load_aligned` instead.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -32,22 +33,33 @@ DEVICE uint32_t pack(float first, float second) { return narrow(first) | narrow(
 
 DEVICE bool is_whole(const void* address, uint32_t count) { return count >= CHUNK && uintptr_t(address) % 16 == 0; }
 
+// Eight elements, from an address that is a multiple of 16.
+DEVICE Chunk load_aligned(const uint16_t* from) {
+    uint4 p = *(const uint4*)from;
+    return {{low(p.x), high(p.x), low(p.y), high(p.y), low(p.z), high(p.z), low(p.w), high(p.w)}};
+}
+
+DEVICE Chunk load_aligned(const float* from) {
+    float4 a = ((const float4*)from)[0];
+    float4 b = ((const float4*)from)[1];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+}
+
+DEVICE void store_aligned(uint16_t* to, const Chunk& chunk) {
+    const float* x = chunk.at;
+    *(uint4*)to = {pack(x[0], x[1]), pack(x[2], x[3]), pack(x[4], x[5]), pack(x[6], x[7])};
+}
+
 // The elements from `offset` on. Any after the first `count` are zero.
 DEVICE Chunk load(Buffer buffer, size_t offset, uint32_t count) {
     Chunk chunk;
     if (buffer.is_bf16) {
         const uint16_t* from = (const uint16_t*)buffer.data + offset;
-        if (is_whole(from, count)) {
-            uint4 p = *(const uint4*)from;
-            return {{low(p.x), high(p.x), low(p.y), high(p.y), low(p.z), high(p.z), low(p.w), high(p.w)}};
-        }
+        if (is_whole(from, count)) return load_aligned(from);
         EACH(i) chunk.at[i] = i < count ? low(from[i]) : 0;
     } else {
         const float* from = (const float*)buffer.data + offset;
-        if (is_whole(from, count)) {
-            float4 a = ((const float4*)from)[0], b = ((const float4*)from)[1];
-            return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
-        }
+        if (is_whole(from, count)) return load_aligned(from);
         EACH(i) chunk.at[i] = i < count ? from[i] : 0;
     }
     return chunk;
@@ -58,7 +70,7 @@ DEVICE void store(Buffer buffer, size_t offset, uint32_t count, const Chunk& chu
     if (buffer.is_bf16) {
         uint16_t* to = (uint16_t*)buffer.data + offset;
         if (is_whole(to, count)) {
-            *(uint4*)to = {pack(x[0], x[1]), pack(x[2], x[3]), pack(x[4], x[5]), pack(x[6], x[7])};
+            store_aligned(to, chunk);
         } else {
             EACH(i) if (i < count) to[i] = narrow(x[i]);
         }
@@ -109,3 +121,15 @@ DEVICE Place place_of(uint32_t index, uint32_t width) {
 
 // In a grid with a thread for each chunk. The last few threads' rows are past the end.
 DEVICE Place own_place(uint32_t width) { return place_of(blockIdx.x * blockDim.x + threadIdx.x, width); }
+
+// The group that holds `row`, where group `g` starts at `starts[g]`. Groups may be empty.
+DEVICE uint32_t group_of(uint32_t row, const uint32_t* starts, uint32_t groups) {
+    uint32_t first = 0;
+    uint32_t end = groups;
+    while (end - first > 1) {
+        uint32_t middle = (first + end) / 2;
+        if (starts[middle] <= row) first = middle;
+        else end = middle;
+    }
+    return first;
+}

@@ -1,7 +1,8 @@
-// The gated delta rule, a token at a time. Terms are as in src/recurrent.rs and src/layout/scan.rs.
+// The gated delta rule's inputs, and its decoding step. Terms are as in src/recurrent.rs. delta_chunks.cuh has the
+// form for whole sequences.
 //
-// The columns of a head's state do not meet, so each is a *line*: 16 lanes, which hold a chunk of it each in registers.
-// The grid is [branches or rows × value heads, tiles of lines]. Lines past the end repeat the last, and store nothing.
+// A *line* is 16 lanes that hold a vector of up to 128 elements in registers. Lines past the end of their work repeat
+// the last, and store nothing.
 #pragma once
 
 #include "convolution.cuh"
@@ -28,11 +29,6 @@ DEVICE float to_unit(const Chunk& x) { return rsqrtf(line_dot(x, x) + 1e-6f); }
 DEVICE void update(Chunk& line, float decay, float factor, const Chunk& term) {
     EACH(i) line.at[i] = decay * line.at[i] + factor * term.at[i];
 }
-
-struct Run {
-    // Its rows; its states, or NOTHING; and where its children are listed.
-    uint32_t first, end, from, to, first_child, end_child;
-};
 
 struct DeltaHeads {
     uint32_t key, value, key_size, value_size;
@@ -86,37 +82,21 @@ struct DeltaInput {
     }
 };
 
-// Takes a column through one token. `errors` may be null, and else is filled in place of `out`.
-DEVICE void advance(Chunk& line, Buffer out, float* errors, DeltaInput input, DeltaHeads heads, uint32_t row,
-                    uint32_t head) {
+// One token for each row of the batch. The columns of a head's state do not meet, so each is a line. The grid is
+// [rows × value heads, tiles of lines].
+KERNEL delta_rule_step(Buffer out, DeltaInput input, DeltaHeads heads, Batch batch) {
+    uint32_t row = blockIdx.x / heads.value, head = blockIdx.x % heads.value, state = batch.starts[row];
+    if (state == PADDING) return;
+    float* states = (float*)batch.cache[1];
+    bool is_real = own_line() < heads.value_size;
+    Chunk line = heads.load_column(states, is_real ? state : NOTHING, head, own_line());
+
     Token token = input.at(heads, row, head);
     float value = get(input.qkv, heads.value_at(row, head) + min(own_line(), heads.value_size - 1));
     float error = value - token.decay * token.key_factor * line_dot(line, token.key);
     update(line, token.decay, token.strength * error * token.key_factor, token.key);
     float output = heads.scale() * token.query_factor * line_dot(line, token.query);
-    if (own_first() > 0 || own_line() >= heads.value_size) return;
-    if (errors) errors[heads.output_at(row, head) + own_line()] = error;
-    else put(out, heads.output_at(row, head) + own_line(), output);
-}
 
-// One level. A branch is its first run, and the end of its runs.
-KERNEL delta_rule(Buffer out, float* errors, float* states, DeltaInput input, DeltaHeads heads, const Run* runs,
-                  const uint32_t* branches) {
-    uint32_t head = blockIdx.x % heads.value, first = branches[blockIdx.x / heads.value * 2];
-    Chunk line = heads.load_column(states, runs[first].from, head, min(own_line(), heads.value_size - 1));
-    for (uint32_t at = first; at < branches[blockIdx.x / heads.value * 2 + 1]; at++) {
-        for (uint32_t row = runs[at].first; row < runs[at].end; row++) {
-            advance(line, out, errors, input, heads, row, head);
-        }
-        heads.store_column(states, runs[at].to, head, line);
-    }
-}
-
-KERNEL delta_rule_step(Buffer out, DeltaInput input, DeltaHeads heads, Batch batch) {
-    uint32_t row = blockIdx.x / heads.value, head = blockIdx.x % heads.value, state = batch.starts[row];
-    if (state == PADDING) return;
-    float* states = (float*)batch.cache[1];
-    Chunk line = heads.load_column(states, own_line() < heads.value_size ? state : NOTHING, head, own_line());
-    advance(line, out, nullptr, input, heads, row, head);
+    if (is_real && own_first() == 0) put(out, heads.output_at(row, head) + own_line(), output);
     heads.store_column(states, state, head, line);
 }

@@ -1,8 +1,21 @@
-// The delta rule's backward pass, by the method of src/cpu/delta_backward.rs. Only the first kernel follows the tree;
-// once it has left the gradient of each run's first state, the runs are independent.
+// The delta rule's backward pass, in the terms of delta_chunks.cuh. With dO the output's gradient, and dS' that of the
+// state after a chunk:
+//
+//     dV = inverseᵀ × (scoresᵀ dO + Γ[last, :] β K dS')
+//     dS = γ[last] dS' + Qᵀ γ dO - Kᵀ γ dV
+//
+// Only these follow the tree. Once they are known, the chunks are independent. With M = lower (Γ ⊙ dO Eᵀ) β and
+// N = -strictly lower (Γ ⊙ dV Eᵀ) β:
+//
+//     dQ = γ dO Sᵀ + M K
+//     dK = Γ[last, :] β E dS'ᵀ - γ dV Sᵀ + (N + Nᵀ) K + Mᵀ Q
+//
+// A token's log decay has a gradient from each path that crosses it: from the state before the chunk or an earlier token,
+// to this token, a later one or the state after. Those terms are added up as they are. Taking them as differences of
+// running sums would be cheaper, but under a strong decay would leave little but rounding errors.
 #pragma once
 
-#include "delta.cuh"
+#include "delta_chunks.cuh"
 
 // All are float32.
 struct DeltaWork {
@@ -12,96 +25,251 @@ struct DeltaWork {
     float *states, *d_states;
     // [tokens, value heads, 2, key size]: of the unit query and key.
     float* d_units;
-    // [runs, value heads, key size]: each row of the last state, times its gradient.
-    float* overlaps;
-    const Run* runs;
+    // [tokens, value heads, KEY_TILES]: each tile's share of the log decay's gradient.
+    float* d_log_decays;
     const uint32_t* children;
 };
 
-// A line for each column, over one level.
-KERNEL delta_values_backward(Buffer d, DeltaWork work, DeltaInput input, DeltaHeads heads, const uint32_t* branches) {
-    uint32_t head = blockIdx.x % heads.value, column = own_line();
-    bool is_real = column < heads.value_size;
-    for (uint32_t at = branches[blockIdx.x / heads.value * 2 + 1]; at-- > branches[blockIdx.x / heads.value * 2];) {
-        Run run = work.runs[at];
-        Chunk line = {};
-        for (uint32_t child = run.first_child; child < run.end_child && is_real; child++) {
-            line += heads.load_column(work.d_states, work.children[child], head, column);
+// A tile of dS': the sum over the runs that go on from this one.
+template <class T>
+DEVICE Square d_next_state(const HeadChunk<T>& chunk, DeltaWork work, uint32_t row, uint32_t column) {
+    Square sum = {};
+    for (uint32_t at = chunk.run.first_child; at < chunk.run.end_child; at++) {
+        sum += chunk.state(work.d_states, work.children[at]).from(row, column).read();
+    }
+    return sum;
+}
+
+// dV and dS over one level, on the grid of `delta_chunks`. A thread reads only the dS that it, or an earlier launch,
+// has written.
+template <class T>
+DEVICE void delta_values_backward(T* d, DeltaWork work, Prepared prepared, T* qkv, DeltaHeads heads,
+                                  const uint32_t* branches) {
+    const uint32_t* branch = branches + blockIdx.x / heads.value * 2;
+    uint32_t columns = blockIdx.y * TILE;
+    auto multiplier = multiplier_for<T>();
+    for (uint32_t run = branch[1]; run-- > branch[0];) {
+        HeadChunk<T> chunk = {prepared, heads, qkv, prepared.runs[run], blockIdx.x % heads.value};
+        const ChunkGates& gates = chunk.load_gates();
+        Matrix<T> d_output = chunk.rows_of(d, heads.value_size).from(0, columns);
+
+        Square d_state[KEY_TILES] = {}, d_error = {};
+        UNROLL for (uint32_t tile = 0; tile < KEY_TILES; tile++) {
+            if (tile * TILE >= heads.key_size) break;
+            d_state[tile] = d_next_state(chunk, work, tile * TILE, columns);
+            Staged d_after = multiplier.right(d_state[tile]);
+            Staged keys = multiplier.left(chunk.keys().from(0, tile * TILE));
+            multiplier.add(d_error, keys, d_after, heads.key_size - tile * TILE);
+            d_state[tile] = scaled_rows(d_state[tile], [&](uint32_t) { return gates.decay[TILE - 1]; });
         }
-        for (uint32_t row = run.end; row-- > run.first;) {
-            Token token = input.at(heads, row, head);
-            size_t own = heads.output_at(row, head) + column;
-            update(line, 1, is_real ? get(d, own) * heads.scale() * token.query_factor : 0, token.query);
-            float d_value = token.strength * token.key_factor * line_dot(line, token.key);
-            update(line, token.decay, -token.decay * d_value * token.key_factor, token.key);
-            if (is_real && own_first() == 0) work.d_values[own] = d_value;
+        d_error = scaled_rows(d_error, [&](uint32_t row) { return gates.into_next_state[row] * gates.key_factor[row]; });
+        Staged staged_d_output = multiplier.right(d_output);
+        multiplier.add(d_error, multiplier.left(chunk.scores()).t(), staged_d_output, chunk.tokens());
+
+        Staged staged_d_error = multiplier.right(d_error);
+        Square d_value = {};
+        multiplier.add(d_value, multiplier.left(chunk.inverse()).t(), staged_d_error, chunk.tokens());
+        chunk.rows_of(work.d_values, heads.value_size).from(0, columns).write(d_value);
+
+        if (chunk.run.from == NOTHING) continue;
+        auto add_to_d_state = [&](Matrix<T> vectors, const Square& weighted) {
+            Staged right = multiplier.right(weighted);
+            UNROLL for (uint32_t tile = 0; tile < KEY_TILES; tile++) {
+                if (tile * TILE >= heads.key_size) break;
+                multiplier.add(d_state[tile], multiplier.left(vectors.from(0, tile * TILE)).t(), right, chunk.tokens());
+            }
+        };
+        auto key_weight = [&](uint32_t row) { return -gates.decay[row] * gates.key_factor[row]; };
+        auto query_weight = [&](uint32_t row) { return gates.decay[row] * gates.query_factor[row]; };
+        add_to_d_state(chunk.keys(), scaled_rows(d_value, key_weight));
+        add_to_d_state(chunk.queries(), scaled_rows(d_output.read(), query_weight));
+        UNROLL for (uint32_t tile = 0; tile < KEY_TILES; tile++) {
+            chunk.state(work.d_states, run).from(tile * TILE, columns).write(d_state[tile]);
         }
-        heads.store_column(work.d_states, at, head, line);
     }
 }
 
-// A line for each row of the state. The grid is [runs × value heads, tiles of lines].
-KERNEL delta_keys_backward(Buffer d, DeltaWork work, DeltaInput input, DeltaHeads heads) {
-    uint32_t head = blockIdx.x % heads.value, own = min(own_line(), heads.key_size - 1), size = heads.value_size;
-    bool stores = own == own_line() && own_first() == 0;
-    Run run = work.runs[blockIdx.x / heads.value];
-    auto row_of = [&](float* states, uint32_t state) {
-        return state == NOTHING ? Chunk{} : load_line({states, false}, heads.state_at(state, head) + own * size, size);
-    };
-    auto of_token = [&](Buffer x, uint32_t row) { return load_line(x, heads.output_at(row, head), size); };
-    auto d_unit = [&](uint32_t row) {
-        return work.d_units + (size_t(row) * heads.value + head) * 2 * heads.key_size + own;
-    };
+DEVICE Square times(Square a, const Square& b) {
+    UNROLL for (int at = 0; at < TILE / 2; at++) a.at[at / 4][at % 4] *= b.at[at / 4][at % 4];
+    return a;
+}
 
-    Chunk line = {};
-    for (uint32_t at = run.first_child; at < run.end_child; at++) line += row_of(work.d_states, work.children[at]);
-    float overlap = line_dot(line, row_of(work.states, run.to));
-    if (stores) work.overlaps[size_t(blockIdx.x) * heads.key_size + own] = overlap;
-    for (uint32_t row = run.end; row-- > run.first;) {
-        Token token = input.at(heads, row, head);
-        float query = get(input.qkv, heads.query_at(row, head) + own) * token.query_factor;
-        float key = get(input.qkv, heads.key_at(row, head) + own) * token.key_factor;
-        update(line, 1, query * heads.scale(), of_token(d, row));
-        float d_key = token.strength * line_dot(line, of_token({work.errors, false}, row));
-        update(line, token.decay, -token.decay * key, of_token({work.d_values, false}, row));
-        if (stores) d_unit(row)[heads.key_size] = d_key;
-    }
-
-    line = row_of(work.states, run.from);
-    for (uint32_t row = run.first; row < run.end; row++) {
-        Token token = input.at(heads, row, head);
-        float key = get(input.qkv, heads.key_at(row, head) + own) * token.key_factor;
-        float d_key = -token.decay * line_dot(line, of_token({work.d_values, false}, row));
-        update(line, token.decay, token.strength * key, of_token({work.errors, false}, row));
-        float d_query = heads.scale() * line_dot(line, of_token(d, row));
-        if (stores) d_unit(row)[0] = d_query, d_unit(row)[heads.key_size] += d_key;
+DEVICE void store_row_sums(float (&sums)[TILE], const Square& square) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        float sum = 0;
+        UNROLL for (int at = 0; at < TILE / 4; at++) sum += square.at[at / 2][2 * half + at % 2];
+        sum = along_row(sum, [](float a, float b) { return a + b; });
+        if (own_column() == 0) sums[own_row(half)] = sum;
     }
 }
 
-// A line for each value head; the grid is [runs, tiles of lines]. `d_gates` is [3, tokens, value heads]: of the
+// The terms of the log decays' gradients that involve the states before and after a chunk.
+struct StatePaths {
+    // From the state before to each token, from each token to the state after, and from one state to the other.
+    float into_token[TILE], out_of_token[TILE], across;
+};
+
+// One tile of the key size, in one chunk.
+template <class T>
+struct KeyTileBackward {
+    const HeadChunk<T>& chunk;
+    const ChunkGates& gates;
+    Multiplier<Matrix<T>::IS_BF16> multiplier;
+    DeltaWork work;
+    T* d;
+    uint32_t first;
+
+    DEVICE uint32_t value_size() const { return chunk.heads.value_size; }
+    DEVICE Matrix<T> d_output() const { return chunk.rows_of(d, value_size()); }
+    DEVICE Matrix<float> d_values() const { return chunk.rows_of(work.d_values, value_size()); }
+    DEVICE Matrix<float> errors() const { return chunk.rows_of(work.errors, value_size()); }
+    DEVICE Matrix<T> queries() const { return chunk.queries().from(0, first); }
+    DEVICE Matrix<T> keys() const { return chunk.keys().from(0, first); }
+
+    DEVICE Square unit_queries() const {
+        return scaled_rows(queries().read(), [&](uint32_t row) { return gates.query_factor[row]; });
+    }
+    DEVICE Square unit_keys() const {
+        return scaled_rows(keys().read(), [&](uint32_t row) { return gates.key_factor[row]; });
+    }
+
+    // The parts of dQ and dK that come through the states.
+    DEVICE void through_states(Square& d_query, Square& d_key, StatePaths& paths) const {
+        Square d_key_after = {};
+        float across = 0;
+        for (uint32_t column = 0; column < value_size(); column += TILE) {
+            uint32_t terms = value_size() - column;
+            Matrix<float> state = chunk.state(work.states, chunk.run.from).from(first, column);
+            Staged before = multiplier.right(state).t();
+            multiplier.add(d_query, multiplier.left(d_output().from(0, column)), before, terms);
+            multiplier.add(d_key, multiplier.left(d_values().from(0, column)), before, terms);
+
+            Square d_state = d_next_state(chunk, work, first, column);
+            Staged d_after = multiplier.right(d_state).t();
+            Square overlap = times(d_state, state.read());
+            UNROLL for (int at = 0; at < TILE / 2; at++) across += overlap.at[at / 4][at % 4];
+            multiplier.add(d_key_after, multiplier.left(errors().from(0, column)), d_after, terms);
+        }
+        d_query = scaled_rows(d_query, [&](uint32_t row) { return gates.decay[row]; });
+        d_key = scaled_rows(d_key, [&](uint32_t row) { return -gates.decay[row]; });
+        d_key_after = scaled_rows(d_key_after, [&](uint32_t row) { return gates.into_next_state[row]; });
+
+        across = block_sum(across) * gates.decay[TILE - 1];
+        if (threadIdx.x == 0) paths.across = across;
+        Square into_token = times(unit_queries(), d_query);
+        Square own_keys = unit_keys();
+        into_token += times(own_keys, d_key);
+        store_row_sums(paths.into_token, into_token);
+        store_row_sums(paths.out_of_token, times(own_keys, d_key_after));
+        d_key += d_key_after;
+    }
+
+    // lower (Γ ⊙ `left` Eᵀ) β
+    template <class Left>
+    DEVICE Square against_errors(Left left, bool with_diagonal) const {
+        Square sums = {};
+        for (uint32_t column = 0; column < value_size(); column += TILE) {
+            Staged right = multiplier.right(errors().from(0, column)).t();
+            multiplier.add(sums, multiplier.left(left.from(0, column)), right, value_size() - column);
+        }
+        return scaled(sums, [&](uint32_t row, uint32_t column) { return gates.lower(row, column, with_diagonal); });
+    }
+
+    // This tile's share of `vectors` Kᵀ, with both as unit vectors.
+    DEVICE Square against_keys(Matrix<T> vectors, const float* factors) const {
+        Square sums = {};
+        Staged right = multiplier.right(keys()).t();
+        multiplier.add(sums, multiplier.left(vectors), right, chunk.heads.key_size - first);
+        return scaled(sums, [&](uint32_t row, uint32_t column) { return factors[row] * gates.key_factor[column]; });
+    }
+
+    // `between[i, j]` is the term of the path from token j to token i.
+    DEVICE void store_d_log_decays(const Square& between, const StatePaths& paths) const {
+        Multiplier<false>{multiplier.sides}.left(between);
+        float(&sums)[TILE][TILE + 8] = multiplier.sides[0].exact;
+        uint32_t token = threadIdx.x;
+        __syncthreads();
+        // Each element becomes the sum of the paths into its row that start before its column.
+        float running = token < chunk.tokens() ? paths.into_token[token] : 0;
+        for (uint32_t column = 0; column <= token && token < chunk.tokens(); column++) {
+            float term = sums[token][column];
+            sums[token][column] = running;
+            running += term;
+        }
+        __syncthreads();
+        if (token >= chunk.tokens()) return;
+        float sum = paths.across;
+        for (uint32_t other = 0; other < chunk.tokens(); other++) {
+            sum += other < token ? paths.out_of_token[other] : sums[other][token];
+        }
+        work.d_log_decays[chunk.gate_at(token) * KEY_TILES + blockIdx.y] = sum;
+    }
+
+    DEVICE void run() const {
+        __shared__ StatePaths paths;
+        Square d_query = {}, d_key = {};
+        through_states(d_query, d_key, paths);
+        uint32_t size = chunk.heads.key_size;
+        Matrix<float> d_units = chunk.rows_of(work.d_units, 2 * size);
+        Matrix<float> d_queries = {d_units.data, d_units.stride, d_units.rows, size};
+
+        Square m = against_errors(d_output(), true);
+        Staged staged_m = multiplier.left(m);
+        multiplier.add(d_query, staged_m, multiplier.right(unit_keys()), chunk.tokens());
+        d_queries.from(0, first).write(scaled_rows(d_query, [&](uint32_t) { return chunk.heads.scale(); }));
+        multiplier.add(d_key, staged_m.t(), multiplier.right(unit_queries()), chunk.tokens());
+        Square between = times(m, against_keys(queries(), gates.query_factor));
+
+        Square n = scaled_rows(against_errors(d_values(), false), [](uint32_t) { return -1.f; });
+        Staged staged_n = multiplier.left(n);
+        Staged staged_keys = multiplier.right(unit_keys());
+        multiplier.add(d_key, staged_n, staged_keys, chunk.tokens());
+        multiplier.add(d_key, staged_n.t(), staged_keys, chunk.tokens());
+        d_units.from(0, size + first).write(d_key);
+        between += times(n, against_keys(keys(), gates.key_factor));
+
+        store_d_log_decays(between, paths);
+    }
+};
+
+// dQ, dK and the log decays' gradients. The grid is [runs × value heads, tiles of the key size].
+template <class T>
+DEVICE void delta_keys_backward(T* d, DeltaWork work, Prepared prepared, T* qkv, DeltaHeads heads) {
+    HeadChunk<T> chunk = {prepared, heads, qkv, prepared.runs[blockIdx.x / heads.value], blockIdx.x % heads.value};
+    KeyTileBackward<T>{chunk, chunk.load_gates(), multiplier_for<T>(), work, d, blockIdx.y * TILE}.run();
+}
+
+#define DELTA_BACKWARD_FOR(NAME, T)                                                                                  \
+    KERNEL __launch_bounds__(TILE_THREADS) delta_values_backward_##NAME(T* d, DeltaWork work, Prepared prepared,     \
+                                                                        T* qkv, DeltaHeads heads,                    \
+                                                                        const uint32_t* branches) {                  \
+        delta_values_backward<T>(d, work, prepared, qkv, heads, branches);                                           \
+    }                                                                                                                \
+    KERNEL __launch_bounds__(TILE_THREADS) delta_keys_backward_##NAME(T* d, DeltaWork work, Prepared prepared,       \
+                                                                      T* qkv, DeltaHeads heads) {                    \
+        delta_keys_backward<T>(d, work, prepared, qkv, heads);                                                       \
+    }
+
+DELTA_BACKWARD_FOR(bf16, uint16_t)
+DELTA_BACKWARD_FOR(f32, float)
+
+// A line for each value head; the grid is [tokens, tiles of lines]. `d_gates` is [3, tokens, value heads]: of the
 // interval and the strength, and the term of the rate's.
-KERNEL delta_gates_backward(float* d_gates, Buffer d_qkv, DeltaWork work, DeltaInput input, DeltaHeads heads,
-                            uint32_t tokens) {
-    uint32_t head = min(own_line(), heads.value - 1), size = heads.value_size;
-    Run run = work.runs[blockIdx.x];
-    size_t own = (size_t(blockIdx.x) * heads.value + head) * heads.key_size;
-    Chunk overlaps = load_line({work.overlaps, false}, own, heads.key_size);
-    float d_log_decay = line_dot(overlaps, {{1, 1, 1, 1, 1, 1, 1, 1}});
-    for (uint32_t row = run.end; row-- > run.first;) {
-        Token token = input.at(heads, row, head);
-        size_t gate = size_t(row) * heads.value + head, gates = size_t(tokens) * heads.value;
-        Chunk d_value = load_line({work.d_values, false}, heads.output_at(row, head), size);
-        Chunk d_query = load_line({work.d_units, false}, gate * 2 * heads.key_size, heads.key_size);
-        Chunk value = load_line(input.qkv, heads.value_at(row, head), size);
-        d_log_decay += line_sum(token.query_factor * own_dot(token.query, d_query) - own_dot(value, d_value));
-        float d_strength = line_dot(d_value, load_line({work.errors, false}, heads.output_at(row, head), size));
-        if (head != own_line() || own_first() >= size) continue;
-        store(d_qkv, heads.value_at(row, head) + own_first(), size - own_first(), d_value);
-        if (own_first() > 0) continue;
-        d_gates[gate] = d_log_decay * token.slope;
-        d_gates[gates + gate] = d_strength * (1 - token.strength);
-        d_gates[2 * gates + gate] = d_log_decay * token.log_decay;
-    }
+KERNEL delta_gates_backward(float* d_gates, Buffer d_qkv, DeltaWork work, DeltaInput input, DeltaHeads heads) {
+    uint32_t row = blockIdx.x, head = min(own_line(), heads.value - 1), size = heads.value_size;
+    Token token = input.at(heads, row, head);
+    Chunk d_value = load_line({work.d_values, false}, heads.output_at(row, head), size);
+    float d_strength = line_dot(d_value, load_line({work.errors, false}, heads.output_at(row, head), size));
+    if (head != own_line() || own_first() >= size) return;
+    store(d_qkv, heads.value_at(row, head) + own_first(), size - own_first(), d_value);
+    if (own_first() > 0) return;
+
+    size_t gate = size_t(row) * heads.value + head, gates = size_t(gridDim.x) * heads.value;
+    float d_log_decay = 0;
+    for (uint32_t tile = 0; tile * TILE < heads.key_size; tile++) d_log_decay += work.d_log_decays[gate * KEY_TILES + tile];
+    d_gates[gate] = d_log_decay * token.slope;
+    d_gates[gates + gate] = d_strength * (1 - token.strength);
+    d_gates[2 * gates + gate] = d_log_decay * token.log_decay;
 }
 
 // A line for each query head and each key head; the grid is [tokens, tiles of lines].

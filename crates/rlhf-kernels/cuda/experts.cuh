@@ -4,6 +4,8 @@
 #include "reduce.cuh"
 
 constexpr uint32_t MOST_EXPERTS = 1024, UNROUTED = UINT32_MAX;
+// The place of a pair whose expert is on another rank.
+constexpr uint32_t NOT_LOCAL = UINT32_MAX;
 
 struct Routing {
     const float* bias;
@@ -34,6 +36,7 @@ DEVICE uint32_t take_best(float* merits, uint32_t count) {
     largest = warp_max(largest);
     for (uint32_t at = threadIdx.x; at < count; at += WARP) best = merits[at] == largest ? min(best, at) : best;
     best = warp_reduce(best, [](uint32_t a, uint32_t b) { return min(a, b); });
+    __syncthreads();  // Every lane has read the merits. A shuffle does not order memory.
     if (threadIdx.x == 0) merits[best] = -INFINITY;
     __syncthreads();
     return best;
@@ -103,25 +106,30 @@ KERNEL __launch_bounds__(WARP) route_backward(float* d_logits, const float* d, c
     }
 }
 
-// A block for each expert, in which each thread takes a run of the pairs.
-KERNEL sort_pairs(uint32_t* places, uint32_t* starts, const uint32_t* experts, uint32_t pairs) {
+// A block for each of this rank's experts, which start at `first_expert`. Each thread takes a run of the pairs.
+KERNEL sort_pairs(uint32_t* places, uint32_t* starts, const uint32_t* experts, uint32_t first_expert, uint32_t pairs) {
     uint32_t each = (pairs + blockDim.x - 1) / blockDim.x, first = threadIdx.x * each, end = min(first + each, pairs);
+    // An earlier rank's expert wraps round to more than any group.
+    auto group = [&](uint32_t pair) { return experts[pair] - first_expert; };
     uint32_t earlier = 0, own = 0;
     for (uint32_t pair = first; pair < end; pair++) {
-        earlier += experts[pair] < blockIdx.x;
-        own += experts[pair] == blockIdx.x;
+        earlier += group(pair) < blockIdx.x;
+        own += group(pair) == blockIdx.x;
     }
-    uint32_t start = block_sum(earlier), place = start + block_scan(own).before;
+    uint32_t start = block_sum(earlier);
+    Scan scan = block_scan(own);
+    uint32_t place = start + scan.before;
     for (uint32_t pair = first; pair < end; pair++) {
-        if (experts[pair] == blockIdx.x) places[pair] = place++;
+        if (group(pair) == blockIdx.x) places[pair] = place++;
+        if (group(pair) >= gridDim.x && blockIdx.x == 0) places[pair] = NOT_LOCAL;
     }
     if (threadIdx.x == 0) starts[blockIdx.x] = start;
-    if (threadIdx.x == 0 && blockIdx.x == 0) starts[gridDim.x] = pairs;
+    if (threadIdx.x == 0 && blockIdx.x + 1 == gridDim.x) starts[gridDim.x] = start + scan.total;
 }
 
 KERNEL dispatch(Buffer out, Buffer x, const uint32_t* places, uint32_t chosen, uint32_t pairs, uint32_t width) {
     Place p = own_place(width);
-    if (p.row >= pairs) return;
+    if (p.row >= pairs || places[p.row] == NOT_LOCAL) return;
     Chunk row = load(x, size_t(p.row / chosen) * width + p.column, p.count);
     store(out, size_t(places[p.row]) * width + p.column, p.count, row);
 }
@@ -133,7 +141,9 @@ KERNEL combine(Buffer out, Buffer x, const uint32_t* places, const float* weight
     if (p.row >= tokens) return;
     Chunk sum = {};
     for (uint32_t pair = p.row * chosen; pair < (p.row + 1) * chosen; pair++) {
-        Chunk term = load(x, size_t(places ? places[pair] : pair) * width + p.column, p.count);
+        uint32_t place = places ? places[pair] : pair;
+        if (place == NOT_LOCAL) continue;
+        Chunk term = load(x, size_t(place) * width + p.column, p.count);
         EACH(i) sum.at[i] += weights[pair] * term.at[i];
     }
     store(out, p.offset, p.count, sum);

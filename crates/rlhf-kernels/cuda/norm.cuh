@@ -1,4 +1,4 @@
-// RMS and layer normalisation with the residual connection. A warp measures a row, reading it again from the cache.
+// RMS and layer normalisation with the residual connection.
 #pragma once
 
 #include "reduce.cuh"
@@ -16,6 +16,7 @@ struct Spread {
     DEVICE float unit(float x) const { return (x - mean) * factor; }
 };
 
+// By one warp, which reads the row again from the cache for each sum.
 DEVICE Spread measure(Buffer input, size_t start, uint32_t width, bool centres, float epsilon) {
     float mean = 0, squares = 0;
     if (centres) {
@@ -32,9 +33,47 @@ DEVICE Spread measure(Buffer input, size_t start, uint32_t width, bool centres, 
     return {mean, rsqrtf(warp_sum(squares) / width + epsilon)};
 }
 
+// By a mask, since the compiler would move the load of `x` into the branch of a condition.
+DEVICE float zero_unless(bool condition, float x) { return __uint_as_float(__float_as_uint(x) & -uint32_t(condition)); }
+
 // `input += residual`, then `out = norm(input)`. `gain` is added to the weights.
-KERNEL norm_forward(Buffer out, Buffer input, Buffer residual, Buffer weights, float gain, Buffer bias,
-                    uint32_t centres, float epsilon, uint32_t rows, uint32_t width) {
+//
+// For aligned rows of bfloat16. Each thread keeps one chunk in registers, so a row makes one trip to memory. A warp
+// takes a row if it has a lane for every chunk, and otherwise the whole block does.
+KERNEL __launch_bounds__(1024) norm_forward_fast(Buffer out, Buffer input, Buffer residual, Buffer weights, float gain,
+                                                 Buffer bias, uint32_t centres, float epsilon, uint32_t rows,
+                                                 uint32_t width) {
+    bool is_narrow = width <= WARP * CHUNK;
+    uint32_t row = is_narrow ? (blockIdx.x * blockDim.x + threadIdx.x) / WARP : blockIdx.x;
+    uint32_t column = (is_narrow ? threadIdx.x % WARP : threadIdx.x) * CHUNK;
+    if (row >= rows) return;
+    bool is_real = column < width;
+    bool adds = is_real && residual.data;
+    size_t offset = size_t(row) * width + column;
+
+    // A load that is not wanted reads a weight instead, so that no branch keeps the four from overlapping.
+    const float* weight_at = (const float*)weights.data + (is_real ? column : 0);
+    const uint16_t* unwanted = (const uint16_t*)weight_at;
+    Chunk x = load_aligned(is_real ? (const uint16_t*)input.data + offset : unwanted);
+    Chunk added = load_aligned(adds ? (const uint16_t*)residual.data + offset : unwanted);
+    Chunk weight = load_aligned(weight_at);
+    Chunk shift = load_aligned(is_real && bias.data ? (const float*)bias.data + column : weight_at);
+
+    EACH(i) x.at[i] = low(narrow(zero_unless(is_real, x.at[i]) + zero_unless(adds, added.at[i])));
+    if (adds) store_aligned((uint16_t*)input.data + offset, x);
+    auto row_mean = [&](float own) { return (is_narrow ? warp_sum(own) : block_sum(own)) / width; };
+    if (centres) {
+        float mean = row_mean(own_dot(x, {{1, 1, 1, 1, 1, 1, 1, 1}}));
+        EACH(i) x.at[i] -= is_real ? mean : 0;
+    }
+    float factor = rsqrtf(row_mean(own_dot(x, x)) + epsilon);
+    EACH(i) x.at[i] = x.at[i] * factor * (weight.at[i] + gain) + zero_unless(bias.data, shift.at[i]);
+    if (is_real) store_aligned((uint16_t*)out.data + offset, x);
+}
+
+// The same for any width and precision, with a warp for each row.
+KERNEL norm_forward_any(Buffer out, Buffer input, Buffer residual, Buffer weights, float gain, Buffer bias,
+                        uint32_t centres, float epsilon, uint32_t rows, uint32_t width) {
     uint32_t row = blockIdx.x * (blockDim.x / WARP) + threadIdx.x / WARP;
     if (row >= rows) return;
     size_t start = size_t(row) * width;

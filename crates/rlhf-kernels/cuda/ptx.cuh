@@ -34,9 +34,18 @@ DEVICE void load_matrices(uint32_t (&m)[4], const uint16_t* row) {
 // Starts a copy from global to shared memory. Unless `is_real`, it reads nothing and writes zeros.
 template <int BYTES>
 DEVICE void start_copy(void* to, const void* from, bool is_real) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(uint32_t(__cvta_generic_to_shared(to))),
-                 "l"(__cvta_generic_to_global(from)), "n"(BYTES), "r"(is_real ? BYTES : 0)
-                 : "memory");
+    uint32_t target = __cvta_generic_to_shared(to);
+    size_t source = __cvta_generic_to_global(from);
+    int read_bytes = is_real ? BYTES : 0;
+    // Bypassing the L1 cache is faster, and only copies of 16 bytes can.
+    if constexpr (BYTES == 16) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(read_bytes)
+                     : "memory");
+    } else {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(target), "l"(source), "n"(BYTES),
+                     "r"(read_bytes)
+                     : "memory");
+    }
 }
 
 // Waits for this thread's copies.

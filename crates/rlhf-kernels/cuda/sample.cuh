@@ -122,3 +122,31 @@ KERNEL __launch_bounds__(DIGITS) sample(Sampled* out, const float* logits, const
         before += scan.total;
     }
 }
+
+struct TopToken {
+    float token, log_prob;
+};
+
+// The `top_k` likeliest tokens of each draw's row, in order, and the earlier of equals first. A block takes a draw, and
+// reads its row once for each token. `out` is [draws, most].
+KERNEL __launch_bounds__(DIGITS) top_tokens(TopToken* out, const float* logits, const Draw* draws, uint32_t most,
+                                            uint32_t vocabulary) {
+    Draw draw = draws[blockIdx.x];
+    Distribution row = describe(logits + size_t(draw.row) * vocabulary, vocabulary, draw.sharpness);
+    // Keys are distinct, and ordered as the tokens are to be. A negative float's bits are ordered backwards.
+    auto key_of = [&](uint32_t token) {
+        uint32_t bits = __float_as_uint(row.logits[token]);
+        return uint64_t(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~token;
+    };
+    uint64_t last = UINT64_MAX;
+    for (uint32_t place = 0; place < draw.top_k; place++) {
+        uint64_t best = 0;
+        for (uint32_t token = threadIdx.x; token < vocabulary; token += blockDim.x) {
+            uint64_t key = key_of(token);
+            best = key < last || place == 0 ? max(best, key) : best;
+        }
+        last = block_reduce(best, [](uint64_t a, uint64_t b) { return max(a, b); });
+        uint32_t token = ~uint32_t(last);
+        if (threadIdx.x == 0) out[size_t(blockIdx.x) * most + place] = {float(token), row.stats(token).log_prob};
+    }
+}

@@ -46,6 +46,12 @@ pub trait Gpu {
     /// Copies to the host, beside any upload, and returns when that is done.
     fn download(&self, to: &Tensor, from: &Tensor) -> Result<()>;
 
+    /// Copies within the GPU, in this stream's order. `from` may be another stream's, which has finished writing it.
+    fn copy_from_other_stream(&self, to: &Tensor, from: &Tensor) -> Result<()>;
+
+    /// Has the GPU start this stream's blocks before those of other streams.
+    fn raise_priority(&self) -> Result<()>;
+
     /// These two wait for nothing. [`DecodeBatch`] calls them.
     fn upload_batch(&self, batch: &DecodeBatch) -> candle_core::Result<()>;
     fn download_batch(&self, batch: &DecodeBatch) -> candle_core::Result<Box<dyn Download>>;

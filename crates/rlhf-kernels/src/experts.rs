@@ -13,6 +13,8 @@ use crate::{Indices, require};
 pub const MOST_EXPERTS: usize = 1024;
 /// In place of a token's given experts: the router is to choose.
 pub const UNROUTED: u32 = u32::MAX;
+/// In decoding, the place of a pair whose expert is on another rank.
+pub const NOT_LOCAL: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scoring {
@@ -141,13 +143,19 @@ impl Stack {
         let ([terms, columns], rows) = (self.dims(), a.dim(0)?);
         require!(a.dims() == [rows, terms] && c.dims() == [rows, columns]);
         require!(self.rows.end <= self.matrix.dim(0)? / self.groups && starts.len() == self.groups + 1);
-        require!(starts.is_sorted() && starts[0] == 0 && starts[self.groups] == rows);
+        check_starts(starts, rows)?;
         let part = |group: usize| {
             let [a, c] = [a, c].map(|x| x.narrow(0, starts[group], starts[group + 1] - starts[group]));
             Ok((group, [a?, c?]))
         };
         (0..self.groups).filter(|&group| starts[group] < starts[group + 1]).map(part).collect()
     }
+}
+
+/// Checks that groups with these starts divide so many rows among them.
+pub(crate) fn check_starts(starts: &[usize], rows: usize) -> Result<()> {
+    require!(starts.is_sorted() && starts.first() == Some(&0) && starts.last() == Some(&rows));
+    Ok(())
 }
 
 /// Checks the shapes of [`Kernels::combine`](crate::Kernels::combine), and gives `[tokens, chosen, width]`.

@@ -30,6 +30,7 @@ mod reference;
 #[cfg(test)]
 mod tests;
 mod types;
+pub mod workspace;
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
 
@@ -39,20 +40,17 @@ pub use decode::composed::gather_within;
 pub use decode::{
     Cache, CacheQkv, DecodeBatch, DecodeRow, Op, PAGE, PendingTokens, Recording, Step, Token, concatenate, slot,
 };
-pub use experts::{Groups, MOST_EXPERTS, Routes, Routing, Scoring, Stack, UNROUTED};
+pub use experts::{Groups, MOST_EXPERTS, NOT_LOCAL, Routes, Routing, Scoring, Stack, UNROUTED};
 pub use layout::scan::{Before, Scan};
 pub use layout::{Indices, Pages, Segment, Segments};
-pub use offload::Fetching;
+pub use offload::{Fetching, to_host};
 pub use recurrent::{DeltaHeads, DeltaInput};
 pub use reference::Reference;
 pub use reference::experts::balance;
 pub use types::{
     Activation, AdamStep, Attended, Divergence, Draw, Gradient, Heads, NormKind, NormWeights, Qkv, Rope, Rotation,
-    SampledToken, Sampling, TokenGradient, TokenStats,
+    SampledToken, Sampling, TokenGradient, TokenStats, TopRequest, TopTokens,
 };
-
-/// The most float32 rows for each key, and for each value, that attention's backward pass adds up in on a GPU.
-pub const BACKWARD_SCRATCH_ROWS: usize = 3;
 
 /// Fails, naming the condition, if tensors do not have the shapes that a kernel's pointer arithmetic relies on.
 macro_rules! require {
@@ -76,9 +74,9 @@ pub trait Kernels: Send + Sync {
         self.precision() == DType::F32
     }
 
-    /// The operations for which it has nothing faster than the reference, whatever the shapes.
-    fn unaccelerated(&self) -> &'static [&'static str] {
-        &[]
+    /// Whether the reference does this [operation](check::operations), whatever the shapes.
+    fn uses_reference(&self, _operation: &str) -> bool {
+        false
     }
 
     fn gpu(&self) -> Option<&dyn device::Gpu> {
@@ -259,6 +257,11 @@ pub trait Kernels: Send + Sync {
 
     /// Draws tokens from rows of `logits [rows, vocabulary]`, by the inverse of the distribution in token order.
     fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>>;
+
+    /// The likeliest tokens of some rows of float32 `logits [rows, vocabulary]`.
+    fn top_tokens(&self, logits: &Tensor, requests: &[TopRequest]) -> Result<Vec<TopTokens>> {
+        requests.iter().map(|request| reference::top_tokens(logits, request)).collect()
+    }
 
     /// For each tensor.
     fn sum_squares(&self, tensors: &[&Tensor]) -> Result<Vec<f64>>;

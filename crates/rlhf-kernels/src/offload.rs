@@ -1,10 +1,15 @@
 //! Moving tensors between the host and the kernels' device, whichever that is.
 
 use anyhow::{Context, Result};
-use candle_core::Tensor;
+use candle_core::{Device, Tensor};
 
 use crate::Kernels;
 use crate::device::Upload;
+
+/// `x` on the host. candle would download the whole storage of a view, so a view is first copied on its device.
+pub fn to_host(x: &Tensor) -> candle_core::Result<Tensor> {
+    if x.device().is_cpu() { Ok(x.clone()) } else { x.force_contiguous()?.to_device(&Device::Cpu) }
+}
 
 /// Tensors on their way to the device.
 pub struct Fetching {

@@ -226,6 +226,17 @@ pub struct Draw {
     pub sampling: Sampling,
 }
 
+/// Asks for the `count` likeliest tokens of one row of logits.
+#[derive(Clone, Copy, Debug)]
+pub struct TopRequest {
+    pub row: usize,
+    pub temperature: f32,
+    pub count: usize,
+}
+
+/// Tokens with their log-probabilities: the likeliest first, and of equals the lower id.
+pub type TopTokens = Vec<(u32, f32)>;
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SampledToken {
     pub token: u32,

@@ -134,6 +134,17 @@ impl Costs {
         cost
     }
 
+    /// What a rank gives to the all-gather of rows and routes for experts that are spread, and gets from the
+    /// reduce-scatter of their results, in a GPU's decoding steps.
+    pub fn gathered_for_experts(&self, Rows { passes, tokens, .. }: Rows) -> Messages {
+        let mut messages = Messages::default();
+        for block in self.blocks.iter().filter(|block| block.routed > 0.0) {
+            let routes = block.routed * (size_of::<u32>() + size_of::<f32>()) as f64;
+            messages.add(2.0 * passes, tokens * (2.0 * self.row + routes));
+        }
+        messages
+    }
+
     /// The last block finishes only the rows that predict.
     fn with_wanted(&self, rows: Rows) -> impl Iterator<Item = (&BlockCost, f64)> {
         (1..)

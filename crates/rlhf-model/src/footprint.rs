@@ -1,14 +1,16 @@
 //! The memory that a model will take on a rank, from its config alone.
 
 use anyhow::Result;
-use rlhf_kernels::BACKWARD_SCRATCH_ROWS;
+use candle_core::DType;
+use rlhf_kernels::Heads;
 use rlhf_kernels::check::ModelShape;
+use rlhf_kernels::workspace::{self, Workspace};
 
 use crate::arch::builder::{Head, Training};
 use crate::arch::config::Config;
 use crate::engine::size::CacheCost;
 use crate::hardware::Hardware;
-use crate::layers::{Block, DeltaNet, Mixer};
+use crate::layers::{Block, DeltaNet, Experts, Mixer};
 use crate::model::Options;
 use crate::params::Spec;
 use crate::pass::outputs::KEPT_CHUNKS;
@@ -31,6 +33,15 @@ impl Bytes {
     }
 }
 
+/// The size of the largest micro-batch, in tokens.
+#[derive(Clone, Copy)]
+pub struct MicroBatch {
+    /// A shared prefix counts once.
+    pub tokens: usize,
+    /// Of any one of its sequences.
+    pub longest: usize,
+}
+
 /// In bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
@@ -46,9 +57,16 @@ pub struct Footprint {
     pub routed_token: u64,
     /// For each sequence of a decoding step.
     pub decoding_row: u64,
+    /// Attention's workspace for each token that a prompt pass finds in the prefix cache.
+    pub(crate) cached_row: u64,
     /// For each token: of a pass with a backward pass, and of one without.
     activations: u64,
     forward: u64,
+    /// Of the kernels, in the same two kinds of pass.
+    backward_workspace: Workspace,
+    forward_workspace: Workspace,
+    /// If a GPU decodes with them.
+    split_heads: Option<Heads>,
     logits: u64,
     most_logits: u64,
 }
@@ -77,7 +95,18 @@ impl Footprint {
         let saved = || decoder.blocks.iter().map(|block| block.saved_width(hidden));
         let (block, kept) =
             (saved().max().unwrap_or(0), if options.recompute { layers * hidden } else { saved().sum() });
-        let scratch = decoder.blocks.iter().map(|block| scratch(block, config, hardware)).max().unwrap_or(0);
+        let workspace = |backward: bool| {
+            let of_blocks = decoder.blocks.iter().map(|block| workspace_of(block, heads, hardware, backward));
+            of_blocks.fold(Workspace::default(), Workspace::max)
+        };
+        // On a GPU, a decoding step has room for the pairs of every rank that shares the experts.
+        let gathered = |experts: &Experts| {
+            let pairs = experts.router.routing.chosen * (2 * hidden + 3 * experts.width);
+            config.division.experts.ranks * (pairs + 2 * hidden)
+        };
+        let spread = decoder.blocks.iter().filter_map(|block| block.feed_forward.layer.experts());
+        let spread = spread.filter(|experts| experts.spread.is_some() && hardware.is_gpu());
+        let gathered = spread.map(gathered).max().unwrap_or(0);
         let routes: usize = decoder.routers().map(|router| router.routing.chosen * size_of::<u16>()).sum();
         Ok(Self {
             all: bytes(None),
@@ -91,10 +120,14 @@ impl Footprint {
             // With its key and its list, in a table that is half full.
             routed_token: if routes > 0 { routes as u64 + 80 } else { 0 },
             // The block in progress needs about three times its share, and the last may have more outputs than rows.
-            activations: (kept + (2 + OUTPUTS_PER_ROW) * block) as u64 * width + scratch as u64 * FLOAT,
+            activations: (kept + (2 + OUTPUTS_PER_ROW) * block) as u64 * width,
+            backward_workspace: workspace(true),
+            forward_workspace: workspace(false),
+            cached_row: workspace(false).per_token as u64,
+            split_heads: hardware.is_gpu().then_some(heads),
             forward: 2 * block as u64 * width,
             // Two blocks, each with half as much again as it would keep.
-            decoding_row: 3 * block as u64 * width + (heads.size + vocabulary) as u64 * FLOAT,
+            decoding_row: (3 * block + 2 * gathered) as u64 * width + (heads.size + vocabulary) as u64 * FLOAT,
             logits: if options.head == Head::Language { config.vocabulary as u64 * FLOAT } else { 0 },
             // Those that are gathered come as a message first.
             most_logits: ((KEPT_CHUNKS + 1 + usize::from(decoder.vocabulary.is_some())) * hardware.logit_chunk())
@@ -119,23 +152,40 @@ impl Footprint {
         Ok((blocks - idle + config.vocabulary * config.hidden) as u64)
     }
 
-    /// The working memory of a forward and backward pass over this many tokens.
-    pub fn pass(&self, tokens: usize) -> u64 {
-        self.activations * tokens as u64 + (self.logits * tokens as u64).min(self.most_logits)
+    /// The working memory of a forward and backward pass.
+    pub fn pass(&self, MicroBatch { tokens, longest }: MicroBatch) -> u64 {
+        let logits = (self.logits * tokens as u64).min(self.most_logits);
+        self.activations * tokens as u64 + self.backward_workspace.bytes(tokens, longest) + logits
     }
 
-    /// That of the sampler's pass over this many tokens, for a step of so many sequences.
-    pub fn prompt_pass(&self, tokens: usize, sequences: usize) -> u64 {
-        self.forward * tokens as u64 + self.logits * sequences.min(tokens) as u64
+    /// That of the sampler's pass over prompts, for a step of so many sequences.
+    pub fn prompt_pass(&self, MicroBatch { tokens, longest }: MicroBatch, sequences: usize) -> u64 {
+        let logits = self.logits * sequences.min(tokens) as u64;
+        self.forward * tokens as u64 + self.forward_workspace.bytes(tokens, longest) + logits
+    }
+
+    /// That of decoding steps of up to so many sequences.
+    pub fn decoding(&self, sequences: usize) -> u64 {
+        let splits = self.split_heads.map_or(0, |heads| workspace::split_floats(heads, sequences));
+        self.decoding_row * sequences as u64 + splits as u64 * FLOAT
     }
 }
 
-/// The floats for each token that a mixer's backward kernel works in.
-fn scratch(block: &Block, config: &Config, hardware: Hardware) -> usize {
+/// What a block's mixer works in, beside its activations.
+fn workspace_of(block: &Block, heads: Heads, hardware: Hardware, backward: bool) -> Workspace {
+    let is_fast =
+        hardware.precision == DType::BF16 && !hardware.replaces_attention && workspace::has_fast_attention(heads);
     match &block.mixer.layer {
-        Mixer::DeltaNet(DeltaNet { heads, .. }) => 2 * (heads.width() + heads.value_width()) + heads.state_width() / 32,
-        _ if hardware.is_gpu() => 2 * BACKWARD_SCRATCH_ROWS * config.heads.key_width(),
-        _ => 0,
+        Mixer::DeltaNet(DeltaNet { heads, .. }) if hardware.is_gpu() => workspace::delta_rule(*heads, backward),
+        Mixer::DeltaNet(DeltaNet { heads, .. }) if backward => {
+            let floats = 2 * (heads.width() + heads.value_width()) + heads.state_width() / 32;
+            Workspace { per_token: floats * size_of::<f32>(), ..Workspace::default() }
+        }
+        Mixer::Attention(_) | Mixer::Latent(_) if hardware.is_gpu() && is_fast => {
+            workspace::fast_attention(heads, backward)
+        }
+        Mixer::Attention(_) | Mixer::Latent(_) if hardware.is_gpu() => workspace::reference_attention(heads, backward),
+        _ => Workspace::default(),
     }
 }
 

@@ -8,13 +8,21 @@ pub struct Hardware {
     pub precision: DType,
     /// All the memory of the GPU, if it is one.
     pub gpu_bytes: Option<u64>,
+    /// Whether the reference has taken the place of a GPU's attention, forward or backward.
+    pub replaces_attention: bool,
 }
 
 impl Hardware {
-    pub const CPU: Self = Self { precision: DType::F32, gpu_bytes: None };
+    /// The operations of attention in a pass.
+    pub const ATTENTION: [&str; 2] = ["attend", "attend_backward"];
+    pub const CPU: Self = Self { precision: DType::F32, gpu_bytes: None, replaces_attention: false };
 
     pub fn of(kernels: &dyn Kernels) -> Self {
-        Self { precision: kernels.precision(), gpu_bytes: kernels.gpu().map(|gpu| gpu.description().bytes) }
+        Self {
+            precision: kernels.precision(),
+            gpu_bytes: kernels.gpu().map(|gpu| gpu.description().bytes),
+            replaces_attention: Self::ATTENTION.iter().any(|operation| kernels.uses_reference(operation)),
+        }
     }
 
     pub fn is_gpu(self) -> bool {

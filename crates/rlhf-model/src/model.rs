@@ -17,7 +17,7 @@ use crate::layers::{Decoder, Flops, RopeTable, Runtime};
 use crate::params::form::Form;
 use crate::params::init::uniform;
 use crate::params::{ExpertLoad, Gradients, Hold, Parameter, Params, Place, Spec};
-use crate::pass::routes::SampledRoutes;
+use crate::pass::routes::RouteState;
 use crate::random::stream;
 use crate::ranks::Ranks;
 
@@ -34,7 +34,7 @@ pub struct Model {
     pub(crate) carried: Vec<Location>,
     /// The decoder's, on the device.
     pub(crate) ropes: Vec<Rope>,
-    pub(crate) routes: Mutex<SampledRoutes>,
+    pub(crate) routes: Mutex<RouteState>,
     /// The weight of each sequence's balancing loss, which backward passes add to any other.
     pub balancing: f64,
     /// What the engine leaves for the next one: its recorded steps, which last as long as the weights' addresses.

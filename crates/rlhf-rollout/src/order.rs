@@ -83,7 +83,7 @@ impl Order {
     }
 
     /// The epoch and rows of any batch, as if the run had no last epoch.
-    pub(crate) fn peek(&mut self, position: usize) -> (usize, Vec<usize>) {
+    pub fn peek(&mut self, position: usize) -> (usize, Vec<usize>) {
         if position < self.current.first_position {
             self.current = Epoch { batches: self.epoch(0), ..Epoch::default() };
         }

@@ -64,10 +64,11 @@ pub fn predict(inputs: &Inputs, ranks: Option<NonZeroU16>, arguments: &Arguments
     let [ranks, ranks_per_node] = [ranks, arguments.ranks_per_node].map(|count| count.map(|count| count.get().into()));
     let described = describe(inputs, ranks, ranks_per_node)?;
     let (sizing, machines) = (&described.sizing, described.sizing.layout.machines);
-    let (settings, rates) =
-        (&described.fitted(sizing)?, arguments.rates(if machines.hardware.is_gpu() { Rates::GPU } else { Rates::CPU }));
-    let rehearsal = Rehearsal { sample: &described.sample, strategies: &described.strategies };
-    let (budget, ledger) = (sizing.budget(settings)?, sizing.predict(settings, rehearsal, rates)?);
+    let rehearsal = Rehearsal::new(&described.sample, &described.strategies);
+    let settings = &described.fitted(sizing, &rehearsal)?;
+    let rates = arguments.rates(Rates::usual(machines.hardware));
+    let budget = sizing.budget(settings)?;
+    let ledger = sizing.predict(settings, &rehearsal, rates)?;
     let (memory, traffic, time) = (memory_rows(&budget, sizing.layout), traffic_rows(&ledger), time_rows(&ledger));
     let best = (machines.ranks > 1).then(|| described.recommend(rates)).flatten();
     if arguments.json {
@@ -116,6 +117,10 @@ pub fn predict(inputs: &Inputs, ranks: Option<NonZeroU16>, arguments: &Arguments
             ledger.seconds(),
             peak as f64 / GB
         ));
+    } else if machines.ranks > 1 {
+        let without_lag =
+            if settings.rollout.lag > 0 { ", or with rollout.lag=0, which allows more layouts" } else { "" };
+        console::result(format!("No layout of the built-in strategies fits. Plan with more ranks{without_lag}."));
     }
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use rlhf_dist::World;
-use rlhf_model::{Engine, EngineConfig, Model, Workload};
+use rlhf_model::{Engine, EngineConfig, MicroBatch, Model, ModelUse, Workload};
 use rlhf_rollout::completion::{Ask, Finish, Input, Queue, Service, Update};
 use rlhf_rollout::server::{self, Server};
 use rlhf_settings::{Inputs, Section, is_within};
@@ -24,7 +24,8 @@ const KEY: &str = "RLHF_API_KEY";
 const USED: &str = "seed device precision gpu model.path model.lora_adapter model.int8 model.max_length \
     model.share_prefixes data.chat_template data.template_args data.template_time data.system_prompt \
     rollout.temperature rollout.top_k rollout.top_p rollout.stop rollout.ignore_eos rollout.max_sequences \
-    rollout.cache_gb rollout.gpu_memory_utilization tools.format actor.max_tokens trainer.memory_gb";
+    rollout.cache_gb rollout.gpu_memory_utilization tools.format actor.max_tokens trainer.memory_gb \
+    trainer.hang_timeout";
 
 struct Loaded {
     job: Job,
@@ -45,11 +46,19 @@ impl Loaded {
         console::note(format!("model: {}, on {}", job.actor.name(), device::describe(&*job.cluster.kernels)));
         job.config.not_applying().for_each(console::note);
 
+        job.check_kernels(ModelUse { trains: false, samples: true }, &[])?;
         let end_tokens = job.tokenizer.end_tokens().into();
         let config = EngineConfig { end_tokens, ..engine_config(&job.config.settings, job.machines.hardware) };
         let (options, mut rules) = (job.cluster.place(sampling_options(&job.config.settings)), job.rules()?);
         let mut budget = Budget::new(Layout { machines: job.machines, plan: job.cluster.ranks.plan }, false);
-        budget.add_model(&job.actor.config, &options, false, false, config.limits.tokens)?;
+        let tokens = config.limits.tokens;
+        budget.add_model(
+            &job.actor.config,
+            &options,
+            false,
+            false,
+            MicroBatch { tokens, longest: rules.longest.min(tokens) },
+        )?;
         budget.check(|_| Ok(Vec::new()))?;
         let model = job.actor.load(options)?;
         rules.longest = rules.longest.min(Engine::most_tokens(&model, &config)?);

@@ -1,8 +1,12 @@
 //! Builds the parts of a run from what was planned.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
-use rlhf_core::Needs;
-use rlhf_model::{ClassifierConfig, Cluster, Divergence, Model, Sampling};
+use candle_core::Device;
+use rlhf_core::{Needs, Sharded};
+use rlhf_kernels::check::Guarded;
+use rlhf_model::{ClassifierConfig, Cluster, Divergence, Model, Ranks, Sampling};
 use rlhf_rollout::sources::{Feed, Filtered, Overlapped, Sampled, Source, Stored};
 use rlhf_rollout::{Dataset, Order, Sampler};
 use rlhf_settings::{Config, Learning, Settings};
@@ -11,7 +15,7 @@ use rlhf_train::learner::Learner;
 use rlhf_train::ppo::Ppo;
 use rlhf_train::{Distill, Objective, Preference, ReferencePolicy, Scorer, Splitter, Supervised, Teacher};
 
-use super::device::{self, peak_flops};
+use super::device::{open_kernels, peak_flops};
 use super::job::Job;
 use super::options::{engine_config, pass_limits};
 use super::recipe::{Others, Recipe};
@@ -56,10 +60,23 @@ impl Job {
         Ok(if settings.algorithm.filter_groups.enable { Box::new(Filtered { source, settings }) } else { source })
     }
 
-    /// The same ranks and devices, with communicators and a stream for another thread.
+    /// The same ranks and devices, for the thread that samples ahead.
     fn second_cluster(&self) -> Result<Cluster> {
-        let kernels = device::open(&mut self.config.clone(), self.world)?;
-        self.strategies.cluster(self.world.all.duplicate()?, self.cluster.ranks.plan, kernels)
+        let first = &self.cluster;
+        let mut plan = first.ranks.plan;
+        let mut kernels = first.kernels.clone();
+        if let Some((gpu, checker)) = first.kernels.gpu().zip(self.checker.as_ref()) {
+            let image = self.config.settings.gpu.kernels.as_deref();
+            let own_stream = open_kernels(Some(gpu.description().ordinal), kernels.precision(), image)?;
+            // Decoding's many small kernels would otherwise queue behind training's large ones.
+            own_stream.gpu().map_or(Ok(()), |gpu| gpu.raise_priority())?;
+            kernels = Arc::new(Guarded::new(own_stream, checker.kernels.replaced()));
+            plan.sharded = Sharded::Nothing;
+            plan.shard_ranks = 1;
+        }
+        // Its groups are connected for the host alone, so that it cannot use NCCL.
+        let ranks = Ranks::new(self.world.all.duplicate()?, plan, &Device::Cpu)?;
+        Ok(self.strategies.cluster(ranks, kernels))
     }
 
     /// `is_plain_text` describes its data, and `steps` is the length of its schedule.

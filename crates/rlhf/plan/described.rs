@@ -51,7 +51,7 @@ fn each_rank(settings: &Settings, ranks_per_node: usize) -> Result<(u64, Hardwar
         matches!(settings.device, Device::Cuda(_)) || (settings.device == Device::Auto && gpu::count().is_ok());
     let precision = device::dtype(settings.precision, is_gpu);
     if !is_gpu {
-        return Ok((described.unwrap_or(available() / ranks_per_node as u64), Hardware { precision, gpu_bytes: None }));
+        return Ok((described.unwrap_or(available() / ranks_per_node as u64), Hardware { precision, ..Hardware::CPU }));
     }
     let local = || {
         let kernels = gpu::open(0, precision, None)
@@ -59,7 +59,8 @@ fn each_rank(settings: &Settings, ranks_per_node: usize) -> Result<(u64, Hardwar
         Hardware::of(&*kernels).gpu_bytes.context("the device is no GPU")
     };
     let bytes = described.map_or_else(local, Ok)?;
-    Ok((bytes, Hardware { precision, gpu_bytes: Some(bytes) }))
+    let replaces_attention = settings.gpu.use_reference.iter().any(|name| Hardware::ATTENTION.contains(&name.as_str()));
+    Ok((bytes, Hardware { precision, gpu_bytes: Some(bytes), replaces_attention }))
 }
 
 fn size(inputs: &Inputs, mut config: Config, registry: Registry, machines: Machines) -> Result<Described> {
@@ -114,7 +115,5 @@ fn size(inputs: &Inputs, mut config: Config, registry: Registry, machines: Machi
 fn first_batch(inputs: &Inputs) -> Result<(Sizing, Sample)> {
     let overrides = inputs.overrides.iter().cloned().chain(["device=cpu".into()]).collect();
     let mut plan = Plan::new(&Inputs { overrides, ..inputs.clone() }, World::default())?;
-    let examples = plan.train.examples(&plan.order.draw().context("there is no batch")?.1)?;
-    let Settings { rollout, data, .. } = plan.settings();
-    Ok((plan.sizing(), Sample::of(examples.iter().map(|it| &**it), rollout.n, data.max_response_length)))
+    Ok((plan.sizing(), plan.first_batch()?))
 }

@@ -1,17 +1,18 @@
-//! The device that this rank computes on: choosing it, checking its kernels, and what is said and measured of it.
+//! The device that this rank computes on: choosing it, and what is said and measured of it.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use rlhf_dist::{Group, Placement, World};
-use rlhf_host::suggestion;
-use rlhf_kernels::check::{self, FEWEST_ROUNDS, Guarded};
 use rlhf_kernels::{Cpu, CpuBf16, Heads, Kernels, driver, gpu, instruction_set};
 use rlhf_model::DType;
-use rlhf_settings::{Compute, Config, Device, Gpu, SelfCheck, Settings};
+use rlhf_settings::{Compute, Config, Device, Gpu, Settings};
 use rlhf_track::console;
 use rlhf_track::statistics::GB;
+
+use super::self_check::KernelChecker;
 
 /// Dense bfloat16 TFLOP/s from NVIDIA's data sheets, by words of the name. The first that matches counts.
 const PEAKS: [(&str, f64); 16] = [
@@ -71,65 +72,38 @@ pub fn require_one_each(kernels: &dyn Kernels, world: Group) -> Result<()> {
     Ok(())
 }
 
-pub fn open(config: &mut Config, world: World) -> Result<Arc<dyn Kernels>> {
+/// This rank's kernels.
+pub struct Opened {
+    pub kernels: Arc<dyn Kernels>,
+    /// On a GPU, the same kernels, for the self-check to replace some of.
+    pub checker: Option<KernelChecker>,
+}
+
+pub fn open(config: &mut Config, world: World) -> Result<Opened> {
     let Settings { device, precision, .. } = config.settings;
     let ordinal = ordinal(device, world.placement)?;
-    let kernels: Arc<dyn Kernels> = match (ordinal, dtype(precision, ordinal.is_some())) {
-        (Some(ordinal), precision) => gpu::open(ordinal, precision, config.settings.gpu.kernels.as_deref())
-            .with_context(|| format!("cannot use cuda:{ordinal}"))?,
-        (None, DType::F32) => Arc::new(Cpu),
-        (None, _) => Arc::new(CpuBf16::fastest()),
-    };
+    let kernels = open_kernels(ordinal, dtype(precision, ordinal.is_some()), config.settings.gpu.kernels.as_deref())?;
     require_one_each(&*kernels, world.all)?;
     if ordinal.is_some() {
         config.set_aside(&["rollout.cache_gb"], "on a GPU, rollout.gpu_memory_utilization sizes the KV cache");
-        return guard(kernels, &config.settings.gpu, world.all);
+        let checker = KernelChecker::new(kernels, &config.settings.gpu, world.all)?;
+        return Ok(Opened { kernels: checker.kernels.clone(), checker: Some(checker) });
     }
     let keys = "gpu rollout.gpu_memory_utilization actor.param_offload actor.optimizer_offload critic.param_offload \
                 critic.optimizer_offload reference.param_offload teacher.param_offload verl.device verl.eager";
     config.set_aside(&keys.split_whitespace().collect::<Vec<_>>(), "this runs on the CPU");
-    Ok(kernels)
+    Ok(Opened { kernels, checker: None })
 }
 
-fn guard(kernels: Arc<dyn Kernels>, settings: &Gpu, world: Group) -> Result<Arc<dyn Kernels>> {
-    let mut replaced = settings.use_reference.clone();
-    if let Some(name) = replaced.iter().find(|name| check::operations().all(|known| known != *name)) {
-        let known: Vec<&str> = check::operations().collect();
-        bail!(
-            "gpu.use_reference names `{name}`, which is none of {}{}",
-            known.join(", "),
-            suggestion(name, known.clone())
-        );
-    }
-    if settings.self_check != SelfCheck::Off {
-        replaced.extend(self_check(&Guarded::new(kernels.clone(), replaced.clone()), settings.self_check, world)?);
-    }
-    Ok(if replaced.is_empty() { kernels } else { Arc::new(Guarded::new(kernels, replaced)) })
-}
-
-/// The operations that disagree on any rank. They are replaced on all, so that all compute alike.
-fn self_check(kernels: &dyn Kernels, policy: SelfCheck, world: Group) -> Result<BTreeSet<String>> {
-    let verdicts = check::compare(kernels, FEWEST_ROUNDS, None)?.into_iter().filter(|verdict| !verdict.agrees());
-    let own: Vec<(String, String)> = verdicts.map(|verdict| (verdict.operation.into(), verdict.to_string())).collect();
-    let (mut replaced, mut faults) = (BTreeSet::new(), String::new());
-    for (rank, found) in world.exchange(own)?.into_iter().enumerate() {
-        let place = if world.size() > 1 { format!(" on rank {rank}") } else { String::new() };
-        for (operation, how) in found {
-            faults += &format!("\n  `{operation}`{place} {how}");
-            replaced.insert(operation);
+/// Those of the GPU with this `ordinal`, or else the CPU's. `image` has a GPU's rebuilt kernels.
+pub fn open_kernels(ordinal: Option<usize>, precision: DType, image: Option<&Path>) -> Result<Arc<dyn Kernels>> {
+    Ok(match (ordinal, precision) {
+        (Some(ordinal), _) => {
+            gpu::open(ordinal, precision, image).with_context(|| format!("cannot use cuda:{ordinal}"))?
         }
-    }
-    if replaced.is_empty() {
-        return Ok(replaced);
-    }
-    let report = format!(
-        "the self-check found WRONG KERNELS on this GPU:{faults}\nPlease report this, with the output of `rlhf doctor`."
-    );
-    if policy == SelfCheck::Fatal {
-        bail!("{report} gpu.self_check=warn would go on without them.");
-    }
-    console::warn(format!("{report} The slower reference takes their place; gpu.self_check=fatal would stop here."));
-    Ok(replaced)
+        (None, DType::F32) => Arc::new(Cpu),
+        (None, _) => Arc::new(CpuBf16::fastest()),
+    })
 }
 
 pub fn describe(kernels: &dyn Kernels) -> String {

@@ -7,7 +7,7 @@ use chrono::SubsecRound;
 use rlhf_data::{ModelFiles, Tokenizer, absolute, builtin, reads_clock};
 use rlhf_dist::{Group, World};
 use rlhf_host::Registry;
-use rlhf_model::{Cluster, Model, StoredAdapter};
+use rlhf_model::{Cluster, Config as ModelConfig, Hardware, MicroBatch, Model, ModelUse, StoredAdapter};
 use rlhf_rollout::rewards::{Function, Rewards};
 use rlhf_rollout::{Dataset, Preparer, Task, Use};
 use rlhf_settings::{Config, Data, Inputs, Objective, Section, Settings, is_within};
@@ -15,15 +15,19 @@ use rlhf_track::console;
 use serde_json::Value;
 
 use super::adapter::settle_adapter;
-use super::device;
+use super::device::{self, Opened};
 use super::machines::{Machines, Strategies, start_cluster};
 use super::options::{engine_config, sampling_options};
 use super::pretrained::Pretrained;
 use super::recipe::{Others, Recipe};
+use super::self_check::KernelChecker;
 use super::sizing::{Budget, Layout};
 use crate::folder;
+use crate::ranks::end_when_stuck;
 
 const TIME: &str = "data.template_time";
+const IF_STUCK: &str = "The job is ended, and resumes from its last checkpoint if it is started again. `rlhf doctor` \
+                        checks the kernels and the collectives, and trainer.hang_timeout sets the time limit";
 
 pub struct Job {
     pub config: Config,
@@ -32,6 +36,8 @@ pub struct Job {
     pub tokenizer: Arc<Tokenizer>,
     pub world: World,
     pub cluster: Arc<Cluster>,
+    /// On a GPU.
+    pub checker: Option<KernelChecker>,
     pub machines: Machines,
     pub strategies: Strategies,
     /// The shortest of the models' contexts, in tokens.
@@ -47,6 +53,7 @@ impl Job {
         let registry = Registry::discover()?;
         let mut config = resolve(inputs, &registry)?;
         let settings = &mut config.settings;
+        end_when_stuck(world, settings.trainer.hang_timeout as u64, IF_STUCK)?;
         let name = settings
             .model
             .path
@@ -60,7 +67,8 @@ impl Job {
         if !tokenizer.has_template() {
             config.set_aside(&["data.template_args"], "there is no chat template");
         }
-        let (cluster, machines, strategies) = start_cluster(world, &mut config, &registry, &actor.config)?;
+        let Opened { kernels, checker } = device::open(&mut config, world)?;
+        let (cluster, machines, strategies) = start_cluster(world, kernels, &mut config, &registry, &actor.config)?;
         ensure!(
             !config.settings.model.int8 || !machines.hardware.is_gpu(),
             "model.int8 needs the CPU; leave it out, or set device=cpu"
@@ -74,6 +82,7 @@ impl Job {
             tokenizer,
             world,
             cluster,
+            checker,
             machines,
             strategies,
             context,
@@ -122,6 +131,14 @@ impl Job {
         Ok((recipe, others))
     }
 
+    /// On a GPU, checks the kernels that the actor and these `others` use, before memory is planned for them.
+    pub fn check_kernels(&mut self, actor: ModelUse, others: &[(&ModelConfig, ModelUse)]) -> Result<()> {
+        let Some(checker) = &mut self.checker else { return Ok(()) };
+        checker.check([(&self.actor.config, actor)].into_iter().chain(others.iter().copied()))?;
+        self.machines.hardware = Hardware::of(&*self.cluster.kernels);
+        Ok(())
+    }
+
     /// Has the actor load `model.lora_adapter`, if there is one.
     pub fn attach_adapter(&mut self) -> Result<()> {
         let Some(folder) = &self.config.settings.model.lora_adapter else { return Ok(()) };
@@ -158,8 +175,9 @@ impl Job {
         let training = "reference teacher algorithm actor critic guard checkpoint trainer plugins model.lora_rank \
             model.lora_alpha model.lora_targets model.export_dtype data.batch_size rollout.dump_dir rollout.lag \
             data.min_reward data.filter_unusable_rows data.train_weights";
-        let is_used =
-            |key: &str| ["actor.max_tokens", "plugins.reward", "plugins.parallel", "trainer.memory_gb"].contains(&key);
+        let used =
+            ["actor.max_tokens", "plugins.reward", "plugins.parallel", "trainer.memory_gb", "trainer.hang_timeout"];
+        let is_used = |key: &str| used.contains(&key);
         let entries = self.config.settings.entries();
         let keys = entries.iter().map(|entry| entry.key.as_str());
         let keys = keys.filter(|key| !is_used(key) && training.split(' ').any(|section| is_within(key, section)));
@@ -168,11 +186,15 @@ impl Job {
         console::note(format!("model: {}, on {}", self.actor.name(), device::describe(&*self.cluster.kernels)));
         self.task_notes().chain(rewards.describe()).chain(self.config.not_applying()).for_each(console::note);
 
+        let reward = rewards.learned().and_then(|learned| learned.config.decoder());
+        let others = Vec::from_iter(reward.map(|config| (config, ModelUse::default())));
+        self.check_kernels(ModelUse { trains: false, samples: true }, &others)?;
         let sampler = engine_config(&self.config.settings, self.machines.hardware);
         let options = self.cluster.place(sampling_options(&self.config.settings));
         let mut budget = Budget::new(Layout { machines: self.machines, plan: self.cluster.ranks.plan }, false);
-        budget.add_model(&self.actor.config, &options, false, false, sampler.limits.tokens)?;
-        rewards.learned().map_or(Ok(()), |it| budget.add_reward_model(&it.config, sampler.limits.tokens))?;
+        let pass = MicroBatch { tokens: sampler.limits.tokens, longest: data.longest_sequence() };
+        budget.add_model(&self.actor.config, &options, false, false, pass)?;
+        rewards.learned().map_or(Ok(()), |it| budget.add_reward_model(&it.config, pass))?;
         budget.add_sampling(
             &self.actor.config,
             &options,

@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use rlhf_core::{Plan, Sharded, Work};
-use rlhf_dist::{Group, World};
+use rlhf_dist::World;
 use rlhf_host::{Instance, Kind, Registry};
 use rlhf_model::{
     Cluster, Config as ModelConfig, Division, Footprint, Hardware, Head, Kernels, Options, Ranks, Training,
@@ -12,7 +12,6 @@ use rlhf_model::{
 use rlhf_settings::Config;
 use rlhf_track::statistics::GB;
 
-use super::device;
 use super::plugins::start_all;
 use crate::memory::available;
 
@@ -42,7 +41,9 @@ impl Machines {
             let outcome = if is_named {
                 Err(anyhow!("that plugin is named"))
             } else {
-                self.plan_as_named(&mut wished, registry, actor)
+                let lag = wished.settings.rollout.lag;
+                let planned = self.plan_as_named(&mut wished, registry, actor);
+                planned.and_then(|planned| self.check_lag(planned.1, lag, actor).map(|()| planned))
             };
             match outcome {
                 Ok(planned) => {
@@ -116,6 +117,27 @@ impl Machines {
         Ok(())
     }
 
+    /// Refuses a layout in which the sampler and the trainer would use NCCL from two threads of one process. NCCL needs
+    /// every rank to launch its collectives in one order, and can otherwise deadlock.
+    pub fn check_lag(self, plan: Plan, lag: usize, actor: &ModelConfig) -> Result<()> {
+        let conflict = if lag == 0 || !self.hardware.is_gpu() {
+            return Ok(());
+        } else if plan.tensor_ranks > 1 {
+            "tensor_parallel"
+        } else if plan.expert_ranks > 1 && actor.routers > 0 {
+            "expert_parallel"
+        } else if plan.sharded == Sharded::Parameters && !plan.gather_for_sampling {
+            "fsdp while its gather_for_sampling is false, as it is by default for a large model"
+        } else {
+            return Ok(());
+        };
+        bail!(
+            "on GPUs, rollout.lag={lag} cannot be combined with {conflict}: the sampler and the trainer would use \
+             NCCL at the same time, which can deadlock. Set rollout.lag=0, or use only ddp, ulysses and \
+             fsdp:gather_for_sampling=true, under which each GPU samples from a whole copy of the model"
+        )
+    }
+
     pub fn describe(self, plan: Plan, actor: &ModelConfig) -> String {
         let Plan { tensor_ranks, sequence_ranks, expert_ranks, shard_ranks, .. } = plan;
         let mut parts = vec![format!("ranks: {}, {} to a node", self.ranks, self.ranks_per_node)];
@@ -145,9 +167,9 @@ impl Strategies {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn cluster(&self, world: Group, plan: Plan, kernels: Arc<dyn Kernels>) -> Result<Cluster> {
-        let (ranks, balancers) = (Ranks::new(world, plan, kernels.device())?, self.clone());
-        Ok(Cluster { ranks, kernels, balance: Box::new(move |work| balancers.balance(work)) })
+    pub fn cluster(&self, ranks: Ranks, kernels: Arc<dyn Kernels>) -> Cluster {
+        let balancers = self.clone();
+        Cluster { ranks, kernels, balance: Box::new(move |work| balancers.balance(work)) }
     }
 
     pub fn balance(&self, work: &Work) -> Result<Vec<u32>> {
@@ -155,14 +177,14 @@ impl Strategies {
     }
 }
 
-/// Opens this rank's device, and divides the ranks as the strategies say.
+/// Divides the ranks as the strategies say.
 pub fn start_cluster(
     world: World,
+    kernels: Arc<dyn Kernels>,
     config: &mut Config,
     registry: &Registry,
     actor: &ModelConfig,
 ) -> Result<(Cluster, Machines, Strategies)> {
-    let kernels = device::open(config, world)?;
     let own = match (config.settings.trainer.memory_gb, kernels.gpu()) {
         (Some(gb), _) => (gb * GB) as u64,
         (None, Some(gpu)) => gpu.memory()?.free,
@@ -185,5 +207,6 @@ pub fn start_cluster(
     if plan.sharded < Sharded::Gradients {
         config.set_aside(&["actor.hold", "critic.hold"], "no gradients are sharded (see --plugin fsdp)");
     }
-    Ok((strategies.cluster(world.all, plan, kernels)?, machines, strategies))
+    let cluster = strategies.cluster(Ranks::new(world.all, plan, kernels.device())?, kernels);
+    Ok((cluster, machines, strategies))
 }

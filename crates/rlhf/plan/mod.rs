@@ -16,6 +16,7 @@ pub mod pretrained;
 pub mod recipe;
 pub mod recommend;
 mod rewards;
+pub mod self_check;
 pub mod sizing;
 mod task;
 mod unused;
@@ -75,9 +76,10 @@ impl Plan {
         rewards.functions().for_each(|function| function.total_steps = order.steps);
 
         let mut plan = Self { job, recipe, rewards, correction: None, train, val, order, others, services };
-        plan.settle_sizes()?;
         plan.settle_correction()?;
         plan.check_settings()?;
+        plan.check_kernels()?;
+        plan.settle_sizes()?;
         plan.check_algorithm()?;
         plan.set_aside_unused();
         plan.check_ranks_agree()?;

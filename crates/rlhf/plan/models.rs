@@ -1,7 +1,7 @@
 //! A run's models: their sizes, and loading them.
 
 use anyhow::{Result, ensure};
-use rlhf_model::{Model, Options};
+use rlhf_model::{Model, ModelUse, Options};
 use rlhf_settings::{Hold, Settings};
 use rlhf_track::statistics::GB;
 
@@ -10,19 +10,38 @@ use super::job::Job;
 use super::options::{actor_options, critic_options, fastest_pass, frozen_options};
 use super::pretrained::Pretrained;
 use super::recipe::Others;
-use super::sizing::{Layout, Lengths, Sizing};
+use super::sizing::{Layout, Lengths, Rehearsal, Sample, Sizing};
 use crate::checkpoint::{Identity, Manifest};
 use crate::folder;
 use crate::memory::available;
 
 impl Plan {
+    pub(super) fn check_kernels(&mut self) -> Result<()> {
+        let samples = !self.train.is_offline || self.val.as_ref().is_some_and(|val| !val.is_offline);
+        let Others { critic, reference, teacher } = &self.others;
+        let reward = self.rewards.learned().and_then(|learned| learned.config.decoder());
+        let frozen = reference.iter().chain(teacher).map(|model| &model.config).chain(reward);
+        let mut others = Vec::from_iter(frozen.map(|config| (config, ModelUse::default())));
+        others.extend(critic.iter().map(|critic| (&critic.config, ModelUse { trains: true, samples: false })));
+        self.job.check_kernels(ModelUse { trains: true, samples }, &others)
+    }
+
+    /// The first step's sequences, from which its time is predicted.
+    pub fn first_batch(&mut self) -> Result<Sample> {
+        let examples = self.train.examples(&self.order.peek(0).1)?;
+        let Settings { rollout, data, .. } = self.settings();
+        Ok(Sample::of(examples.iter().map(|it| &**it), rollout.n, data.max_response_length))
+    }
+
     /// The size of a pass and what is held decide the order of sums, so a resumed run takes what was stored.
     pub(super) fn settle_sizes(&mut self) -> Result<()> {
         let stored = self.job.world.all.lead(|| {
             let earlier = folder::named(self.settings()).map(|path| Manifest::read(&path)).transpose()?.flatten();
             Ok(earlier.map(|earlier| earlier.identity))
         })?;
-        let (sizing, settings) = (self.sizing(), &mut self.job.config.settings);
+        let sizing = self.sizing();
+        let sample = self.first_batch()?;
+        let settings = &mut self.job.config.settings;
         let Settings { actor, critic, .. } = settings;
         for learning in [&mut actor.learning, &mut critic.learning] {
             learning.max_tokens = learning.max_tokens.or(stored.as_ref().and_then(Identity::token_budget));
@@ -32,7 +51,8 @@ impl Plan {
         }
         // Ranks may differ in their threads.
         let fastest = self.job.world.all.lead(|| Ok(fastest_pass(sizing.layout.machines.hardware)))?;
-        sizing.fit_below(fastest, settings)
+        let rehearsal = Rehearsal::new(&sample, &self.job.strategies);
+        sizing.fit_below(fastest, settings, &rehearsal)
     }
 
     pub fn sizing(&self) -> Sizing {

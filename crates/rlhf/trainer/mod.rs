@@ -32,9 +32,10 @@ impl Trainer<'_> {
         let mut step = Step::new(number, events, &mark);
 
         let policy = objective.policy();
-        let mut next = || source.next(policy, rewards, &mut step);
-        // On the CPU, a pass chooses the sampler's experts by itself.
-        let batch = if cluster.hardware().is_gpu() { policy.keep_routes(next) } else { next() }?;
+        let batch = source.next(policy, rewards, &mut step)?;
+        if let tokens @ 1.. = policy.replayed_tokens() {
+            step.metrics.set("training/replayed_route_tokens", tokens as f64);
+        }
         step.enter("guard")?;
         let (healthy, rollbacks) = (Guard::snapshot(&objective.learners(), settings)?, guard.rollbacks());
         if let Some(health) = objective.step(&batch, guard.limits(settings), &mut step)? {

@@ -1,11 +1,13 @@
 //! The newer layers on the emulated GPU, in bfloat16.
 
+use rlhf_kernels::check::operations;
+use rlhf_model::{Config, ModelUse};
 use serde_json::json;
 
 use super::decoding::captures;
-use super::{UNCHECKED, count, resize, take_trace};
-use crate::ONLINE;
+use super::{UNCHECKED, count, error, resize, take_trace};
 use crate::common::{Sandbox, column};
+use crate::{OFFLINE, ONLINE};
 
 #[test]
 #[ignore = "needs `scripts/cuda check`"]
@@ -15,7 +17,7 @@ fn a_token_is_one_graph_and_the_sampler_agrees_with_the_trainer() {
         ("gpt_oss", Some(64), &["attend_split_64", "attend_64", "flash_64", "sink_backward", "matmul_groups_fast"]),
         ("olmo3", Some(64), &["copy_view"]),
         ("deepseek_v3", None, &["attend_split_any", "matmul_groups_any"]),
-        ("qwen3_5_moe", None, &["delta_rule_step", "delta_keys_backward", "sort_pairs"]),
+        ("qwen3_5_moe", None, &["delta_rule_step", "delta_chunks_bf16", "delta_keys_backward_bf16", "sort_pairs"]),
         ("lfm2", None, &["convolve_step", "convolve_weight_backward"]),
     ] {
         let sandbox = Sandbox::new().on_emulated_gpu();
@@ -38,5 +40,60 @@ fn a_token_is_one_graph_and_the_sampler_agrees_with_the_trainer() {
             [19, 0, 0, 0],
             "{family}"
         );
+
+        // The self-check leaves these out, so the run must never call one.
+        let used = Config::read(&sandbox.path(&folder)).unwrap().operations(ModelUse { trains: true, samples: true });
+        let used = used.unwrap();
+        let unused = Vec::from_iter(operations().filter(|operation| !used.contains(operation))).join(",");
+        sandbox.train("without", &format!("{job} gpu.use_reference=[{unused}]"));
+        assert!(take_trace(&sandbox) == trace, "{family} uses one of {unused}");
     }
+}
+
+#[test]
+#[ignore = "needs `scripts/cuda check`"]
+fn the_calls_in_a_pass_do_not_depend_on_the_number_of_experts() {
+    let calls = [4, 16].map(|experts| {
+        let sandbox = Sandbox::new().on_emulated_gpu();
+        let folder = sandbox.add_family("gpt_oss");
+        resize(&sandbox, &folder, &json!({"num_local_experts": experts, "head_dim": 64}));
+        let job = format!("{OFFLINE} {UNCHECKED} model.path={folder} --plugin grpo trainer.steps=1 data.batch_size=4");
+        sandbox.train("run", &job);
+        let trace = take_trace(&sandbox);
+        let update = trace.split(|line| line == "push update_actor").nth(1).unwrap();
+        let update = update.split(|line| line == "push guard").next().unwrap();
+        ["cublas", "kernel matmul_groups_backward_fast", "kernel add_groups", "kernel add_groups_backward"]
+            .map(|line| count(update, line))
+    });
+    assert!(calls[0].iter().all(|&count| count > 0), "{calls:?}");
+    assert_eq!(calls[0], calls[1]);
+}
+
+/// With a real model's heads, a shared prompt that ends within a chunk, and responses on either side of a chunk's end.
+#[test]
+#[ignore = "needs `scripts/cuda check`"]
+fn the_delta_rule_in_chunks_learns_what_the_cpu_does_a_token_at_a_time() {
+    let sandbox = Sandbox::new().on_emulated_gpu();
+    let folder = sandbox.add_family("qwen3_5");
+    let sizes = json!({
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 2,
+    });
+    resize(&sandbox, &folder, &sizes);
+    let tokens = |count: usize, seed: usize| Vec::from_iter((0..count).map(|at| 3 + (at * at + 31 * seed) % 300));
+    let row =
+        |length: usize| json!({"prompt_ids": tokens(70, 0), "response_ids": tokens(length, length), "reward": length});
+    sandbox.write_rows("rows.jsonl", [1, 64, 65, 130].map(row));
+    let job = format!(
+        "{OFFLINE} model.path={folder} data.train_files=rows.jsonl data.batch_size=4 --plugin grpo trainer.steps=1"
+    );
+
+    sandbox.train("cpu", &format!("{job} device=cpu"));
+    sandbox.train("float32", &format!("{job} {UNCHECKED} precision=float32"));
+    sandbox.assert_same_update("float32/model", &sandbox.weights("cpu/model"), &folder);
+    sandbox.train("bfloat16", &format!("{job} {UNCHECKED}"));
+    let error = error(&sandbox, "bfloat16/model", "cpu/model", &folder);
+    assert!(error < 0.05, "off by {error}");
 }

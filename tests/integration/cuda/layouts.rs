@@ -1,18 +1,12 @@
 //! Split matrices, spread experts and sampling ahead, on emulated GPUs.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::decoding::captures;
-use super::{UNCHECKED, count, error, take_trace, with_wide_model};
-use crate::common::{LAUNCHERS, Sandbox, column, json_lines};
+use super::{UNCHECKED, copied, count, dumped_responses, error, on_four_gpus, take_trace, with_wide_model};
+use crate::common::{Sandbox, column};
 use crate::distributed::assert_close;
 use crate::{ONLINE, without_timing};
-
-fn on_four_gpus(sandbox: Sandbox) -> Sandbox {
-    let mut sandbox = sandbox.with_launcher(LAUNCHERS[0]);
-    sandbox.env.push(("EMULATED_GPUS", "4".into()));
-    sandbox
-}
 
 #[test]
 #[ignore = "needs `scripts/cuda check`, and MPICH"]
@@ -23,9 +17,7 @@ fn in_float32_each_layout_samples_and_learns_what_one_gpu_does_and_sends_what_wa
         "{ONLINE} {UNCHECKED} precision=float32 model.path={folder} --plugin grpo --plugin low_var_kl trainer.steps=1 \
          rollout.ignore_eos=true checkpoint.at_end=false"
     );
-    let outputs = |run: &str| {
-        Vec::from_iter(json_lines(&sandbox.read(&format!("{run}/dump/1.jsonl"))).iter().map(|it| it["output"].clone()))
-    };
+    let outputs = |run: &str| dumped_responses(&sandbox, run, 1);
     sandbox.train("one", &format!("{job} rollout.dump_dir=one/dump"));
     for (at, (ranks, layout)) in [
         (4, "--plugin tensor_parallel:size=4"),
@@ -70,10 +62,10 @@ fn with_each_matrix_split_a_token_is_still_one_graph() {
 
 #[test]
 #[ignore = "needs `scripts/cuda check`, and MPICH"]
-fn sampling_ahead_has_a_stream_and_communicators_of_its_own() {
+fn sampling_ahead_resumes_to_the_same_bytes_and_learns_what_the_cpu_does() {
     let sandbox = on_four_gpus(with_wide_model("llama", 1));
     let job = format!("{ONLINE} {UNCHECKED} model.path=wide --plugin grpo rollout.lag=1 data.batch_size=2");
-    for (name, more) in [("full", ""), ("lora", "model.lora_rank=2"), ("split", "--ranks 2 --plugin tensor_parallel")] {
+    for (name, more) in [("full", ""), ("lora", "model.lora_rank=2"), ("sharded", "--ranks 2 --plugin fsdp")] {
         let whole = sandbox.train(name, &format!("{job} {more} trainer.steps=3"));
         assert_eq!(column(&whole, "training/staleness"), [0.0, 1.0, 1.0]);
         sandbox.train(&format!("{name}-parts"), &format!("{job} {more} trainer.steps=1"));
@@ -84,4 +76,84 @@ fn sampling_ahead_has_a_stream_and_communicators_of_its_own() {
     sandbox.train("gpu", &job);
     sandbox.train("cpu", &format!("{job} device=cpu"));
     assert!(error(&sandbox, "gpu/model", "cpu/model", "wide") < 1e-3);
+}
+
+#[test]
+#[ignore = "needs `scripts/cuda check`, and MPICH"]
+fn with_experts_spread_a_token_is_one_graph_and_the_host_waits_for_nothing() {
+    let sandbox = on_four_gpus(Sandbox::new().on_emulated_gpu());
+    let folder = sandbox.add_family("qwen3_moe");
+    let job = format!(
+        "{ONLINE} {UNCHECKED} model.path={folder} --plugin grpo trainer.steps=1 rollout.ignore_eos=true \
+         rollout.recompute_log_probs=true --ranks 2 --plugin expert_parallel"
+    );
+    let [short, long] = [8, 12].map(|tokens| {
+        let steps = sandbox.train(&tokens.to_string(), &format!("{job} data.max_response_length={tokens}"));
+        assert!(column(&steps, "training/rollout_log_probs_diff_max")[0] < 0.03, "{steps:?}");
+        let trace = take_trace(&sandbox);
+        ["graph", "wait", "download", "upload", "allocation"].map(|line| count(&trace, line))
+    });
+    // Four more tokens, on each of two ranks.
+    assert_eq!(std::array::from_fn(|at| long[at] - short[at]), [4 * 2, 0, 0, 0, 0]);
+}
+
+/// Responses end at any time and wait for their turn, so one rank reads a prompt while another decodes or is done. With
+/// four ranks, one has no prompt at all.
+#[test]
+#[ignore = "needs `scripts/cuda check`, and MPICH"]
+fn ranks_with_uneven_work_serve_each_others_tokens() {
+    let sandbox = on_four_gpus(Sandbox::new().on_emulated_gpu());
+    let folder = sandbox.add_family("gpt_oss");
+    sandbox
+        .edit_json(&format!("{folder}/config.json"), |config| config["eos_token_id"] = json!(Vec::from_iter(100..140)));
+    let job = format!(
+        "{ONLINE} {UNCHECKED} precision=float32 model.path={folder} --plugin grpo trainer.steps=1 data.batch_size=3 \
+         rollout.n=4 data.max_response_length=12"
+    );
+    sandbox.train("one", &format!("{job} device=cpu rollout.dump_dir=one/dump"));
+    for (at, more) in [
+        "--ranks 2 rollout.max_sequences=3",
+        "--ranks 2 rollout.max_sequences=3 gpu.use_reference=[dispatch,matmul_groups,combine,activate]",
+        "--ranks 2 --plugin fsdp:gather_for_sampling=false",
+        "--ranks 4 --plugin expert_parallel:size=4",
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let spread = if more.contains("expert_parallel") { "" } else { "--plugin expert_parallel" };
+        sandbox.train(&at.to_string(), &format!("{job} {spread} {more} rollout.dump_dir={at}/dump"));
+        assert_eq!(dumped_responses(&sandbox, &at.to_string(), 1), dumped_responses(&sandbox, "one", 1), "{more}");
+    }
+}
+
+#[test]
+#[ignore = "needs `scripts/cuda check`"]
+fn the_lagging_sampler_gets_its_weights_within_the_device_and_has_priority() {
+    let sandbox = with_wide_model("llama", 1);
+    let weight_bytes: u64 = sandbox.weights("wide").values().map(|weight| 2 * weight.elem_count() as u64).sum();
+    let job = format!("{ONLINE} {UNCHECKED} model.path=wide --plugin grpo rollout.lag=1 checkpoint.at_end=false");
+    let [two, three] = [2, 3].map(|steps| {
+        sandbox.train(&steps.to_string(), &format!("{job} trainer.steps={steps}"));
+        take_trace(&sandbox)
+    });
+    let in_a_step = |way: &str| copied(&three, way) - copied(&two, way);
+    assert!(in_a_step("within the device") >= weight_bytes);
+    assert!(in_a_step("to the host") < weight_bytes / 10, "{} of {weight_bytes}", in_a_step("to the host"));
+    assert!(in_a_step("to the device") < weight_bytes / 2, "{} of {weight_bytes}", in_a_step("to the device"));
+    assert!(count(&three, "graph") > 0);
+    assert_eq!(count(&three, "high priority"), count(&three, "graph"));
+}
+
+#[test]
+#[ignore = "needs `scripts/cuda check`, and MPICH"]
+fn a_lag_is_refused_where_the_sampler_would_need_nccl() {
+    let sandbox = on_four_gpus(Sandbox::new().on_emulated_gpu());
+    let folder = sandbox.add_family("qwen3_moe");
+    let job = format!("train {ONLINE} {UNCHECKED} model.path={folder} rollout.lag=1 --ranks 2");
+    for layout in ["tensor_parallel", "expert_parallel", "fsdp:gather_for_sampling=false"] {
+        let name = layout.split(':').next().unwrap();
+        sandbox.refuse(&format!("{job} --plugin {layout}"), &["rollout.lag=1", name, "deadlock", "rollout.lag=0"]);
+    }
+    // verl's key is only a wish.
+    sandbox.run(&format!("{job} --dry-run actor_rollout_ref.rollout.tensor_model_parallel_size=2"));
 }

@@ -2,8 +2,12 @@
 
 mod decoding;
 mod families;
+mod faults;
 mod install;
 mod layouts;
+mod memory;
+mod sources;
+mod sweep;
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -11,7 +15,7 @@ use std::process::Command;
 use rlhf_model::{Config, DType, Head, Model, Options, Training};
 use serde_json::{Value, json};
 
-use crate::common::{LAUNCHERS, Sandbox, column, distance, number, succeed};
+use crate::common::{LAUNCHERS, Sandbox, column, distance, json_lines, number, succeed};
 use crate::{OFFLINE, ONLINE, VAL};
 
 const UNCHECKED: &str = "device=cuda gpu.self_check=off";
@@ -31,8 +35,9 @@ fn with_wide_model(family: &str, layers: usize) -> Sandbox {
 /// With new random weights.
 pub fn resize(sandbox: &Sandbox, name: &str, sizes: &Value) {
     sandbox.edit_json(&format!("{name}/config.json"), |config| {
-        config.as_object_mut().unwrap().remove("layer_types");
-        config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone())
+        let text = if config.get("text_config").is_some() { &mut config["text_config"] } else { config };
+        text.as_object_mut().unwrap().remove("layer_types");
+        text.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone())
     });
     let config = Config::read(&sandbox.path(name)).unwrap();
     let model = Model::random(config, Options::new(Head::Language, Training::Full), 1).unwrap();
@@ -50,6 +55,28 @@ fn count(trace: &[String], line: &str) -> usize {
     trace.iter().filter(|traced| *traced == line).count()
 }
 
+/// The bytes that were copied `to the host`, `to the device` or `within the device`.
+fn copied(trace: &[String], way: &str) -> u64 {
+    let start = format!("copied {way}: ");
+    trace.iter().filter_map(|line| line.strip_prefix(&start)?.parse::<u64>().ok()).sum()
+}
+
+/// The names of our kernels that were launched.
+fn launched(trace: &[String]) -> BTreeSet<&str> {
+    trace.iter().filter_map(|line| line.strip_prefix("kernel ")).collect()
+}
+
+fn on_four_gpus(sandbox: Sandbox) -> Sandbox {
+    let mut sandbox = sandbox.with_launcher(LAUNCHERS[0]);
+    sandbox.env.push(("EMULATED_GPUS", "4".into()));
+    sandbox
+}
+
+/// The text of each response of one step, from `rollout.dump_dir=RUN/dump`.
+fn dumped_responses(sandbox: &Sandbox, run: &str, step: usize) -> Vec<Value> {
+    json_lines(&sandbox.read(&format!("{run}/dump/{step}.jsonl"))).iter().map(|it| it["output"].clone()).collect()
+}
+
 /// Over all weights together, as a share of how far `want` moved from `start`.
 fn error(sandbox: &Sandbox, got: &str, want: &str, start: &str) -> f64 {
     let [got, want, start] = [got, want, start].map(|model| sandbox.weights(model));
@@ -57,6 +84,13 @@ fn error(sandbox: &Sandbox, got: &str, want: &str, start: &str) -> f64 {
         want.iter().map(|(name, want)| distance(&other[name], want).powi(2)).sum::<f64>().sqrt()
     };
     from_want(&got) / from_want(&start)
+}
+
+#[track_caller]
+fn assert_every_kernel_ran(sandbox: &Sandbox, trace: &[String]) {
+    let compiled = std::fs::read_to_string(sandbox.emulator().join("all.cu.o.names")).unwrap();
+    let flash = ["flash_64", "flash_128"];
+    assert_eq!(launched(trace), compiled.split('"').skip(1).step_by(2).chain(flash).collect());
 }
 
 #[test]
@@ -68,6 +102,7 @@ fn every_kernel_runs_and_agrees_with_its_reference() {
         "in bfloat16",
         "in float32",
         "ok    offloading",
+        "ok    pageable_uploads",
         "all_to_all              is right through NCCL, on one rank",
         "All is well",
     ] {
@@ -75,10 +110,7 @@ fn every_kernel_runs_and_agrees_with_its_reference() {
     }
 
     let trace = take_trace(&sandbox);
-    let launched: BTreeSet<&str> = trace.iter().filter_map(|line| line.strip_prefix("kernel ")).collect();
-    let compiled = std::fs::read_to_string(sandbox.emulator().join("all.cu.o.names")).unwrap();
-    let flash = ["flash_64", "flash_128"];
-    assert_eq!(launched, compiled.split('"').skip(1).step_by(2).chain(flash).collect());
+    assert_every_kernel_ran(&sandbox, &trace);
     assert!(count(&trace, "graph") > 0 && count(&trace, "nccl all_gather") == 1);
 }
 
@@ -103,7 +135,7 @@ fn the_doctor_checks_and_times_a_models_shapes() {
     // With heads of 128, only this kernel runs for the model, and the first round of small sizes never runs it.
     sandbox.edit_json("wide/config.json", |config| config["head_dim"] = 128.into());
     sandbox.env.push(("EMULATED_FAULT", "key_gradients_128".into()));
-    let report = sandbox.refuse("doctor --rounds 1 --model wide", &[]);
+    let report = sandbox.refuse("doctor --rounds 1 --model wide --only attend_backward", &[]);
     let (small, real) = report.split_once("at the model's shapes").unwrap();
     assert!(!small.contains("WRONG") && real.contains("WRONG attend_backward"), "{report}");
 }
@@ -124,33 +156,6 @@ fn rebuilt_kernels_are_loaded_in_place_of_the_embedded_ones() {
     sandbox.refuse(&format!("{job} gpu.kernels=other.cu"), &["other.cu", "not a fatbin", "nvcc-options"]);
     sandbox.refuse("doctor --kernels missing.fatbin", &["missing.fatbin"]);
     sandbox.refuse(&format!("{job} gpu.use_reference=atend"), &["gpu.use_reference", "`atend`", "attend"]);
-}
-
-#[test]
-#[ignore = "needs `scripts/cuda check`"]
-fn the_plan_covers_what_a_longer_pass_takes() {
-    let sandbox = with_wide_model("llama", 1);
-    let sizes = json!({"max_position_embeddings": 1024, "num_attention_heads": 1, "num_key_value_heads": 1});
-    resize(&sandbox, "wide", &sizes);
-    let [short, long] = [256, 512].map(|length| {
-        let rows =
-            [0, 1].map(|reward| json!({"prompt_ids": vec![5; length], "response_ids": [7, 8], "reward": reward}));
-        sandbox.write_rows("rows.jsonl", rows);
-        let job = format!(
-            "{OFFLINE} {UNCHECKED} model.path=wide data.train_files=rows.jsonl data.batch_size=2 trainer.steps=1 \
-             data.max_prompt_length={length} actor.max_tokens={length} --plugin reinforce_plus_plus"
-        );
-        let plan: Value = serde_json::from_str(&sandbox.run(&format!("plan --json {job}")).stdout).unwrap();
-        [
-            number(&sandbox.train(&length.to_string(), &job)[0], "perf/max_memory_allocated_gb"),
-            number(&plan["memory_gb"], "peak"),
-        ]
-    });
-    let [measured, planned] = [0, 1].map(|at| (long[at] - short[at]) * 1e9 / 256.0);
-    assert!(
-        0.0 < measured && measured < planned,
-        "{measured} bytes for each further token, where {planned} were planned"
-    );
 }
 
 #[test]
@@ -178,7 +183,7 @@ fn a_planted_wrong_kernel_is_named_and_replaced_or_fatal() {
     );
     assert!(!sandbox.path("fatal").exists());
     sandbox.env.push(("EMULATED_FAULT", "join_splits".into()));
-    sandbox.refuse("doctor --rounds 1", &["WRONG attend_paged", "ok    attend "]);
+    sandbox.refuse("doctor --rounds 1 --only attend,attend_paged", &["WRONG attend_paged", "ok    attend "]);
 }
 
 #[test]
@@ -355,7 +360,7 @@ fn ranks_take_a_gpu_each_and_learn_what_one_does() {
     let job = format!("{ONLINE} {UNCHECKED} model.path=wide --plugin grpo trainer.steps=1");
     sandbox.refuse(&format!("train {job} --ranks 2"), &["each of the 2 ranks needs a GPU of its own"]);
     sandbox.env.push(("EMULATED_GPUS", "3".into()));
-    let report = sandbox.run("doctor --rounds 1 --ranks 2").stdout;
+    let report = sandbox.run("doctor --rounds 1 --ranks 2 --only add,nccl").stdout;
     assert!(report.contains("ok    all_to_all"), "{report}");
 
     let want = sandbox.train("one", &job);

@@ -110,7 +110,8 @@ fn the_trainer_takes_the_samplers_routes_until_it_forgets_them() {
     sandbox.edit_json(&format!("{folder}/config.json"), |config| config["first_k_dense_replace"] = 0.into());
     let model = Model::random(rlhf_model::Config::read(&sandbox.path(&folder)).unwrap(), frozen(), 0).unwrap();
     let (rows, config) = (short_prompts(3), EngineConfig { graphs: true, ..sampler(1.0, 4, 1 << 30) });
-    let drawn = model.keep_routes(|| model.sample(&requests(&rows, 2), &config, &|_| Ok(()))).unwrap();
+    let (drawn, routes) = model.record_routes(|| model.sample(&requests(&rows, 2), &config, &|_| Ok(()))).unwrap();
+    model.replay_routes(routes);
     for bias in model.parameters().iter().filter(|parameter| parameter.name.ends_with("correction_bias")) {
         bias.value.slice_set(&bias.value.neg().unwrap(), 0, 0).unwrap();
     }

@@ -31,8 +31,6 @@ const FEWEST_POOLED: usize = 32;
 #[derive(Clone, Copy, Default)]
 pub struct Group {
     pub(crate) mpi: Option<Communicator>,
-    /// Groups of different lanes serve different threads, and share nothing.
-    lane: usize,
     #[cfg(feature = "cuda")]
     nccl: Option<&'static nccl::Link>,
 }
@@ -41,7 +39,6 @@ impl Group {
     pub(crate) fn of(mpi: Option<Communicator>) -> Self {
         Self {
             mpi,
-            lane: 0,
             #[cfg(feature = "cuda")]
             nccl: None,
         }
@@ -61,13 +58,16 @@ impl Group {
 
     /// The ranks that give the same `colour`, in their order here.
     pub fn split(self, colour: usize) -> Result<Self> {
+        // The split blocks every other MPI call of this rank, the heartbeat's too, so no rank may be late for it.
+        self.barrier()?;
         let part = self.mpi.map(|communicator| communicator.split(colour)).transpose()?;
-        Ok(Self { lane: self.lane, ..Self::of(part.filter(|part| part.size > 1)) })
+        Ok(Self::of(part.filter(|part| part.size > 1)))
     }
 
-    /// The same ranks for another thread, whose calls need be in no order with these.
+    /// The same ranks for another thread, whose calls need be in no order with these. That thread must not use NCCL,
+    /// which can deadlock unless every rank launches all its collectives in one order.
     pub fn duplicate(self) -> Result<Self> {
-        Ok(Self { lane: self.lane + 1, ..self.split(0)? })
+        self.split(0)
     }
 
     /// The same ranks, able to exchange tensors that are on this device, which is each rank's own.

@@ -1,7 +1,7 @@
 //! Collectives on a GPU's tensors, through NCCL.
 //!
-//! Those that can overlap the computation run on a stream that all groups of a lane share, and the others wait for it.
-//! So every rank runs a lane's collectives in the order that it started them, and no two can wait for each other.
+//! Those that can overlap the computation run on a stream that all groups share, and the others wait for it. One thread
+//! launches them all, so every rank runs them in one order and no two can wait for each other. The watchdog times each.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_char, c_void};
@@ -18,40 +18,80 @@ use candle_core::{CudaDevice, Storage, Tensor};
 
 use super::{Group, end_to_end};
 use crate::mpi::Operation;
+use crate::watchdog;
 
 pub(crate) struct Link {
     /// `ncclComm_t`
     communicator: usize,
     stream: Arc<CudaStream>,
+    /// In the world.
+    ranks: Vec<usize>,
 }
 
-/// By their lane, and their ranks in the world. A link takes much of the GPU's memory, so such groups share one, for
-/// good.
-static LINKS: Mutex<BTreeMap<(usize, Vec<usize>), &'static Link>> = Mutex::new(BTreeMap::new());
+/// By their ranks. A link takes much of the GPU's memory, so groups of the same ranks share one, for good.
+static LINKS: Mutex<BTreeMap<Vec<usize>, &'static Link>> = Mutex::new(BTreeMap::new());
 
 fn failed(error: NcclError) -> anyhow::Error {
     anyhow!("NCCL failed with {:?}; NCCL_DEBUG=WARN shows why", error.0)
 }
 
 pub(crate) fn connect(group: Group, device: &CudaDevice) -> Result<&'static Link> {
-    let (members, mut links) = (
-        (group.lane, group.exchange(group.mpi.map_or(0, |all| all.world_rank))?),
-        LINKS.lock().unwrap_or_else(PoisonError::into_inner),
-    );
+    let ranks = group.exchange(group.mpi.map_or(0, |all| all.world_rank))?;
+    let mut links = LINKS.lock().unwrap_or_else(PoisonError::into_inner);
     let context = device.cuda_stream().context().clone();
-    if let Some(link) = links.get(&members) {
+    if let Some(link) = links.get(&ranks) {
         ensure!(link.stream.context().ordinal() == context.ordinal(), "the runs of one command must use the same GPUs");
         return Ok(link);
     }
-    let of_lane = links.iter().find(|((lane, _), _)| *lane == group.lane);
-    let stream = of_lane.map_or_else(|| context.new_stream(), |(_, link)| Ok(link.stream.clone()))?;
+    let stream = links.values().next().map_or_else(|| context.new_stream(), |link| Ok(link.stream.clone()))?;
     context.bind_to_thread()?;
     let id: Vec<c_char> = group.lead(|| Ok(nccl::get_uniqueid().map_err(failed)?.internal.into()))?;
-    let (id, mut communicator) = (sys::ncclUniqueId { internal: id[..].try_into()? }, std::ptr::null_mut());
+    let id = sys::ncclUniqueId { internal: id[..].try_into()? };
+    let mut communicator = std::ptr::null_mut();
     // SAFETY: it writes one handle, for the device that is bound.
-    unsafe { nccl::comm_init_rank(&mut communicator, group.size() as i32, id, group.rank() as i32) }.map_err(failed)?;
-    let link = Box::leak(Box::new(Link { communicator: communicator as usize, stream }));
-    Ok(links.entry(members).or_insert(link))
+    let start = || unsafe { nccl::comm_init_rank(&mut communicator, group.size() as i32, id, group.rank() as i32) };
+    watchdog::watch(format!("NCCL's start among ranks {ranks:?}"), start).map_err(failed)?;
+    let link = Box::leak(Box::new(Link { communicator: communicator as usize, stream, ranks: ranks.clone() }));
+    Ok(links.entry(ranks).or_insert(link))
+}
+
+impl Link {
+    /// Launches collectives on `stream`, and has the watchdog time both the call and the work. The call itself blocks
+    /// while NCCL connects to a peer.
+    fn watched(&'static self, name: &str, stream: &CudaStream, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+        let what = format!("NCCL's {name} among ranks {:?}", self.ranks);
+        watchdog::watch(what.clone(), launch)?;
+        // What is being captured does not run now. `Group::watch_graph` times it when it does.
+        if is_capturing(stream)? {
+            return Ok(());
+        }
+        let done = stream.record_event(None)?;
+        watchdog::watch_until(what, move || {
+            done.context().bind_to_thread()?;
+            // An error of the GPU's own reaches the thread that launched, which can say more about it.
+            Ok(done.try_is_complete().unwrap_or(true) || self.check().map(|()| false)?)
+        });
+        Ok(())
+    }
+
+    /// A network's errors come long after the call that they belong to, and leave its kernel waiting.
+    fn check(&self) -> Result<()> {
+        let mut state = sys::ncclResult_t::ncclSuccess;
+        // SAFETY: the communicator is never destroyed, any thread may ask, and the call writes one result.
+        unsafe { sys::ncclCommGetAsyncError(self.communicator as _, &mut state) }.result().map_err(failed)?;
+        state.result().map(drop).map_err(failed)
+    }
+}
+
+fn is_capturing(stream: &CudaStream) -> Result<bool> {
+    Ok(stream.capture_status()? != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE)
+}
+
+/// Makes the calls of `launch` one NCCL operation.
+fn fused(launch: impl FnOnce() -> Result<()>) -> Result<()> {
+    nccl::group_start().map_err(failed)?;
+    launch()?;
+    nccl::group_end().map(drop).map_err(failed)
 }
 
 /// A flat tensor's address and type.
@@ -61,6 +101,7 @@ fn buffer(tensor: &Tensor) -> Result<(*mut c_void, Type)> {
         Storage::Cuda(storage) if layout.is_contiguous() => match &storage.slice {
             CudaStorageSlice::F32(slice) => (slice.device_ptr(slice.stream()).0, Type::ncclFloat32),
             CudaStorageSlice::BF16(slice) => (slice.device_ptr(slice.stream()).0, Type::ncclBfloat16),
+            CudaStorageSlice::U32(slice) => (slice.device_ptr(slice.stream()).0, Type::ncclUint32),
             _ => bail!("NCCL is not given {tensor:?}"),
         },
         _ => bail!("NCCL is not given {tensor:?}"),
@@ -85,26 +126,41 @@ pub(crate) fn start(group: Group, operation: Operation, sent: Tensor) -> Result<
         unsafe { Tensor::empty(sent.elem_count() / sent_blocks * received_blocks, sent.dtype(), sent.device()) }?;
     link.stream.wait(&compute.record_event(None)?)?;
     // SAFETY: the stream has waited for the computation, and `InFlight` makes that wait in turn.
-    unsafe { launch(group, operation, [&sent, &received], &link.stream) }?;
+    link.watched(operation.name(), &link.stream, || unsafe {
+        launch(group, operation, [&sent, &received], &link.stream)
+    })?;
     Ok(InFlight { done: link.stream.record_event(None)?, compute, received, _sent: sent })
 }
 
-/// As a part of the computation.
-pub(crate) fn run(group: Group, operation: Operation, sent: &Tensor, received: &Tensor) -> Result<()> {
+/// As a part of the computation. Each message is what is sent and what is received, and all go in one launch.
+pub(crate) fn run(group: Group, operation: Operation, messages: &[[&Tensor; 2]]) -> Result<()> {
+    let stream = in_turn(group, messages[0][0])?;
     // SAFETY: it is the computation's own stream.
-    unsafe { launch(group, operation, [sent, received], &*in_turn(group, sent)?) }
+    let launch_all = || messages.iter().try_for_each(|&message| unsafe { launch(group, operation, message, &stream) });
+    link_of(group)?.watched(operation.name(), &stream, || fused(launch_all))
 }
 
 /// Likewise. Each rank gets its span of the first tensor's bytes, and fills its span of the second's.
 pub(crate) fn trade(group: Group, tensors: [&Tensor; 2], spans: [&[Range<usize>]; 2]) -> Result<()> {
+    let stream = in_turn(group, tensors[0])?;
     // SAFETY: as in `run`.
-    unsafe { launch_trade(group, tensors, spans, &*in_turn(group, tensors[0])?) }
+    let launch = || unsafe { launch_trade(group, tensors, spans, &stream) };
+    link_of(group)?.watched(Operation::AllToAll.name(), &stream, launch)
+}
+
+pub(crate) fn watch_graph(
+    group: Group,
+    device: &CudaDevice,
+    collectives: &str,
+    launch: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    link_of(group)?.watched(&format!("{collectives} in a decoding step"), &device.cuda_stream(), launch)
 }
 
 /// The computation's stream, behind the collectives that are under way. None is while a graph is recorded or replayed.
 fn in_turn(group: Group, tensor: &Tensor) -> Result<Arc<CudaStream>> {
     let compute = tensor.device().as_cuda_device()?.cuda_stream();
-    if compute.capture_status()? == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
+    if !is_capturing(&compute)? {
         compute.wait(&link_of(group)?.stream.record_event(None)?)?;
     }
     Ok(compute)
@@ -146,16 +202,18 @@ unsafe fn launch_trade(
     ensure!(fits(0) && fits(1), "a message is not within its tensor");
     let ((from, _), (to, _), kind) = (buffer(tensors[0])?, buffer(tensors[1])?, Type::ncclUint8);
     let (communicator, on) = (link_of(group)?.communicator as sys::ncclComm_t, stream.cu_stream().cast());
-    nccl::group_start().map_err(failed)?;
-    for (peer, (sent, received)) in (0..).zip(spans[0].iter().zip(spans[1])) {
-        // SAFETY: the spans are checked above, and the caller promises the rest.
-        unsafe {
-            nccl::send(from.wrapping_byte_add(sent.start), sent.len(), kind, peer, communicator, on).map_err(failed)?;
-            nccl::recv(to.wrapping_byte_add(received.start), received.len(), kind, peer, communicator, on)
-                .map_err(failed)?;
+    fused(|| {
+        for (peer, (sent, received)) in (0..).zip(spans[0].iter().zip(spans[1])) {
+            let source = from.wrapping_byte_add(sent.start);
+            let target = to.wrapping_byte_add(received.start);
+            // SAFETY: the spans are checked above, and the caller promises the rest.
+            unsafe {
+                nccl::send(source, sent.len(), kind, peer, communicator, on).map_err(failed)?;
+                nccl::recv(target, received.len(), kind, peer, communicator, on).map_err(failed)?;
+            }
         }
-    }
-    nccl::group_end().map(drop).map_err(failed)
+        Ok(())
+    })
 }
 
 pub(crate) struct InFlight {

@@ -43,17 +43,39 @@ impl Group {
         match x.device() {
             _ if self.size() == 1 => Ok(()),
             #[cfg(feature = "cuda")]
-            Device::Cuda(_) => super::nccl::run(self, Operation::AllReduce, x, x),
+            Device::Cuda(_) => super::nccl::run(self, Operation::AllReduce, &[[x, x]]),
             _ => Ok(x.flatten_all()?.slice_set(&self.add_in_order(x, true)?.wait()?, 0, 0)?),
         }
     }
 
-    /// [`all_gather`](Self::all_gather) into a contiguous tensor. A graph can record it.
-    pub fn all_gather_into(self, to: &Tensor, block: &Tensor) -> Result<()> {
-        match to.device() {
+    /// [`all_gather`](Self::all_gather) of each message's first tensor into its second. A graph can record it.
+    pub fn all_gather_into(self, messages: &[[&Tensor; 2]]) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if self.nccl.is_some() {
+            return super::nccl::run(self, Operation::AllGather, messages);
+        }
+        for [block, to] in messages {
+            to.flatten_all()?.slice_set(&self.all_gather(block)?.wait()?, 0, 0)?;
+        }
+        Ok(())
+    }
+
+    /// [`reduce_scatter`](Self::reduce_scatter) into a contiguous tensor. A graph can record it.
+    pub fn reduce_scatter_into(self, values: &Tensor, to: &Tensor) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if self.nccl.is_some() {
+            return super::nccl::run(self, Operation::ReduceScatter, &[[values, to]]);
+        }
+        Ok(to.flatten_all()?.slice_set(&self.reduce_scatter(values)?.wait()?.to_dtype(to.dtype())?, 0, 0)?)
+    }
+
+    /// Launches a graph that holds some of this group's `collectives`, and has the watchdog time it.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub fn watch_graph(self, device: &Device, collectives: &str, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+        match device {
             #[cfg(feature = "cuda")]
-            Device::Cuda(_) if self.size() > 1 => super::nccl::run(self, Operation::AllGather, block, to),
-            _ => Ok(to.flatten_all()?.slice_set(&self.all_gather(block)?.wait()?, 0, 0)?),
+            Device::Cuda(gpu) if self.size() > 1 => super::nccl::watch_graph(self, gpu, collectives, launch),
+            _ => launch(),
         }
     }
 

@@ -6,13 +6,14 @@ use rand::Rng;
 
 use super::decoding::{self, attend_paged, cache_qkv, concatenate, embed, recording};
 use super::experts::{
-    combine, combine_backward, dispatch, matmul_groups, matmul_groups_backward, route, route_backward,
+    add_groups, add_groups_backward, combine, combine_backward, dispatch, matmul_groups, matmul_groups_backward, route,
+    route_backward,
 };
 use super::recurrent::{convolve, convolve_backward, delta_rule, delta_rule_backward};
 use super::{Inputs, Results};
 use crate::{
     Activation, AdamStep, Attended, Draw, Heads, Kernels, NormKind, NormWeights, Qkv, Rope, Rotation, SampledToken,
-    Sampling, Segments, TokenGradient, TokenStats,
+    Sampling, Segments, TokenGradient, TokenStats, TopRequest,
 };
 
 pub struct Case {
@@ -28,7 +29,8 @@ pub const CASES: &[Case] = cases! {
     matmul matmul_add copy add add_rows gather scatter_add scatter norm norm_backward rotation rotate activate
     activate_backward attend attend_backward attend_paged token_stats token_stats_backward sample sum_squares adamw
     embed cache_qkv concatenate recording sink sink_backward route route_backward dispatch matmul_groups
-    matmul_groups_backward combine combine_backward convolve convolve_backward delta_rule delta_rule_backward
+    matmul_groups_backward add_groups add_groups_backward combine combine_backward convolve convolve_backward
+    delta_rule delta_rule_backward top_tokens
 };
 
 fn column<T>(rows: &[T], field: impl Fn(&T) -> f32) -> Result<Tensor> {
@@ -93,7 +95,8 @@ fn with_norm(
     s: &mut Inputs,
     work: impl FnOnce(&mut Inputs, &NormWeights, Tensor, Option<&Tensor>) -> Results,
 ) -> Results {
-    let (is_layer, is_wide) = (s.option(1), s.round % 4 == 1);
+    let is_layer = s.option(1);
+    let is_wide = s.round % 4 == 1 || s.round % 8 == 2;
     let (rows, runs, width) = match s.model {
         Some(model) if s.round.is_multiple_of(4) => (s.size(1..300), model.heads.query, model.heads.size),
         Some(model) => (s.size(1..300), 1, model.hidden),
@@ -175,10 +178,17 @@ fn with_packs(s: &mut Inputs, work: impl Fn(&mut Inputs, Qkv, Heads, Segments) -
 }
 
 fn attend(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    with_packs(s, |_, input, heads, segments| {
+    let attend = |_: &mut Inputs, input: Qkv, heads: Heads, segments: Segments| {
         let attended = kernels.attend(&input, heads, &segments)?;
         Ok(vec![attended.output, attended.log_sum_exp])
-    })
+    };
+    let mut results = with_packs(s, attend)?;
+    let heads = s.heads();
+    let segments = s.continuations();
+    let tokens = segments[segments.len() - 1].rows.end;
+    let input = s.qkv(heads, tokens, tokens)?;
+    results.extend(attend(s, input, heads, segments)?);
+    Ok(results)
 }
 
 fn attend_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
@@ -250,6 +260,15 @@ fn sample(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
         |t| t.drawn_log_prob,
     ];
     fields.map(|field| column(&sampled, field)).into_iter().collect()
+}
+
+fn top_tokens(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
+    let (logits, _, temperature) = s.logits()?;
+    // Some rounds have ties.
+    let logits = if s.option(1) { logits.round()? } else { logits };
+    let requests = [(2, 5), (0, 1)].map(|(row, count)| TopRequest { row, temperature, count });
+    let found = kernels.top_tokens(&logits, &requests)?.concat();
+    Ok(vec![column(&found, |t| (t.0 / 256) as f32)?, column(&found, |t| (t.0 % 256) as f32)?, column(&found, |t| t.1)?])
 }
 
 fn sum_squares(kernels: &dyn Kernels, s: &mut Inputs) -> Results {

@@ -85,7 +85,7 @@ pub fn embed(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 
 pub fn cache_qkv(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let mut heads = s.heads();
-    if s.model.is_none() && s.round % 4 == 3 {
+    if s.tries_all_heads() && s.round % 4 == 3 {
         heads.size = 2 * s.size(1..50);
     }
     let (batch, [queries, keys, _]) = (attention_batch(kernels, s, heads, 3)?, heads.widths());
@@ -125,7 +125,7 @@ pub fn attend_paged(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     match s.round % 4 {
         _ if s.model.is_some() => {}
         // A latent cache's size, and one that is no multiple of a chunk.
-        1 => all.extend([Heads::new(3, 1, 576), Heads::new(2, 2, 42)]),
+        1 if s.tries_all_heads() => all.extend([Heads::new(3, 1, 576), Heads::new(2, 2, 42)]),
         3 => all[0].query = 19 * all[0].key,
         _ => {}
     }

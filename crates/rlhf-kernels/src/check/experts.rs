@@ -5,7 +5,7 @@ use candle_core::Tensor;
 
 use super::decoding::any_batch;
 use super::{Inputs, Results};
-use crate::{Groups, Indices, Kernels, Op, Routes, Routing, Scoring, Stack, UNROUTED};
+use crate::{Groups, Indices, Kernels, NOT_LOCAL, Op, Routes, Routing, Scoring, Stack, UNROUTED};
 
 /// With logits for it.
 fn routing(s: &mut Inputs) -> Result<(Routing, Tensor)> {
@@ -54,17 +54,29 @@ pub fn dispatch(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let ((experts, chosen), width) = (pairs(s), s.hidden(1..200));
     let (count, experts) = (experts.len(), Tensor::new(experts, kernels.device())?.reshape(((), chosen))?);
     let (x, out) = (s.activations(&[count / chosen, width], 1.0)?, s.activations(&[count, width], 1.0)?);
-    let (places, starts) = (words(kernels, 0..count)?, words(kernels, 0..=EXPERTS)?);
-    let results = vec![out.clone(), places.clone(), starts.clone()];
-    kernels.decode(&Op::Dispatch { out, places, starts, x, experts }, &any_batch(kernels, s)?)?;
-    Ok(results)
+    // Every second round has only the middle experts, as one rank of several would.
+    let local = if s.option(0) { 1..EXPERTS - 1 } else { 0..EXPERTS };
+    let places = words(kernels, 0..count)?;
+    let starts = words(kernels, 0..=local.len())?;
+    let first_expert = local.start;
+    let op =
+        Op::Dispatch { out: out.clone(), places: places.clone(), starts: starts.clone(), x, experts, first_expert };
+    kernels.decode(&op, &any_batch(kernels, s)?)?;
+
+    // Beside `NOT_LOCAL`, a wrong place would be within the tolerance.
+    let places = words(kernels, places.to_vec1::<u32>()?.into_iter().map(|place| place.wrapping_add(1) as usize))?;
+    let filled = starts.to_vec1::<u32>()?[local.len()] as usize;
+    let rows = (1..=count).contains(&filled).then(|| out.narrow(0, 0, filled)).transpose()?;
+    Ok([places, starts].into_iter().chain(rows).collect())
 }
 
-/// The starts of some groups, and the rows and columns of each one's matrix. Two rounds of four suit tensor cores.
+/// The starts of some groups, and the rows and columns of each one's matrix. Two rounds of four suit tensor cores, and
+/// one of those needs several of their tiles.
 fn groups(s: &mut Inputs) -> (Vec<usize>, [usize; 2]) {
     let (experts, chosen) = pairs(s);
-    let columns = if s.option(0) { s.size(1..90) } else { 32 * s.size(1..4) };
-    (Groups::new(&experts, chosen, EXPERTS).starts, [s.size(1..90), columns])
+    let least = if s.round % 4 == 2 { 128 } else { 0 };
+    let columns = if s.option(0) { s.size(1..90) } else { least + 32 * s.size(1..4) };
+    (Groups::new(&experts, chosen, EXPERTS).starts, [least + s.width(1..90), columns])
 }
 
 pub fn matmul_groups(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
@@ -88,6 +100,20 @@ pub fn matmul_groups_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results 
     Ok(vec![d_b.matrix])
 }
 
+pub fn add_groups(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
+    let (starts, [width, _]) = groups(s);
+    let x = s.activations(&[starts[EXPERTS], width], 1.0)?;
+    kernels.add_groups(&x, &s.floats(&[EXPERTS * width], 1.0)?, &starts)?;
+    Ok(vec![x])
+}
+
+pub fn add_groups_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
+    let (starts, [width, _]) = groups(s);
+    let sums = s.floats(&[EXPERTS * width], 1.0)?;
+    kernels.add_groups_backward(&sums, &s.activations(&[starts[EXPERTS], width], 1.0)?, &starts)?;
+    Ok(vec![sums])
+}
+
 /// The experts' results, their places and their weights; and a tensor like the output.
 fn combined(s: &mut Inputs) -> Result<(Tensor, Indices, Tensor, Tensor)> {
     let ((experts, chosen), width) = (pairs(s), s.hidden(1..400));
@@ -99,7 +125,10 @@ fn combined(s: &mut Inputs) -> Result<(Tensor, Indices, Tensor, Tensor)> {
 pub fn combine(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (x, places, weights, out) = combined(s)?;
     let results = vec![kernels.combine(&x, &places, &weights)?, out.clone()];
-    let places = s.option(0).then_some(places.tensor(kernels.device())?.clone());
+    // In one round of four, the last half of the sorted pairs are another rank's.
+    let local = if s.round % 4 == 3 { places.len() / 2 } else { places.len() };
+    let places = places.iter().map(|&place| if (place as usize) < local { place } else { NOT_LOCAL });
+    let places = s.option(0).then_some(Tensor::from_iter(places, kernels.device())?);
     kernels.decode(&Op::Combine { out, x, places, weights }, &any_batch(kernels, s)?)?;
     Ok(results)
 }

@@ -1,6 +1,7 @@
 //! Fast kernels, with the reference standing in for some.
 
-use std::sync::Arc;
+use std::collections::BTreeSet;
+use std::sync::{Arc, PoisonError, RwLock};
 
 use candle_core::{DType, Device, Result, Tensor};
 
@@ -9,23 +10,36 @@ use crate::device::Gpu;
 use crate::{
     Activation, AdamStep, Attended, Cpu, DecodeBatch, DeltaInput, Draw, Gradient, Heads, Indices, Kernels, NormWeights,
     Op, Pages, Qkv, Reference, Rope, Rotation, Routes, Routing, SampledToken, Scan, Segments, Stack, TokenGradient,
-    TokenStats,
+    TokenStats, TopRequest, TopTokens, to_host,
 };
 
 pub struct Guarded {
     fast: Arc<dyn Kernels>,
     pub(crate) stand_in: Box<dyn Kernels>,
-    replaced: Vec<String>,
+    replaced: RwLock<BTreeSet<String>>,
 }
 
 impl Guarded {
-    /// `replaced` are operations, as a [`Verdict`](super::Verdict) names them.
-    pub fn new(fast: Arc<dyn Kernels>, replaced: Vec<String>) -> Self {
-        Self { stand_in: Box::new(Reference::beside(&*fast)), fast, replaced }
+    /// `replaced` are [operations](super::operations).
+    pub fn new(fast: Arc<dyn Kernels>, replaced: impl IntoIterator<Item = String>) -> Self {
+        Self {
+            stand_in: Box::new(Reference::beside(&*fast)),
+            fast,
+            replaced: RwLock::new(replaced.into_iter().collect()),
+        }
+    }
+
+    /// Has the reference do one more operation. No graph may have been recorded yet.
+    pub fn replace(&self, operation: String) {
+        self.replaced.write().unwrap_or_else(PoisonError::into_inner).insert(operation);
+    }
+
+    pub fn replaced(&self) -> BTreeSet<String> {
+        self.replaced.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     fn is_replaced(&self, operation: &str) -> bool {
-        self.replaced.iter().any(|replaced| replaced == operation)
+        self.replaced.read().unwrap_or_else(PoisonError::into_inner).contains(operation)
     }
 
     fn choose(&self, operation: &str) -> &dyn Kernels {
@@ -50,8 +64,16 @@ impl Kernels for Guarded {
         self.fast.precision()
     }
 
-    fn unaccelerated(&self) -> &'static [&'static str] {
-        self.fast.unaccelerated()
+    fn decoding_is_exact(&self) -> bool {
+        self.fast.decoding_is_exact()
+    }
+
+    fn uses_reference(&self, operation: &str) -> bool {
+        self.is_replaced(operation) || self.fast.uses_reference(operation)
+    }
+
+    fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        self.choose("copy").convert(x, dtype)
     }
 
     fn gpu(&self) -> Option<&dyn Gpu> {
@@ -70,7 +92,7 @@ impl Kernels for Guarded {
     /// The CPU's kernel stands in, since the reference would sort the vocabulary for every token.
     fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>> {
         if self.is_replaced("sample") {
-            return Cpu.sample(&logits.to_device(&Device::Cpu)?, draws);
+            return Cpu.sample(&to_host(logits)?, draws);
         }
         self.fast.sample(logits, draws)
     }
@@ -99,6 +121,8 @@ impl Kernels for Guarded {
         route_backward(d: &Tensor, logits: &Tensor, routing: &Routing, experts: &Tensor) -> Tensor;
         matmul_groups(c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Tensor;
         matmul_groups_backward(d_b: &Stack, a: &Tensor, d: &Tensor, starts: &[usize]) -> ();
+        add_groups(x: &Tensor, biases: &Tensor, starts: &[usize]) -> ();
+        add_groups_backward(sums: &Tensor, d: &Tensor, starts: &[usize]) -> ();
         combine(x: &Tensor, places: &Indices, weights: &Tensor) -> Tensor;
         combine_backward(d: &Tensor, x: &Tensor, places: &Indices, weights: &Tensor) -> Tensor;
         convolve(x: &Tensor, weight: &Tensor, states: &Tensor, scan: &Scan) -> Tensor;
@@ -107,6 +131,7 @@ impl Kernels for Guarded {
         delta_rule_backward(d: &Tensor, input: &DeltaInput, scan: &Scan, gradients: [Gradient; 2]) -> [Tensor; 3];
         token_stats(logits: &Tensor, targets: &[u32], temperature: f32) -> Vec<TokenStats>;
         token_stats_backward(logits: Tensor, rows: &[TokenGradient], temperature: f32) -> Tensor;
+        top_tokens(logits: &Tensor, requests: &[TopRequest]) -> Vec<TopTokens>;
         sum_squares(tensors: &[&Tensor]) -> Vec<f64>;
         adamw(weight: &Tensor, gradient: &Tensor, moments: &[Tensor; 2], step: &AdamStep) -> ();
     }

@@ -7,7 +7,7 @@ use candle_core::{DType, Tensor};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use super::ModelShape;
+use super::{ModelShape, Sizes};
 use crate::{Heads, Indices, Kernels, Qkv, Reference, Segment, Segments};
 
 /// A larger tensor repeats this many random numbers. It is prime, so no two rows are alike.
@@ -21,11 +21,24 @@ pub struct Inputs {
     pub reference: Reference,
     /// Whose sizes to take, in place of small ones.
     pub model: Option<ModelShape>,
+    /// The only heads whose kernels are wanted, if not all are.
+    pub like: Option<Heads>,
 }
 
 impl Inputs {
-    pub fn new(kernels: &dyn Kernels, round: usize, model: Option<ModelShape>) -> Self {
-        Self { rng: StdRng::seed_from_u64(round as u64), round, reference: Reference::beside(kernels), model }
+    pub fn new(kernels: &dyn Kernels, round: usize, sizes: Sizes) -> Self {
+        Self {
+            rng: StdRng::seed_from_u64(round as u64),
+            round,
+            reference: Reference::beside(kernels),
+            model: if let Sizes::Model(model) = sizes { Some(model) } else { None },
+            like: if let Sizes::SmallLike(heads) = sizes { Some(heads) } else { None },
+        }
+    }
+
+    /// Whether it is to reach the kernels for every size of head.
+    pub fn tries_all_heads(&self) -> bool {
+        self.model.is_none() && self.like.is_none()
     }
 
     /// One of two options, of which four rounds take every combination.
@@ -119,14 +132,16 @@ impl Inputs {
             None if self.reference.device.is_cpu() => (self.size(1..3), self.size(1..11), 2 * self.size(1..36)),
             None => [(1, 7, 64), (2, 4, 128), (1, 2, 64), (1, 5, 128), (3, 1, 64), (2, 6, 128)][self.round % 6],
         };
-        let window = self.option(1).then(|| self.size(if self.option(2) { 1..9 } else { 30..130 }));
+        let size = self.like.map_or(size, |like| like.size);
+        let has_window = self.option(1) && self.like.is_none_or(|like| like.window.is_some());
+        let window = has_window.then(|| self.size(if self.option(2) { 1..9 } else { 30..130 }));
         Heads { scale: 0.9 / (size as f32).sqrt(), window, ..Heads::new(key * group, key, size) }
     }
 
     /// Those, and in some rounds on a GPU the largest that it has kernels for.
     pub fn all_heads(&mut self) -> Vec<Heads> {
         let heads = self.heads();
-        let adds = self.model.is_none() && !self.reference.device.is_cpu() && self.round % 4 == 3;
+        let adds = self.tries_all_heads() && !self.reference.device.is_cpu() && self.round % 4 == 3;
         [heads].into_iter().chain(adds.then_some(Heads { window: heads.window, ..Heads::new(2, 1, 256) })).collect()
     }
 
@@ -148,6 +163,14 @@ impl Inputs {
             Segment { rows, context }
         };
         (0..count).map(segment).collect()
+    }
+
+    /// A prefix with so many short continuations that a GPU attends for them in several launches.
+    pub fn continuations(&mut self) -> Segments {
+        let prefix = self.size(40..50);
+        let continuation =
+            |at: usize| Segment { rows: prefix + 2 * at..prefix + 2 * at + 2, context: vec![0..prefix; 1] };
+        [Segment { rows: 0..prefix, context: Vec::new() }].into_iter().chain((0..14).map(continuation)).collect()
     }
 
     pub fn qkv(&mut self, heads: Heads, queries: usize, keys: usize) -> Result<Qkv> {

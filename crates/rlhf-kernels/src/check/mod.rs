@@ -13,10 +13,11 @@ use std::fmt;
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Tensor};
 
-use cases::{CASES, Case};
+use cases::CASES;
+use cases::Case;
 pub use guarded::Guarded;
 use inputs::Inputs;
-pub use timing::{Timing, seconds_for, time};
+pub use timing::{Timing, Timings, seconds_for, time};
 
 use crate::{Heads, Kernels, Reference};
 
@@ -67,31 +68,37 @@ impl fmt::Display for Verdict {
     }
 }
 
+/// Those for which the `kernels` have something faster than the reference.
+#[cfg(test)]
 pub(crate) fn cases_for(kernels: &dyn Kernels) -> impl Iterator<Item = &'static Case> {
-    CASES.iter().filter(|case| !kernels.unaccelerated().contains(&case.operation))
+    CASES.iter().filter(|case| !kernels.uses_reference(case.operation))
 }
 
-/// At the sizes of `model`, or else at small ones. It fails only if the reference does, and so nothing can stand in.
-pub fn compare(kernels: &dyn Kernels, rounds: usize, model: Option<ModelShape>) -> Result<Vec<Verdict>> {
+/// The sizes at which a kernel is checked.
+#[derive(Clone, Copy)]
+pub enum Sizes {
+    /// Small ones, which reach the kernels for every size of head.
+    Small,
+    /// Small ones, with only this size of head, and with a window only if these heads have one.
+    SmallLike(Heads),
+    Model(ModelShape),
+}
+
+/// Compares one of the [`operations`] with its reference. It fails only if the device can no longer run the reference
+/// either, as after a kernel has used an illegal address.
+pub fn compare(kernels: &dyn Kernels, operation: &str, rounds: usize, sizes: Sizes) -> Result<Verdict> {
+    let case = CASES.iter().find(|case| case.operation == operation).context("there is no such operation")?;
     let reference = Reference::beside(kernels);
-    let judge = |case: &Case| {
-        let mut worst = 0.0_f32;
-        for round in 0..rounds {
-            let want = case.results(&reference, round, model)?;
-            match case.results(kernels, round, model).and_then(|got| difference(&got, &want, kernels.precision())) {
-                Ok(difference) => worst = worst.max(difference),
-                // A fault in a kernel leaves a GPU unusable.
-                Err(error) => return case.results(&reference, round, model).map(|_| Err(format!("{error:#}"))),
-            }
+    let mut worst = 0.0_f32;
+    for round in 0..rounds {
+        let want = case.results(&reference, round, sizes)?;
+        match case.results(kernels, round, sizes).and_then(|got| difference(&got, &want, kernels.precision())) {
+            Ok(difference) => worst = worst.max(difference),
+            Err(error) if case.results(&reference, round, sizes).is_err() => return Err(error),
+            Err(error) => return Ok(Verdict { operation: case.operation, difference: Err(format!("{error:#}")) }),
         }
-        Ok(Ok(worst))
-    };
-    let verdict = |case: &Case| {
-        let difference =
-            judge(case).with_context(|| format!("the device failed in the check of `{}`", case.operation))?;
-        Ok(Verdict { operation: case.operation, difference })
-    };
-    cases_for(kernels).map(verdict).collect()
+    }
+    Ok(Verdict { operation: case.operation, difference: Ok(worst) })
 }
 
 /// A result, on the host.
@@ -103,12 +110,12 @@ pub(crate) struct Values {
 }
 
 impl Case {
-    pub fn results(&self, kernels: &dyn Kernels, round: usize, model: Option<ModelShape>) -> Result<Vec<Values>> {
+    pub fn results(&self, kernels: &dyn Kernels, round: usize, sizes: Sizes) -> Result<Vec<Values>> {
         let read = |result: Tensor| {
             let values = result.flatten_all()?.to_dtype(DType::F32)?.to_vec1()?;
             Ok(Values { values, shape: result.dims().into(), dtype: result.dtype() })
         };
-        (self.run)(kernels, &mut Inputs::new(kernels, round, model))?.into_iter().map(read).collect()
+        (self.run)(kernels, &mut Inputs::new(kernels, round, sizes))?.into_iter().map(read).collect()
     }
 }
 

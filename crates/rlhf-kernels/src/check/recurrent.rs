@@ -48,19 +48,22 @@ fn delta_input(s: &mut Inputs, tokens: usize) -> Result<DeltaInput> {
     let [key, value, key_size, value_size] =
         [[2, 4, 16, 8], [1, 1, 128, 5], [1, 2, 7, 9], [1, 1, 12, 128]][s.round % 4];
     let heads = DeltaHeads { key, value, key_size, value_size };
+    // In a real model one token can decay the state by e⁻⁴⁰, and a GPU's chunk by far more than a float holds.
+    let decays_fast = s.round.is_multiple_of(4) && !s.reference.device.is_cpu();
     Ok(DeltaInput {
         heads,
         qkv: s.activations(&[tokens, heads.width()], 4.0)?,
         interval: s.activations(&[tokens, value], 3.0)?,
         strength: s.activations(&[tokens, value], 3.0)?,
-        log_rate: (s.floats(&[value], 1.5)? - 1.5)?,
+        log_rate: (s.floats(&[value], 1.5)? + if decays_fast { 1.5 } else { -1.5 })?,
         interval_bias: s.floats(&[value], 1.0)?,
     })
 }
 
 pub fn delta_rule(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let scan = scan(s, true);
-    let (input, step) = (delta_input(s, scan.tokens())?, delta_input(s, PADDED)?);
+    let input = delta_input(s, scan.tokens())?;
+    let step = delta_input(s, PADDED)?;
     let (heads, states) = (input.heads, s.floats(&[scan.states(), input.heads.state_width()], 1.0)?);
     let packed = kernels.delta_rule(&input, &states, &scan)?;
 

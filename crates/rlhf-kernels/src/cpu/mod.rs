@@ -102,8 +102,8 @@ impl<K: OnCpu> Kernels for K {
         true
     }
 
-    fn unaccelerated(&self) -> &'static [&'static str] {
-        &["embed", "cache_qkv", "concatenate", "dispatch", "recording"]
+    fn uses_reference(&self, operation: &str) -> bool {
+        ["embed", "cache_qkv", "concatenate", "dispatch", "recording", "top_tokens"].contains(&operation)
     }
 
     fn decode(&self, op: &Op, batch: &DecodeBatch) -> Result<()> {

@@ -12,7 +12,8 @@ use super::launch::{Pointer, address};
 use super::logits::{DRAW_WORDS, draw_words};
 use crate::decode::Download;
 use crate::layout::cached;
-use crate::{Cache, DecodeBatch, DecodeRow, Draw, Heads, SampledToken, Step, Token, require};
+use crate::workspace::split_floats;
+use crate::{Cache, DecodeBatch, DecodeRow, Draw, SampledToken, Step, Token, require};
 
 /// As in `decode.cuh`.
 const DRAWN: u32 = 1 << 31;
@@ -21,18 +22,6 @@ const PADDING: u32 = u32::MAX;
 const LAYER_WORDS: usize = 4;
 /// Besides its draw: its token, its position, the starts of its two lists of pages, and its state.
 const ROW_WORDS: usize = 5;
-/// Contexts are split until attention has about so many blocks, which is twice what the largest GPU runs at once.
-const ENOUGH_BLOCKS: usize = 3072;
-const MOST_SPLITS: usize = 32;
-
-pub fn most_splits(heads: Heads, rows: usize) -> usize {
-    (ENOUGH_BLOCKS / (rows * heads.key)).clamp(1, MOST_SPLITS)
-}
-
-/// What the splits' results take, for any step of up to so many rows.
-fn split_floats(heads: Heads, most_rows: usize) -> usize {
-    (1..=most_rows).map(|rows| rows * most_splits(heads, rows)).max().unwrap_or(1) * heads.query * (heads.size + 1)
-}
 
 pub struct Uploaded {
     /// Each layer's addresses; then for all rows their draws, and each of their other words; then the pages.

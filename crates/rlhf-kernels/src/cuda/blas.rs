@@ -8,8 +8,8 @@ use candle_core::cuda::cudarc::cublas::sys::{self, cublasOperation_t as Operatio
 use candle_core::{CudaDevice, DType, Device, Result, Tensor};
 
 use super::Cuda;
-use super::launch::address;
-use crate::{Kernels, Stack, require};
+use super::launch::{address, is_aligned};
+use crate::{Kernels, require};
 
 /// What NVIDIA advises for Hopper.
 const WORKSPACE_BYTES: usize = 32 << 20;
@@ -73,10 +73,70 @@ pub fn gemm(cuda: &Cuda, [alpha, beta]: [f32; 2], a: &Tensor, b: &Tensor, c: &Te
     .w()
 }
 
-/// A product for each group.
-pub fn gemm_groups(cuda: &Cuda, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Result<Tensor> {
-    let beta = f32::from(c.is_some());
-    let c = c.map_or_else(|| cuda.empty((a.dim(0)?, b.dims()[1]), cuda.precision()), Ok)?;
-    b.parts(a, &c, starts)?.iter().try_for_each(|(group, [a, c])| gemm(cuda, [1.0, beta], a, &b.get(*group)?, c))?;
-    Ok(c)
+/// The operands and the result of one product.
+pub struct Product {
+    pub a: Tensor,
+    pub b: Tensor,
+    pub c: Tensor,
+}
+
+/// `c = a × b + beta × c` for each product, in one call. Every tensor is in the precision, since cuBLAS's grouped
+/// product takes no mixed types, and starts at a multiple of 16 bytes, which cuBLAS cannot check.
+pub fn gemm_grouped(cuda: &Cuda, beta: f32, products: &[Product]) -> Result<()> {
+    let count = products.len();
+    // As in `gemm`, cuBLAS is asked for cᵀ = bᵀ aᵀ. Each list has those of b, of a and of c in turn.
+    let mut addresses = vec![0_u64; 3 * count];
+    let mut leading = vec![0; 3 * count];
+    let mut operations = vec![Operation::CUBLAS_OP_N; 3 * count];
+    let [mut rows, mut columns, mut terms] = [(); 3].map(|()| Vec::<c_int>::with_capacity(count));
+    for (at, Product { a, b, c }) in products.iter().enumerate() {
+        let (m, k) = a.dims2()?;
+        let n = b.dim(1)?;
+        require!(b.dims() == [k, n] && c.dims() == [m, n] && c.is_contiguous());
+        for (list, x) in [b, a, c].into_iter().enumerate() {
+            require!(is_aligned(x, cuda.precision()));
+            let (stored, operation) = operand(cuda, x)?;
+            addresses[list * count + at] = address(&stored)?;
+            leading[list * count + at] = c_int::try_from(stored.dim(1)?)?;
+            operations[list * count + at] = operation;
+        }
+        rows.push(c_int::try_from(n)?);
+        columns.push(c_int::try_from(m)?);
+        terms.push(c_int::try_from(k)?);
+    }
+    // cuBLAS reads the addresses on the device, and all else on the host before it returns.
+    let table = Tensor::new(bytemuck::cast_slice::<u64, u32>(&addresses), cuda.device())?;
+    let table_start = address(&table)?;
+    let [b_list, a_list, c_list] = [0, 1, 2].map(|list| table_start + (list * count * size_of::<u64>()) as u64);
+    let [alphas, betas] = [1.0, beta].map(|factor| vec![factor; count]);
+    let one_in_each_group = vec![1; count];
+    let kind = data_type(&products[0].c);
+    cuda.stream.context().bind_to_thread().w()?;
+    // SAFETY: every list has an entry for each product, whose tensors are contiguous and of these sizes.
+    unsafe {
+        sys::cublasGemmGroupedBatchedEx(
+            *cuda.candle.cublas_handle().handle(),
+            operations.as_ptr(),
+            operations[count..].as_ptr(),
+            rows.as_ptr(),
+            columns.as_ptr(),
+            terms.as_ptr(),
+            alphas.as_ptr().cast(),
+            b_list as _,
+            kind,
+            leading.as_ptr(),
+            a_list as _,
+            kind,
+            leading[count..].as_ptr(),
+            betas.as_ptr().cast(),
+            c_list as _,
+            kind,
+            leading[2 * count..].as_ptr(),
+            c_int::try_from(count)?,
+            one_in_each_group.as_ptr(),
+            sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
+        )
+    }
+    .result()
+    .w()
 }

@@ -3,9 +3,11 @@
 use candle_core::{DType, Error, Result, Tensor};
 
 use super::attention_forward::window;
-use super::batch::{Uploaded, most_splits};
+use super::batch::Uploaded;
+use super::grouped::{Grouping, matmul_streaming};
 use super::launch::{Grid, THREADS, WARP, address, columns, floats, launch, pointer};
 use super::{Cuda, blas, convolution, delta, elementwise, experts, logits, norm, rows};
+use crate::workspace::most_splits;
 use crate::{Cache, CacheQkv, DecodeBatch, Kernels, NormKind, Op, Qkv, require};
 
 /// As in `attention_paged.cuh`.
@@ -51,20 +53,20 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
             let (rows, (of, heads)) = (rows_of(&input.qkv, batch)?, delta::described(input)?);
             require!(out.dims() == [rows, input.heads.value_width()]);
             require_states(batch, *layer, 1, input.heads.state_width())?;
-            let grid = delta::grid(rows * input.heads.value, input.heads.value_size);
+            let grid = delta::lines(rows * input.heads.value, input.heads.value_size);
             // SAFETY: as for the convolution.
             unsafe { launch!(cuda, "delta_rule_step", grid, out, of, heads, uploaded.parts(batch, *layer)?.batch) }
         }
         Op::Concatenate { out, parts } => rows::concatenate(cuda, out, parts),
         Op::Route { routes, logits, routing } => experts::route_into(cuda, routes, logits, routing, None),
-        // SAFETY: the indices are what `Route` and `Dispatch` wrote earlier in the step.
-        Op::Dispatch { out, places, starts, x, experts } => unsafe {
-            experts::dispatch(cuda, [out, places, starts], x, experts)
-        },
-        // SAFETY: as above.
-        Op::MatmulGroups { c, a, b, bias, starts } => unsafe {
-            experts::matmul_groups(cuda, [c, a], b, bias.as_ref(), starts.as_ref())
-        },
+        Op::Dispatch { out, places, starts, x, experts, first_expert } => {
+            experts::dispatch(cuda, [out, places, starts], x, experts, *first_expert)
+        }
+        Op::MatmulGroups { c, a, b, bias, starts } => {
+            let grouping = Grouping { starts: starts.as_ref(), bias: bias.as_ref(), accumulates: false };
+            // SAFETY: the indices are what `Dispatch` wrote earlier in the step.
+            unsafe { matmul_streaming(cuda, c, a, b, grouping) }
+        }
         // SAFETY: as above.
         Op::Combine { out, x, places, weights } => unsafe {
             experts::combine_into(cuda, out, x, places.as_ref(), weights)
@@ -75,7 +77,7 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
             // SAFETY: the batch has a draw for each of these rows, which names that row.
             unsafe { logits::sample_into(cuda, &out, logits, uploaded.parts(batch, 0)?.draws) }
         }
-        Op::Collective { run, .. } => run(batch.rows.len()).map_err(|error| Error::msg(format!("{error:#}"))),
+        Op::Collective(run) => run().map_err(|error| Error::msg(format!("{error:#}"))),
     }
 }
 

@@ -1,10 +1,13 @@
-//! The gated delta rule: a launch for each level of the tree.
+//! The gated delta rule in chunks of up to 64 tokens, with a launch for each level of the prefix tree.
 
 use candle_core::{DType, Result, Tensor};
 
 use super::Cuda;
+use super::attention_forward::TILE_THREADS;
 use super::launch::{Argument, CHUNK, Grid, Pointer, address, launch, pointer};
 use super::scan::ScanLists;
+use crate::layout::tiles::TILE;
+use crate::workspace::DELTA_PREPARED;
 use crate::{DeltaHeads, DeltaInput, Gradient, Kernels, Scan, require};
 
 /// As in `delta.cuh`.
@@ -13,7 +16,7 @@ const THREADS: usize = 128;
 const _: () = assert!(LINE * CHUNK == DeltaHeads::LARGEST);
 
 /// So many blocks, each with so many lines.
-pub fn grid(blocks: usize, lines: usize) -> Grid {
+pub fn lines(blocks: usize, lines: usize) -> Grid {
     Grid { blocks: [blocks, lines.div_ceil(THREADS / LINE)], threads: THREADS }
 }
 
@@ -27,27 +30,72 @@ pub fn described(input: &DeltaInput) -> Result<([u64; 8], [u64; 2])> {
     Ok(([a[0], a[1], b[0], b[1], c[0], c[1], log_rate?.0, bias?.0], sizes))
 }
 
-/// Fills in either the output, or the errors for the backward pass.
-fn run(
-    cuda: &Cuda,
-    (out, errors): (Option<&Tensor>, Option<Pointer>),
-    input: &DeltaInput,
-    states: &Tensor,
-    scan: &Scan,
-) -> Result<()> {
-    scan.check(input.tokens()?, states, input.heads.state_width())?;
-    let ((of, heads), lists, states) = (described(input)?, ScanLists::of(scan)?, pointer(states, DType::F32)?);
-    lists.levels.iter().try_for_each(|level| {
-        let (grid, runs) =
-            (grid(level.len() / 2 * input.heads.value, input.heads.value_size), cuda.indices(&lists.runs)?);
-        // SAFETY: the scan covers these rows, its table has its states, and both callers have room for the result.
-        unsafe { launch!(cuda, "delta_rule", grid, out, errors, states, of, heads, runs, cuda.indices(level)?) }
-    })
+/// What the kernels of one forward or backward pass share.
+struct Chunks<'a> {
+    cuda: &'a Cuda,
+    input: &'a DeltaInput,
+    lists: &'a ScanLists,
+    /// `Prepared` and `DeltaHeads`
+    prepared: [u64; 4],
+    heads: [u64; 2],
+    /// What `prepared` points into.
+    _room: Vec<Tensor>,
+}
+
+impl<'a> Chunks<'a> {
+    /// Computes all that needs no state, for every chunk in parallel.
+    fn prepare(cuda: &'a Cuda, input: &'a DeltaInput, scan: &'a Scan) -> Result<Self> {
+        let tokens = input.tokens()?;
+        require!(scan.tokens() == tokens && input.qkv.dtype() == cuda.precision());
+        let (operands, heads) = described(input)?;
+        let lists = ScanLists::of(scan)?;
+        let room_for = |&floats: &usize| cuda.empty((tokens, input.heads.value, floats), DType::F32);
+        let room = DELTA_PREPARED.iter().map(room_for).collect::<Result<Vec<_>>>()?;
+        let prepared = [address(&room[0])?, address(&room[1])?, address(&room[2])?, cuda.indices(&lists.runs)?.0];
+        let chunks = Self { cuda, input, lists, prepared, heads, _room: room };
+        let kernel = chunks.in_precision("delta_prepare_bf16", "delta_prepare_f32");
+        // SAFETY: the scan covers these rows, and each has room for what is prepared.
+        unsafe { launch!(cuda, kernel, chunks.grid(scan.runs.len(), 1), prepared, operands, heads) }?;
+        Ok(chunks)
+    }
+
+    fn in_precision(&self, bfloat16: &'static str, float32: &'static str) -> &'static str {
+        if self.cuda.precision() == DType::BF16 { bfloat16 } else { float32 }
+    }
+
+    /// A block for each value head of so many runs or branches, and for each tile of so many columns.
+    fn grid(&self, count: usize, columns: usize) -> Grid {
+        Grid { blocks: [count * self.input.heads.value, columns.div_ceil(TILE)], threads: TILE_THREADS }
+    }
+
+    fn activations(&self, x: &Tensor) -> Result<Pointer> {
+        pointer(x, self.cuda.precision())
+    }
+
+    /// Fills in the table of `states`, and either the output or the errors for the backward pass.
+    ///
+    /// # Safety
+    /// The table has the scan's states, and the result has a row for each token.
+    unsafe fn follow_branches(&self, out: Option<Pointer>, errors: Option<Pointer>, states: Pointer) -> Result<()> {
+        let kernel = self.in_precision("delta_chunks_bf16", "delta_chunks_f32");
+        let qkv = self.activations(&self.input.qkv)?;
+        for level in &self.lists.levels {
+            let grid = self.grid(level.len() / 2, self.input.heads.value_size);
+            let branches = self.cuda.indices(level)?;
+            // SAFETY: the caller's promise.
+            unsafe { launch!(self.cuda, kernel, grid, out, errors, states, self.prepared, qkv, self.heads, branches) }?;
+        }
+        Ok(())
+    }
 }
 
 pub fn forward(cuda: &Cuda, input: &DeltaInput, states: &Tensor, scan: &Scan) -> Result<Tensor> {
-    let out = cuda.empty((input.tokens()?, input.heads.value_width()), input.qkv.dtype())?;
-    run(cuda, (Some(&out), None), input, states, scan).map(|()| out)
+    scan.check(input.tokens()?, states, input.heads.state_width())?;
+    let chunks = Chunks::prepare(cuda, input, scan)?;
+    let out = cuda.empty((input.tokens()?, input.heads.value_width()), cuda.precision())?;
+    // SAFETY: the table is checked above.
+    unsafe { chunks.follow_branches(Some(chunks.activations(&out)?), None, pointer(states, DType::F32)?) }?;
+    Ok(out)
 }
 
 pub fn backward(
@@ -57,29 +105,47 @@ pub fn backward(
     scan: &Scan,
     [d_log_rate, d_bias]: [Gradient; 2],
 ) -> Result<[Tensor; 3]> {
-    let (sizes @ DeltaHeads { key, value, key_size, value_size }, tokens) = (input.heads, input.tokens()?);
+    let sizes = input.heads;
+    let tokens = input.tokens()?;
+    let runs = scan.runs.len();
     require!(d.dims() == [tokens, sizes.value_width()] && scan.is_whole());
-    let ((of, heads), lists, runs) = (described(input)?, ScanLists::of(scan)?, scan.runs.len());
-    let (by_token, state, keys) = ((tokens, sizes.value_width()), sizes.state_width(), value * key_size);
-    // As `DeltaWork` has them.
-    let shapes = [by_token, by_token, (scan.states(), state), (runs, state), (tokens, 2 * keys), (runs, keys)];
-    let room = shapes.into_iter().map(|shape| cuda.empty(shape, DType::F32)).collect::<Result<Vec<_>>>()?;
-    let mut work = [0, 0, 0, 0, 0, 0, cuda.indices(&lists.runs)?.0, cuda.indices(&lists.children)?.0];
-    work.iter_mut().zip(&room).try_for_each(|(word, x)| address(x).map(|start| *word = start))?;
-    run(cuda, (None, Some(Pointer(work[0]))), input, &room[2], scan)?;
+    let chunks = Chunks::prepare(cuda, input, scan)?;
 
-    let (d_qkv, d_gates) =
-        (cuda.empty(input.qkv.shape(), input.qkv.dtype())?, cuda.empty((3, tokens, value), DType::F32)?);
+    let errors = cuda.empty((tokens, sizes.value_width()), DType::F32)?;
+    let d_values = cuda.empty((tokens, sizes.value_width()), DType::F32)?;
+    let states = cuda.empty((scan.states(), sizes.state_width()), DType::F32)?;
+    let d_states = cuda.empty((runs, sizes.state_width()), DType::F32)?;
+    let d_units = cuda.empty((tokens, sizes.value, 2, sizes.key_size), DType::F32)?;
+    let d_log_decays = cuda.empty((tokens, sizes.value, DeltaHeads::LARGEST / TILE), DType::F32)?;
+    // `DeltaWork`
+    let work = [
+        address(&errors)?,
+        address(&d_values)?,
+        address(&states)?,
+        address(&d_states)?,
+        address(&d_units)?,
+        address(&d_log_decays)?,
+        cuda.indices(&chunks.lists.children)?.0,
+    ];
+    let d_qkv = cuda.empty(input.qkv.shape(), input.qkv.dtype())?;
+    let d_gates = cuda.empty((3, tokens, sizes.value), DType::F32)?;
+
+    let (operands, heads) = described(input)?;
     let gates = pointer(&d_gates, DType::F32)?;
-    // SAFETY: the forward pass has checked the scan, and each tensor has the shape that the kernels state.
+    let d = chunks.activations(d)?;
+    let qkv = chunks.activations(&input.qkv)?;
+    let of_values = chunks.in_precision("delta_values_backward_bf16", "delta_values_backward_f32");
+    let of_keys = chunks.in_precision("delta_keys_backward_bf16", "delta_keys_backward_f32");
+    // SAFETY: `prepare` has checked the scan, and each tensor has the shape that the kernels state.
     unsafe {
-        for level in lists.levels.iter().rev() {
-            let grid = grid(level.len() / 2 * value, value_size);
-            launch!(cuda, "delta_values_backward", grid, d, work, of, heads, cuda.indices(level)?)?;
+        chunks.follow_branches(None, Some(pointer(&errors, DType::F32)?), pointer(&states, DType::F32)?)?;
+        for level in chunks.lists.levels.iter().rev() {
+            let grid = chunks.grid(level.len() / 2, sizes.value_size);
+            launch!(cuda, of_values, grid, d, work, chunks.prepared, qkv, heads, cuda.indices(level)?)?;
         }
-        launch!(cuda, "delta_keys_backward", grid(runs * value, key_size), d, work, of, heads)?;
-        launch!(cuda, "delta_gates_backward", grid(runs, value), gates, &d_qkv, work, of, heads, tokens)?;
-        launch!(cuda, "delta_units_backward", grid(tokens, 2 * key), &d_qkv, work, of, heads)?;
+        launch!(cuda, of_keys, chunks.grid(runs, sizes.key_size), d, work, chunks.prepared, qkv, heads)?;
+        launch!(cuda, "delta_gates_backward", lines(tokens, sizes.value), gates, &d_qkv, work, operands, heads)?;
+        launch!(cuda, "delta_units_backward", lines(tokens, 2 * sizes.key), &d_qkv, work, operands, heads)?;
     }
     for (sum, terms) in [(d_log_rate, 2), (d_bias, 0)] {
         sum.map_or(Ok(()), |sum| cuda.add_rows(sum, &d_gates.get(terms)?))?;

@@ -10,6 +10,7 @@ use candle_core::cuda::cudarc::driver::{CudaContext, CudaModule, result};
 use candle_core::cuda::cudarc::nvrtc::Ptx;
 use candle_core::{CudaDevice, DType, Device, Tensor};
 
+use super::launch::address;
 use super::transfer::Transfers;
 use super::{Cuda, batch, blas, graph};
 use crate::decode::{Download, Graph};
@@ -58,6 +59,9 @@ impl Cuda {
         };
         // By default the pool hands its memory back at every synchronisation, and each pass would map it again.
         cuda.set_pool(Pool::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX)?;
+        // To reuse memory that another stream has freed, the pool may make this stream wait for that one. With a
+        // sampler beside the trainer, the sampler would then wait for the trainer's collectives.
+        cuda.set_pool(Pool::CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0)?;
         // An earlier run in this process may have set the peaks.
         cuda.set_pool(Pool::CU_MEMPOOL_ATTR_USED_MEM_HIGH, 0)?;
         Ok(cuda)
@@ -69,9 +73,9 @@ impl Cuda {
         Ok(unsafe { result::device::get_mem_pool(self.stream.context().cu_device()) }?)
     }
 
-    fn set_pool(&self, attribute: Pool, mut bytes: u64) -> Result<()> {
-        // SAFETY: the attributes that count bytes are 64 bits.
-        Ok(unsafe { result::mem_pool::set_attribute(self.pool()?, attribute, (&raw mut bytes).cast()) }?)
+    fn set_pool(&self, attribute: Pool, mut value: u64) -> Result<()> {
+        // SAFETY: no attribute has more than 64 bits. A flag is an `int`, which is the low half of these.
+        Ok(unsafe { result::mem_pool::set_attribute(self.pool()?, attribute, (&raw mut value).cast()) }?)
     }
 
     fn of_pool(&self, attribute: Pool) -> Result<u64> {
@@ -135,6 +139,25 @@ impl Gpu for Cuda {
 
     fn download(&self, to: &Tensor, from: &Tensor) -> Result<()> {
         self.transfers.download(to, from)
+    }
+
+    fn copy_from_other_stream(&self, to: &Tensor, from: &Tensor) -> Result<()> {
+        ensure!(to.dims() == from.dims() && to.dtype() == from.dtype(), "cannot copy {from:?} to {to:?}");
+        let bytes = to.elem_count() * to.dtype().size_in_bytes();
+        self.stream.context().bind_to_thread()?;
+        // SAFETY: both are contiguous, on this GPU, and have so many bytes.
+        Ok(unsafe { result::memcpy_dtod_async(address(to)?, address(from)?, bytes, self.stream.cu_stream()) }?)
+    }
+
+    /// candle makes the stream, so its priority cannot be given then.
+    fn raise_priority(&self) -> Result<()> {
+        self.stream.context().bind_to_thread()?;
+        let (_lowest, highest) = result::stream::get_priority_range()?;
+        let mut value = sys::CUstreamAttrValue { pad: [0; 64] };
+        value.priority = highest;
+        let attribute = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PRIORITY;
+        // SAFETY: the stream is live, and the value's field is the one for this attribute.
+        Ok(unsafe { sys::cuStreamSetAttribute(self.stream.cu_stream(), attribute, &value) }.result()?)
     }
 
     fn upload_batch(&self, batch: &DecodeBatch) -> candle_core::Result<()> {

@@ -1,11 +1,11 @@
-//! A mixture of experts: routing, sorting, decoding's grouped products, and the weighted sum.
+//! A mixture of experts: routing, sorting, and the weighted sum.
 
 use candle_core::{DType, Result, Tensor};
 
 use super::Cuda;
-use super::launch::{Grid, THREADS, WARP, address, floats, launch, pointer, words};
+use super::launch::{Grid, THREADS, WARP, floats, launch, pointer, words};
 use crate::experts::combined_sizes;
-use crate::{Indices, Kernels, Routes, Routing, Scoring, Stack, require};
+use crate::{Indices, Kernels, Routes, Routing, Scoring, require};
 
 /// `Routing`
 fn described(routing: &Routing, experts: usize) -> Result<[u64; 5]> {
@@ -41,43 +41,25 @@ pub fn route_backward(cuda: &Cuda, d: &Tensor, logits: &Tensor, routing: &Routin
     Ok(d_logits)
 }
 
-/// # Safety
-/// Each of the `experts` is below the count of groups in `starts`, when the kernels run.
-pub unsafe fn dispatch(cuda: &Cuda, [out, places, starts]: [&Tensor; 3], x: &Tensor, experts: &Tensor) -> Result<()> {
-    let (((tokens, width), chosen), groups) = ((x.dims2()?, experts.dim(1)?), starts.elem_count() - 1);
+pub fn dispatch(
+    cuda: &Cuda,
+    [out, places, starts]: [&Tensor; 3],
+    x: &Tensor,
+    experts: &Tensor,
+    first_expert: usize,
+) -> Result<()> {
+    let (tokens, width) = x.dims2()?;
+    let chosen = experts.dim(1)?;
+    let groups = starts.elem_count() - 1;
     let pairs = tokens * chosen;
     require!(out.dims() == [pairs, width]);
-    let (places, experts, starts) =
-        (words(Some(places), pairs)?, words(Some(experts), pairs)?, pointer(starts, DType::U32)?);
-    // SAFETY: the shapes are checked above, and by the caller's promise every pair gets a place.
+    let places = words(Some(places), pairs)?;
+    let experts = words(Some(experts), pairs)?;
+    let starts = pointer(starts, DType::U32)?;
+    // SAFETY: the shapes are checked above, and every pair gets a place among the pairs, or none.
     unsafe {
-        launch!(cuda, "sort_pairs", Grid::of(groups, THREADS), places, starts, experts, pairs)?;
+        launch!(cuda, "sort_pairs", Grid::of(groups, THREADS), places, starts, experts, first_expert, pairs)?;
         launch!(cuda, "dispatch", Grid::chunks(pairs, width), out, x, places, chosen, pairs, width)
-    }
-}
-
-/// # Safety
-/// The `starts` are in order and within the rows of `a`, when the kernel runs.
-pub unsafe fn matmul_groups(
-    cuda: &Cuda,
-    [c, a]: [&Tensor; 2],
-    b: &Stack,
-    bias: Option<&Tensor>,
-    starts: Option<&Tensor>,
-) -> Result<()> {
-    let ([terms, columns], rows, (height, width)) = (b.dims(), a.dim(0)?, b.matrix.dims2()?);
-    require!(a.dims() == [rows, terms] && c.dims() == [rows, columns] && b.rows.end <= height / b.groups);
-    require!([a, &b.matrix].iter().all(|x| x.dtype() == cuda.precision() && x.is_contiguous()));
-    let (first, is_bf16) = (address(&b.matrix.narrow(0, b.rows.start, 1)?)?, a.dtype() == DType::BF16);
-    let [term_stride, column_stride] = if b.is_transposed { [1, width] } else { [width, 1] };
-    let stack = [first as usize, is_bf16.into(), height / b.groups * width, term_stride, column_stride, terms, columns];
-    let groups = [words(starts, b.groups + 1)?.0, (rows / b.groups) as u64, floats(bias, b.groups * columns)?.0];
-    let (stack, threads) = (stack.map(|word| word as u64), 4 * WARP);
-    let is_fast = is_bf16 && b.is_transposed && terms.is_multiple_of(32) && (first | address(a)?).is_multiple_of(16);
-    let grid = Grid { blocks: [columns.div_ceil(if is_fast { threads / 2 } else { threads }), b.groups], threads };
-    // SAFETY: the shapes and the alignment are checked above, and the caller promises the rest.
-    unsafe {
-        launch!(cuda, if is_fast { "matmul_groups_fast" } else { "matmul_groups_any" }, grid, c, a, stack, groups)
     }
 }
 
@@ -89,7 +71,7 @@ pub fn combine(cuda: &Cuda, x: &Tensor, places: &Indices, weights: &Tensor) -> R
 }
 
 /// # Safety
-/// The `places` are within the rows of `x`, when the kernel runs.
+/// The `places` are within the rows of `x`, or [`NOT_LOCAL`](crate::NOT_LOCAL), when the kernel runs.
 pub unsafe fn combine_into(
     cuda: &Cuda,
     out: &Tensor,

@@ -11,11 +11,8 @@ use candle_flash_attn as _;
 
 use super::Cuda;
 use super::launch::Pointer;
-use crate::layout::Unshared;
-use crate::{Heads, require};
-
-/// Sequences are the second axis of its grid.
-const MOST_SEQUENCES: usize = 65_535;
+use crate::Heads;
+use crate::layout::unshared::Unshared;
 
 unsafe extern "C" {
     /// From `kernels/flash_api.cu`. Addresses are on the device, and strides count elements.
@@ -80,7 +77,6 @@ pub unsafe fn forward(
 ) -> Result<()> {
     let (Unshared { query_ends, key_ends, .. }, [q, k, v, o, sums]) = (layout, addresses.map(|address| address.0));
     let sequences = query_ends.len() - 1;
-    require!(sequences <= MOST_SEQUENCES);
     let [size, query_width, key_width] = [heads.size, heads.query_width(), heads.key_width()].map(|x| x as u32);
     let [longest_query, longest_key] = [query_ends, key_ends].map(|ends| longest(ends));
     let (query_ends, key_ends) = (cuda.indices(query_ends)?.0, cuda.indices(key_ends)?.0);

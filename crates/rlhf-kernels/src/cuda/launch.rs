@@ -14,6 +14,7 @@ use crate::require;
 pub const WARP: usize = 32;
 /// In a block, unless a kernel says otherwise.
 pub const THREADS: usize = 256;
+pub const MOST_THREADS: usize = 1024;
 /// Elements that a thread loads at once, as in `buffer.cuh`.
 pub const CHUNK: usize = 8;
 
@@ -34,6 +35,11 @@ pub fn first_element(tensor: &Tensor) -> Result<u64> {
         _ => bail!("the CUDA kernels cannot read {tensor:?}"),
     };
     Ok(start + (layout.start_offset() * tensor.dtype().size_in_bytes()) as u64)
+}
+
+/// Whether it has this type, and can be loaded 16 bytes at a time from its start.
+pub fn is_aligned(tensor: &Tensor, dtype: DType) -> bool {
+    tensor.dtype() == dtype && first_element(tensor).is_ok_and(|start| start.is_multiple_of(16))
 }
 
 /// An address that a kernel takes as a pointer to one type.

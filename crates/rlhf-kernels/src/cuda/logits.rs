@@ -3,11 +3,10 @@
 use candle_core::{DType, Result, Tensor};
 
 use super::Cuda;
-use super::launch::{CHUNK, Grid, Pointer, WARP, launch, pointer};
-use crate::{Draw, Kernels, SampledToken, TokenGradient, TokenStats, require};
+use super::launch::{CHUNK, Grid, MOST_THREADS, Pointer, WARP, launch, pointer};
+use crate::{Draw, Kernels, SampledToken, Sampling, TokenGradient, TokenStats, TopRequest, TopTokens, require};
 
-/// `DIGITS` and `TOKEN_BITS` in `sample.cuh`.
-const MOST_THREADS: usize = 1024;
+/// As in `sample.cuh`, whose blocks have the most threads.
 const TOKEN_BITS: usize = 22;
 
 pub fn stats(cuda: &Cuda, logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {
@@ -76,4 +75,25 @@ pub unsafe fn sample_into(cuda: &Cuda, out: &Tensor, logits: &Tensor, draws: Poi
     let [to, from] = [pointer(out, DType::F32)?, pointer(logits, DType::F32)?];
     // SAFETY: the caller's promise.
     unsafe { launch!(cuda, "sample", Grid::of(count, MOST_THREADS), to, from, draws, vocabulary) }
+}
+
+pub fn top_tokens(cuda: &Cuda, logits: &Tensor, requests: &[TopRequest]) -> Result<Vec<TopTokens>> {
+    let (rows, vocabulary) = logits.dims2()?;
+    require!(vocabulary < 1 << TOKEN_BITS);
+    require!(requests.iter().all(|request| request.row < rows && request.count > 0 && request.temperature > 0.0));
+    let count_of = |request: &TopRequest| request.count.min(vocabulary);
+    let Some(most) = requests.iter().map(count_of).max() else { return Ok(Vec::new()) };
+    let as_draw = |request: &TopRequest| {
+        let sampling = Sampling { temperature: request.temperature, top_k: Some(count_of(request)), top_p: 1.0 };
+        draw_words(Draw { row: request.row, uniform: 0.0, sampling })
+    };
+    let draws = Tensor::from_iter(requests.iter().flat_map(as_draw), cuda.device())?;
+    let out = cuda.empty((requests.len(), most, 2), DType::F32)?;
+    let [to, from, asked] = [pointer(&out, DType::F32)?, pointer(logits, DType::F32)?, pointer(&draws, DType::U32)?];
+    // SAFETY: each request names a row that exists, and has room for its tokens.
+    unsafe { launch!(cuda, "top_tokens", Grid::of(requests.len(), MOST_THREADS), to, from, asked, most, vocabulary) }?;
+    let of_request = |(request, found): (&TopRequest, Vec<Vec<f32>>)| {
+        found[..count_of(request)].iter().map(|pair| (pair[0] as u32, pair[1])).collect()
+    };
+    Ok(requests.iter().zip(out.to_vec3()?).map(of_request).collect())
 }

@@ -16,6 +16,7 @@ mod experts;
 #[cfg(feature = "flash-attn")]
 mod flash;
 mod graph;
+mod grouped;
 mod launch;
 mod logits;
 mod norm;
@@ -36,10 +37,11 @@ use transfer::Transfers;
 
 use crate::decode::composed;
 use crate::device::{Description, Gpu};
+use crate::workspace::has_fast_attention;
 use crate::{
     Activation, AdamStep, Attended, DecodeBatch, DeltaInput, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op,
     Pages, Qkv, Reference, Rope, Rotation, Routes, Routing, SampledToken, Scan, Segments, Stack, TokenGradient,
-    TokenStats,
+    TokenStats, TopRequest, TopTokens,
 };
 
 pub struct Cuda {
@@ -63,7 +65,7 @@ impl Cuda {
 
     /// What our attention kernels are written for.
     fn suits_tensor_cores(&self, heads: Heads) -> bool {
-        self.precision() == DType::BF16 && matches!(heads.size, 64 | 128 | 256)
+        self.precision() == DType::BF16 && has_fast_attention(heads)
     }
 }
 
@@ -76,8 +78,8 @@ impl Kernels for Cuda {
         self.reference.precision
     }
 
-    fn unaccelerated(&self) -> &'static [&'static str] {
-        if self.precision() == DType::BF16 { &[] } else { &["attend", "attend_backward"] }
+    fn uses_reference(&self, operation: &str) -> bool {
+        self.precision() != DType::BF16 && matches!(operation, "attend" | "attend_backward")
     }
 
     fn gpu(&self) -> Option<&dyn Gpu> {
@@ -91,7 +93,6 @@ impl Kernels for Cuda {
     fn can_record(&self, op: &Op, heads: Heads) -> bool {
         match op {
             Op::AttendPaged { .. } => heads.size <= decode::LARGEST_HEAD,
-            Op::Collective { waits, .. } => !waits,
             _ => true,
         }
     }
@@ -214,11 +215,19 @@ impl Kernels for Cuda {
     }
 
     fn matmul_groups(&self, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Result<Tensor> {
-        blas::gemm_groups(self, c, a, b, starts)
+        grouped::matmul(self, c, a, b, starts)
+    }
+
+    fn add_groups(&self, x: &Tensor, biases: &Tensor, starts: &[usize]) -> Result<()> {
+        grouped::add(self, x, biases, starts)
+    }
+
+    fn add_groups_backward(&self, sums: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()> {
+        grouped::add_backward(self, sums, d, starts)
     }
 
     fn matmul_groups_backward(&self, d_b: &Stack, a: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()> {
-        crate::reference::experts::matmul_groups_backward(self, d_b, a, d, starts)
+        grouped::matmul_backward(self, d_b, a, d, starts)
     }
 
     fn combine(&self, x: &Tensor, places: &Indices, weights: &Tensor) -> Result<Tensor> {
@@ -268,6 +277,10 @@ impl Kernels for Cuda {
 
     fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>> {
         logits::sample(self, logits, draws)
+    }
+
+    fn top_tokens(&self, logits: &Tensor, requests: &[TopRequest]) -> Result<Vec<TopTokens>> {
+        logits::top_tokens(self, logits, requests)
     }
 
     fn sum_squares(&self, tensors: &[&Tensor]) -> Result<Vec<f64>> {

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use super::launch::{CHUNK, Grid, THREADS, WARP, launch};
+use super::launch::{CHUNK, Grid, MOST_THREADS, THREADS, WARP, is_aligned, launch};
 use super::{Cuda, rows};
 use crate::{Gradient, NormKind, NormWeights, require};
 
@@ -21,24 +21,22 @@ fn runs(x: &Tensor, alike: &[Option<&Tensor>], norm: &NormWeights) -> Result<(us
 
 pub fn forward(cuda: &Cuda, out: &Tensor, x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Result<()> {
     let (rows, width) = runs(x, &[Some(out), residual], norm)?;
-    let (grid, centres) = (Grid::of(rows.div_ceil(THREADS / WARP), THREADS), usize::from(norm.kind == NormKind::Layer));
-    // SAFETY: `runs` has checked the shapes.
+    let weight = &norm.weight;
+    let bias = norm.bias.as_ref();
+    let is_fast = width.is_multiple_of(CHUNK)
+        && width <= MOST_THREADS * CHUNK
+        && [out, x].into_iter().chain(residual).all(|it| is_aligned(it, DType::BF16))
+        && [weight].into_iter().chain(bias).all(|it| is_aligned(it, DType::F32));
+    let kernel = if is_fast { "norm_forward_fast" } else { "norm_forward_any" };
+    let grid = if is_fast && width > WARP * CHUNK {
+        Grid::of(rows, (width / CHUNK).next_multiple_of(WARP))
+    } else {
+        Grid::of(rows.div_ceil(THREADS / WARP), THREADS)
+    };
+    let centres = usize::from(norm.kind == NormKind::Layer);
+    // SAFETY: `runs` has checked the shapes, and the fast kernel's types and alignment are checked above.
     unsafe {
-        launch!(
-            cuda,
-            "norm_forward",
-            grid,
-            out,
-            x,
-            residual,
-            &norm.weight,
-            norm.offset,
-            norm.bias.as_ref(),
-            centres,
-            norm.epsilon,
-            rows,
-            width
-        )
+        launch!(cuda, kernel, grid, out, x, residual, weight, norm.offset, bias, centres, norm.epsilon, rows, width)
     }
 }
 

@@ -15,7 +15,7 @@ pub struct ScanLists {
     /// `[tokens]`: what comes before each, and the state that is kept after it.
     pub before: Indices,
     pub after: Indices,
-    /// `Run` in `delta.cuh`.
+    /// `Run` in `delta_chunks.cuh`.
     pub runs: Indices,
     pub children: Indices,
     /// For each level, `[branches, 2]`.

@@ -92,8 +92,9 @@ impl Transfers {
         self.uploads.wait(&self.compute.record_event(None)?)?;
         let start = |(to, from): (&Tensor, &&Tensor)| {
             let (target, stream) = (address(to)?, self.uploads.cu_stream());
-            // SAFETY: both have so many bytes, and `arriving` outlasts the copy on the GPU. The driver has read the
-            // source when it returns, unless that is pinned, and then it lasts as long as this stream does.
+            // SAFETY: both have so many bytes, and `arriving` outlasts the copy on the GPU. A pinned source lasts as
+            // long as this stream does. The driver has staged a pageable one when it returns, as cudarc also assumes.
+            // CUDA does not promise that, so `rlhf doctor` checks it.
             reading(from, |source| unsafe { sys::cuMemcpyHtoDAsync_v2(target, source, bytes_of(to), stream) })?
                 .result()?;
             anyhow::Ok(())

@@ -3,11 +3,18 @@
 use candle_core::{Error, Result, Tensor};
 
 use super::{Cache, CacheQkv, DecodeBatch, DecodeRow, Op, PAGE, Token, concatenate, slot};
-use crate::{DeltaInput, Draw, Groups, Indices, Kernels, Pages, Qkv, Rotation, Routes, SampledToken, Scan};
+use crate::{
+    DeltaInput, Draw, Groups, Indices, Kernels, NOT_LOCAL, Pages, Qkv, Rotation, Routes, SampledToken, Scan, to_host,
+};
 
 pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Result<()> {
     let rows = &batch.rows;
-    if rows.is_empty() {
+    // A rank with no rows of its own still serves the other ranks' rows with its experts.
+    let may_serve_others = matches!(
+        op,
+        Op::Collective(_) | Op::Dispatch { .. } | Op::MatmulGroups { .. } | Op::Activate { .. } | Op::Combine { .. }
+    );
+    if rows.is_empty() && !may_serve_others {
         return Ok(());
     }
     let own = |x: &Tensor| x.narrow(0, 0, rows.len())?.contiguous();
@@ -81,23 +88,36 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
             let Routes { experts, weights } = kernels.route(logits, routing, None)?;
             set(&routes.experts, &experts).and_then(|()| set(&routes.weights, &weights))
         }
-        Op::Dispatch { out, places, starts, x, experts } => {
-            let groups = Groups::new(&experts.flatten_all()?.to_vec1()?, experts.dim(1)?, starts.elem_count() - 1);
-            set(places, groups.places.tensor(kernels.device())?)?;
+        Op::Dispatch { out, places, starts, x, experts, first_expert } => {
+            // Other ranks' experts form one more group, which comes last.
+            let local = starts.elem_count() - 1;
+            let group_of = |expert: u32| expert.wrapping_sub(*first_expert as u32).min(local as u32);
+            let chosen = Vec::from_iter(indices(experts)?.into_iter().map(group_of));
+            let groups = Groups::new(&chosen, experts.dim(1)?, local);
+            let place = |&row: &u32| if (row as usize) < groups.starts[local] { row } else { NOT_LOCAL };
+            set(places, &Tensor::from_iter(groups.places.iter().map(place), kernels.device())?)?;
             set(starts, Indices::from_iter(groups.starts).tensor(kernels.device())?)?;
             set(out, &kernels.gather(x, &groups.tokens)?)
         }
         Op::MatmulGroups { c, a, b, bias, starts } => {
             let starts = match starts {
-                Some(starts) => starts.to_vec1::<u32>()?.into_iter().map(|start| start as usize).collect(),
+                Some(starts) => indices(starts)?.into_iter().map(|start| start as usize).collect(),
                 None => Groups::equal(b.groups, a.dim(0)?),
             };
-            set(c, &kernels.matmul_groups(None, a, b, &starts)?)?;
-            bias.as_ref().map_or(Ok(()), |bias| kernels.add_groups(c, bias, &starts))
+            let Some(&rows @ 1..) = starts.last() else { return Ok(()) };
+            let product = kernels.matmul_groups(None, &a.narrow(0, 0, rows)?, b, &starts)?;
+            bias.as_ref().map_or(Ok(()), |bias| kernels.add_groups(&product, bias, &starts))?;
+            set(c, &product)
         }
         Op::Combine { out, x, places, weights } => {
-            let places = places.as_ref().map_or(Ok((0..x.dim(0)? as u32).collect()), Tensor::to_vec1::<u32>)?;
-            set(out, &kernels.combine(x, &places.into_iter().collect(), weights)?)
+            let pairs = x.dim(0)? as u32;
+            let places = places.as_ref().map_or(Ok((0..pairs).collect()), indices)?;
+            if !places.contains(&NOT_LOCAL) {
+                return set(out, &kernels.combine(x, &places.into_iter().collect(), weights)?);
+            }
+            // Some pair is not local, so the last row is spare. With zeros there, it stands in for all of them.
+            x.narrow(0, pairs as usize - 1, 1)?.zero_set()?;
+            set(out, &kernels.combine(x, &places.into_iter().map(|place| place.min(pairs - 1)).collect(), weights)?)
         }
         Op::Activate { activation, out, x, up } => {
             let up = up.as_ref().map(Tensor::contiguous).transpose()?;
@@ -109,7 +129,7 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
             let fields = kernels.sample(&own(logits)?, &draws)?.into_iter().flat_map(SampledToken::fields);
             set(&batch.sampled, &Tensor::from_iter(fields, kernels.device())?.reshape((rows.len(), ()))?)
         }
-        Op::Collective { run, .. } => run(rows.len()).map_err(|error| Error::msg(format!("{error:#}"))),
+        Op::Collective(run) => run().map_err(|error| Error::msg(format!("{error:#}"))),
     }
 }
 
@@ -130,6 +150,10 @@ pub fn gather_within<K: Kernels + ?Sized>(
         kernels.scatter(&x, &places, &kernels.gather(table, &rows)?)?;
     }
     Ok(x)
+}
+
+fn indices(x: &Tensor) -> Result<Vec<u32>> {
+    to_host(x)?.flatten_all()?.to_vec1()
 }
 
 fn tokens(batch: &DecodeBatch) -> Result<Indices> {

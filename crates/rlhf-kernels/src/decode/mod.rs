@@ -86,15 +86,17 @@ pub enum Op {
         routing: Routing,
     },
     /// Sorts the pairs into `places` and `starts`, which are as in [`Groups`](crate::Groups) but in `U32`. Each pair's
-    /// row of `out [pairs, _]` becomes its token's row of `x`.
+    /// row of `out [pairs, _]` becomes its token's row of `x`. The groups are the experts from `first_expert` on, and
+    /// any other expert's pairs have the place [`NOT_LOCAL`](crate::NOT_LOCAL).
     Dispatch {
         out: Tensor,
         places: Tensor,
         starts: Tensor,
         x: Tensor,
         experts: Tensor,
+        first_expert: usize,
     },
-    /// With no `starts`, the groups share the rows equally. `bias` is `[groups × columns]`.
+    /// With no `starts`, the groups share the rows equally. Rows after the last group are left as they are. `bias` is `[groups × columns]`.
     MatmulGroups {
         c: Tensor,
         a: Tensor,
@@ -102,7 +104,7 @@ pub enum Op {
         bias: Option<Tensor>,
         starts: Option<Tensor>,
     },
-    /// With no `places`, the pairs are not sorted.
+    /// With no `places`, the pairs are not sorted. Those that are not local are left out.
     Combine {
         out: Tensor,
         x: Tensor,
@@ -120,12 +122,8 @@ pub enum Op {
     Sample {
         logits: Tensor,
     },
-    /// What several ranks do at once, given the batch's count of rows. If the host `waits` in it, no graph can hold it.
-    Collective {
-        run: Arc<dyn Fn(usize) -> anyhow::Result<()> + Send + Sync>,
-        waits: bool,
-        flops: u64,
-    },
+    /// What several ranks do together. On a GPU it only launches, so that a graph can hold it.
+    Collective(Arc<dyn Fn() -> anyhow::Result<()> + Send + Sync>),
 }
 
 /// Adds the biases, normalises the heads of queries and keys, and rotates them. The queries then go to `query`, and
@@ -162,7 +160,7 @@ impl Op {
             Self::Combine { .. } => "combine",
             Self::Activate { .. } => "activate",
             Self::Sample { .. } => "sample",
-            Self::Collective { .. } => "collective",
+            Self::Collective(_) => "collective",
         }
     }
 
@@ -172,7 +170,6 @@ impl Op {
             Self::Matmul { c, a, .. } | Self::MatmulAdd { c, a, .. } | Self::MatmulGroups { c, a, .. } => {
                 2 * (c.elem_count() * a.dims()[1]) as u64
             }
-            Self::Collective { flops, .. } => *flops,
             _ => 0,
         }
     }

@@ -4,6 +4,8 @@
 pub(crate) mod scan;
 #[cfg(any(test, feature = "cuda"))]
 pub(crate) mod tiles;
+#[cfg(any(test, feature = "cuda"))]
+pub(crate) mod unshared;
 
 use std::ops::{Deref, Range};
 use std::sync::OnceLock;
@@ -100,7 +102,7 @@ pub struct Segments {
     /// Without a window, and with one.
     pub(crate) tiles: [OnceLock<tiles::Tiles>; 2],
     #[cfg(feature = "cuda")]
-    pub(crate) unshared: OnceLock<Unshared>,
+    pub(crate) unshared: OnceLock<Vec<unshared::Unshared>>,
 }
 
 impl Segments {
@@ -143,34 +145,6 @@ impl Deref for Segments {
 
     fn deref(&self) -> &[Segment] {
         &self.list
-    }
-}
-
-/// A pack as the GPU's forward pass takes it: each segment is a sequence with keys of its own, its context's and then
-/// its rows'. With fewer queries than keys, the causal mask lines up their ends.
-#[cfg(feature = "cuda")]
-pub(crate) struct Unshared {
-    pub query_ends: Indices,
-    pub key_ends: Indices,
-    /// The pack's row for each key, if any is shared.
-    pub key_rows: Option<Indices>,
-    /// `[tiles, 2]`: a segment, and the first row of a tile of its queries.
-    pub tiles: Indices,
-}
-
-#[cfg(feature = "cuda")]
-impl Unshared {
-    pub fn new(segments: &Segments) -> Self {
-        let shares = segments.iter().any(|segment| !segment.context.is_empty());
-        let tiles_of =
-            |(at, segment): (usize, &Segment)| segment.rows.clone().step_by(tiles::TILE).map(move |row| [at, row]);
-        Self {
-            tiles: segments.iter().enumerate().flat_map(tiles_of).flatten().collect(),
-            query_ends: running_totals(segments.iter().map(|segment| segment.rows.len())),
-            key_ends: running_totals(segments.iter().map(|segment| segment.visible().map(|rows| rows.len()).sum())),
-            key_rows: shares
-                .then(|| segments.iter().flat_map(|segment| segment.visible().cloned().flatten()).collect()),
-        }
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 /// The most rows between two states. The backward pass starts afresh from each, so rounding errors do not build up.
+/// On a GPU a run is one chunk of the delta rule, whose kernels take no more than this.
 const LONGEST_RUN: usize = 64;
 
 /// What comes before a row.

@@ -1,7 +1,8 @@
 //! Which tiles of keys and queries meet in the GPU's backward pass of attention.
 
 use super::{Indices, Segments, running_totals};
-use crate::{BACKWARD_SCRATCH_ROWS, Heads};
+use crate::Heads;
+use crate::workspace::BACKWARD_SCRATCH_ROWS;
 
 /// As in `attention_tiles.cuh`.
 pub const TILE: usize = 64;

@@ -8,7 +8,7 @@ use super::{assign, log_softmax, wide};
 use crate::{Attended, Heads, Pages, Qkv, Segment};
 
 /// In one product.
-const MOST_QUERIES: usize = 512;
+pub const MOST_QUERIES: usize = 512;
 const MOST_SEQUENCES: usize = 32;
 
 /// Cuts long segments into several, each with those before it in its context.

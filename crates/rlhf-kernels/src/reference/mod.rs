@@ -2,7 +2,7 @@
 //!
 //! Each widens its inputs, computes in float32, and rounds its results.
 
-mod attention;
+pub mod attention;
 pub mod experts;
 mod recurrent;
 
@@ -12,7 +12,7 @@ use crate::types::Curve;
 use crate::{
     Activation, AdamStep, Attended, DeltaInput, Divergence, Draw, Gradient, Heads, Indices, Kernels, NormKind,
     NormWeights, Pages, Qkv, Rope, Rotation, Routes, Routing, SampledToken, Scan, Segments, Stack, TokenGradient,
-    TokenStats,
+    TokenStats, TopRequest, TopTokens, require, to_host,
 };
 
 pub struct Reference {
@@ -362,4 +362,18 @@ pub(crate) fn divergence(
     };
     let scales = (Tensor::new(weights, p.device())?.unsqueeze(1)? / f64::from(temperature))?;
     Ok((values.squeeze(1)?.to_vec1()?, gradient.broadcast_mul(&scales)?))
+}
+
+/// On the host.
+pub fn top_tokens(logits: &Tensor, request: &TopRequest) -> Result<TopTokens> {
+    let logits: Vec<f32> = to_host(&logits.get(request.row)?)?.to_vec1()?;
+    require!(request.count > 0);
+    let mut tokens: TopTokens = (0..).zip(logits.iter().map(|logit| logit / request.temperature)).collect();
+    let largest = tokens.iter().map(|token| token.1).fold(f32::NEG_INFINITY, f32::max);
+    let log_sum = tokens.iter().map(|token| f64::from(token.1 - largest).exp()).sum::<f64>().ln() as f32;
+    let order = |a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
+    let count = request.count.min(logits.len());
+    tokens.select_nth_unstable_by(count - 1, order);
+    tokens[..count].sort_by(order);
+    Ok(tokens[..count].iter().map(|&(token, logit)| (token, logit - largest - log_sum)).collect())
 }

@@ -5,10 +5,10 @@ use candle_core::{DType, Device, Result, Tensor};
 
 use super::{assign, sigmoid, wide};
 use crate::recurrent::{UNIT_EPSILON, convolved_sizes};
-use crate::{Before, DeltaHeads, DeltaInput, Gradient, Scan, require};
+use crate::{Before, DeltaHeads, DeltaInput, Gradient, Scan, require, to_host};
 
 fn on_host(x: &Tensor) -> Result<Tensor> {
-    wide(x)?.to_device(&Device::Cpu)
+    to_host(&wide(x)?)
 }
 
 fn like(model: &Tensor, values: &Tensor) -> Result<Tensor> {

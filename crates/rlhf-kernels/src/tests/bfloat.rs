@@ -16,10 +16,10 @@ fn widened(tensor: &Tensor) -> Vec<f32> {
 fn every_kernel_agrees_with_its_reference_on_any_threads() {
     let all = CpuBf16::all();
     for (case, round) in cases_for(&all[0]).flat_map(|case| (0..12).map(move |round| (case, round))) {
-        let want = case.results(&Reference::beside(&all[0]), round, None).unwrap();
+        let want = case.results(&Reference::beside(&all[0]), round, Sizes::Small).unwrap();
         let multiplies = ["matmul", "attend"].iter().any(|start| case.operation.starts_with(start));
         for kernels in &all[..if multiplies { all.len() } else { 1 }] {
-            let (name, run) = (case.operation, || case.results(kernels, round, None).unwrap());
+            let (name, run) = (case.operation, || case.results(kernels, round, Sizes::Small).unwrap());
             let width = [None, Some(Emulated::FourLanes), Some(Emulated::SixteenLanes)][round / 4];
             let got = on_threads(1, width, run);
             let difference = difference(&got, &want, DType::BF16).unwrap();

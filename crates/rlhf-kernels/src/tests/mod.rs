@@ -9,7 +9,7 @@ use candle_core::{DType, Device, Tensor};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-use crate::check::{FEWEST_ROUNDS, Guarded, Verdict, cases_for, compare, difference};
+use crate::check::{FEWEST_ROUNDS, Guarded, Sizes, Verdict, cases_for, compare, difference, operations};
 use crate::cpu::{Emulated, emulate};
 use crate::*;
 
@@ -30,8 +30,8 @@ fn on_threads<T: Send>(threads: usize, width: Option<Emulated>, work: impl FnOnc
 #[test]
 fn every_kernel_agrees_with_its_reference_on_any_threads() {
     for (case, round) in cases_for(&Cpu).flat_map(|case| (0..24).map(move |round| (case, round))) {
-        let (name, run) = (case.operation, || case.results(&Cpu, round, None).unwrap());
-        let want = case.results(&Reference::beside(&Cpu), round, None).unwrap();
+        let (name, run) = (case.operation, || case.results(&Cpu, round, Sizes::Small).unwrap());
+        let want = case.results(&Reference::beside(&Cpu), round, Sizes::Small).unwrap();
         for width in [None, Some(Emulated::FourLanes), Some(Emulated::SixteenLanes)] {
             let difference = difference(&on_threads(3, width, run), &want, DType::F32).unwrap();
             assert!(difference <= 1.0, "{name}, round {round}, {width:?}: {difference} times the tolerance");
@@ -43,7 +43,8 @@ fn every_kernel_agrees_with_its_reference_on_any_threads() {
 #[test]
 fn a_wrong_kernel_is_named_and_replaced() {
     let faulty = |kernels: &dyn Kernels| -> Vec<Verdict> {
-        compare(kernels, FEWEST_ROUNDS, None).unwrap().into_iter().filter(|verdict| !verdict.agrees()).collect()
+        let verdicts = operations().map(|operation| compare(kernels, operation, FEWEST_ROUNDS, Sizes::Small).unwrap());
+        verdicts.filter(|verdict| !verdict.agrees()).collect()
     };
     // A product that rounds its operands, as TF32 would.
     let mut planted = Guarded::new(Arc::new(Cpu), vec!["matmul_add".into()]);
@@ -72,6 +73,7 @@ fn the_reference_attends_alike_when_it_cuts_a_long_segment() {
 #[test]
 fn the_backward_scratch_is_linear_and_its_jobs_cover_every_pair_once() {
     use crate::layout::tiles::{TILE, Tiles};
+    use crate::workspace::BACKWARD_SCRATCH_ROWS;
 
     // One sequence, and many that share a prefix.
     for (prefix, responses, each) in [(70, 0, 0), (3000, 0, 0), (65_536, 0, 0), (8000, 64, 700), (100, 4000, 3)] {

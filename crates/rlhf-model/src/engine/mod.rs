@@ -15,7 +15,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
-use rlhf_kernels::{Draw, PAGE, PendingTokens, SampledToken, Step};
+use rlhf_kernels::{Draw, PAGE, PendingTokens, SampledToken, Step, TopRequest};
 
 use crate::arch::builder::{Head, Training};
 use crate::engine::cache::KvCache;
@@ -25,11 +25,12 @@ use crate::engine::request::{
     Alternatives, Decoding, EngineConfig, Event, Occupancy, Request, RequestId, ResponseId, Workload,
 };
 use crate::engine::runner::DecodeRunner;
-use crate::engine::scheduler::Scheduler;
+use crate::engine::scheduler::{CACHED_PER_TOKEN, Scheduler};
 use crate::engine::size::{CacheCost, CacheSize};
-use crate::footprint::Footprint;
+use crate::footprint::{Footprint, MicroBatch};
 use crate::hardware::Hardware;
 use crate::model::{Model, Options};
+use crate::params::Activity;
 use crate::pass::pack::{Pack, Sequence};
 use crate::pass::packed::Packed;
 use crate::precedence::Precedence;
@@ -56,7 +57,7 @@ impl Engine {
         let longest = workload.longest.next_multiple_of(PAGE);
         let room = [config.limits.sequences.min(workload.responses), longest / PAGE];
         let runner = DecodeRunner::of(model, room, config.graphs && model.params.holds_blocks())?;
-        let (cost, budget) = budget(model, &config, longest)?;
+        let (cost, budget) = budget(model, &config, longest, workload.keeps_prefixes)?;
         ensure!(
             cost.bytes(longest, 1) <= budget,
             "one response needs {longest} tokens of KV cache, and its budget holds {}",
@@ -86,7 +87,7 @@ impl Engine {
 
     /// The longest prompt and response that the cache can hold.
     pub fn most_tokens(model: &Model, config: &EngineConfig) -> Result<usize> {
-        budget(model, config, PAGE).map(|(cost, budget)| cost.most_tokens(budget, 1, model.config.context))
+        budget(model, config, PAGE, true).map(|(cost, budget)| cost.most_tokens(budget, 1, model.config.context))
     }
 
     pub fn submit(&mut self, request: &Request, decoding: Decoding) -> RequestId {
@@ -123,7 +124,7 @@ impl Engine {
     pub fn stand_by(&mut self, model: &Model) -> Result<bool> {
         self.precedence = None;
         self.tell(model, Command::StandBy)?;
-        model.params.stand_by(&|sums| model.idle_pass(sums))
+        Ok(self.runner.serve_others(model, Activity::Waiting)? != Activity::Waiting)
     }
 
     /// Frees the cache, and leaves the recorded steps with the model for its next engine.
@@ -153,7 +154,7 @@ impl Engine {
         }
         let ((new, draws), logits): ((Vec<ResponseId>, Vec<Draw>), _) =
             (draws.into_iter().unzip(), model.apply_head(&features)?);
-        let alternatives = self.alternatives(&logits, new.iter().zip(draws.iter().map(|draw| draw.row)))?;
+        let alternatives = self.alternatives(model, &logits, new.iter().zip(draws.iter().map(|draw| draw.row)))?;
         Ok(new.into_iter().zip(kernels.sample(&logits, &draws)?).zip(alternatives).collect())
     }
 
@@ -164,7 +165,8 @@ impl Engine {
         let mut due = None;
         if !rows.is_empty() {
             let pending = self.runner.launch(model, &self.scheduler.cache, rows)?;
-            let alternatives = self.alternatives(&self.runner.logits(members.len())?, members.iter().zip(0..))?;
+            let alternatives =
+                self.alternatives(model, &self.runner.logits(members.len())?, members.iter().zip(0..))?;
             due = Some((members, alternatives, pending));
         }
         if self.scheduler.config.graphs || model.kernels().gpu().is_some() {
@@ -180,40 +182,33 @@ impl Engine {
     /// For each response, from its row of `logits`. Only if some are asked for does the host wait for a GPU.
     fn alternatives<'a>(
         &self,
+        model: &Model,
         logits: &Tensor,
         rows: impl Iterator<Item = (&'a ResponseId, usize)>,
     ) -> Result<Vec<Alternatives>> {
-        let of = |(id, row)| match self.scheduler.running.get(id).map(|response| response.decoding) {
-            Some(Decoding { alternatives: count @ 1.., sampling, .. }) => {
-                Ok(likeliest(&logits.get(row)?.to_vec1()?, sampling.stats_temperature(), count))
-            }
-            _ => Ok(Vec::new()),
+        let request = |(id, row): (&ResponseId, usize)| {
+            let Decoding { alternatives: count, sampling, .. } = self.scheduler.running.get(id)?.decoding;
+            (count > 0).then(|| TopRequest { row, temperature: sampling.stats_temperature(), count })
         };
-        rows.map(of).collect()
+        let wanted = Vec::from_iter(rows.map(request));
+        let requests = Vec::from_iter(wanted.iter().flatten().copied());
+        let mut found = model.kernels().top_tokens(logits, &requests)?.into_iter();
+        Ok(wanted.iter().map(|request| request.and_then(|_| found.next()).unwrap_or_default()).collect())
     }
 }
 
-fn likeliest(logits: &[f32], temperature: f32, count: usize) -> Alternatives {
-    let mut tokens: Alternatives = (0..).zip(logits.iter().map(|logit| logit / temperature)).collect();
-    let largest = tokens.iter().map(|token| token.1).fold(f32::NEG_INFINITY, f32::max);
-    let log_sum = tokens.iter().map(|token| f64::from(token.1 - largest).exp()).sum::<f64>().ln() as f32;
-    let (order, count) =
-        (|a: &(u32, f32), b: &(u32, f32)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)), count.min(logits.len()));
-    tokens.select_nth_unstable_by(count - 1, order);
-    tokens[..count].sort_by(order);
-    tokens[..count].iter().map(|&(token, logit)| (token, logit - largest - log_sum)).collect()
-}
-
 /// For the cache, in bytes. It is tried with `longest` however little seems to be free, since that is an estimate.
-fn budget(model: &Model, config: &EngineConfig, longest: usize) -> Result<(CacheCost, u64)> {
+fn budget(model: &Model, config: &EngineConfig, longest: usize, keeps_prefixes: bool) -> Result<(CacheCost, u64)> {
     let options = Options::new(Head::Language, Training::Frozen);
     let footprint = Footprint::on(Hardware::of(model.kernels()), &model.config, &options)?;
     // Beside training, what is free depends on the clock, so a replica goes by the plan alone.
     let gpu = model.kernels().gpu().filter(|_| !model.params.is_replica);
     let free = gpu.map_or(Ok(u64::MAX), |gpu| gpu.memory().map(|memory| memory.free))?;
+    let tokens = config.limits.tokens.max(longest);
+    let cached_rows = if keeps_prefixes { CACHED_PER_TOKEN * tokens } else { 0 };
+    let pass = footprint.prompt_pass(MicroBatch { tokens, longest }, config.limits.sequences);
     // Weights that are rounded or offloaded may have no working copy yet.
-    let needed = footprint.prompt_pass(config.limits.tokens.max(longest), config.limits.sequences)
-        + model.params.missing_bytes();
+    let needed = pass + footprint.cached_row * cached_rows as u64 + model.params.missing_bytes();
     let room = (free / 10 * 9).saturating_sub(needed).max(footprint.cache.bytes(longest, 1));
     Ok((footprint.cache, room.min(config.cache_bytes as u64)))
 }

@@ -1,5 +1,8 @@
 //! Launches decoding steps. On a GPU their rows are padded to one of a few counts, and each count has a recording,
 //! which lasts as long as the weights keep their places.
+//!
+//! Under expert parallelism, the GPUs' steps are collective. NCCL then requires every rank to launch the same
+//! recording, so the ranks agree on the count of rows, and one with no rows of its own launches it too.
 
 use std::collections::HashMap;
 use std::sync::PoisonError;
@@ -14,6 +17,7 @@ use crate::engine::cache::KvCache;
 use crate::engine::size::CacheSize;
 use crate::hardware::Hardware;
 use crate::model::Model;
+use crate::params::Activity;
 use crate::pass::buffers::Buffers;
 use crate::pass::decode::DecodeStep;
 use crate::pass::routes::Prefix;
@@ -35,7 +39,11 @@ fn padded(model: &Model, rows: usize) -> usize {
 impl DecodeRunner {
     /// For steps of up to so many rows, of so many pages each: the one that the model has kept, if that serves. With
     /// `records`, all the model's blocks must be held.
-    pub fn of(model: &Model, [rows, pages]: [usize; 2], records: bool) -> Result<Self> {
+    pub fn of(model: &Model, [mut rows, mut pages]: [usize; 2], records: bool) -> Result<Self> {
+        if model.params.gathers_rows_for_experts() {
+            rows = model.ranks().lockstep.max(rows)?;
+            pages = model.ranks().lockstep.max(pages)?;
+        }
         let rows = padded(model, rows);
         let kept = model.recordings.lock().unwrap_or_else(PoisonError::into_inner).take();
         let kept = kept.and_then(|kept| kept.downcast::<Self>().ok());
@@ -53,28 +61,57 @@ impl DecodeRunner {
                 ops.push(op);
                 Ok(())
             };
-            DecodeStep::run(model, &mut buffers, rows, &mut keep)?;
-            let flops = ops.iter().map(Op::flops).sum::<u64>() / rows as u64;
+            let flops = DecodeStep::run(model, &mut buffers, rows, &mut keep)? / rows as u64;
             recordings.insert(rows, (Recording::new(model.kernels(), &ops, &batch)?, flops));
         }
         Ok(Self { batch, buffers, recordings })
     }
 
     pub fn launch(&mut self, model: &Model, cache: &KvCache, rows: Vec<DecodeRow>) -> Result<PendingTokens> {
-        let (kernels, count) = (model.kernels(), rows.len());
-        model.params.announce_pass()?;
-        self.batch.fill(kernels, &cache.layers, rows)?;
-        if let Some((recording, flops)) = self.recordings.get(&padded(model, count)) {
-            model.flops.add_linear(count as u64 * flops);
-            recording.replay(kernels, &self.batch)?;
-        } else {
-            let mut run = |op: Op| {
-                model.flops.add_linear(count as u64 * op.flops() / padded(model, count) as u64);
-                Ok(kernels.decode(&op, &self.batch)?)
-            };
-            DecodeStep::run(model, &mut self.buffers, padded(model, count), &mut run)?;
+        let count = rows.len();
+        let padded = Self::announce(model, padded(model, count))?;
+        self.batch.fill(model.kernels(), &cache.layers, rows)?;
+        let flops = self.run(model, padded)?;
+        model.flops.add_linear(count as u64 * flops);
+        Ok(self.batch.start_reading(model.kernels())?)
+    }
+
+    /// Tells the ranks that need this one of a step of so many rows, and gives the count that they all pad theirs to.
+    fn announce(model: &Model, rows: usize) -> Result<usize> {
+        if !model.params.gathers_rows_for_experts() {
+            return model.params.announce_pass().map(|()| rows);
         }
-        Ok(self.batch.start_reading(kernels)?)
+        // Any other rank's prompt pass goes first.
+        loop {
+            let busiest = model.params.keep_step(Activity::Decoding(rows), &|sums| model.idle_pass(sums))?;
+            if let Activity::Decoding(agreed) = busiest {
+                return Ok(agreed);
+            }
+        }
+    }
+
+    /// With no work of its own, does its part of any other rank's next pass or step. Gives the busiest rank's activity.
+    pub fn serve_others(&mut self, model: &Model, own: Activity) -> Result<Activity> {
+        let busiest = model.params.keep_step(own, &|sums| model.idle_pass(sums))?;
+        if let Activity::Decoding(rows) = busiest {
+            self.batch.clear(model.kernels())?;
+            self.run(model, rows)?;
+        }
+        Ok(busiest)
+    }
+
+    /// Launches a step of so many rows, padding included. Gives its products' operations for a row.
+    fn run(&mut self, model: &Model, rows: usize) -> Result<u64> {
+        let kernels = model.kernels();
+        let Some((recording, flops)) = self.recordings.get(&rows) else {
+            let mut run = |op: Op| Ok(kernels.decode(&op, &self.batch)?);
+            return Ok(DecodeStep::run(model, &mut self.buffers, rows, &mut run)? / rows as u64);
+        };
+        let ranks = model.ranks();
+        let replay = || recording.replay(kernels, &self.batch);
+        let replay = || ranks.tensor.watch_graph(kernels.device(), "all_reduce or all_gather", replay);
+        ranks.experts.watch_graph(kernels.device(), "all_gather or reduce_scatter", replay)?;
+        Ok(*flops)
     }
 
     /// Those of the step that was launched last, `[rows, vocabulary]`.
@@ -84,8 +121,8 @@ impl DecodeRunner {
 
     /// If the model wants them, from a step's `notes` and what each of its rows had seen.
     pub fn keep_routes(&self, model: &Model, notes: &[u32], rows: impl Iterator<Item = Option<Prefix>>) -> Result<()> {
-        let mut routes = model.sampled_routes();
-        let Some(buffer) = self.buffers.routes.as_ref().filter(|_| routes.is_recording) else { return Ok(()) };
+        let mut state = model.routes();
+        let Some((buffer, routes)) = self.buffers.routes.as_ref().zip(state.recording.as_mut()) else { return Ok(()) };
         let (_, most_rows, chosen) = buffer.dims3()?;
         for (row, prefix) in rows.enumerate().filter_map(|(row, prefix)| Some((row, prefix?))) {
             for (router, experts) in notes.chunks(chosen).skip(row).step_by(most_rows).enumerate() {
@@ -97,6 +134,7 @@ impl DecodeRunner {
 
     /// Lets go of the cache, and leaves the recordings with the model if its weights keep their addresses.
     pub fn finish(mut self, model: &Model) -> Result<()> {
+        while model.params.gathers_rows_for_experts() && self.serve_others(model, Activity::Done)? != Activity::Done {}
         self.batch.clear(model.kernels())?;
         if !self.recordings.is_empty() && !model.params.offload && !model.params.divides(Sharded::Parameters) {
             *model.recordings.lock().unwrap_or_else(PoisonError::into_inner) = Some(Box::new(self));

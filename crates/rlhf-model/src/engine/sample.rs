@@ -45,7 +45,7 @@ impl Model {
         ensure!(config.max_new_tokens > 0 && requests.iter().all(|r| !r.streams.is_empty()), "nothing to sample");
         self.with_weights_held(|| {
             let Some(longest_prompt) = requests.iter().map(|request| request.prompt.len()).max() else {
-                return Ok(Default::default());
+                return self.serve_without_requests(config).map(|()| Default::default());
             };
             let groups = requests.iter().map(|request| request.streams.len());
             let alone = requests.iter().map(|it| config.most_tokens(it.prompt.len(), 1, it.streams.len())).sum();
@@ -74,5 +74,14 @@ impl Model {
             }
             Ok((ended.into_values().collect(), engine.finish(self)?))
         })
+    }
+
+    /// Where decoding steps are collective, a rank with no requests needs an engine all the same.
+    fn serve_without_requests(&self, config: &EngineConfig) -> Result<()> {
+        if self.params.gathers_rows_for_experts() {
+            let workload = Workload { longest: 1, responses: 1, tokens: 1, may_cancel: false, keeps_prefixes: false };
+            Engine::new(self, config.clone(), workload)?.finish(self)?;
+        }
+        Ok(())
     }
 }

@@ -24,7 +24,7 @@ use crate::random::stream;
 /// Until responses have ended, they are expected to reach the limit divided by this.
 const FIRST_GUESS: usize = 8;
 /// A pass holds only the attention's inputs for a cached token, so this many count as one token against its limit.
-const CACHED_PER_TOKEN: usize = 8;
+pub const CACHED_PER_TOKEN: usize = 8;
 
 pub struct Scheduler {
     pub config: EngineConfig,

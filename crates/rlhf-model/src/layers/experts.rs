@@ -88,10 +88,11 @@ impl Experts {
     /// All of the forward pass that the backward one needs.
     pub fn expand<F: Forward>(&self, pass: &mut F, x: &Tensor) -> Result<ExpertsSaved<F::Sorting>> {
         let routed = pass.route(&self.router, x)?;
-        let ((results, sorting), inner) = if let Some(held) = self.held(pass.runtime()) {
+        let held = self.held(pass.runtime()).filter(|_| !pass.gathers_rows_for_experts());
+        let ((results, sorting), inner) = if let Some(held) = held {
             (pass.consult(&self.router, held, x, &routed.1)?, None)
         } else {
-            let (sorted, sorting) = pass.dispatch(&self.router, x, &routed.1)?;
+            let (sorted, sorting) = pass.dispatch(&self.router, self.spread.as_ref(), x, &routed.1)?;
             let (gate, up) = (self.gate.forward(pass, &sorted, &sorting)?, self.up.forward(pass, &sorted, &sorting)?);
             drop(sorted);
             let activated = pass.activate(self.activation, &gate, Some(&up))?;

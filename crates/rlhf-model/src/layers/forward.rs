@@ -13,6 +13,7 @@ use crate::layers::projection::Projection;
 use crate::layers::router::Router;
 use crate::layers::runtime::Runtime;
 use crate::layers::spread::HeldExperts;
+use crate::params::Parts;
 
 /// Tensors are `[rows, _]`.
 pub(crate) trait Forward {
@@ -65,10 +66,21 @@ pub(crate) trait Forward {
     /// Also gives the router's float32 logits.
     fn route(&mut self, router: &Router, x: &Tensor) -> Result<(Tensor, Routes)>;
 
-    /// A row of `x` for each pair, sorted by expert.
-    fn dispatch(&mut self, router: &Router, x: &Tensor, routes: &Routes) -> Result<(Tensor, Self::Sorting)>;
+    /// Whether `dispatch` and `combine` serve experts that are spread too, by an all-gather and a reduce-scatter.
+    fn gathers_rows_for_experts(&self) -> bool {
+        false
+    }
 
-    /// The same for experts that are spread: their results for those rows, each from the rank that holds it.
+    /// A row of `x` for each pair, sorted by expert. If the experts are `spread`, every rank's pairs for this rank's.
+    fn dispatch(
+        &mut self,
+        router: &Router,
+        spread: Option<&Parts>,
+        x: &Tensor,
+        routes: &Routes,
+    ) -> Result<(Tensor, Self::Sorting)>;
+
+    /// Otherwise, for experts that are spread: their results for this rank's pairs, by an all-to-all each way.
     fn consult(
         &mut self,
         router: &Router,

@@ -83,19 +83,9 @@ impl Params {
         Self { all, places, units, joinable, kernels, ranks, offload, hold, is_replica, working }
     }
 
-    /// With nothing to train, and zeros in place of what these train. On the CPU, what is frozen is shared.
-    pub fn replica(&self, kernels: Arc<dyn Kernels>, ranks: Ranks) -> Result<Self> {
-        let copy = |(at, Parameter { name, value, trainable }): (usize, &Parameter)| {
-            let value = match trainable {
-                true => Tensor::zeros(value.shape(), self.working_type(at), kernels.device())?,
-                false if value.device().is_cpu() => kernels.fetch(value)?,
-                false => kernels.fetch(&value.force_contiguous()?.to_device(&Device::Cpu)?)?,
-            };
-            Ok(Parameter { name: name.clone(), value, trainable: false })
-        };
-        let all = self.all.iter().enumerate().map(copy).collect::<Result<Vec<_>>>()?;
-        let places = self.places.iter().map(|it| Place::new(it.whole.clone(), it.split.clone(), &ranks)).collect();
-        Ok(Self { hold: self.hold, is_replica: true, ..Self::of(all, places, self.units.clone(), kernels, ranks) })
+    /// Other values for the same parameters, to sample with.
+    pub fn replica(&self, all: Vec<Parameter>, places: Vec<Place>, kernels: Arc<dyn Kernels>, ranks: Ranks) -> Self {
+        Self { hold: self.hold, is_replica: true, ..Self::of(all, places, self.units.clone(), kernels, ranks) }
     }
 }
 

@@ -23,6 +23,7 @@ pub use self::gradients::Gradients;
 pub(crate) use self::init::{Init, Spec};
 pub(crate) use self::parts::Parts;
 pub(crate) use self::place::{Place, Split};
+pub(crate) use self::walk::Activity;
 pub use self::walk::Hold;
 use self::working::WorkingCopies;
 use crate::ranks::Ranks;

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use candle_core::{Device, Tensor};
+use candle_core::Tensor;
 use rlhf_core::Sharded;
 use rlhf_dist::Group;
+use rlhf_kernels::to_host;
 
 use crate::params::parts::Parts;
 use crate::params::shard::{Sharding, assemble};
@@ -66,7 +67,7 @@ impl Place {
     /// The whole weight on the host, from what each rank holds of it.
     pub fn gather(&self, held: &Tensor) -> Result<Tensor> {
         let Split { experts, axis, parts, .. } = &self.split;
-        let mut held = held.to_device(&Device::Cpu)?;
+        let mut held = to_host(held)?;
         if self.sharding.divides(Sharded::Parameters) {
             held = assemble(self.sharding.shards.all_gather(&held)?, &self.shape)?;
         }

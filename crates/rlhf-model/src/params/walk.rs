@@ -19,9 +19,36 @@ pub enum Hold {
     Weights,
 }
 
-const DONE: usize = 0;
-const WAITING: usize = 1;
-const PASSING: usize = 2;
+/// What a rank is about to do. Ranks that walk in step all follow the greatest.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Activity {
+    Done,
+    /// It has no work now, and may yet get some.
+    Waiting,
+    /// A decoding step of so many rows that all-gathers them for the experts, which no other pass can stand in for.
+    Decoding(usize),
+    Passing,
+}
+
+impl Activity {
+    fn code(self) -> usize {
+        match self {
+            Self::Done => 0,
+            Self::Waiting => 1,
+            Self::Decoding(rows) => 2 + rows,
+            Self::Passing => usize::MAX,
+        }
+    }
+
+    fn of_code(code: usize) -> Self {
+        match code {
+            0 => Self::Done,
+            1 => Self::Waiting,
+            usize::MAX => Self::Passing,
+            _ => Self::Decoding(code - 2),
+        }
+    }
+}
 
 /// An idle pass, which goes backwards too if there are sums to add to.
 pub(crate) type Idle<'a> = &'a dyn Fn(Option<&Gradients>) -> Result<()>;
@@ -29,24 +56,26 @@ pub(crate) type Idle<'a> = &'a dyn Fn(Option<&Gradients>) -> Result<()>;
 impl Params {
     pub fn together<T>(&self, work: impl FnOnce() -> Result<T>, idle: Idle) -> Result<T> {
         let (_held, result) = (self.hold_for_passes()?, work()?);
-        while self.keep_step(DONE, idle)? != DONE {}
+        while self.keep_step(Activity::Done, idle)? != Activity::Done {}
         Ok(result)
     }
 
     /// Before each pass within [`together`](Self::together).
     pub fn announce_pass(&self) -> Result<()> {
-        self.keep_step(PASSING, &|_| Ok(())).map(drop)
+        self.keep_step(Activity::Passing, &|_| Ok(())).map(drop)
     }
 
-    /// There, while a rank has no pass to make and may yet get one. Says whether another rank made one.
-    pub fn stand_by(&self, idle: Idle) -> Result<bool> {
-        Ok(self.keep_step(WAITING, idle)? == PASSING)
-    }
-
-    /// Gives the state of the busiest rank that needs this one.
-    fn keep_step(&self, own: usize, idle: Idle) -> Result<usize> {
-        let busiest = if self.walks_in_step(false) { self.ranks.lockstep.max(own)? } else { own };
-        if busiest == PASSING && own != PASSING { idle(None).map(|()| busiest) } else { Ok(busiest) }
+    /// Gives the activity of the busiest rank that needs this one. If that is a pass, and this rank has none, it has
+    /// made an idle one.
+    pub fn keep_step(&self, own: Activity, idle: Idle) -> Result<Activity> {
+        if !self.walks_in_step(false) {
+            return Ok(own);
+        }
+        let busiest = Activity::of_code(self.ranks.lockstep.max(own.code())?);
+        if busiest == Activity::Passing && own != Activity::Passing {
+            idle(None)?;
+        }
+        Ok(busiest)
     }
 
     pub fn accumulate(
@@ -75,6 +104,12 @@ impl Params {
 
     pub fn spreads_experts(&self) -> bool {
         self.places.iter().any(|place| place.split.experts.is_some())
+    }
+
+    /// Whether a decoding step all-gathers every rank's rows for the experts. Its sizes are then fixed, so that a GPU
+    /// replays it as one graph. The CPU sends each row only to its experts, which keeps a token's bits.
+    pub fn gathers_rows_for_experts(&self) -> bool {
+        self.kernels.gpu().is_some() && self.ranks.experts.size() > 1 && self.spreads_experts()
     }
 
     fn walks_in_step(&self, backwards: bool) -> bool {

@@ -9,6 +9,7 @@ use rlhf_kernels::{Activation, CacheQkv, DeltaInput, Groups, Op, Qkv, Rotation, 
 
 use crate::layers::{Adapter, Attend, Embedding, Forward, HeldExperts, Linear, Norm, Projection, Router, Runtime};
 use crate::model::Model;
+use crate::params::Parts;
 use crate::pass::buffers::Buffers;
 use crate::pass::head::logits_of_each;
 
@@ -17,7 +18,9 @@ pub struct DecodeStep<'a> {
     model: &'a Model,
     buffers: &'a mut Buffers,
     rows: usize,
-    emit: &'a mut dyn FnMut(Op) -> Result<()>,
+    sink: &'a mut dyn FnMut(Op) -> Result<()>,
+    /// Of the products so far.
+    flops: u64,
     layer: usize,
     rotations: Vec<Rotation>,
     /// The last block's, which the next norm adds to save a launch.
@@ -28,22 +31,30 @@ pub struct DecodeStep<'a> {
 pub struct Sorting {
     places: Tensor,
     starts: Option<Tensor>,
+    /// The routing weights of every rank's rows, if those were gathered.
+    gathered_weights: Option<Tensor>,
 }
 
 impl<'a> DecodeStep<'a> {
-    /// `emit` runs or keeps each operation. Its weights are whole at that time.
+    /// `sink` runs or keeps each operation, whose weights are whole at that time. Gives the products' operations.
     pub fn run(
         model: &'a Model,
         buffers: &'a mut Buffers,
         rows: usize,
-        emit: &'a mut dyn FnMut(Op) -> Result<()>,
-    ) -> Result<()> {
+        sink: &'a mut dyn FnMut(Op) -> Result<()>,
+    ) -> Result<u64> {
         buffers.begin(None);
         let logits = buffers.logits.narrow(0, 0, rows)?;
-        let mut step = Self { model, buffers, rows, emit, layer: 0, rotations: Vec::new(), residual: None };
+        let mut step = Self { model, buffers, rows, sink, flops: 0, layer: 0, rotations: Vec::new(), residual: None };
         let [_, features] = model.decoder.forward(&model.params, &mut step, drop)?;
         step.head_into(&features, &logits)?;
-        (step.emit)(Op::Sample { logits })
+        step.emit(Op::Sample { logits })?;
+        Ok(step.flops)
+    }
+
+    fn emit(&mut self, op: Op) -> Result<()> {
+        self.flops += op.flops();
+        (self.sink)(op)
     }
 
     /// As [`Model::apply_head`].
@@ -55,13 +66,25 @@ impl<'a> DecodeStep<'a> {
         let filled = own.narrow(0, 0, rows * vocabulary.own_length())?.reshape((rows, ()))?;
         self.linear_into(&decoder.head, features, &filled)?;
         let parts = logits_of_each(vocabulary, &all, rows)?;
-        self.together(move |_| group.all_gather_into(&all, &own))?;
-        (self.emit)(Op::Concatenate { out: logits.unsqueeze(1)?, parts })
+        self.together(move || group.all_gather_into(&[[&own, &all]]))?;
+        self.emit(Op::Concatenate { out: logits.unsqueeze(1)?, parts })
     }
 
-    /// A collective that a graph can hold.
-    fn together(&mut self, run: impl Fn(usize) -> Result<()> + Send + Sync + 'static) -> Result<()> {
-        (self.emit)(Op::Collective { run: Arc::new(run), waits: false, flops: 0 })
+    fn together(&mut self, run: impl Fn() -> Result<()> + Send + Sync + 'static) -> Result<()> {
+        self.emit(Op::Collective(Arc::new(run)))
+    }
+
+    /// The rows and routes of every rank that holds some of the experts, end to end.
+    fn gather_rows(&mut self, x: &Tensor, routes: &Routes) -> Result<(Tensor, Routes)> {
+        let group = self.model.params.ranks.experts;
+        let rows = group.size() * self.rows;
+        let mut room_like = |own: &Tensor| self.buffer_in((rows, own.dim(1)?), own.dtype());
+        let all = room_like(x)?;
+        let all_routes = Routes { experts: room_like(&routes.experts)?, weights: room_like(&routes.weights)? };
+        let messages = [[x, &all], [&routes.experts, &all_routes.experts], [&routes.weights, &all_routes.weights]]
+            .map(|message| message.map(Tensor::clone));
+        self.together(move || group.all_gather_into(&messages.each_ref().map(<[Tensor; 2]>::each_ref)))?;
+        Ok((all, all_routes))
     }
 
     fn buffer_in(&mut self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
@@ -75,20 +98,20 @@ impl<'a> DecodeStep<'a> {
     /// Emits an operation whose result has this shape, and gives that.
     fn compute(&mut self, shape: impl Into<Shape>, op: impl FnOnce(Tensor) -> Op) -> Result<Tensor> {
         let out = self.buffer(shape)?;
-        (self.emit)(op(out.clone())).map(|()| out)
+        self.emit(op(out.clone())).map(|()| out)
     }
 
     /// As [`Linear::forward`].
     fn linear_into(&mut self, linear: &Linear, x: &Tensor, y: &Tensor) -> Result<()> {
         let rt = self.model.runtime();
-        (self.emit)(Op::Matmul { c: y.clone(), a: x.clone(), b: linear.matrix(rt)?.t()? })?;
+        self.emit(Op::Matmul { c: y.clone(), a: x.clone(), b: linear.matrix(rt)?.t()? })?;
         if let Some(bias) = linear.bias {
             self.add(y, &rt.tensor(bias))?;
         }
         if let Some(Adapter { a, b, scale }) = linear.adapter {
             let first = rt.tensor(a).t()?;
             let low = self.compute((self.rows, first.dim(1)?), |c| Op::Matmul { c, a: x.clone(), b: first })?;
-            (self.emit)(Op::MatmulAdd { c: y.clone(), scale, a: low, b: rt.tensor(b).t()? })?;
+            self.emit(Op::MatmulAdd { c: y.clone(), scale, a: low, b: rt.tensor(b).t()? })?;
         }
         Ok(())
     }
@@ -112,7 +135,7 @@ impl Forward for DecodeStep<'_> {
             let [cos, sin] = [(); 2].map(|()| self.buffer_in((self.rows, rope.frequencies.elem_count()), DType::F32));
             let rotation = Rotation { cos: cos?, sin: sin?, head_size: rope.head_size };
             self.rotations.push(rotation.clone());
-            (self.emit)(Op::Rotation { rotation, rope })?;
+            self.emit(Op::Rotation { rotation, rope })?;
         }
         Ok(x)
     }
@@ -135,7 +158,7 @@ impl Forward for DecodeStep<'_> {
     }
 
     fn add(&mut self, x: &Tensor, y: &Tensor) -> Result<()> {
-        (self.emit)(Op::Add { x: x.clone(), bias: y.clone() })
+        self.emit(Op::Add { x: x.clone(), bias: y.clone() })
     }
 
     fn add_residual(&mut self, _: &Tensor, residual: &Tensor) -> Result<()> {
@@ -151,7 +174,7 @@ impl Forward for DecodeStep<'_> {
 
     fn sum_shares(&mut self, x: &Tensor) -> Result<()> {
         let (group, x) = (self.model.params.ranks.tensor, x.clone());
-        if group.size() > 1 { self.together(move |_| group.sum_in_place(&x)) } else { Ok(()) }
+        if group.size() > 1 { self.together(move || group.sum_in_place(&x)) } else { Ok(()) }
     }
 
     /// From one product, if the weights lie together.
@@ -215,31 +238,48 @@ impl Forward for DecodeStep<'_> {
         };
         let (routes, routing) =
             (Routes { experts, weights: self.buffer_in(shape, DType::F32)? }, router.routing(self.runtime()));
-        (self.emit)(Op::Route { routes: routes.clone(), logits: logits.clone(), routing }).map(|()| (logits, routes))
+        self.emit(Op::Route { routes: routes.clone(), logits: logits.clone(), routing }).map(|()| (logits, routes))
     }
 
-    fn dispatch(&mut self, router: &Router, x: &Tensor, Routes { experts, .. }: &Routes) -> Result<(Tensor, Sorting)> {
-        let (places, experts) = (self.buffer_in(experts.elem_count(), DType::U32)?, experts.clone());
-        let starts = self.buffer_in((self.rows, router.experts + 1), DType::U32)?.get(0)?;
-        let (shape, sorting) =
-            ((places.elem_count(), x.dim(1)?), Sorting { places: places.clone(), starts: Some(starts.clone()) });
-        Ok((self.compute(shape, |out| Op::Dispatch { out, places, starts, x: x.clone(), experts })?, sorting))
+    fn gathers_rows_for_experts(&self) -> bool {
+        self.model.params.gathers_rows_for_experts()
     }
 
+    fn dispatch(
+        &mut self,
+        router: &Router,
+        spread: Option<&Parts>,
+        x: &Tensor,
+        routes: &Routes,
+    ) -> Result<(Tensor, Sorting)> {
+        let (x, routes) = if spread.is_some() { self.gather_rows(x, routes)? } else { (x.clone(), routes.clone()) };
+        let first_expert = spread.map_or(0, Parts::start);
+        let local_experts = spread.map_or(router.experts, Parts::own_length);
+        let places = self.buffer_in(routes.experts.elem_count(), DType::U32)?;
+        let starts = self.buffer_in((self.rows, local_experts + 1), DType::U32)?.get(0)?;
+        let gathered_weights = spread.map(|_| routes.weights);
+        let sorting = Sorting { places: places.clone(), starts: Some(starts.clone()), gathered_weights };
+        let shape = (places.elem_count(), x.dim(1)?);
+        let experts = routes.experts;
+        Ok((self.compute(shape, |out| Op::Dispatch { out, places, starts, x, experts, first_expert })?, sorting))
+    }
+
+    /// On the CPU, where it costs nothing for the host to read the routes.
     fn consult(&mut self, _: &Router, held: HeldExperts, x: &Tensor, routes: &Routes) -> Result<(Tensor, Sorting)> {
         let kernels = self.model.params.kernels.clone();
-        let (x, chosen, pairs) = (x.clone(), routes.experts.clone(), routes.experts.elem_count());
-        let (out, places) = (self.buffer((pairs, x.dim(1)?))?, self.buffer_in(pairs, DType::U32)?);
-        let (flops, result) = (held.flops(pairs), (out.clone(), Sorting { places: places.clone(), starts: None }));
-        // Rows that only pad the step stay here.
-        let run = move |rows: usize| {
-            let ids = chosen.narrow(0, 0, rows)?.flatten_all()?.to_vec1()?;
-            let sorted = Groups::new(&ids, chosen.dim(1)?, held.experts.length);
+        let x = x.clone();
+        let chosen = routes.experts.clone();
+        let pairs = chosen.elem_count();
+        let out = self.buffer((pairs, x.dim(1)?))?;
+        let places = self.buffer_in(pairs, DType::U32)?;
+        let result = (out.clone(), Sorting { places: places.clone(), starts: None, gathered_weights: None });
+        self.flops += held.flops(pairs);
+        self.together(move || {
+            let sorted = Groups::new(&chosen.flatten_all()?.to_vec1()?, chosen.dim(1)?, held.experts.length);
             out.slice_set(&held.consult(&*kernels, &x, &sorted)?.0, 0, 0)?;
-            let padded = sorted.places.iter().copied().chain(std::iter::repeat(0)).take(pairs);
-            Ok(places.slice_set(&Tensor::from_iter(padded, kernels.device())?, 0, 0)?)
-        };
-        (self.emit)(Op::Collective { run: Arc::new(run), waits: true, flops }).map(|()| result)
+            Ok(places.slice_set(sorted.places.tensor(kernels.device())?, 0, 0)?)
+        })?;
+        Ok(result)
     }
 
     fn matmul_groups(
@@ -249,12 +289,27 @@ impl Forward for DecodeStep<'_> {
         bias: Option<Tensor>,
         sorting: Option<&Sorting>,
     ) -> Result<Tensor> {
+        let c = self.buffer((a.dim(0)?, b.dims()[1]))?;
         let starts = sorting.and_then(|sorting| sorting.starts.clone());
-        self.compute((a.dim(0)?, b.dims()[1]), |c| Op::MatmulGroups { c, a: a.clone(), b, bias, starts })
+        let op = Op::MatmulGroups { c: c.clone(), a: a.clone(), b, bias, starts };
+        // There is room for every rank's pairs, and this rank multiplies only its share of them.
+        let is_gathered = sorting.is_some_and(|sorting| sorting.gathered_weights.is_some());
+        self.flops += op.flops() / if is_gathered { self.model.params.ranks.experts.size() as u64 } else { 1 };
+        (self.sink)(op).map(|()| c)
     }
 
     fn combine(&mut self, x: &Tensor, weights: &Tensor, sorting: Option<&Sorting>) -> Result<Tensor> {
-        let (places, weights) = (sorting.map(|sorting| sorting.places.clone()), weights.clone());
-        self.compute((self.rows, x.dim(1)?), |out| Op::Combine { out, x: x.clone(), places, weights })
+        let places = sorting.map(|sorting| sorting.places.clone());
+        let gathered_weights = sorting.and_then(|sorting| sorting.gathered_weights.as_ref());
+        let weights = gathered_weights.unwrap_or(weights).clone();
+        let width = x.dim(1)?;
+        let sums = self.compute((weights.dim(0)?, width), |out| Op::Combine { out, x: x.clone(), places, weights })?;
+        if gathered_weights.is_none() {
+            return Ok(sums);
+        }
+        let group = self.model.params.ranks.experts;
+        let own = self.buffer((self.rows, width))?;
+        let result = own.clone();
+        self.together(move || group.reduce_scatter_into(&sums, &own)).map(|()| result)
     }
 }

@@ -141,7 +141,7 @@ fn first_rows(path: &[Range<usize>], mut count: usize) -> Vec<Range<usize>> {
 pub const OUTPUTS_PER_ROW: usize = 2;
 
 /// How much goes into one pass.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Limits {
     /// Rows after sharing. A longer sequence gets a pass to itself.
     pub tokens: usize,

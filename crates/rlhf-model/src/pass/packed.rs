@@ -9,6 +9,7 @@ use crate::layers::{
     Attend, AttendSaved, Embedding, Forward, HeldExperts, Layout, Linear, Norm, Projection, Router, Runtime, Sorted,
 };
 use crate::model::Model;
+use crate::params::Parts;
 use crate::pass::cached::{Cached, Traffic};
 use crate::pass::pack::Pack;
 use crate::pass::routes::Prefix;
@@ -32,7 +33,7 @@ impl<'a> Packed<'a> {
     pub fn new(model: &'a Model, pack: &Pack, group: Group) -> Result<Self> {
         let mut pass = Self::of_slice(model, Slice::new(model.config.heads, pack, group))?;
         pass.scan = model.config.recurs().then(|| Scan::new(pack.predecessors(), &[]));
-        if !model.sampled_routes().is_empty() {
+        if model.replayed_tokens() > 0 {
             let all = Prefix::of_rows(&pack.tokens, &pack.predecessors());
             pass.prefixes = pass.slice.rows.clone().map_while(|row| all.get(row).copied()).collect();
         }
@@ -43,7 +44,7 @@ impl<'a> Packed<'a> {
     pub fn with_cache(model: &'a Model, mut pack: Pack, tables: &'a [[Tensor; 2]], traffic: &Traffic) -> Result<Self> {
         let (cached, scan) = Cached::new(model.kernels(), tables, &pack, traffic, model.config.recurs())?;
         let (fresh, mut prefixes) = (Vec::from_iter(cached.fresh.iter().map(|&row| row as usize)), Vec::new());
-        if model.sampled_routes().is_recording {
+        if model.routes().recording.is_some() {
             let all = Prefix::of_rows(&pack.tokens, &pack.predecessors());
             prefixes.extend(fresh.iter().map(|&row| all[row]));
         }
@@ -91,8 +92,10 @@ impl<'a> Packed<'a> {
     /// The host sorts, and so waits for a GPU. In return, each expert's product has its own size.
     fn sort(&self, router: &Router, routes: &Routes) -> Result<Groups> {
         let (experts, chosen) = (routes.experts.flatten_all()?.to_vec1::<u32>()?, router.routing.chosen);
-        if let Some(index) = router.index.filter(|_| self.cached.is_some() && !self.prefixes.is_empty()) {
-            let (mut routes, prefixes) = (self.model.sampled_routes(), self.wanted_prefixes().into_iter().flatten());
+        if let Some(index) = router.index.filter(|_| self.cached.is_some())
+            && let Some(routes) = &mut self.model.routes().recording
+        {
+            let prefixes = self.wanted_prefixes().into_iter().flatten();
             prefixes.zip(experts.chunks(chosen)).for_each(|(prefix, experts)| routes.keep(*prefix, index, experts));
         }
         Ok(Groups::new(&experts, chosen, router.experts))
@@ -182,7 +185,7 @@ impl Forward for Packed<'_> {
     fn route(&mut self, router: &Router, x: &Tensor) -> Result<(Tensor, Routes)> {
         let (rt, chosen, mut given) = (self.runtime(), router.routing.chosen, None);
         if let Some(index) = router.index.filter(|_| self.cached.is_none() && !self.prefixes.is_empty()) {
-            let routes = self.model.sampled_routes();
+            let routes = &self.model.routes().replayed;
             let experts = self.wanted_prefixes().into_iter().flat_map(|prefix| routes.get(prefix, index, chosen));
             given = Some(Tensor::from_iter(experts, x.device())?.reshape(((), chosen))?);
         }
@@ -191,7 +194,13 @@ impl Forward for Packed<'_> {
         Ok((logits, routes))
     }
 
-    fn dispatch(&mut self, router: &Router, x: &Tensor, routes: &Routes) -> Result<(Tensor, Sorted)> {
+    fn dispatch(
+        &mut self,
+        router: &Router,
+        _: Option<&Parts>,
+        x: &Tensor,
+        routes: &Routes,
+    ) -> Result<(Tensor, Sorted)> {
         let groups = self.sort(router, routes)?;
         Ok((self.model.kernels().gather(x, &groups.tokens)?, Sorted { groups, served: None }))
     }

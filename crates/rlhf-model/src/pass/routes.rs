@@ -1,19 +1,21 @@
 //! The experts that the sampler chose, for the trainer to take the same. Where the two round differently, a near tie
-//! can go either way, and the token's probability then differs by far more than the rounding.
+//! can go either way, and the token's probability then differs by far more than the rounding. Under `rollout.lag`
+//! the two have different weights as well.
 //!
 //! A token's routes are found by a hash of all the tokens up to it. So they need not travel with an episode, and serve
 //! shared prefixes and later turns alike.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{MutexGuard, PoisonError};
 
 use anyhow::Result;
 use rlhf_kernels::{Before, UNROUTED};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::model::Model;
 
 /// Stands for a sequence's start.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) struct Prefix(u64);
 
 impl Prefix {
@@ -34,25 +36,44 @@ impl Prefix {
     }
 }
 
-#[derive(Default)]
-pub(crate) struct SampledRoutes {
-    pub is_recording: bool,
+/// The experts that were chosen for each token of a batch.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct SampledRoutes {
     /// Each `[routers, chosen]`, as far as it is known. `u16::MAX` stands where it is not.
+    #[serde(serialize_with = "in_order")]
     known: HashMap<Prefix, Vec<u16>>,
 }
 
+/// So that a checkpoint's bytes are deterministic.
+fn in_order<S: Serializer>(known: &HashMap<Prefix, Vec<u16>>, serializer: S) -> Result<S::Ok, S::Error> {
+    BTreeMap::from_iter(known).serialize(serializer)
+}
+
+#[derive(Default)]
+pub(crate) struct RouteState {
+    /// While the model samples, if they are wanted.
+    pub recording: Option<SampledRoutes>,
+    pub replayed: SampledRoutes,
+}
+
 impl SampledRoutes {
-    pub fn is_empty(&self) -> bool {
-        self.known.is_empty()
+    /// A prompt's token lacks the last block's routes, so of two entries for one token the longer is kept.
+    fn merge(&mut self, entries: impl IntoIterator<Item = (Prefix, Vec<u16>)>) {
+        for (prefix, experts) in entries {
+            let own = self.known.entry(prefix).or_default();
+            if experts.len() > own.len() {
+                *own = experts;
+            }
+        }
     }
 
-    pub fn keep(&mut self, prefix: Prefix, router: usize, experts: &[u32]) {
+    pub(crate) fn keep(&mut self, prefix: Prefix, router: usize, experts: &[u32]) {
         let (own, end) = (self.known.entry(prefix).or_default(), (router + 1) * experts.len());
         own.resize(own.len().max(end), u16::MAX);
         own[end - experts.len()..].iter_mut().zip(experts).for_each(|(kept, &expert)| *kept = expert as u16);
     }
 
-    pub fn get(&self, prefix: Option<&Prefix>, router: usize, chosen: usize) -> impl Iterator<Item = u32> {
+    pub(crate) fn get(&self, prefix: Option<&Prefix>, router: usize, chosen: usize) -> impl Iterator<Item = u32> {
         let own = prefix.and_then(|prefix| self.known.get(prefix));
         let expert = move |at: usize| own?.get(at).filter(|&&expert| expert != u16::MAX).map(|&expert| expert.into());
         (router * chosen..(router + 1) * chosen).map(move |at| expert(at).unwrap_or(UNROUTED))
@@ -60,31 +81,34 @@ impl SampledRoutes {
 }
 
 impl Model {
-    pub(crate) fn sampled_routes(&self) -> MutexGuard<'_, SampledRoutes> {
+    pub(crate) fn routes(&self) -> MutexGuard<'_, RouteState> {
         self.routes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Until [`forget_routes`](Self::forget_routes), passes take the experts that were chosen while `sampling`, on any
-    /// rank. Every rank calls it at once.
-    pub fn keep_routes<T>(&self, sampling: impl FnOnce() -> Result<T>) -> Result<T> {
-        *self.sampled_routes() = SampledRoutes { is_recording: self.config.routers > 0, known: HashMap::new() };
-        let (result, world) = (sampling(), self.params.ranks.column);
-        let (was_recording, result) = (std::mem::take(&mut self.sampled_routes().is_recording), result?);
-        if was_recording && world.size() > 1 {
-            let (mut routes, mut all) = (self.sampled_routes(), HashMap::<Prefix, Vec<u16>>::new());
-            for (prefix, experts) in world.pool(Vec::from_iter(routes.known.drain()))? {
-                // A prompt's token lacks the last block's.
-                let own = all.entry(prefix).or_default();
-                if experts.len() > own.len() {
-                    *own = experts;
-                }
-            }
-            routes.known = all;
+    /// Also gives the experts that were chosen while `sampling`, on any rank. Every rank calls it together.
+    pub fn record_routes<T>(&self, sampling: impl FnOnce() -> Result<T>) -> Result<(T, SampledRoutes)> {
+        self.routes().recording = (self.config.routers > 0).then(SampledRoutes::default);
+        let result = sampling();
+        let own = self.routes().recording.take();
+        let result = result?;
+        let mut all = SampledRoutes::default();
+        if let Some(own) = own {
+            all.merge(self.params.ranks.column.pool(Vec::from_iter(own.known))?);
         }
-        Ok(result)
+        Ok((result, all))
+    }
+
+    /// Until [`forget_routes`](Self::forget_routes), passes take these experts. They may be a replica's.
+    pub fn replay_routes(&self, routes: SampledRoutes) {
+        self.routes().replayed.merge(routes.known);
+    }
+
+    /// How many distinct tokens have routes to replay.
+    pub fn replayed_tokens(&self) -> usize {
+        self.routes().replayed.known.len()
     }
 
     pub fn forget_routes(&self) {
-        *self.sampled_routes() = SampledRoutes::default();
+        self.routes().replayed = SampledRoutes::default();
     }
 }

@@ -25,7 +25,8 @@ use crate::order::Order;
 use crate::rewards::Rewards;
 
 const FILE: &str = "ahead.cbor";
-const VERSION: u64 = 1;
+/// Version 2 adds the sampler's routes.
+const VERSION: u64 = 2;
 
 pub struct Overlapped<'a> {
     sampled: Sampled<'a>,
@@ -89,7 +90,7 @@ impl Queue {
 
     /// Until all that are `wanted` have been drawn.
     fn wait(&mut self, wanted: impl Fn(&Draw) -> bool) -> Result<()> {
-        let Some(thread) = &self.thread else { return Ok(()) };
+        let Some(thread) = &mut self.thread else { return Ok(()) };
         for _ in 0..std::mem::take(&mut self.discarded) {
             drop(thread.collect()?);
         }
@@ -97,7 +98,7 @@ impl Queue {
         for draw in self.draws.iter_mut().take(count).filter(|draw| draw.answers.is_none()) {
             draw.answers = Some(thread.collect()?.map_err(|error| format!("{error:#}")));
         }
-        Ok(())
+        thread.wait_until_started()
     }
 }
 
@@ -108,7 +109,7 @@ impl Source for Overlapped<'_> {
         if std::mem::replace(&mut queue.step, step.number) != step.number {
             queue.draws.retain(|draw| draw.batch >= taken);
         }
-        let mut batch = sampled.batch(rewards, step, |sampled, _| {
+        let mut batch = sampled.batch(policy, rewards, step, |sampled, _| {
             queue.fill(sampled, policy, taken)?;
             queue.wait(|draw| draw.batch == taken)?;
             let draw = queue.draws.iter().find(|draw| draw.batch == taken).context("a batch was not drawn")?;
@@ -165,7 +166,10 @@ impl Ahead for Queue {
         let read = || {
             let bytes = std::fs::read(&path)?;
             let Stored::<IgnoredAny> { version, .. } = ciborium::from_reader(&bytes[..])?;
-            ensure!(version == VERSION, "it has format version {version}, and this rlhf reads {VERSION}; upgrade rlhf");
+            ensure!(
+                version <= VERSION,
+                "it has format version {version}, and this rlhf reads up to {VERSION}; upgrade rlhf"
+            );
             Ok(ciborium::from_reader::<Stored<_>, _>(&bytes[..])?.draws)
         };
         self.draws = read().with_context(|| format!("cannot read {}", path.display()))?;

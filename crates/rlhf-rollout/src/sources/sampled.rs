@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use rlhf_data::{Batch, Draws, Example};
-use rlhf_model::{Model, Sampling};
+use rlhf_model::{Model, SampledRoutes, Sampling};
 use rlhf_track::Step;
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +27,7 @@ pub(super) struct Prompts {
     position: usize,
     seed: u64,
     needs_baselines: bool,
+    lags: bool,
 }
 
 /// What was sampled for one, with any greedy baselines.
@@ -34,33 +35,48 @@ pub(super) struct Prompts {
 pub(super) struct Answers {
     responses: Vec<Response>,
     greedy: Vec<Response>,
+    /// Of the responses, for the trainer to replay. Version 1 of `ahead.cbor` has none.
+    #[serde(default)]
+    routes: SampledRoutes,
 }
 
 impl Prompts {
     pub fn new(feed: &Feed, examples: Vec<Arc<Example>>, position: usize) -> Self {
-        Self { examples, position, seed: feed.settings.seed, needs_baselines: feed.needs_baselines }
+        Self {
+            examples,
+            position,
+            seed: feed.settings.seed,
+            needs_baselines: feed.needs_baselines,
+            lags: feed.settings.rollout.lag > 0,
+        }
     }
 
     pub fn answer(&self, sampler: &Sampler, policy: &Model) -> Result<Answers> {
         let key = |row, sample| Draws::Sampling.key(self.seed, self.position, row, sample);
-        let responses = sampler.draw(policy, &self.examples, key, "sampling")?;
+        let draw = || sampler.draw(policy, &self.examples, key, "sampling");
+        // With the sampler's weights and its very bits, as on the CPU, the trainer chooses the same experts by itself.
+        let may_differ = self.lags || policy.kernels().gpu().is_some();
+        let (responses, routes) =
+            if may_differ { policy.record_routes(draw)? } else { (draw()?, SampledRoutes::default()) };
         let greedy =
             || sampler.with(Sampling::GREEDY, 1).draw(policy, &self.examples, |_, _| [0; 4], "greedy baseline");
-        Ok(Answers { responses, greedy: if self.needs_baselines { greedy()? } else { Vec::new() } })
+        Ok(Answers { responses, greedy: if self.needs_baselines { greedy()? } else { Vec::new() }, routes })
     }
 }
 
 impl Sampled<'_> {
-    /// Takes the next rows, and scores what `answer` gives for them.
+    /// Takes the next rows, and scores what `answer` gives for them. The `policy` gets the routes to replay.
     pub(super) fn batch(
         &mut self,
+        policy: &Model,
         rewards: &mut Rewards,
         step: &mut Step,
         answer: impl FnOnce(&mut Self, &Prompts) -> Result<Answers>,
     ) -> Result<Batch> {
         let (epoch, examples) = self.feed.take(step)?;
         let prompts = Prompts::new(&self.feed, examples, self.feed.order.position);
-        let Answers { responses, greedy } = answer(self, &prompts)?;
+        let Answers { responses, greedy, routes } = answer(self, &prompts)?;
+        policy.replay_routes(routes);
         let [episodes, greedy] =
             [responses, greedy].map(|it| into_episodes(it, &prompts.examples, self.feed.tokenizer));
         let mut batch = Batch { episodes: episodes?, per_row: self.sampler.n, epoch, ..Batch::default() };
@@ -71,7 +87,7 @@ impl Sampled<'_> {
 
 impl Source for Sampled<'_> {
     fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut Step) -> Result<Batch> {
-        self.batch(rewards, step, |this, prompts| prompts.answer(&this.sampler, policy))
+        self.batch(policy, rewards, step, |this, prompts| prompts.answer(&this.sampler, policy))
     }
 
     fn report(&mut self, step: &mut Step) {

@@ -14,6 +14,12 @@ use crate::sampler::Sampler;
 pub(super) struct SamplingThread {
     jobs: Option<Sender<(Prompts, Arc<Weights>)>>,
     results: Receiver<Result<Answers>>,
+    /// Has a message for each job whose weights the replica has taken.
+    starts: Receiver<()>,
+    /// Counts of jobs.
+    submitted: usize,
+    started: usize,
+    collected: usize,
     is_abandoned: Arc<AtomicBool>,
     /// On one rank. One of several may be waiting for others that are gone, and ends with the process.
     to_join: Option<JoinHandle<()>>,
@@ -25,13 +31,16 @@ impl SamplingThread {
         let (replica, is_abandoned) = (policy.replica(cluster)?, Arc::<AtomicBool>::default());
         let sampler = sampler.beside(cluster.clone(), is_abandoned.clone());
         let ((jobs, queue), (done, results)) = (channel::<(Prompts, Arc<Weights>)>(), channel());
+        let (has_started, starts) = channel();
         // Threads of its own, so that a decoding step's small tasks never queue behind training's large ones.
         let pool = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build()?;
         let work = move || {
             for (prompts, weights) in queue {
                 let is_ready = replica.set_weights(&weights);
                 drop(weights);
-                if done.send(is_ready.and_then(|()| prompts.answer(&sampler, &replica))).is_err() {
+                if has_started.send(()).is_err()
+                    || done.send(is_ready.and_then(|()| prompts.answer(&sampler, &replica))).is_err()
+                {
                     break;
                 }
             }
@@ -40,18 +49,34 @@ impl SamplingThread {
         Ok(Self {
             jobs: Some(jobs),
             results,
+            starts,
+            submitted: 0,
+            started: 0,
+            collected: 0,
             is_abandoned,
             to_join: Some(thread).filter(|_| cluster.ranks.world.size() == 1),
         })
     }
 
-    pub fn submit(&self, prompts: Prompts, weights: Arc<Weights>) -> Result<()> {
+    pub fn submit(&mut self, prompts: Prompts, weights: Arc<Weights>) -> Result<()> {
+        self.submitted += 1;
         self.jobs.as_ref().and_then(|jobs| jobs.send((prompts, weights)).ok()).context(STOPPED)
     }
 
     /// The outcome of the oldest job that has not been collected.
-    pub fn collect(&self) -> Result<Result<Answers>> {
+    pub fn collect(&mut self) -> Result<Result<Answers>> {
+        self.collected += 1;
         self.results.recv().context(STOPPED)
+    }
+
+    /// Waits until the oldest job that has not been collected has let go of its snapshot of the weights, whose memory
+    /// training then has.
+    pub fn wait_until_started(&mut self) -> Result<()> {
+        while self.started < self.submitted.min(self.collected + 1) {
+            self.starts.recv().context(STOPPED)?;
+            self.started += 1;
+        }
+        Ok(())
     }
 }
 

@@ -226,6 +226,9 @@ section! {
         /// Refuse a job that is expected to need more memory than this on each rank, or its GPU, in GB. By default, its
         /// share of what is available.
         memory_gb: Option<f64> = None => positive;
+        /// End the job if an NCCL collective or a GPU kernel's self-check takes this many seconds, or if a rank does
+        /// not answer for so long.
+        hang_timeout: usize = 600 => at_least_1;
     }
 }
 

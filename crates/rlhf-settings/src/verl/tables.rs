@@ -27,6 +27,7 @@ pub const ALIASES: &[(&str, &str)] = &[
     ("distillation.distillation_loss.clip_ratio_low", "plugins.teacher_loss.clip_ratio_low"),
     ("distillation.distillation_loss.clip_ratio_high", "plugins.teacher_loss.clip_ratio_high"),
     ("A.rollout.gpu_memory_utilization", "rollout.gpu_memory_utilization"),
+    ("A.nccl_timeout", "trainer.hang_timeout"),
     ("A.rollout.enforce_eager", "verl.eager"),
     ("A.rollout.n", "rollout.n"),
     ("A.rollout.temperature", "rollout.temperature"),
@@ -272,7 +273,7 @@ pub const NOT_APPLYING: &[(&str, &str)] = &[
          *.trust_remote_code *.override_config.attn_implementation *reward_model.rollout.* *reward_model.nnodes \
          *reward_model.n_gpus_per_node *reward_model.enable_resource_pool ray_kwargs.* ray_init.* trainer.ray_* \
          trainer.use_v1 trainer.use_legacy_worker_impl global_profiler.* *.profiler.* transfer_queue.* hydra.* \
-         *._target_ *.fsdp_config.* critic.fsdp.* A.nccl_timeout distillation.*.inference.* distillation.n* \
+         *._target_ *.fsdp_config.* critic.fsdp.* distillation.*.inference.* distillation.n* \
          distillation.*.num_replicas",
     ),
     ("the weights are read from `model.path`", "*.megatron.*dist_checkpointing*"),

@@ -1,22 +1,33 @@
 //! `rlhf doctor`: what this machine offers, and whether the kernels and collectives give right answers on it.
 
+mod report;
 mod speed;
+mod supervisor;
+mod transfers;
+mod worker;
 
 use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 use std::process::Command;
-use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use candle_core::{DType, Tensor};
+use candle_core::DType;
 use rlhf_dist::{Group, World, find_mpi};
-use rlhf_kernels::check::{self, FEWEST_ROUNDS, ModelShape};
-use rlhf_kernels::{Cpu, CpuBf16, Kernels, gpu};
+use rlhf_kernels::{check, gpu};
 use rlhf_settings::Device;
 use rlhf_track::console::result;
 
+use self::report::{Assignment, Line};
 use crate::plan::device;
 use crate::plan::pretrained::Pretrained;
+use crate::plan::self_check::require_known;
+use crate::ranks::end_when_stuck;
+
+/// In seconds. A machine's first check also waits for the driver to compile candle's kernels.
+const GPU_TIMEOUT: u32 = 120;
+/// What `--only` and `--skip` take, besides the kernels' operations.
+const OTHER_CHECKS: [&str; 4] = ["offloading", "pageable_uploads", "nccl", "decode"];
 
 pub const EXAMPLES: &str = "\
 Examples:
@@ -45,17 +56,104 @@ pub struct Arguments {
     #[arg(long, value_name = "SEQUENCESxCONTEXT,...", requires = "time")]
     #[arg(value_delimiter = ',', value_parser = speed::parse_step)]
     decode: Vec<[usize; 2]>,
+    /// Check and time only these: kernels as the report names them, offloading, pageable_uploads, nccl or decode
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    only: Vec<String>,
+    /// Leave these out. The reference takes their place in the decoding steps that are timed
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    skip: Vec<String>,
+    /// Report a check that takes longer as hung, and go on [default: 120 on a GPU, and no limit on the CPU]
+    #[arg(long, value_name = "SECONDS")]
+    timeout: Option<NonZeroU32>,
     /// The GPU's kernels as nvcc has rebuilt them, to load in place of the embedded ones
     #[arg(long, value_name = "FILE.fatbin")]
     kernels: Option<PathBuf>,
     /// Run as this many processes, through the local mpirun
     #[arg(long, value_name = "N")]
     pub ranks: Option<NonZeroU16>,
+    /// An `Assignment` as JSON, for the process that does the checks
+    #[arg(long, hide = true)]
+    pub worker: Option<String>,
 }
 
-pub fn run(arguments: &Arguments, World { all: world, placement, .. }: World) -> Result<()> {
-    let (wanted, rounds) = (arguments.device, arguments.rounds.get().into());
-    let model = arguments.model.as_deref().map(Pretrained::locate_config).transpose()?.map(|model| model.config);
+impl Arguments {
+    fn selects(&self, name: &str) -> bool {
+        let is_in = |names: &[String]| names.iter().any(|given| given == name);
+        (self.only.is_empty() || is_in(&self.only)) && !is_in(&self.skip)
+    }
+}
+
+pub fn run(arguments: &Arguments, world: World) -> Result<()> {
+    if let Some(assignment) = &arguments.worker {
+        return worker::run(arguments, &serde_json::from_str(assignment)?);
+    }
+    let known = Vec::from_iter(check::operations().chain(OTHER_CHECKS));
+    require_known(&arguments.only, &known, "--only")?;
+    require_known(&arguments.skip, &known, "--skip")?;
+    ensure!(
+        known.iter().any(|&name| arguments.selects(name) && (name != "decode" || arguments.time)),
+        "--only and --skip leave nothing to check; `decode` is only timed, so it needs --model and --time"
+    );
+    arguments.model.as_deref().map(Pretrained::locate_config).transpose()?;
+    describe_machine();
+
+    let ranks = world.all;
+    let gpus: Vec<usize> = match arguments.device {
+        Device::Auto if gpu::count().is_err() => Vec::new(),
+        Device::Auto if ranks.size() == 1 => (0..gpu::count()?).collect(),
+        wanted => device::ordinal(wanted, world.placement)?.into_iter().collect(),
+    };
+    ensure!(arguments.kernels.is_none() || !gpus.is_empty(), "--kernels are a GPU's, and none is used; leave it out");
+    let seconds = arguments.timeout.map_or(GPU_TIMEOUT, NonZeroU32::get).into();
+    end_when_stuck(world, seconds, "--timeout sets the time limit, and NCCL_DEBUG=INFO shows what NCCL is doing")?;
+    let limit = (arguments.timeout.is_some() || !gpus.is_empty()).then_some(Duration::from_secs(seconds));
+
+    let mut faults = 0;
+    for (at, assignment) in assignments(&gpus).into_iter().enumerate() {
+        let checks_nccl = at == 0 && assignment.gpu.is_some() && ranks.size() == 1;
+        let assignment = Assignment { checks_nccl, times: arguments.time && at == 0, ..assignment };
+        faults += report(ranks, |show| supervisor::supervise(assignment, limit, show))?;
+    }
+    if ranks.size() > 1 && arguments.selects("nccl") {
+        let kernels = device::open_kernels(gpus.first().copied(), DType::F32, arguments.kernels.as_deref())?;
+        device::require_one_each(&*kernels, ranks)?;
+        result("\nCollectives");
+        faults +=
+            report(ranks, |show| transfers::collectives(&*kernels, ranks).map(|it| it.into_iter().for_each(show)))?;
+    }
+    ensure!(
+        faults == 0,
+        "{faults} of the checks failed; please report this output. A GPU run replaces a wrong kernel as it starts, and \
+         gpu.use_reference=[NAME] replaces one that crashes or hangs"
+    );
+    result("\nAll is well.");
+    Ok(())
+}
+
+/// Each device in both precisions, with its usual one first.
+fn assignments(gpus: &[usize]) -> Vec<Assignment> {
+    let of = |gpu, is_bfloat16| Assignment { gpu, is_bfloat16, ..Assignment::default() };
+    match gpus {
+        [] => vec![of(None, false), of(None, true)],
+        gpus => gpus.iter().flat_map(|&gpu| [of(Some(gpu), true), of(Some(gpu), false)]).collect(),
+    }
+}
+
+/// Prints the first rank's lines as they come, and then the other ranks' faults. Gives the count of all faults.
+fn report(ranks: Group, checks: impl FnOnce(&mut dyn FnMut(Line)) -> Result<()>) -> Result<usize> {
+    let mut own_faults = Vec::new();
+    checks(&mut |line| {
+        result(&line.text);
+        own_faults.extend(line.is_fault.then_some(line.text));
+    })?;
+    let faults = ranks.exchange(own_faults)?;
+    for (rank, lines) in faults.iter().enumerate().skip(1) {
+        lines.iter().for_each(|text| result(format!("{text}, on rank {rank}")));
+    }
+    Ok(faults.iter().map(Vec::len).sum())
+}
+
+fn describe_machine() {
     let cuda = match (gpu::HAS_CUDA, gpu::HAS_FLASH_ATTN) {
         (true, true) => "with CUDA, NCCL and flash-attn",
         (true, false) => "with CUDA and NCCL, without flash-attn",
@@ -68,60 +166,6 @@ pub fn run(arguments: &Arguments, World { all: world, placement, .. }: World) ->
         "Python  {}",
         python().unwrap_or("not found; only rewards, plugins and tools in Python need it".into())
     ));
-
-    let ordinals: Vec<usize> = match wanted {
-        Device::Auto if gpu::count().is_err() => Vec::new(),
-        Device::Auto if world.size() == 1 => (0..gpu::count()?).collect(),
-        _ => device::ordinal(wanted, placement)?.into_iter().collect(),
-    };
-    ensure!(
-        arguments.kernels.is_none() || !ordinals.is_empty(),
-        "--kernels are a GPU's, and none is used; leave it out"
-    );
-    let on_gpus =
-        ordinals.iter().flat_map(|&ordinal| [DType::BF16, DType::F32].map(|precision| (Some(ordinal), precision)));
-    let on_cpu = [(None, DType::F32), (None, DType::BF16)].into_iter().filter(|_| ordinals.is_empty());
-    let mut faults = 0;
-    for (at, device) in on_gpus.chain(on_cpu).enumerate() {
-        let kernels = match device {
-            (Some(ordinal), precision) => gpu::open(ordinal, precision, arguments.kernels.as_deref())?,
-            (None, DType::F32) => Arc::new(Cpu),
-            (None, _) => Arc::new(CpuBf16::fastest()),
-        };
-        device::require_one_each(&*kernels, world)?;
-        result(format!("\nKernels against their references, on {}", device::describe(&*kernels)));
-        let mut lines = compare(&*kernels, rounds, None)?;
-        if kernels.gpu().is_some() {
-            lines.push(offloading(&*kernels)?);
-        }
-        if world.size() > 1 {
-            lines.extend(collectives(&*kernels, world)?);
-        } else if at == 0 && kernels.gpu().is_some() {
-            lines.extend(
-                collectives(&*kernels, world)
-                    .map_or_else(|why| vec![("nccl".into(), false, format!("fails: {why:#}"))], Vec::from),
-            );
-        }
-        faults += print(lines, world)?;
-        if !kernels.unaccelerated().is_empty() {
-            result(format!("  With no fast kernel to check: {}", kernels.unaccelerated().join(", ")));
-        }
-        let Some(config) = &model else { continue };
-        result("\nThe same at the model's shapes");
-        faults += print(compare(&*kernels, rounds.min(FEWEST_ROUNDS), Some(config.shape()))?, world)?;
-        if let Some(why) = kernels.gpu().and_then(|gpu| gpu.slow_attention(config.heads)) {
-            result(format!("  Its attention takes the slow reference path: {why}"));
-        }
-        if arguments.time && at == 0 {
-            speed::run(&kernels, config, arguments.tokens.map(|tokens| tokens.get() as usize), &arguments.decode)?;
-        }
-    }
-    ensure!(
-        faults == 0,
-        "{faults} of the checks failed; please report this output. A GPU run replaces such kernels as it starts"
-    );
-    result("\nAll is well.");
-    Ok(())
 }
 
 fn python() -> Option<String> {
@@ -129,68 +173,4 @@ fn python() -> Option<String> {
         let output = Command::new(&program).arg("--version").output().ok().filter(|output| output.status.success())?;
         Some(format!("{} is {}", program.display(), String::from_utf8_lossy(&output.stdout).trim()))
     })
-}
-
-/// What was checked, whether it is right, and how.
-type Line = (String, bool, String);
-
-fn compare(kernels: &dyn Kernels, rounds: usize, model: Option<ModelShape>) -> Result<Vec<Line>> {
-    let verdicts = check::compare(kernels, rounds, model)?;
-    Ok(verdicts.iter().map(|verdict| (verdict.operation.into(), verdict.agrees(), verdict.to_string())).collect())
-}
-
-/// Each line, and one more for each further rank on which it is wrong. Gives the count of faults.
-fn print(lines: Vec<Line>, world: Group) -> Result<usize> {
-    let mut faults = 0;
-    for (rank, lines) in world.exchange(lines)?.into_iter().enumerate() {
-        for (operation, agrees, how) in lines.into_iter().filter(|(_, agrees, _)| rank == 0 || !agrees) {
-            let place = if rank > 0 { format!(", on rank {rank}") } else { String::new() };
-            result(format!("  {:<6}{operation:<24}{how}{place}", if agrees { "ok" } else { "WRONG" }));
-            faults += usize::from(!agrees);
-        }
-    }
-    Ok(faults)
-}
-
-/// To pinned memory and back. The host's copy is read, and then overwritten, as soon as that is allowed.
-fn offloading(kernels: &dyn Kernels) -> Result<Line> {
-    let want: Vec<f32> = (0..100_003).map(|at| at as f32).collect();
-    let parked = kernels.park(&Tensor::new(&want[..], kernels.device())?)?;
-    let left = parked.to_vec1::<f32>()?;
-    let returned = kernels.fetch(&parked)?;
-    kernels.assign(&parked, &parked.zeros_like()?)?;
-    let is_right = left == want && returned.to_vec1::<f32>()? == want;
-    Ok(("offloading".into(), is_right, format!("{} every value", if is_right { "keeps" } else { "does not keep" })))
-}
-
-/// Rank `r` sends `r + 2 b` as its block `b`.
-fn collectives(kernels: &dyn Kernels, world: Group) -> Result<Vec<Line>> {
-    let group = world.connect(kernels.device())?;
-    let (rank, ranks) = (group.rank(), group.size());
-    let blocks =
-        |value: &dyn Fn(usize) -> usize, count| (0..count * 1000).map(|at| value(at / 1000) as f32).collect::<Vec<_>>();
-    let sent = Tensor::new(blocks(&|block| rank + 2 * block, ranks), kernels.device())?;
-    let sum = |block: usize| (0..ranks).map(|rank| rank + 2 * block).sum();
-    let over = if ranks == 1 { "through NCCL, on one rank".into() } else { format!("over {ranks} ranks") };
-    let judge = |name: &str, got: Tensor, want: Vec<f32>| {
-        let is_right = got.to_vec1::<f32>()? == want;
-        anyhow::Ok((name.into(), is_right, format!("is {} {over}", if is_right { "right" } else { "wrong" })))
-    };
-    let mut lines = vec![
-        judge("all_reduce", group.all_reduce(&sent)?.wait()?, blocks(&sum, ranks))?,
-        judge("reduce_scatter", group.reduce_scatter(&sent)?.wait()?, blocks(&|_| sum(rank), 1))?,
-        judge("all_gather", group.all_gather(&sent.narrow(0, 0, 1000)?)?.wait()?, blocks(&|from| from, ranks))?,
-        judge("all_to_all", group.all_to_all(&sent)?.wait()?, blocks(&|from| from + 2 * rank, ranks))?,
-    ];
-    if ranks > 1 {
-        // A rank sends its first blocks, one to each rank before it and none to the rest.
-        let traded = group.trade_rows(&sent.reshape((ranks, ()))?, |from, to| usize::from(to < from))?.flatten_all()?;
-        let later =
-            blocks(&|at| if rank + 1 < ranks { rank + 1 + at + 2 * rank } else { 0 }, (ranks - rank - 1).max(1));
-        lines.push(judge("uneven all_to_all", traded, later)?);
-        let ones = (sent.ones_like()? * f64::from(rank < 2))?.to_dtype(DType::BF16)?;
-        group.sum_in_place(&ones)?;
-        lines.push(judge("bfloat16 sum", ones.to_dtype(DType::F32)?, blocks(&|_| 2, ranks))?);
-    }
-    Ok(lines)
 }

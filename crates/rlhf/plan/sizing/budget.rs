@@ -3,7 +3,8 @@
 use anyhow::{Result, bail, ensure};
 use rlhf_core::{Plan, Sharded};
 use rlhf_model::{
-    Bytes, ClassifierConfig, Config as ModelConfig, DType, EngineConfig, Footprint, Head, Hold, Options, Training,
+    Bytes, ClassifierConfig, Config as ModelConfig, DType, EngineConfig, Footprint, Head, Hold, MicroBatch, Options,
+    Training,
 };
 use rlhf_track::statistics::GB;
 
@@ -67,14 +68,14 @@ impl Budget {
         }
     }
 
-    /// `shared` says that its frozen weights are another model's. `tokens` are the most in a pass.
+    /// `shared` says that its frozen weights are another model's.
     pub fn add_model(
         &mut self,
         config: &ModelConfig,
         options: &Options,
         shared: bool,
         offload_moments: bool,
-        tokens: usize,
+        pass: MicroBatch,
     ) -> Result<()> {
         // A pass with no backward keeps no more than one that recomputes.
         let (recompute, hardware) = (options.recompute || options.training == Training::Frozen, self.machines.hardware);
@@ -101,7 +102,7 @@ impl Budget {
         let buckets = self.buckets(&footprint);
         let weights = self.fetched(&footprint, options) + self.gathered(&footprint, options.hold == Hold::Weights);
         self.gradients = self.gradients.max(gradients);
-        self.transient = self.transient.max(gradients + whole_gradients + buckets + weights + footprint.pass(tokens));
+        self.transient = self.transient.max(gradients + whole_gradients + buckets + weights + footprint.pass(pass));
         Ok(())
     }
 
@@ -118,7 +119,7 @@ impl Budget {
         blocks as u64 + if copies(dense) > 0.0 { outer.trainable } else { 0 }
     }
 
-    pub fn add_reward_model(&mut self, config: &ClassifierConfig, tokens: usize) -> Result<()> {
+    pub fn add_reward_model(&mut self, config: &ClassifierConfig, pass: MicroBatch) -> Result<()> {
         let Some(decoder) = config.decoder() else {
             self.resident += config.parameters * size_of::<f32>() as u64;
             return Ok(());
@@ -126,7 +127,7 @@ impl Budget {
         let options = Options::new(Head::Labels(config.labels.len()), Training::Frozen);
         let footprint = Footprint::on(self.machines.hardware, &self.layout.divide(decoder)?, &options)?;
         self.resident += self.layout.held(&footprint, Sharded::Parameters, Bytes::total);
-        self.transient = self.transient.max(self.gathered(&footprint, false) + footprint.prompt_pass(tokens, 0));
+        self.transient = self.transient.max(self.gathered(&footprint, false) + footprint.prompt_pass(pass, 0));
         Ok(())
     }
 
@@ -186,7 +187,7 @@ impl Budget {
             (one as f64 / unit * 1e3).ceil() / 1e3
         );
         self.add_batch(count * n, sampler.max_new_tokens);
-        if hardware.is_gpu() {
+        if hardware.is_gpu() || lag > 0 {
             // The sampler's routes.
             let tokens = (count as u64).saturating_mul((longest_prompt + n * sampler.max_new_tokens) as u64);
             self.batch += tokens.saturating_mul(footprint.routed_token).min(1 << 56);
@@ -197,10 +198,14 @@ impl Budget {
             .bytes(sampler.most_tokens(longest_prompt, prompts, n), sampler.most_sequences(prompts * n, false));
         let (cache, rows) = (cache.min(sampler.cache_bytes as u64), (prompts * n).min(sampler.limits.sequences));
         let tokens = (longest_prompt * prompts).min(sampler.limits.tokens).max(longest_prompt);
-        let decoding = rows as u64 * footprint.decoding_row;
+        let decoding = footprint.decoding(rows);
         self.decoding = self.decoding.max(if sampler.graphs { decoding } else { 0 });
         let weights = self.gathered(&footprint, self.plan.gather_for_sampling || options.hold == Hold::Weights);
-        let rest = weights + self.fetched(&footprint, options) + footprint.prompt_pass(tokens, rows.min(prompts));
+        // A GPU's replica has its weights whole, and on the device.
+        let weights = if lag > 0 && hardware.is_gpu() { 0 } else { weights + self.fetched(&footprint, options) };
+        // A response that was preempted is read again with its prompt.
+        let longest = sampler.tokens_for_one(longest_prompt).min(tokens);
+        let rest = weights + footprint.prompt_pass(MicroBatch { tokens, longest }, rows.min(prompts));
         let rest = rest + if sampler.graphs { 0 } else { decoding };
         let rest = rest + if lag > 0 { self.add_lag(&footprint, lag.min(1 << 10) as u64) } else { 0 };
         (self.sampling_rest, self.least_cache) = (self.sampling_rest.max(rest), self.least_cache.max(one));
@@ -211,14 +216,15 @@ impl Budget {
 
     /// Gives what training takes meanwhile.
     fn add_lag(&mut self, footprint: &Footprint, lag: u64) -> u64 {
-        let held = |field: fn(Bytes) -> u64| self.layout.held(footprint, Sharded::Parameters, field);
-        let (trained, frozen) = (held(|it| it.working - it.frozen), held(|it| it.frozen));
-        // Besides the replica's, each batch that waits its turn has weights on the host. The CPU's frozen ones are
-        // shared.
+        // The replica has one copy of the trained weights, and each batch that waits its turn has a snapshot. One more
+        // snapshot exists only between two steps' training.
+        let trained = |bytes: Bytes| bytes.working - bytes.frozen;
         if self.machines.hardware.is_gpu() {
-            (self.resident, self.offloaded) = (self.resident + trained + frozen, self.offloaded + lag * trained);
+            self.resident += footprint.all.frozen + lag * trained(footprint.all);
+            self.transient = self.transient.max(trained(footprint.all));
         } else {
-            self.resident += lag * trained;
+            // The CPU's replica is sharded as the trainer is, and shares its frozen weights.
+            self.resident += lag * self.layout.held(footprint, Sharded::Parameters, trained);
         }
         self.batch = self.batch.saturating_mul(2 + lag).min(1 << 57) / 2;
         self.transient

@@ -1,4 +1,5 @@
-//! Chooses the sizes that the user has left open: the fastest that the memory plan allows.
+//! Chooses the sizes that the user has left open: of those that fit in memory, the ones with the shortest
+//! predicted step.
 
 use anyhow::Result;
 use rlhf_core::Sharded;
@@ -6,75 +7,125 @@ use rlhf_model::Footprint;
 use rlhf_settings::{Hold, Recompute, Settings};
 use rlhf_track::statistics::GB;
 
-use super::{Layout, Sizing};
-use crate::plan::options::{CACHE_GB, actor_options, engine_config, fastest_pass};
+use super::{Rates, Rehearsal, Sizing};
+use crate::plan::options::{CACHE_GB, actor_options, engine_config};
 
-/// In tokens: the smallest pass that is ever chosen, and the smallest on a GPU that is faster than recomputing.
+/// In tokens: the smallest pass that is ever chosen.
 const SMALLEST_PASS: usize = 256;
-const SMALLEST_FAST_GPU_PASS: usize = 4096;
 /// The smallest that is worth taking so that gradients can be held.
 const SMALLEST_HELD_PASS: usize = 2048;
 /// How far the plan may underrate a pass.
 const MARGIN: f64 = 0.15;
 /// The most of a GPU's memory for the buffers of decoding, which it keeps.
 const DECODING_SHARE: f64 = 0.02;
+/// How much faster than preferred sizes others must be predicted to be. The prediction leaves out what a small pass
+/// loses in launches and in the products' efficiency.
+const WORTHWHILE: f64 = 1.005;
+
+/// The sizes of training.
+#[derive(Clone, Copy)]
+struct Choice {
+    hold: Hold,
+    tokens: usize,
+    recomputes: bool,
+}
 
 impl Sizing {
-    pub fn fit(&self, settings: &mut Settings) -> Result<()> {
-        self.fit_below(fastest_pass(self.layout.machines.hardware), settings)
-    }
-
-    /// With passes of at most `fastest` tokens. If nothing fits, the fastest sizes are left, for the refusal to judge.
-    pub fn fit_below(&self, fastest: usize, settings: &mut Settings) -> Result<()> {
+    /// With passes of at most `fastest` tokens. If nothing fits, the preferred sizes are left, for the refusal to judge.
+    pub fn fit_below(&self, fastest: usize, settings: &mut Settings, rehearsal: &Rehearsal) -> Result<()> {
         self.fit_sequences(settings)?;
+        let is_gpu = self.layout.machines.hardware.is_gpu();
         let mut candidates = Vec::new();
-        for (hold, tokens, recomputes) in self.choices(fastest, settings) {
-            let mut candidate = settings.clone();
-            for learning in [&mut candidate.actor.learning, &mut candidate.critic.learning] {
-                learning.max_tokens.get_or_insert(tokens);
-                if learning.recompute == Recompute::Auto {
-                    learning.recompute = Recompute::Set(recomputes);
-                }
-                if learning.hold == Hold::Auto {
-                    learning.hold = hold;
-                }
-            }
-            self.fit_cache(&mut candidate)?;
-            candidates.push((self.budget(&candidate)?, candidate));
-            if candidates[candidates.len() - 1].0.fits_with(MARGIN) {
+        for choice in if is_gpu { self.gpu_choices(fastest) } else { self.cpu_choices(fastest, settings) } {
+            let candidate = self.with_choice(settings, choice)?;
+            let budget = self.budget(&candidate)?;
+            // The CPU's list is fastest first, as long as sampling has all the cache that it wants.
+            let is_settled = !is_gpu && budget.fits_with(MARGIN) && !self.lags(settings);
+            candidates.push((budget, candidate));
+            if is_settled {
                 break;
             }
         }
-        let first_within = |margin| candidates.iter().position(|(budget, _)| budget.fits_with(margin));
-        *settings = candidates.swap_remove(first_within(MARGIN).or(first_within(0.0)).unwrap_or(0)).1;
+        let within = |margin| Vec::from_iter(candidates.iter().filter(|it| it.0.fits_with(margin)).map(|it| &it.1));
+        let mut fitting = within(MARGIN);
+        if fitting.is_empty() {
+            fitting = within(0.0);
+        }
+        // Each size of pass has its own best first, so a resumed run, which keeps that size, chooses the same again.
+        let mut best_of_each = Vec::new();
+        for alike in fitting.chunk_by(|a, b| a.actor.learning.max_tokens == b.actor.learning.max_tokens) {
+            best_of_each.extend(self.fastest_of(alike, rehearsal)?);
+        }
+        *settings = self.fastest_of(&best_of_each, rehearsal)?.unwrap_or(&candidates[0].1).clone();
         Ok(())
     }
 
-    /// What is held, the tokens of a pass, and whether it recomputes: the fastest first.
-    fn choices(&self, fastest: usize, settings: &Settings) -> Vec<(Hold, usize, bool)> {
-        let Layout { machines, plan } = self.layout;
-        let sizes = |hold: Hold, moves_state: bool, smallest: usize| {
-            // Recomputing keeps the bits and a smaller pass does not, so the CPU tries that first.
-            let smallest_fast = match moves_state {
-                _ if !machines.hardware.is_gpu() => fastest,
-                false => SMALLEST_FAST_GPU_PASS,
-                true => 2 * SMALLEST_FAST_GPU_PASS,
-            };
-            let halves =
-                |least: usize| (0..).map(move |times| fastest >> times).take_while(move |&tokens| tokens >= least);
-            let kept = halves(smallest_fast).map(move |tokens| (hold, tokens, false));
-            kept.chain(halves(smallest).map(move |tokens| (hold, tokens, true)))
+    /// The first of those that are predicted to be about as fast as any.
+    fn fastest_of<'a>(&self, candidates: &[&'a Settings], rehearsal: &Rehearsal) -> Result<Option<&'a Settings>> {
+        if candidates.len() < 2 {
+            return Ok(candidates.first().copied());
+        }
+        let rates = Rates::usual(self.layout.machines.hardware);
+        let predict = |candidate: &&Settings| Ok(self.predict(candidate, rehearsal, rates)?.seconds());
+        let seconds: Vec<f64> = candidates.iter().map(predict).collect::<Result<_>>()?;
+        let least = seconds.iter().copied().fold(f64::INFINITY, f64::min);
+        Ok(seconds.iter().position(|&own| own <= least * WORTHWHILE).map(|at| candidates[at]))
+    }
+
+    /// What the user has set stays as it is.
+    fn with_choice(&self, settings: &Settings, choice: Choice) -> Result<Settings> {
+        let mut candidate = settings.clone();
+        for learning in [&mut candidate.actor.learning, &mut candidate.critic.learning] {
+            learning.max_tokens.get_or_insert(choice.tokens);
+            if learning.recompute == Recompute::Auto {
+                learning.recompute = Recompute::Set(choice.recomputes);
+            }
+            if learning.hold == Hold::Auto {
+                learning.hold = choice.hold;
+            }
+        }
+        self.fit_cache(&mut candidate).map(|()| candidate)
+    }
+
+    /// Every combination, with the preferred first: large passes, and then little memory for anything else.
+    fn gpu_choices(&self, fastest: usize) -> Vec<Choice> {
+        let plan = self.layout.plan;
+        let holds: &[Hold] = match plan.sharded {
+            Sharded::Parameters if plan.gather_for_sampling => &[Hold::Nothing, Hold::Gradients, Hold::Weights],
+            Sharded::Parameters | Sharded::Gradients => &[Hold::Nothing, Hold::Gradients],
+            _ => &[Hold::Auto],
+        };
+        let mut choices = Vec::new();
+        // A pass holds at least one sequence, so a limit under half of the longest saves no more memory.
+        let smallest = (self.lengths.sequence / 2 + 1).clamp(SMALLEST_PASS, fastest);
+        for tokens in halves(fastest, smallest) {
+            for &hold in holds {
+                choices.extend([false, true].map(|recomputes| Choice { hold, tokens, recomputes }));
+            }
+        }
+        choices
+    }
+
+    /// Recomputing keeps a run's bits and a smaller pass does not, so the CPU tries that first.
+    fn cpu_choices(&self, fastest: usize, settings: &Settings) -> Vec<Choice> {
+        let plan = self.layout.plan;
+        let sizes = |hold: Hold, smallest: usize| {
+            let recomputing = halves(fastest, smallest).map(move |tokens| Choice { hold, tokens, recomputes: true });
+            [Choice { hold, tokens: fastest, recomputes: false }].into_iter().chain(recomputing)
         };
         // Within a node, links are fast and memory is better spent on passes.
         if !self.layout.shards_span_nodes() || settings.actor.learning.hold != Hold::Auto {
-            return sizes(Hold::Auto, plan.sharded >= Sharded::Gradients, SMALLEST_PASS).collect();
+            return sizes(Hold::Auto, SMALLEST_PASS).collect();
         }
-        let (gathers, smallest) = (plan.sharded == Sharded::Parameters, SMALLEST_HELD_PASS.min(fastest));
-        let weights = sizes(Hold::Weights, false, smallest).filter(|_| gathers && plan.gather_for_sampling);
-        weights
-            .chain(sizes(Hold::Gradients, gathers, smallest))
-            .chain(sizes(Hold::Nothing, true, SMALLEST_PASS))
-            .collect()
+        let smallest = SMALLEST_HELD_PASS.min(fastest);
+        let may_hold_weights = plan.sharded == Sharded::Parameters && plan.gather_for_sampling;
+        let weights = sizes(Hold::Weights, smallest).filter(|_| may_hold_weights);
+        weights.chain(sizes(Hold::Gradients, smallest)).chain(sizes(Hold::Nothing, SMALLEST_PASS)).collect()
+    }
+
+    /// Whether the KV cache must fit beside training's memory.
+    pub(super) fn lags(&self, settings: &Settings) -> bool {
+        settings.rollout.lag > 0 && !self.lengths.is_offline
     }
 
     fn samples(&self) -> bool {
@@ -148,4 +199,8 @@ impl Sizing {
         }
         Ok(format!("sizes: {}", sizes.join(" ")))
     }
+}
+
+fn halves(largest: usize, smallest: usize) -> impl Iterator<Item = usize> {
+    (0..).map(move |times| largest >> times).take_while(move |&tokens| tokens >= smallest)
 }

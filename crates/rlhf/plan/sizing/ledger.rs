@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rlhf_model::{Cost, Messages};
+use rlhf_model::{Cost, Hardware, Messages};
 use rlhf_track::statistics::GB;
 use serde::Serialize;
 
@@ -24,9 +24,13 @@ pub struct Rates {
 impl Rates {
     /// Half of an H100 SXM's dense bfloat16 peak, three quarters of its memory's, two thirds of NVLink's in one
     /// direction, and four fifths of a 400 Gb/s adapter for each GPU.
-    pub const GPU: Self = Self { tflops: 500.0, memory: 2500.0, link: 300.0, network: 40.0, latency: 5.0 };
+    const GPU: Self = Self { tflops: 500.0, memory: 2500.0, link: 300.0, network: 40.0, latency: 5.0 };
     /// A few cores, and 10 Gb/s Ethernet.
-    pub const CPU: Self = Self { tflops: 0.2, memory: 20.0, link: 5.0, network: 1.0, latency: 20.0 };
+    const CPU: Self = Self { tflops: 0.2, memory: 20.0, link: 5.0, network: 1.0, latency: 20.0 };
+
+    pub fn usual(hardware: Hardware) -> Self {
+        if hardware.is_gpu() { Self::GPU } else { Self::CPU }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]

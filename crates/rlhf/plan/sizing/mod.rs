@@ -10,7 +10,7 @@ mod work;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use rlhf_model::{ClassifierConfig, Config, Options};
+use rlhf_model::{ClassifierConfig, Config, MicroBatch, Options};
 use rlhf_settings::{Learning, Objective, Section, Settings};
 use rlhf_track::statistics::GB;
 
@@ -97,7 +97,11 @@ impl Sizing {
     }
 
     pub fn budget(&self, settings: &Settings) -> Result<Budget> {
+        if self.lags(settings) {
+            self.layout.machines.check_lag(self.layout.plan, settings.rollout.lag, &self.actor)?;
+        }
         let mut budget = Budget::new(self.layout, settings.guard.rollback);
+        let pass_of = |tokens: usize| MicroBatch { tokens, longest: self.lengths.sequence };
         for Role { config, options, learning, shares_base } in self.roles(settings) {
             ensure!(
                 self.layout.plan.sequence_ranks == 1 || !config.recurs(),
@@ -111,11 +115,11 @@ impl Sizing {
                  actor.router_loss_coef and critic.router_loss_coef at 0"
             );
             let [_, tokens] = self.passes(learning.mini_batch_size, learning, settings);
-            budget.add_model(config, &options, shares_base, learning.optimizer_offload, tokens)?;
+            budget.add_model(config, &options, shares_base, learning.optimizer_offload, pass_of(tokens))?;
         }
         let (Lengths { is_offline, mean, .. }, actor) = (self.lengths, &settings.actor.learning);
         let [_, tokens] = self.passes(settings.data.batch_size, actor, settings);
-        self.reward.iter().try_for_each(|reward| budget.add_reward_model(reward, tokens))?;
+        self.reward.iter().try_for_each(|reward| budget.add_reward_model(reward, pass_of(tokens)))?;
         if let Some((teacher, _)) = self.others.teacher.as_ref().filter(|_| settings.objective == Objective::Distill) {
             let [passes, tokens] = self.passes(actor.mini_batch_size, actor, settings);
             budget.add_teaching(teacher, passes * tokens, tokens);
@@ -146,6 +150,7 @@ impl Sizing {
             &offload,
             &format!("{offload} {recompute}"),
             "rollout.max_sequences=8",
+            "rollout.lag=0",
             &small,
             lora,
             &format!("{lora} {recompute}"),

@@ -3,7 +3,7 @@
 
 use anyhow::Result;
 use rlhf_core::{Plan, Sharded};
-use rlhf_model::{Config, Costs, DType, Footprint, Head, Hold, Messages, Options, Rows, Training};
+use rlhf_model::{Bytes, Config, Costs, DType, Footprint, Head, Hold, Messages, Options, Rows, Training};
 use rlhf_settings::{Importance, Learning, Objective, Settings};
 
 use super::layout::{Layout, Sharding};
@@ -30,7 +30,7 @@ impl Sizing {
     pub fn predict(
         &self,
         settings: &Settings,
-        rehearsal @ Rehearsal { sample, .. }: Rehearsal,
+        rehearsal @ Rehearsal { sample, .. }: &Rehearsal,
         rates: Rates,
     ) -> Result<Ledger> {
         let (layout, mut ledger) = (self.layout, Ledger::new(self.layout, rates));
@@ -145,12 +145,11 @@ impl Part {
     }
 
     fn update(&self, ledger: &mut Ledger, rows: Rows, updates: f64) {
-        for cost in [self.costs.forward(rows), self.costs.backward(rows)] {
-            ledger.compute(
-                "training",
-                updates * cost.flops,
-                [updates * rows.passes * self.footprint.all.working as f64, 0.0],
-            );
+        // A backward pass also reads and writes every gradient, which is what makes a small micro-batch slow.
+        let Bytes { working, trainable, .. } = self.footprint.all;
+        for (cost, bytes) in [(self.costs.forward(rows), working), (self.costs.backward(rows), working + 2 * trainable)]
+        {
+            ledger.compute("training", updates * cost.flops, [updates * rows.passes * bytes as f64, 0.0]);
             ledger.send_within_passes(cost, updates, true);
         }
         self.gather(ledger, updates, 2.0 * rows.passes);
@@ -176,7 +175,7 @@ impl Part {
     fn sample(
         &self,
         ledger: &mut Ledger,
-        rehearsal @ Rehearsal { sample, .. }: Rehearsal,
+        rehearsal @ Rehearsal { sample, .. }: &Rehearsal,
         settings: &Settings,
     ) -> Result<()> {
         let (Self { layout, footprint, costs, .. }, length) = (self, sample.response_length);
@@ -199,6 +198,12 @@ impl Part {
                 let at_once = (responses / waves).ceil();
                 let padding = hardware.decoding_rows(at_once as usize) as f64 / at_once;
                 (cost.summed.bytes, cost.gathered.bytes) = (padding * cost.summed.bytes, padding * cost.gathered.bytes);
+                if hardware.is_gpu() {
+                    let own = costs.gathered_for_experts(rows);
+                    let bytes = padding * own.bytes * layout.experts().size as f64;
+                    ledger.send("experts", Gather, layout.experts(), Messages { bytes, ..own });
+                    cost.routed = Messages::default();
+                }
             }
             ledger.compute("sampling", cost.flops, [rows.passes * footprint.all.working as f64, cache]);
             ledger.send_within_passes(cost, 1.0, false);

@@ -1,5 +1,8 @@
 //! The passes of a step, found by packing a batch as a run would. A shared prefix counts once in each pass.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
+
 use anyhow::Result;
 use rlhf_data::Example;
 use rlhf_model::{Limits, Pack, Rows, Sequence, micro_batches, with_work};
@@ -64,35 +67,56 @@ impl Sample {
 }
 
 /// A sample, and the strategies that share it out.
-#[derive(Clone, Copy)]
 pub struct Rehearsal<'a> {
     pub sample: &'a Sample,
-    pub strategies: &'a Strategies,
+    strategies: &'a Strategies,
+    /// Packing is slow, and many candidate sizes ask for the same.
+    known: RefCell<HashMap<Packing, Rows>>,
 }
 
-impl Rehearsal<'_> {
+/// All that the passes over a sample depend on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Packing {
+    is_of_prompts: bool,
+    parts: usize,
+    workers: usize,
+    limits: Limits,
+}
+
+impl<'a> Rehearsal<'a> {
+    pub fn new(sample: &'a Sample, strategies: &'a Strategies) -> Self {
+        Self { sample, strategies, known: RefCell::default() }
+    }
+
     /// A worker's passes over one of so many equal `parts` of the batch, in the mean. Their count is the busiest's.
-    pub fn passes(self, parts: usize, workers: Group, limits: Limits) -> Result<Rows> {
-        self.mean(self.sample.count(), parts, workers, limits, |at| {
-            let (row, stored) = &self.sample.sequences[at];
-            (*row, stored.clone().unwrap_or_else(|| vec![at as u32; self.sample.response_length]))
-        })
+    pub fn passes(&self, parts: usize, workers: Group, limits: Limits) -> Result<Rows> {
+        self.rows(Packing { is_of_prompts: false, parts, workers: workers.size, limits })
     }
 
     /// The same for the sampler's passes over the prompts.
-    pub fn prompt_passes(self, workers: Group, limits: Limits) -> Result<Rows> {
-        self.mean(self.sample.rows, 1, workers, limits, |at| (at, vec![0]))
+    pub fn prompt_passes(&self, workers: Group, limits: Limits) -> Result<Rows> {
+        self.rows(Packing { is_of_prompts: true, parts: 1, workers: workers.size, limits })
+    }
+
+    fn rows(&self, packing: Packing) -> Result<Rows> {
+        if let Some(rows) = self.known.borrow().get(&packing) {
+            return Ok(*rows);
+        }
+        let rows = if packing.is_of_prompts {
+            self.mean(self.sample.rows, packing, |at| (at, vec![0]))
+        } else {
+            self.mean(self.sample.count(), packing, |at| {
+                let (row, stored) = &self.sample.sequences[at];
+                (*row, stored.clone().unwrap_or_else(|| vec![at as u32; self.sample.response_length]))
+            })
+        }?;
+        self.known.borrow_mut().insert(packing, rows);
+        Ok(rows)
     }
 
     /// Of `count` sequences, each of which is a row and a response.
-    fn mean(
-        self,
-        count: usize,
-        parts: usize,
-        Group { size: workers, .. }: Group,
-        limits: Limits,
-        sequence: impl Fn(usize) -> (usize, Vec<u32>),
-    ) -> Result<Rows> {
+    fn mean(&self, count: usize, packing: Packing, sequence: impl Fn(usize) -> (usize, Vec<u32>)) -> Result<Rows> {
+        let Packing { parts, workers, limits, .. } = packing;
         let ([tried_parts, tried_workers], mut all) =
             ([parts, workers].map(|count| count.min(MOST_TRIED)), Rows::default());
         for part in 0..tried_parts {

@@ -6,8 +6,8 @@ use candle_core::{DType, Tensor};
 use super::{SEQUENCE, Timer};
 use crate::check::ModelShape;
 use crate::{
-    Attended, Before, Cache, DecodeBatch, DecodeRow, DeltaHeads, DeltaInput, Groups, Op, Routing, Sampling, Scan,
-    Stack, Token,
+    Attended, Before, Cache, DecodeBatch, DecodeRow, DeltaHeads, DeltaInput, Groups, Kernels, Op, Routing, Sampling,
+    Scan, Stack, Token,
 };
 
 const EXPERTS: usize = 32;
@@ -29,7 +29,7 @@ impl Timer<'_> {
     pub(super) fn experts(&mut self) -> Result<()> {
         let (ModelShape { hidden, intermediate, heads, .. }, tokens) = (self.model, self.tokens);
         let (logits, routing) = (self.inputs.floats(&[tokens, EXPERTS], 1.0)?, Routing::top(CHOSEN));
-        let routes = self.kernels.route(&logits, &routing, None)?;
+        let routes = self.inputs.reference.route(&logits, &routing, None)?;
         self.measure(["route", ""], 0, &[&logits], |k| k.route(&logits, &routing, None))?;
         self.measure(["route_backward", ""], 0, &[&logits; 2], |k| {
             k.route_backward(&routes.weights, &logits, &routing, &routes.experts)
@@ -51,6 +51,9 @@ impl Timer<'_> {
         self.measure(["matmul_groups_backward", ""], flops, &moved, |k| {
             k.matmul_groups_backward(&sum, &d, &pairs, &starts)
         })?;
+        let biases = self.inputs.floats(&[EXPERTS * width], 1.0)?;
+        self.measure(["add_groups", ""], 0, &[&d; 2], |k| k.add_groups(&d, &biases, &starts))?;
+        self.measure(["add_groups_backward", ""], 0, &[&d], |k| k.add_groups_backward(&biases, &d, &starts))?;
         self.measure(["combine", ""], 0, &[&pairs, &x], |k| k.combine(&pairs, &places, &routes.weights))?;
         self.measure(["combine_backward", ""], 0, &[&pairs, &pairs, &x], |k| {
             k.combine_backward(&x, &pairs, &places, &routes.weights)
@@ -75,6 +78,7 @@ impl Timer<'_> {
             starts: starts?,
             x: x.clone(),
             experts: routes.experts,
+            first_expert: 0,
         };
         self.measure(["dispatch", ""], 0, &[&pairs, &x], |k| k.decode(&dispatch, &batch))?;
         let concatenate =

@@ -2,15 +2,16 @@
 
 mod layers;
 
+use std::collections::BTreeSet;
 use std::time::Instant;
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
 
-use super::{Inputs, ModelShape};
+use super::{Inputs, ModelShape, Sizes};
 use crate::{
     Activation, AdamStep, Cache, CacheQkv, DecodeBatch, DecodeRow, Draw, Indices, Kernels, NormKind, NormWeights, Op,
-    PAGE, Qkv, Rope, Sampling, Segment, Segments, Token, TokenGradient,
+    PAGE, Qkv, Rope, Sampling, Segment, Segments, Token, TokenGradient, TopRequest,
 };
 
 /// Of each measurement, in seconds.
@@ -19,13 +20,16 @@ const LONG_ENOUGH: f64 = 0.05;
 const SEQUENCE: usize = 1024;
 
 pub struct Timing {
-    pub operation: &'static str,
-    /// What tells it from the operation's other timings.
-    pub of: &'static str,
     pub seconds: f64,
     pub flops: f64,
     /// Each input read once, and each result written once.
     pub bytes: f64,
+}
+
+/// Decides which kernels are timed, and takes their times.
+pub trait Timings {
+    /// `variant` tells an operation's timings apart. Calling `measure` runs the kernel.
+    fn offer(&mut self, operation: &str, variant: &str, measure: &dyn Fn() -> Result<Timing>) -> Result<()>;
 }
 
 /// For one call, once the first has loaded its kernels.
@@ -44,14 +48,13 @@ struct Timer<'a> {
     model: ModelShape,
     tokens: usize,
     inputs: Inputs,
-    report: &'a mut dyn FnMut(Timing),
+    timings: &'a mut dyn Timings,
 }
 
-/// In a pass of so many `tokens`. Logits have an eighth as many rows, and decoding a thirty-second.
-pub fn time(kernels: &dyn Kernels, model: ModelShape, tokens: usize, report: &mut dyn FnMut(Timing)) -> Result<()> {
-    // So that the first timing does not wait for earlier work.
-    kernels.gpu().map_or(Ok(()), |gpu| gpu.synchronize())?;
-    let mut timer = Timer { kernels, model, tokens, inputs: Inputs::new(kernels, 0, Some(model)), report };
+/// In a pass of so many `tokens`. Logits have an eighth as many rows, and decoding a thirty-second. The reference
+/// makes the inputs, so that a kernel runs only when it is timed.
+pub fn time(kernels: &dyn Kernels, model: ModelShape, tokens: usize, timings: &mut dyn Timings) -> Result<()> {
+    let mut timer = Timer { kernels, model, tokens, inputs: Inputs::new(kernels, 0, Sizes::Model(model)), timings };
     [
         Timer::products,
         Timer::attention,
@@ -71,15 +74,17 @@ impl Timer<'_> {
     /// `moved` has a tensor of the same size for each that `work` reads, and for each that it writes.
     fn measure<T>(
         &mut self,
-        [operation, of]: [&'static str; 2],
+        [operation, variant]: [&str; 2],
         flops: usize,
         moved: &[&Tensor],
         work: impl Fn(&dyn Kernels) -> candle_core::Result<T>,
     ) -> Result<()> {
         let bytes: usize = moved.iter().map(|x| x.elem_count() * x.dtype().size_in_bytes()).sum();
-        let seconds = seconds_for(self.kernels, || Ok(work(self.kernels).map(drop)?))?;
-        (self.report)(Timing { operation, of, seconds, flops: flops as f64, bytes: bytes as f64 });
-        Ok(())
+        let kernels = self.kernels;
+        self.timings.offer(operation, variant, &|| {
+            let seconds = seconds_for(kernels, || Ok(work(kernels).map(drop)?))?;
+            Ok(Timing { seconds, flops: flops as f64, bytes: bytes as f64 })
+        })
     }
 
     fn activations(&mut self, width: usize) -> Result<Tensor> {
@@ -103,16 +108,23 @@ impl Timer<'_> {
         Ok(())
     }
 
+    /// On sequences of the usual length, and on one that fills the pass, where attention is the largest cost.
     fn attention(&mut self) -> Result<()> {
-        let (heads, tokens) = (self.model.heads, self.tokens);
-        let segment = |start: usize| Segment { rows: start..tokens.min(start + SEQUENCE), context: Vec::new() };
-        let segments: Segments = (0..tokens).step_by(SEQUENCE).map(segment).collect();
-        let (input, product) =
-            (self.inputs.qkv(heads, tokens, tokens)?, 2 * segments.pairs(heads) * heads.query_width());
-        let (attended, moved) = (self.kernels.attend(&input, heads, &segments)?, [&input.query, &input.key].repeat(2));
-        self.measure(["attend", ""], 2 * product, &moved, |k| k.attend(&input, heads, &segments))?;
-        let backward = |k: &dyn Kernels| k.attend_backward(&attended.output, &input, &attended, heads, &segments);
-        self.measure(["attend_backward", ""], 4 * product, &moved.repeat(2), backward)
+        let heads = self.model.heads;
+        let tokens = self.tokens;
+        let input = self.inputs.qkv(heads, tokens, tokens)?;
+        let moved = [&input.query, &input.key].repeat(2);
+        for length in BTreeSet::from([SEQUENCE.min(tokens), tokens]) {
+            let segment = |start: usize| Segment { rows: start..tokens.min(start + length), context: Vec::new() };
+            let segments: Segments = (0..tokens).step_by(length).map(segment).collect();
+            let product = 2 * segments.pairs(heads) * heads.query_width();
+            let variant = format!("at {length}");
+            self.measure(["attend", &variant], 2 * product, &moved, |k| k.attend(&input, heads, &segments))?;
+            let attended = self.inputs.reference.attend(&input, heads, &segments)?;
+            let backward = |k: &dyn Kernels| k.attend_backward(&attended.output, &input, &attended, heads, &segments);
+            self.measure(["attend_backward", &variant], 4 * product, &moved.repeat(2), backward)?;
+        }
+        Ok(())
     }
 
     fn rows(&mut self) -> Result<()> {
@@ -137,7 +149,7 @@ impl Timer<'_> {
         let (query, frequencies) =
             (self.activations(heads.query_width())?, self.inputs.floats(&[heads.size / 2], 1.0)?);
         let rope = Rope { frequencies, factor: 1.0, head_size: heads.size };
-        let rotation = self.kernels.rotation(&rope, &rows)?;
+        let rotation = self.inputs.reference.rotation(&rope, &rows)?;
         self.measure(["rotation", ""], 0, &[&rotation.cos; 2], |k| k.rotation(&rope, &rows))?;
         self.measure(["rotate", ""], 0, &[&query; 2], |k| k.rotate(&query, &rotation, false))?;
 
@@ -153,7 +165,8 @@ impl Timer<'_> {
         let (ModelShape { hidden, vocabulary, .. }, rows) = (self.model, self.tokens.div_ceil(8));
         let (x, head) =
             (self.inputs.activations(&[rows, hidden], 0.2)?, self.inputs.activations(&[vocabulary, hidden], 0.2)?.t()?);
-        let (logits, targets) = (self.kernels.matmul(&x, &head, DType::F32)?, self.inputs.rows(rows, vocabulary));
+        let (logits, targets) =
+            (self.inputs.reference.matmul(&x, &head, DType::F32)?, self.inputs.rows(rows, vocabulary));
         let flops = 2 * rows * hidden * vocabulary;
         self.measure(["matmul", "logits"], flops, &[&head, &logits], |k| k.matmul(&x, &head, DType::F32))?;
         self.measure(["token_stats", ""], 0, &[&logits], |k| k.token_stats(&logits, &targets, 1.0))?;
@@ -162,8 +175,10 @@ impl Timer<'_> {
             let draws: Vec<Draw> = (0..rows).map(|row| Draw { row, uniform: 0.5, sampling }).collect();
             self.measure(["sample", of], 0, &[&logits], |k| k.sample(&logits, &draws))?;
         }
+        let requests = Vec::from_iter((0..rows).map(|row| TopRequest { row, temperature: 1.0, count: 5 }));
+        self.measure(["top_tokens", ""], 0, &[&logits], |k| k.top_tokens(&logits, &requests))?;
         let gradient = |(stats, &target)| TokenGradient { target, stats, d_log_prob: 1.0, d_entropy: 0.0 };
-        let stats = self.kernels.token_stats(&logits, &targets, 1.0)?;
+        let stats = self.inputs.reference.token_stats(&logits, &targets, 1.0)?;
         let (rows, d): (Vec<_>, _) =
             (stats.into_iter().zip(&*targets).map(gradient).collect(), logits.to_dtype(x.dtype())?);
         self.measure(["token_stats_backward", ""], 0, &[&logits, &d], |k| {

@@ -1,0 +1,131 @@
+//! Products and biases in which each group of rows has its own matrix. Each is one call, however many groups there are.
+
+use candle_core::{DType, Result, Tensor};
+
+use super::Cuda;
+use super::attention_forward::TILE_THREADS;
+use super::blas::{Product, gemm_grouped};
+use super::launch::{CHUNK, Grid, WARP, address, floats, is_aligned, launch, pointer, words};
+use crate::experts::check_starts;
+use crate::{Indices, Kernels, Stack, require};
+
+/// As in `grouped.cuh`.
+const GRADIENT_TILE: usize = 128;
+
+/// Whether every row of these matrices starts at a multiple of 16 bytes, as with any real model's sizes.
+fn have_aligned_rows(matrices: [&Tensor; 3]) -> bool {
+    matrices.iter().all(|x| is_aligned(x, x.dtype()) && x.dims()[1].is_multiple_of(CHUNK))
+}
+
+fn as_indices(starts: &[usize]) -> Indices {
+    starts.iter().copied().collect()
+}
+
+/// [`Kernels::matmul_groups`], where the host knows the groups.
+pub fn matmul(cuda: &Cuda, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Result<Tensor> {
+    let accumulates = c.is_some();
+    let c = c.map_or_else(|| cuda.empty((a.dim(0)?, b.dims()[1]), cuda.precision()), Ok)?;
+    let parts = b.parts(a, &c, starts)?;
+    if have_aligned_rows([a, &b.matrix, &c]) {
+        let product = |(group, [a, c]): (usize, [Tensor; 2])| Ok(Product { a, b: b.get(group)?, c });
+        gemm_grouped(cuda, f32::from(accumulates), &parts.into_iter().map(product).collect::<Result<Vec<_>>>()?)?;
+    } else {
+        let starts = as_indices(starts);
+        let grouping = Grouping { starts: Some(starts.tensor(cuda.device())?), bias: None, accumulates };
+        // SAFETY: `parts` has checked the starts.
+        unsafe { matmul_streaming(cuda, &c, a, b, grouping) }?;
+    }
+    Ok(c)
+}
+
+/// As in `grouped.cuh`.
+pub struct Grouping<'a> {
+    /// `None` if the groups share the rows equally.
+    pub starts: Option<&'a Tensor>,
+    pub bias: Option<&'a Tensor>,
+    pub accumulates: bool,
+}
+
+/// By our own kernels, which read the groups on the GPU.
+///
+/// # Safety
+/// The starts are in order and within the rows of `a`, when the kernel runs.
+pub unsafe fn matmul_streaming(cuda: &Cuda, c: &Tensor, a: &Tensor, b: &Stack, grouping: Grouping) -> Result<()> {
+    let [terms, columns] = b.dims();
+    let rows = a.dim(0)?;
+    let (height, width) = b.matrix.dims2()?;
+    require!(a.dims() == [rows, terms] && c.dims() == [rows, columns] && b.rows.end <= height / b.groups);
+    require!([a, &b.matrix].iter().all(|x| x.dtype() == cuda.precision() && x.is_contiguous()));
+    let first = address(&b.matrix.narrow(0, b.rows.start, 1)?)?;
+    let is_bf16 = a.dtype() == DType::BF16;
+    let [term_stride, column_stride] = if b.is_transposed { [1, width] } else { [width, 1] };
+    let stack = [first as usize, is_bf16.into(), height / b.groups * width, term_stride, column_stride, terms, columns];
+    let grouping = [
+        words(grouping.starts, b.groups + 1)?.0,
+        (rows / b.groups) as u64,
+        floats(grouping.bias, b.groups * columns)?.0,
+        grouping.accumulates.into(),
+    ];
+    let threads = 4 * WARP;
+    let is_fast = is_bf16 && b.is_transposed && terms.is_multiple_of(32) && (first | address(a)?).is_multiple_of(16);
+    let kernel = if is_fast { "matmul_groups_fast" } else { "matmul_groups_any" };
+    let grid = Grid { blocks: [columns.div_ceil(if is_fast { threads / 2 } else { threads }), b.groups], threads };
+    // SAFETY: the shapes and the alignment are checked above, and the caller promises the rest.
+    unsafe { launch!(cuda, kernel, grid, c, a, stack.map(|word| word as u64), grouping) }
+}
+
+/// [`Kernels::matmul_groups_backward`]
+pub fn matmul_backward(cuda: &Cuda, d_b: &Stack, a: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()> {
+    require!(!d_b.is_transposed && [a, d].iter().all(|x| x.dtype() == cuda.precision()));
+    let parts = d_b.parts(a, d, starts)?;
+    let is_aligned = have_aligned_rows([a, d, &d_b.matrix]);
+    if is_aligned && cuda.precision() == DType::F32 {
+        let product = |(group, [a, d]): (usize, [Tensor; 2])| Ok(Product { a: a.t()?, b: d, c: d_b.get(group)? });
+        return gemm_grouped(cuda, 1.0, &parts.into_iter().map(product).collect::<Result<Vec<_>>>()?);
+    }
+    let [a_columns, d_columns] = d_b.dims();
+    let (kernel, mut grid) = if is_aligned {
+        let tiles = a_columns.div_ceil(GRADIENT_TILE) * d_columns.div_ceil(GRADIENT_TILE);
+        ("matmul_groups_backward_fast", Grid::of(tiles, TILE_THREADS))
+    } else {
+        ("matmul_groups_backward_any", Grid::chunks(a_columns, d_columns))
+    };
+    grid.blocks[1] = d_b.groups;
+    let starts = as_indices(starts);
+    let gradient = [
+        pointer(&d_b.get(0)?, DType::F32)?.0,
+        (d_b.matrix.elem_count() / d_b.groups) as u64,
+        a_columns as u64,
+        d_columns as u64,
+        cuda.indices(&starts)?.0,
+    ];
+    // SAFETY: `parts` has checked the shapes and the starts, and the fast kernel's alignment is checked above.
+    unsafe { launch!(cuda, kernel, grid, gradient, a, d) }
+}
+
+/// Checks that `biases` has a row for each group of `x`, and gives the count of groups.
+fn biased_groups(x: &Tensor, biases: &Tensor, starts: &[usize]) -> Result<usize> {
+    let (rows, width) = x.dims2()?;
+    check_starts(starts, rows)?;
+    require!(biases.dims() == [(starts.len() - 1) * width]);
+    Ok(starts.len() - 1)
+}
+
+/// [`Kernels::add_groups`]
+pub fn add(cuda: &Cuda, x: &Tensor, biases: &Tensor, starts: &[usize]) -> Result<()> {
+    let groups = biased_groups(x, biases, starts)?;
+    let (rows, width) = x.dims2()?;
+    let starts = as_indices(starts);
+    // SAFETY: the shapes and the starts are checked above.
+    unsafe { launch!(cuda, "add_groups", Grid::chunks(rows, width), x, biases, cuda.indices(&starts)?, groups, width) }
+}
+
+/// [`Kernels::add_groups_backward`]
+pub fn add_backward(cuda: &Cuda, sums: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()> {
+    let groups = biased_groups(d, sums, starts)?;
+    let width = d.dim(1)?;
+    let starts = as_indices(starts);
+    let grid = Grid::chunks(groups, width);
+    // SAFETY: the shapes and the starts are checked above.
+    unsafe { launch!(cuda, "add_groups_backward", grid, sums, d, cuda.indices(&starts)?, groups, width) }
+}
