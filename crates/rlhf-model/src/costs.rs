@@ -140,7 +140,8 @@ impl Costs {
         let mut messages = Messages::default();
         for block in self.blocks.iter().filter(|block| block.routed > 0.0) {
             let routes = block.routed * (size_of::<u32>() + size_of::<f32>()) as f64;
-            messages.add(2.0 * passes, tokens * (2.0 * self.row + routes));
+            let sums = self.row / self.width * size_of::<f32>() as f64;
+            messages.add(2.0 * passes, tokens * (self.row + routes + sums));
         }
         messages
     }

@@ -99,10 +99,11 @@ impl Footprint {
             let of_blocks = decoder.blocks.iter().map(|block| workspace_of(block, heads, hardware, backward));
             of_blocks.fold(Workspace::default(), Workspace::max)
         };
-        // On a GPU, a decoding step has room for the pairs of every rank that shares the experts.
+        // On a GPU, a decoding step has room for the pairs of every rank that shares the experts, and for their rows
+        // and float32 sums.
         let gathered = |experts: &Experts| {
             let pairs = experts.router.routing.chosen * (2 * hidden + 3 * experts.width);
-            config.division.experts.ranks * (pairs + 2 * hidden)
+            config.division.experts.ranks * (pairs + 3 * hidden)
         };
         let spread = decoder.blocks.iter().filter_map(|block| block.feed_forward.layer.experts());
         let spread = spread.filter(|experts| experts.spread.is_some() && hardware.is_gpu());

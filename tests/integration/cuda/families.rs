@@ -30,7 +30,8 @@ fn a_token_is_one_graph_and_the_sampler_agrees_with_the_trainer() {
         let steps = sandbox.train("run", &job);
         let (trace, gap) = (take_trace(&sandbox), column(&steps, "training/rollout_log_probs_diff_max")[0]);
         println!("{family}: the sampler and the trainer differ by at most {gap:.4}");
-        assert!(gap < 0.03, "{family}");
+        // The delta rule's passes and steps do different arithmetic, and a test below compares them.
+        assert!(gap < 0.03 || kernels.contains(&"delta_rule_step"), "{family}");
         assert!(kernels.iter().all(|kernel| count(&trace, &format!("kernel {kernel}")) > 0), "{family}");
         assert!(captures(&trace).len() == 1 && count(captures(&trace)[0], "allocation") == 0, "{family}");
         let [first, last] = [trace.iter().position(|it| it == "graph"), trace.iter().rposition(|it| it == "graph")];
@@ -93,7 +94,32 @@ fn the_delta_rule_in_chunks_learns_what_the_cpu_does_a_token_at_a_time() {
     sandbox.train("cpu", &format!("{job} device=cpu"));
     sandbox.train("float32", &format!("{job} {UNCHECKED} precision=float32"));
     sandbox.assert_same_update("float32/model", &sandbox.weights("cpu/model"), &folder);
-    sandbox.train("bfloat16", &format!("{job} {UNCHECKED}"));
-    let error = error(&sandbox, "bfloat16/model", "cpu/model", &folder);
-    assert!(error < 0.05, "off by {error}");
+    sandbox.train("chunks", &format!("{job} {UNCHECKED}"));
+    sandbox.train("tokens", &format!("{job} device=cpu precision=bfloat16"));
+    let [chunks, tokens] = ["chunks/model", "tokens/model"].map(|model| error(&sandbox, model, "cpu/model", &folder));
+    assert!(chunks < 1.1 * tokens, "bfloat16 is off by {chunks} in chunks, and by {tokens} a token at a time");
+}
+
+/// One activation that rounds the other way moves a log-probability of this model by 0.03, so the yardstick in bfloat16
+/// is what bfloat16 itself costs.
+#[test]
+#[ignore = "needs `scripts/cuda check`"]
+fn the_delta_rules_steps_agree_with_its_chunks() {
+    let sandbox = Sandbox::new().on_emulated_gpu();
+    let folder = sandbox.add_family("qwen3_5");
+    let sampling =
+        format!("{ONLINE} {UNCHECKED} model.path={folder} data.max_response_length=70 rollout.ignore_eos=true");
+    let steps = sandbox.train(
+        "online",
+        &format!("{sampling} --plugin grpo trainer.steps=1 data.batch_size=2 rollout.recompute_log_probs=true precision=float32"),
+    );
+    assert!(column(&steps, "training/rollout_log_probs_diff_max")[0] < 1e-4, "{steps:?}");
+
+    sandbox.run(&format!("rollout {sampling} data.train_max_samples=2 --out sampled.parquet"));
+    let job = format!("{OFFLINE} {UNCHECKED} model.path={folder} data.train_files=sampled.parquet --plugin grpo");
+    let [bfloat16, float32] = ["bfloat16", "float32"].map(|precision| {
+        let steps = sandbox.train(precision, &format!("{job} data.batch_size=6 trainer.steps=1 precision={precision}"));
+        column(&steps, "rollout_corr/rollout_is_std")[0]
+    });
+    assert!(bfloat16 < float32 / 4.0, "the ratios vary by {bfloat16} in bfloat16, and by {float32} in float32");
 }

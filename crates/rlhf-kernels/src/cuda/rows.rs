@@ -36,7 +36,7 @@ pub fn concatenate(cuda: &Cuda, out: &Tensor, parts: &[Tensor]) -> Result<()> {
     let ((outer, middle, all), mut first) = (out.dims3()?, 0);
     for part in parts {
         let (width, rows) = (part.dims3()?.2, outer * middle);
-        require!(part.dims() == [outer, middle, width] && first + width <= all && part.dtype() == out.dtype());
+        require!(part.dims() == [outer, middle, width] && first + width <= all);
         let [a, b, c] = [0, 1, 2].map(|axis| part.stride()[axis] as u64);
         let view = [first_element(part)?, (part.dtype() == DType::BF16).into(), a, b, c, middle as u64, width as u64];
         // SAFETY: a view's strides keep within its storage, and `out` has these columns.

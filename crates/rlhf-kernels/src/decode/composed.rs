@@ -83,7 +83,7 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
             let input = DeltaInput { qkv, interval, strength, ..input.clone() };
             set(out, &kernels.delta_rule(&input, &batch.cache[*layer][1], &scan())?)
         }
-        Op::Concatenate { out, parts } => set(out, &concatenate(parts)?),
+        Op::Concatenate { out, parts } => set(out, &concatenate(parts)?.to_dtype(out.dtype())?),
         Op::Route { routes, logits, routing } => {
             let Routes { experts, weights } = kernels.route(logits, routing, None)?;
             set(&routes.experts, &experts).and_then(|()| set(&routes.weights, &weights))
@@ -110,6 +110,7 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
             set(c, &product)
         }
         Op::Combine { out, x, places, weights } => {
+            let x = &x.to_dtype(out.dtype())?;
             let pairs = x.dim(0)? as u32;
             let places = places.as_ref().map_or(Ok((0..pairs).collect()), indices)?;
             if !places.contains(&NOT_LOCAL) {

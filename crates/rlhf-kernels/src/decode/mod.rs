@@ -75,7 +75,7 @@ pub enum Op {
         input: DeltaInput,
         layer: usize,
     },
-    /// Along the last axis. The parts are views of rank 3, with any strides.
+    /// Along the last axis. The parts are views of rank 3, with any strides. They are cast to the type of `out`.
     Concatenate {
         out: Tensor,
         parts: Vec<Tensor>,
@@ -96,7 +96,8 @@ pub enum Op {
         experts: Tensor,
         first_expert: usize,
     },
-    /// With no `starts`, the groups share the rows equally. Rows after the last group are left as they are. `bias` is `[groups × columns]`.
+    /// With no `starts`, the groups share the rows equally. Rows after the last group are left as they are.
+    /// `bias` is `[groups × columns]`.
     MatmulGroups {
         c: Tensor,
         a: Tensor,
@@ -104,7 +105,7 @@ pub enum Op {
         bias: Option<Tensor>,
         starts: Option<Tensor>,
     },
-    /// With no `places`, the pairs are not sorted. Those that are not local are left out.
+    /// With no `places`, the pairs are not sorted. Those that are not local are left out. `out` may be in float32.
     Combine {
         out: Tensor,
         x: Tensor,

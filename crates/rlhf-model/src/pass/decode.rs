@@ -303,13 +303,16 @@ impl Forward for DecodeStep<'_> {
         let gathered_weights = sorting.and_then(|sorting| sorting.gathered_weights.as_ref());
         let weights = gathered_weights.unwrap_or(weights).clone();
         let width = x.dim(1)?;
-        let sums = self.compute((weights.dim(0)?, width), |out| Op::Combine { out, x: x.clone(), places, weights })?;
         if gathered_weights.is_none() {
-            return Ok(sums);
+            return self.compute((self.rows, width), |out| Op::Combine { out, x: x.clone(), places, weights });
         }
+        // The ranks' sums stay in float32, so that the total is rounded once, as in the trainer.
+        let sums = self.buffer_in((weights.dim(0)?, width), DType::F32)?;
+        self.emit(Op::Combine { out: sums.clone(), x: x.clone(), places, weights })?;
+        let total = self.buffer_in((self.rows, 1, width), DType::F32)?;
+        let parts = vec![total.clone()];
         let group = self.model.params.ranks.experts;
-        let own = self.buffer((self.rows, width))?;
-        let result = own.clone();
-        self.together(move || group.reduce_scatter_into(&sums, &own)).map(|()| result)
+        self.together(move || group.reduce_scatter_into(&sums, &total))?;
+        Ok(self.compute((self.rows, 1, width), |out| Op::Concatenate { out, parts })?.squeeze(1)?)
     }
 }
