@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Tests and measures rlhf on a GPU, within ten minutes. It runs in the folder that `scripts/cuda bundle` packs.
+"""Tests and measures rlhf on a GPU, in stages of ten minutes. It runs in the folder that `scripts/cuda bundle` packs.
 
 It needs CUDA 13, PyTorch, transformers and pyarrow, and no network. results.json and logs.tar.gz go to --out, and are
 written again after each figure.
@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from gpu import checks, speed
+from gpu import checks, families, libraries, speed
 from gpu.machine import Machine, Skipped
 
 # Each part with its share of the time. What one does not use goes to the next.
@@ -24,12 +24,22 @@ PARTS: list[tuple[Callable[[Machine], None], int]] = [
     (checks.bfloat16_step, 40),
     (checks.sampling, 35),
     (checks.learning, 20),
-    (speed.kernels, 85),
-    (speed.benchmark, 80),
+    (families.families, 70),
+    (families.lora_and_lag, 25),
+    (speed.gsm8k, 60),
+    (speed.kernels, 150),
+    (speed.benchmark, 130),
+    (libraries.libraries, 25),
+    (checks.sanitizer, 70),
     (speed.peer, 130),
-    (checks.sanitizer, 40),
 ]
 SECONDS = 560
+# Each takes about SECONDS. What can be wrong comes before what can be slow, and the peer says nothing of rlhf alone.
+STAGES = {
+    "correctness": ["doctor", "reference_step", "bfloat16_step", "sampling", "learning", "families", "lora_and_lag", "gsm8k"],
+    "speed": ["kernels", "benchmark", "libraries", "sanitizer"],
+    "peer": ["benchmark", "peer"],
+}
 
 
 def parse() -> argparse.Namespace:
@@ -39,7 +49,9 @@ def parse() -> argparse.Namespace:
         "settings", nargs="*", metavar="KEY=VALUE", help="for every run, as in gpu.use_reference=sample"
     )
     parser.add_argument("--out", type=Path, default=Path("results"))
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--stage", choices=STAGES, default="correctness")
+    parser.add_argument("--only", nargs="+", choices=names, help="these parts, in place of a stage's")
+    parser.add_argument("--gsm8k", type=Path, metavar="FOLDER", help="as `rlhf data gsm8k` writes it")
     parser.add_argument("--rebuild", action="store_true", help="compile the kernels in cuda/ with nvcc, and use those")
     parser.add_argument("--seconds", type=int, default=SECONDS, help="for all parts together")
     parser.add_argument("--small", action="store_true", help="use tiny sizes")
@@ -73,7 +85,7 @@ def main() -> None:
     arguments, started = parse(), time.monotonic()
     arguments.out.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    chosen = arguments.only + (["rebuild"] if arguments.rebuild else [])
+    chosen = (arguments.only or STAGES[arguments.stage]) + (["rebuild"] if arguments.rebuild else [])
     parts = [(part, seconds) for part, seconds in PARTS if part.__name__ in chosen]
     total, used, passes = sum(seconds for _, seconds in parts), 0, []
     with tempfile.TemporaryDirectory() as work:

@@ -1,6 +1,7 @@
 """Whether the GPU's results are right."""
 
 import json
+import math
 import re
 import shutil
 import statistics
@@ -9,8 +10,8 @@ from pathlib import Path
 from .inputs import QWEN3_SMALL, SMALL, prompts, random_model
 from .machine import HERE, Failed, Machine, Skipped, require
 
-# Those of our kernels that use shared memory.
-SHARING = ["gradients_", "attend_split", "norm_backward", "token_stats", "sample", "sum_squares"]
+# What the doctor reports beside the kernels' operations.
+NOT_KERNELS = {"nccl", "offloading", "pageable_uploads", "setup"}
 
 
 def errors(got: Path, want: Path, start: Path) -> list[tuple[float, float]]:
@@ -24,10 +25,16 @@ def errors(got: Path, want: Path, start: Path) -> list[tuple[float, float]]:
     ]
 
 
+def share_of_update(got: Path, want: Path, start: Path) -> float:
+    """The same over all tensors together, as a share."""
+    pairs = errors(got, want, start)
+    return math.sqrt(sum(error**2 for error, _ in pairs) / sum(moved**2 for _, moved in pairs))
+
+
 def rebuild(machine: Machine) -> None:
     """Compiles the kernels in cuda/, for every later part to load."""
     image = machine.work / "kernels.fatbin"
-    machine.run("nvcc", "nvcc", "--threads=0", "--options-file", "cuda/nvcc-options", "cuda/all.cu", "-o", image)
+    machine.run("nvcc", "nvcc", "--options-file", "cuda/nvcc-options", "cuda/all.cu", "-o", image)
     machine.kernels = None if machine.cpu else image
 
 
@@ -39,11 +46,10 @@ def doctor(machine: Machine) -> None:
         machine.run("doctor", *machine.doctor("--rounds", "4"))
     finally:
         report = machine.log("doctor").read_text(errors="replace")
-        wrong = sorted(set(re.findall(r"WRONG (\w+) +(?:differs|gives|fails)", report)) - {"nccl"})
-        machine.record(wrong_kernels=wrong, nccl_on_one_rank="is right through NCCL" in report)
-        machine.settings += [f"gpu.use_reference=[{','.join(wrong)}]"] if wrong else []
+        machine.wrong |= set(re.findall(r"WRONG (\w+) +(?:differs|gives|fails|crashes|hangs)", report)) - NOT_KERNELS
+        machine.record(wrong_kernels=sorted(machine.wrong), nccl_on_one_rank="is right through NCCL" in report)
     if len((from_driver or "").splitlines()) > 1 and shutil.which("mpirun"):
-        machine.run("doctor-ranks", *machine.doctor("--rounds", "1", "--ranks", "2"))
+        machine.run("doctor-ranks", *machine.doctor("--only", "nccl", "--ranks", "2"))
         machine.record(nccl_on_two_ranks=True)
 
 
@@ -75,8 +81,8 @@ def bfloat16_step(machine: Machine) -> None:
             # With so large an epsilon, Adam's step follows the gradient and not its signs.
             adam = "actor.lr=1e-2 actor.eps=1 actor.weight_decay=0"
             machine.train(f"{name}-{precision}", f"{offline} {adam} precision={precision}")
-        pairs = errors(machine.work / f"{name}-bfloat16/model", machine.work / f"{name}-float32/model", model)
-        shares[name] = (sum(error**2 for error, _ in pairs) / sum(moved**2 for _, moved in pairs)) ** 0.5
+        got, want = (machine.work / f"{name}-{precision}/model" for precision in ["bfloat16", "float32"])
+        shares[name] = share_of_update(got, want, model)
         machine.record(share_of_update=shares)
     require(all(share < 0.05 for share in shares.values()), f"an update is off: {shares}")
 
@@ -111,16 +117,23 @@ def learning(machine: Machine) -> None:
     require(first < 0.3 and last > 0.7, f"the reward went from {first:.2f} to {last:.2f}")
 
 
+def kernel_names() -> list[str]:
+    """Of all our kernels. One that a macro defines for several sizes gives the start of their names."""
+    sources = "".join(path.read_text() for path in sorted((HERE / "cuda").glob("*.cuh")))
+    return re.findall(r"^ *KERNEL (?:__launch_bounds__\(\w+\) )?(\w+)", sources, re.MULTILINE)
+
+
 def sanitizer(machine: Machine) -> None:
     program = shutil.which("compute-sanitizer", path=machine.env["PATH"])
     if machine.cpu or not program:
         raise Skipped("it needs a GPU and compute-sanitizer")
-    only_ours = [word for kernel in SHARING for word in ["--kernel-name", f"kns={kernel}"]]
-    for tool, more, rounds in [("memcheck", [], "4"), ("racecheck", only_ours, "1")]:
+    # NCCL probes for kernels and ignores the errors, which the sanitizer would count. The doctor's checks run in a
+    # child process.
+    options = ["--report-api-errors", "no", "--target-processes", "all", "--error-exitcode", "1"]
+    only_ours = [word for kernel in kernel_names() for word in ["--kernel-name", f"kns={kernel}"]]
+    for tool, more in [("memcheck", []), ("racecheck", only_ours)]:
         try:
-            machine.run(
-                tool, program, "--tool", tool, "--error-exitcode", "1", *more, *machine.doctor("--rounds", rounds)
-            )
+            machine.run(tool, program, "--tool", tool, *options, *more, *machine.doctor("--rounds", "4", timeout=600))
         except Failed:
             if machine.log(tool).exists() and "Device not supported" in machine.log(tool).read_text(errors="replace"):
                 raise Skipped("compute-sanitizer does not support this device") from None

@@ -29,6 +29,17 @@ QWEN_05B = SMALL | {
     "num_hidden_layers": 24,
     "vocab_size": 151936,
 }
+# Qwen3-8B's layers and vocabulary, with so few layers that PPO's models fit on one GPU.
+QWEN3_8B_LAYERS = SMALL | {
+    "model_type": "qwen3",
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "num_hidden_layers": 4,
+    "vocab_size": 151936,
+}
 QWEN3_SMALL = SMALL | {"model_type": "qwen3", "head_dim": 128, "num_attention_heads": 8}
 
 

@@ -55,9 +55,15 @@ class Machine:
         self.work, self.logs = work, work / "logs"
         self.logs.mkdir()
         self.device = "cpu" if self.cpu else "cuda"
+        self.gsm8k: Path | None = arguments.gsm8k and arguments.gsm8k.resolve()
         self.kernels: Path | None = None
         # Of every run. Parts add to them what they have found to be needed.
         self.settings: list[str] = list(arguments.settings)
+        # The operations whose kernels are wrong, crash or hang.
+        self.wrong: set[str] = set()
+        for setting in arguments.settings:
+            if setting.startswith("gpu.use_reference="):
+                self.wrong.update(re.findall(r"\w+", setting.partition("=")[2]))
         self.results: dict[str, dict[str, object]] = {}
         self.part, self.deadline = "", 0.0
         self.toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
@@ -111,9 +117,12 @@ class Machine:
         require(status == 0, f"{name} ended with status {status}:\n{complaints(text)}")
         return text
 
-    def doctor(self, *arguments: str | Path) -> list[str | Path]:
-        kernels: list[str | Path] = ["--kernels", self.kernels] if self.kernels else []
-        return [HERE / "rlhf", "doctor", "--device", self.device, *kernels, *arguments]
+    def doctor(self, *arguments: str | Path, timeout: int = 40) -> list[str | Path]:
+        """The doctor goes on past a kernel that crashes, or that hangs for `timeout` seconds."""
+        command: list[str | Path] = [HERE / "rlhf", "doctor", "--device", self.device, "--timeout", str(timeout)]
+        command += ["--kernels", self.kernels] if self.kernels else []
+        command += ["--skip", ",".join(sorted(self.wrong))] if self.wrong else []
+        return [*command, *arguments]
 
     def steps(self, name: str) -> list[Step]:
         """As far as that run got."""
@@ -135,6 +144,7 @@ class Machine:
 
     def train_once(self, name: str, settings: str, log: str | None = None) -> None:
         common = [f"device={self.device}", "gpu.self_check=off", "checkpoint.at_end=false", *self.settings]
+        common += [f"gpu.use_reference=[{','.join(sorted(self.wrong))}]"] if self.wrong else []
         common += [f"gpu.kernels={self.kernels}"] if self.kernels else []
         try:
             self.run(log or name, HERE / "rlhf", "train", *common, *settings.split(), "--out", self.work / name)
