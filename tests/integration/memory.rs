@@ -86,7 +86,7 @@ fn the_sizes_give_way_to_the_memory_and_are_printed() {
             format!("{gpu} trainer.memory_gb=140"),
             "actor.max_tokens=16384 actor.recompute=false rollout.max_sequences=1024",
         ),
-        (format!("{gpu} trainer.memory_gb=80"), "actor.max_tokens=8192 actor.recompute=false"),
+        (format!("{gpu} trainer.memory_gb=80"), "actor.max_tokens=4096 actor.recompute=false"),
         (format!("{gpu} trainer.memory_gb=32"), "actor.max_tokens=8192 actor.recompute=true rollout.max_sequences=640"),
         (format!("{gpu} trainer.memory_gb=24"), "actor.recompute=true"),
         (format!("{gpu} trainer.memory_gb=80 actor.max_tokens=16000"), "actor.max_tokens=16000 actor.recompute=true"),

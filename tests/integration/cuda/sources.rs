@@ -58,7 +58,7 @@ fn the_machine_code_check_finds_planted_branches_and_spills() {
     let kernel = std::fs::read_to_string(source("attention_backward.cuh")).unwrap();
     let (templates, _) = kernel.split_once("BACKWARD_FOR(64, 64)").unwrap();
     for (sound, planted, complaint) in [
-        ("__expf(sees ? exponent : -INFINITY)", "sees ? __expf(exponent) : 0", "between its products"),
+        ("__expf(sees ? exponent : -INFINITY)", "sees ? 1 / expf(-exponent) : 0", "between its products"),
         ("__launch_bounds__(TILE_THREADS)", "__launch_bounds__(TILE_THREADS, 8)", "it spills"),
     ] {
         assert!(templates.contains(sound));

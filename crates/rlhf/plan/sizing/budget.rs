@@ -255,9 +255,12 @@ impl Budget {
             <= self.machines.memory
     }
 
-    /// For the KV cache: the least, as much as adds nothing to the peak of training, and the most that fits.
-    pub fn cache_choices(&self) -> [u64; 3] {
-        let free = self.machines.memory.saturating_sub(self.held() + self.sampling_rest);
+    /// For the KV cache: the least, as much as adds nothing to the peak of training, and the most that
+    /// [fits with](Self::fits_with) this margin.
+    pub fn cache_choices(&self, margin: f64) -> [u64; 3] {
+        let reserve = (self.sampling_rest.saturating_sub(self.gradients) as f64 * margin) as u64;
+        let free = self.machines.memory.saturating_sub(self.held() + self.sampling_rest + reserve);
+        let free = (free as f64 / (1.0 + margin)) as u64;
         [self.least_cache, self.transient.saturating_sub(self.sampling_rest), free]
     }
 

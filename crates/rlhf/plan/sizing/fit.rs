@@ -156,17 +156,17 @@ impl Sizing {
         }
         let mut unbounded = settings.clone();
         (unbounded.rollout.cache_gb, unbounded.rollout.gpu_memory_utilization) = (Some(f64::MAX), Some(f64::MAX));
-        let [least, _, free] = self.budget(&unbounded)?.cache_choices().map(|bytes| bytes as f64);
+        let [least, _, free] = self.budget(&unbounded)?.cache_choices(MARGIN).map(|bytes| bytes as f64);
         // In steps, so that a little more or less free memory changes nothing.
         let in_steps = |bytes: f64, unit: f64, steps: f64| {
             ((bytes / unit * steps).floor() / steps).max(((least / unit * 1e3).floor() + 1.0) / 1e3)
         };
         if let Some(all) = gpu_bytes.map(|all| all as f64) {
-            settings.rollout.gpu_memory_utilization = Some(in_steps(free / (1.0 + MARGIN), all, 20.0).min(1.0));
+            settings.rollout.gpu_memory_utilization = Some(in_steps(free, all, 20.0).min(1.0));
         } else {
             unbounded.rollout.cache_gb = Some(in_steps(0.0, GB, 10.0));
-            let in_training = self.budget(&unbounded)?.cache_choices()[1] as f64;
-            let bytes = in_training.max(CACHE_GB * GB).min(free / (1.0 + MARGIN));
+            let in_training = self.budget(&unbounded)?.cache_choices(MARGIN)[1] as f64;
+            let bytes = in_training.max(CACHE_GB * GB).min(free);
             settings.rollout.cache_gb = Some(in_steps(bytes, GB, 10.0));
         }
         Ok(())
