@@ -54,14 +54,15 @@ def workload(machine: Machine, shape: str) -> tuple[Path, Path, int, int]:
 
 
 def gsm8k(machine: Machine) -> None:
-    """The main job's recipe on real rows, with the self-check on. Random weights solve none, so only the KL term and
-    the critic have a gradient."""
+    """The main job's recipe on real rows, with the self-check on. Random weights solve none, so a letter is rewarded
+    too, or no gradient would differ from zero."""
     if not machine.gsm8k:
         raise Skipped("it needs --gsm8k")
     sizes = "data.batch_size=4 actor.mini_batch_size=4 data.max_response_length=8" if machine.small else ""
     settings = f"""gsm8k-ppo.yaml --plugin gae --plugin low_var_kl gpu.self_check=fatal trainer.steps=2 critic.warmup=0
         model.path={random_model(machine, "05b", sizes_of(machine, "05b"))} actor.epochs=1 data.val_files=[]
-        data.train_files={machine.gsm8k / "train.parquet"} checkpoint.every=null model.export_dtype=bfloat16 {sizes}"""
+        data.train_files={machine.gsm8k / "train.parquet"} checkpoint.every=null model.export_dtype=bfloat16 {sizes}
+        plugins.reward=[gsm8k,regex:pattern=e]"""
     steps = machine.train("gsm8k", settings)
     machine.record(**speeds(steps))
     require(len(steps) == 2 and all(0 < step["critic/grad_norm"] < math.inf for step in steps), "a gradient is wrong")

@@ -44,7 +44,12 @@ fn rlhf_hands_over_where_it_can_and_else_says_why_not() {
 fn the_gsm8k_recipe_runs_through_the_install_and_agrees_with_the_cpu() {
     let sandbox = with_wide_model("qwen2", 2);
     resize(&sandbox, "wide", &json!({"max_position_embeddings": 1024, "tie_word_embeddings": false}));
-    assert_recipe_agrees(&sandbox, "wide", "0", "bfloat16");
+    assert_recipe_agrees(
+        &sandbox,
+        "wide",
+        "plugins.reward=regex:pattern=0 actor.mini_batch_size=2 actor.epochs=2",
+        "bfloat16",
+    );
 }
 
 #[test]
@@ -53,17 +58,17 @@ fn the_gsm8k_recipe_agrees_with_the_cpu_on_a_mixture_of_experts_with_the_delta_r
     let sandbox = Sandbox::new().on_emulated_gpu();
     let folder = sandbox.add_family("qwen3_5_moe");
     resize(&sandbox, &folder, &json!({"head_dim": 64}));
-    // In bfloat16 this model samples other tokens, on the CPU too.
-    assert_recipe_agrees(&sandbox, &folder, "^(?:..)*$", "float32");
+    // In bfloat16 this model samples other tokens, on the CPU too. In later updates the CPU would route anew.
+    let one_update = "plugins.reward=regex:pattern=^(?:..)*$ actor.mini_batch_size=4 actor.epochs=1";
+    assert_recipe_agrees(&sandbox, &folder, one_update, "float32");
 }
 
 /// One step with few choices, since a token that rounding flips would part the two runs. It always runs in bfloat16.
-fn assert_recipe_agrees(sandbox: &Sandbox, model: &str, rewarded: &str, compared_in: &str) {
+fn assert_recipe_agrees(sandbox: &Sandbox, model: &str, more: &str, compared_in: &str) {
     let job = format!(
         "train {} --plugin gae --plugin low_var_kl model.path={model} data.train_files=inputs/clean.parquet \
-         data.val_files=[] data.batch_size=4 actor.mini_batch_size=2 actor.epochs=2 data.max_response_length=8 \
-         trainer.steps=1 critic.warmup=0 plugins.reward=regex:pattern={rewarded} rollout.top_k=2 actor.lr=1e-3 \
-         actor.eps=1e-2",
+         data.val_files=[] data.batch_size=4 data.max_response_length=8 trainer.steps=1 critic.warmup=0 \
+         rollout.top_k=2 actor.lr=1e-3 actor.eps=1e-2 {more}",
         repository("examples/gsm8k-ppo.yaml").display()
     );
     let installed = sandbox.emulator().with_file_name("installed/bin/rlhf");
