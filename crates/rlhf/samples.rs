@@ -7,8 +7,6 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use rlhf_data::{Batch, Episode, Score, Tokenizer, group_numbers, grouped};
 use rlhf_dist::Group;
-use rlhf_rollout::rewards::ground_truth;
-use rlhf_settings::Settings;
 use rlhf_track::{Sample, Span, console};
 use serde_json::{Map, Value, json};
 
@@ -51,19 +49,12 @@ pub struct Dump {
     file: BufWriter<File>,
     path: PathBuf,
     step: usize,
-    keeps_types: bool,
 }
 
 impl Dump {
     /// `None` with no folder, and on every rank but the first. With `spares`, a file that is there already is left
     /// alone, and this one gets another name.
-    pub fn create(
-        folder: &Option<PathBuf>,
-        step: usize,
-        spares: bool,
-        settings: &Settings,
-        world: Group,
-    ) -> Result<Option<Self>> {
+    pub fn create(folder: &Option<PathBuf>, step: usize, spares: bool, world: Group) -> Result<Option<Self>> {
         let Some(folder) = folder.as_ref().filter(|_| world.is_leader()) else { return Ok(None) };
         let mut path = folder.join(format!("{step}.jsonl"));
         require_no_runs_own(&path)?;
@@ -74,7 +65,7 @@ impl Dump {
         }
         let file = fs::create_dir_all(folder).and_then(|()| File::create(path.with_added_extension("partial")));
         let file = BufWriter::new(file.with_context(|| format!("cannot write {}", path.display()))?);
-        Ok(Some(Self { file, path, step, keeps_types: settings.reward.keep_types }))
+        Ok(Some(Self { file, path, step }))
     }
 
     pub fn write(&mut self, batch: &[Episode], tokenizer: &Tokenizer) -> Result<()> {
@@ -84,7 +75,7 @@ impl Dump {
                 let mut line = json!({
                     "input": tokenizer.decode(&example.prompt)?,
                     "output": tokenizer.decode(&episode.tokens)?,
-                    "gts": ground_truth(&example.row, self.keeps_types),
+                    "gts": example.row.typed_truth(),
                     "score": episode.score.value,
                     "step": self.step,
                     "uid": format!("{}-{draw}-{identity:x}_{number}_0", self.step),

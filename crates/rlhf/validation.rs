@@ -61,7 +61,7 @@ impl<'a> Validator<'a> {
         let (mut scores, mut samples, mut turns) =
             (ValidationScores::new(self.sampler.n, &self.data), Vec::new(), Vec::new());
         let mut round = Round::validation(&self.settings.reward, step, self.data.count() * self.sampler.n);
-        let mut dump = Dump::create(&val.dump_dir, step, self.spares_dumps, self.settings, self.world)?;
+        let mut dump = Dump::create(&val.dump_dir, step, self.spares_dumps, self.world)?;
         for examples in self.data.chunks() {
             let mut batch = self.sampler.respond(model, &examples?, key, "validating")?;
 

@@ -313,7 +313,7 @@ fn without_mpi_the_message_says_what_to_install_and_one_process_runs() {
 fn a_plan_needs_only_a_config_and_follows_the_arithmetic_of_sharding() {
     let sandbox = Sandbox::new();
     let command = format!(
-        "plan model.path={} --plugin grpo data.batch_size=64 trainer.memory_gb=80",
+        "plan model.path={} --plugin grpo rollout.n=1 data.batch_size=64 trainer.memory_gb=80",
         repository("examples/shapes/7b").display()
     );
     let plan = |more: &str| -> Value {

@@ -2,6 +2,7 @@
 //! `make` or nvcc are ignored unless asked for.
 
 mod ablate;
+mod adapters;
 mod agents;
 mod algorithms;
 mod checkpoints;
@@ -9,6 +10,7 @@ mod checkpoints;
 mod common;
 mod cuda;
 mod data;
+mod defaults;
 mod devices;
 mod distributed;
 mod families;
@@ -28,9 +30,11 @@ mod plugins;
 mod python;
 mod recipes;
 mod rewards;
+mod row_contents;
 mod runtime;
 mod server;
 mod settings;
+mod sweep;
 #[path = "../families.rs"]
 mod tiny;
 mod tokens;

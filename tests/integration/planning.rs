@@ -44,8 +44,8 @@ fn gradients_cross_nodes_once_for_each_update_where_memory_allows() {
 #[test]
 fn the_time_follows_the_stated_rates_and_the_recommendation_beats_a_poor_layout() {
     let sandbox = with_examples();
-    let job =
-        "model.path=examples/shapes/70b --plugin grpo device=cuda trainer.memory_gb=80 --ranks 64 --ranks-per-node 8";
+    let job = "model.path=examples/shapes/70b --plugin grpo rollout.n=1 device=cuda trainer.memory_gb=80 --ranks 64 \
+         --ranks-per-node 8";
     let poor = plan(&sandbox, &format!("{job} --plugin fsdp"));
     let halved = "--tflops 250 --memory-rate 1250 --link-rate 150 --network-rate 20 --latency 10";
     let slow = plan(&sandbox, &format!("{job} --plugin fsdp {halved}"));

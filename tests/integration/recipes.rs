@@ -52,7 +52,7 @@ fn every_recipe_trains_at_a_tiny_size() {
         ("70b-grpo", format!("{prompts} device=cpu")),
         ("70b-ppo", format!("{prompts} device=cpu")),
         ("30b-moe-grpo", format!("{prompts} device=cpu model.path={}", sandbox.add_family("qwen3_moe"))),
-        ("offline-ppo", stored.into()),
+        ("offline-ppo", format!("{stored} data.truncation=right")),
         ("sentiment", "reward.model.path=classifiers/distilbert".into()),
     ];
     for (at, (name, data)) in recipes.iter().enumerate() {

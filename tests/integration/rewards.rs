@@ -191,7 +191,7 @@ fn a_failure_can_be_given_a_score_in_training() {
     let rows = scoring(&sandbox, &["e", "nan", "nan", "bbb"]);
     let settings = format!("{rows} --plugin regex:pattern=. reward.http.url={} reward.failure_score=-2", server.url);
     let notes = sandbox.run(&format!("train --out run {settings}")).stderr;
-    assert!(notes.contains("a response scores -2") && notes.contains("as text, first at"), "{notes}");
+    assert!(notes.contains("a response scores -2"), "{notes}");
     assert!(scores(&sandbox) == [2.0, -2.0, -2.0, 4.0] && sandbox.metrics("run")[0]["reward/failures"] == 2.0);
     sandbox.refuse(&format!("train {settings} reward.max_failed=0.25"), &["reward.max_failed"]);
 }
@@ -343,10 +343,9 @@ fn under_verls_keys_a_function_gets_what_verl_gives_it() {
     }
 
     let ours = format!("{rows} reward.function.path=pkg://judges/decimal");
-    let (calls, notes) = given(&ours);
-    assert_eq!(truths_of(&calls), [json!("7"), json!("2"), json!("true"), json!("7"), json!([1, "b"])]);
-    assert!(notes.contains("reward.keep_types=true") && calls[0]["extra_info"]["num_turns"] == 9, "{notes}");
-    assert_eq!(truths_of(&given(&format!("{ours} reward.keep_types=true")).0), truths);
+    let (calls, _) = given(&ours);
+    assert_eq!(truths_of(&calls), truths);
+    assert_eq!(calls[0]["extra_info"]["num_turns"], 9);
     sandbox.refuse(&format!("train --dry-run {ours} reward.function.name=judge"), &["reward_router_address"]);
     sandbox.refuse(&format!("train --dry-run {rows} reward.function.path=pkg://absent"), &["No module named"]);
 }

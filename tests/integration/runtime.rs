@@ -6,8 +6,8 @@ use candle_core::{DType, Device, Tensor};
 use proptest::prelude::*;
 use rlhf_kernels::{CpuBf16, Kernels, Reference};
 use rlhf_model::{
-    Config, Decoding, Engine, EngineConfig, Footprint, Gradients, Head, Limits, Lora, Model, OUTPUTS_PER_ROW, Options,
-    Pack, Request, SampledToken, Sampling, Sequence, Training, Workload, micro_batches,
+    Config, Decoding, Ending, Engine, EngineConfig, Footprint, Gradients, Head, Limits, Lora, Model, OUTPUTS_PER_ROW,
+    Options, Pack, Request, SampledToken, Sampling, Sequence, Training, Workload, micro_batches,
 };
 
 use crate::common::{Sandbox, distance, norm, read_json, repository};
@@ -287,11 +287,13 @@ pub fn short_prompts(count: u32) -> Rows {
 fn preempted_responses_resume_with_the_same_tokens() {
     let (model, rows) = (load("qwen3", Head::Language, false), short_prompts(12));
     let roomy = EngineConfig { max_new_tokens: 200, end_tokens: vec![100, 101], ..sampler(1.0, 64, 1 << 30) };
-    let (want, occupancy) = model.sample_until(&requests(&rows, 3), &roomy, None, &|_| Ok(()), |_, it| it).unwrap();
+    let (want, occupancy) =
+        model.sample_until(&requests(&rows, 3), &roomy, Ending::default(), &|_| Ok(()), |_, it| it).unwrap();
     assert_eq!(occupancy.preemptions, 0);
     for (graphs, tokens) in [(false, 256), (true, 256), (false, 500), (true, 500)] {
         let tight = EngineConfig { graphs, cache_bytes: cache_of(&model, tokens), ..roomy.clone() };
-        let (got, occupancy) = model.sample_until(&requests(&rows, 3), &tight, None, &|_| Ok(()), |_, it| it).unwrap();
+        let (got, occupancy) =
+            model.sample_until(&requests(&rows, 3), &tight, Ending::default(), &|_| Ok(()), |_, it| it).unwrap();
         assert!(got == want && occupancy.preemptions > 2, "{tokens} tokens: {occupancy:?}");
     }
 }
@@ -305,8 +307,15 @@ fn a_cache_holds_five_times_as_many_responses_of_a_tenth_of_the_limit() {
     let config = EngineConfig { limits: Limits { tokens: 1024, ..config.limits }, ..config };
     // Each token ends its response with the same chance, so a few are many times as long as the mean.
     let stop = |tokens: &[SampledToken]| Ok(tokens[tokens.len() - 1].stats.log_prob.to_bits().is_multiple_of(409));
-    let (drawn, occupancy) =
-        model.sample_until(&requests(&rows, 1), &config, Some(&stop), &|_| Ok(()), |_, it| it).unwrap();
+    let (drawn, occupancy) = model
+        .sample_until(
+            &requests(&rows, 1),
+            &config,
+            Ending { stop: Some(&stop), max_length: None },
+            &|_| Ok(()),
+            |_, it| it,
+        )
+        .unwrap();
     let mean = drawn.iter().map(|completion| completion.tokens.len()).sum::<usize>() / drawn.len();
     println!("responses of {mean} tokens, {} at once: {occupancy:?}", occupancy.rows as f64 / occupancy.steps as f64);
     assert!((370..450).contains(&mean) && occupancy.rows >= 5 * 4 * occupancy.steps, "{mean} tokens: {occupancy:?}");
@@ -320,7 +329,8 @@ fn prompts_are_read_many_to_a_pass_and_no_row_waits_for_one() {
         limits: Limits { tokens: 4096, sequences: 64, share_prefixes: true },
         ..sampler(1.0, 64, 1 << 30)
     };
-    let (_, occupancy) = model.sample_until(&requests(&rows, 1), &config, None, &|_| Ok(()), |_, it| it).unwrap();
+    let (_, occupancy) =
+        model.sample_until(&requests(&rows, 1), &config, Ending::default(), &|_| Ok(()), |_, it| it).unwrap();
     assert!(occupancy.prompt_passes <= 1000 / 8 && occupancy.rows >= 64 * (occupancy.steps - 40), "{occupancy:?}");
 }
 

@@ -98,6 +98,8 @@ fn text_gets_one_end_token_ids_win_and_a_cut_response_gains_none() {
 
     let settings =
         format!("{OFFLINE} model.path=model data.batch_size=4 data.max_response_length=6 --plugin truncation_penalty");
+    sandbox.refuse(&format!("train {settings} data.train_files=text.jsonl"), &["line 4", "data.max_response_length=6"]);
+    let settings = format!("{settings} data.truncation=right");
     let notes = sandbox.run(&format!("train --out text {settings} data.train_files=text.jsonl")).stderr;
     assert!(notes.contains("1 of 4 rows had their responses cut"), "{notes}");
     let step = &sandbox.train("ids", &format!("{settings} data.train_files=ids.jsonl"))[0];

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 import transformers as hf
-from peft import PeftConfig, PeftModel
+from peft import AutoPeftModelForCausalLM
 
 
 def own_class(folder):
@@ -28,8 +28,7 @@ torch.set_grad_enabled(False)
 for run in map(Path, given["runs"]):
     own = found[str(run)] = {"model": log_probs(load(run / "model"))}
     if (run / "adapter").exists():
-        base = load(PeftConfig.from_pretrained(run / "adapter").base_model_name_or_path)
-        own["adapter"] = log_probs(PeftModel.from_pretrained(base, run / "adapter").eval())
+        own["adapter"] = log_probs(AutoPeftModelForCausalLM.from_pretrained(run / "adapter", dtype=torch.float32).eval())
     # Some families have no such class.
     if (run / "judge").exists() and own_class(run / "judge/model"):
         own["judge"] = load(run / "judge/model")(input_ids=ids, use_cache=False).logits[0].tolist()

@@ -64,7 +64,7 @@ def check(base_url):
     )
     assert len(text.choices[0].logprobs.tokens) == 3
     try:
-        client.chat.completions.create(**asked, presence_penalty=1)
+        client.chat.completions.create(**asked, presence_penalty=3)
         raise AssertionError("it was not refused")
     except openai.BadRequestError as error:
         assert error.param == "presence_penalty"

@@ -76,6 +76,11 @@ def render(template, messages, tools):
 
 def right_texts(template, prompt, tools=None):
     own = render(template, prompt, tools)
+    if any("reasoning_content" in message for message in prompt):
+        # It is given in the field that the template reads.
+        spelt = [json.dumps(prompt).replace("reasoning_content", field) for field in ["reasoning", "thinking"]]
+        texts = [text for text in [own, *(render(template, json.loads(each), tools) for each in spelt)] if text is not None]
+        return [text for text in texts if "Hm." in text] or texts
     listed = [message for message in prompt if isinstance(message.get("content"), list)]
     if not listed:
         plain = [{**message, "content": message.get("content") or ""} for message in prompt]

@@ -104,7 +104,7 @@ fn rows_give_trls_tokens_and_masks() {
                 if want.get("chosen").is_some() { vec![&want["chosen"], &want["rejected"]] } else { vec![want] };
             assert_eq!(row.transcripts.len(), sides.len());
             for (transcript, want) in row.transcripts.iter().zip(sides) {
-                let got = tokenizer.encode_transcript(transcript, None, 2048).unwrap();
+                let got = tokenizer.encode_transcript(transcript, Default::default(), 2048).unwrap();
                 assert_eq!(got.ids, ids(&want["input_ids"]), "{file}");
                 // TRL marks a first token too, though nothing predicts it.
                 let mask: Vec<bool> = doubles(&want["loss_mask"]).iter().map(|&flag| flag == 1.0).collect();

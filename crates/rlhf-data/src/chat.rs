@@ -1,6 +1,7 @@
 //! A chat as the text that a model sees: which template, and what it is given.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail, ensure};
 use chrono::NaiveDateTime;
@@ -8,6 +9,7 @@ use serde_json::{Map, Value, json};
 
 use crate::hub::names::DEFAULT;
 use crate::message::flattened;
+use crate::reasoning::ReasoningStyle;
 use crate::template::{GENERATION_END, GENERATION_START, Template};
 use crate::{expand_home, read_text};
 
@@ -30,6 +32,29 @@ pub struct ChatOptions<'a> {
     pub args: &'a Map<String, Value>,
 }
 
+/// What one row or request gives the template besides its messages.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct TemplateInputs<'a> {
+    pub tools: Option<&'a [Value]>,
+    /// As `chat_template_kwargs`. They win over `data.template_args`.
+    pub args: Option<&'a Map<String, Value>>,
+}
+
+impl<'a> TemplateInputs<'a> {
+    pub fn with_tools(tools: &'a [Value]) -> Self {
+        Self { tools: Some(tools), args: None }
+    }
+}
+
+/// Refuses those of a row's or a request's `chat_template_kwargs` that would change what is rendered, and not how.
+pub fn require_variables(args: &Map<String, Value>) -> Result<()> {
+    let ours = ["chat_template", "tools", "add_generation_prompt", "continue_final_message"];
+    match REFUSED.into_iter().chain(ours).find(|name| args.contains_key(*name)) {
+        Some(name) => bail!("`{name}` is not a variable that can be set here; leave it out"),
+        None => Ok(()),
+    }
+}
+
 pub(crate) struct Chat {
     /// Of those that can be chosen: `DEFAULT` and `TOOL_USE`.
     templates: BTreeMap<&'static str, Template>,
@@ -37,6 +62,7 @@ pub(crate) struct Chat {
     variables: Map<String, Value>,
     /// The field of an assistant's last message that the model goes on with.
     continued: Option<String>,
+    reasoning: OnceLock<ReasoningStyle>,
 }
 
 impl ChatOptions<'_> {
@@ -99,7 +125,7 @@ impl Chat {
         };
         let unset = [("tools", Value::Null), ("documents", Value::Null), ("add_generation_prompt", true.into())];
         let variables = unset.into_iter().map(|(name, value)| (name.into(), value)).chain(tokens).chain(args.clone());
-        Ok(Self { templates, variables: variables.collect(), continued })
+        Ok(Self { templates, variables: variables.collect(), continued, reasoning: OnceLock::new() })
     }
 
     pub fn has_template(&self) -> bool {
@@ -107,15 +133,33 @@ impl Chat {
     }
 
     pub fn reads_clock(&self) -> bool {
-        self.templates.values().any(|template| template.source().contains("strftime_now"))
+        self.mentions("strftime_now")
     }
 
     pub fn set_clock(&mut self, now: NaiveDateTime) {
         self.templates.values_mut().for_each(|template| template.set_clock(now));
     }
 
+    /// Whether it shows the tools' schemas to the model.
     pub fn reads_tools(&self) -> bool {
-        self.template(true).is_ok_and(|template| template.source().contains("tools"))
+        let parameters = json!({"type": "object", "properties": {}, "required": []});
+        let function = json!({"name": MARK, "description": "A", "parameters": parameters});
+        let tools = [json!({"type": "function", "function": function})];
+        let user = json!({"role": "user", "content": "?"});
+        let system = json!({"role": "system", "content": "!"});
+        let shows = |messages| {
+            self.render(messages, TemplateInputs::with_tools(&tools), true).is_ok_and(|text| text.contains(MARK))
+        };
+        shows(vec![user.clone()]) || shows(vec![system, user])
+    }
+
+    pub fn reasoning(&self) -> &ReasoningStyle {
+        self.reasoning.get_or_init(|| ReasoningStyle::of(self))
+    }
+
+    /// Whether any of its templates has this text.
+    pub fn mentions(&self, text: &str) -> bool {
+        self.templates.values().any(|template| template.source().contains(text))
     }
 
     /// Whether the model goes on with a last message that is the assistant's.
@@ -129,25 +173,25 @@ impl Chat {
     }
 
     /// With `is_prompt`, the text ends where the model is to write. With no template, it is the contents, one a line.
-    pub fn render(&self, messages: Vec<Value>, tools: Option<&[Value]>, is_prompt: bool) -> Result<String> {
-        self.render_with(self.variables.clone(), messages, tools, is_prompt)
+    pub fn render(&self, messages: Vec<Value>, inputs: TemplateInputs, is_prompt: bool) -> Result<String> {
+        self.render_with(self.variables.clone(), messages, inputs, is_prompt)
     }
 
     /// A whole chat, with [`MARK`] on both sides of each of the template's `{% generation %}` blocks, if it has any.
-    pub fn render_marked(&self, messages: &[Value], tools: Option<&[Value]>) -> Result<Option<String>> {
-        if !self.templates.values().any(|template| template.source().contains("endgeneration")) {
+    pub fn render_marked(&self, messages: &[Value], inputs: TemplateInputs) -> Result<Option<String>> {
+        if !self.mentions("endgeneration") {
             return Ok(None);
         }
         let mut variables = self.variables.clone();
         variables.extend([GENERATION_START, GENERATION_END].map(|name| (name.into(), MARK.into())));
-        Ok(Some(self.render_with(variables, messages.into(), tools, false)?).filter(|text| text.contains(MARK)))
+        Ok(Some(self.render_with(variables, messages.into(), inputs, false)?).filter(|text| text.contains(MARK)))
     }
 
     fn render_with(
         &self,
         mut variables: Map<String, Value>,
         mut messages: Vec<Value>,
-        tools: Option<&[Value]>,
+        inputs: TemplateInputs,
         is_prompt: bool,
     ) -> Result<String> {
         if !self.has_template() {
@@ -155,7 +199,8 @@ impl Chat {
         }
         let ends_with_reply = messages.last().is_some_and(|last| last["role"] == "assistant");
         let continued = self.continued.as_deref().filter(|_| is_prompt && ends_with_reply);
-        variables.extend(tools.map(|tools| ("tools".into(), tools.into())));
+        variables.extend(inputs.args.cloned().unwrap_or_default());
+        variables.extend(inputs.tools.map(|tools| ("tools".into(), tools.into())));
         if !is_prompt || continued.is_some() {
             variables["add_generation_prompt"] = false.into();
         }

@@ -156,6 +156,19 @@ impl Episode {
         Ok(Self { mask, drawn, earlier, ..Self::new(&example, tokens, truncated, tokenizer)? })
     }
 
+    /// The text that the policy wrote, with a line break wherever a tool's result or a special token stood. If the
+    /// episode was cut off after such a token, the text ends with one too, since its last word is then whole.
+    pub fn own_text(&self, tokenizer: &Tokenizer) -> Result<String> {
+        let is_text =
+            |(&token, &is_own): (&u32, &bool)| (is_own && tokenizer.special_token(token).is_none()).then_some(token);
+        let tokens = Vec::from_iter(self.tokens.iter().zip(&self.mask).map(is_text));
+        let runs = tokens.split(Option::is_none).filter(|run| !run.is_empty());
+        let texts: Vec<String> =
+            runs.map(|run| tokenizer.decode(&Vec::from_iter(run.iter().flatten().copied()))).collect::<Result<_>>()?;
+        let end = if self.truncated && tokens.last() == Some(&None) { "\n" } else { "" };
+        Ok(texts.join("\n") + end)
+    }
+
     /// So that a batch takes less memory.
     pub fn forget_text(&mut self) {
         self.text = String::new();

@@ -9,7 +9,7 @@ use parquet::arrow::ArrowWriter;
 
 use crate::locate::locate;
 use crate::trajectories::{properties, verl_columns};
-use crate::{Columns, Message, Row, Split, read_rows};
+use crate::{Columns, Message, Row, read_rows};
 
 pub const ON_THE_HUB: &str = "openai/gsm8k";
 const INSTRUCTION: &str = "Let's think step by step and output the final answer after \"####\".";
@@ -55,7 +55,7 @@ fn files(from: Option<&str>, split: &str) -> Result<Vec<String>> {
         // The published copies also hold a Socratic rewording, and models' solutions.
         name.contains(split) && !name.contains("socratic") && !name.contains("solutions")
     };
-    Ok(locate(from, Split::Train)?
+    Ok(locate(from, None)?
         .into_iter()
         .filter(|file| is_wanted(&file.path))
         .map(|file| file.path.to_string_lossy().into())

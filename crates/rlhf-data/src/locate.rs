@@ -3,11 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_track::console;
 
 pub use crate::hub::Split;
 use crate::hub::names::{EXTENSIONS, is_data_file, is_hidden};
-use crate::hub::{Dataset, split_names};
+use crate::hub::{Dataset, local_split};
 
 /// A file, and what messages call it.
 pub(crate) struct Located {
@@ -35,17 +34,24 @@ pub fn absolute(name: &str) -> Result<String> {
     })
 }
 
-/// In natural order: 2 before 10.
-pub(crate) fn locate(name: &str, split: Split) -> Result<Vec<Located>> {
+/// In natural order: 2 before 10. With no `split`, a folder gives all its files.
+pub(crate) fn locate(name: &str, split: Option<Split>) -> Result<Vec<Located>> {
     let expanded = shellexpand::tilde(name);
     let (path, mut paths) = (Path::new(&*expanded), Vec::new());
     if path.is_dir() {
         walk(path, &mut paths)?;
         ensure!(!paths.is_empty(), "the folder {name} has no data files; they end in .{}", EXTENSIONS.join(", ."));
+        if let Some(split) = split {
+            keep_split(path, &mut paths, split).with_context(|| format!("cannot read the folder {name}"))?;
+        }
     } else if path.exists() {
         paths.push(path.into());
     } else if let Some(dataset) = Dataset::named(name) {
-        return Ok(dataset.fetch(split)?.into_iter().map(|(name, path)| Located { name, path }).collect());
+        return Ok(dataset
+            .fetch(split.unwrap_or(Split::Train))?
+            .into_iter()
+            .map(|(name, path)| Located { name, path })
+            .collect());
     } else if is_glob(name) {
         let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
         for found in glob::glob_with(&expanded, options).with_context(|| format!("{name} is not a valid glob"))? {
@@ -64,16 +70,13 @@ pub(crate) fn locate(name: &str, split: Split) -> Result<Vec<Located>> {
     Ok(names)
 }
 
-/// A folder is read whole, even if it is a copy of a data set with its test files.
-pub(crate) fn warn_of_mixed_splits(name: &str, files: &[Located]) {
-    let folder = expand_home(name);
-    let paths: Vec<&str> = files.iter().filter_map(|file| file.path.strip_prefix(&folder).ok()?.to_str()).collect();
-    if let splits @ [_, _, ..] = &split_names(&paths)[..] {
-        console::warn(format!(
-            "by their names, the files in {name} are of the splits {}, and all are read; name those of one",
-            splits.join(" and ")
-        ));
+/// A copy of a data set has its test files beside those to train on.
+fn keep_split(folder: &Path, paths: &mut Vec<PathBuf>, split: Split) -> Result<()> {
+    let names: Vec<&str> = paths.iter().filter_map(|path| path.strip_prefix(folder).ok()?.to_str()).collect();
+    if let Some(kept) = local_split(&names, split)? {
+        *paths = kept.into_iter().map(|name| folder.join(name)).collect();
     }
+    Ok(())
 }
 
 fn walk(folder: &Path, paths: &mut Vec<PathBuf>) -> Result<()> {

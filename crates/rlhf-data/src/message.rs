@@ -8,6 +8,9 @@ use serde_json::{Map, Value, json};
 
 use crate::record::{Record, brief, decoded, plain, refuse_media, same_name, text};
 
+/// Stands for the roles whose content is an assistant's calls.
+const CALL: &str = "call";
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Message {
     pub role: String,
@@ -57,45 +60,125 @@ pub(crate) fn messages(prompt: &Value, is_padded: bool) -> Result<Vec<(Message, 
     items.iter().zip(1..).map(message).collect()
 }
 
-/// A message in JSON, as a template is to see it.
+/// A message in JSON, as a template is to see it. Files and the server both read messages through this.
 pub fn for_template(item: &Value) -> Result<Value> {
     Ok(message(item, false)?.1)
 }
 
+/// Whether a value has a known role and something said, as opposed to JSON that happens to have such a key.
+pub(crate) fn is_message(item: &Value) -> bool {
+    let has_role = |key: &str| item[key].as_str().is_some_and(|role| standard_role(role).is_some());
+    let has_any = |keys: &[&str]| keys.iter().any(|key| item.get(key).is_some());
+    (has_role("role") && has_any(&["content", "tool_calls"])) || (has_role("from") && has_any(&["value"]))
+}
+
+/// The role that templates know, for each that OpenAI, ShareGPT and ms-swift write.
+fn standard_role(role: &str) -> Option<&'static str> {
+    const ROLES: [(&str, &[&str]); 5] = [
+        ("system", &["system", "developer"]),
+        ("user", &["user", "human"]),
+        ("assistant", &["assistant", "gpt", "chatgpt", "bing", "bard"]),
+        ("tool", &["tool", "observation", "function", "tool_response", "function_response"]),
+        (CALL, &["function_call", "tool_call"]),
+    ];
+    let found = ROLES.iter().find(|(_, names)| names.iter().any(|name| same_name(name, role)));
+    found.map(|(standard, _)| *standard)
+}
+
+/// Renames ShareGPT's `from` and `value`, and keeps a message's other fields.
+fn from_sharegpt(mut fields: Map<String, Value>) -> Result<Map<String, Value>> {
+    if fields.get("role").is_some_and(|role| !role.is_null()) {
+        return Ok(fields);
+    }
+    let Some(Value::String(from)) = fields.shift_remove("from") else { return Ok(fields) };
+    ensure!(
+        standard_role(&from).is_some(),
+        "it is from `{from}`, which is none of human, gpt, system, function_call and observation"
+    );
+    let content = fields.shift_remove("value").unwrap_or_default();
+    fields.insert("role".into(), from.into());
+    fields.insert("content".into(), content);
+    Ok(fields)
+}
+
 fn message(item: &Value, is_padded: bool) -> Result<(Message, Value)> {
-    let (is_padded, item) = (is_padded && !item.is_string(), decoded(item)?);
-    let Value::Object(fields) = &*item else { bail!("it is {}, not a role and content", brief(&item)) };
-    let record = Record(fields);
+    let is_padded = is_padded && !item.is_string();
+    let fields = match decoded(item)?.into_owned() {
+        Value::Object(fields) => from_sharegpt(fields)?,
+        other => bail!("it is {}, not a role and content", brief(&other)),
+    };
+    let record = Record(&fields);
     refuse_media(record)?;
     let role = record.get("role")?.context("it has no `role`")?;
     let role = role.as_str().with_context(|| format!("its `role` is {}, not text", brief(role)))?;
-    // A template would write `User` as it stands, or leave the message out.
-    let known = ["system", "user", "assistant", "tool"].into_iter().find(|known| same_name(known, role));
+    let mut role = standard_role(role).unwrap_or(role);
     let is_other =
         |(name, value): &(&String, &Value)| !value.is_null() && !same_name(name, "role") && !same_name(name, "content");
-    let other: Map<_, _> =
+    let mut other: Map<_, _> =
         fields.iter().filter(is_other).map(|(name, value)| (name.clone(), plain(value.clone()))).collect();
 
-    let content = match record.get("content")? {
+    let mut given = record.get("content")?;
+    if role == CALL {
+        role = "assistant";
+        other.insert("tool_calls".into(), given.take().cloned().context("it has no `content`")?);
+    }
+    let calls = other.get("tool_calls").or(other.get("function_call"));
+    let calls = calls.map(|calls| tool_calls(calls, is_padded)).transpose().context("`tool_calls`")?;
+    let calls = calls.filter(|calls| !calls.is_empty());
+    let content = match given {
         Some(text @ Value::String(_)) => text.clone(),
         // As OpenAI's API has it.
         Some(Value::Array(parts)) => parts.iter().map(part).collect::<Result<_>>()?,
         Some(content) => bail!("its `content` is {}, not text", brief(content)),
-        None if other.contains_key("tool_calls") || other.contains_key("function_call") => Value::Null,
+        None if calls.is_some() => Value::Null,
         None => bail!("it has no `content`"),
     };
-    let message = Message { role: known.unwrap_or(role).into(), content: flattened(&content), other };
-    let mut seen = Map::from_iter([("role".into(), message.role.clone().into())]);
-    seen.extend(record.has("content")?.then(|| ("content".into(), content)));
+
+    let message = Message { role: role.into(), content: flattened(&content), other };
+    let mut seen = Map::from_iter([("role".into(), role.into())]);
+    if !content.is_null() || record.has("content")? {
+        seen.insert("content".into(), content);
+    }
     for (name, value) in &message.other {
-        let value = match &**name {
-            "tool_calls" => objects(value, is_padded).context("`tool_calls`")?,
-            _ if is_padded => without_nulls(value.clone()),
-            _ => value.clone(),
+        match (&**name, &calls) {
+            ("tool_calls" | "function_call", Some(calls)) => seen.insert("tool_calls".into(), calls[..].into()),
+            // Templates take the mere field for a call.
+            ("tool_calls" | "function_call", None) => None,
+            _ if is_padded => seen.insert(name.clone(), without_nulls(value.clone())),
+            _ => seen.insert(name.clone(), value.clone()),
         };
-        seen.insert(name.clone(), value);
     }
     Ok((message, seen.into()))
+}
+
+/// One call or a list of them, each in OpenAI's form but with its arguments as an object, which is what templates take.
+fn tool_calls(given: &Value, is_padded: bool) -> Result<Vec<Value>> {
+    let calls = match decoded(given)?.into_owned() {
+        Value::Object(_) if is_padded && !given.is_string() => vec![without_nulls(given.clone())],
+        one @ Value::Object(_) => vec![one],
+        _ => match objects(given, is_padded)? {
+            Value::Array(calls) => calls,
+            other => bail!("it is {}, not a list of calls", brief(&other)),
+        },
+    };
+    let standard = |mut call: Value| {
+        if let Some(fields) = call.as_object_mut().filter(|fields| !fields.contains_key("function")) {
+            let id = fields.shift_remove("id");
+            fields.shift_remove("type");
+            call = json!({"type": "function", "function": call});
+            id.into_iter().for_each(|id| call["id"] = id);
+        }
+        ensure!(call["function"]["name"].is_string(), "the call {} has no `name`", brief(&call));
+        let arguments = &mut call["function"]["arguments"];
+        let text = arguments.as_str().map(str::trim);
+        if arguments.is_null() || text == Some("") {
+            *arguments = json!({});
+        } else if let Some(parsed) = text.and_then(|text| serde_json::from_str(text).ok()) {
+            *arguments = parsed;
+        }
+        Ok(call)
+    };
+    calls.into_iter().map(standard).collect()
 }
 
 fn part(part: &Value) -> Result<Value> {
@@ -120,7 +203,21 @@ pub fn flattened(content: &Value) -> String {
 
 /// A row's tools, without other rows' keys. Those outlive Parquet, in JSON that was made from it.
 pub(crate) fn tools(tools: &Value, is_padded: bool) -> Result<Value> {
-    objects(&plain(tools.clone()), is_padded).map(|tools| pruned(tools, &["default", "const"]))
+    if tools.as_str().is_some_and(|text| text.trim().is_empty()) {
+        return Ok(json!([]));
+    }
+    Ok(match pruned(objects(&plain(tools.clone()), is_padded)?, &["default", "const"]) {
+        Value::Array(tools) => tools.into_iter().map(wrapped).collect(),
+        other => other,
+    })
+}
+
+/// ShareGPT has bare schemas, and templates take each within a `function`.
+fn wrapped(mut tool: Value) -> Value {
+    let is_bare = tool["name"].is_string() && (tool["type"].is_null() || tool["type"] == "function");
+    let Some(fields) = tool.as_object_mut().filter(|_| is_bare) else { return tool };
+    fields.shift_remove("type");
+    json!({"type": "function", "function": tool})
 }
 
 /// A list of objects, of which the whole or each may be JSON in a string. Only what is not can be padded.
@@ -138,7 +235,7 @@ fn objects(list: &Value, is_padded: bool) -> Result<Value> {
     items.iter().map(object).collect()
 }
 
-fn without_nulls(value: Value) -> Value {
+pub(crate) fn without_nulls(value: Value) -> Value {
     pruned(value, &[])
 }
 

@@ -15,6 +15,12 @@ pub(crate) const PROMPT_JSON: &str = "prompt_json";
 /// A stored episode's other sequences, as JSON.
 pub(crate) const EARLIER: &str = "earlier_sequences";
 pub(crate) const TRUTH_JSON: &str = "ground_truth_json";
+/// The columns that hold a whole chat, a system prompt, and what an instruction is about.
+pub(crate) const CONVERSATIONS: [&str; 2] = ["messages", "conversations"];
+pub(crate) const SYSTEM: [&str; 2] = ["system", "system_prompt"];
+pub(crate) const INPUTS: [&str; 2] = ["input", "context"];
+/// A row's own variables for the chat template, as TRL names them.
+pub(crate) const TEMPLATE_ARGS: &str = "chat_template_kwargs";
 /// As verl and TRL name them.
 pub(crate) const MEDIA: [&str; 6] = ["images", "image", "videos", "video", "audios", "audio"];
 
@@ -49,6 +55,10 @@ impl<'a> Record<'a> {
 
     pub fn has(self, name: &str) -> Result<bool> {
         Ok(self.column(name)?.is_some())
+    }
+
+    pub fn has_any(self, names: &[&str]) -> Result<bool> {
+        names.iter().try_fold(false, |any, name| Ok(any || self.has(name)?))
     }
 
     /// A column's value, unless it is null.

@@ -5,7 +5,7 @@ use anyhow::Result;
 use crate::record::Record;
 
 /// What a row holds besides a prompt and its answer, as TRL, Alpaca and ShareGPT name it.
-pub(crate) const COLUMNS: [&str; 11] = [
+pub(crate) const COLUMNS: [&str; 12] = [
     "messages",
     "conversations",
     "completion",
@@ -14,7 +14,8 @@ pub(crate) const COLUMNS: [&str; 11] = [
     "chosen",
     "rejected",
     "margin",
-    "system",
+    "label",
+    "response",
     "history",
     "output",
 ];
@@ -31,11 +32,13 @@ pub enum Shape {
 impl Shape {
     /// By the names of a record's columns.
     pub(crate) fn of(record: Record) -> Result<Self> {
-        let has_any = |names: &[&str]| names.iter().try_fold(false, |any, name| anyhow::Ok(any || record.has(name)?));
-        let is_bare_text = record.has("text")? && !has_any(&["prompt", "prompt_ids", "question", "problem"])?;
+        let has_prompt = record.has_any(&["prompt", "prompt_ids", "question", "problem"])?;
+        let is_whole = record.has("text")? || (record.has("input")? && record.has("output")?);
         Ok(if record.has("chosen")? && record.has("rejected")? {
             Self::Pairs
-        } else if is_bare_text || has_any(&["messages", "conversations", "completion", "instruction"])? {
+        } else if (is_whole && !has_prompt)
+            || record.has_any(&["messages", "conversations", "completion", "instruction"])?
+        {
             Self::Demonstrations
         } else {
             Self::Prompts

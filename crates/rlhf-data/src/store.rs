@@ -102,6 +102,9 @@ fn fingerprint(row: &Row, hash: &mut Sha256) -> Result<()> {
     if !row.transcripts.is_empty() {
         hash.update(serde_json::to_vec(&(&row.transcripts, row.margin))?);
     }
+    if let Some(args) = &row.template_args {
+        hash.update(serde_json::to_vec(args)?);
+    }
     for more in row.earlier_as_json().iter().chain(&row.columns) {
         hash.update(more.to_string());
     }

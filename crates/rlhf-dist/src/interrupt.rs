@@ -69,6 +69,11 @@ pub fn check() -> Result<()> {
     if HOLDS.load(Ordering::Relaxed) > 0 { Ok(()) } else { agree(Group::default()) }
 }
 
+/// Whether this process has had a signal, whether or not it may stop yet.
+pub fn is_signalled() -> bool {
+    SIGNAL.load(Ordering::Relaxed) != 0
+}
+
 /// Fails on every rank if any has had a signal.
 pub fn agree(world: Group) -> Result<()> {
     match world.max(SIGNAL.load(Ordering::Relaxed) as usize)? {

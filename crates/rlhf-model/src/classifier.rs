@@ -13,6 +13,8 @@ use crate::arch::config::Config;
 use crate::arch::encoder::{Classify, EncoderConfig};
 use crate::arch::fields::Fields;
 use crate::arch::{DECODERS, ENCODERS, unsupported};
+use crate::files::adapter::StoredAdapter;
+use crate::files::export::REWARD_FIELDS;
 use crate::files::reader::TensorReader;
 use crate::footprint::Footprint;
 use crate::model::{Model, Options};
@@ -32,6 +34,7 @@ pub struct ClassifierConfig {
     pub trained_on: Option<String>,
     body: Body<Config, EncoderConfig>,
     pad: Option<u32>,
+    adapter: Option<StoredAdapter>,
 }
 
 enum Body<D, E> {
@@ -60,16 +63,34 @@ impl ClassifierConfig {
     /// A field of `config.json`.
     pub const TRAINED_ON: &str = "rlhf_trained_on";
 
-    pub fn read(folder: &Path) -> Result<Self> {
+    /// With an `adapter`, `folder` is its base, which may be a language model.
+    pub fn read(folder: &Path, adapter: Option<&StoredAdapter>) -> Result<Self> {
         let path = folder.join("config.json");
-        let read = || Self::parse(serde_json::from_slice(&std::fs::read(&path)?)?);
-        read().with_context(|| format!("cannot use the reward model in {}", path.display()))
+        let read_json = |path: &Path| anyhow::Ok(serde_json::from_slice::<Map<String, Value>>(&std::fs::read(path)?)?);
+        let read = || {
+            let mut json = read_json(&path)?;
+            if let Some(StoredAdapter { folder, labels, .. }) = adapter {
+                let labels =
+                    labels.context("the adapter has no `score` head; use one saved for sequence classification")?;
+                if json.get("id2label").and_then(Value::as_object).is_none_or(|names| names.len() != labels) {
+                    json.remove("id2label");
+                    json.insert("num_labels".into(), labels.into());
+                }
+                if folder.join(REWARD_FIELDS).exists() {
+                    json.extend(read_json(&folder.join(REWARD_FIELDS))?);
+                }
+            }
+            Self::parse(json, adapter.cloned())
+        };
+        read().with_context(|| {
+            format!("cannot use the reward model in {}", adapter.map_or(&path, |it| &it.folder).display())
+        })
     }
 
-    fn parse(json: Map<String, Value>) -> Result<Self> {
+    fn parse(json: Map<String, Value>, adapter: Option<StoredAdapter>) -> Result<Self> {
         let fields = Fields(&json);
         ensure!(
-            fields.is_classifier(),
+            fields.is_classifier() || adapter.is_some(),
             "its `architectures` names no classifier, so it has no head that gives a score; use a model saved for \
              sequence classification"
         );
@@ -84,6 +105,7 @@ impl ClassifierConfig {
         let is_multi_label = fields.text("problem_type")? == Some("multi_label_classification");
         let name = fields.text("model_type")?.unwrap_or("null");
         let (context, parameters, body) = if let Some((_, read)) = ENCODERS.iter().find(|(known, _)| *known == name) {
+            ensure!(adapter.is_none(), "an encoder's adapter is not run; merge it into its base, and name that");
             let config = read(fields)?;
             (config.context, config.parameters, Body::Encoder(config))
         } else {
@@ -96,7 +118,7 @@ impl ClassifierConfig {
             Body::Encoder(_) => (fields.required_size("vocab_size")?, None),
         };
         let trained_on = fields.text(Self::TRAINED_ON)?.map(Into::into);
-        Ok(Self { trained_on, labels, is_multi_label, context, vocabulary, parameters, body, pad })
+        Ok(Self { trained_on, labels, is_multi_label, context, vocabulary, parameters, body, pad, adapter })
     }
 
     /// A decoder is divided among the ranks as any other model is. An encoder is small, and each rank holds all of it.
@@ -108,8 +130,13 @@ impl ClassifierConfig {
         let labels = self.labels.len();
         let body = match &self.body {
             Body::Decoder(_) => {
-                let options = Options { kernels, ranks, ..Options::new(Head::Labels(labels), Training::Frozen) };
-                Body::Decoder(Model::load(folder, options)?.into())
+                let training = self.adapter.as_ref().map_or(Training::Frozen, |it| Training::Lora(it.lora.clone()));
+                let mut model =
+                    Model::load(folder, Options { kernels, ranks, ..Options::new(Head::Labels(labels), training) })?;
+                if let Some(adapter) = &self.adapter {
+                    model.load_trained(&adapter.folder)?;
+                }
+                Body::Decoder(model.into())
             }
             Body::Encoder(config) => {
                 let load = || (config.load)(TensorReader::open(folder)?.take_all()?, labels, kernels.device());

@@ -30,10 +30,12 @@ pub use classifier::{Classifier, ClassifierConfig, ClassifierInput};
 pub use cluster::{Cluster, with_work};
 pub use costs::{Cost, Costs, Messages, Rows};
 pub use engine::Engine;
+pub use engine::echo::PromptLogProbs;
+pub use engine::penalties::Penalties;
 pub use engine::request::{
     Alternatives, Decoding, EngineConfig, Event, Occupancy, Request, RequestId, ResponseId, Workload,
 };
-pub use engine::sample::{Completion, Stop};
+pub use engine::sample::{Completion, Ending, Stop};
 pub use engine::size::CacheCost;
 pub use files::adapter::StoredAdapter;
 pub use files::state::Snapshot;

@@ -1,6 +1,6 @@
 //! A data set whose every row has been checked. The rows stay compressed, and are tokenized when a step takes them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,7 +9,8 @@ use anyhow::{Context, Result, ensure};
 use rand::seq::index;
 use rayon::prelude::*;
 use rlhf_data::{
-    Columns, DataFile, Draws, Example, LengthEstimator, Row, RowStore, Shape, Split, Transcript, grouped, numbered,
+    Columns, DataFile, Draws, Example, LengthEstimator, Row, RowStore, Shape, Split, TemplateInputs, Transcript,
+    grouped, numbered,
 };
 use rlhf_model::stream;
 use rlhf_settings::{Data, Objective};
@@ -66,7 +67,7 @@ enum Remark {
     CutResponse,
     LacksSpecialTokens,
     LacksSystemPrompt,
-    UnusedTools,
+    DroppedReasoning,
     ClosedReply,
 }
 
@@ -78,7 +79,13 @@ impl Dataset {
             _ => (&data.train_files, data.train_max_samples, Split::Train),
         };
         let (has_task, columns) = (preparer.task.is_some(), data.columns(preparer.objective.shape()));
-        let columns = Columns { keeps_all: has_task || preparer.keeps_columns, needs_prompt: !has_task, ..columns };
+        let columns = Columns {
+            keeps_all: has_task || preparer.keeps_columns,
+            needs_prompt: !has_task,
+            samples_responses: preparer.samples_responses,
+            takes_demonstrations: preparer.objective == Objective::Distill,
+            ..columns
+        };
         let (store, name) = (RowStore::read(files, split, &columns)?, files.join(", "));
         ensure!(u32::try_from(store.count()).is_ok(), "{name} has more than {} rows; use a part of it", u32::MAX);
 
@@ -119,17 +126,18 @@ impl Dataset {
     fn check(&self, indices: &[u32], bar: &Bar) -> Result<Facts> {
         let Preparer { tokenizer, vocabulary, .. } = &self.preparer;
         let (mut facts, mut estimator) = (Facts::default(), LengthEstimator::new(tokenizer, *vocabulary));
+        let mut whole_roles = HashSet::new();
         for (row, &index) in self.store.rows(indices.iter().map(|&index| index as usize)).zip(indices) {
             let mut row = row?;
             let origin = row.origin.clone();
             let has_system_prompt = self.complete(&mut row).with_context(|| origin.to_string())?;
             let last = row.prompt.last();
             let is_rendered = row.prompt_ids.is_none() && row.templated_prompt.is_none();
-            let has_tools = row.tools.as_ref().is_some_and(|tools| tools.as_array().is_none_or(|all| !all.is_empty()));
-            let loses_tools = has_tools && (row.tool_schemas().is_none() || !tokenizer.reads_tools());
+            let drops_reasoning =
+                is_rendered && self.require_whole(&row, &mut whole_roles).with_context(|| origin.to_string())?;
             let is_closed = last.is_some_and(|last| last.role == "assistant") && !tokenizer.continues_final_message();
             facts.remark(Remark::LacksSystemPrompt, !has_system_prompt);
-            facts.remark(Remark::UnusedTools, is_rendered && loses_tools && self.task().is_none());
+            facts.remark(Remark::DroppedReasoning, drops_reasoning);
             facts.remark(Remark::ClosedReply, is_rendered && is_closed);
             facts.with_rewards += usize::from(row.reward.is_some());
             facts.with_margins += usize::from(row.margin.is_some());
@@ -143,6 +151,32 @@ impl Dataset {
             }
         }
         Ok(facts)
+    }
+
+    /// Refuses a row whose tools or prompt would not reach the model whole, and says whether the reasoning of earlier
+    /// turns is left out. Prompts of plain questions are checked once for each list of roles, which `whole_roles`
+    /// holds.
+    fn require_whole(&self, row: &Row, whole_roles: &mut HashSet<Vec<String>>) -> Result<bool> {
+        let Preparer { tokenizer, keeps_columns, .. } = &self.preparer;
+        // A column of that name may be for the user's own code.
+        ensure!(
+            row.tools.is_none() || row.tool_schemas().is_some() || *keeps_columns || self.task().is_some(),
+            "its `tools` are not a list of JSON schemas, so the model cannot see them; mend the column, or rename it"
+        );
+        // An agent writes its own prompts.
+        if !row.transcripts.is_empty() || self.task().is_some_and(Task::is_agent) {
+            return Ok(false);
+        }
+        // A task says for itself whether the model sees its tools.
+        let inputs = row.template_inputs();
+        let inputs = TemplateInputs { tools: inputs.tools.filter(|_| self.task().is_none()), ..inputs };
+        let roles = Vec::from_iter(row.prompt.iter().map(|message| message.role.clone()));
+        let is_plain =
+            row.chat.is_none() && inputs == TemplateInputs::default() && !roles.iter().any(|it| it == "assistant");
+        if is_plain && !whole_roles.insert(roles) {
+            return Ok(false);
+        }
+        tokenizer.require_whole_prompt(row, inputs)
     }
 
     fn task(&self) -> Option<&Task> {
@@ -180,6 +214,7 @@ impl Dataset {
         facts.remark(Remark::CutPrompt, changes.cut_prompt);
         facts.remark(Remark::CutResponse, changes.cut_response);
         facts.remark(Remark::LacksSpecialTokens, changes.lacks_special_tokens);
+        facts.remark(Remark::DroppedReasoning, changes.drops_reasoning);
         if let Some(stored) = &example.stored {
             facts.with_log_probs += usize::from(stored.rollout_log_probs.is_some());
             let identity = example.row.uid.as_deref().ok_or(&example.prompt);
@@ -193,7 +228,7 @@ impl Dataset {
         let shape = self.preparer.objective.shape();
         for (remark, affected) in &self.facts.remarks {
             let what = match remark {
-                Remark::Dropped(Dropped::Overlong) if shape != Shape::Prompts => &format!(
+                Remark::Dropped(Dropped::Overlong) if self.is_offline => &format!(
                     "were dropped as too long (data.max_prompt_length={max_prompt_length}, \
                      data.max_response_length={max_response_length}, or the model's context)"
                 ),
@@ -214,10 +249,8 @@ impl Dataset {
                 Remark::LacksSystemPrompt => {
                     "do not get data.system_prompt, since they have a system message or are past the chat template"
                 }
-                Remark::UnusedTools => {
-                    "have `tools` that the model does not see; it takes a list of JSON schemas, and a chat template \
-                     that has a place for them (data.chat_template)"
-                }
+                Remark::Dropped(Dropped::Undesirable) => "were left out, since their `label` is false",
+                Remark::DroppedReasoning => "have reasoning in earlier turns, which the chat template leaves out",
                 Remark::ClosedReply => {
                     "end with the assistant's message, after which the model begins another; to have it go on with \
                      that one, set data.template_args.continue_final_message=true"

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rand::seq::SliceRandom;
 use rlhf_data::Draws;
 use rlhf_model::stream;
-use rlhf_settings::Settings;
+use rlhf_settings::{Objective, Settings};
 
 use crate::dataset::Dataset;
 use crate::mixture::Mixture;
@@ -18,6 +18,8 @@ pub struct Order {
     batch_size: usize,
     /// `None` keeps the files' order.
     seed: Option<u64>,
+    /// Whether an epoch ends with a smaller batch of the rows that are left.
+    keeps_remainder: bool,
     epochs: usize,
     /// One for each batch, up to `trainer.steps`. There are fewer if steps draw further batches to refill from.
     pub steps: usize,
@@ -36,8 +38,11 @@ struct Epoch {
 impl Order {
     pub fn new(data: &Dataset, whole_groups: bool, settings: &Settings) -> Result<Self> {
         let (batch_size, rows) = (settings.data.batch_size, data.count());
+        let is_mixed = !settings.data.train_weights.is_empty();
+        // verl's PPO drops them, and TRL's other trainers do not.
+        let keeps_remainder = settings.objective != Objective::Ppo && !is_mixed;
         ensure!(
-            rows >= batch_size,
+            rows >= batch_size || keeps_remainder,
             "{} has {rows} usable rows, fewer than one batch of {batch_size}; lower data.batch_size \
              (data.train_batch_size)",
             settings.data.train_files.join(", ")
@@ -48,25 +53,44 @@ impl Order {
             bail!("{origin}: its group has more rows than a batch of {batch_size}; raise data.batch_size");
         }
 
-        let (seed, epochs) = (settings.data.shuffle.then_some(settings.seed), settings.trainer.epochs);
-        let is_mixed = !settings.data.train_weights.is_empty();
+        let seed = settings.data.shuffle.then_some(settings.seed);
+        ensure!(
+            settings.trainer.epochs.or(settings.trainer.steps).is_some(),
+            "the run has no end; set trainer.epochs or trainer.steps"
+        );
+        let epochs = settings.trainer.epochs.unwrap_or(usize::MAX);
         ensure!(
             !(is_mixed && whole_groups),
             "data.train_weights shares out rows, and this run takes stored rows in whole groups; leave it out, and \
              mix the prompts before `rlhf rollout`"
         );
         let mixture = is_mixed.then(|| Mixture::new(data.sets(), &settings.data, seed)).transpose()?;
-        let mut order =
-            Self { rows, groups, mixture, batch_size, seed, epochs, steps: 0, position: 0, current: Epoch::default() };
+        let mut order = Self {
+            rows,
+            groups,
+            mixture,
+            batch_size,
+            seed,
+            keeps_remainder,
+            epochs,
+            steps: 0,
+            position: 0,
+            current: Epoch::default(),
+        };
         let cap = settings.trainer.steps.unwrap_or(usize::MAX);
         order.current.batches = order.epoch(0);
         // Only with whole groups can the count of batches differ between epochs.
         order.steps = if whole_groups {
             (0..epochs).flat_map(|epoch| order.epoch(epoch)).take(cap).count()
         } else {
-            (rows / batch_size * epochs).min(cap)
+            order.steps_per_epoch().saturating_mul(epochs).min(cap)
         };
         Ok(order)
+    }
+
+    /// With whole groups, an epoch may have a few more.
+    pub fn steps_per_epoch(&self) -> usize {
+        if self.keeps_remainder { self.rows.div_ceil(self.batch_size) } else { self.rows / self.batch_size }
     }
 
     /// The epoch and rows of the next batch; `None` past the last epoch.
@@ -102,7 +126,7 @@ impl Order {
         steps >= self.steps || self.batch(position).is_none()
     }
 
-    /// A batch closes when the next row or group would not fit. What is left at the end, short of a batch, is dropped.
+    /// A batch closes when the next row or group would not fit.
     fn epoch(&mut self, epoch: usize) -> Vec<Vec<u32>> {
         if let Some(mixture) = &mut self.mixture {
             let count = self.rows / self.batch_size;
@@ -120,7 +144,7 @@ impl Order {
             }
             open.extend(rows);
         }
-        batches.extend((open.len() == self.batch_size).then_some(open));
+        batches.extend((open.len() == self.batch_size || self.keeps_remainder).then_some(open));
         batches
     }
 }

@@ -31,14 +31,13 @@ struct Tokens {
 }
 
 impl Response {
-    /// Of at most `room` tokens.
-    pub fn sampled(example: usize, Completion { tokens, truncated }: Completion, room: usize, detail: Detail) -> Self {
-        let kept = tokens.iter().take(room).map(|drawn| (drawn.token, Some(*drawn)));
-        Self {
-            example,
-            sequences: vec![Tokens::new(kept, truncated || tokens.len() > room, detail)],
-            conversation: None,
-        }
+    pub fn sampled(example: usize, Completion { tokens, truncated }: Completion, detail: Detail) -> Self {
+        let tokens = tokens.iter().map(|drawn| (drawn.token, Some(*drawn)));
+        Self { example, sequences: vec![Tokens::new(tokens, truncated, detail)], conversation: None }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.conversation.as_ref().is_some_and(|conversation| conversation.failure.is_some())
     }
 
     pub fn played(at: usize, example: &Example, (sequences, conversation): Played, detail: Detail) -> Self {

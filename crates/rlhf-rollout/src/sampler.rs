@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::{Result, ensure};
 use rlhf_data::{Detail, Episode, Example, Tokenizer};
 use rlhf_dist::interrupt;
-use rlhf_model::{Cluster, EngineConfig, Model, Occupancy, Request, Sampling, Stop, StreamKey};
+use rlhf_model::{Cluster, Ending, EngineConfig, Model, Occupancy, Request, Sampling, Stop, StreamKey};
 use rlhf_settings::Settings;
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
@@ -101,11 +101,10 @@ impl Sampler {
                 bar.set(done);
                 self.check()
             };
-            // A response is cut where it reaches `model.max_length`, as if sampling had stopped there.
-            let room = |at: usize| self.max_length.unwrap_or(usize::MAX).saturating_sub(work[at].0.len());
-            let keep = |request: usize, it| Response::sampled(own[request], it, room(own[request]), self.detail);
+            let keep = |request: usize, it| Response::sampled(own[request], it, self.detail);
             let requests = Vec::from_iter(own.iter().map(request));
-            model.sample_until(&requests, &self.config, (!self.stop.is_empty()).then_some(stop), &progress, keep)?
+            let ending = Ending { stop: (!self.stop.is_empty()).then_some(stop), max_length: self.max_length };
+            model.sample_until(&requests, &self.config, ending, &progress, keep)?
         };
         self.occupancies.lock().unwrap_or_else(PoisonError::into_inner).push(occupancy);
         let mut all = ranks.column.pool(responses)?;

@@ -110,7 +110,14 @@ impl Config {
 
     /// Those that only say where, whence and within what limit to run are left out.
     fn unmasked(&self) -> Vec<Assignment> {
-        let passing = ["trainer.out", "trainer.memory_gb", "checkpoint.resume", "checkpoint.resume_from", "val.only"];
+        let passing = [
+            "trainer.out",
+            "trainer.memory_gb",
+            "checkpoint.resume",
+            "checkpoint.resume_from",
+            "checkpoint.allow_changed_code",
+            "val.only",
+        ];
         // PPO is what settings with no objective mean.
         let is_ppo = self.settings.objective == Objective::Ppo;
         let passing = passing.into_iter().chain(is_ppo.then_some("objective"));

@@ -29,7 +29,22 @@ pub fn mute() {
 }
 
 pub(crate) fn hide(secret: &str) {
-    SECRETS.write().iter_mut().for_each(|secrets| secrets.push(secret.into()));
+    if let Ok(mut secrets) = SECRETS.write()
+        && !secrets.iter().any(|known| known == secret)
+    {
+        secrets.push(secret.into());
+    }
+}
+
+/// With [`MASK`] for each secret that the run knows of.
+pub fn masked(text: &str) -> String {
+    let mut text = text.to_owned();
+    for secret in SECRETS.read().iter().flat_map(|all| all.iter()) {
+        if text.contains(secret) {
+            text = text.replace(secret, MASK);
+        }
+    }
+    text
 }
 
 pub fn result(text: impl Display) {
@@ -64,9 +79,7 @@ pub fn error(text: impl Display) {
 fn print(mut stream: impl Write, text: impl Display) -> io::Result<()> {
     let shown =
         |c: char| if c.is_control() && !"\n\t".contains(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
-    let mut line = format!("{text}\n");
-    SECRETS.read().iter().flat_map(|all| all.iter()).for_each(|secret| line = line.replace(secret, MASK));
-    let line: String = line.chars().map(shown).collect();
+    let line: String = masked(&format!("{text}\n")).chars().map(shown).collect();
     BARS.suspend(|| stream.write_all(line.as_bytes()))
 }
 

@@ -1,7 +1,7 @@
 //! A file of JSON objects, one a line, each with the `step` that it belongs to.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Seek, Write};
+use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -29,6 +29,9 @@ impl StepLog {
                     break;
                 }
                 kept += std::mem::take(&mut line).len() as u64;
+            }
+            if kept < file.metadata()?.len() {
+                keep_the_rest(&file, kept, path)?;
             }
             file.set_len(kept)?;
             anyhow::Ok(Self { file, path: path.into(), length: kept })
@@ -79,4 +82,14 @@ impl StepLog {
         let lines = file.into_iter().flat_map(|file| BufReader::new(file).split(b'\n').map_while(Result::ok));
         Ok(lines.filter_map(|line| serde_json::from_slice(&line).ok()))
     }
+}
+
+/// Adds the lines of steps that will be taken again to a file beside the log, as `metrics.abandoned.jsonl`.
+fn keep_the_rest(mut file: &File, start: u64, path: &Path) -> Result<()> {
+    let mut abandoned = File::options().create(true).append(true).open(path.with_extension("abandoned.jsonl"))?;
+    file.seek(SeekFrom::Start(start))?;
+    for line in BufReader::new(file).split(b'\n') {
+        abandoned.write_all(&[&line?[..], b"\n"].concat())?;
+    }
+    Ok(abandoned.sync_all()?)
 }

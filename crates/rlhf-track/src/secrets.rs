@@ -12,8 +12,10 @@ pub use crate::console::MASK;
 
 /// Shorter text is too likely to be something else as well.
 const SHORTEST: usize = 8;
+const COMMAND: &str = "agent.command";
 /// The sections in which the user chooses the names.
-const OPEN: [&str; 6] = [
+const OPEN: [&str; 7] = [
+    COMMAND,
     "reward.function.kwargs",
     "reward.http.url",
     "reward.judge.url",
@@ -83,6 +85,17 @@ impl Secrets {
         });
     }
 
+    /// The same for the environment's. They are also masked in what a model is shown, so a password that is a plain
+    /// word is left alone.
+    pub fn hide_environment(&self) {
+        let is_no_word = |value: &str| value.len() >= 2 * SHORTEST || !value.chars().all(char::is_alphabetic);
+        for Variable { name, value, .. } in &self.0 {
+            if value.len() >= SHORTEST && is_secret(name, value) && is_no_word(value) && !Path::new(value).exists() {
+                console::hide(value);
+            }
+        }
+    }
+
     /// A setting with what `stand_in` gives for each secret. That is told the variable that holds it, or else one that
     /// could, and the secret.
     pub fn replaced(&self, key: &str, value: Value, stand_in: &mut impl FnMut(&str, &str) -> String) -> Value {
@@ -98,12 +111,29 @@ impl Secrets {
                 fields.into_iter().map(field).collect()
             }
             Value::String(spec) if key.starts_with("plugins.") => self.in_params(&spec, stand_in).into(),
+            Value::String(command) if key == COMMAND => self.in_command(&command, stand_in).into(),
             Value::String(text) => self.in_text(own_name, &text, is_open, stand_in).into(),
             Value::Number(number) if own_name.is_some_and(|name| is_secret(name, "")) => {
                 self.in_text(own_name, &number.to_string(), is_open, stand_in).into()
             }
             other => other,
         }
+    }
+
+    /// In a shell's command, where a secret may follow an option or a variable that names it.
+    fn in_command(&self, command: &str, stand_in: &mut impl FnMut(&str, &str) -> String) -> String {
+        let mut command = self.in_text(None, command, true, stand_in);
+        let words =
+            Vec::from_iter(command.split([' ', '=', '"', '\'']).filter(|word| !word.is_empty()).map(String::from));
+        for (before, word) in words.iter().zip(words.iter().skip(1)) {
+            let is_name = before.starts_with('-') || !before.contains(char::is_lowercase);
+            let name = if is_name { before.as_str() } else { "" };
+            if word.len() >= SHORTEST && !word.starts_with(['$', '-', '[']) && is_secret(name, word) {
+                let name = self::words(&format!("agent {name}")).join("_").to_uppercase();
+                command = command.replace(word, &stand_in(&format!("RLHF_SECRET_{name}"), word));
+            }
+        }
+        command
     }
 
     /// In `NAME:key=value,...`, where a value may hold commas.
@@ -142,6 +172,16 @@ impl Secrets {
                 .iter()
                 .fold(text.into(), |text, each| text.replace(&each.value, &stand_in(&each.name, &each.value))),
         }
+    }
+}
+
+/// With [`MASK`] for each known secret in any of its texts.
+pub fn mask_within(value: &mut Value) {
+    match value {
+        Value::String(text) => *text = console::masked(text),
+        Value::Array(items) => items.iter_mut().for_each(mask_within),
+        Value::Object(fields) => fields.values_mut().for_each(mask_within),
+        _ => {}
     }
 }
 

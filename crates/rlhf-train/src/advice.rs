@@ -32,13 +32,18 @@ impl Adviser {
         }
         let truncated = metrics.get("response/truncated_ratio").filter(|_| !settings.rollout.ignore_eos);
         if let Some(share) = truncated.filter(|&share| share > limits.max_truncated) {
-            let message = format!(
-                "{:.0}% of the responses were cut off at {} tokens; raise data.max_response_length, or add --plugin \
-                 truncation_penalty",
-                100.0 * share,
-                settings.data.max_response_length
+            let limit = settings.data.max_response_length;
+            let is_short = metrics.get("response_length/max").is_some_and(|longest| longest < limit as f64);
+            let cause = if settings.has_task() && is_short {
+                "by rollout.max_turns, by the episode's tokens or by the agent's own max_tokens; raise those".into()
+            } else {
+                format!("at {limit} tokens; raise data.max_response_length")
+            };
+            let share = 100.0 * share;
+            events.raise(
+                "truncated",
+                format!("{share:.0}% of the responses were cut off {cause}, or add --plugin truncation_penalty"),
             );
-            events.raise("truncated", message);
         }
 
         if let Some(explained) = metrics.get("critic/vf_explained_var") {

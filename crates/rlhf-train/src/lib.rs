@@ -23,5 +23,5 @@ pub use guard::Guard;
 pub use objective::{Evaluation, Objective};
 pub use passes::Splitter;
 pub use preference::{Preference, Scorer};
-pub use reference::ReferencePolicy;
+pub use reference::{CACHE_BYTES as REFERENCE_CACHE_BYTES, ReferencePolicy};
 pub use supervised::Supervised;

@@ -27,7 +27,7 @@ pub struct Identity {
     pub settings: BTreeMap<String, Value>,
     /// For each setting that names data or a model, a hash of what it held. Files may move, but not change.
     pub contents: BTreeMap<String, String>,
-    /// The hash of each plugin library and reward function. These may be mended.
+    /// The hash of each plugin library, and of the reward's and the task's own files.
     pub code: BTreeMap<String, String>,
     /// As [`Config::corrected`](rlhf_settings::Config::corrected). The same command must resume an older run.
     #[serde(skip)]

@@ -16,13 +16,16 @@ pub struct Manifest {
     pub has_saved: bool,
     /// The `checkpoint.resume_from` that has been followed. Repeating that command then goes on from a newer one.
     pub resumed_from: Option<PathBuf>,
+    /// Whether it stopped on an error, so that its code may have been changed to mend that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_failed: bool,
     /// Set once the models are exported.
     pub finished: Option<Position>,
 }
 
 impl Manifest {
     pub fn new(identity: Identity) -> Self {
-        Self { version: VERSION, identity, has_saved: false, resumed_from: None, finished: None }
+        Self { version: VERSION, identity, has_saved: false, resumed_from: None, has_failed: false, finished: None }
     }
 
     pub fn read(run: &Path) -> Result<Option<Self>> {

@@ -27,6 +27,16 @@ use crate::folder::{self, CHECKPOINTS};
 const VERSION: u64 = 1;
 const STATE: &str = "state.json";
 const SUMS: &str = "SHA256SUMS";
+/// An empty file, in a checkpoint that only the clock called for.
+const TIMED: &str = "TIMED";
+
+/// Why a checkpoint is saved.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Occasion {
+    Asked,
+    /// It lasts until there is a newer one.
+    Timed,
+}
 
 #[derive(Serialize, Deserialize)]
 struct Stored {
@@ -73,20 +83,27 @@ pub fn save(
     run: &Path,
     identity: &Identity,
     state: &State,
+    occasion: Occasion,
     world: Group,
     write_tensors: impl FnOnce(&Path) -> Result<()>,
 ) -> Result<()> {
     folder::write_folder(&path(run, state.position.step), world, write_tensors, |aside| {
         let stored = Stored { version: VERSION, identity: identity.clone(), state: state.clone() };
         fs::write(aside.join(STATE), serde_json::to_string_pretty(&stored)? + "\n")?;
+        if occasion == Occasion::Timed {
+            fs::write(aside.join(TIMED), "")?;
+        }
         let line = |file: &PathBuf| Ok(format!("{}  {}\n", sha256_of_file(file)?, file.strip_prefix(aside)?.display()));
         Ok(fs::write(aside.join(SUMS), folder::files(aside)?.par_iter().map(line).collect::<Result<String>>()?)?)
     })
 }
 
-/// Removes all but the newest `keep` and the best.
+/// Removes all but the newest `keep` and the best. A timed one is kept while it is the newest, and does not count.
 pub fn prune(run: &Path, keep: Option<usize>, best: Option<usize>) -> Result<()> {
-    let older = steps(run).into_iter().rev().skip(keep.unwrap_or(usize::MAX));
+    let all = steps(run);
+    let (timed, asked): (Vec<usize>, Vec<usize>) = all.iter().partition(|&&step| path(run, step).join(TIMED).exists());
+    let outdated = timed.into_iter().filter(|step| Some(step) != all.last());
+    let older = asked.into_iter().rev().skip(keep.unwrap_or(usize::MAX)).chain(outdated);
     older.filter(|&step| Some(step) != best).try_for_each(|step| folder::remove(&path(run, step)))
 }
 

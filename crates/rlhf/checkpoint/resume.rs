@@ -135,6 +135,15 @@ fn earlier_run(run: &Path, identity: &Identity, settings: &Settings) -> Result<O
              off this one"
         );
     }
+    let may_change = earlier.has_failed || settings.checkpoint.allow_changed_code;
+    if let Some(code) =
+        identity.changed_code(&earlier.identity).min_by_key(|code| code.contains("module")).filter(|_| !may_change)
+    {
+        bail!(
+            "{name} holds another run: {code} has changed since; choose another --out, or go on with this one by \
+             checkpoint.allow_changed_code=true"
+        );
+    }
     Ok(Some(earlier))
 }
 
@@ -194,8 +203,8 @@ fn without_checkpoint(run: &Path, earlier: &Manifest) -> Result<()> {
          --out"
     );
     console::warn(
-        "an earlier try at this run saved no checkpoint, so it starts again at step 1; checkpoint.every saves them as \
-         it goes",
+        "an earlier try at this run saved no checkpoint, so it starts again at step 1; its logs are kept, as \
+         metrics.abandoned.jsonl and the like",
     );
     Ok(())
 }

@@ -8,12 +8,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 use rlhf_data::{
-    ChatOptions, Columns, Encoded, ModelFiles, Prompt, Row, Shape, Split, Tokenizer, count_tokens, expand_home,
-    for_each_row, gsm8k, survey,
+    ChatOptions, Columns, Encoded, Prompt, Row, Shape, Split, Tokenizer, count_tokens, for_each_row, gsm8k, survey,
 };
-use rlhf_model::StoredAdapter;
 use rlhf_track::console::{self, one_line};
 use serde_json::{Map, Value};
+
+use crate::plan::adapter::locate_with_adapter;
 
 const SHOWN_ROWS: usize = 3;
 const SHOWN_NAMES: usize = 10;
@@ -95,9 +95,8 @@ impl Options {
         let args = &self.template_args.clone().unwrap_or_default();
         let options = ChatOptions { template: self.chat_template.as_deref(), args };
         let Some(model) = &self.model else { return Ok(None) };
-        let folder = PathBuf::from(expand_home(model));
-        let base = if StoredAdapter::is_in(&folder) { StoredAdapter::open(&folder)?.base } else { None };
-        Tokenizer::load_with(ModelFiles::locate(base.as_ref().unwrap_or(model))?.folder(), options).map(Some)
+        let (base, adapter) = locate_with_adapter(model)?;
+        Tokenizer::load_adapted(base.folder(), adapter.as_ref().map(|adapter| &*adapter.folder), options).map(Some)
     }
 }
 
@@ -154,8 +153,6 @@ struct Summary {
     first: Vec<(String, Map<String, Value>)>,
     /// The first prompt as the model sees it.
     seen: Option<String>,
-    /// Whether the model's template has no place for the rows' tools.
-    loses_tools: bool,
     /// How many rows have none, one and two.
     transcripts: [usize; 3],
 }
@@ -184,7 +181,9 @@ impl Summary {
             let tokens =
                 if is_shortened { count_tokens(tokenizer, &tokenizer.render_prompt(row)?)? } else { ids.len() };
             prompt_tokens = Some(tokens);
-            self.loses_tools |= row.tool_schemas().is_some() && !tokenizer.reads_tools();
+            if row.prompt_ids.is_none() && row.templated_prompt.is_none() {
+                tokenizer.require_whole_prompt(row, row.template_inputs())?;
+            }
             if self.seen.is_none() {
                 let text = tokenizer.decode_all(&ids[..ids.len().min(EXACT_TOKENS)])?;
                 let about = if is_shortened { "about " } else { "" };
@@ -221,7 +220,8 @@ impl Summary {
     fn add_transcripts(&mut self, row: &Row, tokenizer: &Tokenizer) -> Result<()> {
         let mut shown = format!("{}, as the model sees it, with what is trained on between ⟦ and ⟧:", row.origin);
         for (transcript, side) in row.transcripts.iter().zip(["chosen", "rejected"]) {
-            let Encoded { ids, mask } = tokenizer.encode_transcript(transcript, row.tool_schemas(), EXACT_TOKENS)?;
+            let Encoded { ids, mask, .. } =
+                tokenizer.encode_transcript(transcript, row.template_inputs(), EXACT_TOKENS)?;
             self.lengths.entry("tokens").or_default().push(ids.len() as u32);
             self.lengths.entry("trained tokens").or_default().push(mask.iter().filter(|&&it| it).count() as u32);
             if self.seen.is_none() {
@@ -229,12 +229,11 @@ impl Summary {
                 shown += &marked(&ids, &mask, tokenizer)?;
             }
         }
-        self.loses_tools |= row.tool_schemas().is_some() && !tokenizer.reads_tools();
         self.seen.get_or_insert(shown);
         Ok(())
     }
 
-    fn print(self, mut unused: Vec<String>) {
+    fn print(self, unused: Vec<String>) {
         let rows: usize = self.files.iter().map(|(_, count)| count).sum();
         console::result(match self.groups.len() {
             0 if self.transcripts[2] > 0 => format!("{rows} rows of pairs, for `rlhf dpo` and `rlhf reward`"),
@@ -254,7 +253,6 @@ impl Summary {
         let column =
             |(name, count): (String, usize)| if count == rows { name } else { format!("{name} (in {count} rows)") };
         console::result(format!("columns: {}", self.columns.into_iter().map(column).collect::<Vec<_>>().join(", ")));
-        unused.extend(self.loses_tools.then(|| "tools (the chat template has no place for them)".into()));
         if !unused.is_empty() {
             console::result(format!("columns that nothing uses: {}", one_line(&unused.join(", "), 10 * WIDTH)));
         }

@@ -90,7 +90,7 @@ pub fn serve(inputs: &Inputs, host: &str, port: u16) -> Result<()> {
     let listener = TcpListener::bind(&addresses[..])
         .with_context(|| format!("cannot listen on {host}:{port}; choose another --port"))?;
     let (loaded, runtime) = (Loaded::new(inputs, "seed")?, server::runtime()?);
-    let server = Server::new(loaded.job.actor.name(), loaded.job.config.settings.seed);
+    let server = Server::new(loaded.job.actor.name(), loaded.job.config.settings.seed, host);
     server.open(key.as_deref(), loaded.service.clone());
     let address = server.listen(listener, &runtime)?;
     let rules = &loaded.service.rules;
@@ -123,7 +123,7 @@ pub fn chat(inputs: &Inputs, prompt: Option<String>) -> Result<()> {
             };
             if !line.trim().is_empty() {
                 messages.push(json!({"role": "user", "content": line}));
-                let input = Input::Chat { messages: messages.clone(), tools: None };
+                let input = Input::Chat { messages: messages.clone(), tools: None, args: None };
                 let ask =
                     Ask { max_tokens, streams_text: true, ..Ask::new(input, [seed, 0, messages.len() as u64 / 2, 0]) };
                 messages.push(runtime.block_on(say(&service, ask))?);

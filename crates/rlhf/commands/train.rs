@@ -2,6 +2,7 @@
 //! folder.
 
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use rlhf_dist::World;
@@ -107,7 +108,9 @@ fn run(plan: Plan, models: (Model, Others<Model>), identity: Identity, start: &S
         Ok(())
     })?;
     let bases = [&job.actor].into_iter().chain(&others.critic).map(|model| model.name().to_owned()).collect();
-    Run { trainer, validator, world: job.world, tokenizer, path, manifest, records, tracker, bases, state }.carry_out()
+    let last_saved = Instant::now();
+    Run { trainer, validator, world: job.world, tokenizer, path, manifest, records, tracker, bases, state, last_saved }
+        .carry_out()
 }
 
 /// The files that say how the run was set up, with their texts.

@@ -3,10 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rlhf_data::expand_home;
+use rlhf_data::{NamedModel, expand_home, sha256, sha256_of_file};
 use rlhf_model::StoredAdapter;
-
-use rlhf_settings::Config;
+use rlhf_settings::{Config, Settings};
 
 const ADAPTER: &str = "model.lora_adapter";
 
@@ -43,7 +42,35 @@ pub fn settle_adapter(config: &mut Config) -> Result<()> {
     Ok(())
 }
 
-pub fn base_of(adapter: &StoredAdapter) -> Result<String> {
+/// The model that `name` names, or if it is an adapter's folder, that adapter and its base.
+pub fn locate_with_adapter(name: &str) -> Result<(NamedModel, Option<StoredAdapter>)> {
+    let folder = PathBuf::from(expand_home(name));
+    let adapter = StoredAdapter::is_in(&folder).then(|| StoredAdapter::open(&folder)).transpose()?;
+    Ok((NamedModel::locate(&adapter.as_ref().map_or(Ok(name.into()), base_of)?)?, adapter))
+}
+
+/// Of a model's files, and those of any adapter on it.
+pub fn fingerprint(base: &NamedModel, adapter: Option<&StoredAdapter>) -> Result<String> {
+    let Some(adapter) = adapter else { return base.fingerprint() };
+    let hashes = adapter.files().into_iter().map(|file| sha256_of_file(&file)).chain([base.fingerprint()]);
+    Ok(sha256(hashes.collect::<Result<String>>()?))
+}
+
+/// An adapter learns best at about ten times the rate of all the weights.
+pub fn raise_lora_rates(config: &mut Config) {
+    let [sets_actor, sets_critic] = ["actor.lr", "critic.lr"].map(|key| config.is_given(key) || config.is_demo);
+    let Settings { model, actor, critic, .. } = &mut config.settings;
+    // By way of its decimal spelling, so that 1e-6 becomes 1e-5 exactly.
+    let tenfold = |rate: f64| format!("{:.6e}", 10.0 * rate).parse().unwrap_or(rate);
+    if model.lora_rank > 0 && !sets_actor {
+        actor.learning.lr = tenfold(actor.learning.lr);
+    }
+    if critic.lora_rank.unwrap_or(model.lora_rank) > 0 && !sets_critic {
+        critic.learning.lr = tenfold(critic.learning.lr);
+    }
+}
+
+fn base_of(adapter: &StoredAdapter) -> Result<String> {
     let folder = adapter.folder.display();
     let advice = format!("set model.path to its base, and {ADAPTER}={folder}");
     let base = adapter.base.clone().with_context(|| format!("the adapter {folder} names no base model; {advice}"))?;

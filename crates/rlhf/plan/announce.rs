@@ -74,7 +74,8 @@ impl Plan {
         if trainer.steps.is_some_and(|steps| steps > self.order.steps) {
             console::warn(format!(
                 "trainer.epochs={} ends the run after {} steps, before trainer.steps; raise it",
-                trainer.epochs, self.order.steps
+                trainer.epochs.unwrap_or_default(),
+                self.order.steps
             ));
         }
         if !self.train.is_offline && rollout.n == 1 && self.recipe.advantage_needs(Needs::GROUPS) {

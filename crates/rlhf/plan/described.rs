@@ -1,7 +1,7 @@
 //! Plans a run on a cluster that is only described.
 
 use anyhow::{Context, Result, ensure};
-use rlhf_data::{NamedModel, Shape};
+use rlhf_data::Shape;
 use rlhf_dist::World;
 use rlhf_host::Registry;
 use rlhf_kernels::gpu;
@@ -10,6 +10,7 @@ use rlhf_settings::{Config, Device, Inputs, Settings};
 use rlhf_track::console;
 use rlhf_track::statistics::GB;
 
+use super::adapter::locate_with_adapter;
 use super::job::resolve;
 use super::machines::{Machines, Strategies};
 use super::pretrained::Pretrained;
@@ -95,7 +96,10 @@ fn size(inputs: &Inputs, mut config: Config, registry: Registry, machines: Machi
             (sample, real.reward)
         }
         None => {
-            let read = |name: &String| ClassifierConfig::read(NamedModel::locate(name)?.folder());
+            let read = |name: &String| {
+                let (base, adapter) = locate_with_adapter(name)?;
+                ClassifierConfig::read(base.folder(), adapter.as_ref())
+            };
             let reward = config.settings.reward.model.path.as_ref().map(read).transpose().unwrap_or_else(|error| {
                 console::warn(format!("the reward model is left out: {error:#}"));
                 None

@@ -7,6 +7,7 @@ use rlhf_data::sha256_of_file;
 use rlhf_host::Origin;
 
 use super::Plan;
+use super::adapter::fingerprint;
 use super::pretrained::Pretrained;
 use super::recipe::Others;
 use crate::checkpoint::Identity;
@@ -30,7 +31,10 @@ impl Plan {
             ("critic.path", critic.as_ref().map(Pretrained::fingerprint)),
             ("reference.path", reference.as_ref().map(Pretrained::fingerprint)),
             ("teacher.path", teacher.as_ref().map(Pretrained::fingerprint)),
-            ("reward.model.path", rewards.learned().map(|learned| learned.files.fingerprint())),
+            (
+                "reward.model.path",
+                rewards.learned().map(|learned| fingerprint(&learned.files, learned.adapter.as_ref())),
+            ),
         ] {
             contents.extend(hash.transpose()?.map(|hash| (key.to_owned(), hash)));
         }

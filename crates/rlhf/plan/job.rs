@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use chrono::SubsecRound;
-use rlhf_data::{ModelFiles, Tokenizer, absolute, builtin, reads_clock};
+use rlhf_data::{Shape, Tokenizer, absolute, builtin, reads_clock};
 use rlhf_dist::{Group, World};
 use rlhf_host::Registry;
 use rlhf_model::{Cluster, Config as ModelConfig, Hardware, MicroBatch, Model, ModelUse, StoredAdapter};
@@ -14,7 +14,7 @@ use rlhf_settings::{Config, Data, Inputs, Objective, Section, Settings, is_withi
 use rlhf_track::console;
 use serde_json::Value;
 
-use super::adapter::settle_adapter;
+use super::adapter::{locate_with_adapter, raise_lora_rates, settle_adapter};
 use super::device::{self, Opened};
 use super::machines::{Machines, Strategies, start_cluster};
 use super::options::{engine_config, sampling_options};
@@ -61,7 +61,11 @@ impl Job {
             .context("data is named but no model; set model.path to a folder or a hub name")?;
         let actor = Pretrained::locate(name)?;
         settings.model.path = Some(actor.name().into());
-        let mut tokenizer = Tokenizer::load_with(actor.files.folder(), settings.data.chat_options())?;
+        let adapter = settings.model.lora_adapter.as_deref();
+        let mut tokenizer = Tokenizer::load_adapted(actor.files.folder(), adapter, settings.data.chat_options())?;
+        if matches!(settings.objective, Objective::Sft | Objective::Dpo | Objective::Distill) {
+            tokenizer.stop_at_turn_end()?;
+        }
         settings.data.chat_template = settings.data.chat_template.as_deref().map(absolute).transpose()?;
         tokenizer.require_room(actor.config.vocabulary, actor.name())?;
         if !tokenizer.has_template() {
@@ -94,6 +98,7 @@ impl Job {
     pub fn data(&mut self, purpose: Use) -> Result<Dataset> {
         self.start_task()?;
         let keeps_columns = self.start_functions();
+        let samples_responses = self.config.is_given("rollout.n") && self.config.settings.rollout.n > 1;
         let (settings, tokenizer) = (&mut self.config.settings, self.tokenizer.clone());
         // Neither sampling nor validation picks among its rows.
         let min_reward =
@@ -104,6 +109,7 @@ impl Job {
             max_length: settings.model.max_length,
             task: self.task.clone(),
             keeps_columns,
+            samples_responses: samples_responses && settings.objective.shape() == Shape::Prompts,
             tokenizer,
             context: self.context,
             vocabulary: self.actor.config.vocabulary,
@@ -210,13 +216,18 @@ impl Job {
 pub fn resolve(inputs: &Inputs, registry: &Registry) -> Result<Config> {
     let is_stored = inputs.file.as_deref().and_then(folder::run_of).is_some();
     let mut config = Config::resolve(&Inputs { is_stored, ..inputs.clone() }, registry)?;
-    settle_adapter(&mut config).map(|()| config)
+    settle_adapter(&mut config)?;
+    raise_lora_rates(&mut config);
+    Ok(config)
 }
 
 /// Gives templates one time, on every rank and however often the run is resumed, by making it one of its settings.
 fn stop_the_clock(config: &mut Config, tokenizer: &mut Tokenizer, world: Group) -> Result<()> {
     let settings = &mut config.settings;
-    let of_reward = |path: &String| reads_clock(ModelFiles::locate(path)?.folder());
+    let of_reward = |path: &String| {
+        let (base, adapter) = locate_with_adapter(path)?;
+        anyhow::Ok(reads_clock(base.folder())? || adapter.map_or(Ok(false), |adapter| reads_clock(&adapter.folder))?)
+    };
     // What is wrong with a reward model is said when it is loaded.
     if !tokenizer.reads_clock()
         && !settings.reward.model.path.as_ref().is_some_and(|path| of_reward(path).unwrap_or(false))

@@ -59,7 +59,7 @@ impl Plan {
 
         let train = job.data(Use::Training)?;
         let Settings { val, data, .. } = &job.config.settings;
-        let validates = val.only || (!data.val_files.is_empty() && (val.before_train || val.every.is_some()));
+        let validates = val.only || !data.val_files.is_empty();
         let val = validates.then(|| job.data(Use::Validation)).transpose()?;
         let all: Vec<&Dataset> = [&train].into_iter().chain(&val).collect();
         let mut rewards = Rewards::new(world.all);
@@ -73,7 +73,10 @@ impl Plan {
         check_lengths(settings, &train, val.as_ref())?;
         let uses_groups = recipe.advantage_needs(Needs::GROUPS) || settings.algorithm.filter_groups.enable;
         let order = Order::new(&train, train.is_offline && uses_groups, settings)?;
-        rewards.functions().for_each(|function| function.total_steps = order.steps);
+        for function in rewards.functions() {
+            function.total_steps = order.steps;
+            function.steps_per_epoch = order.steps_per_epoch();
+        }
 
         let mut plan = Self { job, recipe, rewards, correction: None, train, val, order, others, services };
         plan.settle_correction()?;

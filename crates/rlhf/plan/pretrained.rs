@@ -1,13 +1,13 @@
 //! A decoder that a job names, with any adapter: finding it, and loading it.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use rlhf_data::{NamedModel, Tokenizer, expand_home, sha256, sha256_of_file};
-use rlhf_model::{Config, Model, Options, StoredAdapter, Training};
+use anyhow::{Context, Result, bail, ensure};
+use rlhf_data::{NamedModel, Tokenizer};
+use rlhf_model::{Config, Head, Model, Options, StoredAdapter, Training};
 use rlhf_track::console::Bar;
 
-use super::adapter::base_of;
+use super::adapter::{fingerprint, locate_with_adapter};
 use super::device::warn_of_slow_attention;
 
 /// A decoder whose config has been read.
@@ -22,9 +22,7 @@ pub struct Pretrained {
 impl Pretrained {
     /// `name` may be an adapter's folder.
     pub fn locate(name: &str) -> Result<Self> {
-        let folder = PathBuf::from(expand_home(name));
-        let adapter = StoredAdapter::is_in(&folder).then(|| StoredAdapter::open(&folder)).transpose()?;
-        let files = NamedModel::locate(&adapter.as_ref().map_or(Ok(name.into()), base_of)?)?;
+        let (files, adapter) = locate_with_adapter(name)?;
         Ok(Self { config: Config::read(files.folder())?, files, adapter })
     }
 
@@ -36,9 +34,7 @@ impl Pretrained {
 
     /// Of its base and any adapter.
     pub fn fingerprint(&self) -> Result<String> {
-        let Some(adapter) = &self.adapter else { return self.files.fingerprint() };
-        let hashes = adapter.files().into_iter().map(|file| sha256_of_file(&file)).chain([self.files.fingerprint()]);
-        Ok(sha256(hashes.collect::<Result<String>>()?))
+        fingerprint(&self.files, self.adapter.as_ref())
     }
 
     /// Of its base.
@@ -73,6 +69,13 @@ impl Pretrained {
     pub fn load(&self, mut options: Options) -> Result<Model> {
         if let Some(adapter) = self.adapter.as_ref().filter(|_| options.training == Training::Frozen) {
             options.training = Training::Lora(adapter.lora.clone());
+        }
+        if let Some(adapter) = self.adapter.as_ref().filter(|it| it.labels.is_some() && options.head == Head::Language)
+        {
+            bail!(
+                "the adapter {} is a classifier's; name a language model's, or give it as reward.model.path",
+                adapter.folder.display()
+            );
         }
         self.files.fetch_weights()?;
         warn_of_slow_attention(&*options.kernels, self.name(), self.config.heads);

@@ -8,6 +8,9 @@ use rlhf_train::ppo::Algorithm;
 
 use super::plugins::{start_algorithm, start_all, start_one};
 
+/// `rollout.n` for an estimator that compares the responses to a prompt.
+const GROUP_SIZE: usize = 8;
+
 pub enum Recipe {
     Ppo { algorithm: Box<Algorithm>, shapers: Vec<Instance> },
     Sft,
@@ -48,7 +51,12 @@ impl Recipe {
         match objective {
             Objective::Ppo => {
                 let shapers = start_all(config, registry, "shapers")?;
-                Ok(Self::Ppo { algorithm: start_algorithm(config, registry)?.into(), shapers })
+                let algorithm = start_algorithm(config, registry)?;
+                // One response has nothing to be compared with.
+                if algorithm.advantage_needs(Needs::GROUPS) && !config.is_given("rollout.n") && !config.is_demo {
+                    config.settings.rollout.n = GROUP_SIZE;
+                }
+                Ok(Self::Ppo { algorithm: algorithm.into(), shapers })
             }
             Objective::Sft => Ok(Self::Sft),
             Objective::Distill => {

@@ -1,12 +1,12 @@
 //! Chooses a job's rewards, and writes what was resolved back into its settings.
 
 use anyhow::Result;
-use rlhf_data::NamedModel;
 use rlhf_rollout::Dataset;
 use rlhf_rollout::rewards::{Endpoint, Function, Judge, Learned, Native, Rewards, Scorer, locate_function};
 use rlhf_settings::{Objective, Section, Settings, is_within};
 use rlhf_track::console;
 
+use super::adapter::locate_with_adapter;
 use super::job::Job;
 use super::options::pass_limits;
 use super::plugins::start_all;
@@ -45,7 +45,7 @@ impl Job {
         }
         own.into_iter().for_each(|name| rewards.add(name, Scorer::Task));
         rewards.weigh(&settings.reward)?;
-        rewards.admit(rows, &settings.reward, &self.registry)?;
+        rewards.admit(rows, &self.registry)?;
         let is_templated = self.tokenizer.has_template() && settings.data.chat_template.is_none();
         if is_templated && rewards.functions().any(|function| function.expects_raw_prompts()) {
             console::warn(
@@ -86,10 +86,10 @@ impl Job {
             config.set_aside(&["reward.function"], "no reward function is named");
         }
         if let Some(path) = &mut config.settings.reward.model.path {
-            let files = NamedModel::locate(path)?;
-            path.clone_from(&files.name);
+            let (files, adapter) = locate_with_adapter(path)?;
+            *path = adapter.as_ref().map_or(files.name.clone(), |adapter| adapter.folder.to_string_lossy().into());
             let limits = pass_limits(&config.settings.actor.learning, &config.settings, self.machines.hardware);
-            let learned = Learned::new(files, &config.settings, limits, self.cluster.clone())?;
+            let learned = Learned::new(files, adapter, &config.settings, limits, self.cluster.clone())?;
             rewards.add("model", Scorer::Learned(learned.into()));
         } else {
             config.set_aside(&["reward.model"], "no reward model is named");
@@ -107,7 +107,7 @@ impl Job {
             config.set_aside(&["reward.judge"], "no judge is named");
         }
         if config.settings.reward.function.path.is_empty() && config.settings.reward.http.url.is_none() {
-            config.set_aside(&["reward.workers", "reward.keep_types"], "no reward function or endpoint is named");
+            config.set_aside(&["reward.workers"], "no reward function or endpoint is named");
         }
         Ok(())
     }

@@ -113,7 +113,7 @@ impl Plan {
 
 /// The settings that belong to other objectives.
 fn set_aside_for_objective(config: &mut Config) {
-    const OF_PPO: &str = "algorithm critic reward.weights reward.max_failed reward.failure_score reward.keep_types \
+    const OF_PPO: &str = "algorithm critic reward.weights reward.max_failed reward.failure_score \
         reward.workers reward.function reward.model reward.http reward.judge plugins.reward plugins.shapers \
         plugins.advantage plugins.policy_loss plugins.kl plugins.kl_control plugins.reward_kl plugins.reward_kl_control \
         actor.entropy_coeff rollout.recompute_log_probs rollout.dump_dir val.dump_dir val.show guard.target_kl \

@@ -15,7 +15,7 @@ use rlhf_track::console::{self, Bar, duration};
 use rlhf_track::{Metrics, Outcome, Record, Tracker};
 use rlhf_train::learner::Learner;
 
-use crate::checkpoint::{self, Best, Journal, Manifest, Position, State};
+use crate::checkpoint::{self, Best, Journal, Manifest, Occasion, Position, State};
 use crate::folder;
 use crate::samples::{Dump, best_and_worst};
 use crate::trainer::Trainer;
@@ -38,6 +38,8 @@ pub struct Run<'a> {
     pub bases: Vec<String>,
     /// As of the last point from which the run can go on exactly.
     pub state: State,
+    /// Or when the run began.
+    pub last_saved: Instant,
 }
 
 impl Run<'_> {
@@ -52,6 +54,11 @@ impl Run<'_> {
             Err(error) if error.is::<Interrupted>() => Outcome::Stopped,
             Err(_) => Outcome::Failed,
         };
+        if matches!(outcome, Outcome::Failed) && self.world.all.is_leader() {
+            self.manifest.has_failed = true;
+            // The failure itself is what the user must hear of.
+            let _ = self.manifest.write(&self.path);
+        }
         self.tracker.take().into_iter().for_each(|tracker| tracker.finish(outcome));
         result.map(|()| report::closing(&self.path, &self.state.journal, self.trainer.settings, started.elapsed()))
     }
@@ -89,7 +96,7 @@ impl Run<'_> {
         metrics.set("training/global_step", step as f64);
         let pending = Some((metrics, best_and_worst(&batch, self.tokenizer)?));
         self.state = State::of(&mut self.trainer, step, &Journal { pending, ..self.state.journal.clone() })?;
-        let dump = Dump::create(&settings.rollout.dump_dir, step, false, settings, self.world.all)?;
+        let dump = Dump::create(&settings.rollout.dump_dir, step, false, self.world.all)?;
         dump.map_or(Ok(()), |mut dump| dump.write(&batch.episodes, self.tokenizer).and_then(|()| dump.finish()))
     }
 
@@ -99,7 +106,7 @@ impl Run<'_> {
             (self.trainer.settings, self.state.position.step, self.state.journal.clone());
         let Some((mut metrics, mut samples)) = journal.pending.take() else { return Ok(()) };
         let is_due = |every: Option<usize>| every.is_some_and(|every| step % every == 0);
-        let validates = step == 0 || is_due(settings.val.every) || (is_last && settings.val.every.is_some());
+        let validates = step == 0 || is_due(settings.val.every) || is_last;
         if let Some(validator) = self.validator.as_ref().filter(|_| validates) {
             // The two would compete for the cache's memory, and for the task's processes.
             self.trainer.settle()?;
@@ -125,7 +132,12 @@ impl Run<'_> {
         })?;
         self.state = State::of(&mut self.trainer, step, &journal)?;
         let is_best = journal.best.is_some_and(|best| best.step == step);
-        if step > 0 && (is_best || is_due(settings.checkpoint.every)) { self.save() } else { Ok(()) }
+        if step > 0 && (is_best || is_due(settings.checkpoint.every)) {
+            return self.save(Occasion::Asked);
+        }
+        let minutes = settings.checkpoint.minutes;
+        let is_overdue = || Ok(minutes > 0.0 && self.last_saved.elapsed().as_secs_f64() >= 60.0 * minutes);
+        if step > 0 && !is_last && self.world.all.lead(is_overdue)? { self.save(Occasion::Timed) } else { Ok(()) }
     }
 
     /// Without them the run could be neither resumed nor repeated.
@@ -149,7 +161,7 @@ impl Run<'_> {
     fn finish(&mut self) -> Result<()> {
         self.trainer.objective.learners().into_iter().try_for_each(Learner::require_learned)?;
         if self.trainer.settings.checkpoint.at_end {
-            self.save()?;
+            self.save(Occasion::Asked)?;
         }
         self.export()?;
         self.manifest.finished = Some(self.state.position);
@@ -158,7 +170,7 @@ impl Run<'_> {
     }
 
     /// Nothing is saved over a checkpoint: one of the same step holds the same weights.
-    fn save(&mut self) -> Result<()> {
+    fn save(&mut self, occasion: Occasion) -> Result<()> {
         let world = self.world.all;
         world.lead(|| self.restore_records())?;
         let Self { trainer, state, path, manifest, tracker, bases, tokenizer, .. } = self;
@@ -170,11 +182,12 @@ impl Run<'_> {
         if world.lead(is_new)? {
             let (_bar, learners, Position { step, batches }) =
                 (Bar::steps("saving", 1), trainer.objective.learners(), state.position);
-            checkpoint::save(path, &manifest.identity, state, world, |folder| {
+            checkpoint::save(path, &manifest.identity, state, occasion, world, |folder| {
                 learners.iter().zip(&*bases).try_for_each(|(learner, base)| learner.save(folder, base, tokenizer))?;
                 trainer.source.ahead().map_or(Ok(()), |ahead| ahead.save(folder, step, batches))
             })?;
         }
+        self.last_saved = Instant::now();
         world.lead(|| {
             if !std::mem::replace(&mut manifest.has_saved, true) {
                 manifest.write(path)?;
@@ -187,7 +200,7 @@ impl Run<'_> {
     fn save_what_is_left(&mut self, error: &anyhow::Error) {
         let step = self.state.position.step;
         if self.world.have_all_failed(&format!("{error:#}")) && step > 0 && self.state.has_weights_of(&self.trainer) {
-            let (saved, checkpoint) = (self.save(), checkpoint::path(&self.path, step));
+            let (saved, checkpoint) = (self.save(Occasion::Asked), checkpoint::path(&self.path, step));
             match saved {
                 Ok(()) => console::note(format!(
                     "Saved {}. The same command with --out {} goes on from it.",
@@ -209,11 +222,11 @@ impl Run<'_> {
         let (learners, world) = (self.trainer.objective.learners(), self.world.all);
         let names = [(folder::MODEL, "adapter"), ("critic", "critic_adapter")];
         for ((Learner { model, .. }, base), (name, adapter)) in learners.into_iter().zip(&self.bases).zip(names) {
+            let add_tokenizer = |path: &Path| self.tokenizer.copy_to(path);
             if model.has_adapters() {
                 let save = |path: &Path| model.save_adapter(path, base);
-                folder::write_folder(&self.path.join(adapter), world, save, |_| Ok(()))?;
+                folder::write_folder(&self.path.join(adapter), world, save, add_tokenizer)?;
             }
-            let add_tokenizer = |path: &Path| self.tokenizer.copy_to(path);
             folder::write_folder(&self.path.join(name), world, |path| model.save(path, dtype), add_tokenizer)?;
         }
         Ok(())

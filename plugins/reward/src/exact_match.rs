@@ -5,6 +5,7 @@
 use rlhf_core::{Needs, Param, Params, Plugin, Report, Response, Result, Reward};
 
 use crate::number::same_answer;
+use crate::text::is_cut_number;
 
 pub struct ExactMatch {
     ignore_case: bool,
@@ -23,6 +24,9 @@ impl Plugin for ExactMatch {
 
 impl Reward for ExactMatch {
     fn score(&mut self, response: &Response, _: &mut Report) -> Result<f64> {
+        if is_cut_number(response, response.text, "") {
+            return Ok(0.0);
+        }
         let fold = |text: &str| if self.ignore_case { text.to_lowercase() } else { text.to_owned() };
         Ok(response.ground_truth.is_some_and(|truth| same_answer(&fold(response.text), &fold(truth))).into())
     }

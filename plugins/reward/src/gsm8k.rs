@@ -1,14 +1,15 @@
 //! The final answer to a GSM8K problem (Cobbe et al. 2021, arXiv:2110.14168); verl's scorer for `openai/gsm8k`.
 //!
 //! Only the last 300 characters count. `strict` takes the last number that follows `#### `; `flexible` takes the last
-//! number anywhere. Unlike verl, it compares numbers, so `18`, `18.` and `18.0` agree; `compare=string` is verl's way.
+//! number anywhere. Unlike verl, it compares numbers, so `18`, `18.` and `18.0` agree, and a number that the
+//! length limit may have cut is no answer; `compare=string` is verl's way.
 //! The ground truth may be GSM8K's own worked answer, which ends in `#### N`.
 
 use regex::Regex;
 use rlhf_core::{Needs, Param, Params, Plugin, Report, Response, Result, Reward};
 
 use crate::number::{Decimal, final_answer};
-use crate::text::last_characters;
+use crate::text::{is_cut_number, last_characters};
 
 const WINDOW: usize = 300;
 
@@ -78,6 +79,12 @@ impl Reward for Gsm8k {
     fn score(&mut self, response: &Response, details: &mut Report) -> Result<f64> {
         let truth = self.as_number(response.ground_truth)?;
         let Some(answer) = self.extract(response.text) else { return Ok(0.0) };
+        let last = self.candidate.find_iter(response.text).last();
+        if self.as_numbers
+            && last.is_some_and(|found| is_cut_number(response, found.as_str(), &response.text[found.end()..]))
+        {
+            return Ok(0.0);
+        }
         let number = Decimal::parse(&answer).inspect(|number| number.report(details));
         let right = match truth {
             Some(truth) => number == Some(truth),

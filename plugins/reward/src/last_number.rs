@@ -1,12 +1,13 @@
 //! 1 if the last number in the response equals the ground truth, else 0.
 //!
 //! A number may have thousands separators and decimals. A minus sign counts unless it follows a letter or a digit,
-//! so `10-4` ends in 4.
+//! so `10-4` ends in 4. A number that the length limit may have cut is no answer.
 
 use regex::Regex;
 use rlhf_core::{Needs, Params, Plugin, Report, Response, Result, Reward};
 
 use crate::number::Decimal;
+use crate::text::is_cut_number;
 
 pub struct LastNumber {
     number: Regex,
@@ -31,7 +32,9 @@ impl Reward for LastNumber {
     }
 
     fn score(&mut self, response: &Response, details: &mut Report) -> Result<f64> {
-        let answer = self.number.find_iter(response.text).last().and_then(|found| Decimal::parse(found.as_str()));
+        let last = self.number.find_iter(response.text).last();
+        let whole = last.filter(|found| !is_cut_number(response, found.as_str(), &response.text[found.end()..]));
+        let answer = whole.and_then(|found| Decimal::parse(found.as_str()));
         answer.iter().for_each(|answer| answer.report(details));
         Ok(f64::from(answer == Some(Decimal::ground_truth(response.ground_truth)?)))
     }

@@ -8,7 +8,7 @@
 use regex::Regex;
 use rlhf_core::{Needs, Params, Plugin, Report, Response, Result, Reward};
 
-use crate::text::{braced, last_characters, report_text};
+use crate::text::{braced, is_cut_number, last_characters, report_text};
 
 /// What verl takes for the answer when there is no line with one.
 const NO_ANSWER: &str = "[INVALID]";
@@ -75,7 +75,9 @@ impl Reward for MathDapo {
 
     fn score(&mut self, response: &Response, details: &mut Report) -> Result<f64> {
         let (text, truth) = (last_characters(response.text, 300), response.ground_truth.unwrap_or_default());
-        let stated = self.line.captures_iter(text).last().map_or(NO_ANSWER.into(), |line| self.normalise(&line[1]));
+        let line = self.line.captures_iter(text).last();
+        let line = line.filter(|line| !is_cut_number(response, &line[1], &text[line.get_match().end()..]));
+        let stated = line.map_or(NO_ANSWER.into(), |line| self.normalise(&line[1]));
         let boxed = last_characters(text, 100).rsplit_once(r"\boxed{").and_then(|(_, rest)| braced(rest));
         let (answer, is_right) = match boxed.filter(|_| stated == NO_ANSWER) {
             Some(boxed) => (boxed, boxed == truth),

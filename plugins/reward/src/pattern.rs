@@ -7,6 +7,7 @@ use regex::Regex;
 use rlhf_core::{Param, Params, Plugin, Report, Response, Result, Reward};
 
 use crate::number::same_answer;
+use crate::text::is_cut_number;
 
 pub struct Pattern {
     pattern: Regex,
@@ -34,8 +35,9 @@ impl Reward for Pattern {
 
     fn score(&mut self, response: &Response, _: &mut Report) -> Result<f64> {
         let Some(last) = self.pattern.captures_iter(response.text).last() else { return Ok(0.0) };
+        let whole = last.get(1).filter(|found| !is_cut_number(response, found.as_str(), &response.text[found.end()..]));
         let is_right =
-            last.get(1).zip(response.ground_truth).is_some_and(|(answer, truth)| same_answer(answer.as_str(), truth));
+            whole.zip(response.ground_truth).is_some_and(|(answer, truth)| same_answer(answer.as_str(), truth));
         Ok((last.len() == 1 || is_right).into())
     }
 }

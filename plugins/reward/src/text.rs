@@ -2,10 +2,16 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-use rlhf_core::Report;
+use rlhf_core::{Report, Response};
 
 pub fn last_characters(text: &str, count: usize) -> &str {
     &text[text.char_indices().rev().nth(count - 1).map_or(0, |(at, _)| at)..]
+}
+
+/// Whether the length limit may have cut a number short, given the text that follows an answer.
+pub fn is_cut_number(response: &Response, answer: &str, after: &str) -> bool {
+    let may_go_on = answer.trim_end_matches(['.', ',']).ends_with(|c: char| c.is_ascii_digit());
+    response.truncated && may_go_on && after.chars().all(|c| c == '.' || c == ',')
 }
 
 /// What comes before the brace that closes one which has just been opened.

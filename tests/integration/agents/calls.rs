@@ -7,22 +7,24 @@ use serde_json::{Value, json};
 use crate::seeded;
 
 fn tools() -> [Value; 1] {
-    let properties = json!({"text": {"type": "string"}, "n": {"type": "integer"}});
+    let properties = json!({"text": {"type": "string"}, "items": {"type": "array"}, "n": {"type": "integer"}});
     [json!({"type": "function", "function": {"name": "f", "parameters": {"properties": properties}}})]
 }
 
-const WRITTEN: [&str; 6] = [
+const WRITTEN: [&str; 8] = [
     "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"text\": \"7\", \"n\": 7}}\n</tool_call>",
     "<tool_call>\n<function=f>\n<parameter=text>\n7\n</parameter>\n<parameter=n>\n7\n</parameter>\n</function>\n</tool_call>",
     "<tool_call>f\n<arg_key>text</arg_key>\n<arg_value>7</arg_value><arg_key>n</arg_key><arg_value>7</arg_value></tool_call>",
     "[TOOL_CALLS]f[ARGS]{\"text\": \"7\", \"n\": 7}",
     "<|channel|>commentary to=functions.f <|constrain|>json<|message|>{\"text\": \"7\", \"n\": 7}",
+    "<|tool_call_start|>[f(text='7', n=7)]<|tool_call_end|>",
+    "<function_calls>f(text=\"7\", n=7)</function_calls>",
     "{\"name\": \"f\", \"parameters\": {\"text\": \"7\", \"n\": 7}}",
 ];
 
 #[test]
 fn each_format_reads_a_call_and_says_what_is_wrong_with_a_broken_one() {
-    let call = Call { name: "f".into(), arguments: serde_json::from_value(json!({"text": "7", "n": 7})).unwrap() };
+    let call = Call::new("f", r#"{"text": "7", "n": 7}"#).unwrap();
     for (format, written) in CALL_FORMATS.iter().zip(WRITTEN) {
         let parsed = format.parse(written, &tools(), false);
         assert_eq!((&*parsed.content, parsed.calls), ("", vec![Ok(call.clone())]), "{}", format.name);
@@ -40,12 +42,99 @@ fn each_format_reads_a_call_and_says_what_is_wrong_with_a_broken_one() {
     assert_eq!((parsed.reasoning.as_deref(), &*parsed.content), (Some("Hm."), "Yes."));
 }
 
+/// A call with a text, a list and a number of any size, as each family's template writes it.
+fn write(format: &str, text: &str, items: &Value, number: &str) -> String {
+    let quoted = json!(text);
+    let arguments = format!(r#"{{"text": {quoted}, "items": {items}, "n": {number}}}"#);
+    let pairs = [("text", text.to_owned()), ("items", items.to_string()), ("n", number.to_owned())];
+    match format {
+        "hermes" => format!("<tool_call>\n{{\"name\": \"f\", \"arguments\": {arguments}}}\n</tool_call>"),
+        "qwen3_coder" => {
+            let tags = pairs.map(|(key, value)| format!("<parameter={key}>\n{value}\n</parameter>\n")).concat();
+            format!("<tool_call>\n<function=f>\n{tags}</function>\n</tool_call>")
+        }
+        "glm" => {
+            let tags = pairs.map(|(key, value)| format!("<arg_key>{key}</arg_key>\n<arg_value>{value}</arg_value>\n"));
+            format!("<tool_call>f\n{}</tool_call>", tags.concat())
+        }
+        "mistral" => format!("[TOOL_CALLS]f[ARGS]{arguments}"),
+        "gpt-oss" => format!("<|channel|>commentary to=functions.f <|constrain|>json<|message|>{arguments}"),
+        "lfm2" => {
+            let escaped = text.replace('\\', "\\\\").replace('\'', "\\'").replace('\n', "\\n");
+            format!("<|tool_call_start|>[f(text='{escaped}', items={items}, n={number})]<|tool_call_end|>")
+        }
+        "olmo3" => format!("<function_calls>f(text={quoted}, items={items}, n={number})</function_calls>"),
+        _ => format!(r#"{{"name": "f", "parameters": {arguments}}}"#),
+    }
+}
+
+#[test]
+fn an_argument_between_tags_takes_the_type_that_its_schema_allows() {
+    let optional_text = json!({"anyOf": [{"type": "string"}, {"type": "null"}]});
+    for (schema, written, meant) in [
+        (optional_text.clone(), "10115", json!("10115")),
+        (optional_text, "None", Value::Null),
+        (json!({"type": ["string", "null"]}), "3.10", json!("3.10")),
+        (json!({"enum": ["1", "2"]}), "1", json!("1")),
+        (json!({"type": ["string", "integer"]}), "4", json!(4)),
+        (json!({"type": "string"}), "\"a\"", json!("\"a\"")),
+        (json!({"type": "object"}), "{'a': (1, True)}", json!({"a": [1, true]})),
+    ] {
+        let tools = [json!({"name": "f", "parameters": {"properties": {"x": schema}}})];
+        let text = format!("<tool_call><function=f><parameter=x>\n{written}\n</parameter></function></tool_call>");
+        let parsed = CallFormat::named("qwen3_coder").unwrap().parse(&text, &tools, false);
+        assert_eq!(parsed.calls[0].as_ref().unwrap().arguments["x"], meant, "{written}");
+    }
+}
+
+const AWKWARD: [&str; 20] = [
+    "a",
+    " ",
+    "\n",
+    "\"",
+    "'",
+    "\\",
+    "é😀",
+    "7",
+    "None",
+    ")",
+    "]",
+    "}",
+    "</think>",
+    "</tool_call>",
+    "<tool_call>",
+    "</function>",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    "<|end|>",
+    "</function_calls>",
+];
+
 proptest! {
     #![proptest_config(seeded(400))]
 
     #[test]
+    fn any_arguments_survive_each_format(
+        format in 0..CALL_FORMATS.len(),
+        pieces in prop::collection::vec(prop::sample::select(&AWKWARD[..]), 0..6),
+        number in "-?[1-9][0-9]{0,30}",
+        thinks in any::<bool>(),
+    ) {
+        let format = &CALL_FORMATS[format];
+        let text = pieces.concat();
+        let items = json!([text, {"key": null}, 1.5]);
+        let thoughts = if thinks && !format.has_channels() { "<think>Hm.</think>" } else { "" };
+        let parsed = format.parse(&format!("{thoughts}{}", write(format.name, &text, &items, &number)), &tools(), false);
+        let [Ok(call)] = &parsed.calls[..] else { panic!("{}: {parsed:?}", format.name) };
+        assert_eq!(call.arguments["text"], json!(text), "{}", format.name);
+        assert_eq!(call.arguments["items"], items, "{}", format.name);
+        assert!(call.arguments_json.contains(&number), "{}", format.name);
+        assert_eq!(parsed.content, thoughts, "{}", format.name);
+    }
+
+    #[test]
     fn what_is_streamed_is_a_start_of_the_content(
-        format in 0..6usize,
+        format in 0..WRITTEN.len(),
         parts in prop::collection::vec((0..12usize, 0..100usize), 0..6),
         is_cut in any::<bool>(),
     ) {
@@ -59,7 +148,7 @@ proptest! {
         let content = format.parse(&text, &tools(), is_cut).content;
         for (end, _) in text.char_indices() {
             let start = &text[..end];
-            assert!(content.starts_with(format.settled(start)), "{}: {start:?} of {text:?}", format.name);
+            assert!(content.starts_with(&*format.settled(start)), "{}: {start:?} of {text:?}", format.name);
         }
     }
 }

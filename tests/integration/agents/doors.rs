@@ -128,16 +128,16 @@ fn an_agent_that_asks_once_trains_as_plain_sampling_does() {
 #[ignore = "needs Python"]
 fn a_rewritten_history_is_another_sequence_and_a_reply_that_was_not_seen_is_none() {
     let sandbox = with_caller();
-    let body = "first = [user(data['prompt'])]\nlost = ask(*at, first, max_tokens=6)\n\
-        assert ask(*at, first, retries=1, max_tokens=6) == lost\n\
-        seen = ask(*at, first, max_tokens=6)\nassert seen != lost\n\
-        turns = [seen] + [ask(*at, first + [seen['message'], user(more)], max_tokens=6) for more in 'ab']\n\
+    let body = "first = [user(data['prompt'])]\nretried = ask(*at, first, max_tokens=6)\n\
+        assert ask(*at, first, retries=1, max_tokens=6) == retried\n\
+        seen = ask(*at, first, max_tokens=6)\nassert seen != retried\n\
+        turns = [retried, seen] + [ask(*at, first + [seen['message'], user(more)], max_tokens=6) for more in 'ab']\n\
         turns += [ask(*at, [user('In short')], max_tokens=6) for _ in range(seen['token_ids'][0] % 2)]\n\
         return {'score': sum(sum(turn['token_ids']) for turn in turns), 'turns': len(turns)}";
     write_agent(&sandbox, body);
     let job = "model.path=models/llama agent.path=agent.py rollout.ignore_eos=true";
     let (rows, tokenizer) = (rollout(&sandbox, job).0, tokenizer(&sandbox, "models/llama"));
-    assert!(rows.len() == 12 && [1, 2].iter().all(|&count| rows.iter().any(|row| row.earlier.len() == count)));
+    assert!(rows.len() == 12 && [2, 3].iter().all(|&count| rows.iter().any(|row| row.earlier.len() == count)));
     for row in &rows {
         let trained: Vec<u32> = row.earlier.iter().chain([row]).flat_map(|it| runs(it, true)).flatten().collect();
         assert_eq!(row.reward, Some(trained.iter().sum::<u32>().into()));

@@ -38,7 +38,7 @@ fn an_agent_that_fails_is_reported_with_its_row_and_leaves_no_process() {
         ("child.kill(); print('farewell'); os._exit(3)", "died; it last printed: farewell"),
         ("return 1", "never called the model"),
         ("ask(*at, [user('A')], max_tokens=2); return float('nan')", "not a finite number"),
-        ("[ask(*at, [user(str(at))], max_tokens=99) for _ in iter(int, 1)]", "ran out of turns or tokens"),
+        ("ask(*at, [user('A')], max_tokens=2); return [0.25, 0.75]", "not one score"),
     ] {
         write_agent(
             &sandbox,

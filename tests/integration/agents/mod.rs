@@ -2,8 +2,10 @@
 
 mod calls;
 mod doors;
+mod episodes;
 mod faults;
 mod peers;
+mod requests;
 pub mod serving;
 
 use std::path::{Path, PathBuf};

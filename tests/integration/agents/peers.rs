@@ -172,7 +172,13 @@ fn each_familys_template_gives_its_format_and_its_seam() {
         assert_eq!(tokenizer.call_format().unwrap().map(|format| format.name), format, "{name}");
         for (has_ended, closer) in [(true, ""), (false, end)] {
             let ids = tokenizer
-                .seam(&json!({}), has_ended, std::slice::from_ref(&result), Some(&[super::schema()]), 999)
+                .seam(
+                    &json!({}),
+                    has_ended,
+                    std::slice::from_ref(&result),
+                    rlhf_data::TemplateInputs::with_tools(&[super::schema()]),
+                    999,
+                )
                 .unwrap();
             assert_eq!(tokenizer.decode_all(&ids).unwrap(), format!("{closer}{seam}"), "{name}");
         }

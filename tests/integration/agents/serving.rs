@@ -30,7 +30,7 @@ impl Served {
         Self { child, url, client: Client::builder().no_proxy().timeout(None).build().unwrap() }
     }
 
-    fn post(&self, route: &str, body: &Value) -> Response {
+    pub fn post(&self, route: &str, body: &Value) -> Response {
         self.client.post(format!("{}{route}", self.url)).json(body).send().unwrap()
     }
 
@@ -184,7 +184,9 @@ fn errors_have_openais_form() {
     let served = Served::start(&sandbox, "model.path=models/qwen2 model.max_length=100");
     let image = json!([{"role": "user", "content": [{"type": "image_url"}]}]);
     for (more, param, words) in [
-        (json!({"frequency_penalty": 0.5}), "frequency_penalty", "does not support"),
+        (json!({"frequency_penalty": 2.5}), "frequency_penalty", "from -2 to 2"),
+        (json!({"logit_bias": {"99999": 1}}), "logit_bias", "must be below"),
+        (json!({"chat_template_kwargs": {"chat_template": "x"}}), "chat_template_kwargs", "not a variable"),
         (json!({"temprature": 1}), "temprature", "does not support"),
         (json!({"response_format": {"type": "json_object"}}), "response_format", "does not support"),
         (json!({"tool_choice": "required"}), "tool_choice", "cannot make"),

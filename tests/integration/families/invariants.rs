@@ -94,7 +94,8 @@ fn a_sliding_window_frees_its_pages() {
     let (model, rows) = (load("mistral", frozen()), short_prompts(4));
     let cache_bytes = 256 * Footprint::of(model.config(), &frozen()).unwrap().cache.token() as usize;
     let config = EngineConfig { max_new_tokens: 600, end_tokens: Vec::new(), ..sampler(1.0, 64, cache_bytes) };
-    let (drawn, occupancy) = model.sample_until(&requests(&rows, 1), &config, None, &|_| Ok(()), |_, it| it).unwrap();
+    let (drawn, occupancy) =
+        model.sample_until(&requests(&rows, 1), &config, Default::default(), &|_| Ok(()), |_, it| it).unwrap();
     assert_eq!((occupancy.steps, occupancy.preemptions), (599, 0));
     let response: Vec<u32> = drawn[3].tokens.iter().map(|drawn| drawn.token).collect();
     let pack = Pack::new(&[Sequence { prompt: &rows[3].0, response: &response }], false).unwrap();

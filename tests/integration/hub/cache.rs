@@ -20,7 +20,7 @@ fn a_revision_can_be_named_and_a_branch_is_followed() {
     assert_eq!(files_read(&sandbox, "team/set"), "train-new.jsonl");
     publish(&sandbox, "set", "train-newer.jsonl");
     sandbox.copy_model("llama", "hub/tiny@v1");
-    sandbox.write("hub/tiny@v1/additional_chat_templates/short.jinja", "in short");
+    sandbox.write("hub/tiny@v1/additional_chat_templates/short.jinja", "{{ messages[0].content }} in short");
     sandbox.refuse("data show team/set@v2", &["team/set@v2", "does not know"]);
     for offline in ["0", "1"] {
         sandbox.env.push(("HF_HUB_OFFLINE", offline.into()));
@@ -35,7 +35,7 @@ fn a_revision_can_be_named_and_a_branch_is_followed() {
             assert_eq!(files_read(&sandbox, name), want);
         }
         assert!(
-            sandbox.run("data show team/set --model team/tiny@v1 --chat-template short").stdout.contains("\nin short◀")
+            sandbox.run("data show team/set --model team/tiny@v1 --chat-template short").stdout.contains(" in short◀")
         );
     }
 }

@@ -81,7 +81,7 @@ fn names_and_the_card_decide_the_training_files() {
     assert_eq!(files_read(&sandbox, "hf://datasets/team/3/*.jsonl"), "train.jsonl");
     let validation = "eval model.path=models/llama data.val_files=team/1 data.max_response_length=1 val.show=1";
     assert!(sandbox.run(&format!("{validation} --plugin regex:pattern=e")).stdout.contains("dev.jsonl"));
-    assert!(sandbox.run("data show hub/1").stderr.contains("of the splits train and validation and test"));
+    assert!(sandbox.run("data show hub/1").stderr.contains("`train` is read"));
 }
 
 #[test]

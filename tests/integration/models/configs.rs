@@ -44,7 +44,7 @@ fn every_family_computes_what_transformers_does_or_names_the_field() {
     );
     for (name, case) in expected["models"].as_object().unwrap() {
         let (folder, changes) = (sandbox.path(name), case["changes"].as_object().unwrap());
-        match ClassifierConfig::read(&folder) {
+        match ClassifierConfig::read(&folder, None) {
             Ok(config) => {
                 let logits = config
                     .load(&folder, Arc::new(Cpu), Default::default())

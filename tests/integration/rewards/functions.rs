@@ -53,7 +53,7 @@ fn several_from_several_files_add_up_by_weight_and_get_every_column() {
     assert!(scores(&sandbox) == [8.0, 109.0, 11.0] && step["reward/is_even"] == 0.5 && step["reward/failures"] == 0.0);
     assert!(given["prompts"] == json!(["Say it.", "Say it.", "Say it."]) && given["answer"] == json!([7, 7, 7]));
     assert!(given["extra_info"][2] == json!({"level": 2}) && given.get("prompt").is_none(), "{given}");
-    assert_eq!(given["trainer_state"], json!({"global_step": 0, "max_steps": 1}));
+    assert_eq!(given["trainer_state"], json!({"global_step": 0, "max_steps": 1, "epoch": 0.0, "num_train_epochs": 1}));
     let page = sandbox.read("run/report.html");
     for part in ["Reward: length", "Reward: is_even", "Reward: verl_form&#x2f;tidy", "it is bb", "· tidy 1"] {
         assert!(page.contains(part), "the report lacks {part}");

@@ -53,8 +53,8 @@ fn the_model_goes_on_with_the_assistants_last_message_when_asked() {
     assert_eq!(seen[0], format!("{asked}As <|im_end|>\n<|im_start|>assistant\n"));
     assert!(said.contains(prefill), "{said}");
     assert_eq!(sample(&sandbox, &given, prefill).0, [format!("{asked}As "), asked.into()]);
-    sandbox.write("model/chat_template.jinja", "{{ messages[-1].content | trim }}.");
-    assert_eq!(sample(&sandbox, &given, prefill).0[0], "As");
+    sandbox.write("model/chat_template.jinja", "{% for m in messages %}{{ m.content | trim }}.{% endfor %}");
+    assert_eq!(sample(&sandbox, &given, prefill).0[0], "Why?.As");
     sandbox.write("model/chat_template.jinja", "{{ messages[0].content }}");
     sandbox.refuse(
         &format!("train {ONLINE} model.path=model data.train_files=rows.jsonl {prefill}"),
@@ -65,17 +65,21 @@ fn the_model_goes_on_with_the_assistants_last_message_when_asked() {
 #[test]
 fn tools_and_calls_reach_the_template_and_the_stored_trajectories() {
     let sandbox = with_model();
-    let call = json!({"role": "assistant", "content": null, "tool_calls": [{"to": null}]});
+    let call =
+        json!({"role": "assistant", "content": null, "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]});
     let given = [
         json!({"prompt": [say("user", "?"), call, say("tool", "7")], "tools": [{"a": {"default": null}, "b": null}]}),
         json!({"prompt": "?", "tools": "[{\"b\": 1}]"}),
-        json!({"prompt": "?", "tools": "a hammer"}),
     ];
-    assert!(sample(&sandbox, &given, "").1.contains("3 of 3 rows have `tools` that the model does not see"));
+    let train = format!("train --dry-run {ONLINE} model.path=model data.train_files=rows.jsonl data.batch_size=1");
+    sandbox.write_rows("rows.jsonl", [given[1].clone()]);
+    sandbox.refuse(&train, &["line 1", "leaves out its `tools`"]);
     sandbox.write("model/chat_template.jinja", WITH_TOOLS);
-    let (seen, said) = sample(&sandbox, &given, "");
-    assert_eq!(seen, [r#"[{"a": {"default": null}}]|?|None[{'to': None}]|7"#, r#"[{"b": 1}]|?"#, "null|?"]);
-    assert!(said.contains("1 of 3 rows have `tools`"), "{said}");
+    sandbox.write_rows("rows.jsonl", [json!({"prompt": "?", "tools": "a hammer"})]);
+    sandbox.refuse(&train, &["line 1", "not a list of JSON schemas"]);
+    let (seen, _) = sample(&sandbox, &given, "");
+    let with_call = r#"[{"a": {"default": null}}]|?|None[{'function': {'name': 'f', 'arguments': {}}}]|7"#;
+    assert_eq!(seen, [with_call, r#"[{"b": 1}]|?"#]);
     let tokenizer = tokenizer(&sandbox, json!({}));
     assert!(rows(&sandbox, "out.parquet").iter().map(|row| tokenizer.render_prompt(row).unwrap()).eq(seen));
 
@@ -97,7 +101,7 @@ fn a_ground_truth_keeps_its_type_through_stored_trajectories() {
     let first = rows(&sandbox, "v2/trajectories.parquet").remove(0);
     assert_eq!(
         (first.tools.unwrap(), first.chat.unwrap()[0]["content"][0]["text"].clone()),
-        (json!([{"name": "add"}]), json!("?"))
+        (json!([{"type": "function", "function": {"name": "add"}}]), json!("?"))
     );
 }
 
@@ -110,11 +114,11 @@ fn the_answers_column_is_named_and_responses_can_be_ignored() {
         assert_eq!(rows(&sandbox, "out.parquet")[0].ground_truth.as_deref(), Some(want));
     }
     assert_eq!(sandbox.shown("out.parquet --answer-key solution")[0]["reward_model"]["ground_truth"], "said");
-    let train = format!("train --dry-run {ONLINE} data.train_files=rows.jsonl data.batch_size=1");
+    let train = format!("train --dry-run {ONLINE} data.train_files=rows.jsonl data.batch_size=1 rollout.n=1");
     sandbox.refuse(&format!("{train} data.answer_key=gold"), &["line 1", "no `gold` column", "`Solution`"]);
     let said = sandbox.run(&train).stderr;
     assert!(said.contains("data: 1 stored trajectories") && said.contains("data.ignore_responses=true"), "{said}");
-    for setting in ["data.ignore_responses=true", "data.answer_key=response"] {
+    for setting in ["data.ignore_responses=true", "data.answer_key=response", "rollout.n=4"] {
         assert!(sandbox.run(&format!("{train} {setting}")).stderr.contains("data: 1 prompts"));
     }
 }
@@ -140,15 +144,12 @@ fn rows_with_images_videos_or_sound_are_refused() {
 fn data_show_prints_a_prompt_as_the_model_sees_it_and_the_columns_that_nothing_uses() {
     let sandbox = Sandbox::new();
     let row = json!({
-        "prompt": "Why?", "question": "?", "ground_truth": "1", "answer": "2", "level": 3, "reward": 1, "tools": [{}],
+        "prompt": "Why?", "question": "?", "ground_truth": "1", "answer": "2", "level": 3, "reward": 1,
     });
     sandbox.write_rows("rows.jsonl", [row]);
     let shown = sandbox.run("data show rows.jsonl --model models/llama --system-prompt Brief.").stdout;
     let prompt = "\n<|im_start|>system\nBrief.<|im_end|>\n<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n◀";
-    assert!(
-        shown.contains(prompt) && shown.contains("nothing uses: answer, level, question, reward, tools ("),
-        "{shown}"
-    );
+    assert!(shown.contains(prompt) && shown.contains("nothing uses: answer, level, question, reward\n"), "{shown}");
     assert!(!sandbox.run("data show inputs/clean.parquet").stdout.contains("nothing uses"));
 }
 
@@ -206,10 +207,10 @@ fn a_run_does_not_resume_with_other_templates_or_tools() {
     let write_rows = |name: &str| sandbox.write_rows("rows.jsonl", [json!({"prompt": "?", "tools": [{"name": name}]})]);
     let settings = format!("{ONLINE} model.path=model data.train_files=rows.jsonl data.batch_size=1");
     write_rows("add");
-    ["a.jinja", "moved.jinja"].iter().for_each(|name| sandbox.write(name, WITH_TOOLS));
+    ["a.jinja", "moved.jinja", "model/chat_template.jinja"].iter().for_each(|name| sandbox.write(name, WITH_TOOLS));
     sandbox.train("own", &format!("{settings} trainer.steps=1"));
     sandbox.train("file", &format!("{settings} trainer.steps=1 data.chat_template=a.jinja"));
-    sandbox.write("a.jinja", "other");
+    sandbox.write("a.jinja", format!("other {WITH_TOOLS}"));
     sandbox.refuse(&format!("train --out file {settings} data.chat_template=a.jinja"), &["of data.chat_template"]);
     assert_eq!(sandbox.train("file", &format!("{settings} data.chat_template=moved.jinja")).len(), 2);
     sandbox.write("model/generation_config.json", json!({"eos_token_id": 9}).to_string());

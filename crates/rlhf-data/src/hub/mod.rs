@@ -23,7 +23,7 @@ use self::environment::Environment;
 use self::errors::{cause, is_timeout, is_unreachable};
 pub use self::model::ModelFiles;
 pub use self::splits::Split;
-pub(crate) use self::splits::split_names;
+pub(crate) use self::splits::local_split;
 
 const TRIES: u32 = 3;
 const MAIN: &str = "main";

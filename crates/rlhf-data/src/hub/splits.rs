@@ -72,9 +72,24 @@ pub fn choose<'a>(paths: &'a [String], card: &[Subset], words: &[&str], wanted: 
     Ok(in_one_format(files))
 }
 
-/// The splits that files' names speak of.
-pub fn split_names(paths: &[&str]) -> Vec<String> {
-    by_names(&within(paths, "")).into_iter().map(|(name, _)| name).collect()
+/// Of a local folder's files, those of one split, as on the hub. `None` if their names speak of no more than one.
+pub fn local_split<'a>(paths: &[&'a str], wanted: Split) -> Result<Option<Vec<&'a str>>> {
+    let splits = by_names(&within(paths, ""));
+    if splits.len() < 2 {
+        return Ok(None);
+    }
+    let names: &[&str] = if wanted == Split::Train { &["train"] } else { &FOR_VALIDATION };
+    let found = names.iter().find_map(|wanted| splits.iter().find(|(name, _)| name == wanted));
+    let (name, files) = found.with_context(|| {
+        let known = listed(splits.iter().map(|(name, _)| name));
+        format!("by their names, its files are of the splits {known}, and none is `{}`; name the files", names[0])
+    })?;
+    let is_also_other = |file: &&&str| splits.iter().any(|(other, theirs)| other != name && theirs.contains(file));
+    if let Some(file) = files.iter().find(is_also_other) {
+        bail!("by its name, {file} is of `{name}` and of another split too; name the files");
+    }
+    console::note(format!("Of the folder's splits, `{name}` is read: {}", listed(files)));
+    Ok(Some(files.clone()))
 }
 
 /// The subset's splits, the word that is to name one, and whether they come from the files' names.

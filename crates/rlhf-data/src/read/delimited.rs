@@ -30,7 +30,7 @@ pub(super) fn read(mut text: Text, source: DataFile, columns: &Columns, take: Ta
     let header = find_header(&text.start, &source.name, columns)?;
     let form = text.form(&format!("text separated by {}, with its header on line {}", header.delimiter.1, header.line));
     let file = Origin::of(DataFile { form, counts_lines: true, ..source });
-    for (at, name) in header.names.iter().enumerate().filter(|(_, name)| columns.is_read(name)) {
+    for (at, name) in header.names.iter().enumerate().filter(|(_, name)| columns.is_read(name, &[])) {
         let is_repeated = header.names[..at].iter().any(|earlier| same_name(earlier, name));
         ensure!(!is_repeated, "{}: two columns are named `{name}`; rename one", file.at(header.line));
     }
@@ -61,7 +61,7 @@ fn find_header(start: &[u8], name: &str, columns: &Columns) -> Result<Header> {
             let cells: Vec<&str> = line.split(char::from(delimiter.0)).collect();
             let is_spaced = cells.len() > 1 && cells[1..].iter().all(|cell| cell.starts_with(' '));
             let names: Vec<String> = cells.iter().map(|cell| cell.trim().trim_matches('"').trim().into()).collect();
-            let known = names.iter().filter(|name| columns.is_read(name)).count();
+            let known = names.iter().filter(|name| columns.is_read(name, &[])).count();
             // A later line must know more columns, or a cell that reads "question" could pass for the header.
             let wins = |((best_known, width), header): &((usize, usize), Header)| {
                 known > *best_known || (known == *best_known && header.line == lines.number && names.len() > *width)

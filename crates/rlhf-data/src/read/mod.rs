@@ -15,7 +15,7 @@ use serde_json::{Map, Value};
 use self::text::Text;
 pub use self::text::read_text;
 use crate::hub::names::extension;
-use crate::locate::{Located, locate, warn_of_mixed_splits};
+use crate::locate::{Located, locate};
 use crate::record::Record;
 pub use crate::row::origin::{DataFile, Origin};
 use crate::{Columns, Row, Shape, Split, builtin};
@@ -65,9 +65,7 @@ fn for_each_record(
         return rows.try_for_each(|row| take(Record(&Map::new()), row));
     }
     let mut count = 0;
-    let files = locate(name, split)?;
-    warn_of_mixed_splits(name, &files);
-    for file in files {
+    for file in locate(name, Some(split))? {
         read_file(&file, columns, &mut |origin, record| {
             count += 1;
             take(Record(&record), Row::parse(&record, origin.clone(), columns).with_context(|| origin.to_string())?)

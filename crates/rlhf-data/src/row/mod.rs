@@ -13,8 +13,10 @@ use self::origin::Origin;
 use self::transcript::Reader;
 pub use self::transcript::Transcript;
 use crate::message::{self, flattened};
-use crate::record::{ANSWERS, EARLIER, PROMPT_JSON, Record, TRUTH_JSON, brief, decoded, plain, refuse_media, text};
-use crate::{Columns, Message, Shape, dump};
+use crate::record::{
+    ANSWERS, EARLIER, PROMPT_JSON, Record, TEMPLATE_ARGS, TRUTH_JSON, brief, decoded, plain, refuse_media, text,
+};
+use crate::{Columns, Message, Shape, TemplateInputs, chat, dump};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Row {
@@ -30,6 +32,9 @@ pub struct Row {
     pub is_bare_prompt: bool,
     /// Whatever the column holds; see [`Row::tool_schemas`].
     pub tools: Option<Value>,
+    /// Its own variables for the chat template.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub template_args: Option<Map<String, Value>>,
     /// The prompt after the chat template and without special tokens, as verl's rollout dumps have it.
     pub templated_prompt: Option<String>,
     pub ability: Option<String>,
@@ -50,6 +55,9 @@ pub struct Row {
     /// One for a demonstration, and two for a pair, the chosen first.
     pub transcripts: Vec<Transcript>,
     pub margin: Option<f64>,
+    /// Whether it has KTO's `label: false`, which marks a response to avoid.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_undesirable: bool,
     /// Where an agent rewrote its history, the stored episode's other sequences, as ids.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub earlier: Vec<Row>,
@@ -71,6 +79,10 @@ impl Row {
     /// Its tools, if they are a list of objects, as a template takes them.
     pub fn tool_schemas(&self) -> Option<&[Value]> {
         self.tools.as_ref()?.as_array().map(Vec::as_slice).filter(|tools| tools.iter().all(Value::is_object))
+    }
+
+    pub fn template_inputs(&self) -> TemplateInputs<'_> {
+        TemplateInputs { tools: self.tool_schemas(), args: self.template_args.as_ref() }
     }
 
     /// Puts it first, unless the row has a system message or is past the template. Says whether the row now has it.
@@ -100,7 +112,7 @@ impl Row {
     }
 
     /// The same with a number or a boolean as text.
-    pub fn truth_as_json(&self) -> Value {
+    fn truth_as_json(&self) -> Value {
         match self.typed_truth() {
             nested @ (Value::Array(_) | Value::Object(_)) => nested,
             _ => self.ground_truth.clone().into(),
@@ -133,6 +145,7 @@ impl Row {
             ("data_source", json!(self.data_source)),
             ("prompt", json!((!prompt.is_empty()).then_some(prompt))),
             ("tools", json!(self.tools)),
+            (TEMPLATE_ARGS, json!(self.template_args)),
             ("ability", json!(self.ability)),
             ("reward_model", json!((self.ground_truth.is_some() || self.style.is_some()).then_some(reward_model))),
             ("extra_info", self.extra_as_json()),
@@ -163,7 +176,9 @@ impl Row {
         let named = |name: &str| anyhow::Ok(record.get(name)?.map(text));
         let mut row = Self {
             origin,
-            data_source: named(&columns.data_source)?,
+            data_source: record.at_path(&columns.data_source)?.filter(|name| !name.is_null()).as_ref().map(text),
+            template_args: template_args(record, is_padded).with_context(|| format!("`{TEMPLATE_ARGS}`"))?,
+            is_undesirable: columns.shape != Some(Shape::Prompts) && is_undesirable(record)?,
             tools: record.get("tools")?.map(|tools| message::tools(tools, is_padded)).transpose().context("`tools`")?,
             templated_prompt: named("templated_prompt")?,
             ability: named("ability")?,
@@ -178,6 +193,9 @@ impl Row {
         let has_prompt = row.prompt_ids.is_some() || columns.prompt_column(record)?.is_some();
         let is_trajectory = has_prompt && (record.has("response")? || record.has("response_ids")?);
         match (columns.shape, found) {
+            (_, Shape::Demonstrations) if columns.takes_demonstrations && !has_prompt && !columns.ignores_responses => {
+                row.read_demonstration_or_prompt(record, columns, is_padded)?
+            }
             (Some(Shape::Prompts), _) | (None, Shape::Prompts) => row.read_as_prompt(record, columns, is_padded)?,
             (Some(Shape::Demonstrations), Shape::Prompts) if is_trajectory => {
                 row.read_as_prompt(record, columns, is_padded)?
@@ -195,7 +213,20 @@ impl Row {
     fn read_as_prompt(&mut self, record: Record, columns: &Columns, is_padded: bool) -> Result<()> {
         self.read_prompt(record, columns, is_padded)?;
         self.read_answer(record, columns)?;
-        if columns.reads_responses() { self.read_response(record) } else { Ok(()) }
+        let is_trajectory = record.has_any(&["response_ids", "reward", "uid", "rollout_log_probs"])?;
+        if columns.reads_responses() && (is_trajectory || !columns.samples_responses) {
+            self.read_response(record)?;
+        }
+        Ok(())
+    }
+
+    /// A chat that ends with no answer is a prompt.
+    fn read_demonstration_or_prompt(&mut self, record: Record, columns: &Columns, is_padded: bool) -> Result<()> {
+        let chat = Reader { record, prompt: None, is_padded }.conversation()?;
+        if chat.is_some_and(|chat| chat.last().is_some_and(|last| last["role"] != "assistant")) {
+            return self.read_as_prompt(record, columns, is_padded);
+        }
+        self.read_transcripts(record, columns, Shape::Demonstrations)
     }
 
     fn read_transcripts(&mut self, record: Record, columns: &Columns, shape: Shape) -> Result<()> {
@@ -214,12 +245,19 @@ impl Row {
 
     fn read_prompt(&mut self, record: Record, columns: &Columns, is_padded: bool) -> Result<()> {
         let name = columns.prompt_column(record)?;
+        let reader = Reader { record, prompt: name, is_padded };
         let read = |name: &str, prompt| message::messages(prompt, is_padded).with_context(|| format!("`{name}`"));
         let mut messages = match (name, name.map(|name| record.get(name)).transpose()?.flatten()) {
             (Some(name), Some(prompt)) => {
                 let messages = read(name, prompt)?;
                 self.is_bare_prompt = !prompt.is_array() && messages[0].0.content == text(prompt);
-                messages
+                // Where the user's code reads the columns, `input` may well be a test's, and not the model's to see.
+                let takes_input = self.is_bare_prompt && (name == "instruction" || !columns.keeps_all);
+                if takes_input && self.templated_prompt.is_none() {
+                    message::messages(&json!([Message::user(reader.with_input(text(prompt))?)]), false)?
+                } else {
+                    messages
+                }
             }
             _ if self.prompt_ids.is_some() => return Ok(()),
             (None, _) if !columns.needs_prompt => {
@@ -229,15 +267,12 @@ impl Row {
             (Some(name), None) => {
                 bail!("the prompt is missing: `{name}` is null or empty; fill it in, or remove the row")
             }
-            (None, _) => bail!(
-                "there is no `{}` column, only {}; each row must be one prompt, and data.prompt_key names its column{}",
-                columns.prompt,
-                record.names(),
-                Some(Shape::of(record)?)
-                    .filter(|&shape| shape != Shape::Prompts)
-                    .map_or(String::new(), |shape| format!(". As they are, {}", shape.advice()))
-            ),
+            (None, _) => message::messages(&other_prompt(&reader, columns)?.into(), false)?,
         };
+        let first = reader.with_system(vec![messages[0].1.clone()])?;
+        if first.len() > 1 && self.templated_prompt.is_none() {
+            messages.insert(0, (Message::new("system", flattened(&first[0]["content"])), first[0].clone()));
+        }
         // Stored trajectories have each role and text, and beside them the whole. If those were edited since, they win.
         if let Some(whole) = record.get(PROMPT_JSON)?.and_then(|json| read(PROMPT_JSON, json).ok()) {
             let texts = |(message, _): &(Message, Value)| (message.role.clone(), message.content.clone());
@@ -312,6 +347,49 @@ impl Row {
         self.earlier = list(record, EARLIER, "a prompt and a response", sequence)?.unwrap_or_default();
         Ok(())
     }
+}
+
+/// The prompt of a row that has no column for one: a chat or an instruction that awaits its answer.
+fn other_prompt(reader: &Reader, columns: &Columns) -> Result<Vec<Value>> {
+    let shape = Shape::of(reader.record)?;
+    let is_named = columns.prompt != Columns::default().prompt;
+    if !is_named && let Some(mut messages) = reader.conversation()? {
+        if columns.ignores_responses {
+            messages.pop_if(|last| last["role"] == "assistant");
+        }
+        if messages.last().is_some_and(|last| last["role"] != "assistant") {
+            return Ok(messages);
+        }
+    }
+    let is_answered = shape == Shape::Pairs || reader.record.has_any(&["output", "completion", "response"])?;
+    if !is_named
+        && (columns.ignores_responses || !is_answered)
+        && let Some(messages) = reader.alpaca()?
+    {
+        return Ok(messages);
+    }
+    bail!(
+        "there is no `{}` column, only {}; each row must be one prompt, and data.prompt_key names its column{}",
+        columns.prompt,
+        reader.record.names(),
+        if shape == Shape::Prompts { String::new() } else { format!(". As they are, {}", shape.advice()) }
+    )
+}
+
+fn template_args(record: Record, is_padded: bool) -> Result<Option<Map<String, Value>>> {
+    let Some(given) = record.get(TEMPLATE_ARGS)?.filter(|given| *given != "") else { return Ok(None) };
+    let args = plain(decoded(given)?.into_owned());
+    let args = if is_padded && !given.is_string() { message::without_nulls(args) } else { args };
+    let Value::Object(args) = args else { bail!("it is {}, not an object", brief(given)) };
+    chat::require_variables(&args)?;
+    Ok((!args.is_empty()).then_some(args))
+}
+
+/// A `label` beside anything but a response is a class, as in a set of reviews.
+fn is_undesirable(record: Record) -> Result<bool> {
+    let Some(label) = record.get("label")? else { return Ok(false) };
+    Ok(*label == false && !record.has_any(&["text", "chosen"])?
+        || (record.has("completion")? && number(label) == Some(0.0)))
 }
 
 /// With any columns that pandas flattened into `extra_info.NAME`.

@@ -2,10 +2,10 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::message::{self, Message};
-use crate::record::{Record, brief, common_start, decoded, text};
+use crate::record::{CONVERSATIONS, INPUTS, Record, SYSTEM, brief, common_start, decoded, text};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -31,13 +31,18 @@ pub(super) struct Reader<'a> {
 
 impl Reader<'_> {
     pub fn demonstration(&self) -> Result<Transcript> {
-        let whole = self.conversation()?;
-        let (completion, prompt) = (self.part("completion")?, self.prompt()?);
-        if let Some(messages) = whole {
+        if let Some(messages) = self.conversation()? {
             return Ok(Transcript::Chat { messages, prompt: 0 });
-        } else if let Some((prompt, completion)) = prompt.as_ref().zip(completion) {
-            return Ok(join(prompt, completion));
-        } else if let Some((prompt, output)) = self.alpaca()?.zip(self.text("output")?) {
+        }
+        if let Some(completion) = self.part("completion")?
+            && let Some(prompt) = self.request()?
+        {
+            return Ok(join(&prompt, completion));
+        }
+        // Alpaca's name, and then Dolly's.
+        if let Some(output) = self.text("output")?.or(self.text("response")?)
+            && let Some(prompt) = self.alpaca()?
+        {
             return Ok(join(&Part::Chat(prompt), Part::Text(output)));
         }
         let completion = self.text("text")?.with_context(|| {
@@ -55,9 +60,13 @@ impl Reader<'_> {
         let side =
             |name| self.part(name)?.with_context(|| format!("`{name}` is null or missing; a pair needs both sides"));
         let sides = [side("chosen")?, side("rejected")?];
-        let chat = self.conversation()?.map_or_else(|| self.alpaca(), |chat| Ok(Some(chat)))?;
-        let prompt = self.prompt()?.or(chat.map(Part::Chat));
-        if let (None, Some(name)) = (&prompt, self.prompt) {
+        let prompt = match self.conversation()? {
+            Some(chat) if self.prompt()?.is_none() => Some(Part::Chat(chat)),
+            _ => self.request()?,
+        };
+        let column =
+            self.prompt.or(["instruction", "input"].into_iter().find(|name| self.record.0.contains_key(*name)));
+        if let (None, Some(name)) = (&prompt, column) {
             // Whole chats have their prompt within them, but two answers alone would pass for whole texts.
             let is_whole = matches!(&sides[0], Part::Chat(chosen) if opens_chat(chosen));
             ensure!(is_whole, "the prompt is missing: `{name}` is null or empty; fill it in, or remove the row");
@@ -65,10 +74,17 @@ impl Reader<'_> {
         Ok(match (prompt, sides) {
             // Some sets repeat the prompt beside two whole chats.
             (prompt, [Part::Chat(chosen), Part::Chat(rejected)]) if prompt.is_none() || opens_chat(&chosen) => {
+                let chosen = self.with_system(chosen)?;
+                let rejected = self.with_system(rejected)?;
                 let prompt = chosen.iter().zip(&rejected).take_while(|(a, b)| a == b).count();
                 [chosen, rejected].map(|messages| Transcript::Chat { messages, prompt })
             }
             (None, [Part::Text(chosen), Part::Text(rejected)]) => {
+                ensure!(
+                    self.system()?.is_none(),
+                    "it has a system prompt, and `chosen` and `rejected` are whole texts with no place for one; put \
+                     the question in a `prompt` column"
+                );
                 let shared = common_start(&chosen, &rejected);
                 let prompt = shared.strip_suffix(' ').unwrap_or(shared);
                 [&chosen, &rejected]
@@ -85,6 +101,23 @@ impl Reader<'_> {
         self.prompt.map_or(Ok(None), |name| self.part(name))
     }
 
+    /// All that comes before the response. A prompt in text stays text, unless the data has a column for system
+    /// prompts.
+    fn request(&self) -> Result<Option<Part>> {
+        let messages = match self.prompt()? {
+            None => return Ok(self.alpaca()?.map(Part::Chat)),
+            Some(Part::Chat(messages)) => messages,
+            Some(Part::Text(text)) => {
+                let text = self.with_input(text)?;
+                if !self.record.has_any(&SYSTEM)? {
+                    return Ok(Some(Part::Text(text)));
+                }
+                vec![turn("user", text)]
+            }
+        };
+        Ok(Some(Part::Chat(self.with_system(messages)?)))
+    }
+
     fn text(&self, name: &str) -> Result<Option<String>> {
         let Some(value) = self.record.get(name)? else { return Ok(None) };
         ensure!(!value.is_array() && !value.is_object(), "`{name}` is {}, not text", brief(value));
@@ -94,26 +127,23 @@ impl Reader<'_> {
     /// A response may well be JSON, so text is a chat only if it holds a list of messages.
     fn part(&self, name: &str) -> Result<Option<Part>> {
         let Some(value) = self.record.get(name)? else { return Ok(None) };
-        let is_message = |item: &Value| item.get("role").or(item.get("from")).is_some();
         let read = || {
             let is_list = value.as_str().is_some_and(|text| text.trim_start().starts_with('['));
             let items = match if is_list { decoded(value)?.into_owned() } else { value.clone() } {
-                Value::Array(items) if !is_list || items.first().is_some_and(is_message) => items,
+                Value::Array(items) if !is_list || items.first().is_some_and(message::is_message) => items,
                 one @ Value::Object(_) => vec![one],
                 _ => return Ok(Part::Text(text(value))),
             };
-            let items = items.into_iter().map(from_sharegpt).collect::<Result<_>>()?;
-            let messages = message::messages(&items, self.is_padded && !is_list)?;
+            let messages = message::messages(&items.into(), self.is_padded && !is_list)?;
             anyhow::Ok(Part::Chat(messages.into_iter().map(|(_, seen)| seen).collect()))
         };
         read().map(Some).with_context(|| format!("`{name}`"))
     }
 
-    fn conversation(&self) -> Result<Option<Vec<Value>>> {
-        for name in ["messages", "conversations"] {
+    pub fn conversation(&self) -> Result<Option<Vec<Value>>> {
+        for name in CONVERSATIONS {
             match self.part(name)? {
-                Some(Part::Chat(messages)) if messages[0]["role"] == "system" => return Ok(Some(messages)),
-                Some(Part::Chat(messages)) => return Ok(Some(self.system()?.into_iter().chain(messages).collect())),
+                Some(Part::Chat(messages)) => return self.with_system(messages).map(Some),
                 Some(Part::Text(text)) => bail!("`{name}` is {}, not a list of messages", brief(&text.into())),
                 None => {}
             }
@@ -121,13 +151,46 @@ impl Reader<'_> {
         Ok(None)
     }
 
-    fn system(&self) -> Result<Option<Value>> {
-        Ok(self.text("system")?.filter(|text| !text.is_empty()).map(|text| turn("system", text)))
+    fn system(&self) -> Result<Option<String>> {
+        let given: Vec<Option<String>> = SYSTEM.iter().map(|name| self.text(name)).collect::<Result<_>>()?;
+        Ok(given.into_iter().flatten().find(|text| !text.trim().is_empty()))
+    }
+
+    /// Puts the row's system prompt first, unless the chat already starts with it.
+    pub fn with_system(&self, mut messages: Vec<Value>) -> Result<Vec<Value>> {
+        let Some(system) = self.system()? else { return Ok(messages) };
+        match messages.first().filter(|first| first["role"] == "system") {
+            Some(own) => ensure!(
+                message::flattened(&own["content"]).contains(system.trim()),
+                "it has one system prompt in a column, and another among its messages; keep one"
+            ),
+            None => messages.insert(0, turn("system", system)),
+        }
+        Ok(messages)
+    }
+
+    /// Adds what a request is about, which Alpaca and Dolly keep in a column of its own, unless the request has it.
+    pub fn with_input(&self, mut request: String) -> Result<String> {
+        // Only beside Dolly's `instruction` is `context` known to be part of the request.
+        let names = if self.record.has("instruction")? { &INPUTS[..] } else { &INPUTS[..1] };
+        for name in names.iter().filter(|name| self.prompt != Some(name)) {
+            let Some(input) = self.text(name)?.filter(|input| !input.trim().is_empty()) else { continue };
+            let is_repeated = self.prompt.is_some_and(|name| name != "instruction") && request.contains(input.trim());
+            if request.is_empty() {
+                request = input;
+            } else if !is_repeated {
+                request = format!("{request}\n{input}");
+            }
+        }
+        Ok(request)
     }
 
     /// The chat up to the response.
-    fn alpaca(&self) -> Result<Option<Vec<Value>>> {
-        let Some(instruction) = self.text("instruction")? else { return Ok(None) };
+    pub fn alpaca(&self) -> Result<Option<Vec<Value>>> {
+        let request = self.with_input(self.text("instruction")?.unwrap_or_default())?;
+        if request.is_empty() {
+            return Ok(None);
+        }
         let history = self
             .record
             .get("history")?
@@ -138,9 +201,7 @@ impl Reader<'_> {
             .into_iter()
             .flatten()
             .flat_map(|[request, response]| [turn("user", request), turn("assistant", response)]);
-        let request = [Some(instruction), self.text("input")?].into_iter().flatten().filter(|text| !text.is_empty());
-        let request = turn("user", request.collect::<Vec<_>>().join("\n"));
-        Ok(Some(self.system()?.into_iter().chain(earlier).chain([request]).collect()))
+        self.with_system(earlier.chain([turn("user", request)]).collect()).map(Some)
     }
 }
 
@@ -179,23 +240,4 @@ fn opens_chat(messages: &[Value]) -> bool {
 
 fn turn(role: &str, content: impl Into<String>) -> Value {
     Message::new(role, content).for_template()
-}
-
-fn from_sharegpt(item: Value) -> Result<Value> {
-    let (Some(from), None) = (item["from"].as_str(), item["role"].as_str()) else { return Ok(item) };
-    let role = match &*from.to_lowercase() {
-        "human" | "user" => "user",
-        "gpt" | "chatgpt" | "bing" | "bard" | "assistant" => "assistant",
-        "system" => "system",
-        "observation" | "tool" => "tool",
-        "function_call" => {
-            let calls = decoded(&item["value"])?.into_owned();
-            let calls = if let Value::Array(calls) = calls { calls } else { vec![calls] };
-            ensure!(calls.iter().all(Value::is_object), "a `function_call` is {}, not JSON", brief(&item["value"]));
-            let calls: Vec<Value> = calls.iter().map(|call| json!({"type": "function", "function": call})).collect();
-            return Ok(json!({"role": "assistant", "tool_calls": calls}));
-        }
-        _ => bail!("a message is from `{from}`, which is none of human, gpt, system, function_call and observation"),
-    };
-    Ok(json!({"role": role, "content": item["value"]}))
 }

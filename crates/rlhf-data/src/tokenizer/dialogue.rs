@@ -7,7 +7,7 @@ use tokenizers::step_decode_stream;
 
 use super::Tokenizer;
 use crate::calls::{CALL_FORMATS, Call, CallFormat};
-use crate::chat::MARK;
+use crate::chat::{MARK, TemplateInputs};
 
 /// Mistral's templates ask for nine letters or digits.
 const CALL_ID: &str = "call00000";
@@ -22,7 +22,8 @@ pub struct TextStream {
 }
 
 fn call_of(name: &str, arguments: Value) -> Call {
-    Call { name: name.into(), arguments: serde_json::from_value(arguments).unwrap_or_default() }
+    let arguments_json = arguments.to_string();
+    Call { name: name.into(), arguments: serde_json::from_value(arguments).unwrap_or_default(), arguments_json }
 }
 
 impl Tokenizer {
@@ -35,8 +36,8 @@ impl Tokenizer {
             [json!({"type": "function", "function": {"name": "probe", "description": "C", "parameters": parameters}})];
         let (call, user) = (call_of("probe", json!({"text": MARK, "n": 3})), json!({"role": "user", "content": "?"}));
         let reply = json!({"role": "assistant", "content": "", "tool_calls": [call.to_json(CALL_ID)]});
-        let prompt = self.chat.render(vec![user.clone()], Some(&tools), true)?;
-        let whole = self.chat.render(vec![user, reply], Some(&tools), false)?;
+        let prompt = self.chat.render(vec![user.clone()], TemplateInputs::with_tools(&tools), true)?;
+        let whole = self.chat.render(vec![user, reply], TemplateInputs::with_tools(&tools), false)?;
         let Some(mark) = whole.find(MARK) else { return Ok(None) };
         let start =
             if whole.starts_with(&prompt) { prompt.len() } else { whole[..mark].rfind('?').map_or(0, |at| at + 1) };
@@ -58,7 +59,27 @@ impl Tokenizer {
         reply: &Value,
         has_ended: bool,
         added: &[Value],
-        tools: Option<&[Value]>,
+        inputs: TemplateInputs,
+        limit: usize,
+    ) -> Result<Vec<u32>> {
+        self.seam_of(reply, has_ended, added, inputs, limit).or_else(|error| {
+            // Mistral's older templates insist on ids, which TRL's and verl's results lack.
+            let mut added = added.to_vec();
+            for (at, result) in added.iter_mut().take_while(|message| message["role"] == "tool").enumerate() {
+                if result["tool_call_id"].is_null() {
+                    result["tool_call_id"] = reply["tool_calls"][at]["id"].as_str().unwrap_or(CALL_ID).into();
+                }
+            }
+            self.seam_of(reply, has_ended, &added, inputs, limit).map_err(|_| error)
+        })
+    }
+
+    fn seam_of(
+        &self,
+        reply: &Value,
+        has_ended: bool,
+        added: &[Value],
+        inputs: TemplateInputs,
         limit: usize,
     ) -> Result<Vec<u32>> {
         let results = added.iter().take_while(|message| message["role"] == "tool");
@@ -69,7 +90,7 @@ impl Tokenizer {
         let calls: Vec<Value> = results.zip((0..).map(|at| &reply["tool_calls"][at])).map(call).collect();
         let after_mark = |reply: Value, marks: usize| {
             let chat = [json!({"role": "user", "content": "?"}), reply].into_iter().chain(added.iter().cloned());
-            let text = self.chat.render(chat.collect(), tools, true)?;
+            let text = self.chat.render(chat.collect(), inputs, true)?;
             text.splitn(marks + 1, MARK).nth(marks).map(|rest| self.encode_start(rest, limit)).transpose()
         };
         let is_end = |id: &u32| self.end_tokens.contains(id);

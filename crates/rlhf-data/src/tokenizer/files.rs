@@ -41,6 +41,18 @@ impl Files {
         names.into_iter().filter(is_there).map(read).collect::<Result<_>>().map(Self)
     }
 
+    /// Takes an adapter's files in place of its base's. What the adapter lacks stays, be it the vocabulary or
+    /// templates.
+    pub fn overlay(&mut self, adapter: Self) -> Result<()> {
+        let own = adapter.templates()?;
+        let templates = if own.is_empty() { self.templates()? } else { own };
+        self.0.extend(adapter.0);
+        if self.templates()? != templates {
+            self.set_templates(&templates)?;
+        }
+        Ok(())
+    }
+
     pub fn write(&self, folder: &Path) -> Result<()> {
         for (name, bytes) in &self.0 {
             let path = folder.join(name);

@@ -15,8 +15,10 @@ use tokenizers::{TruncationDirection, TruncationParams};
 pub use self::dialogue::TextStream;
 use self::files::Files;
 use self::long::shortened;
-use crate::chat::{Chat, ChatOptions};
+use crate::chat::{Chat, ChatOptions, MARK, TemplateInputs};
+use crate::coverage::Coverage;
 use crate::hub::names::{GENERATION, TOKENIZER};
+use crate::reasoning::with_tags;
 use crate::record::common_start;
 use crate::turns::Rendering;
 use crate::{Message, Row, Transcript, sha256};
@@ -29,6 +31,10 @@ pub struct Tokenizer {
     size: usize,
     chat: Chat,
     end_tokens: Vec<u32>,
+    /// The special token with which the template closes the assistant's last turn.
+    turn_end: Option<u32>,
+    /// The model's `config.json`.
+    model: Map<String, Value>,
     fingerprint: String,
 }
 
@@ -46,6 +52,8 @@ pub struct Encoded {
     pub ids: Vec<u32>,
     /// Which are trained on. The first never is, since nothing predicts it.
     pub mask: Vec<bool>,
+    /// Whether the template left out the reasoning of earlier turns.
+    pub drops_reasoning: bool,
 }
 
 impl Tokenizer {
@@ -55,11 +63,21 @@ impl Tokenizer {
     }
 
     pub fn load_with(folder: &Path, options: ChatOptions) -> Result<Self> {
-        Self::read(folder, options).with_context(|| format!("cannot load the tokenizer in {}", folder.display()))
+        Self::load_adapted(folder, None, options)
     }
 
-    fn read(folder: &Path, options: ChatOptions) -> Result<Self> {
-        let (mut files, path) = (Files::read(folder)?, folder.join("config.json"));
+    /// An `adapter`'s folder has the tokenizer and the templates that it was trained with, which win over its base's.
+    pub fn load_adapted(folder: &Path, adapter: Option<&Path>, options: ChatOptions) -> Result<Self> {
+        let failure = || format!("cannot load the tokenizer in {}", adapter.unwrap_or(folder).display());
+        Self::read(folder, adapter, options).with_context(failure)
+    }
+
+    fn read(folder: &Path, adapter: Option<&Path>, options: ChatOptions) -> Result<Self> {
+        let mut files = Files::read(folder)?;
+        if let Some(adapter) = adapter {
+            files.overlay(Files::read(adapter)?)?;
+        }
+        let path = folder.join("config.json");
         let read = || anyhow::Ok(serde_json::from_slice(&std::fs::read(&path)?)?);
         let mut model: Map<String, Value> =
             path.exists().then(read).transpose().context("config.json")?.unwrap_or_default();
@@ -70,11 +88,16 @@ impl Tokenizer {
             }
         }
         let mut inner = vocabulary::build(&files)?;
-        let size = inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1);
+        let rows = model.get("vocab_size").and_then(Value::as_u64).unwrap_or(u64::MAX);
+        // Gemma 3's text models have no row for the family's image token. A prompt that holds such a token is refused.
+        let is_needed = |(token, id): &(String, u32)| {
+            u64::from(*id) < rows || !inner.get_added_vocabulary().is_special_token(token)
+        };
+        let size =
+            inner.get_vocab(true).into_iter().filter(is_needed).map(|(_, id)| id as usize + 1).max().unwrap_or(0);
         let model_type = model.get("model_type").and_then(Value::as_str).unwrap_or_default();
         let named = vocabulary::add_tokens(&mut inner, &files, model_type)?;
 
-        let rows = model.get("vocab_size").and_then(Value::as_u64).unwrap_or(u64::MAX);
         let own_end = named.get("eos_token").and_then(|token| inner.token_to_id(token.as_str()?));
         let mut end_tokens = Vec::from_iter(own_end.filter(|&id| u64::from(id) < rows));
         for id in files::end_tokens(&files.json(GENERATION)?).chain(files::end_tokens(&model)) {
@@ -89,10 +112,31 @@ impl Tokenizer {
         }
         let fingerprint = sha256(json!([sources, end_tokens]).to_string());
         let chat = Chat::new(&sources, named, options.args)?;
-        Ok(Self { folder: folder.into(), files, inner, size, chat, end_tokens, fingerprint })
+        let mut tokenizer =
+            Self { folder: folder.into(), files, inner, size, chat, end_tokens, turn_end: None, model, fingerprint };
+        tokenizer.turn_end = tokenizer.find_turn_end().filter(|&id| u64::from(id) < rows);
+        Ok(tokenizer)
     }
 
-    /// Every token that ends a response. The first is the one to append to a response given as text.
+    fn find_turn_end(&self) -> Option<u32> {
+        let chat = [Message::user("?"), Message::new("assistant", MARK)];
+        let text = self.render(&chat, false).ok()?;
+        let first = *self.encode(text.split_once(MARK)?.1.trim_start()).ok()?.first()?;
+        self.special_token(first).map(|_| first)
+    }
+
+    /// Makes the token that closes a turn an end token, in its exports too. A base model's own end only documents.
+    pub fn stop_at_turn_end(&mut self) -> Result<()> {
+        self.end_tokens.extend(self.turn_end.filter(|id| !self.end_tokens.contains(id)));
+        self.files.set_end_tokens(&self.end_tokens, &self.model)
+    }
+
+    /// The token to put after a response that is given as text.
+    pub fn response_end(&self) -> Option<u32> {
+        self.turn_end.filter(|id| self.end_tokens.contains(id)).or(self.end_tokens.first().copied())
+    }
+
+    /// Every token that ends a response. The first is the one that ends a document.
     pub fn end_tokens(&self) -> &[u32] {
         &self.end_tokens
     }
@@ -127,12 +171,40 @@ impl Tokenizer {
 
     /// The text that the model sees. With no template, that is the messages' contents, one a line.
     pub fn render(&self, messages: &[Message], add_generation_prompt: bool) -> Result<String> {
-        self.chat.render(messages.iter().map(Message::for_template).collect(), None, add_generation_prompt)
+        self.chat.render(
+            messages.iter().map(Message::for_template).collect(),
+            TemplateInputs::default(),
+            add_generation_prompt,
+        )
+    }
+
+    /// A finished chat, as transformers renders it. With `keeps_reasoning`, it is as a demonstration or a pair is.
+    pub fn render_chat(&self, messages: &[Value], inputs: TemplateInputs, keeps_reasoning: bool) -> Result<String> {
+        let mut messages = messages.to_vec();
+        if keeps_reasoning {
+            self.chat.reasoning().keep_last(&mut messages)?;
+        }
+        self.chat.render(messages, inputs, false).map(with_tags)
     }
 
     /// The same for a row's prompt, with its tools.
     pub fn render_prompt(&self, row: &Row) -> Result<String> {
-        self.chat.render(row.messages(), row.tool_schemas(), true)
+        self.chat.render(self.prompt_messages(row), row.template_inputs(), true)
+    }
+
+    fn prompt_messages(&self, row: &Row) -> Vec<Value> {
+        let mut messages = row.messages();
+        if row.chat.is_some() {
+            self.chat.reasoning().rename_fields(&mut messages);
+        }
+        messages
+    }
+
+    /// Refuses a prompt of which the template leaves something out, or of the `inputs`. Says whether it leaves out the
+    /// reasoning of earlier turns.
+    pub fn require_whole_prompt(&self, row: &Row, inputs: TemplateInputs) -> Result<bool> {
+        let messages = self.prompt_messages(row);
+        Coverage::of(&self.chat, &messages, inputs, true).require_whole(&self.chat, &messages, true)
     }
 
     /// `limit` is the most tokens that will be kept. Of a prompt that is far past it, not all is tokenized.
@@ -157,15 +229,22 @@ impl Tokenizer {
 
     /// The whole is tokenized at once, and a token that reaches into a trained span is trained on. A text that is far
     /// longer than `limit` tokens loses its middle, but keeps more than that many at each end.
-    pub fn encode_transcript(&self, transcript: &Transcript, tools: Option<&[Value]>, limit: usize) -> Result<Encoded> {
+    pub fn encode_transcript(&self, transcript: &Transcript, inputs: TemplateInputs, limit: usize) -> Result<Encoded> {
+        let mut drops_reasoning = false;
         let (text, spans, is_raw) = match transcript {
             Transcript::Text { prompt, completion } => {
+                ensure!(
+                    inputs.tools.is_none_or(<[Value]>::is_empty),
+                    "it has `tools`, and is text that no chat template writes; give it as messages, or remove the \
+                     column"
+                );
                 let span = prompt.len()..usize::MAX;
                 (format!("{prompt}{completion}"), vec![span], true)
             }
             Transcript::Chat { messages, prompt } => {
-                let rendering = Rendering::new(&self.chat, messages, tools)?;
-                let spans = rendering.turns(*prompt)?;
+                let rendering = Rendering::new(&self.chat, messages, inputs)?;
+                let spans = rendering.trained_turns(*prompt)?;
+                drops_reasoning = rendering.drops_reasoning;
                 (rendering.text, spans, !self.has_template())
             }
         };
@@ -178,7 +257,8 @@ impl Tokenizer {
         for &(start, end) in encoding.get_offsets() {
             // Some tokenizers leave a token's spaces out of its offsets.
             let start = start.min(covered);
-            mask.push(!mask.is_empty() && spans.iter().any(|span| moved(span.start) < end && start < moved(span.end)));
+            let next = spans.get(spans.partition_point(|span| moved(span.end) <= start));
+            mask.push(!mask.is_empty() && next.is_some_and(|span| moved(span.start) < end));
             covered = covered.max(end);
         }
         // A template writes the end token itself.
@@ -189,7 +269,7 @@ impl Tokenizer {
             mask.truncate(ids.len() - 1);
             mask.push(!mask.is_empty());
         }
-        Ok(Encoded { ids, mask })
+        Ok(Encoded { ids, mask, drops_reasoning })
     }
 
     /// From now on, texts lose their start so as to fit, special tokens and all.

@@ -9,6 +9,7 @@ use anyhow::{Result, ensure};
 use rlhf_kernels::NormKind;
 
 use crate::arch::config::Config;
+use crate::files::reader::bare;
 use crate::layers::{Adapter, Block, Decoder, Embedding, Linear, Norm, RopeTable};
 use crate::params::form::Form;
 use crate::params::{Id, Init, Parts, Spec, Split};
@@ -282,5 +283,8 @@ impl<'a> Builder<'a> {
 }
 
 fn is_target(module: &str, target: &str) -> bool {
-    target == "all-linear" || module.strip_suffix(target).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
+    // An adapter's names depend on the class that peft trained it in.
+    target == "all-linear"
+        || bare(module) == bare(target)
+        || module.strip_suffix(target).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }

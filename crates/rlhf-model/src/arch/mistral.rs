@@ -11,6 +11,9 @@ use crate::layers::Decoder;
 
 pub const FAMILY: Family = Family::new(["mistral", "Mistral"], defaults, build);
 
+/// The name under which transformers 5 saves a Mistral that has `layer_types`.
+pub const MINISTRAL: Family = Family::new(["ministral", "Ministral"], defaults, build);
+
 fn defaults() -> Value {
     json!({"max_position_embeddings": 131_072, "sliding_window": 4096, "num_key_value_heads": 8})
 }

@@ -46,6 +46,7 @@ pub(crate) const DECODERS: &[&Family] = &[
     &gpt_oss::FAMILY,
     &granitemoe::FAMILY,
     &lfm2::FAMILY,
+    &mistral::MINISTRAL,
     &mistral::FAMILY,
     &mixtral::FAMILY,
     &olmo3::FAMILY,

@@ -8,6 +8,7 @@ use rand_chacha::ChaCha8Rng;
 use rlhf_kernels::{Draw, PAGE, slot};
 
 use crate::engine::cache::KvCache;
+use crate::engine::penalties::Penalties;
 use crate::engine::request::{Decoding, ResponseId};
 use crate::pass::cached::{Traffic, Write};
 use crate::pass::routes::Prefix;
@@ -18,6 +19,7 @@ pub struct Generation {
     /// Stands for both.
     pub prefix: Prefix,
     pub decoding: Decoding,
+    pub penalties: Option<Arc<Penalties>>,
     pub rng: ChaCha8Rng,
     /// Of the prompt, those that the prefix cache had.
     pub cached_tokens: usize,

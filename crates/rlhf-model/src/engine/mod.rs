@@ -1,8 +1,10 @@
 //! Sampling with continuous batching, on the very weights that are being trained.
 
 mod cache;
+pub mod echo;
 mod generation;
 mod mirror;
+pub mod penalties;
 pub mod request;
 mod runner;
 pub mod sample;
@@ -11,16 +13,18 @@ pub mod size;
 mod states;
 mod window;
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
-use rlhf_kernels::{Draw, PAGE, PendingTokens, SampledToken, Step, TopRequest};
+use rlhf_kernels::{DecodeRow, Draw, PAGE, PendingTokens, SampledToken, Step, TopRequest};
 
 use crate::arch::builder::{Head, Training};
 use crate::engine::cache::KvCache;
 use crate::engine::generation::Prefill;
 use crate::engine::mirror::Command;
+use crate::engine::penalties::Penalties;
 use crate::engine::request::{
     Alternatives, Decoding, EngineConfig, Event, Occupancy, Request, RequestId, ResponseId, Workload,
 };
@@ -95,6 +99,13 @@ impl Engine {
         self.scheduler.submit(request, decoding)
     }
 
+    /// For a request that has just been submitted, to an engine that leads no other rank.
+    pub fn penalize(&mut self, request: RequestId, penalties: &Arc<Penalties>) {
+        for (_, response) in self.scheduler.waiting.range_mut((request, 0)..(request + 1, 0)) {
+            response.penalties = Some(penalties.clone());
+        }
+    }
+
     /// Ends a response, if it has not ended, and frees its pages. It has no further event.
     pub fn cancel(&mut self, id: ResponseId) {
         self.note(|| Command::Cancel(id));
@@ -155,13 +166,22 @@ impl Engine {
         let ((new, draws), logits): ((Vec<ResponseId>, Vec<Draw>), _) =
             (draws.into_iter().unzip(), model.apply_head(&features)?);
         let alternatives = self.alternatives(model, &logits, new.iter().zip(draws.iter().map(|draw| draw.row)))?;
-        Ok(new.into_iter().zip(kernels.sample(&logits, &draws)?).zip(alternatives).collect())
+        let mut tokens = kernels.sample(&logits, &draws)?;
+        self.apply_penalties(&logits, &new, &draws, &mut tokens)?;
+        Ok(new.into_iter().zip(tokens).zip(alternatives).collect())
     }
 
     /// Launches a step, and gives the tokens of the one that is due.
     fn decode(&mut self, model: &Model) -> Result<Drawn> {
         self.decoding_since = Some(Instant::now());
-        let (members, rows) = self.scheduler.next_rows(self.unread.as_ref().map_or(&[], |(members, ..)| members))?;
+        // The host samples a penalized response's token, so the next step cannot be launched before it has.
+        let has_penalties = self.scheduler.running.values().any(|response| response.penalties.is_some());
+        let (members, rows) = match &self.unread {
+            Some(_) if has_penalties => Default::default(),
+            unread => self.scheduler.next_rows(unread.as_ref().map_or(&[], |(members, ..)| members))?,
+        };
+        let draw = |(row, it): (usize, &DecodeRow)| Draw { row, uniform: it.uniform, sampling: it.sampling };
+        let draws = Vec::from_iter(rows.iter().enumerate().filter(|_| has_penalties).map(draw));
         let mut due = None;
         if !rows.is_empty() {
             let pending = self.runner.launch(model, &self.scheduler.cache, rows)?;
@@ -169,14 +189,35 @@ impl Engine {
                 self.alternatives(model, &self.runner.logits(members.len())?, members.iter().zip(0..))?;
             due = Some((members, alternatives, pending));
         }
-        if self.scheduler.config.graphs || model.kernels().gpu().is_some() {
+        if draws.is_empty() && (self.scheduler.config.graphs || model.kernels().gpu().is_some()) {
             std::mem::swap(&mut due, &mut self.unread);
         }
         let Some((members, alternatives, pending)) = due else { return Ok(Vec::new()) };
-        let Step { tokens, notes, time } = pending.wait()?;
+        let Step { mut tokens, notes, time } = pending.wait()?;
+        if !draws.is_empty() {
+            self.apply_penalties(&self.runner.logits(members.len())?, &members, &draws, &mut tokens)?;
+        }
         self.scheduler.occupancy.busy += time;
         self.runner.keep_routes(model, &notes, members.iter().map(|id| self.scheduler.prefix(id)))?;
         Ok(members.into_iter().zip(tokens).zip(alternatives).collect())
+    }
+
+    /// Samples again the tokens of those responses that have penalties.
+    fn apply_penalties(
+        &self,
+        logits: &Tensor,
+        ids: &[ResponseId],
+        draws: &[Draw],
+        tokens: &mut [SampledToken],
+    ) -> Result<()> {
+        for ((id, &draw), token) in ids.iter().zip(draws).zip(tokens) {
+            if let Some(response) = self.scheduler.running.get(id)
+                && let Some(penalties) = &response.penalties
+            {
+                *token = penalties.sample(logits, draw, &response.prompt, &response.tokens)?;
+            }
+        }
+        Ok(())
     }
 
     /// For each response, from its row of `logits`. Only if some are asked for does the host wait for a GPU.

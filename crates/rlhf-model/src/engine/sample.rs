@@ -7,7 +7,7 @@ use rlhf_kernels::SampledToken;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Engine;
-use crate::engine::request::{EngineConfig, Event, Occupancy, Request, RequestId, Workload};
+use crate::engine::request::{Decoding, EngineConfig, Event, Occupancy, Request, RequestId, Workload};
 use crate::model::Model;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -20,6 +20,14 @@ pub struct Completion {
 /// Says whether a response ends with these tokens, besides by an end token.
 pub type Stop<'a> = &'a dyn Fn(&[SampledToken]) -> Result<bool>;
 
+/// What ends a response, besides an end token and the limit on new tokens.
+#[derive(Clone, Copy, Default)]
+pub struct Ending<'a> {
+    pub stop: Option<Stop<'a>>,
+    /// Of a prompt and its response together.
+    pub max_length: Option<usize>,
+}
+
 impl Model {
     /// [`sample_until`](Self::sample_until), where only end tokens end a response.
     pub fn sample(
@@ -28,7 +36,7 @@ impl Model {
         config: &EngineConfig,
         progress: &dyn Fn(usize) -> Result<()>,
     ) -> Result<Vec<Completion>> {
-        self.sample_until(requests, config, None, progress, |_, it| it).map(|(completions, _)| completions)
+        self.sample_until(requests, config, Ending::default(), progress, |_, it| it).map(|(completions, _)| completions)
     }
 
     /// What `keep` makes of each response as it ends, for each request in turn. `progress` is told how many of the most
@@ -38,7 +46,7 @@ impl Model {
         &self,
         requests: &[Request],
         config: &EngineConfig,
-        stop: Option<Stop>,
+        Ending { stop, max_length }: Ending,
         progress: &dyn Fn(usize) -> Result<()>,
         keep: impl Fn(RequestId, Completion) -> T,
     ) -> Result<(Vec<T>, Occupancy)> {
@@ -54,7 +62,13 @@ impl Model {
             let (longest, responses) = (config.tokens_for_one(longest_prompt), groups.sum());
             let workload = Workload { longest, responses, tokens, may_cancel: stop.is_some(), keeps_prefixes: false };
             let mut engine = Engine::new(self, config.clone(), workload)?;
-            requests.iter().for_each(|request| _ = engine.submit(request, config.decoding()));
+            for request in requests {
+                let room = max_length.unwrap_or(usize::MAX).saturating_sub(request.prompt.len());
+                engine.submit(
+                    request,
+                    Decoding { max_new_tokens: room.clamp(1, config.max_new_tokens), ..config.decoding() },
+                );
+            }
 
             let (mut running, mut ended, mut settled) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new(), 0);
             while !engine.is_idle() {

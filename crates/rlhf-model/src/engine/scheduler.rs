@@ -51,7 +51,8 @@ impl Scheduler {
         let prefix = prompt.iter().copied().fold(Prefix::default(), Prefix::then);
         for (index, &key) in request.streams.iter().enumerate() {
             let (prompt, (tokens, held, cached_tokens)) = (prompt.clone(), Default::default());
-            let new = Generation { prompt, tokens, prefix, decoding, rng: stream(key), cached_tokens, held };
+            let new =
+                Generation { prompt, tokens, prefix, decoding, penalties: None, rng: stream(key), cached_tokens, held };
             self.waiting.insert((self.submitted, index), new);
         }
         self.submitted += 1;

@@ -1,6 +1,6 @@
 //! Reads a LoRA adapter as peft, and so also we, store it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -12,10 +12,12 @@ use crate::files::export::{ADAPTER_FILE, ADAPTER_PREFIX};
 
 const CONFIG: &str = "adapter_config.json";
 /// Options of peft that change what an adapter computes, and that are not run.
-const LACKING: &str = "use_dora use_qalora use_bdlora lora_bias rank_pattern alpha_pattern modules_to_save \
+const LACKING: &str = "use_dora use_qalora use_bdlora lora_bias rank_pattern alpha_pattern \
     layer_replication trainable_token_indices target_parameters alora_invocation_tokens arrow_config";
-/// Ways to start an adapter that also change its base.
-const REBASING: [&str; 5] = ["pissa", "olora", "corda", "loftq", "lora_ga"];
+/// The named ways to start an adapter that leave its base as it is. PiSSA and most others change it.
+const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+/// A classifier's head, which peft saves whole.
+const HEAD: &str = "score.weight";
 
 #[derive(Clone)]
 pub struct StoredAdapter {
@@ -23,12 +25,17 @@ pub struct StoredAdapter {
     /// The model that it applies to, if it says.
     pub base: Option<String>,
     pub lora: Lora,
+    /// If it is a classifier's, the count of its head's outputs.
+    pub labels: Option<usize>,
 }
 
 impl StoredAdapter {
     /// Whether a folder holds an adapter in place of a model.
     pub fn is_in(folder: &Path) -> bool {
-        folder.join(CONFIG).is_file() && !folder.join("config.json").exists()
+        let has = |name: &str| folder.join(name).exists();
+        // Some trainers leave the base's config beside it.
+        let has_model = has("config.json") && (has("model.safetensors") || has("model.safetensors.index.json"));
+        has(CONFIG) && !has_model
     }
 
     pub fn open(folder: &Path) -> Result<Self> {
@@ -41,11 +48,20 @@ impl StoredAdapter {
             let alpha = alpha.context("its `lora_alpha` is not a number above 0")?;
             // That scales by alpha over the root of the rank.
             let alpha = if config["use_rslora"] == true { alpha * (rank as f64).sqrt() } else { alpha };
-            let lora = Lora { rank: rank as usize, alpha, targets: targets(&config, &modules(folder)?), seed: 0 };
+            let mut shapes = tensor_shapes(folder)?;
+            let head = shapes.remove(&format!("{ADAPTER_PREFIX}{HEAD}"));
+            let labels = head.and_then(|shape| shape.first().copied());
+            ensure!(
+                labels.is_some() == (config["task_type"] == "SEQ_CLS"),
+                "its `task_type` is {}, and a `{HEAD}` belongs with SEQ_CLS alone; merge it into its base, and \
+                 name that",
+                config["task_type"]
+            );
+            let lora = Lora { rank: rank as usize, alpha, targets: targets(&config, &modules(&shapes)?), seed: 0 };
             let base = config["base_model_name_or_path"].as_str().filter(|base| !base.is_empty());
             let revision = config["revision"].as_str().filter(|_| base.is_some_and(|base| !Path::new(base).exists()));
             let base = base.map(|base| revision.map_or(base.into(), |revision| format!("{base}@{revision}")));
-            anyhow::Ok(Self { folder: std::path::absolute(folder)?, base, lora })
+            anyhow::Ok(Self { folder: std::path::absolute(folder)?, base, lora, labels })
         };
         open().with_context(|| format!("cannot use the adapter in {}", folder.display()))
     }
@@ -62,17 +78,20 @@ fn require_plain_lora(config: &Value) -> Result<()> {
         other => !other.is_null() && *other != false,
     };
     let is_not = |name: &str, plain: &str| !config[name].is_null() && config[name] != plain;
-    let rebases = config["init_lora_weights"].as_str().is_some_and(|way| REBASING.iter().any(|w| way.starts_with(w)));
+    let rebases = config["init_lora_weights"].as_str().is_some_and(|way| !PLAIN_STARTS.contains(&way));
+    let is_classifier = config["task_type"] == "SEQ_CLS";
+    let is_head = |name: &Value| is_classifier && (name == "score" || name == "classifier");
     let others = [
         ("peft_type", is_not("peft_type", "LORA")),
-        ("task_type", is_not("task_type", "CAUSAL_LM")),
+        ("task_type", is_not("task_type", "CAUSAL_LM") && !is_classifier),
+        ("modules_to_save", config["modules_to_save"].as_array().is_some_and(|all| !all.iter().all(is_head))),
         ("bias", is_not("bias", "none")),
         ("init_lora_weights", rebases),
     ];
     let mut options = others.into_iter().chain(LACKING.split_whitespace().map(|name| (name, is_on(&config[name]))));
     match options.find(|(_, is_lacking)| *is_lacking) {
         Some((name, _)) => bail!(
-            "its `{name}` is {}, and only a language model's plain LoRA is run; merge it into its base, and name that",
+            "its `{name}` is {}, and only a plain LoRA is run; merge it into its base, and name that",
             config[name]
         ),
         None => Ok(()),
@@ -80,25 +99,26 @@ fn require_plain_lora(config: &Value) -> Result<()> {
 }
 
 /// Those that the file has adapters for.
-fn modules(folder: &Path) -> Result<BTreeSet<String>> {
-    let file = folder.join(ADAPTER_FILE);
-    ensure!(file.is_file(), "it has no {ADAPTER_FILE}; pickle weights (.bin) are not read, so save it again with peft");
+fn modules(shapes: &BTreeMap<String, Vec<usize>>) -> Result<BTreeSet<String>> {
     let module = |name: &String| {
         let ends = [".lora_A.weight", ".lora_B.weight"];
         let module = ends.iter().find_map(|end| name.strip_prefix(ADAPTER_PREFIX)?.strip_suffix(end));
         module.map(Into::into).with_context(|| format!("its tensor `{name}` is no linear layer's LoRA matrix"))
     };
-    let modules: BTreeSet<String> = tensor_names(&file)?.iter().map(module).collect::<Result<_>>()?;
+    let modules: BTreeSet<String> = shapes.keys().map(module).collect::<Result<_>>()?;
     ensure!(!modules.is_empty(), "it holds no tensor");
     Ok(modules)
 }
 
-fn tensor_names(file: &Path) -> Result<Vec<String>> {
+fn tensor_shapes(folder: &Path) -> Result<BTreeMap<String, Vec<usize>>> {
+    let file = &folder.join(ADAPTER_FILE);
+    ensure!(file.is_file(), "it has no {ADAPTER_FILE}; pickle weights (.bin) are not read, so save it again with peft");
     let read = || {
         let (mut file, mut length) = (std::fs::File::open(file)?, [0; 8]);
         file.read_exact(&mut length)?;
         let header = std::io::BufReader::new(file.take(u64::from_le_bytes(length).min(100 << 20)));
-        anyhow::Ok(serde_json::from_reader::<_, safetensors::tensor::Metadata>(header)?.tensors().into_keys().collect())
+        let metadata: safetensors::tensor::Metadata = serde_json::from_reader(header)?;
+        anyhow::Ok(metadata.tensors().into_iter().map(|(name, info)| (name, info.shape.clone())).collect())
     };
     read().with_context(|| format!("its {ADAPTER_FILE} is damaged"))
 }

@@ -10,6 +10,7 @@ use rlhf_kernels::{Cpu, Kernels};
 use serde_json::{Value, json};
 
 use crate::arch::builder::{Head, Training};
+use crate::classifier::ClassifierConfig;
 use crate::files::writer::{Holding, TensorEntry, write_tensors};
 use crate::layers::{Adapter, Linear};
 use crate::model::Model;
@@ -17,6 +18,8 @@ use crate::params::form::{Form, Part, Stacked};
 use crate::params::{Id, Parameter, Params};
 
 pub(crate) const ADAPTER_FILE: &str = "adapter_model.safetensors";
+/// Beside a reward model's adapter: the fields of `config.json` that training has set.
+pub(crate) const REWARD_FIELDS: &str = "reward_config.json";
 /// What peft puts before a tensor's name.
 pub(crate) const ADAPTER_PREFIX: &str = "base_model.model.";
 
@@ -71,8 +74,11 @@ impl Model {
     /// Writes `adapter_config.json` and `adapter_model.safetensors`. `base` names the model that they apply to.
     pub fn save_adapter(&self, folder: &Path, base: &str) -> Result<()> {
         let Training::Lora(lora) = &self.training else { bail!("the model has no adapter") };
+        // For this task peft loads Qwen3.5 as its language model alone, and passes over tensors with any other names.
+        let is_text_alone = self.head == Head::Language && self.config.family.model_type.starts_with("qwen3_5");
+        let for_peft = |name: &str| if is_text_alone { name.replace("language_model.", "") } else { name.into() };
         let entries = self.params.trainable_places().map(|(Parameter { name, value, .. }, place)| {
-            TensorEntry::new(format!("{ADAPTER_PREFIX}{name}"), place, value, Sharded::Parameters)
+            TensorEntry::new(format!("{ADAPTER_PREFIX}{}", for_peft(name)), place, value, Sharded::Parameters)
         });
         write_tensors(&folder.join(ADAPTER_FILE), entries.collect(), &[], self.params.ranks.world)?;
 
@@ -98,10 +104,14 @@ impl Model {
             "r": lora.rank,
             "lora_alpha": lora.alpha,
             "lora_dropout": 0.0,
-            "target_modules": targets,
+            "target_modules": Vec::from_iter(targets.into_iter().map(for_peft)),
             "fan_in_fan_out": self.decoder.blocks[0].linears().any(|linear| linear.inputs_first),
             "bias": "none",
         });
+        if let Some(trained_on) = self.config.json.get(ClassifierConfig::TRAINED_ON) {
+            let fields = json!({ClassifierConfig::TRAINED_ON: trained_on, "pad_token_id": self.config.pad_token()});
+            self.write_json(&folder.join(REWARD_FIELDS), &fields)?;
+        }
         self.write_json(&folder.join("adapter_config.json"), &config)
     }
 

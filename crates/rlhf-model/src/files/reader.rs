@@ -34,8 +34,11 @@ pub(crate) struct Location {
 }
 
 /// Without the modules that only wrap a decoder, which differ with the class that saved it.
-fn bare(name: &str) -> &str {
-    ["model.", "transformer.", "language_model."].iter().find_map(|start| name.strip_prefix(start)).map_or(name, bare)
+pub(crate) fn bare(name: &str) -> &str {
+    ["base_model.", "model.", "transformer.", "language_model."]
+        .iter()
+        .find_map(|start| name.strip_prefix(start))
+        .map_or(name, bare)
 }
 
 impl TensorReader {

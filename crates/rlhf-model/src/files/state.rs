@@ -59,7 +59,13 @@ impl Model {
         let Params { all, places, .. } = &self.params;
         for (at, Parameter { name, value, trainable }) in all.iter().enumerate() {
             let mut load = || {
-                let stored = weights.take_parameter(&format!("{prefix}{name}"), None, &places[at], &self.forms[at])?;
+                let is_head = self.has_adapters() && !name.contains(".lora_");
+                let alias = (is_head && name.ends_with("weight")).then_some("score.weight");
+                let stored = weights.take_parameter(&format!("{prefix}{name}"), alias, &places[at], &self.forms[at])?;
+                // A language model's adapter can start a reward model, whose head is then new.
+                if stored.is_none() && is_head {
+                    return Ok(());
+                }
                 let stored = stored.with_context(|| format!("the tensor `{prefix}{name}` is missing"))?;
                 self.kernels().assign(value, &stored.to_dtype(DType::F32)?)
             };

@@ -44,6 +44,13 @@ pub fn result(reply: &Value) -> Result<&Value> {
     reply["error"].as_str().map_or(Ok(&reply["result"]), |error| Err(anyhow!(one_line(error, 1000))))
 }
 
+/// What a reply with an error says of where that came from, on lines of their own.
+pub fn origin_of_error(reply: &Value) -> String {
+    let trace = reply["trace"].as_str().map(|trace| format!("\n{trace}"));
+    let python = reply["python"].as_str().map(|python| format!("\nIt ran in {python}"));
+    trace.into_iter().chain(python).collect()
+}
+
 pub fn timed_out(limit: Duration, setting: &str) -> String {
     format!("it timed out after {} s ({setting}), and was ended with its children", limit.as_secs_f64())
 }
@@ -79,8 +86,13 @@ pub struct Interpreter {
 
 impl Interpreter {
     pub fn start(python: Option<&str>, program: Program) -> Result<Self> {
+        Self::start_without(python, program, &[])
+    }
+
+    /// It does not inherit the `withheld` variables of the environment.
+    pub fn start_without(python: Option<&str>, program: Program, withheld: &[String]) -> Result<Self> {
         let modules = json!([program!("rlhf_common"), program].concat());
-        let mut child = spawn(python, modules.to_string().len() + 1)?;
+        let mut child = spawn(python, modules.to_string().len() + 1, withheld)?;
         let (Some(mut input), Some(output), Some(mut errors)) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
@@ -192,12 +204,15 @@ pub fn candidates(named: Option<&str>) -> Vec<OsString> {
 }
 
 /// It reads so many `bytes` of modules first.
-fn spawn(python: Option<&str>, bytes: usize) -> Result<Child> {
+fn spawn(python: Option<&str>, bytes: usize, withheld: &[String]) -> Result<Child> {
     let candidates = candidates(python);
     for program in &candidates {
         let mut command = Command::new(program);
         command.args(["-B", "-c", include_str!("start.py"), &bytes.to_string()]);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        for name in withheld {
+            command.env_remove(name);
+        }
         // A group of its own can be ended whole, and does not get the terminal's Ctrl-C.
         match repeatable(&mut command).process_group(0).spawn() {
             Err(error) if error.kind() == ErrorKind::NotFound => {}

@@ -1,7 +1,9 @@
 """What rlhf's Python processes share. Each starts as the leader of a process group."""
 
+import ast
 import contextlib
 import contextvars
+import glob
 import importlib.util
 import io
 import json
@@ -10,12 +12,16 @@ import os
 import select
 import signal
 import sys
+import sysconfig
 import traceback
 from types import ModuleType
 from typing import Any, TextIO
 
 PACKAGE = "pkg://"
 MOST_PRINTED = 4000
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+# The process that may reply to rlhf.
+owner = os.getpid()
 
 
 class Printed(io.TextIOWrapper):
@@ -40,15 +46,48 @@ class Printed(io.TextIOWrapper):
         return super().write(text)
 
 
+def serve_rlhf() -> None:
+    """Makes this the process that replies. A scheduler signals every process of a job, and rlhf ends this one itself."""
+    global owner
+    owner = os.getpid()
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+
+
+def obey_signals() -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+
+
+def leave_if_forked() -> None:
+    """A fork that returns from the user's code would reply a second time."""
+    if os.getpid() != owner:
+        os._exit(0)
+
+
+def descendants(pid: int) -> "list[int]":
+    """On Linux, with those that have left its process group."""
+    children: "list[int]" = []
+    for path in glob.glob(f"/proc/{pid}/task/*/children"):
+        with contextlib.suppress(OSError), open(path) as file:
+            children += map(int, file.read().split())
+    return children + [each for child in children for each in descendants(child)]
+
+
 def end_with_rlhf() -> None:
     """Forks a watcher that ends the whole group when rlhf is gone. A thread would have to wait for the GIL."""
+    serve_rlhf()
     if os.fork() == 0:
         os.close(1)
         os.close(2)
         hang_up = select.poll()
         hang_up.register(0, select.POLLHUP)
         hang_up.poll()
+        for pid in set(descendants(owner)) - {os.getpid()}:
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
         os.killpg(0, signal.SIGKILL)
+    os.register_at_fork(after_in_child=obey_signals)
 
 
 def take_streams() -> "tuple[TextIO, TextIO]":
@@ -70,6 +109,33 @@ def import_from(path: str, name: str = "custom_module") -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def local_modules() -> "list[str]":
+    """The files of the user's own that have been imported, and those beside them that their functions import."""
+    installed = tuple(os.path.realpath(sysconfig.get_path(name)) + os.sep for name in ("stdlib", "purelib", "platlib"))
+    named = (vars(module).get("__file__") for module in list(sys.modules.values()) if type(module) is ModuleType)
+    waiting = [os.path.realpath(path) for path in named if isinstance(path, str) and path.endswith(".py")]
+    found = set()
+    while waiting:
+        path = waiting.pop()
+        if path not in found and os.path.isfile(path) and not path.startswith(installed) and "-packages" not in path:
+            found.add(path)
+            waiting += imported_beside(path)
+    return sorted(found)
+
+
+def imported_beside(path: str) -> "list[str]":
+    """The files that its imports would name, if they were in its folder."""
+    names = []
+    with contextlib.suppress(SyntaxError, ValueError, OSError), open(path, "rb") as file:
+        for node in ast.walk(ast.parse(file.read())):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                names += [f"{node.module or ''}.{name}" for name in ["", *(alias.name for alias in node.names)]]
+    stems = [os.path.join(os.path.dirname(path), *name.strip(".").split(".")) for name in names]
+    return [stem + end for stem in stems for end in (".py", os.sep + "__init__.py")]
 
 
 def plain(value: Any) -> Any:
@@ -96,13 +162,22 @@ def trace(error: BaseException) -> str:
     return "".join(summary.format()).rstrip()
 
 
+def failure(error: BaseException) -> "dict[str, str]":
+    """The fields of a reply that reports an error."""
+    return {"error": describe(error), "trace": trace(error)[-MOST_PRINTED:], "python": sys.executable}
+
+
 def as_score(result: Any) -> Any:
+    """A score may come first in a tuple or a list, before things that could not be taken for one."""
     if isinstance(result, (tuple, list)) and result:
+        if any(isinstance(plain(other), float) and not isinstance(other, bool) for other in result[1:]):
+            raise TypeError(f"it gave {result!r:.100}, and not one score; give a number, or a dict with a `score`")
         result = result[0]
     return {str(key): plain(value) for key, value in result.items()} if isinstance(result, dict) else plain(result)
 
 
 def send(replies: TextIO, **fields: Any) -> None:
+    leave_if_forked()
     line = json.dumps(fields, ensure_ascii=False, default=plain)
     replies.write(line.encode("utf-8", "replace").decode() + "\n")
     replies.flush()

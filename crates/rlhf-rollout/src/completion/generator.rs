@@ -1,15 +1,17 @@
 //! The engine as a service: other threads hand it jobs, and the thread that owns the model works on them all at once.
 
 use std::collections::HashMap;
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use anyhow::Result;
 use rlhf_data::Tokenizer;
 use rlhf_model::{
-    Decoding, Engine, EngineConfig, Event, Model, Occupancy, Request, RequestId, SampledToken, StreamKey, Workload,
+    Decoding, Engine, EngineConfig, Event, Model, Occupancy, Penalties, PromptLogProbs, Request, RequestId,
+    SampledToken, StreamKey, Workload,
 };
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
 
 use crate::stop::StopTexts;
 
@@ -21,6 +23,9 @@ pub struct Job {
     /// One for each response.
     pub streams: Vec<StreamKey>,
     pub decoding: Decoding,
+    pub penalties: Option<Arc<Penalties>>,
+    /// Where to send them, if they are wanted.
+    pub prompt_log_probs: Option<oneshot::Sender<PromptLogProbs>>,
     pub stop: Vec<String>,
     /// Dropped once the engine is done with the job.
     pub _guard: Box<dyn Send>,
@@ -84,9 +89,16 @@ impl Queue {
             while goes_on()? {
                 let may_pause = engine.is_idle() && !engine.stand_by(model)?;
                 let awaited = may_pause.then(|| self.0.recv_timeout(PAUSE).ok()).flatten();
-                for (job, progress) in awaited.into_iter().chain(self.0.try_iter()) {
+                for (mut job, progress) in awaited.into_iter().chain(self.0.try_iter()) {
+                    if let Some(sender) = job.prompt_log_probs.take().filter(|sender| !sender.is_closed()) {
+                        // One who has left is noticed below.
+                        let _ = sender.send(model.prompt_log_probs(&job.prompt, job.decoding.alternatives)?);
+                    }
                     let id =
                         engine.submit(&Request { prompt: &job.prompt, streams: job.streams.clone() }, job.decoding);
+                    if let Some(penalties) = &job.penalties {
+                        engine.penalize(id, penalties);
+                    }
                     let (stop, unfinished) = (StopTexts::new(job.stop.clone(), tokenizer)?, job.streams.len());
                     active.insert(
                         id,

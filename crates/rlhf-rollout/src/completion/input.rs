@@ -1,8 +1,10 @@
 //! What a request asks the model to go on from.
 
 use anyhow::Result;
-use rlhf_data::{Row, Tokenizer, flattened};
-use serde_json::{Value, json};
+use rlhf_data::{Row, TemplateInputs, Tokenizer, flattened};
+use rlhf_track::console::masked;
+use rlhf_track::secrets::mask_within;
+use serde_json::{Map, Value, json};
 
 #[derive(Clone)]
 pub enum Input {
@@ -10,6 +12,8 @@ pub enum Input {
     Chat {
         messages: Vec<Value>,
         tools: Option<Vec<Value>>,
+        /// As `chat_template_kwargs`.
+        args: Option<Map<String, Value>>,
     },
     Text(String),
     Ids(Vec<u32>),
@@ -19,12 +23,31 @@ impl Input {
     /// Of one that is far past `limit` tokens, not all is tokenized.
     pub fn encode(&self, tokenizer: &Tokenizer, limit: usize) -> Result<Vec<u32>> {
         match self {
-            Self::Chat { messages, tools } => {
-                let row = Row { chat: Some(messages.clone()), tools: tools.clone().map(Into::into), ..Row::default() };
+            Self::Chat { messages, tools, args } => {
+                let row = Row {
+                    chat: Some(messages.clone()),
+                    tools: tools.clone().map(Into::into),
+                    template_args: args.clone(),
+                    ..Row::default()
+                };
                 Ok(tokenizer.encode_prompt(&row, limit)?.ids)
             }
             Self::Text(text) => tokenizer.encode_raw(text, limit),
             Self::Ids(ids) => Ok(ids.clone()),
+        }
+    }
+
+    pub fn template_inputs(&self) -> TemplateInputs<'_> {
+        let args = if let Self::Chat { args, .. } = self { args.as_ref() } else { None };
+        TemplateInputs { tools: self.tools(), args }
+    }
+
+    /// What a model is shown in training is also written to the run's files.
+    pub fn mask_secrets(&mut self) {
+        match self {
+            Self::Chat { messages, .. } => messages.iter_mut().for_each(mask_within),
+            Self::Text(text) => *text = masked(text),
+            Self::Ids(_) => {}
         }
     }
 

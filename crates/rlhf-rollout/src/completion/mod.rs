@@ -10,10 +10,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rlhf_data::{CALL_FORMATS, CallFormat, Tokenizer, stable_hash};
-use rlhf_model::{Decoding, Sampling, StreamKey};
+use rlhf_model::{Decoding, Penalties, PromptLogProbs, Sampling, StreamKey};
 use rlhf_settings::Settings;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::oneshot;
 
 pub use self::generator::{Finish, Queue};
 use self::generator::{Generator, Job, Progress};
@@ -72,7 +73,12 @@ pub struct Ask {
     /// One for each response. An episode has its own.
     pub streams: Vec<StreamKey>,
     pub sampling: Option<Sampling>,
+    pub penalties: Option<Arc<Penalties>>,
     pub max_tokens: Option<usize>,
+    /// Whether the log-probabilities of the prompt's own tokens are wanted.
+    pub scores_prompt: bool,
+    /// The most tokens that its responses may have log-probabilities for, with those of a scored prompt.
+    pub max_scored_tokens: usize,
     pub stop: Vec<String>,
     pub ignores_end: bool,
     /// How many of the likeliest tokens are named at each place.
@@ -93,7 +99,10 @@ impl Ask {
             input,
             streams,
             sampling,
+            penalties: None,
             max_tokens,
+            scores_prompt: false,
+            max_scored_tokens: usize::MAX,
             stop,
             ignores_end,
             alternatives,
@@ -110,6 +119,9 @@ pub struct Answer {
     /// Of the prompt, the tokens that the prefix cache had.
     pub cached_tokens: usize,
     pub drafts: Vec<Draft>,
+    /// For each of the prompt's tokens after the first, if they were asked for and a response has begun.
+    pub prompt_log_probs: PromptLogProbs,
+    awaited_log_probs: Option<oneshot::Receiver<PromptLogProbs>>,
     reader: Reader,
     streams_text: bool,
     unfinished: usize,
@@ -143,14 +155,24 @@ impl Service {
                  but the most is {longest} in all"
             )));
         }
-        self.submit(ask, prompt, longest - length, Box::new(guard), None)
+        let scorable =
+            (ask.max_scored_tokens / ask.streams.len()).saturating_sub(if ask.scores_prompt { length } else { 0 });
+        if wanted > scorable {
+            let advice = "ask for fewer prompts, responses, tokens or alternatives at once, or for a stream";
+            return Err(Refusal::invalid("logprobs", format!("the reply would hold too many; {advice}")));
+        }
+        self.submit(ask, prompt, scorable.min(longest - length), Box::new(guard), None)
     }
 
     /// An episode's next turn. It is drawn as the run samples, since that is what training takes it for.
     pub(crate) fn record(&self, ask: Ask, recording: &Arc<Recording>) -> Result<Answer, Refusal> {
-        let ask = self.completed(ask)?;
+        let mut ask = self.completed(ask)?;
+        if ask.scores_prompt {
+            return Err(Refusal::invalid("echo", "a prompt's tokens cannot be scored within an episode"));
+        }
+        ask.input.mask_secrets();
         let ticket = recording.begin(&ask.input, ask.is_retry, &self.rules.tokenizer)?;
-        let ask = Ask { streams: vec![ticket.key], sampling: None, ..ask };
+        let ask = Ask { streams: vec![ticket.key], sampling: None, penalties: None, ..ask };
         self.submit(ask, ticket.prompt.clone(), ticket.room, Box::new(recording.busy.clone()), Some(ticket))
     }
 
@@ -183,10 +205,13 @@ impl Service {
         }
         let tools = ask.input.tools().filter(|_| ask.most_calls > 0).map(<[Value]>::to_vec);
         let is_chat = matches!(ask.input, Input::Chat { .. });
+        let format = format.as_ref().ok().copied();
+        let most_calls = if tools.is_some() { ask.most_calls } else { 0 };
+        let has_channels = is_chat && format.is_some_and(CallFormat::has_channels);
         let reader = Reader {
             tokenizer: tokenizer.clone(),
-            calls: format.as_ref().ok().copied().zip(tools),
-            most_calls: ask.most_calls,
+            calls: format.zip(tools.or(has_channels.then(Vec::new))),
+            most_calls,
             stop: ask.stop.clone(),
             before: prompt.last().copied().filter(|_| !is_chat).into_iter().collect(),
             prompt_hash: stable_hash(prompt.iter().copied()),
@@ -198,11 +223,33 @@ impl Service {
             alternatives: ask.alternatives,
         };
         let (unfinished, stop) = (ask.streams.len(), [ask.stop, stop.clone()].concat());
-        let progress =
-            self.generator.start(Job { prompt: prompt.clone(), streams: ask.streams, decoding, stop, _guard: guard });
+        if ask.penalties.as_ref().is_some_and(|it| it.logit_bias.keys().any(|&token| token as usize >= *vocabulary)) {
+            return Err(Refusal::invalid("logit_bias", format!("each token must be below {vocabulary}")));
+        }
+        let (prompt_log_probs, awaited_log_probs) = ask.scores_prompt.then(oneshot::channel).unzip();
+        let progress = self.generator.start(Job {
+            prompt: prompt.clone(),
+            streams: ask.streams,
+            decoding,
+            penalties: ask.penalties,
+            prompt_log_probs,
+            stop,
+            _guard: guard,
+        });
         let (drafts, streams_text) =
             (std::iter::repeat_with(Draft::default).take(unfinished).collect(), ask.streams_text);
-        Ok(Answer { prompt, cached_tokens: 0, drafts, reader, streams_text, unfinished, progress, ticket })
+        Ok(Answer {
+            prompt,
+            cached_tokens: 0,
+            drafts,
+            prompt_log_probs: Vec::new(),
+            awaited_log_probs,
+            reader,
+            streams_text,
+            unfinished,
+            progress,
+            ticket,
+        })
     }
 }
 
@@ -213,6 +260,9 @@ impl Answer {
             return Ok(None);
         }
         let stopped = || Refusal::new(503, "unavailable", "the model has stopped");
+        if let Some(awaited) = self.awaited_log_probs.take() {
+            self.prompt_log_probs = awaited.await.map_err(|_| stopped())?;
+        }
         let (event, finish) = self.progress.recv().await.ok_or_else(stopped)?;
         let (index, draft) = (event.id.1, &mut self.drafts[event.id.1]);
         draft.tokens.push(event.sampled);
@@ -224,7 +274,10 @@ impl Answer {
         };
         let (reply, text) =
             self.reader.finish(draft, finish).map_err(|error| Refusal::new(500, "server_error", error))?;
-        self.ticket.take().into_iter().for_each(|ticket| ticket.deliver(reply.clone()));
+        if let Some(ticket) = self.ticket.take() {
+            ticket.wait_for_concurrent_requests(reply.tokens.len()).await;
+            ticket.deliver(reply.clone());
+        }
         self.unfinished -= 1;
         Ok(Some(Update { index, text, reply: Some(reply) }))
     }

@@ -3,7 +3,10 @@
 //! A request that repeats an earlier exchange and adds to it *continues* that turn: its prompt is the turn's very
 //! tokens, and then only what was added. Any other starts afresh. So turns form trees, and each leaf ends a sequence.
 
+use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rlhf_data::{Conversation, Example, Tokenizer, stable_hash};
@@ -14,8 +17,10 @@ use super::input::{Input, are_alike};
 use super::refusal::Refusal;
 use super::reply::Reply;
 
-/// Of an episode, with those that were given up. It ends an agent that retries for ever.
-const MOST_REQUESTS: usize = 1024;
+/// Of an episode, beyond any `rollout.max_turns`. It ends an agent that retries for ever.
+const SPARE_REQUESTS: usize = 1024;
+/// Requests that follow each other within this time count as concurrent.
+const CONCURRENT_WITHIN: Duration = Duration::from_millis(250);
 
 /// In tokens, but for the turns.
 #[derive(Clone, Copy)]
@@ -24,6 +29,8 @@ pub struct Bounds {
     pub response: usize,
     pub sequence: usize,
     pub turns: usize,
+    /// Whether requests may be made concurrently.
+    pub is_concurrent: bool,
 }
 
 pub struct Recording {
@@ -40,6 +47,9 @@ struct State {
     turns: Vec<Turn>,
     /// The first limit that a request was refused for.
     limit: Option<String>,
+    last_request: Option<Instant>,
+    /// Of all the replies that have been sampled, delivered or not.
+    sampled_tokens: usize,
 }
 
 struct Turn {
@@ -81,13 +91,24 @@ impl Turn {
         self.prompt.iter().copied().chain(self.reply.iter().flat_map(|reply| &reply.tokens).map(|drawn| drawn.token))
     }
 
+    /// What it would cover of an input that went on from it: messages, bytes or tokens.
+    fn extent(&self, input: &Input) -> usize {
+        let Some(reply) = &self.reply else { return 0 };
+        match (&self.input, input) {
+            (Input::Chat { messages, .. }, Input::Chat { .. }) => messages.len() + 1,
+            (Input::Text(text), Input::Text(_)) => text.len() + reply.parsed.content.len(),
+            _ => self.prompt.len() + reply.tokens.len(),
+        }
+    }
+
     /// How much of `input` it accounts for, if that goes on from it.
     fn covered(&self, input: &Input) -> Option<usize> {
         let reply = self.delivered()?;
         match (&self.input, input) {
-            (Input::Chat { messages: own, tools: offered }, Input::Chat { messages, tools }) => {
-                let start = messages.get(..=own.len()).filter(|_| offered == tools)?;
-                are_alike(start.iter().rev(), own.iter().chain([&reply.message]).rev()).then_some(start.len())
+            (Input::Chat { messages: own, .. }, Input::Chat { messages, .. }) => {
+                let start = messages.get(..=own.len())?;
+                let is_continued = are_alike(start.iter().rev(), own.iter().chain([&reply.message]).rev());
+                (is_continued && self.input.template_inputs() == input.template_inputs()).then_some(start.len())
             }
             (Input::Text(own), Input::Text(text)) => {
                 text.strip_prefix(own)?.strip_prefix(&reply.parsed.content).map(|rest| text.len() - rest.len())
@@ -103,9 +124,9 @@ impl Turn {
     fn continued(&self, input: &Input, covered: usize, tokenizer: &Tokenizer, limit: usize) -> Option<Vec<u32>> {
         let reply = self.reply.as_ref()?;
         let added = match input {
-            Input::Chat { messages, tools } => {
+            Input::Chat { messages, .. } => {
                 let has_ended = reply.finish == Finish::EndToken;
-                tokenizer.seam(&reply.message, has_ended, &messages[covered..], tools.as_deref(), limit).ok()?
+                tokenizer.seam(&reply.message, has_ended, &messages[covered..], input.template_inputs(), limit).ok()?
             }
             // The text lacks the end token or stop text that was drawn, so the tokens are not those of its start.
             Input::Text(_) if reply.finish != Finish::Length => return None,
@@ -119,6 +140,11 @@ impl Turn {
 impl Recording {
     pub fn new(example: Arc<Example>, key: StreamKey, bounds: Bounds) -> Arc<Self> {
         Arc::new(Self { example, key, bounds, state: Mutex::default(), busy: Arc::default() })
+    }
+
+    /// Of the same episode, with no request made.
+    pub fn afresh(&self) -> Arc<Self> {
+        Self::new(self.example.clone(), self.key, self.bounds)
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -135,9 +161,12 @@ impl Recording {
     }
 
     pub fn begin(self: &Arc<Self>, input: &Input, is_retry: bool, tokenizer: &Tokenizer) -> Result<Ticket, Refusal> {
-        let State { turns, limit } = &mut *self.state();
-        let earlier = turns.iter().enumerate().filter_map(|(at, turn)| Some((at, turn.covered(input)?, turn)));
-        let longest = earlier.max_by_key(|&(_, covered, turn)| (covered, turn.repeat));
+        let State { turns, limit, last_request, .. } = &mut *self.state();
+        *last_request = Some(Instant::now());
+        // The longest first, so that a request is compared whole with one earlier turn, and not with each.
+        let mut earlier = Vec::from_iter(turns.iter().enumerate());
+        earlier.sort_by_key(|&(at, turn)| Reverse((turn.extent(input), turn.repeat, at)));
+        let longest = earlier.into_iter().find_map(|(at, turn)| Some((at, turn.covered(input)?, turn)));
         let continued = longest.and_then(|(at, covered, turn)| {
             Some((Some(at), turn.start, turn.continued(input, covered, tokenizer, self.bounds.sequence)?))
         });
@@ -166,7 +195,9 @@ impl Recording {
     fn first_prompt(&self, input: &Input, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
         let Example { row, prompt, .. } = &*self.example;
         match input {
-            Input::Chat { messages, .. } if *messages == row.messages() && input.tools() == row.tool_schemas() => {
+            Input::Chat { messages, .. }
+                if *messages == row.messages() && input.template_inputs() == row.template_inputs() =>
+            {
                 Ok(prompt.clone())
             }
             _ => input.encode(tokenizer, self.bounds.sequence),
@@ -175,14 +206,15 @@ impl Recording {
 
     /// For a prompt of this length, in a sequence that began with one of `start`; or the limit that leaves none.
     fn room(&self, turns: &[Turn], start: usize, length: usize) -> Result<usize, String> {
-        let Bounds { prompt, response, sequence, turns: most_turns } = self.bounds;
+        let Bounds { prompt, response, sequence, turns: most_turns, .. } = self.bounds;
+        let most_requests = most_turns.checked_add(SPARE_REQUESTS).unwrap_or(SPARE_REQUESTS);
         let drawn: usize = turns.iter().filter_map(Turn::delivered).map(|reply| reply.tokens.len()).sum();
         if turns.is_empty() && length > prompt {
             Err(format!("the first prompt has at least {length} tokens, more than data.max_prompt_length={prompt}"))
         } else if turns.iter().filter(|turn| !turn.is_abandoned).count() >= most_turns {
             Err(format!("the episode has had its {most_turns} turns (rollout.max_turns)"))
-        } else if turns.len() >= MOST_REQUESTS {
-            Err(format!("the episode has made {MOST_REQUESTS} requests"))
+        } else if turns.len() >= most_requests {
+            Err(format!("the episode has made {most_requests} requests; rollout.max_turns allows more"))
         } else if drawn.max(length - start) >= response {
             Err(format!("the episode has used its {response} tokens (data.max_response_length)"))
         } else if length >= sequence {
@@ -195,18 +227,12 @@ impl Recording {
     /// Fills in what the model did, and gives the sequences. The last is the one that was answered last. Requests may
     /// have been made at once, so unless its text is to be scored, they are ordered by their tokens alone.
     pub fn finish(&self, conversation: &mut Conversation) -> Vec<Sequence> {
-        let State { turns, limit } = &*self.state();
+        let State { turns, limit, .. } = &*self.state();
         let delivered = || turns.iter().enumerate().filter(|(_, turn)| turn.delivered().is_some());
-        let is_continued = |at: usize| delivered().any(|(_, turn)| turn.parent == Some(at));
-        // A request that was made again may have been a retry, whose first reply the agent never saw.
-        let is_replaced = |turn: &Turn| {
-            delivered()
-                .any(|(at, other)| other.prompt == turn.prompt && (other.repeat > turn.repeat || is_continued(at)))
-        };
-        let mut leaves: Vec<usize> =
-            delivered().filter(|&(at, turn)| !is_continued(at) && !is_replaced(turn)).map(|(at, _)| at).collect();
+        let continued: HashSet<usize> = delivered().filter_map(|(_, turn)| turn.parent).collect();
+        let mut leaves: Vec<usize> = delivered().map(|(at, _)| at).filter(|at| !continued.contains(at)).collect();
         let sorted = leaves.len().saturating_sub(usize::from(!conversation.is_score_whole));
-        leaves[..sorted].sort_by_key(|&at| (turns[at].prompt.len(), &turns[at].prompt));
+        leaves[..sorted].sort_by_key(|&at| (turns[at].prompt.len(), &turns[at].prompt, turns[at].repeat));
 
         if let Some(Turn { input: Input::Chat { messages, .. }, reply, .. }) = leaves.last().map(|&at| &turns[at]) {
             conversation.messages = messages.iter().chain(reply.iter().map(|reply| &reply.message)).cloned().collect();
@@ -235,6 +261,21 @@ impl Recording {
 }
 
 impl Ticket {
+    /// Delivered replies count against the episode's tokens. One that may use them up waits until no more requests are
+    /// arriving, so that concurrent requests are all answered, however soon the first of them is.
+    pub async fn wait_for_concurrent_requests(&self, tokens: usize) {
+        let Bounds { response, is_concurrent, .. } = self.recording.bounds;
+        let may_use_up = {
+            let mut state = self.recording.state();
+            state.sampled_tokens += tokens;
+            state.sampled_tokens >= response
+        };
+        let left = || CONCURRENT_WITHIN.checked_sub(self.recording.state().last_request?.elapsed());
+        while let Some(left) = left().filter(|_| is_concurrent && may_use_up) {
+            tokio::time::sleep(left).await;
+        }
+    }
+
     pub fn deliver(self, reply: Reply) {
         self.recording.state().turns[self.turn].reply = Some(reply);
     }

@@ -58,7 +58,7 @@ impl Reader {
             self.tokenizer.decode_next(stream, last.token);
         }
         let text = self.stop.iter().map(|stop| before_any(&stream.text, stop)).min().unwrap_or(&stream.text);
-        let text = self.calls.as_ref().map_or(text, |(format, _)| format.settled(text));
+        let text = self.calls.as_ref().map_or(text.into(), |(format, _)| format.settled(text));
         let new = text.get(*shown..).unwrap_or_default();
         *shown += new.len();
         new.into()

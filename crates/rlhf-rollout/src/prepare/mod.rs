@@ -17,6 +17,8 @@ pub struct Changes {
     pub cut_response: bool,
     /// It is from a rollout dump, and its prompt's special tokens could not be put back.
     pub lacks_special_tokens: bool,
+    /// The chat template left out the reasoning of its earlier turns.
+    pub drops_reasoning: bool,
 }
 
 /// Why a row is left out.
@@ -26,6 +28,7 @@ pub enum Dropped {
     NothingToTrain,
     EqualSides,
     LowReward,
+    Undesirable,
 }
 
 /// An example for a row, or two for a pair.
@@ -44,6 +47,8 @@ pub struct Preparer {
     pub task: Option<Arc<Task>>,
     /// Whether a reward function reads the rows' other columns.
     pub keeps_columns: bool,
+    /// Whether the user asked for several responses to a prompt, and so for sampling.
+    pub samples_responses: bool,
 }
 
 impl Preparer {
@@ -65,6 +70,9 @@ impl Preparer {
         {
             return Ok(Err(Dropped::LowReward));
         }
+        if row.is_undesirable {
+            return Ok(Err(Dropped::Undesirable));
+        }
         if !row.transcripts.is_empty() {
             return self.prepare_transcripts(index, row);
         }
@@ -76,6 +84,15 @@ impl Preparer {
         let (stored, cut_response) =
             if offline { self.stored(&mut row).map(|(r, cut)| (Some(r), cut))? } else { (None, false) };
 
+        if cut_response && data.filter_overlong_prompts {
+            return Ok(Err(Dropped::Overlong));
+        }
+        ensure!(
+            !cut_response || data.truncation != Truncation::Error,
+            "the response has more than data.max_response_length={} tokens; raise it, drop such rows with \
+             data.filter_overlong_prompts=true, or cut them with data.truncation=right",
+            data.max_response_length
+        );
         if self.objective != Objective::Ppo && stored.as_ref().is_some_and(|stored| !stored.mask.contains(&true)) {
             return self.unusable(Dropped::NothingToTrain, "its `response_mask` leaves no token to train on");
         }
@@ -101,7 +118,8 @@ impl Preparer {
         if !offline {
             row.reward = None;
         }
-        let changes = Changes { cut_prompt: length > limit, cut_response, lacks_special_tokens };
+        let changes =
+            Changes { cut_prompt: length > limit, cut_response, lacks_special_tokens, drops_reasoning: false };
         let mut earlier = Vec::new();
         for sequence in std::mem::take(&mut row.earlier).into_iter().filter(|_| offline) {
             match self.prepare(index, Row { reward: row.reward, ..sequence }, true).context("in `earlier_sequences`")? {
@@ -129,8 +147,11 @@ impl Preparer {
     /// A row's stored response, and whether it had to be cut.
     fn stored(&self, row: &mut Row) -> Result<(StoredResponse, bool)> {
         let (ends, limit) = (self.tokenizer.end_tokens(), self.data.max_response_length);
-        let end =
-            || ends.first().copied().context("the model has no end token to put after a response; give `response_ids`");
+        let end = || {
+            self.tokenizer
+                .response_end()
+                .context("the model has no end token to put after a response; give `response_ids`")
+        };
         let (mut mask, mut log_probs) = (row.response_mask.take(), row.rollout_log_probs.take());
         let mut tokens = match (row.response_ids.take(), row.response.take()) {
             (Some(ids), _) => ids,

@@ -11,8 +11,10 @@ impl Preparer {
     pub(super) fn prepare_transcripts(&self, index: usize, mut row: Row) -> Result<Prepared> {
         let (data, most) = (&self.data, self.max_length.unwrap_or(usize::MAX).min(self.context));
         let mut sides = Vec::new();
+        let mut drops_reasoning = false;
         for transcript in &row.transcripts {
-            let encoded = self.tokenizer.encode_transcript(transcript, row.tool_schemas(), most)?;
+            let encoded = self.tokenizer.encode_transcript(transcript, row.template_inputs(), most)?;
+            drops_reasoning |= encoded.drops_reasoning;
             self.check_ids("row", &encoded.ids)?;
             let is_blank = matches!(transcript, Transcript::Text { completion, .. } if completion.trim().is_empty());
             match self.split(encoded).filter(|_| !is_blank || row.transcripts.len() > 1) {
@@ -30,6 +32,7 @@ impl Preparer {
         let changes = Changes {
             cut_prompt: prompt > prompt_limit,
             cut_response: response > response_limit,
+            drops_reasoning,
             ..Changes::default()
         };
         if changes.cut_prompt || changes.cut_response {
@@ -65,7 +68,7 @@ impl Preparer {
     }
 
     /// `None` if nothing is trained on. A reward model reads to the end, whoever spoke.
-    fn split(&self, Encoded { mut ids, mut mask }: Encoded) -> Option<(Vec<u32>, StoredResponse)> {
+    fn split(&self, Encoded { mut ids, mut mask, .. }: Encoded) -> Option<(Vec<u32>, StoredResponse)> {
         if self.objective == Objective::Reward && mask.len() > 1 {
             *mask.last_mut()? = true;
         }

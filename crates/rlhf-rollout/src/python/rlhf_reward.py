@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any, Callable, TextIO
 
-from rlhf_common import Printed, as_score, describe, end_with_rlhf, plain, send, take_streams
+from rlhf_common import Printed, as_score, describe, end_with_rlhf, failure, local_modules, plain, send, take_streams
 from rlhf_reward_forms import Reward, find
 
 # An async function may wait in a thread, of which asyncio would allow a few more than there are cores.
@@ -95,9 +95,10 @@ def main() -> None:
     try:
         rewards = find(**setup)
     except BaseException as error:
-        worker.reply(error=describe(error))
+        worker.reply(**failure(error))
         return
-    worker.reply(result=[reward.describe() for reward in rewards])
+    modules = local_modules()
+    worker.reply(result=[{**reward.describe(), "modules": modules} for reward in rewards])
     for line in requests:
         request = json.loads(line)
         reward = rewards[request.pop("function")]

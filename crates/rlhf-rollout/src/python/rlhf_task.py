@@ -10,7 +10,17 @@ import socket
 import sys
 from typing import Any, TextIO
 
-from rlhf_common import as_score, describe, end_with_rlhf, import_from, send, take_streams
+from rlhf_common import (
+    as_score,
+    end_with_rlhf,
+    failure,
+    import_from,
+    leave_if_forked,
+    local_modules,
+    send,
+    serve_rlhf,
+    take_streams,
+)
 from rlhf_trl import TrlTools, awaited, own
 from rlhf_verl import VerlTools
 
@@ -55,10 +65,13 @@ def work(task: Any, requests: TextIO, replies: TextIO) -> None:
             reseed(request["seed"])
         try:
             asyncio.set_event_loop(loop)
+            for call in request["arguments"].get("calls", []):
+                call["arguments"] = json.loads(call["arguments"])
             result = getattr(task, request["method"])(**request["arguments"])
+            leave_if_forked()
             send(replies, result=loop.run_until_complete(awaited(result)))
         except BaseException as error:
-            send(replies, error=describe(error))
+            send(replies, **failure(error))
 
 
 def fork_worker(task: Any, address: str, group: int, streams: "tuple[TextIO, ...]") -> int:
@@ -71,6 +84,7 @@ def fork_worker(task: Any, address: str, group: int, streams: "tuple[TextIO, ...
             return pid
         try:
             os.setpgid(0, group)
+            serve_rlhf()
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for stream in streams:
                 os.close(stream.fileno())
@@ -89,9 +103,9 @@ def main() -> None:
     try:
         is_verls = setup["verl_config"] or setup["verl_functions"]
         task = Agent(setup) if setup["agent"] else VerlTools(setup) if is_verls else TrlTools(setup)
-        send(replies, result=task.describe())
+        send(replies, result={**task.describe(), "modules": local_modules()})
     except BaseException as error:
-        send(replies, error=describe(error))
+        send(replies, **failure(error))
         return
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in requests:

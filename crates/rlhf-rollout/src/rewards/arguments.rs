@@ -1,12 +1,11 @@
 //! What a function or an endpoint is given for a response: the arguments of verl's `compute_score`.
 
-use rlhf_data::{Episode, Row, data_source};
+use rlhf_data::{Episode, data_source};
 use rlhf_settings::{EXPERIMENT, RewardManager, Settings};
 use serde_json::{Value, json};
 
 #[derive(Clone)]
 pub struct Arguments {
-    keeps_types: bool,
     manager: RewardManager,
     experiment: String,
 }
@@ -14,7 +13,7 @@ pub struct Arguments {
 impl Arguments {
     pub fn new(Settings { reward, trainer, .. }: &Settings) -> Self {
         let experiment = trainer.experiment.as_deref().unwrap_or(EXPERIMENT).into();
-        Self { keeps_types: reward.keep_types, manager: reward.function.manager, experiment }
+        Self { manager: reward.function.manager, experiment }
     }
 
     pub fn of(&self, episode: &Episode) -> Value {
@@ -22,7 +21,7 @@ impl Arguments {
         json!({
             "data_source": data_source(row),
             "solution_str": episode.text,
-            "ground_truth": ground_truth(row, self.keeps_types),
+            "ground_truth": row.typed_truth(),
             "extra_info": Some(row.extra_as_json()).filter(|extra| !extra.is_null()).unwrap_or(json!({})),
         })
     }
@@ -58,8 +57,4 @@ impl Arguments {
         }
         arguments
     }
-}
-
-pub fn ground_truth(row: &Row, keeps_types: bool) -> Value {
-    if keeps_types { row.typed_truth() } else { row.truth_as_json() }
 }

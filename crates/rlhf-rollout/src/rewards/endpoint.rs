@@ -45,7 +45,7 @@ impl Endpoint {
             item
         };
         let count = members.len();
-        let text = self.service.post(&json!({"items": members.map(item).collect::<Vec<_>>()}))?;
+        let text = self.service.post(&json!({"items": members.map(item).collect::<Vec<_>>()}), |_| false)?;
         let reply: Value = serde_json::from_str(&text).unwrap_or_default();
         let scores = reply.get("scores").unwrap_or(&reply).as_array().filter(|scores| scores.len() == count).cloned();
         scores.with_context(|| {

@@ -89,7 +89,11 @@ impl Round {
         for (&at, failure) in failures.iter().take(MOST_REPORTED) {
             let is_empty = batch[at].tokens.is_empty() && self.fate != Fate::Lowest;
             let (fate, what) = (if is_empty { "is left out" } else { &fate }, what_failed(&batch[at]));
-            console::warn(format!("a response {fate}, since its {what} failed: {}", one_line(failure, 2000)));
+            // One traceback is enough.
+            let is_first = failures.keys().next() == Some(&at);
+            let (cause, origin) = failure.split_once('\n').unwrap_or((failure, ""));
+            let origin = if is_first && !origin.is_empty() { format!("\n{origin}") } else { String::new() };
+            console::warn(format!("a response {fate}, since its {what} failed: {}{origin}", one_line(cause, 2000)));
         }
         if failures.len() > MOST_REPORTED {
             console::warn(format!("and likewise {} more", failures.len() - MOST_REPORTED));

@@ -1,11 +1,12 @@
 //! Posts JSON to a service that the user named, and tries again where that may help.
 
+use std::fmt;
 use std::io::Read;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use reqwest::blocking::Client;
-use reqwest::header::RETRY_AFTER;
+use reqwest::header::HeaderMap;
 use reqwest::{StatusCode, Url, redirect};
 use rlhf_dist::interrupt;
 use rlhf_track::console::one_line;
@@ -23,6 +24,22 @@ pub struct Service {
     retries: usize,
     timeout: f64,
 }
+
+/// A reply with an error's status.
+#[derive(Debug)]
+pub struct Rejected {
+    pub status: StatusCode,
+    pub body: String,
+    message: String,
+}
+
+impl fmt::Display for Rejected {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Rejected {}
 
 struct Failure {
     error: Error,
@@ -50,16 +67,17 @@ impl Service {
         Ok(Self { url, client, token, retries, timeout })
     }
 
-    /// Gives the reply's text.
-    pub fn post(&self, body: &Value) -> Result<String> {
+    /// Gives the reply's text. One that `is_empty` is tried again, as a transient error is.
+    pub fn post(&self, body: &Value, is_empty: fn(&str) -> bool) -> Result<String> {
         let mut tries = 1;
         loop {
-            match self.try_once(body) {
+            match self.try_once(body, is_empty) {
                 Err(Failure { pause: Some(asked), .. }) if tries <= self.retries && interrupt::check().is_ok() => {
-                    let ticks = (1 << tries.min(7)).max(asked.min(LONGEST_PAUSE).div_duration_f64(TICK) as usize);
+                    let ticks =
+                        (1 << tries.min(7)).max(asked.min(LONGEST_PAUSE).div_duration_f64(TICK).ceil() as usize);
                     (0..ticks).take_while(|_| interrupt::check().is_ok()).for_each(|_| std::thread::sleep(TICK));
                 }
-                outcome => return outcome.map_err(|failure| anyhow!("{:#}, on try {tries}", failure.error)),
+                outcome => return outcome.map_err(|failure| failure.error.context(format!("on try {tries}"))),
             }
             tries += 1;
         }
@@ -74,7 +92,7 @@ impl Service {
         one_line(&self.without_token(text), 200)
     }
 
-    fn try_once(&self, body: &Value) -> Result<String, Failure> {
+    fn try_once(&self, body: &Value, is_empty: fn(&str) -> bool) -> Result<String, Failure> {
         let passing = |error: Error| Failure { error, pause: Some(Duration::ZERO) };
         let mut request = self.client.post(self.url.clone()).json(body);
         if let Some(token) = &self.token {
@@ -87,16 +105,26 @@ impl Service {
                 error.without_url().into()
             })
         })?;
-        let asked = response.headers().get(RETRY_AFTER).and_then(|seconds| seconds.to_str().ok()?.parse().ok());
+        let asked = retry_after(response.headers()).unwrap_or_default();
         let (status, mut bytes) = (response.status(), Vec::new());
         response.take(MOST_BYTES).read_to_end(&mut bytes).context("its reply broke off").map_err(passing)?;
         let text = String::from_utf8_lossy(&bytes).into_owned();
-        if status.is_success() {
+        if status.is_success() && is_empty(&text) {
+            return Err(Failure { error: anyhow!("its reply is empty: {}", self.shown(&text)), pause: Some(asked) });
+        } else if status.is_success() {
             return Ok(text);
         }
         let may_pass =
             status.is_server_error() || [StatusCode::TOO_MANY_REQUESTS, StatusCode::REQUEST_TIMEOUT].contains(&status);
-        let pause = may_pass.then(|| Duration::from_secs(asked.unwrap_or(0)));
-        Err(Failure { error: anyhow!("it answered {status}: {}", self.shown(&text)), pause })
+        let message = format!("it answered {status}: {}", self.shown(&text));
+        Err(Failure { error: Rejected { status, body: text, message }.into(), pause: may_pass.then_some(asked) })
     }
+}
+
+/// In seconds or as a date, or in milliseconds as OpenAI and Azure also give it.
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let text = |name: &str| Some(headers.get(name)?.to_str().ok()?.trim());
+    let number = |name: &str, unit: f64| Duration::try_from_secs_f64(text(name)?.parse::<f64>().ok()? * unit).ok();
+    let date = || httpdate::parse_http_date(text("retry-after")?).ok()?.duration_since(SystemTime::now()).ok();
+    number("retry-after-ms", 1e-3).or_else(|| number("retry-after", 1.0)).or_else(date)
 }

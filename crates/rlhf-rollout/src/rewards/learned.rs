@@ -4,12 +4,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_data::{Episode, Message, NamedModel, Tokenizer};
+use rlhf_data::{ChatOptions, Episode, NamedModel, TemplateInputs, Tokenizer, flattened};
 use rlhf_dist::{Group, interrupt};
-use rlhf_model::{Classifier, ClassifierConfig, ClassifierInput, Cluster, Limits};
+use rlhf_model::{Classifier, ClassifierConfig, ClassifierInput, Cluster, Limits, StoredAdapter};
 use rlhf_settings::{RewardInput, Settings};
 use rlhf_track::console;
-use serde_json::Map;
+use serde_json::{Map, Value, json};
 
 use super::sheet::{Scored, Sheet};
 
@@ -18,6 +18,8 @@ const CHUNK: usize = 256;
 
 pub struct Learned {
     pub files: NamedModel,
+    /// What is put on those weights, with the head.
+    pub adapter: Option<StoredAdapter>,
     pub config: Arc<ClassifierConfig>,
     tokenizer: Tokenizer,
     input: RewardInput,
@@ -31,10 +33,17 @@ pub struct Learned {
 }
 
 impl Learned {
-    pub fn new(files: NamedModel, settings: &Settings, limits: Limits, cluster: Arc<Cluster>) -> Result<Self> {
+    pub fn new(
+        files: NamedModel,
+        adapter: Option<StoredAdapter>,
+        settings: &Settings,
+        limits: Limits,
+        cluster: Arc<Cluster>,
+    ) -> Result<Self> {
         let (wanted, path) = (&settings.reward.model, &files.name);
-        let (config, mut tokenizer) =
-            (ClassifierConfig::read(files.folder())?, Tokenizer::load(files.folder(), &Map::new())?);
+        let config = ClassifierConfig::read(files.folder(), adapter.as_ref())?;
+        let options = ChatOptions { template: None, args: &Map::new() };
+        let mut tokenizer = Tokenizer::load_adapted(files.folder(), adapter.as_ref().map(|it| &*it.folder), options)?;
         settings.data.template_time.into_iter().for_each(|time| tokenizer.set_clock(time));
         tokenizer.require_room(config.vocabulary, path)?;
         ensure!(config.context > 8, "the reward model {path} has a context of only {} tokens", config.context);
@@ -63,6 +72,7 @@ impl Learned {
         };
         Ok(Self {
             files,
+            adapter,
             config: config.into(),
             tokenizer,
             input,
@@ -115,17 +125,17 @@ impl Learned {
 
     fn encode(&mut self, episode: &Episode, actors: &Tokenizer) -> Result<ClassifierInput> {
         let (example, response) = (&episode.example, episode.text.as_str());
-        let mut chat = example.row.prompt.clone();
-        if chat.is_empty() {
-            chat.push(Message::user(actors.decode(&example.prompt)?));
-        }
-        let prompt = chat.iter().map(|message| message.content.as_str()).collect::<Vec<_>>().join("\n");
-        chat.push(Message::new("assistant", response));
+        let (chat, asked) = messages(episode, actors)?;
+        let prompt = Vec::from_iter(chat[..asked].iter().map(|message| flattened(&message["content"]))).join("\n");
         let encode =
             |first: &str, second, special_tokens| self.tokenizer.encode_for_classifier(first, second, special_tokens);
         let (mut ids, mut segments, is_cut) = match self.input {
             // A template writes the special tokens itself.
-            RewardInput::Chat => encode(&self.tokenizer.render(&chat, false)?, None, !self.tokenizer.has_template())?,
+            RewardInput::Chat => {
+                let inputs = TemplateInputs { tools: None, args: example.row.template_args.as_ref() };
+                let text = self.tokenizer.render_chat(&chat, inputs, self.config.trained_on.is_some())?;
+                encode(&text, None, !self.tokenizer.has_template())?
+            }
             RewardInput::Pair => encode(&prompt, Some(response), true)?,
             RewardInput::Response => encode(response, None, true)?,
             // A base model goes on with its prompt's very sentence, and a chat model starts anew.
@@ -140,6 +150,8 @@ impl Learned {
             segments.resize(ids.len(), 0);
         }
         ensure!(!ids.is_empty(), "its input is empty; let it read the prompt too, with reward.model.input");
+        let vocabulary = self.config.vocabulary;
+        ensure!(ids.iter().all(|&id| (id as usize) < vocabulary), "its input has a token that its embedding lacks");
         self.cut += usize::from(is_cut);
         if is_cut && self.cut.is_power_of_two() {
             console::warn(format!(
@@ -158,6 +170,23 @@ impl Learned {
             _ => logits.iter().map(|&logit| (f64::from(logit) - chosen).exp()).sum::<f64>().recip(),
         }
     }
+}
+
+/// An episode as a chat, and how many of those messages came before the policy's first.
+fn messages(episode: &Episode, actors: &Tokenizer) -> Result<(Vec<Value>, usize)> {
+    let mut chat = episode.example.row.messages();
+    let is_reply = |message: &Value| message["role"] == "assistant";
+    if let Some(played) = episode.conversation.as_ref().map(|it| &it.messages).filter(|all| !all.is_empty()) {
+        let mut replies = (0..played.len()).filter(|&at| is_reply(&played[at]));
+        let first = replies.nth(chat.iter().filter(|message| is_reply(message)).count());
+        return Ok((played.clone(), first.unwrap_or(played.len() - 1)));
+    }
+    if chat.is_empty() || episode.conversation.is_some() {
+        chat = vec![json!({"role": "user", "content": actors.decode(&episode.example.prompt)?})];
+    }
+    let asked = chat.len();
+    chat.push(json!({"role": "assistant", "content": episode.text}));
+    Ok((chat, asked))
 }
 
 impl fmt::Display for Learned {

@@ -23,7 +23,6 @@ use rlhf_settings::Reward;
 use rlhf_track::Metrics;
 use rlhf_track::statistics::mean;
 
-pub use self::arguments::ground_truth;
 pub use self::endpoint::Endpoint;
 pub use self::failures::Round;
 pub(crate) use self::function::split as split_function;
@@ -33,8 +32,8 @@ pub use self::learned::Learned;
 pub use self::native::Native;
 use self::sheet::{Scored, Sheet};
 
-const NO_SCORE: &str = "the agent or environment gave no score, or ran out of turns or tokens before it could, and \
-    the run has no reward of its own; return a score, or name a reward";
+const NO_SCORE: &str = "the agent or environment gave no score, and the run has no reward of its own; return a \
+    score, or name a reward";
 
 const NONE_APPLIES: &str = "every reward function gave None for it; have one of them give a score";
 
@@ -43,8 +42,6 @@ pub struct Rewards {
     world: Group,
     parts: Vec<Part>,
     pub shapers: Vec<Instance>,
-    /// Where the first ground truth is that a function or an endpoint gets as text, though it is stored as none.
-    first_retyped: Option<String>,
 }
 
 struct Part {
@@ -66,7 +63,7 @@ pub enum Scorer {
 
 impl Rewards {
     pub fn new(world: Group) -> Self {
-        Self { world, parts: Vec::new(), shapers: Vec::new(), first_retyped: None }
+        Self { world, parts: Vec::new(), shapers: Vec::new() }
     }
 
     /// A second use of one plugin is called `NAME_2`.
@@ -91,23 +88,13 @@ impl Rewards {
     }
 
     /// Checks that each of these rows can be scored.
-    pub fn admit(
-        &mut self,
-        rows: impl Iterator<Item = Result<Row>>,
-        reward: &Reward,
-        registry: &Registry,
-    ) -> Result<()> {
-        let gets_truths = self.functions().any(|function| !function.takes_batches()) || reward.http.url.is_some();
-        let retypes = !reward.keep_types && gets_truths;
+    pub fn admit(&mut self, rows: impl Iterator<Item = Result<Row>>, registry: &Registry) -> Result<()> {
         let reads_rows = natives(&mut self.parts).next().is_some() || self.functions().any(|it| it.reads_columns());
-        for row in rows.take_while(|_| reads_rows || retypes) {
+        for row in rows.take_while(|_| reads_rows) {
             let row = row?;
             self.functions().for_each(|function| function.admit(&row));
             let admitted = natives(&mut self.parts).try_for_each(|native| native.admit(&row, registry));
             admitted.with_context(|| row.origin.to_string())?;
-            if retypes && self.first_retyped.is_none() && row.typed_truth() != row.truth_as_json() {
-                self.first_retyped = Some(row.origin.to_string());
-            }
         }
         self.functions().try_for_each(|function| function.check_columns())
     }
@@ -142,6 +129,7 @@ impl Rewards {
                     let label =
                         if name == "function" { "the reward function".into() } else { format!("the reward `{name}`") };
                     files.extend(function.file().map(|file| (label, file)));
+                    files.extend(function.modules().iter().map(|file| (module_label(file), &**file)));
                 }
                 Scorer::Judge(judge) => files.extend(judge.rubric_file.as_deref().map(|it| ("the rubric".into(), it))),
                 _ => {}
@@ -169,12 +157,6 @@ impl Rewards {
             let terms: Vec<String> = self.parts.iter().map(|part| format!("{} × {}", part.weight, part.name)).collect();
             lines.push(format!("score: {}", terms.join(" + ")));
         }
-        lines.extend(self.first_retyped.iter().map(|origin| {
-            format!(
-                "ground truths that are numbers or booleans reach the reward as text, first at {origin}; \
-                 reward.keep_types=true keeps their types"
-            )
-        }));
         lines
     }
 
@@ -186,8 +168,8 @@ impl Rewards {
         let unscored: Vec<usize> = (0..batch.len()).filter(|&at| batch[at].example.row.reward.is_none()).collect();
         let applying = |episode| self.parts.iter().filter(|part| part.scorer.applies_to(episode)).count();
         let counts: Vec<usize> = batch.iter().map(applying).collect();
-        for (at, Episode { example, conversation, .. }) in batch.iter().enumerate() {
-            let unscored = || (counts[at] == 0).then(|| NO_SCORE.into());
+        for (at, Episode { example, conversation, truncated, .. }) in batch.iter().enumerate() {
+            let unscored = || (counts[at] == 0 && !truncated).then(|| NO_SCORE.into());
             let failure = conversation.as_ref().and_then(|it| it.failure.clone().or_else(unscored));
             failures.extend(failure.map(|failure| (at, format!("{}: {failure}", example.row.origin))));
         }
@@ -216,6 +198,12 @@ impl Rewards {
             round.check(&failures, batch)?;
         }
 
+        // An episode that ran out of turns or tokens before its task could score it counts against the model.
+        let is_sound = |at: &usize| !failures.contains_key(at);
+        let lowest = (0..batch.len()).filter(is_sound).map(|at| batch[at].score.value).fold(0.0, f64::min);
+        for at in unscored.into_iter().filter(|at| counts[*at] == 0 && is_sound(at)) {
+            batch[at].score.value = lowest;
+        }
         round.settle(batch, &failures);
         columns.into_iter().for_each(|(name, values)| metrics.set(format!("reward/{name}"), mean(&values)));
 
@@ -327,6 +315,12 @@ impl Part {
         episode.score.answer = episode.score.answer.take().or(scored.answer);
         Ok(())
     }
+}
+
+/// With its folder, since many are called `__init__.py`.
+pub fn module_label(file: &Path) -> String {
+    let folder = file.parent().and_then(Path::file_name).filter(|_| file.ends_with("__init__.py"));
+    format!("the module {}", Path::new(folder.unwrap_or_default()).join(file.file_name().unwrap_or_default()).display())
 }
 
 fn natives(parts: &mut [Part]) -> impl Iterator<Item = &mut Native> {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use rlhf_core::{Needs, Response};
 use rlhf_data::{Episode, Row, Tokenizer, data_source};
-use rlhf_host::{Hung, Instance, Kind, Registry, Score};
+use rlhf_host::{Hung, Instance, Kind, Origin, Registry, Score};
 use rlhf_settings::Settings;
 use rlhf_track::console;
 
@@ -77,11 +77,15 @@ impl Native {
         for (at, episode) in batch.iter().enumerate() {
             let (row, index) = (&episode.example.row, self.index(&episode.example.row));
             let reward = &mut self.instances[index];
-            let outcome = match with_response(episode, tokenizer, self.max_tokens, |response| reward.score(response)) {
-                // A plugin runs in this process, so one that hangs cannot be started again.
-                Err(error) if error.is::<Hung>() => return Err(error.context(row.origin.to_string())),
-                outcome => outcome,
-            };
+            let is_built_in = !matches!(reward.descriptor().origin, Origin::File { .. });
+            let own_text = is_built_in.then(|| episode.own_text(tokenizer)).transpose()?;
+            let text = own_text.as_deref().unwrap_or(&episode.text);
+            let outcome =
+                match with_response(episode, text, tokenizer, self.max_tokens, |response| reward.score(response)) {
+                    // A plugin runs in this process, so one that hangs cannot be started again.
+                    Err(error) if error.is::<Hung>() => return Err(error.context(row.origin.to_string())),
+                    outcome => outcome,
+                };
             sheet.record(at, outcome.map(scored));
         }
         Ok(())
@@ -97,11 +101,12 @@ fn scored(Score { score, details }: Score) -> Scored {
 /// Lends `call` an episode as plugins see it.
 pub fn with_response<T>(
     episode: &Episode,
+    text: &str,
     tokenizer: &Tokenizer,
     max_tokens: usize,
     call: impl FnOnce(&Response) -> Result<T>,
 ) -> Result<T> {
-    let Episode { example, tokens, mask, text, truncated, .. } = episode;
+    let Episode { example, tokens, mask, truncated, .. } = episode;
     let (prompt, mut response) = (tokenizer.decode(&example.prompt)?, Response::default());
     (response.prompt, response.text) = (&prompt, text);
     response.ground_truth = example.row.ground_truth.as_deref();

@@ -20,7 +20,7 @@ impl Rewards {
         let total = |rewards: &[f32]| rewards.iter().copied().map(f64::from).sum::<f64>();
         for episode in episodes {
             let (mut rewards, mut changes) = (vec![0.0; episode.tokens.len()], Vec::new());
-            let shaped = with_response(episode, tokenizer, max_tokens, |response| {
+            let shaped = with_response(episode, &episode.text, tokenizer, max_tokens, |response| {
                 rewards[response.last_token()] = episode.score.value as f32;
                 for shaper in &mut self.shapers {
                     let before = total(&rewards);

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Context, Result, anyhow};
 use rlhf_dist::interrupt;
-use rlhf_track::console::{Bar, one_line};
+use rlhf_track::console::{Bar, masked, one_line};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -39,14 +39,14 @@ impl Scored {
             fields.filter_map(|(name, value)| Some((name.clone(), number(value).filter(|&x| (x as f32).is_finite())?)));
         let texts = value.as_object().into_iter().flatten();
         let notes = texts.filter_map(|(name, value)| Some(note(name, value.as_str()?))).collect();
-        let answer = value.get(ANSWER).map(Value::to_string);
+        let answer = value.get(ANSWER).map(|answer| masked(&answer.to_string()));
         // As in verl, the `score` of an object is a detail too.
         Ok(Self { score, details: details.collect(), answer, notes, is_waived: false })
     }
 }
 
 pub fn note(name: &str, text: &str) -> (String, String) {
-    (name.into(), text.chars().take(NOTE_CHARACTERS).collect())
+    (name.into(), masked(text).chars().take(NOTE_CHARACTERS).collect())
 }
 
 pub struct Sheet {

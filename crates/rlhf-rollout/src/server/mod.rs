@@ -5,7 +5,7 @@ mod response;
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use anyhow::Result;
 use axum::body::to_bytes;
 use axum::extract::{Path, Request, State};
+use axum::http::uri::Authority;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
@@ -43,6 +44,8 @@ pub struct Session {
 pub struct Server {
     model: String,
     seed: u64,
+    /// The name that it was told to listen on.
+    host: String,
     started: u64,
     /// By their keys' hashes, so that the time of a look-up tells nothing of a key. One with no key serves anyone.
     sessions: Mutex<HashMap<Option<String>, Session>>,
@@ -57,9 +60,17 @@ pub fn runtime() -> Result<Runtime> {
 
 impl Server {
     /// It refuses every request until it has a session. `seed` serves the requests that have none.
-    pub fn new(model: &str, seed: u64) -> Arc<Self> {
+    pub fn new(model: &str, seed: u64, host: &str) -> Arc<Self> {
         let (sessions, requests, room) = (Mutex::default(), AtomicU64::new(0), Semaphore::new(MOST_RESPONSES).into());
-        Arc::new(Self { model: model.into(), seed, started: response::now(), sessions, requests, room })
+        Arc::new(Self {
+            model: model.into(),
+            seed,
+            host: host.into(),
+            started: response::now(),
+            sessions,
+            requests,
+            room,
+        })
     }
 
     pub fn listen(self: &Arc<Self>, listener: TcpListener, runtime: &Runtime) -> Result<SocketAddr> {
@@ -105,10 +116,26 @@ impl Server {
     fn session(&self, headers: &HeaderMap) -> Result<Session, Refusal> {
         let given = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let (key, sessions) = (given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")), self.sessions());
+        if sessions.contains_key(&None) && !self.is_local(headers) {
+            let message = "a server with no key answers no web page and no other host name; set RLHF_API_KEY";
+            return Err(Refusal::new(403, "forbidden", message));
+        }
         let found = sessions.get(&key.map(|(_, key)| sha256(key.trim()))).or(sessions.get(&None));
         found.cloned().ok_or_else(|| {
             Refusal::new(401, "invalid_api_key", "the API key is missing or wrong, or its episode is over")
         })
+    }
+
+    /// A page in a browser can reach a local port, from its own origin or by pointing its own name at this machine.
+    fn is_local(&self, headers: &HeaderMap) -> bool {
+        let text = |name| headers.get(name).map(|value| value.to_str().unwrap_or_default());
+        let host = text(header::HOST).unwrap_or("localhost");
+        let Ok(authority) = host.parse::<Authority>() else { return false };
+        let name = authority.host().trim_matches(['[', ']']);
+        let is_own = ["localhost", &self.host].iter().any(|own| own.eq_ignore_ascii_case(name));
+        let is_loopback = name.parse::<IpAddr>().is_ok_and(|address| address.is_loopback());
+        (is_own || is_loopback)
+            && text(header::ORIGIN).is_none_or(|origin| origin.strip_prefix("http://") == Some(host))
     }
 
     fn describe(&self) -> Value {
@@ -125,8 +152,10 @@ impl Server {
         };
         if ask.streams.len() > 1 {
             return Err(Refusal::invalid("n", "in an episode it must be 1; rollout.n sets the episodes of a row"));
-        } else if ask.sampling != Some(service.sampling) {
-            OVERRULED.call_once(|| console::note("The agent's temperature, top_k and top_p give way to the run's own"));
+        } else if ask.sampling != Some(service.sampling) || ask.penalties.is_some() {
+            OVERRULED.call_once(|| {
+                console::note("The agent's temperature, top_k, top_p and penalties give way to the run's own")
+            });
         }
         service.record(ask, recording)
     }

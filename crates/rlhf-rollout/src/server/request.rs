@@ -1,10 +1,12 @@
 //! Reads a request of OpenAI's API. Each parameter takes effect, or cannot change the result, or is refused.
 
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
-use rlhf_data::for_template;
-use rlhf_model::Sampling;
+use rlhf_data::{for_template, require_variables};
+use rlhf_model::{Penalties, Sampling};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
@@ -15,6 +17,10 @@ pub const MOST_RESPONSES: usize = 128;
 const MOST_STOPS: usize = 16;
 const MOST_STOP_BYTES: usize = 1024;
 const MOST_ALTERNATIVES: usize = 20;
+/// Of log-probabilities in a reply that is no stream. Each takes some 600 bytes until it is sent.
+const MAX_LOG_PROBS: usize = 1 << 18;
+/// That a body may take once it is parsed, as [`parsed_bytes`] estimates it.
+const MAX_PARSED_BYTES: usize = 32 << 20;
 /// Below it the logits could overflow, and the likeliest token is as good as certain.
 const LEAST_TEMPERATURE: f32 = 1e-4;
 /// As OpenAI has it.
@@ -24,20 +30,13 @@ const COMPLETION_TOKENS: usize = 16;
 const LABELS: [&str; 7] =
     ["model", "user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"];
 /// What we lack, each with the value that asks for nothing.
-const LACKING: [(&str, &str); 13] = [
-    ("frequency_penalty", "0"),
-    ("presence_penalty", "0"),
-    ("repetition_penalty", "1"),
-    ("min_p", "0"),
-    ("logit_bias", "{}"),
+const LACKING: [(&str, &str); 6] = [
     ("response_format", r#"{"type": "text"}"#),
     ("modalities", r#"["text"]"#),
     ("store", "false"),
-    ("echo", "false"),
     ("best_of", "1"),
     ("suffix", r#""""#),
     ("functions", "[]"),
-    ("chat_template_kwargs", "{}"),
 ];
 
 pub struct Request {
@@ -54,6 +53,10 @@ pub struct Form {
     pub streams_usage: bool,
     pub has_log_probs: bool,
     pub has_token_ids: bool,
+    /// Whether each response starts with its prompt.
+    pub echoes: bool,
+    /// Whether it has nothing else, since `max_tokens` is 0.
+    pub only_echoes: bool,
 }
 
 struct Fields(Map<String, Value>);
@@ -92,6 +95,21 @@ impl Fields {
         Ok(Sampling { temperature: if temperature < LEAST_TEMPERATURE { 0.0 } else { temperature }, top_k, top_p })
     }
 
+    fn penalties(&mut self) -> Result<Option<Arc<Penalties>>, Refusal> {
+        let logit_bias: BTreeMap<u32, f32> = self.take("logit_bias")?.unwrap_or_default();
+        if logit_bias.values().any(|bias| bias.abs() > 100.0) {
+            return Err(Refusal::invalid("logit_bias", "each must be from -100 to 100"));
+        }
+        let penalties = Penalties {
+            presence: self.within("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
+            frequency: self.within("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
+            repetition: self.within("repetition_penalty", 0.01..=100.0)?.unwrap_or(1.0),
+            min_p: self.within("min_p", 0.0..=1.0)?.unwrap_or(0.0),
+            logit_bias,
+        };
+        Ok((penalties != Penalties::default()).then(|| penalties.into()))
+    }
+
     fn most_calls(&mut self) -> Result<usize, Refusal> {
         let most = if self.take("parallel_tool_calls")? == Some(false) { 1 } else { usize::MAX };
         self.read("tool_choice", |choice| match choice.as_str() {
@@ -119,9 +137,16 @@ impl Fields {
 /// `usual` is how to sample, and `seed` what to draw from, unless the request says.
 pub fn read(body: &[u8], is_chat: bool, usual: Sampling, seed: [u64; 2]) -> Result<Request, Refusal> {
     let malformed = |error| Refusal::new(400, "invalid_json", format!("the body is not a JSON object: {error}"));
+    if parsed_bytes(body) > MAX_PARSED_BYTES {
+        return Err(Refusal::new(413, "body_too_large", "the body has too many JSON values; send fewer at once"));
+    }
     let mut fields = Fields(serde_json::from_slice(body).map_err(malformed)?);
     let (inputs, alternatives, most_calls, usual_tokens) = if is_chat {
-        let input = Input::Chat { messages: fields.read("messages", messages)?, tools: fields.read("tools", tools)? };
+        let input = Input::Chat {
+            messages: fields.read("messages", messages)?,
+            tools: fields.read("tools", tools)?,
+            args: fields.read("chat_template_kwargs", template_args)?,
+        };
         let alternatives = match (fields.flag("logprobs")?, fields.within("top_logprobs", 0..=MOST_ALTERNATIVES)?) {
             (false, Some(1..)) => return Err(Refusal::invalid("top_logprobs", "it needs `logprobs` to be true")),
             (is_wanted, count) => is_wanted.then_some(count.unwrap_or(0)),
@@ -133,18 +158,31 @@ pub fn read(body: &[u8], is_chat: bool, usual: Sampling, seed: [u64; 2]) -> Resu
     };
     let n = fields.within("n", 1..=MOST_RESPONSES / inputs.len())?.unwrap_or(1);
     let [seed, turn] = fields.take::<i64>("seed")?.map_or(seed, |seed| [seed as u64, 0]);
-    let [newer, older] = ["max_completion_tokens", "max_tokens"].map(|name| fields.within(name, 1..=u32::MAX as usize));
+    let echoes = fields.flag("echo")?;
+    if echoes && is_chat {
+        return Err(Refusal::invalid("echo", "it is for /completions only"));
+    }
+    let lengths = usize::from(!echoes)..=u32::MAX as usize;
+    let [newer, older] = ["max_completion_tokens", "max_tokens"].map(|name| fields.within(name, lengths.clone()));
+    let max_tokens = newer?.or(older?).or(usual_tokens);
     let form = Form {
         is_chat,
         streams: fields.flag("stream")?,
         streams_usage: fields.take::<Value>("stream_options")?.is_some_and(|options| options["include_usage"] == true),
         has_log_probs: alternatives.is_some(),
         has_token_ids: fields.flag("return_token_ids")?,
+        echoes,
+        only_echoes: max_tokens == Some(0),
     };
     let shared = Ask {
-        streams: (0..n as u64).map(|index| [seed, turn, 0, index]).collect(),
         sampling: Some(fields.sampling(usual)?),
-        max_tokens: newer?.or(older?).or(usual_tokens),
+        penalties: fields.penalties()?,
+        max_tokens: max_tokens.map(|tokens| tokens.max(1)),
+        scores_prompt: echoes && form.has_log_probs,
+        max_scored_tokens: match alternatives {
+            Some(count) if echoes || !form.streams => MAX_LOG_PROBS / inputs.len() / (1 + count),
+            _ => usize::MAX,
+        },
         stop: fields.read("stop", stops)?,
         ignores_end: fields.flag("ignore_eos")?,
         alternatives: alternatives.unwrap_or(0),
@@ -153,7 +191,33 @@ pub fn read(body: &[u8], is_chat: bool, usual: Sampling, seed: [u64; 2]) -> Resu
         ..Ask::new(Input::Ids(Vec::new()), [0; 4])
     };
     fields.refuse_the_rest()?;
-    Ok(Request { asks: inputs.into_iter().map(|input| Ask { input, ..shared.clone() }).collect(), form })
+    let streams = |prompt: u64| (0..n as u64).map(|index| [seed, turn, prompt, index]).collect();
+    let asks =
+        inputs.into_iter().zip(0..).map(|(input, prompt)| Ask { input, streams: streams(prompt), ..shared.clone() });
+    Ok(Request { asks: asks.collect(), form })
+}
+
+/// Besides its strings' own text. A body of tiny objects takes fifty times its size.
+fn parsed_bytes(body: &[u8]) -> usize {
+    let mut bytes = body.iter();
+    let mut is_in_string = false;
+    let mut total = 0;
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' => is_in_string = !is_in_string,
+            b'\\' => _ = bytes.next(),
+            b'{' | b'[' if !is_in_string => total += 384,
+            b',' | b':' if !is_in_string => total += 64,
+            _ => {}
+        }
+    }
+    total
+}
+
+fn template_args(given: Value) -> anyhow::Result<Option<Map<String, Value>>> {
+    let args: Map<String, Value> = serde_json::from_value::<Option<_>>(given)?.unwrap_or_default();
+    require_variables(&args)?;
+    Ok((!args.is_empty()).then_some(args))
 }
 
 fn messages(given: Value) -> anyhow::Result<Vec<Value>> {
@@ -164,22 +228,11 @@ fn messages(given: Value) -> anyhow::Result<Vec<Value>> {
 }
 
 fn message(mut item: Value) -> anyhow::Result<Value> {
-    let fields = item.as_object_mut().context("it is not an object")?;
-    fields.retain(|name, value| !value.is_null() && (name != "tool_calls" || *value != json!([])));
+    ensure!(item.is_object(), "it is not an object");
     match item["role"].as_str() {
-        Some("developer") => item["role"] = "system".into(),
         Some("assistant") if item["content"].is_null() => item["content"] = "".into(),
-        Some("system" | "user" | "assistant" | "tool") => {}
+        Some("system" | "developer" | "user" | "assistant" | "tool") => {}
         _ => bail!("its `role` is none of system, developer, user, assistant and tool"),
-    }
-    if let Some(calls) = item.get_mut("tool_calls") {
-        for call in calls.as_array_mut().context("its `tool_calls` is not a list")? {
-            // They are JSON in a string on the wire, and a mapping in templates.
-            let arguments = call.pointer_mut("/function/arguments").context("a call has no `function.arguments`")?;
-            if let Some(parsed) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok()) {
-                *arguments = parsed;
-            }
-        }
     }
     for_template(&item)
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
-use rlhf_data::Tokenizer;
+use rlhf_data::{Call, Tokenizer};
 use serde_json::{Map, Value, json};
 
 use super::request::Form;
@@ -89,6 +89,7 @@ impl Response {
         let sum = |count: fn(&Answer) -> usize| self.answers.iter().map(count).sum::<usize>();
         let (prompt, completion) =
             (sum(|it| it.prompt.len()), sum(|it| it.drafts.iter().map(|it| it.tokens.len()).sum()));
+        let completion = if self.form.only_echoes { 0 } else { completion };
         json!({
             "prompt_tokens": prompt,
             "completion_tokens": completion,
@@ -99,9 +100,13 @@ impl Response {
 
     /// For some `tokens` of one answer's response, which add `text`; with its `reply` if they end it.
     fn choice(&self, [at, index]: [usize; 2], tokens: Range<usize>, text: &str, reply: Option<&Reply>) -> Value {
-        let (Answer { prompt, drafts, .. }, Form { is_chat, streams, .. }) = (&self.answers[at], self.form);
+        let answer @ Answer { prompt, drafts, .. } = &self.answers[at];
+        let Form { is_chat, streams, echoes, only_echoes, .. } = self.form;
+        let echoes = echoes && tokens.start == 0;
+        let (tokens, text) = if only_echoes { (0..0, "") } else { (tokens, text) };
         let calls = reply.and_then(|reply| reply.message["tool_calls"].as_array());
         let finish_reason = reply.map(|reply| match reply.finish {
+            _ if only_echoes => "length",
             Finish::Length => "length",
             _ if calls.is_some() => "tool_calls",
             _ => "stop",
@@ -116,14 +121,18 @@ impl Response {
                 message["reasoning_content"] = reasoning.into();
             }
             if let Some(calls) = calls {
+                let written = reply.into_iter().flat_map(|reply| reply.parsed.calls.iter().flatten());
+                let calls = calls.iter().zip(written).enumerate();
                 message["tool_calls"] =
-                    calls.iter().enumerate().map(|(at, call)| on_the_wire(call, streams.then_some(at))).collect();
+                    calls.map(|(at, (call, written))| on_the_wire(call, written, streams.then_some(at))).collect();
             }
             choice[if streams { "delta" } else { "message" }] = message;
         } else {
-            choice["text"] = text.into();
+            let echo = if echoes { self.tokenizer.decode(prompt).unwrap_or_default() } else { String::new() };
+            choice["text"] = (echo + text).into();
         }
-        choice["logprobs"] = self.form.has_log_probs.then(|| self.log_probs(&drafts[index], tokens.clone())).into();
+        let log_probs = || self.log_probs(echoes.then_some(answer), &drafts[index], tokens.clone());
+        choice["logprobs"] = self.form.has_log_probs.then(log_probs).into();
         if self.form.has_token_ids {
             if tokens.start == 0 {
                 choice["prompt_token_ids"] = prompt[..].into();
@@ -133,7 +142,8 @@ impl Response {
         choice
     }
 
-    fn log_probs(&self, draft: &Draft, tokens: Range<usize>) -> Value {
+    /// Of these `tokens`, after those of the prompt of any `echoed` answer.
+    fn log_probs(&self, echoed: Option<&Answer>, draft: &Draft, tokens: Range<usize>) -> Value {
         let text = |token: u32| self.tokenizer.decode_after(&[token], &[token]).unwrap_or_default();
         let drawn = || draft.tokens[tokens.clone()].iter().map(|drawn| (drawn.token, drawn.stats.log_prob));
         let alternatives = &draft.alternatives[tokens.clone()];
@@ -141,8 +151,16 @@ impl Response {
             let top = |all: &Vec<(u32, f32)>| {
                 all.iter().rev().map(|&(token, p)| (text(token), p.into())).collect::<Map<_, _>>()
             };
-            let (texts, log_probs): (Vec<_>, Vec<_>) = drawn().map(|(token, log_prob)| (text(token), log_prob)).unzip();
-            let top: Vec<_> = alternatives.iter().map(top).collect();
+            let prompt = echoed.into_iter().flat_map(|answer| {
+                // Nothing predicts the first token.
+                let scores = answer.prompt_log_probs.iter().map(|(log_prob, all)| Some((*log_prob, all)));
+                answer.prompt.iter().copied().zip([None].into_iter().chain(scores))
+            });
+            let response = drawn().zip(alternatives).map(|((token, log_prob), all)| (token, Some((log_prob, all))));
+            let column = |(token, scores): (u32, Option<(f32, _)>)| {
+                (text(token), scores.map(|it| it.0), scores.map(|it| top(it.1)))
+            };
+            let (texts, log_probs, top): (Vec<_>, Vec<_>, Vec<_>) = prompt.chain(response).map(column).collect();
             return json!({"tokens": texts, "token_logprobs": log_probs, "top_logprobs": top});
         }
         let entry = |(token, log_prob): (u32, f32)| {
@@ -160,9 +178,9 @@ impl Response {
     }
 }
 
-fn on_the_wire(call: &Value, index: Option<usize>) -> Value {
+fn on_the_wire(call: &Value, written: &Call, index: Option<usize>) -> Value {
     let mut call = call.clone();
-    call["function"]["arguments"] = call["function"]["arguments"].to_string().into();
+    call["function"]["arguments"] = written.arguments_json.as_str().into();
     if let Some(index) = index {
         call["index"] = index.into();
     }

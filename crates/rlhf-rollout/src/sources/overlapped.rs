@@ -13,7 +13,6 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use rlhf_data::Batch;
 use rlhf_model::{Cluster, Model};
-use rlhf_settings::Settings;
 use rlhf_track::{Step, console};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -42,6 +41,8 @@ struct Queue {
     step: usize,
     /// Jobs whose results are no longer wanted.
     discarded: usize,
+    /// `reward.max_failed`
+    max_failed: f64,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -63,17 +64,19 @@ struct Stored<Draws> {
 impl<'a> Overlapped<'a> {
     /// The `cluster` shares nothing with the trainer's but the machines.
     pub fn new(sampled: Sampled<'a>, cluster: Arc<Cluster>) -> Self {
-        Self { sampled, queue: Queue { cluster, thread: None, draws: VecDeque::new(), step: 0, discarded: 0 } }
+        let max_failed = sampled.feed.settings.reward.max_failed;
+        Self {
+            sampled,
+            queue: Queue { cluster, thread: None, draws: VecDeque::new(), step: 0, discarded: 0, max_failed },
+        }
     }
 }
 
 impl Queue {
     /// Starts those that are due, once the batch at `taken` has been.
     fn fill(&mut self, Sampled { feed, sampler }: &mut Sampled, policy: &Model, taken: usize) -> Result<()> {
-        let Settings { rollout, checkpoint, .. } = feed.settings;
-        // A run that goes on from its last checkpoint must find there what a longer one would have drawn.
-        let may_go_on = checkpoint.at_end || checkpoint.every.is_some() || checkpoint.best.is_some();
-        let lag = if may_go_on { rollout.lag } else { rollout.lag.min(feed.order.steps.saturating_sub(self.step)) };
+        // Even past the run's end: a run that is made longer must find what a longer one would have drawn.
+        let lag = feed.settings.rollout.lag;
         let due = self.draws.back().map_or(taken, |last| taken.max(last.batch + 1))..taken + lag + 1;
         if due.is_empty() {
             return Ok(());
@@ -173,6 +176,14 @@ impl Ahead for Queue {
             Ok(ciborium::from_reader::<Stored<_>, _>(&bytes[..])?.draws)
         };
         self.draws = read().with_context(|| format!("cannot read {}", path.display()))?;
+        // A batch with too many failed episodes would stop the run again, however well their cause was mended.
+        let would_stop = |draw: &Draw| matches!(&draw.answers, Some(Ok(it)) if it.would_stop_the_run(self.max_failed));
+        if let Some(failed) = self.draws.iter().position(would_stop) {
+            console::warn(
+                "episodes that were sampled ahead had failed, so their batch is sampled again, from newer weights",
+            );
+            self.draws.truncate(failed);
+        }
         Ok(())
     }
 }

@@ -40,6 +40,13 @@ pub(super) struct Answers {
     routes: SampledRoutes,
 }
 
+impl Answers {
+    pub fn would_stop_the_run(&self, max_failed: f64) -> bool {
+        let failed = self.responses.iter().filter(|response| response.has_failed()).count();
+        failed == self.responses.len() || failed as f64 > max_failed * self.responses.len() as f64
+    }
+}
+
 impl Prompts {
     pub fn new(feed: &Feed, examples: Vec<Arc<Example>>, position: usize) -> Self {
         Self {

@@ -3,9 +3,10 @@
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use anyhow::{Context, Result, bail};
+use regex::Regex;
 use rlhf_data::Conversation;
 use rlhf_process::python::repeatable;
 use rlhf_track::console::one_line;
@@ -22,16 +23,18 @@ use crate::server::Server;
 pub struct Agent {
     /// `None` for one in Python, which a worker runs.
     command: Option<String>,
+    /// The variables of the environment that it does not inherit.
+    withheld: Vec<String>,
     server: Arc<Server>,
     base_url: String,
 }
 
 impl Agent {
-    pub fn start(command: Option<String>, model: &str, runtime: &Runtime) -> Result<Self> {
+    pub fn start(command: Option<String>, withheld: Vec<String>, model: &str, runtime: &Runtime) -> Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen for the agent's requests")?;
-        let server = Server::new(model, 0);
+        let server = Server::new(model, 0, "");
         let address = server.listen(listener, runtime)?;
-        Ok(Self { command, server, base_url: format!("http://{address}/v1") })
+        Ok(Self { command, withheld, server, base_url: format!("http://{address}/v1") })
     }
 
     pub async fn play(&self, play: &Play, worker: Option<&mut Worker>, conversation: &mut Conversation) -> Result<()> {
@@ -47,7 +50,9 @@ impl Agent {
         self.server.close(&key);
         let score = match score {
             // An agent that gives up when it is refused a turn has run out of room, like a response that is cut.
-            Err(error) if error.is::<Raised>() && play.recording.limit_reached().is_some() => Value::Null,
+            Err(error) if play.recording.limit_reached().is_some() && error.downcast_ref().is_some_and(is_refusal) => {
+                Value::Null
+            }
             score => score?,
         };
         (conversation.is_score_whole, conversation.score) = (!score.is_null(), Some(score).filter(|it| !it.is_null()));
@@ -56,10 +61,13 @@ impl Agent {
 
     async fn run_command(&self, play: &Play, key: &str) -> Result<Value> {
         let (mut command, mut group) = (Command::new("/bin/sh"), ProcessGroup::new()?);
+        for name in &self.withheld {
+            command.env_remove(name);
+        }
         command.arg("-c").args(&self.command).env("OPENAI_BASE_URL", &self.base_url).env("OPENAI_API_KEY", key);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(group.id());
         let mut child = repeatable(&mut command).spawn().context("cannot start it")?;
-        group.member = Some(child.id());
+        group.adopt(child.id())?;
         let (Some(input), Some(output), Some(errors)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
             bail!("it was started without its pipes")
@@ -92,6 +100,15 @@ impl Agent {
                 .with_context(|| format!("its last line is not a score in JSON, or null: {}", one_line(line, 200))),
         }
     }
+}
+
+/// Whether an agent failed on the server's refusal, and not on a bug of its own. Only Python's tracebacks say which.
+fn is_refusal(Raised(message): &Raised) -> bool {
+    static OF_A_REFUSAL: LazyLock<Regex> = LazyLock::new(|| {
+        let signs = r"(?i)context_length_exceeded|bad.?request|\bchoices\b|(error|code|status)\W{1,3}400|400 client";
+        Regex::new(signs).expect("the pattern is valid")
+    });
+    !message.contains("Traceback") || OF_A_REFUSAL.is_match(message)
 }
 
 struct Reaped(Child);

@@ -16,8 +16,10 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use rlhf_data::{Conversation, Example, Row};
+use rlhf_dist::interrupt;
 use rlhf_model::{EngineConfig, Model, Occupancy, StreamKey, Workload};
-use rlhf_track::console::Bar;
+use rlhf_track::console::{Bar, masked};
+use rlhf_track::secrets::mask_within;
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
@@ -116,11 +118,20 @@ impl Task {
 impl Players {
     /// A fault of the user's code is the episode's failure, and no error.
     async fn play(&self, play: Play) -> Result<Played> {
+        let played = self.play_once(&play).await?;
+        // A signal to the whole job may have ended one of its processes, which must not change what is learned.
+        if played.1.failure.is_some() && interrupt::is_signalled() {
+            return self.play_once(&Play { recording: play.recording.afresh(), ..play }).await;
+        }
+        Ok(played)
+    }
+
+    async fn play_once(&self, play: &Play) -> Result<Played> {
         let (mut worker, mut conversation) =
             (self.workers.as_ref().map(Workers::take).transpose()?, Conversation::default());
         let (what, outcome) = match (&self.door, &mut worker) {
-            (Door::Agent(agent), worker) => ("agent", agent.play(&play, worker.as_mut(), &mut conversation).await),
-            (Door::Tools(tools), Some(worker)) => ("tools", tools.play(&play, worker, &mut conversation).await),
+            (Door::Agent(agent), worker) => ("agent", agent.play(play, worker.as_mut(), &mut conversation).await),
+            (Door::Tools(tools), Some(worker)) => ("tools", tools.play(play, worker, &mut conversation).await),
             (Door::Tools(_), None) => return Err(anyhow!("tools need a worker")),
         };
         if let Some((workers, worker)) = self.workers.as_ref().zip(worker).filter(|_| outcome.is_ok()) {
@@ -128,10 +139,11 @@ impl Players {
         }
         let (sequences, limit) = (play.recording.finish(&mut conversation), play.recording.limit_reached());
         conversation.failure = match outcome {
-            Err(error) => Some(format!("the {what} failed: {error:#}")),
+            Err(error) => Some(masked(&format!("the {what} failed: {error:#}"))),
             Ok(()) if sequences.is_empty() => Some(limit.unwrap_or("the agent never called the model".into())),
             Ok(()) => None,
         };
+        conversation.score.iter_mut().chain(conversation.extra_info.values_mut()).for_each(mask_within);
         Ok((sequences, conversation))
     }
 }

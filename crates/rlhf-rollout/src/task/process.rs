@@ -1,5 +1,6 @@
 //! The processes of one episode or worker: ending them all, and taking what they print.
 
+use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -14,18 +15,34 @@ use tokio::task::JoinHandle;
 /// That an episode may print.
 const MOST_BYTES: usize = 16 << 20;
 
+/// Reads the member's id, and waits for rlhf to be gone. On Linux it then also ends the member's descendants that have
+/// left the group. A signal to the whole job is rlhf's to act on.
+const LEADER: &str = r#"
+    trap '' TERM HUP INT
+    end_children() { for child in $(cat /proc/$1/task/*/children); do (end_children $child; kill -KILL $child); done; }
+    read member
+    read _
+    grep -qE "^NSpgid:.*\b$$\b" /proc/$member/status && end_children $member
+    kill -KILL 0
+"#;
+
 /// Dropping it ends its members and all that they started. So does rlhf's death, which its leader waits for.
 pub struct ProcessGroup {
     leader: Child,
     /// The one that runs the user's code.
-    pub member: Option<u32>,
+    member: Option<u32>,
 }
 
 impl ProcessGroup {
     pub fn new() -> Result<Self> {
         let mut leader = Command::new("/bin/sh");
-        leader.args(["-c", "read _; kill -KILL 0"]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        leader.args(["-c", LEADER]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         Ok(Self { leader: leader.process_group(0).spawn().context("cannot start /bin/sh")?, member: None })
+    }
+
+    pub fn adopt(&mut self, member: u32) -> Result<()> {
+        self.member = Some(member);
+        Ok(writeln!(self.leader.stdin.as_mut().context("the group's leader has no pipe")?, "{member}")?)
     }
 
     pub fn id(&self) -> i32 {

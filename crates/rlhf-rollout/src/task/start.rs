@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rlhf_data::{CALL_FORMATS, read_text};
+use rlhf_data::{CALL_FORMATS, TemplateInputs, read_text};
 use rlhf_settings::Settings;
 use rlhf_track::console;
 use serde_json::{Value, json};
@@ -35,19 +35,25 @@ impl Task {
         let paths = [&agent.path, &tools.path, &environment.path, &tools.verl_config, &tools.verl_functions];
         let mut files: Vec<PathBuf> = paths.into_iter().flatten().cloned().collect();
         let names = files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join(" and ");
-        let loaded = agent.command.is_none().then(|| load(settings, &names)).transpose();
+        let withheld = own_keys(settings);
+        files.extend(agent.command.iter().flat_map(|command| scripts_in(command)));
+        let loaded = agent.command.is_none().then(|| load(settings, &names, &withheld)).transpose();
         let (workers, toolbox) = loaded.with_context(|| format!("cannot load {names}"))?.unzip();
+
+        for file in toolbox.iter().flat_map(|toolbox| toolbox.files.iter().chain(&toolbox.modules)) {
+            files.push(file.clone());
+        }
 
         let (runtime, max_turns) = (server::runtime()?, rollout.max_turns.unwrap_or(usize::MAX));
         let (door, notes) = match toolbox.filter(|_| agent.path.is_none()) {
             Some(toolbox) => {
-                files.extend(toolbox.files.clone());
                 let tools = ToolLoop { toolbox, settings: tools.clone(), max_turns };
                 let notes = check_tools(&tools, &mut rules)?;
                 (Door::Tools(tools), notes)
             }
             None => {
-                let agents = Agent::start(agent.command.clone(), model.path.as_deref().unwrap_or_default(), &runtime)?;
+                let agents =
+                    Agent::start(agent.command.clone(), withheld, model.path.as_deref().unwrap_or_default(), &runtime)?;
                 let calls = match &rules.format {
                     Ok(format) => format!("any calls are read as {}", format.name),
                     Err(why) => format!("a request with tools will be refused, since {why}"),
@@ -56,15 +62,40 @@ impl Task {
             }
         };
         let (prompt, response) = (data.max_prompt_length, data.max_response_length);
-        let bounds = Bounds { prompt, response, sequence: rules.longest.min(prompt + response), turns: max_turns };
+        let bounds = Bounds {
+            prompt,
+            response,
+            sequence: rules.longest.min(prompt + response),
+            turns: max_turns,
+            is_concurrent: matches!(door, Door::Agent(_)),
+        };
         let (timeout, at_once) = (Duration::from_secs_f64(rollout.timeout), rollout.max_episodes);
         Ok(Self { players: Players { door, workers }.into(), rules, bounds, timeout, at_once, files, notes, runtime })
     }
 }
 
+/// The variables with rlhf's own keys. Tools and agents run what a model writes, so they do not inherit them.
+fn own_keys(settings: &Settings) -> Vec<String> {
+    let known = "RLHF_API_KEY RLHF_JUDGE_API_KEY RLHF_REWARD_TOKEN HF_TOKEN HUGGING_FACE_HUB_TOKEN \
+                 WANDB_API_KEY SWANLAB_API_KEY";
+    let stored = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    let stored = stored.filter(|name| name.starts_with("RLHF_SECRET_"));
+    known.split(' ').map(String::from).chain(stored).chain(settings.reward.judge.key_env.clone()).collect()
+}
+
+/// Those of a command's words that name a program's source.
+fn scripts_in(command: &str) -> impl Iterator<Item = PathBuf> {
+    let is_script = |path: &PathBuf| {
+        path.is_file()
+            && path.extension().is_some_and(|end| ["py", "sh", "js", "mjs", "ts", "rb"].iter().any(|it| end == *it))
+    };
+    command.split([' ', '"', '\'', ';']).map(PathBuf::from).filter(is_script)
+}
+
 fn load(
     Settings { tools, environment, agent, rollout, reward, .. }: &Settings,
     names: &str,
+    withheld: &[String],
 ) -> Result<(Workers, Toolbox)> {
     let function = &reward.function;
     // Only a function that is named alone can run beside the environments.
@@ -84,7 +115,7 @@ fn load(
     let python = rollout.python.as_ref().or(function.python.as_ref()).map(String::as_str);
     let when_slow = || console::note(format!("Waiting for {names} to be imported"));
     let (workers, toolbox) =
-        Workers::start(python, &setup, Duration::from_secs_f64(function.import_timeout), when_slow)?;
+        Workers::start(python, withheld, &setup, Duration::from_secs_f64(function.import_timeout), when_slow)?;
     Ok((workers, serde_json::from_value(toolbox)?))
 }
 
@@ -117,8 +148,13 @@ fn check_tools(tools: &ToolLoop, rules: &mut Rules) -> Result<Vec<String>> {
     notes.extend((!shared.is_empty()).then(|| format!("tools: {}", names(shared))));
 
     let (tokenizer, result) = (&rules.tokenizer, "the result");
-    let seam =
-        tokenizer.seam(&Value::Null, true, &[tools.result(name_of(&all[0]), result.into())], Some(&all), usize::MAX);
+    let seam = tokenizer.seam(
+        &Value::Null,
+        true,
+        &[tools.result(name_of(&all[0]), result.into())],
+        TemplateInputs::with_tools(&all),
+        usize::MAX,
+    );
     let shown = seam.and_then(|ids| tokenizer.decode_all(&ids));
     shown.and_then(|text| text.contains(result).then_some(()).context("it leaves the result out")).context(
         "the chat template does not suit tools, since it cannot hold a tool's result; \

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, bail};
 use rlhf_data::{Call, Conversation, Row, flattened};
 use rlhf_settings::{AgentLoop, Side, Tools};
+use rlhf_track::console::masked;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -22,6 +23,8 @@ pub struct Toolbox {
     pub runs_reward: bool,
     /// Any others that were imported.
     pub files: Vec<std::path::PathBuf>,
+    /// The user's own modules that those import.
+    pub modules: Vec<std::path::PathBuf>,
 }
 
 #[derive(Deserialize)]
@@ -102,7 +105,10 @@ impl ToolLoop {
 
         let (prompt, mut answered) = (messages.len(), messages.len());
         for turn in 1.. {
-            let ask = Ask::new(Input::Chat { messages: messages.clone(), tools: tools.clone() }, play.recording.key);
+            let ask = Ask::new(
+                Input::Chat { messages: messages.clone(), tools: tools.clone(), args: row.template_args.clone() },
+                play.recording.key,
+            );
             let ask = Ask { most_calls: self.settings.max_parallel_calls.unwrap_or(usize::MAX), ..ask };
             let reply = match play.service.record(ask, &play.recording) {
                 // Results that leave no room are taken back.
@@ -119,9 +125,9 @@ impl ToolLoop {
         }
 
         let arguments = json!({"prompt": messages[..prompt], "completion": messages[prompt..answered]});
-        let mut finished = worker.ask("finish", arguments, None, play.watchdog()).await.context("in its reward")?;
-        conversation.score = Some(finished["score"].take()).filter(|score| !score.is_null());
-        conversation.extra_info = serde_json::from_value(finished["extra_info"].take()).unwrap_or_default();
+        let finished = worker.ask("finish", arguments, None, play.watchdog()).await.context("in its reward")?;
+        conversation.score = Some(finished["score"].clone()).filter(|score| !score.is_null());
+        conversation.extra_info = serde_json::from_value(finished["extra_info"].clone()).unwrap_or_default();
         Ok(())
     }
 
@@ -135,18 +141,19 @@ impl ToolLoop {
         conversation: &mut Conversation,
     ) -> Result<Vec<Value>> {
         let made: Vec<Value> =
-            calls.iter().flatten().map(|call| json!({"name": call.name, "arguments": call.arguments})).collect();
+            calls.iter().flatten().map(|call| json!({"name": call.name, "arguments": call.arguments_json})).collect();
         let names = calls.iter().flatten().map(|call| format!("`{}`", call.name)).collect::<Vec<_>>().join(" or ");
         let results = worker.ask("call", json!({"calls": made, "messages": messages}), None, play.watchdog()).await;
         let results: Vec<Value> = serde_json::from_value(results.with_context(|| format!("in {names}"))?)?;
-        conversation.call_errors.extend(results.iter().filter_map(|result| Some(result["error"].as_str()?.into())));
+        conversation.call_errors.extend(results.iter().filter_map(|result| Some(masked(result["error"].as_str()?))));
 
         let mut results = results.iter();
         let message = |call: &Result<Call, String>| {
             let (name, text) = match call {
                 Ok(call) => {
                     let result = results.next().unwrap_or(&Value::Null);
-                    let text = result["text"].as_str().unwrap_or_default();
+                    // Before it is shortened, which could leave half of a secret.
+                    let text = &masked(result["text"].as_str().unwrap_or_default());
                     (&*call.name, if result["error"].is_null() { self.shortened(text) } else { text.into() })
                 }
                 Err(why) => ("unknown", format!("Error: the tool call cannot be read, since {why}")),

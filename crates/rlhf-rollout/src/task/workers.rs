@@ -9,7 +9,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use rlhf_process::python::{Interpreter, MOST_BYTES, result};
+use rlhf_process::python::{Interpreter, MOST_BYTES, origin_of_error, result};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -51,12 +51,13 @@ impl Workers {
     /// Also gives what the task says of itself.
     pub fn start(
         python: Option<&str>,
+        withheld: &[String],
         setup: &Value,
         limit: Duration,
         when_slow: impl FnOnce(),
     ) -> Result<(Self, Value)> {
-        let mut parent =
-            Interpreter::start(python, python::TASK).context("it needs Python; install it, or set rollout.python")?;
+        let mut parent = Interpreter::start_without(python, python::TASK, withheld)
+            .context("it needs Python; install it, or set rollout.python")?;
         let (description, folder) =
             (python::load(&mut parent, setup, limit, when_slow)?, tempfile::Builder::new().prefix("rlhf").tempdir()?);
         let address = folder.path().join("workers");
@@ -84,7 +85,7 @@ impl Workers {
         let mut group = ProcessGroup::new()?;
         parent.send(&json!({"address": self.address, "group": group.id()}));
         let reply = parent.reply(PATIENCE)?.context("Python does not answer")?;
-        group.member = result(&reply)?.as_u64().map(|id| id as u32);
+        group.adopt(result(&reply)?.as_u64().context("Python gave no process id")? as u32)?;
         // It has connected before it replies.
         let accept = || {
             let (stream, _) = self.listener.accept()?;
@@ -127,7 +128,9 @@ impl Worker {
             watchdog.tick().await?;
             bail!("its process died{}", output.printed().tail.last_words());
         }
-        let reply = serde_json::from_slice(&line).context("its result is not finite, or cannot be read")?;
-        result(&reply).cloned().map_err(|error| Raised(error.to_string()).into())
+        let reply: Value = serde_json::from_slice(&line).context("its result is not finite, or cannot be read")?;
+        let Err(error) = result(&reply) else { return Ok(reply["result"].clone()) };
+        watchdog.tick().await?;
+        bail!(Raised(format!("{error}{}{}", output.printed().tail.last_words(), origin_of_error(&reply))))
     }
 }

@@ -38,7 +38,9 @@ pub struct Inputs {
 impl Config {
     pub fn resolve(inputs: &Inputs, registry: &Registry) -> Result<Self> {
         let (mut config, mut layers) = (Self::default(), Layers::read(inputs)?);
-        let [file, arguments] = layers.resolve()?;
+        let [mut file, arguments] = layers.resolve()?;
+        // Runs have stored it. A ground truth now always keeps its type.
+        file.retain(|(key, _)| key != "reward.keep_types");
         let empty_file = inputs.file.as_ref().filter(|_| file.is_empty());
         if inputs.is_stored {
             let is_written = |key: &&String| verl::translate(key).is_empty();
@@ -69,6 +71,7 @@ impl Config {
         }
         config.derive_defaults();
         config.secrets = layers.secrets;
+        config.secrets.hide_environment();
         for Entry { key, value, .. } in config.settings.entries() {
             config.secrets.hide_from_console(&key, value);
         }
@@ -169,7 +172,12 @@ impl Config {
     fn derive_defaults(&mut self) {
         let given = &self.given;
         let unset = |key: &str| !given.contains_key(key);
-        let Settings { data, actor, critic, rollout, val, checkpoint, .. } = &mut self.settings;
+        let Settings { data, actor, critic, rollout, val, checkpoint, trainer, .. } = &mut self.settings;
+        // Whoever sets the steps has chosen the run's length, also when making a stored run longer.
+        let lengthens = self.stored.contains("trainer.epochs") && !self.stored.contains("trainer.steps");
+        if (unset("trainer.epochs") || lengthens) && !unset("trainer.steps") && trainer.steps.is_some() {
+            trainer.epochs = None;
+        }
         let (actor, critic) = (&mut actor.learning, &mut critic.learning);
         if unset("actor.mini_batch_size") {
             actor.mini_batch_size = actor.mini_batch_size.min(data.batch_size);

@@ -36,9 +36,7 @@ impl Config {
         let defaults =
             [SHARED].iter().chain(own).flat_map(|line| line.split(' ')).filter_map(|each| each.split_once('='));
         for (key, value) in defaults {
-            // Whoever sets the steps has chosen the run's length.
-            let is_chosen = self.is_given(key) || (key == "trainer.epochs" && self.is_given("trainer.steps"));
-            if !is_chosen {
+            if !self.is_given(key) {
                 self.settings.set(key, &value.into())?;
             }
         }

@@ -77,10 +77,6 @@ impl Config {
 
     fn switch_reward_function(&mut self, switches: &Switches) {
         let is_verls = !self.settings.reward.function.path.is_empty() && self.is_verls("reward.function.path");
-        if is_verls && !self.is_given("reward.keep_types") {
-            self.settings.reward.keep_types = true;
-            self.corrected.push("reward.keep_types");
-        }
         let by_default = (is_verls && !self.is_given("reward.function.manager")).then_some(RewardManager::Naive);
         if let Some(manager) = switches.reward_manager.or(by_default) {
             self.settings.reward.function.manager = manager;

@@ -16,16 +16,15 @@ section! {
         train_weights: Vec<f64> = Vec::new() => positive;
         /// Prompts to validate on.
         val_files: Vec<String> = Vec::new();
-        /// Prompts in a step; offline, stored rows. An epoch's remainder is dropped.
+        /// Prompts in a step; offline, stored rows. `rlhf train` drops an epoch's remainder, as verl does.
         batch_size: usize = 1024 => at_least_1;
         /// In tokens, after the chat template.
         max_prompt_length: usize = 512 => at_least_1;
-        /// In tokens, with the end token and any tools' results. A longer stored trajectory is cut, with a count; a
-        /// longer demonstration or pair counts as overlong.
+        /// In tokens, with the end token and any tools' results. A longer stored response counts as overlong.
         max_response_length: usize = 512 => at_least_1;
-        /// Drop overlong prompts, with a count.
+        /// Drop overlong rows, with a count.
         filter_overlong_prompts: bool = false;
-        /// What to do with an overlong prompt that is not dropped: `error`, or cut it at the `left`, `right` or
+        /// What to do with an overlong row that is not dropped: `error`, or cut it at the `left`, `right` or
         /// `middle`.
         truncation: Truncation = Truncation::Error;
         /// Drop demonstrations and pairs that teach nothing, with a count: those with no token to train on, or with two
@@ -43,7 +42,7 @@ section! {
         prompt_key: String = "prompt".into();
         /// The column that holds the ground truth, or a field within one, as in `extra_info.answer`.
         answer_key: Option<String> = None;
-        /// The column that picks the reward and names the validation metrics.
+        /// The column, or a field within one, that picks the reward and names the validation metrics.
         reward_fn_key: String = "data_source".into();
         /// Take the training rows as prompts, even if they have a `response` column.
         ignore_responses: bool = false;
@@ -65,9 +64,8 @@ impl Data {
             data_source: self.reward_fn_key.clone(),
             answer: self.answer_key.clone(),
             ignores_responses: self.ignore_responses,
-            keeps_all: false,
-            needs_prompt: true,
             shape: Some(shape),
+            ..Columns::default()
         }
     }
 

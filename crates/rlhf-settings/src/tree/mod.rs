@@ -100,7 +100,7 @@ section! {
 
 section! {
     Validation {
-        /// Validate every this many steps, and after the last.
+        /// Validate every this many steps. The last step is always validated.
         every: Option<usize> = None;
         /// Validate before training, as step 0.
         before_train: bool = true;
@@ -195,6 +195,8 @@ section! {
     Checkpoint {
         /// Save every this many steps. A run also saves when it is stopped, and at its end.
         every: Option<usize> = None;
+        /// Also save whenever this many minutes have passed, and keep the newest such checkpoint. 0 turns it off.
+        minutes: f64 = 30.0 => not_negative;
         /// Save after the last step, so that the run can be made longer.
         at_end: bool = true;
         /// Keep only this many of the newest checkpoints.
@@ -203,6 +205,8 @@ section! {
         best: Option<String> = None;
         /// Go on from the newest checkpoint in the run's folder. If false, a folder that holds a run is refused.
         resume: bool = true;
+        /// Go on with a run although its reward, tool, agent or plugin code has changed.
+        allow_changed_code: bool = false;
         /// Go on from this checkpoint instead.
         resume_from: Option<PathBuf> = None;
     }
@@ -210,9 +214,9 @@ section! {
 
 section! {
     Trainer {
-        /// Passes over the training data.
-        epochs: usize = 30 => at_least_1;
-        /// Stop after this many steps, if the epochs last that long.
+        /// Passes over the training data. If only `trainer.steps` is set, as many as those take.
+        epochs: Option<usize> = Some(30) => at_least_1;
+        /// Stop after this many steps, or at the end of `trainer.epochs` if that is set too.
         steps: Option<usize> = None => at_least_1;
         /// The run's folder, as `--out`. By default a new one under `runs/`.
         out: Option<PathBuf> = None;

@@ -23,9 +23,6 @@ section! {
         max_failed: f64 = 0.5 => fraction;
         /// In training, the score of a response whose reward or episode fails or times out. By default it is left out.
         failure_score: Option<f64> = None => a_float32;
-        /// Give a function or an endpoint a ground truth that is a number or a boolean as that, and not as text. On by
-        /// default if verl's key names the function.
-        keep_types: bool = false;
         /// Python processes, or requests at once. By default one for each core, up to 8.
         workers: Option<usize> = None => at_least_1;
     }

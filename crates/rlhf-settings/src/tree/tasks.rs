@@ -14,8 +14,8 @@ section! {
         verl_config: Option<PathBuf> = None;
         /// A Python file of functions under verl's `@function_tool`.
         verl_functions: Option<PathBuf> = None;
-        /// How the model writes a call: `hermes`, `qwen3_coder`, `glm`, `mistral`, `gpt-oss` or `llama3_json`. By
-        /// default, as its chat template does.
+        /// How the model writes a call: `hermes`, `qwen3_coder`, `glm`, `mistral`, `gpt-oss`, `lfm2`, `olmo3` or
+        /// `llama3_json`. By default, as its chat template does.
         format: Option<String> = None;
         /// Run only this many of a turn's calls. For verl's tools, 1 unless set.
         max_parallel_calls: Option<usize> = None => at_least_1;

@@ -82,12 +82,12 @@ impl<'a> Experience<'a> {
     /// Leaves only the `kept` tokens to be trained on. Estimators pass over the others, so the rewards after an
     /// episode's last kept token, its score among them, move onto it.
     pub fn reject(&mut self, kept: Vec<Vec<bool>>) {
-        for (at, kept) in kept.into_iter().enumerate() {
-            if let Some(last) = kept.iter().rposition(|&is_kept| is_kept) {
-                let later: f32 = self.rewards[at][last + 1..].iter_mut().map(std::mem::take).sum();
-                self.rewards[at][last] += later;
-            }
-            self.masks[at].copy_from_slice(&kept);
+        for (at, kept) in kept.iter().enumerate() {
+            self.masks[at].copy_from_slice(kept);
+        }
+        for span in self.batch.spans() {
+            let tokens = self.masks.offsets()[span.start]..self.masks.offsets()[span.end];
+            move_to_last_kept(&mut self.rewards.all[tokens.clone()], &self.masks.all[tokens]);
         }
     }
 
@@ -98,5 +98,13 @@ impl<'a> Experience<'a> {
             Vec::from_iter(flat.members.iter().copied().zip(flat.split(stats)).filter(|(at, _)| self.lacks_old(*at)));
         each.iter().for_each(|(at, stats)| self.old[*at] = Cow::Owned(policy_stats(stats, Detail::Entropy)));
         each.into_iter().map(|(at, _)| at).collect()
+    }
+}
+
+/// Over all of an episode's sequences, since its last may have been rejected whole.
+fn move_to_last_kept(rewards: &mut [f32], kept: &[bool]) {
+    if let Some(last) = kept.iter().rposition(|&is_kept| is_kept) {
+        let later: f32 = rewards[last + 1..].iter_mut().map(std::mem::take).sum();
+        rewards[last] += later;
     }
 }

@@ -11,6 +11,7 @@ use rlhf_dist::interrupt::Interrupted;
 use rlhf_host::Registry;
 use rlhf_settings::Inputs;
 use rlhf_track::{console, report};
+use serde_json::json;
 
 use self::variants::{Axis, Variant};
 use super::train::train;
@@ -67,10 +68,10 @@ fn check(variant: &mut Variant, seeds: u64, out: &Path, registry: &Registry, wor
     let config = resolve(&variant.inputs, registry)?;
     let settings = &config.settings;
     variant.first_seed = settings.seed;
-    if !settings.data.val_files.is_empty() && settings.val.every.is_none() {
-        // The comparison needs a score from after the last step.
-        variant.inputs.overrides.push(format!("val.every={}", i32::MAX));
-    }
+    variant.dumps = [("rollout.dump_dir", &settings.rollout.dump_dir), ("val.dump_dir", &settings.val.dump_dir)]
+        .into_iter()
+        .filter_map(|(key, folder)| Some((key, folder.clone()?)))
+        .collect();
     if !config.is_given("checkpoint.at_end") {
         // A checkpoint is three times the size of its models, and an ablation has many runs.
         variant.inputs.overrides.push("checkpoint.at_end=false".into());
@@ -100,6 +101,9 @@ impl Variant {
     fn run(&self, offset: u64, out: &Path) -> Inputs {
         let mut inputs = Inputs { out: Some(self.folder(offset, out)), ..self.inputs.clone() };
         inputs.overrides.push(format!("seed={}", self.seed(offset)));
+        for (key, folder) in &self.dumps {
+            inputs.overrides.push(format!("{key}={}", json!(self.folder(offset, folder))));
+        }
         inputs
     }
 }

@@ -89,6 +89,8 @@ pub struct Variant {
     pub folder_name: String,
     pub inputs: Inputs,
     pub first_seed: u64,
+    /// The settings that name folders for dumps. Each run gets its own within those.
+    pub dumps: Vec<(&'static str, std::path::PathBuf)>,
 }
 
 impl Variant {

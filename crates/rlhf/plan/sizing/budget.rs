@@ -20,6 +20,8 @@ const GPU_OVERHEAD: u64 = 1_500_000_000;
 /// What the host holds for each response of a batch, and for each of its tokens.
 const RESPONSE_BYTES: u64 = 1080;
 const TOKEN_BYTES: u64 = 40;
+/// What a forked Python worker does not share with its parent, if the task holds little.
+const EPISODE_BYTES: u64 = 5 << 20;
 
 /// One rank's memory, in bytes: its GPU's, if it has one.
 pub struct Budget {
@@ -137,6 +139,20 @@ impl Budget {
         let features = tokens * teacher.shape().hidden * hardware.precision.size_in_bytes();
         let logits = (in_a_pass * teacher.vocabulary).min(hardware.logit_chunk()) * size_of::<f32>();
         self.transient += (features + logits * if hardware.is_gpu() { 8 } else { 2 }) as u64;
+    }
+
+    /// The Python processes of a task's concurrent episodes. They take the host's memory, so a GPU's plan has none.
+    pub fn add_episodes(&mut self, count: usize) {
+        if !self.machines.hardware.is_gpu() {
+            self.resident += count as u64 * EPISODE_BYTES;
+        }
+    }
+
+    /// The reference's log-probabilities of stored rows, which the host keeps between epochs.
+    pub fn add_reference_cache(&mut self) {
+        if !self.machines.hardware.is_gpu() {
+            self.resident += rlhf_train::REFERENCE_CACHE_BYTES as u64;
+        }
     }
 
     pub fn add_batch(&mut self, responses: usize, tokens_in_each: usize) {

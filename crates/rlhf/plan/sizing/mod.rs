@@ -126,6 +126,13 @@ impl Sizing {
         }
         let (n, tokens) = if is_offline { (1, mean) } else { (settings.rollout.n, settings.data.max_response_length) };
         budget.add_batch(settings.data.batch_size * n, tokens);
+        if is_offline && self.others.reference.is_some() {
+            budget.add_reference_cache();
+        }
+        if settings.has_task() && !is_offline {
+            let episodes = (settings.data.batch_size * n).div_ceil(self.layout.column().size);
+            budget.add_episodes(episodes.min(settings.rollout.max_episodes));
+        }
         let (options, sampler) = (actor_options(settings), engine_config(settings, self.layout.machines.hardware));
         let training =
             (!is_offline).then_some(([self.lengths.prompt, settings.data.batch_size, n], settings.rollout.lag));
@@ -151,6 +158,7 @@ impl Sizing {
             &format!("{offload} {recompute}"),
             "rollout.max_sequences=8",
             "rollout.lag=0",
+            "rollout.max_episodes=8",
             &small,
             lora,
             &format!("{lora} {recompute}"),

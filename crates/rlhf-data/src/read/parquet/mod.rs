@@ -37,8 +37,9 @@ pub(super) fn read(file: File, source: DataFile, columns: &Columns, take: Take) 
     // The names of the columns that are not read are kept for messages.
     let names = builder.schema().fields().iter().map(|field| field.name());
     let blank: Map<String, Value> = names.clone().map(|name| (name.clone(), Value::Null)).collect();
+    let all = Vec::from_iter(names.clone().map(String::as_str));
     let wanted =
-        names.enumerate().filter(|(_, name)| columns.keeps_all || columns.is_read(name)).map(|(index, _)| index);
+        names.enumerate().filter(|(_, name)| columns.keeps_all || columns.is_read(name, &all)).map(|(index, _)| index);
     let projection = ProjectionMask::roots(builder.parquet_schema(), wanted.collect::<Vec<_>>());
     let largest = largest_row(file, builder.metadata(), &projection, &origin)?;
     let builder = builder.with_projection(projection).with_batch_size((limits::ROW_BYTES / largest).min(BATCH_ROWS));

@@ -24,7 +24,13 @@ impl Function {
         if batch.is_empty() {
             return Ok(());
         }
-        let (mut workers, state) = (self.pool.workers(), json!({"global_step": steps, "max_steps": self.total_steps}));
+        let mut workers = self.pool.workers();
+        let state = json!({
+            "global_step": steps,
+            "max_steps": self.total_steps,
+            "epoch": steps as f64 / self.steps_per_epoch as f64,
+            "num_train_epochs": self.total_steps.div_ceil(self.steps_per_epoch),
+        });
         let mut call = |places: &[usize]| {
             let members: Vec<&Episode> = places.iter().map(|&at| batch[at]).collect();
             let request =

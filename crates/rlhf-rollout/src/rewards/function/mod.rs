@@ -6,7 +6,7 @@ mod pool;
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -35,8 +35,9 @@ pub struct Function {
     columns: BTreeSet<String>,
     /// Whether any prompt is text, and no chat.
     has_bare_prompts: bool,
-    /// The run's length.
+    /// The run's length, and that of an epoch.
     pub total_steps: usize,
+    pub steps_per_epoch: usize,
 }
 
 impl Function {
@@ -60,12 +61,17 @@ impl Function {
             columns: BTreeSet::new(),
             has_bare_prompts: false,
             total_steps: 1,
+            steps_per_epoch: 1,
         };
         Ok(found.into_iter().enumerate().map(function).collect())
     }
 
     pub fn file(&self) -> Option<&Path> {
         self.found.file.as_deref().filter(|file| file.is_file())
+    }
+
+    pub fn modules(&self) -> &[PathBuf] {
+        &self.found.modules
     }
 
     pub fn takes_batches(&self) -> bool {

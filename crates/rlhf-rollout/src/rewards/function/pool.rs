@@ -28,6 +28,8 @@ pub struct Found {
     pub path: String,
     /// Where Python found that.
     pub file: Option<PathBuf>,
+    /// The user's own modules that were imported with it.
+    pub modules: Vec<PathBuf>,
     /// Whether it is one of a module's `reward_funcs`.
     pub is_listed: bool,
     /// Whether it is in TRL's form, and not in verl's.

@@ -5,13 +5,14 @@ mod verdict;
 
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_data::{Episode, Tokenizer, grouped, numbered, read_text};
 use rlhf_settings::{JudgeMode, Reward, RewardJudge};
 use serde_json::{Map, Value, json};
 
-use super::http::Service;
+use super::http::{Rejected, Service};
 use super::sheet::{Scored, Sheet, note};
 
 const KEY: &str = "RLHF_JUDGE_API_KEY";
@@ -23,6 +24,9 @@ pub struct Judge {
     service: Service,
     /// A request, but for its messages.
     fields: Map<String, Value>,
+    /// Whether requests ask for temperature 0. They do unless the user says, or the judge has refused it, as reasoning
+    /// models do.
+    is_greedy: AtomicBool,
     instructions: String,
     max_score: f64,
     pub compares_groups: bool,
@@ -56,7 +60,7 @@ impl Judge {
             bail!("reward.judge.options.{name} is rlhf's to set; leave it out");
         }
         let model = model.as_deref().context("the judge has no model; set reward.judge.model to its name there")?;
-        let mut fields = Map::from_iter([("model".into(), model.into()), ("temperature".into(), 0.into())]);
+        let mut fields = Map::from_iter([("model".into(), model.into())]);
         fields.extend(options.clone());
         fields.retain(|_, value| !value.is_null());
 
@@ -68,6 +72,7 @@ impl Judge {
         Ok(Some(Self {
             service,
             fields,
+            is_greedy: (!options.contains_key("temperature")).into(),
             instructions: request::instructions(rubric.trim(), *max_score, compares_groups),
             max_score: *max_score,
             compares_groups,
@@ -89,14 +94,44 @@ impl Judge {
         })
     }
 
+    fn post(&self, body: Map<String, Value>) -> Result<String> {
+        let mut body = Value::Object(body);
+        if self.is_greedy.load(Ordering::Relaxed) {
+            body["temperature"] = 0.into();
+            let outcome = self.service.post(&body, verdict::is_empty);
+            let rejected = outcome.as_ref().err().and_then(|error| error.downcast_ref::<Rejected>());
+            if !rejected.is_some_and(|it| it.status.is_client_error() && it.body.contains("temperature")) {
+                return outcome;
+            }
+            self.is_greedy.store(false, Ordering::Relaxed);
+            body.as_object_mut().map(|fields| fields.remove("temperature"));
+        }
+        self.service.post(&body, verdict::is_empty)
+    }
+
     fn ask(&self, members: &[&Episode], tokenizer: &Tokenizer) -> Result<Vec<Result<Scored>>> {
         let (mut body, case) = (self.fields.clone(), request::case(members, self.compares_groups, tokenizer)?);
         let messages = json!([{"role": "system", "content": self.instructions}, {"role": "user", "content": case}]);
         body.insert("messages".into(), messages);
-        let text = self.service.post(&body.into())?;
+        let text = match self.post(body) {
+            Err(error) => match error.downcast_ref::<Rejected>() {
+                Some(rejected) if verdict::is_refusal(&rejected.body) => rejected.body.clone(),
+                _ => return Err(error),
+            },
+            Ok(text) => text,
+        };
+        if verdict::is_refusal(&text) {
+            // As a failure it would be left out, and a response could escape a low score by being unreadable.
+            let refused =
+                || Ok(Scored { notes: vec![note("reason", "The judge refused to read it.")], ..Scored::default() });
+            return Ok(members.iter().map(|_| refused()).collect());
+        }
         let unread = |text: &str| format!("its reply cannot be read ({})", self.service.shown(text));
         let said = verdict::content(&text).with_context(|| unread(&text))?;
-        let verdicts = verdict::read(&said, self.compares_groups.then_some(members.len()), self.max_score);
+        let written = Vec::from_iter(
+            members.iter().flat_map(|episode| episode.earlier.iter().chain([*episode])).map(|it| &*it.text),
+        );
+        let verdicts = verdict::read(&said, &written, self.compares_groups.then_some(members.len()), self.max_score);
         let scored = |verdict: verdict::Verdict| {
             let notes = Vec::from_iter(verdict.reason.map(|why| note("reason", &self.service.without_token(&why))));
             Ok(Scored { score: verdict.score / self.max_score, notes, ..Scored::default() })

@@ -1,0 +1,89 @@
+//! Reads what stands between a call's markers, for the formats that are JSON or tags.
+
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::Call;
+use super::typed::typed_json;
+
+#[derive(Deserialize)]
+struct JsonCall<'a> {
+    name: Option<String>,
+    #[serde(borrow)]
+    arguments: Option<&'a RawValue>,
+    parameters: Option<&'a RawValue>,
+}
+
+/// `{"name": …, "arguments": …}`, or a list of those.
+pub fn from_json(text: &str, _: &[Value]) -> Result<Vec<Call>> {
+    let whole: &RawValue = serde_json::from_str(text).context("it is not valid JSON")?;
+    let items = serde_json::from_str::<Vec<&RawValue>>(text).ok().filter(|items| !items.is_empty());
+    let call = |item: &RawValue| {
+        let call = serde_json::from_str::<JsonCall>(item.get()).ok().filter(|_| item.get().starts_with('{'));
+        let JsonCall { name, arguments, parameters } = call.context("it has no `name`")?;
+        Call::new(&name.context("it has no `name`")?, arguments.or(parameters).map_or("{}", RawValue::get))
+    };
+    items.unwrap_or(vec![whole]).into_iter().map(call).collect()
+}
+
+/// `<function=NAME><parameter=KEY>VALUE</parameter></function>`
+pub fn from_function_tags(text: &str, tools: &[Value]) -> Result<Vec<Call>> {
+    let inside = text.strip_prefix("<function=").and_then(|text| text.strip_suffix("</function>")?.split_once('>'));
+    let (name, rest) = inside.context("it is not of the form <function=NAME>…</function>")?;
+    let malformed = "a parameter is not of the form <parameter=KEY>…</parameter>";
+    let mut pairs = Vec::new();
+    for element in elements(rest, "<parameter=", "</parameter>").context(malformed)? {
+        let (key, value) = element.split_once('>').context(malformed)?;
+        let value = value.strip_prefix('\n').unwrap_or(value);
+        pairs.push((key, typed_json(name, key, value.strip_suffix('\n').unwrap_or(value), tools)));
+    }
+    Ok(vec![Call::of_pairs(name, &pairs)?])
+}
+
+/// `NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>`
+pub fn from_key_tags(text: &str, tools: &[Value]) -> Result<Vec<Call>> {
+    let (name, rest) = text.split_at(text.find("<arg_key>").unwrap_or(text.len()));
+    let malformed = "an argument lacks its <arg_key> or <arg_value> tags";
+    let mut pairs = Vec::new();
+    for element in elements(rest, "<arg_key>", "</arg_value>").context(malformed)? {
+        let (key, value) = element.split_once("</arg_key>").context(malformed)?;
+        let value = value.trim_start().strip_prefix("<arg_value>").context(malformed)?;
+        pairs.push((key, typed_json(name.trim(), key, value, tools)));
+    }
+    Ok(vec![Call::of_pairs(name, &pairs)?])
+}
+
+/// What each of a run of elements holds. A closing tag ends one only before the next, or at the very end, since values
+/// are not escaped.
+fn elements<'a>(text: &'a str, open: &str, close: &str) -> Option<Vec<&'a str>> {
+    let mut rest = text.trim();
+    let mut found = Vec::new();
+    while !rest.is_empty() {
+        let inside = rest.strip_prefix(open)?;
+        let after = |end: usize| inside[end + close.len()..].trim_start();
+        let mut ends = inside.match_indices(close).map(|(end, _)| end);
+        let end = ends.find(|&end| after(end).is_empty() || after(end).starts_with(open))?;
+        found.push(&inside[..end]);
+        rest = after(end);
+    }
+    Some(found)
+}
+
+/// `NAME[ARGS]{…}`, or in older models a list in JSON.
+pub fn from_mistral(text: &str, tools: &[Value]) -> Result<Vec<Call>> {
+    match text.split_once("[ARGS]").filter(|_| !text.starts_with(['[', '{'])) {
+        Some((name, arguments)) => Ok(vec![Call::new(name.split("[CALL_ID]").next().unwrap_or(name), arguments)?]),
+        None => from_json(text, tools),
+    }
+}
+
+/// `NAME`, the rest of the message's header, and `<|message|>{…}`. Further messages may follow its `<|end|>`.
+pub fn from_harmony(text: &str, _: &[Value]) -> Result<Vec<Call>> {
+    let (header, body) = text.split_once("<|message|>").context("it has no <|message|>")?;
+    let name = header.split([' ', '<']).next().unwrap_or_default();
+    let mut ends = body.match_indices("<|end|>").map(|(end, _)| end);
+    let ended = ends.find_map(|end| Call::new(name, &body[..end]).ok());
+    Ok(vec![ended.map_or_else(|| Call::new(name, body), Ok)?])
+}

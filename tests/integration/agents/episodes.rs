@@ -1,0 +1,91 @@
+//! What of an episode is trained on, how it is scored, and what it may see.
+
+use serde_json::json;
+
+use super::doors::write_agent;
+use super::{JOB, rollout, runs, with_caller};
+use crate::common::{column, number};
+
+const AGENT: &str = "agent.path=agent.py rollout.n=1";
+
+#[test]
+#[ignore = "needs Python"]
+fn every_reply_that_an_agent_received_is_trained_on() {
+    let sandbox = with_caller();
+    write_agent(&sandbox, "[ask(*at, [user('A')], max_tokens=3) for _ in range(3)]\nreturn 1");
+    let (rows, _) = rollout(&sandbox, AGENT);
+    assert!(rows.iter().all(|row| row.earlier.len() == 2));
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn concurrent_requests_are_all_answered_however_late_some_arrive() {
+    let sandbox = with_caller();
+    write_agent(
+        &sandbox,
+        "import concurrent.futures, time\n\
+         def one(number):\n    time.sleep(0.02 * number)\n    return ask(*at, [user(str(number))], max_tokens=8, ignore_eos=True)\n\
+         return len(list(concurrent.futures.ThreadPoolExecutor(5).map(one, range(5))))",
+    );
+    let (rows, _) = rollout(&sandbox, &format!("{AGENT} data.max_response_length=10"));
+    assert!(rows.iter().all(|row| row.reward == Some(5.0)));
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn running_out_of_turns_gets_the_lowest_score_and_a_bug_after_that_is_reported() {
+    let sandbox = with_caller();
+    let turns = "[ask(*at, [user(str(turn))], max_tokens=2) for turn in range(data['number'] + 1)]";
+    let job = format!("{AGENT} rollout.max_turns=2");
+    write_agent(&sandbox, &format!("{turns}\nreturn data['number'] - 0.5"));
+    let (rows, _) = rollout(&sandbox, &job);
+    assert_eq!(Vec::from_iter(rows.iter().map(|row| row.reward.unwrap())), [-0.5, 0.5, -0.5, -0.5]);
+
+    write_agent(&sandbox, &format!("try:\n    {turns}\nexcept Exception:\n    pass\nprint('grading')\nreturn grade()"));
+    let words = ["NameError", "Traceback", "it last printed: grading", "It ran in /"];
+    sandbox.refuse(&format!("train {JOB} {job} rollout.max_turns=1 data.train_max_samples=4"), &words);
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn a_built_in_rule_does_not_pay_for_a_tools_result() {
+    let sandbox = with_caller();
+    sandbox.write("tools.py", super::ADD.replace("a + 1", "777"));
+    let (rows, _) = rollout(&sandbox, "tools.path=tools.py rollout.max_turns=2 plugins.reward=regex:pattern=777");
+    assert!(rows.iter().any(|row| !runs(row, false).is_empty()));
+    assert!(rows.iter().all(|row| row.reward == Some(0.0)));
+}
+
+#[test]
+fn a_built_in_rule_reads_no_number_that_was_joined_or_may_have_been_cut() {
+    let sandbox = crate::common::Sandbox::new();
+    let ids = |text: &str| super::tokenizer(&sandbox, "models/llama").encode(text).unwrap();
+    for (response, is_cut, score) in
+        [("1<|im_start|>7<|im_end|>", false, 1.0), ("so 7", true, 0.0), ("7 and", true, 1.0)]
+    {
+        sandbox.write_rows("rows.jsonl", [json!({"prompt": "?", "answer": 7, "response_ids": ids(response)})]);
+        let limit = ids(response).len() + usize::from(!is_cut);
+        let job = format!(
+            "model.path=models/llama data.train_files=rows.jsonl data.batch_size=1 trainer.steps=1 \
+             data.max_response_length={limit} --plugin last_number"
+        );
+        let steps = sandbox.train(&response.len().to_string(), &job);
+        assert_eq!(number(&steps[0], "critic/score/mean"), score, "{response}");
+    }
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn an_agent_inherits_none_of_our_keys_and_the_model_is_shown_no_secret() {
+    let mut sandbox = with_caller();
+    sandbox.env.extend([("HF_TOKEN", "hf_0123456789abcdef".into()), ("SEARCH_API_KEY", "s3arch-0123456789".into())]);
+    write_agent(
+        &sandbox,
+        "import os\nkey = os.environ['SEARCH_API_KEY']\nask(*at, [user(key)], max_tokens=2)\n\
+         return {'score': 'HF_TOKEN' in os.environ, 'said': key}",
+    );
+    let steps = sandbox.train("run", &format!("{JOB} {AGENT} trainer.steps=1 rollout.dump_dir=run/dump"));
+    assert_eq!(column(&steps, "critic/score/max"), [0.0]);
+    assert!(sandbox.read("run/dump/1.jsonl").contains("[secret]"));
+    assert!(!sandbox.all_bytes("run").contains("s3arch"));
+}

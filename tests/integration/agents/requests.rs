@@ -1,0 +1,90 @@
+//! What `rlhf serve` takes beyond sampling's own parameters, and whom it answers.
+
+use std::collections::BTreeSet;
+
+use reqwest::blocking::Client;
+use rlhf_model::{Head, Model, Options, Pack, Sequence, Training};
+use serde_json::{Value, json};
+
+use super::serving::Served;
+use crate::common::Sandbox;
+
+const TEXT: &str = "/v1/completions";
+
+fn sampled(served: &Served, more: Value) -> Vec<Vec<u64>> {
+    let mut body =
+        json!({"prompt": [5, 6, 7], "max_tokens": 30, "ignore_eos": true, "return_token_ids": true, "seed": 1});
+    body.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    let ids = |choice: &Value| serde_json::from_value(choice["token_ids"].clone()).unwrap();
+    served.ask(TEXT, &body)["choices"].as_array().unwrap().iter().map(ids).collect()
+}
+
+#[test]
+fn echo_scores_the_prompt_as_the_trainer_does() {
+    let sandbox = Sandbox::new();
+    let served = Served::start(&sandbox, "model.path=models/llama");
+    let greedy = &sampled(&served, json!({"temperature": 0}))[0];
+    let tokens = Vec::from_iter([5, 6, 7].iter().chain(greedy).map(|&id| id as u32).chain(10..90));
+    let answer = served.ask(TEXT, &json!({"prompt": tokens, "echo": true, "logprobs": 1, "max_tokens": 0}));
+    let got = &answer["choices"][0]["logprobs"];
+    assert_eq!(got["token_logprobs"].as_array().unwrap().len(), tokens.len());
+    assert!(got["token_logprobs"][0].is_null());
+
+    let model = Model::load(&sandbox.path("models/llama"), Options::new(Head::Language, Training::Frozen)).unwrap();
+    let pack = Pack::new(&[Sequence { prompt: &tokens[..1], response: &tokens[1..] }], true).unwrap();
+    for (want, at) in model.token_stats(&pack, 1.0).unwrap().iter().zip(1..) {
+        let log_prob = &got["token_logprobs"][at];
+        assert!((log_prob.as_f64().unwrap() - f64::from(want.log_prob)).abs() < 1e-4, "token {at}");
+        // lm-eval's test of whether a continuation is the greedy one.
+        let is_likeliest = got["top_logprobs"][at].as_object().unwrap().values().next() == Some(log_prob);
+        assert!(is_likeliest || !(3..33).contains(&at), "token {at}");
+    }
+}
+
+#[test]
+fn penalties_and_biases_change_what_is_sampled() {
+    let sandbox = Sandbox::new();
+    let served = Served::start(&sandbox, "model.path=models/llama");
+    let greedy = sampled(&served, json!({"temperature": 0}));
+    assert_eq!(sampled(&served, json!({"min_p": 1})), greedy);
+    assert_eq!(sampled(&served, json!({"logit_bias": {"9": 100}})), [[9; 30]]);
+    assert_eq!(sampled(&served, json!({"logit_bias": {"9": 0}})), sampled(&served, json!({})));
+    let distinct = |tokens: &[u64]| BTreeSet::from_iter(tokens).len();
+    // Two tokens are far ahead of the rest. Each use costs 2, so they take turns once they are level.
+    let bias = json!({"9": 100, "10": 100});
+    let taking_turns = &sampled(&served, json!({"temperature": 0, "logit_bias": bias, "frequency_penalty": 2}))[0];
+    assert!((12..=18).contains(&taking_turns.iter().filter(|&&token| token == 9).count()), "{taking_turns:?}");
+    assert_eq!(distinct(&sampled(&served, json!({"temperature": 0, "repetition_penalty": 100}))[0]), 30);
+}
+
+#[test]
+fn the_prompts_of_one_request_get_their_own_random_numbers() {
+    let sandbox = Sandbox::new();
+    let responses = sampled(&Served::start(&sandbox, "model.path=models/llama"), json!({"prompt": [[5], [5]]}));
+    assert_ne!(responses[0], responses[1]);
+}
+
+#[test]
+fn limits_refuse_before_the_memory_is_spent() {
+    let sandbox = Sandbox::new();
+    let served = Served::start(&sandbox, "model.path=models/llama");
+    assert_eq!(served.post(TEXT, &json!({"prompt": "A", "metadata": vec![json!({"a": 0}); 100_000]})).status(), 413);
+    assert_eq!(served.post(TEXT, &json!({"prompt": "A", "n": 128, "max_tokens": 400, "logprobs": 20})).status(), 400);
+}
+
+#[test]
+fn with_no_key_it_answers_no_web_page() {
+    let sandbox = Sandbox::new();
+    let served = Served::start(&sandbox, "model.path=models/llama");
+    let client = Client::builder().no_proxy().build().unwrap();
+    for (header, value, status) in [
+        ("origin", "https://page.example", 403),
+        ("origin", "null", 403),
+        ("host", "page.example:8000", 403),
+        ("origin", &served.url, 200),
+        ("host", "localhost:8000", 200),
+    ] {
+        let response = client.get(format!("{}/v1/models", served.url)).header(header, value).send().unwrap();
+        assert_eq!(response.status(), status, "{header}: {value}");
+    }
+}

@@ -1,0 +1,101 @@
+//! Every pair of features in one run or another. Each run has a twin that is killed, resumed and run otherwise, and the
+//! two must end on the same bytes. A new feature joins by a value in `FEATURES`.
+
+use std::collections::BTreeSet;
+use std::process::Stdio;
+use std::time::Duration;
+
+use rand::rngs::StdRng;
+use rand::{Rng, SeedableRng};
+use serde_json::{Value, json};
+
+use crate::common::{Sandbox, repository};
+
+const SAMPLED: &str = "data.train_files=prompts.jsonl data.max_response_length=6 plugins.reward=regex:pattern=e";
+/// The last are given to the twin alone.
+const FEATURES: [&[&str]; 6] = [
+    &[
+        "train --plugin grpo",
+        "train --plugin gae --plugin low_var_kl",
+        "train --plugin grpo agent.path=agent.py",
+        "sft data.train_files=chats.jsonl",
+        "dpo data.train_files=pairs.jsonl",
+        "distill data.train_files=chats.jsonl teacher.path=models/llama3",
+    ],
+    &["model.path=models/llama", "model.path=families/qwen3_5_moe", "model.path=start/adapter"],
+    &["", "model.lora_rank=2"],
+    &["", "rollout.lag=1"],
+    &["", "data.system_prompt=Brief. data.shuffle=false"],
+    &[
+        "checkpoint.minutes=1e-9",
+        "checkpoint.every=2 actor.recompute=true",
+        "checkpoint.at_end=false rollout.max_sequences=3",
+    ],
+];
+const AGENT: &str = "from wire import *\n\ndef run(data, base_url, api_key):\n    \
+    return [len(ask(base_url, api_key, [user(data['prompt'])], max_tokens=2)['message']['content']) for _ in 'ab'][-1]\n";
+
+fn pairs<const N: usize>(case: [&str; N]) -> BTreeSet<[(usize, &str); 2]> {
+    let after = move |first: usize| (first + 1..N).map(move |second| [first, second].map(|at| (at, case[at])));
+    (0..N).flat_map(after).collect()
+}
+
+/// Chosen greedily, from seeded draws. `RLHF_SWEEP_SEED` gives other combinations.
+pub fn covering_cases<const N: usize>(
+    features: [&[&'static str]; N],
+    is_refused: impl Fn(&[&str; N]) -> bool,
+) -> Vec<[&'static str; N]> {
+    let mut rng = StdRng::seed_from_u64(std::env::var("RLHF_SWEEP_SEED").map_or(0, |seed| seed.parse().unwrap()));
+    let draws = std::iter::repeat_with(|| features.map(|values| values[rng.random_range(0..values.len())]));
+    let candidates = Vec::from_iter(draws.filter(|case| !is_refused(case)).take(300));
+    let mut uncovered = BTreeSet::from_iter(candidates.iter().copied().flat_map(pairs));
+    let mut cases = Vec::new();
+    while !uncovered.is_empty() {
+        let best = *candidates.iter().max_by_key(|&&case| pairs(case).intersection(&uncovered).count()).unwrap();
+        uncovered = &uncovered - &pairs(best);
+        cases.push(best);
+    }
+    cases
+}
+
+/// Five rows of each shape, so that an epoch ends with a smaller batch.
+fn with_inputs() -> Sandbox {
+    let sandbox = Sandbox::new();
+    sandbox.add_family("qwen3_5_moe");
+    let write =
+        |name: &str, row: fn(String) -> Value| sandbox.write_rows(name, (0..5).map(|at| row(format!("Row {at}"))));
+    write("prompts.jsonl", |text| json!({"prompt": text}));
+    write("pairs.jsonl", |text| json!({"system": "Choose.", "input": text, "chosen": "Yes", "rejected": "No"}));
+    write(
+        "chats.jsonl",
+        |text| json!({"conversations": [{"from": "human", "value": text}, {"from": "gpt", "value": text}]}),
+    );
+    sandbox.write("wire.py", std::fs::read(repository("tests/python/wire.py")).unwrap());
+    sandbox.write("agent.py", AGENT);
+    sandbox.run("sft model.path=models/llama data.train_files=chats.jsonl model.lora_rank=2 --out start");
+    sandbox
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn every_pair_of_features_ends_on_the_same_bytes_after_a_kill() {
+    let sandbox = with_inputs();
+    for (number, case) in covering_cases(FEATURES, |_| false).into_iter().enumerate() {
+        let [job @ .., of_twin] = case;
+        let sampled = if job[0].starts_with("train") { SAMPLED } else { "" };
+        let job = format!("{} {sampled} data.batch_size=2 trainer.steps=6 actor.lr=1e-3", job.join(" "));
+        sandbox.run(&format!("{job} --out {number}"));
+
+        let twin = format!("{job} {of_twin} --out twin-{number}");
+        let mut child = sandbox.command(&twin).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+        let log = sandbox.path(&format!("twin-{number}/metrics.jsonl"));
+        let steps = || std::fs::read_to_string(&log).map_or(0, |text| text.lines().count());
+        while steps() <= number % 5 && child.try_wait().unwrap().is_none() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        child.kill().and_then(|()| child.wait()).unwrap();
+        sandbox.run(&twin);
+        assert!(sandbox.same_bits(&format!("{number}/model"), &format!("twin-{number}/model")), "{case:?}");
+        assert_eq!(steps(), 6, "{case:?}");
+    }
+}
