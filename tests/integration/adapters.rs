@@ -70,3 +70,24 @@ fn each_familys_adapter_goes_to_peft_and_comes_from_it_through_the_auto_class() 
         assert!(largest < 1e-4, "{folder} is off by {largest}");
     }
 }
+
+#[test]
+fn a_special_token_past_the_embedding_and_ministrals_name_change_nothing() {
+    let sandbox = Sandbox::new();
+    let folder = sandbox.add_family("mistral");
+    let job = format!("{ONLINE} model.path={folder} --plugin grpo");
+    sandbox.train("usual", &job);
+    let rows = read_json(&sandbox.path(&format!("{folder}/config.json")))["vocab_size"].clone();
+    sandbox.edit_json(&format!("{folder}/tokenizer.json"), |tokenizer| {
+        let mut token = tokenizer["added_tokens"][0].clone();
+        token["id"] = rows.clone();
+        token["content"] = "<image_soft_token>".into();
+        tokenizer["added_tokens"].as_array_mut().unwrap().push(token);
+    });
+    sandbox.edit_json(&format!("{folder}/config.json"), |config| {
+        config["model_type"] = "ministral".into();
+        config["architectures"] = json!(["MinistralForCausalLM"]);
+    });
+    sandbox.train("changed", &job);
+    assert!(sandbox.same_bits("changed/model", "usual/model"));
+}

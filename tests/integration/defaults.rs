@@ -124,3 +124,12 @@ fn one_package_has_a_binary() {
     };
     assert_eq!(Vec::from_iter(str::from_utf8(&manifests).unwrap().lines().filter(has_binary)), ["Cargo.toml"]);
 }
+
+#[test]
+fn each_run_of_an_ablation_has_its_own_dumps() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&format!(
+        "ablate {ONLINE} trainer.steps=1 rollout.dump_dir=dumps --vary rollout.n=2,3 --seeds 1 --out all"
+    ));
+    assert_eq!(sandbox.all_bytes("dumps").matches("\"gts\"").count(), 4 * 2 + 4 * 3);
+}

@@ -61,7 +61,9 @@ fn each_column_that_people_have_reaches_the_text() {
 
 #[test]
 fn a_turn_that_is_marked_as_no_example_is_not_trained_on() {
-    for (field, off) in [("weight", json!(0)), ("loss", json!(false)), ("train", json!(false))] {
+    for (field, off) in
+        [("weight", json!(0)), ("loss", json!(false)), ("loss_mask", json!(0)), ("trainable", json!(false))]
+    {
         let wrong = json!({"role": "assistant", "content": "X", field: off});
         let row = json!({"messages": [say("user", "Q"), wrong, say("user", "R"), say("assistant", "A")]});
         assert_eq!(shown(row, &template(PLAIN)), "<user Q> <assistant X> <user R> <assistant ⟦A> ⟧", "{field}");
@@ -89,6 +91,14 @@ fn every_spelling_of_a_call_gives_the_same_text() {
         let want = r#"<user Q> <assistant ⟦CALL {"name": "f", "arguments": {"x": 1}}> ⟧<tool R> <assistant ⟦A> ⟧"#;
         assert_eq!(shown(row, &template(WITH_CALLS)), want, "{call}");
     }
+}
+
+#[test]
+fn calls_in_messages_of_their_own_are_one_turn_with_the_text_before_them() {
+    let call = |name: &str| say("tool_call", &json!({"name": name, "arguments": {}}).to_string());
+    let row = json!({"messages": [say("user", "Q"), say("assistant", "A"), call("f"), call("g")]});
+    let turn = "{{ m.content }}{% for call in m.tool_calls %} {{ call.function.name }}(){% endfor %}";
+    assert_eq!(shown(row, &template(turn)), "<user Q> <assistant ⟦A f() g()> ⟧");
 }
 
 #[test]
@@ -188,7 +198,7 @@ fn under_trls_stock_templates_a_chat_is_trained_on_whole_or_refused() {
             let own = Vec::from_iter(ids.iter().zip(&mask).filter(|(_, is_trained)| **is_trained).map(|(id, _)| *id));
             let [whole, trained] = [&ids, &own].map(|ids| tokenizer.decode_all(ids).unwrap());
             // A template's own markers decide what is trained on, and some leave reasoning out on purpose.
-            let is_marked = theirs[at]["ids"] == json!(ids);
+            let is_marked = theirs[at]["ids"].is_array();
             for word in words {
                 let is_right = match &word[..1] {
                     "A" | "R" if is_marked => whole.contains(word) || word.starts_with('R'),
@@ -200,7 +210,7 @@ fn under_trls_stock_templates_a_chat_is_trained_on_whole_or_refused() {
                     fault(format!("{word} in {trained:?}"));
                 }
             }
-            if is_marked {
+            if theirs[at]["ids"] == json!(ids) {
                 compared += 1;
                 if theirs[at]["mask"] != json!(mask) {
                     fault(format!("TRL trains on other tokens than {trained:?}"));

@@ -84,7 +84,8 @@ def right_texts(template, prompt, tools=None):
     listed = [message for message in prompt if isinstance(message.get("content"), list)]
     if not listed:
         plain = [{**message, "content": message.get("content") or ""} for message in prompt]
-        return [text for text in [own if own is not None else render(template, plain, tools)] if text is not None]
+        texts = [text for text in [own, render(template, plain, tools)] if text is not None]
+        return sorted(texts, key=lambda text: text.count("None"))[:1]
 
     def is_whole(text):
         has_all = text is not None and all(part["text"] in text for message in listed for part in message["content"])

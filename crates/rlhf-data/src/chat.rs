@@ -216,13 +216,16 @@ impl Chat {
         }
         // OpenAI's API leaves out the text beside a tool call, which many templates cannot do without.
         let lacks_text = messages.iter().any(|message| message["content"].is_null());
-        let mut text = match lacks_text.then(|| render(messages.clone())) {
-            Some(Ok(text)) => text,
-            _ => {
-                let empty = messages.iter_mut().filter(|message| message["content"].is_null());
-                empty.for_each(|message| message["content"] = "".into());
-                render(messages)?
-            }
+        let with_null = lacks_text.then(|| render(messages.clone()).ok()).flatten();
+        for message in messages.iter_mut().filter(|message| message["content"].is_null()) {
+            message["content"] = "".into();
+        }
+        let nones = |text: &str| text.matches("None").count();
+        let mut text = match with_null {
+            Some(text) if nones(&text) == 0 => text,
+            // Others print it, as `None`.
+            Some(text) => render(messages).ok().filter(|empty| nones(empty) < nones(&text)).unwrap_or(text),
+            None => render(messages)?,
         };
         if let Some(field) = continued {
             let end = text.rfind(MARK).with_context(|| {

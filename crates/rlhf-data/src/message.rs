@@ -10,6 +10,9 @@ use crate::record::{Record, brief, decoded, plain, refuse_media, same_name, text
 
 /// Stands for the roles whose content is an assistant's calls.
 const CALL: &str = "call";
+/// The fields by which OpenAI's files, ms-swift's, axolotl's and verl's leave a turn out of the loss.
+pub(crate) const LOSS_FLAGS: [&str; 8] =
+    ["weight", "loss", "loss_mask", "loss_scale", "train", "train_detail", "trainable", "training"];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Message {
@@ -56,8 +59,22 @@ pub(crate) fn messages(prompt: &Value, is_padded: bool) -> Result<Vec<(Message, 
     };
     ensure!(!items.is_empty(), "it is empty: there are no messages");
     let is_padded = is_padded && !prompt.is_string();
-    let message = |(item, number)| message(item, is_padded).with_context(|| format!("message {number}"));
-    items.iter().zip(1..).map(message).collect()
+    let mut messages: Vec<(Message, Value)> = Vec::new();
+    for (item, number) in items.iter().zip(1..) {
+        let (message, seen) = message(item, is_padded).with_context(|| format!("message {number}"))?;
+        let is_call = item["role"].as_str().or(item["from"].as_str()).and_then(standard_role) == Some(CALL);
+        match messages.last_mut() {
+            // ms-swift gives each call a message, and they are one turn with any text before them.
+            Some((_, turn))
+                if is_call && turn["role"] == "assistant" && LOSS_FLAGS.iter().all(|it| turn[it] == seen[it]) =>
+            {
+                let calls = [&*turn, &seen].map(|it| it["tool_calls"].as_array().cloned().unwrap_or_default());
+                turn["tool_calls"] = calls.concat().into();
+            }
+            _ => messages.push((message, seen)),
+        }
+    }
+    Ok(messages)
 }
 
 /// A message in JSON, as a template is to see it. Files and the server both read messages through this.

@@ -11,12 +11,9 @@ use serde_json::{Value, json};
 
 use crate::chat::{Chat, MARK, TemplateInputs};
 use crate::coverage::Coverage;
-use crate::message::flattened;
+use crate::message::{LOSS_FLAGS, flattened};
 use crate::reasoning::{self, with_tags};
 use crate::record::{brief, common_start};
-
-/// The fields by which OpenAI's files, ms-swift's and axolotl's leave a turn out of the loss.
-const LOSS_FLAGS: [&str; 3] = ["weight", "loss", "train"];
 
 pub(crate) struct Rendering<'a> {
     chat: &'a Chat,

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use super::doors::write_agent;
 use super::{JOB, rollout, runs, with_caller};
-use crate::common::{column, number};
+use crate::common::{column, number, succeed};
 
 const AGENT: &str = "agent.path=agent.py rollout.n=1";
 
@@ -88,4 +88,65 @@ fn an_agent_inherits_none_of_our_keys_and_the_model_is_shown_no_secret() {
     assert_eq!(column(&steps, "critic/score/max"), [0.0]);
     assert!(sandbox.read("run/dump/1.jsonl").contains("[secret]"));
     assert!(!sandbox.all_bytes("run").contains("s3arch"));
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn a_fork_that_returns_from_an_agent_changes_nothing() {
+    let sandbox = with_caller();
+    write_agent(&sandbox, "import os\nask(*at, [user('A')], max_tokens=2)\nreturn 1 if os.fork() else 2");
+    let (rows, _) = rollout(&sandbox, &format!("{AGENT} rollout.max_episodes=1"));
+    assert_eq!(Vec::from_iter(rows.iter().map(|row| row.reward)), [Some(1.0); 4]);
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn a_key_in_an_agents_command_is_neither_saved_nor_printed() {
+    let sandbox = with_caller();
+    let mut command = sandbox.command(&format!("train --dry-run {JOB}"));
+    let output = succeed(command.arg("agent.command=python3 agent.py --search-key w0rd-0123456789"));
+    assert!(output.stdout.contains("--search-key ${oc.env:RLHF_SECRET_AGENT_SEARCH_KEY}"), "{}", output.stdout);
+    assert!(!output.stderr.contains("w0rd"), "{}", output.stderr);
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn a_lagging_run_that_an_outage_stopped_goes_on_once_that_is_over() {
+    let sandbox = with_caller();
+    let body = "import os\nask(*at, [user('A')], max_tokens=2)\nassert data['number'] < 2 or not os.path.exists('outage')\nreturn 1";
+    write_agent(&sandbox, body);
+    let job = format!("{JOB} {AGENT} data.batch_size=1 rollout.lag=1 trainer.steps=4");
+    sandbox.write("outage", "");
+    sandbox.refuse(&format!("train --out run {job}"), &["AssertionError"]);
+    std::fs::remove_file(sandbox.path("outage")).unwrap();
+    assert_eq!(sandbox.train("run", &job).len(), 4);
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn a_reward_model_reads_the_question_that_an_agent_asked() {
+    let sandbox = with_caller();
+    let job = "model.path=models/llama rollout.n=1 reward.model.path=models/llama_reward data.max_response_length=4";
+    let rewards =
+        |more: &str| Vec::from_iter(rollout(&sandbox, &format!("{job} {more}")).0.iter().map(|row| row.reward));
+    let plain = rewards("");
+    write_agent(&sandbox, "ask(*at, [user(f\"Row {data['number']}\")])");
+    assert_eq!(rewards("agent.path=agent.py"), plain);
+}
+
+/// The first sequence is on-policy. The last, which holds the score, is so far off that it is rejected whole.
+#[test]
+fn an_episodes_reward_outlasts_the_rejection_of_its_last_sequence() {
+    let sandbox = crate::common::Sandbox::new();
+    let row = |reward: usize| {
+        let earlier = json!([{"prompt_ids": [5, 6], "response_ids": [7 + reward, 2]}]);
+        json!({
+            "uid": "one", "reward": reward, "earlier_sequences": earlier,
+            "prompt_ids": [9], "response_ids": [10, 2], "rollout_log_probs": [-60, -60],
+        })
+    };
+    sandbox.write_rows("rows.jsonl", [0, 1].map(row));
+    let job = "model.path=models/llama data.train_files=rows.jsonl data.batch_size=2 trainer.steps=1 --plugin grpo \
+               algorithm.rejection=seq_mean_k1 algorithm.rejection_threshold=0.5_2";
+    assert!(number(&sandbox.train("run", job)[0], "actor/grad_norm") > 0.0);
 }

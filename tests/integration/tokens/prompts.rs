@@ -78,7 +78,7 @@ fn tools_and_calls_reach_the_template_and_the_stored_trajectories() {
     sandbox.write_rows("rows.jsonl", [json!({"prompt": "?", "tools": "a hammer"})]);
     sandbox.refuse(&train, &["line 1", "not a list of JSON schemas"]);
     let (seen, _) = sample(&sandbox, &given, "");
-    let with_call = r#"[{"a": {"default": null}}]|?|None[{'function': {'name': 'f', 'arguments': {}}}]|7"#;
+    let with_call = r#"[{"a": {"default": null}}]|?|[{'function': {'name': 'f', 'arguments': {}}}]|7"#;
     assert_eq!(seen, [with_call, r#"[{"b": 1}]|?"#]);
     let tokenizer = tokenizer(&sandbox, json!({}));
     assert!(rows(&sandbox, "out.parquet").iter().map(|row| tokenizer.render_prompt(row).unwrap()).eq(seen));

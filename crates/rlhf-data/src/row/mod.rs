@@ -280,7 +280,9 @@ impl Row {
                 messages = whole;
             }
         }
-        let is_plain = messages.iter().all(|(message, seen)| message.other.is_empty() && seen["content"].is_string());
+        let is_plain = messages.iter().all(|(message, seen)| {
+            message.other.is_empty() && seen["content"].is_string() && seen["tool_calls"].is_null()
+        });
         let chat;
         (self.prompt, chat) = messages.into_iter().unzip();
         self.chat = (!is_plain).then_some(chat);
