@@ -13,6 +13,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use rlhf_data::Batch;
 use rlhf_model::{Cluster, Model};
+use rlhf_settings::Settings;
 use rlhf_track::{Step, console};
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
@@ -75,8 +76,13 @@ impl<'a> Overlapped<'a> {
 impl Queue {
     /// Starts those that are due, once the batch at `taken` has been.
     fn fill(&mut self, Sampled { feed, sampler }: &mut Sampled, policy: &Model, taken: usize) -> Result<()> {
-        // Even past the run's end: a run that is made longer must find what a longer one would have drawn.
-        let lag = feed.settings.rollout.lag;
+        let Settings { rollout, checkpoint, algorithm, .. } = feed.settings;
+        // Batches past the last step are sampled only if they can be used: by a run that is resumed and made longer,
+        // or to replace groups that were filtered out.
+        let may_go_on = checkpoint.at_end || checkpoint.every.is_some() || checkpoint.best.is_some();
+        let may_need_more = may_go_on || algorithm.filter_groups.enable;
+        let steps_left = feed.order.steps.saturating_sub(self.step);
+        let lag = if may_need_more { rollout.lag } else { rollout.lag.min(steps_left) };
         let due = self.draws.back().map_or(taken, |last| taken.max(last.batch + 1))..taken + lag + 1;
         if due.is_empty() {
             return Ok(());
