@@ -1,11 +1,9 @@
 //! Scores a prompt's own tokens, as `/completions` does with `echo`.
 
 use anyhow::Result;
-use candle_core::DType;
 use rlhf_dist::Group;
-use rlhf_kernels::{TopRequest, to_host};
+use rlhf_kernels::TopRequest;
 
-use crate::engine::penalties::log_prob;
 use crate::engine::request::Alternatives;
 use crate::model::Model;
 use crate::pass::pack::{Pack, Sequence};
@@ -31,12 +29,12 @@ impl Model {
             let logits = self.apply_head(&features.narrow(0, found.len(), targets.len())?)?;
             let request = |row| TopRequest { row, temperature: 1.0, count: alternatives.max(1) };
             let top = self.kernels().top_tokens(&logits, &Vec::from_iter((0..targets.len()).map(request)))?;
-            let rows: Vec<Vec<f32>> = to_host(&logits)?.to_dtype(DType::F32)?.to_vec2()?;
-            for ((row, &target), mut top) in rows.iter().zip(targets).zip(top) {
+            let stats = self.kernels().token_stats(&logits, targets, 1.0)?;
+            for ((stats, &target), mut top) in stats.iter().zip(targets).zip(top) {
                 // Clients tell that a token is the likeliest by the two numbers being equal.
                 let listed = top.iter().find(|(token, _)| *token == target).map(|(_, log_prob)| *log_prob);
                 top.truncate(alternatives);
-                found.push((listed.unwrap_or_else(|| log_prob(row, target, 1.0)), top));
+                found.push((listed.unwrap_or(stats.log_prob), top));
             }
         }
         Ok(found)

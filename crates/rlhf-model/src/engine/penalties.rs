@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result};
-use candle_core::{DType, Device, Tensor};
+use candle_core::{Device, Tensor};
 use rlhf_kernels::{Cpu, Draw, Kernels, SampledToken, to_host};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -28,13 +28,13 @@ impl Penalties {
     /// Samples the next token of a response from its row of `logits`. As in vLLM, the log-probability that is reported
     /// is the one before any penalty.
     pub(super) fn sample(&self, logits: &Tensor, draw: Draw, prompt: &[u32], response: &[u32]) -> Result<SampledToken> {
-        let raw = row_on_host(logits, draw.row)?;
+        let raw = to_host(&logits.narrow(0, draw.row, 1)?)?;
         let temperature = draw.sampling.stats_temperature();
-        let mut changed = raw.clone();
+        let mut changed: Vec<f32> = raw.flatten_all()?.to_vec1()?;
         self.apply(&mut changed, temperature, prompt, response);
-        let changed = Tensor::from_vec(changed, (1, raw.len()), &Device::Cpu)?;
+        let changed = Tensor::from_vec(changed, raw.shape(), &Device::Cpu)?;
         let mut sampled = Cpu.sample(&changed, &[Draw { row: 0, ..draw }])?.pop().context("no token was sampled")?;
-        sampled.stats.log_prob = log_prob(&raw, sampled.token, temperature);
+        sampled.stats.log_prob = Cpu.token_stats(&raw, &[sampled.token], temperature)?[0].log_prob;
         Ok(sampled)
     }
 
@@ -57,15 +57,4 @@ impl Penalties {
             *logit = highest - 1e4;
         }
     }
-}
-
-fn row_on_host(logits: &Tensor, row: usize) -> Result<Vec<f32>> {
-    Ok(to_host(&logits.get(row)?)?.to_dtype(DType::F32)?.to_vec1()?)
-}
-
-pub(super) fn log_prob(logits: &[f32], token: u32, temperature: f32) -> f32 {
-    let highest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    let scaled = |logit: f32| f64::from((logit - highest) / temperature);
-    let total: f64 = logits.iter().map(|&logit| scaled(logit).exp()).sum();
-    (scaled(logits[token as usize]) - total.ln()) as f32
 }
