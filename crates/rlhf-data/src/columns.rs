@@ -123,8 +123,7 @@ impl Columns {
         let is_chat = prompt.map(|name| record.get(name)).transpose()?.flatten().is_some_and(|it| it.is_array());
         used.extend(prompt);
         used.extend(CONVERSATIONS.into_iter().chain(["instruction"]).filter(|_| prompt.is_none()));
-        let inputs = if record.has("instruction")? { &INPUTS[..] } else { &INPUTS[..1] };
-        used.extend(inputs.iter().filter(|_| !is_chat));
+        used.extend(record.input_columns()?.iter().filter(|_| !is_chat));
         used.extend(tools.then_some("tools"));
         used.extend(OF_RESPONSES.into_iter().filter(|_| response));
         used.extend(shape::COLUMNS.into_iter().filter(|_| transcripts));

@@ -13,7 +13,7 @@ use crate::message::flattened;
 
 pub(crate) const FIELDS: [&str; 3] = ["reasoning_content", "reasoning", "thinking"];
 const OPEN: &str = "<think>";
-const CLOSE: &str = "</think>";
+pub(crate) const CLOSE: &str = "</think>";
 /// Stand in for the tags, where the template would cut what is between them.
 const HIDDEN_OPEN: &str = "RLHF_OPENS_REASONING";
 const HIDDEN_CLOSE: &str = "RLHF_CLOSES_REASONING";

@@ -61,6 +61,11 @@ impl<'a> Record<'a> {
         names.iter().try_fold(false, |any, name| Ok(any || self.has(name)?))
     }
 
+    /// The columns that may hold what its request is about. `context` counts only beside Dolly's `instruction`.
+    pub fn input_columns(self) -> Result<&'static [&'static str]> {
+        Ok(if self.has("instruction")? { &INPUTS } else { &INPUTS[..1] })
+    }
+
     /// A column's value, unless it is null.
     pub fn number(self, name: &str) -> Result<Option<&'a Value>> {
         Ok(self.column(name)?.map(|(_, value)| value).filter(|value| !value.is_null()))

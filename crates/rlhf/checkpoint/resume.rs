@@ -136,9 +136,9 @@ fn earlier_run(run: &Path, identity: &Identity, settings: &Settings) -> Result<O
         );
     }
     let may_change = earlier.has_failed || settings.checkpoint.allow_changed_code;
-    if let Some(code) =
-        identity.changed_code(&earlier.identity).min_by_key(|code| code.contains("module")).filter(|_| !may_change)
-    {
+    // A file that the user named is reported before a module that it imports.
+    let changed = identity.changed_code(&earlier.identity).min_by_key(|code| code.contains("module"));
+    if !may_change && let Some(code) = changed {
         bail!(
             "{name} holds another run: {code} has changed since; choose another --out, or go on with this one by \
              checkpoint.allow_changed_code=true"

@@ -200,8 +200,8 @@ impl Run<'_> {
     fn save_what_is_left(&mut self, error: &anyhow::Error) {
         let step = self.state.position.step;
         if self.world.have_all_failed(&format!("{error:#}")) && step > 0 && self.state.has_weights_of(&self.trainer) {
-            let (saved, checkpoint) = (self.save(Occasion::Asked), checkpoint::path(&self.path, step));
-            match saved {
+            let checkpoint = checkpoint::path(&self.path, step);
+            match self.save(Occasion::Asked) {
                 Ok(()) => console::note(format!(
                     "Saved {}. The same command with --out {} goes on from it.",
                     checkpoint.display(),

@@ -12,6 +12,7 @@ use serde_json::{Map, Value, json};
 
 use self::formats::{from_function_tags, from_harmony, from_json, from_key_tags, from_mistral};
 use self::python::from_python;
+use crate::reasoning;
 
 #[derive(Clone, Debug)]
 pub struct Call {
@@ -44,7 +45,6 @@ const MISTRAL: &[&str] = &["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"];
 const HARMONY: &[&str] = &["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"];
 const LFM2: &[&str] = &["<|tool_call_start|>", "<|tool_call_end|>"];
 const OLMO3: &[&str] = &["<function_calls>", "</function_calls>"];
-const END_OF_REASONING: &str = "</think>";
 
 pub static CALL_FORMATS: [CallFormat; 8] = [
     CallFormat { name: "hermes", open: TAGS[0], close: TAGS[1], read: from_json, markers: TAGS },
@@ -118,9 +118,9 @@ impl CallFormat {
         loop {
             let attempts = self.attempts(text, start, tools);
             let is_in_call = |at: &usize| attempts.iter().any(|it| it.calls.is_ok() && it.bytes.contains(at));
-            let mut ends = text[start..].match_indices(END_OF_REASONING).map(|(at, _)| start + at);
+            let mut ends = text[start..].match_indices(reasoning::CLOSE).map(|(at, _)| start + at);
             match ends.find(|at| !is_in_call(at)) {
-                Some(end) => start = end + END_OF_REASONING.len(),
+                Some(end) => start = end + reasoning::CLOSE.len(),
                 None => return attempts,
             }
         }
@@ -215,7 +215,8 @@ impl Call {
 
 /// Harmony's reasoning, and what it says to the user.
 fn channels(text: &str) -> (Option<String>, String) {
-    let (mut reasoning, mut content) = (None::<String>, String::new());
+    let mut reasoning: Option<String> = None;
+    let mut content = String::new();
     for (header, body) in text.split("<|end|>").filter_map(|message| message.split_once("<|message|>")) {
         match header {
             _ if header.contains("to=") => {}

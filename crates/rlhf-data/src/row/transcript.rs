@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::message::{self, Message};
-use crate::record::{CONVERSATIONS, INPUTS, Record, SYSTEM, brief, common_start, decoded, text};
+use crate::record::{CONVERSATIONS, Record, SYSTEM, brief, common_start, decoded, text};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -66,7 +66,9 @@ impl Reader<'_> {
         };
         let column =
             self.prompt.or(["instruction", "input"].into_iter().find(|name| self.record.0.contains_key(*name)));
-        if let (None, Some(name)) = (&prompt, column) {
+        if prompt.is_none()
+            && let Some(name) = column
+        {
             // Whole chats have their prompt within them, but two answers alone would pass for whole texts.
             let is_whole = matches!(&sides[0], Part::Chat(chosen) if opens_chat(chosen));
             ensure!(is_whole, "the prompt is missing: `{name}` is null or empty; fill it in, or remove the row");
@@ -171,9 +173,7 @@ impl Reader<'_> {
 
     /// Adds what a request is about, which Alpaca and Dolly keep in a column of its own, unless the request has it.
     pub fn with_input(&self, mut request: String) -> Result<String> {
-        // Only beside Dolly's `instruction` is `context` known to be part of the request.
-        let names = if self.record.has("instruction")? { &INPUTS[..] } else { &INPUTS[..1] };
-        for name in names.iter().filter(|name| self.prompt != Some(name)) {
+        for name in self.record.input_columns()?.iter().filter(|name| self.prompt != Some(name)) {
             let Some(input) = self.text(name)?.filter(|input| !input.trim().is_empty()) else { continue };
             let is_repeated = self.prompt.is_some_and(|name| name != "instruction") && request.contains(input.trim());
             if request.is_empty() {

@@ -13,8 +13,7 @@ use std::fmt;
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Tensor};
 
-use cases::CASES;
-use cases::Case;
+use cases::{CASES, Case};
 pub use guarded::Guarded;
 use inputs::Inputs;
 pub use timing::{Timing, Timings, seconds_for, time};

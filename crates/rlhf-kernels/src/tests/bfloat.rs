@@ -19,7 +19,8 @@ fn every_kernel_agrees_with_its_reference_on_any_threads() {
         let want = case.results(&Reference::beside(&all[0]), round, Sizes::Small).unwrap();
         let multiplies = ["matmul", "attend"].iter().any(|start| case.operation.starts_with(start));
         for kernels in &all[..if multiplies { all.len() } else { 1 }] {
-            let (name, run) = (case.operation, || case.results(kernels, round, Sizes::Small).unwrap());
+            let name = case.operation;
+            let run = || case.results(kernels, round, Sizes::Small).unwrap();
             let width = [None, Some(Emulated::FourLanes), Some(Emulated::SixteenLanes)][round / 4];
             let got = on_threads(1, width, run);
             let difference = difference(&got, &want, DType::BF16).unwrap();

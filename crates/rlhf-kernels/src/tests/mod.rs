@@ -30,7 +30,8 @@ fn on_threads<T: Send>(threads: usize, width: Option<Emulated>, work: impl FnOnc
 #[test]
 fn every_kernel_agrees_with_its_reference_on_any_threads() {
     for (case, round) in cases_for(&Cpu).flat_map(|case| (0..24).map(move |round| (case, round))) {
-        let (name, run) = (case.operation, || case.results(&Cpu, round, Sizes::Small).unwrap());
+        let name = case.operation;
+        let run = || case.results(&Cpu, round, Sizes::Small).unwrap();
         let want = case.results(&Reference::beside(&Cpu), round, Sizes::Small).unwrap();
         for width in [None, Some(Emulated::FourLanes), Some(Emulated::SixteenLanes)] {
             let difference = difference(&on_threads(3, width, run), &want, DType::F32).unwrap();

@@ -39,7 +39,8 @@ pub fn pageable_uploads(kernels: &dyn Kernels) -> Result<Line> {
 /// Rank `r` sends `r + 2 b` as its block `b`.
 pub fn collectives(kernels: &dyn Kernels, world: Group) -> Result<Vec<Line>> {
     let group = world.connect(kernels.device())?;
-    let (rank, ranks) = (group.rank(), group.size());
+    let rank = group.rank();
+    let ranks = group.size();
     let blocks =
         |value: &dyn Fn(usize) -> usize, count| (0..count * 1000).map(|at| value(at / 1000) as f32).collect::<Vec<_>>();
     let sent = Tensor::new(blocks(&|block| rank + 2 * block, ranks), kernels.device())?;
