@@ -79,7 +79,8 @@ fn products(criterion: &mut Criterion, way @ Way(name, kernels): &Way) {
             let x = way.activations(&[rows, inputs]);
             run("forward", rows, &weights, &|weight| multiply(&x, &weight.t().unwrap()));
         }
-        let (x, d) = (way.activations(&[TOKENS, inputs]), way.activations(&[TOKENS, outputs]));
+        let x = way.activations(&[TOKENS, inputs]);
+        let d = way.activations(&[TOKENS, outputs]);
         if kernels.precision() == DType::F32 {
             run("forward_bf16", TOKENS, &in_type(DType::BF16), &|weight| multiply(&x, &weight.t().unwrap()));
         }
@@ -96,14 +97,17 @@ fn kernels(criterion: &mut Criterion, way @ Way(name, kernels): &Way) {
 
     let [query, key, value] =
         [HIDDEN, HEADS.key_width(), HEADS.key_width()].map(|width| way.activations(&[TOKENS, width]));
-    let (qkv, d) = (Qkv { query, key, value }, way.activations(&[TOKENS, HIDDEN]));
+    let qkv = Qkv { query, key, value };
+    let d = way.activations(&[TOKENS, HIDDEN]);
     let segments: Segments =
         (0..4).map(|index| Segment { rows: index * 192..(index + 1) * 192, context: vec![] }).collect();
     let attended = kernels.attend(&qkv, HEADS, &segments).unwrap();
     run("attention", &|| drop(kernels.attend(&qkv, HEADS, &segments).unwrap()));
     run("attention_backward", &|| drop(kernels.attend_backward(&d, &qkv, &attended, HEADS, &segments).unwrap()));
 
-    let (weight, d_weight, angles) = (random(&[HIDDEN]), random(&[HIDDEN]), random(&[TOKENS, HEADS.size / 2]));
+    let weight = random(&[HIDDEN]);
+    let d_weight = random(&[HIDDEN]);
+    let angles = random(&[TOKENS, HEADS.size / 2]);
     let norm = NormWeights { kind: NormKind::Rms, epsilon: 1e-5, weight, bias: None, offset: 0.0 };
     let rotation = Rotation { cos: angles.cos().unwrap(), sin: angles.sin().unwrap(), head_size: HEADS.size };
     run("norm", &|| drop(kernels.norm(&qkv.query, None, &norm).unwrap()));
@@ -131,7 +135,8 @@ fn token_runs(count: u32, shared: u32, length: u32) -> Vec<Vec<u32>> {
 }
 
 fn packing(criterion: &mut Criterion) {
-    let (prompts, responses) = (token_runs(128, 24, 110), token_runs(1024, 0, 64));
+    let prompts = token_runs(128, 24, 110);
+    let responses = token_runs(1024, 0, 64);
     let sequences: Vec<Sequence> =
         (0..1024).map(|at| Sequence { prompt: &prompts[at / 8], response: &responses[at] }).collect();
     let pack =
@@ -143,7 +148,8 @@ fn packing(criterion: &mut Criterion) {
 
 /// A forward and a backward pass over four sequences.
 fn training(criterion: &mut Criterion, way @ Way(name, _): &Way) {
-    let (model, runs) = (LazyCell::new(|| way.model()), token_runs(4, 0, TOKENS as u32 / 4));
+    let model = LazyCell::new(|| way.model());
+    let runs = token_runs(4, 0, TOKENS as u32 / 4);
     let sequences: Vec<Sequence> =
         runs.iter().map(|run| Sequence { prompt: &run[..96], response: &run[96..] }).collect();
     let pack = Pack::new(&sequences, true).unwrap();
@@ -188,14 +194,16 @@ fn plugins(criterion: &mut Criterion) {
             .map(|name| Instance::create(&registry.find(&name.parse().unwrap(), None).unwrap(), &[]).unwrap());
     let (offsets, numbers): (Vec<usize>, Vec<f32>) =
         ((0..=1024).step_by(64).collect(), random(&[1024]).to_vec1().unwrap());
-    let (mask, text) = ([true; 1024], "She sells 16 - 3 - 4 = 9 eggs a day. ".repeat(6) + "#### 18");
+    let mask = [true; 1024];
+    let text = "She sells 16 - 3 - 4 = 9 eggs a day. ".repeat(6) + "#### 18";
 
     let mut response = Response::default();
     (response.text, response.ground_truth, response.tokens, response.mask) = (&text, Some("18"), &[0; 64], &mask[..64]);
     let mut batch = AdvantageBatch::default();
     (batch.offsets, batch.mask, batch.group_ids, batch.rewards, batch.values) =
         (&offsets, &mask, &[0; 16], &numbers, &numbers);
-    let (mut half, (first, second)) = (LossBatch::default(), numbers.split_at(512));
+    let mut half = LossBatch::default();
+    let (first, second) = numbers.split_at(512);
     (half.offsets, half.mask, half.keys, half.total_tokens) = (&offsets[..=8], &mask[..512], &[0; 8], 512);
     (half.log_probs, half.old_log_probs, half.advantages, half.importance, half.weights) =
         (first, second, first, first, first);

@@ -73,7 +73,8 @@ impl Sandbox {
 
     pub fn with_reference(reference: &Path) -> Self {
         let binary = env!("CARGO_BIN_EXE_rlhf").into();
-        let (folder, env) = (tempfile::tempdir().unwrap(), vec![("HF_HUB_OFFLINE", "1".into())]);
+        let folder = tempfile::tempdir().unwrap();
+        let env = vec![("HF_HUB_OFFLINE", "1".into())];
         let sandbox = Self { folder, binary, reference: reference.into(), env };
         let data = repository("tests/data");
         for (root, name) in [
@@ -178,7 +179,8 @@ impl Sandbox {
     /// The reference data's rule: each tensor is within 0.1% of how far it moved from `start`.
     #[track_caller]
     pub fn assert_same_update(&self, got: &str, want: &HashMap<String, Tensor>, start: &str) {
-        let (weights, start) = (self.weights(got), self.weights(start));
+        let weights = self.weights(got);
+        let start = self.weights(start);
         assert_eq!(weights.len(), want.len());
         for (name, want) in want {
             let moved = start.get(name).map_or(norm(want), |start| distance(want, start));

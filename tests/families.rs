@@ -59,7 +59,8 @@ fn expand(recipe: &Value) -> Tensor {
 impl Sandbox {
     /// Makes `families/NAME` a whole model folder, and gives that path.
     pub fn add_family(&self, name: &str) -> String {
-        let (source, folder) = (self.reference.join("families"), format!("families/{name}"));
+        let source = self.reference.join("families");
+        let folder = format!("families/{name}");
         let copy = |from: &Path, to: &str| self.write(to, std::fs::read(from).unwrap());
         for file in
             ["overrides.txt", "trajectories.parquet", &format!("{name}/config.json"), &format!("{name}/config.v5.json")]
@@ -93,12 +94,13 @@ impl Sandbox {
                 &start,
             );
         };
-        let (got, start) = (self.weights(model), self.weights(&start));
+        let got = self.weights(model);
+        let start = self.weights(&start);
         assert_eq!(got.len(), recipes.len(), "{family}");
         for (name, recipe) in recipes {
             let update = (&got[&name] - &start[&name]).unwrap().flatten_all().unwrap();
-            let (update, mut signs) =
-                (update.to_dtype(DType::F64).unwrap().to_vec1::<f64>().unwrap(), uniform(0).map(f32::signum));
+            let update = update.to_dtype(DType::F64).unwrap().to_vec1::<f64>().unwrap();
+            let mut signs = uniform(0).map(f32::signum);
             // The mean square of a vector's sums with random signs is that of its length.
             let miss =
                 |want: f64| update.iter().zip(&mut signs).map(|(x, sign)| x * f64::from(sign)).sum::<f64>() - want;

@@ -22,7 +22,8 @@ const LOCK: &str = ".lock";
 
 /// The folder that the settings name, if they name one.
 pub fn named(Settings { trainer, .. }: &Settings) -> Option<PathBuf> {
-    let (project, experiment) = (trainer.project.as_deref(), trainer.experiment.as_deref());
+    let project = trainer.project.as_deref();
+    let experiment = trainer.experiment.as_deref();
     let as_in_verl = Path::new("checkpoints").join(project.unwrap_or(PROJECT)).join(experiment.unwrap_or(EXPERIMENT));
     trainer.out.clone().or(project.or(experiment).map(|_| as_in_verl))
 }
@@ -116,7 +117,8 @@ impl RunFolder {
         let failure = "cannot make a folder under runs/; name one with --out";
         fs::create_dir_all("runs").context(failure)?;
         let stamp = chrono::Local::now().format("%Y-%m-%d_%H-%M-%S");
-        let (mut path, mut number) = (PathBuf::from(format!("runs/{stamp}")), 1);
+        let mut path = PathBuf::from(format!("runs/{stamp}"));
+        let mut number = 1;
         loop {
             number += 1;
             match fs::create_dir(&path) {

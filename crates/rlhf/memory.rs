@@ -4,7 +4,8 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 /// This process's resident memory in bytes, if the system says. Freed memory is kept, so this is also about its peak.
 pub fn resident() -> Option<u64> {
-    let (mut system, id) = (System::new().ok()?, sysinfo::get_current_pid().ok()?);
+    let mut system = System::new().ok()?;
+    let id = sysinfo::get_current_pid().ok()?;
     system.refresh_processes_specifics(
         ProcessesToUpdate::Some(&[id]),
         false,

@@ -48,7 +48,8 @@ pub fn end_when_stuck(world: World, seconds: u64, advice: &'static str) -> Resul
 pub fn leave(world: World, outcome: Result<()>) -> ExitCode {
     let outcome = outcome.and_then(|()| world.all.lead(console::check_written));
     let Err(error) = outcome.and_then(|()| world.leave()) else { return ExitCode::SUCCESS };
-    let (message, code) = (format!("{error:#}"), error.downcast_ref().map_or(1, Interrupted::exit_code));
+    let message = format!("{error:#}");
+    let code = error.downcast_ref().map_or(1, Interrupted::exit_code);
     if !world.have_all_failed(&message) {
         console::error(format!("rank {} of {}: {message}", world.all.rank(), world.all.size()));
         world.abort(code);

@@ -13,11 +13,13 @@ use serde_json::{Map, Value, json};
 use crate::folder::require_no_runs_own;
 
 pub fn sample(kind: &str, episode: &Episode, tokenizer: &Tokenizer) -> Result<Sample> {
-    let (prompt, response) = (episode.example.question(tokenizer)?, tokenizer.decode(&episode.tokens)?);
+    let prompt = episode.example.question(tokenizer)?;
+    let response = tokenizer.decode(&episode.tokens)?;
     let has_turns = episode.conversation.is_some() || episode.mask.contains(&false) || !episode.earlier.is_empty();
     let sequences = episode.earlier.iter().chain([episode]).filter(|_| has_turns);
     let conversation = sequences.map(|sequence| spans(sequence, tokenizer)).collect::<Result<_>>()?;
-    let (Score { value, details, .. }, ground_truth) = (&episode.score, episode.example.row.ground_truth.clone());
+    let Score { value, details, .. } = &episode.score;
+    let ground_truth = episode.example.row.ground_truth.clone();
     let details = details.iter().map(|(name, value)| (name.into(), value.into())).chain(notes(episode)).collect();
     Ok(Sample { kind: kind.into(), prompt, response, score: *value, ground_truth, details, conversation })
 }
@@ -27,8 +29,8 @@ fn notes(episode: &Episode) -> Map<String, Value> {
 }
 
 fn spans(Episode { example, tokens, mask, .. }: &Episode, tokenizer: &Tokenizer) -> Result<Vec<Span>> {
-    let (mut rest, mut spans) =
-        (&tokens[..], vec![Span { text: tokenizer.decode_all(&example.prompt)?, trained: false }]);
+    let mut rest = &tokens[..];
+    let mut spans = vec![Span { text: tokenizer.decode_all(&example.prompt)?, trained: false }];
     for run in mask.chunk_by(bool::eq) {
         let ids = rest.split_off(..run.len()).unwrap_or_default();
         spans.push(Span { text: tokenizer.decode_all(ids)?, trained: run[0] });
@@ -71,7 +73,8 @@ impl Dump {
     pub fn write(&mut self, batch: &[Episode], tokenizer: &Tokenizer) -> Result<()> {
         for group in grouped(group_numbers(batch), batch) {
             for (number, episode) in group.into_iter().enumerate() {
-                let (example, (draw, identity)) = (&episode.example, episode.group);
+                let example = &episode.example;
+                let (draw, identity) = episode.group;
                 let mut line = json!({
                     "input": tokenizer.decode(&example.prompt)?,
                     "output": tokenizer.decode(&episode.tokens)?,

@@ -49,7 +49,8 @@ impl<'a> Validator<'a> {
         let Some(Evaluation { core, others }) = objective.evaluate(&mut next)? else {
             return self.validate(objective.policy(), rewards, step);
         };
-        let (mut metrics, name) = (Metrics::default(), self.settings.objective.command());
+        let mut metrics = Metrics::default();
+        let name = self.settings.objective.command();
         metrics.set(format!("val-core/{name}/{}/mean@1", core.0), core.1);
         others.into_iter().for_each(|(other, value)| metrics.set(format!("val-aux/{name}/{other}/mean@1"), value));
         Ok(Validation { metrics, samples: Vec::new() })
@@ -58,8 +59,9 @@ impl<'a> Validator<'a> {
     /// Answers every row. The random numbers are the same each time, so that a change is the model's.
     pub fn validate(&self, model: &Model, rewards: &mut Rewards, step: usize) -> Result<Validation> {
         let (val, key) = (&self.settings.val, |row, sample| Draws::Validation.key(self.settings.seed, 0, row, sample));
-        let (mut scores, mut samples, mut turns) =
-            (ValidationScores::new(self.sampler.n, &self.data), Vec::new(), Vec::new());
+        let mut scores = ValidationScores::new(self.sampler.n, &self.data);
+        let mut samples = Vec::new();
+        let mut turns = Vec::new();
         let mut round = Round::validation(&self.settings.reward, step, self.data.count() * self.sampler.n);
         let mut dump = Dump::create(&val.dump_dir, step, self.spares_dumps, self.world)?;
         for examples in self.data.chunks() {

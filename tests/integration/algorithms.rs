@@ -18,7 +18,9 @@ proptest! {
         let offsets: Vec<usize> = (0..=lengths.len()).map(|end| lengths[..end].iter().sum()).collect();
         let tokens = offsets[lengths.len()];
         let rewards: Vec<f32> = (1..=tokens).map(|end| if offsets.contains(&end) { reward } else { 0.0 }).collect();
-        let (mask, groups, mut batch) = (vec![true; tokens], vec![0; lengths.len()], AdvantageBatch::default());
+        let mask = vec![true; tokens];
+        let groups = vec![0; lengths.len()];
+        let mut batch = AdvantageBatch::default();
         (batch.offsets, batch.rewards, batch.mask, batch.group_ids) = (&offsets, &rewards, &mask, &groups);
         for name in "grpo grpo_passk rloo rloo_vectorized opo advantage/gpg reinforce_plus_plus_baseline".split(' ') {
             assert_eq!(plugin(name).estimate(&batch).unwrap().advantages, vec![0.0; tokens], "{name}");
@@ -113,14 +115,17 @@ fn dapos_and_aimes_rows_score_1_or_minus_1_with_no_reward_named() {
 #[ignore = "needs Python with verl"]
 fn math_pays_for_every_right_answer_that_verl_does_and_math_dapo_equals_verls() {
     let script = succeed(Command::new(repository("benches/peers/run")).arg(repository("tests/python/math_pairs.py")));
-    let (pairs, mut differences) = (json_lines(&script.stdout), BTreeMap::<_, usize>::new());
-    let (mut math, mut dapo) = (plugin("math"), plugin("math_dapo"));
+    let pairs = json_lines(&script.stdout);
+    let mut differences = BTreeMap::<_, usize>::new();
+    let mut math = plugin("math");
+    let mut dapo = plugin("math_dapo");
     for pair in &pairs {
         let mut response = Response::default();
         (response.text, response.ground_truth) = (pair["response"].as_str().unwrap(), pair["truth"].as_str());
         assert_eq!(dapo.score(&response).unwrap().score, pair["math_dapo"], "{pair}");
         let Some(is_right) = pair["right"].as_bool() else { continue };
-        let (ours, verls) = (math.score(&response).unwrap().score == 1.0, pair["math"] == 1.0);
+        let ours = math.score(&response).unwrap().score == 1.0;
+        let verls = pair["math"] == 1.0;
         assert!(if is_right { ours || !verls } else { !ours }, "{pair}");
         *differences.entry((pair["kind"].as_str().unwrap(), ours, verls)).or_default() += 1;
     }
@@ -134,7 +139,9 @@ fn clip_cov_drops_a_seeded_few_of_the_tokens_within_its_bounds() {
     let advantages = [1.0, 1.0, 1.0, 1.0, -1.0, -1.0, -1.0, -1.0, 4.0, -4.0];
     let log_probs = advantages.map(|advantage: f32| -3.0 + 2.0 * advantage.signum());
     let dropped = |key: u64| -> Vec<usize> {
-        let (keys, mut batch, mut loss) = ([key], LossBatch::default(), plugin("clip_cov:clip_cov_ratio=0.35"));
+        let keys = [key];
+        let mut batch = LossBatch::default();
+        let mut loss = plugin("clip_cov:clip_cov_ratio=0.35");
         (batch.offsets, batch.keys, batch.mask, batch.total_tokens) = (&[0, 10], &keys, &[true; 10], 10);
         (batch.log_probs, batch.old_log_probs, batch.advantages) = (&log_probs, &log_probs, &advantages);
         (batch.importance, batch.weights) = (&[1.0; 10], &[1.0; 10]);
@@ -152,7 +159,8 @@ fn no_policy_loss_depends_on_the_micro_batch_size() {
     let sandbox = Sandbox::new();
     let registry = rlhf_host::Registry::search(&[]).unwrap();
     for loss in registry.plugins().iter().filter(|plugin| plugin.kind == rlhf_host::Kind::PolicyLoss) {
-        let (name, shares) = (&loss.name, "actor_rollout_ref.actor.policy_loss");
+        let name = &loss.name;
+        let shares = "actor_rollout_ref.actor.policy_loss";
         let settings = format!(
             "{ONLINE} --plugin policy-loss/{name} trainer.steps=1 actor.epochs=2 {shares}.kl_cov_ratio=0.1 \
              {shares}.clip_cov_ratio=0.1"
@@ -200,7 +208,8 @@ fn a_named_controller_steers_whichever_kl_is_on_and_verls_keys_only_the_reward()
 fn shapers_chain_in_order_and_each_has_its_metric() {
     let sandbox = Sandbox::new();
     sandbox.write_rows("rows.jsonl", [json!({"prompt_ids": [5], "response_ids": [7, 7, 7, 2], "reward": 3})]);
-    let (length, clip) = ("--plugin length_penalty:per_token=0.25", "--plugin clip_reward");
+    let length = "--plugin length_penalty:per_token=0.25";
+    let clip = "--plugin clip_reward";
     for (out, shapers, want) in
         [("a", [length, clip], [3.0, -1.0, -1.0, 1.0]), ("b", [clip, length], [3.0, -1.0, -2.0, 0.0])]
     {

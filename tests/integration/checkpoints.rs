@@ -47,7 +47,8 @@ pub fn start(sandbox: &Sandbox, out: &str, settings: &str, lines: usize) -> Chil
 
 /// `option` is one of `env`'s. What the run says goes to the file `notes`.
 fn start_under(option: &str, sandbox: &Sandbox, out: &str, settings: &str, lines: usize) -> Child {
-    let (mut command, train) = (Command::new("env"), sandbox.command(&format!("train --out {out} {settings}")));
+    let mut command = Command::new("env");
+    let train = sandbox.command(&format!("train --out {out} {settings}"));
     command.current_dir(sandbox.path("")).envs(sandbox.env.clone()).arg(option).arg(train.get_program());
     let notes = File::create(sandbox.path("notes")).unwrap();
     let mut child = command.args(train.get_args()).stdout(Stdio::null()).stderr(notes).spawn().unwrap();
@@ -70,7 +71,8 @@ fn resumed_equals_uninterrupted_within_and_between_epochs() {
         ("refilled", refilled),
         ("rolled_back", rolled_back),
     ] {
-        let (whole, parts) = (format!("{name}_whole"), format!("{name}_parts"));
+        let whole = format!("{name}_whole");
+        let parts = format!("{name}_parts");
         sandbox.train(&whole, &format!("{settings} trainer.steps=7"));
         for steps in [2, 3, 6, 7] {
             let notes = sandbox.run(&format!("train --out {parts} {settings} trainer.steps={steps}")).stderr;
@@ -88,7 +90,8 @@ fn killed_at_50_random_moments_it_ends_with_the_same_bytes() {
 }
 
 pub fn assert_kills_change_nothing(kills: usize, more: &str) {
-    let (sandbox, mut rng) = (Sandbox::new(), StdRng::seed_from_u64(0));
+    let sandbox = Sandbox::new();
+    let mut rng = StdRng::seed_from_u64(0);
     let settings = format!(
         "{} actor.lr_schedule=cosine trainer.steps=120 trainer.epochs=40 checkpoint.every=1 checkpoint.keep=2 {more}",
         stateful()
@@ -220,15 +223,18 @@ fn a_failed_write_leaves_the_previous_checkpoint_whole() {
 #[test]
 fn a_damaged_checkpoint_is_named_and_the_one_before_it_offered() {
     let sandbox = Sandbox::new();
-    let (settings, mut rng) = (format!("{ONLINE} checkpoint.every=1"), StdRng::seed_from_u64(0));
+    let settings = format!("{ONLINE} checkpoint.every=1");
+    let mut rng = StdRng::seed_from_u64(0);
     sandbox.train("run", &settings);
-    let (longer, metrics) = (format!("train --out run {settings} trainer.steps=3"), sandbox.read("run/metrics.jsonl"));
+    let longer = format!("train --out run {settings} trainer.steps=3");
+    let metrics = sandbox.read("run/metrics.jsonl");
     let offer = "checkpoint.resume_from=run/checkpoints/step-000001";
     for file in ["actor/model.safetensors", "critic_optimizer.safetensors", "state.json", "SHA256SUMS"] {
         let name = format!("run/checkpoints/step-000002/{file}");
         let whole = std::fs::read(sandbox.path(&name)).unwrap();
         for _ in 0..4 {
-            let (at, mut flipped) = (rng.random_range(0..whole.len() - 1), whole.clone());
+            let at = rng.random_range(0..whole.len() - 1);
+            let mut flipped = whole.clone();
             flipped[at] ^= 1 << rng.random_range(0..8);
             for damaged in [&flipped[..], &whole[..at]] {
                 sandbox.write(&name, damaged);
@@ -255,12 +261,14 @@ fn a_damaged_checkpoint_is_named_and_the_one_before_it_offered() {
 /// With checksums that agree, so that the loader itself is reached.
 #[test]
 fn any_bytes_in_a_checkpoint_give_a_run_or_an_error() {
-    let (sandbox, mut rng) = (Sandbox::new(), StdRng::seed_from_u64(0));
+    let sandbox = Sandbox::new();
+    let mut rng = StdRng::seed_from_u64(0);
     let settings = format!("{} checkpoint.at_end=false checkpoint.every=2", stateful());
     sandbox.train("run", &settings);
-    let (folder, files) =
-        ("run/checkpoints/step-000002", ["actor/model.safetensors", "actor_optimizer.safetensors", "state.json"]);
-    let (sums, mut refused) = (sandbox.read(&format!("{folder}/SHA256SUMS")), 0);
+    let folder = "run/checkpoints/step-000002";
+    let files = ["actor/model.safetensors", "actor_optimizer.safetensors", "state.json"];
+    let sums = sandbox.read(&format!("{folder}/SHA256SUMS"));
+    let mut refused = 0;
     for case in 0..45 {
         let name = format!("{folder}/{}", files[case % 3]);
         let whole = std::fs::read(sandbox.path(&name)).unwrap();
@@ -335,7 +343,8 @@ fn data_and_models_may_move_but_not_change() {
 fn a_folder_holds_one_run() {
     let sandbox = Sandbox::new();
     sandbox.train("run", ONLINE);
-    let (train, metrics) = (format!("train --out run {ONLINE}"), sandbox.read("run/metrics.jsonl"));
+    let train = format!("train --out run {ONLINE}");
+    let metrics = sandbox.read("run/metrics.jsonl");
     assert!(sandbox.run(&train).stdout.contains("already finished"));
     sandbox.refuse(&format!("{train} actor.lr=0.5"), &["another run", "actor.lr"]);
     sandbox.refuse(&format!("{train} --plugin gae:lam=0.5"), &["another run", "plugins.advantage"]);

@@ -48,7 +48,8 @@ fn a_bad_file_is_refused_before_training_with_its_place_and_the_cause() {
 fn stored_trajectories_train_with_all_their_groups_and_rewards() {
     let sandbox = Sandbox::new();
     for (at, (file, case)) in expected(&sandbox, "trains").into_iter().enumerate() {
-        let (count, summary) = (&case["rows"], sandbox.run(&format!("data show inputs/{file}")).stdout);
+        let count = &case["rows"];
+        let summary = sandbox.run(&format!("data show inputs/{file}")).stdout;
         assert!(
             summary.starts_with(&format!("{count} rows of stored trajectories, in {} groups", case["groups"])),
             "{summary}"

@@ -15,14 +15,16 @@ fn updates_at_a_rate_of_a_millionth_survive_bfloat16() {
     let [start, want, got] = ["models/llama", "float32/model", "bfloat16/model"].map(|model| sandbox.weights(model));
     for (name, start) in &start {
         // Adam's first steps are the signs of the gradients, of which rounding turns a few small ones.
-        let (moved, error) = (distance(&want[name], start), distance(&got[name], &want[name]));
+        let moved = distance(&want[name], start);
+        let error = distance(&got[name], &want[name]);
         assert!(moved > 0.0 && error < 0.3 * moved, "{name} is off by {error}, and moved by {moved}");
     }
 }
 
 #[test]
 fn passes_in_bfloat16_read_the_latest_weights_also_after_a_resume() {
-    let (sandbox, job) = (Sandbox::new(), format!("{OFFLINE} --plugin low_var_kl"));
+    let sandbox = Sandbox::new();
+    let job = format!("{OFFLINE} --plugin low_var_kl");
     let want = column(&sandbox.train("exact", &job), "actor/kl_loss");
     let got = column(&sandbox.train("whole", &format!("{job} precision=bf16")), "actor/kl_loss");
     assert!(got[0] == 0.0 && (got[1] / want[1] - 1.0).abs() < 0.1, "{got:?}, where float32 has {want:?}");
@@ -34,7 +36,8 @@ fn passes_in_bfloat16_read_the_latest_weights_also_after_a_resume() {
 
 #[test]
 fn in_bfloat16_the_old_log_probabilities_are_the_trainers_own() {
-    let (sandbox, job) = (Sandbox::new(), format!("{ONLINE} precision=bf16 actor.mini_batch_size=2 --plugin grpo"));
+    let sandbox = Sandbox::new();
+    let job = format!("{ONLINE} precision=bf16 actor.mini_batch_size=2 --plugin grpo");
     // An entropy term keeps every response in the passes, whatever it scores.
     let job = format!("{job} actor.entropy_coeff=0.01");
     let flops = |out, more| {
@@ -42,8 +45,9 @@ fn in_bfloat16_the_old_log_probabilities_are_the_trainers_own() {
         number(step, "perf/flops_per_second") * number(step, "timing_s/step")
     };
     // The sampler's have the trainer's bits, so bfloat16 takes no pass for them.
-    let (exact, rounded, recomputed) =
-        (flops("a", "precision=float32"), flops("b", ""), flops("c", "rollout.recompute_log_probs=true"));
+    let exact = flops("a", "precision=float32");
+    let rounded = flops("b", "");
+    let recomputed = flops("c", "rollout.recompute_log_probs=true");
     assert!((rounded / exact - 1.0).abs() < 0.01 && 1.06 * rounded < recomputed, "{exact}, {rounded}, {recomputed}");
     assert!(sandbox.same_bits("b/model", "c/model"));
 }

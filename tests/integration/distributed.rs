@@ -23,7 +23,8 @@ pub fn assert_close(sandbox: &Sandbox, got: &str, want: &str, start: &str) {
     for (got_step, want_step) in got_steps.iter().zip(&want_steps) {
         assert_eq!(got_step.len(), want_step.len(), "{got}");
         for ((name, a), (_, b)) in got_step.iter().zip(want_step) {
-            let (a, b) = (a.as_f64().unwrap(), b.as_f64().unwrap());
+            let a = a.as_f64().unwrap();
+            let b = b.as_f64().unwrap();
             assert!((a - b).abs() <= 1e-4 + 1e-3 * b.abs(), "{got}: {name} is {a}, not {b}");
         }
     }
@@ -199,8 +200,8 @@ fn when_a_rank_or_the_launcher_is_killed_all_end() {
             let victim = if kills_launcher { Pid::from_child(&child) } else { a_rank(&sandbox, &child) };
             kill_process(victim, Signal::KILL).unwrap();
             assert_all_end(&sandbox, &mut child);
-            let (notes, named) =
-                (sandbox.read("notes"), format!("of 3 (process {}) was killed", victim.as_raw_nonzero()));
+            let notes = sandbox.read("notes");
+            let named = format!("of 3 (process {}) was killed", victim.as_raw_nonzero());
             assert!(kills_launcher || notes.contains(&named), "{launcher}: {notes}");
         }
     }
@@ -355,7 +356,8 @@ fn fsdp_on_4_ranks_holds_a_quarter_of_the_state_and_the_plan_predicts_its_peak()
         column(&steps, "perf/actor_state_gb").iter().all(|held| (held / (16.0 * 0.134_515_008) - 0.25).abs() < 0.01)
     );
     let plan: Value = serde_json::from_str(&sandbox.run(&format!("plan {settings} --ranks 4 --json")).stdout).unwrap();
-    let (predicted, held) = (number(&plan["memory_gb"], "peak"), number(&steps[1], "perf/cpu_memory_used_gb"));
+    let predicted = number(&plan["memory_gb"], "peak");
+    let held = number(&steps[1], "perf/cpu_memory_used_gb");
     assert!((predicted / held - 1.0).abs() < 0.2, "{predicted} GB predicted, and {held} held");
 }
 

@@ -40,8 +40,8 @@ fn parquet(codec: Compression, text: &DataType) -> Vec<u8> {
 fn ordinary_variations_change_nothing() {
     let sandbox = Sandbox::new();
     let lines = "{\"question\": \"Café, or tea?\", \"answer\": 12}\n{\"question\": \"Two\", \"answer\": 2.5}\n";
-    let (csv, tsv) =
-        ("question,answer\n\"Café, or tea?\",12\nTwo,2.5\n", "question\tanswer\r\nCafé, or tea?\t12\r\nTwo\t2.5\r\n");
+    let csv = "question,answer\n\"Café, or tea?\",12\nTwo,2.5\n";
+    let tsv = "question\tanswer\r\nCafé, or tea?\t12\r\nTwo\t2.5\r\n";
     sandbox.write("plain.jsonl", lines);
     let want = sandbox.shown("plain.jsonl");
     assert_eq!(want[0]["reward_model"]["ground_truth"], "12");

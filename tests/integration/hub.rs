@@ -28,7 +28,8 @@ fn contents(path: &str) -> Option<Vec<u8>> {
 }
 
 fn answer(request: &Request) -> Vec<u8> {
-    let (path, about) = (request.path.split('?').next().unwrap(), format!("x-repo-commit: {COMMIT}\r\n"));
+    let path = request.path.split('?').next().unwrap();
+    let about = format!("x-repo-commit: {COMMIT}\r\n");
     let listing = |names: [&str; 3]| {
         let entries = names.map(|name| json!({"type": "file", "path": name, "size": 1, "oid": COMMIT}));
         reply(200, "", json!(entries).to_string().as_bytes())
@@ -100,7 +101,8 @@ fn a_broken_download_is_retried_and_never_cached_as_whole() {
         }
         whole
     });
-    let (sandbox, train) = (sandbox_with(&hub), format!("train --out run {OFFLINE} model.path=team/tiny"));
+    let sandbox = sandbox_with(&hub);
+    let train = format!("train --out run {OFFLINE} model.path=team/tiny");
     sandbox.refuse(&train, &["cannot download model.safetensors of team/tiny"]);
     let output = sandbox.run(&train);
     sandbox.train("local", OFFLINE);

@@ -26,7 +26,8 @@ fn a_batch_is_drawn_by_the_weights_of_so_many_steps_before() {
             &format!("{ONLINE} --plugin grpo actor.lr=0.1 trainer.steps=4 rollout.dump_dir={out}/dump {more}"),
         )
     };
-    let (steps, _) = (train("lagging", "rollout.lag=2 checkpoint.every=1"), train("still", "actor.lr=0"));
+    let steps = train("lagging", "rollout.lag=2 checkpoint.every=1");
+    let _ = train("still", "actor.lr=0");
     assert_eq!(column(&steps, STALENESS), [0.0, 1.0, 2.0, 2.0]);
     assert!((1..=3).all(|step| responses(&sandbox, "lagging", step) == responses(&sandbox, "still", step)));
     train("after_one", "actor.lr=0 model.path=lagging/checkpoints/step-000001/actor");

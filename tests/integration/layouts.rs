@@ -168,7 +168,8 @@ fn a_layout_that_cannot_work_is_refused_with_the_sizes_that_clash() {
 #[test]
 #[ignore = "needs MPI"]
 fn verls_size_for_the_sampler_takes_effect_where_the_ranks_allow() {
-    let (sandbox, key) = (with_mpich(), "actor_rollout_ref.rollout.tensor_model_parallel_size");
+    let sandbox = with_mpich();
+    let key = "actor_rollout_ref.rollout.tensor_model_parallel_size";
     for (ranks, size, reason) in
         [(2, 2, None), (1, 2, Some("one process")), (3, 2, Some("3 ranks")), (3, 3, Some("4 attention heads"))]
     {

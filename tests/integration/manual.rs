@@ -54,7 +54,8 @@ fn the_commands_run_at_a_tiny_size() {
     let binaries = PathBuf::from(env!("CARGO_BIN_EXE_rlhf")).with_file_name("");
     let mut count = 0;
     for page in pages() {
-        let (sandbox, text) = (Sandbox::new(), std::fs::read_to_string(&page).unwrap());
+        let sandbox = Sandbox::new();
+        let text = std::fs::read_to_string(&page).unwrap();
         std::os::unix::fs::symlink(repository("examples"), sandbox.path("examples")).unwrap();
         ["train.parquet", "test.parquet"]
             .iter()
@@ -108,12 +109,14 @@ fn every_link_leads_to_a_file_and_a_heading() {
 
 #[test]
 fn its_tables_are_what_the_commands_print() {
-    let (sandbox, page) = (Sandbox::new(), |name: &str| std::fs::read_to_string(repository(name)).unwrap());
+    let sandbox = Sandbox::new();
+    let page = |name: &str| std::fs::read_to_string(repository(name)).unwrap();
     for (name, command) in [("docs/settings.md", "settings"), ("docs/from-verl.md", "settings --verl")] {
         assert!(page(name).ends_with(&sandbox.run(command).stdout), "end {name} with what `rlhf {command}` prints");
     }
     std::os::unix::fs::symlink(repository("examples"), sandbox.path("examples")).unwrap();
-    let (distributed, algorithms) = (page("docs/distributed.md"), page("docs/algorithms.md"));
+    let distributed = page("docs/distributed.md");
+    let algorithms = page("docs/algorithms.md");
     for command in commands(&distributed).iter().filter_map(|line| line.strip_prefix("rlhf plan ")) {
         assert!(
             distributed.contains(&sandbox.run(&format!("plan {command}")).stdout),

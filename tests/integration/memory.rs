@@ -105,11 +105,12 @@ fn the_sizes_give_way_to_the_memory_and_are_printed() {
 
 #[test]
 fn the_plan_counts_the_batch() {
-    let (sandbox, job) =
-        (Sandbox::new(), format!("{ONLINE} --plugin grpo data.batch_size=64 rollout.n=1024 trainer.steps=1"));
+    let sandbox = Sandbox::new();
+    let job = format!("{ONLINE} --plugin grpo data.batch_size=64 rollout.n=1024 trainer.steps=1");
     let job = format!("{job} data.max_response_length=1");
     let plan: Value = serde_json::from_str(&sandbox.run(&format!("plan --json {job}")).stdout).unwrap();
-    let (planned, held) = (number(&plan["memory_gb"], "peak"), number(&sandbox.train("run", &job)[0], HELD));
+    let planned = number(&plan["memory_gb"], "peak");
+    let held = number(&sandbox.train("run", &job)[0], HELD);
     assert!((planned / held - 1.0).abs() < 0.15, "{planned} GB were planned, and {held} held");
     sandbox.refuse(&format!("train {job} trainer.memory_gb={}", held * 0.7), &["this job needs about"]);
 }

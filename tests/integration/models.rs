@@ -73,8 +73,8 @@ fn what_is_not_supported_is_refused_by_name() {
 fn damaged_weights_are_refused_by_name() {
     let sandbox = Sandbox::new();
     sandbox.copy_model("llama", "model");
-    let (train, whole) =
-        (format!("train {OFFLINE} model.path=model"), std::fs::read(sandbox.path("model/model.safetensors")).unwrap());
+    let train = format!("train {OFFLINE} model.path=model");
+    let whole = std::fs::read(sandbox.path("model/model.safetensors")).unwrap();
     for (bytes, word) in
         [(&whole[..whole.len() - 1], "cut short"), (&whole[..3], "cut short"), (b"version https://git-lfs", "LFS")]
     {

@@ -34,7 +34,8 @@ fn core(metrics: &Value) -> f64 {
 #[test]
 fn each_learns_resumes_exactly_and_is_evaluated_as_it_was_validated() {
     for (command, lora) in COMMANDS.into_iter().flat_map(|command| [0, 4].map(|lora| (command, lora))) {
-        let (sandbox, job) = (Sandbox::new(), format!("{} model.lora_rank={lora} val.every=3", job(command)));
+        let sandbox = Sandbox::new();
+        let job = format!("{} model.lora_rank={lora} val.every=3", job(command));
         sandbox.run(&format!("{job} --out whole trainer.steps=9"));
         sandbox.run(&format!("{job} --out parts trainer.steps=3"));
         sandbox.run("train parts/config.yaml --out parts trainer.steps=9");
@@ -73,7 +74,8 @@ fn dpo_computes_a_prompt_once_and_the_reference_once_for_all_epochs() {
             .map(|step| number(step, "perf/flops_per_second") * number(step, "timing_s/step"))
             .collect()
     };
-    let (shared, apart) = (work("shared", ""), work("apart", "model.share_prefixes=false"));
+    let shared = work("shared", "");
+    let apart = work("apart", "model.share_prefixes=false");
     // A pass with its backward pass is three times one without.
     assert!((shared[1] / shared[0] - 0.75).abs() < 0.01, "{shared:?}");
     assert!(shared[1] < 0.75 * apart[1], "{shared:?} {apart:?}");
@@ -162,7 +164,8 @@ fn each_divergence_is_zero_from_the_student_itself_and_the_two_kls_mirror_each_o
 /// The KL in the loss is checked against verl, and with the teacher as the reference it is the same term.
 #[test]
 fn verls_distillation_keys_add_the_teachers_term_to_ppo() {
-    let (sandbox, key) = (Sandbox::new(), "distillation.distillation_loss");
+    let sandbox = Sandbox::new();
+    let key = "distillation.distillation_loss";
     let job = format!("{OFFLINE} --plugin grpo trainer.steps=1");
     let teacher = format!("{job} distillation.teacher_models.teacher_model.model_path=models/qwen3");
     let on = format!("{teacher} distillation.enabled=True {key}.distillation_loss_coef=0.5");
@@ -193,7 +196,8 @@ fn verls_distillation_keys_add_the_teachers_term_to_ppo() {
 #[test]
 fn what_belongs_to_another_command_is_refused_by_name() {
     let sandbox = Sandbox::new();
-    let (chats, pairs) = (format!("{SMALL} data.train_files={}", COMMANDS[0].1), PAIRS);
+    let chats = format!("{SMALL} data.train_files={}", COMMANDS[0].1);
+    let pairs = PAIRS;
     let prompts = format!("{SMALL} data.train_files=inputs/clean.parquet");
     sandbox.run(&format!("sft {chats} trainer.steps=1 --out run"));
     sandbox.copy_model("qwen3", "other");
@@ -243,7 +247,8 @@ for model in [Whole.from_pretrained(run + '/model'), Adapted.from_pretrained(run
 #[test]
 #[ignore = "needs Python"]
 fn the_pipelines_script_runs_at_a_tiny_size() {
-    let (sandbox, binaries) = (Sandbox::new(), Path::new(env!("CARGO_BIN_EXE_rlhf")).with_file_name(""));
+    let sandbox = Sandbox::new();
+    let binaries = Path::new(env!("CARGO_BIN_EXE_rlhf")).with_file_name("");
     let mut script = Command::new(repository("examples/pipeline/run"));
     script.env("PATH", format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap()));
     script.env("BASE_MODEL", sandbox.path("models/llama")).arg(sandbox.path("out"));

@@ -161,7 +161,8 @@ fn a_plugin_with_a_shorter_table_lacks_what_lies_past_it() {
 #[test]
 fn rust_plugins_keep_within_a_hosts_shorter_and_longer_structs() {
     let sandbox = Sandbox::new();
-    let (source, host) = (repository("tests/data/plugins/host.c"), sandbox.path("host"));
+    let source = repository("tests/data/plugins/host.c");
+    let host = sandbox.path("host");
     succeed(Command::new("cc").arg("-I").arg(repository("tests/data/v1")).arg(source).arg("-ldl").arg("-o").arg(&host));
     for (library, plugin, structs) in [
         ("reward", "exact_match", "response"),

@@ -77,7 +77,8 @@ fn transformers_loads_each_export_and_reproduces_its_log_probabilities() {
 #[test]
 #[ignore = "needs Python with peft"]
 fn lora_gradients_equal_pefts() {
-    let (sandbox, mut folders) = (Sandbox::new(), Vec::new());
+    let sandbox = Sandbox::new();
+    let mut folders = Vec::new();
     let tokens: Vec<u32> = (0..40).map(|at| at * 37 % 384).collect();
     let weights: Vec<f32> = (1..40).map(|at| (at as f32).sin()).collect();
     let pack = Pack::new(&[Sequence { prompt: &tokens[..1], response: &tokens[1..] }], true).unwrap();
@@ -139,7 +140,8 @@ fn bypass_mode_gives_verls_losses_and_gradients() {
         let step =
             &sandbox.train(&at.to_string(), &format!("{OFFLINE} {rows} {}", case["settings"].as_str().unwrap()))[0];
         for name in case["want"].as_object().unwrap().keys() {
-            let (got, want) = (number(step, name), number(&case["want"], name));
+            let got = number(step, name);
+            let want = number(&case["want"], name);
             assert!((got - want).abs() <= 1e-4 * want.abs().max(1.0), "{case}: {name} is {got}");
         }
     }

@@ -41,7 +41,8 @@ fn every_recipe_trains_at_a_tiny_size() {
     let sandbox = Sandbox::new();
     let tiny = "model.path=models/qwen3 data.val_files=inputs/clean.parquet data.batch_size=4 actor.mini_batch_size=2 \
         data.max_prompt_length=256 data.max_response_length=6 trainer.steps=3";
-    let (prompts, stored) = ("data.train_files=inputs/clean.parquet", "data.train_files=inputs/offline/text.parquet");
+    let prompts = "data.train_files=inputs/clean.parquet";
+    let stored = "data.train_files=inputs/offline/text.parquet";
     let recipes = [
         ("gsm8k-ppo", prompts.to_owned()),
         ("gsm8k-ppo", format!("{stored} --plugin scheduled_kl --plugin length_penalty --plugin repetition_penalty")),

@@ -41,12 +41,14 @@ fn reward_models_match_transformers() {
     let expected = read_json(&sandbox.path("classifiers/expected.json"));
     let responses: Vec<&str> =
         expected["responses"].as_array().unwrap().iter().map(|text| text.as_str().unwrap()).collect();
-    let (settings, cases) = (scoring(&sandbox, &responses), expected["scores"].as_object().unwrap());
+    let settings = scoring(&sandbox, &responses);
+    let cases = expected["scores"].as_object().unwrap();
     assert!(cases.len() >= 6);
     for (at, (reward, want)) in cases.iter().enumerate() {
         let step = &sandbox.train(&at.to_string(), &format!("{settings} {reward}"))[0];
         assert_eq!(step["reward/model"], step["critic/score/mean"]);
-        let (got, want) = (scores(&sandbox), serde_json::from_value::<Vec<f64>>(want.clone()).unwrap());
+        let got = scores(&sandbox);
+        let want = serde_json::from_value::<Vec<f64>>(want.clone()).unwrap();
         assert!(
             got.len() == want.len() && got.iter().zip(&want).all(|(a, b)| (a - b).abs() < 1e-4),
             "{reward}: {got:?}, not {want:?}"
@@ -141,7 +143,8 @@ fn an_endpoint_that_keeps_failing_stops_the_run_after_a_bounded_number_of_tries(
 #[test]
 fn a_reward_that_fails_for_good_leaves_a_checkpoint_to_go_on_from() {
     let server = Server::start(|request, earlier| if earlier == 2 { reply(400, "", b"no") } else { lengths(request) });
-    let (sandbox, settings) = (on_loopback(), format!("{ONLINE} trainer.steps=4 reward.http.url={}", server.url));
+    let sandbox = on_loopback();
+    let settings = format!("{ONLINE} trainer.steps=4 reward.http.url={}", server.url);
     sandbox.refuse(&format!("train --out run {settings}"), &["step 3", "Saved run/checkpoints/step-000002"]);
     ["run", "whole"].iter().for_each(|out| drop(sandbox.train(out, &settings)));
     assert!(sandbox.same_bits("run/model", "whole/model"));
@@ -156,7 +159,8 @@ fn echo(request: &Request, _: usize) -> Vec<u8> {
 
 #[test]
 fn validation_covers_every_row_and_a_failure_never_raises_it() {
-    let (sandbox, server) = (on_loopback(), Server::start(echo));
+    let sandbox = on_loopback();
+    let server = Server::start(echo);
     let eval = format!(
         "eval --json model.path=models/llama data.val_files=rows.jsonl data.max_response_length=1 reward.http.url={}",
         server.url
@@ -187,7 +191,8 @@ fn validation_covers_every_row_and_a_failure_never_raises_it() {
 
 #[test]
 fn a_failure_can_be_given_a_score_in_training() {
-    let (sandbox, server) = (on_loopback(), Server::start(|request, _| lengths(request)));
+    let sandbox = on_loopback();
+    let server = Server::start(|request, _| lengths(request));
     let rows = scoring(&sandbox, &["e", "nan", "nan", "bbb"]);
     let settings = format!("{rows} --plugin regex:pattern=. reward.http.url={} reward.failure_score=-2", server.url);
     let notes = sandbox.run(&format!("train --out run {settings}")).stderr;
@@ -204,14 +209,16 @@ fn a_reward_that_can_be_gamed_is_not_under_the_shapers() {
         let score = |item: &Value| item["solution_str"].as_str().unwrap().matches('e').count() as f64 / 16.0;
         reply(200, "", json!(items.as_array().unwrap().iter().map(score).collect::<Vec<_>>()).to_string().as_bytes())
     };
-    let (sandbox, server) = (on_loopback(), Server::start(count));
+    let sandbox = on_loopback();
+    let server = Server::start(count);
     let task = format!(
         "{ONLINE} plugins.reward=null reward.http.url={} --plugin grpo data.batch_size=4 rollout.n=16 \
          data.max_response_length=16 actor.lr=5e-3 actor.eps=1e-8 trainer.steps=40",
         server.url
     );
     let last = |out: &str, shaper: &str| sandbox.train(out, &format!("{task} {shaper}")).remove(39);
-    let (gamed, varied) = (last("gamed", ""), last("varied", "--plugin repetition_penalty:max_penalty=3"));
+    let gamed = last("gamed", "");
+    let varied = last("varied", "--plugin repetition_penalty:max_penalty=3");
     let short = last("short", "--plugin length_penalty:per_token=0.2");
     let [repetition, length] = ["response/repetition", "response_length/mean"];
     assert!(number(&gamed, repetition) > 0.5 && number(&gamed, length) > 15.0, "{gamed}");
@@ -245,7 +252,8 @@ async def later(solution_str, **_):
 
 /// Waits for the processes that the reward function noted to be gone.
 fn assert_no_process_is_left(sandbox: &Sandbox) {
-    let (pids, started) = (sandbox.read("pids"), Instant::now());
+    let pids = sandbox.read("pids");
+    let started = Instant::now();
     let is_alive = |pid| std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "));
     while pids.split_whitespace().any(is_alive) {
         assert!(started.elapsed() < Duration::from_secs(20), "one of {pids} is still running");

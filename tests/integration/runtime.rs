@@ -55,7 +55,8 @@ pub fn prefix_trees() -> impl Strategy<Value = Rows> {
 
 /// The outputs, and the gradients of a loss that weighs each token by its id, over packs of `size` sequences.
 pub fn train(model: &Model, head: Head, rows: &Rows, size: usize, share: bool) -> (Vec<f32>, Vec<Tensor>) {
-    let (mut outputs, gradients) = (Vec::new(), Gradients::zeros(model.parameters()).unwrap());
+    let mut outputs = Vec::new();
+    let gradients = Gradients::zeros(model.parameters()).unwrap();
     for part in rows.chunks(size) {
         let pack = Pack::new(&sequences(part), share).unwrap();
         let slopes: Vec<f32> =
@@ -113,7 +114,8 @@ proptest! {
     ) {
         let head = if name == "llama_critic" { Head::Value } else { Head::Language };
         let model = load(name, head, false);
-        let (separate, shared) = (train(&model, head, &rows, 1, false), train(&model, head, &rows, rows.len(), true));
+        let separate = train(&model, head, &rows, 1, false);
+        let shared = train(&model, head, &rows, rows.len(), true);
         assert_same(&shared, &separate);
         assert_same(&train(&model, head, &rows, rows.len(), false), &separate);
         let recomputed = train(&load(name, head, true), head, &rows, rows.len(), true);
@@ -196,7 +198,8 @@ proptest! {
         spare_tokens in 0..200usize,
         reads_late in any::<bool>(),
     ) {
-        let (model, requests) = (load(name, Head::Language, false), requests(&rows, 3));
+        let model = load(name, Head::Language, false);
+        let requests = requests(&rows, 3);
         let roomy = sampler(temperature, 100, 1 << 30);
         let least = rows.iter().map(|(prompt, _)| roomy.tokens_for_one(prompt.len())).max().unwrap();
         let cache = cache_of(&model, least + spare_tokens);
@@ -285,7 +288,8 @@ pub fn short_prompts(count: u32) -> Rows {
 
 #[test]
 fn preempted_responses_resume_with_the_same_tokens() {
-    let (model, rows) = (load("qwen3", Head::Language, false), short_prompts(12));
+    let model = load("qwen3", Head::Language, false);
+    let rows = short_prompts(12);
     let roomy = EngineConfig { max_new_tokens: 200, end_tokens: vec![100, 101], ..sampler(1.0, 64, 1 << 30) };
     let (want, occupancy) =
         model.sample_until(&requests(&rows, 3), &roomy, Ending::default(), &|_| Ok(()), |_, it| it).unwrap();
@@ -301,7 +305,8 @@ fn preempted_responses_resume_with_the_same_tokens() {
 /// With room for each one's limit, this cache would hold 4. The mean counts the last few too, which finish alone.
 #[test]
 fn a_cache_holds_five_times_as_many_responses_of_a_tenth_of_the_limit() {
-    let (model, rows) = (load("llama", Head::Language, false), short_prompts(300));
+    let model = load("llama", Head::Language, false);
+    let rows = short_prompts(300);
     let cache_bytes = cache_of(&model, 4 * (4096 + 64));
     let config = EngineConfig { max_new_tokens: 4096, end_tokens: Vec::new(), ..sampler(1.0, 1000, cache_bytes) };
     let config = EngineConfig { limits: Limits { tokens: 1024, ..config.limits }, ..config };
@@ -324,7 +329,8 @@ fn a_cache_holds_five_times_as_many_responses_of_a_tenth_of_the_limit() {
 
 #[test]
 fn prompts_are_read_many_to_a_pass_and_no_row_waits_for_one() {
-    let (model, rows) = (load("llama", Head::Language, false), short_prompts(1000));
+    let model = load("llama", Head::Language, false);
+    let rows = short_prompts(1000);
     let config = EngineConfig {
         limits: Limits { tokens: 4096, sequences: 64, share_prefixes: true },
         ..sampler(1.0, 64, 1 << 30)
@@ -367,7 +373,8 @@ fn decoding_with_joined_weights_or_adapters_agrees_with_scoring() {
 
 #[test]
 fn tokens_are_drawn_as_often_as_their_probabilities_say() {
-    let (model, rows) = (load("llama", Head::Language, false), vec![(vec![5, 9, 11], vec![0])]);
+    let model = load("llama", Head::Language, false);
+    let rows = vec![(vec![5, 9, 11], vec![0])];
     let logits =
         model.outputs(&Pack::new(&sequences(&rows), true).unwrap()).unwrap().to_vec2::<f32>().unwrap().remove(0);
     let mut ranked: Vec<(u32, f64)> = (0..).zip(logits.iter().map(|&logit| f64::from(logit / 0.7).exp())).collect();

@@ -31,13 +31,15 @@ pub fn reply(status: u16, headers: &str, body: &[u8]) -> Vec<u8> {
 impl Server {
     /// `answer` is given a request, and how many with its method and path came before it.
     pub fn start(answer: impl Fn(&Request, usize) -> Vec<u8> + Send + Sync + 'static) -> Self {
-        let (listener, answer) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(answer));
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let answer = Arc::new(answer);
         let server = Self { url: format!("http://{}", listener.local_addr().unwrap()), requests: Arc::default() };
         let requests = server.requests.clone();
         std::thread::spawn(move || {
             for mut stream in listener.incoming().flatten() {
                 let Some(request) = read(BufReader::new(&stream)) else { continue };
-                let (mut requests, answer) = (requests.lock().unwrap(), answer.clone());
+                let mut requests = requests.lock().unwrap();
+                let answer = answer.clone();
                 let earlier = requests.iter().filter(|r| r.method == request.method && r.path == request.path).count();
                 requests.push(request.clone());
                 std::thread::spawn(move || stream.write_all(&answer(&request, earlier)));
@@ -54,7 +56,8 @@ impl Server {
 fn read(mut stream: impl BufRead) -> Option<Request> {
     let lines: Vec<String> =
         stream.by_ref().lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let (mut start, headers) = (lines.first()?.split(' '), lines[1..].join("\n").to_lowercase());
+    let mut start = lines.first()?.split(' ');
+    let headers = lines[1..].join("\n").to_lowercase();
     let length = headers.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
     let mut body = Vec::new();
     stream.take(length.unwrap_or(0)).read_to_end(&mut body).ok()?;

@@ -183,11 +183,13 @@ fn verls_lengths_mean_what_they_do_there() {
 
 #[test]
 fn other_engines_keys_are_accepted_unless_they_change_what_is_learned() {
-    let (sandbox, dry) = (Sandbox::new(), format!("train --dry-run {ONLINE}"));
+    let sandbox = Sandbox::new();
+    let dry = format!("train --dry-run {ONLINE}");
     let harmless = "--config-path=config --config-name=ppo_megatron_trainer.yaml \
         critic.megatron.tensor_model_parallel_size=2 \
         +critic.optim.override_optimizer_config.optimizer_cpu_offload=True critic.optim.lr_decay_style=constant";
-    let (plain, megatron) = (sandbox.run(&dry), sandbox.run(&format!("{dry} {harmless}")));
+    let plain = sandbox.run(&dry);
+    let megatron = sandbox.run(&format!("{dry} {harmless}"));
     assert!(plain.stdout == megatron.stdout && megatron.stderr.contains("model_engine"), "{}", megatron.stderr);
     let veomni = sandbox.run(&format!("{dry} model_engine=veomni critic.optim.lr_scheduler_type=constant")).stdout;
     assert_eq!(veomni.matches("lr_schedule: cosine").count(), 1);

@@ -129,7 +129,8 @@ fn the_sampled_ids_are_stored_and_trained_on() {
     let sandbox = Sandbox::new();
     sandbox.copy_model("qwen2", "model");
     sandbox.run(&format!("rollout {ONLINE} model.path=model data.train_max_samples=8 --out stored.parquet"));
-    let (stored, tokenizer) = (rows(&sandbox, "stored.parquet"), tokenizer(&sandbox, json!({})));
+    let stored = rows(&sandbox, "stored.parquet");
+    let tokenizer = tokenizer(&sandbox, json!({}));
     assert!(stored.iter().any(|row| tokenizer.encode(row.response.as_ref().unwrap()).ok() != row.response_ids));
     let step = &sandbox
         .train("run", &format!("{OFFLINE} model.path=model data.train_files=stored.parquet data.batch_size=24"))[0];

@@ -90,7 +90,8 @@ fn wandb_is_synced_live_only_with_credentials_and_never_stops_a_run() {
 #[test]
 fn a_report_shows_the_run_and_keeps_text_as_text() {
     let sandbox = Sandbox::new();
-    let (printed, page) = (train_hostile(&sandbox, "run"), sandbox.read("run/report.html"));
+    let printed = train_hostile(&sandbox, "run");
+    let page = sandbox.read("run/report.html");
     assert!(printed.contains("<script>") && !printed.contains('\u{1b}'));
     assert!(
         page.contains("&lt;script&gt;")

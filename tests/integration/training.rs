@@ -136,7 +136,8 @@ fn half_precision_weights_keep_a_tiny_update() {
         assert_eq!(number(&sandbox.train(&format!("{name}_run"), &settings)[0], "actor/kl_loss"), 0.0);
 
         let key = "model.layers.0.mlp.up_proj.weight";
-        let (start, end) = (&sandbox.weights(name)[key], &sandbox.weights(&format!("{name}_run/model"))[key]);
+        let start = &sandbox.weights(name)[key];
+        let end = &sandbox.weights(&format!("{name}_run/model"))[key];
         // Adam's first step moves every weight by the rate.
         let moved = distance(start, end) / (start.elem_count() as f64).sqrt();
         assert!(end.dtype() == DType::F32 && (moved / 1e-6 - 1.0).abs() < 0.02, "{name} moved by {moved}");
@@ -199,12 +200,14 @@ fn validation_runs_at_step_0_every_n_steps_and_at_the_end_and_equals_eval() {
 fn eval_names_its_model_and_scores_the_trained_one_of_a_runs_folder() {
     let sandbox = Sandbox::new();
     let settings = format!("{ONLINE} {VAL} val.every=2 reward.model.path=models/llama_reward");
-    let (name, steps) = ("val-core/arithmetic/reward/mean@1", sandbox.train("it's,a=run", &settings));
+    let name = "val-core/arithmetic/reward/mean@1";
+    let steps = sandbox.train("it's,a=run", &settings);
     let eval = |arguments: &str| {
         let output = sandbox.run(&format!("eval --json {arguments}"));
         (number(&serde_json::from_str(&output.stdout).unwrap(), name), output.stderr)
     };
-    let (before, after) = (number(&steps[0], name), number(&steps[2], name));
+    let before = number(&steps[0], name);
+    let after = number(&steps[2], name);
     let (score, notes) = eval("it's,a=run");
     assert!(
         score == after && after != before && notes.contains("a=run/model") && !notes.contains("not applying"),

@@ -101,7 +101,8 @@ fn the_assistants_turns_are_found_under_any_template() {
 #[test]
 fn a_row_that_cannot_be_used_is_refused_or_dropped_or_cut_as_asked() {
     let sandbox = Sandbox::new();
-    let (long, unusable) = ("the sum of 1 and 2 ".repeat(20), "data.filter_unusable_rows=true");
+    let long = "the sum of 1 and 2 ".repeat(20);
+    let unusable = "data.filter_unusable_rows=true";
     let good = json!({"prompt": "Sum", "completion": " 3", "chosen": null});
     let pair = json!({"prompt": "Sum", "chosen": " 3", "rejected": " 4"});
     for (command, bad, cause, remedy) in [

@@ -33,7 +33,8 @@ struct Layout {
 
 impl Case {
     fn layout(&self) -> Layout {
-        let (mut offsets, mut mask) = (vec![0], Vec::new());
+        let mut offsets = vec![0];
+        let mut mask = Vec::new();
         for row in self.inputs["response_mask"].as_array().unwrap() {
             mask.extend(ids(row).into_iter().map(|flag| flag == 1));
             offsets.push(mask.len());
@@ -105,7 +106,8 @@ fn advantages() {
 #[test]
 fn kl_estimators() {
     for case in cases("kl.json", |params| params["op"] == "estimator") {
-        let (layout, want) = (case.layout(), &case.expected);
+        let layout = case.layout();
+        let want = &case.expected;
         let mut estimator = plugin_for("kl", &case.params, "kl_loss_type");
         let got = estimator.divergence(&case.input("log_prob"), &case.input("ref_log_prob")).unwrap();
         let weights = case.weights(&layout);
@@ -132,12 +134,15 @@ fn kl_controllers() {
 #[test]
 fn kl_in_the_reward() {
     for case in cases("kl.json", |params| params["op"] == "kl_in_reward") {
-        let (Layout { offsets, mask }, want) = (case.layout(), &case.expected);
+        let Layout { offsets, mask } = case.layout();
+        let want = &case.expected;
         let mut estimator = plugin_for("kl", &case.params, "kl_penalty");
         let mut control = plugin_for("kl-control", &case.params["kl_ctrl"], "type");
         let [mut rewards, old, reference] =
             ["token_level_scores", "old_log_probs", "ref_log_prob"].map(|name| case.input(name));
-        let (coefficient, sequences, mut kl) = (control.coefficient(1, 1).unwrap(), offsets.len() - 1, 0.0);
+        let coefficient = control.coefficient(1, 1).unwrap();
+        let sequences = offsets.len() - 1;
+        let mut kl = 0.0;
         for span in offsets.windows(2).map(|span| span[0]..span[1]) {
             let log_probs = [&old[span.clone()], &reference[span.clone()]];
             kl += penalise(&mut rewards[span.clone()], &mask[span], log_probs, &mut estimator, coefficient).unwrap()
@@ -155,7 +160,8 @@ fn kl_in_the_reward() {
 fn policy_losses() {
     for case in cases("policy_loss.json", |_| true) {
         let layout = case.layout();
-        let (weights, keys) = (case.weights(&layout), (1..layout.offsets.len() as u64).collect::<Vec<_>>());
+        let weights = case.weights(&layout);
+        let keys = (1..layout.offsets.len() as u64).collect::<Vec<_>>();
         let [new, old, advantages, mut importance] =
             ["log_prob", "old_log_prob", "advantages", "rollout_is_weights"].map(|name| case.input(name));
         importance.resize(new.len(), 1.0);
@@ -186,11 +192,10 @@ fn policy_losses() {
 #[test]
 fn value_losses() {
     for case in cases("value_loss.json", |_| true) {
-        let (layout, range) = (case.layout(), floats(&case.params["cliprange_value"])[0]);
-        let (got, weights) = (
-            value_loss(&case.input("vpreds"), &case.input("values"), &case.input("returns"), range),
-            case.weights(&layout),
-        );
+        let layout = case.layout();
+        let range = floats(&case.params["cliprange_value"])[0];
+        let got = value_loss(&case.input("vpreds"), &case.input("values"), &case.input("returns"), range);
+        let weights = case.weights(&layout);
         let clipped = Aggregator { tokens: count(&layout.mask), ..case.aggregator(&layout) }
             .token_mean(got.clipped, &layout.mask);
         CLOSE.check(&case.name, [weigh(&weights, &got.losses).sum::<f64>()], &case.expected["loss"]);
@@ -207,8 +212,9 @@ fn rollout_correction() {
         let overrides =
             given.map(|(name, value)| format!("algorithm.rollout_correction.{name}='{}'", text(value))).collect();
         let settings = Config::resolve(&Inputs { overrides, ..Inputs::default() }, &registry).unwrap().settings;
-        let (Layout { offsets, mask }, old, rollout) =
-            (case.layout(), case.input("old_log_prob"), case.input("rollout_log_prob"));
+        let Layout { offsets, mask } = case.layout();
+        let old = case.input("old_log_prob");
+        let rollout = case.input("rollout_log_prob");
         let sequence = |span: &[usize]| {
             let span = span[0]..span[1];
             LogProbs { old: &old[span.clone()], rollout: &rollout[span.clone()], mask: &mask[span] }
@@ -216,7 +222,8 @@ fn rollout_correction() {
         let batch = Vec::from_iter(offsets.windows(2).map(sequence));
         let got = Correction::new(&settings.algorithm).unwrap().apply(&batch);
 
-        let (weights, metrics) = (&case.expected["rollout_is_weights"], case.expected["metrics"].as_object().unwrap());
+        let weights = &case.expected["rollout_is_weights"];
+        let metrics = case.expected["metrics"].as_object().unwrap();
         assert_eq!(got.weights.is_none(), weights.is_null(), "{}", case.name);
         got.weights
             .into_iter()
@@ -250,7 +257,9 @@ fn gsm8k_scores() {
 fn shaped(spec: &str, tokens: &[u32], score: f32) -> f32 {
     // The reference has cases with no tokens, where rlhf always has at least the end token.
     let tokens = if tokens.is_empty() { &[0] } else { tokens };
-    let (mask, mut rewards, mut response) = (vec![true; tokens.len()], vec![0.0; tokens.len()], Response::default());
+    let mask = vec![true; tokens.len()];
+    let mut rewards = vec![0.0; tokens.len()];
+    let mut response = Response::default();
     (response.tokens, response.mask, rewards[tokens.len() - 1]) = (tokens, &mask, score);
     plugin(spec).shape(&response, &mut rewards).unwrap();
     rewards.iter().sum()

@@ -22,8 +22,9 @@ fn lists(value: &serde_json::Value) -> Vec<Vec<u32>> {
 fn outputs_and_greedy_tokens_match_under_both_spellings_of_the_config() {
     let sandbox = Sandbox::with_reference(&reference(""));
     for family in FAMILIES {
-        let (folder, forward, continued) =
-            (sandbox.add_family(family), case(family, "smallest_margin"), case(family, "max_new_tokens"));
+        let folder = sandbox.add_family(family);
+        let forward = case(family, "smallest_margin");
+        let continued = case(family, "max_new_tokens");
         let all: [Arc<dyn Kernels>; 3] = [Arc::new(Cpu), Arc::new(Reference::beside(&Cpu)), Arc::new(Cpu)];
         for (kernels, config) in all.into_iter().zip(["config", "config", "config.v5"]) {
             sandbox.write(&format!("{folder}/config.json"), sandbox.read(&format!("{folder}/{config}.json")));
@@ -33,7 +34,8 @@ fn outputs_and_greedy_tokens_match_under_both_spellings_of_the_config() {
             CLOSE.check(&forward.name, stats.iter().map(|stats| stats.log_prob), &forward.expected["log_probs"]);
             CLOSE.check(&forward.name, stats.iter().map(|stats| stats.entropy), &forward.expected["entropy"]);
 
-            let (prompts, ends) = (lists(&continued.inputs["prompt_ids"]), ids(&continued.params["eos_token_id"]));
+            let prompts = lists(&continued.inputs["prompt_ids"]);
+            let ends = ids(&continued.params["eos_token_id"]);
             let (tokens, (log_probs, _)) = greedy(&model, &prompts, &continued, ends);
             assert_eq!(tokens, ids(&continued.expected["response_ids"]), "{family}");
             CLOSE.check(&continued.name, log_probs, &continued.expected["log_probs"]);
@@ -42,7 +44,8 @@ fn outputs_and_greedy_tokens_match_under_both_spellings_of_the_config() {
 }
 
 fn check_update(sandbox: &Sandbox, family: &str, more: &str) {
-    let (folder, out) = (sandbox.add_family(family), format!("{family}-{}", more.replace([' ', ':'], "_")));
+    let folder = sandbox.add_family(family);
+    let out = format!("{family}-{}", more.replace([' ', ':'], "_"));
     let metrics =
         sandbox.train(&out, &format!("model.path={folder} {} {more}", sandbox.read("families/overrides.txt")));
     for (name, want) in case(family, "actor.lr").expected["metrics"].as_object().unwrap() {

@@ -91,7 +91,8 @@ fn language_models_match_in_outputs_and_every_gradient() {
                 &expected["last_logits"],
             );
 
-            let (weights, gradients) = (floats(&inputs["weights"]), Gradients::zeros(model.parameters()).unwrap());
+            let weights = floats(&inputs["weights"]);
+            let gradients = Gradients::zeros(model.parameters()).unwrap();
             let share = -1.0 / weights.len() as f32;
             let d_log_probs: Vec<f32> = weights.iter().map(|weight| weight * share).collect();
             let d_entropy = vec![floats(&params["entropy_coeff"])[0] * share; weights.len()];
@@ -108,7 +109,8 @@ fn the_critic_matches_in_values_and_every_gradient() {
     let pack = pack_whole(&sequences.iter().map(|ids| [ids, &[0][..]].concat()).collect::<Vec<_>>());
     for model in variants("llama_critic", Head::Value) {
         CLOSE.check(&case.name, model.values(&pack).unwrap(), &case.expected["values"]);
-        let (pass, gradients) = (model.value_pass(&pack).unwrap(), Gradients::zeros(model.parameters()).unwrap());
+        let pass = model.value_pass(&pack).unwrap();
+        let gradients = Gradients::zeros(model.parameters()).unwrap();
         let errors = pass.values.iter().zip(floats(&case.inputs["targets"])).map(|(value, target)| value - target);
         let d_values: Vec<f32> = errors.map(|error| error / pass.values.len() as f32).collect();
         pass.backward(&d_values, &gradients).unwrap();
@@ -121,7 +123,8 @@ fn the_reward_model_matches_in_scores_and_every_gradient() {
     let (case, sequences) = forward_backward("llama_reward");
     let pack = pack_last(&sequences);
     for model in variants("llama_reward", Head::Value) {
-        let (pass, gradients) = (model.value_pass(&pack).unwrap(), Gradients::zeros(model.parameters()).unwrap());
+        let pass = model.value_pass(&pack).unwrap();
+        let gradients = Gradients::zeros(model.parameters()).unwrap();
         CLOSE.check(&case.name, pass.values.clone(), &case.expected["scores"]);
         let d_scores: Vec<f32> =
             floats(&case.inputs["weights"]).iter().map(|weight| weight / sequences.len() as f32).collect();
@@ -186,8 +189,8 @@ fn the_tokenizer_and_template_match() {
 /// The logits after the last token, from an independent implementation.
 fn candle_logits(name: &str, folder: &Path, tokens: &[u32]) -> candle_core::Result<Tensor> {
     let weights = VarBuilder::from_tensors(tensors(&folder.join("model.safetensors")), DType::F32, &Device::Cpu);
-    let (mut config, input) =
-        (read_json(&folder.join("config.json")), Tensor::new(tokens, &Device::Cpu)?.unsqueeze(0)?);
+    let mut config = read_json(&folder.join("config.json"));
+    let input = Tensor::new(tokens, &Device::Cpu)?.unsqueeze(0)?;
     // Its configs require these even when no window is used.
     (config["sliding_window"], config["max_window_layers"]) = (4096.into(), 2.into());
     let logits = match name {
@@ -206,7 +209,8 @@ fn candle_logits(name: &str, folder: &Path, tokens: &[u32]) -> candle_core::Resu
 #[test]
 fn candle_transformers_agrees_on_logits() {
     for name in ["llama", "llama3", "qwen2", "qwen3"] {
-        let (folder, (_, sequences)) = (reference(&format!("models/{name}")), forward_backward(name));
+        let folder = reference(&format!("models/{name}"));
+        let (_, sequences) = forward_backward(name);
         let ours = variants(name, Head::Language)[0].outputs(&pack_last(&sequences)).unwrap();
         for (tokens, ours) in sequences.iter().zip(ours.to_vec2::<f32>().unwrap()) {
             CLOSE.check(name, ours, &candle_logits(name, &folder, tokens).unwrap().to_vec1::<f32>().unwrap().into());
@@ -217,7 +221,8 @@ fn candle_transformers_agrees_on_logits() {
 #[test]
 #[ignore = "downloads SmolLM2 from the hub"]
 fn smollm2_matches() {
-    let (all, close) = (cases("models/smollm2.json", |_| true), Tolerance(1e-3, 0.0));
+    let all = cases("models/smollm2.json", |_| true);
+    let close = Tolerance(1e-3, 0.0);
     let files = ModelFiles::locate(all[0].params["model"].as_str().unwrap()).unwrap();
     files.fetch_weights(&(Arc::new(|_, _| {}) as OnDownload)).unwrap();
     let tokenizer = Tokenizer::load(files.folder(), &Map::new()).unwrap();
@@ -226,7 +231,8 @@ fn smollm2_matches() {
         let model = Model::load(files.folder(), Options::new(Head::Language, training)).unwrap();
         for case in &all {
             let row = Row { prompt: messages(case), ..Row::default() };
-            let (want, prompt) = (&case.expected, [tokenizer.encode_prompt(&row, usize::MAX).unwrap().ids]);
+            let want = &case.expected;
+            let prompt = [tokenizer.encode_prompt(&row, usize::MAX).unwrap().ids];
             assert_eq!(tokenizer.render(&messages(case), true).unwrap(), want["text"]);
             assert_eq!(prompt[0], ids(&want["prompt_ids"]));
             let stats = model.token_stats(&pack_whole(&prompt), 1.0).unwrap();

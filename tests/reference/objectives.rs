@@ -36,12 +36,13 @@ fn check(sandbox: &Sandbox, name: &str, more: &str) {
         keys.split_whitespace().filter_map(|pair| pair.split_once('=')).filter(|(theirs, _)| !given[theirs].is_null());
     let mut settings: Vec<String> = keys.map(|(theirs, ours)| format!("{ours}={}", text(theirs))).collect();
     settings.extend(given.get("beta").map(|beta| format!("--plugin {}:beta={beta}", text("loss_type"))));
-    let (command, data) = (text("objective"), format!("data.train_files=objectives/{name}/data.jsonl"));
+    let command = text("objective");
+    let data = format!("data.train_files=objectives/{name}/data.jsonl");
     let _ = std::fs::remove_dir_all(sandbox.path("run"));
     sandbox.run(&format!("{command} --out run {data} {} {more}", settings.join(" ")));
 
-    let (steps, case) =
-        (sandbox.metrics("run"), cases(&format!("objectives/{name}/expected.json"), |_| true).remove(0));
+    let steps = sandbox.metrics("run");
+    let case = cases(&format!("objectives/{name}/expected.json"), |_| true).remove(0);
     assert_eq!(steps.len(), 2);
     for (got, want) in steps.iter().zip(case.expected["steps"].as_array().unwrap()) {
         for (theirs, ours) in METRICS.into_iter().filter(|(theirs, _)| want.get(theirs).is_some()) {
@@ -94,7 +95,8 @@ fn cuda_trains_each_objective() {
 
 #[test]
 fn rows_give_trls_tokens_and_masks() {
-    let (sandbox, tokenizer) = (sandbox(), Tokenizer::load(&reference("models/llama"), &Map::new()).unwrap());
+    let sandbox = sandbox();
+    let tokenizer = Tokenizer::load(&reference("models/llama"), &Map::new()).unwrap();
     let compare = |file: &str, expected: &[Value]| {
         let columns = Columns { shape: None, ..Columns::default() };
         let rows = read_rows(sandbox.path(file).to_str().unwrap(), &columns).unwrap();

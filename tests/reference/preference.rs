@@ -27,7 +27,8 @@ fn preference_losses_and_their_gradients() {
         let pairs: Vec<Pair> = (0..count).map(pair).collect();
         let got = plugin(&format!("{name}:{}", params.join(","))).compare(&pairs).unwrap();
 
-        let (tolerance, count) = (Tolerance(1e-5, 1e-4), count as f32);
+        let tolerance = Tolerance(1e-5, 1e-4);
+        let count = count as f32;
         tolerance.check(&case.name, [got.iter().map(|pair| pair.loss).sum::<f32>() / count], &case.expected["loss"]);
         for (side, which) in ["chosen", "rejected"].into_iter().enumerate() {
             let lengths = pairs.iter().map(|pair| [pair.chosen, pair.rejected][side].length);

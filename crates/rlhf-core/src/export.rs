@@ -293,8 +293,10 @@ methods! {
 
     fn divergence<P: Kl>(plugin, host, _, raw: *const abi::KlBatch) {
         let raw = read(raw, offset_of!(abi::KlBatch, derivatives))?;
-        let (policy, reference) = (input(raw.log_probs, raw.tokens), input(raw.ref_log_probs, raw.tokens));
-        let (values, derivatives) = (output(raw.values, raw.tokens), output(raw.derivatives, raw.tokens));
+        let policy = input(raw.log_probs, raw.tokens);
+        let reference = input(raw.ref_log_probs, raw.tokens);
+        let values = output(raw.values, raw.tokens);
+        let derivatives = output(raw.derivatives, raw.tokens);
         for token in 0..raw.tokens {
             let (value, derivative) = plugin.divergence(policy[token].into(), reference[token].into());
             (values[token], derivatives[token]) = (value as f32, derivative as f32);
@@ -325,9 +327,11 @@ methods! {
     fn compare<P: PreferenceLoss>(plugin, host, _, raw: *const abi::PairBatch) {
         let raw = read(raw, offset_of!(abi::PairBatch, rewards))?;
         let sides = 2 * raw.pairs;
-        let (scores, references) = (input(raw.scores, sides), input(raw.references, sides));
+        let scores = input(raw.scores, sides);
+        let references = input(raw.references, sides);
         let side = |at: usize| Side { score: scores[at], reference: references[at], length: *raw.lengths.add(at) };
-        let (derivatives, rewards) = (output(raw.derivatives, sides), output(raw.rewards, sides));
+        let derivatives = output(raw.derivatives, sides);
+        let rewards = output(raw.rewards, sides);
         for (at, loss) in output(raw.losses, raw.pairs).iter_mut().enumerate() {
             let pair = Pair { chosen: side(2 * at), rejected: side(2 * at + 1), margin: *raw.margins.add(at) };
             let (value, slopes) = plugin.loss(&pair);

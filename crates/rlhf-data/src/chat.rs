@@ -259,7 +259,8 @@ fn join_unread_parts(messages: &mut [Value], render: &mut impl FnMut(Vec<Value>)
     }
     let mut read_of = |tried: &BTreeSet<String>| {
         let marked = |message: &Value| {
-            let (mut marked, role) = (message.clone(), role(message));
+            let mut marked = message.clone();
+            let role = role(message);
             marked["content"] = match &message["content"] {
                 Value::Array(_) if tried.contains(&role) => json!([{"type": "text", "text": format!("{MARK}{role}")}]),
                 content => flattened(content).into(),

@@ -129,7 +129,9 @@ pub struct Score {
 impl Episode {
     /// Unscored, with every token trained on, and its row as its group.
     pub fn new(example: &Arc<Example>, tokens: Vec<u32>, truncated: bool, tokenizer: &Tokenizer) -> Result<Self> {
-        let (text, group, mask) = (tokenizer.decode(&tokens)?, (0, example.index as u64), vec![true; tokens.len()]);
+        let text = tokenizer.decode(&tokens)?;
+        let group = (0, example.index as u64);
+        let mask = vec![true; tokens.len()];
         Ok(Self {
             example: example.clone(),
             group,

@@ -18,7 +18,8 @@ const INSTRUCTION: &str = "Let's think step by step and output the final answer 
 pub fn prepare(from: Option<&str>, out: &Path) -> Result<Vec<(PathBuf, usize)>> {
     let mut splits = Vec::new();
     for split in ["train", "test"] {
-        let (path, names) = (out.join(format!("{split}.parquet")), files(from, split)?);
+        let path = out.join(format!("{split}.parquet"));
+        let names = files(from, split)?;
         let mut problems = Vec::new();
         for row in names.iter().map(|name| read_rows(name, &Columns::default())).collect::<Result<Vec<_>>>()?.concat() {
             problems.push(Problem::of(&row).with_context(|| row.origin.to_string())?);

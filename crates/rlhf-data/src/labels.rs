@@ -18,7 +18,8 @@ pub fn file_labels(files: &[&str]) -> HashMap<String, String> {
 fn candidates(file: &str) -> Vec<String> {
     let stem = Path::new(file.strip_suffix(".gz").unwrap_or(file)).with_extension("");
     let stem = stem.to_string_lossy();
-    let (extensions, stem) = (file.strip_prefix(&*stem).unwrap_or_default(), without_shard(&stem));
+    let extensions = file.strip_prefix(&*stem).unwrap_or_default();
+    let stem = without_shard(&stem);
     let parts: Vec<&str> = stem.split('/').filter(|part| !part.is_empty()).collect();
     let ends = || (0..parts.len()).rev().map(|first| parts[first..].join("/"));
     ends().chain(ends().map(|end| end + extensions)).collect()

@@ -31,7 +31,8 @@ impl<'a> LengthEstimator<'a> {
         let text = self.tokenizer.render_prompt(row)?;
         // Every piece but the first starts with a space, or with the `<` of a special token.
         let starts = text.match_indices([' ', '<']).map(|(at, _)| at);
-        let (mut start, mut tokens) = (0, 0);
+        let mut start = 0;
+        let mut tokens = 0;
         for end in starts.chain([text.len()]) {
             match self.count(&text[start..end])? {
                 Some(count) if tokens + count <= most => (start, tokens) = (end, tokens + count),

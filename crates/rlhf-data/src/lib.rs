@@ -61,7 +61,9 @@ pub use trajectories::{Provenance, TrajectoryWriter};
 /// As `sha256sum` prints it.
 pub fn sha256_of_file(path: &Path) -> Result<String> {
     let hash = || {
-        let (mut file, mut hash, mut buffer) = (std::fs::File::open(path)?, Sha256::new(), vec![0; 1 << 20]);
+        let mut file = std::fs::File::open(path)?;
+        let mut hash = Sha256::new();
+        let mut buffer = vec![0; 1 << 20];
         while let count @ 1.. = std::io::Read::read(&mut file, &mut buffer)? {
             hash.update(&buffer[..count]);
         }

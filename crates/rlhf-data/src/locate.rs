@@ -37,7 +37,8 @@ pub fn absolute(name: &str) -> Result<String> {
 /// In natural order: 2 before 10. With no `split`, a folder gives all its files.
 pub(crate) fn locate(name: &str, split: Option<Split>) -> Result<Vec<Located>> {
     let expanded = shellexpand::tilde(name);
-    let (path, mut paths) = (Path::new(&*expanded), Vec::new());
+    let path = Path::new(&*expanded);
+    let mut paths = Vec::new();
     if path.is_dir() {
         walk(path, &mut paths)?;
         ensure!(!paths.is_empty(), "the folder {name} has no data files; they end in .{}", EXTENSIONS.join(", ."));

@@ -27,7 +27,8 @@ impl NamedModel {
     }
 
     pub fn fetch_weights(&self) -> Result<()> {
-        let (name, bar) = (self.name.clone(), OnceLock::new());
+        let name = self.name.clone();
+        let bar = OnceLock::new();
         let on_download: OnDownload = Arc::new(move |done, total| {
             let bar = bar.get_or_init(|| {
                 console::note(format!("Downloading {name} ({} MB)", total / 1_000_000));

@@ -36,8 +36,11 @@ struct Block {
 
 impl RowStore {
     pub fn read(names: &[String], split: Split, columns: &Columns) -> Result<Self> {
-        let (mut store, mut open, mut first_row) = (Self::default(), Vec::new(), 0);
-        let (mut hash, mut tools_hash) = (Sha256::new(), Sha256::new());
+        let mut store = Self::default();
+        let mut open = Vec::new();
+        let mut first_row = 0;
+        let mut hash = Sha256::new();
+        let mut tools_hash = Sha256::new();
         let mut encoder = DeflateEncoder::new(Vec::new(), flate2::Compression::new(2));
         let mut close = |store: &mut Self, open: &mut Vec<u8>| {
             encoder.write_all(open)?;
@@ -77,7 +80,8 @@ impl RowStore {
 
     /// The rows with these indices. Neighbours are cheaper together.
     pub fn rows(&self, indices: impl IntoIterator<Item = usize>) -> impl Iterator<Item = Result<Row>> {
-        let (mut unpacked, mut lines) = (usize::MAX, Vec::new());
+        let mut unpacked = usize::MAX;
+        let mut lines = Vec::new();
         indices.into_iter().map(move |index| {
             let number = self.blocks.partition_point(|block| block.first_row <= index) - 1;
             let block = &self.blocks[number];

@@ -42,9 +42,11 @@ impl Lifelines {
         let path = std::env::temp_dir().join(format!("rlhf-{}.socket", std::process::id()));
         // An earlier process with this id may have been killed.
         let _ = std::fs::remove_file(&path);
-        let (mut listener, poll) = (UnixListener::bind(&path)?, Poll::new()?);
+        let mut listener = UnixListener::bind(&path)?;
+        let poll = Poll::new()?;
         poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
-        let (stop, socket) = (Waker::new(poll.registry(), STOP)?, path.clone());
+        let stop = Waker::new(poll.registry(), STOP)?;
+        let socket = path.clone();
         launcher.env(SOCKET, &path);
         let thread = std::thread::spawn(move || watch(poll, &listener, ranks, || drop(std::fs::remove_file(&socket))));
         Ok(Self { path, stop, thread })
@@ -60,7 +62,8 @@ impl Lifelines {
 
 /// Events come in the order in which they happened, however late this thread wakes.
 fn watch(mut poll: Poll, listener: &UnixListener, ranks: usize, when_all_hold: impl Fn()) -> Result<Option<String>> {
-    let (mut events, mut lines) = (Events::with_capacity(ranks + 2), Vec::<(UnixStream, String)>::new());
+    let mut events = Events::with_capacity(ranks + 2);
+    let mut lines = Vec::<(UnixStream, String)>::new();
     loop {
         match poll.poll(&mut events, None) {
             Err(error) if error.kind() == ErrorKind::Interrupted => continue,

@@ -63,7 +63,8 @@ impl Mpi {
         };
         let mpi: &Self =
             Box::leak(Box::new(Self { library, has_int_handles, world, float, byte, sum, turn: Mutex::new(()) }));
-        let (none, mut provided) = (std::ptr::null_mut::<c_void>(), 0);
+        let none = std::ptr::null_mut::<c_void>();
+        let mut provided = 0;
         // SAFETY: MPI takes null for `argc` and `argv`, and writes one `int`.
         unsafe {
             call!(mpi, "MPI_Init_thread"(
@@ -80,7 +81,8 @@ impl Mpi {
 
 /// MPI 5 libraries have this function whichever ABI they use, and give a negative version for their own.
 fn has_standard_abi(library: &Library) -> bool {
-    let (mut major, mut minor) = (-1, -1);
+    let mut major = -1;
+    let mut minor = -1;
     // SAFETY: the standard gives this signature, and allows the call before MPI is started.
     unsafe {
         let version = library.get::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("MPI_Abi_get_version");
@@ -136,7 +138,8 @@ pub(crate) struct Communicator {
 
 impl Communicator {
     fn of(mpi: &'static Mpi, handle: Handle) -> Result<Self> {
-        let (mut rank, mut size) = (0, 0);
+        let mut rank = 0;
+        let mut size = 0;
         // SAFETY: `handle` is a live communicator, and each call writes one `int`.
         unsafe {
             call!(mpi, "MPI_Comm_rank"(handle => H, &raw mut rank => *mut c_int))?;
@@ -158,12 +161,14 @@ impl Communicator {
 
     /// The reduction takes `f32`.
     pub fn start<T: Pod>(self, operation: Operation, sent: Vec<T>) -> Result<Pending<T>> {
-        let (Self { mpi, handle, .. }, [sent_blocks, received_blocks]) = (self, operation.blocks(self.size));
+        let Self { mpi, handle, .. } = self;
+        let [sent_blocks, received_blocks] = operation.blocks(self.size);
         let (block, mut request): (_, Handle) = (sent.len() / sent_blocks, 0);
         let bytes = c_int::try_from(block * size_of::<T>()).context("a message is too large")?;
         ensure!(block * sent_blocks == sent.len(), "a message does not divide among the ranks");
         let mut received = vec![T::zeroed(); block * received_blocks];
-        let (from, to) = (sent.as_ptr(), received.as_mut_ptr());
+        let from = sent.as_ptr();
+        let to = received.as_mut_ptr();
         macro_rules! copy {
             ($name:literal) => {
                 call!(mpi, $name(
@@ -277,7 +282,8 @@ impl<T> Pending<T> {
     pub fn is_done(&mut self) -> Result<bool> {
         let Some((mpi, request)) = &mut self.request else { return Ok(true) };
         // Larger than any ABI's status.
-        let (mut is_done, mut status) = (0, [0_u64; 16]);
+        let mut is_done = 0;
+        let mut status = [0_u64; 16];
         // SAFETY: the request is live, and the call writes it, one `int` and a status.
         unsafe {
             call!(mpi, "MPI_Test"(

@@ -34,7 +34,8 @@ pub fn end_with_parent() -> std::io::Result<()> {
 /// Runs a launcher of copies of this program, and gives the job's exit status. The [`stop_signals`] go straight to
 /// the ranks: Open MPI's launcher would kill them before they had saved, and MPICH's would report success.
 pub(crate) fn supervise(launcher: &mut Command, ranks: usize, advice: &str) -> Result<u8> {
-    let (mut signals, program) = (Signals::new(stop_signals())?, own_program()?);
+    let mut signals = Signals::new(stop_signals())?;
+    let program = own_program()?;
     // Without them the job runs all the same, and only the launcher can name a rank that dies.
     let lifelines = Lifelines::offer(launcher, ranks).ok();
     // SAFETY: it makes one system call, and allocates nothing.
@@ -44,7 +45,9 @@ pub(crate) fn supervise(launcher: &mut Command, ranks: usize, advice: &str) -> R
     let mut child = child.with_context(|| format!("cannot start {}; {advice}", launcher.get_program().display()))?;
     let results = child.stdout.take().map(|from| std::thread::spawn(|| relay(from, io::stdout())));
     let notes = child.stderr.take().map(|from| std::thread::spawn(|| relay(from, io::stderr())));
-    let (id, pid, received) = (child.id(), Pid::from_child(&child), Arc::new(AtomicI32::new(0)));
+    let id = child.id();
+    let pid = Pid::from_child(&child);
+    let received = Arc::new(AtomicI32::new(0));
     let noted = received.clone();
     std::thread::spawn(move || {
         for signal in signals.forever() {

@@ -55,7 +55,8 @@ impl Instance {
 
     pub fn score(&mut self, response: &Response) -> Result<Score> {
         let (score, details) = self.in_python(|object| object.score(response)).unwrap_or_else(|| {
-            let (function, mut score) = (self.function(self.descriptor().table.score, "score")?, 0.0);
+            let function = self.function(self.descriptor().table.score, "score")?;
+            let mut score = 0.0;
             // SAFETY: `raw` is valid throughout the closure.
             with_response(response, |raw| self.call(|this, host| unsafe { function(this, host, raw, &mut score) }))
                 .map(|replies| (score, replies.report))
@@ -93,7 +94,8 @@ impl Instance {
         let names = components.iter().map(|(name, _)| CString::new(*name)).collect::<Result<Vec<_>, _>>()?;
         let name_pointers: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
         let component_values: Vec<f32> = components.iter().flat_map(|(_, values)| *values).copied().collect();
-        let (mut advantages, mut returns) = (Fenced::zeros(tokens), Fenced::zeros(tokens));
+        let mut advantages = Fenced::zeros(tokens);
+        let mut returns = Fenced::zeros(tokens);
         ensure!(batch.group_ids.iter().all(|&group| (group as usize) < sequences), "group numbers are not dense");
 
         let mut raw = abi::AdvantageBatch::default();
@@ -134,7 +136,8 @@ impl Instance {
 
     pub fn divergence(&mut self, log_probs: &[f32], ref_log_probs: &[f32]) -> Result<Divergence> {
         let tokens = log_probs.len();
-        let (mut values, mut derivatives) = (Fenced::zeros(tokens), Fenced::zeros(tokens));
+        let mut values = Fenced::zeros(tokens);
+        let mut derivatives = Fenced::zeros(tokens);
         let mut raw = abi::KlBatch::default();
         (raw.tokens, raw.log_probs) = (tokens, log_probs.as_ptr());
         raw.ref_log_probs = array("ref_log_probs", ref_log_probs, tokens)?;
@@ -158,7 +161,8 @@ impl Instance {
         let mut raw = abi::Progress::default();
         (raw.step, raw.total_steps) = (step as u64, total_steps as u64);
         let coefficient = self.in_python(|object| object.coefficient(&raw)).unwrap_or_else(|| {
-            let (function, mut value) = (self.function(self.descriptor().table.coefficient, "coefficient")?, 0.0);
+            let function = self.function(self.descriptor().table.coefficient, "coefficient")?;
+            let mut value = 0.0;
             // SAFETY: both pointers are to locals.
             self.call(|this, host| unsafe { function(this, host, &raw, &mut value) }).map(|_| value)
         })?;
@@ -189,7 +193,8 @@ impl Instance {
         let raw = raw_loss_batch(batch, self.descriptor())?;
         let mut gradient = Fenced::zeros(batch.mask.len());
         let (loss, metrics) = self.in_python(|object| object.loss(batch, gradient.values())).unwrap_or_else(|| {
-            let (function, mut loss) = (self.function(self.descriptor().table.loss, "loss")?, 0.0);
+            let function = self.function(self.descriptor().table.loss, "loss")?;
+            let mut loss = 0.0;
             // SAFETY: `raw_loss_batch` checked the lengths, and `gradient` has room for every token.
             self.call(|this, host| unsafe { function(this, host, &raw, &mut loss, gradient.start()) })
                 .map(|replies| (loss, replies.report))
@@ -244,7 +249,8 @@ impl Instance {
         };
         let [losses, derivatives, rewards] =
             [finish("losses", losses)?, finish("derivatives", derivatives)?, finish("rewards", rewards)?];
-        let (derivatives, rewards) = (derivatives.as_chunks().0, rewards.as_chunks().0);
+        let derivatives = derivatives.as_chunks().0;
+        let rewards = rewards.as_chunks().0;
         Ok((0..pairs.len())
             .map(|at| Comparison { loss: losses[at], derivatives: derivatives[at], rewards: rewards[at] })
             .collect())

@@ -109,7 +109,8 @@ fn accuse(words: [&str; 3]) {
     unsafe {
         let Some(label) = CALLED.load(Ordering::SeqCst).as_ref() else { return };
         // In one write, so that ranks' lines do not mix, and with no allocation.
-        let (mut line, mut length) = ([0_u8; 4096], 0);
+        let mut line = [0_u8; 4096];
+        let mut length = 0;
         for (slot, byte) in line.iter_mut().zip(["error: ", label].into_iter().chain(words).flat_map(str::bytes)) {
             (*slot, length) = (byte, length + 1);
         }

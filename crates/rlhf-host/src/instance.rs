@@ -82,7 +82,8 @@ impl Instance {
     /// From now on, a call of a loaded plugin that takes longer fails with [`Hung`](crate::Hung). `setting` is what
     /// the message says to raise.
     pub fn limit_calls(&mut self, limit: Duration, setting: &str) -> Result<()> {
-        let (label, seconds) = (label(&self.descriptor), limit.as_secs_f64());
+        let label = label(&self.descriptor);
+        let seconds = limit.as_secs_f64();
         let complaint = format!("the {label} timed out after {seconds} s ({setting}); mend it, or raise that");
         match &mut self.object {
             Some(object) => object.limit = (limit, complaint),
@@ -124,7 +125,8 @@ impl Instance {
     }
 
     pub(crate) fn call(&mut self, function: impl FnOnce(*mut c_void, *const abi::Host) -> i32) -> Result<Replies> {
-        let (this, suspect) = (self.this, self.suspect);
+        let this = self.this;
+        let suspect = self.suspect;
         let call = move || serve(suspect, |host| function(this, host));
         let replies = match &mut self.watch {
             Some(watch) => watch.run(call)?,

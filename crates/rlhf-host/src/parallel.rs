@@ -9,7 +9,8 @@ use crate::fence::Fenced;
 impl Instance {
     pub fn plan(&mut self, cluster: &Cluster, plan: Plan) -> Result<Plan> {
         let Some(function) = self.descriptor().table.plan else { return Ok(plan) };
-        let (mut raw, mut refined) = (abi::Cluster::default(), abi::Plan::default());
+        let mut raw = abi::Cluster::default();
+        let mut refined = abi::Plan::default();
         (raw.ranks, raw.ranks_per_node, raw.memory_bytes) =
             (cluster.ranks, cluster.ranks_per_node, cluster.memory_bytes);
         (raw.query_heads, raw.key_heads, raw.experts) = (cluster.query_heads, cluster.key_heads, cluster.experts);

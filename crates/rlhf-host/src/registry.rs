@@ -69,8 +69,8 @@ impl Registry {
 
     /// All the plugins in a file.
     pub fn library(&self, path: &Path) -> Result<Vec<Descriptor>> {
-        let (mut opened, key) =
-            (self.opened.lock().unwrap_or_else(PoisonError::into_inner), std::path::absolute(path)?);
+        let mut opened = self.opened.lock().unwrap_or_else(PoisonError::into_inner);
+        let key = std::path::absolute(path)?;
         if let Some(plugins) = opened.get(&key) {
             return Ok(plugins.clone());
         }

@@ -74,7 +74,8 @@ pub fn scaffold(folder: &Path, name: &str, kind: Kind, language: Language) -> Re
         Kind::Parallel => sources!("parallel"),
     };
     let library = format!("{}{}{}", std::env::consts::DLL_PREFIX, name.replace('-', "_"), std::env::consts::DLL_SUFFIX);
-    let (makefile, c) = (MAKEFILE.replace("LIBRARY", &library), [c, include_str!("../templates/entry.c")].concat());
+    let makefile = MAKEFILE.replace("LIBRARY", &library);
+    let c = [c, include_str!("../templates/entry.c")].concat();
     let script = format!("{name}.py");
     let (files, build, library) = match language {
         Language::Rust => {

@@ -70,12 +70,15 @@ impl Watch {
         if self.has_hung {
             return Err(self.complaint.clone());
         }
-        let ((reply, replies), call) = (mpsc::channel(), Lent(call));
+        let (reply, replies) = mpsc::channel();
+        let call = Lent(call);
         let job: Job = Box::new(move || drop(reply.send(call.take()())));
         // SAFETY: this function returns only once the job has used all that it borrows, or will never run again.
         let _ = self.jobs.send(unsafe { std::mem::transmute::<Job, Job<'static>>(job) });
 
-        let (halted, mut wait, mut tries) = (HALTED.load(Ordering::SeqCst), self.limit, 0);
+        let halted = HALTED.load(Ordering::SeqCst);
+        let mut wait = self.limit;
+        let mut tries = 0;
         loop {
             match replies.recv_timeout(wait) {
                 Ok(result) => return Ok(result),

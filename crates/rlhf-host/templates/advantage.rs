@@ -17,7 +17,8 @@ impl Plugin for Mine {
 
 impl Advantage for Mine {
     fn estimate(&mut self, batch: &AdvantageBatch, advantages: &mut [f32], returns: &mut [f32]) -> Result<()> {
-        let (scores, tokens) = (batch.scores(), batch.sequences().collect::<Vec<_>>());
+        let scores = batch.scores();
+        let tokens = batch.sequences().collect::<Vec<_>>();
         for group in batch.groups() {
             let mean = group.iter().map(|&member| scores[member]).sum::<f64>() / group.len() as f64;
             for member in group {

@@ -19,7 +19,8 @@ impl Driver {
 
 pub fn probe() -> Option<Driver> {
     type Query = unsafe extern "C" fn(*mut c_int) -> c_int;
-    let (mut version, mut gpus) = (0, 0);
+    let mut version = 0;
+    let mut gpus = 0;
     // SAFETY: these are the signatures in cuda.h, and the library is never unloaded.
     let answers = unsafe {
         std::mem::forget(Library::open(Some("libcuda.so.1"), RTLD_LAZY | RTLD_GLOBAL).ok()?);

@@ -140,7 +140,8 @@ impl Stack {
 
     /// Checks that `a × self` has the shape of `c`, and gives each group that has rows, with its part of both.
     pub(crate) fn parts(&self, a: &Tensor, c: &Tensor, starts: &[usize]) -> Result<Vec<(usize, [Tensor; 2])>> {
-        let ([terms, columns], rows) = (self.dims(), a.dim(0)?);
+        let [terms, columns] = self.dims();
+        let rows = a.dim(0)?;
         require!(a.dims() == [rows, terms] && c.dims() == [rows, columns]);
         require!(self.rows.end <= self.matrix.dim(0)? / self.groups && starts.len() == self.groups + 1);
         check_starts(starts, rows)?;
@@ -160,14 +161,16 @@ pub(crate) fn check_starts(starts: &[usize], rows: usize) -> Result<()> {
 
 /// Checks the shapes of [`Kernels::combine`](crate::Kernels::combine), and gives `[tokens, chosen, width]`.
 pub(crate) fn combined_sizes(x: &Tensor, places: &Indices, weights: &Tensor) -> Result<[usize; 3]> {
-    let ((pairs, width), (tokens, chosen)) = (x.dims2()?, weights.dims2()?);
+    let (pairs, width) = x.dims2()?;
+    let (tokens, chosen) = weights.dims2()?;
     require!(pairs == tokens * chosen && places.len() == pairs && places.are_below(pairs));
     Ok([tokens, chosen, width])
 }
 
 /// Each group of `x` that has rows, with its part of `biases`.
 pub(crate) fn with_biases(x: &Tensor, biases: &Tensor, starts: &[usize]) -> Result<Vec<[Tensor; 2]>> {
-    let (width, groups) = (x.dim(1)?, starts.windows(2).enumerate().filter(|(_, ends)| ends[0] < ends[1]));
+    let width = x.dim(1)?;
+    let groups = starts.windows(2).enumerate().filter(|(_, ends)| ends[0] < ends[1]);
     groups
         .map(|(at, ends)| Ok([x.narrow(0, ends[0], ends[1] - ends[0])?, biases.narrow(0, at * width, width)?]))
         .collect()

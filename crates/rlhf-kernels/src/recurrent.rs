@@ -66,7 +66,8 @@ pub struct DeltaInput {
 impl DeltaInput {
     /// Checks that the shapes agree, and gives the count of tokens.
     pub(crate) fn tokens(&self) -> Result<usize> {
-        let (heads, (tokens, width)) = (self.heads, self.qkv.dims2()?);
+        let heads = self.heads;
+        let (tokens, width) = self.qkv.dims2()?;
         require!(width == heads.width() && heads.value.is_multiple_of(heads.key));
         require!([&self.interval, &self.strength].iter().all(|x| x.dims() == [tokens, heads.value]));
         require!([&self.log_rate, &self.interval_bias].iter().all(|x| x.dims() == [heads.value]));
@@ -76,7 +77,8 @@ impl DeltaInput {
 
 /// Checks that `x [tokens, channels]` suits a convolution's `weight [channels, 1, taps]`, and gives those three.
 pub(crate) fn convolved_sizes(x: &Tensor, weight: &Tensor) -> Result<[usize; 3]> {
-    let ((tokens, channels), taps) = (x.dims2()?, weight.dims3()?.2);
+    let (tokens, channels) = x.dims2()?;
+    let taps = weight.dims3()?.2;
     require!(weight.dims() == [channels, 1, taps] && taps > 1 && weight.dtype() == DType::F32);
     Ok([tokens, channels, taps])
 }

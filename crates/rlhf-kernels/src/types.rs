@@ -164,7 +164,8 @@ pub struct Attended {
 impl Attended {
     /// Checks that there is a sink for each head, and gives `[tokens, heads, size]`.
     pub(crate) fn sizes(&self, sinks: &Tensor) -> Result<[usize; 3]> {
-        let ((tokens, heads), (rows, width)) = (self.log_sum_exp.dims2()?, self.output.dims2()?);
+        let (tokens, heads) = self.log_sum_exp.dims2()?;
+        let (rows, width) = self.output.dims2()?;
         require!(sinks.dims() == [heads] && rows == tokens && width.is_multiple_of(heads));
         Ok([tokens, heads, width / heads])
     }

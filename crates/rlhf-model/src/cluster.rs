@@ -59,7 +59,8 @@ pub fn with_work<T>(
     token_budget: usize,
     take: impl FnOnce(&Work) -> T,
 ) -> T {
-    let (mut numbers, mut prompts) = (HashMap::new(), Vec::new());
+    let mut numbers = HashMap::new();
+    let mut prompts = Vec::new();
     for (prompt, _) in sequences {
         let next = numbers.len() as u32;
         prompts.push(*numbers.entry(prompt).or_insert(next));

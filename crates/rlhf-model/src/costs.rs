@@ -76,8 +76,10 @@ impl Costs {
         let (decoder, specs) = config.plan(options.head, &options.training)?;
         let weights = |linears: Vec<&Linear>| linears.iter().map(|it| specs[it.weight.0].elements()).sum::<usize>();
         let of_block = |block: &Block| {
-            let (mixer, feed_forward) = (&block.mixer.layer, &block.feed_forward.layer);
-            let (experts, attends) = (feed_forward.experts(), !matches!(mixer.cache(), Cache::State(_)));
+            let mixer = &block.mixer.layer;
+            let feed_forward = &block.feed_forward.layer;
+            let experts = feed_forward.experts();
+            let attends = !matches!(mixer.cache(), Cache::State(_));
             let chosen = experts.map_or(0, |it| it.router.routing.chosen);
             let of_experts = chosen * 3 * experts.map_or(0, |it| it.width) * config.hidden;
             BlockCost {
@@ -116,7 +118,8 @@ impl Costs {
     }
 
     pub fn backward(&self, rows @ Rows { passes, tokens, outputs, .. }: Rows) -> Cost {
-        let (products, again) = (if self.learns_matrices { 2.0 } else { 1.0 }, outputs - passes * self.kept_outputs);
+        let products = if self.learns_matrices { 2.0 } else { 1.0 };
+        let again = outputs - passes * self.kept_outputs;
         let mut cost = Cost { flops: (products * outputs + again.max(0.0)) * self.head, ..Cost::default() };
         if self.logits > 0.0 {
             cost.summed.add(passes, outputs * self.row);

@@ -93,8 +93,8 @@ impl Footprint {
         let bytes = |unit: Option<usize>| bytes_of(&|spec| unit.is_none_or(|unit| spec.unit == unit));
         let Config { hidden, layers, heads, vocabulary, .. } = *config;
         let saved = || decoder.blocks.iter().map(|block| block.saved_width(hidden));
-        let (block, kept) =
-            (saved().max().unwrap_or(0), if options.recompute { layers * hidden } else { saved().sum() });
+        let block = saved().max().unwrap_or(0);
+        let kept = if options.recompute { layers * hidden } else { saved().sum() };
         let workspace = |backward: bool| {
             let of_blocks = decoder.blocks.iter().map(|block| workspace_of(block, heads, hardware, backward));
             of_blocks.fold(Workspace::default(), Workspace::max)

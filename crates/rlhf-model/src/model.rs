@@ -90,7 +90,8 @@ impl Model {
                 "it is a classifier, and has no language-model head; name a causal language model"
             );
             let mut weights = TensorReader::open(folder)?;
-            let (carried, total) = (weights.set_aside(&config.carried()?), weights.left());
+            let carried = weights.set_aside(&config.carried()?);
+            let total = weights.left();
             let model = Self::build(config, &options, |spec, place| {
                 progress(total - weights.left(), total);
                 weights.take_parameter(&spec.name, spec.alias, place, &spec.forms)

@@ -154,7 +154,8 @@ type Update<'a> = ([&'a Tensor; 3], &'a Tensor);
 /// What is offloaded goes a bucket at a time: the next comes to the device while this one goes back.
 fn apply(kernels: &dyn Kernels, updates: &[Update], step: &AdamStep) -> Result<()> {
     let total: usize = updates.iter().map(|(_, gradient)| gradient.elem_count()).sum();
-    let (most, mut filled) = (BUCKET.min(total / FEWEST_BUCKETS), 0);
+    let most = BUCKET.min(total / FEWEST_BUCKETS);
+    let mut filled = 0;
     let mut buckets = Vec::<Vec<Update>>::new();
     for update in updates {
         filled += update.1.elem_count();

@@ -35,7 +35,8 @@ pub struct Ranks {
 impl Ranks {
     pub fn new(world: Group, plan: Plan, device: &Device) -> Result<Self> {
         let Plan { tensor_ranks, sequence_ranks, expert_ranks, sharded, .. } = plan;
-        let (rank, ranks) = (world.rank(), world.size());
+        let rank = world.rank();
+        let ranks = world.size();
         // Of the `span` consecutive ranks that this one is among, every `stride`-th.
         let among = |span: usize, stride: usize| match span / stride {
             1 => Ok(Group::default()),
@@ -51,7 +52,8 @@ impl Ranks {
                 replicas: among(ranks, copy)?.on(device)?,
             })
         };
-        let (dense, spread) = (sharding(tensor_ranks)?, tensor_ranks * expert_ranks);
+        let dense = sharding(tensor_ranks)?;
+        let spread = tensor_ranks * expert_ranks;
         Ok(Self {
             plan,
             world,

@@ -11,7 +11,8 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
 pub fn descendants(root: u32) -> Vec<Pid> {
     let Ok(mut system) = System::new() else { return Vec::new() };
     system.refresh_processes_specifics(ProcessesToUpdate::All, true, ProcessRefreshKind::nothing().without_tasks());
-    let (mut found, mut next) = (vec![root], 0);
+    let mut found = vec![root];
+    let mut next = 0;
     while let Some(&parent) = found.get(next) {
         let children =
             system.processes().values().filter(|process| process.parent().is_some_and(|of| of.as_u32() == parent));
@@ -23,7 +24,8 @@ pub fn descendants(root: u32) -> Vec<Pid> {
 
 /// The file that a process is running, with any links followed.
 pub fn program_of(id: u32) -> Option<PathBuf> {
-    let (mut system, id) = (System::new().ok()?, sysinfo::Pid::from_u32(id));
+    let mut system = System::new().ok()?;
+    let id = sysinfo::Pid::from_u32(id);
     let wanted = ProcessRefreshKind::nothing().without_tasks().with_exe(UpdateKind::Always);
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[id]), false, wanted);
     system.process(id)?.exe()?.canonicalize().ok()

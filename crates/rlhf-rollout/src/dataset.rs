@@ -78,7 +78,8 @@ impl Dataset {
             Use::Validation => (&data.val_files, data.val_max_samples, Split::Validation),
             _ => (&data.train_files, data.train_max_samples, Split::Train),
         };
-        let (has_task, columns) = (preparer.task.is_some(), data.columns(preparer.objective.shape()));
+        let has_task = preparer.task.is_some();
+        let columns = data.columns(preparer.objective.shape());
         let columns = Columns {
             keeps_all: has_task || preparer.keeps_columns,
             needs_prompt: !has_task,
@@ -86,7 +87,8 @@ impl Dataset {
             takes_demonstrations: preparer.objective == Objective::Distill,
             ..columns
         };
-        let (store, name) = (RowStore::read(files, split, &columns)?, files.join(", "));
+        let store = RowStore::read(files, split, &columns)?;
+        let name = files.join(", ");
         ensure!(u32::try_from(store.count()).is_ok(), "{name} has more than {} rows; use a part of it", u32::MAX);
 
         let mut chosen: Vec<u32> = match most.filter(|&most| most < store.count()) {
@@ -101,8 +103,8 @@ impl Dataset {
         let mut dataset = Self { store, preparer, is_offline, facts: Facts::default() };
 
         // Collected first, so that the error is the first row's and not the fastest thread's.
-        let (bar, share) =
-            (Bar::new("checking rows", chosen.len()), chosen.len().div_ceil(rayon::current_num_threads()));
+        let bar = Bar::new("checking rows", chosen.len());
+        let share = chosen.len().div_ceil(rayon::current_num_threads());
         let parts: Vec<Result<Facts>> = chosen.par_chunks(share.max(1)).map(|part| dataset.check(part, &bar)).collect();
         for part in parts {
             dataset.facts.add(part?);
@@ -125,7 +127,8 @@ impl Dataset {
 
     fn check(&self, indices: &[u32], bar: &Bar) -> Result<Facts> {
         let Preparer { tokenizer, vocabulary, .. } = &self.preparer;
-        let (mut facts, mut estimator) = (Facts::default(), LengthEstimator::new(tokenizer, *vocabulary));
+        let mut facts = Facts::default();
+        let mut estimator = LengthEstimator::new(tokenizer, *vocabulary);
         let mut whole_roles = HashSet::new();
         for (row, &index) in self.store.rows(indices.iter().map(|&index| index as usize)).zip(indices) {
             let mut row = row?;
@@ -207,7 +210,8 @@ impl Dataset {
         };
         // A pair goes through a pass whole.
         let response = |example: &Example| example.stored.as_ref().map_or(most_response, |stored| stored.tokens.len());
-        let (example, last) = (&examples[0], &examples[examples.len() - 1]);
+        let example = &examples[0];
+        let last = &examples[examples.len() - 1];
         let shared = example.prompt.iter().zip(&last.prompt).take_while(|(a, b)| a == b).count();
         let prompts = example.prompt.len() + last.prompt.len() - shared;
         facts.note_lengths(prompts, examples.iter().map(response).sum());

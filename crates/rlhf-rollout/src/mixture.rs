@@ -70,7 +70,8 @@ impl Mixture {
 
     fn draw(&mut self) -> Vec<u32> {
         // Each place goes to the set that is owed most, so that the mini-batches are mixed too.
-        let (mut counts, mut owners) = (vec![0; self.sets.len()], Vec::new());
+        let mut counts = vec![0; self.sets.len()];
+        let mut owners = Vec::new();
         for _ in 0..self.batch_size {
             self.sets.iter_mut().for_each(|set| set.credit += set.share);
             let open = (0..self.sets.len()).rev().filter(|&at| counts[at] < self.sets[at].rows.len());

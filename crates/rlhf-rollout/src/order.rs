@@ -37,7 +37,8 @@ struct Epoch {
 
 impl Order {
     pub fn new(data: &Dataset, whole_groups: bool, settings: &Settings) -> Result<Self> {
-        let (batch_size, rows) = (settings.data.batch_size, data.count());
+        let batch_size = settings.data.batch_size;
+        let rows = data.count();
         let is_mixed = !settings.data.train_weights.is_empty();
         // verl's PPO drops them, and TRL's other trainers do not.
         let keeps_remainder = settings.objective != Objective::Ppo && !is_mixed;
@@ -116,7 +117,8 @@ impl Order {
             if let Some(rows) = batches.get(position - first_position) {
                 return (*number, rows.iter().map(|&row| row as usize).collect());
             }
-            let (number, first_position) = (number + 1, first_position + batches.len());
+            let number = number + 1;
+            let first_position = first_position + batches.len();
             self.current = Epoch { number, first_position, batches: self.epoch(number) };
         }
     }
@@ -136,7 +138,8 @@ impl Order {
         if let Some(seed) = self.seed {
             units.shuffle(&mut stream(Draws::DataOrder.key(seed, epoch, 0, 0)));
         }
-        let (mut batches, mut open) = (Vec::new(), Vec::new());
+        let mut batches = Vec::new();
+        let mut open = Vec::new();
         for unit in &units {
             let rows = self.groups.as_ref().map_or(std::slice::from_ref(unit), |groups| &groups[*unit as usize]);
             if open.len() + rows.len() > self.batch_size {

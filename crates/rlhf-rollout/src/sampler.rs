@@ -37,8 +37,11 @@ pub struct Sampler {
 impl Sampler {
     pub fn new(config: EngineConfig, settings: &Settings, tokenizer: Arc<Tokenizer>, cluster: Arc<Cluster>) -> Self {
         let end_tokens = if settings.rollout.ignore_eos { Vec::new() } else { tokenizer.end_tokens().into() };
-        let (n, stop, occupancies) = (settings.rollout.n, settings.rollout.stop.clone(), Arc::default());
-        let (config, max_length) = (EngineConfig { end_tokens, ..config }, settings.model.max_length);
+        let n = settings.rollout.n;
+        let stop = settings.rollout.stop.clone();
+        let occupancies = Arc::default();
+        let config = EngineConfig { end_tokens, ..config };
+        let max_length = settings.model.max_length;
         Self {
             config,
             n,
@@ -81,7 +84,8 @@ impl Sampler {
         key: impl Fn(usize, usize) -> StreamKey,
         label: &str,
     ) -> Result<Vec<Response>> {
-        let (most_tokens, ranks) = (self.n * self.config.max_new_tokens, &self.cluster.ranks);
+        let most_tokens = self.n * self.config.max_new_tokens;
+        let ranks = &self.cluster.ranks;
         let work: Vec<_> = examples.iter().map(|example| (&example.prompt[..], most_tokens)).collect();
         let own = self.cluster.own(&work, ranks.column, self.config.limits.tokens)?;
         let places = own.iter().flat_map(|&at| (0..self.n).map(move |sample| (at, sample)));
@@ -94,8 +98,8 @@ impl Sampler {
         } else {
             let streams = |row: usize| (0..self.n).map(|sample| key(row, sample)).collect();
             let request = |&at: &usize| Request { prompt: work[at].0, streams: streams(examples[at].index) };
-            let (bar, stop_texts) =
-                (Bar::new(label, own.len() * most_tokens), StopTexts::new(self.stop.clone(), &self.tokenizer)?);
+            let bar = Bar::new(label, own.len() * most_tokens);
+            let stop_texts = StopTexts::new(self.stop.clone(), &self.tokenizer)?;
             let stop: Stop = &|tokens| stop_texts.end(tokens);
             let progress = |done| {
                 bar.set(done);

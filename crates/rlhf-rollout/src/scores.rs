@@ -93,7 +93,8 @@ impl ValidationScores {
 
     /// `answers` has the same number for the responses that gave one answer.
     fn statistics(&self, values: &[f64], answers: &[usize], can_pass: bool) -> Metrics {
-        let (mut statistics, n) = (Metrics::default(), self.n);
+        let mut statistics = Metrics::default();
+        let n = self.n;
         statistics.set(format!("mean@{n}"), mean(values));
         if n == 1 {
             return statistics;
@@ -102,7 +103,8 @@ impl ValidationScores {
         let sizes = || (0..).map(|power| 1 << power).take_while(|&k| k < n).chain([n]);
         sizes().filter(|_| can_pass).for_each(|k| statistics.set(format!("pass@{k}"), pass_at(k, values)));
         for k in sizes().skip(1) {
-            let (mut outcomes, mut votes) = ([const { Vec::new() }; 3], vec![0; n]);
+            let mut outcomes = [const { Vec::new() }; 3];
+            let mut votes = vec![0; n];
             for picks in self.picks.chunks(n) {
                 let drawn = || picks[..k].iter().map(|&pick| pick as usize % values.len());
                 votes.fill(0);
@@ -128,7 +130,8 @@ impl ValidationScores {
         for (source, columns) in &self.sources {
             let variables = columns.variables.keys().map(String::as_str).chain([SCORE, columns.core()]);
             for variable in BTreeSet::from_iter(variables) {
-                let (mut count, mut sums) = (0.0, Metrics::default());
+                let mut count = 0.0;
+                let mut sums = Metrics::default();
                 let all = columns.values(variable);
                 let can_pass = variable == ACCURACY || all.iter().flatten().all(|value| [0.0, 1.0].contains(value));
                 for (values, answers) in all.chunks(self.n).zip(columns.answers.chunks(self.n)) {
@@ -157,7 +160,8 @@ impl ValidationScores {
 
 /// One less the chance that k of these, drawn without replacement, are all below 1.
 fn pass_at(k: usize, values: &[f64]) -> f64 {
-    let (count, wrong) = (values.len(), values.iter().filter(|&&value| value < 1.0).count());
+    let count = values.len();
+    let wrong = values.iter().filter(|&&value| value < 1.0).count();
     1.0 - (0..k.min(count)).map(|drawn| wrong.saturating_sub(drawn) as f64 / (count - drawn) as f64).product::<f64>()
 }
 

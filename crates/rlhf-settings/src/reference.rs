@@ -18,7 +18,8 @@ pub fn verl_reference() -> String {
     let code = |keys: &str| format!("`{}`", keys.split_whitespace().collect::<Vec<_>>().join("`, `"));
 
     lines.push("\n| verl's keys | Here |\n|---|---|".into());
-    let (switches, mut targets) = (verl::Switches::default().entries(), Vec::new());
+    let switches = verl::Switches::default().entries();
+    let mut targets = Vec::new();
     for (_, ours) in verl::aliases() {
         targets.extend((!targets.contains(&ours)).then_some(ours));
     }

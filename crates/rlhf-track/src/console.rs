@@ -150,7 +150,8 @@ impl Bar {
     }
 
     fn print_if_due(&self) {
-        let (bar, now) = (&self.bar, self.bar.elapsed().as_secs());
+        let bar = &self.bar;
+        let now = self.bar.elapsed().as_secs();
         let postpone = |due: u64| (now >= due).then_some(now + PLAIN_EVERY);
         if bar.is_hidden() && self.next_line.fetch_update(Ordering::Relaxed, Ordering::Relaxed, postpone).is_ok() {
             let percent = 100 * bar.position() / bar.length().unwrap_or(1).max(1);

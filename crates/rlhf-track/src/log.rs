@@ -22,7 +22,9 @@ impl StepLog {
     pub fn open(path: &Path, first_step: usize) -> Result<Self> {
         let open = || {
             let file = File::options().create(true).read(true).append(true).open(path)?;
-            let (mut reader, mut line, mut kept) = (BufReader::new(&file), Vec::new(), 0);
+            let mut reader = BufReader::new(&file);
+            let mut line = Vec::new();
+            let mut kept = 0;
             while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
                 let step = serde_json::from_slice::<Value>(&line).ok().and_then(|record| record["step"].as_u64());
                 if step.is_some_and(|step| step >= first_step as u64) {

@@ -55,7 +55,8 @@ impl Metrics {
 
     /// Each metric's mean over those of `all` that have it.
     pub fn mean(all: &[Self]) -> Self {
-        let (mut sums, mut counts) = (Self::default(), Self::default());
+        let mut sums = Self::default();
+        let mut counts = Self::default();
         for (name, value) in all.iter().flat_map(Self::iter) {
             sums.add(name, value);
             counts.add(name, 1.0);

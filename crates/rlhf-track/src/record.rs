@@ -54,7 +54,8 @@ pub struct Span {
 impl Record {
     /// A run's steps in order, one at a time.
     pub(crate) fn read(run: &Path) -> Result<impl Iterator<Item = Self> + use<>> {
-        let (mut events, mut samples) = (follower(&run.join(EVENTS))?, follower(&run.join(SAMPLES))?);
+        let mut events = follower(&run.join(EVENTS))?;
+        let mut samples = follower(&run.join(SAMPLES))?;
         Ok(StepLog::read(&run.join(METRICS))?.filter_map(move |mut line| {
             let step = line.remove("step")?.as_u64()?;
             Some(Self { step: step as usize, metrics: line.into(), events: events(step), samples: samples(step) })

@@ -212,7 +212,8 @@ fn is_url_with_one(text: &str) -> bool {
 
 /// Of `api_key`, `X-Api-Key` or `apiKey`, in lower case.
 fn words(name: &str) -> Vec<String> {
-    let (mut spaced, mut last) = (String::new(), ' ');
+    let mut spaced = String::new();
+    let mut last = ' ';
     for c in name.chars() {
         spaced.extend((last.is_lowercase() && c.is_uppercase()).then_some(' '));
         spaced.push(if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { ' ' });

@@ -71,7 +71,8 @@ impl Flat {
     }
 
     pub fn with<M: AsRef<[bool]>>(members: &[usize], mask_of: impl Fn(usize) -> M) -> Self {
-        let (mut offsets, mut mask) = (vec![0], Vec::new());
+        let mut offsets = vec![0];
+        let mut mask = Vec::new();
         for &member in members {
             mask.extend(mask_of(member).as_ref());
             offsets.push(mask.len());

@@ -56,8 +56,8 @@ impl Objective for Distill {
             self.teacher.with_views(&actor.splitter, &sequences, &passes, |views| {
                 let mut views = views.into_iter();
                 actor.add_up(&passes, bar, |members, sums, tally| {
-                    let ((pack, teaching), flat) =
-                        (views.next().context("a pass is missing")?, sequences.flat(members));
+                    let (pack, teaching) = views.next().context("a pass is missing")?;
+                    let flat = sequences.flat(members);
                     let weights = aggregator.weights(&flat.offsets, &flat.mask);
                     let tokens = actor.model.distill(&pack, &teaching, &weights, sums)?;
                     let (divergences, entropies): (Vec<f32>, Vec<f32>) =
@@ -73,12 +73,15 @@ impl Objective for Distill {
 
     /// The mean over all the tokens.
     fn evaluate(&mut self, chunks: Chunks) -> Result<Option<Evaluation>> {
-        let (Learner { model, splitter, .. }, mut total, mut tokens) = (&self.actor, 0.0, 0);
+        let Learner { model, splitter, .. } = &self.actor;
+        let mut total = 0.0;
+        let mut tokens = 0;
         while let Some(episodes) = chunks(&self.actor.model)? {
             let sequences = Sequences::trained(&episodes);
             // A mini-batch at a time, since the teacher's views are held for it.
             for part in sequences.indices().chunks(self.actor.mini_batch_size()) {
-                let (passes, mut own) = (splitter.passes(&sequences, part)?, Vec::new());
+                let passes = splitter.passes(&sequences, part)?;
+                let mut own = Vec::new();
                 self.teacher.with_views(splitter, &sequences, &passes, |views| {
                     model.together(|| {
                         for (members, (pack, teaching)) in passes.iter().zip(views) {

@@ -33,7 +33,8 @@ impl Guard {
         };
         let [in_loss, in_reward] = self.kl_floors.unwrap_or_default().map(|floor| floor.max(guard.rollback_kl_coef));
         let kl_floors = (!self.rollbacks.is_empty()).then_some(KlCoefficients { in_loss, in_reward });
-        let (target_kl, max_nonfinite) = (guard.target_kl, guard.max_nonfinite);
+        let target_kl = guard.target_kl;
+        let max_nonfinite = guard.max_nonfinite;
         UpdateLimits { rate_factor, target_kl, max_nonfinite, kl_floors, wants_probe: guard.rollback }
     }
 
@@ -92,7 +93,8 @@ impl Guard {
         metrics.set("guard/reference_kl", kl);
         metrics.set("guard/entropy", entropy);
         self.first_entropy = self.first_entropy.or(Some(entropy_before).filter(|first| first.is_finite()));
-        let (first, ratio) = (self.first_entropy.unwrap_or(0.0), guard.min_entropy_ratio);
+        let first = self.first_entropy.unwrap_or(0.0);
+        let ratio = guard.min_entropy_ratio;
         if !(kl + entropy).is_finite() {
             Some("the actor's outputs were not finite".into())
         } else if kl > guard.max_kl {

@@ -114,7 +114,9 @@ impl Learner {
 
     /// The same where each `run` of neighbouring episodes stays together.
     pub fn mini_batches_in_runs(&self, batch: &Batch, run: usize, key: StreamKey) -> Vec<Vec<usize>> {
-        let (spans, mut rng, mut mini_batches) = (batch.spans(), stream(key), Vec::new());
+        let spans = batch.spans();
+        let mut rng = stream(key);
+        let mut mini_batches = Vec::new();
         let mut runs: Vec<_> = spans.chunks(run).collect();
         for _ in 0..self.learning.epochs {
             if self.learning.shuffle {
@@ -131,8 +133,10 @@ impl Learner {
     }
 
     pub fn aggregator(&self, mini_batch: &Flat) -> Aggregator {
-        let (tokens, sequences) = (count(&mini_batch.mask), mini_batch.offsets.len() - 1);
-        let (mode, scale_factor) = (self.learning.loss_agg_mode, self.learning.loss_scale_factor.unwrap_or(1.0));
+        let tokens = count(&mini_batch.mask);
+        let sequences = mini_batch.offsets.len() - 1;
+        let mode = self.learning.loss_agg_mode;
+        let scale_factor = self.learning.loss_scale_factor.unwrap_or(1.0);
         Aggregator { mode, tokens, sequences, scale_factor }
     }
 
@@ -144,7 +148,8 @@ impl Learner {
         bar: &Bar,
         mut pass: impl FnMut(&[usize], &Gradients, &mut Tally) -> Result<()>,
     ) -> Result<Sums> {
-        let (mut tally, ranks) = (Tally::default(), self.splitter.cluster.ranks);
+        let mut tally = Tally::default();
+        let ranks = self.splitter.cluster.ranks;
         let gradients = self.model.accumulate(passes.len(), |at, sums| {
             pass(&passes[at], sums, &mut tally)?;
             bar.advance(passes[at].len() * ranks.workers.size());
@@ -163,7 +168,8 @@ impl Learner {
     ) -> Result<Updates> {
         let rate = limits.rate_factor * learning_rate(&self.learning, self.state.steps_taken, self.total_steps);
         let (name, mut taken, mut updates) = (self.name, Vec::new(), Updates { name: self.name, ..Updates::default() });
-        let (started, flops) = (Instant::now(), self.model.flops.useful());
+        let started = Instant::now();
+        let flops = self.model.flops.useful();
         for (done, mini_batch) in mini_batches.iter().enumerate() {
             self.model.balancing = self.learning.router_loss_coef / mini_batch.len() as f64;
             let (gradients, Tally { loss, policy_kl, reference_kl, mut metrics }) = accumulate(self, mini_batch)?;
@@ -217,7 +223,8 @@ impl Learner {
         mut accumulate: impl FnMut(&Self, &[usize], &Bar) -> Result<Sums>,
     ) -> Result<Updates> {
         // From here on weights change, so a signal waits for the step's end.
-        let (_hold, bar) = (interrupt::hold(), Bar::new("update", mini_batches.iter().map(Vec::len).sum()));
+        let _hold = interrupt::hold();
+        let bar = Bar::new("update", mini_batches.iter().map(Vec::len).sum());
         step.enter("update_actor")?;
         let updates =
             self.update(mini_batches, limits, &mut step.metrics, |this, each| accumulate(this, each, &bar))?;
@@ -235,7 +242,8 @@ impl Learner {
 
     /// Describes a streak of skipped updates, if it has reached this length.
     pub fn streak(&self, length: usize) -> Option<String> {
-        let (name, skips) = (self.name, self.state.skips_in_a_row);
+        let name = self.name;
+        let skips = self.state.skips_in_a_row;
         (skips >= length).then(|| format!("the {name}'s loss or gradient was not finite {skips} times in a row"))
     }
 

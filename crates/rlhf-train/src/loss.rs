@@ -64,7 +64,8 @@ pub struct ValueLoss {
 pub fn value_loss(predictions: &[f32], old_values: &[f32], returns: &[f32], range: f32) -> ValueLoss {
     let mut result = ValueLoss { losses: Vec::new(), slopes: Vec::new(), clipped: Vec::new() };
     for ((&prediction, &old), &target) in predictions.iter().zip(old_values).zip(returns) {
-        let (error, held_error) = (prediction - target, prediction.max(old - range).min(old + range) - target);
+        let error = prediction - target;
+        let held_error = prediction.max(old - range).min(old + range) - target;
         let clipped = held_error.abs() > error.abs();
         result.losses.push(0.5 * if clipped { held_error } else { error }.powi(2));
         result.slopes.push(if clipped { 0.0 } else { error });

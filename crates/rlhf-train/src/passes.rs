@@ -120,7 +120,8 @@ impl Splitter {
         if indices.is_empty() {
             return Ok(Vec::new());
         }
-        let (passes, mut results) = (self.passes(sequences, indices)?, Vec::new());
+        let passes = self.passes(sequences, indices)?;
+        let mut results = Vec::new();
         let bar = Bar::new(label, passes.iter().map(Vec::len).sum());
         model.together(|| {
             for members in passes {

@@ -73,7 +73,8 @@ impl Preference {
 
     /// The batch's pairs, with all but the scores of the model that learns.
     fn pairs(&mut self, episodes: &[Episode], sequences: &Sequences, is_validation: bool) -> Result<Vec<Pair>> {
-        let (known, row) = (&mut self.known[usize::from(is_validation)], |at: usize| episodes[at].example.index);
+        let known = &mut self.known[usize::from(is_validation)];
+        let row = |at: usize| episodes[at].example.index;
         if let Some(reference) = &self.reference {
             let wanted: Vec<usize> = (0..episodes.len()).filter(|&at| !known.contains_key(&row(at))).collect();
             let outputs = |model: &Model, pack: &Pack| self.scorer.outputs(model, pack);
@@ -135,7 +136,8 @@ impl Objective for Preference {
         while let Some(episodes) = chunks(&self.actor.model)? {
             let inputs = self.scorer.inputs(&episodes);
             let sequences = self.scorer.sequences(&episodes, &inputs);
-            let (pairs, all) = (self.pairs(&episodes, &sequences, true)?, sequences.indices());
+            let pairs = self.pairs(&episodes, &sequences, true)?;
+            let all = sequences.indices();
             let outputs = |model: &Model, pack: &Pack| self.scorer.outputs(model, pack);
             let outputs = self.actor.splitter.evaluate(&self.actor.model, (&sequences, &all), "validating", outputs)?;
             for result in self.loss.compare(&with_scores(&pairs, &all, &in_order(outputs)))? {

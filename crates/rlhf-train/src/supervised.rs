@@ -24,7 +24,8 @@ impl Objective for Supervised {
             let aggregator = actor.aggregator(&sequences.flat(mini_batch));
             actor.add_up(&actor.splitter.passes(&sequences, mini_batch)?, bar, |members, sums, tally| {
                 let pass = actor.model.policy_pass(&actor.splitter.pack(&sequences, members)?, 1.0)?;
-                let (flat, log_probs) = (sequences.flat(members), pass.stats.iter().map(|stats| stats.log_prob));
+                let flat = sequences.flat(members);
+                let log_probs = pass.stats.iter().map(|stats| stats.log_prob);
                 let weights = aggregator.weights(&flat.offsets, &flat.mask);
                 tally.loss -= weigh(&weights, &log_probs.collect::<Vec<_>>()).sum::<f64>();
                 let entropy = aggregator.token_mean(pass.stats.iter().map(|stats| stats.entropy), &flat.mask);
@@ -38,10 +39,13 @@ impl Objective for Supervised {
 
     /// Means over all the tokens.
     fn evaluate(&mut self, chunks: Chunks) -> Result<Option<Evaluation>> {
-        let (Learner { model, splitter, .. }, mut total, mut tokens) = (&self.actor, 0.0, 0);
+        let Learner { model, splitter, .. } = &self.actor;
+        let mut total = 0.0;
+        let mut tokens = 0;
         while let Some(episodes) = chunks(&self.actor.model)? {
             let sequences = Sequences::trained(&episodes);
-            let (all, view) = (sequences.indices(), (1.0, Detail::LogProbs));
+            let all = sequences.indices();
+            let view = (1.0, Detail::LogProbs);
             for stats in in_order(splitter.describe(model, (&sequences, &all), view, "validating")?) {
                 total += stats.log_probs.iter().copied().map(f64::from).sum::<f64>();
                 tokens += stats.log_probs.len();

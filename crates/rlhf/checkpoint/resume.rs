@@ -107,7 +107,8 @@ impl Start {
 /// The manifest of the run that a folder holds, which must be this one. A try that took no step counts as none.
 fn earlier_run(run: &Path, identity: &Identity, settings: &Settings) -> Result<Option<Manifest>> {
     folder::require_ours(run)?;
-    let (name, has_checkpoints) = (run.display(), !steps(run).is_empty());
+    let name = run.display();
+    let has_checkpoints = !steps(run).is_empty();
     let Some(earlier) = Manifest::read(run)? else {
         ensure!(
             !has_checkpoints,

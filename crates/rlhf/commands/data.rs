@@ -74,7 +74,8 @@ fn object(json: &str) -> serde_json::Result<Map<String, Value>> {
 
 impl Options {
     fn columns(&self) -> Columns {
-        let (prompt, answer) = (self.prompt_key.clone(), self.answer_key.clone());
+        let prompt = self.prompt_key.clone();
+        let answer = self.answer_key.clone();
         Columns {
             prompt,
             answer,
@@ -131,7 +132,8 @@ fn print_rows(name: &str, options: &Options) -> Result<()> {
 }
 
 fn summarise(name: &str, options: &Options) -> Result<()> {
-    let (tokenizer, mut summary) = (options.tokenizer()?, Summary::default());
+    let tokenizer = options.tokenizer()?;
+    let mut summary = Summary::default();
     let unused = survey(name, &options.columns(), &mut |row| {
         let row = options.completed(row);
         summary.add(&row, tokenizer.as_ref()).with_context(|| row.origin.to_string())
@@ -159,7 +161,8 @@ struct Summary {
 
 impl Summary {
     fn add(&mut self, row: &Row, tokenizer: Option<&Tokenizer>) -> Result<()> {
-        let (file, json) = (format!("{} ({})", row.origin.source.name, row.origin.source.form), row.to_json());
+        let file = format!("{} ({})", row.origin.source.name, row.origin.source.form);
+        let json = row.to_json();
         match self.files.last_mut() {
             Some((last, count)) if *last == file => *count += 1,
             _ => self.files.push((file, 1)),

@@ -21,7 +21,8 @@ use crate::validation::{Validation, Validator};
 pub fn validate_only(mut plan: Plan) -> Result<()> {
     plan.announce()?;
     let latest = Start::latest(folder::named(plan.settings()).as_deref(), plan.settings())?;
-    let (is_ppo, mut step) = (plan.settings().objective == Objective::Ppo, 0);
+    let is_ppo = plan.settings().objective == Objective::Ppo;
+    let mut step = 0;
     let others =
         if is_ppo { Others { critic: None, reference: None, teacher: None } } else { plan.others.map(Clone::clone) };
     let mut models = plan.job.load_models(&others)?;

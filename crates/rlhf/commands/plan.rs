@@ -63,13 +63,16 @@ type Row = (&'static str, &'static str, f64);
 pub fn predict(inputs: &Inputs, ranks: Option<NonZeroU16>, arguments: &Arguments) -> Result<()> {
     let [ranks, ranks_per_node] = [ranks, arguments.ranks_per_node].map(|count| count.map(|count| count.get().into()));
     let described = describe(inputs, ranks, ranks_per_node)?;
-    let (sizing, machines) = (&described.sizing, described.sizing.layout.machines);
+    let sizing = &described.sizing;
+    let machines = described.sizing.layout.machines;
     let rehearsal = Rehearsal::new(&described.sample, &described.strategies);
     let settings = &described.fitted(sizing, &rehearsal)?;
     let rates = arguments.rates(Rates::usual(machines.hardware));
     let budget = sizing.budget(settings)?;
     let ledger = sizing.predict(settings, &rehearsal, rates)?;
-    let (memory, traffic, time) = (memory_rows(&budget, sizing.layout), traffic_rows(&ledger), time_rows(&ledger));
+    let memory = memory_rows(&budget, sizing.layout);
+    let traffic = traffic_rows(&ledger);
+    let time = time_rows(&ledger);
     let best = (machines.ranks > 1).then(|| described.recommend(rates)).flatten();
     if arguments.json {
         let object = |rows: &[Row]| rows.iter().map(|&(key, _, figure)| (key, figure)).collect::<Value>();

@@ -36,7 +36,8 @@ pub fn rollout(inputs: &Inputs, out: &Path, world: World) -> Result<()> {
     let sampler = job.sampler();
     let model = job.load_for_sampling(Use::Rollout, &data, &rewards)?;
 
-    let (settings, rollout) = (&job.config.settings, &job.config.settings.rollout);
+    let settings = &job.config.settings;
+    let rollout = &job.config.settings.rollout;
     let provenance = Provenance {
         model: settings.model.lora_adapter.as_ref().map_or(job.actor.name().into(), |path| path.display().to_string()),
         temperature: rollout.temperature,
@@ -48,7 +49,9 @@ pub fn rollout(inputs: &Inputs, out: &Path, world: World) -> Result<()> {
         seed: settings.seed,
     };
     let mut writer = world.all.is_leader().then(|| TrajectoryWriter::create(out, &provenance)).transpose()?;
-    let (bar, mut count, mut total) = (Bar::new("prompts", data.count()), 0, 0.0);
+    let bar = Bar::new("prompts", data.count());
+    let mut count = 0;
+    let mut total = 0.0;
     let mut round = Round::training(&settings.reward, 0, data.count() * sampler.n);
     for chunk in data.chunks() {
         let (chunk, key) = (chunk?, |row, sample| Draws::Sampling.key(settings.seed, 0, row, sample));

@@ -49,7 +49,8 @@ impl Loaded {
         job.check_kernels(ModelUse { trains: false, samples: true }, &[])?;
         let end_tokens = job.tokenizer.end_tokens().into();
         let config = EngineConfig { end_tokens, ..engine_config(&job.config.settings, job.machines.hardware) };
-        let (options, mut rules) = (job.cluster.place(sampling_options(&job.config.settings)), job.rules()?);
+        let options = job.cluster.place(sampling_options(&job.config.settings));
+        let mut rules = job.rules()?;
         let mut budget = Budget::new(Layout { machines: job.machines, plan: job.cluster.ranks.plan }, false);
         let tokens = config.limits.tokens;
         budget.add_model(
@@ -89,7 +90,8 @@ pub fn serve(inputs: &Inputs, host: &str, port: u16) -> Result<()> {
     );
     let listener = TcpListener::bind(&addresses[..])
         .with_context(|| format!("cannot listen on {host}:{port}; choose another --port"))?;
-    let (loaded, runtime) = (Loaded::new(inputs, "seed")?, server::runtime()?);
+    let loaded = Loaded::new(inputs, "seed")?;
+    let runtime = server::runtime()?;
     let server = Server::new(loaded.job.actor.name(), loaded.job.config.settings.seed, host);
     server.open(key.as_deref(), loaded.service.clone());
     let address = server.listen(listener, &runtime)?;
@@ -106,11 +108,14 @@ pub fn serve(inputs: &Inputs, host: &str, port: u16) -> Result<()> {
 /// Answers `prompt`, or else each line of standard input.
 pub fn chat(inputs: &Inputs, prompt: Option<String>) -> Result<()> {
     let loaded = Loaded::new(inputs, "data.max_response_length")?;
-    let (service, config) = (loaded.service.clone(), &loaded.job.config);
+    let service = loaded.service.clone();
+    let config = &loaded.job.config;
     let is_limited = config.is_given("data.max_response_length");
-    let (seed, max_tokens) = (config.settings.seed, is_limited.then_some(config.settings.data.max_response_length));
+    let seed = config.settings.seed;
+    let max_tokens = is_limited.then_some(config.settings.data.max_response_length);
     let talk = std::thread::spawn(move || {
-        let (runtime, mut messages) = (tokio::runtime::Builder::new_current_thread().build()?, Vec::new());
+        let runtime = tokio::runtime::Builder::new_current_thread().build()?;
+        let mut messages = Vec::new();
         let is_asking = prompt.is_none() && io::stdin().is_terminal();
         let mut lines: Box<dyn Iterator<Item = _>> =
             if prompt.is_some() { Box::new(prompt.into_iter().map(Ok)) } else { Box::new(io::stdin().lines()) };
@@ -140,7 +145,8 @@ async fn say(service: &Service, ask: Ask) -> Result<Value> {
     loop {
         let Update { text, reply, .. } = answer.next().await?.context("the answer broke off")?;
         let text = text.replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{fffd}");
-        let (end, mut out) = (if reply.is_some() { "\n" } else { "" }, io::stdout());
+        let end = if reply.is_some() { "\n" } else { "" };
+        let mut out = io::stdout();
         write!(out, "{text}{end}").and_then(|()| out.flush()).context("cannot write to standard output")?;
         if let Some(reply) = reply {
             if reply.finish == Finish::Length {

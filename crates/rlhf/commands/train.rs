@@ -37,7 +37,8 @@ pub fn train(inputs: &Inputs, dry_run: bool, world: World) -> Result<()> {
         return validate_only(plan);
     }
     // The first rank alone reads and holds the folder.
-    let (named, mut claim) = (folder::named(plan.settings()), None);
+    let named = folder::named(plan.settings());
+    let mut claim = None;
     let (identity, start) = world.all.lead(|| {
         claim = named.clone().map(RunFolder::claim).transpose()?;
         plan.check_memory()?;
@@ -72,15 +73,19 @@ fn announce(plan: &mut Plan) -> Result<()> {
 
 fn run(plan: Plan, models: (Model, Others<Model>), identity: Identity, start: &Start, path: PathBuf) -> Result<()> {
     let Plan { job, recipe, rewards, correction, train, val, order, others, services, .. } = plan;
-    let (settings, tokenizer) = (&job.config.settings, &job.tokenizer);
-    let (total_steps, is_plain_text) = (order.steps, train.is_plain_text());
+    let settings = &job.config.settings;
+    let tokenizer = &job.tokenizer;
+    let total_steps = order.steps;
+    let is_plain_text = train.is_plain_text();
     let source = job.source(train, order, &recipe, correction.is_some())?;
     let objective = job.objective(recipe, models, correction, is_plain_text, total_steps)?;
     let (guard, events) = Default::default();
     let mut trainer = Trainer { settings, cluster: &job.cluster, source, rewards, objective, guard, events };
-    let (validator, mut manifest) = (val.map(|data| job.validator(data)), Manifest::new(identity));
+    let validator = val.map(|data| job.validator(data));
+    let mut manifest = Manifest::new(identity);
     let state = if let Start::From(checkpoint) = start {
-        let (state, path) = (checkpoint.state.clone(), &checkpoint.path);
+        let state = checkpoint.state.clone();
+        let path = &checkpoint.path;
         // A branch with other settings draws its own batches.
         let is_same_run = manifest.identity.changed_settings(&checkpoint.identity).next().is_none();
         let restored = state.restore(&mut trainer, path);
@@ -98,7 +103,8 @@ fn run(plan: Plan, models: (Model, Others<Model>), identity: Identity, start: &S
     };
 
     listen_for_signals(job.world.all)?;
-    let (mut tracker, records) = (None, records(&job, &mut trainer)?);
+    let mut tracker = None;
+    let records = records(&job, &mut trainer)?;
     job.world.all.lead(|| {
         start.prepare(&path)?;
         manifest.write(&path)?;

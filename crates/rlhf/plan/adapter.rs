@@ -29,7 +29,8 @@ pub fn settle_adapter(config: &mut Config) -> Result<()> {
         // One that is missing is refused when the model is needed.
         (None, _) => return Ok(()),
     };
-    let (model, lora) = (&mut config.settings.model, adapter.lora);
+    let model = &mut config.settings.model;
+    let lora = adapter.lora;
     let shapes = [
         ("model.lora_rank", std::mem::replace(&mut model.lora_rank, lora.rank) == lora.rank),
         ("model.lora_alpha", std::mem::replace(&mut model.lora_alpha, lora.alpha) == lora.alpha),

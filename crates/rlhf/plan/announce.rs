@@ -18,8 +18,8 @@ impl Plan {
         let settings = self.settings();
         let Settings { data, rollout, .. } = settings;
         self.job.announce_demo();
-        let (device, memory) =
-            (device::describe(&*self.job.cluster.kernels), self.sizing().budget(settings)?.peak() as f64 / GB);
+        let device = device::describe(&*self.job.cluster.kernels);
+        let memory = self.sizing().budget(settings)?.peak() as f64 / GB;
         console::note(format!("model: {}, on {device}, in about {memory:.1} GB", self.job.actor.name()));
         console::note(self.sizing().describe(settings)?);
         let Job { cluster, machines, strategies, .. } = &self.job;
@@ -34,8 +34,8 @@ impl Plan {
             Shape::Prompts => "prompts",
         };
         let held_out = self.val.as_ref().map_or("0 prompts".into(), |val| format!("{} {}", val.count(), unit(val)));
-        let (unit, responses) =
-            (unit(&self.train), format!(" × {} = {} responses", rollout.n, data.batch_size * rollout.n));
+        let unit = unit(&self.train);
+        let responses = format!(" × {} = {} responses", rollout.n, data.batch_size * rollout.n);
         let responses = if self.train.is_offline { "" } else { &responses };
         console::note(format!("data: {} {unit}, and {held_out} for validation", self.train.count()));
         let updates = self.learners(settings).map(|(name, learning)| {

@@ -39,7 +39,8 @@ impl Job {
     }
 
     pub fn source(&self, data: Dataset, order: Order, recipe: &Recipe, corrects: bool) -> Result<Box<dyn Source + '_>> {
-        let (settings, tokenizer) = (&self.config.settings, &self.tokenizer);
+        let settings = &self.config.settings;
+        let tokenizer = &self.tokenizer;
         let [needs_groups, needs_baselines] = [Needs::GROUPS, Needs::BASELINES].map(|it| recipe.advantage_needs(it));
         let needs_scores = matches!(recipe, Recipe::Ppo { .. });
         let feed = Feed { data, order, settings, tokenizer, needs_scores, needs_groups, needs_baselines };
@@ -115,8 +116,8 @@ impl Job {
                     rlhf_settings::Divergence::ForwardKl => Divergence::ForwardKl,
                     rlhf_settings::Divergence::JensenShannon => Divergence::JensenShannon,
                 };
-                let (model, temperature) =
-                    (others.teacher.context("there is no teacher")?, settings.rollout.temperature as f32);
+                let model = others.teacher.context("there is no teacher")?;
+                let temperature = settings.rollout.temperature as f32;
                 Box::new(Distill { actor, teacher: Teacher { model, divergence, temperature }, seed })
             }
         })

@@ -74,14 +74,14 @@ fn size(inputs: &Inputs, mut config: Config, registry: Registry, machines: Machi
         path.as_deref().map_or(Ok(actor.clone()), Pretrained::locate_config).map(|other| other.beside(&actor))
     })?;
 
-    let (data, shape) = (&config.settings.data, config.settings.objective.shape());
-    let (prompt, sequence) = (
-        data.max_prompt_length,
-        data.max_prompt_length + data.max_response_length * if shape == Shape::Pairs { 2 } else { 1 },
-    );
+    let data = &config.settings.data;
+    let shape = config.settings.objective.shape();
+    let prompt = data.max_prompt_length;
+    let sequence = data.max_prompt_length + data.max_response_length * if shape == Shape::Pairs { 2 } else { 1 };
     let mut lengths =
         Lengths { is_offline: shape != Shape::Prompts, prompt, sequence, mean: sequence, validation: None };
-    let (rows, response) = (data.batch_size, data.max_response_length);
+    let rows = data.batch_size;
+    let response = data.max_response_length;
     let n = if lengths.is_offline { 1 + usize::from(shape == Shape::Pairs) } else { config.settings.rollout.n };
     limits::check_responses("a step", rows, n, "rollout.n or data.batch_size")?;
     let real = (!data.train_files.is_empty()).then(|| first_batch(inputs)).transpose().unwrap_or_else(|error| {

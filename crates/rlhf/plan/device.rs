@@ -62,7 +62,8 @@ pub fn ordinal(device: Device, placement: Placement) -> Result<Option<usize>> {
 /// Refuses ranks that share a GPU, or of which only some have one.
 pub fn require_one_each(kernels: &dyn Kernels, world: Group) -> Result<()> {
     let ids = world.exchange(kernels.gpu().map(|gpu| gpu.description().id))?;
-    let (with_gpu, distinct) = (ids.iter().flatten().count(), ids.iter().flatten().collect::<BTreeSet<_>>().len());
+    let with_gpu = ids.iter().flatten().count();
+    let distinct = ids.iter().flatten().collect::<BTreeSet<_>>().len();
     ensure!(
         with_gpu == 0 || distinct == ids.len(),
         "each of the {} ranks needs a GPU of its own, and they have {distinct}; start fewer ranks on each host, and \

@@ -78,7 +78,9 @@ impl Job {
             "model.int8 needs the CPU; leave it out, or set device=cpu"
         );
         stop_the_clock(&mut config, &mut tokenizer, world.all)?;
-        let (cluster, tokenizer, context) = (cluster.into(), tokenizer.into(), actor.config.context);
+        let cluster = cluster.into();
+        let tokenizer = tokenizer.into();
+        let context = actor.config.context;
         Ok(Self {
             config,
             registry,
@@ -99,7 +101,8 @@ impl Job {
         self.start_task()?;
         let keeps_columns = self.start_functions();
         let samples_responses = self.config.is_given("rollout.n") && self.config.settings.rollout.n > 1;
-        let (settings, tokenizer) = (&mut self.config.settings, self.tokenizer.clone());
+        let settings = &mut self.config.settings;
+        let tokenizer = self.tokenizer.clone();
         // Neither sampling nor validation picks among its rows.
         let min_reward =
             settings.data.min_reward.filter(|_| purpose == Use::Training && settings.objective == Objective::Sft);

@@ -40,7 +40,8 @@ pub fn check_room(data: &Dataset, settings: &Settings) -> Result<()> {
     };
     for chunk in data.chunks() {
         for example in chunk? {
-            let (origin, length) = (&example.row.origin, example.prompt.len());
+            let origin = &example.row.origin;
+            let length = example.prompt.len();
             ensure!(
                 length < most,
                 "{origin}: its prompt of {length} tokens leaves no room for a response within model.max_length={most} \

@@ -89,7 +89,8 @@ impl Machines {
 
     /// That the strategies' sizes agree with each other.
     fn check(self, plan: Plan, actor: &ModelConfig) -> Result<()> {
-        let (Plan { tensor_ranks, sequence_ranks, expert_ranks, shard_ranks, .. }, ranks) = (plan, self.ranks);
+        let Plan { tensor_ranks, sequence_ranks, expert_ranks, shard_ranks, .. } = plan;
+        let ranks = self.ranks;
         for (name, size) in [("ulysses", sequence_ranks), ("expert_parallel", expert_ranks)] {
             ensure!(
                 ranks.is_multiple_of(tensor_ranks * size),
@@ -98,7 +99,8 @@ impl Machines {
                 tensor_ranks * size
             );
         }
-        let (is_sharded, spread) = (plan.sharded != Sharded::Nothing, tensor_ranks * expert_ranks);
+        let is_sharded = plan.sharded != Sharded::Nothing;
+        let spread = tensor_ranks * expert_ranks;
         ensure!(
             !is_sharded || shard_ranks.is_multiple_of(tensor_ranks),
             "fsdp's size of {shard_ranks} ranks must be a multiple of tensor_parallel's of {tensor_ranks}"
@@ -191,7 +193,8 @@ pub fn start_cluster(
         (None, None) => available() / world.placement.ranks_here as u64,
     };
     let memory = world.all.exchange(own)?.into_iter().min().unwrap_or(own);
-    let (ranks, ranks_per_node) = (world.all.size(), world.placement.ranks_per_node);
+    let ranks = world.all.size();
+    let ranks_per_node = world.placement.ranks_per_node;
     let machines = Machines { ranks, ranks_per_node, memory, hardware: Hardware::of(&*kernels) };
     let (strategies, plan) = machines.plan(config, registry, actor)?;
     if config.verl_cluster().is_some_and(|[nodes, each]| nodes * each != ranks) {

@@ -100,7 +100,8 @@ impl Plan {
 
     fn settle_correction(&mut self) -> Result<()> {
         let Recipe::Ppo { .. } = self.recipe else { return Ok(()) };
-        let (config, has_log_probs) = (&mut self.job.config, self.train.rows_with_log_probs() > 0);
+        let config = &mut self.job.config;
+        let has_log_probs = self.train.rows_with_log_probs() > 0;
         let algorithm = &config.settings.algorithm;
         if self.train.is_offline && !has_log_probs {
             ensure!(
@@ -151,7 +152,8 @@ impl Plan {
             "model.int8 is for a frozen base; set model.lora_rank, or leave it out"
         );
         for (name, learning) in self.learners(self.settings()) {
-            let (mini, whole) = (learning.mini_batch_size, data.batch_size);
+            let mini = learning.mini_batch_size;
+            let whole = data.batch_size;
             ensure!(
                 mini <= whole,
                 "{name}.mini_batch_size (ppo_mini_batch_size) is {mini}, more than the batch of {whole}; lower it"
@@ -196,7 +198,8 @@ impl Plan {
 
     fn check_algorithm(&self) -> Result<()> {
         let Recipe::Ppo { algorithm, .. } = &self.recipe else { return Ok(()) };
-        let (estimator, settings) = (&algorithm.advantage.descriptor().name, self.settings());
+        let estimator = &algorithm.advantage.descriptor().name;
+        let settings = self.settings();
         ensure!(
             !self.train.is_offline || !algorithm.advantage_needs(Needs::BASELINES),
             "the estimator `{estimator}` samples a greedy baseline, so it cannot train on stored trajectories; choose \

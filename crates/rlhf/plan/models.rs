@@ -56,7 +56,9 @@ impl Plan {
     }
 
     pub fn sizing(&self) -> Sizing {
-        let (actor, cluster, train) = (&self.job.actor, &self.job.cluster, &self.train);
+        let actor = &self.job.actor;
+        let cluster = &self.job.cluster;
+        let train = &self.train;
         let validation =
             self.val.as_ref().filter(|val| !val.is_offline).map(|val| [val.longest_prompt(), val.chunk_size()]);
 
@@ -76,9 +78,11 @@ impl Plan {
     }
 
     pub fn check_memory(&self) -> Result<()> {
-        let (sizing, ranks) = (self.sizing(), self.job.world.placement.ranks_here);
+        let sizing = self.sizing();
+        let ranks = self.job.world.placement.ranks_here;
         let budget = sizing.budget(self.settings())?;
-        let (needed, free) = ((budget.offloaded + budget.batch) * ranks as u64, available());
+        let needed = (budget.offloaded + budget.batch) * ranks as u64;
+        let free = available();
         ensure!(
             needed <= free || !sizing.layout.machines.hardware.is_gpu(),
             "the batch and offloading need about {:.1} GB of this host's memory, and {:.1} GB is available; lower \
@@ -96,7 +100,8 @@ impl Job {
     }
 
     pub fn load_models(&self, others: &Others<Pretrained>) -> Result<(Model, Others<Model>)> {
-        let (settings, actor) = (&self.config.settings, self.load_actor()?);
+        let settings = &self.config.settings;
+        let actor = self.load_actor()?;
         let load = |other: &Option<Pretrained>, options: Options<'static>| {
             let load = |other: &Pretrained| {
                 let share = (other.name() == self.actor.name()).then_some(&actor);

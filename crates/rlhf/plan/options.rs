@@ -83,6 +83,7 @@ fn options(head: Head, rank: usize, learning: &Learning, Settings { model, seed,
             Training::Lora(Lora { rank, alpha: model.lora_alpha, targets: model.lora_targets.clone(), seed: *seed })
         }
     };
-    let (recompute, hold) = (learning.recompute == Recompute::Set(true), hold(learning));
+    let recompute = learning.recompute == Recompute::Set(true);
+    let hold = hold(learning);
     Options { recompute, hold, offload: learning.param_offload, int8: model.int8, ..Options::new(head, training) }
 }

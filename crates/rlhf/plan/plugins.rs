@@ -40,7 +40,8 @@ pub fn start_algorithm(config: &mut Config, registry: &Registry) -> Result<Algor
 }
 
 fn start_distillation(config: &mut Config, registry: &Registry) -> Result<Distillation> {
-    let (teacher, estimator) = (config.settings.teacher.clone(), start_one(config, registry, "teacher_kl")?);
+    let teacher = config.settings.teacher.clone();
+    let estimator = start_one(config, registry, "teacher_kl")?;
     let policy_loss = teacher.use_policy_gradient.then(|| start_one(config, registry, "teacher_loss")).transpose()?;
     ensure!(
         policy_loss.is_some() || estimator.descriptor().name != "kl",
@@ -74,7 +75,8 @@ pub fn start_all(config: &mut Config, registry: &Registry, key: &str) -> Result<
     if let Some(param) = slot.params.first().filter(|_| slot.specs.len() != 1) {
         anyhow::bail!("plugins.{key}.{} is set, but plugins.{key} names no plugin, or several", param.name);
     }
-    let (mut instances, mut resolved) = (Vec::new(), Vec::new());
+    let mut instances = Vec::new();
+    let mut resolved = Vec::new();
     for spec in slot.specs {
         let descriptor =
             registry.find(&spec, Some(slot.kind)).with_context(|| format!("plugins.{key}={spec} is not valid"))?;

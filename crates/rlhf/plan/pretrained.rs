@@ -57,7 +57,8 @@ impl Pretrained {
             "{path} gives tokens other ids than {} does; {advice}",
             self.name()
         );
-        let (rows, needed) = (model.config.vocabulary, self.config.vocabulary);
+        let rows = model.config.vocabulary;
+        let needed = self.config.vocabulary;
         ensure!(
             rows >= needed,
             "{path} has a vocabulary of {rows}, and the actor can produce ids up to {needed}; {advice}"

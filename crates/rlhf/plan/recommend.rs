@@ -29,7 +29,8 @@ impl Described {
 
     /// `None` if none fits. Gradients travel as they do in the given layout, since that changes what is learned.
     pub fn recommend(&self, rates: Rates) -> Option<Recommendation> {
-        let (Layout { machines, plan }, mut best) = (self.sizing.layout, None::<Recommendation>);
+        let Layout { machines, plan } = self.sizing.layout;
+        let mut best = None::<Recommendation>;
         // Every built-in strategy leaves the balancing of sequences to ddp, so one packing serves all the layouts.
         let (strategies, _) = self.plan_with(&[]).ok()?;
         let rehearsal = Rehearsal::new(&self.sample, &strategies);

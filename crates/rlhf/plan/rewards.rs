@@ -15,8 +15,8 @@ impl Job {
     /// Starts the rewards that the data needs, short of loading weights, and checks that each row can be scored.
     pub fn rewards(&mut self, data: &[&Dataset]) -> Result<Rewards> {
         let mut rows = data.iter().flat_map(|data| data.unscored_rows()).peekable();
-        let (named, mut rewards) =
-            (start_all(&mut self.config, &self.registry, "reward")?, Rewards::new(self.world.all));
+        let named = start_all(&mut self.config, &self.registry, "reward")?;
+        let mut rewards = Rewards::new(self.world.all);
         if rows.peek().is_none() {
             // Other plugins go by the timeout too.
             let keys = self.config.settings.entries().into_iter().map(|entry| entry.key);
@@ -34,7 +34,8 @@ impl Job {
         }
         self.add_others(&mut rewards)?;
         let settings = &self.config.settings;
-        let (mut rule, own) = (Native::by_source(settings), self.task.as_ref().and_then(|task| task.scorer()));
+        let mut rule = Native::by_source(settings);
+        let own = self.task.as_ref().and_then(|task| task.scorer());
         // An agent may leave the scoring to the rows' own rules, where they have any.
         let mut have_rules = || {
             let mut rows = data.iter().flat_map(|data| data.unscored_rows());
@@ -78,7 +79,8 @@ impl Job {
     }
 
     fn add_others(&mut self, rewards: &mut Rewards) -> Result<()> {
-        let (workers, config) = (self.workers(), &mut self.config);
+        let workers = self.workers();
+        let config = &mut self.config;
         for function in self.functions.take().transpose()?.into_iter().flatten() {
             rewards.add(&function.name.clone(), Scorer::Function(function));
         }

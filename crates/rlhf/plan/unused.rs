@@ -10,7 +10,8 @@ use super::task::OF_TASKS;
 
 impl Plan {
     pub(super) fn set_aside_unused(&mut self) {
-        let (settings, offline) = (self.settings().clone(), self.train.is_offline);
+        let settings = self.settings().clone();
+        let offline = self.train.is_offline;
         let learners: Vec<_> = self.learners(&settings).collect();
         let has_libraries = self.plugins().any(|(_, plugin)| plugin.is_loaded());
         let samples = !offline || self.val.as_ref().is_some_and(|val| !val.is_offline);

@@ -64,10 +64,13 @@ impl Run<'_> {
     }
 
     fn take_steps(&mut self) -> Result<()> {
-        let (first, total, started) = (self.state.position.step, self.trainer.source.order().steps, Instant::now());
+        let first = self.state.position.step;
+        let total = self.trainer.source.order().steps;
+        let started = Instant::now();
         let bar = Bar::steps("training", total);
         loop {
-            let (step, diagnosis) = (self.state.position.step, self.trainer.guard.diagnosis(self.trainer.settings));
+            let step = self.state.position.step;
+            let diagnosis = self.trainer.guard.diagnosis(self.trainer.settings);
             let is_last = step >= total || self.trainer.source.order().has_run_out() || diagnosis.is_some();
             let left = (step > first && !is_last)
                 .then(|| started.elapsed().as_secs_f64() / (step - first) as f64 * (total - step) as f64);
@@ -92,7 +95,8 @@ impl Run<'_> {
 
     fn take_step(&mut self, step: usize) -> Result<()> {
         interrupt::agree(self.world.all)?;
-        let ((batch, mut metrics), settings) = (self.trainer.step(step)?, self.trainer.settings);
+        let (batch, mut metrics) = self.trainer.step(step)?;
+        let settings = self.trainer.settings;
         metrics.set("training/global_step", step as f64);
         let pending = Some((metrics, best_and_worst(&batch, self.tokenizer)?));
         self.state = State::of(&mut self.trainer, step, &Journal { pending, ..self.state.journal.clone() })?;
@@ -102,8 +106,9 @@ impl Run<'_> {
 
     /// Validates, logs and saves, as the last step calls for.
     fn close_step(&mut self, is_last: bool, seconds_left: Option<f64>) -> Result<()> {
-        let (settings, step, mut journal) =
-            (self.trainer.settings, self.state.position.step, self.state.journal.clone());
+        let settings = self.trainer.settings;
+        let step = self.state.position.step;
+        let mut journal = self.state.journal.clone();
         let Some((mut metrics, mut samples)) = journal.pending.take() else { return Ok(()) };
         let is_due = |every: Option<usize>| every.is_some_and(|every| step % every == 0);
         let validates = step == 0 || is_due(settings.val.every) || is_last;
@@ -180,8 +185,9 @@ impl Run<'_> {
             Ok(!checkpoint::path(path, state.position.step).exists())
         };
         if world.lead(is_new)? {
-            let (_bar, learners, Position { step, batches }) =
-                (Bar::steps("saving", 1), trainer.objective.learners(), state.position);
+            let _bar = Bar::steps("saving", 1);
+            let learners = trainer.objective.learners();
+            let Position { step, batches } = state.position;
             checkpoint::save(path, &manifest.identity, state, occasion, world, |folder| {
                 learners.iter().zip(&*bases).try_for_each(|(learner, base)| learner.save(folder, base, tokenizer))?;
                 trainer.source.ahead().map_or(Ok(()), |ahead| ahead.save(folder, step, batches))
@@ -219,7 +225,8 @@ impl Run<'_> {
             Precision::Bfloat16 => DType::BF16,
             Precision::Float16 => DType::F16,
         };
-        let (learners, world) = (self.trainer.objective.learners(), self.world.all);
+        let learners = self.trainer.objective.learners();
+        let world = self.world.all;
         let names = [(folder::MODEL, "adapter"), ("critic", "critic_adapter")];
         for ((Learner { model, .. }, base), (name, adapter)) in learners.into_iter().zip(&self.bases).zip(names) {
             let add_tokenizer = |path: &Path| self.tokenizer.copy_to(path);

@@ -28,7 +28,9 @@ pub struct Trainer<'a> {
 impl Trainer<'_> {
     pub fn step(&mut self, number: usize) -> Result<(Batch, Metrics)> {
         let Self { settings, cluster, source, rewards, objective, guard, events } = self;
-        let (started, flops, mark) = (Instant::now(), objective.flops(), |phase| speed::mark(cluster, phase));
+        let started = Instant::now();
+        let flops = objective.flops();
+        let mark = |phase| speed::mark(cluster, phase);
         let mut step = Step::new(number, events, &mark);
 
         let policy = objective.policy();
@@ -37,7 +39,8 @@ impl Trainer<'_> {
             step.metrics.set("training/replayed_route_tokens", tokens as f64);
         }
         step.enter("guard")?;
-        let (healthy, rollbacks) = (Guard::snapshot(&objective.learners(), settings)?, guard.rollbacks());
+        let healthy = Guard::snapshot(&objective.learners(), settings)?;
+        let rollbacks = guard.rollbacks();
         if let Some(health) = objective.step(&batch, guard.limits(settings), &mut step)? {
             guard.judge(health, healthy, objective.learners_mut(), settings, &mut step)?;
         }

@@ -17,7 +17,9 @@ pub fn mark(cluster: &Cluster, phase: Option<&'static str>) -> Result<()> {
 
 /// `flops` are this rank's.
 pub fn report(batch: &Batch, started: Instant, flops: u64, cluster: &Cluster, step: &mut Step) -> Result<()> {
-    let (seconds, world, metrics) = (started.elapsed().as_secs_f64(), cluster.ranks.world, &mut step.metrics);
+    let seconds = started.elapsed().as_secs_f64();
+    let world = cluster.ranks.world;
+    let metrics = &mut step.metrics;
     let response_tokens = batch.episodes.iter().map(|each| each.tokens.len()).sum::<usize>() as f64;
     let tokens = response_tokens + batch.episodes.iter().map(|each| each.example.prompt.len()).sum::<usize>() as f64;
     for (&phase, &seconds) in &step.phases {

@@ -30,7 +30,9 @@ impl Plugin for Gae {
 impl Advantage for Gae {
     fn estimate(&mut self, batch: &AdvantageBatch, advantages: &mut [f32], returns: &mut [f32]) -> Result<()> {
         let raw = each_sequence(batch, |_, tokens| {
-            let (mut raw, mut next_value, mut advantage) = (vec![0.0; tokens.len()], 0.0, 0.0);
+            let mut raw = vec![0.0; tokens.len()];
+            let mut next_value = 0.0;
+            let mut advantage = 0.0;
             for token in tokens.clone().rev().filter(|&token| batch.mask[token]) {
                 let value = f64::from(batch.values[token]);
                 let delta = f64::from(batch.rewards[token]) + self.gamma * next_value - value;

@@ -40,7 +40,8 @@ impl Advantage for Grpo {
 }
 
 pub fn normalise(group: &mut [f64], epsilon: Option<f64>) {
-    let (centre, scale) = (baseline(group), scale(group, epsilon));
+    let centre = baseline(group);
+    let scale = scale(group, epsilon);
     group.iter_mut().for_each(|score| *score = (*score - centre) / scale);
 }
 

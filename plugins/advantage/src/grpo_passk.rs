@@ -28,7 +28,8 @@ impl Advantage for GrpoPassK {
             return Err("a group is too small: each needs at least 2 responses; raise rollout.n".into());
         }
         let scores = by_group(batch, batch.scores(), |group, _| {
-            let (mut ranked, scale) = (group.to_vec(), scale(group, self.divide.then_some(EPSILON)));
+            let mut ranked = group.to_vec();
+            let scale = scale(group, self.divide.then_some(EPSILON));
             ranked.sort_by(|a, b| b.total_cmp(a));
             // No response beats the second best but the best.
             group.iter_mut().for_each(|score| *score = (*score - ranked[1]).clamp(0.0, f64::INFINITY) / scale);

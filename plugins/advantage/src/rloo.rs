@@ -26,7 +26,8 @@ impl<const VECTORIZED: bool> Plugin for Rloo<VECTORIZED> {
 impl<const VECTORIZED: bool> Advantage for Rloo<VECTORIZED> {
     fn estimate(&mut self, batch: &AdvantageBatch, advantages: &mut [f32], returns: &mut [f32]) -> Result<()> {
         let scores = by_group(batch, batch.scores(), |group, _| {
-            let (centre, size) = (mean(group), group.len() as f64);
+            let centre = mean(group);
+            let size = group.len() as f64;
             if size > 1.0 || VECTORIZED {
                 group.iter_mut().for_each(|score| *score = (*score - centre) * size / (size - 1.0).max(1.0));
             }

@@ -62,7 +62,8 @@ pub fn per_token(batch: &AdvantageBatch, per_sequence: &[f64]) -> impl Tokens {
 /// The discounted sum of the rewards from each token on. Masked tokens are stepped over.
 pub fn rewards_to_go(batch: &AdvantageBatch, gamma: f64) -> impl Tokens {
     each_sequence(batch, move |_, tokens| {
-        let (mut returns, mut running) = (vec![0.0; tokens.len()], 0.0);
+        let mut returns = vec![0.0; tokens.len()];
+        let mut running = 0.0;
         for token in tokens.clone().rev().filter(|&token| batch.mask[token]) {
             running = f64::from(batch.rewards[token]) + gamma * running;
             returns[token - tokens.start] = running;

@@ -33,7 +33,8 @@ impl Parallel for Ddp {
     fn balance(&mut self, work: &Work, owners: &mut [u32]) -> Result<()> {
         let mut groups = work.groups();
         groups.sort_by_key(|group| Reverse(work.tokens(group)));
-        let (mut shares, mut loads) = (vec![Vec::new(); work.workers], vec![0; work.workers]);
+        let mut shares = vec![Vec::new(); work.workers];
+        let mut loads = vec![0; work.workers];
         for group in groups {
             let [idlest, _] = extremes(&loads);
             loads[idlest] += work.tokens(&group);

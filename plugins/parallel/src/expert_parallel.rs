@@ -22,7 +22,8 @@ impl Plugin for ExpertParallel {
 
 impl Parallel for ExpertParallel {
     fn plan(&mut self, cluster: &Cluster, plan: &mut Plan) -> Result<()> {
-        let (size, Cluster { ranks, experts, .. }) = (self.size, *cluster);
+        let size = self.size;
+        let Cluster { ranks, experts, .. } = *cluster;
         if ranks == 1 {
             return Ok(());
         }

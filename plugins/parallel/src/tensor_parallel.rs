@@ -24,7 +24,8 @@ impl Plugin for TensorParallel {
 
 impl Parallel for TensorParallel {
     fn plan(&mut self, cluster: &Cluster, plan: &mut Plan) -> Result<()> {
-        let (size, Cluster { ranks, query_heads, .. }) = (self.size, *cluster);
+        let size = self.size;
+        let Cluster { ranks, query_heads, .. } = *cluster;
         if ranks == 1 {
             return Ok(());
         }

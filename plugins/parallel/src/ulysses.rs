@@ -23,7 +23,8 @@ impl Plugin for Ulysses {
 
 impl Parallel for Ulysses {
     fn plan(&mut self, cluster: &Cluster, plan: &mut Plan) -> Result<()> {
-        let (size, Cluster { ranks, query_heads, .. }) = (self.size, *cluster);
+        let size = self.size;
+        let Cluster { ranks, query_heads, .. } = *cluster;
         if ranks > 1 && (!ranks.is_multiple_of(size) || size > query_heads) {
             return Err(format!(
                 "its size of {size} must divide the {ranks} ranks, and be at most the {query_heads} heads"

@@ -33,7 +33,8 @@ impl<const KL: bool> PolicyLoss for Dppo<KL> {
 
     fn loss(&mut self, batch: &LossBatch, gradient: &mut [f32], metrics: &mut Report) -> Result<f64> {
         Ok(sum(batch, gradient, metrics, CLIP_METRICS, |token| {
-            let (new, old) = (token.log_prob.exp(), token.old_log_prob.exp());
+            let new = token.log_prob.exp();
+            let old = token.old_log_prob.exp();
             let kl = || (1.0 - old) * ((1.0 - old + 1e-8) / (1.0 - new + 1e-8)).ln() - old * token.log_ratio();
             let distance = if KL { kl() } else { (new - old).abs() };
             let dropped = if token.advantage > 0.0 {

@@ -34,12 +34,14 @@ impl PolicyLoss for GeoMean {
             (advantage, d) if advantage < 0.0 && d < -low => (-low, 0.0),
             (_, d) => (d, 1.0),
         };
-        let (advantages, exponents) =
-            (sequence_means(batch, |token| token.advantage), sequence_means(batch, |token| clipped(token).0));
+        let advantages = sequence_means(batch, |token| token.advantage);
+        let exponents = sequence_means(batch, |token| clipped(token).0);
         let log_weights = sequence_means(batch, |token| (f64::from(batch.importance[token.index]) + 1e-10).ln());
 
         // Each token carries its sequence's loss, and the weights take the mean.
-        let (weights, ones, mut batch) = (sequence_mean_weights(batch), vec![1.0; gradient.len()], batch.clone());
+        let weights = sequence_mean_weights(batch);
+        let ones = vec![1.0; gradient.len()];
+        let mut batch = batch.clone();
         (batch.weights, batch.importance) = (&weights, &ones);
         Ok(sum(&batch, gradient, metrics, CLIP_METRICS, |token| {
             let exponent = exponents[token.sequence];

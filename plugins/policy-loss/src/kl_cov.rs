@@ -46,8 +46,8 @@ impl PolicyLoss for KlCov {
 
     fn loss(&mut self, batch: &LossBatch, gradient: &mut [f32], metrics: &mut Report) -> Result<f64> {
         Ok(sum(batch, gradient, metrics, ["actor/ppo_kl"], |token| {
-            let (d, penalty) =
-                (token.log_ratio(), if self.chosen.contains(&token.id) { self.coefficient } else { 0.0 });
+            let d = token.log_ratio();
+            let penalty = if self.chosen.contains(&token.id) { self.coefficient } else { 0.0 };
             let (ratio, ratio_slope) = token.wide_ratio();
             let sign = if d == 0.0 { 0.0 } else { d.signum() };
             Term {

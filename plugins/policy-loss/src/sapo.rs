@@ -28,7 +28,8 @@ impl Plugin for Sapo {
 
 impl PolicyLoss for Sapo {
     fn loss(&mut self, batch: &LossBatch, gradient: &mut [f32], metrics: &mut Report) -> Result<f64> {
-        let (weights, mut batch) = (sequence_mean_weights(batch), batch.clone());
+        let weights = sequence_mean_weights(batch);
+        let mut batch = batch.clone();
         batch.weights = &weights;
         Ok(sum(&batch, gradient, metrics, CLIP_METRICS, |token| {
             let tau = if token.advantage > 0.0 { self.tau_pos } else { self.tau_neg };

@@ -80,7 +80,8 @@ pub fn sum<const METRICS: usize>(
     names: [&str; METRICS],
     term: impl Fn(Token) -> Term<METRICS>,
 ) -> f64 {
-    let (mut total, mut sums) = (0.0, [0.0; METRICS]);
+    let mut total = 0.0;
+    let mut sums = [0.0; METRICS];
     for token in Token::all(batch) {
         let Term { loss, slope, metrics } = term(token);
         let weight = f64::from(batch.weights[token.index]) * f64::from(batch.importance[token.index]);
@@ -137,7 +138,8 @@ impl Clip {
 
     /// `max(-A r, -A clip(r))`, its slope from the ratio's, and whether the clip raised it.
     pub fn pessimistic(self, advantage: f64, ratio: f64, ratio_slope: f64) -> (f64, f64, bool) {
-        let (plain, bounded) = (-advantage * ratio, -advantage * self.ratio(ratio));
+        let plain = -advantage * ratio;
+        let bounded = -advantage * self.ratio(ratio);
         if bounded > plain { (bounded, 0.0, true) } else { (plain, -advantage * ratio_slope, false) }
     }
 }

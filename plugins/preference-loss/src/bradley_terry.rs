@@ -23,8 +23,10 @@ impl Plugin for BradleyTerry {
 
 impl PreferenceLoss for BradleyTerry {
     fn loss(&self, pair: &Pair) -> Loss {
-        let (a, b) = (pair.chosen.score, pair.rejected.score);
-        let ((value, slope), pull) = (logistic(a - b - pair.margin), 2.0 * self.centring * (a + b));
+        let a = pair.chosen.score;
+        let b = pair.rejected.score;
+        let (value, slope) = logistic(a - b - pair.margin);
+        let pull = 2.0 * self.centring * (a + b);
         (value + self.centring * (a + b).powi(2), [pull + slope, pull - slope])
     }
 }

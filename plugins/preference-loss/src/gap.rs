@@ -26,7 +26,8 @@ pub fn logistic(x: f64) -> (f64, f64) {
 
 /// `right × -log σ(x) + wrong × -log σ(-x)`, and its derivative.
 pub fn two_sided(x: f64, [right, wrong]: [f64; 2]) -> (f64, f64) {
-    let (up, down) = (logistic(x), logistic(-x));
+    let up = logistic(x);
+    let down = logistic(-x);
     (right * up.0 + wrong * down.0, right * up.1 - wrong * down.1)
 }
 

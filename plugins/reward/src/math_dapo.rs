@@ -74,7 +74,8 @@ impl Reward for MathDapo {
     const DATA_SOURCES: &[&str] = &["math_dapo", "math", "math_dapo_reasoning", "aime*"];
 
     fn score(&mut self, response: &Response, details: &mut Report) -> Result<f64> {
-        let (text, truth) = (last_characters(response.text, 300), response.ground_truth.unwrap_or_default());
+        let text = last_characters(response.text, 300);
+        let truth = response.ground_truth.unwrap_or_default();
         let line = self.line.captures_iter(text).last();
         let line = line.filter(|line| !is_cut_number(response, &line[1], &text[line.get_match().end()..]));
         let stated = line.map_or(NO_ANSWER.into(), |line| self.normalise(&line[1]));

@@ -20,7 +20,8 @@ impl Decimal {
         if digits.is_empty() || !whole.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit()) {
             return None;
         }
-        let (whole, fraction) = (whole.trim_start_matches('0'), fraction.trim_end_matches('0'));
+        let whole = whole.trim_start_matches('0');
+        let fraction = fraction.trim_end_matches('0');
         let negative = text.starts_with('-') && !(whole.is_empty() && fraction.is_empty());
         Some(Self { negative, whole: whole.into(), fraction: fraction.into() })
     }

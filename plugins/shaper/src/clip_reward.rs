@@ -21,7 +21,8 @@ impl Plugin for ClipReward {
 
 impl Shaper for ClipReward {
     fn shape(&mut self, response: &Response, rewards: &mut [f32]) -> Result<()> {
-        let (last, total) = (response.last_token(), rewards.iter().copied().map(f64::from).sum::<f64>());
+        let last = response.last_token();
+        let total = rewards.iter().copied().map(f64::from).sum::<f64>();
         rewards[last] = (total.clamp(self.min, self.max) - (total - f64::from(rewards[last]))) as f32;
         Ok(())
     }

@@ -48,9 +48,10 @@ fn download(agent: &Agent, page: &str, sha256: &str, folder: &Path) -> Result<Fi
     let link = links.split('"').find_map(|link| link.strip_suffix(sha256)?.strip_suffix("#sha256="));
     let url = url::Url::parse(page)?.join(link.context("the index has no file with the pinned hash")?)?;
 
-    let (mut body, mut file) =
-        (agent.get(url.as_str()).call()?.into_body().into_reader(), tempfile::tempfile_in(folder)?);
-    let (mut hash, mut buffer) = (digest::Context::new(&digest::SHA256), vec![0; 1 << 20]);
+    let mut body = agent.get(url.as_str()).call()?.into_body().into_reader();
+    let mut file = tempfile::tempfile_in(folder)?;
+    let mut hash = digest::Context::new(&digest::SHA256);
+    let mut buffer = vec![0; 1 << 20];
     while let count @ 1.. = body.read(&mut buffer)? {
         hash.update(&buffer[..count]);
         file.write_all(&buffer[..count])?;

@@ -33,7 +33,8 @@ fn each_format_reads_a_call_and_says_what_is_wrong_with_a_broken_one() {
         assert_eq!(format.parse(broken, &tools(), true).calls, [], "{}", format.name);
         assert_eq!(format.parse("{\"name\": \"Ann\"}", &tools(), false).calls, [], "{}", format.name);
     }
-    let (hermes, call) = (CallFormat::named("hermes").unwrap(), WRITTEN[0]);
+    let hermes = CallFormat::named("hermes").unwrap();
+    let call = WRITTEN[0];
     let thoughts = format!("<think>{call}</think>First.");
     let parsed = hermes.parse(&format!("{thoughts}\n{call}\n{call}"), &tools(), false);
     assert_eq!((parsed.content, parsed.calls.len()), (thoughts, 2));
@@ -144,7 +145,8 @@ proptest! {
             8 => &WRITTEN[format][..length.min(WRITTEN[format].len())],
             _ => WRITTEN[format],
         };
-        let (text, format) = (parts.iter().map(piece).collect::<String>(), &CALL_FORMATS[format]);
+        let text = parts.iter().map(piece).collect::<String>();
+        let format = &CALL_FORMATS[format];
         let content = format.parse(&text, &tools(), is_cut).content;
         for (end, _) in text.char_indices() {
             let start = &text[..end];

@@ -24,7 +24,8 @@ pub fn write_agent(sandbox: &Sandbox, body: &str) {
 #[ignore = "needs Python"]
 fn only_sampled_tokens_are_trained_on_and_nothing_is_computed_twice() {
     let sandbox = with_caller();
-    let ((rows, notes), tokenizer) = (rollout(&sandbox, TOOLS), tokenizer(&sandbox, "caller"));
+    let (rows, notes) = rollout(&sandbox, TOOLS);
+    let tokenizer = tokenizer(&sandbox, "caller");
     assert!(notes.contains("the chat template suits tools") && rows.len() == 12, "{notes}");
     let mut results = 0;
     for row in &rows {
@@ -48,7 +49,8 @@ fn only_sampled_tokens_are_trained_on_and_nothing_is_computed_twice() {
     }
     // One episode alone reads its prompt, each turn's last token, and what comes between its turns.
     let one = format!("{TOOLS} data.batch_size=1 data.train_max_samples=1 rollout.n=1 rollout.top_k=1");
-    let (row, step) = (&rollout(&sandbox, &one).0[0], &sandbox.train("one", &format!("{JOB} {one}"))[0]);
+    let row = &rollout(&sandbox, &one).0[0];
+    let step = &sandbox.train("one", &format!("{JOB} {one}"))[0];
     let read = row.prompt_ids.as_ref().unwrap().len() + runs(row, false).iter().map(|run| run.len() + 1).sum::<usize>();
     assert_eq!(number(step, "perf/sampling/prompt_tokens"), read as f64);
     let turns = runs(row, true).len() as f64;
@@ -67,9 +69,11 @@ fn only_sampled_tokens_are_trained_on_and_nothing_is_computed_twice() {
 #[test]
 #[ignore = "needs Python"]
 fn the_limits_of_turns_and_tokens_end_an_episode_on_the_models_turn() {
-    let (sandbox, greedy) = (with_caller(), format!("{TOOLS} rollout.n=1 rollout.top_k=1"));
+    let sandbox = with_caller();
+    let greedy = format!("{TOOLS} rollout.n=1 rollout.top_k=1");
     let whole = &rollout(&sandbox, &greedy).0[0];
-    let (first, between) = (runs(whole, true).remove(0), runs(whole, false)[0].len());
+    let first = runs(whole, true).remove(0);
+    let between = runs(whole, false)[0].len();
     let length = |more: usize| format!("data.max_response_length={}", first.len() + between + more);
     for limit in ["rollout.max_turns=1".into(), length(0)] {
         assert_eq!(rollout(&sandbox, &format!("{greedy} {limit}")).0[0].response_ids.as_ref(), Some(&first));
@@ -116,8 +120,8 @@ fn every_door_gives_the_same_episodes() {
 #[test]
 #[ignore = "needs Python"]
 fn an_agent_that_asks_once_trains_as_plain_sampling_does() {
-    let (sandbox, job) =
-        (with_caller(), format!("{JOB} model.path=models/llama data.max_response_length=9 --plugin regex:pattern=e"));
+    let sandbox = with_caller();
+    let job = format!("{JOB} model.path=models/llama data.max_response_length=9 --plugin regex:pattern=e");
     write_agent(&sandbox, "ask(*at, [user(data['prompt'])], seed=5, temperature=0)");
     sandbox.train("plain", &job);
     sandbox.train("agent", &format!("{job} agent.path=agent.py"));
@@ -136,7 +140,8 @@ fn a_rewritten_history_is_another_sequence_and_a_reply_that_was_not_seen_is_none
         return {'score': sum(sum(turn['token_ids']) for turn in turns), 'turns': len(turns)}";
     write_agent(&sandbox, body);
     let job = "model.path=models/llama agent.path=agent.py rollout.ignore_eos=true";
-    let (rows, tokenizer) = (rollout(&sandbox, job).0, tokenizer(&sandbox, "models/llama"));
+    let rows = rollout(&sandbox, job).0;
+    let tokenizer = tokenizer(&sandbox, "models/llama");
     assert!(rows.len() == 12 && [2, 3].iter().all(|&count| rows.iter().any(|row| row.earlier.len() == count)));
     for row in &rows {
         let trained: Vec<u32> = row.earlier.iter().chain([row]).flat_map(|it| runs(it, true)).flatten().collect();
@@ -155,7 +160,8 @@ fn a_rewritten_history_is_another_sequence_and_a_reply_that_was_not_seen_is_none
         format!("{JOB} model.path=models/llama data.train_files=out.parquet data.batch_size=12 trainer.steps=1");
     let step = &sandbox
         .train("offline", &format!("{offline} --plugin grpo:norm_adv_by_std_in_grpo=false --plugin low_var_kl"))[0];
-    let (mut sum, mut tokens) = (0.0, 0.0);
+    let mut sum = 0.0;
+    let mut tokens = 0.0;
     for group in rows.chunks(3) {
         let mean = group.iter().flat_map(|row| row.reward).sum::<f64>() / 3.0;
         for (row, count) in group.iter().map(|row| (row, 6.0 * (row.earlier.len() + 2) as f64)) {
@@ -188,7 +194,8 @@ fn an_environment_starts_its_episode_and_scores_it() {
     let row = |(number, name)| json!({"prompt": "Row", "number": number, "environment": name});
     sandbox.write_rows("rows.jsonl", [(1, "Sums"), (2, "Quiet")].map(row));
     let job = "environment.path=environment.py reward.function.path=environment.py rollout.n=1 rollout.top_k=1";
-    let (rows, tokenizer) = (rollout(&sandbox, job).0, tokenizer(&sandbox, "caller"));
+    let rows = rollout(&sandbox, job).0;
+    let tokenizer = tokenizer(&sandbox, "caller");
     let [sums, quiet] = [0, 1].map(|at| tokenizer.decode(rows[at].prompt_ids.as_ref().unwrap()).unwrap());
     assert!(sums.contains("\"add\"") && sums.contains("Row 1\n") && !quiet.contains("add"), "{sums}{quiet}");
     assert_eq!([rows[0].reward, rows[1].reward], [Some(10.0 + runs(&rows[0], false).len() as f64), Some(20.0)]);

@@ -30,7 +30,8 @@ fn assert_all_ended(sandbox: &Sandbox) {
 #[test]
 #[ignore = "needs Python"]
 fn an_agent_that_fails_is_reported_with_its_row_and_leaves_no_process() {
-    let (sandbox, job) = (with_caller(), "agent.path=agent.py rollout.n=1 rollout.timeout=3");
+    let sandbox = with_caller();
+    let job = "agent.path=agent.py rollout.n=1 rollout.timeout=3";
     for (fault, words) in [
         ("raise KeyError('oops')", "KeyError: 'oops' (at "),
         ("time.sleep(600)", "timed out after 3 s (rollout.timeout)"),
@@ -105,10 +106,8 @@ fn a_command_that_fails_is_reported_and_one_that_runs_dies_with_rlhf() {
 #[ignore = "needs Python"]
 fn the_model_reads_a_tools_error_and_a_tool_that_hangs_ends_its_episode() {
     let sandbox = with_caller();
-    let (job, tokenizer) = (
-        "tools.path=tools.py --plugin last_number rollout.max_turns=2 rollout.timeout=3",
-        tokenizer(&sandbox, "caller"),
-    );
+    let job = "tools.path=tools.py --plugin last_number rollout.max_turns=2 rollout.timeout=3";
+    let tokenizer = tokenizer(&sandbox, "caller");
     let told = |more: &str| {
         let (rows, notes) = rollout(&sandbox, &format!("{job} rollout.n=1 rollout.top_k=1 {more}"));
         (runs(&rows[0], false).first().map(|ids| tokenizer.decode(ids).unwrap()).unwrap_or_default(), notes)
@@ -141,7 +140,8 @@ fn the_model_reads_a_tools_error_and_a_tool_that_hangs_ends_its_episode() {
 #[test]
 #[ignore = "needs Python"]
 fn a_dry_run_says_what_does_not_suit() {
-    let (sandbox, job) = (with_caller(), format!("train {JOB} --plugin last_number --dry-run"));
+    let sandbox = with_caller();
+    let job = format!("train {JOB} --plugin last_number --dry-run");
     let notes = sandbox.run(&format!("{job} tools.path=tools.py model.path=models/qwen2")).stderr;
     assert!(notes.contains("warning: the chat template does not suit tools"), "{notes}");
     sandbox.write(

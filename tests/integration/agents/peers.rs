@@ -22,11 +22,10 @@ fn trls_templates(sandbox: &Sandbox) -> PathBuf {
 #[test]
 #[ignore = "needs Python with openai and openai-agents"]
 fn the_official_client_and_the_agents_sdk_pass_against_the_server_and_train() {
-    let (sandbox, python) = (with_caller(), tool("python"));
-    let (served, agent) = (
-        Served::start(&sandbox, "model.path=caller rollout.temperature=0"),
-        repository("tests/python/openai_agent.py"),
-    );
+    let sandbox = with_caller();
+    let python = tool("python");
+    let served = Served::start(&sandbox, "model.path=caller rollout.temperature=0");
+    let agent = repository("tests/python/openai_agent.py");
     succeed(Command::new(&python).arg("-B").arg(&agent).arg(format!("{}/v1", served.url)).env("no_proxy", "127.0.0.1"));
 
     let job = format!(
@@ -79,7 +78,8 @@ const VERLS_CONFIG: &str = "tools:
 #[test]
 #[ignore = "needs Python with TRL and verl"]
 fn tokens_and_masks_equal_those_that_trl_and_verl_build() {
-    let (sandbox, script) = (Sandbox::new(), repository("tests/python/peer_episodes.py"));
+    let sandbox = Sandbox::new();
+    let script = repository("tests/python/peer_episodes.py");
     teach_calls(&sandbox, &trls_templates(&sandbox).join("qwen2_5.jinja"));
     let job = "model.path=sft/model rollout.n=1 rollout.top_k=1 data.max_response_length=600";
     let compare = |peer: &str, tools: &str| {
@@ -138,7 +138,8 @@ fn schemas_equal_those_of_transformers() {
 #[ignore = "needs Python with TRL"]
 fn each_familys_template_gives_its_format_and_its_seam() {
     let sandbox = Sandbox::new();
-    let (folder, result) = (trls_templates(&sandbox), json!({"role": "tool", "name": "f", "content": "R"}));
+    let folder = trls_templates(&sandbox);
+    let result = json!({"role": "tool", "name": "f", "content": "R"});
     let chatml = "\n<|im_start|>user\n<tool_response>\nR\n</tool_response><|im_end|>\n<|im_start|>assistant\n";
     let header = |role: &str| format!("<|start_header_id|>{role}<|end_header_id|>\n\n");
     for (name, end, format, seam) in [
@@ -188,7 +189,8 @@ fn each_familys_template_gives_its_format_and_its_seam() {
 #[test]
 #[ignore = "needs Python"]
 fn the_examples_run_at_a_tiny_size() {
-    let (sandbox, binaries) = (Sandbox::new(), Path::new(env!("CARGO_BIN_EXE_rlhf")).with_file_name(""));
+    let sandbox = Sandbox::new();
+    let binaries = Path::new(env!("CARGO_BIN_EXE_rlhf")).with_file_name("");
     let mut script = Command::new(repository("examples/calculator/run"));
     script.env("PATH", format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap()));
     succeed(

@@ -23,8 +23,8 @@ pub struct Served {
 impl Served {
     pub fn start(sandbox: &Sandbox, arguments: &str) -> Self {
         let mut command = sandbox.command(&format!("serve --port 0 {arguments}"));
-        let (mut child, mut line) =
-            (command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap(), String::new());
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let mut line = String::new();
         BufReader::new(child.stdout.take().unwrap()).read_line(&mut line).unwrap();
         let url = line.trim().trim_start_matches("Serving at ").trim_end_matches("/v1").into();
         Self { child, url, client: Client::builder().no_proxy().timeout(None).build().unwrap() }
@@ -80,7 +80,8 @@ fn its_log_probabilities_are_the_models_and_an_earlier_turn_is_not_computed_agai
     for cached in [0, 70 + 39, 70 + 45 + 39] {
         let body = json!({"prompt": prompt, "max_tokens": 40, "ignore_eos": true, "temperature": 0.7, "logprobs": 3});
         let answer = served.ask(TEXT, &with(&body, json!({"return_token_ids": true})));
-        let (choice, usage) = (&answer["choices"][0], &answer["usage"]);
+        let choice = &answer["choices"][0];
+        let usage = &answer["usage"];
         assert_eq!(usage["prompt_tokens_details"]["cached_tokens"], cached);
         assert_eq!((&usage["total_tokens"], &choice["finish_reason"]), (&json!(prompt.len() + 40), &json!("length")));
         let response = ids(&choice["token_ids"]);
@@ -106,8 +107,8 @@ fn its_log_probabilities_are_the_models_and_an_earlier_turn_is_not_computed_agai
 #[test]
 fn a_stream_adds_up_to_the_whole_answer() {
     let sandbox = with_caller();
-    let (random, caller) =
-        (Served::start(&sandbox, "model.path=models/qwen2"), Served::start(&sandbox, "model.path=caller"));
+    let random = Served::start(&sandbox, "model.path=models/qwen2");
+    let caller = Served::start(&sandbox, "model.path=caller");
     let text = json!({"prompt": ["One", "Two"], "seed": 3, "max_tokens": 60, "n": 2, "return_token_ids": true});
     for (served, route, body, reasons) in [
         (&random, CHAT, with(&question("Hello"), json!({"n": 3, "max_tokens": 30, "ignore_eos": true})), "length"),
@@ -120,7 +121,8 @@ fn a_stream_adds_up_to_the_whole_answer() {
             "stop",
         ),
     ] {
-        let (whole, chunks) = (served.ask(route, &body), served.chunks(route, &body));
+        let whole = served.ask(route, &body);
+        let chunks = served.chunks(route, &body);
         assert_eq!(chunks.last().unwrap()["usage"]["total_tokens"], whole["usage"]["total_tokens"]);
         let content = |choice: &Value, field| {
             choice["text"].as_str().or(choice[field]["content"].as_str()).unwrap_or("").to_owned()
@@ -201,7 +203,8 @@ fn errors_have_openais_form() {
         (question(&"long ".repeat(1 << 20)), "", "the most is 100"),
     ] {
         let response = served.post(CHAT, &with(&question("Hello"), more));
-        let (status, error) = (response.status(), response.json::<Value>().unwrap()["error"].take());
+        let status = response.status();
+        let error = response.json::<Value>().unwrap()["error"].take();
         assert!(
             status == 400 && error["type"] == "invalid_request_error" && error["param"].as_str().unwrap_or("") == param,
             "{error}"

@@ -37,7 +37,9 @@ fn what_lies_between_the_products() {
         sandbox.train("run", &format!("{job} rollout.ignore_eos=true data.max_response_length={tokens}"));
         take_trace(&sandbox)
     };
-    let (base, deeper, longer) = (run(2, 8), run(3, 8), run(2, 12));
+    let base = run(2, 8);
+    let deeper = run(3, 8);
+    let longer = run(2, 12);
     let launches = |trace: &[String]| captures(trace)[0].iter().filter(is_launch).count();
     let second_step = |trace: &[String]| trace[trace.iter().rposition(|line| line == "push gen").unwrap()..].to_vec();
     let for_a_token = |kinds: &[&str]| {

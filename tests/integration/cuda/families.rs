@@ -28,7 +28,8 @@ fn a_token_is_one_graph_and_the_sampler_agrees_with_the_trainer() {
              data.max_response_length=20 rollout.ignore_eos=true rollout.recompute_log_probs=true actor.entropy_coeff=0.1"
         );
         let steps = sandbox.train("run", &job);
-        let (trace, gap) = (take_trace(&sandbox), column(&steps, "training/rollout_log_probs_diff_max")[0]);
+        let trace = take_trace(&sandbox);
+        let gap = column(&steps, "training/rollout_log_probs_diff_max")[0];
         println!("{family}: the sampler and the trainer differ by at most {gap:.4}");
         // The delta rule's passes and steps do different arithmetic, and a test below compares them.
         assert!(gap < 0.03 || kernels.contains(&"delta_rule_step"), "{family}");

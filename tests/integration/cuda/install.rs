@@ -18,8 +18,8 @@ fn run(sandbox: &Sandbox, binary: &Path, arguments: &str) -> Output {
 #[ignore = "needs `scripts/cuda check`"]
 fn rlhf_hands_over_where_it_can_and_else_says_why_not() {
     let mut sandbox = Sandbox::new().on_emulated_gpu();
-    let (installed, job) =
-        (sandbox.emulator().with_file_name("installed/bin/rlhf"), format!("train --dry-run {OFFLINE}"));
+    let installed = sandbox.emulator().with_file_name("installed/bin/rlhf");
+    let job = format!("train --dry-run {OFFLINE}");
     let notes = run(&sandbox, &installed, &format!("{job} gpu.self_check=off")).stderr;
     assert!(notes.contains("Emulated H100") && !notes.contains("using the CPU"), "{notes}");
     let libraries = succeed(Command::new("ldd").arg(installed.with_file_name("rlhf-cuda"))).stdout;

@@ -66,7 +66,8 @@ fn a_token_has_the_same_bits_in_any_pack_and_in_the_sampler() {
             Options { int8: true, kernels: Arc::new(Cpu), ..frozen() },
         ];
         for (at, (options, rows)) in ways.into_iter().zip(trees).enumerate() {
-            let (model, roomy) = (load(family, options), sampler(0.8, 100, 1 << 30));
+            let model = load(family, options);
+            let roomy = sampler(0.8, 100, 1 << 30);
             let least = rows.iter().map(|(prompt, _)| roomy.tokens_for_one(prompt.len())).max().unwrap();
             let tight = EngineConfig { graphs: at % 2 == 0, ..sampler(0.8, 5, cache_of(&model, least + 64, 3)) };
             let [roomy, drawn] = [roomy, tight].map(|it| model.sample(&requests(rows, 3), &it, &|_| Ok(())).unwrap());
@@ -91,7 +92,8 @@ fn the_prefix_cache_hands_on_windows_and_states() {
 /// Without freeing, this cache would hold less than one.
 #[test]
 fn a_sliding_window_frees_its_pages() {
-    let (model, rows) = (load("mistral", frozen()), short_prompts(4));
+    let model = load("mistral", frozen());
+    let rows = short_prompts(4);
     let cache_bytes = 256 * Footprint::of(model.config(), &frozen()).unwrap().cache.token() as usize;
     let config = EngineConfig { max_new_tokens: 600, end_tokens: Vec::new(), ..sampler(1.0, 64, cache_bytes) };
     let (drawn, occupancy) =
@@ -110,7 +112,8 @@ fn the_trainer_takes_the_samplers_routes_until_it_forgets_them() {
     // The last block routes only the rows that predict, so an earlier one must have experts too.
     sandbox.edit_json(&format!("{folder}/config.json"), |config| config["first_k_dense_replace"] = 0.into());
     let model = Model::random(rlhf_model::Config::read(&sandbox.path(&folder)).unwrap(), frozen(), 0).unwrap();
-    let (rows, config) = (short_prompts(3), EngineConfig { graphs: true, ..sampler(1.0, 4, 1 << 30) });
+    let rows = short_prompts(3);
+    let config = EngineConfig { graphs: true, ..sampler(1.0, 4, 1 << 30) };
     let (drawn, routes) = model.record_routes(|| model.sample(&requests(&rows, 2), &config, &|_| Ok(()))).unwrap();
     model.replay_routes(routes);
     for bias in model.parameters().iter().filter(|parameter| parameter.name.ends_with("correction_bias")) {

@@ -54,7 +54,8 @@ fn what_text_never_touches_comes_through_the_export_unchanged() {
         "run",
         &format!("{OFFLINE} model.path={folder} --plugin grpo model.lora_rank=2 model.export_dtype=bfloat16"),
     );
-    let (before, after) = (sandbox.weights(&folder), sandbox.weights("run/model"));
+    let before = sandbox.weights(&folder);
+    let after = sandbox.weights("run/model");
     assert!(before.len() == after.len() && sandbox.read("run/model/preprocessor_config.json") == "{}");
     for (name, tensor) in before {
         assert_eq!(after[&name].dtype(), if is_carried(&name) { tensor.dtype() } else { DType::BF16 }, "{name}");

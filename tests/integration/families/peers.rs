@@ -38,7 +38,8 @@ fn difference(got: &[f32], want: &Value) -> f32 {
 #[test]
 #[ignore = "needs Python with transformers"]
 fn transformers_loads_each_export_and_adapter_and_agrees() {
-    let (sandbox, mut runs) = (Sandbox::new(), Vec::new());
+    let sandbox = Sandbox::new();
+    let mut runs = Vec::new();
     for family in FAMILIES {
         let folder = sandbox.add_family(family);
         // transformers 5.10 rescales Olmo's sliding layers too, which its other versions do not.
@@ -76,7 +77,9 @@ fn each_variant_computes_what_transformers_does() {
     let sandbox = Sandbox::new();
     FAMILIES.iter().for_each(|family| drop(sandbox.add_family(family)));
     let found = python(&sandbox, "vary_families.py", &json!({"tokens": tokens()}));
-    let (variants, mut wrong, mut exports) = (found["variants"].as_object().unwrap(), Vec::new(), Vec::new());
+    let variants = found["variants"].as_object().unwrap();
+    let mut wrong = Vec::new();
+    let mut exports = Vec::new();
     for (folder, case) in variants {
         let error = difference(&log_probs(&sandbox, folder), &case["log_probs"]);
         wrong.extend((error >= 1e-4 || error.is_nan()).then(|| format!("{folder} {}: {error}", case["changes"])));
@@ -99,7 +102,8 @@ fn each_variant_computes_what_transformers_does() {
         Model::load(&sandbox.path("families/mixtral"), Options::new(Head::Language, Training::Full)).unwrap();
     model.balancing = 1.0;
     let pass = |_, sums: &_| model.policy_pass(&pack(&tokens()), 1.0)?.backward(&[0.0; 49], &[0.0; 49], sums);
-    let (sums, want) = (model.accumulate(1, pass).unwrap(), tensors(&sandbox.path("balance.safetensors")));
+    let sums = model.accumulate(1, pass).unwrap();
+    let want = tensors(&sandbox.path("balance.safetensors"));
     assert!(difference(&[model.expert_load(&sums).unwrap().unwrap().loss as f32], &found["balance"]) < 1e-5);
     let compared = sums
         .of(model.parameters())

@@ -50,7 +50,8 @@ fn tools_lose_the_keys_of_other_rows() {
 
 #[test]
 fn ragged_lists_are_read_across_pages() {
-    let (sandbox, mut texts) = (Sandbox::new(), ListBuilder::new(StringBuilder::new()));
+    let sandbox = Sandbox::new();
+    let mut texts = ListBuilder::new(StringBuilder::new());
     let row = |at: usize| {
         (!at.is_multiple_of(5))
             .then(|| (0..at * at % 23).map(|item| (item % 4 > 0).then(|| "x".repeat(item))).collect::<Vec<_>>())

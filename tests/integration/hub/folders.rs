@@ -51,7 +51,10 @@ fn paths(folder: &Path, start: &str) -> Vec<String> {
 
 fn answer(root: &Path, request: &Request) -> Option<Vec<u8>> {
     let mut parts = request.path.split('?').next()?.split_once("/team/")?.1.splitn(4, '/');
-    let (name, action, wanted, path) = (parts.next()?, parts.next()?, parts.next()?, parts.next().unwrap_or_default());
+    let name = parts.next()?;
+    let action = parts.next()?;
+    let wanted = parts.next()?;
+    let path = parts.next().unwrap_or_default();
     let with_commit = |revision: &'static str| {
         let folder = root.join(format!("{name}@{revision}").replace("@main", ""));
         let commit = rlhf_data::sha256(format!("{revision}{:?}", paths(&folder, "")))[..40].to_owned();
@@ -63,7 +66,8 @@ fn answer(root: &Path, request: &Request) -> Option<Vec<u8>> {
         let entries: Vec<_> = paths(&folder, "").iter().filter(|file| file.starts_with(path)).map(entry).collect();
         return (!entries.is_empty()).then(|| reply(200, "", json!(entries).to_string().as_bytes()));
     }
-    let (bytes, about) = (std::fs::read(folder.join(path)).ok(), format!("x-repo-commit: {commit}\r\n"));
+    let bytes = std::fs::read(folder.join(path)).ok();
+    let about = format!("x-repo-commit: {commit}\r\n");
     let Some(bytes) = bytes else { return Some(reply(404, &about, b"")) };
     let etag = rlhf_data::sha256(&bytes);
     let status = if request.headers.contains(&etag) { 304 } else { 200 };

@@ -11,7 +11,8 @@ use crate::common::{Sandbox, number, read_json, repository, succeed};
 
 #[test]
 fn other_spellings_of_a_model_train_to_the_same_bits() {
-    let (sandbox, train) = (Sandbox::new(), format!("{OFFLINE} trainer.steps=1 --plugin grpo"));
+    let sandbox = Sandbox::new();
+    let train = format!("{OFFLINE} trainer.steps=1 --plugin grpo");
     let llama3 = read_json(&sandbox.path("models/llama3/config.json"))["rope_scaling"].clone();
     let window = json!({"use_sliding_window": true, "sliding_window": 4, "max_window_layers": 2, "is_causal": true});
     for (model, changes) in [
@@ -33,17 +34,19 @@ fn other_spellings_of_a_model_train_to_the_same_bits() {
 #[test]
 #[ignore = "needs Python with transformers"]
 fn every_family_computes_what_transformers_does_or_names_the_field() {
-    let (sandbox, mut python) = (Sandbox::new(), Command::new(repository("benches/peers/run")));
+    let sandbox = Sandbox::new();
+    let mut python = Command::new(repository("benches/peers/run"));
     python.current_dir(sandbox.path("")).args(["tests/python/vary_configs.py", "tests/data"].map(repository));
     println!("{}", succeed(&mut python).stderr);
-    let (expected, mut applied, mut wrong) = (read_json(&sandbox.path("logits.json")), 0, Vec::new());
+    let expected = read_json(&sandbox.path("logits.json"));
+    let mut applied = 0;
+    let mut wrong = Vec::new();
     let ids: Vec<u32> = serde_json::from_value(expected["ids"].clone()).unwrap();
-    let (input, limits) = (
-        [ClassifierInput { segments: vec![0; ids.len()], ids }],
-        Limits { tokens: 64, sequences: 1, share_prefixes: false },
-    );
+    let input = [ClassifierInput { segments: vec![0; ids.len()], ids }];
+    let limits = Limits { tokens: 64, sequences: 1, share_prefixes: false };
     for (name, case) in expected["models"].as_object().unwrap() {
-        let (folder, changes) = (sandbox.path(name), case["changes"].as_object().unwrap());
+        let folder = sandbox.path(name);
+        let changes = case["changes"].as_object().unwrap();
         match ClassifierConfig::read(&folder, None) {
             Ok(config) => {
                 let logits = config

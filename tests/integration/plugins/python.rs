@@ -137,7 +137,8 @@ fn a_fault_is_shown_with_the_plugins_name_and_the_run_is_saved() {
 #[test]
 #[ignore = "needs Python with torch"]
 fn autograd_gives_the_built_in_losses_updates() {
-    let (sandbox, file) = (with_torch(), "python/torch_plugins.py");
+    let sandbox = with_torch();
+    let file = "python/torch_plugins.py";
     assert_eq!(sandbox.run(&format!("plugin check {file}")).stdout.matches("ok      derivatives").count(), 3);
     let online = format!("{ONLINE} {UPDATES} actor.lr=0.1 --plugin fixed_kl:kl_coef=1");
     let steps = sandbox.train("ours", &format!("{online} --plugin vanilla:clip_ratio_c=1e9 --plugin mse"));
@@ -152,7 +153,8 @@ fn autograd_gives_the_built_in_losses_updates() {
 #[test]
 #[ignore = "needs Python with verl"]
 fn verls_own_functions_give_the_built_in_ones_updates() {
-    let (sandbox, file) = (with_torch(), "python/verls_own.py");
+    let sandbox = with_torch();
+    let file = "python/verls_own.py";
     for (advantage, loss, more) in [
         ("gae", "vanilla", "algorithm.lam=0.9 actor_rollout_ref.actor.clip_ratio=0.01 actor.loss_agg_mode=token-sum"),
         ("grpo", "gspo", "algorithm.norm_adv_by_std_in_grpo=false actor.loss_agg_mode=seq-mean-token-mean"),
@@ -170,7 +172,8 @@ fn verls_own_functions_give_the_built_in_ones_updates() {
 #[test]
 #[ignore = "needs Python with verl"]
 fn a_file_for_verl_trains_alike_where_verl_is_not_installed() {
-    let (mut sandbox, file) = (with_torch(), "python/verl_algorithms.py");
+    let mut sandbox = with_torch();
+    let file = "python/verl_algorithms.py";
     let settings = format!(
         "{ONLINE} {UPDATES} --plugin {file}#centred:scale=2,power=3 --plugin {file}#mixed \
          actor_rollout_ref.actor.clip_ratio=0.05 actor.loss_agg_mode=seq-mean-token-mean"

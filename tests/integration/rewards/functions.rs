@@ -49,7 +49,8 @@ fn several_from_several_files_add_up_by_weight_and_get_every_column() {
     let all = format!("{rows} reward.function.path=[batches.py,verl_form.py] reward.weights.is_even=100");
     let notes = sandbox.run(&format!("train --out run {all}")).stderr;
     assert!(notes.contains("1 × length + 100 × is_even + 1 × verl_form") && notes.contains("chat_template=none"));
-    let (step, given) = (&sandbox.metrics("run")[0], &json_lines(&sandbox.read("given"))[0]);
+    let step = &sandbox.metrics("run")[0];
+    let given = &json_lines(&sandbox.read("given"))[0];
     assert!(scores(&sandbox) == [8.0, 109.0, 11.0] && step["reward/is_even"] == 0.5 && step["reward/failures"] == 0.0);
     assert!(given["prompts"] == json!(["Say it.", "Say it.", "Say it."]) && given["answer"] == json!([7, 7, 7]));
     assert!(given["extra_info"][2] == json!({"level": 2}) && given.get("prompt").is_none(), "{given}");

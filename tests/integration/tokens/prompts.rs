@@ -20,8 +20,8 @@ fn sample(sandbox: &Sandbox, given: &[Value], settings: &str) -> (Vec<String>, S
     sandbox.write_rows("rows.jsonl", given.iter().cloned());
     let _ = std::fs::remove_file(sandbox.path("out.parquet"));
     let common = "model.path=model data.train_files=rows.jsonl rollout.n=1 --out out.parquet";
-    let (said, tokenizer) =
-        (sandbox.run(&format!("rollout {ONLINE} {common} {settings}")).stderr, tokenizer(sandbox, json!({})));
+    let said = sandbox.run(&format!("rollout {ONLINE} {common} {settings}")).stderr;
+    let tokenizer = tokenizer(sandbox, json!({}));
     let seen = |row: Row| tokenizer.decode_all(&row.prompt_ids.unwrap()).unwrap();
     (rows(sandbox, "out.parquet").into_iter().map(seen).collect(), said)
 }
@@ -47,8 +47,8 @@ fn a_template_file_and_a_system_prompt_are_applied() {
 fn the_model_goes_on_with_the_assistants_last_message_when_asked() {
     let sandbox = with_model();
     let given = [json!({"prompt": [say("user", "Why?"), say("assistant", "As ")]}), json!({"prompt": "Why?"})];
-    let (asked, prefill) =
-        ("<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n", "data.template_args.continue_final_message=true");
+    let asked = "<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n";
+    let prefill = "data.template_args.continue_final_message=true";
     let (seen, said) = sample(&sandbox, &given, "");
     assert_eq!(seen[0], format!("{asked}As <|im_end|>\n<|im_start|>assistant\n"));
     assert!(said.contains(prefill), "{said}");
@@ -169,8 +169,8 @@ fn an_added_token_that_the_model_lacks_is_refused_only_where_it_is_used() {
 fn only_the_ends_of_a_prompt_far_past_its_limit_are_tokenized() {
     let sandbox = with_model();
     let text: String = (0..60_000).map(|at| format!("é{at} ")).collect();
-    let (tokenizer, row) =
-        (tokenizer(&sandbox, json!({})), Row { prompt: vec![Message::user(&text)], ..Row::default() });
+    let tokenizer = tokenizer(&sandbox, json!({}));
+    let row = Row { prompt: vec![Message::user(&text)], ..Row::default() };
     let [short, whole] = [100, usize::MAX].map(|limit| tokenizer.encode_prompt(&row, limit).unwrap());
     assert!(short.is_shortened && !whole.is_shortened && short.ids.len() < whole.ids.len() / 3);
     let (_, said) = sample(&sandbox, &[json!({"prompt": text})], "data.max_prompt_length=100 data.truncation=middle");

@@ -17,7 +17,8 @@ fn generated(name: &str) -> (Value, Vec<Value>) {
 
 #[test]
 fn expressions_mean_what_they_do_to_transformers() {
-    let (sandbox, (mut args, cases)) = (Sandbox::new(), generated("templates.jsonl"));
+    let sandbox = Sandbox::new();
+    let (mut args, cases) = generated("templates.jsonl");
     let mut wrong = Vec::new();
     for case in &cases {
         args["chat_template"] = case[0].clone();
@@ -84,7 +85,8 @@ fn parts_reach_a_template_that_reads_them_and_are_joined_for_any_other() {
     let say =
         |role: &str| json!({"role": role, "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]});
     sandbox.write_rows("rows.jsonl", [json!({"prompt": [say("system"), say("user")]})]);
-    let (row, each) = (rows(&sandbox, "rows.jsonl").remove(0), "{% for p in m.content %}{{ p.text }},{% endfor %}");
+    let row = rows(&sandbox, "rows.jsonl").remove(0);
+    let each = "{% for p in m.content %}{{ p.text }},{% endfor %}";
     for (body, want) in [
         (each, "a,b,;a,b,;"),
         ("{{ '>' + m.content }}", ">ab;>ab;"),
@@ -100,7 +102,8 @@ fn parts_reach_a_template_that_reads_them_and_are_joined_for_any_other() {
 #[test]
 #[ignore = "needs Python with transformers and TRL"]
 fn trls_stock_templates_render_as_in_transformers() {
-    let (sandbox, now) = (Sandbox::new(), "2024-02-09T08:07:06");
+    let sandbox = Sandbox::new();
+    let now = "2024-02-09T08:07:06";
     let mut python = Command::new(repository("benches/peers/run"));
     succeed(
         python
@@ -108,16 +111,18 @@ fn trls_stock_templates_render_as_in_transformers() {
             .arg(repository("tests/python/render_chats.py"))
             .args(["models/llama", now]),
     );
-    let (args, rendered) =
-        (Map::from_iter([("continue_final_message".into(), true.into())]), read_json(&sandbox.path("rendered.json")));
-    let (files, mut count, mut wrong) =
-        (["chats.jsonl", "chats.parquet"].map(|file| rows(&sandbox, file)), 0, Vec::new());
+    let args = Map::from_iter([("continue_final_message".into(), true.into())]);
+    let rendered = read_json(&sandbox.path("rendered.json"));
+    let files = ["chats.jsonl", "chats.parquet"].map(|file| rows(&sandbox, file));
+    let mut count = 0;
+    let mut wrong = Vec::new();
     for (path, chats) in rendered.as_object().unwrap() {
         let options = ChatOptions { template: Some(path), args: &args };
         let mut tokenizer = Tokenizer::load_with(&sandbox.path("models/llama"), options).unwrap();
         tokenizer.set_clock(now.parse().unwrap());
         for (row, right) in files.iter().flat_map(|rows| rows.iter().zip(chats.as_array().unwrap())) {
-            let (text, right) = (tokenizer.render_prompt(row), right.as_array().unwrap());
+            let text = tokenizer.render_prompt(row);
+            let right = right.as_array().unwrap();
             let is_right = text.as_ref().map_or(right.is_empty(), |text| right.iter().any(|right| right == text));
             wrong.extend((!is_right).then(|| format!("{path}, {}\n  {text:?}\n  {:?}", row.origin, right.first())));
             count += 1;

@@ -98,7 +98,8 @@ fn list(hub: &mut Hub) -> Result<(Vec<String>, bool)> {
     if let Some(kept) = std::fs::read(kept).ok().and_then(|json| serde_json::from_slice::<Vec<String>>(&json).ok()) {
         return Ok((kept.into_iter().filter(|path| is_inside(path)).collect(), true));
     }
-    let (snapshot, mut cached) = (hub.snapshot(), Vec::new());
+    let snapshot = hub.snapshot();
+    let mut cached = Vec::new();
     for path in glob::glob(&format!("{}/**/*", glob::Pattern::escape(&snapshot.to_string_lossy())))? {
         let path = path?;
         let within = path.strip_prefix(&snapshot).ok().filter(|_| path.is_file());

@@ -22,7 +22,9 @@ pub fn download<T: RepoType>(
 ) -> (Result<PathBuf, HFError>, bool) {
     let size = Arc::new(AtomicU64::new(0));
     let progress = Progress::new(Watcher { report: report.cloned(), size: size.clone() });
-    let (remote, commit, file) = (remote.clone(), commit.to_owned(), file.to_owned());
+    let remote = remote.clone();
+    let commit = commit.to_owned();
+    let file = file.to_owned();
     let (sender, receiver) = mpsc::channel();
     std::thread::spawn(move || {
         drop(sender.send(remote.download_file().filename(file).revision(commit).progress(progress).send()));

@@ -37,7 +37,8 @@ pub fn cause(error: &HFError) -> String {
 
 impl<T: RepoType> Repository<T> {
     pub(super) fn not_cached(&self, file: &str) -> Error {
-        let (Self { noun, setting, .. }, name) = (self, self.title());
+        let Self { noun, setting, .. } = self;
+        let name = self.title();
         anyhow!(
             "the {noun} {name} is not a local path, its {file} is not in the Hugging Face cache, and {}.\nRun once \
              with a network connection to download it, or name a local copy with {setting}.",
@@ -46,7 +47,8 @@ impl<T: RepoType> Repository<T> {
     }
 
     pub(super) fn explain(&self, file: &str, error: HFError) -> Error {
-        let (noun, name) = (self.noun, self.title());
+        let noun = self.noun;
+        let name = self.title();
         let unknown = format!("{name} is not a local path, and the hub does not know such a {noun}: it was not found");
         match error {
             _ if self.offline.is_some() => self.not_cached(file),

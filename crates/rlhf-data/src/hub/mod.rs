@@ -88,7 +88,8 @@ impl<T: RepoType> Repository<T> {
     fn new(name: &str, revision: Option<&str>, kind: T, noun: &'static str, setting: &'static str) -> Result<Self> {
         let revision = revision.unwrap_or(MAIN).replace("%2F", "/").replace("%2f", "/");
         ensure!(is_inside(&revision), "`{revision}` is no revision of {name}; name a branch, a tag or a commit");
-        let (environment, (owner, repository)) = (Environment::read()?, hf_hub::split_id(name));
+        let environment = Environment::read()?;
+        let (owner, repository) = hf_hub::split_id(name);
         let remote = |timeout| environment.client(timeout).map(|client| client.repository(kind, owner, repository));
         Ok(Self {
             name: name.into(),

@@ -105,7 +105,8 @@ fn by_card<'a>(paths: &[&'a str], card: &[Subset], words: &[&str]) -> Result<Fou
         (None, [], _) => bail!("it has several subsets; name one of {names}"),
         (None, [word, ..], _) => bail!("it has no subset `{word}`; name one of {names}, and then any split"),
     };
-    let (files, globs) = (within(paths, &subset.folder()), subset.globs()?);
+    let files = within(paths, &subset.folder());
+    let globs = subset.globs()?;
     let is_inferred = globs.is_none();
     let splits = match globs {
         Some(globs) => {
@@ -124,7 +125,8 @@ fn by_card<'a>(paths: &[&'a str], card: &[Subset], words: &[&str]) -> Result<Fou
 fn without_card<'a>(paths: &[&'a str], words: &[&str]) -> Result<Found<'a>> {
     let mut files = within(paths, "");
     for (at, &word) in words.iter().enumerate() {
-        let (splits, is_last) = (by_names(&files), at + 1 == words.len());
+        let splits = by_names(&files);
+        let is_last = at + 1 == words.len();
         if is_last && split_named(&splits, word).is_some() {
             return Ok((splits, Some(word.into()), true));
         }
@@ -151,7 +153,8 @@ fn in_subset(path: &str, subset: &str) -> Option<String> {
         parts.remove(at);
         return Some(parts.join("/"));
     }
-    let (stem, separators) = (stem(path), ['-', '_', '.', ' ']);
+    let stem = stem(path);
+    let separators = ['-', '_', '.', ' '];
     let after = stem.strip_prefix(subset).and_then(|rest| rest.strip_prefix(separators));
     let rest = after.or(stem.strip_suffix(subset).and_then(|rest| rest.strip_suffix(separators)));
     let is_split = |rest: &str| KEYWORDS.iter().any(|(_, keywords)| keywords.contains(&rest));
@@ -207,7 +210,8 @@ fn matching<'a>(files: &[File<'a>], globs: &[String]) -> Result<Vec<&'a str>> {
     for glob in globs.iter().map(|glob| glob.trim_start_matches("./")) {
         let pattern = pattern(glob)?;
         let matches = files.iter().filter(|(_, name)| pattern(name) && !is_passed_over(name, glob));
-        let (before, is_literal) = (found.len(), !glob.contains(['*', '?', '[']));
+        let before = found.len();
+        let is_literal = !glob.contains(['*', '?', '[']);
         found.extend(matches.map(|file| file.0));
         ensure!(
             found.len() > before || !is_literal,
@@ -241,7 +245,8 @@ fn in_one_format(mut files: Vec<&str>) -> Vec<&str> {
     let mut others: Vec<&str> = files.extract_if(.., |file| format(file).map(|at| FORMATS[at].1) != reader).collect();
     others.retain(|other| files.iter().all(|file| stem(file) != stem(other)));
     if !others.is_empty() {
-        let (others, reader) = (listed(others), reader.unwrap_or_default());
+        let others = listed(others);
+        let reader = reader.unwrap_or_default();
         console::warn(format!(
             "most of the split's files are {reader}, so these are left out, as in `datasets`: {others}"
         ));

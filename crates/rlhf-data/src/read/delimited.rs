@@ -84,8 +84,8 @@ fn find_header(start: &[u8], name: &str, columns: &Columns) -> Result<Header> {
 
 impl Header {
     fn record(&self, mut cells: Vec<String>, columns: &Columns) -> Result<Map<String, Value>> {
-        let (count, width) =
-            (cells.len(), self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1));
+        let count = cells.len();
+        let width = self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
         ensure!(
             count >= width && cells.drain(width..).all(|extra| extra.trim().is_empty()),
             "it has {count} fields, and the header has {width} columns; put quotes round any cell that holds {}",
@@ -123,7 +123,8 @@ impl<R: BufRead> Lines<'_, R> {
         loop {
             let buffer = self.reader.fill_buf()?;
             let end = buffer.iter().position(|byte| b"\r\n".contains(byte));
-            let (taken, is_over) = (end.unwrap_or(buffer.len()), buffer.is_empty());
+            let taken = end.unwrap_or(buffer.len());
+            let is_over = buffer.is_empty();
             line.extend(&buffer[..taken]);
             self.after_return = buffer.get(taken) == Some(&b'\r');
             self.reader.consume(taken + usize::from(end.is_some()));
@@ -138,7 +139,9 @@ impl<R: BufRead> Lines<'_, R> {
     /// The next record. A line break within a cell is always read as LF.
     fn cells(&mut self, delimiter: u8, is_spaced: bool) -> Result<Option<Vec<String>>> {
         let Some(mut line) = self.next()? else { return Ok(None) };
-        let (mut cells, mut at, mut size) = (Vec::new(), 0, 0);
+        let mut cells = Vec::new();
+        let mut at = 0;
+        let mut size = 0;
         loop {
             let mut cell = Vec::new();
             at += usize::from(is_spaced && !cells.is_empty() && line.get(at) == Some(&b' '));

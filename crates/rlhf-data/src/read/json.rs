@@ -27,7 +27,9 @@ pub(super) fn read(mut text: Text, source: DataFile, take: Take) -> Result<()> {
     let file = Origin::of(DataFile { form, counts_lines: !is_array, ..source });
     let name = &file.source.name;
     let mut scanner = Scanner { reader: &mut text.reader, line: 1 };
-    let (mut expect, mut rows, mut object) = (if is_array { Expect::Array } else { Expect::Objects }, 0, Vec::new());
+    let mut expect = if is_array { Expect::Array } else { Expect::Objects };
+    let mut rows = 0;
+    let mut object = Vec::new();
 
     while let Some(byte) = scanner.peek_past_space().with_context(|| format!("cannot read {name}"))? {
         let line = scanner.line;
@@ -54,7 +56,8 @@ pub(super) fn read(mut text: Text, source: DataFile, take: Take) -> Result<()> {
 fn parse(object: &[u8], first_line: usize) -> Result<serde_json::Map<String, serde_json::Value>> {
     let text = str::from_utf8(object).map_err(|_| anyhow!("it is not UTF-8; save the file as UTF-8"))?;
     serde_json::from_str(text).map_err(|error| {
-        let (message, line) = (error.to_string(), first_line + error.line().saturating_sub(1));
+        let message = error.to_string();
+        let line = first_line + error.line().saturating_sub(1);
         let cause = message.split(" at line ").next().unwrap_or_default();
         anyhow!("it is not valid JSON ({cause}, seen on line {line}); mend or remove it")
     })
@@ -83,10 +86,14 @@ impl<R: BufRead> Scanner<'_, R> {
     /// Copies the object that comes next. One that is cut short is left for the parser to describe.
     fn object(&mut self, object: &mut Vec<u8>) -> Result<()> {
         object.clear();
-        let (mut depth, mut in_string, mut is_escaped, mut word) = (0, false, false, 0);
+        let mut depth = 0;
+        let mut in_string = false;
+        let mut is_escaped = false;
+        let mut word = 0;
         loop {
             let buffer = self.reader.fill_buf()?;
-            let (mut used, mut is_done) = (0, buffer.is_empty());
+            let mut used = 0;
+            let mut is_done = buffer.is_empty();
             for &byte in buffer {
                 if in_string {
                     (in_string, is_escaped) = (is_escaped || byte != b'"', !is_escaped && byte == b'\\');

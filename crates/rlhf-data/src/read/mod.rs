@@ -109,7 +109,8 @@ fn read_file(Located { name, path }: &Located, columns: &Columns, take: Take) ->
         return parquet::read(file.into_inner(), source("Parquet"), columns, take);
     }
 
-    let (mut text, extension) = (Text::open(file).with_context(|| format!("cannot read {name}"))?, extension(name));
+    let mut text = Text::open(file).with_context(|| format!("cannot read {name}"))?;
+    let extension = extension(name);
     if text.start.starts_with(b"PAR1") {
         let mut whole = tempfile::tempfile().context("cannot make a temporary file")?;
         std::io::copy(&mut text.reader, &mut whole).with_context(|| format!("cannot read {name}"))?;

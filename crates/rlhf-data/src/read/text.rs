@@ -59,7 +59,8 @@ impl Read for Gzip {
 
 /// The whole of a config file.
 pub fn read_text(path: &Path) -> Result<String> {
-    let (text, mut bytes) = (Text::open(BufReader::new(File::open(path)?))?, Vec::new());
+    let text = Text::open(BufReader::new(File::open(path)?))?;
+    let mut bytes = Vec::new();
     text.reader.take(limits::CONFIG_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= limits::CONFIG_BYTES, "it is larger than the limit of 1 MiB for a config file");
     ensure!(

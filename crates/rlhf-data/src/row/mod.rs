@@ -171,7 +171,8 @@ impl Row {
     pub(crate) fn parse(record: &Map<String, Value>, origin: Origin, columns: &Columns) -> Result<Self> {
         let is_dump = dump::is_dump(Record(record), &columns.prompt)?;
         let renamed = is_dump.then(|| dump::as_trajectory(record.clone(), &columns.prompt)).transpose()?;
-        let (record, is_padded) = (Record(renamed.as_ref().unwrap_or(record)), origin.source.is_padded);
+        let record = Record(renamed.as_ref().unwrap_or(record));
+        let is_padded = origin.source.is_padded;
         refuse_media(record)?;
         let named = |name: &str| anyhow::Ok(record.get(name)?.map(text));
         let mut row = Self {

@@ -93,12 +93,14 @@ fn title(text: &str) -> String {
 
 fn split(state: &State, text: &str, from_end: bool, args: &[Value]) -> Result<Value, Error> {
     let (separator, most, named): (Option<&str>, Option<i64>, Kwargs) = from_args(args)?;
-    let (separator, most) = (separator.or(named.get("sep")?), most.or(named.get("maxsplit")?));
+    let separator = separator.or(named.get("sep")?);
+    let most = most.or(named.get("maxsplit")?);
     named.assert_all_used()?;
     if separator == Some("") {
         return Err(failure("empty separator"));
     }
-    let (mut rest, mut parts) = (text, Vec::new());
+    let mut rest = text;
+    let mut parts = Vec::new();
     loop {
         charge(state, 64)?;
         if separator.is_none() {

@@ -69,7 +69,8 @@ impl Spelling {
     }
 
     fn write_items(&self, state: &State, value: &Value, depth: usize, out: &mut String) -> Result<(), Error> {
-        let (is_map, is_tuple) = (value.kind() == ValueKind::Map, value.is_tuple() && !self.json);
+        let is_map = value.kind() == ValueKind::Map;
+        let is_tuple = value.is_tuple() && !self.json;
         let mut items =
             value.try_iter()?.map(|item| charge(state, 64).map(|()| item)).collect::<Result<Vec<_>, _>>()?;
         if is_map && self.sort_keys {
@@ -116,7 +117,8 @@ fn float(number: f64, json: bool) -> String {
 /// Python's `now()` has no zone, and counts microseconds.
 pub fn strftime(now: NaiveDateTime, format: &str) -> Result<String, Error> {
     let for_chrono = |piece: &str| piece.replace("%f", "%6f").replace("%z", "").replace("%Z", "");
-    let (format, mut text) = (format.split("%%").map(for_chrono).collect::<Vec<_>>().join("%%"), String::new());
+    let format = format.split("%%").map(for_chrono).collect::<Vec<_>>().join("%%");
+    let mut text = String::new();
     now.format(&format).write_to(&mut text).map_err(|_| failure("strftime_now's format is not valid"))?;
     Ok(text)
 }

@@ -51,7 +51,8 @@ fn as_filters(operators: &[(&str, char, &str)], node: &Value, source: &str, edit
     let offset = |node: &Value, end: &str| node["inner"][1][end].as_u64().map(|offset| offset as usize);
     let operator = |node: &Value| operators.iter().find(|(name, ..)| node["inner"][0]["op"] == *name);
     let edit = || {
-        let (&(_, sign, filter), left) = (operator(node)?, &node["inner"][0]["left"]);
+        let &(_, sign, filter) = operator(node)?;
+        let left = &node["inner"][0]["left"];
         // A chain of filters needs no brackets, of which the parser allows only so many.
         let [open, close] = if operator(left).is_some() { ["", ""] } else { ["(", ")"] };
         let after_left = offset(left, "end_offset")?;

@@ -34,7 +34,8 @@ impl Tokenizer {
         let parameters = json!({"type": "object", "properties": properties, "required": ["text", "n"]});
         let tools =
             [json!({"type": "function", "function": {"name": "probe", "description": "C", "parameters": parameters}})];
-        let (call, user) = (call_of("probe", json!({"text": MARK, "n": 3})), json!({"role": "user", "content": "?"}));
+        let call = call_of("probe", json!({"text": MARK, "n": 3}));
+        let user = json!({"role": "user", "content": "?"});
         let reply = json!({"role": "assistant", "content": "", "tool_calls": [call.to_json(CALL_ID)]});
         let prompt = self.chat.render(vec![user.clone()], TemplateInputs::with_tools(&tools), true)?;
         let whole = self.chat.render(vec![user, reply], TemplateInputs::with_tools(&tools), false)?;

@@ -16,7 +16,8 @@ pub(super) fn shortened(tokenizer: &Tokenizer, text: &str, limit: usize) -> Resu
     }
     let windows = windows(text);
     let needed = |windows: &mut dyn Iterator<Item = &&str>| {
-        let (mut bytes, mut tokens) = (0, 0);
+        let mut bytes = 0;
+        let mut tokens = 0;
         for window in windows {
             bytes += window.len();
             tokens += tokenizer.count(window)?.saturating_sub(SEAM_TOKENS);
@@ -26,7 +27,8 @@ pub(super) fn shortened(tokenizer: &Tokenizer, text: &str, limit: usize) -> Resu
         }
         anyhow::Ok(bytes)
     };
-    let (head, tail) = (needed(&mut windows.iter())?, text.len() - needed(&mut windows.iter().rev())?);
+    let head = needed(&mut windows.iter())?;
+    let tail = text.len() - needed(&mut windows.iter().rev())?;
     Ok((head < tail).then(|| [&text[..head], &text[tail..]].concat()))
 }
 

@@ -250,10 +250,13 @@ impl Tokenizer {
         };
         let short = shortened(self, &text, limit)?;
         let kept = short.as_deref().unwrap_or(&text);
-        let (head, lost) = (common_start(&text, kept).len(), text.len() - kept.len());
+        let head = common_start(&text, kept).len();
+        let lost = text.len() - kept.len();
         let moved = |at: usize| at.min(head.max(at.saturating_sub(lost)));
         let encoding = self.inner.encode(kept, is_raw).map_err(Error::msg)?;
-        let (mut ids, mut mask, mut covered) = (encoding.get_ids().to_vec(), Vec::new(), 0);
+        let mut ids = encoding.get_ids().to_vec();
+        let mut mask = Vec::new();
+        let mut covered = 0;
         for &(start, end) in encoding.get_offsets() {
             // Some tokenizers leave a token's spaces out of its offsets.
             let start = start.min(covered);

@@ -116,7 +116,9 @@ fn word_pieces(text: &str, config: &Value) -> Result<Tokenizer> {
     let with_id = |token: String| {
         anyhow::Ok(json!([token, vocabulary.get(&token).with_context(|| format!("it has no {token}"))?]))
     };
-    let (start, end, unknown) = (token("cls_token", "[CLS]"), token("sep_token", "[SEP]"), token("unk_token", "[UNK]"));
+    let start = token("cls_token", "[CLS]");
+    let end = token("sep_token", "[SEP]");
+    let unknown = token("unk_token", "[UNK]");
     let description = json!({
         "normalizer": {
             "type": "BertNormalizer",

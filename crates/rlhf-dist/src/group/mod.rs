@@ -87,7 +87,8 @@ impl Group {
     pub(crate) fn start<T: Pod>(self, operation: Operation, values: Vec<T>) -> Result<Pending<T>> {
         let Some(communicator) = self.mpi.filter(|_| !values.is_empty()) else { return Ok(Pending::ready(values)) };
         let [sent, received] = operation.blocks(self.size());
-        let (block, most) = (values.len() / sent, (*MOST_BYTES / size_of::<T>() / sent.max(received)).max(1));
+        let block = values.len() / sent;
+        let most = (*MOST_BYTES / size_of::<T>() / sent.max(received)).max(1);
         if block <= most {
             return communicator.start(operation, values);
         }
@@ -108,7 +109,8 @@ impl Group {
     /// `longest` is of any message between any two ranks.
     fn trade(self, bytes: Vec<u8>, spans: &[Range<usize>], lengths: &[usize], longest: usize) -> Result<Vec<u8>> {
         let communicator = self.mpi.context("one rank has no other to trade with")?;
-        let (places, most) = (end_to_end(lengths), (*MOST_BYTES / self.size()).max(1));
+        let places = end_to_end(lengths);
+        let most = (*MOST_BYTES / self.size()).max(1);
         let mut buffers = [bytes, vec![0; lengths.iter().sum()]];
         for done in (0..longest).step_by(most) {
             let round = |span: &Range<usize>| span.end.min(span.start + done)..span.end.min(span.start + done + most);
@@ -142,8 +144,8 @@ impl Group {
             return Ok(items);
         }
         let most = self.max(items.len())?;
-        let (each, mut items) =
-            (most.div_ceil(POOL_ROUNDS).max(FEWEST_POOLED.div_ceil(self.size())), items.into_iter());
+        let each = most.div_ceil(POOL_ROUNDS).max(FEWEST_POOLED.div_ceil(self.size()));
+        let mut items = items.into_iter();
         let mut all = Vec::from_iter(std::iter::repeat_with(Vec::new).take(self.size()));
         for _ in 0..most.div_ceil(each) {
             let round = self.exchange(Vec::from_iter(items.by_ref().take(each)))?;

@@ -119,7 +119,8 @@ fn bytes_of(tensor: &Tensor) -> usize {
 
 /// On the group's stream, beside the computation.
 pub(crate) fn start(group: Group, operation: Operation, sent: Tensor) -> Result<InFlight> {
-    let (link, compute) = (link_of(group)?, sent.device().as_cuda_device()?.cuda_stream());
+    let link = link_of(group)?;
+    let compute = sent.device().as_cuda_device()?.cuda_stream();
     let [sent_blocks, received_blocks] = operation.blocks(group.size());
     // SAFETY: the collective writes all of it.
     let received =
@@ -169,12 +170,14 @@ fn in_turn(group: Group, tensor: &Tensor) -> Result<Arc<CudaStream>> {
 /// # Safety
 /// Both tensors are ready when `stream` gets here, and are neither used nor freed until it has passed.
 unsafe fn launch(group: Group, operation: Operation, tensors: [&Tensor; 2], stream: &CudaStream) -> Result<()> {
-    let (blocks, ((from, kind), (to, other))) =
-        (operation.blocks(group.size()), (buffer(tensors[0])?, buffer(tensors[1])?));
+    let blocks = operation.blocks(group.size());
+    let (from, kind) = buffer(tensors[0])?;
+    let (to, other) = buffer(tensors[1])?;
     let block = tensors[0].elem_count() / blocks[0];
     let agrees = kind == other && tensors.map(Tensor::elem_count) == blocks.map(|count| count * block);
     ensure!(agrees, "a message does not divide among the ranks");
-    let (communicator, on) = (link_of(group)?.communicator as sys::ncclComm_t, stream.cu_stream().cast());
+    let communicator = link_of(group)?.communicator as sys::ncclComm_t;
+    let on = stream.cu_stream().cast();
     // SAFETY: both buffers have the blocks that the operation calls for, and the caller promises the rest.
     let started = unsafe {
         match operation {
@@ -200,8 +203,11 @@ unsafe fn launch_trade(
 ) -> Result<()> {
     let fits = |at: usize| spans[at].iter().all(|span| span.end <= bytes_of(tensors[at]));
     ensure!(fits(0) && fits(1), "a message is not within its tensor");
-    let ((from, _), (to, _), kind) = (buffer(tensors[0])?, buffer(tensors[1])?, Type::ncclUint8);
-    let (communicator, on) = (link_of(group)?.communicator as sys::ncclComm_t, stream.cu_stream().cast());
+    let (from, _) = buffer(tensors[0])?;
+    let (to, _) = buffer(tensors[1])?;
+    let kind = Type::ncclUint8;
+    let communicator = link_of(group)?.communicator as sys::ncclComm_t;
+    let on = stream.cu_stream().cast();
     fused(|| {
         for (peer, (sent, received)) in (0..).zip(spans[0].iter().zip(spans[1])) {
             let source = from.wrapping_byte_add(sent.start);

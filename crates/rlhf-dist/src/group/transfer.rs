@@ -82,7 +82,8 @@ impl Group {
     /// Sends runs of the first rows of `x` to each rank in turn, and gives those that came, end to end. `rows` says how
     /// many go from one rank to another. Where none came, the result has one row of zeros.
     pub fn trade_rows(self, x: &Tensor, rows: impl Fn(usize, usize) -> usize) -> Result<Tensor> {
-        let (ranks, width) = (0..self.size(), x.dim(1)?);
+        let ranks = 0..self.size();
+        let width = x.dim(1)?;
         let bytes = |from: usize, to: usize| rows(from, to) * width * x.dtype().size_in_bytes();
         let sent = end_to_end(&Vec::from_iter(ranks.clone().map(|to| bytes(self.rank(), to))));
         let lengths = Vec::from_iter(ranks.clone().map(|from| bytes(from, self.rank())));

@@ -43,7 +43,8 @@ pub fn random(seed: u64) -> Case {
             [format!("So the answer is {answer}.\n#### {answer}"), format!("\\boxed{{{answer}}}"), answer.to_string()];
         let mut floats =
             |count: usize, low: f32, high: f32| (0..count).map(|_| rng.random_range(low..high)).collect::<Vec<_>>();
-        let (old_log_probs, drift) = (floats(length, -5.0, -0.7), floats(length, -0.6, 0.6));
+        let old_log_probs = floats(length, -5.0, -0.7);
+        let drift = floats(length, -0.6, 0.6);
         let [baseline, score, accuracy, format] = [(); 4].map(|()| floats(1, 0.0, 1.0)[0]);
         Row {
             baseline,

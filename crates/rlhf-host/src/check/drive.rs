@@ -68,7 +68,8 @@ pub fn drive(plugin: &mut Instance, rows: &[Row], round: usize) -> Result<Outcom
 
 /// The row as the chosen response, and its second half, under swapped models, as the rejected one.
 pub fn pair(row: &Row) -> Pair {
-    let (mut pair, half) = (Pair::default(), row.log_probs.len() / 2);
+    let mut pair = Pair::default();
+    let half = row.log_probs.len() / 2;
     let sum = |log_probs: &[f32]| widen(log_probs).iter().sum();
     (pair.chosen.score, pair.chosen.reference) = (sum(&row.log_probs), sum(&row.old_log_probs));
     (pair.rejected.score, pair.rejected.reference) = (sum(&row.old_log_probs[half..]), sum(&row.log_probs[half..]));
@@ -79,7 +80,8 @@ pub fn pair(row: &Row) -> Pair {
 
 /// A strategy's plan for a cluster that most sizes divide, and its owners for some number of workers.
 fn share_out(plugin: &mut Instance, rows: &[Row], round: usize) -> Result<Vec<f64>> {
-    let (mut cluster, mut work) = (Cluster::default(), Work::default());
+    let mut cluster = Cluster::default();
+    let mut work = Work::default();
     (cluster.ranks, cluster.ranks_per_node, cluster.query_heads, cluster.key_heads) = (192, 8, 64, 8);
     (cluster.memory_bytes, cluster.block_bytes) = (80 << 30, &[1 << 30; 33]);
     let plan = plugin.plan(&cluster, Plan::default())?;
@@ -106,7 +108,8 @@ pub fn prepare(plugin: &mut Instance, rows: &[Row]) -> Result<()> {
 
 /// The loss and metrics of `rows`, as part of `mini_batch`, added up over calls of `size` rows.
 pub fn loss(plugin: &mut Instance, rows: &[Row], mini_batch: &[Row], size: usize) -> Result<Outcome> {
-    let (mut outcome, mut totals) = (Outcome::default(), std::collections::BTreeMap::<String, f64>::new());
+    let mut outcome = Outcome::default();
+    let mut totals = std::collections::BTreeMap::<String, f64>::new();
     for part in rows.chunks(size) {
         let flat = Flat::new(part, mini_batch);
         let share = flat.unchanged_by(|| plugin.loss(&flat.loss_batch()))?;
@@ -207,7 +210,8 @@ impl Flat {
     }
 
     fn unchanged_by<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
-        let (before, result) = (self.clone(), call()?);
+        let before = self.clone();
+        let result = call()?;
         ensure!(before == *black_box(self), "it wrote to an input");
         Ok(result)
     }

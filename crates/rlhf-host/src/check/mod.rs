@@ -21,7 +21,8 @@ pub type Finding = (&'static str, Result<String>);
 /// Runs the checks that concern the plugin's kind, one as each is asked for.
 pub fn check<'a>(descriptor: &'a Descriptor, params: &'a [(String, String)]) -> Result<impl Iterator<Item = Finding>> {
     type Check<'a> = fn(&Subject<'a>) -> Result<String>;
-    let (subject, kind) = (Subject { descriptor, params }, descriptor.kind);
+    let subject = Subject { descriptor, params };
+    let kind = descriptor.kind;
     subject.start()?;
     let checks: [(&str, bool, Check); 8] = [
         ("finite outputs, written within bounds", true, Subject::outputs),
@@ -48,7 +49,8 @@ impl Subject<'_> {
 
     /// The host's calls themselves look for stray writes and for numbers that are not finite.
     fn outputs(&self) -> Result<String> {
-        let (mut plugin, mut refused) = (self.start()?, Vec::new());
+        let mut plugin = self.start()?;
+        let mut refused = Vec::new();
         for (round, case) in (0..RANDOM_CASES).map(random).chain(edges()).enumerate() {
             match drive(&mut plugin, &case.rows, round) {
                 Err(error) if case.is_edge && error.is::<Refusal>() => refused.push(case.name),
@@ -63,7 +65,8 @@ impl Subject<'_> {
             return Ok("not compared: declared surrogate".into());
         }
         for case in (0..RANDOM_CASES).map(random) {
-            let (mut plugin, rows) = (self.start()?, &case.rows);
+            let mut plugin = self.start()?;
+            let rows = &case.rows;
             let slopes = drive(&mut plugin, rows, 0)?.rows;
             let scale = slopes.iter().flatten().map(|slope| slope.abs()).sum::<f64>() / slopes.concat().len() as f64;
             // A loss is not prepared again, so whatever it chose from the mini-batch stays chosen.
@@ -124,8 +127,10 @@ impl Subject<'_> {
 
     fn order(&self) -> Result<String> {
         for case in (0..RANDOM_CASES).map(random) {
-            let (mut plugin, mut rows) = (self.start()?, case.rows);
-            let (fresh, forwards) = (plugin.save()?, drive(&mut plugin, &rows, 0)?);
+            let mut plugin = self.start()?;
+            let mut rows = case.rows;
+            let fresh = plugin.save()?;
+            let forwards = drive(&mut plugin, &rows, 0)?;
             if matches!(self.descriptor.kind, Kind::Reward | Kind::Shaper) && plugin.save()? != fresh {
                 return Ok("not compared: each response changes its state".into());
             }

@@ -90,7 +90,8 @@ pub(crate) fn open(path: &Path, origin: &Origin) -> Result<Vec<Descriptor>> {
             table.needs |= found.bits();
         }
         let params = params.into_iter().map(|[name, default, about]| Param { name, default, about }).collect();
-        let (origin, class) = (origin.clone(), Some(Class { process: process.clone(), index }));
+        let origin = origin.clone();
+        let class = Some(Class { process: process.clone(), index });
         let data_sources = Vec::new();
         Ok(Descriptor { kind, name, version, about, aliases, data_sources, params, surrogate, origin, table, class })
     };
@@ -135,7 +136,8 @@ impl Object {
     /// The same for a call that fills arrays. Also gives its named numbers.
     fn fill(&mut self, request: Request, outputs: &mut [&mut [f32]]) -> Result<(f64, Report)> {
         let (result, bytes) = self.ask(request)?;
-        let (mut values, wanted) = (bytes.as_chunks().0.iter(), outputs.iter().map(|it| it.len()).sum::<usize>());
+        let mut values = bytes.as_chunks().0.iter();
+        let wanted = outputs.iter().map(|it| it.len()).sum::<usize>();
         ensure!(values.len() == wanted, "its reply has {} numbers, not {wanted}", values.len());
         outputs
             .iter_mut()

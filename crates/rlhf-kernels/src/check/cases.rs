@@ -53,7 +53,8 @@ fn matmul_add(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 
 fn copy(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let shape = [s.size(1..30), s.hidden(1..200)];
-    let (wide, narrow) = (s.floats(&shape, 9.0)?, s.activations(&shape, 9.0)?);
+    let wide = s.floats(&shape, 9.0)?;
+    let narrow = s.activations(&shape, 9.0)?;
     Ok(vec![kernels.convert(&wide, kernels.precision())?, kernels.convert(&narrow, DType::F32)?])
 }
 
@@ -72,19 +73,22 @@ fn add_rows(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 }
 
 fn gather(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (count, width) = (s.size(1..300), s.hidden(1..200));
+    let count = s.size(1..300);
+    let width = s.hidden(1..200);
     Ok(vec![kernels.gather(&s.weights(&[50, width])?, &s.rows(count, 50))?])
 }
 
 fn scatter_add(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (count, width) = (s.size(1..300), s.hidden(1..200));
+    let count = s.size(1..300);
+    let width = s.hidden(1..200);
     let table = s.floats(&[50, width], 1.0)?.to_dtype(s.result_type())?;
     kernels.scatter_add(&table, &s.rows(count, 40), &s.activations(&[count, width], 1.0)?)?;
     Ok(vec![table])
 }
 
 fn scatter(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (count, width) = (s.size(1..300), s.hidden(1..200));
+    let count = s.size(1..300);
+    let width = s.hidden(1..200);
     let table = s.activations(&[count + 9, width], 1.0)?;
     kernels.scatter(&table, &(7..7 + count).rev().collect(), &s.activations(&[count, width], 1.0)?)?;
     Ok(vec![table])
@@ -103,10 +107,11 @@ fn with_norm(
         None if is_wide => (37, 1, s.width(2100..2400)),
         None => (s.size(1..300), s.size(1..4), s.width(4..200)),
     };
-    let (weight, bias) = (s.floats(&[width], 1.0)?, s.floats(&[width], 1.0)?);
+    let weight = s.floats(&[width], 1.0)?;
+    let bias = s.floats(&[width], 1.0)?;
     let kind = if is_layer { NormKind::Layer } else { NormKind::Rms };
-    let (x, residual) =
-        ((s.activations(&[rows, runs * width], 3.0)? + 0.5)?, s.activations(&[rows, runs * width], 1.0)?);
+    let x = (s.activations(&[rows, runs * width], 3.0)? + 0.5)?;
+    let residual = s.activations(&[rows, runs * width], 1.0)?;
     let offset = if s.option(0) { 1.0 } else { 0.0 };
     let residual = (s.option(0) == is_layer).then_some(&residual);
     work(s, &NormWeights { kind, epsilon: 0.1, weight, bias: is_layer.then_some(bias), offset }, x, residual)
@@ -118,31 +123,38 @@ fn norm(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 
 fn norm_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     with_norm(s, |s, norm, x, d_residual| {
-        let (d, width) = (s.activations(x.dims(), 1.0)?, norm.weight.dims());
-        let (d_weight, d_bias) = (s.floats(width, 1.0)?, s.floats(width, 1.0)?);
+        let d = s.activations(x.dims(), 1.0)?;
+        let width = norm.weight.dims();
+        let d_weight = s.floats(width, 1.0)?;
+        let d_bias = s.floats(width, 1.0)?;
         kernels.norm_backward(&d, d_residual, &x, norm, [Some(&d_weight), norm.bias.as_ref().and(Some(&d_bias))])?;
         Ok(vec![d, d_weight, d_bias])
     })
 }
 
 fn rotation(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (tokens, half) = (s.size(1..100), s.real(|model| model.heads.size / 2, 1..70));
+    let tokens = s.size(1..100);
+    let half = s.real(|model| model.heads.size / 2, 1..70);
     let rope = Rope { frequencies: s.floats(&[half], 1.0)?, factor: 1.2, head_size: 2 * half };
     let Rotation { cos, sin, .. } = kernels.rotation(&rope, &s.rows(tokens, 130_000))?;
     Ok(vec![cos, sin])
 }
 
 fn rotate(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (tokens, heads, half) = (s.size(1..100), s.size(1..9), s.real(|model| model.heads.size / 2, 1..70));
+    let tokens = s.size(1..100);
+    let heads = s.size(1..9);
+    let half = s.real(|model| model.heads.size / 2, 1..70);
     let head_size = 2 * half + if s.round.is_multiple_of(3) { 0 } else { 24 };
-    let (x, angles) = (s.activations(&[tokens, heads * head_size], 1.0)?, s.floats(&[tokens, half], 9.0)?);
+    let x = s.activations(&[tokens, heads * head_size], 1.0)?;
+    let angles = s.floats(&[tokens, half], 9.0)?;
     kernels.rotate(&x, &Rotation { cos: angles.cos()?, sin: angles.sin()?, head_size }, s.option(1))?;
     Ok(vec![x])
 }
 
 /// Gives `work` each activation, on small inputs and on ones that overflow its exponential.
 fn with_activations(s: &mut Inputs, work: impl Fn(Activation, [Tensor; 2], Option<Tensor>) -> Results) -> Results {
-    let (shape, mut results) = ([s.size(1..50) | 1, s.real(|model| model.intermediate, 1..400)], Vec::new());
+    let shape = [s.size(1..50) | 1, s.real(|model| model.intermediate, 1..400)];
+    let mut results = Vec::new();
     let rarer = [Activation::Sigmoid, Activation::Linear(0.6), Activation::Clamped(0.75)][s.round % 3];
     for (activation, scale) in
         [Activation::Silu, Activation::GeluTanh, rarer].into_iter().flat_map(|a| [(a, 4.0), (a, 200.0)])
@@ -193,7 +205,8 @@ fn attend(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 
 fn attend_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     with_packs(s, |s, input, heads, segments| {
-        let (attended, d) = (s.reference.attend(&input, heads, &segments)?, s.activations(input.query.dims(), 2.0)?);
+        let attended = s.reference.attend(&input, heads, &segments)?;
+        let d = s.activations(input.query.dims(), 2.0)?;
         let d = kernels.attend_backward(&d, &input, &attended, heads, &segments)?;
         Ok(vec![d.query, d.key, d.value])
     })
@@ -201,7 +214,9 @@ fn attend_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 
 /// With sinks for it. In some rounds the sums are a transposed view, as a GPU's fast kernels leave them.
 fn attended(s: &mut Inputs) -> Result<(Attended, Tensor)> {
-    let (tokens, heads, size) = (s.size(1..70), s.size(1..9), s.width(1..130));
+    let tokens = s.size(1..70);
+    let heads = s.size(1..9);
+    let size = s.width(1..130);
     let log_sum_exp =
         if s.option(1) { s.floats(&[heads, tokens], 4.0)?.t()? } else { s.floats(&[tokens, heads], 4.0)? };
     Ok((Attended { output: s.activations(&[tokens, heads * size], 2.0)?, log_sum_exp }, s.floats(&[heads], 4.0)?))
@@ -215,7 +230,8 @@ fn sink(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 
 fn sink_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (attended, sinks) = attended(s)?;
-    let (d, sum) = (s.activations(attended.output.dims(), 1.0)?, s.floats(sinks.dims(), 1.0)?);
+    let d = s.activations(attended.output.dims(), 1.0)?;
+    let sum = s.floats(sinks.dims(), 1.0)?;
     kernels.sink_backward(&d, &s.reference.sink(attended, &sinks)?, &sinks, &sum)?;
     Ok(vec![sum])
 }
@@ -245,7 +261,8 @@ fn token_stats_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 fn sample(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (logits, _, temperature) = s.logits()?;
     // Some rounds have ties.
-    let (logits, top_k) = (if s.option(1) { logits.round()? } else { logits }, Some(s.size(2..50)));
+    let logits = if s.option(1) { logits.round()? } else { logits };
+    let top_k = Some(s.size(2..50));
     let limits = [(None, 1.0), (top_k, 1.0), (None, 0.9), (top_k, 0.3), (Some(1 << 20), 1.0)];
     let ways =
         limits.map(|(top_k, top_p)| Sampling { temperature, top_k, top_p }).into_iter().chain([Sampling::GREEDY]);
@@ -280,7 +297,8 @@ fn sum_squares(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 fn adamw(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let count = s.real(|model| model.hidden * model.intermediate, 1..40_000);
     let [weight, gradient, m, v] = [(); 4].map(|()| s.floats(&[count], 1.0));
-    let (weight, moments) = (weight?, [m?, v?.sqr()?]);
+    let weight = weight?;
+    let moments = [m?, v?.sqr()?];
     let step =
         AdamStep { gradient_scale: 0.7, betas: [0.9, 0.99], epsilon: 1e-3, decay: 0.99, rate: 0.1, v_correction: 0.3 };
     kernels.adamw(&weight, &gradient?, &moments, &step)?;

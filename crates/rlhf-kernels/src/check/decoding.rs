@@ -36,7 +36,8 @@ pub fn batch(kernels: &dyn Kernels, s: &mut Inputs, heads: Heads, kind: Cache, l
     let notes = Tensor::arange(0_u32, 7, kernels.device())?;
     let mut batch = DecodeBatch::new(kernels, heads, &[Cache::Pages, kind], [PADDED + 2, longest], Some(notes))?;
     let mut table = || s.activations(&[PAGES * PAGE, heads.key_width()], 2.0);
-    let (first, keys) = ([table()?, table()?], table()?);
+    let first = [table()?, table()?];
+    let keys = table()?;
     let second = match kind {
         Cache::State([inputs, 0]) => s.floats(&[PAGES, inputs], 2.0).map(|table| [table.clone(), table])?,
         Cache::State([inputs, state]) => [s.floats(&[PAGES, inputs], 2.0)?, s.floats(&[PAGES, state], 1.0)?],
@@ -67,13 +68,16 @@ pub fn real_rows(x: &Tensor) -> Result<Tensor> {
 }
 
 pub fn embed(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (mut batch, width) = (any_batch(kernels, s)?, s.hidden(1..200));
-    let (x, table) = (zeros(kernels, width)?, s.activations(&[VOCABULARY, width], 1.0)?);
+    let mut batch = any_batch(kernels, s)?;
+    let width = s.hidden(1..200);
+    let x = zeros(kernels, width)?;
+    let table = s.activations(&[VOCABULARY, width], 1.0)?;
     let positions = s.option(1).then(|| s.activations(&[3 * PAGE, width], 1.0)).transpose()?;
     // Some rows take what the step before has drawn.
     let drawn = s.floats(batch.sampled.dims(), VOCABULARY as f32 - 1.0)?.abs()?.round()?;
     batch.sampled.slice_set(&drawn, 0, 0)?;
-    let (mut rows, cache) = (batch.rows.clone(), batch.cache.clone());
+    let mut rows = batch.rows.clone();
+    let cache = batch.cache.clone();
     (rows[0].token, rows[3].token) = (Token::Drawn(PADDED), Token::Drawn(0));
     batch.fill(kernels, &cache, rows)?;
     // Every second round has the middle of the table, as a rank would.
@@ -88,14 +92,16 @@ pub fn cache_qkv(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     if s.tries_all_heads() && s.round % 4 == 3 {
         heads.size = 2 * s.size(1..50);
     }
-    let (batch, [queries, keys, _]) = (attention_batch(kernels, s, heads, 3)?, heads.widths());
+    let batch = attention_batch(kernels, s, heads, 3)?;
+    let [queries, keys, _] = heads.widths();
     let joint = s.activations(&[PADDED, queries + 2 * keys], 2.0)?;
     let part =
         |start, width| joint.narrow(1, start, width).and_then(|x| if s.option(0) { x.contiguous() } else { Ok(x) });
     let projected = Qkv { query: part(0, queries)?, key: part(queries, keys)?, value: part(queries + keys, keys)? };
     let [of_query, of_key, of_value] =
         heads.widths().map(|width| (s.round % 4 != 1).then(|| s.floats(&[width], 1.0)).transpose());
-    let (has_norms, rotates) = (s.option(0), s.round % 4 != 2);
+    let has_norms = s.option(0);
+    let rotates = s.round % 4 != 2;
     let (offset, half) = if s.round % 4 == 1 { (1.0, heads.size.div_ceil(8)) } else { (0.0, heads.size / 2) };
     let mut norm = || {
         anyhow::Ok(NormWeights {
@@ -106,7 +112,8 @@ pub fn cache_qkv(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
             offset,
         })
     };
-    let (head_norms, angles) = (has_norms.then_some([norm()?, norm()?]), s.floats(&[PADDED, half], 9.0)?);
+    let head_norms = has_norms.then_some([norm()?, norm()?]);
+    let angles = s.floats(&[PADDED, half], 9.0)?;
     let op = CacheQkv {
         query: zeros(kernels, queries)?,
         layer: 1,
@@ -121,7 +128,8 @@ pub fn cache_qkv(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 
 /// Of four rounds, one has a context of over 4,000 tokens, one a group that takes two blocks, and two have sinks.
 pub fn attend_paged(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (mut all, longest) = (s.all_heads(), if s.model.is_some() { 256 } else { [131, 4, 13, 9][s.round % 4] });
+    let mut all = s.all_heads();
+    let longest = if s.model.is_some() { 256 } else { [131, 4, 13, 9][s.round % 4] };
     match s.round % 4 {
         _ if s.model.is_some() => {}
         // A latent cache's size, and one that is no multiple of a chunk.
@@ -130,7 +138,8 @@ pub fn attend_paged(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
         _ => {}
     }
     let attend = |heads: Heads| {
-        let (batch, out) = (attention_batch(kernels, s, heads, longest)?, zeros(kernels, heads.query_width())?);
+        let batch = attention_batch(kernels, s, heads, longest)?;
+        let out = zeros(kernels, heads.query_width())?;
         let sinks = s.option(0).then(|| s.floats(&[heads.query], 5.0)).transpose()?;
         let query = s.activations(out.dims(), if heads.size > 256 { 0.5 } else { 2.0 })?;
         kernels.decode(&Op::AttendPaged { out: out.clone(), query, layer: 1, sinks }, &batch)?;
@@ -140,7 +149,8 @@ pub fn attend_paged(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 }
 
 pub fn concatenate(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (batch, [heads, width]) = (any_batch(kernels, s)?, [s.size(1..5), s.width(4..90)]);
+    let batch = any_batch(kernels, s)?;
+    let [heads, width] = [s.size(1..5), s.width(4..90)];
     let x = s.activations(&[PADDED, heads, width, 2], 1.0)?;
     let by_head = s.activations(&[heads, PADDED, width], 1.0)?.transpose(0, 1)?;
     let parts = vec![x.flatten_from(2)?.narrow(2, 1, width)?, x.narrow(3, 1, 1)?.squeeze(3)?, by_head];
@@ -151,9 +161,12 @@ pub fn concatenate(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 
 /// On the halves of one matrix.
 pub fn activate(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (batch, width) = (any_batch(kernels, s)?, s.real(|model| model.intermediate, 1..400));
-    let (out, halves) = (zeros(kernels, width)?, s.activations(&[PADDED, 2 * width], 4.0)?.chunk(2, 1)?);
-    let (x, up) = (halves[0].clone(), Some(halves[1].clone()));
+    let batch = any_batch(kernels, s)?;
+    let width = s.real(|model| model.intermediate, 1..400);
+    let out = zeros(kernels, width)?;
+    let halves = s.activations(&[PADDED, 2 * width], 4.0)?.chunk(2, 1)?;
+    let x = halves[0].clone();
+    let up = Some(halves[1].clone());
     kernels.decode(&Op::Activate { activation: Activation::Silu, out: out.clone(), x, up }, &batch)?;
     Ok(vec![real_rows(&out)?])
 }
@@ -161,7 +174,8 @@ pub fn activate(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 /// From two of the three or more rows of `logits`.
 pub fn sample(kernels: &dyn Kernels, s: &mut Inputs, logits: &Tensor, sampling: Sampling) -> Result<Vec<SampledToken>> {
     let mut batch = any_batch(kernels, s)?;
-    let (mut rows, cache) = (batch.rows[..2].to_vec(), batch.cache.clone());
+    let mut rows = batch.rows[..2].to_vec();
+    let cache = batch.cache.clone();
     rows[0].sampling = sampling;
     rows[1].sampling = Sampling { top_p: 0.8, ..sampling };
     batch.fill(kernels, &cache, rows)?;
@@ -173,8 +187,11 @@ pub fn sample(kernels: &dyn Kernels, s: &mut Inputs, logits: &Tensor, sampling: 
 
 /// How many values differ between replays and the same kernels launched one by one, so that no fault of theirs counts.
 pub fn recording(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (mut batch, width) = (any_batch(kernels, s)?, s.hidden(1..200));
-    let (cache, x, c) = (batch.cache.clone(), zeros(kernels, width)?, zeros(kernels, width)?);
+    let mut batch = any_batch(kernels, s)?;
+    let width = s.hidden(1..200);
+    let cache = batch.cache.clone();
+    let x = zeros(kernels, width)?;
+    let c = zeros(kernels, width)?;
     let ops = [
         Op::Embed { x: x.clone(), table: s.activations(&[VOCABULARY, width], 1.0)?, first: 0, positions: None },
         Op::Matmul { c: c.clone(), a: x, b: s.activations(&[width, width], 1.0)? },

@@ -46,14 +46,18 @@ const EXPERTS: usize = 5;
 
 /// `[tokens × chosen]`, and how many are chosen. The third expert has no token.
 fn pairs(s: &mut Inputs) -> (Vec<u32>, usize) {
-    let (tokens, chosen) = (s.size(if s.option(1) { 90..150 } else { 1..9 }), s.size(1..4));
+    let tokens = s.size(if s.option(1) { 90..150 } else { 1..9 });
+    let chosen = s.size(1..4);
     (s.rows(tokens * chosen, EXPERTS - 1).iter().map(|&expert| expert + u32::from(expert > 1)).collect(), chosen)
 }
 
 pub fn dispatch(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let ((experts, chosen), width) = (pairs(s), s.hidden(1..200));
-    let (count, experts) = (experts.len(), Tensor::new(experts, kernels.device())?.reshape(((), chosen))?);
-    let (x, out) = (s.activations(&[count / chosen, width], 1.0)?, s.activations(&[count, width], 1.0)?);
+    let (experts, chosen) = pairs(s);
+    let width = s.hidden(1..200);
+    let count = experts.len();
+    let experts = Tensor::new(experts, kernels.device())?.reshape(((), chosen))?;
+    let x = s.activations(&[count / chosen, width], 1.0)?;
+    let out = s.activations(&[count, width], 1.0)?;
     // Every second round has only the middle experts, as one rank of several would.
     let local = if s.option(0) { 1..EXPERTS - 1 } else { 0..EXPERTS };
     let places = words(kernels, 0..count)?;
@@ -80,13 +84,17 @@ fn groups(s: &mut Inputs) -> (Vec<usize>, [usize; 2]) {
 }
 
 pub fn matmul_groups(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let ((starts, [rows, columns]), batch) = (groups(s), any_batch(kernels, s)?);
+    let (starts, [rows, columns]) = groups(s);
+    let batch = any_batch(kernels, s)?;
     let b = Stack { rows: 3..3 + rows, ..Stack::new(s.activations(&[EXPERTS * (rows + 4), columns], 1.0)?, EXPERTS) };
-    let (x, y) = (s.activations(&[starts[EXPERTS], columns], 1.0)?, s.activations(&[starts[EXPERTS], rows], 1.0)?);
-    let (by_head, c) = (s.activations(&[3 * EXPERTS, rows], 1.0)?, s.activations(&[3 * EXPERTS, columns], 1.0)?);
+    let x = s.activations(&[starts[EXPERTS], columns], 1.0)?;
+    let y = s.activations(&[starts[EXPERTS], rows], 1.0)?;
+    let by_head = s.activations(&[3 * EXPERTS, rows], 1.0)?;
+    let c = s.activations(&[3 * EXPERTS, columns], 1.0)?;
     let mut results = vec![kernels.matmul_groups(None, &x, &b.t(), &starts)?];
     results.extend([kernels.matmul_groups(Some(x.copy()?), &y, &b, &starts)?, y.clone(), c.clone()]);
-    let (bias, starts) = (Some(s.floats(&[EXPERTS * rows], 1.0)?), Some(words(kernels, starts)?));
+    let bias = Some(s.floats(&[EXPERTS * rows], 1.0)?);
+    let starts = Some(words(kernels, starts)?);
     kernels.decode(&Op::MatmulGroups { c: y, a: x, b: b.t(), bias, starts }, &batch)?;
     kernels.decode(&Op::MatmulGroups { c, a: by_head, b, bias: None, starts: None }, &batch)?;
     Ok(results)
@@ -95,7 +103,8 @@ pub fn matmul_groups(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 pub fn matmul_groups_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let (starts, [rows, columns]) = groups(s);
     let d_b = Stack { rows: 3..3 + rows, ..Stack::new(s.floats(&[EXPERTS * (rows + 4), columns], 1.0)?, EXPERTS) };
-    let (a, d) = (s.activations(&[starts[EXPERTS], rows], 1.0)?, s.activations(&[starts[EXPERTS], columns], 1.0)?);
+    let a = s.activations(&[starts[EXPERTS], rows], 1.0)?;
+    let d = s.activations(&[starts[EXPERTS], columns], 1.0)?;
     kernels.matmul_groups_backward(&d_b, &a, &d, &starts)?;
     Ok(vec![d_b.matrix])
 }
@@ -116,8 +125,10 @@ pub fn add_groups_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
 
 /// The experts' results, their places and their weights; and a tensor like the output.
 fn combined(s: &mut Inputs) -> Result<(Tensor, Indices, Tensor, Tensor)> {
-    let ((experts, chosen), width) = (pairs(s), s.hidden(1..400));
-    let (x, tokens) = (s.activations(&[experts.len(), width], 1.0)?, experts.len() / chosen);
+    let (experts, chosen) = pairs(s);
+    let width = s.hidden(1..400);
+    let x = s.activations(&[experts.len(), width], 1.0)?;
+    let tokens = experts.len() / chosen;
     let places = Groups::new(&experts, chosen, EXPERTS).places;
     Ok((x, places, s.floats(&[tokens, chosen], 1.0)?, s.activations(&[tokens, width], 1.0)?))
 }

@@ -113,8 +113,10 @@ impl Inputs {
     ) -> Result<Vec<[Tensor; 2]>> {
         let qkv = heads.widths().iter().sum();
         let layers = [[hidden, qkv], [intermediate, hidden], [hidden, 2 * intermediate], [hidden, vocabulary]];
-        let ([inputs, outputs], tokens) = (layers[self.round % 4], self.size(150..300));
-        let (x, weight) = (self.activations(&[tokens, inputs], 1.0)?, self.activations(&[outputs, inputs], 1.0)?);
+        let [inputs, outputs] = layers[self.round % 4];
+        let tokens = self.size(150..300);
+        let x = self.activations(&[tokens, inputs], 1.0)?;
+        let weight = self.activations(&[outputs, inputs], 1.0)?;
         let d = self.activations(&[tokens, outputs.min(MOST_WORDS)], 1.0)?;
         Ok(vec![
             [x.clone(), weight.t()?],
@@ -148,8 +150,10 @@ impl Inputs {
     /// A tree of prefixes, depth first: each sequence keeps some of the one before it, and adds rows. Of four rounds,
     /// one shares nothing, and one has a prefix that over 600 rows see.
     pub fn segments(&mut self) -> Segments {
-        let (shares, is_wide) = (!self.round.is_multiple_of(4), self.round % 4 == 2);
-        let (mut path, mut end) = (Vec::<usize>::new(), 0);
+        let shares = !self.round.is_multiple_of(4);
+        let is_wide = self.round % 4 == 2;
+        let mut path = Vec::<usize>::new();
+        let mut end = 0;
         let count = if is_wide { 12 } else { self.size(3..7) };
         let stretch = if self.model.is_some() { 4 } else { 1 };
         let segment = |_| {
@@ -181,10 +185,9 @@ impl Inputs {
 
     /// With their targets and a temperature. One round of four has a vocabulary of real size.
     pub fn logits(&mut self) -> Result<(Tensor, Indices, f32)> {
-        let (rows, vocabulary) = (
-            self.size(3..9),
-            self.real(|model| model.vocabulary, if self.round % 4 == 1 { 60_000..70_000 } else { 2..3000 }),
-        );
+        let rows = self.size(3..9);
+        let vocabulary =
+            self.real(|model| model.vocabulary, if self.round % 4 == 1 { 60_000..70_000 } else { 2..3000 });
         Ok((self.floats(&[rows, vocabulary], 12.0)?, self.rows(rows, vocabulary), self.rng.random_range(0.3..1.5)))
     }
 }

@@ -25,21 +25,29 @@ fn scan(s: &mut Inputs, given: bool) -> Scan {
 }
 
 pub fn convolve(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (scan, channels, taps) = (scan(s, true), s.width(1..300), s.size(2..6));
-    let (weight, width) = (s.floats(&[channels, 1, taps], 1.0)?, (taps - 1) * channels);
-    let (x, states) = (s.activations(&[scan.tokens(), channels], 2.0)?, s.floats(&[scan.states(), width], 2.0)?);
+    let scan = scan(s, true);
+    let channels = s.width(1..300);
+    let taps = s.size(2..6);
+    let weight = s.floats(&[channels, 1, taps], 1.0)?;
+    let width = (taps - 1) * channels;
+    let x = s.activations(&[scan.tokens(), channels], 2.0)?;
+    let states = s.floats(&[scan.states(), width], 2.0)?;
     let packed = kernels.convolve(&x, &weight, &states, &scan)?;
 
-    let (batch, out) =
-        (batch(kernels, s, Heads::new(1, 1, 8), Cache::State([width, 0]), 3)?, zeros(kernels, channels)?);
+    let batch = batch(kernels, s, Heads::new(1, 1, 8), Cache::State([width, 0]), 3)?;
+    let out = zeros(kernels, channels)?;
     kernels.decode(&Op::Convolve { out: out.clone(), x: x.narrow(0, 0, PADDED)?, weight, layer: 1 }, &batch)?;
     Ok(vec![packed, states, real_rows(&out)?, batch.cache[1][0].clone()])
 }
 
 pub fn convolve_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let (scan, channels, taps) = (scan(s, false), s.width(1..300), s.size(2..6));
-    let (weight, d_weight) = (s.floats(&[channels, 1, taps], 1.0)?, s.floats(&[channels, 1, taps], 1.0)?);
-    let (x, d) = (s.activations(&[scan.tokens(), channels], 2.0)?, s.activations(&[scan.tokens(), channels], 2.0)?);
+    let scan = scan(s, false);
+    let channels = s.width(1..300);
+    let taps = s.size(2..6);
+    let weight = s.floats(&[channels, 1, taps], 1.0)?;
+    let d_weight = s.floats(&[channels, 1, taps], 1.0)?;
+    let x = s.activations(&[scan.tokens(), channels], 2.0)?;
+    let d = s.activations(&[scan.tokens(), channels], 2.0)?;
     Ok(vec![kernels.convolve_backward(&d, &x, &weight, &scan, Some(&d_weight).filter(|_| s.round % 4 != 2))?, d_weight])
 }
 
@@ -64,7 +72,8 @@ pub fn delta_rule(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let scan = scan(s, true);
     let input = delta_input(s, scan.tokens())?;
     let step = delta_input(s, PADDED)?;
-    let (heads, states) = (input.heads, s.floats(&[scan.states(), input.heads.state_width()], 1.0)?);
+    let heads = input.heads;
+    let states = s.floats(&[scan.states(), input.heads.state_width()], 1.0)?;
     let packed = kernels.delta_rule(&input, &states, &scan)?;
 
     let batch = batch(kernels, s, Heads::new(1, 1, 8), Cache::State([1, heads.state_width()]), 3)?;

@@ -22,7 +22,8 @@ impl Curve {
     fn of_x<const PLAIN: bool>(self, x: f32) -> (f32, f32) {
         let Self { a, b, c, d, limit, .. } = self.known::<PLAIN>();
         let (x, is_held) = if x > limit { (limit, true) } else { (x, false) };
-        let (line, sigmoid) = (if PLAIN { x } else { c * x + d }, 1.0 / (1.0 + exp(-x * (a + b * x * x))));
+        let line = if PLAIN { x } else { c * x + d };
+        let sigmoid = 1.0 / (1.0 + exp(-x * (a + b * x * x)));
         (line * sigmoid, if is_held { 0.0 } else { sigmoid * (c + line * (1.0 - sigmoid) * (a + 3.0 * b * x * x)) })
     }
 
@@ -46,8 +47,11 @@ pub fn forward(activation: Activation, input: &Tensor, up: Option<&Tensor>) -> R
 
 fn forward_in<T: Precision, const PLAIN: bool>(curve: Curve, input: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
     require!(up.is_none_or(|up| up.dims() == input.dims()));
-    let (x, up, width) = (read::<T>(input)?, up.map(read::<T>).transpose()?, input.dim(1)?);
-    let (x, up) = (&x[..], up.as_deref());
+    let x = read::<T>(input)?;
+    let up = up.map(read::<T>).transpose()?;
+    let width = input.dim(1)?;
+    let x = &x[..];
+    let up = up.as_deref();
     from_rows(
         here!(),
         input.shape(),

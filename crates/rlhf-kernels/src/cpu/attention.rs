@@ -71,7 +71,8 @@ pub struct QueryTile<'a> {
 
 impl<'a> QueryTile<'a> {
     pub fn all(segments: &'a [Segment], heads: Heads, lanes: usize) -> Vec<Self> {
-        let (group, mut tiles) = (heads.group(), Vec::new());
+        let group = heads.group();
+        let mut tiles = Vec::new();
         for segment in segments {
             let position = segment.position();
             for key_head in 0..heads.key {
@@ -97,7 +98,8 @@ impl<'a> QueryTile<'a> {
         let own = causal.then(|| start..self.members.end.div_ceil(self.group));
         let first =
             self.heads.first_seen(self.position + self.members.start / self.group - start + usize::from(causal));
-        let (mut pieces, mut position) = (Vec::new(), 0);
+        let mut pieces = Vec::new();
+        let mut position = 0;
         for mut rows in self.segment.context.iter().cloned().chain(own) {
             let skipped = first.saturating_sub(position).min(rows.len());
             (rows.start, position) = (rows.start + skipped, position + skipped);
@@ -153,9 +155,12 @@ pub unsafe fn store_lanes(panel: &[f32], lanes: usize, data: Shared, places: imp
 
 fn forward<T: Precision>(input: &Qkv, heads: Heads, segments: &[Segment], causal: bool) -> Result<Attended> {
     let tokens = input.tokens(heads, segments)?;
-    let (query, key, value) = (read(&input.query)?, read::<T>(&input.key)?, read(&input.value)?);
+    let query = read(&input.query)?;
+    let key = read::<T>(&input.key)?;
+    let value = read(&input.value)?;
     let inputs = QkvRows { query: &query, key: &key, value: &value, heads };
-    let (mut output, mut log_sum_exp) = (Output::new(input.query.shape()), Output::new((tokens, heads.query)));
+    let mut output = Output::new(input.query.shape());
+    let mut log_sum_exp = Output::new((tokens, heads.query));
     let targets = (output.shared(), log_sum_exp.shared());
 
     let (lanes, _) = vector_shape();
@@ -179,9 +184,11 @@ impl<T: Element> Tiled for Forward<'_, T> {
     #[inline(always)]
     fn run<S: Simd, const V: usize>(self, simd: S) {
         let Self { inputs: QkvRows { query, key, value, heads }, tile, causal, .. } = self;
-        let (lanes, size) = (V * S::F32_LANES, heads.size);
+        let lanes = V * S::F32_LANES;
+        let size = heads.size;
         let of_head = |data, rows: &Range<usize>| head_rows(data, heads.key_width(), tile.key_head, size, rows);
-        let (mut scratch, mut room) = (Scratch::take(), Scratch::take());
+        let mut scratch = Scratch::take();
+        let mut room = Scratch::take();
         let (queries, rest) = as_panel_mut::<S, V>(scratch.floats((2 * size + BLOCK) * lanes)).split_at_mut(size);
         let (mixed, scores) = rest.split_at_mut(size);
         load_lanes(as_floats_mut::<S, V>(queries), lanes, query, tile.places(), heads.scale);
@@ -192,7 +199,8 @@ impl<T: Element> Tiled for Forward<'_, T> {
         let pieces = tile.keys(causal);
         let mut upcoming = pieces.iter().skip(1);
         for block in pieces.chunk_by(|_, (position, _)| position % BLOCK > 0) {
-            let (first, mut filled) = (block[0].0, 0);
+            let first = block[0].0;
+            let mut filled = 0;
             for piece @ (position, keys) in block {
                 let offset = position - first;
                 filled = offset + keys.len();

@@ -25,9 +25,13 @@ const VECTORS: usize = 2;
 pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segments: &Segments) -> Result<Qkv> {
     let tokens = input.tokens(heads, segments)?;
     require!(input.key.dim(0)? == tokens && d.dims() == input.query.dims() && d.dims() == attended.output.dims());
-    let (query, key, value) = (read(&input.query)?, read(&input.key)?, read(&input.value)?);
+    let query = read(&input.query)?;
+    let key = read(&input.key)?;
+    let value = read(&input.value)?;
     let along_output = along_output::<f32>(d, &attended.output, heads)?;
-    let (d_output, log_sum_exp, along_output) = (read(d)?, read(&attended.log_sum_exp)?, read(&along_output)?);
+    let d_output = read(d)?;
+    let log_sum_exp = read(&attended.log_sum_exp)?;
+    let along_output = read(&along_output)?;
     let inputs = QkvRows { query: &query, key: &key, value: &value, heads };
     let saved = Saved { inputs, d_output: &d_output, log_sum_exp: &log_sum_exp, along_output: &along_output };
 
@@ -37,11 +41,13 @@ pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segm
     QueryTile::all(segments, heads, lanes).into_par_iter().for_each(|tile| {
         dispatch_tiled(here!(), VECTORS, Queries { saved, tile, d_query });
     });
-    let (reach, earliest) = (segments.reach(), &segments.earliest(heads)[..]);
+    let reach = segments.reach();
+    let earliest = &segments.earliest(heads)[..];
     let key_tiles: Vec<Range<usize>> =
         segments.iter().flat_map(|segment| blocks(segment.rows.clone(), lanes)).collect();
     (0..key_tiles.len() * heads.key).into_par_iter().with_max_len(1).for_each(|task| {
-        let (keys, key_head) = (key_tiles[task / heads.key].clone(), task % heads.key);
+        let keys = key_tiles[task / heads.key].clone();
+        let key_head = task % heads.key;
         dispatch_tiled(
             here!(),
             VECTORS,
@@ -56,8 +62,11 @@ pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segm
 
 /// float32 `[tokens, query heads]`: `dO · O`.
 pub fn along_output<T: Precision>(d: &Tensor, output: &Tensor, heads: Heads) -> Result<Tensor> {
-    let (tokens, d, output) = (d.dim(0)?, read::<T>(d)?, read::<T>(output)?);
-    let (d, output) = (&d[..], &output[..]);
+    let tokens = d.dim(0)?;
+    let d = read::<T>(d)?;
+    let output = read::<T>(output)?;
+    let d = &d[..];
+    let output = &output[..];
     from_rows(
         here!(),
         (tokens, heads.query),
@@ -122,7 +131,9 @@ impl Tiled for Queries<'_> {
     fn run<S: Simd, const V: usize>(self, simd: S) {
         let Self { saved, tile, .. } = self;
         let QkvRows { query, key, value, heads } = saved.inputs;
-        let (lanes, size, floats) = (V * S::F32_LANES, heads.size, as_floats_mut::<S, V>);
+        let lanes = V * S::F32_LANES;
+        let size = heads.size;
+        let floats = as_floats_mut::<S, V>;
         let of_head = |data, rows: &Range<usize>| head_rows(data, heads.key_width(), tile.key_head, size, rows);
         let mut scratch = Scratch::take();
         let [queries, d_outputs, d_queries, log_sum_exp, along_output, weights, d_scores] =
@@ -133,7 +144,8 @@ impl Tiled for Queries<'_> {
         load_lanes(floats(along_output), lanes, saved.along_output, tile.places(), 1.0);
 
         for piece @ (_, keys) in &tile.keys(true) {
-            let (weights, d_scores) = (&mut weights[..keys.len()], &mut d_scores[..keys.len()]);
+            let weights = &mut weights[..keys.len()];
+            let d_scores = &mut d_scores[..keys.len()];
             product::<S, V, false>(simd, of_head(key, keys), queries, weights);
             product::<S, V, false>(simd, of_head(value, keys), d_outputs, d_scores);
             for (weights, d_scores) in weights.iter_mut().zip(d_scores.iter_mut()) {
@@ -166,7 +178,9 @@ impl Tiled for Keys<'_> {
     fn run<S: Simd, const V: usize>(self, simd: S) {
         let Self { saved, keys, reach, earliest, key_head, .. } = self;
         let QkvRows { query, key, value, heads } = saved.inputs;
-        let (lanes, size, floats) = (V * S::F32_LANES, heads.size, as_floats_mut::<S, V>);
+        let lanes = V * S::F32_LANES;
+        let size = heads.size;
+        let floats = as_floats_mut::<S, V>;
         let places = keys.clone().map(|row| row * heads.key + key_head);
         let mut scratch = Scratch::take();
         let [own_keys, own_values, d_keys, d_values, weights, d_scores] =
@@ -178,7 +192,8 @@ impl Tiled for Keys<'_> {
             if earliest[rows.clone()].iter().all(|&first| first >= keys.end) {
                 continue;
             }
-            let (weights, d_scores) = (&mut weights[..rows.len()], &mut d_scores[..rows.len()]);
+            let weights = &mut weights[..rows.len()];
+            let d_scores = &mut d_scores[..rows.len()];
             for head in key_head * heads.group()..(key_head + 1) * heads.group() {
                 let queries = head_rows(query, heads.query_width(), head, size, &rows);
                 let d_outputs = head_rows(saved.d_output, heads.query_width(), head, size, &rows);

@@ -22,7 +22,8 @@ fn add_products(sums: &mut [f32], a: &[impl Element], b: &[impl Element]) {
 
 /// `[taps, channels]`
 fn by_tap(weight: &Tensor) -> Result<Vec<f32>> {
-    let (taps, weight) = (weight.dim(2)?, read::<f32>(weight)?);
+    let taps = weight.dim(2)?;
+    let weight = read::<f32>(weight)?;
     Ok((0..taps).flat_map(|tap| weight[tap..].iter().step_by(taps).copied()).collect())
 }
 
@@ -35,8 +36,11 @@ fn forward_in<T: Precision>(x: &Tensor, weight: &Tensor, table: &Tensor, scan: &
     scan.check(tokens, table, (taps - 1) * channels)?;
     let (ends, targets): (Vec<usize>, Vec<u32>) =
         scan.runs.iter().filter_map(|run| Some((run.rows.end - 1, run.to? as u32))).unzip();
-    let (weight, x, held) = (by_tap(weight)?, read::<T>(x)?, read::<f32>(table)?);
-    let (x, states) = (&x[..], &held[..]);
+    let weight = by_tap(weight)?;
+    let x = read::<T>(x)?;
+    let held = read::<f32>(table)?;
+    let x = &x[..];
+    let states = &held[..];
     let in_state = |state: usize, further: usize| &states[((state + 1) * (taps - 1) - 1 - further) * channels..];
     let output = from_rows::<T>(
         here!(),
@@ -80,10 +84,16 @@ fn backward_in<T: Precision>(d: &Tensor, x: &Tensor, weight: &Tensor, scan: &Sca
     let [tokens, channels, taps] = convolved_sizes(x, weight)?;
     require!(d.dims() == x.dims() && scan.tokens() == tokens && scan.is_whole());
     require!(sum.is_none_or(|sum| sum.dims() == weight.dims()));
-    let (weight, readers, d, x) = (by_tap(weight)?, scan.readers(taps), read::<T>(d)?, read::<T>(x)?);
-    let (d, x) = (&d[..], &x[..]);
+    let weight = by_tap(weight)?;
+    let readers = scan.readers(taps);
+    let d = read::<T>(d)?;
+    let x = read::<T>(x)?;
+    let d = &d[..];
+    let x = &x[..];
     let add_to_weight = |(task, d_weight): (usize, &mut [f32])| {
-        let (first, count, mut sums) = (task * CHANNELS, d_weight.len() / taps, vec![0.0; d_weight.len()]);
+        let first = task * CHANNELS;
+        let count = d_weight.len() / taps;
+        let mut sums = vec![0.0; d_weight.len()];
         vectorized(
             here!(),
             #[inline(always)]

@@ -86,7 +86,8 @@ pub fn to_unit(head: &[f32]) -> f32 {
 
 impl Operands<'_> {
     pub fn with<T>(input: &DeltaInput, work: impl FnOnce(&Operands) -> Result<T>) -> Result<T> {
-        let (heads, tokens) = (input.heads, input.tokens()?);
+        let heads = input.heads;
+        let tokens = input.tokens()?;
         crate::require!(input.qkv.is_contiguous());
         let qkv = with_elements!(input.qkv, |raw| from_rows::<f32>(
             here!(),
@@ -104,9 +105,13 @@ impl Operands<'_> {
         let [intervals, strengths, log_rates, biases] =
             [&input.interval, &input.strength, &input.log_rate, &input.interval_bias]
                 .map(|x| in_type(x, DType::F32)?.flatten_all()?.to_vec1::<f32>());
-        let (intervals, strengths, log_rates, biases) = (intervals?, strengths?, log_rates?, biases?);
+        let intervals = intervals?;
+        let strengths = strengths?;
+        let log_rates = log_rates?;
+        let biases = biases?;
         let gates = |at: usize| {
-            let (interval, rate) = (intervals[at] + biases[at % heads.value], log_rates[at % heads.value].exp());
+            let interval = intervals[at] + biases[at % heads.value];
+            let rate = log_rates[at % heads.value].exp();
             let log_decay = -rate * (interval.max(0.0) + (-interval.abs()).exp().ln_1p());
             Gates {
                 decay: log_decay.exp(),
@@ -122,9 +127,10 @@ impl Operands<'_> {
     /// The query, key and value of a value head.
     #[inline(always)]
     pub fn at(&self, row: usize, head: usize) -> ([&[f32]; 3], Gates) {
-        let (heads @ DeltaHeads { key_size, value_size, .. }, all) =
-            (self.heads, &self.qkv[row * self.heads.width()..]);
-        let (query, value) = (head / (heads.value / heads.key) * key_size, 2 * heads.key_width() + head * value_size);
+        let heads @ DeltaHeads { key_size, value_size, .. } = self.heads;
+        let all = &self.qkv[row * self.heads.width()..];
+        let query = head / (heads.value / heads.key) * key_size;
+        let value = 2 * heads.key_width() + head * value_size;
         let parts =
             [&all[query..][..key_size], &all[heads.key_width() + query..][..key_size], &all[value..][..value_size]];
         (parts, self.gates[row * heads.value + head])
@@ -135,13 +141,16 @@ impl Operands<'_> {
     pub fn run(&self, scan: &Scan, states: &mut [f32], keep: fn([Lanes; 2]) -> Lanes) -> Result<Tensor> {
         let heads @ DeltaHeads { key_size, value_size, .. } = self.heads;
         crate::require!(states.len() >= scan.states() * heads.state_width());
-        let (mut output, strips) =
-            (Output::<f32>::new((scan.tokens(), heads.value_width())), value_size.div_ceil(STRIP));
-        let (results, states, scale) = (output.shared(), Shared(states.as_mut_ptr()), heads.scale());
+        let mut output = Output::<f32>::new((scan.tokens(), heads.value_width()));
+        let strips = value_size.div_ceil(STRIP);
+        let results = output.shared();
+        let states = Shared(states.as_mut_ptr());
+        let scale = heads.scale();
         for level in &scan.levels {
             for_tasks(level.len() * heads.value, |task| {
-                let (runs, head, mut scratch) =
-                    (&scan.runs[level[task / heads.value].clone()], task % heads.value, Scratch::take());
+                let runs = &scan.runs[level[task / heads.value].clone()];
+                let head = task % heads.value;
+                let mut scratch = Scratch::take();
                 let strip = scratch.floats(key_size * STRIP).as_chunks_mut().0;
                 let mut work = |first: usize| {
                     let width = STRIP.min(value_size - first);
@@ -160,11 +169,12 @@ impl Operands<'_> {
                             for run in runs {
                                 for row in run.rows.clone() {
                                     let ([query, key, value], gates) = self.at(row, head);
-                                    let (mut error, recalled) = (lanes(&value[first..]), recall(strip, key));
+                                    let mut error = lanes(&value[first..]);
+                                    let recalled = recall(strip, key);
                                     (0..STRIP).for_each(|lane| error[lane] -= gates.decay * recalled[lane]);
                                     let output = step(strip, gates.decay, (key, times(gates.strength, error)), query);
-                                    let (kept, start) =
-                                        (keep([times(scale, output), error]), head * value_size + first);
+                                    let kept = keep([times(scale, output), error]);
+                                    let start = head * value_size + first;
                                     let place = results.at(row * heads.value_width() + start);
                                     // SAFETY: these columns of this row are this task's alone.
                                     unsafe { place.copy_from_nonoverlapping(kept.as_ptr(), width) };

@@ -50,7 +50,8 @@ fn transpose(state: Option<&[f32]>, first: usize, strip: &mut [Lanes]) {
 
 impl Backward<'_> {
     fn head(&self, scan: &Scan, head: usize) -> OfHead {
-        let (DeltaHeads { key_size, value_size, .. }, tokens) = (self.operands.heads, scan.tokens());
+        let DeltaHeads { key_size, value_size, .. } = self.operands.heads;
+        let tokens = scan.tokens();
         let [query, key, value] = [key_size, key_size, value_size].map(|size| vec![0.0; tokens * size]);
         let mut sums = OfHead { query, key, value, gates: vec![[0.0; 3]; tokens] };
         // Of the state before each run, until its parent takes it.
@@ -73,7 +74,8 @@ impl Backward<'_> {
     /// Turns `d_state` from the gradient of the state after the run into that before it.
     #[inline(always)]
     fn run(&self, run: &Run, head: usize, d_state: &mut [f32], sums: &mut OfHead) {
-        let (heads @ DeltaHeads { key_size, value_size, .. }, mut scratch) = (self.operands.heads, Scratch::take());
+        let heads @ DeltaHeads { key_size, value_size, .. } = self.operands.heads;
+        let mut scratch = Scratch::take();
         let room = scratch.floats(key_size.max(value_size) * STRIP).as_chunks_mut().0;
         let state = |at: Option<usize>| {
             Some(&self.states[(at? * heads.value + head) * key_size * value_size..][..key_size * value_size])
@@ -81,7 +83,8 @@ impl Backward<'_> {
         let own = |row: usize| {
             row * heads.value_width() + head * value_size..row * heads.value_width() + (head + 1) * value_size
         };
-        let (d_after, scale) = (d_state.to_vec(), heads.scale());
+        let d_after = d_state.to_vec();
+        let scale = heads.scale();
 
         for first in (0..value_size).step_by(STRIP) {
             let strip = &mut room[..key_size];
@@ -97,11 +100,12 @@ impl Backward<'_> {
         }
 
         for first in (0..key_size).step_by(STRIP) {
-            let (strip, part) = (&mut room[..value_size], |row: usize| row * key_size + first..(row + 1) * key_size);
+            let strip = &mut room[..value_size];
+            let part = |row: usize| row * key_size + first..(row + 1) * key_size;
             transpose(Some(&d_after), first, strip);
             for row in run.rows.clone().rev() {
-                let (([query, key, _], gates), d_value) =
-                    (self.operands.at(row, head), &sums.value[row * value_size..]);
+                let ([query, key, _], gates) = self.operands.at(row, head);
+                let d_value = &sums.value[row * value_size..];
                 let output = (&self.d[own(row)], times(scale, lanes(&query[first..])));
                 let d_key = times(gates.strength, step(strip, 1.0, output, &self.errors[own(row)]));
                 step(strip, gates.decay, (d_value, times(-gates.decay, lanes(&key[first..]))), d_value);
@@ -133,12 +137,15 @@ pub fn backward(
     scan: &Scan,
     [d_log_rate, d_bias]: [Gradient; 2],
 ) -> Result<[Tensor; 3]> {
-    let (heads, tokens, d) = (input.heads, input.tokens()?, in_type(d, DType::F32)?);
+    let heads = input.heads;
+    let tokens = input.tokens()?;
+    let d = in_type(d, DType::F32)?;
     require!(d.dims() == [tokens, heads.value_width()] && scan.tokens() == tokens && scan.is_whole());
     let of_heads: Vec<OfHead> = Operands::with(input, |operands| {
         let mut states = vec![0.0; scan.states() * heads.state_width()];
         let errors = operands.run(scan, &mut states, |[_, error]| error)?;
-        let (d, errors) = (read::<f32>(&d)?, read::<f32>(&errors)?);
+        let d = read::<f32>(&d)?;
+        let errors = read::<f32>(&errors)?;
         let backward = Backward { operands, d: &d, errors: &errors, states: &states };
         Ok((0..heads.value).into_par_iter().map(|head| backward.head(scan, head)).collect())
     })?;
@@ -163,7 +170,8 @@ fn join_heads(DeltaInput { heads, qkv, .. }: &DeltaInput, of_heads: &[OfHead]) -
         heads.width(),
         #[inline(always)]
         |row, d_qkv| {
-            let ((d_units, d_values), mut scratch) = (d_qkv.split_at_mut(2 * heads.key_width()), Scratch::take());
+            let (d_units, d_values) = d_qkv.split_at_mut(2 * heads.key_width());
+            let mut scratch = Scratch::take();
             let x = scratch.floats(key_size);
             for (at, d) in d_units.chunks_mut(key_size).enumerate() {
                 for head in of_heads.chunks(heads.value / heads.key).nth(at % heads.key).unwrap_or_default() {

@@ -20,7 +20,9 @@ pub fn divergence(
 ) -> Result<Vec<f32>> {
     let (count, vocabulary) = logits.dims2()?;
     require!(teacher.dims() == logits.dims() && weights.len() == count);
-    let (teacher, values, sharpness) = (read::<f32>(teacher)?, vec![OnceLock::new(); count], temperature.recip());
+    let teacher = read::<f32>(teacher)?;
+    let values = vec![OnceLock::new(); count];
+    let sharpness = temperature.recip();
     let teacher = &teacher[..];
     write(logits, |logits| {
         for_rows(
@@ -40,7 +42,8 @@ pub fn divergence(
 
 #[inline(always)]
 fn of_row(logits: &mut [f32], teacher: &[f32], kind: Divergence, sharpness: f32, scale: f32) -> f32 {
-    let (log_p, log_q) = (log_softmax(logits, sharpness), log_softmax(teacher, sharpness));
+    let log_p = log_softmax(logits, sharpness);
+    let log_q = log_softmax(teacher, sharpness);
     match kind {
         Divergence::ForwardKl => {
             let value = sum_pairs(

@@ -35,7 +35,8 @@ impl Element for f16 {
     /// Without branches, so that it vectorises: scaling by 2¹¹² rebases the exponent, subnormals included.
     #[inline(always)]
     fn widen(self) -> f32 {
-        let (sign, rest) = (u32::from(self.to_bits() & 0x8000) << 16, u32::from(self.to_bits() & 0x7fff) << 13);
+        let sign = u32::from(self.to_bits() & 0x8000) << 16;
+        let rest = u32::from(self.to_bits() & 0x7fff) << 13;
         let magnitude = (f32::from_bits(rest) * f32::from_bits((127 + 112) << 23)).to_bits();
         let not_finite = if rest >= 0x1f << 23 { 0xff << 23 } else { 0 };
         f32::from_bits(sign | magnitude | not_finite)

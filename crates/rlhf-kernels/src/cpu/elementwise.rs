@@ -107,7 +107,8 @@ pub fn scatter(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()> {
 }
 
 fn scatter_in<T: Precision>(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()> {
-    let (width, x) = (scattered_width(table, rows, x)?, read::<T>(x)?);
+    let width = scattered_width(table, rows, x)?;
+    let x = read::<T>(x)?;
     write::<T>(table, |table| {
         for (&row, x) in rows.iter().zip(x.chunks_exact(width)) {
             table[row as usize * width..][..width].copy_from_slice(x);
@@ -122,8 +123,10 @@ pub fn scatter_add(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()> {
 }
 
 fn scatter_add_in<T: Precision>(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()> {
-    let (width, mut scratch) = (scattered_width(table, rows, x)?, Scratch::take());
-    let (sums, mut order) = (scratch.floats(width), Vec::from_iter(0..rows.len()));
+    let width = scattered_width(table, rows, x)?;
+    let mut scratch = Scratch::take();
+    let sums = scratch.floats(width);
+    let mut order = Vec::from_iter(0..rows.len());
     order.sort_by_key(|&index| rows[index]);
     with_elements!(x, |x| write::<T>(table, |table| {
         vectorized(
@@ -145,7 +148,8 @@ fn scatter_add_in<T: Precision>(table: &Tensor, rows: &[u32], x: &Tensor) -> Res
 }
 
 pub fn rotation(&Rope { ref frequencies, factor, head_size }: &Rope, positions: &[u32]) -> Result<Rotation> {
-    let (half, device) = (read::<f32>(frequencies)?, frequencies.device());
+    let half = read::<f32>(frequencies)?;
+    let device = frequencies.device();
     let angles = positions.iter().flat_map(|&position| half.iter().map(move |frequency| position as f32 * frequency));
     let (sin, cos): (Vec<f32>, Vec<f32>) =
         angles.map(f32::sin_cos).map(|(sin, cos)| (sin * factor, cos * factor)).unzip();
@@ -158,13 +162,16 @@ pub fn rotate(x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
 }
 
 fn rotate_in<T: Precision>(x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
-    let ((tokens, width), half) = (x.dims2()?, rotation.cos.dim(1)?);
+    let (tokens, width) = x.dims2()?;
+    let half = rotation.cos.dim(1)?;
     require!(
         rotation.cos.dim(0)? == tokens && width.is_multiple_of(rotation.head_size) && 2 * half <= rotation.head_size
     );
-    let (cos, sin, direction) =
-        (read::<f32>(&rotation.cos)?, read::<f32>(&rotation.sin)?, if inverse { -1.0 } else { 1.0 });
-    let (cos, sin) = (&cos[..], &sin[..]);
+    let cos = read::<f32>(&rotation.cos)?;
+    let sin = read::<f32>(&rotation.sin)?;
+    let direction = if inverse { -1.0 } else { 1.0 };
+    let cos = &cos[..];
+    let sin = &sin[..];
     write::<T>(x, |x| {
         for_rows(
             here!(),
@@ -176,7 +183,9 @@ fn rotate_in<T: Precision>(x: &Tensor, rotation: &Rotation, inverse: bool) -> Re
                     let (first, second) = head.split_at_mut(half);
                     let angles = cos[token * half..].iter().zip(&sin[token * half..]);
                     for ((first, second), (cos, sin)) in first.iter_mut().zip(second).zip(angles) {
-                        let (a, b, sin) = (first.widen(), second.widen(), sin * direction);
+                        let a = first.widen();
+                        let b = second.widen();
+                        let sin = sin * direction;
                         (*first, *second) = (T::round(a * cos - b * sin), T::round(b * cos + a * sin));
                     }
                 }

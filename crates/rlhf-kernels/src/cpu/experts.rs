@@ -45,11 +45,13 @@ fn divisor(routing: &Routing, chosen: impl Iterator<Item = f32>) -> f32 {
 }
 
 pub fn route(logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Result<Routes> {
-    let ((tokens, count), chosen) = (routing.sizes(logits, given)?, routing.chosen);
+    let (tokens, count) = routing.sizes(logits, given)?;
+    let chosen = routing.chosen;
     let given = given.map_or(Ok(vec![UNROUTED; tokens * chosen]), |given| given.flatten_all()?.to_vec1())?;
     require!(given.chunks(chosen).all(|own| own[0] == UNROUTED || own.iter().all(|&it| (it as usize) < count)));
     let bias = routing.bias.as_ref().map_or(Ok(vec![0.0; count]), Tensor::to_vec1::<f32>)?;
-    let (logits, mut pairs) = (read::<f32>(logits)?, Vec::from_iter(given.into_iter().map(|expert| (expert, 0.0))));
+    let logits = read::<f32>(logits)?;
+    let mut pairs = Vec::from_iter(given.into_iter().map(|expert| (expert, 0.0)));
     let logits = &logits[..];
     for_rows(
         here!(),
@@ -82,10 +84,14 @@ pub fn route(logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Resu
 }
 
 pub fn route_backward(d: &Tensor, logits: &Tensor, routing: &Routing, experts: &Tensor) -> Result<Tensor> {
-    let ((tokens, count), chosen) = (routing.sizes(logits, Some(experts))?, routing.chosen);
+    let (tokens, count) = routing.sizes(logits, Some(experts))?;
+    let chosen = routing.chosen;
     require!(d.dims() == experts.dims());
-    let (d, logits, experts) = (read::<f32>(d)?, read::<f32>(logits)?, experts.flatten_all()?.to_vec1::<u32>()?);
-    let (d, logits) = (&d[..], &logits[..]);
+    let d = read::<f32>(d)?;
+    let logits = read::<f32>(logits)?;
+    let experts = experts.flatten_all()?.to_vec1::<u32>()?;
+    let d = &d[..];
+    let logits = &logits[..];
     from_rows::<f32>(
         here!(),
         (tokens, count),
@@ -109,10 +115,12 @@ pub fn route_backward(d: &Tensor, logits: &Tensor, routing: &Routing, experts: &
 }
 
 pub fn combine(x: &Tensor, places: &Indices, weights: &Tensor) -> Result<Tensor> {
-    let ([tokens, chosen, width], weights) = (combined_sizes(x, places, weights)?, read::<f32>(weights)?);
+    let [tokens, chosen, width] = combined_sizes(x, places, weights)?;
+    let weights = read::<f32>(weights)?;
     with_precision!(x.dtype(), |T| {
         let x = read::<T>(x)?;
-        let (x, weights) = (&x[..], &weights[..]);
+        let x = &x[..];
+        let weights = &weights[..];
         from_rows::<T>(
             here!(),
             (tokens, width),
@@ -140,8 +148,12 @@ pub fn combine_backward(d: &Tensor, x: &Tensor, places: &Indices, weights: &Tens
 fn combine_backward_in<T: Precision>(d: &Tensor, x: &Tensor, places: &Indices, weights: &Tensor) -> Result<Tensor> {
     let [tokens, chosen, width] = combined_sizes(x, places, weights)?;
     require!(d.dims() == [tokens, width]);
-    let (d, weights, mut d_weights) = (read::<T>(d)?, read::<f32>(weights)?, vec![0.0; places.len()]);
-    let (d, weights, mut pairs) = (&d[..], &weights[..], vec![0; places.len()]);
+    let d = read::<T>(d)?;
+    let weights = read::<f32>(weights)?;
+    let mut d_weights = vec![0.0; places.len()];
+    let d = &d[..];
+    let weights = &weights[..];
+    let mut pairs = vec![0; places.len()];
     places.iter().enumerate().for_each(|(pair, &row)| pairs[row as usize] = pair);
     let of_token = |pair: usize| &d[pair / chosen * width..][..width];
     write::<T>(x, |x| {

@@ -30,7 +30,8 @@ const FEW_ROWS: usize = 64;
 const REGROUPED: usize = 1 << 21;
 
 pub fn view<'a, T>(tensor: &Tensor, data: &'a [T]) -> Result<Matrix<'a, T>> {
-    let ((rows, columns), strides) = (tensor.dims2()?, tensor.stride());
+    let (rows, columns) = tensor.dims2()?;
+    let strides = tensor.stride();
     require!(rows > 0 && columns > 0 && strides.contains(&1));
     Ok(Matrix { data, rows, columns, row_stride: strides[0], column_stride: strides[1] })
 }
@@ -39,7 +40,8 @@ pub fn view<'a, T>(tensor: &Tensor, data: &'a [T]) -> Result<Matrix<'a, T>> {
 pub fn multiply(c: Destination, a: &Tensor, b: &Tensor) -> Result<()> {
     require!(a.dim(1)? == b.dim(0)?);
     if a.dtype() == DType::BF16 {
-        let (a_data, b_data) = (read_strided(a)?, read_strided::<bf16>(b)?);
+        let a_data = read_strided(a)?;
+        let b_data = read_strided::<bf16>(b)?;
         choose(c, view(a, &a_data)?, view(b, &b_data)?, Slivers::Narrow);
     } else {
         let a_data = read_strided(a)?;
@@ -71,7 +73,8 @@ fn depth_of(terms: usize) -> usize {
 /// The source comes from main memory, so it is read in the order that it is stored, and fetched ahead.
 #[inline(always)]
 fn pack<T: Element>(source: Matrix<T>, panels: &mut [f32], width: usize) {
-    let (panel, line) = (source.rows * width, 64 / size_of::<T>());
+    let panel = source.rows * width;
+    let line = 64 / size_of::<T>();
     panels[source.columns / width * panel..].fill(0.0);
     if source.column_stride == 1 {
         for row in 0..source.rows {
@@ -94,7 +97,8 @@ fn pack<T: Element>(source: Matrix<T>, panels: &mut [f32], width: usize) {
     let in_fours = if width.is_multiple_of(4) { source.columns / 4 * 4 } else { 0 };
     for first in (0..in_fours).step_by(4) {
         let columns = column(first).iter().zip(column(first + 1)).zip(column(first + 2)).zip(column(first + 3));
-        let (next, lane) = (column(first).as_ptr().wrapping_add(8 * source.column_stride), first % width);
+        let next = column(first).as_ptr().wrapping_add(8 * source.column_stride);
+        let lane = first % width;
         let rows = panels[first / width * panel..][..panel].chunks_exact_mut(width).zip(columns);
         for (row, (lanes, (((a, b), c), d))) in rows.enumerate() {
             prefetch(next.wrapping_add(row % 4 * source.column_stride + row));
@@ -147,10 +151,12 @@ impl<'a> Slivers<'a> {
 fn regroup<A: Element, T: Element>(c: Destination, a: Matrix<A>, b: Matrix<T>) {
     // Eight slivers are three cache lines of the source.
     const TOGETHER: usize = 8;
-    let (mut scratch, sliver) = (Scratch::take(), a.columns * ROWS);
+    let mut scratch = Scratch::take();
+    let sliver = a.columns * ROWS;
     let parts = (a.rows * a.columns).div_ceil(REGROUPED).min(a.rows.div_ceil(64 * ROWS));
     for rows in (0..parts).map(|index| part(index, parts, a.rows, ROWS)) {
-        let (c, a) = (c.rows_from(rows.start), a.rows(rows.start, rows.len()));
+        let c = c.rows_from(rows.start);
+        let a = a.rows(rows.start, rows.len());
         let data = scratch.floats(a.rows.div_ceil(ROWS) * sliver);
         for_rows(
             here!(),
@@ -183,9 +189,11 @@ fn pack_blocks<T: Element>(c: Destination, a: Slivers, b: Matrix<T>) {
     | Slivers::Narrow(Matrix { rows, .. })
     | Slivers::Regrouped { rows, .. }) = a;
     let (lanes, vectors) = vector_shape();
-    let (width, threads) = (lanes * vectors, threads_for(rows * b.rows * b.columns));
+    let width = lanes * vectors;
+    let threads = threads_for(rows * b.rows * b.columns);
     let panels = b.columns.div_ceil(width);
-    let (most, parts) = ((BLOCK / depth_of(b.rows) / vectors).max(1), threads.min(rows.div_ceil(8 * ROWS)));
+    let most = (BLOCK / depth_of(b.rows) / vectors).max(1);
+    let parts = threads.min(rows.div_ceil(8 * ROWS));
     let needed = panels.div_ceil(most);
     // Splitting rows repeats the packing, so it is only for when there are too few columns to go round.
     let (across, down, spare) = match (needed.next_multiple_of(threads), panels % threads) {
@@ -196,7 +204,8 @@ fn pack_blocks<T: Element>(c: Destination, a: Slivers, b: Matrix<T>) {
         (even, _) => (even, 1, 0),
     };
     // Panels that are left over after equal shares come last, each in several parts.
-    let (shared, spare_parts) = (b.columns.min((panels - spare) * width), parts / spare.max(1));
+    let shared = b.columns.min((panels - spare) * width);
+    let spare_parts = parts / spare.max(1);
     for_tasks(across * down + spare * spare_parts, |task| {
         let (rows, columns) = match task.checked_sub(across * down) {
             None => (part(task / across, down, rows, ROWS), part(task % across, across, shared, width)),
@@ -222,7 +231,8 @@ impl<T: Element> Tiled for Patch<'_, T> {
     #[inline(always)]
     fn run<S: Simd, const V: usize>(self, simd: S) {
         let Self { c, a, b, rows, columns } = self;
-        let (width, depth) = (V * S::F32_LANES, depth_of(b.rows));
+        let width = V * S::F32_LANES;
+        let depth = depth_of(b.rows);
         let [mut scratch, mut widened, mut room] = [(); 3].map(|()| Scratch::take());
         // Sums wait in the room only if there are more terms to come.
         let waiting = if b.rows > depth { c.room(columns.len()) } else { 0 };
@@ -235,7 +245,8 @@ impl<T: Element> Tiled for Patch<'_, T> {
 
             for row in rows.clone().step_by(ROWS) {
                 let height = ROWS.min(rows.end - row);
-                let (results, room) = ([row..row + height, columns.clone()], &mut room[(row - rows.start) * waiting..]);
+                let results = [row..row + height, columns.clone()];
+                let room = &mut room[(row - rows.start) * waiting..];
                 // SAFETY: these rows and columns of `c` exist, and are this task's alone.
                 let target = unsafe { c.open(&results, room, first_term > 0) };
                 let (sliver, next, stride) = a.sliver(row, first_term..first_term + terms, &mut widened);
@@ -344,12 +355,16 @@ impl<T: Element> Tiled for Stream<'_, T> {
     #[inline(always)]
     fn run<S: Simd, const V: usize>(self, simd: S) {
         let Self { c: destination, panels, rows, weights, outputs } = self;
-        let (width, terms) = (V * S::F32_LANES, weights.columns);
-        let (depth, panels) = (depth_of(terms), as_panel::<S, V>(panels));
+        let width = V * S::F32_LANES;
+        let terms = weights.columns;
+        let depth = depth_of(terms);
+        let panels = as_panel::<S, V>(panels);
         // The next sliver's fetch is spread over all the work on this one.
         let step = (ROWS * size_of::<T>()).div_ceil(rows.div_ceil(width));
-        let (mut scratch, mut room) = (Scratch::take(), Scratch::take());
-        let (results, room) = ([0..rows, outputs.clone()], room.floats(destination.room(rows * outputs.len())));
+        let mut scratch = Scratch::take();
+        let mut room = Scratch::take();
+        let results = [0..rows, outputs.clone()];
+        let room = room.floats(destination.room(rows * outputs.len()));
         // SAFETY: these rows of `c` exist, and these columns are this task's alone.
         let c = unsafe { destination.open(&results, room, false) };
         let mut sums = [[simd.splat_f32s(0.0); V]; ROWS];
@@ -360,9 +375,10 @@ impl<T: Element> Tiled for Stream<'_, T> {
             for (index, panel) in panels.chunks_exact(terms).enumerate() {
                 for (part, panel) in panel.chunks(depth).enumerate() {
                     let ahead = Ahead { start: next.wrapping_add((index * terms + part * depth) * step), step };
-                    let (c, sums) = (Target { add: c.add || part > 0, ..c }, as_floats_mut::<S, V>(&mut sums));
-                    let (weights, panel) =
-                        (sliver.columns(part * depth, depth), bytemuck::cast_slice(panel.as_flattened()));
+                    let c = Target { add: c.add || part > 0, ..c };
+                    let sums = as_floats_mut::<S, V>(&mut sums);
+                    let weights = sliver.columns(part * depth, depth);
+                    let panel = bytemuck::cast_slice(panel.as_flattened());
                     streamed_tile(V, StreamedTile { weights, panel, ahead, sums });
                     for lane in 0..width.min(rows - index * width) {
                         let start = c.start.at((index * width + lane) * c.width + output - outputs.start);
@@ -396,7 +412,8 @@ fn streamed_tile(vectors: usize, work: StreamedTile) {
 impl Tiled for StreamedTile<'_> {
     #[inline(always)]
     fn run<S: Simd, const V: usize>(self, simd: S) {
-        let (panel, sums) = (as_panel::<S, V>(self.panel), &mut as_panel_mut::<S, V>(self.sums)[..ROWS]);
+        let panel = as_panel::<S, V>(self.panel);
+        let sums = &mut as_panel_mut::<S, V>(self.sums)[..ROWS];
         sums.copy_from_slice(&tile(simd, self.weights, panel, self.ahead));
     }
 }

@@ -46,8 +46,10 @@ fn rounded(value: f32) -> u32 {
 /// A matrix of the same shape in `U8`, which the CPU's products take as their second operand. It is a view that hides
 /// the scales, so it may be transposed or cut into rows, but not copied.
 pub fn quantize(matrix: &Tensor) -> Result<Tensor> {
-    let ((rows, columns), wide) = (matrix.dims2()?, in_type(matrix, DType::F32)?);
-    let (values, mut bytes) = (read::<f32>(&wide)?, vec![0; rows * stride(columns)]);
+    let (rows, columns) = matrix.dims2()?;
+    let wide = in_type(matrix, DType::F32)?;
+    let values = read::<f32>(&wide)?;
+    let mut bytes = vec![0; rows * stride(columns)];
     bytes.par_chunks_mut(stride(columns)).zip(values.par_chunks(columns)).for_each(|(bytes, values)| {
         let scale = scale_for(values.iter().copied(), i8::MAX.into());
         bytes.iter_mut().zip(values).for_each(|(byte, value)| *byte = rounded(value / scale) as u8);
@@ -88,7 +90,8 @@ impl<'a> Rows<'a> {
 
     /// So many columns from `first`, as rows with a scale of 1.
     fn transposed(self, first: usize, count: usize) -> Vec<u8> {
-        let (step, mut bytes) = (stride(self.count), vec![0; count * stride(self.count)]);
+        let step = stride(self.count);
+        let mut bytes = vec![0; count * stride(self.count)];
         for start in (0..self.count).step_by(8) {
             let rows: [&[u8]; 8] =
                 std::array::from_fn(|at| &self.row((start + at).min(self.count - 1))[first..][..count]);
@@ -103,7 +106,8 @@ impl<'a> Rows<'a> {
 }
 
 fn with_rows<T>(matrix: &Tensor, work: impl FnOnce(Rows) -> Result<T>) -> Result<T> {
-    let ((count, columns), (storage, layout)) = (matrix.dims2()?, matrix.storage_and_layout());
+    let (count, columns) = matrix.dims2()?;
+    let (storage, layout) = matrix.storage_and_layout();
     let Storage::Cpu(CpuStorage::U8(bytes)) = &*storage else { bail!("expected 8 bits on the CPU, not {matrix:?}") };
     let bytes = &bytes[layout.start_offset()..];
     require!(layout.stride() == [stride(columns), 1] && bytes.len() >= count * stride(columns));
@@ -112,14 +116,17 @@ fn with_rows<T>(matrix: &Tensor, work: impl FnOnce(Rows) -> Result<T>) -> Result
 
 /// `scale × a × b` in float32, where `b` is from [`quantize`], or its transpose.
 pub fn matmul(scale: f32, a: &Tensor, b: &Tensor) -> Result<Tensor> {
-    let (a, is_transposed) = (in_type(a, DType::F32)?, b.stride()[0] == 1);
-    let ((rows, terms), outputs) = (a.dims2()?, b.dim(1)?);
+    let a = in_type(a, DType::F32)?;
+    let is_transposed = b.stride()[0] == 1;
+    let (rows, terms) = a.dims2()?;
+    let outputs = b.dim(1)?;
     require!(terms == b.dim(0)?);
     with_rows(&if is_transposed { b.t()? } else { b.clone() }, |matrix| {
         // Where the terms run down the matrix, so do its scales, and the operand takes them.
         let factors: Vec<f32> =
             (0..terms).map(|at| if is_transposed { scale } else { scale * matrix.scale(at) }).collect();
-        let (operand, mut c) = (round_rows(&read::<f32>(&a)?, &factors), Output::new((rows, outputs)));
+        let operand = round_rows(&read::<f32>(&a)?, &factors);
+        let mut c = Output::new((rows, outputs));
         let threads = threads_for(rows * terms * outputs);
         let tasks = (terms * outputs).div_ceil(BLOCK_BYTES).next_multiple_of(threads).min(outputs.div_ceil(OUTPUTS));
         let results = c.shared();
@@ -127,7 +134,8 @@ pub fn matmul(scale: f32, a: &Tensor, b: &Tensor) -> Result<Tensor> {
             let own = part(task, tasks, outputs, OUTPUTS);
             let copy = if is_transposed { Vec::new() } else { matrix.transposed(own.start, own.len()) };
             let bytes = if is_transposed { &matrix.bytes[own.start * stride(terms)..] } else { &copy };
-            let (block, results) = (Rows { bytes, count: own.len(), columns: terms }, Shared(results.at(own.start)));
+            let block = Rows { bytes, count: own.len(), columns: terms };
+            let results = Shared(results.at(own.start));
             vectorized(
                 here!(),
                 #[inline(always)]
@@ -142,7 +150,8 @@ pub fn matmul(scale: f32, a: &Tensor, b: &Tensor) -> Result<Tensor> {
 
 /// `values × factors` in 16 bits, laid out as a matrix's rows are.
 fn round_rows(values: &[f32], factors: &[f32]) -> Vec<i16> {
-    let (terms, width) = (factors.len(), stride(factors.len()));
+    let terms = factors.len();
+    let width = stride(factors.len());
     let mut integers = vec![0; values.len() / terms * width];
     for_rows(
         here!(),
@@ -238,7 +247,8 @@ fn tile_portable<const R: usize>(rows: [&[i16]; R], weights: [&[u8]; OUTPUTS]) -
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 fn tile_avx2<const R: usize>(simd: pulp::x86::V3, rows: [&[i16]; R], weights: [&[u8]; OUTPUTS]) -> [[f32; OUTPUTS]; R] {
-    let (pulp::x86::V3 { avx, avx2, sse, .. }, terms) = (simd, weights[0].len());
+    let pulp::x86::V3 { avx, avx2, sse, .. } = simd;
+    let terms = weights[0].len();
     assert!(terms.is_multiple_of(STEP) && weights[1].len() == terms && rows.iter().all(|row| row.len() == terms));
     let mut lanes = [[avx._mm256_setzero_si256(); OUTPUTS]; R];
     for at in (0..terms).step_by(STEP) {
@@ -287,7 +297,8 @@ mod tests {
     fn products_in_both_directions_are_those_of_the_values_that_a_matrix_stands_for() {
         for (rows, terms, outputs) in [(1, 3, 2), (7, 50, 33), (13, 4200, 70), (4, 37, 4111)] {
             let weights = wavy(outputs, terms, 0.37);
-            let (small, reference) = (quantize(&weights).unwrap(), Reference::beside(&Cpu));
+            let small = quantize(&weights).unwrap();
+            let reference = Reference::beside(&Cpu);
             let wide = dequantize(&small).unwrap();
             assert!(error(&wide, &weights) < 0.005);
             for (a, b, want) in [

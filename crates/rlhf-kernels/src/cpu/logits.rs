@@ -29,7 +29,8 @@ struct Distribution<'a> {
 
 impl<'a> Distribution<'a> {
     fn new(logits: &'a [f32], temperature: f32, scratch: &'a mut Scratch) -> Self {
-        let (weights, sharpness) = (scratch.floats(logits.len()), temperature.recip());
+        let weights = scratch.floats(logits.len());
+        let sharpness = temperature.recip();
         let (largest_logit, [total, weighted, squares]) = dispatch(here!(), Weigh { logits, weights, sharpness });
         let entropy = (total.ln() - weighted * f64::from(sharpness) / total) as f32;
         let sum_pi_squared = (squares / (total * total)) as f32;
@@ -67,7 +68,8 @@ impl<'a> Distribution<'a> {
     }
 
     fn draw(&self, uniform: f64) -> usize {
-        let (mut mass, mut start) = (uniform * self.total, 0);
+        let mut mass = uniform * self.total;
+        let mut start = 0;
         for (index, weights) in self.weights.chunks(RUN).enumerate() {
             let run = f64::from(vectorized(
                 here!(),
@@ -132,17 +134,21 @@ impl WithSimd for Weigh<'_> {
     /// In explicit vectors, since the compiler leaves these sums scalar.
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) -> Self::Output {
-        let (largest, vocabulary, mut totals) = (max(self.logits), self.logits.len(), [0.0; 3]);
+        let largest = max(self.logits);
+        let vocabulary = self.logits.len();
+        let mut totals = [0.0; 3];
         for (weights, logits) in self.weights.chunks_mut(RUN).zip(self.logits.chunks(RUN)) {
             for (weight, logit) in weights.iter_mut().zip(logits) {
                 *weight = exp((logit - largest) * self.sharpness);
             }
-            let ((weights, last_weights), (logits, last_logits)) =
-                (weights.as_chunks::<PARTIALS>(), logits.as_chunks::<PARTIALS>());
-            let (mut partials, mut rests) = ([[0.0; PARTIALS]; 3], [0.0; 3]);
+            let (weights, last_weights) = weights.as_chunks::<PARTIALS>();
+            let (logits, last_logits) = logits.as_chunks::<PARTIALS>();
+            let mut partials = [[0.0; PARTIALS]; 3];
+            let mut rests = [0.0; 3];
             let [total, weighted, squares] = &mut partials;
-            let (total, weighted, squares) =
-                (S::as_mut_simd_f32s(total).0, S::as_mut_simd_f32s(weighted).0, S::as_mut_simd_f32s(squares).0);
+            let total = S::as_mut_simd_f32s(total).0;
+            let weighted = S::as_mut_simd_f32s(weighted).0;
+            let squares = S::as_mut_simd_f32s(squares).0;
             for (weights, logits) in weights.iter().zip(logits) {
                 // The next row's.
                 prefetch(logits.as_ptr().wrapping_add(vocabulary));

@@ -32,7 +32,9 @@ pub fn forward(input: &Tensor, norm: &NormWeights) -> Result<Tensor> {
 }
 
 fn forward_in<T: Precision>(input: &Tensor, norm: &NormWeights) -> Result<Tensor> {
-    let (x, weight, bias) = (read::<T>(input)?, gains(norm)?, norm.bias.as_ref().map(read::<f32>).transpose()?);
+    let x = read::<T>(input)?;
+    let weight = gains(norm)?;
+    let bias = norm.bias.as_ref().map(read::<f32>).transpose()?;
     let (x, weight, bias, width) = (&x[..], &weight[..], bias.as_deref(), weight.len());
     require!(x.len().is_multiple_of(width));
     from_rows(
@@ -75,13 +77,17 @@ fn backward_in<T: Precision>(
     gradients: [Gradient; 2],
 ) -> Result<()> {
     require!(d.dims() == x.dims() && d_residual.is_none_or(|d_residual| d_residual.dims() == x.dims()));
-    let (x, weight, d_residual) = (read::<T>(x)?, gains(norm)?, d_residual.map(read::<T>).transpose()?);
+    let x = read::<T>(x)?;
+    let weight = gains(norm)?;
+    let d_residual = d_residual.map(read::<T>).transpose()?;
     let (x, weight, d_residual, width) = (&x[..], &weight[..], d_residual.as_deref(), weight.len());
     let chunk = (4 * GRAIN).next_multiple_of(width);
 
     // Each chunk gives its own sums for the weight and the bias, and these are added in order.
     let task = |(index, d): (usize, &mut [T])| {
-        let (mut d_weight, mut d_bias, mut scratch) = (vec![0.0; width], vec![0.0; width], Scratch::take());
+        let mut d_weight = vec![0.0; width];
+        let mut d_bias = vec![0.0; width];
+        let mut scratch = Scratch::take();
         let d_unit = scratch.floats(width);
         vectorized(
             here!(),

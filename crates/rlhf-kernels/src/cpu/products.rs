@@ -102,7 +102,8 @@ impl Products {
         if let Self::Paired(unit) = self {
             return bfloat::attention_backward::backward(unit, d, input, attended, heads, segments);
         }
-        let (d, input) = (in_type(d, DType::F32)?, each_in(input, DType::F32)?);
+        let d = in_type(d, DType::F32)?;
+        let input = each_in(input, DType::F32)?;
         let attended =
             Attended { output: in_type(&attended.output, DType::F32)?, log_sum_exp: attended.log_sum_exp.clone() };
         each_in(&attention_backward::backward(&d, &input, &attended, heads, segments)?, self.precision())
@@ -126,7 +127,9 @@ fn new_product<T: Precision>(a: &Tensor, b: &Tensor, multiply: impl FnOnce(Targe
 }
 
 fn change<T: Precision>(c: &Tensor, scale: Option<f32>, multiply: impl FnOnce(Target<T>) -> Result<()>) -> Result<()> {
-    let (width, add, scale) = (c.dim(1)?, scale.is_some(), scale.unwrap_or(1.0));
+    let width = c.dim(1)?;
+    let add = scale.is_some();
+    let scale = scale.unwrap_or(1.0);
     write(c, |c| multiply(Target { start: Shared(c.as_mut_ptr()), width, scale, add }))
 }
 

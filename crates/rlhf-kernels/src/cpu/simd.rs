@@ -29,7 +29,8 @@ pub fn exp(x: f32) -> f32 {
 /// The sum of `term` over two slices of one length.
 #[inline(always)]
 pub fn sum_pairs<A: Element, B: Element>(a: &[A], b: &[B], term: impl Fn(f32, f32) -> f32) -> f32 {
-    let ((a_chunks, a_rest), (b_chunks, b_rest)) = (a.as_chunks::<PARTIALS>(), b.as_chunks::<PARTIALS>());
+    let (a_chunks, a_rest) = a.as_chunks::<PARTIALS>();
+    let (b_chunks, b_rest) = b.as_chunks::<PARTIALS>();
     let mut partials = [0.0; PARTIALS];
     for (a, b) in a_chunks.iter().zip(b_chunks) {
         for lane in 0..PARTIALS {

@@ -9,8 +9,10 @@ use super::simd::sum_pairs;
 use crate::Attended;
 
 pub fn forward(attended: Attended, sinks: &Tensor) -> Result<Attended> {
-    let ([tokens, heads, size], without) = (attended.sizes(sinks)?, attended.log_sum_exp.contiguous()?);
-    let (sinks, without) = (read::<f32>(sinks)?, read::<f32>(&without)?);
+    let [tokens, heads, size] = attended.sizes(sinks)?;
+    let without = attended.log_sum_exp.contiguous()?;
+    let sinks = read::<f32>(sinks)?;
+    let without = read::<f32>(&without)?;
     let with_sink = |(&sum, &sink): (&f32, &f32)| sum.max(sink) + (-(sum - sink).abs()).exp().ln_1p();
     let (sums, without): (Vec<f32>, _) =
         (without.iter().zip(sinks.iter().cycle()).map(with_sink).collect(), &without[..]);
@@ -32,11 +34,17 @@ pub fn forward(attended: Attended, sinks: &Tensor) -> Result<Attended> {
 
 /// Each token's term of the gradient, `[tokens, query heads]`.
 pub fn backward(d: &Tensor, attended: &Attended, sinks: &Tensor) -> Result<Tensor> {
-    let ([tokens, heads, size], sums) = (attended.sizes(sinks)?, attended.log_sum_exp.contiguous()?);
-    let (sinks, sums) = (read::<f32>(sinks)?, read::<f32>(&sums)?);
+    let [tokens, heads, size] = attended.sizes(sinks)?;
+    let sums = attended.log_sum_exp.contiguous()?;
+    let sinks = read::<f32>(sinks)?;
+    let sums = read::<f32>(&sums)?;
     with_precision!(d.dtype(), |T| {
-        let (d, output) = (read::<T>(d)?, read::<T>(&attended.output)?);
-        let (sinks, sums, d, output) = (&sinks[..], &sums[..], &d[..], &output[..]);
+        let d = read::<T>(d)?;
+        let output = read::<T>(&attended.output)?;
+        let sinks = &sinks[..];
+        let sums = &sums[..];
+        let d = &d[..];
+        let output = &output[..];
         from_rows::<f32>(
             here!(),
             (tokens, heads),

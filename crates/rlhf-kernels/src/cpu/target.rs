@@ -56,7 +56,8 @@ impl Destination {
             Self::Wide(c) => return Target { add: c.add || resumes, ..c.at(rows.start, columns.start) },
             Self::Narrow(c) => c,
         };
-        let (width, room) = (columns.len(), &mut room[..rows.len() * columns.len()]);
+        let width = columns.len();
+        let room = &mut room[..rows.len() * columns.len()];
         for (row, sums) in rows.clone().zip(room.chunks_exact_mut(width)) {
             let start = c.at(row, columns.start).start;
             if c.add && !resumes {

@@ -102,7 +102,8 @@ fn tile_onto<S: Simd, const V: usize>(
         *start = start.wrapping_add(row.min(a.rows - 1) * a.row_stride);
     }
 
-    let (mut offset, mut next) = (0, ahead.start);
+    let mut offset = 0;
+    let mut next = ahead.start;
     macro_rules! accumulate {
         ($lanes:expr) => {
             for row in 0..ROWS {

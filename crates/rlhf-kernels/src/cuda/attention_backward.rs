@@ -22,7 +22,9 @@ pub fn backward(
     require!(attended.log_sum_exp.dims() == [tokens, heads.query]);
     let work = cached(&segments.tiles[usize::from(heads.window.is_some())], || Ok(Tiles::new(segments, heads)))?;
     require!(work.window == heads.window);
-    let (tiles, jobs, tile_width) = (tokens.div_ceil(TILE), work.job_tiles.len(), TILE * heads.key_width());
+    let tiles = tokens.div_ceil(TILE);
+    let jobs = work.job_tiles.len();
+    let tile_width = TILE * heads.key_width();
 
     // [query heads, tokens], which is how flash-attn leaves it.
     let log_sum_exp = attended.log_sum_exp.t()?.contiguous()?;
@@ -39,7 +41,8 @@ pub fn backward(
         cuda.indices(&work.reach)?.0,
     ];
     require!(saved[..5].iter().all(|address| address % 16 == 0));
-    let (shape, earliest) = (shape(tokens, heads), cuda.indices(&work.earliest)?);
+    let shape = shape(tokens, heads);
+    let earliest = cuda.indices(&work.earliest)?;
     let (queries, keys, parts) = match heads.size {
         64 => ("query_gradients_64", "key_gradients_64", 1),
         128 => ("query_gradients_128", "key_gradients_128", 1),
@@ -49,7 +52,8 @@ pub fn backward(
 
     let d_query = cuda.empty(d.shape(), DType::BF16)?;
     let grid = Grid { blocks: [tiles, heads.query * parts], threads: TILE_THREADS };
-    let (starts, firsts) = (cuda.indices(&work.starts)?, cuda.indices(&work.firsts)?);
+    let starts = cuda.indices(&work.starts)?;
+    let firsts = cuda.indices(&work.firsts)?;
     // SAFETY: the shapes and the alignment are checked above, and the kernel keeps to `tokens` rows.
     unsafe { launch!(cuda, queries, grid, pointer(&d_query, DType::BF16)?, saved, shape, earliest, starts, firsts) }?;
 

@@ -110,7 +110,8 @@ struct Staging {
 impl Staging {
     fn new(cuda: &Cuda, bytes: usize) -> Result<Self> {
         let event = || cuda.stream.context().new_event(Some(sys::CUevent_flags::CU_EVENT_DEFAULT)).w();
-        let (started, done) = (event()?, event()?);
+        let started = event()?;
+        let done = event()?;
         // SAFETY: the context is bound, and the memory is written before it is read.
         Ok(Self { start: unsafe { result::malloc_host(bytes, 0) }.w()?.expose_provenance(), started, done })
     }
@@ -130,7 +131,8 @@ fn note_count(batch: &DecodeBatch) -> usize {
 }
 
 pub fn upload(cuda: &Cuda, batch: &DecodeBatch) -> Result<()> {
-    let (uploaded, words) = (Uploaded::of(cuda, batch)?, encode(batch)?);
+    let uploaded = Uploaded::of(cuda, batch)?;
+    let words = encode(batch)?;
     let drawn_bytes = 4 * (batch.sampled.elem_count() + note_count(batch));
     require!(words.len() <= uploaded.words.elem_count());
     let mut pool = uploaded.staging.lock().unwrap_or_else(PoisonError::into_inner);
@@ -139,7 +141,8 @@ pub fn upload(cuda: &Cuda, batch: &DecodeBatch) -> Result<()> {
         Some(free) => pool.remove(free),
         None => Staging::new(cuda, drawn_bytes + 4 * uploaded.words.elem_count())?.into(),
     };
-    let (source, target) = ((staging.start + drawn_bytes) as *mut u32, address(&uploaded.words)?);
+    let source = (staging.start + drawn_bytes) as *mut u32;
+    let target = address(&uploaded.words)?;
     staging.started.record(&cuda.stream).w()?;
     // SAFETY: both sides have room for the words. Nothing else uses the staging memory, nor will until `done`.
     let copy = unsafe {
@@ -159,7 +162,8 @@ pub fn download(cuda: &Cuda, batch: &DecodeBatch) -> Result<Box<dyn Download>> {
     let counts = [batch.rows.len() * SampledToken::FIELDS, note_count(batch)];
     cuda.stream.context().bind_to_thread().w()?;
     for ((source, count), after) in [&batch.sampled].into_iter().chain(&batch.notes).zip(counts).zip([0, counts[0]]) {
-        let (target, stream) = (staging.start + 4 * after, cuda.stream.cu_stream());
+        let target = staging.start + 4 * after;
+        let stream = cuda.stream.cu_stream();
         // SAFETY: both sides have room for so many, and nothing reads the staging memory until `done`.
         unsafe { sys::cuMemcpyDtoHAsync_v2(target as _, address(source)?, 4 * count, stream) }.result().w()?;
     }
@@ -175,7 +179,8 @@ struct Leaving {
 
 impl Download for Leaving {
     fn wait(self: Box<Self>) -> Result<Step> {
-        let (Staging { start, started, done }, [fields, notes]) = (&*self.staging, self.counts);
+        let Staging { start, started, done } = &*self.staging;
+        let [fields, notes] = self.counts;
         done.synchronize().w()?;
         // SAFETY: the copies have written so many, and no other starts while this holds the staging memory.
         let (fields, notes) =

@@ -41,9 +41,12 @@ fn data_type(x: &Tensor) -> cudaDataType {
 
 /// `c = alpha × a × b + beta × c`
 pub fn gemm(cuda: &Cuda, [alpha, beta]: [f32; 2], a: &Tensor, b: &Tensor, c: &Tensor) -> Result<()> {
-    let ((m, k), n) = (a.dims2()?, b.dim(1)?);
+    let (m, k) = a.dims2()?;
+    let n = b.dim(1)?;
     require!(b.dims() == [k, n] && c.dims() == [m, n] && [DType::F32, cuda.precision()].contains(&c.dtype()));
-    let ((a, a_operation), (b, b_operation), int) = (operand(cuda, a)?, operand(cuda, b)?, c_int::try_from);
+    let (a, a_operation) = operand(cuda, a)?;
+    let (b, b_operation) = operand(cuda, b)?;
+    let int = c_int::try_from;
     cuda.stream.context().bind_to_thread().w()?;
     // cuBLAS goes by columns, so it sees each matrix transposed, and is asked for cᵀ = bᵀ aᵀ.
     // SAFETY: all three are contiguous and of these sizes.

@@ -18,10 +18,14 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
     let uploaded = Uploaded::of(cuda, batch)?;
     match op {
         Op::Embed { x, table, first, positions } => {
-            let ((rows, width), vocabulary) = ((rows_of(x, batch)?, x.dim(1)?), table.dim(0)?);
+            let rows = rows_of(x, batch)?;
+            let width = x.dim(1)?;
+            let vocabulary = table.dim(0)?;
             require!([table].into_iter().chain(positions).all(|table| table.dims().last() == Some(&width)));
-            let (learned, context) = (positions.as_ref(), positions.as_ref().map_or(Ok(0), |table| table.dim(0))?);
-            let (grid, parts) = (Grid::chunks(rows, width), uploaded.parts(batch, 0)?.batch);
+            let learned = positions.as_ref();
+            let context = positions.as_ref().map_or(Ok(0), |table| table.dim(0))?;
+            let grid = Grid::chunks(rows, width);
+            let parts = uploaded.parts(batch, 0)?.batch;
             let drawn = pointer(&batch.sampled, DType::F32)?;
             // SAFETY: the batch has so many rows, and the kernel keeps within both tables.
             unsafe {
@@ -42,7 +46,9 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
             attend(cuda, [out, query], (*layer, sinks.as_ref()), batch, uploaded)
         }
         Op::Convolve { out, x, weight, layer } => {
-            let ((rows, channels), of) = ((rows_of(x, batch)?, x.dim(1)?), convolution::described(x, weight)?);
+            let rows = rows_of(x, batch)?;
+            let channels = x.dim(1)?;
+            let of = convolution::described(x, weight)?;
             require!(out.dims() == x.dims());
             require_states(batch, *layer, 0, (weight.dim(2)? - 1) * channels)?;
             let parts = uploaded.parts(batch, *layer)?.batch;
@@ -50,7 +56,8 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
             unsafe { launch!(cuda, "convolve_step", Grid::chunks(rows, channels), out, of, parts, rows) }
         }
         Op::DeltaRule { out, input, layer } => {
-            let (rows, (of, heads)) = (rows_of(&input.qkv, batch)?, delta::described(input)?);
+            let rows = rows_of(&input.qkv, batch)?;
+            let (of, heads) = delta::described(input)?;
             require!(out.dims() == [rows, input.heads.value_width()]);
             require_states(batch, *layer, 1, input.heads.state_width())?;
             let grid = delta::lines(rows * input.heads.value, input.heads.value_size);
@@ -95,13 +102,16 @@ fn require_states(batch: &DecodeBatch, layer: usize, table: usize, width: usize)
 
 fn cache_qkv(cuda: &Cuda, op: &CacheQkv, batch: &DecodeBatch, uploaded: &Uploaded) -> Result<()> {
     let CacheQkv { query: out, layer, projected: Qkv { query, key, value }, biases, head_norms, rotation } = op;
-    let (rows, heads, norms) = (rows_of(out, batch)?, batch.heads, head_norms.as_slice().as_flattened());
+    let rows = rows_of(out, batch)?;
+    let heads = batch.heads;
+    let norms = head_norms.as_slice().as_flattened();
     require!(out.dims() == query.dims() && out.dtype() == cuda.precision());
     require!(norms.iter().all(|it| it.kind == NormKind::Rms && it.bias.is_none() && it.epsilon == norms[0].epsilon));
     require!(norms.iter().all(|it| it.offset == norms[0].offset));
     let parts = uploaded.pages(batch, *layer)?;
     let projected = |at: usize, x: &Tensor| {
-        let (width, ([data, is_bf16], stride)) = (heads.widths()[at], columns(x)?);
+        let width = heads.widths()[at];
+        let ([data, is_bf16], stride) = columns(x)?;
         require!(x.dims() == [rows, width]);
         let bias = floats(biases[at].as_ref(), width)?.0;
         let weight = floats(norms.get(at).map(|norm| &norm.weight), heads.size)?.0;
@@ -128,10 +138,14 @@ fn attend(
     batch: &DecodeBatch,
     uploaded: &Uploaded,
 ) -> Result<()> {
-    let (rows, parts) = (rows_of(query, batch)?, uploaded.pages(batch, layer)?);
-    let (heads, queries) = (batch.heads_of(layer), pointer(query, cuda.precision())?);
+    let rows = rows_of(query, batch)?;
+    let parts = uploaded.pages(batch, layer)?;
+    let heads = batch.heads_of(layer);
+    let queries = pointer(query, cuda.precision())?;
     require!(query.dims() == [rows, heads.query_width()] && out.dims() == query.dims() && heads.size <= LARGEST_HEAD);
-    let (most, outputs, sinks) = (most_splits(heads, rows), address(&uploaded.splits)?, floats(sinks, heads.query)?);
+    let most = most_splits(heads, rows);
+    let outputs = address(&uploaded.splits)?;
+    let sinks = floats(sinks, heads.query)?;
     let log_sum_exp = outputs + (4 * rows * most * heads.query_width()) as u64;
     let [counts, rest]: [u64; 2] =
         bytemuck::cast([most as u32, heads.query as u32, heads.key as u32, heads.scale.to_bits()]);

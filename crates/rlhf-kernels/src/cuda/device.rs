@@ -31,16 +31,19 @@ impl Cuda {
         let candle = CudaDevice::new_with_stream(ordinal)?;
         // SAFETY: the other streams are the transfers' and NCCL's, which are ordered with events of their own.
         unsafe { candle.disable_event_tracking() };
-        let (stream, device) = (candle.cuda_stream(), Device::Cuda(candle.clone()));
+        let stream = candle.cuda_stream();
+        let device = Device::Cuda(candle.clone());
         let context = stream.context();
-        let (name, capability) = (context.name()?, context.compute_capability()?);
+        let name = context.name()?;
+        let capability = context.compute_capability()?;
         ensure!(
             capability >= (8, 0) && context.has_async_alloc(),
             "the {name} has compute capability {}.{}, and rlhf needs 8.0 (Ampere) or later, with memory pools",
             capability.0,
             capability.1
         );
-        let (id, bytes) = (context.uuid()?.bytes.map(|byte| byte as u8), context.total_mem()? as u64);
+        let id = context.uuid()?.bytes.map(|byte| byte as u8);
+        let bytes = context.total_mem()? as u64;
         // The clock is in kHz, and the bus moves its bits twice a cycle.
         let [clock, bits] =
             [Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH]

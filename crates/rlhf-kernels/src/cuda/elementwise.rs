@@ -33,11 +33,13 @@ pub fn rotate(
     &Rotation { ref cos, ref sin, head_size: size }: &Rotation,
     inverse: bool,
 ) -> Result<()> {
-    let ((tokens, width), half) = (x.dims2()?, cos.dim(1)?);
+    let (tokens, width) = x.dims2()?;
+    let half = cos.dim(1)?;
     require!(
         cos.dims() == [tokens, half] && sin.dims() == cos.dims() && width.is_multiple_of(size) && 2 * half <= size
     );
-    let (heads, direction) = (width / size, if inverse { -1.0_f32 } else { 1.0 });
+    let heads = width / size;
+    let direction = if inverse { -1.0_f32 } else { 1.0 };
     // SAFETY: `x` is `[tokens × heads, size]`.
     unsafe {
         launch!(
@@ -64,7 +66,9 @@ fn curve(activation: Activation) -> [u64; 3] {
 /// `x` and `up` may be columns of one matrix.
 pub fn activate(cuda: &Cuda, activation: Activation, out: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()> {
     require!(out.dims() == x.dims() && up.is_none_or(|up| up.dims() == x.dims() && up.stride() == x.stride()));
-    let (curve, (rows, width), (x, stride)) = (curve(activation), x.dims2()?, columns(x)?);
+    let curve = curve(activation);
+    let (rows, width) = x.dims2()?;
+    let (x, stride) = columns(x)?;
     let up = up.map(columns).transpose()?.map(|(up, _)| up);
     // SAFETY: all are `[rows, width]`, and the inputs have this stride.
     unsafe { launch!(cuda, "activate", Grid::chunks(rows, width), out, x, up, curve, stride, rows, width) }
@@ -78,14 +82,16 @@ pub fn activate_backward(
     up: Option<&Tensor>,
 ) -> Result<()> {
     require!(d.dims() == x.dims() && up.is_none_or(|up| up.dims() == x.dims()));
-    let (curve, count) = (curve(activation), x.elem_count());
+    let curve = curve(activation);
+    let count = x.elem_count();
     // SAFETY: all have `count` elements.
     unsafe { launch!(cuda, "activate_backward", Grid::chunks(1, count), d, x, up, curve, count) }
 }
 
 pub fn sum_squares(cuda: &Cuda, tensors: &[&Tensor]) -> Result<Vec<f64>> {
     let starts = running_totals(tensors.iter().map(|x| Grid::chunks(1, x.elem_count()).blocks[0].min(MOST_BLOCKS)));
-    let (parts, total) = (starts.windows(2).map(|pair| pair[0] as usize..pair[1] as usize), starts[tensors.len()]);
+    let parts = starts.windows(2).map(|pair| pair[0] as usize..pair[1] as usize);
+    let total = starts[tensors.len()];
     let sums = cuda.empty(total.max(1) as usize, DType::F64)?;
     for (&x, part) in tensors.iter().zip(parts.clone()) {
         let own = pointer(&sums.narrow(0, part.start, part.len())?, DType::F64)?;
@@ -98,7 +104,8 @@ pub fn sum_squares(cuda: &Cuda, tensors: &[&Tensor]) -> Result<Vec<f64>> {
 
 pub fn adamw(cuda: &Cuda, weight: &Tensor, gradient: &Tensor, [m, v]: &[Tensor; 2], step: &AdamStep) -> Result<()> {
     require!([weight, gradient, m, v].iter().all(|x| x.dims() == weight.dims() && x.dtype() == DType::F32));
-    let ([scale, m_share, v_share, v_scale, epsilon, decay, rate], count) = (step.factors(), weight.elem_count());
+    let [scale, m_share, v_share, v_scale, epsilon, decay, rate] = step.factors();
+    let count = weight.elem_count();
     // SAFETY: all have `count` elements.
     unsafe {
         launch!(

@@ -24,16 +24,21 @@ pub fn route(cuda: &Cuda, logits: &Tensor, routing: &Routing, given: Option<&Ten
 pub fn route_into(cuda: &Cuda, to: &Routes, logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Result<()> {
     let (tokens, count) = routing.sizes(logits, Some(&to.experts))?;
     let pairs = tokens * routing.chosen;
-    let (experts, weights) = (words(Some(&to.experts), pairs)?, floats(Some(&to.weights), pairs)?);
-    let (logits, given, routing) = (pointer(logits, DType::F32)?, words(given, pairs)?, described(routing, count)?);
+    let experts = words(Some(&to.experts), pairs)?;
+    let weights = floats(Some(&to.weights), pairs)?;
+    let logits = pointer(logits, DType::F32)?;
+    let given = words(given, pairs)?;
+    let routing = described(routing, count)?;
     // SAFETY: the shapes are checked above, and so is that the scores fit in shared memory.
     unsafe { launch!(cuda, "route", Grid::of(tokens, WARP), experts, weights, logits, given, routing) }
 }
 
 pub fn route_backward(cuda: &Cuda, d: &Tensor, logits: &Tensor, routing: &Routing, experts: &Tensor) -> Result<Tensor> {
-    let ((tokens, count), d_logits) = (routing.sizes(logits, Some(experts))?, cuda.empty(logits.shape(), DType::F32)?);
+    let (tokens, count) = routing.sizes(logits, Some(experts))?;
+    let d_logits = cuda.empty(logits.shape(), DType::F32)?;
     let [to, logits] = [&d_logits, logits].map(|x| pointer(x, DType::F32));
-    let (d, experts) = (floats(Some(d), experts.elem_count())?, pointer(experts, DType::U32)?);
+    let d = floats(Some(d), experts.elem_count())?;
+    let experts = pointer(experts, DType::U32)?;
     // SAFETY: as in `route_into`.
     unsafe {
         launch!(cuda, "route_backward", Grid::of(tokens, WARP), to?, d, logits?, experts, described(routing, count)?)
@@ -79,18 +84,21 @@ pub unsafe fn combine_into(
     places: Option<&Tensor>,
     weights: &Tensor,
 ) -> Result<()> {
-    let ((tokens, chosen), width) = (weights.dims2()?, x.dim(1)?);
+    let (tokens, chosen) = weights.dims2()?;
+    let width = x.dim(1)?;
     require!(out.dims() == [tokens, width] && x.dim(0)? == tokens * chosen);
-    let (places, weights) = (words(places, tokens * chosen)?, pointer(weights, DType::F32)?);
+    let places = words(places, tokens * chosen)?;
+    let weights = pointer(weights, DType::F32)?;
     // SAFETY: the shapes are checked above, and the caller promises the rest.
     unsafe { launch!(cuda, "combine", Grid::chunks(tokens, width), out, x, places, weights, chosen, tokens, width) }
 }
 
 pub fn combine_backward(cuda: &Cuda, d: &Tensor, x: &Tensor, places: &Indices, weights: &Tensor) -> Result<Tensor> {
-    let ([tokens, chosen, width], pairs) = (combined_sizes(x, places, weights)?, places.len());
+    let [tokens, chosen, width] = combined_sizes(x, places, weights)?;
+    let pairs = places.len();
     require!(d.dims() == [tokens, width]);
-    let (d_weights, grid) =
-        (cuda.empty(weights.shape(), DType::F32)?, Grid::of(pairs.div_ceil(THREADS / WARP), THREADS));
+    let d_weights = cuda.empty(weights.shape(), DType::F32)?;
+    let grid = Grid::of(pairs.div_ceil(THREADS / WARP), THREADS);
     let [to, weights] = [&d_weights, weights].map(|x| pointer(x, DType::F32));
     // SAFETY: the shapes and the places are checked above.
     unsafe {

@@ -75,11 +75,13 @@ pub unsafe fn forward(
     heads: Heads,
     layout: &Unshared,
 ) -> Result<()> {
-    let (Unshared { query_ends, key_ends, .. }, [q, k, v, o, sums]) = (layout, addresses.map(|address| address.0));
+    let Unshared { query_ends, key_ends, .. } = layout;
+    let [q, k, v, o, sums] = addresses.map(|address| address.0);
     let sequences = query_ends.len() - 1;
     let [size, query_width, key_width] = [heads.size, heads.query_width(), heads.key_width()].map(|x| x as u32);
     let [longest_query, longest_key] = [query_ends, key_ends].map(|ends| longest(ends));
-    let (query_ends, key_ends) = (cuda.indices(query_ends)?.0, cuda.indices(key_ends)?.0);
+    let query_ends = cuda.indices(query_ends)?.0;
+    let key_ends = cuda.indices(key_ends)?.0;
     cuda.stream.context().bind_to_thread().w()?;
     // SAFETY: the caller's promise, and it writes a sum for each head of each query.
     #[rustfmt::skip]

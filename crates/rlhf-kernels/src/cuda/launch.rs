@@ -162,7 +162,8 @@ impl Cuda {
         // With a null at the end, one argument too few is an error, and no stray read.
         let mut parameters: Vec<*mut c_void> =
             arguments.iter_mut().map(|words| words.as_mut_ptr().cast()).chain([std::ptr::null_mut()]).collect();
-        let (blocks, threads) = ((x as u32, y as u32, 1), (threads as u32, 1, 1));
+        let blocks = (x as u32, y as u32, 1);
+        let threads = (threads as u32, 1, 1);
         // SAFETY: the caller's promise. The driver copies the parameters before it returns.
         unsafe {
             result::launch_kernel(function.cu_function(), blocks, threads, 0, self.stream.cu_stream(), &mut parameters)

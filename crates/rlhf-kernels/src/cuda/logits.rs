@@ -12,7 +12,8 @@ const TOKEN_BITS: usize = 22;
 pub fn stats(cuda: &Cuda, logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {
     let (rows, vocabulary) = logits.dims2()?;
     require!(targets.len() == rows && targets.iter().all(|&target| (target as usize) < vocabulary));
-    let (out, targets) = (cuda.empty(rows * 4, DType::F32)?, Tensor::new(targets, cuda.device())?);
+    let out = cuda.empty(rows * 4, DType::F32)?;
+    let targets = Tensor::new(targets, cuda.device())?;
     let grid = Grid::of(rows, vocabulary.div_ceil(CHUNK).next_multiple_of(WARP).min(MOST_THREADS));
     let [to, from, chosen] = [pointer(&out, DType::F32)?, pointer(logits, DType::F32)?, pointer(&targets, DType::U32)?];
     // SAFETY: each row has a target within it, and room for four floats.
@@ -30,7 +31,8 @@ pub fn backward(cuda: &Cuda, logits: Tensor, tokens: &[TokenGradient], temperatu
     let tokens = Tensor::from_iter(tokens.iter().flat_map(fields), cuda.device())?;
     let out =
         if logits.dtype() == cuda.precision() { logits.clone() } else { cuda.empty(logits.shape(), cuda.precision())? };
-    let (grid, sharpness) = (Grid::chunks(rows, vocabulary), temperature.recip());
+    let grid = Grid::chunks(rows, vocabulary);
+    let sharpness = temperature.recip();
     // SAFETY: each row has its six fields, and a thread reads its chunk before it writes it.
     unsafe {
         launch!(
@@ -53,7 +55,8 @@ pub const DRAW_WORDS: usize = 6;
 
 pub fn draw_words(Draw { row, uniform, sampling }: Draw) -> [u32; DRAW_WORDS] {
     let top_k = if sampling.temperature > 0.0 { sampling.top_k.unwrap_or(usize::MAX).min(1 << TOKEN_BITS) } else { 1 };
-    let ([low, high], sharpness) = (bytemuck::cast(uniform), sampling.stats_temperature().recip());
+    let [low, high] = bytemuck::cast(uniform);
+    let sharpness = sampling.stats_temperature().recip();
     [low, high, row as u32, top_k as u32, sharpness.to_bits(), sampling.top_p.to_bits()]
 }
 
@@ -70,7 +73,8 @@ pub fn sample(cuda: &Cuda, logits: &Tensor, draws: &[Draw]) -> Result<Vec<Sample
 /// # Safety
 /// There is a draw for each row of `out`, and each names a row of `logits`.
 pub unsafe fn sample_into(cuda: &Cuda, out: &Tensor, logits: &Tensor, draws: Pointer) -> Result<()> {
-    let ((count, fields), vocabulary) = (out.dims2()?, logits.dim(1)?);
+    let (count, fields) = out.dims2()?;
+    let vocabulary = logits.dim(1)?;
     require!(fields == SampledToken::FIELDS && vocabulary < 1 << TOKEN_BITS);
     let [to, from] = [pointer(out, DType::F32)?, pointer(logits, DType::F32)?];
     // SAFETY: the caller's promise.

@@ -54,7 +54,8 @@ pub fn backward(
     let shares = [by_strip(gradients[0])?, by_strip(gradients[1])?];
     // As many strips as give each thread a chunk of one.
     let block_rows = (THREADS / width.div_ceil(CHUNK) * STRIP).clamp(STRIP, MOST_BLOCK_ROWS);
-    let (grid, centres) = (Grid::of(rows.div_ceil(block_rows), THREADS), usize::from(norm.kind == NormKind::Layer));
+    let grid = Grid::of(rows.div_ceil(block_rows), THREADS);
+    let centres = usize::from(norm.kind == NormKind::Layer);
     let [d_weights, d_biases] = shares.each_ref().map(Option::as_ref);
     // SAFETY: `runs` has checked the shapes, and the shares have a row for each strip.
     unsafe {

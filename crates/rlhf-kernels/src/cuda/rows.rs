@@ -25,7 +25,8 @@ pub fn copy(cuda: &Cuda, to: Rows, from: Rows) -> Result<()> {
         require!(rows.is_none_or(|rows| rows.are_below(height)));
         Ok(((rows.map_or(height, |rows| rows.len()), width), rows.map(|rows| cuda.indices(rows)).transpose()?))
     };
-    let (((rows, width), to_rows), (shape, from_rows)) = (checked(to)?, checked(from)?);
+    let ((rows, width), to_rows) = checked(to)?;
+    let (shape, from_rows) = checked(from)?;
     require!(shape == (rows, width));
     // SAFETY: both sides have so many rows of that width, within their matrices.
     unsafe { launch!(cuda, "copy_rows", Grid::chunks(rows, width), to.0, to_rows, from.0, from_rows, rows, width) }
@@ -33,9 +34,11 @@ pub fn copy(cuda: &Cuda, to: Rows, from: Rows) -> Result<()> {
 
 /// Joins views of rank 3 along their last axis.
 pub fn concatenate(cuda: &Cuda, out: &Tensor, parts: &[Tensor]) -> Result<()> {
-    let ((outer, middle, all), mut first) = (out.dims3()?, 0);
+    let (outer, middle, all) = out.dims3()?;
+    let mut first = 0;
     for part in parts {
-        let (width, rows) = (part.dims3()?.2, outer * middle);
+        let width = part.dims3()?.2;
+        let rows = outer * middle;
         require!(part.dims() == [outer, middle, width] && first + width <= all);
         let [a, b, c] = [0, 1, 2].map(|axis| part.stride()[axis] as u64);
         let view = [first_element(part)?, (part.dtype() == DType::BF16).into(), a, b, c, middle as u64, width as u64];
@@ -63,7 +66,9 @@ pub fn scatter_add(cuda: &Cuda, table: &Tensor, rows: &Indices, x: &Tensor) -> R
         Ok(Box::new([order.into_iter().collect(), starts]))
     })?;
     let groups = starts.len() - 1;
-    let (targets, order, starts) = (cuda.indices(rows)?, cuda.indices(order)?, cuda.indices(starts)?);
+    let targets = cuda.indices(rows)?;
+    let order = cuda.indices(order)?;
+    let starts = cuda.indices(starts)?;
     // SAFETY: the groups divide the rows of `x`, and each has a row of `table` to itself.
     unsafe {
         launch!(cuda, "scatter_add", Grid::chunks(groups, width), table, x, targets, order, starts, groups, width)

@@ -36,7 +36,9 @@ impl ScanLists {
             Before::State(state) => STATE | state,
         };
         // The first child is a filler, since no tensor is empty.
-        let (mut after, mut runs, mut children) = (vec![NOTHING; scan.tokens()], Vec::new(), vec![0]);
+        let mut after = vec![NOTHING; scan.tokens()];
+        let mut runs = Vec::new();
+        let mut children = vec![0];
         for run in &scan.runs {
             let [from, to] = [run.from, run.to].map(|state| state.unwrap_or(NOTHING));
             after[run.rows.end - 1] = to;

@@ -7,7 +7,8 @@ use super::launch::{Grid, launch, pointer};
 use crate::{Attended, require};
 
 pub fn forward(cuda: &Cuda, attended: Attended, sinks: &Tensor) -> Result<Attended> {
-    let ([tokens, heads, size], without) = (attended.sizes(sinks)?, attended.log_sum_exp.t()?.contiguous()?);
+    let [tokens, heads, size] = attended.sizes(sinks)?;
+    let without = attended.log_sum_exp.t()?.contiguous()?;
     let sums = cuda.empty((heads, tokens), DType::F32)?;
     let [with, without, sinks] = [&sums, &without, sinks].map(|x| pointer(x, DType::F32));
     let grid = Grid::chunks(tokens * heads, size);
@@ -18,9 +19,11 @@ pub fn forward(cuda: &Cuda, attended: Attended, sinks: &Tensor) -> Result<Attend
 
 /// Each token's term of the gradient, `[tokens, query heads]`.
 pub fn backward(cuda: &Cuda, d: &Tensor, attended: &Attended, sinks: &Tensor) -> Result<Tensor> {
-    let ([tokens, heads, size], sums) = (attended.sizes(sinks)?, attended.log_sum_exp.t()?.contiguous()?);
+    let [tokens, heads, size] = attended.sizes(sinks)?;
+    let sums = attended.log_sum_exp.t()?.contiguous()?;
     require!(d.dims() == attended.output.dims());
-    let (terms, grid) = (cuda.empty((tokens, heads), DType::F32)?, Grid::chunks(tokens * heads, 1));
+    let terms = cuda.empty((tokens, heads), DType::F32)?;
+    let grid = Grid::chunks(tokens * heads, 1);
     let [to, sums, sinks] = [&terms, &sums, sinks].map(|x| pointer(x, DType::F32));
     // SAFETY: the shapes are checked above.
     unsafe { launch!(cuda, "sink_backward", grid, to?, d, &attended.output, sums?, sinks?, tokens, heads, size) }?;

@@ -59,13 +59,15 @@ impl<F: FnOnce(*mut c_void) -> candle_core::Result<()>> InplaceOp1 for Writing<F
 impl Transfers {
     pub fn new(device: &CudaDevice) -> Result<Self> {
         let compute = device.cuda_stream();
-        let (uploads, downloads) = (compute.context().new_stream()?, compute.context().new_stream()?);
+        let uploads = compute.context().new_stream()?;
+        let downloads = compute.context().new_stream()?;
         Ok(Self { device: device.clone(), compute, uploads, downloads, pinned: Mutex::default() })
     }
 
     pub fn pinned(&self, like: &Tensor) -> Result<Tensor> {
         // Whole pages of its own, since the driver will not lock one twice.
-        let (width, bytes) = (like.dtype().size_in_bytes(), bytes_of(like).next_multiple_of(PAGE_BYTES));
+        let width = like.dtype().size_in_bytes();
+        let bytes = bytes_of(like).next_multiple_of(PAGE_BYTES);
         let room = Tensor::zeros((bytes + PAGE_BYTES) / width, like.dtype(), &Device::Cpu)?;
         let skipped = reading(&room, |start| start.addr().wrapping_neg() % PAGE_BYTES / width)?;
         let tensor = room.narrow(0, skipped, like.elem_count())?.reshape(like.shape())?;
@@ -91,7 +93,8 @@ impl Transfers {
         // The memory is allocated in the computation's order.
         self.uploads.wait(&self.compute.record_event(None)?)?;
         let start = |(to, from): (&Tensor, &&Tensor)| {
-            let (target, stream) = (address(to)?, self.uploads.cu_stream());
+            let target = address(to)?;
+            let stream = self.uploads.cu_stream();
             // SAFETY: both have so many bytes, and `arriving` outlasts the copy on the GPU. A pinned source lasts as
             // long as this stream does. The driver has staged a pageable one when it returns, as cudarc also assumes.
             // CUDA does not promise that, so `rlhf doctor` checks it.
@@ -106,7 +109,9 @@ impl Transfers {
 
     pub fn download(&self, to: &Tensor, from: &Tensor) -> Result<()> {
         ensure!(to.dims() == from.dims() && to.dtype() == from.dtype(), "cannot copy {from:?} to {to:?}");
-        let (source, bytes, stream) = (address(from)?, bytes_of(to), self.downloads.cu_stream());
+        let source = address(from)?;
+        let bytes = bytes_of(to);
+        let stream = self.downloads.cu_stream();
         self.downloads.wait(&self.compute.record_event(None)?)?;
         let copy = |target| {
             // SAFETY: both have so many bytes, and the copy ends while `to` is still locked.

@@ -60,7 +60,8 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
             set(query, &parts[0])
         }
         Op::AttendPaged { out, query, layer, sinks } => {
-            let ([key, value], kind) = (batch.cache[*layer].clone(), batch.layers[*layer]);
+            let [key, value] = batch.cache[*layer].clone();
+            let kind = batch.layers[*layer];
             let pages = Pages {
                 size: PAGE,
                 sequences: rows.iter().map(|row| (row.pages_in(kind), row.position + 1)).collect(),
@@ -79,7 +80,9 @@ pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Re
             set(out, &kernels.convolve(&own(x)?, weight, &batch.cache[*layer][0], &scan())?)
         }
         Op::DeltaRule { out, input, layer } => {
-            let (qkv, interval, strength) = (own(&input.qkv)?, own(&input.interval)?, own(&input.strength)?);
+            let qkv = own(&input.qkv)?;
+            let interval = own(&input.interval)?;
+            let strength = own(&input.strength)?;
             let input = DeltaInput { qkv, interval, strength, ..input.clone() };
             set(out, &kernels.delta_rule(&input, &batch.cache[*layer][1], &scan())?)
         }

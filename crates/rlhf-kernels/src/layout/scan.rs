@@ -52,11 +52,13 @@ impl Scan {
         });
         let stops: BTreeSet<usize> = forks.chain(wanted.iter().copied()).collect();
         let given = before.iter().filter_map(|it| if let Before::State(at) = it { Some(at + 1) } else { None });
-        let (mut scan, mut levels) = (Self { states: given.max().unwrap_or(0), ..Self::default() }, Vec::new());
+        let mut scan = Self { states: given.max().unwrap_or(0), ..Self::default() };
+        let mut levels = Vec::new();
         while let Some(start) = Some(scan.runs.last().map_or(0, |run| run.rows.end)).filter(|&at| at < before.len()) {
             let goes_on = |end: usize| end < before.len() && follows(end);
             let is_cut = |&end: &usize| !goes_on(end) || stops.contains(&(end - 1));
-            let (at, end) = (scan.runs.len(), (start + 1..start + LONGEST_RUN).find(is_cut));
+            let at = scan.runs.len();
+            let end = (start + 1..start + LONGEST_RUN).find(is_cut);
             let end = end.unwrap_or(start + LONGEST_RUN);
             let (from, level) = match before[start] {
                 Before::Nothing => (None, 0),

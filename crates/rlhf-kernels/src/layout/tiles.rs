@@ -28,10 +28,12 @@ pub struct Tiles {
 
 impl Tiles {
     pub fn new(segments: &Segments, heads: Heads) -> Self {
-        let (reach, earliest) = (segments.reach(), segments.earliest(heads));
+        let reach = segments.reach();
+        let earliest = segments.earliest(heads);
         let least =
             |rows: usize| Vec::from_iter(earliest.chunks(rows).map(|rows| rows.iter().copied().min().unwrap_or(0)));
-        let (of_steps, of_tiles) = (&least(STEP), least(TILE));
+        let of_steps = &least(STEP);
+        let of_tiles = least(TILE);
         // For each run of so many keys, the end of the queries that see any of them.
         let furthest = |rows: usize| {
             reach.chunks(rows).enumerate().map(move |(at, reach)| {

@@ -38,7 +38,8 @@ impl Run {
             let parts = run.visible().map(|rows| x.narrow(0, rows.start, rows.len())).collect::<Result<Vec<_>>>()?;
             by_head(Tensor::cat(&parts, 0)?, heads)
         };
-        let (key, value) = (visible(&input.key)?, visible(&input.value)?);
+        let key = visible(&input.key)?;
+        let value = visible(&input.value)?;
         let keys = key.dim(1)? as u32;
         let mask = mask(&Tensor::arange(keys - run.rows.len() as u32 + 1, keys + 1, key.device())?, keys, heads)?;
         let scores = (query.matmul(&key.t()?)? * f64::from(heads.scale))?.broadcast_add(&mask)?;
@@ -48,7 +49,8 @@ impl Run {
 }
 
 pub fn forward(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Attended> {
-    let (mut outputs, mut sums) = (Vec::new(), Vec::new());
+    let mut outputs = Vec::new();
+    let mut sums = Vec::new();
     for run in runs(segments) {
         let Run { value, weights, log_sum_exp, .. } = Run::new(input, heads, &run)?;
         outputs.push(by_token(&weights.matmul(&value)?, heads.query)?);
@@ -62,7 +64,9 @@ pub fn forward(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Attend
 
 pub fn backward(d: &Tensor, input: &Qkv, output: &Attended, heads: Heads, segments: &[Segment]) -> Result<Qkv> {
     let zeros = || Tensor::zeros(input.key.shape(), DType::F32, d.device());
-    let (mut d_queries, d_key, d_value) = (Vec::new(), zeros()?, zeros()?);
+    let mut d_queries = Vec::new();
+    let d_key = zeros()?;
+    let d_value = zeros()?;
     for run in runs(segments) {
         let Run { query, key, value, weights, log_sum_exp } = Run::new(input, heads, &run)?;
         // A sink takes a share of the weight.
@@ -85,7 +89,8 @@ pub fn paged(input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
     let attend = |first: usize| {
         let sequences = first..pages.sequences().min(first + MOST_SEQUENCES);
         let lengths: Vec<u32> = sequences.clone().map(|sequence| pages.tokens(sequence) as u32).collect();
-        let (count, longest) = (lengths.len(), lengths.iter().copied().max().unwrap_or(0));
+        let count = lengths.len();
+        let longest = lengths.iter().copied().max().unwrap_or(0);
         let padded = |sequence| pages.slots(sequence).flatten().chain(std::iter::repeat(0)).take(longest as usize);
         let slots = Tensor::from_iter(sequences.flat_map(padded).map(|slot| slot as u32), device)?;
         // [sequences, key heads, longest, size]
@@ -114,7 +119,8 @@ pub fn paged(input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
 
 pub fn sink(Attended { output, log_sum_exp }: &Attended, sinks: &Tensor) -> Result<Attended> {
     let both = Tensor::stack(&[log_sum_exp.contiguous()?, sinks.broadcast_as(log_sum_exp.shape())?.contiguous()?], 2)?;
-    let ((shares, sums), (tokens, heads)) = (log_softmax(&both)?, log_sum_exp.dims2()?);
+    let (shares, sums) = log_softmax(&both)?;
+    let (tokens, heads) = log_sum_exp.dims2()?;
     let kept = wide(output)?.reshape((tokens, heads, ()))?.broadcast_mul(&shares.narrow(2, 0, 1)?.exp()?)?;
     Ok(Attended { output: kept.reshape(output.shape())?.to_dtype(output.dtype())?, log_sum_exp: sums.squeeze(2)? })
 }
@@ -147,7 +153,8 @@ fn add_at<'a>(sums: &Tensor, ranges: impl Iterator<Item = &'a Range<usize>>, x: 
 
 /// `[tokens, n × size]` as `[query heads, tokens, size]`, repeating each of the `n` heads as needed.
 fn by_head(x: Tensor, heads: Heads) -> Result<Tensor> {
-    let (tokens, present) = (x.dim(0)?, x.dim(1)? / heads.size);
+    let tokens = x.dim(0)?;
+    let present = x.dim(1)? / heads.size;
     let each = wide(&x)?.reshape((tokens, present, heads.size))?.transpose(0, 1)?.unsqueeze(1)?;
     let repeated = each.broadcast_as((present, heads.query / present, tokens, heads.size))?;
     repeated.contiguous()?.reshape((heads.query, tokens, heads.size))

@@ -60,7 +60,8 @@ pub fn route(logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Resu
 }
 
 pub fn route_backward(d: &Tensor, logits: &Tensor, routing: &Routing, experts: &Tensor) -> Result<Tensor> {
-    let (scores, d) = (scores(logits, routing.scoring)?, (d * f64::from(routing.scale))?);
+    let scores = scores(logits, routing.scoring)?;
+    let d = (d * f64::from(routing.scale))?;
     let d_chosen = if routing.normalises { shares_backward(&d, &scores.gather(experts, 1)?)? } else { d };
     scores_backward(&scores.zeros_like()?.scatter_add(experts, &d_chosen, 1)?, &scores, routing.scoring)
 }

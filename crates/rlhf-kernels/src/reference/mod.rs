@@ -108,10 +108,13 @@ impl Kernels for Reference {
     }
 
     fn rotate(&self, x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
-        let ((tokens, half), size) = (rotation.cos.dims2()?, rotation.head_size);
+        let (tokens, half) = rotation.cos.dims2()?;
+        let size = rotation.head_size;
         let heads = wide(x)?.reshape((tokens, (), size))?;
-        let (first, second) = (heads.narrow(2, 0, half)?, heads.narrow(2, half, half)?);
-        let (cos, sin) = (rotation.cos.unsqueeze(1)?, (rotation.sin.unsqueeze(1)? * if inverse { -1.0 } else { 1.0 })?);
+        let first = heads.narrow(2, 0, half)?;
+        let second = heads.narrow(2, half, half)?;
+        let cos = rotation.cos.unsqueeze(1)?;
+        let sin = (rotation.sin.unsqueeze(1)? * if inverse { -1.0 } else { 1.0 })?;
         let mut parts = vec![
             (first.broadcast_mul(&cos)? - second.broadcast_mul(&sin)?)?,
             (second.broadcast_mul(&cos)? + first.broadcast_mul(&sin)?)?,
@@ -123,7 +126,8 @@ impl Kernels for Reference {
     }
 
     fn activate(&self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
-        let (input, mut up) = (wide(x)?, up.map(wide).transpose()?);
+        let input = wide(x)?;
+        let mut up = up.map(wide).transpose()?;
         let activated = match activation {
             Activation::Silu => input.silu()?,
             Activation::GeluTanh => input.gelu()?,
@@ -139,9 +143,11 @@ impl Kernels for Reference {
 
     fn activate_backward(&self, activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()> {
         let Curve { a, b, c, d: intercept, limit, shift } = activation.curve();
-        let (passes, x) = (wide(&wide(x)?.le(limit)?)?, &wide(x)?.minimum(limit)?);
+        let passes = wide(&wide(x)?.le(limit)?)?;
+        let x = &wide(x)?.minimum(limit)?;
         let sigmoid = sigmoid(&(x * x.sqr()?.affine(b.into(), a.into())?)?)?;
-        let (line, d_inner) = (x.affine(c.into(), intercept.into())?, x.sqr()?.affine(3.0 * f64::from(b), a.into())?);
+        let line = x.affine(c.into(), intercept.into())?;
+        let d_inner = x.sqr()?.affine(3.0 * f64::from(b), a.into())?;
         let slope = (&sigmoid * (((&line * (1.0 - &sigmoid)?)? * d_inner)? + f64::from(c))?)?;
         let mut d_x = ((wide(d)? * slope)? * passes)?;
         if let Some(up) = up {
@@ -344,8 +350,10 @@ pub(crate) fn divergence(
 ) -> Result<(Vec<f32>, Tensor)> {
     let [log_p, log_q] =
         logits.map(|logits| Ok::<_, candle_core::Error>(log_softmax(&(logits / f64::from(temperature))?)?.0));
-    let (log_p, log_q) = (log_p?, log_q?);
-    let (p, q) = (log_p.exp()?, log_q.exp()?);
+    let log_p = log_p?;
+    let log_q = log_q?;
+    let p = log_p.exp()?;
+    let q = log_q.exp()?;
     let expect = |probs: &Tensor, x: &Tensor| (probs * x)?.sum_keepdim(1);
     // From a derivative by the probabilities to one by the tempered logits.
     let through_softmax = |d: &Tensor| &p * d.broadcast_sub(&expect(&p, d)?)?;

@@ -57,7 +57,8 @@ fn walk_back(scan: &Scan, shape: &[usize], mut step: impl FnMut(usize, &Tensor) 
 
 /// The convolution's states, and each row's inputs as `[tokens, taps, channels]`.
 fn windows(x: &Tensor, weight: &Tensor, table: Option<&Tensor>, scan: &Scan) -> Result<(Vec<[Tensor; 2]>, Tensor)> {
-    let ([tokens, channels, taps], x) = (convolved_sizes(x, weight)?, on_host(x)?);
+    let [tokens, channels, taps] = convolved_sizes(x, weight)?;
+    let x = on_host(x)?;
     let window = |row: usize, state: &Tensor| Tensor::cat(&[state, &x.narrow(0, row, 1)?], 0);
     let states = walk(scan, (table, &[taps - 1, channels]), |row, state| window(row, state)?.narrow(0, 1, taps - 1))?;
     let windows = (0..tokens).map(|row| window(row, &states[row][0])).collect::<Result<Vec<_>>>()?;
@@ -71,9 +72,11 @@ pub fn convolve(x: &Tensor, weight: &Tensor, table: &Tensor, scan: &Scan) -> Res
 }
 
 pub fn convolve_backward(d: &Tensor, x: &Tensor, weight: &Tensor, scan: &Scan, d_weight: Gradient) -> Result<Tensor> {
-    let ([tokens, channels, taps], d) = (convolved_sizes(x, weight)?, on_host(d)?.unsqueeze(1)?);
+    let [tokens, channels, taps] = convolved_sizes(x, weight)?;
+    let d = on_host(d)?.unsqueeze(1)?;
     add_to(d_weight, &windows(x, weight, None, scan)?.1.broadcast_mul(&d)?.sum(0)?.t()?)?;
-    let (d_windows, mut d_x) = (d.broadcast_mul(&on_host(weight)?.squeeze(1)?.t()?)?, Vec::with_capacity(tokens));
+    let d_windows = d.broadcast_mul(&on_host(weight)?.squeeze(1)?.t()?)?;
+    let mut d_x = Vec::with_capacity(tokens);
     walk_back(scan, &[taps - 1, channels], |row, d_state| {
         let d_window = (d_windows.get(row)? + d_state.pad_with_zeros(0, 1, 0)?)?;
         d_x.push(d_window.get(taps - 1)?);
@@ -98,15 +101,18 @@ struct Delta {
 
 impl Delta {
     fn new(input: &DeltaInput) -> Result<Self> {
-        let (heads @ DeltaHeads { key, value, key_size, .. }, tokens) = (input.heads, input.tokens()?);
-        let (qkv, scalars) = (on_host(&input.qkv)?, |x: &Tensor| on_host(x)?.reshape(((), value, 1, 1)));
+        let heads @ DeltaHeads { key, value, key_size, .. } = input.heads;
+        let tokens = input.tokens()?;
+        let qkv = on_host(&input.qkv)?;
+        let scalars = |x: &Tensor| on_host(x)?.reshape(((), value, 1, 1));
         let unit = |at: usize| {
             let own = qkv.narrow(1, at * heads.key_width(), heads.key_width())?.reshape((tokens, key, 1, key_size))?;
             let own = own.broadcast_as((tokens, key, value / key, key_size))?.reshape((tokens, value, key_size, 1))?;
             let length = (own.sqr()?.sum_keepdim(2)? + f64::from(UNIT_EPSILON))?.sqrt()?;
             Result::Ok((own.broadcast_div(&length)?, length))
         };
-        let ((query, query_length), (key, key_length)) = (unit(0)?, unit(1)?);
+        let (query, query_length) = unit(0)?;
+        let (key, key_length) = unit(1)?;
         let interval = scalars(&input.interval)?.broadcast_add(&scalars(&input.interval_bias)?)?;
         let exact = interval.to_dtype(DType::F64)?;
         let softplus = wide(&(exact.relu()? + (exact.abs()?.neg()?.exp()? + 1.0)?.log()?)?)?;
@@ -152,12 +158,18 @@ pub fn delta_rule_backward(
     scan: &Scan,
     [d_log_rate, d_bias]: [Gradient; 2],
 ) -> Result<[Tensor; 3]> {
-    let (delta, heads, tokens) = (Delta::new(input)?, input.heads, input.tokens()?);
+    let delta = Delta::new(input)?;
+    let heads = input.heads;
+    let tokens = input.tokens()?;
     let d = (on_host(d)?.reshape((tokens, heads.value, 1, ()))? * f64::from(heads.scale()))?;
-    let (states, mut terms) = (delta.states(heads, None, scan)?, Vec::new());
+    let states = delta.states(heads, None, scan)?;
+    let mut terms = Vec::new();
     walk_back(scan, states[0][0].dims(), |row, d_state| {
         let [query, key, strength, d] = [&delta.units[0], &delta.units[1], &delta.strength, &d].map(|x| x.get(row));
-        let ((key, strength, d), (decayed, error)) = ((key?, strength?, d?), delta.error(row, &states[row][0])?);
+        let key = key?;
+        let strength = strength?;
+        let d = d?;
+        let (decayed, error) = delta.error(row, &states[row][0])?;
         let d_state = (d_state + query?.broadcast_mul(&d)?)?;
         let d_update = d_state.broadcast_mul(&key)?.sum_keepdim(1)?;
         let d_value = d_update.broadcast_mul(&strength)?;
@@ -174,7 +186,8 @@ pub fn delta_rule_backward(
     })?;
     let column = |at: usize| Tensor::stack(&terms.iter().rev().map(|row| &row[at]).collect::<Vec<_>>(), 0);
     let before_unit = |at: usize| {
-        let (d, unit) = (column(at)?, &delta.units[at]);
+        let d = column(at)?;
+        let unit = &delta.units[at];
         let d = (&d - unit.broadcast_mul(&(&d * unit)?.sum_keepdim(2)?)?)?.broadcast_div(&delta.lengths[at])?;
         d.reshape((tokens, heads.key, (), heads.key_size))?.sum(2)?.flatten_from(1)
     };

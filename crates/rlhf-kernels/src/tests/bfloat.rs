@@ -69,7 +69,9 @@ fn a_row_of_a_product_does_not_depend_on_the_other_rows() {
 /// The sequence is longer than two spans of keys.
 #[test]
 fn a_token_attends_alike_in_any_segment_and_from_the_cache() {
-    let (rng, heads, tokens) = (&mut StdRng::seed_from_u64(1), Heads::new(6, 2, 40), 600);
+    let rng = &mut StdRng::seed_from_u64(1);
+    let heads = Heads::new(6, 2, 40);
+    let tokens = 600;
     let [query, key, value] = heads.widths().map(|width| (rounded(rng, &[tokens, width]) * 3.0).unwrap());
     let input = Qkv { query, key, value };
     let cut = |ends: &[usize]| -> Segments {
@@ -89,14 +91,17 @@ fn a_token_attends_alike_in_any_segment_and_from_the_cache() {
 /// Working space is used again without being cleared.
 #[test]
 fn a_nan_is_neither_hidden_nor_left_behind() {
-    let (rng, heads) = (&mut StdRng::seed_from_u64(1), Heads::new(2, 1, 24));
+    let rng = &mut StdRng::seed_from_u64(1);
+    let heads = Heads::new(2, 1, 24);
     let mut inputs =
         |tokens: usize, scale: f64| [48, 48, 24, 24].map(|width| (rounded(rng, &[tokens, width]) * scale).unwrap());
-    let (clean, spoilt) = (inputs(41, 1.0), inputs(300, f64::NAN));
+    let clean = inputs(41, 1.0);
+    let spoilt = inputs(300, f64::NAN);
     for kernels in CpuBf16::all() {
         let run = |[d, query, key, value]: [Tensor; 4]| {
             let segments = [Segment { rows: 0..d.dim(0).unwrap(), context: vec![] }].into_iter().collect();
-            let (product, input) = (kernels.matmul(&d.t().unwrap(), &key, DType::BF16), Qkv { query, key, value });
+            let product = kernels.matmul(&d.t().unwrap(), &key, DType::BF16);
+            let input = Qkv { query, key, value };
             let attended = kernels.attend(&input, heads, &segments).unwrap();
             let d = kernels.attend_backward(&d, &input, &attended, heads, &segments).unwrap();
             [product.unwrap(), attended.output, d.query, d.key, d.value].iter().flat_map(widened).collect::<Vec<_>>()

@@ -22,7 +22,8 @@ fn by_definition(kind: Divergence, student: &[f64], teacher: &[f64]) -> f64 {
 
 #[test]
 fn divergences_and_their_gradients_are_as_defined() {
-    let (width, weights) = (71, [0.5, -2.0]);
+    let width = 71;
+    let weights = [0.5, -2.0];
     let [student, teacher] =
         [0.9, 2.3].map(|rate| Vec::from_iter((0..2 * width).map(|at| 3.0 * (at as f64 * rate).sin())));
     let tensor = |values: &[f64]| {
@@ -30,7 +31,8 @@ fn divergences_and_their_gradients_are_as_defined() {
     };
     for kind in [Divergence::ReverseKl, Divergence::ForwardKl, Divergence::JensenShannon] {
         let shifted = |at: usize, shift: f64| {
-            let (mut student, row) = (student.clone(), at / width * width..(at / width + 1) * width);
+            let mut student = student.clone();
+            let row = at / width * width..(at / width + 1) * width;
             student[at] += shift;
             by_definition(kind, &student[row.clone()], &teacher[row])
         };

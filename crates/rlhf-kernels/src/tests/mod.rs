@@ -59,10 +59,12 @@ fn a_wrong_kernel_is_named_and_replaced() {
 
 #[test]
 fn the_reference_attends_alike_when_it_cuts_a_long_segment() {
-    let (rng, heads) = (&mut StdRng::seed_from_u64(1), Heads::new(2, 1, 4));
+    let rng = &mut StdRng::seed_from_u64(1);
+    let heads = Heads::new(2, 1, 4);
     let segments = [Segment { rows: 0..9, context: vec![] }, Segment { rows: 9..1100, context: vec![0..3, 3..5] }];
     let [d, query, key, value] = [8, 8, 4, 4].map(|width| random(rng, &[1100, width]));
-    let (input, segments) = (Qkv { query, key, value }, segments.into_iter().collect());
+    let input = Qkv { query, key, value };
+    let segments = segments.into_iter().collect();
     let [got, want] = [&Reference::beside(&Cpu) as &dyn Kernels, &Cpu].map(|kernels| {
         let attended = kernels.attend(&input, heads, &segments).unwrap();
         let d = kernels.attend_backward(&d, &input, &attended, heads, &segments).unwrap();
@@ -99,15 +101,18 @@ fn the_backward_scratch_is_linear_and_its_jobs_cover_every_pair_once() {
 #[test]
 fn a_tall_transposed_operand_is_regrouped_in_parts() {
     let rng = &mut StdRng::seed_from_u64(1);
-    let (a, b) = (random(rng, &[700, 7001]).t().unwrap(), random(rng, &[700, 9]));
-    let (got, want) = (floats(&Cpu.matmul(&a, &b, DType::F32).unwrap()), floats(&a.matmul(&b).unwrap()));
+    let a = random(rng, &[700, 7001]).t().unwrap();
+    let b = random(rng, &[700, 9]);
+    let got = floats(&Cpu.matmul(&a, &b, DType::F32).unwrap());
+    let want = floats(&a.matmul(&b).unwrap());
     assert!(got.len() == want.len() && got.iter().zip(want).all(|(got, want)| (got - want).abs() < 2e-4));
 }
 
 #[test]
 fn a_row_of_a_product_does_not_depend_on_the_other_rows() {
     let rng = &mut StdRng::seed_from_u64(1);
-    let (a, b) = (random(rng, &[200, 1000]), random(rng, &[77, 1000]).t().unwrap());
+    let a = random(rng, &[200, 1000]);
+    let b = random(rng, &[77, 1000]).t().unwrap();
     let all = floats(&Cpu.matmul(&a, &b, DType::F32).unwrap());
     for rows in [1, 9, 64, 65] {
         assert_eq!(floats(&Cpu.matmul(&a.narrow(0, 0, rows).unwrap(), &b, DType::F32).unwrap()), all[..rows * 77]);

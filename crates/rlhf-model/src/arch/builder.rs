@@ -87,14 +87,16 @@ impl<'a> Builder<'a> {
     /// `positions` names the table of those, where they are learned.
     pub fn embedding(&mut self, module: &str, positions: Option<&str>) -> Embedding {
         let Config { vocabulary, context, hidden, .. } = *self.config;
-        let (tokens, parts) = (self.weight(module, &[vocabulary, hidden]), self.even(vocabulary));
+        let tokens = self.weight(module, &[vocabulary, hidden]);
+        let parts = self.even(vocabulary);
         let positions = positions.map(|module| self.weight(module, &[context, hidden])).filter(|_| self.is_leader());
         Embedding { tokens: self.split(tokens, 0, &parts), first: parts.start(), positions, scale: 1.0 }
     }
 
     /// Adds the head. A classifier's is named `module`.
     pub fn assemble(&mut self, embedding: Embedding, blocks: Vec<Block>, norm: Norm, module: &str) -> Decoder {
-        let (head, vocabulary) = (self.head(&embedding, module), self.even(self.config.vocabulary));
+        let head = self.head(&embedding, module);
+        let vocabulary = self.even(self.config.vocabulary);
         let vocabulary = Some(vocabulary).filter(|it| self.has_language_head() && it.ranks() > 1);
         let norms = blocks.iter().flat_map(Block::norms).chain([&norm]).map(|norm| (norm.weight, norm.bias));
         for (weight, bias) in norms.chain([(head.weight, head.bias)]) {
@@ -139,7 +141,8 @@ impl<'a> Builder<'a> {
         let table = &mut self.specs[embedding.tokens.0];
         // Either half of a tied pair may be the one that was saved.
         table.alias = Some(LANGUAGE_HEAD);
-        let (shape, vocabulary) = (table.shape.clone(), table.split.parts.clone());
+        let shape = table.shape.clone();
+        let vocabulary = table.split.parts.clone();
         let outputs = match self.head {
             Head::Language if self.config.tied => return linear(embedding.tokens, None),
             Head::Language => {
@@ -180,7 +183,8 @@ impl<'a> Builder<'a> {
 
     /// One that each rank holds whole.
     pub fn linear(&mut self, module: &str, inputs: usize, outputs: usize, bias: bool) -> Linear {
-        let (inputs_first, name) = (self.inputs_first, self.name(module));
+        let inputs_first = self.inputs_first;
+        let name = self.name(module);
         let weight = self.weight(module, &if inputs_first { [inputs, outputs] } else { [outputs, inputs] });
         let bias = bias.then(|| self.tensor(&format!("{module}.bias"), &[outputs]));
         let adapter = match self.training {
@@ -243,7 +247,9 @@ impl<'a> Builder<'a> {
     }
 
     fn spec(&mut self, name: &str, shape: &[usize], init: Init, trainable: bool) -> Id {
-        let (name, shape, forms) = (self.name(name), shape.to_vec(), vec![Form::Plain]);
+        let name = self.name(name);
+        let shape = shape.to_vec();
+        let forms = vec![Form::Plain];
         let unit = self.block.as_ref().map_or(self.config.layers, |(layer, _)| *layer);
         let split = Split { experts: None, axis: 0, parts: self.shared(shape[0]), is_repeated: false };
         self.specs.push(Spec {
@@ -268,7 +274,8 @@ impl<'a> Builder<'a> {
             ensure!(size >= ranks, "the model's {what} of {size} is too small to split over {ranks} ranks");
         }
         let Training::Lora(lora) = self.training else { return Ok(self.specs) };
-        let (mut seen, names) = (HashSet::new(), self.linears.iter().filter_map(|module| module.rsplit('.').next()));
+        let mut seen = HashSet::new();
+        let names = self.linears.iter().filter_map(|module| module.rsplit('.').next());
         let known = names.filter(|name| seen.insert(*name)).collect::<Vec<_>>().join(", ");
         let note = if self.routers > 0 { ". Routers and their experts take no adapters" } else { "" };
         for target in &lora.targets {

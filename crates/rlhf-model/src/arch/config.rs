@@ -75,7 +75,8 @@ const MOST_LAYERS: usize = 4096;
 impl Sizes {
     /// By Llama's names, which most families share.
     pub fn read(fields: Fields) -> Result<Self> {
-        let (hidden, query) = (fields.required_size("hidden_size")?, fields.required_size("num_attention_heads")?);
+        let hidden = fields.required_size("hidden_size")?;
+        let query = fields.required_size("num_attention_heads")?;
         let size = fields.size("head_dim")?.unwrap_or(hidden / query);
         let heads = Heads::new(query, fields.size("num_key_value_heads")?.unwrap_or(query), size);
         ensure!(query.is_multiple_of(heads.key), "`num_key_value_heads` does not divide `num_attention_heads`");
@@ -100,7 +101,8 @@ impl Family {
         defaults: fn() -> Value,
         build: fn(&Config, &mut Builder) -> Result<Decoder>,
     ) -> Self {
-        let (class, read) = ([class, "ForCausalLM"], Sizes::read);
+        let class = [class, "ForCausalLM"];
+        let read = Sizes::read;
         Self { model_type, class, defaults, read, build, module: "model", renames: &[], carried: &[] }
     }
 
@@ -170,7 +172,8 @@ impl Config {
     /// As one rank sees it.
     pub fn divided(&self, division: Division) -> Result<Self> {
         let queries = Parts::even(self.all_heads.query, division.tensor);
-        let (query, key) = (queries.own_length(), queries.keys(self.all_heads.key).own_length());
+        let query = queries.own_length();
+        let key = queries.keys(self.all_heads.key).own_length();
         let mut config = Self { heads: Heads { query, key, ..self.all_heads }, division, ..self.clone() };
         let (decoder, _) = config.plan(Head::Language, &Training::Frozen)?;
         config.caches = decoder.blocks.iter().map(|block| block.mixer.layer.cache()).collect();

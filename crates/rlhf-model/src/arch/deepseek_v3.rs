@@ -24,10 +24,13 @@ fn defaults() -> Value {
 
 fn latent_sizes(fields: Fields) -> Result<LatentSizes> {
     let size = |key: &str| fields.required_size(key);
-    let (latent, plain, rotated) = (size("kv_lora_rank")?, size("qk_nope_head_dim")?, size("qk_rope_head_dim")?);
+    let latent = size("kv_lora_rank")?;
+    let plain = size("qk_nope_head_dim")?;
+    let rotated = size("qk_rope_head_dim")?;
     let is_even = [latent, plain, rotated].iter().all(|size| size.is_multiple_of(2));
     ensure!(is_even, "`kv_lora_rank`, `qk_nope_head_dim` and `qk_rope_head_dim` must be even");
-    let (heads, value) = (fields.aliased_size(["num_attention_heads", "num_key_value_heads"])?, size("v_head_dim")?);
+    let heads = fields.aliased_size(["num_attention_heads", "num_key_value_heads"])?;
+    let value = size("v_head_dim")?;
     Ok(LatentSizes { heads, latent, plain, rotated, value, is_interleaved: fields.is_on("rope_interleave")? })
 }
 
@@ -39,7 +42,8 @@ fn read(fields: Fields) -> Result<Sizes> {
 }
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
-    let (fields, sizes) = (config.fields(), latent_sizes(config.fields())?);
+    let fields = config.fields();
+    let sizes = latent_sizes(config.fields())?;
     config.one_window(None)?;
     fields.only("scoring_func", "sigmoid")?;
     fields.only("topk_method", "noaux_tc")?;
@@ -58,14 +62,16 @@ fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
         "`n_group` and `topk_group` do not suit its {} experts",
         experts.count
     );
-    let (dense_layers, shared) = (fields.count("first_k_dense_replace")?, fields.required_size("n_shared_experts")?);
+    let dense_layers = fields.count("first_k_dense_replace")?;
+    let shared = fields.required_size("n_shared_experts")?;
     let sparse = |b: &mut Builder| {
         let mut layer = experts.build(b);
         layer.router.bias = Some(b.tensor_in("mlp.gate.e_score_correction_bias", &[experts.count], vec![Form::Buffer]));
         Experts { shared: Some(b.mlp("mlp.shared_experts", shared * experts.width, false)), ..layer }.into()
     };
-    let (rope, rank, bias) =
-        (rope::read(fields, sizes.rotated)?, fields.size("q_lora_rank")?, fields.is_on("attention_bias")?);
+    let rope = rope::read(fields, sizes.rotated)?;
+    let rank = fields.size("q_lora_rank")?;
+    let bias = fields.is_on("attention_bias")?;
     b.decoder(|b, layer| {
         let is_dense = layer < dense_layers.unwrap_or(0);
         b.block(|b| attention(b, sizes, rank, &rope, bias), |b| if is_dense { b.dense(false) } else { sparse(b) })
@@ -74,7 +80,8 @@ fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
 
 /// `rank` is that of the queries, if they have a lower one.
 fn attention(b: &mut Builder, sizes: LatentSizes, rank: Option<usize>, rope: &RopeTable, bias: bool) -> Mixer {
-    let (LatentSizes { heads, latent, plain, rotated, value, .. }, hidden) = (sizes, b.config.hidden);
+    let LatentSizes { heads, latent, plain, rotated, value, .. } = sizes;
+    let hidden = b.config.hidden;
     let heads = b.even(heads);
     // transformers gives these two its default, whatever the config says.
     let norm = |b: &mut Builder, module, width| Norm { epsilon: 1e-6, ..b.norm(module, NormKind::Rms, width) };

@@ -27,7 +27,8 @@ pub fn read_shared(fields: Fields, keys: [&str; 4]) -> Result<(Value, usize, u64
     fields.require("is_causal", false)?;
     let size = |key| fields.required_size(key).map(|size| size as u64);
     let [hidden, intermediate, layers, heads] = [size(keys[0])?, size(keys[1])?, size(keys[2])?, size(keys[3])?];
-    let (vocabulary, context) = (size("vocab_size")?, fields.size("max_position_embeddings")?.unwrap_or(512));
+    let vocabulary = size("vocab_size")?;
+    let context = fields.size("max_position_embeddings")?.unwrap_or(512);
     let config = json!({
         "vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": intermediate,
         "num_hidden_layers": layers, "num_attention_heads": heads, "max_position_embeddings": context,

@@ -39,22 +39,26 @@ impl ExpertParts {
     /// With the commonest names and routing. `width` is the field that has each expert's.
     pub fn read(fields: Fields, count: [&str; 2], width: &str) -> Result<Self> {
         fields.only("router_jitter_noise", 0.0)?;
-        let (count, chosen) = (fields.aliased_size(count)?, fields.required_size("num_experts_per_tok")?);
+        let count = fields.aliased_size(count)?;
+        let chosen = fields.required_size("num_experts_per_tok")?;
         ensure!(count <= MOST_EXPERTS, "it has {count} experts in a layer, and at most {MOST_EXPERTS} are supported");
         ensure!(chosen <= count, "`num_experts_per_tok` is more than its {count} experts");
-        let (width, routing) = (fields.required_size(width)?, Routing::top(chosen));
+        let width = fields.required_size(width)?;
+        let routing = Routing::top(chosen);
         Ok(Self { module: "mlp", router: "gate", storages: &[EACH, STACKED], count, width, routing })
     }
 
     pub fn build(&self, b: &mut Builder) -> Experts {
-        let (&Self { module, count: experts, width, .. }, hidden) = (self, b.config.hidden);
+        let &Self { module, count: experts, width, .. } = self;
+        let hidden = b.config.hidden;
         let has_bias = matches!(self.storages[0], Storage::Interleaved);
         let linear = b.delicate_linear(&format!("{module}.{}", self.router), experts, has_bias);
         let router =
             Router { linear, routing: self.routing.clone(), bias: None, experts, index: Some(b.next_router()) };
         // A model with fewer experts than the ranks that would spread them, such as a small teacher, keeps them all.
         let share = Some(b.config.division.experts).filter(|it| it.ranks <= experts);
-        let (held, inner) = (Parts::even(experts, share.unwrap_or(Division::WHOLE.experts)), b.even(width));
+        let held = Parts::even(experts, share.unwrap_or(Division::WHOLE.experts));
+        let inner = b.even(width);
         b.expert_width = Some(width);
         let inner_of_each = Parts::chain(&vec![inner.clone(); held.own_length()]);
         let roles = [(0, "gate", width, hidden), (1, "up", width, hidden), (2, "down", hidden, width)];
@@ -73,8 +77,9 @@ impl ExpertParts {
             bias.into_iter().chain([weight]).for_each(|id| _ = b.split(id, 0, &inner_of_each));
             Grouped { weight, bias, experts: held.own_length() }
         });
-        let (activation, width, spread) =
-            (b.config.activation, inner.own_length(), Some(held).filter(|it| it.ranks() > 1));
+        let activation = b.config.activation;
+        let width = inner.own_length();
+        let spread = Some(held).filter(|it| it.ranks() > 1);
         Experts { router, activation, width, spread, gate, up, down, shared: None, shared_gate: None }
     }
 }

@@ -83,7 +83,8 @@ impl<'a> Fields<'a> {
 
     /// A size that has two names.
     pub fn aliased_size(self, [key, alias]: [&str; 2]) -> Result<usize> {
-        let (size, other) = (self.size(key)?, self.size(alias)?);
+        let size = self.size(key)?;
+        let other = self.size(alias)?;
         ensure!(size.zip(other).is_none_or(|(size, other)| size == other), "`{key}` and `{alias}` disagree; keep one");
         other.map_or_else(|| self.required_size(key), Ok)
     }

@@ -38,13 +38,15 @@ fn read(fields: Fields) -> Result<Sizes> {
 }
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
-    let (fields, pattern) = (config.fields(), config.fields().required_size("sliding_window_pattern")?);
+    let fields = config.fields();
+    let pattern = config.fields().required_size("sliding_window_pattern")?;
     let ropes = rope::read_by_kind(fields, config.heads.size, fields.number("rope_local_base_freq")?)?;
     let windows =
         config.windows(Some(fields.required_size("sliding_window")?), |layer| !(layer + 1).is_multiple_of(pattern))?;
     b.norm_offset = 1.0;
     let mut decoder = b.decoder(|b, layer| {
-        let (window, rope) = (windows[layer], &ropes[usize::from(windows[layer].is_none())]);
+        let window = windows[layer];
+        let rope = &ropes[usize::from(windows[layer].is_none())];
         let attention = AttentionParts { window, norms: HEAD_NORMS, ..AttentionParts::read(config, rope)? };
         Ok(Block {
             mixer: b.around(Some("input_layernorm"), |b| attention.build(b), Some("post_attention_layernorm")),

@@ -20,7 +20,8 @@ fn read(given: Fields) -> Result<Sizes> {
     fields.require("add_cross_attention", false)?;
     fields.require("scale_attn_by_inverse_layer_idx", false)?;
     fields.require("scale_attn_weights", true)?;
-    let (hidden, query) = (fields.required_size("n_embd")?, fields.required_size("n_head")?);
+    let hidden = fields.required_size("n_embd")?;
+    let query = fields.required_size("n_head")?;
     let heads = Heads::new(query, query, hidden / query);
     ensure!(heads.size > 0, "the head size {} must be even", heads.size);
     Ok(Sizes {
@@ -42,7 +43,8 @@ fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     b.inputs_first = true;
     let embedding = b.embedding("transformer.wte", Some("transformer.wpe"));
     ensure!(all_heads.query_width() == hidden, "`n_head` does not divide `n_embd`");
-    let (attended, inner) = (b.even(all_heads.query).times(heads.size), b.even(intermediate));
+    let attended = b.even(all_heads.query).times(heads.size);
+    let inner = b.even(intermediate);
     let blocks = b.blocks("transformer.h", |b, _| {
         let mixer = Around {
             before: Some(norm(b, "ln_1")),

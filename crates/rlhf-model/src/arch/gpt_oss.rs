@@ -36,7 +36,8 @@ fn read(fields: Fields) -> Result<Sizes> {
 }
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
-    let (fields, rope) = (config.fields(), rope::read(config.fields(), config.heads.size)?);
+    let fields = config.fields();
+    let rope = rope::read(config.fields(), config.heads.size)?;
     let windows = config.windows(Some(fields.required_size("sliding_window")?), |layer| layer.is_multiple_of(2))?;
     let experts = ExpertParts {
         router: "router",

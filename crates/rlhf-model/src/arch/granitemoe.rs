@@ -25,7 +25,8 @@ fn multiplier(fields: Fields, key: &str) -> Result<f32> {
 }
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
-    let (fields, rope) = (config.fields(), rope::read(config.fields(), config.heads.size)?);
+    let fields = config.fields();
+    let rope = rope::read(config.fields(), config.heads.size)?;
     let attention = AttentionParts { window: config.one_window(None)?, ..AttentionParts::read(config, &rope)? };
     let experts = ExpertParts {
         module: "block_sparse_moe",

@@ -39,10 +39,12 @@ fn read(fields: Fields) -> Result<Sizes> {
 }
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
-    let (fields, rope, channels) =
-        (config.fields(), rope::read(config.fields(), config.heads.size)?, b.even(config.hidden));
-    let (taps, bias, attending) =
-        (fields.taps("conv_L_cache")?, fields.is_on("conv_bias")?, fields.counts("full_attn_idxs")?);
+    let fields = config.fields();
+    let rope = rope::read(config.fields(), config.heads.size)?;
+    let channels = b.even(config.hidden);
+    let taps = fields.taps("conv_L_cache")?;
+    let bias = fields.is_on("conv_bias")?;
+    let attending = fields.counts("full_attn_idxs")?;
     let convolves =
         fields.layers_with("conv", config.layers, |layer| attending.as_ref().is_some_and(|it| !it.contains(&layer)))?;
     let attention = AttentionParts {
@@ -51,8 +53,8 @@ fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
         ..AttentionParts::new(&rope)
     };
     let convolution = |b: &mut Builder| {
-        let (weight, own_bias) =
-            (b.rows("conv.conv.weight", &channels, &[1, taps]), bias.then(|| b.rows("conv.conv.bias", &channels, &[])));
+        let weight = b.rows("conv.conv.weight", &channels, &[1, taps]);
+        let own_bias = bias.then(|| b.rows("conv.conv.bias", &channels, &[]));
         Mixer::Convolution(ShortConvolution {
             projection: b.projection("conv", &["in_proj"], &vec![channels.clone(); 3], bias),
             convolution: Convolution { weight, bias: own_bias, channels: channels.own_length(), taps },

@@ -12,7 +12,8 @@ use crate::layers::Decoder;
 pub const FAMILY: Family = Family::new(["llama", "Llama"], || json!({}), build);
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
-    let (rope, mlp_bias) = (rope::read(config.fields(), config.heads.size)?, config.fields().is_on("mlp_bias")?);
+    let rope = rope::read(config.fields(), config.heads.size)?;
+    let mlp_bias = config.fields().is_on("mlp_bias")?;
     let attention = AttentionParts { window: config.one_window(None)?, ..AttentionParts::read(config, &rope)? };
     b.decoder(|b, _| b.block(|b| attention.build(b), |b| b.dense(mlp_bias)))
 }

@@ -20,7 +20,8 @@ fn defaults() -> Value {
 }
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
-    let (fields, rope) = (config.fields(), rope::read(config.fields(), config.heads.size)?);
+    let fields = config.fields();
+    let rope = rope::read(config.fields(), config.heads.size)?;
     let attention =
         AttentionParts { window: config.one_window(fields.size("sliding_window")?)?, ..AttentionParts::new(&rope) };
     let experts = ExpertParts {

@@ -79,6 +79,7 @@ impl Config {
 /// For a `model_type` that is neither a decoder's nor one of the `others`.
 pub(crate) fn unsupported(name: &str, others: &[&str]) -> String {
     let known: Vec<&str> = DECODERS.iter().map(|family| family.model_type).chain(others.iter().copied()).collect();
-    let (most, last) = (known[..known.len() - 1].join(", "), known[known.len() - 1]);
+    let most = known[..known.len() - 1].join(", ");
+    let last = known[known.len() - 1];
     format!("the architecture `{name}` is not supported; `model_type` must be {most} or {last}")
 }

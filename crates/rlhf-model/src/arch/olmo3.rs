@@ -16,7 +16,8 @@ fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let ropes = rope::read_by_kind(config.fields(), config.heads.size, None)?;
     let windows = config.windows(Some(config.fields().required_size("sliding_window")?), |layer| layer % 4 != 3)?;
     b.decoder(|b, layer| {
-        let (window, rope) = (windows[layer], &ropes[usize::from(windows[layer].is_none())]);
+        let window = windows[layer];
+        let rope = &ropes[usize::from(windows[layer].is_none())];
         let attention =
             AttentionParts { window, norms: HEAD_NORMS, across_heads: true, ..AttentionParts::read(config, rope)? };
         Ok(Block {

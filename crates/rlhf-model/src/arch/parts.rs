@@ -41,10 +41,11 @@ impl<'a> AttentionParts<'a> {
     }
 
     pub fn build(self, b: &mut Builder) -> Mixer {
-        let (&Config { context, heads, all_heads, .. }, name) =
-            (b.config, |module: &str| format!("self_attn.{module}"));
+        let &Config { context, heads, all_heads, .. } = b.config;
+        let name = |module: &str| format!("self_attn.{module}");
         let query_heads = b.even(all_heads.query);
-        let (query, key) = (query_heads.times(heads.size), query_heads.keys(all_heads.key).times(heads.size));
+        let query = query_heads.times(heads.size);
+        let key = query_heads.keys(all_heads.key).times(heads.size);
         let mut outputs = [query.times(if self.is_gated { 2 } else { 1 }), key.clone(), key.clone()];
         // A norm across the heads needs them all, so every rank computes all and then keeps its own.
         let own = (self.across_heads && query.ranks() > 1).then(|| [query.clone(), key.clone()]);
@@ -108,7 +109,8 @@ impl Builder<'_> {
 
     /// `modules` are the gate and `up`, or one for both; and then `down`.
     pub fn mlp_of(&mut self, parent: &str, modules: &[&str], width: usize, bias: bool) -> Mlp {
-        let (expanding, down) = (&modules[..modules.len() - 1], modules[modules.len() - 1]);
+        let expanding = &modules[..modules.len() - 1];
+        let down = modules[modules.len() - 1];
         let projection = self.projection(parent, expanding, &[self.even(width), self.even(width)], bias);
         let down = self.contracting(&format!("{parent}.{down}"), &self.even(width), bias);
         Mlp { activation: self.config.activation, projection, down }
@@ -129,7 +131,8 @@ impl Builder<'_> {
         layer: impl FnOnce(&mut Self) -> Layer,
         after: Option<&str>,
     ) -> Around<Layer> {
-        let (before, layer) = (before.map(|module| self.rms(module)), layer(self));
+        let before = before.map(|module| self.rms(module));
+        let layer = layer(self);
         Around { before, layer, after: after.map_or(After::Scale(1.0), |module| After::Norm(self.rms(module))) }
     }
 

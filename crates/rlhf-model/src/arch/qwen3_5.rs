@@ -47,7 +47,8 @@ fn build_moe(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let experts = ExpertParts::read(config.fields(), ["num_experts"; 2], "moe_intermediate_size")?;
     let experts = ExpertParts { storages: &[STACKED, EACH], ..experts };
     build_with(config, b, |b| {
-        let (layer, shared) = (experts.build(b), b.mlp("mlp.shared_expert", config.intermediate, false));
+        let layer = experts.build(b);
+        let shared = b.mlp("mlp.shared_expert", config.intermediate, false);
         let linear = b.delicate_linear("mlp.shared_expert_gate", 1, false);
         let routing = Routing { scoring: Scoring::Sigmoid, normalises: false, ..Routing::top(1) };
         let gate = Router { linear, routing, bias: None, experts: 1, index: None };
@@ -56,10 +57,12 @@ fn build_moe(config: &Config, b: &mut Builder) -> Result<Decoder> {
 }
 
 fn build_with(config: &Config, b: &mut Builder, feed_forward: impl Fn(&mut Builder) -> FeedForward) -> Result<Decoder> {
-    let (fields, rope) = (config.fields(), rope::read_partial(config.fields(), config.heads.size)?);
+    let fields = config.fields();
+    let rope = rope::read_partial(config.fields(), config.heads.size)?;
     fields.require("attn_output_gate", true)?;
     fields.only("hidden_act", "silu")?;
-    let (size, interval) = (|key: &str| fields.required_size(key), fields.required_size("full_attention_interval")?);
+    let size = |key: &str| fields.required_size(key);
+    let interval = fields.required_size("full_attention_interval")?;
     let heads = DeltaHeads {
         key: size("linear_num_key_heads")?,
         value: size("linear_num_value_heads")?,
@@ -82,7 +85,8 @@ fn build_with(config: &Config, b: &mut Builder, feed_forward: impl Fn(&mut Build
 fn delta_net(b: &mut Builder, heads: DeltaHeads, taps: usize) -> Mixer {
     let value_heads = b.even(heads.value);
     let key_heads = value_heads.keys(heads.key);
-    let (keys, values) = (key_heads.times(heads.key_size), value_heads.times(heads.value_size));
+    let keys = key_heads.times(heads.key_size);
+    let values = value_heads.times(heads.value_size);
     let channels = Parts::chain(&[keys.clone(), keys, values.clone()]);
     let results = [channels.clone(), values.clone(), value_heads.clone(), value_heads.clone()];
     Mixer::DeltaNet(DeltaNet {

@@ -19,13 +19,14 @@ fn defaults() -> Value {
 }
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
-    let (fields, rope) = (config.fields(), rope::read(config.fields(), config.heads.size)?);
+    let fields = config.fields();
+    let rope = rope::read(config.fields(), config.heads.size)?;
     let window = config.one_window(qwen2::window(fields)?)?;
     let attention = AttentionParts { norms: HEAD_NORMS, window, ..AttentionParts::read(config, &rope)? };
     let mut experts = ExpertParts::read(fields, ["num_experts", "num_local_experts"], "moe_intermediate_size")?;
     experts.routing.normalises = fields.is_on("norm_topk_prob")?;
-    let (step, dense) =
-        (fields.size("decoder_sparse_step")?.unwrap_or(1), fields.counts("mlp_only_layers")?.unwrap_or_default());
+    let step = fields.size("decoder_sparse_step")?.unwrap_or(1);
+    let dense = fields.counts("mlp_only_layers")?.unwrap_or_default();
     b.decoder(|b, layer| {
         let is_sparse = (layer + 1).is_multiple_of(step) && !dense.contains(&layer);
         b.block(|b| attention.build(b), |b| if is_sparse { experts.build(b).into() } else { b.dense(false) })

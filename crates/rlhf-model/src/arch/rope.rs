@@ -31,7 +31,8 @@ pub(crate) fn read(config: Fields, head_size: usize) -> Result<RopeTable> {
 }
 
 pub(crate) fn read_partial(config: Fields, head_size: usize) -> Result<RopeTable> {
-    let (spellings, none) = (spellings(config)?, Map::new());
+    let spellings = spellings(config)?;
+    let none = Map::new();
     let table = spellings.first().unwrap_or(&Rope { own: Fields(&none), config }).table(head_size)?;
     ensure!(
         spellings.get(1).map(|newer| newer.table(head_size)).transpose()?.is_none_or(|other| other == table),
@@ -122,10 +123,8 @@ impl<'a> Rope<'a> {
             );
         }
         let either = |key: &str| anyhow::Ok(self.own.number(key)?.or(self.config.number(key)?));
-        let (base, size) = (
-            either("rope_theta")?.unwrap_or(1e4),
-            (head_size as f64 * either("partial_rotary_factor")?.unwrap_or(1.0)) as usize,
-        );
+        let base = either("rope_theta")?.unwrap_or(1e4);
+        let size = (head_size as f64 * either("partial_rotary_factor")?.unwrap_or(1.0)) as usize;
         ensure!(
             (2..=head_size).contains(&size) && size.is_multiple_of(2),
             "`partial_rotary_factor` must leave an even part of a head, not {size}"
@@ -149,8 +148,9 @@ impl<'a> Rope<'a> {
 
     /// Waves that turn often within the original context are kept, slow ones slowed, and the rest blended.
     fn llama3(self, plain: &[f64]) -> Result<Vec<f64>> {
-        let (factor, low, high) =
-            (self.required("factor")?, self.required("low_freq_factor")?, self.required("high_freq_factor")?);
+        let factor = self.required("factor")?;
+        let low = self.required("low_freq_factor")?;
+        let high = self.required("high_freq_factor")?;
         ensure!(high > low, "llama3 rope scaling needs a `high_freq_factor` above its `low_freq_factor`");
         let context = self.original_context()?;
         let kept = plain.iter().map(|frequency| ((context * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0));
@@ -159,14 +159,16 @@ impl<'a> Rope<'a> {
 
     /// The same, blended along the pairs.
     fn yarn(self, base: f64, size: usize) -> Result<(Vec<f64>, f64)> {
-        let (factor, context) = (self.factor()?, self.original_context()?);
+        let factor = self.factor()?;
+        let context = self.original_context()?;
         let pair_that_turns = |times: f64| size as f64 * (context / (times * TAU)).ln() / (2.0 * base.ln());
         let mut low = pair_that_turns(self.weight("beta_fast")?.unwrap_or(32.0));
         let mut high = pair_that_turns(self.weight("beta_slow")?.unwrap_or(1.0));
         if self.own.flag("truncate")?.unwrap_or(true) {
             (low, high) = (low.floor(), high.ceil());
         }
-        let (low, high) = (low.max(0.0), high.min(size as f64 - 1.0));
+        let low = low.max(0.0);
+        let high = high.min(size as f64 - 1.0);
         let slowed = (0..size / 2)
             .map(|pair| ((pair as f64 - low) / if low == high { 1e-3 } else { high - low }).clamp(0.0, 1.0));
         let length = match self.weight("mscale")?.zip(self.weight("mscale_all_dim")?) {

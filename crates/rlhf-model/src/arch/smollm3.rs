@@ -16,8 +16,10 @@ fn defaults() -> Value {
 }
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
-    let (fields, rope) = (config.fields(), rope::read(config.fields(), config.heads.size)?);
-    let (interval, mlp_bias) = (fields.size("no_rope_layer_interval")?.unwrap_or(4), fields.is_on("mlp_bias")?);
+    let fields = config.fields();
+    let rope = rope::read(config.fields(), config.heads.size)?;
+    let interval = fields.size("no_rope_layer_interval")?.unwrap_or(4);
+    let mlp_bias = fields.is_on("mlp_bias")?;
     // Despite its name, 0 marks a layer without.
     let marks =
         fields.counts("no_rope_layers")?.unwrap_or_else(|| (1..=config.layers).map(|nth| nth % interval).collect());

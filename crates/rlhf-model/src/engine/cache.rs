@@ -59,7 +59,8 @@ fn key(parent: u64, tokens: &[u32]) -> Key {
 
 impl KvCache {
     pub fn new(model: &Model, size: CacheSize, keeps_prefixes: bool) -> Result<Self> {
-        let (config, kernels) = (&model.config, model.kernels());
+        let config = &model.config;
+        let kernels = model.kernels();
         let paged =
             |pages| Tensor::zeros((pages * PAGE, config.heads.key_width()), kernels.precision(), kernels.device());
         let state = |width| Tensor::zeros((size.states, width), DType::F32, kernels.device());
@@ -101,7 +102,8 @@ impl KvCache {
     }
 
     pub fn find(&self, tokens: &[u32]) -> Found {
-        let (mut parent, mut full) = (ROOT, Vec::new());
+        let mut parent = ROOT;
+        let mut full = Vec::new();
         for tokens in tokens.chunks(PAGE) {
             let wanted = key(parent, tokens);
             if let Some(&(node, page)) = self.tree.get(&wanted).filter(|_| tokens.len() == PAGE) {

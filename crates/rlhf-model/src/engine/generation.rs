@@ -77,7 +77,8 @@ impl Generation {
     /// Takes its room, and has the `pass` fill that. What is evicted later in the pass can still be read in it.
     pub fn enter(&mut self, cache: &mut KvCache, pass: &mut Prefill) -> Result<()> {
         let input = self.input();
-        let (found, count) = (cache.find(&input), self.decoding.cached_pages(input.len(), 1));
+        let found = cache.find(&input);
+        let count = self.decoding.cached_pages(input.len(), 1);
         let reads = cache.readable(&input, &found, |page| pass.unwritten.each_ref().map(|it| !it.contains(&page)));
         if self.tokens.is_empty() {
             self.cached_tokens = reads.slots.len();
@@ -89,9 +90,11 @@ impl Generation {
         }
 
         cache.share(&found.full);
-        let (own, position) = (cache.allocate(count - found.full.len())?, found.full.len() * PAGE);
+        let own = cache.allocate(count - found.full.len())?;
+        let position = found.full.len() * PAGE;
         pass.unwritten[0].extend(&own);
-        let (pages, sequence) = ([found.full, own].concat(), pass.inputs.len() - 1);
+        let pages = [found.full, own].concat();
+        let sequence = pass.inputs.len() - 1;
         cache.remember(&pages[..input.len() / PAGE], &input);
         let slots = (position..input.len().min(count * PAGE)).map(|at| slot(&pages, at)).collect();
         pass.traffic.pages.push(Write { sequence, position, slots });

@@ -72,7 +72,8 @@ impl Engine {
             config.most_sequences(workload.responses, workload.keeps_prefixes),
         ];
         // Ranks that split each matrix must schedule alike, whatever each has free.
-        let (size, least) = (cost.fit(budget, longest, wanted), |own| model.params.ranks.tensor.min(own));
+        let size = cost.fit(budget, longest, wanted);
+        let least = |own| model.params.ranks.tensor.min(own);
         let size = CacheSize {
             pages: least(size.pages)?,
             window_pages: least(size.window_pages)?,
@@ -153,7 +154,8 @@ impl Engine {
 
     /// Caches some responses, and draws the first token of each that is new.
     fn prefill(&mut self, model: &Model, Prefill { inputs, traffic, draws, .. }: Prefill) -> Result<Drawn> {
-        let (Scheduler { config, cache, occupancy, .. }, kernels) = (&mut self.scheduler, model.kernels());
+        let Scheduler { config, cache, occupancy, .. } = &mut self.scheduler;
+        let kernels = model.kernels();
         // Only the logits that predict the placeholder are wanted.
         let sequences: Vec<Sequence> = inputs.iter().map(|prompt| Sequence { prompt, response: &[0] }).collect();
         let pack = Pack::new(&sequences, config.limits.share_prefixes)?;

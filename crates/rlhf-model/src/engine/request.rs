@@ -37,8 +37,10 @@ impl EngineConfig {
 
     /// The most tokens that the cache could be asked for, by `n` responses to each of so many prompts of this length.
     pub fn most_tokens(&self, prompt: usize, prompts: usize, n: usize) -> usize {
-        let (shared, own) = (prompt / PAGE, self.decoding().cached_pages(prompt, self.max_new_tokens) - prompt / PAGE);
-        let (running, held) = (self.limits.sequences.min(prompts * n), self.most_cached(n).min(prompts * n));
+        let shared = prompt / PAGE;
+        let own = self.decoding().cached_pages(prompt, self.max_new_tokens) - prompt / PAGE;
+        let running = self.limits.sequences.min(prompts * n);
+        let held = self.most_cached(n).min(prompts * n);
         // A response outlasts the others of its group, so each running one may hold a prompt.
         (held.min(prompts) * shared + running * own + (held - running) * own.min(1)).max(1) * PAGE
     }

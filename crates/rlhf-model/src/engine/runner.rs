@@ -51,7 +51,8 @@ impl DecodeRunner {
             return Ok(*kept);
         }
         let room = [rows, pages.max(model.config.context.min(ROOMY_CONTEXT).div_ceil(PAGE))];
-        let (mut buffers, mut recordings) = (Buffers::new(model, rows)?, HashMap::new());
+        let mut buffers = Buffers::new(model, rows)?;
+        let mut recordings = HashMap::new();
         let batch =
             DecodeBatch::new(model.kernels(), model.config.heads, &model.config.caches, room, buffers.routes.clone())?;
         // All at once, since which counts a step meets depends on its responses.

@@ -59,7 +59,8 @@ impl Model {
             let alone = requests.iter().map(|it| config.most_tokens(it.prompt.len(), 1, it.streams.len())).sum();
             let tokens =
                 config.most_tokens(longest_prompt, requests.len(), groups.clone().max().unwrap_or(1)).min(alone);
-            let (longest, responses) = (config.tokens_for_one(longest_prompt), groups.sum());
+            let longest = config.tokens_for_one(longest_prompt);
+            let responses = groups.sum();
             let workload = Workload { longest, responses, tokens, may_cancel: stop.is_some(), keeps_prefixes: false };
             let mut engine = Engine::new(self, config.clone(), workload)?;
             for request in requests {
@@ -70,7 +71,9 @@ impl Model {
                 );
             }
 
-            let (mut running, mut ended, mut settled) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new(), 0);
+            let mut running = BTreeMap::<_, Vec<_>>::new();
+            let mut ended = BTreeMap::new();
+            let mut settled = 0;
             while !engine.is_idle() {
                 for Event { id, sampled, is_end_token, is_at_limit, .. } in engine.step(self)? {
                     let tokens = running.entry(id).or_default();

@@ -50,7 +50,8 @@ impl Scheduler {
         let prompt: Arc<[u32]> = request.prompt.into();
         let prefix = prompt.iter().copied().fold(Prefix::default(), Prefix::then);
         for (index, &key) in request.streams.iter().enumerate() {
-            let (prompt, (tokens, held, cached_tokens)) = (prompt.clone(), Default::default());
+            let prompt = prompt.clone();
+            let (tokens, held, cached_tokens) = Default::default();
             let new =
                 Generation { prompt, tokens, prefix, decoding, penalties: None, rng: stream(key), cached_tokens, held };
             self.waiting.insert((self.submitted, index), new);
@@ -69,7 +70,8 @@ impl Scheduler {
 
     /// How many of the oldest waiting responses the next prompt pass takes; none, if it is not time for one.
     fn admissible(&self) -> usize {
-        let (limits, cache) = (self.config.limits, &self.cache);
+        let limits = self.config.limits;
+        let cache = &self.cache;
         let Some(free_rows @ 1..) = limits.sequences.checked_sub(self.running.len()) else { return 0 };
         let growth =
             self.running.values().map(|response| self.claim(response).saturating_sub(response.held.pages.len()));
@@ -81,9 +83,12 @@ impl Scheduler {
         let mut window_claimed: usize = self.running.values().map(in_window).sum();
         let states = cache.states.as_ref().map_or(usize::MAX, |states| states.available());
 
-        let (wanted, mut tokens, mut last_request) = (free_rows.saturating_add(limits.sequences / PASS_SHARE), 0, None);
+        let wanted = free_rows.saturating_add(limits.sequences / PASS_SHARE);
+        let mut tokens = 0;
+        let mut last_request = None;
         for (count, (&(request, _), response)) in self.waiting.iter().enumerate() {
-            let (prompt, own_tokens) = (response.prompt.len(), response.tokens.len());
+            let prompt = response.prompt.len();
+            let own_tokens = response.tokens.len();
             let is_first = last_request.replace(request) != Some(request);
             let found = cache.find(if is_first { &response.prompt } else { &[] });
             let cached = cache.readable(&response.prompt, &found, |_| [true; 2]).slots.len() / PAGE * PAGE;
@@ -106,7 +111,8 @@ impl Scheduler {
 
     /// Gives room to the responses of the next prompt pass, if it is time for one.
     pub fn admit(&mut self) -> Result<Option<Prefill>> {
-        let (count, mut pass) = (self.admissible(), Prefill::default());
+        let count = self.admissible();
+        let mut pass = Prefill::default();
         if count == 0 {
             ensure!(self.waiting.is_empty() || !self.running.is_empty(), "a response is too long for the KV cache");
             return Ok(None);
@@ -115,7 +121,8 @@ impl Scheduler {
             let (id, mut response) = self.waiting.pop_first().context("no response is waiting")?;
             response.enter(&mut self.cache, &mut pass)?;
             if response.tokens.is_empty() {
-                let (row, sampling) = (pass.inputs.len() - 1, response.decoding.sampling);
+                let row = pass.inputs.len() - 1;
+                let sampling = response.decoding.sampling;
                 pass.draws.push((id, Draw { row, uniform: response.rng.random(), sampling }));
             }
             self.running.insert(id, response);
@@ -133,12 +140,14 @@ impl Scheduler {
 
     /// A step that gives each of the oldest responses one more token, after the one that is `unread` for some.
     pub fn next_rows(&mut self, unread: &[ResponseId]) -> Result<(Vec<ResponseId>, Vec<DecodeRow>)> {
-        let (mut members, mut rows) = (Vec::new(), Vec::new());
+        let mut members = Vec::new();
+        let mut rows = Vec::new();
         for id in self.running.keys().copied().take(self.config.limits.sequences).collect::<Vec<_>>() {
             let Some(response) = self.running.get_mut(&id) else { break };
             let Generation { prompt, tokens, decoding, .. } = &*response;
             let ahead = unread.binary_search(&id).ok();
-            let (drawn, last) = (tokens.len() + usize::from(ahead.is_some()), tokens[tokens.len() - 1]);
+            let drawn = tokens.len() + usize::from(ahead.is_some());
+            let last = tokens[tokens.len() - 1];
             if drawn == decoding.max_new_tokens {
                 continue;
             }
@@ -152,9 +161,12 @@ impl Scheduler {
                 self.occupancy.preemptions += 1;
             }
             let Some(response) = self.running.get_mut(&id) else { break };
-            let (window_pages, state) = (response.grow(&mut self.cache, position)?, response.held.state);
-            let (token, pages) = (ahead.map_or(Token::Known(last), Token::Drawn), response.held.pages.clone());
-            let (uniform, sampling) = (response.rng.random(), response.decoding.sampling);
+            let window_pages = response.grow(&mut self.cache, position)?;
+            let state = response.held.state;
+            let token = ahead.map_or(Token::Known(last), Token::Drawn);
+            let pages = response.held.pages.clone();
+            let uniform = response.rng.random();
+            let sampling = response.decoding.sampling;
             rows.push(DecodeRow { token, position, pages, window_pages, state, uniform, sampling });
             members.push(id);
         }

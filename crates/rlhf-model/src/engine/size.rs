@@ -30,8 +30,8 @@ pub(super) fn pages_in_window(window: usize) -> usize {
 
 impl CacheCost {
     pub(crate) fn of(config: &Config, hardware: Hardware) -> Self {
-        let (mut cost, keys) =
-            (Self::default(), (config.heads.key_width() * hardware.precision.size_in_bytes()) as u64);
+        let mut cost = Self::default();
+        let keys = (config.heads.key_width() * hardware.precision.size_in_bytes()) as u64;
         for cache in &config.caches {
             match *cache {
                 Cache::Pages => cost.token += 2 * keys,

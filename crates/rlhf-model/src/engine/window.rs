@@ -27,7 +27,8 @@ struct Beside {
 impl WindowPages {
     /// So many, beside a cache of so many `pages`.
     pub fn new(window: usize, size: usize, pages: usize) -> Self {
-        let (beside, free) = (vec![Beside::default(); pages], (0..size as u32).rev().collect());
+        let beside = vec![Beside::default(); pages];
+        let free = (0..size as u32).rev().collect();
         Self { window, size, beside, free, idle: BTreeMap::new(), clock: 0 }
     }
 

@@ -114,7 +114,8 @@ fn tensor_shapes(folder: &Path) -> Result<BTreeMap<String, Vec<usize>>> {
     let file = &folder.join(ADAPTER_FILE);
     ensure!(file.is_file(), "it has no {ADAPTER_FILE}; pickle weights (.bin) are not read, so save it again with peft");
     let read = || {
-        let (mut file, mut length) = (std::fs::File::open(file)?, [0; 8]);
+        let mut file = std::fs::File::open(file)?;
+        let mut length = [0; 8];
         file.read_exact(&mut length)?;
         let header = std::io::BufReader::new(file.take(u64::from_le_bytes(length).min(100 << 20)));
         let metadata: safetensors::tensor::Metadata = serde_json::from_reader(header)?;

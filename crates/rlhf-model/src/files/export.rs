@@ -31,9 +31,11 @@ impl Model {
             linears.filter(|it| it.adapter.is_some()).map(|it| (it.weight.0, it)).collect();
         let adapters: BTreeSet<usize> =
             adapted.values().flat_map(|it| it.adapter).flat_map(|it| [it.a.0, it.b.0]).collect();
-        let (Params { all, places, ranks, .. }, mut entries) = (&self.params, Vec::new());
+        let Params { all, places, ranks, .. } = &self.params;
+        let mut entries = Vec::new();
         for (at, Parameter { name, value, .. }) in all.iter().enumerate().filter(|(at, _)| !adapters.contains(at)) {
-            let (form, linear) = (&self.forms[at][0], adapted.get(&at).copied());
+            let form = &self.forms[at][0];
+            let linear = adapted.get(&at).copied();
             let mut entry = TensorEntry::new(name.clone(), &places[at], value, Sharded::Parameters);
             entry.tensors = form.tensors(name, &places[at].whole);
             entry.tensors.iter_mut().for_each(|(name, _)| *name = self.config.family.stored_name(name));
@@ -65,7 +67,8 @@ impl Model {
         let Some(&Linear { adapter: Some(Adapter { a, b, scale }), inputs_first, .. }) = linear else {
             return Ok(merged);
         };
-        let (first, second) = (self.params.whole(a)?, self.params.whole(b)?);
+        let first = self.params.whole(a)?;
+        let second = self.params.whole(b)?;
         let (left, right) = if inputs_first { (first.t()?, second.t()?) } else { (second, first) };
         Cpu.matmul_add(&merged, scale, &left, &right)?;
         Ok(merged)

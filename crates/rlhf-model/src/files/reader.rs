@@ -167,7 +167,8 @@ impl TensorReader {
 
     /// It reads no more than this rank holds of a tensor that is `what`, so hundreds of ranks can load at once.
     fn take_held(&mut self, name: &str, alias: Option<&str>, place: &Place, what: Sharded) -> Result<Option<Tensor>> {
-        let (runs, shape) = (place.held_runs(what), place.held_shape(what));
+        let runs = place.held_runs(what);
+        let shape = place.held_shape(what);
         self.take_with(name, alias, &place.whole, |location| location.read_runs(&runs, &shape))
     }
 
@@ -222,7 +223,9 @@ impl Location {
             Dtype::BF16 => DType::BF16,
             other => bail!("its type {other:?} is not supported; use float32, float16 or bfloat16 weights"),
         };
-        let (file, width, start) = (File::open(&self.file)?, dtype.size_in_bytes(), self.info.data_offsets.0);
+        let file = File::open(&self.file)?;
+        let width = dtype.size_in_bytes();
+        let start = self.info.data_offsets.0;
         let mut bytes = vec![0; shape.iter().product::<usize>() * width];
         for Run { held, start_in_whole } in runs {
             let offset = self.data_start + (start + start_in_whole * width) as u64;
@@ -233,7 +236,8 @@ impl Location {
 
     pub fn bytes(&self) -> Result<Vec<u8>> {
         let (start, end) = self.info.data_offsets;
-        let (mut file, mut bytes) = (File::open(&self.file)?, vec![0; end - start]);
+        let mut file = File::open(&self.file)?;
+        let mut bytes = vec![0; end - start];
         file.seek(SeekFrom::Start(self.data_start + start as u64))?;
         file.read_exact(&mut bytes)?;
         Ok(bytes)
@@ -241,7 +245,8 @@ impl Location {
 }
 
 fn files(folder: &Path) -> Result<Vec<PathBuf>> {
-    let (single, index) = (folder.join("model.safetensors"), folder.join("model.safetensors.index.json"));
+    let single = folder.join("model.safetensors");
+    let index = folder.join("model.safetensors.index.json");
     if single.exists() {
         return Ok(vec![single]);
     }
@@ -262,7 +267,8 @@ fn files(folder: &Path) -> Result<Vec<PathBuf>> {
 /// A file's table of tensors, and where their data starts.
 fn header(path: &Path) -> Result<(Metadata, u64)> {
     const CUT_SHORT: &str = "it is cut short, or is not a safetensors file; download or copy it again";
-    let (mut file, mut prefix) = (File::open(path)?, [0; 8]);
+    let mut file = File::open(path)?;
+    let mut prefix = [0; 8];
     let size = file.metadata()?.len();
     file.read_exact(&mut prefix).context(CUT_SHORT)?;
     ensure!(&prefix != b"version ", "it is a Git LFS pointer, not the weights; run `git lfs pull`");

@@ -74,7 +74,8 @@ impl Model {
                 load().with_context(|| format!("cannot load {}", folder.join(file).display()))?;
             }
         }
-        let (left, file) = (weights.left(), folder.join(file));
+        let left = weights.left();
+        let file = folder.join(file);
         ensure!(left == 0, "{} has {left} tensors with no place in the model; is it this model's?", file.display());
         Ok(())
     }

@@ -48,9 +48,11 @@ pub(crate) fn write_tensors(path: &Path, entries: Vec<TensorEntry>, copied: &[Lo
     let header = header(&entries, copied);
     let write = || {
         world.lead(|| Ok(File::create(path)?.write_all(&header)?))?;
-        let (file, mut offset) = (File::options().write(true).open(path)?, header.len());
+        let file = File::options().write(true).open(path)?;
+        let mut offset = header.len();
         for entry in entries {
-            let (count, width) = (entry.count(), entry.dtype.size_in_bytes());
+            let count = entry.count();
+            let width = entry.dtype.size_in_bytes();
             let (held, runs, holders) = match (entry.part)()? {
                 Holding::Whole(whole) => (whole, vec![Run { held: 0..count, start_in_whole: 0 }], Vec::from([world])),
                 Holding::Part(held, place, what) => {
@@ -97,7 +99,8 @@ fn length(Location { info, .. }: &Location) -> usize {
 }
 
 fn header(entries: &[TensorEntry], copied: &[Location]) -> Vec<u8> {
-    let (mut table, mut offset) = (json!({"__metadata__": {"format": "pt"}}), 0);
+    let mut table = json!({"__metadata__": {"format": "pt"}});
+    let mut offset = 0;
     let mut add = |name: &str, dtype, shape: &[usize], bytes: usize| {
         table[name] = json!({"dtype": dtype, "shape": shape, "data_offsets": [offset, offset + bytes]});
         offset += bytes;

@@ -29,14 +29,17 @@ pub(crate) struct AttentionSaved<Attended> {
 impl Attention {
     /// It takes `x`, to free that before attending.
     pub fn forward<F: Forward>(&self, pass: &mut F, x: Tensor) -> Result<(Tensor, AttentionSaved<F::Attended>)> {
-        let (mut projection, mut biases, heads) = (self.projection.clone(), [None, None, None], self.attend.heads);
+        let mut projection = self.projection.clone();
+        let mut biases = [None, None, None];
+        let heads = self.attend.heads;
         if !projection.is_fused() && !self.is_gated {
             // Decoding adds a bias as it fills the cache, unless an adapter's product must come after that.
             for (bias, linear) in biases.iter_mut().zip(&mut projection.linears) {
                 *bias = linear.bias.take_if(|_| linear.adapter.is_none()).map(|bias| pass.runtime().tensor(bias));
             }
         }
-        let (mut parts, mut gate) = (pass.project(&projection, &x)?, None);
+        let mut parts = pass.project(&projection, &x)?;
+        let mut gate = None;
         drop(x);
         if self.is_gated {
             let halves = parts[0].reshape(((), heads.query, 2 * heads.size))?;

@@ -30,13 +30,16 @@ pub(super) fn balance(
     if !rt.params.ranks.tensor.is_leader() {
         return Ok(());
     }
-    let ((rows, experts), chosen) = (logits.dims2()?, routes.experts.to_vec2::<u32>()?);
+    let (rows, experts) = logits.dims2()?;
+    let chosen = routes.experts.to_vec2::<u32>()?;
     // The last block has a row for each output.
     let row_of = |output: usize| if layout.wanted.is_some() { output } else { layout.outputs.rows[output] as usize };
-    let (mut balance, mut first) = (sums.balance.borrow_mut(), 0);
+    let mut balance = sums.balance.borrow_mut();
+    let mut first = 0;
     let mut costs = vec![0.0; if balance.weight == 0.0 { 0 } else { rows * experts }];
     for sequence in layout.outputs.sequences.chunk_by(u32::eq) {
-        let (own, mut counts) = ((first..first + sequence.len()).map(row_of), vec![0; experts]);
+        let own = (first..first + sequence.len()).map(row_of);
+        let mut counts = vec![0; experts];
         own.clone().flat_map(|row| &chosen[row]).for_each(|&expert| counts[expert as usize] += 1);
         balance.count(router, &counts);
         let factor = balance.weight * experts as f32 / (sequence.len() as f32).powi(2);

@@ -136,7 +136,8 @@ impl Block {
         saved: BlockSaved,
         d: &Tensor,
     ) -> Result<Tensor> {
-        let (Self { mixer, feed_forward }, BlockSaved { input, mixed, middle, expanded, outputs }) = (self, saved);
+        let Self { mixer, feed_forward } = self;
+        let BlockSaved { input, mixed, middle, expanded, outputs } = saved;
         let [of_mixer, of_feed_forward] = outputs;
         let d_y = feed_forward.after_backward(back, of_feed_forward, d)?;
         let d_middle = feed_forward.layer.backward(back, || feed_forward.input(rt, &middle), expanded, &d_y)?;

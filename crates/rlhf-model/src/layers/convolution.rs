@@ -25,7 +25,8 @@ impl Convolution {
     }
 
     pub fn forward(&self, pass: &mut impl Forward, x: &Tensor) -> Result<Tensor> {
-        let (weight, bias) = (pass.runtime().tensor(self.weight), self.bias.map(|bias| pass.runtime().tensor(bias)));
+        let weight = pass.runtime().tensor(self.weight);
+        let bias = self.bias.map(|bias| pass.runtime().tensor(bias));
         let y = pass.convolve(x, &weight)?;
         bias.map_or(Ok(()), |bias| pass.add(&y, &bias)).map(|()| y)
     }
@@ -68,7 +69,9 @@ impl ShortConvolution {
 
     pub fn forward(&self, pass: &mut impl Forward, x: Tensor) -> Result<(Tensor, ShortConvolutionSaved)> {
         let parts = pass.project(&self.projection, &x)?;
-        let (before, after, inner) = (parts[0].clone(), pass.flatten(parts[1].unsqueeze(1)?)?, parts[2].clone());
+        let before = parts[0].clone();
+        let after = pass.flatten(parts[1].unsqueeze(1)?)?;
+        let inner = parts[2].clone();
         let gated = pass.activate(PRODUCT, &before, Some(&inner))?;
         let convolved = self.convolution.forward(pass, &gated)?;
         let y = pass.activate(PRODUCT, &after, Some(&convolved))?;

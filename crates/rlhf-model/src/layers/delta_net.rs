@@ -41,8 +41,10 @@ impl DeltaNet {
     }
 
     fn input(&self, rt: Runtime, qkv: Tensor, projected: &[Tensor]) -> DeltaInput {
-        let (strength, interval) = (projected[2].clone(), projected[3].clone());
-        let (log_rate, interval_bias) = (rt.tensor(self.log_rate), rt.tensor(self.interval_bias));
+        let strength = projected[2].clone();
+        let interval = projected[3].clone();
+        let log_rate = rt.tensor(self.log_rate);
+        let interval_bias = rt.tensor(self.interval_bias);
         DeltaInput { heads: self.heads, qkv, interval, strength, log_rate, interval_bias }
     }
 
@@ -64,7 +66,8 @@ impl DeltaNet {
         DeltaNetSaved { projected, convolved, recalled }: DeltaNetSaved,
         d_y: &Tensor,
     ) -> Result<Tensor> {
-        let (gate, normed) = (&projected[1], self.norm.forward(rt, &recalled, None)?);
+        let gate = &projected[1];
+        let normed = self.norm.forward(rt, &recalled, None)?;
         let y = layout.select(rt, &rt.kernels.activate(Silu, gate, Some(&normed))?)?;
         let d_gate = layout.select_backward(rt, self.output.backward(rt, sums, &y, d_y, None)?, gate.dim(0)?)?;
         rt.kernels.activate_backward(Silu, &d_gate, gate, Some(&normed))?;

@@ -93,12 +93,14 @@ impl Experts {
             (pass.consult(&self.router, held, x, &routed.1)?, None)
         } else {
             let (sorted, sorting) = pass.dispatch(&self.router, self.spread.as_ref(), x, &routed.1)?;
-            let (gate, up) = (self.gate.forward(pass, &sorted, &sorting)?, self.up.forward(pass, &sorted, &sorting)?);
+            let gate = self.gate.forward(pass, &sorted, &sorting)?;
+            let up = self.up.forward(pass, &sorted, &sorting)?;
             drop(sorted);
             let activated = pass.activate(self.activation, &gate, Some(&up))?;
             ((self.down.forward(pass, &activated, &sorting)?, sorting), Some([gate, up]))
         };
-        let (shared, mut weighed) = (self.shared.as_ref().map(|mlp| mlp.expand(pass, x)).transpose()?, None);
+        let shared = self.shared.as_ref().map(|mlp| mlp.expand(pass, x)).transpose()?;
+        let mut weighed = None;
         if let (Some(mlp), Some(saved), Some(gate)) = (&self.shared, &shared, &self.shared_gate) {
             weighed = Some((pass.route(gate, x)?, mlp.contract(pass, saved)?));
         }
@@ -107,8 +109,10 @@ impl Experts {
 
     /// `None` unless they are spread.
     fn held(&self, rt: Runtime) -> Option<HeldExperts> {
-        let (experts, layers) = (self.spread.clone()?, [&self.gate, &self.up, &self.down]);
-        let (group, activation) = (rt.params.ranks.experts, self.activation);
+        let experts = self.spread.clone()?;
+        let layers = [&self.gate, &self.up, &self.down];
+        let group = rt.params.ranks.experts;
+        let activation = self.activation;
         Some(HeldExperts { group, experts, activation, layers: layers.map(|layer| layer.weights(rt)) })
     }
 
@@ -125,7 +129,8 @@ impl Experts {
         let d_gate = self.down.backward(back, &activated, &d_results, None, groups)?;
         rt.kernels.activate_backward(self.activation, &d_gate, &gate, Some(&up))?;
         drop((d_results, activated, gate));
-        let (input, d_up) = (input()?, up);
+        let input = input()?;
+        let d_up = up;
         let d_input = self.gate.backward(back, &input, &d_gate, None, groups)?;
         self.up.backward(back, &input, &d_up, Some(d_input), groups)
     }
@@ -148,7 +153,8 @@ impl Experts {
         ExpertsSaved { routed, sorting, inner, results, shared, weighed }: ExpertsSaved<Sorted>,
         d_y: &Tensor,
     ) -> Result<Tensor> {
-        let (Sorted { groups: sorting, served }, x) = (sorting, x()?);
+        let Sorted { groups: sorting, served } = sorting;
+        let x = x()?;
         let d_weights = rt.kernels.combine_backward(d_y, &results, &sorting.places, &routed.1.weights)?;
         let d_sorted = if let Some(Served { trade, input, gate, up }) = served {
             let d_results = trade.send(rt.kernels, &results)?;
@@ -165,7 +171,8 @@ impl Experts {
             &sorting.places,
             &Tensor::ones(d_weights.shape(), DType::F32, x.device())?,
         )?;
-        let (mut d_x, mut d_shared) = (self.router.backward(back, &x, &routed, &d_weights, d_x)?, d_y.clone());
+        let mut d_x = self.router.backward(back, &x, &routed, &d_weights, d_x)?;
+        let mut d_shared = d_y.clone();
 
         if let (Some(gate), Some((routed, result))) = (&self.shared_gate, weighed) {
             let d_weights = rt.kernels.combine_backward(d_y, &result, &(0..x.dim(0)?).collect(), &routed.1.weights)?;

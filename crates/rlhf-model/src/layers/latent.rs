@@ -56,7 +56,8 @@ pub(crate) struct LatentSaved<Attended> {
 impl LatentSizes {
     /// The last columns of `x [tokens, n, _]`, as views of each pair's first and second members.
     fn rotated_parts(self, x: &Tensor) -> Result<Vec<Tensor>> {
-        let ((tokens, n, width), half) = (x.dims3()?, self.rotated / 2);
+        let (tokens, n, width) = x.dims3()?;
+        let half = self.rotated / 2;
         if !self.is_interleaved {
             return Ok(vec![x.narrow(2, width - self.rotated, self.rotated)?]);
         }
@@ -89,9 +90,11 @@ impl LatentSizes {
 
 impl LatentAttention {
     pub fn forward<F: Forward>(&self, pass: &mut F, x: Tensor) -> Result<(Tensor, LatentSaved<F::Attended>)> {
-        let (sizes, tokens) = (self.sizes, x.dim(0)?);
+        let sizes = self.sizes;
+        let tokens = x.dim(0)?;
         let [of_keys, of_values] = sizes.stacks(pass.runtime().tensor(self.expand));
-        let (mut narrowed, mut source) = (None, x.clone());
+        let mut narrowed = None;
+        let mut source = x.clone();
         if let Some((linear, norm)) = &self.narrowing {
             let raw = narrowed.insert(pass.linear(linear, &x)?);
             source = pass.norm(Some(norm), raw, None)?;
@@ -125,9 +128,10 @@ impl LatentAttention {
         LatentSaved { inner, narrowed, latent, plain, attended, values }: LatentSaved<AttendSaved>,
         d_y: &Tensor,
     ) -> Result<Tensor> {
-        let (sizes, tokens) = (self.sizes, latent.dim(0)?);
-        let ([of_keys, of_values], d_stacks) =
-            (sizes.stacks(rt.tensor(self.expand)), sums.get(self.expand).map(|it| sizes.stacks(it)));
+        let sizes = self.sizes;
+        let tokens = latent.dim(0)?;
+        let [of_keys, of_values] = sizes.stacks(rt.tensor(self.expand));
+        let d_stacks = sums.get(self.expand).map(|it| sizes.stacks(it));
         let starts = |x: &Tensor| Groups::equal(sizes.heads, x.dims()[0]);
         let by_head =
             |x: &Tensor, first, count| anyhow::Ok(sizes.by_head(x, first, count)?.contiguous()?.flatten_to(1)?);

@@ -18,7 +18,8 @@ pub(crate) struct Norm {
 
 impl Norm {
     pub fn weights(&self, rt: Runtime) -> NormWeights {
-        let (weight, bias) = (rt.tensor(self.weight), self.bias.map(|bias| rt.tensor(bias)));
+        let weight = rt.tensor(self.weight);
+        let bias = self.bias.map(|bias| rt.tensor(bias));
         NormWeights { kind: self.kind, epsilon: self.epsilon, weight, bias, offset: self.offset }
     }
 
@@ -36,8 +37,10 @@ impl Norm {
         d: &Tensor,
         d_residual: Option<&Tensor>,
     ) -> Result<()> {
-        let (d_weight, d_bias) = (sums.get(self.weight), self.bias.and_then(|bias| sums.get(bias)));
-        let (weights, gradients) = (self.weights(rt), [d_weight.as_ref(), d_bias.as_ref()]);
+        let d_weight = sums.get(self.weight);
+        let d_bias = self.bias.and_then(|bias| sums.get(bias));
+        let weights = self.weights(rt);
+        let gradients = [d_weight.as_ref(), d_bias.as_ref()];
         Ok(rt.kernels.norm_backward(d, d_residual, x, &weights, gradients)?)
     }
 }

@@ -84,7 +84,8 @@ impl Flops {
     }
 
     pub(crate) fn repeat<T>(&self, work: impl FnOnce() -> T) -> T {
-        let (before, result) = (self.useful(), work());
+        let before = self.useful();
+        let result = work();
         self.useful.store(before, Relaxed);
         result
     }

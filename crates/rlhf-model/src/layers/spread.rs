@@ -67,12 +67,14 @@ impl HeldExperts {
     /// The results for the pairs of `x [tokens, hidden]`, in their `sorted` order.
     pub fn consult(&self, kernels: &dyn Kernels, x: &Tensor, sorted: &Groups) -> Result<(Tensor, Served)> {
         let trade = Trade::new(self.group, &self.experts, sorted)?;
-        let (input, starts) = (trade.send(kernels, &kernels.gather(x, &sorted.tokens)?)?, &trade.arrived.starts);
+        let input = trade.send(kernels, &kernels.gather(x, &sorted.tokens)?)?;
+        let starts = &trade.arrived.starts;
         let apply = |x: &Tensor, (weights, bias): &(Stack, Option<Tensor>)| {
             let y = kernels.matmul_groups(None, x, weights, starts)?;
             bias.iter().try_for_each(|bias| kernels.add_groups(&y, bias, starts)).map(|()| y)
         };
-        let (gate, up) = (apply(&input, &self.layers[0])?, apply(&input, &self.layers[1])?);
+        let gate = apply(&input, &self.layers[0])?;
+        let up = apply(&input, &self.layers[1])?;
         let results = apply(&kernels.activate(self.activation, &gate, Some(&up))?, &self.layers[2])?;
         Ok((trade.bring_back(kernels, &results)?, Served { trade, input, gate, up }))
     }

@@ -27,7 +27,8 @@ pub(crate) struct ByHeads(Heads, Qkv, Attended);
 impl Ulysses {
     /// Among ranks with so many `tokens` each.
     pub fn new(all: Heads, segments: Segments, group: Group, tokens: usize) -> Self {
-        let (ranks, sharing) = (group.size(), all.query / all.key);
+        let ranks = group.size();
+        let sharing = all.query / all.key;
         let queries = |rank: usize| all.query * rank / ranks..all.query * (rank + 1) / ranks;
         let of_queries: Vec<Vec<usize>> = (0..ranks).map(|rank| queries(rank).collect()).collect();
         let of_keys: Vec<Vec<usize>> = (0..ranks).map(|rank| keys_of(queries(rank), sharing)).collect();
@@ -51,9 +52,10 @@ impl Ulysses {
         all: Heads,
         sinks: Option<Id>,
     ) -> Result<(Tensor, ByHeads)> {
-        let (Self { segments, queries, keys, .. }, kernels) = (self, rt.kernels);
-        let (heads, query) =
-            (Heads { query: self.heads.query, key: self.heads.key, ..all }, queries.to_heads(kernels, query)?);
+        let Self { segments, queries, keys, .. } = self;
+        let kernels = rt.kernels;
+        let heads = Heads { query: self.heads.query, key: self.heads.key, ..all };
+        let query = queries.to_heads(kernels, query)?;
         let input = Qkv { query, key: keys.to_heads(kernels, key)?, value: keys.to_heads(kernels, value)? };
         let mut attended = kernels.attend(&input, heads, segments)?;
         if let Some(sinks) = sinks {
@@ -71,14 +73,16 @@ impl Ulysses {
         d_output: &Tensor,
         sinks: Option<Id>,
     ) -> Result<Qkv> {
-        let (Self { segments, queries, keys, .. }, kernels) = (self, rt.kernels);
+        let Self { segments, queries, keys, .. } = self;
+        let kernels = rt.kernels;
         let d_output = queries.to_heads(kernels, d_output)?;
         if let Some((sinks, d_sinks)) = sinks.and_then(|sinks| Some((rt.tensor(sinks), sums.get(sinks)?))) {
             kernels.sink_backward(&d_output, attended, &self.own(sinks)?, &self.own(d_sinks)?)?;
         }
         let d = kernels.attend_backward(&d_output, input, attended, *heads, segments)?;
         self.count_products(rt, *heads, 4);
-        let (key, value) = (keys.to_tokens(kernels, &d.key)?, keys.to_tokens(kernels, &d.value)?);
+        let key = keys.to_tokens(kernels, &d.key)?;
+        let value = keys.to_tokens(kernels, &d.value)?;
         Ok(Qkv { query: queries.to_tokens(kernels, &d.query)?, key, value })
     }
 
@@ -107,7 +111,8 @@ struct AllToAll {
 impl AllToAll {
     /// `heads` are each rank's. One may go to several.
     fn new(group: Group, heads: &[Vec<usize>], [all_heads, head_size]: [usize; 2], tokens: usize) -> Self {
-        let (others, own) = (if group.size() > 1 { heads } else { &[] }, heads[group.rank()].len());
+        let others = if group.size() > 1 { heads } else { &[] };
+        let own = heads[group.rank()].len();
         let message = tokens * heads.iter().map(Vec::len).max().unwrap_or(0);
         let rows = |heads: &Vec<usize>| {
             let real = (0..tokens).flat_map(|token| heads.iter().map(move |head| token * all_heads + head));
@@ -133,7 +138,8 @@ impl AllToAll {
             return Ok(x.clone());
         }
         let zeros = |rows: usize| Tensor::zeros((rows, self.head_size), x.dtype(), x.device());
-        let (sent, sums) = (zeros(self.sent.len())?, zeros(self.tokens * self.all_heads)?);
+        let sent = zeros(self.sent.len())?;
+        let sums = zeros(self.tokens * self.all_heads)?;
         kernels.scatter(&sent, &self.real, &x.reshape(((), self.head_size))?)?;
         kernels.scatter_add(&sums, &self.sent, &self.group.all_to_all(&sent)?.wait()?.reshape(sent.shape())?)?;
         Ok(sums.reshape((self.tokens, ()))?)

@@ -61,7 +61,8 @@ impl Form {
 impl Stacked {
     /// The parameter of this shape, from the stored tensor.
     pub fn take(&self, stored: &Tensor, shape: &[usize]) -> Result<Tensor> {
-        let (whole, outputs) = (if self.inputs_first { stored.t()? } else { stored.clone() }, shape[0] / self.experts);
+        let whole = if self.inputs_first { stored.t()? } else { stored.clone() };
+        let outputs = shape[0] / self.experts;
         let own = match self.part {
             Part::All => whole,
             Part::Half(half) => whole.narrow(1, half * outputs, outputs)?,

@@ -40,13 +40,15 @@ impl Gradients {
     pub fn zeros(parameters: &[Parameter]) -> Result<Self> {
         let zeros = |it: &Parameter| Ok(if it.trainable { it.value.zeros_like()?.into() } else { OnceCell::new() });
         let sums: Vec<OnceCell<Tensor>> = parameters.iter().map(zeros).collect::<Result<_>>()?;
-        let (counted, open) = (sums.iter().filter_map(OnceCell::get).cloned().collect(), vec![None; sums.len()].into());
+        let counted = sums.iter().filter_map(OnceCell::get).cloned().collect();
+        let open = vec![None; sums.len()].into();
         Ok(Self { sums, counted, open, ..Self::default() })
     }
 
     pub(super) fn for_ranks(params: &Params) -> Result<Self> {
         let count = params.all.len();
-        let (sums, open) = (vec![OnceCell::new(); count], vec![None; count].into());
+        let sums = vec![OnceCell::new(); count];
+        let open = vec![None; count].into();
         let this = Self { sums, open, world: params.ranks.world, ..Self::default() };
         // The shards of gradients that are held are made as those are sent, and take their room.
         let is_due =
@@ -130,7 +132,8 @@ impl Gradients {
                 in_flight.push_front((members, pending));
                 break;
             }
-            let (bucket, mut start) = (pending.wait()?.to_dtype(DType::F32)?, 0);
+            let bucket = pending.wait()?.to_dtype(DType::F32)?;
+            let mut start = 0;
             for at in members {
                 let sum = self.sum(params, at)?;
                 let reduced = bucket.narrow(0, start, sum.elem_count())?.reshape(sum.shape())?;

@@ -53,7 +53,9 @@ impl Params {
         mut stored: impl FnMut(&Spec, &Place) -> Result<Option<Tensor>>,
     ) -> Result<Self> {
         let mut units = vec![Vec::new(); specs.iter().map(|spec| spec.unit + 1).max().unwrap_or(0)];
-        let (mut all, mut places, hardware) = (Vec::new(), Vec::new(), Hardware::of(&*kernels));
+        let mut all = Vec::new();
+        let mut places = Vec::new();
+        let hardware = Hardware::of(&*kernels);
         for spec in specs {
             let place = Place::new(spec.shape.clone(), spec.split.clone(), &ranks);
             let mut frozen = share.iter().flat_map(|other| &other.all).filter(|other| !other.trainable);
@@ -78,7 +80,8 @@ impl Params {
         kernels: Arc<dyn Kernels>,
         ranks: Ranks,
     ) -> Self {
-        let (working, hold) = (WorkingCopies::new(all.len(), units.len()).into(), Hold::Nothing);
+        let working = WorkingCopies::new(all.len(), units.len()).into();
+        let hold = Hold::Nothing;
         let (joinable, [offload, is_replica]) = Default::default();
         Self { all, places, units, joinable, kernels, ranks, offload, hold, is_replica, working }
     }

@@ -107,8 +107,8 @@ impl Parts {
     }
 
     fn owned_on(&self, rank: usize) -> Vec<(usize, Range<usize>)> {
-        let (earlier, overlap) =
-            (|at: usize| self.each[..rank].iter().flatten().chain(&self.each[rank][..at]), self.overlap());
+        let earlier = |at: usize| self.each[..rank].iter().flatten().chain(&self.each[rank][..at]);
+        let overlap = self.overlap();
         let owned = self
             .held_on(rank)
             .enumerate()
@@ -127,7 +127,8 @@ impl Parts {
 
     /// Zeros for the whole axis, to which each part of this rank's slice is added.
     pub fn take_backward(&self, slice: &Tensor, axis: usize) -> Result<Tensor> {
-        let (mut shape, mut start) = (slice.dims().to_vec(), 0);
+        let mut shape = slice.dims().to_vec();
+        let mut start = 0;
         shape[axis] = self.length;
         let whole = Tensor::zeros(shape, slice.dtype(), slice.device())?;
         for part in &self.each[self.rank] {

@@ -103,7 +103,8 @@ impl Place {
         let mut runs = Vec::<Run>::new();
         for (row, (at, part)) in (0..outer).flat_map(|row| chosen.iter().map(move |part| (row, part))) {
             let in_slice = (row * self.shape[*axis] + at) * inner;
-            let (start, end) = (in_slice.max(held.start), (in_slice + part.len() * inner).min(held.end));
+            let start = in_slice.max(held.start);
+            let end = (in_slice + part.len() * inner).min(held.end);
             let start_in_whole = first + (row * parts.length + part.start) * inner + start - in_slice;
             match runs.last_mut() {
                 _ if start >= end => {}

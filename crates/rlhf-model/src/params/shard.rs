@@ -35,7 +35,8 @@ impl Sharding {
         if !self.divides(what) {
             return Ok(slice);
         }
-        let (length, flat) = (self.shard_length(slice.dims()), slice.flatten_all()?);
+        let length = self.shard_length(slice.dims());
+        let flat = slice.flatten_all()?;
         let start = (self.shards.rank() * length).min(flat.elem_count());
         Ok(match length.min(flat.elem_count() - start) {
             0 => Tensor::zeros(length, flat.dtype(), flat.device())?,

@@ -55,7 +55,8 @@ pub(crate) type Idle<'a> = &'a dyn Fn(Option<&Gradients>) -> Result<()>;
 
 impl Params {
     pub fn together<T>(&self, work: impl FnOnce() -> Result<T>, idle: Idle) -> Result<T> {
-        let (_held, result) = (self.hold_for_passes()?, work()?);
+        let _held = self.hold_for_passes()?;
+        let result = work()?;
         while self.keep_step(Activity::Done, idle)? != Activity::Done {}
         Ok(result)
     }
@@ -84,7 +85,8 @@ impl Params {
         mut pass: impl FnMut(usize, &Gradients) -> Result<()>,
         idle: Idle,
     ) -> Result<Gradients> {
-        let (mut sums, held) = (Gradients::for_ranks(self)?, self.hold_for_passes()?);
+        let mut sums = Gradients::for_ranks(self)?;
+        let held = self.hold_for_passes()?;
         sums.open(self, self.outer_unit())?;
         // The last pass sends the gradients, so there must be one.
         let count = if self.walks_in_step(true) { self.ranks.lockstep.max(passes)? } else { passes }.max(1);

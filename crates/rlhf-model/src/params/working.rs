@@ -34,7 +34,8 @@ pub(super) struct WorkingCopies {
 
 impl WorkingCopies {
     pub fn new(parameters: usize, units: usize) -> Self {
-        let (none, is_current) = (vec![None; parameters], vec![false; parameters]);
+        let none = vec![None; parameters];
+        let is_current = vec![false; parameters];
         Self { copies: none.clone(), is_current, gathered: none, holds: vec![0; units], ..Self::default() }
     }
 }
@@ -44,7 +45,8 @@ pub(crate) struct Held<'a>(&'a Params, usize);
 
 impl Drop for Held<'_> {
     fn drop(&mut self) {
-        let (Self(params, unit), mut working) = (&*self, self.0.working());
+        let Self(params, unit) = &*self;
+        let mut working = self.0.working();
         working.holds[*unit] -= 1;
         if working.holds[*unit] == 0 {
             params.units[*unit].iter().for_each(|&at| working.gathered[at] = None);
@@ -89,7 +91,8 @@ impl Params {
 
     /// Room for a group's working copies, as the rows of one matrix.
     fn join(&self, working: &mut WorkingCopies, group: &[Id]) -> Result<()> {
-        let (Id(first), height) = (group[0], group.iter().map(|Id(at)| self.places[*at].shape[0]).sum::<usize>());
+        let Id(first) = group[0];
+        let height = group.iter().map(|Id(at)| self.places[*at].shape[0]).sum::<usize>();
         let joint =
             Tensor::zeros((height, self.places[first].shape[1]), self.working_type(first), self.kernels.device())?;
         let mut start = 0;

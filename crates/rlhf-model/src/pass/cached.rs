@@ -59,7 +59,8 @@ impl<'a> Cached<'a> {
         recurs: bool,
     ) -> Result<(Self, Option<Scan>)> {
         // A row is fresh if any of its sequences lacks it, since that one may lack its window or its state too.
-        let (mut slots, mut is_fresh) = (vec![(0, None); pack.token_count()], vec![false; pack.token_count()]);
+        let mut slots = vec![(0, None); pack.token_count()];
+        let mut is_fresh = vec![false; pack.token_count()];
         let mut starts = vec![None; pack.token_count()];
         for (sequence, reads) in traffic.reads.iter().enumerate() {
             for (at, row) in pack.rows_of(sequence).map(|row| row as usize).enumerate() {
@@ -75,7 +76,8 @@ impl<'a> Cached<'a> {
             let rows = writes.iter().flat_map(|it| pack.rows_of(it.sequence).skip(it.position).take(it.slots.len()));
             (rows.collect(), writes.iter().flat_map(|it| &it.slots).copied().collect())
         };
-        let (mut given, (ends, kept)) = (Vec::new(), places(&traffic.states));
+        let mut given = Vec::new();
+        let (ends, kept) = places(&traffic.states);
         let among_fresh = |row: usize| fresh.partition_point(|&other| other < row);
         let ends: Vec<usize> = ends.into_iter().map(|row| among_fresh(row as usize)).collect();
         let mut scan = None;
@@ -116,7 +118,8 @@ impl<'a> Cached<'a> {
 
     /// From `[fresh, _]` to `[tokens, _]`. The cached rows' queries are zeros, whose results are dropped.
     pub fn exchange(&self, layer: usize, kind: Cache, Qkv { query, key, value }: Qkv) -> Result<Qkv> {
-        let (kernels, which) = (self.kernels, usize::from(matches!(kind, Cache::Window(_))));
+        let kernels = self.kernels;
+        let which = usize::from(matches!(kind, Cache::Window(_)));
         let exchange = |mut x: Tensor, table: Option<&Tensor>| {
             if self.has_past() {
                 let whole = kernels.zeros(&(self.cached.len() + self.fresh.len(), x.dim(1)?).into(), x.dtype())?;
@@ -132,7 +135,8 @@ impl<'a> Cached<'a> {
             }
             anyhow::Ok(x)
         };
-        let ([keys, values], query) = (&self.tables[layer], exchange(query, None)?);
+        let [keys, values] = &self.tables[layer];
+        let query = exchange(query, None)?;
         let key = exchange(key, Some(keys))?;
         Ok(Qkv { query, value: if kind == Cache::Latent { key.clone() } else { exchange(value, Some(values))? }, key })
     }
@@ -146,7 +150,8 @@ impl<'a> Cached<'a> {
     ) -> Result<Tensor> {
         // The kernels' own would round to their precision.
         let gather = |table: &Tensor, rows: &Indices| table.index_select(rows.tensor(table.device())?, 0);
-        let (table, [rows, slots]) = (&self.tables[layer][which], &self.kept);
+        let table = &self.tables[layer][which];
+        let [rows, slots] = &self.kept;
         if !self.given.is_empty() {
             self.kernels.copy(&states.narrow(0, 0, self.given.len())?, &gather(table, &self.given)?)?;
         }

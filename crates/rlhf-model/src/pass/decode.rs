@@ -59,10 +59,13 @@ impl<'a> DecodeStep<'a> {
 
     /// As [`Model::apply_head`].
     fn head_into(&mut self, features: &Tensor, logits: &Tensor) -> Result<()> {
-        let (Model { decoder, params, .. }, rows) = (self.model, self.rows);
+        let Model { decoder, params, .. } = self.model;
+        let rows = self.rows;
         let Some(vocabulary) = &decoder.vocabulary else { return self.linear_into(&decoder.head, features, logits) };
-        let (group, message) = (params.ranks.tensor, rows * vocabulary.length_on(0));
-        let (own, all) = (self.buffer_in(message, DType::F32)?, self.buffer_in(group.size() * message, DType::F32)?);
+        let group = params.ranks.tensor;
+        let message = rows * vocabulary.length_on(0);
+        let own = self.buffer_in(message, DType::F32)?;
+        let all = self.buffer_in(group.size() * message, DType::F32)?;
         let filled = own.narrow(0, 0, rows * vocabulary.own_length())?.reshape((rows, ()))?;
         self.linear_into(&decoder.head, features, &filled)?;
         let parts = logits_of_each(vocabulary, &all, rows)?;
@@ -173,7 +176,8 @@ impl Forward for DecodeStep<'_> {
     }
 
     fn sum_shares(&mut self, x: &Tensor) -> Result<()> {
-        let (group, x) = (self.model.params.ranks.tensor, x.clone());
+        let group = self.model.params.ranks.tensor;
+        let x = x.clone();
         if group.size() > 1 { self.together(move || group.sum_in_place(&x)) } else { Ok(()) }
     }
 
@@ -192,12 +196,15 @@ impl Forward for DecodeStep<'_> {
     }
 
     fn concatenate(&mut self, parts: &[Tensor]) -> Result<Tensor> {
-        let ((outer, middle, _), width) = (parts[0].dims3()?, parts.iter().map(|part| part.dims()[2]).sum::<usize>());
+        let (outer, middle, _) = parts[0].dims3()?;
+        let width = parts.iter().map(|part| part.dims()[2]).sum::<usize>();
         self.compute((outer, middle, width), |out| Op::Concatenate { out, parts: parts.into() })
     }
 
     fn attend(&mut self, attend: &Attend, mut projected: Qkv, mut biases: [Option<Tensor>; 3]) -> Result<(Tensor, ())> {
-        let (rt, layer, shape) = (self.model.runtime(), self.layer, (self.rows, attend.heads.query_width()));
+        let rt = self.model.runtime();
+        let layer = self.layer;
+        let shape = (self.rows, attend.heads.query_width());
         let mut head_norms = attend.norms.as_ref().map(|norms| norms.each_ref().map(|norm| norm.weights(rt)));
         // The cache's kernel normalises only a head at a time.
         let across_heads =
@@ -214,7 +221,8 @@ impl Forward for DecodeStep<'_> {
         }
         let rotation = attend.rope.map(|rope| self.rotations[rope].clone());
         let write = |query| Op::CacheQkv(CacheQkv { query, layer, projected, biases, head_norms, rotation }.into());
-        let (query, sinks) = (self.compute(shape, write)?, attend.sinks.map(|sinks| rt.tensor(sinks)));
+        let query = self.compute(shape, write)?;
+        let sinks = attend.sinks.map(|sinks| rt.tensor(sinks));
         Ok((self.compute(shape, |out| Op::AttendPaged { out, query, layer, sinks })?, ()))
     }
 
@@ -229,15 +237,15 @@ impl Forward for DecodeStep<'_> {
     }
 
     fn route(&mut self, router: &Router, x: &Tensor) -> Result<(Tensor, Routes)> {
-        let (logits, shape) =
-            (self.buffer_in((self.rows, router.experts), DType::F32)?, (self.rows, router.routing.chosen));
+        let logits = self.buffer_in((self.rows, router.experts), DType::F32)?;
+        let shape = (self.rows, router.routing.chosen);
         self.linear_into(&router.linear, x, &logits)?;
         let experts = match router.index.zip(self.buffers.routes.as_ref()) {
             Some((index, all)) => all.get(index)?.narrow(0, 0, self.rows)?,
             None => self.buffer_in(shape, DType::U32)?,
         };
-        let (routes, routing) =
-            (Routes { experts, weights: self.buffer_in(shape, DType::F32)? }, router.routing(self.runtime()));
+        let routes = Routes { experts, weights: self.buffer_in(shape, DType::F32)? };
+        let routing = router.routing(self.runtime());
         self.emit(Op::Route { routes: routes.clone(), logits: logits.clone(), routing }).map(|()| (logits, routes))
     }
 

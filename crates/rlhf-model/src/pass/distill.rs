@@ -39,7 +39,8 @@ impl Model {
 
     pub fn divergences(&self, pack: &Pack, teaching: &Teaching) -> Result<Vec<Distilled>> {
         let mut pass = Packed::new(self, pack, self.params.ranks.sequence)?;
-        let (features, weights) = (pass.infer()?, vec![0.0; pass.slice.targets.len()]);
+        let features = pass.infer()?;
+        let weights = vec![0.0; pass.slice.targets.len()];
         self.compare(&features, &pass.slice, teaching, &weights, |_, _| Ok(()))
     }
 
@@ -51,7 +52,8 @@ impl Model {
         weights: &[f32],
         sums: &Gradients,
     ) -> Result<Vec<Distilled>> {
-        let (tape, mut d_features) = (Tape::record(self, pack)?, Vec::new());
+        let tape = Tape::record(self, pack)?;
+        let mut d_features = Vec::new();
         let slice = &tape.pass.slice;
         let results = self.compare(&tape.features, slice, teaching, &slice.select(weights), |features, d_logits| {
             self.head_backward(sums, features, d_logits).map(|d| d_features.push(d))
@@ -68,7 +70,8 @@ impl Model {
         weights: &[f32],
         mut visit: impl FnMut(&Tensor, Tensor) -> Result<()>,
     ) -> Result<Vec<Distilled>> {
-        let (&Teaching { teacher, divergence, temperature, .. }, mut results) = (teaching, Vec::new());
+        let &Teaching { teacher, divergence, temperature, .. } = teaching;
+        let mut results = Vec::new();
         for rows in self.chunks(slice.targets.len()) {
             let features = features.narrow(0, rows.start, rows.len())?;
             let logits = self.apply_head(&features)?;

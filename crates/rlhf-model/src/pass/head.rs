@@ -20,7 +20,8 @@ impl Model {
 
     /// From the gradient of the head's result to that of the `features`.
     pub(super) fn head_backward(&self, sums: &Gradients, features: &Tensor, d: Tensor) -> Result<Tensor> {
-        let (rt, head) = (self.runtime(), &self.decoder.head);
+        let rt = self.runtime();
+        let head = &self.decoder.head;
         let Some(vocabulary) = &self.decoder.vocabulary else { return head.backward(rt, sums, features, &d, None) };
         let d_features = head.backward(rt, sums, features, &vocabulary.take(d, 1)?, None)?;
         rt.sum_shares(&d_features).map(|()| d_features)

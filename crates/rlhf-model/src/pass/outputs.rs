@@ -68,7 +68,8 @@ impl Model {
         temperature: f32,
         keep: usize,
     ) -> Result<(Vec<TokenStats>, Vec<Tensor>)> {
-        let (mut stats, mut kept) = (Vec::new(), Vec::new());
+        let mut stats = Vec::new();
+        let mut kept = Vec::new();
         for rows in self.chunks(slice.targets.len()) {
             let logits = self.apply_head(&features.narrow(0, rows.start, rows.len())?)?;
             stats.extend(self.kernels().token_stats(&logits, &slice.targets[rows], temperature)?);
@@ -98,7 +99,9 @@ impl PolicyPass<'_> {
             d_log_probs.len() == stats.len() && d_entropy.len() == stats.len(),
             "expected a derivative for each output"
         );
-        let (model, targets, mut kept) = (tape.model, &tape.pass.slice.targets, logits.into_iter());
+        let model = tape.model;
+        let targets = &tape.pass.slice.targets;
+        let mut kept = logits.into_iter();
         let [d_log_probs, d_entropy] = [d_log_probs, d_entropy].map(|all| tape.pass.slice.select(all));
         let row = |at: usize| TokenGradient {
             target: targets[at],
@@ -128,7 +131,8 @@ pub struct ValuePass<'a> {
 impl ValuePass<'_> {
     /// Adds to `sums` the gradient of a loss with this derivative by each value.
     pub fn backward(self, d_values: &[f32], sums: &Gradients) -> Result<()> {
-        let (model, features) = (self.tape.model, &self.tape.features);
+        let model = self.tape.model;
+        let features = &self.tape.features;
         ensure!(d_values.len() == self.values.len(), "expected a derivative for each output");
         let d_values = Tensor::new(self.tape.pass.slice.select(d_values), features.device())?.unsqueeze(1)?;
         let d_features = model.head_backward(sums, features, d_values)?;

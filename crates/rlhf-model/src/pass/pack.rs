@@ -171,7 +171,10 @@ pub fn micro_batches_in_runs(sequences: &[Sequence], run: usize, limits: Limits)
         count <= limits.sequences && rows.max(outputs.div_ceil(OUTPUTS_PER_ROW)) <= limits.tokens
     };
 
-    let (mut batches, mut open, mut rows, mut outputs) = (Vec::new(), Vec::<usize>::new(), 0, 0);
+    let mut batches = Vec::new();
+    let mut open = Vec::<usize>::new();
+    let mut rows = 0;
+    let mut outputs = 0;
     let prompt = |index: usize| sequences[index - index % run].prompt;
     for group in order.chunk_by(|&a, &b| a / run == b / run || (limits.share_prefixes && prompt(a) == prompt(b))) {
         let fits_alone = within(group.len(), cost(None, group), outputs_of(group));

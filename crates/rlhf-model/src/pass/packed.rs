@@ -43,7 +43,8 @@ impl<'a> Packed<'a> {
     /// A prompt pass, on this rank alone, with each layer's `tables`.
     pub fn with_cache(model: &'a Model, mut pack: Pack, tables: &'a [[Tensor; 2]], traffic: &Traffic) -> Result<Self> {
         let (cached, scan) = Cached::new(model.kernels(), tables, &pack, traffic, model.config.recurs())?;
-        let (fresh, mut prefixes) = (Vec::from_iter(cached.fresh.iter().map(|&row| row as usize)), Vec::new());
+        let fresh = Vec::from_iter(cached.fresh.iter().map(|&row| row as usize));
+        let mut prefixes = Vec::new();
         if model.routes().recording.is_some() {
             let all = Prefix::of_rows(&pack.tokens, &pack.predecessors());
             prefixes.extend(fresh.iter().map(|&row| all[row]));
@@ -91,7 +92,8 @@ impl<'a> Packed<'a> {
 
     /// The host sorts, and so waits for a GPU. In return, each expert's product has its own size.
     fn sort(&self, router: &Router, routes: &Routes) -> Result<Groups> {
-        let (experts, chosen) = (routes.experts.flatten_all()?.to_vec1::<u32>()?, router.routing.chosen);
+        let experts = routes.experts.flatten_all()?.to_vec1::<u32>()?;
+        let chosen = router.routing.chosen;
         if let Some(index) = router.index.filter(|_| self.cached.is_some())
             && let Some(routes) = &mut self.model.routes().recording
         {
@@ -183,7 +185,9 @@ impl Forward for Packed<'_> {
     }
 
     fn route(&mut self, router: &Router, x: &Tensor) -> Result<(Tensor, Routes)> {
-        let (rt, chosen, mut given) = (self.runtime(), router.routing.chosen, None);
+        let rt = self.runtime();
+        let chosen = router.routing.chosen;
+        let mut given = None;
         if let Some(index) = router.index.filter(|_| self.cached.is_none() && !self.prefixes.is_empty()) {
             let routes = &self.model.routes().replayed;
             let experts = self.wanted_prefixes().into_iter().flat_map(|prefix| routes.get(prefix, index, chosen));
@@ -206,7 +210,8 @@ impl Forward for Packed<'_> {
     }
 
     fn consult(&mut self, router: &Router, held: HeldExperts, x: &Tensor, routes: &Routes) -> Result<(Tensor, Sorted)> {
-        let (rt, groups) = (self.runtime(), self.sort(router, routes)?);
+        let rt = self.runtime();
+        let groups = self.sort(router, routes)?;
         let (results, served) = held.consult(rt.kernels, x, &groups)?;
         rt.flops.add_linear(held.flops(served.input.dim(0)?));
         Ok((results, Sorted { groups, served: Some(served) }))

@@ -68,7 +68,8 @@ impl SampledRoutes {
     }
 
     pub(crate) fn keep(&mut self, prefix: Prefix, router: usize, experts: &[u32]) {
-        let (own, end) = (self.known.entry(prefix).or_default(), (router + 1) * experts.len());
+        let own = self.known.entry(prefix).or_default();
+        let end = (router + 1) * experts.len();
         own.resize(own.len().max(end), u16::MAX);
         own[end - experts.len()..].iter_mut().zip(experts).for_each(|(kept, &expert)| *kept = expert as u16);
     }

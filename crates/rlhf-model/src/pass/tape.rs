@@ -40,7 +40,8 @@ impl<'a> Tape<'a> {
     /// From `d`, the gradient of the features.
     pub fn backward(self, mut d: Tensor, sums: &Gradients) -> Result<()> {
         let Self { model, mut pass, mut blocks, hidden, .. } = self;
-        let (rt, decoder) = (model.runtime(), &model.decoder);
+        let rt = model.runtime();
+        let decoder = &model.decoder;
         d = rt.scale(&d, decoder.scale)?;
         decoder.norm.backward(rt, sums, &hidden, &d, None)?;
         model.params.walk(Some(sums), |layer| {

@@ -98,7 +98,8 @@ impl Interpreter {
         else {
             bail!("Python was started without its pipes")
         };
-        let ((requests, to_send), (reply, replies)) = (mpsc::channel::<Vec<u8>>(), mpsc::channel());
+        let (requests, to_send) = mpsc::channel::<Vec<u8>>();
+        let (reply, replies) = mpsc::channel();
         let worker = Self { child, requests, replies, tail: Arc::default(), is_ended: false };
         std::thread::spawn(move || to_send.iter().try_for_each(|bytes| input.write_all(&bytes)));
         std::thread::spawn(move || read_replies(BufReader::new(output), &reply));
@@ -181,7 +182,8 @@ impl Drop for Interpreter {
 }
 
 fn read_replies(mut output: impl BufRead, replies: &Sender<[Vec<u8>; 2]>) -> Option<()> {
-    let (mut line, mut attachment) = (Vec::new(), Vec::new());
+    let mut line = Vec::new();
+    let mut attachment = Vec::new();
     while output.by_ref().take(MOST_BYTES).read_until(b'\n', &mut line).ok()? > 0 {
         let line = std::mem::take(&mut line);
         if let Some(size) = line.strip_prefix(ATTACHED.as_bytes()) {

@@ -99,7 +99,8 @@ impl Queue {
                     if let Some(penalties) = &job.penalties {
                         engine.penalize(id, penalties);
                     }
-                    let (stop, unfinished) = (StopTexts::new(job.stop.clone(), tokenizer)?, job.streams.len());
+                    let stop = StopTexts::new(job.stop.clone(), tokenizer)?;
+                    let unfinished = job.streams.len();
                     active.insert(
                         id,
                         Active { job, progress, stop, responses: vec![Vec::new(); unfinished], unfinished },

@@ -53,8 +53,10 @@ impl Rules {
             (None, Err(error)) => Err(format!("the chat template does not suit tools: {error:#}; {advice}")),
         };
         let Settings { model, data, rollout, .. } = settings;
-        let (longest, system_prompt) = (context.min(model.max_length.unwrap_or(context)), data.system_prompt.clone());
-        let (stop, ignores_end) = (rollout.stop.clone(), rollout.ignore_eos);
+        let longest = context.min(model.max_length.unwrap_or(context));
+        let system_prompt = data.system_prompt.clone();
+        let stop = rollout.stop.clone();
+        let ignores_end = rollout.ignore_eos;
         Ok(Self { tokenizer, format, vocabulary, longest, system_prompt, stop, ignores_end })
     }
 }
@@ -94,7 +96,9 @@ pub struct Ask {
 impl Ask {
     pub fn new(input: Input, key: StreamKey) -> Self {
         let (sampling, max_tokens, stop, [ignores_end, streams_text, is_retry]) = Default::default();
-        let (streams, alternatives, most_calls) = (vec![key], 0, usize::MAX);
+        let streams = vec![key];
+        let alternatives = 0;
+        let most_calls = usize::MAX;
         Self {
             input,
             streams,
@@ -146,9 +150,11 @@ impl Service {
 
     /// `guard` is dropped once the engine is done with the request.
     pub fn start(&self, ask: Ask, guard: impl Send + 'static) -> Result<Answer, Refusal> {
-        let (ask, Rules { tokenizer, longest, .. }) = (self.completed(ask)?, &self.rules);
+        let ask = self.completed(ask)?;
+        let Rules { tokenizer, longest, .. } = &self.rules;
         let prompt = ask.input.encode(tokenizer, *longest).map_err(|error| Refusal::invalid("messages", error))?;
-        let (length, wanted) = (prompt.len(), ask.max_tokens.unwrap_or(1));
+        let length = prompt.len();
+        let wanted = ask.max_tokens.unwrap_or(1);
         if length.saturating_add(wanted) > *longest {
             return Err(Refusal::too_long(format!(
                 "the prompt has at least {length} tokens and {wanted} more are asked for, \
@@ -222,7 +228,8 @@ impl Service {
             ignores_end: ask.ignores_end || *ignores_end,
             alternatives: ask.alternatives,
         };
-        let (unfinished, stop) = (ask.streams.len(), [ask.stop, stop.clone()].concat());
+        let unfinished = ask.streams.len();
+        let stop = [ask.stop, stop.clone()].concat();
         if ask.penalties.as_ref().is_some_and(|it| it.logit_bias.keys().any(|&token| token as usize >= *vocabulary)) {
             return Err(Refusal::invalid("logit_bias", format!("each token must be below {vocabulary}")));
         }
@@ -236,8 +243,8 @@ impl Service {
             stop,
             _guard: guard,
         });
-        let (drafts, streams_text) =
-            (std::iter::repeat_with(Draft::default).take(unfinished).collect(), ask.streams_text);
+        let drafts = std::iter::repeat_with(Draft::default).take(unfinished).collect();
+        let streams_text = ask.streams_text;
         Ok(Answer {
             prompt,
             cached_tokens: 0,
@@ -264,7 +271,8 @@ impl Answer {
             self.prompt_log_probs = awaited.await.map_err(|_| stopped())?;
         }
         let (event, finish) = self.progress.recv().await.ok_or_else(stopped)?;
-        let (index, draft) = (event.id.1, &mut self.drafts[event.id.1]);
+        let index = event.id.1;
+        let draft = &mut self.drafts[event.id.1];
         draft.tokens.push(event.sampled);
         draft.alternatives.push(event.alternatives);
         self.cached_tokens = if index == 0 { event.cached_tokens } else { self.cached_tokens };

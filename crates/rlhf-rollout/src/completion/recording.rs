@@ -186,7 +186,9 @@ impl Recording {
         if repeat > 0 || prompt != self.example.prompt {
             key[3] ^= stable_hash(prompt.iter().copied().chain([repeat as u32]));
         }
-        let (input, reply, is_abandoned) = (input.clone(), None, false);
+        let input = input.clone();
+        let reply = None;
+        let is_abandoned = false;
         turns.push(Turn { input, parent, prompt: prompt.clone(), start, repeat, reply, is_abandoned });
         Ok(Ticket { recording: self.clone(), turn: turns.len() - 1, prompt, key, room })
     }
@@ -239,7 +241,8 @@ impl Recording {
         }
         let mut is_trained = vec![false; turns.len()];
         let sequence = |leaf: usize| {
-            let (last, start) = (&turns[leaf], turns[leaf].start);
+            let last = &turns[leaf];
+            let start = turns[leaf].start;
             let mut tokens: Vec<_> = last.tokens().skip(start).map(|token| (token, None)).collect();
             for at in std::iter::successors(Some(leaf), |&at| turns[at].parent) {
                 // A turn that two sequences share is trained on once.

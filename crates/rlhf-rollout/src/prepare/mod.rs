@@ -64,7 +64,8 @@ impl Preparer {
     }
 
     pub fn prepare(&self, index: usize, mut row: Row, offline: bool) -> Result<Prepared> {
-        let (data, context) = (&self.data, self.context);
+        let data = &self.data;
+        let context = self.context;
         if let Some(least) = data.min_reward
             && row.reward.context("data.min_reward is set, and it has no `reward`; leave that out")? < least
         {
@@ -98,7 +99,8 @@ impl Preparer {
         }
 
         let response_length = stored.as_ref().map_or(data.max_response_length, |response| response.tokens.len());
-        let (length, limit) = (prompt.len(), self.prompt_limit(response_length)?);
+        let length = prompt.len();
+        let limit = self.prompt_limit(response_length)?;
         if length > limit {
             let count = if is_shortened { format!("more than {length}") } else { length.to_string() };
             match data.truncation {
@@ -131,7 +133,8 @@ impl Preparer {
     }
 
     fn cut_prompt(&self, prompt: &mut Vec<u32>, limit: usize) {
-        let (length, limit) = (prompt.len(), limit.min(prompt.len()));
+        let length = prompt.len();
+        let limit = limit.min(prompt.len());
         prompt.drain(match self.data.truncation {
             Truncation::Left => 0..length - limit,
             Truncation::Middle => limit / 2..length - (limit - limit / 2),
@@ -146,13 +149,15 @@ impl Preparer {
 
     /// A row's stored response, and whether it had to be cut.
     fn stored(&self, row: &mut Row) -> Result<(StoredResponse, bool)> {
-        let (ends, limit) = (self.tokenizer.end_tokens(), self.data.max_response_length);
+        let ends = self.tokenizer.end_tokens();
+        let limit = self.data.max_response_length;
         let end = || {
             self.tokenizer
                 .response_end()
                 .context("the model has no end token to put after a response; give `response_ids`")
         };
-        let (mut mask, mut log_probs) = (row.response_mask.take(), row.rollout_log_probs.take());
+        let mut mask = row.response_mask.take();
+        let mut log_probs = row.rollout_log_probs.take();
         let mut tokens = match (row.response_ids.take(), row.response.take()) {
             (Some(ids), _) => ids,
             (None, Some(text)) => {
@@ -175,7 +180,8 @@ impl Preparer {
         for (name, length) in
             [("response_mask", mask.as_ref().map(Vec::len)), ("rollout_log_probs", log_probs.as_ref().map(Vec::len))]
         {
-            let (length, expected) = (length.unwrap_or(tokens.len()), tokens.len());
+            let length = length.unwrap_or(tokens.len());
+            let expected = tokens.len();
             ensure!(
                 length == expected,
                 "`{name}` has {length} values for {expected} response tokens; it needs one for each, the end token too"
@@ -186,7 +192,8 @@ impl Preparer {
             (tokens, mask, log_probs) = (vec![end()?], None, None);
         }
 
-        let (cut, mut mask) = (tokens.len() > limit, mask.unwrap_or_else(|| vec![true; tokens.len()]));
+        let cut = tokens.len() > limit;
+        let mut mask = mask.unwrap_or_else(|| vec![true; tokens.len()]);
         let truncated = cut || (tokens.len() == limit && !ends.contains(&tokens[limit - 1]));
         tokens.truncate(limit);
         mask.truncate(limit);

@@ -9,7 +9,8 @@ use super::{Changes, Dropped, Prepared, Preparer};
 
 impl Preparer {
     pub(super) fn prepare_transcripts(&self, index: usize, mut row: Row) -> Result<Prepared> {
-        let (data, most) = (&self.data, self.max_length.unwrap_or(usize::MAX).min(self.context));
+        let data = &self.data;
+        let most = self.max_length.unwrap_or(usize::MAX).min(self.context);
         let mut sides = Vec::new();
         let mut drops_reasoning = false;
         for transcript in &row.transcripts {
@@ -72,8 +73,10 @@ impl Preparer {
         if self.objective == Objective::Reward && mask.len() > 1 {
             *mask.last_mut()? = true;
         }
-        let (first, last) = (mask.iter().position(|&it| it)?, mask.iter().rposition(|&it| it)?);
-        let (tokens, mask) = (ids[first..=last].into(), mask[first..=last].into());
+        let first = mask.iter().position(|&it| it)?;
+        let last = mask.iter().rposition(|&it| it)?;
+        let tokens = ids[first..=last].into();
+        let mask = mask[first..=last].into();
         ids.truncate(first);
         Some((ids, StoredResponse { tokens, mask, ..StoredResponse::default() }))
     }

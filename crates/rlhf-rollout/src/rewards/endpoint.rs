@@ -24,7 +24,8 @@ impl Endpoint {
     pub fn new(settings @ Settings { reward, .. }: &Settings, workers: usize) -> Result<Option<Self>> {
         let Some(url) = &reward.http.url else { return Ok(None) };
         let service = Service::new(url, "reward.http.url", TOKEN, reward.http.retries, reward.timeout)?;
-        let (batch_size, arguments) = (reward.http.batch_size, Arguments::new(settings));
+        let batch_size = reward.http.batch_size;
+        let arguments = Arguments::new(settings);
         Ok(Some(Self { service, arguments, batch_size, workers: workers.min(1024) }))
     }
 

@@ -88,7 +88,8 @@ impl Round {
         };
         for (&at, failure) in failures.iter().take(MOST_REPORTED) {
             let is_empty = batch[at].tokens.is_empty() && self.fate != Fate::Lowest;
-            let (fate, what) = (if is_empty { "is left out" } else { &fate }, what_failed(&batch[at]));
+            let fate = if is_empty { "is left out" } else { &fate };
+            let what = what_failed(&batch[at]);
             // One traceback is enough.
             let is_first = failures.keys().next() == Some(&at);
             let (cause, origin) = failure.split_once('\n').unwrap_or((failure, ""));

@@ -106,7 +106,8 @@ impl Service {
             })
         })?;
         let asked = retry_after(response.headers()).unwrap_or_default();
-        let (status, mut bytes) = (response.status(), Vec::new());
+        let status = response.status();
+        let mut bytes = Vec::new();
         response.take(MOST_BYTES).read_to_end(&mut bytes).context("its reply broke off").map_err(passing)?;
         let text = String::from_utf8_lossy(&bytes).into_owned();
         if status.is_success() && is_empty(&text) {

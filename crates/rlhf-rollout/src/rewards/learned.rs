@@ -40,7 +40,8 @@ impl Learned {
         limits: Limits,
         cluster: Arc<Cluster>,
     ) -> Result<Self> {
-        let (wanted, path) = (&settings.reward.model, &files.name);
+        let wanted = &settings.reward.model;
+        let path = &files.name;
         let config = ClassifierConfig::read(files.folder(), adapter.as_ref())?;
         let options = ChatOptions { template: None, args: &Map::new() };
         let mut tokenizer = Tokenizer::load_adapted(files.folder(), adapter.as_ref().map(|it| &*it.folder), options)?;
@@ -101,7 +102,8 @@ impl Learned {
         };
         let score_chunk = |start| {
             interrupt::check()?;
-            let (mut places, mut inputs) = (Vec::new(), Vec::new());
+            let mut places = Vec::new();
+            let mut inputs = Vec::new();
             for (at, episode) in batch.iter().enumerate().skip(start).take(CHUNK) {
                 match self.encode(episode, actors) {
                     Ok(input) => {
@@ -124,7 +126,8 @@ impl Learned {
     }
 
     fn encode(&mut self, episode: &Episode, actors: &Tokenizer) -> Result<ClassifierInput> {
-        let (example, response) = (&episode.example, episode.text.as_str());
+        let example = &episode.example;
+        let response = episode.text.as_str();
         let (chat, asked) = messages(episode, actors)?;
         let prompt = Vec::from_iter(chat[..asked].iter().map(|message| flattened(&message["content"]))).join("\n");
         let encode =

@@ -163,7 +163,8 @@ impl Rewards {
     /// Scores a part of a round, which decides what becomes of the episodes for which a reward failed. A stored
     /// reward is used as it is. Gives each reward's mean and its details' means.
     pub fn score(&mut self, batch: &mut Vec<Episode>, tokenizer: &Tokenizer, round: &mut Round) -> Result<Metrics> {
-        let (mut columns, mut failures) = (BTreeMap::<String, Vec<f64>>::new(), BTreeMap::new());
+        let mut columns = BTreeMap::<String, Vec<f64>>::new();
+        let mut failures = BTreeMap::new();
         batch.iter_mut().for_each(|episode| episode.score.value = episode.example.row.reward.unwrap_or(0.0));
         let unscored: Vec<usize> = (0..batch.len()).filter(|&at| batch[at].example.row.reward.is_none()).collect();
         let applying = |episode| self.parts.iter().filter(|part| part.scorer.applies_to(episode)).count();

@@ -22,7 +22,8 @@ pub struct Native {
 
 impl Native {
     pub fn by_source(settings: &Settings) -> Self {
-        let (max_tokens, timeout) = (settings.data.max_response_length, settings.reward.timeout);
+        let max_tokens = settings.data.max_response_length;
+        let timeout = settings.reward.timeout;
         Self { instances: Vec::new(), by_source: Some(HashMap::new()), max_tokens, timeout }
     }
 
@@ -60,7 +61,8 @@ impl Native {
             self.instances.push(instance);
         }
         let index = self.index(row);
-        let (reward, truth) = (&mut self.instances[index], row.ground_truth.as_deref());
+        let reward = &mut self.instances[index];
+        let truth = row.ground_truth.as_deref();
         ensure!(
             truth.is_some() || !reward.descriptor().needs(Needs::GROUND_TRUTH),
             "`reward_model.ground_truth` is null or missing, and the reward `{}` needs it",
@@ -75,7 +77,8 @@ impl Native {
 
     pub fn score(&mut self, batch: &[&Episode], tokenizer: &Tokenizer, sheet: &Sheet) -> Result<()> {
         for (at, episode) in batch.iter().enumerate() {
-            let (row, index) = (&episode.example.row, self.index(&episode.example.row));
+            let row = &episode.example.row;
+            let index = self.index(&episode.example.row);
             let reward = &mut self.instances[index];
             let is_built_in = !matches!(reward.descriptor().origin, Origin::File { .. });
             let own_text = is_built_in.then(|| episode.own_text(tokenizer)).transpose()?;
@@ -107,7 +110,8 @@ pub fn with_response<T>(
     call: impl FnOnce(&Response) -> Result<T>,
 ) -> Result<T> {
     let Episode { example, tokens, mask, truncated, .. } = episode;
-    let (prompt, mut response) = (tokenizer.decode(&example.prompt)?, Response::default());
+    let prompt = tokenizer.decode(&example.prompt)?;
+    let mut response = Response::default();
     (response.prompt, response.text) = (&prompt, text);
     response.ground_truth = example.row.ground_truth.as_deref();
     response.data_source = data_source(&example.row);

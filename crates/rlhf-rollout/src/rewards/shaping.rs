@@ -19,7 +19,8 @@ impl Rewards {
         let count = episodes.len() as f64;
         let total = |rewards: &[f32]| rewards.iter().copied().map(f64::from).sum::<f64>();
         for episode in episodes {
-            let (mut rewards, mut changes) = (vec![0.0; episode.tokens.len()], Vec::new());
+            let mut rewards = vec![0.0; episode.tokens.len()];
+            let mut changes = Vec::new();
             let shaped = with_response(episode, &episode.text, tokenizer, max_tokens, |response| {
                 rewards[response.last_token()] = episode.score.value as f32;
                 for shaper in &mut self.shapers {

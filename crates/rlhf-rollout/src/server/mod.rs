@@ -61,7 +61,9 @@ pub fn runtime() -> Result<Runtime> {
 impl Server {
     /// It refuses every request until it has a session. `seed` serves the requests that have none.
     pub fn new(model: &str, seed: u64, host: &str) -> Arc<Self> {
-        let (sessions, requests, room) = (Mutex::default(), AtomicU64::new(0), Semaphore::new(MOST_RESPONSES).into());
+        let sessions = Mutex::default();
+        let requests = AtomicU64::new(0);
+        let room = Semaphore::new(MOST_RESPONSES).into();
         Arc::new(Self {
             model: model.into(),
             seed,
@@ -87,7 +89,8 @@ impl Server {
         };
         let routes = Router::new().nest("/v1", routes.clone()).merge(routes).fallback(unknown).with_state(self.clone());
 
-        let (address, _within) = (listener.local_addr()?, runtime.enter());
+        let address = listener.local_addr()?;
+        let _within = runtime.enter();
         listener.set_nonblocking(true)?;
         // The standard library's backlog of 128 would leave a crowd of clients to try again.
         let socket = TcpSocket::from_std_stream(OwnedFd::from(listener).into()).listen(MOST_RESPONSES as u32)?;
@@ -115,7 +118,8 @@ impl Server {
 
     fn session(&self, headers: &HeaderMap) -> Result<Session, Refusal> {
         let given = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let (key, sessions) = (given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")), self.sessions());
+        let key = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        let sessions = self.sessions();
         if sessions.contains_key(&None) && !self.is_local(headers) {
             let message = "a server with no key answers no web page and no other host name; set RLHF_API_KEY";
             return Err(Refusal::new(403, "forbidden", message));

@@ -87,8 +87,8 @@ impl Response {
 
     fn usage(&self) -> Value {
         let sum = |count: fn(&Answer) -> usize| self.answers.iter().map(count).sum::<usize>();
-        let (prompt, completion) =
-            (sum(|it| it.prompt.len()), sum(|it| it.drafts.iter().map(|it| it.tokens.len()).sum()));
+        let prompt = sum(|it| it.prompt.len());
+        let completion = sum(|it| it.drafts.iter().map(|it| it.tokens.len()).sum());
         let completion = if self.form.only_echoes { 0 } else { completion };
         json!({
             "prompt_tokens": prompt,

@@ -53,7 +53,8 @@ impl Feed<'_> {
             rewards.shape(episodes, self.tokenizer, self.settings.data.max_response_length, &mut metrics)?;
             anyhow::Ok((metrics, round.failed))
         };
-        let (sizes, episodes) = (group_sizes(&batch.episodes), &mut batch.episodes);
+        let sizes = group_sizes(&batch.episodes);
+        let episodes = &mut batch.episodes;
         (batch.metrics, batch.failures) = score(episodes)?;
         if !greedy.is_empty() {
             // Shaped like the rewards that they are compared with.

@@ -17,11 +17,13 @@ pub struct Filtered<'a> {
 
 impl Source for Filtered<'_> {
     fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut Step) -> Result<Batch> {
-        let (wanted, filter) = (self.settings.data.batch_size, &self.settings.algorithm.filter_groups);
+        let wanted = self.settings.data.batch_size;
+        let filter = &self.settings.algorithm.filter_groups;
         let first = self.source.next(policy, rewards, step)?;
         let Batch { episodes, per_row, mut epoch, mut failures, metrics, is_scored } = first;
         let rows = |group: &Vec<Episode>| group.len().div_ceil(per_row);
-        let ([mut kept, spare], mut draws) = (sift(episodes, &filter.metric)?, vec![metrics]);
+        let [mut kept, spare] = sift(episodes, &filter.metric)?;
+        let mut draws = vec![metrics];
         while kept.iter().map(rows).sum::<usize>() < wanted {
             if draws.len() == filter.max_num_gen_batches || self.order().has_run_out() {
                 let message = format!(

@@ -88,7 +88,8 @@ impl Queue {
             return Ok(());
         }
         let thread = self.thread.take().map_or_else(|| SamplingThread::start(sampler, policy, &self.cluster), Ok)?;
-        let (thread, weights) = (self.thread.insert(thread), Arc::new(policy.weights()?));
+        let thread = self.thread.insert(thread);
+        let weights = Arc::new(policy.weights()?);
         for batch in due {
             let examples = feed.data.examples(&feed.order.peek(batch).1)?;
             thread.submit(Prompts::new(feed, examples, batch + 1), weights.clone())?;
@@ -113,7 +114,8 @@ impl Queue {
 
 impl Source for Overlapped<'_> {
     fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut Step) -> Result<Batch> {
-        let (Self { sampled, queue }, mut staleness) = (self, 0);
+        let Self { sampled, queue } = self;
+        let mut staleness = 0;
         let taken = sampled.feed.order.position;
         if std::mem::replace(&mut queue.step, step.number) != step.number {
             queue.draws.retain(|draw| draw.batch >= taken);

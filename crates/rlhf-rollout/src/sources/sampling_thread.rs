@@ -28,9 +28,11 @@ pub(super) struct SamplingThread {
 impl SamplingThread {
     /// The `cluster` is for this thread alone.
     pub fn start(sampler: &Sampler, policy: &Model, cluster: &Arc<Cluster>) -> Result<Self> {
-        let (replica, is_abandoned) = (policy.replica(cluster)?, Arc::<AtomicBool>::default());
+        let replica = policy.replica(cluster)?;
+        let is_abandoned = Arc::<AtomicBool>::default();
         let sampler = sampler.beside(cluster.clone(), is_abandoned.clone());
-        let ((jobs, queue), (done, results)) = (channel::<(Prompts, Arc<Weights>)>(), channel());
+        let (jobs, queue) = channel::<(Prompts, Arc<Weights>)>();
+        let (done, results) = channel();
         let (has_started, starts) = channel();
         // Threads of its own, so that a decoding step's small tasks never queue behind training's large ones.
         let pool = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build()?;

@@ -60,7 +60,8 @@ impl Agent {
     }
 
     async fn run_command(&self, play: &Play, key: &str) -> Result<Value> {
-        let (mut command, mut group) = (Command::new("/bin/sh"), ProcessGroup::new()?);
+        let mut command = Command::new("/bin/sh");
+        let mut group = ProcessGroup::new()?;
         for name in &self.withheld {
             command.env_remove(name);
         }
@@ -74,7 +75,8 @@ impl Agent {
         };
         // The group ends first, so that the wait for the child is short.
         let mut running = (Some(group), Reaped(child));
-        let (mut input, row) = (pipe::Sender::from_owned_fd(input.into())?, format!("{}\n", play.row()));
+        let mut input = pipe::Sender::from_owned_fd(input.into())?;
+        let row = format!("{}\n", play.row());
         tokio::spawn(async move { input.write_all(row.as_bytes()).await });
         let output = Output::read(pipe::Receiver::from_owned_fd(output.into())?);
         let errors = Output::read(pipe::Receiver::from_owned_fd(errors.into())?);

@@ -90,20 +90,24 @@ impl Task {
         (label, check): (&str, &dyn Fn() -> Result<()>),
     ) -> Result<(Vec<Played>, Occupancy)> {
         let (service, queue) = Service::new(self.rules.clone(), config.sampling);
-        let (count, longest) = (episodes.len(), self.bounds.sequence);
+        let count = episodes.len();
+        let longest = self.bounds.sequence;
         // An agent may make several requests at once.
         let responses = if self.is_agent() { config.limits.sequences } else { count.clamp(1, self.at_once) };
         let tokens = count.min(self.at_once) * config.tokens_for_one(self.bounds.prompt);
         let workload = Workload { longest, responses, tokens, may_cancel: true, keeps_prefixes: true };
 
-        let (mut waiting, mut running) = (episodes.into_iter().enumerate(), JoinSet::new());
-        let (bar, mut played) = (Bar::new(label, count), Vec::new());
+        let mut waiting = episodes.into_iter().enumerate();
+        let mut running = JoinSet::new();
+        let bar = Bar::new(label, count);
+        let mut played = Vec::new();
         let occupancy = queue.work((model, &self.rules.tokenizer), config.clone(), workload, || {
             while let Some(ended) = running.try_join_next() {
                 played.push(ended??);
             }
             for (at, (example, key)) in waiting.by_ref().take(self.at_once - running.len()) {
-                let (recording, players) = (Recording::new(example, key, self.bounds), self.players.clone());
+                let recording = Recording::new(example, key, self.bounds);
+                let players = self.players.clone();
                 let play = Play { service: service.clone(), recording, timeout: self.timeout };
                 running.spawn_on(async move { anyhow::Ok((at, players.play(play).await?)) }, self.runtime.handle());
             }
@@ -127,8 +131,8 @@ impl Players {
     }
 
     async fn play_once(&self, play: &Play) -> Result<Played> {
-        let (mut worker, mut conversation) =
-            (self.workers.as_ref().map(Workers::take).transpose()?, Conversation::default());
+        let mut worker = self.workers.as_ref().map(Workers::take).transpose()?;
+        let mut conversation = Conversation::default();
         let (what, outcome) = match (&self.door, &mut worker) {
             (Door::Agent(agent), worker) => ("agent", agent.play(play, worker.as_mut(), &mut conversation).await),
             (Door::Tools(tools), Some(worker)) => ("tools", tools.play(play, worker, &mut conversation).await),
@@ -137,7 +141,8 @@ impl Players {
         if let Some((workers, worker)) = self.workers.as_ref().zip(worker).filter(|_| outcome.is_ok()) {
             workers.put_back(worker);
         }
-        let (sequences, limit) = (play.recording.finish(&mut conversation), play.recording.limit_reached());
+        let sequences = play.recording.finish(&mut conversation);
+        let limit = play.recording.limit_reached();
         conversation.failure = match outcome {
             Err(error) => Some(masked(&format!("the {what} failed: {error:#}"))),
             Ok(()) if sequences.is_empty() => Some(limit.unwrap_or("the agent never called the model".into())),

@@ -44,7 +44,8 @@ impl Task {
             files.push(file.clone());
         }
 
-        let (runtime, max_turns) = (server::runtime()?, rollout.max_turns.unwrap_or(usize::MAX));
+        let runtime = server::runtime()?;
+        let max_turns = rollout.max_turns.unwrap_or(usize::MAX);
         let (door, notes) = match toolbox.filter(|_| agent.path.is_none()) {
             Some(toolbox) => {
                 let tools = ToolLoop { toolbox, settings: tools.clone(), max_turns };
@@ -61,7 +62,8 @@ impl Task {
                 (Door::Agent(agents), vec![format!("agent: {}; {calls}", agent.command.as_ref().unwrap_or(&names))])
             }
         };
-        let (prompt, response) = (data.max_prompt_length, data.max_response_length);
+        let prompt = data.max_prompt_length;
+        let response = data.max_response_length;
         let bounds = Bounds {
             prompt,
             response,
@@ -69,7 +71,8 @@ impl Task {
             turns: max_turns,
             is_concurrent: matches!(door, Door::Agent(_)),
         };
-        let (timeout, at_once) = (Duration::from_secs_f64(rollout.timeout), rollout.max_episodes);
+        let timeout = Duration::from_secs_f64(rollout.timeout);
+        let at_once = rollout.max_episodes;
         Ok(Self { players: Players { door, workers }.into(), rules, bounds, timeout, at_once, files, notes, runtime })
     }
 }
@@ -147,7 +150,8 @@ fn check_tools(tools: &ToolLoop, rules: &mut Rules) -> Result<Vec<String>> {
     }
     notes.extend((!shared.is_empty()).then(|| format!("tools: {}", names(shared))));
 
-    let (tokenizer, result) = (&rules.tokenizer, "the result");
+    let tokenizer = &rules.tokenizer;
+    let result = "the result";
     let seam = tokenizer.seam(
         &Value::Null,
         true,

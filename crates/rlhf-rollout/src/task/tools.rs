@@ -49,7 +49,8 @@ fn column<'a>(row: &'a Row, name: &str) -> Option<&'a str> {
 
 impl ToolLoop {
     fn environment(&self, row: &Row) -> Result<Option<(&String, &Environment)>> {
-        let (all, named) = (&self.toolbox.environments, column(row, "environment"));
+        let all = &self.toolbox.environments;
+        let named = column(row, "environment");
         if all.len() < 2 {
             return Ok(all.first_key_value());
         }
@@ -92,7 +93,8 @@ impl ToolLoop {
 
     pub async fn play(&self, play: &Play, worker: &mut Worker, conversation: &mut Conversation) -> Result<()> {
         let row = &play.recording.example.row;
-        let (mut messages, tools) = (row.messages(), row.tool_schemas().map(<[Value]>::to_vec));
+        let mut messages = row.messages();
+        let tools = row.tool_schemas().map(<[Value]>::to_vec);
         let names: Vec<&str> = tools.iter().flatten().map(name_of).collect();
         let environment = self.environment(row)?.map(|(name, _)| name);
         let arguments =
@@ -103,7 +105,8 @@ impl ToolLoop {
             last["content"] = (flattened(&last["content"]) + text).into();
         }
 
-        let (prompt, mut answered) = (messages.len(), messages.len());
+        let prompt = messages.len();
+        let mut answered = messages.len();
         for turn in 1.. {
             let ask = Ask::new(
                 Input::Chat { messages: messages.clone(), tools: tools.clone(), args: row.template_args.clone() },

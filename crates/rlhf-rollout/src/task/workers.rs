@@ -58,8 +58,8 @@ impl Workers {
     ) -> Result<(Self, Value)> {
         let mut parent = Interpreter::start_without(python, python::TASK, withheld)
             .context("it needs Python; install it, or set rollout.python")?;
-        let (description, folder) =
-            (python::load(&mut parent, setup, limit, when_slow)?, tempfile::Builder::new().prefix("rlhf").tempdir()?);
+        let description = python::load(&mut parent, setup, limit, when_slow)?;
+        let folder = tempfile::Builder::new().prefix("rlhf").tempdir()?;
         let address = folder.path().join("workers");
         let listener =
             UnixListener::bind(&address).with_context(|| format!("cannot make {}; set TMPDIR", address.display()))?;
@@ -104,7 +104,8 @@ impl Worker {
         seed: Option<u32>,
         mut watchdog: Watchdog<'_>,
     ) -> Result<Value> {
-        let (Self { talk, output, .. }, mut line) = (self, Vec::new());
+        let Self { talk, output, .. } = self;
+        let mut line = Vec::new();
         let mut request = json!({"method": method, "arguments": arguments});
         seed.into_iter().for_each(|seed| request["seed"] = seed.into());
         let exchange = async {

@@ -37,7 +37,8 @@ pub struct Inputs {
 
 impl Config {
     pub fn resolve(inputs: &Inputs, registry: &Registry) -> Result<Self> {
-        let (mut config, mut layers) = (Self::default(), Layers::read(inputs)?);
+        let mut config = Self::default();
+        let mut layers = Layers::read(inputs)?;
         let [mut file, arguments] = layers.resolve()?;
         // Runs have stored it. A ground truth now always keeps its type.
         file.retain(|(key, _)| key != "reward.keep_types");
@@ -140,7 +141,8 @@ impl Config {
                 bail!("`{first}` and `{second}` are both {kind} plugins, and a run has only one; leave one out");
             }
             for key in Plugins::keys_for(kind) {
-                let (slot, spelling) = (self.settings.plugins.slot(key)?, format!("--plugin {}", specs[0]));
+                let slot = self.settings.plugins.slot(key)?;
+                let spelling = format!("--plugin {}", specs[0]);
                 let is_same =
                     |old: &Spec| registry.find(old, Some(kind)).is_ok_and(|old| Some(old.name) == specs[0].name);
                 let replaces = !slot.specs.iter().all(is_same);
@@ -178,7 +180,8 @@ impl Config {
         if (unset("trainer.epochs") || lengthens) && !unset("trainer.steps") && trainer.steps.is_some() {
             trainer.epochs = None;
         }
-        let (actor, critic) = (&mut actor.learning, &mut critic.learning);
+        let actor = &mut actor.learning;
+        let critic = &mut critic.learning;
         if unset("actor.mini_batch_size") {
             actor.mini_batch_size = actor.mini_batch_size.min(data.batch_size);
         }

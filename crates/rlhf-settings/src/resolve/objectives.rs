@@ -13,7 +13,8 @@ const STORED: &str = "data.max_prompt_length=4096 data.max_response_length=4096"
 impl Config {
     /// `asked` is the command's.
     pub(super) fn take_objective(&mut self, asked: Option<Objective>) -> Result<()> {
-        let (given, objective) = (self.settings.objective, asked.unwrap_or(self.settings.objective));
+        let given = self.settings.objective;
+        let objective = asked.unwrap_or(self.settings.objective);
         ensure!(
             given == objective || (!self.is_given("objective") && self.stored.is_empty()),
             "these settings are for `rlhf {}`, not `rlhf {}`; to go on from that run's model, set model.path to it",

@@ -85,7 +85,8 @@ impl Config {
     }
 
     fn switch_reward_model(&mut self, switches: &Switches) -> Result<()> {
-        let (is_verls, reward) = (self.is_verls("reward.model.path"), &self.settings.reward);
+        let is_verls = self.is_verls("reward.model.path");
+        let reward = &self.settings.reward;
         let reason = if !switches.reward_model.unwrap_or(!is_verls) {
             "the reward model is off (reward.reward_model.enable)"
         } else if switches.reward_model.is_some() && reward.model.path.is_none() {
@@ -144,7 +145,8 @@ impl Config {
             );
             self.set_aside(&["verl.multi_turn", "verl.user_turns"], "there are no tools");
         }
-        let (tools, turns) = (&mut self.settings.tools, &mut self.settings.rollout.max_turns);
+        let tools = &mut self.settings.tools;
+        let turns = &mut self.settings.rollout.max_turns;
         let replies = switches.user_turns.filter(|&count| count > 0);
         *turns = turns.filter(|&count| count > 0).into_iter().chain(replies.map(|count| count + 1)).min();
         if tools.are_verls() {

@@ -59,19 +59,22 @@ impl Chart {
         marks: &[(usize, &str, &str)],
     ) -> Option<Self> {
         series.retain(|series| !series.points.is_empty());
-        let (steps, [left, right, top, bottom]) = (steps.max(1) as f64, EDGES);
+        let steps = steps.max(1) as f64;
+        let [left, right, top, bottom] = EDGES;
         let pools: Vec<Vec<Pool>> = series.iter().map(|series| pool(&series.points, steps)).collect();
         let values = || {
             pools.iter().flatten().flat_map(|pool| [pool.low, pool.high]).chain(target.filter(|_| !pools.is_empty()))
         };
-        let (low, high) = (values().reduce(f64::min)?, values().reduce(f64::max)?);
+        let low = values().reduce(f64::min)?;
+        let high = values().reduce(f64::max)?;
         let margin = match high.abs() {
             size if high - low > 1e-3 * size => 0.05 * (high - low),
             0.0 => 0.01,
             size => 0.1 * size,
         };
         // An axis goes below 0 only if the values do.
-        let (low, high) = (if low < 0.0 { low - margin } else { (low - margin).max(0.0) }, high + margin);
+        let low = if low < 0.0 { low - margin } else { (low - margin).max(0.0) };
+        let high = high + margin;
         let x = |step: f64| format!("{:.1}", left + (right - left) * step / steps);
         let y = |value: f64| format!("{:.1}", bottom - (bottom - top) * (value - low) / (high - low));
         let trace = |points: &mut dyn Iterator<Item = (f64, f64)>| {

@@ -62,7 +62,8 @@ impl LiveReport {
     }
 
     fn write(&mut self, state: &str) -> Result<()> {
-        let (started, name) = (Instant::now(), self.folder.file_name().unwrap_or_default().to_string_lossy());
+        let started = Instant::now();
+        let name = self.folder.file_name().unwrap_or_default().to_string_lossy();
         save(&self.folder.join(FILE), &page::render(&name, state, &[(&name, std::slice::from_ref(&self.run))])?)?;
         // However long the run, writing takes no more than a hundredth of one core.
         (self.is_stale, self.next_write) =

@@ -99,7 +99,8 @@ fn target(chart: &str, run: &Run) -> Option<f64> {
 
 /// Figures are means over the group's runs. Its events, answers and plugins are the first run's.
 fn describe(label: &str, runs: &[Run]) -> Value {
-    let (first, count) = (&runs[0], runs.len() as f64);
+    let first = &runs[0];
+    let count = runs.len() as f64;
     let headline =
         first.series.keys().filter(|name| is_core_score(name)).take(3).map(|name| (source(name), name.as_str()));
     let changes = headline
@@ -150,7 +151,8 @@ fn answers(run: &Run) -> Vec<Value> {
         text.char_indices().nth(MOST_CHARACTERS).map_or(text.into(), |(at, _)| format!("{}…", &text[..at]))
     };
     let answer = |when: String, sample: &Sample| {
-        let (score, text) = (figure(sample.score), cut(&sample.response));
+        let score = figure(sample.score);
+        let text = cut(&sample.response);
         let span = |span: &Span| json!({"text": cut(&span.text), "trained": span.trained});
         let sequences: Vec<Value> = sample.conversation.iter().map(|spans| spans.iter().map(span).collect()).collect();
         let numbers = sample.details.iter().filter_map(|(name, value)| Some(json!([name, figure(value.as_f64()?)])));
@@ -176,7 +178,8 @@ fn answers(run: &Run) -> Vec<Value> {
 /// has no use for a setting does not differ on it.
 fn settings(groups: &Groups) -> Value {
     let keys: BTreeSet<&String> = groups.iter().flat_map(|(_, runs)| runs[0].settings.keys()).collect();
-    let (mut shared, mut differing) = (Vec::new(), Vec::new());
+    let mut shared = Vec::new();
+    let mut differing = Vec::new();
     for key in keys {
         let text = |run: &Run| run.settings.get(key).map(|value| value.as_str().map_or(value.to_string(), Into::into));
         let cell = |runs: &[Run]| Vec::from_iter(runs.iter().filter_map(text).collect::<BTreeSet<_>>()).join(", ");

@@ -65,7 +65,8 @@ impl Run {
         let settings = read("run.json").and_then(|json| json["identity"]["settings"].as_object().cloned());
         let plugins = read("plugins.json").and_then(|json| json["plugins"].as_array().cloned());
         // An earlier release stored secrets as they were.
-        let (mut settings, mut plugins) = (settings.unwrap_or_default(), plugins.unwrap_or_default());
+        let mut settings = settings.unwrap_or_default();
+        let mut plugins = plugins.unwrap_or_default();
         let secrets = Secrets::of_environment();
         settings.iter_mut().for_each(|(key, value)| *value = secrets.masked(key, value.take()));
         for (name, value) in plugins.iter_mut().filter_map(|plugin| plugin.get_mut("params")?.as_object_mut()).flatten()

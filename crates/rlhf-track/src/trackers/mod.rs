@@ -54,7 +54,9 @@ impl Tracker {
     /// What the logs hold from `first_step` on is dropped.
     pub fn start(run: RunInfo, first_step: usize) -> Result<Self> {
         let open = |name: &str| StepLog::open(&run.folder.join(name), first_step);
-        let (metrics, events, samples) = (open(METRICS)?, open(EVENTS)?, open(SAMPLES)?);
+        let metrics = open(METRICS)?;
+        let events = open(EVENTS)?;
+        let samples = open(SAMPLES)?;
         let (sender, receiver) = mpsc::channel();
         let thread = std::thread::spawn(move || Sinks::open(&run).serve(&run.folder, first_step, &receiver));
         Ok(Self { metrics, events, samples, sender, thread })
@@ -95,7 +97,8 @@ struct Sinks(Vec<(&'static str, Box<dyn Sink>)>);
 
 impl Sinks {
     fn open(run: &RunInfo) -> Self {
-        let (mut sinks, wants) = (Self(Vec::new()), |service| run.services.contains(&service));
+        let mut sinks = Self(Vec::new());
+        let wants = |service| run.services.contains(&service);
         sinks.keep("the report", Ok(LiveReport::new(&run.folder)));
         if wants(Service::Wandb) && std::env::var("WANDB_MODE").as_deref() != Ok("disabled") {
             sinks.keep("the W&B tracker", Wandb::open(run));

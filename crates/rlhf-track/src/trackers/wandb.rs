@@ -31,11 +31,14 @@ pub struct Wandb {
 
 impl Wandb {
     pub fn open(run: &RunInfo) -> Result<Self> {
-        let (parent, now) = (run.folder.join("wandb"), since_1970());
+        let parent = run.folder.join("wandb");
+        let now = since_1970();
         let create = || {
-            let (date, id) = (chrono::Local::now().format("%Y%m%d_%H%M%S"), RandomState::new().hash_one(now) as u32);
+            let date = chrono::Local::now().format("%Y%m%d_%H%M%S");
+            let id = RandomState::new().hash_one(now) as u32;
             let name = existing(&parent, "offline-run-")?.unwrap_or(format!("offline-run-{date}-{id:08x}"));
-            let (folder, id) = (parent.join(&name), name.rsplit('-').next().unwrap_or_default().to_owned());
+            let folder = parent.join(&name);
+            let id = name.rsplit('-').next().unwrap_or_default().to_owned();
             std::fs::create_dir_all(folder.join("files"))?;
             let path = folder.join(format!("run-{id}.wandb"));
             // Else `wandb sync` would pass over a resumed run.
@@ -73,7 +76,8 @@ impl Wandb {
     fn write(&mut self, record: Record) -> Result<()> {
         const CRC: Crc<u32> = Crc::<u32>::new(&CRC_32_ISO_HDLC);
         let data = record.encode_to_vec();
-        let (mut rest, mut is_first) = (&data[..], true);
+        let mut rest = &data[..];
+        let mut is_first = true;
         while !rest.is_empty() {
             let room = BLOCK - self.written % BLOCK;
             let bytes = if room < CHUNK_HEADER {

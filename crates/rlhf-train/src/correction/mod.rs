@@ -118,12 +118,14 @@ impl Correction {
     }
 
     pub fn apply(&self, batch: &[LogProbs]) -> Corrected {
-        let (mut metrics, log_ratios) = (Metrics::default(), batch.iter().map(LogProbs::log_ratios));
+        let mut metrics = Metrics::default();
+        let log_ratios = batch.iter().map(LogProbs::log_ratios);
         describe_gap(batch, &log_ratios, &mut metrics);
         let weights = self.weighting.map(|weighting| weighting.weigh(&log_ratios, &mut metrics));
         let kept = rejection::keep(&self.rules, &log_ratios, &mut metrics);
 
-        let (mut named, has_tokens) = (Metrics::default(), log_ratios.tokens().next().is_some());
+        let mut named = Metrics::default();
+        let has_tokens = log_ratios.tokens().next().is_some();
         metrics
             .iter()
             .filter(|_| has_tokens)
@@ -135,7 +137,8 @@ impl Correction {
 
 /// Means over sequences count a wholly masked one too, as 0.
 fn describe_gap(batch: &[LogProbs], log_ratios: &impl PerToken, metrics: &mut Metrics) {
-    let (old, rollout) = (batch.iter().map(|it| it.unmasked(it.old)), batch.iter().map(|it| it.unmasked(it.rollout)));
+    let old = batch.iter().map(|it| it.unmasked(it.old));
+    let rollout = batch.iter().map(|it| it.unmasked(it.rollout));
     for (name, log_probs) in [("training", old.means()), ("rollout", rollout.means())] {
         metrics.set(format!("{name}_ppl"), mean(log_probs.iter().map(|log_prob| (-log_prob).exp())));
         metrics.set(format!("{name}_log_ppl"), -mean(log_probs));

@@ -70,7 +70,9 @@ impl Rule {
     /// Here verl leaves wholly masked sequences out.
     fn describe(&self, measured: impl PerToken, metrics: &mut Metrics) {
         let measured = measured.filter(|tokens| !tokens.is_empty());
-        let (prefix, sequences, low) = (format!("rollout_rs_{}", self.name), measured.means(), self.low.unwrap_or(0.0));
+        let prefix = format!("rollout_rs_{}", self.name);
+        let sequences = measured.means();
+        let low = self.low.unwrap_or(0.0);
         let judged = measured
             .clone()
             .zip(&sequences)

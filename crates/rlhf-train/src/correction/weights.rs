@@ -63,7 +63,8 @@ impl Weighting {
     }
 
     fn describe(self, log_ratios: &impl PerToken, raw: &impl PerToken, weights: &impl PerToken, metrics: &mut Metrics) {
-        let (low, high) = (self.band.low.unwrap_or(self.band.high.recip()), self.band.high);
+        let low = self.band.low.unwrap_or(self.band.high.recip());
+        let high = self.band.high;
         // For sequences the extremes are from before truncation, and for tokens from after it.
         let of_sequences = self.by_sequence.then(|| Vec::from_iter(log_ratios.sums().into_iter().map(f64::exp)));
         let most = of_sequences.as_ref().map_or_else(|| largest(weights.tokens()), largest);

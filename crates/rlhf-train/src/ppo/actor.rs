@@ -63,10 +63,11 @@ impl Ppo<'_> {
 
     /// Looks at the actor as the update left it, so that harm is found before it is sampled from or saved.
     pub(super) fn probe(&self, experience: &Experience) -> Result<Option<Probe>> {
-        let (episodes, Learner { model, splitter, .. }) = (experience.episodes, &self.actor);
+        let episodes = experience.episodes;
+        let Learner { model, splitter, .. } = &self.actor;
         let probed: Vec<usize> = (0..episodes.len()).step_by(episodes.len().div_ceil(PROBED)).collect();
-        let (temperature, [mut kl, mut before, mut after]) =
-            (self.settings.rollout.temperature, [const { Vec::new() }; 3]);
+        let temperature = self.settings.rollout.temperature;
+        let [mut kl, mut before, mut after] = [const { Vec::new() }; 3];
         for (at, stats) in splitter.describe(
             model,
             (&experience.sequences, &probed),
@@ -106,7 +107,8 @@ impl ActorLoss<'_> {
         mini_batch: &[usize],
         bar: &Bar,
     ) -> Result<Sums> {
-        let (episodes, temperature) = (experience.episodes, self.settings.rollout.temperature as f32);
+        let episodes = experience.episodes;
+        let temperature = self.settings.rollout.temperature as f32;
         let aggregator = actor.aggregator(&Flat::of(&experience.masks, mini_batch));
         // Each optimizer step gets keys of its own.
         self.key[3] += 1;
@@ -114,12 +116,14 @@ impl ActorLoss<'_> {
 
         let (idle, computed): (Vec<usize>, Vec<usize>) =
             mini_batch.iter().partition(|&&at| self.is_idle(experience, at));
-        let (mut adopted, mut current) = (Vec::new(), Vec::new());
+        let mut adopted = Vec::new();
+        let mut current = Vec::new();
         let (sums, mut tally) =
             actor.add_up(&actor.splitter.passes(&experience.sequences, &computed)?, bar, |members, sums, tally| {
                 let pass =
                     actor.model.policy_pass(&actor.splitter.pack(&experience.sequences, members)?, temperature)?;
-                let (flat, stats) = (Flat::of(&experience.masks, members), policy_stats(&pass.stats, Detail::Entropy));
+                let flat = Flat::of(&experience.masks, members);
+                let stats = policy_stats(&pass.stats, Detail::Entropy);
                 adopted.extend(experience.adopt_as_old(&flat, &pass.stats));
                 let mut inputs = LossInputs::new(experience, flat, stats, aggregator, self.key);
                 if let Some(correction) = self.bypass {
@@ -169,7 +173,8 @@ impl ActorLoss<'_> {
         let policy = self.algorithm.policy_loss.loss(&inputs.as_batch())?;
         policy.metrics.iter().for_each(|(name, share)| tally.metrics.add(name, share));
         tally.metrics.add("actor/pg_loss", policy.loss);
-        let (mut loss, mut d_log_probs) = (policy.loss, policy.gradient);
+        let mut loss = policy.loss;
+        let mut d_log_probs = policy.gradient;
 
         let entropy_coeff = self.settings.actor.entropy_coeff;
         let entropy: f64 = weigh(&inputs.weights, &inputs.entropy).sum();
@@ -206,8 +211,8 @@ impl ActorLoss<'_> {
 
     /// Whether a sequence can add nothing to the gradient.
     fn is_idle(&self, experience: &Experience, at: usize) -> bool {
-        let (Algorithm { policy_loss, kl_in_loss, distillation, .. }, Settings { actor, guard, .. }) =
-            (&*self.algorithm, self.settings);
+        let Algorithm { policy_loss, kl_in_loss, distillation, .. } = &*self.algorithm;
+        let Settings { actor, guard, .. } = self.settings;
         let is_regularised = actor.entropy_coeff != 0.0 || actor.learning.router_loss_coef != 0.0;
         let has_other_terms = kl_in_loss.is_some() || distillation.is_some() || is_regularised;
         // These decide by how far every sequence has moved.
@@ -231,15 +236,16 @@ impl ActorLoss<'_> {
             return Ok(());
         }
         let unknown: Vec<usize> = idle.iter().copied().filter(|&at| experience.lacks_old(at)).collect();
-        let (wanted, temperature) = ((&experience.sequences, &unknown[..]), self.settings.rollout.temperature);
+        let wanted = (&experience.sequences, &unknown[..]);
+        let temperature = self.settings.rollout.temperature;
         for (at, stats) in
             actor.splitter.describe(&actor.model, wanted, (temperature, Detail::Entropy), "old log-probs")?
         {
             experience.old[at] = Cow::Owned(stats);
         }
         for members in idle.chunks(IDLE_AT_ONCE) {
-            let (flat, stats) =
-                (Flat::of(&experience.masks, members), joined(members.iter().map(|&at| &*experience.old[at])));
+            let flat = Flat::of(&experience.masks, members);
+            let stats = joined(members.iter().map(|&at| &*experience.old[at]));
             self.terms(&LossInputs::new(experience, flat, stats, aggregator, self.key), experience, aggregator, tally)?;
         }
         Ok(())
@@ -258,7 +264,8 @@ impl ActorLoss<'_> {
         if !is_wanted && !self.bypass.is_some_and(Correction::normalizes) {
             return Ok(None);
         }
-        let (episodes, temperature) = (experience.episodes, self.settings.rollout.temperature);
+        let episodes = experience.episodes;
+        let temperature = self.settings.rollout.temperature;
         let mut scored = actor.splitter.describe(
             &actor.model,
             (&experience.sequences, mini_batch),

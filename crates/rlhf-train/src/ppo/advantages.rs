@@ -22,13 +22,16 @@ impl Ppo<'_> {
         step: &mut Step,
     ) -> Result<f64> {
         let Some(term) = &mut self.algorithm.kl_in_reward else { return Ok(0.0) };
-        let (planned, count) = (term.control.coefficient(step.number, self.total_steps)?, experience.episodes.len());
+        let planned = term.control.coefficient(step.number, self.total_steps)?;
+        let count = experience.episodes.len();
         let coefficient = limits.kl_floors.map_or(planned, |floors| planned.max(floors.in_reward));
         // The mean over sequences of each one's mean.
-        let (mut kl, mut all) = (0.0, experience.masks.with(std::mem::take(&mut experience.rewards.all)));
+        let mut kl = 0.0;
+        let mut all = experience.masks.with(std::mem::take(&mut experience.rewards.all));
         for at in 0..count {
             let log_probs = [experience.old_log_probs(at), &experience.ref_log_probs[at]];
-            let (rewards, mask) = (&mut all[at], &experience.masks[at]);
+            let rewards = &mut all[at];
+            let mask = &experience.masks[at];
             kl += penalise(rewards, mask, log_probs, &mut term.estimator, coefficient)? / count as f64;
         }
         experience.rewards = all;
@@ -69,14 +72,15 @@ impl Ppo<'_> {
         let Experience { batch, masks, rewards, values, old, .. } = &*experience;
         // An estimator sees an episode's sequences as one, so that it counts once in its group.
         let offsets = Vec::from_iter([0].into_iter().chain(batch.spans().iter().map(|span| masks.offsets()[span.end])));
-        let (episodes, wanted) =
-            (&batch.episodes, |needs| 0..if self.algorithm.advantage_needs(needs) { old.len() } else { 0 });
+        let episodes = &batch.episodes;
+        let wanted = |needs| 0..if self.algorithm.advantage_needs(needs) { old.len() } else { 0 };
         let old_log_probs =
             Vec::from_iter(wanted(Needs::OLD_LOG_PROBS).map(|at| experience.old_log_probs(at))).concat();
         let sum_pi_squared =
             Vec::from_iter(wanted(Needs::SUM_PI_SQUARED).map(|at| &old[at].sum_pi_squared[..])).concat();
         let baselines: Vec<f32> = episodes.iter().filter_map(|episode| episode.score.baseline).collect();
-        let (group_ids, components) = (group_numbers(episodes), reward_components(episodes));
+        let group_ids = group_numbers(episodes);
+        let components = reward_components(episodes);
         let components: Vec<(&str, &[f32])> = components.iter().map(|(name, values)| (*name, &values[..])).collect();
 
         let mut input = AdvantageBatch::default();
@@ -93,7 +97,8 @@ impl Ppo<'_> {
 /// The score and each named detail, for every episode. One that lacks a detail has 0 for it, or its score if its reward
 /// failed.
 fn reward_components(episodes: &[Episode]) -> BTreeMap<&str, Vec<f32>> {
-    let (mut components, scores) = (BTreeMap::new(), episodes.iter().map(|episode| &episode.score));
+    let mut components = BTreeMap::new();
+    let scores = episodes.iter().map(|episode| &episode.score);
     let lacking =
         || scores.clone().map(|score| if score.has_failed { score.value as f32 } else { 0.0 }).collect::<Vec<_>>();
     for (at, score) in scores.clone().enumerate() {

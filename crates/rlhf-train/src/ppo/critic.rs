@@ -31,7 +31,8 @@ impl Ppo<'_> {
         metrics: &mut Metrics,
     ) -> Result<Updates> {
         let Some(critic) = &mut self.critic else { return Ok(Updates::default()) };
-        let (mini_batches, range) = (critic.mini_batches(batch, key), self.settings.critic.cliprange_value as f32);
+        let mini_batches = critic.mini_batches(batch, key);
+        let range = self.settings.critic.cliprange_value as f32;
         let bar = Bar::new("critic update", mini_batches.iter().map(Vec::len).sum());
         critic.update(&mini_batches, limits, metrics, |critic, mini_batch| {
             gradients(critic, experience, mini_batch, range, &bar)

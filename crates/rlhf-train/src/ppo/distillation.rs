@@ -32,7 +32,8 @@ impl Distillation {
             }
         }
         let (loss, gradient) = if let Some(policy_loss) = &mut self.policy_loss {
-            let (mut batch, advantages) = (inputs.as_batch(), Vec::from_iter(tokens.values.iter().map(|value| -value)));
+            let mut batch = inputs.as_batch();
+            let advantages = Vec::from_iter(tokens.values.iter().map(|value| -value));
             batch.advantages = &advantages;
             let result = policy_loss.loss(&batch)?;
             for (name, share) in result.metrics.iter() {

@@ -69,7 +69,8 @@ impl<'a> Experience<'a> {
 
     /// An episode's importance weights.
     pub fn importance(&self, at: usize) -> Vec<f32> {
-        let (episode, old) = (&self.episodes[at], &self.old[at].log_probs);
+        let episode = &self.episodes[at];
+        let old = &self.old[at].log_probs;
         let weighed = self.weights.zip(LogProbs::of(episode, old)).map(|(weights, it)| weights.of(&it));
         weighed.unwrap_or_else(|| vec![1.0; episode.tokens.len()])
     }

@@ -50,7 +50,8 @@ impl Ppo<'_> {
         first_update: Option<&Vec<usize>>,
         metrics: &mut Metrics,
     ) -> Result<()> {
-        let (episodes, detail) = (experience.episodes, self.algorithm.old_detail());
+        let episodes = experience.episodes;
+        let detail = self.algorithm.old_detail();
         for (old, stats) in experience.old.iter_mut().zip(episodes.iter().map(sampled)) {
             stats.filter(|stats| !stats.entropy.is_empty()).into_iter().for_each(|stats| *old = Cow::Borrowed(stats));
         }
@@ -64,7 +65,8 @@ impl Ppo<'_> {
             first_update.filter(|_| !needed_sooner).into_iter().flatten().copied().collect();
         let wanted =
             Vec::from_iter((0..episodes.len()).filter(|at| experience.lacks_old(*at) && !deferred.contains(at)));
-        let (Learner { model, splitter, .. }, view) = (&self.actor, (self.settings.rollout.temperature, detail));
+        let Learner { model, splitter, .. } = &self.actor;
+        let view = (self.settings.rollout.temperature, detail);
         for (at, stats) in splitter.describe(model, (&experience.sequences, &wanted), view, "old log-probs")? {
             experience.old[at] = Cow::Owned(stats);
         }

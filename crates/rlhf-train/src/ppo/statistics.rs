@@ -21,8 +21,8 @@ pub(super) fn describe_rewards(Experience { batch, rewards, .. }: &Experience, m
 
 impl Ppo<'_> {
     pub(super) fn describe(&self, experience: &Experience, metrics: &mut Metrics) {
-        let (Experience { masks, advantages, returns, values, old, .. }, episodes) =
-            (experience, &experience.batch.episodes);
+        let Experience { masks, advantages, returns, values, old, .. } = experience;
+        let episodes = &experience.batch.episodes;
         let [advantages, returns, values] = [advantages, returns, values]
             .map(|column| column.each().enumerate().flat_map(|(at, it)| experience.trained(at, it)));
         metrics.summarise("critic/advantages", advantages);

@@ -39,7 +39,8 @@ pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path, world: Wor
     );
 
     // Seeds go outermost, so that a stopped ablation has compared every variant on the same seeds.
-    let (total, mut failures) = (variants.len() as u64 * seeds, Vec::new());
+    let total = variants.len() as u64 * seeds;
+    let mut failures = Vec::new();
     let runs = (0..seeds).flat_map(|offset| variants.iter().map(move |variant| (variant, offset)));
     for ((variant, offset), number) in runs.zip(1..) {
         let name = format!("{}, seed {}", variant.label, variant.seed(offset));

@@ -22,7 +22,8 @@ struct Outcome {
 /// The main validation metric after the last step, as a mean over data sources; with none, that step's mean score or
 /// loss.
 fn outcome(run: &Path) -> Result<Outcome> {
-    let (mut last, mut seconds) = (Metrics::default(), 0.0);
+    let mut last = Metrics::default();
+    let mut seconds = 0.0;
     for line in StepLog::read(&run.join(METRICS))? {
         last = line.into();
         seconds += last.get("timing_s/step").unwrap_or(0.0);

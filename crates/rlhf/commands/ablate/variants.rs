@@ -101,7 +101,8 @@ impl Variant {
             for (variant, value) in
                 variants.iter().flat_map(|variant| axis.values.iter().map(move |value| (variant, value)))
             {
-                let (mut variant, choice) = (variant.clone(), format!("{}={value}", axis.name));
+                let mut variant = variant.clone();
+                let choice = format!("{}={value}", axis.name);
                 axis.apply(value, &mut variant.inputs, registry).with_context(|| format!("--vary {choice}"))?;
                 variant.values.push(value.clone());
                 variant.label = format!("{} {choice}", variant.label).trim_start().into();

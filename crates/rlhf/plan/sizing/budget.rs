@@ -80,11 +80,13 @@ impl Budget {
         pass: MicroBatch,
     ) -> Result<()> {
         // A pass with no backward keeps no more than one that recomputes.
-        let (recompute, hardware) = (options.recompute || options.training == Training::Frozen, self.machines.hardware);
+        let recompute = options.recompute || options.training == Training::Frozen;
+        let hardware = self.machines.hardware;
         let footprint @ Footprint { all, block, outer, .. } =
             Footprint::on(hardware, &self.layout.divide(config)?, &Options { recompute, ..options.clone() })?;
         self.tokenizer = self.tokenizer.max(WORD_BYTES * config.vocabulary as u64);
-        let (layout, copies) = (self.layout, 1 + u64::from(self.rollback));
+        let layout = self.layout;
+        let copies = 1 + u64::from(self.rollback);
         let held = |what, field: &dyn Fn(Bytes) -> u64| layout.held(&footprint, what, field);
         let weights = held(Sharded::Parameters, &|it| copies * it.trainable + if shared { 0 } else { it.frozen });
         let rounded =
@@ -212,7 +214,8 @@ impl Budget {
         let cache = footprint
             .cache
             .bytes(sampler.most_tokens(longest_prompt, prompts, n), sampler.most_sequences(prompts * n, false));
-        let (cache, rows) = (cache.min(sampler.cache_bytes as u64), (prompts * n).min(sampler.limits.sequences));
+        let cache = cache.min(sampler.cache_bytes as u64);
+        let rows = (prompts * n).min(sampler.limits.sequences);
         let tokens = (longest_prompt * prompts).min(sampler.limits.tokens).max(longest_prompt);
         let decoding = footprint.decoding(rows);
         self.decoding = self.decoding.max(if sampler.graphs { decoding } else { 0 });

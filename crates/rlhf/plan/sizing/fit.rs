@@ -150,7 +150,8 @@ impl Sizing {
     /// A GPU's takes most of what is free. The CPU's shares the machine, so it takes what training needs anyway, or
     /// [`CACHE_GB`].
     fn fit_cache(&self, settings: &mut Settings) -> Result<()> {
-        let (gpu_bytes, rollout) = (self.layout.machines.hardware.gpu_bytes, &settings.rollout);
+        let gpu_bytes = self.layout.machines.hardware.gpu_bytes;
+        let rollout = &settings.rollout;
         if !self.samples() || gpu_bytes.map_or(rollout.cache_gb, |_| rollout.gpu_memory_utilization).is_some() {
             return Ok(());
         }
@@ -184,7 +185,8 @@ impl Sizing {
             }
         }
         if self.samples() {
-            let (hardware, rollout) = (self.layout.machines.hardware, &settings.rollout);
+            let hardware = self.layout.machines.hardware;
+            let rollout = &settings.rollout;
             let sampler = engine_config(settings, hardware);
             let token = self.actor_footprint(settings)?.cache.token();
             let tokens =

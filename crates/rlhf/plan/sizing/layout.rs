@@ -69,7 +69,8 @@ impl Layout {
 
     /// Some bytes of a rank's slices, for each of those.
     pub fn by_sharding(self, footprint: &Footprint, field: impl Fn(Bytes) -> u64) -> [(Sharding, u64); 2] {
-        let ([dense, spread], of_experts) = (self.shardings(), field(footprint.spread));
+        let [dense, spread] = self.shardings();
+        let of_experts = field(footprint.spread);
         [(dense, field(footprint.all) - of_experts), (spread, of_experts)]
     }
 

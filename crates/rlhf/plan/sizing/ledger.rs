@@ -79,8 +79,8 @@ impl Ledger {
 
     /// What some passes send, so many `times`.
     pub(super) fn send_within_passes(&mut self, cost: Cost, times: f64, divides_tokens: bool) {
-        let (layout, repeated) =
-            (self.layout, |it: Messages| Messages { count: times * it.count, bytes: times * it.bytes });
+        let layout = self.layout;
+        let repeated = |it: Messages| Messages { count: times * it.count, bytes: times * it.bytes };
         self.send("tensor", Collective::Sum, layout.tensor(), repeated(cost.summed));
         self.send("tensor", Collective::Gather, layout.tensor(), repeated(cost.gathered));
         self.send("experts", Collective::Trade, layout.experts(), repeated(cost.routed));
@@ -94,7 +94,8 @@ impl Ledger {
         if group.size == 1 || messages.bytes == 0.0 {
             return;
         }
-        let (ranks, here) = (group.size as f64, self.layout.on_a_node(group) as f64);
+        let ranks = group.size as f64;
+        let here = self.layout.on_a_node(group) as f64;
         let sent = messages.bytes * (ranks - 1.0) / ranks * if collective == Collective::Sum { 2.0 } else { 1.0 };
         // A ring leaves each node once. Otherwise every rank sends to every other.
         let is_ring = collective != Collective::Trade && self.layout.machines.hardware.is_gpu();

@@ -83,8 +83,8 @@ impl Sizing {
 
     /// For so many prompts or stored rows: a worker's passes, and the most tokens of any on one of its ranks.
     fn passes(&self, rows: usize, learning: &Learning, settings: &Settings) -> [usize; 2] {
-        let (limits, Lengths { is_offline, sequence: longest, mut mean, .. }) =
-            (pass_limits(learning, settings, self.layout.machines.hardware), self.lengths);
+        let limits = pass_limits(learning, settings, self.layout.machines.hardware);
+        let Lengths { is_offline, sequence: longest, mut mean, .. } = self.lengths;
         let n = if is_offline { 1 } else { settings.rollout.n };
         let sequences = (rows * n).div_ceil(self.layout.workers().size);
         if limits.share_prefixes {
@@ -117,7 +117,8 @@ impl Sizing {
             let [_, tokens] = self.passes(learning.mini_batch_size, learning, settings);
             budget.add_model(config, &options, shares_base, learning.optimizer_offload, pass_of(tokens))?;
         }
-        let (Lengths { is_offline, mean, .. }, actor) = (self.lengths, &settings.actor.learning);
+        let Lengths { is_offline, mean, .. } = self.lengths;
+        let actor = &settings.actor.learning;
         let [_, tokens] = self.passes(settings.data.batch_size, actor, settings);
         self.reward.iter().try_for_each(|reward| budget.add_reward_model(reward, pass_of(tokens)))?;
         if let Some((teacher, _)) = self.others.teacher.as_ref().filter(|_| settings.objective == Objective::Distill) {
@@ -133,7 +134,8 @@ impl Sizing {
             let episodes = (settings.data.batch_size * n).div_ceil(self.layout.column().size);
             budget.add_episodes(episodes.min(settings.rollout.max_episodes));
         }
-        let (options, sampler) = (actor_options(settings), engine_config(settings, self.layout.machines.hardware));
+        let options = actor_options(settings);
+        let sampler = engine_config(settings, self.layout.machines.hardware);
         let training =
             (!is_offline).then_some(([self.lengths.prompt, settings.data.batch_size, n], settings.rollout.lag));
         let validation = self.lengths.validation.map(|[longest, count]| ([longest, count, settings.val.n], 0));
@@ -171,7 +173,8 @@ impl Sizing {
                 .iter()
                 .filter(|changes| self.layout.machines.hardware.is_gpu() || !changes.contains("offload"))
             {
-                let (mut settings, mut changes) = (settings.clone(), candidate.split(' ').collect::<Vec<_>>());
+                let mut settings = settings.clone();
+                let mut changes = candidate.split(' ').collect::<Vec<_>>();
                 changes.retain(|change| self.others.critic.is_some() || !change.starts_with("critic."));
                 changes.retain(|change| self.others.reference.is_some() || !change.starts_with("reference."));
                 for (key, value) in changes.iter().filter_map(|change| change.split_once('=')) {

@@ -33,7 +33,8 @@ impl Sizing {
         rehearsal @ Rehearsal { sample, .. }: &Rehearsal,
         rates: Rates,
     ) -> Result<Ledger> {
-        let (layout, mut ledger) = (self.layout, Ledger::new(self.layout, rates));
+        let layout = self.layout;
+        let mut ledger = Ledger::new(self.layout, rates);
         let passes = |parts: usize, learning: &Learning| {
             let rows =
                 rehearsal.passes(parts, layout.workers(), pass_limits(learning, settings, layout.machines.hardware))?;
@@ -50,13 +51,14 @@ impl Sizing {
             ledger.send("batch", Gather, layout.column(), Messages { count: 2.0, bytes });
         };
         for (at, Role { config, options, learning, .. }) in self.roles(settings).enumerate() {
-            let (part, count) =
-                (Part::new(layout, config, &options)?, settings.data.batch_size.div_ceil(learning.mini_batch_size));
+            let part = Part::new(layout, config, &options)?;
+            let count = settings.data.batch_size.div_ceil(learning.mini_batch_size);
             if at == 0 && !self.lengths.is_offline {
                 part.sample(&mut ledger, rehearsal, settings)?;
                 results(&mut ledger, SAMPLED_BYTES);
             }
-            let (is_frozen, updates) = (options.training == Training::Frozen, (count * learning.epochs) as f64);
+            let is_frozen = options.training == Training::Frozen;
+            let updates = (count * learning.epochs) as f64;
             if settings.objective == Objective::Distill && is_frozen {
                 part.score(&mut ledger, passes(count, learning)?, updates, true);
             } else if at > 0 || settings.objective == Objective::Ppo {
@@ -99,7 +101,8 @@ impl Sizing {
         sample: &Sample,
         count: usize,
     ) -> f64 {
-        let (hardware, is_stale) = (self.layout.machines.hardware, self.lengths.is_offline || rollout.lag > 0);
+        let hardware = self.layout.machines.hardware;
+        let is_stale = self.lengths.is_offline || rollout.lag > 0;
         let weighs = match algorithm.importance {
             Importance::Auto => sample.has_log_probs || (rollout.lag > 0 && !self.lengths.is_offline),
             other => other != Importance::Off,
@@ -119,8 +122,10 @@ impl Sizing {
 
 impl Part {
     fn new(layout: Layout, config: &Config, options: &Options) -> Result<Self> {
-        let (hardware, own) = (layout.machines.hardware, layout.divide(config)?);
-        let (footprint, costs) = (Footprint::on(hardware, &own, options)?, Costs::on(hardware, &own, options)?);
+        let hardware = layout.machines.hardware;
+        let own = layout.divide(config)?;
+        let footprint = Footprint::on(hardware, &own, options)?;
+        let costs = Costs::on(hardware, &own, options)?;
         Ok(Self { layout, layers: config.layers as f64, footprint, costs, hold: options.hold })
     }
 
@@ -163,7 +168,9 @@ impl Part {
         for ((Sharding { shards, replicas }, bytes), outer) in
             slices.into_iter().zip([self.footprint.outer.trainable, 0])
         {
-            let (bytes, outer, width) = (bytes as f64, outer as f64, if bfloat16_gradients { 0.5 } else { 1.0 });
+            let bytes = bytes as f64;
+            let outer = outer as f64;
+            let width = if bfloat16_gradients { 0.5 } else { 1.0 };
             ledger.send("gradients", Gather, shards, each_update(sends, width * (sends * (bytes - outer) + outer)));
             ledger.send("gradients", Sum, replicas, each_update(1.0, width * bytes / shards.size as f64));
             if sharded < Sharded::Parameters {
@@ -178,15 +185,19 @@ impl Part {
         rehearsal @ Rehearsal { sample, .. }: &Rehearsal,
         settings: &Settings,
     ) -> Result<()> {
-        let (Self { layout, footprint, costs, .. }, length) = (self, sample.response_length);
-        let (hardware, engine) = (layout.machines.hardware, engine_config(settings, layout.machines.hardware));
+        let Self { layout, footprint, costs, .. } = self;
+        let length = sample.response_length;
+        let hardware = layout.machines.hardware;
+        let engine = engine_config(settings, layout.machines.hardware);
         let prompts = rehearsal.prompt_passes(layout.column(), engine.limits)?;
         // Responses are decoded in waves, of as many as the cache holds at their full length.
-        let (responses, prompt) = (sample.count() as f64 / layout.column().size as f64, sample.mean_prompt());
+        let responses = sample.count() as f64 / layout.column().size as f64;
+        let prompt = sample.mean_prompt();
         let room =
             engine.cache_bytes as u64 / footprint.cache.bytes(length + prompt.div_ceil(settings.rollout.n), 1).max(1);
         let waves = (responses / (room as usize).clamp(1, engine.limits.sequences) as f64).ceil();
-        let (steps, tokens) = (waves * (length - 1) as f64, responses * (length - 1) as f64);
+        let steps = waves * (length - 1) as f64;
+        let tokens = responses * (length - 1) as f64;
         let context = prompt + length / 2;
         let decoding = Rows { passes: steps, tokens, outputs: tokens, pairs: tokens * context as f64 };
 

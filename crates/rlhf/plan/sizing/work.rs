@@ -117,8 +117,8 @@ impl<'a> Rehearsal<'a> {
     /// Of `count` sequences, each of which is a row and a response.
     fn mean(&self, count: usize, packing: Packing, sequence: impl Fn(usize) -> (usize, Vec<u32>)) -> Result<Rows> {
         let Packing { parts, workers, limits, .. } = packing;
-        let ([tried_parts, tried_workers], mut all) =
-            ([parts, workers].map(|count| count.min(MOST_TRIED)), Rows::default());
+        let [tried_parts, tried_workers] = [parts, workers].map(|count| count.min(MOST_TRIED));
+        let mut all = Rows::default();
         for part in 0..tried_parts {
             let span = count * part / parts..(count * (part + 1)).div_ceil(parts);
             let theirs = (span.len() * tried_workers).div_ceil(workers);
@@ -128,7 +128,8 @@ impl<'a> Rehearsal<'a> {
             );
             let lengths = Vec::from_iter(some.iter().map(|it| (it.prompt, it.response.len())));
             let owners = with_work(&lengths, tried_workers, limits.tokens, |work| self.strategies.balance(work))?;
-            let (share, mut most) = (span.len() as f64 / (some.len() * workers * tried_parts) as f64, 0);
+            let share = span.len() as f64 / (some.len() * workers * tried_parts) as f64;
+            let mut most = 0;
             for worker in 0..tried_workers as u32 {
                 let own =
                     Vec::from_iter(some.iter().zip(&owners).filter(|(_, owner)| **owner == worker).map(|(it, _)| *it));

@@ -39,7 +39,8 @@ impl Reward for Math {
 
     fn score(&mut self, response: &Response, details: &mut Report) -> Result<f64> {
         let (Some(answer), Some(truth)) = (last_boxed(response.text), response.ground_truth) else { return Ok(0.0) };
-        let (answer, truth) = (Answer::parse(answer), Answer::parse(last_boxed(truth).unwrap_or(truth)));
+        let answer = Answer::parse(answer);
+        let truth = Answer::parse(last_boxed(truth).unwrap_or(truth));
         match value(answer.without_unit()) {
             Some((top, bottom)) => details.add("pred", top as f64 / bottom as f64),
             None => report_text(answer.without_unit(), details),
@@ -72,8 +73,10 @@ fn value(text: &str) -> Option<(i128, i128)> {
     else {
         return number(text);
     };
-    let ((a, b), (c, d)) = (number(top)?, number(bottom)?);
-    let (mut top, bottom) = (a.checked_mul(d)?, b.checked_mul(c).filter(|&bottom| bottom != 0)?);
+    let (a, b) = number(top)?;
+    let (c, d) = number(bottom)?;
+    let mut top = a.checked_mul(d)?;
+    let bottom = b.checked_mul(c).filter(|&bottom| bottom != 0)?;
     if !whole.is_empty() {
         // Only a proper fraction makes a mixed number: `2\frac{3}{2}` may be a product.
         let is_proper = (b, d) == (1, 1) && 0 < top && top < bottom;

@@ -66,12 +66,18 @@ fn damaged(name: &str) -> String {
 
 /// In bytes, and at least 1. Refuses a file or a row that is past its limit, before any is built.
 fn largest_row(file: File, metadata: &ParquetMetaData, wanted: &ProjectionMask, origin: &Origin) -> Result<usize> {
-    let (file, name) = (Arc::new(file), &origin.source.name);
-    let (damaged, limit) = (|| damaged(name), limits::expanded(file.metadata()?.len(), limits::PARQUET_RATIO));
+    let file = Arc::new(file);
+    let name = &origin.source.name;
+    let damaged = || damaged(name);
+    let limit = limits::expanded(file.metadata()?.len(), limits::PARQUET_RATIO);
     let too_large = || format!("{name}: {}", limits::expands_too_far(limit, limits::PARQUET_RATIO));
-    let (mut number, mut largest, mut decompressed, mut decoded) = (0, 1, 0u64, 0);
+    let mut number = 0;
+    let mut largest = 1;
+    let mut decompressed = 0u64;
+    let mut decoded = 0;
     for group in metadata.row_groups().iter().filter(|group| group.num_rows() > 0) {
-        let (rows, mut columns) = (group.num_rows() as usize, Vec::new());
+        let rows = group.num_rows() as usize;
+        let mut columns = Vec::new();
         for (_, chunk) in group.columns().iter().enumerate().filter(|(leaf, _)| wanted.leaf_included(*leaf)) {
             let bytes = contained(|| thrift::page_bytes(&file, chunk)).with_context(damaged)?;
             decompressed = decompressed.saturating_add(bytes);

@@ -32,7 +32,8 @@ pub struct Column {
 
 impl Column {
     pub fn new(file: &Arc<File>, chunk: &ColumnChunkMetaData, rows: usize) -> Result<Self> {
-        let (column, pages) = (chunk.column_descr(), || SerializedPageReader::new(file.clone(), chunk, rows, None));
+        let column = chunk.column_descr();
+        let pages = || SerializedPageReader::new(file.clone(), chunk, rows, None);
         let width = (i16::BITS - column.max_rep_level().leading_zeros()) as usize;
         let starts = if width > 0 { Some(Starts::new(pages()?, width)?) } else { None };
         let mut texts = None;
@@ -73,7 +74,8 @@ struct Texts {
 impl Texts {
     fn next_length(&mut self) -> Result<usize> {
         if self.lengths.is_empty() {
-            let (mut levels, mut values) = (Vec::new(), Vec::new());
+            let mut levels = Vec::new();
+            let mut values = Vec::new();
             let (entries, ..) = self.reader.read_records(TEXTS, Some(&mut levels), None, &mut values)?;
             for entry in (0..entries).rev() {
                 let has_value = levels.get(entry).is_none_or(|&level| level == self.present);
@@ -171,7 +173,8 @@ impl Starts {
                 self.next_run += 1;
                 self.bytes.get(self.next_run - 1).copied().context("a page is cut short")
             })?;
-            let (count, is_packed) = ((head >> 1).min(u32::MAX.into()), head & 1 == 1);
+            let count = (head >> 1).min(u32::MAX.into());
+            let is_packed = head & 1 == 1;
             (self.bit, self.stride) = (8 * self.next_run, if is_packed { self.width } else { 0 });
             self.left_in_run = if is_packed { 8 * count } else { count };
             self.next_run += if is_packed { count as usize * self.width } else { self.width.div_ceil(8) };

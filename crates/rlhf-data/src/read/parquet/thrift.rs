@@ -15,7 +15,8 @@ const REPEATED: i64 = 2;
 
 /// Whether the schema has more levels of lists and structs than a row may.
 pub fn is_too_deep(file: &File) -> Result<bool> {
-    let (mut reader, mut length) = (Reader(BufReader::new(file)), [0; 4]);
+    let mut reader = Reader(BufReader::new(file));
+    let mut length = [0; 4];
     reader.0.seek(SeekFrom::End(-8))?;
     reader.0.read_exact(&mut length)?;
     reader.0.seek(SeekFrom::End(-8 - i64::from(u32::from_le_bytes(length))))?;
@@ -30,7 +31,8 @@ pub fn is_too_deep(file: &File) -> Result<bool> {
         for _ in 0..reader.list()?.0 {
             let [repetition, children] = reader.numbers([&[3], &[5]])?;
             while open.pop_if(|(left, ..)| *left == 0).is_some() {}
-            let (is_repeated, is_root) = (repetition == REPEATED, open.is_empty());
+            let is_repeated = repetition == REPEATED;
+            let is_root = open.is_empty();
             // A list is two groups, of which the inner one repeats.
             let level = open.last_mut().map_or(1, |(left, level, can_wrap)| {
                 *left -= 1;
@@ -50,7 +52,9 @@ pub fn is_too_deep(file: &File) -> Result<bool> {
 
 /// The bytes of a chunk's pages once they are decompressed, by their own headers.
 pub fn page_bytes(file: &File, chunk: &ColumnChunkMetaData) -> Result<u64> {
-    let (mut reader, (start, length), mut total) = (Reader(BufReader::new(file)), chunk.byte_range(), 0u64);
+    let mut reader = Reader(BufReader::new(file));
+    let (start, length) = chunk.byte_range();
+    let mut total = 0u64;
     reader.0.seek(SeekFrom::Start(start))?;
     while reader.0.stream_position()? < start.saturating_add(length) {
         let [whole, stored, entries] = reader.numbers([&[2], &[3], &[7, 1]])?;
@@ -96,7 +100,8 @@ impl Reader<'_> {
 
     /// Reads a struct, and gives the integers at these paths of field ids; 0 for any that it lacks.
     fn numbers<const N: usize>(&mut self, paths: [&[i64]; N]) -> Result<[i64; N]> {
-        let (mut found, mut id) = ([0; N], 0);
+        let mut found = [0; N];
+        let mut id = 0;
         while let Some(kind) = self.field(&mut id)? {
             match paths.iter().position(|path| path[0] == id).map(|at| (at, &paths[at][1..])) {
                 Some((at, [])) => found[at] = self.signed()?,

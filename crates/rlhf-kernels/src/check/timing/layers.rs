@@ -17,8 +17,10 @@ const TAPS: usize = 4;
 impl Timer<'_> {
     pub(super) fn sinks(&mut self) -> Result<()> {
         let heads = self.model.heads;
-        let (output, sinks) = (self.activations(heads.query_width())?, self.inputs.floats(&[heads.query], 1.0)?);
-        let (sums, d_sinks) = (self.inputs.floats(&[heads.query, self.tokens], 9.0)?.t()?, sinks.copy()?);
+        let output = self.activations(heads.query_width())?;
+        let sinks = self.inputs.floats(&[heads.query], 1.0)?;
+        let sums = self.inputs.floats(&[heads.query, self.tokens], 9.0)?.t()?;
+        let d_sinks = sinks.copy()?;
         let attended = || Attended { output: output.clone(), log_sum_exp: sums.clone() };
         self.measure(["sink_backward", ""], 0, &[&output; 2], |k| {
             k.sink_backward(&output, &attended(), &sinks, &d_sinks)
@@ -27,8 +29,10 @@ impl Timer<'_> {
     }
 
     pub(super) fn experts(&mut self) -> Result<()> {
-        let (ModelShape { hidden, intermediate, heads, .. }, tokens) = (self.model, self.tokens);
-        let (logits, routing) = (self.inputs.floats(&[tokens, EXPERTS], 1.0)?, Routing::top(CHOSEN));
+        let ModelShape { hidden, intermediate, heads, .. } = self.model;
+        let tokens = self.tokens;
+        let logits = self.inputs.floats(&[tokens, EXPERTS], 1.0)?;
+        let routing = Routing::top(CHOSEN);
         let routes = self.inputs.reference.route(&logits, &routing, None)?;
         self.measure(["route", ""], 0, &[&logits], |k| k.route(&logits, &routing, None))?;
         self.measure(["route_backward", ""], 0, &[&logits; 2], |k| {
@@ -36,14 +40,13 @@ impl Timer<'_> {
         })?;
 
         let Groups { starts, places, .. } = Groups::new(&routes.experts.flatten_all()?.to_vec1()?, CHOSEN, EXPERTS);
-        let (width, x) = (intermediate.div_ceil(CHOSEN), self.activations(hidden)?);
-        let (pairs, d) = (
-            self.inputs.activations(&[places.len(), hidden], 1.0)?,
-            self.inputs.activations(&[places.len(), width], 1.0)?,
-        );
+        let width = intermediate.div_ceil(CHOSEN);
+        let x = self.activations(hidden)?;
+        let pairs = self.inputs.activations(&[places.len(), hidden], 1.0)?;
+        let d = self.inputs.activations(&[places.len(), width], 1.0)?;
         let sum = Stack::new(self.inputs.floats(&[EXPERTS * width, hidden], 1.0)?, EXPERTS);
-        let (weights, flops) =
-            (Stack::new(sum.matrix.to_dtype(x.dtype())?, EXPERTS).t(), 2 * pairs.elem_count() * width);
+        let weights = Stack::new(sum.matrix.to_dtype(x.dtype())?, EXPERTS).t();
+        let flops = 2 * pairs.elem_count() * width;
         self.measure(["matmul_groups", ""], flops, &[&pairs, &weights.matrix, &d], |k| {
             k.matmul_groups(None, &pairs, &weights, &starts)
         })?;
@@ -60,7 +63,8 @@ impl Timer<'_> {
         })?;
 
         let mut batch = DecodeBatch::new(self.kernels, heads, &[Cache::State([1, 0])], [1, 1], None)?;
-        let (table, pages) = (Tensor::zeros((1, 1), DType::F32, x.device())?, Vec::new());
+        let table = Tensor::zeros((1, 1), DType::F32, x.device())?;
+        let pages = Vec::new();
         let row = DecodeRow {
             token: Token::Known(0),
             position: 0,
@@ -95,18 +99,18 @@ impl Timer<'_> {
             value_size: size,
         };
         let before = |row: usize| if row.is_multiple_of(SEQUENCE) { Before::Nothing } else { Before::Row(row - 1) };
-        let (scan, x) = (Scan::new((0..self.tokens).map(before).collect(), &[]), self.activations(heads.width())?);
-        let (weight, states) = (
-            self.inputs.floats(&[heads.width(), 1, TAPS], 1.0)?,
-            self.inputs.floats(&[scan.states(), (TAPS - 1) * heads.width()], 1.0)?,
-        );
+        let scan = Scan::new((0..self.tokens).map(before).collect(), &[]);
+        let x = self.activations(heads.width())?;
+        let weight = self.inputs.floats(&[heads.width(), 1, TAPS], 1.0)?;
+        let states = self.inputs.floats(&[scan.states(), (TAPS - 1) * heads.width()], 1.0)?;
         let sum = weight.copy()?;
         self.measure(["convolve", ""], 0, &[&x; 2], |k| k.convolve(&x, &weight, &states, &scan))?;
         self.measure(["convolve_backward", ""], 0, &[&x; 3], |k| {
             k.convolve_backward(&x, &x, &weight, &scan, Some(&sum))
         })?;
 
-        let (gates, rates) = (self.activations(heads.value)?, self.inputs.floats(&[heads.value], 1.0)?);
+        let gates = self.activations(heads.value)?;
+        let rates = self.inputs.floats(&[heads.value], 1.0)?;
         let input = DeltaInput {
             heads,
             qkv: x.clone(),
@@ -115,8 +119,8 @@ impl Timer<'_> {
             log_rate: rates.clone(),
             interval_bias: rates,
         };
-        let (states, d) =
-            (self.inputs.floats(&[scan.states(), heads.state_width()], 1.0)?, self.activations(heads.value_width())?);
+        let states = self.inputs.floats(&[scan.states(), heads.state_width()], 1.0)?;
+        let d = self.activations(heads.value_width())?;
         let flops = 6 * self.tokens * heads.state_width();
         self.measure(["delta_rule", ""], flops, &[&x, &d], |k| k.delta_rule(&input, &states, &scan))?;
         self.measure(["delta_rule_backward", ""], 2 * flops, &[&x, &x, &d], |k| {

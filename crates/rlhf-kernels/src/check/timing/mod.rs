@@ -92,16 +92,19 @@ impl Timer<'_> {
     }
 
     fn products(&mut self) -> Result<()> {
-        let (ModelShape { hidden, intermediate, heads, .. }, precision) = (self.model, self.kernels.precision());
+        let ModelShape { hidden, intermediate, heads, .. } = self.model;
+        let precision = self.kernels.precision();
         for (of, inputs, outputs) in [
             ("queries", hidden, heads.query_width()),
             ("keys", hidden, heads.key_width()),
             ("up", hidden, intermediate),
             ("down", intermediate, hidden),
         ] {
-            let (x, d, sum) =
-                (self.activations(inputs)?, self.activations(outputs)?, self.inputs.floats(&[outputs, inputs], 1.0)?);
-            let (weight, flops) = (sum.to_dtype(precision)?.t()?, 2 * self.tokens * inputs * outputs);
+            let x = self.activations(inputs)?;
+            let d = self.activations(outputs)?;
+            let sum = self.inputs.floats(&[outputs, inputs], 1.0)?;
+            let weight = sum.to_dtype(precision)?.t()?;
+            let flops = 2 * self.tokens * inputs * outputs;
             self.measure(["matmul", of], flops, &[&x, &weight, &d], |k| k.matmul(&x, &weight, precision))?;
             self.measure(["matmul_add", of], flops, &[&x, &d, &sum, &sum], |k| k.matmul_add(&sum, 1.0, &d.t()?, &x))?;
         }
@@ -129,13 +132,13 @@ impl Timer<'_> {
 
     fn rows(&mut self) -> Result<()> {
         let ModelShape { hidden, intermediate, heads, .. } = self.model;
-        let (x, y, wide) =
-            (self.activations(hidden)?, self.activations(hidden)?, self.inputs.floats(&[self.tokens, hidden], 1.0)?);
-        let (weight, sum) = (self.inputs.floats(&[hidden], 1.0)?, self.inputs.floats(&[hidden], 1.0)?);
-        let (norm, rows) = (
-            NormWeights { kind: NormKind::Rms, epsilon: 1e-6, weight, bias: None, offset: 0.0 },
-            (0..self.tokens).rev(),
-        );
+        let x = self.activations(hidden)?;
+        let y = self.activations(hidden)?;
+        let wide = self.inputs.floats(&[self.tokens, hidden], 1.0)?;
+        let weight = self.inputs.floats(&[hidden], 1.0)?;
+        let sum = self.inputs.floats(&[hidden], 1.0)?;
+        let norm = NormWeights { kind: NormKind::Rms, epsilon: 1e-6, weight, bias: None, offset: 0.0 };
+        let rows = (0..self.tokens).rev();
         let rows: Indices = rows.collect();
         self.measure(["copy", ""], 0, &[&wide, &x], |k| k.copy(&x, &wide))?;
         self.measure(["add", ""], 0, &[&x; 3], |k| k.add(&x, &y))?;
@@ -146,15 +149,18 @@ impl Timer<'_> {
         self.measure(["norm", ""], 0, &[&x; 2], |k| k.norm(&x, None, &norm))?;
         self.measure(["norm_backward", ""], 0, &[&x; 3], |k| k.norm_backward(&y, None, &x, &norm, [Some(&sum), None]))?;
 
-        let (query, frequencies) =
-            (self.activations(heads.query_width())?, self.inputs.floats(&[heads.size / 2], 1.0)?);
+        let query = self.activations(heads.query_width())?;
+        let frequencies = self.inputs.floats(&[heads.size / 2], 1.0)?;
         let rope = Rope { frequencies, factor: 1.0, head_size: heads.size };
         let rotation = self.inputs.reference.rotation(&rope, &rows)?;
         self.measure(["rotation", ""], 0, &[&rotation.cos; 2], |k| k.rotation(&rope, &rows))?;
         self.measure(["rotate", ""], 0, &[&query; 2], |k| k.rotate(&query, &rotation, false))?;
 
         let [gate, up, d] = [(); 3].map(|()| self.activations(intermediate));
-        let (gate, up, d, silu) = (gate?, up?, d?, Activation::Silu);
+        let gate = gate?;
+        let up = up?;
+        let d = d?;
+        let silu = Activation::Silu;
         self.measure(["activate", ""], 0, &[&gate; 3], |k| k.activate(silu, &gate, Some(&up)))?;
         // Repeated in place, its gradients would shrink through numbers that slow a CPU, so they start at zero.
         [&up, &d].into_iter().try_for_each(Tensor::zero_set)?;
@@ -162,11 +168,12 @@ impl Timer<'_> {
     }
 
     fn logits(&mut self) -> Result<()> {
-        let (ModelShape { hidden, vocabulary, .. }, rows) = (self.model, self.tokens.div_ceil(8));
-        let (x, head) =
-            (self.inputs.activations(&[rows, hidden], 0.2)?, self.inputs.activations(&[vocabulary, hidden], 0.2)?.t()?);
-        let (logits, targets) =
-            (self.inputs.reference.matmul(&x, &head, DType::F32)?, self.inputs.rows(rows, vocabulary));
+        let ModelShape { hidden, vocabulary, .. } = self.model;
+        let rows = self.tokens.div_ceil(8);
+        let x = self.inputs.activations(&[rows, hidden], 0.2)?;
+        let head = self.inputs.activations(&[vocabulary, hidden], 0.2)?.t()?;
+        let logits = self.inputs.reference.matmul(&x, &head, DType::F32)?;
+        let targets = self.inputs.rows(rows, vocabulary);
         let flops = 2 * rows * hidden * vocabulary;
         self.measure(["matmul", "logits"], flops, &[&head, &logits], |k| k.matmul(&x, &head, DType::F32))?;
         self.measure(["token_stats", ""], 0, &[&logits], |k| k.token_stats(&logits, &targets, 1.0))?;
@@ -187,13 +194,16 @@ impl Timer<'_> {
     }
 
     fn decoding(&mut self) -> Result<()> {
-        let (ModelShape { hidden, heads, .. }, count) = (self.model, self.tokens.div_ceil(32));
-        let (pages, projected) = (SEQUENCE / PAGE, self.inputs.qkv(heads, count, count)?);
+        let ModelShape { hidden, heads, .. } = self.model;
+        let count = self.tokens.div_ceil(32);
+        let pages = SEQUENCE / PAGE;
+        let projected = self.inputs.qkv(heads, count, count)?;
         let Qkv { query, key, value } = self.inputs.qkv(heads, count, count * SEQUENCE)?;
         let row = |row: usize| {
             let pages = (row * pages..(row + 1) * pages).map(|page| page as u32).collect();
             let token = Token::Known(row as u32);
-            let (position, window_pages) = (SEQUENCE - 1, Vec::new());
+            let position = SEQUENCE - 1;
+            let window_pages = Vec::new();
             DecodeRow { token, position, pages, window_pages, state: 0, uniform: 0.5, sampling: Sampling::GREEDY }
         };
         let mut batch = DecodeBatch::new(self.kernels, heads, &[Cache::Pages], [count, pages], None)?;
@@ -216,7 +226,9 @@ impl Timer<'_> {
         // Several matrices' worth, since one would stay in a GPU's cache.
         let count = self.model.hidden * self.model.intermediate * self.tokens.div_ceil(2048);
         let [weight, gradient, m, v] = [(); 4].map(|()| self.inputs.floats(&[count], 1.0));
-        let (weight, gradient, moments) = (weight?, gradient?, [m?, v?.sqr()?]);
+        let weight = weight?;
+        let gradient = gradient?;
+        let moments = [m?, v?.sqr()?];
         let step = AdamStep {
             gradient_scale: 1.0,
             betas: [0.9, 0.999],

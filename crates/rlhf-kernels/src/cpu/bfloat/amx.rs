@@ -100,7 +100,9 @@ unsafe fn quarters<const TALL: bool, const WIDE: bool>(
     sums: Sums,
     upcoming: &mut Upcoming,
 ) {
-    let (start, stride, line) = (sums.data.as_mut_ptr(), sums.stride * size_of::<f32>(), size_of::<Line>());
+    let start = sums.data.as_mut_ptr();
+    let stride = sums.stride * size_of::<f32>();
+    let line = size_of::<Line>();
     let corner = |tile: usize| start.wrapping_add(tile / 2 * HALF * sums.stride + tile % 2 * HALF);
     macro_rules! each_quarter {
         ($step:ident) => {

@@ -117,7 +117,8 @@ pub unsafe fn store_head(unit: Unit, out: Shared<bf16>, place: usize, size: usiz
         for (scaled, sum) in scaled.iter_mut().zip(sums) {
             *scaled = sum * factor;
         }
-        let (rounded, to) = (unit.round(&scaled), out.at(place * size + at));
+        let rounded = unit.round(&scaled);
+        let to = out.at(place * size + at);
         // SAFETY: the caller's promise.
         unsafe {
             match size - at {
@@ -159,7 +160,8 @@ impl Queries {
 
     /// Runs `task` for all of them. With `causal`, a segment's own rows are among its keys.
     pub fn for_each(segments: &[Segment], heads: Heads, causal: bool, task: impl Fn(Self) + Sync) {
-        let (group, mut all) = (heads.group(), Vec::new());
+        let group = heads.group();
+        let mut all = Vec::new();
         let share = segments.last().map_or(0, |last| last.rows.end) * heads.query / (4 * rayon::current_num_threads());
         for segment in segments {
             // Each is `token × group + head within the group`.
@@ -176,7 +178,8 @@ impl Queries {
                 heads.first_seen(keys)..keys
             };
             let first = seen(members.start / group).start / SIDE * SIDE;
-            let (mut key_places, mut position) = (Vec::with_capacity(context + own.len() - first), 0);
+            let mut key_places = Vec::with_capacity(context + own.len() - first);
+            let mut position = 0;
             for rows in segment.context.iter().cloned().chain([own]) {
                 let skipped = first.saturating_sub(position);
                 position += rows.len();
@@ -192,7 +195,8 @@ impl Queries {
 /// Of `members` of one key head, each `token × group + head within the group`.
 pub fn tokens_and_places(members: Range<usize>, heads: Heads, key_head: usize) -> impl Iterator<Item = (usize, usize)> {
     let group = heads.group();
-    let (mut token, mut head) = (members.start / group, members.start % group);
+    let mut token = members.start / group;
+    let mut head = members.start % group;
     members.map(move |_| {
         let found = (token, token * heads.query + key_head * group + head);
         (token, head) = if head + 1 == group { (token + 1, 0) } else { (token, head + 1) };
@@ -202,9 +206,12 @@ pub fn tokens_and_places(members: Range<usize>, heads: Heads, key_head: usize) -
 
 fn forward(unit: Unit, input: &Qkv, heads: Heads, segments: &[Segment], causal: bool) -> Result<Attended> {
     let tokens = input.tokens(heads, segments)?;
-    let (query, key, value) = (read(&input.query)?, read(&input.key)?, read(&input.value)?);
+    let query = read(&input.query)?;
+    let key = read(&input.key)?;
+    let value = read(&input.value)?;
     let inputs = [&query[..], &key, &value].map(|data| ByHead { data, size: heads.size });
-    let (mut output, mut log_sum_exp) = (Output::new(input.query.shape()), Output::new((tokens, heads.query)));
+    let mut output = Output::new(input.query.shape());
+    let mut log_sum_exp = Output::new((tokens, heads.query));
     let targets = (output.shared(), log_sum_exp.shared());
     Queries::for_each(segments, heads, causal, |queries| {
         dispatch(here!(), Forward { unit, inputs, heads, queries, output: targets.0, log_sum_exp: targets.1 });
@@ -228,10 +235,13 @@ impl WithSimd for Forward<'_> {
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { unit, inputs: [query, key, value], heads, queries: Queries { ref places, ref seen, .. }, .. } = self;
-        let (multiplier, width, scale) = (unit.start(), heads.size.next_multiple_of(SIDE), heads.scale * LOG2_E);
+        let multiplier = unit.start();
+        let width = heads.size.next_multiple_of(SIDE);
+        let scale = heads.scale * LOG2_E;
         let [mut query_room, mut key_room, mut value_room, mut weight_room, mut room] =
             [(); 5].map(|()| Scratch::take());
-        let (queries, weights) = (query.left(places, &mut query_room), weight_room.blocks(SIDE, SPAN));
+        let queries = query.left(places, &mut query_room);
+        let weights = weight_room.blocks(SIDE, SPAN);
         let room = room.floats(SIDE * STRIDE + places.len().next_multiple_of(SIDE) * width);
         let (scores, mixed) = room.split_at_mut(SIDE * STRIDE);
         mixed[..places.len() * width].fill(0.0);
@@ -240,10 +250,12 @@ impl WithSimd for Forward<'_> {
         for (before, span) in self.queries.spans() {
             key.fetch(span);
             value.fetch(span);
-            let (keys, values) = (key.right(unit, span, &mut key_room), value.terms(span, &mut value_room));
+            let keys = key.right(unit, span, &mut key_room);
+            let values = value.terms(span, &mut value_room);
             let strips = queries.chunks(width / SIDE).zip(mixed.chunks_mut(SIDE * width));
             for ((strip, mixed), (seen, softmaxes)) in strips.zip(seen.chunks(SIDE).zip(softmaxes.chunks_mut(SIDE))) {
-                let (rows, columns) = (seen.len(), columns_of_any(seen, before));
+                let rows = seen.len();
+                let columns = columns_of_any(seen, before);
                 if columns.is_empty() {
                     continue;
                 }
@@ -256,8 +268,8 @@ impl WithSimd for Forward<'_> {
                     softmax.raise(simd, &scores[present], scale, mixed);
                 }
                 for (row, softmax) in softmaxes.iter_mut().enumerate() {
-                    let (scores, present) =
-                        (&mut scores[row * STRIDE..][..SPAN], whole_chunks(&columns_of(&seen[row], before)));
+                    let scores = &mut scores[row * STRIDE..][..SPAN];
+                    let present = whole_chunks(&columns_of(&seen[row], before));
                     softmax.weigh(simd, &mut scores[present.clone()], scale);
                     round_into(unit, weights, row, scores, &present);
                 }
@@ -304,7 +316,9 @@ impl Softmax {
     /// Turns `scores` into weights.
     #[inline(always)]
     fn weigh<S: Simd>(&mut self, simd: S, scores: &mut [f32], scale: f32) {
-        let (scale, shift, mut sum) = (simd.splat_f32s(scale), simd.splat_f32s(-self.max), simd.splat_f32s(0.0));
+        let scale = simd.splat_f32s(scale);
+        let shift = simd.splat_f32s(-self.max);
+        let mut sum = simd.splat_f32s(0.0);
         for scores in vectors_mut::<S>(scores) {
             *scores = exp2(simd, simd.mul_add_e_f32s(*scores, scale, shift));
             sum = simd.add_f32s(sum, *scores);

@@ -35,17 +35,23 @@ pub fn backward(
     let tokens = input.tokens(heads, segments)?;
     require!(input.key.dim(0)? == tokens && d.dims() == input.query.dims() && d.dims() == attended.output.dims());
     let along_output = along_output::<bf16>(d, &attended.output, heads)?;
-    let (query, key, value, d) = (read(&input.query)?, read(&input.key)?, read(&input.value)?, read(d)?);
-    let (log_sum_exp, along_output) = (read(&attended.log_sum_exp)?, read(&along_output)?);
+    let query = read(&input.query)?;
+    let key = read(&input.key)?;
+    let value = read(&input.value)?;
+    let d = read(d)?;
+    let log_sum_exp = read(&attended.log_sum_exp)?;
+    let along_output = read(&along_output)?;
     let inputs = [&query[..], &key, &value, &d].map(|data| ByHead { data, size: heads.size });
     let saved = Saved { unit, heads, inputs, log_sum_exp: &log_sum_exp, along_output: &along_output };
 
     let mut gradients = [&input.query, &input.key, &input.value].map(|like| Output::new(like.shape()));
     let [d_query, d_key, d_value] = gradients.each_mut().map(Output::shared);
-    let (reach, earliest) = (segments.reach(), &segments.earliest(heads)[..]);
+    let reach = segments.reach();
+    let earliest = &segments.earliest(heads)[..];
     let runs: Vec<Range<usize>> = segments.iter().flat_map(|segment| blocks(segment.rows.clone(), KEYS)).collect();
     let of_keys = |task: usize| {
-        let (keys, key_head) = (runs[task / heads.key].clone(), task % heads.key);
+        let keys = runs[task / heads.key].clone();
+        let key_head = task % heads.key;
         dispatch(here!(), OfKeys { saved, reach: &reach[keys.clone()], earliest, keys, key_head, d_key, d_value });
     };
     rayon::join(
@@ -100,18 +106,24 @@ impl WithSimd for OfQueries<'_> {
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { saved, queries: Queries { ref places, ref seen, .. }, .. } = self;
         let Saved { unit, heads, inputs: [query, key, value, d_output], .. } = saved;
-        let (multiplier, width) = (unit.start(), heads.size.next_multiple_of(SIDE));
+        let multiplier = unit.start();
+        let width = heads.size.next_multiple_of(SIDE);
         let [a, b, c, d, e, f, g] = &mut [(); 7].map(|()| Scratch::take());
-        let (queries, d_outputs, rounded) = (query.left(places, a), d_output.left(places, b), c.blocks(SIDE, SPAN));
+        let queries = query.left(places, a);
+        let d_outputs = d_output.left(places, b);
+        let rounded = c.blocks(SIDE, SPAN);
         let room = d.floats(2 * SIDE * STRIDE + places.len().next_multiple_of(SIDE) * width);
         let (scores, rest) = room.split_at_mut(SIDE * STRIDE);
         let (d_scores, d_queries) = rest.split_at_mut(SIDE * STRIDE);
         d_queries.fill(0.0);
 
         for (before, span) in self.queries.spans() {
-            let (keys, values, key_terms) = (key.right(unit, span, e), value.right(unit, span, f), key.terms(span, g));
+            let keys = key.right(unit, span, e);
+            let values = value.right(unit, span, f);
+            let key_terms = key.terms(span, g);
             for (strip, (seen, d_queries)) in seen.chunks(SIDE).zip(d_queries.chunks_mut(SIDE * width)).enumerate() {
-                let (rows, columns) = (seen.len(), columns_of_any(seen, before));
+                let rows = seen.len();
+                let columns = columns_of_any(seen, before);
                 if columns.is_empty() {
                     continue;
                 }
@@ -120,8 +132,8 @@ impl WithSimd for OfQueries<'_> {
                 multiplier.score(&d_outputs[own], rows, values, columns.clone(), d_scores);
                 let rounded = &mut rounded[..columns.end.div_ceil(SIDE)];
                 for (row, &place) in places[strip * SIDE..][..rows].iter().enumerate() {
-                    let (scores, d_scores) =
-                        (&mut scores[row * STRIDE..][..SPAN], &mut d_scores[row * STRIDE..][..SPAN]);
+                    let scores = &mut scores[row * STRIDE..][..SPAN];
+                    let d_scores = &mut d_scores[row * STRIDE..][..SPAN];
                     let present = hide(scores, d_scores, columns_of(&seen[row], before), columns.end);
                     let terms = [
                         simd.splat_f32s(heads.scale * LOG2_E),
@@ -163,10 +175,13 @@ impl WithSimd for OfKeys<'_> {
     fn with_simd<S: Simd>(self, simd: S) {
         let Self { saved, keys, reach, earliest, key_head, .. } = self;
         let Saved { unit, heads, inputs: [query, key, value, d_output], .. } = saved;
-        let (multiplier, width, group) = (unit.start(), heads.size.next_multiple_of(SIDE), heads.group());
+        let multiplier = unit.start();
+        let width = heads.size.next_multiple_of(SIDE);
+        let group = heads.group();
         let places: Vec<usize> = keys.clone().map(|row| row * heads.key + key_head).collect();
         let [a, b, c, d, e, f, g, h] = &mut [(); 8].map(|()| Scratch::take());
-        let (own_keys, own_values) = (key.left(&places, a), value.left(&places, b));
+        let own_keys = key.left(&places, a);
+        let own_values = value.left(&places, b);
         let (weights, d_rounded) = c.blocks(2 * SIDE, SPAN).split_at_mut(SPAN / SIDE);
         let sums = places.len().next_multiple_of(SIDE) * width;
         let mut room = d.floats(2 * (SIDE * STRIDE + SPAN + sums));
@@ -174,7 +189,8 @@ impl WithSimd for OfKeys<'_> {
             [SIDE * STRIDE, SIDE * STRIDE, SPAN, SPAN, sums, sums]
                 .map(|count| room.split_off_mut(..count).unwrap_or_default());
         [&mut *shifts, along, d_keys, d_values].into_iter().for_each(|floats| floats.fill(0.0));
-        let (scale, mut span) = (simd.splat_f32s(heads.scale * LOG2_E), Vec::with_capacity(SPAN));
+        let scale = simd.splat_f32s(heads.scale * LOG2_E);
+        let mut span = Vec::with_capacity(SPAN);
 
         for members in blocks(keys.start * group..reach[0] * group, SPAN) {
             if earliest[members.start / group..members.end.div_ceil(group)].iter().all(|&first| first >= keys.end) {
@@ -185,26 +201,31 @@ impl WithSimd for OfKeys<'_> {
             for (column, &place) in span.iter().enumerate() {
                 (shifts[column], along[column]) = (-saved.log_sum_exp[place] * LOG2_E, saved.along_output[place]);
             }
-            let (queries, d_outputs) = (query.right(unit, &span, e), d_output.right(unit, &span, f));
-            let (query_terms, d_output_terms) = (query.terms(&span, g), d_output.terms(&span, h));
+            let queries = query.right(unit, &span, e);
+            let d_outputs = d_output.right(unit, &span, f);
+            let query_terms = query.terms(&span, g);
+            let d_output_terms = d_output.terms(&span, h);
             let column = |token: usize| (token * group).clamp(members.start, members.end) - members.start;
 
             for (strip, reach) in reach.chunks(SIDE).enumerate() {
                 let visible = |row: usize| column(keys.start + strip * SIDE + row)..column(reach[row]);
-                let (rows, widest) = (reach.len(), visible(0));
+                let rows = reach.len();
+                let widest = visible(0);
                 if widest.is_empty() {
                     continue;
                 }
                 let terms = widest.start / SIDE..widest.end.div_ceil(SIDE);
-                let (own, columns) = (strip * width / SIDE..(strip + 1) * width / SIDE, terms.start * SIDE..widest.end);
+                let own = strip * width / SIDE..(strip + 1) * width / SIDE;
+                let columns = terms.start * SIDE..widest.end;
                 multiplier.score(&own_keys[own.clone()], rows, queries, columns.clone(), scores);
                 multiplier.score(&own_values[own], rows, d_outputs, columns, d_scores);
                 for row in 0..rows {
-                    let (scores, d_scores) =
-                        (&mut scores[row * STRIDE..][..SPAN], &mut d_scores[row * STRIDE..][..SPAN]);
+                    let scores = &mut scores[row * STRIDE..][..SPAN];
+                    let d_scores = &mut d_scores[row * STRIDE..][..SPAN];
                     let present = hide(scores, d_scores, visible(row), widest.end);
                     if heads.window.is_some() {
-                        let (key, visible) = (keys.start + strip * SIDE + row, visible(row));
+                        let key = keys.start + strip * SIDE + row;
+                        let visible = visible(row);
                         let tokens =
                             (members.start + visible.start) / group..(members.start + visible.end).div_ceil(group);
                         for token in tokens.filter(|&token| earliest[token] > key) {

@@ -19,7 +19,8 @@ pub fn beats_float32() -> bool {
 #[target_feature(enable = "avx512f,avx512bf16")]
 pub fn multiply(left: &[Block], right: &[Block], mut sums: Sums, upcoming: &mut Upcoming) {
     // Sixteen sums at a time hide the instruction's latency on two pipes.
-    let (rows, [_, is_wide]) = (sums.wanted[0], sums.are_wide());
+    let rows = sums.wanted[0];
+    let [_, is_wide] = sums.are_wide();
     let height = if is_wide { HALF / 2 } else { HALF };
     for first in (0..rows).step_by(height) {
         // Each pass fetches for its share of the blocks.
@@ -100,7 +101,8 @@ pub unsafe fn round(values: &[f32; SIDE]) -> Line {
 #[target_feature(enable = "avx512f")]
 pub fn transpose(lines: &mut [Line], step: usize) {
     let lines = &mut lines[..=(HALF - 1) * step];
-    let (mut a, mut b) = ([_mm512_setzero_si512(); HALF], [_mm512_setzero_si512(); HALF]);
+    let mut a = [_mm512_setzero_si512(); HALF];
+    let mut b = [_mm512_setzero_si512(); HALF];
     for (row, a) in a.iter_mut().enumerate() {
         *a = bytemuck::cast(lines[row * step]);
     }

@@ -54,7 +54,8 @@ impl Scratch {
 #[cold]
 #[inline(never)]
 fn padded(values: &[bf16], index: usize) -> [bf16; SIDE] {
-    let (mut all, rest) = ([bf16::ZERO; SIDE], values.chunks(SIDE).nth(index).unwrap_or_default());
+    let mut all = [bf16::ZERO; SIDE];
+    let rest = values.chunks(SIDE).nth(index).unwrap_or_default();
     all[..rest.len()].copy_from_slice(rest);
     all
 }
@@ -92,7 +93,8 @@ pub fn by_rows<'a>(blocks: &mut [Block], rows: usize, upcoming: &mut Upcoming, r
 /// The same by terms, from each term's values in all the rows.
 #[inline(always)]
 pub fn by_terms<'a>(blocks: &mut [Block], terms: usize, upcoming: &mut Upcoming, term: impl Fn(usize) -> &'a [bf16]) {
-    let (depth, strips) = (terms.div_ceil(SIDE), term(0).len().div_ceil(SIDE));
+    let depth = terms.div_ceil(SIDE);
+    let strips = term(0).len().div_ceil(SIDE);
     for index in 0..depth {
         let runs = runs(index * SIDE, terms, &term);
         for strip in 0..strips {
@@ -111,7 +113,9 @@ pub fn by_terms<'a>(blocks: &mut [Block], terms: usize, upcoming: &mut Upcoming,
 
 #[inline(always)]
 fn interleave(block: &mut Block, line: usize, even: &[bf16; SIDE], odd: &[bf16; SIDE]) {
-    let (even, odd, mut words) = (*even, *odd, [0; SIDE]);
+    let even = *even;
+    let odd = *odd;
+    let mut words = [0; SIDE];
     for row in 0..SIDE {
         words[row] = u32::from(even[row].to_bits()) | u32::from(odd[row].to_bits()) << 16;
     }

@@ -39,8 +39,10 @@ type Operand<'a> = Matrix<'a, bf16>;
 /// `c` has the rows of `a` and the columns of `b`.
 pub fn multiply<T: Precision>(unit: Unit, c: Target<T>, a: &Tensor, b: &Tensor) -> Result<()> {
     require!(a.dim(1)? == b.dim(0)?);
-    let (a_data, b_data) = (read_strided(a)?, read_strided(b)?);
-    let (a, b) = (view(a, &a_data)?, view(b, &b_data)?.transposed());
+    let a_data = read_strided(a)?;
+    let b_data = read_strided(b)?;
+    let a = view(a, &a_data)?;
+    let b = view(b, &b_data)?.transposed();
     let is_swapped = a.rows <= FEW_ROWS && b.column_stride == 1;
     let (left, right) = if is_swapped { (b, a) } else { (a, b) };
 
@@ -60,7 +62,8 @@ pub fn multiply<T: Precision>(unit: Unit, c: Target<T>, a: &Tensor, b: &Tensor) 
                 _ => return,
             },
         };
-        let (columns, cursor) = (part(at, across, right.rows, SIDE), cursors.get(at));
+        let columns = part(at, across, right.rows, SIDE);
+        let cursor = cursors.get(at);
         let patch = Patch { unit, c, is_swapped, left, right, depth, rows, columns, cursor };
         vectorized(
             here!(),
@@ -74,8 +77,8 @@ pub fn multiply<T: Precision>(unit: Unit, c: Target<T>, a: &Tensor, b: &Tensor) 
 /// The parts of the rows and of the columns. Each part of one lays the other operand out again, so this finds the
 /// least such work that fits the cache and gives the threads equal shares.
 fn divide(unit: Unit, [rows, columns, terms]: [usize; 3], depth: usize) -> [usize; 2] {
-    let ([tall, wide], threads) =
-        ([rows, columns].map(|count| count.div_ceil(SIDE)), threads_for(rows * columns * terms));
+    let [tall, wide] = [rows, columns].map(|count| count.div_ceil(SIDE));
+    let threads = threads_for(rows * columns * terms);
     let fewest = wide.div_ceil(unit.cached_bytes() / size_of::<Block>() / (depth / SIDE));
     let with_rows = |across: usize| {
         let carried = if terms > depth { rows * columns.div_ceil(across) * size_of::<f32>() } else { 1 };
@@ -84,7 +87,8 @@ fn divide(unit: Unit, [rows, columns, terms]: [usize; 3], depth: usize) -> [usiz
     };
     // In the time that laying out one block takes, for each block of terms.
     let time = |&[down, across]: &[usize; 2]| {
-        let (tall, wide) = (tall.div_ceil(down), wide.div_ceil(across));
+        let tall = tall.div_ceil(down);
+        let wide = wide.div_ceil(across);
         (down * across).div_ceil(threads) * (tall + wide + tall * wide / 4)
     };
     (fewest..(fewest + threads).min(wide + 1)).map(with_rows).min_by_key(time).unwrap_or([1, wide])
@@ -109,7 +113,9 @@ impl<T: Precision> Patch<'_, T> {
     #[inline(always)]
     fn run(&self) {
         let Self { unit, depth, ref rows, ref columns, .. } = *self;
-        let (multiplier, terms, panels) = (unit.start(), self.left.columns, columns.len().div_ceil(SIDE));
+        let multiplier = unit.start();
+        let terms = self.left.columns;
+        let panels = columns.len().div_ceil(SIDE);
         let [mut right_room, mut left_room, mut sums_room] = [(); 3].map(|()| Scratch::take());
         // Without sums to carry, two places take turns.
         let places = if terms > depth { rows.len().div_ceil(SIDE) * panels } else { 2 };
@@ -117,9 +123,12 @@ impl<T: Precision> Patch<'_, T> {
 
         for first_term in (0..terms).step_by(depth) {
             let right = self.right.rows(columns.start, columns.len()).columns(first_term, depth);
-            let (right_blocks, is_last) = (right_room.blocks(right.rows, right.columns), first_term + depth >= terms);
+            let right_blocks = right_room.blocks(right.rows, right.columns);
+            let is_last = first_term + depth >= terms;
             lay_out_right(unit, right, right_blocks);
-            let (strip, mut place, mut finished) = (left_room.blocks(SIDE, right.columns), 0, None);
+            let strip = left_room.blocks(SIDE, right.columns);
+            let mut place = 0;
+            let mut finished = None;
 
             let own = AtomicUsize::new(rows.start);
             let take = || self.cursor.unwrap_or(&own).fetch_add(SIDE, Relaxed);
@@ -161,7 +170,8 @@ impl<T: Precision> Patch<'_, T> {
         if row >= self.rows.end {
             return Upcoming::default();
         }
-        let (Self { c, columns, .. }, left) = (self, self.left.rows(row, SIDE).columns(first_term, self.depth));
+        let Self { c, columns, .. } = self;
+        let left = self.left.rows(row, SIDE).columns(first_term, self.depth);
         let height = left.rows;
         let source = match left.column_stride {
             1 => [height, left.columns, left.row_stride],
@@ -178,7 +188,8 @@ impl<T: Precision> Patch<'_, T> {
     }
 
     fn store(&self, sums: &mut [f32; SIDE * SIDE], [row, column]: [usize; 2], [height, width]: [usize; 2]) {
-        let (unit, c) = (self.unit, self.c);
+        let unit = self.unit;
+        let c = self.c;
         let (corner, sides) = match self.is_swapped {
             false => (row * c.width + column, [height, width]),
             true => {

@@ -16,7 +16,8 @@ pub fn multiply(left: &[Block], right: &[Block], sums: Sums, upcoming: &mut Upco
             }
             for (left, right) in left.iter().zip(right) {
                 for (&pair, line) in left[row].iter().zip(&right[column / HALF * HALF..]) {
-                    let (a, b) = (terms(pair), terms(line[column % HALF]));
+                    let a = terms(pair);
+                    let b = terms(line[column % HALF]);
                     // The order of `vdpbf16ps`. Each product is exact.
                     *sum = *sum + a[1] * b[1] + a[0] * b[0];
                 }

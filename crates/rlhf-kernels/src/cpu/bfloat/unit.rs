@@ -132,7 +132,8 @@ impl Multiplier {
             #[cfg(target_arch = "x86_64")]
             // SAFETY: `start` configured this thread's tiles, and the assertion covers the sums.
             Kind::Amx => unsafe {
-                let (row_bytes, block_bytes) = (size_of::<Line>(), size_of::<Block>());
+                let row_bytes = size_of::<Line>();
+                let block_bytes = size_of::<Block>();
                 amx::multiply(amx::Left { start: left.as_ptr().cast(), row_bytes, block_bytes }, right, sums, upcoming);
             },
             #[cfg(target_arch = "x86_64")]
@@ -160,7 +161,8 @@ impl Multiplier {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: the unit is AMX, `start` configured this thread's tiles, and the assertions cover all memory.
         unsafe {
-            let (row_bytes, block_bytes) = (left.row_stride * size_of::<bf16>(), size_of::<Line>());
+            let row_bytes = left.row_stride * size_of::<bf16>();
+            let block_bytes = size_of::<Line>();
             amx::multiply(
                 amx::Left { start: left.data.as_ptr().cast(), row_bytes, block_bytes },
                 right,

@@ -35,9 +35,11 @@ pub struct Region {
 impl Region {
     /// So many runs of so many elements, to be fetched over so many steps.
     pub fn new<T>(start: *const T, [runs, length, stride]: [usize; 3], steps: usize) -> Self {
-        let (line, next) = (CACHE_LINE, start.addr());
+        let line = CACHE_LINE;
+        let next = start.addr();
         let run_bytes = (next % line + length * size_of::<T>()).next_multiple_of(line);
-        let (lines_left, stride) = (runs * run_bytes / line, stride * size_of::<T>());
+        let lines_left = runs * run_bytes / line;
+        let stride = stride * size_of::<T>();
         Self {
             next,
             run_end: next + run_bytes,
@@ -54,7 +56,8 @@ impl Region {
             return;
         }
         let lines = self.lines_left.min(self.lines_a_step);
-        let (mut next, mut run_end) = (self.next, self.run_end);
+        let mut next = self.next;
+        let mut run_end = self.run_end;
         for _ in 0..lines {
             prefetch(std::ptr::without_provenance::<u8>(next));
             next += CACHE_LINE;

@@ -19,9 +19,11 @@ pub fn hide_outside(scores: &mut [f32], visible: Range<usize>) -> Range<usize> {
     if visible.is_empty() {
         return 0..0;
     }
-    let (first, last) = (visible.start / SIDE, (visible.end - 1) / SIDE);
+    let first = visible.start / SIDE;
+    let last = (visible.end - 1) / SIDE;
     let chunks = scores.as_chunks_mut::<SIDE>().0;
-    let (start, end) = ((visible.start % SIDE) as u32, (visible.end - last * SIDE) as u32);
+    let start = (visible.start % SIDE) as u32;
+    let end = (visible.end - last * SIDE) as u32;
     if start > 0 {
         for (lane, score) in (0..SIDE as u32).zip(&mut chunks[first]) {
             *score = if lane < start { f32::NEG_INFINITY } else { *score };

@@ -53,7 +53,8 @@ impl Function {
         };
 
         let all = Vec::from_iter(0..batch.len());
-        let (reply, groups) = (call(&all), grouped(numbered(batch.iter().map(|episode| episode.group)), 0..));
+        let reply = call(&all);
+        let groups = grouped(numbered(batch.iter().map(|episode| episode.group)), 0..);
         match reply.as_ref().map(result) {
             Ok(Err(error)) if groups.len() > 1 => {
                 console::warn(format!("{} on a batch, so it gets each group alone: {error}", self.failure()));

@@ -14,7 +14,8 @@ impl Function {
         let mut all = self.pool.workers();
         let count = if self.found.is_async { all.len().min(self.at_once) } else { all.len() };
         let share = if self.found.is_async { batch.len().div_ceil(count).max(1) } else { 1 };
-        let (places, at_once) = (Vec::from_iter(0..batch.len()), (self.at_once / count).max(1));
+        let places = Vec::from_iter(0..batch.len());
+        let at_once = (self.at_once / count).max(1);
         let jobs: Vec<&[usize]> = places.chunks(share).collect();
 
         // Makes these calls. If the worker hangs or dies, gives those that had not ended, and why.
@@ -49,7 +50,8 @@ impl Function {
     }
 
     fn arguments_for(&self, episode: &Episode, steps: usize) -> Value {
-        let (mut arguments, row) = (self.arguments.for_function(episode, steps), &episode.example.row);
+        let mut arguments = self.arguments.for_function(episode, steps);
+        let row = &episode.example.row;
         if self.found.takes_prompt {
             arguments["prompt"] = row.messages().into();
         }

@@ -44,7 +44,8 @@ impl Function {
     /// All that the settings name, whose paths must have been [located](locate).
     pub fn start_all(settings @ Settings { reward, .. }: &Settings, workers: usize) -> Result<Vec<Self>> {
         let (pool, found) = Pool::start(reward, workers)?;
-        let (pool, is_alone) = (Arc::new(pool), found.len() == 1);
+        let pool = Arc::new(pool);
+        let is_alone = found.len() == 1;
         let function = |(index, found): (usize, Found)| Self {
             name: match Path::new(&found.path).file_stem() {
                 _ if found.is_listed => found.name.clone(),
@@ -137,7 +138,8 @@ impl fmt::Display for Found {
 
 impl fmt::Display for Function {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (found, workers) = (&self.found, self.pool.workers().len());
+        let found = &self.found;
+        let workers = self.pool.workers().len();
         match found {
             Found { is_batch: true, .. } => write!(f, "{found}, in TRL's form, with one call for a batch"),
             Found { is_async: true, .. } => write!(f, "{found}, with up to {} calls at once", self.at_once),

@@ -122,7 +122,8 @@ impl Pool {
         let Some(printed) = reply["printed"].as_str().map(str::trim).filter(|text| !text.is_empty()) else { return };
         let count = self.calls_that_printed.fetch_add(1, Ordering::Relaxed) + 1;
         if count.is_power_of_two() {
-            let (origin, printed) = (&episode.example.row.origin, one_line(printed, 500));
+            let origin = &episode.example.row.origin;
+            let printed = one_line(printed, 500);
             console::note(format!("{origin}: the reward function printed (call {count} to do so): {printed}"));
         }
     }

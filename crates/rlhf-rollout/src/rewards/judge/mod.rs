@@ -110,7 +110,8 @@ impl Judge {
     }
 
     fn ask(&self, members: &[&Episode], tokenizer: &Tokenizer) -> Result<Vec<Result<Scored>>> {
-        let (mut body, case) = (self.fields.clone(), request::case(members, self.compares_groups, tokenizer)?);
+        let mut body = self.fields.clone();
+        let case = request::case(members, self.compares_groups, tokenizer)?;
         let messages = json!([{"role": "system", "content": self.instructions}, {"role": "user", "content": case}]);
         body.insert("messages".into(), messages);
         let text = match self.post(body) {
@@ -142,7 +143,8 @@ impl Judge {
 
 impl fmt::Display for Judge {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let (model, url) = (&self.fields["model"], &self.service.url);
+        let model = &self.fields["model"];
+        let url = &self.service.url;
         let unit = if self.compares_groups { "a group side by side" } else { "each response alone" };
         write!(f, "{model} at {url}, on {unit}, with up to {} requests at once", self.concurrency)
     }
