@@ -51,6 +51,6 @@ pub use pass::outputs::{PolicyPass, ValuePass};
 pub use pass::pack::{Limits, OUTPUTS_PER_ROW, Pack, Sequence, micro_batches, micro_batches_in_runs};
 pub use pass::routes::SampledRoutes;
 pub use random::{StreamKey, stream};
-pub use ranks::{Division, Ranks};
+pub use ranks::{Division, GroupShape, RankLayout, Ranks, ShardingShape};
 pub use replica::Weights;
 pub use rlhf_kernels::{Cpu, Divergence, Kernels, SampledToken, Sampling, TokenStats};

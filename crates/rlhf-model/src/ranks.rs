@@ -1,7 +1,8 @@
-//! How ranks are grouped under a plan.
+//! The process groups that a parallelism plan forms.
 //!
-//! Consecutive ranks split each matrix. Those with the same place among these form a *column*, and within a column
-//! ranks divide sequences, experts and shards as they would if there were no other.
+//! Consecutive ranks form a tensor-parallel group. The ranks with the same index in their tensor-parallel groups form a
+//! data-parallel group, within which sequence parallelism, expert parallelism and sharding divide the work.
+//! [`RankLayout`] is the arithmetic alone, and [`Ranks`] holds the communicators that one rank creates from it.
 
 use anyhow::Result;
 use candle_core::Device;
@@ -10,89 +11,196 @@ use rlhf_dist::Group;
 
 use crate::params::shard::Sharding;
 
-/// A plan, and this rank's groups under it. By default, one rank alone.
+/// The shape of one kind of process group. The world is cut into blocks of `span` consecutive ranks, and every
+/// `stride`-th rank of a block belongs to the same group.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct GroupShape {
+    pub span: usize,
+    pub stride: usize,
+}
+
+impl GroupShape {
+    /// The number of ranks in each group.
+    pub fn size(self) -> usize {
+        self.span / self.stride
+    }
+
+    /// The index of the group that `rank` belongs to, which is its color in a communicator split.
+    fn color(self, rank: usize) -> usize {
+        rank / self.span * self.stride + rank % self.stride
+    }
+
+    /// Creates this rank's group. It is collective over `world`.
+    fn create(self, world: Group) -> Result<Group> {
+        match self.size() {
+            1 => Ok(Group::default()),
+            size if size == world.size() => Ok(world),
+            _ => world.split(self.color(world.rank())),
+        }
+    }
+}
+
+/// The two groups of hybrid sharding (HSDP).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ShardingShape {
+    /// The ranks that hold one copy of a parameter between them.
+    pub shards: GroupShape,
+    /// The ranks that hold the same shard.
+    pub replicas: GroupShape,
+}
+
+/// The shape of each process group under a plan. It needs no communicator, so it also describes a planned job.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RankLayout {
+    pub plan: Plan,
+    pub world_size: usize,
+}
+
+impl RankLayout {
+    /// The tensor-parallel group.
+    pub fn tensor(self) -> GroupShape {
+        GroupShape { span: self.plan.tensor_ranks, stride: 1 }
+    }
+
+    /// The data-parallel group for sampling: one rank from each tensor-parallel group.
+    pub fn data_parallel(self) -> GroupShape {
+        GroupShape { span: self.world_size, stride: self.plan.tensor_ranks }
+    }
+
+    /// The sequence-parallel group, whose ranks divide each micro-batch's tokens.
+    pub fn sequence(self) -> GroupShape {
+        GroupShape { span: self.plan.tensor_ranks * self.plan.sequence_ranks, stride: self.plan.tensor_ranks }
+    }
+
+    /// The data-parallel group for training: one rank from each worker. A worker is the set of ranks that run the same
+    /// micro-batch, under tensor and sequence parallelism.
+    pub fn workers(self) -> GroupShape {
+        GroupShape { span: self.world_size, stride: self.sequence().span }
+    }
+
+    /// The expert-parallel group, whose ranks hold a layer's experts between them.
+    pub fn experts(self) -> GroupShape {
+        GroupShape { span: self.plan.tensor_ranks * self.plan.expert_ranks, stride: self.plan.tensor_ranks }
+    }
+
+    /// How parameters are sharded, except for experts under expert parallelism.
+    pub fn dense_sharding(self) -> ShardingShape {
+        self.sharding(self.plan.tensor_ranks)
+    }
+
+    /// How experts are sharded under expert parallelism. Without it, this equals [`Self::dense_sharding`].
+    pub fn expert_sharding(self) -> ShardingShape {
+        self.sharding(self.experts().span)
+    }
+
+    /// The ranks that have different data but may need each other's shards or experts in every forward pass.
+    fn lockstep(self) -> GroupShape {
+        GroupShape { span: self.ranks_per_copy().max(self.experts().span), stride: self.plan.tensor_ranks }
+    }
+
+    /// The number of consecutive ranks that hold one copy of the dense parameters.
+    fn ranks_per_copy(self) -> usize {
+        if self.plan.sharded == Sharded::Nothing { self.plan.tensor_ranks } else { self.plan.shard_ranks }
+    }
+
+    /// The sharding of a parameter that is already partitioned across `partitions` consecutive ranks.
+    fn sharding(self, partitions: usize) -> ShardingShape {
+        let ranks_per_copy = self.ranks_per_copy().max(partitions);
+        ShardingShape {
+            shards: GroupShape { span: ranks_per_copy, stride: partitions },
+            replicas: GroupShape { span: self.world_size, stride: ranks_per_copy },
+        }
+    }
+}
+
+/// A plan, and this rank's process groups under it. The default is a single rank.
 #[derive(Clone, Copy, Default)]
 pub struct Ranks {
     pub plan: Plan,
     pub world: Group,
-    /// Those that split each matrix. They sample together.
+    /// The tensor-parallel group. Its ranks sample together.
     pub tensor: Group,
-    /// One of each such group.
+    /// The data-parallel group for sampling: one rank from each tensor-parallel group.
+    // RENAME: data_parallel
     pub column: Group,
-    /// Those that divide each pass's tokens. With their tensor groups they are one *worker*.
+    /// The sequence-parallel group. Its ranks and their tensor-parallel groups make up one *worker*.
     pub sequence: Group,
-    /// One of each worker.
+    /// The data-parallel group for training: one rank from each worker.
     pub workers: Group,
-    /// Those that hold a layer's experts between them.
+    /// The expert-parallel group.
     pub(crate) experts: Group,
-    /// Those that may need each other in every pass, though each has work of its own.
+    /// The ranks that have different data but may need each other's shards or experts in every forward pass.
     pub(crate) lockstep: Group,
-    /// Of experts that are spread, and of all other parameters.
+    /// How experts are sharded under expert parallelism.
+    // RENAME: expert_sharding
     pub(crate) of_experts: Sharding,
+    /// How all other parameters are sharded.
+    // RENAME: dense_sharding
     pub(crate) dense: Sharding,
 }
 
 impl Ranks {
+    /// Creates the process groups. It is collective over `world`.
     pub fn new(world: Group, plan: Plan, device: &Device) -> Result<Self> {
-        let Plan { tensor_ranks, sequence_ranks, expert_ranks, sharded, .. } = plan;
-        let rank = world.rank();
-        let ranks = world.size();
-        // Of the `span` consecutive ranks that this one is among, every `stride`-th.
-        let among = |span: usize, stride: usize| match span / stride {
-            1 => Ok(Group::default()),
-            size if size == ranks => Ok(world),
-            _ => world.split(rank / span * stride + rank % stride),
-        };
-        let copy = if sharded == Sharded::Nothing { tensor_ranks } else { plan.shard_ranks };
-        let sharding = |stride: usize| {
-            let copy = copy.max(stride);
+        let layout = RankLayout { plan, world_size: world.size() };
+        let device_group = |shape: GroupShape| shape.create(world)?.on(device);
+        let sharding = |shape: ShardingShape| {
             anyhow::Ok(Sharding {
-                sharded,
-                shards: among(copy, stride)?.on(device)?,
-                replicas: among(ranks, copy)?.on(device)?,
+                sharded: plan.sharded,
+                shards: device_group(shape.shards)?,
+                replicas: device_group(shape.replicas)?,
             })
         };
-        let dense = sharding(tensor_ranks)?;
-        let spread = tensor_ranks * expert_ranks;
+        let dense = sharding(layout.dense_sharding())?;
         Ok(Self {
             plan,
             world,
-            tensor: among(tensor_ranks, 1)?.on(device)?,
-            column: among(ranks, tensor_ranks)?,
-            sequence: among(tensor_ranks * sequence_ranks, tensor_ranks)?.on(device)?,
-            workers: among(ranks, tensor_ranks * sequence_ranks)?,
-            experts: among(spread, tensor_ranks)?.on(device)?,
-            lockstep: among(copy.max(spread), tensor_ranks)?,
-            of_experts: if expert_ranks > 1 { sharding(spread)? } else { dense },
+            tensor: device_group(layout.tensor())?,
+            column: layout.data_parallel().create(world)?,
+            sequence: device_group(layout.sequence())?,
+            workers: layout.workers().create(world)?,
+            experts: device_group(layout.experts())?,
+            lockstep: layout.lockstep().create(world)?,
+            of_experts: if plan.expert_ranks > 1 { sharding(layout.expert_sharding())? } else { dense },
             dense,
         })
     }
 
+    /// The partition of a model that this rank computes with.
+    // RENAME: partition
     pub fn division(&self) -> Division {
-        let [tensor, experts] = [self.tensor, self.experts].map(|it| Share { rank: it.rank(), ranks: it.size() });
-        Division { tensor, experts }
+        Division {
+            tensor: Share { rank: self.tensor.rank(), ranks: self.tensor.size() },
+            experts: Share { rank: self.experts.rank(), ranks: self.experts.size() },
+        }
     }
 }
 
-/// Which part of a model a rank computes with.
+/// Identifies a rank's partition of a model under tensor and expert parallelism.
 #[derive(Clone, Copy, Debug, PartialEq)]
+// RENAME: ModelPartition
 pub struct Division {
     pub(crate) tensor: Share,
     pub(crate) experts: Share,
 }
 
+/// A rank's index in a process group, and the size of that group.
 #[derive(Clone, Copy, Debug, PartialEq)]
+// RENAME: GroupRank
 pub(crate) struct Share {
     pub rank: usize,
     pub ranks: usize,
 }
 
 impl Division {
+    /// The whole model on one rank.
     pub(crate) const WHOLE: Self = Self { tensor: Share { rank: 0, ranks: 1 }, experts: Share { rank: 0, ranks: 1 } };
 
-    /// That of the first rank, which is as large as any.
+    /// The partition of rank 0, which is at least as large as any other.
     pub fn first(plan: &Plan) -> Self {
-        let [tensor, experts] = [plan.tensor_ranks, plan.expert_ranks].map(|ranks| Share { rank: 0, ranks });
-        Self { tensor, experts }
+        Self {
+            tensor: Share { rank: 0, ranks: plan.tensor_ranks },
+            experts: Share { rank: 0, ranks: plan.expert_ranks },
+        }
     }
 }

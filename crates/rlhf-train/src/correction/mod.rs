@@ -19,6 +19,7 @@ pub use self::weights::Weights;
 /// verl's bound on a log-ratio, which keeps its exponential finite.
 const MAX_LOG_RATIO: f64 = 20.0;
 
+#[derive(Clone)]
 pub struct Correction {
     weighting: Option<Weighting>,
     rules: Vec<Rule>,

@@ -7,6 +7,7 @@ use rlhf_track::statistics::{deviation, largest, mean, smallest};
 
 use super::{PerToken, bounded, describe_sequences, share};
 
+#[derive(Clone)]
 pub struct Rule {
     name: String,
     /// A token's divergence, from its log-ratio.

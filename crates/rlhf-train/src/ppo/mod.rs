@@ -21,6 +21,7 @@ use rlhf_track::Step;
 pub use self::algorithm::{Algorithm, KlTerm};
 pub use self::distillation::Distillation;
 use self::experience::Experience;
+pub use self::old_policy::OldPolicySpec;
 use self::statistics::describe_rewards;
 use crate::correction::Correction;
 use crate::learner::{KlCoefficients, Learner, UpdateLimits};

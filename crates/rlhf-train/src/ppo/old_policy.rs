@@ -1,4 +1,9 @@
-//! The policy at the start of a step, which the ratio is taken against.
+//! The old policy: the policy at the start of a step, which is the denominator of PPO's ratio.
+//!
+//! An episode's old log-probabilities come from the first of these that applies:
+//! 1. the sampler, if it had the current weights and rounds as the trainer does;
+//! 2. the forward pass of the actor's first mini-batch, which runs before any weight changes;
+//! 3. a separate forward pass.
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
@@ -6,91 +11,143 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use rlhf_core::Needs;
 use rlhf_data::{Detail, Episode, PolicyStats};
-use rlhf_model::Kernels;
+use rlhf_host::Descriptor;
+use rlhf_model::{Hardware, Kernels};
 use rlhf_settings::Settings;
 use rlhf_track::Metrics;
 use rlhf_track::statistics::mean;
 
 use super::experience::Experience;
 use super::{Algorithm, Ppo};
+use crate::correction::Correction;
 use crate::learner::Learner;
 
-impl Algorithm {
-    /// What a step needs of the old policy.
-    fn old_detail(&self) -> Detail {
-        if self.advantage_needs(Needs::SUM_PI_SQUARED) { Detail::SumPiSquared } else { Detail::Entropy }
+/// The rules for where a run gets its old policy. The trainer and the time estimate both read them.
+#[derive(Clone, Copy)]
+pub struct OldPolicySpec {
+    /// The token stats that the sampler records when it has the current weights.
+    pub sampled: Detail,
+    /// The token stats of the old policy that a step needs.
+    needed: Detail,
+    /// Whether the advantages or the rollout correction need the old policy, so that it cannot wait for the updates.
+    is_needed_before_updates: bool,
+}
+
+impl OldPolicySpec {
+    /// `estimator` describes the advantage estimator.
+    pub fn new(
+        settings: &Settings,
+        estimator: &Descriptor,
+        correction: Option<&Correction>,
+        hardware: Hardware,
+    ) -> Self {
+        let bypass = settings.algorithm.bypass;
+        let needed = if estimator.needs(Needs::SUM_PI_SQUARED) { Detail::SumPiSquared } else { Detail::Entropy };
+        let sampled = if settings.rollout.recompute_log_probs || (correction.is_some() && !bypass) {
+            // The trainer computes the old policy itself, and compares it with the sampler's log-probabilities.
+            Detail::LogProbs
+        } else if hardware.decoding_is_exact() || bypass {
+            needed
+        } else {
+            // Decoding may round differently, which the ratio would mistake for a change of the policy.
+            Detail::Nothing
+        };
+        let corrects_before_updates = correction.is_some_and(|it| bypass || it.plain_weights().is_none());
+        let is_needed_before_updates = corrects_before_updates
+            || settings.algorithm.kl_in_reward
+            || estimator.needs(Needs::OLD_LOG_PROBS)
+            || needed == Detail::SumPiSquared;
+        Self { sampled, needed, is_needed_before_updates }
     }
 
-    /// What it can use of the sampler's view, if that has the current weights. `corrects` says if it has a correction.
-    pub fn sampled_detail(
-        &self,
-        Settings { rollout, algorithm, .. }: &Settings,
-        corrects: bool,
-        kernels: &dyn Kernels,
-    ) -> Detail {
-        if rollout.recompute_log_probs || (corrects && !algorithm.bypass) {
-            // To compare with.
-            Detail::LogProbs
-        } else if kernels.decoding_is_exact() || algorithm.bypass {
-            self.old_detail()
+    /// The fraction of a batch that needs a separate forward pass for its old policy. `is_stale` says that the episodes
+    /// are stored or come from asynchronous rollouts, so that the sampler records no usable token stats.
+    pub fn recomputed_fraction(&self, is_stale: bool, mini_batches: usize) -> f64 {
+        let sampled = if is_stale { Detail::Nothing } else { self.sampled };
+        if sampled >= self.needed {
+            0.0
+        } else if self.first_update_can_compute(sampled == Detail::LogProbs) {
+            1.0 - 1.0 / mini_batches as f64
         } else {
-            // Decoding may round differently, which the ratio would take for a change of the policy.
-            Detail::Nothing
+            1.0
         }
+    }
+
+    /// Whether the first mini-batch may take its old policy from its own forward pass.
+    fn first_update_can_compute(&self, compares_with_sampler: bool) -> bool {
+        !compares_with_sampler && !self.is_needed_before_updates
+    }
+}
+
+impl Algorithm {
+    #[deprecated(note = "use `OldPolicySpec::new(..).sampled`")]
+    pub fn sampled_detail(&self, settings: &Settings, corrects: bool, kernels: &dyn Kernels) -> Detail {
+        let correction = Correction::new(&settings.algorithm).ok().filter(|_| corrects);
+        OldPolicySpec::new(settings, self.advantage.descriptor(), correction.as_ref(), Hardware::of(kernels)).sampled
     }
 }
 
 impl Ppo<'_> {
-    /// Computes only what no other pass gives. The sampler has described its own tokens, if exactly; and unless
-    /// something needs them sooner, the actor's first update will describe its mini-batch, before any weight has
-    /// changed.
+    /// Fills in the old policy's token stats, except for the episodes that get them from the first mini-batch's update.
     pub(super) fn find_old_policy(
         &self,
         experience: &mut Experience,
-        first_update: Option<&Vec<usize>>,
+        first_mini_batch: Option<&Vec<usize>>,
         metrics: &mut Metrics,
     ) -> Result<()> {
+        let spec = OldPolicySpec::new(
+            self.settings,
+            self.algorithm.advantage.descriptor(),
+            self.correction.as_ref(),
+            self.actor.splitter.cluster.hardware(),
+        );
         let episodes = experience.episodes;
-        let detail = self.algorithm.old_detail();
-        for (old, stats) in experience.old.iter_mut().zip(episodes.iter().map(sampled)) {
-            stats.filter(|stats| !stats.entropy.is_empty()).into_iter().for_each(|stats| *old = Cow::Borrowed(stats));
+        let mut compares_with_sampler = false;
+        for (old, episode) in experience.old.iter_mut().zip(episodes) {
+            let Some(stats) = sampler_stats(episode) else { continue };
+            if !stats.entropy.is_empty() {
+                *old = Cow::Borrowed(stats);
+            } else if !stats.log_probs.is_empty() {
+                compares_with_sampler = true;
+            }
         }
-        let compares = episodes.iter().filter_map(sampled).any(|it| !it.log_probs.is_empty() && it.entropy.is_empty());
-        let needed_sooner = compares
-            || (self.correction.is_some() && self.late_weights().is_none())
-            || self.algorithm.kl_in_reward.is_some()
-            || self.algorithm.advantage_needs(Needs::OLD_LOG_PROBS)
-            || detail == Detail::SumPiSquared;
-        let deferred: BTreeSet<usize> =
-            first_update.filter(|_| !needed_sooner).into_iter().flatten().copied().collect();
-        let wanted =
-            Vec::from_iter((0..episodes.len()).filter(|at| experience.lacks_old(*at) && !deferred.contains(at)));
+
+        let mut deferred = BTreeSet::new();
+        if let Some(mini_batch) = first_mini_batch
+            && spec.first_update_can_compute(compares_with_sampler)
+        {
+            deferred.extend(mini_batch.iter().copied());
+        }
+        let is_missing = |index: &usize| experience.lacks_old(*index) && !deferred.contains(index);
+        let missing = Vec::from_iter((0..episodes.len()).filter(is_missing));
         let Learner { model, splitter, .. } = &self.actor;
-        let view = (self.settings.rollout.temperature, detail);
-        for (at, stats) in splitter.describe(model, (&experience.sequences, &wanted), view, "old log-probs")? {
-            experience.old[at] = Cow::Owned(stats);
+        let view = (self.settings.rollout.temperature, spec.needed);
+        for (index, stats) in splitter.describe(model, (&experience.sequences, &missing), view, "old log-probs")? {
+            experience.old[index] = Cow::Owned(stats);
         }
-        if compares {
-            compare_with_sampler(experience, metrics);
+        if compares_with_sampler {
+            report_sampler_mismatch(experience, metrics);
         }
         Ok(())
     }
 }
 
-fn sampled(episode: &Episode) -> Option<&PolicyStats> {
+fn sampler_stats(episode: &Episode) -> Option<&PolicyStats> {
     Some(&episode.drawn.as_ref()?.stats)
 }
 
-/// How far the sampler's log-probabilities were from the trainer's.
-fn compare_with_sampler(experience: &Experience, metrics: &mut Metrics) {
-    let of_episode = |(at, episode): (usize, _)| {
-        let theirs = sampled(episode).map_or(&[][..], |stats| &stats.log_probs);
-        experience.trained(at, theirs).zip(experience.trained(at, &experience.old[at].log_probs))
+/// Reports how far the sampler's probabilities and log-probabilities are from the trainer's.
+fn report_sampler_mismatch(experience: &Experience, metrics: &mut Metrics) {
+    let pairs = experience.episodes.iter().enumerate().flat_map(|(index, episode)| {
+        let sampler = sampler_stats(episode).map_or(&[][..], |stats| &stats.log_probs);
+        let trainer = &experience.old[index].log_probs;
+        experience.trained(index, sampler).zip(experience.trained(index, trainer))
+    });
+    let mut report = |name: &str, convert: fn(f64) -> f64| {
+        let differences = pairs.clone().map(|(sampler, trainer)| (convert(sampler) - convert(trainer)).abs());
+        metrics.set(format!("training/{name}_diff_mean"), mean(differences.clone()));
+        metrics.set(format!("training/{name}_diff_max"), differences.fold(0.0, f64::max));
     };
-    for (name, convert) in [("rollout_log_probs", (|x| x) as fn(f64) -> f64), ("rollout_probs", f64::exp)] {
-        let gaps =
-            experience.episodes.iter().enumerate().flat_map(of_episode).map(|(a, b)| (convert(a) - convert(b)).abs());
-        metrics.set(format!("training/{name}_diff_mean"), mean(gaps.clone()));
-        metrics.set(format!("training/{name}_diff_max"), gaps.fold(0.0, f64::max));
-    }
+    report("rollout_log_probs", |log_prob| log_prob);
+    report("rollout_probs", f64::exp);
 }
