@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Runs each workload with rlhf and with its peer at the peer's faster precision, and prints the ratios.
+"""Benchmarks rlhf against a peer (TRL, or verl's formulas in PyTorch) on each workload, and prints the ratios.
 
-The two sides take turns, so that a machine's slow spells fall on both. See docs/performance.md.
-A round takes about half an hour on two cores. Run nothing else meanwhile.
+The peer is measured at whichever precision is faster for it. The two programs run alternately, so that slow periods of
+the computer affect both. A round takes about half an hour on two cores; run nothing else meanwhile. See
+docs/performance.md.
 """
 
 import argparse
@@ -35,7 +36,7 @@ class Workload:
     data: str
     settings: str
     peer: str
-    # A folder beside the data, if not the usual model.
+    # A model folder inside the data folder, or None for the default model.
     model: str | None = None
 
 
@@ -52,7 +53,9 @@ WORKLOADS |= {family: replace(WORKLOADS["grpo"], model=family) for family in RAN
 
 
 @dataclass
-class Run:
+class Measurement:
+    """The per-step metrics and the peak memory of one process."""
+
     steps: list[dict[str, float]]
     peak_gb: float
 
@@ -61,11 +64,11 @@ class Run:
 
 
 @dataclass
-class Side:
-    """One program at one precision, with a run for each round."""
+class Contender:
+    """One program at one precision, with its measurement from each round."""
 
-    start: Callable[[], Run]
-    runs: list[Run] = field(default_factory=list)
+    start: Callable[[], Measurement]
+    runs: list[Measurement] = field(default_factory=list)
 
     def seconds(self, metric: str = "timing_s/step") -> float:
         return statistics.median(run.total(metric) for run in self.runs)
@@ -82,25 +85,29 @@ def json_lines(text: str) -> list[dict[str, float]]:
     return [json.loads(line) for line in text.splitlines() if line.startswith("{")]
 
 
-def measure(*command: str | Path) -> Run:
-    """Runs a command, and gives the JSON lines that it printed and its peak resident memory."""
+def measure(*command: str | Path) -> Measurement:
+    """Runs a command, and returns the JSON lines that it printed and its peak resident memory."""
     print("+", *command, file=sys.stderr, flush=True)
     with tempfile.TemporaryFile("w+") as output:
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=output).pid, 0)
         if status:
             sys.exit(f"{command[0]} failed")
         output.seek(0)
-        return Run(json_lines(output.read()), usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9)
+        return Measurement(json_lines(output.read()), usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9)
 
 
 def build() -> str:
+    """Builds this checkout, and returns the path of the binary."""
     command = ["cargo", "build", "--release", "--message-format=json-render-diagnostics"]
     output = subprocess.run(command, cwd=PEERS.parent, check=True, stdout=subprocess.PIPE, text=True).stdout
     return next(str(path) for line in output.splitlines() if (path := json.loads(line).get("executable")))
 
 
-def gather_data(binary: str, source: Path, folder: Path) -> None:
-    """Links to the data, and adds a demonstration and a pair for each problem that has a right and a wrong solution."""
+def prepare_data(binary: str, source: Path, folder: Path) -> None:
+    """Links the GSM8K files into `folder`, and writes SFT and DPO data.
+
+    That data comes from the problems that have both a correct and a wrong solution.
+    """
     for name in ["train.parquet", "solutions.parquet"]:
         (folder / name).symlink_to((source / name).resolve())
     shown = subprocess.check_output([binary, "data", "show", "--json", folder / "solutions.parquet"], text=True)
@@ -108,13 +115,17 @@ def gather_data(binary: str, source: Path, folder: Path) -> None:
     for each in map(json.loads, shown.splitlines()):
         reply = [{"role": "assistant", "content": each["response"]}]
         solutions.setdefault(json.dumps(each["prompt"]), {})[each["reward"] > 0] = reply
-    mixed = [(json.loads(prompt), sides[True], sides[False]) for prompt, sides in solutions.items() if len(sides) == 2]
+    mixed = [
+        (json.loads(prompt), contenders[True], contenders[False])
+        for prompt, contenders in solutions.items()
+        if len(contenders) == 2
+    ]
     for name, columns in [("sft", ["prompt", "completion"]), ("dpo", ["prompt", "chosen", "rejected"])]:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(dict(zip(columns, each))) + "\n" for each in mixed))
 
 
-def teach_calls(binary: str, folder: Path) -> None:
-    """Makes a model that always calls the calculator, under a template whose calls TRL can read."""
+def train_tool_caller(binary: str, folder: Path) -> None:
+    """Fine-tunes a model to always call the calculator, under a chat template whose tool calls TRL can parse."""
     measure(sys.executable, "-B", CALCULATOR / "make_sums.py", folder)
     chats = [line for line in (folder / "demonstrations.jsonl").read_text().splitlines(True) if "tool_calls" in line]
     (folder / "calls.jsonl").write_text("".join(chats))
@@ -131,36 +142,43 @@ def teach_calls(binary: str, folder: Path) -> None:
     )
 
 
-def ours(binary: str, workload: Workload, data: Path, steps: int, precision: str) -> Run:
+def run_rlhf(binary: str, workload: Workload, data: Path, steps: int, precision: str) -> Measurement:
     with tempfile.TemporaryDirectory() as out:
         settings = f"{COMMON} {workload.settings} trainer.steps={steps} precision={precision}".split()
-        settings += [f"model.path={data / workload.model}"] if workload.model else []
+        if workload.model:
+            settings.append(f"model.path={data / workload.model}")
         run = measure(binary, "train", *settings, f"data.train_files={data / workload.data}", "--out", out)
-        return Run(json_lines((Path(out) / "metrics.jsonl").read_text()), run.peak_gb)
+        return Measurement(json_lines((Path(out) / "metrics.jsonl").read_text()), run.peak_gb)
 
 
-def theirs(workload: Workload, data: Path, steps: int, precision: str) -> Run:
-    script, *options = workload.peer.split() + (["--bf16"] if precision == "bfloat16" else [])
-    options += [f"--model={data / workload.model}"] if workload.model else []
+def run_peer(workload: Workload, data: Path, steps: int, precision: str) -> Measurement:
+    script, *options = workload.peer.split()
+    if precision == "bfloat16":
+        options.append("--bf16")
+    if workload.model:
+        options.append(f"--model={data / workload.model}")
     return measure(PEERS / "run", PEERS / script, data / workload.data, f"--steps={steps}", *options)
 
 
-def race(us: dict[str, Side], peers: dict[str, Side], rounds: int) -> str:
-    """Gives the peer's faster precision, which the first round finds. Every other round runs in reverse."""
-    order = [side for name in PRECISIONS for side in (us.get(name), peers.get(name)) if side]
-    for side in order:
-        side.runs.append(side.start())
+def run_rounds(us: dict[str, Contender], peers: dict[str, Contender], rounds: int) -> str:
+    """Measures each contender in every round, and returns the peer's faster precision.
+
+    The first round finds that precision, and later rounds skip the other. The order reverses after each round.
+    """
+    order = [contender for name in PRECISIONS for contender in (us.get(name), peers.get(name)) if contender]
+    for contender in order:
+        contender.runs.append(contender.start())
     faster = min(peers, key=lambda name: peers[name].seconds())
-    order = [side for side in order if side is peers[faster] or side in us.values()]
+    order = [contender for contender in order if contender is peers[faster] or contender in us.values()]
     for _ in range(1, rounds):
         order.reverse()
-        for side in order:
-            side.runs.append(side.start())
+        for contender in order:
+            contender.runs.append(contender.start())
     return faster
 
 
 def llama_cpp(bench: Path, prompt_length: int) -> float:
-    """The seconds that llama.cpp takes to read 16 prompts and add 64 tokens to each, without drawing them."""
+    """Returns the seconds that llama.cpp takes to prefill 16 prompts and decode 64 tokens for each, without sampling."""
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder) / "model.gguf"
         measure(PEERS / "run", PEERS / "to_gguf.py", MODEL, model)
@@ -169,64 +187,77 @@ def llama_cpp(bench: Path, prompt_length: int) -> float:
         return run.total("t")
 
 
-def row(*cells: str) -> None:
+def print_row(*cells: str) -> None:
     print("|", " | ".join(cells), "|", flush=True)
 
 
-def versus(our_value: float, their_value: float, ratio: float) -> list[str]:
+def comparison_cells(our_value: float, their_value: float, ratio: float) -> list[str]:
     return [f"{our_value:.2f}", f"{their_value:.2f}", f"{ratio:.2f}×"]
 
 
-def speeds(our_seconds: float, their_seconds: float) -> list[str]:
-    return versus(our_seconds, their_seconds, their_seconds / our_seconds)
+def speed_cells(our_seconds: float, their_seconds: float) -> list[str]:
+    return comparison_cells(our_seconds, their_seconds, their_seconds / our_seconds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder with GSM8K's train.parquet and solutions.parquet")
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="rlhf's")
-    parser.add_argument("--peer-precision", nargs="+", choices=PRECISIONS, help="those to try, if not both")
-    parser.add_argument("--steps", type=int, default=3, help="in each run")
-    parser.add_argument("--rounds", type=int, default=2, help="runs of each side, whose median time counts")
-    parser.add_argument("--llama-bench", type=Path, help="llama.cpp's llama-batched-bench, to time it beside `ppo`")
+    parser.add_argument(
+        "--precision", nargs="+", choices=PRECISIONS, default=PRECISIONS, help="the precisions to run rlhf in"
+    )
+    parser.add_argument("--peer-precision", nargs="+", choices=PRECISIONS, help="the precisions to run the peer in")
+    parser.add_argument("--steps", type=int, default=3, help="the number of steps in each run")
+    parser.add_argument("--rounds", type=int, default=2, help="runs of each program; the median time is reported")
+    parser.add_argument(
+        "--llama-bench", type=Path, help="llama.cpp's llama-batched-bench, to compare with `ppo`'s rollouts"
+    )
     parser.add_argument("--binary", help="the rlhf to measure; by default this checkout is built")
     args = parser.parse_args()
-    binary, folder = args.binary or build(), tempfile.TemporaryDirectory()
-    gather_data(binary, args.data, data := Path(folder.name))
+    binary = args.binary or build()
+    folder = tempfile.TemporaryDirectory()
+    data = Path(folder.name)
+    prepare_data(binary, args.data, data)
     if "tools" in args.only:
-        teach_calls(binary, data / "calculator")
+        train_tool_caller(binary, data / "calculator")
     for family in set(RANDOM_MODELS) & set(args.only):
         measure(PEERS / "run", PEERS / "random_model.py", family, data / family)
 
     [rates] = measure(PEERS / "run", PEERS / "product_rate.py").steps
     print("PyTorch's best product:", ", ".join(f"{rate / 1e9:.0f} GFLOP/s in {name}" for name, rate in rates.items()))
-    # Where PyTorch emulates bfloat16, a peer would take hours in it, and lose.
+    # Skip bfloat16 if PyTorch only emulates it: the peer would take hours, and be slower than in float32.
     peer_precisions = args.peer_precision or [name for name in PRECISIONS if rates[name] >= rates["float32"] / 2]
 
     header = "Workload|rlhf in|Peer in|rlhf, s|Peer, s|Speed|rlhf, GB|Peer, GB|Memory|GFLOP/s|Of the best product"
     print()
-    row(*header.split("|"))
-    row(*["---"] * len(header.split("|")))
+    print_row(*header.split("|"))
+    print_row(*["---"] * len(header.split("|")))
     for name in args.only:
         workload = WORKLOADS[name]
-        sides = {each: Side(partial(ours, binary, workload, data, args.steps, each)) for each in args.precision}
-        peers = {each: Side(partial(theirs, workload, data, args.steps, each)) for each in peer_precisions}
-        faster = race(sides, peers, args.rounds)
+        contenders = {
+            each: Contender(partial(run_rlhf, binary, workload, data, args.steps, each)) for each in args.precision
+        }
+        peers = {each: Contender(partial(run_peer, workload, data, args.steps, each)) for each in peer_precisions}
+        faster = run_rounds(contenders, peers, args.rounds)
         them = peers[faster]
-        for precision, us in sides.items():
-            memory = versus(us.peak_gb(), them.peak_gb(), us.peak_gb() / them.peak_gb())
-            rate, best = us.flops_per_second(), max(rates[precision], rates["float32"])
+        for precision, us in contenders.items():
+            memory = comparison_cells(us.peak_gb(), them.peak_gb(), us.peak_gb() / them.peak_gb())
+            rate = us.flops_per_second()
+            best = max(rates[precision], rates["float32"])
             achieved = [f"{rate / 1e9:.0f}", f"{rate / best:.0%}"]
-            row(f"`{name}`", precision, faster, *speeds(us.seconds(), them.seconds()), *memory, *achieved)
+            print_row(f"`{name}`", precision, faster, *speed_cells(us.seconds(), them.seconds()), *memory, *achieved)
             if name != "ppo":
                 continue
-            sampling, first, blanks = us.seconds("timing_s/gen"), us.runs[0], [""] * 5
+            sampling = us.seconds("timing_s/gen")
+            first = us.runs[0]
+            blanks = [""] * 5
             generate = them.seconds("timing_s/gen")
-            row("its sampling, against `generate`", precision, faster, *speeds(sampling, generate), *blanks)
+            print_row("its sampling, against `generate`", precision, faster, *speed_cells(sampling, generate), *blanks)
             if args.llama_bench and precision == "float32":
                 seconds = llama_cpp(args.llama_bench, round(first.total("prompt_length/mean") / len(first.steps)))
-                row("its sampling, against llama.cpp", precision, precision, *speeds(sampling, seconds), *blanks)
+                print_row(
+                    "its sampling, against llama.cpp", precision, precision, *speed_cells(sampling, seconds), *blanks
+                )
 
 
 if __name__ == "__main__":

@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Scores two validation dumps of GSM8K (`val.dump_dir`), from before and after training, and prints a table.
+"""Compares two GSM8K validation dumps (`val.dump_dir`), from before and after training, and prints a table.
 
-Strict accuracy needs both the format and the sum, and flexible accuracy the sum alone. The rules are those of the
-`gsm8k` plugin. Intervals are Wilson's at 95%, and p is McNemar's exact test on the problems whose outcome changed.
+Strict accuracy requires the correct number after `#### `, and flexible accuracy only that the last number is correct.
+Both follow the rules of the `gsm8k` plugin. The intervals are 95% Wilson intervals, and p is from McNemar's exact test
+on the problems whose outcome changed.
 """
 
 import argparse
@@ -13,16 +14,17 @@ from collections.abc import Callable
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 
-STRICT, FLEXIBLE = r"#### (-?[0-9.,]+)", r"-?[0-9.,]*[0-9][0-9.,]*"
-WINDOW = 300
+STRICT = r"#### (-?[0-9.,]+)"
+FLEXIBLE = r"-?[0-9.,]*[0-9][0-9.,]*"
+SEARCHED_CHARACTERS = 300
 Z = 1.96
 
 
 def answers(pattern: str, output: str) -> list[str]:
-    return re.findall(pattern, output[-WINDOW:])
+    return re.findall(pattern, output[-SEARCHED_CHARACTERS:])
 
 
-def is_right(pattern: str, output: str, truth: str) -> bool:
+def is_correct(pattern: str, output: str, truth: str) -> bool:
     found = answers(pattern, output)
     try:
         return bool(found) and Decimal(found[-1].replace(",", "").rstrip(".")) == Decimal(truth)
@@ -32,19 +34,20 @@ def is_right(pattern: str, output: str, truth: str) -> bool:
 
 MEASURES: dict[str, Callable[[str, str], bool]] = {
     "Has `#### N`": lambda output, _: bool(answers(STRICT, output)),
-    "Strict accuracy": lambda output, truth: is_right(STRICT, output, truth),
-    "Flexible accuracy": lambda output, truth: is_right(FLEXIBLE, output, truth),
+    "Strict accuracy": lambda output, truth: is_correct(STRICT, output, truth),
+    "Flexible accuracy": lambda output, truth: is_correct(FLEXIBLE, output, truth),
 }
 
 
-def share(outcomes: list[bool]) -> str:
-    hits, count = sum(outcomes), len(outcomes)
+def rate_with_interval(outcomes: list[bool]) -> str:
+    hits = sum(outcomes)
+    count = len(outcomes)
     middle = (hits + Z**2 / 2) / (count + Z**2)
-    reach = Z * math.sqrt(hits * (count - hits) / count + Z**2 / 4) / (count + Z**2)
-    return f"{hits / count:.1%} ({abs(middle - reach):.1%} to {middle + reach:.1%})"
+    half_width = Z * math.sqrt(hits * (count - hits) / count + Z**2 / 4) / (count + Z**2)
+    return f"{hits / count:.1%} ({abs(middle - half_width):.1%} to {middle + half_width:.1%})"
 
 
-def mcnemar(gained: int, lost: int) -> float:
+def mcnemar_p_value(gained: int, lost: int) -> float:
     tail = sum(math.comb(gained + lost, fewer) for fewer in range(min(gained, lost) + 1))
     return min(1.0, 2 * tail / 2 ** (gained + lost))
 
@@ -60,7 +63,8 @@ def main() -> None:
         before, after = ([measure(row["output"], str(row["gts"])) for row in dump] for dump in dumps)
         gained = sum(new > old for old, new in zip(before, after))
         lost = sum(new < old for old, new in zip(before, after))
-        print(f"| {name} | {share(before)} | {share(after)} | {gained} | {lost} | {mcnemar(gained, lost):.2g} |")
+        rates = f"{rate_with_interval(before)} | {rate_with_interval(after)}"
+        print(f"| {name} | {rates} | {gained} | {lost} | {mcnemar_p_value(gained, lost):.2g} |")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
-"""Times a run with `rollout.lag=0` and with 1, on a task whose tool waits as long as the update takes.
+"""Measures the speed-up from asynchronous rollouts, by timing a run with `rollout.lag=0` and with `rollout.lag=1`.
 
-Each episode has a long prompt, a short answer, and then the wait. See docs/training.md.
+Each episode has a long prompt and a short response. Its agent then sleeps for as long as an update takes, to simulate a
+slow tool. See docs/training.md.
 """
 
 import argparse
@@ -25,21 +26,21 @@ def run(data, base_url, api_key):
     time.sleep(data["wait"])
     return len(reply["choices"][0]["message"]["content"])
 """
-JOB = (
+SETTINGS = (
     f"model.path={MODEL} agent.path=agent.py data.train_files=rows.jsonl data.batch_size=4 rollout.n=4 "
     "data.max_response_length=4 rollout.ignore_eos=true actor.entropy_coeff=0.001 checkpoint.at_end=false --plugin grpo"
 )
 
 
 def train(binary: str, steps: int, lag: int, wait: float) -> tuple[float, list[dict[str, float]]]:
-    """The seconds of the whole command, and each step's metrics."""
+    """Runs a training, and returns its total seconds and each step's metrics."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "agent.py").write_text(AGENT)
         texts = (" ".join(str((row + 1) * at % 97) for at in range(1, 120)) for row in range(4 * steps))
         rows = ({"prompt": [{"role": "user", "content": text}], "wait": wait} for text in texts)
         (folder / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-        command = [binary, "train", *JOB.split(), f"trainer.steps={steps}", f"rollout.lag={lag}", "--out", "run"]
+        command = [binary, "train", *SETTINGS.split(), f"trainer.steps={steps}", f"rollout.lag={lag}", "--out", "run"]
         started = time.perf_counter()
         subprocess.run(command, cwd=folder, check=True, capture_output=True)
         seconds = time.perf_counter() - started
@@ -53,13 +54,16 @@ def main() -> None:
     arguments = parser.parse_args()
     wait = statistics.median(step["timing_s/update_actor"] for step in train(arguments.binary, 3, 0, 0)[1])
     print(f"an update takes {wait:.1f} s")
-    whole, usual = [], []
+    total_seconds = []
+    step_seconds = []
     for lag in [0, 1]:
         seconds, steps = train(arguments.binary, arguments.steps, lag, wait)
-        whole.append(seconds)
-        usual.append(statistics.median(step["timing_s/step"] for step in steps))
-        print(f"lag {lag}: {seconds:.1f} s in all, and {usual[-1]:.2f} s for the median step")
-    print(f"{whole[0] / whole[1]:.2f} times as fast in all, and {usual[0] / usual[1]:.2f} for the median step")
+        total_seconds.append(seconds)
+        step_seconds.append(statistics.median(step["timing_s/step"] for step in steps))
+        print(f"lag {lag}: {seconds:.1f} s in all, and {step_seconds[-1]:.2f} s for the median step")
+    total_speedup = total_seconds[0] / total_seconds[1]
+    step_speedup = step_seconds[0] / step_seconds[1]
+    print(f"{total_speedup:.2f} times as fast in all, and {step_speedup:.2f} for the median step")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
-"""Hashes what short runs of a tiny model write, to show that a change to the code changes no number.
+"""Runs short trainings of a tiny model and hashes their weights, metrics and state, to show that a change to the code
+does not change any number.
 
     diff <(benches/run_hashes.py OLD_BINARY) <(benches/run_hashes.py NEW_BINARY)
 
-The bits depend on the CPU's vector width, so compare on one machine. The runs on two ranks need MPI.
+The results depend on the CPU's vector width, so run both binaries on the same computer. The two-rank runs need MPI.
 """
 
 import hashlib
@@ -22,7 +23,7 @@ ONLINE = (
 )
 PPO = f"{ONLINE} --plugin gae --plugin low_var_kl --plugin repetition_penalty algorithm.kl_in_reward=true"
 STORED = f"{COMMON} data.train_files=stored.parquet data.batch_size=12 actor.mini_batch_size=6 --plugin low_var_kl"
-# Each run's commands, in turn.
+# The arguments of each run's `rlhf train` commands. A second command resumes from the first.
 RUNS = {
     "ppo": [f"{PPO} actor.epochs=2 actor.shuffle=true critic.warmup=2"],
     "grpo": [f"{ONLINE} --plugin grpo algorithm.filter_groups.enable=true"],
@@ -45,6 +46,7 @@ def digest(parts: Iterable[bytes]) -> str:
 
 
 def hashes(run: Path) -> str:
+    """Returns a run's line of output. Timing and performance metrics are left out, because they vary."""
     steps = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     metrics = [sorted(item for item in step.items() if not item[0].startswith(("timing", "perf/"))) for step in steps]
     states = [json.loads(path.read_text())["state"] for path in sorted(run.glob("checkpoints/*/state.json"))]

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Has many clients ask `rlhf serve` and llama.cpp's server at once, in turns, and prints the tokens a second of each.
+"""Sends concurrent requests to `rlhf serve` and then to llama.cpp's server, and prints each one's tokens per second.
 
-Both hold float32 weights and a float32 cache, and draw from the whole distribution. See docs/serving.md.
+Both use float32 weights and a float32 KV cache, and sample from the full distribution. See docs/serving.md.
 """
 
 import argparse
@@ -22,12 +22,14 @@ from pathlib import Path
 
 from compare import MODEL, PEERS, build, measure
 
-PROMPT, NEW = 32, 32
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+PROMPT_TOKENS = 32
+NEW_TOKENS = 32
+NO_PROXY_OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextlib.contextmanager
 def serving(*command: str | Path) -> Iterator[str]:
+    """Starts a server on a free port, waits until it answers, and yields the URL of its completions endpoint."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}/v1/completions"
@@ -37,7 +39,7 @@ def serving(*command: str | Path) -> Iterator[str]:
         try:
             while server.poll() is None:
                 with contextlib.suppress(OSError):
-                    ask(url, -1)
+                    request_completion(url, -1)
                     break
                 time.sleep(0.5)
             yield url
@@ -45,11 +47,12 @@ def serving(*command: str | Path) -> Iterator[str]:
             server.kill()
 
 
-def ask(url: str, client: int) -> int:
-    prompt = random.Random(client).choices(range(1000, 20000), k=PROMPT)
+def request_completion(url: str, client: int) -> int:
+    """Requests a completion of a random prompt, and returns the number of tokens generated."""
+    prompt = random.Random(client).choices(range(1000, 20000), k=PROMPT_TOKENS)
     body = {
         "prompt": prompt,
-        "max_tokens": NEW,
+        "max_tokens": NEW_TOKENS,
         "ignore_eos": True,
         "temperature": 1,
         "top_k": 0,
@@ -58,10 +61,11 @@ def ask(url: str, client: int) -> int:
     }
     request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
     try:
-        with DIRECT.open(request) as response:
+        with NO_PROXY_OPENER.open(request) as response:
             return int(json.load(response)["usage"]["completion_tokens"])
     except urllib.error.HTTPError as error:
-        # llama.cpp fails a few answers with 500. They count as drawn, but not as whole.
+        # llama.cpp fails a few requests with status 500. Their tokens count towards its rate, but they are not counted
+        # as complete answers.
         if error.code != 500:
             raise
         return 0
@@ -71,33 +75,36 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_server", type=Path)
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 256])
-    parser.add_argument("--slots", type=int, nargs="+", default=[16, 64], help="llama.cpp's, each of which is tried")
+    parser.add_argument("--slots", type=int, nargs="+", default=[16, 64], help="the numbers of llama.cpp slots to try")
     parser.add_argument("--binary", help="the rlhf to measure; by default this checkout is built")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         measure(PEERS / "run", PEERS / "to_gguf.py", MODEL, f"{folder}/model.gguf")
-        theirs = (
+        llama_options = (
             f"-m {folder}/model.gguf -t {os.cpu_count()} -ctk f32 -ctv f32 --samplers temperature --cache-ram 0".split()
         )
         servers = {"rlhf": [args.binary or build(), "serve", f"model.path={folder}/float32"]}
         servers |= {
-            f"llama.cpp, {n} slots": [args.llama_server, *theirs, "-np", str(n), "-c", str(256 * n)] for n in args.slots
+            f"llama.cpp, {n} slots": [args.llama_server, *llama_options, "-np", str(n), "-c", str(256 * n)]
+            for n in args.slots
         }
-        widen = (
+        save_as_float32 = (
             "import sys, transformers as t; a, b = sys.argv[1:]; t.AutoTokenizer.from_pretrained(a).save_pretrained(b)"
         )
-        widen += "; t.AutoModelForCausalLM.from_pretrained(a, dtype='float32').save_pretrained(b)"
-        measure(PEERS / "run", "-c", widen, MODEL, f"{folder}/float32")
+        save_as_float32 += "; t.AutoModelForCausalLM.from_pretrained(a, dtype='float32').save_pretrained(b)"
+        measure(PEERS / "run", "-c", save_as_float32, MODEL, f"{folder}/float32")
         for name, command in servers.items():
             with serving(*command) as url:
                 for clients in args.clients:
                     started = time.perf_counter()
                     with ThreadPoolExecutor(clients) as pool:
-                        counts = list(pool.map(partial(ask, url), range(clients, clients + max(clients, 4))))
-                    rate = NEW * len(counts) / (time.perf_counter() - started)
+                        counts = list(
+                            pool.map(partial(request_completion, url), range(clients, clients + max(clients, 4)))
+                        )
+                    rate = NEW_TOKENS * len(counts) / (time.perf_counter() - started)
+                    complete = counts.count(NEW_TOKENS)
                     print(
-                        f"| {name} | {clients} clients | {counts.count(NEW)} whole answers | {rate:.0f} tokens/s |",
-                        flush=True,
+                        f"| {name} | {clients} clients | {complete} whole answers | {rate:.0f} tokens/s |", flush=True
                     )
 
 

@@ -1,5 +1,6 @@
-# GRPO for the shapes of Qwen3-30B-A3B, on 2 nodes of 8 GPUs with 80 GB.
-# It has been planned, and trained only at a tiny size. `model.path` holds just a config; name your own, and your data:
+# GRPO for a model shaped like Qwen3-30B-A3B, on 2 nodes of 8 GPUs with 80 GB.
+# It has been checked with `rlhf plan`, but trained only at a tiny size. `model.path` holds only a config.json, so to
+# train, give your own model and data:
 #
 #   rlhf plan examples/30b-moe-grpo.yaml
 #   srun rlhf train examples/30b-moe-grpo.yaml model.path=MODEL data.train_files=FILE --out /shared/runs/30b-moe-grpo

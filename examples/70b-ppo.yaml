@@ -1,5 +1,6 @@
-# PPO with a critic of the same size, for the shapes of Llama 3 70B, on 32 nodes of 8 GPUs with 80 GB.
-# It has been planned, and trained only at a tiny size. `model.path` holds just a config; name your own, and your data:
+# PPO with a critic of the same size, for a model shaped like Llama 3 70B, on 32 nodes of 8 GPUs with 80 GB.
+# It has been checked with `rlhf plan`, but trained only at a tiny size. `model.path` holds only a config.json, so to
+# train, give your own model and data:
 #
 #   rlhf plan examples/70b-ppo.yaml
 #   srun rlhf train examples/70b-ppo.yaml model.path=MODEL data.train_files=FILE --out /shared/runs/70b-ppo

@@ -1,4 +1,4 @@
-"""GRPO as a plugin in Python, to start an idea from. It trains to the same weights as the built-in one.
+"""GRPO as a Python plugin, to use as a starting point. It trains to the same weights as the built-in `grpo`.
 
 rlhf train --plugin examples/grpo.py
 """
@@ -9,9 +9,10 @@ import numpy as np
 
 
 class PythonGrpo:
-    """Each reward relative to its group's mean and spread"""
+    """Each reward normalised by its group's mean and standard deviation"""
 
-    kind, needs = "advantage", ["groups"]
+    kind = "advantage"
+    needs = ["groups"]
 
     def __init__(self, epsilon: float = 1e-6) -> None:
         self.epsilon = epsilon
@@ -19,6 +20,12 @@ class PythonGrpo:
     def estimate(self, batch: Any) -> np.ndarray:
         scores = batch.scores()
         for group in batch.groups():
-            mean, std = (scores[group].mean(), scores[group].std(ddof=1)) if len(group) > 1 else (0.0, 1.0)
+            if len(group) > 1:
+                mean = scores[group].mean()
+                std = scores[group].std(ddof=1)
+            else:
+                # As in verl, a group of one keeps its raw reward.
+                mean = 0.0
+                std = 1.0
             scores[group] = (scores[group] - mean) / (std + self.epsilon)
         return scores

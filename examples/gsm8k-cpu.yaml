@@ -1,4 +1,4 @@
-# GRPO on GSM8K, in under an hour on two cores that multiply bfloat16. docs/training.md has the result.
+# GRPO on GSM8K, in under an hour on two CPU cores with bfloat16 instructions. docs/training.md has the result.
 #
 #   rlhf data gsm8k --out data/gsm8k
 #   rlhf train examples/gsm8k-cpu.yaml --out runs/gsm8k-cpu val.dump_dir=runs/gsm8k-cpu/val
@@ -12,7 +12,7 @@ data:
   val_max_samples: 500
   batch_size: 8
   max_response_length: 256
-  # With no example, so few samples have the format that nearly every group scores the same, and teaches nothing.
+  # Without this example, few responses use the `####` format, so most groups have equal rewards and no gradient.
   system_prompt: |-
     Solve the problem in a few short steps. End with a line that has "####" and the answer, as in this example.
 

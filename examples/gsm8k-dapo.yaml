@@ -1,5 +1,5 @@
-# DAPO (Yu et al. 2025): a higher upper clip, groups with no signal replaced, a cost for nearing the length limit, and
-# no KL term. It is tested only at a tiny size.
+# DAPO (Yu et al. 2025): a higher upper clip range, dynamic sampling that replaces groups whose rewards are all equal, a
+# penalty for overlong responses, and no KL term. It is tested only at a tiny size.
 #
 #   rlhf data gsm8k --out data/gsm8k
 #   rlhf train examples/gsm8k-dapo.yaml --out runs/gsm8k-dapo

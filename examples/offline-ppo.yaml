@@ -21,7 +21,7 @@ actor:
 guard:
   target_kl: 0.1
   rollback: true
-  max_kl: 3    # on stored responses, which the policy is meant to move away from
+  max_kl: 3    # this KL is measured on the stored responses, which the policy is meant to move away from
 val:
   every: 5
 trainer:

@@ -1,5 +1,5 @@
-# RLHF from a learned reward, in minutes on a CPU: GPT-2 learns to continue reviews kindly, as judged by a sentiment
-# classifier. The KL in the reward keeps its text close to English.
+# RLHF with a learned reward, in minutes on a CPU. GPT-2 learns to continue reviews positively, as judged by a sentiment
+# classifier. The KL penalty in the reward keeps its text close to English.
 #
 #   rlhf train examples/sentiment.yaml --out runs/sentiment
 model:

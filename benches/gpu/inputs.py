@@ -1,16 +1,18 @@
-"""Models with random weights, and prompts. Their libraries are imported late, so that one that is missing costs only
-the parts that need it."""
+"""Makes randomly initialised models and synthetic prompts.
+
+Third-party libraries are imported inside the functions, so a missing one fails only the parts that need it.
+"""
 
 import json
 import random
 import shutil
 from pathlib import Path
 
-from .machine import HERE, Machine
+from .harness import BUNDLE, Harness
 
-Sizes = dict[str, object]
+ModelConfig = dict[str, object]
 
-SMALL: Sizes = {
+SMALL: ModelConfig = {
     "model_type": "qwen2",
     "hidden_size": 256,
     "intermediate_size": 512,
@@ -43,34 +45,35 @@ QWEN3_8B_LAYERS = SMALL | {
 QWEN3_SMALL = SMALL | {"model_type": "qwen3", "head_dim": 128, "num_attention_heads": 8}
 
 
-def config_file(machine: Machine, name: str, sizes: Sizes) -> Path:
-    (machine.work / name).mkdir(exist_ok=True)
-    (machine.work / name / "config.json").write_text(json.dumps(sizes))
-    return machine.work / name / "config.json"
+def config_file(harness: Harness, name: str, sizes: ModelConfig) -> Path:
+    (harness.work / name).mkdir(exist_ok=True)
+    (harness.work / name / "config.json").write_text(json.dumps(sizes))
+    return harness.work / name / "config.json"
 
 
-def random_model(machine: Machine, name: str, sizes: Sizes) -> Path:
+def random_model(harness: Harness, name: str, sizes: ModelConfig) -> Path:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    folder = machine.work / name
+    folder = harness.work / name
     if not (folder / "model.safetensors").exists():
-        config = AutoConfig.from_pretrained(config_file(machine, name, sizes))
+        config = AutoConfig.from_pretrained(config_file(harness, name, sizes))
         torch.manual_seed(0)
         with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
             AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
         torch.cuda.empty_cache()
-        for file in (HERE / "models/llama").glob("tokenizer*.json"):
+        for file in (BUNDLE / "models/llama").glob("tokenizer*.json"):
             shutil.copy(file, folder)
     return folder
 
 
-def prompts(machine: Machine, count: int, terms: int = 30) -> Path:
-    """Sums of between a third of so many terms and all."""
+def prompts(harness: Harness, count: int, terms: int = 30) -> Path:
+    """Writes `count` prompts to a Parquet file. Each is a sum of between `terms // 3` and `terms` random numbers."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    rng, path = random.Random(0), machine.work / f"prompts-{count}-{terms}.parquet"
+    rng = random.Random(0)
+    path = harness.work / f"prompts-{count}-{terms}.parquet"
     lengths = [rng.randrange(terms // 3, terms) for _ in range(count)]
     sums = (" + ".join(str(rng.randrange(1000)) for _ in range(length)) for length in lengths)
     rows = [{"prompt": [{"role": "user", "content": text}], "reward_model": {"ground_truth": "0"}} for text in sums]

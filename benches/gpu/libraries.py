@@ -1,31 +1,35 @@
-"""What NVIDIA's libraries offer, through PyTorch: the figures that decide whether rlhf should take them up.
+"""Measures NVIDIA's libraries through PyTorch, to help decide whether rlhf should use them.
 
-Run as a module, it prints one measurement as JSON.
+When run as a module, it prints one measurement as JSON.
 """
 
 import json
 import os
 import sys
 
-from .machine import Machine, Skipped, json_lines
+from .harness import Harness, Skipped, json_lines
 
 
-def libraries(machine: Machine) -> None:
-    if machine.cpu:
+def libraries(harness: Harness) -> None:
+    if harness.cpu:
         raise Skipped("it needs a GPU")
     for name in MEASUREMENTS:
-        machine.run(name, sys.executable, "-m", "gpu.libraries", name)
-        machine.record(**{name: json_lines(machine.log(name))})
+        harness.run(name, sys.executable, "-m", "gpu.libraries", name)
+        harness.record(**{name: json_lines(harness.log(name))})
 
 
 def cudnn_attention() -> dict[str, float]:
-    """Microseconds at Qwen3-8B's heads and 8,192 tokens, beside the doctor's `attend at 8192` and its backward pass."""
+    """Times cuDNN attention in microseconds, with Qwen3-8B's heads and 8,192 tokens.
+
+    Compare the result with `attend at 8192` and its backward pass in the output of `rlhf doctor`.
+    """
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.benchmark import Timer
 
     inputs = [
-        torch.randn(1, heads, 8192, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True) for heads in [32, 8, 8]
+        torch.randn(1, heads, 8192, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+        for heads in [32, 8, 8]
     ]
 
     def forward() -> torch.Tensor:
@@ -38,9 +42,9 @@ def cudnn_attention() -> dict[str, float]:
 
 
 def cublas_rows_are_equal() -> dict[str, float]:
-    """Whether, with no workspace, a row's product has the same bits among 8, 256 and 8,192 rows.
+    """Tests whether cuBLAS without a workspace gives a row the same bits in GEMMs of 8, 256 and 8,192 rows.
 
-    A sampler that equals the trainer bit for bit would need that.
+    The sampler could match the trainer bit for bit only if it does.
     """
     os.environ |= {"CUBLAS_WORKSPACE_CONFIG": ":0:0", "CUBLASLT_WORKSPACE_SIZE": "0"}
     import torch

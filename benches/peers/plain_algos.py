@@ -1,4 +1,4 @@
-"""The formulas that torch_ppo.py takes from verl, under its names, for a machine that does not have it."""
+"""Replacements for the verl functions that torch_ppo.py calls, under the same names, for when verl is not installed."""
 
 import torch
 from torch import Tensor
@@ -11,12 +11,12 @@ def agg_loss(losses: Tensor, mask: Tensor, _mode: str = "token-mean") -> Tensor:
 def compute_gae_advantage_return(
     rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float
 ) -> tuple[Tensor, Tensor]:
-    """For masks with no gaps."""
+    """Returns GAE's whitened advantages and its returns. The mask must have no gaps."""
     values = values * mask
-    errors = rewards + gamma * torch.nn.functional.pad(values[:, 1:], (0, 1)) - values
-    advantages = errors.clone()
-    for at in reversed(range(errors.shape[1] - 1)):
-        advantages[:, at] += gamma * lam * advantages[:, at + 1]
+    td_errors = rewards + gamma * torch.nn.functional.pad(values[:, 1:], (0, 1)) - values
+    advantages = td_errors.clone()
+    for position in reversed(range(td_errors.shape[1] - 1)):
+        advantages[:, position] += gamma * lam * advantages[:, position + 1]
     centred = advantages - agg_loss(advantages, mask)
     variance = (centred**2 * mask).sum() / (mask.sum() - 1)
     return centred / (variance + 1e-8).sqrt(), advantages + values

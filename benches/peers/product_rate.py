@@ -1,4 +1,4 @@
-"""Prints the best rate, in FLOP/s, at which PyTorch multiplies square matrices on this CPU in each precision."""
+"""Prints PyTorch's best GEMM rate on this CPU, in FLOP/s, for square matrices in each precision."""
 
 import json
 import time
@@ -12,7 +12,7 @@ SECONDS_EACH = 1.5
 def best_rate(dtype: torch.dtype) -> float:
     best = 0.0
     for side in SIDES:
-        # Without instructions for it, one large product in bfloat16 can take minutes.
+        # On a CPU without bfloat16 instructions, one large GEMM can take minutes.
         if best and 2 * side**3 / best > SECONDS_EACH:
             break
         a, b, c = (torch.randn(side, side).to(dtype) for _ in range(3))

@@ -9,7 +9,7 @@ family, folder = sys.argv[1:]
 tokenizer = hf.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
 common = {"vocab_size": len(tokenizer), "num_hidden_layers": 12, "tie_word_embeddings": True}
 common |= {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
-# Each keeps its family's head sizes, and its share of chosen experts or of recurrent layers.
+# Each config keeps its family's head size, and its fraction of active experts or of recurrent layers.
 SHAPES = {
     "qwen3_moe": {
         "model_type": "qwen3_moe",

@@ -1,4 +1,4 @@
-"""Has one of TRL's trainers print the seconds of each step, as a JSON line."""
+"""A callback that makes a TRL trainer print the duration of each step as a JSON line."""
 
 import json
 import time

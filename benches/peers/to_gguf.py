@@ -1,6 +1,7 @@
 """Writes a Llama model's weights as float32 GGUF, for timing llama.cpp.
 
-It keeps transformers' order of rotary pairs, so it costs the same to run but says nothing useful.
+The RoPE dimensions are left in transformers' order. The model therefore takes the same time to run, but its output is
+meaningless.
 """
 
 import json

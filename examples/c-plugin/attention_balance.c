@@ -1,5 +1,6 @@
-/* A parallelism strategy: a load balancer for long sequences, where attention's square outweighs the count of tokens.
- * It gives the costliest sequence that is left to the idlest worker. Try it with
+/* An example of a parallelism strategy: a load balancer for long sequences, where the quadratic cost of attention
+ * makes the token count a poor measure of work. It repeatedly gives the most expensive unassigned sequence to the least
+ * loaded worker. Try it with
  *
  *     rlhf train --ranks 2 --plugin fsdp --plugin ./libattention_balance.so
  */
@@ -7,7 +8,7 @@
 
 #include "rlhf.h"
 
-/* The length at which a sequence's attention costs as much as the rest of its pass, for a model of width 1024. */
+/* The length at which attention costs as much as the rest of the forward pass, for a hidden size of 1024. */
 #define BREAK_EVEN 12288.0
 
 static double cost(const rlhf_work *work, size_t i) {
@@ -22,9 +23,11 @@ static int32_t balance(void *self, const rlhf_host *host, const rlhf_work *work,
         host->error(host, "out of memory");
         return RLHF_ERROR;
     }
+    /* UINT32_MAX marks a sequence that has not been assigned yet. */
     for (size_t i = 0; i < work->sequences; i++) owners[i] = UINT32_MAX;
-    for (size_t dealt = 0; dealt < work->sequences; dealt++) {
-        size_t next = SIZE_MAX, idlest = 0;
+    for (size_t assigned = 0; assigned < work->sequences; assigned++) {
+        size_t next = SIZE_MAX;
+        size_t idlest = 0;
         for (size_t i = 0; i < work->sequences; i++)
             if (owners[i] == UINT32_MAX && (next == SIZE_MAX || cost(work, i) > cost(work, next))) next = i;
         for (size_t worker = 1; worker < work->workers; worker++)

@@ -1,12 +1,14 @@
 /* A KL estimator that is d^2 / 2 near the reference and grows linearly beyond |d| = 1, where d is the log-ratio.
- * Unlike low_var_kl it never stops pulling a stray token back. It has no parameters, and so needs no instance. */
+ * Unlike low_var_kl, its gradient does not vanish for a token that is far from the reference. The plugin has no
+ * parameters or state, so it needs no `create`. */
 
 #include <math.h>
 
 #include "rlhf.h"
 
 static int32_t divergence(void *self, const rlhf_host *host, const rlhf_kl_batch *batch) {
-    (void)self, (void)host;
+    (void)self;
+    (void)host;
     for (size_t t = 0; t < batch->tokens; t++) {
         float d = batch->log_probs[t] - batch->ref_log_probs[t];
         batch->values[t] = fabsf(d) > 1 ? fabsf(d) - 0.5f : 0.5f * d * d;

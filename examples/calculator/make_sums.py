@@ -1,7 +1,7 @@
-"""Writes the calculator's data into a folder.
+"""Writes the calculator example's datasets into a folder.
 
-The demonstrations have small sums, and only a third of them use the tool: they teach how to call it, but not when. The
-prompts have large products, which the model cannot do alone.
+The SFT demonstrations use small numbers, and only a third of them call the tool, so they teach how to call it but not
+when. The RL prompts are large multiplications, which the model cannot do without the tool.
 """
 
 import json
@@ -25,12 +25,12 @@ def demonstration(expression: str, uses_tool: bool) -> dict[str, Any]:
     call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": expression}}}
     result = str(calculate(expression))
     exchange = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": result}]
-    question, answer = (
-        {"role": "user", "content": f"What is {expression}?"},
-        {"role": "assistant", "content": f"It is {result}."},
-    )
+    messages: list[dict[str, Any]] = [{"role": "user", "content": f"What is {expression}?"}]
+    if uses_tool:
+        messages += exchange
+    messages.append({"role": "assistant", "content": f"It is {result}."})
     return {
-        "messages": [question, *exchange * uses_tool, answer],
+        "messages": messages,
         "tools": [{"type": "function", "function": FUNCTION}],
     }
 
@@ -38,10 +38,10 @@ def demonstration(expression: str, uses_tool: bool) -> dict[str, Any]:
 def main(folder: Path) -> None:
     rng = random.Random(0)
     small = [f"{rng.randrange(30, 100)} {rng.choice('+-*')} {rng.randrange(2, 30)}" for _ in range(192)]
-    # No product comes twice, so the test's are held out.
+    # No multiplication is repeated, so those in the test set are held out.
     large = [f"{100 + each // 900} * {100 + each % 900}" for each in rng.sample(range(900 * 900), 164)]
     prompts = [{"prompt": f"What is {each}?", "answer": str(calculate(each))} for each in large]
-    demonstrations = [demonstration(each, at % 3 == 0) for at, each in enumerate(small)]
+    demonstrations = [demonstration(each, index % 3 == 0) for index, each in enumerate(small)]
     folder.mkdir(parents=True, exist_ok=True)
     for name, rows in [("demonstrations", demonstrations), ("prompts", prompts[:64]), ("test", prompts[64:])]:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -1,4 +1,4 @@
-"""The calculator, and a reward for the last thing that the model says."""
+"""The calculator tool, and a reward for the model's final answer."""
 
 import operator
 import re
@@ -20,5 +20,10 @@ def calculate(expression: str) -> int:
 
 
 def compute_score(ground_truth: str, extra_info: dict[str, Any], **_: Any) -> float:
-    """`solution_str` holds the tool's results too, so it would pay for a call with no answer after it."""
-    return float(re.findall(r"-?\d+", extra_info["messages"][-1]["content"])[-1:] == [ground_truth])
+    """Returns 1 if the last number in the final message is the ground truth.
+
+    It does not read `solution_str`, which also contains the tool's results. That would reward a tool call with no
+    answer after it.
+    """
+    last_number = re.findall(r"-?\d+", extra_info["messages"][-1]["content"])[-1:]
+    return float(last_number == [ground_truth])

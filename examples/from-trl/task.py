@@ -6,15 +6,16 @@ from typing import Any, Optional
 
 
 def rows(count: int = 256, seed: int = 0) -> list[dict[str, Any]]:
-    """Sums, which have an answer, and among them a few requests that have none."""
-    draw = random.Random(seed)
+    """Returns addition questions. Every fourth row is instead an open request, whose `answer` is None."""
+    rng = random.Random(seed)
 
-    def row(at: int) -> dict[str, Any]:
-        a, b = draw.randrange(30), draw.randrange(30)
-        question = f"What is {a} + {b}?" if at % 4 else f"Name a number above {a}."
-        return {"prompt": [{"role": "user", "content": question}], "answer": str(a + b) if at % 4 else None}
+    def row(index: int) -> dict[str, Any]:
+        a = rng.randrange(30)
+        b = rng.randrange(30)
+        question = f"What is {a} + {b}?" if index % 4 else f"Name a number above {a}."
+        return {"prompt": [{"role": "user", "content": question}], "answer": str(a + b) if index % 4 else None}
 
-    return [row(at) for at in range(count)]
+    return [row(index) for index in range(count)]
 
 
 def correct(completions: list[Any], answer: list[Optional[str]], **kwargs: Any) -> list[Optional[float]]:

@@ -1,4 +1,4 @@
-"""`with_trl.py`, ported."""
+"""The script `with_trl.py`, ported to rlhf."""
 
 import rlhf
 from task import brief, correct, rows

@@ -1,7 +1,7 @@
-//! The C ABI, field for field as in `include/rlhf.h`, which is the specification.
+//! The C ABI. It mirrors `include/rlhf.h` field for field, and that header documents each field.
 //!
-//! These structs grow with the ABI's minor version. Start from `Default::default()`, which sets `size` and zeroes
-//! the rest, and assign the fields.
+//! These structs gain fields with each minor version of the ABI. To build one, start from `Default::default()`, which
+//! sets `size` and zeroes everything else, and then assign the fields.
 
 #![allow(missing_docs)]
 
@@ -41,43 +41,45 @@ pub struct Param {
     pub about: *const c_char,
 }
 
-/// A struct that begins with its size. The other side's may be shorter or longer than ours, so it is copied, and never
+/// An ABI struct whose first field is its size. The host and the plugin may have been built with different versions of
+/// it, so the other side's struct may be shorter or longer than ours. It is therefore always copied, and never
 /// borrowed.
 ///
 /// # Safety
-/// The struct's first field is its size, its default is zero in the rest, and any bytes are valid in each field.
+/// The struct's first field must be its size, its default must be zero in all other fields, and any bit pattern must be
+/// valid for each field.
 #[doc(hidden)]
 pub unsafe trait Growing: Default {
-    /// Where each field after `size` ends.
+    /// The byte offset at which each field after `size` ends.
     const ENDS: &[usize];
 
-    /// The length of the whole fields that both sides have.
+    /// Returns the length in bytes of the complete fields that both sides have.
     ///
     /// # Safety
-    /// `raw` is valid for as many bytes as its first field says.
+    /// `raw` must be valid for as many bytes as its first field says.
     unsafe fn shared_bytes(raw: *const Self) -> usize {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that `raw` is valid, and its first field is a `usize`.
         let size = unsafe { raw.cast::<usize>().read() };
         Self::ENDS.iter().copied().rfind(|&end| end <= size).unwrap_or(0)
     }
 
-    /// A copy in which the fields that the other side lacks are zero.
+    /// Copies the other side's struct. Fields that it lacks are zero in the copy.
     ///
     /// # Safety
-    /// As for [`shared_bytes`](Self::shared_bytes).
+    /// `raw` must be valid for as many bytes as its first field says.
     unsafe fn read_from(raw: *const Self) -> Self {
         let mut copy = Self::default();
-        // SAFETY: both structs are that long.
+        // SAFETY: both structs are at least `shared_bytes` long.
         unsafe { raw.cast::<u8>().copy_to_nonoverlapping((&raw mut copy).cast(), Self::shared_bytes(raw)) };
         copy
     }
 
-    /// Gives a copy back, without the fields that the other side lacks.
+    /// Writes a copy back to the other side's struct, skipping the fields that it lacks.
     ///
     /// # Safety
-    /// `self` was read from `raw`, which may be written, and has the same `size` still.
+    /// `self` must have been read from `raw` and must still have the same `size`, and `raw` must be writable.
     unsafe fn write_back(&self, raw: *mut Self) {
-        // SAFETY: both structs are that long.
+        // SAFETY: both structs are at least `shared_bytes` long.
         unsafe { raw.cast::<u8>().copy_from_nonoverlapping((&raw const *self).cast(), Self::shared_bytes(raw)) }
     }
 }
@@ -100,7 +102,7 @@ macro_rules! growing {
             }
         }
 
-        // SAFETY: as for `default`.
+        // SAFETY: `size` is the first field, and the others are integers or pointers that default to zero.
         unsafe impl Growing for $name {
             const ENDS: &[usize] = &[$(std::mem::offset_of!($name, $field) + size_of::<$type>()),+];
         }

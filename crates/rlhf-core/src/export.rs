@@ -1,8 +1,8 @@
-//! The C functions behind [`export_plugins!`](crate::export_plugins). Not for direct use.
+//! The C functions that [`export_plugins!`](crate::export_plugins) exports. Plugins do not use this module directly.
 //!
-//! Every `unsafe` block here rests on the host keeping the rules of `rlhf.h`: its pointers are valid for the stated
-//! lengths until the call returns, its text is UTF-8, its masks are 0 or 1, and calls on an instance do not overlap.
-//! Its structs may be shorter or longer than ours, so they are reached only through [`Growing`].
+//! Every `unsafe` block here relies on the host contract in `rlhf.h`: pointers are valid for the stated lengths until
+//! the call returns, text is UTF-8, masks are 0 or 1, and calls on one instance do not overlap. The host's structs may
+//! be shorter or longer than ours, so they are accessed only through [`Growing`].
 
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::mem::offset_of;
@@ -17,14 +17,14 @@ use crate::{
 
 /// A library's descriptors, built on first use and never freed.
 #[derive(Default)]
-pub struct Table(OnceLock<Shared>);
+pub struct Table(OnceLock<SharedLibrary>);
 
-struct Shared(abi::Library);
+struct SharedLibrary(abi::Library);
 
 // SAFETY: the pointers lead to leaked data that is never changed.
-unsafe impl Send for Shared {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Shared {}
+unsafe impl Send for SharedLibrary {}
+// SAFETY: the data is never changed, so threads can share it.
+unsafe impl Sync for SharedLibrary {}
 
 impl Table {
     pub const fn new() -> Self {
@@ -34,9 +34,9 @@ impl Table {
     pub fn get(&'static self, version: &str, describe: fn() -> Vec<abi::Plugin>) -> *const abi::Library {
         let build = || {
             let version = leak(version);
-            let place = |plugin| &raw const *Box::leak(Box::new(abi::Plugin { version, ..plugin }));
-            let plugins = describe().into_iter().map(place).collect::<Vec<_>>().leak();
-            Shared(abi::Library {
+            let leak_plugin = |plugin| &raw const *Box::leak(Box::new(abi::Plugin { version, ..plugin }));
+            let plugins = describe().into_iter().map(leak_plugin).collect::<Vec<_>>().leak();
+            SharedLibrary(abi::Library {
                 abi_major: abi::MAJOR,
                 abi_minor: abi::MINOR,
                 plugin_count: plugins.len(),
@@ -50,41 +50,42 @@ impl Table {
 
 pub fn reward<P: Reward>() -> abi::Plugin {
     let data_sources = leak(&P::DATA_SOURCES.join(","));
-    let common = describe::<P>(abi::KIND_REWARD, false);
+    let common = common_fields::<P>(abi::KIND_REWARD, false);
     abi::Plugin { check_truth: Some(check_truth::<P>), score: Some(score::<P>), data_sources, ..common }
 }
 
 pub fn shaper<P: Shaper>() -> abi::Plugin {
-    abi::Plugin { shape: Some(shape::<P>), ..describe::<P>(abi::KIND_SHAPER, false) }
+    abi::Plugin { shape: Some(shape::<P>), ..common_fields::<P>(abi::KIND_SHAPER, false) }
 }
 
 pub fn advantage<P: Advantage>() -> abi::Plugin {
-    abi::Plugin { estimate: Some(estimate::<P>), ..describe::<P>(abi::KIND_ADVANTAGE, false) }
+    abi::Plugin { estimate: Some(estimate::<P>), ..common_fields::<P>(abi::KIND_ADVANTAGE, false) }
 }
 
 pub fn kl<P: Kl>() -> abi::Plugin {
-    abi::Plugin { divergence: Some(divergence::<P>), ..describe::<P>(abi::KIND_KL, P::SURROGATE) }
+    abi::Plugin { divergence: Some(divergence::<P>), ..common_fields::<P>(abi::KIND_KL, P::SURROGATE) }
 }
 
 pub fn kl_control<P: KlControl>() -> abi::Plugin {
-    let common = describe::<P>(abi::KIND_KL_CONTROL, false);
+    let common = common_fields::<P>(abi::KIND_KL_CONTROL, false);
     abi::Plugin { coefficient: Some(coefficient::<P>), observe: Some(observe::<P>), ..common }
 }
 
 pub fn policy_loss<P: PolicyLoss>() -> abi::Plugin {
-    let common = describe::<P>(abi::KIND_POLICY_LOSS, P::SURROGATE);
+    let common = common_fields::<P>(abi::KIND_POLICY_LOSS, P::SURROGATE);
     abi::Plugin { prepare: Some(prepare::<P>), loss: Some(loss::<P>), ..common }
 }
 
 pub fn preference_loss<P: PreferenceLoss>() -> abi::Plugin {
-    abi::Plugin { compare: Some(compare::<P>), ..describe::<P>(abi::KIND_PREFERENCE_LOSS, P::SURROGATE) }
+    abi::Plugin { compare: Some(compare::<P>), ..common_fields::<P>(abi::KIND_PREFERENCE_LOSS, P::SURROGATE) }
 }
 
 pub fn parallel<P: Parallel>() -> abi::Plugin {
-    abi::Plugin { plan: Some(plan::<P>), balance: Some(balance::<P>), ..describe::<P>(abi::KIND_PARALLEL, false) }
+    abi::Plugin { plan: Some(plan::<P>), balance: Some(balance::<P>), ..common_fields::<P>(abi::KIND_PARALLEL, false) }
 }
 
-fn describe<P: Plugin>(kind: u32, surrogate: bool) -> abi::Plugin {
+/// Returns a descriptor with the fields that are the same for every kind of plugin.
+fn common_fields<P: Plugin>(kind: u32, surrogate: bool) -> abi::Plugin {
     let params = P::PARAMS.iter().map(|param| abi::Param {
         name: leak(param.name),
         default_value: leak(param.default),
@@ -115,18 +116,21 @@ fn leak(text: &str) -> *const c_char {
     c_string(text).into_raw()
 }
 
-/// Runs a plugin's code, passing its report, error or panic to the host. A panic that left would abort the process.
-unsafe fn guard(host: *const abi::Host, body: impl FnOnce(&mut Report) -> Result<()>) -> i32 {
+/// Runs a plugin's code, and passes its metrics and any error to the host. A panic becomes an error, because unwinding
+/// out of a C function would abort the process.
+unsafe fn run_guarded(host: *const abi::Host, body: impl FnOnce(&mut Report) -> Result<()>) -> i32 {
     let mut report = Report::default();
     let outcome = catch_unwind(AssertUnwindSafe(|| body(&mut report))).unwrap_or_else(|panic| {
         let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(format!("it panicked: {}", message.unwrap_or("no message")).into())
     });
-    // SAFETY: see the module's note; the host copies the strings.
+    // SAFETY: the host contract holds; the host copies the strings.
     unsafe {
         let services = abi::Host::read_from(host);
         if let Some(metric) = services.metric {
-            report.iter().for_each(|(name, value)| metric(host, c_string(name).as_ptr(), value));
+            for (name, value) in report.iter() {
+                metric(host, c_string(name).as_ptr(), value);
+            }
         }
         if let (Err(cause), Some(error)) = (&outcome, services.error) {
             error(host, c_string(&cause.to_string()).as_ptr());
@@ -135,34 +139,35 @@ unsafe fn guard(host: *const abi::Host, body: impl FnOnce(&mut Report) -> Result
     if outcome.is_ok() { abi::OK } else { abi::ERROR }
 }
 
-/// Copies a struct of the host's, which must reach the field at the offset `last_needed`. Later fields may be zero.
+/// Copies one of the host's structs. It fails unless the struct includes the field at offset `last_needed`. Later
+/// fields that the host lacks are zero.
 unsafe fn read<T: Growing>(raw: *const T, last_needed: usize) -> Result<T> {
-    // SAFETY: see the module's note.
+    // SAFETY: the host contract holds.
     if unsafe { T::shared_bytes(raw) } <= last_needed {
         return Err(format!("the host's `{}` is too short; upgrade the host", std::any::type_name::<T>()).into());
     }
-    // SAFETY: see the module's note.
+    // SAFETY: the host contract holds.
     Ok(unsafe { T::read_from(raw) })
 }
 
-/// An input array; empty when the host left it out.
+/// Borrows an input array. The slice is empty if the host passed NULL.
 unsafe fn input<'a, T>(data: *const T, count: usize) -> &'a [T] {
-    // SAFETY: see the module's note.
+    // SAFETY: the host contract holds.
     if data.is_null() || count == 0 { &[] } else { unsafe { std::slice::from_raw_parts(data, count) } }
 }
 
 unsafe fn output<'a, T>(data: *mut T, count: usize) -> &'a mut [T] {
-    // SAFETY: see the module's note; outputs overlap nothing.
+    // SAFETY: the host contract holds; outputs overlap nothing.
     if count == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(data, count) } }
 }
 
 unsafe fn text<'a>(raw: abi::Text) -> Option<&'a str> {
-    // SAFETY: see the module's note.
+    // SAFETY: the host contract holds.
     (!raw.data.is_null()).then(|| unsafe { std::str::from_utf8_unchecked(input(raw.data.cast(), raw.length)) })
 }
 
 unsafe fn response<'a>(raw: *const abi::Response) -> Result<Response<'a>> {
-    // SAFETY: see the module's note.
+    // SAFETY: the host contract holds.
     unsafe {
         let raw = read(raw, offset_of!(abi::Response, mask))?;
         Ok(Response {
@@ -180,7 +185,7 @@ unsafe fn response<'a>(raw: *const abi::Response) -> Result<Response<'a>> {
 }
 
 unsafe fn loss_batch<'a>(raw: *const abi::LossBatch) -> Result<LossBatch<'a>> {
-    // SAFETY: see the module's note.
+    // SAFETY: the host contract holds.
     unsafe {
         let raw = read(raw, offset_of!(abi::LossBatch, total_sequences))?;
         let offsets = input(raw.offsets, raw.sequences + 1);
@@ -208,9 +213,9 @@ unsafe extern "C" fn create<P: Plugin>(
     values: *const *const c_char,
     this: *mut *mut c_void,
 ) -> i32 {
-    // SAFETY: see the module's note.
+    // SAFETY: the host contract holds.
     unsafe {
-        guard(host, |_| {
+        run_guarded(host, |_| {
             let mut params = Params(Vec::new());
             for (param, &value) in P::PARAMS.iter().zip(input(values, P::PARAMS.len())) {
                 params.0.push((param.name, CStr::from_ptr(value).to_str()?));
@@ -228,16 +233,16 @@ unsafe extern "C" fn destroy<P: Plugin>(this: *mut c_void) {
     let _ = catch_unwind(AssertUnwindSafe(|| drop(plugin)));
 }
 
-/// Declares functions of the ABI that act on an instance, which their bodies see as `&mut P`.
+/// Declares the ABI functions that act on an instance. Each body sees the instance as `&mut P`.
 macro_rules! methods {
     ($(
         fn $name:ident<P: $kind:ident>($this:ident, $host:ident, $report:pat $(, $arg:ident: $type:ty)*) $body:block
     )+) => {$(
         unsafe extern "C" fn $name<P: $kind>(this: *mut c_void, $host: *const abi::Host $(, $arg: $type)*) -> i32 {
-            // SAFETY: see the module's note; `this` is the box that `create` made.
+            // SAFETY: the host contract holds; `this` is the box that `create` made.
             unsafe {
                 let $this = &mut *this.cast::<P>();
-                guard($host, |$report| $body)
+                run_guarded($host, |$report| $body)
             }
         }
     )+};
@@ -246,7 +251,8 @@ macro_rules! methods {
 methods! {
     fn save<P: Plugin>(plugin, host, _) {
         let state = plugin.save();
-        abi::Host::read_from(host).write.ok_or("the host cannot take saved state")?(host, state.as_ptr(), state.len());
+        let write = abi::Host::read_from(host).write.ok_or("the host cannot take saved state")?;
+        write(host, state.as_ptr(), state.len());
         Ok(())
     }
 
@@ -299,7 +305,8 @@ methods! {
         let derivatives = output(raw.derivatives, raw.tokens);
         for token in 0..raw.tokens {
             let (value, derivative) = plugin.divergence(policy[token].into(), reference[token].into());
-            (values[token], derivatives[token]) = (value as f32, derivative as f32);
+            values[token] = value as f32;
+            derivatives[token] = derivative as f32;
         }
         Ok(())
     }
@@ -329,16 +336,16 @@ methods! {
         let sides = 2 * raw.pairs;
         let scores = input(raw.scores, sides);
         let references = input(raw.references, sides);
-        let side = |at: usize| Side { score: scores[at], reference: references[at], length: *raw.lengths.add(at) };
+        let side = |index: usize| Side { score: scores[index], reference: references[index], length: *raw.lengths.add(index) };
         let derivatives = output(raw.derivatives, sides);
         let rewards = output(raw.rewards, sides);
-        for (at, loss) in output(raw.losses, raw.pairs).iter_mut().enumerate() {
-            let pair = Pair { chosen: side(2 * at), rejected: side(2 * at + 1), margin: *raw.margins.add(at) };
-            let (value, slopes) = plugin.loss(&pair);
+        for (index, loss) in output(raw.losses, raw.pairs).iter_mut().enumerate() {
+            let pair = Pair { chosen: side(2 * index), rejected: side(2 * index + 1), margin: *raw.margins.add(index) };
+            let (value, score_derivatives) = plugin.loss(&pair);
             *loss = value as f32;
             for (which, side) in [pair.chosen, pair.rejected].iter().enumerate() {
-                derivatives[2 * at + which] = slopes[which] as f32;
-                rewards[2 * at + which] = plugin.reward(side) as f32;
+                derivatives[2 * index + which] = score_derivatives[which] as f32;
+                rewards[2 * index + which] = plugin.reward(side) as f32;
             }
         }
         Ok(())
@@ -348,12 +355,12 @@ methods! {
         let raw = read(raw, offset_of!(abi::Cluster, key_heads))?;
         let abi::Cluster { ranks, ranks_per_node, query_heads, key_heads, memory_bytes, experts, .. } = raw;
         let block_bytes = input(raw.block_bytes, raw.block_count);
-        let mut copy = read(raw_plan, offset_of!(abi::Plan, sequence_ranks))?;
-        let mut plan = Plan::from_raw(&copy).ok_or("the plan is of a newer kind; rebuild this plugin")?;
+        let mut raw_copy = read(raw_plan, offset_of!(abi::Plan, sequence_ranks))?;
+        let mut plan = Plan::from_raw(&raw_copy).ok_or("the plan is of a newer kind; rebuild this plugin")?;
         let cluster = Cluster { ranks, ranks_per_node, query_heads, key_heads, memory_bytes, block_bytes, experts };
         plugin.plan(&cluster, &mut plan)?;
-        plan.write_to(&mut copy);
-        copy.write_back(raw_plan);
+        plan.write_to(&mut raw_copy);
+        raw_copy.write_back(raw_plan);
         Ok(())
     }
 

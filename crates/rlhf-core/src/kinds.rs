@@ -2,83 +2,93 @@
 
 use crate::{AdvantageBatch, LossBatch, Pair, Plugin, Progress, Response, Result, Side};
 
-/// Scores responses.
+/// A reward function, which scores responses.
 pub trait Reward: Plugin {
-    /// The `data_source` of the rows that it scores when a run names no reward. `aime*` is all that start so.
+    /// When a run names no reward, this plugin scores the rows whose `data_source` is listed here. An entry that ends
+    /// in `*` matches by prefix, as in `aime*`.
     const DATA_SOURCES: &'static [&'static str] = &[];
 
-    /// Called before training with each row's ground truth, to refuse one that it cannot use.
+    /// Returns an error for a ground truth that the reward cannot use. The host calls it for each row before training.
     fn check_truth(&mut self, _ground_truth: Option<&str>) -> Result<()> {
         Ok(())
     }
 
-    /// Scores one response, with any named details. The host puts the score on the last unmasked token.
+    /// Returns one response's score, which the host makes the reward of the last unmasked token. Add any other numbers
+    /// to log, such as accuracy, to `details`.
     fn score(&mut self, response: &Response, details: &mut Report) -> Result<f64>;
 }
 
-/// Changes rewards after scoring.
+/// A reward shaper, which adjusts a response's per-token rewards after scoring.
 pub trait Shaper: Plugin {
-    /// Changes `rewards`, one for each token, which hold the score and the work of earlier shapers.
+    /// Edits `rewards`, `[tokens]`, in place. On entry it holds the score, as changed by earlier shapers.
     fn shape(&mut self, response: &Response, rewards: &mut [f32]) -> Result<()>;
 }
 
-/// Turns rewards into advantages.
+/// An advantage estimator, which turns a batch's rewards into advantages and returns.
 pub trait Advantage: Plugin {
-    /// Fills `advantages` and `returns`, which are `[tokens]` and start at zero. Masked entries are not read.
+    /// Fills `advantages` and `returns`, which are `[tokens]` and start at zero. The host ignores masked elements.
     fn estimate(&mut self, batch: &AdvantageBatch, advantages: &mut [f32], returns: &mut [f32]) -> Result<()>;
 }
 
-/// Estimates the divergence of the policy from the reference.
+/// A per-token estimator of the KL divergence of the policy from the reference policy.
 pub trait Kl: Plugin {
-    /// Whether the derivative is, by design, not that of the value.
+    /// Set this if the derivative is deliberately not that of the value, as with a stop-gradient. `rlhf plugin check`
+    /// then does not compare it with finite differences.
     const SURROGATE: bool = false;
 
-    /// The estimate for one token, and its derivative by `log_prob`.
+    /// Returns one token's KL estimate, and its derivative with respect to `log_prob`.
     fn divergence(&self, log_prob: f64, ref_log_prob: f64) -> (f64, f64);
 }
 
-/// Sets the weight of the KL term.
+/// A KL controller, which sets the coefficient of the KL term.
 pub trait KlControl: Plugin {
-    /// The coefficient for a step. Called once a step, before [`observe`](Self::observe).
+    /// Returns a step's coefficient. The host calls it once in each step, before [`observe`](Self::observe).
     fn coefficient(&mut self, progress: &Progress) -> Result<f64>;
 
-    /// Learns the KL that a step measured over its `samples` sequences.
+    /// Receives the KL that the step measured, and the number of sequences that it covers.
     fn observe(&mut self, _kl: f64, _samples: u64) -> Result<()> {
         Ok(())
     }
 }
 
-/// The actor's objective.
+/// A policy loss, which is the actor's objective.
 pub trait PolicyLoss: Plugin {
-    /// Whether the gradient is, by design, not that of the loss.
+    /// Set this if the gradient is deliberately not that of the loss, as with a stop-gradient. `rlhf plugin check` then
+    /// does not compare it with finite differences.
     const SURROGATE: bool = false;
 
-    /// Sees the whole mini-batch before the calls of [`loss`](Self::loss) on its parts. Called only with
-    /// [`Needs::MINI_BATCH`](crate::Needs::MINI_BATCH).
+    /// Receives a whole mini-batch before [`loss`](Self::loss) is called on its micro-batches. The host calls it only
+    /// if the plugin declares [`Needs::MINI_BATCH`](crate::Needs::MINI_BATCH).
     fn prepare(&mut self, _mini_batch: &LossBatch) -> Result<()> {
         Ok(())
     }
 
-    /// These sequences' share of the mini-batch's loss and metrics. `gradient`, `[tokens]`, starts at zero and takes
-    /// the derivative by each log-probability; it must stay zero where masked.
+    /// Returns this micro-batch's contribution to the mini-batch's loss, and adds its contribution to each metric to
+    /// `metrics`.
+    ///
+    /// `gradient` is `[tokens]` and starts at zero. Write the derivative of the loss with respect to each
+    /// log-probability into it, and leave it zero on masked tokens.
     fn loss(&mut self, batch: &LossBatch, gradient: &mut [f32], metrics: &mut Report) -> Result<f64>;
 }
 
-/// The objective of `rlhf dpo` or of `rlhf reward`. The host takes the mean over a mini-batch's pairs.
+/// A preference loss, which is the objective of `rlhf dpo` or `rlhf reward`. The host averages it over the pairs of a
+/// mini-batch.
 pub trait PreferenceLoss: Plugin {
-    /// Whether the derivatives are, by design, not those of the loss.
+    /// Set this if the derivatives are deliberately not those of the loss, as with a stop-gradient. `rlhf plugin check`
+    /// then does not compare them with finite differences.
     const SURROGATE: bool = false;
 
-    /// One pair's loss, and its derivatives by the chosen score and by the rejected one.
+    /// Returns one pair's loss, and its derivatives with respect to the chosen score and the rejected score.
     fn loss(&self, pair: &Pair) -> (f64, [f64; 2]);
 
-    /// How good it takes a response to be. Accuracy is the share of pairs in which the chosen one's is higher.
+    /// Returns a response's implicit reward, which is used only for metrics. Accuracy is the fraction of pairs in which
+    /// the chosen response has the higher reward.
     fn reward(&self, side: &Side) -> f64 {
         side.log_ratio()
     }
 }
 
-/// Named numbers that a plugin reports beside its result.
+/// Named numbers that a plugin reports along with its result: a reward's details, or a loss's metrics.
 #[derive(Clone, Debug, Default)]
 pub struct Report(pub(crate) Vec<(String, f64)>);
 
@@ -91,7 +101,7 @@ impl Report {
         }
     }
 
-    /// The numbers, in the order that they were first added.
+    /// Returns the names and numbers, in the order in which they were first added.
     pub fn iter(&self) -> impl Iterator<Item = (&str, f64)> {
         self.0.iter().map(|(name, value)| (name.as_str(), *value))
     }

@@ -1,7 +1,7 @@
 //! The plugin interface of rlhf: a stable C ABI ([`abi`], specified by `include/rlhf.h`), and safe traits over it.
 //!
-//! Implement [`Plugin`] and the trait of one kind, name the type in [`export_plugins!`], and build the crate as a
-//! `cdylib`.
+//! To write a plugin, implement [`Plugin`] and the trait of one kind, such as [`Advantage`] or [`Kl`]. List the type
+//! in [`export_plugins!`], and build the crate as a `cdylib`. `rlhf plugin new` writes such a crate for you.
 //!
 //! ```
 //! use rlhf_core::{Kl, Params, Plugin, Result};
@@ -47,7 +47,7 @@ pub use plugin::{Error, Needs, Param, Params, Plugin, Result};
 #[macro_export]
 macro_rules! export_plugins {
     ($($kind:ident: $plugin:ty),+ $(,)?) => {
-        /// The library's entry point. Its symbol carries the crate's name, so that several can be linked together.
+        /// The library's entry point. Its symbol includes the crate's name, so several libraries can be linked.
         #[allow(unsafe_code)]
         #[unsafe(export_name = concat!("rlhf_plugin_entry_", env!("CARGO_CRATE_NAME")))]
         pub extern "C" fn rlhf_plugin_entry() -> *const $crate::abi::Library {

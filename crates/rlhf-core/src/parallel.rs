@@ -1,79 +1,86 @@
-//! Parallelism strategies. A plugin owns the plan, and the host owns memory and collectives.
+//! Parallelism strategies. A plugin only chooses the layout; the host allocates the memory and runs the collectives.
 //!
-//! These structs will gain fields, so to build one in a test start from `Default::default()` and assign.
+//! These structs will gain fields. To build one in a test, start from `Default::default()` and assign the fields.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{Plugin, Result, abi};
 
-/// Decides how ranks share a run. A run's strategies are called in turn, each on what those before it gave.
+/// A parallelism strategy, which divides the model or the batch among ranks. The host calls a run's strategies in
+/// order, and each edits the result of the one before.
 pub trait Parallel: Plugin {
-    /// Refines the plan. Called once, before any weights are loaded, on every rank, where it must give the same.
+    /// Edits the parallel layout. The host calls it once on every rank, before it loads any weights, and the result
+    /// must be the same on all ranks.
     fn plan(&mut self, _cluster: &Cluster, _plan: &mut Plan) -> Result<()> {
         Ok(())
     }
 
-    /// Changes which worker gets each sequence. `owners` is `[sequences]`, each below [`Work::workers`].
+    /// Edits the assignment of sequences to workers. `owners` is `[sequences]`, and each element must be less than
+    /// [`Work::workers`].
     fn balance(&mut self, _work: &Work, _owners: &mut [u32]) -> Result<()> {
         Ok(())
     }
 }
 
-/// The ranks, and the actor that they will hold.
+/// The ranks of the run, and the shape of the actor model.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Cluster<'a> {
-    /// In all.
+    /// The world size.
     pub ranks: usize,
-    /// Consecutive ranks on one host. It divides `ranks`.
+    /// How many consecutive ranks share a node. It divides `ranks`.
     pub ranks_per_node: usize,
-    /// Of attention.
+    /// The number of attention heads.
     pub query_heads: usize,
-    /// Of attention.
+    /// The number of KV heads.
     pub key_heads: usize,
-    /// Of the rank that has least.
+    /// The memory of the rank that has the least.
     pub memory_bytes: u64,
-    /// The weights of each block in the compute precision, and last of all the rest: embeddings, final norm and head.
+    /// The size of each transformer block's weights, in the compute precision. The last element covers the weights
+    /// outside the blocks: the embeddings, the final norm and the output head.
     pub block_bytes: &'a [u64],
-    /// In each layer that has any; 0 in a dense model.
+    /// The number of experts in each MoE layer, or 0 for a dense model.
     pub experts: usize,
 }
 
-/// What is divided among ranks. Each includes those before it.
+/// The ZeRO stage. Each stage also shards what the earlier ones do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Sharded {
-    /// Every rank holds everything.
+    /// Every rank holds a full replica.
     Nothing,
-    /// AdamW's moments.
+    /// The optimizer state is sharded (ZeRO-1).
     Optimizer,
-    /// The gradients too.
+    /// The gradients are sharded too (ZeRO-2).
     Gradients,
-    /// The weights too, of frozen models as well.
+    /// The weights are sharded too, including those of frozen models (ZeRO-3).
     Parameters,
 }
 
-/// How ranks are grouped, and what each holds. The default is plain data parallelism.
+/// The parallel layout. The default is plain data parallelism.
+///
+/// A group consists of consecutive ranks, and each group size must divide the world size.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Plan {
-    /// What is divided among each `shard_ranks` ranks.
+    /// What is sharded within each group of `shard_ranks` ranks.
     pub sharded: Sharded,
-    /// Consecutive ranks that share one copy. It divides the ranks.
+    /// The FSDP group size: how many ranks share one sharded copy of the model.
     pub shard_ranks: usize,
-    /// Consecutive ranks that divide each pass's tokens, and are one *worker*. It divides the ranks, and is at most the
-    /// query heads.
+    /// The sequence-parallel (Ulysses) group size: how many ranks split each micro-batch's tokens. The group counts as
+    /// one worker in [`Work`]. The size must be at most the number of attention heads.
     pub sequence_ranks: usize,
-    /// Gather the next block's weights while computing this one.
+    /// Whether to all-gather the next block's weights while the current block is computed.
     pub prefetch: bool,
-    /// Gather all the weights once to sample, in place of each block for each token.
+    /// Whether to all-gather the whole model once for a rollout, instead of each block for each generated token.
     pub gather_for_sampling: bool,
-    /// Consecutive ranks that split each matrix, and see the same tokens. It divides the ranks, and `shard_ranks` if
-    /// anything is sharded. Above 1, `sequence_ranks` and `expert_ranks` count such groups, not ranks.
+    /// The tensor-parallel group size: how many ranks partition each weight matrix, and see the same tokens. If
+    /// anything is sharded, it must divide `shard_ranks`. When it is above 1, `sequence_ranks` and `expert_ranks` count
+    /// tensor-parallel groups instead of single ranks.
     pub tensor_ranks: usize,
-    /// Consecutive ranks that each hold some of a layer's experts. It divides the ranks.
+    /// The expert-parallel group size: how many ranks divide each layer's experts.
     pub expert_ranks: usize,
-    /// Round gradients to bfloat16 on their way to other ranks.
+    /// Whether to round gradients to bfloat16 before they are sent to other ranks.
     pub bfloat16_gradients: bool,
 }
 
@@ -93,7 +100,7 @@ impl Default for Plan {
 }
 
 impl Plan {
-    /// From the ABI's spelling; `None` if that shards something unknown to this version.
+    /// Converts the C struct. Returns `None` if its sharding stage is unknown to this version.
     pub fn from_raw(raw: &abi::Plan) -> Option<Self> {
         let stages = [Sharded::Nothing, Sharded::Optimizer, Sharded::Gradients, Sharded::Parameters];
         Some(Self {
@@ -102,7 +109,7 @@ impl Plan {
             sequence_ranks: raw.sequence_ranks,
             prefetch: raw.prefetch != 0,
             gather_for_sampling: raw.gather_for_sampling != 0,
-            // A host from before 1.3 has neither.
+            // A host older than ABI 1.3 lacks these two fields, so they read as 0.
             tensor_ranks: raw.tensor_ranks.max(1),
             expert_ranks: raw.expert_ranks.max(1),
             bfloat16_gradients: raw.bfloat16_gradients != 0,
@@ -111,46 +118,56 @@ impl Plan {
 
     /// Sets the fields of the ABI's struct that this version knows.
     pub fn write_to(&self, raw: &mut abi::Plan) {
-        (raw.sharded, raw.shard_ranks, raw.sequence_ranks) =
-            (self.sharded as u32, self.shard_ranks, self.sequence_ranks);
-        (raw.prefetch, raw.gather_for_sampling) = (self.prefetch.into(), self.gather_for_sampling.into());
-        (raw.tensor_ranks, raw.expert_ranks) = (self.tensor_ranks, self.expert_ranks);
-        // Any value but 0 means yes, and stays as it came.
+        raw.sharded = self.sharded as u32;
+        raw.shard_ranks = self.shard_ranks;
+        raw.sequence_ranks = self.sequence_ranks;
+        raw.prefetch = self.prefetch.into();
+        raw.gather_for_sampling = self.gather_for_sampling.into();
+        raw.tensor_ranks = self.tensor_ranks;
+        raw.expert_ranks = self.expert_ranks;
+        // Any nonzero value means true, and an existing one is left unchanged.
         raw.bfloat16_gradients = if self.bfloat16_gradients { raw.bfloat16_gradients.max(1) } else { 0 };
     }
 }
 
-/// Sequences to be shared out: a mini-batch, a batch to score, or prompts to answer.
+/// Sequences to assign to data-parallel workers. They are a mini-batch to train on, a batch to score, or prompts to
+/// generate responses for.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Work<'a> {
-    /// At least 1. A worker may get no sequence.
+    /// The number of workers, which is at least 1. A worker may be left without sequences.
     pub workers: usize,
-    /// The most tokens in one of a worker's passes.
+    /// The maximum number of tokens in a worker's micro-batch.
     pub token_budget: usize,
-    /// `[sequences]`: the same number for those with one prompt, which a worker computes once.
+    /// `[sequences]`: each sequence's prompt id. A worker computes a prompt once for all its sequences with that id.
     pub prompts: &'a [u32],
-    /// `[sequences]`
+    /// `[sequences]`: each prompt's length in tokens.
     pub prompt_lengths: &'a [usize],
-    /// `[sequences]`; for a prompt to answer, the most tokens of all its responses.
+    /// `[sequences]`: each response's length in tokens. For generation, it is the maximum total length of all the
+    /// responses to the prompt.
     pub response_lengths: &'a [usize],
 }
 
 impl Work<'_> {
-    /// The sequences of each prompt.
+    /// Returns the indices of the sequences that share each prompt.
     pub fn groups(&self) -> Vec<Vec<usize>> {
         let mut groups = BTreeMap::<u32, Vec<usize>>::new();
-        self.prompts
-            .iter()
-            .enumerate()
-            .for_each(|(sequence, &prompt)| groups.entry(prompt).or_default().push(sequence));
+        for (sequence, &prompt) in self.prompts.iter().enumerate() {
+            groups.entry(prompt).or_default().push(sequence);
+        }
         groups.into_values().collect()
     }
 
-    /// The tokens that one worker computes for these sequences.
+    /// Returns the number of tokens that one worker computes for these sequences, counting each prompt once.
     pub fn tokens(&self, sequences: &[usize]) -> usize {
-        let mut seen = BTreeSet::new();
-        let prompt = |&at: &usize| if seen.insert(self.prompts[at]) { self.prompt_lengths[at] } else { 0 };
-        sequences.iter().map(prompt).chain(sequences.iter().map(|&at| self.response_lengths[at])).sum()
+        let mut seen_prompts = BTreeSet::new();
+        let mut tokens = 0;
+        for &sequence in sequences {
+            if seen_prompts.insert(self.prompts[sequence]) {
+                tokens += self.prompt_lengths[sequence];
+            }
+            tokens += self.response_lengths[sequence];
+        }
+        tokens
     }
 }

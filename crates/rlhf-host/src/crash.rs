@@ -1,4 +1,5 @@
-//! Names the plugin that crashes, or that ends the process. Nothing is saved then, as it may have damaged any memory.
+//! Prints the name of a plugin that crashes or calls `exit`. No checkpoint is saved in that case, because the plugin
+//! may have corrupted any memory.
 
 use std::cell::Cell;
 use std::ffi::c_int;
@@ -15,46 +16,51 @@ const FAULTS: [(c_int, &str); 6] = [
     (libc::SIGTRAP, "SIGTRAP"),
 ];
 
-/// What is being called. It is not the thread's own, since a plugin may crash on a thread that it started.
-static CALLED: AtomicPtr<String> = AtomicPtr::new(null_mut());
-/// The handlers that ours replaced, for crashes that are no plugin's.
-static EARLIER: OnceLock<[libc::sigaction; FAULTS.len()]> = OnceLock::new();
-static END: OnceLock<fn() -> !> = OnceLock::new();
+/// The label of the plugin that is being called, or null. It is not thread-local, because a plugin may crash on a
+/// thread that it started itself.
+static RUNNING_PLUGIN: AtomicPtr<String> = AtomicPtr::new(null_mut());
+/// The signal handlers that ours replaced. Crashes outside a plugin are passed on to them.
+static PREVIOUS_HANDLERS: OnceLock<[libc::sigaction; FAULTS.len()]> = OnceLock::new();
+static EXIT_HOOK: OnceLock<fn() -> !> = OnceLock::new();
 
 thread_local! {
     static IS_CALLING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Says how the process ends once a plugin has been named that crashed, called `exit`, or hangs and cannot be halted.
-/// `end` may run in a signal's handler or an exit handler. With none, a crash or an exit takes its own course, and a
-/// hung call is waited for.
+/// Sets the function that ends the process after a plugin has crashed, has called `exit`, or has hung and cannot be
+/// stopped. `end` may run in a signal handler or an exit handler.
+///
+/// If no function is set, a crash or an exit proceeds as usual, and a hung call is waited for.
 pub fn on_fatal(end: fn() -> !) {
-    END.get_or_init(|| end);
+    EXIT_HOOK.get_or_init(|| end);
 }
 
-/// Returns only if [`on_fatal`] was never called.
-pub(crate) fn give_up() {
-    if let Some(end) = END.get() {
+/// Ends the process through the function given to [`on_fatal`]. It returns only if there is none.
+pub(crate) fn exit_if_configured() {
+    if let Some(end) = EXIT_HOOK.get() {
         end()
     }
 }
 
-/// Words such as "the reward plugin `x`". They are never freed, since a handler may read them at any time.
+/// How a crash report refers to a plugin, as in "the reward plugin `x`". The text is never freed, because a signal
+/// handler may read it at any time.
 #[derive(Clone, Copy)]
-pub(crate) struct Suspect(&'static String);
+pub(crate) struct CrashLabel(&'static String);
 
-impl Suspect {
+impl CrashLabel {
+    /// Makes a label. The first call also installs the signal handlers and the exit handler.
     pub fn new(label: String) -> Self {
-        EARLIER.get_or_init(|| {
+        PREVIOUS_HANDLERS.get_or_init(|| {
             // SAFETY: `on_exit` only reads statics and makes system calls.
             unsafe { libc::atexit(on_exit) };
-            FAULTS.map(|(signal, _)| handle(signal, on_fault))
+            FAULTS.map(|(signal, _)| set_signal_handler(signal, on_fault))
         });
         Self(Box::leak(Box::new(label)))
     }
 
+    /// Runs `call`, and attributes any crash during it to this plugin.
     pub fn during<T>(self, call: impl FnOnce() -> T) -> T {
-        CALLED.store(std::ptr::from_ref(self.0).cast_mut(), Ordering::SeqCst);
+        RUNNING_PLUGIN.store(std::ptr::from_ref(self.0).cast_mut(), Ordering::SeqCst);
         IS_CALLING.set(true);
         let result = call();
         clear();
@@ -62,36 +68,43 @@ impl Suspect {
     }
 }
 
-/// Whether this thread is within [`Suspect::during`].
+/// Returns whether this thread is inside [`CrashLabel::during`].
 pub(crate) fn is_calling() -> bool {
     IS_CALLING.get()
 }
 
+/// Records that no plugin is running.
 pub(crate) fn clear() {
     IS_CALLING.set(false);
-    CALLED.store(null_mut(), Ordering::SeqCst);
+    RUNNING_PLUGIN.store(null_mut(), Ordering::SeqCst);
 }
 
-/// Sets a signal's handler, which runs even when the stack has overflowed, and gives the earlier one.
-pub(crate) fn handle(signal: c_int, handler: extern "C" fn(c_int)) -> libc::sigaction {
-    // SAFETY: zeros are a valid `sigaction`, and our handlers call only what is safe within one.
+/// Installs a signal handler, and returns the previous one. The handler uses the alternate stack, so it also runs after
+/// a stack overflow.
+pub(crate) fn set_signal_handler(signal: c_int, handler: extern "C" fn(c_int)) -> libc::sigaction {
+    // SAFETY: zeros are a valid `sigaction`, and our handlers call only async-signal-safe functions.
     unsafe {
-        let [mut ours, mut earlier]: [libc::sigaction; 2] = std::mem::zeroed();
-        (ours.sa_sigaction, ours.sa_flags) = (handler as usize, libc::SA_ONSTACK | libc::SA_RESTART);
-        libc::sigaction(signal, &ours, &mut earlier);
-        earlier
+        let [mut ours, mut previous]: [libc::sigaction; 2] = std::mem::zeroed();
+        ours.sa_sigaction = handler as usize;
+        ours.sa_flags = libc::SA_ONSTACK | libc::SA_RESTART;
+        libc::sigaction(signal, &ours, &mut previous);
+        previous
     }
 }
 
 extern "C" fn on_fault(signal: c_int) {
-    let at = FAULTS.iter().position(|(fault, _)| *fault == signal).unwrap_or(0);
-    accuse([" crashed (", FAULTS[at].1, "); look for a bad pointer or index in it, or try `rlhf plugin check`\n"]);
-    // SAFETY: it puts back what `sigaction` gave. A bad access then happens again, and meets that handler; a signal
-    // that was sent has to be sent again.
+    let index = FAULTS.iter().position(|(fault, _)| *fault == signal).unwrap_or(0);
+    report_running_plugin([
+        " crashed (",
+        FAULTS[index].1,
+        "); look for a bad pointer or index in it, or try `rlhf plugin check`\n",
+    ]);
+    // SAFETY: this restores the handler that `sigaction` returned. A bad memory access then repeats and reaches that
+    // handler, whereas a signal that was sent explicitly has to be raised again.
     unsafe {
-        let Some(earlier) = EARLIER.get() else { libc::abort() };
-        libc::sigaction(signal, &earlier[at], null_mut());
-        if earlier[at].sa_sigaction == libc::SIG_DFL {
+        let Some(previous) = PREVIOUS_HANDLERS.get() else { libc::abort() };
+        libc::sigaction(signal, &previous[index], null_mut());
+        if previous[index].sa_sigaction == libc::SIG_DFL {
             libc::raise(signal);
         }
     }
@@ -99,22 +112,23 @@ extern "C" fn on_fault(signal: c_int) {
 
 extern "C" fn on_exit() {
     if is_calling() {
-        accuse([" ended the process, by calling exit; ", "it should return an error instead", "\n"]);
+        report_running_plugin([" ended the process, by calling exit; ", "it should return an error instead", "\n"]);
     }
 }
 
-/// Names the plugin that is being called, if one is, and gives up.
-fn accuse(words: [&str; 3]) {
+/// If a plugin is being called, prints its label followed by `message`, and ends the process.
+fn report_running_plugin(message: [&str; 3]) {
     // SAFETY: the pointer is null or to a label that is never freed, and `write` is safe in a handler.
     unsafe {
-        let Some(label) = CALLED.load(Ordering::SeqCst).as_ref() else { return };
-        // In one write, so that ranks' lines do not mix, and with no allocation.
+        let Some(label) = RUNNING_PLUGIN.load(Ordering::SeqCst).as_ref() else { return };
+        // A single write keeps the lines of different ranks from mixing. A signal handler must not allocate.
         let mut line = [0_u8; 4096];
         let mut length = 0;
-        for (slot, byte) in line.iter_mut().zip(["error: ", label].into_iter().chain(words).flat_map(str::bytes)) {
-            (*slot, length) = (byte, length + 1);
+        for (slot, byte) in line.iter_mut().zip(["error: ", label].into_iter().chain(message).flat_map(str::bytes)) {
+            *slot = byte;
+            length += 1;
         }
         libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), length);
     }
-    give_up();
+    exit_if_configured();
 }

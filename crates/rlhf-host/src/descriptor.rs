@@ -1,16 +1,18 @@
-//! A plugin's description, read from its C table and checked once.
+//! A plugin's metadata and function table, which are read once from its `rlhf_plugin` struct.
 
 use std::ffi::{CStr, c_char};
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
 use rlhf_core::Needs;
 use rlhf_core::abi::{self, Growing};
+use rlhf_process::python::Interpreter;
 
 use crate::Kind;
-use crate::python::Class;
 
+/// Everything that is known about a plugin before an instance of it is created.
 #[derive(Clone)]
 pub struct Descriptor {
     pub kind: Kind,
@@ -20,18 +22,28 @@ pub struct Descriptor {
     pub aliases: Vec<String>,
     pub data_sources: Vec<String>,
     pub params: Vec<Param>,
-    /// Whether its derivative is, by design, not that of its value.
+    /// Whether the plugin's derivative is deliberately not that of its value.
     pub surrogate: bool,
     pub origin: Origin,
-    /// For one in Python, it has only the needs.
+    /// The plugin's C struct. For a Python plugin, only `needs` is set.
     pub(crate) table: abi::Plugin,
-    pub(crate) class: Option<Class>,
+    /// This is set only for a Python plugin.
+    pub(crate) class: Option<PythonClass>,
 }
 
-// SAFETY: `rlhf.h` requires all that the table points to be immutable and to live for good.
+// SAFETY: `rlhf.h` requires everything that the table points to to be immutable and never freed.
 unsafe impl Send for Descriptor {}
-// SAFETY: as for `Send`.
+// SAFETY: the data is immutable, so threads can share it.
 unsafe impl Sync for Descriptor {}
+
+/// A plugin class in a Python file.
+#[derive(Clone)]
+pub(crate) struct PythonClass {
+    /// The process that imported the file. All the file's plugins share it.
+    pub process: Arc<Mutex<Interpreter>>,
+    /// The class's position among the file's plugins.
+    pub index: usize,
+}
 
 #[derive(Clone, Debug)]
 pub struct Param {
@@ -40,7 +52,9 @@ pub struct Param {
     pub about: String,
 }
 
+/// Where a plugin was loaded from.
 #[derive(Clone, Debug, PartialEq)]
+// RENAME: PluginOrigin
 pub enum Origin {
     BuiltIn,
     File { path: PathBuf, sha256: String },
@@ -56,34 +70,35 @@ impl fmt::Display for Origin {
 }
 
 impl Descriptor {
-    /// Reads one plugin of a library; `None` if its kind is newer than this host.
+    /// Reads one plugin of a library. Returns `None` if its kind was added after this version of rlhf.
     ///
     /// # Safety
-    /// `raw` points to an `rlhf_plugin` that keeps the rules of `rlhf.h`.
+    /// `raw` must point to an `rlhf_plugin` that follows the rules of `rlhf.h`.
     pub(crate) unsafe fn read(raw: *const abi::Plugin, origin: &Origin) -> Result<Option<Self>> {
-        // SAFETY: the caller's promise, here and for the strings and parameters that the table points to.
+        // SAFETY: the caller guarantees the struct, and the strings and parameters that it points to.
         unsafe {
             let table = abi::Plugin::read_from(raw);
             let Some(kind) = Kind::ALL.into_iter().find(|&kind| kind as u32 == table.kind) else {
                 ensure!(table.kind != 0, "a plugin's `size` or `kind` is not set");
                 return Ok(None);
             };
-            let list = |raw| text(raw).split(',').map(str::trim).filter(|s| !s.is_empty()).map(Into::into).collect();
-            let name = text(table.name);
+            let read_list =
+                |raw| read_c_string(raw).split(',').map(str::trim).filter(|s| !s.is_empty()).map(Into::into).collect();
+            let name = read_c_string(table.name);
             ensure!(!name.is_empty(), "a {kind} plugin has no `name`");
             ensure!(table.param_count == 0 || !table.params.is_null(), "`{name}` has `param_count` but no `params`");
             let params = (0..table.param_count).map(|index| *table.params.add(index)).map(|param| Param {
-                name: text(param.name),
-                default: text(param.default_value),
-                about: text(param.about),
+                name: read_c_string(param.name),
+                default: read_c_string(param.default_value),
+                about: read_c_string(param.about),
             });
             Ok(Some(Self {
                 kind,
                 name,
-                version: text(table.version),
-                about: text(table.about),
-                aliases: list(table.aliases),
-                data_sources: list(table.data_sources),
+                version: read_c_string(table.version),
+                about: read_c_string(table.about),
+                aliases: read_list(table.aliases),
+                data_sources: read_list(table.data_sources),
                 params: params.collect(),
                 surrogate: table.flags & abi::FLAG_SURROGATE != 0,
                 origin: origin.clone(),
@@ -93,7 +108,8 @@ impl Descriptor {
         }
     }
 
-    pub fn answers_to(&self, name: &str) -> bool {
+    /// Returns whether `name` is the plugin's name or one of its aliases.
+    pub fn has_name(&self, name: &str) -> bool {
         self.name == name || self.aliases.iter().any(|alias| alias == name)
     }
 
@@ -105,10 +121,11 @@ impl Descriptor {
         self.params.iter().any(|param| param.name == name)
     }
 
-    /// Refuses a plugin that this host cannot serve, or whose table lacks a function of its kind.
+    /// Fails if the plugin has a need that this version does not know, or lacks a function that its kind requires.
     pub(crate) fn check_usable(&self) -> Result<()> {
         let table = &self.table;
-        Needs::from_bits(table.needs).context("it needs something that this rlhf cannot give; upgrade rlhf")?;
+        Needs::from_bits(table.needs)
+            .context("it declares a need that this version of rlhf does not know; upgrade rlhf")?;
         let (function, present) = match self.kind {
             Kind::Reward => ("score", table.score.is_some()),
             Kind::Shaper => ("shape", table.shape.is_some()),
@@ -122,7 +139,7 @@ impl Descriptor {
         };
         ensure!(
             present || self.class.is_some(),
-            "it does not set `{function}`, which a {} plugin must; see rlhf.h",
+            "it does not set `{function}`, which a {} plugin requires; see rlhf.h",
             self.kind
         );
         ensure!(table.save.is_some() == table.load.is_some(), "it sets only one of `save` and `load`");
@@ -130,9 +147,11 @@ impl Descriptor {
     }
 }
 
+/// Copies a C string. A null pointer gives an empty string.
+///
 /// # Safety
-/// `raw` is null or a C string.
-pub(crate) unsafe fn text(raw: *const c_char) -> String {
-    // SAFETY: the caller's promise.
+/// `raw` must be null or point to a NUL-terminated string.
+pub(crate) unsafe fn read_c_string(raw: *const c_char) -> String {
+    // SAFETY: the caller guarantees that a non-null `raw` is a C string.
     if raw.is_null() { String::new() } else { unsafe { CStr::from_ptr(raw) }.to_string_lossy().into_owned() }
 }

@@ -1,4 +1,4 @@
-//! A live plugin: its creation, state and end, and the host services that each call is given.
+//! A plugin instance: its creation, saved state and destruction, and the host callbacks that each call receives.
 
 use std::ffi::{CString, c_char, c_void};
 use std::fmt;
@@ -7,49 +7,41 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result, anyhow, bail};
 use rlhf_core::{Report, abi};
 
-use crate::crash::Suspect;
-use crate::descriptor::text;
-use crate::python::Object;
-use crate::watch::Watch;
+use crate::crash::CrashLabel;
+use crate::descriptor::read_c_string;
+use crate::errors::PluginError;
+use crate::python::PythonPlugin;
+use crate::watchdog::Watchdog;
 use crate::{Descriptor, Hung, Origin, suggestion};
 
+/// An instance of a plugin. The calls that are specific to each kind are in `calls.rs` and `parallel.rs`.
 pub struct Instance {
     descriptor: Descriptor,
     /// The value of each of the descriptor's parameters.
     values: Vec<String>,
+    /// The pointer that a native plugin's `create` returned, which is passed back to it as `self`.
     this: *mut c_void,
-    /// In place of that, for a plugin in Python.
-    object: Option<Object>,
-    /// `None` unless it is from a shared library.
-    suspect: Option<Suspect>,
-    watch: Option<Watch>,
+    /// This is set only for a Python plugin.
+    python: Option<PythonPlugin>,
+    /// This is set only for a plugin from a shared library.
+    crash_label: Option<CrashLabel>,
+    /// This is set once a plugin from a shared library has been given a timeout.
+    watchdog: Option<Watchdog>,
 }
 
 // SAFETY: `rlhf.h` lets calls come from any thread as long as they do not overlap, which `&mut self` ensures.
 unsafe impl Send for Instance {}
 
-/// What a plugin handed to the host during one call.
+/// What a plugin passed to the host's callbacks during one call.
 #[derive(Default)]
-pub(crate) struct Replies {
+pub(crate) struct CallOutput {
     error: Option<String>,
     pub report: Report,
     written: Vec<u8>,
 }
 
-/// An error that a plugin meant to give.
-#[derive(Debug)]
-pub(crate) struct Refusal(pub String);
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Refusal {}
-
 impl Instance {
-    /// `params` override the plugin's defaults; a later one wins.
+    /// Creates an instance. `params` override the plugin's defaults, and if a key is repeated its last value is used.
     pub fn create(descriptor: &Descriptor, params: &[(String, String)]) -> Result<Self> {
         let create = || {
             descriptor.check_usable()?;
@@ -57,15 +49,17 @@ impl Instance {
             let strings = values.iter().map(|value| CString::new(value.as_str())).collect::<Result<Vec<_>, _>>()?;
             let pointers: Vec<*const c_char> = strings.iter().map(|value| value.as_ptr()).collect();
             let mut this = std::ptr::null_mut();
-            let object =
-                descriptor.class.as_ref().map(|class| Object::create(class, descriptor, &values)).transpose()?;
-            let is_library = descriptor.origin != Origin::BuiltIn && object.is_none();
-            let suspect = is_library.then(|| Suspect::new(format!("the {}", label(descriptor))));
+            let python = match &descriptor.class {
+                Some(class) => Some(PythonPlugin::create(class, descriptor, &values)?),
+                None => None,
+            };
+            let is_library = descriptor.origin != Origin::BuiltIn && python.is_none();
+            let crash_label = is_library.then(|| CrashLabel::new(format!("the {}", label(descriptor))));
             if let Some(create) = descriptor.table.create {
                 // SAFETY: there is one string for each parameter, alive until the call returns.
-                serve(suspect, |host| unsafe { create(host, pointers.as_ptr(), &mut this) })?;
+                call_with_host(crash_label, |host| unsafe { create(host, pointers.as_ptr(), &mut this) })?;
             }
-            anyhow::Ok(Self { descriptor: descriptor.clone(), values, this, object, suspect, watch: None })
+            anyhow::Ok(Self { descriptor: descriptor.clone(), values, this, python, crash_label, watchdog: None })
         };
         create().with_context(|| format!("cannot start the {}", label(descriptor)))
     }
@@ -74,31 +68,35 @@ impl Instance {
         &self.descriptor
     }
 
-    /// Whether it comes from a file.
+    /// Returns whether the plugin comes from a file, as opposed to being built in.
+    // RENAME: is_from_file
     pub fn is_loaded(&self) -> bool {
         self.descriptor.origin != Origin::BuiltIn
     }
 
-    /// From now on, a call of a loaded plugin that takes longer fails with [`Hung`](crate::Hung). `setting` is what
-    /// the message says to raise.
+    /// Makes each later call fail with [`Hung`] if it takes longer than `limit`. The error tells the user to raise
+    /// `setting`. Built-in plugins have no timeout.
+    // RENAME: set_timeout
     pub fn limit_calls(&mut self, limit: Duration, setting: &str) -> Result<()> {
         let label = label(&self.descriptor);
         let seconds = limit.as_secs_f64();
-        let complaint = format!("the {label} timed out after {seconds} s ({setting}); mend it, or raise that");
-        match &mut self.object {
-            Some(object) => object.limit = (limit, complaint),
-            None => self.watch = self.suspect.map(|_| Watch::start(limit, complaint)).transpose()?,
+        let timeout_error =
+            format!("the {label} timed out after {seconds} s ({setting}); fix the plugin, or raise that setting");
+        if let Some(python) = &mut self.python {
+            python.set_timeout(limit, timeout_error);
+        } else if self.crash_label.is_some() {
+            self.watchdog = Some(Watchdog::start(limit, timeout_error)?);
         }
         Ok(())
     }
 
-    /// Every parameter with the value in force.
+    /// Returns the name and value of every parameter, including those left at their defaults.
     pub fn params(&self) -> Vec<(String, String)> {
         self.descriptor.params.iter().map(|param| param.name.clone()).zip(self.values.iter().cloned()).collect()
     }
 
     pub fn save(&mut self) -> Result<Vec<u8>> {
-        if let Some(state) = self.in_python(Object::save) {
+        if let Some(state) = self.call_python(PythonPlugin::save) {
             return state;
         }
         let Some(save) = self.descriptor.table.save else { return Ok(Vec::new()) };
@@ -107,7 +105,7 @@ impl Instance {
     }
 
     pub fn load(&mut self, state: &[u8]) -> Result<()> {
-        if let Some(loaded) = self.in_python(|object| object.load(state)) {
+        if let Some(loaded) = self.call_python(|python| python.load(state)) {
             return loaded;
         }
         let Some(load) = self.descriptor.table.load else { return Ok(()) };
@@ -115,26 +113,30 @@ impl Instance {
         self.call(|this, host| unsafe { load(this, host, state.as_ptr(), state.len()) }).map(drop)
     }
 
-    /// `None` for a plugin that is not in Python.
-    pub(crate) fn in_python<T>(&mut self, call: impl FnOnce(&mut Object) -> Result<T>) -> Option<Result<T>> {
-        let name = |error: Error| match error.is::<Hung>() {
-            true => error,
-            false => error.context(format!("the {} failed", label(&self.descriptor))),
-        };
-        self.object.as_mut().map(|object| call(object).map_err(name))
+    /// Runs `call` on a Python plugin, and adds the plugin's name to any error. Returns `None` for a native plugin.
+    pub(crate) fn call_python<T>(&mut self, call: impl FnOnce(&mut PythonPlugin) -> Result<T>) -> Option<Result<T>> {
+        let result = call(self.python.as_mut()?);
+        Some(match result {
+            // A timeout's message already names the plugin.
+            Err(error) if error.is::<Hung>() => Err(error),
+            result => result.with_context(|| format!("the {} failed", label(&self.descriptor))),
+        })
     }
 
-    pub(crate) fn call(&mut self, function: impl FnOnce(*mut c_void, *const abi::Host) -> i32) -> Result<Replies> {
+    /// Calls a native plugin. `function` receives the instance pointer and the host callbacks, and returns the plugin's
+    /// status code.
+    pub(crate) fn call(&mut self, function: impl FnOnce(*mut c_void, *const abi::Host) -> i32) -> Result<CallOutput> {
         let this = self.this;
-        let suspect = self.suspect;
-        let call = move || serve(suspect, |host| function(this, host));
-        let replies = match &mut self.watch {
-            Some(watch) => watch.run(call)?,
+        let crash_label = self.crash_label;
+        let call = move || call_with_host(crash_label, |host| function(this, host));
+        let output = match &mut self.watchdog {
+            Some(watchdog) => watchdog.run(call)?,
             None => call(),
         };
-        replies.with_context(|| format!("the {} failed", label(&self.descriptor)))
+        output.with_context(|| format!("the {} failed", label(&self.descriptor)))
     }
 
+    /// Returns an error that names this plugin, for an invalid output.
     pub(crate) fn failure(&self, cause: impl fmt::Display) -> Error {
         anyhow!("the {} failed: {cause}", label(&self.descriptor))
     }
@@ -143,7 +145,7 @@ impl Instance {
 impl Drop for Instance {
     fn drop(&mut self) {
         let Some(destroy) = self.descriptor.table.destroy else { return };
-        // It is not called if it has hung, and nothing is lost if it hangs now.
+        // The watchdog skips this call if an earlier one timed out. If this one times out, nothing is lost.
         let _ = self.call(|this, _| {
             // SAFETY: `create` succeeded, and no call follows.
             unsafe { destroy(this) };
@@ -156,6 +158,7 @@ fn label(plugin: &Descriptor) -> String {
     format!("{} plugin `{}` ({})", plugin.kind, plugin.name, plugin.origin)
 }
 
+/// Returns one value for each of the plugin's parameters: the given one, or else the default.
 fn param_values(descriptor: &Descriptor, given: &[(String, String)]) -> Result<Vec<String>> {
     let names: Vec<&str> = descriptor.params.iter().map(|param| param.name.as_str()).collect();
     let mut values: Vec<String> = descriptor.params.iter().map(|param| param.default.clone()).collect();
@@ -169,49 +172,49 @@ fn param_values(descriptor: &Descriptor, given: &[(String, String)]) -> Result<V
     Ok(values)
 }
 
-/// Makes one call into a plugin, with a host table that collects its replies.
-fn serve(suspect: Option<Suspect>, call: impl FnOnce(*const abi::Host) -> i32) -> Result<Replies> {
-    let mut replies = Replies::default();
+/// Makes one call into a native plugin, with host callbacks that collect its error, metrics and saved state.
+fn call_with_host(crash_label: Option<CrashLabel>, call: impl FnOnce(*const abi::Host) -> i32) -> Result<CallOutput> {
+    let mut output = CallOutput::default();
     let mut host = abi::Host::default();
-    host.context = (&raw mut replies).cast();
+    host.context = (&raw mut output).cast();
     host.error = Some(on_error);
     host.metric = Some(on_metric);
     host.write = Some(on_write);
-    let status = match suspect {
-        Some(suspect) => suspect.during(|| call(&host)),
+    let status = match crash_label {
+        Some(crash_label) => crash_label.during(|| call(&host)),
         None => call(&host),
     };
     match status {
-        abi::OK => Ok(replies),
-        status => match replies.error {
-            // As `rlhf-core` words a caught panic.
+        abi::OK => Ok(output),
+        status => match output.error {
+            // `rlhf-core` starts the message of a caught panic with these words.
             Some(panic) if panic.starts_with("it panicked") => bail!("{panic}"),
-            Some(reason) => Err(Refusal(reason).into()),
+            Some(reason) => Err(PluginError(reason).into()),
             None => bail!("it returned {status} and gave no reason"),
         },
     }
 }
 
 /// # Safety
-/// `host` is the table of a call that is still running on this thread, as `rlhf.h` requires.
-unsafe fn replies<'a>(host: *const abi::Host) -> &'a mut Replies {
-    // SAFETY: `serve` pointed the context at its `Replies`, and does not touch them during the call.
+/// `host` must belong to a call that is still running on this thread, as `rlhf.h` requires.
+unsafe fn call_output<'a>(host: *const abi::Host) -> &'a mut CallOutput {
+    // SAFETY: `call_with_host` pointed the context at its `CallOutput`, and does not touch it during the call.
     unsafe { &mut *(*host).context.cast() }
 }
 
 unsafe extern "C" fn on_error(host: *const abi::Host, message: *const c_char) {
-    // SAFETY: the plugin passes its call's table and a C string.
-    unsafe { replies(host).error = Some(text(message)) }
+    // SAFETY: the plugin passes its call's `host` and a C string.
+    unsafe { call_output(host).error = Some(read_c_string(message)) }
 }
 
 unsafe extern "C" fn on_metric(host: *const abi::Host, name: *const c_char, value: f64) {
-    // SAFETY: the plugin passes its call's table and a C string.
-    unsafe { replies(host).report.add(&text(name), value) }
+    // SAFETY: the plugin passes its call's `host` and a C string.
+    unsafe { call_output(host).report.add(&read_c_string(name), value) }
 }
 
 unsafe extern "C" fn on_write(host: *const abi::Host, bytes: *const u8, count: usize) {
     if count > 0 {
-        // SAFETY: the plugin passes its call's table and `count` bytes.
-        unsafe { replies(host).written.extend_from_slice(std::slice::from_raw_parts(bytes, count)) }
+        // SAFETY: the plugin passes its call's `host` and `count` bytes.
+        unsafe { call_output(host).written.extend_from_slice(std::slice::from_raw_parts(bytes, count)) }
     }
 }

@@ -1,16 +1,18 @@
-//! Finds, loads and calls plugins. Internal to rlhf: nothing here is a stable interface.
+//! Finds, loads and calls plugins. This crate is internal to rlhf, and has no stable interface.
 //!
-//! A [`Spec`] is what the user typed. The [`Registry`] resolves it to a [`Descriptor`], from which an [`Instance`] is
-//! created. Built-in plugins go through the same C table as loaded ones. One in Python runs in a process of its own.
+//! A [`Spec`] is what the user typed after `--plugin`. The [`Registry`] resolves it to a [`Descriptor`], from which an
+//! [`Instance`] is created. Built-in plugins are called through the same C ABI as shared libraries. A Python plugin
+//! runs in a separate process.
 
 #[allow(unsafe_code)]
 mod calls;
+mod canary;
 mod check;
 #[allow(unsafe_code)]
 mod crash;
 #[allow(unsafe_code)]
 mod descriptor;
-mod fence;
+mod errors;
 #[allow(unsafe_code)]
 mod instance;
 mod kind;
@@ -23,20 +25,20 @@ mod registry;
 mod scaffold;
 mod spec;
 #[allow(unsafe_code)]
-mod watch;
+mod watchdog;
 
-pub use calls::{Comparison, Divergence, Estimate, Loss, Score};
+pub use calls::{AdvantageOutput, Comparison, KlOutput, LossOutput, Score};
 pub use check::check;
 pub use crash::on_fatal;
 pub use descriptor::{Descriptor, Origin, Param};
+pub use errors::Hung;
 pub use instance::Instance;
 pub use kind::Kind;
 pub use registry::Registry;
 pub use scaffold::{Language, scaffold};
 pub use spec::Spec;
-pub use watch::Hung;
 
-/// "; did you mean `x`?" for the known name nearest to a misspelt one, or nothing if none is near.
+/// Returns "; did you mean `x`?" with the known name that is closest to `typed`, or an empty string if none is close.
 pub fn suggestion<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let typed = typed.to_lowercase();
     let distances = known.into_iter().map(|name| (strsim::damerau_levenshtein(&typed, name), name));

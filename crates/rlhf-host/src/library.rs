@@ -1,4 +1,4 @@
-//! Opens plugin libraries: the ones linked in, and files, which may be in Python.
+//! Opens plugin libraries: the built-in ones, shared libraries and Python files.
 
 use std::path::Path;
 
@@ -7,13 +7,14 @@ use object::{Object, ObjectSymbol};
 use rlhf_core::abi::{self, Growing};
 use sha2::{Digest, Sha256};
 
-use crate::crash::Suspect;
+use crate::crash::CrashLabel;
 use crate::descriptor::{Descriptor, Origin};
 use crate::python;
 
 const ENTRY: &str = "rlhf_plugin_entry";
 
-/// `cargo install` installs no shared libraries, so ours are linked in as well.
+/// The entry points of rlhf's own plugins. They are linked into the binary, because `cargo install` does not install
+/// shared libraries.
 const BUILT_IN: &[abi::Entry] = &[
     rlhf_reward::rlhf_plugin_entry,
     rlhf_shaper::rlhf_plugin_entry,
@@ -31,10 +32,11 @@ pub(crate) fn built_in() -> Result<Vec<Descriptor>> {
     Ok(libraries.collect::<Result<Vec<_>>>()?.concat())
 }
 
-/// The plugins in a file, or `None` for a library with no entry point, which is then never loaded.
+/// Returns the plugins in a file. For a shared library without an entry point it returns `None`, and does not load the
+/// library.
 pub(crate) fn open(path: &Path) -> Result<Option<Vec<Descriptor>>> {
     let open = || {
-        // The loader would search the system's folders for a bare file name.
+        // Given a bare file name, the dynamic loader would search the system's directories.
         let path = std::path::absolute(path)?;
         let bytes = std::fs::read(&path)?;
         let sha256 = Sha256::digest(&bytes).iter().map(|byte| format!("{byte:02x}")).collect();
@@ -43,10 +45,10 @@ pub(crate) fn open(path: &Path) -> Result<Option<Vec<Descriptor>>> {
             return python::open(&path, &origin).map(Some);
         }
         let Some(symbol) = entry_symbol(&bytes)? else { return Ok(None) };
-        let suspect = Suspect::new(format!("the plugin library {}", path.display()));
+        let crash_label = CrashLabel::new(format!("the plugin library {}", path.display()));
         // SAFETY: the user chose to run this library, and by exporting the entry point it promises to keep the rules
         // of `rlhf.h`. It is never unloaded, so its pointers stay valid.
-        suspect.during(|| unsafe {
+        crash_label.during(|| unsafe {
             let library = Box::leak(Box::new(libloading::Library::new(&path)?));
             let entry = *library.get::<abi::Entry>(symbol.as_str())?;
             read(entry, &origin).map(Some)
@@ -55,7 +57,7 @@ pub(crate) fn open(path: &Path) -> Result<Option<Vec<Descriptor>>> {
     open().with_context(|| format!("cannot load the plugin library {}", path.display()))
 }
 
-/// Looks the entry point up in the file's own symbols, since its name may carry any suffix.
+/// Finds the entry point's name in the file's symbol table, because that name may have any suffix.
 fn entry_symbol(bytes: &[u8]) -> Result<Option<String>> {
     let Ok(file) = object::File::parse(bytes) else { bail!("it is not a shared library") };
     let exported = file.dynamic_symbols().chain(file.symbols()).filter(|s| s.is_definition() && s.is_global());
@@ -68,10 +70,12 @@ fn entry_symbol(bytes: &[u8]) -> Result<Option<String>> {
     Ok(entries.pop().map(Into::into))
 }
 
+/// Calls a library's entry point, and reads the plugins that it lists.
+///
 /// # Safety
-/// `entry` keeps the rules of `rlhf.h`.
+/// `entry` must follow the rules of `rlhf.h`.
 unsafe fn read(entry: abi::Entry, origin: &Origin) -> Result<Vec<Descriptor>> {
-    // SAFETY: the caller's promise; pointers are checked for null before they are read.
+    // SAFETY: the caller guarantees `entry`, and pointers are checked for null before they are read.
     unsafe {
         let raw = entry();
         ensure!(!raw.is_null(), "its {ENTRY} returned NULL");

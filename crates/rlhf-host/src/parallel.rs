@@ -1,25 +1,31 @@
-//! The calls of a parallelism strategy, whose answers are checked before any rank acts on them.
+//! The host's side of a parallelism strategy's calls. Each result is validated before any rank acts on it.
 
 use anyhow::{Result, ensure};
 use rlhf_core::{Cluster, Plan, Work, abi};
 
 use crate::Instance;
-use crate::fence::Fenced;
+use crate::canary::CanaryBuffer;
 
 impl Instance {
+    /// Returns `plan` as edited by this strategy.
     pub fn plan(&mut self, cluster: &Cluster, plan: Plan) -> Result<Plan> {
         let Some(function) = self.descriptor().table.plan else { return Ok(plan) };
         let mut raw = abi::Cluster::default();
         let mut refined = abi::Plan::default();
-        (raw.ranks, raw.ranks_per_node, raw.memory_bytes) =
-            (cluster.ranks, cluster.ranks_per_node, cluster.memory_bytes);
-        (raw.query_heads, raw.key_heads, raw.experts) = (cluster.query_heads, cluster.key_heads, cluster.experts);
-        (raw.block_count, raw.block_bytes) = (cluster.block_bytes.len(), cluster.block_bytes.as_ptr());
+        raw.ranks = cluster.ranks;
+        raw.ranks_per_node = cluster.ranks_per_node;
+        raw.memory_bytes = cluster.memory_bytes;
+        raw.query_heads = cluster.query_heads;
+        raw.key_heads = cluster.key_heads;
+        raw.experts = cluster.experts;
+        raw.block_count = cluster.block_bytes.len();
+        raw.block_bytes = cluster.block_bytes.as_ptr();
         plan.write_to(&mut refined);
         // SAFETY: both pointers are to locals, and `block_bytes` has its stated length.
         self.call(|this, host| unsafe { function(this, host, &raw, &mut refined) })?;
 
-        let plan = Plan::from_raw(&refined).ok_or_else(|| self.failure("it shards something that this rlhf cannot"))?;
+        let plan = Plan::from_raw(&refined)
+            .ok_or_else(|| self.failure("it chose a sharding stage that this version of rlhf does not know"))?;
         let ranks = cluster.ranks;
         for (what, size) in [
             ("shards", plan.shard_ranks),
@@ -35,20 +41,24 @@ impl Instance {
         Ok(plan)
     }
 
-    /// `owners` is `[sequences]`.
+    /// Returns `owners`, `[sequences]`, as edited by this strategy. Each element is the worker that gets that sequence.
     pub fn balance(&mut self, work: &Work, owners: Vec<u32>) -> Result<Vec<u32>> {
         let Some(function) = self.descriptor().table.balance else { return Ok(owners) };
         let lengths = [work.prompts.len(), work.prompt_lengths.len(), work.response_lengths.len()];
         ensure!(lengths == [owners.len(); 3] && work.workers > 0, "the work's arrays differ in length");
         let mut raw = abi::Work::default();
-        (raw.workers, raw.token_budget, raw.sequences) = (work.workers, work.token_budget, owners.len());
-        (raw.prompts, raw.prompt_lengths) = (work.prompts.as_ptr(), work.prompt_lengths.as_ptr());
+        raw.workers = work.workers;
+        raw.token_budget = work.token_budget;
+        raw.sequences = owners.len();
+        raw.prompts = work.prompts.as_ptr();
+        raw.prompt_lengths = work.prompt_lengths.as_ptr();
         raw.response_lengths = work.response_lengths.as_ptr();
-        let mut fenced = Fenced::new(&owners.into_iter().map(f32::from_bits).collect::<Vec<_>>());
+        // The canary buffer holds floats, so the worker indices travel as their bit patterns.
+        let mut buffer = CanaryBuffer::new(&owners.into_iter().map(f32::from_bits).collect::<Vec<_>>());
         // SAFETY: every array has an entry for each sequence, and a `u32` is laid out as an `f32` is.
-        self.call(|this, host| unsafe { function(this, host, &raw, fenced.start().cast()) })?;
+        self.call(|this, host| unsafe { function(this, host, &raw, buffer.as_mut_ptr().cast()) })?;
 
-        let owners = fenced.finish().ok_or_else(|| self.failure("it wrote out of the bounds of its owners"))?;
+        let owners = buffer.finish().ok_or_else(|| self.failure("it wrote out of the bounds of its owners"))?;
         let owners: Vec<u32> = owners.into_iter().map(f32::to_bits).collect();
         match owners.iter().find(|&&owner| owner as usize >= work.workers) {
             Some(owner) => {

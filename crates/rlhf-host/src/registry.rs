@@ -1,5 +1,7 @@
-//! Resolves a [`Spec`]: by its path, else in `RLHF_PLUGIN_PATH`, else in the installation's plugin folder, else among
-//! the built-in plugins. The current folder is never searched.
+//! Resolves a [`Spec`] to a plugin.
+//!
+//! A spec with a path selects that file. A name is looked up first in `RLHF_PLUGIN_PATH`, then in the installation's
+//! plugin directory, and then among the built-in plugins. The current directory is never searched.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -11,30 +13,30 @@ use crate::{Descriptor, Kind, Spec, library, suggestion};
 
 /// The plugins that can be named without a path.
 pub struct Registry {
-    /// The first of each kind and name, in search order.
+    /// The plugins in search order. If several have the same kind and name, only the first is kept.
     plugins: Vec<Descriptor>,
-    /// The files that were named by their paths. One in Python takes a while to import.
+    /// A cache of the files that were named by path, because importing a Python file is slow.
     opened: Mutex<HashMap<PathBuf, Vec<Descriptor>>>,
 }
 
 impl Registry {
-    /// Searches the places that the environment and the installation give.
+    /// Searches `RLHF_PLUGIN_PATH`, the installation's plugin directory and the built-in plugins.
     pub fn discover() -> Result<Self> {
         let listed = std::env::var_os("RLHF_PLUGIN_PATH").unwrap_or_default();
         // An empty entry would mean the current folder.
-        let mut places: Vec<PathBuf> = std::env::split_paths(&listed).filter(|p| p != Path::new("")).collect();
-        if let Some(missing) = places.iter().find(|place| !place.exists()) {
+        let mut search_paths: Vec<PathBuf> = std::env::split_paths(&listed).filter(|p| p != Path::new("")).collect();
+        if let Some(missing) = search_paths.iter().find(|path| !path.exists()) {
             bail!("RLHF_PLUGIN_PATH names {}, which does not exist; correct or unset it", missing.display());
         }
         let installation = std::env::current_exe().ok().and_then(|exe| Some(exe.parent()?.parent()?.join("lib/rlhf")));
-        places.extend(installation.filter(|folder| folder.is_dir()));
-        Self::search(&places)
+        search_paths.extend(installation.filter(|folder| folder.is_dir()));
+        Self::search(&search_paths)
     }
 
-    /// Searches `places`, which are folders or libraries, and then the built-in plugins.
-    pub fn search(places: &[PathBuf]) -> Result<Self> {
+    /// Searches `search_paths`, which are folders or libraries, and then the built-in plugins.
+    pub fn search(search_paths: &[PathBuf]) -> Result<Self> {
         let mut found = Vec::new();
-        for place in places {
+        for place in search_paths {
             for file in libraries_in(place).with_context(|| format!("cannot list plugins in {}", place.display()))? {
                 found.extend(library::open(&file)?.unwrap_or_default());
             }
@@ -52,22 +54,23 @@ impl Registry {
         &self.plugins
     }
 
-    /// The reward that scores rows from `data_source` when a run names none. A whole name wins over a `START*`.
+    /// Returns the default reward for rows from `data_source`. An exact match takes precedence over a prefix pattern
+    /// such as `aime*`.
     pub fn reward_for(&self, data_source: &str) -> Option<&Descriptor> {
-        let declaring = |matches: &dyn Fn(&String) -> bool| {
-            self.plugins.iter().find(|plugin| plugin.kind == Kind::Reward && plugin.data_sources.iter().any(matches))
-        };
-        declaring(&|name| name == data_source)
-            .or_else(|| declaring(&|name| name.strip_suffix('*').is_some_and(|start| data_source.starts_with(start))))
+        let rewards = || self.plugins.iter().filter(|plugin| plugin.kind == Kind::Reward);
+        let matches_exactly = |name: &String| name == data_source;
+        let matches_prefix = |name: &String| name.strip_suffix('*').is_some_and(|start| data_source.starts_with(start));
+        let exact = rewards().find(|plugin| plugin.data_sources.iter().any(matches_exactly));
+        exact.or_else(|| rewards().find(|plugin| plugin.data_sources.iter().any(matches_prefix)))
     }
 
-    /// The plugin that `spec` means. `slot` is the kind that the context calls for, if it calls for one.
-    pub fn find(&self, spec: &Spec, slot: Option<Kind>) -> Result<Descriptor> {
-        let Some(path) = &spec.path else { return choose(&self.plugins, spec, slot, "") };
-        choose(&self.library(path)?, spec, slot, &format!(" in {}", path.display()))
+    /// Returns the plugin that `spec` selects. `expected_kind` is the kind that the setting requires, if any.
+    pub fn find(&self, spec: &Spec, expected_kind: Option<Kind>) -> Result<Descriptor> {
+        let Some(path) = &spec.path else { return choose(&self.plugins, spec, expected_kind, "") };
+        choose(&self.library(path)?, spec, expected_kind, &format!(" in {}", path.display()))
     }
 
-    /// All the plugins in a file.
+    /// Returns all the plugins in a file.
     pub fn library(&self, path: &Path) -> Result<Vec<Descriptor>> {
         let mut opened = self.opened.lock().unwrap_or_else(PoisonError::into_inner);
         let key = std::path::absolute(path)?;
@@ -81,6 +84,7 @@ impl Registry {
     }
 }
 
+/// Lists the shared libraries in a directory, sorted by name. If `place` is a file, it returns just that file.
 fn libraries_in(place: &Path) -> std::io::Result<Vec<PathBuf>> {
     if !place.is_dir() {
         return Ok(vec![place.to_owned()]);
@@ -91,12 +95,13 @@ fn libraries_in(place: &Path) -> std::io::Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn choose(plugins: &[Descriptor], spec: &Spec, slot: Option<Kind>, place: &str) -> Result<Descriptor> {
-    if let (Some(named), Some(slot)) = (spec.kind, slot) {
-        ensure!(named == slot, "`{spec}` names a {named} plugin where a {slot} plugin belongs");
+/// Picks from `plugins` the one that `spec` selects. `place` is " in PATH" or empty, for error messages.
+fn choose(plugins: &[Descriptor], spec: &Spec, expected_kind: Option<Kind>, place: &str) -> Result<Descriptor> {
+    if let (Some(named), Some(expected_kind)) = (spec.kind, expected_kind) {
+        ensure!(named == expected_kind, "`{spec}` names a {named} plugin where a {expected_kind} plugin belongs");
     }
-    let kind = spec.kind.or(slot);
-    let is_named = |plugin: &&Descriptor| spec.name.as_ref().is_none_or(|name| plugin.answers_to(name));
+    let kind = spec.kind.or(expected_kind);
+    let is_named = |plugin: &&Descriptor| spec.name.as_ref().is_none_or(|name| plugin.has_name(name));
     let of_kind = || plugins.iter().filter(|plugin| kind.is_none_or(|kind| plugin.kind == kind));
     let matches: Vec<&Descriptor> = of_kind().filter(is_named).collect();
     let names = |plugins: &[&Descriptor], qualified: bool| {

@@ -1,4 +1,5 @@
-//! `rlhf plugin new`: writes a folder that builds by itself, with its own copy of the interface.
+//! Implements `rlhf plugin new`, which writes a working plugin from a template. The new folder has its own copy of the
+//! plugin interface, so it builds on its own.
 
 use std::path::Path;
 
@@ -17,7 +18,7 @@ macro_rules! core_files {
     ($($path:literal),+) => { [$((concat!("rlhf-core/", $path), include_str!(concat!("../../rlhf-core/", $path)))),+] };
 }
 
-/// `rlhf-core` is not published, so each Rust plugin carries it.
+/// The source files of `rlhf-core`. That crate is not published, so each new Rust plugin gets a copy.
 const CORE: [(&str, &str); 8] = core_files!(
     "Cargo.toml",
     "src/lib.rs",
@@ -40,7 +41,7 @@ crate-type = ["cdylib"]
 [dependencies]
 rlhf-core = { path = "rlhf-core" }
 
-# Its own workspace, so that it builds wherever it is put.
+# This makes the crate its own workspace, so that it also builds inside another one.
 [workspace]
 "#;
 
@@ -52,11 +53,11 @@ LIBRARY: plugin.c rlhf.h
 
 /// Writes the plugin `name` into `folder`, and gives any command that builds it, and the file to load.
 pub fn scaffold(folder: &Path, name: &str, kind: Kind, language: Language) -> Result<(Option<&'static str>, String)> {
-    let is_name = name.starts_with(|c: char| c.is_ascii_alphabetic())
+    let is_valid_name = name.starts_with(|c: char| c.is_ascii_alphabetic())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
-    ensure!(is_name, "`{name}` cannot name a plugin; use letters, digits, `_` and `-`, and begin with a letter");
-    let is_free = !folder.exists() || folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
-    ensure!(is_free, "{} already exists; choose another name, or remove it", folder.display());
+    ensure!(is_valid_name, "`{name}` cannot name a plugin; use letters, digits, `_` and `-`, and begin with a letter");
+    let is_empty_or_absent = !folder.exists() || folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+    ensure!(is_empty_or_absent, "{} already exists; choose another name, or remove it", folder.display());
 
     macro_rules! sources {
         ($stem:literal) => {
@@ -91,8 +92,8 @@ pub fn scaffold(folder: &Path, name: &str, kind: Kind, language: Language) -> Re
     for (file, text) in files {
         let path = folder.join(file);
         let write = || {
-            std::fs::create_dir_all(path.parent().unwrap_or(folder))
-                .and_then(|()| std::fs::write(&path, text.replace("my_plugin", name)))
+            std::fs::create_dir_all(path.parent().unwrap_or(folder))?;
+            std::fs::write(&path, text.replace("my_plugin", name))
         };
         write().with_context(|| format!("cannot write {}", path.display()))?;
     }

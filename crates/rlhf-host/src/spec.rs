@@ -1,4 +1,5 @@
-//! How users name a plugin: `NAME`, `KIND/NAME`, `PATH` or `PATH#NAME`, then optionally `:key=value,...`.
+//! Parses the text by which users select a plugin: `NAME`, `KIND/NAME`, `PATH` or `PATH#NAME`, optionally followed by
+//! `:key=value,...`.
 
 use std::fmt;
 use std::path::PathBuf;
@@ -9,12 +10,13 @@ use anyhow::{Error, Result, bail, ensure};
 use crate::Kind;
 
 #[derive(Clone, Debug, Default, PartialEq)]
+// RENAME: PluginSpec
 pub struct Spec {
     pub kind: Option<Kind>,
     pub path: Option<PathBuf>,
-    /// Absent only beside a path.
+    /// This is `None` only if `path` is set.
     pub name: Option<String>,
-    /// In the order given; a later one wins.
+    /// The parameters in the order given. If a key is repeated, its last value is used.
     pub params: Vec<(String, String)>,
 }
 
@@ -22,9 +24,12 @@ impl FromStr for Spec {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        // A colon that is followed by a path separator is a Windows drive's.
-        let colon = text.match_indices(':').map(|(at, _)| at).find(|&at| !text[at + 1..].starts_with(['\\', '/']));
-        let (target, params) = colon.map_or((text, ""), |at| (&text[..at], &text[at + 1..]));
+        // A colon that is followed by a path separator belongs to a Windows drive letter.
+        let mut colons = text.match_indices(':').map(|(offset, _)| offset);
+        let (target, params) = match colons.find(|&offset| !text[offset + 1..].starts_with(['\\', '/'])) {
+            Some(colon) => (&text[..colon], &text[colon + 1..]),
+            None => (text, ""),
+        };
         let target = target.trim();
         ensure!(!target.is_empty(), "the plugin `{text}` has no name; write NAME or NAME:key=value");
 
@@ -37,23 +42,30 @@ impl FromStr for Spec {
             _ if is_path(target) => return Ok(Self { path: Some(target.into()), ..spec }),
             _ => target,
         };
-        let (kind, name) = name.split_once('/').map_or((None, name), |(kind, name)| (Some(kind), name));
-        Ok(Self { kind: kind.map(str::parse).transpose()?, name: Some(name.to_owned()), ..spec })
+        let (kind, name) = match name.split_once('/') {
+            Some((kind, name)) => (Some(kind.parse()?), name),
+            None => (None, name),
+        };
+        Ok(Self { kind, name: Some(name.to_owned()), ..spec })
     }
 }
 
+/// Returns whether `target` is a file path, as opposed to `NAME` or `KIND/NAME`.
 fn is_path(target: &str) -> bool {
     let is_file = [".so", ".dylib", ".dll"].iter().any(|suffix| target.contains(suffix)) || target.ends_with(".py");
-    let qualified =
+    let is_kind_and_name =
         target.split_once('/').is_some_and(|(kind, name)| kind.parse::<Kind>().is_ok() && !name.contains('/'));
-    is_file || (target.contains(['/', '\\']) && !qualified)
+    is_file || (target.contains(['/', '\\']) && !is_kind_and_name)
 }
 
 /// Splits at each comma that starts another `key=`, so that values such as lists and patterns can hold commas.
 fn parse_params(params: &str, whole: &str) -> Result<Vec<(String, String)>> {
     let is_key = |key: &str| !key.is_empty() && key.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
     let mut parsed: Vec<(String, String)> = Vec::new();
-    for piece in params.split(',').filter(|_| !params.is_empty()) {
+    if params.is_empty() {
+        return Ok(parsed);
+    }
+    for piece in params.split(',') {
         match (piece.split_once('='), parsed.last_mut()) {
             (Some((key, value)), _) if is_key(key.trim()) => parsed.push((key.trim().into(), value.into())),
             (_, Some((_, value))) => *value += &format!(",{piece}"),

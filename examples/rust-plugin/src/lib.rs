@@ -1,4 +1,4 @@
-//! REINFORCE with a moving average of past rewards as the baseline: an advantage estimator that has state.
+//! An example of an advantage estimator with state: REINFORCE, with a moving average of past rewards as the baseline.
 
 use rlhf_core::{Advantage, AdvantageBatch, Param, Params, Plugin, Result};
 
@@ -9,13 +9,15 @@ struct RunningBaseline {
 
 impl Plugin for RunningBaseline {
     const NAME: &str = "running_baseline";
-    const ABOUT: &str = "Each reward less a moving average of earlier steps' rewards";
-    const PARAMS: &[Param] = &[Param::new("decay", "0.5", "how much of the average each step keeps")];
+    const ABOUT: &str = "Each reward minus a moving average of earlier steps' rewards";
+    const PARAMS: &[Param] = &[Param::new("decay", "0.5", "the decay of the moving average in each step")];
 
     fn new(params: &Params) -> Result<Self> {
-        Ok(Self { decay: params.number("decay", "from 0 to 1", |value| (0.0..=1.0).contains(&value))?, baseline: 0.0 })
+        let decay = params.number("decay", "from 0 to 1", |value| (0.0..=1.0).contains(&value))?;
+        Ok(Self { decay, baseline: 0.0 })
     }
 
+    /// The baseline lasts from one step to the next, so it goes into each checkpoint.
     fn save(&self) -> Vec<u8> {
         self.baseline.to_le_bytes().into()
     }
@@ -33,7 +35,8 @@ impl Advantage for RunningBaseline {
             advantages[tokens.clone()].fill((score - self.baseline) as f32);
             returns[tokens].fill(score as f32);
         }
-        self.baseline += (1.0 - self.decay) * (scores.iter().sum::<f64>() / scores.len() as f64 - self.baseline);
+        let mean_score = scores.iter().sum::<f64>() / scores.len() as f64;
+        self.baseline += (1.0 - self.decay) * (mean_score - self.baseline);
         Ok(())
     }
 }

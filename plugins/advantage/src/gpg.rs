@@ -10,7 +10,7 @@ pub struct Gpg;
 
 impl Plugin for Gpg {
     const NAME: &str = "gpg";
-    const ABOUT: &str = "Each reward relative to its group's mean, scaled up when rewards are sparse";
+    const ABOUT: &str = "Each reward minus its group's mean, scaled up when rewards are sparse";
     const NEEDS: Needs = Needs::GROUPS;
 
     fn new(_: &Params) -> Result<Self> {
@@ -21,10 +21,13 @@ impl Plugin for Gpg {
 impl Advantage for Gpg {
     fn estimate(&mut self, batch: &AdvantageBatch, advantages: &mut [f32], returns: &mut [f32]) -> Result<()> {
         let scores = batch.scores();
-        let boost = scores.len() as f64 / scores.iter().filter(|&&score| score != 0.0).count().max(1) as f64;
+        let nonzero_count = scores.iter().filter(|&&score| score != 0.0).count();
+        let scale = scores.len() as f64 / nonzero_count.max(1) as f64;
         let scores = by_group(batch, scores, |group, _| {
-            let centre = baseline(group);
-            group.iter_mut().for_each(|score| *score = (*score - centre) * boost);
+            let baseline = baseline(group);
+            for score in group {
+                *score = (*score - baseline) * scale;
+            }
         });
         write(per_token(batch, &scores), [advantages, returns]);
         Ok(())

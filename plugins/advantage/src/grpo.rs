@@ -1,33 +1,36 @@
 //! Group relative policy optimisation (Shao et al. 2024, arXiv:2402.03300); verl's `grpo`.
 //!
-//! Every token gets `(R - group mean) / (group std + epsilon)`. As in verl, a group of one has mean 0 and std 1, so
-//! it keeps its raw reward. Unlike in verl, where rounding is divided by the epsilon, equal rewards get exactly 0.
+//! Every token gets `(R - group mean) / (group std + epsilon)`. As in verl, a group of one has mean 0 and std 1, so it
+//! keeps its raw reward. A group of equal rewards gets exactly 0 here, whereas verl divides the mean's rounding error
+//! by epsilon.
 
 use rlhf_core::{Advantage, AdvantageBatch, Needs, Param, Params, Plugin, Result};
 
 use crate::stats::{baseline, by_group, per_token, std, write};
 
-pub const DIVIDE: Param =
-    Param::new("norm_adv_by_std_in_grpo", "true", "divide by the group's std; false gives Dr. GRPO");
+pub const NORM_BY_STD: Param =
+    Param::new("norm_adv_by_std_in_grpo", "true", "divide by the group's standard deviation; false gives Dr. GRPO");
 
-/// verl's.
+/// The constant that verl adds to the standard deviation.
 pub const EPSILON: f64 = 1e-6;
 
 pub struct Grpo {
-    /// `None` does not divide.
+    /// This is added to the standard deviation. With `None`, advantages are not divided by it (Dr. GRPO).
     epsilon: Option<f64>,
 }
 
 impl Plugin for Grpo {
     const NAME: &str = "grpo";
-    const ABOUT: &str = "Each reward relative to its group's mean and spread";
+    const ABOUT: &str = "Each reward normalised by its group's mean and standard deviation";
     const ALIASES: &[&str] = &["grpo_vectorized"];
     const NEEDS: Needs = Needs::GROUPS;
-    const PARAMS: &[Param] = &[DIVIDE, Param::new("epsilon", "1e-6", "added to that std; TRL adds 1e-4")];
+    const PARAMS: &[Param] =
+        &[NORM_BY_STD, Param::new("epsilon", "1e-6", "added to the standard deviation; TRL adds 1e-4")];
 
     fn new(params: &Params) -> Result<Self> {
         let epsilon = params.number("epsilon", "above 0", |value| value > 0.0)?;
-        Ok(Self { epsilon: params.get::<bool>("norm_adv_by_std_in_grpo")?.then_some(epsilon) })
+        let norm_by_std: bool = params.get("norm_adv_by_std_in_grpo")?;
+        Ok(Self { epsilon: norm_by_std.then_some(epsilon) })
     }
 }
 
@@ -39,13 +42,17 @@ impl Advantage for Grpo {
     }
 }
 
+/// Subtracts the group's baseline from each score, and divides by [`scale`].
 pub fn normalise(group: &mut [f64], epsilon: Option<f64>) {
-    let centre = baseline(group);
+    let baseline = baseline(group);
     let scale = scale(group, epsilon);
-    group.iter_mut().for_each(|score| *score = (*score - centre) / scale);
+    for score in group {
+        *score = (*score - baseline) / scale;
+    }
 }
 
+/// Returns the group's standard deviation plus `epsilon`, or 1 if `epsilon` is `None`.
 pub fn scale(group: &[f64], epsilon: Option<f64>) -> f64 {
-    let spread = if group.len() == 1 { 1.0 } else { std(group) };
-    epsilon.map_or(1.0, |epsilon| spread + epsilon)
+    let std_dev = if group.len() == 1 { 1.0 } else { std(group) };
+    epsilon.map_or(1.0, |epsilon| std_dev + epsilon)
 }

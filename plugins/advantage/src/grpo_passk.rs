@@ -4,21 +4,21 @@
 
 use rlhf_core::{Advantage, AdvantageBatch, Needs, Param, Params, Plugin, Result};
 
-use crate::grpo::{DIVIDE, EPSILON, scale};
+use crate::grpo::{EPSILON, NORM_BY_STD, scale};
 use crate::stats::{by_group, per_token, write};
 
 pub struct GrpoPassK {
-    divide: bool,
+    norm_by_std: bool,
 }
 
 impl Plugin for GrpoPassK {
     const NAME: &str = "grpo_passk";
-    const ABOUT: &str = "Only a group's best response, by its lead over the second";
+    const ABOUT: &str = "Pass@k: a group's best response gets its lead over the second best, and the rest get 0";
     const NEEDS: Needs = Needs::GROUPS;
-    const PARAMS: &[Param] = &[DIVIDE];
+    const PARAMS: &[Param] = &[NORM_BY_STD];
 
     fn new(params: &Params) -> Result<Self> {
-        Ok(Self { divide: params.get("norm_adv_by_std_in_grpo")? })
+        Ok(Self { norm_by_std: params.get("norm_adv_by_std_in_grpo")? })
     }
 }
 
@@ -29,10 +29,13 @@ impl Advantage for GrpoPassK {
         }
         let scores = by_group(batch, batch.scores(), |group, _| {
             let mut ranked = group.to_vec();
-            let scale = scale(group, self.divide.then_some(EPSILON));
+            let scale = scale(group, self.norm_by_std.then_some(EPSILON));
             ranked.sort_by(|a, b| b.total_cmp(a));
-            // No response beats the second best but the best.
-            group.iter_mut().for_each(|score| *score = (*score - ranked[1]).clamp(0.0, f64::INFINITY) / scale);
+            let second_best = ranked[1];
+            // Only the best response can exceed the second best, so the others are clamped to 0.
+            for score in group {
+                *score = (*score - second_best).clamp(0.0, f64::INFINITY) / scale;
+            }
         });
         write(per_token(batch, &scores), [advantages, returns]);
         Ok(())

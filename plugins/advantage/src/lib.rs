@@ -1,7 +1,9 @@
-//! rlhf's advantage estimators, under verl's names. Internal: use them by name, or load the library.
+//! rlhf's advantage estimators, under verl's names.
 //!
-//! Throughout, `R` is the sum of a sequence's rewards, and to *whiten* is to give mean 0 and variance 1 over the
-//! unmasked tokens of the whole batch.
+//! This crate has no Rust API. Select its plugins by name, or load its shared library.
+//!
+//! In the formulas, `R` is the sum of a sequence's rewards, and a *group* is the responses to one prompt. To *whiten*
+//! values is to normalise them to mean 0 and variance 1 over the unmasked tokens of the whole batch.
 
 mod gae;
 mod gdpo;

@@ -1,6 +1,6 @@
 //! REINFORCE++ (Hu 2025, arXiv:2501.03262); verl's `reinforce_plus_plus`.
 //!
-//! The return is the discounted reward-to-go, and the advantage is that, whitened.
+//! The return is the discounted reward-to-go, and the advantage is the whitened return.
 
 use rlhf_core::{Advantage, AdvantageBatch, Param, Params, Plugin, Result};
 
@@ -13,7 +13,7 @@ pub struct ReinforcePlusPlus {
 impl Plugin for ReinforcePlusPlus {
     const NAME: &str = "reinforce_plus_plus";
     const ABOUT: &str = "The reward-to-go, whitened over the batch";
-    const PARAMS: &[Param] = &[Param::new("gamma", "1.0", "discount for each token")];
+    const PARAMS: &[Param] = &[Param::new("gamma", "1.0", "the per-token discount factor")];
 
     fn new(params: &Params) -> Result<Self> {
         Ok(Self { gamma: params.number("gamma", "from 0 to 1", |value| (0.0..=1.0).contains(&value))? })

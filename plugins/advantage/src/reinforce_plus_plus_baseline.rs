@@ -1,6 +1,6 @@
 //! REINFORCE++ with a group baseline (Hu 2025, arXiv:2501.03262); verl's `reinforce_plus_plus_baseline`.
 //!
-//! Every token gets `R - group mean`, and these are whitened.
+//! Every token gets `R - group mean`, and the result is whitened over the batch.
 
 use rlhf_core::{Advantage, AdvantageBatch, Needs, Params, Plugin, Result};
 
@@ -10,7 +10,7 @@ pub struct ReinforcePlusPlusBaseline;
 
 impl Plugin for ReinforcePlusPlusBaseline {
     const NAME: &str = "reinforce_plus_plus_baseline";
-    const ABOUT: &str = "Each reward relative to its group's mean, whitened over the batch";
+    const ABOUT: &str = "Each reward minus its group's mean, whitened over the batch";
     const NEEDS: Needs = Needs::GROUPS;
 
     fn new(_: &Params) -> Result<Self> {

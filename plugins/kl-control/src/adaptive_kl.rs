@@ -1,7 +1,7 @@
 //! A coefficient that steers the KL towards a target (Ziegler et al. 2019, arXiv:1909.08593); verl's
 //! `kl_ctrl.type=adaptive`.
 //!
-//! After each step it is multiplied by `1 + clamp(KL / target_kl - 1, ±0.2) × sequences / horizon`.
+//! After each step the coefficient is multiplied by `1 + clamp(KL / target_kl - 1, ±0.2) × sequences / horizon`.
 
 use rlhf_core::{KlControl, Param, Params, Plugin, Progress, Result};
 
@@ -16,9 +16,9 @@ impl Plugin for AdaptiveKl {
     const ABOUT: &str = "A KL coefficient that steers the KL towards a target";
     const ALIASES: &[&str] = &["adaptive"];
     const PARAMS: &[Param] = &[
-        Param::new("kl_coef", "0.001", "the coefficient at the start"),
+        Param::new("kl_coef", "0.001", "the initial coefficient"),
         Param::new("target_kl", "0.1", "the KL to steer towards"),
-        Param::new("horizon", "10000", "the sequences over which the coefficient can change by a fifth"),
+        Param::new("horizon", "10000", "the number of sequences over which the coefficient can change by 20%"),
     ];
 
     fn new(params: &Params) -> Result<Self> {
@@ -45,7 +45,8 @@ impl KlControl for AdaptiveKl {
     }
 
     fn observe(&mut self, kl: f64, samples: u64) -> Result<()> {
-        let factor = 1.0 + (kl / self.target - 1.0).clamp(-0.2, 0.2) * samples as f64 / self.horizon;
+        let relative_error = (kl / self.target - 1.0).clamp(-0.2, 0.2);
+        let factor = 1.0 + relative_error * samples as f64 / self.horizon;
         if factor <= 0.0 {
             return Err(
                 format!("a step of {samples} sequences would take the coefficient below 0; raise `horizon`").into()

@@ -1,4 +1,6 @@
-//! rlhf's controllers of the KL coefficient. Internal: use them by name, or load the library.
+//! rlhf's controllers of the KL coefficient.
+//!
+//! This crate has no Rust API. Select its plugins by name, or load its shared library.
 
 mod adaptive_kl;
 mod fixed_kl;

@@ -1,10 +1,12 @@
-//! A coefficient for each of three stages of training. verl has no counterpart.
+//! A piecewise-constant KL coefficient, for three stages of training. verl has no counterpart.
 //!
-//! By default it holds the policy close while the critic is young, loosens in the middle, and tightens a little to end.
+//! The defaults hold the policy close to the reference while the critic is still inaccurate, relax the penalty in the
+//! middle, and raise it a little at the end.
 
 use rlhf_core::{KlControl, Param, Params, Plugin, Progress, Result};
 
 pub struct ScheduledKl {
+    /// The coefficients of the start, middle and end stages.
     coefficients: [f64; 3],
     start_share: f64,
     end_share: f64,
@@ -17,8 +19,8 @@ impl Plugin for ScheduledKl {
         Param::new("start", "0.08", "the coefficient at the start"),
         Param::new("middle", "0.05", "the coefficient in the middle"),
         Param::new("end", "0.06", "the coefficient at the end"),
-        Param::new("start_share", "0.2", "the share of the steps that is the start"),
-        Param::new("end_share", "0.2", "the share of the steps that is the end"),
+        Param::new("start_share", "0.2", "the fraction of the steps in the start stage"),
+        Param::new("end_share", "0.2", "the fraction of the steps in the end stage"),
     ];
 
     fn new(params: &Params) -> Result<Self> {
@@ -37,8 +39,11 @@ impl Plugin for ScheduledKl {
 
 impl KlControl for ScheduledKl {
     fn coefficient(&mut self, progress: &Progress) -> Result<f64> {
-        // A step belongs to the stage that its middle lies in.
-        let done = (progress.step as f64 - 0.5) / progress.total_steps as f64;
-        Ok(self.coefficients[usize::from(done >= self.start_share) + usize::from(done > 1.0 - self.end_share)])
+        // A step belongs to the stage that contains its midpoint.
+        let fraction_done = (progress.step as f64 - 0.5) / progress.total_steps as f64;
+        let is_past_start = fraction_done >= self.start_share;
+        let is_past_middle = fraction_done > 1.0 - self.end_share;
+        let stage = usize::from(is_past_start) + usize::from(is_past_middle);
+        Ok(self.coefficients[stage])
     }
 }

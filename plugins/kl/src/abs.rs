@@ -1,6 +1,6 @@
-//! The size of the log-ratio; verl's `abs`.
+//! The absolute value of the log-ratio; verl's `abs`.
 //!
-//! `|d|`, with `d = log_prob - ref_log_prob`, and slope 0 at 0.
+//! The estimate is `|d|`, with `d = log_prob - ref_log_prob`. Its derivative at 0 is taken to be 0.
 
 use rlhf_core::{Kl, Params, Plugin, Result};
 
@@ -8,7 +8,7 @@ pub struct Abs;
 
 impl Plugin for Abs {
     const NAME: &str = "abs";
-    const ABOUT: &str = "|d|, the size of the log-ratio to the reference";
+    const ABOUT: &str = "|d|, where d is the log-ratio of the policy to the reference";
 
     fn new(_: &Params) -> Result<Self> {
         Ok(Self)

@@ -1,7 +1,7 @@
 //! The plain log-ratio (k1 in Schulman's "Approximating KL Divergence", 2020); verl's `kl`.
 //!
-//! `d = log_prob - ref_log_prob`. It is unbiased but noisy, and suits a penalty in the reward. In the loss its
-//! expected gradient is zero.
+//! The estimate is `log_prob - ref_log_prob`. It is unbiased but has high variance, and suits a KL penalty in the
+//! reward. As a term of the loss, its expected gradient is zero.
 
 use rlhf_core::{Kl, Params, Plugin, Result};
 
@@ -9,7 +9,7 @@ pub struct K1;
 
 impl Plugin for K1 {
     const NAME: &str = "kl";
-    const ABOUT: &str = "The log-ratio d to the reference";
+    const ABOUT: &str = "The log-ratio of the policy to the reference (k1)";
     const ALIASES: &[&str] = &["k1"];
 
     fn new(_: &Params) -> Result<Self> {

@@ -1,4 +1,6 @@
-//! rlhf's KL estimators, under verl's names. Internal: use them by name, or load the library.
+//! rlhf's KL estimators, under verl's names.
+//!
+//! This crate has no Rust API. Select its plugins by name, or load its shared library.
 
 mod abs;
 mod k1;

@@ -1,6 +1,6 @@
 //! Half the squared log-ratio (k2 in Schulman's "Approximating KL Divergence", 2020); verl's `mse`.
 //!
-//! `d² / 2`, with `d = log_prob - ref_log_prob`. Its value is biased, but its expected gradient is the KL's.
+//! The estimate is `d² / 2`, with `d = log_prob - ref_log_prob`. It is biased, but its gradient is unbiased.
 
 use rlhf_core::{Kl, Params, Plugin, Result};
 
@@ -8,7 +8,7 @@ pub struct Mse;
 
 impl Plugin for Mse {
     const NAME: &str = "mse";
-    const ABOUT: &str = "d² / 2, half the squared log-ratio to the reference";
+    const ABOUT: &str = "Half the squared log-ratio of the policy to the reference (k2)";
     const ALIASES: &[&str] = &["k2"];
 
     fn new(_: &Params) -> Result<Self> {

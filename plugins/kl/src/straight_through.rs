@@ -1,4 +1,5 @@
-//! verl's `+` forms: an estimator's own value, with the slope `d` of `mse`, whose expected gradient is the KL's.
+//! verl's straight-through estimators, whose names end in `+`. Each returns the value of the estimator that it wraps,
+//! but the gradient of `mse`, which is an unbiased estimate of the KL's gradient.
 
 use rlhf_core::{Kl, Params, Plugin, Result};
 
@@ -22,7 +23,8 @@ macro_rules! straight_through {
             const SURROGATE: bool = true;
 
             fn divergence(&self, log_prob: f64, ref_log_prob: f64) -> (f64, f64) {
-                ($inner.divergence(log_prob, ref_log_prob).0, log_prob - ref_log_prob)
+                let (estimate, _) = $inner.divergence(log_prob, ref_log_prob);
+                (estimate, log_prob - ref_log_prob)
             }
         }
     )+};

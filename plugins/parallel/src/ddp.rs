@@ -1,14 +1,15 @@
-//! Data parallelism: every rank holds the whole model and takes a share of the sequences. Every run begins with this
-//! strategy, and the others refine it.
+//! Data parallelism: every rank holds the whole model and processes some of the sequences. Every run starts with this
+//! strategy, and the others edit its result.
 //!
-//! Work is balanced by tokens, with a prompt counted once for all its sequences on one worker. Whole groups are dealt
-//! out, largest first; then single sequences move from the busiest worker to the idlest while that is a clear gain.
+//! The load is balanced by token count, where a worker counts a prompt once for all its sequences with that prompt.
+//! Each prompt's group of sequences first goes to the least loaded worker, largest group first. Single sequences then
+//! move from the most loaded worker to the least loaded one, for as long as a move cuts that load by over 2%.
 
 use std::cmp::Reverse;
 
 use rlhf_core::{Cluster, Parallel, Param, Params, Plan, Plugin, Result, Work};
 
-use crate::{REDUCE_DTYPE, reduces_in_bfloat16};
+use crate::shared::{REDUCE_DTYPE, reduces_in_bfloat16};
 
 pub struct Ddp {
     bfloat16_gradients: bool,
@@ -16,7 +17,7 @@ pub struct Ddp {
 
 impl Plugin for Ddp {
     const NAME: &str = "ddp";
-    const ABOUT: &str = "Every rank holds the whole model, and work is balanced by tokens";
+    const ABOUT: &str = "Data parallelism: every rank holds the whole model, and the load is balanced by tokens";
     const PARAMS: &[Param] = &[REDUCE_DTYPE];
 
     fn new(params: &Params) -> Result<Self> {
@@ -33,48 +34,72 @@ impl Parallel for Ddp {
     fn balance(&mut self, work: &Work, owners: &mut [u32]) -> Result<()> {
         let mut groups = work.groups();
         groups.sort_by_key(|group| Reverse(work.tokens(group)));
-        let mut shares = vec![Vec::new(); work.workers];
-        let mut loads = vec![0; work.workers];
+        let mut workers = vec![Worker::default(); work.workers];
         for group in groups {
-            let [idlest, _] = extremes(&loads);
-            loads[idlest] += work.tokens(&group);
-            shares[idlest].extend(group);
+            let idlest = least_loaded(&workers);
+            workers[idlest].tokens += work.tokens(&group);
+            workers[idlest].sequences.extend(group);
         }
         for _ in 0..owners.len() {
-            let [idlest, busiest] = extremes(&loads);
-            let Some((at, after)) =
-                best_move(work, [&shares[busiest], &shares[idlest]], [loads[busiest], loads[idlest]])
-            else {
-                break;
-            };
-            let sequence = shares[busiest].remove(at);
-            shares[idlest].push(sequence);
-            [loads[busiest], loads[idlest]] = after;
+            let idlest = least_loaded(&workers);
+            let busiest = most_loaded(&workers);
+            let Some(best) = best_move(work, &workers[busiest], &workers[idlest]) else { break };
+            let sequence = workers[busiest].sequences.remove(best.position);
+            workers[busiest].tokens = best.source_tokens;
+            workers[idlest].sequences.push(sequence);
+            workers[idlest].tokens = best.target_tokens;
         }
-        for (worker, share) in (0..).zip(shares) {
-            share.into_iter().for_each(|sequence| owners[sequence] = worker);
+        for (index, worker) in workers.iter().enumerate() {
+            for &sequence in &worker.sequences {
+                owners[sequence] = index as u32;
+            }
         }
         Ok(())
     }
 }
 
-/// The idlest worker and the busiest.
-fn extremes(loads: &[usize]) -> [usize; 2] {
-    let workers = || 0..loads.len();
-    [workers().min_by_key(|&at| loads[at]), workers().max_by_key(|&at| loads[at])].map(Option::unwrap_or_default)
+/// The sequences assigned to a worker, and the number of tokens that it computes for them.
+#[derive(Clone, Default)]
+struct Worker {
+    sequences: Vec<usize>,
+    tokens: usize,
 }
 
-/// The place in `from` of the sequence to move, and the two loads afterwards.
-fn best_move(work: &Work, [from, to]: [&[usize]; 2], [busy, idle]: [usize; 2]) -> Option<(usize, [usize; 2])> {
-    // What a sequence adds to a share, of which `itself` are that very sequence.
-    let cost = |sequence: usize, share: &[usize], itself: usize| {
-        let has_prompt = share.iter().filter(|&&other| work.prompts[other] == work.prompts[sequence]).count() > itself;
-        work.response_lengths[sequence] + if has_prompt { 0 } else { work.prompt_lengths[sequence] }
-    };
-    let moves = from
-        .iter()
-        .enumerate()
-        .map(|(at, &sequence)| (at, [busy - cost(sequence, from, 1), idle + cost(sequence, to, 0)]));
-    let worst = |(_, [from, to]): &(usize, [usize; 2])| *from.max(to);
-    moves.min_by_key(worst).filter(|best| worst(best) < busy - busy / 50)
+fn least_loaded(workers: &[Worker]) -> usize {
+    (0..workers.len()).min_by_key(|&index| workers[index].tokens).unwrap_or_default()
+}
+
+fn most_loaded(workers: &[Worker]) -> usize {
+    (0..workers.len()).max_by_key(|&index| workers[index].tokens).unwrap_or_default()
+}
+
+/// A move of one sequence between two workers, with their loads after the move.
+struct Move {
+    /// The sequence's position in the source worker's list.
+    position: usize,
+    source_tokens: usize,
+    target_tokens: usize,
+}
+
+impl Move {
+    fn max_tokens(&self) -> usize {
+        self.source_tokens.max(self.target_tokens)
+    }
+}
+
+/// Returns the move that minimises the larger of the two loads, if that is over 2% below the source's current load.
+fn best_move(work: &Work, source: &Worker, target: &Worker) -> Option<Move> {
+    let moves = source.sequences.iter().enumerate().map(|(position, &sequence)| {
+        let has_same_prompt = |other: &&usize| work.prompts[**other] == work.prompts[sequence];
+        let source_keeps_prompt = source.sequences.iter().filter(has_same_prompt).count() > 1;
+        let target_has_prompt = target.sequences.iter().any(|other| has_same_prompt(&other));
+        let response_tokens = work.response_lengths[sequence];
+        let all_tokens = work.prompt_lengths[sequence] + response_tokens;
+        let removed = if source_keeps_prompt { response_tokens } else { all_tokens };
+        let added = if target_has_prompt { response_tokens } else { all_tokens };
+        Move { position, source_tokens: source.tokens - removed, target_tokens: target.tokens + added }
+    });
+    let best = moves.min_by_key(Move::max_tokens)?;
+    let threshold = source.tokens - source.tokens / 50;
+    (best.max_tokens() < threshold).then_some(best)
 }

@@ -1,35 +1,30 @@
-//! Expert parallelism (Lepikhin et al. 2020, arXiv:2006.16668): some ranks each hold a share of every layer's experts,
-//! and send each token to the ranks of the experts that it chose. No token is dropped. It is Megatron's
-//! `expert_model_parallel_size`.
+//! Expert parallelism (Lepikhin et al. 2020, arXiv:2006.16668); Megatron's `expert_model_parallel_size`.
+//!
+//! Each rank of a group holds some of every MoE layer's experts, and each token is dispatched to the ranks that hold
+//! its chosen experts. No token is dropped.
 
 use rlhf_core::{Cluster, Parallel, Param, Params, Plan, Plugin, Result};
 
-use crate::group_size;
+use crate::shared::GroupSize;
 
 pub struct ExpertParallel {
-    size: usize,
+    size: GroupSize,
 }
 
 impl Plugin for ExpertParallel {
     const NAME: &str = "expert_parallel";
-    const ABOUT: &str = "Spreads each layer's experts over several ranks, and sends tokens to them";
-    const PARAMS: &[Param] = &[Param::new("size", "2", "the ranks that share out a layer's experts")];
+    const ABOUT: &str = "Expert parallelism: divides each MoE layer's experts among several ranks";
+    const PARAMS: &[Param] = &[Param::new("size", "2", "the number of ranks that divide a layer's experts")];
 
     fn new(params: &Params) -> Result<Self> {
-        Ok(Self { size: group_size(params)? })
+        Ok(Self { size: GroupSize::parse(params)? })
     }
 }
 
 impl Parallel for ExpertParallel {
     fn plan(&mut self, cluster: &Cluster, plan: &mut Plan) -> Result<()> {
-        let size = self.size;
-        let Cluster { ranks, experts, .. } = *cluster;
-        if ranks == 1 {
-            return Ok(());
-        }
-        if !ranks.is_multiple_of(size) {
-            return Err(format!("its size of {size} must divide the {ranks} ranks").into());
-        }
+        let Some(size) = self.size.for_cluster(cluster)? else { return Ok(()) };
+        let experts = cluster.experts;
         if !experts.is_multiple_of(size) {
             return Err(format!("its size of {size} must divide the {experts} experts of a layer").into());
         }

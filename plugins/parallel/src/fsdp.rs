@@ -3,15 +3,22 @@
 
 use rlhf_core::{Cluster, Parallel, Param, Params, Plan, Plugin, Result, Sharded};
 
-use crate::{REDUCE_DTYPE, reduces_in_bfloat16};
+use crate::shared::{REDUCE_DTYPE, reduces_in_bfloat16};
 
 pub struct Fsdp {
     sharded: Sharded,
-    /// `None` for a node's ranks, and 0 for all.
-    size: Option<usize>,
+    shard_group: ShardGroup,
     prefetch: bool,
+    /// `None` stands for `auto`.
     gather_for_sampling: Option<bool>,
     bfloat16_gradients: bool,
+}
+
+/// The ranks that share one sharded copy of the model.
+enum ShardGroup {
+    World,
+    Node,
+    Ranks(usize),
 }
 
 impl Plugin for Fsdp {
@@ -19,17 +26,18 @@ impl Plugin for Fsdp {
     const ABOUT: &str = "Shards optimizer state, gradients and parameters over the ranks";
     const ALIASES: &[&str] = &["fsdp2"];
     const PARAMS: &[Param] = &[
-        Param::new("shard", "parameters", "optimizer, gradients or parameters; each includes those before it"),
         Param::new(
-            "size",
-            "-1",
-            "ranks that share one copy, which the others replicate: a number, node, or -1 for all",
+            "shard",
+            "parameters",
+            "what to shard: optimizer (ZeRO-1), gradients (ZeRO-2) or parameters (ZeRO-3)",
         ),
-        Param::new("prefetch", "false", "gather the next block while computing this one"),
+        Param::new("size", "-1", "how many ranks share one sharded copy of the model: a number, node, or -1 for all"),
+        Param::new("prefetch", "false", "all-gather the next block's weights while computing the current block"),
         Param::new(
             "gather_for_sampling",
             "auto",
-            "gather once a step, not once a token; auto if the model is split, or takes at most a quarter of memory",
+            "all-gather the weights once for each rollout instead of for each token; auto does so with tensor or \
+             expert parallelism, or if the weights take at most a quarter of memory",
         ),
         REDUCE_DTYPE,
     ];
@@ -41,33 +49,36 @@ impl Plugin for Fsdp {
             "parameters" => Sharded::Parameters,
             other => return Err(format!("`shard` must be optimizer, gradients or parameters, not {other}").into()),
         };
-        let is = |name: &str, word: &str| params.get::<String>(name).is_ok_and(|value| value == word);
-        Ok(Self {
-            sharded,
-            size: if is("size", "node") { None } else { Some(params.get::<isize>("size")?.max(0) as usize) },
-            prefetch: params.get("prefetch")?,
-            bfloat16_gradients: reduces_in_bfloat16(params)?,
-            gather_for_sampling: if is("gather_for_sampling", "auto") {
-                None
-            } else {
-                Some(params.get("gather_for_sampling")?)
+        let shard_group = match &*params.get::<String>("size")? {
+            "node" => ShardGroup::Node,
+            _ => match params.get::<isize>("size")? {
+                ..=0 => ShardGroup::World,
+                size => ShardGroup::Ranks(size as usize),
             },
-        })
+        };
+        let prefetch = params.get("prefetch")?;
+        let bfloat16_gradients = reduces_in_bfloat16(params)?;
+        let gather_for_sampling = match &*params.get::<String>("gather_for_sampling")? {
+            "auto" => None,
+            _ => Some(params.get("gather_for_sampling")?),
+        };
+        Ok(Self { sharded, shard_group, prefetch, gather_for_sampling, bfloat16_gradients })
     }
 }
 
 impl Parallel for Fsdp {
     fn plan(&mut self, cluster: &Cluster, plan: &mut Plan) -> Result<()> {
-        plan.shard_ranks = match self.size {
-            None => cluster.ranks_per_node,
-            // As in verl, a size beyond the ranks means all of them.
-            Some(size) if size == 0 || size > cluster.ranks => cluster.ranks,
-            Some(size) => size,
+        plan.shard_ranks = match self.shard_group {
+            ShardGroup::World => cluster.ranks,
+            ShardGroup::Node => cluster.ranks_per_node,
+            // As in verl, a size above the world size means all ranks.
+            ShardGroup::Ranks(size) => size.min(cluster.ranks),
         };
-        let fits = cluster.block_bytes.iter().sum::<u64>() <= cluster.memory_bytes / 4;
-        (plan.sharded, plan.prefetch) = (self.sharded, self.prefetch);
-        plan.gather_for_sampling =
-            self.gather_for_sampling.unwrap_or(fits || plan.tensor_ranks > 1 || plan.expert_ranks > 1);
+        plan.sharded = self.sharded;
+        plan.prefetch = self.prefetch;
+        let model_is_small = cluster.block_bytes.iter().sum::<u64>() <= cluster.memory_bytes / 4;
+        let model_is_partitioned = plan.tensor_ranks > 1 || plan.expert_ranks > 1;
+        plan.gather_for_sampling = self.gather_for_sampling.unwrap_or(model_is_small || model_is_partitioned);
         plan.bfloat16_gradients |= self.bfloat16_gradients;
         Ok(())
     }

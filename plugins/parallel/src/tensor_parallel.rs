@@ -1,38 +1,32 @@
-//! Tensor parallelism (Shoeybi et al. 2019, arXiv:1909.08053): some ranks split attention's heads, the feed-forward
-//! layer and the vocabulary, and add up their results after each layer. It is verl's
-//! `rollout.tensor_model_parallel_size`, and here it serves scoring and training too.
+//! Tensor parallelism (Shoeybi et al. 2019, arXiv:1909.08053); verl's `rollout.tensor_model_parallel_size`. Here it
+//! applies to scoring and training as well as to rollouts.
 //!
-//! With fewer heads than ranks, several ranks hold a copy of each.
+//! The ranks of a group partition the attention heads, the feed-forward layers and the vocabulary, and all-reduce their
+//! results after each layer. If there are fewer heads than ranks, each head is replicated on several ranks.
 
 use rlhf_core::{Cluster, Parallel, Param, Params, Plan, Plugin, Result};
 
-use crate::group_size;
+use crate::shared::GroupSize;
 
 pub struct TensorParallel {
-    size: usize,
+    size: GroupSize,
 }
 
 impl Plugin for TensorParallel {
     const NAME: &str = "tensor_parallel";
-    const ABOUT: &str = "Splits heads, feed-forward layers and the vocabulary over several ranks";
-    const PARAMS: &[Param] = &[Param::new("size", "2", "the ranks that split each matrix")];
+    const ABOUT: &str = "Tensor parallelism: partitions attention heads, feed-forward layers and the vocabulary";
+    const PARAMS: &[Param] = &[Param::new("size", "2", "the number of ranks that partition each weight matrix")];
 
     fn new(params: &Params) -> Result<Self> {
-        Ok(Self { size: group_size(params)? })
+        Ok(Self { size: GroupSize::parse(params)? })
     }
 }
 
 impl Parallel for TensorParallel {
     fn plan(&mut self, cluster: &Cluster, plan: &mut Plan) -> Result<()> {
-        let size = self.size;
-        let Cluster { ranks, query_heads, .. } = *cluster;
-        if ranks == 1 {
-            return Ok(());
-        }
-        if !ranks.is_multiple_of(size) {
-            return Err(format!("its size of {size} must divide the {ranks} ranks").into());
-        }
-        // Otherwise every layer would wait for the rank with the most heads.
+        let Some(size) = self.size.for_cluster(cluster)? else { return Ok(()) };
+        let query_heads = cluster.query_heads;
+        // With an uneven partition, every layer would wait for the rank that has the most heads.
         if !query_heads.is_multiple_of(size) && !size.is_multiple_of(query_heads) {
             return Err(format!("its size of {size} must divide the model's {query_heads} attention heads").into());
         }

@@ -1,37 +1,34 @@
-//! Sequence parallelism (Jacobs et al. 2023, arXiv:2309.14509): some ranks divide each pass's tokens among them, and
-//! trade them for heads around attention. It is verl's `ulysses_sequence_parallel_size`.
+//! Ulysses sequence parallelism (Jacobs et al. 2023, arXiv:2309.14509); verl's `ulysses_sequence_parallel_size`.
 //!
-//! Unlike in verl, the size need not divide the heads.
+//! The ranks of a group split each micro-batch's tokens. Around attention, an all-to-all gives each rank all the tokens
+//! for some of the heads. Unlike in verl, the size need not divide the number of heads.
 
 use rlhf_core::{Cluster, Parallel, Param, Params, Plan, Plugin, Result};
 
-use crate::group_size;
+use crate::shared::GroupSize;
 
 pub struct Ulysses {
-    size: usize,
+    size: GroupSize,
 }
 
 impl Plugin for Ulysses {
     const NAME: &str = "ulysses";
-    const ABOUT: &str = "Splits each pass's tokens over several ranks";
-    const PARAMS: &[Param] = &[Param::new("size", "2", "the ranks that share a pass")];
+    const ABOUT: &str = "Sequence parallelism: splits each micro-batch's tokens over several ranks";
+    const PARAMS: &[Param] = &[Param::new("size", "2", "the number of ranks that split a micro-batch")];
 
     fn new(params: &Params) -> Result<Self> {
-        Ok(Self { size: group_size(params)? })
+        Ok(Self { size: GroupSize::parse(params)? })
     }
 }
 
 impl Parallel for Ulysses {
     fn plan(&mut self, cluster: &Cluster, plan: &mut Plan) -> Result<()> {
-        let size = self.size;
-        let Cluster { ranks, query_heads, .. } = *cluster;
-        if ranks > 1 && (!ranks.is_multiple_of(size) || size > query_heads) {
-            return Err(format!(
-                "its size of {size} must divide the {ranks} ranks, and be at most the {query_heads} heads"
-            )
-            .into());
+        let Some(size) = self.size.for_cluster(cluster)? else { return Ok(()) };
+        let query_heads = cluster.query_heads;
+        if size > query_heads {
+            return Err(format!("its size of {size} must be at most the {query_heads} heads of the model").into());
         }
-        plan.sequence_ranks = size.min(ranks);
+        plan.sequence_ranks = size;
         Ok(())
     }
 }

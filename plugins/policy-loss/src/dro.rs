@@ -4,7 +4,7 @@
 
 use rlhf_core::{LossBatch, Param, Params, Plugin, PolicyLoss, Report, Result};
 
-use crate::token::{Term, sum};
+use crate::token::{TokenLoss, aggregate};
 
 pub struct Dro {
     beta: f64,
@@ -12,8 +12,8 @@ pub struct Dro {
 
 impl Plugin for Dro {
     const NAME: &str = "dro";
-    const ABOUT: &str = "The policy gradient, with a quadratic pull to the old policy";
-    const PARAMS: &[Param] = &[Param::new("dro_beta", "0.1", "the strength of the pull")];
+    const ABOUT: &str = "The policy gradient, with a quadratic penalty on the log-ratio to the old policy";
+    const PARAMS: &[Param] = &[Param::new("dro_beta", "0.1", "the weight of the penalty")];
 
     fn new(params: &Params) -> Result<Self> {
         Ok(Self { beta: params.number("dro_beta", "above 0", |value| value > 0.0)? })
@@ -22,11 +22,11 @@ impl Plugin for Dro {
 
 impl PolicyLoss for Dro {
     fn loss(&mut self, batch: &LossBatch, gradient: &mut [f32], metrics: &mut Report) -> Result<f64> {
-        Ok(sum(batch, gradient, metrics, ["actor/ppo_kl"], |token| {
+        Ok(aggregate(batch, gradient, metrics, ["actor/ppo_kl"], |token| {
             let d = token.log_ratio();
-            Term {
+            TokenLoss {
                 loss: 0.5 * self.beta * d * d - token.advantage * token.log_prob,
-                slope: self.beta * d - token.advantage,
+                derivative: self.beta * d - token.advantage,
                 metrics: [-d],
             }
         }))

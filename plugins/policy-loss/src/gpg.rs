@@ -4,7 +4,7 @@
 
 use rlhf_core::{LossBatch, Needs, Params, Plugin, PolicyLoss, Report, Result};
 
-use crate::token::{Term, sum};
+use crate::token::{TokenLoss, aggregate};
 
 pub struct Gpg;
 
@@ -20,9 +20,9 @@ impl Plugin for Gpg {
 
 impl PolicyLoss for Gpg {
     fn loss(&mut self, batch: &LossBatch, gradient: &mut [f32], metrics: &mut Report) -> Result<f64> {
-        Ok(sum(batch, gradient, metrics, [], |token| Term {
+        Ok(aggregate(batch, gradient, metrics, [], |token| TokenLoss {
             loss: -token.advantage * token.log_prob,
-            slope: -token.advantage,
+            derivative: -token.advantage,
             metrics: [],
         }))
     }

@@ -1,7 +1,12 @@
-//! rlhf's policy losses, under verl's names. Internal: use them by name, or load the library.
+//! rlhf's policy losses, under verl's names.
 //!
-//! Throughout, `A` is a token's advantage, `d = log_prob - old_log_prob`, `r = exp(clamp(d, ±20))`, and `clip` bounds a
-//! ratio to `[1 - clip_ratio_low, 1 + clip_ratio_high]`.
+//! This crate has no Rust API. Select its plugins by name, or load its shared library.
+//!
+//! The formulas use this notation:
+//! - `A` is a token's advantage.
+//! - `d = log_prob - old_log_prob` is its log-ratio.
+//! - `r = exp(clamp(d, ±20))` is its probability ratio.
+//! - `clip` clamps a ratio to `[1 - clip_ratio_low, 1 + clip_ratio_high]`.
 
 mod cispo;
 mod clip_cov;

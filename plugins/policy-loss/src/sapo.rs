@@ -4,7 +4,7 @@
 
 use rlhf_core::{LossBatch, Needs, Param, Params, Plugin, PolicyLoss, Report, Result};
 
-use crate::token::{CLIP_METRICS, Term, sequence_mean_weights, sum};
+use crate::token::{CLIP_METRICS, TokenLoss, aggregate, sequence_mean_weights};
 
 pub struct Sapo {
     tau_pos: f64,
@@ -13,11 +13,11 @@ pub struct Sapo {
 
 impl Plugin for Sapo {
     const NAME: &str = "sapo";
-    const ABOUT: &str = "A smooth gate on the ratio in place of the clip";
+    const ABOUT: &str = "A smooth sigmoid gate on the ratio, instead of PPO's clipping";
     const NEEDS: Needs = Needs::ONLY_ADVANTAGED;
     const PARAMS: &[Param] = &[
         Param::new("tau_pos", "1.0", "the gate's sharpness when the advantage is positive"),
-        Param::new("tau_neg", "1.05", "the same otherwise"),
+        Param::new("tau_neg", "1.05", "the gate's sharpness when the advantage is zero or negative"),
     ];
 
     fn new(params: &Params) -> Result<Self> {
@@ -31,11 +31,15 @@ impl PolicyLoss for Sapo {
         let weights = sequence_mean_weights(batch);
         let mut batch = batch.clone();
         batch.weights = &weights;
-        Ok(sum(&batch, gradient, metrics, CLIP_METRICS, |token| {
+        Ok(aggregate(&batch, gradient, metrics, CLIP_METRICS, |token| {
             let tau = if token.advantage > 0.0 { self.tau_pos } else { self.tau_neg };
             let gate = 1.0 / (1.0 + (-tau * (token.ratio() - 1.0)).exp());
-            let slope = -token.advantage * 4.0 * gate * (1.0 - gate) * token.ratio_slope();
-            Term { loss: -token.advantage * 4.0 / tau * gate, slope, metrics: [-token.clamped_log_ratio(), 0.0, 0.0] }
+            let derivative = -token.advantage * 4.0 * gate * (1.0 - gate) * token.ratio_derivative();
+            TokenLoss {
+                loss: -token.advantage * 4.0 / tau * gate,
+                derivative,
+                metrics: [-token.clamped_log_ratio(), 0.0, 0.0],
+            }
         }))
     }
 }

@@ -5,11 +5,11 @@
 
 use rlhf_core::{LossBatch, Needs, Param, Params, Plugin, PolicyLoss, Report, Result};
 
-use crate::token::{CLIP_HIGH, CLIP_LOW, CLIP_METRICS, Clip, Term, sum};
+use crate::token::{CLIP_HIGH, CLIP_LOW, CLIP_METRICS, Clip, ClippedLoss, TokenLoss, aggregate};
 
 pub struct Vanilla {
     clip: Clip,
-    dual: f64,
+    dual_clip: f64,
 }
 
 impl Plugin for Vanilla {
@@ -19,22 +19,26 @@ impl Plugin for Vanilla {
     const PARAMS: &[Param] = &[
         CLIP_LOW,
         CLIP_HIGH,
-        Param::new("clip_ratio_c", "3.0", "the largest ratio that counts when the advantage is negative"),
+        Param::new("clip_ratio_c", "3.0", "the dual clip: the upper bound on the ratio when the advantage is negative"),
     ];
 
     fn new(params: &Params) -> Result<Self> {
-        Ok(Self { clip: Clip::new(params)?, dual: params.number("clip_ratio_c", "above 1", |value| value > 1.0)? })
+        Ok(Self { clip: Clip::new(params)?, dual_clip: params.number("clip_ratio_c", "above 1", |value| value > 1.0)? })
     }
 }
 
 impl PolicyLoss for Vanilla {
     fn loss(&mut self, batch: &LossBatch, gradient: &mut [f32], metrics: &mut Report) -> Result<f64> {
-        Ok(sum(batch, gradient, metrics, CLIP_METRICS, |token| {
-            let (loss, slope, clipped) = self.clip.pessimistic(token.advantage, token.ratio(), token.ratio_slope());
-            let cap = -token.advantage * self.dual;
+        Ok(aggregate(batch, gradient, metrics, CLIP_METRICS, |token| {
+            let ClippedLoss { mut loss, mut derivative, clipped } =
+                self.clip.ppo_loss(token.advantage, token.ratio(), token.ratio_derivative());
+            let cap = -token.advantage * self.dual_clip;
             let capped = token.advantage < 0.0 && loss > cap;
-            let (loss, slope) = if capped { (cap, 0.0) } else { (loss, slope) };
-            Term { loss, slope, metrics: [-token.clamped_log_ratio(), clipped.into(), capped.into()] }
+            if capped {
+                loss = cap;
+                derivative = 0.0;
+            }
+            TokenLoss { loss, derivative, metrics: [-token.clamped_log_ratio(), clipped.into(), capped.into()] }
         }))
     }
 }

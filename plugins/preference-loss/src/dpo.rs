@@ -4,7 +4,7 @@
 
 use rlhf_core::{Needs, Pair, Param, Params, Plugin, PreferenceLoss, Result, Side};
 
-use crate::gap::{Loss, beta, logistic, of_sums};
+use crate::shared::{PairLoss, beta, loss_on_sums, neg_log_sigmoid};
 
 pub struct Dpo {
     beta: f64,
@@ -14,7 +14,8 @@ impl Plugin for Dpo {
     const NAME: &str = "dpo";
     const ABOUT: &str = "Direct preference optimisation";
     const ALIASES: &[&str] = &["sigmoid"];
-    const PARAMS: &[Param] = &[Param::new("beta", "0.1", "how closely the policy is held to the reference")];
+    const PARAMS: &[Param] =
+        &[Param::new("beta", "0.1", "the strength of the KL regularisation towards the reference policy")];
     const NEEDS: Needs = Needs::REFERENCE;
 
     fn new(params: &Params) -> Result<Self> {
@@ -23,8 +24,8 @@ impl Plugin for Dpo {
 }
 
 impl PreferenceLoss for Dpo {
-    fn loss(&self, pair: &Pair) -> Loss {
-        of_sums(pair, self.beta, logistic)
+    fn loss(&self, pair: &Pair) -> PairLoss {
+        loss_on_sums(pair, self.beta, neg_log_sigmoid)
     }
 
     fn reward(&self, side: &Side) -> f64 {

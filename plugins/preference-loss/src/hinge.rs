@@ -4,7 +4,7 @@
 
 use rlhf_core::{Needs, Pair, Param, Params, Plugin, PreferenceLoss, Result, Side};
 
-use crate::gap::{Loss, beta, of_sums};
+use crate::shared::{PairLoss, beta, loss_on_sums};
 
 pub struct Hinge {
     beta: f64,
@@ -12,8 +12,9 @@ pub struct Hinge {
 
 impl Plugin for Hinge {
     const NAME: &str = "hinge";
-    const ABOUT: &str = "A hinge on DPO's gap";
-    const PARAMS: &[Param] = &[Param::new("beta", "0.1", "how closely the policy is held to the reference")];
+    const ABOUT: &str = "SLiC's hinge loss on the gap between the log-ratios";
+    const PARAMS: &[Param] =
+        &[Param::new("beta", "0.1", "the strength of the KL regularisation towards the reference policy")];
     const NEEDS: Needs = Needs::REFERENCE;
 
     fn new(params: &Params) -> Result<Self> {
@@ -22,9 +23,9 @@ impl Plugin for Hinge {
 }
 
 impl PreferenceLoss for Hinge {
-    fn loss(&self, pair: &Pair) -> Loss {
-        // Not `max`, which would turn a NaN into 0.
-        of_sums(pair, self.beta, |gap| if gap >= 1.0 { (0.0, 0.0) } else { (1.0 - gap, -1.0) })
+    fn loss(&self, pair: &Pair) -> PairLoss {
+        // This avoids `f64::max`, which would hide a NaN by returning 0.
+        loss_on_sums(pair, self.beta, |gap| if gap >= 1.0 { (0.0, 0.0) } else { (1.0 - gap, -1.0) })
     }
 
     fn reward(&self, side: &Side) -> f64 {

@@ -1,10 +1,10 @@
 //! Identity preference optimisation (Azar et al. 2023, arXiv:2310.12036); TRL's `ipo`.
 //!
-//! A pair's loss is `(m - 1 / (2 beta))²`. As in TRL, and unlike in the paper, the gap is of means over tokens.
+//! A pair's loss is `(m - 1 / (2 beta))²`. As in TRL, and unlike in the paper, each log-ratio is a mean over tokens.
 
 use rlhf_core::{Needs, Pair, Param, Params, Plugin, PreferenceLoss, Result, Side};
 
-use crate::gap::{Loss, beta, of_means};
+use crate::shared::{PairLoss, beta, loss_on_means};
 
 pub struct Ipo {
     beta: f64,
@@ -13,7 +13,8 @@ pub struct Ipo {
 impl Plugin for Ipo {
     const NAME: &str = "ipo";
     const ABOUT: &str = "Regresses the gap between the mean log-ratios onto 1 / (2 beta)";
-    const PARAMS: &[Param] = &[Param::new("beta", "0.1", "how closely the policy is held to the reference")];
+    const PARAMS: &[Param] =
+        &[Param::new("beta", "0.1", "the strength of the KL regularisation towards the reference policy")];
     const NEEDS: Needs = Needs::REFERENCE;
 
     fn new(params: &Params) -> Result<Self> {
@@ -22,9 +23,9 @@ impl Plugin for Ipo {
 }
 
 impl PreferenceLoss for Ipo {
-    fn loss(&self, pair: &Pair) -> Loss {
+    fn loss(&self, pair: &Pair) -> PairLoss {
         let target = 0.5 / self.beta;
-        of_means(pair, 1.0, |gap| ((gap - target).powi(2), 2.0 * (gap - target)))
+        loss_on_means(pair, 1.0, |gap| ((gap - target).powi(2), 2.0 * (gap - target)))
     }
 
     fn reward(&self, side: &Side) -> f64 {

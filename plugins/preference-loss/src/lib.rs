@@ -1,15 +1,18 @@
-//! rlhf's preference losses. Internal: use them by name, or load the library.
+//! rlhf's preference losses.
 //!
-//! In the formulas, `h` is the chosen response's `log p - log p_ref` less the rejected one's, each summed over its
-//! tokens; `m` is the same with each response's mean.
+//! This crate has no Rust API. Select its plugins by name, or load its shared library.
+//!
+//! In the formulas, a response's *log-ratio* is `log p - log p_ref`, summed over its tokens. The *gap* `h` is the
+//! chosen response's log-ratio minus the rejected response's. `m` is the same gap after each log-ratio has been divided
+//! by its response's length.
 
 mod bradley_terry;
 mod dpo;
-mod gap;
 mod hinge;
 mod ipo;
 mod orpo;
 mod robust;
+mod shared;
 mod sigmoid_norm;
 mod simpo;
 

@@ -1,11 +1,12 @@
-//! Odds ratio preference optimisation (Hong et al. 2024, arXiv:2403.07691), which has no reference.
+//! Odds ratio preference optimisation (Hong et al. 2024, arXiv:2403.07691), which needs no reference policy.
 //!
-//! A pair's loss is `-beta log σ(log odds(chosen) - log odds(rejected))`, from the mean log-probabilities. The paper
-//! adds the chosen response's likelihood, as `nll_coef=1` does; TRL's also covers the prompt.
+//! A pair's loss is `-beta log σ(log odds(chosen) - log odds(rejected))`, where the odds come from each response's mean
+//! log-probability. The paper adds the chosen response's negative log-likelihood, and `nll_coef=1` does the same. TRL's
+//! version of that term also covers the prompt.
 
 use rlhf_core::{Pair, Param, Params, Plugin, PreferenceLoss, Result, Side};
 
-use crate::gap::{Loss, NLL_COEF, beta, logistic, mean, nll_coef, plus_nll};
+use crate::shared::{NLL_COEF, PairLoss, beta, mean_log_ratio, neg_log_sigmoid, nll_coef, plus_nll};
 
 pub struct Orpo {
     beta: f64,
@@ -23,21 +24,23 @@ impl Plugin for Orpo {
 }
 
 impl PreferenceLoss for Orpo {
-    fn loss(&self, pair: &Pair) -> Loss {
-        let [chosen, rejected] = [&pair.chosen, &pair.rejected].map(log_odds);
-        let (value, slope) = logistic(chosen.0 - rejected.0);
-        let slopes = [chosen.1, -rejected.1].map(|inner| self.beta * slope * inner);
-        plus_nll((self.beta * value, slopes), pair, self.nll_coef)
+    fn loss(&self, pair: &Pair) -> PairLoss {
+        let (chosen_odds, chosen_derivative) = log_odds(&pair.chosen);
+        let (rejected_odds, rejected_derivative) = log_odds(&pair.rejected);
+        let (value, derivative) = neg_log_sigmoid(chosen_odds - rejected_odds);
+        let derivatives = [chosen_derivative, -rejected_derivative].map(|inner| self.beta * derivative * inner);
+        plus_nll((self.beta * value, derivatives), pair, self.nll_coef)
     }
 
     fn reward(&self, side: &Side) -> f64 {
-        self.beta * mean(side)
+        self.beta * mean_log_ratio(side)
     }
 }
 
-/// With its derivative by the score. A certain response would have infinite odds.
+/// Returns the response's log-odds, and their derivative with respect to its score.
 fn log_odds(side: &Side) -> (f64, f64) {
-    let log_prob = mean(side).clamp(f64::NEG_INFINITY, -1e-7);
-    let miss = -log_prob.exp_m1();
-    (log_prob - miss.ln(), (miss * side.length as f64).recip())
+    // A probability of 1 would have infinite odds.
+    let log_prob = mean_log_ratio(side).clamp(f64::NEG_INFINITY, -1e-7);
+    let one_minus_p = -log_prob.exp_m1();
+    (log_prob - one_minus_p.ln(), (one_minus_p * side.length as f64).recip())
 }

@@ -1,11 +1,11 @@
-//! DPO that is unbiased when a share `ε` of the labels is wrong (Chowdhury et al. 2024, arXiv:2403.00409); TRL's
-//! `robust`.
+//! Robust DPO (Chowdhury et al. 2024, arXiv:2403.00409); TRL's `robust`. It is unbiased when a fraction `ε` of the
+//! labels is flipped.
 //!
 //! A pair's loss is `(-(1 - ε) log σ(beta h) + ε log σ(-beta h)) / (1 - 2 ε)`.
 
 use rlhf_core::{Needs, Pair, Param, Params, Plugin, PreferenceLoss, Result, Side};
 
-use crate::gap::{Loss, beta, label_smoothing, of_sums, two_sided};
+use crate::shared::{PairLoss, beta, label_smoothing, loss_on_sums, smoothed_neg_log_sigmoid};
 
 pub struct Robust {
     beta: f64,
@@ -14,10 +14,10 @@ pub struct Robust {
 
 impl Plugin for Robust {
     const NAME: &str = "robust";
-    const ABOUT: &str = "DPO for labels of which some are wrong";
+    const ABOUT: &str = "DPO for noisy preference labels";
     const PARAMS: &[Param] = &[
-        Param::new("beta", "0.1", "how closely the policy is held to the reference"),
-        Param::new("label_smoothing", "0", "the share of wrong labels"),
+        Param::new("beta", "0.1", "the strength of the KL regularisation towards the reference policy"),
+        Param::new("label_smoothing", "0", "the fraction of labels that are flipped"),
     ];
     const NEEDS: Needs = Needs::REFERENCE;
 
@@ -27,9 +27,10 @@ impl Plugin for Robust {
 }
 
 impl PreferenceLoss for Robust {
-    fn loss(&self, pair: &Pair) -> Loss {
-        let weights = [1.0 - self.noise, -self.noise].map(|weight| weight / (1.0 - 2.0 * self.noise));
-        of_sums(pair, self.beta, |gap| two_sided(gap, weights))
+    fn loss(&self, pair: &Pair) -> PairLoss {
+        let label_weight = (1.0 - self.noise) / (1.0 - 2.0 * self.noise);
+        let flipped_weight = -self.noise / (1.0 - 2.0 * self.noise);
+        loss_on_sums(pair, self.beta, |gap| smoothed_neg_log_sigmoid(gap, label_weight, flipped_weight))
     }
 
     fn reward(&self, side: &Side) -> f64 {

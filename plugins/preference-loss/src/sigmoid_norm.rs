@@ -4,7 +4,7 @@
 
 use rlhf_core::{Needs, Pair, Param, Params, Plugin, PreferenceLoss, Result, Side};
 
-use crate::gap::{Loss, beta, logistic, of_means};
+use crate::shared::{PairLoss, beta, loss_on_means, neg_log_sigmoid};
 
 pub struct SigmoidNorm {
     beta: f64,
@@ -12,8 +12,9 @@ pub struct SigmoidNorm {
 
 impl Plugin for SigmoidNorm {
     const NAME: &str = "sigmoid_norm";
-    const ABOUT: &str = "DPO on the mean log-ratios";
-    const PARAMS: &[Param] = &[Param::new("beta", "0.1", "how closely the policy is held to the reference")];
+    const ABOUT: &str = "DPO with length-normalised log-ratios";
+    const PARAMS: &[Param] =
+        &[Param::new("beta", "0.1", "the strength of the KL regularisation towards the reference policy")];
     const NEEDS: Needs = Needs::REFERENCE;
 
     fn new(params: &Params) -> Result<Self> {
@@ -22,8 +23,8 @@ impl Plugin for SigmoidNorm {
 }
 
 impl PreferenceLoss for SigmoidNorm {
-    fn loss(&self, pair: &Pair) -> Loss {
-        of_means(pair, self.beta, logistic)
+    fn loss(&self, pair: &Pair) -> PairLoss {
+        loss_on_means(pair, self.beta, neg_log_sigmoid)
     }
 
     fn reward(&self, side: &Side) -> f64 {

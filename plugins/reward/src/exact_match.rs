@@ -1,11 +1,11 @@
-//! 1 if the whole response is the ground truth, else 0.
+//! Scores 1 if the whole response equals the ground truth, and 0 otherwise.
 //!
-//! Space around either, and a full stop at the end, do not count. Two numbers are compared as numbers.
+//! Surrounding whitespace and a final full stop are ignored. If both texts are numbers, they are compared by value.
 
 use rlhf_core::{Needs, Param, Params, Plugin, Report, Response, Result, Reward};
 
 use crate::number::same_answer;
-use crate::text::is_cut_number;
+use crate::text::may_be_truncated_number;
 
 pub struct ExactMatch {
     ignore_case: bool,
@@ -24,10 +24,11 @@ impl Plugin for ExactMatch {
 
 impl Reward for ExactMatch {
     fn score(&mut self, response: &Response, _: &mut Report) -> Result<f64> {
-        if is_cut_number(response, response.text, "") {
+        if may_be_truncated_number(response, response.text, "") {
             return Ok(0.0);
         }
-        let fold = |text: &str| if self.ignore_case { text.to_lowercase() } else { text.to_owned() };
-        Ok(response.ground_truth.is_some_and(|truth| same_answer(&fold(response.text), &fold(truth))).into())
+        let fold_case = |text: &str| if self.ignore_case { text.to_lowercase() } else { text.to_owned() };
+        let Some(truth) = response.ground_truth else { return Ok(0.0) };
+        Ok(same_answer(&fold_case(response.text), &fold_case(truth)).into())
     }
 }

@@ -1,23 +1,27 @@
-//! The final answer to a GSM8K problem (Cobbe et al. 2021, arXiv:2110.14168); verl's scorer for `openai/gsm8k`.
+//! Scores the final answer to a GSM8K problem (Cobbe et al. 2021, arXiv:2110.14168); verl's scorer for `openai/gsm8k`.
 //!
-//! Only the last 300 characters count. `strict` takes the last number that follows `#### `; `flexible` takes the last
-//! number anywhere. Unlike verl, it compares numbers, so `18`, `18.` and `18.0` agree, and a number that the
-//! length limit may have cut is no answer; `compare=string` is verl's way.
-//! The ground truth may be GSM8K's own worked answer, which ends in `#### N`.
+//! Only the last 300 characters are searched. `method=strict` takes the last number that follows `#### `, and
+//! `method=flexible` takes the last number anywhere. The ground truth may be a bare number, or GSM8K's worked solution,
+//! which ends in `#### N`.
+//!
+//! Unlike verl, this plugin compares numbers by value, so `18`, `18.` and `18.0` agree, and it ignores a number that
+//! the length limit may have cut short. `compare=string` gives verl's behaviour.
 
 use regex::Regex;
 use rlhf_core::{Needs, Param, Params, Plugin, Report, Response, Result, Reward};
 
 use crate::number::{Decimal, final_answer};
-use crate::text::{is_cut_number, last_characters};
+use crate::text::{last_characters, may_be_truncated_number};
 
-const WINDOW: usize = 300;
+/// The answer must be within this many characters of the end of the response.
+const SEARCHED_CHARACTERS: usize = 300;
 
 pub struct Gsm8k {
     strict: bool,
     as_numbers: bool,
     score: f64,
     format_score: f64,
+    /// Matches a possible answer, and captures its number.
     candidate: Regex,
 }
 
@@ -26,10 +30,10 @@ impl Plugin for Gsm8k {
     const ABOUT: &str = "1 if the number after #### is the ground truth";
     const NEEDS: Needs = Needs::GROUND_TRUTH;
     const PARAMS: &[Param] = &[
-        Param::new("method", "strict", "strict wants `#### ` before the number; flexible takes the last number"),
-        Param::new("compare", "number", "number, or string for verl's comparison"),
-        Param::new("score", "1.0", "for a right answer"),
-        Param::new("format_score", "0.0", "for a wrong answer in the right form"),
+        Param::new("method", "strict", "strict requires `#### ` before the number; flexible takes the last number"),
+        Param::new("compare", "number", "number compares by value; string compares the text, as verl does"),
+        Param::new("score", "1.0", "the score of a correct answer"),
+        Param::new("format_score", "0.0", "the score of a wrong answer in the correct format"),
     ];
 
     fn new(params: &Params) -> Result<Self> {
@@ -51,21 +55,26 @@ impl Plugin for Gsm8k {
 }
 
 impl Gsm8k {
-    fn as_number(&self, truth: Option<&str>) -> Result<Option<Decimal>> {
-        self.as_numbers.then(|| Decimal::ground_truth(truth)).transpose()
+    /// Parses the ground truth as a number. Returns `None` if answers are compared as strings.
+    fn numeric_truth(&self, truth: Option<&str>) -> Result<Option<Decimal>> {
+        if self.as_numbers { Ok(Some(Decimal::ground_truth(truth)?)) } else { Ok(None) }
     }
 
+    /// Returns the response's final answer, if it has one.
     fn extract(&self, text: &str) -> Option<String> {
-        let text = last_characters(text, WINDOW);
+        let text = last_characters(text, SEARCHED_CHARACTERS);
         let found: Vec<&str> = self.candidate.captures_iter(text).map(|c| c.extract::<1>().1[0]).collect();
         if self.strict {
             return found.last().map(|answer| answer.replace(',', ""));
         }
-        // Punctuation matches too. verl passes over a lone full stop only, and falls back on it.
-        let is_answer =
-            |text: &&&str| if self.as_numbers { text.contains(|c: char| c.is_ascii_digit()) } else { **text != "." };
-        let fallback = found.first().filter(|_| !self.as_numbers);
-        found.iter().rfind(is_answer).or(fallback).map(|answer| answer.to_string())
+        // The flexible pattern also matches bare punctuation.
+        let answer = if self.as_numbers {
+            found.iter().rfind(|text| text.contains(|c: char| c.is_ascii_digit()))
+        } else {
+            // verl skips only a lone full stop, and falls back on it if there is nothing else.
+            found.iter().rfind(|text| **text != ".").or(found.first())
+        };
+        answer.map(|answer| answer.to_string())
     }
 }
 
@@ -73,23 +82,27 @@ impl Reward for Gsm8k {
     const DATA_SOURCES: &[&str] = &["openai/gsm8k"];
 
     fn check_truth(&mut self, ground_truth: Option<&str>) -> Result<()> {
-        self.as_number(ground_truth).map(drop)
+        self.numeric_truth(ground_truth).map(drop)
     }
 
     fn score(&mut self, response: &Response, details: &mut Report) -> Result<f64> {
-        let truth = self.as_number(response.ground_truth)?;
+        let truth = self.numeric_truth(response.ground_truth)?;
         let Some(answer) = self.extract(response.text) else { return Ok(0.0) };
         let last = self.candidate.find_iter(response.text).last();
         if self.as_numbers
-            && last.is_some_and(|found| is_cut_number(response, found.as_str(), &response.text[found.end()..]))
+            && last
+                .is_some_and(|found| may_be_truncated_number(response, found.as_str(), &response.text[found.end()..]))
         {
             return Ok(0.0);
         }
-        let number = Decimal::parse(&answer).inspect(|number| number.report(details));
-        let right = match truth {
+        let number = Decimal::parse(&answer);
+        if let Some(number) = &number {
+            number.report(details);
+        }
+        let is_correct = match truth {
             Some(truth) => number == Some(truth),
             None => response.ground_truth.is_some_and(|truth| final_answer(truth) == answer),
         };
-        Ok(if right { self.score } else { self.format_score })
+        Ok(if is_correct { self.score } else { self.format_score })
     }
 }

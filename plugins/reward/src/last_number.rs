@@ -1,13 +1,13 @@
-//! 1 if the last number in the response equals the ground truth, else 0.
+//! Scores 1 if the last number in the response equals the ground truth, and 0 otherwise.
 //!
-//! A number may have thousands separators and decimals. A minus sign counts unless it follows a letter or a digit,
-//! so `10-4` ends in 4. A number that the length limit may have cut is no answer.
+//! A number may have thousands separators and decimals. A minus sign counts unless it follows a letter or a digit, so
+//! the last number in `10-4` is 4. A number that the length limit may have cut short is not accepted.
 
 use regex::Regex;
 use rlhf_core::{Needs, Params, Plugin, Report, Response, Result, Reward};
 
 use crate::number::Decimal;
-use crate::text::is_cut_number;
+use crate::text::may_be_truncated_number;
 
 pub struct LastNumber {
     number: Regex,
@@ -19,8 +19,8 @@ impl Plugin for LastNumber {
     const NEEDS: Needs = Needs::GROUND_TRUTH;
 
     fn new(_: &Params) -> Result<Self> {
-        let whole = r"(?:[0-9]{1,3}(?:,[0-9]{3})+\b|[0-9]+)";
-        Ok(Self { number: Regex::new(&format!(r"(?:(?-u:\B)-)?(?:{whole}(?:\.[0-9]+)?|(?-u:\B)\.[0-9]+)"))? })
+        let integer = r"(?:[0-9]{1,3}(?:,[0-9]{3})+\b|[0-9]+)";
+        Ok(Self { number: Regex::new(&format!(r"(?:(?-u:\B)-)?(?:{integer}(?:\.[0-9]+)?|(?-u:\B)\.[0-9]+)"))? })
     }
 }
 
@@ -33,9 +33,13 @@ impl Reward for LastNumber {
 
     fn score(&mut self, response: &Response, details: &mut Report) -> Result<f64> {
         let last = self.number.find_iter(response.text).last();
-        let whole = last.filter(|found| !is_cut_number(response, found.as_str(), &response.text[found.end()..]));
-        let answer = whole.and_then(|found| Decimal::parse(found.as_str()));
-        answer.iter().for_each(|answer| answer.report(details));
-        Ok(f64::from(answer == Some(Decimal::ground_truth(response.ground_truth)?)))
+        let complete =
+            last.filter(|found| !may_be_truncated_number(response, found.as_str(), &response.text[found.end()..]));
+        let answer = complete.and_then(|found| Decimal::parse(found.as_str()));
+        if let Some(answer) = &answer {
+            answer.report(details);
+        }
+        let truth = Decimal::ground_truth(response.ground_truth)?;
+        Ok(f64::from(answer == Some(truth)))
     }
 }

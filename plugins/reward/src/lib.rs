@@ -1,4 +1,6 @@
-//! rlhf's rule-based rewards. Internal: use them by name, or load the library.
+//! rlhf's rule-based rewards.
+//!
+//! This crate has no Rust API. Select its plugins by name, or load its shared library.
 
 mod exact_match;
 mod gsm8k;

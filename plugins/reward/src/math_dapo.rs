@@ -1,18 +1,19 @@
-//! 1 if the last `Answer:` line holds the ground truth, else -1; the rule of DAPO (Yu et al. 2025, arXiv:2503.14476),
-//! scored as verl's `math_dapo` scores it.
+//! Scores 1 if the last `Answer:` line matches the ground truth, and -1 otherwise. This is DAPO's rule (Yu et al. 2025,
+//! arXiv:2503.14476), and gives the same scores as verl's `math_dapo`.
 //!
-//! Only the last 300 characters count. Both sides are normalised as for Minerva (Lewkowycz et al. 2022,
-//! arXiv:2206.14858, appendix D), and compared as text. With no such line, a `\boxed{}` in the last 100 characters
-//! must hold the ground truth letter for letter.
+//! Only the last 300 characters are searched. The answer and the ground truth are normalised as for Minerva (Lewkowycz
+//! et al. 2022, arXiv:2206.14858, appendix D), and compared as text. If there is no `Answer:` line, a `\boxed{}` in the
+//! last 100 characters must contain exactly the ground truth.
 
 use regex::Regex;
 use rlhf_core::{Needs, Params, Plugin, Report, Response, Result, Reward};
 
-use crate::text::{braced, is_cut_number, last_characters, report_text};
+use crate::text::{last_characters, may_be_truncated_number, report_answer_hash, until_closing_brace};
 
-/// What verl takes for the answer when there is no line with one.
+/// The placeholder that verl uses as the answer when there is no `Answer:` line.
 const NO_ANSWER: &str = "[INVALID]";
-/// Order matters in all of these lists, since each change may make a match for a later one.
+/// Normalisation applies this list and the next three in order. The order within each matters too, because one
+/// replacement can create a match for a later one.
 const ARTICLES: [&str; 2] = ["an ", "a "];
 const REPLACED: [(&str, &str); 8] = [
     (".$", "$"),
@@ -38,20 +39,20 @@ const REWRITTEN: [(&str, &str); 7] = [
 ];
 
 pub struct MathDapo {
-    line: Regex,
+    answer_line: Regex,
     rewrites: Vec<(Regex, &'static str)>,
     whole_number: Regex,
 }
 
 impl Plugin for MathDapo {
     const NAME: &str = "math_dapo";
-    const ABOUT: &str = "1 if the last `Answer:` line holds the ground truth, else -1";
+    const ABOUT: &str = "1 if the last `Answer:` line matches the ground truth, else -1";
     const NEEDS: Needs = Needs::GROUND_TRUTH;
 
     fn new(_: &Params) -> Result<Self> {
         let rewrites = REWRITTEN.iter().map(|&(pattern, with)| Ok((Regex::new(pattern)?, with)));
         Ok(Self {
-            line: Regex::new(r"(?i)answer\s*:\s*(.+)")?,
+            answer_line: Regex::new(r"(?i)answer\s*:\s*(.+)")?,
             rewrites: rewrites.collect::<Result<_>>()?,
             whole_number: Regex::new(r"^,*\d[\d,]*$")?,
         })
@@ -60,11 +61,20 @@ impl Plugin for MathDapo {
 
 impl MathDapo {
     fn normalise(&self, text: &str) -> String {
-        let nothing = |dropped| (dropped, "");
-        let changes = ARTICLES.map(nothing).into_iter().chain(REPLACED).chain(DROPPED.split(' ').map(nothing));
-        let result = text.rsplit('=').next().unwrap_or(text).to_owned();
-        let text = changes.fold(result, |text, (from, to)| text.replace(from, to));
-        let text = self.rewrites.iter().fold(text, |text, (pattern, with)| pattern.replace_all(&text, *with).into());
+        // Of an equation, only the right-hand side counts.
+        let mut text = text.rsplit('=').next().unwrap_or(text).to_owned();
+        for article in ARTICLES {
+            text = text.replace(article, "");
+        }
+        for (from, to) in REPLACED {
+            text = text.replace(from, to);
+        }
+        for dropped in DROPPED.split(' ') {
+            text = text.replace(dropped, "");
+        }
+        for (pattern, replacement) in &self.rewrites {
+            text = pattern.replace_all(&text, *replacement).into_owned();
+        }
         let text = text.replace('$', "");
         if self.whole_number.is_match(&text) { text.replace(',', "") } else { text.trim().into() }
     }
@@ -76,18 +86,18 @@ impl Reward for MathDapo {
     fn score(&mut self, response: &Response, details: &mut Report) -> Result<f64> {
         let text = last_characters(response.text, 300);
         let truth = response.ground_truth.unwrap_or_default();
-        let line = self.line.captures_iter(text).last();
-        let line = line.filter(|line| !is_cut_number(response, &line[1], &text[line.get_match().end()..]));
+        let line = self.answer_line.captures_iter(text).last();
+        let line = line.filter(|line| !may_be_truncated_number(response, &line[1], &text[line.get_match().end()..]));
         let stated = line.map_or(NO_ANSWER.into(), |line| self.normalise(&line[1]));
-        let boxed = last_characters(text, 100).rsplit_once(r"\boxed{").and_then(|(_, rest)| braced(rest));
-        let (answer, is_right) = match boxed.filter(|_| stated == NO_ANSWER) {
-            Some(boxed) => (boxed, boxed == truth),
-            None => (stated.as_str(), stated == self.normalise(truth)),
+        let boxed = last_characters(text, 100).rsplit_once(r"\boxed{").and_then(|(_, rest)| until_closing_brace(rest));
+        let (answer, is_correct) = match boxed {
+            Some(boxed) if stated == NO_ANSWER => (boxed, boxed == truth),
+            _ => (stated.as_str(), stated == self.normalise(truth)),
         };
-        let score = if is_right { 1.0 } else { -1.0 };
+        let score = if is_correct { 1.0 } else { -1.0 };
         details.add("score", score);
-        details.add("acc", is_right.into());
-        report_text(answer, details);
+        details.add("acc", is_correct.into());
+        report_answer_hash(answer, details);
         Ok(score)
     }
 }

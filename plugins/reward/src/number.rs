@@ -1,8 +1,9 @@
-//! Numbers as people write them, compared exactly.
+//! Parses decimal numbers in text, and compares them exactly.
 
 use rlhf_core::{Report, Result};
 
-/// A decimal in one spelling, so that `18`, `18.`, `018.0` and `+18` are equal however many digits there are.
+/// A decimal number in canonical form, so that `18`, `18.`, `018.0` and `+18` are equal. It keeps its digits as text,
+/// so there is no limit on their number and no rounding.
 #[derive(Debug, PartialEq)]
 pub struct Decimal {
     negative: bool,
@@ -11,7 +12,7 @@ pub struct Decimal {
 }
 
 impl Decimal {
-    /// Ignores commas, and full stops at the end.
+    /// Parses a number, ignoring all commas and any trailing full stops.
     pub fn parse(text: &str) -> Option<Self> {
         let text = text.trim().replace(',', "");
         let text = text.trim_end_matches('.');
@@ -26,16 +27,16 @@ impl Decimal {
         Some(Self { negative, whole: whole.into(), fraction: fraction.into() })
     }
 
-    /// Takes commas only as thousands separators, so that the list `1,2` is not the number 12.
+    /// Parses a number in which commas may only be thousands separators, so that the list `1,2` is not read as 12.
     pub fn parse_strictly(text: &str) -> Option<Self> {
         let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
         let is_grouped = whole.trim_start_matches([' ', '-', '+']).split_once(',').is_none_or(|(first, rest)| {
             (1..=3).contains(&first.len()) && !first.starts_with('0') && rest.split(',').all(|group| group.len() == 3)
         });
-        Self::parse(text).filter(|_| is_grouped && !fraction.contains(','))
+        if is_grouped && !fraction.contains(',') { Self::parse(text) } else { None }
     }
 
-    /// Reports it as the answer that was given, by which validation takes a majority vote.
+    /// Reports the number as the detail `pred`, which validation uses for majority voting.
     pub fn report(&self, details: &mut Report) {
         let sign = if self.negative { "-" } else { "" };
         let value = format!("{sign}0{}.{}0", self.whole, self.fraction).parse::<f64>().unwrap_or_default();
@@ -43,13 +44,16 @@ impl Decimal {
         details.add("pred", value.clamp(f32::MIN.into(), f32::MAX.into()));
     }
 
-    /// A numerator and a denominator, if they fit.
+    /// Returns the number as a numerator and a denominator, or `None` if either overflows.
     pub fn as_fraction(&self) -> Option<(i128, i128)> {
         let digits: i128 = format!("0{}{}", self.whole, self.fraction).parse().ok()?;
-        Some((if self.negative { -digits } else { digits }, 10_i128.checked_pow(self.fraction.len().try_into().ok()?)?))
+        let numerator = if self.negative { -digits } else { digits };
+        let denominator = 10_i128.checked_pow(self.fraction.len().try_into().ok()?)?;
+        Some((numerator, denominator))
     }
 
-    /// The row's ground truth. One that is no number could never be matched, which would pass for a poor model.
+    /// Parses a row's ground truth. One that is not a number is an error, because no response could match it, and the
+    /// low reward would look like the model's fault.
     pub fn ground_truth(truth: Option<&str>) -> Result<Self> {
         let truth = truth.ok_or("the row has no ground_truth")?;
         let advice = "give the bare number, or name another reward with --plugin";
@@ -58,13 +62,18 @@ impl Decimal {
     }
 }
 
-/// Of a worked answer that ends in `#### N`, that number as verl's script for GSM8K stores it. Any other is left alone.
+/// Extracts `N` from a worked solution that ends in `#### N`, as verl's GSM8K preprocessing does. Any other text is
+/// returned unchanged.
 pub fn final_answer(truth: &str) -> String {
     truth.rsplit_once("####").map_or(truth.into(), |(_, number)| number.trim().replace(',', ""))
 }
 
-/// Whether two short answers agree: as numbers if both are, else as text without space around it or a last full stop.
+/// Returns whether two short answers agree, ignoring surrounding whitespace and a final full stop. They are compared by
+/// value if both are numbers, and otherwise as text.
 pub fn same_answer(a: &str, b: &str) -> bool {
     let [a, b] = [a, b].map(|text| text.trim().strip_suffix('.').unwrap_or(text.trim()));
-    Decimal::parse_strictly(a).zip(Decimal::parse_strictly(b)).map_or(a == b, |(a, b)| a == b)
+    match (Decimal::parse_strictly(a), Decimal::parse_strictly(b)) {
+        (Some(a), Some(b)) => a == b,
+        _ => a == b,
+    }
 }

@@ -1,13 +1,14 @@
 //! A reward from a regular expression, in the syntax of Rust's `regex` crate.
 //!
-//! With a capture group, it is 1 if the first group of the last match is the ground truth, compared as in
-//! `exact_match`. With none, it is 1 if the pattern matches at all, and rows need no ground truth.
+//! If the pattern has a capture group, the score is 1 when the first group of the last match equals the ground truth,
+//! compared as in `exact_match`. Without a group, the score is 1 when the pattern matches anywhere, and rows need no
+//! ground truth.
 
 use regex::Regex;
 use rlhf_core::{Param, Params, Plugin, Report, Response, Result, Reward};
 
 use crate::number::same_answer;
-use crate::text::is_cut_number;
+use crate::text::may_be_truncated_number;
 
 pub struct Pattern {
     pattern: Regex,
@@ -35,9 +36,14 @@ impl Reward for Pattern {
 
     fn score(&mut self, response: &Response, _: &mut Report) -> Result<f64> {
         let Some(last) = self.pattern.captures_iter(response.text).last() else { return Ok(0.0) };
-        let whole = last.get(1).filter(|found| !is_cut_number(response, found.as_str(), &response.text[found.end()..]));
-        let is_right =
-            whole.zip(response.ground_truth).is_some_and(|(answer, truth)| same_answer(answer.as_str(), truth));
-        Ok((last.len() == 1 || is_right).into())
+        let has_capture_group = last.len() > 1;
+        if !has_capture_group {
+            return Ok(1.0);
+        }
+        let (Some(answer), Some(truth)) = (last.get(1), response.ground_truth) else { return Ok(0.0) };
+        if may_be_truncated_number(response, answer.as_str(), &response.text[answer.end()..]) {
+            return Ok(0.0);
+        }
+        Ok(same_answer(answer.as_str(), truth).into())
     }
 }

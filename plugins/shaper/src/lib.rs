@@ -1,4 +1,6 @@
-//! rlhf's reward shapers. Internal: use them by name, or load the library.
+//! rlhf's reward shapers.
+//!
+//! This crate has no Rust API. Select its plugins by name, or load its shared library.
 
 mod clip_reward;
 mod length_penalty;

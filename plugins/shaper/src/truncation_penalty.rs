@@ -1,4 +1,4 @@
-//! A cost for a response that was cut at the length limit. verl has no counterpart.
+//! Penalises a response that was cut off at the length limit. verl has no counterpart.
 
 use rlhf_core::{Param, Params, Plugin, Response, Result, Shaper};
 
@@ -8,8 +8,8 @@ pub struct TruncationPenalty {
 
 impl Plugin for TruncationPenalty {
     const NAME: &str = "truncation_penalty";
-    const ABOUT: &str = "A cost for reaching the limit with no end token";
-    const PARAMS: &[Param] = &[Param::new("penalty", "1.0", "the cost; its sign is ignored")];
+    const ABOUT: &str = "A penalty for reaching the length limit without an end-of-sequence token";
+    const PARAMS: &[Param] = &[Param::new("penalty", "1.0", "the penalty; its sign is ignored")];
 
     fn new(params: &Params) -> Result<Self> {
         Ok(Self { penalty: params.number("penalty", "finite", |_| true)?.abs() })

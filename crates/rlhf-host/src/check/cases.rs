@@ -1,14 +1,14 @@
-//! The batches that `plugin check` tries: random ones, and the edges that real runs reach.
+//! The batches that `rlhf plugin check` runs a plugin on: random ones, and edge cases that occur in real runs.
 
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-/// The reward components that a case offers.
+/// The names of the reward components in each batch.
 pub const COMPONENTS: [&str; 3] = ["score", "accuracy", "format"];
 
-/// One response, with an input for every kind of plugin. Each `Vec` but `components` has an entry for each token.
+/// One response, with the inputs for every kind of plugin. Each `Vec` is `[tokens]`.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Row {
+pub struct TestRow {
     pub key: u64,
     pub group: u32,
     pub text: String,
@@ -22,19 +22,19 @@ pub struct Row {
     pub advantages: Vec<f32>,
     pub importance: Vec<f32>,
     pub log_probs: Vec<f32>,
-    /// The reference's too.
+    /// KL estimators get these as the reference policy's log-probabilities.
     pub old_log_probs: Vec<f32>,
 }
 
-pub struct Case {
+pub struct TestBatch {
     pub name: String,
-    pub rows: Vec<Row>,
-    /// A plugin may refuse an edge case with an error.
+    pub rows: Vec<TestRow>,
+    /// Whether this is an edge case, which a plugin is allowed to reject with an error.
     pub is_edge: bool,
 }
 
-/// Three groups of four, not adjacent, of ragged lengths and with holes in the mask.
-pub fn random(seed: u64) -> Case {
+/// Returns three interleaved groups of four responses, with varying lengths and some masked tokens.
+pub fn random_batch(seed: u64) -> TestBatch {
     let mut rng = ChaCha8Rng::seed_from_u64(seed);
     let row = |index: u32| {
         let length = rng.random_range(1..12);
@@ -46,7 +46,7 @@ pub fn random(seed: u64) -> Case {
         let old_log_probs = floats(length, -5.0, -0.7);
         let drift = floats(length, -0.6, 0.6);
         let [baseline, score, accuracy, format] = [(); 4].map(|()| floats(1, 0.0, 1.0)[0]);
-        Row {
+        TestRow {
             baseline,
             components: [score, accuracy, format],
             rewards: floats(length, -1.0, 1.0),
@@ -63,47 +63,53 @@ pub fn random(seed: u64) -> Case {
             mask: (0..length).map(|position| position == 0 || rng.random_bool(0.8)).collect(),
         }
     };
-    Case { name: format!("random batch {}", seed + 1), rows: (0..12).map(row).collect(), is_edge: false }
+    TestBatch { name: format!("random batch {}", seed + 1), rows: (0..12).map(row).collect(), is_edge: false }
 }
 
-pub fn edges() -> Vec<Case> {
-    let edge = |name: &str, change: &dyn Fn(usize, &mut Row)| {
-        let mut rows = random(100).rows;
-        rows.iter_mut().enumerate().for_each(|(index, row)| change(index, row));
-        Case { name: name.into(), rows, is_edge: true }
+pub fn edge_cases() -> Vec<TestBatch> {
+    let edge = |name: &str, change: &dyn Fn(usize, &mut TestRow)| {
+        let mut rows = random_batch(100).rows;
+        for (index, row) in rows.iter_mut().enumerate() {
+            change(index, row);
+        }
+        TestBatch { name: name.into(), rows, is_edge: true }
     };
-    let one_token = |_: usize, row: &mut Row| {
-        let Row { tokens, mask, rewards, values, advantages, importance, log_probs, old_log_probs, .. } = row;
-        [rewards, values, advantages, importance, log_probs, old_log_probs]
-            .into_iter()
-            .for_each(|array| array.truncate(1));
+    let one_token = |_: usize, row: &mut TestRow| {
+        let TestRow { tokens, mask, rewards, values, advantages, importance, log_probs, old_log_probs, .. } = row;
+        for array in [rewards, values, advantages, importance, log_probs, old_log_probs] {
+            array.truncate(1);
+        }
         tokens.truncate(1);
         mask.truncate(1);
     };
-    let constant = |reward: f32| {
-        move |_: usize, row: &mut Row| {
-            [&mut row.rewards, &mut row.values, &mut row.advantages].into_iter().for_each(|array| array.fill(0.0));
-            (row.rewards[0], row.components) = (reward, [reward; COMPONENTS.len()]);
+    let constant_reward = |reward: f32| {
+        move |_: usize, row: &mut TestRow| {
+            row.rewards.fill(0.0);
+            row.values.fill(0.0);
+            row.advantages.fill(0.0);
+            row.rewards[0] = reward;
+            row.components = [reward; COMPONENTS.len()];
         }
     };
     let texts = ["", " \n", "a\0b", "答案是 １８。🙂", "-.,", "\\boxed{", &"9".repeat(5000), &"word ".repeat(5000)];
-    let mut lone = edge("a batch of one token", &one_token);
-    lone.rows.truncate(1);
+    let mut single_token_batch = edge("a batch of one token", &one_token);
+    single_token_batch.rows.truncate(1);
     vec![
-        lone,
+        single_token_batch,
         edge("responses of one token", &one_token),
         edge("groups of one", &|index, row| row.group = index as u32),
-        edge("equal rewards", &constant(0.9)),
-        edge("rewards of zero", &constant(0.0)),
+        edge("equal rewards", &constant_reward(0.9)),
+        edge("rewards of zero", &constant_reward(0.0)),
         edge("large rewards", &|_, row| row.rewards.iter_mut().for_each(|reward| *reward *= 1e6)),
         edge("a wholly masked response", &|index, row| row.mask.iter_mut().for_each(|trained| *trained &= index != 4)),
         edge("an unchanged policy", &|_, row| row.log_probs.clone_from(&row.old_log_probs)),
-        edge("certain tokens", &|_, row| {
-            [&mut row.log_probs, &mut row.old_log_probs].into_iter().for_each(|array| array.fill(0.0))
+        edge("tokens of probability 1", &|_, row| {
+            row.log_probs.fill(0.0);
+            row.old_log_probs.fill(0.0);
         }),
-        edge("a policy that has strayed far", &|index, row| {
+        edge("extreme probability ratios", &|index, row| {
             [&mut row.log_probs, &mut row.old_log_probs][index % 2].fill(-150.0)
         }),
-        edge("odd text", &|index, row| row.text = texts[index % texts.len()].into()),
+        edge("unusual text", &|index, row| row.text = texts[index % texts.len()].into()),
     ]
 }

@@ -1,151 +1,178 @@
-//! Calls a plugin of any kind on a case's rows, as the trainer would.
+//! Calls a plugin of any kind on a test batch, in the way that the trainer would.
 
 use std::hint::black_box;
 
 use anyhow::{Result, ensure};
 use rlhf_core::{AdvantageBatch, Cluster, LossBatch, Needs, Pair, Plan, Response, Work};
 
-use super::cases::{COMPONENTS, Row};
+use super::cases::{COMPONENTS, TestRow};
 use crate::{Instance, Kind};
 
-/// The length of the run that a controller is told of.
-const STEPS: usize = 12;
+/// The run length that a KL controller is told.
+const TOTAL_STEPS: usize = 12;
 
-/// What a plugin gave.
+/// A plugin's outputs for one batch, in a form that can be compared across calls.
 #[derive(Debug, Default, PartialEq)]
-pub struct Outcome {
-    /// For each row, all of its outputs.
+pub struct Outputs {
+    /// All the outputs for each row. For a KL estimator or a policy loss, these are the per-token derivatives.
     pub rows: Vec<Vec<f64>>,
-    /// Outputs for the batch as a whole. For a KL or a loss the first is the value, and `rows` are its derivatives.
+    /// The outputs for the batch as a whole. For a KL estimator or a policy loss, the first is the value.
     pub totals: Vec<f64>,
 }
 
-/// `round` numbers the calls on one instance from 0.
-pub fn drive(plugin: &mut Instance, rows: &[Row], round: usize) -> Result<Outcome> {
-    let mut outcome = Outcome::default();
+/// Calls the plugin on `rows`. `round` counts the calls on this instance, from 0.
+pub fn drive(plugin: &mut Instance, rows: &[TestRow], round: usize) -> Result<Outputs> {
+    let mut outputs = Outputs::default();
     match plugin.descriptor().kind {
         Kind::Reward => {
+            // Use the first of these ground truths that the reward accepts.
             let truths = [Some("18"), Some("A"), Some("[18]"), None];
             let truth = truths.into_iter().find(|&truth| plugin.check_truth(truth).is_ok()).unwrap_or(truths[0]);
             for row in rows {
                 let scored = plugin.score(&response(row, truth))?;
-                outcome
-                    .rows
-                    .push([scored.score].into_iter().chain(scored.details.iter().map(|(_, value)| value)).collect());
+                let mut values = vec![scored.score];
+                values.extend(scored.details.iter().map(|(_, value)| value));
+                outputs.rows.push(values);
             }
         }
         Kind::Shaper => {
             for row in rows {
                 let mut rewards = row.rewards.clone();
                 plugin.shape(&response(row, Some("18")), &mut rewards)?;
-                outcome.rows.push(widen(&rewards));
+                outputs.rows.push(widen(&rewards));
             }
         }
-        Kind::Advantage => outcome.rows = estimate(plugin, rows)?,
+        Kind::Advantage => outputs.rows = estimate(plugin, rows)?,
         Kind::Kl => {
-            let flat = Flat::new(rows, rows);
-            let tokens = flat.unchanged_by(|| plugin.divergence(&flat.log_probs, &flat.old_log_probs))?;
-            outcome =
-                Outcome { rows: flat.split(&tokens.derivatives), totals: vec![widen(&tokens.values).iter().sum()] };
+            let packed = PackedBatch::new(rows, rows);
+            let tokens = packed.check_unchanged_by(|| plugin.divergence(&packed.log_probs, &packed.old_log_probs))?;
+            outputs =
+                Outputs { rows: packed.split(&tokens.derivatives), totals: vec![widen(&tokens.values).iter().sum()] };
         }
         Kind::KlControl => {
-            outcome.totals.push(plugin.coefficient(round % STEPS + 1, STEPS)?);
+            outputs.totals.push(plugin.coefficient(round % TOTAL_STEPS + 1, TOTAL_STEPS)?);
             plugin.observe(f64::from(rows[0].log_probs[0] - rows[0].old_log_probs[0]).abs(), rows.len())?;
         }
         Kind::PolicyLoss => {
             prepare(plugin, rows)?;
-            outcome = loss(plugin, rows, rows, rows.len())?;
+            outputs = loss(plugin, rows, rows, rows.len())?;
         }
         Kind::PreferenceLoss => {
             let pairs = plugin.compare(&rows.iter().map(pair).collect::<Vec<_>>())?;
-            outcome.rows =
-                pairs.iter().map(|it| widen(&[&[it.loss][..], &it.derivatives, &it.rewards].concat())).collect();
+            outputs.rows = pairs
+                .iter()
+                .map(|pair| widen(&[&[pair.loss][..], &pair.derivatives, &pair.rewards].concat()))
+                .collect();
         }
-        Kind::Parallel => outcome.totals = share_out(plugin, rows, round)?,
+        Kind::Parallel => outputs.totals = plan_and_balance(plugin, rows, round)?,
     }
-    Ok(outcome)
+    Ok(outputs)
 }
 
-/// The row as the chosen response, and its second half, under swapped models, as the rejected one.
-pub fn pair(row: &Row) -> Pair {
+/// Makes a preference pair from a row. The chosen response is the whole row. The rejected response is its second half,
+/// with the policy's and the reference's log-probabilities swapped.
+pub fn pair(row: &TestRow) -> Pair {
     let mut pair = Pair::default();
     let half = row.log_probs.len() / 2;
     let sum = |log_probs: &[f32]| widen(log_probs).iter().sum();
-    (pair.chosen.score, pair.chosen.reference) = (sum(&row.log_probs), sum(&row.old_log_probs));
-    (pair.rejected.score, pair.rejected.reference) = (sum(&row.old_log_probs[half..]), sum(&row.log_probs[half..]));
-    (pair.chosen.length, pair.rejected.length) = (row.tokens.len(), row.tokens.len() - half);
+    pair.chosen.score = sum(&row.log_probs);
+    pair.chosen.reference = sum(&row.old_log_probs);
+    pair.rejected.score = sum(&row.old_log_probs[half..]);
+    pair.rejected.reference = sum(&row.log_probs[half..]);
+    pair.chosen.length = row.tokens.len();
+    pair.rejected.length = row.tokens.len() - half;
     pair.margin = row.baseline.into();
     pair
 }
 
-/// A strategy's plan for a cluster that most sizes divide, and its owners for some number of workers.
-fn share_out(plugin: &mut Instance, rows: &[Row], round: usize) -> Result<Vec<f64>> {
+/// Returns a strategy's group sizes, followed by its assignment of the rows to workers. The world size of 192 is
+/// divisible by most group sizes, and the number of workers varies with `round`.
+fn plan_and_balance(plugin: &mut Instance, rows: &[TestRow], round: usize) -> Result<Vec<f64>> {
     let mut cluster = Cluster::default();
     let mut work = Work::default();
-    (cluster.ranks, cluster.ranks_per_node, cluster.query_heads, cluster.key_heads) = (192, 8, 64, 8);
-    (cluster.memory_bytes, cluster.block_bytes) = (80 << 30, &[1 << 30; 33]);
+    cluster.ranks = 192;
+    cluster.ranks_per_node = 8;
+    cluster.query_heads = 64;
+    cluster.key_heads = 8;
+    cluster.memory_bytes = 80 << 30;
+    cluster.block_bytes = &[1 << 30; 33];
     let plan = plugin.plan(&cluster, Plan::default())?;
 
     let (prompts, responses): (Vec<u32>, Vec<usize>) = rows.iter().map(|row| (row.group, row.tokens.len())).unzip();
     let prompt_lengths: Vec<usize> = prompts.iter().map(|&prompt| 1 + 7 * prompt as usize).collect();
-    (work.workers, work.token_budget) = ([1, 2, 3, 50][round % 4], 64);
-    (work.prompts, work.prompt_lengths, work.response_lengths) = (&prompts, &prompt_lengths, &responses);
+    work.workers = [1, 2, 3, 50][round % 4];
+    work.token_budget = 64;
+    work.prompts = &prompts;
+    work.prompt_lengths = &prompt_lengths;
+    work.response_lengths = &responses;
     let owners = plugin.balance(&work, vec![0; rows.len()])?;
-    Ok([plan.shard_ranks, plan.sequence_ranks, plan.tensor_ranks, plan.expert_ranks]
-        .map(|ranks| ranks as f64)
-        .into_iter()
-        .chain(owners.into_iter().map(f64::from))
-        .collect())
+    let group_sizes = [plan.shard_ranks, plan.sequence_ranks, plan.tensor_ranks, plan.expert_ranks];
+    let mut outputs = Vec::from(group_sizes.map(|size| size as f64));
+    outputs.extend(owners.into_iter().map(f64::from));
+    Ok(outputs)
 }
 
-pub fn prepare(plugin: &mut Instance, rows: &[Row]) -> Result<()> {
+pub fn prepare(plugin: &mut Instance, rows: &[TestRow]) -> Result<()> {
     if plugin.descriptor().needs(Needs::MINI_BATCH) {
-        plugin.prepare(&Flat::new(rows, rows).loss_batch())
+        plugin.prepare(&PackedBatch::new(rows, rows).loss_batch())
     } else {
         Ok(())
     }
 }
 
-/// The loss and metrics of `rows`, as part of `mini_batch`, added up over calls of `size` rows.
-pub fn loss(plugin: &mut Instance, rows: &[Row], mini_batch: &[Row], size: usize) -> Result<Outcome> {
-    let mut outcome = Outcome::default();
+/// Returns the loss, metrics and gradient of `rows`, which are part of `mini_batch`. The plugin is called on
+/// micro-batches of `size` rows, and the results are summed.
+pub fn loss(plugin: &mut Instance, rows: &[TestRow], mini_batch: &[TestRow], size: usize) -> Result<Outputs> {
+    let mut outputs = Outputs::default();
     let mut totals = std::collections::BTreeMap::<String, f64>::new();
-    for part in rows.chunks(size) {
-        let flat = Flat::new(part, mini_batch);
-        let share = flat.unchanged_by(|| plugin.loss(&flat.loss_batch()))?;
-        outcome.rows.extend(flat.split(&share.gradient));
-        // The empty name sorts first.
-        [("", share.loss)]
-            .into_iter()
-            .chain(share.metrics.iter())
-            .for_each(|(name, value)| *totals.entry(name.into()).or_default() += value);
+    for micro_batch in rows.chunks(size) {
+        let packed = PackedBatch::new(micro_batch, mini_batch);
+        let result = packed.check_unchanged_by(|| plugin.loss(&packed.loss_batch()))?;
+        outputs.rows.extend(packed.split(&result.gradient));
+        // The loss is stored under the empty name, which sorts before every metric.
+        *totals.entry(String::new()).or_default() += result.loss;
+        for (name, value) in result.metrics.iter() {
+            *totals.entry(name.into()).or_default() += value;
+        }
     }
-    Ok(Outcome { totals: totals.into_values().collect(), ..outcome })
+    Ok(Outputs { totals: totals.into_values().collect(), ..outputs })
 }
 
-fn estimate(plugin: &mut Instance, rows: &[Row]) -> Result<Vec<Vec<f64>>> {
-    let flat = Flat::new(rows, rows);
+fn estimate(plugin: &mut Instance, rows: &[TestRow]) -> Result<Vec<Vec<f64>>> {
+    let packed = PackedBatch::new(rows, rows);
     let (groups, baselines): (Vec<u32>, Vec<f32>) = rows.iter().map(|row| (row.group, row.baseline)).unzip();
-    let sum_pi_squared: Vec<f32> = flat.old_log_probs.iter().map(|log_prob| (2.0 * log_prob).exp().max(0.3)).collect();
+    let sum_pi_squared: Vec<f32> =
+        packed.old_log_probs.iter().map(|log_prob| (2.0 * log_prob).exp().max(0.3)).collect();
     let columns: Vec<Vec<f32>> =
-        (0..COMPONENTS.len()).map(|at| rows.iter().map(|row| row.components[at]).collect()).collect();
+        (0..COMPONENTS.len()).map(|component| rows.iter().map(|row| row.components[component]).collect()).collect();
     let components: Vec<(&str, &[f32])> = COMPONENTS.into_iter().zip(columns.iter().map(Vec::as_slice)).collect();
 
     let mut batch = AdvantageBatch::default();
-    (batch.offsets, batch.mask, batch.group_ids, batch.rewards) = (&flat.offsets, &flat.mask, &groups, &flat.rewards);
-    (batch.values, batch.baselines, batch.components) = (&flat.values, &baselines, &components);
-    (batch.old_log_probs, batch.sum_pi_squared) = (&flat.old_log_probs, &sum_pi_squared);
-    let estimate = flat.unchanged_by(|| plugin.estimate(&batch))?;
-    let pairs = flat.split(&estimate.advantages).into_iter().zip(flat.split(&estimate.returns));
+    batch.offsets = &packed.offsets;
+    batch.mask = &packed.mask;
+    batch.group_ids = &groups;
+    batch.rewards = &packed.rewards;
+    batch.values = &packed.values;
+    batch.baselines = &baselines;
+    batch.components = &components;
+    batch.old_log_probs = &packed.old_log_probs;
+    batch.sum_pi_squared = &sum_pi_squared;
+    let estimate = packed.check_unchanged_by(|| plugin.estimate(&batch))?;
+    let pairs = packed.split(&estimate.advantages).into_iter().zip(packed.split(&estimate.returns));
     Ok(pairs.map(|(advantages, returns)| [advantages, returns].concat()).collect())
 }
 
-fn response<'a>(row: &'a Row, ground_truth: Option<&'a str>) -> Response<'a> {
+fn response<'a>(row: &'a TestRow, ground_truth: Option<&'a str>) -> Response<'a> {
     let mut response = Response::default();
-    (response.prompt, response.text, response.ground_truth) = ("What is 3 * 6?", &row.text, ground_truth);
-    (response.data_source, response.extra_json) = ("check", r#"{"index":0}"#);
-    (response.tokens, response.mask, response.max_tokens, response.truncated) =
-        (&row.tokens, &row.mask, 4096, row.truncated);
+    response.prompt = "What is 3 * 6?";
+    response.text = &row.text;
+    response.ground_truth = ground_truth;
+    response.data_source = "check";
+    response.extra_json = r#"{"index":0}"#;
+    response.tokens = &row.tokens;
+    response.mask = &row.mask;
+    response.max_tokens = 4096;
+    response.truncated = row.truncated;
     response
 }
 
@@ -153,9 +180,9 @@ fn widen(values: &[f32]) -> Vec<f64> {
     values.iter().copied().map(f64::from).collect()
 }
 
-/// Rows end to end, with the weights of a token mean over their mini-batch.
+/// Rows concatenated into `[tokens]` arrays, with `token-mean` aggregation weights over their mini-batch.
 #[derive(Clone, PartialEq)]
-struct Flat {
+struct PackedBatch {
     offsets: Vec<usize>,
     keys: Vec<u64>,
     mask: Vec<bool>,
@@ -169,12 +196,13 @@ struct Flat {
     ref_log_probs: Vec<f32>,
     entropy: Vec<f32>,
     tokens: Vec<u32>,
-    totals: (usize, usize),
+    total_tokens: usize,
+    total_sequences: usize,
 }
 
-impl Flat {
-    fn new(rows: &[Row], mini_batch: &[Row]) -> Self {
-        let column = |field: fn(&Row) -> &Vec<f32>| rows.iter().flat_map(field).copied().collect::<Vec<_>>();
+impl PackedBatch {
+    fn new(rows: &[TestRow], mini_batch: &[TestRow]) -> Self {
+        let column = |field: fn(&TestRow) -> &Vec<f32>| rows.iter().flat_map(field).copied().collect::<Vec<_>>();
         let mask: Vec<bool> = rows.iter().flat_map(|row| &row.mask).copied().collect();
         let tokens = mini_batch.iter().flat_map(|row| &row.mask).filter(|&&trained| trained).count();
         Self {
@@ -190,26 +218,37 @@ impl Flat {
             ref_log_probs: column(|row| &row.old_log_probs).into_iter().map(|log_prob| 1.1 * log_prob).collect(),
             entropy: column(|row| &row.importance),
             tokens: rows.iter().flat_map(|row| &row.tokens).copied().collect(),
-            totals: (tokens, mini_batch.len()),
+            total_tokens: tokens,
+            total_sequences: mini_batch.len(),
             mask,
         }
     }
 
     fn loss_batch(&self) -> LossBatch<'_> {
         let mut batch = LossBatch::default();
-        (batch.offsets, batch.keys, batch.mask, batch.weights) = (&self.offsets, &self.keys, &self.mask, &self.weights);
-        (batch.log_probs, batch.old_log_probs) = (&self.log_probs, &self.old_log_probs);
-        (batch.advantages, batch.importance) = (&self.advantages, &self.importance);
-        (batch.ref_log_probs, batch.entropy, batch.tokens) = (&self.ref_log_probs, &self.entropy, &self.tokens);
-        (batch.total_tokens, batch.total_sequences) = self.totals;
+        batch.offsets = &self.offsets;
+        batch.keys = &self.keys;
+        batch.mask = &self.mask;
+        batch.weights = &self.weights;
+        batch.log_probs = &self.log_probs;
+        batch.old_log_probs = &self.old_log_probs;
+        batch.advantages = &self.advantages;
+        batch.importance = &self.importance;
+        batch.ref_log_probs = &self.ref_log_probs;
+        batch.entropy = &self.entropy;
+        batch.tokens = &self.tokens;
+        batch.total_tokens = self.total_tokens;
+        batch.total_sequences = self.total_sequences;
         batch
     }
 
+    /// Splits a `[tokens]` array into one array for each row.
     fn split(&self, values: &[f32]) -> Vec<Vec<f64>> {
         self.offsets.windows(2).map(|span| widen(&values[span[0]..span[1]])).collect()
     }
 
-    fn unchanged_by<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+    /// Runs `call`, and fails if the plugin wrote to any of this batch's arrays.
+    fn check_unchanged_by<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         let before = self.clone();
         let result = call()?;
         ensure!(before == *black_box(self), "it wrote to an input");

@@ -1,4 +1,4 @@
-//! `rlhf plugin check`: tries a plugin against the rules of the ABI, with no model.
+//! Implements `rlhf plugin check`, which tests a plugin against the rules of the ABI without loading a model.
 
 mod cases;
 mod drive;
@@ -6,96 +6,119 @@ mod drive;
 use anyhow::{Context, Result, ensure};
 use rlhf_core::Needs;
 
-use self::cases::{Row, edges, random};
-use self::drive::{Outcome, drive, loss, pair, prepare};
-use crate::instance::Refusal;
+use self::cases::{TestRow, edge_cases, random_batch};
+use self::drive::{Outputs, drive, loss, pair, prepare};
+use crate::errors::PluginError;
 use crate::{Descriptor, Instance, Kind};
 
 const RANDOM_CASES: u64 = 6;
-/// Of finite differences.
-const STEP: f32 = 1.0 / 512.0;
+/// The shift of an input by which derivatives are estimated.
+const FINITE_DIFFERENCE_STEP: f32 = 1.0 / 512.0;
 
-/// A check's name, and how it went: a remark if it passed or did not apply, or the fault.
+/// A check's name and its result. A check that passed or did not apply gives a remark, which may be empty.
 pub type Finding = (&'static str, Result<String>);
 
-/// Runs the checks that concern the plugin's kind, one as each is asked for.
+/// Returns the checks that apply to the plugin's kind. Each runs when the iterator reaches it, so the caller can print
+/// results as they come.
 pub fn check<'a>(descriptor: &'a Descriptor, params: &'a [(String, String)]) -> Result<impl Iterator<Item = Finding>> {
-    type Check<'a> = fn(&Subject<'a>) -> Result<String>;
-    let subject = Subject { descriptor, params };
+    type Check<'a> = fn(&Checker<'a>) -> Result<String>;
+    let checker = Checker { descriptor, params };
     let kind = descriptor.kind;
-    subject.start()?;
-    let checks: [(&str, bool, Check); 8] = [
-        ("finite outputs, written within bounds", true, Subject::outputs),
-        ("derivatives against finite differences", matches!(kind, Kind::Kl | Kind::PolicyLoss), Subject::derivatives),
-        ("derivatives against finite differences", kind == Kind::PreferenceLoss, Subject::pair_derivatives),
-        ("the same result when rows are reordered", !matches!(kind, Kind::KlControl | Kind::Parallel), Subject::order),
-        ("the same result at any micro-batch size", kind == Kind::PolicyLoss, Subject::micro_batches),
-        ("no gradient without an advantage", descriptor.needs(Needs::ONLY_ADVANTAGED), Subject::advantage),
-        ("the same answer from every instance", kind == Kind::Parallel, Subject::agreement),
-        ("state survives save and load", true, Subject::state),
-    ];
-    Ok(checks.into_iter().filter(|(_, applies, _)| *applies).map(move |(name, _, check)| (name, check(&subject))))
+    checker.start()?;
+    let mut checks: Vec<(&str, Check)> = vec![("finite outputs, written within bounds", Checker::outputs)];
+    if matches!(kind, Kind::Kl | Kind::PolicyLoss) {
+        checks.push(("derivatives against finite differences", Checker::token_derivatives));
+    }
+    if kind == Kind::PreferenceLoss {
+        checks.push(("derivatives against finite differences", Checker::pair_derivatives));
+    }
+    if !matches!(kind, Kind::KlControl | Kind::Parallel) {
+        checks.push(("the same result when rows are reordered", Checker::order_invariance));
+    }
+    if kind == Kind::PolicyLoss {
+        checks.push(("the same result at any micro-batch size", Checker::micro_batch_invariance));
+    }
+    if descriptor.needs(Needs::ONLY_ADVANTAGED) {
+        checks.push(("no gradient without an advantage", Checker::zero_advantage));
+    }
+    if kind == Kind::Parallel {
+        checks.push(("the same answer from every instance", Checker::determinism));
+    }
+    checks.push(("state survives save and load", Checker::save_and_load));
+    Ok(checks.into_iter().map(move |(name, check)| (name, check(&checker))))
 }
 
-struct Subject<'a> {
+/// The plugin under test. Each check creates its own instances of it.
+struct Checker<'a> {
     descriptor: &'a Descriptor,
     params: &'a [(String, String)],
 }
 
-impl Subject<'_> {
+impl Checker<'_> {
     fn start(&self) -> Result<Instance> {
         Instance::create(self.descriptor, self.params)
     }
 
-    /// The host's calls themselves look for stray writes and for numbers that are not finite.
+    /// Runs the plugin on every test batch. [`Instance`] itself detects out-of-bounds writes and outputs that are not
+    /// finite.
     fn outputs(&self) -> Result<String> {
         let mut plugin = self.start()?;
-        let mut refused = Vec::new();
-        for (round, case) in (0..RANDOM_CASES).map(random).chain(edges()).enumerate() {
+        let mut rejected = Vec::new();
+        for (round, case) in (0..RANDOM_CASES).map(random_batch).chain(edge_cases()).enumerate() {
             match drive(&mut plugin, &case.rows, round) {
-                Err(error) if case.is_edge && error.is::<Refusal>() => refused.push(case.name),
+                Err(error) if case.is_edge && error.is::<PluginError>() => rejected.push(case.name),
                 outcome => drop(outcome.with_context(|| format!("on {}", case.name))?),
             }
         }
-        Ok(if refused.is_empty() { String::new() } else { format!("it refuses {}", refused.join(", and ")) })
+        Ok(if rejected.is_empty() { String::new() } else { format!("it rejects {}", rejected.join(", and ")) })
     }
 
-    fn derivatives(&self) -> Result<String> {
+    fn token_derivatives(&self) -> Result<String> {
         if self.descriptor.surrogate {
             return Ok("not compared: declared surrogate".into());
         }
-        for case in (0..RANDOM_CASES).map(random) {
+        for case in (0..RANDOM_CASES).map(random_batch) {
             let mut plugin = self.start()?;
             let rows = &case.rows;
-            let slopes = drive(&mut plugin, rows, 0)?.rows;
-            let scale = slopes.iter().flatten().map(|slope| slope.abs()).sum::<f64>() / slopes.concat().len() as f64;
-            // A loss is not prepared again, so whatever it chose from the mini-batch stays chosen.
-            let mut value = |row: Row| match self.descriptor.kind {
+            let derivatives = drive(&mut plugin, rows, 0)?.rows;
+            let scale = derivatives.iter().flatten().map(|derivative| derivative.abs()).sum::<f64>()
+                / derivatives.concat().len() as f64;
+            // `prepare` is not called again, so any tokens that a loss selected from the mini-batch stay selected.
+            let mut value = |row: TestRow| match self.descriptor.kind {
                 Kind::PolicyLoss => anyhow::Ok(loss(&mut plugin, &[row], rows, 1)?.totals[0]),
                 _ => Ok(drive(&mut plugin, &[row], 0)?.totals[0]),
             };
             for (index, row) in rows.iter().enumerate() {
-                for (token, &slope) in slopes[index].iter().enumerate() {
-                    let mut at = |shift: f32| {
+                for (token, &derivative) in derivatives[index].iter().enumerate() {
+                    let mut value_at = |shift: f32| {
                         let mut row = row.clone();
                         row.log_probs[token] += shift;
                         value(row)
                     };
-                    let place = || format!("on {}, row {}, token {}", case.name, index + 1, token + 1);
-                    check_slope(slope, [at(-STEP)?, at(0.0)?, at(STEP)?], 0.005 * scale, place)?;
+                    let location = || format!("on {}, row {}, token {}", case.name, index + 1, token + 1);
+                    check_derivative(
+                        derivative,
+                        Neighbourhood {
+                            below: value_at(-FINITE_DIFFERENCE_STEP)?,
+                            here: value_at(0.0)?,
+                            above: value_at(FINITE_DIFFERENCE_STEP)?,
+                        },
+                        0.005 * scale,
+                        location,
+                    )?;
                 }
             }
         }
         Ok(String::new())
     }
 
-    fn advantage(&self) -> Result<String> {
-        for mut case in (0..RANDOM_CASES).map(random) {
+    fn zero_advantage(&self) -> Result<String> {
+        for mut case in (0..RANDOM_CASES).map(random_batch) {
             case.rows[0].advantages.fill(0.0);
-            let slopes = drive(&mut self.start()?, &case.rows, 0)?.rows;
+            let derivatives = drive(&mut self.start()?, &case.rows, 0)?.rows;
             ensure!(
-                slopes[0].iter().all(|&slope| slope == 0.0),
-                "there is one on {}, so it must not declare ONLY_ADVANTAGED",
+                derivatives[0].iter().all(|&derivative| derivative == 0.0),
+                "on {}, a sequence with zero advantages has a gradient, so it must not declare ONLY_ADVANTAGED",
                 case.name
             );
         }
@@ -107,26 +130,29 @@ impl Subject<'_> {
             return Ok("not compared: declared surrogate".into());
         }
         let mut plugin = self.start()?;
-        for (number, pair) in (0..RANDOM_CASES).flat_map(|seed| random(seed).rows).map(|row| pair(&row)).enumerate() {
+        for (number, pair) in
+            (0..RANDOM_CASES).flat_map(|seed| random_batch(seed).rows).map(|row| pair(&row)).enumerate()
+        {
             for (which, name) in ["chosen", "rejected"].into_iter().enumerate() {
-                let shifted = [-STEP, 0.0, STEP].map(|shift| {
+                let shifted = [-FINITE_DIFFERENCE_STEP, 0.0, FINITE_DIFFERENCE_STEP].map(|shift| {
                     let mut pair = pair;
                     [&mut pair.chosen, &mut pair.rejected][which].score += f64::from(shift);
                     pair
                 });
                 let results = plugin.compare(&shifted)?;
-                let losses = [0, 1, 2].map(|at| f64::from(results[at].loss));
-                // A loss comes back as a float32.
-                let rounding = losses[1].abs() * f64::from(f32::EPSILON / STEP);
-                let place = || format!("on pair {}, by the {name} score", number + 1);
-                check_slope(results[1].derivatives[which].into(), losses, rounding, place)?;
+                let loss = |index: usize| f64::from(results[index].loss);
+                let losses = Neighbourhood { below: loss(0), here: loss(1), above: loss(2) };
+                // The losses are float32, so the tolerance must cover their rounding error.
+                let rounding = losses.here.abs() * f64::from(f32::EPSILON / FINITE_DIFFERENCE_STEP);
+                let location = || format!("on pair {}, by the {name} score", number + 1);
+                check_derivative(results[1].derivatives[which].into(), losses, rounding, location)?;
             }
         }
         Ok(String::new())
     }
 
-    fn order(&self) -> Result<String> {
-        for case in (0..RANDOM_CASES).map(random) {
+    fn order_invariance(&self) -> Result<String> {
+        for case in (0..RANDOM_CASES).map(random_batch) {
             let mut plugin = self.start()?;
             let mut rows = case.rows;
             let fresh = plugin.save()?;
@@ -136,7 +162,9 @@ impl Subject<'_> {
             }
             rows.reverse();
             rows.rotate_left(1);
-            rows.iter_mut().for_each(|row| row.group = (row.group + 1) % 3);
+            for row in &mut rows {
+                row.group = (row.group + 1) % 3;
+            }
             let mut reordered = drive(&mut self.start()?, &rows, 0)?;
             reordered.rows.rotate_right(1);
             reordered.rows.reverse();
@@ -145,8 +173,8 @@ impl Subject<'_> {
         Ok(String::new())
     }
 
-    fn micro_batches(&self) -> Result<String> {
-        for case in (0..RANDOM_CASES).map(random) {
+    fn micro_batch_invariance(&self) -> Result<String> {
+        for case in (0..RANDOM_CASES).map(random_batch) {
             let in_parts = |size: usize| {
                 let mut plugin = self.start()?;
                 prepare(&mut plugin, &case.rows)?;
@@ -163,21 +191,21 @@ impl Subject<'_> {
         Ok(String::new())
     }
 
-    fn agreement(&self) -> Result<String> {
-        for (round, case) in (0..RANDOM_CASES).map(random).enumerate() {
+    fn determinism(&self) -> Result<String> {
+        for (round, case) in (0..RANDOM_CASES).map(random_batch).enumerate() {
             let answer = || drive(&mut self.start()?, &case.rows, round);
             ensure!(
                 answer()? == answer()?,
-                "on {}, two instances answer differently, so ranks or repeats of a run would disagree",
+                "on {}, two instances answer differently, so the ranks would disagree; make the plugin deterministic",
                 case.name
             );
         }
         Ok(String::new())
     }
 
-    fn state(&self) -> Result<String> {
+    fn save_and_load(&self) -> Result<String> {
         let run = |plugin: &mut Instance, rounds: std::ops::Range<u64>| {
-            rounds.map(|round| drive(plugin, &random(round).rows, round as usize)).collect::<Result<Vec<_>>>()
+            rounds.map(|round| drive(plugin, &random_batch(round).rows, round as usize)).collect::<Result<Vec<_>>>()
         };
         let mut original = self.start()?;
         run(&mut original, 0..3)?;
@@ -188,29 +216,43 @@ impl Subject<'_> {
         ensure!(
             run(&mut restored, 3..6)? == expected,
             "an instance restored from saved state gives other results than the one that was saved; `save` and `load` \
-             must cover all that outlives a step"
+             must cover all state that lasts from one step to the next"
         );
         Ok(String::new())
     }
 }
 
-/// `values` are a step below a point, at it, and a step above.
-fn check_slope(slope: f64, [below, here, above]: [f64; 3], slack: f64, place: impl Fn() -> String) -> Result<()> {
-    // Beside a kink only one side is right, so anything from one to the other will do.
-    let sides = [here - below, above - here].map(|change| change / f64::from(STEP));
-    let slack = 0.01 * slope.abs() + slack + 1e-6;
+/// A function's value at a point, and one [`FINITE_DIFFERENCE_STEP`] to each side of it.
+struct Neighbourhood {
+    below: f64,
+    here: f64,
+    above: f64,
+}
+
+/// Fails unless `derivative` agrees with the finite differences of `values`.
+fn check_derivative(
+    derivative: f64,
+    values: Neighbourhood,
+    tolerance: f64,
+    location: impl Fn() -> String,
+) -> Result<()> {
+    // Near a kink, such as a clip boundary, only one of the one-sided differences is right. Any derivative between the
+    // two is therefore accepted.
+    let left = (values.here - values.below) / f64::from(FINITE_DIFFERENCE_STEP);
+    let right = (values.above - values.here) / f64::from(FINITE_DIFFERENCE_STEP);
+    let tolerance = 0.01 * derivative.abs() + tolerance + 1e-6;
     ensure!(
-        (sides[0].min(sides[1]) - slack..=sides[0].max(sides[1]) + slack).contains(&slope),
-        "{}, the derivative is {slope:.5} and finite differences give {:.5}; mend it, or if that is by design declare \
+        (left.min(right) - tolerance..=left.max(right) + tolerance).contains(&derivative),
+        "{}, the derivative is {derivative:.5} and finite differences give {:.5}; fix it, or if that is deliberate declare \
          it surrogate",
-        place(),
-        (sides[0] + sides[1]) / 2.0
+        location(),
+        (left + right) / 2.0
     );
     Ok(())
 }
 
-/// Allows for sums taken in another order.
-fn are_close(a: &Outcome, b: &Outcome) -> bool {
+/// Compares two results, with a tolerance for sums that were taken in a different order.
+fn are_close(a: &Outputs, b: &Outputs) -> bool {
     let [a, b] = [a, b].map(|outcome| [outcome.rows.concat(), outcome.totals.clone()].concat());
     a.len() == b.len() && a.iter().zip(b).all(|(a, b)| (a - b).abs() <= 1e-5 + 1e-4 * a.abs())
 }

@@ -1,34 +1,44 @@
-//! The calls of each kind, as `rlhf_kinds.py` takes them. Their inputs and outputs are checked like any plugin's.
+//! Encodes each kind's calls in the form that `rlhf_kinds.py` expects. The caller validates their inputs and outputs,
+//! as it does for a native plugin.
 
 use anyhow::Result;
 use rlhf_core::{AdvantageBatch, LossBatch, Needs, Report, Response, abi};
 use serde_json::{Value, json};
 
-use super::Object;
-use super::request::Request;
+use super::PythonPlugin;
+use super::request::PythonCall;
 
-impl Object {
+/// The inputs of a preference loss, laid out as in `rlhf_pair_batch`. `margins` is `[pairs]`, and the other arrays are
+/// `[pairs, 2]`, with the chosen response first.
+pub struct PairColumns<'a> {
+    pub scores: &'a [f64],
+    pub references: &'a [f64],
+    pub margins: &'a [f64],
+    pub lengths: &'a [usize],
+}
+
+impl PythonPlugin {
     pub fn save(&mut self) -> Result<Vec<u8>> {
-        Ok(self.ask(Request::new("save", json!({})))?.1)
+        let (_, state) = self.call(PythonCall::new("save", json!({})))?;
+        Ok(state)
     }
 
     pub fn load(&mut self, state: &[u8]) -> Result<()> {
-        self.ask(Request::new("load", json!({})).with("state", state)).map(drop)
+        self.call(PythonCall::new("load", json!({})).with("state", state)).map(drop)
     }
 
     pub fn score(&mut self, response: &Response) -> Result<(f64, Report)> {
-        self.fill(about("score", response), &mut [])
+        self.call_with_outputs(response_call("score", response), &mut [])
     }
 
     pub fn shape(&mut self, response: &Response, rewards: &mut [f32]) -> Result<()> {
-        self.fill(about("shape", response).with("rewards", rewards), &mut [rewards]).map(drop)
+        self.call_with_outputs(response_call("shape", response).with("rewards", rewards), &mut [rewards]).map(drop)
     }
 
-    /// The outputs are the advantages and the returns.
-    pub fn estimate(&mut self, batch: &AdvantageBatch, mut outputs: [&mut [f32]; 2]) -> Result<()> {
+    pub fn estimate(&mut self, batch: &AdvantageBatch, advantages: &mut [f32], returns: &mut [f32]) -> Result<()> {
         let (names, components): (Vec<&str>, Vec<&[f32]>) = batch.components.iter().copied().unzip();
         let needs = |need| self.needs.contains(need);
-        let request = Request::new("estimate", json!({"component_names": names}))
+        let request = PythonCall::new("estimate", json!({"component_names": names}))
             .with("offsets", batch.offsets)
             .with("rewards", batch.rewards)
             .with("mask", batch.mask)
@@ -38,45 +48,56 @@ impl Object {
             .with_if(needs(Needs::OLD_LOG_PROBS), "old_log_probs", batch.old_log_probs)
             .with_if(needs(Needs::SUM_PI_SQUARED), "sum_pi_squared", batch.sum_pi_squared)
             .with_if(needs(Needs::COMPONENTS), "components", &components.concat());
-        self.fill(request, &mut outputs).map(drop)
+        self.call_with_outputs(request, &mut [advantages, returns]).map(drop)
     }
 
-    /// The outputs are the values and their derivatives.
-    pub fn divergence(&mut self, [policy, reference]: [&[f32]; 2], mut outputs: [&mut [f32]; 2]) -> Result<()> {
-        let request = Request::new("divergence", json!({})).with("log_probs", policy).with("ref_log_probs", reference);
-        self.fill(request, &mut outputs).map(drop)
+    pub fn divergence(
+        &mut self,
+        log_probs: &[f32],
+        ref_log_probs: &[f32],
+        values: &mut [f32],
+        derivatives: &mut [f32],
+    ) -> Result<()> {
+        let request =
+            PythonCall::new("divergence", json!({})).with("log_probs", log_probs).with("ref_log_probs", ref_log_probs);
+        self.call_with_outputs(request, &mut [values, derivatives]).map(drop)
     }
 
     pub fn coefficient(&mut self, progress: &abi::Progress) -> Result<f64> {
         let fields = json!({"step": progress.step, "total_steps": progress.total_steps});
-        Ok(self.fill(Request::new("coefficient", fields), &mut [])?.0)
+        let (coefficient, _) = self.call_with_outputs(PythonCall::new("coefficient", fields), &mut [])?;
+        Ok(coefficient)
     }
 
     pub fn observe(&mut self, kl: f64, samples: usize) -> Result<()> {
-        self.ask(Request::new("observe", json!({"samples": samples})).with("kl", &[kl])).map(drop)
+        self.call(PythonCall::new("observe", json!({"samples": samples})).with("kl", &[kl])).map(drop)
     }
 
     pub fn prepare(&mut self, mini_batch: &LossBatch) -> Result<()> {
-        self.ask(self.of_loss("prepare", mini_batch)).map(drop)
+        self.call(self.loss_call("prepare", mini_batch)).map(drop)
     }
 
     pub fn loss(&mut self, batch: &LossBatch, gradient: &mut [f32]) -> Result<(f64, Report)> {
-        self.fill(self.of_loss("loss", batch), &mut [gradient])
+        self.call_with_outputs(self.loss_call("loss", batch), &mut [gradient])
     }
 
-    /// As in `rlhf_pair_batch`, the inputs are the scores, references and margins, and the outputs the losses,
-    /// derivatives and rewards.
-    pub fn compare(&mut self, inputs: [&[f64]; 3], lengths: &[usize], mut outputs: [&mut [f32]; 3]) -> Result<()> {
-        let request = Request::new("compare", json!({}))
-            .with("scores", inputs[0])
-            .with_if(self.needs.contains(Needs::REFERENCE), "references", inputs[1])
-            .with("margins", inputs[2])
-            .with("lengths", lengths);
-        self.fill(request, &mut outputs).map(drop)
+    pub fn compare(
+        &mut self,
+        pairs: &PairColumns,
+        losses: &mut [f32],
+        derivatives: &mut [f32],
+        rewards: &mut [f32],
+    ) -> Result<()> {
+        let request = PythonCall::new("compare", json!({}))
+            .with("scores", pairs.scores)
+            .with_if(self.needs.contains(Needs::REFERENCE), "references", pairs.references)
+            .with("margins", pairs.margins)
+            .with("lengths", pairs.lengths);
+        self.call_with_outputs(request, &mut [losses, derivatives, rewards]).map(drop)
     }
 
-    fn of_loss(&self, method: &'static str, batch: &LossBatch) -> Request {
-        Request::new(method, json!({"total_tokens": batch.total_tokens, "total_sequences": batch.total_sequences}))
+    fn loss_call(&self, method: &'static str, batch: &LossBatch) -> PythonCall {
+        PythonCall::new(method, json!({"total_tokens": batch.total_tokens, "total_sequences": batch.total_sequences}))
             .with("offsets", batch.offsets)
             .with("log_probs", batch.log_probs)
             .with("old_log_probs", batch.old_log_probs)
@@ -91,7 +112,7 @@ impl Object {
     }
 }
 
-fn about(method: &'static str, response: &Response) -> Request {
+fn response_call(method: &'static str, response: &Response) -> PythonCall {
     let fields = json!({
         "prompt": response.prompt,
         "text": response.text,
@@ -102,5 +123,5 @@ fn about(method: &'static str, response: &Response) -> Request {
         "truncated": response.truncated,
         "last_token": response.last_token(),
     });
-    Request::new(method, fields).with("tokens", response.tokens).with("mask", response.mask)
+    PythonCall::new(method, fields).with("tokens", response.tokens).with("mask", response.mask)
 }

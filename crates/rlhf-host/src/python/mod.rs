@@ -1,4 +1,5 @@
-//! Plugins in Python. A file runs in one process, which holds all its instances; `rlhf_plugin.py` is the other end.
+//! Python plugins. Each file is imported by one Python process, which holds all the instances of its plugins.
+//! `rlhf_plugin.py` is that process's main program.
 
 mod calls;
 mod request;
@@ -15,14 +16,17 @@ use rlhf_track::console;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use self::request::Request;
-use crate::instance::Refusal;
+pub(crate) use self::calls::PairColumns;
+use self::request::PythonCall;
+use crate::descriptor::PythonClass;
+use crate::errors::PluginError;
 use crate::{Descriptor, Hung, Kind, Origin, Param, suggestion};
 
 const PROGRAM: Program = program!("rlhf_kinds", "rlhf_core_algos", "rlhf_verl_algos", "rlhf_plugin");
-/// For an import, and for a call that has no limit of its own.
-const PATIENCE: Duration = Duration::from_secs(600);
+/// The timeout for importing a file, and for calls on an instance that has not been given its own.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
+/// The names that a Python plugin can list in its `needs`.
 const NEEDS: [(&str, Needs); 13] = [
     ("ground_truth", Needs::GROUND_TRUTH),
     ("groups", Needs::GROUPS),
@@ -39,26 +43,20 @@ const NEEDS: [(&str, Needs); 13] = [
     ("only_advantaged", Needs::ONLY_ADVANTAGED),
 ];
 
-/// One of a file's plugins.
-#[derive(Clone)]
-pub(crate) struct Class {
-    process: Arc<Mutex<Interpreter>>,
-    index: usize,
-}
-
-/// An instance of one.
-pub(crate) struct Object {
-    class: Class,
+/// An instance of a Python plugin.
+pub(crate) struct PythonPlugin {
+    class: PythonClass,
+    /// The Python process's id for this instance, or null until it has been created.
     id: Value,
     needs: Needs,
-    /// For one call, and what to say when that is passed.
-    pub limit: (Duration, String),
-    has_hung: bool,
+    timeout: Duration,
+    timeout_error: String,
+    has_timed_out: bool,
 }
 
-/// What Python says of a plugin.
+/// A plugin's metadata, as `describe` in `rlhf_plugin.py` reports it.
 #[derive(Deserialize)]
-struct Described {
+struct ClassInfo {
     kind: String,
     name: String,
     version: String,
@@ -66,97 +64,131 @@ struct Described {
     aliases: Vec<String>,
     needs: Vec<String>,
     surrogate: bool,
-    /// Each one's name, default and meaning.
+    /// Each parameter's name, default and description.
     params: Vec<[String; 3]>,
 }
 
-/// Runs a file, and gives its plugins.
+/// Imports a Python file in a new process, and returns its plugins.
 pub(crate) fn open(path: &Path, origin: &Origin) -> Result<Vec<Descriptor>> {
     let mut process = Interpreter::start(None, PROGRAM)
         .with_context(|| format!("it needs Python with NumPy; install them, or set {VARIABLE}"))?;
     let when_slow = || console::note(format!("Waiting for {} to be imported", path.display()));
-    let reply = process.load(&json!({"path": path.to_string_lossy()}), PATIENCE, when_slow)?;
-    let reply = reply.with_context(|| format!("importing it timed out after {} s", PATIENCE.as_secs()))?;
-    let (all, process): (Vec<Described>, _) = (serde_json::from_value(outcome(reply)?)?, Arc::new(Mutex::new(process)));
-    let descriptor = |(index, plugin): (usize, Described)| {
-        let Described { kind, name, version, about, aliases, needs, surrogate, params } = plugin;
-        let (kind, mut table): (Kind, _) = (kind.parse()?, abi::Plugin::default());
-        for need in &needs {
-            let known = || NEEDS.iter().map(|(known, _)| *known);
-            let (_, found) = NEEDS.iter().find(|(known, _)| known == need).with_context(|| {
-                let all = Vec::from_iter(known()).join(", ");
-                format!("`{name}` needs `{need}`, which is none of {all}{}", suggestion(need, known()))
-            })?;
-            table.needs |= found.bits();
-        }
-        let params = params.into_iter().map(|[name, default, about]| Param { name, default, about }).collect();
-        let origin = origin.clone();
-        let class = Some(Class { process: process.clone(), index });
-        let data_sources = Vec::new();
-        Ok(Descriptor { kind, name, version, about, aliases, data_sources, params, surrogate, origin, table, class })
-    };
-    all.into_iter().enumerate().map(descriptor).collect()
+    let reply = process.load(&json!({"path": path.to_string_lossy()}), DEFAULT_TIMEOUT, when_slow)?;
+    let reply = reply.with_context(|| format!("importing it timed out after {} s", DEFAULT_TIMEOUT.as_secs()))?;
+    let classes: Vec<ClassInfo> = serde_json::from_value(parse_reply(reply)?)?;
+    let process = Arc::new(Mutex::new(process));
+    let mut descriptors = Vec::new();
+    for (index, info) in classes.into_iter().enumerate() {
+        let kind: Kind = info.kind.parse()?;
+        let mut table = abi::Plugin::default();
+        table.needs = parse_needs(&info)?.bits();
+        descriptors.push(Descriptor {
+            kind,
+            name: info.name,
+            version: info.version,
+            about: info.about,
+            aliases: info.aliases,
+            data_sources: Vec::new(),
+            params: info.params.into_iter().map(|[name, default, about]| Param { name, default, about }).collect(),
+            surrogate: info.surrogate,
+            origin: origin.clone(),
+            table,
+            class: Some(PythonClass { process: process.clone(), index }),
+        });
+    }
+    Ok(descriptors)
 }
 
-/// Shows what the plugin printed. A `ValueError` that it raised itself is a refusal.
-fn outcome(mut reply: Value) -> Result<Value> {
-    reply["printed"].as_str().map(str::trim_end).filter(|text| !text.is_empty()).into_iter().for_each(console::note);
+fn parse_needs(info: &ClassInfo) -> Result<Needs> {
+    let mut needs = Needs::NOTHING;
+    for need in &info.needs {
+        let Some(&(_, found)) = NEEDS.iter().find(|(known, _)| known == need) else {
+            let known = NEEDS.map(|(known, _)| known);
+            bail!("`{}` needs `{need}`, which is none of {}{}", info.name, known.join(", "), suggestion(need, known));
+        };
+        needs = needs.and(found);
+    }
+    Ok(needs)
+}
+
+/// Shows whatever the plugin printed, and returns the reply's result or error. A `ValueError` that the plugin raised on
+/// purpose becomes a [`PluginError`].
+fn parse_reply(mut reply: Value) -> Result<Value> {
+    let printed = reply["printed"].as_str().unwrap_or_default().trim_end();
+    if !printed.is_empty() {
+        console::note(printed);
+    }
     match reply["error"].as_str() {
-        Some(trace) if reply["is_refusal"] == true => Err(Refusal(trace.into()).into()),
+        Some(trace) if reply["is_deliberate"] == true => Err(PluginError(trace.into()).into()),
         Some(trace) => bail!("{trace}"),
         None => Ok(reply["result"].take()),
     }
 }
 
-impl Object {
-    /// `values` has one for each of the plugin's parameters.
-    pub fn create(class: &Class, plugin: &Descriptor, values: &[String]) -> Result<Self> {
-        let needs = Needs::from_bits(plugin.table.needs).unwrap_or(Needs::NOTHING);
-        let limit = (PATIENCE, format!("`{}` timed out after {} s", plugin.name, PATIENCE.as_secs()));
-        let mut object = Self { class: class.clone(), id: Value::Null, needs, limit, has_hung: false };
-        object.id = object.ask(Request::new("create", json!({"index": class.index, "values": values})))?.0;
-        Ok(object)
+impl PythonPlugin {
+    /// Creates an instance. `values` has one element for each of the plugin's parameters.
+    pub fn create(class: &PythonClass, plugin: &Descriptor, values: &[String]) -> Result<Self> {
+        let mut instance = Self {
+            class: class.clone(),
+            id: Value::Null,
+            needs: Needs::from_bits(plugin.table.needs).unwrap_or(Needs::NOTHING),
+            timeout: DEFAULT_TIMEOUT,
+            timeout_error: format!("`{}` timed out after {} s", plugin.name, DEFAULT_TIMEOUT.as_secs()),
+            has_timed_out: false,
+        };
+        let (id, _) = instance.call(PythonCall::new("create", json!({"index": class.index, "values": values})))?;
+        instance.id = id;
+        Ok(instance)
     }
 
-    /// The result, and the bytes that came with it.
-    fn ask(&mut self, request: Request) -> Result<(Value, Vec<u8>)> {
+    pub fn set_timeout(&mut self, timeout: Duration, timeout_error: String) {
+        self.timeout = timeout;
+        self.timeout_error = timeout_error;
+    }
+
+    /// Makes a call, and returns its JSON result and the bytes attached to it. A timeout ends the Python process.
+    fn call(&mut self, request: PythonCall) -> Result<(Value, Vec<u8>)> {
         let mut process = self.class.process.lock().unwrap_or_else(PoisonError::into_inner);
-        if !self.has_hung {
+        if !self.has_timed_out {
             let (request, arrays) = request.finish(&self.id);
             process.send_with(&request, arrays);
-            if let Some((reply, bytes)) = process.reply_with(self.limit.0)? {
-                return Ok((outcome(reply)?, bytes));
+            if let Some((reply, bytes)) = process.reply_with(self.timeout)? {
+                return Ok((parse_reply(reply)?, bytes));
             }
         }
-        self.has_hung = true;
+        self.has_timed_out = true;
         process.end();
-        Err(anyhow!(Hung(self.limit.1.clone())))
+        Err(anyhow!(Hung(self.timeout_error.clone())))
     }
 
-    /// The same for a call that fills arrays. Also gives its named numbers.
-    fn fill(&mut self, request: Request, outputs: &mut [&mut [f32]]) -> Result<(f64, Report)> {
-        let (result, bytes) = self.ask(request)?;
-        let mut values = bytes.as_chunks().0.iter();
-        let wanted = outputs.iter().map(|it| it.len()).sum::<usize>();
-        ensure!(values.len() == wanted, "its reply has {} numbers, not {wanted}", values.len());
-        outputs
-            .iter_mut()
-            .flat_map(|it| it.iter_mut())
-            .zip(&mut values)
-            .for_each(|(out, it)| *out = f32::from_ne_bytes(*it));
-        // JSON has no number that is not finite, so those come as text.
+    /// Makes a call, and copies the attached float32 arrays into `outputs`. Returns the call's scalar result and its
+    /// metrics.
+    fn call_with_outputs(&mut self, request: PythonCall, outputs: &mut [&mut [f32]]) -> Result<(f64, Report)> {
+        let (result, bytes) = self.call(request)?;
+        let values = bytes.as_chunks().0;
+        let expected = outputs.iter().map(|output| output.len()).sum::<usize>();
+        ensure!(values.len() == expected, "its reply has {} numbers, not {expected}", values.len());
+        let slots = outputs.iter_mut().flat_map(|output| output.iter_mut());
+        for (slot, value) in slots.zip(values) {
+            *slot = f32::from_ne_bytes(*value);
+        }
+        // JSON cannot represent NaN or infinity, so those arrive as strings.
         let number = |value: &Value| value.as_f64().or_else(|| value.as_str()?.parse().ok()).unwrap_or(f64::NAN);
         let mut report = Report::default();
-        result["metrics"].as_object().into_iter().flatten().for_each(|(name, value)| report.add(name, number(value)));
+        if let Some(metrics) = result["metrics"].as_object() {
+            for (name, value) in metrics {
+                report.add(name, number(value));
+            }
+        }
         Ok((number(&result["value"]), report))
     }
 }
 
-impl Drop for Object {
+impl Drop for PythonPlugin {
     fn drop(&mut self) {
         if !self.id.is_null() {
-            // Nothing is lost if its process is gone.
-            let _ = self.ask(Request::new("destroy", json!({})));
+            // If the process has already exited, there is nothing left to destroy.
+            let _ = self.call(PythonCall::new("destroy", json!({})));
         }
     }
 }

@@ -1,18 +1,18 @@
-//! A call of a Python plugin: a few fields as JSON, and its arrays end to end as raw bytes.
+//! Encodes a call to a Python plugin. Scalars travel as JSON, and arrays are concatenated as raw bytes.
 
 use bytemuck::NoUninit;
 use serde_json::{Value, json};
 
-pub struct Request {
+pub struct PythonCall {
     method: &'static str,
     fields: Value,
-    /// Each one's name, type and length.
+    /// The `[name, dtype, length]` of each array in `bytes`.
     arrays: Vec<Value>,
     bytes: Vec<u8>,
 }
 
 pub trait Element: NoUninit {
-    /// As NumPy names it.
+    /// NumPy's name for this type.
     const DTYPE: &str;
 }
 
@@ -34,11 +34,12 @@ elements!(
     f64 = "float64"
 );
 
-impl Request {
+impl PythonCall {
     pub fn new(method: &'static str, fields: Value) -> Self {
         Self { method, fields, arrays: Vec::new(), bytes: Vec::new() }
     }
 
+    /// Attaches an array.
     pub fn with<T: Element>(self, name: &str, values: &[T]) -> Self {
         self.with_if(true, name, values)
     }
@@ -51,6 +52,7 @@ impl Request {
         self
     }
 
+    /// Returns the JSON message and the array bytes, for a call on the instance `id`.
     pub fn finish(self, id: &Value) -> (Value, Vec<u8>) {
         (json!({"id": id, "method": self.method, "fields": self.fields, "arrays": self.arrays}), self.bytes)
     }

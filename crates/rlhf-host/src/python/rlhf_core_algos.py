@@ -1,4 +1,7 @@
-"""What algorithms written for verl import from it, for where verl is not installed. Only their callers import torch."""
+"""A substitute for the parts of verl that custom algorithms import, used when verl is not installed.
+
+This module does not import torch. Its functions only call methods on the tensors that they are given.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,8 @@ class ActorConfig:
 
 
 def registrar(registry: dict[str, Any]) -> Callable[[Any], Callable[[Any], Any]]:
+    """Returns a decorator factory that, like verl's, stores a function in `registry` under a name or an enum value."""
+
     def named(name: Any) -> Callable[[Any], Any]:
         def register(function: Any) -> Any:
             registry[getattr(name, "value", name)] = function
@@ -27,7 +32,8 @@ def registrar(registry: dict[str, Any]) -> Callable[[Any], Callable[[Any], Any]]
     return named
 
 
-register_adv_est, register_policy_loss = registrar(ADV_ESTIMATOR_REGISTRY), registrar(POLICY_LOSS_REGISTRY)
+register_adv_est = registrar(ADV_ESTIMATOR_REGISTRY)
+register_policy_loss = registrar(POLICY_LOSS_REGISTRY)
 
 
 def masked_sum(values: Any, mask: Any, axis: Any = None) -> Any:
@@ -42,7 +48,8 @@ def masked_var(values: Any, mask: Any, unbiased: bool = True) -> Any:
     count = mask.sum()
     if unbiased and count < 2:
         raise ValueError("a variance needs two unmasked tokens")
-    return masked_mean((values - masked_mean(values, mask)) ** 2, mask) * (count / (count - 1) if unbiased else 1)
+    variance = masked_mean((values - masked_mean(values, mask)) ** 2, mask)
+    return variance * (count / (count - 1) if unbiased else 1)
 
 
 def masked_whiten(values: Any, mask: Any, shift_mean: bool = True) -> Any:
@@ -63,7 +70,8 @@ def agg_loss(
     global_batch_size: int | None = None,
     loss_scale_factor: float | None = None,
 ) -> Any:
-    sums, counts = masked_sum(loss_mat, loss_mask, -1), loss_mask.sum(-1)
+    sums = masked_sum(loss_mat, loss_mask, -1)
+    counts = loss_mask.sum(-1)
     sequences = (counts > 0).sum() if global_batch_size is None else global_batch_size
     divisors = {
         "token-mean": counts.sum() if batch_num_tokens is None else batch_num_tokens,
@@ -73,5 +81,5 @@ def agg_loss(
         "seq-mean-token-mean": sequences * counts.clamp(min=1),
     }
     if loss_agg_mode not in divisors:
-        raise ValueError(f"`{loss_agg_mode}` is no loss_agg_mode")
+        raise ValueError(f"`{loss_agg_mode}` is not a known loss_agg_mode")
     return (sums / divisors[loss_agg_mode]).sum() * dp_size

@@ -1,4 +1,4 @@
-"""How a plugin of each kind is called: what its methods get, and what they may give back."""
+"""PluginCaller the methods of each kind of Python plugin, and validates what they return."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from rlhf_common import plain
 
-# Of each kind, the method that a plugin must have.
+# The method that each kind of plugin must have.
 METHODS = {
     "reward": "score",
     "shaper": "shape",
@@ -19,67 +19,73 @@ METHODS = {
     "policy-loss": "loss",
     "preference-loss": "compare",
 }
-# The inputs that are there only on request, and what to ask for.
+# The optional inputs, each with the entry of `needs` that requests it.
 NEEDED_FOR = {"ref_log_probs": "reference", "references": "reference"} | {
     name: name for name in ["values", "baselines", "old_log_probs", "sum_pi_squared", "components", "entropy", "tokens"]
 }
 
 
-class Misfit(Exception):
-    """A plugin gave or asked for what its kind does not allow."""
+class InterfaceError(Exception):
+    """A plugin does not follow the interface of its kind. The message is shown without a traceback."""
 
 
 class Inputs(SimpleNamespace):
+    """A call's inputs, as attributes. Reading a missing one raises an error that says how to request it."""
+
     def __getattr__(self, name: str) -> Any:
         hint = f'add "{NEEDED_FOR[name]}" to `needs`' if name in NEEDED_FOR else f"there are {', '.join(vars(self))}"
         raise AttributeError(f"there is no `{name}` among the inputs; {hint}")
 
 
 class Batch(Inputs):
-    """Sequences end to end, with no padding."""
+    """A packed batch: each [tokens] array is all the sequences concatenated, with no padding."""
 
     @functools.cached_property
     def lengths(self) -> Any:
         return self.offsets[1:] - self.offsets[:-1]
 
     def sequences(self) -> list[slice]:
-        """Each one's place among the tokens."""
+        """Returns each sequence's slice of the [tokens] arrays."""
         ends = self.offsets.tolist()
         return [slice(start, end) for start, end in zip(ends, ends[1:])]
 
     def scores(self) -> Any:
-        """The sum of each sequence's rewards."""
+        """Returns [sequences]: the sum of each sequence's rewards."""
         return np.add.reduceat(self.rewards, self.offsets[:-1])
 
     def groups(self) -> list[Any]:
-        """The sequences of each group."""
+        """Returns the indices of the sequences in each group. A group is the responses to one prompt."""
         order = np.argsort(self.group_ids, kind="stable")
         return np.split(order, np.flatnonzero(np.diff(self.group_ids[order])) + 1)
 
 
-def array(value: Any, shape: tuple[int, ...], what: str) -> Any:
+def checked_array(value: Any, shape: tuple[int, ...], what: str) -> Any:
+    """Converts a plugin's output to a NumPy array, which must be numeric and have the given shape."""
     found = np.asarray(value.detach() if hasattr(value, "detach") else value)
-    if found.dtype.kind not in "fiub" or found.shape != shape:
-        seen = f"the shape {found.shape}" if found.dtype.kind in "fiub" else f"{value!r:.60}"
-        raise Misfit(f"its {what} must be {f'numbers of the shape {shape}' if shape else 'a number'}, not {seen}")
+    is_numeric = found.dtype.kind in "fiub"
+    if not is_numeric or found.shape != shape:
+        expected = f"numbers of the shape {shape}" if shape else "a number"
+        actual = f"the shape {found.shape}" if is_numeric else f"{value!r:.60}"
+        raise InterfaceError(f"its {what} must be {expected}, not {actual}")
     return found
 
 
-def number(value: Any, what: str) -> Any:
-    return plain(array(value, (), what))
+def checked_number(value: Any, what: str) -> Any:
+    return plain(checked_array(value, (), what))
 
 
-def parts(result: Any, names: list[str], optional: int = 0) -> list[Any]:
-    """A result's parts, with None for the last ones if they were left out."""
+def unpack_result(result: Any, names: list[str], optional: int = 0) -> list[Any]:
+    """Returns one value for each of `names`. The plugin may omit the last `optional` values, which become None."""
     given = list(result) if isinstance(result, tuple) else [result]
     if not len(names) - optional <= len(given) <= len(names):
-        raise Misfit(
+        raise InterfaceError(
             f"it must return ({', '.join(names)}), not {len(given)} values; `autograd = True` adds derivatives"
         )
     return given + [None] * (len(names) - len(given))
 
 
-def tensors(inputs: Inputs, variable: str) -> None:
+def convert_to_tensors(inputs: Inputs, variable: str) -> None:
+    """Replaces the arrays in `inputs` with torch tensors, and makes the one named `variable` require a gradient."""
     import torch
 
     for name, value in vars(inputs).items():
@@ -88,24 +94,29 @@ def tensors(inputs: Inputs, variable: str) -> None:
     getattr(inputs, variable).requires_grad_()
 
 
-def gradient_of(value: Any, variable: Any) -> Any:
+def autograd_gradient(value: Any, variable: Any) -> Any:
     import torch
 
     if not getattr(value, "requires_grad", False):
-        raise Misfit("with autograd it must return a tensor that depends on its inputs, and is not detached")
+        raise InterfaceError("with autograd it must return a tensor that depends on its inputs, and is not detached")
     return torch.autograd.grad(value.sum(), variable)[0]
 
 
-class Calls:
-    """Each method takes a request's inputs. It gives the reply's result, and then its arrays."""
+class PluginCaller:
+    """Wraps one plugin instance, with a method for each call that rlhf can make.
+
+    Each method takes the request's inputs. It returns a tuple of the reply's JSON result, followed by any arrays to
+    attach to the reply.
+    """
 
     def __init__(self, plugin: Any) -> None:
-        self.plugin, self.has_autograd = plugin, getattr(plugin, "autograd", False)
+        self.plugin = plugin
+        self.has_autograd = getattr(plugin, "autograd", False)
 
     def save(self, _: Batch) -> tuple[Any, ...]:
         state = self.plugin.save() if hasattr(self.plugin, "save") else b""
         if not isinstance(state, bytes):
-            raise Misfit(f"`save` must return bytes, not {type(state).__name__}")
+            raise InterfaceError(f"`save` must return bytes, not {type(state).__name__}")
         return None, state
 
     def load(self, inputs: Batch) -> tuple[Any, ...]:
@@ -114,26 +125,29 @@ class Calls:
         return (None,)
 
     def score(self, response: Batch) -> tuple[Any, ...]:
-        score, details = parts(self.plugin.score(response), ["score", "details"], optional=1)
-        return (self.summary(score, details, "score"),)
+        score, details = unpack_result(self.plugin.score(response), ["score", "details"], optional=1)
+        return (self.scalar_reply(score, details, "score"),)
 
     def shape(self, response: Batch) -> tuple[Any, ...]:
         rewards = vars(response).pop("rewards")
         shaped = self.plugin.shape(response, rewards)
-        return None, array(rewards if shaped is None else shaped, rewards.shape, "rewards")
+        return None, checked_array(rewards if shaped is None else shaped, rewards.shape, "rewards")
 
     def estimate(self, batch: Batch) -> tuple[Any, ...]:
-        names, lengths = vars(batch).pop("component_names"), batch.lengths
+        names = vars(batch).pop("component_names")
+        lengths = batch.lengths
         if "components" in vars(batch):
             batch.components = dict(zip(names, batch.components.reshape(len(names), len(lengths))))
-        advantages, returns = parts(self.plugin.estimate(batch), ["advantages", "returns"], optional=1)
+        advantages, returns = unpack_result(self.plugin.estimate(batch), ["advantages", "returns"], optional=1)
         if returns is None and "values" in vars(batch):
-            raise Misfit("it needs `values`, so it must return (advantages, returns): the critic learns the returns")
+            raise InterfaceError(
+                "it needs `values`, so it must return (advantages, returns): the critic learns the returns"
+            )
 
         def per_token(values: Any, what: str) -> Any:
             if np.shape(values) == lengths.shape:
-                return np.repeat(array(values, lengths.shape, what), lengths)
-            return array(values, (int(lengths.sum()),), f"{what}, for each token or else each sequence,")
+                return np.repeat(checked_array(values, lengths.shape, what), lengths)
+            return checked_array(values, (int(lengths.sum()),), f"{what}, for each token or else each sequence,")
 
         return (
             None,
@@ -144,15 +158,15 @@ class Calls:
     def divergence(self, inputs: Batch) -> tuple[Any, ...]:
         shape = inputs.log_probs.shape
         if self.has_autograd:
-            tensors(inputs, "log_probs")
+            convert_to_tensors(inputs, "log_probs")
         result = self.plugin.divergence(inputs.log_probs, inputs.ref_log_probs)
         if self.has_autograd:
-            result = result, gradient_of(result, inputs.log_probs)
-        values, derivatives = parts(result, ["values", "derivatives"])
-        return None, array(values, shape, "values"), array(derivatives, shape, "derivatives")
+            result = result, autograd_gradient(result, inputs.log_probs)
+        values, derivatives = unpack_result(result, ["values", "derivatives"])
+        return None, checked_array(values, shape, "values"), checked_array(derivatives, shape, "derivatives")
 
     def coefficient(self, inputs: Batch) -> tuple[Any, ...]:
-        return (self.summary(self.plugin.coefficient(inputs.step, inputs.total_steps), None, "coefficient"),)
+        return (self.scalar_reply(self.plugin.coefficient(inputs.step, inputs.total_steps), None, "coefficient"),)
 
     def observe(self, inputs: Batch) -> tuple[Any, ...]:
         if hasattr(self.plugin, "observe"):
@@ -161,42 +175,46 @@ class Calls:
 
     def prepare(self, batch: Batch) -> tuple[Any, ...]:
         if self.has_autograd:
-            tensors(batch, "log_probs")
+            convert_to_tensors(batch, "log_probs")
         self.plugin.prepare(batch)
         return (None,)
 
     def loss(self, batch: Batch) -> tuple[Any, ...]:
         shape = batch.log_probs.shape
         if self.has_autograd:
-            tensors(batch, "log_probs")
+            convert_to_tensors(batch, "log_probs")
             log_probs = batch.log_probs
-            loss, metrics = parts(self.plugin.loss(batch), ["loss", "metrics"], optional=1)
-            gradient = gradient_of(loss, log_probs)
+            loss, metrics = unpack_result(self.plugin.loss(batch), ["loss", "metrics"], optional=1)
+            gradient = autograd_gradient(loss, log_probs)
         else:
-            loss, gradient, metrics = parts(self.plugin.loss(batch), ["loss", "gradient", "metrics"], optional=1)
-        return self.summary(loss, metrics, "loss"), array(gradient, shape, "gradient")
+            loss, gradient, metrics = unpack_result(
+                self.plugin.loss(batch), ["loss", "gradient", "metrics"], optional=1
+            )
+        return self.scalar_reply(loss, metrics, "loss"), checked_array(gradient, shape, "gradient")
 
     def compare(self, batch: Batch) -> tuple[Any, ...]:
         count = len(batch.margins)
         pairs = Inputs(**{name: value.reshape(count, 2) for name, value in vars(batch).items() if name != "margins"})
         pairs.margins = batch.margins
         if self.has_autograd:
-            tensors(pairs, "scores")
-        scores, result = pairs.scores, self.plugin.compare(pairs)
+            convert_to_tensors(pairs, "scores")
+        scores = pairs.scores
+        result = self.plugin.compare(pairs)
         if self.has_autograd:
-            result = result, gradient_of(result, scores)
-        losses, derivatives = parts(result, ["losses", "derivatives"])
-        rewards = (
-            self.plugin.rewards(pairs) if hasattr(self.plugin, "rewards") else scores - vars(pairs).get("references", 0)
-        )
+            result = result, autograd_gradient(result, scores)
+        losses, derivatives = unpack_result(result, ["losses", "derivatives"])
+        if hasattr(self.plugin, "rewards"):
+            rewards = self.plugin.rewards(pairs)
+        else:
+            rewards = scores - vars(pairs).get("references", 0)
         shape = (count, 2)
         return (
             None,
-            array(losses, (count,), "losses"),
-            array(derivatives, shape, "derivatives"),
-            array(rewards, shape, "rewards"),
+            checked_array(losses, (count,), "losses"),
+            checked_array(derivatives, shape, "derivatives"),
+            checked_array(rewards, shape, "rewards"),
         )
 
-    def summary(self, value: Any, named: dict[str, Any] | None, what: str) -> dict[str, Any]:
-        metrics = {str(name): number(each, f"`{name}`") for name, each in (named or {}).items()}
-        return {"value": number(value, what), "metrics": metrics}
+    def scalar_reply(self, value: Any, named: dict[str, Any] | None, what: str) -> dict[str, Any]:
+        metrics = {str(name): checked_number(each, f"`{name}`") for name, each in (named or {}).items()}
+        return {"value": checked_number(value, what), "metrics": metrics}

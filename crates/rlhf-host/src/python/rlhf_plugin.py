@@ -1,4 +1,4 @@
-"""Finds the plugins in a user's file, and makes rlhf's calls on them."""
+"""The main program of a Python plugin's process. It imports the user's file, and then serves rlhf's calls."""
 
 from __future__ import annotations
 
@@ -17,36 +17,48 @@ from typing import Any, BinaryIO
 import numpy as np
 import rlhf_verl_algos
 from rlhf_common import Printed, end_with_rlhf, import_from, send, take_streams, trace
-from rlhf_kinds import METHODS, Batch, Calls, Misfit
+from rlhf_kinds import METHODS, Batch, PluginCaller, InterfaceError
 
+# A line with this prefix and a byte count announces the raw array data of the next JSON message.
 ATTACHED = b"{attached} "
-# Plugins compute in doubles, as the built-in ones do.
-WIDER = {"float32": np.float64, "uint32": np.int64, "uintp": np.int64}
+# Inputs are widened, so that Python plugins compute in float64 as the built-in ones do.
+WIDER_DTYPES = {"float32": np.float64, "uint32": np.int64, "uintp": np.int64}
 
 
-def own_classes(module: ModuleType) -> list[Any]:
+def plugin_classes(module: ModuleType) -> list[Any]:
+    """Returns the public classes that have a `kind` and are defined in `module` itself."""
     classes = [value for name, value in vars(module).items() if inspect.isclass(value) and not name.startswith("_")]
     return [each for each in dict.fromkeys(classes) if each.__module__ == module.__name__ and hasattr(each, "kind")]
 
 
 def defaults_of(plugin: Any) -> dict[str, Any]:
-    taken = inspect.signature(plugin).parameters.values()
-    defaults = {each.name: each.default for each in taken if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
-    for name in (name for name, default in defaults.items() if default is inspect.Parameter.empty):
-        raise Misfit(f"the parameter `{name}` of {plugin.__name__} has no default; give it one")
+    """Returns the plugin's parameters, which are the arguments of its constructor, with their defaults."""
+    parameters = inspect.signature(plugin).parameters.values()
+    defaults = {
+        each.name: each.default for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    }
+    for name, default in defaults.items():
+        if default is inspect.Parameter.empty:
+            raise InterfaceError(f"the parameter `{name}` of {plugin.__name__} has no default; give it one")
     return defaults
 
 
 def describe(plugin: Any) -> dict[str, Any]:
-    kind, needs = str(plugin.kind).replace("_", "-"), getattr(plugin, "needs", [])
+    """Validates a plugin class, and returns its metadata."""
+    kind = str(plugin.kind).replace("_", "-")
+    needs = getattr(plugin, "needs", [])
     if kind not in METHODS:
-        raise Misfit(f"{plugin.__name__} is of the kind `{kind}`; in Python there are {', '.join(METHODS)}")
+        raise InterfaceError(f"{plugin.__name__} is of the kind `{kind}`; in Python there are {', '.join(METHODS)}")
     needs = [needs] if isinstance(needs, str) else list(needs)
-    saves = ["save", "load"] if hasattr(plugin, "save") or hasattr(plugin, "load") else []
-    for method in [METHODS[kind], *["prepare"] * ("mini_batch" in needs), *saves]:
+    required_methods = [METHODS[kind]]
+    if "mini_batch" in needs:
+        required_methods.append("prepare")
+    if hasattr(plugin, "save") or hasattr(plugin, "load"):
+        required_methods += ["save", "load"]
+    for method in required_methods:
         if not callable(getattr(plugin, method, None)):
-            raise Misfit(f"{plugin.__name__} has no method `{method}`, which such a {kind} plugin must")
-    meanings = getattr(plugin, "params", {})
+            raise InterfaceError(f"{plugin.__name__} has no method `{method}`, which this {kind} plugin needs")
+    descriptions = getattr(plugin, "params", {})
     return {
         "kind": kind,
         "name": vars(plugin).get("name") or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", plugin.__name__).lower(),
@@ -55,7 +67,9 @@ def describe(plugin: Any) -> dict[str, Any]:
         "aliases": list(vars(plugin).get("aliases", [])),
         "needs": needs,
         "surrogate": bool(getattr(plugin, "surrogate", False)),
-        "params": [[name, as_text(default), meanings.get(name, "")] for name, default in defaults_of(plugin).items()],
+        "params": [
+            [name, as_text(default), descriptions.get(name, "")] for name, default in defaults_of(plugin).items()
+        ],
     }
 
 
@@ -64,7 +78,7 @@ def as_text(default: Any) -> str:
 
 
 def read_param(name: str, text: str, default: Any) -> Any:
-    """As a value of its default's type. If that is None, as JSON or else as text."""
+    """Parses a parameter as the type of its default. If the default is None, it tries JSON and then plain text."""
     if text == as_text(default):
         return default
     if isinstance(default, str):
@@ -79,47 +93,55 @@ def read_param(name: str, text: str, default: Any) -> Any:
     except (KeyError, ValueError):
         if default is None:
             return {"true": True, "false": False}.get(text.lower(), text)
-        raise Misfit(f"`{name}={text}` is not valid: it must be a {type(default).__name__}, as {default} is") from None
+        raise InterfaceError(
+            f"`{name}={text}` is not valid: it must be a {type(default).__name__}, as {default} is"
+        ) from None
 
 
 def read_request(stream: BinaryIO) -> tuple[dict[str, Any], Batch, int]:
-    """Also gives a hash of the inputs."""
-    line, data = stream.readline(), b""
+    """Returns the next request, its inputs, and a hash of them for use as a random seed. Exits at end of input."""
+    data = b""
+    line = stream.readline()
     if line.startswith(ATTACHED):
-        data, line = stream.read(int(line[len(ATTACHED) :])), stream.readline()
-    request, start = json.loads(line or sys.exit()), 0
+        data = stream.read(int(line[len(ATTACHED) :]))
+        line = stream.readline()
+    if not line:
+        sys.exit()
+    request = json.loads(line)
+    start = 0
     inputs = Batch(**request["fields"])
     for name, dtype, count in request["arrays"]:
         values = np.frombuffer(data, dtype, count, start)
-        setattr(inputs, name, values.astype(WIDER.get(dtype, dtype)))
+        setattr(inputs, name, values.astype(WIDER_DTYPES.get(dtype, dtype)))
         start += values.nbytes
     return request, inputs, zlib.crc32(data, zlib.crc32(json.dumps(request["fields"]).encode()))
 
 
 def reseed(seed: int) -> None:
-    """So that what a plugin draws is the same on every rank, and after resuming."""
+    """Seeds the global generators, so that a plugin's random numbers are the same on every rank and after a resume."""
     random.seed(seed)
     np.random.seed(seed)
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.manual_seed(seed)
 
 
-def failure(error: BaseException) -> dict[str, Any]:
-    if isinstance(error, Misfit):
+def error_reply(error: BaseException) -> dict[str, Any]:
+    """Returns the reply for an exception. A ValueError that the plugin raised itself is marked as deliberate."""
+    if isinstance(error, InterfaceError):
         return {"error": str(error)}
-    # NumPy raises ValueError for shapes that do not fit, which is no refusal.
+    # NumPy also raises ValueError, for mismatched shapes. That is a bug in the plugin, so it does not count.
     last = traceback.extract_tb(error.__traceback__)[-1]
-    is_meant = (last.line or "").startswith("raise") and "/numpy/" not in last.filename
-    is_refusal = isinstance(error, ValueError) and (is_meant or last.filename == "<rlhf_core_algos>")
-    return {"error": trace(error), "is_refusal": is_refusal}
+    is_explicit_raise = (last.line or "").startswith("raise") and "/numpy/" not in last.filename
+    is_deliberate = isinstance(error, ValueError) and (is_explicit_raise or last.filename == "<rlhf_core_algos>")
+    return {"error": trace(error), "is_deliberate": is_deliberate}
 
 
 def load(path: str) -> list[Any]:
-    rlhf_verl_algos.stand_in()
+    rlhf_verl_algos.substitute_verl_if_missing()
     module = import_from(path, "rlhf_user_plugin")
-    plugins = own_classes(module) + rlhf_verl_algos.registered()
+    plugins = plugin_classes(module) + rlhf_verl_algos.registered_plugins()
     if not plugins:
-        raise Misfit(
+        raise InterfaceError(
             "it has no class with a `kind`, and registers no function with verl; see `rlhf plugin new --lang python`. "
             "A reward function is named by reward.function.path"
         )
@@ -130,23 +152,25 @@ def main() -> None:
     end_with_rlhf()
     requests, replies = take_streams()
     Printed.install()
-    # For torch: the trainer has the cores, and the order of a sum must not depend on their count.
+    # Limit torch to one thread: the trainer needs the cores, and the order of a sum must not depend on their number.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     try:
         plugins = load(json.loads(requests.buffer.readline())["path"])
         send(replies, result=[describe(plugin) for plugin in plugins], printed=Printed.take())
     except BaseException as error:
-        send(replies, **failure(error), printed=Printed.take())
+        send(replies, **error_reply(error), printed=Printed.take())
         return
 
-    instances: dict[int, Calls] = {}
+    instances: dict[int, PluginCaller] = {}
     ids = itertools.count()
 
-    def answer(id: int, method: str, inputs: Batch) -> tuple[Any, ...]:
+    def dispatch(id: int, method: str, inputs: Batch) -> tuple[Any, ...]:
         if method == "create":
-            plugin, id = plugins[inputs.index], next(ids)
+            plugin = plugins[inputs.index]
+            id = next(ids)
             given = zip(defaults_of(plugin).items(), inputs.values)
-            instances[id] = Calls(plugin(**{name: read_param(name, text, default) for (name, default), text in given}))
+            params = {name: read_param(name, text, default) for (name, default), text in given}
+            instances[id] = PluginCaller(plugin(**params))
             return (id,)
         if method == "destroy":
             del instances[id]
@@ -157,11 +181,12 @@ def main() -> None:
         request, inputs, seed = read_request(requests.buffer)
         reseed(seed)
         try:
-            result, *arrays = answer(request["id"], request["method"], inputs)
+            result, *arrays = dispatch(request["id"], request["method"], inputs)
             data = b"".join(each if isinstance(each, bytes) else each.astype(np.float32).tobytes() for each in arrays)
             reply = {"result": result}
         except BaseException as error:
-            data, reply = b"", failure(error)
+            data = b""
+            reply = error_reply(error)
         if data:
             replies.buffer.write(b"%s%d\n%s" % (ATTACHED, len(data), data))
         send(replies, **reply, printed=Printed.take())

@@ -1,14 +1,15 @@
-//! 1 if the last `\boxed{}` holds the ground truth, else 0; for MATH (Hendrycks et al. 2021, arXiv:2103.03874).
+//! Scores 1 if the last `\boxed{}` matches the ground truth, and 0 otherwise. It is meant for the MATH dataset
+//! (Hendrycks et al. 2021, arXiv:2103.03874).
 //!
 //! Integers, decimals and fractions are compared by exact value, so `0.5`, `1/2` and `\dfrac{2}{4}` agree. Anything
-//! else is compared as text, without spacing, decoration and units. No algebra is done: `x+1` is not `1+x`.
-//! `docs/rewards.md` lists where verl's `math_reward` differs.
+//! else is compared as text, ignoring spacing, formatting commands and units. No algebra is done, so `x+1` does not
+//! match `1+x`. `docs/rewards.md` lists the differences from verl's `math_reward`.
 
-/// A regular expression, written as for `format!`, and compiled once.
+/// Returns a regular expression that is compiled on first use. The arguments are those of `format!`.
 macro_rules! pattern {
     ($($format:tt)+) => {{
         static PATTERN: std::sync::LazyLock<regex::Regex> =
-            std::sync::LazyLock::new(|| regex::Regex::new(&format!($($format)+)).expect("it is constant"));
+            std::sync::LazyLock::new(|| regex::Regex::new(&format!($($format)+)).expect("the pattern is a valid constant"));
         &*PATTERN
     }};
 }
@@ -20,13 +21,13 @@ use rlhf_core::{Needs, Params, Plugin, Report, Response, Result, Reward};
 
 use self::latex::{Answer, last_boxed};
 use crate::number::Decimal;
-use crate::text::report_text;
+use crate::text::report_answer_hash;
 
 pub struct Math;
 
 impl Plugin for Math {
     const NAME: &str = "math";
-    const ABOUT: &str = "1 if the last \\boxed{} holds the ground truth";
+    const ABOUT: &str = "1 if the last \\boxed{} matches the ground truth";
     const NEEDS: Needs = Needs::GROUND_TRUTH;
 
     fn new(_: &Params) -> Result<Self> {
@@ -41,31 +42,34 @@ impl Reward for Math {
         let (Some(answer), Some(truth)) = (last_boxed(response.text), response.ground_truth) else { return Ok(0.0) };
         let answer = Answer::parse(answer);
         let truth = Answer::parse(last_boxed(truth).unwrap_or(truth));
-        match value(answer.without_unit()) {
-            Some((top, bottom)) => details.add("pred", top as f64 / bottom as f64),
-            None => report_text(answer.without_unit(), details),
+        match as_fraction(answer.without_unit()) {
+            Some((numerator, denominator)) => details.add("pred", numerator as f64 / denominator as f64),
+            None => report_answer_hash(answer.without_unit(), details),
         }
         Ok(agree(&answer, &truth).into())
     }
 }
 
-/// Either may leave out the name or the unit, but they may not give different ones.
+/// Returns whether two answers are equivalent. Either may omit the variable name or the unit, but they must not give
+/// different ones.
 fn agree(a: &Answer, b: &Answer) -> bool {
     let names_agree = a.name.as_ref().zip(b.name.as_ref()).is_none_or(|(a, b)| a.eq_ignore_ascii_case(b));
     let units_agree = a.quantity.as_ref().zip(b.quantity.as_ref()).is_none_or(|((_, a), (_, b))| a.may_equal(b));
-    names_agree && (same(&a.whole, &b.whole) || (units_agree && same(a.without_unit(), b.without_unit())))
+    names_agree && (are_equal(&a.whole, &b.whole) || (units_agree && are_equal(a.without_unit(), b.without_unit())))
 }
 
-fn same(a: &str, b: &str) -> bool {
-    let same_value = || {
-        let ((a, b), (c, d)) = (value(a)?, value(b)?);
-        Some(a.checked_mul(d)? == c.checked_mul(b)?)
+/// Compares two canonical texts by value if both are rational numbers, and otherwise as text.
+fn are_equal(a: &str, b: &str) -> bool {
+    let equal_by_value = || {
+        let (a_numerator, a_denominator) = as_fraction(a)?;
+        let (b_numerator, b_denominator) = as_fraction(b)?;
+        Some(a_numerator.checked_mul(b_denominator)? == b_numerator.checked_mul(a_denominator)?)
     };
-    same_value().unwrap_or_else(|| a.replace(", ", ",") == b.replace(", ", ","))
+    equal_by_value().unwrap_or_else(|| a.replace(", ", ",") == b.replace(", ", ","))
 }
 
-/// A numerator and a denominator, if the text is a number, a fraction or a mixed number.
-fn value(text: &str) -> Option<(i128, i128)> {
+/// Parses a decimal, a fraction or a mixed number into a numerator and a denominator.
+fn as_fraction(text: &str) -> Option<(i128, i128)> {
     let number = |text: &str| Decimal::parse_strictly(text).filter(|_| !text.ends_with('.'))?.as_fraction();
     let forms =
         [pattern!(r"^(-?)([0-9]*)\\frac\{{([^{{}}]*)\}}\{{([^{{}}]*)\}}$"), pattern!(r"^(-?)([0-9]+ |)(.*)/(.*)$")];
@@ -73,14 +77,22 @@ fn value(text: &str) -> Option<(i128, i128)> {
     else {
         return number(text);
     };
-    let (a, b) = number(top)?;
-    let (c, d) = number(bottom)?;
-    let mut top = a.checked_mul(d)?;
-    let bottom = b.checked_mul(c).filter(|&bottom| bottom != 0)?;
+    // Both parts of the fraction may be decimals, each of which is digits over a power of ten.
+    let (top_digits, top_scale) = number(top)?;
+    let (bottom_digits, bottom_scale) = number(bottom)?;
+    let mut numerator = top_digits.checked_mul(bottom_scale)?;
+    let denominator = top_scale.checked_mul(bottom_digits)?;
+    if denominator == 0 {
+        return None;
+    }
     if !whole.is_empty() {
         // Only a proper fraction makes a mixed number: `2\frac{3}{2}` may be a product.
-        let is_proper = (b, d) == (1, 1) && 0 < top && top < bottom;
-        top = whole.trim().parse::<i128>().ok().filter(|_| is_proper)?.checked_mul(bottom)?.checked_add(top)?;
+        let is_proper = top_scale == 1 && bottom_scale == 1 && 0 < numerator && numerator < denominator;
+        if !is_proper {
+            return None;
+        }
+        let whole: i128 = whole.trim().parse().ok()?;
+        numerator = whole.checked_mul(denominator)?.checked_add(numerator)?;
     }
-    Some((if sign.is_empty() { top } else { -top }, bottom))
+    Some((if sign.is_empty() { numerator } else { -numerator }, denominator))
 }
