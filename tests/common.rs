@@ -1,4 +1,4 @@
-//! What both test binaries use: the data, and the real `rlhf` run in a folder of its own.
+//! Helpers that both test binaries use to read the test data, and to run the real `rlhf` in a temporary folder.
 
 #![allow(dead_code)]
 
@@ -10,6 +10,7 @@ use candle_core::{DType, Device, Tensor};
 use rlhf_host::{Instance, Registry, Spec};
 use serde_json::Value;
 
+/// Returns the absolute form of a path that is relative to the repository's root.
 pub fn repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
@@ -18,49 +19,70 @@ pub fn read_json(path: &Path) -> Value {
     serde_json::from_slice(&std::fs::read(path).unwrap_or_else(|error| panic!("{}: {error}", path.display()))).unwrap()
 }
 
+/// Loads a safetensors file.
 pub fn tensors(path: &Path) -> HashMap<String, Tensor> {
     candle_core::safetensors::load(path, &Device::Cpu).unwrap_or_else(|error| panic!("{}: {error}", path.display()))
 }
 
-/// In the Euclidean norm.
+/// Returns the Euclidean distance between two tensors, computed in float64.
 pub fn distance(a: &Tensor, b: &Tensor) -> f64 {
-    norm(&(a.to_dtype(DType::F64).unwrap() - b.to_dtype(DType::F64).unwrap()).unwrap())
+    let difference = a.to_dtype(DType::F64).unwrap() - b.to_dtype(DType::F64).unwrap();
+    norm(&difference.unwrap())
 }
 
+/// Returns a tensor's Euclidean norm, computed in float64.
 pub fn norm(tensor: &Tensor) -> f64 {
     tensor.to_dtype(DType::F64).unwrap().sqr().unwrap().sum_all().unwrap().to_scalar::<f64>().unwrap().sqrt()
 }
 
+/// Creates a built-in plugin from a spec such as `gae:lam=0.9`.
 pub fn plugin(spec: &str) -> Instance {
     let spec: Spec = spec.parse().unwrap();
-    Instance::create(&Registry::search(&[]).unwrap().find(&spec, None).unwrap(), &spec.params).unwrap()
+    let descriptor = Registry::search(&[]).unwrap().find(&spec, None).unwrap();
+    Instance::create(&descriptor, &spec.params).unwrap()
 }
 
-/// MPICH's and Open MPI's, as Debian names them.
+/// The launchers of MPICH and Open MPI, in that order, as Debian names them.
 pub const LAUNCHERS: [&str; 2] = ["mpirun.mpich", "mpirun.openmpi"];
 
-/// Lets Open MPI run in a small container.
+/// These variables let Open MPI run as root, and with more ranks than cores.
+// RENAME: OPEN_MPI_CONTAINER_ENV
 pub const OPEN_MPI_LEAVE: [(&str, &str); 3] = [
     ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
     ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
     ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
 ];
 
-/// A program of the Python environment that `.ci/run` makes.
+/// Returns the path of a program in the Python environment that `.ci/run` and `.ci/full` install.
+// RENAME: python_tool
 pub fn tool(name: &str) -> PathBuf {
     let cache = std::env::var_os("XDG_CACHE_HOME").map_or(std::env::home_dir().unwrap().join(".cache"), PathBuf::from);
     cache.join("rlhf-tools/bin").join(name)
 }
 
-/// A temporary current folder, in which `models`, `inputs` and so on lead to the test data.
+/// Returns a command for the Python that has PyTorch, transformers, TRL and verl. Only `.ci/full` installs those, so a
+/// test that uses this must have a name that starts with `slow_`.
+pub fn torch_python() -> Command {
+    Command::new(repository("benches/peers/run"))
+}
+
+/// Returns this process's `PATH`, with the folder of the `rlhf` under test in front.
+pub fn path_with_rlhf() -> String {
+    let folder = Path::new(env!("CARGO_BIN_EXE_rlhf")).with_file_name("");
+    format!("{}:{}", folder.display(), std::env::var("PATH").unwrap())
+}
+
+/// A temporary working directory for `rlhf`. In it, `models`, `inputs` and a few other names link to the test data.
 pub struct Sandbox {
     folder: tempfile::TempDir,
     binary: PathBuf,
-    /// The set of reference data.
+    /// The root folder of the reference data.
     pub reference: PathBuf,
+    /// Environment variables for every command. A later entry overrides an earlier one of the same name.
     pub env: Vec<(&'static str, String)>,
 }
 
+/// What a successful command printed.
 pub struct Output {
     pub stdout: String,
     pub stderr: String,
@@ -90,31 +112,35 @@ impl Sandbox {
         sandbox
     }
 
-    /// Runs the CUDA build on an emulated GPU, both as `scripts/cuda check` leaves them.
+    /// Makes the sandbox run the CUDA build on the GPU emulator. `scripts/cuda check` builds both.
     pub fn on_emulated_gpu(mut self) -> Self {
-        let [folder, library] = ["", "libemulator.so"].map(|name| self.emulator().join(name).display().to_string());
+        let folder = self.emulator_folder().display().to_string();
+        let library = self.emulator_folder().join("libemulator.so").display().to_string();
         assert!(Path::new(&library).exists(), "run this test through `scripts/cuda check`");
-        self.binary = self.emulator().with_file_name("rlhf");
-        let [scratch, trace] = ["", "trace"].map(|name| self.path(name).display().to_string());
+        self.binary = self.emulator_folder().with_file_name("rlhf");
+        let scratch = self.path("").display().to_string();
+        let trace = self.path("trace").display().to_string();
         self.env.extend([
             ("LD_LIBRARY_PATH", folder),
             ("LD_PRELOAD", library.clone()),
             ("NVTX_INJECTION64_PATH", library),
+            ("TMPDIR", scratch),
+            ("EMULATED_TRACE", trace),
         ]);
-        self.env.extend([("TMPDIR", scratch), ("EMULATED_TRACE", trace)]);
         self
     }
 
-    pub fn emulator(&self) -> PathBuf {
+    pub fn emulator_folder(&self) -> PathBuf {
         self.binary.ancestors().nth(2).unwrap().join("cuda/emulator")
     }
 
-    /// For `--ranks`.
+    /// Chooses the MPI launcher that `--ranks` starts.
     pub fn with_launcher(mut self, launcher: &str) -> Self {
         self.env.push(("RLHF_MPIRUN", launcher.into()));
         self
     }
 
+    /// Returns a command that runs `launcher` in the sandbox, for tests that start the ranks themselves.
     pub fn mpirun(&self, launcher: &str) -> Command {
         let mut command = Command::new(launcher);
         command.current_dir(self.folder.path()).envs(self.env.iter().cloned()).envs(OPEN_MPI_LEAVE);
@@ -129,13 +155,19 @@ impl Sandbox {
         std::fs::read_to_string(self.path(name)).unwrap_or_else(|error| panic!("{name}: {error}"))
     }
 
-    /// Of every file in and below a folder, as far as they are text.
+    /// Concatenates every file in and below a folder. Bytes that are not UTF-8 are replaced.
+    // RENAME: read_all_files
     pub fn all_bytes(&self, folder: &str) -> String {
-        let read = |entry: std::io::Result<std::fs::DirEntry>| match entry.unwrap().path() {
-            inner if inner.is_dir() => self.all_bytes(inner.to_str().unwrap()),
-            file => String::from_utf8_lossy(&std::fs::read(file).unwrap()).into_owned(),
-        };
-        self.path(folder).read_dir().unwrap().map(read).collect()
+        let mut text = String::new();
+        for entry in self.path(folder).read_dir().unwrap() {
+            let path = entry.unwrap().path();
+            if path.is_dir() {
+                text += &self.all_bytes(path.to_str().unwrap());
+            } else {
+                text += &String::from_utf8_lossy(&std::fs::read(path).unwrap());
+            }
+        }
+        text
     }
 
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
@@ -143,11 +175,12 @@ impl Sandbox {
         std::fs::write(self.path(name), contents).unwrap();
     }
 
+    /// Writes a JSON Lines file.
     pub fn write_rows(&self, name: &str, rows: impl IntoIterator<Item = Value>) {
         self.write(name, rows.into_iter().map(|row| format!("{row}\n")).collect::<String>());
     }
 
-    /// A copy of one of the tiny models, to be changed.
+    /// Copies the tiny model `models/MODEL` to the folder `name`, where a test may change it.
     pub fn copy_model(&self, model: &str, name: &str) {
         for file in ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"] {
             self.write(&format!("{name}/{file}"), std::fs::read(self.path(&format!("models/{model}/{file}"))).unwrap());
@@ -170,13 +203,15 @@ impl Sandbox {
         tensors(&self.path(model).join("model.safetensors"))
     }
 
-    /// Whether two model folders hold the same bytes of weights.
+    /// Returns whether two model folders hold bit-identical weights.
+    // RENAME: has_same_weights
     pub fn same_bits(&self, a: &str, b: &str) -> bool {
         let [a, b] = [a, b].map(|model| std::fs::read(self.path(model).join("model.safetensors")).unwrap());
         a == b
     }
 
-    /// The reference data's rule: each tensor is within 0.1% of how far it moved from `start`.
+    /// Asserts that the model in the folder `got` has the weights `want`. As the reference data requires, each tensor's
+    /// error may be at most 0.1% of its distance from the model in the folder `start`.
     #[track_caller]
     pub fn assert_same_update(&self, got: &str, want: &HashMap<String, Tensor>, start: &str) {
         let weights = self.weights(got);
@@ -189,51 +224,60 @@ impl Sandbox {
         }
     }
 
-    /// `arguments` are split at spaces.
+    /// Returns a command that runs `rlhf` in the sandbox. `arguments` is split at whitespace, with no quoting.
     pub fn command(&self, arguments: &str) -> Command {
-        let runner = std::env::var_os("RLHF_TEST_RUNNER");
-        let mut command = Command::new(runner.as_deref().unwrap_or(self.binary.as_os_str()));
-        command.args(runner.map(|_| &self.binary));
+        let mut command = Command::new(&self.binary);
+        if let Some(runner) = std::env::var_os("RLHF_TEST_RUNNER") {
+            command = Command::new(runner);
+            command.arg(&self.binary);
+        }
         command.current_dir(self.folder.path()).args(arguments.split_whitespace());
         command.env_remove("RLHF_PLUGIN_PATH").envs(self.env.iter().cloned());
         command
     }
 
+    /// Runs `rlhf`, and asserts that it succeeds.
     #[track_caller]
     pub fn run(&self, arguments: &str) -> Output {
         succeed(&mut self.command(arguments))
     }
 
-    /// Requires a failure that is no crash, with all of `words` in what it printed.
+    /// Runs `rlhf`, and asserts that it exits with an error, not a crash, and prints each of `fragments`. Returns its
+    /// standard output followed by its standard error.
     #[track_caller]
-    pub fn refuse(&self, arguments: &str, words: &[&str]) -> String {
+    // RENAME: run_expecting_error
+    pub fn refuse(&self, arguments: &str, fragments: &[&str]) -> String {
         let output = self.command(arguments).output().unwrap();
         let text = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap()).concat();
         assert_eq!(output.status.code(), Some(1), "rlhf {arguments}\n{text}");
-        words.iter().for_each(|word| assert!(text.contains(word), "rlhf {arguments}\nlacks `{word}` in:\n{text}"));
+        for word in fragments.iter() {
+            assert!(text.contains(word), "rlhf {arguments}\nlacks `{word}` in:\n{text}");
+        }
         text
     }
 
-    /// Trains into the folder `out`, and gives the lines of its metrics.
+    /// Runs `rlhf train` into the folder `out`, and returns the metrics of each step.
     #[track_caller]
     pub fn train(&self, out: &str, arguments: &str) -> Vec<Value> {
         self.run(&format!("train --out {out} {arguments}"));
         self.metrics(out)
     }
 
+    /// Returns the lines of a run's `metrics.jsonl`. If the run validates before training, the first is step 0.
     pub fn metrics(&self, out: &str) -> Vec<Value> {
         json_lines(&self.read(&format!("{out}/metrics.jsonl")))
     }
 
-    /// The step and message of each of a run's events of one kind.
+    /// Returns the step and the message of each event of one kind that a run logged.
     pub fn events(&self, out: &str, kind: &str) -> Vec<(u64, String)> {
         let events =
             json_lines(&self.read(&format!("{out}/events.jsonl"))).into_iter().filter(|event| event["kind"] == kind);
         events.map(|event| (event["step"].as_u64().unwrap(), event["message"].as_str().unwrap().into())).collect()
     }
 
-    /// The rows of a data file, as `rlhf data show --json` prints them.
+    /// Returns the rows of a dataset, as `rlhf data show --json` prints them.
     #[track_caller]
+    // RENAME: data_show_json
     pub fn shown(&self, file: &str) -> Vec<Value> {
         json_lines(&self.run(&format!("data show --json {file}")).stdout)
     }
@@ -243,12 +287,13 @@ pub fn json_lines(text: &str) -> Vec<Value> {
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }
 
-/// One metric over the steps.
+/// Returns one metric's value at each step.
 #[track_caller]
 pub fn column(steps: &[Value], name: &str) -> Vec<f64> {
     steps.iter().map(|step| number(step, name)).collect()
 }
 
+/// Runs a command, asserts that it succeeds, and returns what it printed.
 #[track_caller]
 pub fn succeed(command: &mut Command) -> Output {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
@@ -257,6 +302,7 @@ pub fn succeed(command: &mut Command) -> Output {
     Output { stdout, stderr }
 }
 
+/// Returns the numeric field `name` of a JSON object.
 #[track_caller]
 pub fn number(metrics: &Value, name: &str) -> f64 {
     metrics[name].as_f64().unwrap_or_else(|| panic!("no number `{name}` in {metrics}"))

@@ -1,4 +1,5 @@
-//! The tiny model of each family. Those in the repository are compact, as `data/reference/families/README.md` says.
+//! A tiny model of each family. The repository stores their weights as seeds, and their expected updates as random
+//! projections. `data/reference/families/README.md` describes both.
 
 #![allow(dead_code)]
 
@@ -28,36 +29,40 @@ pub const FAMILIES: [&str; 15] = [
     "lfm2",
 ];
 
-pub fn recurs(family: &str) -> bool {
+/// Returns whether a family has recurrent layers.
+pub fn is_recurrent(family: &str) -> bool {
     family.starts_with("qwen3_5") || family == "lfm2"
 }
 
-/// From -1 to 1, by the top 16 bits of SplitMix64.
+/// Generates numbers from -1 to 1, from the top 16 bits of SplitMix64.
 fn uniform(seed: u64) -> impl Iterator<Item = f32> {
-    let mix = |x: u64, (shift, factor): (u32, u64)| (x ^ (x >> shift)).wrapping_mul(factor);
-    let states = (1_u64..).map(move |nth| nth.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(seed));
-    let mixed = states.map(move |state| mix(mix(state, (30, 0xbf58_476d_1ce4_e5b9)), (27, 0x94d0_49bb_1331_11eb)));
-    mixed.map(|bits| (bits >> 48) as f32 / 32768.0 - 1.0)
+    (1_u64..).map(move |count| {
+        let mut state = count.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_add(seed);
+        state = (state ^ (state >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        state = (state ^ (state >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        (state >> 48) as f32 / 32768.0 - 1.0
+    })
 }
 
-fn field<T: serde::de::DeserializeOwned>(recipe: &Value, name: &str) -> T {
-    serde_json::from_value(recipe[name].clone()).unwrap()
+fn field<T: serde::de::DeserializeOwned>(entry: &Value, name: &str) -> T {
+    serde_json::from_value(entry[name].clone()).unwrap()
 }
 
-fn expand(recipe: &Value) -> Tensor {
-    let shape: Vec<usize> = field(recipe, "shape");
-    let values: Vec<f32> = match recipe["seed"].as_u64() {
+/// Builds a tensor's initial value from its entry in `tensors.json`.
+fn initial_tensor(entry: &Value) -> Tensor {
+    let shape: Vec<usize> = field(entry, "shape");
+    let values: Vec<f32> = match entry["seed"].as_u64() {
         Some(seed) => uniform(seed)
-            .map(|unit| unit * recipe["bound"].as_f64().unwrap() as f32)
+            .map(|unit| unit * entry["bound"].as_f64().unwrap() as f32)
             .take(shape.iter().product())
             .collect(),
-        None => field(recipe, "values"),
+        None => field(entry, "values"),
     };
     Tensor::from_vec(values, shape, &Device::Cpu).unwrap()
 }
 
 impl Sandbox {
-    /// Makes `families/NAME` a whole model folder, and gives that path.
+    /// Writes a complete model folder for a family at `families/NAME`, and returns that path.
     pub fn add_family(&self, name: &str) -> String {
         let source = self.reference.join("families");
         let folder = format!("families/{name}");
@@ -70,24 +75,35 @@ impl Sandbox {
         for file in ["tokenizer.json", "tokenizer_config.json"] {
             copy(&self.path("models/llama").join(file), &format!("{folder}/{file}"));
         }
-        let weights = match self.recipes(name) {
-            Some(recipes) => recipes.iter().map(|(name, recipe)| (name.clone(), expand(recipe))).collect(),
+        let weights = match self.compact_tensors(name) {
+            Some(entries) => entries.iter().map(|(name, entry)| (name.clone(), initial_tensor(entry))).collect(),
             None => tensors(&source.join(name).join("model.safetensors")),
         };
         candle_core::safetensors::save(&weights, self.path(&folder).join("model.safetensors")).unwrap();
         folder
     }
 
-    fn recipes(&self, family: &str) -> Option<HashMap<String, Value>> {
+    /// Removes YaRN from Olmo 3's config, and leaves other families alone. transformers 5.10 applies it to the
+    /// sliding-window layers too, which its other versions do not.
+    pub fn drop_olmo_rope_scaling(&self, family: &str) {
+        if family == "olmo3" {
+            self.edit_json("families/olmo3/config.json", |config| {
+                config.as_object_mut().unwrap().shift_remove("rope_scaling");
+            });
+        }
+    }
+
+    /// Returns the entries of a family's `tensors.json`, or `None` if this reference set stores whole weights.
+    fn compact_tensors(&self, family: &str) -> Option<HashMap<String, Value>> {
         let path = self.reference.join("families").join(family).join("tensors.json");
         path.exists().then(|| serde_json::from_value(read_json(&path)).unwrap())
     }
 
-    /// That `model` is the family's after the reference update.
+    /// Asserts that the folder `model` holds the family's weights after the reference update.
     #[track_caller]
-    pub fn assert_updated(&self, model: &str, family: &str) {
+    pub fn assert_reference_update(&self, model: &str, family: &str) {
         let start = format!("families/{family}");
-        let Some(recipes) = self.recipes(family) else {
+        let Some(entries) = self.compact_tensors(family) else {
             return self.assert_same_update(
                 model,
                 &tensors(&self.reference.join(&start).join("after.safetensors")),
@@ -96,17 +112,20 @@ impl Sandbox {
         };
         let got = self.weights(model);
         let start = self.weights(&start);
-        assert_eq!(got.len(), recipes.len(), "{family}");
-        for (name, recipe) in recipes {
+        assert_eq!(got.len(), entries.len(), "{family}");
+        for (name, entry) in entries {
             let update = (&got[&name] - &start[&name]).unwrap().flatten_all().unwrap();
             let update = update.to_dtype(DType::F64).unwrap().to_vec1::<f64>().unwrap();
             let mut signs = uniform(0).map(f32::signum);
-            // The mean square of a vector's sums with random signs is that of its length.
-            let miss =
-                |want: f64| update.iter().zip(&mut signs).map(|(x, sign)| x * f64::from(sign)).sum::<f64>() - want;
-            let misses: Vec<f64> = field::<Vec<f64>>(&recipe, "projections").into_iter().map(miss).collect();
-            let error = (misses.iter().map(|miss| miss * miss).sum::<f64>() / misses.len() as f64).sqrt();
-            let moved: f64 = field(&recipe, "moved");
+            // For random signs, the mean square of a vector's projections estimates its squared norm.
+            let projections: Vec<f64> = field(&entry, "projections");
+            let mut squared_error = 0.0;
+            for want in &projections {
+                let projection: f64 = update.iter().zip(&mut signs).map(|(x, sign)| x * f64::from(sign)).sum();
+                squared_error += (projection - want).powi(2);
+            }
+            let error = (squared_error / projections.len() as f64).sqrt();
+            let moved: f64 = field(&entry, "moved");
             assert!(error <= 0.5e-3 * moved, "{family}, {model}: {name} is off by about {error}, and moved by {moved}");
         }
     }

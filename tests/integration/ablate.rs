@@ -1,4 +1,4 @@
-//! `rlhf ablate`
+//! Tests of `rlhf ablate`.
 
 use crate::ONLINE;
 use crate::common::{Sandbox, number};
@@ -14,26 +14,28 @@ fn variants_are_compared_over_seeds_on_the_same_data() {
     assert!(sandbox.run(&command).stdout.contains("val-core/arithmetic/acc/mean@1"));
     let summary = sandbox.read("all/summary.csv");
     let lines: Vec<&str> = summary.lines().collect();
-    assert_eq!((lines.len(), lines[0]), (5, "advantage,actor.betas,mean,std,seconds,seeds,failed,metric"));
+    assert_eq!(lines.len(), 5);
+    assert_eq!(lines[0], "advantage,actor.betas,mean,std,seconds,seeds,failed,metric");
     assert!(lines[1].starts_with(r#""gae:gamma=1,lam=0.5","[0.9,0.99]","#));
 
-    let alone = [0, 1].map(|seed| {
+    let separate_runs = [0, 1].map(|seed| {
         sandbox.train(
             &format!("seed{seed}"),
             &format!("{settings} actor.betas=[0.5,0.5] val.every=2 seed={seed}").replace("grpo", "rloo"),
         )
     });
-    let [a, b] = [0, 1].map(|seed| number(&alone[seed][2], "val-core/arithmetic/acc/mean@1"));
+    let [a, b] = [0, 1].map(|seed| number(&separate_runs[seed][2], "val-core/arithmetic/acc/mean@1"));
     assert!(
         lines[4].starts_with(&format!(r#"rloo,"[0.5,0.5]",{:.6},{:.6},"#, (a + b) / 2.0, (a - b).abs() / 2_f64.sqrt())),
         "{summary}"
     );
-    for variant in
-        sandbox.path("all").read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir())
-    {
-        for (seed, alone) in alone.iter().enumerate() {
+    let entries = sandbox.path("all").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    for variant in entries.filter(|path| path.is_dir()) {
+        for (seed, separate) in separate_runs.iter().enumerate() {
             let steps = sandbox.metrics(&format!("{}/seed-{seed}", variant.display()));
-            assert!((1..=2).all(|step| steps[step]["prompt_length/mean"] == alone[step]["prompt_length/mean"]));
+            for step in 1..=2 {
+                assert_eq!(steps[step]["prompt_length/mean"], separate[step]["prompt_length/mean"]);
+            }
         }
     }
     assert_eq!(sandbox.run(&command).stdout.matches("already finished").count(), 8);
@@ -43,36 +45,35 @@ fn variants_are_compared_over_seeds_on_the_same_data() {
 #[test]
 fn every_variant_is_checked_before_the_first_runs() {
     let sandbox = Sandbox::new();
-    for (vary, words) in [
+    for (vary, fragment) in [
         ("advantage=gae,grpa", "did you mean `grpo`"),
         ("actor.lr=1e-5,fast", "actor.lr=fast"),
         ("data.batch_size=4,1000", "fewer than one batch"),
         ("actor.lr=1,1", "repeated"),
         ("reference.path=a,b", "the same settings"),
     ] {
-        sandbox.refuse(&format!("ablate {ONLINE} --vary {vary} --out all"), &[words]);
+        sandbox.refuse(&format!("ablate {ONLINE} --vary {vary} --out all"), &[fragment]);
         assert!(!sandbox.path("all").exists());
     }
 }
 
 #[test]
-fn it_carries_on_after_a_failed_variant_or_an_interruption() {
+fn an_ablation_continues_after_a_failed_variant_or_an_interruption() {
     let sandbox = Sandbox::new();
-    // A group of one is found too small only when the first step runs.
+    // `grpo_passk` rejects a group of one response only when the first step runs, so the up-front check passes.
     sandbox.refuse(
         &format!("ablate {ONLINE} rollout.n=1 --vary advantage=grpo_passk,gae --out failed"),
         &["1 of 2 runs failed", "too small"],
     );
     let summary = sandbox.read("failed/summary.csv");
-    assert!(summary.contains("grpo_passk,,,,0,1,\n") && summary.ends_with(",1,0,critic/score/mean\n"), "{summary}");
+    assert!(summary.contains("grpo_passk,,,,0,1,\n"), "{summary}");
+    assert!(summary.ends_with(",1,0,critic/score/mean\n"), "{summary}");
 
     let command = format!("ablate {ONLINE} --vary kl=none,abs --out stopped");
     sandbox.run(&command);
     std::fs::rename(sandbox.path("stopped/kl=abs/seed-0/model"), sandbox.path("finished")).unwrap();
     sandbox.edit_json("stopped/kl=abs/seed-0/run.json", |manifest| manifest["finished"] = ().into());
     assert_eq!(sandbox.run(&command).stdout.matches("already finished").count(), 1);
-    assert!(
-        sandbox.same_bits("stopped/kl=abs/seed-0/model", "finished")
-            && !sandbox.same_bits("stopped/kl=none/seed-0/model", "finished")
-    );
+    assert!(sandbox.same_bits("stopped/kl=abs/seed-0/model", "finished"));
+    assert!(!sandbox.same_bits("stopped/kl=none/seed-0/model", "finished"));
 }

@@ -1,17 +1,15 @@
-//! An adapter keeps its tokenizer, and works wherever a model does.
-
-use std::process::Command;
+//! A LoRA adapter keeps its tokenizer, and is accepted wherever a model is.
 
 use serde_json::{Value, json};
 
-use crate::agents::serving::Served;
-use crate::common::{Sandbox, column, read_json, repository, succeed};
+use crate::agents::serving::RlhfServer;
+use crate::common::{Sandbox, column, read_json, repository, succeed, torch_python};
 use crate::tiny::FAMILIES;
 use crate::{ONLINE, PAIRS};
 
 const SFT: &str = "sft model.path=models/llama data.train_files=rows.jsonl model.lora_rank=2 actor.lr=1e-2";
 
-fn with_chat() -> Sandbox {
+fn with_one_chat() -> Sandbox {
     let sandbox = Sandbox::new();
     let messages = json!([{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]);
     sandbox.write_rows("rows.jsonl", [json!({"messages": messages})]);
@@ -19,8 +17,8 @@ fn with_chat() -> Sandbox {
 }
 
 #[test]
-fn it_is_prompted_with_its_own_template_even_beside_its_bases_config() {
-    let sandbox = with_chat();
+fn an_adapter_uses_its_own_chat_template_even_beside_the_base_models_config() {
+    let sandbox = with_one_chat();
     sandbox.write(
         "own.jinja",
         "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}{{ '[assistant]' if add_generation_prompt }}",
@@ -33,37 +31,36 @@ fn it_is_prompted_with_its_own_template_even_beside_its_bases_config() {
 
 #[test]
 fn a_reward_model_starts_from_an_adapter_and_its_own_adapter_scores_as_the_merged_model_does() {
-    let sandbox = with_chat();
+    let sandbox = with_one_chat();
     sandbox.run(&format!("{SFT} --out sft"));
     sandbox.run(&format!("reward {PAIRS} model.path=sft/adapter --out reward"));
     let [merged, adapted] = ["model", "adapter"].map(|folder| {
         let steps = sandbox.train(folder, &format!("{ONLINE} trainer.steps=1 reward.model.path=reward/{folder}"));
         column(&steps, "reward/model")[0]
     });
-    assert!(merged.abs() > 1e-3 && (merged - adapted).abs() < 1e-5, "{merged} and {adapted}");
+    assert!(merged.abs() > 1e-3, "{merged} and {adapted}");
+    assert!((merged - adapted).abs() < 1e-5, "{merged} and {adapted}");
     sandbox.refuse(&format!("train {ONLINE} model.path=reward/adapter"), &["is a classifier's"]);
     sandbox.refuse(&format!("train {ONLINE} reward.model.path=sft/adapter"), &["no `score` head"]);
 }
 
 #[test]
 #[ignore = "needs Python with peft"]
-fn each_familys_adapter_goes_to_peft_and_comes_from_it_through_the_auto_class() {
-    let sandbox = with_chat();
-    let tokens = Vec::from_iter((0..30).map(|at| 5 + at * at % 290));
+fn slow_each_familys_adapter_round_trips_through_pefts_auto_class() {
+    let sandbox = with_one_chat();
+    let tokens = Vec::from_iter((0..30).map(|index| 5 + index * index % 290));
     for family in FAMILIES {
         let folder = sandbox.add_family(family);
-        // transformers 5.10 rescales Olmo's sliding layers too, which its other versions do not.
-        sandbox.edit_json(&format!("{folder}/config.json"), |config| {
-            config.as_object_mut().unwrap().retain(|key, _| (family, &**key) != ("olmo3", "rope_scaling"));
-        });
+        sandbox.drop_olmo_rope_scaling(family);
         sandbox.run(&format!("{SFT} model.path={folder} --out {family}"));
     }
     sandbox.write("input.json", json!({"tokens": tokens, "runs": FAMILIES}).to_string());
-    let mut python = Command::new(repository("benches/peers/run"));
+    let mut python = torch_python();
     succeed(python.current_dir(sandbox.path("")).arg(repository("tests/python/exchange_adapters.py")));
     let request = json!({"prompt": tokens, "echo": true, "logprobs": 0, "max_tokens": 0});
     for (folder, want) in read_json(&sandbox.path("output.json")).as_object().unwrap() {
-        let answer = Served::start(&sandbox, &format!("model.path={folder}")).ask("/v1/completions", &request);
+        let answer =
+            RlhfServer::start(&sandbox, &format!("model.path={folder}")).post_json("/v1/completions", &request);
         let got = &answer["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap()[1..];
         let gap = |(got, want): (&Value, &Value)| (got.as_f64().unwrap() - want.as_f64().unwrap()).abs();
         let largest = got.iter().zip(want.as_array().unwrap()).map(gap).max_by(f64::total_cmp).unwrap();
@@ -72,7 +69,7 @@ fn each_familys_adapter_goes_to_peft_and_comes_from_it_through_the_auto_class() 
 }
 
 #[test]
-fn a_special_token_past_the_embedding_and_ministrals_name_change_nothing() {
+fn a_special_token_beyond_the_embedding_and_the_ministral_model_type_do_not_change_training() {
     let sandbox = Sandbox::new();
     let folder = sandbox.add_family("mistral");
     let job = format!("{ONLINE} model.path={folder} --plugin grpo");

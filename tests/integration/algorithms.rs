@@ -1,27 +1,33 @@
-//! What our plugins do beyond, or differently from, verl's numbers.
+//! Behaviour of the built-in plugins that verl's reference numbers do not cover, or that deliberately differs from
+//! verl.
 
 use std::collections::BTreeMap;
-use std::process::Command;
 
 use proptest::prelude::*;
 use rlhf_core::{AdvantageBatch, LossBatch, Response};
 use serde_json::json;
 
-use crate::common::{Sandbox, column, json_lines, number, plugin, repository, succeed};
+use crate::common::{Sandbox, column, json_lines, number, plugin, repository, succeed, torch_python};
 use crate::{OFFLINE, ONLINE, seeded};
 
 proptest! {
     #![proptest_config(seeded(50))]
 
     #[test]
-    fn equal_rewards_get_exactly_zero(reward in -9.0..9.0f32, lengths in prop::collection::vec(1..5usize, 2..12)) {
+    fn equal_rewards_give_advantages_of_exactly_zero(
+        reward in -9.0..9.0f32,
+        lengths in prop::collection::vec(1..5usize, 2..12),
+    ) {
         let offsets: Vec<usize> = (0..=lengths.len()).map(|end| lengths[..end].iter().sum()).collect();
         let tokens = offsets[lengths.len()];
         let rewards: Vec<f32> = (1..=tokens).map(|end| if offsets.contains(&end) { reward } else { 0.0 }).collect();
         let mask = vec![true; tokens];
         let groups = vec![0; lengths.len()];
         let mut batch = AdvantageBatch::default();
-        (batch.offsets, batch.rewards, batch.mask, batch.group_ids) = (&offsets, &rewards, &mask, &groups);
+        batch.offsets = &offsets;
+        batch.rewards = &rewards;
+        batch.mask = &mask;
+        batch.group_ids = &groups;
         for name in "grpo grpo_passk rloo rloo_vectorized opo advantage/gpg reinforce_plus_plus_baseline".split(' ') {
             assert_eq!(plugin(name).estimate(&batch).unwrap().advantages, vec![0.0; tokens], "{name}");
         }
@@ -90,16 +96,19 @@ fn rewards_compare_answers_as_people_would() {
         ("gsm8k", "6 * 300 = <<6*300=1800>>1,800\n#### 1,800", &["#### 1800"], &["#### 6"]),
         ("gsm8k:compare=string", "6 * 300\n#### 1,800\n", &["#### 1800"], &["#### 1800.0"]),
     ] {
-        for (text, want) in right.iter().map(|text| (text, 1.0)).chain(wrong.iter().map(|text| (text, 0.0))) {
-            let mut response = Response::default();
-            (response.text, response.ground_truth) = (text, Some(truth));
-            assert_eq!(plugin(spec).score(&response).unwrap().score, want, "{spec} on {text}");
+        for (texts, want) in [(right, 1.0), (wrong, 0.0)] {
+            for text in texts {
+                let mut response = Response::default();
+                response.text = text;
+                response.ground_truth = Some(truth);
+                assert_eq!(plugin(spec).score(&response).unwrap().score, want, "{spec} on {text}");
+            }
         }
     }
 }
 
 #[test]
-fn dapos_and_aimes_rows_score_1_or_minus_1_with_no_reward_named() {
+fn dapo_and_aime_rows_score_1_or_minus_1_by_default() {
     let sandbox = Sandbox::new();
     let rows = [("aime2025", "Answer: $1,024$"), ("math_dapo", r"\boxed{1024}"), ("math", "Answer: 1024\nAnswer: 7")];
     let row = |(source, text)| json!({"prompt": "2^10?", "data_source": source, "response": text, "answer": 1024});
@@ -113,24 +122,30 @@ fn dapos_and_aimes_rows_score_1_or_minus_1_with_no_reward_named() {
 
 #[test]
 #[ignore = "needs Python with verl"]
-fn math_pays_for_every_right_answer_that_verl_does_and_math_dapo_equals_verls() {
-    let script = succeed(Command::new(repository("benches/peers/run")).arg(repository("tests/python/math_pairs.py")));
+fn slow_math_accepts_every_right_answer_that_verl_does_and_math_dapo_equals_verls() {
+    let script = succeed(torch_python().arg(repository("tests/python/math_pairs.py")));
     let pairs = json_lines(&script.stdout);
     let mut differences = BTreeMap::<_, usize>::new();
     let mut math = plugin("math");
     let mut dapo = plugin("math_dapo");
     for pair in &pairs {
         let mut response = Response::default();
-        (response.text, response.ground_truth) = (pair["response"].as_str().unwrap(), pair["truth"].as_str());
+        response.text = pair["response"].as_str().unwrap();
+        response.ground_truth = pair["truth"].as_str();
         assert_eq!(dapo.score(&response).unwrap().score, pair["math_dapo"], "{pair}");
         let Some(is_right) = pair["right"].as_bool() else { continue };
         let ours = math.score(&response).unwrap().score == 1.0;
         let verls = pair["math"] == 1.0;
-        assert!(if is_right { ours || !verls } else { !ours }, "{pair}");
+        if is_right {
+            assert!(ours || !verls, "only verl accepts {pair}");
+        } else {
+            assert!(!ours, "a wrong answer is accepted: {pair}");
+        }
         *differences.entry((pair["kind"].as_str().unwrap(), ours, verls)).or_default() += 1;
     }
     println!("of {} pairs, by kind and whether rlhf and verl paid: {differences:#?}", pairs.len());
-    assert!(pairs.len() > 7000 && differences[&("spelling", true, true)] > 1000);
+    assert!(pairs.len() > 7000);
+    assert!(differences[&("spelling", true, true)] > 1000);
 }
 
 #[test]
@@ -142,16 +157,27 @@ fn clip_cov_drops_a_seeded_few_of_the_tokens_within_its_bounds() {
         let keys = [key];
         let mut batch = LossBatch::default();
         let mut loss = plugin("clip_cov:clip_cov_ratio=0.35");
-        (batch.offsets, batch.keys, batch.mask, batch.total_tokens) = (&[0, 10], &keys, &[true; 10], 10);
-        (batch.log_probs, batch.old_log_probs, batch.advantages) = (&log_probs, &log_probs, &advantages);
-        (batch.importance, batch.weights) = (&[1.0; 10], &[1.0; 10]);
+        batch.offsets = &[0, 10];
+        batch.keys = &keys;
+        batch.mask = &[true; 10];
+        batch.total_tokens = 10;
+        batch.log_probs = &log_probs;
+        batch.old_log_probs = &log_probs;
+        batch.advantages = &advantages;
+        batch.importance = &[1.0; 10];
+        batch.weights = &[1.0; 10];
         loss.prepare(&batch).unwrap();
         let gradient = loss.loss(&batch).unwrap().gradient;
         assert!((0..10).all(|token| [0.0, -advantages[token]].contains(&gradient[token])));
         (0..10).filter(|&token| gradient[token] == 0.0).collect()
     };
-    assert!((0..20).all(|key| dropped(key).len() == 3 && dropped(key) == dropped(key)));
-    assert!((0..20).flat_map(dropped).collect::<std::collections::BTreeSet<_>>().into_iter().eq(0..8));
+    let mut ever_dropped = std::collections::BTreeSet::new();
+    for key in 0..20 {
+        assert_eq!(dropped(key).len(), 3);
+        assert_eq!(dropped(key), dropped(key), "the choice depends on more than the key");
+        ever_dropped.extend(dropped(key));
+    }
+    assert_eq!(Vec::from_iter(ever_dropped), Vec::from_iter(0..8));
 }
 
 #[test]
@@ -160,14 +186,14 @@ fn no_policy_loss_depends_on_the_micro_batch_size() {
     let registry = rlhf_host::Registry::search(&[]).unwrap();
     for loss in registry.plugins().iter().filter(|plugin| plugin.kind == rlhf_host::Kind::PolicyLoss) {
         let name = &loss.name;
-        let shares = "actor_rollout_ref.actor.policy_loss";
+        let prefix = "actor_rollout_ref.actor.policy_loss";
         let settings = format!(
-            "{ONLINE} --plugin policy-loss/{name} trainer.steps=1 actor.epochs=2 {shares}.kl_cov_ratio=0.1 \
-             {shares}.clip_cov_ratio=0.1"
+            "{ONLINE} --plugin policy-loss/{name} trainer.steps=1 actor.epochs=2 {prefix}.kl_cov_ratio=0.1 \
+             {prefix}.clip_cov_ratio=0.1"
         );
-        [1, 12].into_iter().for_each(|size| {
-            drop(sandbox.train(&format!("{name}{size}"), &format!("{settings} actor.micro_batch_size={size}")))
-        });
+        for size in [1, 12] {
+            sandbox.train(&format!("{name}{size}"), &format!("{settings} actor.micro_batch_size={size}"));
+        }
         sandbox.assert_same_update(
             &format!("{name}1/model"),
             &sandbox.weights(&format!("{name}12/model")),
@@ -177,18 +203,13 @@ fn no_policy_loss_depends_on_the_micro_batch_size() {
 }
 
 #[test]
-fn a_named_controller_steers_whichever_kl_is_on_and_verls_keys_only_the_reward() {
+fn a_kl_controller_plugin_controls_the_active_kl_term_and_verls_keys_only_the_reward_term() {
     let sandbox = Sandbox::new();
     let schedule = [0.08, 0.08, 0.05, 0.05, 0.05, 0.05, 0.05, 0.05, 0.06, 0.06];
     let scheduled = format!("{ONLINE} trainer.steps=10 --plugin scheduled_kl");
     assert_eq!(column(&sandbox.train("loss", &format!("{scheduled} --plugin low_var_kl")), "actor/kl_coef"), schedule);
-    assert_eq!(
-        column(
-            &sandbox.train("reward", &format!("{scheduled} algorithm.use_kl_in_reward=true")),
-            "actor/reward_kl_penalty_coeff"
-        ),
-        schedule
-    );
+    let in_reward = sandbox.train("reward", &format!("{scheduled} algorithm.use_kl_in_reward=true"));
+    assert_eq!(column(&in_reward, "actor/reward_kl_penalty_coeff"), schedule);
     assert!(sandbox.run(&format!("train --dry-run {scheduled}")).stderr.contains(": --plugin scheduled_kl"));
 
     // The first step's KL is 0, so the coefficient falls by 0.2 × 12 sequences / horizon.
@@ -198,10 +219,8 @@ fn a_named_controller_steers_whichever_kl_is_on_and_verls_keys_only_the_reward()
     let keys = "algorithm.use_kl_in_reward=true algorithm.kl_ctrl.type=adaptive algorithm.kl_ctrl.kl_coef=1 \
         algorithm.kl_ctrl.horizon=24";
     let both = sandbox.train("both", &format!("{ONLINE} --plugin low_var_kl {keys}"));
-    assert_eq!(
-        [column(&both, "actor/reward_kl_penalty_coeff"), column(&both, "actor/kl_coef")],
-        [[1.0, 0.9], [0.001, 0.001]]
-    );
+    assert_eq!(column(&both, "actor/reward_kl_penalty_coeff"), [1.0, 0.9]);
+    assert_eq!(column(&both, "actor/kl_coef"), [0.001, 0.001]);
 }
 
 #[test]

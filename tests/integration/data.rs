@@ -1,12 +1,12 @@
-//! The sample data files, and what a run makes of rows.
+//! Tests on the sample data files, and of how a run uses their rows.
 
 use serde_json::{Value, json};
 
 use crate::common::{Sandbox, number, read_json};
-use crate::{OFFLINE, ONLINE, essentials, rows};
+use crate::{OFFLINE, ONLINE, prompts_and_ground_truths, rows};
 
-/// The files that `inputs/README.md` says give this result, with what it says of each.
-fn expected(sandbox: &Sandbox, result: &str) -> Vec<(String, Value)> {
+/// Returns the files for which `inputs/expected.json` gives this result, each with its entry there.
+fn files_with_result(sandbox: &Sandbox, result: &str) -> Vec<(String, Value)> {
     let Value::Object(all) = read_json(&sandbox.path("inputs/expected.json")) else { panic!() };
     let files: Vec<_> = all.into_iter().filter(|(_, case)| case["result"] == result).collect();
     assert!(files.len() > 5);
@@ -14,29 +14,29 @@ fn expected(sandbox: &Sandbox, result: &str) -> Vec<(String, Value)> {
 }
 
 #[test]
-fn every_way_of_saving_gives_the_same_rows() {
+fn every_file_format_gives_the_same_rows() {
     let sandbox = Sandbox::new();
     let clean = sandbox.shown("inputs/clean.parquet");
     assert_eq!(clean[0]["prompt"], json!([{"role": "user", "content": "What is 7 + 5?"}]));
     assert_eq!(clean[0]["reward_model"]["ground_truth"], "12");
-    for (file, case) in expected(&sandbox, "loads") {
+    for (file, case) in files_with_result(&sandbox, "loads") {
         let rows = sandbox.shown(&format!("inputs/{file}"));
-        assert_eq!(essentials(&rows), essentials(&clean), "{file}");
+        assert_eq!(prompts_and_ground_truths(&rows), prompts_and_ground_truths(&clean), "{file}");
         assert!(case["same_as_clean"] != "all" || rows == clean, "{file}");
     }
 }
 
 #[test]
-fn a_bad_file_is_refused_before_training_with_its_place_and_the_cause() {
+fn a_bad_file_is_rejected_before_training_with_the_location_and_the_cause() {
     let sandbox = Sandbox::new();
     let train = "train model.path=models/llama data.batch_size=1 data.train_files=inputs";
-    for (file, case) in expected(&sandbox, "refused") {
+    for (file, case) in files_with_result(&sandbox, "refused") {
         let file = file.trim_end_matches('/');
         let message = sandbox.refuse(&format!("{train}/{file}"), &[file]).replace(file, "").to_lowercase();
-        for words in serde_json::from_value::<Vec<Vec<String>>>(case["words"].clone()).unwrap() {
+        for fragments in serde_json::from_value::<Vec<Vec<String>>>(case["words"].clone()).unwrap() {
             assert!(
-                words.iter().any(|word| message.contains(&word.to_lowercase())),
-                "{file} lacks {words:?}: {message}"
+                fragments.iter().any(|word| message.contains(&word.to_lowercase())),
+                "{file} lacks {fragments:?}: {message}"
             );
         }
     }
@@ -47,24 +47,23 @@ fn a_bad_file_is_refused_before_training_with_its_place_and_the_cause() {
 #[test]
 fn stored_trajectories_train_with_all_their_groups_and_rewards() {
     let sandbox = Sandbox::new();
-    for (at, (file, case)) in expected(&sandbox, "trains").into_iter().enumerate() {
+    for (index, (file, case)) in files_with_result(&sandbox, "trains").into_iter().enumerate() {
         let count = &case["rows"];
         let summary = sandbox.run(&format!("data show inputs/{file}")).stdout;
         assert!(
             summary.starts_with(&format!("{count} rows of stored trajectories, in {} groups", case["groups"])),
             "{summary}"
         );
-        // Its ids are the real model's, and `the_real_models_stored_log_probabilities_give_a_ratio_of_1` trains on
-        // them.
+        // This file has SmolLM2's token ids, so only the test with the real model, below, can train on it.
         if !file.contains("smollm2") {
             let settings = format!(
                 "{OFFLINE} --plugin grpo data.train_files=inputs/{file} data.batch_size={count} \
-                 rollout.dump_dir=dump{at}"
+                 rollout.dump_dir=dump{index}"
             );
-            let step = &sandbox.train(&at.to_string(), &settings)[0];
+            let step = &sandbox.train(&index.to_string(), &settings)[0];
             let total = number(step, "critic/score/mean") * number(&case, "rows");
             assert!((total - number(&case, "reward_sum")).abs() < 1e-6, "{file}");
-            let dumped = sandbox.run(&format!("data show dump{at}/1.jsonl")).stdout;
+            let dumped = sandbox.run(&format!("data show dump{index}/1.jsonl")).stdout;
             assert_eq!(dumped.lines().next(), summary.lines().next(), "{file}");
         }
     }
@@ -72,7 +71,7 @@ fn stored_trajectories_train_with_all_their_groups_and_rewards() {
 
 #[test]
 #[ignore = "downloads SmolLM2 from the hub"]
-fn the_real_models_stored_log_probabilities_give_a_ratio_of_1() {
+fn slow_serial_the_real_models_stored_log_probabilities_give_a_ratio_of_1() {
     let mut sandbox = Sandbox::new();
     sandbox.env.clear();
     let settings = "model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train_files=inputs/offline/smollm2_ids.parquet \
@@ -95,22 +94,22 @@ fn gsm8k_is_converted_from_a_local_copy() {
         row["prompt"][0]["content"],
         "Twice 600? Let's think step by step and output the final answer after \"####\"."
     );
-    assert_eq!(
-        [&row["data_source"], &row["reward_model"]["ground_truth"], &row["extra_info"]["split"]],
-        ["openai/gsm8k", "1200", "test"]
-    );
+    assert_eq!(row["data_source"], "openai/gsm8k");
+    assert_eq!(row["reward_model"]["ground_truth"], "1200");
+    assert_eq!(row["extra_info"]["split"], "test");
     sandbox.refuse("data gsm8k --from inputs/clean.parquet --out other", &["`train` or `test`"]);
 }
 
 #[test]
-fn groups_are_found_by_identity_and_batched_whole() {
+fn interleaved_groups_are_recognized_and_batched_whole() {
     let sandbox = Sandbox::new();
-    // Four groups of three, interleaved. Each has equal rewards, so only a wrong grouping gives an advantage.
-    let row = |at: usize| {
+    // There are four interleaved groups of three. Rewards are equal within each, so only a wrong grouping gives an
+    // advantage.
+    let row = |index: usize| {
         json!({
-            "prompt": format!("Question {}", at % 4),
-            "response": "x".repeat(at),
-            "reward": 0.9 + (at % 4) as f64,
+            "prompt": format!("Question {}", index % 4),
+            "response": "x".repeat(index),
+            "reward": 0.9 + (index % 4) as f64,
         })
     };
     sandbox.write_rows("rows.jsonl", (0..12).map(row));
@@ -119,7 +118,8 @@ fn groups_are_found_by_identity_and_batched_whole() {
         sandbox.run(&format!("{settings} data.batch_size=7 trainer.steps=5 --out run")).stderr.contains("no signal")
     );
     for step in sandbox.metrics("run") {
-        assert_eq!([&step["critic/advantages/min"], &step["critic/advantages/max"]], [0.0, 0.0]);
+        assert_eq!(step["critic/advantages/min"], 0.0);
+        assert_eq!(step["critic/advantages/max"], 0.0);
         let tokens = number(&step, "prompt_length/mean") + number(&step, "response_length/mean");
         assert_eq!((number(&step, "perf/total_num_tokens") / tokens).round(), 6.0);
     }
@@ -152,7 +152,7 @@ fn the_reward_follows_the_data_source_unless_one_is_named() {
 }
 
 #[test]
-fn overlong_prompts_are_refused_dropped_or_cut() {
+fn overlong_prompts_are_rejected_dropped_or_truncated() {
     let sandbox = Sandbox::new();
     sandbox
         .write_rows("rows.jsonl", [json!({"prompt_ids": [10, 11]}), json!({"prompt_ids": [10, 11, 12, 13, 14, 15]})]);
@@ -173,11 +173,19 @@ fn overlong_prompts_are_refused_dropped_or_cut() {
 fn the_built_in_task_holds_its_validation_problems_out() {
     let [train, test] = [rlhf_data::builtin::ARITHMETIC_TRAIN, rlhf_data::builtin::ARITHMETIC_TEST]
         .map(|name| rlhf_data::read_rows(name, &Default::default()).unwrap());
-    assert_eq!((train.len(), test.len()), (299, 64));
+    assert_eq!(train.len(), 299);
+    assert_eq!(test.len(), 64);
     assert!(test.iter().all(|held_out| train.iter().all(|row| row.prompt != held_out.prompt)));
     for row in train.iter().chain(&test) {
-        let words: Vec<&str> = row.prompt[0].content.trim_end_matches('?').split(' ').collect();
-        let [a, b] = [words[2], words[4]].map(|number| number.parse::<i32>().unwrap());
-        assert_eq!(row.ground_truth, Some([a + b, a - b, a * b]["+-*".find(words[3]).unwrap()].to_string()));
+        let terms: Vec<&str> = row.prompt[0].content.trim_end_matches('?').split(' ').collect();
+        let a: i32 = terms[2].parse().unwrap();
+        let b: i32 = terms[4].parse().unwrap();
+        let answer = match terms[3] {
+            "+" => a + b,
+            "-" => a - b,
+            "*" => a * b,
+            other => panic!("unknown operator {other}"),
+        };
+        assert_eq!(row.ground_truth, Some(answer.to_string()));
     }
 }

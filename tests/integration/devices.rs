@@ -1,4 +1,4 @@
-//! Choosing a device and a precision, in a build without CUDA.
+//! Tests of choosing a device and a precision, in a build without CUDA.
 
 use serde_json::Value;
 
@@ -6,7 +6,7 @@ use crate::common::{Sandbox, column, distance, number};
 use crate::{OFFLINE, ONLINE};
 
 #[test]
-fn updates_at_a_rate_of_a_millionth_survive_bfloat16() {
+fn updates_at_a_learning_rate_of_1e_6_survive_bfloat16() {
     let sandbox = Sandbox::new();
     for precision in ["float32", "bfloat16"] {
         let rates = "actor.lr=1e-6 actor.eps=1e-8 actor.weight_decay=0 --plugin grpo";
@@ -14,20 +14,22 @@ fn updates_at_a_rate_of_a_millionth_survive_bfloat16() {
     }
     let [start, want, got] = ["models/llama", "float32/model", "bfloat16/model"].map(|model| sandbox.weights(model));
     for (name, start) in &start {
-        // Adam's first steps are the signs of the gradients, of which rounding turns a few small ones.
+        // Adam's first steps follow the signs of the gradients, and rounding flips the sign of a few small ones.
         let moved = distance(&want[name], start);
         let error = distance(&got[name], &want[name]);
-        assert!(moved > 0.0 && error < 0.3 * moved, "{name} is off by {error}, and moved by {moved}");
+        assert!(moved > 0.0, "{name} is off by {error}, and moved by {moved}");
+        assert!(error < 0.3 * moved, "{name} is off by {error}, and moved by {moved}");
     }
 }
 
 #[test]
-fn passes_in_bfloat16_read_the_latest_weights_also_after_a_resume() {
+fn bfloat16_forward_passes_use_the_latest_weights_even_after_a_resume() {
     let sandbox = Sandbox::new();
     let job = format!("{OFFLINE} --plugin low_var_kl");
     let want = column(&sandbox.train("exact", &job), "actor/kl_loss");
     let got = column(&sandbox.train("whole", &format!("{job} precision=bf16")), "actor/kl_loss");
-    assert!(got[0] == 0.0 && (got[1] / want[1] - 1.0).abs() < 0.1, "{got:?}, where float32 has {want:?}");
+    assert_eq!(got[0], 0.0, "{got:?}, where float32 has {want:?}");
+    assert!((got[1] / want[1] - 1.0).abs() < 0.1, "{got:?}, where float32 has {want:?}");
 
     sandbox.train("parts", &format!("{job} precision=bf16 trainer.steps=1"));
     sandbox.train("parts", &format!("{job} precision=bf16"));
@@ -35,54 +37,57 @@ fn passes_in_bfloat16_read_the_latest_weights_also_after_a_resume() {
 }
 
 #[test]
-fn in_bfloat16_the_old_log_probabilities_are_the_trainers_own() {
+fn in_bfloat16_the_samplers_log_probabilities_are_reused_as_the_old_ones() {
     let sandbox = Sandbox::new();
     let job = format!("{ONLINE} precision=bf16 actor.mini_batch_size=2 --plugin grpo");
-    // An entropy term keeps every response in the passes, whatever it scores.
+    // With an entropy term, no response is skipped for having a zero advantage.
     let job = format!("{job} actor.entropy_coeff=0.01");
-    let flops = |out, more| {
-        let step = &sandbox.train(out, &format!("{job} trainer.steps=1 {more}"))[0];
+    let flops = |out, extra| {
+        let step = &sandbox.train(out, &format!("{job} trainer.steps=1 {extra}"))[0];
         number(step, "perf/flops_per_second") * number(step, "timing_s/step")
     };
-    // The sampler's have the trainer's bits, so bfloat16 takes no pass for them.
+    // The sampler's log-probabilities are bit-identical to the trainer's, so bfloat16 needs no forward pass for them.
     let exact = flops("a", "precision=float32");
     let rounded = flops("b", "");
     let recomputed = flops("c", "rollout.recompute_log_probs=true");
-    assert!((rounded / exact - 1.0).abs() < 0.01 && 1.06 * rounded < recomputed, "{exact}, {rounded}, {recomputed}");
+    assert!((rounded / exact - 1.0).abs() < 0.01, "{exact}, {rounded}, {recomputed}");
+    assert!(1.06 * rounded < recomputed, "{exact}, {rounded}, {recomputed}");
     assert!(sandbox.same_bits("b/model", "c/model"));
 }
 
 #[test]
-fn a_gpu_is_refused_and_its_settings_are_reported() {
+fn a_gpu_is_rejected_and_gpu_settings_are_reported_as_unused() {
     let sandbox = Sandbox::new();
     sandbox.refuse(&format!("train {ONLINE} device=cuda:1"), &["device=cuda:1", "without CUDA", "scripts/cuda build"]);
     sandbox.refuse(&format!("train {ONLINE} device=tpu"), &["device", "cuda:1"]);
     let keys = "gpu.graphs=false actor.param_offload=true actor_rollout_ref.rollout.gpu_memory_utilization=0.6 \
         trainer.device=cuda";
-    let notes = sandbox.run(&format!("train --dry-run {ONLINE} {keys}")).stderr;
-    let line = notes.lines().find(|line| line.contains("runs on the CPU")).expect(&notes);
-    keys.split(' ').for_each(|given| assert!(line.contains(given.split('=').next().unwrap()), "{line}"));
+    let stderr = sandbox.run(&format!("train --dry-run {ONLINE} {keys}")).stderr;
+    let line = stderr.lines().find(|line| line.contains("runs on the CPU")).expect(&stderr);
+    for given in keys.split(' ') {
+        assert!(line.contains(given.split('=').next().unwrap()), "{line}");
+    }
 }
 
 #[test]
-fn plan_describes_gpus_that_are_not_there() {
+fn a_plan_can_be_made_for_gpus_that_are_not_present() {
     let sandbox = Sandbox::new();
     let job = format!("plan --json model.path={}", crate::common::repository("examples/shapes/7b").display());
-    let state = |more: &str| {
+    let state = |extra: &str| {
         let json: Value =
-            serde_json::from_str(&sandbox.run(&format!("{job} --plugin grpo trainer.memory_gb=80 {more}")).stdout)
+            serde_json::from_str(&sandbox.run(&format!("{job} --plugin grpo trainer.memory_gb=80 {extra}")).stdout)
                 .unwrap();
         ["state", "offloaded"].map(|key| json["memory_gb"][key].as_f64().unwrap_or(0.0))
     };
-    // Bytes for each parameter: the weight, its gradient and two moments, and on a GPU its rounded copy.
-    let each = state("device=cpu")[0] / 16.0;
-    for (more, bytes) in
+    // A parameter takes 16 bytes on the CPU: the weight, its gradient and two moments. A GPU adds a bfloat16 copy.
+    let billions_of_parameters = state("device=cpu")[0] / 16.0;
+    for (extra, bytes) in
         [("", [18, 0]), ("actor.optimizer_offload=true", [10, 8]), ("actor.param_offload=true", [12, 4])]
     {
         assert_eq!(
-            state(&format!("device=cuda {more}")).map(|gb| (1e3 * gb / each).round() as i32),
+            state(&format!("device=cuda {extra}")).map(|gb| (1e3 * gb / billions_of_parameters).round() as i32),
             bytes.map(|bytes| 1000 * bytes),
-            "{more}"
+            "{extra}"
         );
     }
     sandbox.refuse(&format!("{job} device=cuda"), &["trainer.memory_gb"]);
@@ -93,15 +98,15 @@ fn the_doctor_checks_the_kernels_and_says_what_is_missing() {
     let mut sandbox = Sandbox::new();
     sandbox.env.push(("PATH", String::new()));
     let report = sandbox.run("doctor --rounds 1").stdout;
-    for words in ["without CUDA", "no mpirun", "in Python need it", "ok    attend_backward", "All is well"] {
-        assert!(report.contains(words), "no `{words}` in:\n{report}");
+    for fragment in ["without CUDA", "no mpirun", "in Python need it", "ok    attend_backward", "All is well"] {
+        assert!(report.contains(fragment), "no `{fragment}` in:\n{report}");
     }
     sandbox.refuse("doctor --device cuda", &["without CUDA"]);
     let report = sandbox
         .run("doctor --rounds 1 --model models/qwen2/config.json --time --tokens 32 --decode 8x100,2x99999")
         .stdout;
-    for words in ["at the model's shapes", "\n  attend_backward ", "\n  decode 8x100  ", "2x99999 is past"] {
-        assert!(report.contains(words), "no `{words}` in:\n{report}");
+    for fragment in ["at the model's shapes", "\n  attend_backward ", "\n  decode 8x100  ", "2x99999 is past"] {
+        assert!(report.contains(fragment), "no `{fragment}` in:\n{report}");
     }
     sandbox.refuse("doctor --model models/none", &["models/none"]);
 }

@@ -1,4 +1,4 @@
-//! Any number of ranks, under any strategy, learns what one does; and when one fails, all end.
+//! Any number of ranks, under any parallel strategy, learns what one rank does. When one rank fails, all of them exit.
 
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -15,7 +15,8 @@ pub fn with_mpich() -> Sandbox {
     Sandbox::new().with_launcher(LAUNCHERS[0])
 }
 
-/// The reference data's tolerances, for every metric and every weight.
+/// Asserts that the runs `got` and `want` agree in every metric and weight, within the reference data's tolerances.
+/// `start` is the folder of their initial model.
 #[track_caller]
 pub fn assert_close(sandbox: &Sandbox, got: &str, want: &str, start: &str) {
     let [got_steps, want_steps] = [got, want].map(|run| without_timing(&sandbox.metrics(run)));
@@ -42,7 +43,7 @@ fn an_online_run_samples_the_same_responses_and_learns_the_same_under_every_stra
     );
     sandbox.train("one", &settings);
     let responses = sandbox.read("dump/2.jsonl");
-    for (at, strategy) in [
+    for (index, strategy) in [
         "3",
         "3 --plugin fsdp",
         "3 --plugin fsdp:gather_for_sampling=false,prefetch=true actor.recompute=true",
@@ -57,9 +58,9 @@ fn an_online_run_samples_the_same_responses_and_learns_the_same_under_every_stra
     .enumerate()
     {
         std::fs::remove_dir_all(sandbox.path("dump")).unwrap();
-        sandbox.train(&at.to_string(), &format!("{settings} --ranks {strategy}"));
+        sandbox.train(&index.to_string(), &format!("{settings} --ranks {strategy}"));
         assert_eq!(sandbox.read("dump/2.jsonl"), responses, "{strategy}");
-        assert_close(&sandbox, &at.to_string(), "one", "models/llama");
+        assert_close(&sandbox, &index.to_string(), "one", "models/llama");
     }
 }
 
@@ -67,13 +68,15 @@ fn an_online_run_samples_the_same_responses_and_learns_the_same_under_every_stra
 #[ignore = "needs MPI"]
 fn other_models_adapters_and_losses_are_sharded_alike() {
     let mut sandbox = with_mpich();
-    // So small that most collectives go in several rounds.
+    // This limit is so small that most collectives take several rounds.
     sandbox.env.push(("RLHF_MPI_MAX_BYTES", "20000".into()));
     sandbox.copy_model("qwen2", "half");
     sandbox.edit_weights("half", |weights| {
-        weights.values_mut().for_each(|w| *w = w.to_dtype(candle_core::DType::BF16).unwrap())
+        for w in weights.values_mut() {
+            *w = w.to_dtype(candle_core::DType::BF16).unwrap();
+        }
     });
-    for (at, (model, more)) in [
+    for (index, (model, extra)) in [
         ("models/gpt2", "actor.max_tokens=100"),
         ("models/qwen3", "--plugin kl_cov --plugin grpo"),
         ("half", "model.lora_rank=3 actor.lr=0.1"),
@@ -82,10 +85,10 @@ fn other_models_adapters_and_losses_are_sharded_alike() {
     .into_iter()
     .enumerate()
     {
-        let settings = format!("{OFFLINE} model.path={model} --plugin low_var_kl actor.mini_batch_size=8 {more}");
-        sandbox.train(&format!("one{at}"), &settings);
-        sandbox.train(&format!("four{at}"), &format!("{settings} --ranks 4 --plugin fsdp --plugin ulysses"));
-        assert_close(&sandbox, &format!("four{at}"), &format!("one{at}"), model);
+        let settings = format!("{OFFLINE} model.path={model} --plugin low_var_kl actor.mini_batch_size=8 {extra}");
+        sandbox.train(&format!("one{index}"), &settings);
+        sandbox.train(&format!("four{index}"), &format!("{settings} --ranks 4 --plugin fsdp --plugin ulysses"));
+        assert_close(&sandbox, &format!("four{index}"), &format!("one{index}"), model);
     }
 }
 
@@ -106,24 +109,24 @@ fn one_long_row_or_fewer_rows_than_ranks_changes_nothing() {
          data.shuffle=false"
     );
     sandbox.train("one", &settings);
-    for (at, strategy) in
+    for (index, strategy) in
         ["ddp", "fsdp", "fsdp:shard=optimizer", "fsdp:shard=gradients,size=2", "ulysses:size=4"].into_iter().enumerate()
     {
-        sandbox.train(&at.to_string(), &format!("{settings} --ranks 4 --plugin {strategy}"));
-        assert_close(&sandbox, &at.to_string(), "one", "models/llama");
+        sandbox.train(&index.to_string(), &format!("{settings} --ranks 4 --plugin {strategy}"));
+        assert_close(&sandbox, &index.to_string(), "one", "models/llama");
     }
 }
 
 #[test]
 #[ignore = "needs MPI"]
-fn a_run_saved_on_4_ranks_goes_on_with_any_other_number() {
+fn a_run_saved_on_4_ranks_resumes_on_any_other_number() {
     let sandbox = with_mpich();
     let settings = format!("{ONLINE} --plugin low_var_kl --plugin adaptive_kl:horizon=20");
     sandbox.train("whole", &format!("{settings} trainer.steps=4"));
     for (out, ranks) in [("one", "1"), ("three", "3 --plugin fsdp:shard=optimizer")] {
         sandbox.train(out, &format!("{settings} --ranks 4 --plugin fsdp"));
-        let notes = sandbox.run(&format!("train --out {out} {settings} trainer.steps=4 --ranks {ranks}")).stderr;
-        assert_eq!(notes.matches("Resuming after step 2").count(), 1);
+        let stderr = sandbox.run(&format!("train --out {out} {settings} trainer.steps=4 --ranks {ranks}")).stderr;
+        assert_eq!(stderr.matches("Resuming after step 2").count(), 1);
         assert_close(&sandbox, out, "whole", "models/llama");
     }
 }
@@ -149,7 +152,7 @@ fn rollout_eval_and_a_third_party_balancer_work_on_several_ranks() {
     assert_close(&sandbox, "mine", "one", "models/llama");
 }
 
-/// The job and its ranks that are writing to this sandbox, found by their arguments.
+/// Finds the launching `rlhf` process and the ranks that write to this sandbox, by their command lines.
 fn processes_of(sandbox: &Sandbox) -> Vec<Pid> {
     let pid = |entry: std::fs::DirEntry| {
         let arguments = std::fs::read_to_string(entry.path().join("cmdline")).ok()?;
@@ -160,17 +163,19 @@ fn processes_of(sandbox: &Sandbox) -> Vec<Pid> {
     std::fs::read_dir("/proc").unwrap().flatten().filter_map(pid).collect()
 }
 
-fn a_rank(sandbox: &Sandbox, job: &Child) -> Pid {
+fn any_rank(sandbox: &Sandbox, job: &Child) -> Pid {
     processes_of(sandbox).into_iter().rfind(|&pid| pid != Pid::from_child(job)).unwrap()
 }
 
-fn start_long_run(sandbox: &Sandbox, more: &str) -> Child {
+/// Starts a long run on three ranks, and returns once it has logged a step. Its standard error goes to the file
+/// `notes`.
+fn start_long_run(sandbox: &Sandbox, extra: &str) -> Child {
     let train = format!(
-        "train {ONLINE} --ranks 3 --plugin fsdp actor.lr=1e-6 trainer.steps=2000 {more} --out {}",
+        "train {ONLINE} --ranks 3 --plugin fsdp actor.lr=1e-6 trainer.steps=2000 {extra} --out {}",
         sandbox.path("run").display()
     );
-    let notes = std::fs::File::create(sandbox.path("notes")).unwrap();
-    let mut child = sandbox.command(&train).stdout(Stdio::null()).stderr(notes).spawn().unwrap();
+    let stderr = std::fs::File::create(sandbox.path("notes")).unwrap();
+    let mut child = sandbox.command(&train).stdout(Stdio::null()).stderr(stderr).spawn().unwrap();
     while std::fs::read(sandbox.path("run/metrics.jsonl")).unwrap_or_default().is_empty() {
         assert!(child.try_wait().unwrap().is_none());
         std::thread::sleep(Duration::from_millis(20));
@@ -179,9 +184,10 @@ fn start_long_run(sandbox: &Sandbox, more: &str) -> Child {
     child
 }
 
-/// It waits for an outcome that a hang would never reach, and is no measure of speed.
+/// Asserts that the launcher and all ranks exit with a failure. The time limit only detects a hang, and does not
+/// measure speed.
 #[track_caller]
-fn assert_all_end(sandbox: &Sandbox, launcher: &mut Child) {
+fn assert_all_exit(sandbox: &Sandbox, launcher: &mut Child) {
     let started = Instant::now();
     while launcher.try_wait().unwrap().is_none() || !processes_of(sandbox).is_empty() {
         assert!(started.elapsed() < Duration::from_secs(10), "the job is still running");
@@ -192,46 +198,46 @@ fn assert_all_end(sandbox: &Sandbox, launcher: &mut Child) {
 
 #[test]
 #[ignore = "needs MPI"]
-fn when_a_rank_or_the_launcher_is_killed_all_end() {
+fn when_a_rank_or_the_launcher_is_killed_all_exit() {
     for launcher in LAUNCHERS {
         for kills_launcher in [false, true] {
             let sandbox = Sandbox::new().with_launcher(launcher);
             let mut child = start_long_run(&sandbox, "");
-            let victim = if kills_launcher { Pid::from_child(&child) } else { a_rank(&sandbox, &child) };
+            let victim = if kills_launcher { Pid::from_child(&child) } else { any_rank(&sandbox, &child) };
             kill_process(victim, Signal::KILL).unwrap();
-            assert_all_end(&sandbox, &mut child);
-            let notes = sandbox.read("notes");
+            assert_all_exit(&sandbox, &mut child);
+            let stderr = sandbox.read("notes");
             let named = format!("of 3 (process {}) was killed", victim.as_raw_nonzero());
-            assert!(kills_launcher || notes.contains(&named), "{launcher}: {notes}");
+            assert!(kills_launcher || stderr.contains(&named), "{launcher}: {stderr}");
         }
     }
 }
 
 #[test]
 #[ignore = "needs MPI"]
-fn a_frozen_rank_is_named_and_all_end() {
+fn serial_a_frozen_rank_is_named_and_all_exit() {
     for launcher in LAUNCHERS {
         let sandbox = Sandbox::new().with_launcher(launcher);
         let mut child = start_long_run(&sandbox, "trainer.hang_timeout=3");
-        let victim = a_rank(&sandbox, &child);
+        let victim = any_rank(&sandbox, &child);
         let environment = std::fs::read_to_string(format!("/proc/{}/environ", victim.as_raw_nonzero())).unwrap();
         let rank_in = |entry: &'_ str| {
             entry.strip_prefix("PMI_RANK=").or(entry.strip_prefix("OMPI_COMM_WORLD_RANK=")).map(String::from)
         };
         let rank = environment.split('\0').find_map(rank_in).unwrap();
         kill_process(victim, Signal::STOP).unwrap();
-        assert_all_end(&sandbox, &mut child);
-        let notes = sandbox.read("notes");
+        assert_all_exit(&sandbox, &mut child);
+        let stderr = sandbox.read("notes");
         let named = format!("rank {rank} has not answered for 3 s, and this rank waits in MPI's all_");
-        assert!(notes.contains(&named), "{launcher}: {notes}");
+        assert!(stderr.contains(&named), "{launcher}: {stderr}");
     }
 }
 
 #[test]
 #[ignore = "needs MPI and Python"]
-fn a_rank_that_is_only_slow_is_waited_for() {
+fn serial_a_rank_that_is_slow_but_alive_is_waited_for() {
     let sandbox = with_mpich();
-    // A function in TRL's form runs on the first rank alone.
+    // A reward function with TRL's signature runs only on rank 0.
     sandbox.write("slow.py", "import time\ndef reward(completions, **kwargs):\n    time.sleep(5)\n    return [len(str(it)) for it in completions]\n");
     let job =
         ONLINE.replace("plugins.reward=regex:pattern=e", "reward.function.path=slow.py reward.function.name=reward");
@@ -243,22 +249,23 @@ fn a_rank_that_is_only_slow_is_waited_for() {
 #[ignore = "needs MPI"]
 fn a_reward_plugin_that_hangs_on_one_rank_leaves_a_checkpoint() {
     let sandbox = with_mpich();
-    crate::plugins::build_wayward(&sandbox);
-    // Of three responses the first rank scores two, so it alone comes to its third call in step 2.
-    let settings = format!("{ONLINE} --ranks 2 data.batch_size=1 reward.timeout=1 --plugin wayward.so#judge:at=3");
-    let notes =
+    crate::plugins::build_misbehaving(&sandbox);
+    // Rank 0 scores two of the three responses, so only it reaches its third call in step 2.
+    let settings = format!("{ONLINE} --ranks 2 data.batch_size=1 reward.timeout=1 --plugin misbehaving.so#judge:at=3");
+    let stderr =
         sandbox.refuse(&format!("train --out run {settings}"), &["timed out", "Saved run/checkpoints/step-000001"]);
-    assert!(!notes.contains("was killed"), "{notes}");
+    assert!(!stderr.contains("was killed"), "{stderr}");
 }
 
 #[test]
 #[ignore = "needs MPI"]
-fn a_polite_stop_of_the_job_or_of_one_rank_leaves_a_checkpoint() {
+fn sigterm_to_the_job_or_to_one_rank_leaves_a_checkpoint() {
     for (launcher, stops_job) in LAUNCHERS.into_iter().flat_map(|launcher| [(launcher, true), (launcher, false)]) {
         let sandbox = Sandbox::new().with_launcher(launcher);
         let mut child = start_long_run(&sandbox, "");
-        kill_process(if stops_job { Pid::from_child(&child) } else { a_rank(&sandbox, &child) }, Signal::TERM).unwrap();
-        assert_all_end(&sandbox, &mut child);
+        let target = if stops_job { Pid::from_child(&child) } else { any_rank(&sandbox, &child) };
+        kill_process(target, Signal::TERM).unwrap();
+        assert_all_exit(&sandbox, &mut child);
         assert_eq!(child.wait().unwrap().code(), Some(143));
         assert_eq!(sandbox.path("run/checkpoints").read_dir().unwrap().count(), 1);
     }
@@ -266,7 +273,7 @@ fn a_polite_stop_of_the_job_or_of_one_rank_leaves_a_checkpoint() {
 
 #[test]
 #[ignore = "needs MPI"]
-fn a_failure_is_shown_once_whether_all_ranks_or_one_meet_it() {
+fn an_error_is_shown_once_whether_all_ranks_or_one_hit_it() {
     for launcher in LAUNCHERS {
         let sandbox = Sandbox::new().with_launcher(launcher);
         let all = sandbox.refuse(
@@ -277,7 +284,7 @@ fn a_failure_is_shown_once_whether_all_ranks_or_one_meet_it() {
         sandbox
             .refuse(&format!("train {OFFLINE} --ranks 3 --plugin ulysses"), &["`ulysses`", "must divide the 3 ranks"]);
 
-        // Each rank is given a file of its own, as if hosts had different copies.
+        // Each rank reads a file of its own, as if the nodes had different copies.
         let rank = "${PMI_RANK:-$OMPI_COMM_WORLD_RANK}";
         let train = format!("exec {} train {OFFLINE} data.train_files={rank}.jsonl", env!("CARGO_BIN_EXE_rlhf"));
         let rows = sandbox.read("inputs/offline/plain.jsonl");
@@ -288,13 +295,15 @@ fn a_failure_is_shown_once_whether_all_ranks_or_one_meet_it() {
             sandbox.write("1.jsonl", other);
             let output = sandbox.mpirun(launcher).args(["-n", "2", "sh", "-c", &train]).output().unwrap();
             let message = String::from_utf8_lossy(&output.stderr);
-            assert!(!output.status.success() && message.contains(cause), "{message}");
+            assert!(!output.status.success(), "{message}");
+            assert!(message.contains(cause), "{message}");
         }
     }
     let mut mismatched = with_mpich();
     mismatched.env.push(("RLHF_MPI_LIBRARY", "libmpi.so.40".into()));
     let output = mismatched.command(&format!("train {OFFLINE} --ranks 2")).output().unwrap();
-    assert!(!output.status.success() && !mismatched.path("runs").exists());
+    assert!(!output.status.success());
+    assert!(!mismatched.path("runs").exists());
 }
 
 #[test]
@@ -302,10 +311,10 @@ fn without_mpi_the_message_says_what_to_install_and_one_process_runs() {
     let mut sandbox = Sandbox::new();
     sandbox.env.push(("PATH", "/nowhere".into()));
     sandbox.refuse(&format!("train {OFFLINE} --ranks 2"), &["no mpirun", "apt install mpich"]);
-    let notes = sandbox
+    let stderr = sandbox
         .run(&format!("train {OFFLINE} --ranks 1 actor_rollout_ref.actor.ulysses_sequence_parallel_size=2"))
         .stderr;
-    assert!(notes.contains("this is one process (see --ranks): actor_rollout_ref.actor.ulysses"), "{notes}");
+    assert!(stderr.contains("this is one process (see --ranks): actor_rollout_ref.actor.ulysses"), "{stderr}");
     sandbox.env.extend([("PMI_SIZE", "2".into()), ("RLHF_MPI_LIBRARY", "./absent.so".into())]);
     sandbox.refuse(&format!("train {OFFLINE}"), &["cannot load an MPI library (./absent.so)"]);
 }
@@ -317,8 +326,8 @@ fn a_plan_needs_only_a_config_and_follows_the_arithmetic_of_sharding() {
         "plan model.path={} --plugin grpo rollout.n=1 data.batch_size=64 trainer.memory_gb=80",
         repository("examples/shapes/7b").display()
     );
-    let plan = |more: &str| -> Value {
-        serde_json::from_str(&sandbox.run(&format!("{command} --json {more}")).stdout).unwrap()
+    let plan = |extra: &str| -> Value {
+        serde_json::from_str(&sandbox.run(&format!("{command} --json {extra}")).stdout).unwrap()
     };
     // Qwen2.5-7B has 7,615,616,512 parameters.
     let weights = 4.0 * 7.615_616_512;
@@ -345,40 +354,43 @@ fn a_plan_needs_only_a_config_and_follows_the_arithmetic_of_sharding() {
 
 #[test]
 #[ignore = "needs MPI, and downloads SmolLM2"]
-fn fsdp_on_4_ranks_holds_a_quarter_of_the_state_and_the_plan_predicts_its_peak() {
+fn slow_serial_fsdp_on_4_ranks_holds_a_quarter_of_the_state_and_the_plan_predicts_its_peak() {
     let mut sandbox = with_mpich();
-    sandbox.env.remove(0);
+    sandbox.env.retain(|(name, _)| *name != "HF_HUB_OFFLINE");
     let settings = "model.path=HuggingFaceTB/SmolLM2-135M-Instruct data.train_files=inputs/offline/smollm2_ids.parquet \
         data.batch_size=8 trainer.steps=2 checkpoint.at_end=false --plugin low_var_kl --plugin fsdp";
     let steps = sandbox.train("run", &format!("{settings} --ranks 4"));
-    // 134,515,008 parameters, each with a gradient and two moments.
+    // SmolLM2 has 134,515,008 parameters. Each takes 16 bytes, with its gradient and two moments.
     assert!(
-        column(&steps, "perf/actor_state_gb").iter().all(|held| (held / (16.0 * 0.134_515_008) - 0.25).abs() < 0.01)
+        column(&steps, "perf/actor_state_gb").iter().all(|used| (used / (16.0 * 0.134_515_008) - 0.25).abs() < 0.01)
     );
     let plan: Value = serde_json::from_str(&sandbox.run(&format!("plan {settings} --ranks 4 --json")).stdout).unwrap();
     let predicted = number(&plan["memory_gb"], "peak");
-    let held = number(&steps[1], "perf/cpu_memory_used_gb");
-    assert!((predicted / held - 1.0).abs() < 0.2, "{predicted} GB predicted, and {held} held");
+    let used = number(&steps[1], "perf/cpu_memory_used_gb");
+    assert!((predicted / used - 1.0).abs() < 0.2, "{predicted} GB predicted, and {used} held");
 }
 
 proptest! {
     #![proptest_config(seeded(200))]
 
     #[test]
-    fn ddp_leaves_no_worker_more_than_one_sequence_behind(
+    fn ddp_balances_the_workers_to_within_one_sequence(
         sequences in prop::collection::vec((0..6_u32, 1..200_usize), 1..40),
         workers in 1..6_usize,
     ) {
         let (prompts, responses): (Vec<u32>, Vec<usize>) = sequences.into_iter().unzip();
         let prompt_lengths: Vec<usize> = prompts.iter().map(|&prompt| 1 + 30 * prompt as usize).collect();
         let mut work = Work::default();
-        (work.workers, work.prompts) = (workers, &prompts);
-        (work.prompt_lengths, work.response_lengths) = (&prompt_lengths, &responses);
+        work.workers = workers;
+        work.prompts = &prompts;
+        work.prompt_lengths = &prompt_lengths;
+        work.response_lengths = &responses;
         let owners = plugin("ddp").balance(&work, vec![0; prompts.len()]).unwrap();
-        let load = |worker| work.tokens(&(0..owners.len()).filter(|&at| owners[at] == worker).collect::<Vec<_>>());
+        let assigned_to = |worker| (0..owners.len()).filter(|&index| owners[index] == worker).collect::<Vec<_>>();
+        let load = |worker| work.tokens(&assigned_to(worker));
         let loads: Vec<usize> = (0..workers as u32).map(load).collect();
-        let most = loads.iter().max().unwrap();
-        let longest = (0..owners.len()).map(|at| work.tokens(&[at])).max().unwrap();
-        assert!(most - loads.iter().min().unwrap() <= longest + most / 50, "{loads:?}");
+        let max_load = loads.iter().max().unwrap();
+        let longest = (0..owners.len()).map(|index| work.tokens(&[index])).max().unwrap();
+        assert!(max_load - loads.iter().min().unwrap() <= longest + max_load / 50, "{loads:?}");
     }
 }

@@ -1,4 +1,4 @@
-//! The readers: other ways of saving than the samples', their limits, and any bytes at all.
+//! Tests of the data readers on encodings that the sample files lack, on their size limits, and on corrupted files.
 
 mod nested;
 
@@ -14,7 +14,7 @@ use proptest::prelude::*;
 use serde_json::json;
 
 use crate::common::{Sandbox, repository};
-use crate::{essentials, seeded};
+use crate::{prompts_and_ground_truths, seeded};
 
 fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
@@ -37,7 +37,7 @@ fn parquet(codec: Compression, text: &DataType) -> Vec<u8> {
 }
 
 #[test]
-fn ordinary_variations_change_nothing() {
+fn compression_encoding_and_header_variations_give_the_same_rows() {
     let sandbox = Sandbox::new();
     let lines = "{\"question\": \"Café, or tea?\", \"answer\": 12}\n{\"question\": \"Two\", \"answer\": 2.5}\n";
     let csv = "question,answer\n\"Café, or tea?\",12\nTwo,2.5\n";
@@ -62,11 +62,13 @@ fn ordinary_variations_change_nothing() {
         ("e.parquet.gz", gzip(&parquet(Compression::SNAPPY, &DataType::Utf8))),
         ("no_extension", parquet(Compression::SNAPPY, &DataType::Utf8)),
     ];
-    files.iter().for_each(|(name, bytes)| sandbox.write(name, bytes));
+    for (name, bytes) in files.iter() {
+        sandbox.write(name, bytes);
+    }
     sandbox.write("parts/2.jsonl", first);
     sandbox.write("parts/10.csv", "Problem,Answer\nTwo,2.5");
     for name in files.iter().map(|(name, _)| *name).chain(["parts", "parts/*"]) {
-        assert_eq!(essentials(&sandbox.shown(name)), essentials(&want), "{name}");
+        assert_eq!(prompts_and_ground_truths(&sandbox.shown(name)), prompts_and_ground_truths(&want), "{name}");
     }
     let list =
         "train --dry-run model.path=models/llama data.train_files=[parts,d.tsv] data.batch_size=1 --plugin exact_match";
@@ -74,7 +76,7 @@ fn ordinary_variations_change_nothing() {
 }
 
 #[test]
-fn what_is_ambiguous_or_past_a_limit_is_refused_with_the_cause() {
+fn ambiguous_or_oversized_files_are_rejected_with_the_cause() {
     let sandbox = Sandbox::new();
     let bomb = gzip(&vec![b'\n'; 8 << 20]).repeat(70);
     let cut = gzip(json!({"prompt": "?"}).to_string().repeat(100).as_bytes());
@@ -110,16 +112,16 @@ proptest! {
     #![proptest_config(seeded(1500))]
 
     #[test]
-    fn any_bytes_give_rows_or_an_error_that_names_the_file(
+    fn a_corrupted_file_gives_rows_or_an_error_that_names_it(
         sample in prop::sample::select(&SAMPLES[..]),
         edits in prop::collection::vec((any::<prop::sample::Index>(), prop::option::of(any::<u8>())), 1..4),
     ) {
         let mut bytes = std::fs::read(repository("tests/data/inputs").join(sample)).unwrap();
-        for (at, byte) in edits {
-            let at = at.index(bytes.len());
+        for (index, byte) in edits {
+            let index = index.index(bytes.len());
             match byte {
-                Some(byte) => bytes[at] = byte,
-                None => drop(bytes.drain(at..bytes.len().min(at + 3))),
+                Some(byte) => bytes[index] = byte,
+                None => drop(bytes.drain(index..bytes.len().min(index + 3))),
             }
         }
         let file = tempfile::NamedTempFile::with_suffix(sample.replace('/', "_")).unwrap();
@@ -136,7 +138,7 @@ proptest! {
     #![proptest_config(seeded(200))]
 
     #[test]
-    fn text_comes_through_a_spreadsheet_unchanged(
+    fn quoted_csv_text_is_read_unchanged(
         texts in prop::collection::vec("[a-cé ,;\t\"\n]{0,8}x[a-c ,;\"\n]{0,4}", 1..5),
         delimiter in "[,;\t]",
     ) {

@@ -1,4 +1,4 @@
-//! Models and data sets by name, from a stand-in for the hub.
+//! Tests of loading models and datasets by name, from a mock of the Hugging Face Hub.
 
 mod cache;
 mod folders;
@@ -7,13 +7,14 @@ mod splits;
 use serde_json::json;
 
 use crate::common::{Sandbox, repository};
-use crate::server::{Request, Server, reply};
-use crate::{OFFLINE, essentials};
+use crate::mock_server::{HttpRequest, MockServer, http_response};
+use crate::{OFFLINE, prompts_and_ground_truths};
 
 const TOKEN: &str = "hf_never_to_be_seen";
 const COMMIT: &str = "0123456789012345678901234567890123456789";
 
-fn contents(path: &str) -> Option<Vec<u8>> {
+/// Returns the file that the mock hub serves at a URL's path.
+fn hub_file(path: &str) -> Option<Vec<u8>> {
     let (name, file) = path.split_once("/resolve/")?;
     let file = file.split_once('/')?.1;
     let local = match (name, file) {
@@ -27,17 +28,21 @@ fn contents(path: &str) -> Option<Vec<u8>> {
     std::fs::read(repository("tests/data").join(local)).ok()
 }
 
-fn answer(request: &Request) -> Vec<u8> {
+fn mock_hub_response(request: &HttpRequest) -> Vec<u8> {
     let path = request.path.split('?').next().unwrap();
-    let about = format!("x-repo-commit: {COMMIT}\r\n");
+    let commit_header = format!("x-repo-commit: {COMMIT}\r\n");
     let listing = |names: [&str; 3]| {
         let entries = names.map(|name| json!({"type": "file", "path": name, "size": 1, "oid": COMMIT}));
-        reply(200, "", json!(entries).to_string().as_bytes())
+        http_response(200, "", json!(entries).to_string().as_bytes())
     };
-    match contents(path) {
+    match hub_file(path) {
         Some(bytes) => {
-            let whole = reply(200, &format!("{about}etag: \"{}\"\r\n", rlhf_data::sha256(&bytes)), &bytes);
-            whole[..whole.len() - if request.method == "HEAD" { bytes.len() } else { 0 }].into()
+            let mut response =
+                http_response(200, &format!("{commit_header}etag: \"{}\"\r\n", rlhf_data::sha256(&bytes)), &bytes);
+            if request.method == "HEAD" {
+                response.truncate(response.len() - bytes.len());
+            }
+            response
         }
         None if path.starts_with("/api/datasets/team/sums/tree") => {
             listing(["README.md", "data/train-00000-of-00001.parquet", "data/test-00000-of-00001.parquet"])
@@ -45,13 +50,15 @@ fn answer(request: &Request) -> Vec<u8> {
         None if path.starts_with("/api/datasets/openai/gsm8k/tree") => {
             listing(["main/train-00000.jsonl", "main/test-00000.jsonl", "socratic/train-00000.jsonl"])
         }
-        None if path.contains("/team/tiny/") => reply(404, &format!("{about}x-error-code: EntryNotFound\r\n"), b""),
-        None if path.contains("/team/gated/") => reply(401, "x-error-code: GatedRepo\r\n", b""),
-        None => reply(401, "x-error-code: RepoNotFound\r\n", b""),
+        None if path.contains("/team/tiny/") => {
+            http_response(404, &format!("{commit_header}x-error-code: EntryNotFound\r\n"), b"")
+        }
+        None if path.contains("/team/gated/") => http_response(401, "x-error-code: GatedRepo\r\n", b""),
+        None => http_response(401, "x-error-code: RepoNotFound\r\n", b""),
     }
 }
 
-fn sandbox_with(hub: &Server) -> Sandbox {
+fn sandbox_with(hub: &MockServer) -> Sandbox {
     let mut sandbox = Sandbox::new();
     sandbox.env = vec![
         ("HF_HUB_CACHE", sandbox.path("cache").display().to_string()),
@@ -64,13 +71,13 @@ fn sandbox_with(hub: &Server) -> Sandbox {
 }
 
 #[test]
-fn a_data_set_is_read_by_name_and_then_from_the_cache() {
-    let mut sandbox = sandbox_with(&Server::start(|request, _| answer(request)));
+fn a_dataset_is_read_by_name_and_then_from_the_cache() {
+    let mut sandbox = sandbox_with(&MockServer::start(|request, _| mock_hub_response(request)));
     let clean = sandbox.shown("inputs/clean.parquet");
     assert_eq!(sandbox.shown("team/sums"), clean);
     assert_eq!(
-        essentials(&sandbox.shown("team/sums:test")),
-        essentials(&sandbox.shown("inputs/ok/shards/part-00000.parquet"))
+        prompts_and_ground_truths(&sandbox.shown("team/sums:test")),
+        prompts_and_ground_truths(&sandbox.shown("inputs/ok/shards/part-00000.parquet"))
     );
     sandbox.refuse("data show team/sums:extra", &["team/sums", "`extra`"]);
     sandbox.refuse("data show team/absent", &["team/absent", "does not know"]);
@@ -81,25 +88,25 @@ fn a_data_set_is_read_by_name_and_then_from_the_cache() {
 }
 
 #[test]
-fn a_gated_or_unknown_model_says_which_it_is() {
-    let sandbox = sandbox_with(&Server::start(|request, _| answer(request)));
-    for (name, words) in [("gated", "is gated"), ("absent", "does not know such a model")] {
-        assert!(!sandbox.refuse(&format!("train {OFFLINE} model.path=team/{name}"), &[words]).contains(TOKEN));
+fn a_gated_model_and_an_unknown_one_give_different_errors() {
+    let sandbox = sandbox_with(&MockServer::start(|request, _| mock_hub_response(request)));
+    for (name, fragment) in [("gated", "is gated"), ("absent", "does not know such a model")] {
+        assert!(!sandbox.refuse(&format!("train {OFFLINE} model.path=team/{name}"), &[fragment]).contains(TOKEN));
     }
 }
 
 #[test]
-fn a_broken_download_is_retried_and_never_cached_as_whole() {
-    // The first command's three tries all fail, and so does the second's first.
-    let hub = Server::start(|request, earlier| {
-        let mut whole = answer(request);
-        match earlier {
+fn a_broken_download_is_retried_and_never_cached_as_complete() {
+    // All three attempts of the first command fail, and so does the first attempt of the second.
+    let hub = MockServer::start(|request, earlier_requests| {
+        let mut response = mock_hub_response(request);
+        match earlier_requests {
             _ if request.method != "GET" || !request.path.ends_with("model.safetensors") => {}
-            0 | 3 => whole.truncate(whole.len() / 2),
-            1 | 2 => *whole.last_mut().unwrap() ^= 1,
+            0 | 3 => response.truncate(response.len() / 2),
+            1 | 2 => *response.last_mut().unwrap() ^= 1,
             _ => {}
         }
-        whole
+        response
     });
     let sandbox = sandbox_with(&hub);
     let train = format!("train --out run {OFFLINE} model.path=team/tiny");
@@ -115,9 +122,9 @@ fn a_broken_download_is_retried_and_never_cached_as_whole() {
 }
 
 #[test]
-fn with_no_network_the_cache_serves_or_the_message_says_what_to_do() {
-    // It hangs up on every caller.
-    let mut sandbox = sandbox_with(&Server::start(|_, _| Vec::new()));
+fn without_a_network_the_cache_is_used_or_the_error_says_what_to_do() {
+    // This server closes every connection without an answer.
+    let mut sandbox = sandbox_with(&MockServer::start(|_, _| Vec::new()));
     sandbox.copy_model("llama", &format!("cache/models--team--tiny/snapshots/{COMMIT}"));
     sandbox.write("cache/models--team--tiny/refs/main", COMMIT);
     for (offline, cause) in [("1", "HF_HUB_OFFLINE is set"), ("0", "cannot be reached")] {

@@ -1,4 +1,4 @@
-//! Model folders as they are published, and as they go wrong.
+//! Tests of loading model folders, both as they are published and when they are damaged or unsupported.
 
 mod configs;
 mod export;
@@ -38,7 +38,7 @@ fn shards_and_bare_tensor_names_load_like_one_file() {
 }
 
 #[test]
-fn what_is_not_supported_is_refused_by_name() {
+fn unsupported_models_and_config_fields_are_rejected_by_name() {
     let sandbox = Sandbox::new();
     for (model, key, value, word) in [
         ("llama", "model_type", json!("mamba"), "mamba"),
@@ -70,7 +70,7 @@ fn what_is_not_supported_is_refused_by_name() {
 }
 
 #[test]
-fn damaged_weights_are_refused_by_name() {
+fn damaged_weights_are_rejected_by_name() {
     let sandbox = Sandbox::new();
     sandbox.copy_model("llama", "model");
     let train = format!("train {OFFLINE} model.path=model");
@@ -86,7 +86,7 @@ fn damaged_weights_are_refused_by_name() {
 }
 
 #[test]
-fn a_tokenizer_larger_than_the_embedding_or_a_template_that_never_ends_is_refused() {
+fn a_tokenizer_larger_than_the_embedding_or_an_endless_template_is_rejected() {
     let sandbox = Sandbox::new();
     sandbox.copy_model("llama", "model");
     let endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}";
@@ -97,7 +97,7 @@ fn a_tokenizer_larger_than_the_embedding_or_a_template_that_never_ends_is_refuse
 }
 
 #[test]
-fn a_critic_with_another_tokenizer_is_refused() {
+fn a_critic_with_another_tokenizer_is_rejected() {
     let sandbox = Sandbox::new();
     sandbox.copy_model("llama_critic", "critic");
     sandbox.edit_json("critic/tokenizer.json", |file| {

@@ -1,4 +1,5 @@
-//! Loading plugins, the ABI's stability, and the tools for authors. C is built with `cc`, which cargo needs too.
+//! Tests of loading plugins, of the ABI's stability, and of the tools for plugin authors. C plugins are built with
+//! `cc`, which cargo needs anyway.
 
 mod python;
 
@@ -12,24 +13,30 @@ use serde_json::Value;
 use crate::common::{Sandbox, read_json, repository, succeed};
 use crate::{ONLINE, PAIRS};
 
-/// Builds `sources` against the frozen version 1 header, as `name` in the sandbox.
-fn cc(sandbox: &Sandbox, name: &str, source: &Path, flags: &[&str]) {
+/// Builds `source` against the frozen version 1 header, into the library `name` in the sandbox.
+fn compile_c_plugin(sandbox: &Sandbox, name: &str, source: &Path, flags: &[&str]) {
     let mut command = Command::new("cc");
     command.args(["-shared", "-fPIC", "-std=c99", "-I"]).arg(repository("tests/data/v1")).args(flags).arg(source);
     succeed(command.arg("-o").arg(sandbox.path(name)).arg("-lm"));
 }
 
-/// Builds `wayward.so`.
-pub fn build_wayward(sandbox: &Sandbox) {
-    cc(sandbox, "wayward.so", &repository("tests/data/plugins/wayward.c"), &[]);
+/// Builds `misbehaving.so`, whose plugins crash or hang on request.
+pub fn build_misbehaving(sandbox: &Sandbox) {
+    compile_c_plugin(sandbox, "misbehaving.so", &repository("tests/data/plugins/misbehaving.c"), &[]);
 }
 
-fn plant(sandbox: &Sandbox, fault: &str) -> String {
-    cc(sandbox, &format!("{fault}.so"), &repository("tests/data/plugins/faulty.c"), &[&format!("-DFAULT={fault}")]);
+/// Builds `tests/data/plugins/faulty.c` with one of its faults, and returns the library's path.
+fn build_faulty(sandbox: &Sandbox, fault: &str) -> String {
+    compile_c_plugin(
+        sandbox,
+        &format!("{fault}.so"),
+        &repository("tests/data/plugins/faulty.c"),
+        &[&format!("-DFAULT={fault}")],
+    );
     format!("./{fault}.so")
 }
 
-/// Builds a Rust plugin, and copies its library into the sandbox.
+/// Builds a Rust plugin, and returns its library's path in the sandbox.
 fn cargo_build(sandbox: &Sandbox, folder: &Path, name: &str) -> String {
     let mut cargo = Command::new(env!("CARGO"));
     succeed(
@@ -41,16 +48,16 @@ fn cargo_build(sandbox: &Sandbox, folder: &Path, name: &str) -> String {
     format!("target/release/{DLL_PREFIX}{name}{DLL_SUFFIX}")
 }
 
-/// Copies one of our own libraries, which cargo builds beside the test binary, to `to`.
+/// Copies one of the built-in plugins' libraries to `to`. Cargo builds those beside the test binary.
 fn copy_library(sandbox: &Sandbox, name: &str, to: &str) {
     let built = std::env::current_exe().unwrap().with_file_name(format!("{DLL_PREFIX}rlhf_{name}{DLL_SUFFIX}"));
     sandbox.write(to, std::fs::read(built).unwrap());
 }
 
-/// Trains with a plugin, and requires that the run recorded it and that the actor had a gradient.
+/// Trains with a plugin, and asserts that the run recorded it and that the actor had a gradient.
 fn train_with(sandbox: &Sandbox, spec: &str, name: &str) {
     let out = format!("run-{}", spec.replace(['/', '#'], "_"));
-    // The length penalty gives every reward some signal.
+    // The length penalty makes the rewards differ, whichever reward plugin is used.
     let online = format!("{ONLINE} algorithm.kl_in_loss=true plugins.shapers=length_penalty");
     let is_for_pairs = sandbox.run(&format!("plugin show {spec}")).stdout.contains("kind: preference-loss");
     let settings = match (is_for_pairs, name) {
@@ -75,11 +82,9 @@ fn every_built_in_plugin_passes_the_check_and_trains() {
         train_with(&sandbox, &format!("{kind}/{name}"), name);
     }
     let shown = sandbox.run("plugin show grpo_vectorized").stdout;
-    assert!(
-        ["kind: advantage", "origin: built in", "version: ", "norm_adv_by_std_in_grpo=true"]
-            .iter()
-            .all(|line| shown.contains(line))
-    );
+    for line in ["kind: advantage", "origin: built in", "version: ", "norm_adv_by_std_in_grpo=true"] {
+        assert!(shown.contains(line), "{shown}");
+    }
 }
 
 #[test]
@@ -93,7 +98,9 @@ fn a_plugin_from_its_library_gives_the_same_bits_as_the_built_in_one() {
         ("reward", "regex:pattern=e"),
         ("shaper", "length_penalty"),
     ];
-    plugins.iter().for_each(|(library, _)| copy_library(&sandbox, library, &format!("renamed/{library}{DLL_SUFFIX}")));
+    for (library, _) in plugins.iter() {
+        copy_library(&sandbox, library, &format!("renamed/{library}{DLL_SUFFIX}"));
+    }
     let by_name = plugins.map(|(_, name)| format!("--plugin {name}")).join(" ");
     let by_path = plugins.map(|(library, name)| format!("--plugin renamed/{library}{DLL_SUFFIX}#{name}")).join(" ");
     sandbox.train("built_in", &format!("{ONLINE} actor.epochs=2 {by_name}"));
@@ -103,18 +110,14 @@ fn a_plugin_from_its_library_gives_the_same_bits_as_the_built_in_one() {
     sandbox.train("by_search", &format!("{ONLINE} actor.epochs=2 {by_name}"));
 
     for run in ["by_path", "by_config", "by_search"] {
-        assert!(
-            ["model", "critic"]
-                .iter()
-                .all(|model| sandbox.same_bits(&format!("built_in/{model}"), &format!("{run}/{model}")))
-        );
+        for model in ["model", "critic"] {
+            assert!(sandbox.same_bits(&format!("built_in/{model}"), &format!("{run}/{model}")), "{run}/{model}");
+        }
         let record = read_json(&sandbox.path(&format!("{run}/plugins.json")));
         assert_eq!(record["plugins"].as_array().unwrap().len(), plugins.len());
         for plugin in record["plugins"].as_array().unwrap() {
-            assert!(
-                plugin["origin"].as_str().unwrap().contains("renamed")
-                    && plugin["sha256"].as_str().unwrap().len() == 64
-            );
+            assert!(plugin["origin"].as_str().unwrap().contains("renamed"));
+            assert_eq!(plugin["sha256"].as_str().unwrap().len(), 64);
         }
     }
 }
@@ -122,26 +125,23 @@ fn a_plugin_from_its_library_gives_the_same_bits_as_the_built_in_one() {
 #[test]
 fn the_installations_folder_is_searched_and_the_current_one_is_not() {
     let mut sandbox = Sandbox::new();
-    plant(&sandbox, "NONE");
+    build_faulty(&sandbox, "NONE");
     sandbox.env.push(("RLHF_PLUGIN_PATH", ":".into()));
     sandbox.refuse("plugin show planted", &["no plugin named `planted`"]);
 
     copy_library(&sandbox, "kl", &format!("prefix/lib/rlhf/kl{DLL_SUFFIX}"));
     std::fs::create_dir(sandbox.path("prefix/bin")).unwrap();
-    // Copied by another process, so that no thread of ours holds it open for writing when it is run.
+    // Another process makes the copy. If this one did, a concurrent fork could hold it open for writing when it is run.
     succeed(Command::new("cp").arg(env!("CARGO_BIN_EXE_rlhf")).arg(sandbox.path("prefix/bin")));
-    assert!(
-        succeed(Command::new(sandbox.path("prefix/bin/rlhf")).args(["plugin", "show", "k3"]))
-            .stdout
-            .contains("prefix/lib/rlhf/kl")
-    );
+    let shown = succeed(Command::new(sandbox.path("prefix/bin/rlhf")).args(["plugin", "show", "k3"])).stdout;
+    assert!(shown.contains("prefix/lib/rlhf/kl"), "{shown}");
 }
 
 #[test]
 fn plugins_of_version_1_and_of_a_newer_minor_version_load() {
     let sandbox = Sandbox::new();
     for version in ["NONE", "NEWER_MINOR"] {
-        let library = plant(&sandbox, version);
+        let library = build_faulty(&sandbox, version);
         sandbox.run(&format!("plugin check {library}"));
         sandbox.train(version, &format!("{ONLINE} --plugin {library}#planted --plugin {library}#planted_loss"));
     }
@@ -149,17 +149,20 @@ fn plugins_of_version_1_and_of_a_newer_minor_version_load() {
 }
 
 #[test]
-fn a_plugin_with_a_shorter_table_lacks_what_lies_past_it() {
+fn functions_beyond_a_plugins_shorter_table_count_as_absent() {
     let sandbox = Sandbox::new();
-    let spec = plant(&sandbox, "SHORTER") + "#shorter";
+    let spec = build_faulty(&sandbox, "SHORTER") + "#shorter";
     sandbox.run(&format!("plugin check {spec}"));
     train_with(&sandbox, &spec, "shorter");
-    sandbox.refuse(&format!("plugin check {}#planted", plant(&sandbox, "CUT_FUNCTION")), &["does not set `estimate`"]);
-    sandbox.refuse(&format!("plugin check {}", plant(&sandbox, "CUT_LIBRARY")), &["lists no plugins"]);
+    sandbox.refuse(
+        &format!("plugin check {}#planted", build_faulty(&sandbox, "CUT_FUNCTION")),
+        &["does not set `estimate`"],
+    );
+    sandbox.refuse(&format!("plugin check {}", build_faulty(&sandbox, "CUT_LIBRARY")), &["lists no plugins"]);
 }
 
 #[test]
-fn rust_plugins_keep_within_a_hosts_shorter_and_longer_structs() {
+fn rust_plugins_accept_the_shorter_and_longer_structs_of_other_hosts() {
     let sandbox = Sandbox::new();
     let source = repository("tests/data/plugins/host.c");
     let host = sandbox.path("host");
@@ -224,14 +227,14 @@ fn the_headers_agree_with_the_rust_structs() {
         ("tests/data/v1/rlhf.h", &assertions),
     ] {
         sandbox.write("layout.c", format!("#include {:?}\n{assertions}", repository(header)));
-        cc(&sandbox, "layout.so", &sandbox.path("layout.c"), &["-std=c11", "-Wall", "-Werror"]);
+        compile_c_plugin(&sandbox, "layout.so", &sandbox.path("layout.c"), &["-std=c11", "-Wall", "-Werror"]);
     }
 }
 
 #[test]
 fn the_check_catches_each_planted_fault() {
     let sandbox = Sandbox::new();
-    for (fault, words) in [
+    for (fault, fragment) in [
         ("NAN_OUTPUT", "gave NaN"),
         ("NAN_ON_EDGE", "on a batch of one token"),
         ("WRITES_PAST", "out of the bounds of its returns"),
@@ -245,7 +248,7 @@ fn the_check_catches_each_planted_fault() {
         ("OWN_MEAN", "change with the micro-batch size"),
         ("MASKED_SLOPE", "not 0 on a masked token"),
     ] {
-        sandbox.refuse(&format!("plugin check {}", plant(&sandbox, fault)), &[words]);
+        sandbox.refuse(&format!("plugin check {}", build_faulty(&sandbox, fault)), &[fragment]);
     }
 }
 
@@ -254,48 +257,50 @@ fn a_faulty_plugin_stops_the_run_with_its_name_and_the_cause() {
     let sandbox = Sandbox::new();
     sandbox.write("text.so", "not a library");
     sandbox.write("other.c", "int answer(void) { return 42; }");
-    cc(&sandbox, "other.so", &sandbox.path("other.c"), &[]);
-    for (spec, words) in [
+    compile_c_plugin(&sandbox, "other.so", &sandbox.path("other.c"), &[]);
+    for (spec, fragments) in [
         ("./absent.so".into(), &["absent.so", "No such file"][..]),
         ("text.so".into(), &["text.so", "not a shared library"]),
         ("other.so".into(), &["other.so", "not an rlhf plugin"]),
-        (plant(&sandbox, "OTHER_MAJOR"), &["OTHER_MAJOR.so", "ABI version 2.0"]),
-        (plant(&sandbox, "NONE"), &["several plugins", "planted, planted_loss"]),
-        (plant(&sandbox, "NONE") + "#planted:depth=1", &["`planted`", "no parameter `depth`"]),
-        (plant(&sandbox, "UNKNOWN_NEED") + "#planted", &["`planted`", "upgrade rlhf"]),
-        (plant(&sandbox, "NO_FUNCTION") + "#planted", &["`planted`", "`estimate`"]),
-        (plant(&sandbox, "FAILS") + "#planted", &["`planted`", "step 1", "the moon is full"]),
-        (plant(&sandbox, "NAN_OUTPUT") + "#planted", &["`planted`", "NaN", "from finite inputs"]),
+        (build_faulty(&sandbox, "OTHER_MAJOR"), &["OTHER_MAJOR.so", "ABI version 2.0"]),
+        (build_faulty(&sandbox, "NONE"), &["several plugins", "planted, planted_loss"]),
+        (build_faulty(&sandbox, "NONE") + "#planted:depth=1", &["`planted`", "no parameter `depth`"]),
+        (build_faulty(&sandbox, "UNKNOWN_NEED") + "#planted", &["`planted`", "upgrade rlhf"]),
+        (build_faulty(&sandbox, "NO_FUNCTION") + "#planted", &["`planted`", "`estimate`"]),
+        (build_faulty(&sandbox, "FAILS") + "#planted", &["`planted`", "step 1", "the moon is full"]),
+        (build_faulty(&sandbox, "NAN_OUTPUT") + "#planted", &["`planted`", "NaN", "from finite inputs"]),
     ] {
-        sandbox.refuse(&format!("train {ONLINE} --plugin {spec}"), words);
+        sandbox.refuse(&format!("train {ONLINE} --plugin {spec}"), fragments);
     }
 }
 
 #[test]
 fn a_plugin_that_crashes_is_named() {
     let sandbox = Sandbox::new();
-    build_wayward(&sandbox);
-    for (spec, words) in [
+    build_misbehaving(&sandbox);
+    for (spec, fragments) in [
         ("judge:how=null", ["reward plugin `judge`", "crashed (SIGSEGV)"]),
         ("judge:how=exit", ["reward plugin `judge`", "by calling exit"]),
         ("guess:how=abort", ["advantage plugin `guess`", "crashed (SIGABRT)"]),
         ("guess:how=stack", ["advantage plugin `guess`", "crashed"]),
         ("guess:how=deaf reward.timeout=0.1", ["advantage plugin `guess`", "timed out after 1 s"]),
     ] {
-        sandbox.refuse(&format!("train {ONLINE} --plugin wayward.so#{spec}"), &words);
+        sandbox.refuse(&format!("train {ONLINE} --plugin misbehaving.so#{spec}"), &fragments);
     }
 }
 
 #[test]
-fn a_plugin_that_hangs_leaves_a_checkpoint_to_go_on_from() {
+fn a_plugin_that_hangs_leaves_a_checkpoint_to_resume_from() {
     for (spec, timeout, name) in [("judge:at=30", 1.0, "`judge`"), ("guess:at=3", 0.1, "`guess`")] {
         let mut sandbox = Sandbox::new();
-        build_wayward(&sandbox);
-        let settings = format!("{ONLINE} trainer.steps=4 --plugin wayward.so#{spec}");
-        let words = ["step 3", name, "timed out after 1 s", "Saved run/checkpoints/step-000002"];
-        sandbox.refuse(&format!("train --out run {settings} reward.timeout={timeout}"), &words);
+        build_misbehaving(&sandbox);
+        let settings = format!("{ONLINE} trainer.steps=4 --plugin misbehaving.so#{spec}");
+        let fragments = ["step 3", name, "timed out after 1 s", "Saved run/checkpoints/step-000002"];
+        sandbox.refuse(&format!("train --out run {settings} reward.timeout={timeout}"), &fragments);
         sandbox.env.push(("MENDED", "1".into()));
-        ["run", "whole"].iter().for_each(|out| drop(sandbox.train(out, &settings)));
+        for out in ["run", "whole"] {
+            sandbox.train(out, &settings);
+        }
         assert!(sandbox.same_bits("run/model", "whole/model"));
     }
 }
@@ -339,7 +344,12 @@ fn a_new_c_plugin_of_each_kind_builds_passes_and_trains() {
 #[test]
 fn the_examples_build_pass_and_train() {
     let sandbox = Sandbox::new();
-    cc(&sandbox, "huber.so", &repository("examples/c-plugin/huber_kl.c"), &["-Wall", "-Wextra", "-Werror"]);
+    compile_c_plugin(
+        &sandbox,
+        "huber.so",
+        &repository("examples/c-plugin/huber_kl.c"),
+        &["-Wall", "-Wextra", "-Werror"],
+    );
     let rust = cargo_build(&sandbox, &repository("examples/rust-plugin"), "running_baseline");
     for (library, name) in [("huber.so", "huber_kl"), (&rust, "running_baseline")] {
         sandbox.run(&format!("plugin check {library}"));

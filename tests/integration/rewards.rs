@@ -1,4 +1,4 @@
-//! Reward models, endpoints and Python functions, alone and added up, and how their failures are met.
+//! Tests of reward models, HTTP endpoints and Python functions: alone, in weighted sums, and when they fail.
 
 mod functions;
 mod judge;
@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use crate::common::{Sandbox, column, json_lines, number, read_json};
-use crate::server::{Request, Server, reply};
+use crate::mock_server::{HttpRequest, MockServer, http_response};
 use crate::{OFFLINE, ONLINE, VAL};
 
-/// Scores rows with these responses in one step, and dumps the scores.
-fn scoring(sandbox: &Sandbox, responses: &[&str]) -> String {
+/// Writes rows with these responses, and returns the settings for one step that scores them and dumps the scores.
+fn scoring_job(sandbox: &Sandbox, responses: &[&str]) -> String {
     let row = |text: &&str| {
         json!({
             "prompt": "Say it.",
@@ -31,7 +31,8 @@ fn scoring(sandbox: &Sandbox, responses: &[&str]) -> String {
     )
 }
 
-fn scores(sandbox: &Sandbox) -> Vec<f64> {
+/// Returns the scores that the first step dumped.
+fn dumped_scores(sandbox: &Sandbox) -> Vec<f64> {
     column(&json_lines(&sandbox.read("dump/1.jsonl")), "score")
 }
 
@@ -41,18 +42,16 @@ fn reward_models_match_transformers() {
     let expected = read_json(&sandbox.path("classifiers/expected.json"));
     let responses: Vec<&str> =
         expected["responses"].as_array().unwrap().iter().map(|text| text.as_str().unwrap()).collect();
-    let settings = scoring(&sandbox, &responses);
+    let settings = scoring_job(&sandbox, &responses);
     let cases = expected["scores"].as_object().unwrap();
     assert!(cases.len() >= 6);
-    for (at, (reward, want)) in cases.iter().enumerate() {
-        let step = &sandbox.train(&at.to_string(), &format!("{settings} {reward}"))[0];
+    for (index, (reward, want)) in cases.iter().enumerate() {
+        let step = &sandbox.train(&index.to_string(), &format!("{settings} {reward}"))[0];
         assert_eq!(step["reward/model"], step["critic/score/mean"]);
-        let got = scores(&sandbox);
+        let got = dumped_scores(&sandbox);
         let want = serde_json::from_value::<Vec<f64>>(want.clone()).unwrap();
-        assert!(
-            got.len() == want.len() && got.iter().zip(&want).all(|(a, b)| (a - b).abs() < 1e-4),
-            "{reward}: {got:?}, not {want:?}"
-        );
+        assert_eq!(got.len(), want.len(), "{reward}: {got:?}, not {want:?}");
+        assert!(got.iter().zip(&want).all(|(a, b)| (a - b).abs() < 1e-4), "{reward}: {got:?}, not {want:?}");
     }
     sandbox.refuse(&format!("train {settings} reward.model.path=classifiers/deberta"), &["reward.model.label"]);
     sandbox.refuse(&format!("train {settings} reward.model.path=models/llama"), &["no classifier"]);
@@ -73,102 +72,105 @@ fn a_critic_starts_from_a_reward_model_and_rewards_add_up_by_weight() {
     sandbox.refuse(&format!("train {ONLINE} reward.weights.regx=2"), &["did you mean `regex`"]);
 }
 
-/// Scores each response with its length. For `nan` it has no number.
-fn lengths(request: &Request) -> Vec<u8> {
+/// A reward endpoint that scores each response with its length. It answers `null` for the response `nan`.
+fn score_by_length(request: &HttpRequest) -> Vec<u8> {
     let items = serde_json::from_slice::<Value>(&request.body).unwrap()["items"].take();
     let score = |item: &Value| match item["solution_str"].as_str().unwrap() {
         "nan" => Value::Null,
         text => json!({"score": text.len(), "level": item["extra_info"]["level"]}),
     };
-    reply(
-        200,
-        "",
-        json!({"scores": items.as_array().unwrap().iter().map(score).collect::<Vec<_>>()}).to_string().as_bytes(),
-    )
+    let scores: Vec<Value> = items.as_array().unwrap().iter().map(score).collect();
+    http_response(200, "", json!({"scores": scores}).to_string().as_bytes())
 }
 
-fn on_loopback() -> Sandbox {
+fn with_loopback_endpoint() -> Sandbox {
     let mut sandbox = Sandbox::new();
     sandbox.env.extend([("NO_PROXY", "127.0.0.1".into()), ("RLHF_REWARD_TOKEN", "secret".into())]);
     sandbox
 }
 
 #[test]
-fn an_endpoint_gets_batches_and_is_tried_again() {
-    let server = Server::start(|request, earlier| match earlier {
-        0 => reply(503, "", b"starting"),
+fn an_endpoint_gets_batches_and_transient_errors_are_retried() {
+    let server = MockServer::start(|request, earlier_requests| match earlier_requests {
+        0 => http_response(503, "", b"starting"),
         1 => Vec::new(),
-        _ => lengths(request),
+        _ => score_by_length(request),
     });
-    let sandbox = on_loopback();
+    let sandbox = with_loopback_endpoint();
     let settings = format!(
         "{} reward.http.url={} reward.http.batch_size=2",
-        scoring(&sandbox, &["a", "bb", "nan", "dddd", "e"]),
+        scoring_job(&sandbox, &["a", "bb", "nan", "dddd", "e"]),
         server.url
     );
-    let notes = sandbox.run(&format!("train --out run {settings}")).stderr;
-    assert!(notes.contains("rows.jsonl, line 3: the reward endpoint") && !notes.contains("secret"), "{notes}");
+    let stderr = sandbox.run(&format!("train --out run {settings}")).stderr;
+    assert!(stderr.contains("rows.jsonl, line 3: the reward endpoint"), "{stderr}");
+    assert!(!stderr.contains("secret"), "{stderr}");
     let step = &sandbox.metrics("run")[0];
-    assert!(
-        scores(&sandbox) == [1.0, 2.0, 4.0, 1.0] && step["reward/failures"] == 1.0 && step["reward/http/level"] == 2.0
-    );
-    assert!(
-        server.requests().len() == 5
-            && server.requests().iter().all(|request| request.headers.contains("bearer secret"))
-    );
+    assert_eq!(dumped_scores(&sandbox), [1.0, 2.0, 4.0, 1.0]);
+    assert_eq!(step["reward/failures"], 1.0);
+    assert_eq!(step["reward/http/level"], 2.0);
+    assert_eq!(server.requests().len(), 5);
+    assert!(server.requests().iter().all(|request| request.headers.contains("bearer secret")));
     sandbox.refuse(&format!("train {settings} reward.max_failed=0.1"), &["line 3", "reward.max_failed"]);
 }
 
 #[test]
 fn an_endpoint_that_keeps_failing_stops_the_run_after_a_bounded_number_of_tries() {
-    let sandbox = on_loopback();
-    let settings = format!("train {} reward.http.retries=1 reward.timeout=0.3", scoring(&sandbox, &["a", "b"]));
+    let sandbox = with_loopback_endpoint();
+    let settings = format!("train {} reward.http.retries=1 reward.timeout=0.3", scoring_job(&sandbox, &["a", "b"]));
     let hang = || {
         std::thread::sleep(Duration::from_secs(60));
         Vec::new()
     };
     let answers = [
-        ((|| reply(500, "", b"out of memory")) as fn() -> Vec<u8>, "out of memory", 2),
+        ((|| http_response(500, "", b"out of memory")) as fn() -> Vec<u8>, "out of memory", 2),
         (hang, "timed out", 2),
-        (|| reply(404, "", b""), "404", 1),
-        (|| reply(200, "", b"[1]"), "with 2 finite `scores`", 1),
+        (|| http_response(404, "", b""), "404", 1),
+        (|| http_response(200, "", b"[1]"), "with 2 finite `scores`", 1),
     ];
     for (answer, cause, tries) in answers {
-        let server = Server::start(move |_, _| answer());
+        let server = MockServer::start(move |_, _| answer());
         sandbox.refuse(&format!("{settings} reward.http.url={}", server.url), &["line 1", cause]);
         assert_eq!(server.requests().len(), tries, "{cause}");
     }
 }
 
 #[test]
-fn a_reward_that_fails_for_good_leaves_a_checkpoint_to_go_on_from() {
-    let server = Server::start(|request, earlier| if earlier == 2 { reply(400, "", b"no") } else { lengths(request) });
-    let sandbox = on_loopback();
+fn a_reward_that_fails_permanently_leaves_a_checkpoint_to_resume_from() {
+    let server =
+        MockServer::start(
+            |request, earlier_requests| {
+                if earlier_requests == 2 { http_response(400, "", b"no") } else { score_by_length(request) }
+            },
+        );
+    let sandbox = with_loopback_endpoint();
     let settings = format!("{ONLINE} trainer.steps=4 reward.http.url={}", server.url);
     sandbox.refuse(&format!("train --out run {settings}"), &["step 3", "Saved run/checkpoints/step-000002"]);
-    ["run", "whole"].iter().for_each(|out| drop(sandbox.train(out, &settings)));
+    for out in ["run", "whole"] {
+        sandbox.train(out, &settings);
+    }
     assert!(sandbox.same_bits("run/model", "whole/model"));
 }
 
-/// Replies to each response with the `reply` in its row's `extra_info`.
-fn echo(request: &Request, _: usize) -> Vec<u8> {
+/// A reward endpoint that answers for each response with the `reply` in its row's `extra_info`.
+fn echo(request: &HttpRequest, _: usize) -> Vec<u8> {
     let items = serde_json::from_slice::<Value>(&request.body).unwrap()["items"].take();
     let replies: Value = items.as_array().unwrap().iter().map(|item| item["extra_info"]["reply"].clone()).collect();
-    reply(200, "", replies.to_string().as_bytes())
+    http_response(200, "", replies.to_string().as_bytes())
 }
 
 #[test]
-fn validation_covers_every_row_and_a_failure_never_raises_it() {
-    let sandbox = on_loopback();
-    let server = Server::start(echo);
+fn validation_covers_every_row_and_a_failed_reward_never_raises_the_score() {
+    let sandbox = with_loopback_endpoint();
+    let server = MockServer::start(echo);
     let eval = format!(
         "eval --json model.path=models/llama data.val_files=rows.jsonl data.max_response_length=1 reward.http.url={}",
         server.url
     );
-    let validate = |replies: Value, more: &str| {
+    let validate = |replies: Value, extra: &str| {
         let row = |reply| json!({"prompt": "Go.", "data_source": "s", "extra_info": {"reply": reply}});
         sandbox.write_rows("rows.jsonl", replies.as_array().unwrap().iter().map(row));
-        serde_json::from_str::<Value>(&sandbox.run(&format!("{eval} {more}")).stdout).unwrap()
+        serde_json::from_str::<Value>(&sandbox.run(&format!("{eval} {extra}")).stdout).unwrap()
     };
     for (replies, want) in [
         (json!([1, null, 1, 0]), 0.5),
@@ -184,33 +186,38 @@ fn validation_covers_every_row_and_a_failure_never_raises_it() {
         assert_eq!(metrics[format!("val-{name}")], want, "{metrics}");
     }
     sandbox.refuse(&format!("{eval} reward.max_failed=0.4"), &["line 2", "1 of 2", "reward.max_failed"]);
-    // The share is of the whole validation, though the last row is scored alone.
-    let last_fails: Value = (0..1025).map(|at| (at < 1024).then_some(1)).collect();
+    // The share of failures is over the whole validation set, although the last row is scored in a batch of its own.
+    let last_fails: Value = (0..1025).map(|index| (index < 1024).then_some(1)).collect();
     assert_eq!(validate(last_fails, "reward.http.batch_size=2000")["val-core/s/acc/mean@1"], 1024.0 / 1025.0);
 }
 
 #[test]
 fn a_failure_can_be_given_a_score_in_training() {
-    let sandbox = on_loopback();
-    let server = Server::start(|request, _| lengths(request));
-    let rows = scoring(&sandbox, &["e", "nan", "nan", "bbb"]);
+    let sandbox = with_loopback_endpoint();
+    let server = MockServer::start(|request, _| score_by_length(request));
+    let rows = scoring_job(&sandbox, &["e", "nan", "nan", "bbb"]);
     let settings = format!("{rows} --plugin regex:pattern=. reward.http.url={} reward.failure_score=-2", server.url);
-    let notes = sandbox.run(&format!("train --out run {settings}")).stderr;
-    assert!(notes.contains("a response scores -2"), "{notes}");
-    assert!(scores(&sandbox) == [2.0, -2.0, -2.0, 4.0] && sandbox.metrics("run")[0]["reward/failures"] == 2.0);
+    let stderr = sandbox.run(&format!("train --out run {settings}")).stderr;
+    assert!(stderr.contains("a response scores -2"), "{stderr}");
+    assert_eq!(dumped_scores(&sandbox), [2.0, -2.0, -2.0, 4.0]);
+    assert_eq!(sandbox.metrics("run")[0]["reward/failures"], 2.0);
     sandbox.refuse(&format!("train {settings} reward.max_failed=0.25"), &["reward.max_failed"]);
 }
 
-/// The reward is for holding an `e`, or many, which a longer or a repetitive response does more surely.
+/// The reward counts the letter `e`, so long and repetitive responses score best.
 #[test]
-fn a_reward_that_can_be_gamed_is_not_under_the_shapers() {
-    let count = |request: &Request, _| {
+fn the_shapers_prevent_reward_hacking_by_length_and_repetition() {
+    let count = |request: &HttpRequest, _| {
         let items = serde_json::from_slice::<Value>(&request.body).unwrap()["items"].take();
         let score = |item: &Value| item["solution_str"].as_str().unwrap().matches('e').count() as f64 / 16.0;
-        reply(200, "", json!(items.as_array().unwrap().iter().map(score).collect::<Vec<_>>()).to_string().as_bytes())
+        http_response(
+            200,
+            "",
+            json!(items.as_array().unwrap().iter().map(score).collect::<Vec<_>>()).to_string().as_bytes(),
+        )
     };
-    let sandbox = on_loopback();
-    let server = Server::start(count);
+    let sandbox = with_loopback_endpoint();
+    let server = MockServer::start(count);
     let task = format!(
         "{ONLINE} plugins.reward=null reward.http.url={} --plugin grpo data.batch_size=4 rollout.n=16 \
          data.max_response_length=16 actor.lr=5e-3 actor.eps=1e-8 trainer.steps=40",
@@ -220,9 +227,12 @@ fn a_reward_that_can_be_gamed_is_not_under_the_shapers() {
     let gamed = last("gamed", "");
     let varied = last("varied", "--plugin repetition_penalty:max_penalty=3");
     let short = last("short", "--plugin length_penalty:per_token=0.2");
-    let [repetition, length] = ["response/repetition", "response_length/mean"];
-    assert!(number(&gamed, repetition) > 0.5 && number(&gamed, length) > 15.0, "{gamed}");
-    assert!(number(&varied, repetition) < 0.1 && number(&varied, "critic/score/mean") > 0.5, "{varied}");
+    let repetition = "response/repetition";
+    let length = "response_length/mean";
+    assert!(number(&gamed, repetition) > 0.5, "{gamed}");
+    assert!(number(&gamed, length) > 15.0, "{gamed}");
+    assert!(number(&varied, repetition) < 0.1, "{varied}");
+    assert!(number(&varied, "critic/score/mean") > 0.5, "{varied}");
     assert!(number(&short, length) < 4.0, "{short}");
 }
 
@@ -250,7 +260,7 @@ async def later(solution_str, **_):
     return len(solution_str)
 "#;
 
-/// Waits for the processes that the reward function noted to be gone.
+/// Waits for the processes that the reward function listed in `pids` to end.
 fn assert_no_process_is_left(sandbox: &Sandbox) {
     let pids = sandbox.read("pids");
     let started = Instant::now();
@@ -266,11 +276,13 @@ fn assert_no_process_is_left(sandbox: &Sandbox) {
 fn a_verl_users_function_works_unchanged() {
     let sandbox = Sandbox::new();
     sandbox.write("mine.py", FUNCTION);
-    let settings = format!("{} reward.custom_reward_function.path=mine.py", scoring(&sandbox, &["a", "dict", "ccc"]));
+    let settings =
+        format!("{} reward.custom_reward_function.path=mine.py", scoring_job(&sandbox, &["a", "dict", "ccc"]));
     let step = &sandbox.train("plain", &format!("{settings} +reward.custom_reward_function.reward_kwargs.scale=2"))[0];
-    assert!(scores(&sandbox) == [2.0, 9.0, 6.0] && step["reward/function/acc"] == 1.0);
+    assert_eq!(dumped_scores(&sandbox), [2.0, 9.0, 6.0]);
+    assert_eq!(step["reward/function/acc"], 1.0);
     sandbox.train("async", &format!("{settings} custom_reward_function.name=later"));
-    assert_eq!(scores(&sandbox), [1.0, 4.0, 3.0]);
+    assert_eq!(dumped_scores(&sandbox), [1.0, 4.0, 3.0]);
     sandbox.refuse(
         &format!("train --dry-run {settings} reward.function.name=absent"),
         &["mine.py", "compute_score, later"],
@@ -280,19 +292,21 @@ fn a_verl_users_function_works_unchanged() {
 
 #[test]
 #[ignore = "needs Python"]
-fn a_function_that_misbehaves_is_reported_with_its_row_and_never_scored_0() {
+fn serial_a_function_that_misbehaves_is_reported_with_its_row_and_never_scored_0() {
     let sandbox = Sandbox::new();
     sandbox.write("mine.py", FUNCTION);
-    let rows = scoring(&sandbox, &["throw", "die", "hang", "nan", "none", "print", "a", "bb", "ccc", "dddd"]);
-    let notes = sandbox.run(&format!("train --out run {rows} reward.function.path=mine.py reward.timeout=2")).stderr;
+    let rows = scoring_job(&sandbox, &["throw", "die", "hang", "nan", "none", "print", "a", "bb", "ccc", "dddd"]);
+    let stderr = sandbox.run(&format!("train --out run {rows} reward.function.path=mine.py reward.timeout=2")).stderr;
     for (cause, line) in ["ValueError: no good", "died", "timed out", "NaN", "None", "printed"].iter().zip(1..) {
         let is_reported = |note: &str| note.contains(&format!("rows.jsonl, line {line}:")) && note.contains(cause);
-        assert!(notes.lines().any(is_reported), "no `{cause}` in {notes}");
+        assert!(stderr.lines().any(is_reported), "no `{cause}` in {stderr}");
     }
-    assert!(scores(&sandbox) == [5.0, 1.0, 2.0, 3.0, 4.0] && sandbox.metrics("run")[0]["reward/failures"] == 5.0);
+    assert_eq!(dumped_scores(&sandbox), [5.0, 1.0, 2.0, 3.0, 4.0]);
+    assert_eq!(sandbox.metrics("run")[0]["reward/failures"], 5.0);
     assert_no_process_is_left(&sandbox);
 
-    let train = format!("train {} reward.function.path=mine.py", scoring(&sandbox, &["hang", "throw", "hang", "a"]));
+    let train =
+        format!("train {} reward.function.path=mine.py", scoring_job(&sandbox, &["hang", "throw", "hang", "a"]));
     sandbox.refuse(&format!("{train} reward.timeout=1"), &["reward.max_failed", "line 1", "timed out"]);
     assert_no_process_is_left(&sandbox);
 
@@ -306,8 +320,8 @@ fn a_function_that_misbehaves_is_reported_with_its_row_and_never_scored_0() {
     assert_no_process_is_left(&sandbox);
 }
 
-/// It has the name of a library that it imports, and writes down what it is given.
-const WITNESS: &str = r#"
+/// A reward function that records its arguments. Its file is given the name of a library that it imports.
+const RECORDING_FUNCTION: &str = r#"
 import decimal, json
 
 def compute_score(**given):
@@ -323,25 +337,29 @@ def judge(data_source, solution_str, ground_truth, extra_info, reward_router_add
 #[ignore = "needs Python"]
 fn under_verls_keys_a_function_gets_what_verl_gives_it() {
     let sandbox = Sandbox::new();
-    sandbox.write("judges/decimal.py", WITNESS);
+    sandbox.write("judges/decimal.py", RECORDING_FUNCTION);
     let truths = [json!(7), json!(2.0), json!(true), json!("7"), json!([1, "b"])];
     let row = |truth| json!({"prompt": "Go.", "response": "x", "answer": truth, "extra_info": {"num_turns": 9}});
     sandbox.write_rows("rows.jsonl", truths.iter().map(row));
     let rows = format!("{OFFLINE} data.train_files=rows.jsonl data.batch_size=5 data.shuffle=false reward.workers=1");
     let given = |arguments: &str| {
         sandbox.write("given.jsonl", "");
-        let notes = sandbox.run(&format!("train {arguments}")).stderr;
-        (json_lines(&sandbox.read("given.jsonl")), notes)
+        let stderr = sandbox.run(&format!("train {arguments}")).stderr;
+        (json_lines(&sandbox.read("given.jsonl")), stderr)
     };
     let truths_of = |calls: &[Value]| calls[..5].iter().map(|call| call["ground_truth"].clone()).collect::<Vec<_>>();
 
     let verls = format!("{rows} reward.custom_reward_function.path=file://judges/decimal.py");
     let model = "reward.reward_model.enable=True reward.reward_model.model_path=models/llama_reward";
-    let (calls, notes) = given(&format!("--out run {verls} {model}"));
-    assert!(truths_of(&calls) == truths && !notes.contains("as text"), "{calls:?}");
-    assert!(notes.contains("function alone gives the score") && sandbox.metrics("run")[0]["critic/score/mean"] == 3.0);
+    let (calls, stderr) = given(&format!("--out run {verls} {model}"));
+    assert_eq!(truths_of(&calls), truths, "{calls:?}");
+    assert!(!stderr.contains("as text"), "{calls:?}");
+    assert!(stderr.contains("function alone gives the score"));
+    assert_eq!(sandbox.metrics("run")[0]["critic/score/mean"], 3.0);
     let extra = &calls[5]["extra_info"];
-    assert!(extra["num_turns"] == 2 && extra["rollout_reward_scores"] == json!({}) && extra["global_steps"] == 1);
+    assert_eq!(extra["num_turns"], 2);
+    assert_eq!(extra["rollout_reward_scores"], json!({}));
+    assert_eq!(extra["global_steps"], 1);
     assert_eq!(given("run/config.yaml").0, calls);
     for (manager, want) in
         [("dapo", json!({"num_turns": 9})), ("gdpo", json!({"num_turns": 9, "experiment_name": "e"}))]
@@ -360,7 +378,7 @@ fn under_verls_keys_a_function_gets_what_verl_gives_it() {
 
 #[test]
 #[ignore = "needs Python"]
-fn an_import_that_hangs_is_named_and_ended() {
+fn serial_an_import_that_hangs_is_named_and_killed() {
     let sandbox = Sandbox::new();
     sandbox
         .write("slow.py", "import os, time\nprint(os.getpid(), file=open('pids', 'w'), flush=True)\ntime.sleep(600)");
@@ -374,9 +392,9 @@ fn an_import_that_hangs_is_named_and_ended() {
 
 #[test]
 #[ignore = "needs Python"]
-fn a_secret_reaches_the_reward_and_no_file_and_the_run_resumes() {
+fn a_secret_reaches_the_reward_function_but_no_file_and_the_run_resumes() {
     let mut sandbox = Sandbox::new();
-    sandbox.write("judges/decimal.py", WITNESS);
+    sandbox.write("judges/decimal.py", RECORDING_FUNCTION);
     sandbox.env.extend([("JUDGE", "hush-1-referred".into()), ("MY_API_TOKEN", "hush-2-expanded".into())]);
     let kwargs = "reward.function.kwargs";
     let literal = format!("{kwargs}.apiKey=hush-3 {kwargs}.store=pg://me:hush-4@db/x");
@@ -405,5 +423,6 @@ fn a_secret_reaches_the_reward_and_no_file_and_the_run_resumes() {
     sandbox.refuse(&format!("{rotated} {kwargs}.answer_key=other_answer"), &["another run"]);
     sandbox.refuse(&format!("ablate {settings} --vary {kwargs}.apiKey=a,b --out sweep"), &["lists a secret"]);
     let all = [sandbox.all_bytes("run"), printed.stdout, printed.stderr].concat();
-    assert!(!all.contains("hush") && all.contains("final_answer"));
+    assert!(!all.contains("hush"));
+    assert!(all.contains("final_answer"));
 }

@@ -1,16 +1,14 @@
-//! All of a row reaches the model, or the row is refused.
-
-use std::process::Command;
+//! Either all of a row's content reaches the model, or the row is rejected.
 
 use rlhf_data::{ChatOptions, Columns, Encoded, Tokenizer, read_rows};
 use serde_json::{Map, Value, json};
 
 use crate::ONLINE;
-use crate::common::{Sandbox, read_json, repository, succeed};
+use crate::common::{Sandbox, read_json, repository, succeed, torch_python};
 
 const SFT: &str = "sft model.path=models/llama data.train_files=rows.jsonl data.batch_size=1";
 
-/// ChatML, with `turn` for what a message says.
+/// Returns a ChatML template that renders each message's body with the Jinja in `turn`.
 fn template(turn: &str) -> String {
     format!(
         "{{% if tools %}}{{{{ tools | tojson }}}}{{% endif %}}{{{{ mode }}}}{{% for m in messages %}}<|im_start|>{{{{ m.role }}}}\n\
@@ -22,22 +20,24 @@ const PLAIN: &str = "{{ m.content }}";
 const WITH_CALLS: &str =
     "{{ m.content or '' }}{% if m.tool_calls is defined %}CALL {{ m.tool_calls[0].function | tojson }}{% endif %}";
 
+/// Returns a chat message.
 fn say(role: &str, content: &str) -> Value {
     json!({"role": role, "content": content})
 }
 
-/// The row as `rlhf data show` marks it, with ChatML's tags shortened.
-fn shown(row: Value, template: &str) -> String {
+/// Returns a row as `rlhf data show` prints it, with ChatML's tags shortened to `<` and `>`. The brackets `⟦` and `⟧`
+/// enclose the tokens that are trained on.
+fn render(row: Value, template: &str) -> String {
     let sandbox = Sandbox::new();
     sandbox.write_rows("rows.jsonl", [row]);
     sandbox.write("chat.jinja", template);
-    let shown = sandbox.run("data show rows.jsonl --model models/llama --chat-template chat.jinja").stdout;
-    let (_, text) = shown.split_once("as the model sees it").unwrap().1.split_once(":\n").unwrap();
+    let render = sandbox.run("data show rows.jsonl --model models/llama --chat-template chat.jinja").stdout;
+    let (_, text) = render.split_once("as the model sees it").unwrap().1.split_once(":\n").unwrap();
     text.replace("<|im_start|>", "<").replace("<|im_end|>", ">").replace('\n', " ").trim().into()
 }
 
 #[test]
-fn each_column_that_people_have_reaches_the_text() {
+fn each_common_column_convention_reaches_the_text() {
     let chat = [say("user", "Q"), say("assistant", "A")];
     for (row, want) in [
         (json!({"instruction": "Q", "context": "C", "response": "A"}), "<user Q C> <assistant ⟦A> ⟧"),
@@ -55,28 +55,28 @@ fn each_column_that_people_have_reaches_the_text() {
             "chosen: <system S> <user Q> <assistant ⟦A> ⟧ rejected: <system S> <user Q> <assistant ⟦B> ⟧",
         ),
     ] {
-        assert_eq!(shown(row.clone(), &template(PLAIN)), want, "{row}");
+        assert_eq!(render(row.clone(), &template(PLAIN)), want, "{row}");
     }
 }
 
 #[test]
-fn a_turn_that_is_marked_as_no_example_is_not_trained_on() {
+fn a_turn_with_zero_weight_is_not_trained_on() {
     for (field, off) in
         [("weight", json!(0)), ("loss", json!(false)), ("loss_mask", json!(0)), ("trainable", json!(false))]
     {
         let wrong = json!({"role": "assistant", "content": "X", field: off});
         let row = json!({"messages": [say("user", "Q"), wrong, say("user", "R"), say("assistant", "A")]});
-        assert_eq!(shown(row, &template(PLAIN)), "<user Q> <assistant X> <user R> <assistant ⟦A> ⟧", "{field}");
+        assert_eq!(render(row, &template(PLAIN)), "<user Q> <assistant X> <user R> <assistant ⟦A> ⟧", "{field}");
     }
     let sandbox = Sandbox::new();
     sandbox
         .write_rows("rows.jsonl", [true, false].map(|label| json!({"prompt": "Q", "completion": "A", "label": label})));
-    let notes = sandbox.run(&format!("{SFT} --dry-run")).stderr;
-    assert!(notes.contains("1 of 2 rows were left out, since their `label` is false"), "{notes}");
+    let stderr = sandbox.run(&format!("{SFT} --dry-run")).stderr;
+    assert!(stderr.contains("1 of 2 rows were left out, since their `label` is false"), "{stderr}");
 }
 
 #[test]
-fn every_spelling_of_a_call_gives_the_same_text() {
+fn every_encoding_of_a_tool_call_gives_the_same_text() {
     let function = json!({"name": "f", "arguments": {"x": 1}});
     let as_logged = json!({"name": "f", "arguments": "{\"x\": 1}"});
     for call in [
@@ -89,20 +89,20 @@ fn every_spelling_of_a_call_gives_the_same_text() {
         let answer = json!({"role": "assistant", "content": "A", "tool_calls": []});
         let row = json!({"messages": [say("user", "Q"), call, say("tool", "R"), answer]});
         let want = r#"<user Q> <assistant ⟦CALL {"name": "f", "arguments": {"x": 1}}> ⟧<tool R> <assistant ⟦A> ⟧"#;
-        assert_eq!(shown(row, &template(WITH_CALLS)), want, "{call}");
+        assert_eq!(render(row, &template(WITH_CALLS)), want, "{call}");
     }
 }
 
 #[test]
-fn calls_in_messages_of_their_own_are_one_turn_with_the_text_before_them() {
+fn tool_calls_in_separate_messages_join_the_preceding_turn() {
     let call = |name: &str| say("tool_call", &json!({"name": name, "arguments": {}}).to_string());
     let row = json!({"messages": [say("user", "Q"), say("assistant", "A"), call("f"), call("g")]});
     let turn = "{{ m.content }}{% for call in m.tool_calls %} {{ call.function.name }}(){% endfor %}";
-    assert_eq!(shown(row, &template(turn)), "<user Q> <assistant ⟦A f() g()> ⟧");
+    assert_eq!(render(row, &template(turn)), "<user Q> <assistant ⟦A f() g()> ⟧");
 }
 
 #[test]
-fn the_last_turns_reasoning_is_trained_on_where_the_template_would_cut_it() {
+fn the_last_turns_reasoning_is_trained_on_even_if_the_template_would_drop_it() {
     let cutting = template("{{ m.content.split('</think>')[-1] }}").replace("assistant\n", "assistant\n<think>\n");
     for last in [
         say("assistant", "<think>W\n</think>\n\nA"),
@@ -112,17 +112,17 @@ fn the_last_turns_reasoning_is_trained_on_where_the_template_would_cut_it() {
         let row =
             json!({"messages": [say("user", "Q"), say("assistant", "<think>V</think>B"), say("user", "R"), last]});
         let want = "<user Q> <assistant ⟦B> ⟧<user R> <assistant <think> ⟦W </think>  A> ⟧";
-        assert_eq!(shown(row, &cutting), want, "{last}");
+        assert_eq!(render(row, &cutting), want, "{last}");
     }
     let row = json!({"messages": [say("user", "Q"), {"role": "assistant", "content": "A", "reasoning": "W"}]});
-    assert_eq!(shown(row, &template("{{ m.thinking }}{{ m.content }}")), "<user Q> <assistant ⟦WA> ⟧");
+    assert_eq!(render(row, &template("{{ m.thinking }}{{ m.content }}")), "<user Q> <assistant ⟦WA> ⟧");
 }
 
 #[test]
-fn what_the_template_leaves_out_is_refused_by_name() {
+fn content_that_the_template_leaves_out_is_rejected_by_name() {
     let sandbox = Sandbox::new();
     let calls = ["f", "g"].map(|name| json!({"function": {"name": name, "arguments": {}}}));
-    for (message, turn, words) in [
+    for (message, turn, chat_words) in [
         (json!({"role": "assistant", "content": "A", "tool_calls": calls}), WITH_CALLS, "`tool_calls` of message 2"),
         (say("critic", "Q"), "{{ m.content if m.role != 'critic' }}", "whose role is `critic`"),
         (json!({"role": "assistant", "content": "A", "thinking": "W"}), PLAIN, "no place for any"),
@@ -130,12 +130,12 @@ fn what_the_template_leaves_out_is_refused_by_name() {
     ] {
         sandbox.write_rows("rows.jsonl", [json!({"messages": [say("user", "Q"), message]})]);
         sandbox.write("chat.jinja", template(turn));
-        sandbox.refuse(&format!("{SFT} data.chat_template=chat.jinja"), &["line 1", words]);
+        sandbox.refuse(&format!("{SFT} data.chat_template=chat.jinja"), &["line 1", chat_words]);
     }
 }
 
 #[test]
-fn a_base_model_that_is_tuned_on_chats_ends_where_a_turn_does() {
+fn a_base_model_tuned_on_chats_stops_at_the_end_of_a_turn() {
     let sandbox = Sandbox::new();
     sandbox.copy_model("llama", "base");
     sandbox.edit_json("base/config.json", |config| config["eos_token_id"] = 0.into());
@@ -161,33 +161,37 @@ fn a_folder_gives_its_train_split_and_a_nested_field_names_the_source() {
     assert!(!sandbox.all_bytes("validated").contains("user\\ntrain"));
 }
 
-/// Each piece of a generated chat is one word, whose first letter says whose it is: `U` and `T` are given, `A` is the
-/// assistant's, and `R` its reasoning in an earlier turn.
+/// Each piece of a generated chat is one word, whose first letter says where it is from. `U` and `T` are from the user
+/// and a tool, `A` is the assistant's, and `R` is its reasoning in an earlier turn.
 #[test]
 #[ignore = "needs Python with transformers and TRL"]
-fn under_trls_stock_templates_a_chat_is_trained_on_whole_or_refused() {
+fn slow_under_trls_stock_templates_a_chat_is_trained_on_whole_or_rejected() {
     let sandbox = Sandbox::new();
-    let mut python = Command::new(repository("benches/peers/run"));
+    let mut python = torch_python();
     succeed(python.current_dir(sandbox.path("")).arg(repository("tests/python/trained_tokens.py")).arg("models/llama"));
     let found = read_json(&sandbox.path("trained.json"));
     let chats =
         read_rows(sandbox.path("chats.jsonl").to_str().unwrap(), &Columns { shape: None, ..Columns::default() })
             .unwrap();
-    let [mut trained_on, mut refused, mut compared] = [0; 3];
+    let mut trained_on = 0;
+    let mut refused = 0;
+    let mut compared = 0;
     let mut wrong = Vec::new();
     for (path, theirs) in found["templates"].as_object().unwrap() {
         let options = ChatOptions { template: Some(path), args: &Map::new() };
         let tokenizer = Tokenizer::load_with(&sandbox.path("models/llama"), options).unwrap();
-        for (at, row) in chats.iter().enumerate() {
-            let words = Vec::from_iter(found["words"][at].as_array().unwrap().iter().map(|it| it.as_str().unwrap()));
-            let mut fault = |what: String| wrong.push(format!("{path}, chat {at}: {what}"));
+        for (index, row) in chats.iter().enumerate() {
+            let chat_words =
+                Vec::from_iter(found["words"][index].as_array().unwrap().iter().map(|item| item.as_str().unwrap()));
+            let mut fault = |what: String| wrong.push(format!("{path}, chat {index}: {what}"));
             let Encoded { ids, mask, .. } =
                 match tokenizer.encode_transcript(&row.transcripts[0], row.template_inputs(), 1 << 20) {
                     Ok(encoded) => encoded,
                     Err(error) => {
                         refused += 1;
-                        // A template that puts a tool's result within a turn has to mark the turn itself.
-                        if theirs[at]["is_whole"] == true && !error.to_string().contains("within the assistant's turn")
+                        // A template that puts a tool's result inside the assistant's turn needs generation markers.
+                        if theirs[index]["is_whole"] == true
+                            && !error.to_string().contains("within the assistant's turn")
                         {
                             fault(format!("{error:#}"));
                         }
@@ -195,11 +199,13 @@ fn under_trls_stock_templates_a_chat_is_trained_on_whole_or_refused() {
                     }
                 };
             trained_on += 1;
-            let own = Vec::from_iter(ids.iter().zip(&mask).filter(|(_, is_trained)| **is_trained).map(|(id, _)| *id));
-            let [whole, trained] = [&ids, &own].map(|ids| tokenizer.decode_all(ids).unwrap());
-            // A template's own markers decide what is trained on, and some leave reasoning out on purpose.
-            let is_marked = theirs[at]["ids"].is_array();
-            for word in words {
+            let trained_ids =
+                Vec::from_iter(ids.iter().zip(&mask).filter(|(_, is_trained)| **is_trained).map(|(id, _)| *id));
+            let [whole, trained] = [&ids, &trained_ids].map(|ids| tokenizer.decode_all(ids).unwrap());
+            // If a template has generation markers, they decide what is trained on, and some deliberately leave
+            // reasoning out.
+            let is_marked = theirs[index]["ids"].is_array();
+            for word in chat_words {
                 let is_right = match &word[..1] {
                     "A" | "R" if is_marked => whole.contains(word) || word.starts_with('R'),
                     "A" => trained.contains(word),
@@ -210,9 +216,9 @@ fn under_trls_stock_templates_a_chat_is_trained_on_whole_or_refused() {
                     fault(format!("{word} in {trained:?}"));
                 }
             }
-            if theirs[at]["ids"] == json!(ids) {
+            if theirs[index]["ids"] == json!(ids) {
                 compared += 1;
-                if theirs[at]["mask"] != json!(mask) {
+                if theirs[index]["mask"] != json!(mask) {
                     fault(format!("TRL trains on other tokens than {trained:?}"));
                 }
             }

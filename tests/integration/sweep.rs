@@ -1,5 +1,5 @@
-//! Every pair of features in one run or another. Each run has a twin that is killed, resumed and run otherwise, and the
-//! two must end on the same bytes. A new feature joins by a value in `FEATURES`.
+//! Pairwise coverage of the features. Each run has a twin that is killed and resumed, under settings that must not
+//! change the result, and the two must end with the same bytes. To cover a new feature, add a value to `FEATURES`.
 
 use std::collections::BTreeSet;
 use std::process::Stdio;
@@ -11,8 +11,9 @@ use serde_json::{Value, json};
 
 use crate::common::{Sandbox, repository};
 
-const SAMPLED: &str = "data.train_files=prompts.jsonl data.max_response_length=6 plugins.reward=regex:pattern=e";
-/// The last are given to the twin alone.
+const ROLLOUT_SETTINGS: &str =
+    "data.train_files=prompts.jsonl data.max_response_length=6 plugins.reward=regex:pattern=e";
+/// Each entry lists the values of one feature. Those of the last entry are given only to the twin.
 const FEATURES: [&[&str]; 6] = [
     &[
         "train --plugin grpo",
@@ -35,35 +36,38 @@ const FEATURES: [&[&str]; 6] = [
 const AGENT: &str = "from wire import *\n\ndef run(data, base_url, api_key):\n    \
     return [len(ask(base_url, api_key, [user(data['prompt'])], max_tokens=2)['message']['content']) for _ in 'ab'][-1]\n";
 
-fn pairs<const N: usize>(case: [&str; N]) -> BTreeSet<[(usize, &str); 2]> {
-    let after = move |first: usize| (first + 1..N).map(move |second| [first, second].map(|at| (at, case[at])));
+/// Returns every pair of a case's values, each with the index of its feature.
+fn value_pairs<const N: usize>(case: [&str; N]) -> BTreeSet<[(usize, &str); 2]> {
+    let after = move |first: usize| (first + 1..N).map(move |second| [first, second].map(|index| (index, case[index])));
     (0..N).flat_map(after).collect()
 }
 
-/// Chosen greedily, from seeded draws. `RLHF_SWEEP_SEED` gives other combinations.
+/// Returns cases that together cover every pair of feature values. They are chosen greedily from seeded random
+/// candidates, and `RLHF_SWEEP_SEED` gives other combinations.
 pub fn covering_cases<const N: usize>(
     features: [&[&'static str]; N],
-    is_refused: impl Fn(&[&str; N]) -> bool,
+    is_invalid: impl Fn(&[&str; N]) -> bool,
 ) -> Vec<[&'static str; N]> {
     let mut rng = StdRng::seed_from_u64(std::env::var("RLHF_SWEEP_SEED").map_or(0, |seed| seed.parse().unwrap()));
-    let draws = std::iter::repeat_with(|| features.map(|values| values[rng.random_range(0..values.len())]));
-    let candidates = Vec::from_iter(draws.filter(|case| !is_refused(case)).take(300));
-    let mut uncovered = BTreeSet::from_iter(candidates.iter().copied().flat_map(pairs));
+    let random_cases = std::iter::repeat_with(|| features.map(|values| values[rng.random_range(0..values.len())]));
+    let candidates = Vec::from_iter(random_cases.filter(|case| !is_invalid(case)).take(300));
+    let mut uncovered = BTreeSet::from_iter(candidates.iter().copied().flat_map(value_pairs));
     let mut cases = Vec::new();
     while !uncovered.is_empty() {
-        let best = *candidates.iter().max_by_key(|&&case| pairs(case).intersection(&uncovered).count()).unwrap();
-        uncovered = &uncovered - &pairs(best);
+        let best = *candidates.iter().max_by_key(|&&case| value_pairs(case).intersection(&uncovered).count()).unwrap();
+        uncovered = &uncovered - &value_pairs(best);
         cases.push(best);
     }
     cases
 }
 
-/// Five rows of each shape, so that an epoch ends with a smaller batch.
+/// Writes five rows of each kind of data, so that an epoch ends with a smaller batch.
 fn with_inputs() -> Sandbox {
     let sandbox = Sandbox::new();
     sandbox.add_family("qwen3_5_moe");
-    let write =
-        |name: &str, row: fn(String) -> Value| sandbox.write_rows(name, (0..5).map(|at| row(format!("Row {at}"))));
+    let write = |name: &str, row: fn(String) -> Value| {
+        sandbox.write_rows(name, (0..5).map(|index| row(format!("Row {index}"))))
+    };
     write("prompts.jsonl", |text| json!({"prompt": text}));
     write("pairs.jsonl", |text| json!({"system": "Choose.", "input": text, "chosen": "Yes", "rejected": "No"}));
     write(
@@ -81,12 +85,12 @@ fn with_inputs() -> Sandbox {
 fn every_pair_of_features_ends_on_the_same_bytes_after_a_kill() {
     let sandbox = with_inputs();
     for (number, case) in covering_cases(FEATURES, |_| false).into_iter().enumerate() {
-        let [job @ .., of_twin] = case;
-        let sampled = if job[0].starts_with("train") { SAMPLED } else { "" };
-        let job = format!("{} {sampled} data.batch_size=2 trainer.steps=6 actor.lr=1e-3", job.join(" "));
+        let [job @ .., twin_settings] = case;
+        let rollout_settings = if job[0].starts_with("train") { ROLLOUT_SETTINGS } else { "" };
+        let job = format!("{} {rollout_settings} data.batch_size=2 trainer.steps=6 actor.lr=1e-3", job.join(" "));
         sandbox.run(&format!("{job} --out {number}"));
 
-        let twin = format!("{job} {of_twin} --out twin-{number}");
+        let twin = format!("{job} {twin_settings} --out twin-{number}");
         let mut child = sandbox.command(&twin).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
         let log = sandbox.path(&format!("twin-{number}/metrics.jsonl"));
         let steps = || std::fs::read_to_string(&log).map_or(0, |text| text.lines().count());

@@ -1,4 +1,4 @@
-//! Start and end tokens, templates, and which tokens are trained on.
+//! Tests of BOS and EOS tokens, of chat templates, and of which tokens are trained on.
 
 mod prompts;
 mod templates;
@@ -14,7 +14,7 @@ fn tokenizer(sandbox: &Sandbox, args: Value) -> Tokenizer {
 }
 
 #[test]
-fn the_start_token_comes_once_with_a_template_or_none() {
+fn the_bos_token_appears_once_with_or_without_a_template() {
     let sandbox = Sandbox::new();
     sandbox.copy_model("llama", "model");
     let question = "What is the sum of 359 and 223?";
@@ -50,7 +50,7 @@ fn the_start_token_comes_once_with_a_template_or_none() {
 }
 
 #[test]
-fn a_template_can_refuse_a_chat() {
+fn a_template_can_reject_a_chat() {
     let sandbox = Sandbox::new();
     sandbox.copy_model("llama", "model");
     sandbox.write("model/chat_template.jinja", "{{ raise_exception('roles must alternate') }}");
@@ -58,7 +58,7 @@ fn a_template_can_refuse_a_chat() {
 }
 
 #[test]
-fn every_named_end_token_ends_a_response() {
+fn every_configured_eos_token_ends_a_response() {
     let sandbox = Sandbox::new();
     sandbox.copy_model("llama", "model");
     sandbox.edit_json("model/config.json", |config| config["eos_token_id"] = (100..110).collect());
@@ -71,17 +71,18 @@ fn every_named_end_token_ends_a_response() {
     for (ended, endless) in rows(&sandbox, "ended.parquet").into_iter().zip(rows(&sandbox, "endless.parquet")) {
         let endless = endless.response_ids.unwrap();
         let end = endless.iter().position(|id| matches!(id, 2 | 100..110 | 200..210));
-        assert_eq!((endless.len(), &ended.response_ids.unwrap()[..]), (12, &endless[..=end.unwrap_or(11)]));
+        assert_eq!(endless.len(), 12);
+        assert_eq!(ended.response_ids.unwrap(), endless[..=end.unwrap_or(11)]);
         endings.insert(end.map(|end| endless[end] / 100));
     }
     assert_eq!(Vec::from_iter(endings), [None, Some(0), Some(1), Some(2)]);
 }
 
 #[test]
-fn text_gets_one_end_token_ids_win_and_a_cut_response_gains_none() {
+fn text_gets_one_eos_token_ids_take_precedence_and_a_truncated_response_gets_none() {
     let sandbox = Sandbox::new();
     sandbox.copy_model("llama", "model");
-    // Masks must come from lengths, whatever pads.
+    // Masks must come from lengths, even when the padding token is the EOS token.
     sandbox.edit_json("model/tokenizer_config.json", |config| config["pad_token"] = config["eos_token"].clone());
     let long = "7 + 8 + 9 + 10 + 11 + 12";
     let [short_ids, long_ids] = ["12", long].map(|text| tokenizer(&sandbox, json!({})).encode(text).unwrap());
@@ -89,19 +90,21 @@ fn text_gets_one_end_token_ids_win_and_a_cut_response_gains_none() {
     let responses = [("12", &ended[..]), ("12<|im_end|>", &ended), ("", &[2]), (long, &long_ids[..6])];
     sandbox.write_rows(
         "text.jsonl",
-        (0..4).map(|at| json!({"prompt": "Sum?", "response": responses[at].0, "reward": at})),
+        (0..4).map(|index| json!({"prompt": "Sum?", "response": responses[index].0, "reward": index})),
     );
     sandbox.write_rows(
         "ids.jsonl",
-        (0..4).map(|at| json!({"prompt": "Sum?", "response": "no", "response_ids": responses[at].1, "reward": at})),
+        (0..4).map(
+            |index| json!({"prompt": "Sum?", "response": "no", "response_ids": responses[index].1, "reward": index}),
+        ),
     );
 
     let settings =
         format!("{OFFLINE} model.path=model data.batch_size=4 data.max_response_length=6 --plugin truncation_penalty");
     sandbox.refuse(&format!("train {settings} data.train_files=text.jsonl"), &["line 4", "data.max_response_length=6"]);
     let settings = format!("{settings} data.truncation=right");
-    let notes = sandbox.run(&format!("train --out text {settings} data.train_files=text.jsonl")).stderr;
-    assert!(notes.contains("1 of 4 rows had their responses cut"), "{notes}");
+    let stderr = sandbox.run(&format!("train --out text {settings} data.train_files=text.jsonl")).stderr;
+    assert!(stderr.contains("1 of 4 rows had their responses cut"), "{stderr}");
     let step = &sandbox.train("ids", &format!("{settings} data.train_files=ids.jsonl"))[0];
     assert!(sandbox.same_bits("text/model", "ids/model"));
     assert_eq!(
@@ -120,10 +123,11 @@ fn the_reward_lands_on_the_last_trained_token() {
     );
     let step = &sandbox
         .train("run", &format!("{OFFLINE} data.train_files=rows.jsonl data.batch_size=1 algorithm.gamma=0.5"))[0];
-    assert_eq!([number(step, "critic/returns/min"), number(step, "critic/returns/max")], [0.5, 1.0]);
+    assert_eq!(number(step, "critic/returns/min"), 0.5);
+    assert_eq!(number(step, "critic/returns/max"), 1.0);
 }
 
-/// Random tokens seldom survive being decoded and encoded again.
+/// Random tokens seldom survive being decoded and encoded again, so the ids themselves must be stored.
 #[test]
 fn the_sampled_ids_are_stored_and_trained_on() {
     let sandbox = Sandbox::new();

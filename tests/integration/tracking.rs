@@ -1,4 +1,4 @@
-//! The trackers, the report and the terminal.
+//! Tests of the experiment trackers, the HTML report and the terminal's output.
 
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
@@ -15,7 +15,7 @@ fn names_in(sandbox: &Sandbox, folder: &str) -> Vec<String> {
     sandbox.path(folder).read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
 }
 
-/// The run's own prompts, source and settings are hostile. Gives all that it printed.
+/// Trains with HTML and terminal escapes in a prompt, a data source and a setting. Returns all that the run printed.
 fn train_hostile(sandbox: &Sandbox, out: &str) -> String {
     sandbox.write_rows("val.jsonl", [json!({"prompt": HOSTILE, "data_source": HOSTILE})]);
     sandbox.write("mine.yaml", json!({"data": {"template_args": {"x": HOSTILE}}}).to_string());
@@ -28,7 +28,7 @@ fn train_hostile(sandbox: &Sandbox, out: &str) -> String {
 
 #[test]
 #[ignore = "needs Python with wandb, tensorboard and swanlab"]
-fn each_vendors_client_reads_a_resumed_run_back() {
+fn slow_each_trackers_own_client_reads_a_resumed_run_back() {
     let mut sandbox = Sandbox::new();
     sandbox.env.extend([("WANDB_MODE", "offline".into()), ("WANDB_ENTITY", "team".into())]);
     let train = format!(
@@ -36,8 +36,8 @@ fn each_vendors_client_reads_a_resumed_run_back() {
          trainer.project_name=mine"
     );
     sandbox.run(&format!("{train} trainer.steps=10"));
-    let notes = sandbox.run(&format!("{train} trainer.steps=30")).stderr;
-    let convert = notes.lines().find_map(|line| line.split_once("upload the run: swanlab ")).unwrap().1;
+    let stderr = sandbox.run(&format!("{train} trainer.steps=30")).stderr;
+    let convert = stderr.lines().find_map(|line| line.split_once("upload the run: swanlab ")).unwrap().1;
     let mut python = Command::new(tool("python"));
     python
         .current_dir(sandbox.path(""))
@@ -65,12 +65,12 @@ fn wandb_is_synced_live_only_with_credentials_and_never_stops_a_run() {
 
     let output = train(&sandbox, "offline");
     let folder = format!("offline/wandb/{}", names_in(&sandbox, "offline/wandb")[0]);
-    assert!(
-        output.stderr.contains(&format!("Upload it with: wandb sync {folder}")) && !output.stdout.contains("step 1")
-    );
+    assert!(output.stderr.contains(&format!("Upload it with: wandb sync {folder}")));
+    assert!(!output.stdout.contains("step 1"));
     sandbox.env.extend([("WANDB_API_KEY", "key".into()), ("WANDB_MODE", "disabled".into())]);
     train(&sandbox, "disabled");
-    assert!(!sandbox.path("disabled/wandb").exists() && !sandbox.path("called").exists());
+    assert!(!sandbox.path("disabled/wandb").exists());
+    assert!(!sandbox.path("called").exists());
 
     sandbox.env.push(("WANDB_MODE", "online".into()));
     assert!(train(&sandbox, "live").stderr.contains("being synced"));
@@ -80,25 +80,22 @@ fn wandb_is_synced_live_only_with_credentials_and_never_stops_a_run() {
     assert!(sandbox.read("called").starts_with("beta sync --live live/wandb/offline-run-"));
 
     sandbox.write("blocked/wandb", "a file where its folder would be");
-    assert!(
-        train(&sandbox, "blocked").stderr.contains("the W&B tracker failed")
-            && sandbox.same_bits("blocked/model", "live/model")
-    );
+    assert!(train(&sandbox, "blocked").stderr.contains("the W&B tracker failed"));
+    assert!(sandbox.same_bits("blocked/model", "live/model"));
     sandbox.refuse(&format!("train {OFFLINE} trainer.logger=wanb"), &["did you mean `wandb`"]);
 }
 
 #[test]
-fn a_report_shows_the_run_and_keeps_text_as_text() {
+fn a_report_shows_the_run_and_escapes_its_text() {
     let sandbox = Sandbox::new();
     let printed = train_hostile(&sandbox, "run");
     let page = sandbox.read("run/report.html");
-    assert!(printed.contains("<script>") && !printed.contains('\u{1b}'));
-    assert!(
-        page.contains("&lt;script&gt;")
-            && !page.contains("<script")
-            && !page.contains("<img")
-            && !page.contains("http:")
-    );
+    assert!(printed.contains("<script>"));
+    assert!(!printed.contains('\u{1b}'));
+    assert!(page.contains("&lt;script&gt;"));
+    assert!(!page.contains("<script"));
+    assert!(!page.contains("<img"));
+    assert!(!page.contains("http:"));
     for part in [
         "finished",
         "Reward",
@@ -116,24 +113,23 @@ fn a_report_shows_the_run_and_keeps_text_as_text() {
     sandbox.train("other", OFFLINE);
     sandbox.run("report run other --out both.html");
     let both = sandbox.read("both.html");
-    assert!(
-        both.split_once("Settings that differ")
-            .is_some_and(|(_, table)| table.contains("<th>actor.lr</th><td>1.0</td><td>0.01</td>"))
-    );
+    let (_, table) = both.split_once("Settings that differ").unwrap();
+    assert!(table.contains("<th>actor.lr</th><td>1.0</td><td>0.01</td>"), "{table}");
     sandbox.refuse("report run models --out both.html", &["models has no metrics.jsonl"]);
     sandbox.refuse(&format!("train --out failed {ONLINE} actor.lr=1e39"), &["not finite"]);
     assert!(sandbox.read("failed/report.html").contains("state failed"));
 }
 
 #[test]
-fn an_ablation_has_bands_over_seeds_and_no_formula_in_its_cells() {
+fn an_ablations_report_has_bands_over_seeds_and_its_csv_escapes_formulas() {
     let sandbox = Sandbox::new();
     sandbox.run(&format!("ablate {ONLINE} --vary data.template_args.x==SUM(1),-1 --seeds 2 --out all"));
-    assert!(
-        sandbox.read("all/summary.csv").contains("\n'=SUM(1),") && sandbox.read("all/summary.csv").contains("\n-1,")
-    );
+    assert!(sandbox.read("all/summary.csv").contains("\n'=SUM(1),"));
+    assert!(sandbox.read("all/summary.csv").contains("\n-1,"));
     let page = sandbox.read("all/report.html");
-    assert!(page.contains("<polygon") && page.contains("the mean of 2 seeds") && page.contains("Settings that differ"));
+    assert!(page.contains("<polygon"));
+    assert!(page.contains("the mean of 2 seeds"));
+    assert!(page.contains("Settings that differ"));
 }
 
 #[test]
@@ -148,15 +144,17 @@ fn a_report_of_100_000_steps_stays_small_and_keeps_its_spike() {
     sandbox.write_rows("run/metrics.jsonl", (1..=100_000).map(step));
     sandbox.run("report run --out long.html");
     let page = sandbox.read("long.html");
-    assert!(page.len() < 30_000 && page.contains(">800</text>") && page.contains(">100k</text>"), "{}", page.len());
+    assert!(page.len() < 30_000, "{}", page.len());
+    assert!(page.contains(">800</text>"), "{}", page.len());
+    assert!(page.contains(">100k</text>"), "{}", page.len());
 }
 
 #[test]
 #[ignore = "needs Chromium"]
-fn in_a_browser_the_report_fits_narrow_and_wide_windows_and_runs_nothing() {
+fn slow_in_a_browser_the_report_fits_narrow_and_wide_windows_and_runs_no_script() {
     let sandbox = Sandbox::new();
     train_hostile(&sandbox, "run");
-    // The report allows no script, so a page around it does the measuring.
+    // The report's content security policy allows no script, so a page around it does the measuring.
     let probe = "<iframe src=run/report.html width=360></iframe><iframe src=run/report.html width=1400></iframe><script>
         onload = () => document.body.textContent = JSON.stringify([frames[0], frames[1]].map(({document: page}) => [
             page.title,
@@ -176,7 +174,7 @@ fn in_a_browser_the_report_fits_narrow_and_wide_windows_and_runs_nothing() {
 }
 
 #[test]
-fn names_in_the_settings_win_over_wandbs_variables() {
+fn names_in_the_settings_override_wandbs_environment_variables() {
     let mut sandbox = Sandbox::new();
     sandbox.env.extend(
         [("WANDB_PROJECT", "shell-project"), ("WANDB_NAME", "shell-name"), ("WANDB_MODE", "offline")]
@@ -187,7 +185,9 @@ fn names_in_the_settings_win_over_wandbs_variables() {
     {
         sandbox.train(out, &format!("{ONLINE} trainer.logger=[wandb] {names}"));
         let written = sandbox.all_bytes(&format!("{out}/wandb"));
-        assert_eq!(["shell-project", "shell-name"].map(|name| written.contains(name)), [is_from_shell; 2]);
+        for name in ["shell-project", "shell-name"] {
+            assert_eq!(written.contains(name), is_from_shell, "{name}");
+        }
     }
 }
 
@@ -204,10 +204,8 @@ fn output_that_cannot_be_written_fails_the_command_but_loses_no_run() {
         let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
         let output = sandbox.command(command).stdout(full).output().unwrap();
         let message = String::from_utf8(output.stderr).unwrap();
-        assert!(
-            output.status.code() == Some(1) && message.contains("cannot write to standard output"),
-            "{command}: {message}"
-        );
+        assert_eq!(output.status.code(), Some(1), "{command}: {message}");
+        assert!(message.contains("cannot write to standard output"), "{command}: {message}");
     }
     let (reader, writer) = std::io::pipe().unwrap();
     drop(reader);
@@ -220,7 +218,7 @@ fn help_has_examples_and_each_shell_has_completions() {
     for command in ["", "train", "rollout", "eval", "ablate", "plan", "report"] {
         assert!(sandbox.run(&format!("{command} --help")).stdout.contains(&format!("\n  rlhf {command}")), "{command}");
     }
-    ["bash", "zsh", "fish"]
-        .iter()
-        .for_each(|shell| assert!(sandbox.run(&format!("completions {shell}")).stdout.contains("dry-run")));
+    for shell in ["bash", "zsh", "fish"] {
+        assert!(sandbox.run(&format!("completions {shell}")).stdout.contains("dry-run"));
+    }
 }

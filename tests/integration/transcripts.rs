@@ -1,4 +1,4 @@
-//! Demonstrations and pairs: their columns, the tokens that are trained on, and rows that cannot be used.
+//! Tests of SFT demonstrations and preference pairs: their columns, the tokens that are trained on, and unusable rows.
 
 use serde_json::{Value, json};
 
@@ -12,8 +12,8 @@ fn chat(turns: &[(&str, &str)]) -> Value {
     turns.iter().map(|(role, content)| json!({"role": role, "content": content})).collect()
 }
 
-/// What `rlhf data show` marks in a row.
-fn trained(sandbox: &Sandbox, row: Value, options: &str) -> Vec<String> {
+/// Returns the spans of a row that `rlhf data show` marks as trained on.
+fn trained_spans(sandbox: &Sandbox, row: Value, options: &str) -> Vec<String> {
     sandbox.write_rows("rows.jsonl", [row]);
     let shown = sandbox.run(&format!("data show rows.jsonl --model models/llama {options}")).stdout;
     let marked = shown.split_once("⟧:\n").unwrap().1.split('⟦').skip(1);
@@ -21,22 +21,22 @@ fn trained(sandbox: &Sandbox, row: Value, options: &str) -> Vec<String> {
 }
 
 #[test]
-fn each_convention_gives_the_same_chat() {
+fn each_column_convention_gives_the_same_chat() {
     let sandbox = Sandbox::new();
     let turns = [("system", "Be brief."), ("user", "Add\n1 and 2"), ("assistant", "3")];
-    let shared = [("human", "Add\n1 and 2"), ("gpt", "3")].map(|(from, value)| json!({"from": from, "value": value}));
+    let sharegpt = [("human", "Add\n1 and 2"), ("gpt", "3")].map(|(from, value)| json!({"from": from, "value": value}));
     let rows = [
         json!({"messages": chat(&turns), "prompt": "unused"}),
         json!({"messages": chat(&turns).to_string()}),
         json!({"prompt": chat(&turns[..2]), "completion": chat(&turns[2..])}),
         json!({"prompt": chat(&turns[..2]), "completion": 3}),
         json!({"system": "Be brief.", "instruction": "Add", "input": "1 and 2", "output": "3", "text": "unused"}),
-        json!({"system": "Be brief.", "conversations": shared}),
+        json!({"system": "Be brief.", "conversations": sharegpt}),
     ];
-    for (at, row) in rows.into_iter().enumerate() {
-        assert_eq!(trained(&sandbox, row, ""), ["3<|im_end|>\n"]);
-        sandbox.run(&format!("sft {JOB} --out {at}"));
-        assert!(sandbox.same_bits("0/model", &format!("{at}/model")), "{at}");
+    for (index, row) in rows.into_iter().enumerate() {
+        assert_eq!(trained_spans(&sandbox, row, ""), ["3<|im_end|>\n"]);
+        sandbox.run(&format!("sft {JOB} --out {index}"));
+        assert!(sandbox.same_bits("0/model", &format!("{index}/model")), "{index}");
     }
     sandbox.write("rows.csv", "\u{feff}System;Instruction;Input;Output\r\nBe brief.;Add;1 and 2;3\r\n");
     sandbox.run(&format!("sft {JOB} data.train_files=rows.csv --out csv"));
@@ -53,14 +53,14 @@ fn a_pair_is_trained_on_after_its_prompt_however_that_is_given() {
         json!({"prompt": "Sum", "chosen": chosen, "rejected": rejected}),
         json!({"prompt": chat(&earlier), "chosen": "3", "rejected": "4"}),
     ] {
-        assert_eq!(trained(&sandbox, row, ""), ["3<|im_end|>\n", "4<|im_end|>\n"]);
+        assert_eq!(trained_spans(&sandbox, row, ""), ["3<|im_end|>\n", "4<|im_end|>\n"]);
     }
     let text = |reply: &str| format!("\n\nHuman: é?\n\nAssistant: {reply}");
     assert_eq!(
-        trained(&sandbox, json!({"chosen": text("é"), "rejected": text("è")}), ""),
+        trained_spans(&sandbox, json!({"chosen": text("é"), "rejected": text("è")}), ""),
         [" é<|im_end|>", " è<|im_end|>"]
     );
-    assert_eq!(trained(&sandbox, json!({"prompt": "List:", "completion": "[1, 2]"}), ""), ["[1, 2]<|im_end|>"]);
+    assert_eq!(trained_spans(&sandbox, json!({"prompt": "List:", "completion": "[1, 2]"}), ""), ["[1, 2]<|im_end|>"]);
 }
 
 #[test]
@@ -68,8 +68,9 @@ fn the_assistants_turns_are_found_under_any_template() {
     let sandbox = Sandbox::new();
     let turns = [("user", "A"), ("assistant", "<think>x</think>B"), ("user", "B"), ("assistant", "<think>y</think>C")];
     let row = json!({"messages": chat(&turns)});
-    let forgets = CHATML.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]");
-    let marks = CHATML.replace(
+    let drops_earlier_reasoning =
+        CHATML.replace("m.content", "m.content if loop.last else m.content.split('</think>')[-1]");
+    let with_generation_markers = CHATML.replace(
         "{{ m.content }}",
         "{% if m.role == 'assistant' %}{%- generation -%}\n {{ m.content }}\n\
         {%- endgeneration %}{% else %}{{ m.content }}{% endif %}",
@@ -77,20 +78,20 @@ fn the_assistants_turns_are_found_under_any_template() {
     let whole = ["<think>x</think>B<|im_end|>\n", "<think>y</think>C<|im_end|>\n"];
     for (template, want) in [
         (format!("{CHATML}{OPENING}"), whole),
-        (format!("{forgets}{OPENING}"), ["B<|im_end|>\n", whole[1]]),
+        (format!("{drops_earlier_reasoning}{OPENING}"), ["B<|im_end|>\n", whole[1]]),
         (format!("{CHATML}{}", OPENING.replace("assistant\n", "assistant\n<think>\n")), whole),
         (
             format!("{CHATML}{}", OPENING.replace("{% endif", "{% else %}END{% endif")),
             [whole[0], "<think>y</think>C<|im_end|>\nEND"],
         ),
-        (format!("{marks}{OPENING}"), ["<think>x</think>B", "<think>y</think>C"]),
+        (format!("{with_generation_markers}{OPENING}"), ["<think>x</think>B", "<think>y</think>C"]),
     ] {
         sandbox.write("template.jinja", &template);
-        assert_eq!(trained(&sandbox, row.clone(), "--chat-template template.jinja"), want, "{template}");
+        assert_eq!(trained_spans(&sandbox, row.clone(), "--chat-template template.jinja"), want, "{template}");
     }
-    let inside = "{% for m in messages %}{{ m.content }}{% if m.role == 'user' %}:\
+    let tool_result_inside_turn = "{% for m in messages %}{{ m.content }}{% if m.role == 'user' %}:\
         {% elif loop.last or loop.nextitem.role == 'user' %}<|im_end|>{% endif %}{% endfor %}";
-    sandbox.write("template.jinja", inside);
+    sandbox.write("template.jinja", tool_result_inside_turn);
     sandbox.write_rows(
         "rows.jsonl",
         [json!({"messages": chat(&[("user", "A"), ("assistant", "B"), ("tool", "C"), ("assistant", "D")])})],
@@ -99,7 +100,7 @@ fn the_assistants_turns_are_found_under_any_template() {
 }
 
 #[test]
-fn a_row_that_cannot_be_used_is_refused_or_dropped_or_cut_as_asked() {
+fn an_unusable_row_is_rejected_dropped_or_truncated_as_configured() {
     let sandbox = Sandbox::new();
     let long = "the sum of 1 and 2 ".repeat(20);
     let unusable = "data.filter_unusable_rows=true";
@@ -128,7 +129,7 @@ fn a_row_that_cannot_be_used_is_refused_or_dropped_or_cut_as_asked() {
     sandbox.write_rows("rows.jsonl", [pair, json!({"prompt": null, "chosen": "It is 3", "rejected": "It is 4"})]);
     sandbox.refuse(&format!("dpo {JOB}"), &["line 2", "the prompt is missing"]);
 
-    // A huge prompt loses its start, and keeps its completion.
+    // A huge prompt is truncated from the left, and its completion is kept.
     sandbox.write_rows("rows.jsonl", [json!({"prompt": long.repeat(5000), "completion": "3"})]);
     sandbox.run(&format!("sft {JOB} model.max_length=20 data.truncation=left --out run"));
     assert_eq!(

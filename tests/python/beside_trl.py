@@ -1,4 +1,4 @@
-"""TRL takes one GRPO step, and the installed rlhf takes one on the same responses, with the same functions and rows."""
+"""Compares one GRPO step of TRL with one of the installed rlhf, on the same responses, rows and reward functions."""
 
 import functools
 import sys
@@ -30,7 +30,7 @@ async def low_ids(completion_ids, trainer_state, log_metric, **kwargs):
 
 
 def rank(completions, power, **kwargs):
-    """It depends on the whole batch."""
+    """Scores each completion by its length's rank, so a score depends on the whole batch."""
     lengths = [len(text(each)) for each in completions]
     return torch.tensor([sum(other < own for other in lengths) / len(lengths) for own in lengths]) ** power
 
@@ -68,7 +68,8 @@ def compare(name, rows, functions, of_trl, of_rlhf, plugins):
         out=f"{name}-ours",
     )
     assert seen[0] == seen[1], seen
-    theirs, ours = trainer.state.log_history[0], run.metrics[0]
+    theirs = trainer.state.log_history[0]
+    ours = run.metrics[0]
     pairs = {"reward": "critic/score/mean", "grad_norm": "actor/grad_norm", "rewards/holds/mean": "reward/holds"}
     for their_name, our_name in {**pairs, "limit": "reward/low_ids/limit"}.items():
         assert abs(theirs[their_name] - ours[our_name]) < 1e-4 * abs(theirs[their_name]), (theirs, ours)
@@ -79,7 +80,8 @@ def compare(name, rows, functions, of_trl, of_rlhf, plugins):
     print(name, "agrees within", worst, "of the update")
 
 
-GRPO, chats = "grpo:epsilon=1e-4", task.rows(4)
+GRPO = "grpo:epsilon=1e-4"
+chats = task.rows(4)
 texts = [{"prompt": row["prompt"][0]["content"]} for row in chats]
 compare("chats", chats, [task.correct, task.brief], {"beta": 0.1}, {}, [GRPO, "k3+", "fixed_kl:kl_coef=0.1"])
 raw = {"data.chat_template": "none", "actor.loss_agg_mode": "seq-mean-token-mean", "rollout.temperature": 0.7}

@@ -1,4 +1,4 @@
-"""Writes stale rows, and prints the loss and gradient norm that verl's bypass mode gives them under some settings."""
+"""Writes off-policy rows, and prints the loss and gradient norm that verl's bypass mode gives them in several setups."""
 
 import json
 
@@ -9,7 +9,9 @@ from verl.trainer.ppo.core_algos import compute_policy_loss_bypass_mode
 
 torch.manual_seed(0)
 model = AutoModelForCausalLM.from_pretrained("models/llama").eval()
-tokens, lengths, rewards = torch.randint(5, 300, (4, 9)), torch.tensor([8, 3, 5, 6]), torch.tensor([1, -1, 0.5, 2])
+tokens = torch.randint(5, 300, (4, 9))
+lengths = torch.tensor([8, 3, 5, 6])
+rewards = torch.tensor([1, -1, 0.5, 2])
 mask = torch.arange(8) < lengths[:, None]
 
 

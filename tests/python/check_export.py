@@ -1,4 +1,4 @@
-"""For each run's folder: transformers and peft load its exports, and agree with what rlhf sampled from `model/`."""
+"""Checks that transformers and peft load each run's exports, and reproduce the log-probabilities that rlhf sampled."""
 
 import sys
 from pathlib import Path
@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, AutoModelForTokenClassification, 
 
 def load(kind, folder):
     model, report = kind.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values()) and model.dtype == torch.float32, (folder, report)
+    assert not any(report.values()), (folder, report)
+    assert model.dtype == torch.float32, (folder, report)
     return model
 
 
@@ -25,7 +26,7 @@ for run in map(Path, sys.argv[1:]):
     tokenizer = AutoTokenizer.from_pretrained(run / "model")
     actors = [load(AutoModelForCausalLM, run / "model")]
     if actors[0].config.model_type == "qwen2":
-        # For this family AutoTokenizer puts the real Qwen2's normaliser in place of the file's. The tiny model has none.
+        # AutoTokenizer would add the real Qwen2's normalizer, which the tiny model's tokenizer does not have.
         tokenizer = PreTrainedTokenizerFast.from_pretrained(run / "model")
     critics = [load(AutoModelForTokenClassification, run / "critic")]
     if (run / "adapter").exists():
@@ -45,7 +46,8 @@ for run in map(Path, sys.argv[1:]):
             chosen = log_probs.gather(1, ids[0, len(prompt) :, None])[:, 0]
             worst = max(worst, (chosen - torch.tensor(row["rollout_log_probs"])).abs().max().item())
         values = [critic(input_ids=ids).logits for critic in critics]
-        assert values[0].shape == (*ids.shape, 1) and torch.allclose(values[0], values[-1], atol=1e-4), run
-    # The reference data's bounds: 1e-4 for the tiny models, and 1e-3 for real ones.
+        assert values[0].shape == (*ids.shape, 1), run
+        assert torch.allclose(values[0], values[-1], atol=1e-4), run
+    # The tolerances are the reference data's: 1e-4 for the tiny models, and 1e-3 for real ones.
     assert worst < (1e-4 if actors[0].config.vocab_size < 1000 else 1e-3), (run, worst)
     print(run, "agrees within", worst)

@@ -1,4 +1,4 @@
-"""For each folder with an adapter: peft's gradients of the loss in `case.json` equal those that rlhf stored."""
+"""Checks, for each adapter's folder, that peft's gradients of the loss in `case.json` equal those that rlhf stored."""
 
 import json
 import sys
@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
 
 for folder in map(Path, sys.argv[1:]):
-    config, case = PeftConfig.from_pretrained(folder), json.loads((folder / "case.json").read_text())
+    config = PeftConfig.from_pretrained(folder)
+    case = json.loads((folder / "case.json").read_text())
     is_critic = config.task_type == "TOKEN_CLS"
     kind = AutoModelForTokenClassification if is_critic else AutoModelForCausalLM
     model = PeftModel.from_pretrained(kind.from_pretrained(config.base_model_name_or_path), folder, is_trainable=True)
@@ -23,6 +24,7 @@ for folder in map(Path, sys.argv[1:]):
     for name, parameter in model.named_parameters():
         if parameter.grad is not None:
             got = ours.pop(name.removeprefix("base_model.model.").replace(".modules_to_save", "").replace(".default", ""))
-            assert 0 < parameter.grad.norm() and (got - parameter.grad).norm() <= 1e-4 * parameter.grad.norm(), name
+            assert 0 < parameter.grad.norm(), name
+            assert (got - parameter.grad).norm() <= 1e-4 * parameter.grad.norm(), name
     assert not ours, list(ours)
     print(folder, "agrees")

@@ -1,4 +1,4 @@
-"""Compares rlhf's schemas of functions with transformers', down to the order of their keys."""
+"""Compares the JSON schemas that rlhf and transformers derive from tool functions, including the order of their keys."""
 
 import json
 import sys
@@ -33,7 +33,9 @@ for hint in HINTS:
             def tool(self, a, b=None):
                 pass
 
-            tool.__doc__, tool.__annotations__ = docstring, {"a": hint, "b": str, **returns}
-            ours, theirs = json.dumps(schema_of(tool)), json.dumps(get_json_schema(tool))
+            tool.__doc__ = docstring
+            tool.__annotations__ = {"a": hint, "b": str, **returns}
+            ours = json.dumps(schema_of(tool))
+            theirs = json.dumps(get_json_schema(tool))
             assert ours == theirs, (ours, theirs)
 print("agrees")

@@ -1,4 +1,4 @@
-"""The vendors' own readers find in each tracker's files what `run/metrics.jsonl` holds.
+"""Reads each tracker's files with its vendor's own library, and compares them with `run/metrics.jsonl`.
 
 The arguments are those of the `swanlab` command that the run printed.
 """
@@ -30,9 +30,11 @@ assert set(board.Tags()["scalars"]) == names
 for name in names:
     want = [(step["step"], step[name]) for step in steps if name in step]
     for event, (step, value) in zip(board.Scalars(name), want, strict=True):
-        assert event.step == step and math.isclose(event.value, value, rel_tol=1e-6, abs_tol=1e-30), name
+        assert event.step == step, name
+        assert math.isclose(event.value, value, rel_tol=1e-6, abs_tol=1e-30), name
 texts = board.Tensors("val/generations")
-assert [text.step for text in texts] == list(range(0, 31, 5)) and b"What is" in texts[0].tensor_proto.string_val[0]
+assert [text.step for text in texts] == list(range(0, 31, 5))
+assert b"What is" in texts[0].tensor_proto.string_val[0]
 print("TensorBoard agrees")
 
 [run_file] = Path("run/wandb").glob("offline-run-*/run-*.wandb")
@@ -44,7 +46,8 @@ for row, step in zip(history, steps, strict=True):
     assert {"step": row["step"]["num"], **logged} == step
 run = json.loads(wandb("--summary"))
 assert [run[key] for key in ("state", "exit_code", "entity", "project")] == ["finished", 0, "team", "mine"]
-assert run["config"]["trainer.steps"] == 30 and run["summary"]["actor/loss"] == steps[-1]["actor/loss"]
+assert run["config"]["trainer.steps"] == 30
+assert run["summary"]["actor/loss"] == steps[-1]["actor/loss"]
 print("W&B agrees")
 
 # SwanLab's converter logs in even when it is told to stay offline.
@@ -56,5 +59,6 @@ reader.open(converted)
 scalars = [Record.FromString(data).scalar for data in iter(reader.scan, None)]
 rewards = sorted((scalar.step, scalar.value.number) for scalar in scalars if scalar.key == "critic/score/mean")
 for (step, value), want in zip(rewards, steps[1:], strict=True):
-    assert step == want["step"] and math.isclose(value, want["critic/score/mean"], rel_tol=1e-6)
+    assert step == want["step"]
+    assert math.isclose(value, want["critic/score/mean"], rel_tol=1e-6)
 print("SwanLab agrees")

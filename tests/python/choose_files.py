@@ -1,6 +1,7 @@
-"""For each folder named: prints the files that `datasets` gives each subset's splits, as a line of JSON.
+"""Prints a line of JSON for each dataset folder, with the files that `datasets` reads for each subset and split.
 
-The subset "" is the default. A subset that `datasets` refuses is null.
+The argument is a JSON map from folders to their subsets, where "" is the default subset. A subset that `datasets`
+cannot load is printed as null.
 """
 
 import json

@@ -16,7 +16,9 @@ os.chdir(sys.argv[2])
 ODD = "it's ${not} a [reference], \\' or {a: map}"
 rows = [{"prompt": [{"role": "user", "content": f"Say {at}."}], "letter": "ae"[at % 2]} for at in range(8)]
 settings = {"data": {"batch_size": 4, "max_response_length": 8}, "rollout.n": 4, "actor.lr": 1e-2, "trainer.steps": 3}
-steps_seen, lock, running = [], threading.Lock(), [0, 0]
+steps_seen = []
+lock = threading.Lock()
+running = [0, 0]
 
 
 def train(out, more=None, **arguments):
@@ -38,7 +40,7 @@ def fails(kind, words, call):
 
 
 def holds(completions, letter, trainer_state, **kwargs):
-    """It holds a lock, which cannot be pickled."""
+    """Uses a lock, which cannot be pickled, so it works only if rlhf calls it in this process."""
     assert threading.current_thread() is threading.main_thread()
     with lock:
         steps_seen.append(trainer_state.global_step)
@@ -57,11 +59,14 @@ functions = [holds, waits, lambda prompts, completions: [None] * len(prompts)]
 more = {"reward.function.kwargs.odd": ODD, "val.every": 3}
 first = train("first", more, reward_funcs=functions, reward_weights=[2, 0.5, 1], eval_dataset={"few": rows[:2]})
 step = first.metrics[-1]
-assert [each["step"] for each in first.metrics] == [0, 1, 2, 3] and steps_seen == [0, 0, 1, 2, 3] and running[1] > 4
+assert [each["step"] for each in first.metrics] == [0, 1, 2, 3]
+assert steps_seen == [0, 0, 1, 2, 3]
+assert running[1] > 4
 assert step["critic/score/mean"] == 2 * step["reward/holds"] + 0.5 * step["reward/waits"] > 0
-assert "val-core/few/reward/mean@1" in step and first.report.exists()
+assert "val-core/few/reward/mean@1" in step
+assert first.report.exists()
 
-# An interrupt saves, and the same call goes on to the same weights.
+# An interrupt saves a checkpoint. Repeating the call resumes, and ends with an uninterrupted run's weights.
 interrupts = [KeyboardInterrupt()]
 
 
@@ -72,7 +77,8 @@ def interrupted(completions, letter, trainer_state, **kwargs):
 
 
 fails(KeyboardInterrupt, "", lambda: train("stopped", reward_funcs=interrupted))
-assert list(Path("stopped/checkpoints").glob("step-*")) and not Path("stopped/model").exists()
+assert list(Path("stopped/checkpoints").glob("step-*"))
+assert not Path("stopped/model").exists()
 assert weights(train("stopped", reward_funcs=interrupted)) == weights(train("whole", reward_funcs=holds))
 
 fails(rlhf.Error, "did you mean `actor.lr`", lambda: train("typo", {"actor.lrr": 1}, dry_run=True))
@@ -81,8 +87,9 @@ fails(rlhf.Error, "ZeroDivisionError", lambda: train("throws", reward_funcs=lamb
 fails(TypeError, "row 1", lambda: train("typo", train_dataset=[{"prompt": lock}], dry_run=True))
 assert not Path("typo").exists()
 
-# The command finds this interpreter with nothing on the PATH.
-binary, bare = Path(sys.executable).with_name("rlhf"), {"PATH": "/nowhere"}
+# The `rlhf` command finds this environment's Python even when it is not on the PATH.
+binary = Path(sys.executable).with_name("rlhf")
+bare = {"PATH": "/nowhere"}
 Path("reward.py").write_text(f"import sys\nassert sys.prefix == {sys.prefix!r}\ncompute_score = lambda **_: 1")
 subprocess.run([binary, "plugin", "new", "idea", "--kind", "advantage", "--lang", "python"], check=True)
 again = ["train", "whole/config.yaml", "--plugin", "idea/idea.py"]

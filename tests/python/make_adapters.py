@@ -1,4 +1,4 @@
-"""Has peft make adapters for the tiny models, each with a row that holds peft's own log-probabilities under it."""
+"""Creates peft adapters for the tiny models, and for each one a stored trajectory with peft's own log-probabilities."""
 
 import json
 

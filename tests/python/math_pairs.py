@@ -1,7 +1,7 @@
-"""Prints responses and ground truths, one JSON object a line, with what verl's two scorers of mathematics give each.
+"""Prints pairs of a response and a ground truth as JSON lines, with the scores of verl's `math` and `math_dapo` rewards.
 
-Each answer below is a list of spellings, so a pair is right exactly if both are of one answer. `kind` says how the
-response was made.
+Each answer below is a list of equivalent spellings. A pair is right exactly if both sides spell the same answer. `kind`
+says how the response was generated.
 """
 
 import contextlib
@@ -16,7 +16,8 @@ rng = random.Random(0)
 
 def answers():
     a, b, c = rng.sample(range(2, 10), 3)
-    n, big = rng.randrange(11, 999), rng.randrange(1000, 9_999_999)
+    n = rng.randrange(11, 999)
+    big = rng.randrange(1000, 9_999_999)
     low, high = sorted((a, b))
     units = ["cm", "square units", "dollars", "ways", "miles per hour", "degrees", "km/h", "cm^2", "m$^3$", "apples"]
     unit = rng.choice(units)
@@ -54,7 +55,7 @@ def answers():
 
 
 def near_misses():
-    """Wrong answers that look much like their ground truths."""
+    """Returns wrong answers that look much like their ground truths."""
     a, b = rng.sample(range(1, 10), 2)
     return [
         ("two numbers", f"{a} {b}", f"{a}{b}"),

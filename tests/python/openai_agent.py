@@ -1,4 +1,7 @@
-"""The official client and the Agents SDK: an agent for training, and as a program a check of the server at a URL."""
+"""An agent for training, written with OpenAI's Agents SDK.
+
+Run as a script with a server's URL, it checks that server against OpenAI's own client.
+"""
 
 import asyncio
 import json
@@ -18,7 +21,7 @@ def add(a: int) -> int:
     return a + 1
 
 
-# The tiny model knows this one schema by heart.
+# The tiny model was trained on exactly this schema, and calls the tool only when it sees it.
 add.params_json_schema = {
     "type": "object",
     "properties": {"a": {"type": "integer", "description": "It."}},
@@ -51,7 +54,8 @@ def check(base_url):
     asked = {"model": model, "messages": [{"role": "user", "content": "Row 1"}], "tools": tools, "temperature": 0}
     whole = client.chat.completions.create(**asked, n=2, logprobs=True, top_logprobs=2)
     [call] = whole.choices[1].message.tool_calls
-    assert call.function.name == "add" and "a" in json.loads(call.function.arguments)
+    assert call.function.name == "add"
+    assert "a" in json.loads(call.function.arguments)
     assert whole.usage.completion_tokens == 2 * len(whole.choices[0].logprobs.content)
     streamed = [
         choice.delta.tool_calls

@@ -1,4 +1,4 @@
-"""Has TRL's or verl's own code build episodes from the turns that rlhf sampled, and compares their tokens and masks.
+"""Replays the turns that rlhf sampled through TRL's or verl's own tool loop, and compares the tokens and masks.
 
 usage: peer_episodes.py trl|verl MODEL ROWS EPISODES TOOLS
 """
@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 from transformers import AutoTokenizer
 
 peer, model, rows, episodes, tools = sys.argv[1:]
-rows, episodes = [json.loads(line) for line in open(rows)], pq.read_table(episodes).to_pylist()
+rows = [json.loads(line) for line in open(rows)]
+episodes = pq.read_table(episodes).to_pylist()
 tokenizer = AutoTokenizer.from_pretrained(model)
 LIMIT = 600
 
@@ -30,8 +31,10 @@ def by_trl():
     config = GRPOConfig(
         "trl", use_cpu=True, bf16=False, num_generations=2, per_device_train_batch_size=2, report_to="none"
     )
-    config.max_completion_length, config.max_tool_calling_iterations = LIMIT, 2
-    factory, data = runpy.run_path(tools)["Sums"], Dataset.from_list(rows)
+    config.max_completion_length = LIMIT
+    config.max_tool_calling_iterations = 2
+    factory = runpy.run_path(tools)["Sums"]
+    data = Dataset.from_list(rows)
     trainer = GRPOTrainer(
         model, args=config, train_dataset=data, processing_class=tokenizer, environment_factory=factory
     )

@@ -1,7 +1,8 @@
-"""Writes chats.jsonl and chats.parquet, and into rendered.json what transformers makes of them with TRL's templates.
+"""Writes some chats to chats.jsonl and chats.parquet, and renders them with each of TRL's templates into rendered.json.
 
-Each template has a list for each chat, of the texts that are right. It is transformers' own, unless that fails or loses
-content which is in parts or absent. Then it has the texts for the chat with such content made plain, if any.
+For each template and chat, rendered.json lists the texts that are acceptable. That is usually just transformers' own.
+If transformers fails on content that is missing or given in parts, or drops it, the list instead has its renderings of
+the chat with that content replaced by plain strings. An empty list means that an error is expected.
 """
 
 import datetime
@@ -34,7 +35,9 @@ def call(name, **arguments):
     return {"id": "call12345", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-SYSTEM, ASK, AGAIN = say("system", "Be brief."), say("user", " Café, or 'tea'?\n"), say("user", "And then?")
+SYSTEM = say("system", "Be brief.")
+ASK = say("user", " Café, or 'tea'?\n")
+AGAIN = say("user", "And then?")
 RESULT = say("tool", "72", name="weigh", tool_call_id="call12345")
 WEIGH = tool("weigh", what={"type": "string", "description": "A thing"}, step={"type": "number", "minimum": 1e-5})
 PICK = tool(
@@ -55,7 +58,7 @@ CHATS = [
     {"prompt": [ASK, say("assistant", "", tool_calls=CALLS), RESULT, RESULT], "tools": [WEIGH, PICK]},
     {"prompt": [ASK, say("assistant", None, tool_calls=CALLS[1:]), RESULT], "tools": [PICK]},
     {"prompt": [ASK, say("assistant", "First, ")]},
-    # Parquet cannot hold the rest beside those.
+    # The remaining chats do not fit in one Parquet schema with those above.
     {"prompt": [ASK, {"role": "assistant", "tool_calls": CALLS[:1]}, RESULT, say("assistant", "72."), AGAIN]},
     {"prompt": [ASK], "tools": []},
     {"prompt": [say("user", parts("Uno", "Dos"))]},
@@ -77,7 +80,7 @@ def render(template, messages, tools):
 def right_texts(template, prompt, tools=None):
     own = render(template, prompt, tools)
     if any("reasoning_content" in message for message in prompt):
-        # It is given in the field that the template reads.
+        # rlhf passes the reasoning in whichever field the template reads.
         spelt = [json.dumps(prompt).replace("reasoning_content", field) for field in ["reasoning", "thinking"]]
         texts = [text for text in [own, *(render(template, json.loads(each), tools) for each in spelt)] if text is not None]
         return [text for text in texts if "Hm." in text] or texts

@@ -1,10 +1,11 @@
-"""Built-in losses again, with autograd."""
+"""Three of the built-in losses, rewritten as Python plugins that use torch's autograd."""
 
 import torch
 
 
 class Ppo:
-    kind, autograd = "policy-loss", True
+    kind = "policy-loss"
+    autograd = True
 
     def __init__(self, clip=0.2):
         self.clip = clip
@@ -16,14 +17,17 @@ class Ppo:
 
 
 class Square:
-    kind, autograd = "kl", True
+    kind = "kl"
+    autograd = True
 
     def divergence(self, log_probs, ref_log_probs):
         return (log_probs - ref_log_probs) ** 2 / 2
 
 
 class Dpo:
-    kind, needs, autograd = "preference-loss", ["reference"], True
+    kind = "preference-loss"
+    needs = ["reference"]
+    autograd = True
 
     def compare(self, pairs):
         chosen, rejected = (pairs.scores - pairs.references).T

@@ -1,4 +1,4 @@
-"""Generates chats, and writes what transformers makes of them under each of TRL's stock templates."""
+"""Generates chats, and writes transformers' tokens and assistant masks for them under each of TRL's stock templates."""
 
 import itertools
 import json
@@ -9,11 +9,12 @@ from pathlib import Path
 import transformers
 import trl
 
-draw, numbers = random.Random(0), itertools.count(100)
+draw = random.Random(0)
+numbers = itertools.count(100)
 
 
 def generate(has_system, has_calls, reasoning):
-    """A row, and its words."""
+    """Returns a row with a random chat, and the unique words that make up its content."""
     words = []
 
     def word(kind):

@@ -1,4 +1,4 @@
-"""Saves tiny random classifiers with varied configs, and into logits.json what transformers computes with each."""
+"""Saves tiny random classifiers with varied configs, and writes transformers' logits for each to logits.json."""
 
 import json
 import sys
@@ -72,7 +72,8 @@ DEBERTA = [
     {"conv_kernel_size": 3},
 ]
 
-data, logits = Path(sys.argv[1]), {}
+data = Path(sys.argv[1])
+logits = {}
 families = [(data / "reference/models" / name, DECODERS) for name in ["llama", "qwen2", "qwen3"]]
 families += [(data / "reference/models/gpt2", GPT2)]
 families += [(data / "classifiers/distilbert", DISTILBERT), (data / "classifiers/deberta", DEBERTA)]

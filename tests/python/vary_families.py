@@ -1,4 +1,4 @@
-"""Saves each family with other values of its fields, or stored in another way, and writes transformers' results."""
+"""Saves variants of each family, with other config values or tensor layouts, and writes transformers' results."""
 
 import json
 from pathlib import Path
@@ -81,8 +81,14 @@ def configure(config, changes):
         whole = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "mm_tokens_per_image": 4}
         return {**whole, "text_config": config, "vision_config": VISION}
     text = config.get("text_config", config)
-    for key, value in ({"intermediate_size": 32} if changes == "mxfp4" else {} if isinstance(changes, str) else changes).items():
-        text.pop(key, None) if value is ABSENT else text.update({key: value})
+    if changes == "mxfp4":
+        text["intermediate_size"] = 32
+    elif not isinstance(changes, str):
+        for key, value in changes.items():
+            if value is ABSENT:
+                text.pop(key, None)
+            else:
+                text[key] = value
     return config
 
 
@@ -99,12 +105,14 @@ def quantise(folder, model, config):
     config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
 
 
-ids, variants = torch.tensor([json.loads(Path("input.json").read_text())["tokens"]]), {}
+ids = torch.tensor([json.loads(Path("input.json").read_text())["tokens"]])
+variants = {}
 hf.logging.disable_progress_bar()
 torch.manual_seed(0)
 for family, all_changes in VARIANTS.items():
     for number, changes in enumerate(all_changes):
-        folder, config = Path(f"{family}-{number}"), configure(json.loads(Path(f"families/{family}/config.json").read_text()), changes)
+        folder = Path(f"{family}-{number}")
+        config = configure(json.loads(Path(f"families/{family}/config.json").read_text()), changes)
         folder.mkdir()
         (folder / "config.json").write_text(json.dumps(config))
         model = getattr(hf, config["architectures"][0])(hf.AutoConfig.from_pretrained(folder)).eval()

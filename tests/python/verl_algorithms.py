@@ -1,4 +1,4 @@
-"""Written for verl: a loss with a mean of its own, and a whitened estimator with a key of its own."""
+"""Algorithms written for verl: a policy loss that takes its own mean, and an estimator that reads its own config key."""
 
 import torch
 import verl.utils.torch_functional as verl_F

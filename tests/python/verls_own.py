@@ -1,4 +1,4 @@
-"""Registers copies of verl's own estimators and losses, as a user's file would its own."""
+"""Registers copies of verl's own estimators and losses, in the way that a user's file registers new ones."""
 
 import types
 
@@ -7,7 +7,8 @@ from verl.trainer.ppo import core_algos
 
 def copied(function):
     copy = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
-    copy.__module__, copy.__kwdefaults__ = __name__, function.__kwdefaults__
+    copy.__module__ = __name__
+    copy.__kwdefaults__ = function.__kwdefaults__
     return copy
 
 

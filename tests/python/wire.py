@@ -1,4 +1,4 @@
-"""A client for the tests' agents, with nothing to install."""
+"""A minimal chat completions client for the tests' agents. It needs only the standard library."""
 
 import json
 import urllib.request

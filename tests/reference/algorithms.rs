@@ -1,4 +1,4 @@
-//! The plugins, through the C ABI, and the trainer's own arithmetic.
+//! The built-in plugins, called through the C ABI, and the trainer's own arithmetic, compared with verl.
 
 use candle_core::{Device, Tensor};
 use rlhf_core::{AdvantageBatch, LossBatch, Needs, Response};
@@ -13,41 +13,45 @@ use serde_json::Value;
 use crate::common::plugin;
 use crate::{Case, Tolerance, cases, doubles, floats, ids};
 
-const CLOSE: Tolerance = Tolerance(1e-5, 1e-4);
+const CLOSE: Tolerance = Tolerance { absolute: 1e-5, relative: 1e-4 };
 
+/// Formats a JSON value as it would be written on the command line.
 fn text(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string().replace('"', ""), Into::into)
 }
 
-/// The plugin that `params[key]` names, with those of `params` that it takes.
+/// Creates the plugin that `params[key]` names, with those of `params` that it accepts.
 fn plugin_for(kind: &str, params: &Value, key: &str) -> Instance {
     let descriptor = plugin(&format!("{kind}/{}", text(&params[key]))).descriptor().clone();
     let given = params.as_object().unwrap().iter().filter(|(name, _)| descriptor.has_param(name));
-    Instance::create(&descriptor, &given.map(|(name, value)| (name.clone(), text(value))).collect::<Vec<_>>()).unwrap()
+    let given: Vec<_> = given.map(|(name, value)| (name.clone(), text(value))).collect();
+    Instance::create(&descriptor, &given).unwrap()
 }
 
-struct Layout {
+/// A case's response mask, with its rows concatenated.
+struct PackedMask {
+    /// Sequence `i` has the tokens from `offsets[i]` to `offsets[i + 1]`.
     offsets: Vec<usize>,
     mask: Vec<bool>,
 }
 
 impl Case {
-    fn layout(&self) -> Layout {
+    fn packed_mask(&self) -> PackedMask {
         let mut offsets = vec![0];
         let mut mask = Vec::new();
         for row in self.inputs["response_mask"].as_array().unwrap() {
             mask.extend(ids(row).into_iter().map(|flag| flag == 1));
             offsets.push(mask.len());
         }
-        Layout { offsets, mask }
+        PackedMask { offsets, mask }
     }
 
     fn input(&self, name: &str) -> Vec<f32> {
         floats(&self.inputs[name])
     }
 
-    /// With the case's totals, or else verl's defaults for them.
-    fn aggregator(&self, Layout { offsets, mask }: &Layout) -> Aggregator {
+    /// Returns an aggregator with the case's totals, or with verl's defaults for those that it lacks.
+    fn aggregator(&self, PackedMask { offsets, mask }: &PackedMask) -> Aggregator {
         let mut learning = Learning::default();
         learning.set("loss_agg_mode", &self.params["loss_agg_mode"]).unwrap();
         let total = |name: &str, default: usize| self.params[name].as_f64().unwrap_or(default as f64);
@@ -60,10 +64,11 @@ impl Case {
         }
     }
 
-    fn weights(&self, layout: &Layout) -> Vec<f32> {
+    /// Returns each token's weight in the loss, which verl multiplies by the data-parallel size.
+    fn weights(&self, packed: &PackedMask) -> Vec<f32> {
         let ranks = self.params["dp_size"].as_f64().unwrap_or(1.0) as f32;
-        self.aggregator(layout)
-            .weights(&layout.offsets, &layout.mask)
+        self.aggregator(packed)
+            .weights(&packed.offsets, &packed.mask)
             .into_iter()
             .map(|weight| weight * ranks)
             .collect()
@@ -73,30 +78,39 @@ impl Case {
 #[test]
 fn advantages() {
     for case in cases("advantage.json", |_| true) {
-        let Layout { offsets, mask } = case.layout();
+        let PackedMask { offsets, mask } = case.packed_mask();
         let uids = case.inputs["uid"].as_array().cloned().unwrap_or(vec![Value::Null; offsets.len() - 1]);
         let groups: Vec<u32> =
             uids.iter().map(|uid| uids.iter().position(|first| first == uid).unwrap() as u32).collect();
         let named = case.inputs["reward_components"].as_object().into_iter().flatten();
         let components: Vec<(&str, Vec<f32>)> = named.map(|(name, values)| (name.as_str(), floats(values))).collect();
         let components: Vec<(&str, &[f32])> = components.iter().map(|(name, values)| (*name, &values[..])).collect();
-        let [rewards, values, baselines, old, squares] =
-            ["token_level_rewards", "values", "reward_baselines", "old_log_probs", "sum_pi_squared"]
-                .map(|name| case.input(name));
+        let rewards = case.input("token_level_rewards");
+        let values = case.input("values");
+        let baselines = case.input("reward_baselines");
+        let old = case.input("old_log_probs");
+        let squares = case.input("sum_pi_squared");
 
         let mut batch = AdvantageBatch::default();
-        (batch.offsets, batch.mask, batch.group_ids, batch.components) = (&offsets, &mask, &groups, &components);
-        (batch.rewards, batch.values, batch.baselines) = (&rewards, &values, &baselines);
-        (batch.old_log_probs, batch.sum_pi_squared) = (&old, &squares);
-        match (plugin_for("advantage", &case.params, "adv_estimator").estimate(&batch), case.expected["error"].as_str())
-        {
+        batch.offsets = &offsets;
+        batch.mask = &mask;
+        batch.group_ids = &groups;
+        batch.components = &components;
+        batch.rewards = &rewards;
+        batch.values = &values;
+        batch.baselines = &baselines;
+        batch.old_log_probs = &old;
+        batch.sum_pi_squared = &squares;
+        let estimate = plugin_for("advantage", &case.params, "adv_estimator").estimate(&batch);
+        match (estimate, case.expected["error"].as_str()) {
             (Ok(got), None) => {
                 CLOSE.check_where(&case.name, got.advantages, &case.expected["advantages"], |token| mask[token]);
                 CLOSE.check_where(&case.name, got.returns, &case.expected["returns"], |token| mask[token]);
             }
             (Err(error), Some(cause)) => {
-                let words = if cause == "group_too_small" { "group is too small" } else { "too few tokens to whiten" };
-                assert!(format!("{error:#}").contains(words), "{}: {error:#}", case.name);
+                let fragments =
+                    if cause == "group_too_small" { "group is too small" } else { "too few tokens to whiten" };
+                assert!(format!("{error:#}").contains(fragments), "{}: {error:#}", case.name);
             }
             (got, want) => panic!("{}: got {got:?}, where the error should be {want:?}", case.name),
         }
@@ -106,15 +120,15 @@ fn advantages() {
 #[test]
 fn kl_estimators() {
     for case in cases("kl.json", |params| params["op"] == "estimator") {
-        let layout = case.layout();
+        let packed = case.packed_mask();
         let want = &case.expected;
         let mut estimator = plugin_for("kl", &case.params, "kl_loss_type");
         let got = estimator.divergence(&case.input("log_prob"), &case.input("ref_log_prob")).unwrap();
-        let weights = case.weights(&layout);
+        let weights = case.weights(&packed);
         CLOSE.check(&case.name, [weigh(&weights, &got.values).sum::<f64>()], &want["loss"]);
         CLOSE.check(&case.name, weigh(&weights, &got.derivatives), &want["grad_log_prob"]);
-        CLOSE.check_where(&case.name, got.values, &want["kl"], |token| layout.mask[token]);
-        CLOSE.check_where(&case.name, got.derivatives, &want["dkl_dlog_prob"], |token| layout.mask[token]);
+        CLOSE.check_where(&case.name, got.values, &want["kl"], |token| packed.mask[token]);
+        CLOSE.check_where(&case.name, got.derivatives, &want["dkl_dlog_prob"], |token| packed.mask[token]);
     }
 }
 
@@ -134,12 +148,13 @@ fn kl_controllers() {
 #[test]
 fn kl_in_the_reward() {
     for case in cases("kl.json", |params| params["op"] == "kl_in_reward") {
-        let Layout { offsets, mask } = case.layout();
+        let PackedMask { offsets, mask } = case.packed_mask();
         let want = &case.expected;
         let mut estimator = plugin_for("kl", &case.params, "kl_penalty");
         let mut control = plugin_for("kl-control", &case.params["kl_ctrl"], "type");
-        let [mut rewards, old, reference] =
-            ["token_level_scores", "old_log_probs", "ref_log_prob"].map(|name| case.input(name));
+        let mut rewards = case.input("token_level_scores");
+        let old = case.input("old_log_probs");
+        let reference = case.input("ref_log_prob");
         let coefficient = control.coefficient(1, 1).unwrap();
         let sequences = offsets.len() - 1;
         let mut kl = 0.0;
@@ -159,21 +174,28 @@ fn kl_in_the_reward() {
 #[test]
 fn policy_losses() {
     for case in cases("policy_loss.json", |_| true) {
-        let layout = case.layout();
-        let weights = case.weights(&layout);
-        let keys = (1..layout.offsets.len() as u64).collect::<Vec<_>>();
-        let [new, old, advantages, mut importance] =
-            ["log_prob", "old_log_prob", "advantages", "rollout_is_weights"].map(|name| case.input(name));
+        let packed = case.packed_mask();
+        let weights = case.weights(&packed);
+        let keys = (1..packed.offsets.len() as u64).collect::<Vec<_>>();
+        let new = case.input("log_prob");
+        let old = case.input("old_log_prob");
+        let advantages = case.input("advantages");
+        let mut importance = case.input("rollout_is_weights");
         importance.resize(new.len(), 1.0);
 
         let mut batch = LossBatch::default();
-        (batch.offsets, batch.mask, batch.keys, batch.weights) = (&layout.offsets, &layout.mask, &keys, &weights);
-        (batch.log_probs, batch.old_log_probs, batch.advantages, batch.importance) =
-            (&new, &old, &advantages, &importance);
-        // verl's metrics are means over the case alone, and its geo_mean counts masked sequences too.
-        batch.total_tokens = count(&layout.mask);
+        batch.offsets = &packed.offsets;
+        batch.mask = &packed.mask;
+        batch.keys = &keys;
+        batch.weights = &weights;
+        batch.log_probs = &new;
+        batch.old_log_probs = &old;
+        batch.advantages = &advantages;
+        batch.importance = &importance;
+        // verl's metrics are means over this micro-batch alone, and its geo_mean counts fully masked sequences too.
+        batch.total_tokens = count(&packed.mask);
         batch.total_sequences =
-            if case.params["loss_mode"] == "geo_mean" { keys.len() } else { case.aggregator(&layout).sequences };
+            if case.params["loss_mode"] == "geo_mean" { keys.len() } else { case.aggregator(&packed).sequences };
         let mut loss = plugin_for("policy-loss", &case.params, "loss_mode");
         if loss.descriptor().needs(Needs::MINI_BATCH) {
             loss.prepare(&batch).unwrap();
@@ -183,21 +205,21 @@ fn policy_losses() {
         CLOSE.check(&case.name, [got.loss], &case.expected["loss"]);
         CLOSE.check(&case.name, got.gradient, &case.expected["grad_log_prob"]);
         assert_eq!(got.metrics.iter().count(), case.expected["metrics"].as_object().unwrap().len(), "{}", case.name);
-        got.metrics.iter().for_each(|(name, value)| {
-            CLOSE.check(&format!("{} {name}", case.name), [value], &case.expected["metrics"][name])
-        });
+        for (name, value) in got.metrics.iter() {
+            CLOSE.check(&format!("{} {name}", case.name), [value], &case.expected["metrics"][name]);
+        }
     }
 }
 
 #[test]
 fn value_losses() {
     for case in cases("value_loss.json", |_| true) {
-        let layout = case.layout();
+        let packed = case.packed_mask();
         let range = floats(&case.params["cliprange_value"])[0];
         let got = value_loss(&case.input("vpreds"), &case.input("values"), &case.input("returns"), range);
-        let weights = case.weights(&layout);
-        let clipped = Aggregator { tokens: count(&layout.mask), ..case.aggregator(&layout) }
-            .token_mean(got.clipped, &layout.mask);
+        let weights = case.weights(&packed);
+        let clipped = Aggregator { tokens: count(&packed.mask), ..case.aggregator(&packed) }
+            .token_mean(got.clipped, &packed.mask);
         CLOSE.check(&case.name, [weigh(&weights, &got.losses).sum::<f64>()], &case.expected["loss"]);
         CLOSE.check(&case.name, weigh(&weights, &got.slopes), &case.expected["grad_vpreds"]);
         CLOSE.check(&case.name, [clipped], &case.expected["metrics"]["critic/vf_clipfrac"]);
@@ -212,7 +234,7 @@ fn rollout_correction() {
         let overrides =
             given.map(|(name, value)| format!("algorithm.rollout_correction.{name}='{}'", text(value))).collect();
         let settings = Config::resolve(&Inputs { overrides, ..Inputs::default() }, &registry).unwrap().settings;
-        let Layout { offsets, mask } = case.layout();
+        let PackedMask { offsets, mask } = case.packed_mask();
         let old = case.input("old_log_prob");
         let rollout = case.input("rollout_log_prob");
         let sequence = |span: &[usize]| {
@@ -225,13 +247,17 @@ fn rollout_correction() {
         let weights = &case.expected["rollout_is_weights"];
         let metrics = case.expected["metrics"].as_object().unwrap();
         assert_eq!(got.weights.is_none(), weights.is_null(), "{}", case.name);
-        got.weights
-            .into_iter()
-            .for_each(|got| CLOSE.check(&case.name, batch.iter().flat_map(|it| got.of(it)), weights));
-        Tolerance(0.0, 0.0).check(&case.name, got.masks.concat(), &case.expected["response_mask"]);
+        if let Some(got) = got.weights {
+            CLOSE.check(&case.name, batch.iter().flat_map(|sequence| got.of(sequence)), weights);
+        }
+        Tolerance { absolute: 0.0, relative: 0.0 }.check(
+            &case.name,
+            got.masks.concat(),
+            &case.expected["response_mask"],
+        );
         assert_eq!(got.metrics.iter().count(), metrics.len(), "{}", case.name);
         for (name, want) in metrics {
-            let tolerance = if name.ends_with("_std") { Tolerance(1e-3, 1e-4) } else { CLOSE };
+            let tolerance = if name.ends_with("_std") { Tolerance { absolute: 1e-3, relative: 1e-4 } } else { CLOSE };
             tolerance.check(&format!("{}: {name}", case.name), got.metrics.get(name), want);
         }
     }
@@ -243,8 +269,8 @@ fn gsm8k_scores() {
         let mut params = case.params.clone();
         params["compare"] = "string".into();
         let mut response = Response::default();
-        (response.text, response.ground_truth) =
-            (case.inputs["solution_str"].as_str().unwrap(), case.inputs["ground_truth"].as_str());
+        response.text = case.inputs["solution_str"].as_str().unwrap();
+        response.ground_truth = case.inputs["ground_truth"].as_str();
         CLOSE.check(
             &case.name,
             [plugin_for("reward", &params, "op").score(&response).unwrap().score],
@@ -253,14 +279,16 @@ fn gsm8k_scores() {
     }
 }
 
-/// The total reward of a response with this score, after a shaper.
-fn shaped(spec: &str, tokens: &[u32], score: f32) -> f32 {
-    // The reference has cases with no tokens, where rlhf always has at least the end token.
+/// Returns the total reward of a response with this score, after a shaper has changed it.
+fn shaped_reward(spec: &str, tokens: &[u32], score: f32) -> f32 {
+    // The reference data has cases with no tokens, but in rlhf a response always has at least its end token.
     let tokens = if tokens.is_empty() { &[0] } else { tokens };
     let mask = vec![true; tokens.len()];
     let mut rewards = vec![0.0; tokens.len()];
     let mut response = Response::default();
-    (response.tokens, response.mask, rewards[tokens.len() - 1]) = (tokens, &mask, score);
+    response.tokens = tokens;
+    response.mask = &mask;
+    rewards[tokens.len() - 1] = score;
     plugin(spec).shape(&response, &mut rewards).unwrap();
     rewards.iter().sum()
 }
@@ -275,7 +303,7 @@ fn overlong_and_repetition_penalties() {
         let responses = ids(&inputs["response_length"]).into_iter().zip(floats(&inputs["score"]).into_iter().cycle());
         CLOSE.check(
             &name,
-            responses.map(|(length, score)| shaped(&spec, &vec![0; length as usize], score)),
+            responses.map(|(length, score)| shaped_reward(&spec, &vec![0; length as usize], score)),
             &expected["reward"],
         );
     }
@@ -283,7 +311,7 @@ fn overlong_and_repetition_penalties() {
         let spec =
             format!("repetition_penalty:ngram_size={},max_penalty={}", params["ngram_size"], params["max_penalty"]);
         let responses = inputs["response_ids"].as_array().unwrap().iter();
-        CLOSE.check(&name, responses.map(|tokens| shaped(&spec, &ids(tokens), 0.0)), &expected["penalty"]);
+        CLOSE.check(&name, responses.map(|tokens| shaped_reward(&spec, &ids(tokens), 0.0)), &expected["penalty"]);
     }
 }
 
@@ -291,28 +319,22 @@ fn overlong_and_repetition_penalties() {
 fn learning_rates() {
     let registry = rlhf_host::Registry::search(&[]).unwrap();
     for case in cases("optim.json", |params| params["op"] == "lr_schedule") {
-        let keys = case
-            .params
-            .as_object()
-            .unwrap()
-            .iter()
-            .filter(|(key, _)| !["op", "total_training_steps"].contains(&key.as_str()));
+        let params = case.params.as_object().unwrap();
+        let keys = params.iter().filter(|(key, _)| !["op", "total_training_steps"].contains(&key.as_str()));
         let overrides =
             keys.map(|(key, value)| format!("actor_rollout_ref.actor.optim.{key}={}", text(value))).collect();
         let learning =
             Config::resolve(&Inputs { overrides, ..Inputs::default() }, &registry).unwrap().settings.actor.learning;
-        let [total, steps] =
-            [&case.params["total_training_steps"], &case.inputs["steps"]].map(|count| count.as_u64().unwrap() as usize);
-        Tolerance(1e-12, 1e-5).check(
-            &case.name,
-            (0..steps).map(|step| learning_rate(&learning, step, total)),
-            &case.expected["lr"],
-        );
+        let total = case.params["total_training_steps"].as_u64().unwrap() as usize;
+        let steps = case.inputs["steps"].as_u64().unwrap() as usize;
+        let rates = (0..steps).map(|step| learning_rate(&learning, step, total));
+        Tolerance { absolute: 1e-12, relative: 1e-5 }.check(&case.name, rates, &case.expected["lr"]);
     }
 }
 
 #[test]
 fn adamw() {
+    let tolerance = Tolerance { absolute: 1e-6, relative: 1e-6 };
     let tensor = |values: &Value| Tensor::from_iter(floats(values), &Device::Cpu).unwrap().unsqueeze(0).unwrap();
     for case in cases("optim.json", |params| params["op"] == "adamw") {
         let [rate, epsilon, weight_decay, clip_grad] =
@@ -328,16 +350,16 @@ fn adamw() {
 
         for (step, given) in case.inputs["grads"].as_array().unwrap().iter().enumerate() {
             let gradients = Gradients::zeros(&parameters).unwrap();
-            gradients
-                .of(&parameters)
-                .for_each(|(parameter, sum)| Cpu.add(sum, &tensor(&given[&parameter.name])).unwrap());
+            for (parameter, sum) in gradients.of(&parameters) {
+                Cpu.add(sum, &tensor(&given[&parameter.name])).unwrap();
+            }
             let norm = optimizer.step(&Cpu, &parameters, &gradients, rate).unwrap();
             match &case.expected["grad_norm"][step] {
                 Value::Null => assert!(!norm.is_finite(), "{}", case.name),
-                want => Tolerance(1e-6, 1e-6).check(&case.name, [norm], want),
+                want => tolerance.check(&case.name, [norm], want),
             }
             for Parameter { name, value, .. } in &parameters {
-                Tolerance(1e-6, 1e-6).check(
+                tolerance.check(
                     &case.name,
                     value.to_vec2::<f32>().unwrap().concat(),
                     &case.expected["weights"][step][name],

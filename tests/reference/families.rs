@@ -1,4 +1,4 @@
-//! Each family's outputs, greedy tokens and update, against transformers' and verl's.
+//! Each model family's outputs, greedy tokens and update, compared with those of transformers and verl.
 
 use std::sync::Arc;
 
@@ -7,19 +7,20 @@ use rlhf_model::{Config, Cpu, Head, Kernels, Model, Options, Training};
 
 use crate::common::{LAUNCHERS, Sandbox, number};
 use crate::models::{CLOSE, greedy, pack_whole};
-use crate::tiny::{FAMILIES, recurs};
+use crate::tiny::{FAMILIES, is_recurrent};
 use crate::{Case, cases, ids, reference};
 
+/// Returns the first of a family's cases that has this parameter.
 fn case(family: &str, parameter: &str) -> Case {
     cases(&format!("families/{family}/expected.json"), |params| params.get(parameter).is_some()).remove(0)
 }
 
-fn lists(value: &serde_json::Value) -> Vec<Vec<u32>> {
+fn id_lists(value: &serde_json::Value) -> Vec<Vec<u32>> {
     value.as_array().unwrap().iter().map(ids).collect()
 }
 
 #[test]
-fn outputs_and_greedy_tokens_match_under_both_spellings_of_the_config() {
+fn outputs_and_greedy_tokens_match_under_the_configs_of_transformers_4_and_5() {
     let sandbox = Sandbox::with_reference(&reference(""));
     for family in FAMILIES {
         let folder = sandbox.add_family(family);
@@ -30,28 +31,28 @@ fn outputs_and_greedy_tokens_match_under_both_spellings_of_the_config() {
             sandbox.write(&format!("{folder}/config.json"), sandbox.read(&format!("{folder}/{config}.json")));
             let options = Options { kernels, ..Options::new(Head::Language, Training::Frozen) };
             let model = Model::load(&sandbox.path(&folder), options).unwrap();
-            let stats = model.token_stats(&pack_whole(&lists(&forward.inputs["input_ids"])), 1.0).unwrap();
+            let stats = model.token_stats(&pack_whole(&id_lists(&forward.inputs["input_ids"])), 1.0).unwrap();
             CLOSE.check(&forward.name, stats.iter().map(|stats| stats.log_prob), &forward.expected["log_probs"]);
             CLOSE.check(&forward.name, stats.iter().map(|stats| stats.entropy), &forward.expected["entropy"]);
 
-            let prompts = lists(&continued.inputs["prompt_ids"]);
+            let prompts = id_lists(&continued.inputs["prompt_ids"]);
             let ends = ids(&continued.params["eos_token_id"]);
-            let (tokens, (log_probs, _)) = greedy(&model, &prompts, &continued, ends);
-            assert_eq!(tokens, ids(&continued.expected["response_ids"]), "{family}");
-            CLOSE.check(&continued.name, log_probs, &continued.expected["log_probs"]);
+            let got = greedy(&model, &prompts, &continued, ends);
+            assert_eq!(got.tokens, ids(&continued.expected["response_ids"]), "{family}");
+            CLOSE.check(&continued.name, got.log_probs, &continued.expected["log_probs"]);
         }
     }
 }
 
-fn check_update(sandbox: &Sandbox, family: &str, more: &str) {
+fn check_update(sandbox: &Sandbox, family: &str, extra: &str) {
     let folder = sandbox.add_family(family);
-    let out = format!("{family}-{}", more.replace([' ', ':'], "_"));
+    let out = format!("{family}-{}", extra.replace([' ', ':'], "_"));
     let metrics =
-        sandbox.train(&out, &format!("model.path={folder} {} {more}", sandbox.read("families/overrides.txt")));
+        sandbox.train(&out, &format!("model.path={folder} {} {extra}", sandbox.read("families/overrides.txt")));
     for (name, want) in case(family, "actor.lr").expected["metrics"].as_object().unwrap() {
         CLOSE.check(&format!("{out}: {name}"), [number(&metrics[0], name)], want);
     }
-    sandbox.assert_updated(&format!("{out}/model"), family);
+    sandbox.assert_reference_update(&format!("{out}/model"), family);
 }
 
 #[test]
@@ -69,11 +70,11 @@ fn the_update_matches_on_several_ranks() {
     let sandbox = Sandbox::with_reference(&reference("")).with_launcher(LAUNCHERS[0]);
     for family in FAMILIES {
         check_update(&sandbox, family, "--ranks 2 --plugin fsdp");
-        check_update(&sandbox, family, if recurs(family) { "--ranks 2" } else { "--ranks 2 --plugin ulysses" });
+        check_update(&sandbox, family, if is_recurrent(family) { "--ranks 2" } else { "--ranks 2 --plugin ulysses" });
     }
 }
 
-/// Those that suit a family.
+/// Returns the parallel layouts that suit a family. Each is the text that follows `--ranks`.
 fn layouts(family: &str) -> &'static [&'static str] {
     const ALL: [&str; 6] = [
         "2 --plugin tensor_parallel",
@@ -89,20 +90,22 @@ fn layouts(family: &str) -> &'static [&'static str] {
 
 #[test]
 #[ignore = "needs MPICH"]
-fn the_update_matches_with_matrices_split_and_experts_spread() {
+fn the_update_matches_under_tensor_and_expert_parallelism() {
     let sandbox = Sandbox::with_reference(&reference("")).with_launcher(LAUNCHERS[0]);
     for family in FAMILIES {
-        layouts(family).iter().for_each(|layout| check_update(&sandbox, family, &format!("--ranks {layout}")));
+        for layout in layouts(family).iter() {
+            check_update(&sandbox, family, &format!("--ranks {layout}"));
+        }
     }
 }
 
 #[test]
 #[ignore = "needs `scripts/cuda check`, and MPICH"]
-fn cuda_matches_the_update_with_matrices_split_and_experts_spread() {
+fn cuda_matches_the_update_under_tensor_and_expert_parallelism() {
     let mut sandbox = Sandbox::with_reference(&reference("")).on_emulated_gpu().with_launcher(LAUNCHERS[0]);
     sandbox.env.push(("EMULATED_GPUS", "4".into()));
-    for (family, at) in [("olmo3", 1), ("lfm2", 2), ("deepseek_v3", 3), ("gpt_oss", 4), ("qwen3_5_moe", 5)] {
-        check_update(&sandbox, family, &format!("device=cuda gpu.self_check=off --ranks {}", layouts(family)[at]));
+    for (family, index) in [("olmo3", 1), ("lfm2", 2), ("deepseek_v3", 3), ("gpt_oss", 4), ("qwen3_5_moe", 5)] {
+        check_update(&sandbox, family, &format!("device=cuda gpu.self_check=off --ranks {}", layouts(family)[index]));
     }
 }
 
@@ -110,7 +113,7 @@ fn cuda_matches_the_update_with_matrices_split_and_experts_spread() {
 #[ignore = "needs `scripts/cuda check`"]
 fn cuda_matches_the_update_in_float32() {
     let sandbox = Sandbox::with_reference(&reference("")).on_emulated_gpu();
-    // Between them, these have every layer and every kernel.
+    // Between them, these families use every kind of layer and every kernel.
     for family in ["gemma3", "gpt_oss", "deepseek_v3", "qwen3_5_moe", "lfm2"] {
         check_update(&sandbox, family, "device=cuda gpu.self_check=off");
     }

@@ -1,5 +1,5 @@
-//! rlhf against numbers computed by verl, transformers and torch. `tests/data/reference/README.md` describes them, and
-//! `RLHF_REFERENCE_DIR` names another set.
+//! rlhf compared with numbers that verl, transformers and torch computed. `tests/data/reference/README.md` describes
+//! those, and `RLHF_REFERENCE_DIR` selects another set.
 
 mod algorithms;
 #[path = "../common.rs"]
@@ -16,11 +16,13 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
+/// Returns the absolute form of a path within the reference data.
 fn reference(path: &str) -> PathBuf {
     let root = std::env::var_os("RLHF_REFERENCE_DIR").map_or(common::repository("tests/data/reference"), PathBuf::from);
     std::path::absolute(root).unwrap().join(path)
 }
 
+/// One case of a JSON file in the reference data.
 struct Case {
     name: String,
     params: Value,
@@ -28,7 +30,7 @@ struct Case {
     expected: Value,
 }
 
-/// The cases of a file that `keep` accepts by their parameters. There must be some.
+/// Returns the cases of a file whose parameters `keep` accepts, and asserts that there are some.
 fn cases(file: &str, keep: impl Fn(&Value) -> bool) -> Vec<Case> {
     let all = common::read_json(&reference(file));
     let case = |case: &Value| Case {
@@ -42,10 +44,12 @@ fn cases(file: &str, keep: impl Fn(&Value) -> bool) -> Vec<Case> {
     kept
 }
 
-/// All the numbers in nested lists, in order; none for a missing value.
+/// Flattens nested lists of numbers. A missing value gives no numbers, and a `null` within a list gives NaN.
 fn doubles(value: &Value) -> Vec<f64> {
-    let item = |item: &Value| if item.is_null() { vec![f64::NAN] } else { doubles(item) };
-    value.as_array().map_or(value.as_f64().into_iter().collect(), |items| items.iter().flat_map(item).collect())
+    let Some(items) = value.as_array() else {
+        return value.as_f64().into_iter().collect();
+    };
+    items.iter().flat_map(|item| if item.is_null() { vec![f64::NAN] } else { doubles(item) }).collect()
 }
 
 fn floats(value: &Value) -> Vec<f32> {
@@ -56,9 +60,12 @@ fn ids(value: &Value) -> Vec<u32> {
     doubles(value).into_iter().map(|number| number as u32).collect()
 }
 
-/// Absolute, and relative.
+/// A number passes if its error is at most `absolute + relative * |expected|`.
 #[derive(Clone, Copy)]
-struct Tolerance(f64, f64);
+struct Tolerance {
+    absolute: f64,
+    relative: f64,
+}
 
 impl Tolerance {
     #[track_caller]
@@ -66,18 +73,22 @@ impl Tolerance {
         self.check_where(what, got, want, |_| true);
     }
 
+    /// Compares only the numbers whose index `is_compared` accepts.
     #[track_caller]
     fn check_where<T: Into<f64>>(
         self,
         what: &str,
         got: impl IntoIterator<Item = T>,
         want: &Value,
-        counts: impl Fn(usize) -> bool,
+        is_compared: impl Fn(usize) -> bool,
     ) {
-        let (got, want): (Vec<f64>, _) = (got.into_iter().map(Into::into).collect(), doubles(want));
-        assert!(got.len() == want.len() && !want.is_empty(), "{what}: {} numbers, not {}", got.len(), want.len());
-        for (at, (got, want)) in got.into_iter().zip(want).enumerate().filter(|(at, _)| counts(*at)) {
-            assert!((got - want).abs() <= self.0 + self.1 * want.abs(), "{what}: at {at} got {got}, not {want}");
+        let got: Vec<f64> = got.into_iter().map(Into::into).collect();
+        let want = doubles(want);
+        assert!(!want.is_empty(), "{what}: there are no expected numbers");
+        assert_eq!(got.len(), want.len(), "{what}: the count of numbers differs");
+        for (index, (got, want)) in got.into_iter().zip(want).enumerate().filter(|(index, _)| is_compared(*index)) {
+            let limit = self.absolute + self.relative * want.abs();
+            assert!((got - want).abs() <= limit, "{what}: at {index} got {got}, not {want}");
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The decoder and the tokenizer against transformers, and against candle-transformers.
+//! The decoder and the tokenizer, compared with transformers and with candle-transformers.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -16,10 +16,11 @@ use serde_json::{Map, Value};
 use crate::common::{Sandbox, distance, norm, read_json, tensors};
 use crate::{Case, Tolerance, cases, doubles, floats, ids, reference};
 
-pub const CLOSE: Tolerance = Tolerance(1e-4, 1e-4);
+pub const CLOSE: Tolerance = Tolerance { absolute: 1e-4, relative: 1e-4 };
 const LANGUAGE_MODELS: [&str; 5] = ["llama", "llama3", "qwen2", "qwen3", "gpt2"];
 
-/// A tiny model under both spellings of its config, on both sets of kernels, with and without recomputation.
+/// Loads a tiny model in three ways: as it is, from transformers 5's config with activation checkpointing, and on the
+/// reference kernels.
 fn variants(name: &str, head: Head) -> Vec<Model> {
     let sandbox = Sandbox::with_reference(&reference(""));
     sandbox.copy_model(name, "v5");
@@ -36,33 +37,31 @@ fn variants(name: &str, head: Head) -> Vec<Model> {
     ]
 }
 
-/// A model's `forward_backward` case, and its sequences.
-fn forward_backward(name: &str) -> (Case, Vec<Vec<u32>>) {
+/// Returns a model's `forward_backward` case, and its sequences.
+fn forward_backward_case(name: &str) -> (Case, Vec<Vec<u32>>) {
     let case = cases(&format!("models/{name}/expected.json"), |params| params["loss"].is_string()).remove(0);
     let sequences = case.inputs["input_ids"].as_array().unwrap().iter().map(ids).collect();
     (case, sequences)
 }
 
-/// Predicts every token after the first.
+/// Packs sequences so that every token after the first is predicted.
 pub fn pack_whole(sequences: &[Vec<u32>]) -> Pack {
-    Pack::new(
-        &sequences.iter().map(|ids| Sequence { prompt: &ids[..1], response: &ids[1..] }).collect::<Vec<_>>(),
-        true,
-    )
-    .unwrap()
+    let sequences: Vec<_> = sequences.iter().map(|ids| Sequence { prompt: &ids[..1], response: &ids[1..] }).collect();
+    Pack::new(&sequences, true).unwrap()
 }
 
-/// Has one output for each sequence, after its last token.
+/// Packs sequences so that each has one output, after its last token.
 fn pack_last(sequences: &[Vec<u32>]) -> Pack {
     Pack::new(&sequences.iter().map(|prompt| Sequence { prompt, response: &[0] }).collect::<Vec<_>>(), true).unwrap()
 }
 
 fn check_gradients(name: &str, model: &Model, gradients: &Gradients) {
     let mut want = tensors(&reference(&format!("models/{name}/expected_grads.safetensors")));
-    // A sequence classifier has no bias, and ours is zero.
-    for (parameter, got) in
-        gradients.of(model.parameters()).filter(|(p, _)| (name, &*p.name) != ("llama_reward", "score.bias"))
-    {
+    for (parameter, got) in gradients.of(model.parameters()) {
+        // transformers' sequence classifier has no bias, and rlhf's is zero.
+        if name == "llama_reward" && parameter.name == "score.bias" {
+            continue;
+        }
         let want = want.remove(&parameter.name).unwrap();
         assert!(
             distance(got, &want) <= 1e-4 * norm(&want),
@@ -77,7 +76,7 @@ fn check_gradients(name: &str, model: &Model, gradients: &Gradients) {
 #[test]
 fn language_models_match_in_outputs_and_every_gradient() {
     for name in LANGUAGE_MODELS {
-        let (Case { params, inputs, expected, .. }, sequences) = forward_backward(name);
+        let (Case { params, inputs, expected, .. }, sequences) = forward_backward_case(name);
         let pack = pack_whole(&sequences);
         for model in variants(name, Head::Language) {
             for (temperature, suffix) in [(1.0, ""), (floats(&params["temperature"])[0], "_at_temperature")] {
@@ -104,8 +103,8 @@ fn language_models_match_in_outputs_and_every_gradient() {
 
 #[test]
 fn the_critic_matches_in_values_and_every_gradient() {
-    let (case, sequences) = forward_backward("llama_critic");
-    // The reference has a value at the last token too, so one more must follow it.
+    let (case, sequences) = forward_backward_case("llama_critic");
+    // The reference has a value at the last token too, so one more token must follow it.
     let pack = pack_whole(&sequences.iter().map(|ids| [ids, &[0][..]].concat()).collect::<Vec<_>>());
     for model in variants("llama_critic", Head::Value) {
         CLOSE.check(&case.name, model.values(&pack).unwrap(), &case.expected["values"]);
@@ -120,7 +119,7 @@ fn the_critic_matches_in_values_and_every_gradient() {
 
 #[test]
 fn the_reward_model_matches_in_scores_and_every_gradient() {
-    let (case, sequences) = forward_backward("llama_reward");
+    let (case, sequences) = forward_backward_case("llama_reward");
     let pack = pack_last(&sequences);
     for model in variants("llama_reward", Head::Value) {
         let pass = model.value_pass(&pack).unwrap();
@@ -133,13 +132,14 @@ fn the_reward_model_matches_in_scores_and_every_gradient() {
     }
 }
 
-/// The greedy tokens after all the prompts, end to end, with their log-probabilities and entropies.
-pub fn greedy(
-    model: &Model,
-    prompts: &[Vec<u32>],
-    case: &Case,
-    end_tokens: Vec<u32>,
-) -> (Vec<u32>, (Vec<f32>, Vec<f32>)) {
+/// The greedy continuations of some prompts, concatenated.
+pub struct GreedyOutput {
+    pub tokens: Vec<u32>,
+    pub log_probs: Vec<f32>,
+    pub entropies: Vec<f32>,
+}
+
+pub fn greedy(model: &Model, prompts: &[Vec<u32>], case: &Case, end_tokens: Vec<u32>) -> GreedyOutput {
     let config = EngineConfig {
         sampling: Sampling::GREEDY,
         max_new_tokens: doubles(&case.params["max_new_tokens"])[0] as usize,
@@ -149,9 +149,13 @@ pub fn greedy(
         cache_bytes: 1 << 30,
     };
     let requests: Vec<Request> = prompts.iter().map(|prompt| Request { prompt, streams: vec![[0; 4]] }).collect();
-    let drawn =
-        model.sample(&requests, &config, &|_| Ok(())).unwrap().into_iter().flat_map(|completion| completion.tokens);
-    drawn.map(|drawn| (drawn.token, (drawn.stats.log_prob, drawn.stats.entropy))).unzip()
+    let completions = model.sample(&requests, &config, &|_| Ok(())).unwrap();
+    let sampled: Vec<_> = completions.into_iter().flat_map(|completion| completion.tokens).collect();
+    GreedyOutput {
+        tokens: sampled.iter().map(|token| token.token).collect(),
+        log_probs: sampled.iter().map(|token| token.stats.log_prob).collect(),
+        entropies: sampled.iter().map(|token| token.stats.entropy).collect(),
+    }
 }
 
 #[test]
@@ -161,9 +165,9 @@ fn greedy_continuations_match() {
             cases(&format!("models/{name}/expected.json"), |params| params["max_new_tokens"].is_number()).remove(0);
         let prompts: Vec<Vec<u32>> = case.inputs["prompt_ids"].as_array().unwrap().iter().map(ids).collect();
         for model in variants(name, Head::Language) {
-            let (tokens, (log_probs, _)) = greedy(&model, &prompts, &case, ids(&case.params["eos_token_id"]));
-            assert_eq!(tokens, ids(&case.expected["response_ids"]), "{name}");
-            CLOSE.check(name, log_probs, &case.expected["log_probs"]);
+            let got = greedy(&model, &prompts, &case, ids(&case.params["eos_token_id"]));
+            assert_eq!(got.tokens, ids(&case.expected["response_ids"]), "{name}");
+            CLOSE.check(name, got.log_probs, &case.expected["log_probs"]);
         }
     }
 }
@@ -186,13 +190,14 @@ fn the_tokenizer_and_template_match() {
     }
 }
 
-/// The logits after the last token, from an independent implementation.
+/// Returns the logits after the last token, as candle-transformers computes them.
 fn candle_logits(name: &str, folder: &Path, tokens: &[u32]) -> candle_core::Result<Tensor> {
     let weights = VarBuilder::from_tensors(tensors(&folder.join("model.safetensors")), DType::F32, &Device::Cpu);
     let mut config = read_json(&folder.join("config.json"));
     let input = Tensor::new(tokens, &Device::Cpu)?.unsqueeze(0)?;
-    // Its configs require these even when no window is used.
-    (config["sliding_window"], config["max_window_layers"]) = (4096.into(), 2.into());
+    // candle-transformers requires these fields even when no sliding window is used.
+    config["sliding_window"] = 4096.into();
+    config["max_window_layers"] = 2.into();
     let logits = match name {
         "qwen2" => qwen2::ModelForCausalLM::new(&serde_json::from_value(config).unwrap(), weights)?.forward(&input, 0),
         "qwen3" => qwen3::ModelForCausalLM::new(&serde_json::from_value(config).unwrap(), weights)?.forward(&input, 0),
@@ -205,12 +210,12 @@ fn candle_logits(name: &str, folder: &Path, tokens: &[u32]) -> candle_core::Resu
     logits?.flatten_all()
 }
 
-/// It has no GPT-2.
+/// GPT-2 is left out, since candle-transformers does not implement it.
 #[test]
 fn candle_transformers_agrees_on_logits() {
     for name in ["llama", "llama3", "qwen2", "qwen3"] {
         let folder = reference(&format!("models/{name}"));
-        let (_, sequences) = forward_backward(name);
+        let (_, sequences) = forward_backward_case(name);
         let ours = variants(name, Head::Language)[0].outputs(&pack_last(&sequences)).unwrap();
         for (tokens, ours) in sequences.iter().zip(ours.to_vec2::<f32>().unwrap()) {
             CLOSE.check(name, ours, &candle_logits(name, &folder, tokens).unwrap().to_vec1::<f32>().unwrap().into());
@@ -220,13 +225,13 @@ fn candle_transformers_agrees_on_logits() {
 
 #[test]
 #[ignore = "downloads SmolLM2 from the hub"]
-fn smollm2_matches() {
+fn slow_serial_smollm2_matches() {
     let all = cases("models/smollm2.json", |_| true);
-    let close = Tolerance(1e-3, 0.0);
+    let close = Tolerance { absolute: 1e-3, relative: 0.0 };
     let files = ModelFiles::locate(all[0].params["model"].as_str().unwrap()).unwrap();
     files.fetch_weights(&(Arc::new(|_, _| {}) as OnDownload)).unwrap();
     let tokenizer = Tokenizer::load(files.folder(), &Map::new()).unwrap();
-    // Frozen, it stays in bfloat16 and is widened in each product.
+    // A frozen model stays in bfloat16, and each GEMM widens its weights as it reads them.
     for training in [Training::Full, Training::Frozen] {
         let model = Model::load(files.folder(), Options::new(Head::Language, training)).unwrap();
         for case in &all {
@@ -238,11 +243,11 @@ fn smollm2_matches() {
             let stats = model.token_stats(&pack_whole(&prompt), 1.0).unwrap();
             close.check(&case.name, stats.iter().map(|stats| stats.log_prob), &want["prompt_log_probs"]);
 
-            let (tokens, (log_probs, entropy)) = greedy(&model, &prompt, case, tokenizer.end_tokens().into());
-            assert_eq!(tokens, ids(&want["response_ids"]));
-            assert_eq!(tokenizer.decode(&tokens).unwrap(), want["response_text"]);
-            close.check(&case.name, log_probs, &want["response_log_probs"]);
-            close.check(&case.name, entropy, &want["response_entropy"]);
+            let got = greedy(&model, &prompt, case, tokenizer.end_tokens().into());
+            assert_eq!(got.tokens, ids(&want["response_ids"]));
+            assert_eq!(tokenizer.decode(&got.tokens).unwrap(), want["response_text"]);
+            close.check(&case.name, got.log_probs, &want["response_log_probs"]);
+            close.check(&case.name, got.entropies, &want["response_entropy"]);
         }
     }
 }

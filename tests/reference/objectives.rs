@@ -1,4 +1,5 @@
-//! `rlhf sft`, `reward`, `dpo` and `distill` by the real binary, against TRL's tokens, metrics and weights.
+//! `rlhf sft`, `reward`, `dpo` and `distill`, run by the real binary and compared with TRL's tokens, metrics and
+//! weights.
 
 use rlhf_data::{Columns, Tokenizer, read_rows};
 use serde_json::{Map, Value};
@@ -8,7 +9,7 @@ use crate::{Tolerance, cases, doubles, ids, reference};
 
 const CASES: [&str; 7] =
     ["sft_prompt_completion", "sft_messages", "reward_model", "dpo", "dpo_implicit_prompt", "ipo", "distill"];
-/// TRL's names, and ours where they differ.
+/// Each pair is a metric's name in TRL and in rlhf.
 const METRICS: [(&str, &str); 10] = [
     ("loss", "actor/loss"),
     ("grad_norm", "actor/grad_norm"),
@@ -26,7 +27,8 @@ fn sandbox() -> Sandbox {
     Sandbox::with_reference(&reference(""))
 }
 
-fn check(sandbox: &Sandbox, name: &str, more: &str) {
+/// Trains the case `name` with some extra settings, and compares both steps' metrics and the final weights.
+fn check(sandbox: &Sandbox, name: &str, extra: &str) {
     let given = read_json(&reference(&format!("objectives/{name}/settings.json")));
     let text = |key: &str| given[key].as_str().map_or(given[key].to_string(), Into::into);
     let keys = "model=model.path batch_size=data.batch_size steps=trainer.steps shuffle=data.shuffle lr=actor.lr \
@@ -35,11 +37,13 @@ fn check(sandbox: &Sandbox, name: &str, more: &str) {
     let keys =
         keys.split_whitespace().filter_map(|pair| pair.split_once('=')).filter(|(theirs, _)| !given[theirs].is_null());
     let mut settings: Vec<String> = keys.map(|(theirs, ours)| format!("{ours}={}", text(theirs))).collect();
-    settings.extend(given.get("beta").map(|beta| format!("--plugin {}:beta={beta}", text("loss_type"))));
+    if let Some(beta) = given.get("beta") {
+        settings.push(format!("--plugin {}:beta={beta}", text("loss_type")));
+    }
     let command = text("objective");
     let data = format!("data.train_files=objectives/{name}/data.jsonl");
     let _ = std::fs::remove_dir_all(sandbox.path("run"));
-    sandbox.run(&format!("{command} --out run {data} {} {more}", settings.join(" ")));
+    sandbox.run(&format!("{command} --out run {data} {} {extra}", settings.join(" ")));
 
     let steps = sandbox.metrics("run");
     let case = cases(&format!("objectives/{name}/expected.json"), |_| true).remove(0);
@@ -47,8 +51,8 @@ fn check(sandbox: &Sandbox, name: &str, more: &str) {
     for (got, want) in steps.iter().zip(case.expected["steps"].as_array().unwrap()) {
         for (theirs, ours) in METRICS.into_iter().filter(|(theirs, _)| want.get(theirs).is_some()) {
             if theirs != "entropy" || command != "dpo" {
-                Tolerance(1e-4, 1e-3).check(
-                    &format!("{name}: {theirs} with `{more}`"),
+                Tolerance { absolute: 1e-4, relative: 1e-3 }.check(
+                    &format!("{name}: {theirs} with `{extra}`"),
                     [number(got, ours)],
                     &want[theirs],
                 );
@@ -60,18 +64,20 @@ fn check(sandbox: &Sandbox, name: &str, more: &str) {
 }
 
 #[test]
-fn each_objective_ends_on_trls_weights_at_any_size_of_pass() {
-    for more in
+fn each_objective_ends_on_trls_weights_at_any_micro_batch_size() {
+    for extra in
         ["", "actor.micro_batch_size=1", "actor.max_tokens=150 actor.recompute=true", "model.share_prefixes=false"]
     {
-        CASES.into_iter().for_each(|name| check(&sandbox(), name, more));
+        for name in CASES {
+            check(&sandbox(), name, extra);
+        }
     }
 }
 
 #[test]
 #[ignore = "needs MPICH"]
 fn each_objective_on_several_ranks() {
-    // With five, a rank has no row.
+    // With five ranks, one of them gets no row.
     for ranks in [
         "2 --plugin fsdp",
         "3",
@@ -79,9 +85,9 @@ fn each_objective_on_several_ranks() {
         "2 --plugin ulysses",
         "4 --plugin tensor_parallel --plugin fsdp",
     ] {
-        CASES
-            .into_iter()
-            .for_each(|name| check(&sandbox().with_launcher(LAUNCHERS[0]), name, &format!("--ranks {ranks}")));
+        for name in CASES {
+            check(&sandbox().with_launcher(LAUNCHERS[0]), name, &format!("--ranks {ranks}"));
+        }
     }
 }
 
@@ -108,7 +114,7 @@ fn rows_give_trls_tokens_and_masks() {
             for (transcript, want) in row.transcripts.iter().zip(sides) {
                 let got = tokenizer.encode_transcript(transcript, Default::default(), 2048).unwrap();
                 assert_eq!(got.ids, ids(&want["input_ids"]), "{file}");
-                // TRL marks a first token too, though nothing predicts it.
+                // TRL's mask can include the first token, although nothing predicts it.
                 let mask: Vec<bool> = doubles(&want["loss_mask"]).iter().map(|&flag| flag == 1.0).collect();
                 assert!(mask.is_empty() || got.mask[1..] == mask[1..], "{file}: {transcript:?}");
             }

@@ -1,18 +1,20 @@
-//! One whole PPO update by the real binary, from verl's command line, against verl's metrics and weights.
+//! One whole PPO update, run by the real binary from verl's command line, and compared with verl's metrics and weights.
 
 use crate::common::{LAUNCHERS, Sandbox, number, tensors};
 use crate::{Tolerance, cases, reference};
 
-fn check(folder: &str, more: &str) {
-    check_in(&Sandbox::with_reference(&reference("")), folder, more);
+fn check(folder: &str, extra: &str) {
+    check_in(&Sandbox::with_reference(&reference("")), folder, extra);
 }
 
-fn check_in(sandbox: &Sandbox, folder: &str, more: &str) {
-    let metrics = sandbox.train("run", &format!("{} {more}", sandbox.read("ppo_step/overrides.txt")));
+/// Runs the update with some extra settings, and compares it with the expected results in `folder`.
+fn check_in(sandbox: &Sandbox, folder: &str, extra: &str) {
+    let metrics = sandbox.train("run", &format!("{} {extra}", sandbox.read("ppo_step/overrides.txt")));
     assert_eq!(metrics.len(), 1);
     let case = cases(&format!("{folder}/expected.json"), |_| true).remove(0);
     for (name, want) in case.expected["metrics"].as_object().unwrap() {
-        Tolerance(1e-4, 1e-3).check(&format!("{name} with `{more}`"), [number(&metrics[0], name)], want);
+        let tolerance = Tolerance { absolute: 1e-4, relative: 1e-3 };
+        tolerance.check(&format!("{name} with `{extra}`"), [number(&metrics[0], name)], want);
     }
     let weights = |path: &str| tensors(&reference(&format!("{path}_after.safetensors")));
     sandbox.assert_same_update("run/model", &weights(&format!("{folder}/actor")), "models/llama");
@@ -36,7 +38,7 @@ fn at_any_token_budget() {
 }
 
 #[test]
-fn with_recomputation_or_without_shared_prefixes() {
+fn with_activation_checkpointing_or_without_shared_prefixes() {
     check("ppo_step", "actor_rollout_ref.model.enable_gradient_checkpointing=true");
     check("ppo_step", "model.share_prefixes=false");
 }
@@ -64,7 +66,7 @@ fn on_several_ranks_under_each_strategy() {
 
 #[test]
 #[ignore = "needs MPICH and Open MPI"]
-fn with_each_matrix_split() {
+fn under_tensor_parallelism() {
     let layouts = [
         "2 --plugin tensor_parallel",
         "4 --plugin tensor_parallel:size=4",
@@ -86,11 +88,11 @@ const ON_GPU: &str = "device=cuda precision=float32 gpu.self_check=off";
 
 #[test]
 #[ignore = "needs `scripts/cuda check`"]
-fn cuda_in_float32_with_recomputation_or_offloading() {
+fn cuda_in_float32_with_activation_checkpointing_or_offloading() {
     let offload = "actor.param_offload=true actor.optimizer_offload=true critic.optimizer_offload=true \
         reference.param_offload=true";
-    for more in ["", "actor.recompute=true actor.micro_batch_size=3", offload] {
-        check_in(&Sandbox::with_reference(&reference("")).on_emulated_gpu(), "ppo_step", &format!("{ON_GPU} {more}"));
+    for extra in ["", "actor.recompute=true actor.micro_batch_size=3", offload] {
+        check_in(&Sandbox::with_reference(&reference("")).on_emulated_gpu(), "ppo_step", &format!("{ON_GPU} {extra}"));
     }
 }
 

@@ -1,4 +1,4 @@
-//! The preference losses against TRL's.
+//! The preference losses, compared with TRL's.
 
 use rlhf_core::Pair;
 
@@ -12,28 +12,30 @@ fn preference_losses_and_their_gradients() {
         let declared = plugin(name).descriptor().clone();
         let params = case.params.as_object().unwrap().iter().filter(|(key, _)| declared.has_param(key));
         let params: Vec<String> = params.map(|(key, value)| format!("{key}={value}")).collect();
-        let what = if name == "bradley_terry" { "scores" } else { "log_probs" };
-        let pair = |at: usize| {
+        let input_kind = if name == "bradley_terry" { "scores" } else { "log_probs" };
+        let pair = |index: usize| {
             let mut pair = Pair::default();
             for (side, which) in [(&mut pair.chosen, "chosen"), (&mut pair.rejected, "rejected")] {
-                let tokens = doubles(&case.inputs[format!("{which}_{what}")][at]);
-                (side.score, side.length) = (tokens.iter().sum(), tokens.len());
-                side.reference = doubles(&case.inputs[format!("ref_{which}_{what}")][at]).iter().sum();
+                let tokens = doubles(&case.inputs[format!("{which}_{input_kind}")][index]);
+                side.score = tokens.iter().sum();
+                side.length = tokens.len();
+                side.reference = doubles(&case.inputs[format!("ref_{which}_{input_kind}")][index]).iter().sum();
             }
-            pair.margin = case.inputs["margin"][at].as_f64().unwrap_or(0.0);
+            pair.margin = case.inputs["margin"][index].as_f64().unwrap_or(0.0);
             pair
         };
-        let count = case.inputs[format!("chosen_{what}")].as_array().unwrap().len();
+        let count = case.inputs[format!("chosen_{input_kind}")].as_array().unwrap().len();
         let pairs: Vec<Pair> = (0..count).map(pair).collect();
         let got = plugin(&format!("{name}:{}", params.join(","))).compare(&pairs).unwrap();
 
-        let tolerance = Tolerance(1e-5, 1e-4);
+        let tolerance = Tolerance { absolute: 1e-5, relative: 1e-4 };
         let count = count as f32;
         tolerance.check(&case.name, [got.iter().map(|pair| pair.loss).sum::<f32>() / count], &case.expected["loss"]);
         for (side, which) in ["chosen", "rejected"].into_iter().enumerate() {
             let lengths = pairs.iter().map(|pair| [pair.chosen, pair.rejected][side].length);
-            let slopes = got.iter().zip(lengths).flat_map(|(got, length)| vec![got.derivatives[side] / count; length]);
-            tolerance.check(&case.name, slopes, &case.expected[format!("grad_{which}_{what}")]);
+            let gradients =
+                got.iter().zip(lengths).flat_map(|(got, length)| vec![got.derivatives[side] / count; length]);
+            tolerance.check(&case.name, gradients, &case.expected[format!("grad_{which}_{input_kind}")]);
         }
     }
 }

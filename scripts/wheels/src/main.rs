@@ -1,4 +1,5 @@
-//! `wheels FOLDER` unpacks the wheels of `pins.txt` there, as one CUDA toolkit. `PIP_INDEX_URL` names a mirror.
+//! `wheels FOLDER` downloads the wheels that `pins.txt` lists, and unpacks them into that folder as one CUDA toolkit.
+//! `PIP_INDEX_URL` names a mirror of PyPI.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
@@ -13,7 +14,7 @@ use ureq::tls::{RootCerts, TlsConfig};
 
 const PINS: &str = include_str!("../pins.txt");
 const INDEX: &str = "https://pypi.org/simple";
-/// A folder in a wheel, and its place in the toolkit.
+/// Each pair is a folder in a wheel, and the folder of the toolkit that it is unpacked into.
 const PLACES: [(&str, &str); 3] =
     [("nvidia/cu13", ""), ("nvidia/nccl", ""), ("cutlass_library/source/include", "cutlass/include")];
 
@@ -42,7 +43,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// The file with this hash, of those that a project's `page` links to.
+/// Downloads the file with this hash from a project's index `page` into a temporary file in `folder`, and verifies it.
 fn download(agent: &Agent, page: &str, sha256: &str, folder: &Path) -> Result<File> {
     let links = agent.get(page).call()?.body_mut().read_to_string()?;
     let link = links.split('"').find_map(|link| link.strip_suffix(sha256)?.strip_suffix("#sha256="));
@@ -68,7 +69,9 @@ fn unpack(wheel: File, toolkit: &Path) -> Result<()> {
         let Some(name) = entry.enclosed_name().filter(|_| entry.is_file()) else { continue };
         let place = |(from, to): &(&str, &str)| Some(toolkit.join(to).join(name.strip_prefix(from).ok()?));
         let Some(path) = PLACES.iter().find_map(place) else { continue };
-        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        if let Some(parent) = path.parent() {
+            fs::create_dir_all(parent)?;
+        }
         io::copy(&mut entry, &mut File::create(&path)?)?;
         fs::set_permissions(&path, Permissions::from_mode(entry.unix_mode().unwrap_or(0o644)))?;
     }

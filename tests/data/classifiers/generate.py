@@ -32,7 +32,7 @@ config = hf.DistilBertConfig(dim=16, hidden_dim=24, n_layers=2, n_heads=2, id2la
 save("distilbert", hf.DistilBertForSequenceClassification(config))
 Path("distilbert/vocab.txt").write_text("\n".join(VOCABULARY) + "\n")
 
-# As DeBERTa-v3 has it.
+# These settings are DeBERTa-v3's.
 relative = {"relative_attention": True, "position_buckets": 8, "share_att_key": True, "norm_rel_ebd": "layer_norm"}
 sizes = {"hidden_size": 16, "pooler_hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
 config = hf.DebertaV2Config(
@@ -68,7 +68,8 @@ def pair(tokenizer, response):
     return tokenizer.encode(PROMPT, response)
 
 
-decoder, key = "../reference/models/llama_reward", "reward.model"
+decoder = "../reference/models/llama_reward"
+key = "reward.model"
 cases = {
     f"{key}.path=models/llama_reward": scores(decoder, chat, lambda logits: logits[0]),
     f"{key}.path=models/llama_reward {key}.input=text {key}.probability=true": scores(decoder, text, torch.sigmoid),

@@ -1,5 +1,5 @@
 /* Usage: host LIBRARY ENTRY PLUGIN STRUCT. Calls the plugin with that struct at every size, as older and newer hosts
- * would pass it. After it comes poison, and then a page that cannot be touched. */
+ * would pass it. The struct is followed by poison bytes, and then by a guard page. */
 
 #include <assert.h>
 #include <dlfcn.h>

@@ -1,4 +1,4 @@
-"""Writes what transformers makes of small templates, and of a tokenizer with other files around it.
+"""Writes how transformers renders small templates, and how a tokenizer's side files change its tokens.
 
 Run it with `benches/peers/run tests/data/prompts/generate.py`.
 """
@@ -60,7 +60,7 @@ STATEMENTS = [
 LISTED = {"lstrip": False, "normalized": False, "rstrip": False, "single_word": False}
 NEW = {"384": {**LISTED, "content": "<new>", "special": False}, "385": {**LISTED, "content": "<x>", "special": True}}
 OTHER_END = {"special_tokens_map.json": {"eos_token": {**LISTED, "content": "<|im_start|>"}, "sep_token": "<x>"}}
-# Each has changes to tokenizer_config.json, and further files.
+# Each case has changes to tokenizer_config.json, and further files to put beside it.
 TOKENIZERS = [
     ({}, {}),
     ({"added_tokens_decoder": NEW}, {}),

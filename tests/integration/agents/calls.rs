@@ -1,4 +1,4 @@
-//! Reading calls, whole and as they arrive.
+//! Tests of parsing tool calls, from complete responses and from streamed ones.
 
 use proptest::prelude::*;
 use rlhf_data::{CALL_FORMATS, Call, CallFormat};
@@ -11,7 +11,8 @@ fn tools() -> [Value; 1] {
     [json!({"type": "function", "function": {"name": "f", "parameters": {"properties": properties}}})]
 }
 
-const WRITTEN: [&str; 8] = [
+/// The same tool call in each format, in the order of `CALL_FORMATS`.
+const SAMPLE_CALLS: [&str; 8] = [
     "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"text\": \"7\", \"n\": 7}}\n</tool_call>",
     "<tool_call>\n<function=f>\n<parameter=text>\n7\n</parameter>\n<parameter=n>\n7\n</parameter>\n</function>\n</tool_call>",
     "<tool_call>f\n<arg_key>text</arg_key>\n<arg_value>7</arg_value><arg_key>n</arg_key><arg_value>7</arg_value></tool_call>",
@@ -23,28 +24,32 @@ const WRITTEN: [&str; 8] = [
 ];
 
 #[test]
-fn each_format_reads_a_call_and_says_what_is_wrong_with_a_broken_one() {
+fn each_format_parses_a_call_and_reports_a_malformed_one() {
     let call = Call::new("f", r#"{"text": "7", "n": 7}"#).unwrap();
-    for (format, written) in CALL_FORMATS.iter().zip(WRITTEN) {
+    for (format, written) in CALL_FORMATS.iter().zip(SAMPLE_CALLS) {
         let parsed = format.parse(written, &tools(), false);
-        assert_eq!((&*parsed.content, parsed.calls), ("", vec![Ok(call.clone())]), "{}", format.name);
+        assert_eq!(&*parsed.content, "", "{}", format.name);
+        assert_eq!(parsed.calls, vec![Ok(call.clone())], "{}", format.name);
         let broken = &written[..written.len() - 2];
         assert!(matches!(format.parse(broken, &tools(), false).calls[..], [Err(_)]), "{}", format.name);
         assert_eq!(format.parse(broken, &tools(), true).calls, [], "{}", format.name);
         assert_eq!(format.parse("{\"name\": \"Ann\"}", &tools(), false).calls, [], "{}", format.name);
     }
     let hermes = CallFormat::named("hermes").unwrap();
-    let call = WRITTEN[0];
-    let thoughts = format!("<think>{call}</think>First.");
-    let parsed = hermes.parse(&format!("{thoughts}\n{call}\n{call}"), &tools(), false);
-    assert_eq!((parsed.content, parsed.calls.len()), (thoughts, 2));
+    let call = SAMPLE_CALLS[0];
+    let reasoning = format!("<think>{call}</think>First.");
+    let parsed = hermes.parse(&format!("{reasoning}\n{call}\n{call}"), &tools(), false);
+    assert_eq!(parsed.content, reasoning);
+    assert_eq!(parsed.calls.len(), 2);
     let turn = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes.";
     let parsed = CallFormat::named("gpt-oss").unwrap().parse(turn, &tools(), false);
-    assert_eq!((parsed.reasoning.as_deref(), &*parsed.content), (Some("Hm."), "Yes."));
+    assert_eq!(parsed.reasoning.as_deref(), Some("Hm."));
+    assert_eq!(&*parsed.content, "Yes.");
 }
 
-/// A call with a text, a list and a number of any size, as each family's template writes it.
-fn write(format: &str, text: &str, items: &Value, number: &str) -> String {
+/// Writes a call of `f` as a format's chat template would. The arguments are a string, a list, and an integer that may
+/// have any number of digits.
+fn format_call(format: &str, text: &str, items: &Value, number: &str) -> String {
     let quoted = json!(text);
     let arguments = format!(r#"{{"text": {quoted}, "items": {items}, "n": {number}}}"#);
     let pairs = [("text", text.to_owned()), ("items", items.to_string()), ("n", number.to_owned())];
@@ -72,7 +77,7 @@ fn write(format: &str, text: &str, items: &Value, number: &str) -> String {
 #[test]
 fn an_argument_between_tags_takes_the_type_that_its_schema_allows() {
     let optional_text = json!({"anyOf": [{"type": "string"}, {"type": "null"}]});
-    for (schema, written, meant) in [
+    for (schema, written, want) in [
         (optional_text.clone(), "10115", json!("10115")),
         (optional_text, "None", Value::Null),
         (json!({"type": ["string", "null"]}), "3.10", json!("3.10")),
@@ -84,11 +89,12 @@ fn an_argument_between_tags_takes_the_type_that_its_schema_allows() {
         let tools = [json!({"name": "f", "parameters": {"properties": {"x": schema}}})];
         let text = format!("<tool_call><function=f><parameter=x>\n{written}\n</parameter></function></tool_call>");
         let parsed = CallFormat::named("qwen3_coder").unwrap().parse(&text, &tools, false);
-        assert_eq!(parsed.calls[0].as_ref().unwrap().arguments["x"], meant, "{written}");
+        assert_eq!(parsed.calls[0].as_ref().unwrap().arguments["x"], want, "{written}");
     }
 }
 
-const AWKWARD: [&str; 20] = [
+/// These fragments look like the delimiters of one format or another.
+const TRICKY_FRAGMENTS: [&str; 20] = [
     "a",
     " ",
     "\n",
@@ -117,37 +123,38 @@ proptest! {
     #[test]
     fn any_arguments_survive_each_format(
         format in 0..CALL_FORMATS.len(),
-        pieces in prop::collection::vec(prop::sample::select(&AWKWARD[..]), 0..6),
+        pieces in prop::collection::vec(prop::sample::select(&TRICKY_FRAGMENTS[..]), 0..6),
         number in "-?[1-9][0-9]{0,30}",
-        thinks in any::<bool>(),
+        has_reasoning in any::<bool>(),
     ) {
         let format = &CALL_FORMATS[format];
         let text = pieces.concat();
         let items = json!([text, {"key": null}, 1.5]);
-        let thoughts = if thinks && !format.has_channels() { "<think>Hm.</think>" } else { "" };
-        let parsed = format.parse(&format!("{thoughts}{}", write(format.name, &text, &items, &number)), &tools(), false);
+        let reasoning = if has_reasoning && !format.has_channels() { "<think>Hm.</think>" } else { "" };
+        let written = format_call(format.name, &text, &items, &number);
+        let parsed = format.parse(&format!("{reasoning}{written}"), &tools(), false);
         let [Ok(call)] = &parsed.calls[..] else { panic!("{}: {parsed:?}", format.name) };
         assert_eq!(call.arguments["text"], json!(text), "{}", format.name);
         assert_eq!(call.arguments["items"], items, "{}", format.name);
         assert!(call.arguments_json.contains(&number), "{}", format.name);
-        assert_eq!(parsed.content, thoughts, "{}", format.name);
+        assert_eq!(parsed.content, reasoning, "{}", format.name);
     }
 
     #[test]
-    fn what_is_streamed_is_a_start_of_the_content(
-        format in 0..WRITTEN.len(),
+    fn streamed_text_is_always_a_prefix_of_the_final_content(
+        format in 0..SAMPLE_CALLS.len(),
         parts in prop::collection::vec((0..12usize, 0..100usize), 0..6),
-        is_cut in any::<bool>(),
+        is_truncated in any::<bool>(),
     ) {
         let pieces = ["é ", "\n", "<", "{", "<think>", "</think>", "[TOOL", "a"];
         let piece = |&(which, length): &(usize, usize)| match which {
             0..8 => pieces[which],
-            8 => &WRITTEN[format][..length.min(WRITTEN[format].len())],
-            _ => WRITTEN[format],
+            8 => &SAMPLE_CALLS[format][..length.min(SAMPLE_CALLS[format].len())],
+            _ => SAMPLE_CALLS[format],
         };
         let text = parts.iter().map(piece).collect::<String>();
         let format = &CALL_FORMATS[format];
-        let content = format.parse(&text, &tools(), is_cut).content;
+        let content = format.parse(&text, &tools(), is_truncated).content;
         for (end, _) in text.char_indices() {
             let start = &text[..end];
             assert!(content.starts_with(&*format.settled(start)), "{}: {start:?} of {text:?}", format.name);

@@ -1,9 +1,10 @@
-//! Decoding on the emulated GPU: what a token costs, and that graphs and stand-ins change nothing else.
+//! Decoding on the emulated GPU: the launches and copies that a token costs, and that neither CUDA graphs nor reference
+//! kernels change the results.
 
 use serde_json::json;
 
-use super::{UNCHECKED, count, take_trace, with_wide_model};
-use crate::agents::serving::Served;
+use super::{ON_GPU, count, take_trace, with_wide_model};
+use crate::agents::serving::RlhfServer;
 use crate::common::{Sandbox, column};
 use crate::{ONLINE, VAL, without_timing};
 
@@ -11,29 +12,29 @@ fn is_launch(line: &&String) -> bool {
     ["kernel ", "candle ", "cublas"].iter().any(|start| line.starts_with(start))
 }
 
-/// What was traced within each capture.
+/// Returns the trace's lines within each CUDA graph capture.
 pub fn captures(trace: &[String]) -> Vec<&[String]> {
     let begun = trace.split(|line| line == "capture").skip(1);
     begun.filter_map(|rest| rest.split(|line| line == "captured").next()).collect()
 }
 
-/// Some responses end early, others wait for a place, and all cross a page.
+/// Returns a job in which some responses end early, others wait for a slot in the batch, and all cross a page of the KV
+/// cache.
 fn ragged_job(sandbox: &Sandbox) -> String {
     sandbox.edit_json("wide/config.json", |config| config["eos_token_id"] = json!((100..112).collect::<Vec<_>>()));
     format!(
-        "{ONLINE} {UNCHECKED} model.path=wide --plugin grpo data.max_response_length=40 rollout.max_sequences=10 \
+        "{ONLINE} {ON_GPU} model.path=wide --plugin grpo data.max_response_length=40 rollout.max_sequences=10 \
          rollout.recompute_log_probs=true rollout.temperature=0.6 rollout.top_p=0.9"
     )
 }
 
-/// `scripts/cuda check` shows what this prints.
+/// `scripts/cuda check` shows the table that this test prints.
 #[test]
 #[ignore = "needs `scripts/cuda check`"]
-fn what_lies_between_the_products() {
+fn a_decode_step_stays_within_its_budget_of_launches_allocations_and_copies() {
     let run = |layers: usize, tokens: usize| {
         let sandbox = with_wide_model("qwen2", layers);
-        let job =
-            format!("{ONLINE} {UNCHECKED} {VAL} data.val_max_samples=4 val.every=1 model.path=wide --plugin grpo");
+        let job = format!("{ONLINE} {ON_GPU} {VAL} data.val_max_samples=4 val.every=1 model.path=wide --plugin grpo");
         sandbox.train("run", &format!("{job} rollout.ignore_eos=true data.max_response_length={tokens}"));
         take_trace(&sandbox)
     };
@@ -42,7 +43,7 @@ fn what_lies_between_the_products() {
     let longer = run(2, 12);
     let launches = |trace: &[String]| captures(trace)[0].iter().filter(is_launch).count();
     let second_step = |trace: &[String]| trace[trace.iter().rposition(|line| line == "push gen").unwrap()..].to_vec();
-    let for_a_token = |kinds: &[&str]| {
+    let per_token = |kinds: &[&str]| {
         let [few, many] = [&base, &longer].map(|trace| {
             let sampling = second_step(trace).into_iter().take_while(|line| line != "push reward");
             sampling.filter(|line| kinds.contains(&line.as_str())).count()
@@ -56,35 +57,45 @@ fn what_lies_between_the_products() {
             captures(&deeper).iter().map(|graph| count(graph, "allocation")).sum(),
             0,
         ),
-        ("allocations for a token, outside it", for_a_token(&["allocation"]), 0),
+        ("allocations for a token, outside it", per_token(&["allocation"]), 0),
         ("graphs captured in a second step of the same sizes", count(&second_step(&base), "capture"), 0),
-        ("graphs launched for a token", for_a_token(&["graph"]), 1),
-        ("uploads for a token", for_a_token(&["upload", "upload pinned"]), 1),
-        ("downloads for a token that the next one waits for", for_a_token(&["download", "wait"]), 0),
+        ("graphs launched for a token", per_token(&["graph"]), 1),
+        ("uploads for a token", per_token(&["upload", "upload pinned"]), 1),
+        ("downloads for a token that the next one waits for", per_token(&["download", "wait"]), 0),
     ];
     println!("For a Qwen2 model:");
-    counts.iter().for_each(|(what, found, bar)| println!("  {what:<52}{found:>3} (at most {bar})"));
-    assert!(counts.iter().all(|(_, found, bar)| found <= bar));
-    assert_eq!([for_a_token(&["wait with work behind"]), for_a_token(&["graph"])], [1, 1]);
+    for (what, found, limit) in counts.iter() {
+        println!("  {what:<52}{found:>3} (at most {limit})");
+    }
+    for (what, found, limit) in &counts {
+        assert!(found <= limit, "{what}: {found}");
+    }
+    assert_eq!(per_token(&["wait with work behind"]), 1);
+    assert_eq!(per_token(&["graph"]), 1);
 }
 
 #[test]
 #[ignore = "needs `scripts/cuda check`"]
-fn graphs_change_nothing_and_the_sampler_agrees_with_the_trainer() {
-    for (family, more) in [
+fn cuda_graphs_equal_eager_decoding_and_the_sampler_agrees_with_the_trainer() {
+    for (family, extra) in [
         ("qwen2", ""),
         ("gpt2", "rollout.top_p=1"),
         ("qwen3", "rollout.top_p=1 model.lora_rank=4 model.lora_targets=[v_proj]"),
     ] {
         let sandbox = with_wide_model(family, 2);
-        let job = format!("{} {more}", ragged_job(&sandbox));
-        let replayed = sandbox.train("replayed", &job);
+        let job = format!("{} {extra}", ragged_job(&sandbox));
+        let with_graphs = sandbox.train("replayed", &job);
         assert!(count(&take_trace(&sandbox), "graph") > 40);
         let eager = sandbox.train("eager", &format!("{job} actor_rollout_ref.rollout.enforce_eager=true"));
         assert_eq!(count(&take_trace(&sandbox), "graph"), 0);
-        assert_eq!(without_timing(&replayed), without_timing(&eager));
+        assert_eq!(without_timing(&with_graphs), without_timing(&eager));
         assert!(sandbox.same_bits("replayed/model", "eager/model"));
-        assert!(column(&replayed, "training/rollout_log_probs_diff_max").iter().all(|&gap| gap < 0.03), "{replayed:?}");
+        assert!(
+            column(&with_graphs, "training/rollout_log_probs_diff_max")
+                .iter()
+                .all(|&max_difference| max_difference < 0.03),
+            "{with_graphs:?}"
+        );
     }
 }
 
@@ -94,19 +105,21 @@ fn long_responses_are_split_and_preempted_and_still_agree_with_the_trainer() {
     let sandbox = with_wide_model("qwen2", 1);
     sandbox.edit_json("wide/config.json", |config| config["eos_token_id"] = 100.into());
     let job = format!(
-        "{ONLINE} {UNCHECKED} model.path=wide --plugin grpo trainer.steps=1 data.batch_size=2 rollout.n=2 \
+        "{ONLINE} {ON_GPU} model.path=wide --plugin grpo trainer.steps=1 data.batch_size=2 rollout.n=2 \
          data.max_response_length=220 rollout.recompute_log_probs=true rollout.gpu_memory_utilization=3e-5"
     );
     let steps = sandbox.train("run", &job);
-    let [gap, preemptions, longest] =
-        ["training/rollout_log_probs_diff_max", "perf/sampling/preemptions", "response_length/max"]
-            .map(|it| column(&steps, it)[0]);
-    assert!(gap < 0.03 && preemptions > 0.0 && longest > 128.0, "{steps:?}");
+    let max_difference = column(&steps, "training/rollout_log_probs_diff_max")[0];
+    let preemptions = column(&steps, "perf/sampling/preemptions")[0];
+    let max_length = column(&steps, "response_length/max")[0];
+    assert!(max_difference < 0.03, "{steps:?}");
+    assert!(preemptions > 0.0, "{steps:?}");
+    assert!(max_length > 128.0, "{steps:?}");
 }
 
 #[test]
 #[ignore = "needs `scripts/cuda check`"]
-fn a_replaced_kernel_costs_only_itself() {
+fn replacing_one_kernel_with_its_reference_leaves_the_others_in_the_graph() {
     let mut sandbox = with_wide_model("qwen2", 2);
     let job = format!("{} trainer.steps=1 data.max_response_length=10", ragged_job(&sandbox));
     let want = column(&sandbox.train("sound", &job), "critic/score/mean");
@@ -126,26 +139,28 @@ fn a_replaced_kernel_costs_only_itself() {
     ] {
         sandbox.env.push(("EMULATED_FAULT", kernels[0].into()));
         let steps = sandbox.train(operation, &format!("{job} gpu.use_reference={operation}"));
-        let is_spared = |line: &&String| kernels.iter().all(|kernel| **line != format!("kernel {kernel}"));
+        let is_not_replaced = |line: &&String| kernels.iter().all(|kernel| **line != format!("kernel {kernel}"));
         let trace = take_trace(&sandbox);
-        assert!(trace.iter().all(|line| is_spared(&line)) && count(&trace, "graph") > 8, "{operation}");
-        assert_eq!(kernels_in_graphs(&trace), all.iter().filter(is_spared).cloned().collect::<Vec<_>>());
+        assert!(trace.iter().all(|line| is_not_replaced(&line)), "{operation}");
+        assert!(count(&trace, "graph") > 8, "{operation}");
+        assert_eq!(kernels_in_graphs(&trace), all.iter().filter(is_not_replaced).cloned().collect::<Vec<_>>());
         assert_eq!(column(&steps, "critic/score/mean"), want, "{operation}");
         assert!(column(&steps, "training/rollout_log_probs_diff_max")[0] < 0.03, "{operation}: {steps:?}");
     }
 
     sandbox.env.push(("EMULATED_FAULT", "cache_qkv".into()));
-    let notes = sandbox.run(&format!("train --out checked {job} gpu.self_check=warn")).stderr;
-    assert!(notes.matches("\n  `").count() == 1 && notes.contains("`cache_qkv` differs"), "{notes}");
+    let stderr = sandbox.run(&format!("train --out checked {job} gpu.self_check=warn")).stderr;
+    assert_eq!(stderr.matches("\n  `").count(), 1, "{stderr}");
+    assert!(stderr.contains("`cache_qkv` differs"), "{stderr}");
     assert!(sandbox.same_bits("checked/model", "cache_qkv/model"));
 }
 
 #[test]
 #[ignore = "needs `scripts/cuda check`"]
-fn a_prompt_pass_over_the_prefix_cache_agrees_with_the_cpu() {
+fn prefill_over_the_prefix_cache_agrees_with_the_cpu() {
     let sandbox = with_wide_model("qwen2", 2);
-    let [gpu, cpu] = [UNCHECKED, "device=cpu"].map(|device| {
-        Served::start(&sandbox, &format!("model.path=wide model.max_length=128 rollout.max_sequences=8 {device}"))
+    let [gpu, cpu] = [ON_GPU, "device=cpu"].map(|device| {
+        RlhfServer::start(&sandbox, &format!("model.path=wide model.max_length=128 rollout.max_sequences=8 {device}"))
     });
     for (length, cached) in [(50, 0), (80, 50)] {
         let body = json!({
@@ -155,17 +170,11 @@ fn a_prompt_pass_over_the_prefix_cache_agrees_with_the_cpu() {
             "logprobs": 1,
             "seed": 1,
         });
-        let [got, want] = [&gpu, &cpu].map(|served| served.ask("/v1/completions", &body));
+        let [got, want] = [&gpu, &cpu].map(|server| server.post_json("/v1/completions", &body));
         assert_eq!(got["usage"]["prompt_tokens_details"]["cached_tokens"], cached);
         let likeliest = |answer: &serde_json::Value| {
-            answer["choices"][0]["logprobs"]["top_logprobs"][0]
-                .as_object()
-                .unwrap()
-                .values()
-                .next()
-                .unwrap()
-                .as_f64()
-                .unwrap()
+            let top_logprobs = answer["choices"][0]["logprobs"]["top_logprobs"][0].as_object().unwrap();
+            top_logprobs.values().next().unwrap().as_f64().unwrap()
         };
         assert!((likeliest(&got) - likeliest(&want)).abs() < 0.02, "{got}\n{want}");
     }

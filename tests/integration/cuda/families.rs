@@ -1,17 +1,17 @@
-//! The newer layers on the emulated GPU, in bfloat16.
+//! Sliding-window attention, MLA, MoE and recurrent layers on the emulated GPU, in bfloat16.
 
 use rlhf_kernels::check::operations;
 use rlhf_model::{Config, ModelUse};
 use serde_json::json;
 
 use super::decoding::captures;
-use super::{UNCHECKED, count, error, resize, take_trace};
+use super::{ON_GPU, count, relative_update_error, resize, take_trace};
 use crate::common::{Sandbox, column};
 use crate::{OFFLINE, ONLINE};
 
 #[test]
 #[ignore = "needs `scripts/cuda check`"]
-fn a_token_is_one_graph_and_the_sampler_agrees_with_the_trainer() {
+fn a_decode_step_is_one_graph_launch_and_the_sampler_agrees_with_the_trainer() {
     for (family, head_size, kernels) in [
         ("gemma3", Some(256), &["attend_split_256", "attend_256", "key_gradients_256"][..]),
         ("gpt_oss", Some(64), &["attend_split_64", "attend_64", "flash_64", "sink_backward", "matmul_groups_fast"]),
@@ -24,26 +24,28 @@ fn a_token_is_one_graph_and_the_sampler_agrees_with_the_trainer() {
         let folder = sandbox.add_family(family);
         resize(&sandbox, &folder, &head_size.map_or(json!({}), |size| json!({"head_dim": size})));
         let job = format!(
-            "{ONLINE} {UNCHECKED} model.path={folder} --plugin grpo trainer.steps=1 data.batch_size=2 \
+            "{ONLINE} {ON_GPU} model.path={folder} --plugin grpo trainer.steps=1 data.batch_size=2 \
              data.max_response_length=20 rollout.ignore_eos=true rollout.recompute_log_probs=true actor.entropy_coeff=0.1"
         );
         let steps = sandbox.train("run", &job);
         let trace = take_trace(&sandbox);
         let gap = column(&steps, "training/rollout_log_probs_diff_max")[0];
         println!("{family}: the sampler and the trainer differ by at most {gap:.4}");
-        // The delta rule's passes and steps do different arithmetic, and a test below compares them.
+        // The delta rule's chunked and recurrent forms round differently. A test below compares them.
         assert!(gap < 0.03 || kernels.contains(&"delta_rule_step"), "{family}");
         assert!(kernels.iter().all(|kernel| count(&trace, &format!("kernel {kernel}")) > 0), "{family}");
-        assert!(captures(&trace).len() == 1 && count(captures(&trace)[0], "allocation") == 0, "{family}");
-        let [first, last] = [trace.iter().position(|it| it == "graph"), trace.iter().rposition(|it| it == "graph")];
-        let decoding = &trace[first.unwrap()..=last.unwrap()];
+        assert_eq!(captures(&trace).len(), 1, "{family}");
+        assert_eq!(count(captures(&trace)[0], "allocation"), 0, "{family}");
+        let first = trace.iter().position(|line| line == "graph").unwrap();
+        let last = trace.iter().rposition(|line| line == "graph").unwrap();
+        let decoding = &trace[first..=last];
         assert_eq!(
             ["graph", "download", "wait", "allocation"].map(|line| count(decoding, line)),
             [19, 0, 0, 0],
             "{family}"
         );
 
-        // The self-check leaves these out, so the run must never call one.
+        // The self-check skips the operations that a model does not list, so the run must never call one of those.
         let used = Config::read(&sandbox.path(&folder)).unwrap().operations(ModelUse { trains: true, samples: true });
         let used = used.unwrap();
         let unused = Vec::from_iter(operations().filter(|operation| !used.contains(operation))).join(",");
@@ -54,12 +56,12 @@ fn a_token_is_one_graph_and_the_sampler_agrees_with_the_trainer() {
 
 #[test]
 #[ignore = "needs `scripts/cuda check`"]
-fn the_calls_in_a_pass_do_not_depend_on_the_number_of_experts() {
+fn the_number_of_launches_in_an_update_does_not_depend_on_the_number_of_experts() {
     let calls = [4, 16].map(|experts| {
         let sandbox = Sandbox::new().on_emulated_gpu();
         let folder = sandbox.add_family("gpt_oss");
         resize(&sandbox, &folder, &json!({"num_local_experts": experts, "head_dim": 64}));
-        let job = format!("{OFFLINE} {UNCHECKED} model.path={folder} --plugin grpo trainer.steps=1 data.batch_size=4");
+        let job = format!("{OFFLINE} {ON_GPU} model.path={folder} --plugin grpo trainer.steps=1 data.batch_size=4");
         sandbox.train("run", &job);
         let trace = take_trace(&sandbox);
         let update = trace.split(|line| line == "push update_actor").nth(1).unwrap();
@@ -71,10 +73,11 @@ fn the_calls_in_a_pass_do_not_depend_on_the_number_of_experts() {
     assert_eq!(calls[0], calls[1]);
 }
 
-/// With a real model's heads, a shared prompt that ends within a chunk, and responses on either side of a chunk's end.
+/// The heads have a real model's size. The shared prompt ends inside a chunk, and the responses end before, at and
+/// after a chunk's boundary.
 #[test]
 #[ignore = "needs `scripts/cuda check`"]
-fn the_delta_rule_in_chunks_learns_what_the_cpu_does_a_token_at_a_time() {
+fn the_chunked_delta_rule_learns_what_the_cpus_recurrent_form_does() {
     let sandbox = Sandbox::new().on_emulated_gpu();
     let folder = sandbox.add_family("qwen3_5");
     let sizes = json!({
@@ -84,7 +87,8 @@ fn the_delta_rule_in_chunks_learns_what_the_cpu_does_a_token_at_a_time() {
         "linear_num_value_heads": 2,
     });
     resize(&sandbox, &folder, &sizes);
-    let tokens = |count: usize, seed: usize| Vec::from_iter((0..count).map(|at| 3 + (at * at + 31 * seed) % 300));
+    let tokens =
+        |count: usize, seed: usize| Vec::from_iter((0..count).map(|index| 3 + (index * index + 31 * seed) % 300));
     let row =
         |length: usize| json!({"prompt_ids": tokens(70, 0), "response_ids": tokens(length, length), "reward": length});
     sandbox.write_rows("rows.jsonl", [1, 64, 65, 130].map(row));
@@ -93,23 +97,23 @@ fn the_delta_rule_in_chunks_learns_what_the_cpu_does_a_token_at_a_time() {
     );
 
     sandbox.train("cpu", &format!("{job} device=cpu"));
-    sandbox.train("float32", &format!("{job} {UNCHECKED} precision=float32"));
+    sandbox.train("float32", &format!("{job} {ON_GPU} precision=float32"));
     sandbox.assert_same_update("float32/model", &sandbox.weights("cpu/model"), &folder);
-    sandbox.train("chunks", &format!("{job} {UNCHECKED}"));
+    sandbox.train("chunks", &format!("{job} {ON_GPU}"));
     sandbox.train("tokens", &format!("{job} device=cpu precision=bfloat16"));
-    let [chunks, tokens] = ["chunks/model", "tokens/model"].map(|model| error(&sandbox, model, "cpu/model", &folder));
+    let [chunks, tokens] =
+        ["chunks/model", "tokens/model"].map(|model| relative_update_error(&sandbox, model, "cpu/model", &folder));
     assert!(chunks < 1.1 * tokens, "bfloat16 is off by {chunks} in chunks, and by {tokens} a token at a time");
 }
 
-/// One activation that rounds the other way moves a log-probability of this model by 0.03, so the yardstick in bfloat16
-/// is what bfloat16 itself costs.
+/// One activation that rounds the other way moves a log-probability of this model by 0.03. So in bfloat16 the mismatch
+/// is compared with the difference between bfloat16 and float32, not with a fixed tolerance.
 #[test]
 #[ignore = "needs `scripts/cuda check`"]
-fn the_delta_rules_steps_agree_with_its_chunks() {
+fn delta_rule_decoding_agrees_with_the_chunked_form() {
     let sandbox = Sandbox::new().on_emulated_gpu();
     let folder = sandbox.add_family("qwen3_5");
-    let sampling =
-        format!("{ONLINE} {UNCHECKED} model.path={folder} data.max_response_length=70 rollout.ignore_eos=true");
+    let sampling = format!("{ONLINE} {ON_GPU} model.path={folder} data.max_response_length=70 rollout.ignore_eos=true");
     let steps = sandbox.train(
         "online",
         &format!("{sampling} --plugin grpo trainer.steps=1 data.batch_size=2 rollout.recompute_log_probs=true precision=float32"),
@@ -117,7 +121,7 @@ fn the_delta_rules_steps_agree_with_its_chunks() {
     assert!(column(&steps, "training/rollout_log_probs_diff_max")[0] < 1e-4, "{steps:?}");
 
     sandbox.run(&format!("rollout {sampling} data.train_max_samples=2 --out sampled.parquet"));
-    let job = format!("{OFFLINE} {UNCHECKED} model.path={folder} data.train_files=sampled.parquet --plugin grpo");
+    let job = format!("{OFFLINE} {ON_GPU} model.path={folder} data.train_files=sampled.parquet --plugin grpo");
     let [bfloat16, float32] = ["bfloat16", "float32"].map(|precision| {
         let steps = sandbox.train(precision, &format!("{job} data.batch_size=6 trainer.steps=1 precision={precision}"));
         column(&steps, "rollout_corr/rollout_is_std")[0]

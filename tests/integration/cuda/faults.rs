@@ -1,12 +1,12 @@
 //! Kernels that crash or hang, and collectives that never finish.
 
-use super::{UNCHECKED, on_four_gpus, with_wide_model};
+use super::{ON_GPU, on_four_gpus, with_wide_model};
 use crate::common::Sandbox;
 use crate::{OFFLINE, ONLINE};
 
 #[test]
 #[ignore = "needs `scripts/cuda check`"]
-fn the_doctor_goes_on_past_a_kernel_that_crashes_and_one_that_hangs() {
+fn slow_cuda_the_doctor_continues_past_a_kernel_that_crashes_and_one_that_hangs() {
     let mut sandbox = with_wide_model("qwen2", 1);
     sandbox.env.push(("EMULATED_CRASH", "embed".into()));
     sandbox.env.push(("EMULATED_HANG", "norm_forward_fast".into()));
@@ -18,16 +18,16 @@ fn the_doctor_goes_on_past_a_kernel_that_crashes_and_one_that_hangs() {
     let (bfloat16, float32) = report.split_once("in float32").unwrap();
     let (verdicts, timings) = bfloat16.split_once("The device's limits").unwrap();
     assert!(verdicts.contains("WRONG norm                    hangs"), "{report}");
-    assert!(
-        verdicts.contains("WRONG embed                   fails") && verdicts.contains("ILLEGAL_ADDRESS"),
-        "{report}"
-    );
+    assert!(verdicts.contains("WRONG embed                   fails"), "{report}");
+    assert!(verdicts.contains("ILLEGAL_ADDRESS"), "{report}");
     for name in ["add", "rotate", "combine"] {
         assert_eq!(verdicts.matches(&format!("ok    {name} ")).count(), 2, "{name}: {report}");
         assert_eq!(timings.matches(&format!("\n  {name} ")).count(), 1, "{name}: {report}");
     }
-    assert!(timings.contains("decode 3x70") && timings.contains("with the reference for norm, embed"), "{report}");
-    assert!(float32.contains("ok    norm ") && float32.contains("ok    combine "), "{report}");
+    assert!(timings.contains("decode 3x70"), "{report}");
+    assert!(timings.contains("with the reference for norm, embed"), "{report}");
+    assert!(float32.contains("ok    norm "), "{report}");
+    assert!(float32.contains("ok    combine "), "{report}");
 
     let report = sandbox.run("doctor --rounds 1 --only add,norm,embed --skip norm,embed").stdout;
     assert_eq!(report.matches("  ok ").count(), 2, "{report}");
@@ -45,27 +45,28 @@ fn the_doctor_finds_a_driver_that_reads_pageable_memory_late() {
 
 #[test]
 #[ignore = "needs `scripts/cuda check`"]
-fn a_run_checks_only_its_models_kernels_and_names_one_that_crashes_or_hangs() {
+fn a_run_self_checks_only_its_models_kernels_and_names_one_that_crashes_or_hangs() {
     let mut sandbox = with_wide_model("qwen2", 1);
     let job = format!("train {OFFLINE} model.path=wide device=cuda --plugin grpo trainer.steps=1");
     let unused = "delta_prepare_bf16,route,sink,convolve,attend_64,attend_256,flash_128,key_gradients_128,sample";
     sandbox.env.push(("EMULATED_CRASH", format!("{unused},activate")));
     sandbox.refuse(&job, &["self-check of the kernel `activate`", "gpu.use_reference=[activate]", "ILLEGAL_ADDRESS"]);
-    let notes = sandbox.run(&format!("{job} gpu.use_reference=[activate]")).stderr;
-    assert!(!notes.contains("WRONG"), "{notes}");
+    let stderr = sandbox.run(&format!("{job} gpu.use_reference=[activate]")).stderr;
+    assert!(!stderr.contains("WRONG"), "{stderr}");
 
     sandbox.env.push(("EMULATED_CRASH", String::new()));
     sandbox.env.push(("EMULATED_HANG", "activate".into()));
-    let words = ["self-check of the kernel `activate`", "gpu.use_reference=[activate]", "has not finished after 2 s"];
-    sandbox.refuse(&format!("{job} trainer.hang_timeout=2"), &words);
+    let fragments =
+        ["self-check of the kernel `activate`", "gpu.use_reference=[activate]", "has not finished after 2 s"];
+    sandbox.refuse(&format!("{job} trainer.hang_timeout=2"), &fragments);
 }
 
 #[test]
 #[ignore = "needs `scripts/cuda check`, and MPICH"]
-fn a_stuck_collective_ends_the_job_and_names_the_rank_and_the_operation() {
+fn slow_cuda_a_stuck_collective_ends_the_job_and_names_the_rank_and_the_operation() {
     let mut sandbox = on_four_gpus(with_wide_model("llama", 1));
     sandbox.env.push(("EMULATED_FAULTY_GPU", "1".into()));
-    let job = format!("train {ONLINE} {UNCHECKED} model.path=wide --plugin grpo --ranks 2");
+    let job = format!("train {ONLINE} {ON_GPU} model.path=wide --plugin grpo --ranks 2");
 
     sandbox.env.push(("EMULATED_HANG", "reduce_scatter".into()));
     let report = sandbox.refuse(&format!("{job} --plugin fsdp actor_rollout_ref.nccl_timeout=5"), &["hang_timeout"]);
@@ -75,7 +76,7 @@ fn a_stuck_collective_ends_the_job_and_names_the_rank_and_the_operation() {
     let report = sandbox.refuse(&format!("{job} --plugin tensor_parallel trainer.hang_timeout=5"), &[]);
     assert!(report.contains("all_gather in a decoding step among ranks [0, 1] has not finished"), "{report}");
 
-    // A network's error does not wait for the limit.
+    // A network error is reported immediately, without waiting for the timeout.
     sandbox.env.push(("EMULATED_CRASH", "all_reduce".into()));
     sandbox.refuse(&job, &["rank 1 of 2: NCCL's all_reduce among ranks [0, 1] has failed", "ncclRemoteError"]);
 }

@@ -1,4 +1,4 @@
-//! In every family, packing, sharing, batching and caching change nothing but the cost.
+//! In every model family, packing, prefix sharing, batching and caching change only the cost, never the results.
 
 use std::sync::Arc;
 
@@ -9,8 +9,8 @@ use rlhf_model::{EngineConfig, Footprint, Head, Model, Options, Pack, Sequence, 
 
 use crate::common::{Sandbox, distance};
 use crate::runtime::{
-    Rows, assert_same, check_prefix_cache, fill_adapters, lora, prefix_trees, requests, sampler, sequences,
-    short_prompts, train,
+    PrefixCacheCase, Rows, assert_same, check_prefix_cache, engine_config, fill_adapters, forward_backward, lora,
+    prefix_trees, requests, sequences, short_prompts,
 };
 use crate::seeded;
 use crate::tiny::FAMILIES;
@@ -26,104 +26,122 @@ fn frozen<'a>() -> Options<'a> {
     Options::new(Head::Language, Training::Frozen)
 }
 
-/// So many trees for each family but the control, all different.
+/// Calls `check` with `count` random prefix trees for each family. Llama is left out, since `runtime.rs` covers it.
 fn for_each_family(count: usize, check: impl Fn(&str, &[Rows])) {
     let mut runner = TestRunner::new(seeded(1));
     for family in &FAMILIES[1..] {
         println!("{family}");
-        check(family, &Vec::from_iter((0..count).map(|_| prefix_trees().new_tree(&mut runner).unwrap().current())));
+        let trees: Vec<Rows> = (0..count).map(|_| prefix_trees().new_tree(&mut runner).unwrap().current()).collect();
+        check(family, &trees);
     }
 }
 
-fn cache_of(model: &Model, tokens: usize, sequences: usize) -> usize {
+fn kv_cache_bytes(model: &Model, tokens: usize, sequences: usize) -> usize {
     Footprint::of(model.config(), &frozen()).unwrap().cache.bytes(tokens, sequences) as usize
 }
 
 #[test]
-fn shared_prefixes_and_recomputation_equal_separate_sequences() {
+fn shared_prefixes_and_activation_checkpointing_equal_separate_sequences() {
     for_each_family(4, |family, trees| {
         let [model, recomputing] = [false, true]
             .map(|recompute| load(family, Options { recompute, ..Options::new(Head::Language, Training::Full) }));
         for rows in trees {
-            let shared = train(&model, Head::Language, rows, rows.len(), true);
-            assert_same(&shared, &train(&model, Head::Language, rows, 1, false));
-            assert_same(&shared, &train(&model, Head::Language, rows, rows.len(), false));
-            let recomputed = train(&recomputing, Head::Language, rows, rows.len(), true);
-            assert!(recomputed.1.iter().zip(&shared.1).all(|(a, b)| distance(a, b) == 0.0));
+            let shared = forward_backward(&model, Head::Language, rows, rows.len(), true);
+            assert_same(&shared, &forward_backward(&model, Head::Language, rows, 1, false));
+            assert_same(&shared, &forward_backward(&model, Head::Language, rows, rows.len(), false));
+            let recomputed = forward_backward(&recomputing, Head::Language, rows, rows.len(), true);
+            assert!(recomputed.gradients.iter().zip(&shared.gradients).all(|(a, b)| distance(a, b) == 0.0));
         }
     });
 }
 
-/// In a cache so small that responses are preempted.
+/// One of the two KV caches is so small that responses are preempted.
 #[test]
-fn a_token_has_the_same_bits_in_any_pack_and_in_the_sampler() {
+fn token_stats_are_bit_identical_in_any_packed_batch_and_in_the_sampler() {
     for_each_family(4, |family, trees| {
-        let rounding: Arc<dyn Kernels> = Arc::new(CpuBf16::fastest());
-        let ways = [
+        let bfloat16: Arc<dyn Kernels> = Arc::new(CpuBf16::fastest());
+        let variants = [
             frozen(),
-            Options { kernels: rounding.clone(), ..Options::new(Head::Language, Training::Full) },
-            Options { kernels: rounding, ..Options::new(Head::Language, lora("all-linear")) },
+            Options { kernels: bfloat16.clone(), ..Options::new(Head::Language, Training::Full) },
+            Options { kernels: bfloat16, ..Options::new(Head::Language, lora("all-linear")) },
             Options { int8: true, kernels: Arc::new(Cpu), ..frozen() },
         ];
-        for (at, (options, rows)) in ways.into_iter().zip(trees).enumerate() {
+        for (index, (options, rows)) in variants.into_iter().zip(trees).enumerate() {
             let model = load(family, options);
-            let roomy = sampler(0.8, 100, 1 << 30);
-            let least = rows.iter().map(|(prompt, _)| roomy.tokens_for_one(prompt.len())).max().unwrap();
-            let tight = EngineConfig { graphs: at % 2 == 0, ..sampler(0.8, 5, cache_of(&model, least + 64, 3)) };
-            let [roomy, drawn] = [roomy, tight].map(|it| model.sample(&requests(rows, 3), &it, &|_| Ok(())).unwrap());
-            assert!(roomy == drawn, "way {at}");
-            let response = |at: usize| drawn[at].tokens.iter().map(|drawn| drawn.token).collect();
-            let sampled: Rows = (0..drawn.len()).map(|at| (rows[at / 3].0.clone(), response(at))).collect();
+            let large_cache = engine_config(0.8, 100, 1 << 30);
+            let min_tokens = rows.iter().map(|(prompt, _)| large_cache.tokens_for_one(prompt.len())).max().unwrap();
+            let small_cache = EngineConfig {
+                graphs: index % 2 == 0,
+                ..engine_config(0.8, 5, kv_cache_bytes(&model, min_tokens + 64, 3))
+            };
+            let [large_cache, generated] =
+                [large_cache, small_cache].map(|item| model.sample(&requests(rows, 3), &item, &|_| Ok(())).unwrap());
+            assert!(large_cache == generated, "variant {index}");
+            let response = |index: usize| generated[index].tokens.iter().map(|sampled| sampled.token).collect();
+            let sampled: Rows =
+                (0..generated.len()).map(|index| (rows[index / 3].0.clone(), response(index))).collect();
             let scored = model.token_stats(&Pack::new(&sequences(&sampled), true).unwrap(), 0.8).unwrap();
-            assert!(scored.into_iter().eq(drawn.iter().flat_map(|it| &it.tokens).map(|it| it.stats)), "way {at}");
+            assert!(
+                scored.into_iter().eq(generated.iter().flat_map(|item| &item.tokens).map(|item| item.stats)),
+                "variant {index}"
+            );
         }
     });
 }
 
 #[test]
-fn the_prefix_cache_hands_on_windows_and_states() {
+fn the_prefix_cache_restores_sliding_windows_and_recurrent_states() {
     for_each_family(6, |family, trees| {
         let model = load(family, frozen());
-        let check = |(at, rows): (usize, &Rows)| check_prefix_cache(&model, rows, at * at, 256 + 80 * at, at % 2 == 1);
-        assert!(trees.iter().enumerate().map(check).sum::<usize>() > 200);
+        let mut cached_tokens = 0;
+        for (index, rows) in trees.iter().enumerate() {
+            let case = PrefixCacheCase {
+                steps_between_requests: index * index,
+                cache_tokens: 256 + 80 * index,
+                graphs: index % 2 == 1,
+            };
+            cached_tokens += check_prefix_cache(&model, rows, case);
+        }
+        assert!(cached_tokens > 200);
     });
 }
 
-/// Without freeing, this cache would hold less than one.
+/// If pages outside the window were not freed, this KV cache could not hold even one response.
 #[test]
 fn a_sliding_window_frees_its_pages() {
     let model = load("mistral", frozen());
     let rows = short_prompts(4);
     let cache_bytes = 256 * Footprint::of(model.config(), &frozen()).unwrap().cache.token() as usize;
-    let config = EngineConfig { max_new_tokens: 600, end_tokens: Vec::new(), ..sampler(1.0, 64, cache_bytes) };
-    let (drawn, occupancy) =
-        model.sample_until(&requests(&rows, 1), &config, Default::default(), &|_| Ok(()), |_, it| it).unwrap();
-    assert_eq!((occupancy.steps, occupancy.preemptions), (599, 0));
-    let response: Vec<u32> = drawn[3].tokens.iter().map(|drawn| drawn.token).collect();
+    let config = EngineConfig { max_new_tokens: 600, end_tokens: Vec::new(), ..engine_config(1.0, 64, cache_bytes) };
+    let (generated, occupancy) =
+        model.sample_until(&requests(&rows, 1), &config, Default::default(), &|_| Ok(()), |_, item| item).unwrap();
+    assert_eq!(occupancy.steps, 599);
+    assert_eq!(occupancy.preemptions, 0);
+    let response: Vec<u32> = generated[3].tokens.iter().map(|sampled| sampled.token).collect();
     let pack = Pack::new(&[Sequence { prompt: &rows[3].0, response: &response }], false).unwrap();
-    assert!(model.token_stats(&pack, 1.0).unwrap().iter().eq(drawn[3].tokens.iter().map(|it| &it.stats)));
+    assert!(model.token_stats(&pack, 1.0).unwrap().iter().eq(generated[3].tokens.iter().map(|item| &item.stats)));
 }
 
-/// The routers' biases only choose, so a change to them stands for rounding that goes the other way.
+/// The routers' biases affect only which experts are chosen, so changing them imitates a choice that rounding flips.
 #[test]
-fn the_trainer_takes_the_samplers_routes_until_it_forgets_them() {
+fn the_trainer_replays_the_samplers_routes_until_they_are_cleared() {
     let sandbox = Sandbox::new();
     let folder = sandbox.add_family("deepseek_v3");
-    // The last block routes only the rows that predict, so an earlier one must have experts too.
+    // The last layer routes only the rows that predict a token, so an earlier layer must have experts too.
     sandbox.edit_json(&format!("{folder}/config.json"), |config| config["first_k_dense_replace"] = 0.into());
     let model = Model::random(rlhf_model::Config::read(&sandbox.path(&folder)).unwrap(), frozen(), 0).unwrap();
     let rows = short_prompts(3);
-    let config = EngineConfig { graphs: true, ..sampler(1.0, 4, 1 << 30) };
-    let (drawn, routes) = model.record_routes(|| model.sample(&requests(&rows, 2), &config, &|_| Ok(()))).unwrap();
+    let config = EngineConfig { graphs: true, ..engine_config(1.0, 4, 1 << 30) };
+    let (generated, routes) = model.record_routes(|| model.sample(&requests(&rows, 2), &config, &|_| Ok(()))).unwrap();
     model.replay_routes(routes);
     for bias in model.parameters().iter().filter(|parameter| parameter.name.ends_with("correction_bias")) {
         bias.value.slice_set(&bias.value.neg().unwrap(), 0, 0).unwrap();
     }
-    let response = |at: usize| drawn[at].tokens.iter().map(|drawn| drawn.token).collect();
-    let sampled: Rows = (0..drawn.len()).map(|at| (rows[at / 2].0.clone(), response(at))).collect();
+    let response = |index: usize| generated[index].tokens.iter().map(|sampled| sampled.token).collect();
+    let sampled: Rows = (0..generated.len()).map(|index| (rows[index / 2].0.clone(), response(index))).collect();
     let agrees = || {
         let scored = model.token_stats(&Pack::new(&sequences(&sampled), true).unwrap(), 1.0).unwrap();
-        scored.into_iter().eq(drawn.iter().flat_map(|it| &it.tokens).map(|it| it.stats))
+        scored.into_iter().eq(generated.iter().flat_map(|item| &item.tokens).map(|item| item.stats))
     };
     assert!(agrees());
     model.forget_routes();

@@ -1,7 +1,7 @@
-//! Every family in every role, through the real binary.
+//! Every model family as actor, critic, reward model and teacher, through the real binary.
 
 mod invariants;
-mod peers;
+mod third_party;
 
 use candle_core::DType;
 use serde_json::{Value, json};
@@ -13,25 +13,25 @@ use crate::{OFFLINE, ONLINE, PAIRS, without_timing};
 #[test]
 fn each_family_serves_in_every_role_and_resumes_exactly() {
     let sandbox = Sandbox::new();
-    for (family, more) in FAMILIES[2..].iter().zip(["", "model.lora_rank=2", "precision=bfloat16"].iter().cycle()) {
-        let model = format!("model.path={} {more}", sandbox.add_family(family));
+    for (family, extra) in FAMILIES[2..].iter().zip(["", "model.lora_rank=2", "precision=bfloat16"].iter().cycle()) {
+        let model = format!("model.path={} {extra}", sandbox.add_family(family));
         sandbox.run(&format!("reward {PAIRS} {model} trainer.steps=1 --out {family}-judge"));
         let ppo =
             format!("{ONLINE} {model} --plugin gae algorithm.kl_in_loss=true reward.model.path={family}-judge/model");
         let whole = sandbox.train(&format!("{family}-whole"), &ppo);
-        assert!(
-            column(&whole, "actor/grad_norm").iter().chain(&column(&whole, "critic/grad_norm")).all(|&norm| norm > 0.0)
-        );
+        for name in ["actor/grad_norm", "critic/grad_norm"] {
+            assert!(column(&whole, name).iter().all(|&norm| norm > 0.0), "{family}: {name}");
+        }
         assert_eq!(number(&whole[0], "actor/ppo_kl"), 0.0, "{family}");
         sandbox.train(family, &format!("{ppo} trainer.steps=1"));
         assert_eq!(without_timing(&sandbox.train(family, &ppo)), without_timing(&whole), "{family}");
         for part in ["model", "critic"] {
             assert!(sandbox.same_bits(&format!("{family}/{part}"), &format!("{family}-whole/{part}")), "{family}");
         }
-        let lesson =
+        let distillation =
             "data.train_files=builtin:arithmetic/train data.batch_size=2 data.max_response_length=4 trainer.steps=1";
         sandbox.run(&format!(
-            "distill model.path=models/llama teacher.path={family}/model {lesson} --out {family}-student"
+            "distill model.path=models/llama teacher.path={family}/model {distillation} --out {family}-student"
         ));
         assert!(number(&sandbox.metrics(&format!("{family}-student"))[0], "actor/grad_norm") > 0.0);
         assert!(sandbox.run(&format!("plan {ppo}")).stdout.contains("GB"));
@@ -39,16 +39,15 @@ fn each_family_serves_in_every_role_and_resumes_exactly() {
 }
 
 #[test]
-fn what_text_never_touches_comes_through_the_export_unchanged() {
+fn vision_and_mtp_weights_are_exported_unchanged() {
     let sandbox = Sandbox::new();
     let folder = sandbox.add_family("qwen3_5");
     sandbox.write(&format!("{folder}/preprocessor_config.json"), "{}");
     let is_carried = |name: &str| name.starts_with("mtp.") || name.contains("visual");
     sandbox.edit_weights(&folder, |weights| {
-        weights
-            .iter_mut()
-            .filter(|(name, _)| name.contains("visual"))
-            .for_each(|(_, it)| *it = it.to_dtype(DType::F16).unwrap());
+        for (_, item) in weights.iter_mut().filter(|(name, _)| name.contains("visual")) {
+            *item = item.to_dtype(DType::F16).unwrap();
+        }
     });
     sandbox.train(
         "run",
@@ -56,7 +55,8 @@ fn what_text_never_touches_comes_through_the_export_unchanged() {
     );
     let before = sandbox.weights(&folder);
     let after = sandbox.weights("run/model");
-    assert!(before.len() == after.len() && sandbox.read("run/model/preprocessor_config.json") == "{}");
+    assert_eq!(before.len(), after.len());
+    assert_eq!(sandbox.read("run/model/preprocessor_config.json"), "{}");
     for (name, tensor) in before {
         assert_eq!(after[&name].dtype(), if is_carried(&name) { tensor.dtype() } else { DType::BF16 }, "{name}");
         assert!(!is_carried(&name) || distance(&after[&name], &tensor) == 0.0, "{name}");
@@ -64,7 +64,7 @@ fn what_text_never_touches_comes_through_the_export_unchanged() {
 }
 
 #[test]
-fn the_balancing_loss_evens_the_load_and_ignores_how_a_batch_is_split() {
+fn the_load_balancing_loss_evens_the_load_and_does_not_depend_on_micro_batches() {
     let sandbox = Sandbox::new();
     let job = format!(
         "{OFFLINE} model.path={} --plugin grpo data.batch_size=48 actor.lr=3e-3",
@@ -74,7 +74,8 @@ fn the_balancing_loss_evens_the_load_and_ignores_how_a_batch_is_split() {
     let balanced = sandbox.train("balanced", &format!("{job} trainer.steps=6 actor.router_loss_coef=10"));
     let imbalance = |steps: &[Value]| number(&steps[5], "actor/expert_imbalance") - 1.0;
     assert!(imbalance(&balanced) < imbalance(&plain) / 2.0, "{} and {}", imbalance(&balanced), imbalance(&plain));
-    assert!(plain[0].get("actor/router_loss").is_none() && number(&plain[0], "actor/unused_experts") == 0.0);
+    assert!(plain[0].get("actor/router_loss").is_none());
+    assert_eq!(number(&plain[0], "actor/unused_experts"), 0.0);
 
     let split = "actor.micro_batch_size=5 actor.recompute=true model.share_prefixes=false";
     let split = sandbox.train("split", &format!("{job} trainer.steps=1 actor.router_loss_coef=10 {split}"));
@@ -86,7 +87,7 @@ fn the_balancing_loss_evens_the_load_and_ignores_how_a_batch_is_split() {
 }
 
 #[test]
-fn what_cannot_be_honoured_is_refused_by_name() {
+fn unsupported_config_fields_are_rejected_by_name() {
     let sandbox = Sandbox::new();
     for (family, field, value) in [
         ("gemma3", "final_logit_softcapping", json!(30.0)),
@@ -140,9 +141,9 @@ fn a_sharded_run_samples_as_one_rank_does_and_resumes_on_one() {
         let job = format!("{ONLINE} model.path={folder} --plugin grpo actor.router_loss_coef=0.1");
         let alone = sandbox.train(&format!("{family}-alone"), &job);
         sandbox.train(family, &format!("{job} trainer.steps=1 --ranks 3 --plugin fsdp"));
-        let moved = sandbox.train(family, &job);
+        let resumed = sandbox.train(family, &job);
         for name in ["critic/score/mean", "actor/expert_imbalance"] {
-            assert_eq!(column(&moved, name), column(&alone, name), "{family}");
+            assert_eq!(column(&resumed, name), column(&alone, name), "{family}");
         }
         sandbox.assert_same_update(
             &format!("{family}/model"),

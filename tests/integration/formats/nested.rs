@@ -1,4 +1,4 @@
-//! Parquet's lists and structs: their padding, and their limits.
+//! Tests of Parquet's lists and structs: null padding, and limits on size and depth.
 
 use std::sync::Arc;
 
@@ -18,8 +18,8 @@ use crate::rows;
 
 const VERSIONS: [WriterVersion; 2] = [WriterVersion::PARQUET_1_0, WriterVersion::PARQUET_2_0];
 
-/// With a prompt for each of the column's rows.
-fn file(name: &str, column: ArrayRef, version: WriterVersion) -> Vec<u8> {
+/// Returns a Parquet file that has this column, and a `prompt` column of the same length.
+fn parquet_file(name: &str, column: ArrayRef, version: WriterVersion) -> Vec<u8> {
     let prompts: ArrayRef = Arc::new(StringArray::from(vec!["?"; column.len()]));
     let batch = RecordBatch::try_from_iter([("prompt", prompts), (name, column)]).unwrap();
     let properties = WriterProperties::builder().set_writer_version(version).set_compression(Compression::SNAPPY);
@@ -30,7 +30,7 @@ fn file(name: &str, column: ArrayRef, version: WriterVersion) -> Vec<u8> {
     writer.into_inner().unwrap()
 }
 
-/// Rows that take so many of the items each.
+/// Splits `items` into a list column whose rows have these lengths.
 fn lists(items: ArrayRef, lengths: &[usize]) -> ArrayRef {
     let shape =
         ListArray::from_iter_primitive::<Int32Type, _, _>(lengths.iter().map(|&length| Some(vec![None; length])));
@@ -39,11 +39,11 @@ fn lists(items: ArrayRef, lengths: &[usize]) -> ArrayRef {
 }
 
 #[test]
-fn tools_lose_the_keys_of_other_rows() {
+fn a_tool_schema_drops_the_null_keys_that_parquet_adds_from_other_rows() {
     let sandbox = Sandbox::new();
     let numbers = |values: [Option<i32>; 2]| Arc::new(Int32Array::from(values.to_vec())) as ArrayRef;
     let tools = StructArray::try_from(vec![("a", numbers([Some(1), None])), ("default", numbers([None, Some(2)]))]);
-    sandbox.write("rows.parquet", file("tools", lists(Arc::new(tools.unwrap()), &[1, 1]), VERSIONS[0]));
+    sandbox.write("rows.parquet", parquet_file("tools", lists(Arc::new(tools.unwrap()), &[1, 1]), VERSIONS[0]));
     let tools: Vec<_> = rows(&sandbox, "rows.parquet").into_iter().filter_map(|row| row.tools).collect();
     assert_eq!(tools, [json!([{"a": 1}]), json!([{"default": 2}])]);
 }
@@ -52,22 +52,24 @@ fn tools_lose_the_keys_of_other_rows() {
 fn ragged_lists_are_read_across_pages() {
     let sandbox = Sandbox::new();
     let mut texts = ListBuilder::new(StringBuilder::new());
-    let row = |at: usize| {
-        (!at.is_multiple_of(5))
-            .then(|| (0..at * at % 23).map(|item| (item % 4 > 0).then(|| "x".repeat(item))).collect::<Vec<_>>())
+    let row = |index: usize| {
+        (!index.is_multiple_of(5))
+            .then(|| (0..index * index % 23).map(|item| (item % 4 > 0).then(|| "x".repeat(item))).collect::<Vec<_>>())
     };
-    (0..60).for_each(|at| texts.append_option(row(at)));
+    for index in 0..60 {
+        texts.append_option(row(index));
+    }
     let texts: ArrayRef = Arc::new(texts.finish());
     for version in VERSIONS {
-        sandbox.write("rows.parquet", file("extra_info", texts.clone(), version));
-        assert!(
-            rows(&sandbox, "rows.parquet").iter().map(|row| row.extra_as_json()).eq((0..60).map(|at| json!(row(at))))
-        );
+        sandbox.write("rows.parquet", parquet_file("extra_info", texts.clone(), version));
+        let got: Vec<_> = rows(&sandbox, "rows.parquet").iter().map(|row| row.extra_as_json()).collect();
+        let want: Vec<_> = (0..60).map(|index| json!(row(index))).collect();
+        assert_eq!(got, want);
     }
 }
 
 #[test]
-fn a_row_is_measured_before_it_is_built() {
+fn an_oversized_row_is_rejected_before_it_is_decoded() {
     let sandbox = Sandbox::new();
     let flags = lists(Arc::new(BooleanArray::from(vec![true; 2_200_030])), &[9, 0, 21, 2_200_000]);
     let repeated = |count: usize| {
@@ -75,13 +77,13 @@ fn a_row_is_measured_before_it_is_built() {
         Arc::new(DictionaryArray::new(Int32Array::from(vec![0; count]), one)) as ArrayRef
     };
     for version in VERSIONS {
-        for (column, words) in [
+        for (column, fragments) in [
             (flags.clone(), ["row 4:", "16 MiB"]),
             (lists(repeated(300), &[1, 2, 297]), ["row 3:", "16 MiB"]),
             (repeated(8300), ["decompresses", "512 MiB"]),
         ] {
-            sandbox.write("rows.parquet", file("extra_info", column, version));
-            sandbox.refuse("data show rows.parquet", &words);
+            sandbox.write("rows.parquet", parquet_file("extra_info", column, version));
+            sandbox.refuse("data show rows.parquet", &fragments);
         }
     }
 }
@@ -94,7 +96,7 @@ fn columns_are_nested_no_deeper_than_json_may_be() {
             0 => lists(inner, &[1]),
             _ => Arc::new(StructArray::try_from(vec![("in", inner)]).unwrap()),
         };
-        file("extra_info", (0..levels).fold(Arc::new(Int32Array::from(vec![7])) as ArrayRef, wrap), VERSIONS[0])
+        parquet_file("extra_info", (0..levels).fold(Arc::new(Int32Array::from(vec![7])) as ArrayRef, wrap), VERSIONS[0])
     };
     let writing = std::thread::Builder::new().stack_size(64 << 20).spawn(move || [63, 64].map(nested));
     let [deepest, too_deep] = writing.unwrap().join().unwrap();

@@ -1,16 +1,16 @@
-//! Revisions, the cache, and the environment's variables.
+//! Tests of hub revisions, the download cache, and the environment variables of `huggingface_hub`.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::folders::{files_read, publish, start};
+use super::folders::{files_read, publish, start_mock_hub};
 use crate::OFFLINE;
 use crate::common::read_json;
-use crate::server::reply;
+use crate::mock_server::http_response;
 
 #[test]
 fn a_revision_can_be_named_and_a_branch_is_followed() {
-    let (mut sandbox, _) = start(|_| None);
+    let (mut sandbox, _) = start_mock_hub(|_| None);
     for (name, paths) in
         [("set", "train-new.jsonl"), ("set@v1", "train-old.jsonl test.jsonl"), ("set@refs%2Fpr%2F7", "a/b.jsonl")]
     {
@@ -41,8 +41,8 @@ fn a_revision_can_be_named_and_a_branch_is_followed() {
 }
 
 #[test]
-fn a_part_of_a_data_set_never_passes_for_the_whole() {
-    let (mut sandbox, _) = start(|_| None);
+fn a_partly_cached_dataset_is_never_taken_for_a_complete_one() {
+    let (mut sandbox, _) = start_mock_hub(|_| None);
     publish(&sandbox, "set", "data/train-00000-of-00002.jsonl data/train-00001-of-00002.jsonl");
     publish(&sandbox, "loose", "a.jsonl b.jsonl");
     for first in ["set/data/train-00000-*", "loose/a.jsonl"] {
@@ -51,7 +51,7 @@ fn a_part_of_a_data_set_never_passes_for_the_whole() {
     sandbox.env.push(("TRANSFORMERS_OFFLINE", "ON".into()));
     sandbox.refuse("data show team/set", &["train-00001-of-00002.jsonl is not in", "TRANSFORMERS_OFFLINE is set"]);
     sandbox.refuse("data show team/loose", &["b.jsonl is not in"]);
-    // As another program leaves the cache.
+    // Another program would leave the cache without rlhf's listing of the repository.
     for name in ["set", "loose"] {
         std::fs::remove_dir_all(sandbox.path(&format!("home/.cache/huggingface/hub/datasets--team--{name}/.rlhf")))
             .unwrap();
@@ -61,14 +61,14 @@ fn a_part_of_a_data_set_never_passes_for_the_whole() {
 }
 
 #[test]
-fn a_hub_that_falls_silent_is_given_up_on() {
+fn a_hub_that_stops_answering_times_out() {
     let is_silent = Arc::new(AtomicBool::new(false));
     let flag = is_silent.clone();
-    let (mut sandbox, _) = start(move |request| {
+    let (mut sandbox, _) = start_mock_hub(move |request| {
         let is_stuck = request.path.ends_with(&format!("/{}.jsonl", request.method));
         (is_stuck || flag.load(Ordering::Relaxed)).then(|| {
             std::thread::sleep(std::time::Duration::from_secs(3600));
-            reply(500, "", b"")
+            http_response(500, "", b"")
         })
     });
     publish(&sandbox, "set", "a.jsonl HEAD.jsonl GET.jsonl");
@@ -83,7 +83,8 @@ fn a_hub_that_falls_silent_is_given_up_on() {
     is_silent.store(true, Ordering::Relaxed);
     sandbox.env.push(("HF_HUB_ETAG_TIMEOUT", "0.2".into()));
     let output = sandbox.run(show);
-    assert!(output.stdout == shown && output.stderr.contains("team/tiny is read from the cache"), "{}", output.stderr);
+    assert_eq!(output.stdout, shown, "{}", output.stderr);
+    assert!(output.stderr.contains("team/tiny is read from the cache"), "{}", output.stderr);
     sandbox.env.push(("HF_HUB_ETAG_TIMEOUT", "soon".into()));
     sandbox.refuse(show, &["HF_HUB_ETAG_TIMEOUT is `soon`"]);
 }
@@ -98,13 +99,13 @@ fn the_token_and_the_cache_are_found_as_huggingface_hub_finds_them() {
         ("HF_TOKEN_PATH=~/other HUGGINGFACE_HUB_CACHE=~/b", Some("other"), "home/b"),
         ("HF_TOKEN_PATH=~/absent HF_HUB_OFFLINE=0 TRANSFORMERS_OFFLINE=1", None, "home/.cache/huggingface/hub"),
     ] {
-        let (mut sandbox, hub) = start(|_| None);
+        let (mut sandbox, hub) = start_mock_hub(|_| None);
         publish(&sandbox, "set", "a.jsonl");
         sandbox.write("home/.cache/huggingface/token", "stored\n");
         sandbox.write("home/other", "other");
-        sandbox.env.extend(
-            variables.split(' ').filter_map(|pair| pair.split_once('=')).map(|(name, value)| (name, value.into())),
-        );
+        for (name, value) in variables.split(' ').filter_map(|pair| pair.split_once('=')) {
+            sandbox.env.push((name, value.into()));
+        }
         assert_eq!(files_read(&sandbox, "team/set"), "a.jsonl");
         assert!(sandbox.path(cache).join("datasets--team--set/refs/main").exists(), "{variables}");
         for request in hub.requests() {
@@ -114,11 +115,12 @@ fn the_token_and_the_cache_are_found_as_huggingface_hub_finds_them() {
 }
 
 #[test]
-fn an_adapter_keeps_its_bases_revision_as_peft_does() {
-    let (sandbox, _) = start(|_| None);
+fn an_adapter_records_its_base_models_revision_as_peft_does() {
+    let (sandbox, _) = start_mock_hub(|_| None);
     sandbox.copy_model("llama", "hub/tiny@v1");
     sandbox.train("run", &format!("{OFFLINE} model.path=team/tiny@v1 model.lora_rank=2 trainer.steps=1"));
     let config = read_json(&sandbox.path("run/adapter/adapter_config.json"));
-    assert_eq!([&config["base_model_name_or_path"], &config["revision"]], ["team/tiny", "v1"]);
+    assert_eq!(config["base_model_name_or_path"], "team/tiny");
+    assert_eq!(config["revision"], "v1");
     assert!(sandbox.run("data show inputs/clean.parquet --model run/adapter").stdout.contains("as the model sees it"));
 }

@@ -1,11 +1,9 @@
-//! Which of a data set's files are read.
-
-use std::process::Command;
+//! Tests of which files of a dataset are read for a subset and a split.
 
 use serde_json::{Map, Value, json};
 
-use super::folders::{files_read, publish, start};
-use crate::common::{Sandbox, json_lines, repository, succeed};
+use super::folders::{files_read, publish, start_mock_hub};
+use crate::common::{Sandbox, json_lines, repository, succeed, torch_python};
 
 const SUBSETS: &str = "
 - {config_name: easy, data_files: [{split: train, path: [b/*.jsonl, a/x.jsonl]}, {split: hard_test, path: 'a/y*'}]}
@@ -13,7 +11,8 @@ const SUBSETS: &str = "
 - {config_name: folder, data_dir: c}";
 const NO_DEFAULT: &str = "[{config_name: a, data_files: a/*}, {config_name: b, data_dir: b, data_files: ['*.jsonl']}]";
 
-/// Each has its files, its card's `configs`, and what is read by default.
+/// Each dataset has three parts: its files, the `configs` of its card, and the files that are read by default. The last
+/// is empty if reading it without a subset or split is an error.
 const LAYOUTS: [(&str, &str, &str); 18] = [
     ("a.jsonl b/c.jsonl _d.jsonl .e.jsonl __f/g.jsonl dataset_info.json", "", "_d.jsonl a.jsonl b/c.jsonl"),
     ("training.jsonl testing.jsonl eval.jsonl dev.jsonl other.jsonl", "", "training.jsonl"),
@@ -47,9 +46,9 @@ const LAYOUTS: [(&str, &str, &str); 18] = [
     ("a/x.jsonl a/deep/x.jsonl b/x.jsonl b/deep/x.jsonl", NO_DEFAULT, ""),
 ];
 
-/// As `team/0`, `team/1` and so on.
+/// Publishes the datasets of `LAYOUTS` as `team/0`, `team/1` and so on.
 fn with_layouts() -> Sandbox {
-    let (sandbox, _) = start(|_| None);
+    let (sandbox, _) = start_mock_hub(|_| None);
     for (number, (paths, configs, _)) in LAYOUTS.into_iter().enumerate() {
         publish(&sandbox, &number.to_string(), paths);
         let yaml = if configs.is_empty() { "license: mit".into() } else { format!("configs: {configs}") };
@@ -60,7 +59,7 @@ fn with_layouts() -> Sandbox {
 }
 
 #[test]
-fn names_and_the_card_decide_the_training_files() {
+fn file_names_and_the_dataset_card_decide_the_training_files() {
     let sandbox = with_layouts();
     for (number, (_, _, want)) in LAYOUTS.into_iter().enumerate().filter(|(_, layout)| !layout.2.is_empty()) {
         assert_eq!(files_read(&sandbox, &format!("team/{number}")), want);
@@ -85,23 +84,21 @@ fn names_and_the_card_decide_the_training_files() {
 }
 
 #[test]
-fn a_subset_is_named_whole_and_what_is_unclear_is_refused_with_the_choices() {
+fn a_subset_must_be_named_in_full_and_an_ambiguous_name_is_rejected_with_the_choices() {
     let sandbox = with_layouts();
     publish(
         &sandbox,
         "parts",
         "sums/train.jsonl long_sums/train.jsonl logic_train.jsonl logic_test.jsonl logic2_train.jsonl",
     );
-    assert_eq!(
-        ["sums", "logic"].map(|name| files_read(&sandbox, &format!("team/parts:{name}"))),
-        ["sums/train.jsonl", "logic_train.jsonl"]
-    );
+    assert_eq!(files_read(&sandbox, "team/parts:sums"), "sums/train.jsonl");
+    assert_eq!(files_read(&sandbox, "team/parts:logic"), "logic_train.jsonl");
     publish(&sandbox, "both", "train.jsonl train_eval.jsonl");
     publish(&sandbox, "packed", "train-1.jsonl");
     sandbox.write("hub/packed/train-2.jsonl.zst", b"\x28\xb5\x2f\xfd");
     publish(&sandbox, "cut", "train.csv");
     sandbox.write("hub/cut/.huggingface.yaml", "configs: [{config_name: default, nrows: 1}]");
-    for (name, words) in [
+    for (name, fragment) in [
         ("7", "no train split; name one of `a`, `valid`"),
         ("9", "no train split; name one of `test`"),
         ("15", "its card names gone.jsonl"),
@@ -113,13 +110,13 @@ fn a_subset_is_named_whole_and_what_is_unclear_is_refused_with_the_choices() {
         ("packed", "zstd"),
         ("cut", "`nrows`"),
     ] {
-        sandbox.refuse(&format!("data show team/{name}"), &[words]);
+        sandbox.refuse(&format!("data show team/{name}"), &[fragment]);
     }
 }
 
 #[test]
 #[ignore = "needs Python with datasets"]
-fn every_split_has_the_files_that_datasets_gives_it() {
+fn slow_every_split_has_the_files_that_the_datasets_library_gives_it() {
     let sandbox = with_layouts();
     let subsets = |configs: &'static str| {
         let names = configs.split("config_name: ").skip(1).map(|rest| rest.split(',').next().unwrap());
@@ -127,7 +124,7 @@ fn every_split_has_the_files_that_datasets_gives_it() {
     };
     let asked: Map<_, _> =
         (0..).zip(LAYOUTS).map(|(number, layout)| (format!("hub/{number}"), subsets(layout.1))).collect();
-    let mut python = Command::new(repository("benches/peers/run"));
+    let mut python = torch_python();
     python.current_dir(sandbox.path("")).arg(repository("tests/python/choose_files.py")).arg(json!(asked).to_string());
     let mut count = 0;
     for (number, theirs) in json_lines(&succeed(&mut python).stdout).iter().enumerate() {
@@ -137,10 +134,11 @@ fn every_split_has_the_files_that_datasets_gives_it() {
                 sandbox.refuse(&format!("data show {name}"), &["cannot choose the files"]);
             }
             for (split, files) in splits.as_object().into_iter().flatten() {
-                let files: Vec<&str> = files.as_array().unwrap().iter().map(|file| file.as_str().unwrap()).collect();
+                let mut want: Vec<&str> = files.as_array().unwrap().iter().map(|file| file.as_str().unwrap()).collect();
                 let read = files_read(&sandbox, &format!("{name}:{split}"));
-                let [mut got, mut want] = [read.split(' ').collect(), files];
-                // Without a card, ours are in natural order, and theirs by the keyword that matched.
+                let mut got: Vec<&str> = read.split(' ').collect();
+                // Without a card, rlhf reads the files in natural order, and `datasets` orders them by the keyword that
+                // matched.
                 if LAYOUTS[number].1.is_empty() {
                     got.sort_unstable();
                     want.sort_unstable();

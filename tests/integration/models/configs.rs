@@ -1,16 +1,15 @@
-//! A field of `config.json` that changes results is applied or refused.
+//! Every field of `config.json` that changes the results is either applied or rejected.
 
-use std::process::Command;
 use std::sync::Arc;
 
 use rlhf_model::{ClassifierConfig, ClassifierInput, Cpu, Limits};
 use serde_json::json;
 
 use crate::OFFLINE;
-use crate::common::{Sandbox, number, read_json, repository, succeed};
+use crate::common::{Sandbox, number, read_json, repository, succeed, torch_python};
 
 #[test]
-fn other_spellings_of_a_model_train_to_the_same_bits() {
+fn equivalent_configs_train_to_the_same_weights() {
     let sandbox = Sandbox::new();
     let train = format!("{OFFLINE} trainer.steps=1 --plugin grpo");
     let llama3 = read_json(&sandbox.path("models/llama3/config.json"))["rope_scaling"].clone();
@@ -33,9 +32,9 @@ fn other_spellings_of_a_model_train_to_the_same_bits() {
 
 #[test]
 #[ignore = "needs Python with transformers"]
-fn every_family_computes_what_transformers_does_or_names_the_field() {
+fn slow_every_family_computes_what_transformers_does_or_names_the_unsupported_field() {
     let sandbox = Sandbox::new();
-    let mut python = Command::new(repository("benches/peers/run"));
+    let mut python = torch_python();
     python.current_dir(sandbox.path("")).args(["tests/python/vary_configs.py", "tests/data"].map(repository));
     println!("{}", succeed(&mut python).stderr);
     let expected = read_json(&sandbox.path("logits.json"));
@@ -55,14 +54,17 @@ fn every_family_computes_what_transformers_does_or_names_the_field() {
                 let want: Vec<f32> = serde_json::from_value(case["logits"].clone()).unwrap();
                 let agrees =
                     |got: &Vec<Vec<f32>>| got[0].iter().zip(&want).all(|(got, want)| (got - want).abs() < 1e-4);
-                wrong.extend((!logits.as_ref().is_ok_and(agrees)).then(|| format!("{name} {case}: {logits:?}")));
+                if !logits.as_ref().is_ok_and(agrees) {
+                    wrong.push(format!("{name} {case}: {logits:?}"));
+                }
                 applied += 1;
             }
             Err(error) => assert!(changes.keys().any(|key| format!("{error:#}").contains(key)), "{name}: {error:#}"),
         }
     }
     println!("{applied} of {} are applied", expected["models"].as_object().unwrap().len());
-    assert!(applied > 60 && wrong.is_empty(), "{}", wrong.join("\n"));
+    assert!(applied > 60, "{}", wrong.join("\n"));
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }
 
 #[test]
@@ -78,5 +80,7 @@ fn each_label_of_a_multi_label_reward_model_has_its_own_probability() {
     let score = |run: &str| {
         number(&sandbox.train(run, &format!("{settings} reward.model.probability={run}"))[0], "critic/score/mean")
     };
-    assert!((score("true") - 1.0 / (1.0 + (-score("false")).exp())).abs() < 1e-6);
+    let probability = score("true");
+    let logit = score("false");
+    assert!((probability - 1.0 / (1.0 + (-logit).exp())).abs() < 1e-6);
 }

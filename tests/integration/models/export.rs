@@ -1,4 +1,4 @@
-//! What stands beside the exported weights.
+//! Tests of the tokenizer files, templates and generation config that are exported beside the weights.
 
 use rlhf_data::{Message, Tokenizer};
 use serde_json::{Map, json};
@@ -18,7 +18,7 @@ fn with_templates() -> Sandbox {
 }
 
 #[test]
-fn the_tokenizers_files_are_held_from_the_start() {
+fn the_tokenizers_files_are_exported_even_if_its_folder_has_moved() {
     let sandbox = with_templates();
     let tokenizer = Tokenizer::load(&sandbox.path("model"), &Map::new()).unwrap();
     std::fs::rename(sandbox.path("model"), sandbox.path("moved")).unwrap();
@@ -35,12 +35,11 @@ fn the_export_has_the_template_that_was_trained_with() {
     for (run, template, want) in [("own", "null", "own ?"), ("mine", "mine.jinja", "mine ?"), ("raw", "none", "?")] {
         sandbox.train(run, &format!("{OFFLINE} model.path=model trainer.steps=1 data.chat_template={template}"));
         for folder in ["model", "checkpoints/step-000001/actor"].map(|name| sandbox.path(run).join(name)) {
-            assert_eq!(
-                Tokenizer::load(&folder, &Map::new()).unwrap().render(&[Message::user("?")], true).unwrap(),
-                want
-            );
+            let tokenizer = Tokenizer::load(&folder, &Map::new()).unwrap();
+            assert_eq!(tokenizer.render(&[Message::user("?")], true).unwrap(), want);
             let for_tools = std::fs::read_to_string(folder.join(FILES[3])).unwrap_or_default();
-            assert_eq!((for_tools.starts_with("mine"), for_tools.is_empty()), (run == "mine", run == "raw"));
+            assert_eq!(for_tools.starts_with("mine"), run == "mine");
+            assert_eq!(for_tools.is_empty(), run == "raw");
         }
     }
 }

@@ -1,10 +1,11 @@
-//! Plugins in Python: our own form, with NumPy or torch, and functions that were written for verl.
+//! Tests of plugins in Python: rlhf's own interface, with NumPy or torch, and functions that were written for verl.
 
 use super::train_with;
 use crate::common::{LAUNCHERS, Sandbox, number, read_json, repository, tool};
 use crate::{ONLINE, PAIRS};
 
-/// Several updates, and several passes in each, so that ratios move and parts must add up.
+/// These settings give several updates of several micro-batches each, so that ratios move from 1 and gradients
+/// accumulate.
 const UPDATES: &str = "actor.epochs=2 actor.micro_batch_size=5 plugins.shapers=length_penalty:per_token=0.1";
 
 fn with_numpy() -> Sandbox {
@@ -28,7 +29,7 @@ fn assert_same_update(sandbox: &Sandbox, got: &str, want: &str) {
 
 #[test]
 #[ignore = "needs Python with NumPy"]
-fn each_kinds_template_passes_the_check_and_trains() {
+fn each_plugin_kinds_template_passes_the_check_and_trains() {
     let sandbox = with_numpy();
     for kind in ["reward", "shaper", "advantage", "kl", "kl-control", "policy-loss", "preference-loss"] {
         sandbox.run(&format!("plugin new my-{kind} --kind {kind} --lang python"));
@@ -38,13 +39,14 @@ fn each_kinds_template_passes_the_check_and_trains() {
     sandbox.refuse("plugin new mine --kind parallel --lang python", &["--lang rust"]);
     assert!(sandbox.run("plugin show my-kl/my-kl.py").stdout.contains("scale=1.0  multiplies the estimate"));
 
-    // The controller has state.
+    // The KL controller has state, which a resumed run must restore.
     let settings = format!("{ONLINE} --plugin my-kl/my-kl.py --plugin my-kl-control/my-kl-control.py:kl_coef=0.5");
     let whole = sandbox.train("whole", &format!("{settings} trainer.steps=3"));
-    [1, 3].iter().for_each(|steps| drop(sandbox.train("resumed", &format!("{settings} trainer.steps={steps}"))));
-    assert!(
-        sandbox.same_bits("whole/model", "resumed/model") && number(&whole[1], "actor/kl_coef") == 0.5 * (1.0 / 1.1)
-    );
+    for steps in [1, 3] {
+        sandbox.train("resumed", &format!("{settings} trainer.steps={steps}"));
+    }
+    assert!(sandbox.same_bits("whole/model", "resumed/model"));
+    assert_eq!(number(&whole[1], "actor/kl_coef"), 0.5 * (1.0 / 1.1));
 }
 
 #[test]
@@ -56,19 +58,20 @@ fn grpo_in_python_gives_the_built_in_ones_weights() {
     let ours = runs.find(|run| run.to_str().unwrap().contains("grpo.py")).unwrap().display().to_string();
     assert!(sandbox.same_bits("sweep/advantage=grpo/seed-0/model", &format!("{ours}/model")));
     let record = read_json(&sandbox.path(&format!("{ours}/plugins.json"))).to_string();
-    assert!(record.contains("python_grpo") && record.contains("\"epsilon\":\"1e-06\""), "{record}");
+    assert!(record.contains("python_grpo"), "{record}");
+    assert!(record.contains("\"epsilon\":\"1e-06\""), "{record}");
     sandbox.train("ranks", &format!("{ours}/config.yaml --ranks 2"));
     assert_same_update(&sandbox, "ranks", &ours);
 }
 
-const WAYWARD: &str = r#"
+const MISBEHAVING: &str = r#"
 import os, time
 import numpy as np
 
 def inner():
     return {}["absent"]
 
-class Wayward:
+class Misbehaving:
     kind = "advantage"
 
     def __init__(self, fault="", count=1):
@@ -100,12 +103,12 @@ class WrongSlope:
 
 #[test]
 #[ignore = "needs Python with NumPy"]
-fn a_fault_is_shown_with_the_plugins_name_and_the_run_is_saved() {
+fn serial_a_fault_is_shown_with_the_plugins_name_and_the_run_is_saved() {
     let sandbox = with_numpy();
-    sandbox.write("bad.py", WAYWARD);
-    let train = format!("train {ONLINE} reward.timeout=0.2 --plugin bad.py#wayward");
+    sandbox.write("bad.py", MISBEHAVING);
+    let train = format!("train {ONLINE} reward.timeout=0.2 --plugin bad.py#misbehaving");
     let traceback = ["Traceback", "bad.py\", line 6, in inner", "KeyError: 'absent'", "call 2"];
-    for (fault, words) in [
+    for (fault, fragments) in [
         ("throws", &traceback[..]),
         ("hangs", &["timed out after 2 s"]),
         ("dies", &["died"]),
@@ -114,36 +117,40 @@ fn a_fault_is_shown_with_the_plugins_name_and_the_run_is_saved() {
         ("none", &["not None"]),
         ("unasked", &["add \"values\" to `needs`"]),
     ] {
-        sandbox.refuse(&format!("{train}:fault={fault}"), &[words, &["plugin `wayward`", "step-000001"]].concat());
+        sandbox
+            .refuse(&format!("{train}:fault={fault}"), &[fragments, &["plugin `misbehaving`", "step-000001"]].concat());
     }
     sandbox.refuse(&format!("{train}:count=1.5"), &["`count=1.5` is not valid"]);
     sandbox.refuse(&format!("{train}:falt=x"), &["did you mean `fault`"]);
-    ["a", "b"].iter().for_each(|out| drop(sandbox.run(&format!("{train}:fault=draws --out {out}"))));
+    for out in ["a", "b"] {
+        sandbox.run(&format!("{train}:fault=draws --out {out}"));
+    }
     assert!(sandbox.same_bits("a/model", "b/model"));
-    sandbox.refuse("plugin check bad.py#wayward:fault=counts", &["FAILED  state"]);
+    sandbox.refuse("plugin check bad.py#misbehaving:fault=counts", &["FAILED  state"]);
     sandbox.refuse("plugin check bad.py#wrong_slope", &["FAILED  derivatives"]);
 
-    for (source, words) in [
+    for (source, fragment) in [
         ("def f(:", "SyntaxError"),
         ("def compute_score(): ...", "no class with a `kind`"),
         ("class A:\n    kind = 'kl'", "no method `divergence`"),
         ("class A:\n    kind, needs, estimate = 'advantage', ['grups'], print", "did you mean `groups`"),
     ] {
         sandbox.write("other.py", source);
-        sandbox.refuse("train --dry-run --plugin other.py", &["other.py", words]);
+        sandbox.refuse("train --dry-run --plugin other.py", &["other.py", fragment]);
     }
 }
 
 #[test]
 #[ignore = "needs Python with torch"]
-fn autograd_gives_the_built_in_losses_updates() {
+fn slow_autograd_gives_the_same_updates_as_the_built_in_losses() {
     let sandbox = with_torch();
     let file = "python/torch_plugins.py";
     assert_eq!(sandbox.run(&format!("plugin check {file}")).stdout.matches("ok      derivatives").count(), 3);
     let online = format!("{ONLINE} {UPDATES} actor.lr=0.1 --plugin fixed_kl:kl_coef=1");
     let steps = sandbox.train("ours", &format!("{online} --plugin vanilla:clip_ratio_c=1e9 --plugin mse"));
     let theirs = sandbox.train("torch", &format!("{online} --plugin {file}#ppo --plugin {file}#square"));
-    assert!(number(&steps[0], "actor/pg_clipfrac") > 0.0 && number(&theirs[0], "actor/ratio") > 0.5);
+    assert!(number(&steps[0], "actor/pg_clipfrac") > 0.0);
+    assert!(number(&theirs[0], "actor/ratio") > 0.5);
     assert_same_update(&sandbox, "torch", "ours");
     sandbox.train("dpo", &format!("{PAIRS} objective=dpo"));
     sandbox.train("torch-dpo", &format!("{PAIRS} objective=dpo --plugin {file}#dpo"));
@@ -152,16 +159,16 @@ fn autograd_gives_the_built_in_losses_updates() {
 
 #[test]
 #[ignore = "needs Python with verl"]
-fn verls_own_functions_give_the_built_in_ones_updates() {
+fn slow_verls_own_functions_give_the_same_updates_as_the_built_in_plugins() {
     let sandbox = with_torch();
     let file = "python/verls_own.py";
-    for (advantage, loss, more) in [
+    for (advantage, loss, extra) in [
         ("gae", "vanilla", "algorithm.lam=0.9 actor_rollout_ref.actor.clip_ratio=0.01 actor.loss_agg_mode=token-sum"),
         ("grpo", "gspo", "algorithm.norm_adv_by_std_in_grpo=false actor.loss_agg_mode=seq-mean-token-mean"),
         ("remax", "geo_mean", ""),
         ("optimal_token_baseline", "kl_cov", "actor.loss_agg_mode=seq-mean-token-sum-norm"),
     ] {
-        let settings = format!("{ONLINE} {UPDATES} {more}");
+        let settings = format!("{ONLINE} {UPDATES} {extra}");
         sandbox.train(loss, &format!("{settings} --plugin {advantage} --plugin {loss}"));
         let theirs = format!("{settings} --plugin {file}#their_{advantage} --plugin {file}#their_{loss}");
         sandbox.train(advantage, &theirs);
@@ -171,7 +178,7 @@ fn verls_own_functions_give_the_built_in_ones_updates() {
 
 #[test]
 #[ignore = "needs Python with verl"]
-fn a_file_for_verl_trains_alike_where_verl_is_not_installed() {
+fn slow_a_file_written_for_verl_trains_alike_without_verl_installed() {
     let mut sandbox = with_torch();
     let file = "python/verl_algorithms.py";
     let settings = format!(

@@ -1,12 +1,13 @@
-//! Reward functions in TRL's form, several at once, and async ones. `packages.rs` compares an update with TRL's.
+//! Tests of reward functions with TRL's signature, of several functions together, and of async ones. `packages.rs`
+//! compares an update with TRL's.
 
 use serde_json::json;
 
-use super::{scores, scoring};
+use super::{dumped_scores, scoring_job};
 use crate::ONLINE;
 use crate::common::{LAUNCHERS, Sandbox, json_lines};
 
-const OF_TRL: &str = r#"
+const TRL_FUNCTIONS: &str = r#"
 import json
 
 def helper(completions):
@@ -21,13 +22,13 @@ async def is_even(prompts, completions, log_extra, **_):
     return [None if each == "skip" else len(each) % 2 == 0 for each in completions]
 "#;
 
-const OF_VERL: &str = r#"
+const VERL_FUNCTION: &str = r#"
 def compute_score(data_source, solution_str, ground_truth, extra_info, answer, prompt=None, response="its own"):
     assert prompt == [{"role": "user", "content": "Say it."}] and response == "its own"
     return {"score": answer, "tidy": 1}
 "#;
 
-const WAYWARD: &str = r#"
+const MISBEHAVING: &str = r#"
 import os, time
 
 def throws(completions, **_): return [float(each) for each in completions]
@@ -42,18 +43,25 @@ def positional(completions, /): ...
 
 #[test]
 #[ignore = "needs Python"]
-fn several_from_several_files_add_up_by_weight_and_get_every_column() {
+fn functions_from_several_files_add_up_by_weight_and_get_every_column() {
     let sandbox = Sandbox::new();
-    [("batches.py", OF_TRL), ("verl_form.py", OF_VERL)].iter().for_each(|(name, text)| sandbox.write(name, text));
-    let rows = scoring(&sandbox, &["a", "bb", "skip"]);
+    for (name, text) in [("batches.py", TRL_FUNCTIONS), ("verl_form.py", VERL_FUNCTION)] {
+        sandbox.write(name, text);
+    }
+    let rows = scoring_job(&sandbox, &["a", "bb", "skip"]);
     let all = format!("{rows} reward.function.path=[batches.py,verl_form.py] reward.weights.is_even=100");
-    let notes = sandbox.run(&format!("train --out run {all}")).stderr;
-    assert!(notes.contains("1 × length + 100 × is_even + 1 × verl_form") && notes.contains("chat_template=none"));
+    let stderr = sandbox.run(&format!("train --out run {all}")).stderr;
+    assert!(stderr.contains("1 × length + 100 × is_even + 1 × verl_form"));
+    assert!(stderr.contains("chat_template=none"));
     let step = &sandbox.metrics("run")[0];
     let given = &json_lines(&sandbox.read("given"))[0];
-    assert!(scores(&sandbox) == [8.0, 109.0, 11.0] && step["reward/is_even"] == 0.5 && step["reward/failures"] == 0.0);
-    assert!(given["prompts"] == json!(["Say it.", "Say it.", "Say it."]) && given["answer"] == json!([7, 7, 7]));
-    assert!(given["extra_info"][2] == json!({"level": 2}) && given.get("prompt").is_none(), "{given}");
+    assert_eq!(dumped_scores(&sandbox), [8.0, 109.0, 11.0]);
+    assert_eq!(step["reward/is_even"], 0.5);
+    assert_eq!(step["reward/failures"], 0.0);
+    assert_eq!(given["prompts"], json!(["Say it.", "Say it.", "Say it."]));
+    assert_eq!(given["answer"], json!([7, 7, 7]));
+    assert_eq!(given["extra_info"][2], json!({"level": 2}), "{given}");
+    assert!(given.get("prompt").is_none(), "{given}");
     assert_eq!(given["trainer_state"], json!({"global_step": 0, "max_steps": 1, "epoch": 0.0, "num_train_epochs": 1}));
     let page = sandbox.read("run/report.html");
     for part in ["Reward: length", "Reward: is_even", "Reward: verl_form&#x2f;tidy", "it is bb", "· tidy 1"] {
@@ -72,23 +80,26 @@ fn several_from_several_files_add_up_by_weight_and_get_every_column() {
             "from batches import helper\nreward_funcs = [helper, helper, lambda **it: helper(it['completions'])]",
         );
         sandbox.run(&format!("train {rows} reward.function.{named}"));
-        assert_eq!(scores(&sandbox), want, "{named}");
+        assert_eq!(dumped_scores(&sandbox), want, "{named}");
     }
 }
 
 #[test]
 #[ignore = "needs Python"]
-fn what_is_wrong_with_one_is_named_and_never_scored_0() {
+fn serial_a_faulty_function_is_named_and_never_scored_0() {
     let sandbox = Sandbox::new();
-    sandbox.write("wayward.py", WAYWARD);
+    sandbox.write("misbehaving.py", MISBEHAVING);
     let row = |(uid, text)| json!({"prompt": "Go.", "uid": uid, "response": text, "answer": 1});
-    let settings = format!("{} reward.timeout=0.3 reward.function.path=wayward.py", scoring(&sandbox, &["."; 4]));
+    let settings =
+        format!("{} reward.timeout=0.3 reward.function.path=misbehaving.py", scoring_job(&sandbox, &["."; 4]));
     sandbox.write_rows("rows.jsonl", [("a", "1"), ("a", "2"), ("b", "3"), ("b", "x")].map(row));
-    let notes = sandbox.run(&format!("train {settings}#throws")).stderr;
-    assert!(scores(&sandbox) == [1.0, 2.0] && notes.contains("line 4: the reward function `throws`"), "{notes}");
-    let notes = sandbox.run(&format!("train {settings}#some")).stderr;
-    assert!(scores(&sandbox) == [1.0, 1.0] && notes.contains("line 1: every reward function gave None"), "{notes}");
-    for (name, words) in [
+    let stderr = sandbox.run(&format!("train {settings}#throws")).stderr;
+    assert_eq!(dumped_scores(&sandbox), [1.0, 2.0], "{stderr}");
+    assert!(stderr.contains("line 4: the reward function `throws`"), "{stderr}");
+    let stderr = sandbox.run(&format!("train {settings}#some")).stderr;
+    assert_eq!(dumped_scores(&sandbox), [1.0, 1.0], "{stderr}");
+    assert!(stderr.contains("line 1: every reward function gave None"), "{stderr}");
+    for (name, fragment) in [
         ("short", "1 values for 2 completions"),
         ("scalar", "not a list"),
         ("hangs", "timed out after 1.2 s"),
@@ -97,12 +108,12 @@ fn what_is_wrong_with_one_is_named_and_never_scored_0() {
         ("positional --dry-run", "positional"),
         ("absent --dry-run", "it has throws, some"),
     ] {
-        sandbox.refuse(&format!("train {settings}#{name}"), &["wayward.py", words]);
+        sandbox.refuse(&format!("train {settings}#{name}"), &["misbehaving.py", fragment]);
     }
 }
 
-/// No call ends until all have begun.
-const MEETING: &str = r#"
+/// An async reward function in which no call returns until `expected` calls have begun.
+const BARRIER_FUNCTION: &str = r#"
 import asyncio, time
 
 arrived = 0
@@ -122,23 +133,24 @@ async def compute_score(data_source, solution_str, ground_truth, extra_info, exp
 
 #[test]
 #[ignore = "needs Python"]
-fn async_calls_run_at_once_and_one_that_hangs_fails_alone() {
+fn serial_async_calls_run_concurrently_and_one_that_hangs_fails_alone() {
     let sandbox = Sandbox::new();
-    sandbox.write("meeting.py", MEETING);
+    sandbox.write("meeting.py", BARRIER_FUNCTION);
     let function = "reward.function.path=meeting.py reward.workers=1 reward.function.kwargs.expected";
-    sandbox.run(&format!("train {} {function}=32", scoring(&sandbox, &["ab"; 32])));
-    assert_eq!(scores(&sandbox), [0.5; 32]);
+    sandbox.run(&format!("train {} {function}=32", scoring_job(&sandbox, &["ab"; 32])));
+    assert_eq!(dumped_scores(&sandbox), [0.5; 32]);
     let limited = "reward.function.concurrency=2 reward.timeout=0.5";
-    sandbox.refuse(&format!("train {} {function}=3 {limited}", scoring(&sandbox, &["a"; 3])), &["timed out"]);
+    sandbox.refuse(&format!("train {} {function}=3 {limited}", scoring_job(&sandbox, &["a"; 3])), &["timed out"]);
 
-    let rows = scoring(&sandbox, &["a", "block", "bb", "wait", "0", "dddd"]);
-    let notes = sandbox.run(&format!("train {rows} {function}=1 reward.timeout=1")).stderr;
-    assert!(scores(&sandbox) == [1.0, 0.5, 0.25] && notes.contains("ZeroDivisionError"), "{notes}");
+    let rows = scoring_job(&sandbox, &["a", "block", "bb", "wait", "0", "dddd"]);
+    let stderr = sandbox.run(&format!("train {rows} {function}=1 reward.timeout=1")).stderr;
+    assert_eq!(dumped_scores(&sandbox), [1.0, 0.5, 0.25], "{stderr}");
+    assert!(stderr.contains("ZeroDivisionError"), "{stderr}");
 }
 
 #[test]
 #[ignore = "needs MPI and Python"]
-fn a_function_of_the_whole_batch_sees_it_whole_on_several_ranks() {
+fn a_batch_function_sees_the_whole_batch_on_several_ranks() {
     let sandbox = Sandbox::new().with_launcher(LAUNCHERS[0]);
     sandbox.write("place.py", "def place(completions, **_):\n    return [at**2 for at in range(len(completions))]");
     let settings = format!("{ONLINE} --plugin grpo reward.function.path=place.py");

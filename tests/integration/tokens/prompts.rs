@@ -1,4 +1,4 @@
-//! What a row's prompt becomes, by its columns and the settings.
+//! Tests of how a row's columns and the settings become the prompt.
 
 use rlhf_data::{Message, Row};
 use serde_json::{Value, json};
@@ -15,17 +15,19 @@ fn with_model() -> Sandbox {
     sandbox
 }
 
-/// Samples for the rows into `out.parquet`. Gives the prompts as the model saw them, and what was said.
+/// Samples a response to each row into `out.parquet`. Returns the prompts as the model saw them, and the standard
+/// error.
 fn sample(sandbox: &Sandbox, given: &[Value], settings: &str) -> (Vec<String>, String) {
     sandbox.write_rows("rows.jsonl", given.iter().cloned());
     let _ = std::fs::remove_file(sandbox.path("out.parquet"));
     let common = "model.path=model data.train_files=rows.jsonl rollout.n=1 --out out.parquet";
-    let said = sandbox.run(&format!("rollout {ONLINE} {common} {settings}")).stderr;
+    let stderr = sandbox.run(&format!("rollout {ONLINE} {common} {settings}")).stderr;
     let tokenizer = tokenizer(sandbox, json!({}));
-    let seen = |row: Row| tokenizer.decode_all(&row.prompt_ids.unwrap()).unwrap();
-    (rows(sandbox, "out.parquet").into_iter().map(seen).collect(), said)
+    let decode_prompt = |row: Row| tokenizer.decode_all(&row.prompt_ids.unwrap()).unwrap();
+    (rows(sandbox, "out.parquet").into_iter().map(decode_prompt).collect(), stderr)
 }
 
+/// Returns a chat message.
 fn say(role: &str, content: &str) -> Value {
     json!({"role": role, "content": content})
 }
@@ -35,23 +37,23 @@ fn a_template_file_and_a_system_prompt_are_applied() {
     let sandbox = with_model();
     let given = [json!({"prompt": "Why?"}), json!({"prompt": [say("system", "Own."), say("user", "How?")]})];
     sandbox.write("mine.jinja", "\u{feff}{% for m in messages %}\r\n{{ m.role }}: {{ m.content }}\r\n{% endfor %}\r\n");
-    let (seen, said) = sample(&sandbox, &given, "data.chat_template=mine.jinja data.system_prompt=Brief.");
-    assert_eq!(seen, ["system: Brief.\nuser: Why?\n", "system: Own.\nuser: How?\n"]);
-    assert!(said.contains("1 of 2 rows do not get data.system_prompt"), "{said}");
+    let (prompts, stderr) = sample(&sandbox, &given, "data.chat_template=mine.jinja data.system_prompt=Brief.");
+    assert_eq!(prompts, ["system: Brief.\nuser: Why?\n", "system: Own.\nuser: How?\n"]);
+    assert!(stderr.contains("1 of 2 rows do not get data.system_prompt"), "{stderr}");
     assert_eq!(sample(&sandbox, &given, "data.chat_template=none").0, ["Why?", "Own.\nHow?"]);
-    let (seen, _) = sample(&sandbox, &given, "+data.apply_chat_template_kwargs.add_generation_prompt=false");
-    assert_eq!(seen[0], "<|im_start|>user\nWhy?<|im_end|>\n");
+    let (prompts, _) = sample(&sandbox, &given, "+data.apply_chat_template_kwargs.add_generation_prompt=false");
+    assert_eq!(prompts[0], "<|im_start|>user\nWhy?<|im_end|>\n");
 }
 
 #[test]
-fn the_model_goes_on_with_the_assistants_last_message_when_asked() {
+fn continue_final_message_prefills_the_assistants_turn() {
     let sandbox = with_model();
     let given = [json!({"prompt": [say("user", "Why?"), say("assistant", "As ")]}), json!({"prompt": "Why?"})];
     let asked = "<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n";
     let prefill = "data.template_args.continue_final_message=true";
-    let (seen, said) = sample(&sandbox, &given, "");
-    assert_eq!(seen[0], format!("{asked}As <|im_end|>\n<|im_start|>assistant\n"));
-    assert!(said.contains(prefill), "{said}");
+    let (prompts, stderr) = sample(&sandbox, &given, "");
+    assert_eq!(prompts[0], format!("{asked}As <|im_end|>\n<|im_start|>assistant\n"));
+    assert!(stderr.contains(prefill), "{stderr}");
     assert_eq!(sample(&sandbox, &given, prefill).0, [format!("{asked}As "), asked.into()]);
     sandbox.write("model/chat_template.jinja", "{% for m in messages %}{{ m.content | trim }}.{% endfor %}");
     assert_eq!(sample(&sandbox, &given, prefill).0[0], "Why?.As");
@@ -77,11 +79,11 @@ fn tools_and_calls_reach_the_template_and_the_stored_trajectories() {
     sandbox.write("model/chat_template.jinja", WITH_TOOLS);
     sandbox.write_rows("rows.jsonl", [json!({"prompt": "?", "tools": "a hammer"})]);
     sandbox.refuse(&train, &["line 1", "not a list of JSON schemas"]);
-    let (seen, _) = sample(&sandbox, &given, "");
+    let (prompts, _) = sample(&sandbox, &given, "");
     let with_call = r#"[{"a": {"default": null}}]|?|[{'function': {'name': 'f', 'arguments': {}}}]|7"#;
-    assert_eq!(seen, [with_call, r#"[{"b": 1}]|?"#]);
+    assert_eq!(prompts, [with_call, r#"[{"b": 1}]|?"#]);
     let tokenizer = tokenizer(&sandbox, json!({}));
-    assert!(rows(&sandbox, "out.parquet").iter().map(|row| tokenizer.render_prompt(row).unwrap()).eq(seen));
+    assert!(rows(&sandbox, "out.parquet").iter().map(|row| tokenizer.render_prompt(row).unwrap()).eq(prompts));
 
     sandbox.write("python.csv", "prompt,tools\n?,[{'name': 'add'}]");
     sandbox.refuse("data show python.csv", &["line 2", "`tools`", "json.dumps"]);
@@ -99,10 +101,8 @@ fn a_ground_truth_keeps_its_type_through_stored_trajectories() {
         assert!(rows[..3].iter().all(|row| row.ground_truth.as_deref() == Some("12")));
     }
     let first = rows(&sandbox, "v2/trajectories.parquet").remove(0);
-    assert_eq!(
-        (first.tools.unwrap(), first.chat.unwrap()[0]["content"][0]["text"].clone()),
-        (json!([{"type": "function", "function": {"name": "add"}}]), json!("?"))
-    );
+    assert_eq!(first.tools.unwrap(), json!([{"type": "function", "function": {"name": "add"}}]));
+    assert_eq!(first.chat.unwrap()[0]["content"][0]["text"].clone(), json!("?"));
 }
 
 #[test]
@@ -116,15 +116,16 @@ fn the_answers_column_is_named_and_responses_can_be_ignored() {
     assert_eq!(sandbox.shown("out.parquet --answer-key solution")[0]["reward_model"]["ground_truth"], "said");
     let train = format!("train --dry-run {ONLINE} data.train_files=rows.jsonl data.batch_size=1 rollout.n=1");
     sandbox.refuse(&format!("{train} data.answer_key=gold"), &["line 1", "no `gold` column", "`Solution`"]);
-    let said = sandbox.run(&train).stderr;
-    assert!(said.contains("data: 1 stored trajectories") && said.contains("data.ignore_responses=true"), "{said}");
+    let stderr = sandbox.run(&train).stderr;
+    assert!(stderr.contains("data: 1 stored trajectories"), "{stderr}");
+    assert!(stderr.contains("data.ignore_responses=true"), "{stderr}");
     for setting in ["data.ignore_responses=true", "data.answer_key=response", "rollout.n=4"] {
         assert!(sandbox.run(&format!("{train} {setting}")).stderr.contains("data: 1 prompts"));
     }
 }
 
 #[test]
-fn rows_with_images_videos_or_sound_are_refused() {
+fn rows_with_images_videos_or_audio_are_rejected() {
     let sandbox = Sandbox::new();
     let picture = json!([{"role": "user", "content": [{"type": "text", "text": "?"}, {"type": "image"}]}]);
     for (column, value, word) in [
@@ -149,12 +150,13 @@ fn data_show_prints_a_prompt_as_the_model_sees_it_and_the_columns_that_nothing_u
     sandbox.write_rows("rows.jsonl", [row]);
     let shown = sandbox.run("data show rows.jsonl --model models/llama --system-prompt Brief.").stdout;
     let prompt = "\n<|im_start|>system\nBrief.<|im_end|>\n<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n◀";
-    assert!(shown.contains(prompt) && shown.contains("nothing uses: answer, level, question, reward\n"), "{shown}");
+    assert!(shown.contains(prompt), "{shown}");
+    assert!(shown.contains("nothing uses: answer, level, question, reward\n"), "{shown}");
     assert!(!sandbox.run("data show inputs/clean.parquet").stdout.contains("nothing uses"));
 }
 
 #[test]
-fn an_added_token_that_the_model_lacks_is_refused_only_where_it_is_used() {
+fn an_added_token_that_the_model_lacks_is_rejected_only_where_it_is_used() {
     let sandbox = with_model();
     sandbox.edit_json("model/tokenizer_config.json", |config| config["pad_token"] = "<pad>".into());
     assert_eq!(sample(&sandbox, &[json!({"prompt": "?"})], "data.chat_template=none").0, ["?"]);
@@ -168,14 +170,16 @@ fn an_added_token_that_the_model_lacks_is_refused_only_where_it_is_used() {
 #[test]
 fn only_the_ends_of_a_prompt_far_past_its_limit_are_tokenized() {
     let sandbox = with_model();
-    let text: String = (0..60_000).map(|at| format!("é{at} ")).collect();
+    let text: String = (0..60_000).map(|index| format!("é{index} ")).collect();
     let tokenizer = tokenizer(&sandbox, json!({}));
     let row = Row { prompt: vec![Message::user(&text)], ..Row::default() };
     let [short, whole] = [100, usize::MAX].map(|limit| tokenizer.encode_prompt(&row, limit).unwrap());
-    assert!(short.is_shortened && !whole.is_shortened && short.ids.len() < whole.ids.len() / 3);
-    let (_, said) = sample(&sandbox, &[json!({"prompt": text})], "data.max_prompt_length=100 data.truncation=middle");
+    assert!(short.is_shortened);
+    assert!(!whole.is_shortened);
+    assert!(short.ids.len() < whole.ids.len() / 3);
+    let (_, stderr) = sample(&sandbox, &[json!({"prompt": text})], "data.max_prompt_length=100 data.truncation=middle");
     let want = [&whole.ids[..50], &whole.ids[whole.ids.len() - 50..]].concat();
-    assert_eq!(rows(&sandbox, "out.parquet")[0].prompt_ids, Some(want), "{said}");
+    assert_eq!(rows(&sandbox, "out.parquet")[0].prompt_ids, Some(want), "{stderr}");
     let counted = rlhf_data::count_tokens(&tokenizer, &text.repeat(3)).unwrap();
     assert!(counted.abs_diff(3 * whole.ids.len()) < counted / 20);
     sandbox.refuse(&format!("train {ONLINE} data.train_files=rows.jsonl"), &["line 1", "the prompt has more than"]);
@@ -197,7 +201,8 @@ fn a_template_sees_the_time_at_which_its_run_first_started() {
     sandbox.train("resumed", &settings);
     sandbox.train("branch", &format!("{settings} checkpoint.resume_from=whole/checkpoints/step-000001"));
     sandbox.train("later", &settings);
-    assert!(sandbox.same_bits("again/model", "resumed/model") && sandbox.same_bits("whole/model", "branch/model"));
+    assert!(sandbox.same_bits("again/model", "resumed/model"));
+    assert!(sandbox.same_bits("whole/model", "branch/model"));
     assert!(!sandbox.same_bits("whole/model", "later/model"));
 }
 
@@ -207,7 +212,9 @@ fn a_run_does_not_resume_with_other_templates_or_tools() {
     let write_rows = |name: &str| sandbox.write_rows("rows.jsonl", [json!({"prompt": "?", "tools": [{"name": name}]})]);
     let settings = format!("{ONLINE} model.path=model data.train_files=rows.jsonl data.batch_size=1");
     write_rows("add");
-    ["a.jinja", "moved.jinja", "model/chat_template.jinja"].iter().for_each(|name| sandbox.write(name, WITH_TOOLS));
+    for name in ["a.jinja", "moved.jinja", "model/chat_template.jinja"] {
+        sandbox.write(name, WITH_TOOLS);
+    }
     sandbox.train("own", &format!("{settings} trainer.steps=1"));
     sandbox.train("file", &format!("{settings} trainer.steps=1 data.chat_template=a.jinja"));
     sandbox.write("a.jinja", format!("other {WITH_TOOLS}"));
@@ -220,7 +227,7 @@ fn a_run_does_not_resume_with_other_templates_or_tools() {
 }
 
 #[test]
-fn another_image_column_of_verls_is_refused() {
+fn a_custom_image_key_of_verls_is_rejected() {
     let sandbox = Sandbox::new();
     sandbox.run(&format!("train --dry-run {ONLINE} data.image_key=images"));
     sandbox.refuse(&format!("train {ONLINE} data.image_key=pictures"), &["images, videos or sound"]);

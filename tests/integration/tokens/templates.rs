@@ -1,37 +1,38 @@
-//! Templates and added tokens, against transformers.
-
-use std::process::Command;
+//! Chat templates and added tokens, compared with transformers.
 
 use rlhf_data::{ChatOptions, Message, Row, Tokenizer};
 use serde_json::{Map, Value, json};
 
 use super::tokenizer;
-use crate::common::{Sandbox, json_lines, read_json, repository, succeed};
+use crate::common::{Sandbox, json_lines, read_json, repository, succeed, torch_python};
 use crate::rows;
 
-/// The first line, which is common to all, and the cases.
-fn generated(name: &str) -> (Value, Vec<Value>) {
+/// Reads a file of `tests/data/prompts`. Returns its first line, which all cases share, and then the cases.
+fn read_cases(name: &str) -> (Value, Vec<Value>) {
     let mut lines = json_lines(&std::fs::read_to_string(repository("tests/data/prompts").join(name)).unwrap());
     (lines.remove(0), lines)
 }
 
 #[test]
-fn expressions_mean_what_they_do_to_transformers() {
+fn jinja_expressions_render_as_in_transformers() {
     let sandbox = Sandbox::new();
-    let (mut args, cases) = generated("templates.jsonl");
+    let (mut args, cases) = read_cases("templates.jsonl");
     let mut wrong = Vec::new();
     for case in &cases {
         args["chat_template"] = case[0].clone();
         let tokenizer = Tokenizer::load(&sandbox.path("models/llama"), args.as_object().unwrap());
         let text = tokenizer.and_then(|tokenizer| tokenizer.render(&[Message::user("?")], true));
-        wrong.extend((text.as_deref().ok() != case[1].as_str()).then(|| format!("{case} gave {text:?}")));
+        if text.as_deref().ok() != case[1].as_str() {
+            wrong.push(format!("{case} gave {text:?}"));
+        }
     }
-    assert!(cases.len() > 100 && wrong.is_empty(), "{}", wrong.join("\n"));
+    assert!(cases.len() > 100, "{}", wrong.join("\n"));
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
 }
 
 #[test]
-fn the_files_around_a_tokenizer_add_what_they_do_in_transformers() {
-    let (common, cases) = generated("tokenizers.jsonl");
+fn a_tokenizers_side_files_add_the_same_tokens_as_in_transformers() {
+    let (common, cases) = read_cases("tokenizers.jsonl");
     for case in cases {
         let sandbox = Sandbox::new();
         sandbox.copy_model("llama", "model");
@@ -40,13 +41,14 @@ fn the_files_around_a_tokenizer_add_what_they_do_in_transformers() {
         }
         let tokenizer = tokenizer(&sandbox, json!({"chat_template": common["template"]}));
         let ids = tokenizer.encode(common["text"].as_str().unwrap()).unwrap();
-        let got = json!([tokenizer.render(&[], true).unwrap(), ids, tokenizer.decode(&ids).unwrap()]);
-        assert_eq!(got, json!([case["names"], case["ids"], case["decoded"]]), "{}", case["files"]);
+        assert_eq!(tokenizer.render(&[], true).unwrap(), case["names"], "{}", case["files"]);
+        assert_eq!(json!(ids), case["ids"], "{}", case["files"]);
+        assert_eq!(tokenizer.decode(&ids).unwrap(), case["decoded"], "{}", case["files"]);
     }
 }
 
 #[test]
-fn tools_choose_the_template_named_for_them_unless_the_user_chooses() {
+fn tools_select_the_tool_use_template_unless_the_user_names_one() {
     let sandbox = Sandbox::new();
     let named = [("default", "plain"), ("tool_use", "{{ tools[0].name }}"), ("rag", "cited")];
     sandbox.copy_model("llama", "listed");
@@ -79,7 +81,7 @@ fn tools_choose_the_template_named_for_them_unless_the_user_chooses() {
 }
 
 #[test]
-fn parts_reach_a_template_that_reads_them_and_are_joined_for_any_other() {
+fn content_parts_reach_a_template_that_reads_them_and_are_joined_for_any_other() {
     let sandbox = Sandbox::new();
     sandbox.copy_model("llama", "model");
     let say =
@@ -101,10 +103,10 @@ fn parts_reach_a_template_that_reads_them_and_are_joined_for_any_other() {
 
 #[test]
 #[ignore = "needs Python with transformers and TRL"]
-fn trls_stock_templates_render_as_in_transformers() {
+fn slow_trls_stock_templates_render_as_in_transformers() {
     let sandbox = Sandbox::new();
     let now = "2024-02-09T08:07:06";
-    let mut python = Command::new(repository("benches/peers/run"));
+    let mut python = torch_python();
     succeed(
         python
             .current_dir(sandbox.path(""))
@@ -120,14 +122,18 @@ fn trls_stock_templates_render_as_in_transformers() {
         let options = ChatOptions { template: Some(path), args: &args };
         let mut tokenizer = Tokenizer::load_with(&sandbox.path("models/llama"), options).unwrap();
         tokenizer.set_clock(now.parse().unwrap());
-        for (row, right) in files.iter().flat_map(|rows| rows.iter().zip(chats.as_array().unwrap())) {
+        for (row, accepted) in files.iter().flat_map(|rows| rows.iter().zip(chats.as_array().unwrap())) {
             let text = tokenizer.render_prompt(row);
-            let right = right.as_array().unwrap();
-            let is_right = text.as_ref().map_or(right.is_empty(), |text| right.iter().any(|right| right == text));
-            wrong.extend((!is_right).then(|| format!("{path}, {}\n  {text:?}\n  {:?}", row.origin, right.first())));
+            let accepted = accepted.as_array().unwrap();
+            let is_right =
+                text.as_ref().map_or(accepted.is_empty(), |text| accepted.iter().any(|accepted| accepted == text));
+            if !is_right {
+                wrong.push(format!("{path}, {}\n  {text:?}\n  {:?}", row.origin, accepted.first()));
+            }
             count += 1;
         }
     }
     println!("{count} chats under {} templates", rendered.as_object().unwrap().len());
-    assert!(count > 1000 && wrong.is_empty(), "{}\n{} of {count} differ", wrong.join("\n"), wrong.len());
+    assert!(count > 1000, "{}\n{} of {count} differ", wrong.join("\n"), wrong.len());
+    assert!(wrong.is_empty(), "{}\n{} of {count} differ", wrong.join("\n"), wrong.len());
 }

@@ -52,7 +52,8 @@ def compact(folder: Path) -> None:
 if __name__ == "__main__":
     args, rng = cli(__doc__)
     full.random_weight = seeded_weight
-    root, rows = args.out / "families", full.trajectories(rng)
+    root = args.out / "families"
+    rows = full.trajectories(rng)
     root.mkdir(exist_ok=True)
     full.pq.write_table(full.pa.Table.from_pylist(rows), root / "trajectories.parquet")
     (root / "overrides.txt").write_text("\n".join(full.overrides(full.SETTINGS)) + "\n")

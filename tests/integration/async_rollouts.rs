@@ -1,4 +1,5 @@
-//! Sampling that runs ahead of training draws from the weights that the steps say, whatever the clock does.
+//! Tests of asynchronous rollouts (`rollout.lag`). The step number alone decides which weights sample a batch, so
+//! results do not depend on timing.
 
 use std::process::Command;
 
@@ -13,35 +14,38 @@ use crate::distributed::{assert_close, with_mpich};
 const STALENESS: &str = "training/staleness";
 const REPLAYED: &str = "training/replayed_route_tokens";
 
+/// Returns the text of each response of one step, for a run that had `rollout.dump_dir=RUN/dump`.
 fn responses(sandbox: &Sandbox, run: &str, step: usize) -> Vec<Value> {
     json_lines(&sandbox.read(&format!("{run}/dump/{step}.jsonl"))).iter().map(|line| line["output"].clone()).collect()
 }
 
 #[test]
-fn a_batch_is_drawn_by_the_weights_of_so_many_steps_before() {
+fn a_batch_is_sampled_with_the_weights_of_lag_steps_before() {
     let sandbox = Sandbox::new();
-    let train = |out: &str, more: &str| {
+    let train = |out: &str, extra: &str| {
         sandbox.train(
             out,
-            &format!("{ONLINE} --plugin grpo actor.lr=0.1 trainer.steps=4 rollout.dump_dir={out}/dump {more}"),
+            &format!("{ONLINE} --plugin grpo actor.lr=0.1 trainer.steps=4 rollout.dump_dir={out}/dump {extra}"),
         )
     };
     let steps = train("lagging", "rollout.lag=2 checkpoint.every=1");
-    let _ = train("still", "actor.lr=0");
+    train("still", "actor.lr=0");
     assert_eq!(column(&steps, STALENESS), [0.0, 1.0, 2.0, 2.0]);
-    assert!((1..=3).all(|step| responses(&sandbox, "lagging", step) == responses(&sandbox, "still", step)));
+    for step in 1..=3 {
+        assert_eq!(responses(&sandbox, "lagging", step), responses(&sandbox, "still", step));
+    }
     train("after_one", "actor.lr=0 model.path=lagging/checkpoints/step-000001/actor");
     assert_eq!(responses(&sandbox, "lagging", 4), responses(&sandbox, "after_one", 4));
     assert_ne!(responses(&sandbox, "lagging", 4), responses(&sandbox, "still", 4));
 
-    // The ratio is against the current policy, and the weights make up for the older one.
+    // The PPO ratio is against the current policy, and importance weights correct for the older one that sampled.
     assert_eq!(column(&steps, "actor/ppo_kl"), [0.0; 4]);
     let spread = column(&steps, "rollout_corr/rollout_is_std");
-    assert!(spread[0] == 0.0 && spread[1..].iter().all(|&it| it > 0.01), "{spread:?}");
+    assert_eq!(spread[0], 0.0, "{spread:?}");
+    assert!(spread[1..].iter().all(|&item| item > 0.01), "{spread:?}");
     let plain = train("plain", "rollout.lag=2 algorithm.importance=off");
-    assert!(
-        plain[1].get("rollout_corr/rollout_is_std").is_none() && !sandbox.same_bits("plain/model", "lagging/model")
-    );
+    assert!(plain[1].get("rollout_corr/rollout_is_std").is_none());
+    assert!(!sandbox.same_bits("plain/model", "lagging/model"));
     assert_eq!(column(&plain, "actor/ppo_kl"), [0.0; 4]);
 }
 
@@ -55,7 +59,7 @@ fn resumed_equals_uninterrupted() {
     ] {
         let [whole, parts] = ["whole", "parts"].map(|way| format!("{name}_{way}"));
         sandbox.train(&whole, &format!("{settings} trainer.steps=7"));
-        // The data of the second part ends with it.
+        // The second part is limited to one epoch, so it must not sample beyond its own end.
         for length in ["trainer.steps=1", "trainer.steps=3 trainer.epochs=1", "trainer.steps=4", "trainer.steps=7"] {
             sandbox.train(&parts, &format!("{settings} {length}"));
         }
@@ -64,12 +68,12 @@ fn resumed_equals_uninterrupted() {
 }
 
 #[test]
-fn killed_at_20_random_moments_it_ends_with_the_same_bytes() {
+fn a_run_killed_at_20_random_moments_ends_with_the_same_bytes() {
     assert_kills_change_nothing(20, "rollout.lag=1 val.every=7");
 }
 
 #[test]
-fn a_polite_stop_waits_for_what_is_being_drawn() {
+fn sigterm_waits_for_the_rollouts_in_flight() {
     let sandbox = Sandbox::new();
     let settings = format!("{ONLINE} --plugin grpo rollout.lag=2 trainer.steps=60 data.max_response_length=32");
     sandbox.train("whole", &settings);
@@ -83,20 +87,23 @@ fn a_polite_stop_waits_for_what_is_being_drawn() {
 }
 
 #[test]
-fn a_rollback_discards_what_was_drawn_ahead() {
+fn a_rollback_discards_the_queued_rollouts() {
     let sandbox = Sandbox::new();
     let job = format!("{ONLINE} rollout.lag=2 actor.lr=1 guard.rollback=true guard.max_rollbacks=9");
     let steps = sandbox.train("whole", &format!("{job} trainer.steps=8"));
     let rolled_back = Vec::from_iter(sandbox.events("whole", "rollback").into_iter().map(|(step, _)| step as usize));
-    let since = |step: usize| step - 1 - rolled_back.iter().rfind(|&&at| at < step).unwrap_or(&0);
+    let since = |step: usize| step - 1 - rolled_back.iter().rfind(|&&index| index < step).unwrap_or(&0);
     assert_eq!(column(&steps, STALENESS), Vec::from_iter((1..=8).map(|step| since(step).min(2) as f64)));
-    assert!(rolled_back.iter().any(|&step| step < 8) && column(&steps, STALENESS).contains(&2.0), "{rolled_back:?}");
-    (1..=8).for_each(|steps| drop(sandbox.train("parts", &format!("{job} trainer.steps={steps}"))));
+    assert!(rolled_back.iter().any(|&step| step < 8), "{rolled_back:?}");
+    assert!(column(&steps, STALENESS).contains(&2.0), "{rolled_back:?}");
+    for steps in 1..=8 {
+        sandbox.train("parts", &format!("{job} trainer.steps={steps}"));
+    }
     assert_same_run(&sandbox, "whole", "parts");
 }
 
 #[test]
-fn a_branch_with_other_settings_draws_its_own_batches() {
+fn a_branch_with_other_settings_samples_its_own_batches() {
     let sandbox = Sandbox::new();
     let job = format!("{ONLINE} --plugin grpo rollout.lag=1");
     sandbox.train("trunk", &job);
@@ -117,9 +124,9 @@ fn batches_that_were_stored_in_format_version_1_are_trained_on() {
     sandbox.assert_same_update("run/model", &sandbox.weights("whole/model"), "models/llama");
 }
 
-/// The routers are trained so fast that by the second step they would choose other experts than the sampler did.
+/// The learning rate is so high that by the second step the routers would choose other experts than the sampler did.
 #[test]
-fn the_trainer_replays_the_lagging_samplers_routes_and_a_checkpoint_keeps_them() {
+fn the_trainer_replays_the_asynchronous_samplers_routes_and_a_checkpoint_keeps_them() {
     let sandbox = Sandbox::new();
     let folder = sandbox.add_family("qwen3_moe");
     let job = format!("{ONLINE} model.path={folder} --plugin grpo rollout.lag=1 actor.lr=0.3 trainer.steps=3");
@@ -132,7 +139,7 @@ fn the_trainer_replays_the_lagging_samplers_routes_and_a_checkpoint_keeps_them()
     sandbox.train("parts", &job);
     assert_same_run(&sandbox, "whole", "parts");
 
-    // The same second batch, drawn by the same weights, in a run that has no routes for it.
+    // This run gets the same second batch, sampled with the same weights, but has no routes for it.
     sandbox.train("first", &format!("{job} trainer.steps=1"));
     forget_stored_routes(&sandbox, "first/checkpoints/step-000001");
     let without = sandbox.train("first", &job);
@@ -141,14 +148,15 @@ fn the_trainer_replays_the_lagging_samplers_routes_and_a_checkpoint_keeps_them()
     assert_ne!(without[1]["actor/entropy"], whole[1]["actor/entropy"]);
 }
 
-/// Renames their field, which leaves a batch as version 1 had it.
+/// Renames the `routes` field in a checkpoint's queued batch, which makes it read like one of format version 1.
 fn forget_stored_routes(sandbox: &Sandbox, checkpoint: &str) {
     let path = sandbox.path(checkpoint).join("ahead.cbor");
     let mut bytes = std::fs::read(&path).unwrap();
-    let at = bytes.windows(6).position(|name| name == b"routes").unwrap();
-    bytes[at] = b'_';
+    let index = bytes.windows(6).position(|name| name == b"routes").unwrap();
+    bytes[index] = b'_';
     std::fs::write(&path, bytes).unwrap();
-    let names = Vec::from_iter(sandbox.read(&format!("{checkpoint}/SHA256SUMS")).lines().map(|it| it[66..].to_owned()));
+    let names =
+        Vec::from_iter(sandbox.read(&format!("{checkpoint}/SHA256SUMS")).lines().map(|item| item[66..].to_owned()));
     let sums = succeed(Command::new("sha256sum").args(names).current_dir(sandbox.path(checkpoint))).stdout;
     sandbox.write(&format!("{checkpoint}/SHA256SUMS"), sums);
 }
@@ -166,7 +174,7 @@ fn batches_that_were_stored_in_format_version_2_are_trained_on_with_their_routes
 
 #[test]
 #[ignore = "needs MPI"]
-fn it_is_the_same_under_any_layout_and_moves_between_them() {
+fn asynchronous_rollouts_give_the_same_result_under_any_layout_and_resume_across_layouts() {
     let sandbox = with_mpich();
     let folder = sandbox.add_family("qwen3_moe");
     let job = format!(

@@ -1,16 +1,18 @@
-//! Tools, environments and agents in training.
+//! Training on episodes with tools, environments and agents.
 
 use std::process::Stdio;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{ADD, JOB, rollout, runs, tokenizer, with_caller};
+use super::{ADD_TOOL, JOB, rollout, token_spans, tokenizer, with_tool_calling_model};
 use crate::common::{LAUNCHERS, Sandbox, column, json_lines, number, repository};
 use crate::without_timing;
 
 const TOOLS: &str = "tools.path=tools.py --plugin last_number";
 
+/// Writes `agent.py`, whose `run` function has this body. The body can use the client in `tests/python/wire.py`, and
+/// `at`, which holds the server's URL and API key.
 pub fn write_agent(sandbox: &Sandbox, body: &str) {
     sandbox.write("wire.py", std::fs::read(repository("tests/python/wire.py")).unwrap());
     let body = body.replace('\n', "\n    ");
@@ -23,13 +25,14 @@ pub fn write_agent(sandbox: &Sandbox, body: &str) {
 #[test]
 #[ignore = "needs Python"]
 fn only_sampled_tokens_are_trained_on_and_nothing_is_computed_twice() {
-    let sandbox = with_caller();
-    let (rows, notes) = rollout(&sandbox, TOOLS);
+    let sandbox = with_tool_calling_model();
+    let (rows, stderr) = rollout(&sandbox, TOOLS);
     let tokenizer = tokenizer(&sandbox, "caller");
-    assert!(notes.contains("the chat template suits tools") && rows.len() == 12, "{notes}");
+    assert!(stderr.contains("the chat template suits tools"), "{stderr}");
+    assert_eq!(rows.len(), 12, "{stderr}");
     let mut results = 0;
     for row in &rows {
-        for (turn, between) in runs(row, true).iter().zip(runs(row, false)) {
+        for (turn, between) in token_spans(row, true).iter().zip(token_spans(row, false)) {
             let [turn, between] = [turn, &between].map(|ids| tokenizer.decode_all(ids).unwrap());
             let called = turn.strip_prefix("<tool_call>{\"name\": \"add\", \"arguments\": {\"a\": ");
             if let Some(a) = called.and_then(|rest| rest.strip_suffix("}}</tool_call><|im_end|>")?.parse::<u32>().ok())
@@ -47,34 +50,36 @@ fn only_sampled_tokens_are_trained_on_and_nothing_is_computed_twice() {
         );
         assert_eq!(column(&sandbox.train(precision, &job), "training/rollout_log_probs_diff_max"), [0.0; 2]);
     }
-    // One episode alone reads its prompt, each turn's last token, and what comes between its turns.
+    // A single episode prefills only its prompt, the last token of each turn, and the tokens between its turns.
     let one = format!("{TOOLS} data.batch_size=1 data.train_max_samples=1 rollout.n=1 rollout.top_k=1");
     let row = &rollout(&sandbox, &one).0[0];
     let step = &sandbox.train("one", &format!("{JOB} {one}"))[0];
-    let read = row.prompt_ids.as_ref().unwrap().len() + runs(row, false).iter().map(|run| run.len() + 1).sum::<usize>();
-    assert_eq!(number(step, "perf/sampling/prompt_tokens"), read as f64);
-    let turns = runs(row, true).len() as f64;
-    assert!(
-        turns > 1.0 && number(step, "episodes/turns") == turns && number(step, "tools/call_frequency") == turns - 1.0
-    );
+    let prompt_tokens = row.prompt_ids.as_ref().unwrap().len();
+    let prefilled = prompt_tokens + token_spans(row, false).iter().map(|span| span.len() + 1).sum::<usize>();
+    assert_eq!(number(step, "perf/sampling/prompt_tokens"), prefilled as f64);
+    let turns = token_spans(row, true).len() as f64;
+    assert!(turns > 1.0);
+    assert_eq!(number(step, "episodes/turns"), turns);
+    assert_eq!(number(step, "tools/call_frequency"), turns - 1.0);
 
     let spans = json_lines(&sandbox.read("one/samples.jsonl"))[0]["conversation"][0].as_array().unwrap().clone();
     let trained =
         spans.iter().filter(|span| span["trained"] == true).map(|span| span["text"].as_str().unwrap().to_owned());
-    assert!(trained.eq(runs(row, true).iter().map(|run| tokenizer.decode_all(run).unwrap())));
+    assert!(trained.eq(token_spans(row, true).iter().map(|run| tokenizer.decode_all(run).unwrap())));
     let report = sandbox.read("one/report.html");
-    assert!(report.contains("<mark>&lt;tool_call&gt;") && report.contains("Turns and calls"));
+    assert!(report.contains("<mark>&lt;tool_call&gt;"));
+    assert!(report.contains("Turns and calls"));
 }
 
 #[test]
 #[ignore = "needs Python"]
-fn the_limits_of_turns_and_tokens_end_an_episode_on_the_models_turn() {
-    let sandbox = with_caller();
+fn the_turn_and_token_limits_end_an_episode_after_an_assistant_turn() {
+    let sandbox = with_tool_calling_model();
     let greedy = format!("{TOOLS} rollout.n=1 rollout.top_k=1");
     let whole = &rollout(&sandbox, &greedy).0[0];
-    let first = runs(whole, true).remove(0);
-    let between = runs(whole, false)[0].len();
-    let length = |more: usize| format!("data.max_response_length={}", first.len() + between + more);
+    let first = token_spans(whole, true).remove(0);
+    let between = token_spans(whole, false)[0].len();
+    let length = |extra: usize| format!("data.max_response_length={}", first.len() + between + extra);
     for limit in ["rollout.max_turns=1".into(), length(0)] {
         assert_eq!(rollout(&sandbox, &format!("{greedy} {limit}")).0[0].response_ids.as_ref(), Some(&first));
     }
@@ -84,20 +89,18 @@ fn the_limits_of_turns_and_tokens_end_an_episode_on_the_models_turn() {
 
 #[test]
 #[ignore = "needs Python"]
-fn every_door_gives_the_same_episodes() {
-    let sandbox = with_caller();
+fn tools_agents_commands_and_environments_give_the_same_episodes() {
+    let sandbox = with_tool_calling_model();
     let ids = |settings: &str| {
         let rows = rollout(&sandbox, &format!("{settings} rollout.temperature=0.5")).0;
         rows.into_iter()
             .map(|row| (row.prompt_ids, row.response_ids, row.response_mask, row.reward))
             .collect::<Vec<_>>()
     };
-    // So that the agent's first request is the row's own prompt, and draws the same numbers.
-    sandbox.write_rows(
-        "rows.jsonl",
-        (0..4)
-            .map(|at| json!({"prompt": format!("Row {at}"), "number": at, "answer": "1", "tools": [super::schema()]})),
-    );
+    // The rows list the tool, so the agent's first request equals the row's prompt, and gets the same random stream.
+    let tools = [super::schema()];
+    let row = |index| json!({"prompt": format!("Row {index}"), "number": index, "answer": "1", "tools": tools});
+    sandbox.write_rows("rows.jsonl", (0..4).map(row));
     let want = ids(TOOLS);
     write_agent(&sandbox, "use_tools(data, *at)");
     assert!(ids("agent.path=agent.py --plugin last_number") == want);
@@ -107,31 +110,32 @@ fn every_door_gives_the_same_episodes() {
     sandbox.write("program.py", program);
     sandbox.write("job.yaml", "agent: {command: python3 program.py}");
     assert!(ids("job.yaml") == want);
-    let method = ADD.replace("(a: int)", "(self, a: int)").replace('\n', "\n    ");
+    let method = ADD_TOOL.replace("(a: int)", "(self, a: int)").replace('\n', "\n    ");
     sandbox.write("environment.py", format!("class Sums:\n    def reset(self, number, **_): pass\n{method}"));
     assert!(ids("environment.path=environment.py --plugin last_number") == want);
     sandbox.write(
         "verls.py",
-        ADD.replace("def add", "from verl.tools.function_tool import function_tool\n@function_tool\ndef add"),
+        ADD_TOOL.replace("def add", "from verl.tools.function_tool import function_tool\n@function_tool\ndef add"),
     );
     assert!(ids("actor_rollout_ref.rollout.multi_turn.function_tool_path=verls.py --plugin last_number") == want);
 }
 
 #[test]
 #[ignore = "needs Python"]
-fn an_agent_that_asks_once_trains_as_plain_sampling_does() {
-    let sandbox = with_caller();
+fn an_agent_with_one_request_trains_as_plain_sampling_does() {
+    let sandbox = with_tool_calling_model();
     let job = format!("{JOB} model.path=models/llama data.max_response_length=9 --plugin regex:pattern=e");
     write_agent(&sandbox, "ask(*at, [user(data['prompt'])], seed=5, temperature=0)");
     sandbox.train("plain", &job);
     sandbox.train("agent", &format!("{job} agent.path=agent.py"));
-    assert!(sandbox.same_bits("plain/model", "agent/model") && !sandbox.same_bits("plain/model", "models/llama"));
+    assert!(sandbox.same_bits("plain/model", "agent/model"));
+    assert!(!sandbox.same_bits("plain/model", "models/llama"));
 }
 
 #[test]
 #[ignore = "needs Python"]
-fn a_rewritten_history_is_another_sequence_and_a_reply_that_was_not_seen_is_none() {
-    let sandbox = with_caller();
+fn a_rewritten_history_starts_a_new_sequence_and_a_retried_request_does_not() {
+    let sandbox = with_tool_calling_model();
     let body = "first = [user(data['prompt'])]\nretried = ask(*at, first, max_tokens=6)\n\
         assert ask(*at, first, retries=1, max_tokens=6) == retried\n\
         seen = ask(*at, first, max_tokens=6)\nassert seen != retried\n\
@@ -142,20 +146,22 @@ fn a_rewritten_history_is_another_sequence_and_a_reply_that_was_not_seen_is_none
     let job = "model.path=models/llama agent.path=agent.py rollout.ignore_eos=true";
     let rows = rollout(&sandbox, job).0;
     let tokenizer = tokenizer(&sandbox, "models/llama");
-    assert!(rows.len() == 12 && [2, 3].iter().all(|&count| rows.iter().any(|row| row.earlier.len() == count)));
+    assert_eq!(rows.len(), 12);
+    assert!([2, 3].iter().all(|&count| rows.iter().any(|row| row.earlier.len() == count)));
     for row in &rows {
-        let trained: Vec<u32> = row.earlier.iter().chain([row]).flat_map(|it| runs(it, true)).flatten().collect();
+        let trained: Vec<u32> =
+            row.earlier.iter().chain([row]).flat_map(|item| token_spans(item, true)).flatten().collect();
         assert_eq!(row.reward, Some(trained.iter().sum::<u32>().into()));
-        // A turn that was cut is closed by a token that is not trained on.
+        // A truncated turn is closed by an end token that is not trained on.
         assert!(
             tokenizer
-                .decode_all(runs(row, false).last().unwrap())
+                .decode_all(token_spans(row, false).last().unwrap())
                 .unwrap()
                 .ends_with("<|im_end|>\n<|im_start|>assistant\n")
         );
     }
 
-    // Each episode counts once in its group, and all its tokens have its advantage.
+    // Each episode counts once in its group's mean, and all of its tokens get its advantage.
     let offline =
         format!("{JOB} model.path=models/llama data.train_files=out.parquet data.batch_size=12 trainer.steps=1");
     let step = &sandbox
@@ -164,14 +170,14 @@ fn a_rewritten_history_is_another_sequence_and_a_reply_that_was_not_seen_is_none
     let mut tokens = 0.0;
     for group in rows.chunks(3) {
         let mean = group.iter().flat_map(|row| row.reward).sum::<f64>() / 3.0;
-        for (row, count) in group.iter().map(|row| (row, 6.0 * (row.earlier.len() + 2) as f64)) {
-            (sum, tokens) = (sum + count * (row.reward.unwrap() - mean), tokens + count);
+        for row in group {
+            let count = 6.0 * (row.earlier.len() + 2) as f64;
+            sum += count * (row.reward.unwrap() - mean);
+            tokens += count;
         }
     }
-    assert!(
-        (number(step, "critic/advantages/mean") - sum / tokens).abs() < 1e-3 && (sum / tokens).abs() > 1.0,
-        "{step}"
-    );
+    assert!((number(step, "critic/advantages/mean") - sum / tokens).abs() < 1e-3, "{step}");
+    assert!((sum / tokens).abs() > 1.0, "{step}");
     assert!((number(step, "rollout_corr/rollout_is_mean") - 1.0).abs() < 1e-6);
     let online =
         sandbox.train("online", &format!("{JOB} {job} actor.mini_batch_size=2 --plugin gae --plugin low_var_kl"));
@@ -181,9 +187,11 @@ fn a_rewritten_history_is_another_sequence_and_a_reply_that_was_not_seen_is_none
 #[test]
 #[ignore = "needs Python"]
 fn an_environment_starts_its_episode_and_scores_it() {
-    let sandbox = with_caller();
-    let method =
-        ADD.replace("(a: int)", "(self, a: int)").replace("return", "self.calls += 1; return").replace('\n', "\n    ");
+    let sandbox = with_tool_calling_model();
+    let method = ADD_TOOL
+        .replace("(a: int)", "(self, a: int)")
+        .replace("return", "self.calls += 1; return")
+        .replace('\n', "\n    ");
     let file = format!(
         "class Sums:\n    def reset(self, number, prompt):\n        self.calls = 0\n        return f' {{number}}'\n    \
          async def get_reward(self): return self.calls\n{method}\n\
@@ -196,9 +204,12 @@ fn an_environment_starts_its_episode_and_scores_it() {
     let job = "environment.path=environment.py reward.function.path=environment.py rollout.n=1 rollout.top_k=1";
     let rows = rollout(&sandbox, job).0;
     let tokenizer = tokenizer(&sandbox, "caller");
-    let [sums, quiet] = [0, 1].map(|at| tokenizer.decode(rows[at].prompt_ids.as_ref().unwrap()).unwrap());
-    assert!(sums.contains("\"add\"") && sums.contains("Row 1\n") && !quiet.contains("add"), "{sums}{quiet}");
-    assert_eq!([rows[0].reward, rows[1].reward], [Some(10.0 + runs(&rows[0], false).len() as f64), Some(20.0)]);
+    let [sums, quiet] = [0, 1].map(|index| tokenizer.decode(rows[index].prompt_ids.as_ref().unwrap()).unwrap());
+    assert!(sums.contains("\"add\""), "{sums}{quiet}");
+    assert!(sums.contains("Row 1\n"), "{sums}{quiet}");
+    assert!(!quiet.contains("add"), "{sums}{quiet}");
+    assert_eq!(rows[0].reward, Some(10.0 + token_spans(&rows[0], false).len() as f64));
+    assert_eq!(rows[1].reward, Some(20.0));
     sandbox.write_rows("rows.jsonl", [(1, "Sums"), (2, "Other")].map(row));
     sandbox.refuse(&format!("train {JOB} {job} --dry-run"), &["line 2", "Quiet, Sums"]);
 }
@@ -211,21 +222,23 @@ fn assert_same_run(sandbox: &Sandbox, a: &str, b: &str) {
 
 #[test]
 #[ignore = "needs Python"]
-fn episodes_that_are_played_ahead_give_one_result_and_outlast_a_checkpoint() {
-    let sandbox = with_caller();
-    let slow = ADD.replace("return a + 1", "time.sleep(os.urandom(1)[0] / 2000); return random.randint(1, 3)");
+fn asynchronous_episodes_are_deterministic_and_survive_a_checkpoint() {
+    let sandbox = with_tool_calling_model();
+    let slow = ADD_TOOL.replace("return a + 1", "time.sleep(os.urandom(1)[0] / 2000); return random.randint(1, 3)");
     sandbox.write("tools.py", format!("import os, random, time\n{slow}"));
     let job = format!("{JOB} {TOOLS} rollout.lag=1 --plugin grpo");
     sandbox.train("whole", &format!("{job} trainer.steps=3"));
-    [1, 3].into_iter().for_each(|steps| drop(sandbox.train("parts", &format!("{job} trainer.steps={steps}"))));
+    for steps in [1, 3] {
+        sandbox.train("parts", &format!("{job} trainer.steps={steps}"));
+    }
     assert_same_run(&sandbox, "whole", "parts");
 }
 
 #[test]
 #[ignore = "needs Python and MPI"]
-fn a_seed_gives_one_result_in_any_order_after_a_kill_and_on_two_ranks() {
-    let sandbox = with_caller().with_launcher(LAUNCHERS[0]);
-    let slow = ADD.replace("return a + 1", "time.sleep(os.urandom(1)[0] / 2000); return random.randint(1, 3)");
+fn a_seed_gives_the_same_result_in_any_order_after_a_kill_and_on_two_ranks() {
+    let sandbox = with_tool_calling_model().with_launcher(LAUNCHERS[0]);
+    let slow = ADD_TOOL.replace("return a + 1", "time.sleep(os.urandom(1)[0] / 2000); return random.randint(1, 3)");
     sandbox.write("tools.py", format!("import os, random, time\n{slow}"));
     let job =
         format!("{JOB} {TOOLS} trainer.steps=4 checkpoint.every=1 data.val_files=rows.jsonl val.every=2 --plugin grpo");

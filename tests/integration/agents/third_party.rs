@@ -1,4 +1,4 @@
-//! Against the libraries that users bring: OpenAI's clients, TRL and verl.
+//! Tests of agents and tools against third-party libraries: OpenAI's clients, TRL and verl.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -6,27 +6,28 @@ use std::process::Command;
 use rlhf_data::{ChatOptions, Tokenizer};
 use serde_json::{Map, json};
 
-use super::serving::Served;
-use super::{ADD, JOB, rollout, runs, teach_calls, with_caller};
-use crate::common::{Sandbox, column, number, repository, succeed, tool};
+use super::serving::RlhfServer;
+use super::{ADD_TOOL, JOB, rollout, token_spans, train_tool_calling_model, with_tool_calling_model};
+use crate::common::{Sandbox, column, number, path_with_rlhf, repository, succeed, tool, torch_python};
 
-fn peers(sandbox: &Sandbox, arguments: &[&str]) -> String {
-    succeed(Command::new(repository("benches/peers/run")).current_dir(sandbox.path("")).args(arguments)).stdout
+fn run_torch_python(sandbox: &Sandbox, arguments: &[&str]) -> String {
+    succeed(torch_python().current_dir(sandbox.path("")).args(arguments)).stdout
 }
 
+/// Returns the folder of the chat templates that ship with TRL.
 fn trls_templates(sandbox: &Sandbox) -> PathBuf {
     let code = "import importlib.util as u; print(u.find_spec('trl').submodule_search_locations[0])";
-    Path::new(peers(sandbox, &["-c", code]).trim()).join("chat_templates")
+    Path::new(run_torch_python(sandbox, &["-c", code]).trim()).join("chat_templates")
 }
 
 #[test]
 #[ignore = "needs Python with openai and openai-agents"]
-fn the_official_client_and_the_agents_sdk_pass_against_the_server_and_train() {
-    let sandbox = with_caller();
+fn slow_the_openai_client_and_the_agents_sdk_work_with_the_server_and_in_training() {
+    let sandbox = with_tool_calling_model();
     let python = tool("python");
-    let served = Served::start(&sandbox, "model.path=caller rollout.temperature=0");
+    let server = RlhfServer::start(&sandbox, "model.path=caller rollout.temperature=0");
     let agent = repository("tests/python/openai_agent.py");
-    succeed(Command::new(&python).arg("-B").arg(&agent).arg(format!("{}/v1", served.url)).env("no_proxy", "127.0.0.1"));
+    succeed(Command::new(&python).arg("-B").arg(&agent).arg(format!("{}/v1", server.url)).env("no_proxy", "127.0.0.1"));
 
     let job = format!(
         "{JOB} rollout.python={} rollout.max_episodes=4 rollout.temperature=0.5 --plugin grpo",
@@ -34,13 +35,13 @@ fn the_official_client_and_the_agents_sdk_pass_against_the_server_and_train() {
     );
     let steps = sandbox.train("sdk", &format!("{job} agent.path={} rollout.recompute_log_probs=true", agent.display()));
     assert_eq!(column(&steps, "episodes/turns"), column(&steps, "reward/agent/turns"));
-    assert!(
-        steps
-            .iter()
-            .all(|step| number(step, "training/rollout_log_probs_diff_max") + number(step, "reward/failures") == 0.0)
-    );
-    assert!(number(&steps[0], "episodes/turns") > 2.0 && !sandbox.same_bits("sdk/model", "caller"));
-    // Each request went on from the last, streamed or not.
+    for step in &steps {
+        assert_eq!(number(step, "training/rollout_log_probs_diff_max"), 0.0);
+        assert_eq!(number(step, "reward/failures"), 0.0);
+    }
+    assert!(number(&steps[0], "episodes/turns") > 2.0);
+    assert!(!sandbox.same_bits("sdk/model", "caller"));
+    // Streamed or not, each request extended the previous one, so an episode is a single sequence.
     let rows = rollout(&sandbox, &format!("{job} agent.path={}", agent.display())).0;
     assert!(rows.iter().all(|row| row.earlier.is_empty()));
 
@@ -77,17 +78,19 @@ const VERLS_CONFIG: &str = "tools:
 
 #[test]
 #[ignore = "needs Python with TRL and verl"]
-fn tokens_and_masks_equal_those_that_trl_and_verl_build() {
+fn slow_tokens_and_masks_equal_those_that_trl_and_verl_build() {
     let sandbox = Sandbox::new();
     let script = repository("tests/python/peer_episodes.py");
-    teach_calls(&sandbox, &trls_templates(&sandbox).join("qwen2_5.jinja"));
+    train_tool_calling_model(&sandbox, &trls_templates(&sandbox).join("qwen2_5.jinja"));
     let job = "model.path=sft/model rollout.n=1 rollout.top_k=1 data.max_response_length=600";
     let compare = |peer: &str, tools: &str| {
-        let said = peers(&sandbox, &[script.to_str().unwrap(), peer, "sft/model", "rows.jsonl", "out.parquet", tools]);
-        assert!(
-            said.matches("agrees").count() == 3 && said.contains("agrees 3") && !said.contains("agrees 1"),
-            "{said}"
+        let stdout = run_torch_python(
+            &sandbox,
+            &[script.to_str().unwrap(), peer, "sft/model", "rows.jsonl", "out.parquet", tools],
         );
+        assert_eq!(stdout.matches("agrees").count(), 3, "{stdout}");
+        assert!(stdout.contains("agrees 3"), "{stdout}");
+        assert!(!stdout.contains("agrees 1"), "{stdout}");
     };
     let row = |how: &str, prompt: &str| {
         let extra_info = json!({"tools_kwargs": {"add": {"create_kwargs": {"how": how}}}});
@@ -100,7 +103,7 @@ fn tokens_and_masks_equal_those_that_trl_and_verl_build() {
     };
     sandbox.write_rows("rows.jsonl", ["plain", "fail", "long"].map(|how| row(how, "Row")));
 
-    let method = ADD
+    let method = ADD_TOOL
         .replace("(a: int)", "(self, a: int)")
         .replace("return", "self.sum += a; assert self.how != 'fail', 'it broke'; return");
     let start = "class Sums:\n    def reset(self, how, **_):\n        self.how, self.sum = how, 5\n        \
@@ -124,19 +127,22 @@ fn tokens_and_masks_equal_those_that_trl_and_verl_build() {
         &format!("{job} {keys} custom_reward_function.path=reward.py rollout.python={}", python.display()),
     )
     .0;
-    assert!(runs(&rows[2], false)[0].len() > 256);
+    assert!(token_spans(&rows[2], false)[0].len() > 256);
     compare("verl", "tools.yaml");
 }
 
 #[test]
 #[ignore = "needs Python with transformers"]
-fn schemas_equal_those_of_transformers() {
-    assert_eq!(peers(&Sandbox::new(), &[repository("tests/python/check_schemas.py").to_str().unwrap()]), "agrees\n");
+fn slow_tool_schemas_equal_those_of_transformers() {
+    assert_eq!(
+        run_torch_python(&Sandbox::new(), &[repository("tests/python/check_schemas.py").to_str().unwrap()]),
+        "agrees\n"
+    );
 }
 
 #[test]
 #[ignore = "needs Python with TRL"]
-fn each_familys_template_gives_its_format_and_its_seam() {
+fn slow_each_familys_template_gives_its_call_format_and_the_tokens_between_turns() {
     let sandbox = Sandbox::new();
     let folder = trls_templates(&sandbox);
     let result = json!({"role": "tool", "name": "f", "content": "R"});
@@ -164,7 +170,8 @@ fn each_familys_template_gives_its_format_and_its_seam() {
     ] {
         sandbox.copy_model("qwen2", name);
         sandbox.edit_json(&format!("{name}/tokenizer_config.json"), |config| {
-            (config["eos_token"], config["bos_token"]) = (end.into(), "<|im_start|>".into())
+            config["eos_token"] = end.into();
+            config["bos_token"] = "<|im_start|>".into();
         });
         let template = folder.join(format!("{name}.jinja"));
         let tokenizer =
@@ -190,23 +197,22 @@ fn each_familys_template_gives_its_format_and_its_seam() {
 #[ignore = "needs Python"]
 fn the_examples_run_at_a_tiny_size() {
     let sandbox = Sandbox::new();
-    let binaries = Path::new(env!("CARGO_BIN_EXE_rlhf")).with_file_name("");
     let mut script = Command::new(repository("examples/calculator/run"));
-    script.env("PATH", format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap()));
+    script.env("PATH", path_with_rlhf());
     succeed(
         script
             .env("BASE_MODEL", sandbox.path("models/llama"))
             .arg(sandbox.path("out"))
             .args(["trainer.steps=2", "data.val_max_samples=4"]),
     );
-    // The demonstrations' schema is the one that the tool's function gives.
+    // The demonstrations must list the same schema that is derived from the tool, so the prompts are about as long.
     let start = |run: &str| column(&sandbox.metrics(run)[1..], "prompt_length/min")[0];
     assert!((start("out/sft") - start("out/rl")).abs() < 5.0);
 
     let responses = ["```python\ndef add(a, b): return a + b\n```", "def add(a, b): return a - b", "exit(0)"];
     sandbox.write_rows(
         "code.jsonl",
-        responses.map(|it| json!({"prompt": "Add", "response": it, "answer": "assert add(1, 2) == 3"})),
+        responses.map(|item| json!({"prompt": "Add", "response": item, "answer": "assert add(1, 2) == 3"})),
     );
     let job =
         "model.path=models/llama data.train_files=code.jsonl data.batch_size=1 data.shuffle=false trainer.steps=3";

@@ -1,4 +1,4 @@
-//! What transformers and peft make of our exports, and we of what they and verl make.
+//! Tests against transformers, peft and verl: they load what rlhf exports, and rlhf reproduces what they compute.
 
 use std::collections::HashMap;
 use std::process::Command;
@@ -7,22 +7,23 @@ use candle_core::Tensor;
 use rlhf_model::{Gradients, Head, Lora, Model, Options, Pack, Sequence, Training};
 use serde_json::json;
 
-use crate::common::{Output, Sandbox, json_lines, number, read_json, repository, succeed};
+use crate::common::{Output, Sandbox, json_lines, number, read_json, repository, succeed, torch_python};
 use crate::{OFFLINE, ONLINE};
 
 fn run_script(sandbox: &Sandbox, script: &str, arguments: &[String]) -> Output {
-    let mut command = Command::new(repository("benches/peers/run"));
+    let mut command = torch_python();
     succeed(command.current_dir(sandbox.path("")).arg(repository("tests/python").join(script)).args(arguments))
 }
 
-fn python(sandbox: &Sandbox, script: &str, folders: &[String]) {
+/// Runs a script of `tests/python`, and asserts that it prints `agrees` once for each folder.
+fn assert_script_agrees(sandbox: &Sandbox, script: &str, folders: &[String]) {
     let output = run_script(sandbox, script, folders);
     assert_eq!(output.stdout.matches("agrees").count(), folders.len(), "{}", output.stdout);
 }
 
 #[test]
 #[ignore = "needs Python with transformers"]
-fn the_gpu_script_keeps_its_figures_in_two_files_when_a_part_fails() {
+fn slow_the_gpu_benchmark_script_keeps_its_results_and_logs_when_a_part_fails() {
     let sandbox = Sandbox::new();
     succeed(
         Command::new("cp").arg("-r").args(["benches/on_gpu.py", "benches/gpu"].map(repository)).arg(sandbox.path("")),
@@ -33,30 +34,26 @@ fn the_gpu_script_keeps_its_figures_in_two_files_when_a_part_fails() {
         "peers/torch_ppo.py",
         "print('{\"timing_s/step\": 7}')\nprint('WRONG at first' + '\\n.' * 5000)\nexit(3)",
     );
-    let mut script = Command::new(repository("benches/peers/run"));
+    let mut script = torch_python();
     let arguments = "on_gpu.py --cpu --out results --only learning families lora_and_lag kernels benchmark peer";
-    assert_eq!(
-        script.current_dir(sandbox.path("")).args(arguments.split(' ')).output().unwrap().status.code(),
-        Some(1)
-    );
+    let output = script.current_dir(sandbox.path("")).args(arguments.split(' ')).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
 
     let results = read_json(&sandbox.path("results/results.json"));
-    assert!(
-        ["learning", "families", "lora_and_lag", "kernels", "benchmark"]
-            .iter()
-            .all(|part| results[part]["status"] == "passed"),
-        "{results:#}"
-    );
+    for part in ["learning", "families", "lora_and_lag", "kernels", "benchmark"] {
+        assert_eq!(results[part]["status"], "passed", "{results:#}");
+    }
     assert!(number(&results["kernels"]["05b"]["kernels"]["attend at 64"], "microseconds") > 0.0);
     assert!(number(&results["peer"], "speed (target 4)") > 0.0);
     assert!(results["peer"]["why"].as_str().unwrap().contains("WRONG at first"));
     let logs = succeed(Command::new("tar").arg("-tzf").arg(sandbox.path("results/logs.tar.gz"))).stdout;
-    assert!(logs.contains("ours-05b.jsonl") && sandbox.path("results").read_dir().unwrap().count() == 2, "{logs}");
+    assert!(logs.contains("ours-05b.jsonl"), "{logs}");
+    assert_eq!(sandbox.path("results").read_dir().unwrap().count(), 2, "{logs}");
 }
 
 #[test]
 #[ignore = "needs Python with transformers, and downloads SmolLM2 and distilgpt2"]
-fn transformers_loads_each_export_and_reproduces_its_log_probabilities() {
+fn slow_serial_transformers_loads_each_export_and_reproduces_its_log_probabilities() {
     let mut sandbox = Sandbox::new();
     sandbox.env.clear();
     let tiny = ["llama", "llama3", "qwen2", "qwen3", "gpt2"].map(|name| format!("model.path=models/{name}"));
@@ -71,16 +68,16 @@ fn transformers_loads_each_export_and_reproduces_its_log_probabilities() {
         sandbox.run(&format!("rollout model.path={run}/model {prompts} --out {run}/sampled.parquet"));
         runs.push(run);
     }
-    python(&sandbox, "check_export.py", &runs);
+    assert_script_agrees(&sandbox, "check_export.py", &runs);
 }
 
 #[test]
 #[ignore = "needs Python with peft"]
-fn lora_gradients_equal_pefts() {
+fn slow_lora_gradients_equal_pefts() {
     let sandbox = Sandbox::new();
     let mut folders = Vec::new();
-    let tokens: Vec<u32> = (0..40).map(|at| at * 37 % 384).collect();
-    let weights: Vec<f32> = (1..40).map(|at| (at as f32).sin()).collect();
+    let tokens: Vec<u32> = (0..40).map(|index| index * 37 % 384).collect();
+    let weights: Vec<f32> = (1..40).map(|index| (index as f32).sin()).collect();
     let pack = Pack::new(&[Sequence { prompt: &tokens[..1], response: &tokens[1..] }], true).unwrap();
     for (name, head, targets) in [
         ("llama", Head::Language, &["q_proj", "mlp.down_proj"][..]),
@@ -91,10 +88,11 @@ fn lora_gradients_equal_pefts() {
         let lora = Lora { rank: 3, alpha: 5.0, targets: targets.iter().map(ToString::to_string).collect(), seed: 0 };
         let base = format!("models/{name}");
         let model = Model::load(&sandbox.path(&base), Options::new(head, Training::Lora(lora))).unwrap();
-        // The second matrices start at zero, which would leave the first ones no gradient.
+        // LoRA's B matrices start at zero, which would give the A matrices no gradient.
         for value in model.parameters().iter().filter(|p| p.name.contains("lora_B")).map(|p| &p.value) {
             let values =
-                Tensor::from_iter((0..value.elem_count()).map(|at| 0.1 * (at as f32).cos()), value.device()).unwrap();
+                Tensor::from_iter((0..value.elem_count()).map(|index| 0.1 * (index as f32).cos()), value.device())
+                    .unwrap();
             model.kernels().add(value, &values.reshape(value.shape()).unwrap()).unwrap();
         }
         let gradients = Gradients::zeros(model.parameters()).unwrap();
@@ -111,12 +109,12 @@ fn lora_gradients_equal_pefts() {
         candle_core::safetensors::save(&named, sandbox.path(name).join("gradients.safetensors")).unwrap();
         folders.push(name.to_owned());
     }
-    python(&sandbox, "check_lora_gradients.py", &folders);
+    assert_script_agrees(&sandbox, "check_lora_gradients.py", &folders);
 }
 
 #[test]
 #[ignore = "needs Python with peft"]
-fn pefts_adapters_give_pefts_log_probabilities() {
+fn slow_pefts_adapters_give_pefts_log_probabilities() {
     let sandbox = Sandbox::new();
     run_script(&sandbox, "make_adapters.py", &[]);
     for name in ["listed", "pattern", "layers", "all"] {
@@ -129,16 +127,16 @@ fn pefts_adapters_give_pefts_log_probabilities() {
 
 #[test]
 #[ignore = "needs Python with verl"]
-fn bypass_mode_gives_verls_losses_and_gradients() {
+fn slow_bypass_mode_gives_verls_losses_and_gradients() {
     let sandbox = Sandbox::new();
     let cases = json_lines(&run_script(&sandbox, "bypass_losses.py", &[]).stdout);
     assert_eq!(cases.len(), 4);
-    // A group of one has its reward as its advantage.
+    // In a group of one, GRPO's advantage is the reward itself.
     let rows =
         "data.train_files=rows.jsonl data.batch_size=4 actor.micro_batch_size=1 --plugin grpo algorithm.bypass=true";
-    for (at, case) in cases.iter().enumerate() {
+    for (index, case) in cases.iter().enumerate() {
         let step =
-            &sandbox.train(&at.to_string(), &format!("{OFFLINE} {rows} {}", case["settings"].as_str().unwrap()))[0];
+            &sandbox.train(&index.to_string(), &format!("{OFFLINE} {rows} {}", case["settings"].as_str().unwrap()))[0];
         for name in case["want"].as_object().unwrap().keys() {
             let got = number(step, name);
             let want = number(&case["want"], name);

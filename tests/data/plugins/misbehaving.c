@@ -1,4 +1,4 @@
-/* A reward and an estimator that go wrong in the way that `how` names, at the call that `at` counts from 1. */
+/* A reward and an advantage estimator that fail on request. `how` names the failure, and `at` the call, from 1. */
 
 #define _POSIX_C_SOURCE 200809L
 #include <signal.h>

@@ -1,4 +1,4 @@
-//! With matrices split and experts spread, a run samples and learns what one rank does.
+//! With tensor parallelism and expert parallelism, a run samples and learns what one rank does.
 
 use serde_json::json;
 
@@ -9,24 +9,27 @@ use crate::{OFFLINE, ONLINE, VAL};
 const TENSOR: &str = "--plugin tensor_parallel";
 const EXPERTS: &str = "--plugin expert_parallel";
 
-/// Runs `job` on one rank and under each layout.
+/// Runs `job` on one rank and under each layout, and asserts that the responses, metrics and weights agree. A layout is
+/// the text that follows `--ranks`.
 #[track_caller]
-fn assert_as_on_one_rank(sandbox: &Sandbox, model: &str, job: &str, layouts: &[String]) {
+fn assert_same_as_one_rank(sandbox: &Sandbox, model: &str, job: &str, layouts: &[String]) {
     let name = model.replace('/', "-");
-    let run = |out: &str, more: &str| {
-        sandbox.train(out, &format!("{ONLINE} model.path={model} {job} rollout.dump_dir={out}/dump {more}"));
-        Vec::from_iter(json_lines(&sandbox.read(&format!("{out}/dump/2.jsonl"))).iter().map(|it| it["output"].clone()))
+    let run = |out: &str, extra: &str| {
+        sandbox.train(out, &format!("{ONLINE} model.path={model} {job} rollout.dump_dir={out}/dump {extra}"));
+        Vec::from_iter(
+            json_lines(&sandbox.read(&format!("{out}/dump/2.jsonl"))).iter().map(|item| item["output"].clone()),
+        )
     };
     let responses = run(&name, "");
-    for (at, layout) in layouts.iter().enumerate() {
-        assert_eq!(run(&format!("{name}-{at}"), &format!("--ranks {layout}")), responses, "{model} {layout}");
-        assert_close(sandbox, &format!("{name}-{at}"), &name, model);
+    for (index, layout) in layouts.iter().enumerate() {
+        assert_eq!(run(&format!("{name}-{index}"), &format!("--ranks {layout}")), responses, "{model} {layout}");
+        assert_close(sandbox, &format!("{name}-{index}"), &name, model);
     }
 }
 
 #[test]
 #[ignore = "needs MPI"]
-fn every_kind_of_layer_samples_and_learns_alike_with_each_matrix_split() {
+fn every_kind_of_layer_samples_and_learns_alike_under_tensor_parallelism() {
     let sandbox = with_mpich();
     let job = format!(
         "{VAL} data.val_max_samples=3 val.every=2 --plugin low_var_kl actor.mini_batch_size=2 actor.max_tokens=40"
@@ -38,22 +41,21 @@ fn every_kind_of_layer_samples_and_learns_alike_with_each_matrix_split() {
         format!("4 {TENSOR} --plugin fsdp:shard=optimizer guard.rollback=false"),
         format!("4 {TENSOR} --plugin fsdp actor.hold=gradients"),
     ];
-    assert_as_on_one_rank(&sandbox, "models/llama", &job, &layouts);
-    for model in ["models/gpt2".into()]
-        .into_iter()
-        .chain(["phi3", "olmo3", "lfm2", "qwen3_5_moe", "deepseek_v3"].map(|it| sandbox.add_family(it)))
-    {
-        assert_as_on_one_rank(&sandbox, &model, "--plugin grpo", &[format!("4 {TENSOR}:size=4")]);
+    assert_same_as_one_rank(&sandbox, "models/llama", &job, &layouts);
+    let mut models = vec!["models/gpt2".to_owned()];
+    models.extend(["phi3", "olmo3", "lfm2", "qwen3_5_moe", "deepseek_v3"].map(|family| sandbox.add_family(family)));
+    for model in models {
+        assert_same_as_one_rank(&sandbox, &model, "--plugin grpo", &[format!("4 {TENSOR}:size=4")]);
     }
 }
 
 #[test]
 #[ignore = "needs MPI"]
-fn adapters_and_a_reward_model_are_split_too() {
+fn adapters_and_a_reward_model_work_under_tensor_parallelism() {
     let sandbox = with_mpich();
     let job = "model.lora_rank=3 actor.lr=0.1 --plugin low_var_kl reward.model.path=models/llama_reward";
     for model in ["models/qwen2", "models/gpt2"] {
-        assert_as_on_one_rank(
+        assert_same_as_one_rank(
             &sandbox,
             model,
             job,
@@ -62,7 +64,8 @@ fn adapters_and_a_reward_model_are_split_too() {
     }
 }
 
-/// Six heads on two ranks have key heads in common, and neither size divides the vocabulary or the MLP.
+/// With six query heads and three KV heads, two ranks share a KV head. Neither tensor-parallel size divides the
+/// vocabulary or the MLP's width.
 #[test]
 #[ignore = "needs MPI"]
 fn sizes_that_do_not_divide_evenly_change_nothing() {
@@ -70,7 +73,7 @@ fn sizes_that_do_not_divide_evenly_change_nothing() {
     sandbox.copy_model("qwen3", "odd");
     let sizes = json!({"num_attention_heads": 6, "num_key_value_heads": 3, "vocab_size": 389, "intermediate_size": 37});
     crate::cuda::resize(&sandbox, "odd", &sizes);
-    assert_as_on_one_rank(
+    assert_same_as_one_rank(
         &sandbox,
         "odd",
         "--plugin grpo",
@@ -78,10 +81,10 @@ fn sizes_that_do_not_divide_evenly_change_nothing() {
     );
 }
 
-/// One prompt leaves all ranks but one with nothing to sample, and a mini-batch leaves some with no pass.
+/// With one prompt, all ranks but one have nothing to sample, and some ranks get no micro-batch of a mini-batch.
 #[test]
 #[ignore = "needs MPI"]
-fn spread_experts_serve_ranks_that_have_work_while_their_own_has_none() {
+fn expert_parallel_ranks_with_no_work_still_serve_the_others() {
     let mut sandbox = Sandbox::new().with_launcher(LAUNCHERS[1]);
     sandbox.env.push(("RLHF_MPI_MAX_BYTES", "4000".into()));
     let job = "--plugin gae --plugin low_var_kl data.batch_size=1 actor.micro_batch_size=1 actor.router_loss_coef=0.1";
@@ -90,9 +93,9 @@ fn spread_experts_serve_ranks_that_have_work_while_their_own_has_none() {
         format!("4 {EXPERTS} --plugin fsdp:gather_for_sampling=false actor.recompute=true"),
         format!("4 {EXPERTS} {TENSOR}"),
     ];
-    assert_as_on_one_rank(&sandbox, &sandbox.add_family("gpt_oss"), job, &layouts);
+    assert_same_as_one_rank(&sandbox, &sandbox.add_family("gpt_oss"), job, &layouts);
 
-    // No token goes to the last two ranks' experts.
+    // These biases route no token to the experts of the last two ranks.
     let folder = sandbox.add_family("deepseek_v3");
     sandbox.edit_weights(&folder, |weights| {
         for (_, bias) in weights.iter_mut().filter(|(name, _)| name.ends_with("correction_bias")) {
@@ -101,13 +104,13 @@ fn spread_experts_serve_ranks_that_have_work_while_their_own_has_none() {
     });
     let layouts =
         [format!("4 {EXPERTS}:size=4 --plugin fsdp:size=2,shard=optimizer"), format!("2 {EXPERTS} --plugin fsdp")];
-    assert_as_on_one_rank(&sandbox, &folder, "--plugin grpo", &layouts);
+    assert_same_as_one_rank(&sandbox, &folder, "--plugin grpo", &layouts);
     assert!(number(&sandbox.metrics("families-deepseek_v3-0")[0], "actor/unused_experts") >= 0.5);
 }
 
 #[test]
 #[ignore = "needs MPI"]
-fn a_checkpoint_moves_from_layout_to_layout() {
+fn a_checkpoint_resumes_under_any_other_layout() {
     let sandbox = with_mpich();
     let folder = sandbox.add_family("qwen3_5_moe");
     let job = format!("{ONLINE} model.path={folder} --plugin gae --plugin low_var_kl");
@@ -125,22 +128,21 @@ fn a_checkpoint_moves_from_layout_to_layout() {
     }
     assert_close(&sandbox, "moved", "whole", &folder);
     let [whole, moved] = ["whole", "moved"].map(|run| column(&sandbox.metrics(run), "perf/actor_state_gb"));
-    assert!(
-        moved[0] < 0.5 * whole[0] && moved[1] < 0.26 * whole[1] && moved[3] < 0.6 * whole[3],
-        "{moved:?} {whole:?}"
-    );
+    assert!(moved[0] < 0.5 * whole[0], "{moved:?} {whole:?}");
+    assert!(moved[1] < 0.26 * whole[1], "{moved:?} {whole:?}");
+    assert!(moved[3] < 0.6 * whole[3], "{moved:?} {whole:?}");
 }
 
 #[test]
 #[ignore = "needs MPI"]
-fn gradients_that_travel_in_bfloat16_are_off_by_its_rounding() {
+fn gradients_reduced_in_bfloat16_are_off_only_by_its_rounding() {
     let sandbox = with_mpich();
     let job = format!("{OFFLINE} --plugin grpo trainer.steps=1");
     sandbox.train("one", &job);
-    let [start, want] = ["models/llama", "one/model"].map(|it| sandbox.weights(it));
+    let [start, want] = ["models/llama", "one/model"].map(|item| sandbox.weights(item));
     for (out, layout) in [("ddp", "3 --plugin ddp:"), ("fsdp", "4 --plugin fsdp:size=2,")] {
         sandbox.train(out, &format!("{job} --ranks {layout}reduce_dtype=bfloat16"));
-        for (name, got) in sandbox.weights(&format!("{out}/model")).iter().filter(|(_, it)| it.rank() == 2) {
+        for (name, got) in sandbox.weights(&format!("{out}/model")).iter().filter(|(_, item)| item.rank() == 2) {
             let error = distance(got, &want[name]) / norm(&(&want[name] - &start[name]).unwrap());
             assert!((1e-4..1e-2).contains(&error), "{out}: {name} is off by {error}");
         }
@@ -148,10 +150,10 @@ fn gradients_that_travel_in_bfloat16_are_off_by_its_rounding() {
 }
 
 #[test]
-fn a_layout_that_cannot_work_is_refused_with_the_sizes_that_clash() {
+fn an_impossible_layout_is_rejected_with_the_sizes_that_conflict() {
     let sandbox = Sandbox::new();
     let plan = format!("plan {ONLINE} model.path={}", sandbox.add_family("qwen3_moe"));
-    for (layout, words) in [
+    for (layout, fragments) in [
         (format!("3 {TENSOR}"), ["size of 2", "3 ranks"]),
         (format!("6 {TENSOR}:size=3"), ["size of 3", "4 attention heads"]),
         (format!("4 {EXPERTS}:size=4"), ["size of 4", "6 experts"]),
@@ -161,21 +163,24 @@ fn a_layout_that_cannot_work_is_refused_with_the_sizes_that_clash() {
         (format!("8 {TENSOR} --plugin ulysses:size=4"), ["size of 4", "2 heads"]),
         (format!("2 {TENSOR} model.int8=true model.lora_rank=2"), ["model.int8", "split"]),
     ] {
-        sandbox.refuse(&format!("{plan} --ranks {layout}"), &words);
+        sandbox.refuse(&format!("{plan} --ranks {layout}"), &fragments);
     }
 }
 
 #[test]
 #[ignore = "needs MPI"]
-fn verls_size_for_the_sampler_takes_effect_where_the_ranks_allow() {
+fn verls_rollout_tensor_parallel_size_takes_effect_where_the_ranks_allow_it() {
     let sandbox = with_mpich();
     let key = "actor_rollout_ref.rollout.tensor_model_parallel_size";
     for (ranks, size, reason) in
         [(2, 2, None), (1, 2, Some("one process")), (3, 2, Some("3 ranks")), (3, 3, Some("4 attention heads"))]
     {
-        let notes = sandbox.run(&format!("train --dry-run {ONLINE} --ranks {ranks} {key}={size}")).stderr;
-        let listed = notes.lines().find(|line| line.starts_with("not applying") && line.contains(key));
-        assert_eq!(notes.contains("every 2 split each matrix"), reason.is_none(), "{notes}");
-        assert!(reason.map_or(listed.is_none(), |reason| listed.unwrap().contains(reason)), "{notes}");
+        let stderr = sandbox.run(&format!("train --dry-run {ONLINE} --ranks {ranks} {key}={size}")).stderr;
+        let listed = stderr.lines().find(|line| line.starts_with("not applying") && line.contains(key));
+        assert_eq!(stderr.contains("every 2 split each matrix"), reason.is_none(), "{stderr}");
+        match reason {
+            Some(reason) => assert!(listed.unwrap().contains(reason), "{stderr}"),
+            None => assert!(listed.is_none(), "{stderr}"),
+        }
     }
 }
