@@ -1,4 +1,4 @@
-//! The built-in tasks, which are named in place of a data file. Each holds 64 prompts out for validation.
+//! The built-in tasks, which can be named in place of a data file. Each holds out 64 prompts for validation.
 
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
@@ -7,13 +7,15 @@ use rand_chacha::ChaCha8Rng;
 use crate::{Message, Row};
 
 pub const PREFIX: &str = "builtin:";
-/// Small sums, differences and products: the demo's task.
+/// The demo's task: small sums, differences and products.
 pub const ARITHMETIC_TRAIN: &str = "builtin:arithmetic/train";
 pub const ARITHMETIC_TEST: &str = "builtin:arithmetic/test";
 
+/// The list of tasks, for error messages.
 pub(crate) const TASKS: &str = "builtin:arithmetic and builtin:reviews, each followed by /train or /test";
 const HELD_OUT: usize = 64;
 
+/// Returns the rows of `builtin:TASK/SPLIT`, or `None` if there is no such task or split.
 pub(crate) fn rows(name: &str) -> Option<Vec<Row>> {
     let (task, split) = name.strip_prefix(PREFIX)?.split_once('/')?;
     let mut rows = match task {
@@ -21,8 +23,10 @@ pub(crate) fn rows(name: &str) -> Option<Vec<Row>> {
         "reviews" => reviews(),
         _ => return None,
     };
-    rows.iter_mut().for_each(|row| row.data_source = Some(task.into()));
-    // The split is the same whatever the run's seed.
+    for row in &mut rows {
+        row.data_source = Some(task.into());
+    }
+    // The seed is fixed, so that the split does not depend on the run's seed.
     rows.shuffle(&mut ChaCha8Rng::seed_from_u64(0));
     let train = rows.split_off(HELD_OUT);
     match split {
@@ -33,18 +37,24 @@ pub(crate) fn rows(name: &str) -> Option<Vec<Row>> {
 }
 
 fn arithmetic() -> Vec<Row> {
-    let pairs = (2..=12).flat_map(|a| (2..=12).map(move |b| (a, b)));
-    let problems = pairs.flat_map(|(a, b)| [(a, '+', b, a + b), (a + b, '-', b, a), (a, '*', b, a * b)]);
-    let row = |(left, sign, right, answer): (u32, char, u32, u32)| Row {
+    let problem = |left: u32, sign: char, right: u32, answer: u32| Row {
         prompt: vec![Message::user(format!("What is {left} {sign} {right}?"))],
         ability: Some("math".into()),
         ground_truth: Some(answer.to_string()),
         ..Row::default()
     };
-    problems.map(row).collect()
+    let mut rows = Vec::new();
+    for a in 2..=12 {
+        for b in 2..=12 {
+            rows.push(problem(a, '+', b, a + b));
+            rows.push(problem(a + b, '-', b, a));
+            rows.push(problem(a, '*', b, a * b));
+        }
+    }
+    rows
 }
 
-/// Neutral openings of reviews, for a base model to continue.
+/// Returns neutral openings of reviews, for a base model to continue.
 fn reviews() -> Vec<Row> {
     let things = "movie film book album show game play novel concert series restaurant hotel documentary sequel story \
                   soundtrack ending cast script comedy";

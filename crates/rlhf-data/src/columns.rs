@@ -1,19 +1,20 @@
-//! Which columns mean something.
+//! Decides which of a file's columns are read, and what each one is used for.
 
 use anyhow::{Result, bail};
+use serde_json::Value;
 
-use crate::dump;
 use crate::record::{
-    ANSWERS, CONVERSATIONS, EARLIER, INPUTS, MEDIA, PROMPT_JSON, Record, SYSTEM, TEMPLATE_ARGS, TRUTH_JSON, decoded,
-    same_name,
+    ANSWER_COLUMNS, CHAT_COLUMNS, EARLIER_SEQUENCES, INPUT_COLUMNS, MEDIA_COLUMNS, PROMPT_JSON, Record, SYSTEM_COLUMNS,
+    TEMPLATE_ARGS, TRUTH_JSON, parse_embedded_json, same_name,
 };
-use crate::shape::{self, Shape};
+use crate::row_kind::{Shape, TRANSCRIPT_COLUMNS};
+use crate::verl_dump;
 
-/// What stands for `prompt` where there is no such column.
-const QUESTIONS: [&str; 2] = ["question", "problem"];
-const ALWAYS: [&str; 11] = [
-    SYSTEM[0],
-    SYSTEM[1],
+/// The columns that hold the prompt if there is no `prompt` column.
+const PROMPT_ALIASES: [&str; 2] = ["question", "problem"];
+const ALWAYS_READ: [&str; 11] = [
+    SYSTEM_COLUMNS[0],
+    SYSTEM_COLUMNS[1],
     TEMPLATE_ARGS,
     "ability",
     "reward_model.style",
@@ -24,27 +25,40 @@ const ALWAYS: [&str; 11] = [
     PROMPT_JSON,
     TRUTH_JSON,
 ];
-const OF_RESPONSES: [&str; 6] = ["response", "response_ids", "reward", "response_mask", "rollout_log_probs", EARLIER];
-const OF_DUMPS: [&str; 5] = ["input", "output", "gts", "score", "step"];
+const RESPONSE_COLUMNS: [&str; 6] =
+    ["response", "response_ids", "reward", "response_mask", "rollout_log_probs", EARLIER_SEQUENCES];
+const VERL_DUMP_COLUMNS: [&str; 5] = ["input", "output", "gts", "score", "step"];
 
-/// What a user can choose of the columns.
+/// What a parsed row turned out to contain, which decides the columns that it used.
+#[derive(Clone, Copy)]
+pub(crate) struct RowContents {
+    pub has_tools: bool,
+    pub has_response: bool,
+    pub has_transcripts: bool,
+}
+
+/// Options that control how a record's columns become a row.
 #[derive(Clone, Debug)]
+// RENAME: ColumnOptions
 pub struct Columns {
+    /// The name of the prompt's column.
     pub prompt: String,
+    /// The name or dotted path of the data source's column.
     pub data_source: String,
-    /// In place of the usual ones.
+    /// The name or dotted path of the ground truth's column. If it is `None`, the usual names are tried.
     pub answer: Option<String>,
-    /// Whether the rows are prompts, even if they have responses.
+    /// Whether to read only the prompts, even if the rows have responses.
     pub ignores_responses: bool,
-    /// Whether a bare `response` is left unread, since the run is to sample its own.
+    /// Whether the run samples its own responses. If so, a `response` column is ignored unless the row has other
+    /// trajectory columns.
     pub samples_responses: bool,
-    /// Whether whole chats and instructions with outputs are taken as stored responses, where prompts are wanted.
+    /// Whether a finished chat, or an instruction with an output, is accepted as a prompt with a stored response.
     pub takes_demonstrations: bool,
-    /// Whether each row keeps all its columns, for users' code.
+    /// Whether each row keeps all of its columns, for the user's code to read.
     pub keeps_all: bool,
-    /// An agent or an environment can write its own.
+    /// Whether a row must have a prompt. An agent or an environment can write its own.
     pub needs_prompt: bool,
-    /// What the rows must be. `None` goes by their columns.
+    /// The required kind of row. If it is `None`, each row's kind is inferred from its columns.
     pub shape: Option<Shape>,
 }
 
@@ -65,45 +79,51 @@ impl Default for Columns {
 }
 
 impl Columns {
-    /// Whether any row could have a use for one of `all` of a file's columns.
+    /// Returns whether any row could use `column`, given the names of `all` of the file's columns.
     pub(crate) fn is_read(&self, column: &str, all: &[&str]) -> bool {
-        let prompts = || [&*self.prompt, "prompt_ids"].into_iter().chain(QUESTIONS);
-        let has_prompt = all.iter().any(|column| prompts().any(|name| same_name(column, name)));
-        let named = [&*self.prompt, &self.data_source, "reward_model", "tools"].into_iter().chain(QUESTIONS);
-        let transcripts = shape::COLUMNS.into_iter().filter(|_| self.shape != Some(Shape::Prompts) || !has_prompt);
-        let transcripts =
-            transcripts.chain(INPUTS.into_iter().filter(|_| all.contains(&"instruction"))).chain(["instruction"]);
-        let mut known =
-            named.chain(transcripts).chain(ANSWERS).chain(ALWAYS).chain(OF_RESPONSES).chain(OF_DUMPS).chain(MEDIA);
-        known.any(|name| same_name(column, name))
+        let is_one_of = |names: &[&str]| names.iter().any(|name| same_name(column, name));
+        let prompt_names = || [&*self.prompt, "prompt_ids"].into_iter().chain(PROMPT_ALIASES);
+        let has_prompt = all.iter().any(|column| prompt_names().any(|name| same_name(column, name)));
+        let may_have_transcripts = self.shape != Some(Shape::Prompts) || !has_prompt;
+        is_one_of(&[&self.prompt, &self.data_source, "reward_model", "tools", "instruction"])
+            || is_one_of(&PROMPT_ALIASES)
+            || is_one_of(&ANSWER_COLUMNS)
+            || is_one_of(&ALWAYS_READ)
+            || is_one_of(&RESPONSE_COLUMNS)
+            || is_one_of(&VERL_DUMP_COLUMNS)
+            || is_one_of(&MEDIA_COLUMNS)
+            || (may_have_transcripts && is_one_of(&TRANSCRIPT_COLUMNS))
+            || (all.contains(&"instruction") && is_one_of(&INPUT_COLUMNS))
             || column.starts_with("extra_info.")
             || self.holds_answer(column)
-            || holds(column, &self.data_source)
+            || contains_path(column, &self.data_source)
     }
 
+    /// Returns whether a prompt could come from `column`.
     pub(crate) fn gives_prompt(&self, column: &str) -> bool {
         let others = ["prompt_ids", "input", "messages", "conversations", "instruction", "text", "chosen"];
-        [&*self.prompt].iter().chain(&others).chain(&QUESTIONS).any(|name| same_name(column, name))
+        [&*self.prompt].iter().chain(&others).chain(&PROMPT_ALIASES).any(|name| same_name(column, name))
     }
 
     pub(crate) fn is_answer(&self, column: &str) -> bool {
-        ANSWERS.into_iter().chain(self.answer.as_deref()).any(|name| same_name(column, name))
+        ANSWER_COLUMNS.into_iter().chain(self.answer.as_deref()).any(|name| same_name(column, name))
     }
 
-    /// Whether it is the column that was named for the answer, or the struct that has that field.
+    /// Returns whether `column` is the one that the user named as the answer, or the struct that contains it.
     fn holds_answer(&self, column: &str) -> bool {
-        self.answer.as_ref().is_some_and(|path| holds(column, path))
+        self.answer.as_ref().is_some_and(|path| contains_path(column, path))
     }
 
-    /// A `response` that is named as the answer is no stored one.
+    /// Returns whether stored responses are read. A `response` column that was named as the answer is not a response.
     pub(crate) fn reads_responses(&self) -> bool {
         !self.ignores_responses && !self.holds_answer("response")
     }
 
+    /// Finds the record's prompt column, and returns its name as the file spells it.
     pub(crate) fn prompt_column<'a>(&self, record: Record<'a>) -> Result<Option<&'a str>> {
         let column = |name: &str| anyhow::Ok(record.column(name)?.map(|(name, _)| name.as_str()));
         match column(&self.prompt)? {
-            None if self.prompt == "prompt" => match [column(QUESTIONS[0])?, column(QUESTIONS[1])?] {
+            None if self.prompt == "prompt" => match [column(PROMPT_ALIASES[0])?, column(PROMPT_ALIASES[1])?] {
                 [Some(a), Some(b)] => bail!("both `{a}` and `{b}` could be the prompt; choose with data.prompt_key"),
                 [first, second] => Ok(first.or(second)),
             },
@@ -111,30 +131,35 @@ impl Columns {
         }
     }
 
-    /// Each of a record's columns, and whether its row uses that, given whether it has tools, a response and
-    /// transcripts.
-    pub(crate) fn uses<'a>(
-        &self,
-        record: Record<'a>,
-        [tools, response, transcripts]: [bool; 3],
-    ) -> Result<Vec<(&'a str, bool)>> {
-        let mut used: Vec<&str> = ALWAYS.into_iter().chain([&*self.data_source]).collect();
-        let prompt = self.prompt_column(record)?;
-        let is_chat = prompt.map(|name| record.get(name)).transpose()?.flatten().is_some_and(|it| it.is_array());
-        used.extend(prompt);
-        used.extend(CONVERSATIONS.into_iter().chain(["instruction"]).filter(|_| prompt.is_none()));
-        used.extend(record.input_columns()?.iter().filter(|_| !is_chat));
-        used.extend(tools.then_some("tools"));
-        used.extend(OF_RESPONSES.into_iter().filter(|_| response));
-        used.extend(shape::COLUMNS.into_iter().filter(|_| transcripts));
-        if dump::is_dump(record, &self.prompt)? {
-            used.extend(OF_DUMPS);
+    /// Returns the name of each of a record's columns, and whether its row used that column.
+    pub(crate) fn column_usage<'a>(&self, record: Record<'a>, row: RowContents) -> Result<Vec<(&'a str, bool)>> {
+        let mut used: Vec<&str> = ALWAYS_READ.to_vec();
+        used.push(&self.data_source);
+        let mut is_chat = false;
+        if let Some(prompt) = self.prompt_column(record)? {
+            used.push(prompt);
+            is_chat = record.get(prompt)?.is_some_and(Value::is_array);
+        } else {
+            used.extend(CHAT_COLUMNS);
+            used.push("instruction");
+        }
+        let input_columns = record.input_columns()?;
+        if !is_chat {
+            used.extend(input_columns);
+        }
+        if row.has_tools {
+            used.push("tools");
+        }
+        if row.has_response {
+            used.extend(RESPONSE_COLUMNS);
+        }
+        if row.has_transcripts {
+            used.extend(TRANSCRIPT_COLUMNS);
+        }
+        if verl_dump::is_dump(record, &self.prompt)? {
+            used.extend(VERL_DUMP_COLUMNS);
         } else if !record.0.keys().any(|column| self.holds_answer(column)) {
-            let model = record.get("reward_model")?.map(decoded).transpose()?;
-            let nested = model.as_deref().and_then(|model| model.as_object()).map(Record);
-            let is_nested = nested.map(|model| model.get("ground_truth")).transpose()?.flatten().is_some();
-            let has = |name: &&str| record.get(name).is_ok_and(|value| value.is_some());
-            used.extend(if is_nested { Some("reward_model") } else { ANSWERS.into_iter().find(has) });
+            used.extend(default_answer_column(record)?);
         }
         let is_used = |column: &str| {
             used.iter().any(|name| same_name(column, name))
@@ -145,7 +170,18 @@ impl Columns {
     }
 }
 
-/// Whether a column is the one that a path names, or the struct that has that field.
-fn holds(column: &str, path: &str) -> bool {
+/// Returns the column that provides the ground truth when the user names none.
+fn default_answer_column(record: Record) -> Result<Option<&'static str>> {
+    let reward_model = record.get("reward_model")?.map(parse_embedded_json).transpose()?;
+    if let Some(Value::Object(fields)) = reward_model.as_deref()
+        && Record(fields).get("ground_truth")?.is_some()
+    {
+        return Ok(Some("reward_model"));
+    }
+    Ok(ANSWER_COLUMNS.into_iter().find(|name| record.get(name).is_ok_and(|value| value.is_some())))
+}
+
+/// Returns whether `column` is the one that a dotted path names, or the struct in which that path starts.
+fn contains_path(column: &str, path: &str) -> bool {
     same_name(column, path) || path.split('.').next().is_some_and(|first| same_name(column, first))
 }

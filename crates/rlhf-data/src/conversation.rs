@@ -1,4 +1,4 @@
-//! How an episode with tools or an agent went.
+//! The transcript and statistics of a multi-turn episode with tools or an agent.
 
 use rlhf_track::Metrics;
 use rlhf_track::statistics::mean;
@@ -7,45 +7,48 @@ use serde_json::{Map, Value};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Conversation {
-    /// From the prompt's first to the model's last.
+    /// The messages, from the first of the prompt to the model's last.
     pub messages: Vec<Value>,
-    /// The model's turns, the calls in them, and those of the calls that could not be read.
+    /// The number of the model's turns.
     pub turns: usize,
+    /// The number of tool calls in those turns.
     pub calls: usize,
+    /// The number of tool calls that could not be parsed.
     pub malformed_calls: usize,
-    /// What was wrong with each call that named no tool, or whose tool raised an error.
+    /// An error for each call that named an unknown tool or whose tool raised an exception.
     pub call_errors: Vec<String>,
-    /// From the environment or the agent, as a reward function gives one.
+    /// The score that the environment or agent returned, in any form that a reward function may return.
     pub score: Option<Value>,
-    /// Whether that stands in place of the run's rewards, and not beside them.
+    /// Whether `score` replaces the run's rewards. Otherwise it is used together with them.
     pub is_score_whole: bool,
-    /// Why it has no result.
+    /// Why the episode failed, if it did.
     pub failure: Option<String>,
-    /// For a reward function's `extra_info`.
+    /// Fields that are added to a reward function's `extra_info`.
     pub extra_info: Map<String, Value>,
 }
 
 impl Conversation {
-    /// As verl counts them: the prompt, the model's turns, and the replies between those.
+    /// Counts turns as verl does: the prompt, the model's turns, and the replies between them.
     pub fn num_turns(&self) -> usize {
         2 * self.turns
     }
 
-    /// Means over episodes, under verl's and TRL's names where they have one.
+    /// Returns means over episodes, under verl's and TRL's metric names where they have one.
+    // RENAME: mean_metrics
     pub fn describe(all: &[&Self]) -> Metrics {
         let mut metrics = Metrics::default();
         if all.is_empty() {
             return metrics;
         }
-        let each = |count: fn(&Self) -> usize| all.iter().map(|each| count(each) as f64).collect::<Vec<_>>();
-        let calls = mean(each(|each| each.calls));
-        let share = |count| if calls > 0.0 { mean(each(count)) / calls } else { 0.0 };
-        metrics.summarise("num_turns", &each(Self::num_turns));
-        metrics.set("episodes/turns", mean(each(|each| each.turns)));
-        metrics.set("episodes/failure_frequency", mean(each(|each| each.failure.is_some().into())));
-        metrics.set("tools/call_frequency", calls);
-        metrics.set("tools/failure_frequency", share(|each| each.call_errors.len()));
-        metrics.set("tools/malformed_frequency", share(|each| each.malformed_calls));
+        let counts = |count: fn(&Self) -> usize| all.iter().map(|episode| count(episode) as f64).collect::<Vec<_>>();
+        let mean_calls = mean(counts(|episode| episode.calls));
+        let fraction_of_calls = |count| if mean_calls > 0.0 { mean(counts(count)) / mean_calls } else { 0.0 };
+        metrics.summarise("num_turns", &counts(Self::num_turns));
+        metrics.set("episodes/turns", mean(counts(|episode| episode.turns)));
+        metrics.set("episodes/failure_frequency", mean(counts(|episode| episode.failure.is_some().into())));
+        metrics.set("tools/call_frequency", mean_calls);
+        metrics.set("tools/failure_frequency", fraction_of_calls(|episode| episode.call_errors.len()));
+        metrics.set("tools/malformed_frequency", fraction_of_calls(|episode| episode.malformed_calls));
         metrics
     }
 }

@@ -1,4 +1,5 @@
-//! What a source hands to an objective. Nothing in it changes once it is scored.
+//! Episodes and batches, which a source produces and an objective trains on. An episode does not change once it is
+//! scored.
 
 use std::borrow::Cow;
 use std::collections::HashSet;
@@ -19,54 +20,64 @@ use crate::tokenizer::Tokenizer;
 #[derive(Clone)]
 pub struct Episode {
     pub example: Arc<Example>,
-    /// The batch that its group was drawn in, and the group's identity there.
+    /// The key of the episode's group: the index of the sampling batch, and the group's id within that batch.
     pub group: (usize, u64),
-    /// `[tokens]`: all after the prompt.
+    /// `[tokens]`: everything after the prompt, including tool results.
     pub tokens: Vec<u32>,
-    /// `[tokens]`: which are the policy's own, to be trained on.
+    /// `[tokens]`: true for the tokens that the policy generated, which are the ones trained on.
     pub mask: Vec<bool>,
-    /// Without special tokens. It is for the rewards, and a step's batch has it no longer.
+    /// The decoded response without special tokens. Rewards read it, and it is cleared before training to save memory.
     pub text: String,
-    /// Whether it was cut at the limit.
+    /// Whether the response was truncated at the length limit.
     pub truncated: bool,
+    /// What the sampler recorded. `None` for a stored response without log-probabilities.
+    // RENAME: sampling
     pub drawn: Option<Drawn>,
     pub score: Score,
+    /// The messages and statistics of a multi-turn episode.
     pub conversation: Option<Arc<Conversation>>,
-    /// Where an agent rewrote its history, the episode's other sequences. They have no scores of their own.
+    /// The episode's earlier sequences, if an agent rewrote its history. They have no scores of their own.
+    // RENAME: earlier_sequences
     pub earlier: Vec<Episode>,
 }
 
-/// What is known of how a response was sampled. Each `[tokens]`, and 0 where the policy did not draw the token.
+/// The log-probabilities and token stats that were recorded when a response was sampled. Each is `[tokens]`, with 0 at
+/// the tokens that the policy did not generate.
 #[derive(Clone, Serialize, Deserialize)]
+// RENAME: SamplingRecord
 pub struct Drawn {
-    /// Unless they are those of the `stats`.
+    /// The rollout log-probabilities. `None` if they equal `stats.log_probs`, which saves a copy.
     log_probs: Option<Vec<f32>>,
-    /// Empty unless the policy drew it with the weights that it has now.
+    /// Token stats of the current policy. They are empty if the response was sampled with other weights.
     pub stats: PolicyStats,
 }
 
 impl Drawn {
     pub fn new(log_probs: Vec<f32>, stats: PolicyStats) -> Self {
-        let [drawn, whole] = [&log_probs, &stats.log_probs].map(|all| all.iter().map(|it| it.to_bits()));
-        Self { log_probs: drawn.ne(whole).then_some(log_probs), stats }
+        let is_same =
+            log_probs.iter().map(|value| value.to_bits()).eq(stats.log_probs.iter().map(|value| value.to_bits()));
+        Self { log_probs: if is_same { None } else { Some(log_probs) }, stats }
     }
 
-    /// Under the distribution that it was drawn from, after top-k and top-p.
+    /// Returns the log-probabilities under the distribution that was actually sampled, after top-k and top-p.
     pub fn log_probs(&self) -> &[f32] {
         self.log_probs.as_ref().unwrap_or(&self.stats.log_probs)
     }
 }
 
-/// Of a response under a policy's whole tempered distribution. Each is `[tokens]`, or empty if nothing will read it.
+/// A response's token stats under the policy's full distribution, after temperature but before top-k and top-p. Each
+/// field is `[tokens]`, or empty if nothing needs it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct PolicyStats {
     pub log_probs: Vec<f32>,
     pub entropy: Vec<f32>,
+    /// The sum of the squared probabilities over the vocabulary.
     pub sum_pi_squared: Vec<f32>,
 }
 
-/// Which of those are kept. Each includes those before it.
+/// Which fields of [`PolicyStats`] are kept. Each level includes the ones before it.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
+// RENAME: StatsLevel
 pub enum Detail {
     Nothing,
     LogProbs,
@@ -75,10 +86,10 @@ pub enum Detail {
 }
 
 impl PolicyStats {
-    /// From those three of each token.
-    pub fn new(tokens: impl Iterator<Item = [f32; 3]> + Clone, detail: Detail) -> Self {
-        let column = |at: usize, from: Detail| {
-            if detail >= from { tokens.clone().map(|it| it[at]).collect() } else { Vec::new() }
+    /// Collects each token's `[log_prob, entropy, sum_pi_squared]`, keeping the fields that `level` includes.
+    pub fn new(tokens: impl Iterator<Item = [f32; 3]> + Clone, level: Detail) -> Self {
+        let column = |at: usize, required: Detail| {
+            if level >= required { tokens.clone().map(|stats| stats[at]).collect() } else { Vec::new() }
         };
         Self {
             log_probs: column(0, Detail::LogProbs),
@@ -88,7 +99,7 @@ impl PolicyStats {
     }
 }
 
-/// A reward for each token, without the zeros before the first that has one.
+/// A reward for each token. Most responses have a reward only on their last token, so leading zeros are not stored.
 #[derive(Clone, Default)]
 pub struct TokenRewards {
     zeros: usize,
@@ -108,26 +119,27 @@ impl TokenRewards {
 
 #[derive(Clone, Default)]
 pub struct Score {
-    /// The rewards' weighted sum, before shaping.
+    /// The weighted sum of the rewards, before shaping.
     pub value: f64,
-    /// Whether a reward failed, so that the value only stands in.
+    /// Whether a reward failed, in which case `value` is only a substitute.
     pub has_failed: bool,
-    /// That of a lone rule that gave no details, which counts as accuracy.
+    /// The score of the only reward, if that is a rule that returned no details. It is also reported as accuracy.
+    // RENAME: rule_score
     pub bare: Option<f64>,
-    /// What the reward took for the response's answer.
+    /// The final answer that the reward extracted from the response.
     pub answer: Option<String>,
     /// The reward's named details, and each shaper's contribution.
     pub details: Report,
-    /// The details that are text, such as a judge's reasons, each under `REWARD/NAME`.
+    /// The text details, such as a judge's reasoning, each under the key `REWARD/NAME`.
     pub notes: Vec<(String, String)>,
-    /// The value on the last trained token, and then shaped. Only training has them.
+    /// The per-token rewards: `value` on the last trained token, then shaped. They are empty outside training.
     pub rewards: TokenRewards,
     /// The shaped score of the greedy response to the same prompt.
     pub baseline: Option<f32>,
 }
 
 impl Episode {
-    /// Unscored, with every token trained on, and its row as its group.
+    /// Creates an unscored episode in which every token is trained on. Its group is its row.
     pub fn new(example: &Arc<Example>, tokens: Vec<u32>, truncated: bool, tokenizer: &Tokenizer) -> Result<Self> {
         let text = tokenizer.decode(&tokens)?;
         let group = (0, example.index as u64);
@@ -146,116 +158,146 @@ impl Episode {
         })
     }
 
-    /// Of an example that has a stored response, which moves out of it unless the example is shared.
+    /// Creates an episode from an example's stored response. The response is moved out of the example, or copied if the
+    /// example is shared.
     pub fn stored(mut example: Arc<Example>, tokenizer: &Tokenizer) -> Result<Self> {
-        let (stored, earlier) = match Arc::get_mut(&mut example) {
-            Some(own) => (own.stored.as_mut().map(std::mem::take), std::mem::take(&mut own.earlier)),
-            None => (example.stored.clone(), example.earlier.clone()),
-        };
+        let stored;
+        let earlier;
+        if let Some(unshared) = Arc::get_mut(&mut example) {
+            stored = unshared.stored.as_mut().map(std::mem::take);
+            earlier = std::mem::take(&mut unshared.earlier);
+        } else {
+            stored = example.stored.clone();
+            earlier = example.earlier.clone();
+        }
         let StoredResponse { tokens, mask, rollout_log_probs, truncated } = stored.unwrap_or_default();
         let drawn = rollout_log_probs.map(|log_probs| Drawn::new(log_probs, PolicyStats::default()));
-        let earlier = earlier.into_iter().map(|each| Self::stored(each, tokenizer)).collect::<Result<_>>()?;
+        let earlier = earlier.into_iter().map(|sequence| Self::stored(sequence, tokenizer)).collect::<Result<_>>()?;
         Ok(Self { mask, drawn, earlier, ..Self::new(&example, tokens, truncated, tokenizer)? })
     }
 
-    /// The text that the policy wrote, with a line break wherever a tool's result or a special token stood. If the
-    /// episode was cut off after such a token, the text ends with one too, since its last word is then whole.
+    /// Returns the text that the policy generated, with a line break in place of each tool result or special token. If
+    /// the episode was truncated just after one of those, the text ends with a line break, to show that its last word
+    /// is complete.
+    // RENAME: generated_text
     pub fn own_text(&self, tokenizer: &Tokenizer) -> Result<String> {
-        let is_text =
-            |(&token, &is_own): (&u32, &bool)| (is_own && tokenizer.special_token(token).is_none()).then_some(token);
+        let is_text = |(&token, &is_generated): (&u32, &bool)| {
+            (is_generated && tokenizer.special_token(token).is_none()).then_some(token)
+        };
         let tokens = Vec::from_iter(self.tokens.iter().zip(&self.mask).map(is_text));
-        let runs = tokens.split(Option::is_none).filter(|run| !run.is_empty());
-        let texts: Vec<String> =
-            runs.map(|run| tokenizer.decode(&Vec::from_iter(run.iter().flatten().copied()))).collect::<Result<_>>()?;
+        let stretches = tokens.split(Option::is_none).filter(|stretch| !stretch.is_empty());
+        let texts: Vec<String> = stretches
+            .map(|stretch| tokenizer.decode(&Vec::from_iter(stretch.iter().flatten().copied())))
+            .collect::<Result<_>>()?;
         let end = if self.truncated && tokens.last() == Some(&None) { "\n" } else { "" };
         Ok(texts.join("\n") + end)
     }
 
-    /// So that a batch takes less memory.
+    /// Frees the decoded text, to reduce a batch's memory.
+    // RENAME: clear_text
     pub fn forget_text(&mut self) {
         self.text = String::new();
         self.earlier.iter_mut().for_each(Self::forget_text);
     }
 
-    /// The share of its runs of three tokens that repeat an earlier one.
+    /// Returns the fraction of the response's token trigrams that repeat an earlier trigram.
     fn repetition(&self) -> f64 {
-        let runs = self.tokens.windows(3);
-        1.0 - (runs.clone().collect::<HashSet<_>>().len().max(1) as f64 / runs.len().max(1) as f64)
+        let trigrams = self.tokens.windows(3);
+        let total = trigrams.len().max(1);
+        let distinct = trigrams.collect::<HashSet<_>>().len().max(1);
+        1.0 - distinct as f64 / total as f64
     }
 }
 
 impl Score {
+    /// Returns the sum of the per-token rewards, which is the score after shaping.
     pub fn shaped(&self) -> f64 {
         self.rewards.iter().map(f64::from).sum()
     }
 
-    /// The value as `reward`, and each detail; a bare score as `acc` too.
+    /// Returns the values that validation reports: `value` as `reward`, each detail, and `rule_score` as `acc`.
     pub fn measures(&self) -> impl Iterator<Item = (&str, f64)> {
         let details = self.details.iter().filter(|(name, _)| *name != "reward");
         [("reward", self.value)].into_iter().chain(details).chain(self.bare.map(|score| ("acc", score)))
     }
 }
 
-/// A step's episodes. Those of a pair are neighbours, the chosen first.
+/// The episodes of one step. The two episodes of a preference pair are adjacent, with the chosen one first.
 #[derive(Default)]
 pub struct Batch {
     pub episodes: Vec<Episode>,
-    /// The episodes that one row of the data gave. Batch sizes count rows.
+    /// The number of episodes for each row of the data. Batch sizes are counted in rows.
     pub per_row: usize,
     pub epoch: usize,
-    /// Not every objective needs scores.
+    /// Whether the episodes have scores, which not every objective needs.
     pub is_scored: bool,
-    /// Responses whose reward failed.
+    /// The number of responses whose reward failed.
     pub failures: usize,
     /// The rewards' and the shapers' means.
     pub metrics: Metrics,
 }
 
 impl Batch {
-    /// What passes read: each episode's earlier sequences, with no rewards, and then its last.
+    /// Returns the sequences that the model runs on: for each episode, its earlier sequences with zero rewards, and
+    /// then the episode itself.
     pub fn sequences(&self) -> Cow<'_, [Episode]> {
         if self.episodes.iter().all(|episode| episode.earlier.is_empty()) {
             return Cow::Borrowed(&self.episodes);
         }
-        let unrewarded = |each: &Episode| Episode {
-            score: Score { rewards: TokenRewards::new(&vec![0.0; each.tokens.len()]), ..Score::default() },
-            ..each.clone()
-        };
-        self.episodes.iter().flat_map(|last| last.earlier.iter().map(unrewarded).chain([last.clone()])).collect()
+        let mut sequences = Vec::new();
+        for episode in &self.episodes {
+            for earlier in &episode.earlier {
+                let rewards = TokenRewards::new(&vec![0.0; earlier.tokens.len()]);
+                sequences.push(Episode { score: Score { rewards, ..Score::default() }, ..earlier.clone() });
+            }
+            sequences.push(episode.clone());
+        }
+        Cow::Owned(sequences)
     }
 
-    /// Each episode's among those.
+    /// Returns each episode's range of indices in [`Self::sequences`].
+    // RENAME: sequence_ranges
     pub fn spans(&self) -> Vec<Range<usize>> {
-        let span = |next: &mut usize, episode: &Episode| {
-            let start = std::mem::replace(next, *next + episode.earlier.len() + 1);
-            Some(start..*next)
-        };
-        self.episodes.iter().scan(0, span).collect()
+        let mut ranges = Vec::with_capacity(self.episodes.len());
+        let mut start = 0;
+        for episode in &self.episodes {
+            let end = start + episode.earlier.len() + 1;
+            ranges.push(start..end);
+            start = end;
+        }
+        ranges
     }
 
-    /// Under verl's names. The limits are on prompts' and responses' lengths.
+    #[deprecated(note = "write batch.add_metrics(max_prompt_length, max_response_length, metrics)")]
     pub fn describe(&self, [prompt_limit, response_limit]: [usize; 2], metrics: &mut Metrics) {
-        self.metrics.iter().for_each(|(name, value)| metrics.add(name, value));
+        self.add_metrics(prompt_limit, response_limit, metrics);
+    }
+
+    /// Adds the batch's score and length metrics to `metrics`, under verl's names.
+    pub fn add_metrics(&self, max_prompt_length: usize, max_response_length: usize, metrics: &mut Metrics) {
+        for (name, value) in self.metrics.iter() {
+            metrics.add(name, value);
+        }
 
         metrics.set("training/epoch", self.epoch as f64);
-        let each = |field: fn(&Episode) -> f64| self.episodes.iter().map(field).collect::<Vec<_>>();
+        let per_episode = |field: fn(&Episode) -> f64| self.episodes.iter().map(field).collect::<Vec<_>>();
         if self.is_scored {
             metrics.set("reward/failures", self.failures as f64);
-            metrics.summarise("critic/score", &each(|episode| episode.score.value));
+            metrics.summarise("critic/score", &per_episode(|episode| episode.score.value));
         }
-        let response_lengths = each(|episode| episode.tokens.len() as f64);
+        let response_lengths = per_episode(|episode| episode.tokens.len() as f64);
         for (name, lengths, limit) in [
-            ("prompt_length", &each(|episode| episode.example.prompt.len() as f64), prompt_limit),
-            ("response_length", &response_lengths, response_limit),
-            // verl counts a response with no tokens as aborted. Here every one has at least its end token.
-            ("response_length_non_aborted", &response_lengths, response_limit),
+            ("prompt_length", &per_episode(|episode| episode.example.prompt.len() as f64), max_prompt_length),
+            ("response_length", &response_lengths, max_response_length),
+            // verl counts an empty response as aborted. Here every response has at least its end token.
+            ("response_length_non_aborted", &response_lengths, max_response_length),
         ] {
             metrics.summarise(name, lengths);
             let at_limit = lengths.iter().filter(|&&length| length == limit as f64).count();
             metrics.set(format!("{name}/clip_ratio"), at_limit as f64 / lengths.len() as f64);
         }
         metrics.set("response/aborted_ratio", 0.0);
-        metrics.set("response/truncated_ratio", mean(each(|episode| episode.truncated.into())));
-        metrics.set("response/repetition", mean(each(Episode::repetition)));
+        metrics.set("response/truncated_ratio", mean(per_episode(|episode| episode.truncated.into())));
+        metrics.set("response/repetition", mean(per_episode(Episode::repetition)));
     }
 }

@@ -1,4 +1,4 @@
-//! One row as token ids.
+//! A tokenized row.
 
 use std::sync::Arc;
 
@@ -9,36 +9,41 @@ use crate::tokenizer::Tokenizer;
 
 #[derive(Default)]
 pub struct Example {
-    /// Its place in the data set.
+    /// The row's index in the dataset.
     pub index: usize,
-    /// What was read, less the columns that became the fields below.
+    /// The row as it was read, without the columns that were moved to the fields below.
     pub row: Row,
+    /// The prompt's token ids.
     pub prompt: Vec<u32>,
+    /// The response that the data provides, for offline training.
     pub stored: Option<StoredResponse>,
-    /// A stored episode's other sequences.
+    /// The earlier sequences of a stored episode whose agent rewrote its history.
     pub earlier: Vec<Arc<Example>>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct StoredResponse {
     pub tokens: Vec<u32>,
-    /// Whether each token is trained on.
+    /// `[tokens]`: whether each token is trained on.
     pub mask: Vec<bool>,
-    /// Under the distribution that it was drawn from, if that is known.
+    /// `[tokens]`: the log-probabilities under the policy that sampled the response, if they were stored.
     pub rollout_log_probs: Option<Vec<f32>>,
-    /// Whether it was cut at the limit.
+    /// Whether the response was truncated at the length limit.
     pub truncated: bool,
 }
 
 impl Example {
-    /// The prompt as a reader would want it: the last message, before any that the model is to go on with.
+    /// Returns the prompt for display: its last message that is not the assistant's, or else its decoded tokens.
     pub fn question(&self, tokenizer: &Tokenizer) -> Result<String> {
-        let asked = self.row.prompt.iter().rfind(|message| message.role != "assistant");
-        asked.map_or_else(|| tokenizer.decode(&self.prompt), |last| Ok(last.content.clone()))
+        match self.row.prompt.iter().rfind(|message| message.role != "assistant") {
+            Some(message) => Ok(message.content.clone()),
+            None => tokenizer.decode(&self.prompt),
+        }
     }
 }
 
 /// The data source of a row that has none.
+// RENAME: UNKNOWN_DATA_SOURCE
 pub const UNKNOWN: &str = "unknown";
 
 pub fn data_source(row: &Row) -> &str {

@@ -1,35 +1,39 @@
-//! Groups: the responses to one prompt, found by identity and never by position.
+//! Groups a batch's episodes by prompt. Groups are identified by a key, never by position in the batch.
 
 use std::collections::HashMap;
 use std::hash::Hash;
 
 use crate::episode::Episode;
 
-/// A number for each key. Equal keys get the same, and they count up in the order that the keys first appear.
+/// Maps keys to the ids 0, 1, 2, ... in order of first appearance. Equal keys get the same id.
+// RENAME: dense_ids
 pub fn numbered<K: Hash + Eq>(keys: impl IntoIterator<Item = K>) -> Vec<u32> {
-    let mut numbers = HashMap::new();
-    let number = |key| {
-        let next = numbers.len() as u32;
-        *numbers.entry(key).or_insert(next)
+    let mut ids = HashMap::new();
+    let id = |key| {
+        let next = ids.len() as u32;
+        *ids.entry(key).or_insert(next)
     };
-    keys.into_iter().map(number).collect()
+    keys.into_iter().map(id).collect()
 }
 
+/// Returns each episode's group as a dense id.
+// RENAME: dense_group_ids
 pub fn group_numbers(batch: &[Episode]) -> Vec<u32> {
     numbered(batch.iter().map(|episode| episode.group))
 }
 
-/// Sorts `items`, of which each has a number from [`numbered`], into their groups.
-pub fn grouped<T>(numbers: Vec<u32>, items: impl IntoIterator<Item = T>) -> Vec<Vec<T>> {
+/// Splits `items` into groups, given each item's id from [`dense_ids`].
+// RENAME: split_by_id
+pub fn grouped<T>(ids: Vec<u32>, items: impl IntoIterator<Item = T>) -> Vec<Vec<T>> {
     let mut groups: Vec<Vec<T>> = Vec::new();
-    for (number, item) in numbers.into_iter().zip(items) {
-        groups.resize_with(groups.len().max(number as usize + 1), Vec::new);
-        groups[number as usize].push(item);
+    for (id, item) in ids.into_iter().zip(items) {
+        groups.resize_with(groups.len().max(id as usize + 1), Vec::new);
+        groups[id as usize].push(item);
     }
     groups
 }
 
-/// Whether a group's values differ. As in verl, a group of one counts too.
+/// Returns whether a group's values differ, so that it has nonzero advantages. As in verl, a group of one also passes.
 pub fn has_signal(values: &[f64]) -> bool {
     values.len() == 1 || values.iter().any(|value| *value != values[0])
 }

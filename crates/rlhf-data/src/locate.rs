@@ -1,4 +1,4 @@
-//! From what the user named to data files: a file, a folder, a glob, or a data set on the hub.
+//! Resolves a name to data files. The name may be a file, a folder, a glob or a dataset on the hub.
 
 use std::path::{Path, PathBuf};
 
@@ -8,8 +8,8 @@ pub use crate::hub::Split;
 use crate::hub::names::{EXTENSIONS, is_data_file, is_hidden};
 use crate::hub::{Dataset, local_split};
 
-/// A file, and what messages call it.
-pub(crate) struct Located {
+/// A data file's path, and the name that messages use for it.
+pub(crate) struct LocatedFile {
     pub name: String,
     pub path: PathBuf,
 }
@@ -18,12 +18,13 @@ fn is_glob(name: &str) -> bool {
     name.contains(['*', '?', '['])
 }
 
-/// Shells leave the `~` in `KEY=~/PATH` as it is.
+/// Expands a leading `~`, which shells leave unexpanded in `KEY=~/PATH`.
 pub fn expand_home(name: &str) -> String {
     shellexpand::tilde(name).into()
 }
 
-/// A name that means the same from any folder. A hub name or a built-in task stays as it is.
+/// Makes a local path or glob absolute. A hub name or a built-in task is returned unchanged.
+// RENAME: absolute_name
 pub fn absolute(name: &str) -> Result<String> {
     let name = shellexpand::tilde(name);
     let is_local = Path::new(&*name).exists() || (is_glob(&name) && !name.contains("://"));
@@ -34,8 +35,9 @@ pub fn absolute(name: &str) -> Result<String> {
     })
 }
 
-/// In natural order: 2 before 10. With no `split`, a folder gives all its files.
-pub(crate) fn locate(name: &str, split: Option<Split>) -> Result<Vec<Located>> {
+/// Returns the files that `name` refers to, in natural order (2 before 10). If `split` is `None`, a folder yields all
+/// of its data files.
+pub(crate) fn locate(name: &str, split: Option<Split>) -> Result<Vec<LocatedFile>> {
     let expanded = shellexpand::tilde(name);
     let path = Path::new(&*expanded);
     let mut paths = Vec::new();
@@ -48,30 +50,27 @@ pub(crate) fn locate(name: &str, split: Option<Split>) -> Result<Vec<Located>> {
     } else if path.exists() {
         paths.push(path.into());
     } else if let Some(dataset) = Dataset::named(name) {
-        return Ok(dataset
-            .fetch(split.unwrap_or(Split::Train))?
-            .into_iter()
-            .map(|(name, path)| Located { name, path })
-            .collect());
+        let files = dataset.fetch(split.unwrap_or(Split::Train))?;
+        return Ok(files.into_iter().map(|(name, path)| LocatedFile { name, path }).collect());
     } else if is_glob(name) {
         let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
         for found in glob::glob_with(&expanded, options).with_context(|| format!("{name} is not a valid glob"))? {
-            // `data/*` means the data files there, and `data/*.txt` whatever ends so.
+            // `data/*` matches only data files, but `data/*.txt` matches any file with that extension.
             visit(found?, !name.ends_with('*'), &mut paths)?;
         }
         ensure!(!paths.is_empty(), "no data files match {name}");
     } else {
         bail!("cannot open the data file {name}: it does not exist; check the path");
     }
-    let mut names: Vec<Located> =
-        paths.into_iter().map(|path| Located { name: path.to_string_lossy().into(), path }).collect();
-    names.sort_by(|a, b| alphanumeric_sort::compare_str(&a.name, &b.name));
-    // `**` finds a file both by itself and in its folder.
-    names.dedup_by(|a, b| a.path == b.path);
-    Ok(names)
+    let mut files: Vec<LocatedFile> =
+        paths.into_iter().map(|path| LocatedFile { name: path.to_string_lossy().into(), path }).collect();
+    files.sort_by(|a, b| alphanumeric_sort::compare_str(&a.name, &b.name));
+    // `**` matches a file twice: directly, and through its folder.
+    files.dedup_by(|a, b| a.path == b.path);
+    Ok(files)
 }
 
-/// A copy of a data set has its test files beside those to train on.
+/// Keeps only the files of one split, because a local copy of a dataset has its test files beside its training files.
 fn keep_split(folder: &Path, paths: &mut Vec<PathBuf>, split: Split) -> Result<()> {
     let names: Vec<&str> = paths.iter().filter_map(|path| path.strip_prefix(folder).ok()?.to_str()).collect();
     if let Some(kept) = local_split(&names, split)? {
@@ -80,6 +79,7 @@ fn keep_split(folder: &Path, paths: &mut Vec<PathBuf>, split: Split) -> Result<(
     Ok(())
 }
 
+/// Adds the data files in and below `folder` to `paths`.
 fn walk(folder: &Path, paths: &mut Vec<PathBuf>) -> Result<()> {
     let failure = || format!("cannot list the folder {}", folder.display());
     let real = folder.canonicalize().with_context(failure)?;
@@ -92,6 +92,7 @@ fn walk(folder: &Path, paths: &mut Vec<PathBuf>) -> Result<()> {
     Ok(())
 }
 
+/// Adds a file to `paths` if it is wanted, or walks a folder that is not hidden.
 fn visit(path: PathBuf, any_extension: bool, paths: &mut Vec<PathBuf>) -> Result<()> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     if path.is_dir() {

@@ -1,4 +1,4 @@
-//! A prompt's messages and tools, from the ways in which files hold them.
+//! Normalizes chat messages, tool calls and tool schemas from the formats of OpenAI, ShareGPT and ms-swift.
 
 use std::borrow::Cow;
 
@@ -6,18 +6,18 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::record::{Record, brief, decoded, plain, refuse_media, same_name, text};
+use crate::record::{Record, nan_to_null, parse_embedded_json, preview, reject_media, same_name, to_text};
 
-/// Stands for the roles whose content is an assistant's calls.
-const CALL: &str = "call";
-/// The fields by which OpenAI's files, ms-swift's, axolotl's and verl's leave a turn out of the loss.
+/// A pseudo-role for messages whose content is the assistant's tool calls.
+const CALL_ROLE: &str = "call";
+/// The fields with which OpenAI, ms-swift, axolotl and verl exclude a turn from the loss.
 pub(crate) const LOSS_FLAGS: [&str; 8] =
     ["weight", "loss", "loss_mask", "loss_scale", "train", "train_detail", "trainable", "training"];
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Message {
     pub role: String,
-    /// Its text: parts are joined, and a tool call may have none.
+    /// The message's text, with any parts concatenated. It may be empty beside a tool call.
     pub content: String,
     /// Further fields, such as `tool_calls`, for the chat template.
     #[serde(flatten)]
@@ -38,71 +38,82 @@ impl Message {
     }
 }
 
-/// Each message, and the same as a template is to see it. `is_padded` says that the file gives every struct all the
-/// fields that any has, as Parquet does.
-pub(crate) fn messages(prompt: &Value, is_padded: bool) -> Result<Vec<(Message, Value)>> {
-    let only_text = |text: String| {
+/// A message in the two forms that a row keeps.
+pub(crate) struct ParsedMessage {
+    pub message: Message,
+    /// The JSON that a chat template receives. It keeps content parts, and has normalized tool calls.
+    pub template_json: Value,
+}
+
+/// Parses a prompt, which may be plain text, one message or a list of messages.
+///
+/// `is_padded` means that the file gives every struct the union of all fields, filled with nulls, as Parquet does.
+pub(crate) fn parse_messages(prompt: &Value, is_padded: bool) -> Result<Vec<ParsedMessage>> {
+    let as_user_message = |text: String| {
         let message = Message::user(text);
-        Ok(vec![(message.clone(), message.for_template())])
+        Ok(vec![ParsedMessage { template_json: message.for_template(), message }])
     };
-    let items = match (prompt, decoded(prompt)?.into_owned()) {
+    let items = match (prompt, parse_embedded_json(prompt)?.into_owned()) {
         (Value::String(question), Value::Array(items)) if !items.iter().all(Value::is_object) => {
-            return only_text(question.clone());
+            return as_user_message(question.clone());
         }
         (_, Value::Array(items)) => items,
         (_, Value::Object(one)) if Record(&one).has("role")? && Record(&one).has("content")? => vec![one.into()],
         (Value::String(_) | Value::Number(_), _) => {
             ensure!(prompt != "", "it is empty");
-            return only_text(text(prompt));
+            return as_user_message(to_text(prompt));
         }
-        (other, _) => bail!("it is {}, not text or a list of messages", brief(other)),
+        (other, _) => bail!("it is {}, not text or a list of messages", preview(other)),
     };
     ensure!(!items.is_empty(), "it is empty: there are no messages");
     let is_padded = is_padded && !prompt.is_string();
-    let mut messages: Vec<(Message, Value)> = Vec::new();
+    let mut messages: Vec<ParsedMessage> = Vec::new();
     for (item, number) in items.iter().zip(1..) {
-        let (message, seen) = message(item, is_padded).with_context(|| format!("message {number}"))?;
-        let is_call = item["role"].as_str().or(item["from"].as_str()).and_then(standard_role) == Some(CALL);
-        match messages.last_mut() {
-            // ms-swift gives each call a message, and they are one turn with any text before them.
-            Some((_, turn))
-                if is_call && turn["role"] == "assistant" && LOSS_FLAGS.iter().all(|it| turn[it] == seen[it]) =>
-            {
-                let calls = [&*turn, &seen].map(|it| it["tool_calls"].as_array().cloned().unwrap_or_default());
-                turn["tool_calls"] = calls.concat().into();
-            }
-            _ => messages.push((message, seen)),
+        let parsed = parse_message(item, is_padded).with_context(|| format!("message {number}"))?;
+        let is_call = item["role"].as_str().or(item["from"].as_str()).and_then(standard_role) == Some(CALL_ROLE);
+        // ms-swift gives each call its own message. Those are merged into the assistant's turn before them.
+        if is_call
+            && let Some(ParsedMessage { template_json: turn, .. }) = messages.last_mut()
+            && turn["role"] == "assistant"
+            && LOSS_FLAGS.iter().all(|flag| turn[flag] == parsed.template_json[flag])
+        {
+            let calls_of = |message: &Value| message["tool_calls"].as_array().cloned().unwrap_or_default();
+            turn["tool_calls"] = [calls_of(turn), calls_of(&parsed.template_json)].concat().into();
+        } else {
+            messages.push(parsed);
         }
     }
     Ok(messages)
 }
 
-/// A message in JSON, as a template is to see it. Files and the server both read messages through this.
+/// Normalizes a JSON message for a chat template. The server uses this too, so requests and files follow the same
+/// rules.
+// RENAME: normalize_message
 pub fn for_template(item: &Value) -> Result<Value> {
-    Ok(message(item, false)?.1)
+    Ok(parse_message(item, false)?.template_json)
 }
 
-/// Whether a value has a known role and something said, as opposed to JSON that happens to have such a key.
+/// Returns whether a value has both a known role and content. Other JSON may have one of those keys by chance.
 pub(crate) fn is_message(item: &Value) -> bool {
     let has_role = |key: &str| item[key].as_str().is_some_and(|role| standard_role(role).is_some());
     let has_any = |keys: &[&str]| keys.iter().any(|key| item.get(key).is_some());
     (has_role("role") && has_any(&["content", "tool_calls"])) || (has_role("from") && has_any(&["value"]))
 }
 
-/// The role that templates know, for each that OpenAI, ShareGPT and ms-swift write.
+/// Maps a role of OpenAI, ShareGPT or ms-swift to the role that chat templates expect.
 fn standard_role(role: &str) -> Option<&'static str> {
     const ROLES: [(&str, &[&str]); 5] = [
         ("system", &["system", "developer"]),
         ("user", &["user", "human"]),
         ("assistant", &["assistant", "gpt", "chatgpt", "bing", "bard"]),
         ("tool", &["tool", "observation", "function", "tool_response", "function_response"]),
-        (CALL, &["function_call", "tool_call"]),
+        (CALL_ROLE, &["function_call", "tool_call"]),
     ];
     let found = ROLES.iter().find(|(_, names)| names.iter().any(|name| same_name(name, role)));
     found.map(|(standard, _)| *standard)
 }
 
-/// Renames ShareGPT's `from` and `value`, and keeps a message's other fields.
+/// Renames ShareGPT's `from` and `value` to `role` and `content`, and keeps the other fields.
 fn from_sharegpt(mut fields: Map<String, Value>) -> Result<Map<String, Value>> {
     if fields.get("role").is_some_and(|role| !role.is_null()) {
         return Ok(fields);
@@ -118,74 +129,78 @@ fn from_sharegpt(mut fields: Map<String, Value>) -> Result<Map<String, Value>> {
     Ok(fields)
 }
 
-fn message(item: &Value, is_padded: bool) -> Result<(Message, Value)> {
+fn parse_message(item: &Value, is_padded: bool) -> Result<ParsedMessage> {
     let is_padded = is_padded && !item.is_string();
-    let fields = match decoded(item)?.into_owned() {
+    let fields = match parse_embedded_json(item)?.into_owned() {
         Value::Object(fields) => from_sharegpt(fields)?,
-        other => bail!("it is {}, not a role and content", brief(&other)),
+        other => bail!("it is {}, not a role and content", preview(&other)),
     };
     let record = Record(&fields);
-    refuse_media(record)?;
+    reject_media(record)?;
     let role = record.get("role")?.context("it has no `role`")?;
-    let role = role.as_str().with_context(|| format!("its `role` is {}, not text", brief(role)))?;
+    let role = role.as_str().with_context(|| format!("its `role` is {}, not text", preview(role)))?;
     let mut role = standard_role(role).unwrap_or(role);
     let is_other =
         |(name, value): &(&String, &Value)| !value.is_null() && !same_name(name, "role") && !same_name(name, "content");
     let mut other: Map<_, _> =
-        fields.iter().filter(is_other).map(|(name, value)| (name.clone(), plain(value.clone()))).collect();
+        fields.iter().filter(is_other).map(|(name, value)| (name.clone(), nan_to_null(value.clone()))).collect();
 
     let mut given = record.get("content")?;
-    if role == CALL {
+    if role == CALL_ROLE {
         role = "assistant";
         other.insert("tool_calls".into(), given.take().cloned().context("it has no `content`")?);
     }
     let calls = other.get("tool_calls").or(other.get("function_call"));
-    let calls = calls.map(|calls| tool_calls(calls, is_padded)).transpose().context("`tool_calls`")?;
+    let calls = calls.map(|calls| parse_tool_calls(calls, is_padded)).transpose().context("`tool_calls`")?;
     let calls = calls.filter(|calls| !calls.is_empty());
     let content = match given {
         Some(text @ Value::String(_)) => text.clone(),
-        // As OpenAI's API has it.
-        Some(Value::Array(parts)) => parts.iter().map(part).collect::<Result<_>>()?,
-        Some(content) => bail!("its `content` is {}, not text", brief(content)),
+        // OpenAI's API allows content to be a list of parts.
+        Some(Value::Array(parts)) => parts.iter().map(parse_text_part).collect::<Result<_>>()?,
+        Some(content) => bail!("its `content` is {}, not text", preview(content)),
         None if calls.is_some() => Value::Null,
         None => bail!("it has no `content`"),
     };
 
     let message = Message { role: role.into(), content: flattened(&content), other };
-    let mut seen = Map::from_iter([("role".into(), role.into())]);
+    let mut template_json = Map::from_iter([("role".into(), role.into())]);
     if !content.is_null() || record.has("content")? {
-        seen.insert("content".into(), content);
+        template_json.insert("content".into(), content);
     }
     for (name, value) in &message.other {
         match (&**name, &calls) {
-            ("tool_calls" | "function_call", Some(calls)) => seen.insert("tool_calls".into(), calls[..].into()),
-            // Templates take the mere field for a call.
+            ("tool_calls" | "function_call", Some(calls)) => {
+                template_json.insert("tool_calls".into(), calls[..].into())
+            }
+            // Templates treat the field's presence as a call, so an empty one is left out.
             ("tool_calls" | "function_call", None) => None,
-            _ if is_padded => seen.insert(name.clone(), without_nulls(value.clone())),
-            _ => seen.insert(name.clone(), value.clone()),
+            _ if is_padded => template_json.insert(name.clone(), drop_null_fields(value.clone())),
+            _ => template_json.insert(name.clone(), value.clone()),
         };
     }
-    Ok((message, seen.into()))
+    Ok(ParsedMessage { message, template_json: template_json.into() })
 }
 
-/// One call or a list of them, each in OpenAI's form but with its arguments as an object, which is what templates take.
-fn tool_calls(given: &Value, is_padded: bool) -> Result<Vec<Value>> {
-    let calls = match decoded(given)?.into_owned() {
-        Value::Object(_) if is_padded && !given.is_string() => vec![without_nulls(given.clone())],
+/// Converts one call or a list of calls to OpenAI's form, except that the arguments are an object, as templates expect.
+fn parse_tool_calls(given: &Value, is_padded: bool) -> Result<Vec<Value>> {
+    let calls = match parse_embedded_json(given)?.into_owned() {
+        Value::Object(_) if is_padded && !given.is_string() => vec![drop_null_fields(given.clone())],
         one @ Value::Object(_) => vec![one],
-        _ => match objects(given, is_padded)? {
+        _ => match parse_object_list(given, is_padded)? {
             Value::Array(calls) => calls,
-            other => bail!("it is {}, not a list of calls", brief(&other)),
+            other => bail!("it is {}, not a list of calls", preview(&other)),
         },
     };
-    let standard = |mut call: Value| {
+    let normalize = |mut call: Value| {
         if let Some(fields) = call.as_object_mut().filter(|fields| !fields.contains_key("function")) {
             let id = fields.shift_remove("id");
             fields.shift_remove("type");
             call = json!({"type": "function", "function": call});
-            id.into_iter().for_each(|id| call["id"] = id);
+            if let Some(id) = id {
+                call["id"] = id;
+            }
         }
-        ensure!(call["function"]["name"].is_string(), "the call {} has no `name`", brief(&call));
+        ensure!(call["function"]["name"].is_string(), "the call {} has no `name`", preview(&call));
         let arguments = &mut call["function"]["arguments"];
         let text = arguments.as_str().map(str::trim);
         if arguments.is_null() || text == Some("") {
@@ -195,22 +210,23 @@ fn tool_calls(given: &Value, is_padded: bool) -> Result<Vec<Value>> {
         }
         Ok(call)
     };
-    calls.into_iter().map(standard).collect()
+    calls.into_iter().map(normalize).collect()
 }
 
-fn part(part: &Value) -> Result<Value> {
+fn parse_text_part(part: &Value) -> Result<Value> {
     match part["type"].as_str() {
-        Some("text") if part["text"].is_string() => Ok(without_nulls(plain(part.clone()))),
+        Some("text") if part["text"].is_string() => Ok(drop_null_fields(nan_to_null(part.clone()))),
         Some(kind) if kind != "text" => bail!(
             "its `content` has a part of the type `{}`, and rlhf reads text only, not images, videos or sound; remove \
              the row",
             kind.escape_debug()
         ),
-        _ => bail!("its `content` holds {}, not a part with a `type` and a `text`", brief(part)),
+        _ => bail!("its `content` holds {}, not a part with a `type` and a `text`", preview(part)),
     }
 }
 
-/// A message's content as one text.
+/// Returns a message's content as one string, concatenating any parts.
+// RENAME: content_text
 pub fn flattened(content: &Value) -> String {
     match content {
         Value::Array(parts) => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
@@ -218,53 +234,54 @@ pub fn flattened(content: &Value) -> String {
     }
 }
 
-/// A row's tools, without other rows' keys. Those outlive Parquet, in JSON that was made from it.
-pub(crate) fn tools(tools: &Value, is_padded: bool) -> Result<Value> {
+/// Normalizes a row's tool schemas. Null fields are always dropped, because Parquet's padding survives in JSON files
+/// that were converted from it.
+pub(crate) fn parse_tools(tools: &Value, is_padded: bool) -> Result<Value> {
     if tools.as_str().is_some_and(|text| text.trim().is_empty()) {
         return Ok(json!([]));
     }
-    Ok(match pruned(objects(&plain(tools.clone()), is_padded)?, &["default", "const"]) {
-        Value::Array(tools) => tools.into_iter().map(wrapped).collect(),
+    Ok(match drop_nulls_except(parse_object_list(&nan_to_null(tools.clone()), is_padded)?, &["default", "const"]) {
+        Value::Array(tools) => tools.into_iter().map(wrap_bare_schema).collect(),
         other => other,
     })
 }
 
-/// ShareGPT has bare schemas, and templates take each within a `function`.
-fn wrapped(mut tool: Value) -> Value {
+/// Wraps one of ShareGPT's bare schemas in the `function` object that templates expect.
+fn wrap_bare_schema(mut tool: Value) -> Value {
     let is_bare = tool["name"].is_string() && (tool["type"].is_null() || tool["type"] == "function");
     let Some(fields) = tool.as_object_mut().filter(|_| is_bare) else { return tool };
     fields.shift_remove("type");
     json!({"type": "function", "function": tool})
 }
 
-/// A list of objects, of which the whole or each may be JSON in a string. Only what is not can be padded.
-fn objects(list: &Value, is_padded: bool) -> Result<Value> {
-    let whole = decoded(list)?;
+/// Parses a list of objects. The list, or each object, may be JSON in a string, in which case it has no padding.
+fn parse_object_list(list: &Value, is_padded: bool) -> Result<Value> {
+    let whole = parse_embedded_json(list)?;
     if let Cow::Borrowed(Value::String(text)) = &whole {
         let start = text.trim_start().strip_prefix('[').map(str::trim_start);
         ensure!(!start.is_some_and(|rest| rest.starts_with('{')), "it is not valid JSON; save it with json.dumps");
     }
     let Value::Array(items) = &*whole else { return Ok(list.clone()) };
     let object = |item: &Value| match item {
-        Value::Object(_) if is_padded && !list.is_string() => Ok(without_nulls(item.clone())),
-        _ => decoded(item).map(Cow::into_owned),
+        Value::Object(_) if is_padded && !list.is_string() => Ok(drop_null_fields(item.clone())),
+        _ => parse_embedded_json(item).map(Cow::into_owned),
     };
     items.iter().map(object).collect()
 }
 
-pub(crate) fn without_nulls(value: Value) -> Value {
-    pruned(value, &[])
+pub(crate) fn drop_null_fields(value: Value) -> Value {
+    drop_nulls_except(value, &[])
 }
 
-/// Without the fields that are null, but for those named `kept` and what they hold.
-fn pruned(value: Value, kept: &[&str]) -> Value {
+/// Recursively drops null fields. Fields named in `kept` are left untouched, with everything in them.
+fn drop_nulls_except(value: Value, kept: &[&str]) -> Value {
     match value {
-        Value::Array(items) => items.into_iter().map(|item| pruned(item, kept)).collect(),
+        Value::Array(items) => items.into_iter().map(|item| drop_nulls_except(item, kept)).collect(),
         Value::Object(fields) => {
             let field = |(name, value): (String, Value)| match value {
                 value if kept.contains(&&*name) => Some((name, value)),
                 Value::Null => None,
-                value => Some((name, pruned(value, kept))),
+                value => Some((name, drop_nulls_except(value, kept))),
             };
             fields.into_iter().filter_map(field).collect()
         }

@@ -1,4 +1,4 @@
-//! A model on disk or on the hub, whose weights are fetched only when they are needed.
+//! A model on disk or on the hub. Its weights are downloaded only when they are needed.
 
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
@@ -26,6 +26,7 @@ impl NamedModel {
         self.files.folder()
     }
 
+    /// Downloads any missing weights, with a progress bar.
     pub fn fetch_weights(&self) -> Result<()> {
         let name = self.name.clone();
         let bar = OnceLock::new();
@@ -40,11 +41,13 @@ impl NamedModel {
         self.files.fetch_weights(&on_download)
     }
 
+    /// Returns a hash of the model's files. The first call downloads and reads the weights.
     pub fn fingerprint(&self) -> Result<String> {
         if let Some(known) = self.fingerprint.get() {
             return Ok(known.clone());
         }
-        let fingerprint = self.fetch_weights().and_then(|()| self.files.fingerprint())?;
+        self.fetch_weights()?;
+        let fingerprint = self.files.fingerprint()?;
         Ok(self.fingerprint.get_or_init(|| fingerprint).clone())
     }
 }

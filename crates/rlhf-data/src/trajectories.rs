@@ -1,4 +1,4 @@
-//! Writes trajectories as Parquet: verl's columns, the responses, and a record of how they were sampled.
+//! Writes trajectories as Parquet: verl's columns, the responses, and metadata on how they were sampled.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -16,16 +16,17 @@ use parquet::file::properties::WriterProperties;
 use serde_json::Value;
 
 use crate::Row;
-use crate::record::{EARLIER, PROMPT_JSON, TRUTH_JSON};
+use crate::record::{EARLIER_SEQUENCES, PROMPT_JSON, TRUTH_JSON};
 pub use crate::row::origin::Provenance;
 
 /// The key of the [`Provenance`] in the schema's metadata.
-const KEY: &str = "rlhf";
+const METADATA_KEY: &str = "rlhf";
 const VERSION: u64 = 2;
 
 impl Provenance {
+    /// Reads the provenance from a Parquet schema's metadata. Returns `None` for a file that rlhf did not write.
     pub(crate) fn read<'a>(metadata: impl IntoIterator<Item = (&'a String, &'a String)>) -> Result<Option<Self>> {
-        let Some((_, json)) = metadata.into_iter().find(|(key, _)| *key == KEY) else { return Ok(None) };
+        let Some((_, json)) = metadata.into_iter().find(|(key, _)| *key == METADATA_KEY) else { return Ok(None) };
         let damaged = "its record of how it was sampled is damaged";
         let record: Value = serde_json::from_str(json).context(damaged)?;
         let version = &record["version"];
@@ -37,19 +38,19 @@ impl Provenance {
     }
 }
 
-/// The file appears only once it is whole.
+/// Writes to a temporary file, and renames it into place only when it is complete.
 pub struct TrajectoryWriter {
     writer: ArrowWriter<File>,
-    partial: Partial,
+    partial: PartialFile,
     path: PathBuf,
 }
 
-/// Removes an unfinished file.
-struct Partial(PathBuf);
+/// A temporary file that is removed when this is dropped.
+struct PartialFile(PathBuf);
 
-impl Drop for Partial {
+impl Drop for PartialFile {
     fn drop(&mut self) {
-        // It is gone already if it was finished.
+        // A finished file has been renamed, so failing to remove it is expected.
         let _ = std::fs::remove_file(&self.0);
     }
 }
@@ -59,18 +60,20 @@ impl TrajectoryWriter {
         let create = || {
             let mut record = serde_json::to_value(provenance)?;
             record["version"] = VERSION.into();
-            let schema =
-                (*columns(&[])?.schema()).clone().with_metadata(HashMap::from([(KEY.to_owned(), record.to_string())]));
-            path.parent().map(std::fs::create_dir_all).transpose()?;
-            let partial = Partial(path.with_added_extension(format!("{}.partial", std::process::id())));
-            let writer = ArrowWriter::try_new(File::create(&partial.0)?, Arc::new(schema), Some(properties()))?;
+            let metadata = HashMap::from([(METADATA_KEY.to_owned(), record.to_string())]);
+            let schema = (*record_batch(&[])?.schema()).clone().with_metadata(metadata);
+            if let Some(parent) = path.parent() {
+                std::fs::create_dir_all(parent)?;
+            }
+            let partial = PartialFile(path.with_added_extension(format!("{}.partial", std::process::id())));
+            let writer = ArrowWriter::try_new(File::create(&partial.0)?, Arc::new(schema), Some(writer_properties()))?;
             anyhow::Ok(Self { writer, partial, path: path.into() })
         };
         create().with_context(|| format!("cannot write {}", path.display()))
     }
 
     pub fn write(&mut self, rows: &[Row]) -> Result<()> {
-        self.writer.write(&columns(rows)?).with_context(|| format!("cannot write {}", self.path.display()))
+        self.writer.write(&record_batch(rows)?).with_context(|| format!("cannot write {}", self.path.display()))
     }
 
     pub fn finish(self) -> Result<()> {
@@ -83,19 +86,20 @@ impl TrajectoryWriter {
     }
 }
 
-pub(crate) fn properties() -> WriterProperties {
+pub(crate) fn writer_properties() -> WriterProperties {
     WriterProperties::builder().set_compression(Compression::SNAPPY).set_max_row_group_row_count(Some(16_384)).build()
 }
 
-fn texts(rows: &[Row], field: fn(&Row) -> Option<&str>) -> ArrayRef {
+fn text_column(rows: &[Row], field: fn(&Row) -> Option<&str>) -> ArrayRef {
     Arc::new(rows.iter().map(field).collect::<StringArray>())
 }
 
-fn integers<T: Copy + Into<i64>>(rows: &[Row], field: fn(&Row) -> &Option<Vec<T>>) -> ArrayRef {
+fn integer_list_column<T: Copy + Into<i64>>(rows: &[Row], field: fn(&Row) -> &Option<Vec<T>>) -> ArrayRef {
     let lists = rows.iter().map(|row| Some(field(row).as_ref()?.iter().map(|&value| Some(value.into()))));
     Arc::new(ListArray::from_iter_primitive::<Int64Type, _, _>(lists))
 }
 
+/// Builds the five columns of verl's schema.
 pub(crate) fn verl_columns(rows: &[Row], extra_info: ArrayRef) -> Result<[(&'static str, ArrayRef); 5]> {
     let text_field = |name: &str| Arc::new(Field::new(name, DataType::Utf8, true));
 
@@ -103,47 +107,44 @@ pub(crate) fn verl_columns(rows: &[Row], extra_info: ArrayRef) -> Result<[(&'sta
     for row in rows {
         for message in &row.prompt {
             for (index, text) in [&message.role, &message.content].into_iter().enumerate() {
-                prompts
-                    .values()
-                    .field_builder::<StringBuilder>(index)
-                    .context("a message has two texts")?
-                    .append_value(text);
+                let field = prompts.values().field_builder::<StringBuilder>(index);
+                field.context("a message has two texts")?.append_value(text);
             }
             prompts.values().append(true);
         }
         prompts.append(!row.prompt.is_empty());
     }
     let reward_model = StructArray::from(vec![
-        (text_field("style"), texts(rows, |row| row.style.as_deref().or(Some("rule")))),
-        (text_field("ground_truth"), texts(rows, |row| row.ground_truth.as_deref())),
+        (text_field("style"), text_column(rows, |row| row.style.as_deref().or(Some("rule")))),
+        (text_field("ground_truth"), text_column(rows, |row| row.ground_truth.as_deref())),
     ]);
     Ok([
-        ("data_source", texts(rows, |row| row.data_source.as_deref())),
+        ("data_source", text_column(rows, |row| row.data_source.as_deref())),
         ("prompt", Arc::new(prompts.finish())),
-        ("ability", texts(rows, |row| row.ability.as_deref())),
+        ("ability", text_column(rows, |row| row.ability.as_deref())),
         ("reward_model", Arc::new(reward_model)),
         ("extra_info", extra_info),
     ])
 }
 
-fn columns(rows: &[Row]) -> Result<RecordBatch> {
+fn record_batch(rows: &[Row]) -> Result<RecordBatch> {
     let log_probs = rows.iter().map(|row| Some(row.rollout_log_probs.as_ref()?.iter().copied().map(Some)));
-    let as_json = |field: fn(&Row) -> Option<Value>| {
+    let json_column = |field: fn(&Row) -> Option<Value>| {
         Arc::new(rows.iter().map(|row| Some(field(row)?.to_string())).collect::<StringArray>())
     };
     let stored: [(&str, ArrayRef); 11] = [
-        ("uid", texts(rows, |row| row.uid.as_deref())),
-        ("response", texts(rows, |row| row.response.as_deref())),
+        ("uid", text_column(rows, |row| row.uid.as_deref())),
+        ("response", text_column(rows, |row| row.response.as_deref())),
         ("reward", Arc::new(rows.iter().map(|row| row.reward).collect::<Float64Array>())),
-        ("prompt_ids", integers(rows, |row| &row.prompt_ids)),
-        ("response_ids", integers(rows, |row| &row.response_ids)),
-        ("response_mask", integers(rows, |row| &row.response_mask)),
+        ("prompt_ids", integer_list_column(rows, |row| &row.prompt_ids)),
+        ("response_ids", integer_list_column(rows, |row| &row.response_ids)),
+        ("response_mask", integer_list_column(rows, |row| &row.response_mask)),
         ("rollout_log_probs", Arc::new(ListArray::from_iter_primitive::<Float32Type, _, _>(log_probs))),
-        (TRUTH_JSON, texts(rows, |row| row.truth_json.as_deref())),
-        (PROMPT_JSON, as_json(|row| row.chat.clone().map(Value::Array))),
-        ("tools", as_json(|row| row.tools.clone())),
-        (EARLIER, as_json(Row::earlier_as_json)),
+        (TRUTH_JSON, text_column(rows, |row| row.truth_json.as_deref())),
+        (PROMPT_JSON, json_column(|row| row.chat.clone().map(Value::Array))),
+        ("tools", json_column(|row| row.tools.clone())),
+        (EARLIER_SEQUENCES, json_column(Row::earlier_as_json)),
     ];
-    let columns = verl_columns(rows, texts(rows, |row| row.extra_info.as_deref()))?.into_iter().chain(stored);
+    let columns = verl_columns(rows, text_column(rows, |row| row.extra_info.as_deref()))?.into_iter().chain(stored);
     Ok(RecordBatch::try_from_iter_with_nullable(columns.map(|(name, array)| (name, array, true)))?)
 }

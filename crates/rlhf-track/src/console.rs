@@ -1,7 +1,8 @@
-//! Results go to standard output; notes, warnings and progress bars to standard error. Where that is no terminal, a
-//! long task prints a plain line now and then in place of its bar. Nothing is coloured.
+//! Terminal output. Results go to standard output; notes, warnings and progress bars go to standard error. If standard
+//! error is not a terminal, a long task prints a plain progress line at intervals instead of a bar. Nothing is
+//! coloured.
 //!
-//! A failure to write is no reason to lose a run, so it fails the command only at its end, through [`check_written`].
+//! A failed write does not stop a run. It fails the command only at the end, through [`check_written`].
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
@@ -13,21 +14,23 @@ use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 static IS_MUTED: AtomicBool = AtomicBool::new(false);
-/// The first failure to write a result.
-static UNWRITTEN: OnceLock<String> = OnceLock::new();
+/// The first error from writing to standard output.
+static WRITE_ERROR: OnceLock<String> = OnceLock::new();
+/// The secret values that are masked in all output.
 static SECRETS: RwLock<Vec<String>> = RwLock::new(Vec::new());
 
-/// What stands for a secret wherever the settings are only shown or compared.
+/// The text that replaces a secret wherever settings are shown or compared.
 pub const MASK: &str = "[secret]";
-/// Seconds between a task's plain lines.
-const PLAIN_EVERY: u64 = 30;
+/// The number of seconds between plain progress lines.
+const PLAIN_LINE_INTERVAL_S: u64 = 30;
 
-/// Silences all but errors, as on every rank but the first.
+/// Silences all output except errors. Every rank but rank 0 calls this.
 pub fn mute() {
     IS_MUTED.store(true, Ordering::Relaxed);
     BARS.set_draw_target(indicatif::ProgressDrawTarget::hidden());
 }
 
+/// Registers a secret, so that it is masked in all later output.
 pub(crate) fn hide(secret: &str) {
     if let Ok(mut secrets) = SECRETS.write()
         && !secrets.iter().any(|known| known == secret)
@@ -36,7 +39,7 @@ pub(crate) fn hide(secret: &str) {
     }
 }
 
-/// With [`MASK`] for each secret that the run knows of.
+/// Returns `text` with each registered secret replaced by [`MASK`].
 pub fn masked(text: &str) -> String {
     let mut text = text.to_owned();
     for secret in SECRETS.read().iter().flat_map(|all| all.iter()) {
@@ -47,24 +50,27 @@ pub fn masked(text: &str) -> String {
     text
 }
 
+/// Prints a line to standard output.
 pub fn result(text: impl Display) {
     if !IS_MUTED.load(Ordering::Relaxed) {
         note_written(print(io::stdout(), text));
     }
 }
 
-/// Takes the outcome of a write to standard output. A reader that has had enough, as `head` does, is no failure.
+/// Records the result of a write to standard output. A broken pipe, as after `| head`, is not an error.
+// RENAME: record_write_result
 pub fn note_written(outcome: io::Result<()>) {
     if let Some(error) = outcome.err().filter(|error| error.kind() != ErrorKind::BrokenPipe) {
-        UNWRITTEN.get_or_init(|| error.to_string());
+        WRITE_ERROR.get_or_init(|| error.to_string());
     }
 }
 
-/// Fails if a result was lost.
+/// Returns an error if any write to standard output failed.
 pub fn check_written() -> anyhow::Result<()> {
-    UNWRITTEN.get().map_or(Ok(()), |error| Err(anyhow::anyhow!("cannot write to standard output: {error}")))
+    WRITE_ERROR.get().map_or(Ok(()), |error| Err(anyhow::anyhow!("cannot write to standard output: {error}")))
 }
 
+/// Prints a line to standard error.
 pub fn note(text: impl Display) {
     if !IS_MUTED.load(Ordering::Relaxed) {
         let _ = print(io::stderr(), text);
@@ -75,11 +81,17 @@ pub fn error(text: impl Display) {
     let _ = print(io::stderr(), format_args!("error: {text}"));
 }
 
-/// Any message may quote a file or a model, so control characters are spelt out, as JSON spells them.
+/// Prints a line with secrets masked. A message may quote a file or a model, so control characters are escaped as in
+/// JSON.
 fn print(mut stream: impl Write, text: impl Display) -> io::Result<()> {
-    let shown =
-        |c: char| if c.is_control() && !"\n\t".contains(c) { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
-    let line: String = masked(&format!("{text}\n")).chars().map(shown).collect();
+    let mut line = String::new();
+    for c in masked(&format!("{text}\n")).chars() {
+        if c.is_control() && c != '\n' && c != '\t' {
+            line += &format!("\\u{:04x}", u32::from(c));
+        } else {
+            line.push(c);
+        }
+    }
     BARS.suspend(|| stream.write_all(line.as_bytes()))
 }
 
@@ -87,14 +99,15 @@ pub fn warn(text: impl Display) {
     note(format_args!("warning: {text}"));
 }
 
-/// A model's or a user's text on one line of at most `width` characters, with nothing that a terminal would obey.
+/// Escapes the control characters of untrusted text, and truncates it to one line of `width` characters.
 pub fn one_line(text: &str, width: usize) -> String {
-    let shown = |c: char| if c.is_control() { c.escape_default().collect() } else { vec![c] };
-    let mut characters = text.chars().flat_map(shown);
+    let escape = |c: char| if c.is_control() { c.escape_default().collect() } else { vec![c] };
+    let mut characters = text.chars().flat_map(escape);
     let line: String = characters.by_ref().take(width).collect();
     if characters.next().is_some() { line + "…" } else { line }
 }
 
+/// Formats a duration as `4.2s`, `3m07s` or `2h05m`.
 pub fn duration(seconds: f64) -> String {
     let whole = seconds.round() as u64;
     match whole {
@@ -107,24 +120,25 @@ pub fn duration(seconds: f64) -> String {
 /// A progress bar, which disappears when dropped.
 pub struct Bar {
     bar: ProgressBar,
-    /// The second of its life at which the next plain line is due.
-    next_line: AtomicU64,
+    /// When the next plain progress line is due, in seconds since the bar was created.
+    next_line_at: AtomicU64,
 }
 
 impl Bar {
-    /// Shows a percentage and the time left.
+    /// Creates a bar that shows a percentage and the time left.
     pub fn new(label: &str, total: usize) -> Self {
         Self::with_counter(label, total, "{percent:>3}%  {eta} left")
     }
 
-    /// Shows a count, and whatever [`say`](Self::say) was last given.
+    /// Creates a bar that shows a step count and the latest message.
     pub fn steps(label: &str, total: usize) -> Self {
         let bar = Self::with_counter(label, total, "{pos}/{len}  {msg}");
-        // Each step prints a line of its own.
-        bar.next_line.store(u64::MAX, Ordering::Relaxed);
+        // The trainer already prints a line for each step, so plain progress lines are turned off.
+        bar.next_line_at.store(u64::MAX, Ordering::Relaxed);
         bar
     }
 
+    /// Creates a bar that shows the bytes transferred and the time left.
     pub fn bytes(label: &str) -> Self {
         Self::with_counter(label, 1, "{bytes}/{total_bytes}  {eta} left")
     }
@@ -136,7 +150,7 @@ impl Bar {
         if !bar.is_hidden() {
             bar.enable_steady_tick(Duration::from_millis(500));
         }
-        Self { bar, next_line: PLAIN_EVERY.into() }
+        Self { bar, next_line_at: PLAIN_LINE_INTERVAL_S.into() }
     }
 
     pub fn advance(&self, amount: usize) {
@@ -152,8 +166,8 @@ impl Bar {
     fn print_if_due(&self) {
         let bar = &self.bar;
         let now = self.bar.elapsed().as_secs();
-        let postpone = |due: u64| (now >= due).then_some(now + PLAIN_EVERY);
-        if bar.is_hidden() && self.next_line.fetch_update(Ordering::Relaxed, Ordering::Relaxed, postpone).is_ok() {
+        let postpone = |due: u64| (now >= due).then_some(now + PLAIN_LINE_INTERVAL_S);
+        if bar.is_hidden() && self.next_line_at.fetch_update(Ordering::Relaxed, Ordering::Relaxed, postpone).is_ok() {
             let percent = 100 * bar.position() / bar.length().unwrap_or(1).max(1);
             note(format_args!("  {}: {}%, {} left", bar.prefix(), percent.min(100), duration(bar.eta().as_secs_f64())));
         }
@@ -163,6 +177,7 @@ impl Bar {
         self.bar.set_length(total as u64);
     }
 
+    // RENAME: set_message
     pub fn say(&self, message: String) {
         self.bar.set_message(message);
     }

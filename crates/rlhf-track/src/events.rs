@@ -1,4 +1,5 @@
-//! What the guards did and advised. All of it is logged; the terminal shows a repeated kind ever more rarely.
+//! Collects the guards' actions and warnings. Every event is logged, but the terminal shows only the 1st, 2nd, 4th,
+//! 8th, ... event of each kind. Rollbacks are always shown.
 
 use std::collections::BTreeMap;
 
@@ -7,13 +8,14 @@ use serde::{Deserialize, Serialize};
 use crate::console;
 use crate::record::Event;
 
+/// The kind of the event that a guard raises when it restores earlier weights.
 pub const ROLLBACK: &str = "rollback";
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Events {
-    /// Of each kind, so far.
+    /// The number of events of each kind so far.
     counts: BTreeMap<String, usize>,
-    /// Not yet logged.
+    /// The events that have not been logged yet.
     fresh: Vec<Event>,
 }
 
@@ -22,7 +24,7 @@ impl Events {
         self.fresh.push(Event { kind: kind.into(), message: message.into() });
     }
 
-    /// Shows a step's events, and hands them over.
+    /// Prints the pending events as warnings for `step`, and returns them for logging.
     pub fn take(&mut self, step: usize) -> Vec<Event> {
         for Event { kind, message } in &self.fresh {
             let count = self.counts.entry(kind.clone()).or_default();

@@ -1,6 +1,8 @@
-//! Metrics, logs, trackers, reports, and what the terminal shows. Internal to rlhf: nothing here is a stable interface.
+//! Metrics, logs, experiment trackers, HTML reports and terminal output. This crate is internal to rlhf and has no
+//! stable interface.
 //!
-//! A run's logs are the record. The report and every tracker's files are made from them, and can be made again.
+//! A run's JSON Lines logs are the source of truth. The report and every tracker's files are derived from them, and can
+//! be rebuilt.
 
 pub mod console;
 mod events;

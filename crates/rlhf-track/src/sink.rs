@@ -1,12 +1,15 @@
-//! What follows a run step by step: the report, or a tracker.
+//! The interface of the consumers of a run's steps: the live report and the experiment trackers.
 
 use anyhow::Result;
 
 use crate::Record;
 
+/// How a run ended.
 #[derive(Clone, Copy, PartialEq)]
+// RENAME: RunOutcome
 pub enum Outcome {
     Finished,
+    /// The run was interrupted, and can be resumed.
     Stopped,
     Failed,
 }
@@ -14,7 +17,7 @@ pub enum Outcome {
 pub(crate) trait Sink {
     fn add(&mut self, record: &Record) -> Result<()>;
 
-    /// Called whenever no step is waiting, and at least once a second then.
+    /// Writes buffered output. It is called whenever no step is queued, and then at least once a second.
     fn flush(&mut self) -> Result<()>;
 
     fn finish(&mut self, outcome: Outcome) -> Result<()>;

@@ -1,4 +1,4 @@
-//! The arithmetic that metrics share. It takes iterators too, so that a batch's tokens need not be copied.
+//! Summary statistics for metrics. The functions take iterators, so that per-token values need not be copied.
 
 use std::borrow::Borrow;
 
@@ -7,15 +7,16 @@ pub fn mean(values: impl IntoIterator<Item: Borrow<f64>>) -> f64 {
     sum / count as f64
 }
 
-/// With n - 1.
+/// Returns the sample variance, which divides by n - 1.
 pub fn variance(values: impl IntoIterator<Item: Borrow<f64>> + Clone) -> f64 {
-    let (sum, count) = squares(values);
+    let (sum, count) = squared_deviations(values);
     sum / (count - 1) as f64
 }
 
-/// With n, as NumPy has it.
+/// Returns the population standard deviation, which divides by n, as NumPy does by default.
+// RENAME: std_dev
 pub fn deviation(values: impl IntoIterator<Item: Borrow<f64>> + Clone) -> f64 {
-    let (sum, count) = squares(values);
+    let (sum, count) = squared_deviations(values);
     (sum / count as f64).sqrt()
 }
 
@@ -27,14 +28,17 @@ pub fn smallest(values: impl IntoIterator<Item: Borrow<f64>>) -> f64 {
     values.into_iter().map(|value| *value.borrow()).fold(f64::INFINITY, f64::min)
 }
 
-fn squares(values: impl IntoIterator<Item: Borrow<f64>> + Clone) -> (f64, usize) {
+/// Returns the sum of the squared deviations from the mean, and the number of values.
+fn squared_deviations(values: impl IntoIterator<Item: Borrow<f64>> + Clone) -> (f64, usize) {
     let mean = mean(values.clone());
     sum_and_count(values.into_iter().map(|value| (value.borrow() - mean).powi(2)))
 }
 
 fn sum_and_count(values: impl Iterator<Item = f64>) -> (f64, usize) {
     let mut count = 0;
-    (values.inspect(|_| count += 1).sum(), count)
+    let sum = values.inspect(|_| count += 1).sum();
+    (sum, count)
 }
 
+/// The number of bytes in a decimal gigabyte.
 pub const GB: f64 = 1e9;

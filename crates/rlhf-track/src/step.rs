@@ -1,4 +1,4 @@
-//! What a training step notes as it goes: its metrics, its events, and the time of each phase.
+//! Collects the metrics, events and phase timings of a training step while it runs.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -8,39 +8,45 @@ use anyhow::Result;
 use crate::events::Events;
 use crate::metrics::Metrics;
 
-/// Waits for the device's work, and names the next phase, if any, to a profiler.
+/// A callback at each phase boundary. It synchronizes the device and gives the next phase's name, if any, to a
+/// profiler.
+// RENAME: PhaseHook
 pub type Mark<'a> = &'a dyn Fn(Option<&'static str>) -> Result<()>;
 
+// RENAME: StepContext
 pub struct Step<'a> {
-    /// Counted from 1.
+    /// The step's number, counted from 1.
     pub number: usize,
     pub metrics: Metrics,
     pub events: &'a mut Events,
-    /// The seconds of each phase that has ended.
+    /// The seconds spent in each phase so far, not counting the phase in progress.
     pub phases: BTreeMap<&'static str, f64>,
+    /// The phase in progress and its start time.
     current: Option<(&'static str, Instant)>,
-    mark: Mark<'a>,
+    on_phase_change: Mark<'a>,
 }
 
 impl<'a> Step<'a> {
-    pub fn new(number: usize, events: &'a mut Events, mark: Mark<'a>) -> Self {
-        Self { number, metrics: Metrics::default(), events, phases: BTreeMap::new(), current: None, mark }
+    pub fn new(number: usize, events: &'a mut Events, on_phase_change: Mark<'a>) -> Self {
+        Self { number, metrics: Metrics::default(), events, phases: BTreeMap::new(), current: None, on_phase_change }
     }
 
-    /// Ends the last phase and starts this one, which may come round again.
+    /// Ends the current phase and starts `phase`. If a phase is entered several times, its times add up.
     pub fn enter(&mut self, phase: &'static str) -> Result<()> {
         self.switch(Some(phase))
     }
 
+    /// Ends the current phase.
     pub fn leave(&mut self) -> Result<()> {
         self.switch(None)
     }
 
     fn switch(&mut self, next: Option<&'static str>) -> Result<()> {
-        (self.mark)(next)?;
-        if let Some((phase, since)) = std::mem::replace(&mut self.current, next.map(|next| (next, Instant::now()))) {
-            *self.phases.entry(phase).or_default() += since.elapsed().as_secs_f64();
+        (self.on_phase_change)(next)?;
+        if let Some((phase, started)) = self.current {
+            *self.phases.entry(phase).or_default() += started.elapsed().as_secs_f64();
         }
+        self.current = next.map(|phase| (phase, Instant::now()));
         Ok(())
     }
 }

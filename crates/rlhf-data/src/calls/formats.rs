@@ -1,4 +1,4 @@
-//! Reads what stands between a call's markers, for the formats that are JSON or tags.
+//! Parses the text between a tool call's markers, for the formats that use JSON or XML-like tags.
 
 use anyhow::{Context, Result};
 use serde::Deserialize;
@@ -16,7 +16,7 @@ struct JsonCall<'a> {
     parameters: Option<&'a RawValue>,
 }
 
-/// `{"name": …, "arguments": …}`, or a list of those.
+/// Parses `{"name": …, "arguments": …}`, or a list of such objects.
 pub fn from_json(text: &str, _: &[Value]) -> Result<Vec<Call>> {
     let whole: &RawValue = serde_json::from_str(text).context("it is not valid JSON")?;
     let items = serde_json::from_str::<Vec<&RawValue>>(text).ok().filter(|items| !items.is_empty());
@@ -28,7 +28,7 @@ pub fn from_json(text: &str, _: &[Value]) -> Result<Vec<Call>> {
     items.unwrap_or(vec![whole]).into_iter().map(call).collect()
 }
 
-/// `<function=NAME><parameter=KEY>VALUE</parameter></function>`
+/// Parses `<function=NAME><parameter=KEY>VALUE</parameter></function>`.
 pub fn from_function_tags(text: &str, tools: &[Value]) -> Result<Vec<Call>> {
     let inside = text.strip_prefix("<function=").and_then(|text| text.strip_suffix("</function>")?.split_once('>'));
     let (name, rest) = inside.context("it is not of the form <function=NAME>…</function>")?;
@@ -39,10 +39,10 @@ pub fn from_function_tags(text: &str, tools: &[Value]) -> Result<Vec<Call>> {
         let value = value.strip_prefix('\n').unwrap_or(value);
         pairs.push((key, typed_json(name, key, value.strip_suffix('\n').unwrap_or(value), tools)));
     }
-    Ok(vec![Call::of_pairs(name, &pairs)?])
+    Ok(vec![Call::from_pairs(name, &pairs)?])
 }
 
-/// `NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>`
+/// Parses `NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>`.
 pub fn from_key_tags(text: &str, tools: &[Value]) -> Result<Vec<Call>> {
     let (name, rest) = text.split_at(text.find("<arg_key>").unwrap_or(text.len()));
     let malformed = "an argument lacks its <arg_key> or <arg_value> tags";
@@ -52,11 +52,11 @@ pub fn from_key_tags(text: &str, tools: &[Value]) -> Result<Vec<Call>> {
         let value = value.trim_start().strip_prefix("<arg_value>").context(malformed)?;
         pairs.push((key, typed_json(name.trim(), key, value, tools)));
     }
-    Ok(vec![Call::of_pairs(name, &pairs)?])
+    Ok(vec![Call::from_pairs(name, &pairs)?])
 }
 
-/// What each of a run of elements holds. A closing tag ends one only before the next, or at the very end, since values
-/// are not escaped.
+/// Returns the contents of consecutive elements. Values are not escaped, so a closing tag counts only if the next
+/// element or the end of the text follows it.
 fn elements<'a>(text: &'a str, open: &str, close: &str) -> Option<Vec<&'a str>> {
     let mut rest = text.trim();
     let mut found = Vec::new();
@@ -71,7 +71,7 @@ fn elements<'a>(text: &'a str, open: &str, close: &str) -> Option<Vec<&'a str>> 
     Some(found)
 }
 
-/// `NAME[ARGS]{…}`, or in older models a list in JSON.
+/// Parses `NAME[ARGS]{…}`, or the JSON list that older Mistral models write.
 pub fn from_mistral(text: &str, tools: &[Value]) -> Result<Vec<Call>> {
     match text.split_once("[ARGS]").filter(|_| !text.starts_with(['[', '{'])) {
         Some((name, arguments)) => Ok(vec![Call::new(name.split("[CALL_ID]").next().unwrap_or(name), arguments)?]),
@@ -79,11 +79,14 @@ pub fn from_mistral(text: &str, tools: &[Value]) -> Result<Vec<Call>> {
     }
 }
 
-/// `NAME`, the rest of the message's header, and `<|message|>{…}`. Further messages may follow its `<|end|>`.
+/// Parses `NAME`, the rest of a Harmony header, and `<|message|>{…}`. More messages may follow the call's `<|end|>`.
 pub fn from_harmony(text: &str, _: &[Value]) -> Result<Vec<Call>> {
     let (header, body) = text.split_once("<|message|>").context("it has no <|message|>")?;
     let name = header.split([' ', '<']).next().unwrap_or_default();
-    let mut ends = body.match_indices("<|end|>").map(|(end, _)| end);
-    let ended = ends.find_map(|end| Call::new(name, &body[..end]).ok());
-    Ok(vec![ended.map_or_else(|| Call::new(name, body), Ok)?])
+    for (end, _) in body.match_indices("<|end|>") {
+        if let Ok(call) = Call::new(name, &body[..end]) {
+            return Ok(vec![call]);
+        }
+    }
+    Ok(vec![Call::new(name, body)?])
 }

@@ -1,4 +1,5 @@
-//! Tool calls, as each family of models writes them. One parser serves all, from a table.
+//! Parses the tool calls in a model's turn. Each family of models has its own format, which is a row of
+//! [`CALL_FORMATS`].
 
 mod formats;
 mod python;
@@ -12,13 +13,14 @@ use serde_json::{Map, Value, json};
 
 use self::formats::{from_function_tags, from_harmony, from_json, from_key_tags, from_mistral};
 use self::python::from_python;
-use crate::reasoning;
+use crate::chat::reasoning::CLOSE_TAG;
 
 #[derive(Clone, Debug)]
+// RENAME: ToolCall
 pub struct Call {
     pub name: String,
     pub arguments: Map<String, Value>,
-    /// The same as JSON text, in which a number has all the digits that the model wrote.
+    /// The arguments as JSON text, which keeps every digit of the numbers that the model wrote.
     pub arguments_json: String,
 }
 
@@ -28,15 +30,17 @@ impl PartialEq for Call {
     }
 }
 
+// RENAME: ToolCallFormat
 pub struct CallFormat {
-    /// As verl and vLLM call it.
+    /// The format's name in verl and vLLM.
     pub name: &'static str,
-    /// What a call stands between. With no opener it is the whole turn, and with no closer it runs to the next.
+    /// The text that opens a call. If it is empty, the call is the whole turn.
     open: &'static str,
+    /// The text that closes a call. If it is empty, the call runs to the next opener or to the end of the turn.
     close: &'static str,
-    /// From what stands there, and the tools' schemas.
-    read: fn(&str, &[Value]) -> Result<Vec<Call>>,
-    /// The special tokens that are part of it, and so must be decoded.
+    /// Parses the text between the opener and the closer, given the tools' schemas.
+    parse_body: fn(&str, &[Value]) -> Result<Vec<Call>>,
+    /// The special tokens that belong to the format, which must be kept when a turn is decoded.
     markers: &'static [&'static str],
 }
 
@@ -47,33 +51,34 @@ const LFM2: &[&str] = &["<|tool_call_start|>", "<|tool_call_end|>"];
 const OLMO3: &[&str] = &["<function_calls>", "</function_calls>"];
 
 pub static CALL_FORMATS: [CallFormat; 8] = [
-    CallFormat { name: "hermes", open: TAGS[0], close: TAGS[1], read: from_json, markers: TAGS },
-    CallFormat { name: "qwen3_coder", open: TAGS[0], close: TAGS[1], read: from_function_tags, markers: TAGS },
-    CallFormat { name: "glm", open: TAGS[0], close: TAGS[1], read: from_key_tags, markers: TAGS },
-    CallFormat { name: "mistral", open: MISTRAL[0], close: "", read: from_mistral, markers: MISTRAL },
-    CallFormat { name: "gpt-oss", open: "to=functions.", close: "", read: from_harmony, markers: HARMONY },
-    CallFormat { name: "lfm2", open: LFM2[0], close: LFM2[1], read: from_python, markers: LFM2 },
-    CallFormat { name: "olmo3", open: OLMO3[0], close: OLMO3[1], read: from_python, markers: OLMO3 },
-    CallFormat { name: "llama3_json", open: "", close: "", read: from_json, markers: &[] },
+    CallFormat { name: "hermes", open: TAGS[0], close: TAGS[1], parse_body: from_json, markers: TAGS },
+    CallFormat { name: "qwen3_coder", open: TAGS[0], close: TAGS[1], parse_body: from_function_tags, markers: TAGS },
+    CallFormat { name: "glm", open: TAGS[0], close: TAGS[1], parse_body: from_key_tags, markers: TAGS },
+    CallFormat { name: "mistral", open: MISTRAL[0], close: "", parse_body: from_mistral, markers: MISTRAL },
+    CallFormat { name: "gpt-oss", open: "to=functions.", close: "", parse_body: from_harmony, markers: HARMONY },
+    CallFormat { name: "lfm2", open: LFM2[0], close: LFM2[1], parse_body: from_python, markers: LFM2 },
+    CallFormat { name: "olmo3", open: OLMO3[0], close: OLMO3[1], parse_body: from_python, markers: OLMO3 },
+    CallFormat { name: "llama3_json", open: "", close: "", parse_body: from_json, markers: &[] },
 ];
 
-/// An assistant's turn.
+/// An assistant's turn, split into content, reasoning and tool calls.
 #[derive(Clone, Debug, Default, PartialEq)]
+// RENAME: ParsedTurn
 pub struct Parsed {
-    /// All but the calls that could be read.
+    /// The turn's text without the calls that were parsed.
     pub content: String,
-    /// Only where the format keeps it apart.
+    /// The reasoning, if the format has a separate channel for it.
     pub reasoning: Option<String>,
-    /// Each call, or what is wrong with it.
+    /// Each call, or the reason that it is malformed.
     pub calls: Vec<Result<Call, String>>,
 }
 
-/// What starts as a call, and what reading it gave.
-struct Attempt {
+/// A stretch of text that starts like a call, and the result of parsing it.
+struct Candidate {
     bytes: Range<usize>,
     calls: Result<Vec<Call>>,
-    /// Whether the turn ends within it.
-    is_open: bool,
+    /// Whether the turn ends before the call is closed.
+    is_unfinished: bool,
 }
 
 impl CallFormat {
@@ -85,80 +90,84 @@ impl CallFormat {
         self.markers.contains(&token)
     }
 
-    /// Whether it keeps reasoning apart from the answer, and so must be read even where there are no tools.
+    /// Returns whether the format has a separate channel for reasoning. If so, turns must be parsed even without tools.
     pub fn has_channels(&self) -> bool {
         self.markers == HARMONY
     }
 
-    /// A call that a turn was cut off in (`is_cut`) is only text.
-    pub fn parse(&self, text: &str, tools: &[Value], is_cut: bool) -> Parsed {
+    /// Parses a turn. If the turn `is_truncated` in the middle of a call, that call is treated as text rather than as
+    /// an error.
+    pub fn parse(&self, text: &str, tools: &[Value], is_truncated: bool) -> Parsed {
         let mut parsed = Parsed::default();
         let mut copied = 0;
-        for Attempt { bytes, calls, is_open } in self.attempts_after_reasoning(text, tools) {
+        for Candidate { bytes, calls, is_unfinished } in self.candidates_after_reasoning(text, tools) {
             parsed.content += &text[copied..if calls.is_ok() { bytes.start } else { bytes.end }];
             copied = bytes.end;
             match calls {
                 Ok(calls) => parsed.calls.extend(calls.into_iter().map(Ok)),
-                Err(_) if is_cut && is_open => {}
+                Err(_) if is_truncated && is_unfinished => {}
                 Err(error) => parsed.calls.push(Err(format!("{error:#}"))),
             }
         }
         parsed.content += &text[copied..];
         if self.has_channels() && text.contains("<|message|>") {
-            (parsed.reasoning, parsed.content) = channels(text);
+            (parsed.reasoning, parsed.content) = split_harmony_channels(text);
         } else if parsed.calls.iter().any(Result::is_ok) {
             parsed.content.truncate(parsed.content.trim_end().len());
         }
         parsed
     }
 
-    /// A model may muse about a call without making it. A tag within a call's arguments ends no reasoning.
-    fn attempts_after_reasoning(&self, text: &str, tools: &[Value]) -> Vec<Attempt> {
+    /// Finds the calls after the reasoning, because a model may write about a call there without making it. A closing
+    /// tag inside a call's arguments does not end the reasoning.
+    fn candidates_after_reasoning(&self, text: &str, tools: &[Value]) -> Vec<Candidate> {
         let mut start = 0;
         loop {
-            let attempts = self.attempts(text, start, tools);
-            let is_in_call = |at: &usize| attempts.iter().any(|it| it.calls.is_ok() && it.bytes.contains(at));
-            let mut ends = text[start..].match_indices(reasoning::CLOSE).map(|(at, _)| start + at);
+            let candidates = self.candidates(text, start, tools);
+            let is_in_call =
+                |at: &usize| candidates.iter().any(|candidate| candidate.calls.is_ok() && candidate.bytes.contains(at));
+            let mut ends = text[start..].match_indices(CLOSE_TAG).map(|(at, _)| start + at);
             match ends.find(|at| !is_in_call(at)) {
-                Some(end) => start = end + reasoning::CLOSE.len(),
-                None => return attempts,
+                Some(end) => start = end + CLOSE_TAG.len(),
+                None => return candidates,
             }
         }
     }
 
-    fn attempts(&self, text: &str, mut from: usize, tools: &[Value]) -> Vec<Attempt> {
-        let mut attempts = Vec::new();
-        while let Some(start) = self.start(&text[from..]) {
-            let attempt = self.attempt(text, from + start, tools);
-            from = attempt.bytes.end;
-            attempts.push(attempt);
+    fn candidates(&self, text: &str, mut from: usize, tools: &[Value]) -> Vec<Candidate> {
+        let mut candidates = Vec::new();
+        while let Some(start) = self.find_start(&text[from..]) {
+            let candidate = self.candidate(text, from + start, tools);
+            from = candidate.bytes.end;
+            candidates.push(candidate);
         }
-        attempts
+        candidates
     }
 
-    /// An argument may hold the very marker that ends a call, so each is tried in turn. If none serves, it is the
-    /// first.
-    fn attempt(&self, text: &str, start: usize, tools: &[Value]) -> Attempt {
+    /// Parses the call at `start`. An argument may contain the closing marker, so each occurrence of it is tried in
+    /// turn. If none gives a valid call, the first one's error is returned.
+    fn candidate(&self, text: &str, start: usize, tools: &[Value]) -> Candidate {
         let inside = start + self.open.len();
-        let ender = if self.close.is_empty() { self.open } else { self.close };
-        let ends = text[inside..].match_indices(ender).take_while(|_| !ender.is_empty()).map(|(at, _)| inside + at);
+        let terminator = if self.close.is_empty() { self.open } else { self.close };
+        let ends =
+            text[inside..].match_indices(terminator).take_while(|_| !terminator.is_empty()).map(|(at, _)| inside + at);
         let mut first = None;
         for end in ends.chain(self.close.is_empty().then_some(text.len())) {
-            let calls = (self.read)(text[inside..end].trim(), tools);
-            let attempt = Attempt { bytes: start..end + self.close.len(), calls, is_open: end == text.len() };
-            if attempt.calls.is_ok() {
-                return attempt;
+            let calls = (self.parse_body)(text[inside..end].trim(), tools);
+            let candidate = Candidate { bytes: start..end + self.close.len(), calls, is_unfinished: end == text.len() };
+            if candidate.calls.is_ok() {
+                return candidate;
             }
-            first.get_or_insert(attempt);
+            first.get_or_insert(candidate);
         }
-        first.unwrap_or_else(|| Attempt {
+        first.unwrap_or_else(|| Candidate {
             bytes: start..text.len(),
             calls: Err(anyhow!("it does not end with {}", self.close)),
-            is_open: true,
+            is_unfinished: true,
         })
     }
 
-    fn start(&self, text: &str) -> Option<usize> {
+    fn find_start(&self, text: &str) -> Option<usize> {
         if !self.open.is_empty() {
             return text.find(self.open);
         }
@@ -166,28 +175,37 @@ impl CallFormat {
         (text.trim_start().starts_with('{') && has("name") && (has("parameters") || has("arguments"))).then_some(0)
     }
 
-    /// The start of an unfinished turn that is content however it goes on.
+    /// Returns the part of an unfinished turn that is certain to be content, whatever follows, and so can be streamed.
+    // RENAME: streamable_content
     pub fn settled<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        let may_be_bare = self.open.is_empty() && (text.trim_start().starts_with('{') || text.contains("<think>"));
-        match self.has_channels() {
-            true => channels(text).1.into(),
-            false if may_be_bare => "".into(),
-            false => before_any(text, self.open).trim_end().into(),
+        if self.has_channels() {
+            let (_, content) = split_harmony_channels(text);
+            return content.into();
         }
+        let may_be_untagged_call =
+            self.open.is_empty() && (text.trim_start().starts_with('{') || text.contains("<think>"));
+        if may_be_untagged_call { "".into() } else { before_any(text, self.open).trim_end().into() }
     }
 }
 
-/// The text before `marker`, or before a start of it that the text ends with.
+/// Returns the text before `marker`. If the text only ends with a prefix of the marker, that prefix is removed.
+// RENAME: before_marker
 pub fn before_any<'a>(text: &'a str, marker: &str) -> &'a str {
-    let begun = || {
-        (text.len().saturating_sub(marker.len())..text.len())
-            .find(|&at| text.get(at..).is_some_and(|end| marker.starts_with(end)))
-    };
-    &text[..text.find(marker).filter(|_| !marker.is_empty()).or_else(begun).unwrap_or(text.len())]
+    if !marker.is_empty()
+        && let Some(at) = text.find(marker)
+    {
+        return &text[..at];
+    }
+    for at in text.len().saturating_sub(marker.len())..text.len() {
+        if text.get(at..).is_some_and(|suffix| marker.starts_with(suffix)) {
+            return &text[..at];
+        }
+    }
+    text
 }
 
 impl Call {
-    /// `arguments` is JSON: an object, or a string that holds one.
+    /// Creates a call. `arguments` is JSON: an object, or a string that contains one.
     pub fn new(name: &str, arguments: &str) -> Result<Self> {
         let name = name.trim();
         ensure!(!name.is_empty() && !name.contains([' ', '\n', '<', '{']), "it does not start with a function's name");
@@ -201,20 +219,20 @@ impl Call {
         }
     }
 
-    /// From each argument's name, and its value as JSON.
-    fn of_pairs(name: &str, pairs: &[(&str, String)]) -> Result<Self> {
+    /// Creates a call from each argument's name and its value as JSON text.
+    fn from_pairs(name: &str, pairs: &[(&str, String)]) -> Result<Self> {
         let fields = Vec::from_iter(pairs.iter().map(|(key, value)| format!("{}: {value}", json!(key))));
         Self::new(name, &format!("{{{}}}", fields.join(", ")))
     }
 
-    /// As a chat template takes it.
+    /// Converts the call to the form that a chat template takes.
     pub fn to_json(&self, id: &str) -> Value {
         json!({"id": id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}})
     }
 }
 
-/// Harmony's reasoning, and what it says to the user.
-fn channels(text: &str) -> (Option<String>, String) {
+/// Splits a turn in gpt-oss's Harmony format into its reasoning and its content. Tool calls are skipped.
+fn split_harmony_channels(text: &str) -> (Option<String>, String) {
     let mut reasoning: Option<String> = None;
     let mut content = String::new();
     for (header, body) in text.split("<|end|>").filter_map(|message| message.split_once("<|message|>")) {

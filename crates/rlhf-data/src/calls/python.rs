@@ -1,4 +1,5 @@
-//! Calls as Python writes them, `f(a='x', n=3)`, and Python's literals. JSON's `true`, `false` and `null` count too.
+//! Parses tool calls in Python syntax, such as `f(a='x', n=3)`, and Python literals. JSON's `true`, `false` and `null`
+//! are accepted too.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Value, json};
@@ -7,80 +8,82 @@ use super::Call;
 
 const MAX_DEPTH: usize = 64;
 
-/// One call or several, which may be in a list or each on a line.
+/// Parses one or more calls, which may be in a list or on separate lines.
 pub fn from_python(text: &str, _: &[Value]) -> Result<Vec<Call>> {
     let inside = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
     let mut parser = Parser(inside.unwrap_or(text));
     let mut calls = Vec::new();
     while calls.is_empty() || !parser.0.trim().is_empty() {
         calls.push(parser.call()?);
-        parser.take(",");
+        parser.consume(",");
     }
     Ok(calls)
 }
 
+/// Converts a Python literal to JSON text. Returns `None` if `text` is not exactly one literal.
 pub fn literal_to_json(text: &str) -> Option<String> {
     let mut parser = Parser(text);
     parser.literal(0).ok().filter(|_| parser.0.trim().is_empty())
 }
 
-/// Holds the text that is left.
+/// A recursive descent parser that holds the unparsed rest of the text.
 struct Parser<'a>(&'a str);
 
 impl<'a> Parser<'a> {
-    /// Says whether the text went on with `token`.
-    fn take(&mut self, token: &str) -> bool {
-        self.0.trim_start().strip_prefix(token).inspect(|rest| self.0 = rest).is_some()
+    /// Consumes `token` if it comes next after any white space, and returns whether it did.
+    fn consume(&mut self, token: &str) -> bool {
+        let Some(rest) = self.0.trim_start().strip_prefix(token) else { return false };
+        self.0 = rest;
+        true
     }
 
-    /// A name or a number.
+    /// Consumes a name or a number.
     fn word(&mut self) -> &'a str {
         let text = self.0.trim_start();
-        let word;
-        (word, self.0) =
-            text.split_at(text.find(|c: char| !c.is_alphanumeric() && !"_.+-".contains(c)).unwrap_or(text.len()));
-        word
+        let end = text.find(|c: char| !c.is_alphanumeric() && !"_.+-".contains(c)).unwrap_or(text.len());
+        self.0 = &text[end..];
+        &text[..end]
     }
 
-    /// Up to and with `close`. They have commas between them, and may have one after the last.
+    /// Consumes comma-separated items and the `close` that ends them. A trailing comma is allowed.
     fn items<T>(&mut self, close: &str, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
         let mut items = Vec::new();
-        while !self.take(close) {
+        while !self.consume(close) {
             items.push(item(self)?);
-            ensure!(self.take(",") || self.0.trim_start().starts_with(close), "a `,` or a `{close}` is missing");
+            ensure!(self.consume(",") || self.0.trim_start().starts_with(close), "a `,` or a `{close}` is missing");
         }
         Ok(items)
     }
 
     fn call(&mut self) -> Result<Call> {
         let name = self.word();
-        ensure!(self.take("("), "it is not of the form NAME(KEY=VALUE, …)");
+        ensure!(self.consume("("), "it is not of the form NAME(KEY=VALUE, …)");
         let pairs = self.items(")", |parser| {
             let key = parser.word();
-            ensure!(!key.is_empty() && parser.take("="), "an argument is not of the form KEY=VALUE");
+            ensure!(!key.is_empty() && parser.consume("="), "an argument is not of the form KEY=VALUE");
             Ok((key, parser.literal(0)?))
         })?;
-        Call::of_pairs(name, &pairs)
+        Call::from_pairs(name, &pairs)
     }
 
-    /// As JSON.
+    /// Consumes a literal, and returns it as JSON text.
     fn literal(&mut self, depth: usize) -> Result<String> {
         ensure!(depth < MAX_DEPTH, "a value is nested more than {MAX_DEPTH} deep");
         for (open, close) in [("[", "]"), ("(", ")")] {
-            if self.take(open) {
+            if self.consume(open) {
                 return Ok(format!("[{}]", self.items(close, |parser| parser.literal(depth + 1))?.join(", ")));
             }
         }
-        if self.take("{") {
+        if self.consume("{") {
             let fields = self.items("}", |parser| {
                 let key = parser.literal(depth + 1)?;
-                ensure!(parser.take(":"), "a `:` is missing");
+                ensure!(parser.consume(":"), "a `:` is missing");
                 let key = if key.starts_with('"') { key } else { json!(key).to_string() };
                 Ok(format!("{key}: {}", parser.literal(depth + 1)?))
             })?;
             return Ok(format!("{{{}}}", fields.join(", ")));
         }
-        if let Some(quote) = ["\"\"\"", "'''", "\"", "'"].into_iter().find(|quote| self.take(quote)) {
+        if let Some(quote) = ["\"\"\"", "'''", "\"", "'"].into_iter().find(|quote| self.consume(quote)) {
             return Ok(json!(self.string(quote)?).to_string());
         }
         Ok(match self.word() {
@@ -88,7 +91,7 @@ impl<'a> Parser<'a> {
             "False" | "false" => "false".into(),
             "None" | "null" => "null".into(),
             number if number.parse::<serde_json::Number>().is_ok() => number.into(),
-            // As `.5` and `1.`, which JSON lacks.
+            // Python allows numbers such as `.5` and `1.`, which JSON does not.
             word => match word.parse::<f64>() {
                 Ok(number) if number.is_finite() => json!(number).to_string(),
                 _ => bail!("a value is no literal"),
@@ -96,35 +99,38 @@ impl<'a> Parser<'a> {
         })
     }
 
-    /// After its opening quote.
+    /// Consumes a string whose opening quote has been consumed.
     fn string(&mut self, quote: &str) -> Result<String> {
-        // In UTF-16, since JSON's escapes spell some characters in two halves.
+        // The string is built as UTF-16, because JSON-style escapes write some characters as surrogate pairs.
         let mut units: Vec<u16> = Vec::new();
         loop {
             if let Some(rest) = self.0.strip_prefix(quote) {
                 self.0 = rest;
                 return Ok(String::from_utf16_lossy(&units));
             }
-            let letter = self.letter()?;
-            let code = if letter == '\\' { self.escape()? } else { Some(letter.into()) };
+            let c = self.next_char()?;
+            let code = if c == '\\' { self.escape()? } else { Some(c.into()) };
             match code.map(|code| (code, char::from_u32(code))) {
-                Some((_, Some(letter))) => units.extend(&*letter.encode_utf16(&mut [0; 2])),
-                Some((half, None)) => units.push(half.try_into().ok().context("a string has an invalid escape")?),
+                Some((_, Some(c))) => units.extend(&*c.encode_utf16(&mut [0; 2])),
+                Some((surrogate, None)) => {
+                    units.push(surrogate.try_into().ok().context("a string has an invalid escape")?)
+                }
                 None => {}
             }
         }
     }
 
-    fn letter(&mut self) -> Result<char> {
-        let letter = self.0.chars().next().context("a string does not end")?;
-        self.0 = &self.0[letter.len_utf8()..];
-        Ok(letter)
+    fn next_char(&mut self) -> Result<char> {
+        let c = self.0.chars().next().context("a string does not end")?;
+        self.0 = &self.0[c.len_utf8()..];
+        Ok(c)
     }
 
-    /// After a backslash. One that begins no escape stays, as in Python, and one before a line's end gives nothing.
+    /// Consumes an escape after its backslash. As in Python, an unknown escape keeps its backslash, and an escaped line
+    /// break yields nothing.
     fn escape(&mut self) -> Result<Option<u32>> {
         let before = self.0;
-        let letter = match self.letter()? {
+        let c = match self.next_char()? {
             '\n' => return Ok(None),
             'x' => return self.hexadecimal(2),
             'u' => return self.hexadecimal(4),
@@ -134,13 +140,13 @@ impl<'a> Parser<'a> {
             'r' => '\r',
             'b' => '\x08',
             'f' => '\x0c',
-            letter @ ('\\' | '\'' | '"') => letter,
+            c @ ('\\' | '\'' | '"') => c,
             _ => {
                 self.0 = before;
                 '\\'
             }
         };
-        Ok(Some(letter.into()))
+        Ok(Some(c.into()))
     }
 
     fn hexadecimal(&mut self, digits: usize) -> Result<Option<u32>> {

@@ -1,18 +1,21 @@
-//! Gives an argument between tags its type. Only the tool's schema tells the number 1 from the text `1`.
+//! Infers the type of an argument that is written between tags. Only the tool's schema distinguishes the number 1 from
+//! the string `1`.
 
 use serde_json::{Value, json};
 
 use super::python::literal_to_json;
 
-/// The value that `text` stands for, as JSON. It is text unless the schema allows what else it spells.
+/// Converts an argument's text to JSON. It stays a string if the schema is unknown, or if the schema allows a string
+/// and does not allow the type that the text would otherwise parse as.
 pub fn typed_json(function: &str, key: &str, text: &str, tools: &[Value]) -> String {
     let mut functions = tools.iter().map(|tool| tool.get("function").unwrap_or(tool));
-    let schema = functions.find(|it| it["name"] == function).map(|it| &it["parameters"]["properties"][key]);
+    let schema = functions.find(|tool| tool["name"] == function).map(|tool| &tool["parameters"]["properties"][key]);
     let as_text = json!(text).to_string();
     let Some(schema) = schema.filter(|schema| !schema.is_null()) else { return as_text };
     let is_json = serde_json::from_str::<Value>(text).is_ok();
-    let spelt = if is_json { Some(text.trim().to_owned()) } else { literal_to_json(text) };
-    let Some((json, value)) = spelt.and_then(|json| serde_json::from_str(&json).ok().map(|value| (json, value))) else {
+    let as_json = if is_json { Some(text.trim().to_owned()) } else { literal_to_json(text) };
+    let Some((json, value)) = as_json.and_then(|json| serde_json::from_str(&json).ok().map(|value| (json, value)))
+    else {
         return as_text;
     };
     let types = types(schema);
@@ -20,14 +23,16 @@ pub fn typed_json(function: &str, key: &str, text: &str, tools: &[Value]) -> Str
     if types.contains(&"string") && (value.is_string() || !is_allowed) { as_text } else { json }
 }
 
-/// Those that a schema allows, in any of the ways that pydantic and OpenAI's strict mode spell a choice.
+/// Lists the types that a schema allows, including the unions that pydantic and OpenAI's strict mode generate.
 fn types(schema: &Value) -> Vec<&str> {
     let list = |key: &str| schema[key].as_array().into_iter().flatten();
     let mut found = Vec::from_iter(schema["type"].as_str());
     found.extend(list("type").filter_map(Value::as_str));
     found.extend(list("enum").chain(schema.get("const")).map(|value| -> &str { type_of(value) }));
     found.extend(list("anyOf").chain(list("oneOf")).chain(list("allOf")).flat_map(types));
-    found.extend((schema["nullable"] == true).then_some("null"));
+    if schema["nullable"] == true {
+        found.push("null");
+    }
     found
 }
 

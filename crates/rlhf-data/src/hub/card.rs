@@ -1,17 +1,18 @@
-//! The `configs` of a data set's card: its subsets, and the files of their splits.
+//! Parses the `configs` section of a dataset card, which lists the dataset's subsets and the files of their splits.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Map, Value};
 
-use crate::record::text;
+use crate::record::to_text;
 
-/// The second holds YAML alone, and overrides the first.
-pub const FILES: [&str; 2] = ["README.md", ".huggingface.yaml"];
-/// Options of `datasets`' readers that choose among a file's rows or columns.
-const NOT_APPLIED: [&str; 8] = ["filters", "nrows", "skiprows", "skipfooter", "comment", "field", "columns", "usecols"];
+/// The files that may hold the card's metadata. The second is pure YAML, and overrides the first.
+pub const CARD_FILES: [&str; 2] = ["README.md", ".huggingface.yaml"];
+/// Options with which the `datasets` library selects some of a file's rows or columns.
+const UNSUPPORTED_OPTIONS: [&str; 8] =
+    ["filters", "nrows", "skiprows", "skipfooter", "comment", "field", "columns", "usecols"];
 
 /// Each split's name and globs.
-type Globs = Vec<(String, Vec<String>)>;
+type SplitGlobs = Vec<(String, Vec<String>)>;
 
 pub struct Subset {
     pub name: String,
@@ -19,15 +20,15 @@ pub struct Subset {
     fields: Map<String, Value>,
 }
 
-/// `None` if the file does not speak of them.
+/// Parses the subsets in a card file. Returns `None` if the file does not define any.
 pub fn subsets(file: &str, contents: &str) -> Result<Option<Vec<Subset>>> {
-    let yaml = if file == FILES[0] { front_matter(contents) } else { contents.into() };
+    let yaml = if file == CARD_FILES[0] { front_matter(contents) } else { contents.into() };
     if !yaml.contains("configs") {
         return Ok(None);
     }
     let card: Value = serde_saphyr::from_str(&yaml)?;
     let subset = |config: &Value| {
-        let name = text(config.get("config_name").context("one of its `configs` has no `config_name`")?);
+        let name = to_text(config.get("config_name").context("one of its `configs` has no `config_name`")?);
         let fields = config.as_object().cloned().unwrap_or_default();
         Ok(Subset { is_default: name == "default" || config["default"] == true, name, fields })
     };
@@ -43,30 +44,34 @@ pub fn subsets(file: &str, contents: &str) -> Result<Option<Vec<Subset>>> {
 fn front_matter(card: &str) -> String {
     let mut lines = card.trim_start_matches('\u{feff}').trim_start().lines();
     let is_rule = |line: &str| line.trim_end() == "---";
-    let has_any = lines.next().is_some_and(is_rule);
-    lines.take_while(|line| has_any && !is_rule(line)).map(|line| format!("{line}\n")).collect()
+    if !lines.next().is_some_and(is_rule) {
+        return String::new();
+    }
+    lines.take_while(|line| !is_rule(line)).map(|line| format!("{line}\n")).collect()
 }
 
 impl Subset {
-    /// What its paths start with: nothing, or a folder and a slash.
+    /// Returns the subset's `data_dir` as a path prefix, which is empty or ends with a slash.
     pub fn folder(&self) -> String {
-        let folder = self.fields.get("data_dir").filter(|folder| !folder.is_null()).map(text).unwrap_or_default();
+        let folder = self.fields.get("data_dir").filter(|folder| !folder.is_null()).map(to_text).unwrap_or_default();
         folder.split('/').filter(|part| !["", "."].contains(part)).map(|part| format!("{part}/")).collect()
     }
 
-    /// `None` if the files' names are to tell.
-    pub fn globs(&self) -> Result<Option<Globs>> {
+    /// Returns the subset's `data_files`, or `None` if its splits must be inferred from the files' names.
+    pub fn globs(&self) -> Result<Option<SplitGlobs>> {
         if let Some(option) =
-            NOT_APPLIED.iter().find(|option| self.fields.get(**option).is_some_and(|set| !set.is_null()))
+            UNSUPPORTED_OPTIONS.iter().find(|option| self.fields.get(**option).is_some_and(|set| !set.is_null()))
         {
             bail!("its card sets `{option}` for `{}`, which rlhf does not apply", self.name);
         }
         let list = |value: &Value| value.as_array().cloned().unwrap_or_else(|| vec![value.clone()]);
         let paths = |value: &Value| list(value).iter().map(|path| path.as_str().map(Into::into)).collect::<Option<_>>();
         let Some(files) = self.fields.get("data_files").filter(|files| !files.is_null()) else { return Ok(None) };
-        let splits: Option<Globs> = match paths(files) {
+        let splits: Option<SplitGlobs> = match paths(files) {
             Some(paths) => Some(vec![("train".into(), paths)]),
-            None => list(files).iter().map(|entry| Some((text(entry.get("split")?), paths(&entry["path"])?))).collect(),
+            None => {
+                list(files).iter().map(|entry| Some((to_text(entry.get("split")?), paths(&entry["path"])?))).collect()
+            }
         };
         let splits = splits.with_context(|| format!("the `data_files` of `{}` are not splits and paths", self.name))?;
         for (at, (name, _)) in splits.iter().enumerate() {

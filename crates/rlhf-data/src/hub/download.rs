@@ -1,4 +1,4 @@
-//! One download into the cache: within its time limits, and checked.
+//! Downloads one file into the cache, with timeouts, and verifies it.
 
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -8,20 +8,21 @@ use std::time::Duration;
 use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
 use hf_hub::{HFError, HFRepositorySync, RepoType};
 
-use super::OnDownload;
 use super::errors::timed_out;
-use crate::sha256_of_file;
+use super::{Attempt, OnDownload};
+use crate::hash::sha256_of_file;
 
-/// Also says whether it began. hf-hub first asks about the file, with no time limit, so it runs on a thread that is
-/// left behind if the answer takes longer than `patience`.
-pub fn download<T: RepoType>(
+/// Downloads `file` at `commit`. hf-hub first requests the file's metadata with no timeout, so the download runs on a
+/// thread that is abandoned if no answer arrives within `metadata_timeout`.
+pub(super) fn download<T: RepoType>(
     remote: &Arc<HFRepositorySync<T>>,
-    [commit, file]: [&str; 2],
-    patience: Duration,
-    report: Option<&OnDownload>,
-) -> (Result<PathBuf, HFError>, bool) {
+    commit: &str,
+    file: &str,
+    metadata_timeout: Duration,
+    on_download: Option<&OnDownload>,
+) -> Attempt<PathBuf> {
     let size = Arc::new(AtomicU64::new(0));
-    let progress = Progress::new(Watcher { report: report.cloned(), size: size.clone() });
+    let progress = Progress::new(ProgressWatcher { on_download: on_download.cloned(), size: size.clone() });
     let remote = remote.clone();
     let commit = commit.to_owned();
     let file = file.to_owned();
@@ -29,17 +30,21 @@ pub fn download<T: RepoType>(
     std::thread::spawn(move || {
         drop(sender.send(remote.download_file().filename(file).revision(commit).progress(progress).send()));
     });
-    let outcome = match receiver.recv_timeout(patience) {
+    let outcome = match receiver.recv_timeout(metadata_timeout) {
         Ok(outcome) => outcome,
         Err(_) if size.load(Ordering::Relaxed) == 0 => Err(timed_out()),
         Err(_) => receiver.recv().unwrap_or_else(|_| Err(HFError::Other("the download broke off".into()))),
     };
     let size = size.load(Ordering::Relaxed);
-    (outcome.and_then(|path| if size > 0 { verified(path, size) } else { Ok(path) }), size > 0)
+    if size == 0 {
+        return Attempt { result: outcome, download_began: false };
+    }
+    Attempt { result: outcome.and_then(|path| verify_download(path, size)), download_began: true }
 }
 
-/// hf-hub caches whatever the server sends, be it an error page. Such a file is taken out again.
-fn verified(path: PathBuf, size: u64) -> Result<PathBuf, HFError> {
+/// Checks a file's size and hash, and removes it from the cache if they are wrong. hf-hub caches whatever the server
+/// sends, even an error page.
+fn verify_download(path: PathBuf, size: u64) -> Result<PathBuf, HFError> {
     let blob = path.canonicalize()?;
     // A large file is cached under its SHA-256.
     let hash = blob.file_name().and_then(|name| name.to_str()).filter(|name| name.len() == 64);
@@ -48,26 +53,32 @@ fn verified(path: PathBuf, size: u64) -> Result<PathBuf, HFError> {
         return Ok(path);
     }
     std::fs::remove_file(&blob)?;
-    // It is gone already unless it was a link to the blob.
+    // If `path` was not a symlink, it was the blob and has just been removed.
     let _ = std::fs::remove_file(&path);
     Err(HFError::Other("what arrived was incomplete or damaged".into()))
 }
 
-struct Watcher {
-    report: Option<OnDownload>,
-    /// As the hub states it; 0 for a file that was in the cache.
+struct ProgressWatcher {
+    on_download: Option<OnDownload>,
+    /// The file's size according to the hub. It stays 0 if the file was already cached.
     size: Arc<AtomicU64>,
 }
 
-impl ProgressHandler for Watcher {
+impl ProgressHandler for ProgressWatcher {
     fn on_progress(&self, event: &ProgressEvent) {
-        let report = |done, total| self.report.iter().for_each(|report| report(done, total));
+        let report = |done, total| {
+            if let Some(on_download) = &self.on_download {
+                on_download(done, total);
+            }
+        };
         match event {
             ProgressEvent::Download(DownloadEvent::Start { total_bytes, .. }) => {
                 self.size.store(*total_bytes, Ordering::Relaxed)
             }
             ProgressEvent::Download(DownloadEvent::Progress { files }) => {
-                files.iter().for_each(|file| report(file.bytes_completed, file.total_bytes));
+                for file in files {
+                    report(file.bytes_completed, file.total_bytes);
+                }
             }
             ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. }) => {
                 report(*bytes_completed, *total_bytes);

@@ -1,9 +1,9 @@
-//! What the hub's failures mean, and what to do about each.
+//! Classifies the hub's errors, and turns them into messages that say what to do.
 
 use anyhow::{Error, anyhow};
 use hf_hub::{HFError, RepoType};
 
-use super::environment::{ANSWER_TIMEOUT, DOWNLOAD_TIMEOUT};
+use super::environment::{DOWNLOAD_TIMEOUT, METADATA_TIMEOUT};
 use super::{MAIN, Repository};
 
 pub fn timed_out() -> HFError {
@@ -15,21 +15,22 @@ pub fn is_timeout(error: &HFError) -> bool {
         || matches!(error, HFError::Io(error) if error.kind() == std::io::ErrorKind::TimedOut)
 }
 
+/// Returns whether the error means that the hub is unavailable, rather than that it rejected the request.
 pub fn is_unreachable(error: &HFError) -> bool {
     matches!(error, HFError::Request { .. } | HFError::RateLimited { .. })
-        || matches!(error, HFError::Http { context } if !is_refusal(context.status.as_u16()))
+        || matches!(error, HFError::Http { context } if !is_denied_or_missing(context.status.as_u16()))
         || is_timeout(error)
 }
 
-/// hf-hub sorts these out for a download, but not for a listing.
-fn is_refusal(status: u16) -> bool {
+/// hf-hub has error variants for these statuses in a download, but not in a listing.
+fn is_denied_or_missing(status: u16) -> bool {
     [401, 403, 404].contains(&status)
 }
 
-/// With no URL, since one may be signed, or hold a password.
+/// Describes an error with its URLs removed, because a URL may be signed or contain a password.
 pub fn cause(error: &HFError) -> String {
     if is_timeout(error) {
-        return format!("it did not answer within {ANSWER_TIMEOUT} or {DOWNLOAD_TIMEOUT}");
+        return format!("it did not answer within {METADATA_TIMEOUT} or {DOWNLOAD_TIMEOUT}");
     }
     let text = error.to_string();
     text.split(' ').map(|word| if word.contains("://") { "the hub" } else { word }).collect::<Vec<_>>().join(" ")
@@ -59,7 +60,7 @@ impl<T: RepoType> Repository<T> {
                 anyhow!("{unknown}, or has no {file}; check the spelling")
             }
             HFError::AuthRequired { context } | HFError::Forbidden { context } | HFError::Http { context }
-                if is_refusal(context.status.as_u16()) =>
+                if is_denied_or_missing(context.status.as_u16()) =>
             {
                 match context.error_code.as_deref() {
                     Some("GatedRepo") => anyhow!(
@@ -67,7 +68,7 @@ impl<T: RepoType> Repository<T> {
                          that account"
                     ),
                     Some("RevisionNotFound") => anyhow!("{unknown}; check the revision, after the @"),
-                    // The hub answers so for a private repository too.
+                    // The hub gives the same answer for a private repository.
                     Some("RepoNotFound") => anyhow!("{unknown}; check the spelling, or set HF_TOKEN if it is private"),
                     _ if context.status == 404 => anyhow!("{unknown}; check the spelling"),
                     _ => anyhow!(

@@ -1,4 +1,4 @@
-//! The Hugging Face hub, through the cache that Python's tools use.
+//! Downloads models and datasets from the Hugging Face hub, into the same cache that the Python libraries use.
 
 mod card;
 mod dataset;
@@ -25,33 +25,33 @@ pub use self::model::ModelFiles;
 pub use self::splits::Split;
 pub(crate) use self::splits::local_split;
 
-const TRIES: u32 = 3;
+const MAX_TRIES: u32 = 3;
 const MAIN: &str = "main";
 
-/// Told the bytes received and the bytes in all, as a file downloads.
+/// A progress callback, which receives the bytes downloaded so far and the file's total size.
 pub type OnDownload = Arc<dyn Fn(u64, u64) + Send + Sync>;
 
 struct Repository<T: RepoType> {
     name: String,
-    /// A branch, a tag or a commit.
+    /// A branch, a tag or a commit hash.
     revision: String,
-    /// "model" or "data set".
+    /// What messages call the repository: "model" or "data set".
     noun: &'static str,
-    /// How to name a local copy.
+    /// The setting that names a local copy, for error messages.
     setting: &'static str,
-    /// Its own in the cache.
+    /// The repository's folder in the cache.
     folder: PathBuf,
-    /// The same hub, with the time limit for answers and with that for downloads.
-    questions: HFRepositorySync<T>,
-    downloads: Arc<HFRepositorySync<T>>,
-    patience: Duration,
-    /// What the revision stands for, so that all files come from one snapshot. Empty until it is pinned.
+    /// The client for metadata requests. Downloads have their own, with a different timeout.
+    metadata_client: HFRepositorySync<T>,
+    download_client: Arc<HFRepositorySync<T>>,
+    metadata_timeout: Duration,
+    /// The commit that the revision resolved to, so that all files come from one snapshot. It is empty until `pin`.
     commit: String,
-    /// Why only the cache is used, if so.
+    /// The reason that only the cache is used, if that is the case.
     offline: Option<String>,
 }
 
-/// Whether a name has the form `owner/name`, or `name`.
+/// Returns whether a name has the form `owner/name` or `name`.
 fn is_hub_name(name: &str) -> bool {
     let is_part = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric())
@@ -60,26 +60,40 @@ fn is_hub_name(name: &str) -> bool {
     name.split('/').count() <= 2 && name.split('/').all(is_part)
 }
 
-/// Whether a path stays within any folder that it is joined to.
-fn is_inside(path: &str) -> bool {
+/// Returns whether a path is relative and cannot escape a folder that it is joined to.
+fn is_contained_path(path: &str) -> bool {
     path.split('/').all(|part| !["", ".", ".."].contains(&part))
 }
 
-/// Tries again if the hub fails, or a download that began is not the file that was promised. A hub that has already
-/// kept us waiting in silence is not asked again.
-fn retrying<R>(request: impl Fn() -> (Result<R, HFError>, bool)) -> Result<R, HFError> {
+/// The result of one try at a request.
+struct Attempt<R> {
+    result: Result<R, HFError>,
+    /// Whether the hub started to send a file.
+    download_began: bool,
+}
+
+impl<R> Attempt<R> {
+    fn of_metadata(result: Result<R, HFError>) -> Self {
+        Self { result, download_began: false }
+    }
+}
+
+/// Retries a request after a transient error, or after a download that began and then failed. A request that timed out
+/// with no answer is not retried.
+fn with_retries<R>(request: impl Fn() -> Attempt<R>) -> Result<R, HFError> {
     let mut tries = 1;
     loop {
-        match request() {
+        let Attempt { result, download_began } = request();
+        let Err(error) = &result else { return result };
+        if matches!(error, HFError::CacheLockTimeout { .. }) {
             // Another process is downloading the same file.
-            (Err(HFError::CacheLockTimeout { .. }), _) => continue,
-            (Err(error), has_begun)
-                if tries < TRIES && (has_begun || (is_unreachable(&error) && !is_timeout(&error))) =>
-            {
-                std::thread::sleep(Duration::from_millis(200 << tries));
-            }
-            (outcome, _) => return outcome,
+            continue;
         }
+        let is_transient = download_began || (is_unreachable(error) && !is_timeout(error));
+        if !is_transient || tries >= MAX_TRIES {
+            return result;
+        }
+        std::thread::sleep(Duration::from_millis(200 << tries));
         tries += 1;
     }
 }
@@ -87,7 +101,10 @@ fn retrying<R>(request: impl Fn() -> (Result<R, HFError>, bool)) -> Result<R, HF
 impl<T: RepoType> Repository<T> {
     fn new(name: &str, revision: Option<&str>, kind: T, noun: &'static str, setting: &'static str) -> Result<Self> {
         let revision = revision.unwrap_or(MAIN).replace("%2F", "/").replace("%2f", "/");
-        ensure!(is_inside(&revision), "`{revision}` is no revision of {name}; name a branch, a tag or a commit");
+        ensure!(
+            is_contained_path(&revision),
+            "`{revision}` is no revision of {name}; name a branch, a tag or a commit"
+        );
         let environment = Environment::read()?;
         let (owner, repository) = hf_hub::split_id(name);
         let remote = |timeout| environment.client(timeout).map(|client| client.repository(kind, owner, repository));
@@ -97,27 +114,32 @@ impl<T: RepoType> Repository<T> {
             noun,
             setting,
             folder: environment.cache.join(format!("{}--{}", kind.plural(), name.replace('/', "--"))),
-            questions: remote(environment.answer_timeout)?,
-            downloads: remote(environment.download_timeout)?.into(),
-            patience: environment.answer_timeout,
+            metadata_client: remote(environment.metadata_timeout)?,
+            download_client: remote(environment.download_timeout)?.into(),
+            metadata_timeout: environment.metadata_timeout,
             commit: String::new(),
             offline: environment.offline.map(|variable| format!("{variable} is set")),
         })
     }
 
-    /// With its revision, if one was named.
+    /// Returns the repository's name for messages, with its revision if that is not `main`.
     fn title(&self) -> String {
         if self.revision == MAIN { self.name.clone() } else { format!("{}@{}", self.name, self.revision) }
     }
 
-    /// `None` if only the cache is to be used, as it is from now on if the hub cannot be reached.
-    fn ask<R>(&mut self, about: &str, question: impl Fn(&Self) -> Result<R, HFError>) -> Result<Option<R>> {
-        match self.offline.is_none().then(|| retrying(|| (question(self), false))).transpose() {
+    /// Makes a metadata request about `subject`. Returns `None` when offline. If the hub cannot be reached, the
+    /// repository goes offline from then on.
+    fn query<R>(&mut self, subject: &str, request: impl Fn(&Self) -> Result<R, HFError>) -> Result<Option<R>> {
+        if self.offline.is_some() {
+            return Ok(None);
+        }
+        match with_retries(|| Attempt::of_metadata(request(self))) {
+            Ok(answer) => Ok(Some(answer)),
             Err(error) if is_unreachable(&error) => {
                 self.go_offline(&error);
                 Ok(None)
             }
-            answer => answer.map_err(|error| self.explain(about, error)),
+            Err(error) => Err(self.explain(subject, error)),
         }
     }
 
@@ -129,27 +151,31 @@ impl<T: RepoType> Repository<T> {
         self.offline = Some(why);
     }
 
-    /// The paths of the files in and below a folder.
+    /// Lists the files in and below a folder of the repository.
     fn list(&self, revision: &str, folder: Option<&str>) -> Result<Vec<String>, HFError> {
         let entries =
-            self.questions.list_tree().revision(revision).maybe_path_in_repo(folder).recursive(true).send()?;
+            self.metadata_client.list_tree().revision(revision).maybe_path_in_repo(folder).recursive(true).send()?;
         let path = |entry| if let RepoTreeEntry::File { path, .. } = entry { Some(path) } else { None };
-        Ok(entries.into_iter().filter_map(path).filter(|path| is_inside(path)).collect())
+        Ok(entries.into_iter().filter_map(path).filter(|path| is_contained_path(path)).collect())
     }
 
-    /// Finds the revision's commit, by asking about a small file. hf-hub's download would keep to the commit in the
-    /// cache for as long as that one file stays the same.
+    /// Resolves the revision to a commit, by requesting the metadata of a small file. A download through hf-hub would
+    /// not do, because it keeps the cached commit as long as that one file is unchanged.
     fn pin(&mut self, file: &str) -> Result<()> {
         let is_commit = self.revision.len() == 40 && self.revision.chars().all(|c| c.is_ascii_hexdigit());
-        let about = |hub: &Self| hub.questions.get_file_metadata().filepath(file).revision(&hub.revision).send();
-        let commit =
-            if is_commit { Some(self.revision.clone()) } else { self.ask(file, about)?.map(|about| about.commit_hash) };
+        let metadata =
+            |hub: &Self| hub.metadata_client.get_file_metadata().filepath(file).revision(&hub.revision).send();
+        let commit = if is_commit {
+            Some(self.revision.clone())
+        } else {
+            self.query(file, metadata)?.map(|metadata| metadata.commit_hash)
+        };
         self.commit = match commit {
             Some(commit) => commit,
-            None => std::fs::read_to_string(self.reference()).map_err(|_| self.not_cached(file))?.trim().into(),
+            None => std::fs::read_to_string(self.ref_path()).map_err(|_| self.not_cached(file))?.trim().into(),
         };
         ensure!(
-            is_inside(&self.commit),
+            is_contained_path(&self.commit),
             "{}: its commit is `{}`; remove {}",
             self.title(),
             self.commit,
@@ -158,47 +184,55 @@ impl<T: RepoType> Repository<T> {
         Ok(())
     }
 
-    fn reference(&self) -> PathBuf {
+    fn ref_path(&self) -> PathBuf {
         self.folder.join("refs").join(&self.revision)
     }
 
-    /// Notes in the cache what the revision stands for, once that snapshot is of use.
-    fn remember(&self) -> Result<()> {
-        if self.revision == self.commit { Ok(()) } else { write_to_cache(&self.reference(), &self.commit) }
+    /// Records the revision's commit in the cache. Call this only once the snapshot is usable.
+    fn write_ref(&self) -> Result<()> {
+        if self.revision == self.commit { Ok(()) } else { write_to_cache(&self.ref_path(), &self.commit) }
     }
 
     fn snapshot(&self) -> PathBuf {
         self.folder.join("snapshots").join(&self.commit)
     }
 
-    fn fetch_if_present(&self, file: &str, report: Option<&OnDownload>) -> Result<Option<PathBuf>> {
+    /// Returns a file's path in the cache, downloading it if necessary. Returns `None` if the repository has no such
+    /// file, or if it is offline and the file is not cached.
+    fn fetch_if_present(&self, file: &str, on_download: Option<&OnDownload>) -> Result<Option<PathBuf>> {
         let cached = Some(self.snapshot().join(file)).filter(|path| path.exists());
         let is_absent = self.folder.join(".no_exist").join(&self.commit).join(file).exists();
         if cached.is_some() || is_absent || self.offline.is_some() {
             return Ok(cached);
         }
-        match retrying(|| download::download(&self.downloads, [&self.commit, file], self.patience, report)) {
+        match with_retries(|| {
+            download::download(&self.download_client, &self.commit, file, self.metadata_timeout, on_download)
+        }) {
             Ok(path) => Ok(Some(path)),
             Err(HFError::EntryNotFound { .. }) => Ok(None),
             Err(error) => Err(self.explain(file, error)),
         }
     }
 
-    fn fetch(&self, file: &str, report: Option<&OnDownload>) -> Result<PathBuf> {
+    fn fetch(&self, file: &str, on_download: Option<&OnDownload>) -> Result<PathBuf> {
         let absent = || HFError::EntryNotFound { path: file.into(), repo_id: self.name.clone(), context: None };
-        self.fetch_if_present(file, report)?.ok_or_else(|| self.explain(file, absent()))
+        self.fetch_if_present(file, on_download)?.ok_or_else(|| self.explain(file, absent()))
     }
 }
 
-/// In one step, since other processes read it. A cache that already says so may be read-only.
+/// Writes a file atomically, because other processes may read it. If it already holds `text`, nothing is written, so a
+/// read-only cache works.
 fn write_to_cache(path: &Path, text: &str) -> Result<()> {
     if std::fs::read_to_string(path).is_ok_and(|present| present.trim() == text) {
         return Ok(());
     }
-    let aside = path.with_added_extension(format!("{}.partial", std::process::id()));
+    let partial = path.with_added_extension(format!("{}.partial", std::process::id()));
     let write = || {
-        path.parent().map(std::fs::create_dir_all).transpose()?;
-        std::fs::write(&aside, text).and_then(|()| std::fs::rename(&aside, path))
+        if let Some(parent) = path.parent() {
+            std::fs::create_dir_all(parent)?;
+        }
+        std::fs::write(&partial, text)?;
+        std::fs::rename(&partial, path)
     };
     write().with_context(|| format!("cannot write {}; set HF_HOME to a folder that can be written", path.display()))
 }

@@ -1,4 +1,4 @@
-//! Finds a model's files, in a folder or on the hub.
+//! Finds a model's files, in a local folder or on the hub.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -9,21 +9,22 @@ use rlhf_track::console;
 use serde_json::Value;
 
 use super::errors::{cause, is_unreachable};
-use super::names::{NAMED_TEMPLATES, OF_VISION, OPTIONAL, TOKENIZER, VOCABULARY, template_name};
-use super::{OnDownload, Repository, is_hub_name, retrying};
-use crate::{sha256, sha256_of_file};
+use super::names::{NAMED_TEMPLATES, OPTIONAL_TOKENIZER_FILES, TOKENIZER, VISION_FILES, VOCABULARY, template_name};
+use super::{Attempt, OnDownload, Repository, is_hub_name, with_retries};
+use crate::hash::{sha256, sha256_of_file};
 
-const SINGLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+const SINGLE_WEIGHTS_FILE: &str = "model.safetensors";
+const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 
-/// A folder that holds a model's config and tokenizer. Weights come later, so that a job can be refused before them.
+/// A folder with a model's config and tokenizer. The weights are downloaded separately, so that an invalid job can be
+/// rejected before a long download.
 pub struct ModelFiles {
     folder: PathBuf,
     hub: Option<Repository<RepoTypeModel>>,
 }
 
 impl ModelFiles {
-    /// `name` is a folder if one exists, and else a hub name, with any `@REVISION`.
+    /// Treats `name` as a folder if one exists, and otherwise as a hub name with an optional `@REVISION`.
     pub fn locate(name: &str) -> Result<Self> {
         let path = PathBuf::from(&*shellexpand::tilde(name));
         if path.is_dir() {
@@ -40,15 +41,17 @@ impl ModelFiles {
         hub.fetch("config.json", None)?;
         let config = serde_json::from_slice::<Value>(&std::fs::read(hub.snapshot().join("config.json"))?);
         let has_vision = config.is_ok_and(|config| config["vision_config"].is_object());
-        let of_vision = if has_vision { OF_VISION.to_vec() } else { Vec::new() };
-        // The vocabulary comes last, so a cache that has it lacks nothing else of the tokenizer.
-        for file in named_templates(&mut hub).iter().map(String::as_str).chain(OPTIONAL).chain(of_vision) {
+        let vision_files = if has_vision { VISION_FILES.to_vec() } else { Vec::new() };
+        // The vocabulary is fetched last, so a cache that has it also has the tokenizer's other files.
+        for file in
+            named_templates(&mut hub).iter().map(String::as_str).chain(OPTIONAL_TOKENIZER_FILES).chain(vision_files)
+        {
             hub.fetch_if_present(file, None)?;
         }
         if hub.fetch_if_present(TOKENIZER, None)?.is_none() {
             hub.fetch_if_present(VOCABULARY, None)?;
         }
-        hub.remember()?;
+        hub.write_ref()?;
         Ok(Self { folder: hub.snapshot(), hub: Some(hub) })
     }
 
@@ -56,15 +59,15 @@ impl ModelFiles {
         &self.folder
     }
 
-    /// Makes sure that the weights are in the folder too.
+    /// Downloads any weights that are not in the folder yet.
     pub fn fetch_weights(&self, on_download: &OnDownload) -> Result<()> {
         let Some(hub) = &self.hub else { return Ok(()) };
-        if hub.fetch_if_present(SINGLE, Some(on_download))?.is_some() {
+        if hub.fetch_if_present(SINGLE_WEIGHTS_FILE, Some(on_download))?.is_some() {
             return Ok(());
         }
-        if hub.fetch_if_present(INDEX, None)?.is_none() {
+        if hub.fetch_if_present(WEIGHTS_INDEX, None)?.is_none() {
             if hub.offline.is_some() {
-                return Err(hub.not_cached(SINGLE));
+                return Err(hub.not_cached(SINGLE_WEIGHTS_FILE));
             }
             bail!(
                 "the model {} has no safetensors weights, and pickle weights (.bin) are not read; save it again with \
@@ -79,23 +82,23 @@ impl ModelFiles {
     }
 
     fn weight_files(&self) -> Result<BTreeSet<String>> {
-        let index = self.folder.join(INDEX);
-        if self.folder.join(SINGLE).exists() || !index.exists() {
-            return Ok([SINGLE.into()].into());
+        let index = self.folder.join(WEIGHTS_INDEX);
+        if self.folder.join(SINGLE_WEIGHTS_FILE).exists() || !index.exists() {
+            return Ok([SINGLE_WEIGHTS_FILE.into()].into());
         }
         let json: Value =
             serde_json::from_slice(&std::fs::read(&index)?).with_context(|| index.display().to_string())?;
         let shards = json["weight_map"].as_object().into_iter().flat_map(|map| map.values().filter_map(Value::as_str));
         let check = |shard: &str| {
-            let is_inside = Path::new(shard).file_name() == Some(shard.as_ref());
-            ensure!(is_inside, "{} names `{shard}`, outside its folder", index.display());
+            let is_contained_path = Path::new(shard).file_name() == Some(shard.as_ref());
+            ensure!(is_contained_path, "{} names `{shard}`, outside its folder", index.display());
             Ok(shard.to_owned())
         };
         shards.map(check).collect()
     }
 
-    /// Of the config, the tokenizer and the weights, once they are fetched. Runs store it, so what goes into it must
-    /// stay the same in every release.
+    /// Hashes the config, the tokenizer and the weights, which must have been fetched. Runs store the result, so its
+    /// definition must never change.
     pub fn fingerprint(&self) -> Result<String> {
         let weights = self.weight_files()?;
         let names = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"];
@@ -104,19 +107,22 @@ impl ModelFiles {
     }
 }
 
-/// Their paths. The hub refuses to list a folder that is not there, and a mirror may list nothing at all.
+/// Lists the paths of the model's named chat templates. Failure is not an error: the hub rejects a request for a folder
+/// that does not exist, and a mirror may not support listing at all.
 fn named_templates(hub: &mut Repository<RepoTypeModel>) -> Vec<String> {
-    let list = || retrying(|| (hub.list(&hub.commit, Some(NAMED_TEMPLATES)), false));
-    match hub.offline.is_none().then(list) {
-        Some(Ok(paths)) => return paths.into_iter().filter(|path| template_name(path).is_some()).collect(),
-        // A named commit was not asked about, so this is the first sign.
-        Some(Err(error)) if is_unreachable(&error) && hub.commit == hub.revision => hub.go_offline(&error),
-        Some(Err(error)) if is_unreachable(&error) => console::warn(format!(
+    if hub.offline.is_some() {
+        return Vec::new();
+    }
+    match with_retries(|| Attempt::of_metadata(hub.list(&hub.commit, Some(NAMED_TEMPLATES)))) {
+        Ok(paths) => return paths.into_iter().filter(|path| template_name(path).is_some()).collect(),
+        // Pinning a commit hash needs no request, so this is the first sign that the hub is unreachable.
+        Err(error) if is_unreachable(&error) && hub.commit == hub.revision => hub.go_offline(&error),
+        Err(error) if is_unreachable(&error) => console::warn(format!(
             "the hub did not list the named chat templates of {} ({}), so only those in the cache are used",
             hub.title(),
             cause(&error)
         )),
-        _ => {}
+        Err(_) => {}
     }
     Vec::new()
 }

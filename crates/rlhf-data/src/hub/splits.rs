@@ -1,4 +1,4 @@
-//! Which of a data set's files make which split, as `datasets` decides it: by the card, or else by their names.
+//! Assigns a dataset's files to splits as the `datasets` library does: by its card, or else by the files' names.
 
 use anyhow::{Context, Result, bail, ensure};
 use glob::{MatchOptions, Pattern};
@@ -6,22 +6,23 @@ use rlhf_track::console;
 
 use super::card::Subset;
 
-/// Which part of a hub data set to take, unless its name says.
+/// The split to read from a dataset if its name does not specify one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Split {
     Train,
     Validation,
 }
 
-const KEYWORDS: [(&str, &[&str]); 3] = [
+/// Each standard split, with the words in a path that indicate it.
+const SPLIT_KEYWORDS: [(&str, &[&str]); 3] = [
     ("train", &["train", "training"]),
     ("validation", &["validation", "valid", "dev", "val"]),
     ("test", &["test", "testing", "eval", "evaluation"]),
 ];
-/// In the order in which they are tried.
-const FOR_VALIDATION: [&str; 8] = ["validation", "valid", "val", "dev", "test", "testing", "eval", "evaluation"];
-/// Each extension with its reader. Of equally common ones, the later wins. Those that we cannot read are here so that
-/// they are refused, and not passed over.
+/// The splits that can be used for validation, in order of preference.
+const VALIDATION_SPLITS: [&str; 8] = ["validation", "valid", "val", "dev", "test", "testing", "eval", "evaluation"];
+/// Each extension and its reader. If two are equally common, the later one wins. Formats that rlhf cannot read are
+/// listed too, so that they cause an error instead of being skipped.
 const FORMATS: [(&str, &str); 9] = [
     ("zip", "zip"),
     ("ndjson", "json"),
@@ -35,118 +36,135 @@ const FORMATS: [(&str, &str); 9] = [
 ];
 const NOT_DATA: [&str; 4] = ["config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"];
 
-/// A path within the repository, and the same within its subset.
-type File<'a> = (&'a str, String);
-/// Each one's name and paths.
+/// A file's path within the repository, and its path within its subset.
+type SubsetFile<'a> = (&'a str, String);
+/// Each split's name and files.
 type Splits<'a> = Vec<(String, Vec<&'a str>)>;
 
-/// `words` are a subset, a split, both or neither.
-pub fn choose<'a>(paths: &'a [String], card: &[Subset], words: &[&str], wanted: Split) -> Result<Vec<&'a str>> {
-    let mut paths: Vec<&str> = paths.iter().map(String::as_str).filter(|path| format(path).is_some()).collect();
+/// Selects the files to read from a repository's `paths`. `selectors` name a subset, a split, both or neither.
+pub fn choose<'a>(paths: &'a [String], card: &[Subset], selectors: &[&str], wanted: Split) -> Result<Vec<&'a str>> {
+    let mut paths: Vec<&str> = paths.iter().map(String::as_str).filter(|path| format_index(path).is_some()).collect();
     alphanumeric_sort::sort_str_slice(&mut paths);
     ensure!(!paths.is_empty(), "it has no Parquet, JSON or CSV files, and loading scripts are not run");
-    ensure!(words.len() <= 2, "only a subset and a split may follow its name");
-    let (splits, named, is_inferred) =
-        if card.is_empty() { without_card(&paths, words)? } else { by_card(&paths, card, words)? };
+    ensure!(selectors.len() <= 2, "only a subset and a split may follow its name");
+    let SubsetSplits { splits, requested, is_inferred } = if card.is_empty() {
+        splits_without_card(&paths, selectors)?
+    } else {
+        splits_from_card(&paths, card, selectors)?
+    };
 
-    let names = listed(splits.iter().map(|(name, _)| name));
+    let names = format_list(splits.iter().map(|(name, _)| name));
     let find = |name: &str| splits.iter().find(|(known, _)| known == name).cloned();
-    let (name, files) = match (named, wanted) {
+    let (name, files) = match (requested, wanted) {
         (Some(word), _) => split_named(&splits, &word)
             .with_context(|| format!("it has no subset or split `{word}`; its splits are {names}"))?,
         (None, Split::Train) => find("train").with_context(|| format!("it has no train split; name one of {names}"))?,
-        (None, Split::Validation) => FOR_VALIDATION
+        (None, Split::Validation) => VALIDATION_SPLITS
             .into_iter()
             .find_map(find)
             .with_context(|| format!("it has no validation split; name one of {names}"))?,
     };
     ensure!(!files.is_empty(), "no data file matches what its card says of the split `{name}`");
-    for (other, theirs) in splits.iter().filter(|(other, _)| is_inferred && *other != name) {
-        if let Some(file) = files.iter().find(|file| theirs.contains(file)) {
+    for (other, other_files) in splits.iter().filter(|(other, _)| is_inferred && *other != name) {
+        if let Some(file) = files.iter().find(|file| other_files.contains(file)) {
             bail!(
                 "by its name, {file} is of both `{name}` and `{other}`; the files of `{name}` are {}",
-                listed(&files)
+                format_list(&files)
             );
         }
     }
-    Ok(in_one_format(files))
+    Ok(keep_most_common_format(files))
 }
 
-/// Of a local folder's files, those of one split, as on the hub. `None` if their names speak of no more than one.
+/// Selects one split's files from a local folder, by the same rules as on the hub. Returns `None` if the files' names
+/// indicate fewer than two splits.
 pub fn local_split<'a>(paths: &[&'a str], wanted: Split) -> Result<Option<Vec<&'a str>>> {
-    let splits = by_names(&within(paths, ""));
+    let splits = splits_from_names(&files_within(paths, ""));
     if splits.len() < 2 {
         return Ok(None);
     }
-    let names: &[&str] = if wanted == Split::Train { &["train"] } else { &FOR_VALIDATION };
+    let names: &[&str] = if wanted == Split::Train { &["train"] } else { &VALIDATION_SPLITS };
     let found = names.iter().find_map(|wanted| splits.iter().find(|(name, _)| name == wanted));
     let (name, files) = found.with_context(|| {
-        let known = listed(splits.iter().map(|(name, _)| name));
+        let known = format_list(splits.iter().map(|(name, _)| name));
         format!("by their names, its files are of the splits {known}, and none is `{}`; name the files", names[0])
     })?;
-    let is_also_other = |file: &&&str| splits.iter().any(|(other, theirs)| other != name && theirs.contains(file));
+    let is_also_other =
+        |file: &&&str| splits.iter().any(|(other, other_files)| other != name && other_files.contains(file));
     if let Some(file) = files.iter().find(is_also_other) {
         bail!("by its name, {file} is of `{name}` and of another split too; name the files");
     }
-    console::note(format!("Of the folder's splits, `{name}` is read: {}", listed(files)));
+    console::note(format!("Of the folder's splits, `{name}` is read: {}", format_list(files)));
     Ok(Some(files.clone()))
 }
 
-/// The subset's splits, the word that is to name one, and whether they come from the files' names.
-type Found<'a> = (Splits<'a>, Option<String>, bool);
+/// The splits of the selected subset.
+struct SubsetSplits<'a> {
+    splits: Splits<'a>,
+    /// The split that the user named, if any.
+    requested: Option<String>,
+    /// Whether the splits were inferred from the files' names.
+    is_inferred: bool,
+}
 
-fn by_card<'a>(paths: &[&'a str], card: &[Subset], words: &[&str]) -> Result<Found<'a>> {
-    let names = listed(card.iter().map(|subset| &subset.name));
+fn splits_from_card<'a>(paths: &[&'a str], card: &[Subset], selectors: &[&str]) -> Result<SubsetSplits<'a>> {
+    let names = format_list(card.iter().map(|subset| &subset.name));
     let defaults: Vec<&Subset> = card.iter().filter(|subset| subset.is_default || card.len() == 1).collect();
-    let named = words.first().and_then(|word| card.iter().find(|subset| subset.name == *word));
-    let (subset, split) = match (named, words, &defaults[..]) {
-        (Some(subset), ..) => (subset, words.get(1)),
-        (None, [] | [_], [default]) => (*default, words.first()),
+    let named = selectors.first().and_then(|word| card.iter().find(|subset| subset.name == *word));
+    let (subset, split) = match (named, selectors, &defaults[..]) {
+        (Some(subset), ..) => (subset, selectors.get(1)),
+        (None, [] | [_], [default]) => (*default, selectors.first()),
         (None, [], _) => bail!("it has several subsets; name one of {names}"),
         (None, [word, ..], _) => bail!("it has no subset `{word}`; name one of {names}, and then any split"),
     };
-    let files = within(paths, &subset.folder());
+    let files = files_within(paths, &subset.folder());
     let globs = subset.globs()?;
     let is_inferred = globs.is_none();
     let splits = match globs {
         Some(globs) => {
             globs.into_iter().map(|(name, globs)| Ok((name, matching(&files, &globs)?))).collect::<Result<_>>()?
         }
-        None => by_names(&files),
+        None => splits_from_names(&files),
     };
     if let Some(word) = split.filter(|word| named.is_none() && split_named(&splits, word).is_none()) {
-        let splits = listed(splits.iter().map(|(name, _)| name));
+        let splits = format_list(splits.iter().map(|(name, _)| name));
         bail!("it has no subset or split `{word}`; its subsets are {names}, and the default's splits {splits}");
     }
-    Ok((splits, split.map(ToString::to_string), is_inferred))
+    Ok(SubsetSplits { splits, requested: split.map(ToString::to_string), is_inferred })
 }
 
-/// `datasets` sees only one subset here. A word that is no split is a folder's or a file's whole name.
-fn without_card<'a>(paths: &[&'a str], words: &[&str]) -> Result<Found<'a>> {
-    let mut files = within(paths, "");
-    for (at, &word) in words.iter().enumerate() {
-        let splits = by_names(&files);
-        let is_last = at + 1 == words.len();
+/// Finds the splits of a dataset that has no card. `datasets` sees only one subset then. Here, a selector that is not a
+/// split selects the folder or file with that name.
+fn splits_without_card<'a>(paths: &[&'a str], selectors: &[&str]) -> Result<SubsetSplits<'a>> {
+    let mut files = files_within(paths, "");
+    for (at, &word) in selectors.iter().enumerate() {
+        let splits = splits_from_names(&files);
+        let is_last = at + 1 == selectors.len();
         if is_last && split_named(&splits, word).is_some() {
-            return Ok((splits, Some(word.into()), true));
+            return Ok(SubsetSplits { splits, requested: Some(word.into()), is_inferred: true });
         }
-        let part: Vec<File> = files.iter().filter_map(|(path, name)| Some((*path, in_subset(name, word)?))).collect();
+        let part: Vec<SubsetFile> =
+            files.iter().filter_map(|(path, name)| Some((*path, in_subset(name, word)?))).collect();
         ensure!(
             !part.is_empty() || word == "default",
             "it has no subset or split `{word}`; its splits are {}, and its files {}",
-            listed(splits.iter().map(|(name, _)| name)),
-            listed(files.iter().map(|(path, _)| path))
+            format_list(splits.iter().map(|(name, _)| name)),
+            format_list(files.iter().map(|(path, _)| path))
         );
-        let is_whole = |(_, name): &File| stem(name) == word && !folders(name).any(has_any_keyword);
+        let is_whole = |(_, name): &SubsetFile| stem(name) == word && !folders(name).any(has_any_keyword);
         if is_last && !part.is_empty() && part.iter().all(is_whole) {
-            return Ok((vec![(word.into(), part.iter().map(|file| file.0).collect())], Some(word.into()), false));
+            let splits = vec![(word.into(), part.iter().map(|(path, _)| *path).collect())];
+            return Ok(SubsetSplits { splits, requested: Some(word.into()), is_inferred: false });
         }
-        files = if part.is_empty() { files } else { part };
+        if !part.is_empty() {
+            files = part;
+        }
     }
-    Ok((by_names(&files), None, true))
+    Ok(SubsetSplits { splits: splits_from_names(&files), requested: None, is_inferred: true })
 }
 
-/// A path without the folder `subset`; or as it is, if the file is named for the subset and a split.
+/// Returns a file's path within `subset`, or `None` if it is not part of it. A folder named `subset` is removed from
+/// the path. A file that is named after the subset, with or without a split, keeps its path.
 fn in_subset(path: &str, subset: &str) -> Option<String> {
     if let Some(at) = folders(path).position(|folder| folder == subset) {
         let mut parts: Vec<&str> = path.split('/').collect();
@@ -157,14 +175,14 @@ fn in_subset(path: &str, subset: &str) -> Option<String> {
     let separators = ['-', '_', '.', ' '];
     let after = stem.strip_prefix(subset).and_then(|rest| rest.strip_prefix(separators));
     let rest = after.or(stem.strip_suffix(subset).and_then(|rest| rest.strip_suffix(separators)));
-    let is_split = |rest: &str| KEYWORDS.iter().any(|(_, keywords)| keywords.contains(&rest));
+    let is_split = |rest: &str| SPLIT_KEYWORDS.iter().any(|(_, keywords)| keywords.contains(&rest));
     (stem == subset || rest.is_some_and(is_split)).then(|| path.into())
 }
 
-/// A keyword, such as `dev`, names those of its split's files that have it.
+/// Finds a split by its name or by a keyword. A keyword such as `dev` selects only the split's files that contain it.
 fn split_named<'a>(splits: &Splits<'a>, word: &str) -> Option<(String, Vec<&'a str>)> {
     let by_keyword = || {
-        let (split, _) = KEYWORDS.iter().find(|(_, keywords)| keywords.contains(&word))?;
+        let (split, _) = SPLIT_KEYWORDS.iter().find(|(_, keywords)| keywords.contains(&word))?;
         let (name, mut files) = splits.iter().find(|(name, _)| name == split)?.clone();
         files.retain(|file| file.split('/').any(|part| has_keyword(part, word)));
         (!files.is_empty()).then_some((name, files))
@@ -172,22 +190,23 @@ fn split_named<'a>(splits: &Splits<'a>, word: &str) -> Option<(String, Vec<&'a s
     splits.iter().find(|(name, _)| name == word).cloned().or_else(by_keyword)
 }
 
-fn within<'a>(paths: &[&'a str], folder: &str) -> Vec<File<'a>> {
+fn files_within<'a>(paths: &[&'a str], folder: &str) -> Vec<SubsetFile<'a>> {
     paths.iter().filter_map(|path| Some((*path, path.strip_prefix(folder)?.into()))).collect()
 }
 
-/// The first rule that any file meets decides: shards in `data/`, keywords in folders, keywords in the files' own
-/// names. With none, all are for training.
-fn by_names<'a>(files: &[File<'a>]) -> Splits<'a> {
-    let files: Vec<&File> = files.iter().filter(|(_, name)| !is_passed_over(name, "")).collect();
-    let having = |test: &dyn Fn(&str) -> bool| files.iter().filter(|file| test(&file.1)).map(|file| file.0).collect();
+/// Infers splits from paths. The first rule that matches any file is used: shards in `data/`, then keywords in folder
+/// names, then keywords in file names. If none matches, all files are for training.
+fn splits_from_names<'a>(files: &[SubsetFile<'a>]) -> Splits<'a> {
+    let files: Vec<&SubsetFile> = files.iter().filter(|(_, name)| !is_skipped(name, "")).collect();
+    let files_where =
+        |test: &dyn Fn(&str) -> bool| files.iter().filter(|file| test(&file.1)).map(|file| file.0).collect();
     fn shard_of(path: &str) -> Option<&str> {
         Some(shard(path.strip_prefix("data/").filter(|name| !name.contains('/'))?)?.0)
     }
     let mut splits = Splits::new();
     for split in files.iter().filter_map(|(_, name)| shard_of(name)) {
         if splits.iter().all(|(known, _)| known != split) {
-            splits.push((split.into(), having(&|name| shard_of(name) == Some(split))));
+            splits.push((split.into(), files_where(&|name| shard_of(name) == Some(split))));
         }
     }
     for in_folders in [true, false] {
@@ -196,20 +215,20 @@ fn by_names<'a>(files: &[File<'a>]) -> Splits<'a> {
                 true => folders(path).any(|folder| has_keyword(folder, keyword)),
                 false => has_keyword(file_name(path), keyword),
             };
-            let of = |keywords: &[&str]| having(&|path| keywords.iter().any(|keyword| has(path, keyword)));
-            splits = KEYWORDS.iter().map(|(split, keywords)| (split.to_string(), of(keywords))).collect();
+            let of = |keywords: &[&str]| files_where(&|path| keywords.iter().any(|keyword| has(path, keyword)));
+            splits = SPLIT_KEYWORDS.iter().map(|(split, keywords)| (split.to_string(), of(keywords))).collect();
             splits.retain(|(_, files)| !files.is_empty());
         }
     }
-    if splits.is_empty() && !files.is_empty() { vec![("train".into(), having(&|_| true))] } else { splits }
+    if splits.is_empty() && !files.is_empty() { vec![("train".into(), files_where(&|_| true))] } else { splits }
 }
 
-/// In the globs' order.
-fn matching<'a>(files: &[File<'a>], globs: &[String]) -> Result<Vec<&'a str>> {
+/// Returns the files that match the globs, in the order of the globs.
+fn matching<'a>(files: &[SubsetFile<'a>], globs: &[String]) -> Result<Vec<&'a str>> {
     let mut found = Vec::new();
     for glob in globs.iter().map(|glob| glob.trim_start_matches("./")) {
         let pattern = pattern(glob)?;
-        let matches = files.iter().filter(|(_, name)| pattern(name) && !is_passed_over(name, glob));
+        let matches = files.iter().filter(|(_, name)| pattern(name) && !is_skipped(name, glob));
         let before = found.len();
         let is_literal = !glob.contains(['*', '?', '[']);
         found.extend(matches.map(|file| file.0));
@@ -221,7 +240,7 @@ fn matching<'a>(files: &[File<'a>], globs: &[String]) -> Result<Vec<&'a str>> {
     Ok(found)
 }
 
-/// Only `**` reaches into folders.
+/// Compiles a glob in which only `**` matches across folders.
 pub fn pattern(glob: &str) -> Result<impl Fn(&str) -> bool> {
     let pattern = Pattern::new(glob).with_context(|| format!("{glob} is not a valid glob"))?;
     Ok(move |path: &str| {
@@ -229,8 +248,8 @@ pub fn pattern(glob: &str) -> Result<impl Fn(&str) -> bool> {
     })
 }
 
-/// Hidden files and metadata are data only if the glob asks for them.
-fn is_passed_over(path: &str, glob: &str) -> bool {
+/// Returns whether a file is skipped. Hidden files and metadata count as data only if the glob names them explicitly.
+fn is_skipped(path: &str, glob: &str) -> bool {
     let hidden = |path: &str| {
         path.split('/').filter(|part| part.starts_with('.')).count()
             + folders(path).filter(|folder| folder.starts_with("__")).count()
@@ -238,14 +257,15 @@ fn is_passed_over(path: &str, glob: &str) -> bool {
     hidden(path) != hidden(glob) || (NOT_DATA.contains(&file_name(path)) && file_name(path) != file_name(glob))
 }
 
-/// The commonest. Files in another usually hold the same rows.
-fn in_one_format(mut files: Vec<&str>) -> Vec<&str> {
-    let count = |at: usize| files.iter().filter(|file| format(file) == Some(at)).count();
+/// Keeps only the files in the most common format. Files in another format usually hold the same rows.
+fn keep_most_common_format(mut files: Vec<&str>) -> Vec<&str> {
+    let count = |at: usize| files.iter().filter(|file| format_index(file) == Some(at)).count();
     let reader = (0..FORMATS.len()).max_by_key(|&at| count(at)).map(|at| FORMATS[at].1);
-    let mut others: Vec<&str> = files.extract_if(.., |file| format(file).map(|at| FORMATS[at].1) != reader).collect();
+    let mut others: Vec<&str> =
+        files.extract_if(.., |file| format_index(file).map(|at| FORMATS[at].1) != reader).collect();
     others.retain(|other| files.iter().all(|file| stem(file) != stem(other)));
     if !others.is_empty() {
-        let others = listed(others);
+        let others = format_list(others);
         let reader = reader.unwrap_or_default();
         console::warn(format!(
             "most of the split's files are {reader}, so these are left out, as in `datasets`: {others}"
@@ -254,8 +274,8 @@ fn in_one_format(mut files: Vec<&str>) -> Vec<&str> {
     files
 }
 
-/// Its place in `FORMATS`. Any extension counts, as in `train.jsonl.zst`.
-fn format(path: &str) -> Option<usize> {
+/// Returns the index of a file's format in [`FORMATS`]. Any of its extensions may match, as in `train.jsonl.zst`.
+fn format_index(path: &str) -> Option<usize> {
     let name = file_name(path).to_lowercase();
     name.split('.').skip(1).find_map(|extension| FORMATS.iter().position(|(known, _)| *known == extension))
 }
@@ -268,7 +288,7 @@ fn folders(path: &str) -> impl Iterator<Item = &str> {
     path.rsplit_once('/').into_iter().flat_map(|(folders, _)| folders.split('/'))
 }
 
-/// A file's name without its extensions and its shard's number.
+/// Returns a file's name without its extensions and shard number.
 fn stem(path: &str) -> &str {
     let name = file_name(path);
     let is_format = |at: &usize| FORMATS.iter().any(|(known, _)| name[at + 1..].to_lowercase().starts_with(known));
@@ -276,7 +296,7 @@ fn stem(path: &str) -> &str {
     shard(name).map_or(&name[..end], |(stem, _)| stem)
 }
 
-/// The start of a name such as `train-00000-of-00003.parquet`, and the count of shards.
+/// Parses a name such as `train-00000-of-00003.parquet` into its stem and its number of shards.
 pub fn shard(name: &str) -> Option<(&str, usize)> {
     let is_number = |digits: &&str| digits.bytes().all(|byte| byte.is_ascii_digit());
     name.match_indices("-of-").find_map(|(at, _)| {
@@ -285,20 +305,21 @@ pub fn shard(name: &str) -> Option<(&str, usize)> {
     })
 }
 
-/// Digits part words too.
+/// Returns whether `name` contains `keyword` as a word. Digits separate words too.
 fn has_keyword(name: &str, keyword: &str) -> bool {
     name.split(|c: char| c.is_ascii_digit() || "-._ ".contains(c)).any(|word| word == keyword)
 }
 
 fn has_any_keyword(name: &str) -> bool {
-    KEYWORDS.iter().flat_map(|(_, keywords)| *keywords).any(|keyword| has_keyword(name, keyword))
+    SPLIT_KEYWORDS.iter().flat_map(|(_, keywords)| *keywords).any(|keyword| has_keyword(name, keyword))
 }
 
-pub fn listed(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    const MOST: usize = 60;
-    let names: Vec<String> = names.into_iter().take(MOST + 1).map(|name| format!("`{}`", name.as_ref())).collect();
+/// Formats names as a list for a message, truncated if it is long.
+pub fn format_list(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    const MAX_NAMES: usize = 60;
+    let names: Vec<String> = names.into_iter().take(MAX_NAMES + 1).map(|name| format!("`{}`", name.as_ref())).collect();
     match names.len() {
         0 => "none".into(),
-        count => names[..count.min(MOST)].join(", ") + if count > MOST { ", …" } else { "" },
+        count => names[..count.min(MAX_NAMES)].join(", ") + if count > MAX_NAMES { ", …" } else { "" },
     }
 }

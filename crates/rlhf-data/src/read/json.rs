@@ -1,17 +1,17 @@
-//! JSON Lines, a JSON array of objects, or objects one after another.
+//! Reads JSON Lines, a JSON array of objects, or concatenated objects.
 //!
-//! A scanner cuts the text into objects, so that a large array is never held whole, and serde parses each.
+//! A scanner splits the text into objects and serde parses each one, so a large array is never in memory all at once.
 
 use std::io::{BufRead, Write};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::text::Text;
-use super::{DataFile, Origin, Take};
+use super::text::TextFile;
+use super::{DataFile, OnRecord, Origin};
 use crate::limits;
 use crate::record::NOT_FINITE;
 
-/// What may come next between objects.
+/// The scanner's state: what may come next between objects.
 #[derive(Clone, Copy, PartialEq)]
 enum Expect {
     Objects,
@@ -21,10 +21,10 @@ enum Expect {
     Comma,
 }
 
-pub(super) fn read(mut text: Text, source: DataFile, take: Take) -> Result<()> {
+pub(super) fn read(mut text: TextFile, source: DataFile, on_record: OnRecord) -> Result<()> {
     let is_array = text.start.trim_ascii_start().starts_with(b"[");
     let form = text.form(if is_array { "JSON array" } else { "JSON Lines" });
-    let file = Origin::of(DataFile { form, counts_lines: !is_array, ..source });
+    let file = Origin::new(DataFile { form, counts_lines: !is_array, ..source });
     let name = &file.source.name;
     let mut scanner = Scanner { reader: &mut text.reader, line: 1 };
     let mut expect = if is_array { Expect::Array } else { Expect::Objects };
@@ -37,8 +37,8 @@ pub(super) fn read(mut text: Text, source: DataFile, take: Take) -> Result<()> {
             (Expect::Objects | Expect::FirstElement | Expect::Element, b'{') => {
                 rows += 1;
                 let origin = file.at(if is_array { rows } else { line });
-                let record = scanner.object(&mut object).and_then(|()| parse(&object, line));
-                take(origin.clone(), record.with_context(|| origin.to_string())?)?;
+                let record = scanner.copy_object(&mut object).and_then(|()| parse(&object, line));
+                on_record(origin.clone(), record.with_context(|| origin.to_string())?)?;
                 expect = if is_array { Expect::Comma } else { Expect::Objects };
                 continue;
             }
@@ -72,7 +72,7 @@ impl<R: BufRead> Scanner<'_, R> {
     fn peek_past_space(&mut self) -> Result<Option<u8>> {
         loop {
             let buffer = self.reader.fill_buf()?;
-            // The bytes of a byte order mark count as space, since joined files have one at each seam.
+            // A byte order mark counts as white space, because concatenated files have one at each join.
             let space = buffer.iter().take_while(|byte| b" \t\r\n\xef\xbb\xbf".contains(byte)).count();
             self.line += buffer[..space].iter().filter(|&&byte| byte == b'\n').count();
             let next = buffer.get(space).copied();
@@ -83,12 +83,14 @@ impl<R: BufRead> Scanner<'_, R> {
         }
     }
 
-    /// Copies the object that comes next. One that is cut short is left for the parser to describe.
-    fn object(&mut self, object: &mut Vec<u8>) -> Result<()> {
+    /// Copies the next object's bytes into `object`. A truncated object is copied too, and the parser reports the
+    /// error.
+    fn copy_object(&mut self, object: &mut Vec<u8>) -> Result<()> {
         object.clear();
         let mut depth = 0;
         let mut in_string = false;
         let mut is_escaped = false;
+        // The length of the unquoted number or word that is being read.
         let mut word = 0;
         loop {
             let buffer = self.reader.fill_buf()?;
@@ -96,7 +98,8 @@ impl<R: BufRead> Scanner<'_, R> {
             let mut is_done = buffer.is_empty();
             for &byte in buffer {
                 if in_string {
-                    (in_string, is_escaped) = (is_escaped || byte != b'"', !is_escaped && byte == b'\\');
+                    in_string = is_escaped || byte != b'"';
+                    is_escaped = !is_escaped && byte == b'\\';
                     is_done = byte == b'\n';
                 } else if byte.is_ascii_alphanumeric() || b"+-.".contains(&byte) {
                     word += 1;
@@ -104,20 +107,26 @@ impl<R: BufRead> Scanner<'_, R> {
                     quote_if_beyond_json(object, std::mem::take(&mut word))?;
                     in_string = byte == b'"';
                     depth = depth + usize::from(b"{[".contains(&byte)) - usize::from(b"}]".contains(&byte));
-                    ensure!(depth <= limits::DEPTH, "its JSON is nested deeper than the limit of {}", limits::DEPTH);
-                    // An object never directly follows a value, so the line before was cut short.
+                    ensure!(
+                        depth <= limits::MAX_DEPTH,
+                        "its JSON is nested deeper than the limit of {}",
+                        limits::MAX_DEPTH
+                    );
+                    // In valid JSON an object never directly follows a value, so the previous line must have been
+                    // truncated.
                     let follows_value =
                         byte == b'{' && !matches!(object.trim_ascii_end().last(), None | Some(b':' | b',' | b'['));
                     is_done = depth == 0 || follows_value;
                 }
                 object.push(byte);
-                (used, self.line) = (used + 1, self.line + usize::from(byte == b'\n'));
+                used += 1;
+                self.line += usize::from(byte == b'\n');
                 if is_done {
                     break;
                 }
             }
             self.reader.consume(used);
-            ensure!(object.len() <= limits::ROW_BYTES, "{}, or its JSON does not close", limits::row_too_large());
+            ensure!(object.len() <= limits::MAX_ROW_BYTES, "{}, or its JSON does not close", limits::row_too_large());
             if is_done {
                 return Ok(());
             }
@@ -125,7 +134,8 @@ impl<R: BufRead> Scanner<'_, R> {
     }
 }
 
-/// Python writes `NaN` and `Infinity`, which JSON lacks, and integers that a float would round. They become text.
+/// Turns the last `length` bytes of `object` into a string if serde could not represent them. Python writes `NaN` and
+/// `Infinity`, which JSON lacks, and integers that a float would round.
 fn quote_if_beyond_json(object: &mut Vec<u8>, length: usize) -> Result<()> {
     let word = &object[object.len() - length..];
     let prefix = match word.strip_prefix(b"-").unwrap_or(word) {

@@ -1,10 +1,11 @@
-//! Where a row came from.
+//! Records which file and line a row came from.
 
 use std::fmt;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+/// The model and sampling settings that produced a file of trajectories.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Provenance {
     pub model: String,
@@ -21,25 +22,26 @@ pub struct Provenance {
 #[derive(Debug, Default)]
 pub struct DataFile {
     pub name: String,
-    /// How it was understood, as in "CSV with semicolons".
+    /// How the file was parsed, such as "JSON Lines".
     pub form: String,
     /// How its responses were sampled, if `rlhf rollout` wrote it.
     pub provenance: Option<Provenance>,
+    /// Whether a row's number is a line number, rather than its position among the rows.
     pub(crate) counts_lines: bool,
-    /// Whether every struct has all the fields that any has, with null for those that it lacks.
+    /// Whether every struct has the union of all fields, with null for those that it lacks, as in Parquet.
     pub(crate) is_padded: bool,
 }
 
-/// A row's place, as errors give it.
+/// A row's location, for error messages.
 #[derive(Clone, Debug, Default)]
 pub struct Origin {
     pub source: Arc<DataFile>,
-    /// From 1.
+    /// The line or row number, counted from 1.
     pub number: usize,
 }
 
 impl Origin {
-    pub(crate) fn of(source: DataFile) -> Self {
+    pub(crate) fn new(source: DataFile) -> Self {
         Self { source: Arc::new(source), number: 0 }
     }
 

@@ -1,12 +1,12 @@
-//! The filters and tests that minijinja lacks, or that mean something else to Jinja2 and transformers.
+//! The filters and tests that minijinja lacks, or that behave differently in Jinja2 and transformers.
 
 use minijinja::value::{Kwargs, Rest, ValueKind, ValueOrKwargs, from_args};
 use minijinja::{Environment, Error, State, Value, context};
 
-use super::python::{self, Spelling};
+use super::python::{self, ValueFormatter};
 use super::{charge, failure, methods};
 
-/// What `%`, `~` and `+` are rewritten to.
+/// The names of the filters to which the operators `%`, `~` and `+` are rewritten.
 pub const MODULO: &str = "python_modulo";
 pub const CONCAT: &str = "python_concat";
 pub const ADD: &str = "python_add";
@@ -36,33 +36,34 @@ pub fn add_to(environment: &mut Environment) {
     });
 }
 
-/// transformers' own, which is `json.dumps` and takes its arguments in this order.
+/// transformers' `tojson` filter, which calls `json.dumps` and takes its positional arguments in this order.
 fn to_json(
     state: &State,
     value: &Value,
     ensure_ascii: Option<Value>,
     indent: Option<Value>,
-    named: Kwargs,
+    kwargs: Kwargs,
 ) -> Result<String, Error> {
-    let given = |name: &str| named.get::<Option<Value>>(name);
+    let given = |name: &str| kwargs.get::<Option<Value>>(name);
     let indent = match indent.or(given("indent")?) {
         Some(indent) if indent.is_integer() => {
             let width = indent.as_usize().unwrap_or(0);
-            Some(charge(state, width).map(|()| " ".repeat(width))?)
+            charge(state, width)?;
+            Some(" ".repeat(width))
         }
         indent => indent.map(|indent| indent.to_string()),
     };
-    let separators = match named.get::<Option<Vec<String>>>("separators")? {
+    let separators = match kwargs.get::<Option<Vec<String>>>("separators")? {
         Some(given) => given.try_into().map_err(|_| failure("tojson takes two separators"))?,
         None => [if indent.is_some() { "," } else { ", " }.into(), ": ".into()],
     };
     let ensure_ascii = ensure_ascii.or(given("ensure_ascii")?).is_some_and(|flag| flag.is_true());
     let sort_keys = given("sort_keys")?.is_some_and(|flag| flag.is_true());
-    named.assert_all_used()?;
-    Spelling { json: true, ensure_ascii, sort_keys, indent, separators }.of(state, value)
+    kwargs.assert_all_used()?;
+    ValueFormatter { json: true, ensure_ascii, sort_keys, indent, separators }.format(state, value)
 }
 
-/// After text, `%` formats.
+/// Python's `%`, which formats if its left operand is a string.
 fn modulo(state: &mut State, left: Value, right: Value) -> Result<Value, Error> {
     if left.kind() != ValueKind::String {
         return state.env().compile_expression("left % right")?.eval(context! { left, right });
@@ -71,7 +72,7 @@ fn modulo(state: &mut State, left: Value, right: Value) -> Result<Value, Error> 
     state.apply_filter("format", &[vec![left], arguments].concat())
 }
 
-/// Even with escaping off, Jinja2 escapes text that is added to some that is marked `safe`.
+/// Jinja2's `+`. Even with autoescaping off, it escapes a string that is added to one marked `safe`.
 fn add(state: &State, left: Value, right: Value) -> Result<Value, Error> {
     const ESCAPES: [(char, &str); 5] = [('&', "&amp;"), ('<', "&lt;"), ('>', "&gt;"), ('\'', "&#39;"), ('"', "&#34;")];
     let escaped = |value: &Value| {
@@ -85,25 +86,28 @@ fn add(state: &State, left: Value, right: Value) -> Result<Value, Error> {
     }
 }
 
-/// minijinja's takes its arguments only by name.
+/// Jinja2's `truncate` filter. minijinja's version accepts only keyword arguments, so positional ones are converted.
 fn truncate(state: &mut State, text: &Value, args: Rest<ValueOrKwargs>) -> Result<Value, Error> {
     let args = args.into_values();
-    let (placed, named): (&[Value], Kwargs) = from_args(&args)?;
-    let argument = |(at, name): (usize, &'static str)| Some((name, placed.get(at).cloned().or(named.get(name).ok()?)?));
+    let (positional, kwargs): (&[Value], Kwargs) = from_args(&args)?;
+    let argument =
+        |(at, name): (usize, &'static str)| Some((name, positional.get(at).cloned().or(kwargs.get(name).ok()?)?));
     let arguments = ["length", "killwords", "end", "leeway"].into_iter().enumerate().filter_map(argument);
     minijinja_contrib::filters::truncate(state, text, arguments.collect())
 }
 
-fn join(state: &mut State, items: Value, separator: Option<String>, named: Kwargs) -> Result<String, Error> {
-    let separator = separator.or(named.get("d")?).unwrap_or_default();
-    let items = match named.get::<Option<Value>>("attribute")? {
+fn join(state: &mut State, items: Value, separator: Option<String>, kwargs: Kwargs) -> Result<String, Error> {
+    let separator = separator.or(kwargs.get("d")?).unwrap_or_default();
+    let items = match kwargs.get::<Option<Value>>("attribute")? {
         Some(name) => state.apply_filter("map", &[items, Kwargs::from_iter([("attribute", name)]).into()])?,
         None => items,
     };
-    named.assert_all_used()?;
-    let text = |item: Value| {
+    kwargs.assert_all_used()?;
+    let mut texts = Vec::new();
+    for item in items.try_iter()? {
         let text = python::str(state, &item)?;
-        charge(state, 64 + separator.len() + text.len()).map(|()| text.into_owned())
-    };
-    Ok(items.try_iter()?.map(text).collect::<Result<Vec<_>, _>>()?.join(&separator))
+        charge(state, 64 + separator.len() + text.len())?;
+        texts.push(text.into_owned());
+    }
+    Ok(texts.join(&separator))
 }

@@ -1,4 +1,4 @@
-//! The methods of Python's strings, lists and dicts that minijinja's `pycompat` lacks, or has with fewer arguments.
+//! The methods of Python's strings, lists and dicts that minijinja's `pycompat` lacks or supports only in part.
 
 use minijinja::value::{Kwargs, Tuple, ValueKind, from_args};
 use minijinja::{Error, State, Value};
@@ -8,20 +8,20 @@ use super::{charge, failure};
 
 pub fn call(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
     match (value.kind(), method) {
-        (ValueKind::String, _) => of_text(state, value, method, args),
+        (ValueKind::String, _) => call_string_method(state, value, method, args),
         (ValueKind::Seq | ValueKind::Map, "copy") => Ok(value.clone()),
         (ValueKind::Seq, "index") => {
             let (wanted,): (&Value,) = from_args(args)?;
-            let place = value.try_iter()?.position(|item| item == *wanted);
-            place.map(Value::from).ok_or_else(|| failure(format!("{wanted:?} is not in the list")))
+            let index = value.try_iter()?.position(|item| item == *wanted);
+            index.map(Value::from).ok_or_else(|| failure(format!("{wanted:?} is not in the list")))
         }
         _ => pycompat(state, value, method, args),
     }
 }
 
-fn of_text(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
+fn call_string_method(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Result<Value, Error> {
     let text = value.as_str().unwrap_or_default();
-    let one_text = || from_args::<(&str,)>(args).map(|(text,)| text);
+    let string_argument = || from_args::<(&str,)>(args).map(|(text,)| text);
     Ok(match method {
         "strip" | "lstrip" | "rstrip" if args.iter().all(Value::is_none) => match method {
             "strip" => text.trim_matches(is_space).into(),
@@ -30,20 +30,20 @@ fn of_text(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Re
         },
         "split" | "rsplit" => split(state, text, method == "rsplit", args)?,
         "partition" | "rpartition" => {
-            let separator = one_text()?;
-            let parts =
-                match if method == "partition" { text.split_once(separator) } else { text.rsplit_once(separator) } {
-                    Some((before, after)) => [before, separator, after],
-                    None if method == "partition" => [text, "", ""],
-                    None => ["", "", text],
-                };
+            let separator = string_argument()?;
+            let found = if method == "partition" { text.split_once(separator) } else { text.rsplit_once(separator) };
+            let parts = match found {
+                Some((before, after)) => [before, separator, after],
+                None if method == "partition" => [text, "", ""],
+                None => ["", "", text],
+            };
             Tuple::from(parts.map(Value::from)).into()
         }
-        "removeprefix" => text.strip_prefix(one_text()?).unwrap_or(text).into(),
-        "removesuffix" => text.strip_suffix(one_text()?).unwrap_or(text).into(),
-        "index" | "rindex" => match of_text(state, value, &method.replace("index", "find"), args)? {
-            place if place.as_i64() == Some(-1) => return Err(failure("substring not found")),
-            place => place,
+        "removeprefix" => text.strip_prefix(string_argument()?).unwrap_or(text).into(),
+        "removesuffix" => text.strip_suffix(string_argument()?).unwrap_or(text).into(),
+        "index" | "rindex" => match call_string_method(state, value, &method.replace("index", "find"), args)? {
+            index if index.as_i64() == Some(-1) => return Err(failure("substring not found")),
+            index => index,
         },
         "find" | "rfind" | "count" | "startswith" | "endswith" if args.len() > 1 => {
             let (_, start, end): (&Value, Option<i64>, Option<i64>) = from_args(args)?;
@@ -52,21 +52,10 @@ fn of_text(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Re
                 .map(|at| if at < 0 { at + length } else { at }.clamp(0, length) as usize);
             let part: String = text.chars().take(end).skip(start).collect();
             let found = pycompat(state, &part.into(), method, &args[..1])?;
-            let place = found.as_usize().filter(|_| method.ends_with("find"));
-            place.map_or(found, |place| (start + place).into())
+            let index = found.as_usize().filter(|_| method.ends_with("find"));
+            index.map_or(found, |index| (start + index).into())
         }
-        "ljust" | "rjust" | "center" | "zfill" => {
-            let (width, fill): (usize, Option<char>) = from_args(args)?;
-            let missing = width.saturating_sub(text.chars().count());
-            let (left, sign) = match method {
-                "ljust" => (0, 0),
-                "center" => (missing / 2 + (missing & width & 1), 0),
-                _ => (missing, usize::from(method == "zfill" && text.starts_with(['+', '-']))),
-            };
-            charge(state, missing)?;
-            let fill = fill.unwrap_or(if method == "zfill" { '0' } else { ' ' }).to_string();
-            [&text[..sign], &fill.repeat(left), &text[sign..], &fill.repeat(missing - left)].concat().into()
-        }
+        "ljust" | "rjust" | "center" | "zfill" => pad(state, text, method, args)?,
         "title" => title(text).into(),
         "istitle" => (text == title(text) && text.chars().any(char::is_uppercase)).into(),
         "casefold" => text.to_lowercase().replace('ß', "ss").into(),
@@ -76,7 +65,24 @@ fn of_text(state: &mut State, value: &Value, method: &str, args: &[Value]) -> Re
     })
 }
 
-/// Python counts ASCII's four separators too.
+/// Implements `ljust`, `rjust`, `center` and `zfill`.
+fn pad(state: &State, text: &str, method: &str, args: &[Value]) -> Result<Value, Error> {
+    let (width, fill): (usize, Option<char>) = from_args(args)?;
+    let missing = width.saturating_sub(text.chars().count());
+    let left = match method {
+        "ljust" => 0,
+        // Python puts an odd fill character on the left only if the width is odd.
+        "center" => missing / 2 + (missing & width & 1),
+        _ => missing,
+    };
+    let sign_bytes = usize::from(method == "zfill" && text.starts_with(['+', '-']));
+    let (sign, rest) = text.split_at(sign_bytes);
+    charge(state, missing)?;
+    let fill = fill.unwrap_or(if method == "zfill" { '0' } else { ' ' }).to_string();
+    Ok([sign, &fill.repeat(left), rest, &fill.repeat(missing - left)].concat().into())
+}
+
+/// Python's white space also includes ASCII's four separator characters.
 fn is_space(c: char) -> bool {
     c.is_whitespace() || ('\x1c'..='\x1f').contains(&c)
 }
@@ -85,17 +91,17 @@ fn with_case(c: char, is_upper: bool) -> String {
     if is_upper { c.to_uppercase().collect() } else { c.to_lowercase().collect() }
 }
 
-/// A word starts after anything but a letter.
+/// Python's `str.title`, in which a word starts after any character that is not a letter.
 fn title(text: &str) -> String {
     let follows_letter = [false].into_iter().chain(text.chars().map(|c| c.is_lowercase() || c.is_uppercase()));
     text.chars().zip(follows_letter).map(|(c, follows_letter)| with_case(c, !follows_letter)).collect()
 }
 
 fn split(state: &State, text: &str, from_end: bool, args: &[Value]) -> Result<Value, Error> {
-    let (separator, most, named): (Option<&str>, Option<i64>, Kwargs) = from_args(args)?;
-    let separator = separator.or(named.get("sep")?);
-    let most = most.or(named.get("maxsplit")?);
-    named.assert_all_used()?;
+    let (separator, max_splits, kwargs): (Option<&str>, Option<i64>, Kwargs) = from_args(args)?;
+    let separator = separator.or(kwargs.get("sep")?);
+    let max_splits = max_splits.or(kwargs.get("maxsplit")?);
+    kwargs.assert_all_used()?;
     if separator == Some("") {
         return Err(failure("empty separator"));
     }
@@ -107,7 +113,7 @@ fn split(state: &State, text: &str, from_end: bool, args: &[Value]) -> Result<Va
             rest = if from_end { rest.trim_end_matches(is_space) } else { rest.trim_start_matches(is_space) };
         }
         let cut = match (separator, from_end) {
-            _ if most == Some(parts.len() as i64) => None,
+            _ if max_splits == Some(parts.len() as i64) => None,
             (Some(separator), false) => rest.split_once(separator),
             (None, false) => rest.split_once(is_space),
             (Some(separator), true) => rest.rsplit_once(separator).map(|(rest, part)| (part, rest)),
@@ -117,7 +123,9 @@ fn split(state: &State, text: &str, from_end: bool, args: &[Value]) -> Result<Va
         parts.push(Value::from(part));
         rest = left;
     }
-    parts.extend((separator.is_some() || !rest.is_empty()).then(|| rest.into()));
+    if separator.is_some() || !rest.is_empty() {
+        parts.push(rest.into());
+    }
     if from_end {
         parts.reverse();
     }

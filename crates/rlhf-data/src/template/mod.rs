@@ -1,4 +1,5 @@
-//! Chat templates, rendered as transformers renders them: minijinja, with what it lacks of Jinja2 and of Python.
+//! Renders chat templates exactly as transformers does. It uses minijinja, extended with the parts of Jinja2 and Python
+//! that minijinja lacks.
 
 mod filters;
 mod methods;
@@ -15,7 +16,7 @@ use serde_json::{Map, Value};
 pub use self::rewrite::{GENERATION_END, GENERATION_START};
 use crate::limits;
 
-const NAME: &str = "chat_template";
+const TEMPLATE_NAME: &str = "chat_template";
 
 pub struct Template {
     environment: Environment<'static>,
@@ -33,14 +34,14 @@ impl Template {
         environment.set_unknown_method_callback(methods::call);
         environment.set_formatter(|output, state, value| Ok(output.write_str(&python::str(state, value)?)?));
         environment.add_function("raise_exception", |message: String| Err::<String, _>(failure(message)));
-        environment.add_template_owned(NAME, rewrite::for_minijinja(source, syntax)?)?;
+        environment.add_template_owned(TEMPLATE_NAME, rewrite::for_minijinja(source, syntax)?)?;
         let mut template = Self { environment, source: source.into() };
-        template.set_clock(chrono::Local::now().naive_local());
+        template.pin_time(chrono::Local::now().naive_local());
         Ok(template)
     }
 
-    /// The clock stands still, so that a prompt is the same whenever it is rendered.
-    pub fn set_clock(&mut self, now: NaiveDateTime) {
+    /// Fixes the time that `strftime_now` returns, so that a prompt renders the same way throughout a run.
+    pub fn pin_time(&mut self, now: NaiveDateTime) {
         self.environment.add_function("strftime_now", move |format: &str| python::strftime(now, format));
     }
 
@@ -49,24 +50,25 @@ impl Template {
     }
 
     pub fn render(&self, variables: &Map<String, Value>) -> Result<String> {
-        let mut output = Bounded(Vec::new());
-        match self.environment.get_template(NAME)?.render_captured_to(Serde(variables), &mut output) {
+        let mut output = BoundedOutput(Vec::new());
+        match self.environment.get_template(TEMPLATE_NAME)?.render_captured_to(Serde(variables), &mut output) {
             Ok(_) => Ok(String::from_utf8(output.0)?),
             Err(error) if matches!(error.kind(), ErrorKind::OutOfFuel | ErrorKind::WriteFailure) => bail!(
                 "the chat template passed the limit of {} instructions or {} MiB for one prompt; mend the template",
                 limits::TEMPLATE_FUEL,
-                (2 * limits::ROW_BYTES) >> 20
+                (2 * limits::MAX_ROW_BYTES) >> 20
             ),
             Err(error) => bail!("the chat template failed: {error}; mend the row, or set data.chat_template"),
         }
     }
 }
 
-struct Bounded(Vec<u8>);
+/// An output buffer that fails once the rendered text exceeds its size limit.
+struct BoundedOutput(Vec<u8>);
 
-impl std::io::Write for Bounded {
+impl std::io::Write for BoundedOutput {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
-        if self.0.len() + bytes.len() > 2 * limits::ROW_BYTES {
+        if self.0.len() + bytes.len() > 2 * limits::MAX_ROW_BYTES {
             return Err(std::io::ErrorKind::FileTooLarge.into());
         }
         self.0.write(bytes)
@@ -81,7 +83,7 @@ fn failure(cause: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }
 
-/// Pays for text before it is made, at minijinja's own rate.
+/// Consumes the template's fuel for `bytes` of text before they are allocated, at the same rate as minijinja does.
 fn charge(state: &minijinja::State, bytes: usize) -> Result<(), Error> {
     state.consume_fuel(bytes as u64 / 64)
 }

@@ -1,4 +1,4 @@
-//! Values as Python spells them: `str`, `json.dumps` and `strftime`.
+//! Formats values as Python does, in `str`, `json.dumps` and `strftime`.
 
 use std::borrow::Cow;
 use std::fmt::Write;
@@ -13,21 +13,21 @@ use crate::limits;
 pub fn str<'a>(state: &State, value: &'a Value) -> Result<Cow<'a, str>, Error> {
     match value.kind() {
         ValueKind::String | ValueKind::Undefined => Ok(value.as_str().unwrap_or_default().into()),
-        _ => Spelling::default().of(state, value).map(Cow::Owned),
+        _ => ValueFormatter::default().format(state, value).map(Cow::Owned),
     }
 }
 
-/// `repr`, or with `json` set, `json.dumps`.
-pub struct Spelling {
+/// Formats a value as Python's `repr` does, or as `json.dumps` does if `json` is set.
+pub struct ValueFormatter {
     pub json: bool,
     pub ensure_ascii: bool,
     pub sort_keys: bool,
     pub indent: Option<String>,
-    /// Between items, and after a key.
+    /// The separator between items, and the one after a key.
     pub separators: [String; 2],
 }
 
-impl Default for Spelling {
+impl Default for ValueFormatter {
     fn default() -> Self {
         Self {
             json: false,
@@ -39,14 +39,15 @@ impl Default for Spelling {
     }
 }
 
-impl Spelling {
-    pub fn of(&self, state: &State, value: &Value) -> Result<String, Error> {
+impl ValueFormatter {
+    pub fn format(&self, state: &State, value: &Value) -> Result<String, Error> {
         let mut text = String::new();
-        self.write(state, value, 0, &mut text).map(|()| text)
+        self.write(state, value, 0, &mut text)?;
+        Ok(text)
     }
 
     fn write(&self, state: &State, value: &Value, depth: usize, out: &mut String) -> Result<(), Error> {
-        if depth > 2 * limits::DEPTH {
+        if depth > 2 * limits::MAX_DEPTH {
             return Err(failure("a value is nested too deeply"));
         }
         charge(state, 64 + value.as_str().map_or(0, str::len))?;
@@ -89,10 +90,17 @@ impl Spelling {
         out.push_str(open);
         for (at, item) in items.iter().enumerate() {
             charge(state, self.separators[0].len() + self.separators[1].len())?;
-            out.push_str(if at > 0 { &self.separators[0] } else { "" });
+            if at > 0 {
+                out.push_str(&self.separators[0]);
+            }
             new_line(depth + 1, out)?;
-            let is_made_text = is_map && self.json && item.kind() != ValueKind::String;
-            self.write(state, &if is_made_text { self.of(state, item)?.into() } else { item.clone() }, depth + 1, out)?;
+            if is_map && self.json && item.kind() != ValueKind::String {
+                // JSON keys must be strings.
+                let key = Value::from(self.format(state, item)?);
+                self.write(state, &key, depth + 1, out)?;
+            } else {
+                self.write(state, item, depth + 1, out)?;
+            }
             if is_map {
                 out.push_str(&self.separators[1]);
                 self.write(state, &value.get_item(item)?, depth + 1, out)?;
@@ -104,7 +112,8 @@ impl Spelling {
     }
 }
 
-/// Rust and Python turn to an exponent at the same sizes, but Python gives it a sign and two digits.
+/// Formats a float. Rust and Python switch to an exponent at the same magnitudes, but Python's has a sign and at least
+/// two digits.
 fn float(number: f64, json: bool) -> String {
     let text = format!("{number:?}");
     match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
@@ -114,7 +123,7 @@ fn float(number: f64, json: bool) -> String {
     }
 }
 
-/// Python's `now()` has no zone, and counts microseconds.
+/// Formats a time as Python's `datetime.now()` would: it has no time zone, and `%f` is in microseconds.
 pub fn strftime(now: NaiveDateTime, format: &str) -> Result<String, Error> {
     let for_chrono = |piece: &str| piece.replace("%f", "%6f").replace("%z", "").replace("%Z", "");
     let format = format.split("%%").map(for_chrono).collect::<Vec<_>>().join("%%");

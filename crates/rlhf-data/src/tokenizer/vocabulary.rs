@@ -1,4 +1,4 @@
-//! Builds the tokenizer proper, with the tokens that the files around `tokenizer.json` add to it.
+//! Builds the underlying `tokenizers::Tokenizer`, and adds the tokens that the config files define.
 
 use std::collections::BTreeMap;
 
@@ -6,18 +6,18 @@ use anyhow::{Context, Error, Result, bail, ensure};
 use serde_json::{Map, Value, json};
 use tokenizers::{AddedToken, Tokenizer};
 
-use super::files::Files;
-use crate::hub::names::{ADDED_TOKENS, CONFIG, SPECIAL_TOKENS, TOKENIZER, VOCABULARY};
+use super::files::TokenizerFiles;
+use crate::hub::names::{ADDED_TOKENS, SPECIAL_TOKENS, TOKENIZER, TOKENIZER_CONFIG, VOCABULARY};
 
-/// The named tokens that a tokenizer's class has unless its config says otherwise.
+/// The default named special tokens of each transformers tokenizer class.
 const CLASS_TOKENS: [(&str, &[(&str, &str)]); 3] = [
     ("gpt2", &[("bos_token", "<|endoftext|>"), ("eos_token", "<|endoftext|>"), ("unk_token", "<|endoftext|>")]),
     ("qwen2", &[("eos_token", "<|endoftext|>"), ("pad_token", "<|endoftext|>"), ("unk_token", "<|endoftext|>")]),
     ("llama", &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")]),
 ];
 
-pub fn build(files: &Files) -> Result<Tokenizer> {
-    let config = Value::Object(files.json(CONFIG)?);
+pub fn build(files: &TokenizerFiles) -> Result<Tokenizer> {
+    let config = Value::Object(files.json(TOKENIZER_CONFIG)?);
     let mut tokenizer = match (files.bytes(TOKENIZER), files.bytes(VOCABULARY)) {
         (Some(bytes), _) => {
             ensure!(
@@ -27,20 +27,21 @@ pub fn build(files: &Files) -> Result<Tokenizer> {
             Tokenizer::from_bytes(bytes).map_err(Error::msg).context("tokenizer.json is damaged")?
         }
         (_, Some(bytes)) => {
-            let built = str::from_utf8(bytes).map_err(Error::from).and_then(|text| word_pieces(text, &config));
+            let built = str::from_utf8(bytes).map_err(Error::from).and_then(|text| word_piece_tokenizer(text, &config));
             built.context("vocab.txt is damaged")?
         }
         _ => bail!("there is no tokenizer.json; save the tokenizer again with transformers' save_pretrained"),
     };
-    // The file may carry limits from whoever saved it, which transformers does not apply either.
+    // The file may have padding and truncation settings from whoever saved it. transformers ignores them too.
     tokenizer.with_padding(None).with_truncation(None).map_err(Error::msg)?;
     tokenizer.set_encode_special_tokens(config["split_special_tokens"] == true);
     Ok(tokenizer)
 }
 
-/// Adds them in transformers' order, which decides their ids. Gives the named ones, such as `bos_token`.
-pub fn add_tokens(tokenizer: &mut Tokenizer, files: &Files, model_type: &str) -> Result<Map<String, Value>> {
-    let mut config = files.json(CONFIG)?;
+/// Adds the configs' tokens in the same order as transformers, because the order decides their ids. Returns the named
+/// special tokens, such as `bos_token`.
+pub fn add_tokens(tokenizer: &mut Tokenizer, files: &TokenizerFiles, model_type: &str) -> Result<Map<String, Value>> {
+    let mut config = files.json(TOKENIZER_CONFIG)?;
     let listed = config.remove("added_tokens_decoder");
     if listed.is_none() {
         config.extend(files.json(SPECIAL_TOKENS)?);
@@ -60,7 +61,9 @@ pub fn add_tokens(tokenizer: &mut Tokenizer, files: &Files, model_type: &str) ->
         Some(listed) => {
             for (id, given) in listed.as_object().into_iter().flatten() {
                 let entry = id.parse::<u64>().ok().zip(token(given, given["special"] == true));
-                by_id.extend([entry.with_context(|| format!("{CONFIG} has no token at `added_tokens_decoder.{id}`"))?]);
+                let (id, token) =
+                    entry.with_context(|| format!("{TOKENIZER_CONFIG} has no token at `added_tokens_decoder.{id}`"))?;
+                by_id.insert(id, token);
             }
         }
         None => {
@@ -73,7 +76,9 @@ pub fn add_tokens(tokenizer: &mut Tokenizer, files: &Files, model_type: &str) ->
         }
     }
     let mut added: Vec<AddedToken> = by_id.into_values().filter(|new| known.values().all(|old| old != new)).collect();
-    added.iter_mut().for_each(|added| added.special |= named.iter().any(|(_, named)| named.content == added.content));
+    for token in &mut added {
+        token.special |= named.iter().any(|(_, named)| named.content == token.content);
+    }
     for token in named.iter().map(|(_, token)| token).chain(&others) {
         if known.values().chain(&added).all(|other| other.content != token.content) {
             added.push(token.clone());
@@ -83,19 +88,21 @@ pub fn add_tokens(tokenizer: &mut Tokenizer, files: &Files, model_type: &str) ->
     Ok(named.into_iter().map(|(name, token)| (name, token.content.into())).collect())
 }
 
-/// Those that have names, and the others.
+/// Returns a config's named special tokens in transformers' order, and its additional special tokens.
 fn special_tokens(config: &Map<String, Value>) -> (Vec<(String, AddedToken)>, Vec<AddedToken>) {
-    const USUAL: [&str; 7] =
+    const STANDARD_ORDER: [&str; 7] =
         ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
     let extra = ["extra_special_tokens", "additional_special_tokens"].into_iter().filter_map(|key| config.get(key));
     let by_name = config.iter().filter(|(name, _)| name.ends_with("_token"));
     let by_name = by_name.chain(extra.clone().filter_map(Value::as_object).flatten());
     let mut named: Vec<_> = by_name.filter_map(|(name, given)| Some((name.clone(), token(given, true)?))).collect();
-    named.sort_by_key(|(name, _)| USUAL.iter().position(|usual| usual == name).unwrap_or(USUAL.len()));
+    named.sort_by_key(|(name, _)| {
+        STANDARD_ORDER.iter().position(|standard| standard == name).unwrap_or(STANDARD_ORDER.len())
+    });
     (named, extra.filter_map(Value::as_array).flatten().filter_map(|given| token(given, true)).collect())
 }
 
-/// From its text, or from an object that also says how it is matched.
+/// Parses a token from a string, or from an object that also says how it is matched.
 fn token(given: &Value, special: bool) -> Option<AddedToken> {
     let content = given.as_str().or(given["content"].as_str()).filter(|content| !content.is_empty())?;
     Some(AddedToken {
@@ -108,8 +115,8 @@ fn token(given: &Value, special: bool) -> Option<AddedToken> {
     })
 }
 
-/// BERT's tokenizer, as transformers builds it.
-fn word_pieces(text: &str, config: &Value) -> Result<Tokenizer> {
+/// Builds BERT's WordPiece tokenizer from `vocab.txt`, as transformers does.
+fn word_piece_tokenizer(text: &str, config: &Value) -> Result<Tokenizer> {
     let vocabulary: Map<String, Value> =
         text.lines().zip(0..).map(|(piece, id): (_, u32)| (piece.into(), id.into())).collect();
     let token = |name: &str, default: &'static str| config[name].as_str().unwrap_or(default).to_owned();

@@ -1,4 +1,5 @@
-//! `report.html`: one file with no script and nothing to fetch. All text reaches it through the template's escaping.
+//! Writes `report.html`, a self-contained page with no scripts and no external resources. The template escapes all
+//! text.
 
 mod chart;
 mod page;
@@ -9,38 +10,48 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use self::run::Run;
+use self::page::LabelledRuns;
+use self::run::RunSummary;
 use crate::sink::{Outcome, Sink};
 use crate::{METRICS, Record};
 
 pub const FILE: &str = "report.html";
 
-/// Runs that are drawn as one: their mean, with a band from the lowest to the highest.
+/// Runs that are plotted as one curve: their mean, with a band from the minimum to the maximum.
+// RENAME: RunGroup
 pub struct Group {
     pub label: String,
     pub folders: Vec<PathBuf>,
 }
 
-/// Overlays the groups.
+/// Writes a report to `out` that overlays the groups' curves.
 pub fn write(title: &str, groups: &[Group], out: &Path) -> Result<()> {
-    let read = |folder: &PathBuf| {
-        ensure!(folder.join(METRICS).is_file(), "{} has no {METRICS}, so it is not a run's folder", folder.display());
-        let mut run = Run::new(folder);
-        Record::read(folder)?.for_each(|record| run.add(&record));
-        ensure!(!run.series.is_empty(), "{} holds no step that can be read", folder.join(METRICS).display());
-        Ok(run)
-    };
-    let runs =
-        groups.iter().map(|group| group.folders.iter().map(read).collect()).collect::<Result<Vec<Vec<Run>>>>()?;
-    let labelled: Vec<(&str, &[Run])> =
-        groups.iter().zip(&runs).map(|(group, runs)| (&*group.label, &runs[..])).collect();
+    let mut summaries: Vec<Vec<RunSummary>> = Vec::new();
+    for group in groups {
+        summaries.push(group.folders.iter().map(|folder| read_run(folder)).collect::<Result<_>>()?);
+    }
+    let labelled: Vec<LabelledRuns> =
+        groups.iter().zip(&summaries).map(|(group, runs)| LabelledRuns { label: &group.label, runs }).collect();
     save(out, &page::render(title, "", &labelled)?)
 }
 
+fn read_run(folder: &Path) -> Result<RunSummary> {
+    ensure!(folder.join(METRICS).is_file(), "{} has no {METRICS}, so it is not a run's folder", folder.display());
+    let mut run = RunSummary::new(folder);
+    for record in Record::read(folder)? {
+        run.add(&record);
+    }
+    ensure!(!run.series.is_empty(), "{} holds no step that can be read", folder.join(METRICS).display());
+    Ok(run)
+}
+
+/// Writes the page atomically, through a temporary file.
 fn save(path: &Path, html: &str) -> Result<()> {
     let partial = path.with_added_extension("partial");
     let write = || {
-        path.parent().map(std::fs::create_dir_all).transpose()?;
+        if let Some(parent) = path.parent() {
+            std::fs::create_dir_all(parent)?;
+        }
         std::fs::write(&partial, html).and_then(|()| std::fs::rename(&partial, path))
     };
     write()
@@ -48,9 +59,9 @@ fn save(path: &Path, html: &str) -> Result<()> {
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// A running run's own report.
+/// Keeps the report of a run in progress up to date.
 pub(crate) struct LiveReport {
-    run: Run,
+    run: RunSummary,
     folder: PathBuf,
     is_stale: bool,
     next_write: Instant,
@@ -58,16 +69,17 @@ pub(crate) struct LiveReport {
 
 impl LiveReport {
     pub fn new(folder: &Path) -> Self {
-        Self { run: Run::new(folder), folder: folder.into(), is_stale: true, next_write: Instant::now() }
+        Self { run: RunSummary::new(folder), folder: folder.into(), is_stale: true, next_write: Instant::now() }
     }
 
     fn write(&mut self, state: &str) -> Result<()> {
         let started = Instant::now();
         let name = self.folder.file_name().unwrap_or_default().to_string_lossy();
-        save(&self.folder.join(FILE), &page::render(&name, state, &[(&name, std::slice::from_ref(&self.run))])?)?;
-        // However long the run, writing takes no more than a hundredth of one core.
-        (self.is_stale, self.next_write) =
-            (false, Instant::now() + (100 * started.elapsed()).max(Duration::from_secs(1)));
+        let group = LabelledRuns { label: &name, runs: std::slice::from_ref(&self.run) };
+        save(&self.folder.join(FILE), &page::render(&name, state, &[group])?)?;
+        self.is_stale = false;
+        // Waiting 100 times as long as the write took keeps the report under 1% of a core, however long the run.
+        self.next_write = Instant::now() + (100 * started.elapsed()).max(Duration::from_secs(1));
         Ok(())
     }
 }

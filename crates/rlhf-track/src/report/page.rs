@@ -1,4 +1,5 @@
-//! What a report shows. With one run a chart's lines are its metrics, and with several they are the runs.
+//! Builds the data for the report's template. With one group of runs, a chart has a line for each metric. With several
+//! groups, it has a line for each group.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,28 +8,34 @@ use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment};
 use serde_json::{Value, json};
 
-use super::chart::{Chart, Series, figure};
-use super::run::{CHARTS, Events, POLICY_KL, REFERENCE_KL, Run, is_of_a_reward};
+use super::chart::{Chart, EventMark, Series, format_number};
+use super::run::{CHARTS, POLICY_KL, REFERENCE_KL, RunSummary, is_reward_metric};
 use crate::console::duration;
 use crate::metrics::is_core_score;
-use crate::{Sample, Span};
+use crate::statistics::mean;
+use crate::{ROLLBACK, Sample, Span};
 
-/// The events that are marked on the curves, since they changed the run's course.
-const ACTIONS: [&str; 4] = ["rollback", "target_kl", "not_finite", "all_rejected"];
-const MOST_SOURCES: usize = 12;
-/// A reward may name a detail after each row.
-const MOST_REWARDS: usize = 60;
-const MOST_CHARACTERS: usize = 4000;
+/// The kinds of event that are marked on the charts, because they changed the course of the run.
+const MARKED_EVENTS: [&str; 4] = [ROLLBACK, "target_kl", "not_finite", "all_rejected"];
+const MAX_VALIDATION_CHARTS: usize = 12;
+/// A reward may return differently named details for every row, so their charts are limited.
+const MAX_REWARD_CHARTS: usize = 60;
+/// Longer prompts and responses are truncated.
+const MAX_TEXT_CHARS: usize = 4000;
 
-type Groups<'a> = [(&'a str, &'a [Run])];
+/// One or more runs that are shown under one label.
+pub struct LabelledRuns<'a> {
+    pub label: &'a str,
+    pub runs: &'a [RunSummary],
+}
 
-/// No group is empty.
-pub fn render(title: &str, state: &str, groups: &Groups) -> Result<String> {
+/// Renders the page. `state` is the status badge beside the title, or empty for none.
+pub fn render(title: &str, state: &str, groups: &[LabelledRuns]) -> Result<String> {
     let context = json!({
         "title": title,
         "state": state,
         "is_overlay": groups.len() > 1,
-        "groups": groups.iter().map(|(label, runs)| describe(label, runs)).collect::<Vec<_>>(),
+        "groups": groups.iter().map(group_summary).collect::<Vec<_>>(),
         "charts": charts(groups),
         "settings": settings(groups),
     });
@@ -37,155 +44,216 @@ pub fn render(title: &str, state: &str, groups: &Groups) -> Result<String> {
     Ok(environment.render_str(include_str!("page.html"), Serde(&context))?)
 }
 
-fn charts(groups: &Groups) -> Vec<Chart> {
-    let runs = || groups.iter().flat_map(|(_, runs)| *runs);
-    let steps = runs().map(|run| run.last_step).max().unwrap_or(0);
-    let events =
-        runs().flat_map(|run| ACTIONS.iter().filter_map(|kind| run.events.get(*kind))).flat_map(|(_, first)| first);
-    let marks: Vec<(usize, &str, &str)> = events.map(|(step, event)| (*step, &*event.kind, &*event.message)).collect();
-    let points =
-        |runs: &[Run], metric: &str| runs.iter().filter_map(|run| run.series.get(metric)).flatten().copied().collect();
-    let chart = |title: &str, metrics: &[&str]| {
-        let (series, title) = if let [(_, runs)] = groups {
-            let series = |(colour, metric): (usize, &&str)| Series {
-                label: metric.to_string(),
-                colour,
-                points: points(runs, metric),
-            };
-            (metrics.iter().enumerate().map(series).collect(), title.to_owned())
-        } else {
-            let metric = metrics.iter().find(|metric| runs().any(|run| run.series.contains_key(**metric)))?;
-            let series = |(colour, (label, runs)): (usize, &(&str, &[Run]))| Series {
-                label: label.to_string(),
-                colour,
-                points: points(runs, metric),
-            };
-            (
-                groups.iter().enumerate().map(series).collect(),
-                if metrics.len() > 1 { format!("{title}: {metric}") } else { title.into() },
-            )
-        };
-        Chart::new(&title, series, steps, runs().find_map(|run| target(&title, run)), &marks)
-    };
-
-    let sources: BTreeSet<&String> =
-        runs().flat_map(|run| run.series.keys()).filter(|name| is_core_score(name)).collect();
-    let validation =
-        sources.into_iter().take(MOST_SOURCES).map(|name| chart(&format!("Validation: {}", source(name)), &[name]));
-    // Every reward comes before any detail.
-    let of_rewards = runs().flat_map(|run| run.series.keys()).filter(|name| is_of_a_reward(name));
-    let of_rewards: BTreeSet<(usize, &String)> = of_rewards.map(|name| (name.matches('/').count(), name)).collect();
-    let rewards = of_rewards
-        .into_iter()
-        .take(MOST_REWARDS)
-        .map(|(_, name)| chart(&name.replacen("reward/", "Reward: ", 1).replacen("shaper/", "Shaper: ", 1), &[name]));
-    let mut fixed = CHARTS.iter().map(|(title, metrics)| chart(title, metrics));
-    validation.chain(fixed.next()).chain(rewards).chain(fixed).flatten().collect()
+fn all_runs<'a>(groups: &[LabelledRuns<'a>]) -> impl Iterator<Item = &'a RunSummary> {
+    groups.iter().flat_map(|group| group.runs)
 }
 
-/// `val-core/arithmetic/acc/mean@1` as `arithmetic/acc`.
-fn source(metric: &str) -> &str {
+/// Returns the charts in page order: validation, the total reward, each reward, and then the other fixed charts.
+fn charts(groups: &[LabelledRuns]) -> Vec<Chart> {
+    let steps = all_runs(groups).map(|run| run.last_step).max().unwrap_or(0);
+    let marks = event_marks(groups);
+    let mut charts = Vec::new();
+    let mut add_chart = |title: &str, metrics: &[&str]| {
+        if let Some((title, series)) = titled_series(groups, title, metrics) {
+            let target = all_runs(groups).find_map(|run| target_kl(&title, run));
+            charts.extend(Chart::new(&title, series, steps, target, &marks));
+        }
+    };
+
+    let names: BTreeSet<&str> = all_runs(groups).flat_map(|run| run.series.keys()).map(String::as_str).collect();
+    for name in names.iter().filter(|name| is_core_score(name)).take(MAX_VALIDATION_CHARTS) {
+        add_chart(&format!("Validation: {}", validation_label(name)), &[name]);
+    }
+    let [(title, metrics), other_charts @ ..] = CHARTS;
+    add_chart(title, metrics);
+    let mut reward_names: Vec<&str> = names.into_iter().filter(|name| is_reward_metric(name)).collect();
+    // Sorting by depth puts every reward before any detail.
+    reward_names.sort_by_key(|name| name.matches('/').count());
+    for name in reward_names.into_iter().take(MAX_REWARD_CHARTS) {
+        add_chart(&name.replacen("reward/", "Reward: ", 1).replacen("shaper/", "Shaper: ", 1), &[name]);
+    }
+    for (title, metrics) in other_charts {
+        add_chart(title, metrics);
+    }
+    charts
+}
+
+fn event_marks<'a>(groups: &[LabelledRuns<'a>]) -> Vec<EventMark<'a>> {
+    let mut marks = Vec::new();
+    for run in all_runs(groups) {
+        for history in MARKED_EVENTS.iter().filter_map(|kind| run.events.get(*kind)) {
+            for (step, event) in &history.first {
+                marks.push(EventMark { step: *step, kind: &event.kind, message: &event.message });
+            }
+        }
+    }
+    marks
+}
+
+/// Returns a chart's full title and its lines. An overlay plots only the first of `metrics` that any run has.
+fn titled_series(groups: &[LabelledRuns], title: &str, metrics: &[&str]) -> Option<(String, Vec<Series>)> {
+    let series = |label: &str, colour: usize, runs: &[RunSummary], metric: &str| Series {
+        label: label.into(),
+        colour,
+        points: runs.iter().filter_map(|run| run.series.get(metric)).flatten().copied().collect(),
+    };
+    if let [group] = groups {
+        let lines = metrics.iter().enumerate().map(|(colour, metric)| series(metric, colour, group.runs, metric));
+        return Some((title.into(), lines.collect()));
+    }
+    let metric = metrics.iter().find(|metric| all_runs(groups).any(|run| run.series.contains_key(**metric)))?;
+    let title = if metrics.len() > 1 { format!("{title}: {metric}") } else { title.into() };
+    let lines = groups.iter().enumerate().map(|(colour, group)| series(group.label, colour, group.runs, metric));
+    Some((title, lines.collect()))
+}
+
+/// Shortens `val-core/arithmetic/acc/mean@1` to `arithmetic/acc`.
+fn validation_label(metric: &str) -> &str {
     metric.trim_start_matches("val-core/").rsplit_once('/').map_or(metric, |(source, _)| source)
 }
 
-fn target(chart: &str, run: &Run) -> Option<f64> {
-    let controllers = || run.plugins.iter().find_map(|plugin| plugin["params"]["target_kl"].as_str()?.parse().ok());
-    let target = match chart {
-        POLICY_KL => run.settings.get("guard.target_kl")?.as_f64(),
-        _ => chart.starts_with(REFERENCE_KL).then(controllers)?,
+/// Returns the KL target to draw on a chart: the guard's for the policy KL, or a KL controller's for the reference KL.
+fn target_kl(chart_title: &str, run: &RunSummary) -> Option<f64> {
+    let target: f64 = if chart_title == POLICY_KL {
+        run.settings.get("guard.target_kl")?.as_f64()?
+    } else if chart_title.starts_with(REFERENCE_KL) {
+        run.plugins.iter().find_map(|plugin| plugin["params"]["target_kl"].as_str()?.parse().ok())?
+    } else {
+        return None;
     };
-    target.filter(|&target: &f64| (target as f32).is_finite())
+    (target as f32).is_finite().then_some(target)
 }
 
-/// Figures are means over the group's runs. Its events, answers and plugins are the first run's.
-fn describe(label: &str, runs: &[Run]) -> Value {
-    let first = &runs[0];
-    let count = runs.len() as f64;
-    let headline =
-        first.series.keys().filter(|name| is_core_score(name)).take(3).map(|name| (source(name), name.as_str()));
-    let changes = headline
-        .chain([("reward", "critic/score/mean"), ("response length", "response_length/mean")])
-        .filter_map(|(label, metric)| {
-            let ends: Vec<[f64; 2]> = runs
-                .iter()
-                .filter_map(|run| run.series.get(metric))
-                .map(|all| [0, all.len() - 1].map(|at| all[at][1].into()))
-                .collect();
-            let [from, to] =
-                [0, 1].map(|end| figure(ends.iter().map(|ends| ends[end]).sum::<f64>() / ends.len() as f64));
-            (!ends.is_empty()).then(|| json!({"label": label, "from": from, "to": to}))
-        });
-
-    let mut phases = BTreeMap::<&str, f64>::new();
-    runs.iter()
-        .flat_map(|run| &run.seconds)
-        .for_each(|(phase, seconds)| *phases.entry(phase).or_default() += seconds / count);
-    let total: f64 = phases.values().sum();
-    let phase = |(colour, (name, seconds)): (usize, (&str, f64))| {
-        let percent = format!("{:.1}", 100.0 * seconds / total);
-        (seconds > 0.002 * total)
-            .then(|| json!({"name": name, "colour": colour, "percent": percent, "time": duration(seconds)}))
-    };
-    let event = |(kind, (count, first)): (&String, &Events)| {
-        let shown = first.iter().take(if kind == "rollback" { usize::MAX } else { 1 });
-        let first: Vec<_> = shown.map(|(step, event)| json!([step, event.message])).collect();
-        json!({"kind": kind, "count": count, "first": first})
-    };
+/// Summarises a group. Its numbers are means over its runs. Its events, samples and plugins are those of its first run.
+fn group_summary(&LabelledRuns { label, runs }: &LabelledRuns) -> Value {
+    let first_run = &runs[0];
+    let mut phase_seconds = BTreeMap::<&str, f64>::new();
+    for (phase, seconds) in runs.iter().flat_map(|run| &run.seconds) {
+        *phase_seconds.entry(phase).or_default() += seconds / runs.len() as f64;
+    }
+    let total_seconds: f64 = phase_seconds.values().sum();
+    let mut phases = Vec::new();
+    for (colour, (name, seconds)) in phase_seconds.into_iter().enumerate() {
+        if seconds > 0.002 * total_seconds {
+            let percent = format!("{:.1}", 100.0 * seconds / total_seconds);
+            phases.push(json!({"name": name, "colour": colour, "percent": percent, "time": duration(seconds)}));
+        }
+    }
+    let mut events = Vec::new();
+    for (kind, history) in &first_run.events {
+        let shown = history.first.iter().take(if kind == ROLLBACK { usize::MAX } else { 1 });
+        let first: Vec<Value> = shown.map(|(step, event)| json!([step, event.message])).collect();
+        events.push(json!({"kind": kind, "count": history.count, "first": first}));
+    }
     json!({
         "label": label,
         "runs": runs.len(),
-        "model": first.settings.get("model.path"),
-        "steps": first.last_step,
-        "time": duration(total),
-        "changes": changes.collect::<Vec<_>>(),
-        "phases": phases.into_iter().enumerate().filter_map(phase).collect::<Vec<_>>(),
-        "events": first.events.iter().map(event).collect::<Vec<_>>(),
-        "answers": answers(first),
-        "plugins": first.plugins,
+        "model": first_run.settings.get("model.path"),
+        "steps": first_run.last_step,
+        "time": duration(total_seconds),
+        "changes": headline_changes(runs),
+        "phases": phases,
+        "events": events,
+        "answers": sample_cards(first_run),
+        "plugins": first_run.plugins,
     })
 }
 
-/// The same prompts at the first and the latest validation; with none, the latest step's best and worst.
-fn answers(run: &Run) -> Vec<Value> {
-    let cut = |text: &str| {
-        text.char_indices().nth(MOST_CHARACTERS).map_or(text.into(), |(at, _)| format!("{}…", &text[..at]))
-    };
-    let answer = |when: String, sample: &Sample| {
-        let score = figure(sample.score);
-        let text = cut(&sample.response);
-        let span = |span: &Span| json!({"text": cut(&span.text), "trained": span.trained});
-        let sequences: Vec<Value> = sample.conversation.iter().map(|spans| spans.iter().map(span).collect()).collect();
-        let numbers = sample.details.iter().filter_map(|(name, value)| Some(json!([name, figure(value.as_f64()?)])));
-        let notes = sample.details.iter().filter_map(|(name, value)| Some(json!([name, value.as_str()?])));
-        let (numbers, notes): (Value, Value) = (numbers.collect(), notes.collect());
-        json!({"when": when, "score": score, "text": text, "sequences": sequences, "numbers": numbers, "notes": notes})
-    };
-    let card = |Sample { prompt, ground_truth, .. }: &Sample, times: Vec<Value>| json!({"prompt": cut(prompt), "truth": ground_truth.as_deref().map(cut), "times": times});
-    let Some((_, first)) = run.answers.first() else {
-        let when = |sample: &Sample| format!("the {} of step {}", sample.kind, run.last_step);
-        return run.extremes.iter().map(|sample| card(sample, vec![answer(when(sample), sample)])).collect();
-    };
-    let row = |sample @ Sample { prompt, .. }: &Sample| {
-        let at = |(step, samples): &(usize, Vec<Sample>)| {
-            Some(answer(format!("step {step}"), samples.iter().find(|s| s.prompt == *prompt)?))
-        };
-        card(sample, run.answers.iter().filter_map(at).collect())
-    };
-    first.iter().map(row).collect()
+/// Returns the first and last value of up to three validation scores, the reward and the response length.
+fn headline_changes(runs: &[RunSummary]) -> Vec<Value> {
+    let scores = runs[0].series.keys().filter(|name| is_core_score(name)).take(3);
+    let scores = scores.map(|name| (validation_label(name), name.as_str()));
+    let mut changes = Vec::new();
+    for (label, metric) in scores.chain([("reward", "critic/score/mean"), ("response length", "response_length/mean")])
+    {
+        let curves: Vec<&Vec<[f32; 2]>> = runs.iter().filter_map(|run| run.series.get(metric)).collect();
+        if curves.is_empty() {
+            continue;
+        }
+        let from = mean(curves.iter().map(|points| f64::from(points[0][1])));
+        let to = mean(curves.iter().map(|points| f64::from(points[points.len() - 1][1])));
+        changes.push(json!({"label": label, "from": format_number(from), "to": format_number(to)}));
+    }
+    changes
 }
 
-/// The settings on which the groups differ, with each group's values, and the rest with their one value. A group that
-/// has no use for a setting does not differ on it.
-fn settings(groups: &Groups) -> Value {
-    let keys: BTreeSet<&String> = groups.iter().flat_map(|(_, runs)| runs[0].settings.keys()).collect();
+/// Returns a card for each validation prompt, with its responses at the first and the latest validation. A run without
+/// validation shows the best and worst responses of its latest step instead.
+fn sample_cards(run: &RunSummary) -> Vec<Value> {
+    let card = |sample: &Sample, responses: Vec<Value>| {
+        let truth = sample.ground_truth.as_deref().map(truncate);
+        json!({"prompt": truncate(&sample.prompt), "truth": truth, "times": responses})
+    };
+    let mut cards = Vec::new();
+    let Some((_, first_samples)) = run.answers.first() else {
+        for sample in &run.extremes {
+            let when = format!("the {} of step {}", sample.kind, run.last_step);
+            cards.push(card(sample, vec![response_entry(&when, sample)]));
+        }
+        return cards;
+    };
+    for first in first_samples {
+        let mut responses = Vec::new();
+        for (step, samples) in &run.answers {
+            if let Some(sample) = samples.iter().find(|sample| sample.prompt == first.prompt) {
+                responses.push(response_entry(&format!("step {step}"), sample));
+            }
+        }
+        cards.push(card(first, responses));
+    }
+    cards
+}
+
+fn response_entry(when: &str, sample: &Sample) -> Value {
+    let span = |span: &Span| json!({"text": truncate(&span.text), "trained": span.trained});
+    let sequences: Vec<Value> = sample.conversation.iter().map(|spans| spans.iter().map(span).collect()).collect();
+    let mut numbers = Vec::new();
+    let mut notes = Vec::new();
+    for (name, value) in &sample.details {
+        if let Some(number) = value.as_f64() {
+            numbers.push(json!([name, format_number(number)]));
+        } else if let Some(text) = value.as_str() {
+            notes.push(json!([name, text]));
+        }
+    }
+    json!({
+        "when": when,
+        "score": format_number(sample.score),
+        "text": truncate(&sample.response),
+        "sequences": sequences,
+        "numbers": numbers,
+        "notes": notes,
+    })
+}
+
+fn truncate(text: &str) -> String {
+    match text.char_indices().nth(MAX_TEXT_CHARS) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.into(),
+    }
+}
+
+/// Separates the settings on which the groups differ from those that they share. A group that lacks a setting does not
+/// count as differing on it.
+fn settings(groups: &[LabelledRuns]) -> Value {
+    let keys: BTreeSet<&String> = groups.iter().flat_map(|group| group.runs[0].settings.keys()).collect();
     let mut shared = Vec::new();
     let mut differing = Vec::new();
     for key in keys {
-        let text = |run: &Run| run.settings.get(key).map(|value| value.as_str().map_or(value.to_string(), Into::into));
-        let cell = |runs: &[Run]| Vec::from_iter(runs.iter().filter_map(text).collect::<BTreeSet<_>>()).join(", ");
-        let cells: Vec<String> = groups.iter().map(|(_, runs)| cell(runs)).collect();
+        let cells: Vec<String> = groups.iter().map(|group| setting_cell(group.runs, key)).collect();
         let values: BTreeSet<&String> = cells.iter().filter(|cell| !cell.is_empty()).collect();
-        if values.len() > 1 { differing.push(json!([key, cells])) } else { shared.push(json!([key, values.first()])) }
+        if values.len() > 1 {
+            differing.push(json!([key, cells]));
+        } else {
+            shared.push(json!([key, values.first()]));
+        }
     }
     json!({"shared": shared, "differing": differing})
+}
+
+/// Lists the distinct values of one setting among `runs`.
+fn setting_cell(runs: &[RunSummary], key: &str) -> String {
+    let values = runs.iter().filter_map(|run| run.settings.get(key));
+    let texts: BTreeSet<String> = values.map(|value| value.as_str().map_or(value.to_string(), Into::into)).collect();
+    Vec::from_iter(texts).join(", ")
 }

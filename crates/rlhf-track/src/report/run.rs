@@ -1,14 +1,15 @@
-//! What a report keeps of one run.
+//! The part of a run's logs and settings that its report shows.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde_json::{Map, Value};
 
+use crate::metrics::is_core_score;
 use crate::secrets::Secrets;
 use crate::{Event, Record, Sample};
 
-/// Each chart's title and metrics. Each data source's validation has a chart too, as has each reward and detail.
+/// The title and metrics of each fixed chart. Each data source, reward and reward detail also gets a chart.
 pub const CHARTS: [(&str, &[&str]); 17] = [
     ("Reward", &["critic/score/mean", "critic/rewards/mean"]),
     ("Loss", &["actor/loss"]),
@@ -33,42 +34,49 @@ pub const CHARTS: [(&str, &[&str]); 17] = [
 ];
 pub const REFERENCE_KL: &str = "KL to the reference";
 pub const POLICY_KL: &str = "KL within a step";
-/// Of each kind of event. Later ones are only counted.
-const MOST_EVENTS: usize = 40;
+/// Later events of the same kind are only counted.
+const MAX_EVENTS_PER_KIND: usize = 40;
 
-/// How many there were, and the first ones with their steps.
-pub type Events = (usize, Vec<(usize, Event)>);
+/// The events of one kind.
+#[derive(Default)]
+pub struct EventHistory {
+    pub count: usize,
+    /// The first [`MAX_EVENTS_PER_KIND`] events, each with its step.
+    pub first: Vec<(usize, Event)>,
+}
 
 #[derive(Default)]
-pub struct Run {
-    /// By dotted key.
+pub struct RunSummary {
+    /// The run's settings by dotted key, with secrets masked.
     pub settings: Map<String, Value>,
     pub plugins: Vec<Value>,
     pub last_step: usize,
-    /// Each drawn metric's finite values, with their steps.
+    /// The finite `[step, value]` points of each plotted metric.
     pub series: BTreeMap<String, Vec<[f32; 2]>>,
-    /// For each phase, over all steps.
+    /// The total time of each phase over all steps.
     pub seconds: BTreeMap<String, f64>,
-    /// By kind.
-    pub events: BTreeMap<String, Events>,
-    /// The first validation's step and answers, and the latest's.
+    /// The events, by kind.
+    pub events: BTreeMap<String, EventHistory>,
+    /// The step and samples of the first validation, and of the latest one.
     pub answers: Vec<(usize, Vec<Sample>)>,
-    /// The latest step's best and worst.
+    /// The best and worst samples of the latest step.
     pub extremes: Vec<Sample>,
 }
 
-impl Run {
-    /// A folder with metrics alone still has its curves drawn.
+impl RunSummary {
+    /// Reads a run's settings and plugins. They are optional, so a folder with only metrics can still be plotted.
     pub fn new(folder: &Path) -> Self {
         let read =
             |name: &str| -> Option<Value> { serde_json::from_slice(&std::fs::read(folder.join(name)).ok()?).ok() };
         let settings = read("run.json").and_then(|json| json["identity"]["settings"].as_object().cloned());
         let plugins = read("plugins.json").and_then(|json| json["plugins"].as_array().cloned());
-        // An earlier release stored secrets as they were.
+        // Older releases stored secrets unmasked, so they are masked again here.
         let mut settings = settings.unwrap_or_default();
         let mut plugins = plugins.unwrap_or_default();
         let secrets = Secrets::of_environment();
-        settings.iter_mut().for_each(|(key, value)| *value = secrets.masked(key, value.take()));
+        for (key, value) in &mut settings {
+            *value = secrets.masked(key, value.take());
+        }
         for (name, value) in plugins.iter_mut().filter_map(|plugin| plugin.get_mut("params")?.as_object_mut()).flatten()
         {
             *value = secrets.masked_param(name, value.as_str().unwrap_or_default()).into();
@@ -78,18 +86,19 @@ impl Run {
 
     pub fn add(&mut self, Record { step, metrics, events, samples }: &Record) {
         self.last_step = self.last_step.max(*step);
-        let core: Vec<&str> = metrics.core_scores().map(|(name, _)| name).collect();
         for (name, value) in metrics.iter().filter(|(_, value)| (*value as f32).is_finite()) {
             if let Some(phase) = name.strip_prefix("timing_s/").filter(|phase| *phase != "step") {
                 *self.seconds.entry(phase.into()).or_default() += value;
-            } else if is_drawn(name) || core.contains(&name) {
+            } else if is_plotted(name) {
                 self.series.entry(name.into()).or_default().push([*step as f32, value as f32]);
             }
         }
         for event in events {
-            let (count, first) = self.events.entry(event.kind.clone()).or_default();
-            *count += 1;
-            first.extend((*count <= MOST_EVENTS).then(|| (*step, event.clone())));
+            let history = self.events.entry(event.kind.clone()).or_default();
+            history.count += 1;
+            if history.count <= MAX_EVENTS_PER_KIND {
+                history.first.push((*step, event.clone()));
+            }
         }
         let (answers, extremes): (Vec<Sample>, _) =
             samples.iter().cloned().partition(|sample| sample.kind == "validation");
@@ -101,13 +110,13 @@ impl Run {
     }
 }
 
-/// A reward's mean, that of one of its details, or a shaper's contribution.
-pub fn is_of_a_reward(metric: &str) -> bool {
-    // An object's `score` is the reward itself.
+/// Returns whether a metric is the mean of a reward, of a reward's detail, or of a shaper's contribution.
+pub fn is_reward_metric(metric: &str) -> bool {
+    // When a reward returns an object, its `score` field duplicates the reward's own metric.
     let is_repeat = metric.matches('/').count() == 2 && metric.ends_with("/score");
     (metric.starts_with("reward/") || metric.starts_with("shaper/")) && metric != "reward/failures" && !is_repeat
 }
 
-fn is_drawn(metric: &str) -> bool {
-    is_of_a_reward(metric) || CHARTS.iter().any(|(_, metrics)| metrics.contains(&metric))
+fn is_plotted(metric: &str) -> bool {
+    is_core_score(metric) || is_reward_metric(metric) || CHARTS.iter().any(|(_, metrics)| metrics.contains(&metric))
 }

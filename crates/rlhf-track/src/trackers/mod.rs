@@ -1,7 +1,8 @@
-//! Writes a run's logs, and hands each step to a thread that keeps the report and the trackers' files current.
+//! Writes a run's logs, and passes each step to a background thread that updates the report and the trackers' files.
 //!
-//! Only the logs can fail a run. A tracker that fails is dropped with a warning, and none is ever waited for before the
-//! end. On resuming, each is given the logged steps again, so it continues one run with no step twice.
+//! Only a failure to write the logs fails a run. A tracker that fails is dropped with a warning, and training never
+//! waits for one until the run ends. On resume, the logged steps are replayed to each tracker, so it shows one run with
+//! no duplicate steps.
 
 mod tensorboard;
 mod upload;
@@ -21,6 +22,7 @@ use crate::report::LiveReport;
 use crate::sink::{Outcome, Sink};
 use crate::{EVENTS, METRICS, Record, SAMPLES, StepLog, console};
 
+/// An experiment tracking service.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Service {
     Wandb,
@@ -28,11 +30,12 @@ pub enum Service {
     SwanLab,
 }
 
+/// What the trackers need to know about a run.
 pub struct RunInfo {
     pub folder: PathBuf,
     pub project: Option<String>,
     pub name: Option<String>,
-    /// By dotted key.
+    /// The run's settings, by dotted key.
     pub settings: Map<String, Value>,
     pub services: Vec<Service>,
 }
@@ -51,7 +54,7 @@ pub struct Tracker {
 }
 
 impl Tracker {
-    /// What the logs hold from `first_step` on is dropped.
+    /// Opens the logs and starts the background thread. Logged steps from `first_step` on are set aside.
     pub fn start(run: RunInfo, first_step: usize) -> Result<Self> {
         let open = |name: &str| StepLog::open(&run.folder.join(name), first_step);
         let metrics = open(METRICS)?;
@@ -64,16 +67,14 @@ impl Tracker {
 
     pub fn log(&mut self, record: Record) -> Result<()> {
         self.restore()?;
-        record
-            .events
-            .iter()
-            .try_for_each(|event| self.events.log(record.step, serde_json::from_value(json!(event))?))?;
-        record
-            .samples
-            .iter()
-            .try_for_each(|sample| self.samples.log(record.step, serde_json::from_value(json!(sample))?))?;
+        for event in &record.events {
+            self.events.log(record.step, serde_json::from_value(json!(event))?)?;
+        }
+        for sample in &record.samples {
+            self.samples.log(record.step, serde_json::from_value(json!(sample))?)?;
+        }
         self.metrics.log(record.step, record.metrics.to_json())?;
-        // The thread is gone only if it panicked, which it has reported.
+        // Sending fails only if the thread panicked, and the panic has been printed already.
         let _ = self.sender.send(Message::Step(record));
         Ok(())
     }
@@ -82,54 +83,61 @@ impl Tracker {
         [&mut self.metrics, &mut self.events, &mut self.samples].into_iter().try_for_each(StepLog::restore)
     }
 
+    /// Flushes the logs to disk.
     pub fn sync(&mut self) -> Result<()> {
         self.restore()?;
         [&self.metrics, &self.events, &self.samples].into_iter().try_for_each(StepLog::sync)
     }
 
+    /// Tells the sinks how the run ended, and waits for them to finish writing.
     pub fn finish(self, outcome: Outcome) {
         let _ = self.sender.send(Message::End(outcome));
         let _ = self.thread.join();
     }
 }
 
+/// The sinks that have not failed, each with its name for warnings.
 struct Sinks(Vec<(&'static str, Box<dyn Sink>)>);
 
 impl Sinks {
     fn open(run: &RunInfo) -> Self {
         let mut sinks = Self(Vec::new());
         let wants = |service| run.services.contains(&service);
-        sinks.keep("the report", Ok(LiveReport::new(&run.folder)));
+        sinks.add_if_opened("the report", Ok(LiveReport::new(&run.folder)));
         if wants(Service::Wandb) && std::env::var("WANDB_MODE").as_deref() != Ok("disabled") {
-            sinks.keep("the W&B tracker", Wandb::open(run));
+            sinks.add_if_opened("the W&B tracker", Wandb::open(run));
         }
         if wants(Service::TensorBoard) || wants(Service::SwanLab) {
-            sinks.keep("the TensorBoard tracker", TensorBoard::open(run));
+            sinks.add_if_opened("the TensorBoard tracker", TensorBoard::open(run));
         }
         sinks
     }
 
-    fn keep(&mut self, name: &'static str, sink: Result<impl Sink + 'static>) {
+    fn add_if_opened(&mut self, name: &'static str, sink: Result<impl Sink + 'static>) {
         if let Some(sink) = or_warn(name, sink) {
             self.0.push((name, Box::new(sink)));
         }
     }
 
-    fn each(&mut self, call: impl Fn(&mut dyn Sink) -> Result<()>) {
+    /// Calls every sink, and drops those that fail.
+    fn for_each_sink(&mut self, call: impl Fn(&mut dyn Sink) -> Result<()>) {
         self.0.retain_mut(|(name, sink)| or_warn(name, call(&mut **sink)).is_some());
     }
 
+    /// Replays the steps before `first_step`, then handles messages until the run ends.
     fn serve(mut self, folder: &Path, first_step: usize, messages: &Receiver<Message>) {
         let earlier = or_warn("reading the earlier steps", Record::read(folder)).into_iter().flatten();
-        earlier.take_while(|record| record.step < first_step).for_each(|record| self.each(|sink| sink.add(&record)));
+        for record in earlier.take_while(|record| record.step < first_step) {
+            self.for_each_sink(|sink| sink.add(&record));
+        }
         loop {
             let message = messages.try_recv().or_else(|_| {
-                self.each(|sink| sink.flush());
+                self.for_each_sink(|sink| sink.flush());
                 messages.recv_timeout(Duration::from_secs(1))
             });
             match message {
-                Ok(Message::Step(record)) => self.each(|sink| sink.add(&record)),
-                Ok(Message::End(outcome)) => return self.each(|sink| sink.finish(outcome)),
+                Ok(Message::Step(record)) => self.for_each_sink(|sink| sink.add(&record)),
+                Ok(Message::End(outcome)) => return self.for_each_sink(|sink| sink.finish(outcome)),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -143,7 +151,7 @@ fn or_warn<T>(name: &str, outcome: Result<T>) -> Option<T> {
         .ok()
 }
 
-/// What is written to a file that has been removed is lost with no error.
+/// Checks that an open file still exists, because writes to a removed file succeed and are lost.
 fn require_present(path: &Path) -> Result<()> {
     ensure!(path.exists(), "{} was removed; a run that resumes writes it again", path.display());
     Ok(())
@@ -153,8 +161,8 @@ fn since_1970() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-/// The entry of a folder, which is made if need be, whose name starts so.
-fn existing(folder: &Path, start: &str) -> Result<Option<String>> {
+/// Returns the first entry of `folder` whose name begins with `start`. Creates the folder if necessary.
+fn find_entry(folder: &Path, start: &str) -> Result<Option<String>> {
     std::fs::create_dir_all(folder)?;
     let names = std::fs::read_dir(folder)?.flatten().map(|entry| entry.file_name().to_string_lossy().into_owned());
     Ok(names.filter(|name| name.starts_with(start)).min())

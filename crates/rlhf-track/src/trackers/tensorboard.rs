@@ -1,4 +1,4 @@
-//! TensorBoard's event file: TFRecords of `Event` messages, with scalars, and samples as text.
+//! Writes TensorBoard's event file: TFRecords of `Event` messages, with metrics as scalars and samples as text.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -8,27 +8,28 @@ use anyhow::{Context, Result};
 use crc::{CRC_32_ISCSI, Crc};
 use prost::Message;
 
-use super::{Outcome, RunInfo, Service, Sink, existing, require_present, since_1970, upload};
+use super::{Outcome, RunInfo, Service, Sink, find_entry, require_present, since_1970, upload};
 use crate::{Record, Sample};
 
-const FILE: &str = "events.out.tfevents.";
-const STRING: i32 = 7;
+const FILE_PREFIX: &str = "events.out.tfevents.";
+/// TensorFlow's data type code for strings.
+const DT_STRING: i32 = 7;
 
 pub struct TensorBoard {
     file: BufWriter<File>,
     path: PathBuf,
     folder: PathBuf,
-    /// The project, if the file is to be converted for SwanLab.
+    /// The SwanLab project, if the file is to be converted for SwanLab.
     swanlab: Option<String>,
 }
 
 impl TensorBoard {
     pub fn open(run: &RunInfo) -> Result<Self> {
         let folder = run.folder.join("tensorboard");
-        let path = folder.join(format!("{FILE}{}.rlhf.{}", since_1970().as_secs(), std::process::id()));
+        let path = folder.join(format!("{FILE_PREFIX}{}.rlhf.{}", since_1970().as_secs(), std::process::id()));
         let create = || {
-            // TensorBoard follows a file by its length, so one that is written anew needs a new name.
-            while let Some(earlier) = existing(&folder, FILE)? {
+            // TensorBoard tracks its read offset in each file, so a rewritten file needs a new name.
+            while let Some(earlier) = find_entry(&folder, FILE_PREFIX)? {
                 std::fs::remove_file(folder.join(earlier))?;
             }
             anyhow::Ok(File::create(&path)?)
@@ -40,6 +41,7 @@ impl TensorBoard {
         Ok(board)
     }
 
+    /// Writes one TFRecord: the length and the data, each followed by its masked CRC.
     fn write(&mut self, event: Event) -> Result<()> {
         const CRC: Crc<u32> = Crc::<u32>::new(&CRC_32_ISCSI);
         let data = Event { wall_time: since_1970().as_secs_f64(), ..event }.encode_to_vec();
@@ -59,12 +61,15 @@ impl Sink for TensorBoard {
         for (tag, is_validation) in [("train/generations", false), ("val/generations", true)] {
             let samples = record.samples.iter().filter(|sample| (sample.kind == "validation") == is_validation);
             let text: String = samples.map(as_markdown).collect();
-            values.extend((!text.is_empty()).then(|| Value {
+            if text.is_empty() {
+                continue;
+            }
+            values.push(Value {
                 tag: tag.into(),
                 simple_value: None,
-                tensor: Some(Tensor { dtype: STRING, string_val: vec![text] }),
+                tensor: Some(Tensor { dtype: DT_STRING, string_val: vec![text] }),
                 metadata: Some(Metadata { plugin_data: Some(PluginData { plugin_name: "text".into() }) }),
-            }));
+            });
         }
         self.write(Event { step: record.step as i64, summary: Some(Summary { values }), ..Event::default() })
     }
@@ -76,7 +81,7 @@ impl Sink for TensorBoard {
 
     fn finish(&mut self, outcome: Outcome) -> Result<()> {
         self.flush()?;
-        // Each conversion makes a run of its own, so an unfinished run is left to be resumed first.
+        // Each conversion creates a new SwanLab run, so only a finished run is converted.
         if let (Some(project), Outcome::Finished) = (&self.swanlab, outcome) {
             upload::to_swanlab(&self.folder, project);
         }
@@ -84,7 +89,7 @@ impl Sink for TensorBoard {
     }
 }
 
-/// Indented, so that TensorBoard shows the text as it is.
+/// Formats a sample with its texts as indented code blocks, which TensorBoard shows verbatim.
 fn as_markdown(Sample { kind, prompt, response, score, .. }: &Sample) -> String {
     let [prompt, response] = [prompt, response].map(|text| text.replace('\r', "\n").replace('\n', "\n    "));
     format!("**{kind}**, score {score:.3}\n\n    {prompt}\n\nanswered\n\n    {response}\n\n")

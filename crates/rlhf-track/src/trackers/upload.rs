@@ -1,4 +1,4 @@
-//! Uploads are left to the vendors' own commands. They run beside rlhf, and may outlast it.
+//! Starts the vendors' own commands to upload a run. They run in the background and may outlive rlhf.
 
 use std::fs::File;
 use std::os::unix::process::CommandExt;
@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use crate::console;
 
-/// Starts a live sync, if there is the command and a way to log in. Says whether it did.
+/// Starts a live sync if the `wandb` command is installed and the user is logged in. Returns whether it started.
 pub fn to_wandb(folder: &Path) -> bool {
     let is_offline = std::env::var("WANDB_MODE").is_ok_and(|mode| ["offline", "dryrun"].contains(&&*mode));
     let netrc = std::env::var_os("NETRC").map(Into::into).or(std::env::home_dir().map(|home| home.join(".netrc")));
@@ -17,7 +17,7 @@ pub fn to_wandb(folder: &Path) -> bool {
         || netrc.and_then(|path| std::fs::read_to_string(path).ok()).is_some_and(|text| text.contains("wandb"));
     let can_sync = !is_offline && (is_set("WANDB_API_KEY") || has_logged_in());
     let mut sync = Command::new("wandb");
-    // The file has the project and the name that won.
+    // The run file already has the resolved project and name, which these variables would override.
     sync.args(["beta", "sync", "--live"]).arg(folder).env_remove("WANDB_PROJECT").env_remove("WANDB_NAME");
     let is_syncing = can_sync && launch(&mut sync, folder).is_ok();
     say_how_to_sync(folder, is_syncing);
@@ -47,7 +47,8 @@ fn is_set(variable: &str) -> bool {
     std::env::var_os(variable).is_some_and(|value| !value.is_empty())
 }
 
-/// Its output goes to `FOLDER.log`. In a process group of its own, it can finish its upload after a Ctrl-C.
+/// Spawns `command` with its output in `FOLDER.log`. It gets its own process group, so that it can finish uploading
+/// after a Ctrl-C.
 fn launch(command: &mut Command, folder: &Path) -> Result<()> {
     let path = folder.with_added_extension("log");
     let log = File::create(&path)?;

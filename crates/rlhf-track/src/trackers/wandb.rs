@@ -1,30 +1,31 @@
-//! Weights & Biases' own run file: a log in LevelDB's blocks, of protobuf records. The `wandb` command uploads it.
+//! Writes Weights & Biases' run file, which holds protobuf records in LevelDB's log format. The `wandb` command uploads
+//! it.
 
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
 use std::io::{BufWriter, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use crc::{CRC_32_ISO_HDLC, Crc};
 use prost::Message;
 use serde_json::{Map, Value, json};
 
-use super::{Outcome, RunInfo, Sink, existing, require_present, since_1970, upload};
+use super::{Outcome, RunInfo, Sink, find_entry, require_present, since_1970, upload};
 
 const HEADER: &[u8] = b":W&B\xe1\xbe\x00";
-const BLOCK: usize = 32 << 10;
-/// A checksum, a length and a type.
-const CHUNK_HEADER: usize = 7;
+const BLOCK_BYTES: usize = 32 << 10;
+/// A chunk's header holds a checksum, a length and a type.
+const CHUNK_HEADER_BYTES: usize = 7;
 
 pub struct Wandb {
     file: BufWriter<File>,
     written: usize,
     path: PathBuf,
     folder: PathBuf,
-    /// Each metric's last value.
+    /// The latest value of each metric.
     summary: Map<String, Value>,
-    /// Seconds spent in steps.
+    /// The total seconds spent in steps.
     runtime: f64,
     is_syncing: bool,
 }
@@ -33,28 +34,23 @@ impl Wandb {
     pub fn open(run: &RunInfo) -> Result<Self> {
         let parent = run.folder.join("wandb");
         let now = since_1970();
-        let create = || {
-            let date = chrono::Local::now().format("%Y%m%d_%H%M%S");
-            let id = RandomState::new().hash_one(now) as u32;
-            let name = existing(&parent, "offline-run-")?.unwrap_or(format!("offline-run-{date}-{id:08x}"));
-            let folder = parent.join(&name);
-            let id = name.rsplit('-').next().unwrap_or_default().to_owned();
-            std::fs::create_dir_all(folder.join("files"))?;
-            let path = folder.join(format!("run-{id}.wandb"));
-            // Else `wandb sync` would pass over a resumed run.
-            let _ = std::fs::remove_file(path.with_added_extension("synced"));
-            anyhow::Ok((BufWriter::new(File::create(&path)?), path, folder, id))
-        };
-        let (mut file, path, folder, run_id) =
-            create().with_context(|| format!("cannot write in {}", parent.display()))?;
+        let failure = || format!("cannot write in {}", parent.display());
+        let name = run_folder_name(&parent).with_context(failure)?;
+        let run_id = name.rsplit('-').next().unwrap_or_default().to_owned();
+        let folder = parent.join(&name);
+        std::fs::create_dir_all(folder.join("files")).with_context(failure)?;
+        let path = folder.join(format!("run-{run_id}.wandb"));
+        // `wandb sync` skips a run that has this marker, which would lose the steps after a resume.
+        let _ = std::fs::remove_file(path.with_added_extension("synced"));
+        let mut file = BufWriter::new(File::create(&path).with_context(failure)?);
         file.write_all(HEADER)?;
         let mut wandb =
             Self { file, written: HEADER.len(), path, folder, summary: Map::new(), runtime: 0.0, is_syncing: false };
 
         let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
         let folder_name = run.folder.file_name().unwrap_or_default();
-        // As with `wandb.init`, what is named wins over the environment.
-        let run = Run {
+        // As in `wandb.init`, explicit settings override the environment.
+        let run = RunRecord {
             run_id,
             entity: variable("WANDB_ENTITY").unwrap_or_default(),
             project: run.project.clone().or(variable("WANDB_PROJECT")).unwrap_or("rlhf".into()),
@@ -72,25 +68,27 @@ impl Wandb {
         Ok(wandb)
     }
 
-    /// A record is cut into chunks, so that none crosses a block's end.
+    /// Writes a record, split into chunks so that none crosses a block boundary.
     fn write(&mut self, record: Record) -> Result<()> {
         const CRC: Crc<u32> = Crc::<u32>::new(&CRC_32_ISO_HDLC);
         let data = record.encode_to_vec();
         let mut rest = &data[..];
         let mut is_first = true;
         while !rest.is_empty() {
-            let room = BLOCK - self.written % BLOCK;
-            let bytes = if room < CHUNK_HEADER {
+            let room = BLOCK_BYTES - self.written % BLOCK_BYTES;
+            let bytes = if room < CHUNK_HEADER_BYTES {
                 vec![0; room]
             } else {
                 let chunk;
-                (chunk, rest) = rest.split_at(rest.len().min(room - CHUNK_HEADER));
-                let kind: u8 = match (std::mem::take(&mut is_first), rest.is_empty()) {
+                (chunk, rest) = rest.split_at(rest.len().min(room - CHUNK_HEADER_BYTES));
+                // LevelDB calls these chunk types FULL, FIRST, MIDDLE and LAST.
+                let kind: u8 = match (is_first, rest.is_empty()) {
                     (true, true) => 1,
                     (true, false) => 2,
                     (false, false) => 3,
                     (false, true) => 4,
                 };
+                is_first = false;
                 let typed = [&[kind], chunk].concat();
                 [&CRC.checksum(&typed).to_le_bytes()[..], &(chunk.len() as u16).to_le_bytes(), &typed].concat()
             };
@@ -126,7 +124,7 @@ impl Sink for Wandb {
         let code = match outcome {
             Outcome::Finished => 0,
             Outcome::Failed => 1,
-            // W&B's own client gives this for an interrupt.
+            // W&B's own client uses this exit code for an interrupt.
             Outcome::Stopped => 255,
         };
         self.write(Record { exit: Some(Exit { code, runtime: self.runtime as i32 }), ..Record::default() })?;
@@ -141,7 +139,17 @@ fn items(fields: &Map<String, Value>) -> Items {
     Items { items: fields.iter().map(item).collect(), step: None }
 }
 
-/// One of its fields is set.
+/// Returns the name of the run's existing folder under `parent`, or a new name that ends in a random run id.
+fn run_folder_name(parent: &Path) -> Result<String> {
+    if let Some(name) = find_entry(parent, "offline-run-")? {
+        return Ok(name);
+    }
+    let date = chrono::Local::now().format("%Y%m%d_%H%M%S");
+    let id = RandomState::new().hash_one(since_1970()) as u32;
+    Ok(format!("offline-run-{date}-{id:08x}"))
+}
+
+/// A top-level record of the run file. Exactly one field is set.
 #[derive(Message)]
 struct Record {
     #[prost(message, optional, tag = "2")]
@@ -149,13 +157,13 @@ struct Record {
     #[prost(message, optional, tag = "3")]
     summary: Option<Items>,
     #[prost(message, optional, tag = "17")]
-    run: Option<Run>,
+    run: Option<RunRecord>,
     #[prost(message, optional, tag = "18")]
     exit: Option<Exit>,
 }
 
 #[derive(Message)]
-struct Run {
+struct RunRecord {
     #[prost(string, tag = "1")]
     run_id: String,
     #[prost(string, tag = "2")]
@@ -170,7 +178,7 @@ struct Run {
     start_time: Option<Number>,
 }
 
-/// A config, a summary or a row of history, which alone has a step.
+/// A config, a summary or a history row. Only a history row has a step.
 #[derive(Message)]
 struct Items {
     #[prost(message, repeated, tag = "1")]
@@ -187,7 +195,7 @@ struct Item {
     value_json: String,
 }
 
-/// A step, or a time in seconds.
+/// A wrapper for a step number or a timestamp in seconds.
 #[derive(Message)]
 struct Number {
     #[prost(int64, tag = "1")]

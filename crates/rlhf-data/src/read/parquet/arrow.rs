@@ -1,4 +1,4 @@
-//! Arrow arrays as JSON values, so that rows are understood in one place whatever file they came from.
+//! Converts Arrow arrays to JSON values, so that rows from every file format are interpreted by the same code.
 
 use anyhow::{Context, Result};
 use arrow_array::cast::AsArray;
@@ -24,7 +24,7 @@ pub fn to_json(array: &ArrayRef) -> Result<Vec<Value>> {
         DataType::UInt32 => numbers::<UInt32Type>(array, Value::from),
         DataType::UInt64 => numbers::<UInt64Type>(array, Value::from),
         DataType::Float16 => numbers::<Float16Type>(array, |half| float(half.into())),
-        // By way of its shortest spelling, so that 0.1 stays 0.1.
+        // Widening through the shortest decimal form keeps 0.1 from becoming 0.10000000149.
         DataType::Float32 => {
             numbers::<Float32Type>(array, |single| float(single.to_string().parse().unwrap_or(f64::NAN)))
         }
@@ -33,24 +33,24 @@ pub fn to_json(array: &ArrayRef) -> Result<Vec<Value>> {
         DataType::LargeUtf8 => array.as_string::<i64>().iter().map(Value::from).collect(),
         DataType::Utf8View => array.as_string_view().iter().map(Value::from).collect(),
         DataType::Binary | DataType::LargeBinary | DataType::BinaryView | DataType::FixedSizeBinary(_) => {
-            // Some writers do not mark their strings. Real bytes, such as an image, are of no use here.
+            // Some writers store strings as binary. True binary data, such as an image, is replaced by its length.
             let text = |bytes: &[u8]| str::from_utf8(bytes).map_or_else(|_| json!({"bytes": bytes.len()}), Value::from);
             let bytes = cast(array, &DataType::LargeBinary)?;
             bytes.as_binary::<i64>().iter().map(|bytes| bytes.map(text).unwrap_or_default()).collect()
         }
         DataType::Decimal32(..) | DataType::Decimal64(..) | DataType::Decimal128(..) | DataType::Decimal256(..) => {
-            let short = |text: String| {
+            let trim_zeros = |text: String| {
                 if text.contains('.') { text.trim_end_matches('0').trim_end_matches('.').into() } else { text }
             };
-            shown(array)?.into_iter().map(short).map(Value::from).collect()
+            display_values(array)?.into_iter().map(trim_zeros).map(Value::from).collect()
         }
-        // Showing a named zone would take a time zone database; the instant is in UTC.
+        // Formatting in a named zone would need a time zone database, so the instant is shown in UTC.
         DataType::Timestamp(unit, Some(_)) => to_json(&cast(array, &DataType::Timestamp(*unit, None))?)?,
         DataType::ListView(_) => lists(array.as_list_view::<i32>().iter())?,
         DataType::LargeListView(_) => lists(array.as_list_view::<i64>().iter())?,
         DataType::Map(..) => {
             let object = |entries: StructArray| {
-                let keys = shown(entries.column(0))?.into_iter();
+                let keys = display_values(entries.column(0))?.into_iter();
                 anyhow::Ok(Value::Object(keys.zip(to_json(entries.column(1))?).collect()))
             };
             array.as_map().iter().map(|entries| entries.map_or(Ok(Value::Null), object)).collect::<Result<_>>()?
@@ -61,10 +61,9 @@ pub fn to_json(array: &ArrayRef) -> Result<Vec<Value>> {
         DataType::Struct(fields) => {
             let mut records = vec![Map::new(); array.len()];
             for (field, column) in fields.iter().zip(array.as_struct().columns()) {
-                records
-                    .iter_mut()
-                    .zip(to_json(column)?)
-                    .for_each(|(record, value)| drop(record.insert(field.name().clone(), value)));
+                for (record, value) in records.iter_mut().zip(to_json(column)?) {
+                    record.insert(field.name().clone(), value);
+                }
             }
             records.into_iter().map(Value::Object).collect()
         }
@@ -77,9 +76,13 @@ pub fn to_json(array: &ArrayRef) -> Result<Vec<Value>> {
                 .map(|key| entry(key).unwrap_or_default())
                 .collect()
         }
-        _ => shown(array)?.into_iter().map(Value::from).collect(),
+        _ => display_values(array)?.into_iter().map(Value::from).collect(),
     };
-    values.iter_mut().enumerate().filter(|(row, _)| array.is_null(*row)).for_each(|(_, value)| *value = Value::Null);
+    for (row, value) in values.iter_mut().enumerate() {
+        if array.is_null(row) {
+            *value = Value::Null;
+        }
+    }
     Ok(values)
 }
 
@@ -87,8 +90,8 @@ fn numbers<T: ArrowPrimitiveType>(array: &ArrayRef, convert: impl Fn(T::Native) 
     array.as_primitive::<T>().values().iter().copied().map(convert).collect()
 }
 
-/// Dates, times and the like, as Arrow prints them.
-fn shown(array: &ArrayRef) -> Result<Vec<String>> {
+/// Formats each value as Arrow displays it. This is used for dates, times and other types that JSON lacks.
+fn display_values(array: &ArrayRef) -> Result<Vec<String>> {
     let formatter = ArrayFormatter::try_new(array, &FormatOptions::new())
         .with_context(|| format!("its type {} is not supported; store it as text", array.data_type()))?;
     Ok((0..array.len()).map(|row| formatter.value(row).to_string()).collect())

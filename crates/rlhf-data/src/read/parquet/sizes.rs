@@ -1,5 +1,5 @@
-//! Measures rows without building them. Run lengths and dictionaries let a few bytes stand for gigabytes, and the
-//! parquet crate decodes no less than a whole row.
+//! Measures a Parquet file's rows without decoding them. Run-length and dictionary encoding let a few bytes expand to
+//! gigabytes, and the parquet crate cannot decode less than a whole row.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -17,45 +17,47 @@ use parquet::schema::types::ColumnDescriptor;
 use super::thrift::varint;
 use crate::limits;
 
-/// What a list's item counts for, besides its text.
+/// The bytes that each item of a list is counted as, in addition to its text.
 const ITEM_BYTES: usize = 8;
-/// Texts that are decoded at a time. Each may be as large as its page.
-const TEXTS: usize = 16;
+/// The number of strings that are decoded together. It is small because each may be as large as its page.
+const STRINGS_PER_READ: usize = 16;
 
-/// One leaf column of a row group. An entry is a value, a null or an empty list.
-pub struct Column {
-    starts: Option<Starts>,
-    texts: Option<Texts>,
-    /// What every entry takes, such as a fixed-size value.
-    each: usize,
+/// Measures one leaf column of a row group. An entry of the column is a value, a null or an empty list.
+pub struct ColumnMeasurer {
+    /// Set if the column is within a list.
+    row_starts: Option<RowStarts>,
+    /// Set if the column holds strings or bytes.
+    strings: Option<StringLengths>,
+    /// The bytes that every entry takes, such as those of a fixed-size value.
+    bytes_per_entry: usize,
 }
 
-impl Column {
+impl ColumnMeasurer {
     pub fn new(file: &Arc<File>, chunk: &ColumnChunkMetaData, rows: usize) -> Result<Self> {
         let column = chunk.column_descr();
         let pages = || SerializedPageReader::new(file.clone(), chunk, rows, None);
-        let width = (i16::BITS - column.max_rep_level().leading_zeros()) as usize;
-        let starts = if width > 0 { Some(Starts::new(pages()?, width)?) } else { None };
-        let mut texts = None;
+        let level_bits = (i16::BITS - column.max_rep_level().leading_zeros()) as usize;
+        let row_starts = if level_bits > 0 { Some(RowStarts::new(pages()?, level_bits)?) } else { None };
+        let mut strings = None;
         if column.physical_type() == Type::BYTE_ARRAY {
             let flat = ColumnDescriptor::new(column.self_type_ptr(), column.max_def_level(), 0, column.path().clone());
-            let pages = Box::new(Flattened { pages: pages()?, is_list: width > 0 });
+            let pages = Box::new(FlattenedPages { pages: pages()?, is_list: level_bits > 0 });
             let reader = ColumnReaderImpl::new(Arc::new(flat), pages);
-            texts = Some(Texts { reader, present: column.max_def_level(), lengths: Vec::new() });
+            strings = Some(StringLengths { reader, max_def_level: column.max_def_level(), lengths: Vec::new() });
         }
         let is_fixed = column.physical_type() == Type::FIXED_LEN_BYTE_ARRAY;
         let fixed = if is_fixed { column.type_length().unsigned_abs() as usize } else { 0 };
-        // Each item of a list of structs gets a copy of its fields' names.
+        // In JSON, each struct in a list has its own copy of its field names, so long names count too.
         let names = column.path().parts().iter().filter(|name| name.len() > 64).map(String::len).sum::<usize>();
-        Ok(Self { starts, texts, each: fixed + names })
+        Ok(Self { row_starts, strings, bytes_per_entry: fixed + names })
     }
 
-    /// About what the next row takes as text. It stops counting once that passes the limit.
-    pub fn next_row(&mut self) -> Result<usize> {
+    /// Returns the approximate size of the next row as text. It stops counting once the size exceeds the limit.
+    pub fn next_row_bytes(&mut self) -> Result<usize> {
         let mut bytes = 1;
         loop {
-            bytes += self.each + self.texts.as_mut().map_or(Ok(0), Texts::next_length)?;
-            if bytes > limits::ROW_BYTES || self.starts.as_mut().map_or(Ok(true), Starts::next_starts_row)? {
+            bytes += self.bytes_per_entry + self.strings.as_mut().map_or(Ok(0), StringLengths::next_length)?;
+            if bytes > limits::MAX_ROW_BYTES || self.row_starts.as_mut().map_or(Ok(true), RowStarts::next_starts_row)? {
                 return Ok(bytes);
             }
             bytes += ITEM_BYTES;
@@ -63,22 +65,22 @@ impl Column {
     }
 }
 
-struct Texts {
+struct StringLengths {
     reader: ColumnReaderImpl<ByteArrayType>,
     /// The definition level of an entry that has a value.
-    present: i16,
-    /// Of the entries to come, the next last.
+    max_def_level: i16,
+    /// The lengths of the upcoming entries, in reverse order.
     lengths: Vec<usize>,
 }
 
-impl Texts {
+impl StringLengths {
     fn next_length(&mut self) -> Result<usize> {
         if self.lengths.is_empty() {
             let mut levels = Vec::new();
             let mut values = Vec::new();
-            let (entries, ..) = self.reader.read_records(TEXTS, Some(&mut levels), None, &mut values)?;
+            let (entries, ..) = self.reader.read_records(STRINGS_PER_READ, Some(&mut levels), None, &mut values)?;
             for entry in (0..entries).rev() {
-                let has_value = levels.get(entry).is_none_or(|&level| level == self.present);
+                let has_value = levels.get(entry).is_none_or(|&level| level == self.max_def_level);
                 self.lengths.push(values.pop_if(|_| has_value).map_or(0, |value| value.len()));
             }
         }
@@ -86,20 +88,22 @@ impl Texts {
     }
 }
 
-/// Pages without their repetition levels, so that each entry reads as a row of its own.
-struct Flattened {
+/// Yields pages with their repetition levels removed, so that each entry can be read as a separate row.
+struct FlattenedPages {
     pages: SerializedPageReader<File>,
     is_list: bool,
 }
 
-impl PageReader for Flattened {
+impl PageReader for FlattenedPages {
     fn get_next_page(&mut self) -> ParquetResult<Option<Page>> {
         let mut page = self.pages.get_next_page()?;
         let Some(data) = page.as_mut().filter(|page| self.is_list && page.is_data_page()) else { return Ok(page) };
         let end = repetition_levels(data).map_err(|error| ParquetError::General(error.to_string()))?.end;
         match data {
             Page::DataPageV2 { buf, rep_levels_byte_len, num_rows, num_values, .. } => {
-                (*buf, *rep_levels_byte_len, *num_rows) = (buf.slice(end..), 0, *num_values);
+                *buf = buf.slice(end..);
+                *rep_levels_byte_len = 0;
+                *num_rows = *num_values;
             }
             Page::DataPage { buf, .. } | Page::DictionaryPage { buf, .. } => *buf = buf.slice(end..),
         }
@@ -115,7 +119,7 @@ impl PageReader for Flattened {
     }
 }
 
-impl Iterator for Flattened {
+impl Iterator for FlattenedPages {
     type Item = ParquetResult<Page>;
 
     fn next(&mut self) -> Option<Self::Item> {
@@ -123,7 +127,7 @@ impl Iterator for Flattened {
     }
 }
 
-/// Where they are in a data page's bytes.
+/// Returns the byte range of the repetition levels within a data page.
 fn repetition_levels(page: &Page) -> Result<std::ops::Range<usize>> {
     let range = match page {
         Page::DataPageV2 { rep_levels_byte_len, .. } => 0..*rep_levels_byte_len as usize,
@@ -136,36 +140,50 @@ fn repetition_levels(page: &Page) -> Result<std::ops::Range<usize>> {
     Ok(range)
 }
 
-/// Reads repetition levels, of which 0 starts a row. They come in runs: of one level, or of levels packed as bits.
-struct Starts {
+/// Decodes repetition levels to find where rows start, which is at level 0. The levels use Parquet's hybrid encoding,
+/// in which each run is either one repeated level or bit-packed levels.
+struct RowStarts {
     pages: SerializedPageReader<File>,
-    /// Of a level, in bits.
-    width: usize,
+    /// The width of one level in bits.
+    level_bits: usize,
+    /// The current page's encoded levels.
     bytes: Vec<u8>,
-    /// The next run's place in those.
+    /// The offset of the next run in `bytes`.
     next_run: usize,
-    /// The next level's place, in bits, and how far the one after it is.
+    /// The offset of the next level in `bytes`, in bits.
     bit: usize,
+    /// The number of bits from one level to the next, which is 0 in a repeated run.
     stride: usize,
     left_in_run: u64,
     left_in_page: u32,
 }
 
-impl Starts {
-    /// Past the first entry's level.
-    fn new(pages: SerializedPageReader<File>, width: usize) -> Result<Self> {
-        let mut starts =
-            Self { pages, width, bytes: Vec::new(), next_run: 0, bit: 0, stride: 0, left_in_run: 0, left_in_page: 0 };
-        starts.next_starts_row().map(|_| starts)
+impl RowStarts {
+    /// Creates a decoder and skips the first entry's level, which always starts a row.
+    fn new(pages: SerializedPageReader<File>, level_bits: usize) -> Result<Self> {
+        let mut row_starts = Self {
+            pages,
+            level_bits,
+            bytes: Vec::new(),
+            next_run: 0,
+            bit: 0,
+            stride: 0,
+            left_in_run: 0,
+            left_in_page: 0,
+        };
+        row_starts.next_starts_row()?;
+        Ok(row_starts)
     }
 
-    /// Also true at the end.
+    /// Returns whether the next entry starts a row. It also returns true at the end of the column.
     fn next_starts_row(&mut self) -> Result<bool> {
         while self.left_in_page == 0 {
             let Some(page) = self.pages.get_next_page()? else { return Ok(true) };
             if page.is_data_page() {
                 self.bytes = page.buffer()[repetition_levels(&page)?].into();
-                (self.next_run, self.left_in_run, self.left_in_page) = (0, 0, page.num_values());
+                self.next_run = 0;
+                self.left_in_run = 0;
+                self.left_in_page = page.num_values();
             }
         }
         while self.left_in_run == 0 {
@@ -175,14 +193,16 @@ impl Starts {
             })?;
             let count = (head >> 1).min(u32::MAX.into());
             let is_packed = head & 1 == 1;
-            (self.bit, self.stride) = (8 * self.next_run, if is_packed { self.width } else { 0 });
+            self.bit = 8 * self.next_run;
+            self.stride = if is_packed { self.level_bits } else { 0 };
             self.left_in_run = if is_packed { 8 * count } else { count };
-            self.next_run += if is_packed { count as usize * self.width } else { self.width.div_ceil(8) };
+            self.next_run += if is_packed { count as usize * self.level_bits } else { self.level_bits.div_ceil(8) };
         }
         let is_clear = |bit: usize| self.bytes.get(bit / 8).is_none_or(|byte| byte >> (bit % 8) & 1 == 0);
-        let starts_row = (self.bit..self.bit + self.width).all(is_clear);
-        (self.bit, self.left_in_run, self.left_in_page) =
-            (self.bit + self.stride, self.left_in_run - 1, self.left_in_page - 1);
+        let starts_row = (self.bit..self.bit + self.level_bits).all(is_clear);
+        self.bit += self.stride;
+        self.left_in_run -= 1;
+        self.left_in_page -= 1;
         Ok(starts_row)
     }
 }

@@ -1,5 +1,5 @@
-//! What the parquet crate acts on before it can be asked: how deep a schema is, and how large its pages claim to be.
-//! Both are in Thrift's compact protocol.
+//! Reads a Parquet schema's depth and its pages' declared sizes directly from Thrift's compact protocol. The parquet
+//! crate would recurse and allocate based on those values before they could be checked.
 
 use std::fs::File;
 use std::io::{BufReader, Read, Seek, SeekFrom};
@@ -9,40 +9,63 @@ use parquet::file::metadata::ColumnChunkMetaData;
 
 use crate::limits;
 
+// The type codes of Thrift's compact protocol.
+const BOOL_TRUE: u8 = 1;
+const BOOL_FALSE: u8 = 2;
+const BYTE: u8 = 3;
+const I16: u8 = 4;
+const I64: u8 = 6;
+const DOUBLE: u8 = 7;
+const BINARY: u8 = 8;
 const LIST: u8 = 9;
+const SET: u8 = 10;
 const STRUCT: u8 = 12;
+
+/// The id of the `schema` field in Parquet's `FileMetaData`.
+const SCHEMA_FIELD: i64 = 2;
+/// Parquet's `FieldRepetitionType::REPEATED`.
 const REPEATED: i64 = 2;
 
-/// Whether the schema has more levels of lists and structs than a row may.
+/// A group of the schema whose children are still being read.
+struct OpenGroup {
+    children_left: i64,
+    depth: usize,
+    /// Whether the group may be the outer one of the two groups that make up a list.
+    can_wrap_list: bool,
+}
+
+/// Returns whether the schema nests lists and structs more deeply than a row may.
 pub fn is_too_deep(file: &File) -> Result<bool> {
-    let mut reader = Reader(BufReader::new(file));
+    let mut reader = ThriftReader(BufReader::new(file));
     let mut length = [0; 4];
     reader.0.seek(SeekFrom::End(-8))?;
     reader.0.read_exact(&mut length)?;
     reader.0.seek(SeekFrom::End(-8 - i64::from(u32::from_le_bytes(length))))?;
     let mut id = 0;
-    while let Some(kind) = reader.field(&mut id)? {
-        if (id, kind) != (2, LIST) {
+    while let Some(kind) = reader.field_header(&mut id)? {
+        if id != SCHEMA_FIELD || kind != LIST {
             reader.skip(kind, 0)?;
             continue;
         }
-        // For each open group: the children that are still to come, its level, and whether it can wrap a list.
-        let mut open: Vec<(i64, usize, bool)> = Vec::new();
-        for _ in 0..reader.list()?.0 {
-            let [repetition, children] = reader.numbers([&[3], &[5]])?;
-            while open.pop_if(|(left, ..)| *left == 0).is_some() {}
+        // The schema is a tree, stored as a list of elements in depth-first order.
+        let mut open: Vec<OpenGroup> = Vec::new();
+        let (elements, _) = reader.list_header()?;
+        for _ in 0..elements {
+            let [repetition, children] = reader.integer_fields([&[3], &[5]])?;
+            while open.pop_if(|group| group.children_left == 0).is_some() {}
             let is_repeated = repetition == REPEATED;
             let is_root = open.is_empty();
-            // A list is two groups, of which the inner one repeats.
-            let level = open.last_mut().map_or(1, |(left, level, can_wrap)| {
-                *left -= 1;
-                *level + usize::from(!(is_repeated && *can_wrap))
-            });
+            let mut depth = 1;
+            if let Some(parent) = open.last_mut() {
+                parent.children_left -= 1;
+                // A list is an outer group and a repeated inner group, which together count as one level.
+                depth = if is_repeated && parent.can_wrap_list { parent.depth } else { parent.depth + 1 };
+            }
             if children > 0 {
-                if level > limits::DEPTH {
+                if depth > limits::MAX_DEPTH {
                     return Ok(true);
                 }
-                open.push((children, level, !is_repeated && !is_root));
+                open.push(OpenGroup { children_left: children, depth, can_wrap_list: !is_repeated && !is_root });
             }
         }
         break;
@@ -50,24 +73,27 @@ pub fn is_too_deep(file: &File) -> Result<bool> {
     Ok(false)
 }
 
-/// The bytes of a chunk's pages once they are decompressed, by their own headers.
+/// Returns the total decompressed size of a column chunk's pages, as their headers declare it.
 pub fn page_bytes(file: &File, chunk: &ColumnChunkMetaData) -> Result<u64> {
-    let mut reader = Reader(BufReader::new(file));
+    let mut reader = ThriftReader(BufReader::new(file));
     let (start, length) = chunk.byte_range();
     let mut total = 0u64;
     reader.0.seek(SeekFrom::Start(start))?;
     while reader.0.stream_position()? < start.saturating_add(length) {
-        let [whole, stored, entries] = reader.numbers([&[2], &[3], &[7, 1]])?;
-        ensure!(whole >= 0 && stored >= 0 && entries / 8 <= whole, "a page's sizes contradict each other");
-        total = total.saturating_add(whole.unsigned_abs());
-        reader.0.seek_relative(stored)?;
+        let [uncompressed, compressed, dictionary_entries] = reader.integer_fields([&[2], &[3], &[7, 1]])?;
+        ensure!(
+            uncompressed >= 0 && compressed >= 0 && dictionary_entries / 8 <= uncompressed,
+            "a page's sizes contradict each other"
+        );
+        total = total.saturating_add(uncompressed.unsigned_abs());
+        reader.0.seek_relative(compressed)?;
     }
     Ok(total)
 }
 
-struct Reader<'a>(BufReader<&'a File>);
+struct ThriftReader<'a>(BufReader<&'a File>);
 
-impl Reader<'_> {
+impl ThriftReader<'_> {
     fn byte(&mut self) -> Result<u8> {
         let mut byte = [0];
         self.0.read_exact(&mut byte)?;
@@ -82,8 +108,9 @@ impl Reader<'_> {
         self.unsigned().map(|zigzag| (zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
     }
 
-    /// The kind of a struct's next field. `id` is the last one's, and becomes its.
-    fn field(&mut self, id: &mut i64) -> Result<Option<u8>> {
+    /// Reads the header of a struct's next field, and returns its type, or `None` at the end of the struct. Field ids
+    /// are delta-encoded, so `id` must hold the previous field's id, and is updated.
+    fn field_header(&mut self, id: &mut i64) -> Result<Option<u8>> {
         let head = self.byte()?;
         if head & 15 == 0 {
             return Ok(None);
@@ -92,20 +119,21 @@ impl Reader<'_> {
         Ok(Some(head & 15))
     }
 
-    /// The count of a list's items, and their kind.
-    fn list(&mut self) -> Result<(u64, u8)> {
+    /// Reads a list's header, and returns its length and its items' type.
+    fn list_header(&mut self) -> Result<(u64, u8)> {
         let head = self.byte()?;
-        Ok((if head >> 4 == 15 { self.unsigned()? } else { (head >> 4).into() }, head & 15))
+        let length = if head >> 4 == 15 { self.unsigned()? } else { (head >> 4).into() };
+        Ok((length, head & 15))
     }
 
-    /// Reads a struct, and gives the integers at these paths of field ids; 0 for any that it lacks.
-    fn numbers<const N: usize>(&mut self, paths: [&[i64]; N]) -> Result<[i64; N]> {
+    /// Reads a struct, and returns the integers at the given paths of field ids. A missing field is 0.
+    fn integer_fields<const N: usize>(&mut self, paths: [&[i64]; N]) -> Result<[i64; N]> {
         let mut found = [0; N];
         let mut id = 0;
-        while let Some(kind) = self.field(&mut id)? {
+        while let Some(kind) = self.field_header(&mut id)? {
             match paths.iter().position(|path| path[0] == id).map(|at| (at, &paths[at][1..])) {
                 Some((at, [])) => found[at] = self.signed()?,
-                Some((at, rest)) => [found[at]] = self.numbers([rest])?,
+                Some((at, rest)) => [found[at]] = self.integer_fields([rest])?,
                 None => self.skip(kind, 0)?,
             }
         }
@@ -113,23 +141,30 @@ impl Reader<'_> {
     }
 
     fn skip(&mut self, kind: u8, depth: usize) -> Result<()> {
-        ensure!(depth < limits::DEPTH, "its metadata is nested too deeply");
+        ensure!(depth < limits::MAX_DEPTH, "its metadata is nested too deeply");
         match kind {
-            // A field's boolean is in its head.
-            1 | 2 => {}
-            3 => drop(self.byte()?),
-            4..=6 => drop(self.unsigned()?),
-            7 => self.0.seek_relative(8)?,
-            8 => self.unsigned().and_then(|length| Ok(self.0.seek_relative(length.try_into()?)?))?,
-            LIST | 10 => {
-                let (count, kind) = self.list()?;
-                // An item's boolean is a byte. A double is read, since seeking never meets the end of the file.
-                let (count, kind) = if kind == 7 { (count.saturating_mul(8), 3) } else { (count, kind.max(3)) };
-                (0..count).try_for_each(|_| self.skip(kind, depth + 1))?;
+            // A boolean field's value is part of its header.
+            BOOL_TRUE | BOOL_FALSE => {}
+            BYTE => drop(self.byte()?),
+            I16..=I64 => drop(self.unsigned()?),
+            DOUBLE => self.0.seek_relative(8)?,
+            BINARY => {
+                let length = self.unsigned()?;
+                self.0.seek_relative(length.try_into()?)?;
+            }
+            LIST | SET => {
+                let (count, kind) = self.list_header()?;
+                // A boolean item takes one byte. Doubles are read as bytes, because seeking would never notice the end
+                // of the file.
+                let (count, kind) =
+                    if kind == DOUBLE { (count.saturating_mul(8), BYTE) } else { (count, kind.max(BYTE)) };
+                for _ in 0..count {
+                    self.skip(kind, depth + 1)?;
+                }
             }
             STRUCT => {
                 let mut id = 0;
-                while let Some(kind) = self.field(&mut id)? {
+                while let Some(kind) = self.field_header(&mut id)? {
                     self.skip(kind, depth + 1)?;
                 }
             }
@@ -139,7 +174,7 @@ impl Reader<'_> {
     }
 }
 
-/// Seven bits a byte, the lowest first.
+/// Decodes an unsigned LEB128 integer: seven bits per byte, least significant first.
 pub fn varint(mut byte: impl FnMut() -> Result<u8>) -> Result<u64> {
     let mut number = 0;
     for shift in (0..64).step_by(7) {

@@ -1,11 +1,11 @@
-//! The shapes of rows, and the commands that take each.
+//! The kinds of row that a dataset can hold, and the commands that accept each kind.
 
 use anyhow::Result;
 
 use crate::record::Record;
 
-/// What a row holds besides a prompt and its answer, as TRL, Alpaca and ShareGPT name it.
-pub(crate) const COLUMNS: [&str; 12] = [
+/// The columns that make up a demonstration or a preference pair in TRL's, Alpaca's and ShareGPT's formats.
+pub(crate) const TRANSCRIPT_COLUMNS: [&str; 12] = [
     "messages",
     "conversations",
     "completion",
@@ -21,22 +21,24 @@ pub(crate) const COLUMNS: [&str; 12] = [
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
+// RENAME: RowKind
 pub enum Shape {
-    /// With or without stored responses.
+    /// Prompts for RL, with or without stored responses.
     Prompts,
-    /// Text or chats to imitate.
+    /// Texts or chats for supervised fine-tuning.
     Demonstrations,
+    /// Preference pairs of a chosen and a rejected response.
     Pairs,
 }
 
 impl Shape {
-    /// By the names of a record's columns.
+    /// Infers a record's kind from the names of its columns.
     pub(crate) fn of(record: Record) -> Result<Self> {
         let has_prompt = record.has_any(&["prompt", "prompt_ids", "question", "problem"])?;
-        let is_whole = record.has("text")? || (record.has("input")? && record.has("output")?);
+        let is_whole_text = record.has("text")? || (record.has("input")? && record.has("output")?);
         Ok(if record.has("chosen")? && record.has("rejected")? {
             Self::Pairs
-        } else if (is_whole && !has_prompt)
+        } else if (is_whole_text && !has_prompt)
             || record.has_any(&["messages", "conversations", "completion", "instruction"])?
         {
             Self::Demonstrations
@@ -45,7 +47,7 @@ impl Shape {
         })
     }
 
-    /// For one who has given such rows to another command.
+    /// Returns a hint for a user who gave rows of this kind to the wrong command.
     pub fn advice(self) -> &'static str {
         match self {
             Self::Prompts => "these rows are prompts, which `rlhf train` and `rlhf distill` take",

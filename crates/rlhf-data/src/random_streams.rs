@@ -1,8 +1,9 @@
-//! The keys of a run's random numbers.
+//! The keys of a run's random number streams.
 
-/// What random numbers are for. Each use has streams of its own, so that none disturbs another. A run resumes only
-/// if the numbers stay as they are.
+/// The purpose of a random stream. Each purpose has its own streams, so one use of randomness never shifts another. The
+/// discriminants must not change, or stored runs would resume differently.
 #[derive(Clone, Copy)]
+// RENAME: RandomStream
 pub enum Draws {
     Subset = 0,
     DataOrder = 1,
@@ -15,6 +16,7 @@ pub enum Draws {
 }
 
 impl Draws {
+    /// Returns the key of this purpose's stream for one sample of one row at one step.
     pub fn key(self, seed: u64, step: usize, row: usize, sample: usize) -> [u64; 4] {
         [seed, (self as u64) << 56 | step as u64, row as u64, sample as u64]
     }

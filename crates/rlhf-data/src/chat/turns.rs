@@ -1,0 +1,252 @@
+//! Finds the assistant's turns in a rendered chat, from which the loss mask is built.
+//!
+//! A turn starts where a generation prompt would end, and includes what the template writes after its content, such as
+//! the end-of-turn token. If the template has `{% generation %}` blocks, they take precedence, as in transformers.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde_json::{Value, json};
+
+use super::coverage::Coverage;
+use super::reasoning::{self, restore_tags};
+use super::{ChatRenderer, SENTINEL, TemplateInputs};
+use crate::message::{LOSS_FLAGS, flattened};
+use crate::record::{common_prefix, preview};
+
+pub(crate) struct RenderedChat<'a> {
+    chat: &'a ChatRenderer,
+    messages: Vec<Value>,
+    inputs: TemplateInputs<'a>,
+    /// The byte range of each message's own text in `text`, where it is known.
+    message_ranges: Vec<Option<Range<usize>>>,
+    pub text: String,
+    /// Whether the template leaves out the reasoning of earlier turns.
+    pub drops_reasoning: bool,
+}
+
+/// The properties of a turn that are assumed to decide what a template writes around it.
+#[derive(PartialEq, Eq, Hash)]
+struct TurnKind<'a> {
+    neighbours: [&'a str; 2],
+    has_calls: bool,
+    has_content: bool,
+    has_reasoning: bool,
+    follows_last_question: bool,
+}
+
+impl<'a> RenderedChat<'a> {
+    /// Renders a finished chat. Fails if the template drops part of it.
+    pub fn new(chat: &'a ChatRenderer, messages: &[Value], inputs: TemplateInputs<'a>) -> Result<Self> {
+        let mut messages = messages.to_vec();
+        chat.reasoning().keep_last_reasoning(&mut messages)?;
+        let text = restore_tags(chat.render(messages.clone(), inputs, false)?);
+        let coverage = Coverage::probe(chat, &messages, inputs, false);
+        let drops_reasoning = coverage.require_complete(chat, &messages, false)?;
+        let message_ranges = coverage.message_ranges(&text, messages.len());
+        Ok(Self { chat, messages, inputs, message_ranges, text, drops_reasoning })
+    }
+
+    /// Returns the byte ranges of the assistant's turns after the first `prompt` messages, except those that a loss
+    /// flag excludes.
+    pub fn trained_turns(&self, prompt: usize) -> Result<Vec<Range<usize>>> {
+        let replies = Vec::from_iter((0..self.messages.len()).filter(|&at| self.role(at) == "assistant"));
+        let earlier = replies.partition_point(|&at| at < prompt);
+        let mut wanted = Vec::new();
+        for &at in &replies[earlier..] {
+            if is_trained(&self.messages[at]).with_context(|| format!("message {}", at + 1))? {
+                wanted.push(at);
+            }
+        }
+        // As in TRL, a single completion is everything after its prompt, whatever the template marks.
+        let is_single_completion = prompt > 0 && prompt + 1 == self.messages.len();
+        let blocks = if is_single_completion { None } else { self.generation_blocks()? };
+        match blocks {
+            Some(marked) if wanted.len() == replies.len() => Ok(marked),
+            Some(marked) if marked.len() == replies.len() => {
+                let turns = replies.iter().zip(marked).filter(|(at, _)| wanted.binary_search(at).is_ok());
+                Ok(turns.map(|(_, turn)| turn).collect())
+            }
+            _ => self.find_turns(&wanted, prompt),
+        }
+    }
+
+    fn role(&self, at: usize) -> &str {
+        self.messages[at]["role"].as_str().unwrap_or_default()
+    }
+
+    /// Locates turns without `{% generation %}` blocks. Locating one turn means rendering the chat up to it, which
+    /// would be quadratic in the chat's length. So that is done once for each [`TurnKind`], and other turns of that
+    /// kind are recognized by the same text around them.
+    fn find_turns(&self, wanted: &[usize], prompt: usize) -> Result<Vec<Range<usize>>> {
+        let last_question = self.messages.iter().rposition(|message| message["role"] == "user");
+        let mut known: HashMap<TurnKind, [&str; 2]> = HashMap::new();
+        let mut turns = Vec::new();
+        for &at in wanted {
+            let gap = self.gap_between_neighbours(at);
+            let kind = gap.as_ref().map(|_| self.kind(at, last_question));
+            if let Some(gap) = &gap
+                && let Some([before, after]) = kind.as_ref().and_then(|kind| known.get(kind))
+                && self.text[gap.clone()].strip_prefix(before).is_some_and(|rest| rest.ends_with(after))
+            {
+                turns.push(gap.start + before.len()..gap.end - after.len());
+                continue;
+            }
+            let turn = self.find_by_prefixes(at).or_else(|| self.find_by_substitution(at)).with_context(|| {
+                format!(
+                    "message {} cannot be found in what the chat template makes of the chat; set data.chat_template to \
+                     one with {{% generation %}} markers",
+                    at + 1
+                )
+            })?;
+            if let Some(gap) = gap
+                && let Some(kind) = kind
+                && gap.start <= turn.start
+                && turn.end <= gap.end
+            {
+                known.insert(kind, [&self.text[gap.start..turn.start], &self.text[turn.end..gap.end]]);
+            }
+            turns.push(turn);
+        }
+        self.require_results_outside(&turns, prompt)?;
+        Ok(turns)
+    }
+
+    /// Fails if a tool's result lies within a trained turn.
+    fn require_results_outside(&self, turns: &[Range<usize>], prompt: usize) -> Result<()> {
+        let is_trained = |byte: usize| {
+            turns.get(turns.partition_point(|turn| turn.end <= byte)).is_some_and(|turn| turn.contains(&byte))
+        };
+        for at in (prompt..self.messages.len()).filter(|&at| self.role(at) == "tool") {
+            let start = self.message_ranges[at].as_ref().map(|range| range.start).or_else(|| self.content_start(at));
+            ensure!(
+                !start.is_some_and(is_trained),
+                "the chat template puts the tool's reply, message {}, within the assistant's turn; set \
+                 data.chat_template to one with {{% generation %}} markers",
+                at + 1
+            );
+        }
+        Ok(())
+    }
+
+    /// Returns the range from the end of the previous message's text to the start of the next one's. Returns `None` if
+    /// either is unknown or is also the assistant's.
+    fn gap_between_neighbours(&self, at: usize) -> Option<Range<usize>> {
+        let previous = self.message_ranges.get(at.checked_sub(1)?)?.as_ref()?;
+        let next = self.message_ranges.get(at + 1)?.as_ref()?;
+        let gap = previous.end..next.start;
+        let is_alone = self.role(at - 1) != "assistant" && self.role(at + 1) != "assistant";
+        (is_alone && !gap.is_empty()).then_some(gap)
+    }
+
+    fn kind(&self, at: usize, last_question: Option<usize>) -> TurnKind<'_> {
+        let message = &self.messages[at];
+        let content = flattened(&message["content"]);
+        TurnKind {
+            neighbours: [self.role(at - 1), self.role(at + 1)],
+            has_calls: message["tool_calls"].is_array(),
+            has_content: !content.is_empty(),
+            has_reasoning: reasoning::tagged_range(&content).is_some()
+                || reasoning::REASONING_FIELDS.iter().any(|field| message[field].is_string()),
+            follows_last_question: last_question.is_none_or(|question| question < at),
+        }
+    }
+
+    /// Finds where a message's content starts, by rendering the chat with the sentinel in its place.
+    fn content_start(&self, at: usize) -> Option<usize> {
+        let mut changed = self.messages.clone();
+        changed[at]["content"] = SENTINEL.into();
+        Some(common_prefix(&self.text, self.render(&changed, false)?.split_once(SENTINEL)?.0).len())
+    }
+
+    /// Returns the byte ranges of the template's `{% generation %}` blocks, if it has any.
+    fn generation_blocks(&self) -> Result<Option<Vec<Range<usize>>>> {
+        let marked = self.chat.render_with_generation_marks(&self.messages, self.inputs)?.map(restore_tags);
+        let Some(marked) = marked.filter(|marked| marked.replace(SENTINEL, "") == self.text) else { return Ok(None) };
+        let ends: Vec<usize> =
+            marked.match_indices(SENTINEL).enumerate().map(|(count, (at, _))| at - count * SENTINEL.len()).collect();
+        Ok(Some(ends.as_chunks().0.iter().map(|&[start, end]| start..end).collect()))
+    }
+
+    fn render(&self, messages: &[Value], is_prompt: bool) -> Option<String> {
+        self.chat.render(messages.into(), self.inputs, is_prompt).ok().map(restore_tags)
+    }
+
+    /// Locates a turn by rendering the chat before and after it. This works if the template writes a turn the same way
+    /// whatever follows it.
+    fn find_by_prefixes(&self, at: usize) -> Option<Range<usize>> {
+        let prompt = self.render(&self.messages[..at], true)?;
+        let through = self.render(&self.messages[..=at], false)?;
+        let is_stable = at > 0 && through.starts_with(&prompt) && self.text.starts_with(&through);
+        is_stable.then_some(prompt.len()..through.len())
+    }
+
+    /// Locates a turn when the template rewrites earlier turns, for example by dropping their reasoning.
+    fn find_by_substitution(&self, at: usize) -> Option<Range<usize>> {
+        let range = self.message_ranges[at].clone();
+        let first = self.content_start(at).into_iter().chain(range.as_ref().map(|range| range.start)).min()?;
+        // Reasoning may stand between the turn's header and its content.
+        let earliest =
+            at.checked_sub(1).and_then(|at| self.message_ranges[at].as_ref()).map_or(0, |range| range.end.min(first));
+        let header = self
+            .turn_header(at)
+            .and_then(|header| Some(earliest + self.text[earliest..first].rfind(&header)? + header.len()));
+        let start = header.unwrap_or(first);
+        if at + 1 == self.messages.len() {
+            return Some(start..self.text.len());
+        }
+        let last = range.map_or(first, |range| range.end);
+        if let Some(rest) = self.rest_of_call(at).filter(|rest| self.text[last..].starts_with(rest)) {
+            return Some(start..last + rest.len());
+        }
+        let terminator = self.turn_terminator()?;
+        Some(start..last + self.text[last..].find(&terminator)? + terminator.len())
+    }
+
+    /// Returns what follows the name of a turn's last tool call if the chat ends there. Some templates end a turn with
+    /// calls differently from other turns.
+    fn rest_of_call(&self, at: usize) -> Option<String> {
+        let mut messages = self.messages[..=at].to_vec();
+        messages[at].get_mut("tool_calls")?.as_array_mut()?.last_mut()?["function"]["name"] = SENTINEL.into();
+        Some(self.render(&messages, false)?.split_once(SENTINEL)?.1.into())
+    }
+
+    /// Returns the first line of the generation prompt, with any blank lines after it.
+    fn turn_header(&self, at: usize) -> Option<String> {
+        let open = self.render(&self.messages[..at], true)?;
+        let closed = self.render(&self.messages[..at], false)?;
+        let header = open.strip_prefix(&closed)?;
+        let line = header.split_inclusive('\n').next()?;
+        let blank_lines = header[line.len()..].len() - header[line.len()..].trim_start_matches('\n').len();
+        Some(header[..line.len() + blank_lines].into())
+    }
+
+    /// Returns the text that follows an assistant's content both at the end of a chat and in its middle.
+    fn turn_terminator(&self) -> Option<String> {
+        let user = json!({"role": "user", "content": "?"});
+        let chat = [user.clone(), json!({"role": "assistant", "content": SENTINEL}), user];
+        let last = self.render(&chat[..2], false)?;
+        let followed = self.render(&chat, false)?;
+        let followed = followed.split_once(SENTINEL)?.1;
+        // Two different special tokens may share their opening characters, which are trimmed here.
+        let shared = common_prefix(last.split_once(SENTINEL)?.1, followed);
+        let whole = shared.trim_end_matches(['<', '|', '｜', '[']);
+        // If the last turn ends differently from the others, the others end at their next special token.
+        Some(whole).filter(|whole| !whole.is_empty()).or(followed.split_inclusive('>').next()).map(Into::into)
+    }
+}
+
+/// Returns false if one of the message's [`LOSS_FLAGS`] excludes it from the loss.
+fn is_trained(message: &Value) -> Result<bool> {
+    for name in LOSS_FLAGS {
+        let flag = &message[name];
+        match flag.as_f64().or(flag.as_bool().map(f64::from)) {
+            Some(0.0) => return Ok(false),
+            Some(1.0) => {}
+            _ if flag.is_null() => {}
+            _ => bail!("its `{name}` is {}; a turn is trained on or not, so give 1 or 0", preview(flag)),
+        }
+    }
+    Ok(true)
+}
