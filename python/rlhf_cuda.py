@@ -1,4 +1,4 @@
-"""`rlhf-cuda`, as its wheel installs it. The binary lies among the packages, where it finds NVIDIA's libraries."""
+"""The `rlhf-cuda` command. Its binary is installed among the packages, where it can find NVIDIA's libraries."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""`python -m rlhf`, for where the binary is not on the PATH."""
+"""`python -m rlhf` runs the binary, even if it is not on the PATH."""
 
 import os
 import sys

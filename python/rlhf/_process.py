@@ -1,4 +1,4 @@
-"""Runs the binary, and shows what it prints."""
+"""Runs the `rlhf` binary as a subprocess, and relays its output."""
 
 from __future__ import annotations
 
@@ -14,15 +14,16 @@ from importlib.metadata import distribution
 from queue import SimpleQueue
 from typing import Callable, Optional
 
-# Work for the caller's thread. None says that there is no more.
+# A queue of work for the calling thread. None means that the binary's output has ended.
 Jobs = SimpleQueue[Optional[Callable[[], None]]]
 
 
 class Error(RuntimeError):
-    """The run failed. The message is the binary's."""
+    """The run failed. The message is the binary's error message."""
 
 
 def binary() -> str:
+    """Returns the path of the binary that was installed with this package."""
     for file in distribution("rlhf").files or []:
         if file.parts[-2:] == ("bin", "rlhf"):
             return os.path.normpath(str(file.locate()))
@@ -30,7 +31,10 @@ def binary() -> str:
 
 
 def run(arguments: list[str], variables: dict[str, str], jobs: Jobs) -> None:
-    """Does `jobs` until it ends. An interrupt has it save a checkpoint first, and a second ends it at once."""
+    """Runs the binary with extra environment `variables`, and executes `jobs` on this thread until it exits.
+
+    The first interrupt makes the binary save a checkpoint and stop. A second one ends it immediately.
+    """
     last_lines: deque[str] = deque(maxlen=100)
 
     def show(line: str) -> None:
@@ -52,10 +56,11 @@ def run(arguments: list[str], variables: dict[str, str], jobs: Jobs) -> None:
         errors="replace",
     ) as process:
         threading.Thread(target=relay, args=[process.stdout], daemon=True).start()
-        job, was_interrupted = None, False
+        job = None
+        was_interrupted = False
         while True:
             try:
-                # One that was interrupted is done again, since the step may still need it.
+                # After the first interrupt, the job is run again, because the step may still need its result.
                 job = job or jobs.get()
                 if job is None:
                     break
@@ -63,7 +68,9 @@ def run(arguments: list[str], variables: dict[str, str], jobs: Jobs) -> None:
                 job = None
             except KeyboardInterrupt:
                 process.send_signal(signal.SIGINT)
-                job, was_interrupted = None if was_interrupted else job, True
+                if was_interrupted:
+                    job = None
+                was_interrupted = True
             except BaseException:
                 process.kill()
                 raise
