@@ -40,9 +40,9 @@ fn a_batch_is_sampled_with_the_weights_of_lag_steps_before() {
 
     // The PPO ratio is against the current policy, and importance weights correct for the older one that sampled.
     assert_eq!(column(&steps, "actor/ppo_kl"), [0.0; 4]);
-    let spread = column(&steps, "rollout_corr/rollout_is_std");
-    assert_eq!(spread[0], 0.0, "{spread:?}");
-    assert!(spread[1..].iter().all(|&item| item > 0.01), "{spread:?}");
+    let weight_std = column(&steps, "rollout_corr/rollout_is_std");
+    assert_eq!(weight_std[0], 0.0, "{weight_std:?}");
+    assert!(weight_std[1..].iter().all(|&item| item > 0.01), "{weight_std:?}");
     let plain = train("plain", "rollout.lag=2 algorithm.importance=off");
     assert!(plain[1].get("rollout_corr/rollout_is_std").is_none());
     assert!(!sandbox.same_bits("plain/model", "lagging/model"));

@@ -174,7 +174,7 @@ fn slow_under_trls_stock_templates_a_chat_is_trained_on_whole_or_rejected() {
         read_rows(sandbox.path("chats.jsonl").to_str().unwrap(), &Columns { shape: None, ..Columns::default() })
             .unwrap();
     let mut trained_on = 0;
-    let mut refused = 0;
+    let mut rejected = 0;
     let mut compared = 0;
     let mut wrong = Vec::new();
     for (path, theirs) in found["templates"].as_object().unwrap() {
@@ -188,7 +188,7 @@ fn slow_under_trls_stock_templates_a_chat_is_trained_on_whole_or_rejected() {
                 match tokenizer.encode_transcript(&row.transcripts[0], row.template_inputs(), 1 << 20) {
                     Ok(encoded) => encoded,
                     Err(error) => {
-                        refused += 1;
+                        rejected += 1;
                         // A template that puts a tool's result inside the assistant's turn needs generation markers.
                         if theirs[index]["is_whole"] == true
                             && !error.to_string().contains("within the assistant's turn")
@@ -224,7 +224,7 @@ fn slow_under_trls_stock_templates_a_chat_is_trained_on_whole_or_rejected() {
             }
         }
     }
-    println!("{trained_on} chats are trained on, {compared} of them with TRL's tokens, and {refused} are refused");
+    println!("{trained_on} chats are trained on, {compared} of them with TRL's tokens, and {rejected} are rejected");
     assert!(wrong.is_empty(), "{}\n{} are wrong", wrong.join("\n"), wrong.len());
     assert!(compared > 300);
 }

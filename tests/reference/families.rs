@@ -101,7 +101,7 @@ fn the_update_matches_under_tensor_and_expert_parallelism() {
 
 #[test]
 #[ignore = "needs `scripts/cuda check`, and MPICH"]
-fn cuda_matches_the_update_under_tensor_and_expert_parallelism() {
+fn slow_cuda_matches_the_update_under_tensor_and_expert_parallelism() {
     let mut sandbox = Sandbox::with_reference(&reference("")).on_emulated_gpu().with_launcher(LAUNCHERS[0]);
     sandbox.env.push(("EMULATED_GPUS", "4".into()));
     for (family, index) in [("olmo3", 1), ("lfm2", 2), ("deepseek_v3", 3), ("gpt_oss", 4), ("qwen3_5_moe", 5)] {

@@ -98,7 +98,7 @@ fn cuda_in_float32_with_activation_checkpointing_or_offloading() {
 
 #[test]
 #[ignore = "needs `scripts/cuda check`, and MPICH"]
-fn cuda_on_several_ranks_through_nccl() {
+fn slow_cuda_on_several_ranks_through_nccl() {
     for (strategy, collective) in [
         ("2", "all_reduce"),
         ("3 --plugin fsdp:prefetch=true", "all_gather"),

@@ -272,5 +272,7 @@ fn chat_answers_as_the_server_does_from_a_runs_folder_or_its_adapter() {
         sandbox.command(chat).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(b"Hello\n\nHello\n").unwrap();
     let both = String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap();
-    assert!(both.strip_prefix(&stdout).is_some_and(|second| second.len() > 1 && second != stdout), "{both:?}");
+    let second_answer = both.strip_prefix(&stdout).expect(&both);
+    assert!(second_answer.len() > 1, "{both:?}");
+    assert_ne!(second_answer, stdout);
 }

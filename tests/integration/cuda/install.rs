@@ -58,7 +58,7 @@ fn the_gsm8k_recipe_runs_through_the_install_and_agrees_with_the_cpu() {
 
 #[test]
 #[ignore = "needs `scripts/cuda check`"]
-fn the_gsm8k_recipe_agrees_with_the_cpu_on_a_moe_model_with_the_delta_rule() {
+fn slow_cuda_the_gsm8k_recipe_agrees_with_the_cpu_on_a_moe_model_with_the_delta_rule() {
     let sandbox = Sandbox::new().on_emulated_gpu();
     let folder = sandbox.add_family("qwen3_5_moe");
     resize(&sandbox, &folder, &json!({"head_dim": 64}));
