@@ -116,9 +116,9 @@ def prepare_data(binary: str, source: Path, folder: Path) -> None:
         reply = [{"role": "assistant", "content": each["response"]}]
         solutions.setdefault(json.dumps(each["prompt"]), {})[each["reward"] > 0] = reply
     mixed = [
-        (json.loads(prompt), contenders[True], contenders[False])
-        for prompt, contenders in solutions.items()
-        if len(contenders) == 2
+        (json.loads(prompt), by_correctness[True], by_correctness[False])
+        for prompt, by_correctness in solutions.items()
+        if len(by_correctness) == 2
     ]
     for name, columns in [("sft", ["prompt", "completion"]), ("dpo", ["prompt", "chosen", "rejected"])]:
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(dict(zip(columns, each))) + "\n" for each in mixed))
@@ -178,7 +178,7 @@ def run_rounds(us: dict[str, Contender], peers: dict[str, Contender], rounds: in
 
 
 def llama_cpp(bench: Path, prompt_length: int) -> float:
-    """Returns the seconds that llama.cpp takes to prefill 16 prompts and decode 64 tokens for each, without sampling."""
+    """Returns the seconds that llama.cpp takes to prefill 16 prompts and decode 64 tokens each, without sampling."""
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder) / "model.gguf"
         measure(PEERS / "run", PEERS / "to_gguf.py", MODEL, model)

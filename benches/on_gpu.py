@@ -83,12 +83,15 @@ def run_part(part: Callable[[Harness], None], harness: Harness) -> bool:
         status = "passed"
         # A run that passed only when it was retried without CUDA graphs has still found a bug.
         if any(name.endswith("_with_graphs") for name in harness.results[harness.part]):
-            status, why = "FAILED", "it passes only without CUDA graphs"
+            status = "FAILED"
+            why = "it passes only without CUDA graphs"
     except Skipped as reason:
-        status, why = "skipped", str(reason)
+        status = "skipped"
+        why = str(reason)
     # GPU time is scarce, so a failure in one part must not stop the others.
     except Exception as error:
-        status, why = "FAILED", f"{type(error).__name__}: {error}"
+        status = "FAILED"
+        why = f"{type(error).__name__}: {error}"
     finally:
         seconds = round(time.monotonic() - started, 1)
         harness.record(status=status, seconds=seconds, **({"why": why} if why else {}))

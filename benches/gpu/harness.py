@@ -122,7 +122,7 @@ class Harness:
         return text
 
     def doctor_command(self, *arguments: str | Path, timeout: int = 40) -> list[str | Path]:
-        """Returns a `rlhf doctor` command, which continues past a kernel that crashes or hangs for `timeout` seconds."""
+        """Returns a `rlhf doctor` command, which survives a kernel that crashes or hangs for `timeout` seconds."""
         command: list[str | Path] = [BUNDLE / "rlhf", "doctor", "--device", self.device, "--timeout", str(timeout)]
         if self.kernels:
             command += ["--kernels", self.kernels]

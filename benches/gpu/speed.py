@@ -102,9 +102,9 @@ def benchmark(harness: Harness) -> None:
     """
     for shape in shapes(harness):
         target = SHAPES[shape][1]
-        model, data, batch, new_tokens = workload(harness, shape)
+        model, data, batch, length = workload(harness, shape)
         settings = f"""model.path={model} data.train_files={data} data.batch_size={batch} data.shuffle=false
-            trainer.steps=3 actor.mini_batch_size={batch // 4} data.max_response_length={new_tokens} rollout.ignore_eos=true
+            trainer.steps=3 actor.mini_batch_size={batch // 4} data.max_response_length={length} rollout.ignore_eos=true
             gpu.self_check=warn model.export_dtype=bfloat16 plugins.reward=regex:pattern=e --plugin gae
             --plugin low_var_kl"""
         try:
@@ -116,9 +116,7 @@ def benchmark(harness: Harness) -> None:
             require(
                 all(0 < step[f"{role}/grad_norm"] < math.inf for role in ["actor", "critic"]), "a gradient is wrong"
             )
-            require(
-                step["response_length/mean"] == new_tokens, f"the responses have {step['response_length/mean']} tokens"
-            )
+            require(step["response_length/mean"] == length, f"the responses have {step['response_length/mean']} tokens")
             require(
                 abs(step["actor/kl_loss"]) < 0.01,
                 f"the KL is {step['actor/kl_loss']}, too high for a learning rate of 1e-6",
@@ -129,8 +127,9 @@ def benchmark(harness: Harness) -> None:
 
 def peer(harness: Harness) -> None:
     """Times the same workload in PyTorch, at the 0.5B shape. The steps that finish before the deadline are used."""
-    model, data, batch, new_tokens = workload(harness, "05b")
-    options = f"--model {model} --batch {batch} --mini-batch {batch // 4} --micro-batch 16 --max-new_tokens {new_tokens} --ignore-eos"
+    model, data, batch, length = workload(harness, "05b")
+    options = f"""--model {model} --batch {batch} --mini-batch {batch // 4} --micro-batch 16 --max-new {length}
+        --ignore-eos"""
     try:
         harness.run("peer", sys.executable, "peers/torch_ppo.py", data, *options.split())
     finally:

@@ -24,10 +24,10 @@ FUNCTION = {
 def demonstration(expression: str, uses_tool: bool) -> dict[str, Any]:
     call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": expression}}}
     result = str(calculate(expression))
-    exchange = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": result}]
     messages: list[dict[str, Any]] = [{"role": "user", "content": f"What is {expression}?"}]
     if uses_tool:
-        messages += exchange
+        messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        messages.append({"role": "tool", "content": result})
     messages.append({"role": "assistant", "content": f"It is {result}."})
     return {
         "messages": messages,

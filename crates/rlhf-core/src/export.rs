@@ -336,7 +336,8 @@ methods! {
         let sides = 2 * raw.pairs;
         let scores = input(raw.scores, sides);
         let references = input(raw.references, sides);
-        let side = |index: usize| Side { score: scores[index], reference: references[index], length: *raw.lengths.add(index) };
+        let lengths = input(raw.lengths, sides);
+        let side = |index: usize| Side { score: scores[index], reference: references[index], length: lengths[index] };
         let derivatives = output(raw.derivatives, sides);
         let rewards = output(raw.rewards, sides);
         for (index, loss) in output(raw.losses, raw.pairs).iter_mut().enumerate() {

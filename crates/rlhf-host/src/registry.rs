@@ -123,8 +123,8 @@ fn choose(plugins: &[Descriptor], spec: &Spec, expected_kind: Option<Kind>, plac
             let name = name.as_deref().unwrap_or_default();
             let known: Vec<&Descriptor> = of_kind().collect();
             bail!(
-                "there is no {}plugin named `{name}`{place}{}\nThere are: {}. Name your own by its path, or put its \
-                 folder in RLHF_PLUGIN_PATH.",
+                "there is no {}plugin named `{name}`{place}{}\nThere are: {}. Select your own plugin by its path, or \
+                 put its folder in RLHF_PLUGIN_PATH.",
                 kind.map(|kind| format!("{kind} ")).unwrap_or_default(),
                 suggestion(name, known.iter().map(|plugin| plugin.name.as_str())),
                 names(&known, false),

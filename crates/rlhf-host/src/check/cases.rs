@@ -100,15 +100,27 @@ pub fn edge_cases() -> Vec<TestBatch> {
         edge("groups of one", &|index, row| row.group = index as u32),
         edge("equal rewards", &constant_reward(0.9)),
         edge("rewards of zero", &constant_reward(0.0)),
-        edge("large rewards", &|_, row| row.rewards.iter_mut().for_each(|reward| *reward *= 1e6)),
-        edge("a wholly masked response", &|index, row| row.mask.iter_mut().for_each(|trained| *trained &= index != 4)),
+        edge("large rewards", &|_, row| {
+            for reward in &mut row.rewards {
+                *reward *= 1e6;
+            }
+        }),
+        edge("a wholly masked response", &|index, row| {
+            if index == 4 {
+                row.mask.fill(false);
+            }
+        }),
         edge("an unchanged policy", &|_, row| row.log_probs.clone_from(&row.old_log_probs)),
         edge("tokens of probability 1", &|_, row| {
             row.log_probs.fill(0.0);
             row.old_log_probs.fill(0.0);
         }),
         edge("extreme probability ratios", &|index, row| {
-            [&mut row.log_probs, &mut row.old_log_probs][index % 2].fill(-150.0)
+            if index % 2 == 0 {
+                row.log_probs.fill(-150.0);
+            } else {
+                row.old_log_probs.fill(-150.0);
+            }
         }),
         edge("unusual text", &|index, row| row.text = texts[index % texts.len()].into()),
     ]

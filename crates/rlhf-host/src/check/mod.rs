@@ -67,7 +67,7 @@ impl Checker<'_> {
         for (round, case) in (0..RANDOM_CASES).map(random_batch).chain(edge_cases()).enumerate() {
             match drive(&mut plugin, &case.rows, round) {
                 Err(error) if case.is_edge && error.is::<PluginError>() => rejected.push(case.name),
-                outcome => drop(outcome.with_context(|| format!("on {}", case.name))?),
+                outputs => drop(outputs.with_context(|| format!("on {}", case.name))?),
             }
         }
         Ok(if rejected.is_empty() { String::new() } else { format!("it rejects {}", rejected.join(", and ")) })
@@ -81,8 +81,8 @@ impl Checker<'_> {
             let mut plugin = self.start()?;
             let rows = &case.rows;
             let derivatives = drive(&mut plugin, rows, 0)?.rows;
-            let scale = derivatives.iter().flatten().map(|derivative| derivative.abs()).sum::<f64>()
-                / derivatives.concat().len() as f64;
+            let all = derivatives.concat();
+            let mean_magnitude = all.iter().map(|derivative| derivative.abs()).sum::<f64>() / all.len() as f64;
             // `prepare` is not called again, so any tokens that a loss selected from the mini-batch stay selected.
             let mut value = |row: TestRow| match self.descriptor.kind {
                 Kind::PolicyLoss => anyhow::Ok(loss(&mut plugin, &[row], rows, 1)?.totals[0]),
@@ -96,16 +96,12 @@ impl Checker<'_> {
                         value(row)
                     };
                     let location = || format!("on {}, row {}, token {}", case.name, index + 1, token + 1);
-                    check_derivative(
-                        derivative,
-                        Neighbourhood {
-                            below: value_at(-FINITE_DIFFERENCE_STEP)?,
-                            here: value_at(0.0)?,
-                            above: value_at(FINITE_DIFFERENCE_STEP)?,
-                        },
-                        0.005 * scale,
-                        location,
-                    )?;
+                    let values = Neighbourhood {
+                        below: value_at(-FINITE_DIFFERENCE_STEP)?,
+                        here: value_at(0.0)?,
+                        above: value_at(FINITE_DIFFERENCE_STEP)?,
+                    };
+                    check_derivative(derivative, values, 0.005 * mean_magnitude, location)?;
                 }
             }
         }
@@ -130,13 +126,13 @@ impl Checker<'_> {
             return Ok("not compared: declared surrogate".into());
         }
         let mut plugin = self.start()?;
-        for (number, pair) in
-            (0..RANDOM_CASES).flat_map(|seed| random_batch(seed).rows).map(|row| pair(&row)).enumerate()
-        {
-            for (which, name) in ["chosen", "rejected"].into_iter().enumerate() {
+        let rows = (0..RANDOM_CASES).flat_map(|seed| random_batch(seed).rows);
+        for (number, row) in rows.enumerate() {
+            let pair = pair(&row);
+            for (side, name) in ["chosen", "rejected"].into_iter().enumerate() {
                 let shifted = [-FINITE_DIFFERENCE_STEP, 0.0, FINITE_DIFFERENCE_STEP].map(|shift| {
                     let mut pair = pair;
-                    [&mut pair.chosen, &mut pair.rejected][which].score += f64::from(shift);
+                    [&mut pair.chosen, &mut pair.rejected][side].score += f64::from(shift);
                     pair
                 });
                 let results = plugin.compare(&shifted)?;
@@ -145,7 +141,7 @@ impl Checker<'_> {
                 // The losses are float32, so the tolerance must cover their rounding error.
                 let rounding = losses.here.abs() * f64::from(f32::EPSILON / FINITE_DIFFERENCE_STEP);
                 let location = || format!("on pair {}, by the {name} score", number + 1);
-                check_derivative(results[1].derivatives[which].into(), losses, rounding, location)?;
+                check_derivative(results[1].derivatives[side].into(), losses, rounding, location)?;
             }
         }
         Ok(String::new())
@@ -155,11 +151,12 @@ impl Checker<'_> {
         for case in (0..RANDOM_CASES).map(random_batch) {
             let mut plugin = self.start()?;
             let mut rows = case.rows;
-            let fresh = plugin.save()?;
-            let forwards = drive(&mut plugin, &rows, 0)?;
-            if matches!(self.descriptor.kind, Kind::Reward | Kind::Shaper) && plugin.save()? != fresh {
+            let initial_state = plugin.save()?;
+            let in_order = drive(&mut plugin, &rows, 0)?;
+            if matches!(self.descriptor.kind, Kind::Reward | Kind::Shaper) && plugin.save()? != initial_state {
                 return Ok("not compared: each response changes its state".into());
             }
+            // Reorder the rows and renumber the groups, and then undo the reordering in the outputs.
             rows.reverse();
             rows.rotate_left(1);
             for row in &mut rows {
@@ -168,7 +165,7 @@ impl Checker<'_> {
             let mut reordered = drive(&mut self.start()?, &rows, 0)?;
             reordered.rows.rotate_right(1);
             reordered.rows.reverse();
-            ensure!(are_close(&forwards, &reordered), "on {}, the result depends on the order of the rows", case.name);
+            ensure!(are_close(&in_order, &reordered), "on {}, the result depends on the order of the rows", case.name);
         }
         Ok(String::new())
     }
@@ -243,8 +240,8 @@ fn check_derivative(
     let tolerance = 0.01 * derivative.abs() + tolerance + 1e-6;
     ensure!(
         (left.min(right) - tolerance..=left.max(right) + tolerance).contains(&derivative),
-        "{}, the derivative is {derivative:.5} and finite differences give {:.5}; fix it, or if that is deliberate declare \
-         it surrogate",
+        "{}, the derivative is {derivative:.5} and finite differences give {:.5}; fix it, or if that is deliberate, \
+         declare the plugin surrogate",
         location(),
         (left + right) / 2.0
     );
@@ -253,6 +250,6 @@ fn check_derivative(
 
 /// Compares two results, with a tolerance for sums that were taken in a different order.
 fn are_close(a: &Outputs, b: &Outputs) -> bool {
-    let [a, b] = [a, b].map(|outcome| [outcome.rows.concat(), outcome.totals.clone()].concat());
+    let [a, b] = [a, b].map(|outputs| [outputs.rows.concat(), outputs.totals.clone()].concat());
     a.len() == b.len() && a.iter().zip(b).all(|(a, b)| (a - b).abs() <= 1e-5 + 1e-4 * a.abs())
 }

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import rlhf_verl_algos
 from rlhf_common import Printed, end_with_rlhf, import_from, send, take_streams, trace
-from rlhf_kinds import METHODS, Batch, PluginCaller, InterfaceError
+from rlhf_kinds import METHODS, Batch, InterfaceError, PluginCaller
 
 # A line with this prefix and a byte count announces the raw array data of the next JSON message.
 ATTACHED = b"{attached} "

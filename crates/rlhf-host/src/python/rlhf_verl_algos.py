@@ -185,12 +185,8 @@ def as_plugin(base: Any, name: str, function: Any) -> Any:
     source = ""
     with contextlib.suppress(OSError, TypeError):
         source = inspect.getsource(function)
-    keys = {"".join(key) for key in CONFIG_KEY_PATTERN.findall(source)} - {
-        "get",
-        "policy_loss",
-        "global_batch_info",
-        *PROVIDED_ARGUMENTS,
-    }
+    keys = {"".join(key) for key in CONFIG_KEY_PATTERN.findall(source)}
+    keys -= {"get", "policy_loss", "global_batch_info", *PROVIDED_ARGUMENTS}
     # Include all of verl's standard keys, because a helper that the function calls may read any of them.
     params = defaults | {key: defaults.get(key) for key in sorted(keys)}
     for each in parameters.values():
