@@ -13,7 +13,8 @@ use rlhf_core::{AdvantageBatch, LossBatch, Response};
 use rlhf_host::{Instance, Registry};
 use rlhf_kernels::allocator::{self, Allocator};
 use rlhf_kernels::{
-    Activation, AdamStep, Cpu, CpuBf16, Heads, Kernels, NormKind, NormWeights, Qkv, Rotation, Segment, Segments,
+    Activation, AdamStep, Cpu, CpuBf16, Heads, Kernels, NormGradients, NormKind, NormWeights, Qkv, Rotation, Segment,
+    Segments, Weight,
 };
 use rlhf_model::{
     Config, EngineConfig, Gradients, Head, Limits, Model, Options, Pack, Request, Sampling, Sequence, Training,
@@ -63,7 +64,7 @@ impl Way {
 
 fn products(criterion: &mut Criterion, way @ Way(name, kernels): &Way) {
     let mut group = criterion.benchmark_group(format!("{name}/product"));
-    let multiply = |a: &Tensor, b: &Tensor| drop(kernels.matmul(a, b, kernels.precision()).unwrap());
+    let multiply = |a: &Tensor, b: Tensor| drop(kernels.matmul(a, &b.into(), kernels.precision()).unwrap());
     for (inputs, outputs) in [(HIDDEN, INTERMEDIATE), (INTERMEDIATE, HIDDEN)] {
         // Enough weights to be out of cache, as a model's are.
         let sums: Vec<Tensor> = (0..48).map(|_| random(&[outputs, inputs])).collect();
@@ -77,14 +78,15 @@ fn products(criterion: &mut Criterion, way @ Way(name, kernels): &Way) {
         };
         for rows in [1, 16, 32, 64, TOKENS] {
             let x = way.activations(&[rows, inputs]);
-            run("forward", rows, &weights, &|weight| multiply(&x, &weight.t().unwrap()));
+            run("forward", rows, &weights, &|weight| multiply(&x, weight.t().unwrap()));
         }
         let x = way.activations(&[TOKENS, inputs]);
         let d = way.activations(&[TOKENS, outputs]);
         if kernels.precision() == DType::F32 {
-            run("forward_bf16", TOKENS, &in_type(DType::BF16), &|weight| multiply(&x, &weight.t().unwrap()));
+            run("forward_bf16", TOKENS, &in_type(DType::BF16), &|weight| multiply(&x, weight.t().unwrap()));
         }
-        run("d_input", TOKENS, &weights, &|weight| multiply(&d, weight));
+        run("d_input", TOKENS, &weights, &|weight| multiply(&d, weight.clone()));
+        let x = Weight::Dense(x);
         run("d_weight", TOKENS, &sums, &|sum| kernels.matmul_add(sum, 1.0, &d.t().unwrap(), &x).unwrap());
     }
 }
@@ -111,9 +113,8 @@ fn kernels(criterion: &mut Criterion, way @ Way(name, kernels): &Way) {
     let norm = NormWeights { kind: NormKind::Rms, epsilon: 1e-5, weight, bias: None, offset: 0.0 };
     let rotation = Rotation { cos: angles.cos().unwrap(), sin: angles.sin().unwrap(), head_size: HEADS.size };
     run("norm", &|| drop(kernels.norm(&qkv.query, None, &norm).unwrap()));
-    run("norm_backward", &|| {
-        kernels.norm_backward(&d.copy().unwrap(), None, &qkv.query, &norm, [Some(&d_weight), None]).unwrap()
-    });
+    let gradients = NormGradients { weight: Some(&d_weight), bias: None };
+    run("norm_backward", &|| kernels.norm_backward(&d.copy().unwrap(), None, &qkv.query, &norm, gradients).unwrap());
     run("rotate", &|| kernels.rotate(&d, &rotation, false).unwrap());
 
     let [gate, up] = [(); 2].map(|()| way.activations(&[TOKENS, INTERMEDIATE]));

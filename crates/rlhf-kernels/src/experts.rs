@@ -1,48 +1,58 @@
-//! The arguments and results of the kernels for a mixture of experts.
+//! The arguments and results of the mixture-of-experts (MoE) kernels.
 //!
-//! A *pair* is a token and one of its chosen experts. Pairs are sorted by expert, so that each expert's rows lie
-//! together, as a *group*.
+//! A *pair* is a token together with one of its top-k experts. Dispatch sorts the pairs by expert, so that each
+//! expert's rows are contiguous. Those rows are one *group* of a grouped GEMM.
 
 use std::ops::Range;
 
 use candle_core::{Result, Tensor};
 
-use crate::{Indices, require};
+use crate::{Indices, Weight, require};
 
-/// The most that a router may choose among.
+/// The largest number of experts that a router supports.
+// RENAME: MAX_EXPERTS
 pub const MOST_EXPERTS: usize = 1024;
-/// In place of a token's given experts: the router is to choose.
+/// Marks a token that has no replayed route, so that the router chooses its experts.
 pub const UNROUTED: u32 = u32::MAX;
-/// In decoding, the place of a pair whose expert is on another rank.
+/// In a decode step, the sorted position of a pair whose expert is on another rank.
 pub const NOT_LOCAL: u32 = u32::MAX;
 
+/// The function that turns a router's logits into scores.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scoring {
     Softmax,
     Sigmoid,
 }
 
-/// How a router's logits choose experts and weigh them.
+/// How a router selects and weights experts from its logits.
 #[derive(Clone)]
 pub struct Routing {
+    /// The number of experts for each token.
+    // RENAME: top_k
     pub chosen: usize,
     pub scoring: Scoring,
-    /// Whether the chosen scores are divided by their sum.
+    /// Whether the selected scores are divided by their sum.
     pub normalises: bool,
+    /// Multiplies the routing weights.
     pub scale: f32,
-    /// `[experts]`, added to the scores only to choose.
+    /// `[experts]`. It is added to the scores to select the experts, and does not affect their weights.
     pub bias: Option<Tensor>,
-    /// The experts form so many equal sets. Only those of the `open_sets` with the best two scores can be chosen.
+    /// DeepSeek's group-limited routing divides the experts into this many equal groups. 1 turns it off.
+    // RENAME: expert_groups
     pub sets: usize,
+    /// A token's experts come from this many groups: those whose two best scores have the largest sum.
+    // RENAME: top_groups
     pub open_sets: usize,
 }
 
 impl Routing {
-    /// The best of all, by a softmax over them.
+    /// Plain top-k routing, with softmax scores that are renormalised over the selected experts.
     pub fn top(chosen: usize) -> Self {
         Self { chosen, scoring: Scoring::Softmax, normalises: true, scale: 1.0, bias: None, sets: 1, open_sets: 1 }
     }
 
+    /// Whether the kernels support this routing among so many experts.
+    // RENAME: is_valid_for
     pub fn suits(&self, experts: usize) -> bool {
         (1..=self.sets).contains(&self.open_sets)
             && experts <= MOST_EXPERTS
@@ -51,7 +61,7 @@ impl Routing {
             && (1..=experts / self.sets * self.open_sets).contains(&self.chosen)
     }
 
-    /// Checks the shapes, and gives the counts of tokens and of experts.
+    /// Checks the shapes, and returns the numbers of tokens and of experts.
     pub(crate) fn sizes(&self, logits: &Tensor, experts: Option<&Tensor>) -> Result<(usize, usize)> {
         let (tokens, count) = logits.dims2()?;
         require!(self.suits(count) && self.bias.as_ref().is_none_or(|bias| bias.dims() == [count]));
@@ -60,106 +70,134 @@ impl Routing {
     }
 }
 
-/// Keeps a sum of scores from being 0, as in transformers.
-pub(crate) const LEAST_SUM: f32 = 1e-20;
+/// Added to a sum of scores before dividing by it, as in transformers.
+pub(crate) const SCORE_SUM_EPSILON: f32 = 1e-20;
 
-/// Each `[tokens, chosen]`.
+/// Each token's experts and routing weights.
 #[derive(Clone)]
 pub struct Routes {
-    /// In `U32`, the best first.
+    /// `[tokens, top_k]` in `U32`, the highest score first.
     pub experts: Tensor,
-    /// In float32.
+    /// `[tokens, top_k]` in float32.
     pub weights: Tensor,
 }
 
-/// Pairs in their sorted order.
+/// The permutation that sorts pairs by expert.
+// RENAME: ExpertGroups
 pub struct Groups {
-    /// `[groups + 1]`: the first row of each.
+    /// `[groups + 1]`: the first sorted row of each group, and then the number of rows.
     pub starts: Vec<usize>,
-    /// `[pairs]`: the row of each pair, and the token of each row.
+    /// `[pairs]`: the sorted row of each pair.
     pub places: Indices,
+    /// `[pairs]`: the token of each sorted row.
     pub tokens: Indices,
 }
 
 impl Groups {
-    /// From `[tokens × chosen]` experts, each below `count`.
-    pub fn new(experts: &[u32], chosen: usize, count: usize) -> Self {
+    /// Sorts the pairs of `experts [tokens × top_k]` into `count` groups. The sort is stable.
+    pub fn new(experts: &[u32], top_k: usize, count: usize) -> Self {
         let mut order = Vec::from_iter(0..experts.len());
         order.sort_by_key(|&pair| experts[pair]);
         let mut places = vec![0; order.len()];
-        order.iter().enumerate().for_each(|(row, &pair)| places[pair] = row);
+        for (row, &pair) in order.iter().enumerate() {
+            places[pair] = row;
+        }
+        let first_row = |expert: usize| order.partition_point(|&pair| (experts[pair] as usize) < expert);
         Self {
-            starts: (0..=count)
-                .map(|expert| order.partition_point(|&pair| (experts[pair] as usize) < expert))
-                .collect(),
+            starts: (0..=count).map(first_row).collect(),
             places: places.into_iter().collect(),
-            tokens: order.into_iter().map(|pair| pair / chosen).collect(),
+            tokens: order.into_iter().map(|pair| pair / top_k).collect(),
         }
     }
 
-    /// The starts of so many groups, which share the rows equally.
+    /// Returns the starts of `groups` groups of equal size.
     pub fn equal(groups: usize, rows: usize) -> Vec<usize> {
         (0..=groups).map(|group| group * rows / groups).collect()
     }
 }
 
-/// A matrix for each group, from the rows of one.
+/// The weights of a grouped GEMM: one matrix for each group, stacked along the rows.
 #[derive(Clone)]
 pub struct Stack {
-    /// `[groups × rows of each, columns]`
-    pub matrix: Tensor,
+    /// `[groups × rows of each group, columns]`
+    pub matrix: Weight,
     pub groups: usize,
-    /// Those of each group's rows that are meant.
+    /// The rows of each group that form its matrix. MLA uses a part of them; experts use all.
     pub rows: Range<usize>,
+    /// Whether each group's matrix is transposed.
     pub is_transposed: bool,
 }
 
+/// One group's rows of the two activations of a grouped GEMM.
+pub(crate) struct GroupRows {
+    pub index: usize,
+    pub input: Tensor,
+    /// The result in the forward pass, and its gradient in the backward pass.
+    pub output: Tensor,
+}
+
 impl Stack {
-    pub fn new(matrix: Tensor, groups: usize) -> Self {
-        Self { rows: 0..matrix.dims()[0] / groups, matrix, groups, is_transposed: false }
+    /// Divides the rows of `matrix`, which must not be transposed, equally among the groups.
+    pub fn new(matrix: impl Into<Weight>, groups: usize) -> Self {
+        let matrix = matrix.into();
+        Self { rows: 0..matrix.storage().dims()[0] / groups, matrix, groups, is_transposed: false }
     }
 
+    /// Returns a view in which each group's matrix is transposed.
     pub fn t(&self) -> Self {
         Self { is_transposed: !self.is_transposed, ..self.clone() }
     }
 
-    /// Of each group's matrix.
+    /// Returns the shape of one group's matrix.
     pub fn dims(&self) -> [usize; 2] {
-        let [rows, columns] = [self.rows.len(), self.matrix.dims()[1]];
+        let rows = self.rows.len();
+        let columns = self.matrix.storage().dims()[1];
         if self.is_transposed { [columns, rows] } else { [rows, columns] }
     }
 
+    fn rows_per_group(&self) -> usize {
+        self.matrix.storage().dims()[0] / self.groups
+    }
+
     pub(crate) fn first_row(&self, group: usize) -> usize {
-        group * (self.matrix.dims()[0] / self.groups) + self.rows.start
+        group * self.rows_per_group() + self.rows.start
     }
 
-    pub(crate) fn get(&self, group: usize) -> Result<Tensor> {
-        let own = self.matrix.narrow(0, self.first_row(group), self.rows.len())?;
-        if self.is_transposed { own.t() } else { Ok(own) }
+    /// Returns a view of one group's matrix.
+    pub(crate) fn get(&self, group: usize) -> Result<Weight> {
+        let matrix = self.matrix.narrow_rows(self.first_row(group), self.rows.len())?;
+        if self.is_transposed { matrix.t() } else { Ok(matrix) }
     }
 
-    /// Checks that `a × self` has the shape of `c`, and gives each group that has rows, with its part of both.
-    pub(crate) fn parts(&self, a: &Tensor, c: &Tensor, starts: &[usize]) -> Result<Vec<(usize, [Tensor; 2])>> {
+    /// Checks that `input × self` has the shape of `output`, and splits both into their non-empty groups.
+    pub(crate) fn split_rows(&self, input: &Tensor, output: &Tensor, starts: &[usize]) -> Result<Vec<GroupRows>> {
         let [terms, columns] = self.dims();
-        let rows = a.dim(0)?;
-        require!(a.dims() == [rows, terms] && c.dims() == [rows, columns]);
-        require!(self.rows.end <= self.matrix.dim(0)? / self.groups && starts.len() == self.groups + 1);
+        let rows = input.dim(0)?;
+        require!(input.dims() == [rows, terms] && output.dims() == [rows, columns]);
+        require!(self.rows.end <= self.rows_per_group() && starts.len() == self.groups + 1);
         check_starts(starts, rows)?;
-        let part = |group: usize| {
-            let [a, c] = [a, c].map(|x| x.narrow(0, starts[group], starts[group + 1] - starts[group]));
-            Ok((group, [a?, c?]))
-        };
-        (0..self.groups).filter(|&group| starts[group] < starts[group + 1]).map(part).collect()
+        let mut groups = Vec::new();
+        for (index, rows) in non_empty_groups(starts) {
+            let input = input.narrow(0, rows.start, rows.len())?;
+            let output = output.narrow(0, rows.start, rows.len())?;
+            groups.push(GroupRows { index, input, output });
+        }
+        Ok(groups)
     }
 }
 
-/// Checks that groups with these starts divide so many rows among them.
+/// Returns the index and the rows of each group that has any.
+fn non_empty_groups(starts: &[usize]) -> impl Iterator<Item = (usize, Range<usize>)> {
+    starts.windows(2).map(|ends| ends[0]..ends[1]).enumerate().filter(|(_, rows)| !rows.is_empty())
+}
+
+/// Checks that groups with these starts cover exactly `rows` rows.
 pub(crate) fn check_starts(starts: &[usize], rows: usize) -> Result<()> {
     require!(starts.is_sorted() && starts.first() == Some(&0) && starts.last() == Some(&rows));
     Ok(())
 }
 
-/// Checks the shapes of [`Kernels::combine`](crate::Kernels::combine), and gives `[tokens, chosen, width]`.
+/// Checks the shapes of [`Kernels::combine`](crate::Kernels::combine), and returns `[tokens, top_k, width]`.
 pub(crate) fn combined_sizes(x: &Tensor, places: &Indices, weights: &Tensor) -> Result<[usize; 3]> {
     let (pairs, width) = x.dims2()?;
     let (tokens, chosen) = weights.dims2()?;
@@ -167,11 +205,12 @@ pub(crate) fn combined_sizes(x: &Tensor, places: &Indices, weights: &Tensor) -> 
     Ok([tokens, chosen, width])
 }
 
-/// Each group of `x` that has rows, with its part of `biases`.
-pub(crate) fn with_biases(x: &Tensor, biases: &Tensor, starts: &[usize]) -> Result<Vec<[Tensor; 2]>> {
+/// Returns each non-empty group's rows of `x`, with its `[width]` part of `biases`.
+pub(crate) fn with_biases(x: &Tensor, biases: &Tensor, starts: &[usize]) -> Result<Vec<(Tensor, Tensor)>> {
     let width = x.dim(1)?;
-    let groups = starts.windows(2).enumerate().filter(|(_, ends)| ends[0] < ends[1]);
-    groups
-        .map(|(at, ends)| Ok([x.narrow(0, ends[0], ends[1] - ends[0])?, biases.narrow(0, at * width, width)?]))
-        .collect()
+    let mut groups = Vec::new();
+    for (index, rows) in non_empty_groups(starts) {
+        groups.push((x.narrow(0, rows.start, rows.len())?, biases.narrow(0, index * width, width)?));
+    }
+    Ok(groups)
 }

@@ -1,13 +1,18 @@
-//! Fused operations over candle tensors, forward and backward. Internal to rlhf: nothing here is a stable interface.
+//! Fused operations over candle tensors, forward and backward. The crate is internal to rlhf, and not a stable
+//! interface.
 //!
-//! [`Kernels`] is all that a model asks of a device. [`Reference`] composes each operation from plain candle ones,
-//! runs anywhere and defines what is right. [`Cpu`], [`CpuBf16`] and the CUDA kernels are fast, and [`check`] compares
-//! them with it.
+//! [`Kernels`] is everything that a model needs from a device. [`Reference`] composes each operation from plain candle
+//! operations, runs anywhere, and defines the correct result. [`Cpu`], [`CpuBf16`] and the CUDA kernels are the fast
+//! implementations, and [`check`] compares them with the reference.
 //!
-//! Tensors are contiguous unless an operation says otherwise. Activations, their gradients and matrices of weights are
-//! in the kernels' [precision](Kernels::precision); all else is float32, as every sum is while it is added up. None is
-//! a candle variable, so no graph is recorded. An operation that says it changes a tensor does so in place, and every
-//! clone sees it.
+//! # Conventions
+//!
+//! - Tensors are contiguous unless an operation says otherwise.
+//! - Activations, their gradients and weight matrices are in the kernels' [precision](Kernels::precision). Everything
+//!   else is float32, and every sum is accumulated in float32.
+//! - In a backward operation, `d` is the gradient of the forward operation's output, and `d_x` is the gradient of `x`.
+//! - No tensor is a candle variable, so autograd records nothing.
+//! - An operation that changes a tensor does so in place, so every clone of the tensor sees the change.
 
 #[allow(unsafe_code)]
 pub mod allocator;
@@ -30,11 +35,12 @@ mod reference;
 #[cfg(test)]
 mod tests;
 mod types;
+mod weight;
 pub mod workspace;
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
 
-pub use cpu::int8::{dequantize, quantize};
+pub use cpu::int8::quantize;
 pub use cpu::{Cpu, CpuBf16, instruction_set};
 pub use decode::composed::gather_within;
 pub use decode::{
@@ -44,15 +50,17 @@ pub use experts::{Groups, MOST_EXPERTS, NOT_LOCAL, Routes, Routing, Scoring, Sta
 pub use layout::scan::{Before, Scan};
 pub use layout::{Indices, Pages, Segment, Segments};
 pub use offload::{Fetching, to_host};
-pub use recurrent::{DeltaHeads, DeltaInput};
+pub use recurrent::{DeltaGradients, DeltaHeads, DeltaInput, DeltaParameterGradients};
 pub use reference::Reference;
 pub use reference::experts::balance;
 pub use types::{
-    Activation, AdamStep, Attended, Divergence, Draw, Gradient, Heads, NormKind, NormWeights, Qkv, Rope, Rotation,
-    SampledToken, Sampling, TokenGradient, TokenStats, TopRequest, TopTokens,
+    Activation, AdamStep, Attended, Divergence, Draw, Gradient, Heads, NormGradients, NormKind, NormWeights, Qkv, Rope,
+    Rotation, SampledToken, Sampling, TokenGradient, TokenStats, TopRequest, TopTokens,
 };
+pub use weight::{Int8Matrix, Weight, WeightFormat};
 
-/// Fails, naming the condition, if tensors do not have the shapes that a kernel's pointer arithmetic relies on.
+/// Returns an error that names the condition, unless it holds. It guards the shapes that a kernel's pointer arithmetic
+/// relies on.
 macro_rules! require {
     ($condition:expr) => {
         if !$condition {
@@ -62,19 +70,20 @@ macro_rules! require {
 }
 use require;
 
+/// The operations that a model runs on one device, in one precision.
 pub trait Kernels: Send + Sync {
     fn device(&self) -> &Device;
 
-    /// float32 or bfloat16.
+    /// The dtype of activations: float32 or bfloat16.
     fn precision(&self) -> DType;
 
-    /// Whether the sampler describes a token as a pass over a pack would, so that no pass need describe it again. On
-    /// the CPU the bits are equal. Elsewhere only float32 is near enough.
+    /// Whether the sampler's log-probabilities match those of the trainer's forward pass, so that they need not be
+    /// recomputed. On the CPU they are bit-identical. On a GPU only float32 is close enough.
     fn decoding_is_exact(&self) -> bool {
         self.precision() == DType::F32
     }
 
-    /// Whether the reference does this [operation](check::operations), whatever the shapes.
+    /// Whether this [operation](check::operations) always runs on the reference implementation.
     fn uses_reference(&self, _operation: &str) -> bool {
         false
     }
@@ -83,82 +92,86 @@ pub trait Kernels: Send + Sync {
         None
     }
 
-    /// One operation of a decoding step.
+    /// Runs one operation of a decode step.
     fn decode(&self, op: &Op, batch: &DecodeBatch) -> Result<()> {
         decode::composed::run(self, op, batch)
     }
 
-    /// Whether a graph can hold that operation, in a model with such heads.
+    /// Whether the operation can be captured in a CUDA graph, in a model with these attention heads.
+    // RENAME: can_capture
     fn can_record(&self, _: &Op, _: Heads) -> bool {
         false
     }
 
-    /// `a [m, k] × b [k, n]`, in float32 or the precision. Either may be a transposed view, and each is first rounded
-    /// to the precision. On the CPU, `b` may be float16, bfloat16 or from [`quantize`] in any case.
-    fn matmul(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor>;
+    /// Returns `a [m, k] × b [k, n]` in `dtype`, which is float32 or the kernels' precision.
+    ///
+    /// Either operand may be a transposed view, and a dense one is first rounded to the kernels' precision. The CPU
+    /// kernels also take a `b` in float16, bfloat16 or int8, whatever their precision.
+    fn matmul(&self, a: &Tensor, b: &Weight, dtype: DType) -> Result<Tensor>;
 
-    /// `c += scale × a × b`, with operands as for [`matmul`](Self::matmul).
-    fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> Result<()>;
+    /// Computes `c += scale × a × b`, with operands as for [`matmul`](Self::matmul).
+    fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Weight) -> Result<()>;
 
-    /// Gives `to` the values of `from`. Each is float32 or in the precision.
+    /// Copies `from` into `to`. Each is in float32 or the kernels' precision.
     fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()>;
 
-    /// A new tensor with the values of `x`.
+    /// Returns a copy of `x` in `dtype`, which never shares storage with `x`.
     fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
         let converted = Tensor::zeros(x.shape(), dtype, self.device())?;
         self.copy(&converted, x).map(|()| converted)
     }
 
-    /// In float32 or the precision. The CPU clears them on all its threads.
+    /// Returns zeros in float32 or the kernels' precision. The CPU kernels clear the memory on all threads.
     fn zeros(&self, shape: &Shape, dtype: DType) -> Result<Tensor> {
         Tensor::zeros(shape, dtype, self.device())
     }
 
-    /// `x [rows, width] += y`, where `y` has the same shape or is `[width]`.
+    /// Computes `x [rows, width] += y`, where `y` has the same shape or is `[width]`.
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<()>;
 
-    /// `sum [width] +=` every row of `x [rows, width]`.
+    /// Adds every row of `x [rows, width]` to `sum [width]`.
     fn add_rows(&self, sum: &Tensor, x: &Tensor) -> Result<()>;
 
-    /// The given rows of `table [_, width]`, in the precision.
+    /// Returns the given rows of `table [_, width]`, in the kernels' precision.
     fn gather(&self, table: &Tensor, rows: &Indices) -> Result<Tensor>;
 
-    /// `table[rows[i]] += x[i]`; rows may repeat.
+    /// Computes `table[rows[i]] += x[i]`. A row may occur more than once.
     fn scatter_add(&self, table: &Tensor, rows: &Indices, x: &Tensor) -> Result<()>;
 
-    /// `table[rows[i]] = x[i]`; rows are distinct.
+    /// Computes `table[rows[i]] = x[i]`. The rows must be distinct.
     fn scatter(&self, table: &Tensor, rows: &Indices, x: &Tensor) -> Result<()>;
 
-    /// Adds `residual` to `x`, and normalises each run of `norm.weight`'s length in that: a row, or a head of a row.
+    /// Adds `residual` to `x` in place, and returns the RMSNorm or LayerNorm of the sum. The length of `norm.weight`
+    /// decides whether it normalises each row or each head of a row.
     fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Result<Tensor>;
 
-    /// Turns `d`, the gradient of the output, into that of `x` plus `d_residual`, which reaches `x` by another path.
-    /// Adds to the gradients of the weight and the bias.
+    /// Overwrites `d` with the gradient of `x` plus `d_residual`, which is the gradient that reaches `x` through the
+    /// residual connection. Adds to the gradients of the weight and the bias.
     fn norm_backward(
         &self,
         d: &Tensor,
         d_residual: Option<&Tensor>,
         x: &Tensor,
         norm: &NormWeights,
-        gradients: [Gradient; 2],
+        gradients: NormGradients,
     ) -> Result<()>;
 
-    /// The angles `position × frequency`, rounded to float32 as in transformers.
+    /// Returns the cosines and sines of `position × frequency`. The angles are rounded to float32, as in transformers.
     fn rotation(&self, rope: &Rope, positions: &Indices) -> Result<Rotation>;
 
-    /// Applies the rotary embedding to `x [tokens, heads × size]`, or its inverse, which is also its backward pass.
+    /// Applies RoPE to `x [tokens, heads × size]` in place. The inverse rotation is its backward pass.
     fn rotate(&self, x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()>;
 
-    /// `activation(x)`, times `up` if the layer is gated.
+    /// Returns `activation(x)`, multiplied by `up` if the layer is gated.
     fn activate(&self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor>;
 
-    /// Turns `d`, the gradient of the output, into that of `x`, and `up` into its own gradient.
+    /// Overwrites `d` with the gradient of `x`, and `up` with its own gradient.
     fn activate_backward(&self, activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()>;
 
-    /// Causal attention over packed segments.
+    /// Computes causal attention over the segments of a packed batch.
     fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended>;
 
-    /// The gradients of the queries, keys and values, from `d`, that of the output.
+    /// Returns the gradients of the queries, keys and values.
     fn attend_backward(
         &self,
         d: &Tensor,
@@ -168,50 +181,59 @@ pub trait Kernels: Send + Sync {
         segments: &Segments,
     ) -> Result<Qkv>;
 
-    /// Attention of one query for each sequence over its pages; the keys and values are the cache, `[slots, _]`.
+    /// Computes paged attention, with one query for each sequence. The keys and values of `input` are the KV cache,
+    /// `[slots, KV heads × size]`.
     fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended>;
 
-    /// Adds to each head's softmax a score that has no value, from float32 `sinks [query heads]`. Given the result,
-    /// [`attend_backward`](Self::attend_backward) is right as it is.
+    /// Adds attention sinks: each head's softmax gets one more logit, from float32 `sinks [query heads]`, which has no
+    /// value vector. [`attend_backward`](Self::attend_backward) needs no change if it is given this result.
     fn sink(&self, attended: Attended, sinks: &Tensor) -> Result<Attended>;
 
-    /// Adds to the sinks' gradient, from that result and `d`, the gradient of its output.
+    /// Adds to the gradient of the sinks. `attended` is the result of [`sink`](Self::sink).
     fn sink_backward(&self, d: &Tensor, attended: &Attended, sinks: &Tensor, d_sinks: &Tensor) -> Result<()>;
 
-    /// From float32 `logits [tokens, experts]`. A token keeps its `given` experts, unless they are [`UNROUTED`].
+    /// Selects each token's experts from float32 `logits [tokens, experts]`. For route replay, a token keeps its
+    /// `given` experts, unless they are [`UNROUTED`].
     fn route(&self, logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Result<Routes>;
 
-    /// The gradient of the logits, from that of the weights. Both are float32.
+    /// Returns the gradient of the router's logits, from `d`, the gradient of the routing weights. Both are float32.
     fn route_backward(&self, d: &Tensor, logits: &Tensor, routing: &Routing, experts: &Tensor) -> Result<Tensor>;
 
-    /// Multiplies the rows of `a` from each of the `starts` to the next by their own matrix, and adds that to `c` if
-    /// there is one.
+    /// Computes a grouped GEMM: the rows of `a` in `starts[i]..starts[i + 1]` are multiplied by matrix `i` of `b`. If
+    /// `c` is given, the product is added to it and `c` is returned.
     fn matmul_groups(&self, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Result<Tensor>;
 
-    /// Adds to each of those groups of `x` its own row of `biases [groups × width]`.
+    /// Adds to each group of rows of `x` its own row of `biases [groups × width]`.
     fn add_groups(&self, x: &Tensor, biases: &Tensor, starts: &[usize]) -> Result<()> {
-        experts::with_biases(x, biases, starts)?.iter().try_for_each(|[x, bias]| self.add(x, bias))
+        for (rows, bias) in experts::with_biases(x, biases, starts)? {
+            self.add(&rows, &bias)?;
+        }
+        Ok(())
     }
 
-    /// Adds every row of each group of `d` to its own row of `sums [groups × width]`.
-    fn add_groups_backward(&self, sums: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()> {
-        experts::with_biases(d, sums, starts)?.iter().try_for_each(|[d, sum]| self.add_rows(sum, d))
+    /// Adds the rows of each group of `d` to that group's row of `d_biases [groups × width]`.
+    fn add_groups_backward(&self, d_biases: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()> {
+        for (rows, d_bias) in experts::with_biases(d, d_biases, starts)? {
+            self.add_rows(&d_bias, &rows)?;
+        }
+        Ok(())
     }
 
-    /// Adds `aᵀ × d` of each group to its matrix in float32 `d_b`, which is not transposed.
+    /// Adds each group's `aᵀ × d` to its matrix in `d_b`, which must be dense, float32 and not transposed.
     fn matmul_groups_backward(&self, d_b: &Stack, a: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()>;
 
-    /// For each token, the sum of its pairs' rows of `x [pairs, width]` by float32 `weights [tokens, chosen]`.
+    /// Returns each token's weighted sum of its experts' outputs `x [pairs, width]`. `places` has each pair's row of
+    /// `x`, and `weights` is float32 `[tokens, top_k]`.
     fn combine(&self, x: &Tensor, places: &Indices, weights: &Tensor) -> Result<Tensor>;
 
-    /// From `d`, the gradient of the output: turns `x` into its own gradient, and gives that of the weights.
+    /// Overwrites `x` with its own gradient, and returns the gradient of the weights.
     fn combine_backward(&self, d: &Tensor, x: &Tensor, places: &Indices, weights: &Tensor) -> Result<Tensor>;
 
-    /// A causal convolution of each channel of `x [tokens, channels]`, by float32 `weight [channels, 1, taps]`. A row
-    /// of the scan's float32 table of `states` is the last `[taps - 1, channels]` inputs, the oldest first.
+    /// Computes a causal depthwise convolution of `x [tokens, channels]` with float32 `weight [channels, 1, taps]`.
+    /// Each row of the scan's float32 `states` holds the last `[taps - 1, channels]` inputs, the oldest first.
     fn convolve(&self, x: &Tensor, weight: &Tensor, states: &Tensor, scan: &Scan) -> Result<Tensor>;
 
-    /// The gradient of `x`, from `d`, that of the output. Adds to that of the weight.
+    /// Returns the gradient of `x`, and adds to the gradient of the weight.
     fn convolve_backward(
         &self,
         d: &Tensor,
@@ -221,28 +243,31 @@ pub trait Kernels: Send + Sync {
         d_weight: Gradient,
     ) -> Result<Tensor>;
 
-    /// Gives `[tokens, value heads × value size]`, and fills in the scan's float32 table of `states`.
+    /// Computes the gated delta rule, `[tokens, value heads × value size]`, and fills in the scan's float32 `states`.
     fn delta_rule(&self, input: &DeltaInput, states: &Tensor, scan: &Scan) -> Result<Tensor>;
 
-    /// The gradients of `qkv`, `interval` and `strength`, from `d`, that of the output. Adds to those of `log_rate`
-    /// and `interval_bias`. The states are computed again, since they would take more room than all else.
+    /// Returns the gradients of the per-token inputs, and adds to those of the parameters. It recomputes the states,
+    /// since saving them would take more memory than all other activations.
     fn delta_rule_backward(
         &self,
         d: &Tensor,
         input: &DeltaInput,
         scan: &Scan,
-        gradients: [Gradient; 2],
-    ) -> Result<[Tensor; 3]>;
+        gradients: DeltaParameterGradients,
+    ) -> Result<DeltaGradients>;
 
-    /// Describes `softmax(logits / temperature)` and its target, for each row of float32 `logits [rows, vocabulary]`.
+    /// Returns the target's log-probability and the entropy under `softmax(logits / temperature)`, for each row of
+    /// float32 `logits [rows, vocabulary]`.
     fn token_stats(&self, logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>>;
 
-    /// The gradient of `logits`, in the precision. It may take their memory.
+    /// Returns the gradient of `logits` in the kernels' precision. It may reuse the memory of `logits`.
     fn token_stats_backward(&self, logits: Tensor, rows: &[TokenGradient], temperature: f32) -> Result<Tensor>;
 
-    /// For each row of float32 `logits` and `teacher`, both `[rows, vocabulary]`: the divergence between their tempered
-    /// softmaxes. Also gives the gradient of the weighted sum by `logits`, in the precision, which may take their
-    /// memory.
+    /// Returns, for each row, the divergence between `softmax(logits / temperature)` and the same of `teacher`. Both
+    /// are float32 `[rows, vocabulary]`.
+    ///
+    /// The second result is the gradient of the divergences' weighted sum with respect to `logits`. It is in the
+    /// kernels' precision, and may reuse the memory of `logits`.
     fn divergence(
         &self,
         logits: Tensor,
@@ -251,21 +276,21 @@ pub trait Kernels: Send + Sync {
         kind: Divergence,
         temperature: f32,
     ) -> Result<(Vec<f32>, Tensor)> {
-        let (values, gradient) = reference::divergence([&logits, teacher], weights, kind, temperature)?;
+        let (values, gradient) = reference::divergence(&logits, teacher, weights, kind, temperature)?;
         Ok((values, gradient.to_dtype(self.precision())?))
     }
 
-    /// Draws tokens from rows of `logits [rows, vocabulary]`, by the inverse of the distribution in token order.
+    /// Samples tokens from rows of `logits [rows, vocabulary]`, by inverting the CDF in the order of token ids.
     fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>>;
 
-    /// The likeliest tokens of some rows of float32 `logits [rows, vocabulary]`.
+    /// Returns the most likely tokens of the requested rows of float32 `logits [rows, vocabulary]`.
     fn top_tokens(&self, logits: &Tensor, requests: &[TopRequest]) -> Result<Vec<TopTokens>> {
         requests.iter().map(|request| reference::top_tokens(logits, request)).collect()
     }
 
-    /// For each tensor.
+    /// Returns the sum of squares of each tensor.
     fn sum_squares(&self, tensors: &[&Tensor]) -> Result<Vec<f64>>;
 
-    /// One AdamW step, which changes `weight` and both moments.
+    /// Takes one AdamW step, which updates `weight` and the first and second `moments` in place.
     fn adamw(&self, weight: &Tensor, gradient: &Tensor, moments: &[Tensor; 2], step: &AdamStep) -> Result<()>;
 }

@@ -1,15 +1,16 @@
-//! The arguments of the kernels for layers that carry a state from token to token.
+//! The arguments of the kernels for recurrent layers: the causal convolution and the gated delta rule.
 
 use candle_core::{DType, Result, Tensor};
 
-use crate::{Scan, require};
+use crate::{Gradient, Scan, require};
 
-/// Under the root, where a query or key is made a unit vector.
+/// Added under the square root when a query or key is L2-normalised.
 pub(crate) const UNIT_EPSILON: f32 = 1e-6;
 
+/// The numbers and sizes of a Gated DeltaNet layer's heads.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct DeltaHeads {
-    /// Of the queries too. It divides `value`, and consecutive value heads share a key head.
+    /// The number of key heads, and of query heads. It divides `value`, and consecutive value heads share a key head.
     pub key: usize,
     pub value: usize,
     pub key_size: usize,
@@ -17,7 +18,8 @@ pub struct DeltaHeads {
 }
 
 impl DeltaHeads {
-    /// Of either size: what a GPU holds in registers.
+    /// The largest key or value size that the GPU kernels can hold in registers.
+    // RENAME: MAX_SIZE
     pub const LARGEST: usize = 128;
 
     pub fn key_width(self) -> usize {
@@ -28,12 +30,12 @@ impl DeltaHeads {
         self.value * self.value_size
     }
 
-    /// Of the queries, keys and values side by side.
+    /// Returns the width of the queries, keys and values together.
     pub fn width(self) -> usize {
         2 * self.key_width() + self.value_width()
     }
 
-    /// A state is `[value heads, key size, value size]`.
+    /// Returns the number of floats in one state, which is `[value heads, key size, value size]`.
     pub fn state_width(self) -> usize {
         self.key_size * self.value_width()
     }
@@ -43,7 +45,7 @@ impl DeltaHeads {
     }
 }
 
-/// The input of the gated delta rule. For each value head, with `q` and `k` made unit vectors:
+/// The input of the gated delta rule. For each value head, with `q` and `k` L2-normalised:
 ///
 /// ```text
 /// S = exp(-exp(log_rate) × softplus(interval + interval_bias)) × S
@@ -55,16 +57,32 @@ pub struct DeltaInput {
     pub heads: DeltaHeads,
     /// `[tokens, heads.width()]`
     pub qkv: Tensor,
-    /// Each `[tokens, value heads]`.
+    /// `[tokens, value heads]`: the input of the decay gate, which transformers calls `a`.
     pub interval: Tensor,
+    /// `[tokens, value heads]`: the logit of the update's strength β, which transformers calls `b`.
     pub strength: Tensor,
-    /// Each float32 `[value heads]`.
+    /// float32 `[value heads]`: transformers' `A_log`.
     pub log_rate: Tensor,
+    /// float32 `[value heads]`: transformers' `dt_bias`.
     pub interval_bias: Tensor,
 }
 
+/// The gradients of the per-token tensors of a [`DeltaInput`], in the same shapes.
+pub struct DeltaGradients {
+    pub qkv: Tensor,
+    pub interval: Tensor,
+    pub strength: Tensor,
+}
+
+/// Where the delta rule's backward pass adds the gradients of its parameters.
+#[derive(Clone, Copy, Default)]
+pub struct DeltaParameterGradients<'a> {
+    pub log_rate: Gradient<'a>,
+    pub interval_bias: Gradient<'a>,
+}
+
 impl DeltaInput {
-    /// Checks that the shapes agree, and gives the count of tokens.
+    /// Checks that the shapes agree, and returns the number of tokens.
     pub(crate) fn tokens(&self) -> Result<usize> {
         let heads = self.heads;
         let (tokens, width) = self.qkv.dims2()?;
@@ -75,7 +93,7 @@ impl DeltaInput {
     }
 }
 
-/// Checks that `x [tokens, channels]` suits a convolution's `weight [channels, 1, taps]`, and gives those three.
+/// Checks `x [tokens, channels]` against `weight [channels, 1, taps]`, and returns `[tokens, channels, taps]`.
 pub(crate) fn convolved_sizes(x: &Tensor, weight: &Tensor) -> Result<[usize; 3]> {
     let (tokens, channels) = x.dims2()?;
     let taps = weight.dims3()?.2;
@@ -84,7 +102,8 @@ pub(crate) fn convolved_sizes(x: &Tensor, weight: &Tensor) -> Result<[usize; 3]>
 }
 
 impl Scan {
-    /// That it covers so many tokens, and that `states` is its table, with rows of this width.
+    /// Checks that the scan covers `tokens` tokens, and that `states` has a row of `width` floats for each of its
+    /// states.
     pub(crate) fn check(&self, tokens: usize, states: &Tensor, width: usize) -> Result<()> {
         require!(self.tokens() == tokens && states.dtype() == DType::F32 && states.is_contiguous());
         require!(states.dims2()?.0 >= self.states() && states.dim(1)? == width);

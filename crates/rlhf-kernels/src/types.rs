@@ -5,13 +5,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Segment, require};
 
-/// Where to add a parameter's gradient; `None` if it is frozen.
+/// The float32 tensor that a parameter's gradient is added to, or `None` if the parameter is frozen.
 pub type Gradient<'a> = Option<&'a Tensor>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum NormKind {
     Rms,
-    /// Subtracts the mean first.
+    /// LayerNorm, which subtracts the mean first.
     Layer,
 }
 
@@ -19,27 +19,35 @@ pub enum NormKind {
 pub struct NormWeights {
     pub kind: NormKind,
     pub epsilon: f32,
-    /// Each `[width]`.
+    /// `[width]`, as is the bias.
     pub weight: Tensor,
     pub bias: Option<Tensor>,
-    /// The gain is the weight plus this.
+    /// Added to the weight to give the gain. Gemma uses 1.
     pub offset: f32,
 }
 
-/// A rotary embedding. It turns the first `2 × half` elements of a head, of which `i` pairs with `i + half`.
+/// Where a norm's backward pass adds the gradients of its parameters.
+#[derive(Clone, Copy)]
+pub struct NormGradients<'a> {
+    pub weight: Gradient<'a>,
+    pub bias: Gradient<'a>,
+}
+
+/// A rotary position embedding (RoPE). It rotates the first `2 × half` elements of each head, pairing element `i` with
+/// `i + half`.
 #[derive(Clone)]
 pub struct Rope {
-    /// `[half]`, in radians for each position.
+    /// `[half]`, in radians per position.
     pub frequencies: Tensor,
-    /// Lengthens what it turns.
+    /// Scales the rotated elements, as YaRN's attention factor does.
     pub factor: f32,
     pub head_size: usize,
 }
 
-/// A [`Rope`] at some tokens' positions.
+/// The cosines and sines of a [`Rope`] at the positions of some tokens.
 #[derive(Clone)]
 pub struct Rotation {
-    /// Each float32 `[tokens, half]`, times the factor.
+    /// float32 `[tokens, half]`, multiplied by the factor, as is `sin`.
     pub cos: Tensor,
     pub sin: Tensor,
     pub head_size: usize,
@@ -48,16 +56,17 @@ pub struct Rotation {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Activation {
     Silu,
-    /// GELU by its tanh approximation.
+    /// The tanh approximation of GELU.
     GeluTanh,
     Sigmoid,
-    /// Times this.
+    /// Multiplication by a constant.
     Linear(f32),
-    /// gpt-oss's: a steeper SiLU, times `up + 1`, with both inputs held to this limit.
+    /// gpt-oss's SwiGLU: a steeper SiLU multiplied by `up + 1`, with both inputs clamped to this limit.
     Clamped(f32),
 }
 
-/// Each activation is `(c x + d) × sigmoid(a x + b x³) × (up + shift)`, where `x` and `|up|` are held to `limit`.
+/// The coefficients that express every activation as `(c x + d) × sigmoid(a x + b x³) × (up + shift)`, with `x` and
+/// `|up|` clamped to `limit`. So one kernel serves them all.
 #[derive(Clone, Copy)]
 pub(crate) struct Curve {
     pub a: f32,
@@ -85,15 +94,18 @@ impl Activation {
     }
 }
 
+/// The shape of an attention layer.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Heads {
+    /// The number of query heads.
     pub query: usize,
-    /// Divides `query`. Consecutive query heads share a key head.
+    /// The number of KV heads, which divides `query`. In GQA, consecutive query heads share a KV head.
     pub key: usize,
+    /// The dimension of one head.
     pub size: usize,
-    /// Multiplies the scores.
+    /// Multiplies the attention scores.
     pub scale: f32,
-    /// How many keys a query sees at most, its own included.
+    /// The sliding window: the largest number of keys that a query attends to, including its own.
     pub window: Option<usize>,
 }
 
@@ -110,33 +122,36 @@ impl Heads {
         self.key * self.size
     }
 
-    /// Of the queries, keys and values.
+    /// Returns the widths of the queries, the keys and the values.
     pub fn widths(self) -> [usize; 3] {
         [self.query_width(), self.key_width(), self.key_width()]
     }
 
+    // RENAME: queries_per_kv_head
     pub(crate) fn group(self) -> usize {
         self.query / self.key
     }
 
-    /// The position of the first key that a query sees, when so many keys lead up to it.
+    /// Returns the position of the first key in the window of a query whose own key is the last of `keys`.
+    // RENAME: window_start
     pub(crate) fn first_seen(self, keys: usize) -> usize {
         self.window.map_or(0, |window| keys.saturating_sub(window))
     }
 }
 
+/// Queries, keys and values, or their gradients.
 #[derive(Clone)]
 pub struct Qkv {
     /// `[tokens, query heads × size]`
     pub query: Tensor,
-    /// `[tokens, key heads × size]`
+    /// `[tokens, KV heads × size]`
     pub key: Tensor,
-    /// `[tokens, key heads × size]`
+    /// `[tokens, KV heads × size]`
     pub value: Tensor,
 }
 
 impl Qkv {
-    /// Checks that the shapes agree, and gives the count of queries.
+    /// Checks that the shapes agree, and returns the number of queries.
     pub(crate) fn queries(&self, heads: Heads) -> Result<usize> {
         let (queries, width) = self.query.dims2()?;
         require!(width == heads.query_width() && heads.query.is_multiple_of(heads.key));
@@ -144,25 +159,30 @@ impl Qkv {
         Ok(queries)
     }
 
-    /// The same, and that the segments cover the queries.
+    /// Checks that the shapes agree and that `segments` cover the rows in order. Returns the number of tokens.
     pub(crate) fn tokens(&self, heads: Heads, segments: &[Segment]) -> Result<usize> {
         let tokens = self.queries(heads)?;
-        let follows =
-            |end: usize, Segment { rows, .. }: &Segment| (rows.start == end && rows.end > end).then_some(rows.end);
-        require!(segments.iter().try_fold(0, follows) == Some(tokens));
+        let mut end = 0;
+        for segment in segments {
+            require!(segment.rows.start == end && segment.rows.end > end);
+            end = segment.rows.end;
+        }
+        require!(end == tokens);
         Ok(tokens)
     }
 }
 
+/// The result of attention, with what its backward pass needs.
+// RENAME: AttentionOutput
 pub struct Attended {
     /// `[tokens, query heads × size]`
     pub output: Tensor,
-    /// float32 `[tokens, query heads]`, perhaps a transposed view: the log of each softmax's denominator.
+    /// The log-sum-exp of each query's scores: float32 `[tokens, query heads]`, which may be a transposed view.
     pub log_sum_exp: Tensor,
 }
 
 impl Attended {
-    /// Checks that there is a sink for each head, and gives `[tokens, heads, size]`.
+    /// Checks that there is a sink for each head, and returns `[tokens, heads, size]`.
     pub(crate) fn sizes(&self, sinks: &Tensor) -> Result<[usize; 3]> {
         let (tokens, heads) = self.log_sum_exp.dims2()?;
         let (rows, width) = self.output.dims2()?;
@@ -171,18 +191,19 @@ impl Attended {
     }
 }
 
-/// A token, and the distribution over the whole vocabulary that predicted it.
+/// A token's log-probability, and statistics of the distribution over the whole vocabulary at its position.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct TokenStats {
     pub log_prob: f32,
     pub entropy: f32,
+    /// The sum of the squared probabilities.
     pub sum_pi_squared: f32,
-    /// Of the logits over the temperature.
+    /// The log-sum-exp of `logits / temperature`.
     pub log_sum_exp: f32,
 }
 
 impl TokenStats {
-    /// The first three fields.
+    /// Returns the log-probability, the entropy and the sum of squared probabilities.
     pub fn of_policy(self) -> [f32; 3] {
         [self.log_prob, self.entropy, self.sum_pi_squared]
     }
@@ -192,7 +213,7 @@ impl TokenStats {
     }
 }
 
-/// One row of the backward pass of [`Kernels::token_stats`](crate::Kernels::token_stats).
+/// The input for one row of [`Kernels::token_stats_backward`](crate::Kernels::token_stats_backward).
 #[derive(Clone, Copy, Debug)]
 pub struct TokenGradient {
     pub target: u32,
@@ -203,31 +224,33 @@ pub struct TokenGradient {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Sampling {
-    /// 0 takes the likeliest token.
+    /// 0 means greedy decoding.
     pub temperature: f32,
     pub top_k: Option<usize>,
-    /// Applied after `top_k`; 1 keeps all.
+    /// Applied after `top_k`. 1 keeps every token.
     pub top_p: f32,
 }
 
 impl Sampling {
     pub const GREEDY: Self = Self { temperature: 0.0, top_k: None, top_p: 1.0 };
 
-    /// The temperature at which tokens are described: 1 when greedy.
+    /// Returns the temperature at which token stats are computed, which is 1 for greedy decoding.
     pub fn stats_temperature(self) -> f32 {
         if self.temperature > 0.0 { self.temperature } else { 1.0 }
     }
 }
 
+/// A request to sample one token from one row of logits.
 #[derive(Clone, Copy, Debug)]
+// RENAME: SampleRequest
 pub struct Draw {
     pub row: usize,
-    /// From 0, included, to 1.
+    /// A random number in `[0, 1)`.
     pub uniform: f64,
     pub sampling: Sampling,
 }
 
-/// Asks for the `count` likeliest tokens of one row of logits.
+/// A request for the `count` most likely tokens of one row of logits.
 #[derive(Clone, Copy, Debug)]
 pub struct TopRequest {
     pub row: usize,
@@ -235,20 +258,20 @@ pub struct TopRequest {
     pub count: usize,
 }
 
-/// Tokens with their log-probabilities: the likeliest first, and of equals the lower id.
+/// Tokens with their log-probabilities, the most likely first. Ties go to the lower id.
 pub type TopTokens = Vec<(u32, f32)>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SampledToken {
     pub token: u32,
-    /// Before top-k and top-p, as the trainer sees the token.
+    /// The stats before top-k and top-p, which are those that the trainer computes.
     pub stats: TokenStats,
-    /// After them: the log of the chance that it had.
+    /// The log-probability after top-k and top-p, with which the token was actually sampled.
     pub drawn_log_prob: f32,
 }
 
 impl SampledToken {
-    /// As `Sampled` in `sample.cuh`.
+    /// The number of floats in `Sampled` in `sample.cuh`.
     pub(crate) const FIELDS: usize = 6;
 
     pub(crate) fn fields(self) -> [f32; Self::FIELDS] {
@@ -261,7 +284,8 @@ impl SampledToken {
     }
 }
 
-/// `weight = decay × weight - rate × m / (√(v / v_correction) + epsilon)`, after `m` and `v` take in the gradient.
+/// The coefficients of one AdamW step. The moments `m` and `v` are updated first, and then `weight = decay × weight -
+/// rate × m / (√(v / v_correction) + epsilon)`.
 #[derive(Clone, Copy, Debug)]
 pub struct AdamStep {
     /// Multiplies the gradient, to clip it.
@@ -269,14 +293,15 @@ pub struct AdamStep {
     pub betas: [f64; 2],
     pub epsilon: f64,
     pub decay: f64,
-    /// The learning rate over the first moment's bias correction.
+    /// The learning rate divided by the first moment's bias correction.
     pub rate: f64,
+    /// The second moment's bias correction.
     pub v_correction: f64,
 }
 
 impl AdamStep {
-    /// As the fast kernels take it: the gradient's scale, its shares in `m` and `v`, the factor of `√v`, and then
-    /// `epsilon`, `decay` and `rate`.
+    /// Returns the coefficients in the order that the fast kernels take them: `gradient_scale`, `1 - β₁`, `1 - β₂`, `1
+    /// / √v_correction`, `epsilon`, `decay` and `rate`.
     pub(crate) fn factors(&self) -> [f32; 7] {
         let Self { gradient_scale, betas, epsilon, decay, rate, v_correction } = *self;
         [gradient_scale, 1.0 - betas[0], 1.0 - betas[1], v_correction.powf(-0.5), epsilon, decay, rate]
@@ -284,13 +309,13 @@ impl AdamStep {
     }
 }
 
-/// Between a student's distribution `p` and a teacher's `q`.
+/// A divergence between a student's distribution `p` and a teacher's `q`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Divergence {
     /// KL(p ‖ q)
     ReverseKl,
     /// KL(q ‖ p)
     ForwardKl,
-    /// The mean of each one's KL to their even mixture.
+    /// The mean of KL(p ‖ m) and KL(q ‖ m), where `m = (p + q) / 2`.
     JensenShannon,
 }

@@ -1,6 +1,6 @@
 //! The memory that a GPU's kernels work in, beside their inputs and results. The memory plan counts it from here.
 
-use crate::reference::attention::MOST_QUERIES;
+use crate::reference::attention::MAX_QUERIES;
 use crate::{DeltaHeads, Heads};
 
 const FLOAT: usize = size_of::<f32>();
@@ -39,7 +39,7 @@ impl Workspace {
 
     /// For a micro-batch of so many `tokens`.
     pub fn bytes(self, tokens: usize, longest_sequence: usize) -> u64 {
-        let scores = longest_sequence.min(MOST_QUERIES) as u64 * longest_sequence as u64;
+        let scores = longest_sequence.min(MAX_QUERIES) as u64 * longest_sequence as u64;
         (self.per_token * tokens) as u64 + (self.per_key * longest_sequence) as u64 + self.per_score as u64 * scores
     }
 }

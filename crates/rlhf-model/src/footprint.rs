@@ -1,29 +1,33 @@
-//! The memory that a model will take on a rank, from its config alone.
+//! Estimates the memory that a model takes on one rank, from its config alone.
 
 use anyhow::Result;
 use candle_core::DType;
-use rlhf_kernels::Heads;
 use rlhf_kernels::check::ModelShape;
 use rlhf_kernels::workspace::{self, Workspace};
+use rlhf_kernels::{Heads, WeightFormat};
 
 use crate::arch::builder::{Head, Training};
 use crate::arch::config::Config;
 use crate::engine::size::CacheCost;
 use crate::hardware::Hardware;
-use crate::layers::{Block, DeltaNet, Experts, Mixer};
+use crate::layers::{Block, Decoder, DeltaNet, Experts, Mixer};
 use crate::model::Options;
 use crate::params::Spec;
 use crate::pass::outputs::KEPT_CHUNKS;
 use crate::pass::pack::OUTPUTS_PER_ROW;
 
-const FLOAT: u64 = 4;
+const FLOAT_BYTES: u64 = 4;
+/// The overhead of one token's routes: its key and its list, in a hash table that is half full.
+const ROUTE_ENTRY_BYTES: u64 = 80;
 
-/// Of some weights. The gradients of the trainable ones take as much again, and their moments twice that.
+/// The size of some weights, in bytes. The gradients of the trainable ones take as much again, and AdamW's moments
+/// twice as much.
 #[derive(Clone, Copy, Debug)]
+// RENAME: WeightBytes
 pub struct Bytes {
     pub trainable: u64,
     pub frozen: u64,
-    /// All of them as a pass reads them, in the precision.
+    /// The size of all of them in the format that the kernels read.
     pub working: u64,
 }
 
@@ -31,148 +35,178 @@ impl Bytes {
     pub fn total(self) -> u64 {
         self.trainable + self.frozen
     }
+
+    /// Returns the size of this rank's partitions of `specs`.
+    fn of<'a>(specs: impl IntoIterator<Item = &'a Spec>, hardware: Hardware, config: &Config, int8: bool) -> Self {
+        let mut bytes = Self { trainable: 0, frozen: 0, working: 0 };
+        for spec in specs {
+            let size = working_format(spec, hardware, config, int8).bytes(spec.elements());
+            bytes.working += size;
+            if spec.trainable {
+                bytes.trainable += spec.elements() as u64 * FLOAT_BYTES;
+            } else {
+                bytes.frozen += size;
+            }
+        }
+        bytes
+    }
+}
+
+/// Returns the format that the kernels read a parameter in. A frozen parameter is also stored in it.
+fn working_format(spec: &Spec, hardware: Hardware, config: &Config, int8: bool) -> WeightFormat {
+    if int8 && spec.suits_int8(config.layers) {
+        WeightFormat::Int8
+    } else if !spec.trainable && config.stored_in_half && hardware.reads_as_stored() {
+        // The checkpoint may be in float16 instead, which has the same size.
+        WeightFormat::Dense(DType::BF16)
+    } else {
+        WeightFormat::Dense(hardware.precision)
+    }
 }
 
 /// The size of the largest micro-batch, in tokens.
 #[derive(Clone, Copy)]
+// RENAME: MicroBatchSize
 pub struct MicroBatch {
-    /// A shared prefix counts once.
+    /// The total number of tokens, in which a shared prefix counts once.
     pub tokens: usize,
-    /// Of any one of its sequences.
+    /// The length of the longest sequence.
     pub longest: usize,
 }
 
-/// In bytes.
+/// The terms of a model's memory on one rank, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Footprint {
     pub all: Bytes,
-    /// Of that, the experts that are spread.
+    /// The part of `all` that belongs to expert-parallel experts.
+    // RENAME: expert_parallel
     pub spread: Bytes,
-    /// The largest block.
+    /// The weights of the largest block.
     pub block: Bytes,
-    /// What lies outside the blocks.
+    /// The weights outside the blocks: the embedding, the final norm and the head.
     pub outer: Bytes,
     pub cache: CacheCost,
-    /// For each token whose routes are kept.
+    /// The memory for each token whose routes are kept for route replay.
+    // RENAME: routes_per_token
     pub routed_token: u64,
-    /// For each sequence of a decoding step.
+    /// The buffers for each sequence of a decode step.
+    // RENAME: decode_per_sequence
     pub decoding_row: u64,
-    /// Attention's workspace for each token that a prompt pass finds in the prefix cache.
+    /// Attention's workspace for each token that prefill finds in the prefix cache.
+    // RENAME: workspace_per_cached_token
     pub(crate) cached_row: u64,
-    /// For each token: of a pass with a backward pass, and of one without.
-    activations: u64,
-    forward: u64,
-    /// Of the kernels, in the same two kinds of pass.
+    /// The activations for each token, with a backward pass and without one.
+    training_per_token: u64,
+    inference_per_token: u64,
+    /// The kernels' workspace, with a backward pass and without one.
     backward_workspace: Workspace,
     forward_workspace: Workspace,
-    /// If a GPU decodes with them.
+    /// The attention heads, if a GPU decodes with split-KV attention.
     split_heads: Option<Heads>,
-    logits: u64,
-    most_logits: u64,
+    logits_per_token: u64,
+    /// The limit on the logits of a training micro-batch, which are computed in chunks.
+    max_logits: u64,
 }
 
 impl Footprint {
-    /// In float32 on the CPU.
+    /// Returns the footprint in float32 on the CPU.
     pub fn of(config: &Config, options: &Options) -> Result<Self> {
         Self::on(Hardware::CPU, config, options)
     }
 
     pub fn on(hardware: Hardware, config: &Config, options: &Options) -> Result<Self> {
-        let width = hardware.precision.size_in_bytes() as u64;
-        let (decoder, specs) = config.plan(options.head, &options.training)?;
-        let bytes_of = |is_meant: &dyn Fn(&Spec) -> bool| {
-            let elements = |spec: &Spec| spec.elements() as u64;
-            let within = || specs.iter().filter(|spec| is_meant(spec));
-            let count =
-                |trainable: bool| within().filter(|spec| spec.trainable == trainable).map(elements).sum::<u64>();
-            let small: u64 = within().filter(|spec| options.int8 && spec.suits_int8(config.layers)).map(elements).sum();
-            let usual = if config.stored_in_half && hardware.reads_as_stored() { 2 } else { width };
-            let frozen = small + (count(false) - small) * usual;
-            Bytes { trainable: count(true) * FLOAT, frozen, working: count(true) * width + frozen }
-        };
-        let bytes = |unit: Option<usize>| bytes_of(&|spec| unit.is_none_or(|unit| spec.unit == unit));
         let Config { hidden, layers, heads, vocabulary, .. } = *config;
-        let saved = || decoder.blocks.iter().map(|block| block.saved_width(hidden));
-        let block = saved().max().unwrap_or(0);
-        let kept = if options.recompute { layers * hidden } else { saved().sum() };
+        let element_bytes = hardware.precision.size_in_bytes() as u64;
+        let (decoder, specs) = config.plan(options.head, &options.training)?;
+
+        let bytes_where = |is_counted: &dyn Fn(&Spec) -> bool| {
+            Bytes::of(specs.iter().filter(|spec| is_counted(spec)), hardware, config, options.int8)
+        };
+        let mut largest_block = bytes_where(&|spec| spec.unit == 0);
+        for layer in 1..layers {
+            let block = bytes_where(&|spec| spec.unit == layer);
+            if block.total() > largest_block.total() {
+                largest_block = block;
+            }
+        }
+
+        let saved_widths = || decoder.blocks.iter().map(|block| block.saved_width(hidden));
+        let widest_block = saved_widths().max().unwrap_or(0);
+        let saved_width = if options.recompute { layers * hidden } else { saved_widths().sum() };
+        // The block in progress needs about three times what it saves, and the last block may have more outputs than
+        // rows.
+        let training_width = saved_width + (2 + OUTPUTS_PER_ROW) * widest_block;
+        // A decode step has buffers for two blocks, each half as large again as what the block would save.
+        let decode_width = 3 * widest_block + 2 * all_gathered_width(&decoder, config, hardware);
+
         let workspace = |backward: bool| {
-            let of_blocks = decoder.blocks.iter().map(|block| workspace_of(block, heads, hardware, backward));
-            of_blocks.fold(Workspace::default(), Workspace::max)
+            let workspaces = decoder.blocks.iter().map(|block| workspace_of(block, heads, hardware, backward));
+            workspaces.fold(Workspace::default(), Workspace::max)
         };
-        // On a GPU, a decoding step has room for the pairs of every rank that shares the experts, and for their rows
-        // and float32 sums.
-        let gathered = |experts: &Experts| {
-            let pairs = experts.router.routing.chosen * (2 * hidden + 3 * experts.width);
-            config.division.experts.ranks * (pairs + 3 * hidden)
-        };
-        let spread = decoder.blocks.iter().filter_map(|block| block.feed_forward.layer.experts());
-        let spread = spread.filter(|experts| experts.spread.is_some() && hardware.is_gpu());
-        let gathered = spread.map(gathered).max().unwrap_or(0);
-        let routes: usize = decoder.routers().map(|router| router.routing.chosen * size_of::<u16>()).sum();
+        let route_bytes: usize = decoder.routers().map(|router| router.routing.chosen * size_of::<u16>()).sum();
+        // With a tensor-parallel vocabulary, the all-gather's buffer is one more chunk.
+        let logit_chunks = KEPT_CHUNKS + 1 + usize::from(decoder.vocabulary.is_some());
         Ok(Self {
-            all: bytes(None),
-            spread: bytes_of(&|spec| spec.split.experts.is_some()),
-            block: (1..layers)
-                .map(Some)
-                .map(bytes)
-                .fold(bytes(Some(0)), |a, b| if b.total() > a.total() { b } else { a }),
-            outer: bytes(Some(layers)),
+            all: bytes_where(&|_| true),
+            spread: bytes_where(&|spec| spec.split.experts.is_some()),
+            block: largest_block,
+            outer: bytes_where(&|spec| spec.unit == layers),
             cache: CacheCost::of(config, hardware),
-            // With its key and its list, in a table that is half full.
-            routed_token: if routes > 0 { routes as u64 + 80 } else { 0 },
-            // The block in progress needs about three times its share, and the last may have more outputs than rows.
-            activations: (kept + (2 + OUTPUTS_PER_ROW) * block) as u64 * width,
+            routed_token: if route_bytes > 0 { route_bytes as u64 + ROUTE_ENTRY_BYTES } else { 0 },
+            decoding_row: decode_width as u64 * element_bytes + (heads.size + vocabulary) as u64 * FLOAT_BYTES,
+            cached_row: workspace(false).per_token as u64,
+            training_per_token: training_width as u64 * element_bytes,
+            inference_per_token: 2 * widest_block as u64 * element_bytes,
             backward_workspace: workspace(true),
             forward_workspace: workspace(false),
-            cached_row: workspace(false).per_token as u64,
             split_heads: hardware.is_gpu().then_some(heads),
-            forward: 2 * block as u64 * width,
-            // Two blocks, each with half as much again as it would keep.
-            decoding_row: (3 * block + 2 * gathered) as u64 * width + (heads.size + vocabulary) as u64 * FLOAT,
-            logits: if options.head == Head::Language { config.vocabulary as u64 * FLOAT } else { 0 },
-            // Those that are gathered come as a message first.
-            most_logits: ((KEPT_CHUNKS + 1 + usize::from(decoder.vocabulary.is_some())) * hardware.logit_chunk())
-                as u64
-                * FLOAT,
+            logits_per_token: if options.head == Head::Language { vocabulary as u64 * FLOAT_BYTES } else { 0 },
+            max_logits: (logit_chunks * hardware.logit_chunk()) as u64 * FLOAT_BYTES,
         })
     }
 
-    /// The count of a model's parameters, without an untied language-model head.
+    /// Returns the number of a model's parameters, not counting an untied language-model head.
     pub fn parameters(config: &Config) -> Result<u64> {
-        Ok(Self::of(config, &Options::new(Head::Value, Training::Full))?.all.trainable / FLOAT)
+        Ok(Self::of(config, &Options::new(Head::Value, Training::Full))?.all.trainable / FLOAT_BYTES)
     }
 
-    /// The count of the weights that each token is multiplied by: the head's, and the blocks' but for idle experts.
+    /// Returns the number of weights that each token is multiplied by: the head's and the blocks', without the experts
+    /// that the token is not routed to.
+    // RENAME: active_parameters
     pub fn multiplied(config: &Config) -> Result<u64> {
         let (decoder, specs) = config.plan(Head::Value, &Training::Full)?;
-        let blocks: usize =
-            specs.iter().filter(|spec| spec.unit < config.layers).map(|it| it.shape.iter().product::<usize>()).sum();
-        let experts = decoder.blocks.iter().filter_map(|block| block.feed_forward.layer.experts());
-        let idle: usize =
-            experts.map(|it| (it.router.experts - it.router.routing.chosen) * 3 * it.width * config.hidden).sum();
-        Ok((blocks - idle + config.vocabulary * config.hidden) as u64)
+        let block_specs = specs.iter().filter(|spec| spec.unit < config.layers);
+        let in_blocks: usize = block_specs.map(|spec| spec.shape.iter().product::<usize>()).sum();
+        let mut inactive = 0;
+        for layer in moe_layers(&decoder) {
+            inactive += (layer.router.experts - layer.router.routing.chosen) * 3 * layer.width * config.hidden;
+        }
+        Ok((in_blocks - inactive + config.vocabulary * config.hidden) as u64)
     }
 
-    /// The working memory of a forward and backward pass.
+    /// Returns the working memory of a forward and backward pass over one micro-batch.
+    // RENAME: training_bytes
     pub fn pass(&self, MicroBatch { tokens, longest }: MicroBatch) -> u64 {
-        let logits = (self.logits * tokens as u64).min(self.most_logits);
-        self.activations * tokens as u64 + self.backward_workspace.bytes(tokens, longest) + logits
+        let logits = (self.logits_per_token * tokens as u64).min(self.max_logits);
+        self.training_per_token * tokens as u64 + self.backward_workspace.bytes(tokens, longest) + logits
     }
 
-    /// That of the sampler's pass over prompts, for a step of so many sequences.
+    /// Returns the working memory of a prefill, when the sampler runs up to `sequences` sequences.
+    // RENAME: prefill_bytes
     pub fn prompt_pass(&self, MicroBatch { tokens, longest }: MicroBatch, sequences: usize) -> u64 {
-        let logits = self.logits * sequences.min(tokens) as u64;
-        self.forward * tokens as u64 + self.forward_workspace.bytes(tokens, longest) + logits
+        let logits = self.logits_per_token * sequences.min(tokens) as u64;
+        self.inference_per_token * tokens as u64 + self.forward_workspace.bytes(tokens, longest) + logits
     }
 
-    /// That of decoding steps of up to so many sequences.
+    /// Returns the working memory of decode steps of up to `sequences` sequences.
+    // RENAME: decode_bytes
     pub fn decoding(&self, sequences: usize) -> u64 {
         let splits = self.split_heads.map_or(0, |heads| workspace::split_floats(heads, sequences));
-        self.decoding_row * sequences as u64 + splits as u64 * FLOAT
+        self.decoding_row * sequences as u64 + splits as u64 * FLOAT_BYTES
     }
 }
 
-/// What a block's mixer works in, beside its activations.
+/// Returns the workspace that a block's mixer needs, besides its activations.
 fn workspace_of(block: &Block, heads: Heads, hardware: Hardware, backward: bool) -> Workspace {
     let is_fast =
         hardware.precision == DType::BF16 && !hardware.replaces_attention && workspace::has_fast_attention(heads);
@@ -195,4 +229,21 @@ impl Config {
         let Self { hidden, intermediate, vocabulary, heads, .. } = *self;
         ModelShape { hidden, intermediate, vocabulary, heads }
     }
+}
+
+fn moe_layers(decoder: &Decoder) -> impl Iterator<Item = &Experts> {
+    decoder.blocks.iter().filter_map(|block| block.feed_forward.layer.experts())
+}
+
+/// Returns the extra activations for each sequence when a GPU decodes with expert parallelism. The step has room for
+/// the pairs of every rank in the group, and for their inputs and float32 sums.
+fn all_gathered_width(decoder: &Decoder, config: &Config, hardware: Hardware) -> usize {
+    if !hardware.is_gpu() {
+        return 0;
+    }
+    let width = |layer: &Experts| {
+        let pairs = layer.router.routing.chosen * (2 * config.hidden + 3 * layer.width);
+        config.division.experts.ranks * (pairs + 3 * config.hidden)
+    };
+    moe_layers(decoder).filter(|layer| layer.spread.is_some()).map(width).max().unwrap_or(0)
 }

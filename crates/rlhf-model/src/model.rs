@@ -16,7 +16,7 @@ use crate::files::reader::{Location, TensorReader};
 use crate::layers::{Decoder, Flops, RopeTable, Runtime};
 use crate::params::form::Form;
 use crate::params::init::uniform;
-use crate::params::{ExpertLoad, Gradients, Hold, Parameter, Params, Place, Spec};
+use crate::params::{ExpertLoad, Gradients, Hold, Parameter, Params, Place, Placement, Spec};
 use crate::pass::routes::RouteState;
 use crate::random::stream;
 use crate::ranks::Ranks;
@@ -136,7 +136,8 @@ impl Model {
         let forms = specs.iter().map(|spec| spec.forms.clone()).collect();
         let seed = if let Training::Lora(lora) = &training { lora.seed } else { 0 };
         let rng = &mut stream([seed, u64::from(head != Head::Language), u64::MAX, u64::MAX]);
-        let mut params = Params::new(specs, (kernels, ranks, offload), share.map(|other| &other.params), rng, stored)?;
+        let placement = Placement { kernels, ranks, offload };
+        let mut params = Params::new(specs, placement, share.map(|other| &other.params), rng, stored)?;
         params.hold = hold;
         if head == Head::Language && !int8 {
             params.joinable = decoder.blocks.iter().map(|block| block.joinable().collect()).collect();

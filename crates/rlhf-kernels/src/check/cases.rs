@@ -12,8 +12,8 @@ use super::experts::{
 use super::recurrent::{convolve, convolve_backward, delta_rule, delta_rule_backward};
 use super::{Inputs, Results};
 use crate::{
-    Activation, AdamStep, Attended, Draw, Heads, Kernels, NormKind, NormWeights, Qkv, Rope, Rotation, SampledToken,
-    Sampling, Segments, TokenGradient, TokenStats, TopRequest,
+    Activation, AdamStep, Attended, Draw, Heads, Kernels, NormGradients, NormKind, NormWeights, Qkv, Rope, Rotation,
+    SampledToken, Sampling, Segments, TokenGradient, TokenStats, TopRequest,
 };
 
 pub struct Case {
@@ -38,17 +38,21 @@ fn column<T>(rows: &[T], field: impl Fn(&T) -> f32) -> Result<Tensor> {
 }
 
 fn matmul(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    s.products()?.iter().map(|[a, b]| Ok(kernels.matmul(a, b, s.result_type())?)).collect()
+    let mut results = Vec::new();
+    for [a, b] in s.products()? {
+        results.push(kernels.matmul(&a, &b.into(), s.result_type())?);
+    }
+    Ok(results)
 }
 
 fn matmul_add(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
-    let products = s.products()?;
-    let add = |[a, b]: &[Tensor; 2]| {
+    let mut results = Vec::new();
+    for [a, b] in s.products()? {
         let c = s.floats(&[a.dim(0)?, b.dim(1)?], 9.0)?.to_dtype(s.result_type())?;
-        kernels.matmul_add(&c, 0.5, a, b)?;
-        Ok(c)
-    };
-    products.iter().map(add).collect()
+        kernels.matmul_add(&c, 0.5, &a, &b.into())?;
+        results.push(c);
+    }
+    Ok(results)
 }
 
 fn copy(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
@@ -127,7 +131,8 @@ fn norm_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
         let width = norm.weight.dims();
         let d_weight = s.floats(width, 1.0)?;
         let d_bias = s.floats(width, 1.0)?;
-        kernels.norm_backward(&d, d_residual, &x, norm, [Some(&d_weight), norm.bias.as_ref().and(Some(&d_bias))])?;
+        let gradients = NormGradients { weight: Some(&d_weight), bias: norm.bias.is_some().then_some(&d_bias) };
+        kernels.norm_backward(&d, d_residual, &x, norm, gradients)?;
         Ok(vec![d, d_weight, d_bias])
     })
 }

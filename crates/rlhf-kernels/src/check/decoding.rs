@@ -194,7 +194,7 @@ pub fn recording(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let c = zeros(kernels, width)?;
     let ops = [
         Op::Embed { x: x.clone(), table: s.activations(&[VOCABULARY, width], 1.0)?, first: 0, positions: None },
-        Op::Matmul { c: c.clone(), a: x, b: s.activations(&[width, width], 1.0)? },
+        Op::Matmul { c: c.clone(), a: x, b: s.activations(&[width, width], 1.0)?.into() },
     ];
     batch.clear(kernels)?;
     let recording = Recording::new(kernels, &ops, &batch)?;

@@ -106,7 +106,7 @@ pub fn matmul_groups_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results 
     let a = s.activations(&[starts[EXPERTS], rows], 1.0)?;
     let d = s.activations(&[starts[EXPERTS], columns], 1.0)?;
     kernels.matmul_groups_backward(&d_b, &a, &d, &starts)?;
-    Ok(vec![d_b.matrix])
+    Ok(vec![d_b.matrix.to_dense()?])
 }
 
 pub fn add_groups(kernels: &dyn Kernels, s: &mut Inputs) -> Results {

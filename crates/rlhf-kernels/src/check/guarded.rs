@@ -1,4 +1,4 @@
-//! Fast kernels, with the reference standing in for some.
+//! Fast kernels that fall back to the reference for the operations that failed their check.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, PoisonError, RwLock};
@@ -8,28 +8,30 @@ use candle_core::{DType, Device, Result, Tensor};
 use crate::decode::composed;
 use crate::device::Gpu;
 use crate::{
-    Activation, AdamStep, Attended, Cpu, DecodeBatch, DeltaInput, Draw, Gradient, Heads, Indices, Kernels, NormWeights,
-    Op, Pages, Qkv, Reference, Rope, Rotation, Routes, Routing, SampledToken, Scan, Segments, Stack, TokenGradient,
-    TokenStats, TopRequest, TopTokens, to_host,
+    Activation, AdamStep, Attended, Cpu, DecodeBatch, DeltaGradients, DeltaInput, DeltaParameterGradients, Draw,
+    Gradient, Heads, Indices, Kernels, NormGradients, NormWeights, Op, Pages, Qkv, Reference, Rope, Rotation, Routes,
+    Routing, SampledToken, Scan, Segments, Stack, TokenGradient, TokenStats, TopRequest, TopTokens, Weight, to_host,
 };
 
+/// Sends each operation to the fast kernels, unless it has been replaced by the reference.
+// RENAME: FallbackKernels
 pub struct Guarded {
     fast: Arc<dyn Kernels>,
-    pub(crate) stand_in: Box<dyn Kernels>,
+    pub(crate) fallback: Box<dyn Kernels>,
     replaced: RwLock<BTreeSet<String>>,
 }
 
 impl Guarded {
-    /// `replaced` are [operations](super::operations).
+    /// `replaced` names the [operations](super::operations) that run on the reference from the start.
     pub fn new(fast: Arc<dyn Kernels>, replaced: impl IntoIterator<Item = String>) -> Self {
         Self {
-            stand_in: Box::new(Reference::beside(&*fast)),
+            fallback: Box::new(Reference::beside(&*fast)),
             fast,
             replaced: RwLock::new(replaced.into_iter().collect()),
         }
     }
 
-    /// Has the reference do one more operation. No graph may have been recorded yet.
+    /// Makes one more operation run on the reference. Call it before any CUDA graph is captured.
     pub fn replace(&self, operation: String) {
         self.replaced.write().unwrap_or_else(PoisonError::into_inner).insert(operation);
     }
@@ -43,11 +45,12 @@ impl Guarded {
     }
 
     fn choose(&self, operation: &str) -> &dyn Kernels {
-        if self.is_replaced(operation) { &*self.stand_in } else { &*self.fast }
+        if self.is_replaced(operation) { &*self.fallback } else { &*self.fast }
     }
 }
 
-macro_rules! route {
+/// Implements each listed method by calling it on the kernels that are chosen for it.
+macro_rules! delegate {
     ($($operation:ident($($name:ident: $type:ty),*) -> $result:ty;)*) => {
         $(fn $operation(&self, $($name: $type),*) -> Result<$result> {
             self.choose(stringify!($operation)).$operation($($name),*)
@@ -84,12 +87,13 @@ impl Kernels for Guarded {
         if self.is_replaced(op.name()) { composed::run(self, op, batch) } else { self.fast.decode(op, batch) }
     }
 
-    /// The reference copies from the host as it goes, so it runs between the graphs of the other operations.
+    /// The reference copies from the host as it runs, so it cannot be captured. It runs between the graphs of the other
+    /// operations.
     fn can_record(&self, op: &Op, heads: Heads) -> bool {
         !self.is_replaced("recording") && !self.is_replaced(op.name()) && self.fast.can_record(op, heads)
     }
 
-    /// The CPU's kernel stands in, since the reference would sort the vocabulary for every token.
+    /// The fallback is the CPU kernel, since the reference would sort the vocabulary for every token.
     fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>> {
         if self.is_replaced("sample") {
             return Cpu.sample(&to_host(logits)?, draws);
@@ -97,9 +101,9 @@ impl Kernels for Guarded {
         self.fast.sample(logits, draws)
     }
 
-    route! {
-        matmul(a: &Tensor, b: &Tensor, dtype: DType) -> Tensor;
-        matmul_add(c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> ();
+    delegate! {
+        matmul(a: &Tensor, b: &Weight, dtype: DType) -> Tensor;
+        matmul_add(c: &Tensor, scale: f32, a: &Tensor, b: &Weight) -> ();
         copy(to: &Tensor, from: &Tensor) -> ();
         add(x: &Tensor, y: &Tensor) -> ();
         add_rows(sum: &Tensor, x: &Tensor) -> ();
@@ -107,7 +111,7 @@ impl Kernels for Guarded {
         scatter_add(table: &Tensor, rows: &Indices, x: &Tensor) -> ();
         scatter(table: &Tensor, rows: &Indices, x: &Tensor) -> ();
         norm(x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Tensor;
-        norm_backward(d: &Tensor, d_residual: Option<&Tensor>, x: &Tensor, norm: &NormWeights, gradients: [Gradient; 2]) -> ();
+        norm_backward(d: &Tensor, d_residual: Option<&Tensor>, x: &Tensor, norm: &NormWeights, gradients: NormGradients) -> ();
         rotation(rope: &Rope, positions: &Indices) -> Rotation;
         rotate(x: &Tensor, rotation: &Rotation, inverse: bool) -> ();
         activate(activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Tensor;
@@ -128,7 +132,7 @@ impl Kernels for Guarded {
         convolve(x: &Tensor, weight: &Tensor, states: &Tensor, scan: &Scan) -> Tensor;
         convolve_backward(d: &Tensor, x: &Tensor, weight: &Tensor, scan: &Scan, d_weight: Gradient) -> Tensor;
         delta_rule(input: &DeltaInput, states: &Tensor, scan: &Scan) -> Tensor;
-        delta_rule_backward(d: &Tensor, input: &DeltaInput, scan: &Scan, gradients: [Gradient; 2]) -> [Tensor; 3];
+        delta_rule_backward(d: &Tensor, input: &DeltaInput, scan: &Scan, gradients: DeltaParameterGradients) -> DeltaGradients;
         token_stats(logits: &Tensor, targets: &[u32], temperature: f32) -> Vec<TokenStats>;
         token_stats_backward(logits: Tensor, rows: &[TokenGradient], temperature: f32) -> Tensor;
         top_tokens(logits: &Tensor, requests: &[TopRequest]) -> Vec<TopTokens>;

@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use super::decoding::{PADDED, batch, real_rows, zeros};
 use super::{Inputs, Results};
-use crate::{Before, Cache, DeltaHeads, DeltaInput, Heads, Kernels, Op, Scan};
+use crate::{Before, Cache, DeltaHeads, DeltaInput, DeltaParameterGradients, Heads, Kernels, Op, Scan};
 
 /// A tree with a sequence longer than a run, forks of forks, and branches of one token. With `given`, the first two
 /// states of the table are where two of its sequences start.
@@ -86,7 +86,13 @@ pub fn delta_rule_backward(kernels: &dyn Kernels, s: &mut Inputs) -> Results {
     let scan = scan(s, false);
     let input = delta_input(s, scan.tokens())?;
     let d = s.activations(&[scan.tokens(), input.heads.value_width()], 1.0)?;
-    let sums = [s.floats(&[input.heads.value], 9.0)?, s.floats(&[input.heads.value], 9.0)?];
-    let gradients = sums.each_ref().map(|sum| Some(sum).filter(|_| s.round % 4 != 2));
-    Ok(kernels.delta_rule_backward(&d, &input, &scan, gradients)?.into_iter().chain(sums).collect())
+    let d_log_rate = s.floats(&[input.heads.value], 9.0)?;
+    let d_interval_bias = s.floats(&[input.heads.value], 9.0)?;
+    let is_trainable = s.round % 4 != 2;
+    let gradients = DeltaParameterGradients {
+        log_rate: is_trainable.then_some(&d_log_rate),
+        interval_bias: is_trainable.then_some(&d_interval_bias),
+    };
+    let d_input = kernels.delta_rule_backward(&d, &input, &scan, gradients)?;
+    Ok(vec![d_input.qkv, d_input.interval, d_input.strength, d_log_rate, d_interval_bias])
 }

@@ -6,7 +6,7 @@ use super::dispatch::here;
 use super::element::{Element, Precision, convert, with_precision};
 use super::memory::{Scratch, for_rows, from_rows, read, write};
 use super::simd::{exp, max, sum, sum_pairs};
-use crate::experts::{LEAST_SUM, combined_sizes};
+use crate::experts::{SCORE_SUM_EPSILON, combined_sizes};
 use crate::{Indices, Routes, Routing, Scoring, UNROUTED, require};
 
 #[inline(always)]
@@ -41,7 +41,7 @@ fn close_sets(merits: &mut [f32], routing: &Routing) {
 /// What the chosen scores are divided by.
 #[inline(always)]
 fn divisor(routing: &Routing, chosen: impl Iterator<Item = f32>) -> f32 {
-    if routing.normalises { chosen.sum::<f32>() + LEAST_SUM } else { 1.0 }
+    if routing.normalises { chosen.sum::<f32>() + SCORE_SUM_EPSILON } else { 1.0 }
 }
 
 pub fn route(logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Result<Routes> {

@@ -1,8 +1,8 @@
-//! Frozen matrices in 8 bits, and their products in integers.
+//! int8 quantization of frozen matrices, and the integer GEMM that multiplies by them.
 //!
-//! Each row of a matrix has its own scale. The other operand is rounded to 16 bits, a row at a time, which keeps the
-//! outliers that 8 would lose. Sums of integers are exact, so a row's result does not depend on the rows beside it, or
-//! on the instructions.
+//! Each row of a matrix has its own scale. The activations are rounded to int16, with a scale for each row, which keeps
+//! the outliers that int8 would lose. Integer sums are exact, so a row's result depends neither on the other rows nor
+//! on the instruction set.
 
 use candle_core::{CpuStorage, DType, Device, Result, Storage, Tensor, bail};
 use rayon::prelude::*;
@@ -11,68 +11,86 @@ use super::dispatch::{here, vectorized};
 use super::elementwise::in_type;
 use super::memory::{Output, Shared, for_rows, read};
 use super::tasks::{for_tasks, part, threads_for};
-use crate::require;
+use crate::{Int8Matrix, Weight, require};
 
-/// Terms that are multiplied at once.
+/// The number of terms that one vector instruction multiplies.
 const STEP: usize = 16;
-/// Sums that each take two of those.
+/// The number of partial sums. Each takes two of a step's terms.
 const LANES: usize = STEP / 2;
-/// The most terms whose sums cannot overflow.
+/// The largest number of terms whose int32 sums cannot overflow.
 const DEPTH: usize = 4096;
-/// A tile's rows of the operand, and of the matrix.
+/// A register tile covers `ROWS` rows of the activations and `OUTPUTS` rows of the weight.
 const ROWS: usize = 5;
 const OUTPUTS: usize = 2;
-/// Of the matrix, in a task: about half of an L2 cache.
+/// The part of the weight that one task multiplies by: about half of an L2 cache.
 const BLOCK_BYTES: usize = 1 << 17;
 
-/// A row is its values, zeros up to a whole step, and a step that starts with its scale.
+/// The distance between rows. A row is padded with zeros to a whole step, and then by one spare step, which keeps rows
+/// whose length is a power of two from competing for the same cache sets.
 fn stride(columns: usize) -> usize {
     columns.next_multiple_of(STEP) + STEP
 }
 
-/// The scale that takes the largest of `values` to `most`. It is not finite if any value is not.
+/// Returns the scale that maps the largest magnitude among `values` to `limit`. It is not finite if any value is not.
 #[inline(always)]
-fn scale_for(values: impl Iterator<Item = f32>, most: i16) -> f32 {
+fn scale_for(values: impl Iterator<Item = f32>, limit: i16) -> f32 {
     let largest = values.fold(0, |largest, value| largest.max(value.abs().to_bits()));
-    f32::from_bits(largest) / f32::from(most) + f32::MIN_POSITIVE
+    f32::from_bits(largest) / f32::from(limit) + f32::MIN_POSITIVE
 }
 
-/// To the nearest, by an addition that leaves no room for a fraction; a cast would not vectorise.
+/// Rounds to the nearest integer, which is in the low bits of the result. Adding 1.5 × 2²³ leaves no bits for a
+/// fraction; a cast would not vectorise.
 #[inline(always)]
 fn rounded(value: f32) -> u32 {
     (value + 12_582_912.0).to_bits()
 }
 
-/// A matrix of the same shape in `U8`, which the CPU's products take as their second operand. It is a view that hides
-/// the scales, so it may be transposed or cut into rows, but not copied.
-pub fn quantize(matrix: &Tensor) -> Result<Tensor> {
+/// Quantizes a matrix to int8, with a scale for each row.
+pub fn quantize(matrix: &Tensor) -> Result<Weight> {
     let (rows, columns) = matrix.dims2()?;
-    let wide = in_type(matrix, DType::F32)?;
-    let values = read::<f32>(&wide)?;
+    let matrix = in_type(matrix, DType::F32)?;
+    let values = read::<f32>(&matrix)?;
     let mut bytes = vec![0; rows * stride(columns)];
-    bytes.par_chunks_mut(stride(columns)).zip(values.par_chunks(columns)).for_each(|(bytes, values)| {
+    let quantize_row = |(bytes, values): (&mut [u8], &[f32])| {
         let scale = scale_for(values.iter().copied(), i8::MAX.into());
-        bytes.iter_mut().zip(values).for_each(|(byte, value)| *byte = rounded(value / scale) as u8);
-        bytes[stride(columns) - STEP..][..4].copy_from_slice(&scale.to_ne_bytes());
-    });
-    Tensor::from_vec(bytes, (rows, stride(columns)), &Device::Cpu)?.narrow(1, 0, columns)
+        for (byte, value) in bytes.iter_mut().zip(values) {
+            *byte = rounded(value / scale) as u8;
+        }
+        scale
+    };
+    let scales: Vec<f32> =
+        bytes.par_chunks_mut(stride(columns)).zip(values.par_chunks(columns)).map(quantize_row).collect();
+    let padded = Tensor::from_vec(bytes, (rows, stride(columns)), &Device::Cpu)?;
+    Ok(Weight::Int8(Int8Matrix {
+        values: padded.narrow(1, 0, columns)?,
+        scales: Tensor::from_vec(scales, rows, &Device::Cpu)?,
+        is_transposed: false,
+    }))
 }
 
-/// The values that it stands for, in float32.
-pub fn dequantize(matrix: &Tensor) -> Result<Tensor> {
-    with_rows(matrix, |rows| {
-        let mut values = vec![0.0; rows.count * rows.columns];
-        values.par_chunks_mut(rows.columns).enumerate().for_each(|(at, values)| {
-            let scale = rows.scale(at);
-            values.iter_mut().zip(rows.row(at)).for_each(|(value, &byte)| *value = f32::from(byte as i8) * scale);
-        });
-        Tensor::from_vec(values, matrix.shape(), &Device::Cpu)
-    })
+impl Int8Matrix {
+    /// Returns `values × scales` in float32.
+    pub(crate) fn dequantize(&self) -> Result<Tensor> {
+        let dense = with_rows(self, |rows| {
+            let mut values = vec![0.0; rows.count * rows.columns];
+            values.par_chunks_mut(rows.columns).enumerate().for_each(|(row, values)| {
+                let scale = rows.scale(row);
+                for (value, &byte) in values.iter_mut().zip(rows.row(row)) {
+                    *value = f32::from(byte as i8) * scale;
+                }
+            });
+            Tensor::from_vec(values, self.values.shape(), &Device::Cpu)
+        })?;
+        if self.is_transposed { dense.t() } else { Ok(dense) }
+    }
 }
 
+/// Borrowed rows of an int8 matrix, [`stride`] bytes apart.
 #[derive(Clone, Copy)]
 struct Rows<'a> {
     bytes: &'a [u8],
+    /// The scale of each row, or `None` if the scales were folded into the activations.
+    scales: Option<&'a [f32]>,
     count: usize,
     columns: usize,
 }
@@ -85,10 +103,10 @@ impl<'a> Rows<'a> {
 
     #[inline(always)]
     fn scale(self, at: usize) -> f32 {
-        bytemuck::pod_read_unaligned(&self.bytes[(at + 1) * stride(self.columns) - STEP..][..4])
+        self.scales.map_or(1.0, |scales| scales[at])
     }
 
-    /// So many columns from `first`, as rows with a scale of 1.
+    /// Copies `count` columns, starting at `first`, into padded rows.
     fn transposed(self, first: usize, count: usize) -> Vec<u8> {
         let step = stride(self.count);
         let mut bytes = vec![0; count * stride(self.count)];
@@ -100,29 +118,31 @@ impl<'a> Rows<'a> {
                 out[start..start + 8].copy_from_slice(&word.to_le_bytes());
             }
         }
-        bytes.chunks_exact_mut(step).for_each(|row| row[step - STEP..][..4].copy_from_slice(&1f32.to_ne_bytes()));
         bytes
     }
 }
 
-fn with_rows<T>(matrix: &Tensor, work: impl FnOnce(Rows) -> Result<T>) -> Result<T> {
-    let (count, columns) = matrix.dims2()?;
-    let (storage, layout) = matrix.storage_and_layout();
+/// Calls `work` with the rows of `matrix` in their stored orientation.
+fn with_rows<T>(matrix: &Int8Matrix, work: impl FnOnce(Rows) -> Result<T>) -> Result<T> {
+    let (count, columns) = matrix.values.dims2()?;
+    let (storage, layout) = matrix.values.storage_and_layout();
     let Storage::Cpu(CpuStorage::U8(bytes)) = &*storage else { bail!("expected 8 bits on the CPU, not {matrix:?}") };
     let bytes = &bytes[layout.start_offset()..];
+    let scales = read::<f32>(&matrix.scales)?;
     require!(layout.stride() == [stride(columns), 1] && bytes.len() >= count * stride(columns));
-    work(Rows { bytes, count, columns })
+    require!(scales.len() == count);
+    work(Rows { bytes, scales: Some(&scales[..]), count, columns })
 }
 
-/// `scale × a × b` in float32, where `b` is from [`quantize`], or its transpose.
-pub fn matmul(scale: f32, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+/// Returns `scale × a × b` in float32.
+pub fn matmul(scale: f32, a: &Tensor, b: &Int8Matrix) -> Result<Tensor> {
     let a = in_type(a, DType::F32)?;
-    let is_transposed = b.stride()[0] == 1;
+    let is_transposed = b.is_transposed;
     let (rows, terms) = a.dims2()?;
-    let outputs = b.dim(1)?;
-    require!(terms == b.dim(0)?);
-    with_rows(&if is_transposed { b.t()? } else { b.clone() }, |matrix| {
-        // Where the terms run down the matrix, so do its scales, and the operand takes them.
+    let (b_rows, outputs) = b.dims2()?;
+    require!(terms == b_rows);
+    with_rows(b, |matrix| {
+        // In the backward pass `b` is not transposed, so each term has its own scale. Those are folded into `a`.
         let factors: Vec<f32> =
             (0..terms).map(|at| if is_transposed { scale } else { scale * matrix.scale(at) }).collect();
         let operand = round_rows(&read::<f32>(&a)?, &factors);
@@ -131,11 +151,17 @@ pub fn matmul(scale: f32, a: &Tensor, b: &Tensor) -> Result<Tensor> {
         let tasks = (terms * outputs).div_ceil(BLOCK_BYTES).next_multiple_of(threads).min(outputs.div_ceil(OUTPUTS));
         let results = c.shared();
         for_tasks(tasks, |task| {
-            let own = part(task, tasks, outputs, OUTPUTS);
-            let copy = if is_transposed { Vec::new() } else { matrix.transposed(own.start, own.len()) };
-            let bytes = if is_transposed { &matrix.bytes[own.start * stride(terms)..] } else { &copy };
-            let block = Rows { bytes, count: own.len(), columns: terms };
-            let results = Shared(results.at(own.start));
+            let columns = part(task, tasks, outputs, OUTPUTS);
+            let copy;
+            let block = if is_transposed {
+                let bytes = &matrix.bytes[columns.start * stride(terms)..];
+                let scales = matrix.scales.map(|scales| &scales[columns.start..]);
+                Rows { bytes, scales, count: columns.len(), columns: terms }
+            } else {
+                copy = matrix.transposed(columns.start, columns.len());
+                Rows { bytes: &copy, scales: None, count: columns.len(), columns: terms }
+            };
+            let results = Shared(results.at(columns.start));
             vectorized(
                 here!(),
                 #[inline(always)]
@@ -148,7 +174,8 @@ pub fn matmul(scale: f32, a: &Tensor, b: &Tensor) -> Result<Tensor> {
     })
 }
 
-/// `values × factors` in 16 bits, laid out as a matrix's rows are.
+/// Rounds each row of `values × factors` to int16. Rows are [`stride`] apart, and the spare step of each starts with
+/// its float32 scale.
 fn round_rows(values: &[f32], factors: &[f32]) -> Vec<i16> {
     let terms = factors.len();
     let width = stride(factors.len());
@@ -171,9 +198,10 @@ fn round_rows(values: &[f32], factors: &[f32]) -> Vec<i16> {
     integers
 }
 
+/// Multiplies every row of `operand` by every row of `block`.
+///
 /// # Safety
-/// From `results`, rows that are `width` apart may be written: one for each of the operand's, with `block.count`
-/// floats.
+/// `results` must point to one writable row of `block.count` floats for each row of `operand`, `width` floats apart.
 #[inline(always)]
 unsafe fn multiply_block(operand: &[i16], block: Rows, results: Shared, width: usize) {
     let step = stride(block.columns);
@@ -201,7 +229,7 @@ unsafe fn multiply_rows<const R: usize>(operand: &[i16], block: Rows, results: S
     let scales: [f32; R] =
         std::array::from_fn(|at| bytemuck::cast([0, 1].map(|half| operand[(at + 1) * step - STEP + half])));
     for first in (0..block.count).step_by(OUTPUTS) {
-        // One past the last repeats it.
+        // An index past the end repeats the last row.
         let outputs: [usize; OUTPUTS] = std::array::from_fn(|at| (first + at).min(block.count - 1));
         let mut sums = [[0.0; OUTPUTS]; R];
         for start in (0..step - STEP).step_by(DEPTH) {
@@ -220,7 +248,7 @@ unsafe fn multiply_rows<const R: usize>(operand: &[i16], block: Rows, results: S
     }
 }
 
-/// Each row's product with each row of weights.
+/// Returns the dot product of each of `rows` with each row of `weights`.
 #[inline(always)]
 fn tile<const R: usize>(rows: [&[i16]; R], weights: [&[u8]; OUTPUTS]) -> [[f32; OUTPUTS]; R] {
     #[cfg(target_arch = "x86_64")]
@@ -294,38 +322,44 @@ mod tests {
     }
 
     #[test]
-    fn products_in_both_directions_are_those_of_the_values_that_a_matrix_stands_for() {
+    fn forward_and_backward_gemms_match_the_dequantized_matrix() {
+        let reference = Reference::beside(&Cpu);
         for (rows, terms, outputs) in [(1, 3, 2), (7, 50, 33), (13, 4200, 70), (4, 37, 4111)] {
-            let weights = wavy(outputs, terms, 0.37);
-            let small = quantize(&weights).unwrap();
-            let reference = Reference::beside(&Cpu);
-            let wide = dequantize(&small).unwrap();
-            assert!(error(&wide, &weights) < 0.005);
-            for (a, b, want) in [
-                (wavy(rows, terms, 0.37), small.t().unwrap(), wide.t().unwrap()),
-                (wavy(rows, outputs, 0.37 * terms as f32), small, wide),
-            ] {
+            let original = wavy(outputs, terms, 0.37);
+            let quantized = quantize(&original).unwrap();
+            assert!(error(&quantized.to_dense().unwrap(), &original) < 0.005);
+
+            let forward = (wavy(rows, terms, 0.37), quantized.t().unwrap());
+            let backward = (wavy(rows, outputs, 0.37 * terms as f32), quantized);
+            for (a, b) in [forward, backward] {
                 let got = Cpu.matmul(&a, &b, DType::F32).unwrap();
-                assert!(
-                    error(&got, &reference.matmul(&a, &want, DType::F32).unwrap()) < 2e-4,
-                    "{rows} {terms} {outputs}"
-                );
-                let alone = Cpu.matmul(&a.narrow(0, rows - 1, 1).unwrap(), &b, DType::F32).unwrap();
-                assert_eq!(alone.to_vec2::<f32>().unwrap()[0], got.to_vec2::<f32>().unwrap()[rows - 1]);
-                assert!(
-                    Cpu.matmul(&(a * f64::NAN).unwrap(), &b, DType::F32).unwrap().to_vec2::<f32>().unwrap()[0][0]
-                        .is_nan()
-                );
+                let want = reference.matmul(&a, &b, DType::F32).unwrap();
+                assert!(error(&got, &want) < 2e-4, "{rows} {terms} {outputs}");
+
+                let last_row = Cpu.matmul(&a.narrow(0, rows - 1, 1).unwrap(), &b, DType::F32).unwrap();
+                assert_eq!(last_row.to_vec2::<f32>().unwrap()[0], got.to_vec2::<f32>().unwrap()[rows - 1]);
+
+                let from_nan = Cpu.matmul(&(a * f64::NAN).unwrap(), &b, DType::F32).unwrap();
+                assert!(from_nan.to_vec2::<f32>().unwrap()[0][0].is_nan());
             }
         }
     }
 
     #[test]
+    fn a_view_of_some_rows_keeps_their_scales() {
+        let quantized = quantize(&wavy(9, 20, 0.37)).unwrap();
+        let got = quantized.narrow_rows(3, 4).unwrap().to_dense().unwrap();
+        let want = quantized.to_dense().unwrap().narrow(0, 3, 4).unwrap();
+        assert_eq!(got.to_vec2::<f32>().unwrap(), want.to_vec2::<f32>().unwrap());
+    }
+
+    #[test]
     fn the_largest_terms_do_not_overflow_and_every_tile_gives_the_same_bits() {
         let row: Vec<i16> = (0..DEPTH).map(|at| i16::MAX - (at % 5) as i16).collect();
-        let (most, mixed): (_, Vec<u8>) = (vec![i8::MAX as u8; DEPTH], (0..DEPTH).map(|at| (at * at) as u8).collect());
-        let sums = tile([&row], [&most, &mixed]);
-        assert_eq!(sums, tile_portable([&row], [&most, &mixed]));
+        let largest = vec![i8::MAX as u8; DEPTH];
+        let mixed: Vec<u8> = (0..DEPTH).map(|at| (at * at) as u8).collect();
+        let sums = tile([&row], [&largest, &mixed]);
+        assert_eq!(sums, tile_portable([&row], [&largest, &mixed]));
         assert!((sums[0][0] / (32765.0 * 127.0 * DEPTH as f32) - 1.0).abs() < 1e-6);
     }
 }

@@ -34,57 +34,62 @@ pub use dispatch::instruction_set;
 pub(crate) use dispatch::{Emulated, emulate};
 
 use bfloat::Unit;
-use products::Products;
+use products::GemmBackend;
 
 use crate::decode::composed;
 use crate::{
-    Activation, AdamStep, Attended, DecodeBatch, DeltaInput, Divergence, Draw, Gradient, Heads, Indices, Kernels,
-    NormWeights, Op, Pages, Qkv, Rope, Rotation, Routes, Routing, SampledToken, Scan, Segments, Stack, TokenGradient,
-    TokenStats,
+    Activation, AdamStep, Attended, DecodeBatch, DeltaGradients, DeltaInput, DeltaParameterGradients, Divergence, Draw,
+    Gradient, Heads, Indices, Kernels, NormGradients, NormWeights, Op, Pages, Qkv, Rope, Rotation, Routes, Routing,
+    SampledToken, Scan, Segments, Stack, TokenGradient, TokenStats, Weight,
 };
 
-/// In float32.
+/// The CPU kernels in float32.
 pub struct Cpu;
 
-/// In bfloat16: activations and the weights that passes read take half the memory, and every sum is float32.
+/// The CPU kernels in bfloat16. Activations and working copies of the weights take half the memory, and every sum is
+/// accumulated in float32.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct CpuBf16(Products);
+pub struct CpuBf16(GemmBackend);
 
 impl CpuBf16 {
-    /// With this processor's instructions for bfloat16 if they are faster than those for float32, or else with those.
+    /// Uses this processor's bfloat16 instructions if they are faster than its float32 ones, and the float32 ones
+    /// otherwise.
     pub fn fastest() -> Self {
-        Self(Unit::all().into_iter().find(|unit| unit.beats_float32()).map_or(Products::Widened, Products::Paired))
+        match Unit::all().into_iter().find(|unit| unit.beats_float32()) {
+            Some(unit) => Self(GemmBackend::Paired(unit)),
+            None => Self(GemmBackend::Widened),
+        }
     }
 
-    /// Every way that this processor has, for tests and benchmarks. One is a slow model of the instructions in
-    /// software.
+    /// Returns every bfloat16 backend that this processor can run, for tests and benchmarks. One of them is a slow
+    /// model of the instructions in software.
     pub fn all() -> Vec<Self> {
-        Unit::all().into_iter().map(Products::Paired).chain([Products::Widened]).map(Self).collect()
+        Unit::all().into_iter().map(GemmBackend::Paired).chain([GemmBackend::Widened]).map(Self).collect()
     }
 
     pub fn beats_float32(self) -> bool {
-        matches!(self.0, Products::Paired(unit) if unit.beats_float32())
+        matches!(self.0, GemmBackend::Paired(unit) if unit.beats_float32())
     }
 
-    /// That its products run on.
+    /// Returns the name of the instruction set that the GEMMs run on.
     pub fn instruction_set(self) -> &'static str {
-        if let Products::Paired(unit) = self.0 { unit.name() } else { instruction_set() }
+        if let GemmBackend::Paired(unit) = self.0 { unit.name() } else { instruction_set() }
     }
 }
 
-/// The two differ only in their products. Every other kernel follows the types of its tensors.
+/// [`Cpu`] and [`CpuBf16`] differ only in their GEMM backend. Every other kernel follows the dtypes of its tensors.
 trait OnCpu: Send + Sync {
-    fn products(&self) -> Products;
+    fn backend(&self) -> GemmBackend;
 }
 
 impl OnCpu for Cpu {
-    fn products(&self) -> Products {
-        Products::Float32
+    fn backend(&self) -> GemmBackend {
+        GemmBackend::Float32
     }
 }
 
 impl OnCpu for CpuBf16 {
-    fn products(&self) -> Products {
+    fn backend(&self) -> GemmBackend {
         self.0
     }
 }
@@ -95,7 +100,7 @@ impl<K: OnCpu> Kernels for K {
     }
 
     fn precision(&self) -> DType {
-        self.products().precision()
+        self.backend().precision()
     }
 
     fn decoding_is_exact(&self) -> bool {
@@ -108,17 +113,17 @@ impl<K: OnCpu> Kernels for K {
 
     fn decode(&self, op: &Op, batch: &DecodeBatch) -> Result<()> {
         match op {
-            Op::Matmul { c, a, b } => self.products().matmul_into(c, None, a, b),
+            Op::Matmul { c, a, b } => self.backend().matmul_into(c, None, a, b),
             _ => composed::run(self, op, batch),
         }
     }
 
-    fn matmul(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
-        self.products().matmul(a, b, dtype)
+    fn matmul(&self, a: &Tensor, b: &Weight, dtype: DType) -> Result<Tensor> {
+        self.backend().matmul(a, b, dtype)
     }
 
-    fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> Result<()> {
-        self.products().matmul_into(c, Some(scale), a, b)
+    fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Weight) -> Result<()> {
+        self.backend().matmul_into(c, Some(scale), a, b)
     }
 
     fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()> {
@@ -154,7 +159,9 @@ impl<K: OnCpu> Kernels for K {
     }
 
     fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Result<Tensor> {
-        residual.map_or(Ok(()), |residual| self.add(x, residual))?;
+        if let Some(residual) = residual {
+            self.add(x, residual)?;
+        }
         norm::forward(x, norm)
     }
 
@@ -164,9 +171,9 @@ impl<K: OnCpu> Kernels for K {
         d_residual: Option<&Tensor>,
         x: &Tensor,
         norm: &NormWeights,
-        gradients: [Gradient; 2],
+        gradients: NormGradients,
     ) -> Result<()> {
-        norm::backward(d, d_residual, x, norm, gradients)
+        norm::backward(d, d_residual, x, norm, [gradients.weight, gradients.bias])
     }
 
     fn rotation(&self, rope: &Rope, positions: &Indices) -> Result<Rotation> {
@@ -186,7 +193,7 @@ impl<K: OnCpu> Kernels for K {
     }
 
     fn attend(&self, input: &Qkv, heads: Heads, segments: &Segments) -> Result<Attended> {
-        self.products().attend(input, heads, segments)
+        self.backend().attend(input, heads, segments)
     }
 
     fn attend_backward(
@@ -197,11 +204,11 @@ impl<K: OnCpu> Kernels for K {
         heads: Heads,
         segments: &Segments,
     ) -> Result<Qkv> {
-        self.products().attend_backward(d, input, output, heads, segments)
+        self.backend().attend_backward(d, input, output, heads, segments)
     }
 
     fn attend_paged(&self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
-        self.products().attend_paged(input, heads, pages)
+        self.backend().attend_paged(input, heads, pages)
     }
 
     fn sink(&self, attended: Attended, sinks: &Tensor) -> Result<Attended> {
@@ -221,11 +228,11 @@ impl<K: OnCpu> Kernels for K {
     }
 
     fn matmul_groups(&self, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Result<Tensor> {
-        self.products().matmul_groups(c, a, b, starts)
+        self.backend().matmul_groups(c, a, b, starts)
     }
 
     fn matmul_groups_backward(&self, d_b: &Stack, a: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()> {
-        self.products().matmul_groups_backward(d_b, a, d, starts)
+        self.backend().matmul_groups_backward(d_b, a, d, starts)
     }
 
     fn combine(&self, x: &Tensor, places: &Indices, weights: &Tensor) -> Result<Tensor> {
@@ -260,9 +267,11 @@ impl<K: OnCpu> Kernels for K {
         d: &Tensor,
         input: &DeltaInput,
         scan: &Scan,
-        gradients: [Gradient; 2],
-    ) -> Result<[Tensor; 3]> {
-        delta_backward::backward(d, input, scan, gradients)
+        gradients: DeltaParameterGradients,
+    ) -> Result<DeltaGradients> {
+        let [qkv, interval, strength] =
+            delta_backward::backward(d, input, scan, [gradients.log_rate, gradients.interval_bias])?;
+        Ok(DeltaGradients { qkv, interval, strength })
     }
 
     fn token_stats(&self, logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {
@@ -282,7 +291,9 @@ impl<K: OnCpu> Kernels for K {
         temperature: f32,
     ) -> Result<(Vec<f32>, Tensor)> {
         let values = divergence::divergence(&logits, teacher, weights, kind, temperature)?;
-        Ok((values, if self.precision() == DType::F32 { logits } else { self.convert(&logits, self.precision())? }))
+        // The kernel has overwritten the logits with their gradient.
+        let d_logits = if self.precision() == DType::F32 { logits } else { self.convert(&logits, self.precision())? };
+        Ok((values, d_logits))
     }
 
     fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>> {

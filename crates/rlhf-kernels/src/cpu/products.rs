@@ -1,4 +1,4 @@
-//! The operations that are made of products, by what multiplies: float32's tile, or a unit for bfloat16.
+//! Sends GEMMs and attention to the float32 tile, to the processor's bfloat16 instructions, or to the int8 kernel.
 
 use candle_core::{DType, Result, Tensor};
 use rayon::prelude::*;
@@ -9,67 +9,76 @@ use super::elementwise::{add, in_type, zeros};
 use super::memory::{Output, Shared, write};
 use super::target::{Destination, Target};
 use super::{attention, attention_backward, gemm, int8};
-use crate::{Attended, Heads, Pages, Qkv, Segments, Stack, require};
+use crate::{Attended, Heads, Pages, Qkv, Segments, Stack, Weight, require};
 
+/// The instructions that GEMMs and attention run on.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Products {
+pub enum GemmBackend {
     Float32,
-    /// bfloat16 operands on float32's tile, which multiplies them exactly.
+    /// bfloat16 operands, widened to float32 as the float32 tile reads them. Their products are exact.
     Widened,
+    /// bfloat16 operands on instructions that multiply pairs of them: AMX, AVX512-BF16, or a model of those in
+    /// software.
     Paired(Unit),
 }
 
-impl Products {
+impl GemmBackend {
     pub fn precision(self) -> DType {
         if self == Self::Float32 { DType::F32 } else { DType::BF16 }
     }
 
-    pub fn matmul(self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
+    pub fn matmul(self, a: &Tensor, b: &Weight, dtype: DType) -> Result<Tensor> {
         require!(dtype == DType::F32 || dtype == self.precision());
-        match dtype {
-            _ if b.dtype() == DType::U8 => in_type(&int8::matmul(1.0, a, b)?, dtype),
-            DType::F32 => new_product(a, b, |c| self.multiply(Destination::Wide(c), a, b)),
-            _ => new_product(a, b, |c| self.multiply(Destination::Narrow(c), a, b)),
+        match b {
+            Weight::Int8(b) => in_type(&int8::matmul(1.0, a, b)?, dtype),
+            Weight::Dense(b) if dtype == DType::F32 => new_product(a, b, |c| self.multiply(Destination::Wide(c), a, b)),
+            Weight::Dense(b) => new_product(a, b, |c| self.multiply(Destination::Narrow(c), a, b)),
         }
     }
 
-    /// Adds with a `scale`, and overwrites without.
-    pub fn matmul_into(self, c: &Tensor, scale: Option<f32>, a: &Tensor, b: &Tensor) -> Result<()> {
-        require!(c.dims() == [a.dim(0)?, b.dim(1)?] && (c.dtype() == DType::F32 || c.dtype() == self.precision()));
-        match c.dtype() {
-            _ if b.dtype() == DType::U8 => {
+    /// Computes `c += scale × a × b`, or `c = a × b` if there is no `scale`.
+    pub fn matmul_into(self, c: &Tensor, scale: Option<f32>, a: &Tensor, b: &Weight) -> Result<()> {
+        require!(c.dims() == [a.dim(0)?, b.columns()?] && (c.dtype() == DType::F32 || c.dtype() == self.precision()));
+        match b {
+            Weight::Int8(b) => {
                 let product = int8::matmul(scale.unwrap_or(1.0), a, b)?;
                 if scale.is_some() { add(c, &product) } else { c.slice_set(&in_type(&product, c.dtype())?, 0, 0) }
             }
-            DType::F32 => change(c, scale, |c| self.multiply(Destination::Wide(c), a, b)),
-            _ => change(c, scale, |c| self.multiply(Destination::Narrow(c), a, b)),
+            Weight::Dense(b) => write_either_type(c, scale, |c| self.multiply(c, a, b)),
         }
     }
 
-    /// The groups are shared among the threads, since each may have only a few rows.
     pub fn matmul_groups(self, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Result<Tensor> {
         let scale = c.is_some().then_some(1.0);
-        let c = c.map_or_else(|| zeros(&(a.dim(0)?, b.dims()[1]).into(), self.precision()), Ok)?;
-        let parts = b.parts(a, &c, starts)?;
-        let each = |c: Destination| {
-            parts.par_iter().try_for_each(|(at, [a, _])| self.multiply(c.rows_from(starts[*at]), a, &b.get(*at)?))
+        let c = match c {
+            Some(c) => c,
+            None => zeros(&(a.dim(0)?, b.dims()[1]).into(), self.precision())?,
         };
-        match c.dtype() {
-            _ if b.matrix.dtype() == DType::U8 => {
-                parts.iter().try_for_each(|(at, [a, c])| self.matmul_into(c, scale, a, &b.get(*at)?))
+        let groups = b.split_rows(a, &c, starts)?;
+        match b.matrix {
+            // Each group may have only a few rows, so the threads divide the groups among them.
+            Weight::Dense(_) => write_either_type(&c, scale, |c| {
+                groups.par_iter().try_for_each(|group| {
+                    self.multiply(c.rows_from(starts[group.index]), &group.input, b.get(group.index)?.dense()?)
+                })
+            })?,
+            Weight::Int8(_) => {
+                for group in &groups {
+                    self.matmul_into(&group.output, scale, &group.input, &b.get(group.index)?)?;
+                }
             }
-            DType::F32 => change(&c, scale, |c| each(Destination::Wide(c))),
-            _ => change(&c, scale, |c| each(Destination::Narrow(c))),
         }
-        .map(|()| c)
+        Ok(c)
     }
 
     pub fn matmul_groups_backward(self, d_b: &Stack, a: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()> {
         require!(!d_b.is_transposed);
-        let parts = d_b.parts(a, d, starts)?;
-        change(&d_b.matrix, Some(1.0), |sums| {
-            let own = |group: usize| Destination::Wide(sums).rows_from(d_b.first_row(group));
-            parts.par_iter().try_for_each(|(group, [a, d])| self.multiply(own(*group), &a.t()?, d))
+        let groups = d_b.split_rows(a, d, starts)?;
+        write_product(d_b.matrix.dense()?, Some(1.0), |gradient| {
+            groups.par_iter().try_for_each(|group| {
+                let destination = Destination::Wide(gradient).rows_from(d_b.first_row(group.index));
+                self.multiply(destination, &group.input.t()?, &group.output)
+            })
         })
     }
 
@@ -87,7 +96,7 @@ impl Products {
         if let Self::Paired(unit) = self {
             return bfloat::attention::packed(unit, input, heads, segments);
         }
-        let Attended { output, log_sum_exp } = attention::packed(&each_in(input, DType::F32)?, heads, segments)?;
+        let Attended { output, log_sum_exp } = attention::packed(&qkv_in_type(input, DType::F32)?, heads, segments)?;
         Ok(Attended { output: in_type(&output, self.precision())?, log_sum_exp })
     }
 
@@ -103,10 +112,10 @@ impl Products {
             return bfloat::attention_backward::backward(unit, d, input, attended, heads, segments);
         }
         let d = in_type(d, DType::F32)?;
-        let input = each_in(input, DType::F32)?;
+        let input = qkv_in_type(input, DType::F32)?;
         let attended =
             Attended { output: in_type(&attended.output, DType::F32)?, log_sum_exp: attended.log_sum_exp.clone() };
-        each_in(&attention_backward::backward(&d, &input, &attended, heads, segments)?, self.precision())
+        qkv_in_type(&attention_backward::backward(&d, &input, &attended, heads, segments)?, self.precision())
     }
 
     pub fn attend_paged(self, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
@@ -119,6 +128,7 @@ impl Products {
     }
 }
 
+/// Allocates the result of `a × b`, and has `multiply` fill it.
 fn new_product<T: Precision>(a: &Tensor, b: &Tensor, multiply: impl FnOnce(Target<T>) -> Result<()>) -> Result<Tensor> {
     let mut c = Output::new((a.dim(0)?, b.dim(1)?));
     multiply(Target { start: c.shared(), width: b.dim(1)?, scale: 1.0, add: false })?;
@@ -126,13 +136,26 @@ fn new_product<T: Precision>(a: &Tensor, b: &Tensor, multiply: impl FnOnce(Targe
     unsafe { c.finish() }
 }
 
-fn change<T: Precision>(c: &Tensor, scale: Option<f32>, multiply: impl FnOnce(Target<T>) -> Result<()>) -> Result<()> {
+/// Has `multiply` add `scale` times its product to `c`, or overwrite `c` if there is no `scale`.
+fn write_product<T: Precision>(
+    c: &Tensor,
+    scale: Option<f32>,
+    multiply: impl FnOnce(Target<T>) -> Result<()>,
+) -> Result<()> {
     let width = c.dim(1)?;
     let add = scale.is_some();
     let scale = scale.unwrap_or(1.0);
     write(c, |c| multiply(Target { start: Shared(c.as_mut_ptr()), width, scale, add }))
 }
 
-fn each_in(Qkv { query, key, value }: &Qkv, dtype: DType) -> Result<Qkv> {
+/// Calls [`write_product`] for a `c` in float32 or bfloat16.
+fn write_either_type(c: &Tensor, scale: Option<f32>, multiply: impl FnOnce(Destination) -> Result<()>) -> Result<()> {
+    match c.dtype() {
+        DType::F32 => write_product(c, scale, |c| multiply(Destination::Wide(c))),
+        _ => write_product(c, scale, |c| multiply(Destination::Narrow(c))),
+    }
+}
+
+fn qkv_in_type(Qkv { query, key, value }: &Qkv, dtype: DType) -> Result<Qkv> {
     Ok(Qkv { query: in_type(query, dtype)?, key: in_type(key, dtype)?, value: in_type(value, dtype)? })
 }

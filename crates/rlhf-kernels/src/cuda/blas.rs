@@ -1,4 +1,4 @@
-//! Matrix products through cuBLAS, added up in float32 and in place. TF32 is never used.
+//! GEMMs through cuBLAS. They accumulate in float32 and write their result in place. TF32 is never used.
 
 use std::ffi::c_int;
 
@@ -11,10 +11,11 @@ use super::Cuda;
 use super::launch::{address, is_aligned};
 use crate::{Kernels, require};
 
-/// What NVIDIA advises for Hopper.
+/// The workspace size that NVIDIA recommends for Hopper.
 const WORKSPACE_BYTES: usize = 32 << 20;
 
-/// Gives the workspace, which must outlive the products. With one of its own, cuBLAS allocates nothing in a recording.
+/// Configures cuBLAS and returns its workspace, which must outlive every GEMM. With a workspace of its own, cuBLAS
+/// allocates nothing during CUDA graph capture.
 pub fn configure(device: &CudaDevice) -> Result<Tensor> {
     let workspace = Tensor::zeros(WORKSPACE_BYTES / 4, DType::F32, &Device::Cuda(device.clone()))?;
     let handle = *device.cublas_handle().handle();
@@ -28,11 +29,14 @@ pub fn configure(device: &CudaDevice) -> Result<Tensor> {
     Ok(workspace)
 }
 
-/// A matrix as it is stored, in the precision, and whether that is its transpose.
+/// Returns the contiguous matrix behind `x`, in the kernels' precision, and whether cuBLAS must transpose it.
 fn operand(cuda: &Cuda, x: &Tensor) -> Result<(Tensor, Operation)> {
-    let (stored, operation) =
+    let (mut stored, operation) =
         if x.is_contiguous() { (x.clone(), Operation::CUBLAS_OP_N) } else { (x.t()?, Operation::CUBLAS_OP_T) };
-    Ok((if stored.dtype() == cuda.precision() { stored } else { cuda.convert(&stored, cuda.precision())? }, operation))
+    if stored.dtype() != cuda.precision() {
+        stored = cuda.convert(&stored, cuda.precision())?;
+    }
+    Ok((stored, operation))
 }
 
 fn data_type(x: &Tensor) -> cudaDataType {
@@ -40,7 +44,7 @@ fn data_type(x: &Tensor) -> cudaDataType {
 }
 
 /// `c = alpha × a × b + beta × c`
-pub fn gemm(cuda: &Cuda, [alpha, beta]: [f32; 2], a: &Tensor, b: &Tensor, c: &Tensor) -> Result<()> {
+pub fn gemm(cuda: &Cuda, alpha: f32, a: &Tensor, b: &Tensor, beta: f32, c: &Tensor) -> Result<()> {
     let (m, k) = a.dims2()?;
     let n = b.dim(1)?;
     require!(b.dims() == [k, n] && c.dims() == [m, n] && [DType::F32, cuda.precision()].contains(&c.dtype()));
@@ -48,7 +52,7 @@ pub fn gemm(cuda: &Cuda, [alpha, beta]: [f32; 2], a: &Tensor, b: &Tensor, c: &Te
     let (b, b_operation) = operand(cuda, b)?;
     let int = c_int::try_from;
     cuda.stream.context().bind_to_thread().w()?;
-    // cuBLAS goes by columns, so it sees each matrix transposed, and is asked for cᵀ = bᵀ aᵀ.
+    // cuBLAS is column-major, so it sees each matrix transposed, and is asked for cᵀ = bᵀ aᵀ.
     // SAFETY: all three are contiguous and of these sizes.
     unsafe {
         result::gemm_ex(
@@ -76,32 +80,34 @@ pub fn gemm(cuda: &Cuda, [alpha, beta]: [f32; 2], a: &Tensor, b: &Tensor, c: &Te
     .w()
 }
 
-/// The operands and the result of one product.
+/// The operands and the result of one GEMM within a grouped GEMM.
 pub struct Product {
     pub a: Tensor,
     pub b: Tensor,
     pub c: Tensor,
 }
 
-/// `c = a × b + beta × c` for each product, in one call. Every tensor is in the precision, since cuBLAS's grouped
-/// product takes no mixed types, and starts at a multiple of 16 bytes, which cuBLAS cannot check.
+/// Computes `c = a × b + beta × c` for each product, in one call. Every tensor must be in the kernels' precision, since
+/// cuBLAS's grouped GEMM takes no mixed types. Each must also be aligned to 16 bytes, which cuBLAS cannot check.
 pub fn gemm_grouped(cuda: &Cuda, beta: f32, products: &[Product]) -> Result<()> {
     let count = products.len();
-    // As in `gemm`, cuBLAS is asked for cᵀ = bᵀ aᵀ. Each list has those of b, of a and of c in turn.
+    // As in `gemm`, cuBLAS is asked for cᵀ = bᵀ aᵀ. Each list has the entries for b, then a, then c.
     let mut addresses = vec![0_u64; 3 * count];
-    let mut leading = vec![0; 3 * count];
+    let mut leading_dims = vec![0; 3 * count];
     let mut operations = vec![Operation::CUBLAS_OP_N; 3 * count];
-    let [mut rows, mut columns, mut terms] = [(); 3].map(|()| Vec::<c_int>::with_capacity(count));
-    for (at, Product { a, b, c }) in products.iter().enumerate() {
+    let mut rows = Vec::with_capacity(count);
+    let mut columns = Vec::with_capacity(count);
+    let mut terms = Vec::with_capacity(count);
+    for (index, Product { a, b, c }) in products.iter().enumerate() {
         let (m, k) = a.dims2()?;
         let n = b.dim(1)?;
         require!(b.dims() == [k, n] && c.dims() == [m, n] && c.is_contiguous());
         for (list, x) in [b, a, c].into_iter().enumerate() {
             require!(is_aligned(x, cuda.precision()));
             let (stored, operation) = operand(cuda, x)?;
-            addresses[list * count + at] = address(&stored)?;
-            leading[list * count + at] = c_int::try_from(stored.dim(1)?)?;
-            operations[list * count + at] = operation;
+            addresses[list * count + index] = address(&stored)?;
+            leading_dims[list * count + index] = c_int::try_from(stored.dim(1)?)?;
+            operations[list * count + index] = operation;
         }
         rows.push(c_int::try_from(n)?);
         columns.push(c_int::try_from(m)?);
@@ -111,9 +117,10 @@ pub fn gemm_grouped(cuda: &Cuda, beta: f32, products: &[Product]) -> Result<()> 
     let table = Tensor::new(bytemuck::cast_slice::<u64, u32>(&addresses), cuda.device())?;
     let table_start = address(&table)?;
     let [b_list, a_list, c_list] = [0, 1, 2].map(|list| table_start + (list * count * size_of::<u64>()) as u64);
-    let [alphas, betas] = [1.0, beta].map(|factor| vec![factor; count]);
-    let one_in_each_group = vec![1; count];
-    let kind = data_type(&products[0].c);
+    let alphas = vec![1.0_f32; count];
+    let betas = vec![beta; count];
+    let group_sizes = vec![1; count];
+    let element_type = data_type(&products[0].c);
     cuda.stream.context().bind_to_thread().w()?;
     // SAFETY: every list has an entry for each product, whose tensors are contiguous and of these sizes.
     unsafe {
@@ -126,17 +133,17 @@ pub fn gemm_grouped(cuda: &Cuda, beta: f32, products: &[Product]) -> Result<()> 
             terms.as_ptr(),
             alphas.as_ptr().cast(),
             b_list as _,
-            kind,
-            leading.as_ptr(),
+            element_type,
+            leading_dims.as_ptr(),
             a_list as _,
-            kind,
-            leading[count..].as_ptr(),
+            element_type,
+            leading_dims[count..].as_ptr(),
             betas.as_ptr().cast(),
             c_list as _,
-            kind,
-            leading[2 * count..].as_ptr(),
+            element_type,
+            leading_dims[2 * count..].as_ptr(),
             c_int::try_from(count)?,
-            one_in_each_group.as_ptr(),
+            group_sizes.as_ptr(),
             sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
         )
     }

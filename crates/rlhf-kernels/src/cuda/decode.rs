@@ -1,4 +1,5 @@
-//! The operations of a decoding step. None allocates, and none depends on the batch's rows but through its upload.
+//! The CUDA kernels for the operations of a decode step. None allocates, and each reads the batch only from its
+//! uploaded copy, so they can all be captured in a CUDA graph.
 
 use candle_core::{DType, Error, Result, Tensor};
 
@@ -10,7 +11,8 @@ use super::{Cuda, blas, convolution, delta, elementwise, experts, logits, norm, 
 use crate::workspace::most_splits;
 use crate::{Cache, CacheQkv, DecodeBatch, Kernels, NormKind, Op, Qkv, require};
 
-/// As in `attention_paged.cuh`.
+/// The query heads of one KV head that a thread block handles. This and the largest head size must match
+/// `attention_paged.cuh`.
 const GROUP_ROWS: usize = 16;
 pub const LARGEST_HEAD: usize = 1024;
 
@@ -18,7 +20,7 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
     let uploaded = Uploaded::of(cuda, batch)?;
     match op {
         Op::Embed { x, table, first, positions } => {
-            let rows = rows_of(x, batch)?;
+            let rows = checked_rows(x, batch)?;
             let width = x.dim(1)?;
             let vocabulary = table.dim(0)?;
             require!([table].into_iter().chain(positions).all(|table| table.dims().last() == Some(&width)));
@@ -26,48 +28,52 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
             let context = positions.as_ref().map_or(Ok(0), |table| table.dim(0))?;
             let grid = Grid::chunks(rows, width);
             let parts = uploaded.parts(batch, 0)?.batch;
-            let drawn = pointer(&batch.sampled, DType::F32)?;
+            let sampled = pointer(&batch.sampled, DType::F32)?;
             // SAFETY: the batch has so many rows, and the kernel keeps within both tables.
             unsafe {
-                launch!(cuda, "embed", grid, x, table, *first, vocabulary, learned, context, parts, drawn, rows, width)
+                launch!(
+                    cuda, "embed", grid, x, table, *first, vocabulary, learned, context, parts, sampled, rows, width
+                )
             }
         }
         Op::Rotation { rotation, rope } => {
-            rows_of(&rotation.cos, batch)?;
+            checked_rows(&rotation.cos, batch)?;
             // SAFETY: the batch has a position for each of these rows.
             unsafe { elementwise::rotation(cuda, rotation, rope, uploaded.parts(batch, 0)?.positions) }
         }
         Op::Norm { out, x, residual, norm } => norm::forward(cuda, out, x, residual.as_ref(), norm),
-        Op::Matmul { c, a, b } => blas::gemm(cuda, [1.0, 0.0], a, b, c),
-        Op::MatmulAdd { c, scale, a, b } => blas::gemm(cuda, [*scale, 1.0], a, b, c),
+        Op::Matmul { c, a, b } => blas::gemm(cuda, 1.0, a, b.dense()?, 0.0, c),
+        Op::MatmulAdd { c, scale, a, b } => blas::gemm(cuda, *scale, a, b.dense()?, 1.0, c),
         Op::Add { x, bias } => rows::add(cuda, x, bias),
         Op::CacheQkv(op) => cache_qkv(cuda, op, batch, uploaded),
         Op::AttendPaged { out, query, layer, sinks } => {
-            attend(cuda, [out, query], (*layer, sinks.as_ref()), batch, uploaded)
+            attend(cuda, out, query, *layer, sinks.as_ref(), batch, uploaded)
         }
         Op::Convolve { out, x, weight, layer } => {
-            let rows = rows_of(x, batch)?;
+            let rows = checked_rows(x, batch)?;
             let channels = x.dim(1)?;
-            let of = convolution::described(x, weight)?;
+            let arguments = convolution::described(x, weight)?;
             require!(out.dims() == x.dims());
             require_states(batch, *layer, 0, (weight.dim(2)? - 1) * channels)?;
             let parts = uploaded.parts(batch, *layer)?.batch;
             // SAFETY: the shapes are checked above, and the batch has checked its states against its cache.
-            unsafe { launch!(cuda, "convolve_step", Grid::chunks(rows, channels), out, of, parts, rows) }
+            unsafe { launch!(cuda, "convolve_step", Grid::chunks(rows, channels), out, arguments, parts, rows) }
         }
         Op::DeltaRule { out, input, layer } => {
-            let rows = rows_of(&input.qkv, batch)?;
-            let (of, heads) = delta::described(input)?;
+            let rows = checked_rows(&input.qkv, batch)?;
+            let (arguments, heads) = delta::described(input)?;
             require!(out.dims() == [rows, input.heads.value_width()]);
             require_states(batch, *layer, 1, input.heads.state_width())?;
             let grid = delta::lines(rows * input.heads.value, input.heads.value_size);
             // SAFETY: as for the convolution.
-            unsafe { launch!(cuda, "delta_rule_step", grid, out, of, heads, uploaded.parts(batch, *layer)?.batch) }
+            unsafe {
+                launch!(cuda, "delta_rule_step", grid, out, arguments, heads, uploaded.parts(batch, *layer)?.batch)
+            }
         }
         Op::Concatenate { out, parts } => rows::concatenate(cuda, out, parts),
         Op::Route { routes, logits, routing } => experts::route_into(cuda, routes, logits, routing, None),
         Op::Dispatch { out, places, starts, x, experts, first_expert } => {
-            experts::dispatch(cuda, [out, places, starts], x, experts, *first_expert)
+            experts::dispatch(cuda, out, places, starts, x, experts, *first_expert)
         }
         Op::MatmulGroups { c, a, b, bias, starts } => {
             let grouping = Grouping { starts: starts.as_ref(), bias: bias.as_ref(), accumulates: false };
@@ -80,7 +86,7 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
         },
         Op::Activate { activation, out, x, up } => elementwise::activate(cuda, *activation, out, x, up.as_ref()),
         Op::Sample { logits } => {
-            let out = batch.sampled.narrow(0, 0, rows_of(logits, batch)?)?;
+            let out = batch.sampled.narrow(0, 0, checked_rows(logits, batch)?)?;
             // SAFETY: the batch has a draw for each of these rows, which names that row.
             unsafe { logits::sample_into(cuda, &out, logits, uploaded.parts(batch, 0)?.draws) }
         }
@@ -88,13 +94,14 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
     }
 }
 
-fn rows_of(x: &Tensor, batch: &DecodeBatch) -> Result<usize> {
+/// Returns the number of rows of `x`, after checking that it covers the batch and is within the batch's capacity.
+fn checked_rows(x: &Tensor, batch: &DecodeBatch) -> Result<usize> {
     let rows = x.dims2()?.0;
     require!((batch.rows.len()..=batch.most_rows).contains(&rows));
     Ok(rows)
 }
 
-/// Checks that a layer's cache has states of this width in one of its tables.
+/// Checks that one of a layer's two cache tables holds recurrent states of this width.
 fn require_states(batch: &DecodeBatch, layer: usize, table: usize, width: usize) -> Result<()> {
     require!(matches!(batch.layers.get(layer), Some(Cache::State(widths)) if widths[table] == width));
     Ok(())
@@ -102,27 +109,32 @@ fn require_states(batch: &DecodeBatch, layer: usize, table: usize, width: usize)
 
 fn cache_qkv(cuda: &Cuda, op: &CacheQkv, batch: &DecodeBatch, uploaded: &Uploaded) -> Result<()> {
     let CacheQkv { query: out, layer, projected: Qkv { query, key, value }, biases, head_norms, rotation } = op;
-    let rows = rows_of(out, batch)?;
+    let rows = checked_rows(out, batch)?;
     let heads = batch.heads;
     let norms = head_norms.as_slice().as_flattened();
     require!(out.dims() == query.dims() && out.dtype() == cuda.precision());
-    require!(norms.iter().all(|it| it.kind == NormKind::Rms && it.bias.is_none() && it.epsilon == norms[0].epsilon));
-    require!(norms.iter().all(|it| it.offset == norms[0].offset));
+    require!(
+        norms.iter().all(|norm| norm.kind == NormKind::Rms && norm.bias.is_none() && norm.epsilon == norms[0].epsilon)
+    );
+    require!(norms.iter().all(|norm| norm.offset == norms[0].offset));
     let parts = uploaded.pages(batch, *layer)?;
-    let projected = |at: usize, x: &Tensor| {
-        let width = heads.widths()[at];
+    let projected = |index: usize, x: &Tensor| {
+        let width = heads.widths()[index];
         let ([data, is_bf16], stride) = columns(x)?;
         require!(x.dims() == [rows, width]);
-        let bias = floats(biases[at].as_ref(), width)?.0;
-        let weight = floats(norms.get(at).map(|norm| &norm.weight), heads.size)?.0;
-        let count = if at == 2 && batch.layers[*layer] == Cache::Latent { 0 } else { width / heads.size };
+        let bias = floats(biases[index].as_ref(), width)?.0;
+        let weight = floats(norms.get(index).map(|norm| &norm.weight), heads.size)?.0;
+        let count = if index == 2 && batch.layers[*layer] == Cache::Latent { 0 } else { width / heads.size };
         Ok([data, is_bf16, stride as u64, count as u64, bias, weight])
     };
-    let [queries, keys, values] = [projected(0, query)?, projected(1, key)?, projected(2, value)?];
+    let queries = projected(0, query)?;
+    let keys = projected(1, key)?;
+    let values = projected(2, value)?;
     let half = rotation.as_ref().map_or(Ok(0), |angles| angles.cos.dim(1))?;
     require!(2 * half <= heads.size);
     let cos = floats(rotation.as_ref().map(|angles| &angles.cos), rows * half)?.0;
-    let angles = [cos, floats(rotation.as_ref().map(|angles| &angles.sin), rows * half)?.0, half as u64];
+    let sin = floats(rotation.as_ref().map(|angles| &angles.sin), rows * half)?.0;
+    let angles = [cos, sin, half as u64];
     let (epsilon, gain) = norms.first().map_or((0.0, 0.0), |norm| (norm.epsilon, norm.offset));
     let grid = Grid::of((rows * (heads.query + 2 * heads.key)).div_ceil(THREADS / WARP), THREADS);
     // SAFETY: the shapes are checked above, and the batch has checked its rows against its cache.
@@ -131,26 +143,30 @@ fn cache_qkv(cuda: &Cuda, op: &CacheQkv, batch: &DecodeBatch, uploaded: &Uploade
     }
 }
 
+/// Runs paged attention as split-KV: thread blocks attend to parts of each context, and a second kernel merges the
+/// parts.
 fn attend(
     cuda: &Cuda,
-    [out, query]: [&Tensor; 2],
-    (layer, sinks): (usize, Option<&Tensor>),
+    out: &Tensor,
+    query: &Tensor,
+    layer: usize,
+    sinks: Option<&Tensor>,
     batch: &DecodeBatch,
     uploaded: &Uploaded,
 ) -> Result<()> {
-    let rows = rows_of(query, batch)?;
+    let rows = checked_rows(query, batch)?;
     let parts = uploaded.pages(batch, layer)?;
     let heads = batch.heads_of(layer);
     let queries = pointer(query, cuda.precision())?;
     require!(query.dims() == [rows, heads.query_width()] && out.dims() == query.dims() && heads.size <= LARGEST_HEAD);
-    let most = most_splits(heads, rows);
+    let split_count = most_splits(heads, rows);
     let outputs = address(&uploaded.splits)?;
     let sinks = floats(sinks, heads.query)?;
-    let log_sum_exp = outputs + (4 * rows * most * heads.query_width()) as u64;
+    let log_sum_exp = outputs + (4 * rows * split_count * heads.query_width()) as u64;
     let [counts, rest]: [u64; 2] =
-        bytemuck::cast([most as u32, heads.query as u32, heads.key as u32, heads.scale.to_bits()]);
+        bytemuck::cast([split_count as u32, heads.query as u32, heads.key as u32, heads.scale.to_bits()]);
     let splits = [outputs, log_sum_exp, counts, rest, window(heads) as u64];
-    let grid = |blocks: usize| Grid { blocks: [rows * blocks, most], threads: WARP };
+    let grid = |blocks: usize| Grid { blocks: [rows * blocks, split_count], threads: WARP };
     let on_tensor_cores = match heads.size {
         _ if !cuda.suits_tensor_cores(heads) || !queries.0.is_multiple_of(16) => None,
         64 => Some("attend_split_64"),

@@ -1,4 +1,4 @@
-//! A mixture of experts: routing, sorting, and the weighted sum.
+//! The CUDA kernels for MoE routing, dispatch and combine.
 
 use candle_core::{DType, Result, Tensor};
 
@@ -7,8 +7,8 @@ use super::launch::{Grid, THREADS, WARP, floats, launch, pointer, words};
 use crate::experts::combined_sizes;
 use crate::{Indices, Kernels, Routes, Routing, Scoring, require};
 
-/// `Routing`
-fn described(routing: &Routing, experts: usize) -> Result<[u64; 5]> {
+/// Packs `routing` into the words of the `Routing` struct that the kernels take.
+fn routing_argument(routing: &Routing, experts: usize) -> Result<[u64; 5]> {
     let Routing { chosen, scoring, normalises, scale, sets, open_sets, .. } = *routing;
     let sizes = [experts, chosen, (scoring == Scoring::Softmax).into(), normalises.into(), sets, open_sets];
     let [a, b, c] = bytemuck::cast(sizes.map(|size| size as u32));
@@ -28,7 +28,7 @@ pub fn route_into(cuda: &Cuda, to: &Routes, logits: &Tensor, routing: &Routing, 
     let weights = floats(Some(&to.weights), pairs)?;
     let logits = pointer(logits, DType::F32)?;
     let given = words(given, pairs)?;
-    let routing = described(routing, count)?;
+    let routing = routing_argument(routing, count)?;
     // SAFETY: the shapes are checked above, and so is that the scores fit in shared memory.
     unsafe { launch!(cuda, "route", Grid::of(tokens, WARP), experts, weights, logits, given, routing) }
 }
@@ -36,19 +36,32 @@ pub fn route_into(cuda: &Cuda, to: &Routes, logits: &Tensor, routing: &Routing, 
 pub fn route_backward(cuda: &Cuda, d: &Tensor, logits: &Tensor, routing: &Routing, experts: &Tensor) -> Result<Tensor> {
     let (tokens, count) = routing.sizes(logits, Some(experts))?;
     let d_logits = cuda.empty(logits.shape(), DType::F32)?;
-    let [to, logits] = [&d_logits, logits].map(|x| pointer(x, DType::F32));
+    let out = pointer(&d_logits, DType::F32)?;
+    let logits = pointer(logits, DType::F32)?;
     let d = floats(Some(d), experts.elem_count())?;
     let experts = pointer(experts, DType::U32)?;
     // SAFETY: as in `route_into`.
     unsafe {
-        launch!(cuda, "route_backward", Grid::of(tokens, WARP), to?, d, logits?, experts, described(routing, count)?)
+        launch!(
+            cuda,
+            "route_backward",
+            Grid::of(tokens, WARP),
+            out,
+            d,
+            logits,
+            experts,
+            routing_argument(routing, count)?
+        )
     }?;
     Ok(d_logits)
 }
 
+/// Implements [`Op::Dispatch`](crate::Op::Dispatch).
 pub fn dispatch(
     cuda: &Cuda,
-    [out, places, starts]: [&Tensor; 3],
+    out: &Tensor,
+    places: &Tensor,
+    starts: &Tensor,
     x: &Tensor,
     experts: &Tensor,
     first_expert: usize,
@@ -75,8 +88,10 @@ pub fn combine(cuda: &Cuda, x: &Tensor, places: &Indices, weights: &Tensor) -> R
     unsafe { combine_into(cuda, &out, x, Some(places.tensor(cuda.device())?), weights) }.map(|()| out)
 }
 
+/// Writes the weighted sum of each token's rows of `x` to `out`.
+///
 /// # Safety
-/// The `places` are within the rows of `x`, or [`NOT_LOCAL`](crate::NOT_LOCAL), when the kernel runs.
+/// When the kernel runs, each of `places` must be a row of `x` or [`NOT_LOCAL`](crate::NOT_LOCAL).
 pub unsafe fn combine_into(
     cuda: &Cuda,
     out: &Tensor,
@@ -99,10 +114,11 @@ pub fn combine_backward(cuda: &Cuda, d: &Tensor, x: &Tensor, places: &Indices, w
     require!(d.dims() == [tokens, width]);
     let d_weights = cuda.empty(weights.shape(), DType::F32)?;
     let grid = Grid::of(pairs.div_ceil(THREADS / WARP), THREADS);
-    let [to, weights] = [&d_weights, weights].map(|x| pointer(x, DType::F32));
+    let out = pointer(&d_weights, DType::F32)?;
+    let weights = pointer(weights, DType::F32)?;
     // SAFETY: the shapes and the places are checked above.
     unsafe {
-        launch!(cuda, "combine_backward", grid, to?, d, x, cuda.indices(places)?, weights?, chosen, pairs, width)
+        launch!(cuda, "combine_backward", grid, out, d, x, cuda.indices(places)?, weights, chosen, pairs, width)
     }?;
     Ok(d_weights)
 }

@@ -1,4 +1,5 @@
-//! Products and biases in which each group of rows has its own matrix. Each is one call, however many groups there are.
+//! Grouped GEMMs and biases, in which each group of rows has its own matrix. Each is one launch, however many groups
+//! there are.
 
 use candle_core::{DType, Result, Tensor};
 
@@ -9,7 +10,7 @@ use super::launch::{CHUNK, Grid, WARP, address, floats, is_aligned, launch, poin
 use crate::experts::check_starts;
 use crate::{Indices, Kernels, Stack, require};
 
-/// As in `grouped.cuh`.
+/// The side of a tile of the weight gradient. It must match `grouped.cuh`.
 const GRADIENT_TILE: usize = 128;
 
 /// Whether every row of these matrices starts at a multiple of 16 bytes, as with any real model's sizes.
@@ -21,42 +22,49 @@ fn as_indices(starts: &[usize]) -> Indices {
     starts.iter().copied().collect()
 }
 
-/// [`Kernels::matmul_groups`], where the host knows the groups.
+/// Implements [`Kernels::matmul_groups`], where the host knows the size of each group.
 pub fn matmul(cuda: &Cuda, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Result<Tensor> {
     let accumulates = c.is_some();
-    let c = c.map_or_else(|| cuda.empty((a.dim(0)?, b.dims()[1]), cuda.precision()), Ok)?;
-    let parts = b.parts(a, &c, starts)?;
-    if have_aligned_rows([a, &b.matrix, &c]) {
-        let product = |(group, [a, c]): (usize, [Tensor; 2])| Ok(Product { a, b: b.get(group)?, c });
-        gemm_grouped(cuda, f32::from(accumulates), &parts.into_iter().map(product).collect::<Result<Vec<_>>>()?)?;
+    let c = match c {
+        Some(c) => c,
+        None => cuda.empty((a.dim(0)?, b.dims()[1]), cuda.precision())?,
+    };
+    let groups = b.split_rows(a, &c, starts)?;
+    if have_aligned_rows([a, b.matrix.dense()?, &c]) {
+        let mut products = Vec::with_capacity(groups.len());
+        for group in groups {
+            products.push(Product { a: group.input, b: b.get(group.index)?.dense()?.clone(), c: group.output });
+        }
+        gemm_grouped(cuda, f32::from(accumulates), &products)?;
     } else {
         let starts = as_indices(starts);
         let grouping = Grouping { starts: Some(starts.tensor(cuda.device())?), bias: None, accumulates };
-        // SAFETY: `parts` has checked the starts.
+        // SAFETY: `split_rows` has checked the starts.
         unsafe { matmul_streaming(cuda, &c, a, b, grouping) }?;
     }
     Ok(c)
 }
 
-/// As in `grouped.cuh`.
+/// The arguments of the struct of the same name in `grouped.cuh`.
 pub struct Grouping<'a> {
-    /// `None` if the groups share the rows equally.
+    /// The first row of each group, `[groups + 1]`, or `None` if the groups are of equal size.
     pub starts: Option<&'a Tensor>,
     pub bias: Option<&'a Tensor>,
     pub accumulates: bool,
 }
 
-/// By our own kernels, which read the groups on the GPU.
+/// Runs a grouped GEMM with our own kernels, which read the group boundaries on the GPU.
 ///
 /// # Safety
-/// The starts are in order and within the rows of `a`, when the kernel runs.
+/// When the kernel runs, the starts must be sorted and within the rows of `a`.
 pub unsafe fn matmul_streaming(cuda: &Cuda, c: &Tensor, a: &Tensor, b: &Stack, grouping: Grouping) -> Result<()> {
     let [terms, columns] = b.dims();
     let rows = a.dim(0)?;
-    let (height, width) = b.matrix.dims2()?;
+    let matrix = b.matrix.dense()?;
+    let (height, width) = matrix.dims2()?;
     require!(a.dims() == [rows, terms] && c.dims() == [rows, columns] && b.rows.end <= height / b.groups);
-    require!([a, &b.matrix].iter().all(|x| x.dtype() == cuda.precision() && x.is_contiguous()));
-    let first = address(&b.matrix.narrow(0, b.rows.start, 1)?)?;
+    require!([a, matrix].iter().all(|x| x.dtype() == cuda.precision() && x.is_contiguous()));
+    let first = address(&matrix.narrow(0, b.rows.start, 1)?)?;
     let is_bf16 = a.dtype() == DType::BF16;
     let [term_stride, column_stride] = if b.is_transposed { [1, width] } else { [width, 1] };
     let stack = [first as usize, is_bf16.into(), height / b.groups * width, term_stride, column_stride, terms, columns];
@@ -74,14 +82,18 @@ pub unsafe fn matmul_streaming(cuda: &Cuda, c: &Tensor, a: &Tensor, b: &Stack, g
     unsafe { launch!(cuda, kernel, grid, c, a, stack.map(|word| word as u64), grouping) }
 }
 
-/// [`Kernels::matmul_groups_backward`]
+/// Implements [`Kernels::matmul_groups_backward`].
 pub fn matmul_backward(cuda: &Cuda, d_b: &Stack, a: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()> {
     require!(!d_b.is_transposed && [a, d].iter().all(|x| x.dtype() == cuda.precision()));
-    let parts = d_b.parts(a, d, starts)?;
-    let is_aligned = have_aligned_rows([a, d, &d_b.matrix]);
+    let groups = d_b.split_rows(a, d, starts)?;
+    let d_matrix = d_b.matrix.dense()?;
+    let is_aligned = have_aligned_rows([a, d, d_matrix]);
     if is_aligned && cuda.precision() == DType::F32 {
-        let product = |(group, [a, d]): (usize, [Tensor; 2])| Ok(Product { a: a.t()?, b: d, c: d_b.get(group)? });
-        return gemm_grouped(cuda, 1.0, &parts.into_iter().map(product).collect::<Result<Vec<_>>>()?);
+        let mut products = Vec::with_capacity(groups.len());
+        for group in groups {
+            products.push(Product { a: group.input.t()?, b: group.output, c: d_b.get(group.index)?.dense()?.clone() });
+        }
+        return gemm_grouped(cuda, 1.0, &products);
     }
     let [a_columns, d_columns] = d_b.dims();
     let (kernel, mut grid) = if is_aligned {
@@ -93,17 +105,17 @@ pub fn matmul_backward(cuda: &Cuda, d_b: &Stack, a: &Tensor, d: &Tensor, starts:
     grid.blocks[1] = d_b.groups;
     let starts = as_indices(starts);
     let gradient = [
-        pointer(&d_b.get(0)?, DType::F32)?.0,
-        (d_b.matrix.elem_count() / d_b.groups) as u64,
+        pointer(d_b.get(0)?.dense()?, DType::F32)?.0,
+        (d_matrix.elem_count() / d_b.groups) as u64,
         a_columns as u64,
         d_columns as u64,
         cuda.indices(&starts)?.0,
     ];
-    // SAFETY: `parts` has checked the shapes and the starts, and the fast kernel's alignment is checked above.
+    // SAFETY: `split_rows` has checked the shapes and the starts, and the fast kernel's alignment is checked above.
     unsafe { launch!(cuda, kernel, grid, gradient, a, d) }
 }
 
-/// Checks that `biases` has a row for each group of `x`, and gives the count of groups.
+/// Checks that `biases` has a row for each group of `x`, and returns the number of groups.
 fn biased_groups(x: &Tensor, biases: &Tensor, starts: &[usize]) -> Result<usize> {
     let (rows, width) = x.dims2()?;
     check_starts(starts, rows)?;
@@ -111,7 +123,7 @@ fn biased_groups(x: &Tensor, biases: &Tensor, starts: &[usize]) -> Result<usize>
     Ok(starts.len() - 1)
 }
 
-/// [`Kernels::add_groups`]
+/// Implements [`Kernels::add_groups`].
 pub fn add(cuda: &Cuda, x: &Tensor, biases: &Tensor, starts: &[usize]) -> Result<()> {
     let groups = biased_groups(x, biases, starts)?;
     let (rows, width) = x.dims2()?;
@@ -120,7 +132,7 @@ pub fn add(cuda: &Cuda, x: &Tensor, biases: &Tensor, starts: &[usize]) -> Result
     unsafe { launch!(cuda, "add_groups", Grid::chunks(rows, width), x, biases, cuda.indices(&starts)?, groups, width) }
 }
 
-/// [`Kernels::add_groups_backward`]
+/// Implements [`Kernels::add_groups_backward`].
 pub fn add_backward(cuda: &Cuda, sums: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()> {
     let groups = biased_groups(d, sums, starts)?;
     let width = d.dim(1)?;

@@ -1,7 +1,7 @@
-//! The CUDA kernels: cuBLAS, flash-attn, and our own in `cuda/`, all on the one stream that candle uses too.
+//! The CUDA kernels: cuBLAS, flash-attn, and our own in `cuda/`. All run on one stream, which candle uses too.
 //!
-//! A launch takes raw addresses and returns at once. That is sound because memory is allocated and freed in the same
-//! stream's order: a tensor that is dropped after a launch outlives the kernel.
+//! A launch takes raw addresses and returns without waiting. That is sound because memory is allocated and freed in the
+//! same stream's order, so a tensor that is dropped after a launch outlives the kernel.
 
 mod attention_backward;
 mod attention_forward;
@@ -39,9 +39,9 @@ use crate::decode::composed;
 use crate::device::{Description, Gpu};
 use crate::workspace::has_fast_attention;
 use crate::{
-    Activation, AdamStep, Attended, DecodeBatch, DeltaInput, Draw, Gradient, Heads, Indices, Kernels, NormWeights, Op,
-    Pages, Qkv, Reference, Rope, Rotation, Routes, Routing, SampledToken, Scan, Segments, Stack, TokenGradient,
-    TokenStats, TopRequest, TopTokens,
+    Activation, AdamStep, Attended, DecodeBatch, DeltaGradients, DeltaInput, DeltaParameterGradients, Draw, Gradient,
+    Heads, Indices, Kernels, NormGradients, NormWeights, Op, Pages, Qkv, Reference, Rope, Rotation, Routes, Routing,
+    SampledToken, Scan, Segments, Stack, TokenGradient, TokenStats, TopRequest, TopTokens, Weight,
 };
 
 pub struct Cuda {
@@ -57,13 +57,13 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    /// Room for a result that a kernel will write whole.
+    /// Allocates an uninitialised tensor, for a result that a kernel will overwrite completely.
     fn empty(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
         // SAFETY: it is device memory, and any bits are a number.
         unsafe { Tensor::empty(shape, dtype, self.device()) }
     }
 
-    /// What our attention kernels are written for.
+    /// Whether our tensor-core attention kernels support this precision and these heads.
     fn suits_tensor_cores(&self, heads: Heads) -> bool {
         self.precision() == DType::BF16 && has_fast_attention(heads)
     }
@@ -97,13 +97,14 @@ impl Kernels for Cuda {
         }
     }
 
-    fn matmul(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
-        let c = self.empty((a.dim(0)?, b.dim(1)?), dtype)?;
-        blas::gemm(self, [1.0, 0.0], a, b, &c).map(|()| c)
+    fn matmul(&self, a: &Tensor, b: &Weight, dtype: DType) -> Result<Tensor> {
+        let c = self.empty((a.dim(0)?, b.columns()?), dtype)?;
+        blas::gemm(self, 1.0, a, b.dense()?, 0.0, &c)?;
+        Ok(c)
     }
 
-    fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> Result<()> {
-        blas::gemm(self, [scale, 1.0], a, b, c)
+    fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Weight) -> Result<()> {
+        blas::gemm(self, scale, a, b.dense()?, 1.0, c)
     }
 
     fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()> {
@@ -148,9 +149,9 @@ impl Kernels for Cuda {
         d_residual: Option<&Tensor>,
         x: &Tensor,
         norm: &NormWeights,
-        gradients: [Gradient; 2],
+        gradients: NormGradients,
     ) -> Result<()> {
-        norm::backward(self, d, d_residual, x, norm, gradients)
+        norm::backward(self, d, d_residual, x, norm, [gradients.weight, gradients.bias])
     }
 
     fn rotation(&self, rope: &Rope, positions: &Indices) -> Result<Rotation> {
@@ -262,9 +263,11 @@ impl Kernels for Cuda {
         d: &Tensor,
         input: &DeltaInput,
         scan: &Scan,
-        gradients: [Gradient; 2],
-    ) -> Result<[Tensor; 3]> {
-        delta::backward(self, d, input, scan, gradients)
+        gradients: DeltaParameterGradients,
+    ) -> Result<DeltaGradients> {
+        let [qkv, interval, strength] =
+            delta::backward(self, d, input, scan, [gradients.log_rate, gradients.interval_bias])?;
+        Ok(DeltaGradients { qkv, interval, strength })
     }
 
     fn token_stats(&self, logits: &Tensor, targets: &[u32], temperature: f32) -> Result<Vec<TokenStats>> {

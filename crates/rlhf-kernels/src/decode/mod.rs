@@ -1,5 +1,6 @@
-//! A decoding step as data: a list of operations on tensors that stay in place, and a [`DecodeBatch`] with all that
-//! changes from one token to the next. So a step allocates nothing, and a GPU can replay it as a graph.
+//! A decode step as data: a list of operations on tensors whose addresses do not change, and a [`DecodeBatch`] with
+//! everything that changes from one token to the next. So a step allocates nothing, and a GPU can replay it as a CUDA
+//! graph.
 
 mod batch;
 pub(crate) mod composed;
@@ -12,20 +13,23 @@ use candle_core::{D, Result, Tensor};
 pub use batch::{Cache, DecodeBatch, DecodeRow, Download, PAGE, PendingTokens, Step, Token, slot};
 pub use recording::{Graph, Recording};
 
-use crate::{Activation, DeltaInput, NormWeights, Qkv, Rope, Rotation, Routes, Routing, Stack};
+use crate::{Activation, DeltaInput, NormWeights, Qkv, Rope, Rotation, Routes, Routing, Stack, Weight};
 
-/// Tensors are `[rows, _]`, with a row for each of the batch's and perhaps more, whose results mean nothing.
+/// One operation of a decode step.
+///
+/// Activations are `[rows, _]`. They have a row for each sequence of the batch, and may have rows of padding, whose
+/// results are meaningless.
 #[derive(Clone)]
 pub enum Op {
-    /// Each row of `x` becomes its token's row of `table`, plus its position's row of `positions`. The table starts at
-    /// the token `first`, and gives zeros for those that it lacks.
+    /// Sets each row of `x` to its token's row of `table`, plus its position's row of `positions`. With a
+    /// tensor-parallel vocabulary, `table` starts at token `first`, and tokens outside it give zeros.
     Embed {
         x: Tensor,
         table: Tensor,
         first: usize,
         positions: Option<Tensor>,
     },
-    /// The angles for the rows' positions.
+    /// Computes RoPE's cosines and sines at the rows' positions.
     Rotation {
         rotation: Rotation,
         rope: Rope,
@@ -41,53 +45,57 @@ pub enum Op {
     Matmul {
         c: Tensor,
         a: Tensor,
-        b: Tensor,
+        b: Weight,
     },
     /// `c += scale × a × b`
     MatmulAdd {
         c: Tensor,
         scale: f32,
         a: Tensor,
-        b: Tensor,
+        b: Weight,
     },
-    /// `x += bias`, which is one row or has the same shape.
+    /// `x += bias`, where `bias` is one row or has the shape of `x`.
     Add {
         x: Tensor,
         bias: Tensor,
     },
     CacheQkv(Box<CacheQkv>),
-    /// Each row's query attends to its pages of one layer's cache.
+    /// Computes each row's attention over its pages of one layer's KV cache.
     AttendPaged {
         out: Tensor,
         query: Tensor,
         layer: usize,
         sinks: Option<Tensor>,
     },
-    /// Each with a row's state in one layer's cache, which it changes.
+    /// Takes one step of the causal convolution, and updates each row's state in the layer's cache.
     Convolve {
         out: Tensor,
         x: Tensor,
         weight: Tensor,
         layer: usize,
     },
+    /// Takes one step of the delta rule, and updates each row's state in the layer's cache.
     DeltaRule {
         out: Tensor,
         input: DeltaInput,
         layer: usize,
     },
-    /// Along the last axis. The parts are views of rank 3, with any strides. They are cast to the type of `out`.
+    /// Concatenates views of rank 3, with any strides, along the last axis, and casts them to the dtype of `out`.
     Concatenate {
         out: Tensor,
         parts: Vec<Tensor>,
     },
+    /// Selects each row's experts from the router's logits.
     Route {
         routes: Routes,
         logits: Tensor,
         routing: Routing,
     },
-    /// Sorts the pairs into `places` and `starts`, which are as in [`Groups`](crate::Groups) but in `U32`. Each pair's
-    /// row of `out [pairs, _]` becomes its token's row of `x`. The groups are the experts from `first_expert` on, and
-    /// any other expert's pairs have the place [`NOT_LOCAL`](crate::NOT_LOCAL).
+    /// Sorts the pairs by expert, and copies each pair's row of `x` to its sorted row of `out [pairs, _]`. It writes
+    /// `places` and `starts` as in [`Groups`](crate::Groups), but in `U32`.
+    ///
+    /// The groups are this rank's experts, which start at `first_expert`. The pairs of any other expert get the place
+    /// [`NOT_LOCAL`](crate::NOT_LOCAL).
     Dispatch {
         out: Tensor,
         places: Tensor,
@@ -96,8 +104,8 @@ pub enum Op {
         experts: Tensor,
         first_expert: usize,
     },
-    /// With no `starts`, the groups share the rows equally. Rows after the last group are left as they are.
-    /// `bias` is `[groups × columns]`.
+    /// Computes a grouped GEMM, and adds `bias [groups × columns]`. Without `starts`, the groups are of equal size.
+    /// Rows after the last group are left unchanged.
     MatmulGroups {
         c: Tensor,
         a: Tensor,
@@ -105,43 +113,47 @@ pub enum Op {
         bias: Option<Tensor>,
         starts: Option<Tensor>,
     },
-    /// With no `places`, the pairs are not sorted. Those that are not local are left out. `out` may be in float32.
+    /// Computes each token's weighted sum of its experts' outputs, skipping those on other ranks. Without `places`, the
+    /// pairs are in token order. `out` may be float32.
     Combine {
         out: Tensor,
         x: Tensor,
         places: Option<Tensor>,
         weights: Tensor,
     },
-    /// `x` and `up` may be columns of one matrix.
+    /// `out = activation(x) × up`. `x` and `up` may be column ranges of one matrix.
     Activate {
         activation: Activation,
         out: Tensor,
         x: Tensor,
         up: Option<Tensor>,
     },
-    /// Draws each row's next token, into the batch.
+    /// Samples each row's next token, and stores it in the batch.
     Sample {
         logits: Tensor,
     },
-    /// What several ranks do together. On a GPU it only launches, so that a graph can hold it.
+    /// Runs a collective among ranks. On a GPU it must only launch work, so that a CUDA graph can capture it.
     Collective(Arc<dyn Fn() -> anyhow::Result<()> + Send + Sync>),
 }
 
-/// Adds the biases, normalises the heads of queries and keys, and rotates them. The queries then go to `query`, and
-/// the keys and values into one layer's cache. A latent cache takes only the keys.
+/// The fused operation between the QKV projection and attention. It adds the biases, normalises each query and key
+/// head, and applies RoPE. It then writes the queries to `query`, and the keys and values to one layer's KV cache. An
+/// MLA cache takes only the keys.
 #[derive(Clone)]
 pub struct CacheQkv {
     pub query: Tensor,
     pub layer: usize,
-    /// These may be columns of one matrix, and may be overwritten.
+    /// The projection's results, which may be column ranges of one matrix, and may be overwritten.
     pub projected: Qkv,
+    /// The biases of the queries, the keys and the values.
     pub biases: [Option<Tensor>; 3],
+    /// The norms of the queries and of the keys.
     pub head_norms: Option<[NormWeights; 2]>,
     pub rotation: Option<Rotation>,
 }
 
 impl Op {
-    /// As the self-check names it.
+    /// Returns the operation's name in the [self-check](crate::check::operations).
     pub fn name(&self) -> &'static str {
         match self {
             Self::Embed { .. } => "embed",
@@ -165,7 +177,7 @@ impl Op {
         }
     }
 
-    /// Those of its product, if it is one.
+    /// Returns the floating-point operations of a GEMM, and 0 for any other operation.
     pub fn flops(&self) -> u64 {
         match self {
             Self::Matmul { c, a, .. } | Self::MatmulAdd { c, a, .. } | Self::MatmulGroups { c, a, .. } => {
@@ -176,7 +188,7 @@ impl Op {
     }
 }
 
-/// A new, contiguous tensor of views that are joined along their last axis.
+/// Concatenates views along their last axis, into a contiguous tensor.
 pub fn concatenate(parts: &[Tensor]) -> Result<Tensor> {
     Tensor::cat(&parts.iter().map(Tensor::contiguous).collect::<Result<Vec<_>>>()?, D::Minus1)
 }

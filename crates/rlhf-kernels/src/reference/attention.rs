@@ -1,28 +1,35 @@
-//! Attention from matrix products, a few queries at a time, so that the scores stay small. All is float32.
+//! The reference for attention, in float32. It takes a chunk of queries at a time, so that the score matrices stay
+//! small.
 
 use std::ops::Range;
 
 use candle_core::{DType, Result, Tensor};
 
-use super::{assign, log_softmax, wide};
+use super::{assign, log_softmax, to_f32};
 use crate::{Attended, Heads, Pages, Qkv, Segment};
 
-/// In one product.
-pub const MOST_QUERIES: usize = 512;
-const MOST_SEQUENCES: usize = 32;
+/// The largest number of queries in one chunk.
+pub const MAX_QUERIES: usize = 512;
+/// The largest number of sequences that paged attention takes together.
+const MAX_SEQUENCES: usize = 32;
 
-/// Cuts long segments into several, each with those before it in its context.
-fn runs(segments: &[Segment]) -> impl Iterator<Item = Segment> {
-    segments.iter().flat_map(|Segment { rows, context }| {
-        rows.clone().step_by(MOST_QUERIES).map(move |start| Segment {
-            rows: start..rows.end.min(start + MOST_QUERIES),
-            context: context.iter().cloned().chain(Some(rows.start..start).filter(|rows| !rows.is_empty())).collect(),
-        })
-    })
+/// Cuts long segments into chunks. Each chunk has the earlier chunks of its segment in its context.
+fn chunks(segments: &[Segment]) -> Vec<Segment> {
+    let mut chunks = Vec::new();
+    for Segment { rows, context } in segments {
+        for start in rows.clone().step_by(MAX_QUERIES) {
+            let mut context = context.clone();
+            if start > rows.start {
+                context.push(rows.start..start);
+            }
+            chunks.push(Segment { rows: start..rows.end.min(start + MAX_QUERIES), context });
+        }
+    }
+    chunks
 }
 
-/// One run's operands, each `[query heads, its rows, size]`.
-struct Run {
+/// One chunk's attention weights, and its operands, each `[query heads, rows, size]`.
+struct ChunkAttention {
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -31,17 +38,17 @@ struct Run {
     log_sum_exp: Tensor,
 }
 
-impl Run {
-    fn new(input: &Qkv, heads: Heads, run: &Segment) -> Result<Self> {
-        let query = by_head(input.query.narrow(0, run.rows.start, run.rows.len())?, heads)?;
+impl ChunkAttention {
+    fn new(input: &Qkv, heads: Heads, chunk: &Segment) -> Result<Self> {
+        let query = by_head(input.query.narrow(0, chunk.rows.start, chunk.rows.len())?, heads)?;
         let visible = |x: &Tensor| {
-            let parts = run.visible().map(|rows| x.narrow(0, rows.start, rows.len())).collect::<Result<Vec<_>>>()?;
+            let parts = chunk.visible().map(|rows| x.narrow(0, rows.start, rows.len())).collect::<Result<Vec<_>>>()?;
             by_head(Tensor::cat(&parts, 0)?, heads)
         };
         let key = visible(&input.key)?;
         let value = visible(&input.value)?;
         let keys = key.dim(1)? as u32;
-        let mask = mask(&Tensor::arange(keys - run.rows.len() as u32 + 1, keys + 1, key.device())?, keys, heads)?;
+        let mask = mask(&Tensor::arange(keys - chunk.rows.len() as u32 + 1, keys + 1, key.device())?, keys, heads)?;
         let scores = (query.matmul(&key.t()?)? * f64::from(heads.scale))?.broadcast_add(&mask)?;
         let (log_weights, log_sum_exp) = log_softmax(&scores)?;
         Ok(Self { query, key, value, weights: log_weights.exp()?, log_sum_exp })
@@ -51,8 +58,8 @@ impl Run {
 pub fn forward(input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Attended> {
     let mut outputs = Vec::new();
     let mut sums = Vec::new();
-    for run in runs(segments) {
-        let Run { value, weights, log_sum_exp, .. } = Run::new(input, heads, &run)?;
+    for chunk in chunks(segments) {
+        let ChunkAttention { value, weights, log_sum_exp, .. } = ChunkAttention::new(input, heads, &chunk)?;
         outputs.push(by_token(&weights.matmul(&value)?, heads.query)?);
         sums.push(by_token(&log_sum_exp, heads.query)?);
     }
@@ -67,27 +74,30 @@ pub fn backward(d: &Tensor, input: &Qkv, output: &Attended, heads: Heads, segmen
     let mut d_queries = Vec::new();
     let d_key = zeros()?;
     let d_value = zeros()?;
-    for run in runs(segments) {
-        let Run { query, key, value, weights, log_sum_exp } = Run::new(input, heads, &run)?;
-        // A sink takes a share of the weight.
-        let with_sinks = output.log_sum_exp.narrow(0, run.rows.start, run.rows.len())?.t()?.unsqueeze(2)?;
+    for chunk in chunks(segments) {
+        let ChunkAttention { query, key, value, weights, log_sum_exp } = ChunkAttention::new(input, heads, &chunk)?;
+        // With attention sinks, the saved log-sum-exp is larger, which lowers every weight.
+        let with_sinks = output.log_sum_exp.narrow(0, chunk.rows.start, chunk.rows.len())?.t()?.unsqueeze(2)?;
         let weights = weights.broadcast_mul(&(log_sum_exp - with_sinks)?.exp()?)?;
-        let d = by_head(d.narrow(0, run.rows.start, run.rows.len())?, heads)?;
+        let d = by_head(d.narrow(0, chunk.rows.start, chunk.rows.len())?, heads)?;
         let d_weights = d.matmul(&value.t()?)?;
         let mean = (&d_weights * &weights)?.sum_keepdim(2)?;
         let d_scores = ((d_weights.broadcast_sub(&mean)? * &weights)? * f64::from(heads.scale))?;
         d_queries.push(by_token(&d_scores.matmul(&key)?, heads.query)?);
-        add_at(&d_key, run.visible(), &by_token(&d_scores.t()?.matmul(&query)?, heads.key)?)?;
-        add_at(&d_value, run.visible(), &by_token(&weights.t()?.matmul(&d)?, heads.key)?)?;
+        add_at(&d_key, chunk.visible(), &by_token(&d_scores.t()?.matmul(&query)?, heads.key)?)?;
+        add_at(&d_value, chunk.visible(), &by_token(&weights.t()?.matmul(&d)?, heads.key)?)?;
     }
-    let [query, key, value] = [Tensor::cat(&d_queries, 0)?, d_key, d_value].map(|sum| sum.to_dtype(d.dtype()));
-    Ok(Qkv { query: query?, key: key?, value: value? })
+    Ok(Qkv {
+        query: Tensor::cat(&d_queries, 0)?.to_dtype(d.dtype())?,
+        key: d_key.to_dtype(d.dtype())?,
+        value: d_value.to_dtype(d.dtype())?,
+    })
 }
 
 pub fn paged(input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
     let device = input.query.device();
     let attend = |first: usize| {
-        let sequences = first..pages.sequences().min(first + MOST_SEQUENCES);
+        let sequences = first..pages.sequences().min(first + MAX_SEQUENCES);
         let lengths: Vec<u32> = sequences.clone().map(|sequence| pages.tokens(sequence) as u32).collect();
         let count = lengths.len();
         let longest = lengths.iter().copied().max().unwrap_or(0);
@@ -95,22 +105,20 @@ pub fn paged(input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
         let slots = Tensor::from_iter(sequences.flat_map(padded).map(|slot| slot as u32), device)?;
         // [sequences, key heads, longest, size]
         let cached = |cache: &Tensor| {
-            wide(&cache.index_select(&slots, 0)?)?
+            to_f32(&cache.index_select(&slots, 0)?)?
                 .reshape((count, (), heads.key, heads.size))?
                 .transpose(1, 2)?
                 .contiguous()
         };
-        let query = wide(&input.query.narrow(0, first, count)?)?.reshape((count, heads.key, (), heads.size))?;
+        let query = to_f32(&input.query.narrow(0, first, count)?)?.reshape((count, heads.key, (), heads.size))?;
         let mask = mask(&Tensor::new(lengths, device)?, longest, heads)?.reshape((count, 1, 1, ()))?;
         let scores = (query.matmul(&cached(&input.key)?.t()?)? * f64::from(heads.scale))?.broadcast_add(&mask)?;
         let (log_weights, log_sum_exp) = log_softmax(&scores)?;
-        Ok((
-            log_weights.exp()?.matmul(&cached(&input.value)?)?.reshape((count, ()))?,
-            log_sum_exp.reshape((count, ()))?,
-        ))
+        let output = log_weights.exp()?.matmul(&cached(&input.value)?)?;
+        Ok((output.reshape((count, ()))?, log_sum_exp.reshape((count, ()))?))
     };
     let (outputs, sums): (Vec<_>, Vec<_>) =
-        (0..pages.sequences()).step_by(MOST_SEQUENCES).map(attend).collect::<Result<_>>()?;
+        (0..pages.sequences()).step_by(MAX_SEQUENCES).map(attend).collect::<Result<_>>()?;
     Ok(Attended {
         output: Tensor::cat(&outputs, 0)?.to_dtype(input.query.dtype())?,
         log_sum_exp: Tensor::cat(&sums, 0)?,
@@ -121,26 +129,27 @@ pub fn sink(Attended { output, log_sum_exp }: &Attended, sinks: &Tensor) -> Resu
     let both = Tensor::stack(&[log_sum_exp.contiguous()?, sinks.broadcast_as(log_sum_exp.shape())?.contiguous()?], 2)?;
     let (shares, sums) = log_softmax(&both)?;
     let (tokens, heads) = log_sum_exp.dims2()?;
-    let kept = wide(output)?.reshape((tokens, heads, ()))?.broadcast_mul(&shares.narrow(2, 0, 1)?.exp()?)?;
+    let kept = to_f32(output)?.reshape((tokens, heads, ()))?.broadcast_mul(&shares.narrow(2, 0, 1)?.exp()?)?;
     Ok(Attended { output: kept.reshape(output.shape())?.to_dtype(output.dtype())?, log_sum_exp: sums.squeeze(2)? })
 }
 
-/// Each token's term of the gradient, `[tokens, query heads]`.
+/// Returns each token's term of the sinks' gradient, `[tokens, query heads]`.
 pub fn sink_backward(d: &Tensor, Attended { output, log_sum_exp }: &Attended, sinks: &Tensor) -> Result<Tensor> {
     let (tokens, heads) = log_sum_exp.dims2()?;
-    let along_output = (wide(d)? * wide(output)?)?.reshape((tokens, heads, ()))?.sum(2)?;
+    let along_output = (to_f32(d)? * to_f32(output)?)?.reshape((tokens, heads, ()))?.sum(2)?;
     (along_output * sinks.broadcast_sub(log_sum_exp)?.exp()?)?.neg()
 }
 
-/// `[queries, keys]`: 0 for the keys in the window before each query's end, and -∞ for the others.
+/// Returns the additive mask `[queries, keys]`. It is 0 for the keys that are before a query's entry in `ends` and
+/// within its window, and -∞ for the others.
 fn mask(ends: &Tensor, keys: u32, heads: Heads) -> Result<Tensor> {
     let before = |start: u32| {
         Tensor::arange(start, start + keys, ends.device())?.unsqueeze(0)?.broadcast_lt(&ends.unsqueeze(1)?)
     };
-    (wide(&before(0)?)? - wide(&before(heads.window.map_or(keys, |window| window as u32))?)?)?.log()
+    (to_f32(&before(0)?)? - to_f32(&before(heads.window.map_or(keys, |window| window as u32))?)?)?.log()
 }
 
-/// Adds the rows of `x` to these rows of `sums`.
+/// Adds consecutive rows of `x` to the given ranges of rows of `sums`.
 fn add_at<'a>(sums: &Tensor, ranges: impl Iterator<Item = &'a Range<usize>>, x: &Tensor) -> Result<()> {
     let mut taken = 0;
     for rows in ranges {
@@ -151,16 +160,17 @@ fn add_at<'a>(sums: &Tensor, ranges: impl Iterator<Item = &'a Range<usize>>, x: 
     Ok(())
 }
 
-/// `[tokens, n × size]` as `[query heads, tokens, size]`, repeating each of the `n` heads as needed.
+/// Rearranges `[tokens, n × size]` as `[query heads, tokens, size]`, repeating KV heads for GQA.
 fn by_head(x: Tensor, heads: Heads) -> Result<Tensor> {
     let tokens = x.dim(0)?;
     let present = x.dim(1)? / heads.size;
-    let each = wide(&x)?.reshape((tokens, present, heads.size))?.transpose(0, 1)?.unsqueeze(1)?;
+    let each = to_f32(&x)?.reshape((tokens, present, heads.size))?.transpose(0, 1)?.unsqueeze(1)?;
     let repeated = each.broadcast_as((present, heads.query / present, tokens, heads.size))?;
     repeated.contiguous()?.reshape((heads.query, tokens, heads.size))
 }
 
-/// `[query heads, tokens, size]` as `[tokens, n × size]`, adding up the heads that share one of the `n`.
+/// Rearranges `[query heads, tokens, size]` as `[tokens, n × size]`, summing the query heads that share each of the `n`
+/// heads.
 fn by_token(x: &Tensor, n: usize) -> Result<Tensor> {
     let (heads, tokens, size) = x.dims3()?;
     let summed = if heads == n { x.clone() } else { x.reshape((n, (), tokens, size))?.sum(1)? };

@@ -1,6 +1,7 @@
-//! Each operation in plain candle operations: slow, short, and the definition of what is right.
+//! The reference implementation: each operation in plain candle operations. It is slow and short, and defines the
+//! correct result.
 //!
-//! Each widens its inputs, computes in float32, and rounds its results.
+//! Each operation converts its inputs to float32, computes in float32, and rounds its results.
 
 pub mod attention;
 pub mod experts;
@@ -10,9 +11,9 @@ use candle_core::{D, DType, Device, Result, Tensor};
 
 use crate::types::Curve;
 use crate::{
-    Activation, AdamStep, Attended, DeltaInput, Divergence, Draw, Gradient, Heads, Indices, Kernels, NormKind,
-    NormWeights, Pages, Qkv, Rope, Rotation, Routes, Routing, SampledToken, Scan, Segments, Stack, TokenGradient,
-    TokenStats, TopRequest, TopTokens, require, to_host,
+    Activation, AdamStep, Attended, DeltaGradients, DeltaInput, DeltaParameterGradients, Divergence, Draw, Gradient,
+    Heads, Indices, Kernels, NormGradients, NormKind, NormWeights, Pages, Qkv, Rope, Rotation, Routes, Routing,
+    SampledToken, Scan, Segments, Stack, TokenGradient, TokenStats, TopRequest, TopTokens, Weight, require, to_host,
 };
 
 pub struct Reference {
@@ -21,8 +22,41 @@ pub struct Reference {
 }
 
 impl Reference {
+    /// Returns a reference with the same device and precision as `kernels`.
+    // RENAME: matching
     pub fn beside(kernels: &dyn Kernels) -> Self {
         Self { device: kernels.device().clone(), precision: kernels.precision() }
+    }
+
+    fn sample_one(&self, logits: &Tensor, request: &Draw) -> Result<SampledToken> {
+        let sampling = request.sampling;
+        let temperature = sampling.stats_temperature();
+        let row = logits.narrow(0, request.row, 1)?;
+        let scaled = (row.squeeze(0)?.to_dtype(DType::F64)? / f64::from(temperature))?;
+        let probs: Vec<f64> = log_softmax(&scaled)?.0.exp()?.to_vec1()?;
+        let mass = |tokens: &[usize]| tokens.iter().map(|&token| probs[token]).sum::<f64>();
+        // Returns the index at which the cumulative probability of `tokens` first exceeds a fraction of their total.
+        let quantile = |tokens: &[usize], fraction: f64| {
+            let mut remaining = fraction * mass(tokens);
+            for (index, &token) in tokens.iter().enumerate() {
+                remaining -= probs[token];
+                if remaining < 0.0 {
+                    return index;
+                }
+            }
+            tokens.len() - 1
+        };
+
+        let mut kept: Vec<usize> = (0..probs.len()).collect();
+        kept.sort_by(|&a, &b| probs[b].total_cmp(&probs[a]));
+        let top_k = if sampling.temperature > 0.0 { sampling.top_k.unwrap_or(usize::MAX) } else { 1 };
+        kept.truncate(top_k);
+        kept.truncate(quantile(&kept, sampling.top_p.into()) + 1);
+        kept.sort_unstable();
+        let token = kept[quantile(&kept, request.uniform)];
+
+        let stats = self.token_stats(&row, &[token as u32], temperature)?[0];
+        Ok(SampledToken { token: token as u32, stats, drawn_log_prob: (probs[token] / mass(&kept)).ln() as f32 })
     }
 }
 
@@ -35,12 +69,12 @@ impl Kernels for Reference {
         self.precision
     }
 
-    fn matmul(&self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
-        let rounded = |x: &Tensor| wide(&x.to_dtype(self.precision)?)?.contiguous();
-        rounded(a)?.matmul(&rounded(b)?)?.to_dtype(dtype)
+    fn matmul(&self, a: &Tensor, b: &Weight, dtype: DType) -> Result<Tensor> {
+        let rounded = |x: &Tensor| to_f32(&x.to_dtype(self.precision)?)?.contiguous();
+        rounded(a)?.matmul(&rounded(&b.to_dense()?)?)?.to_dtype(dtype)
     }
 
-    fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> Result<()> {
+    fn matmul_add(&self, c: &Tensor, scale: f32, a: &Tensor, b: &Weight) -> Result<()> {
         self.add(c, &(self.matmul(a, b, DType::F32)? * f64::from(scale))?)
     }
 
@@ -49,11 +83,11 @@ impl Kernels for Reference {
     }
 
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<()> {
-        assign(x, &wide(x)?.broadcast_add(&wide(y)?)?)
+        assign(x, &to_f32(x)?.broadcast_add(&to_f32(y)?)?)
     }
 
     fn add_rows(&self, sum: &Tensor, x: &Tensor) -> Result<()> {
-        self.add(sum, &wide(x)?.sum(0)?)
+        self.add(sum, &to_f32(x)?.sum(0)?)
     }
 
     fn gather(&self, table: &Tensor, rows: &Indices) -> Result<Tensor> {
@@ -61,7 +95,7 @@ impl Kernels for Reference {
     }
 
     fn scatter_add(&self, table: &Tensor, rows: &Indices, x: &Tensor) -> Result<()> {
-        assign(table, &wide(table)?.index_add(rows.tensor(&self.device)?, &wide(x)?, 0)?)
+        assign(table, &to_f32(table)?.index_add(rows.tensor(&self.device)?, &to_f32(x)?, 0)?)
     }
 
     fn scatter(&self, table: &Tensor, rows: &Indices, x: &Tensor) -> Result<()> {
@@ -70,13 +104,16 @@ impl Kernels for Reference {
     }
 
     fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Result<Tensor> {
-        residual.map_or(Ok(()), |residual| self.add(x, residual))?;
-        let scaled = standardise(x, norm)?.0.broadcast_mul(&(&norm.weight + f64::from(norm.offset))?)?;
-        norm.bias
-            .as_ref()
-            .map_or(Ok(scaled.clone()), |bias| scaled.broadcast_add(bias))?
-            .reshape(x.shape())?
-            .to_dtype(x.dtype())
+        if let Some(residual) = residual {
+            self.add(x, residual)?;
+        }
+        let (normalised, _) = standardise(x, norm)?;
+        let gain = (&norm.weight + f64::from(norm.offset))?;
+        let mut output = normalised.broadcast_mul(&gain)?;
+        if let Some(bias) = &norm.bias {
+            output = output.broadcast_add(bias)?;
+        }
+        output.reshape(x.shape())?.to_dtype(x.dtype())
     }
 
     fn norm_backward(
@@ -85,24 +122,29 @@ impl Kernels for Reference {
         d_residual: Option<&Tensor>,
         x: &Tensor,
         norm: &NormWeights,
-        [d_weight, d_bias]: [Gradient; 2],
+        gradients: NormGradients,
     ) -> Result<()> {
-        let (unit, spread) = standardise(x, norm)?;
-        let d_output = wide(d)?.reshape(unit.shape())?;
-        if let Some(d_weight) = d_weight {
-            self.add_rows(d_weight, &(&d_output * &unit)?)?;
+        let (normalised, deviation) = standardise(x, norm)?;
+        let d_output = to_f32(d)?.reshape(normalised.shape())?;
+        if let Some(d_weight) = gradients.weight {
+            self.add_rows(d_weight, &(&d_output * &normalised)?)?;
         }
-        if let Some(d_bias) = d_bias {
+        if let Some(d_bias) = gradients.bias {
             self.add_rows(d_bias, &d_output)?;
         }
-        let d_unit = d_output.broadcast_mul(&(&norm.weight + f64::from(norm.offset))?)?;
-        let along_unit = unit.broadcast_mul(&(&d_unit * &unit)?.mean_keepdim(1)?)?;
-        let d_x = (centre(&d_unit, norm.kind)? - along_unit)?.broadcast_div(&spread)?.reshape(d.shape())?;
-        assign(d, &d_residual.map_or(Ok(d_x.clone()), |d_residual| d_x + wide(d_residual)?)?)
+        let gain = (&norm.weight + f64::from(norm.offset))?;
+        let d_normalised = d_output.broadcast_mul(&gain)?;
+        let projection = normalised.broadcast_mul(&(&d_normalised * &normalised)?.mean_keepdim(1)?)?;
+        let mut d_x =
+            (centre(&d_normalised, norm.kind)? - projection)?.broadcast_div(&deviation)?.reshape(d.shape())?;
+        if let Some(d_residual) = d_residual {
+            d_x = (d_x + to_f32(d_residual)?)?;
+        }
+        assign(d, &d_x)
     }
 
     fn rotation(&self, rope: &Rope, positions: &Indices) -> Result<Rotation> {
-        let angles = wide(positions.tensor(&self.device)?)?.unsqueeze(1)?.broadcast_mul(&rope.frequencies)?;
+        let angles = to_f32(positions.tensor(&self.device)?)?.unsqueeze(1)?.broadcast_mul(&rope.frequencies)?;
         let factor = f64::from(rope.factor);
         Ok(Rotation { cos: (angles.cos()? * factor)?, sin: (angles.sin()? * factor)?, head_size: rope.head_size })
     }
@@ -110,7 +152,7 @@ impl Kernels for Reference {
     fn rotate(&self, x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
         let (tokens, half) = rotation.cos.dims2()?;
         let size = rotation.head_size;
-        let heads = wide(x)?.reshape((tokens, (), size))?;
+        let heads = to_f32(x)?.reshape((tokens, (), size))?;
         let first = heads.narrow(2, 0, half)?;
         let second = heads.narrow(2, half, half)?;
         let cos = rotation.cos.unsqueeze(1)?;
@@ -126,8 +168,8 @@ impl Kernels for Reference {
     }
 
     fn activate(&self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
-        let input = wide(x)?;
-        let mut up = up.map(wide).transpose()?;
+        let input = to_f32(x)?;
+        let mut up = up.map(to_f32).transpose()?;
         let activated = match activation {
             Activation::Silu => input.silu()?,
             Activation::GeluTanh => input.gelu()?,
@@ -138,21 +180,25 @@ impl Kernels for Reference {
                 ((input.minimum(limit)? * 1.702)?.silu()? / 1.702)?
             }
         };
-        up.map_or(Ok(activated.clone()), |up| activated * up)?.to_dtype(x.dtype())
+        let output = match up {
+            Some(up) => (activated * up)?,
+            None => activated,
+        };
+        output.to_dtype(x.dtype())
     }
 
     fn activate_backward(&self, activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()> {
         let Curve { a, b, c, d: intercept, limit, shift } = activation.curve();
-        let passes = wide(&wide(x)?.le(limit)?)?;
-        let x = &wide(x)?.minimum(limit)?;
+        let unclamped = to_f32(&to_f32(x)?.le(limit)?)?;
+        let x = &to_f32(x)?.minimum(limit)?;
         let sigmoid = sigmoid(&(x * x.sqr()?.affine(b.into(), a.into())?)?)?;
         let line = x.affine(c.into(), intercept.into())?;
         let d_inner = x.sqr()?.affine(3.0 * f64::from(b), a.into())?;
         let slope = (&sigmoid * (((&line * (1.0 - &sigmoid)?)? * d_inner)? + f64::from(c))?)?;
-        let mut d_x = ((wide(d)? * slope)? * passes)?;
+        let mut d_x = ((to_f32(d)? * slope)? * unclamped)?;
         if let Some(up) = up {
-            d_x = (d_x * (wide(up)?.clamp(-limit, limit)? + f64::from(shift))?)?;
-            assign(up, &((wide(d)? * (line * sigmoid)?)? * wide(&wide(up)?.abs()?.le(limit)?)?)?)?;
+            d_x = (d_x * (to_f32(up)?.clamp(-limit, limit)? + f64::from(shift))?)?;
+            assign(up, &((to_f32(d)? * (line * sigmoid)?)? * to_f32(&to_f32(up)?.abs()?.le(limit)?)?)?)?;
         }
         assign(d, &d_x)
     }
@@ -193,15 +239,22 @@ impl Kernels for Reference {
     }
 
     fn matmul_groups(&self, c: Option<Tensor>, a: &Tensor, b: &Stack, starts: &[usize]) -> Result<Tensor> {
-        let c = c.map_or_else(|| self.zeros(&(a.dim(0)?, b.dims()[1]).into(), self.precision), Ok)?;
-        for (group, [a, c]) in b.parts(a, &c, starts)? {
-            self.matmul_add(&c, 1.0, &a, &b.get(group)?)?;
+        let c = match c {
+            Some(c) => c,
+            None => self.zeros(&(a.dim(0)?, b.dims()[1]).into(), self.precision)?,
+        };
+        for group in b.split_rows(a, &c, starts)? {
+            self.matmul_add(&group.output, 1.0, &group.input, &b.get(group.index)?)?;
         }
         Ok(c)
     }
 
     fn matmul_groups_backward(&self, d_b: &Stack, a: &Tensor, d: &Tensor, starts: &[usize]) -> Result<()> {
-        experts::matmul_groups_backward(self, d_b, a, d, starts)
+        require!(!d_b.is_transposed);
+        for group in d_b.split_rows(a, d, starts)? {
+            self.matmul_add(d_b.get(group.index)?.dense()?, 1.0, &group.input.t()?, &group.output.into())?;
+        }
+        Ok(())
     }
 
     fn combine(&self, x: &Tensor, places: &Indices, weights: &Tensor) -> Result<Tensor> {
@@ -236,8 +289,8 @@ impl Kernels for Reference {
         d: &Tensor,
         input: &DeltaInput,
         scan: &Scan,
-        gradients: [Gradient; 2],
-    ) -> Result<[Tensor; 3]> {
+        gradients: DeltaParameterGradients,
+    ) -> Result<DeltaGradients> {
         recurrent::delta_rule_backward(d, input, scan, gradients)
     }
 
@@ -267,33 +320,8 @@ impl Kernels for Reference {
         ((from_log_prob + from_entropy)? / f64::from(temperature))?.to_dtype(self.precision)
     }
 
-    fn sample(&self, logits: &Tensor, draws: &[Draw]) -> Result<Vec<SampledToken>> {
-        let draw_one = |draw @ Draw { sampling, .. }: &Draw| {
-            let temperature = sampling.stats_temperature();
-            let row = logits.narrow(0, draw.row, 1)?;
-            let scaled = (row.squeeze(0)?.to_dtype(DType::F64)? / f64::from(temperature))?;
-            let probs: Vec<f64> = log_softmax(&scaled)?.0.exp()?.to_vec1()?;
-            let mass = |tokens: &[usize]| tokens.iter().map(|&token| probs[token]).sum::<f64>();
-
-            let mut kept: Vec<usize> = (0..probs.len()).collect();
-            kept.sort_by(|&a, &b| probs[b].total_cmp(&probs[a]));
-            kept.truncate(if sampling.temperature > 0.0 { sampling.top_k.unwrap_or(usize::MAX) } else { 1 });
-            let first_to_reach = |tokens: &[usize], share: f64| {
-                let mut missing = share * mass(tokens);
-                let reached = tokens.iter().position(|&token| {
-                    missing -= probs[token];
-                    missing < 0.0
-                });
-                reached.unwrap_or(tokens.len() - 1)
-            };
-            kept.truncate(first_to_reach(&kept, sampling.top_p.into()) + 1);
-            kept.sort_unstable();
-            let token = kept[first_to_reach(&kept, draw.uniform)];
-
-            let stats = self.token_stats(&row, &[token as u32], temperature)?[0];
-            Ok(SampledToken { token: token as u32, stats, drawn_log_prob: (probs[token] / mass(&kept)).ln() as f32 })
-        };
-        draws.iter().map(draw_one).collect()
+    fn sample(&self, logits: &Tensor, requests: &[Draw]) -> Result<Vec<SampledToken>> {
+        requests.iter().map(|request| self.sample_one(logits, request)).collect()
     }
 
     fn sum_squares(&self, tensors: &[&Tensor]) -> Result<Vec<f64>> {
@@ -310,7 +338,7 @@ impl Kernels for Reference {
     }
 }
 
-fn wide(x: &Tensor) -> Result<Tensor> {
+fn to_f32(x: &Tensor) -> Result<Tensor> {
     x.to_dtype(DType::F32)
 }
 
@@ -318,22 +346,24 @@ pub(crate) fn sigmoid(x: &Tensor) -> Result<Tensor> {
     (x.neg()?.exp()? + 1.0)?.recip()
 }
 
+/// Overwrites `target` with `value`, converted to its shape and dtype.
 fn assign(target: &Tensor, value: &Tensor) -> Result<()> {
     target.slice_set(&value.reshape(target.shape())?.to_dtype(target.dtype())?.contiguous()?, 0, 0)
 }
 
+/// Subtracts each row's mean for LayerNorm, and does nothing for RMSNorm.
 fn centre(x: &Tensor, kind: NormKind) -> Result<Tensor> {
     if kind == NormKind::Layer { x.broadcast_sub(&x.mean_keepdim(1)?) } else { Ok(x.clone()) }
 }
 
-/// `x` as `[runs, width]` with a mean square of 1, and what each run was divided by.
+/// Returns `x` as `[_, norm width]` with a mean square of 1 in each row, and the divisor of each row.
 fn standardise(x: &Tensor, norm: &NormWeights) -> Result<(Tensor, Tensor)> {
-    let centred = centre(&wide(x)?.reshape(((), norm.weight.elem_count()))?, norm.kind)?;
+    let centred = centre(&to_f32(x)?.reshape(((), norm.weight.elem_count()))?, norm.kind)?;
     let spread = (centred.sqr()?.mean_keepdim(1)? + f64::from(norm.epsilon))?.sqrt()?;
     Ok((centred.broadcast_div(&spread)?, spread))
 }
 
-/// Over the last axis; also gives the log of the denominator.
+/// Returns the log-softmax over the last axis, and the log-sum-exp.
 fn log_softmax(x: &Tensor) -> Result<(Tensor, Tensor)> {
     let max = x.max_keepdim(D::Minus1)?;
     let shifted = x.broadcast_sub(&max)?;
@@ -341,38 +371,37 @@ fn log_softmax(x: &Tensor) -> Result<(Tensor, Tensor)> {
     Ok((shifted.broadcast_sub(&log_sum)?, (log_sum + max)?))
 }
 
-/// The values, and their weighted gradient in float32.
+/// Returns each row's divergence, and the float32 gradient of their weighted sum.
 pub(crate) fn divergence(
-    logits: [&Tensor; 2],
+    student: &Tensor,
+    teacher: &Tensor,
     weights: &[f32],
     kind: Divergence,
     temperature: f32,
 ) -> Result<(Vec<f32>, Tensor)> {
-    let [log_p, log_q] =
-        logits.map(|logits| Ok::<_, candle_core::Error>(log_softmax(&(logits / f64::from(temperature))?)?.0));
-    let log_p = log_p?;
-    let log_q = log_q?;
+    let (log_p, _) = log_softmax(&(student / f64::from(temperature))?)?;
+    let (log_q, _) = log_softmax(&(teacher / f64::from(temperature))?)?;
     let p = log_p.exp()?;
     let q = log_q.exp()?;
     let expect = |probs: &Tensor, x: &Tensor| (probs * x)?.sum_keepdim(1);
-    // From a derivative by the probabilities to one by the tempered logits.
+    // Turns a gradient with respect to the probabilities into one with respect to the tempered logits.
     let through_softmax = |d: &Tensor| &p * d.broadcast_sub(&expect(&p, d)?)?;
-    let gap = (&log_p - &log_q)?;
+    let log_ratio = (&log_p - &log_q)?;
     let (values, gradient) = match kind {
-        Divergence::ReverseKl => (expect(&p, &gap)?, through_softmax(&gap)?),
-        Divergence::ForwardKl => (expect(&q, &gap)?.neg()?, (&p - &q)?),
+        Divergence::ReverseKl => (expect(&p, &log_ratio)?, through_softmax(&log_ratio)?),
+        Divergence::ForwardKl => (expect(&q, &log_ratio)?.neg()?, (&p - &q)?),
         Divergence::JensenShannon => {
-            let log_mixture = (log_p.maximum(&log_q)? + ((gap.abs()?.neg()?.exp()? + 1.0)? * 0.5)?.log()?)?;
-            let [own, other] = [&log_p, &log_q].map(|log_probs| (log_probs - &log_mixture)? * 0.5);
-            let own = own?;
-            ((expect(&p, &own)? + expect(&q, &other?)?)?, through_softmax(&own)?)
+            let log_mixture = (log_p.maximum(&log_q)? + ((log_ratio.abs()?.neg()?.exp()? + 1.0)? * 0.5)?.log()?)?;
+            let p_term = ((&log_p - &log_mixture)? * 0.5)?;
+            let q_term = ((&log_q - &log_mixture)? * 0.5)?;
+            ((expect(&p, &p_term)? + expect(&q, &q_term)?)?, through_softmax(&p_term)?)
         }
     };
     let scales = (Tensor::new(weights, p.device())?.unsqueeze(1)? / f64::from(temperature))?;
     Ok((values.squeeze(1)?.to_vec1()?, gradient.broadcast_mul(&scales)?))
 }
 
-/// On the host.
+/// Finds the most likely tokens on the host.
 pub fn top_tokens(logits: &Tensor, request: &TopRequest) -> Result<TopTokens> {
     let logits: Vec<f32> = to_host(&logits.get(request.row)?)?.to_vec1()?;
     require!(request.count > 0);

@@ -41,6 +41,7 @@ fn large_products_are_exact_in_every_layout() {
         let rights = [whole(&[k, n]), whole(&[n, k]).t().unwrap()];
         for (a, b) in lefts.iter().flat_map(|a| rights.iter().map(move |b| (a, b))) {
             let want = a.matmul(b).unwrap();
+            let b = &Weight::Dense(b.clone());
             for kernels in CpuBf16::all() {
                 let c = kernels.matmul(a, b, DType::F32).unwrap();
                 assert!(floats(&c) == floats(&want), "{kernels:?}, {m} by {k} by {n}");
@@ -55,7 +56,7 @@ fn large_products_are_exact_in_every_layout() {
 fn a_row_of_a_product_does_not_depend_on_the_other_rows() {
     let rng = &mut StdRng::seed_from_u64(1);
     let a = rounded(rng, &[200, 1700]);
-    for b in [rounded(rng, &[77, 1700]).t().unwrap(), rounded(rng, &[1700, 77])] {
+    for b in [rounded(rng, &[77, 1700]).t().unwrap(), rounded(rng, &[1700, 77])].map(Weight::Dense) {
         for (kernels, dtype) in CpuBf16::all().into_iter().flat_map(|it| [(it, DType::F32), (it, DType::BF16)]) {
             let all = widened(&kernels.matmul(&a, &b, dtype).unwrap());
             for rows in [1, 9, 17, 64, 65] {
@@ -100,7 +101,7 @@ fn a_nan_is_neither_hidden_nor_left_behind() {
     for kernels in CpuBf16::all() {
         let run = |[d, query, key, value]: [Tensor; 4]| {
             let segments = [Segment { rows: 0..d.dim(0).unwrap(), context: vec![] }].into_iter().collect();
-            let product = kernels.matmul(&d.t().unwrap(), &key, DType::BF16);
+            let product = kernels.matmul(&d.t().unwrap(), &key.clone().into(), DType::BF16);
             let input = Qkv { query, key, value };
             let attended = kernels.attend(&input, heads, &segments).unwrap();
             let d = kernels.attend_backward(&d, &input, &attended, heads, &segments).unwrap();

@@ -49,7 +49,7 @@ fn a_wrong_kernel_is_named_and_replaced() {
     };
     // A product that rounds its operands, as TF32 would.
     let mut planted = Guarded::new(Arc::new(Cpu), vec!["matmul_add".into()]);
-    planted.stand_in = Box::new(Reference { device: Device::Cpu, precision: DType::F16 });
+    planted.fallback = Box::new(Reference { device: Device::Cpu, precision: DType::F16 });
 
     let verdicts = faulty(&planted);
     assert_eq!(verdicts.iter().map(|verdict| verdict.operation).collect::<Vec<_>>(), ["matmul_add"]);
@@ -103,7 +103,7 @@ fn a_tall_transposed_operand_is_regrouped_in_parts() {
     let rng = &mut StdRng::seed_from_u64(1);
     let a = random(rng, &[700, 7001]).t().unwrap();
     let b = random(rng, &[700, 9]);
-    let got = floats(&Cpu.matmul(&a, &b, DType::F32).unwrap());
+    let got = floats(&Cpu.matmul(&a, &b.clone().into(), DType::F32).unwrap());
     let want = floats(&a.matmul(&b).unwrap());
     assert!(got.len() == want.len() && got.iter().zip(want).all(|(got, want)| (got - want).abs() < 2e-4));
 }
@@ -112,7 +112,7 @@ fn a_tall_transposed_operand_is_regrouped_in_parts() {
 fn a_row_of_a_product_does_not_depend_on_the_other_rows() {
     let rng = &mut StdRng::seed_from_u64(1);
     let a = random(rng, &[200, 1000]);
-    let b = random(rng, &[77, 1000]).t().unwrap();
+    let b = Weight::Dense(random(rng, &[77, 1000]).t().unwrap());
     let all = floats(&Cpu.matmul(&a, &b, DType::F32).unwrap());
     for rows in [1, 9, 64, 65] {
         assert_eq!(floats(&Cpu.matmul(&a.narrow(0, 0, rows).unwrap(), &b, DType::F32).unwrap()), all[..rows * 77]);

@@ -44,7 +44,7 @@ impl Model {
                 // The second of two that share a tensor is written with the first.
                 Form::Stacked(Stacked { part: Part::Half(1) | Part::EverySecond(1), .. }) => continue,
                 Form::Stacked(stacked) => entry.part = Box::new(|| self.restacked(stacked).map(Holding::Whole)),
-                _ if linear.is_none() && value.dtype() != DType::U8 => {}
+                _ if linear.is_none() && !self.params.is_quantized(Id(at)) => {}
                 _ => entry.part = Box::new(move || self.merged(Id(at), linear).map(Holding::Whole)),
             }
             entries.push(entry);
@@ -70,7 +70,7 @@ impl Model {
         let first = self.params.whole(a)?;
         let second = self.params.whole(b)?;
         let (left, right) = if inputs_first { (first.t()?, second.t()?) } else { (second, first) };
-        Cpu.matmul_add(&merged, scale, &left, &right)?;
+        Cpu.matmul_add(&merged, scale, &left, &right.into())?;
         Ok(merged)
     }
 

@@ -1,8 +1,8 @@
-//! How evenly a router spreads a pack's outputs over its experts: their load, and the balancing loss.
+//! The MoE load-balancing loss, and the count of response tokens that each expert receives.
 //!
-//! The loss is `experts × Σ f P` for each sequence, where `f` is the share of its outputs that chose an expert, and `P`
-//! that expert's mean share of the scores. transformers takes the same over a whole micro-batch, so its gradient
-//! depends on how a batch is split. This one does not.
+//! The loss is `experts × Σ f P` for each sequence. `f` is the fraction of the sequence's response tokens that chose an
+//! expert, and `P` is that expert's mean normalised score. transformers computes the same over a whole micro-batch, so
+//! its gradient depends on how a batch is split. This one does not.
 
 use anyhow::Result;
 use candle_core::Tensor;
@@ -10,47 +10,60 @@ use rlhf_kernels::{Routes, Scoring};
 
 use crate::layers::layout::Backward;
 
-/// This rank's outputs of a pack, in order.
+/// The response tokens of a packed batch that this rank computes, in order.
 #[derive(Default)]
+// RENAME: ResponseRows
 pub(crate) struct Outputs {
-    /// For each: its sequence, and the row that predicts it.
+    /// The sequence of each token.
     pub sequences: Vec<u32>,
+    /// The row that predicts each token.
     pub rows: Vec<u32>,
 }
 
-/// Counts the load of the router with this index, and adds its loss's gradient to `d_logits`.
-pub(super) fn balance(
-    Backward { rt, sums, layout }: Backward,
-    (router, scoring): (usize, Scoring),
+/// Counts the experts' load at the router with index `router`, and adds the gradient of its loss to `d_logits`.
+pub(super) fn add_balance_loss(
+    back: Backward,
+    router: usize,
+    scoring: Scoring,
     logits: &Tensor,
     routes: &Routes,
     d_logits: &Tensor,
 ) -> Result<()> {
-    // Ranks that split each matrix have the same routes, and their gradients are added up.
+    let Backward { rt, layout, .. } = back;
+    // Tensor-parallel ranks have the same routes, and their gradients are summed, so only one of them adds the loss.
     if !rt.params.ranks.tensor.is_leader() {
         return Ok(());
     }
     let (rows, experts) = logits.dims2()?;
     let chosen = routes.experts.to_vec2::<u32>()?;
-    // The last block has a row for each output.
-    let row_of = |output: usize| if layout.wanted.is_some() { output } else { layout.outputs.rows[output] as usize };
-    let mut balance = sums.balance.borrow_mut();
+    // The last block has only the rows that predict a response token.
+    let row_of = |token: usize| if layout.wanted.is_some() { token } else { layout.outputs.rows[token] as usize };
+    let mut balance = back.sums.balance.borrow_mut();
+    let has_loss = balance.weight != 0.0;
+    let mut costs = vec![0.0; if has_loss { rows * experts } else { 0 }];
     let mut first = 0;
-    let mut costs = vec![0.0; if balance.weight == 0.0 { 0 } else { rows * experts }];
     for sequence in layout.outputs.sequences.chunk_by(u32::eq) {
-        let own = (first..first + sequence.len()).map(row_of);
+        let tokens = first..first + sequence.len();
+        first = tokens.end;
         let mut counts = vec![0; experts];
-        own.clone().flat_map(|row| &chosen[row]).for_each(|&expert| counts[expert as usize] += 1);
-        balance.count(router, &counts);
-        let factor = balance.weight * experts as f32 / (sequence.len() as f32).powi(2);
-        for row in own.filter(|_| balance.weight != 0.0) {
-            costs[row * experts..].iter_mut().zip(&counts).for_each(|(cost, &count)| *cost += factor * count as f32);
+        for token in tokens.clone() {
+            for &expert in &chosen[row_of(token)] {
+                counts[expert as usize] += 1;
+            }
         }
-        first += sequence.len();
+        balance.count(router, &counts);
+        if has_loss {
+            let factor = balance.weight * experts as f32 / (sequence.len() as f32).powi(2);
+            for token in tokens {
+                for (cost, &count) in costs[row_of(token) * experts..].iter_mut().zip(&counts) {
+                    *cost += factor * count as f32;
+                }
+            }
+        }
     }
     if !costs.is_empty() {
-        let (loss, d) =
-            rlhf_kernels::balance(logits, scoring, &Tensor::from_vec(costs, logits.shape(), logits.device())?)?;
+        let costs = Tensor::from_vec(costs, logits.shape(), logits.device())?;
+        let (loss, d) = rlhf_kernels::balance(logits, scoring, &costs)?;
         balance.loss += f64::from(loss);
         rt.kernels.add(d_logits, &d)?;
     }

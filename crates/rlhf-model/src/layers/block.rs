@@ -167,7 +167,7 @@ impl Block {
             _ => None,
         };
         let mlp = self.feed_forward.layer.dense().map(|mlp| &mlp.projection).filter(|it| it.linears[0].bias.is_none());
-        attention.into_iter().chain(mlp).filter_map(|projection| projection.joinable())
+        attention.into_iter().chain(mlp).filter_map(|projection| projection.fusable_weights())
     }
 
     /// About how many activations it keeps of each token.

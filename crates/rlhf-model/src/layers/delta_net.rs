@@ -1,38 +1,46 @@
-//! The gated delta-net, from `x [tokens, hidden]` to `[wanted, hidden]`:
-//! `output(silu(gate) × norm(delta_rule(silu(convolve(qkv)), interval, strength)))`, all four projections of `x`.
+//! Gated DeltaNet, from `x [tokens, hidden]` to `[output rows, hidden]`:
+//!
+//! ```text
+//! qkv, gate, strength, interval = projection(x)
+//! y = output(silu(gate) × norm(delta_rule(silu(convolve(qkv)), interval, strength)))
+//! ```
 
 use anyhow::Result;
 use candle_core::Tensor;
 use rlhf_kernels::Activation::Silu;
-use rlhf_kernels::{Cache, DeltaHeads, DeltaInput};
+use rlhf_kernels::{Cache, DeltaHeads, DeltaInput, DeltaParameterGradients};
 
 use crate::layers::convolution::Convolution;
 use crate::layers::forward::Forward;
 use crate::layers::layout::Backward;
 use crate::layers::linear::Linear;
 use crate::layers::norm::Norm;
-use crate::layers::projection::Projection;
+use crate::layers::projection::{Projection, into_array};
 use crate::layers::runtime::Runtime;
 use crate::params::Id;
 
 pub(crate) struct DeltaNet {
     pub heads: DeltaHeads,
-    /// To the queries, keys and values together; the gate; the strength; and the interval.
+    /// Projects to four results: the queries, keys and values together; the gate; the strength; and the interval.
     pub projection: Projection,
     pub convolution: Convolution,
-    /// Each `[value heads]`.
+    /// `[value heads]`, as is `interval_bias`.
     pub log_rate: Id,
     pub interval_bias: Id,
-    /// Of each value head.
+    /// Normalises each value head.
     pub norm: Norm,
     pub output: Linear,
 }
 
-/// Each `[tokens, _]`.
+/// The activations that the backward pass needs, each `[tokens, _]`.
 pub(crate) struct DeltaNetSaved {
-    projected: Vec<Tensor>,
+    /// The queries, keys and values before the convolution.
+    qkv: Tensor,
+    gate: Tensor,
+    strength: Tensor,
+    interval: Tensor,
     convolved: Tensor,
-    recalled: Tensor,
+    delta_output: Tensor,
 }
 
 impl DeltaNet {
@@ -40,51 +48,58 @@ impl DeltaNet {
         Cache::State([self.convolution.state_width(), self.heads.state_width()])
     }
 
-    fn input(&self, rt: Runtime, qkv: Tensor, projected: &[Tensor]) -> DeltaInput {
-        let strength = projected[2].clone();
-        let interval = projected[3].clone();
-        let log_rate = rt.tensor(self.log_rate);
-        let interval_bias = rt.tensor(self.interval_bias);
-        DeltaInput { heads: self.heads, qkv, interval, strength, log_rate, interval_bias }
+    fn delta_input(&self, rt: Runtime, qkv: Tensor, strength: &Tensor, interval: &Tensor) -> DeltaInput {
+        DeltaInput {
+            heads: self.heads,
+            qkv,
+            interval: interval.clone(),
+            strength: strength.clone(),
+            log_rate: rt.tensor(self.log_rate),
+            interval_bias: rt.tensor(self.interval_bias),
+        }
     }
 
     pub fn forward(&self, pass: &mut impl Forward, x: Tensor) -> Result<(Tensor, DeltaNetSaved)> {
-        let projected = pass.project(&self.projection, &x)?;
-        let convolved = self.convolution.forward(pass, &projected[0])?;
-        let qkv = pass.activate(Silu, &convolved, None)?;
-        let recalled = pass.delta_rule(&self.input(pass.runtime(), qkv, &projected))?;
-        let normed = pass.norm(Some(&self.norm), &recalled, None)?;
-        let y = pass.activate(Silu, &projected[1], Some(&normed))?;
-        Ok((pass.linear(&self.output, &pass.select(&y)?)?, DeltaNetSaved { projected, convolved, recalled }))
+        let [qkv, gate, strength, interval] = into_array(pass.project(&self.projection, &x)?)?;
+        let convolved = self.convolution.forward(pass, &qkv)?;
+        let activated = pass.activate(Silu, &convolved, None)?;
+        let delta_output = pass.delta_rule(&self.delta_input(pass.runtime(), activated, &strength, &interval))?;
+        let normed = pass.norm(Some(&self.norm), &delta_output, None)?;
+        let gated = pass.activate(Silu, &gate, Some(&normed))?;
+        let y = pass.linear(&self.output, &pass.select(&gated)?)?;
+        Ok((y, DeltaNetSaved { qkv, gate, strength, interval, convolved, delta_output }))
     }
 
-    /// From the gradient of the output to that of `x`, which is computed again once it is needed.
+    /// Returns the gradient of the input. `x` recomputes the input, and is called as late as possible to save memory.
     pub fn backward(
         &self,
-        back @ Backward { rt, sums, layout }: Backward,
+        back: Backward,
         x: impl FnOnce() -> Result<Tensor>,
-        DeltaNetSaved { projected, convolved, recalled }: DeltaNetSaved,
+        saved: DeltaNetSaved,
         d_y: &Tensor,
     ) -> Result<Tensor> {
-        let gate = &projected[1];
-        let normed = self.norm.forward(rt, &recalled, None)?;
-        let y = layout.select(rt, &rt.kernels.activate(Silu, gate, Some(&normed))?)?;
-        let d_gate = layout.select_backward(rt, self.output.backward(rt, sums, &y, d_y, None)?, gate.dim(0)?)?;
-        rt.kernels.activate_backward(Silu, &d_gate, gate, Some(&normed))?;
-        let d_recalled = normed;
-        self.norm.backward(rt, sums, &recalled, &d_recalled, None)?;
+        let Backward { rt, layout, .. } = back;
+        let DeltaNetSaved { qkv, gate, strength, interval, convolved, delta_output } = saved;
+        let normed = self.norm.forward(rt, &delta_output, None)?;
+        let gated = layout.select(rt, &rt.kernels.activate(Silu, &gate, Some(&normed))?)?;
+        let d_gated = self.output.backward(rt, back.sums, &gated, d_y, None)?;
+        let d_gate = layout.select_backward(rt, d_gated, gate.dim(0)?)?;
+        // This overwrites `normed` with its gradient.
+        rt.kernels.activate_backward(Silu, &d_gate, &gate, Some(&normed))?;
+        let d_delta_output = normed;
+        self.norm.backward(rt, back.sums, &delta_output, &d_delta_output, None)?;
 
-        let input = self.input(rt, rt.kernels.activate(Silu, &convolved, None)?, &projected);
-        let gradients = [sums.get(self.log_rate), sums.get(self.interval_bias)];
-        let [d_convolved, d_interval, d_strength] = rt.kernels.delta_rule_backward(
-            &d_recalled,
-            &input,
-            layout.scan()?,
-            gradients.each_ref().map(Option::as_ref),
-        )?;
+        let activated = rt.kernels.activate(Silu, &convolved, None)?;
+        let input = self.delta_input(rt, activated, &strength, &interval);
+        let d_log_rate = back.sums.get(self.log_rate);
+        let d_interval_bias = back.sums.get(self.interval_bias);
+        let gradients =
+            DeltaParameterGradients { log_rate: d_log_rate.as_ref(), interval_bias: d_interval_bias.as_ref() };
+        let d_input = rt.kernels.delta_rule_backward(&d_delta_output, &input, layout.scan()?, gradients)?;
+        let d_convolved = d_input.qkv;
         rt.kernels.activate_backward(Silu, &d_convolved, &convolved, None)?;
-        let d_qkv = self.convolution.backward(back, &projected[0], &d_convolved)?;
-        self.projection.backward(rt, sums, &x()?, &[d_qkv, d_gate, d_strength, d_interval])
+        let d_qkv = self.convolution.backward(back, &qkv, &d_convolved)?;
+        self.projection.backward(rt, back.sums, &x()?, &[d_qkv, d_gate, d_input.strength, d_input.interval])
     }
 
     pub fn saved_width(&self) -> usize {

@@ -1,189 +1,243 @@
-//! A mixture of experts, from `x [tokens, hidden]` to the same shape: the weighted sum of each token's chosen MLPs,
-//! plus one that all tokens share. Rows are sorted by expert, so each expert multiplies only its own.
+//! A mixture-of-experts (MoE) layer, from `x [tokens, hidden]` to the same shape. The output is the weighted sum of
+//! each token's top-k experts, plus an optional shared expert. Rows are sorted by expert, so each expert multiplies
+//! only its own.
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
-use rlhf_kernels::{Activation, Groups, Routes, Stack};
+use rlhf_kernels::{Activation, Groups, Indices, Stack};
 
+use crate::layers::expert_mlp::{ExpertMlp, ExpertMlpSaved, ExpertOps, GroupedWeights};
+use crate::layers::expert_parallel::{ExpertParallelSaved, HeldExperts};
 use crate::layers::forward::Forward;
 use crate::layers::layout::Backward;
 use crate::layers::linear::Linear;
 use crate::layers::mlp::{Mlp, MlpSaved};
-use crate::layers::router::Router;
+use crate::layers::router::{Router, RouterSaved};
 use crate::layers::runtime::Runtime;
-use crate::layers::spread::{HeldExperts, Served};
 use crate::params::{Id, Parts};
 
-/// A linear layer for each expert.
+/// One linear layer for each expert, stacked into one parameter.
+// RENAME: GroupedLinear
 pub(crate) struct Grouped {
-    /// `[experts × outputs, inputs]` and `[experts × outputs]`
+    /// `[experts × outputs, inputs]`
     pub weight: Id,
+    /// `[experts × outputs]`
     pub bias: Option<Id>,
-    /// On this rank.
+    /// The number of experts on this rank.
     pub experts: usize,
 }
 
 impl Grouped {
-    fn weights(&self, rt: Runtime) -> (Stack, Option<Tensor>) {
-        (Stack::new(rt.tensor(self.weight), self.experts).t(), self.bias.map(|bias| rt.tensor(bias)))
+    fn weights(&self, rt: Runtime) -> GroupedWeights {
+        GroupedWeights {
+            matrices: Stack::new(rt.weight(self.weight), self.experts).t(),
+            bias: self.bias.map(|bias| rt.tensor(bias)),
+        }
     }
 
-    fn forward<F: Forward>(&self, pass: &mut F, x: &Tensor, sorting: &F::Sorting) -> Result<Tensor> {
-        let (weights, bias) = self.weights(pass.runtime());
-        pass.matmul_groups(x, weights, bias, Some(sorting))
-    }
-
-    /// As [`Linear::backward`].
+    /// Works as [`Linear::backward`] does, on rows that are sorted into `groups`.
     fn backward(
         &self,
-        Backward { rt, sums, .. }: Backward,
+        back: Backward,
         x: &Tensor,
         d_y: &Tensor,
         d_x: Option<Tensor>,
         groups: &Groups,
     ) -> Result<Tensor> {
-        if let Some(d_weight) = sums.get(self.weight) {
+        let rt = back.rt;
+        if let Some(d_weight) = back.sums.get(self.weight) {
             rt.matmul_groups_backward(&Stack::new(d_weight, self.experts), d_y, x, &groups.starts)?;
         }
-        if let Some(d_bias) = self.bias.and_then(|bias| sums.get(bias)) {
+        if let Some(d_bias) = self.bias.and_then(|bias| back.sums.get(bias)) {
             rt.kernels.add_groups_backward(&d_bias, d_y, &groups.starts)?;
         }
-        rt.matmul_groups(d_x, d_y, &Stack::new(rt.tensor(self.weight), self.experts), &groups.starts)
+        rt.matmul_groups(d_x, d_y, &Stack::new(rt.weight(self.weight), self.experts), &groups.starts)
     }
 }
 
 pub(crate) struct Experts {
     pub router: Router,
     pub activation: Activation,
-    /// Of each expert, within.
+    /// The intermediate size of one expert.
     pub width: usize,
-    /// Which ranks hold which, if they are spread.
+    /// With expert parallelism, which experts each rank holds.
+    // RENAME: expert_partition
     pub spread: Option<Parts>,
     pub gate: Grouped,
     pub up: Grouped,
     pub down: Grouped,
+    /// The shared expert, which every token goes through.
     pub shared: Option<Mlp>,
-    /// Weighs the shared MLP, as a router of one expert.
+    /// Weights the shared expert's output. It is a router with one expert.
     pub shared_gate: Option<Router>,
 }
 
-/// How a pack's pairs are sorted, and what this rank's experts computed if they are spread.
+/// How the pairs of a packed batch were dispatched.
+// RENAME: PackedDispatch
 pub(crate) struct Sorted {
     pub groups: Groups,
-    pub served: Option<Served>,
+    /// With expert parallelism, what this rank's experts computed for all ranks.
+    // RENAME: expert_parallel
+    pub served: Option<ExpertParallelSaved>,
 }
 
-pub(crate) struct ExpertsSaved<Sorting> {
-    routed: (Tensor, Routes),
-    sorting: Sorting,
-    /// Each `[pairs, _]`: the gate and `up`, unless the experts are spread; and the results.
-    inner: Option<[Tensor; 2]>,
-    results: Tensor,
+/// The activations that the output and the backward pass need.
+pub(crate) struct ExpertsSaved<Dispatch> {
+    router: RouterSaved,
+    dispatch: Dispatch,
+    /// `None` after an all-to-all, in which case `dispatch` has these activations.
+    mlp: Option<ExpertMlpSaved>,
+    /// The experts' outputs, `[pairs, hidden]`, sorted by expert.
+    outputs: Tensor,
     shared: Option<MlpSaved>,
-    /// The shared MLP's weight, and its result.
-    weighed: Option<((Tensor, Routes), Tensor)>,
+    gated_shared: Option<GatedSharedExpert>,
+}
+
+/// The weight of a gated shared expert, and its output before it is weighted.
+struct GatedSharedExpert {
+    gate: RouterSaved,
+    output: Tensor,
+}
+
+/// Runs the experts' MLP as part of a forward pass.
+struct PassOps<'a, F: Forward> {
+    pass: &'a mut F,
+    dispatch: &'a F::Sorting,
+}
+
+impl<F: Forward> ExpertOps for PassOps<'_, F> {
+    fn linear(&mut self, weights: &GroupedWeights, x: &Tensor) -> Result<Tensor> {
+        self.pass.matmul_groups(x, weights.matrices.clone(), weights.bias.clone(), Some(self.dispatch))
+    }
+
+    fn activate(&mut self, activation: Activation, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+        self.pass.activate(activation, gate, Some(up))
+    }
 }
 
 impl Experts {
-    /// All of the forward pass that the backward one needs.
+    /// Runs the part of the forward pass that the backward pass needs: everything but the final weighted sum.
     pub fn expand<F: Forward>(&self, pass: &mut F, x: &Tensor) -> Result<ExpertsSaved<F::Sorting>> {
-        let routed = pass.route(&self.router, x)?;
-        let held = self.held(pass.runtime()).filter(|_| !pass.gathers_rows_for_experts());
-        let ((results, sorting), inner) = if let Some(held) = held {
-            (pass.consult(&self.router, held, x, &routed.1)?, None)
-        } else {
-            let (sorted, sorting) = pass.dispatch(&self.router, self.spread.as_ref(), x, &routed.1)?;
-            let gate = self.gate.forward(pass, &sorted, &sorting)?;
-            let up = self.up.forward(pass, &sorted, &sorting)?;
-            drop(sorted);
-            let activated = pass.activate(self.activation, &gate, Some(&up))?;
-            ((self.down.forward(pass, &activated, &sorting)?, sorting), Some([gate, up]))
+        let router = route(pass, &self.router, x)?;
+        let mlp = self.mlp(pass.runtime());
+        let mut mlp_saved = None;
+        let (outputs, dispatch) = match &self.spread {
+            Some(experts) if !pass.gathers_rows_for_experts() => {
+                let local = HeldExperts { group: pass.runtime().params.ranks.experts, experts: experts.clone(), mlp };
+                pass.consult(&self.router, local, x, &router.routes)?
+            }
+            partition => {
+                let (sorted, dispatch) = pass.dispatch(&self.router, partition.as_ref(), x, &router.routes)?;
+                let (outputs, saved) = mlp.forward(&mut PassOps { pass, dispatch: &dispatch }, sorted)?;
+                mlp_saved = Some(saved);
+                (outputs, dispatch)
+            }
         };
-        let shared = self.shared.as_ref().map(|mlp| mlp.expand(pass, x)).transpose()?;
-        let mut weighed = None;
-        if let (Some(mlp), Some(saved), Some(gate)) = (&self.shared, &shared, &self.shared_gate) {
-            weighed = Some((pass.route(gate, x)?, mlp.contract(pass, saved)?));
+
+        let mut shared = None;
+        let mut gated_shared = None;
+        if let Some(shared_mlp) = &self.shared {
+            let saved = shared_mlp.expand(pass, x)?;
+            if let Some(gate) = &self.shared_gate {
+                let gate = route(pass, gate, x)?;
+                let output = shared_mlp.contract(pass, &saved)?;
+                gated_shared = Some(GatedSharedExpert { gate, output });
+            }
+            shared = Some(saved);
         }
-        Ok(ExpertsSaved { routed, sorting, inner, results, shared, weighed })
+        Ok(ExpertsSaved { router, dispatch, mlp: mlp_saved, outputs, shared, gated_shared })
     }
 
-    /// `None` unless they are spread.
-    fn held(&self, rt: Runtime) -> Option<HeldExperts> {
-        let experts = self.spread.clone()?;
-        let layers = [&self.gate, &self.up, &self.down];
-        let group = rt.params.ranks.experts;
-        let activation = self.activation;
-        Some(HeldExperts { group, experts, activation, layers: layers.map(|layer| layer.weights(rt)) })
+    fn mlp(&self, rt: Runtime) -> ExpertMlp {
+        ExpertMlp {
+            activation: self.activation,
+            gate: self.gate.weights(rt),
+            up: self.up.weights(rt),
+            down: self.down.weights(rt),
+        }
     }
 
-    /// From the gradient of some rows' results to that of those rows, which are `input`.
-    fn backward_within(
-        &self,
-        back @ Backward { rt, .. }: Backward,
-        input: impl FnOnce() -> Result<Tensor>,
-        [gate, up]: [Tensor; 2],
-        d_results: Tensor,
-        groups: &Groups,
-    ) -> Result<Tensor> {
-        let activated = rt.kernels.activate(self.activation, &gate, Some(&up))?;
-        let d_gate = self.down.backward(back, &activated, &d_results, None, groups)?;
-        rt.kernels.activate_backward(self.activation, &d_gate, &gate, Some(&up))?;
-        drop((d_results, activated, gate));
-        let input = input()?;
-        let d_up = up;
-        let d_input = self.gate.backward(back, &input, &d_gate, None, groups)?;
-        self.up.backward(back, &input, &d_up, Some(d_input), groups)
-    }
-
+    /// Finishes the forward pass, and returns the layer's output.
     pub fn contract<F: Forward>(&self, pass: &mut F, saved: &ExpertsSaved<F::Sorting>) -> Result<Tensor> {
-        let y = pass.combine(&saved.results, &saved.routed.1.weights, Some(&saved.sorting))?;
-        let shared = match (&saved.weighed, self.shared.as_ref().zip(saved.shared.as_ref())) {
-            (Some(((_, routes), result)), _) => pass.combine(result, &routes.weights, None)?,
-            (None, Some((mlp, saved))) => mlp.contract(pass, saved)?,
-            (None, None) => return Ok(y),
+        let y = pass.combine(&saved.outputs, &saved.router.routes.weights, Some(&saved.dispatch))?;
+        let shared_output = if let Some(GatedSharedExpert { gate, output }) = &saved.gated_shared {
+            pass.combine(output, &gate.routes.weights, None)?
+        } else if let (Some(mlp), Some(saved)) = (&self.shared, &saved.shared) {
+            mlp.contract(pass, saved)?
+        } else {
+            return Ok(y);
         };
-        pass.add(&y, &shared).map(|()| y)
+        pass.add(&y, &shared_output)?;
+        Ok(y)
     }
 
-    /// From the gradient of the output to that of `x`, which is computed again once it is needed.
+    /// Returns the gradient of the input, which `x` recomputes.
     pub fn backward(
         &self,
-        back @ Backward { rt, .. }: Backward,
+        back: Backward,
         x: impl FnOnce() -> Result<Tensor>,
-        ExpertsSaved { routed, sorting, inner, results, shared, weighed }: ExpertsSaved<Sorted>,
+        saved: ExpertsSaved<Sorted>,
         d_y: &Tensor,
     ) -> Result<Tensor> {
-        let Sorted { groups: sorting, served } = sorting;
+        let kernels = back.rt.kernels;
+        let ExpertsSaved { router, dispatch, mlp, outputs, shared, gated_shared } = saved;
+        let groups = dispatch.groups;
         let x = x()?;
-        let d_weights = rt.kernels.combine_backward(d_y, &results, &sorting.places, &routed.1.weights)?;
-        let d_sorted = if let Some(Served { trade, input, gate, up }) = served {
-            let d_results = trade.send(rt.kernels, &results)?;
-            trade.bring_back(
-                rt.kernels,
-                &self.backward_within(back, || Ok(input), [gate, up], d_results, &trade.arrived)?,
-            )?
-        } else {
-            let inner = inner.context("the experts' activations were not kept")?;
-            self.backward_within(back, || Ok(rt.kernels.gather(&x, &sorting.tokens)?), inner, results, &sorting)?
-        };
-        let d_x = rt.kernels.combine(
-            &d_sorted,
-            &sorting.places,
-            &Tensor::ones(d_weights.shape(), DType::F32, x.device())?,
-        )?;
-        let mut d_x = self.router.backward(back, &x, &routed, &d_weights, d_x)?;
-        let mut d_shared = d_y.clone();
 
-        if let (Some(gate), Some((routed, result))) = (&self.shared_gate, weighed) {
-            let d_weights = rt.kernels.combine_backward(d_y, &result, &(0..x.dim(0)?).collect(), &routed.1.weights)?;
-            (d_x, d_shared) = (gate.backward(back, &x, &routed, &d_weights, d_x)?, result);
+        // This overwrites `outputs` with its gradient.
+        let d_weights = kernels.combine_backward(d_y, &outputs, &groups.places, &router.routes.weights)?;
+        let d_outputs = outputs;
+        let d_sorted = if let Some(ExpertParallelSaved { all_to_all, input, mlp }) = dispatch.served {
+            let d_received = all_to_all.dispatch(kernels, &d_outputs)?;
+            let d_input = self.mlp_backward(back, || Ok(input), mlp, d_received, &all_to_all.received)?;
+            all_to_all.combine(kernels, &d_input)?
+        } else {
+            let mlp = mlp.context("the experts' activations were not saved")?;
+            let sorted_input = || Ok(kernels.gather(&x, &groups.tokens)?);
+            self.mlp_backward(back, sorted_input, mlp, d_outputs, &groups)?
+        };
+        // Dispatch copied each token for each of its experts, so a token's gradient is the sum over its pairs.
+        let ones = Tensor::ones(d_weights.shape(), DType::F32, x.device())?;
+        let d_x = kernels.combine(&d_sorted, &groups.places, &ones)?;
+        let mut d_x = self.router.backward(back, &x, &router, &d_weights, d_x)?;
+
+        let mut d_shared = d_y.clone();
+        if let (Some(shared_gate), Some(GatedSharedExpert { gate, output })) = (&self.shared_gate, gated_shared) {
+            let in_order = Indices::from_iter(0..x.dim(0)?);
+            let d_weights = kernels.combine_backward(d_y, &output, &in_order, &gate.routes.weights)?;
+            d_x = shared_gate.backward(back, &x, &gate, &d_weights, d_x)?;
+            d_shared = output;
         }
         if let (Some(mlp), Some(saved)) = (&self.shared, shared) {
-            rt.kernels.add(&d_x, &mlp.backward(back, || Ok(x), saved, &d_shared)?)?;
+            kernels.add(&d_x, &mlp.backward(back, || Ok(x), saved, &d_shared)?)?;
         }
         Ok(d_x)
     }
 
+    /// Runs the backward pass of [`ExpertMlp::forward`], and returns the gradient of the sorted rows that `input`
+    /// gives.
+    fn mlp_backward(
+        &self,
+        back: Backward,
+        input: impl FnOnce() -> Result<Tensor>,
+        saved: ExpertMlpSaved,
+        d_outputs: Tensor,
+        groups: &Groups,
+    ) -> Result<Tensor> {
+        let kernels = back.rt.kernels;
+        let ExpertMlpSaved { gate, up } = saved;
+        let activated = kernels.activate(self.activation, &gate, Some(&up))?;
+        let d_gate = self.down.backward(back, &activated, &d_outputs, None, groups)?;
+        // This overwrites `up` with its gradient.
+        kernels.activate_backward(self.activation, &d_gate, &gate, Some(&up))?;
+        let d_up = up;
+        drop((d_outputs, activated, gate));
+        let input = input()?;
+        let d_input = self.gate.backward(back, &input, &d_gate, None, groups)?;
+        self.up.backward(back, &input, &d_up, Some(d_input), groups)
+    }
+
+    /// Returns the linear layers of the routers and of the shared expert.
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {
         let routers = [&self.router].into_iter().chain(&self.shared_gate).map(|router| &router.linear);
         routers.chain(self.shared.iter().flat_map(Mlp::linears))
@@ -191,7 +245,13 @@ impl Experts {
 
     pub fn saved_width(&self, hidden: usize) -> usize {
         let shared = self.shared.as_ref().map_or(0, |mlp| mlp.saved_width() + hidden);
-        let rows = if self.spread.is_some() { 2 } else { 1 };
-        self.router.routing.chosen * (2 * self.width + rows * hidden) + 2 * self.router.experts + shared
+        // Expert parallelism saves each pair's input as well as its output.
+        let rows_per_pair = if self.spread.is_some() { 2 } else { 1 };
+        self.router.routing.chosen * (2 * self.width + rows_per_pair * hidden) + 2 * self.router.experts + shared
     }
+}
+
+fn route(pass: &mut impl Forward, router: &Router, x: &Tensor) -> Result<RouterSaved> {
+    let (logits, routes) = pass.route(router, x)?;
+    Ok(RouterSaved { logits, routes })
 }

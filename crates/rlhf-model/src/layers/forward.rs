@@ -7,12 +7,12 @@ use rlhf_kernels::{Activation, DeltaInput, Qkv, Routes, Stack};
 
 use crate::layers::attend::Attend;
 use crate::layers::embedding::Embedding;
+use crate::layers::expert_parallel::HeldExperts;
 use crate::layers::linear::Linear;
 use crate::layers::norm::Norm;
 use crate::layers::projection::Projection;
 use crate::layers::router::Router;
 use crate::layers::runtime::Runtime;
-use crate::layers::spread::HeldExperts;
 use crate::params::Parts;
 
 /// Tensors are `[rows, _]`.

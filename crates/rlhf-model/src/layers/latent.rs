@@ -6,7 +6,7 @@
 
 use anyhow::Result;
 use candle_core::Tensor;
-use rlhf_kernels::{Groups, Qkv, Stack, concatenate};
+use rlhf_kernels::{Groups, Qkv, Stack, Weight, concatenate};
 
 use crate::layers::attend::{Attend, AttendSaved};
 use crate::layers::forward::Forward;
@@ -82,7 +82,7 @@ impl LatentSizes {
     }
 
     /// Of the keys and of the values, each `[_, latent]` for a head.
-    fn stacks(self, matrix: Tensor) -> [Stack; 2] {
+    fn stacks(self, matrix: impl Into<Weight>) -> [Stack; 2] {
         let whole = Stack::new(matrix, self.heads);
         [0..self.plain, self.plain..self.plain + self.value].map(|rows| Stack { rows, ..whole.clone() })
     }
@@ -92,7 +92,7 @@ impl LatentAttention {
     pub fn forward<F: Forward>(&self, pass: &mut F, x: Tensor) -> Result<(Tensor, LatentSaved<F::Attended>)> {
         let sizes = self.sizes;
         let tokens = x.dim(0)?;
-        let [of_keys, of_values] = sizes.stacks(pass.runtime().tensor(self.expand));
+        let [of_keys, of_values] = sizes.stacks(pass.runtime().weight(self.expand));
         let mut narrowed = None;
         let mut source = x.clone();
         if let Some((linear, norm)) = &self.narrowing {
@@ -130,7 +130,7 @@ impl LatentAttention {
     ) -> Result<Tensor> {
         let sizes = self.sizes;
         let tokens = latent.dim(0)?;
-        let [of_keys, of_values] = sizes.stacks(rt.tensor(self.expand));
+        let [of_keys, of_values] = sizes.stacks(rt.weight(self.expand));
         let d_stacks = sums.get(self.expand).map(|it| sizes.stacks(it));
         let starts = |x: &Tensor| Groups::equal(sizes.heads, x.dims()[0]);
         let by_head =

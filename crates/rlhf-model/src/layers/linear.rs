@@ -1,23 +1,26 @@
-//! A linear layer, perhaps with LoRA: from `x [tokens, inputs]` to `y [tokens, outputs]`.
+//! A linear layer with an optional LoRA adapter, from `x [tokens, inputs]` to `y [tokens, outputs]`.
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
+use rlhf_kernels::Weight;
 
 use crate::layers::runtime::Runtime;
 use crate::params::{Gradients, Id};
 
 #[derive(Clone)]
 pub(crate) struct Linear {
-    /// `[outputs, inputs]`, or the reverse with `inputs_first`.
+    /// `[outputs, inputs]`, or `[inputs, outputs]` if `inputs_first` is set, as in GPT-2's `Conv1D`.
     pub weight: Id,
     pub bias: Option<Id>,
     pub inputs_first: bool,
     pub adapter: Option<Adapter>,
-    /// Whether its inputs are copies of another rank's, so that its result must count for nothing.
+    /// Whether this rank's inputs only duplicate another rank's, as when there are more tensor-parallel ranks than
+    /// heads. The output is then multiplied by 0, so that the all-reduce counts it once.
+    // RENAME: is_redundant
     pub is_spare: bool,
 }
 
-/// LoRA: adds `scale × b a` to the weight.
+/// A LoRA adapter, which adds `scale × b × a` to the weight.
 #[derive(Clone, Copy)]
 pub(crate) struct Adapter {
     /// `[rank, inputs]`
@@ -28,12 +31,13 @@ pub(crate) struct Adapter {
 }
 
 impl Linear {
-    /// A view of the weight as `[outputs, inputs]`.
-    pub fn matrix(&self, rt: Runtime) -> Result<Tensor> {
-        let weight = rt.tensor(self.weight);
+    /// Returns a view of the weight as `[outputs, inputs]`.
+    pub fn matrix(&self, rt: Runtime) -> Result<Weight> {
+        let weight = rt.weight(self.weight);
         Ok(if self.inputs_first { weight.t()? } else { weight })
     }
 
+    /// Returns the factor of the output: 0 on a redundant rank, and 1 otherwise.
     pub fn factor(&self) -> f32 {
         if self.is_spare { 0.0 } else { 1.0 }
     }
@@ -42,44 +46,51 @@ impl Linear {
         self.forward_in(rt, x, rt.kernels.precision())
     }
 
+    /// Runs the forward pass with a result in `dtype`.
     pub fn forward_in(&self, rt: Runtime, x: &Tensor, dtype: DType) -> Result<Tensor> {
         let y = rt.matmul_in(x, &self.matrix(rt)?.t()?, dtype)?;
         if let Some(bias) = self.bias {
             rt.kernels.add(&y, &rt.tensor(bias))?;
         }
         if let Some(Adapter { a, b, scale }) = self.adapter {
-            rt.matmul_add(&y, scale, &rt.matmul(x, &rt.tensor(a).t()?)?, &rt.tensor(b).t()?)?;
+            let low_rank = rt.matmul(x, &rt.weight(a).t()?)?;
+            rt.matmul_add(&y, scale, &low_rank, &rt.weight(b).t()?)?;
         }
         rt.scale(&y, self.factor())
     }
 
-    /// Adds to the parameters' gradients, and gives that of `x`, added to `d_x` where `x` has other users.
+    /// Adds to the parameters' gradients, and returns the gradient of `x`. If `x` also feeds other layers, pass their
+    /// gradient as `d_x`, and this layer's is added to it.
     pub fn backward(
         &self,
         rt: Runtime,
-        sums: &Gradients,
+        grads: &Gradients,
         x: &Tensor,
         d_y: &Tensor,
         d_x: Option<Tensor>,
     ) -> Result<Tensor> {
         let d_y = &rt.scale(d_y, self.factor())?;
-        if let Some(d_weight) = sums.get(self.weight) {
+        if let Some(d_weight) = grads.get(self.weight) {
             let (left, right) = if self.inputs_first { (x, d_y) } else { (d_y, x) };
-            rt.matmul_add(&d_weight, 1.0, &left.t()?, right)?;
+            rt.matmul_add(&d_weight, 1.0, &left.t()?, &right.clone().into())?;
         }
-        if let Some(d_bias) = self.bias.and_then(|bias| sums.get(bias)) {
+        if let Some(d_bias) = self.bias.and_then(|bias| grads.get(bias)) {
             rt.kernels.add_rows(&d_bias, d_y)?;
         }
         let d_x = match d_x {
-            Some(d_x) => rt.matmul_add(&d_x, 1.0, d_y, &self.matrix(rt)?).map(|()| d_x)?,
+            Some(d_x) => {
+                rt.matmul_add(&d_x, 1.0, d_y, &self.matrix(rt)?)?;
+                d_x
+            }
             None => rt.matmul(d_y, &self.matrix(rt)?)?,
         };
         if let Some(Adapter { a, b, scale }) = self.adapter {
-            let d_low = rt.matmul(d_y, &rt.tensor(b))?; // [tokens, rank]
-            rt.matmul_add(&d_x, scale, &d_low, &rt.tensor(a))?;
-            if let (Some(d_a), Some(d_b)) = (sums.get(a), sums.get(b)) {
-                rt.matmul_add(&d_a, scale, &d_low.t()?, x)?;
-                rt.matmul_add(&d_b, scale, &d_y.t()?, &rt.matmul(x, &rt.tensor(a).t()?)?)?;
+            let d_low_rank = rt.matmul(d_y, &rt.weight(b))?; // [tokens, rank]
+            rt.matmul_add(&d_x, scale, &d_low_rank, &rt.weight(a))?;
+            if let (Some(d_a), Some(d_b)) = (grads.get(a), grads.get(b)) {
+                rt.matmul_add(&d_a, scale, &d_low_rank.t()?, &x.clone().into())?;
+                let low_rank = rt.matmul(x, &rt.weight(a).t()?)?;
+                rt.matmul_add(&d_b, scale, &d_y.t()?, &low_rank.into())?;
             }
         }
         Ok(d_x)

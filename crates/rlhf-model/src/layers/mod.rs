@@ -1,4 +1,8 @@
 //! The layers, each with its forward and backward pass. They know nothing of model families.
+//!
+//! In a backward pass, `d_x` is the gradient of `x`. A layer's `Saved` struct has the activations that its backward
+//! pass needs, and `saved_width` estimates their number for each token. In shapes, *output rows* are all the tokens,
+//! except in the last block, where they are only those that predict a response token.
 
 mod attend;
 mod attention;
@@ -8,6 +12,8 @@ mod convolution;
 mod decoder;
 mod delta_net;
 mod embedding;
+mod expert_mlp;
+mod expert_parallel;
 mod experts;
 mod feed_forward;
 mod forward;
@@ -20,7 +26,6 @@ mod norm;
 mod projection;
 mod router;
 mod runtime;
-mod spread;
 mod ulysses;
 
 pub(crate) use self::attend::{Attend, AttendSaved};
@@ -31,6 +36,7 @@ pub(crate) use self::convolution::{Convolution, ShortConvolution};
 pub(crate) use self::decoder::{Decoder, RopeTable};
 pub(crate) use self::delta_net::DeltaNet;
 pub(crate) use self::embedding::Embedding;
+pub(crate) use self::expert_parallel::HeldExperts;
 pub(crate) use self::experts::{Experts, Grouped, Sorted};
 pub(crate) use self::feed_forward::FeedForward;
 pub(crate) use self::forward::Forward;
@@ -44,5 +50,4 @@ pub(crate) use self::projection::Projection;
 pub(crate) use self::router::Router;
 pub use self::runtime::Flops;
 pub(crate) use self::runtime::Runtime;
-pub(crate) use self::spread::HeldExperts;
 pub(crate) use self::ulysses::Ulysses;

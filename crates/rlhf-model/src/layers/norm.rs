@@ -1,8 +1,8 @@
-//! RMS or layer normalisation of `x [tokens, _]`, over each run of the weight's length: a row, or a head.
+//! RMSNorm or LayerNorm of `x [tokens, _]`. The weight's length decides whether it normalises each row or each head.
 
 use anyhow::Result;
 use candle_core::Tensor;
-use rlhf_kernels::{NormKind, NormWeights};
+use rlhf_kernels::{NormGradients, NormKind, NormWeights};
 
 use crate::layers::runtime::Runtime;
 use crate::params::{Gradients, Id};
@@ -12,7 +12,7 @@ pub(crate) struct Norm {
     pub epsilon: f32,
     pub weight: Id,
     pub bias: Option<Id>,
-    /// The gain is the weight plus this.
+    /// Added to the weight to give the gain.
     pub offset: f32,
 }
 
@@ -23,24 +23,24 @@ impl Norm {
         NormWeights { kind: self.kind, epsilon: self.epsilon, weight, bias, offset: self.offset }
     }
 
-    /// Adds `residual` to `x` first.
+    /// Adds `residual` to `x` in place, and returns the normalised sum.
     pub fn forward(&self, rt: Runtime, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
         Ok(rt.kernels.norm(x, residual, &self.weights(rt))?)
     }
 
-    /// Turns `d`, the gradient of the output, into that of `x` plus `d_residual`.
+    /// Overwrites `d`, the gradient of the output, with the gradient of `x` plus `d_residual`.
     pub fn backward(
         &self,
         rt: Runtime,
-        sums: &Gradients,
+        grads: &Gradients,
         x: &Tensor,
         d: &Tensor,
         d_residual: Option<&Tensor>,
     ) -> Result<()> {
-        let d_weight = sums.get(self.weight);
-        let d_bias = self.bias.and_then(|bias| sums.get(bias));
+        let d_weight = grads.get(self.weight);
+        let d_bias = self.bias.and_then(|bias| grads.get(bias));
         let weights = self.weights(rt);
-        let gradients = [d_weight.as_ref(), d_bias.as_ref()];
+        let gradients = NormGradients { weight: d_weight.as_ref(), bias: d_bias.as_ref() };
         Ok(rt.kernels.norm_backward(d, d_residual, x, &weights, gradients)?)
     }
 }

@@ -1,11 +1,11 @@
-//! What a layer computes with.
+//! The parameters and kernels that a layer computes with, and the count of its FLOPs.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
-use rlhf_kernels::{Activation, Kernels, Stack};
+use rlhf_kernels::{Activation, Kernels, Stack, Weight};
 
 use crate::params::{Id, Params};
 
@@ -21,17 +21,23 @@ impl Runtime<'_> {
         self.params.tensor(id)
     }
 
-    pub fn matmul(self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    /// Returns a matrix parameter as the operand of a GEMM. Unlike [`tensor`](Self::tensor), it may be quantized.
+    pub fn weight(self, id: Id) -> Weight {
+        self.params.weight(id)
+    }
+
+    /// This and the other GEMM methods call the kernels and count the FLOPs.
+    pub fn matmul(self, a: &Tensor, b: &Weight) -> Result<Tensor> {
         self.matmul_in(a, b, self.kernels.precision())
     }
 
-    pub fn matmul_in(self, a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {
-        self.flops.add_linear(2 * (a.elem_count() * b.dim(1)?) as u64);
+    pub fn matmul_in(self, a: &Tensor, b: &Weight, dtype: DType) -> Result<Tensor> {
+        self.flops.add_linear(2 * (a.elem_count() * b.columns()?) as u64);
         Ok(self.kernels.matmul(a, b, dtype)?)
     }
 
-    pub fn matmul_add(self, c: &Tensor, scale: f32, a: &Tensor, b: &Tensor) -> Result<()> {
-        self.flops.add_linear(2 * (a.elem_count() * b.dim(1)?) as u64);
+    pub fn matmul_add(self, c: &Tensor, scale: f32, a: &Tensor, b: &Weight) -> Result<()> {
+        self.flops.add_linear(2 * (a.elem_count() * b.columns()?) as u64);
         Ok(self.kernels.matmul_add(c, scale, a, b)?)
     }
 
@@ -45,18 +51,19 @@ impl Runtime<'_> {
         Ok(self.kernels.matmul_groups_backward(d_b, a, d, starts)?)
     }
 
-    /// Makes `x` the sum of the shares of the ranks that split each matrix.
+    /// All-reduces `x` in place over the tensor-parallel group.
+    // RENAME: all_reduce
     pub fn sum_shares(self, x: &Tensor) -> Result<()> {
         self.params.ranks.tensor.sum_in_place(x)
     }
 
-    /// `x` itself if the factor is 1.
+    /// Returns `factor × x`, which is `x` itself, and no copy, if the factor is 1.
     pub fn scale(self, x: &Tensor, factor: f32) -> Result<Tensor> {
         Ok(if factor == 1.0 { x.clone() } else { self.kernels.activate(Activation::Linear(factor), x, None)? })
     }
 }
 
-/// Counts of floating-point operations.
+/// Running counts of a model's floating-point operations.
 #[derive(Default)]
 pub struct Flops {
     linear: AtomicU64,
@@ -64,12 +71,12 @@ pub struct Flops {
 }
 
 impl Flops {
-    /// Those of the linear layers, so far.
+    /// Returns the FLOPs of the linear layers, including any recomputation.
     pub fn linear(&self) -> u64 {
         self.linear.load(Relaxed)
     }
 
-    /// As MFU counts them: with attention, and without what is computed a second time to save memory.
+    /// Returns the FLOPs that MFU counts: linear layers and attention, without recomputation.
     pub fn useful(&self) -> u64 {
         self.useful.load(Relaxed)
     }
@@ -83,6 +90,8 @@ impl Flops {
         self.useful.fetch_add(count, Relaxed);
     }
 
+    /// Runs `work`, which recomputes activations, without counting its FLOPs as useful.
+    // RENAME: recomputing
     pub(crate) fn repeat<T>(&self, work: impl FnOnce() -> T) -> T {
         let before = self.useful();
         let result = work();

@@ -1,4 +1,4 @@
-//! The parameters that a model asks for, and their starting values.
+//! The parameters that an architecture declares, and their initial values.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use candle_core::{DType, Device, Tensor};
 use rand::Rng;
 use rlhf_core::Sharded;
-use rlhf_kernels::{Kernels, quantize};
+use rlhf_kernels::{Kernels, Weight, quantize};
 
 use crate::hardware::Hardware;
 use crate::params::form::Form;
@@ -14,120 +14,164 @@ use crate::params::working::WorkingCopies;
 use crate::params::{Hold, Parameter, Params, Place, Split};
 use crate::ranks::Ranks;
 
-/// A parameter that has no value yet.
+/// The declaration of a parameter, before it has a value.
+// RENAME: ParamSpec
 pub(crate) struct Spec {
     pub name: String,
-    /// Another name that it may be stored under.
+    /// Another name that a checkpoint may store it under.
     pub alias: Option<&'static str>,
-    /// When it is whole.
+    /// The full shape, before it is divided among ranks.
     pub shape: Vec<usize>,
     pub split: Split,
-    /// Those that it may be stored in. It is written in the first.
+    /// The forms that a checkpoint may store it in. Export writes the first.
     pub forms: Vec<Form>,
     pub init: Init,
     pub trainable: bool,
+    /// The block that it belongs to, or the number of blocks if it is outside them.
     pub unit: usize,
-    /// Whether rounding it would change more than itself, as a router's choice.
+    /// Whether it must not be quantized, because rounding would change a discrete choice, as in a router.
+    // RENAME: is_precision_sensitive
     pub is_delicate: bool,
     pub is_int8: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Init {
+    /// Read from the checkpoint, which must have it.
     Stored,
-    /// Stored if the checkpoint has it, else zeros.
+    /// Read from the checkpoint if that has it, and zeros otherwise.
     StoredOrZeros,
     Zeros,
-    /// Uniform within ±1/√inputs, as peft starts an adapter's first matrix.
+    /// Uniform within ±1/√inputs, as peft initialises LoRA's `A` matrix.
     Uniform,
 }
 
+/// Where a model's parameters are stored.
+pub(crate) struct Placement {
+    pub kernels: Arc<dyn Kernels>,
+    pub ranks: Ranks,
+    /// Whether the weights are kept in host memory while the model is not in use.
+    pub offload: bool,
+}
+
 impl Params {
-    /// The frozen tensors of `share` are used in place of a second copy. `stored` gives what this rank holds of a
-    /// parameter.
+    /// Loads or initialises each parameter. `stored` reads this rank's part of one from the checkpoint. A frozen
+    /// parameter that `share` also has is shared with it, and not loaded again.
     pub fn new(
         specs: Vec<Spec>,
-        (kernels, ranks, offload): (Arc<dyn Kernels>, Ranks, bool),
+        placement: Placement,
         share: Option<&Self>,
         rng: &mut impl Rng,
         mut stored: impl FnMut(&Spec, &Place) -> Result<Option<Tensor>>,
     ) -> Result<Self> {
-        let mut units = vec![Vec::new(); specs.iter().map(|spec| spec.unit + 1).max().unwrap_or(0)];
+        let Placement { kernels, ranks, offload } = &placement;
+        let hardware = Hardware::of(&**kernels);
+        let unit_count = specs.iter().map(|spec| spec.unit + 1).max().unwrap_or(0);
+        let mut units = vec![Vec::new(); unit_count];
         let mut all = Vec::new();
         let mut places = Vec::new();
-        let hardware = Hardware::of(&*kernels);
+        let mut quantized = Vec::new();
         for spec in specs {
-            let place = Place::new(spec.shape.clone(), spec.split.clone(), &ranks);
-            let mut frozen = share.iter().flat_map(|other| &other.all).filter(|other| !other.trainable);
-            let value = match frozen.find(|other| !spec.trainable && other.name == spec.name) {
-                Some(shared) => shared.value.clone(),
-                None => {
-                    let part = spec.value(&place, hardware, rng, &mut stored)?;
-                    if offload { kernels.park(&part)? } else { kernels.fetch(&part)? }
-                }
+            let place = Place::new(spec.shape.clone(), spec.split.clone(), ranks);
+            let weight = match share.and_then(|other| other.shareable(&spec)) {
+                Some(shared) => shared,
+                None => match spec.initial_value(&place, hardware, rng, &mut stored)? {
+                    Weight::Dense(tensor) if *offload => kernels.park(&tensor)?.into(),
+                    Weight::Dense(tensor) => kernels.fetch(&tensor)?.into(),
+                    // Only the CPU kernels read int8, so it stays on the host.
+                    int8 @ Weight::Int8(_) => int8,
+                },
             };
             units[spec.unit].push(all.len());
             places.push(place);
-            all.push(Parameter { name: spec.name, value, trainable: spec.trainable });
+            all.push(Parameter { name: spec.name, value: weight.storage().clone(), trainable: spec.trainable });
+            quantized.push(if let Weight::Dense(_) = weight { None } else { Some(weight) });
         }
-        Ok(Self { offload, ..Self::of(all, places, units, kernels, ranks) })
+        Ok(Self::from_parts(all, places, quantized, units, placement))
     }
 
-    fn of(
+    /// Returns this model's parameter of the same name as `spec`, if both are frozen.
+    fn shareable(&self, spec: &Spec) -> Option<Weight> {
+        if spec.trainable {
+            return None;
+        }
+        let index = self.all.iter().position(|parameter| !parameter.trainable && parameter.name == spec.name)?;
+        Some(self.quantized[index].clone().unwrap_or_else(|| self.all[index].value.clone().into()))
+    }
+
+    fn from_parts(
         all: Vec<Parameter>,
         places: Vec<Place>,
+        quantized: Vec<Option<Weight>>,
         units: Vec<Vec<usize>>,
-        kernels: Arc<dyn Kernels>,
-        ranks: Ranks,
+        placement: Placement,
     ) -> Self {
-        let working = WorkingCopies::new(all.len(), units.len()).into();
-        let hold = Hold::Nothing;
-        let (joinable, [offload, is_replica]) = Default::default();
-        Self { all, places, units, joinable, kernels, ranks, offload, hold, is_replica, working }
+        Self {
+            working: WorkingCopies::new(all.len(), units.len()).into(),
+            all,
+            places,
+            quantized,
+            units,
+            joinable: Vec::new(),
+            kernels: placement.kernels,
+            ranks: placement.ranks,
+            offload: placement.offload,
+            hold: Hold::Nothing,
+            is_replica: false,
+        }
     }
 
-    /// Other values for the same parameters, to sample with.
+    /// Returns the parameters of a replica that samples with the values in `all`. Quantized weights are frozen, so the
+    /// replica shares them.
     pub fn replica(&self, all: Vec<Parameter>, places: Vec<Place>, kernels: Arc<dyn Kernels>, ranks: Ranks) -> Self {
-        Self { hold: self.hold, is_replica: true, ..Self::of(all, places, self.units.clone(), kernels, ranks) }
+        let placement = Placement { kernels, ranks, offload: false };
+        let replica = Self::from_parts(all, places, self.quantized.clone(), self.units.clone(), placement);
+        Self { hold: self.hold, is_replica: true, ..replica }
     }
 }
 
 impl Spec {
-    /// In this rank's slice.
+    /// Returns the number of elements in this rank's partition.
     pub fn elements(&self) -> usize {
         self.split.shape(&self.shape).iter().product()
     }
 
-    /// In a model of so many `layers`. The embedding and the head are few weights, and suffer most from rounding.
+    /// Whether `model.int8` quantizes it, in a model with `layers` blocks. The embedding and the head are excluded,
+    /// because they are a small part of the weights and suffer most from rounding.
+    // RENAME: can_be_int8
     pub fn suits_int8(&self, layers: usize) -> bool {
         !self.trainable && self.shape.len() == 2 && self.unit < layers && !self.is_delicate
     }
 
-    /// What this rank holds of it.
-    fn value(
+    /// Returns this rank's part of the initial value, on the host.
+    fn initial_value(
         &self,
         place: &Place,
         hardware: Hardware,
         rng: &mut impl Rng,
         stored: impl FnOnce(&Self, &Place) -> Result<Option<Tensor>>,
-    ) -> Result<Tensor> {
+    ) -> Result<Weight> {
         let zeros = || Tensor::zeros(place.held_shape(Sharded::Parameters), DType::F32, &Device::Cpu);
-        Ok(match self.init {
+        let dense = match self.init {
             Init::Zeros => zeros()?,
             Init::Uniform => place.part(Sharded::Parameters, uniform(&self.shape, rng)?)?,
-            init => match stored(self, place)? {
+            Init::Stored | Init::StoredOrZeros => match stored(self, place)? {
                 Some(tensor) if self.trainable || self.shape.len() != 2 => tensor.to_dtype(DType::F32)?,
-                Some(matrix) if self.is_int8 => quantize(&matrix)?,
+                Some(matrix) if self.is_int8 => return Ok(quantize(&matrix)?),
                 Some(matrix) if hardware.reads_as_stored() => matrix,
                 Some(matrix) => matrix.to_dtype(hardware.precision)?,
-                None if init == Init::StoredOrZeros => zeros()?,
-                None => bail!("the tensor `{}` is missing", self.forms[0].tensors(&self.name, &self.shape)[0].0),
+                None if self.init == Init::StoredOrZeros => zeros()?,
+                None => {
+                    let (name, _) = &self.forms[0].tensors(&self.name, &self.shape)[0];
+                    bail!("the tensor `{name}` is missing")
+                }
             },
-        })
+        };
+        Ok(Weight::Dense(dense))
     }
 }
 
-/// Within ±1/√n, where n is the last dimension.
+/// Returns values that are uniform within ±1/√n, where n is the last dimension.
 pub(crate) fn uniform(shape: &[usize], rng: &mut impl Rng) -> Result<Tensor> {
     let bound = (shape[shape.len() - 1] as f32).powf(-0.5);
     let values: Vec<f32> = (0..shape.iter().product()).map(|_| rng.random_range(-bound..bound)).collect();

@@ -1,5 +1,8 @@
-//! A model's parameters, under transformers' names and in its layouts but for [experts](form), and where they live: in which precision, on
-//! which device and on which rank. Layers refer to them by index.
+//! A model's parameters, and where they are stored: in which precision, on which device and on which rank. They have
+//! transformers' names and layouts, except for the [experts](form). Layers refer to them by [`Id`].
+//!
+//! A rank's *partition* of a parameter is what tensor and expert parallelism leave it. FSDP and ZeRO then cut that
+//! partition into *shards*.
 
 mod balance;
 pub mod form;
@@ -14,13 +17,13 @@ mod working;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
-use candle_core::{DType, Tensor};
+use candle_core::Tensor;
 use rlhf_core::Sharded;
-use rlhf_kernels::{Kernels, dequantize};
+use rlhf_kernels::{Kernels, Weight};
 
 pub use self::balance::ExpertLoad;
 pub use self::gradients::Gradients;
-pub(crate) use self::init::{Init, Spec};
+pub(crate) use self::init::{Init, Placement, Spec};
 pub(crate) use self::parts::Parts;
 pub(crate) use self::place::{Place, Split};
 pub(crate) use self::walk::Activity;
@@ -28,37 +31,47 @@ pub use self::walk::Hold;
 use self::working::WorkingCopies;
 use crate::ranks::Ranks;
 
-/// An index into a model's parameters. A tied weight is one index used twice.
+/// An index into a model's parameters. Tied weights use one index twice.
 #[derive(Clone, Copy, Debug, PartialEq)]
+// RENAME: ParamId
 pub(crate) struct Id(pub usize);
 
 #[derive(Clone, Debug)]
 pub struct Parameter {
     pub name: String,
-    /// float32, unless it is a frozen matrix, which is as passes read it. It is this rank's slice, or its shard of
-    /// that; where weights are offloaded, on the host. It is only ever changed in place.
+    /// This rank's partition, or its shard of that. It is on the host if the weights are offloaded, and is only ever
+    /// changed in place.
+    ///
+    /// It is float32, except that a frozen matrix is stored in the format that the kernels read. For a quantized matrix
+    /// this is only the [storage](Weight::storage) of its [`Weight`].
     pub value: Tensor,
     pub trainable: bool,
 }
 
 pub(crate) struct Params {
     pub all: Vec<Parameter>,
-    /// Of each parameter.
+    /// How each parameter is divided among the ranks.
     pub places: Vec<Place>,
-    /// The parameters of each *unit*: each block, and last all that lies outside the blocks.
+    /// For each parameter, its values and scales if it is quantized.
+    quantized: Vec<Option<Weight>>,
+    /// The parameters of each *unit*, which are gathered and reduced together, as in FSDP. Each block is a unit, and
+    /// the last unit has everything outside the blocks.
     pub units: Vec<Vec<usize>>,
-    /// For each block, the groups of matrices that decoding can multiply as one.
+    /// For each block, the groups of matrices that a decode step can multiply in one fused GEMM.
+    // RENAME: fusable
     pub joinable: Vec<Vec<Vec<Id>>>,
     pub kernels: Arc<dyn Kernels>,
     pub ranks: Ranks,
+    /// Whether the weights are kept in host memory while the model is not in use.
     pub offload: bool,
     pub hold: Hold,
+    /// Whether this is the copy of the model that samples asynchronous rollouts.
     pub is_replica: bool,
     working: Mutex<WorkingCopies>,
 }
 
 impl Params {
-    /// The last unit, whose index is also the count of blocks.
+    /// Returns the index of the unit outside the blocks, which is also the number of blocks.
     fn outer_unit(&self) -> usize {
         self.units.len() - 1
     }
@@ -71,14 +84,30 @@ impl Params {
         self.all.iter().zip(&self.places).filter(|(parameter, _)| parameter.trainable)
     }
 
-    /// Whether any parameter's are sharded.
+    /// Whether `what` is sharded among data-parallel ranks.
+    // RENAME: is_sharded
     pub fn divides(&self, what: Sharded) -> bool {
         self.ranks.dense.divides(what)
     }
 
-    /// One parameter's own values on the host, gathered if need be.
-    pub fn whole(&self, Id(at): Id) -> Result<Tensor> {
-        let value = &self.all[at].value;
-        if value.dtype() == DType::U8 { Ok(dequantize(value)?) } else { self.places[at].gather(value) }
+    /// Returns one parameter's full tensor on the host, after gathering or dequantizing it.
+    // RENAME: full_tensor
+    pub fn whole(&self, Id(index): Id) -> Result<Tensor> {
+        match &self.quantized[index] {
+            Some(weight) => Ok(weight.to_dense()?),
+            None => self.places[index].gather(&self.all[index].value),
+        }
+    }
+
+    pub fn is_quantized(&self, Id(index): Id) -> bool {
+        self.quantized[index].is_some()
+    }
+
+    /// Returns a matrix as the operand of a GEMM, under the same conditions as [`tensor`](Self::tensor).
+    pub fn weight(&self, id: Id) -> Weight {
+        match &self.quantized[id.0] {
+            Some(weight) => weight.clone(),
+            None => Weight::Dense(self.tensor(id)),
+        }
     }
 }

@@ -11,7 +11,7 @@ use anyhow::Result;
 use candle_core::{DType, Tensor};
 use rlhf_core::Sharded;
 use rlhf_dist::Transfer;
-use rlhf_kernels::Fetching;
+use rlhf_kernels::{Fetching, Weight};
 
 use crate::hardware::Hardware;
 use crate::params::shard::assemble;
@@ -78,9 +78,9 @@ impl Params {
         (working.fetching, working.prefetched) = (None, None);
     }
 
-    /// The matrix of this weight and the others of its [group](Self::joinable).
-    pub fn joint(&self, Id(first): Id) -> Option<Tensor> {
-        self.working().joints.get(&first).cloned()
+    /// Returns the fused matrix of the [group](Self::joinable) that starts with this weight, if it has been fused.
+    pub fn fused_weight(&self, Id(first): Id) -> Option<Weight> {
+        self.working().joints.get(&first).cloned().map(Weight::Dense)
     }
 
     /// The groups of a unit that are worth joining: the CPU's products gain nothing, and shards are flat.

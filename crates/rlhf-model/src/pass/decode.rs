@@ -112,9 +112,9 @@ impl<'a> DecodeStep<'a> {
             self.add(y, &rt.tensor(bias))?;
         }
         if let Some(Adapter { a, b, scale }) = linear.adapter {
-            let first = rt.tensor(a).t()?;
-            let low = self.compute((self.rows, first.dim(1)?), |c| Op::Matmul { c, a: x.clone(), b: first })?;
-            self.emit(Op::MatmulAdd { c: y.clone(), scale, a: low, b: rt.tensor(b).t()? })?;
+            let down = rt.weight(a).t()?;
+            let low_rank = self.compute((self.rows, down.columns()?), |c| Op::Matmul { c, a: x.clone(), b: down })?;
+            self.emit(Op::MatmulAdd { c: y.clone(), scale, a: low_rank, b: rt.weight(b).t()? })?;
         }
         Ok(())
     }
@@ -170,7 +170,8 @@ impl Forward for DecodeStep<'_> {
     }
 
     fn linear(&mut self, linear: &Linear, x: &Tensor) -> Result<Tensor> {
-        let y = self.buffer((self.rows, linear.matrix(self.runtime())?.dim(0)?))?;
+        let (outputs, _) = linear.matrix(self.runtime())?.dims2()?;
+        let y = self.buffer((self.rows, outputs))?;
         self.linear_into(linear, x, &y)?;
         self.scale(&y, linear.factor())
     }
@@ -181,14 +182,18 @@ impl Forward for DecodeStep<'_> {
         if group.size() > 1 { self.together(move || group.sum_in_place(&x)) } else { Ok(()) }
     }
 
-    /// From one product, if the weights lie together.
+    /// Uses one fused GEMM if the weights are adjacent in memory.
     fn project(&mut self, projection: &Projection, x: &Tensor) -> Result<Vec<Tensor>> {
-        let whole = match self.model.params.joint(projection.linears[0].weight).map(|joint| joint.t()).transpose()? {
-            _ if projection.is_fused() => self.linear(&projection.linears[0], x)?,
-            Some(b) => self.compute((self.rows, b.dim(1)?), |c| Op::Matmul { c, a: x.clone(), b })?,
-            None => return projection.linears.iter().map(|linear| self.linear(linear, x)).collect(),
+        let first = &projection.linears[0];
+        let fused = if projection.is_fused() {
+            self.linear(first, x)?
+        } else if let Some(weight) = self.model.params.fused_weight(first.weight) {
+            let b = weight.t()?;
+            self.compute((self.rows, b.columns()?), |c| Op::Matmul { c, a: x.clone(), b })?
+        } else {
+            return projection.linears.iter().map(|linear| self.linear(linear, x)).collect();
         };
-        projection.columns(&whole)
+        projection.columns(&fused)
     }
 
     fn activate(&mut self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {

@@ -6,8 +6,8 @@ use candle_core::{DType, Tensor};
 use super::{SEQUENCE, Timer};
 use crate::check::ModelShape;
 use crate::{
-    Attended, Before, Cache, DecodeBatch, DecodeRow, DeltaHeads, DeltaInput, Groups, Kernels, Op, Routing, Sampling,
-    Scan, Stack, Token,
+    Attended, Before, Cache, DecodeBatch, DecodeRow, DeltaHeads, DeltaInput, DeltaParameterGradients, Groups, Kernels,
+    Op, Routing, Sampling, Scan, Stack, Token,
 };
 
 const EXPERTS: usize = 32;
@@ -44,15 +44,16 @@ impl Timer<'_> {
         let x = self.activations(hidden)?;
         let pairs = self.inputs.activations(&[places.len(), hidden], 1.0)?;
         let d = self.inputs.activations(&[places.len(), width], 1.0)?;
-        let sum = Stack::new(self.inputs.floats(&[EXPERTS * width, hidden], 1.0)?, EXPERTS);
-        let weights = Stack::new(sum.matrix.to_dtype(x.dtype())?, EXPERTS).t();
+        let matrix = self.inputs.floats(&[EXPERTS * width, hidden], 1.0)?;
+        let weights = Stack::new(matrix.to_dtype(x.dtype())?, EXPERTS).t();
+        let d_weights = Stack::new(matrix.clone(), EXPERTS);
         let flops = 2 * pairs.elem_count() * width;
-        self.measure(["matmul_groups", ""], flops, &[&pairs, &weights.matrix, &d], |k| {
+        self.measure(["matmul_groups", ""], flops, &[&pairs, weights.matrix.storage(), &d], |k| {
             k.matmul_groups(None, &pairs, &weights, &starts)
         })?;
-        let moved = [&pairs, &d, &sum.matrix, &sum.matrix];
+        let moved = [&pairs, &d, &matrix, &matrix];
         self.measure(["matmul_groups_backward", ""], flops, &moved, |k| {
-            k.matmul_groups_backward(&sum, &d, &pairs, &starts)
+            k.matmul_groups_backward(&d_weights, &d, &pairs, &starts)
         })?;
         let biases = self.inputs.floats(&[EXPERTS * width], 1.0)?;
         self.measure(["add_groups", ""], 0, &[&d; 2], |k| k.add_groups(&d, &biases, &starts))?;
@@ -124,7 +125,7 @@ impl Timer<'_> {
         let flops = 6 * self.tokens * heads.state_width();
         self.measure(["delta_rule", ""], flops, &[&x, &d], |k| k.delta_rule(&input, &states, &scan))?;
         self.measure(["delta_rule_backward", ""], 2 * flops, &[&x, &x, &d], |k| {
-            k.delta_rule_backward(&d, &input, &scan, [None; 2])
+            k.delta_rule_backward(&d, &input, &scan, DeltaParameterGradients::default())
         })
     }
 }

@@ -10,8 +10,8 @@ use candle_core::{DType, Tensor};
 
 use super::{Inputs, ModelShape, Sizes};
 use crate::{
-    Activation, AdamStep, Cache, CacheQkv, DecodeBatch, DecodeRow, Draw, Indices, Kernels, NormKind, NormWeights, Op,
-    PAGE, Qkv, Rope, Sampling, Segment, Segments, Token, TokenGradient, TopRequest,
+    Activation, AdamStep, Cache, CacheQkv, DecodeBatch, DecodeRow, Draw, Indices, Kernels, NormGradients, NormKind,
+    NormWeights, Op, PAGE, Qkv, Rope, Sampling, Segment, Segments, Token, TokenGradient, TopRequest, Weight,
 };
 
 /// Of each measurement, in seconds.
@@ -103,10 +103,13 @@ impl Timer<'_> {
             let x = self.activations(inputs)?;
             let d = self.activations(outputs)?;
             let sum = self.inputs.floats(&[outputs, inputs], 1.0)?;
-            let weight = sum.to_dtype(precision)?.t()?;
+            let weight = Weight::Dense(sum.to_dtype(precision)?.t()?);
+            let saved_input = Weight::Dense(x.clone());
             let flops = 2 * self.tokens * inputs * outputs;
-            self.measure(["matmul", of], flops, &[&x, &weight, &d], |k| k.matmul(&x, &weight, precision))?;
-            self.measure(["matmul_add", of], flops, &[&x, &d, &sum, &sum], |k| k.matmul_add(&sum, 1.0, &d.t()?, &x))?;
+            self.measure(["matmul", of], flops, &[&x, weight.storage(), &d], |k| k.matmul(&x, &weight, precision))?;
+            self.measure(["matmul_add", of], flops, &[&x, &d, &sum, &sum], |k| {
+                k.matmul_add(&sum, 1.0, &d.t()?, &saved_input)
+            })?;
         }
         Ok(())
     }
@@ -147,7 +150,8 @@ impl Timer<'_> {
         self.measure(["scatter", ""], 0, &[&x; 2], |k| k.scatter(&x, &rows, &y))?;
         self.measure(["scatter_add", ""], 0, &[&x, &wide, &wide], |k| k.scatter_add(&wide, &rows, &x))?;
         self.measure(["norm", ""], 0, &[&x; 2], |k| k.norm(&x, None, &norm))?;
-        self.measure(["norm_backward", ""], 0, &[&x; 3], |k| k.norm_backward(&y, None, &x, &norm, [Some(&sum), None]))?;
+        let gradients = NormGradients { weight: Some(&sum), bias: None };
+        self.measure(["norm_backward", ""], 0, &[&x; 3], |k| k.norm_backward(&y, None, &x, &norm, gradients))?;
 
         let query = self.activations(heads.query_width())?;
         let frequencies = self.inputs.floats(&[heads.size / 2], 1.0)?;
@@ -171,11 +175,11 @@ impl Timer<'_> {
         let ModelShape { hidden, vocabulary, .. } = self.model;
         let rows = self.tokens.div_ceil(8);
         let x = self.inputs.activations(&[rows, hidden], 0.2)?;
-        let head = self.inputs.activations(&[vocabulary, hidden], 0.2)?.t()?;
+        let head = Weight::Dense(self.inputs.activations(&[vocabulary, hidden], 0.2)?.t()?);
         let logits = self.inputs.reference.matmul(&x, &head, DType::F32)?;
         let targets = self.inputs.rows(rows, vocabulary);
         let flops = 2 * rows * hidden * vocabulary;
-        self.measure(["matmul", "logits"], flops, &[&head, &logits], |k| k.matmul(&x, &head, DType::F32))?;
+        self.measure(["matmul", "logits"], flops, &[head.storage(), &logits], |k| k.matmul(&x, &head, DType::F32))?;
         self.measure(["token_stats", ""], 0, &[&logits], |k| k.token_stats(&logits, &targets, 1.0))?;
         for (of, top_p) in [("", 1.0), ("top-p", 0.9)] {
             let sampling = Sampling { temperature: 1.0, top_k: None, top_p };
