@@ -1,12 +1,11 @@
-//! SIGINT, SIGTERM and SIGHUP ask a run to save and stop. Work that has changed no weight is dropped at its next
-//! [`check`].
+//! Handles SIGINT, SIGTERM and SIGHUP, which ask a run to save and stop. Work that has not changed any weight is
+//! abandoned at its next [`check`].
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-
 use signal_hook::consts::{SIGHUP, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::signal_name;
@@ -14,18 +13,21 @@ use signal_hook::low_level::signal_name;
 use crate::group::Group;
 use crate::process::stop_signals;
 
+/// The first stop signal that this process received, or 0.
 static SIGNAL: AtomicI32 = AtomicI32::new(0);
-static HOLDS: AtomicUsize = AtomicUsize::new(0);
+/// While this count is above zero, [`check`] ignores signals.
+static DEFERRALS: AtomicUsize = AtomicUsize::new(0);
 
-/// Launchers and `timeout` deliver one request several times over. Only a later one means "now", and never
-/// the closing of a terminal.
-const ECHO: Duration = Duration::from_secs(1);
+/// Launchers and `timeout` deliver one signal several times, so a repeat within this window is ignored. A later repeat
+/// means "stop now", unless it is SIGHUP, which only says that the terminal was closed.
+const DUPLICATE_WINDOW: Duration = Duration::from_secs(1);
 
+/// The error with which a run stops after a signal. It holds the signal's number.
 #[derive(Debug)]
 pub struct Interrupted(i32);
 
 impl Interrupted {
-    /// As a shell reports a process that the signal ended.
+    /// The exit status that a shell reports for a process that this signal killed.
     pub fn exit_code(&self) -> u8 {
         128 + self.0 as u8
     }
@@ -39,15 +41,18 @@ impl fmt::Display for Interrupted {
 
 impl std::error::Error for Interrupted {}
 
-/// Calls `when_asked` at the first signal, and `when_urged` at a later one.
-pub fn listen(world: Group, when_asked: fn(), when_urged: fn(Interrupted)) -> Result<()> {
+/// Starts listening for stop signals. Calls `on_first` for the first one, and `on_repeat` if the user sends another.
+/// Later calls of this function do nothing.
+pub fn listen(world: Group, on_first: fn(), on_repeat: fn(Interrupted)) -> Result<()> {
     static IS_LISTENING: AtomicBool = AtomicBool::new(false);
     if IS_LISTENING.swap(true, Ordering::Relaxed) {
         return Ok(());
     }
-    // One of several ranks cannot leave by itself.
-    HOLDS.fetch_add(usize::from(world.size() > 1), Ordering::Relaxed);
-    // Caught, SIGXFSZ lets a write past a file size limit fail like one to a full disk.
+    // One rank of several must not stop by itself, so only `check_all_ranks` may report the signal.
+    if world.size() > 1 {
+        DEFERRALS.fetch_add(1, Ordering::Relaxed);
+    }
+    // Catching SIGXFSZ makes a write beyond the file size limit return an error, as a write to a full disk does.
     let mut signals = Signals::new(stop_signals().into_iter().chain([SIGXFSZ])).context("cannot listen for signals")?;
     std::thread::spawn(move || {
         let mut first: Option<Instant> = None;
@@ -55,26 +60,27 @@ pub fn listen(world: Group, when_asked: fn(), when_urged: fn(Interrupted)) -> Re
             if first.is_none() {
                 first = Some(Instant::now());
                 SIGNAL.store(signal, Ordering::Relaxed);
-                when_asked();
-            } else if signal != SIGHUP && first.is_some_and(|first| first.elapsed() > ECHO) {
-                when_urged(Interrupted(signal));
+                on_first();
+            } else if signal != SIGHUP && first.is_some_and(|first| first.elapsed() > DUPLICATE_WINDOW) {
+                on_repeat(Interrupted(signal));
             }
         }
     });
     Ok(())
 }
 
-/// Fails if this process has had a signal, and may stop here.
+/// Fails with [`Interrupted`] if this process has received a stop signal and may stop here.
 pub fn check() -> Result<()> {
-    if HOLDS.load(Ordering::Relaxed) > 0 { Ok(()) } else { agree(Group::default()) }
+    if DEFERRALS.load(Ordering::Relaxed) > 0 { Ok(()) } else { agree(Group::default()) }
 }
 
-/// Whether this process has had a signal, whether or not it may stop yet.
+/// Whether this process has received a stop signal, even if it may not stop yet.
 pub fn is_signalled() -> bool {
     SIGNAL.load(Ordering::Relaxed) != 0
 }
 
-/// Fails on every rank if any has had a signal.
+/// Fails with [`Interrupted`] on every rank if any rank has received a stop signal. This is a collective.
+// RENAME: check_all_ranks
 pub fn agree(world: Group) -> Result<()> {
     match world.max(SIGNAL.load(Ordering::Relaxed) as usize)? {
         0 => Ok(()),
@@ -82,16 +88,19 @@ pub fn agree(world: Group) -> Result<()> {
     }
 }
 
-/// While one exists, [`check`] passes.
+/// While a guard exists, [`check`] ignores signals.
+// RENAME: DeferGuard
 pub struct Hold(());
 
+/// Defers interruption until the guard is dropped, for work that must not stop halfway, such as a weight update.
+// RENAME: defer
 pub fn hold() -> Hold {
-    HOLDS.fetch_add(1, Ordering::Relaxed);
+    DEFERRALS.fetch_add(1, Ordering::Relaxed);
     Hold(())
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        HOLDS.fetch_sub(1, Ordering::Relaxed);
+        DEFERRALS.fetch_sub(1, Ordering::Relaxed);
     }
 }

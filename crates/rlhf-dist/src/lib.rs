@@ -1,6 +1,8 @@
-//! Collectives over one process, or over MPI and NCCL. Internal to rlhf: nothing here is a stable interface.
+//! Process groups and collectives, over MPI on the host and NCCL on GPUs. This crate is internal to rlhf: nothing here
+//! is a stable interface.
 //!
-//! Every rank of a [`Group`] must make the same calls on it, in the same order. A group of one needs no MPI.
+//! Every rank of a [`ProcessGroup`] must call the same collectives on it, in the same order. A group of one rank does
+//! not need MPI.
 
 mod group;
 mod heartbeat;

@@ -1,7 +1,7 @@
-//! Finds the rank that died first, since a launcher ends all the others, and may not say which it was.
+//! Finds which rank died first. When one rank dies, the launcher kills all the others and may not say which it was.
 //!
-//! Each rank holds a connection to the process that ran the launcher. It sends its name as a line, and a further byte
-//! if it ends by its own choice.
+//! Each rank keeps a Unix socket (its lifeline) open to the process that started the launcher. It sends its name as one
+//! line, and a `.` before it exits deliberately. A socket that closes without the `.` belongs to a rank that died.
 
 use std::io::{ErrorKind, Read, Write};
 use std::path::PathBuf;
@@ -13,23 +13,29 @@ use anyhow::Result;
 use mio::net::{UnixListener, UnixStream};
 use mio::{Events, Interest, Poll, Token, Waker};
 
-const SOCKET: &str = "RLHF_LIFELINE";
+const SOCKET_VARIABLE: &str = "RLHF_LIFELINE";
 const LISTENER: Token = Token(usize::MAX);
 const STOP: Token = Token(usize::MAX - 1);
 
-static HELD: OnceLock<std::os::unix::net::UnixStream> = OnceLock::new();
+static CONNECTION: OnceLock<std::os::unix::net::UnixStream> = OnceLock::new();
 
-/// Does nothing unless `--ranks` started this rank, on the same host.
-pub(crate) fn hold(rank: usize, ranks: usize) {
-    let Some(Ok(stream)) = std::env::var_os(SOCKET).map(std::os::unix::net::UnixStream::connect) else { return };
-    let _ = writeln!(HELD.get_or_init(|| stream), "rank {rank} of {ranks} (process {})", std::process::id());
+/// Opens this rank's lifeline. It does nothing unless `--ranks` started this rank, on the same node.
+pub(crate) fn connect(rank: usize, ranks: usize) {
+    let Some(Ok(stream)) = std::env::var_os(SOCKET_VARIABLE).map(std::os::unix::net::UnixStream::connect) else {
+        return;
+    };
+    let _ = writeln!(CONNECTION.get_or_init(|| stream), "rank {rank} of {ranks} (process {})", std::process::id());
 }
 
-pub(crate) fn release() {
-    // It fails only if nobody is listening any more.
-    let _ = HELD.get().map(|mut stream| stream.write_all(b"."));
+/// Tells the supervisor that this rank is about to exit deliberately.
+pub(crate) fn announce_exit() {
+    if let Some(mut stream) = CONNECTION.get() {
+        // This fails only if the supervisor is no longer listening.
+        let _ = stream.write_all(b".");
+    }
 }
 
+/// The supervisor's end of every rank's lifeline.
 pub(crate) struct Lifelines {
     path: PathBuf,
     stop: Waker,
@@ -37,33 +43,35 @@ pub(crate) struct Lifelines {
 }
 
 impl Lifelines {
-    /// For the ranks that `launcher` will start.
-    pub fn offer(launcher: &mut Command, ranks: usize) -> Result<Self> {
+    /// Starts listening for the ranks that `launcher` will start, and passes them the socket's path.
+    pub fn listen(launcher: &mut Command, ranks: usize) -> Result<Self> {
         let path = std::env::temp_dir().join(format!("rlhf-{}.socket", std::process::id()));
-        // An earlier process with this id may have been killed.
+        // An earlier process with the same id may have been killed and left its socket behind.
         let _ = std::fs::remove_file(&path);
         let mut listener = UnixListener::bind(&path)?;
         let poll = Poll::new()?;
         poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
         let stop = Waker::new(poll.registry(), STOP)?;
         let socket = path.clone();
-        launcher.env(SOCKET, &path);
+        launcher.env(SOCKET_VARIABLE, &path);
         let thread = std::thread::spawn(move || watch(poll, &listener, ranks, || drop(std::fs::remove_file(&socket))));
         Ok(Self { path, stop, thread })
     }
 
-    /// Once the launcher has ended: the rank that was lost, if one was before any chose to end.
-    pub fn lost(self) -> Option<String> {
+    /// Returns the name of the rank that died, if one did before any rank exited deliberately. Call this after the
+    /// launcher has exited.
+    pub fn first_dead_rank(self) -> Option<String> {
         let _ = std::fs::remove_file(&self.path);
         self.stop.wake().ok()?;
         self.thread.join().ok()?.ok()?
     }
 }
 
-/// Events come in the order in which they happened, however late this thread wakes.
-fn watch(mut poll: Poll, listener: &UnixListener, ranks: usize, when_all_hold: impl Fn()) -> Result<Option<String>> {
+/// Polls the lifelines until one ends. Events arrive in the order in which they happened, however late this thread
+/// wakes.
+fn watch(mut poll: Poll, listener: &UnixListener, ranks: usize, on_all_connected: impl Fn()) -> Result<Option<String>> {
     let mut events = Events::with_capacity(ranks + 2);
-    let mut lines = Vec::<(UnixStream, String)>::new();
+    let mut connections = Vec::<(UnixStream, String)>::new();
     loop {
         match poll.poll(&mut events, None) {
             Err(error) if error.kind() == ErrorKind::Interrupted => continue,
@@ -74,19 +82,21 @@ fn watch(mut poll: Poll, listener: &UnixListener, ranks: usize, when_all_hold: i
                 STOP => return Ok(None),
                 LISTENER => {
                     while let Ok((mut stream, _)) = listener.accept() {
-                        poll.registry().register(&mut stream, Token(lines.len()), Interest::READABLE)?;
-                        lines.push((stream, String::new()));
+                        poll.registry().register(&mut stream, Token(connections.len()), Interest::READABLE)?;
+                        connections.push((stream, String::new()));
                     }
-                    (lines.len() == ranks).then(&when_all_hold);
+                    if connections.len() == ranks {
+                        on_all_connected();
+                    }
                 }
-                Token(at) => {
-                    let (stream, heard) = &mut lines[at];
-                    // While the rank lives, it fails for want of more.
-                    let has_ended = stream.read_to_string(heard).is_ok();
-                    if heard.ends_with('.') {
+                Token(index) => {
+                    let (stream, received) = &mut connections[index];
+                    // While the rank is alive, the read ends with `WouldBlock`.
+                    let has_ended = stream.read_to_string(received).is_ok();
+                    if received.ends_with('.') {
                         return Ok(None);
                     } else if has_ended {
-                        return Ok(heard.strip_suffix('\n').map(Into::into));
+                        return Ok(received.strip_suffix('\n').map(Into::into));
                     }
                 }
             }

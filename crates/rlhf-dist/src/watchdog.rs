@@ -1,6 +1,6 @@
-//! Ends a job that has stopped making progress, which would otherwise hold its GPUs until someone noticed.
+//! Aborts a job that has stopped making progress, which would otherwise hold its GPUs until someone noticed.
 //!
-//! Time is counted in the watchdog's own ticks, so a job that is suspended and continued is not taken for a stuck one.
+//! Time is counted in the watchdog's own ticks, so a job that is suspended and resumed does not look stuck.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
@@ -8,84 +8,89 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::heartbeat;
 use crate::world::World;
 
 pub(crate) const TICK: Duration = Duration::from_millis(250);
 
-type Report = Box<dyn Fn(&str) + Send + Sync>;
+type OnTimeout = Box<dyn Fn(&str) + Send + Sync>;
 type IsDone = Box<dyn Fn() -> Result<bool> + Send>;
 
-struct Watched {
-    what: String,
+/// An operation that must finish within the timeout.
+struct Watch {
+    description: String,
     is_done: IsDone,
     waited: Duration,
 }
 
-/// In the order in which they started.
-static WATCHED: Mutex<Vec<Watched>> = Mutex::new(Vec::new());
-static LIMIT_SECONDS: AtomicU64 = AtomicU64::new(0);
-static OWNER: OnceLock<(World, Report)> = OnceLock::new();
+/// The operations that the watchdog thread has not picked up yet, oldest first.
+static NEW_WATCHES: Mutex<Vec<Watch>> = Mutex::new(Vec::new());
+static TIMEOUT_SECONDS: AtomicU64 = AtomicU64::new(0);
+static ON_TIMEOUT: OnceLock<OnTimeout> = OnceLock::new();
 
-fn watched() -> MutexGuard<'static, Vec<Watched>> {
-    WATCHED.lock().unwrap_or_else(PoisonError::into_inner)
+fn new_watches() -> MutexGuard<'static, Vec<Watch>> {
+    NEW_WATCHES.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub(crate) fn limit() -> Duration {
-    Duration::from_secs(LIMIT_SECONDS.load(Ordering::Relaxed))
+pub(crate) fn timeout() -> Duration {
+    Duration::from_secs(TIMEOUT_SECONDS.load(Ordering::Relaxed))
 }
 
-/// Every rank calls it together. `report` is told what is stuck, and the job then ends. A later call only changes the
-/// limit.
+#[deprecated(note = "write `world.start_watchdog(seconds, report)`")]
 pub fn start(world: World, seconds: u64, report: impl Fn(&str) + Send + Sync + 'static) -> Result<()> {
-    LIMIT_SECONDS.store(seconds, Ordering::Relaxed);
-    if OWNER.set((world, Box::new(report))).is_ok() {
-        std::thread::Builder::new().name("watchdog".into()).spawn(patrol)?;
-        heartbeat::start(world.all)?;
-    }
-    Ok(())
+    world.start_watchdog(seconds, report)
 }
 
-/// Ends the job unless `is_done` says so within the limit, or at once if it fails.
-pub fn watch_until(what: String, is_done: impl Fn() -> Result<bool> + Send + 'static) {
-    if OWNER.get().is_some() {
-        watched().push(Watched { what, is_done: Box::new(is_done), waited: Duration::ZERO });
+/// Sets the timeout. The first call also starts the watchdog thread, and returns `true`. When an operation is stuck,
+/// `on_timeout` is called with the cause, and then the process exits.
+pub(crate) fn configure(timeout_seconds: u64, on_timeout: impl Fn(&str) + Send + Sync + 'static) -> Result<bool> {
+    TIMEOUT_SECONDS.store(timeout_seconds, Ordering::Relaxed);
+    let is_first_call = ON_TIMEOUT.set(Box::new(on_timeout)).is_ok();
+    if is_first_call {
+        std::thread::Builder::new().name("watchdog".into()).spawn(poll_forever)?;
+    }
+    Ok(is_first_call)
+}
+
+/// Polls `is_done` in the background. Aborts the job if it fails, or does not return `true` within the timeout.
+pub fn watch_until(description: String, is_done: impl Fn() -> Result<bool> + Send + 'static) {
+    if ON_TIMEOUT.get().is_some() {
+        new_watches().push(Watch { description, is_done: Box::new(is_done), waited: Duration::ZERO });
     }
 }
 
-/// Ends the job unless `work` returns within the limit.
-pub fn watch<T>(what: String, work: impl FnOnce() -> T) -> T {
+/// Runs `work`, and aborts the job if it does not return within the timeout.
+pub fn watch<T>(description: String, work: impl FnOnce() -> T) -> T {
     let has_returned = Arc::new(AtomicBool::new(false));
     let seen = has_returned.clone();
-    watch_until(what, move || Ok(seen.load(Ordering::Relaxed)));
+    watch_until(description, move || Ok(seen.load(Ordering::Relaxed)));
     let result = work();
     has_returned.store(true, Ordering::Relaxed);
     result
 }
 
-fn patrol() {
+fn poll_forever() {
     let mut unfinished = Vec::new();
     loop {
         std::thread::sleep(TICK);
-        unfinished.append(&mut watched());
-        unfinished.retain_mut(|watched| {
-            watched.waited += TICK;
-            match (watched.is_done)() {
-                Ok(false) if watched.waited > limit() => {
-                    end_job(&format!("{} has not finished after {} s", watched.what, limit().as_secs()))
+        unfinished.append(&mut new_watches());
+        unfinished.retain_mut(|watch| {
+            watch.waited += TICK;
+            match (watch.is_done)() {
+                Ok(false) if watch.waited > timeout() => {
+                    abort_job(&format!("{} has not finished after {} s", watch.description, timeout().as_secs()))
                 }
                 Ok(is_done) => !is_done,
-                Err(error) => end_job(&format!("{} has failed: {error:#}", watched.what)),
+                Err(error) => abort_job(&format!("{} has failed: {error:#}", watch.description)),
             }
         });
     }
 }
 
-pub(crate) fn end_job(why: &str) -> ! {
-    if let Some((world, report)) = OWNER.get() {
-        report(why);
-        world.abort(1);
+pub(crate) fn abort_job(cause: &str) -> ! {
+    if let Some(on_timeout) = ON_TIMEOUT.get() {
+        on_timeout(cause);
     }
-    // CUDA's exit handlers would wait for the stuck kernel. The driver ends that when the process is gone.
+    // This skips the exit handlers, because CUDA's would wait for the stuck kernel. The driver stops that kernel once
+    // the process is gone.
     signal_hook::low_level::exit(1)
 }

@@ -1,4 +1,4 @@
-//! All the ranks of this job: joining them, where they are, and ending together.
+//! All the ranks of a job: starting MPI, finding which ranks share a node, and shutting down.
 
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -7,31 +7,38 @@ use anyhow::{Result, ensure};
 
 use crate::group::Group;
 use crate::launcher::Launcher;
-use crate::mpi::{Mpi, Operation};
+use crate::mpi::{Collective, Mpi};
 use crate::process::end_with_parent;
-use crate::{heartbeat, lifeline};
+use crate::{heartbeat, lifeline, watchdog};
 
-/// How long a rank that has failed waits to see whether all have.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// How long a rank that has failed waits to learn whether all the others have failed too.
+const FAILURE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// By default, this process alone.
+/// All the ranks of this job. The default world contains only this process.
 #[derive(Clone, Copy, Default)]
 pub struct World {
+    /// The process group of all ranks.
+    // RENAME: group
     pub all: Group,
-    /// The same ranks, for nothing but [`World::have_all_failed`].
-    failures: Group,
+    /// A second group of all ranks, used only by [`World::have_all_failed`].
+    failure_group: Group,
     pub placement: Placement,
 }
 
+/// Where this rank runs, relative to the others.
 #[derive(Clone, Copy)]
 pub struct Placement {
-    /// On this rank's host.
+    /// The number of ranks on this rank's node.
+    // RENAME: local_world_size
     pub ranks_here: usize,
-    /// Of those, the ones before this.
+    /// This rank's index among the ranks on its node.
+    // RENAME: local_rank
     pub rank_here: usize,
-    /// Of those, the ones that may run on the same cores.
+    /// The number of ranks on this node that have the same CPU affinity as this rank, including itself.
+    // RENAME: ranks_sharing_cores
     pub ranks_on_these_cores: usize,
-    /// The ranks of each host, if hosts have equal runs of consecutive ranks; else all.
+    /// The number of ranks on each node, if every node has an equal block of consecutive ranks. Otherwise it is the
+    /// world size.
     pub ranks_per_node: usize,
 }
 
@@ -42,14 +49,15 @@ impl Default for Placement {
 }
 
 impl World {
-    /// Starts MPI if a launcher started several ranks.
+    /// Initializes MPI if a launcher started several ranks. Otherwise, returns a world of one.
+    // RENAME: init
     pub fn join() -> Result<Self> {
         let Some(launcher) = Launcher::find().filter(|launcher| launcher.ranks > 1) else { return Ok(Self::default()) };
-        // So that no rank outlives a launcher that is killed.
+        // No rank may outlive a launcher that is killed.
         end_with_parent()?;
         let (path, library) = launcher.library()?;
-        let all = Group::of(Some(Mpi::start(library)?));
-        // With a library that does not match its launcher, each rank would train alone.
+        let all = Group::new(Some(Mpi::init(library)?));
+        // If the library does not match the launcher, each rank sees a world of one and would train alone.
         ensure!(
             all.size() == launcher.ranks,
             "the launcher started {} ranks ({}), and the MPI library {} sees {}, so they do not belong together; set \
@@ -59,51 +67,78 @@ impl World {
             path.display(),
             all.size()
         );
-        lifeline::hold(all.rank(), all.size());
-        Ok(Self { all, failures: all.split(0)?, placement: locate(all)? })
+        lifeline::connect(all.rank(), all.size());
+        Ok(Self { all, failure_group: all.split(0)?, placement: find_placement(all)? })
     }
 
-    /// For a rank that has met an error: whether all have met this one, and so can still act together.
+    /// Starts the watchdog and the heartbeat. Every rank must call this.
+    ///
+    /// If a collective or a rank is stuck for `timeout_seconds`, `report` is called with the cause, and the job is
+    /// aborted. A later call only changes the timeout.
+    pub fn start_watchdog(self, timeout_seconds: u64, report: impl Fn(&str) + Send + Sync + 'static) -> Result<()> {
+        let abort = move |cause: &str| {
+            report(cause);
+            self.abort(1);
+        };
+        let is_first_call = watchdog::configure(timeout_seconds, abort)?;
+        if is_first_call && let Some(ring) = self.all.split(0)?.mpi {
+            heartbeat::start(ring)?;
+        }
+        Ok(())
+    }
+
+    /// Whether every rank has failed with this same `error`, in which case they can still run collectives together.
+    /// Only a rank that has failed calls this. Later calls return the first call's answer.
     pub fn have_all_failed(self, error: &str) -> bool {
         static ANSWER: OnceLock<bool> = OnceLock::new();
-        let ask = |group: Group| {
-            let have_arrived = group.start(Operation::AllGather, vec![0_u8])?.is_done_within(PATIENCE)?;
-            anyhow::Ok(have_arrived && group.exchange(error.to_owned())?.iter().all(|other| other == error))
-        };
-        self.all.size() == 1 || *ANSWER.get_or_init(|| ask(self.failures).unwrap_or(false))
+        if self.all.size() == 1 {
+            return true;
+        }
+        *ANSWER.get_or_init(|| self.compare_errors(error).unwrap_or(false))
     }
 
-    /// When every rank is done.
+    fn compare_errors(self, error: &str) -> Result<bool> {
+        let mut barrier = self.failure_group.start(Collective::AllGather, vec![0_u8])?;
+        if !barrier.wait_timeout(FAILURE_TIMEOUT)? {
+            return Ok(false);
+        }
+        let errors = self.failure_group.exchange(error.to_owned())?;
+        Ok(errors.iter().all(|other| other == error))
+    }
+
+    /// Waits for every rank, and shuts MPI down.
+    // RENAME: finalize
     pub fn leave(self) -> Result<()> {
         self.all.barrier()?;
         heartbeat::stop()?;
-        lifeline::release();
+        lifeline::announce_exit();
         self.all.mpi.map_or(Ok(()), |all| all.finalize())
     }
 
-    /// Has MPI end every rank. If it returns, this one is to exit, which the launcher notices.
+    /// Asks MPI to end every rank. If this returns, the caller must exit, which the launcher notices.
     pub fn abort(self, code: u8) {
-        lifeline::release();
+        lifeline::announce_exit();
         if let Some(all) = self.all.mpi {
-            // Time for the launcher to pass on what was printed.
+            // This gives the launcher time to forward what has been printed.
             std::thread::sleep(Duration::from_millis(200));
             all.abort(code);
         }
     }
 }
 
-fn locate(all: Group) -> Result<Placement> {
-    // Where there is no such file, as on macOS, ranks are not bound to cores.
+fn find_placement(all: Group) -> Result<Placement> {
+    // On systems without this file, such as macOS, ranks are not bound to cores.
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let cores = status.lines().find(|line| line.starts_with("Cpus_allowed:")).map(str::to_owned);
-    let places: Vec<(String, Option<String>)> =
-        all.exchange((sysinfo::System::host_name().unwrap_or_default(), cores))?;
-    let here = &places[all.rank()];
-    let nodes: Vec<usize> = places.chunk_by(|a, b| a.0 == b.0).map(<[_]>::len).collect();
+    let host = sysinfo::System::host_name().unwrap_or_default();
+    let (hosts, affinities): (Vec<String>, Vec<Option<String>>) = all.exchange((host, cores))?.into_iter().unzip();
+    let local_ranks: Vec<usize> = (0..all.size()).filter(|&rank| hosts[rank] == hosts[all.rank()]).collect();
+    let node_sizes: Vec<usize> = hosts.chunk_by(|a, b| a == b).map(<[_]>::len).collect();
+    let is_uniform = node_sizes.iter().all(|&size| size == node_sizes[0]);
     Ok(Placement {
-        ranks_here: places.iter().filter(|place| place.0 == here.0).count(),
-        rank_here: places[..all.rank()].iter().filter(|place| place.0 == here.0).count(),
-        ranks_on_these_cores: places.iter().filter(|place| *place == here).count(),
-        ranks_per_node: if nodes.iter().all(|&ranks| ranks == nodes[0]) { nodes[0] } else { all.size() },
+        ranks_here: local_ranks.len(),
+        rank_here: local_ranks.iter().filter(|&&rank| rank < all.rank()).count(),
+        ranks_on_these_cores: local_ranks.iter().filter(|&&rank| affinities[rank] == affinities[all.rank()]).count(),
+        ranks_per_node: if is_uniform { node_sizes[0] } else { all.size() },
     })
 }

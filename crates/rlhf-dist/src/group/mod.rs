@@ -1,4 +1,4 @@
-//! Some ranks, and what they do together.
+//! Process groups, and collectives on ordinary Rust values. The collectives on tensors are in `transfer.rs`.
 
 #[cfg(feature = "cuda")]
 #[allow(unsafe_code)]
@@ -15,28 +15,31 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::transfer::Transfer;
-use crate::mpi::{Communicator, Operation, Pending};
+use crate::mpi::{Buffers, Collective, Communicator, Request};
 
-/// In one call. MPI counts in `int`, so a larger exchange goes in rounds.
-static MOST_BYTES: LazyLock<usize> = LazyLock::new(|| {
-    let asked = std::env::var("RLHF_MPI_MAX_BYTES").ok().and_then(|bytes| bytes.parse().ok());
-    asked.unwrap_or(usize::MAX).min(1 << 30)
+/// The most bytes that one MPI call may carry. MPI's counts are `int`s, so a larger message is sent in rounds.
+static MAX_BYTES_PER_CALL: LazyLock<usize> = LazyLock::new(|| {
+    let requested = std::env::var("RLHF_MPI_MAX_BYTES").ok().and_then(|bytes| bytes.parse().ok());
+    requested.unwrap_or(usize::MAX).min(1 << 30)
 });
 
-/// The most rounds of a [pool](Group::pool), and the fewest items of all ranks together in one.
-const POOL_ROUNDS: usize = 16;
-const FEWEST_POOLED: usize = 32;
+/// [`ProcessGroup::all_gather_items`] takes at most this many rounds.
+const MAX_GATHER_ROUNDS: usize = 16;
+/// Each of those rounds has room for at least this many items, counted over all ranks.
+const MIN_ITEMS_PER_ROUND: usize = 32;
 
-/// By default, this rank alone.
+/// A set of ranks that run collectives together. The default group contains only this process.
 #[derive(Clone, Copy, Default)]
+// RENAME: ProcessGroup
 pub struct Group {
+    /// The group's MPI communicator, or `None` in a group of one rank.
     pub(crate) mpi: Option<Communicator>,
     #[cfg(feature = "cuda")]
-    nccl: Option<&'static nccl::Link>,
+    nccl: Option<&'static nccl::NcclCommunicator>,
 }
 
 impl Group {
-    pub(crate) fn of(mpi: Option<Communicator>) -> Self {
+    pub(crate) fn new(mpi: Option<Communicator>) -> Self {
         Self {
             mpi,
             #[cfg(feature = "cuda")]
@@ -44,6 +47,7 @@ impl Group {
         }
     }
 
+    /// This process's rank within the group.
     pub fn rank(self) -> usize {
         self.mpi.map_or(0, |communicator| communicator.rank)
     }
@@ -52,30 +56,39 @@ impl Group {
         self.mpi.map_or(1, |communicator| communicator.size)
     }
 
+    /// Whether this process is rank 0 of the group.
     pub fn is_leader(self) -> bool {
         self.rank() == 0
     }
 
-    /// The ranks that give the same `colour`, in their order here.
-    pub fn split(self, colour: usize) -> Result<Self> {
-        // The split blocks every other MPI call of this rank, the heartbeat's too, so no rank may be late for it.
+    /// Splits the group as `MPI_Comm_split` does: ranks that pass the same `color` form a new group, and keep their
+    /// order.
+    pub fn split(self, color: usize) -> Result<Self> {
+        // The split blocks every other MPI call on this rank, including the heartbeat's. The barrier ensures that it
+        // does not have to wait for a late rank.
         self.barrier()?;
-        let part = self.mpi.map(|communicator| communicator.split(colour)).transpose()?;
-        Ok(Self::of(part.filter(|part| part.size > 1)))
+        let subgroup = self.mpi.map(|communicator| communicator.split(color)).transpose()?;
+        Ok(Self::new(subgroup.filter(|subgroup| subgroup.size > 1)))
     }
 
-    /// The same ranks for another thread, whose calls need be in no order with these. That thread must not use NCCL,
-    /// which can deadlock unless every rank launches all its collectives in one order.
+    /// Returns a group of the same ranks for use by another thread. Collectives on the two groups need not be ordered
+    /// relative to each other.
+    ///
+    /// The other thread must not use NCCL, which can deadlock unless every rank launches all its collectives in the
+    /// same order.
     pub fn duplicate(self) -> Result<Self> {
         self.split(0)
     }
 
-    /// The same ranks, able to exchange tensors that are on this device, which is each rank's own.
+    /// Returns this group, set up for collectives on tensors on `device`. Each rank passes its own device.
+    // RENAME: with_device
     pub fn on(self, device: &Device) -> Result<Self> {
         if self.size() > 1 { self.connect(device) } else { Ok(self) }
     }
 
-    /// The same even for one rank, so that a machine with one GPU can test NCCL.
+    /// Like [`with_device`](Self::with_device), but starts NCCL even for one rank, so that a node with one GPU can test
+    /// it.
+    // RENAME: connect_nccl
     pub fn connect(self, device: &Device) -> Result<Self> {
         match device {
             #[cfg(feature = "cuda")]
@@ -84,44 +97,60 @@ impl Group {
         }
     }
 
-    pub(crate) fn start<T: Pod>(self, operation: Operation, values: Vec<T>) -> Result<Pending<T>> {
-        let Some(communicator) = self.mpi.filter(|_| !values.is_empty()) else { return Ok(Pending::ready(values)) };
-        let [sent, received] = operation.blocks(self.size());
-        let block = values.len() / sent;
-        let most = (*MOST_BYTES / size_of::<T>() / sent.max(received)).max(1);
-        if block <= most {
-            return communicator.start(operation, values);
+    /// Starts an MPI collective. A message that is too large for one call is sent in rounds, and has then finished by the
+    /// time this returns.
+    pub(crate) fn start<T: Pod>(self, collective: Collective, values: Vec<T>) -> Result<Request<T>> {
+        let communicator = match self.mpi {
+            Some(communicator) if !values.is_empty() => communicator,
+            _ => return Ok(Request::ready(values)),
+        };
+        let [sent_blocks, received_blocks] = collective.block_counts(self.size());
+        let block_len = values.len() / sent_blocks;
+        let max_block_len = (*MAX_BYTES_PER_CALL / size_of::<T>() / sent_blocks.max(received_blocks)).max(1);
+        if block_len <= max_block_len {
+            return communicator.start(collective, values);
         }
-        let mut result = vec![T::zeroed(); block * received];
-        for start in (0..block).step_by(most) {
-            let round = start..block.min(start + most);
-            let parts = values.chunks(block).flat_map(|block| &block[round.clone()]).copied().collect();
-            let parts = communicator.start(operation, parts)?.wait()?;
-            result
-                .chunks_mut(block)
-                .zip(parts.chunks(round.len()))
-                .for_each(|(block, part)| block[round.clone()].copy_from_slice(part));
+        let mut result = vec![T::zeroed(); block_len * received_blocks];
+        for start in (0..block_len).step_by(max_block_len) {
+            let round = start..block_len.min(start + max_block_len);
+            let sent = values.chunks(block_len).flat_map(|block| &block[round.clone()]).copied().collect();
+            let received = communicator.start(collective, sent)?.wait()?;
+            for (block, part) in result.chunks_mut(block_len).zip(received.chunks(round.len())) {
+                block[round.clone()].copy_from_slice(part);
+            }
         }
-        Ok(Pending::ready(result))
+        Ok(Request::ready(result))
     }
 
-    /// Sends each rank its span of `bytes`, and gives what came from each, end to end. `lengths` are those of that, and
-    /// `longest` is of any message between any two ranks.
-    fn trade(self, bytes: Vec<u8>, spans: &[Range<usize>], lengths: &[usize], longest: usize) -> Result<Vec<u8>> {
-        let communicator = self.mpi.context("one rank has no other to trade with")?;
-        let places = end_to_end(lengths);
-        let most = (*MOST_BYTES / self.size()).max(1);
-        let mut buffers = [bytes, vec![0; lengths.iter().sum()]];
-        for done in (0..longest).step_by(most) {
-            let round = |span: &Range<usize>| span.end.min(span.start + done)..span.end.min(span.start + done + most);
-            let [sent, received] = [spans, &places].map(|spans| Vec::from_iter(spans.iter().map(round)));
-            buffers = communicator.trade(buffers, [&sent, &received])?;
+    /// An all-to-all with uneven splits. Rank `r` is sent `bytes[send_spans[r]]`, and sends `receive_lengths[r]` bytes
+    /// back. Returns the received bytes in rank order.
+    ///
+    /// `max_length` is the longest message between any two ranks, so that all ranks run the same number of rounds.
+    fn all_to_all_bytes(
+        self,
+        bytes: Vec<u8>,
+        send_spans: &[Range<usize>],
+        receive_lengths: &[usize],
+        max_length: usize,
+    ) -> Result<Vec<u8>> {
+        let communicator = self.mpi.context("an all-to-all needs more than one rank")?;
+        let receive_spans = consecutive_spans(receive_lengths);
+        let round_bytes = (*MAX_BYTES_PER_CALL / self.size()).max(1);
+        let mut buffers = Buffers { sent: bytes, received: vec![0; receive_lengths.iter().sum()] };
+        for offset in (0..max_length).step_by(round_bytes) {
+            let this_round = |span: &Range<usize>| {
+                let start = span.start + offset;
+                span.end.min(start)..span.end.min(start + round_bytes)
+            };
+            let sent: Vec<_> = send_spans.iter().map(this_round).collect();
+            let received: Vec<_> = receive_spans.iter().map(this_round).collect();
+            buffers = communicator.all_to_all_v(buffers, &sent, &received)?;
         }
-        let [_, received] = buffers;
-        Ok(received)
+        Ok(buffers.received)
     }
 
-    /// Every rank's `value`, in order.
+    /// Returns every rank's `value`, in rank order.
+    // RENAME: all_gather_object
     pub fn exchange<T: Serialize + DeserializeOwned>(self, value: T) -> Result<Vec<T>> {
         if self.size() == 1 {
             return Ok(vec![value]);
@@ -129,40 +158,45 @@ impl Group {
         let mut bytes = Vec::new();
         ciborium::into_writer(&value, &mut bytes)?;
         drop(value);
-        let longest = self.max(bytes.len())?;
-        bytes.resize(longest, 0);
-        self.start(Operation::AllGather, bytes)?
-            .wait()?
-            .chunks(longest)
-            .map(|bytes| Ok(ciborium::from_reader(bytes)?))
-            .collect()
+        let padded_len = self.max(bytes.len())?;
+        bytes.resize(padded_len, 0);
+        let gathered = self.start(Collective::AllGather, bytes)?.wait()?;
+        gathered.chunks(padded_len).map(|bytes| Ok(ciborium::from_reader(bytes)?)).collect()
     }
 
-    /// Every rank's `items`, end to end. They travel some at a time, so that their bytes take little room beside them.
+    /// Returns every rank's `items`, concatenated in rank order. Ranks may have different numbers of items.
+    ///
+    /// The items are sent in several rounds, so that their serialized form needs little extra memory.
+    // RENAME: all_gather_items
     pub fn pool<T: Serialize + DeserializeOwned>(self, items: Vec<T>) -> Result<Vec<T>> {
         if self.size() == 1 {
             return Ok(items);
         }
-        let most = self.max(items.len())?;
-        let each = most.div_ceil(POOL_ROUNDS).max(FEWEST_POOLED.div_ceil(self.size()));
+        let max_items = self.max(items.len())?;
+        let items_per_round = max_items.div_ceil(MAX_GATHER_ROUNDS).max(MIN_ITEMS_PER_ROUND.div_ceil(self.size()));
         let mut items = items.into_iter();
-        let mut all = Vec::from_iter(std::iter::repeat_with(Vec::new).take(self.size()));
-        for _ in 0..most.div_ceil(each) {
-            let round = self.exchange(Vec::from_iter(items.by_ref().take(each)))?;
-            all.iter_mut().zip(round).for_each(|(own, more)| own.extend(more));
+        let mut by_rank: Vec<Vec<T>> = (0..self.size()).map(|_| Vec::new()).collect();
+        for _ in 0..max_items.div_ceil(items_per_round) {
+            let sent: Vec<T> = items.by_ref().take(items_per_round).collect();
+            for (gathered, received) in by_rank.iter_mut().zip(self.exchange(sent)?) {
+                gathered.extend(received);
+            }
         }
-        Ok(all.into_iter().flatten().collect())
+        Ok(by_rank.into_iter().flatten().collect())
     }
 
-    /// Every rank's `own`, which are of one length, end to end.
-    pub fn counts(self, own: Vec<usize>) -> Result<Vec<usize>> {
-        self.start(Operation::AllGather, own)?.wait()
+    /// Returns every rank's `counts`, concatenated in rank order. All ranks must pass the same number of them.
+    // RENAME: all_gather_counts
+    pub fn counts(self, counts: Vec<usize>) -> Result<Vec<usize>> {
+        self.start(Collective::AllGather, counts)?.wait()
     }
 
+    // RENAME: all_reduce_max
     pub fn max(self, value: usize) -> Result<usize> {
         Ok(self.counts(vec![value])?.into_iter().max().unwrap_or(value))
     }
 
+    // RENAME: all_reduce_min
     pub fn min(self, value: usize) -> Result<usize> {
         Ok(self.counts(vec![value])?.into_iter().min().unwrap_or(value))
     }
@@ -171,17 +205,25 @@ impl Group {
         self.max(0).map(drop)
     }
 
-    /// Has the first rank alone do `work`, and gives its result or its error to all.
+    /// Runs `work` on rank 0 only, and broadcasts its result or its error to every rank.
+    // RENAME: broadcast_from_leader
     pub fn lead<T: Serialize + DeserializeOwned>(self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         if self.size() == 1 {
             return work();
         }
         let outcome = self.is_leader().then(|| work().map_err(|error| format!("{error:#}")));
-        self.exchange(outcome)?.swap_remove(0).context("the first rank gave no result")?.map_err(|error| anyhow!(error))
+        let leader_outcome = self.exchange(outcome)?.swap_remove(0).context("rank 0 sent no result")?;
+        leader_outcome.map_err(|error| anyhow!(error))
     }
 }
 
-/// The spans of parts of these lengths.
-fn end_to_end(lengths: &[usize]) -> Vec<Range<usize>> {
-    lengths.iter().scan(0, |end, length| Some(std::mem::replace(end, *end + length)..*end)).collect()
+/// Returns the range that each part occupies when parts of these lengths are concatenated.
+fn consecutive_spans(lengths: &[usize]) -> Vec<Range<usize>> {
+    let mut spans = Vec::with_capacity(lengths.len());
+    let mut start = 0;
+    for length in lengths {
+        spans.push(start..start + length);
+        start += length;
+    }
+    spans
 }

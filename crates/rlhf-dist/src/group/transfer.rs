@@ -1,75 +1,85 @@
-//! Collectives on tensors: through MPI for those on the host, and NCCL for those on a GPU. Results are flat.
+//! Collectives on tensors, through MPI on the host and NCCL on a GPU. Results are one-dimensional.
 //!
-//! On the host, most sums are an all-to-all whose blocks are added up here, in float32 and in the ranks' order. MPI's
-//! own know no bfloat16, round an element by its place in the message, and may send half as much again.
+//! On the host, most reductions are an all-to-all followed by a local sum, in float32 and in rank order. MPI's own
+//! reductions do not support bfloat16, round an element differently depending on its position in the message, and may
+//! send 50% more bytes.
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use safetensors::View;
 
-use super::{Group, end_to_end};
-use crate::mpi::{Operation, Pending};
+use super::{Group, consecutive_spans};
+use crate::mpi::{Collective, Request};
 
 impl Group {
-    /// The sum of every rank's `values`.
+    /// Starts summing `values` over all ranks.
     pub fn all_reduce(self, values: &Tensor) -> Result<Transfer> {
         match values.dtype() {
-            DType::BF16 if self.is_through_mpi(values) => self.add_in_order(values, true),
-            _ => self.transfer(Operation::AllReduce, values),
+            DType::BF16 if self.uses_mpi(values) => self.all_reduce_in_rank_order(values),
+            _ => self.start_on_tensor(Collective::AllReduce, values),
         }
     }
 
-    /// `values` is a block for each rank, and each gets the sum of those for it.
+    /// Starts a reduce-scatter. `values` has one equal block for each rank, and rank `r` receives the sum of every
+    /// rank's block `r`.
     pub fn reduce_scatter(self, values: &Tensor) -> Result<Transfer> {
-        if self.is_through_mpi(values) {
-            self.add_in_order(values, false)
+        if self.uses_mpi(values) {
+            self.reduce_in_rank_order(values, None)
         } else {
-            self.transfer(Operation::ReduceScatter, values)
+            self.start_on_tensor(Collective::ReduceScatter, values)
         }
     }
 
-    /// Every rank's `block`, which are of one length, end to end.
+    /// Starts concatenating every rank's `block`, in rank order. All blocks must have the same length.
     pub fn all_gather(self, block: &Tensor) -> Result<Transfer> {
-        self.transfer(Operation::AllGather, block)
+        self.start_on_tensor(Collective::AllGather, block)
     }
 
-    /// `values` is a block for each rank, and each gets those for it, end to end.
+    /// Starts an all-to-all. `values` has one equal block for each rank, and rank `r` receives every rank's block `r`,
+    /// in rank order.
     pub fn all_to_all(self, values: &Tensor) -> Result<Transfer> {
-        self.transfer(Operation::AllToAll, values)
+        self.start_on_tensor(Collective::AllToAll, values)
     }
 
-    /// Makes contiguous `x` the sum of every rank's. A graph can record it.
+    /// Replaces the contiguous tensor `x` with its sum over all ranks. A CUDA graph can capture this.
+    // RENAME: all_reduce_in_place
     pub fn sum_in_place(self, x: &Tensor) -> Result<()> {
         match x.device() {
             _ if self.size() == 1 => Ok(()),
             #[cfg(feature = "cuda")]
-            Device::Cuda(_) => super::nccl::run(self, Operation::AllReduce, &[[x, x]]),
-            _ => Ok(x.flatten_all()?.slice_set(&self.add_in_order(x, true)?.wait()?, 0, 0)?),
+            Device::Cuda(_) => super::nccl::run(self, Collective::AllReduce, &[[x, x]]),
+            _ => {
+                let sum = self.all_reduce_in_rank_order(x)?.wait()?;
+                Ok(x.flatten_all()?.slice_set(&sum, 0, 0)?)
+            }
         }
     }
 
-    /// [`all_gather`](Self::all_gather) of each message's first tensor into its second. A graph can record it.
+    /// For each `[block, output]` in `messages`, all-gathers `block` into `output`. A CUDA graph can capture this.
     pub fn all_gather_into(self, messages: &[[&Tensor; 2]]) -> Result<()> {
         #[cfg(feature = "cuda")]
         if self.nccl.is_some() {
-            return super::nccl::run(self, Operation::AllGather, messages);
+            return super::nccl::run(self, Collective::AllGather, messages);
         }
-        for [block, to] in messages {
-            to.flatten_all()?.slice_set(&self.all_gather(block)?.wait()?, 0, 0)?;
+        for [block, output] in messages {
+            let gathered = self.all_gather(block)?.wait()?;
+            output.flatten_all()?.slice_set(&gathered, 0, 0)?;
         }
         Ok(())
     }
 
-    /// [`reduce_scatter`](Self::reduce_scatter) into a contiguous tensor. A graph can record it.
-    pub fn reduce_scatter_into(self, values: &Tensor, to: &Tensor) -> Result<()> {
+    /// Reduce-scatters `values` into the contiguous tensor `output`. A CUDA graph can capture this.
+    pub fn reduce_scatter_into(self, values: &Tensor, output: &Tensor) -> Result<()> {
         #[cfg(feature = "cuda")]
         if self.nccl.is_some() {
-            return super::nccl::run(self, Operation::ReduceScatter, &[[values, to]]);
+            return super::nccl::run(self, Collective::ReduceScatter, &[[values, output]]);
         }
-        Ok(to.flatten_all()?.slice_set(&self.reduce_scatter(values)?.wait()?.to_dtype(to.dtype())?, 0, 0)?)
+        let sum = self.reduce_scatter(values)?.wait()?.to_dtype(output.dtype())?;
+        Ok(output.flatten_all()?.slice_set(&sum, 0, 0)?)
     }
 
-    /// Launches a graph that holds some of this group's `collectives`, and has the watchdog time it.
+    /// Calls `launch` to replay a CUDA graph that contains collectives of this group, and has the watchdog time it.
+    /// `collectives` names them in the timeout's message.
     #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
     pub fn watch_graph(self, device: &Device, collectives: &str, launch: impl FnOnce() -> Result<()>) -> Result<()> {
         match device {
@@ -79,108 +89,137 @@ impl Group {
         }
     }
 
-    /// Sends runs of the first rows of `x` to each rank in turn, and gives those that came, end to end. `rows` says how
-    /// many go from one rank to another. Where none came, the result has one row of zeros.
-    pub fn trade_rows(self, x: &Tensor, rows: impl Fn(usize, usize) -> usize) -> Result<Tensor> {
-        let ranks = 0..self.size();
+    /// An all-to-all of the rows of `x` (`[rows, width]`), with uneven splits.
+    ///
+    /// `row_count(from, to)` is the number of rows that rank `from` sends to rank `to`. They are taken from the start of
+    /// `x`, in rank order. Returns the received rows in rank order, or one row of zeros if none was received.
+    // RENAME: all_to_all_rows
+    pub fn trade_rows(self, x: &Tensor, row_count: impl Fn(usize, usize) -> usize) -> Result<Tensor> {
         let width = x.dim(1)?;
-        let bytes = |from: usize, to: usize| rows(from, to) * width * x.dtype().size_in_bytes();
-        let sent = end_to_end(&Vec::from_iter(ranks.clone().map(|to| bytes(self.rank(), to))));
-        let lengths = Vec::from_iter(ranks.clone().map(|from| bytes(from, self.rank())));
-        let height = ranks.clone().map(|from| rows(from, self.rank())).sum::<usize>().max(1);
+        let row_bytes = width * x.dtype().size_in_bytes();
+        let send_lengths: Vec<usize> = (0..self.size()).map(|to| row_count(self.rank(), to) * row_bytes).collect();
+        let send_spans = consecutive_spans(&send_lengths);
+        let receive_counts: Vec<usize> = (0..self.size()).map(|from| row_count(from, self.rank())).collect();
+        let receive_lengths: Vec<usize> = receive_counts.iter().map(|rows| rows * row_bytes).collect();
+        let height = receive_counts.iter().sum::<usize>().max(1);
         #[cfg(feature = "cuda")]
         if x.device().is_cuda() {
-            let received = Tensor::zeros((height, width), x.dtype(), x.device())?;
-            return super::nccl::trade(self, [x, &received], [&sent, &end_to_end(&lengths)]).map(|()| received);
+            use super::nccl::{self, SplitTensor};
+            let output = Tensor::zeros((height, width), x.dtype(), x.device())?;
+            let receive_spans = consecutive_spans(&receive_lengths);
+            let sent = SplitTensor { tensor: x, spans: &send_spans };
+            let received = SplitTensor { tensor: &output, spans: &receive_spans };
+            nccl::all_to_all(self, sent, received)?;
+            return Ok(output);
         }
-        let longest = ranks.clone().flat_map(|from| ranks.clone().map(move |to| bytes(from, to))).max();
-        let mut received = self.trade(x.data().into_owned(), &sent, &lengths, longest.unwrap_or(0))?;
-        received.resize(height * width * x.dtype().size_in_bytes(), 0);
+        let mut max_rows = 0;
+        for from in 0..self.size() {
+            for to in 0..self.size() {
+                max_rows = max_rows.max(row_count(from, to));
+            }
+        }
+        let mut received =
+            self.all_to_all_bytes(x.data().into_owned(), &send_spans, &receive_lengths, max_rows * row_bytes)?;
+        received.resize(height * row_bytes, 0);
         Ok(Tensor::from_raw_buffer(&received, x.dtype(), &[height, width], &Device::Cpu)?)
     }
 
-    fn is_through_mpi(self, values: &Tensor) -> bool {
+    fn uses_mpi(self, values: &Tensor) -> bool {
         self.size() > 1 && values.device().is_cpu()
     }
 
-    /// Each rank adds up its block. If it `gathers`, all then get every block.
-    fn add_in_order(self, values: &Tensor, gathers: bool) -> Result<Transfer> {
-        let count = values.elem_count();
-        let padded = values.flatten_all()?.pad_with_zeros(0, 0, count.next_multiple_of(self.size()) - count)?;
-        let terms = self.all_to_all(&padded)?.into();
-        Ok(Transfer(Route::Terms { terms, group: self, gathered: gathers.then_some(count) }))
+    fn all_reduce_in_rank_order(self, values: &Tensor) -> Result<Transfer> {
+        self.reduce_in_rank_order(values, Some(values.elem_count()))
     }
 
-    fn transfer(self, operation: Operation, values: &Tensor) -> Result<Transfer> {
+    /// Starts a reduce-scatter as an all-to-all, whose blocks are summed when it is waited for. With `gather_len`, an
+    /// all-gather follows, which makes it an all-reduce of that many elements.
+    fn reduce_in_rank_order(self, values: &Tensor, gather_len: Option<usize>) -> Result<Transfer> {
+        let count = values.elem_count();
+        let padding = count.next_multiple_of(self.size()) - count;
+        let padded = values.flatten_all()?.pad_with_zeros(0, 0, padding)?;
+        let terms = Box::new(self.all_to_all(&padded)?);
+        Ok(Transfer(State::OrderedSum { terms, group: self, gather_len }))
+    }
+
+    fn start_on_tensor(self, collective: Collective, values: &Tensor) -> Result<Transfer> {
         let flat = values.flatten_all()?;
         Ok(Transfer(match (flat.device(), flat.dtype()) {
             #[cfg(feature = "cuda")]
             (Device::Cuda(_), _) if self.size() > 1 || self.nccl.is_some() => {
-                Route::Gpu(super::nccl::start(self, operation, flat)?)
+                State::Nccl(super::nccl::start(self, collective, flat)?)
             }
-            _ if self.size() == 1 => Route::Alone(flat),
-            (_, DType::F32) => Route::Floats(self.start(operation, flat.to_vec1()?)?),
-            (_, dtype) => Route::Bytes(self.start(operation, flat.data().into_owned())?, dtype),
+            _ if self.size() == 1 => State::Ready(flat),
+            (_, DType::F32) => State::Floats(self.start(collective, flat.to_vec1()?)?),
+            (_, dtype) => State::Bytes(self.start(collective, flat.data().into_owned())?, dtype),
         }))
     }
 }
 
-/// A collective that is under way.
-pub struct Transfer(Route);
+/// A collective in flight, like the `Work` handle of `torch.distributed`.
+// RENAME: PendingCollective
+pub struct Transfer(State);
 
-enum Route {
-    Alone(Tensor),
-    Floats(Pending<f32>),
-    Bytes(Pending<u8>, DType),
-    /// With the length of the whole sum, if that is wanted.
-    Terms {
+enum State {
+    /// The result in a group of one rank, which needs no communication.
+    Ready(Tensor),
+    Floats(Request<f32>),
+    Bytes(Request<u8>, DType),
+    /// A reduction on the host, started by `reduce_in_rank_order`.
+    OrderedSum {
+        /// The all-to-all that brings each rank's term of the sum.
         terms: Box<Transfer>,
         group: Group,
-        gathered: Option<usize>,
+        /// The length of the full result for an all-reduce, or `None` for a reduce-scatter.
+        gather_len: Option<usize>,
     },
     #[cfg(feature = "cuda")]
-    Gpu(super::nccl::InFlight),
+    Nccl(super::nccl::NcclRequest),
 }
 
 impl Transfer {
-    /// Whether [`wait`](Self::wait) would hold nothing up. MPI makes progress only within its calls, so ask now and
-    /// then.
+    /// Whether [`wait`](Self::wait) would return without blocking. MPI makes progress only inside its own calls, so
+    /// call this from time to time.
     pub fn is_done(&mut self) -> Result<bool> {
         match &mut self.0 {
-            Route::Alone(_) => Ok(true),
-            Route::Floats(pending) => pending.is_done(),
-            Route::Bytes(pending, _) => pending.is_done(),
-            // Waiting would start another collective, which every rank must do at the same point.
-            Route::Terms { terms, gathered, .. } => Ok(terms.is_done()? && gathered.is_none()),
+            State::Ready(_) => Ok(true),
+            State::Floats(request) => request.is_done(),
+            State::Bytes(request, _) => request.is_done(),
+            // An all-reduce is never reported as done: waiting for it starts its all-gather, which every rank must do
+            // at the same point.
+            State::OrderedSum { terms, gather_len, .. } => Ok(terms.is_done()? && gather_len.is_none()),
             #[cfg(feature = "cuda")]
-            Route::Gpu(in_flight) => Ok(in_flight.is_done()),
+            State::Nccl(request) => Ok(request.is_done()),
         }
     }
 
-    /// On a GPU it is the stream that waits, and the host goes on.
+    /// Waits for the result. On a GPU only the compute stream waits, and the host continues.
     pub fn wait(self) -> Result<Tensor> {
         Ok(match self.0 {
-            Route::Alone(values) => values,
-            Route::Floats(pending) => {
-                let values = pending.wait()?;
+            State::Ready(values) => values,
+            State::Floats(request) => {
+                let values = request.wait()?;
                 let count = values.len();
                 Tensor::from_vec(values, count, &Device::Cpu)?
             }
-            Route::Bytes(pending, dtype) => {
-                let bytes = pending.wait()?;
+            State::Bytes(request, dtype) => {
+                let bytes = request.wait()?;
                 Tensor::from_raw_buffer(&bytes, dtype, &[bytes.len() / dtype.size_in_bytes()], &Device::Cpu)?
             }
-            Route::Terms { terms, group, gathered } => {
+            State::OrderedSum { terms, group, gather_len } => {
                 let terms = terms.wait()?.reshape((group.size(), ()))?;
                 let term = |rank: usize| terms.get(rank)?.to_dtype(DType::F32);
-                let sum = (1..group.size()).try_fold(term(0)?, |sum, rank| sum + term(rank)?)?;
-                match gathered {
+                let mut sum = term(0)?;
+                for rank in 1..group.size() {
+                    sum = (sum + term(rank)?)?;
+                }
+                match gather_len {
                     Some(count) => group.all_gather(&sum.to_dtype(terms.dtype())?)?.wait()?.narrow(0, 0, count)?,
                     None => sum,
                 }
             }
             #[cfg(feature = "cuda")]
-            Route::Gpu(in_flight) => in_flight.wait()?,
+            State::Nccl(request) => request.wait()?,
         })
     }
 }

@@ -1,4 +1,4 @@
-//! The feed-forward's activation, gated or not, and its gradient.
+//! The MLP's activation function, with or without a gate, and its gradient.
 
 use candle_core::{Result, Tensor};
 use rayon::prelude::*;
@@ -11,27 +11,30 @@ use crate::types::Curve;
 use crate::{Activation, require};
 
 impl Curve {
-    /// For a `PLAIN` one, the compiler then knows all but `a` and `b`, and leaves the rest out.
+    /// `SILU_LIKE` says that the curve differs from SiLU only in `a` and `b`. The other coefficients then become
+    /// constants, which the compiler folds away.
     #[inline(always)]
-    fn known<const PLAIN: bool>(self) -> Self {
-        if PLAIN { Self { a: self.a, b: self.b, ..Self::SILU } } else { self }
+    fn specialized<const SILU_LIKE: bool>(self) -> Self {
+        if SILU_LIKE { Self { a: self.a, b: self.b, ..Self::SILU } } else { self }
     }
 
-    /// The value and the slope of `x`'s factor.
+    /// Returns the factor that depends on `x`, and its derivative.
     #[inline(always)]
-    fn of_x<const PLAIN: bool>(self, x: f32) -> (f32, f32) {
-        let Self { a, b, c, d, limit, .. } = self.known::<PLAIN>();
-        let (x, is_held) = if x > limit { (limit, true) } else { (x, false) };
-        let line = if PLAIN { x } else { c * x + d };
+    fn gate_factor<const SILU_LIKE: bool>(self, x: f32) -> (f32, f32) {
+        let Self { a, b, c, d, limit, .. } = self.specialized::<SILU_LIKE>();
+        let (x, is_clamped) = if x > limit { (limit, true) } else { (x, false) };
+        let linear = if SILU_LIKE { x } else { c * x + d };
         let sigmoid = 1.0 / (1.0 + exp(-x * (a + b * x * x)));
-        (line * sigmoid, if is_held { 0.0 } else { sigmoid * (c + line * (1.0 - sigmoid) * (a + 3.0 * b * x * x)) })
+        let derivative =
+            if is_clamped { 0.0 } else { sigmoid * (c + linear * (1.0 - sigmoid) * (a + 3.0 * b * x * x)) };
+        (linear * sigmoid, derivative)
     }
 
-    /// And of `up`'s.
+    /// Returns the factor that depends on `up`, and its derivative.
     #[inline(always)]
-    fn of_up<const PLAIN: bool>(self, up: f32) -> (f32, f32) {
+    fn up_factor<const SILU_LIKE: bool>(self, up: f32) -> (f32, f32) {
         match self {
-            _ if PLAIN => (up, 1.0),
+            _ if SILU_LIKE => (up, 1.0),
             Self { limit, shift, .. } if up.abs() > limit => (limit.copysign(up) + shift, 0.0),
             Self { shift, .. } => (up + shift, 1.0),
         }
@@ -40,12 +43,16 @@ impl Curve {
 
 pub fn forward(activation: Activation, input: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
     with_precision!(input.dtype(), |T| match activation {
-        Activation::Silu | Activation::GeluTanh => forward_in::<T, true>(activation.curve(), input, up),
-        _ => forward_in::<T, false>(activation.curve(), input, up),
+        Activation::Silu | Activation::GeluTanh => forward_typed::<T, true>(activation.curve(), input, up),
+        _ => forward_typed::<T, false>(activation.curve(), input, up),
     })
 }
 
-fn forward_in<T: Precision, const PLAIN: bool>(curve: Curve, input: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
+fn forward_typed<T: Precision, const SILU_LIKE: bool>(
+    curve: Curve,
+    input: &Tensor,
+    up: Option<&Tensor>,
+) -> Result<Tensor> {
     require!(up.is_none_or(|up| up.dims() == input.dims()));
     let x = read::<T>(input)?;
     let up = up.map(read::<T>).transpose()?;
@@ -60,26 +67,29 @@ fn forward_in<T: Precision, const PLAIN: bool>(curve: Curve, input: &Tensor, up:
         |row, out| match up {
             None => {
                 for (out, x) in out.iter_mut().zip(&x[row * width..]) {
-                    *out = T::round(curve.of_x::<PLAIN>(x.widen()).0);
+                    *out = T::round(curve.gate_factor::<SILU_LIKE>(x.widen()).0);
                 }
             }
             Some(up) => {
                 for ((out, x), up) in out.iter_mut().zip(&x[row * width..]).zip(&up[row * width..]) {
-                    *out = T::round(curve.of_x::<PLAIN>(x.widen()).0 * curve.of_up::<PLAIN>(up.widen()).0);
+                    *out = T::round(
+                        curve.gate_factor::<SILU_LIKE>(x.widen()).0 * curve.up_factor::<SILU_LIKE>(up.widen()).0,
+                    );
                 }
             }
         },
     )
 }
 
+/// Replaces `d` with the gradient of `x`, and `up` with its own gradient.
 pub fn backward(activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()> {
     with_precision!(x.dtype(), |T| match activation {
-        Activation::Silu | Activation::GeluTanh => backward_in::<T, true>(activation.curve(), d, x, up),
-        _ => backward_in::<T, false>(activation.curve(), d, x, up),
+        Activation::Silu | Activation::GeluTanh => backward_typed::<T, true>(activation.curve(), d, x, up),
+        _ => backward_typed::<T, false>(activation.curve(), d, x, up),
     })
 }
 
-fn backward_in<T: Precision, const PLAIN: bool>(
+fn backward_typed<T: Precision, const SILU_LIKE: bool>(
     curve: Curve,
     d: &Tensor,
     x: &Tensor,
@@ -97,7 +107,7 @@ fn backward_in<T: Precision, const PLAIN: bool>(
                 #[inline(always)]
                 |chunk, d| {
                     for (d, &x) in d.iter_mut().zip(&x[chunk * GRAIN..]) {
-                        *d = T::round(d.widen() * curve.of_x::<PLAIN>(x.widen()).1);
+                        *d = T::round(d.widen() * curve.gate_factor::<SILU_LIKE>(x.widen()).1);
                     }
                 },
             );
@@ -111,10 +121,11 @@ fn backward_in<T: Precision, const PLAIN: bool>(
                         #[inline(always)]
                         || {
                             for ((d, up), &x) in d.iter_mut().zip(up).zip(x) {
-                                let (value, slope) = curve.of_x::<PLAIN>(x.widen());
-                                let (gate, up_slope) = curve.of_up::<PLAIN>(up.widen());
-                                (*d, *up) =
-                                    (T::round(d.widen() * gate * slope), T::round(d.widen() * value * up_slope));
+                                let (gate_value, gate_slope) = curve.gate_factor::<SILU_LIKE>(x.widen());
+                                let (up_value, up_slope) = curve.up_factor::<SILU_LIKE>(up.widen());
+                                let d_output = d.widen();
+                                *d = T::round(d_output * up_value * gate_slope);
+                                *up = T::round(d_output * gate_value * up_slope);
                             }
                         },
                     );

@@ -1,9 +1,11 @@
-//! The gradients of attention, in two passes: one over tiles of queries, and one over tiles of keys.
+//! The backward pass of attention in float32. One loop over tiles of queries computes `dQ`, and another over tiles of
+//! keys computes `dK` and `dV`.
 //!
-//! Each pass computes the weights again. In return no two tasks add to the same place, however many sequences share
-//! a prefix, so there are no locks and the result is reproducible.
+//! Both loops recompute the attention weights. In return no two tasks add to the same element, however many sequences
+//! share a prefix, so there are no locks and the result is deterministic.
 //!
-//! With weights `P = exp(S - log_sum_exp)`, the gradient of the scores is `dS = P × (dO · V - dO · O)`.
+//! With weights `P = exp(S - log_sum_exp)` and `delta = dO · O`, the gradient of the scores is
+//! `dS = P × (dO · V - delta)`.
 
 use std::ops::Range;
 
@@ -11,7 +13,7 @@ use candle_core::{Result, Tensor};
 use pulp::Simd;
 use rayon::prelude::*;
 
-use super::attention::{BLOCK, QkvRows, QueryTile, blocks, exponentiate, head_rows, load_lanes, store_lanes};
+use super::attention::{KEY_BLOCK, QkvRows, QueryTile, chunk_ranges, exponentiate, head_rows, load_lanes, store_lanes};
 use super::dispatch::{Tiled, dispatch_tiled, here, vector_shape};
 use super::element::Precision;
 use super::memory::{Output, Scratch, Shared, from_rows, read};
@@ -20,6 +22,7 @@ use super::tile::{Lanes, as_floats_mut, as_panel_mut, product};
 use crate::require;
 use crate::{Attended, Heads, Qkv, Segments};
 
+/// The width of a tile, in SIMD vectors.
 const VECTORS: usize = 2;
 
 pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segments: &Segments) -> Result<Qkv> {
@@ -28,40 +31,43 @@ pub fn backward(d: &Tensor, input: &Qkv, attended: &Attended, heads: Heads, segm
     let query = read(&input.query)?;
     let key = read(&input.key)?;
     let value = read(&input.value)?;
-    let along_output = along_output::<f32>(d, &attended.output, heads)?;
+    let delta = softmax_delta::<f32>(d, &attended.output, heads)?;
     let d_output = read(d)?;
     let log_sum_exp = read(&attended.log_sum_exp)?;
-    let along_output = read(&along_output)?;
+    let delta = read(&delta)?;
     let inputs = QkvRows { query: &query, key: &key, value: &value, heads };
-    let saved = Saved { inputs, d_output: &d_output, log_sum_exp: &log_sum_exp, along_output: &along_output };
+    let saved = BackwardInputs { inputs, d_output: &d_output, log_sum_exp: &log_sum_exp, delta: &delta };
 
-    let mut gradients = [&input.query, &input.key, &input.value].map(|like| Output::new(like.shape()));
-    let [d_query, d_key, d_value] = gradients.each_mut().map(Output::shared);
+    let mut query = Output::new(input.query.shape());
+    let mut key = Output::new(input.key.shape());
+    let mut value = Output::new(input.value.shape());
+    let d_query = query.shared();
+    let d_key = key.shared();
+    let d_value = value.shared();
     let lanes = VECTORS * vector_shape().0;
     QueryTile::all(segments, heads, lanes).into_par_iter().for_each(|tile| {
-        dispatch_tiled(here!(), VECTORS, Queries { saved, tile, d_query });
+        dispatch_tiled(here!(), VECTORS, QueryGradientTask { saved, tile, d_query });
     });
     let reach = segments.reach();
     let earliest = &segments.earliest(heads)[..];
     let key_tiles: Vec<Range<usize>> =
-        segments.iter().flat_map(|segment| blocks(segment.rows.clone(), lanes)).collect();
+        segments.iter().flat_map(|segment| chunk_ranges(segment.rows.clone(), lanes)).collect();
     (0..key_tiles.len() * heads.key).into_par_iter().with_max_len(1).for_each(|task| {
         let keys = key_tiles[task / heads.key].clone();
         let key_head = task % heads.key;
         dispatch_tiled(
             here!(),
             VECTORS,
-            Keys { saved, reach: &reach[keys.clone()], earliest, keys, key_head, d_key, d_value },
+            KeyValueGradientTask { saved, reach: &reach[keys.clone()], earliest, keys, key_head, d_key, d_value },
         );
     });
 
-    let [query, key, value] = gradients;
     // SAFETY: the segments cover the tokens, and both kinds of tile cover every head of each segment.
     unsafe { Ok(Qkv { query: query.finish()?, key: key.finish()?, value: value.finish()? }) }
 }
 
-/// float32 `[tokens, query heads]`: `dO · O`.
-pub fn along_output<T: Precision>(d: &Tensor, output: &Tensor, heads: Heads) -> Result<Tensor> {
+/// Computes `delta = dO · O` for each head, as float32 `[tokens, query heads]`.
+pub fn softmax_delta<T: Precision>(d: &Tensor, output: &Tensor, heads: Heads) -> Result<Tensor> {
     let tokens = d.dim(0)?;
     let d = read::<T>(d)?;
     let output = read::<T>(output)?;
@@ -82,19 +88,19 @@ pub fn along_output<T: Precision>(d: &Tensor, output: &Tensor, heads: Heads) -> 
 }
 
 #[derive(Clone, Copy)]
-struct Saved<'a> {
+struct BackwardInputs<'a> {
     inputs: QkvRows<'a>,
     /// `[tokens, query heads × size]`
     d_output: &'a [f32],
     /// `[tokens, query heads]`
     log_sum_exp: &'a [f32],
-    /// `[tokens, query heads]`: `dO · O`.
-    along_output: &'a [f32],
+    /// `dO · O`, as `[tokens, query heads]`.
+    delta: &'a [f32],
 }
 
-/// Cuts consecutive panels of the given heights from `scratch`, filled with zeros.
+/// Splits `scratch` into consecutive panels of the given heights, filled with zeros.
 #[inline(always)]
-fn panels<S: Simd, const V: usize, const N: usize>(
+fn zeroed_panels<S: Simd, const V: usize, const N: usize>(
     scratch: &mut Scratch,
     heights: [usize; N],
 ) -> [&mut [Lanes<S, V>]; N] {
@@ -111,22 +117,23 @@ fn subtract<S: Simd, const V: usize>(simd: S, row: &mut Lanes<S, V>, amounts: La
     }
 }
 
-/// From `S - log_sum_exp` and `dO · V - dO · O` to `P` and `dS`.
+/// Turns `weights` from `S - log_sum_exp` into `P`, and `d_scores` from `dO · V - delta` into `dS`.
 #[inline(always)]
-fn through_softmax(weights: &mut [f32], d_scores: &mut [f32]) {
+fn softmax_backward(weights: &mut [f32], d_scores: &mut [f32]) {
     exponentiate(weights);
     for (d_score, weight) in d_scores.iter_mut().zip(weights) {
         *d_score *= *weight;
     }
 }
 
-struct Queries<'a> {
-    saved: Saved<'a>,
+/// Computes `dQ` for one tile of queries.
+struct QueryGradientTask<'a> {
+    saved: BackwardInputs<'a>,
     tile: QueryTile<'a>,
     d_query: Shared,
 }
 
-impl Tiled for Queries<'_> {
+impl Tiled for QueryGradientTask<'_> {
     #[inline(always)]
     fn run<S: Simd, const V: usize>(self, simd: S) {
         let Self { saved, tile, .. } = self;
@@ -134,46 +141,49 @@ impl Tiled for Queries<'_> {
         let lanes = V * S::F32_LANES;
         let size = heads.size;
         let floats = as_floats_mut::<S, V>;
-        let of_head = |data, rows: &Range<usize>| head_rows(data, heads.key_width(), tile.key_head, size, rows);
+        let kv_rows = |data, rows: &Range<usize>| head_rows(data, heads.key_width(), tile.key_head, size, rows);
         let mut scratch = Scratch::take();
-        let [queries, d_outputs, d_queries, log_sum_exp, along_output, weights, d_scores] =
-            panels::<S, V, 7>(&mut scratch, [size, size, size, 1, 1, BLOCK, BLOCK]);
-        load_lanes(floats(queries), lanes, query, tile.places(), heads.scale);
-        load_lanes(floats(d_outputs), lanes, saved.d_output, tile.places(), 1.0);
-        load_lanes(floats(log_sum_exp), lanes, saved.log_sum_exp, tile.places(), 1.0);
-        load_lanes(floats(along_output), lanes, saved.along_output, tile.places(), 1.0);
+        let [queries, d_outputs, d_queries, log_sum_exp, delta, weights, d_scores] =
+            zeroed_panels::<S, V, 7>(&mut scratch, [size, size, size, 1, 1, KEY_BLOCK, KEY_BLOCK]);
+        load_lanes(floats(queries), lanes, query, tile.head_indices(), heads.scale);
+        load_lanes(floats(d_outputs), lanes, saved.d_output, tile.head_indices(), 1.0);
+        load_lanes(floats(log_sum_exp), lanes, saved.log_sum_exp, tile.head_indices(), 1.0);
+        load_lanes(floats(delta), lanes, saved.delta, tile.head_indices(), 1.0);
 
-        for piece @ (_, keys) in &tile.keys(true) {
+        for range in &tile.keys(true) {
+            let keys = &range.rows;
             let weights = &mut weights[..keys.len()];
             let d_scores = &mut d_scores[..keys.len()];
-            product::<S, V, false>(simd, of_head(key, keys), queries, weights);
-            product::<S, V, false>(simd, of_head(value, keys), d_outputs, d_scores);
+            product::<S, V, false>(simd, kv_rows(key, keys), queries, weights);
+            product::<S, V, false>(simd, kv_rows(value, keys), d_outputs, d_scores);
             for (weights, d_scores) in weights.iter_mut().zip(d_scores.iter_mut()) {
                 subtract(simd, weights, log_sum_exp[0]);
-                subtract(simd, d_scores, along_output[0]);
+                subtract(simd, d_scores, delta[0]);
             }
-            tile.mask(piece, floats(weights), lanes);
-            through_softmax(floats(weights), floats(d_scores));
-            product::<S, V, true>(simd, of_head(key, keys).transposed(), d_scores, d_queries);
+            tile.mask(range, floats(weights), lanes);
+            softmax_backward(floats(weights), floats(d_scores));
+            product::<S, V, true>(simd, kv_rows(key, keys).transposed(), d_scores, d_queries);
         }
-        // SAFETY: `check` put every place within the gradient, and each belongs to one tile.
-        unsafe { store_lanes(floats(d_queries), lanes, self.d_query, tile.places(), heads.scale) };
+        // SAFETY: `backward` checked that the segments lie within the gradient, and each head belongs to one tile.
+        unsafe { store_lanes(floats(d_queries), lanes, self.d_query, tile.head_indices(), heads.scale) };
     }
 }
 
-struct Keys<'a> {
-    saved: Saved<'a>,
+/// Computes `dK` and `dV` for one tile of keys, with one key in each SIMD lane.
+struct KeyValueGradientTask<'a> {
+    saved: BackwardInputs<'a>,
     keys: Range<usize>,
-    /// Of each of `keys`. It never rises, since whoever sees a key sees those before it in its segment.
+    /// For each of `keys`, the end of the rows of the queries that attend to it. It never increases, because a query
+    /// that attends to a key also attends to the earlier keys of that segment.
     reach: &'a [usize],
-    /// Of every row.
+    /// For each row of the batch, the first row that its sliding window lets it attend to.
     earliest: &'a [usize],
     key_head: usize,
     d_key: Shared,
     d_value: Shared,
 }
 
-impl Tiled for Keys<'_> {
+impl Tiled for KeyValueGradientTask<'_> {
     #[inline(always)]
     fn run<S: Simd, const V: usize>(self, simd: S) {
         let Self { saved, keys, reach, earliest, key_head, .. } = self;
@@ -181,14 +191,14 @@ impl Tiled for Keys<'_> {
         let lanes = V * S::F32_LANES;
         let size = heads.size;
         let floats = as_floats_mut::<S, V>;
-        let places = keys.clone().map(|row| row * heads.key + key_head);
+        let head_indices = keys.clone().map(|row| row * heads.key + key_head);
         let mut scratch = Scratch::take();
         let [own_keys, own_values, d_keys, d_values, weights, d_scores] =
-            panels::<S, V, 6>(&mut scratch, [size, size, size, size, BLOCK, BLOCK]);
-        load_lanes(floats(own_keys), lanes, key, places.clone(), heads.scale);
-        load_lanes(floats(own_values), lanes, value, places.clone(), 1.0);
+            zeroed_panels::<S, V, 6>(&mut scratch, [size, size, size, size, KEY_BLOCK, KEY_BLOCK]);
+        load_lanes(floats(own_keys), lanes, key, head_indices.clone(), heads.scale);
+        load_lanes(floats(own_values), lanes, value, head_indices.clone(), 1.0);
 
-        for rows in blocks(keys.start..reach[0], BLOCK) {
+        for rows in chunk_ranges(keys.start..reach[0], KEY_BLOCK) {
             if earliest[rows.clone()].iter().all(|&first| first >= keys.end) {
                 continue;
             }
@@ -200,9 +210,9 @@ impl Tiled for Keys<'_> {
                 product::<S, V, false>(simd, queries, own_keys, weights);
                 product::<S, V, false>(simd, d_outputs, own_values, d_scores);
                 for (index, row) in rows.clone().enumerate() {
-                    let place = row * heads.query + head;
-                    subtract(simd, &mut weights[index], [simd.splat_f32s(saved.log_sum_exp[place]); V]);
-                    subtract(simd, &mut d_scores[index], [simd.splat_f32s(saved.along_output[place]); V]);
+                    let head_index = row * heads.query + head;
+                    subtract(simd, &mut weights[index], [simd.splat_f32s(saved.log_sum_exp[head_index]); V]);
+                    subtract(simd, &mut d_scores[index], [simd.splat_f32s(saved.delta[head_index]); V]);
                     if row < keys.end || row >= reach[keys.len() - 1] {
                         let seen = reach.partition_point(|&end| end > row).min(row + 1 - keys.start);
                         floats(&mut weights[index..=index])[seen..].fill(f32::NEG_INFINITY);
@@ -212,15 +222,15 @@ impl Tiled for Keys<'_> {
                             .fill(f32::NEG_INFINITY);
                     }
                 }
-                through_softmax(floats(weights), floats(d_scores));
+                softmax_backward(floats(weights), floats(d_scores));
                 product::<S, V, true>(simd, d_outputs.transposed(), weights, d_values);
                 product::<S, V, true>(simd, queries.transposed(), d_scores, d_keys);
             }
         }
-        // SAFETY: `check` put every place within the gradients, and each belongs to one tile.
+        // SAFETY: `backward` checked that the segments lie within the gradients, and each head belongs to one tile.
         unsafe {
-            store_lanes(floats(d_keys), lanes, self.d_key, places.clone(), heads.scale);
-            store_lanes(floats(d_values), lanes, self.d_value, places, 1.0);
+            store_lanes(floats(d_keys), lanes, self.d_key, head_indices.clone(), heads.scale);
+            store_lanes(floats(d_values), lanes, self.d_value, head_indices, 1.0);
         }
     }
 }

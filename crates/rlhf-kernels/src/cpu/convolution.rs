@@ -1,4 +1,5 @@
-//! The short causal convolution, over a tree of prefixes.
+//! The short causal depthwise convolution of recurrent layers, over a prefix tree. Its state is the last `taps - 1`
+//! inputs of a sequence.
 
 use candle_core::{Result, Tensor};
 use rayon::prelude::*;
@@ -10,8 +11,8 @@ use super::memory::{Scratch, from_rows, read, write};
 use crate::recurrent::convolved_sizes;
 use crate::{Before, Gradient, Scan, require};
 
-/// In a task of the weight's gradient.
-const CHANNELS: usize = 256;
+/// The number of channels in one task of the weight's gradient.
+const CHANNELS_PER_TASK: usize = 256;
 
 #[inline(always)]
 fn add_products(sums: &mut [f32], a: &[impl Element], b: &[impl Element]) {
@@ -20,28 +21,29 @@ fn add_products(sums: &mut [f32], a: &[impl Element], b: &[impl Element]) {
     }
 }
 
-/// `[taps, channels]`
-fn by_tap(weight: &Tensor) -> Result<Vec<f32>> {
+/// Transposes the weight from `[channels, 1, taps]` to `[taps, channels]`.
+fn weight_by_tap(weight: &Tensor) -> Result<Vec<f32>> {
     let taps = weight.dim(2)?;
     let weight = read::<f32>(weight)?;
     Ok((0..taps).flat_map(|tap| weight[tap..].iter().step_by(taps).copied()).collect())
 }
 
 pub fn forward(x: &Tensor, weight: &Tensor, states: &Tensor, scan: &Scan) -> Result<Tensor> {
-    with_precision!(x.dtype(), |T| forward_in::<T>(x, weight, states, scan))
+    with_precision!(x.dtype(), |T| forward_typed::<T>(x, weight, states, scan))
 }
 
-fn forward_in<T: Precision>(x: &Tensor, weight: &Tensor, table: &Tensor, scan: &Scan) -> Result<Tensor> {
+fn forward_typed<T: Precision>(x: &Tensor, weight: &Tensor, table: &Tensor, scan: &Scan) -> Result<Tensor> {
     let [tokens, channels, taps] = convolved_sizes(x, weight)?;
     scan.check(tokens, table, (taps - 1) * channels)?;
-    let (ends, targets): (Vec<usize>, Vec<u32>) =
+    let (last_rows, targets): (Vec<usize>, Vec<u32>) =
         scan.runs.iter().filter_map(|run| Some((run.rows.end - 1, run.to? as u32))).unzip();
-    let weight = by_tap(weight)?;
+    let weight = weight_by_tap(weight)?;
     let x = read::<T>(x)?;
-    let held = read::<f32>(table)?;
+    let states_guard = read::<f32>(table)?;
     let x = &x[..];
-    let states = &held[..];
-    let in_state = |state: usize, further: usize| &states[((state + 1) * (taps - 1) - 1 - further) * channels..];
+    let states = &states_guard[..];
+    // This returns the input that is `distance` tokens before the last one in a stored state.
+    let stored_input = |state: usize, distance: usize| &states[((state + 1) * (taps - 1) - 1 - distance) * channels..];
     let output = from_rows::<T>(
         here!(),
         (tokens, channels),
@@ -54,63 +56,72 @@ fn forward_in<T: Precision>(x: &Tensor, weight: &Tensor, table: &Tensor, scan: &
             for (tap, weight) in weight.chunks(channels).enumerate() {
                 match scan.earlier(row, taps - 1 - tap) {
                     (Before::Row(row), _) => add_products(sums, weight, &x[row * channels..]),
-                    (Before::State(state), further) => add_products(sums, weight, in_state(state, further)),
+                    (Before::State(state), distance) => add_products(sums, weight, stored_input(state, distance)),
                     (Before::Nothing, _) => {}
                 }
             }
             convert(sums, out);
         },
     );
-    let after = from_rows::<f32>(
+    let new_states = from_rows::<f32>(
         here!(),
-        (ends.len(), (taps - 1) * channels),
+        (last_rows.len(), (taps - 1) * channels),
         channels,
         #[inline(always)]
-        |at, out| match scan.earlier(ends[at / (taps - 1)], taps - 2 - at % (taps - 1)) {
+        |index, out| match scan.earlier(last_rows[index / (taps - 1)], taps - 2 - index % (taps - 1)) {
             (Before::Row(row), _) => convert(&x[row * channels..], out),
-            (Before::State(state), further) => convert(in_state(state, further), out),
+            (Before::State(state), distance) => convert(stored_input(state, distance), out),
             (Before::Nothing, _) => {}
         },
     )?;
-    drop(held);
-    scatter(table, &targets, &after).and(output)
+    drop(states_guard);
+    scatter(table, &targets, &new_states)?;
+    output
 }
 
 pub fn backward(d: &Tensor, x: &Tensor, weight: &Tensor, scan: &Scan, d_weight: Gradient) -> Result<Tensor> {
-    with_precision!(x.dtype(), |T| backward_in::<T>(d, x, weight, scan, d_weight))
+    with_precision!(x.dtype(), |T| backward_typed::<T>(d, x, weight, scan, d_weight))
 }
 
-fn backward_in<T: Precision>(d: &Tensor, x: &Tensor, weight: &Tensor, scan: &Scan, sum: Gradient) -> Result<Tensor> {
+fn backward_typed<T: Precision>(
+    d: &Tensor,
+    x: &Tensor,
+    weight: &Tensor,
+    scan: &Scan,
+    d_weight: Gradient,
+) -> Result<Tensor> {
     let [tokens, channels, taps] = convolved_sizes(x, weight)?;
     require!(d.dims() == x.dims() && scan.tokens() == tokens && scan.is_whole());
-    require!(sum.is_none_or(|sum| sum.dims() == weight.dims()));
-    let weight = by_tap(weight)?;
+    require!(d_weight.is_none_or(|d_weight| d_weight.dims() == weight.dims()));
+    let weight = weight_by_tap(weight)?;
     let readers = scan.readers(taps);
     let d = read::<T>(d)?;
     let x = read::<T>(x)?;
     let d = &d[..];
     let x = &x[..];
     let add_to_weight = |(task, d_weight): (usize, &mut [f32])| {
-        let first = task * CHANNELS;
+        let first = task * CHANNELS_PER_TASK;
         let count = d_weight.len() / taps;
         let mut sums = vec![0.0; d_weight.len()];
         vectorized(
             here!(),
             #[inline(always)]
             || {
-                for (read, readers) in readers.iter().enumerate() {
+                for (input_row, readers) in readers.iter().enumerate() {
                     for &[row, tap] in readers {
                         let sums = &mut sums[tap * count..][..count];
-                        add_products(sums, &d[row * channels + first..], &x[read * channels + first..]);
+                        add_products(sums, &d[row * channels + first..], &x[input_row * channels + first..]);
                     }
                 }
             },
         );
-        d_weight.iter_mut().enumerate().for_each(|(at, d)| *d += sums[at % taps * count + at / taps]);
+        for (index, d) in d_weight.iter_mut().enumerate() {
+            *d += sums[index % taps * count + index / taps];
+        }
     };
-    if let Some(sum) = sum {
-        write::<f32>(sum, |sum| {
-            sum.par_chunks_mut(CHANNELS * taps).enumerate().for_each(add_to_weight);
+    if let Some(d_weight) = d_weight {
+        write::<f32>(d_weight, |d_weight| {
+            d_weight.par_chunks_mut(CHANNELS_PER_TASK * taps).enumerate().for_each(add_to_weight);
             Ok(())
         })?;
     }
@@ -119,11 +130,11 @@ fn backward_in<T: Precision>(d: &Tensor, x: &Tensor, weight: &Tensor, scan: &Sca
         (tokens, channels),
         channels,
         #[inline(always)]
-        |read, d_x| {
+        |input_row, d_x| {
             let mut scratch = Scratch::take();
             let sums = scratch.floats(channels);
             sums.fill(0.0);
-            for &[row, tap] in &readers[read] {
+            for &[row, tap] in &readers[input_row] {
                 add_products(sums, &weight[tap * channels..], &d[row * channels..]);
             }
             convert(sums, d_x);

@@ -1,13 +1,17 @@
-//! The delta rule's backward pass, a run at a time, from the last. It keeps no state for each token.
+//! The backward pass of the gated delta rule. It visits the scan's runs in reverse, and does not store a state for each
+//! token.
 //!
-//! With each token's update known, the state's rows do not meet either. So the sums over columns are made on strips of
-//! the transposed state, with the same two operations as the forward pass. The decay's gradient is the product of the
-//! state and its gradient, and from one token to the one before, that gains `q · dq - v · dv`.
+//! Once each token's update is known, the rows of the state are independent too. So sums over columns are computed on
+//! strips of the transposed state, with the same two operations as the forward pass. The gradient of the log-decay is
+//! the inner product of the state and its gradient, which grows by `q · dq - v · dv` from each token to the one before
+//! it.
 
 use candle_core::{DType, Device, Result, Tensor};
 use rayon::prelude::*;
 
-use super::delta::{Lanes, Operands, STRIP, lanes, recall, step, times, to_unit};
+use super::delta::{
+    DeltaOperands, Emit, STRIP_WIDTH, StripRow, TokenInput, inverse_norm, load_row, read_state, scaled, step,
+};
 use super::dispatch::{here, vectorized};
 use super::element::{convert, with_elements};
 use super::elementwise::{add_to, in_type, scatter_add};
@@ -22,115 +26,154 @@ fn dot(a: &[f32], b: &[f32]) -> f32 {
 }
 
 /// The gradients of one value head, with a row for each token.
-struct OfHead {
-    /// Of the unit query and key.
+struct HeadGradients {
+    /// `query` and `key` are the gradients of the normalised vectors.
     query: Vec<f32>,
     key: Vec<f32>,
     value: Vec<f32>,
-    /// Of the interval and the strength, and the term of the rate's.
-    gates: Vec<[f32; 3]>,
+    gates: Vec<GateGradients>,
+}
+
+/// The gradients of one token's gates, in one value head.
+#[derive(Clone, Copy, Default)]
+struct GateGradients {
+    interval: f32,
+    strength: f32,
+    /// This token's contribution to the gradient of the head's `log_rate`.
+    log_rate: f32,
 }
 
 struct Backward<'a> {
-    operands: &'a Operands<'a>,
-    /// Each `[tokens, value heads × value size]`: the output's gradient, and the value less what was recalled.
+    operands: &'a DeltaOperands<'a>,
+    /// The output's gradient, `[tokens, value heads × value size]`.
     d: &'a [f32],
+    /// Each value minus the state's prediction of it, in the same shape.
     errors: &'a [f32],
     states: &'a [f32],
 }
 
-/// Rows `first..` of a `[_, columns]` state, or of zeros, as the lanes of a strip.
+/// Fills `strip` with the transpose of a state's rows, starting at row `first`. A missing state is all zeros.
 #[inline(always)]
-fn transpose(state: Option<&[f32]>, first: usize, strip: &mut [Lanes]) {
-    strip.fill([0.0; STRIP]);
-    for (lane, row) in state.unwrap_or_default().chunks(strip.len()).skip(first).take(STRIP).enumerate() {
-        strip.iter_mut().zip(row).for_each(|(lanes, value)| lanes[lane] = *value);
+fn load_transposed(state: Option<&[f32]>, first: usize, strip: &mut [StripRow]) {
+    strip.fill([0.0; STRIP_WIDTH]);
+    for (lane, row) in state.unwrap_or_default().chunks(strip.len()).skip(first).take(STRIP_WIDTH).enumerate() {
+        for (strip_row, value) in strip.iter_mut().zip(row) {
+            strip_row[lane] = *value;
+        }
     }
 }
 
 impl Backward<'_> {
-    fn head(&self, scan: &Scan, head: usize) -> OfHead {
+    /// Runs the whole backward pass for one value head.
+    fn head(&self, scan: &Scan, head: usize) -> HeadGradients {
         let DeltaHeads { key_size, value_size, .. } = self.operands.heads;
         let tokens = scan.tokens();
-        let [query, key, value] = [key_size, key_size, value_size].map(|size| vec![0.0; tokens * size]);
-        let mut sums = OfHead { query, key, value, gates: vec![[0.0; 3]; tokens] };
-        // Of the state before each run, until its parent takes it.
+        let mut gradients = HeadGradients {
+            query: vec![0.0; tokens * key_size],
+            key: vec![0.0; tokens * key_size],
+            value: vec![0.0; tokens * value_size],
+            gates: vec![GateGradients::default(); tokens],
+        };
+        // This holds the gradient of each run's initial state, until the run's parent consumes it.
         let mut d_states = vec![Vec::<f32>::new(); scan.runs.len()];
-        for (at, run) in scan.runs.iter().enumerate().rev() {
+        for (index, run) in scan.runs.iter().enumerate().rev() {
             let mut d_state = vec![0.0; key_size * value_size];
             vectorized(
                 here!(),
                 #[inline(always)]
                 || {
-                    run.children.iter().for_each(|&child| add_to(&mut d_state, &std::mem::take(&mut d_states[child])));
-                    self.run(run, head, &mut d_state, &mut sums);
+                    for &child in &run.children {
+                        add_to(&mut d_state, &std::mem::take(&mut d_states[child]));
+                    }
+                    self.run(run, head, &mut d_state, &mut gradients);
                 },
             );
-            d_states[at] = run.from.map_or(Vec::new(), |_| d_state);
+            if run.from.is_some() {
+                d_states[index] = d_state;
+            }
         }
-        sums
+        gradients
     }
 
-    /// Turns `d_state` from the gradient of the state after the run into that before it.
+    /// Runs the backward pass of one run. `d_state` enters as the gradient of the run's final state, and leaves as the
+    /// gradient of its initial state.
     #[inline(always)]
-    fn run(&self, run: &Run, head: usize, d_state: &mut [f32], sums: &mut OfHead) {
+    fn run(&self, run: &Run, head: usize, d_state: &mut [f32], gradients: &mut HeadGradients) {
         let heads @ DeltaHeads { key_size, value_size, .. } = self.operands.heads;
         let mut scratch = Scratch::take();
-        let room = scratch.floats(key_size.max(value_size) * STRIP).as_chunks_mut().0;
-        let state = |at: Option<usize>| {
-            Some(&self.states[(at? * heads.value + head) * key_size * value_size..][..key_size * value_size])
+        let strip_buffer = scratch.floats(key_size.max(value_size) * STRIP_WIDTH).as_chunks_mut().0;
+        let state = |index: Option<usize>| {
+            Some(&self.states[(index? * heads.value + head) * key_size * value_size..][..key_size * value_size])
         };
-        let own = |row: usize| {
+        let head_range = |row: usize| {
             row * heads.value_width() + head * value_size..row * heads.value_width() + (head + 1) * value_size
         };
         let d_after = d_state.to_vec();
         let scale = heads.scale();
 
-        for first in (0..value_size).step_by(STRIP) {
-            let strip = &mut room[..key_size];
-            strip.iter_mut().zip(d_state.chunks(value_size)).for_each(|(row, d)| *row = lanes(&d[first..]));
-            for row in run.rows.clone().rev() {
-                let ([query, key, _], gates) = self.operands.at(row, head);
-                let d_update = step(strip, 1.0, (query, times(scale, lanes(&self.d[own(row)][first..]))), key);
-                let d_value = times(gates.strength, d_update);
-                step(strip, gates.decay, (key, times(-gates.decay, d_value)), key);
-                convert(&d_value, &mut sums.value[row * value_size..][first..value_size]);
+        // First the gradients of the values and of the state, on strips of columns.
+        for first in (0..value_size).step_by(STRIP_WIDTH) {
+            let strip = &mut strip_buffer[..key_size];
+            for (row, d) in strip.iter_mut().zip(d_state.chunks(value_size)) {
+                *row = load_row(&d[first..]);
             }
-            strip.iter().zip(d_state.chunks_mut(value_size)).for_each(|(row, d)| convert(row, &mut d[first..]));
+            for row in run.rows.clone().rev() {
+                let TokenInput { query, key, gates, .. } = self.operands.at(row, head);
+                let d_output = scaled(scale, load_row(&self.d[head_range(row)][first..]));
+                let d_update = step(strip, 1.0, query, d_output, key);
+                let d_value = scaled(gates.strength, d_update);
+                step(strip, gates.decay, key, scaled(-gates.decay, d_value), key);
+                convert(&d_value, &mut gradients.value[row * value_size..][first..value_size]);
+            }
+            for (row, d) in strip.iter().zip(d_state.chunks_mut(value_size)) {
+                convert(row, &mut d[first..]);
+            }
         }
 
-        for first in (0..key_size).step_by(STRIP) {
-            let strip = &mut room[..value_size];
-            let part = |row: usize| row * key_size + first..(row + 1) * key_size;
-            transpose(Some(&d_after), first, strip);
+        // Then the gradients of the keys and the queries, on strips of the transposed state.
+        for first in (0..key_size).step_by(STRIP_WIDTH) {
+            let strip = &mut strip_buffer[..value_size];
+            let key_range = |row: usize| row * key_size + first..(row + 1) * key_size;
+            load_transposed(Some(&d_after), first, strip);
             for row in run.rows.clone().rev() {
-                let ([query, key, _], gates) = self.operands.at(row, head);
-                let d_value = &sums.value[row * value_size..];
-                let output = (&self.d[own(row)], times(scale, lanes(&query[first..])));
-                let d_key = times(gates.strength, step(strip, 1.0, output, &self.errors[own(row)]));
-                step(strip, gates.decay, (d_value, times(-gates.decay, lanes(&key[first..]))), d_value);
-                convert(&d_key, &mut sums.key[part(row)]);
+                let TokenInput { query, key, gates, .. } = self.operands.at(row, head);
+                let d_value = &gradients.value[row * value_size..];
+                let d_output = &self.d[head_range(row)];
+                let scaled_query = scaled(scale, load_row(&query[first..]));
+                let d_key =
+                    scaled(gates.strength, step(strip, 1.0, d_output, scaled_query, &self.errors[head_range(row)]));
+                step(strip, gates.decay, d_value, scaled(-gates.decay, load_row(&key[first..])), d_value);
+                convert(&d_key, &mut gradients.key[key_range(row)]);
             }
-            transpose(state(run.from), first, strip);
+            load_transposed(state(run.from), first, strip);
             for row in run.rows.clone() {
-                let ([_, key, _], gates) = self.operands.at(row, head);
-                add_to(&mut sums.key[part(row)], &times(-gates.decay, recall(strip, &sums.value[row * value_size..])));
-                let update = (&self.errors[own(row)], times(gates.strength, lanes(&key[first..])));
-                convert(&times(scale, step(strip, gates.decay, update, &self.d[own(row)])), &mut sums.query[part(row)]);
+                let TokenInput { key, gates, .. } = self.operands.at(row, head);
+                let d_key = scaled(-gates.decay, read_state(strip, &gradients.value[row * value_size..]));
+                add_to(&mut gradients.key[key_range(row)], &d_key);
+                let error = &self.errors[head_range(row)];
+                let scaled_key = scaled(gates.strength, load_row(&key[first..]));
+                let d_query = scaled(scale, step(strip, gates.decay, error, scaled_key, &self.d[head_range(row)]));
+                convert(&d_query, &mut gradients.query[key_range(row)]);
             }
         }
 
+        // Last, the gradients of the gates.
         let mut d_log_decay = state(run.to).map_or(0.0, |after| dot(after, &d_after));
         for row in run.rows.clone().rev() {
-            let ([query, _, value], gates) = self.operands.at(row, head);
-            let d_value = &sums.value[row * value_size..][..value_size];
-            d_log_decay += dot(query, &sums.query[row * key_size..][..key_size]) - dot(value, d_value);
-            let d_strength = dot(d_value, &self.errors[own(row)]) * (1.0 - gates.strength);
-            sums.gates[row] = [d_log_decay * gates.slope, d_strength, d_log_decay * gates.log_decay];
+            let TokenInput { query, value, gates, .. } = self.operands.at(row, head);
+            let d_value = &gradients.value[row * value_size..][..value_size];
+            d_log_decay += dot(query, &gradients.query[row * key_size..][..key_size]) - dot(value, d_value);
+            let d_strength = dot(d_value, &self.errors[head_range(row)]) * (1.0 - gates.strength);
+            gradients.gates[row] = GateGradients {
+                interval: d_log_decay * gates.slope,
+                strength: d_strength,
+                log_rate: d_log_decay * gates.log_decay,
+            };
         }
     }
 }
 
+/// Returns the gradients of `qkv`, `interval` and `strength`, and adds to those of `log_rate` and `interval_bias`.
 pub fn backward(
     d: &Tensor,
     input: &DeltaInput,
@@ -141,28 +184,35 @@ pub fn backward(
     let tokens = input.tokens()?;
     let d = in_type(d, DType::F32)?;
     require!(d.dims() == [tokens, heads.value_width()] && scan.tokens() == tokens && scan.is_whole());
-    let of_heads: Vec<OfHead> = Operands::with(input, |operands| {
+    let head_gradients: Vec<HeadGradients> = DeltaOperands::with(input, |operands| {
         let mut states = vec![0.0; scan.states() * heads.state_width()];
-        let errors = operands.run(scan, &mut states, |[_, error]| error)?;
+        let errors = operands.run(scan, &mut states, Emit::Error)?;
         let d = read::<f32>(&d)?;
         let errors = read::<f32>(&errors)?;
         let backward = Backward { operands, d: &d, errors: &errors, states: &states };
         Ok((0..heads.value).into_par_iter().map(|head| backward.head(scan, head)).collect())
     })?;
-    let gate = |which: usize| {
-        let values = (0..tokens).flat_map(|row| of_heads.iter().map(move |head| head.gates[row][which]));
+    let gate_gradient = |field: fn(GateGradients) -> f32| {
+        let values = (0..tokens).flat_map(|row| head_gradients.iter().map(move |head| field(head.gates[row])));
         Tensor::from_iter(values, &Device::Cpu)?.reshape((tokens, heads.value))
     };
-    let d_interval = gate(0)?;
-    for (sum, terms) in [(d_log_rate, &gate(2)?), (d_bias, &d_interval)] {
-        sum.map_or(Ok(()), |sum| scatter_add(&sum.unsqueeze(0)?, &vec![0; tokens], terms))?;
+    let d_interval = gate_gradient(|gates| gates.interval)?;
+    let d_strength = gate_gradient(|gates| gates.strength)?;
+    let add_rows = |sum: &Tensor, rows: &Tensor| scatter_add(&sum.unsqueeze(0)?, &vec![0; tokens], rows);
+    if let Some(d_log_rate) = d_log_rate {
+        add_rows(d_log_rate, &gate_gradient(|gates| gates.log_rate)?)?;
     }
-    let narrow = |x: &Tensor| in_type(x, input.qkv.dtype());
-    Ok([narrow(&join_heads(input, &of_heads)?)?, narrow(&d_interval)?, narrow(&gate(1)?)?])
+    if let Some(d_bias) = d_bias {
+        add_rows(d_bias, &d_interval)?;
+    }
+    let d_qkv = join_heads(input, &head_gradients)?;
+    let dtype = input.qkv.dtype();
+    Ok([in_type(&d_qkv, dtype)?, in_type(&d_interval, dtype)?, in_type(&d_strength, dtype)?])
 }
 
-/// The gradient of `qkv`.
-fn join_heads(DeltaInput { heads, qkv, .. }: &DeltaInput, of_heads: &[OfHead]) -> Result<Tensor> {
+/// Assembles the gradient of `qkv`. It sums over the value heads that share a key head, and backpropagates through the
+/// L2 normalisation.
+fn join_heads(DeltaInput { heads, qkv, .. }: &DeltaInput, head_gradients: &[HeadGradients]) -> Result<Tensor> {
     let DeltaHeads { key_size, value_size, .. } = *heads;
     with_elements!(qkv, |raw| from_rows::<f32>(
         here!(),
@@ -170,19 +220,21 @@ fn join_heads(DeltaInput { heads, qkv, .. }: &DeltaInput, of_heads: &[OfHead]) -
         heads.width(),
         #[inline(always)]
         |row, d_qkv| {
-            let (d_units, d_values) = d_qkv.split_at_mut(2 * heads.key_width());
+            let (d_queries_and_keys, d_values) = d_qkv.split_at_mut(2 * heads.key_width());
             let mut scratch = Scratch::take();
             let x = scratch.floats(key_size);
-            for (at, d) in d_units.chunks_mut(key_size).enumerate() {
-                for head in of_heads.chunks(heads.value / heads.key).nth(at % heads.key).unwrap_or_default() {
-                    add_to(d, &(if at < heads.key { &head.query } else { &head.key })[row * key_size..]);
+            for (index, d) in d_queries_and_keys.chunks_mut(key_size).enumerate() {
+                for head in head_gradients.chunks(heads.value / heads.key).nth(index % heads.key).unwrap_or_default() {
+                    add_to(d, &(if index < heads.key { &head.query } else { &head.key })[row * key_size..]);
                 }
-                convert(&raw[row * heads.width() + at * key_size..], x);
-                let factor = to_unit(x);
-                let along = dot(d, x) * factor * factor;
-                d.iter_mut().zip(&*x).for_each(|(d, x)| *d = (*d - x * along) * factor);
+                convert(&raw[row * heads.width() + index * key_size..], x);
+                let factor = inverse_norm(x);
+                let projection = dot(d, x) * factor * factor;
+                for (d, x) in d.iter_mut().zip(&*x) {
+                    *d = (*d - x * projection) * factor;
+                }
             }
-            for (d, head) in d_values.chunks_mut(value_size).zip(of_heads) {
+            for (d, head) in d_values.chunks_mut(value_size).zip(head_gradients) {
                 convert(&head.value[row * value_size..], d);
             }
         }

@@ -1,31 +1,32 @@
-//! The choice of instruction set, under a name that a profiler shows.
+//! Run-time selection of the instruction set (AVX-512, AVX2 or NEON).
 //!
-//! Code gains the chosen instructions only where it is inlined into [`vectorized`], [`dispatch`] or
-//! [`dispatch_tiled`], hence each `#[inline(always)]`.
+//! Code uses the selected instructions only if it is inlined into [`vectorized`], [`dispatch`] or [`dispatch_tiled`].
+//! That is why the kernels and their closures are marked `#[inline(always)]`.
 
 use pulp::{Arch, Simd, WithSimd};
 
-/// The functions that a kernel is inlined into. pulp's own would give all kernels one symbol.
-pub trait Site: Copy + Send + Sync {
+/// One function for each instruction set, into which a kernel is inlined. [`here!`] defines a new set at each call
+/// site, so that a profiler can tell kernels apart. pulp's own dispatch gives all kernels the same symbol.
+pub trait CallSite: Copy + Send + Sync {
     /// # Safety
-    /// None beyond having `simd`, which proves the instructions.
+    /// The CPU must support the instructions, which the `simd` token proves.
     #[cfg(target_arch = "x86_64")]
     unsafe fn avx512<Op: WithSimd>(simd: pulp::x86::V4, op: Op) -> Op::Output;
 
     /// # Safety
-    /// As for `avx512`.
+    /// The CPU must support the instructions, which the `simd` token proves.
     #[cfg(target_arch = "x86_64")]
     unsafe fn avx2<Op: WithSimd>(simd: pulp::x86::V3, op: Op) -> Op::Output;
 
     fn baseline<S: Simd, Op: WithSimd>(simd: S, op: Op) -> Op::Output;
 }
 
-/// A [`Site`] whose symbols begin with the path of the function that this is written in.
+/// Creates a [`CallSite`] whose symbols start with the path of the enclosing function.
 macro_rules! here {
     () => {{
         #[derive(Clone, Copy)]
         struct Kernel;
-        impl $crate::cpu::dispatch::Site for Kernel {
+        impl $crate::cpu::dispatch::CallSite for Kernel {
             #[cfg(target_arch = "x86_64")]
             #[target_feature(enable = "avx512f,avx512bw,avx512cd,avx512dq,avx512vl,avx2,fma,bmi1,bmi2,lzcnt,popcnt")]
             unsafe fn avx512<Op: pulp::WithSimd>(simd: pulp::x86::V4, op: Op) -> Op::Output {
@@ -48,35 +49,37 @@ macro_rules! here {
 }
 pub(super) use here;
 
+/// Runs `op` with the best instruction set that this CPU has.
 #[inline(always)]
-pub fn dispatch<At: Site, Op: WithSimd>(_: At, op: Op) -> Op::Output {
+pub fn dispatch<Site: CallSite, Op: WithSimd>(_: Site, op: Op) -> Op::Output {
     #[cfg(test)]
     match EMULATED.get() {
-        Some(Emulated::FourLanes) => return At::baseline(pulp::Scalar128b, op),
-        Some(Emulated::SixteenLanes) => return At::baseline(pulp::Scalar512b, op),
+        Some(Emulated::FourLanes) => return Site::baseline(pulp::Scalar128b, op),
+        Some(Emulated::SixteenLanes) => return Site::baseline(pulp::Scalar512b, op),
         None => {}
     }
     match Arch::new() {
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: pulp has found every feature that the function enables.
-        Arch::V4(simd) => unsafe { At::avx512(simd, op) },
+        // SAFETY: pulp has detected every feature that the function enables.
+        Arch::V4(simd) => unsafe { Site::avx512(simd, op) },
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: as above.
-        Arch::V3(simd) => unsafe { At::avx2(simd, op) },
+        // SAFETY: pulp has detected every feature that the function enables.
+        Arch::V3(simd) => unsafe { Site::avx2(simd, op) },
         #[cfg(target_arch = "aarch64")]
-        Arch::Neon(simd) => At::baseline(simd, op),
-        _ => At::baseline(pulp::Scalar, op),
+        Arch::Neon(simd) => Site::baseline(simd, op),
+        _ => Site::baseline(pulp::Scalar, op),
     }
 }
 
-/// Runs a closure, which must be `#[inline(always)]`, with the chosen instructions.
+/// Runs a closure with the selected instruction set. The closure must be marked `#[inline(always)]`.
 ///
-/// The bound makes the closure a true `FnOnce`. Any other is called through a shim that is not inlined.
+/// The bound must stay `FnOnce`. Any other kind of closure is called through a shim that is not inlined.
 #[inline(always)]
-pub fn vectorized<R>(site: impl Site, work: impl FnOnce() -> R) -> R {
+pub fn vectorized<R>(site: impl CallSite, work: impl FnOnce() -> R) -> R {
     dispatch(site, work)
 }
 
+/// The name of the selected instruction set.
 pub fn instruction_set() -> &'static str {
     struct Name;
     impl WithSimd for Name {
@@ -94,7 +97,8 @@ pub fn instruction_set() -> &'static str {
     dispatch(here!(), Name)
 }
 
-/// The floats in a vector, and the vectors across a tile: 4 where there are 32 registers, else 2.
+/// Returns `(lanes, vectors)`: the floats in one SIMD vector, and the vectors across one register tile. A tile is 4
+/// vectors wide if the CPU has 32 vector registers, and 2 otherwise.
 pub fn vector_shape() -> (usize, usize) {
     struct Shape;
     impl WithSimd for Shape {
@@ -107,13 +111,13 @@ pub fn vector_shape() -> (usize, usize) {
     dispatch(here!(), Shape)
 }
 
-/// Work on tiles that are `V` vectors wide.
+/// A task that works on register tiles that are `V` vectors wide.
 pub trait Tiled {
     fn run<S: Simd, const V: usize>(self, simd: S);
 }
 
-/// Runs `work` with tiles of 1, 2 or 4 `vectors`.
-pub fn dispatch_tiled(site: impl Site, vectors: usize, work: impl Tiled) {
+/// Runs `work` with the selected instruction set, on tiles that are 1, 2 or 4 `vectors` wide.
+pub fn dispatch_tiled(site: impl CallSite, vectors: usize, work: impl Tiled) {
     struct Width<T, const V: usize>(T);
     impl<T: Tiled, const V: usize> WithSimd for Width<T, V> {
         type Output = ();
@@ -130,7 +134,7 @@ pub fn dispatch_tiled(site: impl Site, vectors: usize, work: impl Tiled) {
     }
 }
 
-/// Vector widths that tests run in software, to cover the tilings of NEON and AVX-512 on any machine.
+/// Vector widths that tests emulate in software, to cover the tilings of NEON and AVX-512 on any CPU.
 #[cfg(test)]
 #[derive(Clone, Copy, Debug)]
 pub enum Emulated {
@@ -141,7 +145,7 @@ pub enum Emulated {
 #[cfg(test)]
 thread_local!(static EMULATED: std::cell::Cell<Option<Emulated>> = const { std::cell::Cell::new(None) });
 
-/// Sets the width for this thread.
+/// Makes this thread emulate a vector width, or use the real one if `width` is `None`.
 #[cfg(test)]
 pub fn emulate(width: Option<Emulated>) {
     EMULATED.set(width);

@@ -1,4 +1,4 @@
-//! The divergence between a student's and a teacher's rows of logits, with its gradient.
+//! The divergence between a student's distribution `p` and a teacher's `q`, with its gradient, for distillation.
 
 use std::f32::consts::LN_2;
 use std::sync::OnceLock;
@@ -10,7 +10,8 @@ use super::memory::{for_rows, read, write};
 use super::simd::{exp, max, sum, sum_pairs};
 use crate::{Divergence, require};
 
-/// Turns `logits` into their gradient, and gives each row's value.
+/// Returns the divergence of each row, and replaces the student's `logits` (`[rows, vocabulary]`) with the gradient of
+/// `Σ weights[row] × divergence[row]`.
 pub fn divergence(
     logits: &Tensor,
     teacher: &Tensor,
@@ -22,7 +23,7 @@ pub fn divergence(
     require!(teacher.dims() == logits.dims() && weights.len() == count);
     let teacher = read::<f32>(teacher)?;
     let values = vec![OnceLock::new(); count];
-    let sharpness = temperature.recip();
+    let inverse_temperature = temperature.recip();
     let teacher = &teacher[..];
     write(logits, |logits| {
         for_rows(
@@ -32,7 +33,13 @@ pub fn divergence(
             #[inline(always)]
             |row, logits| {
                 let teacher = &teacher[row * vocabulary..][..vocabulary];
-                let _ = values[row].set(of_row(logits, teacher, kind, sharpness, weights[row] * sharpness));
+                let _ = values[row].set(row_divergence(
+                    logits,
+                    teacher,
+                    kind,
+                    inverse_temperature,
+                    weights[row] * inverse_temperature,
+                ));
             },
         );
         Ok(())
@@ -40,10 +47,11 @@ pub fn divergence(
     Ok(values.into_iter().filter_map(OnceLock::into_inner).collect())
 }
 
+/// Returns one row's divergence, and replaces `logits` with `scale` times the gradient of the tempered logits.
 #[inline(always)]
-fn of_row(logits: &mut [f32], teacher: &[f32], kind: Divergence, sharpness: f32, scale: f32) -> f32 {
-    let log_p = log_softmax(logits, sharpness);
-    let log_q = log_softmax(teacher, sharpness);
+fn row_divergence(logits: &mut [f32], teacher: &[f32], kind: Divergence, inverse_temperature: f32, scale: f32) -> f32 {
+    let log_p = log_softmax(logits, inverse_temperature);
+    let log_q = log_softmax(teacher, inverse_temperature);
     match kind {
         Divergence::ForwardKl => {
             let value = sum_pairs(
@@ -52,34 +60,41 @@ fn of_row(logits: &mut [f32], teacher: &[f32], kind: Divergence, sharpness: f32,
                 #[inline(always)]
                 |p, q| exp(log_q(q)) * (log_q(q) - log_p(p)),
             );
-            logits.iter_mut().zip(teacher).for_each(|(p, &q)| *p = scale * (exp(log_p(*p)) - exp(log_q(q))));
+            for (p, &q) in logits.iter_mut().zip(teacher) {
+                *p = scale * (exp(log_p(*p)) - exp(log_q(q)));
+            }
             value
         }
-        Divergence::ReverseKl => through_softmax(logits, teacher, scale, log_p, |p, q| log_p(p) - log_q(q)),
+        Divergence::ReverseKl => student_expectation(logits, teacher, scale, log_p, |p, q| log_p(p) - log_q(q)),
         Divergence::JensenShannon => {
-            let other = sum_pairs(logits, teacher, |p, q| exp(log_q(q)) * half_gap_to_mixture(log_q(q), log_p(p)));
-            other + through_softmax(logits, teacher, scale, log_p, |p, q| half_gap_to_mixture(log_p(p), log_q(q)))
+            let teacher_half =
+                sum_pairs(logits, teacher, |p, q| exp(log_q(q)) * half_log_ratio_to_mixture(log_q(q), log_p(p)));
+            teacher_half
+                + student_expectation(logits, teacher, scale, log_p, |p, q| {
+                    half_log_ratio_to_mixture(log_p(p), log_q(q))
+                })
         }
     }
 }
 
-/// From a logit of this row to its log-probability.
+/// Returns a function that maps a logit of this row to its log-probability.
 #[inline(always)]
-fn log_softmax(logits: &[f32], sharpness: f32) -> impl Fn(f32) -> f32 + Copy + use<> {
+fn log_softmax(logits: &[f32], inverse_temperature: f32) -> impl Fn(f32) -> f32 + Copy + use<> {
     let largest = max(logits);
     let log_total = sum(
         logits,
         #[inline(always)]
-        |logit| exp((logit - largest) * sharpness),
+        |logit| exp((logit - largest) * inverse_temperature),
     )
     .ln();
     #[inline(always)]
-    move |logit| (logit - largest) * sharpness - log_total
+    move |logit| (logit - largest) * inverse_temperature - log_total
 }
 
-/// Gives the student's expectation of `term`, which is also the derivative by each probability, less a constant.
+/// Returns the expectation of `term` under the student, and replaces `logits` with the gradient. This works because
+/// `term` is also the divergence's derivative with respect to each probability, up to a constant.
 #[inline(always)]
-fn through_softmax(
+fn student_expectation(
     logits: &mut [f32],
     teacher: &[f32],
     scale: f32,
@@ -98,8 +113,8 @@ fn through_softmax(
     mean
 }
 
-/// `log(own / mixture) / 2`
+/// Computes `log(p / m) / 2`, where `m = (p + q) / 2`, from `own = log p` and `other = log q`.
 #[inline(always)]
-fn half_gap_to_mixture(own: f32, other: f32) -> f32 {
+fn half_log_ratio_to_mixture(own: f32, other: f32) -> f32 {
     0.5 * (own - own.max(other) - exp(-(own - other).abs()).ln_1p() + LN_2)
 }

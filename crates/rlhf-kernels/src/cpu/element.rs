@@ -1,13 +1,14 @@
-//! The types of tensors' elements, and the conversions among them.
+//! The element types of tensors, and conversions between them.
 
 use candle_core::{CpuStorage, WithDType};
 use half::{bf16, f16};
 
-/// A type that weights are stored in.
+/// A type that weights can be stored in: float32, bfloat16 or float16.
 pub trait Element: Copy + Send + Sync + 'static {
+    /// Converts to float32, which is exact.
     fn widen(self) -> f32;
 
-    /// The slice itself, if it needs no widening.
+    /// Returns the slice itself if it is already float32.
     fn as_floats(_: &[Self]) -> Option<&[f32]> {
         None
     }
@@ -32,7 +33,8 @@ impl Element for bf16 {
 }
 
 impl Element for f16 {
-    /// Without branches, so that it vectorises: scaling by 2¹¹² rebases the exponent, subnormals included.
+    /// The conversion has no branches, so that it vectorises. Multiplying by 2¹¹² rebiases the exponent, and also
+    /// handles subnormal numbers.
     #[inline(always)]
     fn widen(self) -> f32 {
         let sign = u32::from(self.to_bits() & 0x8000) << 16;
@@ -43,10 +45,12 @@ impl Element for f16 {
     }
 }
 
-/// A type that activations are kept in. Arithmetic on them is float32, and rounds once at the end.
+/// A type that activations can be stored in: float32 or bfloat16. Kernels compute in float32, and round once when they
+/// store a result.
 pub trait Precision: Element + WithDType {
     fn round(value: f32) -> Self;
 
+    /// Returns the storage's elements, or `None` if they have another type.
     fn elements_mut(storage: &mut CpuStorage) -> Option<&mut [Self]>;
 }
 
@@ -62,7 +66,7 @@ impl Precision for f32 {
 }
 
 impl Precision for bf16 {
-    /// To the nearest, ties to even; without branches, so that it vectorises.
+    /// Rounds to nearest, with ties to even. The conversion has no branches, so that it vectorises.
     #[inline(always)]
     fn round(value: f32) -> Self {
         let bits = value.to_bits();
@@ -75,7 +79,7 @@ impl Precision for bf16 {
     }
 }
 
-/// As many as both have room for.
+/// Converts `values` into `out`, and stops at the end of the shorter slice.
 #[inline(always)]
 pub fn convert<From: Element, To: Precision>(values: &[From], out: &mut [To]) {
     for (out, value) in out.iter_mut().zip(values) {
@@ -83,7 +87,8 @@ pub fn convert<From: Element, To: Precision>(values: &[From], out: &mut [To]) {
     }
 }
 
-/// Evaluates `$body` with `$data` bound to a tensor's elements from its first on, in whichever [`Element`] type.
+/// Evaluates `$body` with `$data` bound to a tensor's storage, from its first element on, as a slice of its own
+/// [`Element`] type.
 macro_rules! with_elements {
     ($tensor:expr, |$data:ident| $body:expr) => {{
         use candle_core::{CpuStorage, Storage};
@@ -108,7 +113,7 @@ macro_rules! with_elements {
 }
 pub(super) use with_elements;
 
-/// Evaluates `$body` with `$T` naming the [`Precision`] that `$dtype` is.
+/// Evaluates `$body` with `$T` as an alias of the [`Precision`] type that matches `$dtype`.
 macro_rules! with_precision {
     ($dtype:expr, |$T:ident| $body:expr) => {
         match $dtype {

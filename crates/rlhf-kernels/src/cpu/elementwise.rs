@@ -1,4 +1,4 @@
-//! Operations that make one pass over their data.
+//! Memory-bound kernels: copies, casts, additions, row gathers and scatters, and rotary embeddings.
 
 use candle_core::{DType, Result, Shape, Tensor};
 
@@ -7,6 +7,7 @@ use super::element::{self, Element, Precision, with_elements, with_precision};
 use super::memory::{GRAIN, Scratch, for_rows, from_rows, read, write};
 use crate::{Rope, Rotation, require};
 
+/// Adds `terms` to `sums` elementwise, and stops at the end of the shorter slice.
 #[inline(always)]
 pub fn add_to<T: Precision>(sums: &mut [T], terms: &[impl Element]) {
     for (sum, term) in sums.iter_mut().zip(terms) {
@@ -19,10 +20,10 @@ pub fn zeros(shape: &Shape, dtype: DType) -> Result<Tensor> {
 }
 
 pub fn copy(to: &Tensor, from: &Tensor) -> Result<()> {
-    with_precision!(to.dtype(), |T| copy_in::<T>(to, from))
+    with_precision!(to.dtype(), |T| copy_typed::<T>(to, from))
 }
 
-fn copy_in<T: Precision>(to: &Tensor, from: &Tensor) -> Result<()> {
+fn copy_typed<T: Precision>(to: &Tensor, from: &Tensor) -> Result<()> {
     require!(to.elem_count() == from.elem_count() && from.is_contiguous());
     with_elements!(from, |from| write::<T>(to, |to| {
         for_rows(
@@ -36,7 +37,7 @@ fn copy_in<T: Precision>(to: &Tensor, from: &Tensor) -> Result<()> {
     }))
 }
 
-/// A new tensor. The transpose of a contiguous matrix stays one.
+/// Copies `x` into a new tensor of type `dtype`. If `x` is the transpose of a contiguous matrix, so is the result.
 pub fn convert(x: &Tensor, dtype: DType) -> Result<Tensor> {
     if !x.is_contiguous() {
         return if x.t().is_ok_and(|x| x.is_contiguous()) {
@@ -54,16 +55,18 @@ pub fn convert(x: &Tensor, dtype: DType) -> Result<Tensor> {
     )))
 }
 
-/// `x` itself if it has that type.
+/// Returns `x` itself if it already has the type `dtype`, and a converted copy otherwise.
+// RENAME: cast
 pub fn in_type(x: &Tensor, dtype: DType) -> Result<Tensor> {
     if x.dtype() == dtype { Ok(x.clone()) } else { convert(x, dtype) }
 }
 
+/// Adds `y` to `x` (`[rows, width]`) in place. `y` has the same shape, or is one row that is added to every row.
 pub fn add(x: &Tensor, y: &Tensor) -> Result<()> {
-    with_precision!(x.dtype(), |T| add_in::<T>(x, y))
+    with_precision!(x.dtype(), |T| add_typed::<T>(x, y))
 }
 
-fn add_in<T: Precision>(x: &Tensor, y: &Tensor) -> Result<()> {
+fn add_typed<T: Precision>(x: &Tensor, y: &Tensor) -> Result<()> {
     let width = x.dim(1)?;
     require!(y.is_contiguous() && (y.dims() == x.dims() || y.dims() == [width]));
     let stride = if y.rank() == 1 { 0 } else { width };
@@ -79,11 +82,12 @@ fn add_in<T: Precision>(x: &Tensor, y: &Tensor) -> Result<()> {
     }))
 }
 
+/// Returns the given rows of `table`, converted to `dtype`.
 pub fn gather(table: &Tensor, rows: &[u32], dtype: DType) -> Result<Tensor> {
-    with_precision!(dtype, |T| gather_in::<T>(table, rows))
+    with_precision!(dtype, |T| gather_typed::<T>(table, rows))
 }
 
-fn gather_in<T: Precision>(table: &Tensor, rows: &[u32]) -> Result<Tensor> {
+fn gather_typed<T: Precision>(table: &Tensor, rows: &[u32]) -> Result<Tensor> {
     let (height, width) = table.dims2()?;
     require!(table.is_contiguous() && rows.iter().all(|&row| (row as usize) < height));
     with_elements!(table, |table| from_rows::<T>(
@@ -95,18 +99,19 @@ fn gather_in<T: Precision>(table: &Tensor, rows: &[u32]) -> Result<Tensor> {
     ))
 }
 
-/// Checks that row `i` of `x` can go to row `rows[i]` of `table`, and gives their width.
+/// Checks that row `i` of `x` can be written to row `rows[i]` of `table`, and returns the width of a row.
 fn scattered_width(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<usize> {
     let (height, width) = table.dims2()?;
     require!(x.is_contiguous() && x.dims() == [rows.len(), width] && rows.iter().all(|&row| (row as usize) < height));
     Ok(width)
 }
 
+/// Copies row `i` of `x` to row `rows[i]` of `table`.
 pub fn scatter(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()> {
-    with_precision!(table.dtype(), |T| scatter_in::<T>(table, rows, x))
+    with_precision!(table.dtype(), |T| scatter_typed::<T>(table, rows, x))
 }
 
-fn scatter_in<T: Precision>(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()> {
+fn scatter_typed<T: Precision>(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()> {
     let width = scattered_width(table, rows, x)?;
     let x = read::<T>(x)?;
     write::<T>(table, |table| {
@@ -117,12 +122,13 @@ fn scatter_in<T: Precision>(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<
     })
 }
 
-/// All that goes to one row is added in order, and rounded once.
+/// Adds row `i` of `x` to row `rows[i]` of `table`. Rows with the same destination are added in order, in float32, and
+/// the sum is rounded once.
 pub fn scatter_add(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()> {
-    with_precision!(table.dtype(), |T| scatter_add_in::<T>(table, rows, x))
+    with_precision!(table.dtype(), |T| scatter_add_typed::<T>(table, rows, x))
 }
 
-fn scatter_add_in<T: Precision>(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()> {
+fn scatter_add_typed<T: Precision>(table: &Tensor, rows: &[u32], x: &Tensor) -> Result<()> {
     let width = scattered_width(table, rows, x)?;
     let mut scratch = Scratch::take();
     let sums = scratch.floats(width);
@@ -133,11 +139,11 @@ fn scatter_add_in<T: Precision>(table: &Tensor, rows: &[u32], x: &Tensor) -> Res
             here!(),
             #[inline(always)]
             || {
-                for members in order.chunk_by(|&a, &b| rows[a] == rows[b]) {
-                    let row = &mut table[rows[members[0]] as usize * width..][..width];
+                for sources in order.chunk_by(|&a, &b| rows[a] == rows[b]) {
+                    let row = &mut table[rows[sources[0]] as usize * width..][..width];
                     element::convert(row, sums);
-                    for &member in members {
-                        add_to(sums, &x[member * width..]);
+                    for &source in sources {
+                        add_to(sums, &x[source * width..]);
                     }
                     element::convert(sums, row);
                 }
@@ -147,21 +153,34 @@ fn scatter_add_in<T: Precision>(table: &Tensor, rows: &[u32], x: &Tensor) -> Res
     }))
 }
 
-pub fn rotation(&Rope { ref frequencies, factor, head_size }: &Rope, positions: &[u32]) -> Result<Rotation> {
-    let half = read::<f32>(frequencies)?;
-    let device = frequencies.device();
-    let angles = positions.iter().flat_map(|&position| half.iter().map(move |frequency| position as f32 * frequency));
-    let (sin, cos): (Vec<f32>, Vec<f32>) =
-        angles.map(f32::sin_cos).map(|(sin, cos)| (sin * factor, cos * factor)).unzip();
-    let shape = (positions.len(), half.len());
-    Ok(Rotation { cos: Tensor::from_vec(cos, shape, device)?, sin: Tensor::from_vec(sin, shape, device)?, head_size })
+/// Computes the cosines and sines of a rotary embedding at these positions.
+pub fn rotation(rope: &Rope, positions: &[u32]) -> Result<Rotation> {
+    let frequencies = read::<f32>(&rope.frequencies)?;
+    let mut cos = Vec::with_capacity(positions.len() * frequencies.len());
+    let mut sin = Vec::with_capacity(positions.len() * frequencies.len());
+    for &position in positions {
+        for frequency in frequencies.iter() {
+            let (sine, cosine) = (position as f32 * frequency).sin_cos();
+            sin.push(sine * rope.factor);
+            cos.push(cosine * rope.factor);
+        }
+    }
+    let shape = (positions.len(), frequencies.len());
+    let device = rope.frequencies.device();
+    Ok(Rotation {
+        cos: Tensor::from_vec(cos, shape, device)?,
+        sin: Tensor::from_vec(sin, shape, device)?,
+        head_size: rope.head_size,
+    })
 }
 
+/// Applies a rotary embedding in place to each head of `x` (`[tokens, heads × head size]`). The inverse rotation is the
+/// backward pass.
 pub fn rotate(x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
-    with_precision!(x.dtype(), |T| rotate_in::<T>(x, rotation, inverse))
+    with_precision!(x.dtype(), |T| rotate_typed::<T>(x, rotation, inverse))
 }
 
-fn rotate_in<T: Precision>(x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
+fn rotate_typed<T: Precision>(x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
     let (tokens, width) = x.dims2()?;
     let half = rotation.cos.dim(1)?;
     require!(
@@ -186,7 +205,8 @@ fn rotate_in<T: Precision>(x: &Tensor, rotation: &Rotation, inverse: bool) -> Re
                         let a = first.widen();
                         let b = second.widen();
                         let sin = sin * direction;
-                        (*first, *second) = (T::round(a * cos - b * sin), T::round(b * cos + a * sin));
+                        *first = T::round(a * cos - b * sin);
+                        *second = T::round(b * cos + a * sin);
                     }
                 }
             },

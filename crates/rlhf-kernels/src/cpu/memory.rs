@@ -1,4 +1,4 @@
-//! Tensors as slices, and slices shared among threads.
+//! Access to tensors as slices, parallel loops over rows, and scratch buffers.
 
 use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
@@ -8,13 +8,13 @@ use std::ops::{Deref, Range};
 use candle_core::{CpuStorage, Device, InplaceOp1, Layout, Result, Shape, Storage, Tensor, bail};
 use rayon::prelude::*;
 
-use super::dispatch::{Site, vectorized};
+use super::dispatch::{CallSite, vectorized};
 use super::element::Precision;
 
-/// Elements in a task: enough work to be worth handing to another thread.
+/// The number of elements in one parallel task, which is enough work to be worth sending to another thread.
 pub const GRAIN: usize = 1 << 13;
 
-/// A read lock on a tensor's elements.
+/// A tensor's elements as a slice. It holds a read lock on the tensor's storage.
 pub struct Elements<T, Guard> {
     storage: Guard,
     range: Range<usize>,
@@ -33,6 +33,7 @@ impl<T: Precision, Guard: Deref<Target = Storage>> Deref for Elements<T, Guard> 
     }
 }
 
+/// Borrows the elements of a contiguous tensor.
 pub fn read<T: Precision>(tensor: &Tensor) -> Result<Elements<T, impl Deref<Target = Storage>>> {
     crate::require!(tensor.is_contiguous());
     let mut elements = read_strided(tensor)?;
@@ -40,7 +41,7 @@ pub fn read<T: Precision>(tensor: &Tensor) -> Result<Elements<T, impl Deref<Targ
     Ok(elements)
 }
 
-/// The storage from the tensor's first element on.
+/// Borrows a tensor's storage, from its first element to the end. The caller applies the strides.
 pub fn read_strided<T: Precision>(tensor: &Tensor) -> Result<Elements<T, impl Deref<Target = Storage>>> {
     let (storage, layout) = tensor.storage_and_layout();
     let Some(all) = all_elements::<T>(&storage) else { bail!("expected {:?} on the CPU, not {tensor:?}", T::DTYPE) };
@@ -48,50 +49,52 @@ pub fn read_strided<T: Precision>(tensor: &Tensor) -> Result<Elements<T, impl De
     Ok(Elements { storage, range, element: PhantomData })
 }
 
-/// Lends a tensor's elements to be changed. No lock on the same storage may be held meanwhile.
-pub fn write<T: Precision>(tensor: &Tensor, change: impl FnOnce(&mut [T]) -> Result<()>) -> Result<()> {
-    struct Once<T, F>(Cell<Option<F>>, PhantomData<T>);
-    impl<T: Precision, F: FnOnce(&mut [T]) -> Result<()>> InplaceOp1 for Once<T, F> {
+/// Calls `update` with the elements of a contiguous tensor. The caller must hold no other lock on the same storage.
+pub fn write<T: Precision>(tensor: &Tensor, update: impl FnOnce(&mut [T]) -> Result<()>) -> Result<()> {
+    struct WriteOp<T, F>(Cell<Option<F>>, PhantomData<T>);
+    impl<T: Precision, F: FnOnce(&mut [T]) -> Result<()>> InplaceOp1 for WriteOp<T, F> {
         fn name(&self) -> &'static str {
             "rlhf-write"
         }
 
         fn cpu_fwd(&self, storage: &mut CpuStorage, layout: &Layout) -> Result<()> {
             match (T::elements_mut(storage), layout.contiguous_offsets(), self.0.take()) {
-                (Some(all), Some((start, end)), Some(change)) => change(&mut all[start..end]),
+                (Some(all), Some((start, end)), Some(update)) => update(&mut all[start..end]),
                 _ => bail!("only a contiguous tensor of {:?} can be changed in place here", T::DTYPE),
             }
         }
     }
-    tensor.inplace_op1(&Once(Cell::new(Some(change)), PhantomData))
+    tensor.inplace_op1(&WriteOp(Cell::new(Some(update)), PhantomData))
 }
 
-/// Calls `work` on each row of `data` with its index, vectorised and in parallel. The last row may be short.
+/// Calls `work(index, row)` for each row of `data`, in parallel and with the selected instruction set. The last row may
+/// be shorter than `width`.
 #[inline(always)]
-pub fn for_rows<T: Send>(site: impl Site, data: &mut [T], width: usize, work: impl Fn(usize, &mut [T]) + Sync) {
-    let rows = GRAIN.div_ceil(width);
+pub fn for_rows<T: Send>(site: impl CallSite, data: &mut [T], width: usize, work: impl Fn(usize, &mut [T]) + Sync) {
+    let rows_per_task = GRAIN.div_ceil(width);
     let task = |(task, chunk): (usize, &mut [T])| {
         vectorized(
             site,
             #[inline(always)]
             || {
                 for (row, values) in chunk.chunks_mut(width).enumerate() {
-                    work(task * rows + row, values);
+                    work(task * rows_per_task + row, values);
                 }
             },
         );
     };
-    if data.len() <= 2 * rows * width && width <= GRAIN {
-        data.chunks_mut(rows * width).enumerate().for_each(task);
+    if data.len() <= 2 * rows_per_task * width && width <= GRAIN {
+        data.chunks_mut(rows_per_task * width).enumerate().for_each(task);
     } else {
-        data.par_chunks_mut(rows * width).enumerate().for_each(task);
+        data.par_chunks_mut(rows_per_task * width).enumerate().for_each(task);
     }
 }
 
-/// A new tensor whose rows start at zero and are filled by `work`. Zeroing a row just before its use is nearly free.
+/// Creates a tensor by calling `work(index, row)` for each row, which starts as zeros. Zeroing a row just before it is
+/// used is nearly free.
 #[inline(always)]
 pub fn from_rows<T: Precision>(
-    site: impl Site,
+    site: impl CallSite,
     shape: impl Into<Shape>,
     width: usize,
     work: impl Fn(usize, &mut [T]) + Sync,
@@ -99,20 +102,21 @@ pub fn from_rows<T: Precision>(
     let mut output = Output::new(shape);
     for_rows(
         site,
-        output.room(),
+        output.spare(),
         width,
         #[inline(always)]
-        |row, room| {
-            room.fill(MaybeUninit::new(T::round(0.0)));
-            // SAFETY: filled on the line above.
-            work(row, unsafe { room.assume_init_mut() });
+        |row, spare| {
+            spare.fill(MaybeUninit::new(T::round(0.0)));
+            // SAFETY: the line above initialised the row.
+            work(row, unsafe { spare.assume_init_mut() });
         },
     );
     // SAFETY: `for_rows` visited every element.
     unsafe { output.finish() }
 }
 
-/// Room for a tensor that has not been written yet.
+/// The uninitialised memory of a kernel's output tensor.
+// RENAME: UninitTensor
 pub struct Output<T = f32> {
     values: Vec<T>,
     shape: Shape,
@@ -124,30 +128,32 @@ impl<T: Precision> Output<T> {
         Self { values: Vec::with_capacity(shape.elem_count()), shape }
     }
 
-    fn room(&mut self) -> &mut [MaybeUninit<T>] {
+    fn spare(&mut self) -> &mut [MaybeUninit<T>] {
         &mut self.values.spare_capacity_mut()[..self.shape.elem_count()]
     }
 
+    /// Returns a pointer through which tasks write the elements.
     pub fn shared(&mut self) -> Shared<T> {
         Shared(self.values.as_mut_ptr())
     }
 
     /// # Safety
-    /// Every element has been written.
+    /// Every element must have been written.
     pub unsafe fn finish(mut self) -> Result<Tensor> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that every element is initialised.
         unsafe { self.values.set_len(self.shape.elem_count()) };
         Tensor::from_vec(self.values, self.shape, &Device::Cpu)
     }
 }
 
-/// The start of a buffer of which tasks write interleaved but disjoint parts.
+/// A pointer to a buffer that several tasks write concurrently, each to its own elements.
 #[derive(Clone, Copy)]
+// RENAME: SharedPtr
 pub struct Shared<T = f32>(pub *mut T);
 
-// SAFETY: writing through the pointer is unsafe, and each writer states why its part is its own.
+// SAFETY: writing through the pointer is unsafe, and each writer states why no other task accesses its elements.
 unsafe impl<T: Send> Send for Shared<T> {}
-// SAFETY: as for `Send`.
+// SAFETY: the same reasoning as for `Send` applies.
 unsafe impl<T: Send> Sync for Shared<T> {}
 
 impl<T> Shared<T> {
@@ -157,29 +163,29 @@ impl<T> Shared<T> {
     }
 }
 
-/// Working space that goes back to its thread's stock when dropped, to be used again.
+/// A scratch buffer. It is taken from a thread-local pool, and returned there when it is dropped.
 pub struct Scratch(Vec<f32>);
 
-thread_local!(static STOCK: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) });
+thread_local!(static SCRATCH_POOL: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) });
 
 impl Scratch {
     pub fn take() -> Self {
-        Self(STOCK.with_borrow_mut(Vec::pop).unwrap_or_default())
+        Self(SCRATCH_POOL.with_borrow_mut(Vec::pop).unwrap_or_default())
     }
 
-    /// `count` floats of any value. They start on a cache line, so that no vector straddles two.
+    /// Returns `count` floats with arbitrary values. They are aligned to a cache line, so that no vector straddles two.
     pub fn floats(&mut self, count: usize) -> &mut [f32] {
-        const LINE: usize = 64;
-        if self.0.len() < count + LINE / 4 {
-            self.0 = vec![0.0; count + LINE / 4];
+        const CACHE_LINE: usize = 64;
+        if self.0.len() < count + CACHE_LINE / 4 {
+            self.0 = vec![0.0; count + CACHE_LINE / 4];
         }
-        let start = self.0.as_ptr().addr().wrapping_neg() % LINE / 4;
+        let start = self.0.as_ptr().addr().wrapping_neg() % CACHE_LINE / 4;
         &mut self.0[start..start + count]
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        STOCK.with_borrow_mut(|stock| stock.push(std::mem::take(&mut self.0)));
+        SCRATCH_POOL.with_borrow_mut(|pool| pool.push(std::mem::take(&mut self.0)));
     }
 }

@@ -1,4 +1,4 @@
-//! RMS and layer normalisation. The backward pass measures each row again, which is cheaper than keeping the result.
+//! RMSNorm and LayerNorm. The backward pass recomputes each row's statistics, which is cheaper than saving them.
 
 use candle_core::{Result, Tensor};
 use rayon::prelude::*;
@@ -11,11 +11,12 @@ use super::simd::{sum, sum_pairs};
 use crate::require;
 use crate::{Gradient, NormKind, NormWeights};
 
-/// The mean to subtract, which is 0 under RMS, and the factor that then gives a mean square of 1.
+/// Returns the mean to subtract, which is 0 for RMSNorm, and the reciprocal of the standard deviation around it.
 #[inline(always)]
-fn measure(x: &[impl Element], kind: NormKind, epsilon: f32) -> (f32, f32) {
+fn mean_and_rstd(x: &[impl Element], kind: NormKind, epsilon: f32) -> (f32, f32) {
     let mean = mean(x, kind);
-    (mean, (sum(x, |x| (x - mean) * (x - mean)) / x.len() as f32 + epsilon).sqrt().recip())
+    let variance = sum(x, |x| (x - mean) * (x - mean)) / x.len() as f32;
+    (mean, (variance + epsilon).sqrt().recip())
 }
 
 #[inline(always)]
@@ -23,19 +24,23 @@ fn mean(x: &[impl Element], kind: NormKind) -> f32 {
     if kind == NormKind::Layer { sum(x, |x| x) / x.len() as f32 } else { 0.0 }
 }
 
+/// Returns the weight plus its offset, which is what multiplies the normalised input.
 fn gains(norm: &NormWeights) -> Result<Vec<f32>> {
     Ok(read::<f32>(&norm.weight)?.iter().map(|weight| weight + norm.offset).collect())
 }
 
 pub fn forward(input: &Tensor, norm: &NormWeights) -> Result<Tensor> {
-    with_precision!(input.dtype(), |T| forward_in::<T>(input, norm))
+    with_precision!(input.dtype(), |T| forward_typed::<T>(input, norm))
 }
 
-fn forward_in<T: Precision>(input: &Tensor, norm: &NormWeights) -> Result<Tensor> {
+fn forward_typed<T: Precision>(input: &Tensor, norm: &NormWeights) -> Result<Tensor> {
     let x = read::<T>(input)?;
     let weight = gains(norm)?;
     let bias = norm.bias.as_ref().map(read::<f32>).transpose()?;
-    let (x, weight, bias, width) = (&x[..], &weight[..], bias.as_deref(), weight.len());
+    let x = &x[..];
+    let weight = &weight[..];
+    let bias = bias.as_deref();
+    let width = weight.len();
     require!(x.len().is_multiple_of(width));
     from_rows(
         here!(),
@@ -44,21 +49,23 @@ fn forward_in<T: Precision>(input: &Tensor, norm: &NormWeights) -> Result<Tensor
         #[inline(always)]
         |row, out| {
             let x = &x[row * width..][..width];
-            let (mean, factor) = measure(x, norm.kind, norm.epsilon);
+            let (mean, rstd) = mean_and_rstd(x, norm.kind, norm.epsilon);
             let terms = out.iter_mut().zip(x).zip(weight);
             if let Some(bias) = bias {
                 for (((out, x), weight), bias) in terms.zip(bias) {
-                    *out = T::round((x.widen() - mean) * factor * weight + bias);
+                    *out = T::round((x.widen() - mean) * rstd * weight + bias);
                 }
             } else {
                 for ((out, x), weight) in terms {
-                    *out = T::round((x.widen() - mean) * factor * weight);
+                    *out = T::round((x.widen() - mean) * rstd * weight);
                 }
             }
         },
     )
 }
 
+/// Replaces `d` with the gradient of `x`, plus `d_residual` if there is one. Adds to the `gradients` of the weight and
+/// the bias.
 pub fn backward(
     d: &Tensor,
     d_residual: Option<&Tensor>,
@@ -66,10 +73,10 @@ pub fn backward(
     norm: &NormWeights,
     gradients: [Gradient; 2],
 ) -> Result<()> {
-    with_precision!(x.dtype(), |T| backward_in::<T>(d, d_residual, x, norm, gradients))
+    with_precision!(x.dtype(), |T| backward_typed::<T>(d, d_residual, x, norm, gradients))
 }
 
-fn backward_in<T: Precision>(
+fn backward_typed<T: Precision>(
     d: &Tensor,
     d_residual: Option<&Tensor>,
     x: &Tensor,
@@ -80,38 +87,42 @@ fn backward_in<T: Precision>(
     let x = read::<T>(x)?;
     let weight = gains(norm)?;
     let d_residual = d_residual.map(read::<T>).transpose()?;
-    let (x, weight, d_residual, width) = (&x[..], &weight[..], d_residual.as_deref(), weight.len());
+    let x = &x[..];
+    let weight = &weight[..];
+    let d_residual = d_residual.as_deref();
+    let width = weight.len();
     let chunk = (4 * GRAIN).next_multiple_of(width);
 
-    // Each chunk gives its own sums for the weight and the bias, and these are added in order.
+    // Each chunk of rows returns partial gradients for the weight and the bias. They are added in order, so the result
+    // is deterministic.
     let task = |(index, d): (usize, &mut [T])| {
         let mut d_weight = vec![0.0; width];
         let mut d_bias = vec![0.0; width];
         let mut scratch = Scratch::take();
-        let d_unit = scratch.floats(width);
+        let d_normalized = scratch.floats(width);
         vectorized(
             here!(),
             #[inline(always)]
             || {
                 for (d, start) in d.chunks_exact_mut(width).zip((index * chunk..).step_by(width)) {
                     let x = &x[start..][..width];
-                    let (centre, factor) = measure(x, norm.kind, norm.epsilon);
+                    let (centre, rstd) = mean_and_rstd(x, norm.kind, norm.epsilon);
                     add_to(&mut d_bias, d);
-                    for (((d, x), weight), (d_weight, d_unit)) in
-                        d.iter().zip(x).zip(weight).zip(d_weight.iter_mut().zip(d_unit.iter_mut()))
+                    for (((d, x), weight), (d_weight, d_normalized)) in
+                        d.iter().zip(x).zip(weight).zip(d_weight.iter_mut().zip(d_normalized.iter_mut()))
                     {
-                        *d_weight += d.widen() * (x.widen() - centre) * factor;
-                        *d_unit = d.widen() * weight;
+                        *d_weight += d.widen() * (x.widen() - centre) * rstd;
+                        *d_normalized = d.widen() * weight;
                     }
-                    let shift = mean(d_unit, norm.kind);
-                    let along_x = sum_pairs(d_unit, x, |d, x| d * (x - centre)) * factor * factor / width as f32;
-                    for (d_unit, x) in d_unit.iter_mut().zip(x) {
-                        *d_unit = (*d_unit - shift - (x.widen() - centre) * along_x) * factor;
+                    let d_mean = mean(d_normalized, norm.kind);
+                    let projection = sum_pairs(d_normalized, x, |d, x| d * (x - centre)) * rstd * rstd / width as f32;
+                    for (d_normalized, x) in d_normalized.iter_mut().zip(x) {
+                        *d_normalized = (*d_normalized - d_mean - (x.widen() - centre) * projection) * rstd;
                     }
                     if let Some(d_residual) = d_residual {
-                        add_to(d_unit, &d_residual[start..]);
+                        add_to(d_normalized, &d_residual[start..]);
                     }
-                    convert(d_unit, d);
+                    convert(d_normalized, d);
                 }
             },
         );
@@ -122,7 +133,9 @@ fn backward_in<T: Precision>(
         for (index, gradient) in gradients.iter().enumerate() {
             let Some(gradient) = gradient else { continue };
             write::<f32>(gradient, |gradient| {
-                sums.iter().for_each(|sums| add_to(gradient, &sums[index]));
+                for sums in &sums {
+                    add_to(gradient, &sums[index]);
+                }
                 Ok(())
             })?;
         }

@@ -1,4 +1,4 @@
-//! The optimizer's passes over float32 weights, gradients and moments.
+//! The optimizer's kernels, on float32 weights, gradients and moments.
 
 use candle_core::{Result, Tensor};
 use rayon::prelude::*;
@@ -8,6 +8,7 @@ use super::memory::{GRAIN, read, write};
 use super::simd::sum;
 use crate::{AdamStep, require};
 
+/// Returns `Σ x²`, for the gradient norm. Fixed chunks make the result independent of the number of threads.
 pub fn sum_squares(x: &Tensor) -> Result<f64> {
     let x = read::<f32>(x)?;
     let chunks: Vec<f32> = x
@@ -23,10 +24,11 @@ pub fn sum_squares(x: &Tensor) -> Result<f64> {
     Ok(chunks.into_iter().map(f64::from).sum())
 }
 
+/// Applies one AdamW step in place, to `weight` and to its first and second moments.
 pub fn adamw(weight: &Tensor, gradient: &Tensor, [m, v]: &[Tensor; 2], step: &AdamStep) -> Result<()> {
     require!([gradient, m, v].iter().all(|other| other.dims() == weight.dims()));
     let gradient = read(gradient)?;
-    let [scale, m_share, v_share, v_scale, epsilon, decay, rate] = step.factors();
+    let [scale, one_minus_beta1, one_minus_beta2, v_scale, epsilon, decay, rate] = step.factors();
     let update = |(weight, m, v, gradient): (&mut [f32], &mut [f32], &mut [f32], &[f32])| {
         vectorized(
             here!(),
@@ -34,8 +36,8 @@ pub fn adamw(weight: &Tensor, gradient: &Tensor, [m, v]: &[Tensor; 2], step: &Ad
             move || {
                 for (((weight, m), v), gradient) in weight.iter_mut().zip(m).zip(v).zip(gradient) {
                     let gradient = gradient * scale;
-                    *m += m_share * (gradient - *m);
-                    *v += v_share * (gradient * gradient - *v);
+                    *m += one_minus_beta1 * (gradient - *m);
+                    *v += one_minus_beta2 * (gradient * gradient - *v);
                     *weight = *weight * decay - rate * *m / (v.sqrt() * v_scale + epsilon);
                 }
             },

@@ -1,15 +1,16 @@
-//! Scalar arithmetic, written so that the compiler vectorises it.
+//! Scalar math and reductions, written so that the compiler vectorises them.
 
 use super::element::Element;
 
-/// Independent partial sums, enough to fill the widest vectors twice.
+/// The number of independent partial sums in a reduction. It fills the widest vector register twice.
 pub const PARTIALS: usize = 32;
 
-/// eˣ to about one unit in the last place. Below -64 it gives 0, which keeps slow subnormal numbers out of products.
+/// Computes eˣ to about one unit in the last place. Returns 0 for `x` below -64, which keeps slow subnormal numbers out
+/// of later products.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
     const FLOOR: f32 = -64.0;
-    // Adding this rounds to a whole number, and leaves that number in the low bits.
+    // Adding this constant rounds to an integer, and leaves that integer in the low bits of the mantissa.
     const ROUNDER: f32 = 12_582_912.0;
     const LN_2_HIGH: f32 = 0.693_359_4;
     const LN_2_LOW: f32 = -2.121_944_4e-4;
@@ -26,7 +27,7 @@ pub fn exp(x: f32) -> f32 {
     if x < FLOOR { 0.0 } else { series * two_to_n }
 }
 
-/// The sum of `term` over two slices of one length.
+/// Returns the sum of `term(a[i], b[i])`. The slices must have the same length.
 #[inline(always)]
 pub fn sum_pairs<A: Element, B: Element>(a: &[A], b: &[B], term: impl Fn(f32, f32) -> f32) -> f32 {
     let (a_chunks, a_rest) = a.as_chunks::<PARTIALS>();
@@ -41,16 +42,19 @@ pub fn sum_pairs<A: Element, B: Element>(a: &[A], b: &[B], term: impl Fn(f32, f3
     for (&a, &b) in a_rest.iter().zip(b_rest) {
         total += term(a.widen(), b.widen());
     }
-    // Out of line, or the compiler lays the loop above out to suit this sum, and not the vectors.
-    total + add_up(&partials)
+    // The final reduction is not inlined. Otherwise the compiler arranges the loop above to suit it, and vectorises
+    // that loop poorly.
+    total + sum_partials(&partials)
 }
 
+/// Adds the partial sums in a fixed order.
 #[inline(never)]
-pub fn add_up(partials: &[f32; PARTIALS]) -> f32 {
+pub fn sum_partials(partials: &[f32; PARTIALS]) -> f32 {
     let quarter = |lane: usize| (partials[lane] + partials[lane + 8]) + (partials[lane + 16] + partials[lane + 24]);
     (0..8).map(quarter).sum()
 }
 
+/// Returns the sum of `term(values[i])`.
 #[inline(always)]
 pub fn sum<T: Element>(values: &[T], term: impl Fn(f32) -> f32) -> f32 {
     sum_pairs(
@@ -61,7 +65,7 @@ pub fn sum<T: Element>(values: &[T], term: impl Fn(f32) -> f32) -> f32 {
     )
 }
 
-/// The largest value that is not NaN.
+/// Returns the largest value, ignoring NaNs.
 #[inline(always)]
 pub fn max(values: &[f32]) -> f32 {
     let (chunks, rest) = values.as_chunks::<PARTIALS>();
@@ -74,7 +78,7 @@ pub fn max(values: &[f32]) -> f32 {
     std::hint::black_box(&partials).iter().chain(rest).fold(f32::NEG_INFINITY, |max, &value| max.max(value))
 }
 
-/// Asks for the cache line at `address`, which need not be valid.
+/// Prefetches the cache line at `address`. The address need not be valid.
 #[inline(always)]
 pub fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]

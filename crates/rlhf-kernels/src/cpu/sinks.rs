@@ -1,4 +1,5 @@
-//! Attention's sinks.
+//! Attention sinks, as in gpt-oss: a learned logit for each head that joins the softmax's denominator, and has no value
+//! vector.
 
 use candle_core::{Device, Result, Tensor};
 
@@ -8,41 +9,45 @@ use super::memory::{for_rows, from_rows, read, write};
 use super::simd::sum_pairs;
 use crate::Attended;
 
+/// Adds the sinks to attention that was computed without them. It rescales the output in place, and returns it with the
+/// new log-sum-exp.
 pub fn forward(attended: Attended, sinks: &Tensor) -> Result<Attended> {
     let [tokens, heads, size] = attended.sizes(sinks)?;
-    let without = attended.log_sum_exp.contiguous()?;
+    let old_log_sum_exp = attended.log_sum_exp.contiguous()?;
     let sinks = read::<f32>(sinks)?;
-    let without = read::<f32>(&without)?;
-    let with_sink = |(&sum, &sink): (&f32, &f32)| sum.max(sink) + (-(sum - sink).abs()).exp().ln_1p();
-    let (sums, without): (Vec<f32>, _) =
-        (without.iter().zip(sinks.iter().cycle()).map(with_sink).collect(), &without[..]);
+    let old_log_sum_exp = read::<f32>(&old_log_sum_exp)?;
+    let old_log_sum_exp = &old_log_sum_exp[..];
+    let log_add_exp = |(&sum, &sink): (&f32, &f32)| sum.max(sink) + (-(sum - sink).abs()).exp().ln_1p();
+    let log_sum_exp: Vec<f32> = old_log_sum_exp.iter().zip(sinks.iter().cycle()).map(log_add_exp).collect();
     with_precision!(attended.output.dtype(), |T| write::<T>(&attended.output, |output| {
         for_rows(
             here!(),
             output,
             size,
             #[inline(always)]
-            |at, head| {
-                let kept = (without[at] - sums[at]).exp();
-                head.iter_mut().for_each(|value| *value = Precision::round(value.widen() * kept));
+            |index, head| {
+                let rescale = (old_log_sum_exp[index] - log_sum_exp[index]).exp();
+                for value in head {
+                    *value = Precision::round(value.widen() * rescale);
+                }
             },
         );
         Ok(())
     }))?;
-    Ok(Attended { log_sum_exp: Tensor::from_vec(sums, (tokens, heads), &Device::Cpu)?, ..attended })
+    Ok(Attended { log_sum_exp: Tensor::from_vec(log_sum_exp, (tokens, heads), &Device::Cpu)?, ..attended })
 }
 
-/// Each token's term of the gradient, `[tokens, query heads]`.
+/// Returns each token's contribution to the sinks' gradient, as `[tokens, query heads]`.
 pub fn backward(d: &Tensor, attended: &Attended, sinks: &Tensor) -> Result<Tensor> {
     let [tokens, heads, size] = attended.sizes(sinks)?;
-    let sums = attended.log_sum_exp.contiguous()?;
+    let log_sum_exp = attended.log_sum_exp.contiguous()?;
     let sinks = read::<f32>(sinks)?;
-    let sums = read::<f32>(&sums)?;
+    let log_sum_exp = read::<f32>(&log_sum_exp)?;
     with_precision!(d.dtype(), |T| {
         let d = read::<T>(d)?;
         let output = read::<T>(&attended.output)?;
         let sinks = &sinks[..];
-        let sums = &sums[..];
+        let log_sum_exp = &log_sum_exp[..];
         let d = &d[..];
         let output = &output[..];
         from_rows::<f32>(
@@ -50,9 +55,9 @@ pub fn backward(d: &Tensor, attended: &Attended, sinks: &Tensor) -> Result<Tenso
             (tokens, heads),
             1,
             #[inline(always)]
-            |at, term| {
-                let along_output = sum_pairs(&d[at * size..][..size], &output[at * size..][..size], |d, y| d * y);
-                term[0] = -along_output * (sinks[at % heads] - sums[at]).exp();
+            |index, term| {
+                let delta = sum_pairs(&d[index * size..][..size], &output[index * size..][..size], |d, y| d * y);
+                term[0] = -delta * (sinks[index % heads] - log_sum_exp[index]).exp();
             },
         )
     })

@@ -1,4 +1,4 @@
-//! Where a product goes.
+//! The output matrix `c` of a GEMM.
 
 use std::ops::Range;
 
@@ -8,32 +8,39 @@ use super::element::{Precision, convert};
 use super::memory::Shared;
 use super::simd::prefetch;
 
-/// Row-major, with `a`'s rows and `b`'s columns.
+/// A row-major output matrix, `[a.rows, b.columns]`.
 #[derive(Clone, Copy)]
+// RENAME: GemmOutput
 pub struct Target<T = f32> {
     pub start: Shared<T>,
+    /// The row stride, in elements.
     pub width: usize,
-    /// 1 unless it is added.
+    /// The factor on the product. It must be 1 unless `add` is set.
     pub scale: f32,
+    /// Whether to compute `c += scale × a × b` rather than `c = a × b`.
     pub add: bool,
 }
 
 impl<T> Target<T> {
-    /// The same from this row and column on.
+    /// Returns the submatrix that starts at this row and column.
     #[inline(always)]
     pub fn at(self, row: usize, column: usize) -> Self {
         Self { start: Shared(self.start.at(row * self.width + column)), ..self }
     }
 }
 
-/// The float32 tile adds to float32. A result in bfloat16 is summed in a task's own room, and rounded once.
+/// The output of the float32 GEMM, in either precision. A float32 output is accumulated in place. A bfloat16 output is
+/// accumulated in a task's own float32 buffer, and rounded once.
 #[derive(Clone, Copy)]
 pub enum Destination {
+    // RENAME: F32
     Wide(Target),
+    // RENAME: Bf16
     Narrow(Target<bf16>),
 }
 
 impl Destination {
+    /// Returns the submatrix that starts at this row.
     pub fn rows_from(self, row: usize) -> Self {
         match self {
             Self::Wide(c) => Self::Wide(c.at(row, 0)),
@@ -41,48 +48,59 @@ impl Destination {
         }
     }
 
-    /// The floats of room that so many results take.
-    pub fn room(self, results: usize) -> usize {
+    /// The number of float32 accumulators that a task needs for this many results.
+    pub fn accumulator_len(self, results: usize) -> usize {
         if let Self::Narrow(_) = self { results } else { 0 }
     }
 
-    /// Where to add up these rows and columns, from their corner on. `resumes` says that some terms are there already.
+    /// Returns the float32 matrix in which to accumulate `region`, starting at the region's corner.
+    /// `has_partial_sums` says that an earlier part of the inner dimension has already been accumulated there.
     ///
     /// # Safety
-    /// They exist, and are this task's alone.
+    /// The region must lie within the output, and no other task may access it.
     #[inline(always)]
-    pub unsafe fn open(self, [rows, columns]: &[Range<usize>; 2], room: &mut [f32], resumes: bool) -> Target {
+    pub unsafe fn open(self, region: &OutputRegion, accumulators: &mut [f32], has_partial_sums: bool) -> Target {
+        let OutputRegion { rows, columns } = region;
         let c = match self {
-            Self::Wide(c) => return Target { add: c.add || resumes, ..c.at(rows.start, columns.start) },
+            Self::Wide(c) => return Target { add: c.add || has_partial_sums, ..c.at(rows.start, columns.start) },
             Self::Narrow(c) => c,
         };
         let width = columns.len();
-        let room = &mut room[..rows.len() * columns.len()];
-        for (row, sums) in rows.clone().zip(room.chunks_exact_mut(width)) {
+        let accumulators = &mut accumulators[..rows.len() * columns.len()];
+        for (row, sums) in rows.clone().zip(accumulators.chunks_exact_mut(width)) {
             let start = c.at(row, columns.start).start;
-            if c.add && !resumes {
-                // SAFETY: the caller's promise; what is added to has been written.
+            if c.add && !has_partial_sums {
+                // SAFETY: the caller guarantees the region, and an output that is added to is initialised.
                 convert(unsafe { std::slice::from_raw_parts(start.0, width) }, sums);
             } else {
-                (0..width).step_by(32).for_each(|column| prefetch(start.at(column)));
+                for column in (0..width).step_by(32) {
+                    prefetch(start.at(column));
+                }
             }
         }
-        Target { start: Shared(room.as_mut_ptr()), width, scale: c.scale, add: c.add || resumes }
+        Target { start: Shared(accumulators.as_mut_ptr()), width, scale: c.scale, add: c.add || has_partial_sums }
     }
 
-    /// After the last terms.
+    /// Rounds the accumulators into a bfloat16 output. Call this once the whole inner dimension has been accumulated.
     ///
     /// # Safety
-    /// As for [`open`](Self::open).
+    /// The requirements are those of [`open`](Self::open).
     #[inline(always)]
-    pub unsafe fn close(self, [rows, columns]: &[Range<usize>; 2], room: &[f32]) {
+    pub unsafe fn close(self, region: &OutputRegion, accumulators: &[f32]) {
+        let OutputRegion { rows, columns } = region;
         let Self::Narrow(c) = self else { return };
-        for (row, sums) in rows.clone().zip(room.chunks_exact(columns.len())) {
+        for (row, sums) in rows.clone().zip(accumulators.chunks_exact(columns.len())) {
             let start = c.at(row, columns.start).start;
             for (column, &sum) in sums.iter().enumerate() {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller guarantees the region.
                 unsafe { start.at(column).write(bf16::round(sum)) };
             }
         }
     }
+}
+
+/// A rectangle of the output.
+pub struct OutputRegion {
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
 }

@@ -1,4 +1,4 @@
-//! Sharing a product's work among threads.
+//! Splits the work of a GEMM among threads.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
@@ -6,20 +6,24 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rayon::prelude::*;
 
-/// Multiplications below which a product stays on one thread.
-const SMALL: usize = 1 << 16;
+/// A GEMM gets at most one thread for this many multiplications, so a small one stays on one thread.
+const MULTIPLICATIONS_PER_THREAD: usize = 1 << 16;
 
+/// The number of threads that are worth using for a GEMM of this size.
 pub fn threads_for(multiplications: usize) -> usize {
-    rayon::current_num_threads().min(multiplications.div_ceil(SMALL))
+    rayon::current_num_threads().min(multiplications.div_ceil(MULTIPLICATIONS_PER_THREAD))
 }
 
-/// Part `index` of `count` nearly equal parts of `0..total`, cut at multiples of `unit`.
-pub fn part(index: usize, count: usize, total: usize, unit: usize) -> Range<usize> {
-    let cut = |index: usize| (total.div_ceil(unit) * index / count * unit).min(total);
+/// Splits `0..total` into `count` nearly equal ranges, at multiples of `alignment`, and returns range `index`.
+// RENAME: split_range
+pub fn part(index: usize, count: usize, total: usize, alignment: usize) -> Range<usize> {
+    let cut = |index: usize| (total.div_ceil(alignment) * index / count * alignment).min(total);
     cut(index)..cut(index + 1)
 }
 
-/// Starts the tasks in their order, so that small ones at the end even out the threads' work.
+/// Runs `task(0)` to `task(count - 1)` in parallel. Tasks start in order, so small tasks at the end balance the
+/// threads' load.
+// RENAME: run_tasks
 pub fn for_tasks(count: usize, task: impl Fn(usize) + Send + Sync) {
     let next = AtomicUsize::new(0);
     let work = |_| std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&at| at < count).for_each(&task);

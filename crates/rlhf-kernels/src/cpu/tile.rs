@@ -1,7 +1,8 @@
-//! The innermost loop of every product, in matrix multiplication and in attention.
+//! The float32 GEMM micro-kernel, which matrix multiplication and attention both use.
 //!
-//! One operand is read where it lies, an element at a time, so it may have any strides. The other is a *panel*: rows
-//! of `V` vectors each. Six rows by `V` vectors of results stay in registers.
+//! It keeps a *tile* of results in registers: six rows of `V` vectors. The left operand is read in place, one element
+//! at a time, so it may have any strides. The right operand is a packed *panel*, whose contiguous rows are `V` vectors
+//! wide.
 
 use pulp::Simd;
 
@@ -9,9 +10,10 @@ use super::element::{Element, convert};
 use super::memory::Scratch;
 use super::simd::prefetch;
 
-pub const ROWS: usize = 6;
+/// The rows of results in a register tile.
+pub const TILE_ROWS: usize = 6;
 
-/// A row of a panel.
+/// One row of a panel or of a tile.
 pub type Lanes<S, const V: usize> = [<S as Simd>::f32s; V];
 
 /// A matrix whose element `(row, column)` is `data[row × row_stride + column × column_stride]`.
@@ -36,13 +38,13 @@ impl<'a, T> Matrix<'a, T> {
         Self { data, rows: columns, columns: rows, row_stride: column_stride, column_stride: row_stride }
     }
 
-    /// Up to `count` rows from `start`.
+    /// Returns up to `count` rows, starting at `start`.
     #[inline(always)]
     pub fn rows(self, start: usize, count: usize) -> Self {
         Self { data: &self.data[start * self.row_stride..], rows: count.min(self.rows - start), ..self }
     }
 
-    /// Up to `count` columns from `start`.
+    /// Returns up to `count` columns, starting at `start`.
     #[inline(always)]
     pub fn columns(self, start: usize, count: usize) -> Self {
         self.transposed().rows(start, count).transposed()
@@ -50,14 +52,14 @@ impl<'a, T> Matrix<'a, T> {
 }
 
 impl<'a, T: Element> Matrix<'a, T> {
-    /// Of one that is row-major: itself if it is float32, or else a copy in `room`.
+    /// Returns this row-major matrix in float32: itself if it is already float32, and otherwise a copy in `scratch`.
     #[inline(always)]
-    pub fn widened(self, room: &'a mut Scratch) -> Matrix<'a> {
+    pub fn widened(self, scratch: &'a mut Scratch) -> Matrix<'a> {
         let Self { rows, columns, row_stride, .. } = self;
         if let Some(data) = T::as_floats(self.data) {
             return Matrix::row_major(data, rows, columns, row_stride);
         }
-        let floats = room.floats(rows * columns);
+        let floats = scratch.floats(rows * columns);
         for (row, floats) in floats.chunks_exact_mut(columns).enumerate() {
             convert(&self.data[row * row_stride..], floats);
         }
@@ -65,49 +67,56 @@ impl<'a, T: Element> Matrix<'a, T> {
     }
 }
 
-/// Memory to fetch during a product, for the next one: `step` bytes for each row of the panel.
+/// Memory that one tile prefetches for the next: `step` bytes for each row of the panel, starting at `start`.
 #[derive(Clone, Copy)]
-pub struct Ahead {
+pub struct Prefetch {
     pub start: *const u8,
     pub step: usize,
 }
 
-impl Ahead {
-    /// Fetches only what is already in use.
+impl Prefetch {
+    /// Prefetches only memory that is already in use, so that the inner loop needs no branch to turn prefetching off.
     #[inline(always)]
-    pub fn nothing<T>(in_use: &[T]) -> Self {
+    pub fn none<T>(in_use: &[T]) -> Self {
         Self { start: in_use.as_ptr().cast(), step: 0 }
     }
 }
 
-/// `a × panel`, for an `a` of at most [`ROWS`] rows. Rows past `a`'s last repeat it.
+/// Computes `a × panel`, where `a` has at most [`TILE_ROWS`] rows. If it has fewer, the remaining rows of the result
+/// repeat its last row.
 #[inline(always)]
-pub fn tile<S: Simd, const V: usize>(simd: S, a: Matrix, panel: &[Lanes<S, V>], ahead: Ahead) -> [Lanes<S, V>; ROWS] {
-    tile_onto(simd, [[simd.splat_f32s(0.0); V]; ROWS], a, panel, ahead)
-}
-
-/// Adds the terms to `sums` one by one, so that a product taken in pieces has the same bits as one taken whole.
-#[inline(always)]
-fn tile_onto<S: Simd, const V: usize>(
+pub fn tile<S: Simd, const V: usize>(
     simd: S,
-    mut sums: [Lanes<S, V>; ROWS],
     a: Matrix,
     panel: &[Lanes<S, V>],
-    ahead: Ahead,
-) -> [Lanes<S, V>; ROWS] {
+    prefetch_next: Prefetch,
+) -> [Lanes<S, V>; TILE_ROWS] {
+    accumulate_tile(simd, [[simd.splat_f32s(0.0); V]; TILE_ROWS], a, panel, prefetch_next)
+}
+
+/// Adds `a × panel` to `sums`, one term at a time. A product that is split along its inner dimension therefore has the
+/// same bits as one that is computed whole.
+#[inline(always)]
+fn accumulate_tile<S: Simd, const V: usize>(
+    simd: S,
+    mut sums: [Lanes<S, V>; TILE_ROWS],
+    a: Matrix,
+    panel: &[Lanes<S, V>],
+    prefetch_next: Prefetch,
+) -> [Lanes<S, V>; TILE_ROWS] {
     assert!(a.rows > 0 && a.columns > 0 && a.columns == panel.len());
     assert!((a.rows - 1) * a.row_stride + (a.columns - 1) * a.column_stride < a.data.len());
-    let mut starts = [a.data.as_ptr(); ROWS];
+    let mut starts = [a.data.as_ptr(); TILE_ROWS];
     for (row, start) in starts.iter_mut().enumerate() {
         *start = start.wrapping_add(row.min(a.rows - 1) * a.row_stride);
     }
 
     let mut offset = 0;
-    let mut next = ahead.start;
+    let mut next = prefetch_next.start;
     macro_rules! accumulate {
         ($lanes:expr) => {
-            for row in 0..ROWS {
-                // SAFETY: the assertions cover the last column of the last row.
+            for row in 0..TILE_ROWS {
+                // SAFETY: the assertions above cover the last column of the last row.
                 let factor = simd.splat_f32s(unsafe { *starts[row].add(offset) });
                 for vector in 0..V {
                     sums[row][vector] = simd.mul_add_e_f32s(factor, $lanes[vector], sums[row][vector]);
@@ -119,7 +128,7 @@ fn tile_onto<S: Simd, const V: usize>(
     let (pairs, rest) = panel.as_chunks::<2>();
     for [first, second] in pairs {
         prefetch(next);
-        next = next.wrapping_add(2 * ahead.step);
+        next = next.wrapping_add(2 * prefetch_next.step);
         accumulate!(first);
         accumulate!(second);
     }
@@ -129,7 +138,7 @@ fn tile_onto<S: Simd, const V: usize>(
     sums
 }
 
-/// `out = a × panel`, or with `ADD`, `out += a × panel`, for an `a` of any height.
+/// Computes `out = a × panel`, or `out += a × panel` if `ADD` is set. `a` may have any number of rows.
 #[inline(always)]
 pub fn product<S: Simd, const V: usize, const ADD: bool>(
     simd: S,
@@ -137,14 +146,14 @@ pub fn product<S: Simd, const V: usize, const ADD: bool>(
     panel: &[Lanes<S, V>],
     out: &mut [Lanes<S, V>],
 ) {
-    for (index, out) in out[..a.rows].chunks_mut(ROWS).enumerate() {
-        let mut sums = [[simd.splat_f32s(0.0); V]; ROWS];
+    for (index, out) in out[..a.rows].chunks_mut(TILE_ROWS).enumerate() {
+        let mut sums = [[simd.splat_f32s(0.0); V]; TILE_ROWS];
         if ADD {
             for (row, sums) in sums.iter_mut().enumerate() {
                 *sums = out[row.min(out.len() - 1)];
             }
         }
-        let sums = tile_onto(simd, sums, a.rows(index * ROWS, ROWS), panel, Ahead::nothing(panel));
+        let sums = accumulate_tile(simd, sums, a.rows(index * TILE_ROWS, TILE_ROWS), panel, Prefetch::none(panel));
         for (row, sums) in sums.into_iter().enumerate() {
             if let Some(out) = out.get_mut(row) {
                 *out = sums;
@@ -153,7 +162,7 @@ pub fn product<S: Simd, const V: usize, const ADD: bool>(
     }
 }
 
-/// Aligned floats as the rows of a panel.
+/// Reinterprets aligned floats as the rows of a panel.
 #[inline(always)]
 pub fn as_panel<S: Simd, const V: usize>(floats: &[f32]) -> &[Lanes<S, V>] {
     bytemuck::cast_slice::<f32, S::f32s>(floats).as_chunks().0

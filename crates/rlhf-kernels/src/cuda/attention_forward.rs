@@ -1,4 +1,5 @@
-//! Attention's forward pass on tensor cores: through flash-attn where its build has the kernel, and else our own.
+//! Launches the forward pass of attention on tensor cores. It uses flash-attn if the build has the right kernel, and
+//! our own kernel in `attention_forward.cuh` otherwise.
 
 use candle_core::{DType, Result, Tensor};
 
@@ -8,15 +9,26 @@ use crate::layout::cached;
 use crate::layout::unshared::{KeyCopies, Unshared};
 use crate::{Attended, Heads, Qkv, Segments, require};
 
-/// As in `attention_tiles.cuh`.
+/// This must match `TILE_THREADS` in `attention_tiles.cuh`.
 pub const TILE_THREADS: usize = 128;
 
-/// `Shape`
-pub fn shape(tokens: usize, heads: Heads) -> [u64; 2] {
+/// The device pointers of one forward launch. All but the float32 `log_sum_exp` point to bfloat16.
+#[derive(Clone, Copy)]
+pub struct AttentionPointers {
+    pub query: Pointer,
+    pub key: Pointer,
+    pub value: Pointer,
+    pub output: Pointer,
+    /// `[query heads, tokens]`
+    pub log_sum_exp: Pointer,
+}
+
+/// Encodes the kernels' `Shape` struct.
+pub fn shape_argument(tokens: usize, heads: Heads) -> [u64; 2] {
     bytemuck::cast([tokens as u32, heads.query as u32, heads.key as u32, heads.scale.to_bits()])
 }
 
-/// To the kernels, no window is one longer than any sequence.
+/// Returns the sliding window. The kernels take "no window" as a window that is longer than any sequence.
 pub fn window(heads: Heads) -> usize {
     heads.window.unwrap_or(1 << 31)
 }
@@ -27,7 +39,7 @@ pub fn attend(cuda: &Cuda, input: &Qkv, heads: Heads, segments: &Segments) -> Re
     let output = cuda.empty(input.query.shape(), DType::BF16)?;
     let log_sum_exp = cuda.empty((heads.query, tokens), DType::F32)?;
     let forward = match (heads.size, heads.window) {
-        // All that `scripts/trimmed-nvcc` keeps of it.
+        // These are the only kernels of flash-attn that `scripts/trimmed-nvcc` keeps.
         #[cfg(feature = "flash-attn")]
         (64 | 128, None) => super::flash::forward,
         _ => forward,
@@ -37,15 +49,22 @@ pub fn attend(cuda: &Cuda, input: &Qkv, heads: Heads, segments: &Segments) -> Re
             Some(copies) => copy_keys_and_values(cuda, input, copies)?,
             None => [input.key.clone(), input.value.clone()],
         };
-        let [q, k, v, o] = [&input.query, &key, &value, &output].map(|x| pointer(x, DType::BF16));
-        let addresses = [q?, k?, v?, o?, pointer(&log_sum_exp, DType::F32)?];
-        require!(addresses[..4].iter().all(|address| address.0 % 16 == 0));
+        let pointers = AttentionPointers {
+            query: pointer(&input.query, DType::BF16)?,
+            key: pointer(&key, DType::BF16)?,
+            value: pointer(&value, DType::BF16)?,
+            output: pointer(&output, DType::BF16)?,
+            log_sum_exp: pointer(&log_sum_exp, DType::F32)?,
+        };
+        let vectorized = [pointers.query, pointers.key, pointers.value, pointers.output];
+        require!(vectorized.iter().all(|address| address.0 % 16 == 0));
         // SAFETY: the shapes and the alignment are checked above.
-        unsafe { forward(cuda, addresses, tokens, heads, layout) }?;
+        unsafe { forward(cuda, pointers, tokens, heads, layout) }?;
     }
     Ok(Attended { output, log_sum_exp: log_sum_exp.t()? })
 }
 
+/// Gives each segment its own contiguous copy of the keys and values that it attends to, including any shared prefix.
 fn copy_keys_and_values(cuda: &Cuda, input: &Qkv, copies: &KeyCopies) -> Result<[Tensor; 2]> {
     let ranges = copies.sources.len();
     let rows = copies.starts[ranges] as usize;
@@ -55,18 +74,20 @@ fn copy_keys_and_values(cuda: &Cuda, input: &Qkv, copies: &KeyCopies) -> Result<
     let sources = cuda.indices(&copies.sources)?;
     let starts = cuda.indices(&copies.starts)?;
     let grid = Grid::chunks(rows, width);
-    // SAFETY: the ranges are the segments', which the caller has checked against the input.
+    // SAFETY: the ranges come from the segments, which the caller has checked against the input.
     unsafe {
         launch!(cuda, "copy_key_ranges", grid, &key, &value, &input.key, &input.value, sources, starts, ranges, width)
     }?;
     Ok([key, value])
 }
 
+/// Launches our own forward kernel.
+///
 /// # Safety
-/// The addresses are those of the queries, keys, values, output and sums, as `layout` has them, and are aligned.
+/// The pointers must be aligned to 16 bytes, and their tensors must have the shapes that `layout` and `heads` imply.
 unsafe fn forward(
     cuda: &Cuda,
-    [q, k, v, o, sums]: [Pointer; 5],
+    pointers: AttentionPointers,
     tokens: usize,
     heads: Heads,
     layout: &Unshared,
@@ -80,6 +101,8 @@ unsafe fn forward(
     let grid = Grid { blocks: [layout.tiles.len() / 2, heads.query], threads: TILE_THREADS };
     let layout =
         [cuda.indices(&layout.query_ends)?.0, cuda.indices(&layout.key_ends)?.0, cuda.indices(&layout.tiles)?.0];
-    // SAFETY: the caller's promise.
-    unsafe { launch!(cuda, kernel, grid, o, sums, q, k, v, shape(tokens, heads), window(heads), layout) }
+    let AttentionPointers { query, key, value, output, log_sum_exp } = pointers;
+    let shape = shape_argument(tokens, heads);
+    // SAFETY: the caller guarantees the tensors.
+    unsafe { launch!(cuda, kernel, grid, output, log_sum_exp, query, key, value, shape, window(heads), layout) }
 }

@@ -1,4 +1,5 @@
-//! The gated delta rule in chunks of up to 64 tokens, with a launch for each level of the prefix tree.
+//! Launches the gated delta rule in its chunked form. A chunk has up to 64 tokens, and each level of the prefix tree
+//! takes one launch.
 
 use candle_core::{DType, Result, Tensor};
 
@@ -10,60 +11,66 @@ use crate::layout::tiles::TILE;
 use crate::workspace::DELTA_PREPARED;
 use crate::{DeltaHeads, DeltaInput, Gradient, Kernels, Scan, require};
 
-/// As in `delta.cuh`.
+/// The lanes in a *line*, which hold one vector of a head. This must match `LINE` in `delta.cuh`.
 const LINE: usize = 16;
 const THREADS: usize = 128;
 const _: () = assert!(LINE * CHUNK == DeltaHeads::LARGEST);
 
-/// So many blocks, each with so many lines.
+/// Returns a grid of `blocks` rows, each with at least `lines` lines.
+// RENAME: line_grid
 pub fn lines(blocks: usize, lines: usize) -> Grid {
     Grid { blocks: [blocks, lines.div_ceil(THREADS / LINE)], threads: THREADS }
 }
 
-/// `DeltaInput` and `DeltaHeads`
+/// Encodes the kernels' `DeltaInput` and `DeltaHeads` structs.
+// RENAME: kernel_arguments
 pub fn described(input: &DeltaInput) -> Result<([u64; 8], [u64; 2])> {
     let DeltaHeads { key, value, key_size, value_size } = input.heads;
     require!(key_size.max(value_size) <= DeltaHeads::LARGEST && input.tokens()? > 0);
-    let [a, b, c] = [input.qkv.words()?, input.interval.words()?, input.strength.words()?];
-    let [log_rate, bias] = [&input.log_rate, &input.interval_bias].map(|x| pointer(x, DType::F32));
+    let [qkv, qkv_is_bf16, ..] = input.qkv.encode()?;
+    let [interval, interval_is_bf16, ..] = input.interval.encode()?;
+    let [strength, strength_is_bf16, ..] = input.strength.encode()?;
+    let log_rate = pointer(&input.log_rate, DType::F32)?.0;
+    let bias = pointer(&input.interval_bias, DType::F32)?.0;
     let sizes = bytemuck::cast([key, value, key_size, value_size].map(|size| size as u32));
-    Ok(([a[0], a[1], b[0], b[1], c[0], c[1], log_rate?.0, bias?.0], sizes))
+    Ok(([qkv, qkv_is_bf16, interval, interval_is_bf16, strength, strength_is_bf16, log_rate, bias], sizes))
 }
 
-/// What the kernels of one forward or backward pass share.
-struct Chunks<'a> {
+/// The per-chunk values that all the kernels of one forward or backward pass share.
+struct PreparedChunks<'a> {
     cuda: &'a Cuda,
     input: &'a DeltaInput,
     lists: &'a ScanLists,
-    /// `Prepared` and `DeltaHeads`
+    /// `prepared` and `heads` are the kernels' `Prepared` and `DeltaHeads` structs.
     prepared: [u64; 4],
     heads: [u64; 2],
-    /// What `prepared` points into.
-    _room: Vec<Tensor>,
+    /// The tensors that `prepared` points into.
+    _buffers: Vec<Tensor>,
 }
 
-impl<'a> Chunks<'a> {
-    /// Computes all that needs no state, for every chunk in parallel.
+impl<'a> PreparedChunks<'a> {
+    /// Computes everything that does not depend on the recurrent state, for all chunks in parallel.
     fn prepare(cuda: &'a Cuda, input: &'a DeltaInput, scan: &'a Scan) -> Result<Self> {
         let tokens = input.tokens()?;
         require!(scan.tokens() == tokens && input.qkv.dtype() == cuda.precision());
         let (operands, heads) = described(input)?;
         let lists = ScanLists::of(scan)?;
-        let room_for = |&floats: &usize| cuda.empty((tokens, input.heads.value, floats), DType::F32);
-        let room = DELTA_PREPARED.iter().map(room_for).collect::<Result<Vec<_>>>()?;
-        let prepared = [address(&room[0])?, address(&room[1])?, address(&room[2])?, cuda.indices(&lists.runs)?.0];
-        let chunks = Self { cuda, input, lists, prepared, heads, _room: room };
-        let kernel = chunks.in_precision("delta_prepare_bf16", "delta_prepare_f32");
-        // SAFETY: the scan covers these rows, and each has room for what is prepared.
+        let allocate = |&floats: &usize| cuda.empty((tokens, input.heads.value, floats), DType::F32);
+        let buffers = DELTA_PREPARED.iter().map(allocate).collect::<Result<Vec<_>>>()?;
+        let prepared =
+            [address(&buffers[0])?, address(&buffers[1])?, address(&buffers[2])?, cuda.indices(&lists.runs)?.0];
+        let chunks = Self { cuda, input, lists, prepared, heads, _buffers: buffers };
+        let kernel = chunks.kernel_for_precision("delta_prepare_bf16", "delta_prepare_f32");
+        // SAFETY: the scan covers these rows, and the buffers have space for each of them.
         unsafe { launch!(cuda, kernel, chunks.grid(scan.runs.len(), 1), prepared, operands, heads) }?;
         Ok(chunks)
     }
 
-    fn in_precision(&self, bfloat16: &'static str, float32: &'static str) -> &'static str {
+    fn kernel_for_precision(&self, bfloat16: &'static str, float32: &'static str) -> &'static str {
         if self.cuda.precision() == DType::BF16 { bfloat16 } else { float32 }
     }
 
-    /// A block for each value head of so many runs or branches, and for each tile of so many columns.
+    /// Returns a grid with one block for each value head of `count` runs or branches, and for each tile of `columns`.
     fn grid(&self, count: usize, columns: usize) -> Grid {
         Grid { blocks: [count * self.input.heads.value, columns.div_ceil(TILE)], threads: TILE_THREADS }
     }
@@ -72,17 +79,18 @@ impl<'a> Chunks<'a> {
         pointer(x, self.cuda.precision())
     }
 
-    /// Fills in the table of `states`, and either the output or the errors for the backward pass.
+    /// Runs the recurrence along every branch. It fills in the table of `states`, and either the output or the errors
+    /// that the backward pass needs.
     ///
     /// # Safety
-    /// The table has the scan's states, and the result has a row for each token.
-    unsafe fn follow_branches(&self, out: Option<Pointer>, errors: Option<Pointer>, states: Pointer) -> Result<()> {
-        let kernel = self.in_precision("delta_chunks_bf16", "delta_chunks_f32");
+    /// The table must have a row for each state of the scan, and the result a row for each token.
+    unsafe fn run_recurrence(&self, out: Option<Pointer>, errors: Option<Pointer>, states: Pointer) -> Result<()> {
+        let kernel = self.kernel_for_precision("delta_chunks_bf16", "delta_chunks_f32");
         let qkv = self.activations(&self.input.qkv)?;
         for level in &self.lists.levels {
             let grid = self.grid(level.len() / 2, self.input.heads.value_size);
             let branches = self.cuda.indices(level)?;
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller guarantees the tensors.
             unsafe { launch!(self.cuda, kernel, grid, out, errors, states, self.prepared, qkv, self.heads, branches) }?;
         }
         Ok(())
@@ -91,13 +99,14 @@ impl<'a> Chunks<'a> {
 
 pub fn forward(cuda: &Cuda, input: &DeltaInput, states: &Tensor, scan: &Scan) -> Result<Tensor> {
     scan.check(input.tokens()?, states, input.heads.state_width())?;
-    let chunks = Chunks::prepare(cuda, input, scan)?;
+    let chunks = PreparedChunks::prepare(cuda, input, scan)?;
     let out = cuda.empty((input.tokens()?, input.heads.value_width()), cuda.precision())?;
     // SAFETY: the table is checked above.
-    unsafe { chunks.follow_branches(Some(chunks.activations(&out)?), None, pointer(states, DType::F32)?) }?;
+    unsafe { chunks.run_recurrence(Some(chunks.activations(&out)?), None, pointer(states, DType::F32)?) }?;
     Ok(out)
 }
 
+/// Returns the gradients of `qkv`, `interval` and `strength`, and adds to those of `log_rate` and `interval_bias`.
 pub fn backward(
     cuda: &Cuda,
     d: &Tensor,
@@ -109,21 +118,21 @@ pub fn backward(
     let tokens = input.tokens()?;
     let runs = scan.runs.len();
     require!(d.dims() == [tokens, sizes.value_width()] && scan.is_whole());
-    let chunks = Chunks::prepare(cuda, input, scan)?;
+    let chunks = PreparedChunks::prepare(cuda, input, scan)?;
 
     let errors = cuda.empty((tokens, sizes.value_width()), DType::F32)?;
     let d_values = cuda.empty((tokens, sizes.value_width()), DType::F32)?;
     let states = cuda.empty((scan.states(), sizes.state_width()), DType::F32)?;
     let d_states = cuda.empty((runs, sizes.state_width()), DType::F32)?;
-    let d_units = cuda.empty((tokens, sizes.value, 2, sizes.key_size), DType::F32)?;
+    let d_normalized = cuda.empty((tokens, sizes.value, 2, sizes.key_size), DType::F32)?;
     let d_log_decays = cuda.empty((tokens, sizes.value, DeltaHeads::LARGEST / TILE), DType::F32)?;
-    // `DeltaWork`
+    // These are the fields of the kernels' `DeltaWork` struct.
     let work = [
         address(&errors)?,
         address(&d_values)?,
         address(&states)?,
         address(&d_states)?,
-        address(&d_units)?,
+        address(&d_normalized)?,
         address(&d_log_decays)?,
         cuda.indices(&chunks.lists.children)?.0,
     ];
@@ -134,22 +143,27 @@ pub fn backward(
     let gates = pointer(&d_gates, DType::F32)?;
     let d = chunks.activations(d)?;
     let qkv = chunks.activations(&input.qkv)?;
-    let of_values = chunks.in_precision("delta_values_backward_bf16", "delta_values_backward_f32");
-    let of_keys = chunks.in_precision("delta_keys_backward_bf16", "delta_keys_backward_f32");
-    // SAFETY: `prepare` has checked the scan, and each tensor has the shape that the kernels state.
+    let value_kernel = chunks.kernel_for_precision("delta_values_backward_bf16", "delta_values_backward_f32");
+    let key_kernel = chunks.kernel_for_precision("delta_keys_backward_bf16", "delta_keys_backward_f32");
+    // SAFETY: `prepare` has checked the scan, and each tensor has the shape that `delta_backward.cuh` documents.
     unsafe {
-        chunks.follow_branches(None, Some(pointer(&errors, DType::F32)?), pointer(&states, DType::F32)?)?;
+        chunks.run_recurrence(None, Some(pointer(&errors, DType::F32)?), pointer(&states, DType::F32)?)?;
         for level in chunks.lists.levels.iter().rev() {
             let grid = chunks.grid(level.len() / 2, sizes.value_size);
-            launch!(cuda, of_values, grid, d, work, chunks.prepared, qkv, heads, cuda.indices(level)?)?;
+            launch!(cuda, value_kernel, grid, d, work, chunks.prepared, qkv, heads, cuda.indices(level)?)?;
         }
-        launch!(cuda, of_keys, chunks.grid(runs, sizes.key_size), d, work, chunks.prepared, qkv, heads)?;
+        launch!(cuda, key_kernel, chunks.grid(runs, sizes.key_size), d, work, chunks.prepared, qkv, heads)?;
         launch!(cuda, "delta_gates_backward", lines(tokens, sizes.value), gates, &d_qkv, work, operands, heads)?;
         launch!(cuda, "delta_units_backward", lines(tokens, 2 * sizes.key), &d_qkv, work, operands, heads)?;
     }
-    for (sum, terms) in [(d_log_rate, 2), (d_bias, 0)] {
-        sum.map_or(Ok(()), |sum| cuda.add_rows(sum, &d_gates.get(terms)?))?;
+    let d_interval = d_gates.get(0)?;
+    let d_strength = d_gates.get(1)?;
+    if let Some(d_log_rate) = d_log_rate {
+        cuda.add_rows(d_log_rate, &d_gates.get(2)?)?;
     }
-    let narrow = |gate: usize| cuda.convert(&d_gates.get(gate)?, input.qkv.dtype());
-    Ok([d_qkv, narrow(0)?, narrow(1)?])
+    if let Some(d_bias) = d_bias {
+        cuda.add_rows(d_bias, &d_interval)?;
+    }
+    let dtype = input.qkv.dtype();
+    Ok([d_qkv, cuda.convert(&d_interval, dtype)?, cuda.convert(&d_strength, dtype)?])
 }

@@ -1,11 +1,13 @@
-//! Opening a GPU, and its memory.
+//! Opens a GPU, configures its memory pool, and implements [`Gpu`].
 
 use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result, ensure};
-use candle_core::cuda::cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUmemPool_attribute as Pool};
+use candle_core::cuda::cudarc::driver::sys::{
+    self, CUdevice_attribute as Attribute, CUmemPool_attribute as PoolAttribute,
+};
 use candle_core::cuda::cudarc::driver::{CudaContext, CudaModule, result};
 use candle_core::cuda::cudarc::nvrtc::Ptx;
 use candle_core::{CudaDevice, DType, Device, Tensor};
@@ -19,6 +21,7 @@ use crate::{DecodeBatch, Heads, Kernels, Op, Reference};
 
 const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/kernels.fatbin"));
 
+/// Returns the number of visible GPUs, and fails if there is none.
 pub fn count() -> Result<usize> {
     let count = CudaContext::device_count().context("the NVIDIA driver does not start; see what `nvidia-smi` says")?;
     ensure!(count > 0, "the NVIDIA driver shows no GPU; see `nvidia-smi` and CUDA_VISIBLE_DEVICES");
@@ -26,10 +29,12 @@ pub fn count() -> Result<usize> {
 }
 
 impl Cuda {
+    /// Opens GPU `ordinal`. `image` is a fatbin of the kernels to load instead of the embedded one.
     pub fn open(ordinal: usize, precision: DType, image: Option<&Path>) -> Result<Self> {
-        // A stream of its own, since the default one cannot be recorded.
+        // The default stream cannot be captured in a CUDA graph, so we use a stream of our own.
         let candle = CudaDevice::new_with_stream(ordinal)?;
-        // SAFETY: the other streams are the transfers' and NCCL's, which are ordered with events of their own.
+        // SAFETY: the only other streams are those of offloading and NCCL, which order themselves with their own
+        // events.
         unsafe { candle.disable_event_tracking() };
         let stream = candle.cuda_stream();
         let device = Device::Cuda(candle.clone());
@@ -44,11 +49,12 @@ impl Cuda {
         );
         let id = context.uuid()?.bytes.map(|byte| byte as u8);
         let bytes = context.total_mem()? as u64;
-        // The clock is in kHz, and the bus moves its bits twice a cycle.
-        let [clock, bits] =
-            [Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH]
-                .map(|attribute| context.attribute(attribute).map_or(0.0, f64::from));
-        let bandwidth = Some(clock * 1e3 * bits / 4.0).filter(|&rate| rate > 0.0);
+        let attribute = |attribute| context.attribute(attribute).map_or(0.0, f64::from);
+        let clock_khz = attribute(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE);
+        let bus_bits = attribute(Attribute::CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH);
+        // The bus transfers twice in each cycle, and a byte has 8 bits.
+        let bytes_per_second = clock_khz * 1e3 * bus_bits / 4.0;
+        let bandwidth = (bytes_per_second > 0.0).then_some(bytes_per_second);
         let cuda = Self {
             module: load_kernels(context, image)?,
             transfers: Transfers::new(&candle)?,
@@ -60,13 +66,14 @@ impl Cuda {
             candle,
             stream,
         };
-        // By default the pool hands its memory back at every synchronisation, and each pass would map it again.
-        cuda.set_pool(Pool::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX)?;
-        // To reuse memory that another stream has freed, the pool may make this stream wait for that one. With a
-        // sampler beside the trainer, the sampler would then wait for the trainer's collectives.
-        cuda.set_pool(Pool::CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0)?;
-        // An earlier run in this process may have set the peaks.
-        cuda.set_pool(Pool::CU_MEMPOOL_ATTR_USED_MEM_HIGH, 0)?;
+        // By default the pool releases its memory at every synchronisation, and each micro-batch would have to map it
+        // again.
+        cuda.set_pool_attribute(PoolAttribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, u64::MAX)?;
+        // To reuse memory that another stream has freed, the pool may make this stream wait for that one. With
+        // asynchronous rollouts, the sampler would then wait for the trainer's collectives.
+        cuda.set_pool_attribute(PoolAttribute::CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES, 0)?;
+        // An earlier run in this process may have raised the peak.
+        cuda.set_pool_attribute(PoolAttribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH, 0)?;
         Ok(cuda)
     }
 
@@ -76,14 +83,14 @@ impl Cuda {
         Ok(unsafe { result::device::get_mem_pool(self.stream.context().cu_device()) }?)
     }
 
-    fn set_pool(&self, attribute: Pool, mut value: u64) -> Result<()> {
-        // SAFETY: no attribute has more than 64 bits. A flag is an `int`, which is the low half of these.
+    fn set_pool_attribute(&self, attribute: PoolAttribute, mut value: u64) -> Result<()> {
+        // SAFETY: no attribute is wider than 64 bits. A flag is an `int`, which is read from the low half of `value`.
         Ok(unsafe { result::mem_pool::set_attribute(self.pool()?, attribute, (&raw mut value).cast()) }?)
     }
 
-    fn of_pool(&self, attribute: Pool) -> Result<u64> {
+    fn pool_attribute(&self, attribute: PoolAttribute) -> Result<u64> {
         let mut bytes = 0_u64;
-        // SAFETY: as for `set_pool`.
+        // SAFETY: no attribute is wider than 64 bits.
         unsafe { result::mem_pool::get_attribute(self.pool()?, attribute, (&raw mut bytes).cast()) }?;
         Ok(bytes)
     }
@@ -91,7 +98,7 @@ impl Cuda {
 
 fn load_kernels(context: &Arc<CudaContext>, image: Option<&Path>) -> Result<Arc<CudaModule>> {
     let load = |image: Vec<u8>| {
-        // The driver would take anything else for text, and read on to its first zero.
+        // The driver would parse anything but a fatbin as text, and read on until it found a zero byte.
         ensure!(image.starts_with(&IMAGE[..4]), "it is not a fatbin");
         Ok(context.load_module(Ptx::from_binary(image))?)
     };
@@ -110,12 +117,12 @@ impl Gpu for Cuda {
 
     fn memory(&self) -> Result<Memory> {
         self.synchronize()?;
-        let kept = self.of_pool(Pool::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
-        let unused = kept.saturating_sub(self.of_pool(Pool::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?);
+        let reserved = self.pool_attribute(PoolAttribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?;
+        let unused = reserved.saturating_sub(self.pool_attribute(PoolAttribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?);
         Ok(Memory {
             free: self.stream.context().mem_get_info()?.0 as u64 + unused,
-            peak_used: self.of_pool(Pool::CU_MEMPOOL_ATTR_USED_MEM_HIGH)?,
-            peak_reserved: self.of_pool(Pool::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)?,
+            peak_used: self.pool_attribute(PoolAttribute::CU_MEMPOOL_ATTR_USED_MEM_HIGH)?,
+            peak_reserved: self.pool_attribute(PoolAttribute::CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)?,
         })
     }
 
@@ -148,18 +155,18 @@ impl Gpu for Cuda {
         ensure!(to.dims() == from.dims() && to.dtype() == from.dtype(), "cannot copy {from:?} to {to:?}");
         let bytes = to.elem_count() * to.dtype().size_in_bytes();
         self.stream.context().bind_to_thread()?;
-        // SAFETY: both are contiguous, on this GPU, and have so many bytes.
+        // SAFETY: both tensors are contiguous, are on this GPU, and have `bytes` bytes.
         Ok(unsafe { result::memcpy_dtod_async(address(to)?, address(from)?, bytes, self.stream.cu_stream()) }?)
     }
 
-    /// candle makes the stream, so its priority cannot be given then.
+    /// candle creates the stream without a priority, so it is set afterwards.
     fn raise_priority(&self) -> Result<()> {
         self.stream.context().bind_to_thread()?;
         let (_lowest, highest) = result::stream::get_priority_range()?;
         let mut value = sys::CUstreamAttrValue { pad: [0; 64] };
         value.priority = highest;
         let attribute = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PRIORITY;
-        // SAFETY: the stream is live, and the value's field is the one for this attribute.
+        // SAFETY: the stream is live, and `priority` is the union's field for this attribute.
         Ok(unsafe { sys::cuStreamSetAttribute(self.stream.cu_stream(), attribute, &value) }.result()?)
     }
 

@@ -1,4 +1,4 @@
-//! Operations that make one pass over their data.
+//! Launches the memory-bound kernels of `elementwise.cuh`: rotary embeddings, activations and the optimizer.
 
 use candle_core::{DType, Result, Tensor};
 
@@ -8,11 +8,13 @@ use crate::layout::running_totals;
 use crate::types::Curve;
 use crate::{Activation, AdamStep, Rope, Rotation, require};
 
-/// For one tensor's sum of squares: enough to fill a GPU, and few enough for the host to add up.
-const MOST_BLOCKS: usize = 512;
+/// The most blocks for one tensor's sum of squares. This fills a GPU, and leaves few partial sums for the host to add.
+const MAX_REDUCTION_BLOCKS: usize = 512;
 
+/// Computes the cosines and sines of a rotary embedding.
+///
 /// # Safety
-/// There is a position for each row of the angles.
+/// `positions` must have an entry for each row of the cosines.
 pub unsafe fn rotation(
     cuda: &Cuda,
     Rotation { cos, sin, .. }: &Rotation,
@@ -21,18 +23,16 @@ pub unsafe fn rotation(
 ) -> Result<()> {
     let (tokens, half) = cos.dims2()?;
     require!(sin.dims() == cos.dims() && frequencies.dims() == [half]);
-    // SAFETY: the caller's promise, and the shapes above.
+    // SAFETY: the caller guarantees the positions, and the other shapes are checked above.
     unsafe {
         launch!(cuda, "rotation", Grid::chunks(tokens, half), cos, sin, frequencies, *factor, positions, tokens, half)
     }
 }
 
-pub fn rotate(
-    cuda: &Cuda,
-    x: &Tensor,
-    &Rotation { ref cos, ref sin, head_size: size }: &Rotation,
-    inverse: bool,
-) -> Result<()> {
+/// Applies a rotary embedding in place to each head of `x`. The inverse rotation is the backward pass.
+pub fn rotate(cuda: &Cuda, x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
+    let Rotation { cos, sin, .. } = rotation;
+    let size = rotation.head_size;
     let (tokens, width) = x.dims2()?;
     let half = cos.dim(1)?;
     require!(
@@ -40,40 +40,29 @@ pub fn rotate(
     );
     let heads = width / size;
     let direction = if inverse { -1.0_f32 } else { 1.0 };
-    // SAFETY: `x` is `[tokens × heads, size]`.
-    unsafe {
-        launch!(
-            cuda,
-            "rotate",
-            Grid::chunks(tokens * heads, half),
-            x,
-            cos,
-            sin,
-            direction,
-            heads,
-            tokens * heads,
-            size,
-            half
-        )
-    }
+    let rows = tokens * heads;
+    // SAFETY: `x` is `[rows, size]`.
+    unsafe { launch!(cuda, "rotate", Grid::chunks(rows, half), x, cos, sin, direction, heads, rows, size, half) }
 }
 
+/// Encodes the kernels' `Curve` struct.
 fn curve(activation: Activation) -> [u64; 3] {
     let Curve { a, b, c, d, limit, shift } = activation.curve();
     bytemuck::cast([a, b, c, d, limit, shift])
 }
 
-/// `x` and `up` may be columns of one matrix.
+/// Applies an activation function. `x` and `up` may be ranges of the columns of one matrix.
 pub fn activate(cuda: &Cuda, activation: Activation, out: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()> {
     require!(out.dims() == x.dims() && up.is_none_or(|up| up.dims() == x.dims() && up.stride() == x.stride()));
     let curve = curve(activation);
     let (rows, width) = x.dims2()?;
     let (x, stride) = columns(x)?;
     let up = up.map(columns).transpose()?.map(|(up, _)| up);
-    // SAFETY: all are `[rows, width]`, and the inputs have this stride.
+    // SAFETY: every tensor is `[rows, width]`, and both inputs have this stride.
     unsafe { launch!(cuda, "activate", Grid::chunks(rows, width), out, x, up, curve, stride, rows, width) }
 }
 
+/// Replaces `d` with the gradient of `x`, and `up` with its own gradient.
 pub fn activate_backward(
     cuda: &Cuda,
     activation: Activation,
@@ -84,19 +73,21 @@ pub fn activate_backward(
     require!(d.dims() == x.dims() && up.is_none_or(|up| up.dims() == x.dims()));
     let curve = curve(activation);
     let count = x.elem_count();
-    // SAFETY: all have `count` elements.
+    // SAFETY: every tensor has `count` elements.
     unsafe { launch!(cuda, "activate_backward", Grid::chunks(1, count), d, x, up, curve, count) }
 }
 
+/// Returns `Σ x²` for each tensor, with a single download.
 pub fn sum_squares(cuda: &Cuda, tensors: &[&Tensor]) -> Result<Vec<f64>> {
-    let starts = running_totals(tensors.iter().map(|x| Grid::chunks(1, x.elem_count()).blocks[0].min(MOST_BLOCKS)));
+    let starts =
+        running_totals(tensors.iter().map(|x| Grid::chunks(1, x.elem_count()).blocks[0].min(MAX_REDUCTION_BLOCKS)));
     let parts = starts.windows(2).map(|pair| pair[0] as usize..pair[1] as usize);
     let total = starts[tensors.len()];
     let sums = cuda.empty(total.max(1) as usize, DType::F64)?;
     for (&x, part) in tensors.iter().zip(parts.clone()) {
-        let own = pointer(&sums.narrow(0, part.start, part.len())?, DType::F64)?;
-        // SAFETY: there is a sum for each block.
-        unsafe { launch!(cuda, "sum_squares", Grid::of(part.len(), THREADS), own, x, x.elem_count()) }?;
+        let block_sums = pointer(&sums.narrow(0, part.start, part.len())?, DType::F64)?;
+        // SAFETY: each block has its own element of `block_sums`.
+        unsafe { launch!(cuda, "sum_squares", Grid::of(part.len(), THREADS), block_sums, x, x.elem_count()) }?;
     }
     let sums: Vec<f64> = sums.to_vec1()?;
     Ok(parts.map(|part| sums[part].iter().sum()).collect())
@@ -104,9 +95,9 @@ pub fn sum_squares(cuda: &Cuda, tensors: &[&Tensor]) -> Result<Vec<f64>> {
 
 pub fn adamw(cuda: &Cuda, weight: &Tensor, gradient: &Tensor, [m, v]: &[Tensor; 2], step: &AdamStep) -> Result<()> {
     require!([weight, gradient, m, v].iter().all(|x| x.dims() == weight.dims() && x.dtype() == DType::F32));
-    let [scale, m_share, v_share, v_scale, epsilon, decay, rate] = step.factors();
+    let [scale, one_minus_beta1, one_minus_beta2, v_scale, epsilon, decay, rate] = step.factors();
     let count = weight.elem_count();
-    // SAFETY: all have `count` elements.
+    // SAFETY: every tensor has `count` elements.
     unsafe {
         launch!(
             cuda,
@@ -117,8 +108,8 @@ pub fn adamw(cuda: &Cuda, weight: &Tensor, gradient: &Tensor, [m, v]: &[Tensor; 
             m,
             v,
             scale,
-            m_share,
-            v_share,
+            one_minus_beta1,
+            one_minus_beta2,
             v_scale,
             epsilon,
             decay,

@@ -1,7 +1,7 @@
-//! Attention's forward pass through candle-flash-attn's kernels.
+//! The forward pass of attention, through the FlashAttention kernels of candle-flash-attn.
 //!
-//! We call its C entry point, because its Rust one discards the log-sum-exp that the backward pass needs. It reports
-//! no errors, so the self-check is what finds a build for the wrong GPU.
+//! We call its C entry point, because its Rust function discards the log-sum-exp that the backward pass needs. The
+//! entry point reports no errors, so a build for the wrong GPU is found only by the self-check.
 
 use std::ffi::{c_int, c_void};
 
@@ -10,12 +10,12 @@ use candle_core::cuda::WrapErr;
 use candle_flash_attn as _;
 
 use super::Cuda;
-use super::launch::Pointer;
+use super::attention_forward::AttentionPointers;
 use crate::Heads;
 use crate::layout::unshared::Unshared;
 
 unsafe extern "C" {
-    /// From `kernels/flash_api.cu`. Addresses are on the device, and strides count elements.
+    /// This is defined in the crate's `kernels/flash_api.cu`. Addresses are on the device, and strides are in elements.
     #[rustfmt::skip]
     fn run_mha(
         q: u64,
@@ -66,28 +66,33 @@ unsafe extern "C" {
     );
 }
 
+/// Runs variable-length causal attention.
+///
 /// # Safety
-/// The addresses are those of the queries, keys, values, output and sums, as `layout` has them, and are aligned.
+/// The pointers must be aligned to 16 bytes, and their tensors must have the shapes that `layout` and `heads` imply.
 pub unsafe fn forward(
     cuda: &Cuda,
-    addresses: [Pointer; 5],
+    pointers: AttentionPointers,
     tokens: usize,
     heads: Heads,
     layout: &Unshared,
 ) -> Result<()> {
     let Unshared { query_ends, key_ends, .. } = layout;
-    let [q, k, v, o, sums] = addresses.map(|address| address.0);
+    let AttentionPointers { query, key, value, output, log_sum_exp } = pointers;
     let sequences = query_ends.len() - 1;
-    let [size, query_width, key_width] = [heads.size, heads.query_width(), heads.key_width()].map(|x| x as u32);
-    let [longest_query, longest_key] = [query_ends, key_ends].map(|ends| longest(ends));
+    let size = heads.size as u32;
+    let query_width = heads.query_width() as u32;
+    let key_width = heads.key_width() as u32;
+    let longest_query = longest(query_ends);
+    let longest_key = longest(key_ends);
     let query_ends = cuda.indices(query_ends)?.0;
     let key_ends = cuda.indices(key_ends)?.0;
     cuda.stream.context().bind_to_thread().w()?;
-    // SAFETY: the caller's promise, and it writes a sum for each head of each query.
+    // SAFETY: the caller guarantees the tensors. The kernel writes one log-sum-exp for each head of each query.
     #[rustfmt::skip]
     unsafe {
         run_mha(
-            q, k, v, o, sums, 0,
+            query.0, key.0, value.0, output.0, log_sum_exp.0, 0,
             query_ends, key_ends,
             0, 0, 0, 0, 0,
             query_width, key_width, key_width, query_width,
@@ -105,6 +110,7 @@ pub unsafe fn forward(
     Ok(())
 }
 
+/// Returns the length of the longest sequence, given the sequences' cumulative lengths.
 fn longest(ends: &[u32]) -> u32 {
     ends.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0)
 }

@@ -1,4 +1,4 @@
-//! What a GPU keeps of a [`Scan`], for all the layers of a pass.
+//! A [`Scan`] encoded as index lists for the GPU. They are built once, and shared by all the layers.
 
 use std::sync::OnceLock;
 
@@ -7,26 +7,37 @@ use candle_core::{Error, Result};
 use crate::layout::{cached, running_totals};
 use crate::{Before, Indices, Scan, require};
 
-/// As in `convolution.cuh`.
+/// This and `NOTHING` must match the constants in `convolution.cuh`.
 const STATE: usize = 1 << 31;
 const NOTHING: usize = u32::MAX as usize;
 
 pub struct ScanLists {
-    /// `[tokens]`: what comes before each, and the state that is kept after it.
+    /// `[tokens]`: the row or the state that precedes each token.
     pub before: Indices,
+    /// `[tokens]`: the state that is saved after each token, or `NOTHING`.
     pub after: Indices,
-    /// `Run` in `delta_chunks.cuh`.
+    /// `[runs, 6]`: the fields of `ScanRun` in `delta_chunks.cuh`.
     pub runs: Indices,
+    /// The children of every run, concatenated.
     pub children: Indices,
-    /// For each level, `[branches, 2]`.
+    /// For each level of the tree, `[branches, 2]`: the range of each branch's runs.
     pub levels: Vec<Indices>,
-    readers: OnceLock<(usize, [Indices; 2])>,
+    readers: OnceLock<ConvolutionReaders>,
+}
+
+/// For each input row of a convolution, the output rows that read it.
+pub struct ConvolutionReaders {
+    taps: usize,
+    /// `[tokens + 1]`: where each input row's readers start.
+    pub starts: Indices,
+    /// `[readers, 2]`: an output row, and the tap through which it reads.
+    pub rows_and_taps: Indices,
 }
 
 impl ScanLists {
     pub fn of(scan: &Scan) -> Result<&Self> {
-        let own = cached(&scan.uploaded, || Ok(Box::new(Self::new(scan))))?;
-        own.downcast_ref().ok_or_else(|| Error::msg("the scan is another device's"))
+        let lists = cached(&scan.uploaded, || Ok(Box::new(Self::new(scan))))?;
+        lists.downcast_ref().ok_or_else(|| Error::msg("the scan belongs to another device"))
     }
 
     fn new(scan: &Scan) -> Self {
@@ -35,29 +46,36 @@ impl ScanLists {
             Before::Row(row) => row,
             Before::State(state) => STATE | state,
         };
-        // The first child is a filler, since no tensor is empty.
         let mut after = vec![NOTHING; scan.tokens()];
         let mut runs = Vec::new();
+        // The first entry is a filler, because a tensor cannot be empty.
         let mut children = vec![0];
         for run in &scan.runs {
-            let [from, to] = [run.from, run.to].map(|state| state.unwrap_or(NOTHING));
+            let from = run.from.unwrap_or(NOTHING);
+            let to = run.to.unwrap_or(NOTHING);
             after[run.rows.end - 1] = to;
             runs.extend([run.rows.start, run.rows.end, from, to, children.len(), children.len() + run.children.len()]);
             children.extend(&run.children);
         }
-        let [after, runs, children] = [after, runs, children].map(Indices::from_iter);
         let levels = scan.levels.iter().map(|level| level.iter().flat_map(|runs| [runs.start, runs.end]).collect());
-        let before = scan.before.iter().map(word).collect();
-        Self { before, after, runs, children, levels: levels.collect(), readers: OnceLock::new() }
+        Self {
+            before: scan.before.iter().map(word).collect(),
+            after: Indices::from_iter(after),
+            runs: Indices::from_iter(runs),
+            children: Indices::from_iter(children),
+            levels: levels.collect(),
+            readers: OnceLock::new(),
+        }
     }
 
-    /// Where each row's start, and [those](Scan::readers) end to end. A scan serves one count of taps.
-    pub fn readers(&self, scan: &Scan, taps: usize) -> Result<&[Indices; 2]> {
-        let (made_for, lists) = self.readers.get_or_init(|| {
-            let readers = scan.readers(taps);
-            (taps, [running_totals(readers.iter().map(Vec::len)), readers.into_iter().flatten().flatten().collect()])
+    /// Returns the encoded [`Scan::readers`]. Every convolution over one scan must have the same number of taps.
+    pub fn readers(&self, scan: &Scan, taps: usize) -> Result<&ConvolutionReaders> {
+        let readers = self.readers.get_or_init(|| {
+            let by_row = scan.readers(taps);
+            let starts = running_totals(by_row.iter().map(Vec::len));
+            ConvolutionReaders { taps, starts, rows_and_taps: by_row.into_iter().flatten().flatten().collect() }
         });
-        require!(*made_for == taps);
-        Ok(lists)
+        require!(readers.taps == taps);
+        Ok(readers)
     }
 }

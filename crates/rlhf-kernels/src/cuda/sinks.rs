@@ -1,4 +1,4 @@
-//! Attention's sinks in a pass.
+//! Launches the kernels for attention sinks over a packed batch, which are in `sinks.cuh`.
 
 use candle_core::{DType, Result, Tensor};
 
@@ -6,26 +6,32 @@ use super::Cuda;
 use super::launch::{Grid, launch, pointer};
 use crate::{Attended, require};
 
+/// Adds the sinks to attention that was computed without them. It rescales the output in place, and returns it with the
+/// new log-sum-exp.
 pub fn forward(cuda: &Cuda, attended: Attended, sinks: &Tensor) -> Result<Attended> {
     let [tokens, heads, size] = attended.sizes(sinks)?;
-    let without = attended.log_sum_exp.t()?.contiguous()?;
-    let sums = cuda.empty((heads, tokens), DType::F32)?;
-    let [with, without, sinks] = [&sums, &without, sinks].map(|x| pointer(x, DType::F32));
+    let old_log_sum_exp = attended.log_sum_exp.t()?.contiguous()?;
+    let new_log_sum_exp = cuda.empty((heads, tokens), DType::F32)?;
+    let old = pointer(&old_log_sum_exp, DType::F32)?;
+    let new = pointer(&new_log_sum_exp, DType::F32)?;
+    let sinks = pointer(sinks, DType::F32)?;
     let grid = Grid::chunks(tokens * heads, size);
     // SAFETY: the shapes are checked above.
-    unsafe { launch!(cuda, "sink", grid, &attended.output, with?, without?, sinks?, tokens, heads, size) }?;
-    Ok(Attended { log_sum_exp: sums.t()?, ..attended })
+    unsafe { launch!(cuda, "sink", grid, &attended.output, new, old, sinks, tokens, heads, size) }?;
+    Ok(Attended { log_sum_exp: new_log_sum_exp.t()?, ..attended })
 }
 
-/// Each token's term of the gradient, `[tokens, query heads]`.
+/// Returns each token's contribution to the sinks' gradient, as `[tokens, query heads]`.
 pub fn backward(cuda: &Cuda, d: &Tensor, attended: &Attended, sinks: &Tensor) -> Result<Tensor> {
     let [tokens, heads, size] = attended.sizes(sinks)?;
-    let sums = attended.log_sum_exp.t()?.contiguous()?;
+    let log_sum_exp = attended.log_sum_exp.t()?.contiguous()?;
     require!(d.dims() == attended.output.dims());
     let terms = cuda.empty((tokens, heads), DType::F32)?;
     let grid = Grid::chunks(tokens * heads, 1);
-    let [to, sums, sinks] = [&terms, &sums, sinks].map(|x| pointer(x, DType::F32));
+    let out = pointer(&terms, DType::F32)?;
+    let sums = pointer(&log_sum_exp, DType::F32)?;
+    let sinks = pointer(sinks, DType::F32)?;
     // SAFETY: the shapes are checked above.
-    unsafe { launch!(cuda, "sink_backward", grid, to?, d, &attended.output, sums?, sinks?, tokens, heads, size) }?;
+    unsafe { launch!(cuda, "sink_backward", grid, out, d, &attended.output, sums, sinks, tokens, heads, size) }?;
     Ok(terms)
 }

@@ -1,4 +1,5 @@
-//! Offloading's copies. Each direction has a stream of its own, so they overlap each other and the computation.
+//! Copies between the host and the GPU for offloading. Each direction has its own stream, so uploads, downloads and
+//! computation all overlap.
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -12,7 +13,7 @@ use candle_core::{CpuStorage, CudaDevice, Device, InplaceOp1, Layout, Storage, T
 use super::launch::address;
 use crate::device::Upload;
 
-/// A multiple of any host's page.
+/// A multiple of the page size of any host.
 const PAGE_BYTES: usize = 1 << 16;
 
 pub struct Transfers {
@@ -20,16 +21,16 @@ pub struct Transfers {
     compute: Arc<CudaStream>,
     uploads: Arc<CudaStream>,
     downloads: Arc<CudaStream>,
-    /// With the address at which each is locked.
+    /// Every pinned tensor, with the address at which its pages are registered.
     pinned: Mutex<Vec<(Tensor, usize)>>,
 }
 
-fn bytes_of(tensor: &Tensor) -> usize {
+fn size_in_bytes(tensor: &Tensor) -> usize {
     tensor.elem_count() * tensor.dtype().size_in_bytes()
 }
 
-/// Lends the address of a contiguous tensor on the host, under its read lock.
-fn reading<T>(tensor: &Tensor, read: impl FnOnce(*const c_void) -> T) -> Result<T> {
+/// Calls `read` with the address of a contiguous host tensor, while holding its read lock.
+fn with_host_pointer<T>(tensor: &Tensor, read: impl FnOnce(*const c_void) -> T) -> Result<T> {
     let (storage, layout) = tensor.storage_and_layout();
     ensure!(layout.is_contiguous(), "cannot copy {tensor:?}, which is not contiguous");
     Ok(read(match &*storage {
@@ -39,10 +40,11 @@ fn reading<T>(tensor: &Tensor, read: impl FnOnce(*const c_void) -> T) -> Result<
     }))
 }
 
-/// The same under its write lock, which candle gives only to an operation.
-struct Writing<F>(Cell<Option<F>>);
+/// Calls a function with the address of a host tensor, while holding its write lock. candle gives that lock only to an
+/// in-place operation.
+struct HostWriteOp<F>(Cell<Option<F>>);
 
-impl<F: FnOnce(*mut c_void) -> candle_core::Result<()>> InplaceOp1 for Writing<F> {
+impl<F: FnOnce(*mut c_void) -> candle_core::Result<()>> InplaceOp1 for HostWriteOp<F> {
     fn name(&self) -> &'static str {
         "rlhf-download"
     }
@@ -64,16 +66,17 @@ impl Transfers {
         Ok(Self { device: device.clone(), compute, uploads, downloads, pinned: Mutex::default() })
     }
 
+    /// Allocates a zeroed tensor in pinned host memory, with the shape and type of `like`.
     pub fn pinned(&self, like: &Tensor) -> Result<Tensor> {
-        // Whole pages of its own, since the driver will not lock one twice.
+        // The tensor gets whole pages of its own, because the driver refuses to register a page twice.
         let width = like.dtype().size_in_bytes();
-        let bytes = bytes_of(like).next_multiple_of(PAGE_BYTES);
-        let room = Tensor::zeros((bytes + PAGE_BYTES) / width, like.dtype(), &Device::Cpu)?;
-        let skipped = reading(&room, |start| start.addr().wrapping_neg() % PAGE_BYTES / width)?;
-        let tensor = room.narrow(0, skipped, like.elem_count())?.reshape(like.shape())?;
-        let start = reading(&tensor, |start| start.expose_provenance())?;
+        let bytes = size_in_bytes(like).next_multiple_of(PAGE_BYTES);
+        let allocation = Tensor::zeros((bytes + PAGE_BYTES) / width, like.dtype(), &Device::Cpu)?;
+        let skipped = with_host_pointer(&allocation, |start| start.addr().wrapping_neg() % PAGE_BYTES / width)?;
+        let tensor = allocation.narrow(0, skipped, like.elem_count())?.reshape(like.shape())?;
+        let start = with_host_pointer(&tensor, |start| start.expose_provenance())?;
         self.compute.context().bind_to_thread()?;
-        // SAFETY: the pages lie within `room`, which `self.pinned` keeps until they are unlocked.
+        // SAFETY: the pages lie within `allocation`, which `self.pinned` keeps alive until they are unregistered.
         unsafe { sys::cuMemHostRegister_v2(start as _, bytes, 0) }.result().map_err(|error| {
             anyhow::anyhow!("cannot pin host memory for offloading (code {}); offload less", error.0 as u32)
         })?;
@@ -81,72 +84,77 @@ impl Transfers {
         Ok(tensor)
     }
 
+    /// Starts copying host tensors to new tensors on the GPU.
     pub fn upload(&self, tensors: &[&Tensor]) -> Result<Box<dyn Upload>> {
         let device = Device::Cuda(self.device.clone());
-        // SAFETY: it is device memory, and any bits are a number.
-        let room = |x: &&Tensor| unsafe { Tensor::empty(x.shape(), x.dtype(), &device) };
-        let arriving = Arriving {
-            tensors: tensors.iter().map(room).collect::<Result<_, _>>()?,
+        // SAFETY: this is device memory, and any bits are a valid number.
+        let allocate = |x: &&Tensor| unsafe { Tensor::empty(x.shape(), x.dtype(), &device) };
+        let pending = PendingUpload {
+            tensors: tensors.iter().map(allocate).collect::<Result<_, _>>()?,
             done: self.compute.context().new_event(None)?,
             compute: self.compute.clone(),
         };
-        // The memory is allocated in the computation's order.
+        // The memory is allocated on the compute stream, so the upload must wait for that stream.
         self.uploads.wait(&self.compute.record_event(None)?)?;
         let start = |(to, from): (&Tensor, &&Tensor)| {
             let target = address(to)?;
             let stream = self.uploads.cu_stream();
-            // SAFETY: both have so many bytes, and `arriving` outlasts the copy on the GPU. A pinned source lasts as
-            // long as this stream does. The driver has staged a pageable one when it returns, as cudarc also assumes.
-            // CUDA does not promise that, so `rlhf doctor` checks it.
-            reading(from, |source| unsafe { sys::cuMemcpyHtoDAsync_v2(target, source, bytes_of(to), stream) })?
-                .result()?;
+            // SAFETY: both tensors have this many bytes, and `pending` keeps the target alive until the copy has
+            // finished. A pinned source lives as long as this stream. A pageable source has been staged by the time the
+            // driver returns, as cudarc also assumes. CUDA does not guarantee that, so `rlhf doctor` checks it.
+            with_host_pointer(from, |source| unsafe {
+                sys::cuMemcpyHtoDAsync_v2(target, source, size_in_bytes(to), stream)
+            })?
+            .result()?;
             anyhow::Ok(())
         };
-        let started = arriving.tensors.iter().zip(tensors).try_for_each(start);
-        arriving.done.record(&self.uploads)?;
-        started.map(|()| Box::new(arriving) as _)
+        let started = pending.tensors.iter().zip(tensors).try_for_each(start);
+        pending.done.record(&self.uploads)?;
+        started.map(|()| Box::new(pending) as _)
     }
 
+    /// Copies a GPU tensor to a host tensor, and waits for the copy.
     pub fn download(&self, to: &Tensor, from: &Tensor) -> Result<()> {
         ensure!(to.dims() == from.dims() && to.dtype() == from.dtype(), "cannot copy {from:?} to {to:?}");
         let source = address(from)?;
-        let bytes = bytes_of(to);
+        let bytes = size_in_bytes(to);
         let stream = self.downloads.cu_stream();
         self.downloads.wait(&self.compute.record_event(None)?)?;
         let copy = |target| {
-            // SAFETY: both have so many bytes, and the copy ends while `to` is still locked.
+            // SAFETY: both tensors have `bytes` bytes, and the copy finishes while `to` is still locked.
             unsafe { sys::cuMemcpyDtoHAsync_v2(target, source, bytes, stream) }.result().w()?;
             self.downloads.synchronize().w()
         };
-        Ok(to.inplace_op1(&Writing(Cell::new(Some(copy))))?)
+        Ok(to.inplace_op1(&HostWriteOp(Cell::new(Some(copy))))?)
     }
 }
 
 impl Drop for Transfers {
     fn drop(&mut self) {
-        // These fail only if the GPU has, which was reported.
+        // These calls fail only if the GPU has failed, which has already been reported.
         let _ = self.uploads.synchronize();
         for (_, start) in self.pinned.get_mut().unwrap_or_else(PoisonError::into_inner) {
-            // SAFETY: `pinned` locked the pages at this address.
+            // SAFETY: `pinned` registered the pages at this address.
             let _ = unsafe { sys::cuMemHostUnregister(*start as _) };
         }
     }
 }
 
-struct Arriving {
+/// An upload in flight. Finishing or dropping it makes the compute stream wait for the copies.
+struct PendingUpload {
     tensors: Vec<Tensor>,
     done: CudaEvent,
     compute: Arc<CudaStream>,
 }
 
-impl Upload for Arriving {
+impl Upload for PendingUpload {
     fn finish(self: Box<Self>) -> Result<Vec<Tensor>> {
         Ok(self.tensors.clone())
     }
 }
 
-impl Drop for Arriving {
-    /// Whether they are then used or freed, that is in the computation's order.
+impl Drop for PendingUpload {
+    /// The tensors are used or freed on the compute stream, so that stream must wait for the upload in either case.
     fn drop(&mut self) {
         self.compute.context().record_err(self.compute.wait(&self.done));
     }

@@ -1,15 +1,16 @@
-//! The blocks' product on Intel's tile registers. It is assembly, since stable Rust has no intrinsics for them.
+//! Multiplies blocks on Intel's AMX tile registers. It uses assembly, because stable Rust has no AMX intrinsics.
 //!
-//! Tiles 0 to 3 are the quarters of the sums, 4 and 5 the halves of a left block, and 6 and 7 those of a right one.
-//! The compiler never uses them, so they keep their values from one `asm!` to the next.
+//! Tiles 0 to 3 hold the quadrants of the result, tiles 4 and 5 the halves of a left block, and tiles 6 and 7 the
+//! halves of a right block. The compiler never uses tile registers, so they keep their values between `asm!` blocks.
 
 use std::arch::asm;
 use std::arch::x86_64::__cpuid_count;
 use std::sync::LazyLock;
 
-use super::block::{Block, HALF, Line, Sums};
-use super::upcoming::Upcoming;
+use super::block::{Accumulators, Block, HALF, Line};
+use super::prefetch::Prefetcher;
 
+/// Whether the CPU has AMX for bfloat16, and the operating system lets this process use it.
 pub fn is_usable() -> bool {
     const TILES_AND_BF16: u32 = 1 << 24 | 1 << 22;
     static USABLE: LazyLock<bool> =
@@ -17,7 +18,8 @@ pub fn is_usable() -> bool {
     *USABLE
 }
 
-/// Linux saves the tiles only for a process that has asked, and ends any other that touches them.
+/// Asks for permission to use the tile registers. Linux saves them only for a process that has asked, and kills any
+/// other that touches them.
 #[cfg(target_os = "linux")]
 fn is_permitted() -> bool {
     const ARCH_PRCTL: i64 = 158;
@@ -41,70 +43,75 @@ fn is_permitted() -> bool {
     false
 }
 
-/// Makes each of this thread's tiles [`HALF`] lines high.
+/// Configures each of this thread's tiles as [`HALF`] lines.
 ///
 /// # Safety
-/// AMX [is usable](is_usable).
+/// [`is_usable`] must be true.
 pub unsafe fn configure() {
     const PALETTE: u8 = 1;
     let mut config = [0_u8; 64];
     config[0] = PALETTE;
     for tile in 0..8 {
-        (config[16 + 2 * tile], config[48 + tile]) = (size_of::<Line>() as u8, HALF as u8);
+        config[16 + 2 * tile] = size_of::<Line>() as u8; // The bytes in a row.
+        config[48 + tile] = HALF as u8; // The number of rows.
     }
-    // SAFETY: the caller's promise; it reads these 64 bytes.
+    // SAFETY: the caller guarantees AMX, and the instruction reads these 64 bytes.
     unsafe { asm!("ldtilecfg [{}]", in(reg) &config, options(readonly, nostack, preserves_flags)) };
 }
 
-/// Spares the system from saving the tiles whenever it switches threads.
+/// Releases the tiles, so that the operating system need not save them at each context switch.
 ///
 /// # Safety
-/// As for [`configure`].
+/// [`is_usable`] must be true.
 pub unsafe fn release() {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees AMX.
     unsafe { asm!("tilerelease", options(nomem, nostack, preserves_flags)) };
 }
 
-/// A strip by rows, laid out or not: tiles are loaded with any stride.
+/// One strip of the left operand. It may be packed by rows or not packed at all, because AMX loads tiles with any
+/// stride.
 #[derive(Clone, Copy)]
 pub struct Left {
     pub start: *const u8,
     pub row_bytes: usize,
-    /// From one block of terms to the next.
+    /// The distance from one block of terms to the next.
     pub block_bytes: usize,
 }
 
+/// Computes `sums = left × right`.
+///
 /// # Safety
-/// This thread's tiles are [configured](configure). `left` has a whole block for each of `right`, and `sums` has room
-/// for all its rows and columns.
-pub unsafe fn multiply(left: Left, right: &[Block], sums: Sums, upcoming: &mut Upcoming) {
-    // SAFETY: the caller's promise.
+/// This thread's tiles must be [configured](configure). `left` must have a whole block for each block of `right`, and
+/// `sums` must be large
+/// enough for a whole tile.
+pub unsafe fn multiply(left: Left, right: &[Block], sums: Accumulators, prefetcher: &mut Prefetcher) {
+    // SAFETY: the requirements are the same as this function's.
     unsafe {
-        match sums.are_wide() {
-            [true, true] => quarters::<true, true>(left, right, sums, upcoming),
-            [true, false] => quarters::<true, false>(left, right, sums, upcoming),
-            [false, true] => quarters::<false, true>(left, right, sums, upcoming),
-            [false, false] => quarters::<false, false>(left, right, sums, upcoming),
+        match [sums.is_tall(), sums.is_wide()] {
+            [true, true] => multiply_quadrants::<true, true>(left, right, sums, prefetcher),
+            [true, false] => multiply_quadrants::<true, false>(left, right, sums, prefetcher),
+            [false, true] => multiply_quadrants::<false, true>(left, right, sums, prefetcher),
+            [false, false] => multiply_quadrants::<false, false>(left, right, sums, prefetcher),
         }
     }
 }
 
-/// The first quarter of the sums, and those below it if `TALL` and beside it if `WIDE`.
+/// Computes the top left quadrant of the result, the bottom half too if `TALL`, and the right half too if `WIDE`.
 ///
 /// # Safety
-/// As for [`multiply`].
+/// The requirements are those of [`multiply`].
 #[inline(always)]
-unsafe fn quarters<const TALL: bool, const WIDE: bool>(
+unsafe fn multiply_quadrants<const TALL: bool, const WIDE: bool>(
     left: Left,
     right: &[Block],
-    sums: Sums,
-    upcoming: &mut Upcoming,
+    sums: Accumulators,
+    prefetcher: &mut Prefetcher,
 ) {
     let start = sums.data.as_mut_ptr();
     let stride = sums.stride * size_of::<f32>();
     let line = size_of::<Line>();
     let corner = |tile: usize| start.wrapping_add(tile / 2 * HALF * sums.stride + tile % 2 * HALF);
-    macro_rules! each_quarter {
+    macro_rules! each_quadrant {
         ($step:ident) => {
             $step!(0, true);
             $step!(1, WIDE);
@@ -145,12 +152,12 @@ unsafe fn quarters<const TALL: bool, const WIDE: bool>(
         };
     }
 
-    // SAFETY: each tile is half of a block, or a quarter of the sums, for which the caller has promised room.
+    // SAFETY: each tile is half of a block or a quadrant of the sums, all of which the caller guarantees.
     unsafe {
-        each_quarter!(begin);
+        each_quadrant!(begin);
         for (index, right) in right.iter().enumerate() {
             let block = left.start.add(index * left.block_bytes);
-            // The right blocks pass by once, and the hint keeps them from pushing the left ones out of L1.
+            // Each right block is used once, so the hint `t1` keeps it from evicting the left blocks from L1.
             load!("tileloadd", 4, block, left.row_bytes);
             load!("tileloaddt1", 6, right.as_ptr(), line);
             on_tiles!("tdpbf16ps tmm0, tmm4, tmm6");
@@ -165,8 +172,8 @@ unsafe fn quarters<const TALL: bool, const WIDE: bool>(
             if TALL && WIDE {
                 on_tiles!("tdpbf16ps tmm3, tmm5, tmm7");
             }
-            upcoming.step();
+            prefetcher.step();
         }
-        each_quarter!(store);
+        each_quadrant!(store);
     }
 }

@@ -1,7 +1,8 @@
-//! Attention in bfloat16: a strip of queries against a span of keys at a time, with a running softmax.
+//! The forward pass of attention in bfloat16. It scores one strip of queries against one span of keys at a time, with
+//! an online softmax.
 //!
-//! Each query is a row of the products, and its softmax advances by position, wherever the keys lie. Keys that it
-//! does not see add exact zeros. So a token's result has the same bits in any pack and in the sampler.
+//! Each query is one row of the GEMMs. Its softmax advances in spans of positions, wherever the keys are stored, and
+//! masked keys add exact zeros. So a token's result has the same bits in any packed batch and in the sampler.
 
 use std::f32::consts::{LN_2, LOG2_E};
 use std::ops::Range;
@@ -11,117 +12,135 @@ use half::bf16;
 use pulp::{Simd, WithSimd};
 use rayon::prelude::*;
 
-use super::block::{Block, HALF, Line, SIDE, Sums, by_rows, by_terms, write_part};
-use super::unit::{Multiplier, Unit};
-use super::upcoming::Upcoming;
-use super::weights::{exp2, hide_outside, round_into, vectors, vectors_mut, whole_chunks};
-use crate::cpu::attention::{blocks, segments_of};
+use super::backend::{Multiplier, Unit};
+use super::block::{Accumulators, Block, HALF, Line, SIDE, pack_by_rows, pack_by_terms, write_part};
+use super::prefetch::Prefetcher;
+use super::softmax::{exp2, mask_outside, round_into, vectors, vectors_mut, whole_chunks};
+use crate::cpu::attention::{chunk_ranges, segments_of};
 use crate::cpu::dispatch::{dispatch, here};
 use crate::cpu::memory::{Output, Scratch, Shared, read};
 use crate::cpu::simd::prefetch;
 use crate::{Attended, Heads, Pages, Qkv, Segment, require};
 
-/// Keys that are laid out and scored at a time.
-pub const SPAN: usize = 256;
-/// Between rows of scores. A power of two would put them all in a few sets of the cache.
-pub const STRIDE: usize = SPAN + HALF;
-/// The most queries in a task, which share the cost of laying out the keys.
-const QUERIES: usize = 32 * SIDE;
+/// The number of keys that are packed and scored at a time.
+pub const KEY_SPAN: usize = 256;
+/// The distance between rows of scores. A power of two would map all the rows to a few cache sets.
+pub const SCORE_STRIDE: usize = KEY_SPAN + HALF;
+/// The most queries in one task. They share the cost of packing the keys.
+const MAX_QUERIES_PER_TASK: usize = 32 * SIDE;
 
-pub fn packed(unit: Unit, input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Attended> {
+/// Causal attention over a packed batch.
+pub fn packed(backend: Unit, input: &Qkv, heads: Heads, segments: &[Segment]) -> Result<Attended> {
     require!(input.key.dim(0)? == input.query.dim(0)?);
-    forward(unit, input, heads, segments, true)
+    forward(backend, input, heads, segments, true)
 }
 
-pub fn paged(unit: Unit, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
-    forward(unit, input, heads, &segments_of(pages), false)
+/// Attention for one decode step, over a paged KV cache.
+pub fn paged(backend: Unit, input: &Qkv, heads: Heads, pages: &Pages) -> Result<Attended> {
+    forward(backend, input, heads, &segments_of(pages), false)
 }
 
-/// A `[tokens, heads × size]` buffer, whose *places* count heads.
+/// A `[tokens, heads × size]` buffer, viewed as a list of heads. A *head index* is `token × heads + head`.
 #[derive(Clone, Copy)]
-pub struct ByHead<'a> {
+pub struct HeadBuffer<'a> {
     pub data: &'a [bf16],
     pub size: usize,
 }
 
-impl ByHead<'_> {
-    /// As a left operand whose terms are a head's elements.
+impl HeadBuffer<'_> {
+    /// Packs these heads as a left operand, with one head in each row.
     #[inline(always)]
-    pub fn left<'r>(self, places: &[usize], room: &'r mut Scratch) -> &'r mut [Block] {
-        let blocks = room.blocks(places.len(), self.size);
-        by_rows(blocks, places.len(), &mut Upcoming::default(), |row| {
-            &self.data[places[row] * self.size..][..self.size]
+    pub fn pack_left<'r>(self, head_indices: &[usize], scratch: &'r mut Scratch) -> &'r mut [Block] {
+        let blocks = scratch.blocks(head_indices.len(), self.size);
+        pack_by_rows(blocks, head_indices.len(), &mut Prefetcher::default(), |row| {
+            &self.data[head_indices[row] * self.size..][..self.size]
         });
         blocks
     }
 
-    /// The same, as a right operand.
+    /// Packs these heads as a right operand, so that each head gives one column of the result, as `K` does in `Q × Kᵀ`.
     #[inline(always)]
-    pub fn right<'r>(self, unit: Unit, places: &[usize], room: &'r mut Scratch) -> &'r [Block] {
-        let blocks = self.left(places, room);
-        unit.flip(blocks, places.len());
+    pub fn pack_right<'r>(self, backend: Unit, head_indices: &[usize], scratch: &'r mut Scratch) -> &'r [Block] {
+        let blocks = self.pack_left(head_indices, scratch);
+        backend.transpose_blocks(blocks, head_indices.len());
         blocks
     }
 
-    /// As a right operand whose terms are the places.
+    /// Packs these heads as a right operand whose inner dimension runs over the heads, as that of `V` does in `P × V`.
     #[inline(always)]
-    pub fn terms<'r>(self, places: &[usize], room: &'r mut Scratch) -> &'r [Block] {
-        let blocks = room.blocks(self.size, places.len());
-        by_terms(blocks, places.len(), &mut Upcoming::default(), |term| {
-            &self.data[places[term] * self.size..][..self.size]
+    pub fn pack_terms<'r>(self, head_indices: &[usize], scratch: &'r mut Scratch) -> &'r [Block] {
+        let blocks = scratch.blocks(self.size, head_indices.len());
+        pack_by_terms(blocks, head_indices.len(), &mut Prefetcher::default(), |term| {
+            &self.data[head_indices[term] * self.size..][..self.size]
         });
         blocks
     }
 
     #[inline(always)]
-    fn fetch(self, places: &[usize]) {
-        for place in places {
-            for at in (0..self.size).step_by(SIDE) {
-                prefetch(self.data.as_ptr().wrapping_add(place * self.size + at));
+    fn prefetch(self, head_indices: &[usize]) {
+        for head_index in head_indices {
+            for offset in (0..self.size).step_by(SIDE) {
+                prefetch(self.data.as_ptr().wrapping_add(head_index * self.size + offset));
             }
         }
     }
 }
 
 impl Multiplier {
-    /// `scores [SIDE, STRIDE]` of so many `rows` in one strip against `columns` of `right`, which start a strip.
+    /// Multiplies the first `rows` rows of `strip` by the `columns` of `right`, into `scores` (`[SIDE, SCORE_STRIDE]`).
+    /// `columns` must start at a multiple of [`SIDE`].
     #[inline(always)]
     pub fn score(&self, strip: &[Block], rows: usize, right: &[Block], columns: Range<usize>, scores: &mut [f32]) {
         for column in columns.clone().step_by(SIDE) {
-            let wanted = [rows, SIDE.min(columns.end - column)];
-            let sums = Sums { data: &mut scores[column..], stride: STRIDE, wanted, resume: false };
+            let width = SIDE.min(columns.end - column);
+            let sums =
+                Accumulators { data: &mut scores[column..], stride: SCORE_STRIDE, rows, columns: width, resume: false };
             let right = &right[column / SIDE * strip.len()..][..strip.len()];
-            self.multiply(strip, right, sums, &mut Upcoming::default());
+            self.multiply(strip, right, sums, &mut Prefetcher::default());
         }
     }
 
-    /// `mixed [SIDE, width] += weights × right`, over these blocks of terms. The width is whole strips.
+    /// Adds `weights × right` to `output_sums` (`[SIDE, width]`), using only the blocks in `terms`. `width` is a
+    /// multiple of [`SIDE`].
     #[inline(always)]
-    pub fn mix(&self, weights: &[Block], rows: usize, right: &[Block], terms: Range<usize>, mixed: &mut [f32]) {
-        let width = mixed.len() / SIDE;
+    pub fn accumulate_weighted(
+        &self,
+        weights: &[Block],
+        rows: usize,
+        right: &[Block],
+        terms: Range<usize>,
+        output_sums: &mut [f32],
+    ) {
+        let width = output_sums.len() / SIDE;
         for (index, right) in right.chunks_exact(right.len() / (width / SIDE)).enumerate() {
-            let sums = Sums { data: &mut mixed[index * SIDE..], stride: width, wanted: [rows, SIDE], resume: true };
-            self.multiply(&weights[terms.clone()], &right[terms.clone()], sums, &mut Upcoming::default());
+            let sums = Accumulators {
+                data: &mut output_sums[index * SIDE..],
+                stride: width,
+                rows,
+                columns: SIDE,
+                resume: true,
+            };
+            self.multiply(&weights[terms.clone()], &right[terms.clone()], sums, &mut Prefetcher::default());
         }
     }
 }
 
-/// Writes `factor × sums` as the head at `place`.
+/// Rounds `factor × sums` to bfloat16, and stores it as one head of `out`.
 ///
 /// # Safety
-/// That head lies within `out`, and no other task touches it.
+/// That head must lie within `out`, and no other task may access it.
 #[inline(always)]
-pub unsafe fn store_head(unit: Unit, out: Shared<bf16>, place: usize, size: usize, sums: &[f32], factor: f32) {
-    for (at, sums) in (0..size).step_by(SIDE).zip(sums.as_chunks::<SIDE>().0) {
+pub unsafe fn store_head(backend: Unit, out: Shared<bf16>, head_index: usize, size: usize, sums: &[f32], factor: f32) {
+    for (offset, sums) in (0..size).step_by(SIDE).zip(sums.as_chunks::<SIDE>().0) {
         let mut scaled = [0.0; SIDE];
         for (scaled, sum) in scaled.iter_mut().zip(sums) {
             *scaled = sum * factor;
         }
-        let rounded = unit.round(&scaled);
-        let to = out.at(place * size + at);
-        // SAFETY: the caller's promise.
+        let rounded = backend.round(&scaled);
+        let to = out.at(head_index * size + offset);
+        // SAFETY: the caller guarantees this head.
         unsafe {
-            match size - at {
+            match size - offset {
                 SIDE.. => to.cast::<Line>().write_unaligned(rounded),
                 rest => write_part(to, bytemuck::cast(rounded), rest),
             }
@@ -129,193 +148,239 @@ pub unsafe fn store_head(unit: Unit, out: Shared<bf16>, place: usize, size: usiz
     }
 }
 
-/// A task's queries, all of one segment and one key head, and the keys that they see.
-pub struct Queries {
-    pub places: Vec<usize>,
-    /// By position, from `first` on, which is a multiple of [`SIDE`].
-    key_places: Vec<usize>,
-    first: usize,
-    /// For each query, the positions that it sees. Neither end ever falls.
-    pub seen: Vec<Range<usize>>,
+/// The queries of one task, and the keys that they attend to. All belong to the same segment and the same KV head.
+pub struct QueryBatch {
+    /// The head index of each query.
+    pub head_indices: Vec<usize>,
+    /// The head index of each key, in order of position, starting at `first_position`.
+    key_indices: Vec<usize>,
+    /// A multiple of [`SIDE`].
+    first_position: usize,
+    /// For each query, the positions that it attends to. Neither end decreases from one query to the next.
+    pub visible: Vec<Range<usize>>,
 }
 
-/// Of the positions `seen`, the columns in a span that starts at `before`.
+/// Converts the positions `visible` to columns of the span that starts at position `span_start`.
 #[inline(always)]
-pub fn columns_of(seen: &Range<usize>, before: usize) -> Range<usize> {
-    seen.start.saturating_sub(before)..seen.end.saturating_sub(before).min(SPAN - before % SPAN)
+pub fn visible_columns(visible: &Range<usize>, span_start: usize) -> Range<usize> {
+    visible.start.saturating_sub(span_start)
+        ..visible.end.saturating_sub(span_start).min(KEY_SPAN - span_start % KEY_SPAN)
 }
 
-/// Those that any of a strip's queries sees, from the start of a chunk.
+/// Returns the columns of a span that any query of a strip attends to, with the start rounded down to a chunk.
 #[inline(always)]
-pub fn columns_of_any(seen: &[Range<usize>], before: usize) -> Range<usize> {
-    columns_of(&(seen[0].start / SIDE * SIDE..seen[seen.len() - 1].end), before)
+pub fn strip_columns(visible: &[Range<usize>], span_start: usize) -> Range<usize> {
+    visible_columns(&(visible[0].start / SIDE * SIDE..visible[visible.len() - 1].end), span_start)
 }
 
-impl Queries {
-    /// Runs of keys that end at multiples of [`SPAN`], each with its position.
+impl QueryBatch {
+    /// Splits the keys at positions that are multiples of [`KEY_SPAN`]. Yields each span's first position and its keys.
     pub fn spans(&self) -> impl Iterator<Item = (usize, &[usize])> {
-        let (head, rest) = self.key_places.split_at(self.key_places.len().min(SPAN - self.first % SPAN));
-        [(self.first, head)].into_iter().chain((self.first + head.len()..).step_by(SPAN).zip(rest.chunks(SPAN)))
+        let first_len = self.key_indices.len().min(KEY_SPAN - self.first_position % KEY_SPAN);
+        let (first, rest) = self.key_indices.split_at(first_len);
+        let later_starts = (self.first_position + first_len..).step_by(KEY_SPAN);
+        std::iter::once((self.first_position, first)).chain(later_starts.zip(rest.chunks(KEY_SPAN)))
     }
 
-    /// Runs `task` for all of them. With `causal`, a segment's own rows are among its keys.
+    /// Splits all the queries into batches, and runs `task` on each in parallel. If `causal` is set, a segment's keys
+    /// include its own rows.
     pub fn for_each(segments: &[Segment], heads: Heads, causal: bool, task: impl Fn(Self) + Sync) {
         let group = heads.group();
         let mut all = Vec::new();
-        let share = segments.last().map_or(0, |last| last.rows.end) * heads.query / (4 * rayon::current_num_threads());
+        let tokens = segments.last().map_or(0, |last| last.rows.end);
+        // Each thread should get about four tasks.
+        let even_share = tokens * heads.query / (4 * rayon::current_num_threads());
+        let batch_size = even_share.next_multiple_of(SIDE).clamp(2 * SIDE, MAX_QUERIES_PER_TASK);
         for segment in segments {
-            // Each is `token × group + head within the group`.
-            let members = segment.rows.start * group..segment.rows.end * group;
-            for members in blocks(members, share.next_multiple_of(SIDE).clamp(2 * SIDE, QUERIES)) {
-                all.extend((0..heads.key).map(|key_head| (segment, key_head, members.clone())));
+            // Queries are numbered `token × group + head within the group`.
+            let query_range = segment.rows.start * group..segment.rows.end * group;
+            for query_range in chunk_ranges(query_range, batch_size) {
+                all.extend((0..heads.key).map(|key_head| (segment, key_head, query_range.clone())));
             }
         }
-        all.into_par_iter().for_each(|(segment, key_head, members)| {
-            let own = if causal { segment.rows.start..members.end.div_ceil(group) } else { 0..0 };
+        all.into_par_iter().for_each(|(segment, key_head, query_range)| {
+            let own_rows = if causal { segment.rows.start..query_range.end.div_ceil(group) } else { 0..0 };
             let context = segment.position();
-            let seen = |token: usize| {
+            let visible = |token: usize| {
                 let keys = context + if causal { token + 1 - segment.rows.start } else { 0 };
                 heads.first_seen(keys)..keys
             };
-            let first = seen(members.start / group).start / SIDE * SIDE;
-            let mut key_places = Vec::with_capacity(context + own.len() - first);
+            let first_position = visible(query_range.start / group).start / SIDE * SIDE;
+            let mut key_indices = Vec::with_capacity(context + own_rows.len() - first_position);
             let mut position = 0;
-            for rows in segment.context.iter().cloned().chain([own]) {
-                let skipped = first.saturating_sub(position);
+            for rows in segment.context.iter().cloned().chain([own_rows]) {
+                let skipped = first_position.saturating_sub(position);
                 position += rows.len();
-                key_places.extend((rows.start + skipped..rows.end).map(|row| row * heads.key + key_head));
+                key_indices.extend((rows.start + skipped..rows.end).map(|row| row * heads.key + key_head));
             }
-            let (seen, places) =
-                tokens_and_places(members, heads, key_head).map(|(token, at)| (seen(token), at)).unzip();
-            task(Self { places, key_places, first, seen });
+            let (visible, head_indices) = tokens_and_head_indices(query_range, heads, key_head)
+                .map(|(token, index)| (visible(token), index))
+                .unzip();
+            task(Self { head_indices, key_indices, first_position, visible });
         });
     }
 }
 
-/// Of `members` of one key head, each `token × group + head within the group`.
-pub fn tokens_and_places(members: Range<usize>, heads: Heads, key_head: usize) -> impl Iterator<Item = (usize, usize)> {
+/// Yields the token and the head index of each query of one KV head. Queries are numbered
+/// `token × group + head within the group`.
+pub fn tokens_and_head_indices(
+    query_range: Range<usize>,
+    heads: Heads,
+    key_head: usize,
+) -> impl Iterator<Item = (usize, usize)> {
     let group = heads.group();
-    let mut token = members.start / group;
-    let mut head = members.start % group;
-    members.map(move |_| {
+    let mut token = query_range.start / group;
+    let mut head = query_range.start % group;
+    query_range.map(move |_| {
         let found = (token, token * heads.query + key_head * group + head);
-        (token, head) = if head + 1 == group { (token + 1, 0) } else { (token, head + 1) };
+        head += 1;
+        if head == group {
+            token += 1;
+            head = 0;
+        }
         found
     })
 }
 
-fn forward(unit: Unit, input: &Qkv, heads: Heads, segments: &[Segment], causal: bool) -> Result<Attended> {
+fn forward(backend: Unit, input: &Qkv, heads: Heads, segments: &[Segment], causal: bool) -> Result<Attended> {
     let tokens = input.tokens(heads, segments)?;
     let query = read(&input.query)?;
     let key = read(&input.key)?;
     let value = read(&input.value)?;
-    let inputs = [&query[..], &key, &value].map(|data| ByHead { data, size: heads.size });
+    let query = HeadBuffer { data: &query, size: heads.size };
+    let key = HeadBuffer { data: &key, size: heads.size };
+    let value = HeadBuffer { data: &value, size: heads.size };
     let mut output = Output::new(input.query.shape());
     let mut log_sum_exp = Output::new((tokens, heads.query));
-    let targets = (output.shared(), log_sum_exp.shared());
-    Queries::for_each(segments, heads, causal, |queries| {
-        dispatch(here!(), Forward { unit, inputs, heads, queries, output: targets.0, log_sum_exp: targets.1 });
+    let output_ptr = output.shared();
+    let log_sum_exp_ptr = log_sum_exp.shared();
+    QueryBatch::for_each(segments, heads, causal, |queries| {
+        let task = ForwardTask {
+            backend,
+            query,
+            key,
+            value,
+            heads,
+            queries,
+            output: output_ptr,
+            log_sum_exp: log_sum_exp_ptr,
+        };
+        dispatch(here!(), task);
     });
     // SAFETY: the segments cover the tokens, and the tasks cover every head of each segment.
     unsafe { Ok(Attended { output: output.finish()?, log_sum_exp: log_sum_exp.finish()? }) }
 }
 
-struct Forward<'a> {
-    unit: Unit,
-    inputs: [ByHead<'a>; 3],
+/// Computes the output of one batch of queries.
+struct ForwardTask<'a> {
+    backend: Unit,
+    query: HeadBuffer<'a>,
+    key: HeadBuffer<'a>,
+    value: HeadBuffer<'a>,
     heads: Heads,
-    queries: Queries,
+    queries: QueryBatch,
     output: Shared<bf16>,
     log_sum_exp: Shared,
 }
 
-impl WithSimd for Forward<'_> {
+impl WithSimd for ForwardTask<'_> {
     type Output = ();
 
     #[inline(always)]
     fn with_simd<S: Simd>(self, simd: S) {
-        let Self { unit, inputs: [query, key, value], heads, queries: Queries { ref places, ref seen, .. }, .. } = self;
-        let multiplier = unit.start();
+        let Self { backend, query, key, value, heads, .. } = self;
+        let QueryBatch { head_indices, visible, .. } = &self.queries;
+        let multiplier = backend.start();
         let width = heads.size.next_multiple_of(SIDE);
         let scale = heads.scale * LOG2_E;
-        let [mut query_room, mut key_room, mut value_room, mut weight_room, mut room] =
-            [(); 5].map(|()| Scratch::take());
-        let queries = query.left(places, &mut query_room);
-        let weights = weight_room.blocks(SIDE, SPAN);
-        let room = room.floats(SIDE * STRIDE + places.len().next_multiple_of(SIDE) * width);
-        let (scores, mixed) = room.split_at_mut(SIDE * STRIDE);
-        mixed[..places.len() * width].fill(0.0);
-        let mut softmaxes = vec![Softmax { max: f32::NEG_INFINITY, sum: 0.0 }; places.len()];
+        let mut query_scratch = Scratch::take();
+        let mut key_scratch = Scratch::take();
+        let mut value_scratch = Scratch::take();
+        let mut weight_scratch = Scratch::take();
+        let mut scratch = Scratch::take();
+        let queries = query.pack_left(head_indices, &mut query_scratch);
+        let weights = weight_scratch.blocks(SIDE, KEY_SPAN);
+        let scratch = scratch.floats(SIDE * SCORE_STRIDE + head_indices.len().next_multiple_of(SIDE) * width);
+        let (scores, output_sums) = scratch.split_at_mut(SIDE * SCORE_STRIDE);
+        output_sums[..head_indices.len() * width].fill(0.0);
+        let mut softmaxes = vec![OnlineSoftmax { max: f32::NEG_INFINITY, sum: 0.0 }; head_indices.len()];
 
-        for (before, span) in self.queries.spans() {
-            key.fetch(span);
-            value.fetch(span);
-            let keys = key.right(unit, span, &mut key_room);
-            let values = value.terms(span, &mut value_room);
-            let strips = queries.chunks(width / SIDE).zip(mixed.chunks_mut(SIDE * width));
-            for ((strip, mixed), (seen, softmaxes)) in strips.zip(seen.chunks(SIDE).zip(softmaxes.chunks_mut(SIDE))) {
-                let rows = seen.len();
-                let columns = columns_of_any(seen, before);
+        for (span_start, span) in self.queries.spans() {
+            key.prefetch(span);
+            value.prefetch(span);
+            let keys = key.pack_right(backend, span, &mut key_scratch);
+            let values = value.pack_terms(span, &mut value_scratch);
+            let strips = queries.chunks(width / SIDE).zip(output_sums.chunks_mut(SIDE * width));
+            for ((strip, output_sums), (visible, softmaxes)) in
+                strips.zip(visible.chunks(SIDE).zip(softmaxes.chunks_mut(SIDE)))
+            {
+                let rows = visible.len();
+                let columns = strip_columns(visible, span_start);
                 if columns.is_empty() {
                     continue;
                 }
                 multiplier.score(strip, rows, keys, columns.clone(), scores);
                 let weights = &mut weights[..columns.end.div_ceil(SIDE)];
-                // In two rounds, so that no row waits for its own largest score.
-                for (row, (softmax, mixed)) in softmaxes.iter_mut().zip(mixed.chunks_exact_mut(width)).enumerate() {
-                    let scores = &mut scores[row * STRIDE..][..SPAN];
-                    let present = hide_outside(scores, columns_of(&seen[row], before));
-                    softmax.raise(simd, &scores[present], scale, mixed);
+                // All the maxima are found first, so that no row stalls on the latency of its own maximum.
+                for (row, (softmax, output_sums)) in
+                    softmaxes.iter_mut().zip(output_sums.chunks_exact_mut(width)).enumerate()
+                {
+                    let scores = &mut scores[row * SCORE_STRIDE..][..KEY_SPAN];
+                    let chunks = mask_outside(scores, visible_columns(&visible[row], span_start));
+                    softmax.update_max(simd, &scores[chunks], scale, output_sums);
                 }
                 for (row, softmax) in softmaxes.iter_mut().enumerate() {
-                    let scores = &mut scores[row * STRIDE..][..SPAN];
-                    let present = whole_chunks(&columns_of(&seen[row], before));
-                    softmax.weigh(simd, &mut scores[present.clone()], scale);
-                    round_into(unit, weights, row, scores, &present);
+                    let scores = &mut scores[row * SCORE_STRIDE..][..KEY_SPAN];
+                    let chunks = whole_chunks(&visible_columns(&visible[row], span_start));
+                    softmax.exponentiate(simd, &mut scores[chunks.clone()], scale);
+                    round_into(backend, weights, row, scores, &chunks);
                 }
-                multiplier.mix(weights, rows, values, 0..weights.len(), mixed);
+                multiplier.accumulate_weighted(weights, rows, values, 0..weights.len(), output_sums);
             }
         }
 
-        for ((&place, Softmax { max, sum }), mixed) in places.iter().zip(softmaxes).zip(mixed.chunks_exact(width)) {
-            // SAFETY: `Qkv::tokens` put every place within the outputs, and each belongs to one task.
+        for ((&head_index, OnlineSoftmax { max, sum }), output_sums) in
+            head_indices.iter().zip(softmaxes).zip(output_sums.chunks_exact(width))
+        {
+            // SAFETY: `forward` checked that the segments lie within the outputs, and each head belongs to one task.
             unsafe {
-                store_head(unit, self.output, place, heads.size, mixed, sum.recip());
-                self.log_sum_exp.at(place).write(max * LN_2 + sum.ln());
+                store_head(backend, self.output, head_index, heads.size, output_sums, sum.recip());
+                self.log_sum_exp.at(head_index).write(max * LN_2 + sum.ln());
             }
         }
     }
 }
 
-/// Of one query, in powers of 2: its largest scaled score so far, and the sum of its weights relative to that.
+/// The state of one query's online softmax, in base 2: its largest scaled score so far, and the sum of its weights
+/// relative to that.
 #[derive(Clone, Copy)]
-struct Softmax {
+struct OnlineSoftmax {
     max: f32,
     sum: f32,
 }
 
-impl Softmax {
-    /// Takes in the largest of `scores`, and rescales what was `mixed` under a smaller one.
+impl OnlineSoftmax {
+    /// Raises the maximum to cover `scores`, and rescales what was accumulated under the old maximum.
     #[inline(always)]
-    fn raise<S: Simd>(&mut self, simd: S, scores: &[f32], scale: f32, mixed: &mut [f32]) {
+    fn update_max<S: Simd>(&mut self, simd: S, scores: &[f32], scale: f32, output_sums: &mut [f32]) {
         let mut max = simd.splat_f32s(f32::NEG_INFINITY);
         for &scores in vectors::<S>(scores) {
             max = simd.max_f32s(max, scores);
         }
         let max = simd.reduce_max_f32s(max) * scale;
         if self.sum > 0.0 && max > self.max {
-            let shrink = exp2(simd, simd.splat_f32s(self.max - max));
-            for mixed in vectors_mut::<S>(mixed) {
-                *mixed = simd.mul_f32s(*mixed, shrink);
+            let rescale = exp2(simd, simd.splat_f32s(self.max - max));
+            for output_sums in vectors_mut::<S>(output_sums) {
+                *output_sums = simd.mul_f32s(*output_sums, rescale);
             }
-            self.sum *= bytemuck::cast_slice::<_, f32>(&[shrink])[0];
+            self.sum *= bytemuck::cast_slice::<_, f32>(&[rescale])[0];
         }
         self.max = self.max.max(max);
     }
 
-    /// Turns `scores` into weights.
+    /// Turns `scores` into weights, and adds them to the sum.
     #[inline(always)]
-    fn weigh<S: Simd>(&mut self, simd: S, scores: &mut [f32], scale: f32) {
+    fn exponentiate<S: Simd>(&mut self, simd: S, scores: &mut [f32], scale: f32) {
         let scale = simd.splat_f32s(scale);
         let shift = simd.splat_f32s(-self.max);
         let mut sum = simd.splat_f32s(0.0);

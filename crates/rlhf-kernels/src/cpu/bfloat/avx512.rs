@@ -1,71 +1,78 @@
-//! The blocks' arithmetic in AVX512-BF16. AMX uses its conversions too.
+//! Multiplies blocks with AVX512-BF16. The AMX backend also uses the rounding and the transpose here.
 
 use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::block::{Block, HALF, Line, SIDE, Sums};
-use super::upcoming::Upcoming;
+use super::block::{Accumulators, Block, HALF, Line, SIDE};
+use super::prefetch::Prefetcher;
 
 pub fn is_present() -> bool {
     pulp::x86::V4::is_available() && is_x86_feature_detected!("avx512bf16")
 }
 
-/// AMD issues `vdpbf16ps` as often as a float32 multiply-add, which does half the work. Intel issues a quarter as many.
+/// Whether the CPU is AMD's. AMD issues `vdpbf16ps` as often as a float32 FMA, which does half the work. Intel issues
+/// it a quarter as often, so float32 is faster there.
 pub fn beats_float32() -> bool {
     __cpuid(0).ebx == u32::from_le_bytes(*b"Auth")
 }
 
 #[target_feature(enable = "avx512f,avx512bf16")]
-pub fn multiply(left: &[Block], right: &[Block], mut sums: Sums, upcoming: &mut Upcoming) {
-    // Sixteen sums at a time hide the instruction's latency on two pipes.
-    let rows = sums.wanted[0];
-    let [_, is_wide] = sums.are_wide();
+pub fn multiply(left: &[Block], right: &[Block], mut sums: Accumulators, prefetcher: &mut Prefetcher) {
+    // Sixteen independent accumulators hide the instruction's latency on two pipes.
+    let rows = sums.rows;
+    let is_wide = sums.is_wide();
     let height = if is_wide { HALF / 2 } else { HALF };
     for first in (0..rows).step_by(height) {
-        // Each pass fetches for its share of the blocks.
-        let turn = (first / height, rows.div_ceil(height).next_power_of_two() - 1);
+        // Each group of rows advances the prefetcher for its share of the blocks.
+        let turn = PrefetchTurn { index: first / height, mask: rows.div_ceil(height).next_power_of_two() - 1 };
         match (is_wide, rows - first) {
-            (true, ..=4) => pass::<4, 2>(left, right, &mut sums, first, turn, upcoming),
-            (true, _) => pass::<8, 2>(left, right, &mut sums, first, turn, upcoming),
-            (false, _) => pass::<16, 1>(left, right, &mut sums, first, turn, upcoming),
+            (true, ..=4) => multiply_rows::<4, 2>(left, right, &mut sums, first, turn, prefetcher),
+            (true, _) => multiply_rows::<8, 2>(left, right, &mut sums, first, turn, prefetcher),
+            (false, _) => multiply_rows::<16, 1>(left, right, &mut sums, first, turn, prefetcher),
         }
     }
 }
 
-/// `ROWS` rows of `V` vectors of sums, from row `first` on.
+/// Selects the blocks at which a group of rows advances the prefetcher: those for which `block & mask == index`.
+#[derive(Clone, Copy)]
+struct PrefetchTurn {
+    index: usize,
+    mask: usize,
+}
+
+/// Computes `ROWS` rows of the result, starting at row `first`. Each row is `V` vectors wide.
 #[inline]
 #[target_feature(enable = "avx512f,avx512bf16")]
-fn pass<const ROWS: usize, const V: usize>(
+fn multiply_rows<const ROWS: usize, const V: usize>(
     left: &[Block],
     right: &[Block],
-    sums: &mut Sums,
+    sums: &mut Accumulators,
     first: usize,
-    (turn, mask): (usize, usize),
-    upcoming: &mut Upcoming,
+    turn: PrefetchTurn,
+    prefetcher: &mut Prefetcher,
 ) {
-    let place = |row: usize, vector: usize| (first + row) * sums.stride + vector * HALF;
+    let offset = |row: usize, vector: usize| (first + row) * sums.stride + vector * HALF;
     let mut totals = [[_mm512_setzero_ps(); V]; ROWS];
     if sums.resume {
         for (row, totals) in totals.iter_mut().enumerate() {
             for (vector, total) in totals.iter_mut().enumerate() {
-                *total = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&sums.data[place(row, vector)..][..HALF]));
+                *total = bytemuck::pod_read_unaligned(bytemuck::cast_slice(&sums.data[offset(row, vector)..][..HALF]));
             }
         }
     }
     for (index, (left, right)) in left.iter().zip(right).enumerate() {
-        if index & mask == turn {
-            upcoming.step();
+        if index & turn.mask == turn.index {
+            prefetcher.step();
         }
         let left = &left[first..][..ROWS];
         for pair in 0..HALF {
             for row in 0..ROWS {
                 for vector in 0..V {
-                    // SAFETY: any 64 bytes are a vector.
-                    let (a, b) = unsafe {
-                        let a = transmute::<__m512i, __m512bh>(_mm512_set1_epi32(left[row][pair] as i32));
-                        (a, transmute::<Line, __m512bh>(right[vector * HALF + pair]))
-                    };
+                    // SAFETY: any 64 bytes are a valid vector.
+                    let a = unsafe { transmute::<__m512i, __m512bh>(_mm512_set1_epi32(left[row][pair] as i32)) };
+                    // SAFETY: any 64 bytes are a valid vector.
+                    let b = unsafe { transmute::<Line, __m512bh>(right[vector * HALF + pair]) };
                     totals[row][vector] = _mm512_dpbf16_ps(totals[row][vector], b, a);
                 }
             }
@@ -73,21 +80,22 @@ fn pass<const ROWS: usize, const V: usize>(
     }
     for (row, totals) in totals.into_iter().enumerate() {
         for (vector, total) in totals.into_iter().enumerate() {
-            sums.data[place(row, vector)..][..HALF].copy_from_slice(&bytemuck::cast::<_, [f32; HALF]>(total));
+            sums.data[offset(row, vector)..][..HALF].copy_from_slice(&bytemuck::cast::<_, [f32; HALF]>(total));
         }
     }
 }
 
-/// In assembly, since the intrinsic cannot be inlined into a kernel that is compiled for all of AVX-512's processors.
+/// Rounds 32 floats to bfloat16. It uses assembly, because the intrinsic cannot be inlined into a kernel that is
+/// compiled for every AVX-512 CPU.
 ///
 /// # Safety
-/// The processor has AVX512-BF16.
+/// The CPU must have AVX512-BF16.
 #[inline]
 #[target_feature(enable = "avx512f")]
 pub unsafe fn round(values: &[f32; SIDE]) -> Line {
-    let ([low, high], pairs): ([__m512; 2], __m512i);
-    [low, high] = bytemuck::cast(*values);
-    // SAFETY: the caller's promise; it touches only these registers.
+    let [low, high]: [__m512; 2] = bytemuck::cast(*values);
+    let pairs: __m512i;
+    // SAFETY: the caller guarantees the instruction, which touches only these registers.
     unsafe {
         asm!(
             "vcvtne2ps2bf16 {}, {}, {}",
@@ -98,6 +106,7 @@ pub unsafe fn round(values: &[f32; SIDE]) -> Line {
     bytemuck::cast(pairs)
 }
 
+/// Transposes a 16 by 16 matrix of words in place. Its rows are `step` lines apart.
 #[target_feature(enable = "avx512f")]
 pub fn transpose(lines: &mut [Line], step: usize) {
     let lines = &mut lines[..=(HALF - 1) * step];
@@ -106,21 +115,23 @@ pub fn transpose(lines: &mut [Line], step: usize) {
     for (row, a) in a.iter_mut().enumerate() {
         *a = bytemuck::cast(lines[row * step]);
     }
-    // Squares of 4 words within each quarter of a vector, and then the quarters.
-    for at in [0, 2, 4, 6, 8, 10, 12, 14] {
-        (b[at], b[at + 1]) = (_mm512_unpacklo_epi32(a[at], a[at + 1]), _mm512_unpackhi_epi32(a[at], a[at + 1]));
+    // This first transposes the 4 by 4 squares within each 128-bit lane, and then rearranges the lanes.
+    for index in [0, 2, 4, 6, 8, 10, 12, 14] {
+        b[index] = _mm512_unpacklo_epi32(a[index], a[index + 1]);
+        b[index + 1] = _mm512_unpackhi_epi32(a[index], a[index + 1]);
     }
-    for at in [0, 4, 8, 12] {
-        (a[at], a[at + 1]) = (_mm512_unpacklo_epi64(b[at], b[at + 2]), _mm512_unpackhi_epi64(b[at], b[at + 2]));
-        a[at + 2] = _mm512_unpacklo_epi64(b[at + 1], b[at + 3]);
-        a[at + 3] = _mm512_unpackhi_epi64(b[at + 1], b[at + 3]);
+    for index in [0, 4, 8, 12] {
+        a[index] = _mm512_unpacklo_epi64(b[index], b[index + 2]);
+        a[index + 1] = _mm512_unpackhi_epi64(b[index], b[index + 2]);
+        a[index + 2] = _mm512_unpacklo_epi64(b[index + 1], b[index + 3]);
+        a[index + 3] = _mm512_unpackhi_epi64(b[index + 1], b[index + 3]);
     }
-    for at in [0, 1, 2, 3, 8, 9, 10, 11] {
-        b[at] = _mm512_shuffle_i32x4::<0x88>(a[at], a[at + 4]);
-        b[at + 4] = _mm512_shuffle_i32x4::<0xdd>(a[at], a[at + 4]);
+    for index in [0, 1, 2, 3, 8, 9, 10, 11] {
+        b[index] = _mm512_shuffle_i32x4::<0x88>(a[index], a[index + 4]);
+        b[index + 4] = _mm512_shuffle_i32x4::<0xdd>(a[index], a[index + 4]);
     }
-    for at in 0..8 {
-        lines[at * step] = bytemuck::cast(_mm512_shuffle_i32x4::<0x88>(b[at], b[at + 8]));
-        lines[(at + 8) * step] = bytemuck::cast(_mm512_shuffle_i32x4::<0xdd>(b[at], b[at + 8]));
+    for index in 0..8 {
+        lines[index * step] = bytemuck::cast(_mm512_shuffle_i32x4::<0x88>(b[index], b[index + 8]));
+        lines[(index + 8) * step] = bytemuck::cast(_mm512_shuffle_i32x4::<0xdd>(b[index], b[index + 8]));
     }
 }

@@ -1,56 +1,67 @@
-//! The layout that the units multiply: blocks of 32 terms for each of 32 rows, with two consecutive terms in a word.
+//! The packed layout that every backend multiplies: blocks of 32 rows by 32 terms, with each pair of consecutive terms
+//! in one 32-bit word.
 //!
-//! An operand is `[rows, terms]`, where the rows of the right one are the result's columns. It becomes *strips* of 32
-//! rows, one after another, each with a block for every 32 terms. Terms past the last are zeros. Rows past the last
-//! hold anything, and so do their results.
+//! An operand is `[rows, terms]`, where `terms` is the inner dimension. The right operand is stored transposed, so its
+//! rows are the result's columns. An operand is packed as consecutive *strips* of 32 rows, each with one block for
+//! every 32 terms. The terms are padded with zeros. Padding rows may hold anything, and so may their results.
 //!
-//! | A block | Its line `i` | Serves as |
+//! | Layout of a block | Line `i` holds | Used as |
 //! |---|---|---|
 //! | by rows | the 16 pairs of row `i` | the left operand |
-//! | by terms | pair `i % 16` of the first 16 rows, or from line 16 on, of the others | the right operand |
+//! | by terms (VNNI) | pair `i % 16` of rows 0 to 15, or of rows 16 to 31 if `i ≥ 16` | the right operand |
 
 use half::bf16;
 
-use super::upcoming::Upcoming;
+use super::prefetch::Prefetcher;
 use crate::cpu::memory::Scratch;
 
+/// The number of rows, and of terms, in a block.
 pub const SIDE: usize = 32;
 pub const HALF: usize = SIDE / 2;
 
-/// A cache line, and a vector.
+/// Sixteen pairs of bfloat16, which fill one cache line and one AVX-512 vector.
 pub type Line = [u32; HALF];
 pub type Block = [Line; SIDE];
 
-/// Room for [`SIDE`] rows of as many sums.
-pub struct Sums<'a> {
+/// The float32 accumulators of a [`SIDE`] by [`SIDE`] tile of results.
+pub struct Accumulators<'a> {
     pub data: &'a mut [f32],
+    /// The distance between rows of `data`.
     pub stride: usize,
-    /// The rows and the columns that matter. The others may be given any value.
-    pub wanted: [usize; 2],
-    /// Whether to go on from what is there, as if the earlier terms were part of this product.
+    /// The number of rows and of columns that are needed. The others may be given any value.
+    pub rows: usize,
+    pub columns: usize,
+    /// Whether to add to the current values, as if their terms came first in this product.
     pub resume: bool,
 }
 
-impl Sums<'_> {
-    pub fn have_room(&self) -> bool {
+impl Accumulators<'_> {
+    /// Whether `data` is large enough for a whole tile.
+    pub fn is_large_enough(&self) -> bool {
         self.data.len() >= (SIDE - 1) * self.stride + SIDE
     }
 
-    /// Of the rows and of the columns: whether any past the first half matters.
+    /// Whether any row in the second half is needed.
     #[cfg(target_arch = "x86_64")]
-    pub fn are_wide(&self) -> [bool; 2] {
-        self.wanted.map(|count| count > SIDE / 2)
+    pub fn is_tall(&self) -> bool {
+        self.rows > HALF
+    }
+
+    /// Whether any column in the second half is needed.
+    #[cfg(target_arch = "x86_64")]
+    pub fn is_wide(&self) -> bool {
+        self.columns > HALF
     }
 }
 
 impl Scratch {
-    /// For an operand of so many rows and terms.
+    /// Returns enough blocks, with arbitrary contents, for an operand of `[rows, terms]`.
     pub(super) fn blocks(&mut self, rows: usize, terms: usize) -> &mut [Block] {
         bytemuck::cast_slice_mut(self.floats(rows.div_ceil(SIDE) * terms.div_ceil(SIDE) * SIDE * HALF))
     }
 }
 
-/// Chunk `index` of `values`, with zeros past their end.
+/// Returns chunk `index` of `values`, padded with zeros.
 #[cold]
 #[inline(never)]
 fn padded(values: &[bf16], index: usize) -> [bf16; SIDE] {
@@ -60,57 +71,73 @@ fn padded(values: &[bf16], index: usize) -> [bf16; SIDE] {
     all
 }
 
-/// Up to [`SIDE`] of so many runs, from `first` on. The others are empty.
+/// Returns `slice(index)` for up to [`SIDE`] indices in `first..count`. The remaining entries are empty.
 #[inline(always)]
-fn runs<'a>(first: usize, count: usize, run: &impl Fn(usize) -> &'a [bf16]) -> [&'a [bf16]; SIDE] {
-    let mut runs = [&[][..]; SIDE];
-    for (place, index) in runs.iter_mut().zip(first..count) {
-        *place = run(index);
+fn slices<'a>(first: usize, count: usize, slice: &impl Fn(usize) -> &'a [bf16]) -> [&'a [bf16]; SIDE] {
+    let mut slices = [&[][..]; SIDE];
+    for (slot, index) in slices.iter_mut().zip(first..count) {
+        *slot = slice(index);
     }
-    runs
+    slices
 }
 
-/// Fills blocks by rows, from the terms of each row, with a step of `upcoming` for each block.
+/// Packs blocks in the layout by rows. `row(i)` returns the terms of row `i`. The prefetcher advances once for each
+/// block.
 ///
-/// It finishes one block before the next, since equal lines of different blocks compete for a place in the cache.
+/// Each block is finished before the next is started, because the same line of different blocks maps to the same cache
+/// set.
 #[inline(always)]
-pub fn by_rows<'a>(blocks: &mut [Block], rows: usize, upcoming: &mut Upcoming, row: impl Fn(usize) -> &'a [bf16]) {
+pub fn pack_by_rows<'a>(
+    blocks: &mut [Block],
+    rows: usize,
+    prefetcher: &mut Prefetcher,
+    row: impl Fn(usize) -> &'a [bf16],
+) {
     let depth = row(0).len().div_ceil(SIDE);
     for (strip, first) in blocks.chunks_exact_mut(depth).zip((0..rows).step_by(SIDE)) {
-        let runs = runs(first, rows, &row);
+        let slices = slices(first, rows, &row);
         for (index, block) in strip.iter_mut().enumerate() {
-            for (line, terms) in block.iter_mut().zip(&runs[..SIDE.min(rows - first)]) {
+            for (line, terms) in block.iter_mut().zip(&slices[..SIDE.min(rows - first)]) {
                 match terms.as_chunks::<SIDE>().0.get(index) {
                     Some(whole) => *line = bytemuck::cast(*whole),
                     None => *line = bytemuck::cast(padded(terms, index)),
                 }
             }
-            upcoming.step();
+            prefetcher.step();
         }
     }
 }
 
-/// The same by terms, from each term's values in all the rows.
+/// Packs blocks in the layout by terms. `term(i)` returns the values of term `i` in every row.
 #[inline(always)]
-pub fn by_terms<'a>(blocks: &mut [Block], terms: usize, upcoming: &mut Upcoming, term: impl Fn(usize) -> &'a [bf16]) {
+pub fn pack_by_terms<'a>(
+    blocks: &mut [Block],
+    terms: usize,
+    prefetcher: &mut Prefetcher,
+    term: impl Fn(usize) -> &'a [bf16],
+) {
     let depth = terms.div_ceil(SIDE);
     let strips = term(0).len().div_ceil(SIDE);
     for index in 0..depth {
-        let runs = runs(index * SIDE, terms, &term);
+        let slices = slices(index * SIDE, terms, &term);
         for strip in 0..strips {
             let block = &mut blocks[strip * depth + index];
-            for (line, [even, odd]) in runs.as_chunks().0.iter().enumerate() {
+            for (line, [even, odd]) in slices.as_chunks().0.iter().enumerate() {
                 match (even.as_chunks().0.get(strip), odd.as_chunks().0.get(strip)) {
                     (Some(even), Some(odd)) => interleave(block, line, even, odd),
-                    _ if even.is_empty() => (block[line], block[HALF + line]) = ([0; HALF], [0; HALF]),
+                    _ if even.is_empty() => {
+                        block[line] = [0; HALF];
+                        block[HALF + line] = [0; HALF];
+                    }
                     _ => interleave(block, line, &padded(even, strip), &padded(odd, strip)),
                 }
             }
-            upcoming.step();
+            prefetcher.step();
         }
     }
 }
 
+/// Stores two consecutive terms of all the rows as pair `line` of a block.
 #[inline(always)]
 fn interleave(block: &mut Block, line: usize, even: &[bf16; SIDE], odd: &[bf16; SIDE]) {
     let even = *even;
@@ -122,13 +149,14 @@ fn interleave(block: &mut Block, line: usize, even: &[bf16; SIDE], odd: &[bf16; 
     [block[line], block[HALF + line]] = bytemuck::cast::<[u32; SIDE], [Line; 2]>(words);
 }
 
-/// Out of line, so that a whole row's values can stay in registers.
+/// Writes the first `count` of `values`. It is not inlined, so that on the path for whole rows the values can stay in
+/// registers.
 ///
 /// # Safety
-/// `count` elements from `place` may be written.
+/// `count` elements at `address` must be writable.
 #[cold]
 #[inline(never)]
-pub unsafe fn write_part<T>(place: *mut T, values: [T; SIDE], count: usize) {
-    // SAFETY: the caller's promise.
-    unsafe { place.copy_from_nonoverlapping(values[..count].as_ptr(), count) };
+pub unsafe fn write_part<T>(address: *mut T, values: [T; SIDE], count: usize) {
+    // SAFETY: the caller guarantees the elements.
+    unsafe { address.copy_from_nonoverlapping(values[..count].as_ptr(), count) };
 }

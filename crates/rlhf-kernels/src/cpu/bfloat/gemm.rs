@@ -1,7 +1,8 @@
-//! Matrix products of bfloat16, `c = a × b` or `c += scale × a × b`, where `c` may be float32.
+//! The bfloat16 GEMM: `c = a × b` or `c += scale × a × b`, where `c` is bfloat16 or float32.
 //!
-//! Each task lays out as much of the right operand as its L2 cache holds, and runs the left one past it a strip at a
-//! time. With few rows, as in decoding, it computes `cᵀ = bᵀ × aᵀ`, so that the weights are what streams past.
+//! Each task packs as much of the right operand as its L2 cache holds, and multiplies the left operand by it one strip
+//! at a time. With few rows, as in decoding, it computes `cᵀ = bᵀ × aᵀ` instead, so that the weights are the operand
+//! that is streamed.
 
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
@@ -10,10 +11,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use candle_core::{Result, Tensor};
 use half::bf16;
 
-use super::block::{Block, SIDE, Sums, by_rows, by_terms};
-use super::results::{store, transpose};
-use super::unit::Unit;
-use super::upcoming::{Region, Upcoming};
+use super::backend::Unit;
+use super::block::{Accumulators, Block, SIDE, pack_by_rows, pack_by_terms};
+use super::epilogue::{store, transpose};
+use super::prefetch::{PrefetchRegion, Prefetcher};
 use crate::cpu::dispatch::{here, vectorized};
 use crate::cpu::element::Precision;
 use crate::cpu::gemm::view;
@@ -23,48 +24,54 @@ use crate::cpu::tasks::{for_tasks, part, threads_for};
 use crate::cpu::tile::Matrix;
 use crate::require;
 
-/// The most terms that are laid out at a time. The sums carry over, so this changes no bit.
-const DEPTH: usize = 1536;
-/// Up to this many rows of `a`, the weights are streamed.
-const FEW_ROWS: usize = 64;
-/// The most bytes of sums that a task carries from some terms to the next.
-const CARRIED: usize = 4 << 20;
+/// The most terms that are packed at a time. The accumulators carry over between blocks of terms, so this value does
+/// not affect the result.
+const MAX_DEPTH: usize = 1536;
+/// If `a` has at most this many rows, the weights are streamed.
+const MAX_STREAMING_ROWS: usize = 64;
+/// The most bytes of accumulators that a task carries from one block of terms to the next.
+const MAX_ACCUMULATOR_BYTES: usize = 4 << 20;
 
-/// The fewest rows left in another task's columns that repay laying those out again.
-const WORTH_HELPING: usize = 10 * SIDE;
+/// A thread steals from another task only if at least this many rows remain, because it has to pack the same columns
+/// again.
+const MIN_ROWS_TO_STEAL: usize = 10 * SIDE;
 
 /// `[rows, terms]`
 type Operand<'a> = Matrix<'a, bf16>;
 
-/// `c` has the rows of `a` and the columns of `b`.
-pub fn multiply<T: Precision>(unit: Unit, c: Target<T>, a: &Tensor, b: &Tensor) -> Result<()> {
+/// Multiplies `a` (`[rows, terms]`) by `b` (`[terms, columns]`) into `c`.
+pub fn multiply<T: Precision>(backend: Unit, c: Target<T>, a: &Tensor, b: &Tensor) -> Result<()> {
     require!(a.dim(1)? == b.dim(0)?);
     let a_data = read_strided(a)?;
     let b_data = read_strided(b)?;
     let a = view(a, &a_data)?;
     let b = view(b, &b_data)?.transposed();
-    let is_swapped = a.rows <= FEW_ROWS && b.column_stride == 1;
+    let is_swapped = a.rows <= MAX_STREAMING_ROWS && b.column_stride == 1;
     let (left, right) = if is_swapped { (b, a) } else { (a, b) };
 
-    let depth = a.columns.div_ceil(a.columns.div_ceil(DEPTH)).next_multiple_of(SIDE);
-    let [down, across] = divide(unit, [left.rows, right.rows, a.columns], depth);
-    // Cores that are shared, or of different kinds, differ in speed. So tasks with the same columns take strips as they
-    // go, unless they carry sums; and a last task for each thread helps where the most is left.
-    let cursors: Vec<AtomicUsize> = (0..if a.columns > depth { 0 } else { across }).map(|_| 0.into()).collect();
-    let left_of = |at: usize| left.rows.saturating_sub(cursors[at].load(Relaxed));
+    let depth = a.columns.div_ceil(a.columns.div_ceil(MAX_DEPTH)).next_multiple_of(SIDE);
+    let Grid { row_parts, column_parts } = choose_grid(backend, left.rows, right.rows, a.columns, depth);
+    // Cores differ in speed if they are shared or of different kinds. So tasks with the same columns take strips from a
+    // shared cursor, unless they must carry accumulators between blocks of terms. One extra task for each other thread
+    // then steals from the columns that have the most rows left.
+    let cursor_count = if a.columns > depth { 0 } else { column_parts };
+    let cursors: Vec<AtomicUsize> = (0..cursor_count).map(|_| AtomicUsize::new(0)).collect();
+    let rows_remaining = |column_part: usize| left.rows.saturating_sub(cursors[column_part].load(Relaxed));
     let helpers = if cursors.len() > 1 { rayon::current_num_threads() - 1 } else { 0 };
-    for_tasks(down * across + helpers, |task| {
-        let (at, rows) = match task {
-            _ if cursors.is_empty() => (task % across, part(task / across, down, left.rows, SIDE)),
-            _ if task < down * across && left_of(task % across) > 0 => (task % across, 0..left.rows),
-            _ => match (0..across).max_by_key(|&at| left_of(at)) {
-                Some(at) if left_of(at) >= WORTH_HELPING => (at, 0..left.rows),
+    for_tasks(row_parts * column_parts + helpers, |task| {
+        let (column_part, rows) = match task {
+            _ if cursors.is_empty() => (task % column_parts, part(task / column_parts, row_parts, left.rows, SIDE)),
+            _ if task < row_parts * column_parts && rows_remaining(task % column_parts) > 0 => {
+                (task % column_parts, 0..left.rows)
+            }
+            _ => match (0..column_parts).max_by_key(|&column_part| rows_remaining(column_part)) {
+                Some(column_part) if rows_remaining(column_part) >= MIN_ROWS_TO_STEAL => (column_part, 0..left.rows),
                 _ => return,
             },
         };
-        let columns = part(at, across, right.rows, SIDE);
-        let cursor = cursors.get(at);
-        let patch = Patch { unit, c, is_swapped, left, right, depth, rows, columns, cursor };
+        let columns = part(column_part, column_parts, right.rows, SIDE);
+        let cursor = cursors.get(column_part);
+        let patch = GemmTask { backend, c, is_swapped, left, right, depth, rows, columns, cursor };
         vectorized(
             here!(),
             #[inline(always)]
@@ -74,169 +81,199 @@ pub fn multiply<T: Precision>(unit: Unit, c: Target<T>, a: &Tensor, b: &Tensor) 
     Ok(())
 }
 
-/// The parts of the rows and of the columns. Each part of one lays the other operand out again, so this finds the
-/// least such work that fits the cache and gives the threads equal shares.
-fn divide(unit: Unit, [rows, columns, terms]: [usize; 3], depth: usize) -> [usize; 2] {
-    let [tall, wide] = [rows, columns].map(|count| count.div_ceil(SIDE));
-    let threads = threads_for(rows * columns * terms);
-    let fewest = wide.div_ceil(unit.cached_bytes() / size_of::<Block>() / (depth / SIDE));
-    let with_rows = |across: usize| {
-        let carried = if terms > depth { rows * columns.div_ceil(across) * size_of::<f32>() } else { 1 };
-        let even = (carried.div_ceil(CARRIED)..).find(|down| (down * across).is_multiple_of(threads));
-        [even.unwrap_or(1).min(tall), across]
-    };
-    // In the time that laying out one block takes, for each block of terms.
-    let time = |&[down, across]: &[usize; 2]| {
-        let tall = tall.div_ceil(down);
-        let wide = wide.div_ceil(across);
-        (down * across).div_ceil(threads) * (tall + wide + tall * wide / 4)
-    };
-    (fewest..(fewest + threads).min(wide + 1)).map(with_rows).min_by_key(time).unwrap_or([1, wide])
+/// How a GEMM is split into tasks.
+#[derive(Clone, Copy)]
+struct Grid {
+    row_parts: usize,
+    column_parts: usize,
 }
 
-/// One task: these rows of `left` times these of `right`.
-struct Patch<'a, T> {
-    unit: Unit,
+/// Chooses the cheapest grid whose tasks fit the cache and divide evenly among the threads. Each additional part of
+/// one operand means packing the other operand once more.
+fn choose_grid(backend: Unit, rows: usize, columns: usize, terms: usize, depth: usize) -> Grid {
+    let row_strips = rows.div_ceil(SIDE);
+    let column_strips = columns.div_ceil(SIDE);
+    let threads = threads_for(rows * columns * terms);
+    let cached_strips = backend.cached_bytes() / size_of::<Block>() / (depth / SIDE);
+    let min_column_parts = column_strips.div_ceil(cached_strips);
+    let grid_for = |column_parts: usize| {
+        let accumulator_bytes =
+            if terms > depth { rows * columns.div_ceil(column_parts) * size_of::<f32>() } else { 1 };
+        let min_row_parts = accumulator_bytes.div_ceil(MAX_ACCUMULATOR_BYTES);
+        let balanced = (min_row_parts..).find(|row_parts| (row_parts * column_parts).is_multiple_of(threads));
+        Grid { row_parts: balanced.unwrap_or(1).min(row_strips), column_parts }
+    };
+    // The cost is for each block of terms, in units of the time that packing one block takes.
+    let cost = |grid: &Grid| {
+        let height = row_strips.div_ceil(grid.row_parts);
+        let width = column_strips.div_ceil(grid.column_parts);
+        let tasks_per_thread = (grid.row_parts * grid.column_parts).div_ceil(threads);
+        tasks_per_thread * (height + width + height * width / 4)
+    };
+    let candidates = min_column_parts..(min_column_parts + threads).min(column_strips + 1);
+    candidates.map(grid_for).min_by_key(cost).unwrap_or(Grid { row_parts: 1, column_parts: column_strips })
+}
+
+/// A tile of `left × rightᵀ` whose accumulators are complete, and have not been stored yet.
+#[derive(Clone, Copy)]
+struct FinishedTile {
+    /// Which of the task's sets of accumulators holds it.
+    slot: usize,
+    row: usize,
+    column: usize,
+    height: usize,
+    width: usize,
+}
+
+/// One task, which multiplies the `rows` of `left` by the rows `columns` of `right`.
+struct GemmTask<'a, T> {
+    backend: Unit,
     c: Target<T>,
-    /// Whether `c` is the transpose of that.
+    /// Whether `c` is the transpose of that product.
     is_swapped: bool,
     left: Operand<'a>,
     right: Operand<'a>,
     depth: usize,
     rows: Range<usize>,
     columns: Range<usize>,
-    /// The first row that no task has taken, if others take some.
+    /// The first row that no task has taken yet, if the rows are shared with other tasks.
     cursor: Option<&'a AtomicUsize>,
 }
 
-impl<T: Precision> Patch<'_, T> {
+impl<T: Precision> GemmTask<'_, T> {
     #[inline(always)]
     fn run(&self) {
-        let Self { unit, depth, ref rows, ref columns, .. } = *self;
-        let multiplier = unit.start();
+        let Self { backend, depth, ref rows, ref columns, .. } = *self;
+        let multiplier = backend.start();
         let terms = self.left.columns;
         let panels = columns.len().div_ceil(SIDE);
-        let [mut right_room, mut left_room, mut sums_room] = [(); 3].map(|()| Scratch::take());
-        // Without sums to carry, two places take turns.
-        let places = if terms > depth { rows.len().div_ceil(SIDE) * panels } else { 2 };
-        let all_sums = sums_room.floats(places * SIDE * SIDE).as_chunks_mut::<{ SIDE * SIDE }>().0;
+        let mut right_scratch = Scratch::take();
+        let mut left_scratch = Scratch::take();
+        let mut sums_scratch = Scratch::take();
+        // If no accumulators are carried between blocks of terms, two sets are used alternately.
+        let slots = if terms > depth { rows.len().div_ceil(SIDE) * panels } else { 2 };
+        let all_sums = sums_scratch.floats(slots * SIDE * SIDE).as_chunks_mut::<{ SIDE * SIDE }>().0;
 
         for first_term in (0..terms).step_by(depth) {
             let right = self.right.rows(columns.start, columns.len()).columns(first_term, depth);
-            let right_blocks = right_room.blocks(right.rows, right.columns);
+            let right_blocks = right_scratch.blocks(right.rows, right.columns);
             let is_last = first_term + depth >= terms;
-            lay_out_right(unit, right, right_blocks);
-            let strip = left_room.blocks(SIDE, right.columns);
-            let mut place = 0;
-            let mut finished = None;
+            pack_right(backend, right, right_blocks);
+            let strip = left_scratch.blocks(SIDE, right.columns);
+            let mut slot = 0;
+            let mut finished: Option<FinishedTile> = None;
 
-            let own = AtomicUsize::new(rows.start);
-            let take = || self.cursor.unwrap_or(&own).fetch_add(SIDE, Relaxed);
-            let mut next = take();
+            let own_cursor = AtomicUsize::new(rows.start);
+            let take_strip = || self.cursor.unwrap_or(&own_cursor).fetch_add(SIDE, Relaxed);
+            let mut next = take_strip();
             while next < rows.end {
-                let row = std::mem::replace(&mut next, take());
+                let row = std::mem::replace(&mut next, take_strip());
                 let left = self.left.rows(row, SIDE).columns(first_term, depth);
                 let is_in_place = multiplier.reads_in_place(left);
                 let steps = (panels + usize::from(!is_in_place)) * strip.len();
-                let mut upcoming = self.upcoming(next, first_term, is_last, steps);
+                let mut prefetcher = self.prefetcher(next, first_term, is_last, steps);
                 if !is_in_place {
-                    lay_out_left(unit, left, strip, &mut upcoming);
+                    pack_left(backend, left, strip, &mut prefetcher);
                 }
                 for (blocks, column) in right_blocks.chunks_exact(strip.len()).zip(columns.clone().step_by(SIDE)) {
-                    let wanted = [left.rows, SIDE.min(columns.end - column)];
-                    let sums = Sums { data: &mut all_sums[place], stride: SIDE, wanted, resume: first_term > 0 };
+                    let width = SIDE.min(columns.end - column);
+                    let sums = Accumulators {
+                        data: &mut all_sums[slot],
+                        stride: SIDE,
+                        rows: left.rows,
+                        columns: width,
+                        resume: first_term > 0,
+                    };
                     if is_in_place {
-                        multiplier.multiply_in_place(left, blocks, sums, &mut upcoming);
+                        multiplier.multiply_in_place(left, blocks, sums, &mut prefetcher);
                     } else {
-                        multiplier.multiply(strip, blocks, sums, &mut upcoming);
+                        multiplier.multiply(strip, blocks, sums, &mut prefetcher);
                     }
-                    // The sums before these are stored while the unit is still at work.
-                    if let Some((place, corner, wanted)) = finished {
-                        self.store(&mut all_sums[place], corner, wanted);
+                    // The previous tile is stored while the matrix unit is still working on this one.
+                    if let Some(tile) = finished {
+                        self.store(&mut all_sums[tile.slot], tile);
                     }
-                    finished = is_last.then_some((place, [row, column], wanted));
-                    place = if place + 1 == places { 0 } else { place + 1 };
+                    finished = is_last.then_some(FinishedTile { slot, row, column, height: left.rows, width });
+                    slot = if slot + 1 == slots { 0 } else { slot + 1 };
                 }
             }
-            if let Some((place, corner, wanted)) = finished {
-                self.store(&mut all_sums[place], corner, wanted);
+            if let Some(tile) = finished {
+                self.store(&mut all_sums[tile.slot], tile);
             }
         }
     }
 
-    /// What the strip at `row` will read and write.
+    /// Returns a prefetcher for what the strip at `row` will read, and for what it will write if it `stores` results.
     #[inline(always)]
-    fn upcoming(&self, row: usize, first_term: usize, stores: bool, steps: usize) -> Upcoming {
+    fn prefetcher(&self, row: usize, first_term: usize, stores: bool, steps: usize) -> Prefetcher {
         if row >= self.rows.end {
-            return Upcoming::default();
+            return Prefetcher::default();
         }
         let Self { c, columns, .. } = self;
         let left = self.left.rows(row, SIDE).columns(first_term, self.depth);
         let height = left.rows;
-        let source = match left.column_stride {
-            1 => [height, left.columns, left.row_stride],
-            stride => [left.columns, height, stride],
+        let source = left.data.as_ptr();
+        let read = match left.column_stride {
+            1 => PrefetchRegion::new(source, height, left.columns, left.row_stride, steps),
+            stride => PrefetchRegion::new(source, left.columns, height, stride, steps),
         };
-        let (corner, results) = match self.is_swapped {
-            false => (row * c.width + columns.start, [height, columns.len(), c.width]),
-            true => (columns.start * c.width + row, [columns.len(), height, c.width]),
+        let write = if !stores {
+            PrefetchRegion::default()
+        } else if self.is_swapped {
+            PrefetchRegion::new(c.start.at(columns.start * c.width + row), columns.len(), height, c.width, steps)
+        } else {
+            PrefetchRegion::new(c.start.at(row * c.width + columns.start), height, columns.len(), c.width, steps)
         };
-        Upcoming([
-            Region::new(left.data.as_ptr(), source, steps),
-            if stores { Region::new(c.start.at(corner), results, steps) } else { Region::default() },
-        ])
+        Prefetcher { read, write }
     }
 
-    fn store(&self, sums: &mut [f32; SIDE * SIDE], [row, column]: [usize; 2], [height, width]: [usize; 2]) {
-        let unit = self.unit;
-        let c = self.c;
-        let (corner, sides) = match self.is_swapped {
-            false => (row * c.width + column, [height, width]),
-            true => {
-                transpose(unit, sums, width);
-                (column * c.width + row, [width, height])
-            }
-        };
-        // SAFETY: these rows and columns of `c` exist, and are this task's alone.
-        unsafe { store(unit, c, corner, sums, sides) };
+    fn store(&self, sums: &mut [f32; SIDE * SIDE], tile: FinishedTile) {
+        let FinishedTile { mut row, mut column, mut height, mut width, .. } = tile;
+        if self.is_swapped {
+            transpose(self.backend, sums, width);
+            std::mem::swap(&mut row, &mut column);
+            std::mem::swap(&mut height, &mut width);
+        }
+        // SAFETY: the tile is within `c`, and belongs to this task.
+        unsafe { store(self.backend, self.c, row * self.c.width + column, sums, height, width) };
     }
 }
 
+/// Packs one strip of the left operand by rows.
 #[inline(always)]
-fn lay_out_left(unit: Unit, left: Operand, strip: &mut [Block], upcoming: &mut Upcoming) {
+fn pack_left(backend: Unit, left: Operand, strip: &mut [Block], prefetcher: &mut Prefetcher) {
     if left.column_stride == 1 {
-        return by_rows(strip, left.rows, upcoming, |row| run(left, row));
+        return pack_by_rows(strip, left.rows, prefetcher, |row| matrix_row(left, row));
     }
     for (block, first) in strip.chunks_mut(1).zip((0..left.columns).step_by(SIDE)) {
         let source = left.transposed().rows(first, SIDE);
-        by_terms(block, source.rows, upcoming, |term| run(source, term));
-        unit.flip(block, left.rows);
+        pack_by_terms(block, source.rows, prefetcher, |term| matrix_row(source, term));
+        backend.transpose_blocks(block, left.rows);
     }
 }
 
-/// It comes from main memory, so it is read in the order that it is stored, and fetched a strip's worth ahead.
+/// Packs the right operand by terms. It comes from main memory, so it is read in storage order, and prefetched one
+/// strip ahead.
 #[inline(always)]
-fn lay_out_right(unit: Unit, right: Operand, blocks: &mut [Block]) {
+fn pack_right(backend: Unit, right: Operand, blocks: &mut [Block]) {
     let stored = if right.column_stride == 1 { right } else { right.transposed() };
     let steps = blocks.len() - stored.columns.div_ceil(SIDE);
-    let rest = [stored.rows.saturating_sub(SIDE), stored.columns, stored.row_stride];
-    let upcoming = &mut Upcoming::only(Region::new(
-        stored.data.as_ptr().wrapping_add(SIDE * stored.row_stride),
-        rest,
-        steps.max(1),
-    ));
+    let second_strip = stored.data.as_ptr().wrapping_add(SIDE * stored.row_stride);
+    let later_rows = stored.rows.saturating_sub(SIDE);
+    let region = PrefetchRegion::new(second_strip, later_rows, stored.columns, stored.row_stride, steps.max(1));
+    let prefetcher = &mut Prefetcher::read_only(region);
     if right.column_stride != 1 {
-        return by_terms(blocks, stored.rows, upcoming, |term| run(stored, term));
+        return pack_by_terms(blocks, stored.rows, prefetcher, |term| matrix_row(stored, term));
     }
     for (strip, first) in blocks.chunks_exact_mut(right.columns.div_ceil(SIDE)).zip((0..right.rows).step_by(SIDE)) {
         let source = right.rows(first, SIDE);
-        by_rows(strip, source.rows, upcoming, |row| run(source, row));
-        unit.flip(strip, source.rows);
+        pack_by_rows(strip, source.rows, prefetcher, |row| matrix_row(source, row));
+        backend.transpose_blocks(strip, source.rows);
     }
 }
 
-/// A row of a row-major matrix.
+/// Returns one row of a row-major matrix.
 #[inline(always)]
-fn run<'a>(source: Matrix<'a, bf16>, row: usize) -> &'a [bf16] {
+fn matrix_row<'a>(source: Matrix<'a, bf16>, row: usize) -> &'a [bf16] {
     &source.data[row * source.row_stride..][..source.columns]
 }

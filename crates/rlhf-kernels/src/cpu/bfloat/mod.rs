@@ -1,7 +1,7 @@
-//! Products and attention in bfloat16, with sums in float32, on instructions that multiply pairs of terms at once.
+//! GEMM and attention on the CPU's bfloat16 dot-product instructions (AMX and AVX512-BF16), with float32 accumulation.
 //!
-//! Both operands are first laid out in [blocks](block). One [`Unit`](unit::Unit) multiplies them, and adds the terms in
-//! their order. So a result depends neither on the rows beside it nor on which operand is on the left.
+//! Both operands are first packed into [blocks](block). A [`Bf16Backend`] multiplies them, and adds the terms in order.
+//! So a result depends neither on the other rows nor on which operand is on the left.
 
 #[cfg(target_arch = "x86_64")]
 mod amx;
@@ -9,12 +9,12 @@ pub mod attention;
 pub mod attention_backward;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+mod backend;
 mod block;
+mod epilogue;
 pub mod gemm;
-mod results;
+mod prefetch;
+mod softmax;
 mod software;
-mod unit;
-mod upcoming;
-mod weights;
 
-pub use unit::Unit;
+pub use backend::Unit;

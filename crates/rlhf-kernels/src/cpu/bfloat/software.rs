@@ -1,16 +1,19 @@
-//! The blocks' arithmetic in plain Rust. It is slow, and lets any machine test all that is built on it.
+//! Multiplies blocks in plain Rust. This backend is slow, and exists so that any CPU can test the code that is built on
+//! the blocks.
 
 use half::bf16;
 
-use super::block::{Block, HALF, Line, SIDE, Sums};
-use super::upcoming::Upcoming;
+use super::block::{Accumulators, Block, HALF, Line, SIDE};
+use super::prefetch::Prefetcher;
 use crate::cpu::element::{Element, convert};
 
-pub fn multiply(left: &[Block], right: &[Block], sums: Sums, upcoming: &mut Upcoming) {
+pub fn multiply(left: &[Block], right: &[Block], sums: Accumulators, prefetcher: &mut Prefetcher) {
     let terms = |word: u32| bytemuck::cast::<u32, [bf16; 2]>(word).map(Element::widen);
-    left.iter().for_each(|_| upcoming.step());
-    for row in 0..sums.wanted[0] {
-        for (column, sum) in sums.data[row * sums.stride..][..sums.wanted[1]].iter_mut().enumerate() {
+    for _ in left {
+        prefetcher.step();
+    }
+    for row in 0..sums.rows {
+        for (column, sum) in sums.data[row * sums.stride..][..sums.columns].iter_mut().enumerate() {
             if !sums.resume {
                 *sum = 0.0;
             }
@@ -18,7 +21,7 @@ pub fn multiply(left: &[Block], right: &[Block], sums: Sums, upcoming: &mut Upco
                 for (&pair, line) in left[row].iter().zip(&right[column / HALF * HALF..]) {
                     let a = terms(pair);
                     let b = terms(line[column % HALF]);
-                    // The order of `vdpbf16ps`. Each product is exact.
+                    // This is the order in which `vdpbf16ps` adds. Each product is exact in float32.
                     *sum = *sum + a[1] * b[1] + a[0] * b[0];
                 }
             }
@@ -26,7 +29,8 @@ pub fn multiply(left: &[Block], right: &[Block], sums: Sums, upcoming: &mut Upco
     }
 }
 
-/// Inline, or the values would be kept in memory for its sake where another unit rounds them.
+/// This must be inlined. Otherwise callers would keep the values in memory for its sake, even when another backend
+/// rounds them.
 #[inline(always)]
 pub fn round(values: &[f32; SIDE]) -> Line {
     let mut rounded = [bf16::ZERO; SIDE];

@@ -1,21 +1,22 @@
-//! From a row of attention's scores to its weights, in whole chunks of [`SIDE`] so that padding changes no bit.
+//! Helpers that turn a row of attention scores into weights. They work on whole chunks of [`SIDE`] scores, so that
+//! padding changes no bit of the result.
 
 use std::ops::Range;
 
 use pulp::Simd;
 
+use super::backend::Unit;
 use super::block::{Block, HALF, SIDE};
-use super::unit::Unit;
 
-/// The scores of the chunks that `visible` touches.
+/// Expands `visible` to whole chunks.
 #[inline(always)]
 pub fn whole_chunks(visible: &Range<usize>) -> Range<usize> {
     if visible.is_empty() { 0..0 } else { visible.start / SIDE * SIDE..visible.end.next_multiple_of(SIDE) }
 }
 
-/// Sets the scores outside `visible` to -∞ in the chunks that it touches, and gives the range of their scores.
+/// Sets the scores outside `visible` to -∞, within the chunks that it touches. Returns the range of those chunks.
 #[inline(always)]
-pub fn hide_outside(scores: &mut [f32], visible: Range<usize>) -> Range<usize> {
+pub fn mask_outside(scores: &mut [f32], visible: Range<usize>) -> Range<usize> {
     if visible.is_empty() {
         return 0..0;
     }
@@ -47,10 +48,10 @@ pub fn vectors_mut<S: Simd>(aligned: &mut [f32]) -> &mut [S::f32s] {
     bytemuck::cast_slice_mut(aligned)
 }
 
-/// 2ˣ to 4 parts in a million, for an `x` that is not large. Below -90 it gives 0.
+/// Computes 2ˣ with a relative error of 4 parts in a million. `x` must not be large. Returns 0 for `x` below -90.
 #[inline(always)]
 pub fn exp2<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
-    // Adding this rounds to a whole number, and leaves that number's biased exponent in the low bits.
+    // Adding this constant rounds to an integer, and leaves that integer's biased exponent in the low bits.
     let rounder = simd.splat_f32s(12_582_912.0 + 127.0);
     let rounded = simd.add_f32s(x, rounder);
     let fraction = simd.sub_f32s(x, simd.sub_f32s(rounded, rounder));
@@ -63,10 +64,11 @@ pub fn exp2<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     simd.select_f32s(is_tiny, simd.splat_f32s(0.0), simd.mul_f32s(series, simd.transmute_f32s_u32s(power)))
 }
 
-/// Makes `values[present]`, which is whole chunks, and zeros around it, one row of a strip of blocks by rows.
+/// Rounds `values` to bfloat16, and stores them as one row of a strip that is packed by rows. Chunks outside
+/// `chunks_range` are stored as zeros.
 #[inline(always)]
-pub fn round_into(unit: Unit, strip: &mut [Block], row: usize, values: &[f32], present: &Range<usize>) {
+pub fn round_into(backend: Unit, strip: &mut [Block], row: usize, values: &[f32], chunks_range: &Range<usize>) {
     for (index, (block, values)) in strip.iter_mut().zip(values.as_chunks().0).enumerate() {
-        block[row % SIDE] = if present.contains(&(index * SIDE)) { unit.round(values) } else { [0; HALF] };
+        block[row % SIDE] = if chunks_range.contains(&(index * SIDE)) { backend.round(values) } else { [0; HALF] };
     }
 }

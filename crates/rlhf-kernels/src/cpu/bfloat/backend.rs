@@ -1,18 +1,19 @@
-//! Which instructions multiply the blocks.
+//! Selects the instructions that multiply bfloat16 blocks: AMX, AVX512-BF16, or a model of them in software.
 
 use std::marker::PhantomData;
 
 use half::bf16;
 
-use super::block::{Block, HALF, Line, SIDE, Sums};
+use super::block::{Accumulators, Block, HALF, Line, SIDE};
+use super::prefetch::Prefetcher;
 use super::software;
-use super::upcoming::Upcoming;
 #[cfg(target_arch = "x86_64")]
 use super::{amx, avx512};
 use crate::cpu::tile::Matrix;
 
-/// One that this machine can run.
+/// A bfloat16 backend that this CPU supports.
 #[derive(Clone, Copy, Debug, PartialEq)]
+// RENAME: Bf16Backend
 pub struct Unit(Kind);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -25,17 +26,21 @@ enum Kind {
 }
 
 impl Unit {
+    /// Returns every backend that this CPU supports, fastest first.
     pub fn all() -> Vec<Self> {
-        let kinds = [
-            #[cfg(target_arch = "x86_64")]
-            (Kind::Amx, avx512::is_present() && amx::is_usable()),
-            #[cfg(target_arch = "x86_64")]
-            (Kind::Avx512, avx512::is_present()),
-            (Kind::Software, true),
-        ];
-        kinds.into_iter().filter_map(|(kind, is_present)| is_present.then_some(Self(kind))).collect()
+        let mut backends = Vec::new();
+        #[cfg(target_arch = "x86_64")]
+        if avx512::is_present() {
+            if amx::is_usable() {
+                backends.push(Self(Kind::Amx));
+            }
+            backends.push(Self(Kind::Avx512));
+        }
+        backends.push(Self(Kind::Software));
+        backends
     }
 
+    /// Whether this backend is faster than the float32 GEMM.
     pub fn beats_float32(self) -> bool {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
@@ -56,7 +61,8 @@ impl Unit {
         }
     }
 
-    /// The bytes of blocks that a task keeps at hand: over half of the L2 cache of the processors that have this unit.
+    /// The bytes of packed blocks that a task keeps in cache. This is over half of the L2 cache of the CPUs that have
+    /// this backend.
     pub(super) fn cached_bytes(self) -> usize {
         match self.0 {
             #[cfg(target_arch = "x86_64")]
@@ -73,41 +79,43 @@ impl Unit {
         }
     }
 
-    /// A thread may have one at a time, so a task must not call rayon while it does.
+    /// Prepares this thread to multiply. A thread may have only one [`Multiplier`] at a time, so a task must not call
+    /// rayon while it holds one.
     pub(super) fn start(self) -> Multiplier {
         #[cfg(target_arch = "x86_64")]
         if self.0 == Kind::Amx {
-            // SAFETY: `all` found AMX usable.
+            // SAFETY: `all` returns this backend only if AMX is usable.
             unsafe { amx::configure() };
         }
-        Multiplier { unit: self, this_thread: PhantomData }
+        Multiplier { backend: self, not_send: PhantomData }
     }
 
-    /// To bfloat16, two to a word.
+    /// Rounds 32 floats to bfloat16, two to a word.
     #[inline(always)]
     pub(super) fn round(self, values: &[f32; SIDE]) -> Line {
         match self.0 {
             Kind::Software => software::round(values),
             #[cfg(target_arch = "x86_64")]
-            // SAFETY: `all` found AVX512-BF16 for both other kinds.
+            // SAFETY: `all` returns the other two backends only if the CPU has AVX512-BF16.
             _ => unsafe { avx512::round(values) },
         }
     }
 
-    /// Transposes in place the square of words whose rows are every `step`th of `lines`.
+    /// Transposes a 16 by 16 matrix of words in place. Its rows are `lines[0]`, `lines[step]`, `lines[2 × step]` and so
+    /// on.
     #[inline(always)]
     pub(super) fn transpose(self, lines: &mut [Line], step: usize) {
         match self.0 {
             Kind::Software => software::transpose(lines, step),
             #[cfg(target_arch = "x86_64")]
-            // SAFETY: as in `round`.
+            // SAFETY: `all` returns the other two backends only if the CPU has AVX512-BF16.
             _ => unsafe { avx512::transpose(lines, step) },
         }
     }
 
-    /// Turns the blocks of an operand of so many `rows` from by rows to by terms, or back.
+    /// Converts blocks from the layout by rows to the layout by terms, or back. `rows` is the operand's number of rows.
     #[inline(always)]
-    pub(super) fn flip(self, blocks: &mut [Block], rows: usize) {
+    pub(super) fn transpose_blocks(self, blocks: &mut [Block], rows: usize) {
         for block in blocks {
             self.transpose(block, 1);
             if rows > HALF {
@@ -117,49 +125,60 @@ impl Unit {
     }
 }
 
-/// A unit that is ready on this thread.
+/// A backend that has been set up on this thread.
 pub struct Multiplier {
-    pub unit: Unit,
-    this_thread: PhantomData<*const ()>,
+    pub backend: Unit,
+    not_send: PhantomData<*const ()>,
 }
 
 impl Multiplier {
-    /// `sums = left × right`, of blocks by rows and blocks by terms.
+    /// Computes `sums = left × right`, where `left` is packed by rows and `right` by terms.
     #[inline(always)]
-    pub fn multiply(&self, left: &[Block], right: &[Block], sums: Sums, upcoming: &mut Upcoming) {
-        assert!(left.len() == right.len() && sums.have_room());
-        match self.unit.0 {
+    pub fn multiply(&self, left: &[Block], right: &[Block], sums: Accumulators, prefetcher: &mut Prefetcher) {
+        assert!(left.len() == right.len() && sums.is_large_enough());
+        match self.backend.0 {
             #[cfg(target_arch = "x86_64")]
             // SAFETY: `start` configured this thread's tiles, and the assertion covers the sums.
             Kind::Amx => unsafe {
                 let row_bytes = size_of::<Line>();
                 let block_bytes = size_of::<Block>();
-                amx::multiply(amx::Left { start: left.as_ptr().cast(), row_bytes, block_bytes }, right, sums, upcoming);
+                amx::multiply(
+                    amx::Left { start: left.as_ptr().cast(), row_bytes, block_bytes },
+                    right,
+                    sums,
+                    prefetcher,
+                );
             },
             #[cfg(target_arch = "x86_64")]
-            // SAFETY: `all` found the instructions.
-            Kind::Avx512 => unsafe { avx512::multiply(left, right, sums, upcoming) },
-            Kind::Software => software::multiply(left, right, sums, upcoming),
+            // SAFETY: `all` returns this backend only if the CPU has AVX512-BF16.
+            Kind::Avx512 => unsafe { avx512::multiply(left, right, sums, prefetcher) },
+            Kind::Software => software::multiply(left, right, sums, prefetcher),
         }
     }
 
-    /// Whether it can multiply `strip [rows, terms]` where that lies, and as fast as if it were laid out.
+    /// Whether this backend can multiply `strip` (`[rows, terms]`) without packing it, and just as fast.
     #[inline(always)]
     pub fn reads_in_place(&self, strip: Matrix<bf16>) -> bool {
         let is_whole = strip.rows == SIDE && strip.columns.is_multiple_of(SIDE) && strip.column_stride == 1;
         let is_aligned =
             (strip.data.as_ptr().addr() | (strip.row_stride * size_of::<bf16>())).is_multiple_of(size_of::<Line>());
-        self.unit.loads_with_strides() && is_whole && is_aligned
+        self.backend.loads_with_strides() && is_whole && is_aligned
     }
 
-    /// As [`multiply`](Self::multiply), for a strip that it [reads in place](Self::reads_in_place).
+    /// Like [`multiply`](Self::multiply), for an unpacked strip that [`reads_in_place`](Self::reads_in_place) accepts.
     #[inline(always)]
     #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
-    pub fn multiply_in_place(&self, left: Matrix<bf16>, right: &[Block], sums: Sums, upcoming: &mut Upcoming) {
-        assert!(self.reads_in_place(left) && left.columns == right.len() * SIDE && sums.have_room());
+    pub fn multiply_in_place(
+        &self,
+        left: Matrix<bf16>,
+        right: &[Block],
+        sums: Accumulators,
+        prefetcher: &mut Prefetcher,
+    ) {
+        assert!(self.reads_in_place(left) && left.columns == right.len() * SIDE && sums.is_large_enough());
         assert!(left.data.len() >= (SIDE - 1) * left.row_stride + left.columns);
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: the unit is AMX, `start` configured this thread's tiles, and the assertions cover all memory.
+        // SAFETY: the backend is AMX, `start` configured this thread's tiles, and the assertions cover all memory.
         unsafe {
             let row_bytes = left.row_stride * size_of::<bf16>();
             let block_bytes = size_of::<Line>();
@@ -167,7 +186,7 @@ impl Multiplier {
                 amx::Left { start: left.data.as_ptr().cast(), row_bytes, block_bytes },
                 right,
                 sums,
-                upcoming,
+                prefetcher,
             );
         }
     }
@@ -176,8 +195,8 @@ impl Multiplier {
 impl Drop for Multiplier {
     fn drop(&mut self) {
         #[cfg(target_arch = "x86_64")]
-        if self.unit.0 == Kind::Amx {
-            // SAFETY: as in `start`.
+        if self.backend.0 == Kind::Amx {
+            // SAFETY: `all` returns this backend only if AMX is usable.
             unsafe { amx::release() };
         }
     }
