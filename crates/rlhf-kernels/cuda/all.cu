@@ -1,4 +1,4 @@
-// Every kernel, as one module. src/cuda/ launches them, in files of the same names.
+// Compiles every kernel into one module. The files of src/cuda/ with the same names launch them.
 
 #include "attention_backward.cuh"
 #include "attention_forward.cuh"

@@ -1,77 +1,86 @@
-// Decoding's attention over the paged cache, with long contexts split (split-K).
+// Paged attention for decoding. Long contexts are split among blocks (split-K, as in flash-decoding).
 //
-// A block is one warp, which streams one *split* of one sequence's pages. `join_splits` then weighs the splits' results
-// together. On tensor cores, the query heads that share a key head are the rows of one product, so the cache is read
-// once.
+// A block is one warp, which streams one *split* of one sequence's pages. `join_splits` then combines the splits'
+// results. On tensor cores, the query heads that share a KV head are the rows of one product, so the KV cache is read
+// only once.
 #pragma once
 
 #include "attention_tiles.cuh"
 #include "decode.cuh"
 
 static_assert(STEP == PAGE && WARP == PAGE);
-// Of query heads in a block, and of pages in a split.
-constexpr uint32_t GROUP_ROWS = 16, FEWEST_PAGES = 4;
+// The query heads in one block.
+constexpr uint32_t GROUP_ROWS = 16;
+constexpr uint32_t MIN_PAGES_PER_SPLIT = 4;
 
-// The keys that a row sees, and how their pages are divided.
-struct Seen {
-    uint32_t first, end, pages_in_each;
+// The positions `first..end` that a row attends to, and how their pages are divided into splits.
+struct VisibleKeys {
+    uint32_t first;
+    uint32_t end;
+    uint32_t pages_per_split;
 
-    DEVICE uint32_t splits() const { return ((end - 1) / PAGE - first / PAGE) / pages_in_each + 1; }
-    // Those of this block's split.
-    DEVICE uint32_t first_page() const { return first / PAGE + blockIdx.y * pages_in_each; }
-    DEVICE uint32_t pages() const { return min(pages_in_each, (end - 1) / PAGE + 1 - first_page()); }
+    DEVICE uint32_t splits() const { return ((end - 1) / PAGE - first / PAGE) / pages_per_split + 1; }
+    // These describe this block's split.
+    DEVICE uint32_t first_page() const { return first / PAGE + blockIdx.y * pages_per_split; }
+    DEVICE uint32_t pages() const { return min(pages_per_split, (end - 1) / PAGE + 1 - first_page()); }
     DEVICE bool has(uint32_t step, uint32_t key) const {
         return (first_page() + step) * PAGE + key - first < end - first;
     }
 };
 
 struct Splits {
-    // [rows, query heads, most, size], and [rows, query heads, most].
-    float *outputs, *log_sum_exp;
-    uint32_t most, query_heads, key_heads;
+    // [rows, query heads, max_splits, size]
+    float* outputs;
+    // [rows, query heads, max_splits]
+    float* log_sum_exp;
+    uint32_t max_splits;
+    uint32_t query_heads;
+    uint32_t key_heads;
     float scale;
     uint64_t window;
 
-    DEVICE Seen seen_from(uint32_t position) const {
+    DEVICE VisibleKeys visible_keys(uint32_t position) const {
         uint32_t first = position + 1 - min(uint32_t(window), position + 1);
-        return {first, position + 1, max(FEWEST_PAGES, (position / PAGE - first / PAGE) / most + 1)};
+        return {first, position + 1, max(MIN_PAGES_PER_SPLIT, (position / PAGE - first / PAGE) / max_splits + 1)};
     }
 };
 
-// The grid is [rows × key heads × tiles of a group, most splits].
+// The grid is `[rows × key heads × tiles of a GQA group, max_splits]`.
 template <int SIZE>
 DEVICE void attend_split(const uint16_t* queries, Batch batch, Splits splits) {
-    uint32_t group = splits.query_heads / splits.key_heads, tiles = (group + GROUP_ROWS - 1) / GROUP_ROWS;
-    uint32_t row = blockIdx.x / tiles / splits.key_heads, key_head = blockIdx.x / tiles % splits.key_heads;
-    Seen seen = splits.seen_from(batch.positions[row]);
-    if (batch.starts[row] == PADDING || blockIdx.y >= seen.splits()) return;
+    uint32_t group = splits.query_heads / splits.key_heads;
+    uint32_t tiles = (group + GROUP_ROWS - 1) / GROUP_ROWS;
+    uint32_t row = blockIdx.x / tiles / splits.key_heads;
+    uint32_t key_head = blockIdx.x / tiles % splits.key_heads;
+    VisibleKeys visible = splits.visible_keys(batch.positions[row]);
+    if (batch.starts[row] == PADDING || blockIdx.y >= visible.splits()) return;
 
     size_t first_head = size_t(row) * splits.query_heads + key_head * group;
     uint32_t first_member = blockIdx.x % tiles * GROUP_ROWS;
     Operand<SIZE> query = load_tile(Head<SIZE>{queries + first_head * SIZE, 1, 0, group}, first_member);
-    const uint32_t* pages = batch.pages + batch.starts[row] + seen.first_page();
+    const uint32_t* pages = batch.pages + batch.starts[row] + visible.first_page();
     using Stage = KeysAndValues<SIZE, WARP>;
     auto fetch = [&](Stage& stage, uint32_t step) {
         size_t start = size_t(pages[step]) * PAGE * splits.key_heads * SIZE;
-        uint32_t keys = min(PAGE, seen.end - (seen.first_page() + step) * PAGE);
+        uint32_t keys = min(PAGE, visible.end - (visible.first_page() + step) * PAGE);
         auto page = [&](void* table) { return Head<SIZE>{(uint16_t*)table + start, splits.key_heads, key_head, keys}; };
         stage.key.template fetch<SIZE <= 128>(page(batch.cache[0]), 0);
         stage.value.template fetch<SIZE <= 128>(page(batch.cache[1]), 0);
     };
-    Softmax<SIZE> softmax;
-    stream<Stage>(seen.pages(), fetch, [&](auto& stage, uint32_t step) {
-        softmax.take_in(query, stage, splits.scale, [&](int, uint32_t key) { return seen.has(step, key); });
+    OnlineSoftmax<SIZE> softmax;
+    stream<Stage>(visible.pages(), fetch, [&](auto& stage, uint32_t step) {
+        softmax.add_step(query, stage, splits.scale, [&](int, uint32_t key) { return visible.has(step, key); });
     });
 
     UNROLL for (int half = 0; half < 2; half++) {
         float log_sum = softmax.finish(half);
-        uint32_t member = first_member + own_row(half);
+        uint32_t member = first_member + lane_row(half);
         if (member >= group) continue;
-        size_t split = (first_head + member) * splits.most + blockIdx.y;
-        if (own_column() == 0) splits.log_sum_exp[split] = log_sum;
+        size_t split = (first_head + member) * splits.max_splits + blockIdx.y;
+        if (lane_column() == 0) splits.log_sum_exp[split] = log_sum;
         UNROLL for (int n = 0; n < SIZE / 8; n++) {
             const float* sums = softmax.sums.at[n] + 2 * half;
-            *(float2*)(splits.outputs + split * SIZE + 8 * n + own_column()) = {sums[0], sums[1]};
+            *(float2*)(splits.outputs + split * SIZE + 8 * n + lane_column()) = {sums[0], sums[1]};
         }
     }
 }
@@ -85,48 +94,52 @@ SPLIT_FOR(64)
 SPLIT_FOR(128)
 SPLIT_FOR(256)
 
-// The chunks of a head that a lane can add up.
+// The most chunks of a head's output that one lane accumulates.
 constexpr uint32_t CHUNKS_IN_LANE = 4;
 
-// For any size and precision, without tensor cores. A lane scores one key of each page, and adds up some columns of all
-// its values. The grid is [rows × query heads, most splits].
+// Handles any head size and precision, without tensor cores. A lane scores one key of each page, and accumulates some
+// columns of all the page's values. The grid is `[rows × query heads, max_splits]`.
 KERNEL __launch_bounds__(WARP) attend_split_any(Buffer queries, Batch batch, Splits splits, uint32_t size) {
-    uint32_t row = blockIdx.x / splits.query_heads, lane = threadIdx.x;
+    uint32_t row = blockIdx.x / splits.query_heads;
+    uint32_t lane = threadIdx.x;
     uint32_t key_head = blockIdx.x % splits.query_heads / (splits.query_heads / splits.key_heads);
-    Seen seen = splits.seen_from(batch.positions[row]);
-    if (batch.starts[row] == PADDING || blockIdx.y >= seen.splits()) return;
+    VisibleKeys visible = splits.visible_keys(batch.positions[row]);
+    if (batch.starts[row] == PADDING || blockIdx.y >= visible.splits()) return;
 
-    Buffer keys = {batch.cache[0], queries.is_bf16}, values = {batch.cache[1], queries.is_bf16};
+    Buffer keys = {batch.cache[0], queries.is_bf16};
+    Buffer values = {batch.cache[1], queries.is_bf16};
     __shared__ float weights[PAGE];
-    float largest = -INFINITY, total = 0;
+    float largest = -INFINITY;
+    float total = 0;
     Chunk sums[CHUNKS_IN_LANE] = {};
-    for (uint32_t step = 0; step < seen.pages(); step++) {
-        size_t page = batch.pages[batch.starts[row] + seen.first_page() + step];
+    for (uint32_t step = 0; step < visible.pages(); step++) {
+        size_t page = batch.pages[batch.starts[row] + visible.first_page() + step];
         auto offset = [&](uint32_t key) { return ((page * PAGE + key) * splits.key_heads + key_head) * size; };
         float score = 0;
-        for (uint32_t column = 0; column < size && seen.has(step, lane); column += CHUNK) {
+        for (uint32_t column = 0; column < size && visible.has(step, lane); column += CHUNK) {
             Chunk query = load(queries, size_t(blockIdx.x) * size + column, size - column);
-            score += own_dot(query, load(keys, offset(lane) + column, size - column));
+            score += local_dot(query, load(keys, offset(lane) + column, size - column));
         }
-        score = seen.has(step, lane) ? score * splits.scale : -INFINITY;
-        float larger = fmaxf(largest, warp_max(score)), factor = expf(largest - larger);
+        score = visible.has(step, lane) ? score * splits.scale : -INFINITY;
+        float new_max = fmaxf(largest, warp_max(score));
+        float factor = expf(largest - new_max);
         __syncthreads();
-        weights[lane] = expf(score - larger);
+        weights[lane] = expf(score - new_max);
         __syncthreads();
-        largest = larger;
+        largest = new_max;
         total = total * factor + weights[lane];
         UNROLL for (uint32_t at = 0; at < CHUNKS_IN_LANE; at++) {
             uint32_t column = (at * WARP + lane) * CHUNK;
             EACH(i) sums[at].at[i] *= factor;
             for (uint32_t key = 0; key < PAGE && column < size; key++) {
-                if (!seen.has(step, key)) continue;
+                if (!visible.has(step, key)) continue;
                 Chunk value = load(values, offset(key) + column, size - column);
                 EACH(i) sums[at].at[i] += weights[key] * value.at[i];
             }
         }
     }
 
-    size_t split = size_t(blockIdx.x) * splits.most + blockIdx.y;
+    size_t split = size_t(blockIdx.x) * splits.max_splits + blockIdx.y;
     total = warp_sum(total);
     if (lane == 0) splits.log_sum_exp[split] = largest + logf(total);
     UNROLL for (uint32_t at = 0; at < CHUNKS_IN_LANE; at++) {
@@ -136,15 +149,17 @@ KERNEL __launch_bounds__(WARP) attend_split_any(Buffer queries, Batch batch, Spl
     }
 }
 
-// `out` is [rows × query heads, size]. A sink is one more split, with no values.
+// Combines the splits into `out`, which is `[rows × query heads, size]`. A sink counts as one more split, with no
+// values.
 KERNEL join_splits(Buffer out, Batch batch, Splits splits, const float* sinks, uint32_t rows, uint32_t size) {
-    Place p = own_place(size);
+    ChunkIndex p = thread_chunk(size);
     uint32_t row = p.row / splits.query_heads;
     if (row >= rows || batch.starts[row] == PADDING) return;
-    uint32_t count = splits.seen_from(batch.positions[row]).splits();
-    size_t first = size_t(p.row) * splits.most;
+    uint32_t count = splits.visible_keys(batch.positions[row]).splits();
+    size_t first = size_t(p.row) * splits.max_splits;
 
-    float sink = sinks ? sinks[p.row % splits.query_heads] : -INFINITY, largest = sink;
+    float sink = sinks ? sinks[p.row % splits.query_heads] : -INFINITY;
+    float largest = sink;
     for (uint32_t at = 0; at < count; at++) largest = fmaxf(largest, splits.log_sum_exp[first + at]);
     float total = __expf(sink - largest);
     Chunk sum = {};

@@ -1,30 +1,32 @@
-// The short causal convolution, over a tree of prefixes. A weight is [channels, taps], and a state
-// [taps - 1, channels].
+// The short causal depthwise convolution of recurrent layers, over a prefix tree. The weight is `[channels, taps]`. A
+// state holds a sequence's last inputs, as `[taps - 1, channels]`.
 #pragma once
 
 #include "decode.cuh"
 
-// What comes before a row is another row, a state with this mark, or nothing.
-constexpr uint32_t STATE = 1u << 31, NOTHING = UINT32_MAX;
+// A row's predecessor is another row, a stored state (marked with the flag `STATE`), or `NOTHING`.
+constexpr uint32_t STATE = 1u << 31;
+constexpr uint32_t NOTHING = UINT32_MAX;
 
 struct Convolution {
     Buffer x;
     const float* weight;
-    uint32_t channels, taps;
+    uint32_t channels;
+    uint32_t taps;
 
-    DEVICE Chunk weights(Place p, uint32_t tap) const {
+    DEVICE Chunk weights(ChunkIndex p, uint32_t tap) const {
         Chunk chunk;
         EACH(i) chunk.at[i] = i < p.count ? weight[(p.column + i) * taps + tap] : 0;
         return chunk;
     }
 
-    DEVICE size_t in_state(Place p, uint32_t state, uint32_t at) const {
+    DEVICE size_t in_state(ChunkIndex p, uint32_t state, uint32_t at) const {
         return (size_t(state) * (taps - 1) + at) * channels + p.column;
     }
 
-    // The input that lies so far before `row`.
+    // Loads the input that is `distance` tokens before `row`.
     template <class Before>
-    DEVICE Chunk earlier(Place p, uint32_t row, uint32_t distance, Buffer states, Before before) const {
+    DEVICE Chunk earlier(ChunkIndex p, uint32_t row, uint32_t distance, Buffer states, Before before) const {
         for (; distance > 0; distance--) {
             row = before(row);
             if (row == NOTHING) return {};
@@ -33,12 +35,14 @@ struct Convolution {
         return load(x, size_t(row) * channels + p.column, p.count);
     }
 
-    // The state `to` may be the one that the row starts from.
+    // Computes one chunk of the output, and saves the new state in slot `to`. That may be the slot that the row starts
+    // from.
     template <class Before>
-    DEVICE void apply(Buffer out, Place p, Buffer states, uint32_t to, Before before) const {
+    DEVICE void apply(Buffer out, ChunkIndex p, Buffer states, uint32_t to, Before before) const {
         Chunk sum = {};
         for (uint32_t tap = 0; tap < taps; tap++) {
-            Chunk input = earlier(p, p.row, taps - 1 - tap, states, before), factor = weights(p, tap);
+            Chunk input = earlier(p, p.row, taps - 1 - tap, states, before);
+            Chunk factor = weights(p, tap);
             EACH(i) sum.at[i] += factor.at[i] * input.at[i];
             if (tap > 0 && to != NOTHING) store(states, in_state(p, to, tap - 1), p.count, input);
         }
@@ -46,45 +50,52 @@ struct Convolution {
     }
 };
 
-// For each row, what comes `before` it, and the state that is kept `after` it.
-KERNEL convolve(Buffer out, Convolution of, Buffer states, const uint32_t* before, const uint32_t* after,
+// `before` gives each row's predecessor, and `after` gives the slot in which to save the state after it.
+KERNEL convolve(Buffer out, Convolution convolution, Buffer states, const uint32_t* before, const uint32_t* after,
                 uint32_t rows) {
-    Place p = own_place(of.channels);
-    if (p.row < rows) of.apply(out, p, states, after[p.row], [&](uint32_t row) { return before[row]; });
+    ChunkIndex p = thread_chunk(convolution.channels);
+    if (p.row < rows) convolution.apply(out, p, states, after[p.row], [&](uint32_t row) { return before[row]; });
 }
 
-KERNEL convolve_step(Buffer out, Convolution of, Batch batch, uint32_t rows) {
-    Place p = own_place(of.channels);
+// The convolution for one decode step, which updates each row's state in place.
+KERNEL convolve_step(Buffer out, Convolution convolution, Batch batch, uint32_t rows) {
+    ChunkIndex p = thread_chunk(convolution.channels);
     if (p.row >= rows || batch.starts[p.row] == PADDING) return;
     uint32_t state = batch.starts[p.row];
-    of.apply(out, p, {batch.cache[0], false}, state, [&](uint32_t) { return STATE | state; });
+    convolution.apply(out, p, {batch.cache[0], false}, state, [&](uint32_t) { return STATE | state; });
 }
 
-// Row `r` is read by `readers[starts[r]..starts[r + 1]]`, each of which is a row and a tap.
-KERNEL convolve_backward(Buffer d_x, Buffer d, Convolution of, const uint32_t* starts, const uint32_t* readers,
+// Computes the input's gradient. Input row `r` is read by `readers[starts[r]..starts[r + 1]]`, each of which is a pair
+// of an output row and a tap.
+KERNEL convolve_backward(Buffer d_x, Buffer d, Convolution convolution, const uint32_t* starts, const uint32_t* readers,
                          uint32_t rows) {
-    Place p = own_place(of.channels);
+    ChunkIndex p = thread_chunk(convolution.channels);
     if (p.row >= rows) return;
     Chunk sum = {};
     for (uint32_t at = starts[p.row]; at < starts[p.row + 1]; at++) {
-        Chunk term = load(d, size_t(readers[2 * at]) * of.channels + p.column, p.count);
-        Chunk factor = of.weights(p, readers[2 * at + 1]);
+        Chunk term = load(d, size_t(readers[2 * at]) * convolution.channels + p.column, p.count);
+        Chunk factor = convolution.weights(p, readers[2 * at + 1]);
         EACH(i) sum.at[i] += factor.at[i] * term.at[i];
     }
     store(d_x, p.offset, p.count, sum);
 }
 
-// Each `strip` rows' share of the weight's gradient, [strips, channels, taps]. The grid has a row for each tap of each.
-KERNEL convolve_weight_backward(float* sums, Buffer d, Convolution of, const uint32_t* before, uint32_t strip,
+// Computes a partial gradient of the weight for each run of `strip` rows, as `[strips, channels, taps]`. The grid has
+// one row for each tap of each strip.
+KERNEL convolve_weight_backward(float* sums, Buffer d, Convolution convolution, const uint32_t* before, uint32_t strip,
                                 uint32_t rows) {
-    Place p = own_place(of.channels);
-    uint32_t own = p.row / of.taps, tap = p.row % of.taps;
-    if (own * strip >= rows) return;
+    ChunkIndex p = thread_chunk(convolution.channels);
+    uint32_t strip_index = p.row / convolution.taps;
+    uint32_t tap = p.row % convolution.taps;
+    if (strip_index * strip >= rows) return;
     Chunk sum = {};
-    for (uint32_t row = own * strip; row < min((own + 1) * strip, rows); row++) {
-        Chunk input = of.earlier(p, row, of.taps - 1 - tap, {}, [&](uint32_t at) { return before[at]; });
-        Chunk term = load(d, size_t(row) * of.channels + p.column, p.count);
+    for (uint32_t row = strip_index * strip; row < min((strip_index + 1) * strip, rows); row++) {
+        Chunk input =
+            convolution.earlier(p, row, convolution.taps - 1 - tap, {}, [&](uint32_t at) { return before[at]; });
+        Chunk term = load(d, size_t(row) * convolution.channels + p.column, p.count);
         EACH(i) sum.at[i] += input.at[i] * term.at[i];
     }
-    EACH(i) if (i < p.count) sums[(size_t(own) * of.channels + p.column + i) * of.taps + tap] = sum.at[i];
+    EACH(i) if (i < p.count) {
+        sums[(size_t(strip_index) * convolution.channels + p.column + i) * convolution.taps + tap] = sum.at[i];
+    }
 }

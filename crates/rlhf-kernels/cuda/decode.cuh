@@ -1,28 +1,35 @@
-// The kernels of a decoding step that read its batch. All that changes between steps is there, the cache's addresses
-// too, so a graph of them serves every step.
+// The kernels of a decode step that read its batch. The batch holds everything that changes between steps, including
+// the KV cache's addresses, so one CUDA graph serves every step.
 #pragma once
 
 #include "reduce.cuh"
 #include "sample.cuh"
 
 constexpr uint32_t PAGE = 32;
-// In `tokens`, marks the row whose last draw is meant. In `starts`, a row that only pads the batch.
-constexpr uint32_t DRAWN = 1u << 31, PADDING = UINT32_MAX;
+// In `Batch::tokens`, this flag means the token that the previous step sampled for the row in the other bits.
+constexpr uint32_t SAMPLED_FLAG = 1u << 31;
+// In `Batch::starts`, this marks a row that only pads the batch.
+constexpr uint32_t PADDING = UINT32_MAX;
 
 struct Batch {
-    // [rows]. A row's pages are `pages[starts[row]..]`. In a recurrent layer, `starts[row]` is its state.
-    const uint32_t *tokens, *positions, *starts, *pages;
-    // One layer's keys and values, each [slots, key heads × size]; or its states.
+    // [rows]
+    const uint32_t* tokens;
+    const uint32_t* positions;
+    // A row's page table is `pages[starts[row]..]`. In a recurrent layer, `starts[row]` is the row's state slot.
+    const uint32_t* starts;
+    const uint32_t* pages;
+    // One layer's keys and values, each [slots, key heads × size]. In a recurrent layer, its tables of states.
     void* const* cache;
 };
 
-// `table` has so many tokens from the `first` on. `learned` is the table of positions, if the model has one.
+// Looks up each row's embedding. `table` holds `vocabulary` tokens starting at `first`, which under tensor parallelism
+// is this rank's partition. `learned` is the table of position embeddings, if the model has one.
 KERNEL embed(Buffer x, Buffer table, uint32_t first, uint32_t vocabulary, Buffer learned, uint32_t context, Batch batch,
-             const Sampled* drawn, uint32_t rows, uint32_t width) {
-    Place p = own_place(width);
+             const SampledToken* sampled, uint32_t rows, uint32_t width) {
+    ChunkIndex p = thread_chunk(width);
     if (p.row >= rows) return;
     uint32_t token = batch.tokens[p.row];
-    if (token & DRAWN) token = uint32_t(drawn[token - DRAWN].token);
+    if (token & SAMPLED_FLAG) token = uint32_t(sampled[token - SAMPLED_FLAG].token);
     Chunk sum = {};
     if (token - first < vocabulary) sum = load(table, size_t(token - first) * width + p.column, p.count);
     size_t position = min(batch.positions[p.row], context - 1);
@@ -30,33 +37,40 @@ KERNEL embed(Buffer x, Buffer table, uint32_t first, uint32_t vocabulary, Buffer
     store(x, p.offset, p.count, sum);
 }
 
-// The queries, the keys or the values.
+// The output of the query, key or value projection, with its bias and the weight of its per-head norm.
 struct Projected {
-    // [rows, heads × size], with `stride` from row to row.
+    // [rows, heads × size], with the row stride `stride`.
     Buffer x;
-    uint64_t stride, heads;
-    const float *bias, *norm_weight;
+    uint64_t stride;
+    uint64_t heads;
+    const float* bias;
+    const float* norm_weight;
 };
 
 struct Angles {
-    // [rows, half], which is 0 where nothing is rotated.
-    const float *cos, *sin;
+    // Each is [rows, half]. `half` is 0 if the layer has no rotary embedding.
+    const float* cos;
+    const float* sin;
     uint64_t half;
 };
 
-// A warp for each head of each row. It rounds wherever the separate kernels of a pass would.
+// Applies the bias, the per-head norm and the rotary embedding. Writes the queries to `query`, and the keys and values
+// to the KV cache. Each head of each row gets one warp. It rounds at the same points as the separate kernels that a
+// packed batch uses.
 KERNEL cache_qkv(Buffer query, Projected queries, Projected keys, Projected values, float epsilon, float gain,
                  Angles angles, Batch batch, uint32_t rows, uint32_t size) {
     uint32_t warp = (blockIdx.x * blockDim.x + threadIdx.x) / WARP;
     uint32_t all_heads = queries.heads + keys.heads + values.heads;
-    uint32_t row = warp / all_heads, head = warp % all_heads;
+    uint32_t row = warp / all_heads;
+    uint32_t head = warp % all_heads;
     if (row >= rows || batch.starts[row] == PADDING) return;
+    // `kind` is 0 for a query, 1 for a key and 2 for a value.
     uint32_t kind = head < queries.heads ? 0 : head < queries.heads + keys.heads ? 1 : 2;
     Projected from = kind == 0 ? queries : kind == 1 ? keys : values;
     if (kind > 0) head = (head - queries.heads) % keys.heads;
 
     auto biased = [&](uint32_t column) {
-        float x = get(from.x, row * from.stride + head * size + column);
+        float x = load_scalar(from.x, row * from.stride + head * size + column);
         return from.bias ? rounded(query, x + from.bias[head * size + column]) : x;
     };
     float factor = 0;
@@ -71,7 +85,8 @@ KERNEL cache_qkv(Buffer query, Projected queries, Projected keys, Projected valu
         return rounded(query, biased(column) * factor * (from.norm_weight[column] + gain));
     };
 
-    uint32_t position = batch.positions[row], half = angles.half;
+    uint32_t position = batch.positions[row];
+    uint32_t half = angles.half;
     size_t place = kind == 0 ? row : size_t(batch.pages[batch.starts[row] + position / PAGE]) * PAGE + position % PAGE;
     Buffer to = {kind == 0 ? query.data : batch.cache[kind - 1], query.is_bf16};
     for (uint32_t column = threadIdx.x % WARP; column < size; column += WARP) {

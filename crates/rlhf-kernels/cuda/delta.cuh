@@ -1,20 +1,21 @@
-// The gated delta rule's inputs, and its decoding step. Terms are as in src/recurrent.rs. delta_chunks.cuh has the
-// form for whole sequences.
+// The inputs of the gated delta rule, and its decode step. The notation is that of src/recurrent.rs. The chunked form
+// for whole sequences is in delta_chunks.cuh.
 //
-// A *line* is 16 lanes that hold a vector of up to 128 elements in registers. Lines past the end of their work repeat
-// the last, and store nothing.
+// A *line* is 16 lanes that together hold a vector of up to 128 elements in registers. Lines past the end of the work
+// repeat the last line's computation, and store nothing.
 #pragma once
 
 #include "convolution.cuh"
 
 constexpr uint32_t LINE = 16;
 
-DEVICE uint32_t own_line() { return (blockIdx.y * blockDim.x + threadIdx.x) / LINE; }
-DEVICE uint32_t own_first() { return threadIdx.x % LINE * CHUNK; }
+// The index of this thread's line, and the first element that this thread holds within it.
+DEVICE uint32_t line_index() { return (blockIdx.y * blockDim.x + threadIdx.x) / LINE; }
+DEVICE uint32_t line_offset() { return threadIdx.x % LINE * CHUNK; }
 
-// This lane's share of `size` elements.
+// Loads this lane's part of a vector of `size` elements.
 DEVICE Chunk load_line(Buffer x, size_t offset, uint32_t size) {
-    return own_first() < size ? load(x, offset + own_first(), size - own_first()) : Chunk{};
+    return line_offset() < size ? load(x, offset + line_offset(), size - line_offset()) : Chunk{};
 }
 
 DEVICE float line_sum(float value) {
@@ -22,20 +23,23 @@ DEVICE float line_sum(float value) {
     return value;
 }
 
-DEVICE float line_dot(const Chunk& a, const Chunk& b) { return line_sum(own_dot(a, b)); }
-DEVICE float to_unit(const Chunk& x) { return rsqrtf(line_dot(x, x) + 1e-6f); }
+DEVICE float line_dot(const Chunk& a, const Chunk& b) { return line_sum(local_dot(a, b)); }
+DEVICE float inverse_norm(const Chunk& x) { return rsqrtf(line_dot(x, x) + 1e-6f); }
 
-// `line = decay × line + factor × term`
+// Computes `line = decay × line + factor × term`.
 DEVICE void update(Chunk& line, float decay, float factor, const Chunk& term) {
     EACH(i) line.at[i] = decay * line.at[i] + factor * term.at[i];
 }
 
 struct DeltaHeads {
-    uint32_t key, value, key_size, value_size;
+    uint32_t key;
+    uint32_t value;
+    uint32_t key_size;
+    uint32_t value_size;
 
     DEVICE float scale() const { return rsqrtf(key_size); }
     DEVICE size_t width() const { return 2 * key * key_size + value * value_size; }
-    // In `qkv`, for a value head.
+    // These three return offsets into `qkv`, for the value head `head`.
     DEVICE size_t query_at(uint32_t row, uint32_t head) const {
         return row * width() + head / (value / key) * key_size;
     }
@@ -49,54 +53,67 @@ struct DeltaHeads {
     DEVICE Chunk load_column(const float* states, uint32_t state, uint32_t head, uint32_t column) const {
         Chunk line = {};
         if (state == NOTHING) return line;
-        const float* own = states + state_at(state, head) + own_first() * value_size + column;
-        EACH(i) if (own_first() + i < key_size) line.at[i] = own[i * value_size];
+        const float* own = states + state_at(state, head) + line_offset() * value_size + column;
+        EACH(i) if (line_offset() + i < key_size) line.at[i] = own[i * value_size];
         return line;
     }
 
     DEVICE void store_column(float* states, uint32_t state, uint32_t head, const Chunk& line) const {
-        if (state == NOTHING || own_line() >= value_size) return;
-        float* own = states + state_at(state, head) + own_first() * value_size + own_line();
-        EACH(i) if (own_first() + i < key_size) own[i * value_size] = line.at[i];
+        if (state == NOTHING || line_index() >= value_size) return;
+        float* own = states + state_at(state, head) + line_offset() * value_size + line_index();
+        EACH(i) if (line_offset() + i < key_size) own[i * value_size] = line.at[i];
     }
 };
 
-// What a value head takes of one token. The query and key are unit vectors once they are multiplied by their factors.
+// One token's input to one value head. The query and the key are L2-normalised once they are multiplied by their
+// factors.
 struct Token {
-    Chunk query, key;
-    float query_factor, key_factor, decay, log_decay, slope, strength;
+    Chunk query;
+    Chunk key;
+    float query_factor;
+    float key_factor;
+    float decay;
+    float log_decay;
+    float slope;
+    float strength;
 };
 
 struct DeltaInput {
-    Buffer qkv, interval, strength;
-    const float *log_rate, *interval_bias;
+    Buffer qkv;
+    Buffer interval;
+    Buffer strength;
+    const float* log_rate;
+    const float* interval_bias;
 
     DEVICE Token at(DeltaHeads heads, uint32_t row, uint32_t head) const {
         Chunk query = load_line(qkv, heads.query_at(row, head), heads.key_size);
         Chunk key = load_line(qkv, heads.key_at(row, head), heads.key_size);
         size_t gate = size_t(row) * heads.value + head;
-        float length = get(interval, gate) + interval_bias[head], rate = expf(log_rate[head]);
+        float length = load_scalar(interval, gate) + interval_bias[head];
+        float rate = expf(log_rate[head]);
         float log_decay = -rate * (fmaxf(length, 0) + log1pf(expf(-fabsf(length))));
-        return {query, key, to_unit(query), to_unit(key), expf(log_decay), log_decay, -rate * sigmoid(length),
-                sigmoid(get(strength, gate))};
+        return {query, key, inverse_norm(query), inverse_norm(key), expf(log_decay), log_decay, -rate * sigmoid(length),
+                sigmoid(load_scalar(strength, gate))};
     }
 };
 
-// One token for each row of the batch. The columns of a head's state do not meet, so each is a line. The grid is
-// [rows × value heads, tiles of lines].
+// Advances each row of a decode batch by one token. The columns of a head's state are independent, so each gets one
+// line. The grid is `[rows × value heads, tiles of lines]`.
 KERNEL delta_rule_step(Buffer out, DeltaInput input, DeltaHeads heads, Batch batch) {
-    uint32_t row = blockIdx.x / heads.value, head = blockIdx.x % heads.value, state = batch.starts[row];
+    uint32_t row = blockIdx.x / heads.value;
+    uint32_t head = blockIdx.x % heads.value;
+    uint32_t state = batch.starts[row];
     if (state == PADDING) return;
     float* states = (float*)batch.cache[1];
-    bool is_real = own_line() < heads.value_size;
-    Chunk line = heads.load_column(states, is_real ? state : NOTHING, head, own_line());
+    bool is_real = line_index() < heads.value_size;
+    Chunk line = heads.load_column(states, is_real ? state : NOTHING, head, line_index());
 
     Token token = input.at(heads, row, head);
-    float value = get(input.qkv, heads.value_at(row, head) + min(own_line(), heads.value_size - 1));
+    float value = load_scalar(input.qkv, heads.value_at(row, head) + min(line_index(), heads.value_size - 1));
     float error = value - token.decay * token.key_factor * line_dot(line, token.key);
     update(line, token.decay, token.strength * error * token.key_factor, token.key);
     float output = heads.scale() * token.query_factor * line_dot(line, token.query);
 
-    if (is_real && own_first() == 0) put(out, heads.output_at(row, head) + own_line(), output);
+    if (is_real && line_offset() == 0) store_scalar(out, heads.output_at(row, head) + line_index(), output);
     heads.store_column(states, state, head, line);
 }

@@ -1,36 +1,40 @@
-// The delta rule's backward pass, in the terms of delta_chunks.cuh. With dO the output's gradient, and dS' that of the
-// state after a chunk:
+// The backward pass of the chunked delta rule, in the notation of delta_chunks.cuh. dO is the gradient of the output,
+// and dS' is the gradient of the state after a chunk:
 //
 //     dV = inverseᵀ × (scoresᵀ dO + Γ[last, :] β K dS')
 //     dS = γ[last] dS' + Qᵀ γ dO - Kᵀ γ dV
 //
-// Only these follow the tree. Once they are known, the chunks are independent. With M = lower (Γ ⊙ dO Eᵀ) β and
-// N = -strictly lower (Γ ⊙ dV Eᵀ) β:
+// Only these two have to follow the tree. Once they are known, the chunks are independent. With
+// `M = lower (Γ ⊙ dO Eᵀ) β` and `N = -strictly lower (Γ ⊙ dV Eᵀ) β`:
 //
 //     dQ = γ dO Sᵀ + M K
 //     dK = Γ[last, :] β E dS'ᵀ - γ dV Sᵀ + (N + Nᵀ) K + Mᵀ Q
 //
-// A token's log decay has a gradient from each path that crosses it: from the state before the chunk or an earlier token,
-// to this token, a later one or the state after. Those terms are added up as they are. Taking them as differences of
-// running sums would be cheaper, but under a strong decay would leave little but rounding errors.
+// A token's log decay gets a gradient from each path that crosses the token. A path starts at the state before the
+// chunk or at an earlier token, and ends at this token, a later one or the state after the chunk. These terms are
+// summed directly. Differences of running sums would be cheaper, but under a strong decay they would be mostly rounding
+// error.
 #pragma once
 
 #include "delta_chunks.cuh"
 
-// All are float32.
+// The workspace of the backward pass.
 struct DeltaWork {
-    // [tokens, value heads × value size]
-    float *errors, *d_values;
-    // The scan's table; and [runs, state], the gradient of the state before each.
-    float *states, *d_states;
-    // [tokens, value heads, 2, key size]: of the unit query and key.
-    float* d_units;
-    // [tokens, value heads, KEY_TILES]: each tile's share of the log decay's gradient.
+    // Each is [tokens, value heads × value size].
+    float* errors;
+    float* d_values;
+    // The scan's table of states.
+    float* states;
+    // [runs, state size]: the gradient of the state before each run.
+    float* d_states;
+    // [tokens, value heads, 2, key size]: the gradients of the normalised query and key.
+    float* d_normalized;
+    // [tokens, value heads, KEY_TILES]: each tile's partial gradient of the log decay.
     float* d_log_decays;
     const uint32_t* children;
 };
 
-// A tile of dS': the sum over the runs that go on from this one.
+// Returns one tile of dS', which is the sum over this run's children.
 template <class T>
 DEVICE Square d_next_state(const HeadChunk<T>& chunk, DeltaWork work, uint32_t row, uint32_t column) {
     Square sum = {};
@@ -40,8 +44,8 @@ DEVICE Square d_next_state(const HeadChunk<T>& chunk, DeltaWork work, uint32_t r
     return sum;
 }
 
-// dV and dS over one level, on the grid of `delta_chunks`. A thread reads only the dS that it, or an earlier launch,
-// has written.
+// Computes dV and dS over one level of the tree, on the same grid as `delta_chunks`. A thread reads only those elements
+// of dS that it wrote itself, or that an earlier launch wrote.
 template <class T>
 DEVICE void delta_values_backward(T* d, DeltaWork work, Prepared prepared, T* qkv, DeltaHeads heads,
                                   const uint32_t* branches) {
@@ -53,7 +57,8 @@ DEVICE void delta_values_backward(T* d, DeltaWork work, Prepared prepared, T* qk
         const ChunkGates& gates = chunk.load_gates();
         Matrix<T> d_output = chunk.rows_of(d, heads.value_size).from(0, columns);
 
-        Square d_state[KEY_TILES] = {}, d_error = {};
+        Square d_state[KEY_TILES] = {};
+        Square d_error = {};
         UNROLL for (uint32_t tile = 0; tile < KEY_TILES; tile++) {
             if (tile * TILE >= heads.key_size) break;
             d_state[tile] = d_next_state(chunk, work, tile * TILE, columns);
@@ -62,7 +67,8 @@ DEVICE void delta_values_backward(T* d, DeltaWork work, Prepared prepared, T* qk
             multiplier.add(d_error, keys, d_after, heads.key_size - tile * TILE);
             d_state[tile] = scaled_rows(d_state[tile], [&](uint32_t) { return gates.decay[TILE - 1]; });
         }
-        d_error = scaled_rows(d_error, [&](uint32_t row) { return gates.into_next_state[row] * gates.key_factor[row]; });
+        d_error =
+            scaled_rows(d_error, [&](uint32_t row) { return gates.into_next_state[row] * gates.key_factor[row]; });
         Staged staged_d_output = multiplier.right(d_output);
         multiplier.add(d_error, multiplier.left(chunk.scores()).t(), staged_d_output, chunk.tokens());
 
@@ -89,7 +95,8 @@ DEVICE void delta_values_backward(T* d, DeltaWork work, Prepared prepared, T* qk
     }
 }
 
-DEVICE Square times(Square a, const Square& b) {
+// The elementwise product.
+DEVICE Square hadamard(Square a, const Square& b) {
     UNROLL for (int at = 0; at < TILE / 2; at++) a.at[at / 4][at % 4] *= b.at[at / 4][at % 4];
     return a;
 }
@@ -98,18 +105,21 @@ DEVICE void store_row_sums(float (&sums)[TILE], const Square& square) {
     UNROLL for (int half = 0; half < 2; half++) {
         float sum = 0;
         UNROLL for (int at = 0; at < TILE / 4; at++) sum += square.at[at / 2][2 * half + at % 2];
-        sum = along_row(sum, [](float a, float b) { return a + b; });
-        if (own_column() == 0) sums[own_row(half)] = sum;
+        sum = row_reduce(sum, [](float a, float b) { return a + b; });
+        if (lane_column() == 0) sums[lane_row(half)] = sum;
     }
 }
 
 // The terms of the log decays' gradients that involve the states before and after a chunk.
 struct StatePaths {
-    // From the state before to each token, from each token to the state after, and from one state to the other.
-    float into_token[TILE], out_of_token[TILE], across;
+    // These are the paths from the initial state to each token, from each token to the final state, and from the
+    // initial state to the final one.
+    float into_token[TILE];
+    float out_of_token[TILE];
+    float across;
 };
 
-// One tile of the key size, in one chunk.
+// The backward pass for one tile of the key dimension, in one chunk.
 template <class T>
 struct KeyTileBackward {
     const HeadChunk<T>& chunk;
@@ -126,14 +136,14 @@ struct KeyTileBackward {
     DEVICE Matrix<T> queries() const { return chunk.queries().from(0, first); }
     DEVICE Matrix<T> keys() const { return chunk.keys().from(0, first); }
 
-    DEVICE Square unit_queries() const {
+    DEVICE Square normalized_queries() const {
         return scaled_rows(queries().read(), [&](uint32_t row) { return gates.query_factor[row]; });
     }
-    DEVICE Square unit_keys() const {
+    DEVICE Square normalized_keys() const {
         return scaled_rows(keys().read(), [&](uint32_t row) { return gates.key_factor[row]; });
     }
 
-    // The parts of dQ and dK that come through the states.
+    // Computes the parts of dQ and dK that flow through the states.
     DEVICE void through_states(Square& d_query, Square& d_key, StatePaths& paths) const {
         Square d_key_after = {};
         float across = 0;
@@ -146,7 +156,7 @@ struct KeyTileBackward {
 
             Square d_state = d_next_state(chunk, work, first, column);
             Staged d_after = multiplier.right(d_state).t();
-            Square overlap = times(d_state, state.read());
+            Square overlap = hadamard(d_state, state.read());
             UNROLL for (int at = 0; at < TILE / 2; at++) across += overlap.at[at / 4][at % 4];
             multiplier.add(d_key_after, multiplier.left(errors().from(0, column)), d_after, terms);
         }
@@ -156,15 +166,15 @@ struct KeyTileBackward {
 
         across = block_sum(across) * gates.decay[TILE - 1];
         if (threadIdx.x == 0) paths.across = across;
-        Square into_token = times(unit_queries(), d_query);
-        Square own_keys = unit_keys();
-        into_token += times(own_keys, d_key);
+        Square into_token = hadamard(normalized_queries(), d_query);
+        Square own_keys = normalized_keys();
+        into_token += hadamard(own_keys, d_key);
         store_row_sums(paths.into_token, into_token);
-        store_row_sums(paths.out_of_token, times(own_keys, d_key_after));
+        store_row_sums(paths.out_of_token, hadamard(own_keys, d_key_after));
         d_key += d_key_after;
     }
 
-    // lower (Γ ⊙ `left` Eᵀ) β
+    // Computes `lower (Γ ⊙ left Eᵀ) β`.
     template <class Left>
     DEVICE Square against_errors(Left left, bool with_diagonal) const {
         Square sums = {};
@@ -175,7 +185,7 @@ struct KeyTileBackward {
         return scaled(sums, [&](uint32_t row, uint32_t column) { return gates.lower(row, column, with_diagonal); });
     }
 
-    // This tile's share of `vectors` Kᵀ, with both as unit vectors.
+    // Computes this tile's part of `vectors × Kᵀ`, with both sides normalised.
     DEVICE Square against_keys(Matrix<T> vectors, const float* factors) const {
         Square sums = {};
         Staged right = multiplier.right(keys()).t();
@@ -207,32 +217,33 @@ struct KeyTileBackward {
 
     DEVICE void run() const {
         __shared__ StatePaths paths;
-        Square d_query = {}, d_key = {};
+        Square d_query = {};
+        Square d_key = {};
         through_states(d_query, d_key, paths);
         uint32_t size = chunk.heads.key_size;
-        Matrix<float> d_units = chunk.rows_of(work.d_units, 2 * size);
-        Matrix<float> d_queries = {d_units.data, d_units.stride, d_units.rows, size};
+        Matrix<float> d_normalized = chunk.rows_of(work.d_normalized, 2 * size);
+        Matrix<float> d_queries = {d_normalized.data, d_normalized.stride, d_normalized.rows, size};
 
         Square m = against_errors(d_output(), true);
         Staged staged_m = multiplier.left(m);
-        multiplier.add(d_query, staged_m, multiplier.right(unit_keys()), chunk.tokens());
+        multiplier.add(d_query, staged_m, multiplier.right(normalized_keys()), chunk.tokens());
         d_queries.from(0, first).write(scaled_rows(d_query, [&](uint32_t) { return chunk.heads.scale(); }));
-        multiplier.add(d_key, staged_m.t(), multiplier.right(unit_queries()), chunk.tokens());
-        Square between = times(m, against_keys(queries(), gates.query_factor));
+        multiplier.add(d_key, staged_m.t(), multiplier.right(normalized_queries()), chunk.tokens());
+        Square between = hadamard(m, against_keys(queries(), gates.query_factor));
 
         Square n = scaled_rows(against_errors(d_values(), false), [](uint32_t) { return -1.f; });
         Staged staged_n = multiplier.left(n);
-        Staged staged_keys = multiplier.right(unit_keys());
+        Staged staged_keys = multiplier.right(normalized_keys());
         multiplier.add(d_key, staged_n, staged_keys, chunk.tokens());
         multiplier.add(d_key, staged_n.t(), staged_keys, chunk.tokens());
-        d_units.from(0, size + first).write(d_key);
-        between += times(n, against_keys(keys(), gates.key_factor));
+        d_normalized.from(0, size + first).write(d_key);
+        between += hadamard(n, against_keys(keys(), gates.key_factor));
 
         store_d_log_decays(between, paths);
     }
 };
 
-// dQ, dK and the log decays' gradients. The grid is [runs × value heads, tiles of the key size].
+// Computes dQ, dK and the gradients of the log decays. The grid is `[runs × value heads, tiles of the key size]`.
 template <class T>
 DEVICE void delta_keys_backward(T* d, DeltaWork work, Prepared prepared, T* qkv, DeltaHeads heads) {
     HeadChunk<T> chunk = {prepared, heads, qkv, prepared.runs[blockIdx.x / heads.value], blockIdx.x % heads.value};
@@ -253,35 +264,46 @@ DEVICE void delta_keys_backward(T* d, DeltaWork work, Prepared prepared, T* qkv,
 DELTA_BACKWARD_FOR(bf16, uint16_t)
 DELTA_BACKWARD_FOR(f32, float)
 
-// A line for each value head; the grid is [tokens, tiles of lines]. `d_gates` is [3, tokens, value heads]: of the
-// interval and the strength, and the term of the rate's.
+// Computes the gates' gradients, and copies dV into `d_qkv`. Each value head gets one line, and the grid is
+// `[tokens, tiles of lines]`. `d_gates` is `[3, tokens, value heads]`: the gradients of the interval and of the
+// strength, and each token's contribution to the gradient of `log_rate`.
 KERNEL delta_gates_backward(float* d_gates, Buffer d_qkv, DeltaWork work, DeltaInput input, DeltaHeads heads) {
-    uint32_t row = blockIdx.x, head = min(own_line(), heads.value - 1), size = heads.value_size;
+    uint32_t row = blockIdx.x;
+    uint32_t head = min(line_index(), heads.value - 1);
+    uint32_t size = heads.value_size;
     Token token = input.at(heads, row, head);
     Chunk d_value = load_line({work.d_values, false}, heads.output_at(row, head), size);
     float d_strength = line_dot(d_value, load_line({work.errors, false}, heads.output_at(row, head), size));
-    if (head != own_line() || own_first() >= size) return;
-    store(d_qkv, heads.value_at(row, head) + own_first(), size - own_first(), d_value);
-    if (own_first() > 0) return;
+    if (head != line_index() || line_offset() >= size) return;
+    store(d_qkv, heads.value_at(row, head) + line_offset(), size - line_offset(), d_value);
+    if (line_offset() > 0) return;
 
-    size_t gate = size_t(row) * heads.value + head, gates = size_t(gridDim.x) * heads.value;
+    size_t gate = size_t(row) * heads.value + head;
+    size_t gates = size_t(gridDim.x) * heads.value;
     float d_log_decay = 0;
-    for (uint32_t tile = 0; tile * TILE < heads.key_size; tile++) d_log_decay += work.d_log_decays[gate * KEY_TILES + tile];
+    for (uint32_t tile = 0; tile * TILE < heads.key_size; tile++) {
+        d_log_decay += work.d_log_decays[gate * KEY_TILES + tile];
+    }
     d_gates[gate] = d_log_decay * token.slope;
     d_gates[gates + gate] = d_strength * (1 - token.strength);
     d_gates[2 * gates + gate] = d_log_decay * token.log_decay;
 }
 
-// A line for each query head and each key head; the grid is [tokens, tiles of lines].
+// Backpropagates through the L2 normalisation of the queries and keys. Each query head and each key head gets one line,
+// and the grid is `[tokens, tiles of lines]`.
 KERNEL delta_units_backward(Buffer d_qkv, DeltaWork work, DeltaInput input, DeltaHeads heads) {
-    uint32_t own = min(own_line(), 2 * heads.key - 1), group = heads.value / heads.key, size = heads.key_size;
+    uint32_t own = min(line_index(), 2 * heads.key - 1);
+    uint32_t group = heads.value / heads.key;
+    uint32_t size = heads.key_size;
     size_t offset = blockIdx.x * heads.width() + own * size;
-    Chunk x = load_line(input.qkv, offset, size), d = {};
+    Chunk x = load_line(input.qkv, offset, size);
+    Chunk d = {};
     for (uint32_t head = own % heads.key * group; head < (own % heads.key + 1) * group; head++) {
         size_t unit = (size_t(blockIdx.x) * heads.value + head) * 2 + own / heads.key;
-        d += load_line({work.d_units, false}, unit * size, size);
+        d += load_line({work.d_normalized, false}, unit * size, size);
     }
-    float factor = to_unit(x), along = line_dot(d, x) * factor * factor;
+    float factor = inverse_norm(x);
+    float along = line_dot(d, x) * factor * factor;
     update(d, factor, -along * factor, x);
-    if (own == own_line() && own_first() < size) store(d_qkv, offset + own_first(), size - own_first(), d);
+    if (own == line_index() && line_offset() < size) store(d_qkv, offset + line_offset(), size - line_offset(), d);
 }

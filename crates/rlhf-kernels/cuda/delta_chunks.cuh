@@ -1,54 +1,69 @@
-// The gated delta rule over whole sequences, in chunks of up to 64 tokens, as matrix products. A chunk is a run of
-// src/layout/scan.rs.
+// The chunked form of the gated delta rule, which processes whole sequences with GEMMs. A chunk has up to 64 tokens,
+// and is one run of the scan in src/layout/scan.rs.
 //
-// Within a chunk, Q and K are the unit queries (times the head's scale) and keys, β is the strength, γ is the decay
-// since the chunk's start, and Γ[i, j] = γ[i] / γ[j]. From the state S before it:
+// Within a chunk, Q and K are the L2-normalised queries (times the head's scale) and keys, β is the strength, γ is the
+// cumulative decay since the chunk's start, and `Γ[i, j] = γ[i] / γ[j]`. Given the state S before the chunk:
 //
 //     inverse = (I + strictly lower (Γ ⊙ K Kᵀ) β)⁻¹
 //     scores  = lower (Γ ⊙ Q Kᵀ) β
-//     E       = inverse × (V - γ K S)                 each value, less what the state recalls for its key
+//     E       = inverse × (V - γ K S)                 each value minus the state's prediction of it
 //     output  = γ Q S + scores × E
 //     next S  = γ[last] S + Kᵀ (Γ[last, :] β E)
 //
-// The first two need no state, so all chunks compute them in parallel. The rest follows each branch in order.
+// `inverse` and `scores` do not depend on the state, so all chunks compute them in parallel. The rest runs along each
+// branch of the prefix tree in order.
 #pragma once
 
 #include "delta.cuh"
 #include "squares.cuh"
 
-// Of the rows of a state, which has at most 128.
+// The number of tiles in the rows of a state, which has at most 128 rows.
 constexpr uint32_t KEY_TILES = LINE * CHUNK / TILE;
 
-struct Run {
-    // Its rows; its states, or NOTHING; and where its children are listed.
-    uint32_t first, end, from, to, first_child, end_child;
+struct ScanRun {
+    // The run's rows are `first..end`.
+    uint32_t first;
+    uint32_t end;
+    // The slots of the states before and after the run, or NOTHING.
+    uint32_t from;
+    uint32_t to;
+    // The range of the run's children in `DeltaWork::children`.
+    uint32_t first_child;
+    uint32_t end_child;
 };
 
-// Of one token and value head.
+// The gates of one token and one value head.
 struct TokenGates {
-    // log γ. It can reach thousands, where float32 would lose the small differences that Γ is made of.
+    // This is log γ. It can reach thousands, where float32 would lose the small differences that Γ is made of.
     double log_decay;
-    // The first two make the query and the key unit vectors, and the first includes the head's scale.
-    float query_factor, key_factor, strength, unused;
+    // These two factors L2-normalise the query and the key. `query_factor` also includes the head's scale.
+    float query_factor;
+    float key_factor;
+    float strength;
+    float unused;
 };
 
-// What `delta_prepare` leaves for the other kernels.
+// The values that `delta_prepare` computes for the other kernels.
 struct Prepared {
     // [tokens, value heads]
     TokenGates* gates;
-    // Each [tokens, value heads, 64].
-    float *inverse, *scores;
-    const Run* runs;
+    // Each is [tokens, value heads, 64].
+    float* inverse;
+    float* scores;
+    const ScanRun* runs;
 };
 
-// A chunk's gates in shared memory. Rows past its end have factors of 0, and decay no further.
+// A chunk's gates in shared memory. Rows past the chunk's end have factors of 0, and no further decay.
 struct ChunkGates {
     double log_decay[TILE];
-    float query_factor[TILE], key_factor[TILE], strength[TILE];
-    // γ, and Γ[last, :] β.
-    float decay[TILE], into_next_state[TILE];
+    float query_factor[TILE];
+    float key_factor[TILE];
+    float strength[TILE];
+    // `decay` is γ, and `into_next_state` is `Γ[last, :] β`.
+    float decay[TILE];
+    float into_next_state[TILE];
 
-    // Γ[row, column] β[column] below the diagonal, and on it if that is asked for; 0 elsewhere.
+    // Returns `Γ[row, column] β[column]` below the diagonal, and on it if `with_diagonal` is set. Returns 0 elsewhere.
     DEVICE float lower(uint32_t row, uint32_t column, bool with_diagonal) const {
         float exponent = log_decay[row] - log_decay[column];
         return __expf(column < row + with_diagonal ? exponent : -INFINITY) * strength[column];
@@ -61,7 +76,7 @@ struct HeadChunk {
     Prepared prepared;
     DeltaHeads heads;
     T* qkv;
-    Run run;
+    ScanRun run;
     uint32_t head;
 
     DEVICE uint32_t tokens() const { return run.end - run.first; }
@@ -74,7 +89,7 @@ struct HeadChunk {
     DEVICE Matrix<T> keys() const { return within_qkv(heads.key_at(run.first, head), heads.key_size); }
     DEVICE Matrix<T> values() const { return within_qkv(heads.value_at(run.first, head), heads.value_size); }
 
-    // Of a tensor that is [tokens, value heads, size].
+    // Returns this chunk's rows of a `[tokens, value heads, size]` tensor.
     template <class Element>
     DEVICE Matrix<Element> rows_of(Element* all, uint32_t size) const {
         return {all + gate_at(0) * size, size_t(heads.value) * size, tokens(), size};
@@ -82,16 +97,17 @@ struct HeadChunk {
     DEVICE Matrix<float> inverse() const { return rows_of(prepared.inverse, TILE); }
     DEVICE Matrix<float> scores() const { return rows_of(prepared.scores, TILE); }
 
-    // From a table of states. NOTHING reads as zeros, and is not written.
+    // Returns this head's state in slot `index` of a table. NOTHING reads as zeros, and ignores writes.
     DEVICE Matrix<float> state(float* table, uint32_t index) const {
         if (index == NOTHING) return {table, 0, 0, 0};
         return {table + heads.state_at(index, head), heads.value_size, heads.key_size, heads.value_size};
     }
 
-    // Every thread of the block calls it.
+    // Copies the chunk's gates to shared memory. Every thread of the block must call this.
     DEVICE const ChunkGates& load_gates() const {
         __shared__ ChunkGates shared;
-        __syncthreads();  // The last chunk's have been read, and in `delta_prepare` this one's have been written.
+        // Wait until the previous chunk's gates have been read and, in `delta_prepare`, this chunk's have been written.
+        __syncthreads();
         if (uint32_t row = threadIdx.x; row < TILE) {
             double last = prepared.gates[gate_at(tokens() - 1)].log_decay;
             TokenGates own = row < tokens() ? prepared.gates[gate_at(row)] : TokenGates{last, 0, 0, 0, 0};
@@ -107,7 +123,7 @@ struct HeadChunk {
     }
 };
 
-// The norms and gates of each token, once, with a line for each.
+// Computes and stores each token's norms and gates, with one line for each token.
 template <class T>
 DEVICE void store_gates(const HeadChunk<T>& chunk, DeltaInput input) {
     __shared__ float log_decays[TILE];
@@ -115,7 +131,7 @@ DEVICE void store_gates(const HeadChunk<T>& chunk, DeltaInput input) {
     for (uint32_t first = 0; first < chunk.tokens(); first += TILE_THREADS / LINE) {
         uint32_t row = first + threadIdx.x / LINE;
         Token token = input.at(chunk.heads, min(chunk.run.first + row, chunk.run.end - 1), chunk.head);
-        if (row >= chunk.tokens() || own_first() > 0) continue;
+        if (row >= chunk.tokens() || line_offset() > 0) continue;
         gates[chunk.gate_at(row)] = {0, token.query_factor * chunk.heads.scale(), token.key_factor, token.strength, 0};
         log_decays[row] = token.log_decay;
     }
@@ -126,9 +142,9 @@ DEVICE void store_gates(const HeadChunk<T>& chunk, DeltaInput input) {
     gates[chunk.gate_at(threadIdx.x)].log_decay = sum;
 }
 
-// `to = (I + lower)⁻¹` by forward substitution in float32, with a thread for each column.
-DEVICE void store_inverse(Matrix<float> to, const Square& lower, SharedSquare (&room)[2]) {
-    Staged staged = Multiplier<false>{room}.left(lower);
+// Computes `to = (I + lower)⁻¹` by forward substitution in float32, with one thread for each column.
+DEVICE void store_inverse(Matrix<float> to, const Square& lower, SharedSquare (&shared_squares)[2]) {
+    Staged staged = Multiplier<false>{shared_squares}.left(lower);
     __syncthreads();
     if (threadIdx.x >= TILE) return;
     float column[TILE];
@@ -142,16 +158,17 @@ DEVICE void store_inverse(Matrix<float> to, const Square& lower, SharedSquare (&
     }
 }
 
-// The grid is [runs × value heads].
+// Computes the gates, `inverse` and `scores` of one chunk. The grid is `[runs × value heads]`.
 template <class T>
 DEVICE void delta_prepare(Prepared prepared, DeltaInput input, DeltaHeads heads) {
-    Run run = prepared.runs[blockIdx.x / heads.value];
+    ScanRun run = prepared.runs[blockIdx.x / heads.value];
     HeadChunk<T> chunk = {prepared, heads, (T*)input.qkv.data, run, blockIdx.x % heads.value};
     store_gates(chunk, input);
     const ChunkGates& gates = chunk.load_gates();
 
     auto multiplier = multiplier_for<T>();
-    Square key_key = {}, query_key = {};
+    Square key_key = {};
+    Square query_key = {};
     for (uint32_t first = 0; first < heads.key_size; first += TILE) {
         Staged keys = multiplier.right(chunk.keys().from(0, first));
         Staged queries = multiplier.left(chunk.queries().from(0, first));
@@ -167,8 +184,9 @@ DEVICE void delta_prepare(Prepared prepared, DeltaInput input, DeltaHeads heads)
     store_inverse(chunk.inverse(), lower, multiplier.sides);
 }
 
-// One level of the tree. A branch is its first run, and the end of its runs. The columns of a state do not meet, so the
-// grid is [branches × value heads, tiles of columns]. It fills in `out`, or else `errors`, which is E.
+// Runs the recurrence over one level of the tree. Each branch is given as the range of its runs. The columns of a state
+// are independent, so the grid is `[branches × value heads, tiles of columns]`. It writes `out`, or if that is null it
+// writes E to `errors`.
 template <class T>
 DEVICE void delta_chunks(T* out, float* errors, float* states, Prepared prepared, T* qkv, DeltaHeads heads,
                          const uint32_t* branches) {
@@ -184,16 +202,18 @@ DEVICE void delta_chunks(T* out, float* errors, float* states, Prepared prepared
     for (uint32_t run = branch[0]; run < branch[1]; run++) {
         chunk.run = prepared.runs[run];
         const ChunkGates& gates = chunk.load_gates();
-        Square recalled = {}, output = {};
+        Square predicted = {};
+        Square output = {};
         UNROLL for (uint32_t tile = 0; tile < KEY_TILES; tile++) {
             if (tile * TILE >= heads.key_size) break;
             uint32_t terms = heads.key_size - tile * TILE;
             Staged before = multiplier.right(state[tile]);
-            multiplier.add(recalled, multiplier.left(chunk.keys().from(0, tile * TILE)), before, terms);
+            multiplier.add(predicted, multiplier.left(chunk.keys().from(0, tile * TILE)), before, terms);
             if (out) multiplier.add(output, multiplier.left(chunk.queries().from(0, tile * TILE)), before, terms);
         }
 
-        Square missing = scaled_rows(recalled, [&](uint32_t row) { return -gates.decay[row] * gates.key_factor[row]; });
+        Square missing =
+            scaled_rows(predicted, [&](uint32_t row) { return -gates.decay[row] * gates.key_factor[row]; });
         missing += chunk.values().from(0, columns).read();
         Staged staged_missing = multiplier.right(missing);
         Square error = {};
@@ -208,7 +228,7 @@ DEVICE void delta_chunks(T* out, float* errors, float* states, Prepared prepared
             chunk.rows_of(errors, heads.value_size).from(0, columns).write(error);
         }
 
-        // The last run of a branch may leave no state.
+        // The last run of a branch need not save a state.
         if (chunk.run.to == NOTHING) continue;
         auto weight = [&](uint32_t row) { return gates.into_next_state[row] * gates.key_factor[row]; };
         Staged update = multiplier.right(scaled_rows(error, weight));

@@ -1,23 +1,31 @@
-// Routing, sorting tokens by expert, and the weighted sum of experts' results. Terms are as in src/experts.rs.
+// The MoE kernels other than the GEMMs: routing, dispatch and combine. A *pair* is a token and one of its chosen
+// experts. The other terms are those of src/experts.rs.
 #pragma once
 
 #include "reduce.cuh"
 
-constexpr uint32_t MOST_EXPERTS = 1024, UNROUTED = UINT32_MAX;
-// The place of a pair whose expert is on another rank.
+constexpr uint32_t MAX_EXPERTS = 1024;
+constexpr uint32_t UNROUTED = UINT32_MAX;
+// The sorted position of a pair whose expert is on another rank.
 constexpr uint32_t NOT_LOCAL = UINT32_MAX;
 
 struct Routing {
     const float* bias;
-    uint32_t experts, chosen, is_softmax, normalises, sets, open_sets;
+    uint32_t experts;
+    uint32_t chosen;
+    uint32_t is_softmax;
+    uint32_t normalises;
+    uint32_t sets;
+    uint32_t open_sets;
     float scale;
     uint32_t padding;
 };
 
-// Of this block's token, by one warp.
+// Computes the router's scores for this block's token. The block is one warp.
 DEVICE void score(float* scores, const float* all_logits, Routing routing) {
     const float* logits = all_logits + size_t(blockIdx.x) * routing.experts;
-    float largest = -INFINITY, total = 0;
+    float largest = -INFINITY;
+    float total = 0;
     for (uint32_t at = threadIdx.x; at < routing.experts; at += WARP) largest = fmaxf(largest, logits[at]);
     largest = warp_max(largest);
     for (uint32_t at = threadIdx.x; at < routing.experts; at += WARP) total += expf(logits[at] - largest);
@@ -28,55 +36,60 @@ DEVICE void score(float* scores, const float* all_logits, Routing routing) {
     __syncthreads();
 }
 
-// Takes the first of the largest out of the running. With NaNs it still gives a place.
-DEVICE uint32_t take_best(float* merits, uint32_t count) {
+// Returns the index of the first maximum, and sets that element to -∞. It returns a valid index even if there are NaNs.
+DEVICE uint32_t take_best(float* biased_scores, uint32_t count) {
     float largest = -INFINITY;
     uint32_t best = count - 1;
-    for (uint32_t at = threadIdx.x; at < count; at += WARP) largest = fmaxf(largest, merits[at]);
+    for (uint32_t at = threadIdx.x; at < count; at += WARP) largest = fmaxf(largest, biased_scores[at]);
     largest = warp_max(largest);
-    for (uint32_t at = threadIdx.x; at < count; at += WARP) best = merits[at] == largest ? min(best, at) : best;
+    for (uint32_t at = threadIdx.x; at < count; at += WARP) best = biased_scores[at] == largest ? min(best, at) : best;
     best = warp_reduce(best, [](uint32_t a, uint32_t b) { return min(a, b); });
-    __syncthreads();  // Every lane has read the merits. A shuffle does not order memory.
-    if (threadIdx.x == 0) merits[best] = -INFINITY;
+    __syncthreads();  // Wait until every lane has read the array. A shuffle does not order memory.
+    if (threadIdx.x == 0) biased_scores[best] = -INFINITY;
     __syncthreads();
     return best;
 }
 
-// Takes the experts of the closed sets out of the running.
-DEVICE void close_sets(float* merits, Routing routing) {
-    __shared__ float of_set[MOST_EXPERTS / 2];
+// Group-limited routing: ranks the sets of experts by the sum of their two best scores, and masks the experts outside
+// the best `open_sets`.
+DEVICE void mask_expert_sets(float* biased_scores, Routing routing) {
+    __shared__ float set_scores[MAX_EXPERTS / 2];
     uint32_t size = routing.experts / routing.sets;
     for (uint32_t set = threadIdx.x; set < routing.sets; set += WARP) {
-        float best = -INFINITY, second = -INFINITY;
+        float best = -INFINITY;
+        float second = -INFINITY;
         for (uint32_t at = set * size; at < (set + 1) * size; at++) {
-            second = fmaxf(second, fminf(best, merits[at]));
-            best = fmaxf(best, merits[at]);
+            second = fmaxf(second, fminf(best, biased_scores[at]));
+            best = fmaxf(best, biased_scores[at]);
         }
-        of_set[set] = best + second;
+        set_scores[set] = best + second;
     }
     __syncthreads();
-    for (uint32_t turn = 0; turn < routing.open_sets; turn++) take_best(of_set, routing.sets);
+    for (uint32_t iteration = 0; iteration < routing.open_sets; iteration++) take_best(set_scores, routing.sets);
     for (uint32_t at = threadIdx.x; at < routing.experts; at += WARP) {
-        if (of_set[at / size] != -INFINITY) merits[at] = -INFINITY;
+        if (set_scores[at / size] != -INFINITY) biased_scores[at] = -INFINITY;
     }
     __syncthreads();
 }
 
-// A warp for each token. `given` may be null.
+// Chooses each token's experts and their weights, with one warp for each token. `given`, which may be null, holds
+// experts to replay.
 KERNEL __launch_bounds__(WARP) route(uint32_t* experts, float* weights, const float* logits, const uint32_t* given,
                                      Routing routing) {
-    __shared__ float scores[MOST_EXPERTS], merits[MOST_EXPERTS];
-    size_t first = size_t(blockIdx.x) * routing.chosen, end = first + routing.chosen;
+    __shared__ float scores[MAX_EXPERTS];
+    __shared__ float biased_scores[MAX_EXPERTS];
+    size_t first = size_t(blockIdx.x) * routing.chosen;
+    size_t end = first + routing.chosen;
     score(scores, logits, routing);
     for (uint32_t at = threadIdx.x; at < routing.experts; at += WARP) {
-        merits[at] = scores[at] + (routing.bias ? routing.bias[at] : 0);
+        biased_scores[at] = scores[at] + (routing.bias ? routing.bias[at] : 0);
     }
     __syncthreads();
     bool chooses = !given || given[first] == UNROUTED;
-    if (chooses && routing.sets > 1) close_sets(merits, routing);
+    if (chooses && routing.sets > 1) mask_expert_sets(biased_scores, routing);
     float total = 0;
     for (size_t pair = first; pair < end; pair++) {
-        uint32_t expert = chooses ? take_best(merits, routing.experts) : min(given[pair], routing.experts - 1);
+        uint32_t expert = chooses ? take_best(biased_scores, routing.experts) : min(given[pair], routing.experts - 1);
         total += scores[expert];
         if (threadIdx.x == 0) experts[pair] = expert;
     }
@@ -87,17 +100,21 @@ KERNEL __launch_bounds__(WARP) route(uint32_t* experts, float* weights, const fl
 
 KERNEL __launch_bounds__(WARP) route_backward(float* d_logits, const float* d, const float* logits,
                                               const uint32_t* experts, Routing routing) {
-    __shared__ float scores[MOST_EXPERTS];
-    size_t first = size_t(blockIdx.x) * routing.chosen, end = first + routing.chosen;
+    __shared__ float scores[MAX_EXPERTS];
+    size_t first = size_t(blockIdx.x) * routing.chosen;
+    size_t end = first + routing.chosen;
     score(scores, logits, routing);
-    float total = 0, along = 0;
+    float total = 0;
+    float along = 0;
     for (size_t pair = first; pair < end; pair++) {
         float own = scores[min(experts[pair], routing.experts - 1)];
         total += own;
         along += own * d[pair];
     }
-    float divisor = routing.normalises ? total + 1e-20f : 1, mean = routing.normalises ? along / divisor : 0;
-    float factor = routing.scale / divisor, along_scores = (along - mean * total) * factor;
+    float divisor = routing.normalises ? total + 1e-20f : 1;
+    float mean = routing.normalises ? along / divisor : 0;
+    float factor = routing.scale / divisor;
+    float along_scores = (along - mean * total) * factor;
     for (uint32_t at = threadIdx.x; at < routing.experts; at += WARP) {
         float d_score = 0;
         for (size_t pair = first; pair < end; pair++) d_score += experts[pair] == at ? (d[pair] - mean) * factor : 0;
@@ -106,18 +123,22 @@ KERNEL __launch_bounds__(WARP) route_backward(float* d_logits, const float* d, c
     }
 }
 
-// A block for each of this rank's experts, which start at `first_expert`. Each thread takes a run of the pairs.
+// Computes each pair's position when the pairs are sorted by expert, and where each expert's pairs start. Each of this
+// rank's experts, which start at `first_expert`, gets one block. Each thread takes a run of the pairs.
 KERNEL sort_pairs(uint32_t* places, uint32_t* starts, const uint32_t* experts, uint32_t first_expert, uint32_t pairs) {
-    uint32_t each = (pairs + blockDim.x - 1) / blockDim.x, first = threadIdx.x * each, end = min(first + each, pairs);
-    // An earlier rank's expert wraps round to more than any group.
+    uint32_t each = (pairs + blockDim.x - 1) / blockDim.x;
+    uint32_t first = threadIdx.x * each;
+    uint32_t end = min(first + each, pairs);
+    // For an earlier rank's expert the subtraction wraps around, to a number beyond every group.
     auto group = [&](uint32_t pair) { return experts[pair] - first_expert; };
-    uint32_t earlier = 0, own = 0;
+    uint32_t earlier = 0;
+    uint32_t own = 0;
     for (uint32_t pair = first; pair < end; pair++) {
         earlier += group(pair) < blockIdx.x;
         own += group(pair) == blockIdx.x;
     }
     uint32_t start = block_sum(earlier);
-    Scan scan = block_scan(own);
+    PrefixSum scan = block_scan(own);
     uint32_t place = start + scan.before;
     for (uint32_t pair = first; pair < end; pair++) {
         if (group(pair) == blockIdx.x) places[pair] = place++;
@@ -127,17 +148,18 @@ KERNEL sort_pairs(uint32_t* places, uint32_t* starts, const uint32_t* experts, u
     if (threadIdx.x == 0 && blockIdx.x + 1 == gridDim.x) starts[gridDim.x] = start + scan.total;
 }
 
+// Copies each token's row to the sorted position of each of its pairs.
 KERNEL dispatch(Buffer out, Buffer x, const uint32_t* places, uint32_t chosen, uint32_t pairs, uint32_t width) {
-    Place p = own_place(width);
+    ChunkIndex p = thread_chunk(width);
     if (p.row >= pairs || places[p.row] == NOT_LOCAL) return;
     Chunk row = load(x, size_t(p.row / chosen) * width + p.column, p.count);
     store(out, size_t(places[p.row]) * width + p.column, p.count, row);
 }
 
-// With null `places`, the pairs are not sorted.
+// Computes each token's weighted sum of its experts' outputs. If `places` is null, the pairs are not sorted.
 KERNEL combine(Buffer out, Buffer x, const uint32_t* places, const float* weights, uint32_t chosen, uint32_t tokens,
                uint32_t width) {
-    Place p = own_place(width);
+    ChunkIndex p = thread_chunk(width);
     if (p.row >= tokens) return;
     Chunk sum = {};
     for (uint32_t pair = p.row * chosen; pair < (p.row + 1) * chosen; pair++) {
@@ -149,7 +171,7 @@ KERNEL combine(Buffer out, Buffer x, const uint32_t* places, const float* weight
     store(out, p.offset, p.count, sum);
 }
 
-// A warp for each pair.
+// Writes the weights' gradient, and replaces `x` with its own gradient. Each pair gets one warp.
 KERNEL combine_backward(float* d_weights, Buffer d, Buffer x, const uint32_t* places, const float* weights,
                         uint32_t chosen, uint32_t pairs, uint32_t width) {
     uint32_t pair = (blockIdx.x * blockDim.x + threadIdx.x) / WARP;
@@ -158,7 +180,7 @@ KERNEL combine_backward(float* d_weights, Buffer d, Buffer x, const uint32_t* pl
     for (uint32_t column = threadIdx.x % WARP * CHUNK; column < width; column += WARP * CHUNK) {
         size_t offset = size_t(places[pair]) * width + column;
         Chunk d_x = load(d, size_t(pair / chosen) * width + column, width - column);
-        sum += own_dot(d_x, load(x, offset, width - column));
+        sum += local_dot(d_x, load(x, offset, width - column));
         EACH(i) d_x.at[i] *= weights[pair];
         store(x, offset, width - column, d_x);
     }

@@ -1,7 +1,7 @@
-// Grouped products and biases, in which each group of rows has its own matrix. The grid is [tiles, groups].
+// Grouped GEMMs and biases, in which each group of rows has its own matrix. The grid is `[tiles, groups]`.
 //
-// In decoding only the GPU knows the groups, and each has few rows. So those kernels stream the weights past the rows,
-// and skip the weights of a group that has none. In training, cuBLAS's grouped product does all that it can.
+// In decoding, only the GPU knows the groups' sizes, and each group has few rows. So those kernels stream the weights
+// past the rows, and skip the weights of an empty group. In training, cuBLAS's grouped GEMM is used wherever it can be.
 #pragma once
 
 #include "attention_tiles.cuh"
@@ -9,11 +9,15 @@
 struct Stack {
     // Each group's matrix is [terms, columns].
     Buffer b;
-    uint64_t group_stride, term_stride, column_stride, terms, columns;
+    uint64_t group_stride;
+    uint64_t term_stride;
+    uint64_t column_stride;
+    uint64_t terms;
+    uint64_t columns;
 };
 
 struct Grouping {
-    // Null if each group has `each` rows.
+    // This is null if every group has `each` rows.
     const uint32_t* starts;
     uint64_t each;
     // [groups, columns], or null.
@@ -23,19 +27,21 @@ struct Grouping {
 
     DEVICE uint32_t start(uint32_t group) const { return starts ? starts[group] : group * each; }
 
-    // It rounds wherever the separate kernels of a pass would.
+    // Adds the bias and stores one result. It rounds at the same points as the separate kernels that a packed batch
+    // uses.
     DEVICE void finish(Buffer c, uint32_t row, uint32_t column, uint32_t columns, float sum) const {
         if (bias) sum = rounded(c, sum) + bias[size_t(blockIdx.y) * columns + column];
         size_t offset = size_t(row) * columns + column;
-        put(c, offset, accumulates ? get(c, offset) + sum : sum);
+        store_scalar(c, offset, accumulates ? load_scalar(c, offset) + sum : sum);
     }
 };
 
-// Of rows, in a warp's registers at once.
+// The most tiles of 8 rows that a warp keeps in registers.
 constexpr uint32_t GROUP_TILES = 4;
 
-// The warp's 16 columns of weights, as the left operand, times so many tiles of 8 rows of `a`. `upper` and `lower` are
-// this lane's two columns. Each lane loads eight terms at once: their order is free, if both operands have the same.
+// Multiplies the warp's 16 columns of weights, as the left operand, by `TILES` tiles of 8 rows of `a`. `upper` and
+// `lower` are this lane's two columns. Each lane loads eight consecutive terms. That permutes the terms, which is
+// harmless because both operands are permuted alike.
 template <uint32_t TILES>
 DEVICE void multiply_rows(float (&sums)[GROUP_TILES][4], const uint16_t* upper, const uint16_t* lower,
                           const uint16_t* a, uint32_t rows, uint32_t terms) {
@@ -52,9 +58,11 @@ DEVICE void multiply_rows(float (&sums)[GROUP_TILES][4], const uint16_t* upper, 
     }
 }
 
-// In bfloat16, where a column's terms lie together and are a multiple of 32.
+// The kernel for bfloat16. Each column's terms must be contiguous, and their number a multiple of 32.
 KERNEL matmul_groups_fast(Buffer c, Buffer rows, Stack stack, Grouping groups) {
-    uint32_t lane = threadIdx.x % WARP, end = groups.start(blockIdx.y + 1), columns = stack.columns;
+    uint32_t lane = threadIdx.x % WARP;
+    uint32_t end = groups.start(blockIdx.y + 1);
+    uint32_t columns = stack.columns;
     uint32_t column = (blockIdx.x * blockDim.x + threadIdx.x) / WARP * 16 + lane / 4;
     if (column - lane / 4 >= columns) return;
     const uint16_t* b = (const uint16_t*)stack.b.data + blockIdx.y * stack.group_stride;
@@ -63,64 +71,76 @@ KERNEL matmul_groups_fast(Buffer c, Buffer rows, Stack stack, Grouping groups) {
     for (uint32_t first = groups.start(blockIdx.y); first < end; first += 8 * GROUP_TILES) {
         float sums[GROUP_TILES][4] = {};
         const uint16_t* a = (const uint16_t*)rows.data + first * stack.terms;
-        // The count of tiles is chosen out here, so that the loop over the terms has no branch.
+        // The number of tiles is chosen here, so that the loop over the terms has no branch.
         if (end - first <= 8) multiply_rows<1>(sums, upper, lower, a, end - first, stack.terms);
         else if (end - first <= 16) multiply_rows<2>(sums, upper, lower, a, end - first, stack.terms);
         else multiply_rows<GROUP_TILES>(sums, upper, lower, a, end - first, stack.terms);
         UNROLL for (uint32_t at = 0; at < 4 * GROUP_TILES; at++) {
-            uint32_t row = first + at / 4 * 8 + lane % 4 * 2 + at % 2, own = column + at / 2 % 2 * 8;
+            uint32_t row = first + at / 4 * 8 + lane % 4 * 2 + at % 2;
+            uint32_t own = column + at / 2 % 2 * 8;
             if (row < end && own < columns) groups.finish(c, row, own, columns, sums[at / 4][at % 4]);
         }
     }
 }
 
-// For any layout and precision. A thread takes one column, for a chunk of rows at a time.
+// The kernel for any layout and precision. A thread takes one column, and eight rows at a time.
 KERNEL matmul_groups_any(Buffer c, Buffer a, Stack stack, Grouping groups) {
-    uint32_t column = blockIdx.x * blockDim.x + threadIdx.x, end = groups.start(blockIdx.y + 1);
+    uint32_t column = blockIdx.x * blockDim.x + threadIdx.x;
+    uint32_t end = groups.start(blockIdx.y + 1);
     if (column >= stack.columns) return;
     size_t start = blockIdx.y * stack.group_stride + column * stack.column_stride;
     for (uint32_t first = groups.start(blockIdx.y); first < end; first += CHUNK) {
         Chunk sums = {};
         for (uint32_t term = 0; term < stack.terms; term++) {
-            float weight = get(stack.b, start + term * stack.term_stride);
-            EACH(i) if (first + i < end) sums.at[i] += weight * get(a, (first + i) * stack.terms + term);
+            float weight = load_scalar(stack.b, start + term * stack.term_stride);
+            EACH(i) if (first + i < end) sums.at[i] += weight * load_scalar(a, (first + i) * stack.terms + term);
         }
         EACH(i) if (first + i < end) groups.finish(c, first + i, column, stack.columns, sums.at[i]);
     }
 }
 
-// The weights' gradient: each group adds `aᵀ × d`, over its own rows, to its float32 matrix.
+// The arguments of the weights' gradient. Each group adds `aᵀ × d`, over its own rows, to its float32 matrix.
 struct GroupedGradient {
-    // Each group's is [a's columns, d's columns].
+    // Each group's matrix is [a_columns, d_columns].
     float* sums;
-    uint64_t group_stride, a_columns, d_columns;
+    uint64_t group_stride;
+    uint64_t a_columns;
+    uint64_t d_columns;
     const uint32_t* starts;
 };
 
-// A block takes a square of the result with this side, and each of its four warps a quarter of that.
-constexpr uint32_t GRADIENT_TILE = 128, QUARTER = GRADIENT_TILE / 2;
+// A block computes a square of the result with this side, and each of its four warps computes one quadrant.
+constexpr uint32_t GRADIENT_TILE = 128;
+constexpr uint32_t QUARTER = GRADIENT_TILE / 2;
 
 struct GradientStage {
-    Streamed<GRADIENT_TILE, TILE_THREADS> a, d;
+    Streamed<GRADIENT_TILE, TILE_THREADS> a;
+    Streamed<GRADIENT_TILE, TILE_THREADS> d;
 };
 
-// In bfloat16, with columns that are multiples of 8. cuBLAS's grouped product cannot add bfloat16 products to float32.
+// The kernel for bfloat16, with column counts that are multiples of 8. It exists because cuBLAS's grouped GEMM cannot
+// add bfloat16 products to a float32 matrix.
 KERNEL __launch_bounds__(TILE_THREADS) matmul_groups_backward_fast(GroupedGradient gradient, Buffer a, Buffer d) {
-    uint32_t first = gradient.starts[blockIdx.y], end = gradient.starts[blockIdx.y + 1];
+    uint32_t first = gradient.starts[blockIdx.y];
+    uint32_t end = gradient.starts[blockIdx.y + 1];
     if (first == end) return;
-    uint32_t a_columns = gradient.a_columns, d_columns = gradient.d_columns;
+    uint32_t a_columns = gradient.a_columns;
+    uint32_t d_columns = gradient.d_columns;
     uint32_t tiles_across = (d_columns + GRADIENT_TILE - 1) / GRADIENT_TILE;
-    uint32_t top = blockIdx.x / tiles_across * GRADIENT_TILE, left = blockIdx.x % tiles_across * GRADIENT_TILE;
-    uint32_t warp_top = threadIdx.x / WARP / 2 * QUARTER, warp_left = threadIdx.x / WARP % 2 * QUARTER;
+    uint32_t top = blockIdx.x / tiles_across * GRADIENT_TILE;
+    uint32_t left = blockIdx.x % tiles_across * GRADIENT_TILE;
+    uint32_t warp_top = threadIdx.x / WARP / 2 * QUARTER;
+    uint32_t warp_left = threadIdx.x / WARP % 2 * QUARTER;
 
     auto fetch = [&](GradientStage& stage, uint32_t step) {
         stage.a.fetch_window((const uint16_t*)a.data, end, a_columns, first + step * STEP, top);
         stage.d.fetch_window((const uint16_t*)d.data, end, d_columns, first + step * STEP, left);
     };
-    Sums<QUARTER> sums[QUARTER / 16] = {};
+    Accumulators<QUARTER> sums[QUARTER / 16] = {};
     stream<GradientStage>((end - first + STEP - 1) / STEP, fetch, [&](auto& stage, uint32_t) {
         UNROLL for (int k = 0; k < STEP; k += 16) {
-            uint32_t lefts[QUARTER / 16][4], right[4];
+            uint32_t lefts[QUARTER / 16][4];
+            uint32_t right[4];
             UNROLL for (int m = 0; m < QUARTER / 16; m++) load_left<true>(lefts[m], stage.a.at, warp_top + 16 * m, k);
             UNROLL for (int n = 0; n < QUARTER / 16; n++) {
                 load_right<false>(right, stage.d.at, k, warp_left + 16 * n);
@@ -133,7 +153,7 @@ KERNEL __launch_bounds__(TILE_THREADS) matmul_groups_backward_fast(GroupedGradie
     UNROLL for (int at = 0; at < QUARTER / 8; at++) {
         uint32_t row = top + warp_top + 8 * at + threadIdx.x % WARP / 4;
         UNROLL for (int n = 0; n < QUARTER / 8; n++) {
-            uint32_t column = left + warp_left + 8 * n + own_column();
+            uint32_t column = left + warp_left + 8 * n + lane_column();
             if (row >= a_columns || column >= d_columns) continue;
             const float* terms = sums[at / 2].at[n] + at % 2 * 2;
             float2& sum = *(float2*)(own + size_t(row) * d_columns + column);
@@ -142,32 +162,32 @@ KERNEL __launch_bounds__(TILE_THREADS) matmul_groups_backward_fast(GroupedGradie
     }
 }
 
-// For any sizes and precision, with a thread for each chunk of a group's result.
+// The kernel for any size and precision, with one thread for each chunk of a group's result.
 KERNEL matmul_groups_backward_any(GroupedGradient gradient, Buffer a, Buffer d) {
-    Place p = own_place(gradient.d_columns);
+    ChunkIndex p = thread_chunk(gradient.d_columns);
     if (p.row >= gradient.a_columns) return;
     Buffer own = {gradient.sums + blockIdx.y * gradient.group_stride, false};
     Chunk sum = load(own, p.offset, p.count);
     for (uint32_t row = gradient.starts[blockIdx.y]; row < gradient.starts[blockIdx.y + 1]; row++) {
-        float factor = get(a, row * gradient.a_columns + p.row);
+        float factor = load_scalar(a, row * gradient.a_columns + p.row);
         Chunk term = load(d, row * gradient.d_columns + p.column, p.count);
         EACH(i) sum.at[i] += factor * term.at[i];
     }
     store(own, p.offset, p.count, sum);
 }
 
-// Adds to each row of `x` its group's row of `biases`. The grid has a thread for each chunk of `x`.
+// Adds to each row of `x` its group's row of `biases`. The grid has one thread for each chunk of `x`.
 KERNEL add_groups(Buffer x, Buffer biases, const uint32_t* starts, uint32_t groups, uint32_t width) {
-    Place p = own_place(width);
+    ChunkIndex p = thread_chunk(width);
     if (p.row >= starts[groups]) return;
     Chunk sum = load(x, p.offset, p.count);
     sum += load(biases, size_t(group_of(p.row, starts, groups)) * width + p.column, p.count);
     store(x, p.offset, p.count, sum);
 }
 
-// Adds each group's rows of `d` to its row of `sums`. The grid has a thread for each chunk of `sums`.
+// Adds each group's rows of `d` to its row of `sums`. The grid has one thread for each chunk of `sums`.
 KERNEL add_groups_backward(Buffer sums, Buffer d, const uint32_t* starts, uint32_t groups, uint32_t width) {
-    Place p = own_place(width);
+    ChunkIndex p = thread_chunk(width);
     if (p.row >= groups) return;
     Chunk sum = load(sums, p.offset, p.count);
     for (uint32_t row = starts[p.row]; row < starts[p.row + 1]; row++) {

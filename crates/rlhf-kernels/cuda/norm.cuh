@@ -1,25 +1,26 @@
-// RMS and layer normalisation with the residual connection.
+// RMSNorm and LayerNorm, fused with the residual connection.
 #pragma once
 
 #include "reduce.cuh"
 
-// This lane's chunks of a row.
+// Loops over this lane's chunks of a row.
 #define EACH_COLUMN(column, width) \
     for (uint32_t column = threadIdx.x % WARP * CHUNK; column < width; column += WARP * CHUNK)
 
-struct Spread {
-    // 0 under RMS.
+struct RowStats {
+    // The mean to subtract, which is 0 for RMSNorm.
     float mean;
-    // What gives the centred row a mean square of 1.
+    // The reciprocal of the standard deviation around that mean.
     float factor;
 
-    DEVICE float unit(float x) const { return (x - mean) * factor; }
+    DEVICE float normalize(float x) const { return (x - mean) * factor; }
 };
 
-// By one warp, which reads the row again from the cache for each sum.
-DEVICE Spread measure(Buffer input, size_t start, uint32_t width, bool centres, float epsilon) {
-    float mean = 0, squares = 0;
-    if (centres) {
+// One warp computes a row's statistics. It reads the row again, from the cache, for each sum.
+DEVICE RowStats compute_row_stats(Buffer input, size_t start, uint32_t width, bool subtracts_mean, float epsilon) {
+    float mean = 0;
+    float squares = 0;
+    if (subtracts_mean) {
         EACH_COLUMN(column, width) {
             Chunk x = load(input, start + column, width - column);
             EACH(i) mean += x.at[i];
@@ -33,15 +34,15 @@ DEVICE Spread measure(Buffer input, size_t start, uint32_t width, bool centres, 
     return {mean, rsqrtf(warp_sum(squares) / width + epsilon)};
 }
 
-// By a mask, since the compiler would move the load of `x` into the branch of a condition.
+// This uses a bit mask, because with a conditional the compiler would move the load of `x` into a branch.
 DEVICE float zero_unless(bool condition, float x) { return __uint_as_float(__float_as_uint(x) & -uint32_t(condition)); }
 
-// `input += residual`, then `out = norm(input)`. `gain` is added to the weights.
+// Computes `input += residual`, and then `out = norm(input)`. `gain` is added to the weights.
 //
-// For aligned rows of bfloat16. Each thread keeps one chunk in registers, so a row makes one trip to memory. A warp
-// takes a row if it has a lane for every chunk, and otherwise the whole block does.
+// This kernel needs aligned rows of bfloat16. Each thread keeps one chunk in registers, so a row is read from memory
+// once. A row gets one warp if that has a lane for every chunk, and a whole block otherwise.
 KERNEL __launch_bounds__(1024) norm_forward_fast(Buffer out, Buffer input, Buffer residual, Buffer weights, float gain,
-                                                 Buffer bias, uint32_t centres, float epsilon, uint32_t rows,
+                                                 Buffer bias, uint32_t subtracts_mean, float epsilon, uint32_t rows,
                                                  uint32_t width) {
     bool is_narrow = width <= WARP * CHUNK;
     uint32_t row = is_narrow ? (blockIdx.x * blockDim.x + threadIdx.x) / WARP : blockIdx.x;
@@ -51,29 +52,29 @@ KERNEL __launch_bounds__(1024) norm_forward_fast(Buffer out, Buffer input, Buffe
     bool adds = is_real && residual.data;
     size_t offset = size_t(row) * width + column;
 
-    // A load that is not wanted reads a weight instead, so that no branch keeps the four from overlapping.
+    // A load that is not needed reads a weight instead, so that no branch stops the four loads from overlapping.
     const float* weight_at = (const float*)weights.data + (is_real ? column : 0);
-    const uint16_t* unwanted = (const uint16_t*)weight_at;
-    Chunk x = load_aligned(is_real ? (const uint16_t*)input.data + offset : unwanted);
-    Chunk added = load_aligned(adds ? (const uint16_t*)residual.data + offset : unwanted);
+    const uint16_t* unused_load = (const uint16_t*)weight_at;
+    Chunk x = load_aligned(is_real ? (const uint16_t*)input.data + offset : unused_load);
+    Chunk added = load_aligned(adds ? (const uint16_t*)residual.data + offset : unused_load);
     Chunk weight = load_aligned(weight_at);
     Chunk shift = load_aligned(is_real && bias.data ? (const float*)bias.data + column : weight_at);
 
-    EACH(i) x.at[i] = low(narrow(zero_unless(is_real, x.at[i]) + zero_unless(adds, added.at[i])));
+    EACH(i) x.at[i] = low_bf16(to_bf16_bits(zero_unless(is_real, x.at[i]) + zero_unless(adds, added.at[i])));
     if (adds) store_aligned((uint16_t*)input.data + offset, x);
     auto row_mean = [&](float own) { return (is_narrow ? warp_sum(own) : block_sum(own)) / width; };
-    if (centres) {
-        float mean = row_mean(own_dot(x, {{1, 1, 1, 1, 1, 1, 1, 1}}));
+    if (subtracts_mean) {
+        float mean = row_mean(local_dot(x, {{1, 1, 1, 1, 1, 1, 1, 1}}));
         EACH(i) x.at[i] -= is_real ? mean : 0;
     }
-    float factor = rsqrtf(row_mean(own_dot(x, x)) + epsilon);
+    float factor = rsqrtf(row_mean(local_dot(x, x)) + epsilon);
     EACH(i) x.at[i] = x.at[i] * factor * (weight.at[i] + gain) + zero_unless(bias.data, shift.at[i]);
     if (is_real) store_aligned((uint16_t*)out.data + offset, x);
 }
 
-// The same for any width and precision, with a warp for each row.
+// Computes the same as `norm_forward_fast` for any width and precision, with one warp for each row.
 KERNEL norm_forward_any(Buffer out, Buffer input, Buffer residual, Buffer weights, float gain, Buffer bias,
-                        uint32_t centres, float epsilon, uint32_t rows, uint32_t width) {
+                        uint32_t subtracts_mean, float epsilon, uint32_t rows, uint32_t width) {
     uint32_t row = blockIdx.x * (blockDim.x / WARP) + threadIdx.x / WARP;
     if (row >= rows) return;
     size_t start = size_t(row) * width;
@@ -84,63 +85,75 @@ KERNEL norm_forward_any(Buffer out, Buffer input, Buffer residual, Buffer weight
             store(input, start + column, width - column, x);
         }
     }
-    Spread spread = measure(input, start, width, centres, epsilon);
+    RowStats row_stats = compute_row_stats(input, start, width, subtracts_mean, epsilon);
     EACH_COLUMN(column, width) {
-        Chunk x = load(input, start + column, width - column), weight = load(weights, column, width - column);
-        EACH(i) x.at[i] = spread.unit(x.at[i]) * (weight.at[i] + gain);
+        Chunk x = load(input, start + column, width - column);
+        Chunk weight = load(weights, column, width - column);
+        EACH(i) x.at[i] = row_stats.normalize(x.at[i]) * (weight.at[i] + gain);
         if (bias.data) x += load(bias, column, width - column);
         store(out, start + column, width - column, x);
     }
 }
 
-constexpr uint32_t MOST_BLOCK_ROWS = 256;
+constexpr uint32_t MAX_BLOCK_ROWS = 256;
 
-// Turns `d` into the input's gradient plus `d_residual`. Each `strip` rows give one row of `d_weights` and `d_biases`.
+// Replaces `d` with the input's gradient plus `d_residual`. Each run of `strip` rows produces one row of partial
+// gradients in `d_weights` and `d_biases`.
 //
-// A block takes `block_rows`, a whole number of strips: warps measure its rows, and then each thread goes down a strip.
+// A block takes `block_rows` rows, which is a whole number of strips. First its warps compute the rows' statistics, and
+// then each thread walks down one chunk of columns of one strip.
 KERNEL norm_backward(Buffer d, Buffer input, Buffer d_residual, Buffer weights, float gain, Buffer d_weights,
-                     Buffer d_biases, uint32_t centres, float epsilon, uint32_t strip, uint32_t block_rows,
+                     Buffer d_biases, uint32_t subtracts_mean, float epsilon, uint32_t strip, uint32_t block_rows,
                      uint32_t rows, uint32_t width) {
-    // The means are of the unit row's gradient, and of its product with the unit row.
+    // `mean` is the mean of the normalised row's gradient. `projection` is the mean of that gradient times the
+    // normalised row.
     __shared__ struct {
-        Spread spread;
-        float mean, along_unit;
-    } measured[MOST_BLOCK_ROWS];
-    uint32_t first = blockIdx.x * block_rows, end = min(first + block_rows, rows);
+        RowStats row_stats;
+        float mean;
+        float projection;
+    } saved_stats[MAX_BLOCK_ROWS];
+    uint32_t first = blockIdx.x * block_rows;
+    uint32_t end = min(first + block_rows, rows);
 
     for (uint32_t row = first + threadIdx.x / WARP; row < end; row += blockDim.x / WARP) {
         size_t start = size_t(row) * width;
-        Spread spread = measure(input, start, width, centres, epsilon);
-        float sum = 0, along_unit = 0;
+        RowStats row_stats = compute_row_stats(input, start, width, subtracts_mean, epsilon);
+        float sum = 0;
+        float projection = 0;
         EACH_COLUMN(column, width) {
-            Chunk x = load(input, start + column, width - column), d_out = load(d, start + column, width - column);
+            Chunk x = load(input, start + column, width - column);
+            Chunk d_out = load(d, start + column, width - column);
             Chunk weight = load(weights, column, width - column);
             EACH(i) weight.at[i] += gain;
             EACH(i) {
                 sum += d_out.at[i] * weight.at[i];
-                along_unit += d_out.at[i] * weight.at[i] * spread.unit(x.at[i]);
+                projection += d_out.at[i] * weight.at[i] * row_stats.normalize(x.at[i]);
             }
         }
-        sum = centres ? warp_sum(sum) : 0;
-        along_unit = warp_sum(along_unit);
-        if (threadIdx.x % WARP == 0) measured[row - first] = {spread, sum / width, along_unit / width};
+        sum = subtracts_mean ? warp_sum(sum) : 0;
+        projection = warp_sum(projection);
+        if (threadIdx.x % WARP == 0) saved_stats[row - first] = {row_stats, sum / width, projection / width};
     }
     __syncthreads();
 
     for (uint32_t at = first / strip * chunks_in(width) + threadIdx.x;; at += blockDim.x) {
-        Place p = place_of(at, width);  // in `d_weights`
+        ChunkIndex p = chunk_index(at, width);  // This is a chunk of `d_weights`.
         if (p.row * strip >= end) return;
-        Chunk weight = load(weights, p.column, p.count), d_weight = {}, d_bias = {};
+        Chunk weight = load(weights, p.column, p.count);
+        Chunk d_weight = {};
+        Chunk d_bias = {};
         EACH(i) weight.at[i] += gain;
         for (uint32_t row = p.row * strip; row < min((p.row + 1) * strip, end); row++) {
             size_t offset = size_t(row) * width + p.column;
-            auto of_row = measured[row - first];
-            Chunk x = load(input, offset, p.count), d_x = load(d, offset, p.count);
+            auto saved = saved_stats[row - first];
+            Chunk x = load(input, offset, p.count);
+            Chunk d_x = load(d, offset, p.count);
             d_bias += d_x;
             EACH(i) {
-                float unit = of_row.spread.unit(x.at[i]);
-                d_weight.at[i] += d_x.at[i] * unit;
-                d_x.at[i] = (d_x.at[i] * weight.at[i] - of_row.mean - unit * of_row.along_unit) * of_row.spread.factor;
+                float normalized = saved.row_stats.normalize(x.at[i]);
+                d_weight.at[i] += d_x.at[i] * normalized;
+                d_x.at[i] =
+                    (d_x.at[i] * weight.at[i] - saved.mean - normalized * saved.projection) * saved.row_stats.factor;
             }
             if (d_residual.data) d_x += load(d_residual, offset, p.count);
             store(d, offset, p.count, d_x);

@@ -1,4 +1,5 @@
-// Sums over a warp or a block. Every thread must call them, and gets the result. Their order is fixed.
+// Reductions and scans over a warp or a block. Every thread must call them, and every thread gets the result. The order
+// of operations is fixed, so results are deterministic.
 #pragma once
 
 #include "buffer.cuh"
@@ -16,13 +17,13 @@ DEVICE T warp_reduce(T value, Combine combine) {
 
 template <class T, class Combine>
 DEVICE T block_reduce(T value, Combine combine) {
-    __shared__ T of_warp[WARP];
+    __shared__ T warp_results[WARP];
     value = warp_reduce(value, combine);
-    __syncthreads();  // The previous call's results have been read.
-    if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = value;
+    __syncthreads();  // Wait until the previous call's results have been read.
+    if (threadIdx.x % WARP == 0) warp_results[threadIdx.x / WARP] = value;
     __syncthreads();
-    value = of_warp[0];
-    for (uint32_t warp = 1; warp < blockDim.x / WARP; warp++) value = combine(value, of_warp[warp]);
+    value = warp_results[0];
+    for (uint32_t warp = 1; warp < blockDim.x / WARP; warp++) value = combine(value, warp_results[warp]);
     return value;
 }
 
@@ -40,30 +41,32 @@ DEVICE T block_sum(T value) {
     return block_reduce(value, [](T a, T b) { return a + b; });
 }
 
-struct Scan {
-    // Over the earlier threads, and over all.
-    uint64_t before, total;
+struct PrefixSum {
+    // The sum over the earlier threads, and the sum over all threads.
+    uint64_t before;
+    uint64_t total;
 };
 
-DEVICE Scan block_scan(uint64_t own) {
-    __shared__ uint64_t of_warp[WARP];
+// An exclusive prefix sum over the block.
+DEVICE PrefixSum block_scan(uint64_t own) {
+    __shared__ uint64_t warp_results[WARP];
     uint64_t running = own;
     UNROLL for (uint32_t step = 1; step < WARP; step *= 2) {
         uint64_t earlier = __shfl_up_sync(ALL_LANES, running, step);
         if (threadIdx.x % WARP >= step) running += earlier;
     }
     __syncthreads();
-    if (threadIdx.x % WARP == WARP - 1) of_warp[threadIdx.x / WARP] = running;
+    if (threadIdx.x % WARP == WARP - 1) warp_results[threadIdx.x / WARP] = running;
     __syncthreads();
-    Scan scan = {running - own, 0};
+    PrefixSum scan = {running - own, 0};
     for (uint32_t warp = 0; warp < blockDim.x / WARP; warp++) {
-        if (warp < threadIdx.x / WARP) scan.before += of_warp[warp];
-        scan.total += of_warp[warp];
+        if (warp < threadIdx.x / WARP) scan.before += warp_results[warp];
+        scan.total += warp_results[warp];
     }
     return scan;
 }
 
-// The value of the one thread that is `chosen`.
+// Gives every thread the `value` of the one thread for which `chosen` is true.
 template <class T>
 DEVICE T broadcast(bool chosen, T value) {
     __shared__ T shared;

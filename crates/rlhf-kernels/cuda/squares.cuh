@@ -1,23 +1,26 @@
-// Products of 64 × 64 matrices by a block of four warps, for kernels that chain many small ones.
+// Products of 64 × 64 matrices (*squares*) by a block of four warps, for kernels that chain many small GEMMs.
 //
-// With bfloat16 inputs they run on tensor cores. A float32 operand is then split into its rounded value and the rounded
-// remainder, and both are multiplied, which keeps 16 of its bits. With float32 inputs they are plain sums.
+// If the activations are bfloat16, the products run on tensor cores. A float32 operand is then split into its rounded
+// value and its rounded remainder, and both are multiplied, which keeps 16 bits of its precision. If the activations
+// are float32, the products are plain loops.
 #pragma once
 
 #include "attention_tiles.cuh"
 
-// A matrix in the block's registers. Each warp has 16 rows.
-using Square = Sums<TILE>;
+// A square in the block's registers. Each warp holds 16 rows.
+using Square = Accumulators<TILE>;
 
-// Calls `visit(elements, row, column)` for each pair of neighbouring elements that this thread has.
+// Calls `visit(elements, row, column)` for each pair of adjacent elements that this thread holds.
 template <class Own, class Visit>
 DEVICE void for_each_pair(Own& square, Visit visit) {
     UNROLL for (int n = 0; n < TILE / 8; n++) {
-        UNROLL for (int half = 0; half < 2; half++) visit(square.at[n] + 2 * half, own_row(half), 8 * n + own_column());
+        UNROLL for (int half = 0; half < 2; half++) {
+            visit(square.at[n] + 2 * half, lane_row(half), 8 * n + lane_column());
+        }
     }
 }
 
-// Each element times `factor(row, column)`.
+// Multiplies each element by `factor(row, column)`.
 template <class Factor>
 DEVICE Square scaled(Square square, Factor factor) {
     for_each_pair(square, [&](float* x, uint32_t row, uint32_t column) {
@@ -36,23 +39,24 @@ DEVICE void operator+=(Square& sum, const Square& term) {
     UNROLL for (int at = 0; at < TILE / 2; at++) sum.at[at / 4][at % 4] += term.at[at / 4][at % 4];
 }
 
-// Part of a matrix in global memory. `T` is float, or uint16_t for bfloat16.
+// A strided view of a matrix in global memory. `T` is `float`, or `uint16_t` for bfloat16.
 template <class T>
 struct Matrix {
     static constexpr bool IS_BF16 = sizeof(T) == 2;
     T* data;
     size_t stride;
-    uint32_t rows, columns;
+    uint32_t rows;
+    uint32_t columns;
 
-    // What lies from this row and this column on.
+    // Returns the submatrix that starts at this row and column.
     DEVICE Matrix from(uint32_t row, uint32_t column) const {
         return {data + row * stride + column, stride, rows - min(row, rows), columns - min(column, columns)};
     }
 
-    // Whether each pair of elements can be moved as one word, as with any real model's sizes.
+    // Whether pairs of elements can be moved as one word, which is true for the sizes of any real model.
     DEVICE bool is_paired() const { return (stride | columns | uintptr_t(data) / sizeof(T)) % 2 == 0; }
 
-    // Its first 64 rows and columns, with zeros past its edges.
+    // Reads the first 64 rows and columns, with zeros past the matrix's edges.
     DEVICE Square read() const {
         Square square;
         if (is_paired()) {
@@ -61,8 +65,8 @@ struct Matrix {
                 bool is_real = (row < rows) & (column < columns);
                 if constexpr (IS_BF16) {
                     uint32_t pair = is_real ? *(const uint32_t*)at : 0;
-                    x[0] = low(pair);
-                    x[1] = high(pair);
+                    x[0] = low_bf16(pair);
+                    x[1] = high_bf16(pair);
                 } else {
                     float2 pair = is_real ? *(const float2*)at : float2{0, 0};
                     x[0] = pair.x;
@@ -73,7 +77,7 @@ struct Matrix {
             for_each_pair(square, [&](float* x, uint32_t row, uint32_t column) {
                 UNROLL for (int i = 0; i < 2; i++) {
                     T element = (row < rows) & (column + i < columns) ? data[row * stride + column + i] : T(0);
-                    x[i] = IS_BF16 ? low(element) : element;
+                    x[i] = IS_BF16 ? low_bf16(element) : element;
                 }
             });
         }
@@ -83,7 +87,7 @@ struct Matrix {
     DEVICE void write(const Square& square) const {
         for_each_pair(square, [&](const float* x, uint32_t row, uint32_t column) {
             UNROLL for (int i = 0; i < 2; i++) {
-                T element = IS_BF16 ? T(narrow(x[i])) : T(x[i]);
+                T element = IS_BF16 ? T(to_bf16_bits(x[i])) : T(x[i]);
                 if ((row < rows) & (column + i < columns)) data[row * stride + column + i] = element;
             }
         });
@@ -92,15 +96,16 @@ struct Matrix {
 
 // A square in shared memory. The padding puts consecutive rows in different banks.
 union alignas(16) SharedSquare {
-    // The rounded values, and the remainders.
+    // On tensor cores: the values rounded to bfloat16, and their remainders.
     uint16_t parts[2][TILE][TILE + 8];
     float exact[TILE][TILE + 8];
 };
 
-// An operand that has been put in shared memory.
+// An operand that has been staged in shared memory.
 struct Staged {
     const SharedSquare& square;
-    bool has_remainders, is_transposed;
+    bool has_remainders;
+    bool is_transposed;
 
     DEVICE Staged t() const { return {square, has_remainders, !is_transposed}; }
 
@@ -120,7 +125,8 @@ struct Staged {
     }
 };
 
-// Room for two operands. Each lasts until its side is given another. Every thread of the block makes every call.
+// Shared memory for a left and a right operand. Each stays valid until another is staged on the same side. Every thread
+// of the block must make every call.
 template <bool ON_TENSOR_CORES>
 struct Multiplier {
     SharedSquare (&sides)[2];
@@ -139,12 +145,14 @@ struct Multiplier {
     }
 
     DEVICE Staged stage(SharedSquare& to, const Square& square, bool has_remainders) const {
-        __syncthreads();  // The last product has read this side.
+        __syncthreads();  // Wait until the previous product has read this side.
         for_each_pair(square, [&](const float* x, uint32_t row, uint32_t column) {
             if constexpr (ON_TENSOR_CORES) {
-                uint32_t pair = pack(x[0], x[1]);
+                uint32_t pair = pack_bf16(x[0], x[1]);
                 *(uint32_t*)&to.parts[0][row][column] = pair;
-                if (has_remainders) *(uint32_t*)&to.parts[1][row][column] = pack(x[0] - low(pair), x[1] - high(pair));
+                if (has_remainders) {
+                    *(uint32_t*)&to.parts[1][row][column] = pack_bf16(x[0] - low_bf16(pair), x[1] - high_bf16(pair));
+                }
             } else {
                 *(float2*)&to.exact[row][column] = {x[0], x[1]};
             }
@@ -152,9 +160,9 @@ struct Multiplier {
         return {to, has_remainders, false};
     }
 
-    // `sums += a × b`. Any terms after the first `terms` are zeros.
+    // Computes `sums += a × b`. Any terms after the first `terms` must be zeros.
     DEVICE void add(Square& sums, Staged a, Staged b, uint32_t terms) const {
-        __syncthreads();  // Both operands have been written.
+        __syncthreads();  // Wait until both operands have been written.
         _Pragma("unroll 1") for (uint32_t term = 0; term < min(terms, TILE); term += ON_TENSOR_CORES ? 16 : 1) {
             if constexpr (ON_TENSOR_CORES) {
                 add_16_terms(sums, a, b, term);
@@ -167,9 +175,11 @@ struct Multiplier {
         }
     }
 
-    // The product of the two remainders is too small to count.
+    // The product of the two remainders is negligible, so it is skipped.
     DEVICE void add_16_terms(Square& sums, Staged a, Staged b, uint32_t term) const {
-        uint32_t rounded[4], remainders[4], other[4];
+        uint32_t rounded[4];
+        uint32_t remainders[4];
+        uint32_t other[4];
         a.as_left(rounded, 0, term);
         if (a.has_remainders) a.as_left(remainders, 1, term);
         UNROLL for (int n = 0; n < TILE / 16; n++) {
