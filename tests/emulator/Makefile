@@ -1,4 +1,5 @@
-# Needs OUT, a folder; CUDA_HOME; and CANDLE, FLASH and NVTX, the sources of candle-kernels, candle-flash-attn and nvtx.
+# Builds the emulator. It needs OUT, the output folder; CUDA_HOME; and CANDLE, FLASH and NVTX, the source folders of the
+# crates candle-kernels, candle-flash-attn and nvtx.
 
 OURS := ../../crates/rlhf-kernels/cuda
 MODULES := affine binary cast fill indexing reduce ternary unary
@@ -15,7 +16,7 @@ both: $(OUT)/libemulator.so $(OUT)/libemulator-races.so
 $(OUT)/libemulator.so: $(OUT)/all.cu.o $(SHARED)
 	$(CXX) -shared -Wl,--no-undefined -o $@ $^
 
-# The same, with our kernels under ThreadSanitizer. Its runtime must be preloaded first.
+# The same library, with our kernels compiled for ThreadSanitizer. The sanitizer's runtime must be preloaded before it.
 $(OUT)/libemulator-races.so: $(OUT)/races/all.cu.o $(SHARED)
 	$(CXX) -shared -fsanitize=thread -o $@ $^
 	ln -sf $$($(CXX) -print-file-name=libtsan.so) $(OUT)
@@ -23,14 +24,15 @@ $(OUT)/libemulator-races.so: $(OUT)/races/all.cu.o $(SHARED)
 $(OUT)/%.o: %.cpp emulator.h Makefile
 	$(CXX) $(CXXFLAGS) -O3 -Wall -Werror $(addprefix -isystem ,$(wildcard $(CUDA_HOME)/targets/*/include) $(CUDA_HOME)/include $(FLASH)/kernels $(NVTX)/nvtx-sys/NVTX/c/include/nvtx3) -c $< -o $@
 
-# The second sanitizer only calls memory.cpp before each load and store.
+# `kernel-address` is used only to make the compiler call the hooks in memory.cpp before each load and store.
 $(OUT)/all.cu.o: CXXFLAGS += -fsanitize=alignment,kernel-address -fsanitize-undefined-trap-on-error \
 	--param=asan-instrumentation-with-call-threshold=0
 $(OUT)/races/all.cu.o: CXXFLAGS += -fsanitize=thread -g1
 $(MODULES:%=$(OUT)/%.cu.o): CXXFLAGS += -O1
 $(OUT)/all.cu.o $(OUT)/races/all.cu.o: $(wildcard $(OURS)/*.cuh)
 
-# The source, and then a line that registers each of its kernels. Those for types that rlhf never uses are dropped.
+# Compiles a source file, followed by one generated line for each of its kernels that registers it by name. Kernels for
+# types that rlhf never uses are left out.
 define COMPILE_KERNELS
 mkdir -p $(@D)
 $(CXX) $(KERNEL) -E $< | sed -E 's/extern "C" +EMULATED_KERNEL/static inline EMULATED_KERNEL/g' >$@.ii

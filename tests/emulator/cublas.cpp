@@ -1,4 +1,4 @@
-// cuBLAS's products, on matrices that are stored by columns.
+// Emulates cuBLAS's GEMMs. As in cuBLAS, matrices are column-major.
 
 #include <cublas_v2.h>
 
@@ -27,6 +27,7 @@ struct Matrix {
 
     float read(size_t at) const { return type == CUDA_R_32F ? ((float*)data)[at] : widen(((uint16_t*)data)[at]); }
 
+    // Copies one matrix of the batch into a dense column-major vector.
     std::vector<float> columns(int batch, int rows, int columns) const {
         size_t width = type == CUDA_R_32F ? 4 : 2;
         require_on_device(data, (at(batch, rows - 1, columns - 1) + 1) * width);
@@ -38,10 +39,14 @@ struct Matrix {
     }
 };
 
-// c [m, n] = alpha × a [m, k] × b [k, n] + beta × c
-struct Product {
-    int batches, m, n, k;
-    float alpha, beta;
+// A batched GEMM: `c [m, n] = alpha × a [m, k] × b [k, n] + beta × c`.
+struct Gemm {
+    int batches;
+    int m;
+    int n;
+    int k;
+    float alpha;
+    float beta;
     Matrix a, b, c;
 
     cublasStatus_t check() const {
@@ -56,7 +61,9 @@ struct Product {
 
     void run() const {
         for (int batch = 0; batch < batches; batch++) {
-            std::vector<float> left = a.columns(batch, m, k), right = b.columns(batch, k, n), old = c.columns(batch, m, n);
+            std::vector<float> left = a.columns(batch, m, k);
+            std::vector<float> right = b.columns(batch, k, n);
+            std::vector<float> old = c.columns(batch, m, n);
             for (int column = 0; column < n; column++) {
                 std::vector<float> sums(m);
                 for (int inner = 0; inner < k; inner++) {
@@ -103,41 +110,48 @@ cublasStatus_t cublasSetWorkspace(cublasHandle_t, void* workspace, size_t bytes)
     return CUBLAS_STATUS_SUCCESS;
 }
 
-// It takes no TF32, and no narrower sums.
-cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation_t a_operation, cublasOperation_t b_operation,
-                                          int m, int n, int k, const void* alpha, const void* a, cudaDataType a_type, int lda,
-                                          long long a_stride, const void* b, cudaDataType b_type, int ldb, long long b_stride,
+// Only float32 accumulation is accepted, so a call that asks for TF32 or for less precision fails.
+cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation_t a_operation,
+                                          cublasOperation_t b_operation, int m, int n, int k, const void* alpha,
+                                          const void* a, cudaDataType a_type, int lda, long long a_stride,
+                                          const void* b, cudaDataType b_type, int ldb, long long b_stride,
                                           const void* beta, void* c, cudaDataType c_type, int ldc, long long c_stride,
                                           int batches, cublasComputeType_t compute, cublasGemmAlgo_t) {
     REQUIRE(compute == CUBLAS_COMPUTE_32F);
-    Product product = {batches, m, n, k, *(float*)alpha, *(float*)beta, {a, a_type, lda, a_stride, a_operation != CUBLAS_OP_N},
-                       {b, b_type, ldb, b_stride, b_operation != CUBLAS_OP_N}, {c, c_type, ldc, c_stride, false}};
+    Matrix left = {a, a_type, lda, a_stride, a_operation != CUBLAS_OP_N};
+    Matrix right = {b, b_type, ldb, b_stride, b_operation != CUBLAS_OP_N};
+    Matrix result = {c, c_type, ldc, c_stride, false};
+    Gemm product = {batches, m, n, k, *(float*)alpha, *(float*)beta, left, right, result};
     if (cublasStatus_t status = product.check()) return status;
     trace("cublas");
-    enqueue(handle->stream, noting_overlap("product", [=] { product.run(); }));
+    enqueue(handle->stream, trace_if_overlapping("product", [=] { product.run(); }));
     return CUBLAS_STATUS_SUCCESS;
 }
 
-// The sizes are read at once, and the lists of addresses when the stream gets there. It takes no mixed types.
+// The sizes are read immediately, and the lists of addresses when the stream reaches the GEMM. Mixed types are not
+// supported.
 cublasStatus_t cublasGemmGroupedBatchedEx(cublasHandle_t handle, const cublasOperation_t a_operations[],
-                                          const cublasOperation_t b_operations[], const int m[], const int n[], const int k[],
-                                          const void* alphas, const void* const a[], cudaDataType a_type, const int lda[],
-                                          const void* const b[], cudaDataType b_type, const int ldb[], const void* betas,
-                                          void* const c[], cudaDataType c_type, const int ldc[], int groups,
-                                          const int group_sizes[], cublasComputeType_t compute) {
+                                          const cublasOperation_t b_operations[], const int m[], const int n[],
+                                          const int k[], const void* alphas, const void* const a[], cudaDataType a_type,
+                                          const int lda[], const void* const b[], cudaDataType b_type, const int ldb[],
+                                          const void* betas, void* const c[], cudaDataType c_type, const int ldc[],
+                                          int groups, const int group_sizes[], cublasComputeType_t compute) {
     REQUIRE(compute == CUBLAS_COMPUTE_32F && groups > 0);
     if (a_type != c_type) return CUBLAS_STATUS_NOT_SUPPORTED;
-    std::vector<Product> products;
+    std::vector<Gemm> products;
     for (int at = 0; at < groups; at++) {
-        Product product = {1, m[at], n[at], k[at], ((float*)alphas)[at], ((float*)betas)[at],
-                           {nullptr, a_type, lda[at], 0, a_operations[at] != CUBLAS_OP_N},
-                           {nullptr, b_type, ldb[at], 0, b_operations[at] != CUBLAS_OP_N}, {nullptr, c_type, ldc[at], 0, false}};
+        Matrix left = {nullptr, a_type, lda[at], 0, a_operations[at] != CUBLAS_OP_N};
+        Matrix right = {nullptr, b_type, ldb[at], 0, b_operations[at] != CUBLAS_OP_N};
+        Matrix result = {nullptr, c_type, ldc[at], 0, false};
+        Gemm product = {1, m[at], n[at], k[at], ((float*)alphas)[at], ((float*)betas)[at], left, right, result};
         if (cublasStatus_t status = product.check()) return status;
         products.insert(products.end(), group_sizes[at], product);
     }
     trace("cublas");
-    enqueue(handle->stream, noting_overlap("product", [=]() mutable {
-        for (const void* list : {(const void*)a, (const void*)b, (const void*)c}) require_on_device(list, products.size() * sizeof(void*));
+    enqueue(handle->stream, trace_if_overlapping("product", [=]() mutable {
+        for (const void* list : {(const void*)a, (const void*)b, (const void*)c}) {
+            require_on_device(list, products.size() * sizeof(void*));
+        }
         for (size_t at = 0; at < products.size(); at++) {
             REQUIRE((uintptr_t(a[at]) | uintptr_t(b[at]) | uintptr_t(c[at])) % 16 == 0);
             products[at].a.data = a[at];
@@ -149,10 +163,10 @@ cublasStatus_t cublasGemmGroupedBatchedEx(cublasHandle_t handle, const cublasOpe
     return CUBLAS_STATUS_SUCCESS;
 }
 
-cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_operation, cublasOperation_t b_operation, int m, int n,
-                            int k, const void* alpha, const void* a, cudaDataType a_type, int lda, const void* b,
+cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_operation, cublasOperation_t b_operation, int m,
+                            int n, int k, const void* alpha, const void* a, cudaDataType a_type, int lda, const void* b,
                             cudaDataType b_type, int ldb, const void* beta, void* c, cudaDataType c_type, int ldc,
                             cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
-    return cublasGemmStridedBatchedEx(handle, a_operation, b_operation, m, n, k, alpha, a, a_type, lda, 0, b, b_type, ldb, 0,
-                                      beta, c, c_type, ldc, 0, 1, compute, algorithm);
+    return cublasGemmStridedBatchedEx(handle, a_operation, b_operation, m, n, k, alpha, a, a_type, lda, 0, b, b_type,
+                                      ldb, 0, beta, c, c_type, ldc, 0, 1, compute, algorithm);
 }

@@ -1,5 +1,5 @@
-// The CUDA runtime, through which flash-attn's host code launches its kernels, and a plain loop in place of those. It
-// reads their parameters as they do, and fills only what their grid would reach.
+// Emulates the CUDA runtime, through which flash-attn's host code launches its kernels, and replaces those kernels with
+// a plain loop. The loop reads the same parameters, and writes only the rows that the kernel's grid would cover.
 
 #include <cuda_runtime_api.h>
 #include <flash.h>
@@ -22,10 +22,11 @@ std::map<const void*, std::string>& names() {
 
 struct Variant {
     bool is_causal;
-    int head_size, tile_rows;
+    int head_size;
+    int tile_rows;
 };
 
-// From the template arguments in a kernel's mangled name.
+// Parses the template arguments in a kernel's mangled name.
 Variant variant_of(const std::string& name) {
     std::smatch found;
     REQUIRE(std::regex_search(name, found, std::regex(R"(traitsILi(\d+)ELi(\d+)E.*bfloat16_t.*?EELb([01])ELb([01])E)")));
@@ -41,9 +42,11 @@ uint16_t* head_at(void* tensor, int64_t offset, int size) {
 }
 
 void attend(const Flash_fwd_params& p, Variant variant, int tiles, int sequence, int head) {
-    int first_query = p.cu_seqlens_q[sequence], first_key = p.cu_seqlens_k[sequence];
+    int first_query = p.cu_seqlens_q[sequence];
+    int first_key = p.cu_seqlens_k[sequence];
     int queries = p.cu_seqlens_q[sequence + 1] - first_query;
-    int keys = p.cu_seqlens_k[sequence + 1] - first_key, key_head = head / p.h_h_k_ratio;
+    int keys = p.cu_seqlens_k[sequence + 1] - first_key;
+    int key_head = head / p.h_h_k_ratio;
     REQUIRE(keys <= p.seqlen_k);
     auto by_query = [&](void* tensor, int64_t row_stride, int64_t head_stride, int row) {
         return head_at(tensor, (first_query + row) * row_stride + head * head_stride, p.d);
@@ -54,15 +57,18 @@ void attend(const Flash_fwd_params& p, Variant variant, int tiles, int sequence,
 
     for (int row = 0; row < std::min(queries, tiles * variant.tile_rows); row++) {
         uint16_t* query = by_query(p.q_ptr, p.q_row_stride, p.q_head_stride, row);
-        std::vector<float> scores(variant.is_causal ? row + 1 + keys - queries : keys), sums(p.d);
+        std::vector<float> scores(variant.is_causal ? row + 1 + keys - queries : keys);
+        std::vector<float> sums(p.d);
         for (size_t at = 0; at < scores.size(); at++) {
             uint16_t* key = by_key(p.k_ptr, p.k_row_stride, p.k_head_stride, at);
             for (int i = 0; i < p.d; i++) scores[at] += widen(query[i]) * widen(key[i]) * p.scale_softmax;
         }
-        float largest = *std::max_element(scores.begin(), scores.end()), total = 0;
+        float largest = *std::max_element(scores.begin(), scores.end());
+        float total = 0;
         for (size_t at = 0; at < scores.size(); at++) {
             uint16_t* value = by_key(p.v_ptr, p.v_row_stride, p.v_head_stride, at);
-            float weight = std::exp(scores[at] - largest), rounded = widen(round_to_bf16(weight));
+            float weight = std::exp(scores[at] - largest);
+            float rounded = widen(round_to_bf16(weight));
             total += weight;
             for (int i = 0; i < p.d; i++) sums[i] += rounded * widen(value[i]);
         }
@@ -79,7 +85,8 @@ void attend(const Flash_fwd_params& p, Variant variant, int tiles, int sequence,
 
 extern "C" {
 
-void __cudaRegisterFunction(void**, const char* host_function, char*, const char* name, int, void*, void*, void*, void*, int*) {
+void __cudaRegisterFunction(void**, const char* host_function, char*, const char* name, int, void*, void*, void*, void*,
+                            int*) {
     names()[host_function] = name;
 }
 
@@ -88,20 +95,23 @@ cudaError_t __cudaGetKernel(cudaKernel_t* kernel, const void* host_function) {
     return cudaSuccess;
 }
 
-cudaError_t __cudaLaunchKernel_ptsz(cudaKernel_t kernel, dim3 grid, dim3, void** arguments, size_t, cudaStream_t stream) {
+cudaError_t __cudaLaunchKernel_ptsz(cudaKernel_t kernel, dim3 grid, dim3, void** arguments, size_t,
+                                    cudaStream_t stream) {
     Flash_fwd_params p = *(Flash_fwd_params*)arguments[0];
     Variant variant = variant_of(names().at(kernel));
     REQUIRE(p.is_bf16 && p.d == variant.head_size && p.is_causal == variant.is_causal && p.cu_seqlens_k);
     REQUIRE(p.cu_seqlens_q && !p.block_table);
-    // A trimmed build would ignore these.
+    // Our trimmed build of flash-attn would ignore these options.
     REQUIRE(!p.alibi_slopes_ptr && !p.mm_prefix_ranges && p.softcap == 0);
     REQUIRE(p.is_causal || (p.window_size_left < 0 && p.window_size_right < 0));
-    // The causal mask reaches this far past the diagonal.
+    // `window_size_right` is how far the causal mask reaches past the diagonal.
     REQUIRE(!p.is_causal || p.window_size_right == 0);
     std::string name = "flash_" + std::to_string(p.d);
     trace("kernel " + name);
     enqueue(stream, [=, is_faulty = is_faulty(name)] {
-        for (unsigned at = 0; at < grid.y * grid.z - is_faulty; at++) attend(p, variant, grid.x, at / grid.z, at % grid.z);
+        for (unsigned at = 0; at < grid.y * grid.z - is_faulty; at++) {
+            attend(p, variant, grid.x, at / grid.z, at % grid.z);
+        }
     });
     return cudaSuccess;
 }

@@ -1,4 +1,4 @@
-// CUDA C++ for a host compiler: as much as our kernels and candle's use.
+// Lets a host compiler compile CUDA C++. It covers only what our kernels and candle's use.
 #pragma once
 
 #include <math.h>
@@ -15,7 +15,7 @@
 #define __host__
 #define __forceinline__
 #define __launch_bounds__(...)
-// Blocks run one after another.
+// Blocks run one after another, so they can all use the same static variable.
 #define __shared__ static
 
 using emulator::blockDim, emulator::blockIdx, emulator::gridDim, emulator::threadIdx, emulator::finish_copies;
@@ -54,7 +54,7 @@ T atomicAdd(T* sum, U term) {
 #define EMULATED_PLACE(line) __FILE__ ":" EMULATED_TEXT(line)
 #define __syncthreads() emulator::sync_block(EMULATED_PLACE(__LINE__))
 
-// For what a warp does together, which reaches into every lane's registers. No sanitizer is to look at that.
+// Marks code that runs for a whole warp, and so accesses every lane's registers. The sanitizers must not check it.
 #define WHOLE_WARP __attribute__((no_sanitize("thread", "kernel-address")))
 
 template <class T>
@@ -82,7 +82,7 @@ T __shfl_up_sync(unsigned mask, T value, unsigned step) {
     return __shfl_sync(mask, value, threadIdx.x % 32 - (threadIdx.x % 32 >= step ? step : 0));
 }
 
-// The instructions of ptx.cuh, by the PTX manual's tables of fragments.
+// The instructions of ptx.cuh follow. Their fragment layouts are those in the PTX manual.
 
 inline void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     struct Lane {
@@ -92,18 +92,27 @@ inline void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1)
     } own = {c, (const uint16_t*)a, {b0, b1}};
     emulator::sync_warp(&own, [](void** all) WHOLE_WARP {
         Lane** lanes = (Lane**)all;
-        float left[16][16], right[8][16];
+        float left[16][16];
+        float right[8][16];
         for (int lane = 0; lane < 32; lane++) {
-            int group = lane >> 2, pair = lane % 4 * 2;
+            int group = lane >> 2;
+            int pair = lane % 4 * 2;
             for (int i = 0; i < 8; i++) {
-                left[group + (i < 2 || (4 <= i && i < 6) ? 0 : 8)][pair + (i & 1) + (i < 4 ? 0 : 8)] = __builtin_bit_cast(float, lanes[lane]->a[i] << 16);
+                int row = group + (i < 2 || (4 <= i && i < 6) ? 0 : 8);
+                int column = pair + (i & 1) + (i < 4 ? 0 : 8);
+                left[row][column] = __builtin_bit_cast(float, lanes[lane]->a[i] << 16);
             }
-            for (int i = 0; i < 4; i++) right[group][pair + (i & 1) + (i < 2 ? 0 : 8)] = __builtin_bit_cast(float, ((uint16_t*)lanes[lane]->b)[i] << 16);
+            for (int i = 0; i < 4; i++) {
+                int term = pair + (i & 1) + (i < 2 ? 0 : 8);
+                right[group][term] = __builtin_bit_cast(float, ((uint16_t*)lanes[lane]->b)[i] << 16);
+            }
         }
         for (int lane = 0; lane < 32; lane++) {
             for (int i = 0; i < 4; i++) {
                 float sum = 0;
-                for (int k = 0; k < 16; k++) sum += left[(lane >> 2) + (i < 2 ? 0 : 8)][k] * right[lane % 4 * 2 + (i & 1)][k];
+                for (int k = 0; k < 16; k++) {
+                    sum += left[(lane >> 2) + (i < 2 ? 0 : 8)][k] * right[lane % 4 * 2 + (i & 1)][k];
+                }
                 lanes[lane]->c[i] += sum;
             }
         }
@@ -122,14 +131,16 @@ void load_matrices(uint32_t (&m)[4], const uint16_t* row) {
         Lane** lanes = (Lane**)all;
         for (int lane = 0; lane < 32; lane++) {
             for (int i = 0; i < 8; i++) {
-                int matrix = i / 2, row = lane / 4, column = lane % 4 * 2 + i % 2;
+                int matrix = i / 2;
+                int row = lane / 4;
+                int column = lane % 4 * 2 + i % 2;
                 lanes[lane]->m[i] = lanes[8 * matrix + (TRANSPOSED ? column : row)]->row[TRANSPOSED ? row : column];
             }
         }
     });
 }
 
-// The target holds NaNs from now until the copy is waited for.
+// The target holds NaNs until the copy is waited for, so that a kernel that reads it too early gets a wrong result.
 template <int BYTES>
 void start_copy(void* to, const void* from, bool is_real) {
     REQUIRE(uintptr_t(to) % BYTES == 0 && uintptr_t(from) % BYTES == 0);

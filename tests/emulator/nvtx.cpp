@@ -1,4 +1,4 @@
-// A profiler, as NVTX loads one from NVTX_INJECTION64_PATH. It traces the ranges.
+// A minimal profiler, which NVTX loads from NVTX_INJECTION64_PATH. It writes the NVTX ranges to the trace.
 
 #define NVTX_NO_IMPL
 #include <nvToolsExt.h>
@@ -18,7 +18,8 @@ static int pop() {
 extern "C" int InitializeInjectionNvtx2(NvtxGetExportTableFunc_t get_table) {
     NvtxFunctionTable table;
     unsigned size;
-    ((const NvtxExportTableCallbacks*)get_table(NVTX_ETID_CALLBACKS))->GetModuleFunctionTable(NVTX_CB_MODULE_CORE, &table, &size);
+    auto callbacks = (const NvtxExportTableCallbacks*)get_table(NVTX_ETID_CALLBACKS);
+    callbacks->GetModuleFunctionTable(NVTX_CB_MODULE_CORE, &table, &size);
     *table[NVTX_CBID_CORE_RangePushA] = (NvtxFunctionPointer)push;
     *table[NVTX_CBID_CORE_RangePop] = (NvtxFunctionPointer)pop;
     return 1;

@@ -1,13 +1,13 @@
-// Shows the threads of a block to ThreadSanitizer as fibers that only `__syncthreads` orders.
+// Presents the threads of a block to ThreadSanitizer as fibers that are ordered only by `__syncthreads`.
 //
-// Shuffles and tensor-core instructions order no memory, as CUDA's guide says. Blocks reuse one copy of the shared
-// memory, so they are ordered one after another, and a race between two blocks is not found.
+// As in CUDA's programming guide, shuffles and tensor-core instructions do not order memory. All blocks reuse one copy
+// of the shared memory, so they are ordered one after another, and a race between two blocks is not detected.
 
 #include <sanitizer/tsan_interface.h>
 
 #include "emulator.h"
 
-// Weak, so that the same object serves the emulator without the sanitizer.
+// These symbols are weak, so that the same object file also works without the sanitizer.
 #pragma weak __tsan_acquire
 #pragma weak __tsan_release
 #pragma weak __tsan_create_fiber

@@ -1,4 +1,4 @@
-// Runs a grid: one block after another, with a fiber for each thread.
+// Runs a grid on the host: one block after another, with a fiber for each thread.
 
 #include <ucontext.h>
 
@@ -8,18 +8,22 @@
 
 namespace emulator {
 
-Index threadIdx, blockIdx, blockDim, gridDim;
+Index threadIdx;
+Index blockIdx;
+Index blockDim;
+Index gridDim;
 bool grid_is_running;
 
 namespace {
 
-constexpr unsigned WARP = 32, MOST_THREADS = 1024;
+constexpr unsigned WARP = 32;
+constexpr unsigned MAX_THREADS = 1024;
 constexpr size_t STACK_BYTES = 128 << 10;
 
 enum State { READY, AT_WARP, AT_BLOCK, ENDED };
 
 struct Fiber {
-    // Switching with these makes no system call, as swapcontext does, and saves next to nothing.
+    // The buffer of `__builtin_setjmp`. Unlike `swapcontext`, it makes no system call and saves very few registers.
     void* resume[5];
     bool exists;
     State state;
@@ -28,15 +32,16 @@ struct Fiber {
     std::vector<Work> copies;
 };
 
-Fiber fibers[MOST_THREADS], *current;
+Fiber fibers[MAX_THREADS];
+Fiber* current;
 void* scheduler[5];
 const Work* body;
 void* lanes[WARP];
 void (*warp_work)(void**);
-// Whether ThreadSanitizer watches this grid.
+// Whether ThreadSanitizer checks this grid.
 bool is_watched;
 
-// The compiler wants this in another function than the one that saves.
+// The compiler requires `__builtin_longjmp` to be in a different function from `__builtin_setjmp`.
 __attribute__((noinline)) void jump(void** to) { __builtin_longjmp(to, 1); }
 
 __attribute__((noinline)) void pause(State state) {
@@ -64,7 +69,7 @@ __attribute__((noinline)) void resume(Fiber& fiber) {
     setcontext(&context);
 }
 
-// Until each of its threads has ended or waits for the block. Says whether any waits.
+// Runs a warp until each of its threads has exited or reached a block barrier. Returns whether any is at a barrier.
 bool run_warp(Fiber* warp, unsigned count, bool reversed) {
     for (;;) {
         unsigned in_state[4] = {};
@@ -88,9 +93,13 @@ bool run_warp(Fiber* warp, unsigned count, bool reversed) {
 
 void run_grid(Index grid, Index block, const Work& thread, bool drops_last_block, bool is_ours) {
     static bool reversed;
-    unsigned threads = block.x * block.y * block.z, warps = (threads + WARP - 1) / WARP;
-    REQUIRE(0 < threads && threads <= MOST_THREADS && grid.x && grid.y && grid.z && grid.y < 65536 && grid.z < 65536);
-    gridDim = grid, blockDim = block, body = &thread, grid_is_running = true;
+    unsigned threads = block.x * block.y * block.z;
+    unsigned warps = (threads + WARP - 1) / WARP;
+    REQUIRE(0 < threads && threads <= MAX_THREADS && grid.x && grid.y && grid.z && grid.y < 65536 && grid.z < 65536);
+    gridDim = grid;
+    blockDim = block;
+    body = &thread;
+    grid_is_running = true;
     is_watched = is_ours && checks_races();
     for (size_t at = 0; at < size_t(grid.x) * grid.y * grid.z - drops_last_block; at++) {
         blockIdx = {unsigned(at % grid.x), unsigned(at / grid.x % grid.y), unsigned(at / grid.x / grid.y)};
@@ -99,6 +108,7 @@ void run_grid(Index grid, Index block, const Work& thread, bool drops_last_block
             fibers[id].barriers = 0;
             fibers[id].index = {id % block.x, id / block.x % block.y, id / block.x / block.y};
         }
+        // Alternating the order of warps and lanes exposes a missing barrier, whichever order it would need.
         reversed = !reversed;
         if (is_watched) note_signal(BLOCK_STARTED);
         for (bool waits = true; std::exchange(waits, false);) {
@@ -115,7 +125,8 @@ void run_grid(Index grid, Index block, const Work& thread, bool drops_last_block
 void sync_block(const char* place) {
     static const char* removed = getenv("EMULATED_REMOVED_BARRIER");
     if (removed && strcmp(basename(place), removed) == 0) return;
-    // A thread may reach the next barrier before another has left this one, so the two have different signals.
+    // A thread may reach the next barrier before another has left this one, so consecutive barriers use different
+    // signals.
     Signal signal = current->barriers++ % 2 ? ODD_BARRIER : EVEN_BARRIER;
     if (is_watched) note_signal(signal);
     pause(AT_BLOCK);

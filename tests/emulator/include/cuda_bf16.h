@@ -1,4 +1,5 @@
-// CUDA's narrow floats, which compute as float32. rlhf uses no float8; candle's sources only need the name.
+// CUDA's 16-bit and 8-bit floating-point types, whose arithmetic is done in float32. rlhf does not use float8, but
+// candle's sources need the type to exist.
 #pragma once
 
 struct __nv_bfloat16 {
@@ -56,7 +57,7 @@ inline uint16_t __bfloat16_as_ushort(__nv_bfloat16 x) { return x.bits; }
 inline __half __float2half(float x) { return x; }
 inline float __half2float(__half x) { return x; }
 
-// candle's headers name these, and no kernel calls them.
+// candle's headers mention these functions, but no kernel calls them.
 template <class Result = int, class... Arguments>
 Result unused(Arguments...);
 #define atomicCAS unused
