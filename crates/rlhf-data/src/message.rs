@@ -168,15 +168,15 @@ fn parse_message(item: &Value, is_padded: bool) -> Result<ParsedMessage> {
         template_json.insert("content".into(), content);
     }
     for (name, value) in &message.other {
-        match (&**name, &calls) {
-            ("tool_calls" | "function_call", Some(calls)) => {
-                template_json.insert("tool_calls".into(), calls[..].into())
-            }
+        if name == "tool_calls" || name == "function_call" {
             // Templates treat the field's presence as a call, so an empty one is left out.
-            ("tool_calls" | "function_call", None) => None,
-            _ if is_padded => template_json.insert(name.clone(), drop_null_fields(value.clone())),
-            _ => template_json.insert(name.clone(), value.clone()),
-        };
+            if let Some(calls) = &calls {
+                template_json.insert("tool_calls".into(), calls[..].into());
+            }
+        } else {
+            let value = if is_padded { drop_null_fields(value.clone()) } else { value.clone() };
+            template_json.insert(name.clone(), value);
+        }
     }
     Ok(ParsedMessage { message, template_json: template_json.into() })
 }

@@ -309,34 +309,50 @@ fn append_sentinel(message: &mut Value, field: &str) -> Result<()> {
 /// Concatenates content parts into one string, except for the roles whose parts the template supports. A template that
 /// does not expect a list fails, drops the message, or prints the list's brackets.
 fn flatten_unsupported_parts(messages: &mut [Value], render: &mut impl FnMut(Vec<Value>) -> Result<String>) {
-    let role = |message: &Value| message["role"].as_str().unwrap_or_default().to_owned();
-    let roles: BTreeSet<String> = messages.iter().filter(|message| message["content"].is_array()).map(role).collect();
+    let has_parts = |message: &Value| message["content"].is_array();
+    let roles: BTreeSet<String> = messages.iter().filter(|message| has_parts(message)).map(role_of).collect();
     if roles.is_empty() {
         return;
     }
-    // Returns those of the `tried` roles whose parts appear as plain text, or `None` if the template fails.
-    let mut supported_among = |tried: &BTreeSet<String>| {
-        let marked = |message: &Value| {
-            let mut marked = message.clone();
-            let role = role(message);
-            marked["content"] = match &message["content"] {
-                Value::Array(_) if tried.contains(&role) => {
-                    json!([{"type": "text", "text": format!("{SENTINEL}{role}")}])
-                }
-                content => flattened(content).into(),
-            };
-            marked
-        };
-        let text = render(messages.iter().map(marked).collect()).ok()?;
-        let has = |start: &str, role: &str| text.contains(&format!("{start}{SENTINEL}{role}"));
-        let is_supported = |role: &&String| has("", role) && !has("'text': '", role) && !has("\"text\": \"", role);
-        Some(tried.iter().filter(is_supported).cloned().collect::<Vec<_>>())
-    };
-    let supported = supported_among(&roles)
-        .unwrap_or_else(|| roles.iter().filter_map(|role| supported_among(&[role.clone()].into())).flatten().collect());
-    for message in
-        messages.iter_mut().filter(|message| message["content"].is_array() && !supported.contains(&role(message)))
-    {
-        message["content"] = flattened(&message["content"]).into();
+    let mut supported = Vec::new();
+    if let Some(found) = roles_supporting_parts(messages, &roles, render) {
+        supported = found;
+    } else {
+        // The parts of some role make the template fail, so each role is tried alone.
+        for role in roles {
+            supported.extend(roles_supporting_parts(messages, &[role].into(), render).unwrap_or_default());
+        }
     }
+    for message in messages {
+        if has_parts(message) && !supported.contains(&role_of(message)) {
+            message["content"] = flattened(&message["content"]).into();
+        }
+    }
+}
+
+/// Renders the chat with parts only for the `tried` roles, and returns those whose parts come out as plain text.
+/// Returns `None` if the template fails.
+fn roles_supporting_parts(
+    messages: &[Value],
+    tried: &BTreeSet<String>,
+    render: &mut impl FnMut(Vec<Value>) -> Result<String>,
+) -> Option<Vec<String>> {
+    let mut probe = messages.to_vec();
+    for message in &mut probe {
+        let role = role_of(message);
+        message["content"] = if message["content"].is_array() && tried.contains(&role) {
+            json!([{"type": "text", "text": format!("{SENTINEL}{role}")}])
+        } else {
+            flattened(&message["content"]).into()
+        };
+    }
+    let text = render(probe).ok()?;
+    let follows = |start: &str, role: &str| text.contains(&format!("{start}{SENTINEL}{role}"));
+    let is_supported =
+        |role: &&String| follows("", role) && !follows("'text': '", role) && !follows("\"text\": \"", role);
+    Some(tried.iter().filter(is_supported).cloned().collect())
+}
+
+fn role_of(message: &Value) -> String {
+    message["role"].as_str().unwrap_or_default().to_owned()
 }

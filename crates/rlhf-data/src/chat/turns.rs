@@ -33,7 +33,7 @@ struct TurnKind<'a> {
     has_calls: bool,
     has_content: bool,
     has_reasoning: bool,
-    follows_last_question: bool,
+    follows_last_user_message: bool,
 }
 
 impl<'a> RenderedChat<'a> {
@@ -53,22 +53,22 @@ impl<'a> RenderedChat<'a> {
     pub fn trained_turns(&self, prompt: usize) -> Result<Vec<Range<usize>>> {
         let replies = Vec::from_iter((0..self.messages.len()).filter(|&at| self.role(at) == "assistant"));
         let earlier = replies.partition_point(|&at| at < prompt);
-        let mut wanted = Vec::new();
+        let mut trained_replies = Vec::new();
         for &at in &replies[earlier..] {
             if is_trained(&self.messages[at]).with_context(|| format!("message {}", at + 1))? {
-                wanted.push(at);
+                trained_replies.push(at);
             }
         }
         // As in TRL, a single completion is everything after its prompt, whatever the template marks.
         let is_single_completion = prompt > 0 && prompt + 1 == self.messages.len();
         let blocks = if is_single_completion { None } else { self.generation_blocks()? };
         match blocks {
-            Some(marked) if wanted.len() == replies.len() => Ok(marked),
+            Some(marked) if trained_replies.len() == replies.len() => Ok(marked),
             Some(marked) if marked.len() == replies.len() => {
-                let turns = replies.iter().zip(marked).filter(|(at, _)| wanted.binary_search(at).is_ok());
+                let turns = replies.iter().zip(marked).filter(|(at, _)| trained_replies.binary_search(at).is_ok());
                 Ok(turns.map(|(_, turn)| turn).collect())
             }
-            _ => self.find_turns(&wanted, prompt),
+            _ => self.find_turns(&trained_replies, prompt),
         }
     }
 
@@ -79,13 +79,14 @@ impl<'a> RenderedChat<'a> {
     /// Locates turns without `{% generation %}` blocks. Locating one turn means rendering the chat up to it, which
     /// would be quadratic in the chat's length. So that is done once for each [`TurnKind`], and other turns of that
     /// kind are recognized by the same text around them.
-    fn find_turns(&self, wanted: &[usize], prompt: usize) -> Result<Vec<Range<usize>>> {
-        let last_question = self.messages.iter().rposition(|message| message["role"] == "user");
+    fn find_turns(&self, trained_replies: &[usize], prompt: usize) -> Result<Vec<Range<usize>>> {
+        let last_user_message = self.messages.iter().rposition(|message| message["role"] == "user");
+        // For each kind of turn, the text before and after it in the gap between its neighbours.
         let mut known: HashMap<TurnKind, [&str; 2]> = HashMap::new();
         let mut turns = Vec::new();
-        for &at in wanted {
+        for &at in trained_replies {
             let gap = self.gap_between_neighbours(at);
-            let kind = gap.as_ref().map(|_| self.kind(at, last_question));
+            let kind = gap.as_ref().map(|_| self.kind(at, last_user_message));
             if let Some(gap) = &gap
                 && let Some([before, after]) = kind.as_ref().and_then(|kind| known.get(kind))
                 && self.text[gap.clone()].strip_prefix(before).is_some_and(|rest| rest.ends_with(after))
@@ -140,7 +141,7 @@ impl<'a> RenderedChat<'a> {
         (is_alone && !gap.is_empty()).then_some(gap)
     }
 
-    fn kind(&self, at: usize, last_question: Option<usize>) -> TurnKind<'_> {
+    fn kind(&self, at: usize, last_user_message: Option<usize>) -> TurnKind<'_> {
         let message = &self.messages[at];
         let content = flattened(&message["content"]);
         TurnKind {
@@ -149,15 +150,17 @@ impl<'a> RenderedChat<'a> {
             has_content: !content.is_empty(),
             has_reasoning: reasoning::tagged_range(&content).is_some()
                 || reasoning::REASONING_FIELDS.iter().any(|field| message[field].is_string()),
-            follows_last_question: last_question.is_none_or(|question| question < at),
+            follows_last_user_message: last_user_message.is_none_or(|question| question < at),
         }
     }
 
     /// Finds where a message's content starts, by rendering the chat with the sentinel in its place.
     fn content_start(&self, at: usize) -> Option<usize> {
-        let mut changed = self.messages.clone();
-        changed[at]["content"] = SENTINEL.into();
-        Some(common_prefix(&self.text, self.render(&changed, false)?.split_once(SENTINEL)?.0).len())
+        let mut probe = self.messages.clone();
+        probe[at]["content"] = SENTINEL.into();
+        let rendered = self.render(&probe, false)?;
+        let (before_content, _) = rendered.split_once(SENTINEL)?;
+        Some(common_prefix(&self.text, before_content).len())
     }
 
     /// Returns the byte ranges of the template's `{% generation %}` blocks, if it has any.
@@ -184,31 +187,43 @@ impl<'a> RenderedChat<'a> {
 
     /// Locates a turn when the template rewrites earlier turns, for example by dropping their reasoning.
     fn find_by_substitution(&self, at: usize) -> Option<Range<usize>> {
-        let range = self.message_ranges[at].clone();
-        let first = self.content_start(at).into_iter().chain(range.as_ref().map(|range| range.start)).min()?;
-        // Reasoning may stand between the turn's header and its content.
-        let earliest =
-            at.checked_sub(1).and_then(|at| self.message_ranges[at].as_ref()).map_or(0, |range| range.end.min(first));
-        let header = self
-            .turn_header(at)
-            .and_then(|header| Some(earliest + self.text[earliest..first].rfind(&header)? + header.len()));
-        let start = header.unwrap_or(first);
+        let own_text = self.message_ranges[at].as_ref();
+        let text_start = match (self.content_start(at), own_text) {
+            (Some(content_start), Some(range)) => content_start.min(range.start),
+            (Some(content_start), None) => content_start,
+            (None, range) => range?.start,
+        };
+        let start = self.header_end(at, text_start).unwrap_or(text_start);
         if at + 1 == self.messages.len() {
             return Some(start..self.text.len());
         }
-        let last = range.map_or(first, |range| range.end);
-        if let Some(rest) = self.rest_of_call(at).filter(|rest| self.text[last..].starts_with(rest)) {
-            return Some(start..last + rest.len());
+        let text_end = own_text.map_or(text_start, |range| range.end);
+        if let Some(rest) = self.rest_of_call(at)
+            && self.text[text_end..].starts_with(&rest)
+        {
+            return Some(start..text_end + rest.len());
         }
         let terminator = self.turn_terminator()?;
-        Some(start..last + self.text[last..].find(&terminator)? + terminator.len())
+        let terminator_start = text_end + self.text[text_end..].find(&terminator)?;
+        Some(start..terminator_start + terminator.len())
+    }
+
+    /// Finds the end of a turn's header by searching backwards from its text, because the template may write reasoning
+    /// between the two.
+    fn header_end(&self, at: usize, text_start: usize) -> Option<usize> {
+        let previous = if at > 0 { self.message_ranges[at - 1].as_ref() } else { None };
+        let search_from = previous.map_or(0, |range| range.end.min(text_start));
+        let header = self.turn_header(at)?;
+        let header_start = search_from + self.text[search_from..text_start].rfind(&header)?;
+        Some(header_start + header.len())
     }
 
     /// Returns what follows the name of a turn's last tool call if the chat ends there. Some templates end a turn with
     /// calls differently from other turns.
     fn rest_of_call(&self, at: usize) -> Option<String> {
         let mut messages = self.messages[..=at].to_vec();
-        messages[at].get_mut("tool_calls")?.as_array_mut()?.last_mut()?["function"]["name"] = SENTINEL.into();
+        let last_call = messages[at].get_mut("tool_calls")?.as_array_mut()?.last_mut()?;
+        last_call["function"]["name"] = SENTINEL.into();
         Some(self.render(&messages, false)?.split_once(SENTINEL)?.1.into())
     }
 
@@ -231,9 +246,12 @@ impl<'a> RenderedChat<'a> {
         let followed = followed.split_once(SENTINEL)?.1;
         // Two different special tokens may share their opening characters, which are trimmed here.
         let shared = common_prefix(last.split_once(SENTINEL)?.1, followed);
-        let whole = shared.trim_end_matches(['<', '|', '｜', '[']);
-        // If the last turn ends differently from the others, the others end at their next special token.
-        Some(whole).filter(|whole| !whole.is_empty()).or(followed.split_inclusive('>').next()).map(Into::into)
+        let terminator = shared.trim_end_matches(['<', '|', '｜', '[']);
+        if !terminator.is_empty() {
+            return Some(terminator.into());
+        }
+        // The last turn ends differently from the others, which end at their next special token.
+        followed.split_inclusive('>').next().map(Into::into)
     }
 }
 

@@ -25,26 +25,29 @@ pub(crate) struct Dataset<'a> {
 impl<'a> Dataset<'a> {
     /// Parses a dataset's name. Returns `None` if it looks more like a local path that does not exist.
     pub fn named(name: &'a str) -> Option<Self> {
-        let explicit = name.strip_prefix("hf://datasets/");
-        let whole = explicit.unwrap_or(name);
-        let (owner, after) = whole.split_once('/')?;
-        let (repository, mut rest) =
-            whole.split_at(owner.len() + 1 + after.find(['@', ':', '/']).unwrap_or(after.len()));
+        let after_scheme = name.strip_prefix("hf://datasets/");
+        let is_url = after_scheme.is_some();
+        let name = after_scheme.unwrap_or(name);
+        let (owner, after_owner) = name.split_once('/')?;
+        let repository_end = owner.len() + 1 + after_owner.find(['@', ':', '/']).unwrap_or(after_owner.len());
+        let (repository, mut rest) = name.split_at(repository_end);
         let mut revision = None;
-        if let Some(named) = rest.strip_prefix('@') {
-            // If a glob follows, slashes in the revision must be written as `%2F`, except in the hub's own
-            // `refs/convert/` and `refs/pr/` revisions.
-            let is_special = ["refs/convert/", "refs/pr/"].iter().any(|start| named.starts_with(start));
-            let slash = named.match_indices('/').nth(if is_special { 2 } else { 0 }).filter(|_| explicit.is_some());
-            let end = slash.map(|(at, _)| at).into_iter().chain(named.find(':')).min().unwrap_or(named.len());
-            revision = Some(&named[..end]);
-            rest = &named[end..];
+        if let Some(after_at) = rest.strip_prefix('@') {
+            let end = revision_length(after_at, is_url);
+            revision = Some(&after_at[..end]);
+            rest = &after_at[end..];
         }
-        let (selectors, glob) = rest.split_once('/').map_or((rest, None), |(selectors, glob)| (selectors, Some(glob)));
-        let is_path = glob.is_some()
+        let (selectors, glob) = match rest.split_once('/') {
+            Some((selectors, glob)) => (selectors, Some(glob)),
+            None => (rest, None),
+        };
+        let looks_local = glob.is_some()
             || Path::new(owner).exists()
             || is_data_file(&format!("{repository}{}", revision.unwrap_or_default()));
-        (is_hub_name(repository) && (explicit.is_some() || !is_path)).then(|| Self {
+        if !is_hub_name(repository) || (looks_local && !is_url) {
+            return None;
+        }
+        Some(Self {
             repository,
             revision: revision.map(|revision| if revision == "~parquet" { "refs/convert/parquet" } else { revision }),
             selectors: selectors.split(':').skip(1).collect(),
@@ -58,13 +61,13 @@ impl<'a> Dataset<'a> {
             self.repository,
             self.revision,
             RepoTypeDataset,
-            "data set",
+            "dataset",
             "data.train_files=PATH",
         )?;
         let (all, is_complete) = pin_and_list_files(&mut hub)?;
         let title = hub.title();
         let chosen = match self.glob {
-            Some(glob) => matching(&all, glob).with_context(|| format!("the data set {title}"))?,
+            Some(glob) => matching(&all, glob).with_context(|| format!("the dataset {title}"))?,
             None => {
                 let cards = card::CARD_FILES.into_iter().filter(|file| all.iter().any(|path| path == file));
                 let cards = cards.map(|file| Ok((file, hub.fetch(file, None)?))).collect::<Result<Vec<_>>>()?;
@@ -87,6 +90,17 @@ impl<'a> Dataset<'a> {
         let files = chosen.into_iter().map(fetch).collect::<Result<_>>()?;
         hub.write_ref()?;
         Ok(files)
+    }
+}
+
+/// Returns the length of the revision at the start of `text`. A colon ends it. In a URL a slash ends it too, so slashes
+/// in it must be written as `%2F`, except in the hub's own `refs/convert/` and `refs/pr/` revisions.
+fn revision_length(text: &str, is_url: bool) -> usize {
+    let colon = text.find(':').unwrap_or(text.len());
+    let own_slashes = if text.starts_with("refs/convert/") || text.starts_with("refs/pr/") { 2 } else { 0 };
+    match text.match_indices('/').nth(own_slashes) {
+        Some((slash, _)) if is_url => slash.min(colon),
+        _ => colon,
     }
 }
 

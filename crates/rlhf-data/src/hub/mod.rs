@@ -35,7 +35,7 @@ struct Repository<T: RepoType> {
     name: String,
     /// A branch, a tag or a commit hash.
     revision: String,
-    /// What messages call the repository: "model" or "data set".
+    /// What messages call the repository: "model" or "dataset".
     noun: &'static str,
     /// The setting that names a local copy, for error messages.
     setting: &'static str,

@@ -198,29 +198,43 @@ fn files_within<'a>(paths: &[&'a str], folder: &str) -> Vec<SubsetFile<'a>> {
 /// names, then keywords in file names. If none matches, all files are for training.
 fn splits_from_names<'a>(files: &[SubsetFile<'a>]) -> Splits<'a> {
     let files: Vec<&SubsetFile> = files.iter().filter(|(_, name)| !is_skipped(name, "")).collect();
-    let files_where =
-        |test: &dyn Fn(&str) -> bool| files.iter().filter(|file| test(&file.1)).map(|file| file.0).collect();
-    fn shard_of(path: &str) -> Option<&str> {
-        Some(shard(path.strip_prefix("data/").filter(|name| !name.contains('/'))?)?.0)
-    }
+    let files_where = |test: &dyn Fn(&str) -> bool| -> Vec<&'a str> {
+        files.iter().filter(|(_, name)| test(name)).map(|(path, _)| *path).collect()
+    };
+    let splits_by_keyword = |has: &dyn Fn(&str, &str) -> bool| {
+        let mut splits = Splits::new();
+        for (split, keywords) in SPLIT_KEYWORDS {
+            let found = files_where(&|path| keywords.iter().any(|keyword| has(path, keyword)));
+            if !found.is_empty() {
+                splits.push((split.into(), found));
+            }
+        }
+        splits
+    };
+
     let mut splits = Splits::new();
-    for split in files.iter().filter_map(|(_, name)| shard_of(name)) {
+    for split in files.iter().filter_map(|(_, name)| split_of_shard(name)) {
         if splits.iter().all(|(known, _)| known != split) {
-            splits.push((split.into(), files_where(&|name| shard_of(name) == Some(split))));
+            splits.push((split.into(), files_where(&|name| split_of_shard(name) == Some(split))));
         }
     }
-    for in_folders in [true, false] {
-        if splits.is_empty() {
-            let has = |path: &str, keyword: &str| match in_folders {
-                true => folders(path).any(|folder| has_keyword(folder, keyword)),
-                false => has_keyword(file_name(path), keyword),
-            };
-            let of = |keywords: &[&str]| files_where(&|path| keywords.iter().any(|keyword| has(path, keyword)));
-            splits = SPLIT_KEYWORDS.iter().map(|(split, keywords)| (split.to_string(), of(keywords))).collect();
-            splits.retain(|(_, files)| !files.is_empty());
-        }
+    if splits.is_empty() {
+        splits = splits_by_keyword(&|path, keyword| folders(path).any(|folder| has_keyword(folder, keyword)));
     }
-    if splits.is_empty() && !files.is_empty() { vec![("train".into(), files_where(&|_| true))] } else { splits }
+    if splits.is_empty() {
+        splits = splits_by_keyword(&|path, keyword| has_keyword(file_name(path), keyword));
+    }
+    if splits.is_empty() && !files.is_empty() {
+        splits.push(("train".into(), files_where(&|_| true)));
+    }
+    splits
+}
+
+/// Returns the split of a path of the form `data/SPLIT-00000-of-00003.parquet`.
+fn split_of_shard(path: &str) -> Option<&str> {
+    let name = path.strip_prefix("data/").filter(|name| !name.contains('/'))?;
+    let (split, _) = shard(name)?;
+    Some(split)
 }
 
 /// Returns the files that match the globs, in the order of the globs.
@@ -298,10 +312,15 @@ fn stem(path: &str) -> &str {
 
 /// Parses a name such as `train-00000-of-00003.parquet` into its stem and its number of shards.
 pub fn shard(name: &str) -> Option<(&str, usize)> {
-    let is_number = |digits: &&str| digits.bytes().all(|byte| byte.is_ascii_digit());
-    name.match_indices("-of-").find_map(|(at, _)| {
-        name.get(at.checked_sub(5)?..at).filter(is_number)?;
-        Some((name[..at - 5].strip_suffix('-')?, name.get(at + 4..at + 9).filter(is_number)?.parse().ok()?))
+    const DIGITS: usize = 5;
+    let number_at =
+        |start: usize| name.get(start..start + DIGITS).filter(|text| text.bytes().all(|byte| byte.is_ascii_digit()));
+    name.match_indices("-of-").find_map(|(at, separator)| {
+        let index_start = at.checked_sub(DIGITS)?;
+        number_at(index_start)?;
+        let stem = name[..index_start].strip_suffix('-')?;
+        let count = number_at(at + separator.len())?.parse().ok()?;
+        Some((stem, count))
     })
 }
 

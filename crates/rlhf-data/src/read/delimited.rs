@@ -148,6 +148,21 @@ struct Lines<'a, R> {
     after_carriage_return: bool,
 }
 
+/// A position within the record that is being split into cells.
+struct RecordPosition {
+    line: Vec<u8>,
+    /// The offset of the next byte in `line`.
+    at: usize,
+    /// The size of the record's earlier lines.
+    earlier_bytes: usize,
+}
+
+impl RecordPosition {
+    fn peek(&self) -> Option<u8> {
+        self.line.get(self.at).copied()
+    }
+}
+
 impl<R: BufRead> Lines<'_, R> {
     fn next(&mut self) -> Result<Option<Vec<u8>>> {
         if std::mem::take(&mut self.after_carriage_return) && self.reader.fill_buf()?.starts_with(b"\n") {
@@ -172,37 +187,17 @@ impl<R: BufRead> Lines<'_, R> {
 
     /// Reads the next record's cells, which may span several lines. A line break within a cell becomes LF.
     fn cells(&mut self, delimiter: u8, is_spaced: bool) -> Result<Option<Vec<String>>> {
-        let Some(mut line) = self.next()? else { return Ok(None) };
+        let Some(line) = self.next()? else { return Ok(None) };
+        let mut position = RecordPosition { line, at: 0, earlier_bytes: 0 };
         let mut cells = Vec::new();
-        let mut at = 0;
-        let mut size = 0;
         loop {
-            let mut cell = Vec::new();
-            at += usize::from(is_spaced && !cells.is_empty() && line.get(at) == Some(&b' '));
-            if line.get(at) == Some(&b'"') {
-                at += 1;
-                loop {
-                    match &line[at..] {
-                        [b'"', after @ ..] if !after.starts_with(b"\"") => break,
-                        [byte, ..] => {
-                            cell.push(*byte);
-                            at += if *byte == b'"' { 2 } else { 1 };
-                        }
-                        [] => {
-                            cell.push(b'\n');
-                            size += line.len() + 1;
-                            ensure!(
-                                size <= limits::MAX_ROW_BYTES,
-                                "{}, or a quote is not closed",
-                                limits::row_too_large()
-                            );
-                            line = self.next()?.context("a quote is not closed; close it, or remove it")?;
-                            at = 0;
-                        }
-                    }
-                }
-                at += 1 + line[at + 1..].iter().take_while(|&&byte| byte == b' ').count();
-                if line.get(at).is_some_and(|&byte| byte != delimiter) {
+            if is_spaced && !cells.is_empty() && position.peek() == Some(b' ') {
+                position.at += 1;
+            }
+            let cell;
+            if position.peek() == Some(b'"') {
+                cell = self.quoted_cell(&mut position)?;
+                if position.peek().is_some_and(|byte| byte != delimiter) {
                     bail!(
                         "text follows the quote that closes field {}; quote the whole cell, and double the quotes in \
                          it",
@@ -210,14 +205,47 @@ impl<R: BufRead> Lines<'_, R> {
                     );
                 }
             } else {
-                cell.extend(line[at..].iter().take_while(|&&byte| byte != delimiter));
-                at += cell.len();
+                cell = position.line[position.at..].iter().copied().take_while(|&byte| byte != delimiter).collect();
+                position.at += cell.len();
             }
             cells.push(String::from_utf8(cell).map_err(|_| anyhow!("it is not UTF-8; save the file as CSV UTF-8"))?);
-            if at == line.len() {
+            if position.peek().is_none() {
                 return Ok(Some(cells));
             }
-            at += 1;
+            position.at += 1;
+        }
+    }
+
+    /// Reads a cell from its opening quote through its closing quote and any spaces after that.
+    fn quoted_cell(&mut self, position: &mut RecordPosition) -> Result<Vec<u8>> {
+        let mut cell = Vec::new();
+        position.at += 1;
+        loop {
+            match &position.line[position.at..] {
+                [b'"', b'"', ..] => {
+                    cell.push(b'"');
+                    position.at += 2;
+                }
+                [b'"', after @ ..] => {
+                    position.at += 1 + after.iter().take_while(|&&byte| byte == b' ').count();
+                    return Ok(cell);
+                }
+                [byte, ..] => {
+                    cell.push(*byte);
+                    position.at += 1;
+                }
+                [] => {
+                    cell.push(b'\n');
+                    position.earlier_bytes += position.line.len() + 1;
+                    ensure!(
+                        position.earlier_bytes <= limits::MAX_ROW_BYTES,
+                        "{}, or a quote is not closed",
+                        limits::row_too_large()
+                    );
+                    position.line = self.next()?.context("a quote is not closed; close it, or remove it")?;
+                    position.at = 0;
+                }
+            }
         }
     }
 }

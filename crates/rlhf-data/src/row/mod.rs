@@ -55,7 +55,7 @@ pub struct Row {
     /// One transcript for a demonstration, or two for a preference pair, with the chosen one first.
     pub transcripts: Vec<Transcript>,
     pub margin: Option<f64>,
-    /// Whether it has KTO's `label: false`, which marks a response to avoid.
+    /// Whether the row has KTO's `label: false`, which marks a response to avoid.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_undesirable: bool,
     /// The earlier sequences, as token ids, of a stored episode whose agent rewrote its history.

@@ -18,13 +18,13 @@ pub struct Provenance {
     pub seed: u64,
 }
 
-/// A data file.
+/// What is known about a data file as a whole. All of its rows share this.
 #[derive(Debug, Default)]
 pub struct DataFile {
     pub name: String,
     /// How the file was parsed, such as "JSON Lines".
     pub form: String,
-    /// How its responses were sampled, if `rlhf rollout` wrote it.
+    /// How the file's responses were sampled, if `rlhf rollout` wrote it.
     pub provenance: Option<Provenance>,
     /// Whether a row's number is a line number, rather than its position among the rows.
     pub(crate) counts_lines: bool,

@@ -16,6 +16,18 @@ fn probe_call(name: &str, arguments: Value) -> Call {
     Call { name: name.into(), arguments: serde_json::from_value(arguments).unwrap_or_default(), arguments_json }
 }
 
+/// Builds a placeholder call for each tool result at the start of `added`, with the sentinel as its argument.
+fn placeholder_calls(reply: &Value, added: &[Value]) -> Vec<Value> {
+    let mut calls = Vec::new();
+    for (at, result) in added.iter().take_while(|message| message["role"] == "tool").enumerate() {
+        let called_name = reply["tool_calls"][at]["function"]["name"].as_str();
+        let name = result["name"].as_str().or(called_name).unwrap_or("unknown");
+        let id = result["tool_call_id"].as_str().unwrap_or(PLACEHOLDER_CALL_ID);
+        calls.push(probe_call(name, json!({"text": SENTINEL})).to_json(id));
+    }
+    calls
+}
+
 impl Tokenizer {
     /// Detects the format in which the template writes tool calls. Returns `None` if the template omits them.
     pub fn call_format(&self) -> Result<Option<&'static CallFormat>> {
@@ -60,17 +72,18 @@ impl Tokenizer {
         inputs: TemplateInputs,
         limit: usize,
     ) -> Result<Vec<u32>> {
-        self.probe_between_turns(reply, has_ended, added, inputs, limit).or_else(|error| {
-            // Mistral's older templates require call ids, which tool results from TRL and verl lack.
-            let mut added = added.to_vec();
-            for (at, result) in added.iter_mut().take_while(|message| message["role"] == "tool").enumerate() {
-                if result["tool_call_id"].is_null() {
-                    result["tool_call_id"] =
-                        reply["tool_calls"][at]["id"].as_str().unwrap_or(PLACEHOLDER_CALL_ID).into();
-                }
+        let error = match self.probe_between_turns(reply, has_ended, added, inputs, limit) {
+            Ok(ids) => return Ok(ids),
+            Err(error) => error,
+        };
+        // Mistral's older templates require call ids, which tool results from TRL and verl lack.
+        let mut added = added.to_vec();
+        for (at, result) in added.iter_mut().take_while(|message| message["role"] == "tool").enumerate() {
+            if result["tool_call_id"].is_null() {
+                result["tool_call_id"] = reply["tool_calls"][at]["id"].as_str().unwrap_or(PLACEHOLDER_CALL_ID).into();
             }
-            self.probe_between_turns(reply, has_ended, &added, inputs, limit).map_err(|_| error)
-        })
+        }
+        self.probe_between_turns(reply, has_ended, &added, inputs, limit).map_err(|_| error)
     }
 
     fn probe_between_turns(
@@ -81,34 +94,37 @@ impl Tokenizer {
         inputs: TemplateInputs,
         limit: usize,
     ) -> Result<Vec<u32>> {
-        let results = added.iter().take_while(|message| message["role"] == "tool");
-        let call = |(result, original_call): (&Value, &Value)| {
-            let name = result["name"].as_str().or(original_call["function"]["name"].as_str()).unwrap_or("unknown");
-            probe_call(name, json!({"text": SENTINEL}))
-                .to_json(result["tool_call_id"].as_str().unwrap_or(PLACEHOLDER_CALL_ID))
-        };
-        let calls: Vec<Value> = results.zip((0..).map(|at| &reply["tool_calls"][at])).map(call).collect();
-        let encode_after_sentinels = |reply: Value, sentinels: usize| {
-            let chat = [json!({"role": "user", "content": "?"}), reply].into_iter().chain(added.iter().cloned());
-            let text = self.chat.render(chat.collect(), inputs, true)?;
-            text.splitn(sentinels + 1, SENTINEL).nth(sentinels).map(|rest| self.encode_start(rest, limit)).transpose()
+        // Renders a chat around a placeholder reply that contains `sentinels` sentinels, and encodes what follows them.
+        let encode_after_sentinels = |placeholder: Value, sentinels: usize| {
+            let mut chat = vec![json!({"role": "user", "content": "?"}), placeholder];
+            chat.extend_from_slice(added);
+            let text = self.chat.render(chat, inputs, true)?;
+            let rest = text.splitn(sentinels + 1, SENTINEL).nth(sentinels);
+            rest.map(|rest| self.encode_start(rest, limit)).transpose()
         };
         let is_end = |id: &u32| self.end_tokens.contains(id);
-        let calling = json!({"role": "assistant", "content": "", "tool_calls": calls});
-        if !calls.is_empty()
-            && let Some(ids) = encode_after_sentinels(calling, calls.len())?
-        {
-            // The ids begin with the rest of the last call, which is skipped.
-            let turn_end = ids
-                .iter()
-                .position(is_end)
-                .context("no end token follows a call; name it in generation_config.json")?;
-            return Ok(ids[turn_end + usize::from(has_ended)..].into());
+
+        let calls = placeholder_calls(reply, added);
+        if !calls.is_empty() {
+            let placeholder = json!({"role": "assistant", "content": "", "tool_calls": calls});
+            if let Some(ids) = encode_after_sentinels(placeholder, calls.len())? {
+                // The ids begin with the rest of the last call, which is skipped.
+                let turn_end = ids.iter().position(is_end);
+                let turn_end = turn_end.context("no end token follows a call; name it in generation_config.json")?;
+                return Ok(ids[turn_end + usize::from(has_ended)..].into());
+            }
         }
-        let ids = encode_after_sentinels(json!({"role": "assistant", "content": SENTINEL}), 1)?
-            .context("it leaves out the assistant's turn")?;
-        let turn_end = ids.iter().position(|&id| self.decode_all(&[id]).is_ok_and(|text| !text.trim().is_empty()));
-        let turn_end = turn_end.filter(|&at| has_ended && (is_end(&ids[at]) || self.special_token(ids[at]).is_some()));
-        Ok(ids[turn_end.map_or(0, |at| at + 1)..].into())
+
+        let placeholder = json!({"role": "assistant", "content": SENTINEL});
+        let ids = encode_after_sentinels(placeholder, 1)?.context("it leaves out the assistant's turn")?;
+        let is_visible = |&id: &u32| self.decode_all(&[id]).is_ok_and(|text| !text.trim().is_empty());
+        // If the model generated its own end token, the template's is skipped, with any white space before it.
+        if has_ended
+            && let Some(at) = ids.iter().position(is_visible)
+            && (is_end(&ids[at]) || self.special_token(ids[at]).is_some())
+        {
+            return Ok(ids[at + 1..].into());
+        }
+        Ok(ids)
     }
 }

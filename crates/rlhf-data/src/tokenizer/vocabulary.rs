@@ -42,17 +42,12 @@ pub fn build(files: &TokenizerFiles) -> Result<Tokenizer> {
 /// special tokens, such as `bos_token`.
 pub fn add_tokens(tokenizer: &mut Tokenizer, files: &TokenizerFiles, model_type: &str) -> Result<Map<String, Value>> {
     let mut config = files.json(TOKENIZER_CONFIG)?;
+    // Newer configs list every added token. Older ones spread them over two more files.
     let listed = config.remove("added_tokens_decoder");
     if listed.is_none() {
         config.extend(files.json(SPECIAL_TOKENS)?);
     }
-    let class = config.get("tokenizer_class").and_then(Value::as_str).unwrap_or(model_type).to_lowercase();
-    let defaults = CLASS_TOKENS.iter().filter(|(name, _)| class.replace("qwen3", "qwen2").starts_with(name));
-    for &(name, token) in defaults.flat_map(|(_, tokens)| *tokens) {
-        if tokenizer.token_to_id(token).is_some() {
-            config.entry(name).or_insert(token.into());
-        }
-    }
+    add_class_defaults(&mut config, tokenizer, model_type);
     let (named, others) = special_tokens(&config);
 
     let known = tokenizer.get_added_tokens_decoder();
@@ -86,6 +81,19 @@ pub fn add_tokens(tokenizer: &mut Tokenizer, files: &TokenizerFiles, model_type:
     }
     tokenizer.add_tokens(added).map_err(Error::msg)?;
     Ok(named.into_iter().map(|(name, token)| (name, token.content.into())).collect())
+}
+
+/// Fills in the named tokens that the tokenizer's class has by default, if they are in the vocabulary.
+fn add_class_defaults(config: &mut Map<String, Value>, tokenizer: &Tokenizer, model_type: &str) {
+    let class = config.get("tokenizer_class").and_then(Value::as_str).unwrap_or(model_type);
+    let class = class.to_lowercase().replace("qwen3", "qwen2");
+    for (_, defaults) in CLASS_TOKENS.iter().filter(|(prefix, _)| class.starts_with(prefix)) {
+        for &(name, token) in *defaults {
+            if tokenizer.token_to_id(token).is_some() {
+                config.entry(name).or_insert(token.into());
+            }
+        }
+    }
 }
 
 /// Returns a config's named special tokens in transformers' order, and its additional special tokens.
