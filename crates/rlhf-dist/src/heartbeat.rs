@@ -21,7 +21,8 @@ const LEAVING: u8 = 1;
 static IS_LEAVING: AtomicBool = AtomicBool::new(false);
 static THREAD: Mutex<Option<JoinHandle<Result<()>>>> = Mutex::new(None);
 
-/// Starts the heartbeat thread on `ring`, a communicator of all ranks that nothing else uses. Every rank must call this.
+/// Starts the heartbeat thread on `ring`, a communicator of all ranks that nothing else uses. Every rank must call
+/// this.
 pub(crate) fn start(ring: Communicator) -> Result<()> {
     let thread = std::thread::Builder::new().name("heartbeat".into()).spawn(move || beat(ring))?;
     *THREAD.lock().unwrap_or_else(PoisonError::into_inner) = Some(thread);

@@ -230,8 +230,8 @@ impl Communicator {
         unsafe {
             match collective {
                 Collective::AllReduce => call!(mpi, "MPI_Iallreduce"(
-                    source => *const c_void, target => *mut c_void, bytes / 4 => c_int, mpi.abi.float => H, mpi.abi.sum => H,
-                    handle => H, &raw mut request => *mut H
+                    source => *const c_void, target => *mut c_void, bytes / 4 => c_int,
+                    mpi.abi.float => H, mpi.abi.sum => H, handle => H, &raw mut request => *mut H
                 )),
                 Collective::ReduceScatter => bail!("on the host, a reduce-scatter must be run as an all-to-all"),
                 Collective::AllGather => copy!("MPI_Iallgather"),
@@ -395,8 +395,8 @@ impl<T> Request<T> {
 impl<T> Drop for Request<T> {
     fn drop(&mut self) {
         if self.request.is_some() {
-            // MPI may still use the buffers, and waiting could block forever, so they are leaked. This happens only on the
-            // way to an abort.
+            // MPI may still use the buffers, and waiting could block forever, so they are leaked. This happens only on
+            // the way to an abort.
             std::mem::forget(std::mem::take(&mut self.sent));
             std::mem::forget(std::mem::take(&mut self.received));
         }

@@ -97,8 +97,8 @@ impl Group {
         }
     }
 
-    /// Starts an MPI collective. A message that is too large for one call is sent in rounds, and has then finished by the
-    /// time this returns.
+    /// Starts an MPI collective. A message that is too large for one call is sent in rounds, and has then finished by
+    /// the time this returns.
     pub(crate) fn start<T: Pod>(self, collective: Collective, values: Vec<T>) -> Result<Request<T>> {
         let communicator = match self.mpi {
             Some(communicator) if !values.is_empty() => communicator,

@@ -80,7 +80,8 @@ impl NcclCommunicator {
         let done = stream.record_event(None)?;
         watchdog::watch_until(description, move || {
             done.context().bind_to_thread()?;
-            // A CUDA error counts as finished, because it also reaches the launching thread, which can report it better.
+            // A CUDA error counts as finished, because it also reaches the launching thread, which can report it
+            // better.
             if done.try_is_complete().unwrap_or(true) {
                 return Ok(true);
             }

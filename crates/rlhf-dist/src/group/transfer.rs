@@ -91,8 +91,8 @@ impl Group {
 
     /// An all-to-all of the rows of `x` (`[rows, width]`), with uneven splits.
     ///
-    /// `row_count(from, to)` is the number of rows that rank `from` sends to rank `to`. They are taken from the start of
-    /// `x`, in rank order. Returns the received rows in rank order, or one row of zeros if none was received.
+    /// `row_count(from, to)` is the number of rows that rank `from` sends to rank `to`. They are taken from the start
+    /// of `x`, in rank order. Returns the received rows in rank order, or one row of zeros if none was received.
     // RENAME: all_to_all_rows
     pub fn trade_rows(self, x: &Tensor, row_count: impl Fn(usize, usize) -> usize) -> Result<Tensor> {
         let width = x.dim(1)?;

@@ -98,8 +98,8 @@ impl<'a> QueryTile<'a> {
             .map(move |query| query / self.group_size * self.heads.query + first_head + query % self.group_size)
     }
 
-    /// Returns the keys that any query of the tile attends to, in order of position. If `causal` is set, they include the
-    /// segment's own rows.
+    /// Returns the keys that any query of the tile attends to, in order of position. If `causal` is set, they include
+    /// the segment's own rows.
     pub fn keys(&self, causal: bool) -> Vec<KeyRange> {
         let start = self.segment.rows.start;
         let own_rows = causal.then(|| start..self.queries.end.div_ceil(self.group_size));

@@ -82,8 +82,7 @@ pub struct Left {
 ///
 /// # Safety
 /// This thread's tiles must be [configured](configure). `left` must have a whole block for each block of `right`, and
-/// `sums` must be large
-/// enough for a whole tile.
+/// `sums` must be large enough for a whole tile.
 pub unsafe fn multiply(left: Left, right: &[Block], sums: Accumulators, prefetcher: &mut Prefetcher) {
     // SAFETY: the requirements are the same as this function's.
     unsafe {

@@ -59,23 +59,24 @@ pub fn multiply<T: Precision>(backend: Unit, c: Target<T>, a: &Tensor, b: &Tenso
     let rows_remaining = |column_part: usize| left.rows.saturating_sub(cursors[column_part].load(Relaxed));
     let helpers = if cursors.len() > 1 { rayon::current_num_threads() - 1 } else { 0 };
     for_tasks(row_parts * column_parts + helpers, |task| {
-        let (column_part, rows) = match task {
-            _ if cursors.is_empty() => (task % column_parts, part(task / column_parts, row_parts, left.rows, SIDE)),
-            _ if task < row_parts * column_parts && rows_remaining(task % column_parts) > 0 => {
-                (task % column_parts, 0..left.rows)
-            }
-            _ => match (0..column_parts).max_by_key(|&column_part| rows_remaining(column_part)) {
-                Some(column_part) if rows_remaining(column_part) >= MIN_ROWS_TO_STEAL => (column_part, 0..left.rows),
+        let own_part = task % column_parts;
+        let column_part = if cursors.is_empty() || (task < row_parts * column_parts && rows_remaining(own_part) > 0) {
+            own_part
+        } else {
+            match (0..column_parts).max_by_key(|&other| rows_remaining(other)) {
+                Some(busiest) if rows_remaining(busiest) >= MIN_ROWS_TO_STEAL => busiest,
                 _ => return,
-            },
+            }
         };
+        let rows =
+            if cursors.is_empty() { part(task / column_parts, row_parts, left.rows, SIDE) } else { 0..left.rows };
         let columns = part(column_part, column_parts, right.rows, SIDE);
         let cursor = cursors.get(column_part);
-        let patch = GemmTask { backend, c, is_swapped, left, right, depth, rows, columns, cursor };
+        let gemm_task = GemmTask { backend, c, is_swapped, left, right, depth, rows, columns, cursor };
         vectorized(
             here!(),
             #[inline(always)]
-            || patch.run(),
+            || gemm_task.run(),
         );
     });
     Ok(())
