@@ -1,4 +1,4 @@
-//! Which of the kernels' operations a model calls, so that a run checks only those.
+//! Lists the kernel operations that a model calls, so that a run checks only those.
 
 use std::collections::BTreeSet;
 
@@ -16,51 +16,77 @@ pub struct ModelUse {
     pub samples: bool,
 }
 
-/// A kind of layer's operations: in any pass, in a backward pass, and in sampling.
-type Operations = [&'static str; 3];
+/// The operations of one kind of layer. Each field has names that are separated by spaces.
+#[derive(Clone, Copy)]
+struct Operations {
+    forward: &'static str,
+    backward: &'static str,
+    sampling: &'static str,
+}
 
-const ALWAYS: Operations = [
-    "matmul matmul_add copy add gather scatter norm activate token_stats",
-    "add_rows scatter_add norm_backward activate_backward token_stats_backward sum_squares adamw",
-    "embed concatenate sample top_tokens recording",
-];
-const ATTENTION: Operations = ["attend", "attend_backward", "cache_qkv attend_paged"];
-const ROTARY: Operations = ["rotation rotate", "", ""];
-const SINKS: Operations = ["sink", "sink_backward", ""];
-const GROUPED: Operations = ["matmul_groups", "matmul_groups_backward", ""];
-const GROUPED_BIASES: Operations = ["add_groups", "add_groups_backward", ""];
-const ROUTER: Operations = ["route combine", "route_backward combine_backward", "dispatch"];
-const CONVOLUTION: Operations = ["convolve", "convolve_backward", ""];
-const DELTA_RULE: Operations = ["delta_rule", "delta_rule_backward", ""];
+const ALWAYS: Operations = Operations {
+    forward: "matmul matmul_add copy add gather scatter norm activate token_stats",
+    backward: "add_rows scatter_add norm_backward activate_backward token_stats_backward sum_squares adamw",
+    sampling: "embed concatenate sample top_tokens recording",
+};
+const ATTENTION: Operations =
+    Operations { forward: "attend", backward: "attend_backward", sampling: "cache_qkv attend_paged" };
+const ROTARY: Operations = Operations { forward: "rotation rotate", backward: "", sampling: "" };
+const SINKS: Operations = Operations { forward: "sink", backward: "sink_backward", sampling: "" };
+const GROUPED: Operations = Operations { forward: "matmul_groups", backward: "matmul_groups_backward", sampling: "" };
+const GROUPED_BIASES: Operations = Operations { forward: "add_groups", backward: "add_groups_backward", sampling: "" };
+const ROUTER: Operations =
+    Operations { forward: "route combine", backward: "route_backward combine_backward", sampling: "dispatch" };
+const CONVOLUTION: Operations = Operations { forward: "convolve", backward: "convolve_backward", sampling: "" };
+const DELTA_RULE: Operations = Operations { forward: "delta_rule", backward: "delta_rule_backward", sampling: "" };
 
-fn of_attention(attend: &Attend) -> Vec<Operations> {
-    let optional = [attend.rope.map(|_| ROTARY), attend.sinks.map(|_| SINKS), attend.is_latent.then_some(GROUPED)];
-    optional.into_iter().flatten().chain([ATTENTION]).collect()
+fn attention_operations(attend: &Attend) -> Vec<Operations> {
+    let mut kinds = vec![ATTENTION];
+    if attend.rope.is_some() {
+        kinds.push(ROTARY);
+    }
+    if attend.sinks.is_some() {
+        kinds.push(SINKS);
+    }
+    if attend.is_latent {
+        kinds.push(GROUPED);
+    }
+    kinds
 }
 
 impl Config {
-    /// As [`rlhf_kernels::check::operations`] names them.
+    /// Returns the operations that the model calls, under the names of [`rlhf_kernels::check::operations`].
     pub fn operations(&self, usage: ModelUse) -> Result<BTreeSet<&'static str>> {
         let (decoder, _) = self.plan(Head::Value, &Training::Frozen)?;
         let mut kinds = vec![ALWAYS];
         for block in &decoder.blocks {
             kinds.extend(match &block.mixer.layer {
-                Mixer::Attention(attention) => of_attention(&attention.attend),
-                Mixer::Latent(latent) => of_attention(&latent.attend),
+                Mixer::Attention(attention) => attention_operations(&attention.attend),
+                Mixer::Latent(latent) => attention_operations(&latent.attend),
                 Mixer::DeltaNet(_) => vec![CONVOLUTION, DELTA_RULE],
                 Mixer::Convolution(_) => vec![CONVOLUTION],
             });
             if let Some(experts) = block.feed_forward.layer.experts() {
                 kinds.extend([ROUTER, GROUPED]);
-                kinds.extend(experts.down.bias.map(|_| GROUPED_BIASES));
+                if experts.down.bias.is_some() {
+                    kinds.push(GROUPED_BIASES);
+                }
             }
         }
-        let is_wanted = [true, usage.trains, usage.samples];
-        let wanted = kinds.into_iter().flat_map(|kind| kind.into_iter().zip(is_wanted)).filter(|(_, wanted)| *wanted);
-        Ok(wanted.flat_map(|(names, _)| names.split_whitespace()).collect())
+        let mut names = BTreeSet::new();
+        for kind in kinds {
+            names.extend(kind.forward.split_whitespace());
+            if usage.trains {
+                names.extend(kind.backward.split_whitespace());
+            }
+            if usage.samples {
+                names.extend(kind.sampling.split_whitespace());
+            }
+        }
+        Ok(names)
     }
 
-    /// Its heads, with a window if any layer has one. They decide which of attention's kernels run.
+    /// Returns the model's heads, with a sliding window if any layer has one. They decide which attention kernels run.
     pub fn attention_heads(&self) -> Heads {
         Heads { window: self.window(), ..self.heads }
     }

@@ -1,4 +1,4 @@
-//! Attention from its queries, keys and values on: `attend(rotate(norm(query, key)), value)`.
+//! The core of an attention layer, after the QKV projection: QK norm, RoPE, and attention itself.
 
 use anyhow::Result;
 use candle_core::Tensor;
@@ -7,35 +7,44 @@ use rlhf_kernels::{Cache, Heads, Qkv};
 use crate::layers::layout::{Backward, Layout};
 use crate::layers::norm::Norm;
 use crate::layers::runtime::Runtime;
-use crate::layers::ulysses::ByHeads;
+use crate::layers::ulysses::UlyssesSaved;
 use crate::params::{Id, Parts};
 
+// RENAME: CoreAttention
 pub(crate) struct Attend {
     pub heads: Heads,
-    /// Of the queries and of the keys: of each head, or across all.
+    /// The norms of the queries and of the keys. Each normalises either one head at a time, or all heads together.
     pub norms: Option<[Norm; 2]>,
-    /// This rank's columns of both, if the norms are given all ranks'.
+    /// This rank's columns of the queries and of the keys. It is set under tensor parallelism when the norms span all
+    /// heads, so that every rank must project them all.
+    // RENAME: local_columns
     pub own: Option<[Parts; 2]>,
-    /// Which of the model's rotary embeddings.
+    /// The index of its RoPE among the model's.
     pub rope: Option<usize>,
-    /// `[query heads]`
+    /// The attention sinks, `[query heads]`.
     pub sinks: Option<Id>,
-    /// Whether the keys are also the values.
+    /// Whether the keys are also the values, as in MLA.
     pub is_latent: bool,
 }
 
+// RENAME: CoreAttentionSaved
 pub(crate) struct AttendSaved {
     /// The queries and keys before their norms.
-    raw: Option<[Tensor; 2]>,
-    by_heads: ByHeads,
+    before_norms: Option<[Tensor; 2]>,
+    attention: UlyssesSaved,
 }
 
 impl Attend {
     pub fn cache(&self) -> Cache {
-        self.heads.window.map_or(if self.is_latent { Cache::Latent } else { Cache::Pages }, Cache::Window)
+        match self.heads.window {
+            Some(window) => Cache::Window(window),
+            None if self.is_latent => Cache::Latent,
+            None => Cache::Pages,
+        }
     }
 
-    /// Gives `[tokens, query heads × size]`. `exchange` is given the input as a cache holds it, and may add rows.
+    /// Returns `[tokens, query heads × size]`. `exchange` receives the input after the norms and RoPE, as a KV cache
+    /// stores it. In a prefill it writes to the cache, and adds the rows of cached prefixes.
     pub fn forward(
         &self,
         rt: Runtime,
@@ -43,39 +52,46 @@ impl Attend {
         layout: Layout,
         exchange: impl FnOnce(Qkv) -> Result<Qkv>,
     ) -> Result<(Tensor, AttendSaved)> {
-        let mut raw = None;
+        let mut before_norms = None;
         if let Some([query_norm, key_norm]) = &self.norms {
-            raw = Some([qkv.query.clone(), qkv.key.clone()]);
-            (qkv.query, qkv.key) = (query_norm.forward(rt, &qkv.query, None)?, key_norm.forward(rt, &qkv.key, None)?);
+            before_norms = Some([qkv.query.clone(), qkv.key.clone()]);
+            qkv.query = query_norm.forward(rt, &qkv.query, None)?;
+            qkv.key = key_norm.forward(rt, &qkv.key, None)?;
         }
         if let Some([queries, keys]) = &self.own {
-            (qkv.query, qkv.key) = (queries.take(qkv.query, 1)?, keys.take(qkv.key, 1)?);
+            qkv.query = queries.take(qkv.query, 1)?;
+            qkv.key = keys.take(qkv.key, 1)?;
         }
         self.rotate(rt, &qkv, layout, false)?;
-        let (attended, by_heads) = layout.ulysses.forward(rt, &exchange(qkv)?, self.heads, self.sinks)?;
-        Ok((attended, AttendSaved { raw, by_heads }))
+        let (attended, attention) = layout.ulysses.forward(rt, &exchange(qkv)?, self.heads, self.sinks)?;
+        Ok((attended, AttendSaved { before_norms, attention }))
     }
 
-    /// If it is latent, the key's gradient has the value's in it.
-    pub fn backward(&self, Backward { rt, sums, layout }: Backward, saved: &AttendSaved, d: &Tensor) -> Result<Qkv> {
-        let mut d = layout.ulysses.backward(rt, sums, &saved.by_heads, d, self.sinks)?;
+    /// Returns the gradients of the queries, keys and values. In MLA, the keys' gradient includes the values'.
+    pub fn backward(&self, back: Backward, saved: &AttendSaved, d: &Tensor) -> Result<Qkv> {
+        let Backward { rt, layout, .. } = back;
+        let mut d = layout.ulysses.backward(rt, back.sums, &saved.attention, d, self.sinks)?;
         if self.is_latent {
             rt.kernels.add(&d.key, &d.value)?;
         }
         self.rotate(rt, &d, layout, true)?;
         if let Some([queries, keys]) = &self.own {
-            (d.query, d.key) = (queries.take_backward(&d.query, 1)?, keys.take_backward(&d.key, 1)?);
+            d.query = queries.take_backward(&d.query, 1)?;
+            d.key = keys.take_backward(&d.key, 1)?;
         }
-        if let (Some([query_norm, key_norm]), Some([query, key])) = (&self.norms, &saved.raw) {
-            query_norm.backward(rt, sums, query, &d.query, None)?;
-            key_norm.backward(rt, sums, key, &d.key, None)?;
+        if let (Some([query_norm, key_norm]), Some([query, key])) = (&self.norms, &saved.before_norms) {
+            query_norm.backward(rt, back.sums, query, &d.query, None)?;
+            key_norm.backward(rt, back.sums, key, &d.key, None)?;
         }
         Ok(d)
     }
 
-    /// In place. The inverse is the backward pass.
-    fn rotate(&self, rt: Runtime, Qkv { query, key, .. }: &Qkv, layout: Layout, inverse: bool) -> Result<()> {
-        let Some(rope) = self.rope else { return Ok(()) };
-        Ok([query, key].into_iter().try_for_each(|x| rt.kernels.rotate(x, &layout.rotations[rope], inverse))?)
+    /// Applies RoPE to the queries and keys in place. The inverse rotation is the backward pass.
+    fn rotate(&self, rt: Runtime, qkv: &Qkv, layout: Layout, inverse: bool) -> Result<()> {
+        if let Some(rope) = self.rope {
+            rt.kernels.rotate(&qkv.query, &layout.rotations[rope], inverse)?;
+            rt.kernels.rotate(&qkv.key, &layout.rotations[rope], inverse)?;
+        }
+        Ok(())
     }
 }

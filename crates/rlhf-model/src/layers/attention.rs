@@ -1,4 +1,5 @@
-//! Causal self-attention, from `x [tokens, hidden]` to `[wanted, hidden]`: `output(attend(project(x)) × gate)`.
+//! A causal self-attention layer, from `x [tokens, hidden]` to `[output rows, hidden]`: `output(attend(projection(x)) ×
+//! sigmoid(gate))`. Most families have no gate.
 
 use anyhow::Result;
 use candle_core::Tensor;
@@ -8,76 +9,87 @@ use crate::layers::attend::{Attend, AttendSaved};
 use crate::layers::forward::Forward;
 use crate::layers::layout::Backward;
 use crate::layers::linear::Linear;
-use crate::layers::projection::Projection;
+use crate::layers::projection::{Projection, into_array};
 
 pub(crate) struct Attention {
-    /// To queries, keys and values.
+    /// Projects to the queries, keys and values.
     pub projection: Projection,
-    /// Whether each query head is followed by as many logits, whose sigmoids multiply its result.
+    /// Whether the query projection also gives an output gate. Each head's query is then followed by as many gate
+    /// logits.
     pub is_gated: bool,
     pub attend: Attend,
     pub output: Linear,
 }
 
-pub(crate) struct AttentionSaved<Attended> {
-    inner: Attended,
-    /// Each `[tokens, query heads × size]`.
+pub(crate) struct AttentionSaved<CoreSaved> {
+    core: CoreSaved,
+    /// `[tokens, query heads × size]`, as is the gate.
     attended: Tensor,
     gate: Option<Tensor>,
 }
 
 impl Attention {
-    /// It takes `x`, to free that before attending.
+    /// Takes `x` by value, to free it before attention runs.
     pub fn forward<F: Forward>(&self, pass: &mut F, x: Tensor) -> Result<(Tensor, AttentionSaved<F::Attended>)> {
+        let heads = self.attend.heads;
         let mut projection = self.projection.clone();
         let mut biases = [None, None, None];
-        let heads = self.attend.heads;
         if !projection.is_fused() && !self.is_gated {
-            // Decoding adds a bias as it fills the cache, unless an adapter's product must come after that.
+            // A decode step adds these biases in the kernel that writes the KV cache. A layer with a LoRA adapter keeps
+            // its bias, which must be added before the adapter's product.
             for (bias, linear) in biases.iter_mut().zip(&mut projection.linears) {
-                *bias = linear.bias.take_if(|_| linear.adapter.is_none()).map(|bias| pass.runtime().tensor(bias));
+                if linear.adapter.is_none() {
+                    *bias = linear.bias.take().map(|bias| pass.runtime().tensor(bias));
+                }
             }
         }
-        let mut parts = pass.project(&projection, &x)?;
-        let mut gate = None;
+        let [mut query, key, value] = into_array(pass.project(&projection, &x)?)?;
         drop(x);
+        let mut gate = None;
         if self.is_gated {
-            let halves = parts[0].reshape(((), heads.query, 2 * heads.size))?;
-            parts[0] = pass.flatten(halves.narrow(2, 0, heads.size)?)?;
+            let halves = query.reshape(((), heads.query, 2 * heads.size))?;
+            query = pass.flatten(halves.narrow(2, 0, heads.size)?)?;
             gate = Some(pass.flatten(halves.narrow(2, heads.size, heads.size)?)?);
         }
-        let qkv = Qkv { query: parts.remove(0), key: parts.remove(0), value: parts.remove(0) };
-        let (attended, inner) = pass.attend(&self.attend, qkv, biases)?;
-        let gated = gate
-            .as_ref()
-            .map_or(Ok(attended.clone()), |gate| pass.activate(Activation::Sigmoid, gate, Some(&attended)))?;
-        Ok((pass.linear(&self.output, &pass.select(&gated)?)?, AttentionSaved { inner, attended, gate }))
+        let (attended, core) = pass.attend(&self.attend, Qkv { query, key, value }, biases)?;
+        let gated = match &gate {
+            Some(gate) => pass.activate(Activation::Sigmoid, gate, Some(&attended))?,
+            None => attended.clone(),
+        };
+        let y = pass.linear(&self.output, &pass.select(&gated)?)?;
+        Ok((y, AttentionSaved { core, attended, gate }))
     }
 
-    /// From the gradient of the output to that of `x`, which is computed again once it is needed.
+    /// Returns the gradient of the input. `x` recomputes the input, and is called as late as possible to save memory.
     pub fn backward(
         &self,
-        back @ Backward { rt, sums, layout }: Backward,
+        back: Backward,
         x: impl FnOnce() -> Result<Tensor>,
-        AttentionSaved { inner, attended, gate }: AttentionSaved<AttendSaved>,
+        saved: AttentionSaved<AttendSaved>,
         d_y: &Tensor,
     ) -> Result<Tensor> {
-        let gated = gate
-            .as_ref()
-            .map_or(Ok(attended.clone()), |gate| rt.kernels.activate(Activation::Sigmoid, gate, Some(&attended)))?;
-        let d_gated = self.output.backward(rt, sums, &layout.select(rt, &gated)?, d_y, None)?;
+        let Backward { rt, layout, .. } = back;
+        let AttentionSaved { core, attended, gate } = saved;
+        let gated = match &gate {
+            Some(gate) => rt.kernels.activate(Activation::Sigmoid, gate, Some(&attended))?,
+            None => attended.clone(),
+        };
+        let d_gated = self.output.backward(rt, back.sums, &layout.select(rt, &gated)?, d_y, None)?;
         let d_gated = layout.select_backward(rt, d_gated, attended.dim(0)?)?;
         let Some(gate) = gate else {
-            let Qkv { query, key, value } = self.attend.backward(back, &inner, &d_gated)?;
-            return self.projection.backward(rt, sums, &x()?, &[query, key, value]);
+            let d = self.attend.backward(back, &core, &d_gated)?;
+            return self.projection.backward(rt, back.sums, &x()?, &[d.query, d.key, d.value]);
         };
-        // A copy, since attention's own backward pass reads its result.
+
+        // The next kernel overwrites its input with a gradient. It gets a copy, since attention's backward pass reads
+        // the original.
         let d_attended = rt.kernels.convert(&attended, attended.dtype())?;
         rt.kernels.activate_backward(Activation::Sigmoid, &d_gated, &gate, Some(&d_attended))?;
-        let Qkv { query, key, value } = self.attend.backward(back, &inner, &d_attended)?;
+        let d_gate = d_gated;
+        let d = self.attend.backward(back, &core, &d_attended)?;
         let by_head = |d: &Tensor| d.reshape(((), self.attend.heads.query, self.attend.heads.size));
-        let halves = concatenate(&[by_head(&query)?, by_head(&d_gated)?])?.flatten_from(1)?;
-        self.projection.backward(rt, sums, &x()?, &[halves, key, value])
+        let d_query_and_gate = concatenate(&[by_head(&d.query)?, by_head(&d_gate)?])?.flatten_from(1)?;
+        self.projection.backward(rt, back.sums, &x()?, &[d_query_and_gate, d.key, d.value])
     }
 
     pub fn saved_width(&self) -> usize {

@@ -1,13 +1,13 @@
-//! A block, from `input [tokens, hidden]` to `result [wanted, hidden]`:
+//! A transformer block, from `input [tokens, hidden]` to `result [output rows, hidden]`:
 //!
 //! ```text
 //! middle = input  + after(mixer(before(input)))
 //! result = middle + after(feed_forward(before(middle)))
 //! ```
 //!
-//! Ranks that split each matrix add up their shares of each layer's output, and of its input's gradient.
+//! With tensor parallelism, each layer's output and the gradient of its input are all-reduced.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use candle_core::Tensor;
 
 use crate::layers::attend::AttendSaved;
@@ -26,26 +26,30 @@ pub(crate) struct Block {
     pub feed_forward: Around<FeedForward>,
 }
 
-/// A layer, with what is done to its input and to its output.
+/// A layer, with the norm before it and the operation after it.
+// RENAME: Sublayer
 pub(crate) struct Around<Layer> {
     pub before: Option<Norm>,
     pub layer: Layer,
     pub after: After,
 }
 
+/// What is applied to a layer's output before it is added to the residual stream.
+// RENAME: PostOp
 pub(crate) enum After {
     Scale(f32),
     Norm(Norm),
 }
 
-/// Of a pack, this is what the backward pass needs. Norms are cheap, and are computed again instead.
-pub(crate) struct BlockSaved<Attended = AttendSaved, Sorting = Sorted> {
+/// The activations that a block's backward pass needs. The norms are cheap, so their outputs are recomputed.
+pub(crate) struct BlockSaved<Attended = AttendSaved, Dispatch = Sorted> {
     pub input: Tensor,
-    mixed: MixerSaved<Attended>,
+    mixer: MixerSaved<Attended>,
     middle: Tensor,
-    expanded: FeedForwardSaved<Sorting>,
-    /// Each layer's output, if a norm follows it.
-    outputs: [Option<Tensor>; 2],
+    feed_forward: FeedForwardSaved<Dispatch>,
+    /// Each layer's output is saved only if a norm follows it.
+    mixer_output: Option<Tensor>,
+    feed_forward_output: Option<Tensor>,
 }
 
 impl<Layer> Around<Layer> {
@@ -54,7 +58,8 @@ impl<Layer> Around<Layer> {
     }
 
     fn norms(&self) -> impl Iterator<Item = &Norm> {
-        self.before.iter().chain(if let After::Norm(norm) = &self.after { Some(norm) } else { None })
+        let after = if let After::Norm(norm) = &self.after { Some(norm) } else { None };
+        self.before.iter().chain(after)
     }
 
     fn after(&self, pass: &mut impl Forward, y: &Tensor) -> Result<Tensor> {
@@ -64,41 +69,40 @@ impl<Layer> Around<Layer> {
         }
     }
 
-    /// The gradient of the layer's output `y`. `d` stays as it is, for the residual.
-    fn after_backward(&self, Backward { rt, sums, .. }: Backward, y: Option<Tensor>, d: &Tensor) -> Result<Tensor> {
-        match (&self.after, y) {
-            (After::Norm(norm), Some(y)) => {
-                let d_y = rt.kernels.convert(d, d.dtype())?;
-                norm.backward(rt, sums, &y, &d_y, None).map(|()| d_y)
+    /// Returns the gradient of the layer's output `y`. It leaves `d` unchanged, since the residual path needs it too.
+    fn after_backward(&self, back: Backward, y: Option<Tensor>, d: &Tensor) -> Result<Tensor> {
+        match &self.after {
+            After::Scale(factor) => back.rt.scale(d, *factor),
+            After::Norm(norm) => {
+                let y = y.context("a norm's input was not saved")?;
+                let d_y = back.rt.kernels.convert(d, d.dtype())?;
+                norm.backward(back.rt, back.sums, &y, &d_y, None)?;
+                Ok(d_y)
             }
-            (After::Scale(factor), _) => rt.scale(d, *factor),
-            (After::Norm(_), None) => anyhow::bail!("a norm's input was not kept"),
         }
     }
 
-    /// The layer's input, computed again.
+    /// Recomputes the layer's input from the residual stream `x`.
     fn input(&self, rt: Runtime, x: &Tensor) -> Result<Tensor> {
-        self.before.as_ref().map_or(Ok(x.clone()), |norm| norm.forward(rt, x, None))
+        match &self.before {
+            Some(norm) => norm.forward(rt, x, None),
+            None => Ok(x.clone()),
+        }
     }
 
-    /// Turns `d`, this rank's share of the gradient of the layer's input, into that of `x`.
-    fn before_backward(
-        &self,
-        Backward { rt, sums, .. }: Backward,
-        x: &Tensor,
-        d: &Tensor,
-        d_residual: &Tensor,
-    ) -> Result<()> {
-        rt.sum_shares(d)?;
+    /// Overwrites `d`, this rank's partial gradient of the layer's input, with the gradient of the residual stream `x`.
+    fn before_backward(&self, back: Backward, x: &Tensor, d: &Tensor, d_residual: &Tensor) -> Result<()> {
+        back.rt.sum_shares(d)?;
         match &self.before {
-            Some(norm) => norm.backward(rt, sums, x, d, Some(d_residual)),
-            None => Ok(rt.kernels.add(d, d_residual)?),
+            Some(norm) => norm.backward(back.rt, back.sums, x, d, Some(d_residual)),
+            None => Ok(back.rt.kernels.add(d, d_residual)?),
         }
     }
 }
 
 impl Block {
-    /// All of the forward pass that the backward one needs, which is all that recomputation does.
+    /// Runs the part of the forward pass that the backward pass needs, which is all that activation checkpointing
+    /// recomputes. [`finish`](Self::finish) runs the rest.
     pub fn forward<F: Forward>(
         &self,
         pass: &mut F,
@@ -108,49 +112,63 @@ impl Block {
         let Self { mixer, feed_forward } = self;
         pass.enter(layer);
         let x = pass.norm(mixer.before.as_ref(), &input, None)?;
-        let (y, mixed) = mixer.layer.forward(pass, x)?;
+        let (y, mixer_saved) = mixer.layer.forward(pass, x)?;
         pass.sum_shares(&y)?;
         let middle = mixer.after(pass, &y)?;
+        // The norm first adds the residual to `middle`, in place.
         let x = pass.norm(feed_forward.before.as_ref(), &middle, Some(&pass.select(&input)?))?;
-        let expanded = feed_forward.layer.expand(pass, &x)?;
-        let output = feed_forward.has_norm_after().then(|| self.contract(pass, &expanded)).transpose()?;
-        Ok(BlockSaved { input, mixed, middle, expanded, outputs: [mixer.has_norm_after().then_some(y), output] })
+        let feed_forward_saved = feed_forward.layer.start_forward(pass, &x)?;
+        let feed_forward_output = if feed_forward.has_norm_after() {
+            Some(self.feed_forward_output(pass, &feed_forward_saved)?)
+        } else {
+            None
+        };
+        Ok(BlockSaved {
+            input,
+            mixer: mixer_saved,
+            middle,
+            feed_forward: feed_forward_saved,
+            mixer_output: mixer.has_norm_after().then_some(y),
+            feed_forward_output,
+        })
     }
 
-    fn contract<F: Forward>(&self, pass: &mut F, expanded: &FeedForwardSaved<F::Sorting>) -> Result<Tensor> {
-        let y = self.feed_forward.layer.contract(pass, expanded)?;
-        pass.sum_shares(&y).map(|()| y)
+    fn feed_forward_output<F: Forward>(&self, pass: &mut F, saved: &FeedForwardSaved<F::Sorting>) -> Result<Tensor> {
+        let y = self.feed_forward.layer.finish_forward(pass, saved)?;
+        pass.sum_shares(&y)?;
+        Ok(y)
     }
 
-    /// The rest.
+    /// Finishes the forward pass, and returns the block's result.
     pub fn finish<F: Forward>(&self, pass: &mut F, saved: &BlockSaved<F::Attended, F::Sorting>) -> Result<Tensor> {
-        let y = saved.outputs[1].clone().map_or_else(|| self.contract(pass, &saved.expanded), Ok)?;
+        let y = match &saved.feed_forward_output {
+            Some(y) => y.clone(),
+            None => self.feed_forward_output(pass, &saved.feed_forward)?,
+        };
         let result = self.feed_forward.after(pass, &y)?;
-        pass.add_residual(&result, &saved.middle).map(|()| result)
+        pass.add_residual(&result, &saved.middle)?;
+        Ok(result)
     }
 
-    /// From the gradient of the block's result to that of its input.
-    pub fn backward(
-        &self,
-        back @ Backward { rt, layout, .. }: Backward,
-        saved: BlockSaved,
-        d: &Tensor,
-    ) -> Result<Tensor> {
+    /// Returns the gradient of the block's input, from `d`, the gradient of its result.
+    pub fn backward(&self, back: Backward, saved: BlockSaved, d: &Tensor) -> Result<Tensor> {
         let Self { mixer, feed_forward } = self;
-        let BlockSaved { input, mixed, middle, expanded, outputs } = saved;
-        let [of_mixer, of_feed_forward] = outputs;
-        let d_y = feed_forward.after_backward(back, of_feed_forward, d)?;
-        let d_middle = feed_forward.layer.backward(back, || feed_forward.input(rt, &middle), expanded, &d_y)?;
+        let Backward { rt, layout, .. } = back;
+        let BlockSaved { input, middle, .. } = saved;
+        let d_y = feed_forward.after_backward(back, saved.feed_forward_output, d)?;
+        let d_middle =
+            feed_forward.layer.backward(back, || feed_forward.input(rt, &middle), saved.feed_forward, &d_y)?;
         feed_forward.before_backward(back, &middle, &d_middle, d)?;
         drop((middle, d_y));
 
-        let d_y = mixer.after_backward(back, of_mixer, &d_middle)?;
-        let d_input = mixer.layer.backward(back, || mixer.input(rt, &input), mixed, &d_y)?;
+        let d_y = mixer.after_backward(back, saved.mixer_output, &d_middle)?;
+        let d_input = mixer.layer.backward(back, || mixer.input(rt, &input), saved.mixer, &d_y)?;
         let d_residual = layout.select_backward(rt, d_middle, input.dim(0)?)?;
-        mixer.before_backward(back, &input, &d_input, &d_residual).map(|()| d_input)
+        mixer.before_backward(back, &input, &d_input, &d_residual)?;
+        Ok(d_input)
     }
 
-    /// Those around its layers.
+    /// Returns the norms before and after the two layers, and not those inside them.
     pub fn norms(&self) -> impl Iterator<Item = &Norm> {
         self.mixer.norms().chain(self.feed_forward.norms())
     }
@@ -159,18 +177,25 @@ impl Block {
         self.mixer.layer.linears().into_iter().chain(self.feed_forward.layer.linears())
     }
 
-    /// The weights of layers with one input, which decoding can multiply as one matrix. It adds only attention's biases
-    /// afterwards.
+    /// Returns the groups of weights that share an input, and that a decode step can multiply in one fused GEMM.
+    // RENAME: fusable_weights
     pub fn joinable(&self) -> impl Iterator<Item = Vec<Id>> {
-        let attention = match &self.mixer.layer {
-            Mixer::Attention(attention) if !attention.is_gated => Some(&attention.projection),
-            _ => None,
-        };
-        let mlp = self.feed_forward.layer.dense().map(|mlp| &mlp.projection).filter(|it| it.linears[0].bias.is_none());
-        attention.into_iter().chain(mlp).filter_map(|projection| projection.fusable_weights())
+        let mut groups = Vec::new();
+        if let Mixer::Attention(attention) = &self.mixer.layer
+            && !attention.is_gated
+        {
+            groups.extend(attention.projection.fusable_weights());
+        }
+        // A decode step adds attention's biases after the fused GEMM, but not an MLP's.
+        if let Some(mlp) = self.feed_forward.layer.dense()
+            && mlp.projection.linears[0].bias.is_none()
+        {
+            groups.extend(mlp.projection.fusable_weights());
+        }
+        groups.into_iter()
     }
 
-    /// About how many activations it keeps of each token.
+    /// Estimates the number of activations that are saved for each token.
     pub fn saved_width(&self, hidden: usize) -> usize {
         let outputs = usize::from(self.mixer.has_norm_after()) + usize::from(self.feed_forward.has_norm_after());
         self.mixer.layer.saved_width() + self.feed_forward.layer.saved_width(hidden) + (2 + outputs) * hidden

@@ -1,5 +1,5 @@
-//! A causal convolution of each channel; and LFM2's mixer, which is one between two gates:
-//! `output(after × convolve(before × x))`, where all three are projections of the input.
+//! A causal depthwise convolution, and LFM2's short-convolution mixer, which puts one between two gates:
+//! `output(output_gate × convolve(input_gate × value))`. The gates and the value are projections of the input.
 
 use anyhow::Result;
 use candle_core::Tensor;
@@ -8,7 +8,7 @@ use rlhf_kernels::{Activation, Cache};
 use crate::layers::forward::Forward;
 use crate::layers::layout::Backward;
 use crate::layers::linear::Linear;
-use crate::layers::projection::Projection;
+use crate::layers::projection::{Projection, into_array};
 use crate::params::Id;
 
 pub(crate) struct Convolution {
@@ -20,6 +20,7 @@ pub(crate) struct Convolution {
 }
 
 impl Convolution {
+    /// Returns the number of floats in one sequence's state, which is its last `taps - 1` inputs.
     pub fn state_width(&self) -> usize {
         (self.taps - 1) * self.channels
     }
@@ -28,38 +29,38 @@ impl Convolution {
         let weight = pass.runtime().tensor(self.weight);
         let bias = self.bias.map(|bias| pass.runtime().tensor(bias));
         let y = pass.convolve(x, &weight)?;
-        bias.map_or(Ok(()), |bias| pass.add(&y, &bias)).map(|()| y)
+        if let Some(bias) = bias {
+            pass.add(&y, &bias)?;
+        }
+        Ok(y)
     }
 
-    pub fn backward(&self, Backward { rt, sums, layout }: Backward, x: &Tensor, d: &Tensor) -> Result<Tensor> {
-        if let Some(d_bias) = self.bias.and_then(|bias| sums.get(bias)) {
+    pub fn backward(&self, back: Backward, x: &Tensor, d: &Tensor) -> Result<Tensor> {
+        let Backward { rt, layout, .. } = back;
+        if let Some(d_bias) = self.bias.and_then(|bias| back.sums.get(bias)) {
             rt.kernels.add_rows(&d_bias, d)?;
         }
-        Ok(rt.kernels.convolve_backward(
-            d,
-            x,
-            &rt.tensor(self.weight),
-            layout.scan()?,
-            sums.get(self.weight).as_ref(),
-        )?)
+        let d_weight = back.sums.get(self.weight);
+        Ok(rt.kernels.convolve_backward(d, x, &rt.tensor(self.weight), layout.scan()?, d_weight.as_ref())?)
     }
 }
 
 pub(crate) struct ShortConvolution {
-    /// To the gate before, the gate after, and what is convolved.
+    /// Projects to the input gate, the output gate and the value.
     pub projection: Projection,
     pub convolution: Convolution,
     pub output: Linear,
 }
 
-/// Each `[tokens, channels]`.
+/// The activations that the backward pass needs, each `[tokens, channels]`.
 pub(crate) struct ShortConvolutionSaved {
-    before: Tensor,
-    after: Tensor,
-    inner: Tensor,
+    input_gate: Tensor,
+    output_gate: Tensor,
+    value: Tensor,
     convolved: Tensor,
 }
 
+/// With the identity as its activation, the gated kernel computes an elementwise product.
 const PRODUCT: Activation = Activation::Linear(1.0);
 
 impl ShortConvolution {
@@ -68,31 +69,36 @@ impl ShortConvolution {
     }
 
     pub fn forward(&self, pass: &mut impl Forward, x: Tensor) -> Result<(Tensor, ShortConvolutionSaved)> {
-        let parts = pass.project(&self.projection, &x)?;
-        let before = parts[0].clone();
-        let after = pass.flatten(parts[1].unsqueeze(1)?)?;
-        let inner = parts[2].clone();
-        let gated = pass.activate(PRODUCT, &before, Some(&inner))?;
-        let convolved = self.convolution.forward(pass, &gated)?;
-        let y = pass.activate(PRODUCT, &after, Some(&convolved))?;
-        Ok((pass.linear(&self.output, &pass.select(&y)?)?, ShortConvolutionSaved { before, after, inner, convolved }))
+        let [input_gate, output_gate, value] = into_array(pass.project(&self.projection, &x)?)?;
+        let output_gate = pass.flatten(output_gate.unsqueeze(1)?)?;
+        let gated_input = pass.activate(PRODUCT, &input_gate, Some(&value))?;
+        let convolved = self.convolution.forward(pass, &gated_input)?;
+        let gated_output = pass.activate(PRODUCT, &output_gate, Some(&convolved))?;
+        let y = pass.linear(&self.output, &pass.select(&gated_output)?)?;
+        Ok((y, ShortConvolutionSaved { input_gate, output_gate, value, convolved }))
     }
 
-    /// From the gradient of the output to that of `x`, which is computed again once it is needed.
+    /// Returns the gradient of the input. `x` recomputes the input, and is called as late as possible to save memory.
     pub fn backward(
         &self,
-        back @ Backward { rt, sums, layout }: Backward,
+        back: Backward,
         x: impl FnOnce() -> Result<Tensor>,
-        ShortConvolutionSaved { before, after, inner, convolved }: ShortConvolutionSaved,
+        saved: ShortConvolutionSaved,
         d_y: &Tensor,
     ) -> Result<Tensor> {
-        let y = layout.select(rt, &rt.kernels.activate(PRODUCT, &after, Some(&convolved))?)?;
-        let d_after = layout.select_backward(rt, self.output.backward(rt, sums, &y, d_y, None)?, after.dim(0)?)?;
-        // Each of these turns its last argument into its own gradient.
-        rt.kernels.activate_backward(PRODUCT, &d_after, &after, Some(&convolved))?;
-        let d_before =
-            self.convolution.backward(back, &rt.kernels.activate(PRODUCT, &before, Some(&inner))?, &convolved)?;
-        rt.kernels.activate_backward(PRODUCT, &d_before, &before, Some(&inner))?;
-        self.projection.backward(rt, sums, &x()?, &[d_before, d_after, inner])
+        let Backward { rt, layout, .. } = back;
+        let ShortConvolutionSaved { input_gate, output_gate, value, convolved } = saved;
+        let gated_output = layout.select(rt, &rt.kernels.activate(PRODUCT, &output_gate, Some(&convolved))?)?;
+        let d_gated_output = self.output.backward(rt, back.sums, &gated_output, d_y, None)?;
+        let d_output_gate = layout.select_backward(rt, d_gated_output, output_gate.dim(0)?)?;
+        // `activate_backward` overwrites its last argument with that argument's gradient.
+        rt.kernels.activate_backward(PRODUCT, &d_output_gate, &output_gate, Some(&convolved))?;
+        let d_convolved = convolved;
+        let gated_input = rt.kernels.activate(PRODUCT, &input_gate, Some(&value))?;
+        let d_input_gate = self.convolution.backward(back, &gated_input, &d_convolved)?;
+        drop(gated_input);
+        rt.kernels.activate_backward(PRODUCT, &d_input_gate, &input_gate, Some(&value))?;
+        let d_value = value;
+        self.projection.backward(rt, back.sums, &x()?, &[d_input_gate, d_output_gate, d_value])
     }
 }

@@ -1,4 +1,4 @@
-//! The whole decoder, with the one loop over its blocks that scoring, training and sampling share.
+//! The whole decoder. Scoring, training and sampling share its one loop over the blocks.
 
 use anyhow::Result;
 use candle_core::Tensor;
@@ -19,22 +19,22 @@ pub(crate) struct Decoder {
     /// Multiplies the head's input.
     pub scale: f32,
     pub head: Linear,
-    /// The head's outputs, if ranks divide them.
+    /// Each rank's part of the vocabulary, if the head is tensor-parallel.
     pub vocabulary: Option<Parts>,
 }
 
-/// A rotary embedding.
+/// The frequencies of a RoPE, on the host.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct RopeTable {
-    /// In radians for each position, for each pair that turns.
+    /// The frequency of each rotated pair, in radians per position.
     pub frequencies: Vec<f32>,
-    /// Lengthens what it turns.
+    /// Scales the rotated elements, as YaRN's attention factor does.
     pub factor: f32,
 }
 
 impl Decoder {
-    /// The last block's result, and the head's input: each `[wanted, hidden]`. `visit` is given each block's
-    /// activations.
+    /// Returns the last block's result and the head's input, each `[output rows, hidden]`. `visit` receives each
+    /// block's saved activations.
     pub fn forward<F: Forward>(
         &self,
         params: &Params,
@@ -52,7 +52,8 @@ impl Decoder {
             Ok(())
         })?;
         let normed = pass.norm(Some(&self.norm), &x, None)?;
-        pass.scale(&normed, self.scale).map(|features| [x, features])
+        let features = pass.scale(&normed, self.scale)?;
+        Ok([x, features])
     }
 
     pub fn routers(&self) -> impl Iterator<Item = &Router> {

@@ -1,4 +1,4 @@
-//! The embedding: from `[tokens]` ids and positions to `[tokens, hidden]`.
+//! The input embedding, from `[tokens]` ids and positions to `[tokens, hidden]`.
 
 use anyhow::Result;
 use candle_core::Tensor;
@@ -8,10 +8,13 @@ use crate::layers::runtime::Runtime;
 use crate::params::{Gradients, Id};
 
 pub(crate) struct Embedding {
-    /// `[vocabulary, hidden]`, of which this rank has the rows from the `first` on. The others give zeros here.
+    /// `[vocabulary, hidden]`. With tensor parallelism this rank has only some rows, and other tokens give zeros until
+    /// the all-reduce.
     pub tokens: Id,
+    /// The token id of this rank's first row.
+    // RENAME: first_token
     pub first: usize,
-    /// `[context, hidden]`, where positions are learned.
+    /// `[context, hidden]`, if the model has learned position embeddings.
     pub positions: Option<Id>,
     /// The decoder multiplies the result by this.
     pub scale: f32,
@@ -29,21 +32,21 @@ impl Embedding {
     pub fn backward(
         &self,
         rt: Runtime,
-        sums: &Gradients,
+        grads: &Gradients,
         tokens: &Indices,
         positions: &Indices,
         d: &Tensor,
     ) -> Result<()> {
         let d = &rt.scale(d, self.scale)?;
-        if let Some(d_table) = sums.get(self.tokens) {
-            let [places, rows] = tokens.within(self.first..self.first + d_table.dim(0)?);
-            match rows.len() {
-                0 => {}
-                count if count == tokens.len() => rt.kernels.scatter_add(&d_table, &rows, d)?,
-                _ => rt.kernels.scatter_add(&d_table, &rows, &rt.kernels.gather(d, &places)?)?,
+        if let Some(d_table) = grads.get(self.tokens) {
+            let [local_tokens, rows] = tokens.within(self.first..self.first + d_table.dim(0)?);
+            if !rows.is_empty() {
+                let d_local =
+                    if rows.len() == tokens.len() { d.clone() } else { rt.kernels.gather(d, &local_tokens)? };
+                rt.kernels.scatter_add(&d_table, &rows, &d_local)?;
             }
         }
-        if let Some(d_table) = self.positions.and_then(|table| sums.get(table)) {
+        if let Some(d_table) = self.positions.and_then(|table| grads.get(table)) {
             rt.kernels.scatter_add(&d_table, positions, d)?;
         }
         Ok(())

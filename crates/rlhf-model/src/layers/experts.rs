@@ -117,7 +117,7 @@ impl<F: Forward> ExpertOps for PassOps<'_, F> {
 
 impl Experts {
     /// Runs the part of the forward pass that the backward pass needs: everything but the final weighted sum.
-    pub fn expand<F: Forward>(&self, pass: &mut F, x: &Tensor) -> Result<ExpertsSaved<F::Sorting>> {
+    pub fn start_forward<F: Forward>(&self, pass: &mut F, x: &Tensor) -> Result<ExpertsSaved<F::Sorting>> {
         let router = route(pass, &self.router, x)?;
         let mlp = self.mlp(pass.runtime());
         let mut mlp_saved = None;
@@ -137,10 +137,10 @@ impl Experts {
         let mut shared = None;
         let mut gated_shared = None;
         if let Some(shared_mlp) = &self.shared {
-            let saved = shared_mlp.expand(pass, x)?;
+            let saved = shared_mlp.start_forward(pass, x)?;
             if let Some(gate) = &self.shared_gate {
                 let gate = route(pass, gate, x)?;
-                let output = shared_mlp.contract(pass, &saved)?;
+                let output = shared_mlp.finish_forward(pass, &saved)?;
                 gated_shared = Some(GatedSharedExpert { gate, output });
             }
             shared = Some(saved);
@@ -158,12 +158,12 @@ impl Experts {
     }
 
     /// Finishes the forward pass, and returns the layer's output.
-    pub fn contract<F: Forward>(&self, pass: &mut F, saved: &ExpertsSaved<F::Sorting>) -> Result<Tensor> {
+    pub fn finish_forward<F: Forward>(&self, pass: &mut F, saved: &ExpertsSaved<F::Sorting>) -> Result<Tensor> {
         let y = pass.combine(&saved.outputs, &saved.router.routes.weights, Some(&saved.dispatch))?;
         let shared_output = if let Some(GatedSharedExpert { gate, output }) = &saved.gated_shared {
             pass.combine(output, &gate.routes.weights, None)?
         } else if let (Some(mlp), Some(saved)) = (&self.shared, &saved.shared) {
-            mlp.contract(pass, saved)?
+            mlp.finish_forward(pass, saved)?
         } else {
             return Ok(y);
         };

@@ -1,4 +1,4 @@
-//! The part of a block that works on each token alone.
+//! The part of a block that works on each token separately: a dense MLP or an MoE layer.
 
 use anyhow::{Result, bail};
 use candle_core::Tensor;
@@ -14,9 +14,9 @@ pub(crate) enum FeedForward {
     Experts(Box<Experts>),
 }
 
-pub(crate) enum FeedForwardSaved<Sorting> {
+pub(crate) enum FeedForwardSaved<Dispatch> {
     Dense(MlpSaved),
-    Experts(Box<ExpertsSaved<Sorting>>),
+    Experts(Box<ExpertsSaved<Dispatch>>),
 }
 
 impl From<Experts> for FeedForward {
@@ -25,21 +25,22 @@ impl From<Experts> for FeedForward {
     }
 }
 
-const MISMATCH: &str = "a feed-forward layer was given another's activations";
+const MISMATCH: &str = "a feed-forward layer was given the activations of another kind of layer";
 
 impl FeedForward {
-    /// All of the forward pass that the backward one needs.
-    pub fn expand<F: Forward>(&self, pass: &mut F, x: &Tensor) -> Result<FeedForwardSaved<F::Sorting>> {
-        match self {
-            Self::Dense(it) => it.expand(pass, x).map(FeedForwardSaved::Dense),
-            Self::Experts(it) => it.expand(pass, x).map(|saved| FeedForwardSaved::Experts(saved.into())),
-        }
+    /// Runs the part of the forward pass that the backward pass needs.
+    pub fn start_forward<F: Forward>(&self, pass: &mut F, x: &Tensor) -> Result<FeedForwardSaved<F::Sorting>> {
+        Ok(match self {
+            Self::Dense(mlp) => FeedForwardSaved::Dense(mlp.start_forward(pass, x)?),
+            Self::Experts(experts) => FeedForwardSaved::Experts(Box::new(experts.start_forward(pass, x)?)),
+        })
     }
 
-    pub fn contract<F: Forward>(&self, pass: &mut F, saved: &FeedForwardSaved<F::Sorting>) -> Result<Tensor> {
+    /// Finishes the forward pass, and returns the layer's output.
+    pub fn finish_forward<F: Forward>(&self, pass: &mut F, saved: &FeedForwardSaved<F::Sorting>) -> Result<Tensor> {
         match (self, saved) {
-            (Self::Dense(it), FeedForwardSaved::Dense(saved)) => it.contract(pass, saved),
-            (Self::Experts(it), FeedForwardSaved::Experts(saved)) => it.contract(pass, saved),
+            (Self::Dense(layer), FeedForwardSaved::Dense(saved)) => layer.finish_forward(pass, saved),
+            (Self::Experts(layer), FeedForwardSaved::Experts(saved)) => layer.finish_forward(pass, saved),
             _ => bail!(MISMATCH),
         }
     }
@@ -52,8 +53,8 @@ impl FeedForward {
         d: &Tensor,
     ) -> Result<Tensor> {
         match (self, saved) {
-            (Self::Dense(it), FeedForwardSaved::Dense(saved)) => it.backward(back, x, saved, d),
-            (Self::Experts(it), FeedForwardSaved::Experts(saved)) => it.backward(back, x, *saved, d),
+            (Self::Dense(layer), FeedForwardSaved::Dense(saved)) => layer.backward(back, x, saved, d),
+            (Self::Experts(layer), FeedForwardSaved::Experts(saved)) => layer.backward(back, x, *saved, d),
             _ => bail!(MISMATCH),
         }
     }
@@ -62,26 +63,26 @@ impl FeedForward {
         if let Self::Experts(experts) = self { Some(experts) } else { None }
     }
 
-    /// The MLP that every token goes through.
+    /// Returns the MLP that every token goes through: the dense one, or an MoE layer's shared expert.
     pub fn dense(&self) -> Option<&Mlp> {
         match self {
             Self::Dense(mlp) => Some(mlp),
-            Self::Experts(it) => it.shared.as_ref(),
+            Self::Experts(layer) => layer.shared.as_ref(),
         }
     }
 
     pub fn linears(&self) -> Vec<&Linear> {
         match self {
-            Self::Dense(it) => it.linears().collect(),
-            Self::Experts(it) => it.linears().collect(),
+            Self::Dense(layer) => layer.linears().collect(),
+            Self::Experts(layer) => layer.linears().collect(),
         }
     }
 
-    /// About how many activations it keeps of each token.
+    /// Estimates the number of activations that are saved for each token.
     pub fn saved_width(&self, hidden: usize) -> usize {
         match self {
-            Self::Dense(it) => it.saved_width(),
-            Self::Experts(it) => it.saved_width(hidden),
+            Self::Dense(layer) => layer.saved_width(),
+            Self::Experts(layer) => layer.saved_width(hidden),
         }
     }
 }

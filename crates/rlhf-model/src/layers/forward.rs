@@ -1,5 +1,6 @@
-//! What a forward pass is made of. Each layer is written once, in these terms, so the sampler and the trainer compute
-//! the same thing: a pack does each part at once, and a decoding step turns it into an operation.
+//! The operations that a forward pass is built from. Each layer is written once against this trait, so the sampler and
+//! the trainer compute the same thing. A packed batch runs each operation immediately, and a decode step turns it into
+//! an [`Op`](rlhf_kernels::Op).
 
 use anyhow::Result;
 use candle_core::Tensor;
@@ -15,97 +16,106 @@ use crate::layers::router::Router;
 use crate::layers::runtime::Runtime;
 use crate::params::Parts;
 
-/// Tensors are `[rows, _]`.
+/// Activations are `[rows, _]`.
 pub(crate) trait Forward {
-    /// What attention leaves for the backward pass.
+    /// What attention saves for the backward pass.
+    // RENAME: AttentionSaved
     type Attended;
-    /// The order of a mixture's rows.
+    /// How an MoE layer's rows were sorted by expert.
+    // RENAME: Dispatch
     type Sorting;
 
     fn runtime(&self) -> Runtime<'_>;
 
     fn embed(&mut self, embedding: &Embedding) -> Result<Tensor>;
 
-    /// What follows belongs to this block.
+    /// Announces that the operations that follow belong to this block.
+    // RENAME: enter_block
     fn enter(&mut self, layer: usize);
 
-    /// The rows that are wanted of this block.
+    /// Returns the block's output rows of `x`. These are all the rows, except in the last block of a packed batch.
+    // RENAME: select_output_rows
     fn select(&self, x: &Tensor) -> Result<Tensor>;
 
-    /// Adds `residual` to `x` first. With no norm, that is the result.
+    /// Adds `residual` to `x` in place, and returns the normalised sum. Without a `norm`, it returns the sum.
     fn norm(&mut self, norm: Option<&Norm>, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor>;
 
-    /// `x += y`, which is one row or has the same shape.
+    /// Computes `x += y`, where `y` is one row or has the shape of `x`.
     fn add(&mut self, x: &Tensor, y: &Tensor) -> Result<()>;
 
-    /// The same, or has the next `norm`, which must be that of `x`, do so.
+    /// Computes `x += residual`. An implementation may fuse the addition into the next `norm`, which must therefore be
+    /// that of `x`.
     fn add_residual(&mut self, x: &Tensor, residual: &Tensor) -> Result<()> {
         self.add(x, residual)
     }
 
-    /// As [`Runtime::sum_shares`].
+    /// All-reduces `x` in place over the tensor-parallel group.
+    // RENAME: all_reduce
     fn sum_shares(&mut self, x: &Tensor) -> Result<()>;
 
     fn linear(&mut self, linear: &Linear, x: &Tensor) -> Result<Tensor>;
 
-    /// The results may be columns of one matrix, which only `activate`, `attend` and `concatenate` take.
+    /// The results may be column ranges of one matrix. Only `activate`, `attend` and `concatenate` accept such views.
     fn project(&mut self, projection: &Projection, x: &Tensor) -> Result<Vec<Tensor>>;
 
     fn activate(&mut self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor>;
 
-    /// Joins views of rank 3 along their last axis, into a contiguous tensor.
+    /// Concatenates views of rank 3 along their last axis, into a contiguous tensor.
     fn concatenate(&mut self, parts: &[Tensor]) -> Result<Tensor>;
 
-    /// Adds the `biases` first.
+    /// Adds the `biases` of the queries, keys and values, and then runs `attend`.
     fn attend(&mut self, attend: &Attend, qkv: Qkv, biases: [Option<Tensor>; 3]) -> Result<(Tensor, Self::Attended)>;
 
     fn convolve(&mut self, x: &Tensor, weight: &Tensor) -> Result<Tensor>;
 
     fn delta_rule(&mut self, input: &DeltaInput) -> Result<Tensor>;
 
-    /// Also gives the router's float32 logits.
+    /// Returns the router's float32 logits, and the routes.
     fn route(&mut self, router: &Router, x: &Tensor) -> Result<(Tensor, Routes)>;
 
-    /// Whether `dispatch` and `combine` serve experts that are spread too, by an all-gather and a reduce-scatter.
+    /// Whether `dispatch` and `combine` implement expert parallelism, with an all-gather and a reduce-scatter. If not,
+    /// the layer calls `expert_parallel_forward`.
     fn gathers_rows_for_experts(&self) -> bool {
         false
     }
 
-    /// A row of `x` for each pair, sorted by expert. If the experts are `spread`, every rank's pairs for this rank's.
+    /// Returns a row of `x` for each pair of a token and an expert, sorted by expert. With an `expert_partition`, the
+    /// rows are every rank's pairs for this rank's experts.
     fn dispatch(
         &mut self,
         router: &Router,
-        spread: Option<&Parts>,
+        expert_partition: Option<&Parts>,
         x: &Tensor,
         routes: &Routes,
     ) -> Result<(Tensor, Self::Sorting)>;
 
-    /// Otherwise, for experts that are spread: their results for this rank's pairs, by an all-to-all each way.
+    /// Returns the experts' outputs for this rank's pairs, using one all-to-all to dispatch and one to combine.
+    // RENAME: expert_parallel_forward
     fn consult(
         &mut self,
         router: &Router,
-        held: HeldExperts,
+        experts: HeldExperts,
         x: &Tensor,
         routes: &Routes,
     ) -> Result<(Tensor, Self::Sorting)>;
 
-    /// With no sorting, the groups share the rows equally.
+    /// Computes a grouped GEMM, and adds the `bias`. Without a `dispatch`, the groups are of equal size.
     fn matmul_groups(
         &mut self,
         a: &Tensor,
         b: Stack,
         bias: Option<Tensor>,
-        sorting: Option<&Self::Sorting>,
+        dispatch: Option<&Self::Sorting>,
     ) -> Result<Tensor>;
 
-    /// With no sorting, the pairs are in the tokens' order.
-    fn combine(&mut self, x: &Tensor, weights: &Tensor, sorting: Option<&Self::Sorting>) -> Result<Tensor>;
+    /// Returns each token's weighted sum of its rows of `x`. Without a `dispatch`, the rows are in token order.
+    fn combine(&mut self, x: &Tensor, weights: &Tensor, dispatch: Option<&Self::Sorting>) -> Result<Tensor>;
 
     fn scale(&mut self, x: &Tensor, factor: f32) -> Result<Tensor> {
         if factor == 1.0 { Ok(x.clone()) } else { self.activate(Activation::Linear(factor), x, None) }
     }
 
-    /// A view of `[rows, n, _]` as a contiguous `[rows, n × _]`.
+    /// Copies a view of `[rows, n, width]` into a contiguous `[rows, n × width]`.
     fn flatten(&mut self, view: Tensor) -> Result<Tensor> {
         Ok(self.concatenate(&[view])?.flatten_from(1)?)
     }

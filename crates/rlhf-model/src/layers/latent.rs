@@ -1,8 +1,9 @@
-//! DeepSeek's latent attention, from `x [tokens, hidden]` to `[wanted, hidden]`.
+//! DeepSeek's multi-head latent attention (MLA), from `x [tokens, hidden]` to `[output rows, hidden]`.
 //!
-//! Each head's keys and values would be products of one short *latent* vector. Instead, the keys' matrix multiplies the
-//! query, and the values' matrix the result. So all heads attend to one key, `[rotated part, latent]`, which is also
-//! the value and is all that the cache holds. A pass does the same, so that it rounds as decoding does.
+//! Each head's keys and values are projections of one short *latent* vector. This is the absorbed form: the key
+//! projection is applied to the query, and the value projection to attention's result. All heads then attend to one
+//! key, `[rotated part, latent]`, which is also the value and is all that the KV cache stores. Training uses the same
+//! form, so that it rounds as decoding does.
 
 use anyhow::Result;
 use candle_core::Tensor;
@@ -18,43 +19,58 @@ use crate::params::Id;
 #[derive(Clone, Copy)]
 pub(crate) struct LatentSizes {
     pub heads: usize,
+    /// The length of the latent vector: `kv_lora_rank`.
     pub latent: usize,
-    /// The two parts of a query head, which are both even; and a value head.
+    /// The part of a query head that RoPE leaves alone: `qk_nope_head_dim`. It must be even.
     pub plain: usize,
+    /// The part that RoPE rotates: `qk_rope_head_dim`. It must be even.
     pub rotated: usize,
+    /// The size of a value head: `v_head_dim`.
     pub value: usize,
-    /// Whether the rotated part has each of its pairs side by side.
+    /// Whether the two elements of each rotated pair are adjacent.
     pub is_interleaved: bool,
 }
 
 pub(crate) struct LatentAttention {
     pub sizes: LatentSizes,
-    /// To a lower rank, before the queries.
+    /// The low-rank projection and the norm before `query`, if the model has them.
+    // RENAME: query_down
     pub narrowing: Option<(Linear, Norm)>,
     pub query: Linear,
-    /// To the latent and the key's rotated part.
+    /// Projects to the latent vector and the key's rotated part.
+    // RENAME: kv_down
     pub compress: Linear,
     pub latent_norm: Norm,
-    /// `[heads × (plain + value), latent]`
+    /// `[heads × (plain + value), latent]`: each head's key projection, and then its value projection.
+    // RENAME: kv_up
     pub expand: Id,
     pub attend: Attend,
     pub output: Linear,
 }
 
-pub(crate) struct LatentSaved<Attended> {
-    inner: Attended,
-    /// Each before its norm.
-    narrowed: Option<Tensor>,
+pub(crate) struct LatentSaved<CoreSaved> {
+    core: CoreSaved,
+    /// The low-rank query before its norm.
+    low_rank_query: Option<Tensor>,
+    /// The latent vector before its norm.
     latent: Tensor,
-    /// `[heads × tokens, plain]` and `[heads × wanted, latent]`
+    /// The queries' unrotated part, `[heads × tokens, plain]`.
     plain: Tensor,
+    /// `[heads × output rows, latent]`
     attended: Tensor,
-    /// `[wanted, heads × value]`
+    /// `[output rows, heads × value]`
     values: Tensor,
 }
 
+/// Each head's `[plain, latent]` key projection and `[value, latent]` value projection.
+struct HeadProjections {
+    keys: Stack,
+    values: Stack,
+}
+
 impl LatentSizes {
-    /// The last columns of `x [tokens, n, _]`, as views of each pair's first and second members.
+    /// Returns views of the rotated part, which is the last columns of `x [tokens, n, _]`. Concatenated, they have each
+    /// pair's first element in the first half, as the RoPE kernel expects.
     fn rotated_parts(self, x: &Tensor) -> Result<Vec<Tensor>> {
         let (tokens, n, width) = x.dims3()?;
         let half = self.rotated / 2;
@@ -65,26 +81,30 @@ impl LatentSizes {
         (0..2).map(|member| Ok(pairs.narrow(3, member, 1)?.squeeze(3)?)).collect()
     }
 
-    /// The first columns of `d [tokens, n, _]`, in the order that they came in.
+    /// Returns the gradient of the rotated part, which is the first columns of `d [tokens, n, _]`, in its original
+    /// order.
     fn rotated_backward(self, d: &Tensor) -> Result<Tensor> {
         let halves = d.narrow(2, 0, self.rotated)?.reshape((d.dim(0)?, d.dim(1)?, 2, ()))?;
         Ok(if self.is_interleaved { halves.t()? } else { halves }.flatten_from(2)?)
     }
 
-    /// `[heads × tokens, _]` as a view of `[tokens, heads, _]`.
+    /// Returns a view of `x [heads × tokens, _]` as `[tokens, heads, _]`.
     fn by_token(self, x: &Tensor) -> Result<Tensor> {
         Ok(x.reshape((self.heads, (), x.dim(1)?))?.transpose(0, 1)?)
     }
 
-    /// Some columns of each head of `x [tokens, heads × _]`, as a view of `[heads, tokens, _]`.
+    /// Returns `count` columns of each head of `x [tokens, heads × _]`, as a view of `[heads, tokens, count]`.
     fn by_head(self, x: &Tensor, first: usize, count: usize) -> Result<Tensor> {
         Ok(x.reshape((x.dim(0)?, self.heads, ()))?.narrow(2, first, count)?.transpose(0, 1)?)
     }
 
-    /// Of the keys and of the values, each `[_, latent]` for a head.
-    fn stacks(self, matrix: impl Into<Weight>) -> [Stack; 2] {
+    /// Splits `kv_up`, or its gradient, into the key projections and the value projections.
+    fn projections(self, matrix: impl Into<Weight>) -> HeadProjections {
         let whole = Stack::new(matrix, self.heads);
-        [0..self.plain, self.plain..self.plain + self.value].map(|rows| Stack { rows, ..whole.clone() })
+        HeadProjections {
+            keys: Stack { rows: 0..self.plain, ..whole.clone() },
+            values: Stack { rows: self.plain..self.plain + self.value, ..whole },
+        }
     }
 }
 
@@ -92,74 +112,89 @@ impl LatentAttention {
     pub fn forward<F: Forward>(&self, pass: &mut F, x: Tensor) -> Result<(Tensor, LatentSaved<F::Attended>)> {
         let sizes = self.sizes;
         let tokens = x.dim(0)?;
-        let [of_keys, of_values] = sizes.stacks(pass.runtime().weight(self.expand));
-        let mut narrowed = None;
-        let mut source = x.clone();
+        let projections = sizes.projections(pass.runtime().weight(self.expand));
+
+        // Each head's query is `[rotated part, plain part × key projection]`.
+        let mut low_rank_query = None;
+        let mut query_input = x.clone();
         if let Some((linear, norm)) = &self.narrowing {
-            let raw = narrowed.insert(pass.linear(linear, &x)?);
-            source = pass.norm(Some(norm), raw, None)?;
+            let low_rank = pass.linear(linear, &x)?;
+            query_input = pass.norm(Some(norm), &low_rank, None)?;
+            low_rank_query = Some(low_rank);
         }
-        let query = pass.linear(&self.query, &source)?;
+        let query = pass.linear(&self.query, &query_input)?;
         let plain = pass.concatenate(&[sizes.by_head(&query, 0, sizes.plain)?])?.flatten_to(1)?;
         let mut parts = sizes.rotated_parts(&query.reshape((tokens, sizes.heads, ()))?)?;
-        parts.push(sizes.by_token(&pass.matmul_groups(&plain, of_keys, None, None)?)?);
+        parts.push(sizes.by_token(&pass.matmul_groups(&plain, projections.keys, None, None)?)?);
         let query = pass.concatenate(&parts)?.flatten_from(1)?;
 
+        // The one key, which is also the value, is `[rotated part, norm(latent)]`.
         let compressed = pass.linear(&self.compress, &x)?.reshape((tokens, 1, ()))?;
         let latent = pass.flatten(compressed.narrow(2, 0, sizes.latent)?)?;
         let mut parts = sizes.rotated_parts(&compressed)?;
         parts.push(pass.norm(Some(&self.latent_norm), &latent, None)?.unsqueeze(1)?);
         let key = pass.concatenate(&parts)?.flatten_from(1)?;
 
-        let (attended, inner) =
-            pass.attend(&self.attend, Qkv { query, value: key.clone(), key }, [None, None, None])?;
+        // The latent part of each head's result goes through that head's value projection.
+        let qkv = Qkv { query, value: key.clone(), key };
+        let (attended, core) = pass.attend(&self.attend, qkv, [None, None, None])?;
         let attended = sizes.by_head(&pass.select(&attended)?, sizes.rotated, sizes.latent)?;
         let attended = pass.concatenate(&[attended])?.flatten_to(1)?;
-        let values = sizes.by_token(&pass.matmul_groups(&attended, of_values.t(), None, None)?)?;
+        let values = sizes.by_token(&pass.matmul_groups(&attended, projections.values.t(), None, None)?)?;
         let values = pass.flatten(values)?;
-        Ok((pass.linear(&self.output, &values)?, LatentSaved { inner, narrowed, latent, plain, attended, values }))
+        let y = pass.linear(&self.output, &values)?;
+        Ok((y, LatentSaved { core, low_rank_query, latent, plain, attended, values }))
     }
 
-    /// From the gradient of the output to that of `x`, which is computed again once it is needed.
+    /// Returns the gradient of the input. `x` recomputes the input, and is called as late as possible to save memory.
     pub fn backward(
         &self,
-        back @ Backward { rt, sums, layout }: Backward,
+        back: Backward,
         x: impl FnOnce() -> Result<Tensor>,
-        LatentSaved { inner, narrowed, latent, plain, attended, values }: LatentSaved<AttendSaved>,
+        saved: LatentSaved<AttendSaved>,
         d_y: &Tensor,
     ) -> Result<Tensor> {
+        let Backward { rt, layout, .. } = back;
+        let grads = back.sums;
+        let LatentSaved { core, low_rank_query, latent, plain, attended, values } = saved;
         let sizes = self.sizes;
         let tokens = latent.dim(0)?;
-        let [of_keys, of_values] = sizes.stacks(rt.weight(self.expand));
-        let d_stacks = sums.get(self.expand).map(|it| sizes.stacks(it));
+        let projections = sizes.projections(rt.weight(self.expand));
         let starts = |x: &Tensor| Groups::equal(sizes.heads, x.dims()[0]);
         let by_head =
             |x: &Tensor, first, count| anyhow::Ok(sizes.by_head(x, first, count)?.contiguous()?.flatten_to(1)?);
 
-        let d_values = by_head(&self.output.backward(rt, sums, &values, d_y, None)?, 0, sizes.value)?;
-        let d_attended = sizes.by_token(&rt.matmul_groups(None, &d_values, &of_values, &starts(&d_values))?)?;
+        // Back through the output layer, the value projections and attention.
+        let d_values = by_head(&self.output.backward(rt, grads, &values, d_y, None)?, 0, sizes.value)?;
+        let d_attended =
+            sizes.by_token(&rt.matmul_groups(None, &d_values, &projections.values, &starts(&d_values))?)?;
         let d_attended = d_attended.contiguous()?.pad_with_zeros(2, sizes.rotated, 0)?.flatten_from(1)?;
-        let d = self.attend.backward(back, &inner, &layout.select_backward(rt, d_attended, tokens)?)?;
+        let d = self.attend.backward(back, &core, &layout.select_backward(rt, d_attended, tokens)?)?;
+
+        // Back through the key projections, which were applied to the queries.
         let d_absorbed = by_head(&d.query, sizes.rotated, sizes.latent)?;
-        if let Some([d_keys, d_of_values]) = &d_stacks {
-            rt.matmul_groups_backward(d_of_values, &d_values, &attended, &starts(&attended))?;
-            rt.matmul_groups_backward(d_keys, &plain, &d_absorbed, &starts(&plain))?;
+        if let Some(d_matrix) = grads.get(self.expand) {
+            let d_projections = sizes.projections(d_matrix);
+            rt.matmul_groups_backward(&d_projections.values, &d_values, &attended, &starts(&attended))?;
+            rt.matmul_groups_backward(&d_projections.keys, &plain, &d_absorbed, &starts(&plain))?;
         }
-        let d_plain = sizes.by_token(&rt.matmul_groups(None, &d_absorbed, &of_keys.t(), &starts(&plain))?)?;
+        let d_plain =
+            sizes.by_token(&rt.matmul_groups(None, &d_absorbed, &projections.keys.t(), &starts(&plain))?)?;
         let d_rotated = sizes.rotated_backward(&d.query.reshape((tokens, sizes.heads, ()))?)?;
         let d_query = concatenate(&[d_plain, d_rotated])?.flatten_from(1)?;
 
+        // Back through the projections of the input.
         let d_latent = d.key.narrow(1, sizes.rotated, sizes.latent)?.force_contiguous()?;
-        self.latent_norm.backward(rt, sums, &latent, &d_latent, None)?;
+        self.latent_norm.backward(rt, grads, &latent, &d_latent, None)?;
         let d_compressed = concatenate(&[d_latent.unsqueeze(1)?, sizes.rotated_backward(&d.key.unsqueeze(1)?)?])?;
         let x = x()?;
-        let d_x = Some(self.compress.backward(rt, sums, &x, &d_compressed.flatten_from(1)?, None)?);
-        let (Some((linear, norm)), Some(narrowed)) = (&self.narrowing, &narrowed) else {
-            return self.query.backward(rt, sums, &x, &d_query, d_x);
+        let d_x = self.compress.backward(rt, grads, &x, &d_compressed.flatten_from(1)?, None)?;
+        let (Some((linear, norm)), Some(low_rank)) = (&self.narrowing, &low_rank_query) else {
+            return self.query.backward(rt, grads, &x, &d_query, Some(d_x));
         };
-        let d_narrowed = self.query.backward(rt, sums, &norm.forward(rt, narrowed, None)?, &d_query, None)?;
-        norm.backward(rt, sums, narrowed, &d_narrowed, None)?;
-        linear.backward(rt, sums, &x, &d_narrowed, d_x)
+        let d_low_rank = self.query.backward(rt, grads, &norm.forward(rt, low_rank, None)?, &d_query, None)?;
+        norm.backward(rt, grads, low_rank, &d_low_rank, None)?;
+        linear.backward(rt, grads, &x, &d_low_rank, Some(d_x))
     }
 
     pub fn saved_width(&self) -> usize {

@@ -1,4 +1,4 @@
-//! How a block's tokens are arranged in a pack, and what its backward pass works with.
+//! How the tokens of a packed batch are arranged for a block, and the context of its backward pass.
 
 use anyhow::{Context, Result};
 use candle_core::Tensor;
@@ -10,20 +10,25 @@ use crate::layers::ulysses::Ulysses;
 use crate::params::Gradients;
 
 #[derive(Clone, Copy)]
+// RENAME: TokenLayout
 pub(crate) struct Layout<'a> {
     pub ulysses: &'a Ulysses,
-    /// Each of the model's rotary embeddings, at the tokens' positions.
+    /// Each of the model's RoPEs, at the tokens' positions.
     pub rotations: &'a [Rotation],
-    /// If the model has recurrent layers.
+    /// The order of the tokens for recurrent layers, if the model has any.
     pub scan: Option<&'a Scan>,
     pub outputs: &'a Outputs,
-    /// In the last block, the rows whose outputs are wanted. The others are needed only for those that follow them.
+    /// In the last block, the rows that predict a response token. The other rows are needed there only as context.
+    // RENAME: output_rows
     pub wanted: Option<&'a Indices>,
 }
 
+/// What every layer's backward pass needs.
 #[derive(Clone, Copy)]
+// RENAME: BackwardContext
 pub(crate) struct Backward<'a> {
     pub rt: Runtime<'a>,
+    // RENAME: grads
     pub sums: &'a Gradients,
     pub layout: Layout<'a>,
 }
@@ -33,15 +38,20 @@ impl<'a> Layout<'a> {
         self.scan.context("a recurrent layer has no order for its tokens")
     }
 
-    /// From `[tokens, _]` to `[wanted, _]`.
+    /// Selects the output rows of `x [tokens, _]`.
+    // RENAME: select_output_rows
     pub fn select(self, rt: Runtime, x: &Tensor) -> Result<Tensor> {
-        Ok(self.wanted.map_or_else(|| Ok(x.clone()), |rows| rt.kernels.gather(x, rows))?)
+        match self.wanted {
+            Some(rows) => Ok(rt.kernels.gather(x, rows)?),
+            None => Ok(x.clone()),
+        }
     }
 
+    /// Expands `d [output rows, _]` to `[tokens, _]`, with zeros in the other rows.
     pub fn select_backward(self, rt: Runtime, d: Tensor, tokens: usize) -> Result<Tensor> {
         let Some(rows) = self.wanted else { return Ok(d) };
-        let spread = Tensor::zeros((tokens, d.dim(1)?), d.dtype(), d.device())?;
-        rt.kernels.scatter_add(&spread, rows, &d)?;
-        Ok(spread)
+        let expanded = Tensor::zeros((tokens, d.dim(1)?), d.dtype(), d.device())?;
+        rt.kernels.scatter_add(&expanded, rows, &d)?;
+        Ok(expanded)
     }
 }

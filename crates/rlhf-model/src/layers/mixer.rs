@@ -1,4 +1,4 @@
-//! The part of a block that lets a token see those before it.
+//! The part of a block that lets a token see the tokens before it: attention, or a recurrent layer.
 
 use anyhow::{Result, bail};
 use candle_core::Tensor;
@@ -28,13 +28,13 @@ pub(crate) enum MixerSaved<Attended> {
 }
 
 impl Mixer {
-    /// From `[tokens, hidden]` to `[wanted, hidden]`.
+    /// Maps `[tokens, hidden]` to `[output rows, hidden]`.
     pub fn forward<F: Forward>(&self, pass: &mut F, x: Tensor) -> Result<(Tensor, MixerSaved<F::Attended>)> {
         match self {
-            Self::Attention(it) => it.forward(pass, x).map(|(y, saved)| (y, MixerSaved::Attention(saved))),
-            Self::Latent(it) => it.forward(pass, x).map(|(y, saved)| (y, MixerSaved::Latent(saved))),
-            Self::DeltaNet(it) => it.forward(pass, x).map(|(y, saved)| (y, MixerSaved::DeltaNet(saved))),
-            Self::Convolution(it) => it.forward(pass, x).map(|(y, saved)| (y, MixerSaved::Convolution(saved))),
+            Self::Attention(layer) => layer.forward(pass, x).map(|(y, saved)| (y, MixerSaved::Attention(saved))),
+            Self::Latent(layer) => layer.forward(pass, x).map(|(y, saved)| (y, MixerSaved::Latent(saved))),
+            Self::DeltaNet(layer) => layer.forward(pass, x).map(|(y, saved)| (y, MixerSaved::DeltaNet(saved))),
+            Self::Convolution(layer) => layer.forward(pass, x).map(|(y, saved)| (y, MixerSaved::Convolution(saved))),
         }
     }
 
@@ -46,43 +46,44 @@ impl Mixer {
         d: &Tensor,
     ) -> Result<Tensor> {
         match (self, saved) {
-            (Self::Attention(it), MixerSaved::Attention(saved)) => it.backward(back, x, saved, d),
-            (Self::Latent(it), MixerSaved::Latent(saved)) => it.backward(back, x, saved, d),
-            (Self::DeltaNet(it), MixerSaved::DeltaNet(saved)) => it.backward(back, x, saved, d),
-            (Self::Convolution(it), MixerSaved::Convolution(saved)) => it.backward(back, x, saved, d),
-            _ => bail!("a mixer was given another's activations"),
+            (Self::Attention(layer), MixerSaved::Attention(saved)) => layer.backward(back, x, saved, d),
+            (Self::Latent(layer), MixerSaved::Latent(saved)) => layer.backward(back, x, saved, d),
+            (Self::DeltaNet(layer), MixerSaved::DeltaNet(saved)) => layer.backward(back, x, saved, d),
+            (Self::Convolution(layer), MixerSaved::Convolution(saved)) => layer.backward(back, x, saved, d),
+            _ => bail!("a mixer was given the activations of another kind of layer"),
         }
     }
 
+    /// Returns what the layer caches for each sequence during decoding.
     pub fn cache(&self) -> Cache {
         match self {
-            Self::Attention(it) => it.attend.cache(),
-            Self::Latent(it) => it.attend.cache(),
-            Self::DeltaNet(it) => it.cache(),
-            Self::Convolution(it) => it.cache(),
+            Self::Attention(layer) => layer.attend.cache(),
+            Self::Latent(layer) => layer.attend.cache(),
+            Self::DeltaNet(layer) => layer.cache(),
+            Self::Convolution(layer) => layer.cache(),
         }
     }
 
     pub fn linears(&self) -> Vec<&Linear> {
         let (projection, output) = match self {
-            Self::Attention(it) => (&it.projection, &it.output),
-            Self::DeltaNet(it) => (&it.projection, &it.output),
-            Self::Convolution(it) => (&it.projection, &it.output),
-            Self::Latent(it) => {
-                let narrowing = it.narrowing.iter().map(|(linear, _)| linear);
-                return narrowing.chain([&it.query, &it.compress, &it.output]).collect();
+            Self::Attention(layer) => (&layer.projection, &layer.output),
+            Self::DeltaNet(layer) => (&layer.projection, &layer.output),
+            Self::Convolution(layer) => (&layer.projection, &layer.output),
+            Self::Latent(layer) => {
+                let narrowing = layer.narrowing.iter().map(|(linear, _)| linear);
+                return narrowing.chain([&layer.query, &layer.compress, &layer.output]).collect();
             }
         };
         projection.linears.iter().chain([output]).collect()
     }
 
-    /// About how many activations it keeps of each token.
+    /// Estimates the number of activations that are saved for each token.
     pub fn saved_width(&self) -> usize {
         match self {
-            Self::Attention(it) => it.saved_width(),
-            Self::Latent(it) => it.saved_width(),
-            Self::DeltaNet(it) => it.saved_width(),
-            Self::Convolution(it) => 4 * it.convolution.channels,
+            Self::Attention(layer) => layer.saved_width(),
+            Self::Latent(layer) => layer.saved_width(),
+            Self::DeltaNet(layer) => layer.saved_width(),
+            Self::Convolution(layer) => 4 * layer.convolution.channels,
         }
     }
 }

@@ -11,38 +11,43 @@ use crate::layers::projection::Projection;
 
 pub(crate) struct Mlp {
     pub activation: Activation,
-    /// To the gate, and to `up` if there is one.
+    /// Projects to the gate, and to `up` if the MLP is gated.
     pub projection: Projection,
     pub down: Linear,
 }
 
-/// Those, each `[tokens, intermediate]`. The activation is cheap, and is computed again.
+/// The projection's results, each `[tokens, intermediate]`. The activation is cheap, and is recomputed.
 pub(crate) struct MlpSaved(Vec<Tensor>);
 
 impl Mlp {
-    /// The forward pass's first half, which is all that recomputation needs.
-    pub fn expand(&self, pass: &mut impl Forward, x: &Tensor) -> Result<MlpSaved> {
+    /// Runs the first half of the forward pass, which is all that the backward pass needs.
+    pub fn start_forward(&self, pass: &mut impl Forward, x: &Tensor) -> Result<MlpSaved> {
         pass.project(&self.projection, x).map(MlpSaved)
     }
 
-    pub fn contract(&self, pass: &mut impl Forward, MlpSaved(parts): &MlpSaved) -> Result<Tensor> {
+    /// Finishes the forward pass, and returns the layer's output.
+    pub fn finish_forward(&self, pass: &mut impl Forward, MlpSaved(parts): &MlpSaved) -> Result<Tensor> {
         let activated = pass.activate(self.activation, &parts[0], parts.get(1))?;
         pass.linear(&self.down, &activated)
     }
 
-    /// From the gradient of the output to that of `x`, which is computed again once it is needed.
+    /// Returns the gradient of the input. `x` recomputes the input, and is called as late as possible to save memory.
     pub fn backward(
         &self,
-        Backward { rt, sums, .. }: Backward,
+        back: Backward,
         x: impl FnOnce() -> Result<Tensor>,
-        MlpSaved(mut parts): MlpSaved,
+        saved: MlpSaved,
         d_y: &Tensor,
     ) -> Result<Tensor> {
-        let activated = || rt.kernels.activate(self.activation, &parts[0], parts.get(1));
-        let d_gate = self.down.backward(rt, sums, &activated()?, d_y, None)?;
+        let rt = back.rt;
+        let MlpSaved(mut parts) = saved;
+        let activated = rt.kernels.activate(self.activation, &parts[0], parts.get(1))?;
+        let d_gate = self.down.backward(rt, back.sums, &activated, d_y, None)?;
+        drop(activated);
+        // This overwrites `up` with its gradient, so that `parts` ends up with both gradients.
         rt.kernels.activate_backward(self.activation, &d_gate, &parts[0], parts.get(1))?;
         parts[0] = d_gate;
-        self.projection.backward(rt, sums, &x()?, &parts)
+        self.projection.backward(rt, back.sums, &x()?, &parts)
     }
 
     pub fn linears(&self) -> impl Iterator<Item = &Linear> {

@@ -1,5 +1,7 @@
-//! Attention proper, over a pack. With Ulysses sequence parallelism, ranks hold equal runs of the tokens everywhere but
-//! here, where an all-to-all gives each of them all the tokens and some of the heads. On one rank it does nothing.
+//! Attention over a packed batch, with Ulysses sequence parallelism.
+//!
+//! Outside attention, each rank holds an equal, contiguous range of the tokens. Here an all-to-all gives each rank all
+//! the tokens and some of the heads, and a second one reverses that. On one rank, nothing is exchanged.
 
 use anyhow::Result;
 use candle_core::Tensor;
@@ -7,132 +9,154 @@ use rlhf_dist::Group;
 use rlhf_kernels::{Attended, Heads, Indices, Kernels, Qkv, Segments};
 
 use crate::layers::runtime::Runtime;
-use crate::params::parts::keys_of;
+use crate::params::parts::kv_heads_of;
 use crate::params::{Gradients, Id};
 
 pub(crate) struct Ulysses {
-    /// Of the whole pack.
+    /// The segments of the whole packed batch.
     segments: Segments,
-    /// This rank's.
+    /// This rank's heads.
     heads: Heads,
+    /// The index of this rank's first query head.
     first_query: usize,
-    queries: AllToAll,
-    /// Also of the values.
-    keys: AllToAll,
+    queries: HeadExchange,
+    /// Exchanges both the keys and the values.
+    keys: HeadExchange,
 }
 
-/// Attention's input and result, `[all tokens, own heads × size]`.
-pub(crate) struct ByHeads(Heads, Qkv, Attended);
+/// Attention's input and result on this rank, `[all tokens, local heads × size]`.
+pub(crate) struct UlyssesSaved {
+    heads: Heads,
+    input: Qkv,
+    attended: Attended,
+}
 
 impl Ulysses {
-    /// Among ranks with so many `tokens` each.
+    /// `all` has the heads of all ranks, and `tokens` is the number of tokens on each rank.
     pub fn new(all: Heads, segments: Segments, group: Group, tokens: usize) -> Self {
         let ranks = group.size();
-        let sharing = all.query / all.key;
-        let queries = |rank: usize| all.query * rank / ranks..all.query * (rank + 1) / ranks;
-        let of_queries: Vec<Vec<usize>> = (0..ranks).map(|rank| queries(rank).collect()).collect();
-        let of_keys: Vec<Vec<usize>> = (0..ranks).map(|rank| keys_of(queries(rank), sharing)).collect();
-        let heads = Heads { query: of_queries[group.rank()].len(), key: of_keys[group.rank()].len(), ..all };
-        let first_query = queries(group.rank()).start;
-        let queries = AllToAll::new(group, &of_queries, [all.query, all.size], tokens);
+        let queries_per_key = all.query / all.key;
+        let queries_on = |rank: usize| all.query * rank / ranks..all.query * (rank + 1) / ranks;
+        let query_heads: Vec<Vec<usize>> = (0..ranks).map(|rank| queries_on(rank).collect()).collect();
+        let key_heads: Vec<Vec<usize>> =
+            (0..ranks).map(|rank| kv_heads_of(queries_on(rank), queries_per_key)).collect();
         Self {
             segments,
-            heads,
-            first_query,
-            queries,
-            keys: AllToAll::new(group, &of_keys, [all.key, all.size], tokens),
+            heads: Heads { query: query_heads[group.rank()].len(), key: key_heads[group.rank()].len(), ..all },
+            first_query: queries_on(group.rank()).start,
+            queries: HeadExchange::new(group, &query_heads, all.query, all.size, tokens),
+            keys: HeadExchange::new(group, &key_heads, all.key, all.size, tokens),
         }
     }
 
-    /// With one layer's heads and sinks. The output is `[own tokens, all query heads × size]`.
-    pub fn forward(
-        &self,
-        rt: Runtime,
-        Qkv { query, key, value }: &Qkv,
-        all: Heads,
-        sinks: Option<Id>,
-    ) -> Result<(Tensor, ByHeads)> {
-        let Self { segments, queries, keys, .. } = self;
+    /// Attends with one layer's heads and sinks. The output is `[local tokens, all query heads × size]`.
+    pub fn forward(&self, rt: Runtime, qkv: &Qkv, all: Heads, sinks: Option<Id>) -> Result<(Tensor, UlyssesSaved)> {
         let kernels = rt.kernels;
         let heads = Heads { query: self.heads.query, key: self.heads.key, ..all };
-        let query = queries.to_heads(kernels, query)?;
-        let input = Qkv { query, key: keys.to_heads(kernels, key)?, value: keys.to_heads(kernels, value)? };
-        let mut attended = kernels.attend(&input, heads, segments)?;
+        let input = Qkv {
+            query: self.queries.to_heads(kernels, &qkv.query)?,
+            key: self.keys.to_heads(kernels, &qkv.key)?,
+            value: self.keys.to_heads(kernels, &qkv.value)?,
+        };
+        let mut attended = kernels.attend(&input, heads, &self.segments)?;
         if let Some(sinks) = sinks {
-            attended = kernels.sink(attended, &self.own(rt.tensor(sinks))?)?;
+            attended = kernels.sink(attended, &self.local_heads(rt.tensor(sinks))?)?;
         }
-        self.count_products(rt, heads, 2);
-        Ok((queries.to_tokens(kernels, &attended.output)?, ByHeads(heads, input, attended)))
+        self.count_flops(rt, heads, 2);
+        let output = self.queries.to_tokens(kernels, &attended.output)?;
+        Ok((output, UlyssesSaved { heads, input, attended }))
     }
 
     pub fn backward(
         &self,
         rt: Runtime,
-        sums: &Gradients,
-        ByHeads(heads, input, attended): &ByHeads,
+        grads: &Gradients,
+        saved: &UlyssesSaved,
         d_output: &Tensor,
         sinks: Option<Id>,
     ) -> Result<Qkv> {
-        let Self { segments, queries, keys, .. } = self;
+        let UlyssesSaved { heads, input, attended } = saved;
         let kernels = rt.kernels;
-        let d_output = queries.to_heads(kernels, d_output)?;
-        if let Some((sinks, d_sinks)) = sinks.and_then(|sinks| Some((rt.tensor(sinks), sums.get(sinks)?))) {
-            kernels.sink_backward(&d_output, attended, &self.own(sinks)?, &self.own(d_sinks)?)?;
+        let d_output = self.queries.to_heads(kernels, d_output)?;
+        if let Some(sinks) = sinks
+            && let Some(d_sinks) = grads.get(sinks)
+        {
+            kernels.sink_backward(
+                &d_output,
+                attended,
+                &self.local_heads(rt.tensor(sinks))?,
+                &self.local_heads(d_sinks)?,
+            )?;
         }
-        let d = kernels.attend_backward(&d_output, input, attended, *heads, segments)?;
-        self.count_products(rt, *heads, 4);
-        let key = keys.to_tokens(kernels, &d.key)?;
-        let value = keys.to_tokens(kernels, &d.value)?;
-        Ok(Qkv { query: queries.to_tokens(kernels, &d.query)?, key, value })
+        let d = kernels.attend_backward(&d_output, input, attended, *heads, &self.segments)?;
+        self.count_flops(rt, *heads, 4);
+        let key = self.keys.to_tokens(kernels, &d.key)?;
+        let value = self.keys.to_tokens(kernels, &d.value)?;
+        let query = self.queries.to_tokens(kernels, &d.query)?;
+        Ok(Qkv { query, key, value })
     }
 
-    /// This rank's part of `[all query heads]`.
-    fn own(&self, of_heads: Tensor) -> Result<Tensor> {
-        Ok(of_heads.narrow(0, self.first_query, self.heads.query)?)
+    /// Returns this rank's part of `x [all query heads]`.
+    fn local_heads(&self, x: Tensor) -> Result<Tensor> {
+        Ok(x.narrow(0, self.first_query, self.heads.query)?)
     }
 
-    fn count_products(&self, rt: Runtime, heads: Heads, products: usize) {
-        rt.flops.add_attention((products * 2 * self.segments.pairs(heads) * heads.query_width()) as u64);
+    fn count_flops(&self, rt: Runtime, heads: Heads, gemms: usize) {
+        rt.flops.add_attention((gemms * 2 * self.segments.pairs(heads) * heads.query_width()) as u64);
     }
 }
 
-/// An all-to-all of *rows*, each of which is one head of one token. Messages are padded to one length.
-struct AllToAll {
+/// An all-to-all in which each row is one head of one token. The messages are padded to the same length.
+struct HeadExchange {
     group: Group,
     tokens: usize,
-    /// For each row of the messages that leave, its place among this rank's tokens' heads.
+    /// For each row of the outgoing messages, its index in `[local tokens × all heads]`.
     sent: Indices,
-    /// The rows of the messages that arrive, without their padding.
-    real: Indices,
+    /// The rows of the incoming messages that are not padding.
+    unpadded: Indices,
     all_heads: usize,
     head_size: usize,
 }
 
-impl AllToAll {
-    /// `heads` are each rank's. One may go to several.
-    fn new(group: Group, heads: &[Vec<usize>], [all_heads, head_size]: [usize; 2], tokens: usize) -> Self {
-        let others = if group.size() > 1 { heads } else { &[] };
-        let own = heads[group.rank()].len();
-        let message = tokens * heads.iter().map(Vec::len).max().unwrap_or(0);
-        let rows = |heads: &Vec<usize>| {
-            let real = (0..tokens).flat_map(|token| heads.iter().map(move |head| token * all_heads + head));
-            real.chain(std::iter::repeat(0)).take(message).collect::<Vec<_>>()
-        };
-        let real = (0..others.len()).flat_map(|rank| rank * message..rank * message + tokens * own).collect();
-        Self { group, tokens, sent: others.iter().flat_map(rows).collect(), real, all_heads, head_size }
+impl HeadExchange {
+    /// `heads` lists the heads of each rank. A KV head may go to several ranks.
+    fn new(group: Group, heads: &[Vec<usize>], all_heads: usize, head_size: usize, tokens: usize) -> Self {
+        let local_heads = heads[group.rank()].len();
+        let message_rows = tokens * heads.iter().map(Vec::len).max().unwrap_or(0);
+        let mut sent = Vec::new();
+        let mut unpadded = Vec::new();
+        if group.size() > 1 {
+            for (rank, heads) in heads.iter().enumerate() {
+                let start = rank * message_rows;
+                for token in 0..tokens {
+                    sent.extend(heads.iter().map(|head| token * all_heads + head));
+                }
+                sent.resize(start + message_rows, 0);
+                unpadded.extend(start..start + tokens * local_heads);
+            }
+        }
+        Self {
+            group,
+            tokens,
+            sent: sent.into_iter().collect(),
+            unpadded: unpadded.into_iter().collect(),
+            all_heads,
+            head_size,
+        }
     }
 
-    /// From `[own tokens, all heads × size]` to `[all tokens, own heads × size]`.
+    /// Exchanges `[local tokens, all heads × size]` for `[all tokens, local heads × size]`.
     fn to_heads(&self, kernels: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
         if self.group.size() == 1 {
             return Ok(x.clone());
         }
         let sent = kernels.gather(&x.reshape(((), self.head_size))?, &self.sent)?;
         let received = self.group.all_to_all(&sent)?.wait()?.reshape(sent.shape())?;
-        Ok(kernels.gather(&received, &self.real)?.reshape((self.group.size() * self.tokens, ()))?)
+        Ok(kernels.gather(&received, &self.unpadded)?.reshape((self.group.size() * self.tokens, ()))?)
     }
 
-    /// The way back, which adds up the copies of a head, and so is also the backward pass. Padding adds zeros.
+    /// Reverses [`to_heads`](Self::to_heads). It sums the copies of a head, and so is also the backward pass. Padding
+    /// adds zeros.
     fn to_tokens(&self, kernels: &dyn Kernels, x: &Tensor) -> Result<Tensor> {
         if self.group.size() == 1 {
             return Ok(x.clone());
@@ -140,8 +164,9 @@ impl AllToAll {
         let zeros = |rows: usize| Tensor::zeros((rows, self.head_size), x.dtype(), x.device());
         let sent = zeros(self.sent.len())?;
         let sums = zeros(self.tokens * self.all_heads)?;
-        kernels.scatter(&sent, &self.real, &x.reshape(((), self.head_size))?)?;
-        kernels.scatter_add(&sums, &self.sent, &self.group.all_to_all(&sent)?.wait()?.reshape(sent.shape())?)?;
+        kernels.scatter(&sent, &self.unpadded, &x.reshape(((), self.head_size))?)?;
+        let received = self.group.all_to_all(&sent)?.wait()?.reshape(sent.shape())?;
+        kernels.scatter_add(&sums, &self.sent, &received)?;
         Ok(sums.reshape((self.tokens, ()))?)
     }
 }

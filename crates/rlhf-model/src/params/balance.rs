@@ -1,26 +1,26 @@
-//! What backward passes find out about a model's routers.
+//! The MoE load statistics and the balancing loss, which backward passes accumulate.
 
 use anyhow::Result;
 use rlhf_dist::Group;
 
 #[derive(Default)]
 pub(crate) struct Balance {
-    /// Of each sequence's balancing loss at each router.
+    /// The weight of each sequence's balancing loss at each router.
     pub weight: f32,
-    /// The weighted sum so far.
+    /// The weighted loss so far.
     pub loss: f64,
-    /// For each router and expert, the outputs that went there.
+    /// `[router][expert]`: the number of response tokens that were routed there.
     load: Vec<Vec<u64>>,
 }
 
-/// Over an optimizer step's response tokens, on all ranks.
+/// The experts' load over the response tokens of one optimizer step, on all ranks.
 #[derive(Clone, Copy, Debug)]
 pub struct ExpertLoad {
-    /// The busiest expert's tokens over the mean, in the mean over the routers; 1 is even.
+    /// The busiest expert's tokens divided by the mean, averaged over the routers. 1 is an even load.
     pub imbalance: f64,
-    /// The share of experts that had none.
+    /// The fraction of experts that received no token.
     pub unused: f64,
-    /// The balancing loss, times its coefficient.
+    /// The balancing loss, multiplied by its coefficient.
     pub loss: f64,
 }
 
@@ -28,21 +28,31 @@ impl Balance {
     pub fn count(&mut self, router: usize, counts: &[u64]) {
         self.load.resize(self.load.len().max(router + 1), Vec::new());
         self.load[router].resize(counts.len(), 0);
-        self.load[router].iter_mut().zip(counts).for_each(|(sum, count)| *sum += count);
+        for (total, count) in self.load[router].iter_mut().zip(counts) {
+            *total += count;
+        }
     }
 
-    /// Every rank calls it at once.
+    /// Sums the statistics over all ranks, each of which must call it. Returns `None` if no router was counted.
     pub fn total(&self, world: Group) -> Result<Option<ExpertLoad>> {
-        let mut all = Self::default();
+        let mut total = Self::default();
         for (loss, load) in world.exchange((self.loss, self.load.clone()))? {
-            all.loss += loss;
-            load.iter().enumerate().for_each(|(router, counts)| all.count(router, counts));
+            total.loss += loss;
+            for (router, counts) in load.iter().enumerate() {
+                total.count(router, counts);
+            }
         }
-        let mean =
-            |of: fn(&[u64]) -> f64| all.load.iter().map(|counts| of(counts)).sum::<f64>() / all.load.len() as f64;
-        let imbalance =
-            mean(|it| (it.iter().max().unwrap_or(&0) * it.len() as u64) as f64 / it.iter().sum::<u64>() as f64);
-        let unused = mean(|it| it.iter().filter(|&&count| count == 0).count() as f64 / it.len() as f64);
-        Ok((!all.load.is_empty()).then_some(ExpertLoad { imbalance, unused, loss: all.loss }))
+        if total.load.is_empty() {
+            return Ok(None);
+        }
+        let mut imbalance = 0.0;
+        let mut unused = 0.0;
+        for counts in &total.load {
+            let busiest = counts.iter().max().unwrap_or(&0);
+            imbalance += (busiest * counts.len() as u64) as f64 / counts.iter().sum::<u64>() as f64;
+            unused += counts.iter().filter(|&&count| count == 0).count() as f64 / counts.len() as f64;
+        }
+        let routers = total.load.len() as f64;
+        Ok(Some(ExpertLoad { imbalance: imbalance / routers, unused: unused / routers, loss: total.loss }))
     }
 }

@@ -1,16 +1,18 @@
-//! How a checkpoint stores a parameter. All of a layer's experts have one for each of their matrices,
-//! `[experts × outputs, inputs]`, and one for each bias; every family stores those in a way of its own.
+//! How a checkpoint stores a parameter. In memory, a layer's experts share one parameter for each matrix, `[experts ×
+//! outputs, inputs]`, and one for each bias. Each family stores those in its own way.
 
 use anyhow::Result;
 use candle_core::Tensor;
 
 #[derive(Clone, Debug, PartialEq)]
+// RENAME: StoredForm
 pub(crate) enum Form {
-    /// One tensor, of the parameter's name and shape.
+    /// One tensor, with the parameter's name and shape.
     Plain,
-    /// The same for what is not learned, which is always stored in float32.
+    /// One tensor that is not learned, and is always stored in float32.
     Buffer,
-    /// A tensor for each expert, whose number takes the place of `#`.
+    /// One tensor for each expert. The expert's index replaces `#` in the pattern.
+    // RENAME: PerExpert
     Each {
         pattern: String,
         experts: usize,
@@ -28,54 +30,58 @@ pub(crate) struct Stacked {
     pub inputs_first: bool,
 }
 
-/// Which of a stored tensor's outputs are a parameter's, where two share it.
+/// Which outputs of a stored tensor belong to a parameter. Some families fuse `gate` and `up` into one tensor.
 #[derive(Clone, Copy, Debug, PartialEq)]
+// RENAME: StackedPart
 pub(crate) enum Part {
     All,
+    /// The first half (0) or the second (1).
     Half(usize),
+    /// The even outputs (0) or the odd ones (1).
     EverySecond(usize),
 }
 
 impl Form {
-    /// The stored tensors whose elements, end to end, are those of a parameter of this name and shape. A stacked one
-    /// must be [rearranged](Stacked::take) first.
+    /// Returns the names and shapes of the stored tensors for a parameter with this name and shape. Their elements,
+    /// concatenated, are the parameter's, except that a stacked tensor must be [rearranged](Stacked::take) first.
     pub fn tensors(&self, name: &str, shape: &[usize]) -> Vec<(String, Vec<usize>)> {
         match self {
             Self::Plain | Self::Buffer => vec![(name.into(), shape.into())],
             Self::Each { pattern, experts } => {
-                let own = [&[shape[0] / experts], &shape[1..]].concat();
-                (0..*experts).map(|expert| (pattern.replace('#', &expert.to_string()), own.clone())).collect()
+                let expert_shape = [&[shape[0] / experts], &shape[1..]].concat();
+                (0..*experts).map(|expert| (pattern.replace('#', &expert.to_string()), expert_shape.clone())).collect()
             }
             Self::Stacked(Stacked { name, experts, part, inputs_first }) => {
                 let outputs = shape[0] / experts * if *part == Part::All { 1 } else { 2 };
-                let mut own = [&[*experts, outputs], &shape[1..]].concat();
+                let mut stored_shape = [&[*experts, outputs], &shape[1..]].concat();
                 if *inputs_first {
-                    own[1..].reverse();
+                    stored_shape[1..].reverse();
                 }
-                vec![(name.clone(), own)]
+                vec![(name.clone(), stored_shape)]
             }
         }
     }
 }
 
 impl Stacked {
-    /// The parameter of this shape, from the stored tensor.
+    /// Extracts the parameter, which has this shape, from the stored tensor.
     pub fn take(&self, stored: &Tensor, shape: &[usize]) -> Result<Tensor> {
         let whole = if self.inputs_first { stored.t()? } else { stored.clone() };
         let outputs = shape[0] / self.experts;
-        let own = match self.part {
+        let parameter = match self.part {
             Part::All => whole,
             Part::Half(half) => whole.narrow(1, half * outputs, outputs)?,
             Part::EverySecond(first) => whole.reshape((self.experts, outputs, 2, ()))?.narrow(2, first, 1)?,
         };
-        Ok(own.force_contiguous()?.reshape(shape)?)
+        Ok(parameter.force_contiguous()?.reshape(shape)?)
     }
 
-    /// The stored tensor, from the parameters that share it, in order.
+    /// Builds the stored tensor from the parameters that share it, in order.
     pub fn join(&self, parts: &[Tensor]) -> Result<Tensor> {
         let by_output = |part: &Tensor| part.reshape((self.experts, part.dim(0)? / self.experts, ()));
         let parts = parts.iter().map(by_output).collect::<Result<Vec<_>, _>>()?;
-        let whole = Tensor::cat(&parts, if let Part::EverySecond(_) = self.part { 2 } else { 1 })?;
+        let axis = if let Part::EverySecond(_) = self.part { 2 } else { 1 };
+        let whole = Tensor::cat(&parts, axis)?;
         let whole = whole.reshape((self.experts, (), parts[0].dim(2)?))?;
         Ok(if self.inputs_first { whole.t()? } else { whole }.contiguous()?)
     }

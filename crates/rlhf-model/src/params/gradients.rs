@@ -1,8 +1,9 @@
-//! Gradients: float32 sums that backward passes add to in place, and their reduction over the ranks.
+//! Gradients: the float32 tensors that backward passes accumulate into, and their reduction over the data-parallel
+//! ranks.
 //!
-//! A unit's gradients are one bucket, and its spread experts' another. A bucket is sent as soon as the backward pass
-//! has left the unit, and travels while the next is computed. Only the last pass of a mini-batch sends, unless
-//! gradients are sharded and not [held](super::Hold).
+//! Each unit's gradients form one bucket, and its expert-parallel experts' form another. A bucket's reduction starts as
+//! soon as the backward pass leaves the unit, and overlaps with the next unit's computation. Only the last micro-batch
+//! of a mini-batch reduces, unless gradients are sharded and not [kept whole](super::Hold).
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::VecDeque;
@@ -17,129 +18,151 @@ use crate::params::balance::Balance;
 use crate::params::shard::Sharding;
 use crate::params::{Hold, Id, Parameter, Params, Place};
 
-/// Buckets under way, beyond which the backward pass waits.
-const MOST_IN_FLIGHT: usize = 2;
+/// The backward pass waits when more than this many buckets are being reduced.
+const MAX_IN_FLIGHT: usize = 2;
 
 #[derive(Default)]
 pub struct Gradients {
-    /// For each trainable parameter: its slice's gradient, or where the optimizer is sharded, this rank's shard of it.
+    /// For each trainable parameter, the gradient of this rank's partition. If the optimizer is sharded, it is this
+    /// rank's shard of that.
     sums: Vec<OnceCell<Tensor>>,
-    /// Where those are shards: this rank's own gradients of the slices, for the units that are open.
-    open: RefCell<Vec<Option<Tensor>>>,
-    /// Each with its parameters.
+    /// If the optimizer is sharded, the unsharded local gradients that have not been reduced yet.
+    unreduced: RefCell<Vec<Option<Tensor>>>,
+    /// The reductions that have started, each with the parameters in its bucket.
     in_flight: RefCell<VecDeque<(Vec<usize>, Transfer)>>,
-    pub(super) is_last_pass: Cell<bool>,
+    pub(super) is_last_micro_batch: Cell<bool>,
     pub(crate) balance: RefCell<Balance>,
-    /// The views of the sums that this rank counts in their norm, and the ranks that count the rest.
+    /// The views that this rank adds to the gradient norm. Over all ranks, they cover each element once.
     counted: Vec<Tensor>,
     world: Group,
 }
 
 impl Gradients {
-    /// For one rank alone.
+    /// Returns zero gradients for a model on one rank.
     pub fn zeros(parameters: &[Parameter]) -> Result<Self> {
-        let zeros = |it: &Parameter| Ok(if it.trainable { it.value.zeros_like()?.into() } else { OnceCell::new() });
-        let sums: Vec<OnceCell<Tensor>> = parameters.iter().map(zeros).collect::<Result<_>>()?;
+        let mut sums = Vec::new();
+        for parameter in parameters {
+            sums.push(if parameter.trainable {
+                OnceCell::from(parameter.value.zeros_like()?)
+            } else {
+                OnceCell::new()
+            });
+        }
         let counted = sums.iter().filter_map(OnceCell::get).cloned().collect();
-        let open = vec![None; sums.len()].into();
-        Ok(Self { sums, counted, open, ..Self::default() })
+        let unreduced = vec![None; sums.len()].into();
+        Ok(Self { sums, counted, unreduced, ..Self::default() })
     }
 
     pub(super) fn for_ranks(params: &Params) -> Result<Self> {
         let count = params.all.len();
-        let sums = vec![OnceCell::new(); count];
-        let open = vec![None; count].into();
-        let this = Self { sums, open, world: params.ranks.world, ..Self::default() };
-        // The shards of gradients that are held are made as those are sent, and take their room.
-        let is_due =
-            |&at: &usize| params.hold == Hold::Nothing || !params.places[at].sharding.divides(Sharded::Optimizer);
-        trainable(params, 0..count).filter(is_due).try_for_each(|at| this.sum(params, at).map(drop))?;
-        Ok(this)
+        let gradients = Self {
+            sums: vec![OnceCell::new(); count],
+            unreduced: vec![None; count].into(),
+            world: params.ranks.world,
+            ..Self::default()
+        };
+        for index in trainable(params, 0..count) {
+            // If whole gradients are kept, their shards are allocated only at the reduction, and reuse that memory.
+            let is_deferred = params.hold != Hold::Nothing && params.places[index].sharding.divides(Sharded::Optimizer);
+            if !is_deferred {
+                gradients.sum(params, index)?;
+            }
+        }
+        Ok(gradients)
     }
 
-    fn sum(&self, params: &Params, at: usize) -> Result<&Tensor> {
-        if let Some(sum) = self.sums[at].get() {
+    /// Returns a parameter's accumulated gradient, which is allocated on first use.
+    fn sum(&self, params: &Params, index: usize) -> Result<&Tensor> {
+        if let Some(sum) = self.sums[index].get() {
             return Ok(sum);
         }
-        let zeros = params.kernels.zeros(&params.places[at].held_shape(Sharded::Optimizer).into(), DType::F32)?;
-        Ok(self.sums[at].get_or_init(|| zeros))
+        let zeros = params.kernels.zeros(&params.places[index].held_shape(Sharded::Optimizer).into(), DType::F32)?;
+        Ok(self.sums[index].get_or_init(|| zeros))
     }
 
-    /// Each trainable parameter with its gradient.
+    /// Returns each trainable parameter with its gradient.
     pub fn of<'a>(&'a self, parameters: &'a [Parameter]) -> impl Iterator<Item = (&'a Parameter, &'a Tensor)> {
         parameters.iter().zip(&self.sums).filter_map(|(parameter, gradient)| Some((parameter, gradient.get()?)))
     }
 
-    /// Of the whole gradient, over all slices and shards.
+    /// Returns the L2 norm of the whole gradient, over all partitions and shards. Every rank must call it.
     pub(crate) fn norm(&self, kernels: &dyn Kernels) -> Result<f64> {
-        let own =
+        let squares =
             if self.counted.is_empty() { Vec::new() } else { kernels.sum_squares(&Vec::from_iter(&self.counted))? };
-        Ok(self.world.exchange(own.into_iter().sum::<f64>())?.into_iter().sum::<f64>().sqrt())
+        let local: f64 = squares.into_iter().sum();
+        let total: f64 = self.world.exchange(local)?.into_iter().sum();
+        Ok(total.sqrt())
     }
 
-    /// Where a backward pass adds.
-    pub(crate) fn get(&self, Id(at): Id) -> Option<Tensor> {
-        self.open.borrow()[at].as_ref().or(self.sums[at].get()).cloned()
+    /// Returns the tensor that a backward pass adds a parameter's gradient to, or `None` if the parameter is frozen.
+    pub(crate) fn get(&self, Id(index): Id) -> Option<Tensor> {
+        self.unreduced.borrow()[index].as_ref().or(self.sums[index].get()).cloned()
     }
 
-    pub(super) fn open(&self, params: &Params, unit: usize) -> Result<()> {
-        let mut open = self.open.borrow_mut();
-        for at in trainable(params, params.units[unit].iter().copied()) {
-            let Place { shape, sharding, .. } = &params.places[at];
-            if sharding.divides(Sharded::Optimizer) && open[at].is_none() {
-                open[at] = Some(params.kernels.zeros(&shape[..].into(), DType::F32)?);
+    /// Allocates a unit's unsharded gradients, if it needs any, before the backward pass enters it.
+    pub(super) fn begin_unit(&self, params: &Params, unit: usize) -> Result<()> {
+        let mut unreduced = self.unreduced.borrow_mut();
+        for index in trainable(params, params.units[unit].iter().copied()) {
+            let Place { shape, sharding, .. } = &params.places[index];
+            if sharding.divides(Sharded::Optimizer) && unreduced[index].is_none() {
+                unreduced[index] = Some(params.kernels.zeros(&shape[..].into(), DType::F32)?);
             }
         }
         Ok(())
     }
 
-    pub(super) fn close(&self, params: &Params, unit: usize) -> Result<()> {
-        for (are_spread, sharding) in [(true, params.ranks.of_experts), (false, params.ranks.dense)] {
-            let sends_now = sharding.divides(Sharded::Gradients) && params.hold == Hold::Nothing;
-            let members = trainable(params, params.units[unit].iter().copied());
-            let members = Vec::from_iter(members.filter(|&at| params.places[at].split.experts.is_some() == are_spread));
-            if !members.is_empty() && (sends_now || self.is_last_pass.get()) {
-                self.send(params, members, sharding)?;
+    /// Starts to reduce a unit's gradients, if that is due, after the backward pass has left it.
+    pub(super) fn end_unit(&self, params: &Params, unit: usize) -> Result<()> {
+        for (expert_parallel, sharding) in [(true, params.ranks.of_experts), (false, params.ranks.dense)] {
+            let every_micro_batch = sharding.divides(Sharded::Gradients) && params.hold == Hold::Nothing;
+            let members: Vec<usize> = trainable(params, params.units[unit].iter().copied())
+                .filter(|&index| params.places[index].split.experts.is_some() == expert_parallel)
+                .collect();
+            if !members.is_empty() && (every_micro_batch || self.is_last_micro_batch.get()) {
+                self.start_reduction(params, members, sharding)?;
             }
         }
         Ok(())
     }
 
-    fn send(&self, params: &Params, members: Vec<usize>, Sharding { shards, replicas, .. }: Sharding) -> Result<()> {
+    /// Starts a reduce-scatter of one bucket, or an all-reduce if nothing is sharded.
+    fn start_reduction(&self, params: &Params, members: Vec<usize>, sharding: Sharding) -> Result<()> {
+        let Sharding { shards, replicas, .. } = sharding;
         let mut columns = Vec::new();
-        for &at in &members {
-            let sum = self.sum(params, at)?;
-            let slice = self.open.borrow_mut()[at].take().unwrap_or(sum.clone());
-            params.places[at].add_up_copies(&slice)?;
-            let padding = shards.size() * sum.elem_count() - slice.elem_count();
-            columns.push(slice.flatten_all()?.pad_with_zeros(0, 0, padding)?.reshape((shards.size(), ()))?);
+        for &index in &members {
+            let sum = self.sum(params, index)?;
+            let local = self.unreduced.borrow_mut()[index].take().unwrap_or(sum.clone());
+            params.places[index].all_reduce_replicated(&local)?;
+            let padding = shards.size() * sum.elem_count() - local.elem_count();
+            columns.push(local.flatten_all()?.pad_with_zeros(0, 0, padding)?.reshape((shards.size(), ()))?);
         }
         if shards.size() * replicas.size() == 1 {
             return Ok(());
         }
-        // [shards, each member's shard end to end]
-        let bucket = for_travel(params, Tensor::cat(&std::mem::take(&mut columns), 1)?)?;
+        // Row `i` of the bucket has shard `i` of every member.
+        let bucket = in_reduce_dtype(params, Tensor::cat(&std::mem::take(&mut columns), 1)?)?;
         let pending = if shards.size() > 1 { shards.reduce_scatter(&bucket)? } else { replicas.all_reduce(&bucket)? };
         self.in_flight.borrow_mut().push_back((members, pending));
-        self.receive(params, MOST_IN_FLIGHT)
+        self.collect_reductions(params, MAX_IN_FLIGHT)
     }
 
-    /// Takes in the buckets that have arrived, and waits until at most `left` have not.
-    fn receive(&self, params: &Params, left: usize) -> Result<()> {
+    /// Stores the results of the reductions that have finished, and waits until at most `max_pending` remain.
+    fn collect_reductions(&self, params: &Params, max_pending: usize) -> Result<()> {
         let mut in_flight = self.in_flight.borrow_mut();
         while let Some((members, mut pending)) = in_flight.pop_front() {
-            if in_flight.len() < left && !pending.is_done()? {
+            if in_flight.len() < max_pending && !pending.is_done()? {
                 in_flight.push_front((members, pending));
                 break;
             }
             let bucket = pending.wait()?.to_dtype(DType::F32)?;
             let mut start = 0;
-            for at in members {
-                let sum = self.sum(params, at)?;
+            for index in members {
+                let sum = self.sum(params, index)?;
                 let reduced = bucket.narrow(0, start, sum.elem_count())?.reshape(sum.shape())?;
-                match params.places[at].sharding.shards.size() {
-                    1 => sum.slice_set(&reduced, 0, 0)?,
-                    _ => params.kernels.add(&sum.unsqueeze(0)?, &reduced)?,
+                if params.places[index].sharding.shards.size() == 1 {
+                    sum.slice_set(&reduced, 0, 0)?;
+                } else {
+                    params.kernels.add(&sum.unsqueeze(0)?, &reduced)?;
                 }
                 start += sum.elem_count();
             }
@@ -147,15 +170,17 @@ impl Gradients {
         Ok(())
     }
 
-    /// Sends what lies outside the blocks, and waits for every bucket.
+    /// Reduces the unit outside the blocks, and waits for every bucket.
     pub(super) fn finish(&mut self, params: &Params) -> Result<()> {
-        self.close(params, params.outer_unit())?;
-        self.receive(params, 0)?;
-        for (sum, place) in self.sums.iter().zip(&params.places).filter_map(|(sum, place)| Some((sum.get()?, place))) {
+        self.end_unit(params, params.outer_unit())?;
+        self.collect_reductions(params, 0)?;
+        for (sum, place) in self.sums.iter().zip(&params.places) {
+            let Some(sum) = sum.get() else { continue };
             let Sharding { shards, replicas, .. } = place.sharding;
+            // With hybrid sharding, the reduce-scatter covered only one replica's ranks.
             if shards.size() > 1 && replicas.size() > 1 {
-                let all = replicas.all_reduce(&for_travel(params, sum.clone())?)?.wait()?;
-                sum.slice_set(&all.to_dtype(DType::F32)?, 0, 0)?;
+                let reduced = replicas.all_reduce(&in_reduce_dtype(params, sum.clone())?)?.wait()?;
+                sum.slice_set(&reduced.to_dtype(DType::F32)?, 0, 0)?;
             }
             if replicas.is_leader() {
                 self.counted.extend(place.owned(Sharded::Optimizer, sum)?);
@@ -166,9 +191,9 @@ impl Gradients {
 }
 
 fn trainable(params: &Params, among: impl Iterator<Item = usize>) -> impl Iterator<Item = usize> {
-    among.filter(|&at| params.all[at].trainable)
+    among.filter(|&index| params.all[index].trainable)
 }
 
-fn for_travel(params: &Params, gradients: Tensor) -> Result<Tensor> {
+fn in_reduce_dtype(params: &Params, gradients: Tensor) -> Result<Tensor> {
     Ok(if params.ranks.plan.bfloat16_gradients { gradients.to_dtype(DType::BF16)? } else { gradients })
 }

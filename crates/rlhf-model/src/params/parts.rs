@@ -1,4 +1,4 @@
-//! How one axis of a parameter is divided among ranks. A rank's parts, end to end, are its *slice*.
+//! How one axis of a parameter is divided among ranks. A rank's ranges of the axis, concatenated, are its *partition*.
 
 use std::ops::Range;
 
@@ -7,50 +7,59 @@ use candle_core::Tensor;
 
 use crate::ranks::Share;
 
-/// Ranks' parts may overlap, and one rank may have a part twice. The first to have it *owns* it.
+/// The ranges of one axis that each rank holds. Several ranks may hold the same range, and one rank may hold a range
+/// twice, as happens to KV heads in GQA. The first holder *owns* it.
 #[derive(Clone, Debug)]
+// RENAME: AxisPartition
 pub(crate) struct Parts {
-    /// Of the whole axis.
+    /// The length of the whole axis.
     pub length: usize,
-    /// Each rank's. Two ranges are equal or apart.
-    each: Vec<Vec<Range<usize>>>,
+    /// Each rank's ranges. Any two ranges are either equal or disjoint.
+    by_rank: Vec<Vec<Range<usize>>>,
     rank: usize,
 }
 
 impl Parts {
-    /// Nearly equal runs, of which the first is as long as any. A rank that would get none has a copy of the one
-    /// before.
-    pub fn even(length: usize, Share { rank, ranks }: Share) -> Self {
-        let cut = |rank: usize| (length * rank).div_ceil(ranks);
-        let part = |rank| Vec::from([cut(rank).min(cut(rank + 1).saturating_sub(1))..cut(rank + 1); 1]);
-        Self { length, each: (0..ranks).map(part).collect(), rank }
-    }
-
-    /// Every rank has all of it.
-    pub fn shared(length: usize, Share { rank, ranks }: Share) -> Self {
-        Self { length, each: vec![Vec::from([0..length; 1]); ranks], rank }
-    }
-
-    /// The `count` key heads that go with these query heads.
-    pub fn keys(&self, count: usize) -> Self {
-        let of_rank = |queries: &Vec<Range<usize>>| {
-            keys_of(queries[0].clone(), self.length / count).into_iter().map(|key| key..key + 1).collect()
+    /// Divides the axis into nearly equal ranges, of which the first is the longest. A rank that would get an empty
+    /// range gets a copy of the element before it.
+    pub fn even(length: usize, share: Share) -> Self {
+        let boundary = |rank: usize| (length * rank).div_ceil(share.ranks);
+        let ranges_on = |rank: usize| {
+            let end = boundary(rank + 1);
+            let start = boundary(rank).min(end.saturating_sub(1));
+            vec![start..end; 1]
         };
-        Self { length: count, each: self.each.iter().map(of_rank).collect(), rank: self.rank }
+        Self { length, by_rank: (0..share.ranks).map(ranges_on).collect(), rank: share.rank }
     }
 
-    /// With so many elements in place of each, as a head has.
+    /// Gives every rank the whole axis.
+    // RENAME: replicated
+    pub fn shared(length: usize, Share { rank, ranks }: Share) -> Self {
+        Self { length, by_rank: vec![Vec::from([0..length; 1]); ranks], rank }
+    }
+
+    /// Returns the partition of `count` KV heads that matches this partition of query heads.
+    // RENAME: kv_heads
+    pub fn keys(&self, count: usize) -> Self {
+        let keys_on = |queries: &Vec<Range<usize>>| {
+            kv_heads_of(queries[0].clone(), self.length / count).into_iter().map(|key| key..key + 1).collect()
+        };
+        Self { length: count, by_rank: self.by_rank.iter().map(keys_on).collect(), rank: self.rank }
+    }
+
+    /// Replaces each element by `width` elements, such as a head by its columns.
     pub fn times(&self, width: usize) -> Self {
-        let widen = |own: &Vec<Range<usize>>| own.iter().map(|it| it.start * width..it.end * width).collect();
-        Self { length: self.length * width, each: self.each.iter().map(widen).collect(), rank: self.rank }
+        let widen =
+            |ranges: &Vec<Range<usize>>| ranges.iter().map(|range| range.start * width..range.end * width).collect();
+        Self { length: self.length * width, by_rank: self.by_rank.iter().map(widen).collect(), rank: self.rank }
     }
 
-    /// Of axes that lie end to end.
+    /// Concatenates several axes into one, as in a fused projection.
     pub fn chain(all: &[Self]) -> Self {
-        let mut chained = Self { length: 0, each: vec![Vec::new(); all[0].each.len()], rank: all[0].rank };
+        let mut chained = Self { length: 0, by_rank: vec![Vec::new(); all[0].by_rank.len()], rank: all[0].rank };
         for next in all {
-            for (own, more) in chained.each.iter_mut().zip(&next.each) {
-                own.extend(more.iter().map(|it| chained.length + it.start..chained.length + it.end));
+            for (ranges, more) in chained.by_rank.iter_mut().zip(&next.by_rank) {
+                ranges.extend(more.iter().map(|range| chained.length + range.start..chained.length + range.end));
             }
             chained.length += next.length;
         }
@@ -58,104 +67,123 @@ impl Parts {
     }
 
     pub fn ranks(&self) -> usize {
-        self.each.len()
+        self.by_rank.len()
     }
 
     pub fn length_on(&self, rank: usize) -> usize {
-        self.each[rank].iter().map(Range::len).sum()
+        self.by_rank[rank].iter().map(Range::len).sum()
     }
 
-    /// Of this rank's slice.
+    /// Returns the length of this rank's partition.
+    // RENAME: local_length
     pub fn own_length(&self) -> usize {
         self.length_on(self.rank)
     }
 
+    /// Returns where this rank's first range starts.
     pub fn start(&self) -> usize {
         self.start_on(self.rank)
     }
 
+    // RENAME: local_ranges
     pub fn own(&self) -> &[Range<usize>] {
-        &self.each[self.rank]
+        &self.by_rank[self.rank]
     }
 
-    /// Where a rank's first part starts.
+    /// Returns where a rank's first range starts, or the axis's length for the rank after the last.
     pub fn start_on(&self, rank: usize) -> usize {
-        self.each.get(rank).map_or(self.length, |parts| parts[0].start)
+        self.by_rank.get(rank).map_or(self.length, |parts| parts[0].start)
     }
 
+    /// Whether any range is held more than once.
+    // RENAME: has_overlap
     pub fn overlap(&self) -> bool {
         (0..self.ranks()).map(|rank| self.length_on(rank)).sum::<usize>() > self.length
     }
 
-    /// Whether this rank has only copies of others' parts.
+    /// Whether this rank holds only copies of ranges that other ranks own.
+    // RENAME: is_redundant
     pub fn is_spare(&self) -> bool {
         self.owned().is_empty()
     }
 
-    /// Each part that this rank owns, with where it starts in the slice.
+    /// Returns each range that this rank owns, with its offset in the rank's partition.
     pub fn owned(&self) -> Vec<(usize, Range<usize>)> {
         self.owned_on(self.rank)
     }
 
-    /// The same for copies too.
+    /// Returns each range that this rank holds, including copies, with its offset in the rank's partition.
     pub fn held(&self) -> Vec<(usize, Range<usize>)> {
-        self.held_on(self.rank).collect()
+        self.held_on(self.rank)
     }
 
-    fn held_on(&self, rank: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
-        self.each[rank].iter().scan(0, |end, part| Some((std::mem::replace(end, *end + part.len()), part.clone())))
+    fn held_on(&self, rank: usize) -> Vec<(usize, Range<usize>)> {
+        let mut held = Vec::new();
+        let mut offset = 0;
+        for range in &self.by_rank[rank] {
+            held.push((offset, range.clone()));
+            offset += range.len();
+        }
+        held
     }
 
     fn owned_on(&self, rank: usize) -> Vec<(usize, Range<usize>)> {
-        let earlier = |at: usize| self.each[..rank].iter().flatten().chain(&self.each[rank][..at]);
-        let overlap = self.overlap();
-        let owned = self
-            .held_on(rank)
-            .enumerate()
-            .filter(|(at, (_, part))| !overlap || earlier(*at).all(|other| other != part));
-        owned.map(|(_, held)| held).collect()
+        let has_overlap = self.overlap();
+        let mut owned = Vec::new();
+        for (index, (offset, range)) in self.held_on(rank).into_iter().enumerate() {
+            let mut earlier = self.by_rank[..rank].iter().flatten().chain(&self.by_rank[rank][..index]);
+            let is_copy = has_overlap && earlier.any(|other| *other == range);
+            if !is_copy {
+                owned.push((offset, range));
+            }
+        }
+        owned
     }
 
-    /// This rank's slice, in memory of its own.
+    /// Returns this rank's partition of `whole`. It is a copy unless the rank holds everything, so it does not keep
+    /// `whole` alive.
     pub fn take(&self, whole: Tensor, axis: usize) -> Result<Tensor> {
-        if self.ranks() == 1 || self.each[self.rank] == [0..self.length; 1] {
+        if self.ranks() == 1 || self.by_rank[self.rank] == [0..self.length; 1] {
             return Ok(whole);
         }
         let part = |part: &Range<usize>| whole.narrow(axis, part.start, part.len())?.force_contiguous();
-        Ok(Tensor::cat(&self.each[self.rank].iter().map(part).collect::<Result<Vec<_>, _>>()?, axis)?)
+        Ok(Tensor::cat(&self.by_rank[self.rank].iter().map(part).collect::<Result<Vec<_>, _>>()?, axis)?)
     }
 
-    /// Zeros for the whole axis, to which each part of this rank's slice is added.
-    pub fn take_backward(&self, slice: &Tensor, axis: usize) -> Result<Tensor> {
-        let mut shape = slice.dims().to_vec();
+    /// Runs the backward pass of [`take`](Self::take): adds each range of `partition` into zeros of the whole shape.
+    pub fn take_backward(&self, partition: &Tensor, axis: usize) -> Result<Tensor> {
+        let mut shape = partition.dims().to_vec();
         let mut start = 0;
         shape[axis] = self.length;
-        let whole = Tensor::zeros(shape, slice.dtype(), slice.device())?;
-        for part in &self.each[self.rank] {
-            let sum = (whole.narrow(axis, part.start, part.len())? + slice.narrow(axis, start, part.len())?)?;
+        let whole = Tensor::zeros(shape, partition.dtype(), partition.device())?;
+        for part in &self.by_rank[self.rank] {
+            let sum = (whole.narrow(axis, part.start, part.len())? + partition.narrow(axis, start, part.len())?)?;
             whole.slice_set(&sum, axis, part.start)?;
             start += part.len();
         }
         Ok(whole)
     }
 
-    /// The whole, from every rank's slice.
-    pub fn join(&self, slices: &[Tensor], axis: usize) -> Result<Tensor> {
-        let of_rank = |rank| self.owned_on(rank).into_iter().map(move |(start, part)| (part, rank, start));
-        let mut parts: Vec<_> = (0..self.ranks()).flat_map(of_rank).collect();
-        parts.sort_by_key(|(part, ..)| part.start);
-        let parts =
-            parts.into_iter().map(|(part, rank, start)| slices[rank].narrow(axis, start, part.len())?.contiguous());
-        Ok(Tensor::cat(&parts.collect::<Result<Vec<_>, _>>()?, axis)?)
+    /// Rebuilds the whole tensor from every rank's partition.
+    pub fn join(&self, partitions: &[Tensor], axis: usize) -> Result<Tensor> {
+        let mut pieces = Vec::new();
+        for (rank, partition) in partitions.iter().enumerate() {
+            for (offset, range) in self.owned_on(rank) {
+                pieces.push((range.start, partition.narrow(axis, offset, range.len())?.contiguous()?));
+            }
+        }
+        pieces.sort_by_key(|(start, _)| *start);
+        let pieces: Vec<Tensor> = pieces.into_iter().map(|(_, piece)| piece).collect();
+        Ok(Tensor::cat(&pieces, axis)?)
     }
 }
 
-/// The key heads of some query heads, of which so many are `sharing` each. A kernel needs each key head to serve as
-/// many queries. Where they would not, each query gets a copy.
-pub(crate) fn keys_of(queries: Range<usize>, sharing: usize) -> Vec<usize> {
-    let mut keys: Vec<usize> = queries.map(|query| query / sharing).collect();
-    let runs: Vec<usize> = keys.chunk_by(usize::eq).map(<[usize]>::len).collect();
-    if runs.iter().all(|&run| run == runs[0]) {
+/// Returns the KV heads for a range of query heads. The kernels need every KV head to serve the same number of queries.
+/// If they would not, each query head gets its own copy of its KV head.
+pub(crate) fn kv_heads_of(queries: Range<usize>, queries_per_key: usize) -> Vec<usize> {
+    let mut keys: Vec<usize> = queries.map(|query| query / queries_per_key).collect();
+    let counts: Vec<usize> = keys.chunk_by(usize::eq).map(<[usize]>::len).collect();
+    if counts.iter().all(|&count| count == counts[0]) {
         keys.dedup();
     }
     keys

@@ -1,17 +1,18 @@
-//! How a rank's slice of a tensor is sharded: flattened, padded with zeros, and cut into equal shards.
+//! FSDP and ZeRO sharding. A rank's partition of a tensor is flattened, padded with zeros, and cut into equal shards.
 
 use anyhow::Result;
 use candle_core::Tensor;
 use rlhf_core::Sharded;
 use rlhf_dist::{Group, Transfer};
 
-/// The ranks that compute with one slice.
+/// How the data-parallel ranks that have the same partition divide it.
 #[derive(Clone, Copy)]
 pub(crate) struct Sharding {
+    /// What is sharded, which is the ZeRO stage.
     pub sharded: Sharded,
-    /// Those that share one copy of what is sharded.
+    /// The ranks that together hold one copy of what is sharded.
     pub shards: Group,
-    /// Those that hold the same shards.
+    /// The ranks that hold the same shard as this one.
     pub replicas: Group,
 }
 
@@ -22,6 +23,8 @@ impl Default for Sharding {
 }
 
 impl Sharding {
+    /// Whether tensors of the kind `what` are sharded.
+    // RENAME: is_sharded
     pub fn divides(&self, what: Sharded) -> bool {
         self.shards.size() > 1 && self.sharded >= what
     }
@@ -30,23 +33,25 @@ impl Sharding {
         shape.iter().product::<usize>().div_ceil(self.shards.size())
     }
 
-    /// What this rank holds of a slice that is `what`: its shard, or all of it.
-    pub fn part(&self, what: Sharded, slice: Tensor) -> Result<Tensor> {
+    /// Returns this rank's shard of `partition`, or all of it if tensors of the kind `what` are not sharded.
+    // RENAME: local_part
+    pub fn part(&self, what: Sharded, partition: Tensor) -> Result<Tensor> {
         if !self.divides(what) {
-            return Ok(slice);
+            return Ok(partition);
         }
-        let length = self.shard_length(slice.dims());
-        let flat = slice.flatten_all()?;
+        let length = self.shard_length(partition.dims());
+        let flat = partition.flatten_all()?;
         let start = (self.shards.rank() * length).min(flat.elem_count());
-        Ok(match length.min(flat.elem_count() - start) {
-            0 => Tensor::zeros(length, flat.dtype(), flat.device())?,
-            // A view would keep the whole alive.
-            real => flat.narrow(0, start, real)?.force_contiguous()?.pad_with_zeros(0, 0, length - real)?,
-        })
+        let unpadded = length.min(flat.elem_count() - start);
+        if unpadded == 0 {
+            return Ok(Tensor::zeros(length, flat.dtype(), flat.device())?);
+        }
+        // The shard is copied, since a view would keep the whole partition alive.
+        Ok(flat.narrow(0, start, unpadded)?.force_contiguous()?.pad_with_zeros(0, 0, length - unpadded)?)
     }
 }
 
-/// The slice whose shards were gathered.
+/// Waits for an all-gather of shards, and returns the partition without its padding.
 pub(crate) fn assemble(gathering: Transfer, shape: &[usize]) -> Result<Tensor> {
     Ok(gathering.wait()?.narrow(0, 0, shape.iter().product())?.reshape(shape)?)
 }

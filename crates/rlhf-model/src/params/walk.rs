@@ -1,36 +1,44 @@
-//! Walks over the blocks. Ranks that gather weights from each other, or that hold each other's experts, must walk in
-//! step. So a rank that has run out of work makes idle passes for as long as any other has real ones.
+//! The loops over blocks and over micro-batches, which keep the ranks in lockstep.
+//!
+//! Ranks that all-gather each other's weights, or that hold each other's experts, must run the same collectives in the
+//! same order. So a rank that has run out of work runs dummy micro-batches for as long as any other has real ones.
 
 use anyhow::Result;
 use rlhf_core::Sharded;
 
 use crate::params::Params;
 use crate::params::gradients::Gradients;
-use crate::params::working::Held;
+use crate::params::working::UnitGuard;
 use crate::precedence::give_way;
 
-/// What stays whole on a rank from pass to pass, though it is sharded. Each includes those before it.
+/// What a rank keeps unsharded from one micro-batch to the next, to trade memory for communication. Each variant
+/// includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Hold {
     Nothing,
-    /// They are then reduced once for each optimizer step.
+    /// The gradients, which are then reduced once for each optimizer step.
     Gradients,
-    /// They are then gathered once for each, and once to score a batch.
+    /// The weights too, which are then all-gathered once for each optimizer step, and once to score a batch.
     Weights,
 }
 
-/// What a rank is about to do. Ranks that walk in step all follow the greatest.
+/// What a rank is about to do. Ranks in lockstep all follow the one whose activity comes last in this list.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Activity {
+    /// The rank has finished its work.
     Done,
-    /// It has no work now, and may yet get some.
+    /// The rank has no work now, but may get some.
     Waiting,
-    /// A decoding step of so many rows that all-gathers them for the experts, which no other pass can stand in for.
+    /// A decode step with this many rows, which it all-gathers for the experts. A dummy micro-batch cannot match its
+    /// collectives.
     Decoding(usize),
+    /// A forward pass over a micro-batch.
+    // RENAME: Forward
     Passing,
 }
 
 impl Activity {
+    /// Encodes the activity as a number, so that the maximum over the ranks is the one to follow.
     fn code(self) -> usize {
         match self {
             Self::Done => 0,
@@ -40,7 +48,7 @@ impl Activity {
         }
     }
 
-    fn of_code(code: usize) -> Self {
+    fn from_code(code: usize) -> Self {
         match code {
             0 => Self::Done,
             1 => Self::Waiting,
@@ -50,88 +58,112 @@ impl Activity {
     }
 }
 
-/// An idle pass, which goes backwards too if there are sums to add to.
+/// Runs a dummy micro-batch. It includes the backward pass if it is given gradients to add to.
+// RENAME: DummyPass
 pub(crate) type Idle<'a> = &'a dyn Fn(Option<&Gradients>) -> Result<()>;
 
 impl Params {
-    pub fn together<T>(&self, work: impl FnOnce() -> Result<T>, idle: Idle) -> Result<T> {
-        let _held = self.hold_for_passes()?;
+    /// Runs `work`, and then runs dummy micro-batches until every other rank has finished too.
+    // RENAME: in_lockstep
+    pub fn together<T>(&self, work: impl FnOnce() -> Result<T>, dummy_pass: Idle) -> Result<T> {
+        let _held = self.hold_across_micro_batches()?;
         let result = work()?;
-        while self.keep_step(Activity::Done, idle)? != Activity::Done {}
+        while self.keep_step(Activity::Done, dummy_pass)? != Activity::Done {}
         Ok(result)
     }
 
-    /// Before each pass within [`together`](Self::together).
+    /// Tells the other ranks that a forward pass follows. Call it before each one within [`together`](Self::together).
     pub fn announce_pass(&self) -> Result<()> {
-        self.keep_step(Activity::Passing, &|_| Ok(())).map(drop)
+        self.keep_step(Activity::Passing, &|_| Ok(()))?;
+        Ok(())
     }
 
-    /// Gives the activity of the busiest rank that needs this one. If that is a pass, and this rank has none, it has
-    /// made an idle one.
-    pub fn keep_step(&self, own: Activity, idle: Idle) -> Result<Activity> {
-        if !self.walks_in_step(false) {
-            return Ok(own);
+    /// Returns the activity of the busiest rank that depends on this one. If that is a forward pass and this rank has
+    /// none to run, it first runs a dummy one.
+    // RENAME: sync_activity
+    pub fn keep_step(&self, activity: Activity, dummy_pass: Idle) -> Result<Activity> {
+        if !self.needs_lockstep(false) {
+            return Ok(activity);
         }
-        let busiest = Activity::of_code(self.ranks.lockstep.max(own.code())?);
-        if busiest == Activity::Passing && own != Activity::Passing {
-            idle(None)?;
+        let busiest = Activity::from_code(self.ranks.lockstep.max(activity.code())?);
+        if busiest == Activity::Passing && activity != Activity::Passing {
+            dummy_pass(None)?;
         }
         Ok(busiest)
     }
 
+    /// Calls `backward` for each of this rank's micro-batches, and returns the gradients summed over all ranks.
     pub fn accumulate(
         &self,
-        passes: usize,
-        mut pass: impl FnMut(usize, &Gradients) -> Result<()>,
-        idle: Idle,
+        micro_batches: usize,
+        mut backward: impl FnMut(usize, &Gradients) -> Result<()>,
+        dummy_pass: Idle,
     ) -> Result<Gradients> {
-        let mut sums = Gradients::for_ranks(self)?;
-        let held = self.hold_for_passes()?;
-        sums.open(self, self.outer_unit())?;
-        // The last pass sends the gradients, so there must be one.
-        let count = if self.walks_in_step(true) { self.ranks.lockstep.max(passes)? } else { passes }.max(1);
-        for at in 0..count {
-            sums.is_last_pass.set(at + 1 == count);
-            if at < passes { pass(at, &sums) } else { idle(Some(&sums)) }?;
+        let mut grads = Gradients::for_ranks(self)?;
+        let held = self.hold_across_micro_batches()?;
+        grads.begin_unit(self, self.outer_unit())?;
+        let count = if self.needs_lockstep(true) { self.ranks.lockstep.max(micro_batches)? } else { micro_batches };
+        // The last micro-batch starts the reduction, so there must be at least one.
+        let count = count.max(1);
+        for index in 0..count {
+            grads.is_last_micro_batch.set(index + 1 == count);
+            if index < micro_batches {
+                backward(index, &grads)?;
+            } else {
+                dummy_pass(Some(&grads))?;
+            }
         }
         drop(held);
-        sums.finish(self).map(|()| sums)
+        grads.finish(self)?;
+        Ok(grads)
     }
 
-    fn hold_for_passes(&self) -> Result<Vec<Held<'_>>> {
+    fn hold_across_micro_batches(&self) -> Result<Vec<UnitGuard<'_>>> {
         let mut held = self.hold_blocks(self.hold == Hold::Weights && self.divides(Sharded::Parameters))?;
         held.push(self.hold(self.outer_unit(), None)?);
         Ok(held)
     }
 
+    // RENAME: has_expert_parallelism
     pub fn spreads_experts(&self) -> bool {
         self.places.iter().any(|place| place.split.experts.is_some())
     }
 
-    /// Whether a decoding step all-gathers every rank's rows for the experts. Its sizes are then fixed, so that a GPU
-    /// replays it as one graph. The CPU sends each row only to its experts, which keeps a token's bits.
+    /// Whether a decode step all-gathers every rank's rows for the experts. Its sizes are then fixed, so a GPU can
+    /// replay it as one CUDA graph. The CPU uses an all-to-all instead, which keeps each token's result bit-identical
+    /// to the trainer's.
     pub fn gathers_rows_for_experts(&self) -> bool {
         self.kernels.gpu().is_some() && self.ranks.experts.size() > 1 && self.spreads_experts()
     }
 
-    fn walks_in_step(&self, backwards: bool) -> bool {
+    /// Whether a forward pass, or a forward and backward pass, has collectives with ranks that have other
+    /// micro-batches.
+    fn needs_lockstep(&self, with_backward: bool) -> bool {
         let gathers = self.divides(Sharded::Parameters) && !self.holds_blocks();
-        let scatters = backwards && self.divides(Sharded::Gradients) && self.hold == Hold::Nothing;
+        let scatters = with_backward && self.divides(Sharded::Gradients) && self.hold == Hold::Nothing;
         gathers || scatters || (self.ranks.experts.size() > 1 && self.spreads_experts())
     }
 
-    /// Visits each block with its weights whole: forwards, or with `sums` to add to, backwards.
-    pub fn walk(&self, sums: Option<&Gradients>, mut visit: impl FnMut(usize) -> Result<()>) -> Result<()> {
+    /// Visits each block while its weights are unsharded and on the device. With `grads`, it is a backward pass: the
+    /// order is reversed, and each block's gradients are reduced after its visit.
+    // RENAME: for_each_block
+    pub fn walk(&self, grads: Option<&Gradients>, mut visit: impl FnMut(usize) -> Result<()>) -> Result<()> {
         let layers = self.outer_unit();
-        let layer_at = |turn: usize| (turn < layers).then(|| if sums.is_some() { layers - 1 - turn } else { turn });
-        for (turn, layer) in (0..).map_while(layer_at).enumerate() {
+        let layer_at = |turn: usize| if grads.is_some() { layers - 1 - turn } else { turn };
+        for turn in 0..layers {
             if !self.is_replica {
                 give_way();
             }
-            let _held = self.hold(layer, layer_at(turn + 1))?;
-            sums.map_or(Ok(()), |sums| sums.open(self, layer))?;
+            let layer = layer_at(turn);
+            let next = (turn + 1 < layers).then(|| layer_at(turn + 1));
+            let _held = self.hold(layer, next)?;
+            if let Some(grads) = grads {
+                grads.begin_unit(self, layer)?;
+            }
             visit(layer)?;
-            sums.map_or(Ok(()), |sums| sums.close(self, layer))?;
+            if let Some(grads) = grads {
+                grads.end_unit(self, layer)?;
+            }
         }
         Ok(())
     }

@@ -1,8 +1,8 @@
-//! The weights as a pass reads them, a unit at a time.
+//! The weights as the kernels read them, prepared one unit at a time.
 //!
-//! A parameter's *working copy* is on the device, and in the kernels' precision if it is a matrix. It keeps its place
-//! when the weights change, so graphs last; if they are offloaded, it lasts until the model's work is done. Where
-//! weights are sharded, working copies are gathered for as long as their unit is held.
+//! A parameter's *working copy* is on the device, and in the kernels' precision if it is a matrix. It is refreshed in
+//! place after an update, so captured CUDA graphs stay valid. With offloading, it is freed when the model's work is
+//! done. With sharded weights, the working copies are all-gathered for as long as their unit is *held*.
 
 use std::collections::HashMap;
 use std::sync::{MutexGuard, PoisonError};
@@ -19,16 +19,19 @@ use crate::params::{Id, Params};
 
 #[derive(Default)]
 pub(super) struct WorkingCopies {
-    /// Each for each parameter.
+    /// The working copy of each parameter, or of its shard.
     copies: Vec<Option<Tensor>>,
+    /// For each parameter, whether its working copy has the current weights.
     is_current: Vec<bool>,
+    /// For each sharded parameter of a held unit, the all-gathered working copy.
     gathered: Vec<Option<Tensor>>,
-    /// Matrices whose rows are several working copies, by the first of those.
-    joints: HashMap<usize, Tensor>,
-    /// For each unit.
+    /// The fused matrices, whose rows are several working copies, by the index of their first parameter.
+    fused: HashMap<usize, Tensor>,
+    /// The number of live [`UnitGuard`]s of each unit.
     holds: Vec<usize>,
-    /// The unit that is expected next, on its way from the host and from the other ranks.
+    /// The unit that is expected next, and its copy from the host.
     fetching: Option<(usize, Fetching)>,
+    /// The unit that is expected next, and its all-gathers.
     prefetched: Option<(usize, Vec<Transfer>)>,
 }
 
@@ -40,22 +43,29 @@ impl WorkingCopies {
     }
 }
 
-/// While it exists, a unit's weights are ready for a pass.
-pub(crate) struct Held<'a>(&'a Params, usize);
+/// Keeps a unit's weights ready for the kernels until it is dropped.
+pub(crate) struct UnitGuard<'a> {
+    params: &'a Params,
+    unit: usize,
+}
 
-impl Drop for Held<'_> {
+impl Drop for UnitGuard<'_> {
     fn drop(&mut self) {
-        let Self(params, unit) = &*self;
-        let mut working = self.0.working();
-        working.holds[*unit] -= 1;
-        if working.holds[*unit] == 0 {
-            params.units[*unit].iter().for_each(|&at| working.gathered[at] = None);
-            if params.offload && *unit == params.outer_unit() {
-                working.copies.fill(None);
-                working.is_current.fill(false);
-                working.joints.clear();
-                working.fetching = None;
-            }
+        let Self { params, unit } = *self;
+        let mut working = params.working();
+        working.holds[unit] -= 1;
+        if working.holds[unit] > 0 {
+            return;
+        }
+        for &index in &params.units[unit] {
+            working.gathered[index] = None;
+        }
+        // The outer unit is held for as long as the model is in use.
+        if params.offload && unit == params.outer_unit() {
+            working.copies.fill(None);
+            working.is_current.fill(false);
+            working.fused.clear();
+            working.fetching = None;
         }
     }
 }
@@ -65,152 +75,198 @@ impl Params {
         self.working.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// It is ready for a pass if its unit is held, or if it is neither sharded nor offloaded.
-    pub fn tensor(&self, Id(at): Id) -> Tensor {
+    /// Returns a dense parameter as the kernels read it. If weights are sharded or offloaded, its unit must be held.
+    pub fn tensor(&self, Id(index): Id) -> Tensor {
         let working = self.working();
-        working.gathered[at].as_ref().or(working.copies[at].as_ref()).unwrap_or(&self.all[at].value).clone()
+        working.gathered[index].as_ref().or(working.copies[index].as_ref()).unwrap_or(&self.all[index].value).clone()
     }
 
-    /// When the weights change. The next pass refreshes their working copies.
+    /// Marks the working copies of the trainable weights as stale, so that the next forward pass refreshes them.
+    // RENAME: invalidate_copies
     pub fn outdate_copies(&mut self) {
         let mut working = self.working();
-        working.is_current.iter_mut().zip(&self.all).for_each(|(is_current, it)| *is_current &= !it.trainable);
-        (working.fetching, working.prefetched) = (None, None);
+        for (is_current, parameter) in working.is_current.iter_mut().zip(&self.all) {
+            *is_current &= !parameter.trainable;
+        }
+        working.fetching = None;
+        working.prefetched = None;
     }
 
     /// Returns the fused matrix of the [group](Self::joinable) that starts with this weight, if it has been fused.
     pub fn fused_weight(&self, Id(first): Id) -> Option<Weight> {
-        self.working().joints.get(&first).cloned().map(Weight::Dense)
+        self.working().fused.get(&first).cloned().map(Weight::Dense)
     }
 
-    /// The groups of a unit that are worth joining: the CPU's products gain nothing, and shards are flat.
-    fn groups(&self, unit: usize) -> &[Vec<Id>] {
-        let joins = !Hardware::of(&*self.kernels).reads_as_stored() && !self.divides(Sharded::Parameters);
-        self.joinable.get(unit).filter(|_| joins).map_or(&[], Vec::as_slice)
+    /// Returns the groups of a unit's matrices that are worth fusing. The CPU's float32 GEMM gains nothing from it, and
+    /// shards are flat, so they cannot be fused.
+    fn groups_to_fuse(&self, unit: usize) -> &[Vec<Id>] {
+        if Hardware::of(&*self.kernels).reads_as_stored() || self.divides(Sharded::Parameters) {
+            return &[];
+        }
+        self.joinable.get(unit).map_or(&[], Vec::as_slice)
     }
 
-    /// Room for a group's working copies, as the rows of one matrix.
-    fn join(&self, working: &mut WorkingCopies, group: &[Id]) -> Result<()> {
+    /// Allocates the working copies of a group as the rows of one matrix.
+    fn allocate_fused(&self, working: &mut WorkingCopies, group: &[Id]) -> Result<()> {
         let Id(first) = group[0];
-        let height = group.iter().map(|Id(at)| self.places[*at].shape[0]).sum::<usize>();
-        let joint =
+        let height = group.iter().map(|Id(index)| self.places[*index].shape[0]).sum::<usize>();
+        let matrix =
             Tensor::zeros((height, self.places[first].shape[1]), self.working_type(first), self.kernels.device())?;
         let mut start = 0;
-        for &Id(at) in group {
-            working.copies[at] = Some(joint.narrow(0, start, self.places[at].shape[0])?);
-            start += self.places[at].shape[0];
+        for &Id(index) in group {
+            working.copies[index] = Some(matrix.narrow(0, start, self.places[index].shape[0])?);
+            start += self.places[index].shape[0];
         }
-        working.joints.insert(first, joint);
+        working.fused.insert(first, matrix);
         Ok(())
     }
 
-    /// Frozen weights on the device are their own working copies, so they themselves move together.
+    /// Moves each group of frozen weights into one fused matrix. Frozen weights on the device are their own working
+    /// copies, so the parameters themselves move.
+    // RENAME: fuse_frozen
     pub fn join_frozen(&mut self) -> Result<()> {
-        let is_frozen = |group: &&Vec<Id>| !self.offload && !self.all[group[0].0].trainable;
-        let groups: Vec<_> =
-            (0..self.outer_unit()).flat_map(|unit| self.groups(unit)).filter(is_frozen).cloned().collect();
-        for group in groups {
-            self.join(&mut self.working(), &group)?;
-            for Id(at) in group {
-                let place = self.tensor(Id(at));
-                place.slice_set(&self.all[at].value, 0, 0)?;
-                self.all[at].value = place;
+        if self.offload {
+            return Ok(());
+        }
+        for unit in 0..self.outer_unit() {
+            let groups = self.groups_to_fuse(unit).to_vec();
+            for group in groups {
+                let Id(first) = group[0];
+                if self.all[first].trainable {
+                    continue;
+                }
+                self.allocate_fused(&mut self.working(), &group)?;
+                for Id(index) in group {
+                    let rows = self.tensor(Id(index));
+                    rows.slice_set(&self.all[index].value, 0, 0)?;
+                    self.all[index].value = rows;
+                }
             }
         }
         Ok(())
     }
 
-    fn is_its_own_copy(&self, at: usize) -> bool {
-        let value = &self.all[at].value;
-        value.dtype() == self.working_type(at) && value.device().same_device(self.kernels.device())
+    /// Whether the kernels can read a parameter as it is stored, so that it needs no separate working copy.
+    fn is_its_own_copy(&self, index: usize) -> bool {
+        let value = &self.all[index].value;
+        value.dtype() == self.working_type(index) && value.device().same_device(self.kernels.device())
     }
 
-    pub fn working_type(&self, at: usize) -> DType {
-        let parameter = &self.all[at];
-        if parameter.trainable && self.places[at].shape.len() == 2 {
+    // RENAME: working_dtype
+    pub fn working_type(&self, index: usize) -> DType {
+        let parameter = &self.all[index];
+        if parameter.trainable && self.places[index].shape.len() == 2 {
             self.kernels.precision()
         } else {
             parameter.value.dtype()
         }
     }
 
-    /// Of the working copies that a walk would have to make.
+    /// Returns the size of the working copies that the next forward pass would allocate.
     pub fn missing_bytes(&self) -> u64 {
         let working = self.working();
-        let missing = (0..self.all.len()).filter(|&at| !self.is_its_own_copy(at) && working.copies[at].is_none());
-        missing.map(|at| (self.all[at].value.elem_count() * self.working_type(at).size_in_bytes()) as u64).sum()
+        let missing =
+            (0..self.all.len()).filter(|&index| !self.is_its_own_copy(index) && working.copies[index].is_none());
+        missing
+            .map(|index| (self.all[index].value.elem_count() * self.working_type(index).size_in_bytes()) as u64)
+            .sum()
     }
 
-    fn outdated(&self, working: &WorkingCopies, unit: usize) -> Vec<usize> {
-        self.units[unit].iter().copied().filter(|&at| !working.is_current[at]).collect()
+    fn stale(&self, working: &WorkingCopies, unit: usize) -> Vec<usize> {
+        self.units[unit].iter().copied().filter(|&index| !working.is_current[index]).collect()
     }
 
     fn start_fetching(&self, working: &WorkingCopies, unit: usize) -> Result<Fetching> {
-        let values: Vec<&Tensor> = self.outdated(working, unit).into_iter().map(|at| &self.all[at].value).collect();
+        let values: Vec<&Tensor> = self.stale(working, unit).into_iter().map(|index| &self.all[index].value).collect();
         self.kernels.start_fetching(&values)
     }
 
-    /// Brings a unit's working copies up to date. The `next` unit's weights leave the host meanwhile.
+    /// Brings a unit's working copies up to date, and starts to copy the `next` unit's weights from the host.
     fn refresh(&self, working: &mut WorkingCopies, unit: usize, next: Option<usize>) -> Result<()> {
-        let outdated = self.outdated(working, unit);
-        if outdated.is_empty() {
+        let stale = self.stale(working, unit);
+        if stale.is_empty() {
             return Ok(());
         }
-        let started = working.fetching.take().filter(|(expected, _)| *expected == unit);
-        let fetching = started.map_or_else(|| self.start_fetching(working, unit), |(_, fetching)| Ok(fetching))?;
-        working.fetching =
-            next.map(|next| self.start_fetching(working, next).map(|started| (next, started))).transpose()?;
-        for group in self.groups(unit) {
-            if working.copies[group[0].0].is_none() && !self.is_its_own_copy(group[0].0) {
-                self.join(working, group)?;
+        let prefetched = working.fetching.take().filter(|(expected, _)| *expected == unit);
+        let fetching = match prefetched {
+            Some((_, fetching)) => fetching,
+            None => self.start_fetching(working, unit)?,
+        };
+        if let Some(next) = next {
+            working.fetching = Some((next, self.start_fetching(working, next)?));
+        }
+        for group in self.groups_to_fuse(unit) {
+            let Id(first) = group[0];
+            if working.copies[first].is_none() && !self.is_its_own_copy(first) {
+                self.allocate_fused(working, group)?;
             }
         }
-        for (at, value) in outdated.into_iter().zip(fetching.finish()?) {
-            match &working.copies[at] {
+        for (index, value) in stale.into_iter().zip(fetching.finish()?) {
+            match &working.copies[index] {
                 Some(copy) if copy.id() == value.id() => {}
                 Some(copy) => self.kernels.copy(copy, &value)?,
-                None if value.dtype() == self.working_type(at) => working.copies[at] = Some(value),
-                None => working.copies[at] = Some(self.kernels.convert(&value, self.working_type(at))?),
+                None if value.dtype() == self.working_type(index) => working.copies[index] = Some(value),
+                None => working.copies[index] = Some(self.kernels.convert(&value, self.working_type(index))?),
             }
-            working.is_current[at] = true;
+            working.is_current[index] = true;
         }
         Ok(())
     }
 
+    /// Refreshes a unit's shards, and starts an all-gather of each.
     fn start_gathering(&self, working: &mut WorkingCopies, unit: usize, next: Option<usize>) -> Result<Vec<Transfer>> {
         self.refresh(working, unit, next)?;
-        let gather = |&at: &usize| Some(self.places[at].sharding.shards.all_gather(working.copies[at].as_ref()?));
+        let gather =
+            |&index: &usize| Some(self.places[index].sharding.shards.all_gather(working.copies[index].as_ref()?));
         self.units[unit].iter().filter_map(gather).collect()
     }
 
-    /// Every block, if they are `wanted`.
-    pub fn hold_blocks(&self, wanted: bool) -> Result<Vec<Held<'_>>> {
-        let layers = self.outer_unit();
-        let blocks = (0..layers).filter(|_| wanted);
-        blocks.map(|block| self.hold(block, Some(block + 1).filter(|&next| next < layers))).collect()
+    /// Holds every block if `enabled` is set, and none otherwise.
+    pub fn hold_blocks(&self, enabled: bool) -> Result<Vec<UnitGuard<'_>>> {
+        let mut held = Vec::new();
+        if enabled {
+            let layers = self.outer_unit();
+            for block in 0..layers {
+                let next = (block + 1 < layers).then_some(block + 1);
+                held.push(self.hold(block, next)?);
+            }
+        }
+        Ok(held)
     }
 
-    pub fn hold(&self, unit: usize, next: Option<usize>) -> Result<Held<'_>> {
+    /// Makes a unit's weights ready for the kernels until the guard is dropped, and prefetches those of the `next`
+    /// unit.
+    pub fn hold(&self, unit: usize, next: Option<usize>) -> Result<UnitGuard<'_>> {
         let working = &mut *self.working();
         if !self.divides(Sharded::Parameters) {
             self.refresh(working, unit, next)?;
         } else if working.holds[unit] == 0 {
-            let prefetched = working.prefetched.take_if(|(prefetched, _)| *prefetched == unit);
-            let gatherings = prefetched
-                .map_or_else(|| self.start_gathering(working, unit, next), |(_, gatherings)| Ok(gatherings))?;
-            let after = |next: usize| (2 * next).checked_sub(unit).filter(|&after| after < self.outer_unit());
-            working.prefetched = next
-                .filter(|&next| self.ranks.plan.prefetch && working.holds[next] == 0)
-                .map(|next| self.start_gathering(working, next, after(next)).map(|started| (next, started)))
-                .transpose()?;
-            for (&at, gathering) in self.units[unit].iter().zip(gatherings) {
-                working.gathered[at] = Some(assemble(gathering, &self.places[at].shape)?);
-            }
+            self.all_gather_unit(working, unit, next)?;
         }
         working.holds[unit] += 1;
-        Ok(Held(self, unit))
+        Ok(UnitGuard { params: self, unit })
     }
 
+    fn all_gather_unit(&self, working: &mut WorkingCopies, unit: usize, next: Option<usize>) -> Result<()> {
+        let transfers = match working.prefetched.take_if(|(prefetched, _)| *prefetched == unit) {
+            Some((_, transfers)) => transfers,
+            None => self.start_gathering(working, unit, next)?,
+        };
+        working.prefetched = match next {
+            Some(next) if self.ranks.plan.prefetch && working.holds[next] == 0 => {
+                // The unit after `next`, in the direction of this forward or backward pass.
+                let after_next = (2 * next).checked_sub(unit).filter(|&after| after < self.outer_unit());
+                Some((next, self.start_gathering(working, next, after_next)?))
+            }
+            _ => None,
+        };
+        for (&index, transfer) in self.units[unit].iter().zip(transfers) {
+            working.gathered[index] = Some(assemble(transfer, &self.places[index].shape)?);
+        }
+        Ok(())
+    }
+
+    /// Whether [`hold_blocks`](Self::hold_blocks) is in effect.
     pub fn holds_blocks(&self) -> bool {
         self.working().holds[0] > 0
     }

@@ -1,11 +1,11 @@
-//! The operations of one decoding step: each row's last token goes through the blocks and into the cache, and its next
-//! token is drawn. They compute what a pass over a pack does.
+//! Builds the operations of one decode step. Each sequence's last token goes through the blocks and into the KV cache,
+//! and its next token is sampled. The operations compute the same as a forward pass over a packed batch.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::{DType, Shape, Tensor};
-use rlhf_kernels::{Activation, CacheQkv, DeltaInput, Groups, Op, Qkv, Rotation, Routes, Stack};
+use rlhf_kernels::{Activation, CacheQkv, DeltaInput, Groups, NormWeights, Op, Qkv, Rotation, Routes, Stack};
 
 use crate::layers::{Adapter, Attend, Embedding, Forward, HeldExperts, Linear, Norm, Projection, Router, Runtime};
 use crate::model::Model;
@@ -13,30 +13,31 @@ use crate::params::Parts;
 use crate::pass::buffers::Buffers;
 use crate::pass::head::logits_of_each;
 
-/// Turns each part of the forward pass into operations.
+/// The [`Forward`] that emits an [`Op`] for each part of the forward pass.
 pub struct DecodeStep<'a> {
     model: &'a Model,
     buffers: &'a mut Buffers,
     rows: usize,
     sink: &'a mut dyn FnMut(Op) -> Result<()>,
-    /// Of the products so far.
+    /// The FLOPs of the GEMMs that have been emitted.
     flops: u64,
     layer: usize,
     rotations: Vec<Rotation>,
-    /// The last block's, which the next norm adds to save a launch.
+    /// The previous block's residual, which the next norm adds in order to save a kernel launch.
     residual: Option<Tensor>,
 }
 
-/// As [`Op::Dispatch`] leaves it.
-pub struct Sorting {
+/// The results of [`Op::Dispatch`].
+pub struct DecodeDispatch {
     places: Tensor,
     starts: Option<Tensor>,
-    /// The routing weights of every rank's rows, if those were gathered.
+    /// The routing weights of every rank's rows, if the rows were all-gathered.
     gathered_weights: Option<Tensor>,
 }
 
 impl<'a> DecodeStep<'a> {
-    /// `sink` runs or keeps each operation, whose weights are whole at that time. Gives the products' operations.
+    /// Emits the operations of a step with `rows` rows, and returns their FLOPs. `sink` runs or stores each operation,
+    /// and is called while that operation's weights are unsharded.
     pub fn run(
         model: &'a Model,
         buffers: &'a mut Buffers,
@@ -57,36 +58,37 @@ impl<'a> DecodeStep<'a> {
         (self.sink)(op)
     }
 
-    /// As [`Model::apply_head`].
+    /// Emits the decode counterpart of [`Model::apply_head`].
     fn head_into(&mut self, features: &Tensor, logits: &Tensor) -> Result<()> {
         let Model { decoder, params, .. } = self.model;
         let rows = self.rows;
         let Some(vocabulary) = &decoder.vocabulary else { return self.linear_into(&decoder.head, features, logits) };
         let group = params.ranks.tensor;
-        let message = rows * vocabulary.length_on(0);
-        let own = self.buffer_in(message, DType::F32)?;
-        let all = self.buffer_in(group.size() * message, DType::F32)?;
-        let filled = own.narrow(0, 0, rows * vocabulary.own_length())?.reshape((rows, ()))?;
-        self.linear_into(&decoder.head, features, &filled)?;
-        let parts = logits_of_each(vocabulary, &all, rows)?;
-        self.together(move || group.all_gather_into(&[[&own, &all]]))?;
+        // The first rank has the largest part of the vocabulary, and the others' messages are padded to its length.
+        let message_length = rows * vocabulary.length_on(0);
+        let message = self.buffer_in(message_length, DType::F32)?;
+        let gathered = self.buffer_in(group.size() * message_length, DType::F32)?;
+        let local_logits = message.narrow(0, 0, rows * vocabulary.own_length())?.reshape((rows, ()))?;
+        self.linear_into(&decoder.head, features, &local_logits)?;
+        let parts = logits_of_each(vocabulary, &gathered, rows)?;
+        self.emit_collective(move || group.all_gather_into(&[[&message, &gathered]]))?;
         self.emit(Op::Concatenate { out: logits.unsqueeze(1)?, parts })
     }
 
-    fn together(&mut self, run: impl Fn() -> Result<()> + Send + Sync + 'static) -> Result<()> {
+    fn emit_collective(&mut self, run: impl Fn() -> Result<()> + Send + Sync + 'static) -> Result<()> {
         self.emit(Op::Collective(Arc::new(run)))
     }
 
-    /// The rows and routes of every rank that holds some of the experts, end to end.
-    fn gather_rows(&mut self, x: &Tensor, routes: &Routes) -> Result<(Tensor, Routes)> {
+    /// All-gathers the rows and their routes over the expert-parallel group.
+    fn all_gather_rows(&mut self, x: &Tensor, routes: &Routes) -> Result<(Tensor, Routes)> {
         let group = self.model.params.ranks.experts;
         let rows = group.size() * self.rows;
-        let mut room_like = |own: &Tensor| self.buffer_in((rows, own.dim(1)?), own.dtype());
-        let all = room_like(x)?;
-        let all_routes = Routes { experts: room_like(&routes.experts)?, weights: room_like(&routes.weights)? };
+        let mut buffer_like = |local: &Tensor| self.buffer_in((rows, local.dim(1)?), local.dtype());
+        let all = buffer_like(x)?;
+        let all_routes = Routes { experts: buffer_like(&routes.experts)?, weights: buffer_like(&routes.weights)? };
         let messages = [[x, &all], [&routes.experts, &all_routes.experts], [&routes.weights, &all_routes.weights]]
             .map(|message| message.map(Tensor::clone));
-        self.together(move || group.all_gather_into(&messages.each_ref().map(<[Tensor; 2]>::each_ref)))?;
+        self.emit_collective(move || group.all_gather_into(&messages.each_ref().map(<[Tensor; 2]>::each_ref)))?;
         Ok((all, all_routes))
     }
 
@@ -98,13 +100,33 @@ impl<'a> DecodeStep<'a> {
         self.buffer_in(shape, self.model.kernels().precision())
     }
 
-    /// Emits an operation whose result has this shape, and gives that.
+    /// Takes a buffer of this shape, emits the operation that fills it, and returns the buffer.
     fn compute(&mut self, shape: impl Into<Shape>, op: impl FnOnce(Tensor) -> Op) -> Result<Tensor> {
         let out = self.buffer(shape)?;
-        self.emit(op(out.clone())).map(|()| out)
+        self.emit(op(out.clone()))?;
+        Ok(out)
     }
 
-    /// As [`Linear::forward`].
+    /// Adds `bias` to `x`, which may be a column range, and normalises each whole row.
+    fn norm_across_heads(&mut self, x: &Tensor, bias: Option<Tensor>, norm: NormWeights) -> Result<Tensor> {
+        let shape = x.shape();
+        let x = self.flatten(x.unsqueeze(1)?)?;
+        if let Some(bias) = bias {
+            self.add(&x, &bias)?;
+        }
+        self.compute(shape, |out| Op::Norm { out, x, residual: None, norm })
+    }
+
+    /// Copies this rank's columns of `x` into a contiguous tensor.
+    fn local_columns(&mut self, x: &Tensor, partition: &Parts) -> Result<Tensor> {
+        let mut views = Vec::new();
+        for columns in partition.own() {
+            views.push(x.narrow(1, columns.start, columns.len())?.unsqueeze(1)?);
+        }
+        Ok(self.concatenate(&views)?.squeeze(1)?)
+    }
+
+    /// Emits the decode counterpart of [`Linear::forward`], which writes to `y`.
     fn linear_into(&mut self, linear: &Linear, x: &Tensor, y: &Tensor) -> Result<()> {
         let rt = self.model.runtime();
         self.emit(Op::Matmul { c: y.clone(), a: x.clone(), b: linear.matrix(rt)?.t()? })?;
@@ -122,7 +144,7 @@ impl<'a> DecodeStep<'a> {
 
 impl Forward for DecodeStep<'_> {
     type Attended = ();
-    type Sorting = Sorting;
+    type Sorting = DecodeDispatch;
 
     fn runtime(&self) -> Runtime<'_> {
         self.model.runtime()
@@ -130,13 +152,15 @@ impl Forward for DecodeStep<'_> {
 
     fn embed(&mut self, embedding: &Embedding) -> Result<Tensor> {
         let Model { config, params, ropes, .. } = self.model;
-        let (table, positions) =
-            (params.tensor(embedding.tokens), embedding.positions.map(|table| params.tensor(table)));
+        let table = params.tensor(embedding.tokens);
+        let positions = embedding.positions.map(|table| params.tensor(table));
         let x =
             self.compute((self.rows, config.hidden), |x| Op::Embed { x, table, first: embedding.first, positions })?;
         for rope in ropes.iter().cloned() {
-            let [cos, sin] = [(); 2].map(|()| self.buffer_in((self.rows, rope.frequencies.elem_count()), DType::F32));
-            let rotation = Rotation { cos: cos?, sin: sin?, head_size: rope.head_size };
+            let shape = (self.rows, rope.frequencies.elem_count());
+            let cos = self.buffer_in(shape, DType::F32)?;
+            let sin = self.buffer_in(shape, DType::F32)?;
+            let rotation = Rotation { cos, sin, head_size: rope.head_size };
             self.rotations.push(rotation.clone());
             self.emit(Op::Rotation { rotation, rope })?;
         }
@@ -154,10 +178,14 @@ impl Forward for DecodeStep<'_> {
 
     fn norm(&mut self, norm: Option<&Norm>, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
         let residual = residual.cloned().or_else(|| self.residual.take());
-        match norm.map(|norm| norm.weights(self.runtime())) {
-            Some(norm) => self.compute(x.shape(), |out| Op::Norm { out, x: x.clone(), residual, norm }),
-            None => residual.map_or(Ok(()), |residual| self.add(x, &residual)).map(|()| x.clone()),
+        if let Some(norm) = norm {
+            let norm = norm.weights(self.runtime());
+            return self.compute(x.shape(), |out| Op::Norm { out, x: x.clone(), residual, norm });
         }
+        if let Some(residual) = residual {
+            self.add(x, &residual)?;
+        }
+        Ok(x.clone())
     }
 
     fn add(&mut self, x: &Tensor, y: &Tensor) -> Result<()> {
@@ -179,7 +207,7 @@ impl Forward for DecodeStep<'_> {
     fn sum_shares(&mut self, x: &Tensor) -> Result<()> {
         let group = self.model.params.ranks.tensor;
         let x = x.clone();
-        if group.size() > 1 { self.together(move || group.sum_in_place(&x)) } else { Ok(()) }
+        if group.size() > 1 { self.emit_collective(move || group.sum_in_place(&x)) } else { Ok(()) }
     }
 
     /// Uses one fused GEMM if the weights are adjacent in memory.
@@ -209,26 +237,26 @@ impl Forward for DecodeStep<'_> {
     fn attend(&mut self, attend: &Attend, mut projected: Qkv, mut biases: [Option<Tensor>; 3]) -> Result<(Tensor, ())> {
         let rt = self.model.runtime();
         let layer = self.layer;
-        let shape = (self.rows, attend.heads.query_width());
         let mut head_norms = attend.norms.as_ref().map(|norms| norms.each_ref().map(|norm| norm.weights(rt)));
-        // The cache's kernel normalises only a head at a time.
-        let across_heads =
-            head_norms.take_if(|norms| norms[0].weight.elem_count() != attend.heads.size || attend.own.is_some());
-        let parts = [&mut projected.query, &mut projected.key].into_iter().zip(&mut biases);
-        for ((part, bias), norm) in parts.zip(across_heads.into_iter().flatten()) {
-            let x = self.flatten(part.unsqueeze(1)?)?;
-            bias.take().map_or(Ok(()), |bias| self.add(&x, &bias))?;
-            *part = self.compute(part.shape(), |out| Op::Norm { out, x, residual: None, norm })?;
+        // The fused kernel normalises one head at a time, so a norm across all heads needs its own operation.
+        let spans_heads =
+            |norms: &mut [NormWeights; 2]| norms[0].weight.elem_count() != attend.heads.size || attend.own.is_some();
+        if let Some([query_norm, key_norm]) = head_norms.take_if(spans_heads) {
+            projected.query = self.norm_across_heads(&projected.query, biases[0].take(), query_norm)?;
+            projected.key = self.norm_across_heads(&projected.key, biases[1].take(), key_norm)?;
         }
-        for (part, own) in [&mut projected.query, &mut projected.key].into_iter().zip(attend.own.iter().flatten()) {
-            let columns = own.own().iter().map(|columns| part.narrow(1, columns.start, columns.len())?.unsqueeze(1));
-            *part = self.concatenate(&columns.collect::<Result<Vec<_>, _>>()?)?.squeeze(1)?;
+        if let Some([queries, keys]) = &attend.own {
+            projected.query = self.local_columns(&projected.query, queries)?;
+            projected.key = self.local_columns(&projected.key, keys)?;
         }
+
+        let shape = (self.rows, attend.heads.query_width());
         let rotation = attend.rope.map(|rope| self.rotations[rope].clone());
-        let write = |query| Op::CacheQkv(CacheQkv { query, layer, projected, biases, head_norms, rotation }.into());
-        let query = self.compute(shape, write)?;
+        let cache_qkv = |query| Op::CacheQkv(CacheQkv { query, layer, projected, biases, head_norms, rotation }.into());
+        let query = self.compute(shape, cache_qkv)?;
         let sinks = attend.sinks.map(|sinks| rt.tensor(sinks));
-        Ok((self.compute(shape, |out| Op::AttendPaged { out, query, layer, sinks })?, ()))
+        let attended = self.compute(shape, |out| Op::AttendPaged { out, query, layer, sinks })?;
+        Ok((attended, ()))
     }
 
     fn convolve(&mut self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
@@ -245,13 +273,15 @@ impl Forward for DecodeStep<'_> {
         let logits = self.buffer_in((self.rows, router.experts), DType::F32)?;
         let shape = (self.rows, router.routing.chosen);
         self.linear_into(&router.linear, x, &logits)?;
+        // The routes of every router go to one tensor, which the host reads for route replay.
         let experts = match router.index.zip(self.buffers.routes.as_ref()) {
-            Some((index, all)) => all.get(index)?.narrow(0, 0, self.rows)?,
+            Some((index, all_routes)) => all_routes.get(index)?.narrow(0, 0, self.rows)?,
             None => self.buffer_in(shape, DType::U32)?,
         };
         let routes = Routes { experts, weights: self.buffer_in(shape, DType::F32)? };
         let routing = router.routing(self.runtime());
-        self.emit(Op::Route { routes: routes.clone(), logits: logits.clone(), routing }).map(|()| (logits, routes))
+        self.emit(Op::Route { routes: routes.clone(), logits: logits.clone(), routing })?;
+        Ok((logits, routes))
     }
 
     fn gathers_rows_for_experts(&self) -> bool {
@@ -261,35 +291,45 @@ impl Forward for DecodeStep<'_> {
     fn dispatch(
         &mut self,
         router: &Router,
-        spread: Option<&Parts>,
+        partition: Option<&Parts>,
         x: &Tensor,
         routes: &Routes,
-    ) -> Result<(Tensor, Sorting)> {
-        let (x, routes) = if spread.is_some() { self.gather_rows(x, routes)? } else { (x.clone(), routes.clone()) };
-        let first_expert = spread.map_or(0, Parts::start);
-        let local_experts = spread.map_or(router.experts, Parts::own_length);
-        let places = self.buffer_in(routes.experts.elem_count(), DType::U32)?;
+    ) -> Result<(Tensor, DecodeDispatch)> {
+        let (x, routes) =
+            if partition.is_some() { self.all_gather_rows(x, routes)? } else { (x.clone(), routes.clone()) };
+        let Routes { experts, weights } = routes;
+        let first_expert = partition.map_or(0, Parts::start);
+        let local_experts = partition.map_or(router.experts, Parts::own_length);
+        let places = self.buffer_in(experts.elem_count(), DType::U32)?;
+        // A buffer's size must be a multiple of the rows, so this takes more than it uses.
         let starts = self.buffer_in((self.rows, local_experts + 1), DType::U32)?.get(0)?;
-        let gathered_weights = spread.map(|_| routes.weights);
-        let sorting = Sorting { places: places.clone(), starts: Some(starts.clone()), gathered_weights };
+        let gathered_weights = partition.is_some().then_some(weights);
+        let dispatch = DecodeDispatch { places: places.clone(), starts: Some(starts.clone()), gathered_weights };
         let shape = (places.elem_count(), x.dim(1)?);
-        let experts = routes.experts;
-        Ok((self.compute(shape, |out| Op::Dispatch { out, places, starts, x, experts, first_expert })?, sorting))
+        let sorted = self.compute(shape, |out| Op::Dispatch { out, places, starts, x, experts, first_expert })?;
+        Ok((sorted, dispatch))
     }
 
-    /// On the CPU, where it costs nothing for the host to read the routes.
-    fn consult(&mut self, _: &Router, held: HeldExperts, x: &Tensor, routes: &Routes) -> Result<(Tensor, Sorting)> {
+    /// Only the CPU takes this path, since there the host can read the routes at no cost.
+    fn consult(
+        &mut self,
+        _: &Router,
+        local_experts: HeldExperts,
+        x: &Tensor,
+        routes: &Routes,
+    ) -> Result<(Tensor, DecodeDispatch)> {
         let kernels = self.model.params.kernels.clone();
         let x = x.clone();
         let chosen = routes.experts.clone();
         let pairs = chosen.elem_count();
         let out = self.buffer((pairs, x.dim(1)?))?;
         let places = self.buffer_in(pairs, DType::U32)?;
-        let result = (out.clone(), Sorting { places: places.clone(), starts: None, gathered_weights: None });
-        self.flops += held.flops(pairs);
-        self.together(move || {
-            let sorted = Groups::new(&chosen.flatten_all()?.to_vec1()?, chosen.dim(1)?, held.experts.length);
-            out.slice_set(&held.consult(&*kernels, &x, &sorted)?.0, 0, 0)?;
+        let result = (out.clone(), DecodeDispatch { places: places.clone(), starts: None, gathered_weights: None });
+        self.flops += local_experts.flops(pairs);
+        self.emit_collective(move || {
+            let sorted = Groups::new(&chosen.flatten_all()?.to_vec1()?, chosen.dim(1)?, local_experts.experts.length);
+            let (outputs, _) = local_experts.consult(&*kernels, &x, &sorted)?;
+            out.slice_set(&outputs, 0, 0)?;
             Ok(places.slice_set(sorted.places.tensor(kernels.device())?, 0, 0)?)
         })?;
         Ok(result)
@@ -300,32 +340,34 @@ impl Forward for DecodeStep<'_> {
         a: &Tensor,
         b: Stack,
         bias: Option<Tensor>,
-        sorting: Option<&Sorting>,
+        dispatch: Option<&DecodeDispatch>,
     ) -> Result<Tensor> {
         let c = self.buffer((a.dim(0)?, b.dims()[1]))?;
-        let starts = sorting.and_then(|sorting| sorting.starts.clone());
+        let starts = dispatch.and_then(|dispatch| dispatch.starts.clone());
         let op = Op::MatmulGroups { c: c.clone(), a: a.clone(), b, bias, starts };
-        // There is room for every rank's pairs, and this rank multiplies only its share of them.
-        let is_gathered = sorting.is_some_and(|sorting| sorting.gathered_weights.is_some());
-        self.flops += op.flops() / if is_gathered { self.model.params.ranks.experts.size() as u64 } else { 1 };
-        (self.sink)(op).map(|()| c)
+        // After an all-gather the buffer has room for every rank's pairs, but this rank multiplies only its part of them.
+        let is_gathered = dispatch.is_some_and(|dispatch| dispatch.gathered_weights.is_some());
+        let ranks = if is_gathered { self.model.params.ranks.experts.size() } else { 1 };
+        self.flops += op.flops() / ranks as u64;
+        (self.sink)(op)?;
+        Ok(c)
     }
 
-    fn combine(&mut self, x: &Tensor, weights: &Tensor, sorting: Option<&Sorting>) -> Result<Tensor> {
-        let places = sorting.map(|sorting| sorting.places.clone());
-        let gathered_weights = sorting.and_then(|sorting| sorting.gathered_weights.as_ref());
+    fn combine(&mut self, x: &Tensor, weights: &Tensor, dispatch: Option<&DecodeDispatch>) -> Result<Tensor> {
+        let places = dispatch.map(|dispatch| dispatch.places.clone());
+        let gathered_weights = dispatch.and_then(|dispatch| dispatch.gathered_weights.as_ref());
         let weights = gathered_weights.unwrap_or(weights).clone();
         let width = x.dim(1)?;
         if gathered_weights.is_none() {
             return self.compute((self.rows, width), |out| Op::Combine { out, x: x.clone(), places, weights });
         }
-        // The ranks' sums stay in float32, so that the total is rounded once, as in the trainer.
+        // The ranks' partial sums stay in float32, so that the total is rounded once, as in the trainer.
         let sums = self.buffer_in((weights.dim(0)?, width), DType::F32)?;
         self.emit(Op::Combine { out: sums.clone(), x: x.clone(), places, weights })?;
         let total = self.buffer_in((self.rows, 1, width), DType::F32)?;
         let parts = vec![total.clone()];
         let group = self.model.params.ranks.experts;
-        self.together(move || group.reduce_scatter_into(&sums, &total))?;
+        self.emit_collective(move || group.reduce_scatter_into(&sums, &total))?;
         Ok(self.compute((self.rows, 1, width), |out| Op::Concatenate { out, parts })?.squeeze(1)?)
     }
 }
