@@ -1,7 +1,8 @@
-//! Kernels, packing, sampling and the plugin call, at the sizes of SmolLM2-135M: `cargo bench [-- FILTER]`.
+//! Benchmarks of the kernels, packing, sampling and the plugin call, at the sizes of SmolLM2-135M. Run them with `cargo
+//! bench [-- FILTER]`.
 //!
-//! For products an "element" is a floating-point operation, so Gelem/s reads as GFLOP/s. All that depends on the
-//! precision is timed in float32, and in bfloat16 on each of this processor's ways to multiply it.
+//! For GEMMs an "element" is a floating-point operation, so Gelem/s reads as GFLOP/s. Everything that depends on the
+//! precision is timed in float32, and in bfloat16 on each backend that this processor has.
 
 use std::cell::LazyCell;
 use std::sync::Arc;
@@ -36,14 +37,22 @@ fn random(shape: &[usize]) -> Tensor {
     Tensor::rand(-1f32, 1.0, shape, &Device::Cpu).unwrap()
 }
 
-/// Kernels, with the name that their benchmarks begin with.
-struct Way(String, Arc<dyn Kernels>);
+/// Kernels, with the prefix of their benchmarks' names.
+struct Backend {
+    name: String,
+    kernels: Arc<dyn Kernels>,
+}
 
-impl Way {
-    fn all() -> impl Iterator<Item = Self> {
-        let rounding = CpuBf16::all().into_iter().filter(|kernels| kernels.instruction_set() != "software");
-        let rounding = rounding.map(|it| Self(format!("bfloat16/{}", it.instruction_set()), Arc::new(it)));
-        [Self("float32".into(), Arc::new(Cpu))].into_iter().chain(rounding)
+impl Backend {
+    fn all() -> Vec<Self> {
+        let mut all = vec![Self { name: "float32".into(), kernels: Arc::new(Cpu) }];
+        for kernels in CpuBf16::all() {
+            let instruction_set = kernels.instruction_set();
+            if instruction_set != "software" {
+                all.push(Self { name: format!("bfloat16/{instruction_set}"), kernels: Arc::new(kernels) });
+            }
+        }
+        all
     }
 
     fn model(&self) -> Model {
@@ -53,20 +62,21 @@ impl Way {
             "tie_word_embeddings": true,
         });
         let config = Config::parse(serde_json::from_value(json).unwrap()).unwrap();
-        let options = Options { kernels: self.1.clone(), ..Options::new(Head::Language, Training::Full) };
+        let options = Options { kernels: self.kernels.clone(), ..Options::new(Head::Language, Training::Full) };
         Model::random(config, options, 0).unwrap()
     }
 
     fn activations(&self, shape: &[usize]) -> Tensor {
-        self.1.convert(&random(shape), self.1.precision()).unwrap()
+        self.kernels.convert(&random(shape), self.kernels.precision()).unwrap()
     }
 }
 
-fn products(criterion: &mut Criterion, way @ Way(name, kernels): &Way) {
+fn gemms(criterion: &mut Criterion, backend: &Backend) {
+    let Backend { name, kernels } = backend;
     let mut group = criterion.benchmark_group(format!("{name}/product"));
     let multiply = |a: &Tensor, b: Tensor| drop(kernels.matmul(a, &b.into(), kernels.precision()).unwrap());
     for (inputs, outputs) in [(HIDDEN, INTERMEDIATE), (INTERMEDIATE, HIDDEN)] {
-        // Enough weights to be out of cache, as a model's are.
+        // There are enough weights to exceed the CPU's caches, as a model's do.
         let sums: Vec<Tensor> = (0..48).map(|_| random(&[outputs, inputs])).collect();
         let in_type = |dtype| sums.iter().map(|weight| kernels.convert(weight, dtype).unwrap()).collect::<Vec<_>>();
         let weights = in_type(kernels.precision());
@@ -77,11 +87,11 @@ fn products(criterion: &mut Criterion, way @ Way(name, kernels): &Way) {
             group.bench_function(name, |bencher| bencher.iter(|| product(next.next().unwrap())));
         };
         for rows in [1, 16, 32, 64, TOKENS] {
-            let x = way.activations(&[rows, inputs]);
+            let x = backend.activations(&[rows, inputs]);
             run("forward", rows, &weights, &|weight| multiply(&x, weight.t().unwrap()));
         }
-        let x = way.activations(&[TOKENS, inputs]);
-        let d = way.activations(&[TOKENS, outputs]);
+        let x = backend.activations(&[TOKENS, inputs]);
+        let d = backend.activations(&[TOKENS, outputs]);
         if kernels.precision() == DType::F32 {
             run("forward_bf16", TOKENS, &in_type(DType::BF16), &|weight| multiply(&x, weight.t().unwrap()));
         }
@@ -91,16 +101,17 @@ fn products(criterion: &mut Criterion, way @ Way(name, kernels): &Way) {
     }
 }
 
-fn kernels(criterion: &mut Criterion, way @ Way(name, kernels): &Way) {
+fn kernels(criterion: &mut Criterion, backend: &Backend) {
+    let Backend { name, kernels } = backend;
     let mut group = criterion.benchmark_group(format!("{name}/kernel"));
     let mut run = |name: &str, kernel: &dyn Fn()| {
         group.bench_function(name, |bencher| bencher.iter(kernel));
     };
 
     let [query, key, value] =
-        [HIDDEN, HEADS.key_width(), HEADS.key_width()].map(|width| way.activations(&[TOKENS, width]));
+        [HIDDEN, HEADS.key_width(), HEADS.key_width()].map(|width| backend.activations(&[TOKENS, width]));
     let qkv = Qkv { query, key, value };
-    let d = way.activations(&[TOKENS, HIDDEN]);
+    let d = backend.activations(&[TOKENS, HIDDEN]);
     let segments: Segments =
         (0..4).map(|index| Segment { rows: index * 192..(index + 1) * 192, context: vec![] }).collect();
     let attended = kernels.attend(&qkv, HEADS, &segments).unwrap();
@@ -117,7 +128,7 @@ fn kernels(criterion: &mut Criterion, way @ Way(name, kernels): &Way) {
     run("norm_backward", &|| kernels.norm_backward(&d.copy().unwrap(), None, &qkv.query, &norm, gradients).unwrap());
     run("rotate", &|| kernels.rotate(&d, &rotation, false).unwrap());
 
-    let [gate, up] = [(); 2].map(|()| way.activations(&[TOKENS, INTERMEDIATE]));
+    let [gate, up] = [(); 2].map(|()| backend.activations(&[TOKENS, INTERMEDIATE]));
     run("activate", &|| drop(kernels.activate(Activation::Silu, &gate, Some(&up)).unwrap()));
     let logits = random(&[256, VOCABULARY]);
     run("token_stats", &|| drop(kernels.token_stats(&logits, &[0; 256], 1.0).unwrap()));
@@ -128,36 +139,40 @@ fn kernels(criterion: &mut Criterion, way @ Way(name, kernels): &Way) {
     run("adamw", &|| kernels.adamw(&weight, &gradient, &moments, &step).unwrap());
 }
 
-/// `count` different runs of token ids, all with the same first `shared`.
-fn token_runs(count: u32, shared: u32, length: u32) -> Vec<Vec<u32>> {
+/// Returns `count` different sequences of token ids, which have their first `shared` tokens in common.
+fn token_sequences(count: u32, shared: u32, length: u32) -> Vec<Vec<u32>> {
     (0..count)
-        .map(|run| (0..length).map(|at| if at < shared { at } else { (run * 7919 + at) % 49_000 }).collect())
+        .map(|run| {
+            (0..length).map(|index| if index < shared { index } else { (run * 7919 + index) % 49_000 }).collect()
+        })
         .collect()
 }
 
 fn packing(criterion: &mut Criterion) {
-    let prompts = token_runs(128, 24, 110);
-    let responses = token_runs(1024, 0, 64);
+    let prompts = token_sequences(128, 24, 110);
+    let responses = token_sequences(1024, 0, 64);
     let sequences: Vec<Sequence> =
-        (0..1024).map(|at| Sequence { prompt: &prompts[at / 8], response: &responses[at] }).collect();
-    let pack =
-        |members: Vec<usize>| Pack::new(&members.iter().map(|&at| sequences[at]).collect::<Vec<_>>(), true).unwrap();
+        (0..1024).map(|index| Sequence { prompt: &prompts[index / 8], response: &responses[index] }).collect();
+    let pack = |members: Vec<usize>| {
+        Pack::new(&members.iter().map(|&index| sequences[index]).collect::<Vec<_>>(), true).unwrap()
+    };
     criterion.bench_function("packing/128x8", |bencher| {
         bencher.iter(|| micro_batches(&sequences, LIMITS).into_iter().map(pack).collect::<Vec<_>>());
     });
 }
 
-/// A forward and a backward pass over four sequences.
-fn training(criterion: &mut Criterion, way @ Way(name, _): &Way) {
-    let model = LazyCell::new(|| way.model());
-    let runs = token_runs(4, 0, TOKENS as u32 / 4);
+/// Times a forward and a backward pass over four sequences.
+fn training(criterion: &mut Criterion, backend: &Backend) {
+    let name = &backend.name;
+    let model = LazyCell::new(|| backend.model());
+    let tokens = token_sequences(4, 0, TOKENS as u32 / 4);
     let sequences: Vec<Sequence> =
-        runs.iter().map(|run| Sequence { prompt: &run[..96], response: &run[96..] }).collect();
+        tokens.iter().map(|run| Sequence { prompt: &run[..96], response: &run[96..] }).collect();
     let pack = Pack::new(&sequences, true).unwrap();
     let pass = |_, sums: &Gradients| {
         let pass = model.policy_pass(&pack, 1.0)?;
-        let slopes = vec![0.01; pass.stats.len()];
-        pass.backward(&slopes, &slopes, sums)
+        let d_stats = vec![0.01; pass.stats.len()];
+        pass.backward(&d_stats, &d_stats, sums)
     };
     criterion
         .benchmark_group(format!("{name}/training"))
@@ -166,9 +181,10 @@ fn training(criterion: &mut Criterion, way @ Way(name, _): &Way) {
         .bench_function("4x192", |bencher| bencher.iter(|| model.accumulate(1, pass).unwrap()));
 }
 
-fn sampling(criterion: &mut Criterion, way @ Way(name, _): &Way) {
-    let model = LazyCell::new(|| way.model());
-    let prompts = token_runs(16, 24, 110);
+fn sampling(criterion: &mut Criterion, backend: &Backend) {
+    let name = &backend.name;
+    let model = LazyCell::new(|| backend.model());
+    let prompts = token_sequences(16, 24, 110);
     let requests: Vec<Request> =
         prompts.iter().zip(0..).map(|(prompt, row)| Request { prompt, streams: vec![[row; 4]] }).collect();
     let sampling = Sampling { temperature: 1.0, top_k: None, top_p: 1.0 };
@@ -187,33 +203,52 @@ fn sampling(criterion: &mut Criterion, way @ Way(name, _): &Way) {
         .bench_function("16x64", |bencher| bencher.iter(|| model.sample(&requests, &config, &|_| Ok(())).unwrap()));
 }
 
-/// Every plugin call of one step of the `ppo` workload: 16 responses of 64 tokens, in two mini-batches.
+/// Times every plugin call of one step of the `ppo` workload: 16 responses of 64 tokens, in two mini-batches.
 fn plugins(criterion: &mut Criterion) {
     let registry = Registry::search(&[]).unwrap();
     let [mut reward, mut advantage, mut loss, mut kl, mut control] =
         ["gsm8k", "gae", "vanilla", "low_var_kl", "fixed_kl"]
             .map(|name| Instance::create(&registry.find(&name.parse().unwrap(), None).unwrap(), &[]).unwrap());
-    let (offsets, numbers): (Vec<usize>, Vec<f32>) =
-        ((0..=1024).step_by(64).collect(), random(&[1024]).to_vec1().unwrap());
+    let offsets: Vec<usize> = (0..=1024).step_by(64).collect();
+    let numbers: Vec<f32> = random(&[1024]).to_vec1().unwrap();
     let mask = [true; 1024];
     let text = "She sells 16 - 3 - 4 = 9 eggs a day. ".repeat(6) + "#### 18";
 
     let mut response = Response::default();
-    (response.text, response.ground_truth, response.tokens, response.mask) = (&text, Some("18"), &[0; 64], &mask[..64]);
+    response.text = &text;
+    response.ground_truth = Some("18");
+    response.tokens = &[0; 64];
+    response.mask = &mask[..64];
+
     let mut batch = AdvantageBatch::default();
-    (batch.offsets, batch.mask, batch.group_ids, batch.rewards, batch.values) =
-        (&offsets, &mask, &[0; 16], &numbers, &numbers);
-    let mut half = LossBatch::default();
+    batch.offsets = &offsets;
+    batch.mask = &mask;
+    batch.group_ids = &[0; 16];
+    batch.rewards = &numbers;
+    batch.values = &numbers;
+
     let (first, second) = numbers.split_at(512);
-    (half.offsets, half.mask, half.keys, half.total_tokens) = (&offsets[..=8], &mask[..512], &[0; 8], 512);
-    (half.log_probs, half.old_log_probs, half.advantages, half.importance, half.weights) =
-        (first, second, first, first, first);
+    let mut mini_batch = LossBatch::default();
+    mini_batch.offsets = &offsets[..=8];
+    mini_batch.mask = &mask[..512];
+    mini_batch.keys = &[0; 8];
+    mini_batch.total_tokens = 512;
+    mini_batch.log_probs = first;
+    mini_batch.old_log_probs = second;
+    mini_batch.advantages = first;
+    mini_batch.importance = first;
+    mini_batch.weights = first;
     criterion.bench_function("plugins/ppo_step", |bencher| {
         bencher.iter(|| {
-            (0..16).for_each(|_| drop(reward.score(&response).unwrap()));
+            for _ in 0..16 {
+                reward.score(&response).unwrap();
+            }
             advantage.estimate(&batch).unwrap();
             control.coefficient(1, 1).unwrap();
-            (0..2).for_each(|_| drop((loss.loss(&half).unwrap(), kl.divergence(first, second).unwrap())));
+            for _ in 0..2 {
+                loss.loss(&mini_batch).unwrap();
+                kl.divergence(first, second).unwrap();
+            }
             control.observe(0.1, 16).unwrap();
         });
     });
@@ -221,13 +256,15 @@ fn plugins(criterion: &mut Criterion) {
 
 fn main() {
     allocator::keep_freed_memory();
-    // Within rayon's pool, as the trainer runs.
+    // The benchmarks run within rayon's thread pool, as the trainer does.
     rayon::scope(|_| {
         let quick =
             Criterion::default().warm_up_time(Duration::from_millis(300)).measurement_time(Duration::from_secs(1));
         let mut criterion = quick.sample_size(20).configure_from_args();
-        for bench in [products, kernels, training, sampling] {
-            Way::all().for_each(|way| bench(&mut criterion, &way));
+        for bench in [gemms, kernels, training, sampling] {
+            for backend in Backend::all() {
+                bench(&mut criterion, &backend);
+            }
         }
         packing(&mut criterion);
         plugins(&mut criterion);

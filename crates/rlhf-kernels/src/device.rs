@@ -1,4 +1,4 @@
-//! What a GPU offers besides its kernels.
+//! What a GPU provides besides its kernels: memory statistics, transfers and CUDA graphs.
 
 use anyhow::Result;
 use candle_core::Tensor;
@@ -6,23 +6,28 @@ use candle_core::Tensor;
 use crate::decode::{DecodeBatch, Download, Graph, Op};
 use crate::types::Heads;
 
+// RENAME: GpuInfo
 pub struct Description {
     pub ordinal: usize,
     pub name: String,
-    /// The same in every process, whichever GPUs it can see.
+    /// The GPU's UUID, which is the same in every process, whichever GPUs that process can see.
     pub id: [u8; 16],
+    /// The compute capability, major and minor.
     pub capability: (i32, i32),
+    /// The total memory.
     pub bytes: u64,
-    /// Of its memory, in bytes a second, if the driver says.
+    /// The memory bandwidth in bytes per second, if the driver reports it.
     pub bandwidth: Option<f64>,
 }
 
-/// In bytes.
+/// A GPU's memory statistics, in bytes.
+// RENAME: GpuMemory
 pub struct Memory {
-    /// Including what this process has freed and kept.
+    /// The free memory, including what this process has freed but still reserves.
     pub free: u64,
-    /// The most that tensors have taken at once, and the most that was reserved for them.
+    /// The peak memory that tensors have used.
     pub peak_used: u64,
+    /// The peak memory that was reserved for tensors.
     pub peak_reserved: u64,
 }
 
@@ -31,40 +36,45 @@ pub trait Gpu {
 
     fn memory(&self) -> Result<Memory>;
 
-    /// Waits for all that has been launched, and gives any error that it met.
+    /// Waits for all launched work, and returns any error that it caused.
     fn synchronize(&self) -> Result<()>;
 
-    /// Ends the profiler's range for the last phase, and starts one for this.
+    /// Ends the profiler's range for the previous phase, and starts one for `phase`.
+    // RENAME: mark_phase
     fn mark(&self, phase: Option<&str>);
 
-    /// A tensor on the host that the GPU copies at full speed. Its memory stays locked as long as the GPU is open.
+    /// Allocates a tensor like `like` in pinned host memory. The memory stays pinned for as long as the GPU is open.
     fn pinned(&self, like: &Tensor) -> Result<Tensor>;
 
-    /// Starts to copy tensors from the host, beside the work that is launched next.
+    /// Starts to copy tensors from the host. The copy overlaps with the work that is launched next.
     fn upload(&self, tensors: &[&Tensor]) -> Result<Box<dyn Upload>>;
 
-    /// Copies to the host, beside any upload, and returns when that is done.
+    /// Copies to the host, concurrently with any upload, and returns when the copy is done.
     fn download(&self, to: &Tensor, from: &Tensor) -> Result<()>;
 
-    /// Copies within the GPU, in this stream's order. `from` may be another stream's, which has finished writing it.
+    /// Copies within the GPU, in this stream's order. `from` may belong to another stream, which must have finished
+    /// writing it.
     fn copy_from_other_stream(&self, to: &Tensor, from: &Tensor) -> Result<()>;
 
-    /// Has the GPU start this stream's blocks before those of other streams.
+    /// Makes the GPU schedule this stream's thread blocks before those of other streams.
     fn raise_priority(&self) -> Result<()>;
 
-    /// These two wait for nothing. [`DecodeBatch`] calls them.
+    /// Starts to upload a decode step's inputs, without waiting. [`DecodeBatch::fill`] calls it.
     fn upload_batch(&self, batch: &DecodeBatch) -> candle_core::Result<()>;
+    /// Starts to download a decode step's results, without waiting. [`DecodeBatch::start_reading`] calls it.
     fn download_batch(&self, batch: &DecodeBatch) -> candle_core::Result<Box<dyn Download>>;
 
-    /// Runs operations that the kernels [can record](crate::Kernels::can_record), and gives a graph of them.
+    /// Runs operations that the kernels [can capture](crate::Kernels::can_record), and returns their CUDA graph.
+    // RENAME: capture
     fn record(&self, ops: &[Op], batch: &DecodeBatch) -> Result<Box<dyn Graph>>;
 
-    /// Why attention with such heads takes the reference path, if any of it does.
+    /// Returns the reason why attention with these heads falls back to the reference, if any part of it does.
     fn slow_attention(&self, heads: Heads) -> Option<String>;
 }
 
+/// A copy to the GPU that has started.
 pub trait Upload: Send {
-    /// The tensors on the GPU. It is the work launched from now on that waits for them, and not the host.
+    /// Returns the tensors on the GPU. The host does not wait; work that is launched from now on waits for the copy.
     fn finish(self: Box<Self>) -> Result<Vec<Tensor>>;
 }
 

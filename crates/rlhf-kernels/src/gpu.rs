@@ -1,4 +1,4 @@
-//! Finding a GPU. All of this exists in a build without CUDA, which finds none.
+//! Finds and opens GPUs. These functions also exist in a build without CUDA, where they explain why there is no GPU.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ pub const HAS_CUDA: bool = cfg!(feature = "cuda");
 const NO_CUDA: &str =
     "this rlhf was built without CUDA; `scripts/install --cuda`, or `scripts/cuda build`, makes one that has it";
 
-/// How many GPUs there are, at least one; or why there is none.
+/// Returns the number of GPUs, which is at least 1, or an error that says why there is none.
 pub fn count() -> Result<usize> {
     #[cfg(feature = "cuda")]
     return crate::cuda::count();
@@ -27,7 +27,7 @@ pub fn count() -> Result<usize> {
     }
 }
 
-/// `image` is a build of `cuda/all.cu`, to use in place of the embedded one.
+/// Returns the kernels of one GPU. `image` is a build of `cuda/all.cu` to load in place of the embedded one.
 pub fn open(ordinal: usize, precision: DType, image: Option<&Path>) -> Result<Arc<dyn Kernels>> {
     #[cfg(feature = "cuda")]
     return Ok(Arc::new(crate::cuda::Cuda::open(ordinal, precision, image)?));
@@ -38,7 +38,7 @@ pub fn open(ordinal: usize, precision: DType, image: Option<&Path>) -> Result<Ar
     }
 }
 
-/// The driver's and cuBLAS's errors reach us as text.
+/// Whether the GPU ran out of memory. It matches the message, because the driver's and cuBLAS's errors arrive as text.
 pub fn is_out_of_memory(error: &anyhow::Error) -> bool {
     let text = format!("{error:#}");
     text.contains("CUDA_ERROR_OUT_OF_MEMORY") || text.contains("CUBLAS_STATUS_ALLOC_FAILED")

@@ -118,7 +118,8 @@ pub trait Kernels: Send + Sync {
     /// Returns a copy of `x` in `dtype`, which never shares storage with `x`.
     fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
         let converted = Tensor::zeros(x.shape(), dtype, self.device())?;
-        self.copy(&converted, x).map(|()| converted)
+        self.copy(&converted, x)?;
+        Ok(converted)
     }
 
     /// Returns zeros in float32 or the kernels' precision. The CPU kernels clear the memory on all threads.

@@ -1,4 +1,4 @@
-//! Makes the inputs of one round of a case: seeded, and of ragged sizes.
+//! Generates the inputs of one round of a case. They are seeded by the round, and have irregular sizes.
 
 use std::ops::Range;
 
@@ -10,19 +10,26 @@ use rand::{Rng, SeedableRng};
 use super::{ModelShape, Sizes};
 use crate::{Heads, Indices, Kernels, Qkv, Reference, Segment, Segments};
 
-/// A larger tensor repeats this many random numbers. It is prime, so no two rows are alike.
-const MOST_RANDOM: usize = 1_299_709;
-/// Of a model's vocabulary, in the backward products, whose operands and results would take gigabytes.
-const MOST_WORDS: usize = 1 << 15;
+/// A larger tensor repeats this many random numbers. The count is prime, so no two rows are equal.
+const MAX_RANDOM_VALUES: usize = 1_299_709;
+/// The backward GEMMs use at most this much of a model's vocabulary, since all of it would take gigabytes.
+const MAX_BACKWARD_VOCABULARY: usize = 1 << 15;
 
 pub struct Inputs {
     pub rng: StdRng,
     pub round: usize,
     pub reference: Reference,
-    /// Whose sizes to take, in place of small ones.
+    /// The model whose sizes are used in place of small ones.
     pub model: Option<ModelShape>,
-    /// The only heads whose kernels are wanted, if not all are.
-    pub like: Option<Heads>,
+    /// The only heads to check, or `None` to check every head size.
+    pub only_heads: Option<Heads>,
+}
+
+pub struct Logits {
+    /// float32 `[rows, vocabulary]`
+    pub logits: Tensor,
+    pub targets: Indices,
+    pub temperature: f32,
 }
 
 impl Inputs {
@@ -32,17 +39,17 @@ impl Inputs {
             round,
             reference: Reference::beside(kernels),
             model: if let Sizes::Model(model) = sizes { Some(model) } else { None },
-            like: if let Sizes::SmallLike(heads) = sizes { Some(heads) } else { None },
+            only_heads: if let Sizes::SmallLike(heads) = sizes { Some(heads) } else { None },
         }
     }
 
-    /// Whether it is to reach the kernels for every size of head.
+    /// Whether the round should cover the kernels for every head size.
     pub fn tries_all_heads(&self) -> bool {
-        self.model.is_none() && self.like.is_none()
+        self.model.is_none() && self.only_heads.is_none()
     }
 
-    /// One of two options, of which four rounds take every combination.
-    pub fn option(&self, which: usize) -> bool {
+    /// Returns one bit of the round's number. Four rounds cover every combination of bits 0 and 1.
+    pub fn round_bit(&self, which: usize) -> bool {
         self.round >> which & 1 == 1
     }
 
@@ -50,33 +57,35 @@ impl Inputs {
         self.rng.random_range(range)
     }
 
-    /// Odd, or a multiple of 8, which the GPU loads in another way.
+    /// Returns a random width, which is odd in some rounds and a multiple of 8 in the others. The GPU loads those
+    /// differently.
     pub fn width(&mut self, range: Range<usize>) -> usize {
-        if self.option(0) { self.size(range) | 1 } else { self.size(range).next_multiple_of(8) }
+        if self.round_bit(0) { self.size(range) | 1 } else { self.size(range).next_multiple_of(8) }
     }
 
-    /// That size of the model, or else a [`width`](Self::width).
-    pub fn real(&mut self, size: fn(ModelShape) -> usize, range: Range<usize>) -> usize {
+    /// Returns one of the model's sizes, or a random [`width`](Self::width) if there is no model.
+    pub fn model_size(&mut self, size: fn(ModelShape) -> usize, range: Range<usize>) -> usize {
         self.model.map_or_else(|| self.width(range), size)
     }
 
     pub fn hidden(&mut self, range: Range<usize>) -> usize {
-        self.real(|model| model.hidden, range)
+        self.model_size(|model| model.hidden, range)
     }
 
+    /// Returns float32 values that are uniform within ±`scale`.
     pub fn floats(&mut self, shape: &[usize], scale: f32) -> Result<Tensor> {
         let count: usize = shape.iter().product();
-        let values = (0..count.min(MOST_RANDOM)).map(|_| self.rng.random_range(-scale..scale));
+        let values = (0..count.min(MAX_RANDOM_VALUES)).map(|_| self.rng.random_range(-scale..scale));
         let values = Tensor::from_iter(values, &self.reference.device)?;
-        let repeated = Tensor::cat(&vec![values; count.div_ceil(MOST_RANDOM)], 0)?;
-        Ok(if count > MOST_RANDOM { repeated.narrow(0, 0, count)? } else { repeated }.reshape(shape)?)
+        let repeated = Tensor::cat(&vec![values; count.div_ceil(MAX_RANDOM_VALUES)], 0)?;
+        Ok(if count > MAX_RANDOM_VALUES { repeated.narrow(0, 0, count)? } else { repeated }.reshape(shape)?)
     }
 
     pub fn activations(&mut self, shape: &[usize], scale: f32) -> Result<Tensor> {
         Ok(self.floats(shape, scale)?.to_dtype(self.reference.precision)?)
     }
 
-    /// In any type that the kernels read weights in.
+    /// Returns a matrix in one of the dtypes that the kernels read weights in, depending on the round.
     pub fn weights(&mut self, shape: &[usize]) -> Result<Tensor> {
         let on_cpu = [DType::F32, DType::BF16, DType::F16][self.round % 3];
         let dtype = if self.reference.device.is_cpu() { on_cpu } else { self.result_type() };
@@ -84,20 +93,21 @@ impl Inputs {
     }
 
     pub fn result_type(&self) -> DType {
-        if self.option(1) { DType::F32 } else { self.reference.precision }
+        if self.round_bit(1) { DType::F32 } else { self.reference.precision }
     }
 
     pub fn rows(&mut self, count: usize, below: usize) -> Indices {
         (0..count).map(|_| self.size(0..below)).collect()
     }
 
-    /// Each operand plain and transposed. The last round of four has a side of 1.
-    pub fn products(&mut self) -> Result<Vec<[Tensor; 2]>> {
+    /// Returns the operands of GEMMs, with each operand both plain and transposed. Every fourth round has a dimension
+    /// of 1.
+    pub fn gemm_operands(&mut self) -> Result<Vec<[Tensor; 2]>> {
         if let Some(model) = self.model {
-            return self.products_of(model);
+            return self.model_gemm_operands(model);
         }
         let mut sides = [self.size(1..150), self.width(1..900), self.width(1..300)];
-        if self.option(0) && self.option(1) {
+        if self.round_bit(0) && self.round_bit(1) {
             sides[self.round / 4 % 3] = 1;
         }
         let [m, k, n] = sides;
@@ -106,18 +116,17 @@ impl Inputs {
         Ok(lefts.iter().flat_map(|a| rights.iter().map(move |b| [a.clone(), b.clone()])).collect())
     }
 
-    /// One of its linear layers in each round: forward, also as in decoding, and the two products of the backward pass.
-    fn products_of(
-        &mut self,
-        ModelShape { hidden, intermediate, vocabulary, heads }: ModelShape,
-    ) -> Result<Vec<[Tensor; 2]>> {
+    /// Returns the GEMMs of one of the model's linear layers, which depends on the round: the forward pass of a
+    /// micro-batch and of a decode step, and the two GEMMs of the backward pass.
+    fn model_gemm_operands(&mut self, model: ModelShape) -> Result<Vec<[Tensor; 2]>> {
+        let ModelShape { hidden, intermediate, vocabulary, heads } = model;
         let qkv = heads.widths().iter().sum();
         let layers = [[hidden, qkv], [intermediate, hidden], [hidden, 2 * intermediate], [hidden, vocabulary]];
         let [inputs, outputs] = layers[self.round % 4];
         let tokens = self.size(150..300);
         let x = self.activations(&[tokens, inputs], 1.0)?;
         let weight = self.activations(&[outputs, inputs], 1.0)?;
-        let d = self.activations(&[tokens, outputs.min(MOST_WORDS)], 1.0)?;
+        let d = self.activations(&[tokens, outputs.min(MAX_BACKWARD_VOCABULARY)], 1.0)?;
         Ok(vec![
             [x.clone(), weight.t()?],
             [x.narrow(0, 0, 8)?, weight.t()?],
@@ -126,29 +135,33 @@ impl Inputs {
         ])
     }
 
-    /// On a GPU, only the sizes that have kernels of their own, in groups as models have them. Of four rounds, two have
-    /// a window.
+    /// Returns attention heads. On a GPU they have only the sizes with dedicated kernels, and realistic GQA ratios. Two
+    /// rounds in four have a sliding window.
     pub fn heads(&mut self) -> Heads {
         let (key, group, size) = match self.model {
             Some(model) => return model.heads,
             None if self.reference.device.is_cpu() => (self.size(1..3), self.size(1..11), 2 * self.size(1..36)),
             None => [(1, 7, 64), (2, 4, 128), (1, 2, 64), (1, 5, 128), (3, 1, 64), (2, 6, 128)][self.round % 6],
         };
-        let size = self.like.map_or(size, |like| like.size);
-        let has_window = self.option(1) && self.like.is_none_or(|like| like.window.is_some());
-        let window = has_window.then(|| self.size(if self.option(2) { 1..9 } else { 30..130 }));
+        let size = self.only_heads.map_or(size, |only_heads| only_heads.size);
+        let has_window = self.round_bit(1) && self.only_heads.is_none_or(|only_heads| only_heads.window.is_some());
+        let window = has_window.then(|| self.size(if self.round_bit(2) { 1..9 } else { 30..130 }));
         Heads { scale: 0.9 / (size as f32).sqrt(), window, ..Heads::new(key * group, key, size) }
     }
 
-    /// Those, and in some rounds on a GPU the largest that it has kernels for.
+    /// Returns [`heads`](Self::heads), and in some rounds on a GPU also the largest head size that has dedicated
+    /// kernels.
     pub fn all_heads(&mut self) -> Vec<Heads> {
         let heads = self.heads();
-        let adds = self.tries_all_heads() && !self.reference.device.is_cpu() && self.round % 4 == 3;
-        [heads].into_iter().chain(adds.then_some(Heads { window: heads.window, ..Heads::new(2, 1, 256) })).collect()
+        let mut all = vec![heads];
+        if self.tries_all_heads() && !self.reference.device.is_cpu() && self.round % 4 == 3 {
+            all.push(Heads { window: heads.window, ..Heads::new(2, 1, 256) });
+        }
+        all
     }
 
-    /// A tree of prefixes, depth first: each sequence keeps some of the one before it, and adds rows. Of four rounds,
-    /// one shares nothing, and one has a prefix that over 600 rows see.
+    /// Returns a tree of shared prefixes, depth first: each sequence keeps a prefix of the one before it, and adds
+    /// rows. One round in four shares nothing, and one has a prefix that more than 600 rows attend to.
     pub fn segments(&mut self) -> Segments {
         let shares = !self.round.is_multiple_of(4);
         let is_wide = self.round % 4 == 2;
@@ -169,25 +182,28 @@ impl Inputs {
         (0..count).map(segment).collect()
     }
 
-    /// A prefix with so many short continuations that a GPU attends for them in several launches.
+    /// Returns a prefix with so many short continuations that a GPU needs several launches to attend.
     pub fn continuations(&mut self) -> Segments {
         let prefix = self.size(40..50);
         let continuation =
-            |at: usize| Segment { rows: prefix + 2 * at..prefix + 2 * at + 2, context: vec![0..prefix; 1] };
+            |index: usize| Segment { rows: prefix + 2 * index..prefix + 2 * index + 2, context: vec![0..prefix; 1] };
         [Segment { rows: 0..prefix, context: Vec::new() }].into_iter().chain((0..14).map(continuation)).collect()
     }
 
     pub fn qkv(&mut self, heads: Heads, queries: usize, keys: usize) -> Result<Qkv> {
         let query = self.activations(&[queries, heads.query_width()], 2.0)?;
-        let [key, value] = [(); 2].map(|()| self.activations(&[keys, heads.key_width()], 2.0));
-        Ok(Qkv { query, key: key?, value: value? })
+        let key = self.activations(&[keys, heads.key_width()], 2.0)?;
+        let value = self.activations(&[keys, heads.key_width()], 2.0)?;
+        Ok(Qkv { query, key, value })
     }
 
-    /// With their targets and a temperature. One round of four has a vocabulary of real size.
-    pub fn logits(&mut self) -> Result<(Tensor, Indices, f32)> {
+    /// Returns logits, their target tokens and a temperature. One round in four has a vocabulary of realistic size.
+    pub fn logits(&mut self) -> Result<Logits> {
         let rows = self.size(3..9);
         let vocabulary =
-            self.real(|model| model.vocabulary, if self.round % 4 == 1 { 60_000..70_000 } else { 2..3000 });
-        Ok((self.floats(&[rows, vocabulary], 12.0)?, self.rows(rows, vocabulary), self.rng.random_range(0.3..1.5)))
+            self.model_size(|model| model.vocabulary, if self.round % 4 == 1 { 60_000..70_000 } else { 2..3000 });
+        let logits = self.floats(&[rows, vocabulary], 12.0)?;
+        let targets = self.rows(rows, vocabulary);
+        Ok(Logits { logits, targets, temperature: self.rng.random_range(0.3..1.5) })
     }
 }

@@ -1,4 +1,7 @@
-//! Compares each fast kernel with its reference on the device that it runs on, and replaces those that disagree.
+//! The self-check. It compares each fast kernel with the reference on the device that it runs on, and lets a run fall
+//! back to the reference for those that disagree.
+//!
+//! Each operation has one *case*, which runs in several *rounds* with different seeded inputs.
 
 mod cases;
 mod decoding;
@@ -20,13 +23,14 @@ pub use timing::{Timing, Timings, seconds_for, time};
 
 use crate::{Heads, Kernels, Reference};
 
-/// Rounds differ in their sizes and options. This many reach every path of every kernel.
+/// The number of rounds that reaches every path of every kernel. Rounds differ in their sizes and options.
+// RENAME: MIN_ROUNDS
 pub const FEWEST_ROUNDS: usize = 4;
 
-/// Of one round of a case.
+/// The results of one round of a case.
 type Results = Result<Vec<Tensor>>;
 
-/// The sizes that a model asks of the kernels.
+/// The sizes at which a model calls the kernels.
 #[derive(Clone, Copy)]
 pub struct ModelShape {
     pub hidden: usize,
@@ -35,16 +39,18 @@ pub struct ModelShape {
     pub heads: Heads,
 }
 
-/// The names that verdicts have, and that [`Guarded`] takes.
+/// Returns the name of every operation that is checked. [`Verdict`] and [`Guarded`] use these names.
 pub fn operations() -> impl Iterator<Item = &'static str> {
     CASES.iter().map(|case| case.operation)
 }
 
+/// The result of comparing one operation with the reference.
 #[derive(Clone)]
+// RENAME: CheckResult
 pub struct Verdict {
-    /// The method of [`Kernels`], the [name of an operation](crate::Op::name) of decoding, or `recording`.
+    /// The name of a method of [`Kernels`], the [name of a decode operation](crate::Op::name), or `recording`.
     pub operation: &'static str,
-    /// The largest difference as a share of what is allowed, or why there is no result.
+    /// The largest difference as a fraction of the tolerance, or the error that the kernel returned.
     pub difference: Result<f32, String>,
 }
 
@@ -67,7 +73,7 @@ impl fmt::Display for Verdict {
     }
 }
 
-/// Those for which the `kernels` have something faster than the reference.
+/// Returns the cases for which `kernels` have their own implementation.
 #[cfg(test)]
 pub(crate) fn cases_for(kernels: &dyn Kernels) -> impl Iterator<Item = &'static Case> {
     CASES.iter().filter(|case| !kernels.uses_reference(case.operation))
@@ -76,15 +82,16 @@ pub(crate) fn cases_for(kernels: &dyn Kernels) -> impl Iterator<Item = &'static 
 /// The sizes at which a kernel is checked.
 #[derive(Clone, Copy)]
 pub enum Sizes {
-    /// Small ones, which reach the kernels for every size of head.
+    /// Small sizes, which cover the kernels for every head size.
     Small,
-    /// Small ones, with only this size of head, and with a window only if these heads have one.
+    /// Small sizes with only this head size, and with a sliding window only if these heads have one.
     SmallLike(Heads),
+    /// A model's real sizes.
     Model(ModelShape),
 }
 
-/// Compares one of the [`operations`] with its reference. It fails only if the device can no longer run the reference
-/// either, as after a kernel has used an illegal address.
+/// Compares one of the [`operations`] with the reference. It returns an error only if the device can no longer run the
+/// reference either, as after an illegal memory access.
 pub fn compare(kernels: &dyn Kernels, operation: &str, rounds: usize, sizes: Sizes) -> Result<Verdict> {
     let case = CASES.iter().find(|case| case.operation == operation).context("there is no such operation")?;
     let reference = Reference::beside(kernels);
@@ -100,7 +107,7 @@ pub fn compare(kernels: &dyn Kernels, operation: &str, rounds: usize, sizes: Siz
     Ok(Verdict { operation: case.operation, difference: Ok(worst) })
 }
 
-/// A result, on the host.
+/// One result tensor, copied to the host.
 #[derive(Debug, PartialEq)]
 pub(crate) struct Values {
     values: Vec<f32>,
@@ -118,24 +125,35 @@ impl Case {
     }
 }
 
-/// The largest difference as a share of the tolerance, which is relative to a result's largest value, or to 1.
+/// Returns the largest difference as a fraction of the tolerance. The tolerance is relative to a result's largest
+/// value, or to 1 if that is smaller.
 pub(crate) fn difference(got: &[Values], want: &[Values], precision: DType) -> Result<f32> {
-    let largest = |values: &[f32]| {
-        values.iter().fold(0.0, |largest, x| if x.is_nan() { f32::INFINITY } else { x.abs().max(largest) })
-    };
-    let typical = |values: &[f32]| (values.iter().map(|x| x * x).sum::<f32>() / values.len() as f32).sqrt();
     let mut worst = 0.0_f32;
     for (got, want) in got.iter().zip(want) {
-        ensure!((&got.shape, got.dtype) == (&want.shape, want.dtype), "a result has the wrong shape or type");
+        ensure!(got.shape == want.shape && got.dtype == want.dtype, "a result has the wrong shape or type");
         let errors: Vec<f32> = got.values.iter().zip(&want.values).map(|(got, want)| got - want).collect();
-        let error = largest(&errors) / largest(&want.values).clamp(1.0, f32::MAX);
-        worst = worst.max(match (want.dtype, precision) {
-            // Two units in the last place. That could hide a fault in the smaller values, so their mean counts too.
-            (DType::BF16, _) => (error * 64.0).max(typical(&errors) / typical(&want.values).max(0.1) * 128.0),
-            // Tensor cores truncate as they add.
-            (_, DType::BF16) => error / 2e-4,
-            _ => error / 2e-5,
-        });
+        let max_error = max_magnitude(&errors) / max_magnitude(&want.values).clamp(1.0, f32::MAX);
+        let fraction = if want.dtype == DType::BF16 {
+            // The tolerance is two units in the last place. That could hide an error in the smaller values, so the RMS
+            // error is limited too.
+            let rms_error = root_mean_square(&errors) / root_mean_square(&want.values).max(0.1);
+            (max_error * 64.0).max(rms_error * 128.0)
+        } else if precision == DType::BF16 {
+            // Tensor cores truncate as they accumulate.
+            max_error / 2e-4
+        } else {
+            max_error / 2e-5
+        };
+        worst = worst.max(fraction);
     }
     Ok(worst)
+}
+
+/// A NaN counts as infinite.
+fn max_magnitude(values: &[f32]) -> f32 {
+    values.iter().fold(0.0, |largest, x| if x.is_nan() { f32::INFINITY } else { x.abs().max(largest) })
+}
+
+fn root_mean_square(values: &[f32]) -> f32 {
+    (values.iter().map(|x| x * x).sum::<f32>() / values.len() as f32).sqrt()
 }

@@ -97,13 +97,13 @@ struct Rows<'a> {
 
 impl<'a> Rows<'a> {
     #[inline(always)]
-    fn row(self, at: usize) -> &'a [u8] {
-        &self.bytes[at * stride(self.columns)..][..stride(self.columns) - STEP]
+    fn row(self, index: usize) -> &'a [u8] {
+        &self.bytes[index * stride(self.columns)..][..stride(self.columns) - STEP]
     }
 
     #[inline(always)]
-    fn scale(self, at: usize) -> f32 {
-        self.scales.map_or(1.0, |scales| scales[at])
+    fn scale(self, index: usize) -> f32 {
+        self.scales.map_or(1.0, |scales| scales[index])
     }
 
     /// Copies `count` columns, starting at `first`, into padded rows.
@@ -112,7 +112,7 @@ impl<'a> Rows<'a> {
         let mut bytes = vec![0; count * stride(self.count)];
         for start in (0..self.count).step_by(8) {
             let rows: [&[u8]; 8] =
-                std::array::from_fn(|at| &self.row((start + at).min(self.count - 1))[first..][..count]);
+                std::array::from_fn(|index| &self.row((start + index).min(self.count - 1))[first..][..count]);
             for (column, out) in bytes.chunks_exact_mut(step).enumerate() {
                 let word = rows.iter().rev().fold(0, |word, row| word << 8 | u64::from(row[column]));
                 out[start..start + 8].copy_from_slice(&word.to_le_bytes());
@@ -144,7 +144,7 @@ pub fn matmul(scale: f32, a: &Tensor, b: &Int8Matrix) -> Result<Tensor> {
     with_rows(b, |matrix| {
         // In the backward pass `b` is not transposed, so each term has its own scale. Those are folded into `a`.
         let factors: Vec<f32> =
-            (0..terms).map(|at| if is_transposed { scale } else { scale * matrix.scale(at) }).collect();
+            (0..terms).map(|index| if is_transposed { scale } else { scale * matrix.scale(index) }).collect();
         let operand = round_rows(&read::<f32>(&a)?, &factors);
         let mut c = Output::new((rows, outputs));
         let threads = threads_for(rows * terms * outputs);
@@ -225,16 +225,16 @@ unsafe fn multiply_block(operand: &[i16], block: Rows, results: Shared, width: u
 #[inline(always)]
 unsafe fn multiply_rows<const R: usize>(operand: &[i16], block: Rows, results: Shared, width: usize) {
     let step = stride(block.columns);
-    let rows: [&[i16]; R] = std::array::from_fn(|at| &operand[at * step..][..step - STEP]);
+    let rows: [&[i16]; R] = std::array::from_fn(|index| &operand[index * step..][..step - STEP]);
     let scales: [f32; R] =
-        std::array::from_fn(|at| bytemuck::cast([0, 1].map(|half| operand[(at + 1) * step - STEP + half])));
+        std::array::from_fn(|index| bytemuck::cast([0, 1].map(|half| operand[(index + 1) * step - STEP + half])));
     for first in (0..block.count).step_by(OUTPUTS) {
         // An index past the end repeats the last row.
-        let outputs: [usize; OUTPUTS] = std::array::from_fn(|at| (first + at).min(block.count - 1));
+        let outputs: [usize; OUTPUTS] = std::array::from_fn(|index| (first + index).min(block.count - 1));
         let mut sums = [[0.0; OUTPUTS]; R];
         for start in (0..step - STEP).step_by(DEPTH) {
             let terms = start..(start + DEPTH).min(step - STEP);
-            let more = tile(rows.map(|row| &row[terms.clone()]), outputs.map(|at| &block.row(at)[terms.clone()]));
+            let more = tile(rows.map(|row| &row[terms.clone()]), outputs.map(|index| &block.row(index)[terms.clone()]));
             sums.as_flattened_mut().iter_mut().zip(more.as_flattened()).for_each(|(sum, more)| *sum += more);
         }
         for (column, output) in outputs.into_iter().enumerate() {
@@ -263,8 +263,11 @@ fn tile_portable<const R: usize>(rows: [&[i16]; R], weights: [&[u8]; OUTPUTS]) -
     let product = |row: &[i16], weights: &[u8]| {
         let mut lanes = [0i32; LANES];
         for (row, weights) in row.as_chunks::<STEP>().0.iter().zip(weights.as_chunks::<STEP>().0) {
-            let term = |at: usize| i32::from(row[at]) * i32::from(weights[at] as i8);
-            lanes.iter_mut().enumerate().for_each(|(at, sum)| *sum = sum.wrapping_add(term(2 * at) + term(2 * at + 1)));
+            let term = |index: usize| i32::from(row[index]) * i32::from(weights[index] as i8);
+            lanes
+                .iter_mut()
+                .enumerate()
+                .for_each(|(index, sum)| *sum = sum.wrapping_add(term(2 * index) + term(2 * index + 1)));
         }
         let [a, b, c, d, e, f, g, h] = lanes.map(|lane| lane as f32);
         ((a + b) + (c + d)) + ((e + f) + (g + h))
@@ -279,17 +282,17 @@ fn tile_avx2<const R: usize>(simd: pulp::x86::V3, rows: [&[i16]; R], weights: [&
     let terms = weights[0].len();
     assert!(terms.is_multiple_of(STEP) && weights[1].len() == terms && rows.iter().all(|row| row.len() == terms));
     let mut lanes = [[avx._mm256_setzero_si256(); OUTPUTS]; R];
-    for at in (0..terms).step_by(STEP) {
+    for index in (0..terms).step_by(STEP) {
         let mut wide = lanes[0];
         for (wide, weights) in wide.iter_mut().zip(weights) {
             // SAFETY: the assertion covers a step from `at`.
             *wide = avx2._mm256_cvtepi8_epi16(unsafe {
-                weights.as_ptr().add(at).cast::<std::arch::x86_64::__m128i>().read_unaligned()
+                weights.as_ptr().add(index).cast::<std::arch::x86_64::__m128i>().read_unaligned()
             });
         }
         for (lanes, row) in lanes.iter_mut().zip(rows) {
             // SAFETY: as above.
-            let values = unsafe { row.as_ptr().add(at).cast::<std::arch::x86_64::__m256i>().read_unaligned() };
+            let values = unsafe { row.as_ptr().add(index).cast::<std::arch::x86_64::__m256i>().read_unaligned() };
             for (sum, wide) in lanes.iter_mut().zip(wide) {
                 *sum = avx2._mm256_add_epi32(*sum, avx2._mm256_madd_epi16(values, wide));
             }
@@ -312,7 +315,7 @@ mod tests {
     use crate::{Cpu, Kernels, Reference};
 
     fn wavy(rows: usize, columns: usize, rate: f32) -> Tensor {
-        let value = |at: usize| (at as f32 * rate).sin() * (1 + at / columns % 7) as f32;
+        let value = |index: usize| (index as f32 * rate).sin() * (1 + index / columns % 7) as f32;
         Tensor::from_iter((0..rows * columns).map(value), &Device::Cpu).unwrap().reshape((rows, columns)).unwrap()
     }
 
@@ -355,9 +358,9 @@ mod tests {
 
     #[test]
     fn the_largest_terms_do_not_overflow_and_every_tile_gives_the_same_bits() {
-        let row: Vec<i16> = (0..DEPTH).map(|at| i16::MAX - (at % 5) as i16).collect();
+        let row: Vec<i16> = (0..DEPTH).map(|index| i16::MAX - (index % 5) as i16).collect();
         let largest = vec![i8::MAX as u8; DEPTH];
-        let mixed: Vec<u8> = (0..DEPTH).map(|at| (at * at) as u8).collect();
+        let mixed: Vec<u8> = (0..DEPTH).map(|index| (index * index) as u8).collect();
         let sums = tile([&row], [&largest, &mixed]);
         assert_eq!(sums, tile_portable([&row], [&largest, &mixed]));
         assert!((sums[0][0] / (32765.0 * 127.0 * DEPTH as f32) - 1.0).abs() < 1e-6);

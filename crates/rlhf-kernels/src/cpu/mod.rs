@@ -1,6 +1,7 @@
-//! The CPU kernels: vectorised for the instruction set found at run time, and spread over rayon's threads.
+//! The CPU kernels. They are vectorised for the instruction set that is detected at run time, and run on rayon's
+//! threads.
 //!
-//! No sum's order depends on the number of threads, so neither do the results.
+//! The order of every sum is independent of the number of threads, and so are the results.
 
 mod activation;
 mod attention;

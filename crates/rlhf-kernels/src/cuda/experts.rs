@@ -18,7 +18,8 @@ fn routing_argument(routing: &Routing, experts: usize) -> Result<[u64; 5]> {
 pub fn route(cuda: &Cuda, logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Result<Routes> {
     let shape = (routing.sizes(logits, given)?.0, routing.chosen);
     let routes = Routes { experts: cuda.empty(shape, DType::U32)?, weights: cuda.empty(shape, DType::F32)? };
-    route_into(cuda, &routes, logits, routing, given).map(|()| routes)
+    route_into(cuda, &routes, logits, routing, given)?;
+    Ok(routes)
 }
 
 pub fn route_into(cuda: &Cuda, to: &Routes, logits: &Tensor, routing: &Routing, given: Option<&Tensor>) -> Result<()> {
@@ -85,7 +86,8 @@ pub fn combine(cuda: &Cuda, x: &Tensor, places: &Indices, weights: &Tensor) -> R
     let [tokens, _, width] = combined_sizes(x, places, weights)?;
     let out = cuda.empty((tokens, width), x.dtype())?;
     // SAFETY: the places are checked above.
-    unsafe { combine_into(cuda, &out, x, Some(places.tensor(cuda.device())?), weights) }.map(|()| out)
+    unsafe { combine_into(cuda, &out, x, Some(places.tensor(cuda.device())?), weights) }?;
+    Ok(out)
 }
 
 /// Writes the weighted sum of each token's rows of `x` to `out`.

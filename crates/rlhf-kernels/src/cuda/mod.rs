@@ -114,7 +114,8 @@ impl Kernels for Cuda {
 
     fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
         let converted = self.empty(x.shape(), dtype)?;
-        self.copy(&converted, x).map(|()| converted)
+        self.copy(&converted, x)?;
+        Ok(converted)
     }
 
     fn add(&self, x: &Tensor, y: &Tensor) -> Result<()> {
@@ -127,7 +128,8 @@ impl Kernels for Cuda {
 
     fn gather(&self, table: &Tensor, rows: &Indices) -> Result<Tensor> {
         let out = self.empty((rows.len(), table.dim(1)?), self.precision())?;
-        rows::copy(self, (&out, None), (table, Some(rows))).map(|()| out)
+        rows::copy(self, (&out, None), (table, Some(rows)))?;
+        Ok(out)
     }
 
     fn scatter_add(&self, table: &Tensor, rows: &Indices, x: &Tensor) -> Result<()> {
@@ -140,7 +142,8 @@ impl Kernels for Cuda {
 
     fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Result<Tensor> {
         let out = self.empty(x.shape(), x.dtype())?;
-        norm::forward(self, &out, x, residual, norm).map(|()| out)
+        norm::forward(self, &out, x, residual, norm)?;
+        Ok(out)
     }
 
     fn norm_backward(
@@ -158,7 +161,8 @@ impl Kernels for Cuda {
         let angles = || self.empty((positions.len(), rope.frequencies.dims1()?), DType::F32);
         let rotation = Rotation { cos: angles()?, sin: angles()?, head_size: rope.head_size };
         // SAFETY: the angles have a row for each position.
-        unsafe { elementwise::rotation(self, &rotation, rope, self.indices(positions)?) }.map(|()| rotation)
+        unsafe { elementwise::rotation(self, &rotation, rope, self.indices(positions)?) }?;
+        Ok(rotation)
     }
 
     fn rotate(&self, x: &Tensor, rotation: &Rotation, inverse: bool) -> Result<()> {
@@ -167,7 +171,8 @@ impl Kernels for Cuda {
 
     fn activate(&self, activation: Activation, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
         let out = self.empty(x.shape(), x.dtype())?;
-        elementwise::activate(self, activation, &out, x, up).map(|()| out)
+        elementwise::activate(self, activation, &out, x, up)?;
+        Ok(out)
     }
 
     fn activate_backward(&self, activation: Activation, d: &Tensor, x: &Tensor, up: Option<&Tensor>) -> Result<()> {

@@ -1,4 +1,4 @@
-//! The sequences of one decoding step, and the tokens that it draws for them.
+//! The sequences of one decode step, and the tokens that it samples for them.
 
 use std::time::Duration;
 
@@ -6,47 +6,53 @@ use candle_core::{DType, Result, Tensor};
 
 use crate::{Heads, Kernels, SampledToken, Sampling, require};
 
-/// Tokens in a page of the KV cache.
+/// The number of tokens in a page of the KV cache.
+// RENAME: PAGE_SIZE
 pub const PAGE: usize = 32;
 
-/// Where the token at `position` of a sequence with these pages lies.
+/// Returns the row of the KV cache that holds the token at `position`, for a sequence with this page table.
 pub fn slot(pages: &[u32], position: usize) -> u32 {
     pages[position / PAGE] * PAGE as u32 + (position % PAGE) as u32
 }
 
+/// The token that a row feeds to the model.
 #[derive(Clone, Copy)]
+// RENAME: InputToken
 pub enum Token {
     Known(u32),
-    /// What the step before drew for this row, which the host need not have seen.
+    /// The token that the previous step sampled for the row with this index. The host need not have read it yet.
+    // RENAME: Sampled
     Drawn(usize),
 }
 
-/// What a layer keeps of a sequence, in its two tables.
+/// What a layer caches for each sequence. Every layer has two tables.
 #[derive(Clone, Copy, Debug, PartialEq)]
+// RENAME: CacheKind
 pub enum Cache {
-    /// Keys and values, each `[pages × PAGE, key heads × size]`.
+    /// Paged keys and values, each `[pages × page size, KV heads × size]`.
     Pages,
-    /// The same within a sliding window, in pages of their own.
+    /// Paged keys and values within a sliding window of this size. They have their own page table.
     Window(usize),
-    /// Keys that are also the values, so the two tables are one.
+    /// MLA's keys, which are also the values, so both tables are the same tensor.
     Latent,
-    /// A convolution's state and the delta rule's, each float32 `[sequences, width]`. If the second is 0 wide, the two
-    /// tables are one.
+    /// The widths of the convolution's state and of the delta rule's. Each table is float32 `[sequences, width]`. If
+    /// the second width is 0, both tables are the same tensor.
     State([usize; 2]),
 }
 
-/// A sequence's last token, which is not yet in the cache.
+/// One sequence of a decode step. Its last token is not in the KV cache yet.
 #[derive(Clone)]
 pub struct DecodeRow {
     pub token: Token,
     pub position: usize,
-    /// As far as `position`.
+    /// The page table, up to and including `position`.
     pub pages: Vec<u32>,
-    /// The same for layers with a window, if there are any. Those that it has left behind may be any page.
+    /// The page table for sliding-window layers, if there are any. An entry that the window has left may be any valid
+    /// page.
     pub window_pages: Vec<u32>,
-    /// Its row of each table of states, which is no other sequence's.
+    /// The sequence's row in each table of recurrent states. No other sequence may use it.
     pub state: u32,
-    /// Draws its next token.
+    /// The random number in `[0, 1)` that samples the next token.
     pub uniform: f64,
     pub sampling: Sampling,
 }
@@ -55,113 +61,144 @@ impl DecodeRow {
     pub(crate) fn pages_in(&self, cache: Cache) -> &[u32] {
         if let Cache::Window(_) = cache { &self.window_pages } else { &self.pages }
     }
+
+    /// Whether the row's state or pages are within a table of this kind with `height` rows.
+    fn fits(&self, cache: Cache, height: usize) -> bool {
+        if let Cache::State(_) = cache {
+            return (self.state as usize) < height;
+        }
+        let pages = self.pages_in(cache);
+        self.position / PAGE < pages.len() && pages.iter().all(|&page| (page as usize) < height / PAGE)
+    }
 }
 
+/// Everything that changes from one decode step to the next.
 pub struct DecodeBatch {
     pub(crate) heads: Heads,
     pub(crate) layers: Vec<Cache>,
-    /// Of any step, and of any row.
+    /// The largest number of rows in a step.
+    // RENAME: max_rows
     pub(crate) most_rows: usize,
+    /// The largest number of pages in a row.
+    // RENAME: max_pages
     pub(crate) most_pages: usize,
-    /// Each layer's tables.
+    /// Each layer's two tables.
     pub(crate) cache: Vec<[Tensor; 2]>,
     pub(crate) rows: Vec<DecodeRow>,
-    /// float32 `[most rows, SampledToken::FIELDS]`
+    /// The sampled tokens, float32 `[max rows, SampledToken::FIELDS]`.
     pub(crate) sampled: Tensor,
-    /// In `U32`: what else a step leaves for the host, which is read with its tokens.
+    /// The MoE routes that the step writes, in `U32`. The host reads them together with the tokens.
+    // RENAME: routes
     pub(crate) notes: Option<Tensor>,
-    /// What a GPU keeps of it, in a type of its own.
+    /// The GPU's copy of the batch, whose type is private to the CUDA kernels.
     #[cfg(feature = "cuda")]
     pub(crate) uploaded: std::sync::OnceLock<Box<dyn std::any::Any + Send + Sync>>,
 }
 
 impl DecodeBatch {
-    /// With no rows yet.
+    /// Creates an empty batch with room for `max_rows` rows of `max_pages` pages each.
     pub fn new(
         kernels: &dyn Kernels,
         heads: Heads,
         layers: &[Cache],
-        [most_rows, most_pages]: [usize; 2],
-        notes: Option<Tensor>,
+        [max_rows, max_pages]: [usize; 2],
+        routes: Option<Tensor>,
     ) -> Result<Self> {
         let mut batch = Self {
             heads,
             layers: layers.into(),
-            most_rows,
-            most_pages,
+            most_rows: max_rows,
+            most_pages: max_pages,
             cache: Vec::new(),
             rows: Vec::new(),
-            sampled: Tensor::zeros((most_rows, SampledToken::FIELDS), DType::F32, kernels.device())?,
-            notes,
+            sampled: Tensor::zeros((max_rows, SampledToken::FIELDS), DType::F32, kernels.device())?,
+            notes: routes,
             #[cfg(feature = "cuda")]
             uploaded: Default::default(),
         };
-        batch.clear(kernels).map(|()| batch)
+        batch.clear(kernels)?;
+        Ok(batch)
     }
 
+    /// Returns the heads of one layer, with that layer's sliding window.
     pub(crate) fn heads_of(&self, layer: usize) -> Heads {
-        Heads { window: if let Cache::Window(window) = self.layers[layer] { Some(window) } else { None }, ..self.heads }
+        let window = if let Cache::Window(window) = self.layers[layer] { Some(window) } else { None };
+        Heads { window, ..self.heads }
     }
 
-    /// Whether it has room for so many rows, of so many pages each.
+    /// Whether the batch has room for this many rows, with this many pages each.
+    // RENAME: has_room_for
     pub fn holds(&self, [rows, pages]: [usize; 2]) -> bool {
         rows <= self.most_rows && pages <= self.most_pages
     }
 
-    /// Sets what the next step works on. A GPU gets all of it in one upload, the cache's addresses too, so a recording
-    /// outlasts a cache.
+    /// Sets the inputs of the next step. A GPU receives them in one upload, which includes the KV cache's addresses, so
+    /// a captured CUDA graph stays valid when the cache is reallocated.
     pub fn fill(&mut self, kernels: &dyn Kernels, cache: &[[Tensor; 2]], rows: Vec<DecodeRow>) -> Result<()> {
         require!(rows.len() <= self.most_rows && (cache.len() == self.layers.len() || rows.is_empty()));
-        let is_within = |row: &DecodeRow| {
-            row.pages.len().max(row.window_pages.len()) <= self.most_pages
-                && !matches!(row.token, Token::Drawn(earlier) if earlier >= self.most_rows)
-                && row.sampling.top_k != Some(0)
-        };
-        require!(rows.iter().all(is_within));
+        for row in &rows {
+            require!(row.pages.len().max(row.window_pages.len()) <= self.most_pages);
+            require!(!matches!(row.token, Token::Drawn(earlier) if earlier >= self.most_rows));
+            require!(row.sampling.top_k != Some(0));
+        }
+        self.check_cache(kernels.precision(), cache, &rows)?;
+        self.cache = cache.into();
+        self.rows = rows;
+        match kernels.gpu() {
+            Some(gpu) => gpu.upload_batch(self),
+            None => Ok(()),
+        }
+    }
+
+    /// Checks each table's shape and dtype, and that every row's pages and state are within the tables.
+    fn check_cache(&self, precision: DType, cache: &[[Tensor; 2]], rows: &[DecodeRow]) -> Result<()> {
         let mut checked = Vec::new();
         for (&kind, tables) in self.layers.iter().zip(cache) {
             let height = tables[0].dim(0)?;
             let (widths, dtype) = match kind {
-                Cache::State([first, second]) => ([first, if second == 0 { first } else { second }], DType::F32),
-                _ => ([self.heads.key_width(); 2], kernels.precision()),
+                Cache::State([first, 0]) => ([first; 2], DType::F32),
+                Cache::State(widths) => (widths, DType::F32),
+                _ => ([self.heads.key_width(); 2], precision),
             };
-            require!(tables.iter().zip(widths).all(|(it, width)| it.dims() == [height, width] && it.dtype() == dtype));
-            let has_room = |row: &DecodeRow| match (kind, row.pages_in(kind)) {
-                (Cache::State(_), _) => (row.state as usize) < height,
-                (_, pages) => {
-                    row.position / PAGE < pages.len() && pages.iter().all(|&it| (it as usize) < height / PAGE)
-                }
-            };
+            for (table, width) in tables.iter().zip(widths) {
+                require!(table.dims() == [height, width] && table.dtype() == dtype);
+            }
+            // Most layers have tables of the same kind and height, so the rows are checked once for each such pair.
             if !checked.contains(&(kind, height)) {
-                require!(rows.iter().all(has_room));
+                require!(rows.iter().all(|row| row.fits(kind, height)));
                 checked.push((kind, height));
             }
         }
-        (self.cache, self.rows) = (cache.into(), rows);
-        kernels.gpu().map_or(Ok(()), |gpu| gpu.upload_batch(self))
+        Ok(())
     }
 
-    /// Lets go of the cache. With no rows, a step changes nothing but its own buffers.
+    /// Removes the rows and releases the KV cache. A step with no rows changes nothing but its own buffers.
     pub fn clear(&mut self, kernels: &dyn Kernels) -> Result<()> {
         self.fill(kernels, &[], Vec::new())
     }
 
-    /// Starts to read back what the step has drawn. The next step may start before that is done.
+    /// Starts to read the step's results back to the host. The next step may start before that is done.
     pub fn start_reading(&self, kernels: &dyn Kernels) -> Result<PendingTokens> {
         if let Some(gpu) = kernels.gpu() {
             return gpu.download_batch(self).map(PendingTokens);
         }
         let fields = self.sampled.narrow(0, 0, self.rows.len())?.flatten_all()?.to_vec1()?;
-        let notes = self.notes.as_ref().map_or(Ok(Vec::new()), |notes| notes.flatten_all()?.to_vec1())?;
-        Ok(PendingTokens(Box::new(Step::new(&fields, notes, Duration::ZERO))))
+        let routes = match &self.notes {
+            Some(routes) => routes.flatten_all()?.to_vec1()?,
+            None => Vec::new(),
+        };
+        Ok(PendingTokens(Box::new(Step::new(&fields, routes, Duration::ZERO))))
     }
 }
 
-/// What a step comes to.
+/// The results of one decode step.
+// RENAME: DecodeOutput
 pub struct Step {
     pub tokens: Vec<SampledToken>,
+    /// The batch's tensor of MoE routes, flattened.
+    // RENAME: routes
     pub notes: Vec<u32>,
-    /// How long a GPU worked, from the batch's upload until it sent these.
+    /// How long the GPU worked, from the batch's upload until it sent these results. It is zero on the CPU.
     pub time: Duration,
 }
 
@@ -171,7 +208,7 @@ impl Step {
     }
 }
 
-/// A step's tokens, on their way to the host.
+/// A decode step's results, while they are being copied to the host.
 pub struct PendingTokens(Box<dyn Download>);
 
 impl PendingTokens {

@@ -1,143 +1,177 @@
-//! Each operation of a decoding step from the kernels that a pass uses, which is the definition of what is right.
+//! Runs each operation of a decode step with the kernels that a packed batch uses. This defines the correct result, and
+//! is also what the CPU runs.
 
 use candle_core::{Error, Result, Tensor};
 
 use super::{Cache, CacheQkv, DecodeBatch, DecodeRow, Op, PAGE, Token, concatenate, slot};
 use crate::{
-    DeltaInput, Draw, Groups, Indices, Kernels, NOT_LOCAL, Pages, Qkv, Rotation, Routes, SampledToken, Scan, to_host,
+    Attended, DeltaInput, Draw, Groups, Indices, Kernels, NOT_LOCAL, Pages, Qkv, Rotation, SampledToken, Scan, to_host,
 };
 
 pub fn run<K: Kernels + ?Sized>(kernels: &K, op: &Op, batch: &DecodeBatch) -> Result<()> {
-    let rows = &batch.rows;
-    // A rank with no rows of its own still serves the other ranks' rows with its experts.
+    // A rank with no rows of its own still runs its experts on the other ranks' rows.
     let may_serve_others = matches!(
         op,
         Op::Collective(_) | Op::Dispatch { .. } | Op::MatmulGroups { .. } | Op::Activate { .. } | Op::Combine { .. }
     );
-    if rows.is_empty() && !may_serve_others {
+    if batch.rows.is_empty() && !may_serve_others {
         return Ok(());
     }
-    let own = |x: &Tensor| x.narrow(0, 0, rows.len())?.contiguous();
-    let set = |to: &Tensor, from: &Tensor| to.slice_set(&from.contiguous()?, 0, 0);
-    let positions = || rows.iter().map(|row| row.position).collect::<Indices>();
-    let scan = || Scan::steps(&rows.iter().map(|row| row.state as usize).collect::<Vec<_>>());
     match op {
-        Op::Embed { x, table, first, positions: learned } => {
+        Op::Embed { x, table, first, positions: position_table } => {
             let embedded = gather_within(kernels, table, *first, &tokens(batch)?)?;
-            if let Some(learned) = learned {
-                kernels.add(&embedded, &kernels.gather(learned, &positions())?)?;
+            if let Some(position_table) = position_table {
+                kernels.add(&embedded, &kernels.gather(position_table, &positions(batch))?)?;
             }
-            set(x, &embedded)
+            write(x, &embedded)
         }
         Op::Rotation { rotation, rope } => {
-            let Rotation { cos, sin, .. } = kernels.rotation(rope, &positions())?;
-            set(&rotation.cos, &cos).and_then(|()| set(&rotation.sin, &sin))
+            let computed = kernels.rotation(rope, &positions(batch))?;
+            write(&rotation.cos, &computed.cos)?;
+            write(&rotation.sin, &computed.sin)
         }
-        Op::Norm { out, x, residual, norm } => set(out, &kernels.norm(x, residual.as_ref(), norm)?),
-        Op::Matmul { c, a, b } => set(c, &kernels.matmul(a, b, c.dtype())?),
+        Op::Norm { out, x, residual, norm } => write(out, &kernels.norm(x, residual.as_ref(), norm)?),
+        Op::Matmul { c, a, b } => write(c, &kernels.matmul(a, b, c.dtype())?),
         Op::MatmulAdd { c, scale, a, b } => kernels.matmul_add(c, *scale, a, b),
         Op::Add { x, bias } => kernels.add(x, bias),
-        Op::CacheQkv(op) => {
-            let CacheQkv { query, layer, projected, biases, head_norms, rotation } = &**op;
-            let mut parts = [own(&projected.query)?, own(&projected.key)?, own(&projected.value)?];
-            for (part, bias) in parts.iter().zip(biases) {
-                bias.as_ref().map_or(Ok(()), |bias| kernels.add(part, bias))?;
-            }
-            for (part, norm) in parts.iter_mut().zip(head_norms.iter().flatten()) {
-                *part = kernels.norm(part, None, norm)?;
-            }
-            if let Some(Rotation { cos, sin, head_size }) = rotation {
-                let rotation = Rotation { cos: own(cos)?, sin: own(sin)?, head_size: *head_size };
-                parts[..2].iter().try_for_each(|part| kernels.rotate(part, &rotation, false))?;
-            }
-            let kind = batch.layers[*layer];
-            let slots = rows.iter().map(|row| slot(row.pages_in(kind), row.position)).collect();
-            for (table, part) in
-                batch.cache[*layer].iter().zip(&parts[1..]).take(if kind == Cache::Latent { 1 } else { 2 })
-            {
-                kernels.scatter(table, &slots, part)?;
-            }
-            set(query, &parts[0])
-        }
+        Op::CacheQkv(op) => cache_qkv(kernels, op, batch),
         Op::AttendPaged { out, query, layer, sinks } => {
-            let [key, value] = batch.cache[*layer].clone();
-            let kind = batch.layers[*layer];
-            let pages = Pages {
-                size: PAGE,
-                sequences: rows.iter().map(|row| (row.pages_in(kind), row.position + 1)).collect(),
-            };
-            let attended =
-                kernels.attend_paged(&Qkv { query: own(query)?, key, value }, batch.heads_of(*layer), &pages)?;
-            set(
-                out,
-                &match sinks {
-                    Some(sinks) => kernels.sink(attended, sinks)?.output,
-                    None => attended.output,
-                },
-            )
+            let mut attended = attend_paged(kernels, query, *layer, batch)?;
+            if let Some(sinks) = sinks {
+                attended = kernels.sink(attended, sinks)?;
+            }
+            write(out, &attended.output)
         }
         Op::Convolve { out, x, weight, layer } => {
-            set(out, &kernels.convolve(&own(x)?, weight, &batch.cache[*layer][0], &scan())?)
+            let [states, _] = &batch.cache[*layer];
+            write(out, &kernels.convolve(&unpadded(x, batch)?, weight, states, &scan(batch))?)
         }
         Op::DeltaRule { out, input, layer } => {
-            let qkv = own(&input.qkv)?;
-            let interval = own(&input.interval)?;
-            let strength = own(&input.strength)?;
+            let [_, states] = &batch.cache[*layer];
+            let qkv = unpadded(&input.qkv, batch)?;
+            let interval = unpadded(&input.interval, batch)?;
+            let strength = unpadded(&input.strength, batch)?;
             let input = DeltaInput { qkv, interval, strength, ..input.clone() };
-            set(out, &kernels.delta_rule(&input, &batch.cache[*layer][1], &scan())?)
+            write(out, &kernels.delta_rule(&input, states, &scan(batch))?)
         }
-        Op::Concatenate { out, parts } => set(out, &concatenate(parts)?.to_dtype(out.dtype())?),
+        Op::Concatenate { out, parts } => write(out, &concatenate(parts)?.to_dtype(out.dtype())?),
         Op::Route { routes, logits, routing } => {
-            let Routes { experts, weights } = kernels.route(logits, routing, None)?;
-            set(&routes.experts, &experts).and_then(|()| set(&routes.weights, &weights))
+            let computed = kernels.route(logits, routing, None)?;
+            write(&routes.experts, &computed.experts)?;
+            write(&routes.weights, &computed.weights)
         }
         Op::Dispatch { out, places, starts, x, experts, first_expert } => {
-            // Other ranks' experts form one more group, which comes last.
-            let local = starts.elem_count() - 1;
-            let group_of = |expert: u32| expert.wrapping_sub(*first_expert as u32).min(local as u32);
-            let chosen = Vec::from_iter(indices(experts)?.into_iter().map(group_of));
-            let groups = Groups::new(&chosen, experts.dim(1)?, local);
-            let place = |&row: &u32| if (row as usize) < groups.starts[local] { row } else { NOT_LOCAL };
-            set(places, &Tensor::from_iter(groups.places.iter().map(place), kernels.device())?)?;
-            set(starts, Indices::from_iter(groups.starts).tensor(kernels.device())?)?;
-            set(out, &kernels.gather(x, &groups.tokens)?)
+            let local_experts = starts.elem_count() - 1;
+            let groups = sort_pairs(experts, *first_expert, local_experts)?;
+            let local_rows = groups.starts[local_experts];
+            let place = |&row: &u32| if (row as usize) < local_rows { row } else { NOT_LOCAL };
+            write(places, &Tensor::from_iter(groups.places.iter().map(place), kernels.device())?)?;
+            write(starts, Indices::from_iter(groups.starts).tensor(kernels.device())?)?;
+            write(out, &kernels.gather(x, &groups.tokens)?)
         }
         Op::MatmulGroups { c, a, b, bias, starts } => {
             let starts = match starts {
-                Some(starts) => indices(starts)?.into_iter().map(|start| start as usize).collect(),
+                Some(starts) => read_indices(starts)?.into_iter().map(|start| start as usize).collect(),
                 None => Groups::equal(b.groups, a.dim(0)?),
             };
-            let Some(&rows @ 1..) = starts.last() else { return Ok(()) };
+            let rows = starts.last().copied().unwrap_or(0);
+            if rows == 0 {
+                return Ok(());
+            }
             let product = kernels.matmul_groups(None, &a.narrow(0, 0, rows)?, b, &starts)?;
-            bias.as_ref().map_or(Ok(()), |bias| kernels.add_groups(&product, bias, &starts))?;
-            set(c, &product)
+            if let Some(bias) = bias {
+                kernels.add_groups(&product, bias, &starts)?;
+            }
+            write(c, &product)
         }
         Op::Combine { out, x, places, weights } => {
-            let x = &x.to_dtype(out.dtype())?;
-            let pairs = x.dim(0)? as u32;
-            let places = places.as_ref().map_or(Ok((0..pairs).collect()), indices)?;
-            if !places.contains(&NOT_LOCAL) {
-                return set(out, &kernels.combine(x, &places.into_iter().collect(), weights)?);
-            }
-            // Some pair is not local, so the last row is spare. With zeros there, it stands in for all of them.
-            x.narrow(0, pairs as usize - 1, 1)?.zero_set()?;
-            set(out, &kernels.combine(x, &places.into_iter().map(|place| place.min(pairs - 1)).collect(), weights)?)
+            write(out, &combine(kernels, &x.to_dtype(out.dtype())?, places.as_ref(), weights)?)
         }
         Op::Activate { activation, out, x, up } => {
             let up = up.as_ref().map(Tensor::contiguous).transpose()?;
-            set(out, &kernels.activate(*activation, &x.contiguous()?, up.as_ref())?)
+            write(out, &kernels.activate(*activation, &x.contiguous()?, up.as_ref())?)
         }
-        Op::Sample { logits } => {
-            let draws: Vec<Draw> =
-                (0..).zip(rows).map(|(row, at)| Draw { row, uniform: at.uniform, sampling: at.sampling }).collect();
-            let fields = kernels.sample(&own(logits)?, &draws)?.into_iter().flat_map(SampledToken::fields);
-            set(&batch.sampled, &Tensor::from_iter(fields, kernels.device())?.reshape((rows.len(), ()))?)
-        }
+        Op::Sample { logits } => sample(kernels, logits, batch),
         Op::Collective(run) => run().map_err(|error| Error::msg(format!("{error:#}"))),
     }
 }
 
-/// The `tokens`' rows of a `table` that starts at the token `first`, and zeros for those that it lacks.
+fn cache_qkv<K: Kernels + ?Sized>(kernels: &K, op: &CacheQkv, batch: &DecodeBatch) -> Result<()> {
+    let mut query = unpadded(&op.projected.query, batch)?;
+    let mut key = unpadded(&op.projected.key, batch)?;
+    let value = unpadded(&op.projected.value, batch)?;
+    for (x, bias) in [&query, &key, &value].into_iter().zip(&op.biases) {
+        if let Some(bias) = bias {
+            kernels.add(x, bias)?;
+        }
+    }
+    if let Some([query_norm, key_norm]) = &op.head_norms {
+        query = kernels.norm(&query, None, query_norm)?;
+        key = kernels.norm(&key, None, key_norm)?;
+    }
+    if let Some(Rotation { cos, sin, head_size }) = &op.rotation {
+        let rotation = Rotation { cos: unpadded(cos, batch)?, sin: unpadded(sin, batch)?, head_size: *head_size };
+        kernels.rotate(&query, &rotation, false)?;
+        kernels.rotate(&key, &rotation, false)?;
+    }
+
+    let kind = batch.layers[op.layer];
+    let [key_cache, value_cache] = &batch.cache[op.layer];
+    let slots = batch.rows.iter().map(|row| slot(row.pages_in(kind), row.position)).collect();
+    kernels.scatter(key_cache, &slots, &key)?;
+    if kind != Cache::Latent {
+        kernels.scatter(value_cache, &slots, &value)?;
+    }
+    write(&op.query, &query)
+}
+
+fn attend_paged<K: Kernels + ?Sized>(
+    kernels: &K,
+    query: &Tensor,
+    layer: usize,
+    batch: &DecodeBatch,
+) -> Result<Attended> {
+    let [key, value] = batch.cache[layer].clone();
+    let kind = batch.layers[layer];
+    let sequences = batch.rows.iter().map(|row| (row.pages_in(kind), row.position + 1)).collect();
+    let input = Qkv { query: unpadded(query, batch)?, key, value };
+    kernels.attend_paged(&input, batch.heads_of(layer), &Pages { size: PAGE, sequences })
+}
+
+/// Sorts the pairs by this rank's experts. The pairs of all other experts come after the last group.
+fn sort_pairs(experts: &Tensor, first_expert: usize, local_experts: usize) -> Result<Groups> {
+    let group_of = |expert: u32| expert.wrapping_sub(first_expert as u32).min(local_experts as u32);
+    let groups = Vec::from_iter(read_indices(experts)?.into_iter().map(group_of));
+    Ok(Groups::new(&groups, experts.dim(1)?, local_experts))
+}
+
+fn combine<K: Kernels + ?Sized>(kernels: &K, x: &Tensor, places: Option<&Tensor>, weights: &Tensor) -> Result<Tensor> {
+    let pairs = x.dim(0)? as u32;
+    let mut places = match places {
+        Some(places) => read_indices(places)?,
+        None => (0..pairs).collect(),
+    };
+    if places.contains(&NOT_LOCAL) {
+        // At least one pair is on another rank, so the last row is unused. It is zeroed, and all such pairs read it.
+        x.narrow(0, pairs as usize - 1, 1)?.zero_set()?;
+        for place in &mut places {
+            *place = (*place).min(pairs - 1);
+        }
+    }
+    kernels.combine(x, &places.into_iter().collect(), weights)
+}
+
+fn sample<K: Kernels + ?Sized>(kernels: &K, logits: &Tensor, batch: &DecodeBatch) -> Result<()> {
+    let request = |(index, row): (usize, &DecodeRow)| Draw { row: index, uniform: row.uniform, sampling: row.sampling };
+    let requests: Vec<Draw> = batch.rows.iter().enumerate().map(request).collect();
+    let tokens = kernels.sample(&unpadded(logits, batch)?, &requests)?;
+    let fields = Tensor::from_iter(tokens.into_iter().flat_map(SampledToken::fields), kernels.device())?;
+    write(&batch.sampled, &fields.reshape((batch.rows.len(), ()))?)
+}
+
+/// Looks up `tokens` in a tensor-parallel embedding `table`, which starts at token `first`. Tokens outside it give
+/// zeros.
+// RENAME: embedding_lookup
 pub fn gather_within<K: Kernels + ?Sized>(
     kernels: &K,
     table: &Tensor,
@@ -148,23 +182,42 @@ pub fn gather_within<K: Kernels + ?Sized>(
     if first == 0 && tokens.are_below(height) {
         return kernels.gather(table, tokens);
     }
-    let [places, rows] = tokens.within(first..first + height);
+    let [local_tokens, rows] = tokens.within(first..first + height);
     let x = kernels.zeros(&(tokens.len(), width).into(), kernels.precision())?;
     if !rows.is_empty() {
-        kernels.scatter(&x, &places, &kernels.gather(table, &rows)?)?;
+        kernels.scatter(&x, &local_tokens, &kernels.gather(table, &rows)?)?;
     }
     Ok(x)
 }
 
-fn indices(x: &Tensor) -> Result<Vec<u32>> {
+/// Returns the batch's rows of `x`, without the padding.
+fn unpadded(x: &Tensor, batch: &DecodeBatch) -> Result<Tensor> {
+    x.narrow(0, 0, batch.rows.len())?.contiguous()
+}
+
+/// Copies `result` into the first rows of `buffer`.
+fn write(buffer: &Tensor, result: &Tensor) -> Result<()> {
+    buffer.slice_set(&result.contiguous()?, 0, 0)
+}
+
+fn read_indices(x: &Tensor) -> Result<Vec<u32>> {
     to_host(x)?.flatten_all()?.to_vec1()
 }
 
+fn positions(batch: &DecodeBatch) -> Indices {
+    batch.rows.iter().map(|row| row.position).collect()
+}
+
+fn scan(batch: &DecodeBatch) -> Scan {
+    let states: Vec<usize> = batch.rows.iter().map(|row| row.state as usize).collect();
+    Scan::steps(&states)
+}
+
 fn tokens(batch: &DecodeBatch) -> Result<Indices> {
-    let earlier: Vec<Vec<f32>> = batch.sampled.to_vec2()?;
+    let previous_step: Vec<Vec<f32>> = batch.sampled.to_vec2()?;
     let token = |row: &DecodeRow| match row.token {
         Token::Known(token) => token,
-        Token::Drawn(row) => SampledToken::from_fields(&earlier[row]).token,
+        Token::Drawn(row) => SampledToken::from_fields(&previous_step[row]).token,
     };
     Ok(batch.rows.iter().map(token).collect())
 }

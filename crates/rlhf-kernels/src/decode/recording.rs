@@ -1,16 +1,19 @@
-//! A decoding step that is launched as a whole.
+//! A decode step that has been captured in CUDA graphs.
 
 use anyhow::{Context, Result, ensure};
 
 use super::{DecodeBatch, Op};
 use crate::Kernels;
 
+/// One CUDA graph.
 pub trait Graph: Send {
-    /// With the batch that it was recorded with, whose rows alone have changed.
+    /// `batch` must be the one that the graph was captured with. Only its contents may have changed.
     fn launch(&self, batch: &DecodeBatch) -> Result<()>;
 }
 
-/// One graph; or, where some operations take their references, a graph for each run of the others.
+/// A captured decode step. It is normally one graph. Operations that cannot be captured run eagerly, and each stretch
+/// of operations between them gets its own graph.
+// RENAME: CapturedStep
 pub struct Recording(Vec<Stage>);
 
 enum Stage {
@@ -19,22 +22,34 @@ enum Stage {
 }
 
 impl Recording {
-    /// For this `batch` alone, which must have no rows now.
+    /// Captures `ops` for use with this `batch` only. The batch must be empty during the capture.
     pub fn new(kernels: &dyn Kernels, ops: &[Op], batch: &DecodeBatch) -> Result<Self> {
-        ensure!(batch.rows.is_empty(), "a step is recorded with no rows");
-        let can_record = |op: &Op| kernels.can_record(op, batch.heads);
-        let stage = |ops: &[Op]| match kernels.gpu().filter(|_| can_record(&ops[0])) {
-            Some(gpu) => gpu.record(ops, batch).map(Stage::Graph),
-            None => Ok(Stage::Eager(ops.into())),
-        };
-        let stages: Result<_> = ops.chunk_by(|a, b| can_record(a) == can_record(b)).map(stage).collect();
-        stages.map(Self).context("cannot record a CUDA graph; gpu.graphs=false does without")
+        ensure!(batch.rows.is_empty(), "a decode step must be captured with an empty batch");
+        let is_capturable = |op: &Op| kernels.can_record(op, batch.heads);
+        let mut stages = Vec::new();
+        for ops in ops.chunk_by(|a, b| is_capturable(a) == is_capturable(b)) {
+            stages.push(match kernels.gpu() {
+                Some(gpu) if is_capturable(&ops[0]) => Stage::Graph(
+                    gpu.record(ops, batch)
+                        .context("cannot capture a CUDA graph; set gpu.graphs=false to decode without graphs")?,
+                ),
+                _ => Stage::Eager(ops.into()),
+            });
+        }
+        Ok(Self(stages))
     }
 
     pub fn replay(&self, kernels: &dyn Kernels, batch: &DecodeBatch) -> Result<()> {
-        self.0.iter().try_for_each(|stage| match stage {
-            Stage::Graph(graph) => graph.launch(batch),
-            Stage::Eager(ops) => Ok(ops.iter().try_for_each(|op| kernels.decode(op, batch))?),
-        })
+        for stage in &self.0 {
+            match stage {
+                Stage::Graph(graph) => graph.launch(batch)?,
+                Stage::Eager(ops) => {
+                    for op in ops {
+                        kernels.decode(op, batch)?;
+                    }
+                }
+            }
+        }
+        Ok(())
     }
 }

@@ -1,5 +1,7 @@
-//! Where tokens lie: in a pack, and in the KV cache. These are made on the host. A GPU gets what it needs of one when
-//! it is first used and keeps that, so the blocks of a pass upload nothing more.
+//! Where tokens are, in a packed batch and in the KV cache.
+//!
+//! These structures are built on the host. Each is uploaded to the GPU on first use and cached, so the blocks of a
+//! forward pass upload nothing more.
 
 pub(crate) mod scan;
 #[cfg(any(test, feature = "cuda"))]
@@ -14,19 +16,21 @@ use candle_core::{Device, Result, Tensor};
 
 use crate::{Before, Heads};
 
+/// Returns the value in `cell`, after initialising it with `make` if it is empty.
 pub(crate) fn cached<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
-    match cell.get() {
-        Some(made) => Ok(made),
-        None => make().map(|made| cell.get_or_init(|| made)),
+    if let Some(value) = cell.get() {
+        return Ok(value);
     }
+    let value = make()?;
+    Ok(cell.get_or_init(|| value))
 }
 
-/// Row numbers, tokens or positions, for use on one device.
+/// Row numbers, token ids or positions. They cache their copy on the device, and so must be used on one device only.
 #[derive(Default)]
 pub struct Indices {
     values: Vec<u32>,
     tensor: OnceLock<Tensor>,
-    /// The order that brings equal values together, and where each run of them starts in it.
+    /// The permutation that brings equal values together, and where each group of equal values starts in it.
     #[cfg(feature = "cuda")]
     pub(crate) groups: OnceLock<Box<[Indices; 2]>>,
 }
@@ -36,10 +40,10 @@ impl Indices {
         cached(&self.tensor, || Tensor::new(&self.values[..], device))
     }
 
-    /// The places of the values that lie in a range, and those values less its start.
+    /// Returns the indices of the values that are in `range`, and those values relative to the start of `range`.
     pub fn within(&self, range: Range<usize>) -> [Self; 2] {
-        let places = || (0..self.len()).filter(|&at| range.contains(&(self[at] as usize)));
-        [places().collect(), places().map(|at| self[at] as usize - range.start).collect()]
+        let selected = || (0..self.len()).filter(|&index| range.contains(&(self[index] as usize)));
+        [selected().collect(), selected().map(|index| self[index] as usize - range.start).collect()]
     }
 
     pub(crate) fn are_below(&self, limit: usize) -> bool {
@@ -67,65 +71,74 @@ impl Deref for Indices {
     }
 }
 
-/// Consecutive tokens of one sequence. Each attends to all of `context`, and to `rows` up to itself.
+/// Consecutive tokens of one sequence in a packed batch. Each attends to all of `context`, and causally to `rows`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Segment {
     pub rows: Range<usize>,
-    /// The rows of earlier segments that hold this sequence's start.
+    /// The rows of earlier segments that hold this sequence's shared prefix.
     pub context: Vec<Range<usize>>,
 }
 
 impl Segment {
-    /// The position of its first token.
+    /// Returns the position of the segment's first token within its sequence.
     pub(crate) fn position(&self) -> usize {
         self.context.iter().map(Range::len).sum()
     }
 
-    /// What comes before each of its rows.
+    /// Returns the predecessor of each of the segment's rows.
     pub fn predecessors(&self) -> impl Iterator<Item = Before> {
         let first = self.context.last().map_or(Before::Nothing, |rows| Before::Row(rows.end - 1));
         [first].into_iter().chain((self.rows.start..self.rows.end - 1).map(Before::Row))
     }
 
-    /// The rows that its last token attends to.
+    /// Returns the ranges of rows that the segment's last token attends to.
     pub(crate) fn visible(&self) -> impl Iterator<Item = &Range<usize>> {
         self.context.iter().chain([&self.rows])
     }
 }
 
-/// Segments that cover a pack's rows in order. They form a tree of shared prefixes and are laid out depth first, so the
-/// rows that attend to any one row are consecutive.
+/// The segments that cover a packed batch's rows, in order. They form a tree of shared prefixes that is laid out depth
+/// first, so the rows that attend to any one row are contiguous.
 #[derive(Default)]
 pub struct Segments {
     list: Vec<Segment>,
+    /// The backward pass's tiles, without a sliding window and with one.
     #[cfg(feature = "cuda")]
-    /// Without a window, and with one.
     pub(crate) tiles: [OnceLock<tiles::Tiles>; 2],
     #[cfg(feature = "cuda")]
     pub(crate) unshared: OnceLock<Vec<unshared::Unshared>>,
 }
 
 impl Segments {
-    /// For each row, the end of the rows that attend to it.
+    /// Returns, for each row, the end of the range of rows that attend to it.
     pub(crate) fn reach(&self) -> Vec<usize> {
-        let mut reach = vec![0; self.last().map_or(0, |last| last.rows.end)];
+        let mut reach = vec![0; self.tokens()];
         for segment in self.iter() {
-            segment.visible().for_each(|rows| reach[rows.clone()].fill(segment.rows.end));
+            for rows in segment.visible() {
+                reach[rows.clone()].fill(segment.rows.end);
+            }
         }
         reach
     }
 
-    /// For each row, the first row within its window. Query `i` sees key `j` if `earliest[i] <= j <= i < reach[j]`.
-    pub(crate) fn earliest(&self, heads: Heads) -> Vec<usize> {
-        let Some(window) = heads.window else { return vec![0; self.last().map_or(0, |last| last.rows.end)] };
-        let of_segment = |segment: &Segment| {
-            let firsts = std::iter::repeat_n(0, window - 1).chain(segment.visible().cloned().flatten());
-            firsts.skip(segment.position()).take(segment.rows.len()).collect::<Vec<_>>()
-        };
-        self.iter().flat_map(of_segment).collect()
+    fn tokens(&self) -> usize {
+        self.last().map_or(0, |last| last.rows.end)
     }
 
-    /// The count of pairs of a query and a key that it sees.
+    /// Returns, for each row, the first row in its sliding window. Query `i` attends to key `j` if `earliest[i] <= j <=
+    /// i < reach[j]`.
+    pub(crate) fn earliest(&self, heads: Heads) -> Vec<usize> {
+        let Some(window) = heads.window else { return vec![0; self.tokens()] };
+        let mut earliest = Vec::with_capacity(self.tokens());
+        for segment in self.iter() {
+            // The sequence's rows, delayed by `window - 1` positions.
+            let delayed = std::iter::repeat_n(0, window - 1).chain(segment.visible().cloned().flatten());
+            earliest.extend(delayed.skip(segment.position()).take(segment.rows.len()));
+        }
+        earliest
+    }
+
+    /// Returns the number of attention scores of one head: the pairs of a query and a key that it attends to.
     pub fn pairs(&self, heads: Heads) -> usize {
         let keys = self.iter().flat_map(|segment| segment.position() + 1..=segment.position() + segment.rows.len());
         keys.map(|keys| keys - heads.first_seen(keys)).sum()
@@ -148,11 +161,12 @@ impl Deref for Segments {
     }
 }
 
-/// Where each decoding sequence's keys and values lie in the cache.
+/// The page tables of the sequences in a decode step.
+// RENAME: PageTables
 pub struct Pages<'a> {
-    /// Slots in a page.
+    /// The number of tokens in a page.
     pub(crate) size: usize,
-    /// Each one's pages in order, and its count of tokens.
+    /// Each sequence's pages in order, and its number of tokens.
     pub(crate) sequences: Vec<(&'a [u32], usize)>,
 }
 
@@ -165,6 +179,7 @@ impl Pages<'_> {
         self.sequences[sequence].1
     }
 
+    /// Returns the ranges of rows of the KV cache that hold a sequence's tokens.
     pub(crate) fn slots(&self, sequence: usize) -> impl Iterator<Item = Range<usize>> {
         let (pages, tokens) = self.sequences[sequence];
         pages.iter().zip((0..tokens).step_by(self.size)).map(move |(&page, before)| {
@@ -174,12 +189,14 @@ impl Pages<'_> {
     }
 }
 
-/// 0, and the total after each count.
+/// Returns the cumulative sums of `counts`, starting with 0.
 #[cfg(any(test, feature = "cuda"))]
 pub(crate) fn running_totals(counts: impl IntoIterator<Item = usize>) -> Indices {
-    let add = |total: &mut usize, count| {
-        *total += count;
-        Some(*total)
-    };
-    [0].into_iter().chain(counts).scan(0, add).collect()
+    let mut totals = vec![0];
+    let mut total = 0;
+    for count in counts {
+        total += count;
+        totals.push(total);
+    }
+    totals.into_iter().collect()
 }

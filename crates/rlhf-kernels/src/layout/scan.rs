@@ -1,94 +1,118 @@
-//! The order in which a recurrent layer visits a tree of prefixes, and where it keeps its state on the way.
+//! The order in which a recurrent layer visits a tree of shared prefixes, and where it stores its states.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-/// The most rows between two states. The backward pass starts afresh from each, so rounding errors do not build up.
-/// On a GPU a run is one chunk of the delta rule, whose kernels take no more than this.
-const LONGEST_RUN: usize = 64;
+/// The largest number of rows between two stored states. The backward pass restarts from each, so rounding errors do
+/// not accumulate. It is also the largest chunk that the GPU's delta rule supports.
+const MAX_CHUNK_ROWS: usize = 64;
 
-/// What comes before a row.
+/// What comes before a row in its sequence.
 #[derive(Clone, Copy, Debug, PartialEq)]
+// RENAME: Predecessor
 pub enum Before {
+    /// The row starts its sequence.
     Nothing,
+    /// An earlier row of the packed batch.
     Row(usize),
-    /// A row of the table of states.
+    /// A cached state, at this row of the table of states.
     State(usize),
 }
 
-/// Consecutive tokens of one sequence, with the rows of the table that hold the state before and after them.
+/// Consecutive tokens of one sequence, between two stored states.
 #[derive(Clone)]
+// RENAME: ScanChunk
 pub(crate) struct Run {
     pub rows: Range<usize>,
+    /// The table's row that has the state before the chunk, or `None` if that state is zero.
     pub from: Option<usize>,
-    /// If anything needs it.
+    /// The table's row that receives the state after the chunk, or `None` if nothing needs it.
     pub to: Option<usize>,
-    /// The runs that go on from it.
+    /// The chunks that continue from this one.
     pub children: Vec<usize>,
 }
 
+/// The tokens of a packed batch, cut into chunks at every fork of the prefix tree.
 #[derive(Default)]
 pub struct Scan {
-    /// `[tokens]`
+    /// The predecessor of each token.
     pub(crate) before: Vec<Before>,
-    /// In the order of their rows.
+    /// The chunks, in the order of their rows.
+    // RENAME: chunks
     pub(crate) runs: Vec<Run>,
-    /// *Branches*, which are runs that each go on from the last. Each needs only branches of earlier levels.
+    /// The *branches* of each level. A branch is a range of chunks in which each continues the one before. It depends
+    /// only on earlier levels, so the branches of one level can run concurrently.
     pub(crate) levels: Vec<Vec<Range<usize>>>,
+    /// The number of rows in the table of states.
     states: usize,
-    /// What a GPU keeps of it, in a type of its own.
+    /// The GPU's copy of the scan, whose type is private to the CUDA kernels.
     #[cfg(feature = "cuda")]
     pub(crate) uploaded: std::sync::OnceLock<Box<dyn std::any::Any + Send + Sync>>,
 }
 
 impl Scan {
-    /// Each row comes after the one that is `before` it. The table starts with the states that are named there, and
-    /// gets those after the `wanted` rows.
+    /// Builds the scan for rows with these predecessors. The table of states starts with the cached states that they
+    /// name, and also receives the state after each of the `wanted` rows.
     pub fn new(before: Vec<Before>, wanted: &[usize]) -> Self {
-        let follows = |row: usize| row > 0 && before[row] == Before::Row(row - 1);
-        let forks = (0..before.len()).filter_map(|row| match before[row] {
-            Before::Row(parent) if !follows(row) => Some(parent),
-            _ => None,
-        });
-        let stops: BTreeSet<usize> = forks.chain(wanted.iter().copied()).collect();
-        let given = before.iter().filter_map(|it| if let Before::State(at) = it { Some(at + 1) } else { None });
-        let mut scan = Self { states: given.max().unwrap_or(0), ..Self::default() };
-        let mut levels = Vec::new();
-        while let Some(start) = Some(scan.runs.last().map_or(0, |run| run.rows.end)).filter(|&at| at < before.len()) {
-            let goes_on = |end: usize| end < before.len() && follows(end);
-            let is_cut = |&end: &usize| !goes_on(end) || stops.contains(&(end - 1));
-            let at = scan.runs.len();
-            let end = (start + 1..start + LONGEST_RUN).find(is_cut);
-            let end = end.unwrap_or(start + LONGEST_RUN);
+        let tokens = before.len();
+        let continues = |row: usize| 0 < row && row < tokens && before[row] == Before::Row(row - 1);
+        let mut scan = Self::default();
+
+        // The state must be stored after each wanted row, and after each row at which the tree forks.
+        let mut stored_after = BTreeSet::from_iter(wanted.iter().copied());
+        for (row, &predecessor) in before.iter().enumerate() {
+            match predecessor {
+                Before::Row(parent) if !continues(row) => {
+                    stored_after.insert(parent);
+                }
+                Before::State(state) => scan.states = scan.states.max(state + 1),
+                _ => {}
+            }
+        }
+
+        let mut chunk_levels = Vec::new();
+        let mut start = 0;
+        while start < tokens {
+            let mut end = start + 1;
+            while end < start + MAX_CHUNK_ROWS && continues(end) && !stored_after.contains(&(end - 1)) {
+                end += 1;
+            }
+            let index = scan.runs.len();
             let (from, level) = match before[start] {
                 Before::Nothing => (None, 0),
                 Before::State(state) => (Some(state), 0),
                 Before::Row(row) => {
-                    let parent = scan.run_of(row);
-                    scan.runs[parent].children.push(at);
-                    (scan.runs[parent].to, levels[parent] + usize::from(!follows(start)))
+                    let parent = scan.chunk_of(row);
+                    scan.runs[parent].children.push(index);
+                    (scan.runs[parent].to, chunk_levels[parent] + usize::from(!continues(start)))
                 }
             };
-            let to = (goes_on(end) || stops.contains(&(end - 1))).then_some(scan.states);
-            scan.states += usize::from(to.is_some());
-            scan.runs.push(Run { rows: start..end, from, to, children: Vec::new() });
-            levels.push(level);
-            scan.levels.resize(scan.levels.len().max(level + 1), Vec::new());
-            match scan.levels[level].last_mut().filter(|_| follows(start)) {
-                Some(branch) => branch.end += 1,
-                None => scan.levels[level].push(at..at + 1),
+            let mut to = None;
+            if continues(end) || stored_after.contains(&(end - 1)) {
+                to = Some(scan.states);
+                scan.states += 1;
             }
+            scan.runs.push(Run { rows: start..end, from, to, children: Vec::new() });
+
+            chunk_levels.push(level);
+            scan.levels.resize(scan.levels.len().max(level + 1), Vec::new());
+            match scan.levels[level].last_mut() {
+                Some(branch) if continues(start) => branch.end += 1,
+                _ => scan.levels[level].push(index..index + 1),
+            }
+            start = end;
         }
         Self { before, ..scan }
     }
 
-    /// One token for each of these distinct states, which change in place.
+    /// Builds the scan of a decode step: one token for each of these distinct states, which are updated in place.
     pub(crate) fn steps(states: &[usize]) -> Self {
-        let run = |(row, &state)| Run { rows: row..row + 1, from: Some(state), to: Some(state), children: Vec::new() };
+        let chunk =
+            |(row, &state)| Run { rows: row..row + 1, from: Some(state), to: Some(state), children: Vec::new() };
         let mut scan = Self { states: states.iter().max().map_or(0, |last| last + 1), ..Self::default() };
         scan.before.extend(states.iter().copied().map(Before::State));
-        scan.runs.extend(states.iter().enumerate().map(run));
-        scan.levels.push((0..states.len()).map(|run| run..run + 1).collect());
+        scan.runs.extend(states.iter().enumerate().map(chunk));
+        scan.levels.push((0..states.len()).map(|chunk| chunk..chunk + 1).collect());
         scan
     }
 
@@ -96,40 +120,49 @@ impl Scan {
         self.before.len()
     }
 
-    /// The rows that its table needs; at least one, since no tensor is empty.
+    /// Returns the number of rows that the table of states needs. It is at least 1, since no tensor may be empty.
     pub fn states(&self) -> usize {
         self.states.max(1)
     }
 
-    /// Where the table has the state after a row that was wanted.
+    /// Returns the table's row that has the state after `row`, if that state is stored.
     pub fn state_after(&self, row: usize) -> Option<usize> {
-        let run = &self.runs[self.run_of(row)];
-        run.to.filter(|_| run.rows.end == row + 1)
+        let chunk = &self.runs[self.chunk_of(row)];
+        chunk.to.filter(|_| chunk.rows.end == row + 1)
     }
 
-    fn run_of(&self, row: usize) -> usize {
-        self.runs.partition_point(|run| run.rows.end <= row)
+    fn chunk_of(&self, row: usize) -> usize {
+        self.runs.partition_point(|chunk| chunk.rows.end <= row)
     }
 
-    /// Whether it starts from no given state, and so can go backwards.
+    /// Whether no sequence starts from a cached state, which the backward pass requires.
+    // RENAME: has_no_cached_state
     pub(crate) fn is_whole(&self) -> bool {
         !self.before.iter().any(|before| matches!(before, Before::State(_)))
     }
 
-    /// What lies so far before a row. For a state, also how many tokens are still to go from its last one.
+    /// Returns what is `distance` tokens before `row`. If that is outside the packed batch, the second result counts
+    /// the tokens from there to the last one of the cached state.
     pub(crate) fn earlier(&self, row: usize, distance: usize) -> (Before, usize) {
-        (0..distance).fold((Before::Row(row), 0), |(at, further), _| match at {
-            Before::Row(row) => (self.before[row], 0),
-            other => (other, further + 1),
-        })
+        let mut current = Before::Row(row);
+        let mut beyond = 0;
+        for _ in 0..distance {
+            match current {
+                Before::Row(row) => current = self.before[row],
+                _ => beyond += 1,
+            }
+        }
+        (current, beyond)
     }
 
-    /// For each row, those that a convolution of so many taps reads it for, each with its tap.
+    /// Returns, for each row, the `[output row, tap]` pairs at which a convolution with this many taps reads it.
     pub(crate) fn readers(&self, taps: usize) -> Vec<Vec<[usize; 2]>> {
         let mut readers = vec![Vec::new(); self.tokens()];
-        for (row, tap) in (0..self.tokens()).flat_map(|row| (0..taps).map(move |tap| (row, tap))) {
-            if let (Before::Row(read), _) = self.earlier(row, taps - 1 - tap) {
-                readers[read].push([row, tap]);
+        for row in 0..self.tokens() {
+            for tap in 0..taps {
+                if let (Before::Row(input), _) = self.earlier(row, taps - 1 - tap) {
+                    readers[input].push([row, tap]);
+                }
             }
         }
         readers

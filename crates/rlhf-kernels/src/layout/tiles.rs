@@ -1,28 +1,29 @@
-//! Which tiles of keys and queries meet in the GPU's backward pass of attention.
+//! Which tiles of queries attend to which tiles of keys, for the GPU's backward pass of attention.
 
 use super::{Indices, Segments, running_totals};
 use crate::Heads;
 use crate::workspace::BACKWARD_SCRATCH_ROWS;
 
-/// As in `attention_tiles.cuh`.
+/// The rows in a tile, and in a step through the other operand. Both must match `attention_tiles.cuh`.
 pub const TILE: usize = 64;
 const STEP: usize = 32;
 
-/// The fewest rows of queries in a whole job.
-const SHORTEST_JOB: usize = 16 * STEP;
+/// The smallest number of query rows that a job is given, unless fewer are left.
+const MIN_JOB_ROWS: usize = 16 * STEP;
 
-/// The work for one pack.
+/// The work lists for one packed batch.
 pub struct Tiles {
     pub window: Option<usize>,
-    /// Each `[tokens]`.
+    /// [`Segments::reach`], `[tokens]`.
     pub reach: Indices,
+    /// [`Segments::earliest`], `[tokens]`.
     pub earliest: Indices,
-    /// Each tile of queries sees the steps of keys that start at `firsts[starts[tile]..starts[tile + 1]]`.
+    /// A tile of queries attends to the steps of keys that start at the rows `firsts[starts[tile]..starts[tile + 1]]`.
     pub starts: Indices,
     pub firsts: Indices,
-    /// `[jobs, 3]`: a tile of keys, the first of the queries that see it, and how many steps of them.
+    /// `[jobs, 3]`: a tile of keys, the first row of the queries that the job covers, and its number of steps.
     pub jobs: Indices,
-    /// `[jobs]`: the first column of that.
+    /// `[jobs]`: the first column of `jobs`.
     pub job_tiles: Indices,
 }
 
@@ -30,33 +31,35 @@ impl Tiles {
     pub fn new(segments: &Segments, heads: Heads) -> Self {
         let reach = segments.reach();
         let earliest = segments.earliest(heads);
-        let least =
-            |rows: usize| Vec::from_iter(earliest.chunks(rows).map(|rows| rows.iter().copied().min().unwrap_or(0)));
-        let of_steps = &least(STEP);
-        let of_tiles = least(TILE);
-        // For each run of so many keys, the end of the queries that see any of them.
-        let furthest = |rows: usize| {
-            reach.chunks(rows).enumerate().map(move |(at, reach)| {
-                let end = reach.iter().copied().max().unwrap_or(0);
-                let last = of_steps[..end.div_ceil(STEP)].iter().rposition(|&first| first < (at + 1) * rows);
-                (at, end.min(last.map_or(0, |last| (last + 1) * STEP)))
-            })
-        };
-        let mut seen = vec![Vec::new(); of_tiles.len()];
-        for (step, end) in furthest(STEP) {
-            let tiles = (step * STEP / TILE..end.div_ceil(TILE)).filter(|&tile| of_tiles[tile] < (step + 1) * STEP);
-            tiles.for_each(|tile| seen[tile].push(step * STEP));
+        let earliest_in_step = chunk_minima(&earliest, STEP);
+        let earliest_in_tile = chunk_minima(&earliest, TILE);
+
+        let mut key_steps = vec![Vec::new(); earliest_in_tile.len()];
+        for (step, query_end) in query_ends(&reach, &earliest_in_step, STEP).into_iter().enumerate() {
+            let first_key = step * STEP;
+            for tile in first_key / TILE..query_end.div_ceil(TILE) {
+                if earliest_in_tile[tile] < first_key + STEP {
+                    key_steps[tile].push(first_key);
+                }
+            }
         }
-        // Each job has a tile of scratch. They grow with the work, so that there are few for each tile at any length.
-        let work: usize = furthest(TILE).map(|(tile, end)| end - tile * TILE).sum();
-        let job = work.div_ceil((BACKWARD_SCRATCH_ROWS - 1) * seen.len()).next_multiple_of(STEP).max(SHORTEST_JOB);
-        let of_tile = |(tile, end): (usize, usize)| {
-            (tile * TILE..end).step_by(job).map(move |first| [tile, first, (end - first).min(job).div_ceil(STEP)])
-        };
-        let jobs: Vec<[usize; 3]> = furthest(TILE).flat_map(of_tile).collect();
+
+        // Each job needs a tile of scratch memory. Jobs grow with the total work, so that each tile of keys has only a
+        // few at any sequence length.
+        let tile_query_ends = query_ends(&reach, &earliest_in_step, TILE);
+        let work: usize = tile_query_ends.iter().enumerate().map(|(tile, end)| end - tile * TILE).sum();
+        let job_rows =
+            work.div_ceil((BACKWARD_SCRATCH_ROWS - 1) * key_steps.len()).next_multiple_of(STEP).max(MIN_JOB_ROWS);
+        let mut jobs = Vec::new();
+        for (tile, &end) in tile_query_ends.iter().enumerate() {
+            for first_query in (tile * TILE..end).step_by(job_rows) {
+                let steps = (end - first_query).min(job_rows).div_ceil(STEP);
+                jobs.push([tile, first_query, steps]);
+            }
+        }
         Self {
-            starts: running_totals(seen.iter().map(Vec::len)),
-            firsts: seen.into_iter().flatten().collect(),
+            starts: running_totals(key_steps.iter().map(Vec::len)),
+            firsts: key_steps.into_iter().flatten().collect(),
             job_tiles: jobs.iter().map(|job| job[0]).collect(),
             jobs: jobs.into_iter().flatten().collect(),
             reach: reach.into_iter().collect(),
@@ -64,4 +67,21 @@ impl Tiles {
             window: heads.window,
         }
     }
+}
+
+fn chunk_minima(values: &[usize], size: usize) -> Vec<usize> {
+    values.chunks(size).map(|chunk| chunk.iter().copied().min().unwrap_or(0)).collect()
+}
+
+/// Returns, for each chunk of `size` keys, the end of the queries that attend to any of them.
+fn query_ends(reach: &[usize], earliest_in_step: &[usize], size: usize) -> Vec<usize> {
+    let mut ends = Vec::new();
+    for (chunk, reach) in reach.chunks(size).enumerate() {
+        let end = reach.iter().copied().max().unwrap_or(0);
+        // With a sliding window, the later queries have left these keys behind.
+        let key_end = (chunk + 1) * size;
+        let last_step = earliest_in_step[..end.div_ceil(STEP)].iter().rposition(|&earliest| earliest < key_end);
+        ends.push(end.min(last_step.map_or(0, |step| (step + 1) * STEP)));
+    }
+    ends
 }

@@ -1,5 +1,7 @@
-//! A pack as the GPU's forward pass of attention takes it: each segment is a sequence with keys of its own, its
-//! context's and then its rows'. With fewer queries than keys, the causal mask lines up their ends.
+//! A packed batch in the variable-length format that the GPU's forward attention takes, which has no shared prefixes.
+//!
+//! Each segment becomes a sequence whose keys are those of its context, followed by those of its own rows. It then has
+//! fewer queries than keys, and the causal mask aligns their ends.
 
 use std::ops::Range;
 
@@ -7,25 +9,27 @@ use super::tiles::TILE;
 use super::{Indices, Segment, running_totals};
 use crate::workspace::COPIED_KEY_ROWS;
 
-/// Sequences are the second axis of flash-attn's grid.
-const MOST_SEQUENCES: usize = 65_535;
+/// Sequences are the second axis of flash-attn's grid, which CUDA limits to this.
+const MAX_SEQUENCES: usize = 65_535;
 
-/// The consecutive segments that one launch attends for.
+/// The consecutive segments that one kernel launch covers.
+// RENAME: VarlenLaunch
 pub struct Unshared {
-    /// Each `[segments + 1]`. The first counts the pack's rows, and the second the rows of this launch's keys.
+    /// `[segments + 1]`: the boundaries of the queries among the packed batch's rows, as in `cu_seqlens_q`.
     pub query_ends: Indices,
+    /// `[segments + 1]`: the boundaries of the keys among this launch's key rows, as in `cu_seqlens_k`.
     pub key_ends: Indices,
-    /// `None` if the pack shares no prefix, and so its own keys serve.
+    /// `None` if no prefix is shared, so that the keys are read in place.
     pub copies: Option<KeyCopies>,
-    /// `[tiles, 2]`: a segment, and the first row of a tile of its queries.
+    /// `[tiles, 2]`: a segment, and the first row of one tile of its queries.
     pub tiles: Indices,
 }
 
-/// Ranges of the pack's rows, which are copied end to end.
+/// Ranges of the packed batch's keys and values, which are concatenated into a copy.
 pub struct KeyCopies {
-    /// `[ranges]`: where each starts in the pack.
+    /// `[ranges]`: where each range starts in the packed batch.
     pub sources: Indices,
-    /// `[ranges + 1]`: where each starts in the copy.
+    /// `[ranges + 1]`: where each range starts in the copy.
     pub starts: Indices,
 }
 
@@ -34,30 +38,39 @@ fn key_count(segment: &Segment) -> usize {
 }
 
 impl Unshared {
-    /// A long prefix with many short continuations would be copied once for each of them. So the segments are divided
-    /// among launches, each of which copies a bounded number of rows.
+    /// Divides the segments among launches, each of which copies a bounded number of rows. A single launch would copy a
+    /// long prefix once for each of its continuations.
     pub fn launches(segments: &[Segment]) -> Vec<Self> {
-        let most_keys = COPIED_KEY_ROWS * segments.last().map_or(0, |last| last.rows.end);
-        let shares = segments.iter().any(|segment| !segment.context.is_empty());
+        let max_keys = COPIED_KEY_ROWS * segments.last().map_or(0, |last| last.rows.end);
+        let shares_prefixes = segments.iter().any(|segment| !segment.context.is_empty());
         let mut launches = Vec::new();
-        let mut rest = segments;
-        while !rest.is_empty() {
-            let mut keys = 0;
-            let fits = |segment: &&Segment| {
-                keys += key_count(segment);
-                keys <= most_keys
-            };
-            let (own, later) = rest.split_at(rest.iter().take(MOST_SEQUENCES).take_while(fits).count().max(1));
-            launches.push(Self::new(own, shares));
-            rest = later;
+        let mut start = 0;
+        while start < segments.len() {
+            let mut end = start + 1;
+            let mut keys = key_count(&segments[start]);
+            while end < segments.len() && end - start < MAX_SEQUENCES {
+                keys += key_count(&segments[end]);
+                if keys > max_keys {
+                    break;
+                }
+                end += 1;
+            }
+            launches.push(Self::new(&segments[start..end], shares_prefixes));
+            start = end;
         }
         launches
     }
 
     fn new(segments: &[Segment], copies_keys: bool) -> Self {
         let ranges = || segments.iter().flat_map(Segment::visible);
-        let query_ends = || [segments[0].rows.start].into_iter().chain(segments.iter().map(|it| it.rows.end)).collect();
-        let tiles_of = |(at, segment): (usize, &Segment)| segment.rows.clone().step_by(TILE).map(move |row| [at, row]);
+        let query_ends =
+            || [segments[0].rows.start].into_iter().chain(segments.iter().map(|segment| segment.rows.end)).collect();
+        let mut tiles = Vec::new();
+        for (index, segment) in segments.iter().enumerate() {
+            for first_row in segment.rows.clone().step_by(TILE) {
+                tiles.extend([index, first_row]);
+            }
+        }
         Self {
             query_ends: query_ends(),
             key_ends: if copies_keys { running_totals(segments.iter().map(key_count)) } else { query_ends() },
@@ -65,7 +78,7 @@ impl Unshared {
                 sources: ranges().map(|rows| rows.start).collect(),
                 starts: running_totals(ranges().map(Range::len)),
             }),
-            tiles: segments.iter().enumerate().flat_map(tiles_of).flatten().collect(),
+            tiles: tiles.into_iter().collect(),
         }
     }
 }
@@ -76,7 +89,8 @@ mod tests {
 
     #[test]
     fn a_long_prefix_with_many_continuations_is_copied_in_bounded_launches() {
-        let continuation = |at: usize| Segment { rows: 6000 + 25 * at..6025 + 25 * at, context: vec![0..6000; 1] };
+        let continuation =
+            |index: usize| Segment { rows: 6000 + 25 * index..6025 + 25 * index, context: vec![0..6000; 1] };
         let prefix = Segment { rows: 0..6000, context: Vec::new() };
         let segments = Vec::from_iter([prefix].into_iter().chain((0..400).map(continuation)));
 

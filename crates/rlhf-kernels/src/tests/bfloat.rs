@@ -1,4 +1,5 @@
-//! The CPU kernels in bfloat16, in each way that this machine can multiply, which always includes one in software.
+//! Tests the CPU kernels in bfloat16, on each backend that this processor can run. The software model is always one of
+//! them.
 
 use half::bf16;
 
@@ -17,8 +18,8 @@ fn every_kernel_agrees_with_its_reference_on_any_threads() {
     let all = CpuBf16::all();
     for (case, round) in cases_for(&all[0]).flat_map(|case| (0..12).map(move |round| (case, round))) {
         let want = case.results(&Reference::beside(&all[0]), round, Sizes::Small).unwrap();
-        let multiplies = ["matmul", "attend"].iter().any(|start| case.operation.starts_with(start));
-        for kernels in &all[..if multiplies { all.len() } else { 1 }] {
+        let depends_on_backend = ["matmul", "attend"].iter().any(|start| case.operation.starts_with(start));
+        for kernels in &all[..if depends_on_backend { all.len() } else { 1 }] {
             let name = case.operation;
             let run = || case.results(kernels, round, Sizes::Small).unwrap();
             let width = [None, Some(Emulated::FourLanes), Some(Emulated::SixteenLanes)][round / 4];
@@ -30,10 +31,10 @@ fn every_kernel_agrees_with_its_reference_on_any_threads() {
     }
 }
 
-/// Small whole numbers, whose sums are exact in any order. The sizes take several parts of the terms and of the
-/// columns.
+/// The operands are small integers, whose sums are exact in any order. The sizes span several cache blocks of terms and
+/// of columns.
 #[test]
-fn large_products_are_exact_in_every_layout() {
+fn large_gemms_are_exact_in_every_layout() {
     let rng = &mut StdRng::seed_from_u64(1);
     let mut whole = |shape: &[usize]| (random(rng, shape) * 8.0).unwrap().round().unwrap();
     for [m, k, n] in [[70, 3100, 450], [17, 3073, 95], [129, 33, 2], [1, 1, 1]] {
@@ -53,11 +54,13 @@ fn large_products_are_exact_in_every_layout() {
 }
 
 #[test]
-fn a_row_of_a_product_does_not_depend_on_the_other_rows() {
+fn a_row_of_a_gemm_does_not_depend_on_the_other_rows() {
     let rng = &mut StdRng::seed_from_u64(1);
     let a = rounded(rng, &[200, 1700]);
     for b in [rounded(rng, &[77, 1700]).t().unwrap(), rounded(rng, &[1700, 77])].map(Weight::Dense) {
-        for (kernels, dtype) in CpuBf16::all().into_iter().flat_map(|it| [(it, DType::F32), (it, DType::BF16)]) {
+        for (kernels, dtype) in
+            CpuBf16::all().into_iter().flat_map(|kernels| [(kernels, DType::F32), (kernels, DType::BF16)])
+        {
             let all = widened(&kernels.matmul(&a, &b, dtype).unwrap());
             for rows in [1, 9, 17, 64, 65] {
                 let some = kernels.matmul(&a.narrow(0, 3, rows).unwrap(), &b, dtype).unwrap();
@@ -67,9 +70,9 @@ fn a_row_of_a_product_does_not_depend_on_the_other_rows() {
     }
 }
 
-/// The sequence is longer than two spans of keys.
+/// The sequence is longer than two of the kernel's spans of keys.
 #[test]
-fn a_token_attends_alike_in_any_segment_and_from_the_cache() {
+fn attention_is_bit_identical_for_any_segments_and_from_the_kv_cache() {
     let rng = &mut StdRng::seed_from_u64(1);
     let heads = Heads::new(6, 2, 40);
     let tokens = 600;
@@ -89,15 +92,15 @@ fn a_token_attends_alike_in_any_segment_and_from_the_cache() {
     }
 }
 
-/// Working space is used again without being cleared.
+/// The kernels reuse scratch memory without clearing it.
 #[test]
-fn a_nan_is_neither_hidden_nor_left_behind() {
+fn a_nan_propagates_and_does_not_leak_into_the_next_call() {
     let rng = &mut StdRng::seed_from_u64(1);
     let heads = Heads::new(2, 1, 24);
     let mut inputs =
         |tokens: usize, scale: f64| [48, 48, 24, 24].map(|width| (rounded(rng, &[tokens, width]) * scale).unwrap());
     let clean = inputs(41, 1.0);
-    let spoilt = inputs(300, f64::NAN);
+    let with_nans = inputs(300, f64::NAN);
     for kernels in CpuBf16::all() {
         let run = |[d, query, key, value]: [Tensor; 4]| {
             let segments = [Segment { rows: 0..d.dim(0).unwrap(), context: vec![] }].into_iter().collect();
@@ -109,9 +112,9 @@ fn a_nan_is_neither_hidden_nor_left_behind() {
         };
         on_threads(1, None, || {
             let before = run(clean.clone());
-            // Working space changes hands from one call to the next.
+            // Scratch buffers are handed out in a different order from one call to the next.
             for _ in 0..8 {
-                assert!(run(spoilt.clone()).iter().all(|value| value.is_nan()), "{kernels:?}");
+                assert!(run(with_nans.clone()).iter().all(|value| value.is_nan()), "{kernels:?}");
                 assert!(run(clean.clone()) == before, "{kernels:?}");
             }
         });

@@ -1,4 +1,5 @@
-//! The CPU kernels against the reference ones, at the machine's vector width and two emulated ones; and the self-check.
+//! Tests the CPU kernels against the reference, at this processor's vector width and at two emulated ones. Also tests
+//! the self-check.
 
 mod bfloat;
 mod divergence;
@@ -29,15 +30,17 @@ fn on_threads<T: Send>(threads: usize, width: Option<Emulated>, work: impl FnOnc
 
 #[test]
 fn every_kernel_agrees_with_its_reference_on_any_threads() {
-    for (case, round) in cases_for(&Cpu).flat_map(|case| (0..24).map(move |round| (case, round))) {
+    for case in cases_for(&Cpu) {
         let name = case.operation;
-        let run = || case.results(&Cpu, round, Sizes::Small).unwrap();
-        let want = case.results(&Reference::beside(&Cpu), round, Sizes::Small).unwrap();
-        for width in [None, Some(Emulated::FourLanes), Some(Emulated::SixteenLanes)] {
-            let difference = difference(&on_threads(3, width, run), &want, DType::F32).unwrap();
-            assert!(difference <= 1.0, "{name}, round {round}, {width:?}: {difference} times the tolerance");
+        for round in 0..24 {
+            let run = || case.results(&Cpu, round, Sizes::Small).unwrap();
+            let want = case.results(&Reference::beside(&Cpu), round, Sizes::Small).unwrap();
+            for width in [None, Some(Emulated::FourLanes), Some(Emulated::SixteenLanes)] {
+                let difference = difference(&on_threads(3, width, run), &want, DType::F32).unwrap();
+                assert!(difference <= 1.0, "{name}, round {round}, {width:?}: {difference} times the tolerance");
+            }
+            assert!(on_threads(1, None, run) == on_threads(5, None, run), "threads changed the bits of {name}");
         }
-        assert!(on_threads(1, None, run) == on_threads(5, None, run), "threads changed the bits of {name}");
     }
 }
 
@@ -47,7 +50,7 @@ fn a_wrong_kernel_is_named_and_replaced() {
         let verdicts = operations().map(|operation| compare(kernels, operation, FEWEST_ROUNDS, Sizes::Small).unwrap());
         verdicts.filter(|verdict| !verdict.agrees()).collect()
     };
-    // A product that rounds its operands, as TF32 would.
+    // The faulty kernel is a GEMM that rounds its operands, as TF32 would.
     let mut planted = Guarded::new(Arc::new(Cpu), vec!["matmul_add".into()]);
     planted.fallback = Box::new(Reference { device: Device::Cpu, precision: DType::F16 });
 
@@ -58,7 +61,7 @@ fn a_wrong_kernel_is_named_and_replaced() {
 }
 
 #[test]
-fn the_reference_attends_alike_when_it_cuts_a_long_segment() {
+fn reference_attention_is_correct_when_it_cuts_a_segment_into_chunks() {
     let rng = &mut StdRng::seed_from_u64(1);
     let heads = Heads::new(2, 1, 4);
     let segments = [Segment { rows: 0..9, context: vec![] }, Segment { rows: 9..1100, context: vec![0..3, 3..5] }];
@@ -78,16 +81,19 @@ fn the_backward_scratch_is_linear_and_its_jobs_cover_every_pair_once() {
     use crate::layout::tiles::{TILE, Tiles};
     use crate::workspace::BACKWARD_SCRATCH_ROWS;
 
-    // One sequence, and many that share a prefix.
-    for (prefix, responses, each) in [(70, 0, 0), (3000, 0, 0), (65_536, 0, 0), (8000, 64, 700), (100, 4000, 3)] {
-        let response =
-            |at: usize| Segment { rows: prefix + at * each..prefix + (at + 1) * each, context: vec![0..prefix; 1] };
+    // The first three batches have one sequence, and the others have many that share a prefix.
+    for (prefix, responses, length) in [(70, 0, 0), (3000, 0, 0), (65_536, 0, 0), (8000, 64, 700), (100, 4000, 3)] {
+        let response = |index: usize| Segment {
+            rows: prefix + index * length..prefix + (index + 1) * length,
+            context: vec![0..prefix; 1],
+        };
         let segments: Segments =
             [Segment { rows: 0..prefix, context: vec![] }].into_iter().chain((0..responses).map(response)).collect();
         let heads = Heads::new(1, 1, 64);
         let Tiles { reach, jobs, job_tiles, starts, firsts, .. } = Tiles::new(&segments, heads);
-        let narrow = Tiles::new(&segments, Heads { window: Some(128), ..heads });
-        assert!(narrow.window == Some(128) && narrow.firsts.len() <= 10 * narrow.earliest.len().div_ceil(TILE));
+        let windowed = Tiles::new(&segments, Heads { window: Some(128), ..heads });
+        assert_eq!(windowed.window, Some(128));
+        assert!(windowed.firsts.len() <= 10 * windowed.earliest.len().div_ceil(TILE));
         assert!(job_tiles.len() <= BACKWARD_SCRATCH_ROWS * reach.len().div_ceil(TILE), "{} jobs", job_tiles.len());
         assert_eq!(starts[starts.len() - 1] as usize, firsts.len());
         for (tile, jobs) in jobs.as_chunks::<3>().0.chunk_by(|a, b| a[0] == b[0]).enumerate() {
@@ -99,17 +105,18 @@ fn the_backward_scratch_is_linear_and_its_jobs_cover_every_pair_once() {
 }
 
 #[test]
-fn a_tall_transposed_operand_is_regrouped_in_parts() {
+fn a_gemm_is_correct_with_a_tall_transposed_operand() {
     let rng = &mut StdRng::seed_from_u64(1);
     let a = random(rng, &[700, 7001]).t().unwrap();
     let b = random(rng, &[700, 9]);
     let got = floats(&Cpu.matmul(&a, &b.clone().into(), DType::F32).unwrap());
     let want = floats(&a.matmul(&b).unwrap());
-    assert!(got.len() == want.len() && got.iter().zip(want).all(|(got, want)| (got - want).abs() < 2e-4));
+    assert_eq!(got.len(), want.len());
+    assert!(got.iter().zip(want).all(|(got, want)| (got - want).abs() < 2e-4));
 }
 
 #[test]
-fn a_row_of_a_product_does_not_depend_on_the_other_rows() {
+fn a_row_of_a_gemm_does_not_depend_on_the_other_rows() {
     let rng = &mut StdRng::seed_from_u64(1);
     let a = random(rng, &[200, 1000]);
     let b = Weight::Dense(random(rng, &[77, 1000]).t().unwrap());

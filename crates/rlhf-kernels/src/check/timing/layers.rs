@@ -1,4 +1,4 @@
-//! The kernels that only some families use. Beside the model's own sizes, they are timed at typical ones.
+//! Times the kernels that only some model families use. Sizes that the model does not have are given typical values.
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
@@ -11,7 +11,7 @@ use crate::{
 };
 
 const EXPERTS: usize = 32;
-const CHOSEN: usize = 4;
+const TOP_K: usize = 4;
 const TAPS: usize = 4;
 
 impl Timer<'_> {
@@ -19,28 +19,28 @@ impl Timer<'_> {
         let heads = self.model.heads;
         let output = self.activations(heads.query_width())?;
         let sinks = self.inputs.floats(&[heads.query], 1.0)?;
-        let sums = self.inputs.floats(&[heads.query, self.tokens], 9.0)?.t()?;
+        let log_sum_exp = self.inputs.floats(&[heads.query, self.tokens], 9.0)?.t()?;
         let d_sinks = sinks.copy()?;
-        let attended = || Attended { output: output.clone(), log_sum_exp: sums.clone() };
-        self.measure(["sink_backward", ""], 0, &[&output; 2], |k| {
+        let attended = || Attended { output: output.clone(), log_sum_exp: log_sum_exp.clone() };
+        self.measure("sink_backward", "", 0, &[&output; 2], |k| {
             k.sink_backward(&output, &attended(), &sinks, &d_sinks)
         })?;
-        self.measure(["sink", ""], 0, &[&output; 2], |k| k.sink(attended(), &sinks))
+        self.measure("sink", "", 0, &[&output; 2], |k| k.sink(attended(), &sinks))
     }
 
     pub(super) fn experts(&mut self) -> Result<()> {
         let ModelShape { hidden, intermediate, heads, .. } = self.model;
         let tokens = self.tokens;
         let logits = self.inputs.floats(&[tokens, EXPERTS], 1.0)?;
-        let routing = Routing::top(CHOSEN);
+        let routing = Routing::top(TOP_K);
         let routes = self.inputs.reference.route(&logits, &routing, None)?;
-        self.measure(["route", ""], 0, &[&logits], |k| k.route(&logits, &routing, None))?;
-        self.measure(["route_backward", ""], 0, &[&logits; 2], |k| {
+        self.measure("route", "", 0, &[&logits], |k| k.route(&logits, &routing, None))?;
+        self.measure("route_backward", "", 0, &[&logits; 2], |k| {
             k.route_backward(&routes.weights, &logits, &routing, &routes.experts)
         })?;
 
-        let Groups { starts, places, .. } = Groups::new(&routes.experts.flatten_all()?.to_vec1()?, CHOSEN, EXPERTS);
-        let width = intermediate.div_ceil(CHOSEN);
+        let Groups { starts, places, .. } = Groups::new(&routes.experts.flatten_all()?.to_vec1()?, TOP_K, EXPERTS);
+        let width = intermediate.div_ceil(TOP_K);
         let x = self.activations(hidden)?;
         let pairs = self.inputs.activations(&[places.len(), hidden], 1.0)?;
         let d = self.inputs.activations(&[places.len(), width], 1.0)?;
@@ -48,47 +48,44 @@ impl Timer<'_> {
         let weights = Stack::new(matrix.to_dtype(x.dtype())?, EXPERTS).t();
         let d_weights = Stack::new(matrix.clone(), EXPERTS);
         let flops = 2 * pairs.elem_count() * width;
-        self.measure(["matmul_groups", ""], flops, &[&pairs, weights.matrix.storage(), &d], |k| {
+        self.measure("matmul_groups", "", flops, &[&pairs, weights.matrix.storage(), &d], |k| {
             k.matmul_groups(None, &pairs, &weights, &starts)
         })?;
         let moved = [&pairs, &d, &matrix, &matrix];
-        self.measure(["matmul_groups_backward", ""], flops, &moved, |k| {
+        self.measure("matmul_groups_backward", "", flops, &moved, |k| {
             k.matmul_groups_backward(&d_weights, &d, &pairs, &starts)
         })?;
         let biases = self.inputs.floats(&[EXPERTS * width], 1.0)?;
-        self.measure(["add_groups", ""], 0, &[&d; 2], |k| k.add_groups(&d, &biases, &starts))?;
-        self.measure(["add_groups_backward", ""], 0, &[&d], |k| k.add_groups_backward(&biases, &d, &starts))?;
-        self.measure(["combine", ""], 0, &[&pairs, &x], |k| k.combine(&pairs, &places, &routes.weights))?;
-        self.measure(["combine_backward", ""], 0, &[&pairs, &pairs, &x], |k| {
+        self.measure("add_groups", "", 0, &[&d; 2], |k| k.add_groups(&d, &biases, &starts))?;
+        self.measure("add_groups_backward", "", 0, &[&d], |k| k.add_groups_backward(&biases, &d, &starts))?;
+        self.measure("combine", "", 0, &[&pairs, &x], |k| k.combine(&pairs, &places, &routes.weights))?;
+        self.measure("combine_backward", "", 0, &[&pairs, &pairs, &x], |k| {
             k.combine_backward(&x, &pairs, &places, &routes.weights)
         })?;
 
         let mut batch = DecodeBatch::new(self.kernels, heads, &[Cache::State([1, 0])], [1, 1], None)?;
         let table = Tensor::zeros((1, 1), DType::F32, x.device())?;
-        let pages = Vec::new();
         let row = DecodeRow {
             token: Token::Known(0),
             position: 0,
-            window_pages: pages.clone(),
-            pages,
+            pages: Vec::new(),
+            window_pages: Vec::new(),
             state: 0,
             uniform: 0.0,
             sampling: Sampling::GREEDY,
         };
         batch.fill(self.kernels, &[[table.clone(), table]], vec![row])?;
-        let [places, starts] = [places.len(), EXPERTS + 1].map(|count| Tensor::zeros(count, DType::U32, x.device()));
         let dispatch = Op::Dispatch {
             out: pairs.clone(),
-            places: places?,
-            starts: starts?,
+            places: Tensor::zeros(places.len(), DType::U32, x.device())?,
+            starts: Tensor::zeros(EXPERTS + 1, DType::U32, x.device())?,
             x: x.clone(),
             experts: routes.experts,
             first_expert: 0,
         };
-        self.measure(["dispatch", ""], 0, &[&pairs, &x], |k| k.decode(&dispatch, &batch))?;
-        let concatenate =
-            Op::Concatenate { out: pairs.reshape((tokens, 1, ()))?, parts: vec![x.unsqueeze(1)?; CHOSEN] };
-        self.measure(["concatenate", ""], 0, &[&pairs; 2], |k| k.decode(&concatenate, &batch))
+        self.measure("dispatch", "", 0, &[&pairs, &x], |k| k.decode(&dispatch, &batch))?;
+        let concatenate = Op::Concatenate { out: pairs.reshape((tokens, 1, ()))?, parts: vec![x.unsqueeze(1)?; TOP_K] };
+        self.measure("concatenate", "", 0, &[&pairs; 2], |k| k.decode(&concatenate, &batch))
     }
 
     pub(super) fn recurrences(&mut self) -> Result<()> {
@@ -104,10 +101,10 @@ impl Timer<'_> {
         let x = self.activations(heads.width())?;
         let weight = self.inputs.floats(&[heads.width(), 1, TAPS], 1.0)?;
         let states = self.inputs.floats(&[scan.states(), (TAPS - 1) * heads.width()], 1.0)?;
-        let sum = weight.copy()?;
-        self.measure(["convolve", ""], 0, &[&x; 2], |k| k.convolve(&x, &weight, &states, &scan))?;
-        self.measure(["convolve_backward", ""], 0, &[&x; 3], |k| {
-            k.convolve_backward(&x, &x, &weight, &scan, Some(&sum))
+        let d_weight = weight.copy()?;
+        self.measure("convolve", "", 0, &[&x; 2], |k| k.convolve(&x, &weight, &states, &scan))?;
+        self.measure("convolve_backward", "", 0, &[&x; 3], |k| {
+            k.convolve_backward(&x, &x, &weight, &scan, Some(&d_weight))
         })?;
 
         let gates = self.activations(heads.value)?;
@@ -123,8 +120,8 @@ impl Timer<'_> {
         let states = self.inputs.floats(&[scan.states(), heads.state_width()], 1.0)?;
         let d = self.activations(heads.value_width())?;
         let flops = 6 * self.tokens * heads.state_width();
-        self.measure(["delta_rule", ""], flops, &[&x, &d], |k| k.delta_rule(&input, &states, &scan))?;
-        self.measure(["delta_rule_backward", ""], 2 * flops, &[&x, &x, &d], |k| {
+        self.measure("delta_rule", "", flops, &[&x, &d], |k| k.delta_rule(&input, &states, &scan))?;
+        self.measure("delta_rule_backward", "", 2 * flops, &[&x, &x, &d], |k| {
             k.delta_rule_backward(&d, &input, &scan, DeltaParameterGradients::default())
         })
     }

@@ -1,4 +1,4 @@
-//! How long each kernel takes at a model's sizes, with the least work that it must do.
+//! Times each kernel at a model's sizes, and reports the minimum FLOPs and memory traffic that it needs.
 
 mod layers;
 
@@ -14,33 +14,40 @@ use crate::{
     NormWeights, Op, PAGE, Qkv, Rope, Sampling, Segment, Segments, Token, TokenGradient, TopRequest, Weight,
 };
 
-/// Of each measurement, in seconds.
-const LONG_ENOUGH: f64 = 0.05;
-/// Tokens in each sequence of a pass, and in each context in decoding.
+/// The minimum duration of a measurement, in seconds.
+const MIN_SECONDS: f64 = 0.05;
+/// The length of each sequence in a micro-batch, and of each context in a decode step.
 const SEQUENCE: usize = 1024;
 
 pub struct Timing {
     pub seconds: f64,
     pub flops: f64,
-    /// Each input read once, and each result written once.
+    /// The memory traffic if each input is read once and each result is written once.
     pub bytes: f64,
 }
 
-/// Decides which kernels are timed, and takes their times.
+/// Decides which kernels are timed, and receives their timings.
+// RENAME: TimingSink
 pub trait Timings {
-    /// `variant` tells an operation's timings apart. Calling `measure` runs the kernel.
+    /// Offers one measurement, which runs only if `measure` is called. `variant` tells an operation's timings apart.
     fn offer(&mut self, operation: &str, variant: &str, measure: &dyn Fn() -> Result<Timing>) -> Result<()>;
 }
 
-/// For one call, once the first has loaded its kernels.
+/// Returns the seconds that one call of `work` takes, after a first call that loads its kernels.
 pub fn seconds_for(kernels: &dyn Kernels, mut work: impl FnMut() -> Result<()>) -> Result<f64> {
-    let mut calls = |count: usize| {
+    let mut mean_seconds = |calls: usize| {
         let started = Instant::now();
-        (0..count).try_for_each(|_| work())?;
-        kernels.gpu().map_or(Ok(()), |gpu| gpu.synchronize()).map(|()| started.elapsed().as_secs_f64() / count as f64)
+        for _ in 0..calls {
+            work()?;
+        }
+        if let Some(gpu) = kernels.gpu() {
+            gpu.synchronize()?;
+        }
+        Ok(started.elapsed().as_secs_f64() / calls as f64)
     };
-    let once = calls(1).and_then(|_| calls(1))?;
-    if once < LONG_ENOUGH { calls((LONG_ENOUGH / once.max(1e-4)).ceil() as usize) } else { Ok(once) }
+    mean_seconds(1)?;
+    let once = mean_seconds(1)?;
+    if once < MIN_SECONDS { mean_seconds((MIN_SECONDS / once.max(1e-4)).ceil() as usize) } else { Ok(once) }
 }
 
 struct Timer<'a> {
@@ -51,30 +58,28 @@ struct Timer<'a> {
     timings: &'a mut dyn Timings,
 }
 
-/// In a pass of so many `tokens`. Logits have an eighth as many rows, and decoding a thirty-second. The reference
-/// makes the inputs, so that a kernel runs only when it is timed.
+/// Times the kernels for a micro-batch of `tokens` tokens. The logits have 1/8 as many rows, and a decode step 1/32.
+/// The reference computes the inputs, so that a fast kernel runs only when it is timed.
 pub fn time(kernels: &dyn Kernels, model: ModelShape, tokens: usize, timings: &mut dyn Timings) -> Result<()> {
     let mut timer = Timer { kernels, model, tokens, inputs: Inputs::new(kernels, 0, Sizes::Model(model)), timings };
-    [
-        Timer::products,
-        Timer::attention,
-        Timer::rows,
-        Timer::logits,
-        Timer::decoding,
-        Timer::optimizer,
-        Timer::sinks,
-        Timer::experts,
-        Timer::recurrences,
-    ]
-    .into_iter()
-    .try_for_each(|part| part(&mut timer))
+    timer.gemms()?;
+    timer.attention()?;
+    timer.row_operations()?;
+    timer.logits()?;
+    timer.decoding()?;
+    timer.optimizer()?;
+    timer.sinks()?;
+    timer.experts()?;
+    timer.recurrences()
 }
 
 impl Timer<'_> {
-    /// `moved` has a tensor of the same size for each that `work` reads, and for each that it writes.
+    /// Offers a timing of `work`. `moved` has one tensor of the right size for each that `work` reads, and for each
+    /// that it writes.
     fn measure<T>(
         &mut self,
-        [operation, variant]: [&str; 2],
+        operation: &str,
+        variant: &str,
         flops: usize,
         moved: &[&Tensor],
         work: impl Fn(&dyn Kernels) -> candle_core::Result<T>,
@@ -91,10 +96,10 @@ impl Timer<'_> {
         self.inputs.activations(&[self.tokens, width], 1.0)
     }
 
-    fn products(&mut self) -> Result<()> {
+    fn gemms(&mut self) -> Result<()> {
         let ModelShape { hidden, intermediate, heads, .. } = self.model;
         let precision = self.kernels.precision();
-        for (of, inputs, outputs) in [
+        for (variant, inputs, outputs) in [
             ("queries", hidden, heads.query_width()),
             ("keys", hidden, heads.key_width()),
             ("up", hidden, intermediate),
@@ -106,15 +111,16 @@ impl Timer<'_> {
             let weight = Weight::Dense(sum.to_dtype(precision)?.t()?);
             let saved_input = Weight::Dense(x.clone());
             let flops = 2 * self.tokens * inputs * outputs;
-            self.measure(["matmul", of], flops, &[&x, weight.storage(), &d], |k| k.matmul(&x, &weight, precision))?;
-            self.measure(["matmul_add", of], flops, &[&x, &d, &sum, &sum], |k| {
+            self.measure("matmul", variant, flops, &[&x, weight.storage(), &d], |k| k.matmul(&x, &weight, precision))?;
+            self.measure("matmul_add", variant, flops, &[&x, &d, &sum, &sum], |k| {
                 k.matmul_add(&sum, 1.0, &d.t()?, &saved_input)
             })?;
         }
         Ok(())
     }
 
-    /// On sequences of the usual length, and on one that fills the pass, where attention is the largest cost.
+    /// Times attention on sequences of the usual length, and on one sequence that fills the micro-batch, where
+    /// attention is the largest cost.
     fn attention(&mut self) -> Result<()> {
         let heads = self.model.heads;
         let tokens = self.tokens;
@@ -125,15 +131,15 @@ impl Timer<'_> {
             let segments: Segments = (0..tokens).step_by(length).map(segment).collect();
             let product = 2 * segments.pairs(heads) * heads.query_width();
             let variant = format!("at {length}");
-            self.measure(["attend", &variant], 2 * product, &moved, |k| k.attend(&input, heads, &segments))?;
+            self.measure("attend", &variant, 2 * product, &moved, |k| k.attend(&input, heads, &segments))?;
             let attended = self.inputs.reference.attend(&input, heads, &segments)?;
             let backward = |k: &dyn Kernels| k.attend_backward(&attended.output, &input, &attended, heads, &segments);
-            self.measure(["attend_backward", &variant], 4 * product, &moved.repeat(2), backward)?;
+            self.measure("attend_backward", &variant, 4 * product, &moved.repeat(2), backward)?;
         }
         Ok(())
     }
 
-    fn rows(&mut self) -> Result<()> {
+    fn row_operations(&mut self) -> Result<()> {
         let ModelShape { hidden, intermediate, heads, .. } = self.model;
         let x = self.activations(hidden)?;
         let y = self.activations(hidden)?;
@@ -141,34 +147,33 @@ impl Timer<'_> {
         let weight = self.inputs.floats(&[hidden], 1.0)?;
         let sum = self.inputs.floats(&[hidden], 1.0)?;
         let norm = NormWeights { kind: NormKind::Rms, epsilon: 1e-6, weight, bias: None, offset: 0.0 };
-        let rows = (0..self.tokens).rev();
-        let rows: Indices = rows.collect();
-        self.measure(["copy", ""], 0, &[&wide, &x], |k| k.copy(&x, &wide))?;
-        self.measure(["add", ""], 0, &[&x; 3], |k| k.add(&x, &y))?;
-        self.measure(["add_rows", ""], 0, &[&x], |k| k.add_rows(&sum, &x))?;
-        self.measure(["gather", ""], 0, &[&x; 2], |k| k.gather(&x, &rows))?;
-        self.measure(["scatter", ""], 0, &[&x; 2], |k| k.scatter(&x, &rows, &y))?;
-        self.measure(["scatter_add", ""], 0, &[&x, &wide, &wide], |k| k.scatter_add(&wide, &rows, &x))?;
-        self.measure(["norm", ""], 0, &[&x; 2], |k| k.norm(&x, None, &norm))?;
+        let rows: Indices = (0..self.tokens).rev().collect();
+        self.measure("copy", "", 0, &[&wide, &x], |k| k.copy(&x, &wide))?;
+        self.measure("add", "", 0, &[&x; 3], |k| k.add(&x, &y))?;
+        self.measure("add_rows", "", 0, &[&x], |k| k.add_rows(&sum, &x))?;
+        self.measure("gather", "", 0, &[&x; 2], |k| k.gather(&x, &rows))?;
+        self.measure("scatter", "", 0, &[&x; 2], |k| k.scatter(&x, &rows, &y))?;
+        self.measure("scatter_add", "", 0, &[&x, &wide, &wide], |k| k.scatter_add(&wide, &rows, &x))?;
+        self.measure("norm", "", 0, &[&x; 2], |k| k.norm(&x, None, &norm))?;
         let gradients = NormGradients { weight: Some(&sum), bias: None };
-        self.measure(["norm_backward", ""], 0, &[&x; 3], |k| k.norm_backward(&y, None, &x, &norm, gradients))?;
+        self.measure("norm_backward", "", 0, &[&x; 3], |k| k.norm_backward(&y, None, &x, &norm, gradients))?;
 
         let query = self.activations(heads.query_width())?;
         let frequencies = self.inputs.floats(&[heads.size / 2], 1.0)?;
         let rope = Rope { frequencies, factor: 1.0, head_size: heads.size };
         let rotation = self.inputs.reference.rotation(&rope, &rows)?;
-        self.measure(["rotation", ""], 0, &[&rotation.cos; 2], |k| k.rotation(&rope, &rows))?;
-        self.measure(["rotate", ""], 0, &[&query; 2], |k| k.rotate(&query, &rotation, false))?;
+        self.measure("rotation", "", 0, &[&rotation.cos; 2], |k| k.rotation(&rope, &rows))?;
+        self.measure("rotate", "", 0, &[&query; 2], |k| k.rotate(&query, &rotation, false))?;
 
-        let [gate, up, d] = [(); 3].map(|()| self.activations(intermediate));
-        let gate = gate?;
-        let up = up?;
-        let d = d?;
+        let gate = self.activations(intermediate)?;
+        let up = self.activations(intermediate)?;
+        let d = self.activations(intermediate)?;
         let silu = Activation::Silu;
-        self.measure(["activate", ""], 0, &[&gate; 3], |k| k.activate(silu, &gate, Some(&up)))?;
-        // Repeated in place, its gradients would shrink through numbers that slow a CPU, so they start at zero.
-        [&up, &d].into_iter().try_for_each(Tensor::zero_set)?;
-        self.measure(["activate_backward", ""], 0, &[&gate; 5], |k| k.activate_backward(silu, &d, &gate, Some(&up)))
+        self.measure("activate", "", 0, &[&gate; 3], |k| k.activate(silu, &gate, Some(&up)))?;
+        // Repeating this in place would shrink the gradients into subnormal numbers, which slow a CPU, so they start at zero.
+        up.zero_set()?;
+        d.zero_set()?;
+        self.measure("activate_backward", "", 0, &[&gate; 5], |k| k.activate_backward(silu, &d, &gate, Some(&up)))
     }
 
     fn logits(&mut self) -> Result<()> {
@@ -179,20 +184,20 @@ impl Timer<'_> {
         let logits = self.inputs.reference.matmul(&x, &head, DType::F32)?;
         let targets = self.inputs.rows(rows, vocabulary);
         let flops = 2 * rows * hidden * vocabulary;
-        self.measure(["matmul", "logits"], flops, &[head.storage(), &logits], |k| k.matmul(&x, &head, DType::F32))?;
-        self.measure(["token_stats", ""], 0, &[&logits], |k| k.token_stats(&logits, &targets, 1.0))?;
-        for (of, top_p) in [("", 1.0), ("top-p", 0.9)] {
+        self.measure("matmul", "logits", flops, &[head.storage(), &logits], |k| k.matmul(&x, &head, DType::F32))?;
+        self.measure("token_stats", "", 0, &[&logits], |k| k.token_stats(&logits, &targets, 1.0))?;
+        for (variant, top_p) in [("", 1.0), ("top-p", 0.9)] {
             let sampling = Sampling { temperature: 1.0, top_k: None, top_p };
-            let draws: Vec<Draw> = (0..rows).map(|row| Draw { row, uniform: 0.5, sampling }).collect();
-            self.measure(["sample", of], 0, &[&logits], |k| k.sample(&logits, &draws))?;
+            let requests: Vec<Draw> = (0..rows).map(|row| Draw { row, uniform: 0.5, sampling }).collect();
+            self.measure("sample", variant, 0, &[&logits], |k| k.sample(&logits, &requests))?;
         }
         let requests = Vec::from_iter((0..rows).map(|row| TopRequest { row, temperature: 1.0, count: 5 }));
-        self.measure(["top_tokens", ""], 0, &[&logits], |k| k.top_tokens(&logits, &requests))?;
+        self.measure("top_tokens", "", 0, &[&logits], |k| k.top_tokens(&logits, &requests))?;
         let gradient = |(stats, &target)| TokenGradient { target, stats, d_log_prob: 1.0, d_entropy: 0.0 };
         let stats = self.inputs.reference.token_stats(&logits, &targets, 1.0)?;
-        let (rows, d): (Vec<_>, _) =
-            (stats.into_iter().zip(&*targets).map(gradient).collect(), logits.to_dtype(x.dtype())?);
-        self.measure(["token_stats_backward", ""], 0, &[&logits, &d], |k| {
+        let rows: Vec<TokenGradient> = stats.into_iter().zip(&*targets).map(gradient).collect();
+        let d = logits.to_dtype(x.dtype())?;
+        self.measure("token_stats_backward", "", 0, &[&logits, &d], |k| {
             k.token_stats_backward(logits.clone(), &rows, 1.0)
         })
     }
@@ -216,23 +221,27 @@ impl Timer<'_> {
         let x = self.inputs.activations(&[count, hidden], 1.0)?;
         let embed = Op::Embed { x: x.clone(), table: x.copy()?, first: 0, positions: None };
         let written = [&query, &projected.key, &projected.value].repeat(2);
-        let (biases, head_norms, rotation) = Default::default();
-        let write =
-            CacheQkv { query: query.clone(), layer: 0, projected: projected.clone(), biases, head_norms, rotation };
+        let write = CacheQkv {
+            query: query.clone(),
+            layer: 0,
+            projected: projected.clone(),
+            biases: [None, None, None],
+            head_norms: None,
+            rotation: None,
+        };
         let attend = Op::AttendPaged { out: query.copy()?, query: query.clone(), layer: 0, sinks: None };
         for (op, moved) in [(embed, vec![&x; 2]), (Op::CacheQkv(write.into()), written), (attend, vec![&key; 2])] {
-            self.measure([op.name(), ""], 0, &moved, |k| k.decode(&op, &batch))?;
+            self.measure(op.name(), "", 0, &moved, |k| k.decode(&op, &batch))?;
         }
         Ok(())
     }
 
     fn optimizer(&mut self) -> Result<()> {
-        // Several matrices' worth, since one would stay in a GPU's cache.
+        // This is the size of several matrices, since one would stay in a GPU's cache.
         let count = self.model.hidden * self.model.intermediate * self.tokens.div_ceil(2048);
-        let [weight, gradient, m, v] = [(); 4].map(|()| self.inputs.floats(&[count], 1.0));
-        let weight = weight?;
-        let gradient = gradient?;
-        let moments = [m?, v?.sqr()?];
+        let weight = self.inputs.floats(&[count], 1.0)?;
+        let gradient = self.inputs.floats(&[count], 1.0)?;
+        let moments = [self.inputs.floats(&[count], 1.0)?, self.inputs.floats(&[count], 1.0)?.sqr()?];
         let step = AdamStep {
             gradient_scale: 1.0,
             betas: [0.9, 0.999],
@@ -241,7 +250,7 @@ impl Timer<'_> {
             rate: 1e-6,
             v_correction: 1.0,
         };
-        self.measure(["sum_squares", ""], 0, &[&gradient], |k| k.sum_squares(&[&gradient]))?;
-        self.measure(["adamw", ""], 0, &[&weight; 7], |k| k.adamw(&weight, &gradient, &moments, &step))
+        self.measure("sum_squares", "", 0, &[&gradient], |k| k.sum_squares(&[&gradient]))?;
+        self.measure("adamw", "", 0, &[&weight; 7], |k| k.adamw(&weight, &gradient, &moments, &step))
     }
 }
