@@ -235,6 +235,9 @@ pub struct Batch {
     pub failures: usize,
     /// The rewards' and the shapers' means.
     pub metrics: Metrics,
+    /// For route replay: the experts that the sampler chose, by the hash of each token prefix. It is empty if the
+    /// trainer needs none.
+    pub routes: Arc<std::collections::HashMap<u64, Vec<u16>>>,
 }
 
 impl Batch {

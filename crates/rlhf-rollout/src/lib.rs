@@ -1,25 +1,31 @@
-//! Sources of episodes, and the rewards that score them. Internal to rlhf: nothing here is a stable interface.
+//! Datasets, sources of episodes, and multi-turn tasks. Internal to rlhf: nothing here is a stable interface.
 //!
-//! Start at `sources/`. A *prompt* is a row of data, and a *group* is the episodes of one prompt.
+//! Start at [`sources`], which produce each training step's batch. A *row* of a dataset holds one prompt, an *example* is
+//! a tokenized row, and a *group* is the episodes of one prompt.
 
-pub mod completion;
 mod dataset;
 mod mixture;
 mod order;
 mod prepare;
 mod python;
-mod response;
-pub mod rewards;
+mod sampled_episode;
 mod sampler;
-mod scores;
-pub mod server;
 pub mod sources;
-mod stop;
 mod task;
+mod tool_catalog;
+mod validation_metrics;
 
 pub use dataset::{Dataset, Use};
 pub use order::Order;
-pub use prepare::Preparer;
+pub use prepare::Preprocessor;
 pub use sampler::Sampler;
-pub use scores::ValidationScores;
 pub use task::Task;
+pub use tool_catalog::TaskTools;
+pub use validation_metrics::ValidationScores;
+
+// TEMPORARY re-exports
+mod temporary;
+pub use rlhf_rewards as rewards;
+pub use rlhf_serve as completion;
+pub use rlhf_serve::server;
+pub use temporary::Preparer;

@@ -1,4 +1,4 @@
-//! Which rows each batch holds. A batch depends on its position alone, so a position is all that a checkpoint keeps.
+//! Decides which rows each batch holds. A batch depends only on its position, so a checkpoint stores nothing else.
 
 use anyhow::{Context, Result, bail, ensure};
 use rand::seq::SliceRandom;
@@ -9,145 +9,163 @@ use rlhf_settings::{Objective, Settings};
 use crate::dataset::Dataset;
 use crate::mixture::Mixture;
 
+// RENAME: BatchOrder
 pub struct Order {
-    rows: usize,
-    /// If a batch is filled with whole groups.
+    row_count: usize,
+    /// The rows of each group, if batches are filled with whole groups of stored trajectories.
     groups: Option<Vec<Vec<u32>>>,
-    /// If the data sets have weights.
+    /// This builds the batches if the datasets have weights.
     mixture: Option<Mixture>,
     batch_size: usize,
-    /// `None` keeps the files' order.
-    seed: Option<u64>,
-    /// Whether an epoch ends with a smaller batch of the rows that are left.
+    /// `None` keeps the order of the files.
+    shuffle_seed: Option<u64>,
+    /// Whether an epoch ends with a smaller batch of the remaining rows.
     keeps_remainder: bool,
     epochs: usize,
-    /// One for each batch, up to `trainer.steps`. There are fewer if steps draw further batches to refill from.
+    /// The planned number of steps: one for each batch, up to `trainer.steps`. With dynamic sampling a step may use several
+    /// batches, so the run may end sooner.
     pub steps: usize,
-    /// The batches that have been drawn.
+    /// The number of batches that have been taken.
     pub position: usize,
-    current: Epoch,
+    cached_epoch: Epoch,
 }
 
 #[derive(Default)]
 struct Epoch {
     number: usize,
+    /// The position of the epoch's first batch in the run.
     first_position: usize,
     batches: Vec<Vec<u32>>,
 }
 
 impl Order {
+    /// With `whole_groups`, the stored trajectories of one group always go into the same batch.
     pub fn new(data: &Dataset, whole_groups: bool, settings: &Settings) -> Result<Self> {
         let batch_size = settings.data.batch_size;
-        let rows = data.count();
+        let row_count = data.count();
         let is_mixed = !settings.data.train_weights.is_empty();
-        // verl's PPO drops them, and TRL's other trainers do not.
+        // verl's PPO drops an epoch's last incomplete batch, and TRL's other trainers keep it.
         let keeps_remainder = settings.objective != Objective::Ppo && !is_mixed;
         ensure!(
-            rows >= batch_size || keeps_remainder,
-            "{} has {rows} usable rows, fewer than one batch of {batch_size}; lower data.batch_size \
+            row_count >= batch_size || keeps_remainder,
+            "{} has {row_count} usable rows, fewer than one batch of {batch_size}; lower data.batch_size \
              (data.train_batch_size)",
             settings.data.train_files.join(", ")
         );
         let groups = whole_groups.then(|| data.groups());
-        if let Some(&beyond) = groups.iter().flatten().find_map(|group| group.get(batch_size)) {
-            let origin = data.rows([beyond as usize]).next().context("a row is missing")??.origin;
-            bail!("{origin}: its group has more rows than a batch of {batch_size}; raise data.batch_size");
+        for group in groups.iter().flatten() {
+            if let Some(&excess_row) = group.get(batch_size) {
+                let row = data.rows([excess_row as usize]).next().context("a row is missing")??;
+                bail!("{}: its group has more rows than a batch of {batch_size}; raise data.batch_size", row.origin);
+            }
         }
-
-        let seed = settings.data.shuffle.then_some(settings.seed);
         ensure!(
-            settings.trainer.epochs.or(settings.trainer.steps).is_some(),
+            settings.trainer.epochs.is_some() || settings.trainer.steps.is_some(),
             "the run has no end; set trainer.epochs or trainer.steps"
         );
-        let epochs = settings.trainer.epochs.unwrap_or(usize::MAX);
         ensure!(
             !(is_mixed && whole_groups),
             "data.train_weights shares out rows, and this run takes stored rows in whole groups; leave it out, and \
              mix the prompts before `rlhf rollout`"
         );
-        let mixture = is_mixed.then(|| Mixture::new(data.sets(), &settings.data, seed)).transpose()?;
+
+        let shuffle_seed = settings.data.shuffle.then_some(settings.seed);
+        let mixture =
+            if is_mixed { Some(Mixture::new(data.rows_by_entry(), &settings.data, shuffle_seed)?) } else { None };
+        let epochs = settings.trainer.epochs.unwrap_or(usize::MAX);
+        let max_steps = settings.trainer.steps.unwrap_or(usize::MAX);
         let mut order = Self {
-            rows,
+            row_count,
             groups,
             mixture,
             batch_size,
-            seed,
+            shuffle_seed,
             keeps_remainder,
             epochs,
             steps: 0,
             position: 0,
-            current: Epoch::default(),
+            cached_epoch: Epoch::default(),
         };
-        let cap = settings.trainer.steps.unwrap_or(usize::MAX);
-        order.current.batches = order.epoch(0);
-        // Only with whole groups can the count of batches differ between epochs.
+        order.cached_epoch.batches = order.epoch_batches(0);
+        // With whole groups the number of batches differs between epochs, so they have to be counted.
         order.steps = if whole_groups {
-            (0..epochs).flat_map(|epoch| order.epoch(epoch)).take(cap).count()
+            (0..epochs).flat_map(|epoch| order.epoch_batches(epoch)).take(max_steps).count()
         } else {
-            order.steps_per_epoch().saturating_mul(epochs).min(cap)
+            order.steps_per_epoch().saturating_mul(epochs).min(max_steps)
         };
         Ok(order)
     }
 
-    /// With whole groups, an epoch may have a few more.
+    /// Returns the number of batches in an epoch. With whole groups, an epoch may have a few more.
     pub fn steps_per_epoch(&self) -> usize {
-        if self.keeps_remainder { self.rows.div_ceil(self.batch_size) } else { self.rows / self.batch_size }
+        if self.keeps_remainder { self.row_count.div_ceil(self.batch_size) } else { self.row_count / self.batch_size }
     }
 
-    /// The epoch and rows of the next batch; `None` past the last epoch.
-    pub fn draw(&mut self) -> Option<(usize, Vec<usize>)> {
-        self.batch(self.position).inspect(|_| self.position += 1)
+    /// Takes the next batch, and returns its epoch and rows. Returns `None` after the last epoch.
+    pub(crate) fn next_batch(&mut self) -> Option<(usize, Vec<usize>)> {
+        let batch = self.batch_at(self.position)?;
+        self.position += 1;
+        Some(batch)
     }
 
+    /// Whether every batch of the last epoch has been taken.
+    // RENAME: is_exhausted
     pub fn has_run_out(&mut self) -> bool {
-        self.batch(self.position).is_none()
+        self.batch_at(self.position).is_none()
     }
 
-    fn batch(&mut self, position: usize) -> Option<(usize, Vec<usize>)> {
-        Some(self.peek(position)).filter(|(epoch, _)| *epoch < self.epochs)
+    fn batch_at(&mut self, position: usize) -> Option<(usize, Vec<usize>)> {
+        let (epoch, rows) = self.peek(position);
+        (epoch < self.epochs).then_some((epoch, rows))
     }
 
-    /// The epoch and rows of any batch, as if the run had no last epoch.
+    /// Returns the epoch and rows of the batch at any position, even one past the last epoch.
     pub fn peek(&mut self, position: usize) -> (usize, Vec<usize>) {
-        if position < self.current.first_position {
-            self.current = Epoch { batches: self.epoch(0), ..Epoch::default() };
+        if position < self.cached_epoch.first_position {
+            self.cached_epoch = Epoch { number: 0, first_position: 0, batches: self.epoch_batches(0) };
         }
         loop {
-            let Epoch { number, first_position, batches } = &self.current;
-            if let Some(rows) = batches.get(position - first_position) {
-                return (*number, rows.iter().map(|&row| row as usize).collect());
+            let epoch = &self.cached_epoch;
+            if let Some(rows) = epoch.batches.get(position - epoch.first_position) {
+                return (epoch.number, rows.iter().map(|&row| row as usize).collect());
             }
-            let number = number + 1;
-            let first_position = first_position + batches.len();
-            self.current = Epoch { number, first_position, batches: self.epoch(number) };
+            let number = epoch.number + 1;
+            let first_position = epoch.first_position + epoch.batches.len();
+            self.cached_epoch = Epoch { number, first_position, batches: self.epoch_batches(number) };
         }
     }
 
-    /// Whether a run that has taken so many steps and batches is over.
+    /// Whether a run is finished once it has taken `steps` steps and `position` batches.
     pub fn is_over(&mut self, steps: usize, position: usize) -> bool {
-        steps >= self.steps || self.batch(position).is_none()
+        steps >= self.steps || self.batch_at(position).is_none()
     }
 
-    /// A batch closes when the next row or group would not fit.
-    fn epoch(&mut self, epoch: usize) -> Vec<Vec<u32>> {
+    /// Shuffles the rows or groups for one epoch, and packs them into batches. A batch ends when the next would not fit.
+    fn epoch_batches(&mut self, epoch: usize) -> Vec<Vec<u32>> {
         if let Some(mixture) = &mut self.mixture {
-            let count = self.rows / self.batch_size;
-            return mixture.batches(epoch * count..(epoch + 1) * count);
+            let batch_count = self.row_count / self.batch_size;
+            return mixture.batches(epoch * batch_count..(epoch + 1) * batch_count);
         }
-        let mut units: Vec<u32> = (0..self.groups.as_ref().map_or(self.rows, Vec::len) as u32).collect();
-        if let Some(seed) = self.seed {
+        let unit_count = self.groups.as_ref().map_or(self.row_count, Vec::len);
+        let mut units: Vec<u32> = (0..unit_count as u32).collect();
+        if let Some(seed) = self.shuffle_seed {
             units.shuffle(&mut stream(Draws::DataOrder.key(seed, epoch, 0, 0)));
         }
         let mut batches = Vec::new();
-        let mut open = Vec::new();
+        let mut batch = Vec::new();
         for unit in &units {
-            let rows = self.groups.as_ref().map_or(std::slice::from_ref(unit), |groups| &groups[*unit as usize]);
-            if open.len() + rows.len() > self.batch_size {
-                batches.push(std::mem::take(&mut open));
+            let rows = match &self.groups {
+                Some(groups) => &groups[*unit as usize],
+                None => std::slice::from_ref(unit),
+            };
+            if batch.len() + rows.len() > self.batch_size {
+                batches.push(std::mem::take(&mut batch));
             }
-            open.extend(rows);
+            batch.extend(rows);
         }
-        batches.extend((open.len() == self.batch_size || self.keeps_remainder).then_some(open));
+        if batch.len() == self.batch_size || self.keeps_remainder {
+            batches.push(batch);
+        }
         batches
     }
 }

@@ -1,4 +1,4 @@
-//! Samples responses to prompts. The work is shared among the ranks, and every rank gets all the results.
+//! Samples episodes for a list of prompts. The prompts are divided among the ranks, and every rank gets all the results.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -7,65 +7,75 @@ use anyhow::{Result, ensure};
 use rlhf_data::{Detail, Episode, Example, Tokenizer};
 use rlhf_dist::interrupt;
 use rlhf_model::{Cluster, Ending, EngineConfig, Model, Occupancy, Request, Sampling, Stop, StreamKey};
+use rlhf_serve::StopStrings;
 use rlhf_settings::Settings;
 use rlhf_track::Metrics;
 use rlhf_track::console::Bar;
 
-use crate::response::{Response, into_episodes};
-use crate::stop::StopTexts;
-use crate::task::Task;
+use crate::sampled_episode::{SampledEpisode, into_episodes};
+use crate::task::{EpisodeRequest, Task};
 
 #[derive(Clone)]
 pub struct Sampler {
     config: EngineConfig,
-    /// Responses to each prompt.
+    /// The number of episodes for each prompt.
     pub n: usize,
     stop: Vec<String>,
-    /// Of a prompt and its response together.
+    /// The maximum length of a prompt and its response together.
     max_length: Option<usize>,
-    /// Of each call since the last report.
-    occupancies: Arc<Mutex<Vec<Occupancy>>>,
+    /// The engine's statistics for each call since the last report. Clones of the sampler share them.
+    engine_stats: Arc<Mutex<Vec<Occupancy>>>,
     tokenizer: Arc<Tokenizer>,
     cluster: Arc<Cluster>,
-    /// What plays the episodes, if they are more than one response.
+    /// The task that runs multi-turn episodes. Without one, an episode is a single response.
     pub task: Option<Arc<Task>>,
-    /// What is kept of the policy's view of each token.
+    /// Which token stats are kept for each sampled token.
+    // RENAME: stats_level
     pub detail: Detail,
-    is_abandoned: Option<Arc<AtomicBool>>,
+    /// On the asynchronous sampling thread, this flag stops sampling, and signals do not.
+    cancel_flag: Option<Arc<AtomicBool>>,
+}
+
+/// One of this rank's prompts.
+struct LocalPrompt<'a> {
+    /// The example's index in the batch.
+    example_index: usize,
+    example: &'a Arc<Example>,
+    /// The key of each episode's random stream.
+    stream_keys: Vec<StreamKey>,
 }
 
 impl Sampler {
     pub fn new(config: EngineConfig, settings: &Settings, tokenizer: Arc<Tokenizer>, cluster: Arc<Cluster>) -> Self {
         let end_tokens = if settings.rollout.ignore_eos { Vec::new() } else { tokenizer.end_tokens().into() };
-        let n = settings.rollout.n;
-        let stop = settings.rollout.stop.clone();
-        let occupancies = Arc::default();
-        let config = EngineConfig { end_tokens, ..config };
-        let max_length = settings.model.max_length;
         Self {
-            config,
-            n,
-            stop,
-            max_length,
-            occupancies,
+            config: EngineConfig { end_tokens, ..config },
+            n: settings.rollout.n,
+            stop: settings.rollout.stop.clone(),
+            max_length: settings.model.max_length,
+            engine_stats: Arc::default(),
             tokenizer,
             cluster,
             task: None,
             detail: Detail::Nothing,
-            is_abandoned: None,
+            cancel_flag: None,
         }
     }
 
+    /// Returns a copy with other sampling parameters.
+    // RENAME: with_sampling
     pub fn with(&self, sampling: Sampling, n: usize) -> Self {
         Self { config: EngineConfig { sampling, ..self.config.clone() }, n, ..self.clone() }
     }
 
-    /// The same on other ranks and devices, for a thread that a signal does not stop.
-    pub fn beside(&self, cluster: Arc<Cluster>, is_abandoned: Arc<AtomicBool>) -> Self {
-        Self { cluster, is_abandoned: Some(is_abandoned), detail: Detail::Nothing, ..self.clone() }
+    /// Returns a copy for the asynchronous sampling thread, which has its own process groups and device streams.
+    pub(crate) fn for_thread(&self, cluster: Arc<Cluster>, cancel_flag: Arc<AtomicBool>) -> Self {
+        Self { cluster, cancel_flag: Some(cancel_flag), detail: Detail::Nothing, ..self.clone() }
     }
 
-    /// The responses to each example in turn. `key` names the stream of a row's sample.
+    /// Samples `n` episodes for each example, in order. `key` maps a row's index and a sample's index to a random stream,
+    /// and `label` names the progress bar. Every rank must call this.
+    // RENAME: sample_episodes
     pub fn respond(
         &self,
         model: &Model,
@@ -73,65 +83,103 @@ impl Sampler {
         key: impl Fn(usize, usize) -> StreamKey,
         label: &str,
     ) -> Result<Vec<Episode>> {
-        into_episodes(self.draw(model, examples, key, label)?, examples, &self.tokenizer)
+        into_episodes(self.sample(model, examples, key, label)?, examples, &self.tokenizer)
     }
 
-    /// The same before they are joined to their examples.
-    pub(crate) fn draw(
+    /// Samples the same episodes, but leaves them in the form that can be serialized.
+    pub(crate) fn sample(
         &self,
         model: &Model,
         examples: &[Arc<Example>],
         key: impl Fn(usize, usize) -> StreamKey,
         label: &str,
-    ) -> Result<Vec<Response>> {
-        let most_tokens = self.n * self.config.max_new_tokens;
-        let ranks = &self.cluster.ranks;
-        let work: Vec<_> = examples.iter().map(|example| (&example.prompt[..], most_tokens)).collect();
-        let own = self.cluster.own(&work, ranks.column, self.config.limits.tokens)?;
-        let places = own.iter().flat_map(|&at| (0..self.n).map(move |sample| (at, sample)));
-        let (responses, occupancy): (Vec<Response>, _) = if let Some(task) = &self.task {
-            let episodes = places.clone().map(|(at, sample)| (examples[at].clone(), key(examples[at].index, sample)));
-            let (played, occupancy) = task.play(model, &self.config, episodes.collect(), (label, &|| self.check()))?;
-            let responses =
-                places.zip(played).map(|((at, _), it)| Response::played(at, &examples[at], it, self.detail));
-            (ranks.tensor.lead(|| Ok(responses.collect()))?, occupancy)
-        } else {
-            let streams = |row: usize| (0..self.n).map(|sample| key(row, sample)).collect();
-            let request = |&at: &usize| Request { prompt: work[at].0, streams: streams(examples[at].index) };
-            let bar = Bar::new(label, own.len() * most_tokens);
-            let stop_texts = StopTexts::new(self.stop.clone(), &self.tokenizer)?;
-            let stop: Stop = &|tokens| stop_texts.end(tokens);
-            let progress = |done| {
-                bar.set(done);
-                self.check()
-            };
-            let keep = |request: usize, it| Response::sampled(own[request], it, self.detail);
-            let requests = Vec::from_iter(own.iter().map(request));
-            let ending = Ending { stop: (!self.stop.is_empty()).then_some(stop), max_length: self.max_length };
-            model.sample_until(&requests, &self.config, ending, &progress, keep)?
+    ) -> Result<Vec<SampledEpisode>> {
+        let data_parallel = self.cluster.ranks.column;
+        let work: Vec<_> = examples.iter().map(|example| (&example.prompt[..], self.max_tokens_per_prompt())).collect();
+        let mut prompts = Vec::new();
+        for example_index in self.cluster.own(&work, data_parallel, self.config.limits.tokens)? {
+            let example = &examples[example_index];
+            let stream_keys = (0..self.n).map(|sample| key(example.index, sample)).collect();
+            prompts.push(LocalPrompt { example_index, example, stream_keys });
+        }
+        let (local_episodes, stats) = match &self.task {
+            Some(task) => self.sample_multi_turn(task, model, &prompts, label)?,
+            None => self.sample_single_turn(model, &prompts, label)?,
         };
-        self.occupancies.lock().unwrap_or_else(PoisonError::into_inner).push(occupancy);
-        let mut all = ranks.column.pool(responses)?;
-        all.sort_by_key(|response| response.example);
-        Ok(all)
+        self.engine_stats.lock().unwrap_or_else(PoisonError::into_inner).push(stats);
+        let mut episodes = data_parallel.pool(local_episodes)?;
+        episodes.sort_by_key(|episode| episode.example_index);
+        Ok(episodes)
     }
 
-    fn check(&self) -> Result<()> {
-        let Some(is_abandoned) = &self.is_abandoned else { return interrupt::check() };
-        ensure!(!is_abandoned.load(Ordering::Relaxed), "the run has ended");
+    fn max_tokens_per_prompt(&self) -> usize {
+        self.n * self.config.max_new_tokens
+    }
+
+    fn sample_single_turn(
+        &self,
+        model: &Model,
+        prompts: &[LocalPrompt],
+        label: &str,
+    ) -> Result<(Vec<SampledEpisode>, Occupancy)> {
+        let requests: Vec<Request> = prompts
+            .iter()
+            .map(|prompt| Request { prompt: &prompt.example.prompt, streams: prompt.stream_keys.clone() })
+            .collect();
+        let stop_strings = StopStrings::new(self.stop.clone(), &self.tokenizer)?;
+        let should_stop: Stop = &|tokens| stop_strings.should_stop(tokens);
+        let ending = Ending { stop: (!self.stop.is_empty()).then_some(should_stop), max_length: self.max_length };
+        let bar = Bar::new(label, prompts.len() * self.max_tokens_per_prompt());
+        let on_progress = |tokens| {
+            bar.set(tokens);
+            self.check_cancelled()
+        };
+        let to_episode = |request: usize, completion| {
+            SampledEpisode::single_turn(prompts[request].example_index, completion, self.detail)
+        };
+        model.sample_until(&requests, &self.config, ending, &on_progress, to_episode)
+    }
+
+    fn sample_multi_turn(
+        &self,
+        task: &Task,
+        model: &Model,
+        prompts: &[LocalPrompt],
+        label: &str,
+    ) -> Result<(Vec<SampledEpisode>, Occupancy)> {
+        let mut requests = Vec::new();
+        for prompt in prompts {
+            for &key in &prompt.stream_keys {
+                requests.push(EpisodeRequest { example: prompt.example.clone(), key });
+            }
+        }
+        let (finished, stats) = task.run_episodes(model, &self.config, requests, label, &|| self.check_cancelled())?;
+        let mut episodes = Vec::new();
+        for (index, episode) in finished.into_iter().enumerate() {
+            let prompt = &prompts[index / self.n];
+            episodes.push(SampledEpisode::multi_turn(prompt.example_index, prompt.example, episode, self.detail));
+        }
+        // Only the first rank of a tensor-parallel group runs the episodes, so it broadcasts them to the others.
+        let episodes = self.cluster.ranks.tensor.lead(|| Ok(episodes))?;
+        Ok((episodes, stats))
+    }
+
+    fn check_cancelled(&self) -> Result<()> {
+        let Some(cancel_flag) = &self.cancel_flag else { return interrupt::check() };
+        ensure!(!cancel_flag.load(Ordering::Relaxed), "the run has ended");
         Ok(())
     }
 
-    /// How this rank has sampled since the last call.
-    pub fn report(&self, metrics: &mut Metrics) {
-        let calls = std::mem::take(&mut *self.occupancies.lock().unwrap_or_else(PoisonError::into_inner));
+    /// Adds this rank's `perf/sampling/` metrics for the calls since the last report.
+    pub(crate) fn report(&self, metrics: &mut Metrics) {
+        let calls = std::mem::take(&mut *self.engine_stats.lock().unwrap_or_else(PoisonError::into_inner));
         let sum = |field: fn(&Occupancy) -> f64| calls.iter().map(field).sum::<f64>();
         metrics.set("perf/sampling/prompt_passes", sum(|call| call.prompt_passes as f64));
         metrics.set("perf/sampling/prompt_tokens", sum(|call| call.prompt_tokens as f64));
         metrics.set("perf/sampling/preemptions", sum(|call| call.preemptions as f64));
-        let steps = sum(|call| call.steps as f64);
-        if steps > 0.0 {
-            metrics.set("perf/sampling/at_once", sum(|call| call.rows as f64) / steps);
+        let decode_steps = sum(|call| call.steps as f64);
+        if decode_steps > 0.0 {
+            metrics.set("perf/sampling/at_once", sum(|call| call.rows as f64) / decode_steps);
             if self.cluster.hardware().is_gpu() {
                 let busy = sum(|call| call.busy.as_secs_f64()) / sum(|call| call.decoding.as_secs_f64());
                 metrics.set("perf/sampling/gpu_busy", busy.min(1.0));

@@ -67,11 +67,11 @@ class TrlTools:
         def environment(factory: Any) -> "dict[str, Any]":
             kind = factory if inspect.isclass(factory) else type(factory())
             schemas = [schema_of(getattr(kind, name)) for name in methods_of(kind)]
-            return {"tools": schemas, "scores": hasattr(kind, "get_reward") or self.reward is not None}
+            return {"tools": schemas, "gives_scores": hasattr(kind, "get_reward") or self.reward is not None}
 
         environments = {name: environment(factory) for name, factory in self.factories.items()}
         schemas = [schema_of(function) for function in self.functions.values()]
-        return {"tools": schemas, "environments": environments, "runs_reward": self.reward is not None}
+        return {"tools": schemas, "environments": environments, "runs_reward_function": self.reward is not None}
 
     def reset(self, row: "dict[str, Any]", environment: "str | None", **_: Any) -> Any:
         self.row, self.instance, self.tools = row, None, dict(self.functions)

@@ -1,37 +1,40 @@
-//! What every source does: take the next rows of the data, and make a batch of their episodes.
+//! The two steps that every source shares: taking the next rows of the dataset, and scoring their episodes.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use rlhf_data::{Batch, Episode, Example, Tokenizer};
+use rlhf_rewards::{Rewards, Round};
 use rlhf_settings::Settings;
-use rlhf_track::Step;
+use rlhf_track::{Metrics, Step};
 
 use crate::dataset::Dataset;
 use crate::order::Order;
-use crate::rewards::{Rewards, Round};
 
+// RENAME: DataFeed
 pub struct Feed<'a> {
     pub data: Dataset,
     pub order: Order,
     pub settings: &'a Settings,
     pub tokenizer: &'a Tokenizer,
-    /// What the objective asks of a batch.
+    /// Whether the objective uses rewards.
     pub needs_scores: bool,
+    /// Whether the advantage estimator compares the episodes of a group, as GRPO does.
     pub needs_groups: bool,
+    /// Whether the advantage estimator needs the reward of a greedy response to each prompt, as ReMax does.
     pub needs_baselines: bool,
 }
 
 impl Feed<'_> {
-    /// With their epoch.
-    pub(super) fn take(&mut self, step: &mut Step) -> Result<(usize, Vec<Arc<Example>>)> {
+    /// Takes the next batch of rows, and returns its epoch and examples.
+    pub(super) fn next_examples(&mut self, step: &mut Step) -> Result<(usize, Vec<Arc<Example>>)> {
         step.enter("gen")?;
-        let (epoch, rows) = self.order.draw().context("the data has run out")?;
+        let (epoch, rows) = self.order.next_batch().context("the data has run out")?;
         Ok((epoch, self.data.examples(&rows)?))
     }
 
-    /// Scores and shapes a batch. If there are `greedy` responses, their scores become its baselines.
+    /// Scores and shapes a batch. If there are `greedy` episodes, their rewards become the baselines of their prompts.
     pub(super) fn score(
         &self,
         mut batch: Batch,
@@ -44,39 +47,58 @@ impl Feed<'_> {
             return Ok(batch);
         }
         step.enter("reward")?;
-        let mut score = |episodes: &mut Vec<Episode>| {
-            let unscored = episodes.iter().filter(|episode| episode.example.row.reward.is_none()).count();
-            let mut round = Round::training(&self.settings.reward, step.number - 1, unscored);
-            let mut metrics = rewards.score(episodes, self.tokenizer, &mut round)?;
-            // An episode that failed before its first turn has nothing that a score could teach.
-            episodes.retain(|episode| !episode.tokens.is_empty());
-            rewards.shape(episodes, self.tokenizer, self.settings.data.max_response_length, &mut metrics)?;
-            anyhow::Ok((metrics, round.failed))
-        };
-        let sizes = group_sizes(&batch.episodes);
+        let policy_steps = step.number - 1;
         let episodes = &mut batch.episodes;
-        (batch.metrics, batch.failures) = score(episodes)?;
+        let original_sizes = group_sizes(episodes);
+        (batch.metrics, batch.failures) = self.score_and_shape(episodes, rewards, policy_steps)?;
         if !greedy.is_empty() {
-            // Shaped like the rewards that they are compared with.
-            batch.failures += score(&mut greedy)?.1;
-            let baselines: HashMap<_, _> =
-                greedy.iter().map(|each| (each.example.index, each.score.shaped() as f32)).collect();
-            episodes.iter_mut().for_each(|each| each.score.baseline = baselines.get(&each.example.index).copied());
-            episodes.retain(|episode| episode.score.baseline.is_some());
+            // Baselines are shaped too, like the rewards that they are compared with.
+            let (_, greedy_failures) = self.score_and_shape(&mut greedy, rewards, policy_steps)?;
+            batch.failures += greedy_failures;
+            set_baselines(episodes, &greedy);
         }
         if self.needs_groups {
-            // Left alone by failed rewards, a response would get its raw reward as its advantage.
-            let left = group_sizes(episodes);
-            episodes.retain(|episode| left[&episode.group] > 1 || sizes[&episode.group] == 1);
+            // If failures have left an episode alone in its group, its advantage would be its raw reward. It is dropped.
+            let sizes = group_sizes(episodes);
+            episodes.retain(|episode| sizes[&episode.group] > 1 || original_sizes[&episode.group] == 1);
         }
         ensure!(!episodes.is_empty(), "failed rewards left no group to train on; mend the reward");
         episodes.iter_mut().for_each(Episode::forget_text);
-        Ok(Batch { is_scored: true, ..batch })
+        batch.is_scored = true;
+        Ok(batch)
     }
+
+    /// Returns the metrics of the rewards and shapers, and the number of episodes whose reward failed.
+    fn score_and_shape(
+        &self,
+        episodes: &mut Vec<Episode>,
+        rewards: &mut Rewards,
+        policy_steps: usize,
+    ) -> Result<(Metrics, usize)> {
+        let unscored = episodes.iter().filter(|episode| episode.example.row.reward.is_none()).count();
+        let mut round = Round::training(&self.settings.reward, policy_steps, unscored);
+        let mut metrics = rewards.score(episodes, self.tokenizer, &mut round)?;
+        // An episode that failed before its first turn has no tokens to train on.
+        episodes.retain(|episode| !episode.tokens.is_empty());
+        rewards.shape(episodes, self.tokenizer, self.settings.data.max_response_length, &mut metrics)?;
+        Ok((metrics, round.failed))
+    }
+}
+
+/// Gives each episode the reward of its prompt's greedy episode as a baseline, and drops the episodes that have none.
+fn set_baselines(episodes: &mut Vec<Episode>, greedy: &[Episode]) {
+    let baselines: HashMap<usize, f32> =
+        greedy.iter().map(|episode| (episode.example.index, episode.score.shaped() as f32)).collect();
+    for episode in episodes.iter_mut() {
+        episode.score.baseline = baselines.get(&episode.example.index).copied();
+    }
+    episodes.retain(|episode| episode.score.baseline.is_some());
 }
 
 fn group_sizes(episodes: &[Episode]) -> HashMap<(usize, u64), usize> {
     let mut sizes = HashMap::new();
-    episodes.iter().for_each(|episode| *sizes.entry(episode.group).or_default() += 1);
+    for episode in episodes {
+        *sizes.entry(episode.group).or_default() += 1;
+    }
     sizes
 }

@@ -1,51 +1,57 @@
-//! Where a step's episodes come from.
+//! The sources of each training step's batch: online or asynchronous rollouts, stored trajectories, and dynamic sampling.
 
+mod asynchronous;
+mod dynamic_sampling;
 mod feed;
-mod filtered;
-mod overlapped;
-mod sampled;
+mod offline;
+mod online;
 mod sampling_thread;
-mod stored;
 
 use std::path::Path;
 
 use anyhow::Result;
 use rlhf_data::Batch;
 use rlhf_model::Model;
+use rlhf_rewards::Rewards;
 use rlhf_track::Step;
 
+pub use self::asynchronous::Overlapped;
+pub use self::dynamic_sampling::Filtered;
 pub use self::feed::Feed;
-pub use self::filtered::Filtered;
-pub use self::overlapped::Overlapped;
-pub use self::sampled::Sampled;
-pub use self::stored::Stored;
+pub use self::offline::Stored;
+pub use self::online::Sampled;
 use crate::order::Order;
-use crate::rewards::Rewards;
 
 pub trait Source {
-    /// The next batch, scored and shaped. Weights reach a source only here, so none that were rolled back are sampled.
+    /// Returns the next batch, scored and shaped. A source gets the policy only here, so it never samples from weights that
+    /// were rolled back.
     fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut Step) -> Result<Batch>;
 
-    /// Adds its own metrics and warnings to a step that has trained on its batch.
+    /// Adds the source's metrics and warnings to a step that has trained on its batch.
     fn report(&mut self, step: &mut Step);
 
-    /// Where it is in the data, which is all its state unless it draws ahead.
+    /// Returns the position in the data. Without asynchronous rollouts, this is the source's only state.
     fn order(&mut self) -> &mut Order;
 
+    /// Returns the source's asynchronous rollouts, if it has any.
+    // RENAME: async_rollouts
     fn ahead(&mut self) -> Option<&mut dyn Ahead> {
         None
     }
 }
 
-/// The batches that a source has drawn ahead of training, or is still drawing.
+/// The batches that have been sampled, or are being sampled, for future steps.
+// RENAME: AsyncRollouts
 pub trait Ahead {
-    /// Waits until nothing is being drawn.
+    /// Waits until no batch is being sampled.
+    // RENAME: wait_until_idle
     fn settle(&mut self) -> Result<()>;
 
-    /// They are drawn again, from the weights that the source is given next.
+    /// Discards the batches. They are sampled again, from the weights that the source is given next.
     fn discard(&mut self);
 
-    /// Into the checkpoint of a run that has taken so many steps and batches. Every rank calls it at once.
+    /// Saves the batches into the checkpoint of a run that has taken `steps` steps and `batches` batches. Every rank must
+    /// call this.
     fn save(&mut self, checkpoint: &Path, steps: usize, batches: usize) -> Result<()>;
 
     fn load(&mut self, checkpoint: &Path) -> Result<()>;

@@ -1,4 +1,4 @@
-//! A thread that samples batches in turn, on a replica of the policy.
+//! The background thread for asynchronous rollouts. It samples one batch after another, on a replica of the policy.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,89 +8,99 @@ use std::thread::JoinHandle;
 use anyhow::{Context, Result};
 use rlhf_model::{Cluster, Model, Weights};
 
-use super::sampled::{Answers, Prompts};
+use super::online::{Rollout, RolloutRequest};
 use crate::sampler::Sampler;
 
+const THREAD_STOPPED: &str = "the thread for asynchronous rollouts has stopped";
+
+struct SamplingJob {
+    request: RolloutRequest,
+    /// A snapshot of the trainer's weights.
+    weights: Arc<Weights>,
+}
+
 pub(super) struct SamplingThread {
-    jobs: Option<Sender<(Prompts, Arc<Weights>)>>,
-    results: Receiver<Result<Answers>>,
-    /// Has a message for each job whose weights the replica has taken.
-    starts: Receiver<()>,
-    /// Counts of jobs.
-    submitted: usize,
-    started: usize,
-    collected: usize,
-    is_abandoned: Arc<AtomicBool>,
-    /// On one rank. One of several may be waiting for others that are gone, and ends with the process.
-    to_join: Option<JoinHandle<()>>,
+    /// Dropping this sender ends the thread after its queued jobs.
+    jobs: Option<Sender<SamplingJob>>,
+    results: Receiver<Result<Rollout>>,
+    /// This receives a message each time that the replica has loaded a job's weights.
+    weights_loaded: Receiver<()>,
+    submitted_jobs: usize,
+    loaded_jobs: usize,
+    collected_jobs: usize,
+    cancel_flag: Arc<AtomicBool>,
+    /// The thread is joined only in a run with one rank. With several, it may be waiting in a collective for ranks that
+    /// have exited, so it is left to end with the process.
+    handle: Option<JoinHandle<()>>,
 }
 
 impl SamplingThread {
-    /// The `cluster` is for this thread alone.
+    /// No other thread may use `cluster`.
     pub fn start(sampler: &Sampler, policy: &Model, cluster: &Arc<Cluster>) -> Result<Self> {
         let replica = policy.replica(cluster)?;
-        let is_abandoned = Arc::<AtomicBool>::default();
-        let sampler = sampler.beside(cluster.clone(), is_abandoned.clone());
-        let (jobs, queue) = channel::<(Prompts, Arc<Weights>)>();
-        let (done, results) = channel();
-        let (has_started, starts) = channel();
-        // Threads of its own, so that a decoding step's small tasks never queue behind training's large ones.
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build()?;
-        let work = move || {
-            for (prompts, weights) in queue {
-                let is_ready = replica.set_weights(&weights);
+        let cancel_flag = Arc::<AtomicBool>::default();
+        let sampler = sampler.for_thread(cluster.clone(), cancel_flag.clone());
+        let (jobs, job_receiver) = channel();
+        let (result_sender, results) = channel();
+        let (loaded_sender, weights_loaded) = channel();
+        let run_jobs = move || {
+            for SamplingJob { request, weights } in job_receiver {
+                let loaded = replica.set_weights(&weights);
                 drop(weights);
-                if has_started.send(()).is_err()
-                    || done.send(is_ready.and_then(|()| prompts.answer(&sampler, &replica))).is_err()
-                {
+                if loaded_sender.send(()).is_err() {
+                    break;
+                }
+                let result = loaded.and_then(|()| request.sample(&sampler, &replica));
+                if result_sender.send(result).is_err() {
                     break;
                 }
             }
         };
-        let thread = std::thread::Builder::new().name("sampling".into()).spawn(move || pool.install(work))?;
+        // Sampling has its own thread pool, so that the small tasks of a decode step never queue behind training's large ones.
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build()?;
+        let handle = std::thread::Builder::new().name("sampling".into()).spawn(move || pool.install(run_jobs))?;
         Ok(Self {
             jobs: Some(jobs),
             results,
-            starts,
-            submitted: 0,
-            started: 0,
-            collected: 0,
-            is_abandoned,
-            to_join: Some(thread).filter(|_| cluster.ranks.world.size() == 1),
+            weights_loaded,
+            submitted_jobs: 0,
+            loaded_jobs: 0,
+            collected_jobs: 0,
+            cancel_flag,
+            handle: (cluster.ranks.world.size() == 1).then_some(handle),
         })
     }
 
-    pub fn submit(&mut self, prompts: Prompts, weights: Arc<Weights>) -> Result<()> {
-        self.submitted += 1;
-        self.jobs.as_ref().and_then(|jobs| jobs.send((prompts, weights)).ok()).context(STOPPED)
+    pub fn submit(&mut self, request: RolloutRequest, weights: Arc<Weights>) -> Result<()> {
+        self.submitted_jobs += 1;
+        let jobs = self.jobs.as_ref().context(THREAD_STOPPED)?;
+        jobs.send(SamplingJob { request, weights }).ok().context(THREAD_STOPPED)
     }
 
-    /// The outcome of the oldest job that has not been collected.
-    pub fn collect(&mut self) -> Result<Result<Answers>> {
-        self.collected += 1;
-        self.results.recv().context(STOPPED)
+    /// Waits for the result of the oldest job that has not been collected. The outer error means that the thread has stopped.
+    pub fn next_result(&mut self) -> Result<Result<Rollout>> {
+        self.collected_jobs += 1;
+        self.results.recv().context(THREAD_STOPPED)
     }
 
-    /// Waits until the oldest job that has not been collected has let go of its snapshot of the weights, whose memory
-    /// training then has.
-    pub fn wait_until_started(&mut self) -> Result<()> {
-        while self.started < self.submitted.min(self.collected + 1) {
-            self.starts.recv().context(STOPPED)?;
-            self.started += 1;
+    /// Waits until the oldest job that has not been collected has released its snapshot of the weights, so that training
+    /// can use that memory.
+    pub fn wait_until_weights_are_loaded(&mut self) -> Result<()> {
+        while self.loaded_jobs < self.submitted_jobs.min(self.collected_jobs + 1) {
+            self.weights_loaded.recv().context(THREAD_STOPPED)?;
+            self.loaded_jobs += 1;
         }
         Ok(())
     }
 }
 
-const STOPPED: &str = "the thread that samples ahead has stopped";
-
 impl Drop for SamplingThread {
     fn drop(&mut self) {
         self.jobs = None;
-        if let Some(thread) = self.to_join.take() {
-            self.is_abandoned.store(true, Ordering::Relaxed);
-            // If it has panicked, that was reported.
-            let _ = thread.join();
+        if let Some(handle) = self.handle.take() {
+            self.cancel_flag.store(true, Ordering::Relaxed);
+            // If the thread panicked, that has already been reported.
+            let _ = handle.join();
         }
     }
 }

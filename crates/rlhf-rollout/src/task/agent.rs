@@ -1,123 +1,156 @@
-//! The user's own program, which plays an episode through the server with a key that names the episode.
+//! An agent is the user's own program. It calls the model through a local OpenAI-compatible server, with an API key that
+//! identifies its episode.
 
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, LazyLock};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Error, Result, bail};
 use regex::Regex;
 use rlhf_data::Conversation;
-use rlhf_process::python::repeatable;
+use rlhf_process::python::set_child_environment;
+use rlhf_serve::server::Server;
 use rlhf_track::console::one_line;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
 use tokio::runtime::Runtime;
 
-use super::play::Play;
-use super::process::{Output, ProcessGroup};
-use super::workers::{Raised, Worker};
-use crate::server::Server;
+use super::context::EpisodeContext;
+use super::process::{OutputReader, ProcessGroup};
+use super::workers::{UserCodeError, Worker};
 
 pub struct Agent {
-    /// `None` for one in Python, which a worker runs.
+    /// The agent's shell command. It is `None` for an agent in Python, which runs in a worker.
     command: Option<String>,
-    /// The variables of the environment that it does not inherit.
-    withheld: Vec<String>,
+    /// The environment variables that the command does not inherit.
+    hidden_variables: Vec<String>,
     server: Arc<Server>,
     base_url: String,
 }
 
 impl Agent {
-    pub fn start(command: Option<String>, withheld: Vec<String>, model: &str, runtime: &Runtime) -> Result<Self> {
+    /// Starts the agent's server on a free local port.
+    pub fn start(
+        command: Option<String>,
+        hidden_variables: Vec<String>,
+        model_name: &str,
+        runtime: &Runtime,
+    ) -> Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen for the agent's requests")?;
-        let server = Server::new(model, 0, "");
+        let server = Server::new(model_name, 0, "");
         let address = server.listen(listener, runtime)?;
-        Ok(Self { command, withheld, server, base_url: format!("http://{address}/v1") })
+        Ok(Self { command, hidden_variables, server, base_url: format!("http://{address}/v1") })
     }
 
-    pub async fn play(&self, play: &Play, worker: Option<&mut Worker>, conversation: &mut Conversation) -> Result<()> {
-        let key = format!("rlhf-{:032x}", rand::random::<u128>());
-        self.server.open_episode(&key, play.service.clone(), play.recording.clone());
-        let score = match worker {
+    pub async fn run_episode(
+        &self,
+        context: &EpisodeContext,
+        worker: Option<&mut Worker>,
+        conversation: &mut Conversation,
+    ) -> Result<()> {
+        let api_key = format!("rlhf-{:032x}", rand::random::<u128>());
+        self.server.open_episode(&api_key, context.service.clone(), context.recording.clone());
+        let result = match worker {
             Some(worker) => {
-                let arguments = json!({"row": play.row(), "base_url": self.base_url, "api_key": key});
-                worker.ask("run", arguments, Some(play.seed()), play.watchdog()).await
+                let arguments = json!({"row": context.row_json(), "base_url": self.base_url, "api_key": api_key});
+                worker.call("run", arguments, Some(context.seed()), context.watchdog()).await
             }
-            None => self.run_command(play, &key).await,
+            None => self.run_command(context, &api_key).await,
         };
-        self.server.close(&key);
-        let score = match score {
-            // An agent that gives up when it is refused a turn has run out of room, like a response that is cut.
-            Err(error) if play.recording.limit_reached().is_some() && error.downcast_ref().is_some_and(is_refusal) => {
-                Value::Null
-            }
-            score => score?,
+        self.server.close_episode(&api_key);
+        let score = match result {
+            Ok(score) => score,
+            // An agent that gives up because a limit rejected its request has not failed. Its episode counts as truncated.
+            Err(error) if context.recording.limit_reached().is_some() && is_caused_by_rejection(&error) => Value::Null,
+            Err(error) => return Err(error),
         };
-        (conversation.is_score_whole, conversation.score) = (!score.is_null(), Some(score).filter(|it| !it.is_null()));
+        if !score.is_null() {
+            conversation.score = Some(score);
+            conversation.is_score_whole = true;
+        }
         Ok(())
     }
 
-    async fn run_command(&self, play: &Play, key: &str) -> Result<Value> {
-        let mut command = Command::new("/bin/sh");
-        let mut group = ProcessGroup::new()?;
-        for name in &self.withheld {
-            command.env_remove(name);
-        }
-        command.arg("-c").args(&self.command).env("OPENAI_BASE_URL", &self.base_url).env("OPENAI_API_KEY", key);
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(group.id());
-        let mut child = repeatable(&mut command).spawn().context("cannot start it")?;
-        group.adopt(child.id())?;
-        let (Some(input), Some(output), Some(errors)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
+    /// Runs the shell command with the row on its standard input, and returns the score on its last line of output.
+    async fn run_command(&self, context: &EpisodeContext, api_key: &str) -> Result<Value> {
+        let mut process = self.spawn_command(api_key)?;
+        let child = &mut process.child;
+        let (Some(stdin), Some(stdout), Some(stderr)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
             bail!("it was started without its pipes")
         };
-        // The group ends first, so that the wait for the child is short.
-        let mut running = (Some(group), Reaped(child));
-        let mut input = pipe::Sender::from_owned_fd(input.into())?;
-        let row = format!("{}\n", play.row());
-        tokio::spawn(async move { input.write_all(row.as_bytes()).await });
-        let output = Output::read(pipe::Receiver::from_owned_fd(output.into())?);
-        let errors = Output::read(pipe::Receiver::from_owned_fd(errors.into())?);
+        let mut stdin = pipe::Sender::from_owned_fd(stdin.into())?;
+        let row = format!("{}\n", context.row_json());
+        tokio::spawn(async move { stdin.write_all(row.as_bytes()).await });
+        let stdout = OutputReader::spawn(pipe::Receiver::from_owned_fd(stdout.into())?);
+        let stderr = OutputReader::spawn(pipe::Receiver::from_owned_fd(stderr.into())?);
 
-        let mut watchdog = play.watchdog();
+        let mut watchdog = context.watchdog();
         let status = loop {
-            watchdog.tick().await.and_then(|()| output.check()).and_then(|()| errors.check())?;
-            if let Some(status) = running.1.0.try_wait()? {
-                // Any child that it has left would hold its output open.
-                running.0 = None;
-                if output.has_ended() && errors.has_ended() {
+            watchdog.tick().await?;
+            stdout.check_size()?;
+            stderr.check_size()?;
+            if let Some(status) = process.child.try_wait()? {
+                // Kill any processes that the command left behind, since they would keep its pipes open.
+                process.group = None;
+                if stdout.is_closed() && stderr.is_closed() {
                     break status;
                 }
             }
         };
         if !status.success() {
-            bail!(Raised(format!("it ended with {status}{}", errors.printed().tail.last_words())));
+            bail!(UserCodeError(format!("it ended with {status}{}", stderr.captured().tail.message_suffix())));
         }
-        match String::from_utf8_lossy(&output.printed().last_line).trim() {
+        match String::from_utf8_lossy(&stdout.captured().last_line).trim() {
             "" | "None" => Ok(Value::Null),
-            line => serde_json::from_str(line)
-                .ok()
-                .with_context(|| format!("its last line is not a score in JSON, or null: {}", one_line(line, 200))),
+            line => match serde_json::from_str(line) {
+                Ok(score) => Ok(score),
+                Err(_) => bail!("its last line is not a score in JSON, or null: {}", one_line(line, 200)),
+            },
         }
+    }
+
+    fn spawn_command(&self, api_key: &str) -> Result<AgentProcess> {
+        let mut group = ProcessGroup::new()?;
+        let mut command = Command::new("/bin/sh");
+        command.arg("-c").args(&self.command);
+        for name in &self.hidden_variables {
+            command.env_remove(name);
+        }
+        command.env("OPENAI_BASE_URL", &self.base_url).env("OPENAI_API_KEY", api_key);
+        set_child_environment(&mut command);
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(group.id());
+        let child = command.spawn().context("cannot start it")?;
+        group.set_member(child.id())?;
+        Ok(AgentProcess { group: Some(group), child })
     }
 }
 
-/// Whether an agent failed on the server's refusal, and not on a bug of its own. Only Python's tracebacks say which.
-fn is_refusal(Raised(message): &Raised) -> bool {
-    static OF_A_REFUSAL: LazyLock<Regex> = LazyLock::new(|| {
-        let signs = r"(?i)context_length_exceeded|bad.?request|\bchoices\b|(error|code|status)\W{1,3}400|400 client";
-        Regex::new(signs).expect("the pattern is valid")
+/// Whether an agent failed because the server rejected a request, and not because of a bug of its own. Only a Python
+/// traceback can tell the two apart, so any other failure of the agent's code is taken for a rejection.
+fn is_caused_by_rejection(error: &Error) -> bool {
+    static REJECTION: LazyLock<Regex> = LazyLock::new(|| {
+        let pattern = r"(?i)context_length_exceeded|bad.?request|\bchoices\b|(error|code|status)\W{1,3}400|400 client";
+        Regex::new(pattern).expect("the pattern is valid")
     });
-    !message.contains("Traceback") || OF_A_REFUSAL.is_match(message)
+    let Some(UserCodeError(message)) = error.downcast_ref() else { return false };
+    !message.contains("Traceback") || REJECTION.is_match(message)
 }
 
-struct Reaped(Child);
+/// A running agent command. Dropping it kills the command and its descendants.
+struct AgentProcess {
+    group: Option<ProcessGroup>,
+    child: Child,
+}
 
-impl Drop for Reaped {
+impl Drop for AgentProcess {
     fn drop(&mut self) {
-        // It is ended or gone already, unless it has left its group.
-        let _ = self.0.kill().and_then(|()| self.0.wait());
+        // The group is killed first, so that the wait is short. The child survives that only if it has left the group.
+        self.group = None;
+        if self.child.kill().is_ok() {
+            let _ = self.child.wait();
+        }
     }
 }

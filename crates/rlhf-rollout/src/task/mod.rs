@@ -1,12 +1,15 @@
-//! Multi-turn tasks. Whether an agent asks or the tool loop does, an episode is a [`Recording`] of requests.
+//! Multi-turn tasks: tools, environments and agents.
 //!
-//! Episodes run at once on a runtime's threads, and the caller's thread decodes for whichever are waiting.
+//! An agent and the tool loop make the same requests, and each episode's requests go into a [`Recording`]. Episodes run
+//! concurrently on an async runtime, while the calling thread runs the engine for whichever of them are waiting.
 
 mod agent;
-mod play;
+mod context;
 mod process;
+mod runner;
 mod start;
-mod tools;
+mod template_check;
+mod tool_loop;
 mod watchdog;
 mod workers;
 
@@ -14,141 +17,117 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
-use rlhf_data::{Conversation, Example, Row};
-use rlhf_dist::interrupt;
+use anyhow::Result;
+use rlhf_data::Example;
 use rlhf_model::{EngineConfig, Model, Occupancy, StreamKey, Workload};
-use rlhf_track::console::{Bar, masked};
-use rlhf_track::secrets::mask_within;
+use rlhf_serve::{EpisodeLimits, Recording, Rules, Service};
+use rlhf_track::console::Bar;
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
-use self::agent::Agent;
-use self::play::Play;
-use self::tools::ToolLoop;
-use self::workers::Workers;
-use crate::completion::{Bounds, Recording, Rules, Sequence, Service};
+use self::context::EpisodeContext;
+pub(crate) use self::runner::FinishedEpisode;
+use self::runner::{EpisodeRunner, TaskKind};
+use crate::tool_catalog::TaskTools;
 
 pub struct Task {
-    players: Arc<Players>,
-    rules: Rules,
-    bounds: Bounds,
+    runner: Arc<EpisodeRunner>,
+    service_config: Rules,
+    limits: EpisodeLimits,
+    /// `rollout.timeout`
     timeout: Duration,
-    at_once: usize,
-    /// The user's code.
+    max_concurrent_episodes: usize,
+    /// The files that hold the user's code.
     pub files: Vec<PathBuf>,
-    /// What it is, and whether the model suits it.
+    /// Start-up lines that describe the task, and say whether the chat template supports it.
     pub notes: Vec<String>,
     runtime: Runtime,
 }
 
-struct Players {
-    door: Door,
-    workers: Option<Workers>,
+pub(crate) struct EpisodeRequest {
+    pub example: Arc<Example>,
+    /// The key of the episode's random stream.
+    pub key: StreamKey,
 }
-
-enum Door {
-    Tools(ToolLoop),
-    Agent(Agent),
-}
-
-/// An episode's sequences, of which one that failed may have none.
-pub type Played = (Vec<Sequence>, Conversation);
 
 impl Task {
-    /// Gives a row its tools, so that its prompt is measured with them.
-    pub fn equip(&self, row: &mut Row) -> Result<()> {
-        if let Door::Tools(tools) = &self.players.door {
-            row.tools = Some(tools.offered(row)?).filter(|offered| !offered.is_empty()).map(Into::into);
+    /// Returns the tool schemas that data preparation needs.
+    pub fn tools(&self) -> TaskTools {
+        match &self.runner.kind {
+            TaskKind::Tools(tool_loop) => TaskTools::Catalog(tool_loop.catalog.clone()),
+            TaskKind::Agent(_) => TaskTools::Agent,
         }
-        Ok(())
     }
 
-    /// What its own scores are called, if it may give any.
+    /// Returns the name under which the task's own scores are reported, or `None` if it gives no scores.
+    // RENAME: reward_name
     pub fn scorer(&self) -> Option<&'static str> {
-        match &self.players.door {
-            Door::Tools(tools) => tools.toolbox.environments.values().any(|it| it.scores).then_some("environment"),
-            Door::Agent(_) => Some("agent"),
+        match &self.runner.kind {
+            TaskKind::Tools(tool_loop) => {
+                let gives_scores = tool_loop.catalog.environments.values().any(|environment| environment.gives_scores);
+                gives_scores.then_some("environment")
+            }
+            TaskKind::Agent(_) => Some("agent"),
         }
     }
 
     pub fn is_agent(&self) -> bool {
-        matches!(self.players.door, Door::Agent(_))
+        matches!(self.runner.kind, TaskKind::Agent(_))
     }
 
-    /// Whether its scores include the reward function's.
+    /// Whether the task's workers call the reward function themselves, because it reads their environments.
     pub fn runs_reward_function(&self) -> bool {
-        matches!(&self.players.door, Door::Tools(tools) if tools.toolbox.runs_reward)
+        matches!(&self.runner.kind, TaskKind::Tools(tool_loop) if tool_loop.runs_reward_function)
     }
 
-    /// Every rank calls it at once, with episodes of its own or none. `check` stops it by failing.
-    pub(crate) fn play(
+    /// Runs the requested episodes, and returns them in order. Every rank must call this, even with no requests. It stops
+    /// when `check_cancelled` returns an error.
+    pub(crate) fn run_episodes(
         &self,
         model: &Model,
         config: &EngineConfig,
-        episodes: Vec<(Arc<Example>, StreamKey)>,
-        (label, check): (&str, &dyn Fn() -> Result<()>),
-    ) -> Result<(Vec<Played>, Occupancy)> {
-        let (service, queue) = Service::new(self.rules.clone(), config.sampling);
-        let count = episodes.len();
-        let longest = self.bounds.sequence;
-        // An agent may make several requests at once.
-        let responses = if self.is_agent() { config.limits.sequences } else { count.clamp(1, self.at_once) };
-        let tokens = count.min(self.at_once) * config.tokens_for_one(self.bounds.prompt);
-        let workload = Workload { longest, responses, tokens, may_cancel: true, keeps_prefixes: true };
-
-        let mut waiting = episodes.into_iter().enumerate();
-        let mut running = JoinSet::new();
+        requests: Vec<EpisodeRequest>,
+        label: &str,
+        check_cancelled: &dyn Fn() -> Result<()>,
+    ) -> Result<(Vec<FinishedEpisode>, Occupancy)> {
+        let (service, queue) = Service::new(self.service_config.clone(), config.sampling);
+        let count = requests.len();
+        let workload = self.workload(config, count);
         let bar = Bar::new(label, count);
-        let mut played = Vec::new();
-        let occupancy = queue.work((model, &self.rules.tokenizer), config.clone(), workload, || {
-            while let Some(ended) = running.try_join_next() {
-                played.push(ended??);
-            }
-            for (at, (example, key)) in waiting.by_ref().take(self.at_once - running.len()) {
-                let recording = Recording::new(example, key, self.bounds);
-                let players = self.players.clone();
-                let play = Play { service: service.clone(), recording, timeout: self.timeout };
-                running.spawn_on(async move { anyhow::Ok((at, players.play(play).await?)) }, self.runtime.handle());
-            }
-            bar.set(played.len());
-            check().map(|()| played.len() < count)
-        })?;
-        played.sort_by_key(|(at, _)| *at);
-        Ok((played.into_iter().map(|(_, played)| played).collect(), occupancy))
-    }
-}
+        let mut waiting = requests.into_iter().enumerate();
+        let mut running = JoinSet::new();
+        let mut finished = Vec::new();
 
-impl Players {
-    /// A fault of the user's code is the episode's failure, and no error.
-    async fn play(&self, play: Play) -> Result<Played> {
-        let played = self.play_once(&play).await?;
-        // A signal to the whole job may have ended one of its processes, which must not change what is learned.
-        if played.1.failure.is_some() && interrupt::is_signalled() {
-            return self.play_once(&Play { recording: play.recording.afresh(), ..play }).await;
-        }
-        Ok(played)
+        // The engine calls this between its steps, until it returns false.
+        let schedule_episodes = || {
+            while let Some(joined) = running.try_join_next() {
+                finished.push(joined??);
+            }
+            for (index, request) in waiting.by_ref().take(self.max_concurrent_episodes - running.len()) {
+                let recording = Recording::new(request.example, request.key, self.limits);
+                let context = EpisodeContext { service: service.clone(), recording, timeout: self.timeout };
+                let runner = self.runner.clone();
+                running.spawn_on(async move { anyhow::Ok((index, runner.run(context).await?)) }, self.runtime.handle());
+            }
+            bar.set(finished.len());
+            check_cancelled()?;
+            Ok(finished.len() < count)
+        };
+        let stats = queue.run(model, &self.service_config.tokenizer, config.clone(), workload, schedule_episodes)?;
+        finished.sort_by_key(|(index, _)| *index);
+        Ok((finished.into_iter().map(|(_, episode)| episode).collect(), stats))
     }
 
-    async fn play_once(&self, play: &Play) -> Result<Played> {
-        let mut worker = self.workers.as_ref().map(Workers::take).transpose()?;
-        let mut conversation = Conversation::default();
-        let (what, outcome) = match (&self.door, &mut worker) {
-            (Door::Agent(agent), worker) => ("agent", agent.play(play, worker.as_mut(), &mut conversation).await),
-            (Door::Tools(tools), Some(worker)) => ("tools", tools.play(play, worker, &mut conversation).await),
-            (Door::Tools(_), None) => return Err(anyhow!("tools need a worker")),
-        };
-        if let Some((workers, worker)) = self.workers.as_ref().zip(worker).filter(|_| outcome.is_ok()) {
-            workers.put_back(worker);
+    /// Describes `episode_count` episodes to the engine, which sizes its KV cache for them.
+    fn workload(&self, config: &EngineConfig, episode_count: usize) -> Workload {
+        let concurrent_episodes = episode_count.min(self.max_concurrent_episodes);
+        Workload {
+            longest: self.limits.max_sequence_length,
+            // An agent may make several requests concurrently.
+            responses: if self.is_agent() { config.limits.sequences } else { concurrent_episodes.max(1) },
+            tokens: concurrent_episodes * config.tokens_for_one(self.limits.max_prompt_length),
+            may_cancel: true,
+            keeps_prefixes: true,
         }
-        let sequences = play.recording.finish(&mut conversation);
-        let limit = play.recording.limit_reached();
-        conversation.failure = match outcome {
-            Err(error) => Some(masked(&format!("the {what} failed: {error:#}"))),
-            Ok(()) if sequences.is_empty() => Some(limit.unwrap_or("the agent never called the model".into())),
-            Ok(()) => None,
-        };
-        conversation.score.iter_mut().chain(conversation.extra_info.values_mut()).for_each(mask_within);
-        Ok((sequences, conversation))
     }
 }

@@ -1,192 +1,203 @@
-//! Loads a task from the settings, and says whether the model suits it.
+//! Starts the task that the settings name.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rlhf_data::{CALL_FORMATS, TemplateInputs, read_text};
+use rlhf_data::read_text;
+use rlhf_rewards::split_function_spec;
+use rlhf_serve::{EpisodeLimits, Rules, server};
 use rlhf_settings::Settings;
 use rlhf_track::console;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::Task;
 use super::agent::Agent;
-use super::tools::{ToolLoop, Toolbox, name_of};
-use super::workers::Workers;
-use super::{Door, Players, Task};
-use crate::completion::{Bounds, Rules};
-use crate::rewards::split_function;
-use crate::server;
+use super::runner::{EpisodeRunner, TaskKind};
+use super::template_check::check_template;
+use super::tool_loop::ToolLoop;
+use super::workers::WorkerPool;
+use crate::tool_catalog::{Environment, ToolCatalog};
+
+/// The environment variables that hold rlhf's own credentials.
+const CREDENTIAL_VARIABLES: [&str; 7] = [
+    "RLHF_API_KEY",
+    "RLHF_JUDGE_API_KEY",
+    "RLHF_REWARD_TOKEN",
+    "HF_TOKEN",
+    "HUGGING_FACE_HUB_TOKEN",
+    "WANDB_API_KEY",
+    "SWANLAB_API_KEY",
+];
+const SCRIPT_EXTENSIONS: [&str; 6] = ["py", "sh", "js", "mjs", "ts", "rb"];
+
+/// Python's description of the code that it imported.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct TaskDescription {
+    /// The JSON schemas of the tools that belong to no environment.
+    tools: Vec<Value>,
+    environments: BTreeMap<String, Environment>,
+    runs_reward_function: bool,
+    /// The files that define verl's tool classes.
+    files: Vec<PathBuf>,
+    /// The user's own modules that were imported.
+    modules: Vec<PathBuf>,
+}
 
 impl Task {
-    /// The settings' paths must be absolute.
-    pub fn start(settings: &Settings, mut rules: Rules) -> Result<Self> {
+    /// The paths in `settings` must be absolute.
+    pub fn start(settings: &Settings, mut service_config: Rules) -> Result<Self> {
         let Settings { tools, environment, agent, rollout, data, model, .. } = settings;
-        let doors = [
-            agent.path.is_some(),
-            agent.command.is_some(),
-            tools.are_verls(),
-            tools.path.is_some() || environment.path.is_some(),
-        ];
-        ensure!(
-            doors.iter().filter(|&&is_named| is_named).count() == 1,
-            "a run has one of agent.path, agent.command, verl's tools, or tools.path and environment.path; \
-             leave the others out"
-        );
+        check_one_kind_of_task(settings)?;
         let paths = [&agent.path, &tools.path, &environment.path, &tools.verl_config, &tools.verl_functions];
         let mut files: Vec<PathBuf> = paths.into_iter().flatten().cloned().collect();
-        let names = files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join(" and ");
-        let withheld = own_keys(settings);
-        files.extend(agent.command.iter().flat_map(|command| scripts_in(command)));
-        let loaded = agent.command.is_none().then(|| load(settings, &names, &withheld)).transpose();
-        let (workers, toolbox) = loaded.with_context(|| format!("cannot load {names}"))?.unzip();
-
-        for file in toolbox.iter().flat_map(|toolbox| toolbox.files.iter().chain(&toolbox.modules)) {
-            files.push(file.clone());
-        }
+        let file_names = files.iter().map(|file| file.display().to_string()).collect::<Vec<_>>().join(" and ");
+        let hidden_variables = credential_variables(settings);
+        let (workers, description) = match &agent.command {
+            Some(command) => {
+                files.extend(scripts_in(command));
+                (None, TaskDescription::default())
+            }
+            None => {
+                let (workers, description) = start_workers(settings, &file_names, &hidden_variables)
+                    .with_context(|| format!("cannot load {file_names}"))?;
+                (Some(workers), description)
+            }
+        };
+        files.extend(description.files);
+        files.extend(description.modules);
 
         let runtime = server::runtime()?;
         let max_turns = rollout.max_turns.unwrap_or(usize::MAX);
-        let (door, notes) = match toolbox.filter(|_| agent.path.is_none()) {
-            Some(toolbox) => {
-                let tools = ToolLoop { toolbox, settings: tools.clone(), max_turns };
-                let notes = check_tools(&tools, &mut rules)?;
-                (Door::Tools(tools), notes)
-            }
-            None => {
-                let agents =
-                    Agent::start(agent.command.clone(), withheld, model.path.as_deref().unwrap_or_default(), &runtime)?;
-                let calls = match &rules.format {
-                    Ok(format) => format!("any calls are read as {}", format.name),
-                    Err(why) => format!("a request with tools will be refused, since {why}"),
-                };
-                (Door::Agent(agents), vec![format!("agent: {}; {calls}", agent.command.as_ref().unwrap_or(&names))])
-            }
+        let is_agent = agent.path.is_some() || agent.command.is_some();
+        let (kind, notes) = if is_agent {
+            let note = agent_note(agent.command.as_ref().unwrap_or(&file_names), &service_config);
+            let model_name = model.path.as_deref().unwrap_or_default();
+            let agent = Agent::start(agent.command.clone(), hidden_variables, model_name, &runtime)?;
+            (TaskKind::Agent(agent), vec![note])
+        } else {
+            let catalog = ToolCatalog {
+                tools: description.tools,
+                environments: description.environments,
+                settings: tools.clone(),
+            };
+            let tool_loop = ToolLoop {
+                catalog: Arc::new(catalog),
+                runs_reward_function: description.runs_reward_function,
+                max_turns,
+            };
+            let notes = check_template(&tool_loop, &mut service_config)?;
+            (TaskKind::Tools(tool_loop), notes)
         };
-        let prompt = data.max_prompt_length;
-        let response = data.max_response_length;
-        let bounds = Bounds {
-            prompt,
-            response,
-            sequence: rules.longest.min(prompt + response),
-            turns: max_turns,
-            is_concurrent: matches!(door, Door::Agent(_)),
+        let limits = EpisodeLimits {
+            max_prompt_length: data.max_prompt_length,
+            max_response_length: data.max_response_length,
+            max_sequence_length: service_config.longest.min(data.max_prompt_length + data.max_response_length),
+            max_turns,
+            allows_concurrent_requests: is_agent,
         };
-        let timeout = Duration::from_secs_f64(rollout.timeout);
-        let at_once = rollout.max_episodes;
-        Ok(Self { players: Players { door, workers }.into(), rules, bounds, timeout, at_once, files, notes, runtime })
+        Ok(Self {
+            runner: Arc::new(EpisodeRunner { kind, workers }),
+            service_config,
+            limits,
+            timeout: Duration::from_secs_f64(rollout.timeout),
+            max_concurrent_episodes: rollout.max_episodes,
+            files,
+            notes,
+            runtime,
+        })
     }
 }
 
-/// The variables with rlhf's own keys. Tools and agents run what a model writes, so they do not inherit them.
-fn own_keys(settings: &Settings) -> Vec<String> {
-    let known = "RLHF_API_KEY RLHF_JUDGE_API_KEY RLHF_REWARD_TOKEN HF_TOKEN HUGGING_FACE_HUB_TOKEN \
-                 WANDB_API_KEY SWANLAB_API_KEY";
-    let stored = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-    let stored = stored.filter(|name| name.starts_with("RLHF_SECRET_"));
-    known.split(' ').map(String::from).chain(stored).chain(settings.reward.judge.key_env.clone()).collect()
+fn check_one_kind_of_task(settings: &Settings) -> Result<()> {
+    let Settings { tools, environment, agent, .. } = settings;
+    let has_trl_tools = tools.path.is_some() || environment.path.is_some();
+    let kinds = [agent.path.is_some(), agent.command.is_some(), tools.are_verls(), has_trl_tools];
+    ensure!(
+        kinds.iter().filter(|&&is_set| is_set).count() == 1,
+        "a run has one of agent.path, agent.command, verl's tools, or tools.path and environment.path; \
+         leave the others out"
+    );
+    Ok(())
 }
 
-/// Those of a command's words that name a program's source.
+fn agent_note(name: &str, config: &Rules) -> String {
+    match &config.format {
+        Ok(format) => format!("agent: {name}; any calls are read as {}", format.name),
+        Err(reason) => format!("agent: {name}; a request with tools will be refused, since {reason}"),
+    }
+}
+
+/// Returns the names of the environment variables that tools and agents must not inherit, because they run what the model
+/// writes.
+fn credential_variables(settings: &Settings) -> Vec<String> {
+    let mut names = Vec::from(CREDENTIAL_VARIABLES.map(String::from));
+    for (name, _) in std::env::vars_os() {
+        if let Some(name) = name.to_str()
+            && name.starts_with("RLHF_SECRET_")
+        {
+            names.push(name.into());
+        }
+    }
+    names.extend(settings.reward.judge.key_env.clone());
+    names
+}
+
+/// Returns the words of a shell command that are paths of scripts.
 fn scripts_in(command: &str) -> impl Iterator<Item = PathBuf> {
     let is_script = |path: &PathBuf| {
-        path.is_file()
-            && path.extension().is_some_and(|end| ["py", "sh", "js", "mjs", "ts", "rb"].iter().any(|it| end == *it))
+        let extension = path.extension().unwrap_or_default();
+        path.is_file() && SCRIPT_EXTENSIONS.iter().any(|known| extension == *known)
     };
     command.split([' ', '"', '\'', ';']).map(PathBuf::from).filter(is_script)
 }
 
-fn load(
-    Settings { tools, environment, agent, rollout, reward, .. }: &Settings,
-    names: &str,
-    withheld: &[String],
-) -> Result<(Workers, Toolbox)> {
+/// Imports the user's code in the process that workers are forked from. `file_names` is for messages.
+fn start_workers(
+    settings: &Settings,
+    file_names: &str,
+    hidden_variables: &[String],
+) -> Result<(WorkerPool, TaskDescription)> {
+    let Settings { tools, environment, agent, rollout, reward, .. } = settings;
     let function = &reward.function;
-    // Only a function that is named alone can run beside the environments.
-    let (path, name) = match (&function.path[..], &function.name[..]) {
-        ([place], [name]) => Some(split_function(place)).map(|(path, own)| (path, own.unwrap_or(name.clone()))).unzip(),
-        (_, names) => (None, names.first().cloned()),
-    };
+    // A reward function can run in the environments' workers only if it is the only one that the settings name.
+    let mut reward_path = None;
+    let mut reward_name = function.name.first().cloned().unwrap_or_default();
+    if let ([spec], [_]) = (&function.path[..], &function.name[..]) {
+        let (path, name_in_spec) = split_function_spec(spec);
+        reward_path = Some(path);
+        reward_name = name_in_spec.unwrap_or(reward_name);
+    }
     let setup = json!({
         "agent": agent.path,
         "tools": tools.path,
         "environment": environment.path,
         "verl_config": tools.verl_config,
-        "verl_tools": tools.verl_config.as_deref().map(listed_tools).transpose()?,
+        "verl_tools": tools.verl_config.as_deref().map(read_verl_tool_config).transpose()?,
         "verl_functions": tools.verl_functions,
-        "reward": {"path": path, "name": name.unwrap_or_default(), "kwargs": function.kwargs},
+        "reward": {"path": reward_path, "name": reward_name, "kwargs": function.kwargs},
     });
-    let python = rollout.python.as_ref().or(function.python.as_ref()).map(String::as_str);
-    let when_slow = || console::note(format!("Waiting for {names} to be imported"));
-    let (workers, toolbox) =
-        Workers::start(python, withheld, &setup, Duration::from_secs_f64(function.import_timeout), when_slow)?;
-    Ok((workers, serde_json::from_value(toolbox)?))
+    let python = rollout.python.as_deref().or(function.python.as_deref());
+    let import_timeout = Duration::from_secs_f64(function.import_timeout);
+    let on_slow = || console::note(format!("Waiting for {file_names} to be imported"));
+    let (workers, description) = WorkerPool::start(python, hidden_variables, &setup, import_timeout, on_slow)?;
+    Ok((workers, serde_json::from_value(description)?))
 }
 
-fn listed_tools(path: &Path) -> Result<Value> {
+/// Returns the `tools` list of verl's YAML file.
+fn read_verl_tool_config(path: &Path) -> Result<Value> {
     let text = read_text(path)?;
     ensure!(
         !text.contains("${"),
         "it refers to a variable with ${{…}}, which is not resolved in a file of tools; write the value"
     );
-    let file: Value = serde_saphyr::from_str(&text).context("it is not valid YAML")?;
-    let is_list = file["tools"].as_array().is_some_and(|all| all.iter().all(|tool| tool["class_name"].is_string()));
-    ensure!(is_list, "it needs `tools`, a list in which each has a `class_name`");
-    Ok(file["tools"].clone())
-}
-
-/// Refuses a template that cannot hold a tool's result, and settles how calls are read. Gives what a user should know.
-fn check_tools(tools: &ToolLoop, rules: &mut Rules) -> Result<Vec<String>> {
-    let Toolbox { tools: shared, environments, .. } = &tools.toolbox;
-    let names = |schemas: &[Value]| schemas.iter().map(name_of).collect::<Vec<_>>().join(", ");
-    let mut notes: Vec<String> =
-        environments.iter().map(|(name, it)| format!("environment {name}: {}", names(&it.tools))).collect();
-    let all: Vec<Value> = shared.iter().chain(environments.values().flat_map(|it| &it.tools)).cloned().collect();
-    if all.is_empty() {
-        ensure!(
-            !environments.is_empty(),
-            "there are no tools in the files that are named; a tool is a public function"
-        );
-        return Ok(notes);
-    }
-    notes.extend((!shared.is_empty()).then(|| format!("tools: {}", names(shared))));
-
-    let tokenizer = &rules.tokenizer;
-    let result = "the result";
-    let seam = tokenizer.seam(
-        &Value::Null,
-        true,
-        &[tools.result(name_of(&all[0]), result.into())],
-        TemplateInputs::with_tools(&all),
-        usize::MAX,
-    );
-    let shown = seam.and_then(|ids| tokenizer.decode_all(&ids));
-    shown.and_then(|text| text.contains(result).then_some(()).context("it leaves the result out")).context(
-        "the chat template does not suit tools, since it cannot hold a tool's result; \
-         set data.chat_template to one that can",
-    )?;
-    let written = tokenizer.call_format();
-    let format = match (&rules.format, &written) {
-        (Ok(format), _) | (_, Ok(Some(format))) => *format,
-        (Err(why), Err(_)) => anyhow::bail!("{why}"),
-        (Err(_), Ok(None)) => &CALL_FORMATS[0],
-    };
-    let name = format.name;
-    notes.push(match written {
-        _ if !tokenizer.reads_tools() => format!(
-            "warning: the chat template does not suit tools: it has no place for them, so the model sees no schemas. \
-             Calls are read as {name}. Teach the model that, or set data.chat_template to one for tools"
-        ),
-        Ok(Some(own)) if own.name == name => {
-            format!("the chat template suits tools: it shows their schemas, and writes calls as {name}")
-        }
-        Ok(Some(own)) => format!(
-            "warning: calls are read as {name} (tools.format), but the chat template writes them as {}",
-            own.name
-        ),
-        _ => format!(
-            "warning: the chat template shows the tools, but no call that rlhf can read; calls are read as {name}"
-        ),
-    });
-    rules.format = Ok(format);
-    Ok(notes)
+    let config: Value = serde_saphyr::from_str(&text).context("it is not valid YAML")?;
+    let is_valid =
+        config["tools"].as_array().is_some_and(|tools| tools.iter().all(|tool| tool["class_name"].is_string()));
+    ensure!(is_valid, "it needs `tools`, a list in which each has a `class_name`");
+    Ok(config["tools"].clone())
 }

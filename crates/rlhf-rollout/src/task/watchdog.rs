@@ -1,34 +1,35 @@
-//! Notices that a user's code hangs. The model's own time is not held against it, so a slow machine fails no episode.
+//! Detects that the user's code hangs. Time spent waiting for the model does not count, so slow hardware fails no episode.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use rlhf_process::python::timed_out;
+use rlhf_process::python::timeout_message;
+use rlhf_serve::Recording;
 
-use crate::completion::Recording;
+const POLL_INTERVAL: Duration = Duration::from_millis(25);
 
-const PAUSE: Duration = Duration::from_millis(25);
-
-pub struct Watchdog<'a> {
+pub struct EpisodeWatchdog<'a> {
     recording: &'a Recording,
-    limit: Duration,
-    requests: Option<usize>,
-    since: Instant,
+    timeout: Duration,
+    /// The episode's number of requests at the last tick, or `None` if it was waiting for the model.
+    request_count: Option<usize>,
+    last_activity: Instant,
 }
 
-impl<'a> Watchdog<'a> {
-    pub fn new(recording: &'a Recording, limit: Duration) -> Self {
-        Self { recording, limit, requests: None, since: Instant::now() }
+impl<'a> EpisodeWatchdog<'a> {
+    pub fn new(recording: &'a Recording, timeout: Duration) -> Self {
+        Self { recording, timeout, request_count: None, last_activity: Instant::now() }
     }
 
-    /// Waits a moment, and fails if the episode has left the model idle for too long.
+    /// Sleeps briefly, and then fails if the episode has not used the model for longer than the timeout.
     pub async fn tick(&mut self) -> Result<()> {
-        tokio::time::sleep(PAUSE).await;
-        let requests = self.recording.requests_if_idle();
-        if requests.is_none() || requests != self.requests {
-            (self.requests, self.since) = (requests, Instant::now());
+        tokio::time::sleep(POLL_INTERVAL).await;
+        let request_count = self.recording.request_count_if_idle();
+        if request_count.is_none() || request_count != self.request_count {
+            self.request_count = request_count;
+            self.last_activity = Instant::now();
         }
-        ensure!(self.since.elapsed() <= self.limit, timed_out(self.limit, "rollout.timeout"));
+        ensure!(self.last_activity.elapsed() <= self.timeout, timeout_message(self.timeout, "rollout.timeout"));
         Ok(())
     }
 }

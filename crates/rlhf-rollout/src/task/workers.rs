@@ -1,6 +1,7 @@
-//! Python workers, each a fork of one process that has imported the task. `rlhf_task.py` is the other end.
+//! The Python workers that run a task. Each is forked from one process that has imported the user's code. The Python side
+//! is `rlhf_task.py`.
 //!
-//! A worker plays one episode at a time. One whose episode fails is ended, so a fault costs that episode alone.
+//! A worker runs one episode at a time. It is killed if that episode fails, so a fault affects no other episode.
 
 use std::fmt;
 use std::os::unix::net::UnixListener;
@@ -8,130 +9,162 @@ use std::path::PathBuf;
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use rlhf_process::python::{Interpreter, MOST_BYTES, origin_of_error, result};
+use anyhow::{Context, Error, Result, bail, ensure};
+use rlhf_process::python::{Interpreter, MAX_REPLY_BYTES, reply_result, reply_traceback};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
-use super::process::{Output, ProcessGroup};
-use super::watchdog::Watchdog;
-use crate::python;
+use super::process::{OutputReader, ProcessGroup};
+use super::watchdog::EpisodeWatchdog;
+use crate::python::TASK_PROGRAM;
 
-/// For a fork, however busy the machine.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// This is long enough for a fork even on a heavily loaded node.
+const FORK_TIMEOUT: Duration = Duration::from_secs(120);
 
-pub struct Workers {
+pub struct WorkerPool {
     idle: Mutex<Vec<Worker>>,
+    /// The process that the workers are forked from.
     parent: Mutex<Interpreter>,
+    /// Each new worker connects to this socket.
     listener: UnixListener,
-    address: PathBuf,
-    _folder: tempfile::TempDir,
+    socket_path: PathBuf,
+    _socket_folder: tempfile::TempDir,
 }
 
 pub struct Worker {
     _group: ProcessGroup,
-    talk: BufReader<UnixStream>,
-    output: Output,
+    /// The connection for requests and replies.
+    connection: BufReader<UnixStream>,
+    output: OutputReader,
 }
 
-/// The user's code raised it, and so did not hang or die.
+/// An error that the user's code reported itself, as opposed to a hang or a crash.
 #[derive(Debug)]
-pub struct Raised(pub String);
+pub struct UserCodeError(pub String);
 
-impl fmt::Display for Raised {
+impl fmt::Display for UserCodeError {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.0)
     }
 }
 
-impl std::error::Error for Raised {}
+impl std::error::Error for UserCodeError {}
 
-impl Workers {
-    /// Also gives what the task says of itself.
+impl WorkerPool {
+    /// Imports the task that `setup` names. Returns the pool, and Python's description of the task.
     pub fn start(
         python: Option<&str>,
-        withheld: &[String],
+        hidden_variables: &[String],
         setup: &Value,
-        limit: Duration,
-        when_slow: impl FnOnce(),
+        import_timeout: Duration,
+        on_slow: impl FnOnce(),
     ) -> Result<(Self, Value)> {
-        let mut parent = Interpreter::start_without(python, python::TASK, withheld)
+        let mut parent = Interpreter::start_without_variables(python, TASK_PROGRAM, hidden_variables)
             .context("it needs Python; install it, or set rollout.python")?;
-        let description = python::load(&mut parent, setup, limit, when_slow)?;
-        let folder = tempfile::Builder::new().prefix("rlhf").tempdir()?;
-        let address = folder.path().join("workers");
-        let listener =
-            UnixListener::bind(&address).with_context(|| format!("cannot make {}; set TMPDIR", address.display()))?;
-        Ok((Self { idle: Mutex::default(), parent: parent.into(), listener, address, _folder: folder }, description))
+        let description = parent.import_user_code(setup, import_timeout, on_slow)?;
+        let socket_folder = tempfile::Builder::new().prefix("rlhf").tempdir()?;
+        let socket_path = socket_folder.path().join("workers");
+        let listener = UnixListener::bind(&socket_path)
+            .with_context(|| format!("cannot make {}; set TMPDIR", socket_path.display()))?;
+        let pool = Self {
+            idle: Mutex::default(),
+            parent: parent.into(),
+            listener,
+            socket_path,
+            _socket_folder: socket_folder,
+        };
+        Ok((pool, description))
     }
 
-    pub fn take(&self) -> Result<Worker> {
+    /// Takes an idle worker, or forks a new one.
+    pub fn acquire(&self) -> Result<Worker> {
         let idle = self.idle.lock().unwrap_or_else(PoisonError::into_inner).pop();
-        let worker = idle.map_or_else(|| tokio::task::block_in_place(|| self.fork()), Ok);
-        let worker = worker.context(
-            "cannot start a worker; if the system is short of processes or files, lower rollout.max_episodes",
-        )?;
-        *worker.output.printed() = Default::default();
+        let worker = match idle {
+            Some(worker) => worker,
+            None => tokio::task::block_in_place(|| self.fork()).context(
+                "cannot start a worker; if the system is short of processes or files, lower rollout.max_episodes",
+            )?,
+        };
+        *worker.output.captured() = Default::default();
         Ok(worker)
     }
 
-    pub fn put_back(&self, worker: Worker) {
+    pub fn release(&self, worker: Worker) {
         self.idle.lock().unwrap_or_else(PoisonError::into_inner).push(worker);
     }
 
     fn fork(&self) -> Result<Worker> {
         let mut parent = self.parent.lock().unwrap_or_else(PoisonError::into_inner);
         let mut group = ProcessGroup::new()?;
-        parent.send(&json!({"address": self.address, "group": group.id()}));
-        let reply = parent.reply(PATIENCE)?.context("Python does not answer")?;
-        group.adopt(result(&reply)?.as_u64().context("Python gave no process id")? as u32)?;
-        // It has connected before it replies.
-        let accept = || {
-            let (stream, _) = self.listener.accept()?;
-            stream.set_nonblocking(true).and_then(|()| UnixStream::from_std(stream))
-        };
-        Ok(Worker { _group: group, talk: BufReader::new(accept()?), output: Output::read(accept()?) })
+        parent.send(&json!({"address": self.socket_path, "group": group.id()}));
+        let reply = parent.receive(FORK_TIMEOUT)?.context("Python does not answer")?;
+        let pid = reply_result(&reply)?.as_u64().context("Python gave no process id")?;
+        group.set_member(pid as u32)?;
+        // Python makes both connections before it replies, so accepting them does not block.
+        let connection = BufReader::new(self.accept()?);
+        let output = OutputReader::spawn(self.accept()?);
+        Ok(Worker { _group: group, connection, output })
+    }
+
+    fn accept(&self) -> Result<UnixStream> {
+        let (stream, _) = self.listener.accept()?;
+        stream.set_nonblocking(true)?;
+        Ok(UnixStream::from_std(stream)?)
     }
 }
 
 impl Worker {
-    /// Calls a method of the task. With a `seed`, Python's and NumPy's generators start from that.
-    pub async fn ask(
+    /// Calls a method of the Python task object, and returns its result. With a `seed`, Python's and NumPy's random
+    /// generators are seeded first.
+    pub async fn call(
         &mut self,
         method: &str,
         arguments: Value,
         seed: Option<u32>,
-        mut watchdog: Watchdog<'_>,
+        mut watchdog: EpisodeWatchdog<'_>,
     ) -> Result<Value> {
-        let Self { talk, output, .. } = self;
-        let mut line = Vec::new();
+        let Self { connection, output, .. } = self;
         let mut request = json!({"method": method, "arguments": arguments});
-        seed.into_iter().for_each(|seed| request["seed"] = seed.into());
+        if let Some(seed) = seed {
+            request["seed"] = seed.into();
+        }
+        let mut line = Vec::new();
         let exchange = async {
-            talk.write_all(format!("{request}\n").as_bytes()).await?;
-            (&mut *talk).take(MOST_BYTES).read_until(b'\n', &mut line).await
-        };
-        let watch = async {
-            loop {
-                if let Err(error) = watchdog.tick().await.and_then(|()| output.check()) {
-                    break error;
-                }
-            }
+            connection.write_all(format!("{request}\n").as_bytes()).await?;
+            (&mut *connection).take(MAX_REPLY_BYTES).read_until(b'\n', &mut line).await
         };
         tokio::select! {
+            // An I/O error leaves the line incomplete, which is handled below.
             _ = exchange => {}
-            error = watch => return Err(error),
+            error = wait_for_fault(&mut watchdog, output) => return Err(error),
         }
-        ensure!((line.len() as u64) < MOST_BYTES, "its result has over {} MiB", MOST_BYTES >> 20);
+        ensure!((line.len() as u64) < MAX_REPLY_BYTES, "its result has over {} MiB", MAX_REPLY_BYTES >> 20);
+        // Before a failure is reported, one tick gives the worker's last output time to arrive.
         if !line.ends_with(b"\n") {
-            // Time for its last words to arrive.
             watchdog.tick().await?;
-            bail!("its process died{}", output.printed().tail.last_words());
+            bail!("its process died{}", output.captured().tail.message_suffix());
         }
         let reply: Value = serde_json::from_slice(&line).context("its result is not finite, or cannot be read")?;
-        let Err(error) = result(&reply) else { return Ok(reply["result"].clone()) };
-        watchdog.tick().await?;
-        bail!(Raised(format!("{error}{}{}", output.printed().tail.last_words(), origin_of_error(&reply))))
+        match reply_result(&reply) {
+            Ok(result) => Ok(result.clone()),
+            Err(error) => {
+                watchdog.tick().await?;
+                let printed = output.captured().tail.message_suffix();
+                bail!(UserCodeError(format!("{error}{printed}{}", reply_traceback(&reply))))
+            }
+        }
+    }
+}
+
+/// Returns only when the worker hangs or prints too much.
+async fn wait_for_fault(watchdog: &mut EpisodeWatchdog<'_>, output: &OutputReader) -> Error {
+    loop {
+        if let Err(error) = watchdog.tick().await {
+            return error;
+        }
+        if let Err(error) = output.check_size() {
+            return error;
+        }
     }
 }

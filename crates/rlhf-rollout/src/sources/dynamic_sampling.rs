@@ -1,0 +1,112 @@
+//! DAPO's dynamic sampling. Groups whose episodes all have the same reward give no gradient, so they are filtered out, and
+//! further batches are sampled until the remaining groups fill one.
+
+use anyhow::{Result, bail};
+use rlhf_data::{Batch, Episode, group_numbers, grouped, has_signal};
+use rlhf_model::Model;
+use rlhf_rewards::Rewards;
+use rlhf_settings::Settings;
+use rlhf_track::{Metrics, Step};
+
+use super::{Ahead, Source};
+use crate::order::Order;
+
+// RENAME: DynamicSampling
+pub struct Filtered<'a> {
+    pub source: Box<dyn Source + 'a>,
+    pub settings: &'a Settings,
+}
+
+#[derive(Default)]
+struct FilteredGroups {
+    with_signal: Vec<Vec<Episode>>,
+    without_signal: Vec<Vec<Episode>>,
+}
+
+impl Source for Filtered<'_> {
+    fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut Step) -> Result<Batch> {
+        let batch_size = self.settings.data.batch_size;
+        let filter = &self.settings.algorithm.filter_groups;
+        let mut batch = self.source.next(policy, rewards, step)?;
+        let episodes_per_row = batch.per_row;
+        let row_count = |group: &Vec<Episode>| group.len().div_ceil(episodes_per_row);
+
+        let first_groups = filter_groups(std::mem::take(&mut batch.episodes), &filter.metric)?;
+        let mut kept = first_groups.with_signal;
+        let mut batch_metrics = vec![std::mem::take(&mut batch.metrics)];
+        while kept.iter().map(row_count).sum::<usize>() < batch_size {
+            if batch_metrics.len() == filter.max_num_gen_batches || self.order().has_run_out() {
+                let message = format!(
+                    "only {} groups of {} batches had a signal, so others fill the batch; raise rollout.n or \
+                     algorithm.filter_groups.max_num_gen_batches, or use prompts that the model solves some of the \
+                     time",
+                    kept.len(),
+                    batch_metrics.len()
+                );
+                step.events.raise("refill", message);
+                kept.extend(first_groups.without_signal);
+                break;
+            }
+            let further = self.source.next(policy, rewards, step)?;
+            kept.extend(filter_groups(further.episodes, &filter.metric)?.with_signal);
+            batch_metrics.push(further.metrics);
+            batch.epoch = further.epoch;
+            batch.failures += further.failures;
+        }
+        step.metrics.set("train/num_gen_batches", batch_metrics.len() as f64);
+
+        let mut free_rows = batch_size;
+        for group in kept {
+            if row_count(&group) <= free_rows {
+                free_rows -= row_count(&group);
+                batch.episodes.extend(group);
+            }
+        }
+        batch.metrics = Metrics::mean(&batch_metrics);
+        Ok(batch)
+    }
+
+    fn report(&mut self, step: &mut Step) {
+        self.source.report(step);
+    }
+
+    fn order(&mut self) -> &mut Order {
+        self.source.order()
+    }
+
+    fn ahead(&mut self) -> Option<&mut dyn Ahead> {
+        self.source.ahead()
+    }
+}
+
+/// Sorts groups by whether `metric` varies among their episodes.
+fn filter_groups(episodes: Vec<Episode>, metric: &str) -> Result<FilteredGroups> {
+    let mut groups = FilteredGroups::default();
+    for group in grouped(group_numbers(&episodes), episodes) {
+        let values: Vec<f64> = group.iter().map(|episode| metric_value(episode, metric)).collect::<Result<_>>()?;
+        if has_signal(&values) {
+            groups.with_signal.push(group);
+        } else {
+            groups.without_signal.push(group);
+        }
+    }
+    Ok(groups)
+}
+
+/// Returns an episode's value for `algorithm.filter_groups.metric`.
+fn metric_value(episode: &Episode, metric: &str) -> Result<f64> {
+    let score = &episode.score;
+    match metric {
+        "reward" | "seq_final_reward" => Ok(score.shaped()),
+        "score" | "seq_reward" => Ok(score.value),
+        detail => match score.details.iter().find(|(name, _)| *name == detail) {
+            Some((_, value)) => Ok(value),
+            None if detail == "acc" || score.has_failed => Ok(score.value),
+            None => bail!(
+                "{}: its reward gave no `{metric}`; set algorithm.filter_groups.metric to reward, score or one of its \
+                 details",
+                episode.example.row.origin
+            ),
+        },
+    }
+}

@@ -1,0 +1,125 @@
+//! A source that samples each batch from the current policy.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use rlhf_data::{Batch, Draws, Example};
+use rlhf_model::{Model, SampledRoutes, Sampling};
+use rlhf_rewards::{Rewards, too_many_failures};
+use rlhf_track::Step;
+use serde::{Deserialize, Serialize};
+
+use super::Source;
+use super::feed::Feed;
+use crate::order::Order;
+use crate::sampled_episode::{SampledEpisode, into_episodes};
+use crate::sampler::Sampler;
+
+// RENAME: OnlineSource
+pub struct Sampled<'a> {
+    pub feed: Feed<'a>,
+    pub sampler: Sampler,
+}
+
+/// A batch of prompts to sample episodes for.
+pub(super) struct RolloutRequest {
+    examples: Vec<Arc<Example>>,
+    /// The batch's number in the run, counted from 1. It is part of the key of every random stream.
+    batch_number: usize,
+    seed: u64,
+    needs_baselines: bool,
+    is_asynchronous: bool,
+}
+
+/// The unscored episodes of one batch. Checkpoints store this, so its serialized field names must not change.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Rollout {
+    #[serde(rename = "responses")]
+    episodes: Vec<SampledEpisode>,
+    /// One greedy episode for each prompt, if the advantage estimator needs baselines.
+    greedy: Vec<SampledEpisode>,
+    /// The experts that the sampler chose, for route replay. Version 1 of `ahead.cbor` does not have them.
+    #[serde(default)]
+    routes: SampledRoutes,
+}
+
+impl Rollout {
+    /// Whether so many episodes have failed that scoring them would stop the run.
+    pub fn has_too_many_failures(&self, max_failed: f64) -> bool {
+        let failed = self.episodes.iter().filter(|episode| episode.has_failed()).count();
+        too_many_failures(failed, self.episodes.len(), max_failed)
+    }
+}
+
+impl RolloutRequest {
+    pub fn new(feed: &Feed, examples: Vec<Arc<Example>>, batch_number: usize) -> Self {
+        Self {
+            examples,
+            batch_number,
+            seed: feed.settings.seed,
+            needs_baselines: feed.needs_baselines,
+            is_asynchronous: feed.settings.rollout.lag > 0,
+        }
+    }
+
+    pub fn sample(&self, sampler: &Sampler, policy: &Model) -> Result<Rollout> {
+        let key = |row, sample| Draws::Sampling.key(self.seed, self.batch_number, row, sample);
+        let sample = || sampler.sample(policy, &self.examples, key, "sampling");
+        // On the CPU and with the same weights, the trainer computes the same bits as the sampler, and so picks the same
+        // experts without route replay.
+        let needs_routes = self.is_asynchronous || policy.kernels().gpu().is_some();
+        let (episodes, routes) =
+            if needs_routes { policy.record_routes(sample)? } else { (sample()?, SampledRoutes::default()) };
+        let mut greedy = Vec::new();
+        if self.needs_baselines {
+            let greedy_sampler = sampler.with(Sampling::GREEDY, 1);
+            greedy = greedy_sampler.sample(policy, &self.examples, |_, _| [0; 4], "greedy baseline")?;
+        }
+        Ok(Rollout { episodes, greedy, routes })
+    }
+}
+
+impl Sampled<'_> {
+    /// Takes the next batch of rows, and returns its epoch and prompts.
+    pub(super) fn next_request(&mut self, step: &mut Step) -> Result<(usize, RolloutRequest)> {
+        let (epoch, examples) = self.feed.next_examples(step)?;
+        Ok((epoch, RolloutRequest::new(&self.feed, examples, self.feed.order.position)))
+    }
+
+    /// Turns the rollout for `request` into a scored batch.
+    pub(super) fn score_rollout(
+        &self,
+        request: &RolloutRequest,
+        rollout: Rollout,
+        epoch: usize,
+        policy: &Model,
+        rewards: &mut Rewards,
+        step: &mut Step,
+    ) -> Result<Batch> {
+        policy.replay_routes(rollout.routes);
+        let mut episodes = into_episodes(rollout.episodes, &request.examples, self.feed.tokenizer)?;
+        let greedy = into_episodes(rollout.greedy, &request.examples, self.feed.tokenizer)?;
+        // Dynamic sampling merges batches, so a group is identified by its batch as well as its row.
+        for episode in &mut episodes {
+            episode.group.0 = request.batch_number;
+        }
+        let batch = Batch { episodes, per_row: self.sampler.n, epoch, ..Batch::default() };
+        self.feed.score(batch, greedy, rewards, step)
+    }
+}
+
+impl Source for Sampled<'_> {
+    fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut Step) -> Result<Batch> {
+        let (epoch, request) = self.next_request(step)?;
+        let rollout = request.sample(&self.sampler, policy)?;
+        self.score_rollout(&request, rollout, epoch, policy, rewards, step)
+    }
+
+    fn report(&mut self, step: &mut Step) {
+        self.sampler.report(&mut step.metrics);
+    }
+
+    fn order(&mut self) -> &mut Order {
+        &mut self.feed.order
+    }
+}

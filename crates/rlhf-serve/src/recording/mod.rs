@@ -1,0 +1,314 @@
+//! Records an episode's requests and replies as the exact tokens that were sampled.
+//!
+//! A request that repeats an earlier request and its reply, and adds to them, *continues* that turn. Its prompt is the
+//! turn's tokens followed by the tokens of what was added, so sampled tokens are never tokenized again. Any other
+//! request starts a new sequence. The turns therefore form trees, and each leaf is the end of one training sequence.
+
+#[cfg(test)]
+mod tests;
+mod turn;
+
+use std::cmp::Reverse;
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use rlhf_data::{Conversation, Example, Tokenizer, stable_hash};
+use rlhf_model::{SampledToken, StreamKey};
+
+use self::turn::Turn;
+use crate::error::ApiError;
+use crate::generator::Finish;
+use crate::reply::Reply;
+use crate::request::Input;
+
+/// How many requests an episode may make beyond `rollout.max_turns`, or in all if that is not set. This stops an agent
+/// that retries forever.
+const MAX_EXTRA_REQUESTS: usize = 1024;
+/// Requests that arrive within this time of each other count as concurrent.
+const CONCURRENCY_WINDOW: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy)]
+pub struct EpisodeLimits {
+    /// The maximum length of the episode's first prompt, in tokens.
+    pub max_prompt_length: usize,
+    /// Limits both the tokens of all replies together, and the tokens that follow the first prompt of any sequence.
+    pub max_response_length: usize,
+    /// The maximum length of any sequence, with its prompt.
+    pub max_sequence_length: usize,
+    pub max_turns: usize,
+    pub allows_concurrent_requests: bool,
+}
+
+pub struct Recording {
+    pub example: Arc<Example>,
+    /// The key of the episode's random stream, from which each turn's key is derived.
+    pub key: StreamKey,
+    limits: EpisodeLimits,
+    state: Mutex<RecordingState>,
+    /// Each of the episode's jobs holds a clone while it is in the engine, so the reference count says if any is.
+    jobs_in_engine: Arc<()>,
+}
+
+#[derive(Default)]
+struct RecordingState {
+    turns: Vec<Turn>,
+    /// Describes the first limit for which a request was rejected.
+    limit_reached: Option<String>,
+    last_request: Option<Instant>,
+    /// The tokens of all finished replies, whether or not they were delivered.
+    sampled_tokens: usize,
+}
+
+/// A turn that is waiting for its reply. Dropping it without a reply abandons the turn.
+pub struct PendingTurn {
+    recording: Arc<Recording>,
+    index: usize,
+    pub prompt: Vec<u32>,
+    pub key: StreamKey,
+    /// The maximum length of the reply.
+    pub token_budget: usize,
+}
+
+/// One training sequence of an episode.
+pub struct RecordedSequence {
+    pub prompt: Vec<u32>,
+    /// The tokens after the prompt. Those that are trained on in this sequence come with their sampling record.
+    pub tokens: Vec<(u32, Option<SampledToken>)>,
+    pub truncated: bool,
+}
+
+impl Recording {
+    pub fn new(example: Arc<Example>, key: StreamKey, limits: EpisodeLimits) -> Arc<Self> {
+        Arc::new(Self { example, key, limits, state: Mutex::default(), jobs_in_engine: Arc::default() })
+    }
+
+    /// Returns an empty recording of the same episode.
+    pub fn restarted(&self) -> Arc<Self> {
+        Self::new(self.example.clone(), self.key, self.limits)
+    }
+
+    fn state(&self) -> MutexGuard<'_, RecordingState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns a guard that marks the episode as waiting for the model until it is dropped.
+    pub(crate) fn job_guard(&self) -> Arc<()> {
+        self.jobs_in_engine.clone()
+    }
+
+    /// Returns the number of requests accepted so far, or `None` while the engine is working on one.
+    pub fn request_count_if_idle(&self) -> Option<usize> {
+        let is_idle = Arc::strong_count(&self.jobs_in_engine) == 1;
+        is_idle.then(|| self.state().turns.len())
+    }
+
+    /// Describes the first limit for which a request was rejected, if any was.
+    pub fn limit_reached(&self) -> Option<String> {
+        self.state().limit_reached.clone()
+    }
+
+    /// Adds a turn for a request, or rejects the request if the episode has reached a limit.
+    pub(crate) fn begin_turn(
+        self: &Arc<Self>,
+        input: &Input,
+        is_retry: bool,
+        tokenizer: &Tokenizer,
+    ) -> Result<PendingTurn, ApiError> {
+        let RecordingState { turns, limit_reached, last_request, .. } = &mut *self.state();
+        *last_request = Some(Instant::now());
+        let mut turn = self.new_turn(turns, input, tokenizer).map_err(|error| ApiError::invalid("messages", error))?;
+        if is_retry && let Some(attempt) = turns.iter_mut().rfind(|earlier| earlier.prompt == turn.prompt) {
+            attempt.is_abandoned = true;
+        }
+        let token_budget = match self.token_budget(turns, &turn) {
+            Ok(budget) => budget,
+            Err(limit) => return Err(ApiError::too_long(limit_reached.get_or_insert(limit))),
+        };
+        while turns.iter().any(|earlier| is_same_sample(earlier, &turn)) {
+            turn.sample_index += 1;
+        }
+        let key = self.stream_key(&turn);
+        let prompt = turn.prompt.clone();
+        turns.push(turn);
+        Ok(PendingTurn { recording: self.clone(), index: turns.len() - 1, prompt, key, token_budget })
+    }
+
+    /// Builds the turn for `input`, which either continues one of `turns` or starts a new sequence.
+    fn new_turn(&self, turns: &[Turn], input: &Input, tokenizer: &Tokenizer) -> Result<Turn> {
+        let turn = |parent, prompt, root_prompt_length| Turn {
+            input: input.clone(),
+            parent,
+            prompt,
+            root_prompt_length,
+            sample_index: 0,
+            reply: None,
+            is_abandoned: false,
+        };
+        if let Some(parent) = longest_prefix(turns, input)
+            && let Some(prompt) = turns[parent].continued_prompt(input, tokenizer, self.limits.max_sequence_length)
+        {
+            return Ok(turn(Some(parent), prompt, turns[parent].root_prompt_length));
+        }
+        let prompt = self.root_prompt(input, tokenizer)?;
+        let length = prompt.len();
+        Ok(turn(None, prompt, length))
+    }
+
+    /// Tokenizes the first prompt of a sequence. For the row's own messages it reuses the example's prompt, which may
+    /// have been truncated or given as token ids.
+    fn root_prompt(&self, input: &Input, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+        let row = &self.example.row;
+        if let Input::Chat { messages, .. } = input
+            && *messages == row.messages()
+            && input.template_inputs() == row.template_inputs()
+        {
+            return Ok(self.example.prompt.clone());
+        }
+        input.encode(tokenizer, self.limits.max_sequence_length)
+    }
+
+    /// Derives a turn's random stream from its prompt and not from its position, so that the order in which concurrent
+    /// requests arrive does not matter. The first reply to the row's own prompt is the same as without a task.
+    fn stream_key(&self, turn: &Turn) -> StreamKey {
+        let mut key = self.key;
+        if turn.sample_index > 0 || turn.prompt != self.example.prompt {
+            key[3] ^= stable_hash(turn.prompt.iter().copied().chain([turn.sample_index as u32]));
+        }
+        key
+    }
+
+    /// Returns how many tokens the reply to `new_turn` may have, or a description of the limit that allows none.
+    fn token_budget(&self, turns: &[Turn], new_turn: &Turn) -> Result<usize, String> {
+        let EpisodeLimits { max_prompt_length, max_response_length, max_sequence_length, max_turns, .. } = self.limits;
+        let max_requests = max_turns.checked_add(MAX_EXTRA_REQUESTS).unwrap_or(MAX_EXTRA_REQUESTS);
+        let length = new_turn.prompt.len();
+        let response_length = length - new_turn.root_prompt_length;
+        let delivered_tokens: usize =
+            turns.iter().filter_map(Turn::delivered_reply).map(|reply| reply.tokens.len()).sum();
+        if turns.is_empty() && length > max_prompt_length {
+            Err(format!(
+                "the first prompt has at least {length} tokens, more than data.max_prompt_length={max_prompt_length}"
+            ))
+        } else if turns.iter().filter(|turn| !turn.is_abandoned).count() >= max_turns {
+            Err(format!("the episode has had its {max_turns} turns (rollout.max_turns)"))
+        } else if turns.len() >= max_requests {
+            Err(format!("the episode has made {max_requests} requests; rollout.max_turns allows more"))
+        } else if delivered_tokens.max(response_length) >= max_response_length {
+            Err(format!("the episode has used its {max_response_length} tokens (data.max_response_length)"))
+        } else if length >= max_sequence_length {
+            Err(format!("the prompt fills the {max_sequence_length} tokens that a sequence may have"))
+        } else {
+            Ok((max_response_length - response_length).min(max_sequence_length - length))
+        }
+    }
+
+    /// Returns the episode's training sequences, and fills in the messages and counts of `conversation`.
+    ///
+    /// The sequences are sorted by their prompts, because concurrent requests arrive in any order. But if rewards will
+    /// score the episode's text, the most recent sequence stays last, since it is the one that they read.
+    pub fn finish(&self, conversation: &mut Conversation) -> Vec<RecordedSequence> {
+        let RecordingState { turns, limit_reached, .. } = &*self.state();
+        let mut leaves = leaves(turns);
+        let sorted_count = if conversation.is_score_whole { leaves.len() } else { leaves.len().saturating_sub(1) };
+        leaves[..sorted_count].sort_by_key(|&leaf| {
+            let turn = &turns[leaf];
+            (turn.prompt.len(), &turn.prompt, turn.sample_index)
+        });
+        if let Some(&last) = leaves.last()
+            && let Input::Chat { messages, .. } = &turns[last].input
+        {
+            conversation.messages = messages.clone();
+            conversation.messages.extend(turns[last].reply.iter().map(|reply| reply.message.clone()));
+        }
+
+        // A turn that several sequences share is trained on only in the first of them.
+        let mut is_trained = vec![false; turns.len()];
+        let mut sequences = Vec::new();
+        for leaf in leaves {
+            let last_turn = &turns[leaf];
+            let prompt_length = last_turn.root_prompt_length;
+            let mut tokens: Vec<_> = last_turn.tokens().skip(prompt_length).map(|token| (token, None)).collect();
+            for index in std::iter::successors(Some(leaf), |&index| turns[index].parent) {
+                let Some(reply) = &turns[index].reply else { continue };
+                if is_trained[index] {
+                    continue;
+                }
+                is_trained[index] = true;
+                let reply_start = turns[index].prompt.len() - prompt_length;
+                for ((_, record), sampled) in tokens[reply_start..].iter_mut().zip(&reply.tokens) {
+                    *record = Some(*sampled);
+                }
+                conversation.turns += 1;
+                conversation.calls += reply.parsed.calls.len();
+                conversation.malformed_calls += reply.parsed.calls.iter().filter(|call| call.is_err()).count();
+            }
+            let is_reply_cut = last_turn.reply.as_ref().is_some_and(|reply| reply.finish == Finish::Length);
+            sequences.push(RecordedSequence {
+                prompt: last_turn.prompt[..prompt_length].into(),
+                tokens,
+                truncated: limit_reached.is_some() || is_reply_cut,
+            });
+        }
+        sequences
+    }
+}
+
+/// Returns the index of the longest turn that `input` continues.
+fn longest_prefix(turns: &[Turn], input: &Input) -> Option<usize> {
+    // With the longest turns first, a request is usually compared in full with only one of them.
+    let mut candidates = Vec::from_iter(0..turns.len());
+    candidates
+        .sort_by_key(|&index| Reverse((turns[index].length_in_units_of(input), turns[index].sample_index, index)));
+    candidates.into_iter().find(|&index| turns[index].is_prefix_of(input))
+}
+
+/// Whether `earlier` already uses the random stream that `turn` would get. An abandoned turn gives its stream up.
+fn is_same_sample(earlier: &Turn, turn: &Turn) -> bool {
+    !earlier.is_abandoned && earlier.sample_index == turn.sample_index && earlier.prompt == turn.prompt
+}
+
+/// Returns the indices of the delivered turns that no delivered turn continues.
+fn leaves(turns: &[Turn]) -> Vec<usize> {
+    let delivered = || (0..turns.len()).filter(|&index| turns[index].delivered_reply().is_some());
+    let parents: HashSet<usize> = delivered().filter_map(|index| turns[index].parent).collect();
+    delivered().filter(|index| !parents.contains(index)).collect()
+}
+
+impl PendingTurn {
+    /// Holds back a reply that may exhaust the episode's tokens until no more requests are arriving. Only delivered
+    /// replies count against the limit, so all concurrent requests are accepted, however fast the first is answered.
+    pub async fn wait_for_concurrent_requests(&self, reply_length: usize) {
+        let limits = self.recording.limits;
+        let sampled_tokens = {
+            let mut state = self.recording.state();
+            state.sampled_tokens += reply_length;
+            state.sampled_tokens
+        };
+        if !limits.allows_concurrent_requests || sampled_tokens < limits.max_response_length {
+            return;
+        }
+        while let Some(remaining) = self.remaining_concurrency_window() {
+            tokio::time::sleep(remaining).await;
+        }
+    }
+
+    fn remaining_concurrency_window(&self) -> Option<Duration> {
+        let last_request = self.recording.state().last_request?;
+        CONCURRENCY_WINDOW.checked_sub(last_request.elapsed())
+    }
+
+    pub fn deliver(self, reply: Reply) {
+        self.recording.state().turns[self.index].reply = Some(reply);
+    }
+}
+
+impl Drop for PendingTurn {
+    fn drop(&mut self) {
+        let turn = &mut self.recording.state().turns[self.index];
+        if turn.reply.is_none() {
+            turn.is_abandoned = true;
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Turns a response's tokens into text and tool calls, both incrementally and once the response has finished.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use rlhf_data::{CallFormat, Parsed, TextStream, Tokenizer, before_any, stable_hash};
+use rlhf_model::{Alternatives, SampledToken};
+use serde_json::{Value, json};
+
+use crate::generator::Finish;
+
+/// A finished response.
+#[derive(Clone)]
+pub struct Reply {
+    pub tokens: Vec<SampledToken>,
+    pub finish: Finish,
+    pub parsed: Parsed,
+    /// The reply as an assistant message for the chat template. It omits malformed tool calls.
+    pub message: Value,
+}
+
+/// A response that is still being generated.
+#[derive(Default)]
+pub struct PartialReply {
+    pub tokens: Vec<SampledToken>,
+    /// The most likely tokens at each position.
+    pub top_log_probs: Vec<Alternatives>,
+    decoded: TextStream,
+    /// How many bytes of the content have been sent to the client.
+    sent_bytes: usize,
+}
+
+impl PartialReply {
+    /// Returns the part of `content` that has not been sent to the client.
+    pub fn unsent<'a>(&self, content: &'a str) -> &'a str {
+        content.get(self.sent_bytes..).unwrap_or_default()
+    }
+}
+
+pub struct ToolCallParser {
+    pub format: &'static CallFormat,
+    /// The JSON schemas of the tools.
+    pub tools: Vec<Value>,
+    /// Calls past this number are dropped.
+    pub max_calls: usize,
+}
+
+/// Decodes the responses to one request.
+pub struct Detokenizer {
+    pub tokenizer: Arc<Tokenizer>,
+    /// `None` treats the whole response as plain content.
+    pub parser: Option<ToolCallParser>,
+    /// The text is cut before the first of these strings.
+    pub stop: Vec<String>,
+    /// The prompt's last token, if the response continues the prompt's text. A decoder needs it to keep a leading space.
+    pub previous_token: Option<u32>,
+    /// Seeds the tool call ids, so that they are deterministic and differ between turns.
+    pub prompt_hash: u64,
+    /// Whether content is returned as it grows, and not only when the response has finished.
+    pub is_incremental: bool,
+}
+
+impl Detokenizer {
+    /// Whether a token appears in the text. Special tokens do only if they mark tool calls.
+    fn is_text(&self, token: u32) -> bool {
+        match self.tokenizer.special_token(token) {
+            None => true,
+            Some(text) => self.parser.as_ref().is_some_and(|parser| parser.format.has_marker(&text)),
+        }
+    }
+
+    /// Returns the content that an unfinished response's last token adds. Text that may still turn out to be a tool call
+    /// or a stop string is held back.
+    pub fn new_content(&self, response: &mut PartialReply) -> String {
+        if !self.is_incremental {
+            return String::new();
+        }
+        if response.tokens.len() == 1
+            && let Some(token) = self.previous_token
+        {
+            self.tokenizer.decode_next(&mut response.decoded, token);
+            response.decoded.text.clear();
+        }
+        if let Some(last) = response.tokens.last()
+            && self.is_text(last.token)
+        {
+            self.tokenizer.decode_next(&mut response.decoded, last.token);
+        }
+        let text = response.decoded.text.as_str();
+        let before_stop = self.stop.iter().map(|stop| before_any(text, stop)).min().unwrap_or(text);
+        let content = match &self.parser {
+            Some(parser) => parser.format.settled(before_stop),
+            None => before_stop.into(),
+        };
+        let new_content = response.unsent(&content).to_owned();
+        response.sent_bytes += new_content.len();
+        new_content
+    }
+
+    /// Decodes and parses a response that has finished.
+    pub fn finish(&self, response: &PartialReply, finish: Finish) -> Result<Reply> {
+        let without_eos = &response.tokens[..response.tokens.len() - usize::from(finish == Finish::EndToken)];
+        let ids: Vec<u32> =
+            without_eos.iter().map(|sampled| sampled.token).filter(|&token| self.is_text(token)).collect();
+        let mut text = self.tokenizer.decode_after(self.previous_token.as_slice(), &ids)?;
+        if let Some(first_stop) = self.stop.iter().filter_map(|stop| text.find(stop)).min() {
+            text.truncate(first_stop);
+        }
+        let parsed = match &self.parser {
+            Some(parser) => {
+                let mut parsed = parser.format.parse(&text, &parser.tools, finish == Finish::Length);
+                parsed.calls.truncate(parser.max_calls);
+                parsed
+            }
+            None => Parsed { content: text, ..Parsed::default() },
+        };
+        let message = assistant_message(&parsed, self.prompt_hash ^ stable_hash(ids));
+        Ok(Reply { tokens: response.tokens.clone(), finish, parsed, message })
+    }
+}
+
+/// Builds a reply's message. The ids of its tool calls count up from `id_seed`.
+fn assistant_message(parsed: &Parsed, id_seed: u64) -> Value {
+    let mut calls = Vec::new();
+    for (index, call) in parsed.calls.iter().flatten().enumerate() {
+        // Mistral's templates require an id of nine letters or digits.
+        let id = format!("{:09x}", id_seed.wrapping_add(index as u64) % (1 << 36));
+        calls.push(call.to_json(&id));
+    }
+    let mut message = json!({"role": "assistant", "content": parsed.content});
+    if !calls.is_empty() {
+        message["tool_calls"] = calls.into();
+    }
+    message
+}
