@@ -128,12 +128,14 @@ fn kernels(criterion: &mut Criterion, backend: &Backend) {
     run("norm_backward", &|| kernels.norm_backward(&d.copy().unwrap(), None, &qkv.query, &norm, gradients).unwrap());
     run("rotate", &|| kernels.rotate(&d, &rotation, false).unwrap());
 
-    let [gate, up] = [(); 2].map(|()| backend.activations(&[TOKENS, INTERMEDIATE]));
+    let gate = backend.activations(&[TOKENS, INTERMEDIATE]);
+    let up = backend.activations(&[TOKENS, INTERMEDIATE]);
     run("activate", &|| drop(kernels.activate(Activation::Silu, &gate, Some(&up)).unwrap()));
     let logits = random(&[256, VOCABULARY]);
     run("token_stats", &|| drop(kernels.token_stats(&logits, &[0; 256], 1.0).unwrap()));
-    let [weight, gradient, m] = [(); 3].map(|()| random(&[TOKENS, INTERMEDIATE]));
-    let moments = [m, gradient.sqr().unwrap()];
+    let weight = random(&[TOKENS, INTERMEDIATE]);
+    let gradient = random(&[TOKENS, INTERMEDIATE]);
+    let moments = [random(&[TOKENS, INTERMEDIATE]), gradient.sqr().unwrap()];
     let step =
         AdamStep { gradient_scale: 1.0, betas: [0.9, 0.999], epsilon: 1e-8, decay: 1.0, rate: 1e-6, v_correction: 1.0 };
     run("adamw", &|| kernels.adamw(&weight, &gradient, &moments, &step).unwrap());

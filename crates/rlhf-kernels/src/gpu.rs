@@ -13,7 +13,7 @@ pub const HAS_CUDA: bool = cfg!(feature = "cuda");
 
 #[cfg(not(feature = "cuda"))]
 const NO_CUDA: &str =
-    "this rlhf was built without CUDA; `scripts/install --cuda`, or `scripts/cuda build`, makes one that has it";
+    "this rlhf was built without CUDA; build it with `scripts/install --cuda` or `scripts/cuda build`";
 
 /// Returns the number of GPUs, which is at least 1, or an error that says why there is none.
 pub fn count() -> Result<usize> {

@@ -288,7 +288,7 @@ impl SampledToken {
 /// rate × m / (√(v / v_correction) + epsilon)`.
 #[derive(Clone, Copy, Debug)]
 pub struct AdamStep {
-    /// Multiplies the gradient, to clip it.
+    /// The factor that clips the gradient.
     pub gradient_scale: f64,
     pub betas: [f64; 2],
     pub epsilon: f64,

@@ -207,7 +207,7 @@ unsafe fn multiply_block(operand: &[i16], block: Rows, results: Shared, width: u
     let step = stride(block.columns);
     for (group, rows) in operand.chunks(ROWS * step).enumerate() {
         let results = Shared(results.at(group * ROWS * width));
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that these rows of `results` are writable.
         unsafe {
             match rows.len() / step {
                 1 => multiply_rows::<1>(rows, block, results, width),
@@ -234,12 +234,15 @@ unsafe fn multiply_rows<const R: usize>(operand: &[i16], block: Rows, results: S
         let mut sums = [[0.0; OUTPUTS]; R];
         for start in (0..step - STEP).step_by(DEPTH) {
             let terms = start..(start + DEPTH).min(step - STEP);
-            let more = tile(rows.map(|row| &row[terms.clone()]), outputs.map(|index| &block.row(index)[terms.clone()]));
-            sums.as_flattened_mut().iter_mut().zip(more.as_flattened()).for_each(|(sum, more)| *sum += more);
+            let partials =
+                tile(rows.map(|row| &row[terms.clone()]), outputs.map(|index| &block.row(index)[terms.clone()]));
+            for (sum, partial) in sums.as_flattened_mut().iter_mut().zip(partials.as_flattened()) {
+                *sum += partial;
+            }
         }
         for (column, output) in outputs.into_iter().enumerate() {
             for row in 0..R {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller guarantees that this element of `results` is writable.
                 unsafe {
                     results.at(row * width + output).write(sums[row][column] * scales[row] * block.scale(output))
                 };
@@ -285,7 +288,7 @@ fn tile_avx2<const R: usize>(simd: pulp::x86::V3, rows: [&[i16]; R], weights: [&
     for index in (0..terms).step_by(STEP) {
         let mut wide = lanes[0];
         for (wide, weights) in wide.iter_mut().zip(weights) {
-            // SAFETY: the assertion covers a step from `at`.
+            // SAFETY: the assertion covers one step from `index`.
             *wide = avx2._mm256_cvtepi8_epi16(unsafe {
                 weights.as_ptr().add(index).cast::<std::arch::x86_64::__m128i>().read_unaligned()
             });

@@ -19,7 +19,7 @@ const WORKSPACE_BYTES: usize = 32 << 20;
 pub fn configure(device: &CudaDevice) -> Result<Tensor> {
     let workspace = Tensor::zeros(WORKSPACE_BYTES / 4, DType::F32, &Device::Cuda(device.clone()))?;
     let handle = *device.cublas_handle().handle();
-    // SAFETY: the handle is live, and the workspace has so many bytes.
+    // SAFETY: the handle is live, and the workspace has `WORKSPACE_BYTES` bytes.
     unsafe {
         sys::cublasSetMathMode(handle, sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
             .result()

@@ -25,11 +25,14 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
             let vocabulary = table.dim(0)?;
             require!([table].into_iter().chain(positions).all(|table| table.dims().last() == Some(&width)));
             let learned = positions.as_ref();
-            let context = positions.as_ref().map_or(Ok(0), |table| table.dim(0))?;
+            let context = match positions {
+                Some(table) => table.dim(0)?,
+                None => 0,
+            };
             let grid = Grid::chunks(rows, width);
             let parts = uploaded.parts(batch, 0)?.batch;
             let sampled = pointer(&batch.sampled, DType::F32)?;
-            // SAFETY: the batch has so many rows, and the kernel keeps within both tables.
+            // SAFETY: the batch has room for `rows` rows, and the kernel stays within both tables.
             unsafe {
                 launch!(
                     cuda, "embed", grid, x, table, *first, vocabulary, learned, context, parts, sampled, rows, width
@@ -87,7 +90,7 @@ pub fn run(cuda: &Cuda, op: &Op, batch: &DecodeBatch) -> Result<()> {
         Op::Activate { activation, out, x, up } => elementwise::activate(cuda, *activation, out, x, up.as_ref()),
         Op::Sample { logits } => {
             let out = batch.sampled.narrow(0, 0, checked_rows(logits, batch)?)?;
-            // SAFETY: the batch has a draw for each of these rows, which names that row.
+            // SAFETY: the batch has a sample request for each of these rows, which points to that row.
             unsafe { logits::sample_into(cuda, &out, logits, uploaded.parts(batch, 0)?.draws) }
         }
         Op::Collective(run) => run().map_err(|error| Error::msg(format!("{error:#}"))),
@@ -130,7 +133,10 @@ fn cache_qkv(cuda: &Cuda, op: &CacheQkv, batch: &DecodeBatch, uploaded: &Uploade
     let queries = projected(0, query)?;
     let keys = projected(1, key)?;
     let values = projected(2, value)?;
-    let half = rotation.as_ref().map_or(Ok(0), |angles| angles.cos.dim(1))?;
+    let half = match rotation {
+        Some(angles) => angles.cos.dim(1)?,
+        None => 0,
+    };
     require!(2 * half <= heads.size);
     let cos = floats(rotation.as_ref().map(|angles| &angles.cos), rows * half)?.0;
     let sin = floats(rotation.as_ref().map(|angles| &angles.sin), rows * half)?.0;

@@ -59,7 +59,7 @@ pub struct Cuda {
 impl Cuda {
     /// Allocates an uninitialised tensor, for a result that a kernel will overwrite completely.
     fn empty(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
-        // SAFETY: it is device memory, and any bits are a number.
+        // SAFETY: it is device memory, and any bit pattern is a valid number.
         unsafe { Tensor::empty(shape, dtype, self.device()) }
     }
 
@@ -109,7 +109,7 @@ impl Kernels for Cuda {
 
     fn copy(&self, to: &Tensor, from: &Tensor) -> Result<()> {
         crate::require!(to.is_contiguous());
-        rows::copy(self, (&to.reshape((1, ()))?, None), (&from.reshape((1, ()))?, None))
+        rows::copy_rows(self, &to.reshape((1, ()))?, None, &from.reshape((1, ()))?, None)
     }
 
     fn convert(&self, x: &Tensor, dtype: DType) -> Result<Tensor> {
@@ -128,7 +128,7 @@ impl Kernels for Cuda {
 
     fn gather(&self, table: &Tensor, rows: &Indices) -> Result<Tensor> {
         let out = self.empty((rows.len(), table.dim(1)?), self.precision())?;
-        rows::copy(self, (&out, None), (table, Some(rows)))?;
+        rows::copy_rows(self, &out, None, table, Some(rows))?;
         Ok(out)
     }
 
@@ -137,7 +137,7 @@ impl Kernels for Cuda {
     }
 
     fn scatter(&self, table: &Tensor, rows: &Indices, x: &Tensor) -> Result<()> {
-        rows::copy(self, (table, Some(rows)), (x, None))
+        rows::copy_rows(self, table, Some(rows), x, None)
     }
 
     fn norm(&self, x: &Tensor, residual: Option<&Tensor>, norm: &NormWeights) -> Result<Tensor> {

@@ -96,5 +96,6 @@ pub fn combine_backward(d: &Tensor, x: &Tensor, places: &Indices, weights: &Tens
     let d_weights = by_token(x, places, weights)?.broadcast_mul(&d)?.sum(2)?;
     let d_pairs = d.broadcast_mul(&weights.unsqueeze(2)?)?.reshape(x.shape())?;
     let zeros = Tensor::zeros(x.shape(), DType::F32, x.device())?;
-    assign(x, &zeros.index_add(places.tensor(x.device())?, &d_pairs, 0)?).map(|()| d_weights)
+    assign(x, &zeros.index_add(places.tensor(x.device())?, &d_pairs, 0)?)?;
+    Ok(d_weights)
 }

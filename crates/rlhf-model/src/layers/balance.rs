@@ -10,16 +10,6 @@ use rlhf_kernels::{Routes, Scoring};
 
 use crate::layers::layout::Backward;
 
-/// The response tokens of a packed batch that this rank computes, in order.
-#[derive(Default)]
-// RENAME: ResponseRows
-pub(crate) struct Outputs {
-    /// The sequence of each token.
-    pub sequences: Vec<u32>,
-    /// The row that predicts each token.
-    pub rows: Vec<u32>,
-}
-
 /// Counts the experts' load at the router with index `router`, and adds the gradient of its loss to `d_logits`.
 pub(super) fn add_balance_loss(
     back: Backward,

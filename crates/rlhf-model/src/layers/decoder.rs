@@ -16,7 +16,7 @@ pub(crate) struct Decoder {
     pub ropes: Vec<RopeTable>,
     pub blocks: Vec<Block>,
     pub norm: Norm,
-    /// Multiplies the head's input.
+    /// The factor that the head's input is multiplied by.
     pub scale: f32,
     pub head: Linear,
     /// Each rank's part of the vocabulary, if the head is tensor-parallel.

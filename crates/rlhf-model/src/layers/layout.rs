@@ -4,7 +4,6 @@ use anyhow::{Context, Result};
 use candle_core::Tensor;
 use rlhf_kernels::{Indices, Rotation, Scan};
 
-use crate::layers::balance::Outputs;
 use crate::layers::runtime::Runtime;
 use crate::layers::ulysses::Ulysses;
 use crate::params::Gradients;
@@ -21,6 +20,16 @@ pub(crate) struct Layout<'a> {
     /// In the last block, the rows that predict a response token. The other rows are needed there only as context.
     // RENAME: output_rows
     pub wanted: Option<&'a Indices>,
+}
+
+/// The response tokens of a packed batch that this rank computes, in order.
+#[derive(Default)]
+// RENAME: ResponseRows
+pub(crate) struct Outputs {
+    /// The sequence of each token.
+    pub sequences: Vec<u32>,
+    /// The row that predicts each token.
+    pub rows: Vec<u32>,
 }
 
 /// What every layer's backward pass needs.

@@ -30,7 +30,6 @@ mod ulysses;
 
 pub(crate) use self::attend::{Attend, AttendSaved};
 pub(crate) use self::attention::Attention;
-pub(crate) use self::balance::Outputs;
 pub(crate) use self::block::{After, Around, Block, BlockSaved};
 pub(crate) use self::convolution::{Convolution, ShortConvolution};
 pub(crate) use self::decoder::{Decoder, RopeTable};
@@ -41,7 +40,7 @@ pub(crate) use self::experts::{Experts, Grouped, Sorted};
 pub(crate) use self::feed_forward::FeedForward;
 pub(crate) use self::forward::Forward;
 pub(crate) use self::latent::{LatentAttention, LatentSizes};
-pub(crate) use self::layout::{Backward, Layout};
+pub(crate) use self::layout::{Backward, Layout, Outputs};
 pub(crate) use self::linear::{Adapter, Linear};
 pub(crate) use self::mixer::Mixer;
 pub(crate) use self::mlp::Mlp;
