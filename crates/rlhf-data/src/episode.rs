@@ -2,7 +2,7 @@
 //! scored.
 
 use std::borrow::Cow;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -237,7 +237,7 @@ pub struct Batch {
     pub metrics: Metrics,
     /// For route replay: the experts that the sampler chose, by the hash of each token prefix. It is empty if the
     /// trainer needs none.
-    pub routes: Arc<std::collections::HashMap<u64, Vec<u16>>>,
+    pub routes: Arc<HashMap<u64, Vec<u16>>>,
 }
 
 impl Batch {

@@ -173,7 +173,7 @@ pub(crate) fn parse_embedded_json(value: &Value) -> Result<Cow<'_, Value>> {
             !starts_with_known_field('\''),
             "it is printed as Python, not as JSON; save it with json.dumps, or as Parquet"
         );
-        ensure!(!starts_with_known_field('"'), "it starts as JSON, but is not valid JSON; mend it");
+        ensure!(!starts_with_known_field('"'), "it starts as JSON, but is not valid JSON; fix it");
         return Ok(Cow::Borrowed(value));
     };
     Ok(Cow::Owned(parsed))

@@ -27,7 +27,7 @@ impl Provenance {
     /// Reads the provenance from a Parquet schema's metadata. Returns `None` for a file that rlhf did not write.
     pub(crate) fn read<'a>(metadata: impl IntoIterator<Item = (&'a String, &'a String)>) -> Result<Option<Self>> {
         let Some((_, json)) = metadata.into_iter().find(|(key, _)| *key == METADATA_KEY) else { return Ok(None) };
-        let damaged = "its record of how it was sampled is damaged";
+        let damaged = "its sampling metadata is damaged";
         let record: Value = serde_json::from_str(json).context(damaged)?;
         let version = &record["version"];
         ensure!(

@@ -18,7 +18,7 @@ mod trackers;
 
 pub use events::{Events, ROLLBACK};
 pub use log::StepLog;
-pub use metrics::{Metrics, UNNAMED_FILES};
+pub use metrics::Metrics;
 pub use record::{EVENTS, Event, METRICS, Record, SAMPLES, Sample, Span};
 pub use sink::Outcome;
 pub use step::Step;

@@ -10,7 +10,7 @@ use crate::statistics::{largest, mean, smallest};
 
 /// Older releases logged this metric when they had reported the rows without a data source twice: under their files'
 /// names, and pooled as the source `unknown`.
-pub const UNNAMED_FILES: &str = "val-aux/unknown/files";
+const POOLED_UNKNOWN_MARKER: &str = "val-aux/unknown/files";
 
 /// Metric values by name, in alphabetical order.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -21,7 +21,7 @@ impl From<Map<String, Value>> for Metrics {
     /// Reads stored metrics. `null` becomes NaN. The pooled `unknown` duplicates of older releases are dropped, so that
     /// they do not count twice in the core score of a report or a resumed run.
     fn from(mut json: Map<String, Value>) -> Self {
-        if json.contains_key(UNNAMED_FILES) {
+        if json.contains_key(POOLED_UNKNOWN_MARKER) {
             json.retain(|name, _| !name.starts_with("val-core/unknown/") && !name.starts_with("val-aux/unknown/"));
         }
         Self(json.into_iter().map(|(name, value)| (name, value.as_f64().unwrap_or(f64::NAN))).collect())

@@ -94,7 +94,7 @@ impl<'a> Parser<'a> {
             // Python allows numbers such as `.5` and `1.`, which JSON does not.
             word => match word.parse::<f64>() {
                 Ok(number) if number.is_finite() => json!(number).to_string(),
-                _ => bail!("a value is no literal"),
+                _ => bail!("a value is not a literal"),
             },
         })
     }

@@ -96,7 +96,7 @@ impl<'a> RenderedChat<'a> {
             }
             let turn = self.find_by_prefixes(at).or_else(|| self.find_by_substitution(at)).with_context(|| {
                 format!(
-                    "message {} cannot be found in what the chat template makes of the chat; set data.chat_template to \
+                    "message {} cannot be found in the text that the chat template renders; set data.chat_template to \
                      one with {{% generation %}} markers",
                     at + 1
                 )

@@ -33,7 +33,7 @@ pub(super) fn download<T: RepoType>(
     let outcome = match receiver.recv_timeout(metadata_timeout) {
         Ok(outcome) => outcome,
         Err(_) if size.load(Ordering::Relaxed) == 0 => Err(timed_out()),
-        Err(_) => receiver.recv().unwrap_or_else(|_| Err(HFError::Other("the download broke off".into()))),
+        Err(_) => receiver.recv().unwrap_or_else(|_| Err(HFError::Other("the download was interrupted".into()))),
     };
     let size = size.load(Ordering::Relaxed);
     if size == 0 {

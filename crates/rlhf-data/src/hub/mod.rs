@@ -103,7 +103,7 @@ impl<T: RepoType> Repository<T> {
         let revision = revision.unwrap_or(MAIN).replace("%2F", "/").replace("%2f", "/");
         ensure!(
             is_contained_path(&revision),
-            "`{revision}` is no revision of {name}; name a branch, a tag or a commit"
+            "`{revision}` is not a valid revision of {name}; name a branch, a tag or a commit"
         );
         let environment = Environment::read()?;
         let (owner, repository) = hf_hub::split_id(name);

@@ -121,7 +121,7 @@ impl Header {
         let width = self.names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
         ensure!(
             count >= width && cells.drain(width..).all(|extra| extra.trim().is_empty()),
-            "it has {count} fields, and the header has {width} columns; put quotes round any cell that holds {}",
+            "it has {count} fields, and the header has {width} columns; put quotes around any cell that holds {}",
             self.delimiter.name
         );
         Ok(self.names.iter().zip(cells).map(|(name, cell)| (name.clone(), cell_value(name, cell, columns))).collect())

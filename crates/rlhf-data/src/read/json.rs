@@ -59,7 +59,7 @@ fn parse(object: &[u8], first_line: usize) -> Result<serde_json::Map<String, ser
         let message = error.to_string();
         let line = first_line + error.line().saturating_sub(1);
         let cause = message.split(" at line ").next().unwrap_or_default();
-        anyhow!("it is not valid JSON ({cause}, seen on line {line}); mend or remove it")
+        anyhow!("it is not valid JSON ({cause}, seen on line {line}); fix or remove it")
     })
 }
 

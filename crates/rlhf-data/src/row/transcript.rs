@@ -95,7 +95,7 @@ impl TranscriptReader<'_> {
             (Some(prompt), sides @ ([Cell::Chat(_), Cell::Chat(_)] | [Cell::Text(_), Cell::Text(_)])) => {
                 sides.map(|side| join_prompt_and_completion(&prompt, side))
             }
-            _ => bail!("one of `chosen` and `rejected` is text and the other a chat; make them alike"),
+            _ => bail!("one of `chosen` and `rejected` is text and the other a chat; give both in the same form"),
         })
     }
 
@@ -199,7 +199,8 @@ impl TranscriptReader<'_> {
         let mut messages = Vec::new();
         if let Some(history) = self.record.get("history")? {
             let parse = || anyhow::Ok(serde_json::from_value(parse_embedded_json(history)?.into_owned())?);
-            let exchanges: Vec<[String; 2]> = parse().context("`history` is no list of [request, response]")?;
+            let exchanges: Vec<[String; 2]> =
+                parse().context("`history` is not a list of [request, response] pairs")?;
             for [request, response] in exchanges {
                 messages.push(template_message("user", request));
                 messages.push(template_message("assistant", response));

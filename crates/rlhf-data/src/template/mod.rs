@@ -54,11 +54,11 @@ impl Template {
         match self.environment.get_template(TEMPLATE_NAME)?.render_captured_to(Serde(variables), &mut output) {
             Ok(_) => Ok(String::from_utf8(output.0)?),
             Err(error) if matches!(error.kind(), ErrorKind::OutOfFuel | ErrorKind::WriteFailure) => bail!(
-                "the chat template passed the limit of {} instructions or {} MiB for one prompt; mend the template",
+                "the chat template exceeded the limit of {} instructions or {} MiB for one prompt; fix the template",
                 limits::TEMPLATE_FUEL,
                 (2 * limits::MAX_ROW_BYTES) >> 20
             ),
-            Err(error) => bail!("the chat template failed: {error}; mend the row, or set data.chat_template"),
+            Err(error) => bail!("the chat template failed: {error}; fix the row, or set data.chat_template"),
         }
     }
 }

@@ -44,15 +44,4 @@ impl Tokenizer {
             is_truncated: !encoding.get_overflowing().is_empty(),
         })
     }
-
-    #[deprecated(note = "call classifier_input, which returns ClassifierInput { ids, type_ids, is_truncated }")]
-    pub fn encode_for_classifier(
-        &self,
-        first: &str,
-        second: Option<&str>,
-        special_tokens: bool,
-    ) -> Result<(Vec<u32>, Vec<u32>, bool)> {
-        let input = self.classifier_input(first, second, special_tokens)?;
-        Ok((input.ids, input.type_ids, input.is_truncated))
-    }
 }

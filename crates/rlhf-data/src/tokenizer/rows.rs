@@ -146,7 +146,7 @@ impl Tokenizer {
             Transcript::Text { prompt, completion } => {
                 ensure!(
                     inputs.tools.is_none_or(<[Value]>::is_empty),
-                    "it has `tools`, and is text that no chat template writes; give it as messages, or remove the \
+                    "it has `tools`, but it is raw text, which gets no chat template; give it as messages, or remove the \
                      column"
                 );
                 let after_prompt = prompt.len()..usize::MAX;

@@ -147,7 +147,7 @@ impl Sinks {
 
 fn or_warn<T>(name: &str, outcome: Result<T>) -> Option<T> {
     outcome
-        .inspect_err(|error| console::warn(format!("{name} failed, and training goes on without it: {error:#}")))
+        .inspect_err(|error| console::warn(format!("{name} failed, and training continues without it: {error:#}")))
         .ok()
 }
 

@@ -57,7 +57,7 @@ fn launch(command: &mut Command, folder: &Path) -> Result<()> {
     let program = command.get_program().display().to_string();
     std::thread::spawn(move || {
         if child.wait().is_ok_and(|status| !status.success()) {
-            console::warn(format!("{program} failed, and training goes on without it; see {}", path.display()));
+            console::warn(format!("{program} failed, and training continues without it; see {}", path.display()));
         }
     });
     Ok(())

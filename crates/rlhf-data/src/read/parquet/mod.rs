@@ -127,5 +127,5 @@ fn catch_panic<T>(decode: impl FnOnce() -> Result<T>) -> Result<T> {
     IS_DECODING.set(true);
     let outcome = panic::catch_unwind(AssertUnwindSafe(decode));
     IS_DECODING.set(false);
-    outcome.unwrap_or_else(|_| Err(anyhow!("its contents contradict each other")))
+    outcome.unwrap_or_else(|_| Err(anyhow!("its contents are inconsistent")))
 }

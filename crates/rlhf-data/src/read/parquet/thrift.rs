@@ -83,7 +83,7 @@ pub fn page_bytes(file: &File, chunk: &ColumnChunkMetaData) -> Result<u64> {
         let [uncompressed, compressed, dictionary_entries] = reader.integer_fields([&[2], &[3], &[7, 1]])?;
         ensure!(
             uncompressed >= 0 && compressed >= 0 && dictionary_entries / 8 <= uncompressed,
-            "a page's sizes contradict each other"
+            "a page's sizes are inconsistent"
         );
         total = total.saturating_add(uncompressed.unsigned_abs());
         reader.0.seek_relative(compressed)?;
