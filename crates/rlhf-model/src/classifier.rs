@@ -1,4 +1,5 @@
-//! A frozen sequence classifier, as reward models are: a decoder on our runtime, or an encoder on candle-transformers.
+//! Frozen sequence classifiers, which serve as reward models. A decoder runs on this crate's runtime, and an encoder
+//! runs on candle-transformers.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -18,26 +19,27 @@ use crate::files::export::REWARD_FIELDS;
 use crate::files::reader::TensorReader;
 use crate::footprint::Footprint;
 use crate::model::{Model, Options};
-use crate::pass::pack::{Limits, Pack, Sequence, micro_batches};
+use crate::pass::micro_batch::{Limits, micro_batches};
+use crate::pass::pack::{Pack, Sequence};
 use crate::ranks::Ranks;
 
-/// A classifier whose weights have not been read.
+/// The description of a classifier, which is available before its weights are loaded.
 pub struct ClassifierConfig {
     pub labels: Vec<String>,
-    /// Whether each label has a probability of its own.
+    /// Whether each label has an independent probability, rather than a share of a softmax.
     pub is_multi_label: bool,
-    /// The longest input, in tokens.
+    /// The maximum input length, in tokens.
     pub context: usize,
     pub vocabulary: usize,
     pub parameters: u64,
-    /// If `rlhf reward` made it: `chat` or `text`.
+    /// The format of the training data, `chat` or `text`, if `rlhf reward` trained the model.
     pub trained_on: Option<String>,
-    body: Body<Config, EncoderConfig>,
+    backbone: Backbone<Config, EncoderConfig>,
     pad: Option<u32>,
     adapter: Option<StoredAdapter>,
 }
 
-enum Body<D, E> {
+enum Backbone<D, E> {
     Decoder(D),
     Encoder(E),
 }
@@ -48,22 +50,23 @@ struct Encoder {
 }
 
 pub struct Classifier {
-    body: Body<Box<Model>, Encoder>,
+    backbone: Backbone<Box<Model>, Encoder>,
     pad: Option<u32>,
 }
 
-/// Each `[tokens]`.
 pub struct ClassifierInput {
+    /// The token ids, `[tokens]`.
     pub ids: Vec<u32>,
-    /// Which text of a pair each token is of.
+    /// For each token, which text of a pair it belongs to, `[tokens]`. transformers calls these `token_type_ids`.
     pub segments: Vec<u32>,
 }
 
 impl ClassifierConfig {
-    /// A field of `config.json`.
+    /// The field of `config.json` that holds [`Self::trained_on`].
     pub const TRAINED_ON: &str = "rlhf_trained_on";
 
-    /// With an `adapter`, `folder` is its base, which may be a language model.
+    /// Reads the classifier in `folder`. With an `adapter`, `folder` holds the base model, which may be a language
+    /// model.
     pub fn read(folder: &Path, adapter: Option<&StoredAdapter>) -> Result<Self> {
         let path = folder.join("config.json");
         let read_json = |path: &Path| anyhow::Ok(serde_json::from_slice::<Map<String, Value>>(&std::fs::read(path)?)?);
@@ -104,90 +107,108 @@ impl ClassifierConfig {
         ensure!(!labels.is_empty(), "`id2label` is empty");
         let is_multi_label = fields.text("problem_type")? == Some("multi_label_classification");
         let name = fields.text("model_type")?.unwrap_or("null");
-        let (context, parameters, body) = if let Some((_, read)) = ENCODERS.iter().find(|(known, _)| *known == name) {
+        let backbone = if let Some((_, read)) = ENCODERS.iter().find(|(known, _)| *known == name) {
             ensure!(adapter.is_none(), "an encoder's adapter is not run; merge it into its base, and name that");
-            let config = read(fields)?;
-            (config.context, config.parameters, Body::Encoder(config))
+            Backbone::Encoder(read(fields)?)
         } else {
             let family = DECODERS.iter().find(|family| family.model_type == name);
-            let config = family.with_context(|| unsupported(name, &ENCODERS.map(|(name, _)| name)))?.parse(fields)?;
-            (config.context, Footprint::parameters(&config)?, Body::Decoder(config))
+            let family = family.with_context(|| unsupported(name, &ENCODERS.map(|(name, _)| name)))?;
+            Backbone::Decoder(family.parse(fields)?)
         };
-        let (vocabulary, pad) = match &body {
-            Body::Decoder(config) => (config.vocabulary, config.pad_token()),
-            Body::Encoder(_) => (fields.required_size("vocab_size")?, None),
-        };
+        let context;
+        let parameters;
+        let vocabulary;
+        let mut pad = None;
+        match &backbone {
+            Backbone::Decoder(config) => {
+                context = config.context;
+                parameters = Footprint::parameters(config)?;
+                vocabulary = config.vocabulary;
+                pad = config.pad_token();
+            }
+            Backbone::Encoder(config) => {
+                context = config.context;
+                parameters = config.parameters;
+                vocabulary = fields.required_size("vocab_size")?;
+            }
+        }
         let trained_on = fields.text(Self::TRAINED_ON)?.map(Into::into);
-        Ok(Self { trained_on, labels, is_multi_label, context, vocabulary, parameters, body, pad, adapter })
+        Ok(Self { trained_on, labels, is_multi_label, context, vocabulary, parameters, backbone, pad, adapter })
     }
 
-    /// A decoder is divided among the ranks as any other model is. An encoder is small, and each rank holds all of it.
+    /// The config of a decoder backbone, which is partitioned across ranks like any other model. An encoder is small,
+    /// so every rank holds all of it.
     pub fn decoder(&self) -> Option<&Config> {
-        if let Body::Decoder(config) = &self.body { Some(config) } else { None }
+        if let Backbone::Decoder(config) = &self.backbone { Some(config) } else { None }
     }
 
     pub fn load(&self, folder: &Path, kernels: Arc<dyn Kernels>, ranks: Ranks) -> Result<Classifier> {
         let labels = self.labels.len();
-        let body = match &self.body {
-            Body::Decoder(_) => {
+        let backbone = match &self.backbone {
+            Backbone::Decoder(_) => {
                 let training = self.adapter.as_ref().map_or(Training::Frozen, |it| Training::Lora(it.lora.clone()));
                 let mut model =
                     Model::load(folder, Options { kernels, ranks, ..Options::new(Head::Labels(labels), training) })?;
                 if let Some(adapter) = &self.adapter {
                     model.load_trained(&adapter.folder)?;
                 }
-                Body::Decoder(model.into())
+                Backbone::Decoder(model.into())
             }
-            Body::Encoder(config) => {
+            Backbone::Encoder(config) => {
                 let load = || (config.load)(TensorReader::open(folder)?.take_all()?, labels, kernels.device());
                 let forward = load().with_context(|| format!("cannot load the model in {}", folder.display()))?;
-                Body::Encoder(Encoder { forward, device: kernels.device().clone() })
+                Backbone::Encoder(Encoder { forward, device: kernels.device().clone() })
             }
         };
-        Ok(Classifier { body, pad: self.pad })
+        Ok(Classifier { backbone, pad: self.pad })
     }
 }
 
 impl Classifier {
-    /// As [`Model::together`], around calls of [`logits`](Self::logits).
+    /// Calls of [`logits`](Self::logits) must run inside this. See [`Model::in_lockstep`].
     pub fn together<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        if let Body::Decoder(model) = &self.body { model.together(work) } else { work() }
+        if let Backbone::Decoder(model) = &self.backbone { model.together(work) } else { work() }
     }
 
-    /// Each input's `[labels]` logits. No input is empty.
+    /// Returns each input's logits, `[labels]`. No input may be empty.
     pub fn logits(&self, inputs: &[ClassifierInput], limits: Limits) -> Result<Vec<Vec<f32>>> {
-        let model = match &self.body {
-            Body::Encoder(encoder) => return encoder.logits(inputs, limits.tokens),
-            Body::Decoder(model) => model,
+        let model = match &self.backbone {
+            Backbone::Encoder(encoder) => return encoder.logits(inputs, limits.tokens),
+            Backbone::Decoder(model) => model,
         };
-        // As transformers does, read the head at the last token that is not the padding token. The one token that
-        // "follows" it is never read, and only asks for an output there.
-        let end = |ids: &[u32]| ids.iter().rposition(|&id| Some(id) != self.pad).unwrap_or(0);
+        // As in transformers, the head is read at the last token that is not the padding token.
+        let last_token = |ids: &[u32]| ids.iter().rposition(|&id| Some(id) != self.pad).unwrap_or(0);
         let sequences: Vec<Sequence> =
-            inputs.iter().map(|input| Sequence { prompt: &input.ids[..=end(&input.ids)], response: &[0] }).collect();
+            inputs.iter().map(|input| Sequence::last_position(&input.ids[..=last_token(&input.ids)])).collect();
         let mut logits = vec![Vec::new(); inputs.len()];
         for members in micro_batches(&sequences, limits) {
-            let pack = Pack::new(&members.iter().map(|&at| sequences[at]).collect::<Vec<_>>(), limits.share_prefixes)?;
-            members.into_iter().zip(model.outputs(&pack)?.to_vec2()?).for_each(|(at, row)| logits[at] = row);
+            let batch = Vec::from_iter(members.iter().map(|&index| sequences[index]));
+            let rows = model.outputs(&Pack::new(&batch, limits.share_prefixes)?)?.to_vec2()?;
+            for (index, row) in members.into_iter().zip(rows) {
+                logits[index] = row;
+            }
         }
         Ok(logits)
     }
 }
 
 impl Encoder {
-    /// Inputs of one length go together, so there is no padding.
-    fn logits(&self, inputs: &[ClassifierInput], most_tokens: usize) -> Result<Vec<Vec<f32>>> {
-        let length = |&at: &usize| inputs[at].ids.len();
-        let (mut order, mut logits): (Vec<usize>, _) = ((0..inputs.len()).collect(), vec![Vec::new(); inputs.len()]);
+    /// Batches inputs of equal length together, so that no padding is needed.
+    fn logits(&self, inputs: &[ClassifierInput], max_tokens: usize) -> Result<Vec<Vec<f32>>> {
+        let length = |&index: &usize| inputs[index].ids.len();
+        let mut logits = vec![Vec::new(); inputs.len()];
+        let mut order: Vec<usize> = (0..inputs.len()).collect();
         order.sort_by_key(length);
-        for equal in order.chunk_by(|a, b| length(a) == length(b)) {
-            for members in equal.chunks((most_tokens / length(&equal[0])).max(1)) {
-                // [members, length]
-                let stack = |field: fn(&ClassifierInput) -> &Vec<u32>| {
-                    Tensor::new(members.iter().map(|&at| field(&inputs[at]).clone()).collect::<Vec<_>>(), &self.device)
-                };
-                let rows = (self.forward)(&stack(|input| &input.ids)?, stack(|input| &input.segments)?)?.to_vec2()?;
-                members.iter().zip(rows).for_each(|(&at, row)| logits[at] = row);
+        for same_length in order.chunk_by(|a, b| length(a) == length(b)) {
+            let batch_size = (max_tokens / length(&same_length[0])).max(1);
+            for members in same_length.chunks(batch_size) {
+                // Both tensors are `[members, length]`.
+                let ids = Vec::from_iter(members.iter().map(|&index| inputs[index].ids.clone()));
+                let segments = Vec::from_iter(members.iter().map(|&index| inputs[index].segments.clone()));
+                let output = (self.forward)(&Tensor::new(ids, &self.device)?, Tensor::new(segments, &self.device)?)?;
+                for (&index, row) in members.iter().zip(output.to_vec2()?) {
+                    logits[index] = row;
+                }
             }
         }
         Ok(logits)

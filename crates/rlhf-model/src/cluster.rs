@@ -1,7 +1,8 @@
-//! The ranks of a job with their devices, and who takes which sequences.
+//! The ranks of a job with their devices, and the assignment of sequences to data-parallel workers.
 //!
-//! Every rank holds the whole batch and runs the same step. Only the work on models and rewards is shared out, and its
-//! results are exchanged, so advantages, guards and metrics see everything and come out the same on all.
+//! Every rank holds the whole batch and runs the same step. Only the work of models and rewards is divided, and its
+//! results are all-gathered. Advantages, guards and metrics therefore see the whole batch, and are identical on every
+//! rank.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,7 +18,8 @@ use crate::hardware::Hardware;
 use crate::model::Options;
 use crate::ranks::Ranks;
 
-/// Gives each sequence of some work its worker.
+/// The strategy's load balancer, which returns the index of a worker for each sequence.
+// RENAME: LoadBalancer
 pub type Balance = Box<dyn Fn(&Work) -> Result<Vec<u32>> + Send + Sync>;
 
 pub struct Cluster {
@@ -31,44 +33,50 @@ impl Cluster {
         Hardware::of(&*self.kernels)
     }
 
-    /// The options for a model on these ranks and their devices.
+    /// Sets `options` to load a model on these ranks and their devices.
     pub fn place<'a>(&self, options: Options<'a>) -> Options<'a> {
         Options { ranks: self.ranks, kernels: self.kernels.clone(), ..options }
     }
 
-    /// Which of these prompts and response lengths are this rank's. `workers` has a rank of each that takes a share.
+    /// Returns the indices of the sequences that this rank should process. Each sequence is given as its prompt and the
+    /// length of its response. `workers` is the data-parallel group that divides them.
+    // RENAME: local_indices
     pub fn own(&self, sequences: &[(&[u32], usize)], workers: Group, token_budget: usize) -> Result<Vec<usize>> {
         if workers.size() == 1 || sequences.is_empty() {
             return Ok((0..sequences.len()).collect());
         }
-        // One rank's answer serves all, so that no strategy can have a sequence trained twice or never.
+        // One rank decides for all, so that even a faulty strategy cannot have a sequence trained twice or never.
         let owners = self.ranks.world.lead(|| with_work(sequences, workers.size(), token_budget, &self.balance))?;
-        Ok((0..sequences.len()).filter(|&at| owners[at] as usize == workers.rank()).collect())
+        Ok((0..sequences.len()).filter(|&index| owners[index] as usize == workers.rank()).collect())
     }
 
-    /// What every worker found. A worker's ranks all found the same.
+    /// All-gathers the results of every worker. The ranks of one worker must pass the same results.
+    // RENAME: all_gather
     pub fn pool<T: Serialize + DeserializeOwned>(&self, own: Vec<T>) -> Result<Vec<T>> {
         self.ranks.workers.pool(own)
     }
 }
 
-/// Lends these prompts and response lengths as a strategy takes them.
+/// Calls `consume` with these prompts and response lengths in the form that a strategy plugin takes.
 pub fn with_work<T>(
     sequences: &[(&[u32], usize)],
     workers: usize,
     token_budget: usize,
-    take: impl FnOnce(&Work) -> T,
+    consume: impl FnOnce(&Work) -> T,
 ) -> T {
-    let mut numbers = HashMap::new();
+    let mut prompt_ids = HashMap::new();
     let mut prompts = Vec::new();
     for (prompt, _) in sequences {
-        let next = numbers.len() as u32;
-        prompts.push(*numbers.entry(prompt).or_insert(next));
+        let next = prompt_ids.len() as u32;
+        prompts.push(*prompt_ids.entry(prompt).or_insert(next));
     }
     let (prompt_lengths, response_lengths): (Vec<_>, Vec<_>) =
         sequences.iter().map(|(prompt, length)| (prompt.len(), *length)).unzip();
     let mut work = Work::default();
-    (work.workers, work.token_budget) = (workers, token_budget);
-    (work.prompts, work.prompt_lengths, work.response_lengths) = (&prompts, &prompt_lengths, &response_lengths);
-    take(&work)
+    work.workers = workers;
+    work.token_budget = token_budget;
+    work.prompts = &prompts;
+    work.prompt_lengths = &prompt_lengths;
+    work.response_lengths = &response_lengths;
+    consume(&work)
 }

@@ -1,4 +1,4 @@
-//! What a rank computes and sends in a model's passes, from its config alone.
+//! The FLOPs and the communication of one rank's forward and backward passes, computed from the model's config alone.
 
 use anyhow::Result;
 use rlhf_kernels::Cache;
@@ -11,63 +11,88 @@ use crate::model::Options;
 use crate::params::Spec;
 use crate::pass::outputs::KEPT_CHUNKS;
 
-/// Some passes of one rank. Each count is over all of them.
+/// The size of some of one rank's micro-batches or decode steps. Each count is a total over all of them.
 #[derive(Clone, Copy, Debug, Default)]
+// RENAME: PassSize
 pub struct Rows {
     pub passes: f64,
     pub tokens: f64,
     pub outputs: f64,
-    /// Of a query and a key that it sees.
+    /// The number of query-key pairs in attention.
     pub pairs: f64,
 }
 
-/// Some collectives: how many, and the bytes of their whole tensors.
+/// A number of collectives, and the total bytes of their full tensors.
 #[derive(Clone, Copy, Debug, Default)]
+// RENAME: Collectives
 pub struct Messages {
     pub count: f64,
     pub bytes: f64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
+// RENAME: PassCost
 pub struct Cost {
     pub flops: f64,
-    /// Among the ranks that split each matrix: what is added up, and the logits.
+    /// The all-reduces of tensor parallelism.
+    // RENAME: tensor_all_reduce
     pub summed: Messages,
+    /// The all-gathers of logits under tensor parallelism.
+    // RENAME: logits_all_gather
     pub gathered: Messages,
-    /// All-to-alls, with the ranks that spread experts and with those that divide the tokens.
+    /// The all-to-alls of expert parallelism.
+    // RENAME: expert_all_to_all
     pub routed: Messages,
+    /// The all-to-alls of sequence parallelism.
+    // RENAME: sequence_all_to_all
     pub traded: Messages,
 }
 
-/// Of one block, for each row.
+/// The cost of one block for each row.
 struct BlockCost {
-    mixer: f64,
-    feed_forward: f64,
-    /// Of attention's queries, and of its keys.
-    heads: Option<[f64; 2]>,
-    /// The rows that go to experts that are spread.
-    routed: f64,
+    mixer_flops: f64,
+    feed_forward_flops: f64,
+    /// The widths of the queries and of the keys, if the block has attention.
+    attention_widths: Option<[f64; 2]>,
+    /// The number of rows that expert parallelism dispatches.
+    dispatched_rows: f64,
+    /// Whether activation checkpointing must recompute the block's output, which a norm after it needs.
     recomputes_output: bool,
 }
 
+/// The cost model of one rank's partition of a model.
+// RENAME: CostModel
 pub struct Costs {
     blocks: Vec<BlockCost>,
-    /// The bytes of an element, of a row of the residual stream, and of an output's logits.
-    width: f64,
-    row: f64,
-    logits: f64,
-    /// The outputs of a pass whose logits are kept.
+    element_bytes: f64,
+    /// The bytes of one row of the residual stream.
+    row_bytes: f64,
+    /// The bytes of one output's logits.
+    logit_bytes: f64,
+    /// The number of a micro-batch's outputs whose logits are saved for the backward pass.
     kept_outputs: f64,
-    head: f64,
-    learns_matrices: bool,
+    head_flops: f64,
+    trains_weights: bool,
     recompute: bool,
-    /// The bytes of gradients that ranks add up because each holds a copy.
+    /// The bytes of the gradients that tensor-parallel ranks all-reduce because several hold the same rows.
+    // RENAME: replicated_gradient_bytes
     pub copies: f64,
+}
+
+/// The FLOPs of a pass, as multiples of those of a forward pass.
+struct PassFactors {
+    gemms: f64,
+    attention: f64,
+}
+
+impl PassFactors {
+    const FORWARD: Self = Self { gemms: 1.0, attention: 1.0 };
 }
 
 impl Messages {
     fn add(&mut self, count: f64, bytes: f64) {
-        (self.count, self.bytes) = (self.count + count, self.bytes + bytes);
+        self.count += count;
+        self.bytes += bytes;
     }
 }
 
@@ -75,97 +100,108 @@ impl Costs {
     pub fn on(hardware: Hardware, config: &Config, options: &Options) -> Result<Self> {
         let (decoder, specs) = config.plan(options.head, &options.training)?;
         let weights = |linears: Vec<&Linear>| linears.iter().map(|it| specs[it.weight.0].elements()).sum::<usize>();
-        let of_block = |block: &Block| {
+        let block_cost = |block: &Block| {
             let mixer = &block.mixer.layer;
             let feed_forward = &block.feed_forward.layer;
-            let experts = feed_forward.experts();
-            let attends = !matches!(mixer.cache(), Cache::State(_));
-            let chosen = experts.map_or(0, |it| it.router.routing.chosen);
-            let of_experts = chosen * 3 * experts.map_or(0, |it| it.width) * config.hidden;
+            let has_attention = !matches!(mixer.cache(), Cache::State(_));
+            let mut expert_weights = 0;
+            let mut dispatched_rows = 0;
+            if let Some(experts) = feed_forward.experts() {
+                let top_k = experts.router.routing.chosen;
+                expert_weights = top_k * 3 * experts.width * config.hidden;
+                dispatched_rows = if experts.spread.is_some() { top_k } else { 0 };
+            }
+            let widths = [config.heads.query_width() as f64, config.heads.key_width() as f64];
             BlockCost {
-                mixer: 2.0 * weights(mixer.linears()) as f64,
-                feed_forward: 2.0 * (weights(feed_forward.linears()) + of_experts) as f64,
-                heads: attends.then(|| [config.heads.query_width() as f64, config.heads.key_width() as f64]),
-                routed: if experts.is_some_and(|it| it.spread.is_some()) { chosen as f64 } else { 0.0 },
+                mixer_flops: 2.0 * weights(mixer.linears()) as f64,
+                feed_forward_flops: 2.0 * (weights(feed_forward.linears()) + expert_weights) as f64,
+                attention_widths: has_attention.then_some(widths),
+                dispatched_rows: dispatched_rows as f64,
                 recomputes_output: block.feed_forward.has_norm_after(),
             }
         };
         let is_copied = |spec: &&Spec| spec.trainable && !spec.split.is_repeated && spec.split.parts.overlap();
         let copied = |spec: &Spec| spec.elements() / spec.split.parts.own_length() * spec.split.parts.length;
-        let width = hardware.precision.size_in_bytes() as f64;
+        let element_bytes = hardware.precision.size_in_bytes() as f64;
         Ok(Self {
-            blocks: decoder.blocks.iter().map(of_block).collect(),
-            width,
-            row: config.hidden as f64 * width,
-            logits: if options.head == Head::Language { (config.vocabulary * size_of::<f32>()) as f64 } else { 0.0 },
+            blocks: decoder.blocks.iter().map(block_cost).collect(),
+            element_bytes,
+            row_bytes: config.hidden as f64 * element_bytes,
+            logit_bytes: if options.head == Head::Language {
+                (config.vocabulary * size_of::<f32>()) as f64
+            } else {
+                0.0
+            },
             kept_outputs: (KEPT_CHUNKS * hardware.logit_chunk() / config.vocabulary) as f64,
-            head: 2.0 * weights(vec![&decoder.head]) as f64,
-            learns_matrices: options.training == Training::Full,
+            head_flops: 2.0 * weights(vec![&decoder.head]) as f64,
+            trains_weights: options.training == Training::Full,
             recompute: options.recompute,
             copies: (specs.iter().filter(is_copied).map(copied).sum::<usize>() * size_of::<f32>()) as f64,
         })
     }
 
     pub fn forward(&self, rows @ Rows { passes, tokens, outputs, .. }: Rows) -> Cost {
-        let mut cost = Cost { flops: outputs * self.head, ..Cost::default() };
-        cost.summed.add(passes, tokens * self.row);
-        cost.gathered.add(passes, outputs * self.logits);
-        for (block, wanted) in self.with_wanted(rows) {
-            self.add_block(&mut cost, block, rows, wanted, [1.0, 1.0]);
-            cost.summed.add(2.0 * passes, 2.0 * wanted * self.row);
+        let mut cost = Cost { flops: outputs * self.head_flops, ..Cost::default() };
+        cost.summed.add(passes, tokens * self.row_bytes);
+        cost.gathered.add(passes, outputs * self.logit_bytes);
+        for (block, output_rows) in self.blocks_with_output_rows(rows) {
+            self.add_block(&mut cost, block, rows, output_rows, PassFactors::FORWARD);
+            cost.summed.add(2.0 * passes, 2.0 * output_rows * self.row_bytes);
         }
         cost
     }
 
     pub fn backward(&self, rows @ Rows { passes, tokens, outputs, .. }: Rows) -> Cost {
-        let products = if self.learns_matrices { 2.0 } else { 1.0 };
-        let again = outputs - passes * self.kept_outputs;
-        let mut cost = Cost { flops: (products * outputs + again.max(0.0)) * self.head, ..Cost::default() };
-        if self.logits > 0.0 {
-            cost.summed.add(passes, outputs * self.row);
-            cost.gathered.add(0.0, again.max(0.0) * self.logits);
+        let gemms = if self.trains_weights { 2.0 } else { 1.0 };
+        let recomputed_outputs = (outputs - passes * self.kept_outputs).max(0.0);
+        let mut cost = Cost { flops: (gemms * outputs + recomputed_outputs) * self.head_flops, ..Cost::default() };
+        if self.logit_bytes > 0.0 {
+            cost.summed.add(passes, outputs * self.row_bytes);
+            cost.gathered.add(0.0, recomputed_outputs * self.logit_bytes);
         }
-        for (block, wanted) in self.with_wanted(rows) {
-            self.add_block(&mut cost, block, rows, wanted, [products, 2.5]);
-            cost.summed.add(2.0 * passes, (tokens + wanted) * self.row);
+        for (block, output_rows) in self.blocks_with_output_rows(rows) {
+            self.add_block(&mut cost, block, rows, output_rows, PassFactors { gemms, attention: 2.5 });
+            cost.summed.add(2.0 * passes, (tokens + output_rows) * self.row_bytes);
             if self.recompute {
-                let sums = if block.recomputes_output { 2.0 } else { 1.0 };
-                self.add_block(&mut cost, block, rows, wanted, [1.0, 1.0]);
-                cost.summed.add(sums * passes, sums * wanted * self.row);
+                let all_reduces = if block.recomputes_output { 2.0 } else { 1.0 };
+                self.add_block(&mut cost, block, rows, output_rows, PassFactors::FORWARD);
+                cost.summed.add(all_reduces * passes, all_reduces * output_rows * self.row_bytes);
             }
         }
         cost
     }
 
-    /// What a rank gives to the all-gather of rows and routes for experts that are spread, and gets from the
-    /// reduce-scatter of their results, in a GPU's decoding steps.
+    /// The collectives of expert parallelism in a GPU's decode steps: what a rank contributes to the all-gather of rows
+    /// and routes, and what it receives from the reduce-scatter of their results.
+    // RENAME: expert_decode_collectives
     pub fn gathered_for_experts(&self, Rows { passes, tokens, .. }: Rows) -> Messages {
         let mut messages = Messages::default();
-        for block in self.blocks.iter().filter(|block| block.routed > 0.0) {
-            let routes = block.routed * (size_of::<u32>() + size_of::<f32>()) as f64;
-            let sums = self.row / self.width * size_of::<f32>() as f64;
-            messages.add(2.0 * passes, tokens * (self.row + routes + sums));
+        for block in self.blocks.iter().filter(|block| block.dispatched_rows > 0.0) {
+            let routes = block.dispatched_rows * (size_of::<u32>() + size_of::<f32>()) as f64;
+            let results = self.row_bytes / self.element_bytes * size_of::<f32>() as f64;
+            messages.add(2.0 * passes, tokens * (self.row_bytes + routes + results));
         }
         messages
     }
 
-    /// The last block finishes only the rows that predict.
-    fn with_wanted(&self, rows: Rows) -> impl Iterator<Item = (&BlockCost, f64)> {
-        (1..)
-            .zip(&self.blocks)
-            .map(move |(count, it)| (it, if count < self.blocks.len() { rows.tokens } else { rows.outputs }))
+    /// Each block with the number of rows that it outputs. The last block finishes only the rows that predict a token.
+    fn blocks_with_output_rows(&self, rows: Rows) -> impl Iterator<Item = (&BlockCost, f64)> {
+        self.blocks.iter().enumerate().map(move |(index, block)| {
+            let is_last = index + 1 == self.blocks.len();
+            (block, if is_last { rows.outputs } else { rows.tokens })
+        })
     }
 
-    /// With so many times a forward pass's products with weights, and its attention.
-    fn add_block(&self, cost: &mut Cost, block: &BlockCost, rows: Rows, wanted: f64, [products, attention]: [f64; 2]) {
-        cost.flops += products * (rows.tokens * block.mixer + wanted * block.feed_forward);
-        if let Some([queries, keys]) = block.heads {
+    fn add_block(&self, cost: &mut Cost, block: &BlockCost, rows: Rows, output_rows: f64, factors: PassFactors) {
+        let PassFactors { gemms, attention } = factors;
+        cost.flops += gemms * (rows.tokens * block.mixer_flops + output_rows * block.feed_forward_flops);
+        if let Some([queries, keys]) = block.attention_widths {
             cost.flops += attention * 4.0 * rows.pairs * queries;
-            cost.traded.add(4.0 * rows.passes, 2.0 * rows.tokens * (queries + keys) * self.width);
+            cost.traded.add(4.0 * rows.passes, 2.0 * rows.tokens * (queries + keys) * self.element_bytes);
         }
-        if block.routed > 0.0 {
-            // The counts, the rows, and their results.
-            cost.routed.add(3.0 * rows.passes, 2.0 * wanted * block.routed * self.row);
+        if block.dispatched_rows > 0.0 {
+            // The three all-to-alls carry the counts, the dispatched rows and their results.
+            cost.routed.add(3.0 * rows.passes, 2.0 * output_rows * block.dispatched_rows * self.row_bytes);
         }
     }
 }

@@ -1,8 +1,8 @@
-//! One decoder for sampling, scoring and training, with a hand-written backward pass. Internal to rlhf: nothing here
-//! is a stable interface.
+//! One decoder for sampling, scoring and training, with a hand-written backward pass. This crate is internal to rlhf,
+//! and nothing in it is a stable interface.
 //!
-//! Work comes as a [`Pack`]: sequences end to end with no padding, and each shared prefix stored once. This crate
-//! knows nothing of PPO: a loss reaches it as a derivative for each token.
+//! The input of a forward pass is a [`PackedBatch`]: sequences laid end to end without padding, with each shared prefix
+//! stored once. The crate knows nothing of PPO. A loss reaches it only as a derivative for each token.
 
 mod arch;
 mod classifier;
@@ -19,6 +19,7 @@ mod optimizer;
 mod params;
 mod pass;
 mod precedence;
+mod prefix;
 mod random;
 mod ranks;
 mod replica;
@@ -30,12 +31,13 @@ pub use classifier::{Classifier, ClassifierConfig, ClassifierInput};
 pub use cluster::{Cluster, with_work};
 pub use costs::{Cost, Costs, Messages, Rows};
 pub use engine::Engine;
+pub use engine::driver::{Driver, DriverConfig, EngineReport, Finish, FinishedResponse, ResponseUpdate, StopCondition};
 pub use engine::echo::PromptLogProbs;
+pub use engine::generate::{Completion, Ending, GenerateOptions, Stop};
 pub use engine::penalties::Penalties;
 pub use engine::request::{
     Alternatives, Decoding, EngineConfig, Event, Occupancy, Request, RequestId, ResponseId, Workload,
 };
-pub use engine::sample::{Completion, Ending, Stop};
 pub use engine::size::CacheCost;
 pub use files::adapter::StoredAdapter;
 pub use files::state::Snapshot;
@@ -46,10 +48,12 @@ pub use model::{Model, Options};
 pub use operations::ModelUse;
 pub use optimizer::{AdamW, AdamWConfig};
 pub use params::{ExpertLoad, Gradients, Hold, Parameter};
-pub use pass::distill::{Distilled, Teaching};
+pub use pass::distill::{TeacherFeatures, TokenDivergence};
+pub use pass::micro_batch::{Limits, micro_batches, micro_batches_in_units};
 pub use pass::outputs::{PolicyPass, ValuePass};
-pub use pass::pack::{Limits, OUTPUTS_PER_ROW, Pack, Sequence, micro_batches, micro_batches_in_runs};
-pub use pass::routes::SampledRoutes;
+pub use pass::pack::{OUTPUTS_PER_ROW, Pack, Sequence};
+pub use pass::routes::{RouteTable, SampledRoutes, merge_routes};
+pub use prefix::{PrefixHash, PrefixKey};
 pub use random::{StreamKey, stream};
 pub use ranks::{Division, GroupShape, RankLayout, Ranks, ShardingShape};
 pub use replica::Weights;

@@ -1,4 +1,4 @@
-//! A decoder with its weights, and how they are loaded.
+//! A decoder with its weights, and the code that loads it.
 
 use std::any::Any;
 use std::path::Path;
@@ -25,36 +25,40 @@ pub struct Model {
     pub(crate) config: Config,
     pub(crate) head: Head,
     pub(crate) training: Training,
+    /// Whether to use activation checkpointing.
     pub(crate) recompute: bool,
     pub(crate) decoder: Decoder,
     pub(crate) params: Params,
-    /// Those that each parameter may be stored in.
+    /// For each parameter, the forms in which a checkpoint may store it.
     pub(crate) forms: Vec<Vec<Form>>,
-    /// The checkpoint's tensors that text never touches.
+    /// The checkpoint's tensors that text never uses. An export copies them unchanged.
     pub(crate) carried: Vec<Location>,
-    /// The decoder's, on the device.
+    /// The decoder's RoPE tables, on the device.
     pub(crate) ropes: Vec<Rope>,
     pub(crate) routes: Mutex<RouteState>,
-    /// The weight of each sequence's balancing loss, which backward passes add to any other.
+    /// The weight of each sequence's MoE load-balancing loss. Backward passes add that loss to the caller's.
+    // RENAME: router_loss_weight
     pub balancing: f64,
-    /// What the engine leaves for the next one: its recorded steps, which last as long as the weights' addresses.
-    pub(crate) recordings: Mutex<Option<Box<dyn Any + Send>>>,
+    /// The last engine's decode runner with its captured graphs, which the next engine reuses. The graphs stay valid
+    /// for as long as the weights keep their addresses.
+    pub(crate) cached_runner: Mutex<Option<Box<dyn Any + Send>>>,
     pub flops: Flops,
 }
 
 #[derive(Clone)]
+// RENAME: ModelOptions
 pub struct Options<'a> {
     pub head: Head,
     pub training: Training,
-    /// Keep only each block's input, and compute the block again in the backward pass.
+    /// Activation checkpointing: save only each block's input, and recompute the block in the backward pass.
     pub recompute: bool,
-    /// Keep the weights in host memory, and copy them to the GPU for as long as the model is at work.
+    /// Keep the weights in host memory, and copy them to the GPU only while the model is in use.
     pub offload: bool,
     pub hold: Hold,
-    /// Hold the blocks' frozen matrices in 8 bits. It needs the CPU, and weights that are whole.
+    /// Quantize the blocks' frozen matrices to 8 bits. This requires the CPU, and weights that are not sharded.
     pub int8: bool,
     pub kernels: Arc<dyn Kernels>,
-    /// A model from the same folder, whose frozen tensors are used in place of a second copy.
+    /// A model that was loaded from the same folder. Its frozen tensors are shared rather than loaded again.
     pub share: Option<&'a Model>,
     pub ranks: Ranks,
 }
@@ -81,7 +85,7 @@ impl Model {
         Self::load_with_progress(folder, options, |_, _| ())
     }
 
-    /// `progress` is told how many stored tensors have been read, and how many there are.
+    /// `progress` receives the number of tensors that have been read, and their total.
     pub fn load_with_progress(folder: &Path, options: Options, progress: impl Fn(usize, usize)) -> Result<Self> {
         let config = Config::read(folder)?;
         let load = || {
@@ -107,20 +111,23 @@ impl Model {
         load().with_context(|| format!("cannot load the model in {}", folder.display()))
     }
 
-    /// Every name that a checkpoint may have for a parameter.
+    /// Every name under which a checkpoint may store a parameter.
     fn stored_names(&self) -> impl Iterator<Item = String> {
-        let parameters = self.params.all.iter().zip(&self.params.places).zip(&self.forms);
-        let tensors = parameters
-            .flat_map(|((it, place), forms)| forms.iter().flat_map(|form| form.tensors(&it.name, &place.whole)));
-        tensors.map(|(name, _)| name)
+        let mut names = Vec::new();
+        for ((parameter, place), forms) in self.params.all.iter().zip(&self.params.places).zip(&self.forms) {
+            for form in forms {
+                names.extend(form.tensors(&parameter.name, &place.whole).into_iter().map(|(name, _)| name));
+            }
+        }
+        names.into_iter()
     }
 
     /// A model with random weights, for tests and benchmarks.
     pub fn random(config: Config, options: Options, seed: u64) -> Result<Self> {
         let mut rng = stream([seed, 0, 0, 0]);
         Self::build(config, &options, |spec, place| {
-            let around = if spec.shape.len() == 1 && spec.name.ends_with("weight") { 1.0 } else { 0.0 };
-            place.part(Sharded::Parameters, (uniform(&spec.shape, &mut rng)? + around)?).map(Some)
+            let mean = if spec.shape.len() == 1 && spec.name.ends_with("weight") { 1.0 } else { 0.0 };
+            place.part(Sharded::Parameters, (uniform(&spec.shape, &mut rng)? + mean)?).map(Some)
         })
     }
 
@@ -132,7 +139,9 @@ impl Model {
         let Options { head, training, recompute, offload, hold, int8, kernels, share, ranks } = options.clone();
         let config = config.divided(ranks.division())?;
         let (decoder, mut specs) = config.plan(head, &training)?;
-        specs.iter_mut().for_each(|spec| spec.is_int8 = int8 && spec.suits_int8(config.layers));
+        for spec in &mut specs {
+            spec.is_int8 = int8 && spec.suits_int8(config.layers);
+        }
         let forms = specs.iter().map(|spec| spec.forms.clone()).collect();
         let seed = if let Training::Lora(lora) = &training { lora.seed } else { 0 };
         let rng = &mut stream([seed, u64::from(head != Head::Language), u64::MAX, u64::MAX]);
@@ -154,21 +163,20 @@ impl Model {
             Ok(Rope { frequencies, factor: *factor, head_size: config.heads.size })
         };
         let ropes = decoder.ropes.iter().map(rope).collect::<Result<_>>()?;
-        let (recompute, forms, carried, routes, balancing, recordings, flops) = Default::default();
         Ok(Self {
             config,
             head,
             training,
-            recompute,
+            recompute: false,
             decoder,
             params,
-            forms,
-            carried,
+            forms: Vec::new(),
+            carried: Vec::new(),
             ropes,
-            routes,
-            balancing,
-            recordings,
-            flops,
+            routes: Mutex::default(),
+            balancing: 0.0,
+            cached_runner: Mutex::default(),
+            flops: Flops::default(),
         })
     }
 
@@ -176,10 +184,15 @@ impl Model {
         &self.config
     }
 
-    /// Of the `config.json` that is exported.
+    /// Sets a field of the `config.json` that will be exported. A token id is also set in `text_config`, if there is
+    /// one.
+    // RENAME: set_config_field
     pub fn set_field(&mut self, name: &str, value: Value) {
-        let text = self.config.json.get_mut("text_config").filter(|_| name.ends_with("_token_id"));
-        text.and_then(Value::as_object_mut).map(|text| text.insert(name.into(), value.clone()));
+        if name.ends_with("_token_id")
+            && let Some(Value::Object(text_config)) = self.config.json.get_mut("text_config")
+        {
+            text_config.insert(name.into(), value.clone());
+        }
         self.config.json.insert(name.into(), value);
     }
 
@@ -195,19 +208,23 @@ impl Model {
         &self.params.all
     }
 
-    /// Every rank calls this at once, each with however many passes of its own in `work`, which changes no weight.
+    /// Runs `work`, which may make any number of forward passes but must not change the weights. Every rank calls this
+    /// together. A rank that finishes early keeps serving its shards and experts to the others.
+    // RENAME: in_lockstep
     pub fn together<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.params.together(work, &|sums| self.idle_pass(sums))
     }
 
-    /// As [`together`](Self::together), for an engine: the blocks stay ready throughout, unless the plan forbids that.
+    /// Like [`in_lockstep`](Self::in_lockstep), but for an engine: the weights of all blocks stay gathered throughout, unless
+    /// the plan forbids that.
     pub fn with_weights_held<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let holds = self.params.ranks.plan.gather_for_sampling || !self.params.divides(Sharded::Parameters);
-        self.params.hold_blocks(holds).and_then(|_held| self.together(work))
+        let _held = self.params.hold_blocks(holds)?;
+        self.together(work)
     }
 
-    /// The sum of the gradients of every rank's passes. `pass` is given each number below `passes`, and runs one
-    /// backward pass.
+    /// Gradient accumulation. Calls `pass` with each index below `passes` to run one micro-batch's backward pass, and
+    /// returns the gradients summed over the micro-batches of all ranks.
     pub fn accumulate(
         &self,
         passes: usize,
@@ -220,7 +237,8 @@ impl Model {
         self.params.accumulate(passes, pass, &|sums| self.idle_pass(sums))
     }
 
-    /// Of the passes that gave these gradients, if the model has experts. Every rank calls it at once.
+    /// The experts' load in the micro-batches that produced `gradients`, if the model has experts. Every rank calls
+    /// this together.
     pub fn expert_load(&self, gradients: &Gradients) -> Result<Option<ExpertLoad>> {
         if self.config.routers > 0 { gradients.balance.borrow().total(self.params.ranks.world) } else { Ok(None) }
     }

@@ -11,31 +11,31 @@ use crate::files::reader::TensorReader;
 use crate::files::writer::{TensorEntry, write_tensors};
 use crate::model::Model;
 use crate::params::shard::assemble;
-use crate::params::{Gradients, Parameter, Place};
+use crate::params::{Gradients, Parameter};
 
-/// As torch names them.
+/// The names of Adam's two moments in torch.
 const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 
-/// The most weights in a bucket of offloaded updates, unless one tensor has more.
-const BUCKET: usize = 1 << 24;
-const FEWEST_BUCKETS: usize = 32;
+/// The limit on the number of weights in a bucket of offloaded updates. A larger tensor gets a bucket of its own.
+const MAX_BUCKET_ELEMENTS: usize = 1 << 24;
+const MIN_BUCKETS: usize = 32;
 
 #[derive(Clone, Copy, Debug)]
 pub struct AdamWConfig {
     pub betas: [f64; 2],
     pub epsilon: f64,
-    /// On every tensor, as in verl.
+    /// As in verl, weight decay applies to every tensor.
     pub weight_decay: f64,
-    /// The largest norm of all gradients together.
+    /// The limit on the global gradient norm.
     pub clip_grad: f64,
-    /// Keep the moments in host memory, and bring each to the GPU only for its update.
+    /// Whether to keep the moments in host memory, and copy each to the GPU only for its update.
     pub offload: bool,
 }
 
 pub struct AdamW {
     config: AdamWConfig,
     steps: i32,
-    /// For each trainable parameter; made at the first step.
+    /// The two moments of each trainable parameter. They are allocated at the first step.
     moments: Vec<[Tensor; 2]>,
 }
 
@@ -44,22 +44,23 @@ impl AdamW {
         Self { config, steps: 0, moments: Vec::new() }
     }
 
-    /// The steps taken, not counting those refused.
+    /// The number of steps taken. Steps that were skipped for a non-finite gradient do not count.
     pub fn steps(&self) -> i32 {
         self.steps
     }
 
-    /// Forgets every step.
+    /// Returns to the state before the first step.
     pub fn reset(&mut self) -> Result<()> {
         self.steps = 0;
         Ok(self.moments.iter().flatten().try_for_each(Tensor::zero_set)?)
     }
 
+    /// Moves a moment to where it is kept between steps.
     fn place(&self, kernels: &dyn Kernels, moment: &Tensor) -> Result<Tensor> {
         if self.config.offload { kernels.park(moment) } else { kernels.fetch(moment) }
     }
 
-    /// Writes each moment whole, under its parameter's name.
+    /// Writes each moment unsharded, under its parameter's name.
     pub fn save(&self, path: &Path, model: &Model) -> Result<()> {
         let mut entries = Vec::new();
         for ((parameter, place), moments) in model.params.trainable_places().zip(&self.moments) {
@@ -73,13 +74,21 @@ impl AdamW {
     /// Reads the moments that were saved after this many steps.
     pub fn load(&mut self, path: &Path, model: &Model, steps: i32) -> Result<()> {
         let mut stored = TensorReader::of_files([path.to_owned()])?;
-        let mut moments = |(parameter, place): (&Parameter, &Place)| {
-            let [first, second] =
-                MOMENTS.map(|name| stored.take_part(&format!("{}.{name}", parameter.name), place, Sharded::Optimizer));
-            anyhow::Ok([self.place(model.kernels(), &first?)?, self.place(model.kernels(), &second?)?])
-        };
-        let moments: Result<Vec<_>> = model.params.trainable_places().filter(|_| steps > 0).map(&mut moments).collect();
-        (self.moments, self.steps) = (moments.with_context(|| format!("cannot load {}", path.display()))?, steps);
+        let mut moments = Vec::new();
+        // Before the first step there are no moments.
+        if steps > 0 {
+            for (parameter, place) in model.params.trainable_places() {
+                let mut read = |name: &str| {
+                    let moment =
+                        stored.take_float32(&format!("{}.{name}", parameter.name), place, Sharded::Optimizer)?;
+                    self.place(model.kernels(), &moment)
+                };
+                let context = || format!("cannot load {}", path.display());
+                moments.push([read(MOMENTS[0]).with_context(context)?, read(MOMENTS[1]).with_context(context)?]);
+            }
+        }
+        self.moments = moments;
+        self.steps = steps;
         Ok(())
     }
 
@@ -91,19 +100,20 @@ impl AdamW {
         all.map(|tensor| tensor.elem_count() * tensor.dtype().size_in_bytes()).sum()
     }
 
-    /// As [`step`](Self::step), on all ranks. Where only the optimizer is sharded, each updates its shard of the
-    /// weights, and the shards are then gathered.
-    pub fn update(&mut self, model: &mut Model, gradients: &Gradients, rate: f64) -> Result<f64> {
+    /// Runs [`step`](Self::step) on a model. Every rank calls this together. If the optimizer is sharded and the
+    /// weights are not (ZeRO stages 1 and 2), each rank updates its shard of the weights, and the shards are then
+    /// all-gathered.
+    pub fn update(&mut self, model: &mut Model, gradients: &Gradients, learning_rate: f64) -> Result<f64> {
         model.params.outdate_copies();
         let params = &model.params;
         if !params.divides(Sharded::Optimizer) || params.divides(Sharded::Parameters) {
-            return self.step(model.kernels(), &params.all, gradients, rate);
+            return self.step(model.kernels(), &params.all, gradients, learning_rate);
         }
         let mut shards = params.all.clone();
         for (shard, place) in shards.iter_mut().zip(&params.places).filter(|(shard, _)| shard.trainable) {
             shard.value = place.sharding.part(Sharded::Optimizer, shard.value.clone())?;
         }
-        let norm = self.step(model.kernels(), &shards, gradients, rate)?;
+        let norm = self.step(model.kernels(), &shards, gradients, learning_rate)?;
         for ((parameter, place), shard) in params.trainable_places().zip(shards.iter().filter(|it| it.trainable)) {
             if place.sharding.divides(Sharded::Optimizer) {
                 let slice = assemble(place.sharding.shards.all_gather(&shard.value)?, &place.shape)?;
@@ -113,13 +123,13 @@ impl AdamW {
         Ok(norm)
     }
 
-    /// Takes a step, and gives the gradient's norm before clipping. If that is not finite, nothing has changed.
+    /// Takes one step, and returns the gradient norm before clipping. If the norm is not finite, nothing is changed.
     pub fn step(
         &mut self,
         kernels: &dyn Kernels,
         parameters: &[Parameter],
         gradients: &Gradients,
-        rate: f64,
+        learning_rate: f64,
     ) -> Result<f64> {
         let norm = gradients.norm(kernels)?;
         if !norm.is_finite() {
@@ -138,46 +148,65 @@ impl AdamW {
             gradient_scale: (clip_grad / (norm + 1e-6)).min(1.0),
             betas,
             epsilon,
-            decay: 1.0 - rate * weight_decay,
-            rate: rate / (1.0 - betas[0].powi(self.steps)),
+            decay: 1.0 - learning_rate * weight_decay,
+            rate: learning_rate / (1.0 - betas[0].powi(self.steps)),
             v_correction: 1.0 - betas[1].powi(self.steps),
         };
-        let updates = gradients.of(parameters).zip(&self.moments);
-        let updates: Vec<Update> = updates.map(|((it, gradient), [m, v])| ([&it.value, m, v], gradient)).collect();
-        apply(kernels, &updates, &step).map(|()| norm)
+        let mut updates = Vec::new();
+        for ((parameter, gradient), [m, v]) in gradients.of(parameters).zip(&self.moments) {
+            updates.push(Update { state: [&parameter.value, m, v], gradient });
+        }
+        apply(kernels, &updates, &step)?;
+        Ok(norm)
     }
 }
 
-/// A weight and its moments, wherever they are, and its gradient.
-type Update<'a> = ([&'a Tensor; 3], &'a Tensor);
+/// The tensors of one parameter's update.
+struct Update<'a> {
+    /// The weight and its two moments, any of which may be offloaded.
+    state: [&'a Tensor; 3],
+    gradient: &'a Tensor,
+}
 
-/// What is offloaded goes a bucket at a time: the next comes to the device while this one goes back.
+/// Applies the updates one bucket at a time. The next bucket's offloaded tensors are copied to the device while this
+/// bucket's are copied back.
 fn apply(kernels: &dyn Kernels, updates: &[Update], step: &AdamStep) -> Result<()> {
-    let total: usize = updates.iter().map(|(_, gradient)| gradient.elem_count()).sum();
-    let most = BUCKET.min(total / FEWEST_BUCKETS);
-    let mut filled = 0;
-    let mut buckets = Vec::<Vec<Update>>::new();
-    for update in updates {
-        filled += update.1.elem_count();
-        match buckets.last_mut() {
-            Some(bucket) if filled <= most => bucket.push(*update),
-            _ => {
-                buckets.push(vec![*update]);
-                filled = update.1.elem_count();
-            }
-        }
-    }
-    let start =
-        |bucket: &Vec<Update>| kernels.start_fetching(&bucket.iter().flat_map(|update| update.0).collect::<Vec<_>>());
-    let mut fetches = buckets.iter().map(start);
-    let mut next = fetches.next().transpose()?;
+    let buckets = split_into_buckets(updates);
+    let start_fetching =
+        |bucket: &&[Update]| kernels.start_fetching(&Vec::from_iter(bucket.iter().flat_map(|update| update.state)));
+    let mut fetches = buckets.iter().map(start_fetching);
+    let mut next_fetch = fetches.next().transpose()?;
     for bucket in &buckets {
-        let fetching = std::mem::replace(&mut next, fetches.next().transpose()?).context("a bucket was not fetched")?;
-        let fetched = fetching.finish()?;
-        for ((_, gradient), [weight, m, v]) in bucket.iter().zip(fetched.as_chunks().0) {
-            kernels.adamw(weight, gradient, &[m.clone(), v.clone()], step)?;
+        let fetch = next_fetch.context("a bucket was not fetched")?;
+        next_fetch = fetches.next().transpose()?;
+        let on_device = fetch.finish()?;
+        for (update, [weight, m, v]) in bucket.iter().zip(on_device.as_chunks().0) {
+            kernels.adamw(weight, update.gradient, &[m.clone(), v.clone()], step)?;
         }
-        bucket.iter().flat_map(|update| update.0).zip(&fetched).try_for_each(|(to, from)| kernels.assign(to, from))?;
+        for (stored, updated) in bucket.iter().flat_map(|update| update.state).zip(&on_device) {
+            kernels.assign(stored, updated)?;
+        }
     }
     Ok(())
+}
+
+fn split_into_buckets<'a, 'b>(updates: &'a [Update<'b>]) -> Vec<&'a [Update<'b>]> {
+    let total: usize = updates.iter().map(|update| update.gradient.elem_count()).sum();
+    let capacity = MAX_BUCKET_ELEMENTS.min(total / MIN_BUCKETS);
+    let mut buckets = Vec::new();
+    let mut start = 0;
+    let mut filled = 0;
+    for (index, update) in updates.iter().enumerate() {
+        let elements = update.gradient.elem_count();
+        if index > start && filled + elements > capacity {
+            buckets.push(&updates[start..index]);
+            start = index;
+            filled = 0;
+        }
+        filled += elements;
+    }
+    if start < updates.len() {
+        buckets.push(&updates[start..]);
+    }
+    buckets
 }

@@ -1,13 +1,15 @@
-//! On the CPU, sampling ahead and training share the cores. Sampling goes first, so that an episode's tools start early
-//! and training fills the time that they take.
+//! Gives sampling priority over training on the CPU.
+//!
+//! With asynchronous rollouts, sampling and training share the cores. Sampling goes first, so that an episode's tool
+//! calls start early and training fills the time that they take.
 
 use std::sync::{Condvar, Mutex, PoisonError};
 
-/// The engines that have it. The cores are the process's, and so is this.
+/// The number of engines that have priority. It is global because the cores belong to the whole process.
 static HOLDERS: Mutex<usize> = Mutex::new(0);
 static RELEASED: Condvar = Condvar::new();
 
-/// While one exists, [`give_way`] waits.
+/// A guard that makes [`give_way`] wait for as long as it exists.
 pub(crate) struct Precedence(());
 
 impl Precedence {
@@ -24,6 +26,8 @@ impl Drop for Precedence {
     }
 }
 
+/// Blocks until no engine has priority.
+// RENAME: yield_to_sampler
 pub(crate) fn give_way() {
     drop(RELEASED.wait_while(HOLDERS.lock().unwrap_or_else(PoisonError::into_inner), |holders| *holders > 0));
 }

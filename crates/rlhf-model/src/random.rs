@@ -1,9 +1,9 @@
-//! Streams of random numbers.
+//! Keyed random number streams.
 
 use rand::SeedableRng;
 use rand_chacha::ChaCha8Rng;
 
-/// Names a stream of random numbers. What is drawn depends on the key alone, never on what was drawn elsewhere.
+/// Identifies a stream of random numbers. A stream depends only on its key, never on the use of other streams.
 pub type StreamKey = [u64; 4];
 
 pub fn stream(key: StreamKey) -> ChaCha8Rng {

@@ -1,7 +1,8 @@
-//! A second copy of a model, which samples on another thread while the first trains.
+//! A second copy of a model for asynchronous rollouts. It samples on another thread while the original trains.
 //!
-//! On a GPU the replica has its own stream, and its weights are copied to it within the device. It also holds them
-//! whole where the trainer's are sharded: the trainer's thread all-gathers them, so the sampler's never uses NCCL.
+//! On a GPU the replica has its original stream, and receives its weights by device-to-device copies. It holds them
+//! unsharded even if the trainer's are sharded. The trainer's thread all-gathers them, so the sampler's thread never
+//! uses NCCL.
 
 use anyhow::Result;
 use candle_core::Tensor;
@@ -13,33 +14,34 @@ use crate::model::Model;
 use crate::params::shard::assemble;
 use crate::params::{Parameter, Params, Place};
 
-/// A snapshot of a model's trainable weights, as a replica holds them.
+/// A snapshot of a model's trainable weights, in the layout of a replica. Frozen parameters are `None`.
+// RENAME: ReplicaWeights
 pub struct Weights(Vec<Option<Tensor>>);
 
 impl Model {
-    /// It lies on the `cluster`, and has no use until it is given [`Weights`].
+    /// Creates a replica on `cluster`. It cannot sample until it has been given [`ReplicaWeights`].
     pub fn replica(&self, cluster: &Cluster) -> Result<Self> {
         let (decoder, _) = self.config.plan(self.head, &self.training)?;
         let kernels = &*cluster.kernels;
-        let place_of = |own: &Place| Place::new(own.whole.clone(), own.split.clone(), &cluster.ranks);
+        let place_of = |original: &Place| Place::new(original.whole.clone(), original.split.clone(), &cluster.ranks);
         let places = Vec::from_iter(self.params.places.iter().map(place_of));
         let mut all = Vec::new();
-        for (at, own) in self.params.all.iter().enumerate() {
-            let shape = places[at].held_shape(Sharded::Parameters);
-            let room = || Tensor::zeros(shape, self.params.working_type(at), kernels.device());
-            let value = if own.trainable {
-                room()?
+        for (index, original) in self.params.all.iter().enumerate() {
+            let shape = places[index].held_shape(Sharded::Parameters);
+            let allocate = || Tensor::zeros(shape, self.params.working_type(index), kernels.device());
+            let value = if original.trainable {
+                allocate()?
             } else if kernels.gpu().is_some() {
-                let value = room()?;
-                let snapshot = snapshot(&self.params, at)?;
+                let value = allocate()?;
+                let snapshot = snapshot(&self.params, index)?;
                 synchronize(self.kernels())?;
                 copy(kernels, &value, &snapshot)?;
                 synchronize(kernels)?;
                 value
             } else {
-                own.value.clone()
+                original.value.clone()
             };
-            all.push(Parameter { name: own.name.clone(), value, trainable: false });
+            all.push(Parameter { name: original.name.clone(), value, trainable: false });
         }
         let mut params = self.params.replica(all, places, cluster.kernels.clone(), cluster.ranks);
         if kernels.gpu().is_some() {
@@ -49,33 +51,39 @@ impl Model {
         Self::of(self.config.clone(), self.head, self.training.clone(), decoder, params)
     }
 
-    /// Every rank calls it together.
+    /// Takes a snapshot of the trainable weights for a replica. Every rank calls this together.
+    // RENAME: replica_weights
     pub fn weights(&self) -> Result<Weights> {
-        let of = |(at, own): (usize, &Parameter)| own.trainable.then(|| snapshot(&self.params, at)).transpose();
-        let weights = self.params.all.iter().enumerate().map(of).collect::<Result<_>>()?;
-        // Another stream will read them.
+        let mut weights = Vec::new();
+        for (index, parameter) in self.params.all.iter().enumerate() {
+            weights.push(if parameter.trainable { Some(snapshot(&self.params, index)?) } else { None });
+        }
+        // The replica will read the snapshot on another stream.
         synchronize(self.kernels())?;
         Ok(Weights(weights))
     }
 
-    /// In place, so a replica's graphs last. The snapshot may be dropped when this returns.
+    /// Copies a snapshot into this replica. The copy is in place, so that captured graphs stay valid. The snapshot may
+    /// be dropped as soon as this returns.
     pub fn set_weights(&self, Weights(weights): &Weights) -> Result<()> {
-        for (own, new) in self.params.all.iter().zip(weights) {
-            new.iter().try_for_each(|new| copy(self.kernels(), &own.value, new))?;
+        for (parameter, new) in self.params.all.iter().zip(weights) {
+            if let Some(new) = new {
+                copy(self.kernels(), &parameter.value, new)?;
+            }
         }
         synchronize(self.kernels())
     }
 }
 
-/// A new tensor on the device, with one parameter as a replica holds it.
-fn snapshot(params: &Params, at: usize) -> Result<Tensor> {
+/// Copies one parameter into a new tensor on the device, in the layout of a replica.
+fn snapshot(params: &Params, index: usize) -> Result<Tensor> {
     let kernels = &*params.kernels;
-    let place = &params.places[at];
-    let own = kernels.convert(&kernels.fetch(&params.all[at].value)?, params.working_type(at))?;
+    let place = &params.places[index];
+    let local = kernels.convert(&kernels.fetch(&params.all[index].value)?, params.working_type(index))?;
     if kernels.gpu().is_some() && place.sharding.divides(Sharded::Parameters) {
-        return assemble(place.sharding.shards.all_gather(&own)?, &place.shape);
+        return assemble(place.sharding.shards.all_gather(&local)?, &place.shape);
     }
-    Ok(own)
+    Ok(local)
 }
 
 fn copy(kernels: &dyn Kernels, to: &Tensor, from: &Tensor) -> Result<()> {
@@ -86,5 +94,8 @@ fn copy(kernels: &dyn Kernels, to: &Tensor, from: &Tensor) -> Result<()> {
 }
 
 fn synchronize(kernels: &dyn Kernels) -> Result<()> {
-    kernels.gpu().map_or(Ok(()), |gpu| gpu.synchronize())
+    match kernels.gpu() {
+        Some(gpu) => gpu.synchronize(),
+        None => Ok(()),
+    }
 }

@@ -1,4 +1,5 @@
-//! Runs the engine as a service. Other threads submit jobs, and the thread that owns the model batches them continuously.
+//! Runs the engine as a service. Other threads submit jobs, and the thread that owns the model batches them
+//! continuously.
 
 use std::collections::HashMap;
 use std::sync::{Arc, mpsc};
@@ -6,9 +7,10 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rlhf_data::Tokenizer;
+pub use rlhf_model::Finish;
 use rlhf_model::{
-    Decoding, Engine, EngineConfig, Event, Model, Occupancy, Penalties, PromptLogProbs, Request, RequestId,
-    SampledToken, StreamKey, Workload,
+    Decoding, Driver, DriverConfig, EngineConfig, EngineReport, Event, Model, Occupancy, Penalties, PromptLogProbs,
+    Request, RequestId, ResponseUpdate, StreamKey, Workload,
 };
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
@@ -31,15 +33,6 @@ pub struct GenerationJob {
     pub _guard: Box<dyn Send>,
 }
 
-/// Why a response ended.
-#[derive(Clone, Copy, Debug, PartialEq)]
-// RENAME: FinishReason
-pub enum Finish {
-    EndToken,
-    StopString,
-    Length,
-}
-
 /// A response's next token.
 pub struct TokenEvent {
     pub event: Event,
@@ -47,22 +40,18 @@ pub struct TokenEvent {
     pub finish: Option<Finish>,
 }
 
-type Submitted = (GenerationJob, UnboundedSender<TokenEvent>);
+/// A job, with the channel that its tokens are sent to.
+struct SubmittedJob {
+    job: GenerationJob,
+    events: UnboundedSender<TokenEvent>,
+}
 
 /// The sending end of the job queue.
-pub struct Generator(mpsc::Sender<Submitted>);
+pub struct Generator(mpsc::Sender<SubmittedJob>);
 
 /// The receiving end of the job queue, for the thread that owns the model.
 // RENAME: GenerationQueue
-pub struct Queue(mpsc::Receiver<Submitted>);
-
-struct ActiveJob<'a> {
-    job: GenerationJob,
-    progress: UnboundedSender<TokenEvent>,
-    stop: StopStrings<'a>,
-    responses: Vec<Vec<SampledToken>>,
-    unfinished: usize,
-}
+pub struct Queue(mpsc::Receiver<SubmittedJob>);
 
 pub fn channel() -> (Generator, Queue) {
     let (jobs, queue) = mpsc::channel();
@@ -72,91 +61,107 @@ pub fn channel() -> (Generator, Queue) {
 impl Generator {
     /// Dropping the receiver cancels the job, and frees its pages.
     pub fn start(&self, job: GenerationJob) -> UnboundedReceiver<TokenEvent> {
-        let (progress, receiver) = unbounded_channel();
-        // If the engine has stopped, the receiver says so.
-        let _ = self.0.send((job, progress));
+        let (events, receiver) = unbounded_channel();
+        // If the engine has stopped, the job is dropped and the receiver reports a closed channel.
+        let _ = self.0.send(SubmittedJob { job, events });
         receiver
     }
 }
 
 impl Queue {
-    #[deprecated(note = "write queue.run(model, tokenizer, config, workload, should_continue)")]
+    #[deprecated(
+        note = "write queue.serve(model, tokenizer, DriverConfig { engine: config, workload, record_routes: false }, should_continue)"
+    )]
     pub fn work(
         self,
         (model, tokenizer): (&Model, &Tokenizer),
-        config: EngineConfig,
+        engine: EngineConfig,
         workload: Workload,
         should_continue: impl FnMut() -> Result<bool>,
     ) -> Result<Occupancy> {
-        self.run(model, tokenizer, config, workload, should_continue)
+        Ok(self
+            .serve(model, tokenizer, DriverConfig { engine, workload, record_routes: false }, should_continue)?
+            .stats)
     }
 
-    /// Runs jobs until `should_continue` returns false. Every rank must call this. In a tensor-parallel group, only the
-    /// first rank takes jobs, and the others follow it.
+    #[deprecated(
+        note = "write queue.serve(model, tokenizer, DriverConfig { engine: config, workload, record_routes }, should_continue)"
+    )]
     pub fn run(
         self,
         model: &Model,
         tokenizer: &Tokenizer,
-        config: EngineConfig,
+        engine: EngineConfig,
         workload: Workload,
-        mut should_continue: impl FnMut() -> Result<bool>,
+        should_continue: impl FnMut() -> Result<bool>,
     ) -> Result<Occupancy> {
-        model.with_weights_held(|| {
-            let mut engine = Engine::new(model, config, workload)?;
-            if !model.ranks().tensor.is_leader() {
-                return engine.follow(model);
-            }
-            engine.lead(model);
-            let mut active: HashMap<RequestId, ActiveJob> = HashMap::new();
+        Ok(self
+            .serve(model, tokenizer, DriverConfig { engine, workload, record_routes: false }, should_continue)?
+            .stats)
+    }
+
+    /// Runs jobs until `should_continue` returns false. Every rank must call this. In a tensor-parallel group, only the
+    /// first rank takes jobs, and the others follow it.
+    pub fn serve(
+        self,
+        model: &Model,
+        tokenizer: &Tokenizer,
+        config: DriverConfig,
+        mut should_continue: impl FnMut() -> Result<bool>,
+    ) -> Result<EngineReport> {
+        Driver::run_on_leader(model, config, |driver| {
+            let mut active: HashMap<RequestId, SubmittedJob> = HashMap::new();
             while should_continue()? {
-                let may_pause = engine.is_idle() && !engine.stand_by(model)?;
-                let awaited = may_pause.then(|| self.0.recv_timeout(IDLE_POLL_INTERVAL).ok()).flatten();
-                for (mut job, progress) in awaited.into_iter().chain(self.0.try_iter()) {
-                    if let Some(sender) = job.prompt_log_probs.take().filter(|sender| !sender.is_closed()) {
-                        // One who has left is noticed below.
-                        let _ = sender.send(model.prompt_log_probs(&job.prompt, job.decoding.alternatives)?);
-                    }
-                    let id =
-                        engine.submit(&Request { prompt: &job.prompt, streams: job.stream_keys.clone() }, job.decoding);
-                    if let Some(penalties) = &job.penalties {
-                        engine.penalize(id, penalties);
-                    }
-                    let stop = StopStrings::new(job.stop.clone(), tokenizer)?;
-                    let unfinished = job.stream_keys.len();
-                    active.insert(
-                        id,
-                        ActiveJob { job, progress, stop, responses: vec![Vec::new(); unfinished], unfinished },
-                    );
+                let mut first_new = None;
+                if driver.is_idle() && !driver.serve_other_ranks()? {
+                    first_new = self.0.recv_timeout(IDLE_POLL_INTERVAL).ok();
                 }
-                for (id, left) in active.extract_if(|_, it| it.unfinished == 0 || it.progress.is_closed()) {
-                    (0..left.job.stream_keys.len()).for_each(|index| engine.cancel((id, index)));
+                for mut submitted in first_new.into_iter().chain(self.0.try_iter()) {
+                    let id = submit(driver, &mut submitted.job, model, tokenizer)?;
+                    active.insert(id, submitted);
                 }
-                if !engine.is_idle() {
-                    for event in engine.step(model)? {
-                        active.get_mut(&event.id.0).map_or(Ok(()), |job| job.take(event, &mut engine))?;
+                // Drop the jobs that have finished, and cancel those whose clients have gone.
+                active.retain(|&id, submitted| {
+                    if submitted.events.is_closed() {
+                        driver.cancel(id);
+                    }
+                    driver.is_active(id)
+                });
+                if driver.is_idle() {
+                    continue;
+                }
+                for ResponseUpdate { event, finished } in driver.step()? {
+                    let (id, _) = event.id;
+                    if let Some(submitted) = active.get(&id) {
+                        let finish = finished.map(|response| response.reason);
+                        // If the client has gone, its job is cancelled before the next step.
+                        let _ = submitted.events.send(TokenEvent { event, finish });
                     }
                 }
             }
-            engine.finish(model)
+            Ok(())
         })
     }
 }
 
-impl ActiveJob<'_> {
-    fn take(&mut self, event: Event, engine: &mut Engine) -> Result<()> {
-        let tokens = &mut self.responses[event.id.1];
-        tokens.push(event.sampled);
-        let finish = match event {
-            Event { is_end_token: true, .. } => Some(Finish::EndToken),
-            _ if self.stop.should_stop(tokens)? => Some(Finish::StopString),
-            Event { is_at_limit, .. } => is_at_limit.then_some(Finish::Length),
-        };
-        if finish.is_some() {
-            engine.cancel(event.id);
-            self.unfinished -= 1;
-        }
-        // One who has left is noticed before the next step.
-        let _ = self.progress.send(TokenEvent { event, finish });
-        Ok(())
+/// Scores the job's prompt if that was requested, and queues its responses.
+fn submit<'a>(
+    driver: &mut Driver<'a>,
+    job: &mut GenerationJob,
+    model: &Model,
+    tokenizer: &'a Tokenizer,
+) -> Result<RequestId> {
+    if let Some(sender) = job.prompt_log_probs.take()
+        && !sender.is_closed()
+    {
+        // If the client has gone, its job is cancelled before the next step.
+        let _ = sender.send(model.prompt_log_probs(&job.prompt, job.decoding.alternatives)?);
     }
+    let stop_strings = StopStrings::new(job.stop.clone(), tokenizer)?;
+    let request = Request { prompt: &job.prompt, streams: job.stream_keys.clone() };
+    let id = driver.submit(&request, job.decoding, Some(Box::new(move |tokens| stop_strings.should_stop(tokens))));
+    if let Some(penalties) = &job.penalties {
+        driver.set_penalties(id, penalties);
+    }
+    Ok(id)
 }

@@ -4,13 +4,13 @@
 use anyhow::{Context, Result};
 use rlhf_data::{Batch, Draws};
 use rlhf_dist::interrupt;
-use rlhf_model::{Divergence, Model, Pack, Teaching};
+use rlhf_model::{Divergence, Model, Pack, TeacherFeatures};
 use rlhf_track::Step;
 
 use crate::learner::{Learner, UpdateLimits};
 use crate::loss::weigh;
-use crate::objective::{Chunks, Evaluation, Health, Objective};
-use crate::passes::{Sequences, Splitter, in_order};
+use crate::micro_batcher::{Sequences, Splitter, in_batch_order};
+use crate::objective::{Evaluation, Objective, StepHealth, ValidationChunks};
 
 pub struct Distill {
     pub actor: Learner,
@@ -21,78 +21,82 @@ pub struct Distill {
 pub struct Teacher {
     pub model: Model,
     pub divergence: Divergence,
-    /// Of both models.
+    /// The temperature of both the teacher's and the student's distribution.
     pub temperature: f32,
 }
 
 impl Teacher {
-    /// Lends `work` each pass's pack with the teacher's view of it. Ranks that shard the teacher walk through it
-    /// together, so all its passes come first.
-    fn with_views<T>(
+    /// Runs the teacher on each micro-batch, and then calls `work` with the student's packed batches and the teacher's
+    /// features for them. Ranks that shard the teacher all-gather its blocks together, so all of the teacher's forward
+    /// passes must come before the student's.
+    fn with_features<T>(
         &self,
-        splitter: &Splitter,
+        batcher: &Splitter,
         sequences: &Sequences,
-        passes: &[Vec<usize>],
-        work: impl FnOnce(Vec<(Pack, Teaching)>) -> Result<T>,
+        micro_batches: &[Vec<usize>],
+        work: impl FnOnce(Vec<(Pack, TeacherFeatures)>) -> Result<T>,
     ) -> Result<T> {
-        let view = |members: &Vec<usize>| {
+        let run_teacher = |members: &Vec<usize>| {
             interrupt::check()?;
-            let pack = splitter.pack(sequences, members)?;
-            self.model.teach(&pack, self.divergence, self.temperature).map(|teaching| (pack, teaching))
+            let mut pack = batcher.pack(sequences, members)?;
+            let features = self.model.teacher_features(&pack, self.divergence, self.temperature)?;
+            sequences.replay_routes(members, &mut pack);
+            anyhow::Ok((pack, features))
         };
-        let views = self.model.together(|| passes.iter().map(view).collect())?;
-        self.model.together(|| work(views))
+        let inputs = self.model.together(|| micro_batches.iter().map(run_teacher).collect())?;
+        self.model.together(|| work(inputs))
     }
 }
 
 impl Objective for Distill {
-    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut Step) -> Result<Option<Health>> {
+    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut Step) -> Result<Option<StepHealth>> {
         let all = batch.sequences();
-        let sequences = Sequences::trained(&all);
+        let sequences = Sequences::masked(&all).with_routes(&batch.routes);
         let mini_batches = self.actor.mini_batches(batch, Draws::MiniBatches.key(self.seed, step.number, 0, 0));
-        let updates = self.actor.learn(&mini_batches, limits, step, |actor, mini_batch, bar| {
-            let aggregator = actor.aggregator(&sequences.flat(mini_batch));
-            let passes = actor.splitter.passes(&sequences, mini_batch)?;
-            self.teacher.with_views(&actor.splitter, &sequences, &passes, |views| {
-                let mut views = views.into_iter();
-                actor.add_up(&passes, bar, |members, sums, tally| {
-                    let (pack, teaching) = views.next().context("a pass is missing")?;
-                    let flat = sequences.flat(members);
+        let updates = self.actor.train_step(&mini_batches, limits, step, |actor, mini_batch, bar| {
+            let aggregator = actor.aggregator(&sequences.flatten(mini_batch));
+            let micro_batches = actor.batcher.micro_batches(&sequences, mini_batch)?;
+            self.teacher.with_features(&actor.batcher, &sequences, &micro_batches, |inputs| {
+                let mut inputs = inputs.into_iter();
+                actor.accumulate(&micro_batches, bar, |members, gradients, totals| {
+                    let (pack, features) = inputs.next().context("a micro-batch is missing")?;
+                    let flat = sequences.flatten(members);
                     let weights = aggregator.weights(&flat.offsets, &flat.mask);
-                    let tokens = actor.model.distill(&pack, &teaching, &weights, sums)?;
+                    let tokens = actor.model.distill(&pack, &features, &weights, gradients)?;
                     let (divergences, entropies): (Vec<f32>, Vec<f32>) =
                         tokens.iter().map(|token| (token.divergence, token.entropy)).unzip();
-                    tally.loss += weigh(&weights, &divergences).sum::<f64>();
-                    tally.metrics.add("actor/entropy", aggregator.token_mean(entropies, &flat.mask));
+                    totals.loss += weigh(&weights, &divergences).sum::<f64>();
+                    totals.metrics.add("actor/entropy", aggregator.token_mean(entropies, &flat.mask));
                     Ok(())
                 })
             })
         })?;
-        Ok(Some(Health::of(updates)))
+        Ok(Some(StepHealth::without_kl(updates)))
     }
 
-    /// The mean over all the tokens.
-    fn evaluate(&mut self, chunks: Chunks) -> Result<Option<Evaluation>> {
-        let Learner { model, splitter, .. } = &self.actor;
+    /// The divergence is a mean over all held-out tokens.
+    fn evaluate(&mut self, chunks: ValidationChunks) -> Result<Option<Evaluation>> {
+        let Learner { model, batcher, .. } = &self.actor;
         let mut total = 0.0;
         let mut tokens = 0;
         while let Some(episodes) = chunks(&self.actor.model)? {
-            let sequences = Sequences::trained(&episodes);
-            // A mini-batch at a time, since the teacher's views are held for it.
+            let sequences = Sequences::masked(&episodes);
+            // The teacher's features are held in memory, so only a mini-batch is evaluated at a time.
             for part in sequences.indices().chunks(self.actor.mini_batch_size()) {
-                let passes = splitter.passes(&sequences, part)?;
-                let mut own = Vec::new();
-                self.teacher.with_views(splitter, &sequences, &passes, |views| {
+                let micro_batches = batcher.micro_batches(&sequences, part)?;
+                let mut local = Vec::new();
+                self.teacher.with_features(batcher, &sequences, &micro_batches, |inputs| {
                     model.together(|| {
-                        for (members, (pack, teaching)) in passes.iter().zip(views) {
-                            let each = sequences.split(members, model.divergences(&pack, &teaching)?);
-                            own.extend(members.iter().copied().zip(each));
+                        for (members, (pack, features)) in micro_batches.iter().zip(inputs) {
+                            let divergences = sequences.split(members, model.divergences(&pack, &features)?);
+                            local.extend(members.iter().copied().zip(divergences));
                         }
                         Ok(())
                     })
                 })?;
-                for token in in_order(splitter.cluster.pool(own)?).into_iter().flatten() {
-                    (total, tokens) = (total + f64::from(token.divergence), tokens + 1);
+                for token in in_batch_order(batcher.cluster.pool(local)?).into_iter().flatten() {
+                    total += f64::from(token.divergence);
+                    tokens += 1;
                 }
             }
         }

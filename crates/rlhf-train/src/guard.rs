@@ -1,4 +1,4 @@
-//! The guards that act: they limit a step's updates, and undo a step that leaves a model unhealthy.
+//! The guards that intervene: they limit a step's updates, and roll back a step that leaves a model unhealthy.
 
 use anyhow::{Result, ensure};
 use rlhf_model::Snapshot;
@@ -6,25 +6,28 @@ use rlhf_settings::Settings;
 use rlhf_track::{Events, Metrics, ROLLBACK, Step};
 use serde::{Deserialize, Serialize};
 
-use crate::learner::{KlCoefficients, Learner, UpdateLimits, Updates};
-use crate::objective::{Health, Probe};
+use crate::learner::{KlCoefficients, Learner, UpdateLimits, UpdateReport};
+use crate::objective::{PolicyProbe, StepHealth};
 
+/// The state of the guards. Checkpoints store it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Guard {
     /// The reason for each rollback.
     rollbacks: Vec<String>,
     steps_since_rollback: usize,
+    /// The policy's entropy before its first update, from which a collapse is measured.
     first_entropy: Option<f64>,
-    /// The KL coefficient of the last step that was rolled back, in the loss and in the reward.
+    /// The KL coefficients of the last step that was rolled back, in the loss and in the reward.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     kl_floors: Option<[f64; 2]>,
 
-    /// Why the run cannot go on, where nothing can be rolled back. A resumed run tries again.
+    /// A problem that ends the run because rollbacks are off. It is not stored, so a resumed run tries again.
     #[serde(skip)]
     fatal: Option<String>,
 }
 
 impl Guard {
+    /// The limits on the next step's updates.
     pub fn limits(&self, Settings { guard, .. }: &Settings) -> UpdateLimits {
         let ramp = ((self.steps_since_rollback + 1) as f64 / guard.rollback_ramp as f64).min(1.0);
         let rate_factor = match self.rollbacks.len() {
@@ -42,44 +45,54 @@ impl Guard {
         self.rollbacks.len()
     }
 
-    /// Why the run must stop, if it must.
+    /// Explains why the run must stop, or returns `None` if it can continue.
     pub fn diagnosis(&self, settings: &Settings) -> Option<String> {
         let count = self.rollbacks.len();
-        let given_up = (count >= settings.guard.max_rollbacks).then(|| {
-            format!(
-                "training is unstable, and was rolled back {count} times (guard.max_rollbacks): {}.\nLower actor.lr, \
-                 raise the KL coefficient, set guard.target_kl, and check the size of the rewards",
-                self.rollbacks.join("; then ")
-            )
-        });
-        given_up.or(self.fatal.clone())
+        if count < settings.guard.max_rollbacks {
+            return self.fatal.clone();
+        }
+        Some(format!(
+            "training is unstable, and was rolled back {count} times (guard.max_rollbacks): {}.\nLower actor.lr, \
+             raise the KL coefficient, set guard.target_kl, and check the size of the rewards",
+            self.rollbacks.join("; then ")
+        ))
     }
 
-    /// The learners' weights, if a step may have to be undone.
+    /// Copies the learners' weights before a step, if rollbacks are on.
     pub fn snapshot(learners: &[&Learner], settings: &Settings) -> Result<Vec<Snapshot>> {
-        learners.iter().filter(|_| settings.guard.rollback).map(|learner| learner.model.snapshot()).collect()
+        if !settings.guard.rollback {
+            return Ok(Vec::new());
+        }
+        learners.iter().map(|learner| learner.model.snapshot()).collect()
     }
 
-    /// Reports on a step's updates, and goes back to `healthy` if they did harm.
+    /// Reports on a step's updates, and restores the `snapshots` if the updates did harm.
     pub fn judge(
         &mut self,
-        health: Health,
-        healthy: Vec<Snapshot>,
+        health: StepHealth,
+        snapshots: Vec<Snapshot>,
         learners: Vec<&mut Learner>,
         settings: &Settings,
         step: &mut Step,
     ) -> Result<()> {
         report_skips(&health.updates, settings, step);
         self.steps_since_rollback += 1;
-        let ailment = numerical_ailment(&learners, settings)?;
-        match ailment.or_else(|| self.examine(health.probe?, settings, &mut step.metrics)) {
-            Some(ailment) if settings.guard.rollback => {
-                learners.into_iter().zip(healthy).try_for_each(|(learner, weights)| learner.roll_back(weights))?;
-                self.note_rollback(ailment, health.kl_coefficients, settings, step.events);
+        let mut problem = numerical_problem(&learners, settings)?;
+        if problem.is_none()
+            && let Some(probe) = health.probe
+        {
+            problem = self.check_probe(probe, settings, &mut step.metrics);
+        }
+        match problem {
+            Some(problem) if settings.guard.rollback => {
+                for (learner, snapshot) in learners.into_iter().zip(snapshots) {
+                    learner.roll_back(snapshot)?;
+                }
+                self.record_rollback(problem, health.kl_coefficients, settings, step.events);
             }
-            Some(ailment) => {
+            Some(problem) => {
                 self.fatal = Some(format!(
-                    "{ailment}; lower the learning rate, check the size of the rewards, or set guard.rollback=true"
+                    "{problem}; lower the learning rate, check the size of the rewards, or set guard.rollback=true"
                 ));
             }
             None => {}
@@ -88,11 +101,19 @@ impl Guard {
         Ok(())
     }
 
-    fn examine(&mut self, probe: Probe, Settings { guard, .. }: &Settings, metrics: &mut Metrics) -> Option<String> {
-        let Probe { reference_kl: kl, entropy, entropy_before } = probe;
+    /// Describes what is wrong with the updated policy, if anything is.
+    fn check_probe(
+        &mut self,
+        probe: PolicyProbe,
+        Settings { guard, .. }: &Settings,
+        metrics: &mut Metrics,
+    ) -> Option<String> {
+        let PolicyProbe { reference_kl: kl, entropy, entropy_before } = probe;
         metrics.set("guard/reference_kl", kl);
         metrics.set("guard/entropy", entropy);
-        self.first_entropy = self.first_entropy.or(Some(entropy_before).filter(|first| first.is_finite()));
+        if self.first_entropy.is_none() && entropy_before.is_finite() {
+            self.first_entropy = Some(entropy_before);
+        }
         let first = self.first_entropy.unwrap_or(0.0);
         let ratio = guard.min_entropy_ratio;
         if !(kl + entropy).is_finite() {
@@ -108,21 +129,22 @@ impl Guard {
         }
     }
 
-    fn note_rollback(&mut self, ailment: String, kl: KlCoefficients, settings: &Settings, events: &mut Events) {
+    fn record_rollback(&mut self, problem: String, kl: KlCoefficients, settings: &Settings, events: &mut Events) {
         let message = format!(
-            "{ailment}, so the step was rolled back. The KL coefficient is now at least {}, and the learning rates \
+            "{problem}, so the step was rolled back. The KL coefficient is now at least {}, and the learning rates \
              ramp up to {:.3} of their own",
             settings.guard.rollback_kl_coef.max(kl.in_loss).max(kl.in_reward),
             settings.guard.rollback_lr_factor.powi(self.rollbacks.len() as i32 + 1)
         );
         events.raise(ROLLBACK, message);
-        self.rollbacks.push(ailment);
-        (self.kl_floors, self.steps_since_rollback) = (Some([kl.in_loss, kl.in_reward]), 0);
+        self.rollbacks.push(problem);
+        self.kl_floors = Some([kl.in_loss, kl.in_reward]);
+        self.steps_since_rollback = 0;
     }
 }
 
-fn report_skips(updates: &[Updates], settings: &Settings, step: &mut Step) {
-    for &Updates { name, not_finite, past_target, policy_kl, .. } in updates {
+fn report_skips(updates: &[UpdateReport], settings: &Settings, step: &mut Step) {
+    for &UpdateReport { name, not_finite, past_target, policy_kl, .. } in updates {
         if not_finite > 0 {
             let message =
                 format!("{not_finite} of the {name}'s updates were skipped, since the loss or gradient was not finite");
@@ -137,18 +159,18 @@ fn report_skips(updates: &[Updates], settings: &Settings, step: &mut Step) {
         }
         step.metrics.add("guard/skipped_updates", (not_finite + past_target) as f64);
     }
-    step.metrics.set("guard/policy_kl", updates.iter().map(|each| each.policy_kl).fold(0.0, f64::max));
+    step.metrics.set("guard/policy_kl", updates.iter().map(|report| report.policy_kl).fold(0.0, f64::max));
 }
 
-/// Weights that are not finite, or a streak of skipped updates.
-fn numerical_ailment(learners: &[&mut Learner], Settings { guard, .. }: &Settings) -> Result<Option<String>> {
+/// Describes weights that are not finite, or too many consecutive skipped updates.
+fn numerical_problem(learners: &[&mut Learner], Settings { guard, .. }: &Settings) -> Result<Option<String>> {
     for learner in learners {
         if let Some(tensor) = learner.model.first_not_finite()? {
-            let ailment = format!("the {}'s `{tensor}` is not finite", learner.name);
-            // An error here keeps these weights out of any checkpoint.
-            ensure!(guard.rollback, "{ailment}; lower its learning rate, or set guard.rollback=true");
-            return Ok(Some(ailment));
+            let problem = format!("the {}'s `{tensor}` is not finite", learner.name);
+            // Failing here, rather than at the end of the step, keeps these weights out of any checkpoint.
+            ensure!(guard.rollback, "{problem}; lower its learning rate, or set guard.rollback=true");
+            return Ok(Some(problem));
         }
     }
-    Ok(learners.iter().find_map(|learner| learner.streak(guard.max_nonfinite)))
+    Ok(learners.iter().find_map(|learner| learner.skip_streak(guard.max_nonfinite)))
 }

@@ -1,4 +1,5 @@
-//! A model that learns: its optimizer, its schedule, and the loop over mini-batches that actor and critic share.
+//! A model in training, with its optimizer, its learning-rate schedule and its loop over mini-batches. The actor and
+//! the critic are both learners.
 
 use std::f64::consts::TAU;
 use std::path::{Path, PathBuf};
@@ -15,26 +16,31 @@ use rlhf_track::statistics::GB;
 use rlhf_track::{Metrics, Step};
 use serde::{Deserialize, Serialize};
 
-use crate::columns::Flat;
+use crate::columns::FlatBatch;
 use crate::loss::{Aggregator, count};
-use crate::passes::Splitter;
+use crate::micro_batcher::Splitter;
 
+/// The counters that a checkpoint stores for a learner.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct LearnerState {
-    /// Training steps in which it was updated; the schedule counts these.
+    /// The number of training steps in which the learner was updated. The learning-rate schedule counts these.
     steps_taken: usize,
     optimizer_steps: i32,
     skips_in_a_row: usize,
 }
 
-/// What the guards ask of a step's updates.
+/// The guards' constraints on a step's updates.
 #[derive(Clone, Copy)]
 pub struct UpdateLimits {
+    /// A multiplier on the learning rate.
     pub rate_factor: f64,
+    /// The step's remaining updates are skipped once the KL from its starting policy exceeds this.
     pub target_kl: Option<f64>,
+    /// The step's updates stop after this many consecutive ones that were not finite.
     pub max_nonfinite: usize,
-    /// After a rollback a controller may raise its coefficient, but never takes it below these.
+    /// After a rollback, a KL controller may raise its coefficient but may not lower it below these.
     pub kl_floors: Option<KlCoefficients>,
+    /// Whether to check the policy's health after its update.
     pub wants_probe: bool,
 }
 
@@ -44,48 +50,55 @@ pub struct KlCoefficients {
     pub in_reward: f64,
 }
 
-/// What a mini-batch's passes add up, besides gradients.
+/// The loss and the metrics of a mini-batch, summed over its micro-batches.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Tally {
+pub struct LossTotals {
     pub loss: f64,
-    /// Means over tokens, whatever the aggregation: the KL from the step's starting policy, and to the reference.
+    /// The KL from the policy at the start of the step. It is a mean over tokens, whatever the aggregation mode.
     pub policy_kl: f64,
+    /// The KL to the reference policy, also as a mean over tokens.
     pub reference_kl: f64,
     pub metrics: Metrics,
 }
 
-impl Tally {
+impl LossTotals {
     fn add(mut self, other: Self) -> Self {
         self.loss += other.loss;
         self.policy_kl += other.policy_kl;
         self.reference_kl += other.reference_kl;
-        other.metrics.iter().for_each(|(name, share)| self.metrics.add(name, share));
+        for (name, value) in other.metrics.iter() {
+            self.metrics.add(name, value);
+        }
         self
     }
 }
 
-pub type Sums = (Gradients, Tally);
+/// The result of a mini-batch's forward and backward passes on all ranks.
+pub struct Accumulated {
+    pub gradients: Gradients,
+    pub totals: LossTotals,
+}
 
-/// How a step's updates went.
+/// The outcome of one learner's updates in a step.
 #[derive(Default)]
-pub struct Updates {
-    /// The learner's.
+pub struct UpdateReport {
+    /// The learner's name.
     pub name: &'static str,
-    /// Skipped for a loss or gradient that was not finite.
+    /// The number of updates that were skipped because the loss or the gradient was not finite.
     pub not_finite: usize,
-    /// Skipped for the target KL.
+    /// The number of updates that were skipped because the KL passed its target.
     pub past_target: usize,
     /// The largest KL from the step's starting policy on any mini-batch.
     pub policy_kl: f64,
-    /// That of each mini-batch that was learned from.
+    /// The KL to the reference policy on each mini-batch that led to an update.
     pub reference_kls: Vec<f64>,
 }
 
 pub struct Learner {
-    /// `actor` or `critic`, as metrics and settings begin.
+    /// `actor` or `critic`, which is the prefix of the learner's metrics and settings.
     pub name: &'static str,
     pub model: Model,
-    pub splitter: Splitter,
+    pub batcher: Splitter,
     learning: Learning,
     optimizer: AdamW,
     peak_flops: Option<f64>,
@@ -98,32 +111,32 @@ impl Learner {
         name: &'static str,
         model: Model,
         learning: Learning,
-        splitter: Splitter,
+        batcher: Splitter,
         peak_flops: Option<f64>,
         total_steps: usize,
     ) -> Self {
         let Learning { betas, eps, weight_decay, clip_grad, optimizer_offload: offload, .. } = learning;
         let optimizer = AdamW::new(AdamWConfig { betas, epsilon: eps, weight_decay, clip_grad, offload });
-        Self { name, model, splitter, learning, optimizer, peak_flops, total_steps, state: LearnerState::default() }
+        Self { name, model, batcher, learning, optimizer, peak_flops, total_steps, state: LearnerState::default() }
     }
 
-    /// The batch's [sequences](Batch::sequences) for each optimizer step, over all epochs.
+    /// For each optimizer step of every epoch, the indices of its [sequences](Batch::sequences).
     pub fn mini_batches(&self, batch: &Batch, key: StreamKey) -> Vec<Vec<usize>> {
-        self.mini_batches_in_runs(batch, 1, key)
+        self.mini_batches_in_units(batch, 1, key)
     }
 
-    /// The same where each `run` of neighbouring episodes stays together.
-    pub fn mini_batches_in_runs(&self, batch: &Batch, run: usize, key: StreamKey) -> Vec<Vec<usize>> {
+    /// Like [`mini_batches`](Self::mini_batches), but every `unit_size` consecutive episodes stay together.
+    pub fn mini_batches_in_units(&self, batch: &Batch, unit_size: usize, key: StreamKey) -> Vec<Vec<usize>> {
         let spans = batch.spans();
         let mut rng = stream(key);
         let mut mini_batches = Vec::new();
-        let mut runs: Vec<_> = spans.chunks(run).collect();
+        let mut units: Vec<_> = spans.chunks(unit_size).collect();
         for _ in 0..self.learning.epochs {
             if self.learning.shuffle {
-                runs.shuffle(&mut rng);
+                units.shuffle(&mut rng);
             }
-            let parts = runs.chunks(self.learning.mini_batch_size * batch.per_row / run);
-            mini_batches.extend(parts.map(|runs| runs.concat().into_iter().flatten().collect()));
+            let parts = units.chunks(self.learning.mini_batch_size * batch.per_row / unit_size);
+            mini_batches.extend(parts.map(|units| units.concat().into_iter().flatten().collect()));
         }
         mini_batches
     }
@@ -132,7 +145,7 @@ impl Learner {
         self.learning.mini_batch_size
     }
 
-    pub fn aggregator(&self, mini_batch: &Flat) -> Aggregator {
+    pub fn aggregator(&self, mini_batch: &FlatBatch) -> Aggregator {
         let tokens = count(&mini_batch.mask);
         let sequences = mini_batch.offsets.len() - 1;
         let mode = self.learning.loss_agg_mode;
@@ -140,121 +153,139 @@ impl Learner {
         Aggregator { mode, tokens, sequences, scale_factor }
     }
 
-    /// The gradients and tally of every worker's `passes`, to which `pass` adds one's. They are made afresh for each
-    /// mini-batch, so that actor, critic and KV cache take turns with the memory.
-    pub fn add_up(
+    /// Calls `backward` on each of this worker's micro-batches, and sums the gradients and totals over all workers.
+    ///
+    /// The gradients are allocated anew for each mini-batch, so that the actor, the critic and the KV cache can use the
+    /// same memory in turn.
+    pub fn accumulate(
         &self,
-        passes: &[Vec<usize>],
+        micro_batches: &[Vec<usize>],
         bar: &Bar,
-        mut pass: impl FnMut(&[usize], &Gradients, &mut Tally) -> Result<()>,
-    ) -> Result<Sums> {
-        let mut tally = Tally::default();
-        let ranks = self.splitter.cluster.ranks;
-        let gradients = self.model.accumulate(passes.len(), |at, sums| {
-            pass(&passes[at], sums, &mut tally)?;
-            bar.advance(passes[at].len() * ranks.workers.size());
+        mut backward: impl FnMut(&[usize], &Gradients, &mut LossTotals) -> Result<()>,
+    ) -> Result<Accumulated> {
+        let cluster = &self.batcher.cluster;
+        let mut local_totals = LossTotals::default();
+        let gradients = self.model.accumulate(micro_batches.len(), |index, gradients| {
+            backward(&micro_batches[index], gradients, &mut local_totals)?;
+            bar.advance(micro_batches[index].len() * cluster.ranks.workers.size());
             Ok(())
         })?;
-        Ok((gradients, self.splitter.cluster.pool(vec![tally])?.into_iter().fold(Tally::default(), Tally::add)))
+        let totals = cluster.pool(vec![local_totals])?.into_iter().fold(LossTotals::default(), LossTotals::add);
+        Ok(Accumulated { gradients, totals })
     }
 
-    /// One optimizer step for each mini-batch, whose gradient and tally `accumulate` gives. Sets the metrics' means.
+    /// Takes one optimizer step for each mini-batch, with the gradients that `accumulate` computes. Sets each metric in
+    /// `step_metrics` to its mean over the steps that were taken.
     pub fn update(
         &mut self,
         mini_batches: &[Vec<usize>],
         limits: UpdateLimits,
-        means: &mut Metrics,
-        mut accumulate: impl FnMut(&Self, &[usize]) -> Result<Sums>,
-    ) -> Result<Updates> {
+        step_metrics: &mut Metrics,
+        mut accumulate: impl FnMut(&Self, &[usize]) -> Result<Accumulated>,
+    ) -> Result<UpdateReport> {
+        let name = self.name;
         let rate = limits.rate_factor * learning_rate(&self.learning, self.state.steps_taken, self.total_steps);
-        let (name, mut taken, mut updates) = (self.name, Vec::new(), Updates { name: self.name, ..Updates::default() });
+        let mut report = UpdateReport { name, ..UpdateReport::default() };
+        let mut update_metrics = Vec::new();
         let started = Instant::now();
-        let flops = self.model.flops.useful();
+        let flops_before = self.model.flops.useful();
         for (done, mini_batch) in mini_batches.iter().enumerate() {
             self.model.balancing = self.learning.router_loss_coef / mini_batch.len() as f64;
-            let (gradients, Tally { loss, policy_kl, reference_kl, mut metrics }) = accumulate(self, mini_batch)?;
-            updates.policy_kl = updates.policy_kl.max(policy_kl);
+            let Accumulated { gradients, totals } = accumulate(self, mini_batch)?;
+            let LossTotals { loss, policy_kl, reference_kl, mut metrics } = totals;
+            report.policy_kl = report.policy_kl.max(policy_kl);
             if limits.target_kl.is_some_and(|target| policy_kl > target) {
-                updates.past_target = mini_batches.len() - done;
+                report.past_target = mini_batches.len() - done;
                 break;
             }
             let norm = if loss.is_finite() { self.optimizer.update(&mut self.model, &gradients, rate)? } else { loss };
             if norm.is_finite() {
                 self.state.skips_in_a_row = 0;
-                updates.reference_kls.push(reference_kl);
+                report.reference_kls.push(reference_kl);
                 metrics.set(format!("{name}/loss"), loss);
                 metrics.set(format!("{name}/grad_norm"), norm);
-                metrics.set(
-                    format!("perf/{name}_state_gb"),
-                    self.optimizer.state_bytes(&self.model, &gradients) as f64 / GB,
-                );
-                if let Some(ExpertLoad { imbalance, unused, loss }) = self.model.expert_load(&gradients)? {
-                    metrics.set(format!("{name}/expert_imbalance"), imbalance);
-                    metrics.set(format!("{name}/unused_experts"), unused);
-                    if self.learning.router_loss_coef > 0.0 {
-                        metrics.set(format!("{name}/router_loss"), loss / self.learning.router_loss_coef);
-                    }
-                }
-                taken.push(metrics);
+                self.add_model_metrics(&gradients, &mut metrics)?;
+                update_metrics.push(metrics);
             } else {
                 self.state.skips_in_a_row += 1;
-                updates.not_finite += 1;
+                report.not_finite += 1;
                 if self.state.skips_in_a_row >= limits.max_nonfinite {
                     break;
                 }
             }
         }
         self.state.steps_taken += 1;
-        means.extend(Metrics::mean(&taken));
-        means.set(format!("{name}/lr"), rate);
-        means.set(format!("{name}/nonfinite_updates"), updates.not_finite as f64);
-        if let Some(mfu) = self.utilisation(started, flops)? {
-            means.set(format!("perf/mfu/{name}"), mfu);
+        step_metrics.extend(Metrics::mean(&update_metrics));
+        step_metrics.set(format!("{name}/lr"), rate);
+        step_metrics.set(format!("{name}/nonfinite_updates"), report.not_finite as f64);
+        if let Some(mfu) = self.mfu(started, flops_before)? {
+            step_metrics.set(format!("perf/mfu/{name}"), mfu);
         }
-        Ok(updates)
+        Ok(report)
     }
 
-    /// A whole step of an objective with one learner. `accumulate` is also given the step's progress bar.
-    pub fn learn(
+    /// Reports the memory of the training state, and the load on any experts.
+    fn add_model_metrics(&self, gradients: &Gradients, metrics: &mut Metrics) -> Result<()> {
+        let name = self.name;
+        let state_bytes = self.optimizer.state_bytes(&self.model, gradients);
+        metrics.set(format!("perf/{name}_state_gb"), state_bytes as f64 / GB);
+        if let Some(ExpertLoad { imbalance, unused, loss }) = self.model.expert_load(gradients)? {
+            metrics.set(format!("{name}/expert_imbalance"), imbalance);
+            metrics.set(format!("{name}/unused_experts"), unused);
+            if self.learning.router_loss_coef > 0.0 {
+                metrics.set(format!("{name}/router_loss"), loss / self.learning.router_loss_coef);
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs [`update`](Self::update) as the whole step of an objective with one learner. `accumulate` also receives the
+    /// step's progress bar.
+    pub fn train_step(
         &mut self,
         mini_batches: &[Vec<usize>],
         limits: UpdateLimits,
         step: &mut Step,
-        mut accumulate: impl FnMut(&Self, &[usize], &Bar) -> Result<Sums>,
-    ) -> Result<Updates> {
-        // From here on weights change, so a signal waits for the step's end.
+        mut accumulate: impl FnMut(&Self, &[usize], &Bar) -> Result<Accumulated>,
+    ) -> Result<UpdateReport> {
+        // The weights change from here on, so signals are deferred until the end of the step.
         let _hold = interrupt::hold();
         let bar = Bar::new("update", mini_batches.iter().map(Vec::len).sum());
         step.enter("update_actor")?;
-        let updates =
-            self.update(mini_batches, limits, &mut step.metrics, |this, each| accumulate(this, each, &bar))?;
-        step.enter("guard").map(|()| updates)
+        let report = self.update(mini_batches, limits, &mut step.metrics, |learner, mini_batch| {
+            accumulate(learner, mini_batch, &bar)
+        })?;
+        step.enter("guard")?;
+        Ok(report)
     }
 
-    /// The share of all GPUs' peak rate that went into useful work, since the model had done `flops`.
-    fn utilisation(&self, since: Instant, flops: u64) -> Result<Option<f64>> {
+    /// The model FLOPs utilization of all GPUs since the time `since`, when the model's count stood at `flops`. It is
+    /// `None` on the CPU, or if a GPU's peak rate is unknown.
+    fn mfu(&self, since: Instant, flops: u64) -> Result<Option<f64>> {
         let Some(gpu) = self.model.kernels().gpu() else { return Ok(None) };
         gpu.synchronize()?;
         let rate = (self.model.flops.useful() - flops) as f64 / since.elapsed().as_secs_f64();
-        let shares: Option<f64> = self.world().exchange(self.peak_flops.map(|peak| rate / peak))?.into_iter().sum();
-        Ok(shares.map(|shares| shares / self.world().size() as f64))
+        let utilizations: Option<f64> =
+            self.world().exchange(self.peak_flops.map(|peak| rate / peak))?.into_iter().sum();
+        Ok(utilizations.map(|utilizations| utilizations / self.world().size() as f64))
     }
 
-    /// Describes a streak of skipped updates, if it has reached this length.
-    pub fn streak(&self, length: usize) -> Option<String> {
+    /// Describes the current streak of skipped updates, if it has reached this length.
+    pub fn skip_streak(&self, length: usize) -> Option<String> {
         let name = self.name;
         let skips = self.state.skips_in_a_row;
         (skips >= length).then(|| format!("the {name}'s loss or gradient was not finite {skips} times in a row"))
     }
 
-    /// The moments hold the gradients that did the harm, so they go too.
+    /// Restores a snapshot. The optimizer is reset too, because its moments contain the harmful gradients.
     pub fn roll_back(&mut self, healthy: Snapshot) -> Result<()> {
         self.state.skips_in_a_row = 0;
         self.model.restore(healthy)?;
         self.optimizer.reset()
     }
 
-    /// A run too short for a streak of skips must not pass for one that learned.
+    /// Fails if every update was skipped. Otherwise a run that is too short to reach `guard.max_nonfinite` would appear
+    /// to succeed.
     pub fn require_learned(&self) -> Result<()> {
         ensure!(
             self.state.skips_in_a_row == 0 || self.optimizer.steps() > 0,
@@ -269,11 +300,13 @@ impl Learner {
         LearnerState { optimizer_steps: self.optimizer.steps(), ..self.state }
     }
 
-    /// Writes `NAME/`, which transformers or peft loads, and `NAME_optimizer.safetensors`.
+    /// Writes the folder `NAME/`, which transformers or peft can load, and `NAME_optimizer.safetensors`.
     pub fn save(&self, checkpoint: &Path, base: &str, tokenizer: &Tokenizer) -> Result<()> {
         let folder = checkpoint.join(self.name);
-        self.world()
-            .lead(|| std::fs::create_dir(&folder).map_err(Into::into).and_then(|()| tokenizer.copy_to(&folder)))?;
+        self.world().lead(|| {
+            std::fs::create_dir(&folder)?;
+            tokenizer.copy_to(&folder)
+        })?;
         self.model.save_trained(&folder, base)?;
         self.optimizer.save(&self.moments_file(checkpoint), &self.model)
     }
@@ -285,7 +318,7 @@ impl Learner {
     }
 
     fn world(&self) -> Group {
-        self.splitter.cluster.ranks.world
+        self.batcher.cluster.ranks.world
     }
 
     fn moments_file(&self, checkpoint: &Path) -> PathBuf {
@@ -293,11 +326,11 @@ impl Learner {
     }
 }
 
-/// The rate for a training step, counted from 0.
+/// The learning rate at a training step, counted from 0.
 pub fn learning_rate(learning: &Learning, step: usize, total_steps: usize) -> f64 {
     let warmup = learning.lr_warmup_steps.unwrap_or((learning.lr_warmup_ratio * total_steps as f64) as usize);
     let step = step + usize::from(learning.lr_schedule == Schedule::Cosine && !learning.lr_from_step_zero);
-    let share = match learning.lr_schedule {
+    let factor = match learning.lr_schedule {
         _ if step < warmup => step as f64 / warmup as f64,
         Schedule::Constant => 1.0,
         Schedule::Cosine => {
@@ -306,5 +339,5 @@ pub fn learning_rate(learning: &Learning, step: usize, total_steps: usize) -> f6
             learning.min_lr_ratio + (1.0 - learning.min_lr_ratio) * wave
         }
     };
-    learning.lr * share
+    learning.lr * factor
 }

@@ -1,7 +1,8 @@
-//! Objectives, and the guards around them. Internal to rlhf: nothing here is a stable interface.
+//! The training objectives, and the guards that watch them. This crate is internal to rlhf, and nothing in it is a
+//! stable interface.
 //!
-//! Start at `supervised.rs`, and then `ppo/mod.rs`.
-//! An [`Objective`] updates its learners from a batch, and never knows where that came from.
+//! An [`Objective`] updates its models from a batch, without knowing where the batch came from. The shortest one is in
+//! `supervised.rs`, and PPO's step is in `ppo/mod.rs`.
 
 mod advice;
 mod columns;
@@ -10,8 +11,8 @@ mod distill;
 mod guard;
 pub mod learner;
 pub mod loss;
+mod micro_batcher;
 mod objective;
-mod passes;
 pub mod ppo;
 mod preference;
 mod reference;
@@ -20,8 +21,8 @@ mod supervised;
 pub use advice::Adviser;
 pub use distill::{Distill, Teacher};
 pub use guard::Guard;
+pub use micro_batcher::Splitter;
 pub use objective::{Evaluation, Objective};
-pub use passes::Splitter;
 pub use preference::{Preference, Scorer};
 pub use reference::{CACHE_BYTES as REFERENCE_CACHE_BYTES, ReferencePolicy};
 pub use supervised::Supervised;

@@ -1,25 +1,26 @@
-//! The parts of the objective that are not plugins: aggregation over tokens, the value loss, and the KL penalty.
+//! The parts of the loss that are not plugins: aggregation over tokens, the value loss, and the KL penalty on rewards.
 
 use anyhow::Result;
 use rlhf_host::Instance;
 use rlhf_settings::Aggregation;
 
-/// How token losses become one number. The totals are the whole mini-batch's, so that its parts simply add up.
+/// Reduces token losses to one number, as verl's `loss_agg_mode` does. The counts are those of the whole mini-batch, so
+/// the results of its micro-batches can simply be added.
 #[derive(Clone, Copy, Debug)]
 pub struct Aggregator {
     pub mode: Aggregation,
-    /// Unmasked tokens.
+    /// The number of unmasked tokens.
     pub tokens: usize,
     pub sequences: usize,
-    /// The further divisor of `seq-mean-token-sum-norm`.
+    /// The extra divisor of `seq-mean-token-sum-norm`.
     pub scale_factor: f64,
 }
 
 impl Aggregator {
-    /// Each token's weight in the loss, 0 where masked, for some whole sequences of the mini-batch.
+    /// Each token's weight in the loss, for some whole sequences of the mini-batch. A masked token's weight is 0.
     pub fn weights(&self, offsets: &[usize], mask: &[bool]) -> Vec<f32> {
         let sequences = self.sequences as f64;
-        let of_sequence = |span: &[usize]| {
+        let sequence_weights = |span: &[usize]| {
             let mask = &mask[span[0]..span[1]];
             let divisor = match self.mode {
                 Aggregation::TokenMean => self.tokens as f64,
@@ -30,7 +31,7 @@ impl Aggregator {
             };
             mask.iter().map(move |&trained| if trained { divisor.recip() as f32 } else { 0.0 })
         };
-        offsets.windows(2).flat_map(of_sequence).collect()
+        offsets.windows(2).flat_map(sequence_weights).collect()
     }
 
     /// These tokens' share of a mean over the mini-batch's unmasked tokens.
@@ -40,11 +41,14 @@ impl Aggregator {
     }
 }
 
+/// The number of unmasked tokens.
+// RENAME: count_unmasked
 pub fn count(mask: &[bool]) -> usize {
     mask.iter().filter(|&&trained| trained).count()
 }
 
 /// `weight × value` for each token. A masked token gives 0 even if its value is NaN.
+// RENAME: weighted
 pub fn weigh(weights: &[f32], values: &[f32]) -> impl Iterator<Item = f64> {
     weights
         .iter()
@@ -52,33 +56,48 @@ pub fn weigh(weights: &[f32], values: &[f32]) -> impl Iterator<Item = f64> {
         .map(|(&weight, &value)| if weight == 0.0 { 0.0 } else { f64::from(weight) * f64::from(value) })
 }
 
-/// Each `[tokens]`.
+/// The clipped value loss of each token. Every field is `[tokens]`.
 pub struct ValueLoss {
     pub losses: Vec<f32>,
+    /// The derivative of each loss with respect to its prediction.
+    // RENAME: derivatives
     pub slopes: Vec<f32>,
     /// 1 where clipping raised the loss.
     pub clipped: Vec<f32>,
 }
 
-/// Half the larger squared error of the prediction, and of the prediction held within `range` of its old value.
+/// PPO's clipped value loss: half the larger of two squared errors, that of the prediction and that of the prediction
+/// clipped to within `range` of its old value.
 pub fn value_loss(predictions: &[f32], old_values: &[f32], returns: &[f32], range: f32) -> ValueLoss {
     let mut result = ValueLoss { losses: Vec::new(), slopes: Vec::new(), clipped: Vec::new() };
     for ((&prediction, &old), &target) in predictions.iter().zip(old_values).zip(returns) {
         let error = prediction - target;
-        let held_error = prediction.max(old - range).min(old + range) - target;
-        let clipped = held_error.abs() > error.abs();
-        result.losses.push(0.5 * if clipped { held_error } else { error }.powi(2));
+        let clipped_error = prediction.max(old - range).min(old + range) - target;
+        let clipped = clipped_error.abs() > error.abs();
+        result.losses.push(0.5 * if clipped { clipped_error } else { error }.powi(2));
         result.slopes.push(if clipped { 0.0 } else { error });
         result.clipped.push(clipped.into());
     }
     result
 }
 
-/// Takes `coefficient × KL` from the rewards of one sequence's unmasked tokens, and gives their mean KL.
+#[deprecated(note = "use `apply_kl_penalty(rewards, mask, log_probs, ref_log_probs, estimator, coefficient)`")]
 pub fn penalise(
     rewards: &mut [f32],
     mask: &[bool],
-    [log_probs, ref_log_probs]: [&[f32]; 2],
+    both: [&[f32]; 2],
+    estimator: &mut Instance,
+    coefficient: f64,
+) -> Result<f64> {
+    apply_kl_penalty(rewards, mask, both[0], both[1], estimator, coefficient)
+}
+
+/// Subtracts `coefficient × KL` from the rewards of one sequence's unmasked tokens, and returns their mean KL.
+pub fn apply_kl_penalty(
+    rewards: &mut [f32],
+    mask: &[bool],
+    log_probs: &[f32],
+    ref_log_probs: &[f32],
     estimator: &mut Instance,
     coefficient: f64,
 ) -> Result<f64> {

@@ -1,4 +1,4 @@
-//! What a run learns from its batches.
+//! The interface between the training loop and an objective such as PPO or supervised fine-tuning.
 
 use anyhow::Result;
 use rlhf_data::{Batch, Episode};
@@ -6,69 +6,70 @@ use rlhf_host::Instance;
 use rlhf_model::Model;
 use rlhf_track::Step;
 
-use crate::learner::{KlCoefficients, Learner, UpdateLimits, Updates};
+use crate::learner::{KlCoefficients, Learner, UpdateLimits, UpdateReport};
 
 pub trait Objective {
     /// The model that sources sample from, and that validation scores.
     fn policy(&self) -> &Model;
 
-    /// The policy's first.
+    /// The models that are trained, with the policy first.
     fn learners(&self) -> Vec<&Learner>;
 
     fn learners_mut(&mut self) -> Vec<&mut Learner>;
 
-    /// With the names of their slots.
+    /// The objective's plugins, each with the name of its slot.
     fn plugins(&mut self) -> Vec<(&'static str, &mut Instance)> {
         Vec::new()
     }
 
-    /// What its models have computed on this rank so far.
+    /// The FLOPs that the objective's models have computed on this rank so far.
     fn flops(&self) -> u64;
 
-    /// Updates the learners from a batch. `None` if the batch left nothing to learn from.
-    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut Step) -> Result<Option<Health>>;
+    /// Updates the learners from a batch. Returns `None` if the batch left nothing to learn from.
+    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut Step) -> Result<Option<StepHealth>>;
 
-    /// Measures the policy on held-out episodes. `None` if it is to be judged by the rewards of its samples instead.
-    fn evaluate(&mut self, _chunks: Chunks) -> Result<Option<Evaluation>> {
+    /// Evaluates the policy on held-out episodes. Returns `None` if validation should score the policy's samples with
+    /// the rewards instead.
+    fn evaluate(&mut self, _chunks: ValidationChunks) -> Result<Option<Evaluation>> {
         Ok(None)
     }
 }
 
-/// Gives the next held-out episodes, which it may sample from the policy, until there are none.
-pub type Chunks<'a> = &'a mut dyn FnMut(&Model) -> Result<Option<Vec<Episode>>>;
+/// Returns the next chunk of held-out episodes, which it may sample from the policy, or `None` after the last.
+pub type ValidationChunks<'a> = &'a mut dyn FnMut(&Model) -> Result<Option<Vec<Episode>>>;
 
 pub struct Evaluation {
-    /// The main measure, by name. Higher is better.
+    /// The name and value of the main metric. Higher is better.
     pub core: (&'static str, f64),
     pub others: Vec<(&'static str, f64)>,
 }
 
-/// What the guards judge a step by.
-pub struct Health {
-    /// In the order that they were made.
-    pub updates: Vec<Updates>,
+/// The facts about a step that the guards judge.
+pub struct StepHealth {
+    /// A report for each learner, in the order in which they were updated.
+    pub updates: Vec<UpdateReport>,
     pub kl_coefficients: KlCoefficients,
-    /// If [`UpdateLimits`] asked for one.
-    pub probe: Option<Probe>,
+    /// The health check of the updated policy, if [`UpdateLimits::wants_probe`] asked for one.
+    pub probe: Option<PolicyProbe>,
 }
 
-impl Health {
-    /// Of an objective with one learner and no KL term.
-    pub fn of(updates: Updates) -> Self {
+impl StepHealth {
+    /// The health of an objective with one learner and no KL term.
+    pub fn without_kl(updates: UpdateReport) -> Self {
         Self { updates: vec![updates], kl_coefficients: KlCoefficients { in_loss: 0.0, in_reward: 0.0 }, probe: None }
     }
 }
 
-/// The policy as its update left it. Means over the trained tokens of some episodes.
-pub struct Probe {
+/// Measurements of the policy after its update. They are means over the unmasked tokens of some episodes.
+pub struct PolicyProbe {
     pub reference_kl: f64,
     pub entropy: f64,
     pub entropy_before: f64,
 }
 
-/// The k3 estimate of the KL for each token. It is bounded, so that one token cannot decide a mean. The guards have
-/// their own, so that their thresholds mean the same whichever KL plugin a run uses.
-pub fn divergence(log_probs: &[f32], other: &[f32]) -> Vec<f32> {
+/// The k3 estimate of the KL for each token, clamped so that one token cannot dominate a mean. The guards use this
+/// rather than a KL plugin, so that their thresholds mean the same in every run.
+pub fn k3_divergence(log_probs: &[f32], other: &[f32]) -> Vec<f32> {
     let k3 = |gap: f32| (gap.exp() - gap - 1.0).clamp(0.0, 10.0);
     log_probs.iter().zip(other).map(|(ours, theirs)| k3((theirs - ours).clamp(-20.0, 20.0))).collect()
 }

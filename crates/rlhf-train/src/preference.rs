@@ -1,5 +1,6 @@
-//! Learning from pairs, as TRL's `DPOTrainer` and `RewardTrainer` do. Each side gets one score, and a plugin gives the
-//! pair's loss. A policy's score is the sum of its log-probabilities, and a reward model's is read at the last token.
+//! Learning from preference pairs, as TRL's `DPOTrainer` and `RewardTrainer` do. Each side of a pair gets one score,
+//! and a plugin computes the pair's loss. A policy's score is the sum of its log-probabilities, and a reward model's
+//! score is its output at the last token.
 
 use std::collections::HashMap;
 
@@ -11,31 +12,34 @@ use rlhf_model::{Model, Pack, Sequence};
 use rlhf_track::Step;
 use rlhf_track::statistics::mean;
 
-use crate::learner::{Learner, Tally, UpdateLimits};
-use crate::objective::{Chunks, Evaluation, Health, Objective};
-use crate::passes::{Sequences, in_order};
+use crate::learner::{Learner, LossTotals, UpdateLimits};
+use crate::micro_batcher::{Sequences, in_batch_order};
+use crate::objective::{Evaluation, Objective, StepHealth, ValidationChunks};
 
 pub struct Preference {
     actor: Learner,
     loss: Instance,
     scorer: Scorer,
     reference: Option<Model>,
-    /// The reference's score of each row's two sides, in training and in validation. They never change.
-    known: [HashMap<usize, [f64; 2]>; 2],
+    /// The reference model's scores of the two sides of each row, which never change. The first map is for the training
+    /// data, and the second for the validation data.
+    reference_scores: [HashMap<usize, [f64; 2]>; 2],
     seed: u64,
 }
 
+/// The kind of model that scores each side.
 #[derive(Clone, Copy)]
+// RENAME: PairScorer
 pub enum Scorer {
     Policy,
-    /// As in transformers, it reads the last token that is not `pad`.
+    /// As in transformers, the score is read at the last token that is not `pad`.
     RewardModel {
         pad: u32,
     },
 }
 
 impl Scorer {
-    /// For a reward model, each episode's tokens as far as the one that is read.
+    /// For a reward model, each episode's tokens up to the one at which the score is read. A policy needs none.
     fn inputs(self, episodes: &[Episode]) -> Vec<Vec<u32>> {
         let Self::RewardModel { pad } = self else { return Vec::new() };
         let input = |episode: &Episode| {
@@ -46,14 +50,13 @@ impl Scorer {
         episodes.iter().map(input).collect()
     }
 
-    /// A side's score is the sum of its outputs.
+    /// The sequences to run. A side's score is the sum of its sequence's outputs.
     fn sequences<'a>(self, episodes: &'a [Episode], inputs: &'a [Vec<u32>]) -> Sequences<'a> {
         match self {
-            Self::Policy => Sequences { run: 2, ..Sequences::trained(episodes) },
+            Self::Policy => Sequences { unit_size: 2, ..Sequences::masked(episodes) },
             Self::RewardModel { .. } => {
-                // An output is read at the token before its own, so one token that is never read stands after each.
-                let all = inputs.iter().map(|prompt| Sequence { prompt, response: &[0] }).collect();
-                Sequences { all, masks: None, run: 2 }
+                let all = inputs.iter().map(|tokens| Sequence::last_position(tokens)).collect();
+                Sequences { all, masks: None, unit_size: 2, routes: None }
             }
         }
     }
@@ -68,25 +71,29 @@ impl Scorer {
 
 impl Preference {
     pub fn new(actor: Learner, loss: Instance, scorer: Scorer, reference: Option<Model>, seed: u64) -> Self {
-        Self { actor, loss, scorer, reference, known: Default::default(), seed }
+        Self { actor, loss, scorer, reference, reference_scores: Default::default(), seed }
     }
 
-    /// The batch's pairs, with all but the scores of the model that learns.
+    /// The batch's pairs, with everything filled in except the scores of the model that is trained.
     fn pairs(&mut self, episodes: &[Episode], sequences: &Sequences, is_validation: bool) -> Result<Vec<Pair>> {
-        let known = &mut self.known[usize::from(is_validation)];
-        let row = |at: usize| episodes[at].example.index;
+        let reference_scores = &mut self.reference_scores[usize::from(is_validation)];
+        let row = |index: usize| episodes[index].example.index;
         if let Some(reference) = &self.reference {
-            let wanted: Vec<usize> = (0..episodes.len()).filter(|&at| !known.contains_key(&row(at))).collect();
+            let wanted: Vec<usize> =
+                (0..episodes.len()).filter(|&index| !reference_scores.contains_key(&row(index))).collect();
             let outputs = |model: &Model, pack: &Pack| self.scorer.outputs(model, pack);
-            for (at, outputs) in self.actor.splitter.evaluate(reference, (sequences, &wanted), "reference", outputs)? {
-                known.entry(row(at)).or_default()[at % 2] = sum(&outputs);
+            for (index, outputs) in self.actor.batcher.outputs(reference, sequences, &wanted, "reference", outputs)? {
+                reference_scores.entry(row(index)).or_default()[index % 2] = sum(&outputs);
             }
         }
-        let pair = |at: usize| {
+        let pair = |index: usize| {
             let mut pair = Pair::default();
-            [pair.chosen.reference, pair.rejected.reference] = known.get(&row(at)).copied().unwrap_or_default();
-            (pair.chosen.length, pair.rejected.length) = (sequences.outputs(at), sequences.outputs(at + 1));
-            pair.margin = episodes[at].example.row.margin.unwrap_or(0.0);
+            let [chosen, rejected] = reference_scores.get(&row(index)).copied().unwrap_or_default();
+            pair.chosen.reference = chosen;
+            pair.rejected.reference = rejected;
+            pair.chosen.length = sequences.output_count(index);
+            pair.rejected.length = sequences.output_count(index + 1);
+            pair.margin = episodes[index].example.row.margin.unwrap_or(0.0);
             pair
         };
         Ok((0..episodes.len()).step_by(2).map(pair).collect())
@@ -94,53 +101,59 @@ impl Preference {
 }
 
 impl Objective for Preference {
-    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut Step) -> Result<Option<Health>> {
+    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut Step) -> Result<Option<StepHealth>> {
         let inputs = self.scorer.inputs(&batch.episodes);
-        let sequences = self.scorer.sequences(&batch.episodes, &inputs);
+        let sequences = self.scorer.sequences(&batch.episodes, &inputs).with_routes(&batch.routes);
         step.enter("ref")?;
         let pairs = self.pairs(&batch.episodes, &sequences, false)?;
 
         let Self { actor, loss, scorer, seed, .. } = self;
-        let mini_batches = actor.mini_batches_in_runs(batch, 2, Draws::MiniBatches.key(*seed, step.number, 0, 0));
-        let updates = actor.learn(&mini_batches, limits, step, |actor, mini_batch, bar| {
-            let share = 2.0 / mini_batch.len() as f64;
-            actor.add_up(&actor.splitter.passes(&sequences, mini_batch)?, bar, |members, sums, tally| {
+        let mini_batches = actor.mini_batches_in_units(batch, 2, Draws::MiniBatches.key(*seed, step.number, 0, 0));
+        let updates = actor.train_step(&mini_batches, limits, step, |actor, mini_batch, bar| {
+            let pair_weight = 2.0 / mini_batch.len() as f64;
+            let micro_batches = actor.batcher.micro_batches(&sequences, mini_batch)?;
+            actor.accumulate(&micro_batches, bar, |members, gradients, totals| {
+                // This computes the loss from the model's outputs, and returns its derivative for each output.
                 let mut derivatives = |outputs: Vec<f32>| {
                     let scored = with_scores(&pairs, members, &sequences.split(members, outputs));
                     let results = loss.compare(&scored)?;
-                    scored.iter().zip(&results).for_each(|(pair, result)| note(pair, result, *scorer, share, tally));
-                    let slopes = results.iter().flat_map(|result| result.derivatives).zip(members);
-                    anyhow::Ok(
-                        slopes
-                            .flat_map(|(slope, &at)| vec![share as f32 * slope; sequences.outputs(at)])
-                            .collect::<Vec<_>>(),
-                    )
+                    for (pair, result) in scored.iter().zip(&results) {
+                        add_pair_metrics(pair, result, *scorer, pair_weight, totals);
+                    }
+                    let mut d_outputs = Vec::new();
+                    for (d_score, &index) in results.iter().flat_map(|result| result.derivatives).zip(members) {
+                        d_outputs
+                            .extend(std::iter::repeat_n(pair_weight as f32 * d_score, sequences.output_count(index)));
+                    }
+                    anyhow::Ok(d_outputs)
                 };
-                let pack = actor.splitter.pack(&sequences, members)?;
+                let pack = actor.batcher.pack_for_policy(&sequences, members)?;
                 if let Scorer::RewardModel { .. } = scorer {
                     let pass = actor.model.value_pass(&pack)?;
                     let d_scores = derivatives(pass.values.clone())?;
-                    return pass.backward(&d_scores, sums);
+                    return pass.backward(&d_scores, gradients);
                 }
                 let pass = actor.model.policy_pass(&pack, 1.0)?;
                 let d_log_probs = derivatives(pass.stats.iter().map(|stats| stats.log_prob).collect())?;
-                pass.backward(&d_log_probs, &vec![0.0; d_log_probs.len()], sums)
+                pass.backward(&d_log_probs, &vec![0.0; d_log_probs.len()], gradients)
             })
         })?;
-        Ok(Some(Health::of(updates)))
+        Ok(Some(StepHealth::without_kl(updates)))
     }
 
-    /// A tie is half right, so that a model which cannot tell the sides apart is at chance.
-    fn evaluate(&mut self, chunks: Chunks) -> Result<Option<Evaluation>> {
-        let [mut losses, mut margins, mut length_gaps] = [const { Vec::new() }; 3];
+    /// A tie counts as half right, so that a model that cannot tell the sides apart scores at chance.
+    fn evaluate(&mut self, chunks: ValidationChunks) -> Result<Option<Evaluation>> {
+        let mut losses: Vec<f64> = Vec::new();
+        let mut margins = Vec::new();
+        let mut length_gaps = Vec::new();
         while let Some(episodes) = chunks(&self.actor.model)? {
             let inputs = self.scorer.inputs(&episodes);
             let sequences = self.scorer.sequences(&episodes, &inputs);
             let pairs = self.pairs(&episodes, &sequences, true)?;
             let all = sequences.indices();
             let outputs = |model: &Model, pack: &Pack| self.scorer.outputs(model, pack);
-            let outputs = self.actor.splitter.evaluate(&self.actor.model, (&sequences, &all), "validating", outputs)?;
-            for result in self.loss.compare(&with_scores(&pairs, &all, &in_order(outputs)))? {
+            let outputs = self.actor.batcher.outputs(&self.actor.model, &sequences, &all, "validating", outputs)?;
+            for result in self.loss.compare(&with_scores(&pairs, &all, &in_batch_order(outputs)))? {
                 losses.push(result.loss.into());
                 margins.push(f64::from(result.rewards[0] - result.rewards[1]));
             }
@@ -180,27 +193,28 @@ impl Objective for Preference {
     }
 }
 
-/// The pairs of `members`, which have these outputs.
+/// The pairs that `members` belong to, with scores from the members' `outputs`.
 fn with_scores(pairs: &[Pair], members: &[usize], outputs: &[Vec<f32>]) -> Vec<Pair> {
     let scored = |(sides, outputs): (&[usize], &[Vec<f32>])| {
         let mut pair = pairs[sides[0] / 2];
-        (pair.chosen.score, pair.rejected.score) = (sum(&outputs[0]), sum(&outputs[1]));
+        pair.chosen.score = sum(&outputs[0]);
+        pair.rejected.score = sum(&outputs[1]);
         pair
     };
     members.chunks(2).zip(outputs.chunks(2)).map(scored).collect()
 }
 
-/// Under TRL's names, and as there a tie is wrong.
-fn note(pair: &Pair, result: &Comparison, scorer: Scorer, share: f64, tally: &mut Tally) {
+/// Adds one pair to the loss and to the metrics, which have TRL's names. As in TRL, a tie counts as wrong here.
+fn add_pair_metrics(pair: &Pair, result: &Comparison, scorer: Scorer, pair_weight: f64, totals: &mut LossTotals) {
     let [chosen, rejected] = result.rewards.map(f64::from);
-    tally.loss += share * f64::from(result.loss);
-    tally.metrics.add("rewards/chosen", share * chosen);
-    tally.metrics.add("rewards/rejected", share * rejected);
-    tally.metrics.add("rewards/margins", share * (chosen - rejected));
-    tally.metrics.add("rewards/accuracies", share * f64::from(chosen > rejected));
+    totals.loss += pair_weight * f64::from(result.loss);
+    totals.metrics.add("rewards/chosen", pair_weight * chosen);
+    totals.metrics.add("rewards/rejected", pair_weight * rejected);
+    totals.metrics.add("rewards/margins", pair_weight * (chosen - rejected));
+    totals.metrics.add("rewards/accuracies", pair_weight * f64::from(chosen > rejected));
     if let Scorer::Policy = scorer {
-        tally.metrics.add("logps/chosen", share * pair.chosen.score);
-        tally.metrics.add("logps/rejected", share * pair.rejected.score);
+        totals.metrics.add("logps/chosen", pair_weight * pair.chosen.score);
+        totals.metrics.add("logps/rejected", pair_weight * pair.rejected.score);
     }
 }
 
@@ -208,8 +222,8 @@ fn sum(outputs: &[f32]) -> f64 {
     outputs.iter().copied().map(f64::from).sum()
 }
 
-/// Of gaps within pairs, this is the correlation of the two measures once each pair's mean is taken away. It is 0 if
-/// either never varies.
+/// The cosine similarity of two vectors, or 0 if either is zero. For differences within pairs, it equals the
+/// correlation of the two quantities after each pair's mean is subtracted.
 fn cosine(a: &[f64], b: &[f64]) -> f64 {
     let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
     dot(a, b) / (dot(a, a) * dot(b, b)).sqrt().max(f64::MIN_POSITIVE)

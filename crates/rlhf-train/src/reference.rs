@@ -1,48 +1,59 @@
-//! The frozen model that a KL is measured against.
+//! A frozen model whose log-probabilities the policy is compared with: the KL's reference, or a teacher.
 
 use std::collections::HashMap;
 
 use anyhow::Result;
-use rlhf_data::{Detail, Episode, stable_hash};
-use rlhf_model::Model;
+use rlhf_data::{Detail, Episode};
+use rlhf_model::{Model, PrefixHash};
 
-use crate::passes::{Sequences, Splitter};
+use crate::micro_batcher::{Sequences, Splitter};
 
-/// Of the log-probabilities that are kept between epochs. Those of further rows are computed each time.
+/// The limit on the log-probabilities that are cached between epochs. Those of further rows are recomputed each time.
 pub const CACHE_BYTES: usize = 64 << 20;
-/// That an entry takes besides its numbers.
+/// The size of a cache entry without its log-probabilities.
 const ENTRY_BYTES: usize = 96;
 
 pub struct ReferencePolicy {
     pub model: Model,
-    /// For each sequence of a stored row that has been used. Neither the row nor the model changes between epochs.
-    known: HashMap<(usize, u64), Vec<f32>>,
-    known_bytes: usize,
+    /// The log-probabilities of stored sequences, by the index of their row and the hash of their tokens. Neither the
+    /// rows nor the model change between epochs.
+    cache: HashMap<(usize, PrefixHash), Vec<f32>>,
+    cache_bytes: usize,
 }
 
 impl ReferencePolicy {
     pub fn new(model: Model) -> Self {
-        Self { model, known: HashMap::new(), known_bytes: 0 }
+        Self { model, cache: HashMap::new(), cache_bytes: 0 }
     }
 
-    pub fn log_probs(&mut self, episodes: &[Episode], splitter: &Splitter, temperature: f64) -> Result<Vec<Vec<f32>>> {
-        let name = |it: &Episode| (it.example.index, stable_hash(it.example.prompt.iter().chain(&it.tokens).copied()));
-        let known = |episode: &Episode| self.known.get(&name(episode)).cloned().unwrap_or_default();
-        let mut column: Vec<Vec<f32>> = episodes.iter().map(known).collect();
-        let wanted: Vec<usize> = (0..episodes.len()).filter(|&at| column[at].is_empty()).collect();
-        for (at, stats) in splitter.describe(
-            &self.model,
-            (&Sequences::of(episodes), &wanted),
-            (temperature, Detail::LogProbs),
-            "reference",
-        )? {
-            column[at] = stats.log_probs;
-            let bytes = self.known_bytes + ENTRY_BYTES + size_of_val(&column[at][..]);
-            if episodes[at].example.stored.is_some() && bytes <= CACHE_BYTES {
-                self.known_bytes = bytes;
-                self.known.insert(name(&episodes[at]), column[at].clone());
+    /// The log-probability of each response token of each episode.
+    pub(crate) fn log_probs(
+        &mut self,
+        episodes: &[Episode],
+        batcher: &Splitter,
+        temperature: f64,
+    ) -> Result<Vec<Vec<f32>>> {
+        let sequences = Sequences::new(episodes);
+        let cache_key = |index: usize| (episodes[index].example.index, sequences.all[index].key().hash());
+        let mut log_probs = vec![Vec::new(); episodes.len()];
+        let mut missing = Vec::new();
+        for (index, slot) in log_probs.iter_mut().enumerate() {
+            match self.cache.get(&cache_key(index)) {
+                Some(cached) => slot.clone_from(cached),
+                None => missing.push(index),
             }
         }
-        Ok(column)
+
+        let computed =
+            batcher.token_stats(&self.model, &sequences, &missing, temperature, Detail::LogProbs, "reference")?;
+        for (index, stats) in computed {
+            let new_size = self.cache_bytes + ENTRY_BYTES + size_of_val(&stats.log_probs[..]);
+            if episodes[index].example.stored.is_some() && new_size <= CACHE_BYTES {
+                self.cache_bytes = new_size;
+                self.cache.insert(cache_key(index), stats.log_probs.clone());
+            }
+            log_probs[index] = stats.log_probs;
+        }
+        Ok(log_probs)
     }
 }

@@ -7,8 +7,8 @@ use rlhf_track::Step;
 
 use crate::learner::{Learner, UpdateLimits};
 use crate::loss::weigh;
-use crate::objective::{Chunks, Evaluation, Health, Objective};
-use crate::passes::{Sequences, in_order};
+use crate::micro_batcher::{Sequences, in_batch_order};
+use crate::objective::{Evaluation, Objective, StepHealth, ValidationChunks};
 
 pub struct Supervised {
     pub actor: Learner,
@@ -16,37 +16,39 @@ pub struct Supervised {
 }
 
 impl Objective for Supervised {
-    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut Step) -> Result<Option<Health>> {
+    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut Step) -> Result<Option<StepHealth>> {
         let all = batch.sequences();
-        let sequences = Sequences::trained(&all);
+        let sequences = Sequences::masked(&all).with_routes(&batch.routes);
         let mini_batches = self.actor.mini_batches(batch, Draws::MiniBatches.key(self.seed, step.number, 0, 0));
-        let updates = self.actor.learn(&mini_batches, limits, step, |actor, mini_batch, bar| {
-            let aggregator = actor.aggregator(&sequences.flat(mini_batch));
-            actor.add_up(&actor.splitter.passes(&sequences, mini_batch)?, bar, |members, sums, tally| {
-                let pass = actor.model.policy_pass(&actor.splitter.pack(&sequences, members)?, 1.0)?;
-                let flat = sequences.flat(members);
-                let log_probs = pass.stats.iter().map(|stats| stats.log_prob);
+        let updates = self.actor.train_step(&mini_batches, limits, step, |actor, mini_batch, bar| {
+            let aggregator = actor.aggregator(&sequences.flatten(mini_batch));
+            let micro_batches = actor.batcher.micro_batches(&sequences, mini_batch)?;
+            actor.accumulate(&micro_batches, bar, |members, gradients, totals| {
+                let pack = actor.batcher.pack_for_policy(&sequences, members)?;
+                let pass = actor.model.policy_pass(&pack, 1.0)?;
+                let flat = sequences.flatten(members);
+                let log_probs = Vec::from_iter(pass.stats.iter().map(|stats| stats.log_prob));
                 let weights = aggregator.weights(&flat.offsets, &flat.mask);
-                tally.loss -= weigh(&weights, &log_probs.collect::<Vec<_>>()).sum::<f64>();
+                totals.loss -= weigh(&weights, &log_probs).sum::<f64>();
                 let entropy = aggregator.token_mean(pass.stats.iter().map(|stats| stats.entropy), &flat.mask);
-                tally.metrics.add("actor/entropy", entropy);
+                totals.metrics.add("actor/entropy", entropy);
                 let d_log_probs: Vec<f32> = weights.iter().map(|weight| -weight).collect();
-                pass.backward(&d_log_probs, &vec![0.0; weights.len()], sums)
+                pass.backward(&d_log_probs, &vec![0.0; weights.len()], gradients)
             })
         })?;
-        Ok(Some(Health::of(updates)))
+        Ok(Some(StepHealth::without_kl(updates)))
     }
 
-    /// Means over all the tokens.
-    fn evaluate(&mut self, chunks: Chunks) -> Result<Option<Evaluation>> {
-        let Learner { model, splitter, .. } = &self.actor;
+    /// The metrics are means over all held-out tokens.
+    fn evaluate(&mut self, chunks: ValidationChunks) -> Result<Option<Evaluation>> {
+        let Learner { model, batcher, .. } = &self.actor;
         let mut total = 0.0;
         let mut tokens = 0;
         while let Some(episodes) = chunks(&self.actor.model)? {
-            let sequences = Sequences::trained(&episodes);
+            let sequences = Sequences::masked(&episodes);
             let all = sequences.indices();
-            let view = (1.0, Detail::LogProbs);
-            for stats in in_order(splitter.describe(model, (&sequences, &all), view, "validating")?) {
+            let scored = batcher.token_stats(model, &sequences, &all, 1.0, Detail::LogProbs, "validating")?;
+            for stats in in_batch_order(scored) {
                 total += stats.log_probs.iter().copied().map(f64::from).sum::<f64>();
                 tokens += stats.log_probs.len();
             }

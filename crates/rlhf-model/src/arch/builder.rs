@@ -1,7 +1,8 @@
-//! Turns the parts that a family names into layers, and lists the parameters that those need.
+//! Builds the layers that a model family asks for, and collects the specs of the parameters that they need.
 //!
-//! Layers are built for one rank. Within a mixer or a feed-forward layer, a rank computes its share of the result, and
-//! of the gradient of whatever it holds. Between them, all compute the same.
+//! Layers are built for one rank, with Megatron's tensor parallelism. Inside a mixer or a feed-forward layer, a rank
+//! computes a partial result and the gradients of its own partition. Between those layers, all ranks compute the same
+//! values.
 
 use std::collections::HashSet;
 
@@ -14,24 +15,25 @@ use crate::layers::{Adapter, Block, Decoder, Embedding, Linear, Norm, RopeTable}
 use crate::params::form::Form;
 use crate::params::{Id, Init, Parts, Spec, Split};
 
+/// The output layer of a model.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Head {
     /// Logits over the vocabulary.
     Language,
-    /// One number for each token.
+    /// One value for each token, as a critic has.
     Value,
-    /// One number for a whole sequence, with no bias, as a reward model has.
+    /// One score for a whole sequence, without a bias, as a reward model has.
     Score,
-    /// So many for each token, as a classifier has.
+    /// This many logits for each token, as a classifier has.
     Labels(usize),
 }
 
-/// Which parameters learn.
+/// Which parameters are trained.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Training {
     Frozen,
     Full,
-    /// Adapters, and a value head.
+    /// Only the LoRA adapters, and the head unless it is a language-model head.
     Lora(Lora),
 }
 
@@ -39,9 +41,9 @@ pub enum Training {
 pub struct Lora {
     pub rank: usize,
     pub alpha: f64,
-    /// Ends of module names, as in peft; `all-linear` is every product within the blocks.
+    /// Suffixes of module names, as in peft. `all-linear` selects every linear layer inside the blocks.
     pub targets: Vec<String>,
-    /// For the adapters' starting values.
+    /// The seed for initializing the adapters.
     pub seed: u64,
 }
 
@@ -49,18 +51,18 @@ pub(crate) const LANGUAGE_HEAD: &str = "lm_head.weight";
 
 pub(crate) struct Builder<'a> {
     pub config: &'a Config,
-    /// Whether the blocks' matrices are stored as `[inputs, outputs]`.
+    /// Whether the blocks' matrices are stored as `[inputs, outputs]`, as in GPT-2.
     pub inputs_first: bool,
-    /// What is added to a norm's weight to make its gain.
+    /// The constant that is added to a norm's weight to get its gain.
     pub norm_offset: f32,
-    /// The width of each expert, if there are any.
+    /// The intermediate size of each expert, if the model has experts.
     pub expert_width: Option<usize>,
     head: Head,
     training: &'a Training,
-    /// The block being built, and how its modules' names begin.
+    /// The index of the block that is being built, and the prefix of its modules' names.
     block: Option<(usize, String)>,
     specs: Vec<Spec>,
-    /// The names of the products within the blocks that can have an adapter.
+    /// The names of the linear layers that can have an adapter.
     linears: Vec<String>,
     ropes: Vec<RopeTable>,
     routers: usize,
@@ -68,68 +70,85 @@ pub(crate) struct Builder<'a> {
 
 impl<'a> Builder<'a> {
     pub fn new(config: &'a Config, head: Head, training: &'a Training) -> Self {
-        let (inputs_first, norm_offset, expert_width, block, specs, linears, ropes, routers) = Default::default();
-        Self { config, inputs_first, norm_offset, expert_width, head, training, block, specs, linears, ropes, routers }
+        Self {
+            config,
+            inputs_first: false,
+            norm_offset: 0.0,
+            expert_width: None,
+            head,
+            training,
+            block: None,
+            specs: Vec::new(),
+            linears: Vec::new(),
+            ropes: Vec::new(),
+            routers: 0,
+        }
     }
 
-    /// Within `build`, which is given each one's index, names are relative to the block's.
+    /// Calls `build` with the index of each block. Inside `build`, module names are relative to that block.
     pub fn blocks(&mut self, module: &str, build: impl Fn(&mut Self, usize) -> Result<Block>) -> Result<Vec<Block>> {
-        let layers = 0..self.config.layers;
-        let block = |layer| {
+        let mut blocks = Vec::new();
+        for layer in 0..self.config.layers {
             self.block = Some((layer, format!("{module}.{layer}.")));
-            build(self, layer)
-        };
-        let blocks = layers.map(block).collect();
+            blocks.push(build(self, layer)?);
+        }
         self.block = None;
-        blocks
+        Ok(blocks)
     }
 
-    /// `positions` names the table of those, where they are learned.
+    /// A vocabulary-parallel embedding. `positions` names the table of learned position embeddings, if there is one.
     pub fn embedding(&mut self, module: &str, positions: Option<&str>) -> Embedding {
         let Config { vocabulary, context, hidden, .. } = *self.config;
         let tokens = self.weight(module, &[vocabulary, hidden]);
-        let parts = self.even(vocabulary);
+        let parts = self.partition(vocabulary);
         let positions = positions.map(|module| self.weight(module, &[context, hidden])).filter(|_| self.is_leader());
         Embedding { tokens: self.split(tokens, 0, &parts), first: parts.start(), positions, scale: 1.0 }
     }
 
-    /// Adds the head. A classifier's is named `module`.
+    /// Completes the decoder by adding its head. A head that is not a language-model head is named `module`.
     pub fn assemble(&mut self, embedding: Embedding, blocks: Vec<Block>, norm: Norm, module: &str) -> Decoder {
         let head = self.head(&embedding, module);
-        let vocabulary = self.even(self.config.vocabulary);
-        let vocabulary = Some(vocabulary).filter(|it| self.has_language_head() && it.ranks() > 1);
+        let vocabulary = self.partition(self.config.vocabulary);
+        let is_vocabulary_parallel = self.has_language_head() && vocabulary.ranks() > 1;
+        let vocabulary = is_vocabulary_parallel.then_some(vocabulary);
+        // Every rank computes the full gradient of these parameters, so theirs must not be summed.
         let norms = blocks.iter().flat_map(Block::norms).chain([&norm]).map(|norm| (norm.weight, norm.bias));
         for (weight, bias) in norms.chain([(head.weight, head.bias)]) {
-            bias.into_iter().chain([weight]).for_each(|id| self.specs[id.0].split.is_repeated = true);
+            for id in bias.into_iter().chain([weight]) {
+                self.specs[id.0].split.is_repeated = true;
+            }
         }
         Decoder { embedding, ropes: std::mem::take(&mut self.ropes), blocks, norm, scale: 1.0, head, vocabulary }
     }
 
-    /// Among the ranks that split each matrix.
-    pub fn even(&self, length: usize) -> Parts {
+    /// Divides an axis evenly among the tensor-parallel ranks.
+    pub fn partition(&self, length: usize) -> Parts {
         Parts::even(length, self.config.division.tensor)
     }
 
-    pub fn shared(&self, length: usize) -> Parts {
+    /// Gives every tensor-parallel rank the whole of an axis.
+    pub fn replicate(&self, length: usize) -> Parts {
         Parts::shared(length, self.config.division.tensor)
     }
 
-    /// Of those ranks, the one that adds what must be added once.
+    /// Whether this is the first tensor-parallel rank, which alone adds terms such as a row-parallel layer's bias.
     pub fn is_leader(&self) -> bool {
         self.config.division.tensor.rank == 0
     }
 
-    /// Declares how those ranks divide a parameter. Otherwise each holds all of it.
+    /// Declares a parameter's tensor-parallel partition. By default, every rank holds all of a parameter.
     pub fn split(&mut self, id: Id, axis: usize, parts: &Parts) -> Id {
-        (self.specs[id.0].split.axis, self.specs[id.0].split.parts) = (axis, parts.clone());
+        let split = &mut self.specs[id.0].split;
+        split.axis = axis;
+        split.parts = parts.clone();
         id
     }
 
-    /// Declares that a rank holds only some `experts` of a parameter. It comes before [`split`](Self::split).
-    pub fn spread(&mut self, Id(at): Id, experts: &Parts) {
-        let rows = experts.times(self.specs[at].shape[0] / experts.length);
-        self.specs[at].split.parts = self.shared(rows.own_length());
-        self.specs[at].split.experts = Some(rows).filter(|rows| rows.ranks() > 1);
+    /// Declares a parameter's expert-parallel partition. Call this before [`split`](Self::split).
+    pub fn partition_experts(&mut self, Id(index): Id, experts: &Parts) {
+        let rows = experts.times(self.specs[index].shape[0] / experts.length);
+        self.specs[index].split.parts = self.replicate(rows.own_length());
+        self.specs[index].split.experts = (rows.ranks() > 1).then_some(rows);
     }
 
     pub fn has_language_head(&self) -> bool {
@@ -139,7 +158,7 @@ impl<'a> Builder<'a> {
     fn head(&mut self, embedding: &Embedding, module: &str) -> Linear {
         let linear = |weight, bias| Linear { weight, bias, inputs_first: false, adapter: None, is_spare: false };
         let table = &mut self.specs[embedding.tokens.0];
-        // Either half of a tied pair may be the one that was saved.
+        // With tied weights, a checkpoint may store the embedding under the head's name.
         table.alias = Some(LANGUAGE_HEAD);
         let shape = table.shape.clone();
         let vocabulary = table.split.parts.clone();
@@ -156,35 +175,42 @@ impl<'a> Builder<'a> {
         let init = if self.config.is_classifier() { Init::Stored } else { Init::Zeros };
         let module = if self.head == Head::Score { "score" } else { module };
         let weight = self.spec(&format!("{module}.weight"), &[outputs, shape[1]], init, trainable);
-        // A sequence classifier, such as a reward model, has this name in every family, and no bias.
+        // In every family, the head of a sequence classifier such as a reward model has this name, and no bias.
         self.specs[weight.0].alias = Some("score.weight");
-        let has_bias = self.head != Head::Score;
-        linear(
-            weight,
-            has_bias.then(|| self.spec(&format!("{module}.bias"), &[outputs], Init::StoredOrZeros, trainable)),
-        )
+        if self.head == Head::Score {
+            return linear(weight, None);
+        }
+        let bias = self.spec(&format!("{module}.bias"), &[outputs], Init::StoredOrZeros, trainable);
+        linear(weight, Some(bias))
     }
 
-    /// One of which each rank computes some `outputs`.
-    pub fn expanding(&mut self, module: &str, inputs: usize, outputs: &Parts, bias: bool) -> Linear {
-        let linear = self.linear(module, inputs, outputs.length, bias);
+    /// A column-parallel linear layer: each rank computes its part of the `outputs`.
+    pub fn column_parallel(&mut self, module: &str, inputs: usize, outputs: &Parts, bias: bool) -> Linear {
+        let linear = self.replicated_linear(module, inputs, outputs.length, bias);
         self.split(linear.weight, usize::from(linear.inputs_first), outputs);
-        linear.bias.into_iter().chain(linear.adapter.map(|it| it.b)).for_each(|id| _ = self.split(id, 0, outputs));
+        if let Some(bias) = linear.bias {
+            self.split(bias, 0, outputs);
+        }
+        if let Some(adapter) = linear.adapter {
+            self.split(adapter.b, 0, outputs);
+        }
         linear
     }
 
-    /// One back to the residual stream, of which each rank has some `inputs`.
-    pub fn contracting(&mut self, module: &str, inputs: &Parts, bias: bool) -> Linear {
-        let linear = self.linear(module, inputs.length, self.config.hidden, bias);
+    /// A row-parallel linear layer back to the residual stream: each rank has its part of the `inputs`.
+    pub fn row_parallel(&mut self, module: &str, inputs: &Parts, bias: bool) -> Linear {
+        let linear = self.replicated_linear(module, inputs.length, self.config.hidden, bias);
         self.split(linear.weight, usize::from(!linear.inputs_first), inputs);
-        linear.adapter.into_iter().for_each(|it| _ = self.split(it.a, 1, inputs));
+        if let Some(adapter) = linear.adapter {
+            self.split(adapter.a, 1, inputs);
+        }
         Linear { bias: linear.bias.filter(|_| self.is_leader()), is_spare: inputs.is_spare(), ..linear }
     }
 
-    /// One that each rank holds whole.
-    pub fn linear(&mut self, module: &str, inputs: usize, outputs: usize, bias: bool) -> Linear {
+    /// A linear layer that every rank holds whole.
+    pub fn replicated_linear(&mut self, module: &str, inputs: usize, outputs: usize, bias: bool) -> Linear {
         let inputs_first = self.inputs_first;
-        let name = self.name(module);
+        let name = self.full_name(module);
         let weight = self.weight(module, &if inputs_first { [inputs, outputs] } else { [outputs, inputs] });
         let bias = bias.then(|| self.tensor(&format!("{module}.bias"), &[outputs]));
         let adapter = match self.training {
@@ -199,8 +225,8 @@ impl<'a> Builder<'a> {
         Linear { weight, bias, inputs_first, adapter, is_spare: false }
     }
 
-    /// A router's, which has no adapter and is never held in 8 bits.
-    pub fn delicate_linear(&mut self, module: &str, outputs: usize, bias: bool) -> Linear {
+    /// A router's linear layer. It takes no adapter, and is never quantized.
+    pub fn router_linear(&mut self, module: &str, outputs: usize, bias: bool) -> Linear {
         let weight = self.weight(module, &[outputs, self.config.hidden]);
         self.specs[weight.0].is_delicate = true;
         let bias = bias.then(|| self.tensor(&format!("{module}.bias"), &[outputs]));
@@ -213,14 +239,16 @@ impl<'a> Builder<'a> {
         Norm { kind, epsilon: self.config.epsilon, weight, bias, offset: self.norm_offset }
     }
 
-    /// Gives its index among the model's.
+    /// Registers a RoPE table, and returns its index among the model's distinct tables.
     pub fn rope(&mut self, table: &RopeTable) -> usize {
-        self.ropes.iter().position(|known| known == table).unwrap_or_else(|| {
-            self.ropes.push(table.clone());
-            self.ropes.len() - 1
-        })
+        if let Some(index) = self.ropes.iter().position(|known| known == table) {
+            return index;
+        }
+        self.ropes.push(table.clone());
+        self.ropes.len() - 1
     }
 
+    /// Returns the index of a new router among the model's routers.
     pub fn next_router(&mut self) -> usize {
         self.routers += 1;
         self.routers - 1
@@ -234,24 +262,24 @@ impl<'a> Builder<'a> {
         self.spec(name, shape, Init::Stored, *self.training == Training::Full)
     }
 
-    /// One that is stored in any of these forms.
-    pub fn tensor_in(&mut self, name: &str, shape: &[usize], forms: Vec<Form>) -> Id {
+    /// A parameter that a checkpoint may store in any of these forms.
+    pub fn tensor_with_forms(&mut self, name: &str, shape: &[usize], forms: Vec<Form>) -> Id {
         let id = self.spec(name, shape, Init::Stored, *self.training == Training::Full && forms != [Form::Buffer]);
         self.specs[id.0].forms = forms;
         id
     }
 
-    /// In full.
-    pub fn name(&self, relative: &str) -> String {
+    /// Prefixes a name with that of the current block.
+    pub fn full_name(&self, relative: &str) -> String {
         format!("{}{relative}", self.block.as_ref().map_or("", |(_, prefix)| prefix))
     }
 
     fn spec(&mut self, name: &str, shape: &[usize], init: Init, trainable: bool) -> Id {
-        let name = self.name(name);
+        let name = self.full_name(name);
         let shape = shape.to_vec();
         let forms = vec![Form::Plain];
         let unit = self.block.as_ref().map_or(self.config.layers, |(layer, _)| *layer);
-        let split = Split { experts: None, axis: 0, parts: self.shared(shape[0]), is_repeated: false };
+        let split = Split { experts: None, axis: 0, parts: self.replicate(shape[0]), is_repeated: false };
         self.specs.push(Spec {
             name,
             alias: None,
@@ -267,6 +295,7 @@ impl<'a> Builder<'a> {
         Id(self.specs.len() - 1)
     }
 
+    /// Checks the tensor-parallel size and the LoRA targets against the model, and returns the parameters' specs.
     pub fn finish(self) -> Result<Vec<Spec>> {
         let ranks = self.config.division.tensor.ranks;
         for (what, size) in [("vocabulary", Some(self.config.vocabulary)), ("experts' width", self.expert_width)] {
@@ -290,7 +319,7 @@ impl<'a> Builder<'a> {
 }
 
 fn is_target(module: &str, target: &str) -> bool {
-    // An adapter's names depend on the class that peft trained it in.
+    // The prefix of an adapter's module names depends on the model class that peft trained it with.
     target == "all-linear"
         || bare(module) == bare(target)
         || module.strip_suffix(target).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))

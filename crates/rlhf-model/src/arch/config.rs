@@ -1,4 +1,5 @@
-//! What a decoder's config comes to, whatever its family. What the decoder cannot honour is refused by name.
+//! A decoder's config, in a form that is common to all families. An option that the decoder does not implement is
+//! rejected with an error that names it.
 
 use anyhow::{Context, Result, ensure};
 use rlhf_kernels::{Activation, Cache, Heads};
@@ -11,25 +12,30 @@ use crate::layers::Decoder;
 use crate::params::{Parts, Spec};
 use crate::ranks::Division;
 
+/// Everything that is specific to one `model_type`.
 #[derive(Debug)]
 pub(crate) struct Family {
     pub model_type: &'static str,
-    /// How transformers' class names begin, and how that of the language model ends.
-    pub class: [&'static str; 2],
-    /// transformers', for the fields that a config may leave out.
+    /// The start of the family's class names in transformers.
+    pub class_prefix: &'static str,
+    /// The rest of the name of its language-model class.
+    pub language_class_suffix: &'static str,
+    /// transformers' defaults for the fields that a config may omit.
     pub defaults: fn() -> Value,
     pub read: fn(Fields) -> Result<Sizes>,
-    /// Names the parts. Their order is that of the parameters, and so of sums and of LoRA's random draws.
+    /// Builds the layers. The order in which it creates parameters fixes the order of sums and of LoRA's random
+    /// initialization, so it must not change.
     pub build: fn(&Config, &mut Builder) -> Result<Decoder>,
-    /// The module of the embedding and the blocks. If it is not `model`, the fields are under `text_config`.
+    /// The module that contains the embedding and the blocks. If it is not `model`, the decoder's fields are under
+    /// `text_config`.
     pub module: &'static str,
-    /// What takes the place of these starts of names in a checkpoint.
+    /// Pairs of a prefix of parameter names, and the prefix that replaces it in a checkpoint.
     pub renames: &'static [[&'static str; 2]],
-    /// How the names begin of the tensors that text never touches.
+    /// The name prefixes of tensors that text never uses, such as a vision tower's.
     pub carried: &'static [&'static str],
 }
 
-/// What every family has.
+/// The hyperparameters that every family has.
 pub(crate) struct Sizes {
     pub vocabulary: usize,
     pub context: usize,
@@ -42,38 +48,44 @@ pub(crate) struct Sizes {
 }
 
 #[derive(Clone, Debug)]
+// RENAME: ModelConfig
 pub struct Config {
-    /// Rows of the embedding, which may outnumber the tokenizer's tokens.
+    /// The number of rows of the embedding, which may exceed the tokenizer's vocabulary.
     pub vocabulary: usize,
-    /// The longest sequence, in tokens.
+    /// The maximum sequence length, in tokens.
     pub context: usize,
     pub(crate) family: &'static Family,
     pub(crate) hidden: usize,
     pub(crate) intermediate: usize,
     pub layers: usize,
-    /// With no window: this rank's, and the whole model's.
+    /// This rank's attention heads. Their `window` is not set, because it differs between layers.
     pub heads: Heads,
+    /// The attention heads of the whole model.
     pub(crate) all_heads: Heads,
+    // RENAME: partition
     pub(crate) division: Division,
     pub(crate) activation: Activation,
     pub(crate) epsilon: f32,
+    /// Whether the language-model head shares the embedding's weights.
     pub(crate) tied: bool,
+    /// Whether the checkpoint is in bfloat16 or float16.
     pub(crate) stored_in_half: bool,
-    /// Each layer's.
+    /// The kind of cache that each layer uses.
     pub(crate) caches: Vec<Cache>,
-    /// The layers that have experts.
+    /// The number of MoE layers.
     pub routers: usize,
-    /// In each of those.
+    /// The number of experts in each MoE layer.
     pub experts: usize,
-    /// As it was given; and the text model's fields, with the family's defaults.
+    /// The contents of `config.json`.
     pub(crate) json: Map<String, Value>,
+    /// The text model's fields, with the family's defaults filled in.
     text: Map<String, Value>,
 }
 
-const MOST_LAYERS: usize = 4096;
+const MAX_LAYERS: usize = 4096;
 
 impl Sizes {
-    /// By Llama's names, which most families share.
+    /// Reads the sizes under Llama's field names, which most families share.
     pub fn read(fields: Fields) -> Result<Self> {
         let hidden = fields.required_size("hidden_size")?;
         let query = fields.required_size("num_attention_heads")?;
@@ -84,7 +96,7 @@ impl Sizes {
         Ok(Self {
             hidden,
             heads,
-            context: rope::context(fields, fields.size("max_position_embeddings")?.unwrap_or(2048))?,
+            context: rope::max_context(fields, fields.size("max_position_embeddings")?.unwrap_or(2048))?,
             epsilon: fields.number("rms_norm_eps")?.unwrap_or(1e-6) as f32,
             activation: fields.activation("hidden_act", "silu")?,
             layers: fields.required_size("num_hidden_layers")?,
@@ -95,47 +107,70 @@ impl Sizes {
 }
 
 impl Family {
-    /// A language model with Llama's fields.
+    /// A family of language models with Llama's field names.
     pub const fn new(
-        [model_type, class]: [&'static str; 2],
+        model_type: &'static str,
+        class_prefix: &'static str,
         defaults: fn() -> Value,
         build: fn(&Config, &mut Builder) -> Result<Decoder>,
     ) -> Self {
-        let class = [class, "ForCausalLM"];
-        let read = Sizes::read;
-        Self { model_type, class, defaults, read, build, module: "model", renames: &[], carried: &[] }
+        Self {
+            model_type,
+            class_prefix,
+            language_class_suffix: "ForCausalLM",
+            defaults,
+            read: Sizes::read,
+            build,
+            module: "model",
+            renames: &[],
+            carried: &[],
+        }
     }
 
-    /// The same within a vision-language model.
+    /// The same decoder inside a vision-language model.
     pub const fn with_vision(self, model_type: &'static str, carried: &'static [&'static str]) -> Self {
-        let class = [self.class[0], "ForConditionalGeneration"];
-        Self { model_type, class, module: "model.language_model", carried, ..self }
+        Self {
+            model_type,
+            language_class_suffix: "ForConditionalGeneration",
+            module: "model.language_model",
+            carried,
+            ..self
+        }
     }
 
     pub fn has_vision(&self) -> bool {
         self.module != "model"
     }
 
-    pub fn parse(&'static self, given: Fields) -> Result<Config> {
-        let ends = [self.class[1], "ForCausalLM", "Model", "ForTokenClassification", "ForSequenceClassification"];
+    /// Rejects a config whose `architectures` names a class that this family does not run.
+    fn check_architectures(&self, given: Fields) -> Result<()> {
+        let suffixes =
+            [self.language_class_suffix, "ForCausalLM", "Model", "ForTokenClassification", "ForSequenceClassification"];
         for class in given.architectures() {
-            let is = |end: &&str| class.replace("Text", "").eq_ignore_ascii_case(&format!("{}{end}", self.class[0]));
+            let name = class.replace("Text", "");
+            let is_known =
+                suffixes.iter().any(|suffix| name.eq_ignore_ascii_case(&format!("{}{suffix}", self.class_prefix)));
             ensure!(
-                ends.iter().any(is),
+                is_known,
                 "the architecture `{class}` is not supported for the model_type `{}`; use a causal language model",
                 self.model_type
             );
         }
-        given.refuse_other_weights(self.model_type == "gpt_oss")?;
-        let own =
+        Ok(())
+    }
+
+    pub fn parse(&'static self, given: Fields) -> Result<Config> {
+        self.check_architectures(given)?;
+        given.reject_unsupported_weights(self.model_type == "gpt_oss")?;
+        let given_text =
             if self.has_vision() { given.object("text_config")?.context("it has no `text_config`")? } else { given };
         let Value::Object(mut text) = (self.defaults)() else { anyhow::bail!("a family's defaults are no object") };
-        text.extend(own.0.clone());
+        text.extend(given_text.0.clone());
         let fields = Fields(&text);
-        fields.require("is_causal", true)?;
+        fields.require_flag("is_causal", true)?;
         let Sizes { vocabulary, context, hidden, intermediate, layers, heads, activation, epsilon } =
             (self.read)(fields)?;
-        ensure!(layers <= MOST_LAYERS, "it has {layers} layers, and at most {MOST_LAYERS} are supported");
+        ensure!(layers <= MAX_LAYERS, "it has {layers} layers, and at most {MAX_LAYERS} are supported");
         let tied = given.flag("tie_word_embeddings")?.or(fields.flag("tie_word_embeddings")?).unwrap_or(false);
         let config = Config {
             vocabulary,
@@ -160,16 +195,20 @@ impl Family {
         config.divided(Division::WHOLE)
     }
 
-    /// Of a parameter, in a checkpoint.
+    /// The name of a parameter in a checkpoint.
     pub fn stored_name(&self, name: &str) -> String {
-        let renamed =
-            self.renames.iter().find_map(|[ours, theirs]| Some(format!("{theirs}{}", name.strip_prefix(ours)?)));
-        renamed.unwrap_or_else(|| name.into())
+        for [ours, stored] in self.renames {
+            if let Some(rest) = name.strip_prefix(ours) {
+                return format!("{stored}{rest}");
+            }
+        }
+        name.into()
     }
 }
 
 impl Config {
-    /// As one rank sees it.
+    /// The config of one rank's partition of the model.
+    // RENAME: partitioned
     pub fn divided(&self, division: Division) -> Result<Self> {
         let queries = Parts::even(self.all_heads.query, division.tensor);
         let query = queries.own_length();
@@ -177,7 +216,8 @@ impl Config {
         let mut config = Self { heads: Heads { query, key, ..self.all_heads }, division, ..self.clone() };
         let (decoder, _) = config.plan(Head::Language, &Training::Frozen)?;
         config.caches = decoder.blocks.iter().map(|block| block.mixer.layer.cache()).collect();
-        (config.routers, config.experts) = decoder.routers().fold((0, 0), |(count, _), it| (count + 1, it.experts));
+        config.routers = decoder.routers().count();
+        config.experts = decoder.routers().last().map_or(0, |router| router.experts);
         Ok(config)
     }
 
@@ -185,23 +225,24 @@ impl Config {
         Fields(&self.text)
     }
 
-    /// A classifier reads its result at the last token that is not this one.
+    /// The padding token. A classifier reads its result at the last token that differs from it.
     pub fn pad_token(&self) -> Option<u32> {
         let places = [self.json.get("text_config").and_then(Value::as_object), Some(&self.json)];
         places.into_iter().find_map(|fields| u32::try_from(fields?.get("pad_token_id")?.as_u64()?).ok())
     }
 
-    /// Whether it was saved with a classification head in place of the language-model head.
+    /// Whether the model was saved with a classification head instead of the language-model head.
     pub(crate) fn is_classifier(&self) -> bool {
         Fields(&self.json).is_classifier()
     }
 
-    /// Whether any layer carries a state from token to token.
+    /// Whether any layer is recurrent, which means that it carries a state from token to token.
+    // RENAME: is_recurrent
     pub fn recurs(&self) -> bool {
         self.caches.iter().any(|cache| matches!(cache, Cache::State(_)))
     }
 
-    /// That of the layers that have one.
+    /// The length of the sliding window, if any layer has one.
     pub(crate) fn window(&self) -> Option<usize> {
         self.caches.iter().find_map(|cache| if let Cache::Window(window) = cache { Some(*window) } else { None })
     }
@@ -210,17 +251,21 @@ impl Config {
         self.family.model_type
     }
 
-    /// How the names begin of the tensors that are not loaded, and go to the export as they are.
+    /// The name prefixes of the tensors that are not loaded, and that an export copies unchanged.
+    // RENAME: unused_prefixes
     pub(crate) fn carried(&self) -> Result<Vec<String>> {
-        // DeepSeek's layers for predicting further tokens follow the others.
-        let further = 0..self.fields().count("num_nextn_predict_layers")?.unwrap_or(0).min(MOST_LAYERS);
-        let further = further.map(|layer| format!("layers.{}.", self.layers + layer));
-        Ok(self.family.carried.iter().map(ToString::to_string).chain(further).collect())
+        let mut prefixes = Vec::from_iter(self.family.carried.iter().map(ToString::to_string));
+        // DeepSeek stores its multi-token prediction layers after the ordinary ones.
+        let mtp_layers = self.fields().count("num_nextn_predict_layers")?.unwrap_or(0).min(MAX_LAYERS);
+        prefixes.extend((0..mtp_layers).map(|layer| format!("layers.{}.", self.layers + layer)));
+        Ok(prefixes)
     }
 
-    /// The decoder's structure, and the parameters that it needs.
+    /// Builds the decoder's layers, and returns them with the specs of their parameters. No weights are allocated.
+    // RENAME: build_decoder
     pub(crate) fn plan(&self, head: Head, training: &Training) -> Result<(Decoder, Vec<Spec>)> {
         let mut builder = Builder::new(self, head, training);
-        Ok(((self.family.build)(self, &mut builder)?, builder.finish()?))
+        let decoder = (self.family.build)(self, &mut builder)?;
+        Ok((decoder, builder.finish()?))
     }
 }

@@ -1,4 +1,5 @@
-//! DeepSeek-V3: latent attention; and after a few dense layers, shared experts beside those that are chosen by sets.
+//! DeepSeek-V3. It uses multi-head latent attention (MLA). After a few dense layers, each layer has shared experts and
+//! experts with group-limited routing.
 
 use anyhow::{Result, ensure};
 use rlhf_kernels::{Heads, NormKind, Routing, Scoring};
@@ -6,13 +7,13 @@ use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
 use crate::arch::config::{Config, Family, Sizes};
-use crate::arch::experts::ExpertParts;
+use crate::arch::experts::MoeSpec;
 use crate::arch::fields::Fields;
 use crate::arch::rope;
 use crate::layers::{Attend, Decoder, Experts, LatentAttention, LatentSizes, Mixer, Norm, RopeTable};
 use crate::params::form::Form;
 
-pub const FAMILY: Family = Family { read, ..Family::new(["deepseek_v3", "DeepseekV3"], defaults, build) };
+pub const FAMILY: Family = Family { read, ..Family::new("deepseek_v3", "DeepseekV3", defaults, build) };
 
 fn defaults() -> Value {
     json!({
@@ -29,14 +30,14 @@ fn latent_sizes(fields: Fields) -> Result<LatentSizes> {
     let rotated = size("qk_rope_head_dim")?;
     let is_even = [latent, plain, rotated].iter().all(|size| size.is_multiple_of(2));
     ensure!(is_even, "`kv_lora_rank`, `qk_nope_head_dim` and `qk_rope_head_dim` must be even");
-    let heads = fields.aliased_size(["num_attention_heads", "num_key_value_heads"])?;
+    let heads = fields.aliased_size("num_attention_heads", "num_key_value_heads")?;
     let value = size("v_head_dim")?;
     Ok(LatentSizes { heads, latent, plain, rotated, value, is_interleaved: fields.is_on("rope_interleave")? })
 }
 
 fn read(fields: Fields) -> Result<Sizes> {
     let LatentSizes { heads, latent, plain, rotated, .. } = latent_sizes(fields)?;
-    let scale = (rope::score_factor(fields)? / ((plain + rotated) as f64).sqrt()) as f32;
+    let scale = (rope::attention_scale_factor(fields)? / ((plain + rotated) as f64).sqrt()) as f32;
     let sizes = Sizes::read(Fields(&fields.with([("head_dim", rotated.into())])))?;
     Ok(Sizes { heads: Heads { scale, ..Heads::new(heads, 1, rotated + latent) }, ..sizes })
 }
@@ -44,11 +45,11 @@ fn read(fields: Fields) -> Result<Sizes> {
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let fields = config.fields();
     let sizes = latent_sizes(config.fields())?;
-    config.one_window(None)?;
-    fields.only("scoring_func", "sigmoid")?;
-    fields.only("topk_method", "noaux_tc")?;
-    fields.only("moe_layer_freq", 1)?;
-    let mut experts = ExpertParts::read(fields, ["n_routed_experts", "num_local_experts"], "moe_intermediate_size")?;
+    config.uniform_window(None)?;
+    fields.require_value("scoring_func", "sigmoid")?;
+    fields.require_value("topk_method", "noaux_tc")?;
+    fields.require_value("moe_layer_freq", 1)?;
+    let mut experts = MoeSpec::read(fields, ["n_routed_experts", "num_local_experts"], "moe_intermediate_size")?;
     experts.routing = Routing {
         scoring: Scoring::Sigmoid,
         normalises: fields.is_on("norm_topk_prob")?,
@@ -66,7 +67,8 @@ fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let shared = fields.required_size("n_shared_experts")?;
     let sparse = |b: &mut Builder| {
         let mut layer = experts.build(b);
-        layer.router.bias = Some(b.tensor_in("mlp.gate.e_score_correction_bias", &[experts.count], vec![Form::Buffer]));
+        layer.router.bias =
+            Some(b.tensor_with_forms("mlp.gate.e_score_correction_bias", &[experts.count], vec![Form::Buffer]));
         Experts { shared: Some(b.mlp("mlp.shared_experts", shared * experts.width, false)), ..layer }.into()
     };
     let rope = rope::read(fields, sizes.rotated)?;
@@ -74,27 +76,28 @@ fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let bias = fields.is_on("attention_bias")?;
     b.decoder(|b, layer| {
         let is_dense = layer < dense_layers.unwrap_or(0);
-        b.block(|b| attention(b, sizes, rank, &rope, bias), |b| if is_dense { b.dense(false) } else { sparse(b) })
+        b.block(|b| attention(b, sizes, rank, &rope, bias), |b| if is_dense { b.dense_mlp(false) } else { sparse(b) })
     })
 }
 
-/// `rank` is that of the queries, if they have a lower one.
+/// An MLA layer. `rank` is the rank of the query's low-rank projection, if it has one.
 fn attention(b: &mut Builder, sizes: LatentSizes, rank: Option<usize>, rope: &RopeTable, bias: bool) -> Mixer {
     let LatentSizes { heads, latent, plain, rotated, value, .. } = sizes;
     let hidden = b.config.hidden;
-    let heads = b.even(heads);
-    // transformers gives these two its default, whatever the config says.
+    let heads = b.partition(heads);
+    // transformers gives these two norms its default epsilon, whatever the config says.
     let norm = |b: &mut Builder, module, width| Norm { epsilon: 1e-6, ..b.norm(module, NormKind::Rms, width) };
-    let narrowing =
-        |rank| (b.linear("self_attn.q_a_proj", hidden, rank, bias), norm(b, "self_attn.q_a_layernorm", rank));
+    let narrowing = |rank| {
+        (b.replicated_linear("self_attn.q_a_proj", hidden, rank, bias), norm(b, "self_attn.q_a_layernorm", rank))
+    };
     let query = if rank.is_some() { "self_attn.q_b_proj" } else { "self_attn.q_proj" };
     Mixer::Latent(Box::new(LatentAttention {
         sizes: LatentSizes { heads: heads.own_length(), ..sizes },
         narrowing: rank.map(narrowing),
-        query: b.expanding(query, rank.unwrap_or(hidden), &heads.times(plain + rotated), false),
-        compress: b.linear("self_attn.kv_a_proj_with_mqa", hidden, latent + rotated, bias),
+        query: b.column_parallel(query, rank.unwrap_or(hidden), &heads.times(plain + rotated), false),
+        compress: b.replicated_linear("self_attn.kv_a_proj_with_mqa", hidden, latent + rotated, bias),
         latent_norm: norm(b, "self_attn.kv_a_layernorm", latent),
-        expand: b.rows("self_attn.kv_b_proj.weight", &heads.times(plain + value), &[latent]),
+        expand: b.partitioned_tensor("self_attn.kv_b_proj.weight", &heads.times(plain + value), &[latent]),
         attend: Attend {
             heads: b.config.heads,
             norms: None,
@@ -103,6 +106,6 @@ fn attention(b: &mut Builder, sizes: LatentSizes, rank: Option<usize>, rope: &Ro
             sinks: None,
             is_latent: true,
         },
-        output: b.contracting("self_attn.o_proj", &heads.times(value), bias),
+        output: b.row_parallel("self_attn.o_proj", &heads.times(value), bias),
     }))
 }

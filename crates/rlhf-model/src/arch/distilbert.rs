@@ -1,5 +1,5 @@
-//! DistilBERT: BERT without segment embeddings, under other names. It is run as BERT, because candle's own DistilBERT
-//! approximates GELU, which moves its scores in the third digit.
+//! DistilBERT, which is BERT without segment embeddings and with other tensor names. It runs as candle's BERT, because
+//! candle's DistilBERT approximates GELU, which changes the scores in the third digit.
 
 use std::collections::HashMap;
 
@@ -9,9 +9,10 @@ use candle_nn::{VarBuilder, linear};
 use candle_transformers::models::bert;
 
 use crate::arch::encoder;
-use crate::arch::encoder::{Classify, EncoderConfig};
+use crate::arch::encoder::{Classify, EncoderConfig, SharedConfig, SizeKeys};
 use crate::arch::fields::Fields;
 
+/// Parts of DistilBERT's tensor names, and their equivalents in BERT.
 const AS_BERT: [(&str, &str); 10] = [
     ("distilbert.embeddings.", "embeddings."),
     ("distilbert.transformer.", "encoder."),
@@ -27,24 +28,35 @@ const AS_BERT: [(&str, &str); 10] = [
 
 pub fn read(given: Fields) -> Result<EncoderConfig> {
     let fields = Fields(&given.with_aliases(&["dim", "n_heads", "n_layers"]));
-    let (mut config, context, parameters) = encoder::read_shared(fields, ["dim", "hidden_dim", "n_layers", "n_heads"])?;
-    (config["type_vocab_size"], config["layer_norm_eps"]) = (1.into(), 1e-12.into());
+    let keys = SizeKeys { hidden: "dim", intermediate: "hidden_dim", layers: "n_layers", heads: "n_heads" };
+    let SharedConfig { json: mut config, context, parameters } = encoder::read_shared(fields, keys)?;
+    config["type_vocab_size"] = 1.into();
+    config["layer_norm_eps"] = 1e-12.into();
     config["hidden_act"] = encoder::activation(fields, "activation")?;
     let config = serde_json::from_value(config)?;
-    Ok(EncoderConfig { context, parameters, load: Box::new(move |all, labels, on| load(&config, all, labels, on)) })
+    Ok(EncoderConfig {
+        context,
+        parameters,
+        load: Box::new(move |tensors, labels, device| load(&config, tensors, labels, device)),
+    })
 }
 
-fn load(config: &bert::Config, all: HashMap<String, Tensor>, labels: usize, device: &Device) -> Result<Box<Classify>> {
-    let rename = |name: String| AS_BERT.iter().fold(name, |name, (theirs, berts)| name.replace(theirs, berts));
-    let mut all: HashMap<_, _> = all.into_iter().map(|(name, tensor)| (rename(name), tensor)).collect();
+fn load(
+    config: &bert::Config,
+    tensors: HashMap<String, Tensor>,
+    labels: usize,
+    device: &Device,
+) -> Result<Box<Classify>> {
+    let rename = |name: String| AS_BERT.iter().fold(name, |name, (from, to)| name.replace(from, to));
+    let mut tensors: HashMap<_, _> = tensors.into_iter().map(|(name, tensor)| (rename(name), tensor)).collect();
     let hidden = config.hidden_size;
-    all.insert("embeddings.token_type_embeddings.weight".into(), Tensor::zeros((1, hidden), DType::F32, device)?);
-    let weights = VarBuilder::from_tensors(all, DType::F32, device);
+    tensors.insert("embeddings.token_type_embeddings.weight".into(), Tensor::zeros((1, hidden), DType::F32, device)?);
+    let weights = VarBuilder::from_tensors(tensors, DType::F32, device);
     let pre_classifier = linear(hidden, hidden, weights.pp("pre_classifier"))?;
     let classifier = linear(hidden, labels, weights.pp("classifier"))?;
     let body = bert::BertModel::load(weights, config)?;
     Ok(Box::new(move |ids, _| {
-        let first = body.forward(ids, &ids.zeros_like()?, None)?.i((.., 0))?.contiguous()?;
-        classifier.forward(&pre_classifier.forward(&first)?.relu()?)
+        let cls_hidden = body.forward(ids, &ids.zeros_like()?, None)?.i((.., 0))?.contiguous()?;
+        classifier.forward(&pre_classifier.forward(&cls_hidden)?.relu()?)
     }))
 }

@@ -1,4 +1,5 @@
-//! What the encoder families share. They serve as sequence classifiers, through candle-transformers, in float32.
+//! The code that the encoder families share. Encoders serve only as sequence classifiers, and run in float32 on
+//! candle-transformers.
 
 use std::collections::HashMap;
 
@@ -10,23 +11,40 @@ use crate::arch::fields::Fields;
 
 pub(crate) struct EncoderConfig {
     pub context: usize,
-    /// Of the embedding and the blocks' matrices.
+    /// The number of parameters in the embedding and in the blocks' matrices.
     pub parameters: u64,
     pub load: Box<LoadEncoder>,
 }
 
-/// From the stored tensors, and the count of labels.
+/// Builds a classifier from the checkpoint's tensors and the number of labels.
 type LoadEncoder = dyn Fn(HashMap<String, Tensor>, usize, &Device) -> Result<Box<Classify>> + Send + Sync;
-/// From ids and segments, each `[sequences, length]`, to `[sequences, labels]`.
+/// Maps token ids and segment ids, each `[sequences, length]`, to logits, `[sequences, labels]`.
 pub(crate) type Classify = dyn Fn(&Tensor, Tensor) -> candle_core::Result<Tensor> + Send + Sync;
 
-/// A config as candle takes it, with transformers' defaults; the context; and the count of parameters. `keys` are the
-/// family's for the hidden and the intermediate size, and for the counts of layers and heads.
-pub fn read_shared(fields: Fields, keys: [&str; 4]) -> Result<(Value, usize, u64)> {
-    fields.refuse_other_weights(false)?;
-    fields.require("is_causal", false)?;
+/// A family's names for the fields that hold its sizes.
+pub struct SizeKeys {
+    pub hidden: &'static str,
+    pub intermediate: &'static str,
+    pub layers: &'static str,
+    pub heads: &'static str,
+}
+
+/// The part of an encoder's config that all families share.
+pub struct SharedConfig {
+    /// The config in candle's format, with transformers' defaults.
+    pub json: Value,
+    pub context: usize,
+    pub parameters: u64,
+}
+
+pub fn read_shared(fields: Fields, keys: SizeKeys) -> Result<SharedConfig> {
+    fields.reject_unsupported_weights(false)?;
+    fields.require_flag("is_causal", false)?;
     let size = |key| fields.required_size(key).map(|size| size as u64);
-    let [hidden, intermediate, layers, heads] = [size(keys[0])?, size(keys[1])?, size(keys[2])?, size(keys[3])?];
+    let hidden = size(keys.hidden)?;
+    let intermediate = size(keys.intermediate)?;
+    let layers = size(keys.layers)?;
+    let heads = size(keys.heads)?;
     let vocabulary = size("vocab_size")?;
     let context = fields.size("max_position_embeddings")?.unwrap_or(512);
     let config = json!({
@@ -38,10 +56,10 @@ pub fn read_shared(fields: Fields, keys: [&str; 4]) -> Result<(Value, usize, u64
         "pos_att_type": [], "pooler_hidden_size": hidden,
     });
     let blocks = layers.saturating_mul(hidden * (4 * hidden + 2 * intermediate));
-    Ok((config, context, blocks.saturating_add(vocabulary * hidden)))
+    Ok(SharedConfig { json: config, context, parameters: blocks.saturating_add(vocabulary * hidden) })
 }
 
-/// As candle names it.
+/// Reads an activation function, and returns candle's name for it.
 pub fn activation(fields: Fields, key: &str) -> Result<Value> {
     match fields.text(key)?.unwrap_or("gelu") {
         name @ ("gelu" | "relu") => Ok(name.into()),

@@ -1,4 +1,4 @@
-//! A mixture of experts, as the families name and store it.
+//! Builds a mixture-of-experts (MoE) layer, and describes how each family stores its experts.
 
 use anyhow::{Result, ensure};
 use rlhf_kernels::{MOST_EXPERTS, Routing};
@@ -10,93 +10,144 @@ use crate::params::Parts;
 use crate::params::form::{Form, Part, Stacked};
 use crate::ranks::Division;
 
-/// How a checkpoint has the gate, `up` and `down` of a layer's experts. Names are relative to the layer's module.
+/// How a checkpoint stores the gate, up and down projections of a layer's experts. Names are relative to the layer's
+/// module.
 #[derive(Clone, Copy)]
-pub enum Storage {
-    /// As linear layers of these names, under `experts.N`.
-    Each([&'static str; 3]),
-    /// As two tensors, `[experts, outputs, inputs]`. The first has the gate's outputs, and then those of `up`.
+pub enum ExpertStorage {
+    /// Separate linear layers with these names, under `experts.N`.
+    PerExpert([&'static str; 3]),
+    /// Two tensors of `[experts, outputs, inputs]`. The first has the gate's outputs followed by the up projection's.
     Stacked([&'static str; 2]),
-    /// As `[experts, inputs, outputs]`, with the gate's and `up`'s in turn, and with biases.
+    /// Two tensors of `[experts, inputs, outputs]`, with biases. The outputs of the gate and the up projection
+    /// alternate.
     Interleaved,
 }
 
-/// As most families were published, and as transformers 5 holds them.
-pub const EACH: Storage = Storage::Each(["gate_proj", "up_proj", "down_proj"]);
-pub const STACKED: Storage = Storage::Stacked(["experts.gate_up_proj", "experts.down_proj"]);
+/// The layout in which most families were published.
+pub const PER_EXPERT: ExpertStorage = ExpertStorage::PerExpert(["gate_proj", "up_proj", "down_proj"]);
+/// The layout that transformers 5 uses.
+pub const STACKED: ExpertStorage = ExpertStorage::Stacked(["experts.gate_up_proj", "experts.down_proj"]);
 
-pub struct ExpertParts {
+pub struct MoeSpec {
     pub module: &'static str,
     pub router: &'static str,
-    /// Those that are read. The first is written.
-    pub storages: &'static [Storage],
+    /// The layouts that can be loaded. An export uses the first.
+    pub storages: &'static [ExpertStorage],
     pub count: usize,
+    /// The intermediate size of each expert.
     pub width: usize,
     pub routing: Routing,
 }
 
-impl ExpertParts {
-    /// With the commonest names and routing. `width` is the field that has each expert's.
-    pub fn read(fields: Fields, count: [&str; 2], width: &str) -> Result<Self> {
-        fields.only("router_jitter_noise", 0.0)?;
-        let count = fields.aliased_size(count)?;
-        let chosen = fields.required_size("num_experts_per_tok")?;
+impl MoeSpec {
+    /// Reads a spec with the most common names and routing. `count_keys` are the two names of the field with the number
+    /// of experts, and `width_key` names the field with their intermediate size.
+    pub fn read(fields: Fields, count_keys: [&str; 2], width_key: &str) -> Result<Self> {
+        fields.require_value("router_jitter_noise", 0.0)?;
+        let count = fields.aliased_size(count_keys[0], count_keys[1])?;
+        let top_k = fields.required_size("num_experts_per_tok")?;
         ensure!(count <= MOST_EXPERTS, "it has {count} experts in a layer, and at most {MOST_EXPERTS} are supported");
-        ensure!(chosen <= count, "`num_experts_per_tok` is more than its {count} experts");
-        let width = fields.required_size(width)?;
-        let routing = Routing::top(chosen);
-        Ok(Self { module: "mlp", router: "gate", storages: &[EACH, STACKED], count, width, routing })
+        ensure!(top_k <= count, "`num_experts_per_tok` is more than its {count} experts");
+        let width = fields.required_size(width_key)?;
+        let routing = Routing::top(top_k);
+        Ok(Self { module: "mlp", router: "gate", storages: &[PER_EXPERT, STACKED], count, width, routing })
     }
 
     pub fn build(&self, b: &mut Builder) -> Experts {
-        let &Self { module, count: experts, width, .. } = self;
-        let hidden = b.config.hidden;
-        let has_bias = matches!(self.storages[0], Storage::Interleaved);
-        let linear = b.delicate_linear(&format!("{module}.{}", self.router), experts, has_bias);
+        let experts = self.count;
+        let linear = b.router_linear(&format!("{}.{}", self.module, self.router), experts, self.has_bias());
         let router =
             Router { linear, routing: self.routing.clone(), bias: None, experts, index: Some(b.next_router()) };
-        // A model with fewer experts than the ranks that would spread them, such as a small teacher, keeps them all.
-        let share = Some(b.config.division.experts).filter(|it| it.ranks <= experts);
-        let held = Parts::even(experts, share.unwrap_or(Division::WHOLE.experts));
-        let inner = b.even(width);
-        b.expert_width = Some(width);
-        let inner_of_each = Parts::chain(&vec![inner.clone(); held.own_length()]);
-        let roles = [(0, "gate", width, hidden), (1, "up", width, hidden), (2, "down", hidden, width)];
-        let [gate, up, down] = roles.map(|(role, name, outputs, inputs)| {
-            let forms = |b: &Builder, end: &str| {
-                self.storages.iter().map(|it| it.form(&b.name(module), role, experts, end)).collect()
-            };
-            let name = format!("{module}.experts.{name}_proj");
-            let weight = b.tensor_in(&format!("{name}.weight"), &[experts * outputs, inputs], forms(b, ""));
-            let bias = has_bias.then(|| b.tensor_in(&format!("{name}.bias"), &[experts * outputs], forms(b, "_bias")));
-            bias.into_iter().chain([weight]).for_each(|id| b.spread(id, &held));
-            if role == 2 {
-                let weight = b.split(weight, 1, &inner);
-                return Grouped { weight, bias: bias.filter(|_| b.is_leader()), experts: held.own_length() };
-            }
-            bias.into_iter().chain([weight]).for_each(|id| _ = b.split(id, 0, &inner_of_each));
-            Grouped { weight, bias, experts: held.own_length() }
-        });
-        let activation = b.config.activation;
-        let width = inner.own_length();
-        let spread = Some(held).filter(|it| it.ranks() > 1);
-        Experts { router, activation, width, spread, gate, up, down, shared: None, shared_gate: None }
+        // If a model has fewer experts than expert-parallel ranks, as a small teacher may, every rank keeps them all.
+        let mut expert_rank = b.config.division.experts;
+        if expert_rank.ranks > experts {
+            expert_rank = Division::WHOLE.experts;
+        }
+        let local_experts = Parts::even(experts, expert_rank);
+        let intermediate = b.partition(self.width);
+        b.expert_width = Some(self.width);
+        let gate = self.projection(b, Role::Gate, &local_experts, &intermediate);
+        let up = self.projection(b, Role::Up, &local_experts, &intermediate);
+        let down = self.projection(b, Role::Down, &local_experts, &intermediate);
+        Experts {
+            router,
+            activation: b.config.activation,
+            width: intermediate.own_length(),
+            spread: (local_experts.ranks() > 1).then_some(local_experts),
+            gate,
+            up,
+            down,
+            shared: None,
+            shared_gate: None,
+        }
+    }
+
+    fn has_bias(&self) -> bool {
+        matches!(self.storages[0], ExpertStorage::Interleaved)
+    }
+
+    /// One projection of all the experts, stacked into a single parameter.
+    fn projection(&self, b: &mut Builder, role: Role, local_experts: &Parts, intermediate: &Parts) -> Grouped {
+        let hidden = b.config.hidden;
+        let (outputs, inputs) = if role == Role::Down { (hidden, self.width) } else { (self.width, hidden) };
+        let module = b.full_name(self.module);
+        let forms =
+            |is_bias| self.storages.iter().map(|storage| storage.form(&module, role, self.count, is_bias)).collect();
+        let name = format!("{}.experts.{}", self.module, role.name());
+        let rows = self.count * outputs;
+        let weight = b.tensor_with_forms(&format!("{name}.weight"), &[rows, inputs], forms(false));
+        let bias = self.has_bias().then(|| b.tensor_with_forms(&format!("{name}.bias"), &[rows], forms(true)));
+        let parameters = bias.into_iter().chain([weight]);
+        for id in parameters.clone() {
+            b.partition_experts(id, local_experts);
+        }
+
+        let experts = local_experts.own_length();
+        if role == Role::Down {
+            b.split(weight, 1, intermediate);
+            return Grouped { weight, bias: bias.filter(|_| b.is_leader()), experts };
+        }
+        let rows_of_all_experts = Parts::chain(&vec![intermediate.clone(); experts]);
+        for id in parameters {
+            b.split(id, 0, &rows_of_all_experts);
+        }
+        Grouped { weight, bias, experts }
     }
 }
 
-impl Storage {
-    /// `role` is 0 for the gate, 1 for `up` and 2 for `down`. A bias's name has an `end`.
-    fn form(self, module: &str, role: usize, experts: usize, end: &str) -> Form {
-        let (names, part, inputs_first) = match self {
-            Self::Each(names) => {
-                return Form::Each { pattern: format!("{module}.experts.#.{}.weight", names[role]), experts };
+/// One of an expert's three projections.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Gate,
+    Up,
+    Down,
+}
+
+impl Role {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Gate => "gate_proj",
+            Self::Up => "up_proj",
+            Self::Down => "down_proj",
+        }
+    }
+}
+
+impl ExpertStorage {
+    /// Where a checkpoint with this layout stores the weight or the bias of one projection.
+    fn form(self, module: &str, role: Role, experts: usize, is_bias: bool) -> Form {
+        let index = role as usize;
+        let (names, part) = match self {
+            Self::PerExpert(names) => {
+                return Form::Each { pattern: format!("{module}.experts.#.{}.weight", names[index]), experts };
             }
-            Self::Stacked(names) => (names, Part::Half(role), false),
-            Self::Interleaved => {
-                (["experts.gate_up_proj", "experts.down_proj"], Part::EverySecond(role), end.is_empty())
-            }
+            Self::Stacked(names) => (names, Part::Half(index)),
+            Self::Interleaved => (["experts.gate_up_proj", "experts.down_proj"], Part::EverySecond(index)),
         };
-        let name = format!("{module}.{}{end}", names[role / 2]);
-        Form::Stacked(Stacked { name, experts, part: if role < 2 { part } else { Part::All }, inputs_first })
+        let [gate_up_name, down_name] = names;
+        let (name, part) = if role == Role::Down { (down_name, Part::All) } else { (gate_up_name, part) };
+        let suffix = if is_bias { "_bias" } else { "" };
+        let inputs_first = matches!(self, Self::Interleaved) && !is_bias;
+        Form::Stacked(Stacked { name: format!("{module}.{name}{suffix}"), experts, part, inputs_first })
     }
 }

@@ -1,4 +1,4 @@
-//! The fields of a `config.json`, as transformers 4 or 5 writes it.
+//! Reads the fields of a `config.json`, as transformers 4 or 5 writes it.
 
 use anyhow::{Context, Result, bail, ensure};
 use rlhf_kernels::Activation;
@@ -13,6 +13,7 @@ impl<'a> Fields<'a> {
         self.0.get(key).filter(|value| !value.is_null())
     }
 
+    /// Converts a field if it is present. `kind` describes the expected type in the error message.
     pub fn typed<T>(self, key: &str, kind: &str, convert: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
         self.get(key).map(|value| convert(value).with_context(|| format!("`{key}` is {value}, not {kind}"))).transpose()
     }
@@ -33,8 +34,8 @@ impl<'a> Fields<'a> {
         self.typed(key, "true or false", Value::as_bool)
     }
 
-    /// Refuses a flag that is set otherwise.
-    pub fn require(self, key: &str, supported: bool) -> Result<()> {
+    /// Rejects a flag that is present with any other value than `supported`.
+    pub fn require_flag(self, key: &str, supported: bool) -> Result<()> {
         ensure!(self.flag(key)?.unwrap_or(supported) == supported, "`{key}`: {} is not supported", !supported);
         Ok(())
     }
@@ -43,9 +44,10 @@ impl<'a> Fields<'a> {
         Ok(self.flag(key)? == Some(true))
     }
 
-    /// Refuses a field that is set to anything else.
-    pub fn only(self, key: &str, supported: impl Into<Value>) -> Result<()> {
-        let (supported, Some(value)) = (supported.into(), self.get(key)) else { return Ok(()) };
+    /// Rejects a field that is present with any other value than `supported`.
+    pub fn require_value(self, key: &str, supported: impl Into<Value>) -> Result<()> {
+        let Some(value) = self.get(key) else { return Ok(()) };
+        let supported = supported.into();
         let is_same = *value == supported || (value.is_number() && value.as_f64() == supported.as_f64());
         ensure!(is_same, "`{key}`: {value} is not supported; only {supported} is");
         Ok(())
@@ -55,22 +57,25 @@ impl<'a> Fields<'a> {
         self.number(key)?.with_context(|| format!("it has no `{key}`"))
     }
 
-    /// Of a convolution.
-    pub fn taps(self, key: &str) -> Result<usize> {
-        Some(self.required_size(key)?).filter(|&taps| taps > 1).with_context(|| format!("`{key}` must be at least 2"))
+    /// The kernel size of a convolution.
+    pub fn kernel_size(self, key: &str) -> Result<usize> {
+        let size = self.required_size(key)?;
+        ensure!(size > 1, "`{key}` must be at least 2");
+        Ok(size)
     }
 
-    /// It may be 0.
+    /// A whole number, which may be 0.
     pub fn count(self, key: &str) -> Result<Option<usize>> {
-        self.typed(key, "a whole number", whole)
+        self.typed(key, "a whole number", as_usize)
     }
 
     pub fn counts(self, key: &str) -> Result<Option<Vec<usize>>> {
-        self.typed(key, "a list of whole numbers", |value| value.as_array()?.iter().map(whole).collect())
+        self.typed(key, "a list of whole numbers", |value| value.as_array()?.iter().map(as_usize).collect())
     }
 
-    /// For each layer, whether `layer_types` gives it the `other` kind in place of full attention.
-    pub fn layers_with(self, other: &str, layers: usize, default: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
+    /// For each layer, whether `layer_types` gives it the type `other` rather than full attention. If the config has no
+    /// `layer_types`, `default` decides.
+    pub fn layers_of_type(self, other: &str, layers: usize, default: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
         let Some(kinds) = self.typed("layer_types", "a list", Value::as_array)? else {
             return Ok((0..layers).map(default).collect());
         };
@@ -81,19 +86,20 @@ impl<'a> Fields<'a> {
         Ok(kinds.iter().map(|kind| kind == other).collect())
     }
 
-    /// A size that has two names.
-    pub fn aliased_size(self, [key, alias]: [&str; 2]) -> Result<usize> {
+    /// A size that may be given under either of two names.
+    pub fn aliased_size(self, key: &str, alias: &str) -> Result<usize> {
         let size = self.size(key)?;
-        let other = self.size(alias)?;
-        ensure!(size.zip(other).is_none_or(|(size, other)| size == other), "`{key}` and `{alias}` disagree; keep one");
-        other.map_or_else(|| self.required_size(key), Ok)
+        let Some(aliased) = self.size(alias)? else { return self.required_size(key) };
+        ensure!(size.is_none_or(|size| size == aliased), "`{key}` and `{alias}` disagree; keep one");
+        Ok(aliased)
     }
 
-    /// A copy, with these fields set.
+    /// A copy of the object in which these fields are replaced.
     pub fn with<const N: usize>(self, fields: [(&str, Value); N]) -> Map<String, Value> {
         self.0.clone().into_iter().chain(fields.map(|(key, value)| (key.into(), value))).collect()
     }
 
+    /// A whole number from 1 to 2^26.
     pub fn size(self, key: &str) -> Result<Option<usize>> {
         let in_range =
             |value: &Value| value.as_u64().filter(|size| (1..=1 << 26).contains(size)).map(|size| size as usize);
@@ -124,7 +130,8 @@ impl<'a> Fields<'a> {
         }
     }
 
-    /// To transformers, a family's `own` names for these sizes yield to the common ones.
+    /// A copy in which the common names of four sizes override the family's `own` names for them, as they do in
+    /// transformers.
     pub fn with_aliases(self, own: &[&str]) -> Map<String, Value> {
         let common = ["hidden_size", "num_attention_heads", "num_hidden_layers", "max_position_embeddings"];
         let given =
@@ -132,8 +139,8 @@ impl<'a> Fields<'a> {
         self.0.clone().into_iter().chain(given).collect()
     }
 
-    /// What says that the weights are not plain tensors in the usual files.
-    pub fn refuse_other_weights(self, reads_mxfp4: bool) -> Result<()> {
+    /// Rejects a config whose weights are quantized, or are not in the usual safetensors files.
+    pub fn reject_unsupported_weights(self, reads_mxfp4: bool) -> Result<()> {
         for key in ["quantization_config", "compression_config"] {
             let is_read = |config: &Value| reads_mxfp4 && config["quant_method"] == "mxfp4";
             ensure!(self.get(key).is_none_or(is_read), "`{key}` is not supported; use unquantised weights");
@@ -148,6 +155,6 @@ impl<'a> Fields<'a> {
     }
 }
 
-fn whole(value: &Value) -> Option<usize> {
+fn as_usize(value: &Value) -> Option<usize> {
     usize::try_from(value.as_u64()?).ok()
 }

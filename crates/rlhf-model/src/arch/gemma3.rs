@@ -1,24 +1,25 @@
-//! Gemma 3: mostly sliding layers, a norm on both sides of each half of a block, and gains of `1 + weight`.
+//! Gemma 3. Most layers have a sliding window, each half of a block has a norm before and after it, and a norm's gain
+//! is `1 + weight`.
 
 use anyhow::Result;
 use rlhf_kernels::Heads;
 use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
+use crate::arch::common::{AttentionSpec, QK_NORMS};
 use crate::arch::config::{Config, Family, Sizes};
 use crate::arch::fields::Fields;
-use crate::arch::parts::{AttentionParts, HEAD_NORMS};
 use crate::arch::rope;
 use crate::layers::{Block, Decoder};
 
-pub const FAMILY: Family = Family { read, ..Family::new(["gemma3_text", "Gemma3"], defaults, build) };
+pub const FAMILY: Family = Family { read, ..Family::new("gemma3_text", "Gemma3", defaults, build) };
 
 pub const WITH_VISION: Family = Family {
     renames: &[["model.language_model.", "language_model.model."], ["lm_head.", "language_model.lm_head."]],
     ..FAMILY.with_vision("gemma3", &["vision_tower.", "multi_modal_projector."])
 };
 
-/// The published configs leave out even sizes.
+/// The published configs omit even the model's sizes.
 fn defaults() -> Value {
     json!({
         "vocab_size": 262_208, "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26,
@@ -29,9 +30,9 @@ fn defaults() -> Value {
 }
 
 fn read(fields: Fields) -> Result<Sizes> {
-    fields.only("attn_logit_softcapping", Value::Null)?;
-    fields.only("final_logit_softcapping", Value::Null)?;
-    fields.require("use_bidirectional_attention", false)?;
+    fields.require_value("attn_logit_softcapping", Value::Null)?;
+    fields.require_value("final_logit_softcapping", Value::Null)?;
+    fields.require_flag("use_bidirectional_attention", false)?;
     let sizes = Sizes::read(Fields(&fields.with([("hidden_act", Value::Null)])))?;
     let heads = Heads { scale: fields.required_number("query_pre_attn_scalar")?.powf(-0.5) as f32, ..sizes.heads };
     Ok(Sizes { heads, activation: fields.activation("hidden_activation", "gelu_pytorch_tanh")?, ..sizes })
@@ -40,19 +41,19 @@ fn read(fields: Fields) -> Result<Sizes> {
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let fields = config.fields();
     let pattern = config.fields().required_size("sliding_window_pattern")?;
-    let ropes = rope::read_by_kind(fields, config.heads.size, fields.number("rope_local_base_freq")?)?;
+    let ropes = rope::read_sliding_and_full(fields, config.heads.size, fields.number("rope_local_base_freq")?)?;
     let windows =
         config.windows(Some(fields.required_size("sliding_window")?), |layer| !(layer + 1).is_multiple_of(pattern))?;
     b.norm_offset = 1.0;
     let mut decoder = b.decoder(|b, layer| {
         let window = windows[layer];
-        let rope = &ropes[usize::from(windows[layer].is_none())];
-        let attention = AttentionParts { window, norms: HEAD_NORMS, ..AttentionParts::read(config, rope)? };
+        let rope = ropes.for_layer(window);
+        let attention = AttentionSpec { window, norms: QK_NORMS, ..AttentionSpec::read(config, rope)? };
         Ok(Block {
-            mixer: b.around(Some("input_layernorm"), |b| attention.build(b), Some("post_attention_layernorm")),
-            feed_forward: b.around(
+            mixer: b.sublayer(Some("input_layernorm"), |b| attention.build(b), Some("post_attention_layernorm")),
+            feed_forward: b.sublayer(
                 Some("pre_feedforward_layernorm"),
-                |b| b.dense(false),
+                |b| b.dense_mlp(false),
                 Some("post_feedforward_layernorm"),
             ),
         })

@@ -1,4 +1,5 @@
-//! GPT-2: learned positions, layer norms, no gate, and matrices that are stored inputs first.
+//! GPT-2. It has learned position embeddings, LayerNorm, an MLP without a gate, and matrices that are stored as
+//! `[inputs, outputs]`.
 
 use anyhow::{Result, ensure};
 use rlhf_kernels::{Heads, NormKind};
@@ -10,16 +11,16 @@ use crate::arch::fields::Fields;
 use crate::layers::{After, Around, Attend, Attention, Block, Decoder, FeedForward, Mixer, Mlp};
 
 pub const FAMILY: Family = Family {
-    class: ["GPT2", "LMHeadModel"],
+    language_class_suffix: "LMHeadModel",
     read,
-    ..Family::new(["gpt2", "GPT2"], || json!({"tie_word_embeddings": true}), build)
+    ..Family::new("gpt2", "GPT2", || json!({"tie_word_embeddings": true}), build)
 };
 
 fn read(given: Fields) -> Result<Sizes> {
     let fields = Fields(&given.with_aliases(&["n_embd", "n_head", "n_layer", "n_positions"]));
-    fields.require("add_cross_attention", false)?;
-    fields.require("scale_attn_by_inverse_layer_idx", false)?;
-    fields.require("scale_attn_weights", true)?;
+    fields.require_flag("add_cross_attention", false)?;
+    fields.require_flag("scale_attn_by_inverse_layer_idx", false)?;
+    fields.require_flag("scale_attn_weights", true)?;
     let hidden = fields.required_size("n_embd")?;
     let query = fields.required_size("n_head")?;
     let heads = Heads::new(query, query, hidden / query);
@@ -39,20 +40,20 @@ fn read(given: Fields) -> Result<Sizes> {
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let Config { hidden, intermediate, heads, all_heads, activation, .. } = *config;
     let norm = |b: &mut Builder, module: &str| b.norm(module, NormKind::Layer, hidden);
-    config.one_window(None)?;
+    config.uniform_window(None)?;
     b.inputs_first = true;
     let embedding = b.embedding("transformer.wte", Some("transformer.wpe"));
     ensure!(all_heads.query_width() == hidden, "`n_head` does not divide `n_embd`");
-    let attended = b.even(all_heads.query).times(heads.size);
-    let inner = b.even(intermediate);
+    let head_columns = b.partition(all_heads.query).times(heads.size);
+    let inner = b.partition(intermediate);
     let blocks = b.blocks("transformer.h", |b, _| {
         let mixer = Around {
             before: Some(norm(b, "ln_1")),
             layer: Mixer::Attention(Attention {
-                projection: b.projection("attn", &["c_attn"], &vec![attended.clone(); 3], true),
+                projection: b.projection("attn", &["c_attn"], &vec![head_columns.clone(); 3], true),
                 is_gated: false,
                 attend: Attend { heads, norms: None, own: None, rope: None, sinks: None, is_latent: false },
-                output: b.contracting("attn.c_proj", &attended, true),
+                output: b.row_parallel("attn.c_proj", &head_columns, true),
             }),
             after: After::Scale(1.0),
         };
@@ -61,7 +62,7 @@ fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
             layer: FeedForward::Dense(Mlp {
                 activation,
                 projection: b.projection("mlp", &["c_fc"], std::slice::from_ref(&inner), true),
-                down: b.contracting("mlp.c_proj", &inner, true),
+                down: b.row_parallel("mlp.c_proj", &inner, true),
             }),
             after: After::Scale(1.0),
         };

@@ -1,21 +1,22 @@
-//! gpt-oss: sinks, a window on every second layer, and experts with biases and a clamp.
+//! gpt-oss. It has attention sinks, a sliding window in every second layer, and experts with biases and a clamped
+//! SwiGLU.
 
 use anyhow::{Result, ensure};
 use rlhf_kernels::Activation;
 use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
+use crate::arch::common::AttentionSpec;
 use crate::arch::config::{Config, Family, Sizes};
-use crate::arch::experts::{ExpertParts, Storage};
+use crate::arch::experts::{ExpertStorage, MoeSpec};
 use crate::arch::fields::Fields;
-use crate::arch::parts::AttentionParts;
 use crate::arch::rope;
 use crate::layers::Decoder;
 
-pub const FAMILY: Family = Family { read, ..Family::new(["gpt_oss", "GptOss"], defaults, build) };
+pub const FAMILY: Family = Family { read, ..Family::new("gpt_oss", "GptOss", defaults, build) };
 
-/// transformers has it built in, whatever the config says.
-const LIMIT: f32 = 7.0;
+/// transformers uses this limit whatever the config says.
+const SWIGLU_LIMIT: f32 = 7.0;
 
 fn defaults() -> Value {
     json!({
@@ -25,28 +26,28 @@ fn defaults() -> Value {
 }
 
 fn read(fields: Fields) -> Result<Sizes> {
-    fields.only("swiglu_limit", LIMIT)?;
-    fields.only("hidden_act", "silu")?;
-    fields.aliased_size(["num_experts_per_tok", "experts_per_token"])?;
+    fields.require_value("swiglu_limit", SWIGLU_LIMIT)?;
+    fields.require_value("hidden_act", "silu")?;
+    fields.aliased_size("num_experts_per_tok", "experts_per_token")?;
     ensure!(
         fields.get("rope_scaling").or(fields.get("rope_parameters")).is_some(),
         "it has no `rope_parameters`, and transformers would make some up; give them"
     );
-    Ok(Sizes { activation: Activation::Clamped(LIMIT), ..Sizes::read(fields)? })
+    Ok(Sizes { activation: Activation::Clamped(SWIGLU_LIMIT), ..Sizes::read(fields)? })
 }
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let fields = config.fields();
     let rope = rope::read(config.fields(), config.heads.size)?;
     let windows = config.windows(Some(fields.required_size("sliding_window")?), |layer| layer.is_multiple_of(2))?;
-    let experts = ExpertParts {
+    let experts = MoeSpec {
         router: "router",
-        storages: &[Storage::Interleaved],
-        ..ExpertParts::read(fields, ["num_local_experts", "num_experts"], "intermediate_size")?
+        storages: &[ExpertStorage::Interleaved],
+        ..MoeSpec::read(fields, ["num_local_experts", "num_experts"], "intermediate_size")?
     };
     b.decoder(|b, layer| {
         let attention =
-            AttentionParts { window: windows[layer], has_sinks: true, ..AttentionParts::read(config, &rope)? };
+            AttentionSpec { window: windows[layer], has_sinks: true, ..AttentionSpec::read(config, &rope)? };
         b.block(|b| attention.build(b), |b| experts.build(b).into())
     })
 }

@@ -1,19 +1,20 @@
-//! Granite MoE: Llama with experts, and with a multiplier on the embedding, the scores, each residual and the logits.
+//! Granite MoE: Llama with experts, and with constant multipliers on the embedding, the attention scores, each residual
+//! branch and the logits.
 
 use anyhow::Result;
 use rlhf_kernels::Heads;
 use serde_json::json;
 
 use crate::arch::builder::Builder;
+use crate::arch::common::AttentionSpec;
 use crate::arch::config::{Config, Family, Sizes};
-use crate::arch::experts::{ExpertParts, Storage};
+use crate::arch::experts::{ExpertStorage, MoeSpec};
 use crate::arch::fields::Fields;
-use crate::arch::parts::AttentionParts;
 use crate::arch::rope;
 use crate::layers::{After, Decoder};
 
 pub const FAMILY: Family =
-    Family { read, ..Family::new(["granitemoe", "GraniteMoe"], || json!({"num_experts_per_tok": 2}), build) };
+    Family { read, ..Family::new("granitemoe", "GraniteMoe", || json!({"num_experts_per_tok": 2}), build) };
 
 fn read(fields: Fields) -> Result<Sizes> {
     let sizes = Sizes::read(fields)?;
@@ -27,17 +28,18 @@ fn multiplier(fields: Fields, key: &str) -> Result<f32> {
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let fields = config.fields();
     let rope = rope::read(config.fields(), config.heads.size)?;
-    let attention = AttentionParts { window: config.one_window(None)?, ..AttentionParts::read(config, &rope)? };
-    let experts = ExpertParts {
+    let attention = AttentionSpec { window: config.uniform_window(None)?, ..AttentionSpec::read(config, &rope)? };
+    let experts = MoeSpec {
         module: "block_sparse_moe",
         router: "router.layer",
-        storages: &[Storage::Stacked(["input_linear.weight", "output_linear.weight"])],
-        ..ExpertParts::read(fields, ["num_local_experts"; 2], "intermediate_size")?
+        storages: &[ExpertStorage::Stacked(["input_linear.weight", "output_linear.weight"])],
+        ..MoeSpec::read(fields, ["num_local_experts"; 2], "intermediate_size")?
     };
     let residual = multiplier(fields, "residual_multiplier")?;
     let mut decoder = b.decoder(|b, _| {
         let mut block = b.block(|b| attention.build(b), |b| experts.build(b).into())?;
-        (block.mixer.after, block.feed_forward.after) = (After::Scale(residual), After::Scale(residual));
+        block.mixer.after = After::Scale(residual);
+        block.feed_forward.after = After::Scale(residual);
         Ok(block)
     })?;
     decoder.embedding.scale = multiplier(fields, "embedding_multiplier")?;

@@ -1,16 +1,16 @@
-//! LFM2: gated short convolutions, with attention in some layers.
+//! LFM2. Most layers use a gated short convolution, and the others use attention.
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
+use crate::arch::common::AttentionSpec;
 use crate::arch::config::{Config, Family, Sizes};
 use crate::arch::fields::Fields;
-use crate::arch::parts::AttentionParts;
 use crate::arch::rope;
 use crate::layers::{Block, Convolution, Decoder, FeedForward, Mixer, ShortConvolution};
 
-pub const FAMILY: Family = Family { read, ..Family::new(["lfm2", "Lfm2"], defaults, build) };
+pub const FAMILY: Family = Family { read, ..Family::new("lfm2", "Lfm2", defaults, build) };
 
 fn defaults() -> Value {
     json!({
@@ -21,10 +21,13 @@ fn defaults() -> Value {
 }
 
 fn read(fields: Fields) -> Result<Sizes> {
-    fields.require("block_use_swiglu", true)?;
-    fields.require("use_pos_enc", true)?;
-    fields.only("hidden_act", "silu")?;
-    let mut width = fields.size("block_ff_dim")?.map_or_else(|| fields.required_size("intermediate_size"), Ok)?;
+    fields.require_flag("block_use_swiglu", true)?;
+    fields.require_flag("use_pos_enc", true)?;
+    fields.require_value("hidden_act", "silu")?;
+    let mut width = match fields.size("block_ff_dim")? {
+        Some(width) => width,
+        None => fields.required_size("intermediate_size")?,
+    };
     if fields.is_on("block_auto_adjust_ff_dim")? {
         width = 2 * width / 3;
         if let Some(multiplier) = fields.number("block_ffn_dim_multiplier")? {
@@ -32,43 +35,43 @@ fn read(fields: Fields) -> Result<Sizes> {
             width = scaled.next_multiple_of(fields.required_size("block_multiple_of")?);
         }
     }
-    Sizes::read(Fields(
-        &fields
-            .with([("intermediate_size", width.into()), ("rms_norm_eps", fields.required_number("norm_eps")?.into())]),
-    ))
+    let epsilon = fields.required_number("norm_eps")?;
+    Sizes::read(Fields(&fields.with([("intermediate_size", width.into()), ("rms_norm_eps", epsilon.into())])))
 }
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let fields = config.fields();
     let rope = rope::read(config.fields(), config.heads.size)?;
-    let channels = b.even(config.hidden);
-    let taps = fields.taps("conv_L_cache")?;
+    let channels = b.partition(config.hidden);
+    let taps = fields.kernel_size("conv_L_cache")?;
     let bias = fields.is_on("conv_bias")?;
-    let attending = fields.counts("full_attn_idxs")?;
-    let convolves =
-        fields.layers_with("conv", config.layers, |layer| attending.as_ref().is_some_and(|it| !it.contains(&layer)))?;
-    let attention = AttentionParts {
+    let attention_layers = fields.counts("full_attn_idxs")?;
+    let is_convolution = fields.layers_of_type("conv", config.layers, |layer| {
+        attention_layers.as_ref().is_some_and(|it| !it.contains(&layer))
+    })?;
+    let attention = AttentionSpec {
         norms: Some(["q_layernorm", "k_layernorm"]),
         output: Some("out_proj"),
-        ..AttentionParts::new(&rope)
+        ..AttentionSpec::new(&rope)
     };
     let convolution = |b: &mut Builder| {
-        let weight = b.rows("conv.conv.weight", &channels, &[1, taps]);
-        let own_bias = bias.then(|| b.rows("conv.conv.bias", &channels, &[]));
+        let weight = b.partitioned_tensor("conv.conv.weight", &channels, &[1, taps]);
+        let conv_bias = bias.then(|| b.partitioned_tensor("conv.conv.bias", &channels, &[]));
         Mixer::Convolution(ShortConvolution {
             projection: b.projection("conv", &["in_proj"], &vec![channels.clone(); 3], bias),
-            convolution: Convolution { weight, bias: own_bias, channels: channels.own_length(), taps },
-            output: b.contracting("conv.out_proj", &channels, bias),
+            convolution: Convolution { weight, bias: conv_bias, channels: channels.own_length(), taps },
+            output: b.row_parallel("conv.out_proj", &channels, bias),
         })
     };
-    let mlp =
-        |b: &mut Builder| FeedForward::Dense(b.mlp_of("feed_forward", &["w1", "w3", "w2"], config.intermediate, false));
-    b.decoder_with("embedding_norm", |b, layer| {
-        let mixer = b.around(
+    let mlp = |b: &mut Builder| {
+        FeedForward::Dense(b.mlp_with_names("feed_forward", &["w1", "w3", "w2"], config.intermediate, false))
+    };
+    b.decoder_with_norm("embedding_norm", |b, layer| {
+        let mixer = b.sublayer(
             Some("operator_norm"),
-            |b| if convolves[layer] { convolution(b) } else { attention.build(b) },
+            |b| if is_convolution[layer] { convolution(b) } else { attention.build(b) },
             None,
         );
-        Ok(Block { mixer, feed_forward: b.around(Some("ffn_norm"), mlp, None) })
+        Ok(Block { mixer, feed_forward: b.sublayer(Some("ffn_norm"), mlp, None) })
     })
 }

@@ -4,16 +4,16 @@ use anyhow::Result;
 use serde_json::json;
 
 use crate::arch::builder::Builder;
+use crate::arch::common::AttentionSpec;
 use crate::arch::config::{Config, Family};
-use crate::arch::parts::AttentionParts;
 use crate::arch::rope;
 use crate::layers::Decoder;
 
-pub const FAMILY: Family = Family::new(["llama", "Llama"], || json!({}), build);
+pub const FAMILY: Family = Family::new("llama", "Llama", || json!({}), build);
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let rope = rope::read(config.fields(), config.heads.size)?;
     let mlp_bias = config.fields().is_on("mlp_bias")?;
-    let attention = AttentionParts { window: config.one_window(None)?, ..AttentionParts::read(config, &rope)? };
-    b.decoder(|b, _| b.block(|b| attention.build(b), |b| b.dense(mlp_bias)))
+    let attention = AttentionSpec { window: config.uniform_window(None)?, ..AttentionSpec::read(config, &rope)? };
+    b.decoder(|b, _| b.block(|b| attention.build(b), |b| b.dense_mlp(mlp_bias)))
 }

@@ -4,13 +4,13 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
+use crate::arch::common::AttentionSpec;
 use crate::arch::config::{Config, Family};
-use crate::arch::experts::{ExpertParts, Storage};
-use crate::arch::parts::AttentionParts;
+use crate::arch::experts::{ExpertStorage, MoeSpec};
 use crate::arch::rope;
 use crate::layers::Decoder;
 
-pub const FAMILY: Family = Family::new(["mixtral", "Mixtral"], defaults, build);
+pub const FAMILY: Family = Family::new("mixtral", "Mixtral", defaults, build);
 
 fn defaults() -> Value {
     json!({
@@ -23,11 +23,11 @@ fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let fields = config.fields();
     let rope = rope::read(config.fields(), config.heads.size)?;
     let attention =
-        AttentionParts { window: config.one_window(fields.size("sliding_window")?)?, ..AttentionParts::new(&rope) };
-    let experts = ExpertParts {
+        AttentionSpec { window: config.uniform_window(fields.size("sliding_window")?)?, ..AttentionSpec::new(&rope) };
+    let experts = MoeSpec {
         module: "block_sparse_moe",
-        storages: &[Storage::Each(["w1", "w3", "w2"])],
-        ..ExpertParts::read(fields, ["num_local_experts", "num_experts"], "intermediate_size")?
+        storages: &[ExpertStorage::PerExpert(["w1", "w3", "w2"])],
+        ..MoeSpec::read(fields, ["num_local_experts", "num_experts"], "intermediate_size")?
     };
     b.decoder(|b, _| b.block(|b| attention.build(b), |b| experts.build(b).into()))
 }

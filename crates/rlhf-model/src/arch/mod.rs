@@ -1,6 +1,8 @@
-//! The model families. Each is a file that gives its config's defaults, and names its parts as transformers does.
+//! The supported model families. Each has a file that gives the defaults of its config, and builds its layers under the
+//! module names that transformers uses.
 
 pub mod builder;
+mod common;
 pub mod config;
 mod deberta;
 mod deepseek_v3;
@@ -17,7 +19,6 @@ mod llama;
 mod mistral;
 mod mixtral;
 mod olmo3;
-mod parts;
 mod phi3;
 mod qwen2;
 mod qwen3;
@@ -58,7 +59,7 @@ pub(crate) const DECODERS: &[&Family] = &[
     &qwen3_moe::FAMILY,
     &smollm3::FAMILY,
 ];
-/// By `model_type`.
+/// The encoder families, by `model_type`.
 pub(crate) const ENCODERS: [(&str, ReadEncoder); 2] = [("distilbert", distilbert::read), ("deberta-v2", deberta::read)];
 type ReadEncoder = fn(Fields) -> Result<EncoderConfig>;
 
@@ -76,10 +77,10 @@ impl Config {
     }
 }
 
-/// For a `model_type` that is neither a decoder's nor one of the `others`.
+/// The error message for a `model_type` that is neither a decoder family nor one of `others`.
 pub(crate) fn unsupported(name: &str, others: &[&str]) -> String {
     let known: Vec<&str> = DECODERS.iter().map(|family| family.model_type).chain(others.iter().copied()).collect();
-    let most = known[..known.len() - 1].join(", ");
+    let all_but_last = known[..known.len() - 1].join(", ");
     let last = known[known.len() - 1];
-    format!("the architecture `{name}` is not supported; `model_type` must be {most} or {last}")
+    format!("the architecture `{name}` is not supported; `model_type` must be {all_but_last} or {last}")
 }

@@ -4,13 +4,13 @@ use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
+use crate::arch::common::AttentionSpec;
 use crate::arch::config::{Config, Family};
 use crate::arch::fields::Fields;
-use crate::arch::parts::AttentionParts;
 use crate::arch::rope;
 use crate::layers::Decoder;
 
-pub const FAMILY: Family = Family::new(["qwen2", "Qwen2"], defaults, build);
+pub const FAMILY: Family = Family::new("qwen2", "Qwen2", defaults, build);
 
 fn defaults() -> Value {
     json!({"max_position_embeddings": 32768, "sliding_window": 4096})
@@ -18,15 +18,15 @@ fn defaults() -> Value {
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let rope = rope::read(config.fields(), config.heads.size)?;
-    build_with(config, b, AttentionParts { qkv_bias: true, ..AttentionParts::new(&rope) })
+    build_with(config, b, AttentionSpec { qkv_bias: true, ..AttentionSpec::new(&rope) })
 }
 
-/// The layers from `max_window_layers` on have the window.
-pub fn build_with(config: &Config, b: &mut Builder, attention: AttentionParts) -> Result<Decoder> {
+/// Builds a decoder in which the layers from `max_window_layers` on have the sliding window.
+pub fn build_with(config: &Config, b: &mut Builder, attention: AttentionSpec) -> Result<Decoder> {
     let first = config.fields().typed("max_window_layers", "a whole number", Value::as_i64)?.unwrap_or(28);
     let windows = config.windows(window(config.fields())?, |layer| layer as i64 >= first)?;
     b.decoder(|b, layer| {
-        b.block(|b| AttentionParts { window: windows[layer], ..attention }.build(b), |b| b.dense(false))
+        b.block(|b| AttentionSpec { window: windows[layer], ..attention }.build(b), |b| b.dense_mlp(false))
     })
 }
 

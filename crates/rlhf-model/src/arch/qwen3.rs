@@ -1,15 +1,15 @@
-//! Qwen3: Llama, with a norm of each query head and each key head.
+//! Qwen3: Llama with QK-norm, which normalizes each query head and each key head.
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
+use crate::arch::common::{AttentionSpec, QK_NORMS};
 use crate::arch::config::{Config, Family};
-use crate::arch::parts::{AttentionParts, HEAD_NORMS};
 use crate::arch::{qwen2, rope};
 use crate::layers::Decoder;
 
-pub const FAMILY: Family = Family::new(["qwen3", "Qwen3"], defaults, build);
+pub const FAMILY: Family = Family::new("qwen3", "Qwen3", defaults, build);
 
 fn defaults() -> Value {
     json!({"max_position_embeddings": 32768, "sliding_window": 4096, "head_dim": 128})
@@ -17,5 +17,5 @@ fn defaults() -> Value {
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let rope = rope::read(config.fields(), config.heads.size)?;
-    qwen2::build_with(config, b, AttentionParts { norms: HEAD_NORMS, ..AttentionParts::read(config, &rope)? })
+    qwen2::build_with(config, b, AttentionSpec { norms: QK_NORMS, ..AttentionSpec::read(config, &rope)? })
 }

@@ -1,24 +1,22 @@
-//! Qwen3.5, dense or with experts: mostly gated delta-net, gated attention between, and gains of `1 + weight`.
+//! Qwen3.5, dense or MoE. Most layers use Gated DeltaNet and the others use gated attention. A norm's gain is `1 +
+//! weight`.
 
 use anyhow::{Result, ensure};
 use rlhf_kernels::{DeltaHeads, NormKind, Routing, Scoring};
 use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
+use crate::arch::common::{AttentionSpec, QK_NORMS};
 use crate::arch::config::{Config, Family, Sizes};
-use crate::arch::experts::{EACH, ExpertParts, STACKED};
+use crate::arch::experts::{MoeSpec, PER_EXPERT, STACKED};
 use crate::arch::fields::Fields;
-use crate::arch::parts::{AttentionParts, HEAD_NORMS};
 use crate::arch::rope;
 use crate::layers::{Convolution, Decoder, DeltaNet, Experts, FeedForward, Mixer, Norm, Router};
 use crate::params::Parts;
 
-pub const FAMILY: Family = Family { carried: &["mtp."], ..Family::new(["qwen3_5_text", "Qwen3_5"], defaults, build) };
-pub const MOE: Family = Family {
-    read: read_moe,
-    carried: &["mtp."],
-    ..Family::new(["qwen3_5_moe_text", "Qwen3_5Moe"], defaults, build_moe)
-};
+pub const FAMILY: Family = Family { carried: &["mtp."], ..Family::new("qwen3_5_text", "Qwen3_5", defaults, build) };
+pub const MOE: Family =
+    Family { read: read_moe, carried: &["mtp."], ..Family::new("qwen3_5_moe_text", "Qwen3_5Moe", defaults, build_moe) };
 
 pub const WITH_VISION: Family = FAMILY.with_vision("qwen3_5", &["visual.", "mtp."]);
 pub const MOE_WITH_VISION: Family = MOE.with_vision("qwen3_5_moe", &["visual.", "mtp."]);
@@ -32,24 +30,23 @@ fn defaults() -> Value {
 }
 
 fn read_moe(fields: Fields) -> Result<Sizes> {
-    Sizes::read(Fields(
-        &fields.with([("intermediate_size", fields.required_size("shared_expert_intermediate_size")?.into())]),
-    ))
+    let shared_width = fields.required_size("shared_expert_intermediate_size")?;
+    Sizes::read(Fields(&fields.with([("intermediate_size", shared_width.into())])))
 }
 
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
-    build_with(config, b, |b| b.dense(false))
+    build_with(config, b, |b| b.dense_mlp(false))
 }
 
 fn build_moe(config: &Config, b: &mut Builder) -> Result<Decoder> {
-    config.fields().only("mlp_only_layers", json!([]))?;
-    config.fields().require("norm_topk_prob", true)?;
-    let experts = ExpertParts::read(config.fields(), ["num_experts"; 2], "moe_intermediate_size")?;
-    let experts = ExpertParts { storages: &[STACKED, EACH], ..experts };
+    config.fields().require_value("mlp_only_layers", json!([]))?;
+    config.fields().require_flag("norm_topk_prob", true)?;
+    let experts = MoeSpec::read(config.fields(), ["num_experts"; 2], "moe_intermediate_size")?;
+    let experts = MoeSpec { storages: &[STACKED, PER_EXPERT], ..experts };
     build_with(config, b, |b| {
         let layer = experts.build(b);
         let shared = b.mlp("mlp.shared_expert", config.intermediate, false);
-        let linear = b.delicate_linear("mlp.shared_expert_gate", 1, false);
+        let linear = b.router_linear("mlp.shared_expert_gate", 1, false);
         let routing = Routing { scoring: Scoring::Sigmoid, normalises: false, ..Routing::top(1) };
         let gate = Router { linear, routing, bias: None, experts: 1, index: None };
         Experts { shared: Some(shared), shared_gate: Some(gate), ..layer }.into()
@@ -59,8 +56,8 @@ fn build_moe(config: &Config, b: &mut Builder) -> Result<Decoder> {
 fn build_with(config: &Config, b: &mut Builder, feed_forward: impl Fn(&mut Builder) -> FeedForward) -> Result<Decoder> {
     let fields = config.fields();
     let rope = rope::read_partial(config.fields(), config.heads.size)?;
-    fields.require("attn_output_gate", true)?;
-    fields.only("hidden_act", "silu")?;
+    fields.require_flag("attn_output_gate", true)?;
+    fields.require_value("hidden_act", "silu")?;
     let size = |key: &str| fields.required_size(key);
     let interval = fields.required_size("full_attention_interval")?;
     let heads = DeltaHeads {
@@ -72,40 +69,43 @@ fn build_with(config: &Config, b: &mut Builder, feed_forward: impl Fn(&mut Build
     ensure!(heads.value.is_multiple_of(heads.key), "`linear_num_key_heads` does not divide `linear_num_value_heads`");
     let fits = heads.key_size.max(heads.value_size) <= DeltaHeads::LARGEST;
     ensure!(fits, "`linear_key_head_dim` and `linear_value_head_dim` may be at most {}", DeltaHeads::LARGEST);
-    let taps = fields.taps("linear_conv_kernel_dim")?;
-    let recurs =
-        fields.layers_with("linear_attention", config.layers, |layer| !(layer + 1).is_multiple_of(interval))?;
-    let attention = AttentionParts { norms: HEAD_NORMS, is_gated: true, ..AttentionParts::read(config, &rope)? };
+    let taps = fields.kernel_size("linear_conv_kernel_dim")?;
+    let is_recurrent =
+        fields.layers_of_type("linear_attention", config.layers, |layer| !(layer + 1).is_multiple_of(interval))?;
+    let attention = AttentionSpec { norms: QK_NORMS, is_gated: true, ..AttentionSpec::read(config, &rope)? };
     b.norm_offset = 1.0;
     b.decoder(|b, layer| {
-        b.block(|b| if recurs[layer] { delta_net(b, heads, taps) } else { attention.build(b) }, |b| feed_forward(b))
+        b.block(
+            |b| if is_recurrent[layer] { delta_net(b, heads, taps) } else { attention.build(b) },
+            |b| feed_forward(b),
+        )
     })
 }
 
 fn delta_net(b: &mut Builder, heads: DeltaHeads, taps: usize) -> Mixer {
-    let value_heads = b.even(heads.value);
+    let value_heads = b.partition(heads.value);
     let key_heads = value_heads.keys(heads.key);
     let keys = key_heads.times(heads.key_size);
     let values = value_heads.times(heads.value_size);
     let channels = Parts::chain(&[keys.clone(), keys, values.clone()]);
-    let results = [channels.clone(), values.clone(), value_heads.clone(), value_heads.clone()];
+    let widths = [channels.clone(), values.clone(), value_heads.clone(), value_heads.clone()];
     Mixer::DeltaNet(DeltaNet {
         heads: DeltaHeads { key: key_heads.own_length(), value: value_heads.own_length(), ..heads },
         projection: b.projection(
             "linear_attn",
             &["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"],
-            &results,
+            &widths,
             false,
         ),
         convolution: Convolution {
-            weight: b.rows("linear_attn.conv1d.weight", &channels, &[1, taps]),
+            weight: b.partitioned_tensor("linear_attn.conv1d.weight", &channels, &[1, taps]),
             bias: None,
             channels: channels.own_length(),
             taps,
         },
-        log_rate: b.rows("linear_attn.A_log", &value_heads, &[]),
-        interval_bias: b.rows("linear_attn.dt_bias", &value_heads, &[]),
+        log_rate: b.partitioned_tensor("linear_attn.A_log", &value_heads, &[]),
+        interval_bias: b.partitioned_tensor("linear_attn.dt_bias", &value_heads, &[]),
         norm: Norm { offset: 0.0, ..b.norm("linear_attn.norm", NormKind::Rms, heads.value_size) },
-        output: b.contracting("linear_attn.out_proj", &values, false),
+        output: b.row_parallel("linear_attn.out_proj", &values, false),
     })
 }

@@ -1,16 +1,16 @@
-//! Qwen3-MoE: Qwen3, with experts in every layer that is not named as dense.
+//! Qwen3-MoE: Qwen3 with experts in every layer that the config does not mark as dense.
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::arch::builder::Builder;
+use crate::arch::common::{AttentionSpec, QK_NORMS};
 use crate::arch::config::{Config, Family};
-use crate::arch::experts::ExpertParts;
-use crate::arch::parts::{AttentionParts, HEAD_NORMS};
+use crate::arch::experts::MoeSpec;
 use crate::arch::{qwen2, rope};
 use crate::layers::Decoder;
 
-pub const FAMILY: Family = Family::new(["qwen3_moe", "Qwen3Moe"], defaults, build);
+pub const FAMILY: Family = Family::new("qwen3_moe", "Qwen3Moe", defaults, build);
 
 fn defaults() -> Value {
     json!({
@@ -21,14 +21,14 @@ fn defaults() -> Value {
 fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let fields = config.fields();
     let rope = rope::read(config.fields(), config.heads.size)?;
-    let window = config.one_window(qwen2::window(fields)?)?;
-    let attention = AttentionParts { norms: HEAD_NORMS, window, ..AttentionParts::read(config, &rope)? };
-    let mut experts = ExpertParts::read(fields, ["num_experts", "num_local_experts"], "moe_intermediate_size")?;
+    let window = config.uniform_window(qwen2::window(fields)?)?;
+    let attention = AttentionSpec { norms: QK_NORMS, window, ..AttentionSpec::read(config, &rope)? };
+    let mut experts = MoeSpec::read(fields, ["num_experts", "num_local_experts"], "moe_intermediate_size")?;
     experts.routing.normalises = fields.is_on("norm_topk_prob")?;
     let step = fields.size("decoder_sparse_step")?.unwrap_or(1);
     let dense = fields.counts("mlp_only_layers")?.unwrap_or_default();
     b.decoder(|b, layer| {
         let is_sparse = (layer + 1).is_multiple_of(step) && !dense.contains(&layer);
-        b.block(|b| attention.build(b), |b| if is_sparse { experts.build(b).into() } else { b.dense(false) })
+        b.block(|b| attention.build(b), |b| if is_sparse { experts.build(b).into() } else { b.dense_mlp(false) })
     })
 }

@@ -1,4 +1,4 @@
-//! Rotary position embeddings: the plain kind, and those that are rescaled for a longer context.
+//! Rotary position embeddings (RoPE), and their scalings for longer contexts.
 
 use std::f64::consts::TAU;
 
@@ -8,62 +8,84 @@ use serde_json::{Map, Value};
 use crate::arch::fields::Fields;
 use crate::layers::RopeTable;
 
-/// A set of parameters, and the config that it is part of.
+/// One set of RoPE parameters, and the config that contains it.
 #[derive(Clone, Copy)]
-struct Rope<'a> {
+struct RopeParams<'a> {
     own: Fields<'a>,
     config: Fields<'a>,
 }
 
-/// transformers 4 has `rope_theta` beside `rope_scaling`; 5 has both within `rope_parameters`.
-fn spellings(config: Fields) -> Result<Vec<Rope>> {
+/// The sets of RoPE parameters that a config has. transformers 4 writes `rope_scaling` next to `rope_theta`, and
+/// transformers 5 writes both into `rope_parameters`.
+fn parameter_sets(config: Fields) -> Result<Vec<RopeParams>> {
     let given = [config.object("rope_scaling")?, config.object("rope_parameters")?].into_iter().flatten();
-    Ok(given.filter(|own| !own.0.is_empty()).map(|own| Rope { own, config }).collect())
+    Ok(given.filter(|own| !own.0.is_empty()).map(|own| RopeParams { own, config }).collect())
 }
 
-/// For a family that turns whole heads.
+/// The RoPE table of a family that rotates the whole of each head.
 pub(crate) fn read(config: Fields, head_size: usize) -> Result<RopeTable> {
-    for source in spellings(config)?.into_iter().map(|rope| rope.own).chain([config]) {
+    for source in parameter_sets(config)?.into_iter().map(|rope| rope.own).chain([config]) {
         let is_whole = source.number("partial_rotary_factor")?.is_none_or(|factor| factor == 1.0);
         ensure!(is_whole, "`partial_rotary_factor` is not supported in this family");
     }
     read_partial(config, head_size)
 }
 
+/// The RoPE table of a family that supports `partial_rotary_factor`.
 pub(crate) fn read_partial(config: Fields, head_size: usize) -> Result<RopeTable> {
-    let spellings = spellings(config)?;
-    let none = Map::new();
-    let table = spellings.first().unwrap_or(&Rope { own: Fields(&none), config }).table(head_size)?;
-    ensure!(
-        spellings.get(1).map(|newer| newer.table(head_size)).transpose()?.is_none_or(|other| other == table),
-        "`rope_scaling` and `rope_parameters` disagree, and transformers would drop all of the second; keep one"
-    );
+    let sets = parameter_sets(config)?;
+    let empty = Map::new();
+    let table = sets.first().unwrap_or(&RopeParams { own: Fields(&empty), config }).table(head_size)?;
+    if let Some(second) = sets.get(1) {
+        ensure!(
+            second.table(head_size)? == table,
+            "`rope_scaling` and `rope_parameters` disagree, and transformers would drop all of the second; keep one"
+        );
+    }
     Ok(table)
 }
 
-/// Of the layers with a window, and of those without. Unless each kind has its own parameters, only the second is
-/// rescaled, and the first may have another base.
-pub(crate) fn read_by_kind(config: Fields, head_size: usize, sliding_base: Option<f64>) -> Result<[RopeTable; 2]> {
-    let parameters = config.object("rope_parameters")?;
-    let own = |kind: &str| parameters.and_then(|all| all.get(kind)).cloned();
-    let shared = parameters.filter(|all| !all.0.values().any(Value::is_object));
-    let base = sliding_base.or(shared.map_or(Ok(None), |it| it.number("rope_theta"))?).or(config.number("rope_theta")?);
-    let sliding = [
-        ("rope_parameters", own("sliding_attention").into()),
-        ("rope_scaling", Value::Null),
-        ("rope_theta", base.into()),
-    ];
-    let full = [("rope_parameters", own("full_attention").or(shared.map(|it| it.0.clone().into())).into())];
-    Ok([read(Fields(&config.with(sliding)), head_size)?, read(Fields(&config.with(full)), head_size)?])
+/// The RoPE tables of a family that mixes sliding-window layers with full attention.
+pub(crate) struct LayerRopes {
+    sliding: RopeTable,
+    full: RopeTable,
 }
 
-/// The longest sequence, where the config says `stated`.
-pub(crate) fn context(config: Fields, stated: usize) -> Result<usize> {
-    let Some(&rope) = spellings(config)?.first() else { return Ok(stated) };
+impl LayerRopes {
+    pub fn for_layer(&self, window: Option<usize>) -> &RopeTable {
+        if window.is_some() { &self.sliding } else { &self.full }
+    }
+}
+
+/// Unless each type of layer has its own parameters, scaling applies only to the layers with full attention, and the
+/// sliding-window layers may use another base.
+pub(crate) fn read_sliding_and_full(config: Fields, head_size: usize, sliding_base: Option<f64>) -> Result<LayerRopes> {
+    let parameters = config.object("rope_parameters")?;
+    let for_type = |layer_type: &str| parameters.and_then(|all| all.get(layer_type)).cloned();
+    let shared = parameters.filter(|all| !all.0.values().any(Value::is_object));
+    let shared_base = match shared {
+        Some(shared) => shared.number("rope_theta")?,
+        None => None,
+    };
+    let sliding_base = sliding_base.or(shared_base).or(config.number("rope_theta")?);
+    let sliding_config = config.with([
+        ("rope_parameters", for_type("sliding_attention").into()),
+        ("rope_scaling", Value::Null),
+        ("rope_theta", sliding_base.into()),
+    ]);
+    let full_parameters = for_type("full_attention").or(shared.map(|shared| shared.0.clone().into()));
+    let full_config = config.with([("rope_parameters", full_parameters.into())]);
+    Ok(LayerRopes { sliding: read(Fields(&sliding_config), head_size)?, full: read(Fields(&full_config), head_size)? })
+}
+
+/// The maximum sequence length of a model whose `max_position_embeddings` is `stated`.
+pub(crate) fn max_context(config: Fields, stated: usize) -> Result<usize> {
+    let Some(&rope) = parameter_sets(config)?.first() else { return Ok(stated) };
     Ok(match rope.kind()? {
-        // Users add YaRN to a config and leave the rest as it is.
+        // Users enable YaRN without updating `max_position_embeddings`.
         "yarn" => stated.max((rope.original_context()? * rope.factor()?).min(f64::from(1 << 26)) as usize),
-        // Past this, transformers moves a whole batch to other factors, so a token's value depends on what follows it.
+        // Beyond the original context, transformers switches the whole batch to the long factors. A token's activations
+        // would then depend on the tokens that follow it.
         "longrope" if rope.own.get("short_factor") != rope.own.get("long_factor") => {
             stated.min(rope.original_context()? as usize)
         }
@@ -71,24 +93,24 @@ pub(crate) fn context(config: Fields, stated: usize) -> Result<usize> {
     })
 }
 
-/// What DeepSeek multiplies its scores by.
-pub(crate) fn score_factor(config: Fields) -> Result<f64> {
-    let Some(&rope) = spellings(config)?.first() else { return Ok(1.0) };
-    match rope.weight("mscale_all_dim")? {
-        Some(weight) if rope.kind()? != "default" => Ok(magnitude(rope.factor()?, weight).powi(2)),
+/// The factor by which DeepSeek multiplies its attention scores under RoPE scaling.
+pub(crate) fn attention_scale_factor(config: Fields) -> Result<f64> {
+    let Some(&rope) = parameter_sets(config)?.first() else { return Ok(1.0) };
+    match rope.nonzero("mscale_all_dim")? {
+        Some(weight) if rope.kind()? != "default" => Ok(yarn_mscale(rope.factor()?, weight).powi(2)),
         _ => Ok(1.0),
     }
 }
 
-/// YaRN's.
-fn magnitude(factor: f64, weight: f64) -> f64 {
+/// YaRN's correction of the attention's temperature.
+fn yarn_mscale(factor: f64, weight: f64) -> f64 {
     1.0 + 0.1 * weight * factor.max(1.0).ln()
 }
 
-impl<'a> Rope<'a> {
+impl<'a> RopeParams<'a> {
     fn kind(self) -> Result<&'a str> {
         let kind = self.own.text("rope_type")?.or(self.own.text("type")?).unwrap_or("default");
-        // Phi-3's earlier names for it.
+        // Older Phi-3 configs call LongRoPE `su` or `yarn`.
         Ok(if ["su", "yarn"].contains(&kind) && self.own.get("short_factor").is_some() { "longrope" } else { kind })
     }
 
@@ -97,8 +119,8 @@ impl<'a> Rope<'a> {
         self.own.number(key)?.with_context(|| format!("{kind} rope scaling needs `{key}`"))
     }
 
-    /// 0 counts as absent.
-    fn weight(self, key: &str) -> Result<Option<f64>> {
+    /// A number for which 0 means that it is absent.
+    fn nonzero(self, key: &str) -> Result<Option<f64>> {
         Ok(self.own.typed(key, "a number", Value::as_f64)?.filter(|&weight| weight != 0.0))
     }
 
@@ -106,7 +128,7 @@ impl<'a> Rope<'a> {
         Ok(self.config.number("max_position_embeddings")?.unwrap_or(2048.0))
     }
 
-    /// For this one alone, transformers prefers what stands outside.
+    /// The context length before scaling. For this field alone, transformers prefers the top level of the config.
     fn original_context(self) -> Result<f64> {
         let key = "original_max_position_embeddings";
         self.config.number(key)?.or(self.own.number(key)?).map_or_else(|| self.stated_context(), Ok)
@@ -129,68 +151,71 @@ impl<'a> Rope<'a> {
             (2..=head_size).contains(&size) && size.is_multiple_of(2),
             "`partial_rotary_factor` must leave an even part of a head, not {size}"
         );
-        let plain: Vec<f64> = (0..size / 2).map(|pair| base.powf(-2.0 * pair as f64 / size as f64)).collect();
-        // How much of its speed each pair keeps.
-        let (speeds, factor) = match self.kind()? {
-            "default" => (vec![1.0; plain.len()], 1.0),
-            "linear" => (vec![self.required("factor")?.recip(); plain.len()], 1.0),
-            "llama3" => (self.llama3(&plain)?, 1.0),
+        let base_frequencies: Vec<f64> =
+            (0..size / 2).map(|pair| base.powf(-2.0 * pair as f64 / size as f64)).collect();
+        // Scaling multiplies each frequency by a number of its own, and the rotated vectors by `factor`.
+        let (scales, factor) = match self.kind()? {
+            "default" => (vec![1.0; base_frequencies.len()], 1.0),
+            "linear" => (vec![self.required("factor")?.recip(); base_frequencies.len()], 1.0),
+            "llama3" => (self.llama3(&base_frequencies)?, 1.0),
             "yarn" => self.yarn(base, size)?,
-            "longrope" => self.longrope(plain.len())?,
+            "longrope" => self.longrope(base_frequencies.len())?,
             other => bail!(
                 "the rope type `{other}` (in `rope_scaling` or `rope_parameters`) is not supported; default, linear, \
                  llama3, yarn and longrope are"
             ),
         };
-        let frequencies = plain.iter().zip(speeds).map(|(frequency, speed)| (frequency * speed) as f32).collect();
+        let frequencies =
+            base_frequencies.iter().zip(scales).map(|(frequency, scale)| (frequency * scale) as f32).collect();
         Ok(RopeTable { frequencies, factor: factor as f32 })
     }
 
-    /// Waves that turn often within the original context are kept, slow ones slowed, and the rest blended.
-    fn llama3(self, plain: &[f64]) -> Result<Vec<f64>> {
+    /// Keeps the frequencies that complete many rotations within the original context, divides the low ones by the
+    /// factor, and blends those between.
+    fn llama3(self, base_frequencies: &[f64]) -> Result<Vec<f64>> {
         let factor = self.required("factor")?;
         let low = self.required("low_freq_factor")?;
         let high = self.required("high_freq_factor")?;
         ensure!(high > low, "llama3 rope scaling needs a `high_freq_factor` above its `low_freq_factor`");
         let context = self.original_context()?;
-        let kept = plain.iter().map(|frequency| ((context * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0));
+        let kept =
+            base_frequencies.iter().map(|frequency| ((context * frequency / TAU - low) / (high - low)).clamp(0.0, 1.0));
         Ok(kept.map(|kept| kept + (1.0 - kept) / factor).collect())
     }
 
-    /// The same, blended along the pairs.
+    /// Like [`Self::llama3`], but the blend is linear in the pair's index. Also returns the attention factor.
     fn yarn(self, base: f64, size: usize) -> Result<(Vec<f64>, f64)> {
         let factor = self.factor()?;
         let context = self.original_context()?;
-        let pair_that_turns = |times: f64| size as f64 * (context / (times * TAU)).ln() / (2.0 * base.ln());
-        let mut low = pair_that_turns(self.weight("beta_fast")?.unwrap_or(32.0));
-        let mut high = pair_that_turns(self.weight("beta_slow")?.unwrap_or(1.0));
+        let pair_with_rotations = |rotations: f64| size as f64 * (context / (rotations * TAU)).ln() / (2.0 * base.ln());
+        let mut low = pair_with_rotations(self.nonzero("beta_fast")?.unwrap_or(32.0));
+        let mut high = pair_with_rotations(self.nonzero("beta_slow")?.unwrap_or(1.0));
         if self.own.flag("truncate")?.unwrap_or(true) {
-            (low, high) = (low.floor(), high.ceil());
+            low = low.floor();
+            high = high.ceil();
         }
         let low = low.max(0.0);
         let high = high.min(size as f64 - 1.0);
-        let slowed = (0..size / 2)
-            .map(|pair| ((pair as f64 - low) / if low == high { 1e-3 } else { high - low }).clamp(0.0, 1.0));
-        let length = match self.weight("mscale")?.zip(self.weight("mscale_all_dim")?) {
-            Some((own, all)) => magnitude(factor, own) / magnitude(factor, all),
-            None => magnitude(factor, 1.0),
+        let ramp_width = if low == high { 1e-3 } else { high - low };
+        let ramp = (0..size / 2).map(|pair| ((pair as f64 - low) / ramp_width).clamp(0.0, 1.0));
+        let scales = ramp.map(|ramp| 1.0 - ramp + ramp / factor).collect();
+        let attention_factor = match self.nonzero("mscale")?.zip(self.nonzero("mscale_all_dim")?) {
+            Some((own, all)) => yarn_mscale(factor, own) / yarn_mscale(factor, all),
+            None => yarn_mscale(factor, 1.0),
         };
-        Ok((
-            slowed.map(|slowed| 1.0 - slowed + slowed / factor).collect(),
-            self.own.number("attention_factor")?.unwrap_or(length),
-        ))
+        Ok((scales, self.own.number("attention_factor")?.unwrap_or(attention_factor)))
     }
 
-    /// By the short factors; see [`context`].
+    /// Uses only the short factors, for the reason given in [`max_context`]. Also returns the attention factor.
     fn longrope(self, pairs: usize) -> Result<(Vec<f64>, f64)> {
         let positive = |factor: &Value| factor.as_f64().filter(|&factor| factor > 0.0).map(f64::recip);
-        let speeds = self.own.typed("short_factor", "a list of factors", |it| {
+        let scales = self.own.typed("short_factor", "a list of factors", |it| {
             it.as_array()?.iter().map(positive).collect::<Option<Vec<_>>>()
         })?;
-        let speeds = speeds.filter(|speeds| speeds.len() == pairs);
-        let speeds =
-            speeds.with_context(|| format!("longrope needs a `short_factor` for each of a head's {pairs} pairs"))?;
-        let length = (1.0 + self.factor()?.max(1.0).ln() / self.original_context()?.ln()).sqrt();
-        Ok((speeds, self.own.number("attention_factor")?.unwrap_or(length)))
+        let scales = scales.filter(|scales| scales.len() == pairs);
+        let scales =
+            scales.with_context(|| format!("longrope needs a `short_factor` for each of a head's {pairs} pairs"))?;
+        let attention_factor = (1.0 + self.factor()?.max(1.0).ln() / self.original_context()?.ln()).sqrt();
+        Ok((scales, self.own.number("attention_factor")?.unwrap_or(attention_factor)))
     }
 }

@@ -1,150 +1,190 @@
-//! A response in the making, and what it holds of the cache.
+//! The state of one unfinished response, and how it acquires and releases its part of the KV cache.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use anyhow::Result;
 use rand_chacha::ChaCha8Rng;
 use rlhf_kernels::{Draw, PAGE, slot};
 
-use crate::engine::cache::KvCache;
+use crate::engine::cache::{KvCache, UnwrittenPages};
 use crate::engine::penalties::Penalties;
 use crate::engine::request::{Decoding, ResponseId};
-use crate::pass::cached::{Traffic, Write};
-use crate::pass::routes::Prefix;
+use crate::pass::cached::{CacheAccess, CacheWrite};
+use crate::prefix::{PrefixHash, PrefixKey, PrefixKeyBuf};
 
+/// A response that is being generated.
 pub struct Generation {
     pub prompt: Arc<[u32]>,
+    /// The response's tokens so far.
     pub tokens: Vec<u32>,
-    /// Stands for both.
-    pub prefix: Prefix,
+    /// The hash of the prompt and the response so far, for route replay.
+    pub prefix_hash: PrefixHash,
     pub decoding: Decoding,
     pub penalties: Option<Arc<Penalties>>,
     pub rng: ChaCha8Rng,
-    /// Of the prompt, those that the prefix cache had.
+    /// The number of prompt tokens that were found in the prefix cache.
     pub cached_tokens: usize,
-    pub held: Held,
+    pub allocation: Allocation,
 }
 
-/// While it runs.
+/// The part of the cache that a running response holds. It is empty while the response waits.
 #[derive(Default)]
-pub struct Held {
+pub struct Allocation {
+    /// The response's page table.
     pub pages: Vec<u32>,
-    /// How many of those its window has left behind.
-    behind: usize,
-    pub state: u32,
-    /// The tokens that the state has seen, once the steps that were launched have run.
-    seen: usize,
+    /// The index in `pages` of the first page that the sliding window still covers.
+    first_window_page: usize,
+    /// The slot of the response's recurrent state.
+    pub state_slot: u32,
+    /// The number of tokens that the state will have consumed once every launched step has run.
+    state_len: usize,
 }
 
-/// The work of a prompt pass.
+/// The work of one prefill step.
 #[derive(Default)]
 pub struct Prefill {
-    /// The tokens to read, for each response but those of a group that are new, which have the same.
-    pub inputs: Vec<Vec<u32>>,
-    pub traffic: Traffic,
-    pub draws: Vec<(ResponseId, Draw)>,
-    /// The pages that only this pass will fill, and those beside which it will fill one.
-    unwritten: [HashSet<u32>; 2],
+    /// The sequences to run through the model. The new responses of one request share an entry.
+    pub inputs: Vec<PrefixKeyBuf>,
+    pub access: CacheAccess,
+    /// The responses that get their first token from this step. Preempted responses are not among them.
+    pub new_ids: Vec<ResponseId>,
+    /// How to sample the first token of each of `new_ids`.
+    pub draws: Vec<Draw>,
+    unwritten: UnwrittenPages,
 }
 
 impl Prefill {
-    /// Has it keep the state before each input's last token, from which the same prompt or a longer one can go on.
+    /// With prefix caching, saves the recurrent state before each input's last token, as far as slots are available.
+    /// A later request with the same prompt or a longer one can continue from there.
     pub fn take_snapshots(&mut self, cache: &mut KvCache) -> Result<()> {
-        let Some(states) = cache.states.as_mut().filter(|_| cache.keeps_prefixes) else { return Ok(()) };
-        let inputs = self.inputs.iter().zip(&self.traffic.reads).enumerate();
-        let unknown = inputs.filter(|(_, (input, reads))| reads.slots.len() + 1 < input.len()).take(states.available());
-        let taken = unknown.map(|(at, (input, _))| Ok((at, input, states.allocate()?))).collect::<Result<Vec<_>>>()?;
-        for (sequence, input, slot) in taken {
-            self.traffic.states.push(Write { sequence, position: input.len() - 2, slots: vec![slot] });
-            states.release(slot, Some(input[..input.len() - 1].into()));
+        if !cache.prefix_caching {
+            return Ok(());
+        }
+        let Some(states) = &mut cache.states else { return Ok(()) };
+        // All slots are allocated before any becomes a snapshot, so that one new snapshot cannot evict another.
+        let max_snapshots = states.available();
+        let mut snapshots = Vec::new();
+        for (sequence, (input, reads)) in self.inputs.iter().zip(&self.access.reads).enumerate() {
+            let has_snapshot = reads.slots.len() + 1 >= input.tokens().len();
+            if !has_snapshot && snapshots.len() < max_snapshots {
+                snapshots.push((sequence, states.allocate()?));
+            }
+        }
+        for (sequence, slot) in snapshots {
+            let input = self.inputs[sequence].as_key();
+            let length = input.token_count() - 1;
+            self.access.states.push(CacheWrite { sequence, position: length - 1, slots: vec![slot] });
+            states.release(slot, Some(input.truncated(length).to_buf()));
         }
         Ok(())
     }
 }
 
 impl Generation {
-    /// So many of its tokens, with the prompt's.
-    fn start(&self, count: usize) -> Vec<u32> {
-        self.prompt.iter().chain(&self.tokens).copied().take(count).collect()
+    /// The key of the prompt and the response so far.
+    fn key(&self) -> PrefixKey<'_> {
+        PrefixKey::new(&self.prompt, &self.tokens)
     }
 
-    /// What the cache holds of it while it runs: all but the token that was drawn last.
-    fn input(&self) -> Vec<u32> {
-        self.start(self.prompt.len() + self.tokens.len().saturating_sub(1))
+    /// The tokens that are in the cache while the response runs: all except the one that was sampled last.
+    fn cached_key(&self) -> PrefixKey<'_> {
+        self.key().truncated(self.prompt.len() + self.tokens.len().saturating_sub(1))
     }
 
-    /// Takes its room, and has the `pass` fill that. What is evicted later in the pass can still be read in it.
-    pub fn enter(&mut self, cache: &mut KvCache, pass: &mut Prefill) -> Result<()> {
-        let input = self.input();
-        let found = cache.find(&input);
-        let count = self.decoding.cached_pages(input.len(), 1);
-        let reads = cache.readable(&input, &found, |page| pass.unwritten.each_ref().map(|it| !it.contains(&page)));
+    /// Allocates the response's part of the cache, and adds the work of filling it to `prefill`.
+    ///
+    /// A prefill reads each layer's cache before it writes to it, so it can still read pages that a response admitted
+    /// later in the same prefill evicts.
+    pub fn allocate(&mut self, cache: &mut KvCache, prefill: &mut Prefill) -> Result<()> {
+        let input = self.cached_key().to_buf();
+        let key = input.as_key();
+        let length = key.token_count();
+        let hit = cache.find(key);
+        let reads = cache.readable(key, &hit, &prefill.unwritten);
         if self.tokens.is_empty() {
             self.cached_tokens = reads.slots.len();
         }
-        cache.states.iter_mut().zip(reads.state).for_each(|(states, slot)| states.mark_used(slot));
-        if pass.inputs.last() != Some(&input) {
-            pass.inputs.push(input.clone());
-            pass.traffic.reads.push(reads);
+        if let Some(states) = &mut cache.states
+            && let Some(slot) = reads.state
+        {
+            states.mark_used(slot);
         }
+        if prefill.inputs.last() != Some(&input) {
+            prefill.inputs.push(input.clone());
+            prefill.access.reads.push(reads);
+        }
+        let sequence = prefill.inputs.len() - 1;
 
-        cache.share(&found.full);
-        let own = cache.allocate(count - found.full.len())?;
-        let position = found.full.len() * PAGE;
-        pass.unwritten[0].extend(&own);
-        let pages = [found.full, own].concat();
-        let sequence = pass.inputs.len() - 1;
-        cache.remember(&pages[..input.len() / PAGE], &input);
-        let slots = (position..input.len().min(count * PAGE)).map(|at| slot(&pages, at)).collect();
-        pass.traffic.pages.push(Write { sequence, position, slots });
-        self.held = Held { pages, seen: input.len(), ..Held::default() };
+        let page_count = self.decoding.cached_pages(length, 1);
+        let shared_len = hit.full_pages.len() * PAGE;
+        cache.share(&hit.full_pages);
+        let new_pages = cache.allocate(page_count - hit.full_pages.len())?;
+        prefill.unwritten.pages.extend(&new_pages);
+        let pages = [hit.full_pages, new_pages].concat();
+        cache.register(&pages[..length / PAGE], key);
+        let slots = (shared_len..length.min(page_count * PAGE)).map(|position| slot(&pages, position)).collect();
+        prefill.access.pages.push(CacheWrite { sequence, position: shared_len, slots });
 
+        let mut allocation = Allocation { pages, state_len: length, ..Allocation::default() };
         if let Some(window) = &mut cache.window {
-            self.held.behind = window.first_seen(input.len()).min(count);
-            for (at, &page) in self.held.pages.iter().enumerate().skip(self.held.behind) {
-                let Some(new) = window.hold(page)? else { continue };
-                let slots = (0..PAGE.min(input.len() - at * PAGE)).map(|at| slot(&[new], at)).collect();
-                pass.traffic.window_pages.push(Write { sequence, position: at * PAGE, slots });
-                pass.unwritten[1].insert(page);
+            allocation.first_window_page = window.first_visible_page(length).min(page_count);
+            for (index, &page) in allocation.pages.iter().enumerate().skip(allocation.first_window_page) {
+                let Some(window_page) = window.acquire(page)? else { continue };
+                let position = index * PAGE;
+                let slots = (0..PAGE.min(length - position)).map(|offset| slot(&[window_page], offset)).collect();
+                prefill.access.window_pages.push(CacheWrite { sequence, position, slots });
+                prefill.unwritten.window_pages.insert(page);
             }
         }
         if let Some(states) = &mut cache.states {
-            self.held.state = states.allocate()?;
-            pass.traffic.states.push(Write { sequence, position: input.len() - 1, slots: vec![self.held.state] });
+            allocation.state_slot = states.allocate()?;
+            let slots = vec![allocation.state_slot];
+            prefill.access.states.push(CacheWrite { sequence, position: length - 1, slots });
         }
+        self.allocation = allocation;
         Ok(())
     }
 
-    /// Frees the window's pages that the token at this position no longer sees.
-    pub fn slide(&mut self, cache: &mut KvCache, position: usize) {
+    /// Releases the sliding-window pages that the token at `position` no longer attends to.
+    pub fn slide_window(&mut self, cache: &mut KvCache, position: usize) {
         let Some(window) = &mut cache.window else { return };
-        let behind = window.first_seen(position).min(self.held.pages.len());
-        window.release(&self.held.pages[self.held.behind..behind], cache.keeps_prefixes);
-        self.held.behind = behind;
+        let Allocation { pages, first_window_page, .. } = &mut self.allocation;
+        let first_visible = window.first_visible_page(position).min(pages.len());
+        window.release(&pages[*first_window_page..first_visible], cache.prefix_caching);
+        *first_window_page = first_visible;
     }
 
-    /// Takes room for the token at this position, and gives the window's pages.
+    /// Allocates a page for the token at `position` if it needs one. Returns the page table for the sliding-window
+    /// layers, which is empty if the model has none.
     pub fn grow(&mut self, cache: &mut KvCache, position: usize) -> Result<Vec<u32>> {
-        let new = cache.allocate(position / PAGE + 1 - self.held.pages.len())?;
-        self.held.pages.extend(&new);
-        self.held.seen = position + 1;
+        let new_pages = cache.allocate(position / PAGE + 1 - self.allocation.pages.len())?;
+        self.allocation.pages.extend(&new_pages);
+        self.allocation.state_len = position + 1;
         let Some(window) = &mut cache.window else { return Ok(Vec::new()) };
-        new.iter().try_for_each(|&page| window.hold(page).map(drop))?;
-        Ok(self.held.pages.iter().map(|&page| window.get(page).unwrap_or(0)).collect())
+        for &page in &new_pages {
+            window.acquire(page)?;
+        }
+        Ok(self.allocation.pages.iter().map(|&page| window.get(page).unwrap_or(0)).collect())
     }
 
-    pub fn leave(&mut self, cache: &mut KvCache) {
-        let Held { pages, behind, state, seen } = std::mem::take(&mut self.held);
-        // A step that was launched ahead has taken a state one token further.
-        let kept = cache.keeps_prefixes.then(|| if cache.states.is_some() { self.start(seen) } else { self.input() });
-        kept.iter().for_each(|kept| cache.remember(&pages, kept));
-        cache
-            .states
-            .iter_mut()
-            .zip([kept.filter(|kept| kept.len() == seen)])
-            .for_each(|(it, kept)| it.release(state, kept));
-        cache.window.iter_mut().for_each(|window| window.release(&pages[behind..], cache.keeps_prefixes));
+    /// Releases the response's part of the cache. With prefix caching, its contents stay available for reuse.
+    pub fn release(&mut self, cache: &mut KvCache) {
+        let Allocation { pages, first_window_page, state_slot, state_len } = std::mem::take(&mut self.allocation);
+        let mut snapshot = None;
+        if cache.prefix_caching {
+            // A decode step that is still in flight advances a recurrent state by one more token.
+            let key = if cache.states.is_some() { self.key().truncated(state_len) } else { self.cached_key() };
+            cache.register(&pages, key);
+            if key.token_count() == state_len {
+                snapshot = Some(key);
+            }
+        }
+        if let Some(states) = &mut cache.states {
+            states.release(state_slot, snapshot.map(PrefixKey::to_buf));
+        }
+        if let Some(window) = &mut cache.window {
+            window.release(&pages[first_window_page..], cache.prefix_caching);
+        }
         cache.release(&pages);
     }
 }

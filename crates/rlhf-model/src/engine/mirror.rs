@@ -1,56 +1,68 @@
-//! Ranks that split each matrix must make the same steps. Where requests arrive by the clock, only the first of them
-//! takes any, and the others repeat what its engine is told.
+//! Keeps the engines of a tensor-parallel group in step.
+//!
+//! The ranks of the group must run the same steps. When requests arrive at unpredictable times, only the first rank
+//! accepts them. It broadcasts every command that its engine receives, and the other ranks repeat those commands.
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Engine;
-use crate::engine::request::{Decoding, Occupancy, Request, ResponseId};
+use crate::engine::request::{Decoding, Request, ResponseId};
 use crate::model::Model;
 use crate::random::StreamKey;
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum Command {
-    Submit(Vec<u32>, Vec<StreamKey>, Decoding),
+    Submit { prompt: Vec<u32>, streams: Vec<StreamKey>, decoding: Decoding },
     Cancel(ResponseId),
     Step,
-    StandBy,
+    ServeOtherRanks,
     Finish,
 }
 
 impl Engine {
-    /// On the first of those ranks, before any request.
-    pub fn lead(&mut self, model: &Model) {
-        self.untold = (model.ranks().tensor.size() > 1).then(Vec::new);
+    /// Makes this engine broadcast its commands. The group's first rank calls this before it submits any request.
+    pub(super) fn lead(&mut self, model: &Model) {
+        if model.ranks().tensor.size() > 1 {
+            self.pending_commands = Some(Vec::new());
+        }
     }
 
-    /// On the others, until that one has finished.
-    pub fn follow(mut self, model: &Model) -> Result<Occupancy> {
+    /// Repeats the first rank's commands until that rank calls [`finish`](Self::finish). The caller must then call
+    /// `finish` too.
+    pub(super) fn follow(&mut self, model: &Model) -> Result<()> {
         loop {
             for command in model.ranks().tensor.lead(|| Ok(Vec::new()))? {
                 match command {
-                    Command::Submit(prompt, streams, how) => {
-                        _ = self.submit(&Request { prompt: &prompt, streams }, how)
+                    Command::Submit { prompt, streams, decoding } => {
+                        self.submit(&Request { prompt: &prompt, streams }, decoding);
                     }
                     Command::Cancel(id) => self.cancel(id),
-                    Command::Step => _ = self.step(model)?,
-                    Command::StandBy => _ = self.stand_by(model)?,
-                    Command::Finish => return self.finish(model),
+                    Command::Step => {
+                        self.step(model)?;
+                    }
+                    Command::ServeOtherRanks => {
+                        self.serve_other_ranks(model)?;
+                    }
+                    Command::Finish => return Ok(()),
                 }
             }
         }
     }
 
-    pub(super) fn note(&mut self, command: impl FnOnce() -> Command) {
-        if let Some(untold) = &mut self.untold {
-            untold.push(command());
+    /// Queues a command for the next broadcast, if this engine leads other ranks.
+    pub(super) fn queue_command(&mut self, command: impl FnOnce() -> Command) {
+        if let Some(pending) = &mut self.pending_commands {
+            pending.push(command());
         }
     }
 
-    /// Before what the ranks do together.
-    pub(super) fn tell(&mut self, model: &Model, command: Command) -> Result<()> {
-        self.note(|| command);
-        let Some(untold) = &mut self.untold else { return Ok(()) };
-        model.ranks().tensor.lead(|| Ok(std::mem::take(untold))).map(drop)
+    /// Broadcasts the queued commands and then `command`, which is one that the ranks carry out collectively.
+    pub(super) fn broadcast_commands(&mut self, model: &Model, command: Command) -> Result<()> {
+        if let Some(pending) = &mut self.pending_commands {
+            pending.push(command);
+            model.ranks().tensor.lead(|| Ok(std::mem::take(pending)))?;
+        }
+        Ok(())
     }
 }

@@ -1,13 +1,17 @@
-//! Sampling with continuous batching, on the very weights that are being trained.
+//! The inference engine: continuous batching over a paged KV cache, on the same weights that are being trained.
+//!
+//! [`Driver`](driver::Driver) is the entry point. It steps an [`Engine`], which asks the scheduler for the next prefill
+//! or decode step and runs that step on the model.
 
 mod cache;
+pub mod driver;
 pub mod echo;
+pub mod generate;
 mod generation;
 mod mirror;
 pub mod penalties;
 pub mod request;
 mod runner;
-pub mod sample;
 mod scheduler;
 pub mod size;
 mod states;
@@ -18,7 +22,7 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
-use rlhf_kernels::{DecodeRow, Draw, PAGE, PendingTokens, SampledToken, Step, TopRequest};
+use rlhf_kernels::{Draw, PAGE, PendingTokens, SampledToken, Step, TopRequest};
 
 use crate::arch::builder::{Head, Training};
 use crate::engine::cache::KvCache;
@@ -29,182 +33,236 @@ use crate::engine::request::{
     Alternatives, Decoding, EngineConfig, Event, Occupancy, Request, RequestId, ResponseId, Workload,
 };
 use crate::engine::runner::DecodeRunner;
-use crate::engine::scheduler::{CACHED_PER_TOKEN, Scheduler};
+use crate::engine::scheduler::{CACHED_PER_TOKEN, ScheduledDecode, Scheduler};
 use crate::engine::size::{CacheCost, CacheSize};
 use crate::footprint::{Footprint, MicroBatch};
 use crate::hardware::Hardware;
 use crate::model::{Model, Options};
 use crate::params::Activity;
 use crate::pass::pack::{Pack, Sequence};
-use crate::pass::packed::Packed;
+use crate::pass::packed::PackedForward;
+use crate::pass::routes::{RouteRecorder, SampledRoutes};
 use crate::precedence::Precedence;
 
-type Drawn = Vec<((ResponseId, SampledToken), Alternatives)>;
+/// The tokens that one step sampled. The three lists have an entry for each token.
+#[derive(Default)]
+struct StepOutput {
+    ids: Vec<ResponseId>,
+    tokens: Vec<SampledToken>,
+    alternatives: Vec<Alternatives>,
+}
 
-/// Owns the KV cache, which dropping it frees. It works for one model, within [`Model::with_weights_held`].
+/// A decode step that has been launched, and whose tokens the host has not read yet.
+struct LaunchedStep {
+    ids: Vec<ResponseId>,
+    alternatives: Vec<Alternatives>,
+    tokens: PendingTokens,
+}
+
+/// Generates responses with one model. It owns the KV cache, which is freed when the engine is dropped. It may only be
+/// used inside [`Model::with_weights_held`].
 pub struct Engine {
     scheduler: Scheduler,
-    /// A GPU gets the next step before the host has seen the last one's tokens, so it never waits for the host. A
-    /// response that has ended then draws one token more, which is dropped.
-    unread: Option<(Vec<ResponseId>, Vec<Alternatives>, PendingTokens)>,
+    /// The next decode step is launched before the host reads this one's tokens, so a GPU never waits for the host. As
+    /// a result, a response that has ended samples one extra token, which is dropped.
+    in_flight: Option<LaunchedStep>,
     runner: DecodeRunner,
-    /// The caller's time after a decoding step counts as decoding, since a GPU may idle through it.
+    /// When the last decode step began. The caller's time until the next step counts as decode time, because the GPU
+    /// may be idle during it.
     decoding_since: Option<Instant>,
-    /// If it [leads](Self::lead) other ranks, what they have yet to be told.
-    untold: Option<Vec<Command>>,
-    /// A replica's on the CPU, for as long as it has work.
+    /// The commands that have not been broadcast yet, if this engine [leads](Self::lead) other ranks.
+    pending_commands: Option<Vec<Command>>,
+    /// Held by a sampling replica on the CPU while it has work, which makes the trainer wait.
     precedence: Option<Precedence>,
+    /// The experts chosen so far, if they are being recorded.
+    routes: Option<SampledRoutes>,
 }
 
 impl Engine {
     pub fn new(model: &Model, config: EngineConfig, workload: Workload) -> Result<Self> {
         let longest = workload.longest.next_multiple_of(PAGE);
-        let room = [config.limits.sequences.min(workload.responses), longest / PAGE];
-        let runner = DecodeRunner::of(model, room, config.graphs && model.params.holds_blocks())?;
-        let (cost, budget) = budget(model, &config, longest, workload.keeps_prefixes)?;
+        let max_rows = config.limits.sequences.min(workload.responses);
+        let use_graphs = config.graphs && model.params.holds_blocks();
+        let runner = DecodeRunner::new(model, max_rows, longest / PAGE, use_graphs)?;
+
+        let (cost, budget) = cache_budget(model, &config, longest, workload.keeps_prefixes)?;
         ensure!(
             cost.bytes(longest, 1) <= budget,
             "one response needs {longest} tokens of KV cache, and its budget holds {}",
             cost.most_tokens(budget, 1, longest)
         );
-        let wanted = [
-            workload.tokens.max(longest) / PAGE * PAGE,
-            config.most_sequences(workload.responses, workload.keeps_prefixes),
-        ];
-        // Ranks that split each matrix must schedule alike, whatever each has free.
-        let size = cost.fit(budget, longest, wanted);
-        let least = |own| model.params.ranks.tensor.min(own);
+        let wanted_tokens = workload.tokens.max(longest) / PAGE * PAGE;
+        let wanted_sequences = config.most_sequences(workload.responses, workload.keeps_prefixes);
+        let local_size = cost.fit(budget, longest, wanted_tokens, wanted_sequences);
+        // The ranks of a tensor-parallel group must schedule identically, so they all use the smallest size.
+        let tensor_group = model.ranks().tensor;
         let size = CacheSize {
-            pages: least(size.pages)?,
-            window_pages: least(size.window_pages)?,
-            states: least(size.states)?,
+            pages: tensor_group.min(local_size.pages)?,
+            window_pages: tensor_group.min(local_size.window_pages)?,
+            states: tensor_group.min(local_size.states)?,
         };
         let cache = KvCache::new(model, size, workload.keeps_prefixes)?;
         Ok(Self {
             scheduler: Scheduler::new(config, cache, workload.may_cancel),
-            unread: None,
+            in_flight: None,
             runner,
             decoding_since: None,
-            untold: None,
+            pending_commands: None,
             precedence: None,
+            routes: None,
         })
     }
 
-    /// The longest prompt and response that the cache can hold.
+    /// The length of the longest prompt and response that the KV cache could hold.
+    // RENAME: max_sequence_len
     pub fn most_tokens(model: &Model, config: &EngineConfig) -> Result<usize> {
-        budget(model, config, PAGE, true).map(|(cost, budget)| cost.most_tokens(budget, 1, model.config.context))
+        let (cost, budget) = cache_budget(model, config, PAGE, true)?;
+        Ok(cost.most_tokens(budget, 1, model.config.context))
     }
 
     pub fn submit(&mut self, request: &Request, decoding: Decoding) -> RequestId {
-        self.note(|| Command::Submit(request.prompt.into(), request.streams.clone(), decoding));
+        self.queue_command(|| Command::Submit {
+            prompt: request.prompt.into(),
+            streams: request.streams.clone(),
+            decoding,
+        });
         self.scheduler.submit(request, decoding)
     }
 
-    /// For a request that has just been submitted, to an engine that leads no other rank.
-    pub fn penalize(&mut self, request: RequestId, penalties: &Arc<Penalties>) {
+    /// Ends a response, unless it has already ended, and frees its pages. It produces no further events.
+    pub fn cancel(&mut self, id: ResponseId) {
+        self.queue_command(|| Command::Cancel(id));
+        self.scheduler.end(id);
+    }
+
+    /// Whether every submitted response has ended.
+    pub fn is_idle(&self) -> bool {
+        self.scheduler.running.is_empty() && self.scheduler.waiting.is_empty()
+    }
+
+    /// Runs a prefill if the scheduler admits any responses, and otherwise a decode step.
+    pub fn step(&mut self, model: &Model) -> Result<Vec<Event>> {
+        self.broadcast_commands(model, Command::Step)?;
+        if model.params.is_replica && model.kernels().gpu().is_none() {
+            self.precedence.get_or_insert_with(Precedence::take);
+        }
+        self.stop_decode_timer();
+        let StepOutput { ids, tokens, alternatives } = match self.scheduler.admit()? {
+            Some(prefill) => self.prefill(model, prefill)?,
+            None => self.decode(model)?,
+        };
+        let mut events = Vec::with_capacity(ids.len());
+        for ((id, token), alternatives) in ids.into_iter().zip(tokens).zip(alternatives) {
+            events.extend(self.scheduler.append_token(id, token, alternatives)?);
+        }
+        Ok(events)
+    }
+
+    /// Frees the KV cache, and leaves the captured graphs with the model for its next engine.
+    pub fn finish(mut self, model: &Model) -> Result<Occupancy> {
+        self.broadcast_commands(model, Command::Finish)?;
+        self.stop_decode_timer();
+        drop(self.in_flight);
+        self.runner.finish(model)?;
+        Ok(self.scheduler.stats)
+    }
+
+    fn set_penalties(&mut self, request: RequestId, penalties: &Arc<Penalties>) {
         for (_, response) in self.scheduler.waiting.range_mut((request, 0)..(request + 1, 0)) {
             response.penalties = Some(penalties.clone());
         }
     }
 
-    /// Ends a response, if it has not ended, and frees its pages. It has no further event.
-    pub fn cancel(&mut self, id: ResponseId) {
-        self.note(|| Command::Cancel(id));
-        self.scheduler.end(id);
-    }
-
-    pub fn is_idle(&self) -> bool {
-        self.scheduler.running.is_empty() && self.scheduler.waiting.is_empty()
-    }
-
-    /// One prompt pass if it is time for one, or else one decoding step.
-    pub fn step(&mut self, model: &Model) -> Result<Vec<Event>> {
-        self.tell(model, Command::Step)?;
-        if model.params.is_replica && model.kernels().gpu().is_none() {
-            self.precedence.get_or_insert_with(Precedence::take);
+    /// Starts to record which experts are chosen, if the model has any.
+    fn record_routes(&mut self, model: &Model) {
+        if model.config.routers > 0 {
+            self.routes = Some(SampledRoutes::default());
         }
-        self.stop_clock();
-        let drawn = match self.scheduler.admit()? {
-            Some(prefill) => self.prefill(model, prefill)?,
-            None => self.decode(model)?,
-        };
-        let extend = |((id, sampled), alternatives)| self.scheduler.extend(id, sampled, alternatives).transpose();
-        drawn.into_iter().filter_map(extend).collect()
     }
 
-    /// While it is idle and more requests may come: serves any rank that needs this one's weights, and says if one did.
-    pub fn stand_by(&mut self, model: &Model) -> Result<bool> {
+    fn take_routes(&mut self) -> SampledRoutes {
+        self.routes.take().unwrap_or_default()
+    }
+
+    /// See [`Driver::serve_other_ranks`](driver::Driver::serve_other_ranks).
+    fn serve_other_ranks(&mut self, model: &Model) -> Result<bool> {
         self.precedence = None;
-        self.tell(model, Command::StandBy)?;
-        Ok(self.runner.serve_others(model, Activity::Waiting)? != Activity::Waiting)
+        self.broadcast_commands(model, Command::ServeOtherRanks)?;
+        Ok(self.runner.serve_other_ranks(model, Activity::Waiting)? != Activity::Waiting)
     }
 
-    /// Frees the cache, and leaves the recorded steps with the model for its next engine.
-    pub fn finish(mut self, model: &Model) -> Result<Occupancy> {
-        self.tell(model, Command::Finish)?;
-        self.stop_clock();
-        drop(self.unread);
-        self.runner.finish(model).map(|()| self.scheduler.occupancy)
+    fn stop_decode_timer(&mut self) {
+        if let Some(since) = self.decoding_since.take() {
+            self.scheduler.stats.decoding += since.elapsed();
+        }
     }
 
-    fn stop_clock(&mut self) {
-        self.scheduler.occupancy.decoding +=
-            self.decoding_since.take().map(|since| since.elapsed()).unwrap_or_default();
-    }
-
-    /// Caches some responses, and draws the first token of each that is new.
-    fn prefill(&mut self, model: &Model, Prefill { inputs, traffic, draws, .. }: Prefill) -> Result<Drawn> {
-        let Scheduler { config, cache, occupancy, .. } = &mut self.scheduler;
-        let kernels = model.kernels();
-        // Only the logits that predict the placeholder are wanted.
-        let sequences: Vec<Sequence> = inputs.iter().map(|prompt| Sequence { prompt, response: &[0] }).collect();
-        let pack = Pack::new(&sequences, config.limits.share_prefixes)?;
-        let mut pass = Packed::with_cache(model, pack, &cache.layers, &traffic)?;
-        occupancy.prompt_tokens += pass.slice.tokens.len();
+    /// Fills the KV cache for the admitted responses, and samples the first token of those that have none yet.
+    fn prefill(&mut self, model: &Model, prefill: Prefill) -> Result<StepOutput> {
+        let Prefill { inputs, access, new_ids: ids, draws, .. } = prefill;
+        let sequences = Vec::from_iter(inputs.iter().map(|input| Sequence::last_position(input.tokens())));
+        let pack = Pack::new(&sequences, self.scheduler.config.limits.share_prefixes)?;
+        let recorder = self.routes.as_mut().map(|routes| RouteRecorder::new(routes, pack.prefix_hashes(&sequences)));
+        let mut pass = PackedForward::prefill(model, pack, &self.scheduler.cache.layers, &access, recorder)?;
+        self.scheduler.stats.prompt_tokens += pass.slice.tokens.len();
         let features = pass.infer()?;
         if draws.is_empty() {
-            return Ok(Vec::new());
+            return Ok(StepOutput::default());
         }
-        let ((new, draws), logits): ((Vec<ResponseId>, Vec<Draw>), _) =
-            (draws.into_iter().unzip(), model.apply_head(&features)?);
-        let alternatives = self.alternatives(model, &logits, new.iter().zip(draws.iter().map(|draw| draw.row)))?;
-        let mut tokens = kernels.sample(&logits, &draws)?;
-        self.apply_penalties(&logits, &new, &draws, &mut tokens)?;
-        Ok(new.into_iter().zip(tokens).zip(alternatives).collect())
+        let logits = model.apply_head(&features)?;
+        let alternatives = self.alternatives(model, &logits, &ids, draws.iter().map(|draw| draw.row))?;
+        let mut tokens = model.kernels().sample(&logits, &draws)?;
+        self.apply_penalties(&logits, &ids, &draws, &mut tokens)?;
+        Ok(StepOutput { ids, tokens, alternatives })
     }
 
-    /// Launches a step, and gives the tokens of the one that is due.
-    fn decode(&mut self, model: &Model) -> Result<Drawn> {
+    /// Launches a decode step. Returns its tokens, or the previous step's if tokens are read one step late.
+    fn decode(&mut self, model: &Model) -> Result<StepOutput> {
         self.decoding_since = Some(Instant::now());
-        // The host samples a penalized response's token, so the next step cannot be launched before it has.
+        // The host samples the tokens of responses with penalties, so no step is launched before the last one is read.
         let has_penalties = self.scheduler.running.values().any(|response| response.penalties.is_some());
-        let (members, rows) = match &self.unread {
-            Some(_) if has_penalties => Default::default(),
-            unread => self.scheduler.next_rows(unread.as_ref().map_or(&[], |(members, ..)| members))?,
+        let ScheduledDecode { ids, rows } = match &self.in_flight {
+            Some(_) if has_penalties => ScheduledDecode::default(),
+            Some(in_flight) => self.scheduler.schedule_decode(&in_flight.ids)?,
+            None => self.scheduler.schedule_decode(&[])?,
         };
-        let draw = |(row, it): (usize, &DecodeRow)| Draw { row, uniform: it.uniform, sampling: it.sampling };
-        let draws = Vec::from_iter(rows.iter().enumerate().filter(|_| has_penalties).map(draw));
-        let mut due = None;
+        let mut host_draws = Vec::new();
+        if has_penalties {
+            for (index, row) in rows.iter().enumerate() {
+                host_draws.push(Draw { row: index, uniform: row.uniform, sampling: row.sampling });
+            }
+        }
+
+        let mut launched = None;
         if !rows.is_empty() {
-            let pending = self.runner.launch(model, &self.scheduler.cache, rows)?;
-            let alternatives =
-                self.alternatives(model, &self.runner.logits(members.len())?, members.iter().zip(0..))?;
-            due = Some((members, alternatives, pending));
+            let tokens = self.runner.launch(model, &self.scheduler.cache, rows)?;
+            let alternatives = self.alternatives(model, &self.runner.logits(ids.len())?, &ids, 0..)?;
+            launched = Some(LaunchedStep { ids, alternatives, tokens });
         }
-        if draws.is_empty() && (self.scheduler.config.graphs || model.kernels().gpu().is_some()) {
-            std::mem::swap(&mut due, &mut self.unread);
+        let reads_late = host_draws.is_empty() && (self.scheduler.config.graphs || model.kernels().gpu().is_some());
+        let to_read = if reads_late { std::mem::replace(&mut self.in_flight, launched) } else { launched };
+        match to_read {
+            Some(step) => self.read_tokens(step, &host_draws),
+            None => Ok(StepOutput::default()),
         }
-        let Some((members, alternatives, pending)) = due else { return Ok(Vec::new()) };
-        let Step { mut tokens, notes, time } = pending.wait()?;
-        if !draws.is_empty() {
-            self.apply_penalties(&self.runner.logits(members.len())?, &members, &draws, &mut tokens)?;
-        }
-        self.scheduler.occupancy.busy += time;
-        self.runner.keep_routes(model, &notes, members.iter().map(|id| self.scheduler.prefix(id)))?;
-        Ok(members.into_iter().zip(tokens).zip(alternatives).collect())
     }
 
-    /// Samples again the tokens of those responses that have penalties.
+    /// Waits for a decode step. `host_draws` has an entry for each row if any response has penalties, or else is empty.
+    fn read_tokens(&mut self, step: LaunchedStep, host_draws: &[Draw]) -> Result<StepOutput> {
+        let LaunchedStep { ids, alternatives, tokens } = step;
+        let Step { mut tokens, notes, time } = tokens.wait()?;
+        if !host_draws.is_empty() {
+            self.apply_penalties(&self.runner.logits(ids.len())?, &ids, host_draws, &mut tokens)?;
+        }
+        self.scheduler.stats.busy += time;
+        if let Some(routes) = &mut self.routes {
+            let prefixes = ids.iter().map(|id| self.scheduler.prefix_hash(id));
+            self.runner.record_routes(routes, &notes, prefixes)?;
+        }
+        Ok(StepOutput { ids, tokens, alternatives })
+    }
+
+    /// Replaces the tokens of the responses that have penalties, by sampling them again on the host.
     fn apply_penalties(
         &self,
         logits: &Tensor,
@@ -222,36 +280,53 @@ impl Engine {
         Ok(())
     }
 
-    /// For each response, from its row of `logits`. Only if some are asked for does the host wait for a GPU.
-    fn alternatives<'a>(
+    /// The most likely tokens for each response, from its row of `logits`. The host waits for a GPU only if some
+    /// response asks for them.
+    fn alternatives(
         &self,
         model: &Model,
         logits: &Tensor,
-        rows: impl Iterator<Item = (&'a ResponseId, usize)>,
+        ids: &[ResponseId],
+        rows: impl Iterator<Item = usize>,
     ) -> Result<Vec<Alternatives>> {
-        let request = |(id, row): (&ResponseId, usize)| {
-            let Decoding { alternatives: count, sampling, .. } = self.scheduler.running.get(id)?.decoding;
-            (count > 0).then(|| TopRequest { row, temperature: sampling.stats_temperature(), count })
-        };
-        let wanted = Vec::from_iter(rows.map(request));
-        let requests = Vec::from_iter(wanted.iter().flatten().copied());
-        let mut found = model.kernels().top_tokens(logits, &requests)?.into_iter();
-        Ok(wanted.iter().map(|request| request.and_then(|_| found.next()).unwrap_or_default()).collect())
+        let mut requests = Vec::new();
+        let mut requesters = Vec::new();
+        for (index, (id, row)) in ids.iter().zip(rows).enumerate() {
+            let Some(response) = self.scheduler.running.get(id) else { continue };
+            let Decoding { alternatives: count, sampling, .. } = response.decoding;
+            if count > 0 {
+                requests.push(TopRequest { row, temperature: sampling.stats_temperature(), count });
+                requesters.push(index);
+            }
+        }
+        let mut alternatives = vec![Alternatives::new(); ids.len()];
+        for (index, top) in requesters.into_iter().zip(model.kernels().top_tokens(logits, &requests)?) {
+            alternatives[index] = top;
+        }
+        Ok(alternatives)
     }
 }
 
-/// For the cache, in bytes. It is tried with `longest` however little seems to be free, since that is an estimate.
-fn budget(model: &Model, config: &EngineConfig, longest: usize, keeps_prefixes: bool) -> Result<(CacheCost, u64)> {
+/// The cost of the KV cache, and the bytes that it may use. The free memory is only an estimate, so it never reduces
+/// the budget below one sequence of `longest` tokens.
+fn cache_budget(
+    model: &Model,
+    config: &EngineConfig,
+    longest: usize,
+    prefix_caching: bool,
+) -> Result<(CacheCost, u64)> {
     let options = Options::new(Head::Language, Training::Frozen);
     let footprint = Footprint::on(Hardware::of(model.kernels()), &model.config, &options)?;
-    // Beside training, what is free depends on the clock, so a replica goes by the plan alone.
-    let gpu = model.kernels().gpu().filter(|_| !model.params.is_replica);
-    let free = gpu.map_or(Ok(u64::MAX), |gpu| gpu.memory().map(|memory| memory.free))?;
+    let free_bytes = match model.kernels().gpu() {
+        // A replica runs concurrently with training, so the free memory depends on timing. It follows the plan alone.
+        Some(gpu) if !model.params.is_replica => gpu.memory()?.free,
+        _ => u64::MAX,
+    };
     let tokens = config.limits.tokens.max(longest);
-    let cached_rows = if keeps_prefixes { CACHED_PER_TOKEN * tokens } else { 0 };
-    let pass = footprint.prompt_pass(MicroBatch { tokens, longest }, config.limits.sequences);
-    // Weights that are rounded or offloaded may have no working copy yet.
-    let needed = pass + footprint.cached_row * cached_rows as u64 + model.params.missing_bytes();
-    let room = (free / 10 * 9).saturating_sub(needed).max(footprint.cache.bytes(longest, 1));
-    Ok((footprint.cache, room.min(config.cache_bytes as u64)))
+    let cached_rows = if prefix_caching { CACHED_PER_TOKEN * tokens } else { 0 };
+    let prefill_bytes = footprint.prompt_pass(MicroBatch { tokens, longest }, config.limits.sequences);
+    // Weights that are cast or offloaded may not have their working copies yet.
+    let reserved_bytes = prefill_bytes + footprint.cached_row * cached_rows as u64 + model.params.missing_bytes();
+    let available = (free_bytes / 10 * 9).saturating_sub(reserved_bytes).max(footprint.cache.bytes(longest, 1));
+    Ok((footprint.cache, available.min(config.cache_bytes as u64)))
 }

@@ -1,131 +1,155 @@
-//! What the engine is asked, and what it answers.
+//! The engine's configuration, requests and results.
 
 use std::time::Duration;
 
 use rlhf_kernels::{PAGE, SampledToken, Sampling};
 use serde::{Deserialize, Serialize};
 
-use crate::pass::pack::Limits;
+use crate::pass::micro_batch::Limits;
 use crate::random::StreamKey;
 
-/// A pass adds at least one response for so many that are cached, unless no more could join it.
-pub(super) const PASS_SHARE: usize = 8;
+/// Prefills are batched: one admits at least one response for every this many that are running, unless no more
+/// responses could join it.
+pub(super) const RUNNING_PER_ADMITTED: usize = 8;
 
 #[derive(Clone, Debug)]
 pub struct EngineConfig {
     pub sampling: Sampling,
     pub max_new_tokens: usize,
-    /// Any of these ends a response, and is its last token.
+    /// Any of these tokens ends a response, and is kept as its last token.
     pub end_tokens: Vec<u32>,
-    /// `sequences` are decoded at once, and about `tokens` of prompts are read in a pass.
+    /// `limits.sequences` responses are decoded concurrently, and a prefill computes about `limits.tokens` tokens.
     pub limits: Limits,
-    /// The most for the KV cache. On a GPU it also keeps to what is free.
+    /// The limit on the KV cache's size. On a GPU, the cache is also limited by the free memory.
     pub cache_bytes: usize,
-    /// Record decoding steps and replay them, and read each one's tokens a step late, as a GPU always does.
+    /// Whether to capture decode steps as graphs and replay them. The host then reads each step's tokens one step late,
+    /// as it always does on a GPU.
     pub graphs: bool,
 }
 
 impl EngineConfig {
+    /// The parameters of a request that overrides nothing.
+    // RENAME: default_params
     pub fn decoding(&self) -> Decoding {
         Decoding { sampling: self.sampling, max_new_tokens: self.max_new_tokens, ignores_end: false, alternatives: 0 }
     }
 
-    /// The cached tokens that one response to a prompt of this length needs.
-    pub fn tokens_for_one(&self, prompt: usize) -> usize {
-        (self.decoding().cached_pages(prompt, self.max_new_tokens) * PAGE).max(PAGE)
+    /// The KV cache tokens that one prompt of this length and one full-length response need.
+    // RENAME: cache_tokens_for_one
+    pub fn tokens_for_one(&self, prompt_len: usize) -> usize {
+        (self.decoding().cached_pages(prompt_len, self.max_new_tokens) * PAGE).max(PAGE)
     }
 
-    /// The most tokens that the cache could be asked for, by `n` responses to each of so many prompts of this length.
-    pub fn most_tokens(&self, prompt: usize, prompts: usize, n: usize) -> usize {
-        let shared = prompt / PAGE;
-        let own = self.decoding().cached_pages(prompt, self.max_new_tokens) - prompt / PAGE;
-        let running = self.limits.sequences.min(prompts * n);
-        let held = self.most_cached(n).min(prompts * n);
-        // A response outlasts the others of its group, so each running one may hold a prompt.
-        (held.min(prompts) * shared + running * own + (held - running) * own.min(1)).max(1) * PAGE
+    /// An upper bound on the KV cache tokens in use, for `n` responses to each of `prompts` prompts of this length.
+    // RENAME: max_cache_tokens
+    pub fn most_tokens(&self, prompt_len: usize, prompts: usize, n: usize) -> usize {
+        let shared_pages = prompt_len / PAGE;
+        let own_pages = self.decoding().cached_pages(prompt_len, self.max_new_tokens) - shared_pages;
+        let decoding = self.limits.sequences.min(prompts * n);
+        let admitted = self.max_admitted(n).min(prompts * n);
+        // A response can outlast the rest of its group, so each admitted response may hold a different prompt.
+        let prompt_pages = admitted.min(prompts) * shared_pages;
+        let response_pages = decoding * own_pages + (admitted - decoding) * own_pages.min(1);
+        (prompt_pages + response_pages).max(1) * PAGE
     }
 
-    /// Of so many responses, those that a cache has room for at once in a window or a state. A prefix cache also keeps
-    /// a prompt's end and a turn's.
-    pub fn most_sequences(&self, responses: usize, keeps_prefixes: bool) -> usize {
-        self.most_cached(1).min(responses).max(1).saturating_mul(if keeps_prefixes { 3 } else { 1 })
+    /// The number of sequences that need sliding-window pages or a recurrent state at the same time, out of `responses`
+    /// in all. With prefix caching, each response also keeps the end of its prompt and the end of its turn.
+    // RENAME: max_cached_sequences
+    pub fn most_sequences(&self, responses: usize, prefix_caching: bool) -> usize {
+        let per_response = if prefix_caching { 3 } else { 1 };
+        self.max_admitted(1).min(responses).max(1).saturating_mul(per_response)
     }
 
-    /// Prompts are read ahead of need, so that a pass has many, and a group is read whole.
-    fn most_cached(&self, n: usize) -> usize {
-        self.limits.sequences.saturating_add(self.limits.sequences / PASS_SHARE + n - 1)
+    /// The largest number of running responses, for groups of `n`. It exceeds the number that are decoded, because
+    /// prompts are prefilled early to fill a batch, and a group is admitted whole.
+    fn max_admitted(&self, n: usize) -> usize {
+        self.limits.sequences.saturating_add(self.limits.sequences / RUNNING_PER_ADMITTED + n - 1)
     }
 }
 
-/// How one request's responses are drawn.
+/// How the responses to one request are sampled, like vLLM's `SamplingParams`.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+// RENAME: DecodingParams
 pub struct Decoding {
     pub sampling: Sampling,
     pub max_new_tokens: usize,
-    /// Whether it goes on past end tokens.
+    /// Whether a response continues past end tokens.
+    // RENAME: ignore_eos
     pub ignores_end: bool,
-    /// How many of the likeliest tokens each event names.
+    /// How many of the most likely tokens to report with each sampled token.
     pub alternatives: usize,
 }
 
 impl Decoding {
-    /// Of a prompt and a response of so many tokens. The last is never read, so a limit of one decodes nothing.
-    pub(super) fn cached_pages(&self, prompt: usize, tokens: usize) -> usize {
-        if self.max_new_tokens > 1 { (prompt + tokens - 1).div_ceil(PAGE) } else { prompt / PAGE }
+    /// The KV cache pages that a prompt and a response of these lengths need. The last token is never fed to the model.
+    /// With a limit of one token there is no decode step, so only the prompt's full pages are cached.
+    pub(super) fn cached_pages(&self, prompt_len: usize, response_len: usize) -> usize {
+        if self.max_new_tokens > 1 { (prompt_len + response_len - 1).div_ceil(PAGE) } else { prompt_len / PAGE }
     }
 }
 
+// RENAME: EngineRequest
 pub struct Request<'a> {
     pub prompt: &'a [u32],
-    /// One response is drawn from each stream.
+    /// One response is sampled with each of these random streams.
     pub streams: Vec<StreamKey>,
 }
 
-/// Requests are numbered from 0, and served in that order.
+/// Requests are numbered from 0, and are served in that order.
 pub type RequestId = usize;
 /// A request, and the index of one of its streams.
 pub type ResponseId = (RequestId, usize);
 
-/// The likeliest tokens in order, with their log-probabilities.
+/// The most likely tokens at a position with their log-probabilities, the most likely first.
 pub type Alternatives = Vec<(u32, f32)>;
 
-/// A response has one more token.
+/// A newly sampled token of a response.
+// RENAME: EngineEvent
 pub struct Event {
     pub id: ResponseId,
     pub sampled: SampledToken,
     pub alternatives: Alternatives,
-    /// Of the prompt, the tokens that the prefix cache had.
+    /// The number of prompt tokens that were found in the prefix cache.
     pub cached_tokens: usize,
-    /// Whether that ends it: as an end token, and by reaching the limit.
+    /// Whether this is an end token, and so ends the response.
     pub is_end_token: bool,
+    /// Whether the response has reached `max_new_tokens`, and so ends.
     pub is_at_limit: bool,
 }
 
-/// What an engine makes room for.
+/// The expected load, from which an engine sizes its KV cache.
 pub struct Workload {
-    /// The cached tokens of the longest prompt and its response.
+    /// The KV cache tokens that the longest prompt and its response need.
     pub longest: usize,
+    /// The largest number of responses that may be unfinished at the same time.
     pub responses: usize,
-    /// The most that the cache could be asked for.
+    /// An upper bound on the KV cache tokens in use.
     pub tokens: usize,
-    /// Whether responses may be cancelled, so that less than the limit can be counted on for each.
+    /// Whether responses may be cancelled. If so, the scheduler expects them to end before their limit.
     pub may_cancel: bool,
-    /// Whether later requests may go on from earlier ones, so that what those computed is worth keeping.
+    /// Whether to keep the pages of finished responses, because later requests may continue from them.
+    // RENAME: prefix_caching
     pub keeps_prefixes: bool,
 }
 
-/// How well sampling used the device.
+/// Counters that show how well an engine used its device.
 #[derive(Clone, Copy, Debug, Default)]
+// RENAME: EngineStats
 pub struct Occupancy {
+    /// The number of prefill steps.
+    // RENAME: prefills
     pub prompt_passes: usize,
-    /// The tokens that those computed.
+    /// The number of tokens that the prefill steps computed.
+    // RENAME: prefill_tokens
     pub prompt_tokens: usize,
-    /// Decoding steps, and the sum of their rows.
+    /// The number of decode steps.
     pub steps: usize,
+    /// The sum of the decode steps' batch sizes.
     pub rows: usize,
-    /// How often a response gave up its pages.
     pub preemptions: usize,
-    /// All the time outside prompt passes, and how much of it a GPU was at work.
+    /// The wall-clock time spent outside prefill steps.
     pub decoding: Duration,
+    /// The part of that time in which the GPU was busy.
     pub busy: Duration,
 }

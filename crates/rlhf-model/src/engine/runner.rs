@@ -1,8 +1,10 @@
-//! Launches decoding steps. On a GPU their rows are padded to one of a few counts, and each count has a recording,
-//! which lasts as long as the weights keep their places.
+//! Launches decode steps.
 //!
-//! Under expert parallelism, the GPUs' steps are collective. NCCL then requires every rank to launch the same
-//! recording, so the ranks agree on the count of rows, and one with no rows of its own launches it too.
+//! On a GPU, a step's batch is padded to one of a few sizes, and a CUDA graph is captured for each size. The graphs
+//! stay valid for as long as the weights keep their addresses.
+//!
+//! Under expert parallelism on GPUs, decode steps are collective. NCCL then requires every rank to launch the same
+//! graph, so the ranks agree on a batch size, and a rank without rows of its own launches the graph too.
 
 use std::collections::HashMap;
 use std::sync::PoisonError;
@@ -20,69 +22,96 @@ use crate::model::Model;
 use crate::params::Activity;
 use crate::pass::buffers::Buffers;
 use crate::pass::decode::DecodeStep;
-use crate::pass::routes::Prefix;
+use crate::pass::routes::SampledRoutes;
+use crate::prefix::PrefixHash;
 
-/// A page table has room for a context this long, if the model has, so that a longer prompt needs no new recordings.
-const ROOMY_CONTEXT: usize = 1 << 17;
+/// Page tables are sized for at least this many tokens, or for the model's context if that is shorter, so that a longer
+/// prompt does not require capturing the graphs again.
+const PAGE_TABLE_TOKENS: usize = 1 << 17;
 
 pub struct DecodeRunner {
     batch: DecodeBatch,
     buffers: Buffers,
-    /// By the count of rows, each with its products' operations for a row.
-    recordings: HashMap<usize, (Recording, u64)>,
+    /// The captured steps, by padded batch size.
+    graphs: HashMap<usize, CapturedStep>,
 }
 
-fn padded(model: &Model, rows: usize) -> usize {
+struct CapturedStep {
+    graph: Recording,
+    /// The GEMM FLOPs for each row.
+    flops_per_row: u64,
+}
+
+fn padded_batch_size(model: &Model, rows: usize) -> usize {
     Hardware::of(model.kernels()).decoding_rows(rows)
 }
 
 impl DecodeRunner {
-    /// For steps of up to so many rows, of so many pages each: the one that the model has kept, if that serves. With
-    /// `records`, all the model's blocks must be held.
-    pub fn of(model: &Model, [mut rows, mut pages]: [usize; 2], records: bool) -> Result<Self> {
+    /// A runner for steps of up to `max_rows` rows with up to `max_pages` pages each. It reuses the runner that the
+    /// model's last engine left, if that is large enough. `use_graphs` requires the weights of all blocks to be held.
+    pub fn new(model: &Model, mut max_rows: usize, mut max_pages: usize, use_graphs: bool) -> Result<Self> {
         if model.params.gathers_rows_for_experts() {
-            rows = model.ranks().lockstep.max(rows)?;
-            pages = model.ranks().lockstep.max(pages)?;
+            max_rows = model.ranks().lockstep.max(max_rows)?;
+            max_pages = model.ranks().lockstep.max(max_pages)?;
         }
-        let rows = padded(model, rows);
-        let kept = model.recordings.lock().unwrap_or_else(PoisonError::into_inner).take();
-        let kept = kept.and_then(|kept| kept.downcast::<Self>().ok());
-        if let Some(kept) = kept.filter(|kept| records && kept.batch.holds([rows, pages])) {
-            return Ok(*kept);
+        let max_rows = padded_batch_size(model, max_rows);
+        if let Some(cached) = Self::take_cached(model)
+            && use_graphs
+            && cached.batch.holds([max_rows, max_pages])
+        {
+            return Ok(*cached);
         }
-        let room = [rows, pages.max(model.config.context.min(ROOMY_CONTEXT).div_ceil(PAGE))];
-        let mut buffers = Buffers::new(model, rows)?;
-        let mut recordings = HashMap::new();
+
+        let kernels = model.kernels();
+        let config = &model.config;
+        let max_pages = max_pages.max(config.context.min(PAGE_TABLE_TOKENS).div_ceil(PAGE));
+        let buffers = Buffers::new(model, max_rows)?;
         let batch =
-            DecodeBatch::new(model.kernels(), model.config.heads, &model.config.caches, room, buffers.routes.clone())?;
-        // All at once, since which counts a step meets depends on its responses.
-        for rows in (1..=rows).filter(|&count| records && count == padded(model, count)) {
-            let mut ops = Vec::new();
-            let mut keep = |op| {
-                ops.push(op);
-                Ok(())
-            };
-            let flops = DecodeStep::run(model, &mut buffers, rows, &mut keep)? / rows as u64;
-            recordings.insert(rows, (Recording::new(model.kernels(), &ops, &batch)?, flops));
+            DecodeBatch::new(kernels, config.heads, &config.caches, [max_rows, max_pages], buffers.routes.clone())?;
+        let mut runner = Self { batch, buffers, graphs: HashMap::new() };
+        if use_graphs {
+            // Every size is captured now, because the sizes that will occur depend on the responses.
+            for rows in (1..=max_rows).filter(|&rows| rows == padded_batch_size(model, rows)) {
+                runner.capture(model, rows)?;
+            }
         }
-        Ok(Self { batch, buffers, recordings })
+        Ok(runner)
     }
 
+    fn take_cached(model: &Model) -> Option<Box<Self>> {
+        let cached = model.cached_runner.lock().unwrap_or_else(PoisonError::into_inner).take()?;
+        cached.downcast().ok()
+    }
+
+    fn capture(&mut self, model: &Model, rows: usize) -> Result<()> {
+        let mut ops = Vec::new();
+        let mut push_op = |op| {
+            ops.push(op);
+            Ok(())
+        };
+        let flops = DecodeStep::run(model, &mut self.buffers, rows, &mut push_op)?;
+        let graph = Recording::new(model.kernels(), &ops, &self.batch)?;
+        self.graphs.insert(rows, CapturedStep { graph, flops_per_row: flops / rows as u64 });
+        Ok(())
+    }
+
+    /// Launches a decode step without waiting for its tokens.
     pub fn launch(&mut self, model: &Model, cache: &KvCache, rows: Vec<DecodeRow>) -> Result<PendingTokens> {
-        let count = rows.len();
-        let padded = Self::announce(model, padded(model, count))?;
+        let row_count = rows.len();
+        let batch_size = Self::agree_on_batch_size(model, padded_batch_size(model, row_count))?;
         self.batch.fill(model.kernels(), &cache.layers, rows)?;
-        let flops = self.run(model, padded)?;
-        model.flops.add_linear(count as u64 * flops);
+        let flops_per_row = self.run(model, batch_size)?;
+        model.flops.add_linear(row_count as u64 * flops_per_row);
         Ok(self.batch.start_reading(model.kernels())?)
     }
 
-    /// Tells the ranks that need this one of a step of so many rows, and gives the count that they all pad theirs to.
-    fn announce(model: &Model, rows: usize) -> Result<usize> {
+    /// Announces a step of `rows` rows to the ranks that must take part in it, and returns the size that all pad to.
+    fn agree_on_batch_size(model: &Model, rows: usize) -> Result<usize> {
         if !model.params.gathers_rows_for_experts() {
-            return model.params.announce_pass().map(|()| rows);
+            model.params.announce_pass()?;
+            return Ok(rows);
         }
-        // Any other rank's prompt pass goes first.
+        // Other ranks' prefills go first.
         loop {
             let busiest = model.params.keep_step(Activity::Decoding(rows), &|sums| model.idle_pass(sums))?;
             if let Activity::Decoding(agreed) = busiest {
@@ -91,8 +120,9 @@ impl DecodeRunner {
         }
     }
 
-    /// With no work of its own, does its part of any other rank's next pass or step. Gives the busiest rank's activity.
-    pub fn serve_others(&mut self, model: &Model, own: Activity) -> Result<Activity> {
+    /// Takes part in the other ranks' next prefill or decode step, while this rank has no work and is in the state
+    /// `own`. Returns the activity of the busiest rank.
+    pub fn serve_other_ranks(&mut self, model: &Model, own: Activity) -> Result<Activity> {
         let busiest = model.params.keep_step(own, &|sums| model.idle_pass(sums))?;
         if let Activity::Decoding(rows) = busiest {
             self.batch.clear(model.kernels())?;
@@ -101,74 +131,94 @@ impl DecodeRunner {
         Ok(busiest)
     }
 
-    /// Launches a step of so many rows, padding included. Gives its products' operations for a row.
+    /// Launches a step of `rows` rows, padding included, and returns its GEMM FLOPs per row.
     fn run(&mut self, model: &Model, rows: usize) -> Result<u64> {
         let kernels = model.kernels();
-        let Some((recording, flops)) = self.recordings.get(&rows) else {
-            let mut run = |op: Op| Ok(kernels.decode(&op, &self.batch)?);
-            return Ok(DecodeStep::run(model, &mut self.buffers, rows, &mut run)? / rows as u64);
+        let Some(step) = self.graphs.get(&rows) else {
+            let mut run_op = |op: Op| Ok(kernels.decode(&op, &self.batch)?);
+            return Ok(DecodeStep::run(model, &mut self.buffers, rows, &mut run_op)? / rows as u64);
         };
         let ranks = model.ranks();
-        let replay = || recording.replay(kernels, &self.batch);
-        let replay = || ranks.tensor.watch_graph(kernels.device(), "all_reduce or all_gather", replay);
-        ranks.experts.watch_graph(kernels.device(), "all_gather or reduce_scatter", replay)?;
-        Ok(*flops)
+        let replay = || step.graph.replay(kernels, &self.batch);
+        let watched_replay = || ranks.tensor.watch_graph(kernels.device(), "all_reduce or all_gather", replay);
+        ranks.experts.watch_graph(kernels.device(), "all_gather or reduce_scatter", watched_replay)?;
+        Ok(step.flops_per_row)
     }
 
-    /// Those of the step that was launched last, `[rows, vocabulary]`.
+    /// The logits of the step that was launched last, `[rows, vocabulary]`.
     pub fn logits(&self, rows: usize) -> Result<Tensor> {
         Ok(self.buffers.logits.narrow(0, 0, rows)?)
     }
 
-    /// If the model wants them, from a step's `notes` and what each of its rows had seen.
-    pub fn keep_routes(&self, model: &Model, notes: &[u32], rows: impl Iterator<Item = Option<Prefix>>) -> Result<()> {
-        let mut state = model.routes();
-        let Some((buffer, routes)) = self.buffers.routes.as_ref().zip(state.recording.as_mut()) else { return Ok(()) };
-        let (_, most_rows, chosen) = buffer.dims3()?;
-        for (row, prefix) in rows.enumerate().filter_map(|(row, prefix)| Some((row, prefix?))) {
-            for (router, experts) in notes.chunks(chosen).skip(row).step_by(most_rows).enumerate() {
-                routes.keep(prefix, router, experts);
+    /// Records the experts that a step `chose`, `[routers, max_rows, top_k]`. `prefixes` has the prefix hash of each row,
+    /// or `None` if its response has ended.
+    pub fn record_routes(
+        &self,
+        routes: &mut SampledRoutes,
+        chose: &[u32],
+        prefixes: impl Iterator<Item = Option<PrefixHash>>,
+    ) -> Result<()> {
+        let Some(buffer) = &self.buffers.routes else { return Ok(()) };
+        let (_, max_rows, top_k) = buffer.dims3()?;
+        for (row, prefix) in prefixes.enumerate() {
+            let Some(prefix) = prefix else { continue };
+            for (router, experts) in chose.chunks(top_k).skip(row).step_by(max_rows).enumerate() {
+                routes.record(prefix, router, experts);
             }
         }
         Ok(())
     }
 
-    /// Lets go of the cache, and leaves the recordings with the model if its weights keep their addresses.
+    /// Waits for the other ranks if steps are collective, and drops its references to the KV cache. If the weights will
+    /// keep their addresses, it leaves the captured graphs with the model.
     pub fn finish(mut self, model: &Model) -> Result<()> {
-        while model.params.gathers_rows_for_experts() && self.serve_others(model, Activity::Done)? != Activity::Done {}
+        if model.params.gathers_rows_for_experts() {
+            while self.serve_other_ranks(model, Activity::Done)? != Activity::Done {}
+        }
         self.batch.clear(model.kernels())?;
-        if !self.recordings.is_empty() && !model.params.offload && !model.params.divides(Sharded::Parameters) {
-            *model.recordings.lock().unwrap_or_else(PoisonError::into_inner) = Some(Box::new(self));
+        let weights_may_move = model.params.offload || model.params.divides(Sharded::Parameters);
+        if !self.graphs.is_empty() && !weights_may_move {
+            *model.cached_runner.lock().unwrap_or_else(PoisonError::into_inner) = Some(Box::new(self));
         }
         Ok(())
     }
 }
 
 impl Model {
-    /// The seconds that a decoding step takes, for so many sequences at this `context`. Where `most_tokens` of cache
-    /// cannot hold them all, sequences that are far apart share pages.
-    pub fn time_decoding(&self, [sequences, context]: [usize; 2], most_tokens: usize) -> Result<f64> {
-        let each = context.div_ceil(PAGE);
+    /// Measures the seconds that one decode step takes, for `sequences` sequences of `context` tokens each. If they do
+    /// not fit in `max_cache_tokens`, sequences that are far apart in the batch share their pages.
+    pub fn time_decode_step(&self, sequences: usize, context: usize, max_cache_tokens: usize) -> Result<f64> {
+        let pages_per_row = context.div_ceil(PAGE);
         self.with_weights_held(|| {
-            let mut runner = DecodeRunner::of(self, [sequences, each], self.kernels().gpu().is_some())?;
-            let pages = (most_tokens / PAGE / each).clamp(1, sequences) * each;
+            let mut runner = DecodeRunner::new(self, sequences, pages_per_row, self.kernels().gpu().is_some())?;
+            let pages = (max_cache_tokens / PAGE / pages_per_row).clamp(1, sequences) * pages_per_row;
             let cache = KvCache::new(self, CacheSize { pages, window_pages: pages, states: sequences }, false)?;
-            let pages_of = |row: usize| (row * each..(row + 1) * each).map(|page| (page % pages) as u32).collect();
-            let row = |row: usize| DecodeRow {
+            let page_table = |row: usize| {
+                (row * pages_per_row..(row + 1) * pages_per_row).map(|page| (page % pages) as u32).collect()
+            };
+            let decode_row = |row: usize| DecodeRow {
                 token: Token::Drawn(row),
                 position: context - 1,
-                pages: pages_of(row),
-                window_pages: self.config.window().map_or(Vec::new(), |_| pages_of(row)),
+                pages: page_table(row),
+                window_pages: if self.config.window().is_some() { page_table(row) } else { Vec::new() },
                 state: row as u32,
                 uniform: (row as f64 + 0.5) / sequences as f64,
                 sampling: Sampling { temperature: 1.0, top_k: None, top_p: 1.0 },
             };
-            // As in sampling, each step's tokens are read once the next has started.
-            let mut last = None;
+            // As in the engine, a step's tokens are read after the next step has been launched.
+            let mut in_flight: Option<PendingTokens> = None;
             seconds_for(self.kernels(), || {
-                let pending = runner.launch(self, &cache, (0..sequences).map(row).collect())?;
-                Ok(last.replace(pending).map(PendingTokens::wait).transpose().map(drop)?)
+                let launched = runner.launch(self, &cache, (0..sequences).map(decode_row).collect())?;
+                if let Some(previous) = in_flight.replace(launched) {
+                    previous.wait()?;
+                }
+                Ok(())
             })
         })
+    }
+
+    #[deprecated(note = "use `time_decode_step(sequences, context, max_cache_tokens)`")]
+    pub fn time_decoding(&self, [sequences, context]: [usize; 2], max_cache_tokens: usize) -> Result<f64> {
+        self.time_decode_step(sequences, context, max_cache_tokens)
     }
 }

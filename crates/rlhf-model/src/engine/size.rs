@@ -1,22 +1,24 @@
-//! What a cache costs, and how a budget is divided among its three parts.
+//! The memory that a KV cache needs, and how a budget is divided among its pages, window pages and recurrent states.
 
 use rlhf_kernels::{Cache, PAGE};
 
 use crate::arch::config::Config;
 use crate::hardware::Hardware;
 
-/// In bytes, over all layers.
+/// The bytes that a model's cache needs, summed over its layers.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CacheCost {
-    /// For each token: in the layers that keep all, and in those with a window.
-    token: u64,
-    windowed_token: u64,
-    /// The most pages that a sequence's window touches.
+    /// Bytes per token in the layers with full attention.
+    token_bytes: u64,
+    /// Bytes per token in the layers with a sliding window.
+    window_token_bytes: u64,
+    /// The largest number of pages that one sequence's window overlaps.
     window_pages: usize,
-    /// For each sequence, in the recurrent layers.
-    state: u64,
+    /// Bytes per sequence in the recurrent layers.
+    state_bytes: u64,
 }
 
+/// The number of entries in each of the cache's three pools.
 #[derive(Clone, Copy)]
 pub(crate) struct CacheSize {
     pub pages: usize,
@@ -24,6 +26,7 @@ pub(crate) struct CacheSize {
     pub states: usize,
 }
 
+/// The largest number of pages that a sliding window of this many tokens overlaps.
 pub(super) fn pages_in_window(window: usize) -> usize {
     window.div_ceil(PAGE) + 1
 }
@@ -31,51 +34,65 @@ pub(super) fn pages_in_window(window: usize) -> usize {
 impl CacheCost {
     pub(crate) fn of(config: &Config, hardware: Hardware) -> Self {
         let mut cost = Self::default();
-        let keys = (config.heads.key_width() * hardware.precision.size_in_bytes()) as u64;
+        let key_bytes = (config.heads.key_width() * hardware.precision.size_in_bytes()) as u64;
         for cache in &config.caches {
             match *cache {
-                Cache::Pages => cost.token += 2 * keys,
-                Cache::Latent => cost.token += keys,
+                Cache::Pages => cost.token_bytes += 2 * key_bytes,
+                Cache::Latent => cost.token_bytes += key_bytes,
                 Cache::Window(window) => {
-                    (cost.windowed_token, cost.window_pages) = (cost.windowed_token + 2 * keys, pages_in_window(window))
+                    cost.window_token_bytes += 2 * key_bytes;
+                    cost.window_pages = pages_in_window(window);
                 }
-                Cache::State([first, second]) => cost.state += ((first + second) * size_of::<f32>()) as u64,
+                Cache::State([first, second]) => cost.state_bytes += ((first + second) * size_of::<f32>()) as u64,
             }
         }
         cost
     }
 
-    /// For each token of sequences that fit the window. It is 0 if every layer is recurrent.
+    /// The bytes per token of a sequence that is shorter than the sliding window. It is 0 if every layer is recurrent.
+    // RENAME: bytes_per_token
     pub fn token(self) -> u64 {
-        self.token + self.windowed_token
+        self.token_bytes + self.window_token_bytes
     }
 
-    /// For so many tokens, of so many sequences.
+    /// The bytes that `sequences` sequences need, with `tokens` tokens among them.
     pub fn bytes(self, tokens: usize, sequences: usize) -> u64 {
-        let windowed = tokens.min(sequences.saturating_mul(self.window_pages * PAGE));
-        let parts = [(tokens, self.token), (windowed, self.windowed_token), (sequences, self.state)];
-        parts.iter().fold(0, |sum, &(count, each)| each.saturating_mul(count as u64).saturating_add(sum))
+        let window_tokens = tokens.min(sequences.saturating_mul(self.window_pages * PAGE));
+        let full = self.token_bytes.saturating_mul(tokens as u64);
+        let windowed = self.window_token_bytes.saturating_mul(window_tokens as u64);
+        let recurrent = self.state_bytes.saturating_mul(sequences as u64);
+        full.saturating_add(windowed).saturating_add(recurrent)
     }
 
-    /// The most, up to `limit`, that a budget holds of so many sequences: a whole number of pages.
+    /// The number of tokens that `budget` bytes hold for this many sequences. It is a whole number of pages, and at
+    /// most the pages that `limit` tokens need.
+    // RENAME: max_tokens
     pub fn most_tokens(self, budget: u64, sequences: usize, limit: usize) -> usize {
-        PAGE * most(limit.div_ceil(PAGE), |pages| self.bytes(pages * PAGE, sequences) <= budget)
+        PAGE * largest_that_fits(limit.div_ceil(PAGE), |pages| self.bytes(pages * PAGE, sequences) <= budget)
     }
 
-    /// As much of what is wanted as fits the budget, which holds one sequence of the `longest` length.
-    pub(crate) fn fit(self, budget: u64, longest: usize, [tokens, sequences]: [usize; 2]) -> CacheSize {
-        let in_proportion = (sequences as f64 * budget as f64 / self.bytes(tokens, sequences) as f64) as usize;
-        // Most responses end well before their limit, so sequences may have a third of the budget in any case.
-        let each = Self { token: 0, ..self }.bytes(longest, 1).max(1);
-        let wanted = sequences.min(in_proportion.max((budget / 3 / each) as usize));
-        let sequences = most(wanted, |count| self.bytes(longest, count) <= budget).max(1);
+    /// The largest cache within `budget`, up to the wanted numbers of tokens and sequences. The budget must hold one
+    /// sequence of `longest` tokens.
+    pub(crate) fn fit(self, budget: u64, longest: usize, tokens: usize, sequences: usize) -> CacheSize {
+        let proportional = (sequences as f64 * budget as f64 / self.bytes(tokens, sequences) as f64) as usize;
+        // Most responses end well before their limit, so the per-sequence pools may always use a third of the budget.
+        let bytes_per_sequence = Self { token_bytes: 0, ..self }.bytes(longest, 1).max(1);
+        let in_a_third = (budget / 3 / bytes_per_sequence) as usize;
+        let max_sequences = sequences.min(proportional.max(in_a_third));
+        let sequences = largest_that_fits(max_sequences, |count| self.bytes(longest, count) <= budget).max(1);
         let pages = self.most_tokens(budget, sequences, tokens) / PAGE;
         CacheSize { pages, window_pages: pages.min(sequences.saturating_mul(self.window_pages)), states: sequences }
     }
 }
 
-/// The largest count up to `limit` that `fits`, or 0.
-fn most(limit: usize, fits: impl Fn(usize) -> bool) -> usize {
-    let bits = (0..usize::BITS).rev().map(|bit| 1 << bit);
-    bits.fold(0, |count, bit| if count | bit <= limit && fits(count | bit) { count | bit } else { count })
+/// Binary search for the largest count up to `limit` that `fits`. Returns 0 if none does.
+fn largest_that_fits(limit: usize, fits: impl Fn(usize) -> bool) -> usize {
+    let mut count = 0;
+    for bit in (0..usize::BITS).rev() {
+        let candidate = count | (1 << bit);
+        if candidate <= limit && fits(candidate) {
+            count = candidate;
+        }
+    }
+    count
 }

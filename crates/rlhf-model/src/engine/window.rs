@@ -1,5 +1,8 @@
-//! The pages of the layers with a sliding window. Each stands beside a page of the [cache](super::cache), with the same
-//! tokens, for as long as some sequence's window touches it.
+//! The pool of pages for sliding-window layers.
+//!
+//! A window page belongs to a page of the [main cache](super::cache) and holds the same tokens. It is only needed while
+//! some sequence's window overlaps it, so this pool can be much smaller than the main one. The methods here identify a
+//! window page by its main page.
 
 use std::collections::BTreeMap;
 
@@ -7,76 +10,87 @@ use anyhow::{Context, Result};
 use rlhf_kernels::PAGE;
 
 pub struct WindowPages {
+    /// The length of the window, in tokens.
     pub window: usize,
+    /// The number of pages in this pool.
     pub size: usize,
-    /// For each page of the cache.
-    beside: Vec<Beside>,
+    /// An entry for each main page.
+    entries: Vec<Entry>,
     free: Vec<u32>,
-    /// With a prefix cache: the pages of the cache whose own nothing uses, by when those were released.
-    idle: BTreeMap<u64, u32>,
+    /// With prefix caching, the main pages whose window pages are not in use, by the time of their release.
+    evictable: BTreeMap<u64, u32>,
     clock: u64,
 }
 
 #[derive(Clone, Default)]
-struct Beside {
-    own: Option<u32>,
-    users: usize,
-    released: u64,
+struct Entry {
+    window_page: Option<u32>,
+    ref_count: usize,
+    released_at: u64,
 }
 
 impl WindowPages {
-    /// So many, beside a cache of so many `pages`.
-    pub fn new(window: usize, size: usize, pages: usize) -> Self {
-        let beside = vec![Beside::default(); pages];
+    pub fn new(window: usize, size: usize, main_pages: usize) -> Self {
+        let entries = vec![Entry::default(); main_pages];
         let free = (0..size as u32).rev().collect();
-        Self { window, size, beside, free, idle: BTreeMap::new(), clock: 0 }
+        Self { window, size, entries, free, evictable: BTreeMap::new(), clock: 0 }
     }
 
-    /// Among a sequence's pages, the first that the token at this position sees.
-    pub fn first_seen(&self, position: usize) -> usize {
+    /// The index in a sequence's page table of the first page that the token at `position` attends to.
+    pub fn first_visible_page(&self, position: usize) -> usize {
         (position + 1).saturating_sub(self.window) / PAGE
     }
 
+    /// The number of pages that are free or can be evicted.
     pub fn available(&self) -> usize {
-        self.free.len() + self.idle.len()
+        self.free.len() + self.evictable.len()
     }
 
+    /// The window page of a main page, if it has one.
     pub fn get(&self, page: u32) -> Option<u32> {
-        self.beside[page as usize].own
+        self.entries[page as usize].window_page
     }
 
-    /// Adds a user to the one beside `page`. If there was none, gives the new one, which holds nothing yet.
-    pub fn hold(&mut self, page: u32) -> Result<Option<u32>> {
-        let mut new = None;
+    /// Adds a reference to the window page of `page`. If it had none, allocates one and returns it, still unwritten.
+    pub fn acquire(&mut self, page: u32) -> Result<Option<u32>> {
+        let mut allocated = None;
         if self.get(page).is_none() {
-            let oldest = self.idle.values().next().copied().filter(|_| self.free.is_empty());
-            oldest.into_iter().for_each(|page| self.forget(page));
-            new = Some(self.free.pop().context("the sliding window's cache is full")?);
+            if self.free.is_empty()
+                && let Some(&oldest) = self.evictable.values().next()
+            {
+                self.evict(oldest);
+            }
+            allocated = Some(self.free.pop().context("the sliding window's cache is full")?);
+            self.entries[page as usize].window_page = allocated;
         }
-        let Beside { own, users, released } = &mut self.beside[page as usize];
-        self.idle.remove(released);
-        (*own, *users) = (own.or(new), *users + 1);
-        Ok(new)
+        let entry = &mut self.entries[page as usize];
+        self.evictable.remove(&entry.released_at);
+        entry.ref_count += 1;
+        Ok(allocated)
     }
 
-    pub fn release(&mut self, pages: &[u32], keeps_prefixes: bool) {
+    /// Drops a reference to the window page of each of `pages`.
+    pub fn release(&mut self, pages: &[u32], prefix_caching: bool) {
         for &page in pages {
-            let Beside { users, released, .. } = &mut self.beside[page as usize];
-            *users -= 1;
-            if *users == 0 && keeps_prefixes {
+            let entry = &mut self.entries[page as usize];
+            entry.ref_count -= 1;
+            if entry.ref_count > 0 {
+                continue;
+            }
+            if prefix_caching {
                 self.clock += 1;
-                *released = self.clock;
-                self.idle.insert(self.clock, page);
-            } else if *users == 0 {
-                self.forget(page);
+                entry.released_at = self.clock;
+                self.evictable.insert(self.clock, page);
+            } else {
+                self.evict(page);
             }
         }
     }
 
-    /// Frees the one beside `page`, which has no user.
-    pub fn forget(&mut self, page: u32) {
-        let Beside { own, released, .. } = std::mem::take(&mut self.beside[page as usize]);
-        self.idle.remove(&released);
-        self.free.extend(own);
+    /// Frees the window page of `page`, if it has one. It must not be in use.
+    pub fn evict(&mut self, page: u32) {
+        let entry = std::mem::take(&mut self.entries[page as usize]);
+        self.evictable.remove(&entry.released_at);
+        self.free.extend(entry.window_page);
     }
 }

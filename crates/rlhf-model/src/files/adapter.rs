@@ -1,4 +1,4 @@
-//! Reads a LoRA adapter as peft, and so also we, store it.
+//! Reads a LoRA adapter in peft's format, which is also the format that rlhf writes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
@@ -11,29 +11,29 @@ use crate::arch::builder::Lora;
 use crate::files::export::{ADAPTER_FILE, ADAPTER_PREFIX};
 
 const CONFIG: &str = "adapter_config.json";
-/// Options of peft that change what an adapter computes, and that are not run.
-const LACKING: &str = "use_dora use_qalora use_bdlora lora_bias rank_pattern alpha_pattern \
+/// The peft options that change what an adapter computes, and that are not implemented here.
+const UNSUPPORTED_OPTIONS: &str = "use_dora use_qalora use_bdlora lora_bias rank_pattern alpha_pattern \
     layer_replication trainable_token_indices target_parameters alora_invocation_tokens arrow_config";
-/// The named ways to start an adapter that leave its base as it is. PiSSA and most others change it.
-const PLAIN_STARTS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
-/// A classifier's head, which peft saves whole.
+/// The named initialization methods that leave the base model unchanged. PiSSA and most others change it.
+const PLAIN_INITS: [&str; 3] = ["gaussian", "eva", "orthogonal"];
+/// A classifier's head, which peft saves in full.
 const HEAD: &str = "score.weight";
 
 #[derive(Clone)]
 pub struct StoredAdapter {
     pub folder: PathBuf,
-    /// The model that it applies to, if it says.
+    /// The model that the adapter applies to, if its config names one.
     pub base: Option<String>,
     pub lora: Lora,
-    /// If it is a classifier's, the count of its head's outputs.
+    /// The number of outputs of the head, if this is a classifier's adapter.
     pub labels: Option<usize>,
 }
 
 impl StoredAdapter {
-    /// Whether a folder holds an adapter in place of a model.
+    /// Whether a folder holds an adapter rather than a full model.
     pub fn is_in(folder: &Path) -> bool {
         let has = |name: &str| folder.join(name).exists();
-        // Some trainers leave the base's config beside it.
+        // Some trainers leave the base model's config next to an adapter, so the config alone does not decide.
         let has_model = has("config.json") && (has("model.safetensors") || has("model.safetensors.index.json"));
         has(CONFIG) && !has_model
     }
@@ -46,7 +46,7 @@ impl StoredAdapter {
             let rank = config["r"].as_u64().filter(|rank| (1..1 << 20).contains(rank)).context("its `r` is no rank")?;
             let alpha = config["lora_alpha"].as_f64().filter(|alpha| *alpha > 0.0);
             let alpha = alpha.context("its `lora_alpha` is not a number above 0")?;
-            // That scales by alpha over the root of the rank.
+            // rsLoRA scales by `alpha / sqrt(rank)` instead of `alpha / rank`.
             let alpha = if config["use_rslora"] == true { alpha * (rank as f64).sqrt() } else { alpha };
             let mut shapes = tensor_shapes(folder)?;
             let head = shapes.remove(&format!("{ADAPTER_PREFIX}{HEAD}"));
@@ -58,9 +58,7 @@ impl StoredAdapter {
                 config["task_type"]
             );
             let lora = Lora { rank: rank as usize, alpha, targets: targets(&config, &modules(&shapes)?), seed: 0 };
-            let base = config["base_model_name_or_path"].as_str().filter(|base| !base.is_empty());
-            let revision = config["revision"].as_str().filter(|_| base.is_some_and(|base| !Path::new(base).exists()));
-            let base = base.map(|base| revision.map_or(base.into(), |revision| format!("{base}@{revision}")));
+            let base = base_model(&config);
             anyhow::Ok(Self { folder: std::path::absolute(folder)?, base, lora, labels })
         };
         open().with_context(|| format!("cannot use the adapter in {}", folder.display()))
@@ -71,6 +69,15 @@ impl StoredAdapter {
     }
 }
 
+/// The base model's name, as `name@revision` if it is on the hub and the config gives a revision.
+fn base_model(config: &Value) -> Option<String> {
+    let base = config["base_model_name_or_path"].as_str().filter(|base| !base.is_empty())?;
+    match config["revision"].as_str() {
+        Some(revision) if !Path::new(base).exists() => Some(format!("{base}@{revision}")),
+        _ => Some(base.into()),
+    }
+}
+
 fn require_plain_lora(config: &Value) -> Result<()> {
     let is_on = |value: &Value| match value {
         Value::Array(items) => !items.is_empty(),
@@ -78,7 +85,7 @@ fn require_plain_lora(config: &Value) -> Result<()> {
         other => !other.is_null() && *other != false,
     };
     let is_not = |name: &str, plain: &str| !config[name].is_null() && config[name] != plain;
-    let rebases = config["init_lora_weights"].as_str().is_some_and(|way| !PLAIN_STARTS.contains(&way));
+    let changes_base = config["init_lora_weights"].as_str().is_some_and(|method| !PLAIN_INITS.contains(&method));
     let is_classifier = config["task_type"] == "SEQ_CLS";
     let is_head = |name: &Value| is_classifier && (name == "score" || name == "classifier");
     let others = [
@@ -86,10 +93,11 @@ fn require_plain_lora(config: &Value) -> Result<()> {
         ("task_type", is_not("task_type", "CAUSAL_LM") && !is_classifier),
         ("modules_to_save", config["modules_to_save"].as_array().is_some_and(|all| !all.iter().all(is_head))),
         ("bias", is_not("bias", "none")),
-        ("init_lora_weights", rebases),
+        ("init_lora_weights", changes_base),
     ];
-    let mut options = others.into_iter().chain(LACKING.split_whitespace().map(|name| (name, is_on(&config[name]))));
-    match options.find(|(_, is_lacking)| *is_lacking) {
+    let mut options =
+        others.into_iter().chain(UNSUPPORTED_OPTIONS.split_whitespace().map(|name| (name, is_on(&config[name]))));
+    match options.find(|(_, is_unsupported)| *is_unsupported) {
         Some((name, _)) => bail!(
             "its `{name}` is {}, and only a plain LoRA is run; merge it into its base, and name that",
             config[name]
@@ -98,7 +106,7 @@ fn require_plain_lora(config: &Value) -> Result<()> {
     }
 }
 
-/// Those that the file has adapters for.
+/// The names of the modules that the file has adapters for.
 fn modules(shapes: &BTreeMap<String, Vec<usize>>) -> Result<BTreeSet<String>> {
     let module = |name: &String| {
         let ends = [".lora_A.weight", ".lora_B.weight"];
@@ -124,19 +132,14 @@ fn tensor_shapes(folder: &Path) -> Result<BTreeMap<String, Vec<usize>>> {
     read().with_context(|| format!("its {ADAPTER_FILE} is damaged"))
 }
 
-/// The config's list where that is the whole story. A pattern, or a choice of layers, is spelt out.
+/// The LoRA targets. These are the config's `target_modules` if that is a list that applies to every layer. For a
+/// pattern or a selection of layers, every module is listed by its full name.
 fn targets(config: &Value, modules: &BTreeSet<String>) -> Vec<String> {
-    let is_whole = ["layers_to_transform", "exclude_modules"].iter().all(|name| config[name].is_null());
-    let Some(listed) = config["target_modules"].as_array().filter(|_| is_whole) else {
+    let covers_all_layers = ["layers_to_transform", "exclude_modules"].iter().all(|name| config[name].is_null());
+    let Some(listed) = config["target_modules"].as_array().filter(|_| covers_all_layers) else {
         return modules.iter().cloned().collect();
     };
     let is_used = |target: &&str| modules.iter().any(|module| module.ends_with(target));
-    listed
-        .iter()
-        .filter_map(Value::as_str)
-        .filter(is_used)
-        .map(Into::into)
-        .collect::<BTreeSet<_>>()
-        .into_iter()
-        .collect()
+    let used: BTreeSet<&str> = listed.iter().filter_map(Value::as_str).filter(is_used).collect();
+    used.into_iter().map(Into::into).collect()
 }

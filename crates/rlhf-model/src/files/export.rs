@@ -1,4 +1,4 @@
-//! Writes a model as transformers loads it, and its LoRA adapter as peft does.
+//! Exports a model in transformers' format, and a LoRA adapter in peft's format.
 
 use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
@@ -10,6 +10,7 @@ use rlhf_kernels::{Cpu, Kernels};
 use serde_json::{Value, json};
 
 use crate::arch::builder::{Head, Training};
+use crate::arch::config::Family;
 use crate::classifier::ClassifierConfig;
 use crate::files::writer::{Holding, TensorEntry, write_tensors};
 use crate::layers::{Adapter, Linear};
@@ -18,34 +19,38 @@ use crate::params::form::{Form, Part, Stacked};
 use crate::params::{Id, Parameter, Params};
 
 pub(crate) const ADAPTER_FILE: &str = "adapter_model.safetensors";
-/// Beside a reward model's adapter: the fields of `config.json` that training has set.
+/// The file next to a reward model's adapter that holds the fields of `config.json` that training has set.
 pub(crate) const REWARD_FIELDS: &str = "reward_config.json";
-/// What peft puts before a tensor's name.
+/// The prefix that peft adds to each tensor's name.
 pub(crate) const ADAPTER_PREFIX: &str = "base_model.model.";
 
 impl Model {
     /// Writes `config.json` and `model.safetensors` into `folder`, with any adapters merged into the weights.
     pub fn save(&self, folder: &Path, dtype: DType) -> Result<()> {
         let linears = self.decoder.blocks.iter().flat_map(|block| block.linears());
-        let adapted: HashMap<usize, &Linear> =
+        let adapted_layers: HashMap<usize, &Linear> =
             linears.filter(|it| it.adapter.is_some()).map(|it| (it.weight.0, it)).collect();
         let adapters: BTreeSet<usize> =
-            adapted.values().flat_map(|it| it.adapter).flat_map(|it| [it.a.0, it.b.0]).collect();
+            adapted_layers.values().flat_map(|it| it.adapter).flat_map(|it| [it.a.0, it.b.0]).collect();
         let Params { all, places, ranks, .. } = &self.params;
         let mut entries = Vec::new();
-        for (at, Parameter { name, value, .. }) in all.iter().enumerate().filter(|(at, _)| !adapters.contains(at)) {
-            let form = &self.forms[at][0];
-            let linear = adapted.get(&at).copied();
-            let mut entry = TensorEntry::new(name.clone(), &places[at], value, Sharded::Parameters);
-            entry.tensors = form.tensors(name, &places[at].whole);
-            entry.tensors.iter_mut().for_each(|(name, _)| *name = self.config.family.stored_name(name));
+        for (index, Parameter { name, value, .. }) in
+            all.iter().enumerate().filter(|(index, _)| !adapters.contains(index))
+        {
+            let form = &self.forms[index][0];
+            let linear = adapted_layers.get(&index).copied();
+            let mut entry = TensorEntry::new(name.clone(), &places[index], value, Sharded::Parameters);
+            entry.tensors = form.tensors(name, &places[index].whole);
+            for (name, _) in &mut entry.tensors {
+                *name = self.config.family.stored_name(name);
+            }
             entry.dtype = if *form == Form::Buffer { DType::F32 } else { dtype };
             match form {
-                // The second of two that share a tensor is written with the first.
+                // When two parameters share a fused tensor, the first one's entry writes both.
                 Form::Stacked(Stacked { part: Part::Half(1) | Part::EverySecond(1), .. }) => continue,
-                Form::Stacked(stacked) => entry.part = Box::new(|| self.restacked(stacked).map(Holding::Whole)),
-                _ if linear.is_none() && !self.params.is_quantized(Id(at)) => {}
-                _ => entry.part = Box::new(move || self.merged(Id(at), linear).map(Holding::Whole)),
+                Form::Stacked(stacked) => entry.part = Box::new(|| self.stacked_tensor(stacked).map(Holding::Whole)),
+                _ if linear.is_none() && !self.params.is_quantized(Id(index)) => {}
+                _ => entry.part = Box::new(move || self.merged(Id(index), linear).map(Holding::Whole)),
             }
             entries.push(entry);
         }
@@ -53,15 +58,14 @@ impl Model {
         self.write_json(&folder.join("config.json"), &self.exported_config(dtype))
     }
 
-    /// The stored tensor of the parameters that have its name.
-    fn restacked(&self, stacked: &Stacked) -> Result<Tensor> {
-        let shares = |&at: &usize| matches!(&self.forms[at][0], Form::Stacked(own) if own.name == stacked.name);
-        stacked.join(
-            &(0..self.forms.len()).filter(shares).map(|at| self.params.whole(Id(at))).collect::<Result<Vec<_>>>()?,
-        )
+    /// Joins the parameters that are stored in one stacked tensor.
+    fn stacked_tensor(&self, stacked: &Stacked) -> Result<Tensor> {
+        let shares = |&index: &usize| matches!(&self.forms[index][0], Form::Stacked(own) if own.name == stacked.name);
+        let parts = (0..self.forms.len()).filter(shares).map(|index| self.params.whole(Id(index)));
+        stacked.join(&parts.collect::<Result<Vec<_>>>()?)
     }
 
-    /// With its layer's adapter. On the host, in float32, whatever precision it was trained in.
+    /// A weight with its layer's adapter merged in. The result is float32 on the host, whatever the training precision.
     fn merged(&self, weight: Id, linear: Option<&Linear>) -> Result<Tensor> {
         let merged = Cpu.convert(&self.params.whole(weight)?, DType::F32)?;
         let Some(&Linear { adapter: Some(Adapter { a, b, scale }), inputs_first, .. }) = linear else {
@@ -77,9 +81,9 @@ impl Model {
     /// Writes `adapter_config.json` and `adapter_model.safetensors`. `base` names the model that they apply to.
     pub fn save_adapter(&self, folder: &Path, base: &str) -> Result<()> {
         let Training::Lora(lora) = &self.training else { bail!("the model has no adapter") };
-        // For this task peft loads Qwen3.5 as its language model alone, and passes over tensors with any other names.
-        let is_text_alone = self.head == Head::Language && self.config.family.model_type.starts_with("qwen3_5");
-        let for_peft = |name: &str| if is_text_alone { name.replace("language_model.", "") } else { name.into() };
+        // For `CAUSAL_LM`, peft loads only the language model of Qwen3.5, and ignores tensors with any other names.
+        let is_text_only = self.head == Head::Language && self.config.family.model_type.starts_with("qwen3_5");
+        let for_peft = |name: &str| if is_text_only { name.replace("language_model.", "") } else { name.into() };
         let entries = self.params.trainable_places().map(|(Parameter { name, value, .. }, place)| {
             TensorEntry::new(format!("{ADAPTER_PREFIX}{}", for_peft(name)), place, value, Sharded::Parameters)
         });
@@ -91,9 +95,9 @@ impl Model {
                 self.params.trainable().filter_map(|p| p.name.strip_suffix(".lora_A.weight")?.rsplit('.').next()),
             );
         }
-        let on_the_hub = base.trim_start_matches("hf://");
-        let named = on_the_hub.split_once('@').filter(|_| Path::new(base).is_relative());
-        let (base, revision) = named.map_or((on_the_hub, None), |(base, revision)| (base, Some(revision)));
+        let hub_name = base.trim_start_matches("hf://");
+        let named = hub_name.split_once('@').filter(|_| Path::new(base).is_relative());
+        let (base, revision) = named.map_or((hub_name, None), |(base, revision)| (base, Some(revision)));
         let task = match self.head {
             Head::Language => "CAUSAL_LM",
             Head::Score => "SEQ_CLS",
@@ -120,20 +124,20 @@ impl Model {
 
     fn exported_config(&self, dtype: DType) -> Value {
         let mut config = self.config.json.clone();
-        // They describe files that the export does not have, or count labels that `id2label` does.
+        // These fields describe files that the export lacks, or repeat the number of labels in `id2label`.
         config.retain(|key, _| {
             !["auto_map", "transformers_weights", "quantization_config", "num_labels"].contains(&&**key)
         });
         let mut config = Value::Object(config);
-        let [family, language] = self.config.family.class;
+        let Family { class_prefix, language_class_suffix, .. } = *self.config.family;
         let class = match self.head {
-            Head::Language => language,
+            Head::Language => language_class_suffix,
             Head::Score => "ForSequenceClassification",
             _ => "ForTokenClassification",
         };
         let is_text = self.head == Head::Score && self.config.model_type().ends_with("_text");
-        config["architectures"] = json!([format!("{family}{}{class}", if is_text { "Text" } else { "" })]);
-        // transformers 4 reads the first, and 5 the second.
+        config["architectures"] = json!([format!("{class_prefix}{}{class}", if is_text { "Text" } else { "" })]);
+        // transformers 4 reads `torch_dtype`, and transformers 5 reads `dtype`.
         for key in ["torch_dtype", "dtype"] {
             config[key] = json!(match dtype {
                 DType::BF16 => "bfloat16",
@@ -151,7 +155,8 @@ impl Model {
         config
     }
 
-    /// It also waits for every rank's tensors.
+    /// Writes the file on the first rank. It also acts as a barrier, so every rank's tensors are written when it
+    /// returns.
     fn write_json(&self, path: &Path, json: &Value) -> Result<()> {
         let write =
             || std::fs::write(path, format!("{json:#}\n")).with_context(|| format!("cannot write {}", path.display()));

@@ -1,4 +1,4 @@
-//! Models and adapters on disk, as transformers and peft store them.
+//! Reads and writes models and adapters in the formats of transformers and peft.
 
 pub mod adapter;
 pub mod export;

@@ -1,4 +1,5 @@
-//! Reads a folder's safetensors, single or sharded, a tensor at a time, so that no file is ever held whole.
+//! Reads the safetensors of a model's folder, single or sharded. It reads one tensor at a time, so no file is ever in
+//! memory whole.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs::File;
@@ -14,18 +15,20 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::Value;
 
 use crate::arch::builder::LANGUAGE_HEAD;
-use crate::files::mxfp4::{BLOCK, widen};
+use crate::files::mxfp4::{BLOCK, dequantize};
 use crate::params::form::{Form, Part};
 use crate::params::place::Run;
 use crate::params::{Id, Params, Place};
 
 pub(crate) struct TensorReader {
-    /// Those not yet taken, by [`bare`] name.
+    /// The tensors that have not been taken yet, by their [`bare`] names.
     tensors: BTreeMap<String, Location>,
-    /// Those that two parameters share, of which the first has been taken.
-    halved: HashMap<String, Tensor>,
+    /// Fused tensors that hold two parameters, of which only the first has been taken.
+    fused: HashMap<String, Tensor>,
 }
 
+/// Where a tensor is stored.
+// RENAME: StoredTensor
 pub(crate) struct Location {
     pub name: String,
     file: PathBuf,
@@ -33,7 +36,7 @@ pub(crate) struct Location {
     pub info: TensorInfo,
 }
 
-/// Without the modules that only wrap a decoder, which differ with the class that saved it.
+/// Strips the wrapper modules from a tensor's name. They depend on the class that saved the model.
 pub(crate) fn bare(name: &str) -> &str {
     ["base_model.", "model.", "transformer.", "language_model."]
         .iter()
@@ -57,16 +60,17 @@ impl TensorReader {
                 );
             }
         }
-        Ok(Self { tensors, halved: HashMap::new() })
+        Ok(Self { tensors, fused: HashMap::new() })
     }
 
-    /// Those whose bare names begin in one of these ways, in order.
-    pub fn set_aside(&mut self, starts: &[String]) -> Vec<Location> {
-        let is_meant = |name: &String, _: &mut Location| starts.iter().any(|start| name.starts_with(start));
-        self.tensors.extract_if(.., is_meant).map(|(_, location)| location).collect()
+    /// Removes the tensors whose bare names have one of these prefixes, and returns them in order of name.
+    // RENAME: mark_unused
+    pub fn set_aside(&mut self, prefixes: &[String]) -> Vec<Location> {
+        let matches = |name: &String, _: &mut Location| prefixes.iter().any(|start| name.starts_with(start));
+        self.tensors.extract_if(.., matches).map(|(_, location)| location).collect()
     }
 
-    /// What this rank holds of a parameter, from the first of its forms that the checkpoint has.
+    /// Reads this rank's part of a parameter, from the first of its forms that the checkpoint has.
     pub fn take_parameter(
         &mut self,
         name: &str,
@@ -76,14 +80,16 @@ impl TensorReader {
     ) -> Result<Option<Tensor>> {
         let shape = &place.whole;
         if let [Form::Plain | Form::Buffer] = forms {
-            return self.take_held(name, alias, place, Sharded::Parameters);
+            return self.take_local(name, alias, place, Sharded::Parameters);
         }
         for form in forms {
             let tensors = form.tensors(name, shape);
             let found = match form {
                 Form::Plain | Form::Buffer => self.take(name, alias, shape)?,
                 Form::Stacked(stacked) => {
-                    self.take_stacked(&tensors[0], stacked.part)?.map(|it| stacked.take(&it, shape)).transpose()?
+                    let (stored_name, stored_shape) = &tensors[0];
+                    let stored = self.take_stacked(stored_name, stored_shape, stacked.part)?;
+                    stored.map(|stored| stacked.take(&stored, shape)).transpose()?
                 }
                 Form::Each { .. } if !self.tensors.contains_key(bare(&tensors[0].0)) => None,
                 Form::Each { .. } => {
@@ -98,16 +104,23 @@ impl TensorReader {
         Ok(None)
     }
 
-    fn take_stacked(&mut self, (name, shape): &(String, Vec<usize>), part: Part) -> Result<Option<Tensor>> {
-        if let Some(tensor) = self.halved.remove(name) {
+    fn take_stacked(&mut self, name: &str, shape: &[usize], part: Part) -> Result<Option<Tensor>> {
+        if let Some(tensor) = self.fused.remove(name) {
             return Ok(Some(tensor));
         }
-        let tensor = self.take(name, None, shape)?.map_or_else(|| self.take_mxfp4(name, shape), |it| Ok(Some(it)))?;
-        self.halved.extend(tensor.clone().filter(|_| part != Part::All).map(|tensor| (name.clone(), tensor)));
+        let tensor = match self.take(name, None, shape)? {
+            Some(tensor) => Some(tensor),
+            None => self.take_mxfp4(name, shape)?,
+        };
+        if let Some(tensor) = &tensor
+            && part != Part::All
+        {
+            self.fused.insert(name.into(), tensor.clone());
+        }
         Ok(tensor)
     }
 
-    /// One of `[experts, inputs, outputs]`. Its blocks run along the inputs.
+    /// Reads an MXFP4 tensor as `[experts, inputs, outputs]`. Its blocks run along the inputs.
     fn take_mxfp4(&mut self, name: &str, shape: &[usize]) -> Result<Option<Tensor>> {
         let [blocks, scales] = ["blocks", "scales"].map(|end| self.tensors.remove(&format!("{}_{end}", bare(name))));
         let (Some(blocks), Some(scales), &[experts, inputs, outputs]) = (blocks, scales, shape) else {
@@ -122,15 +135,15 @@ impl TensorReader {
                 info.shape
             );
         }
-        Ok(Some(widen(&blocks.bytes()?, &scales.bytes()?)?.reshape((experts, outputs, inputs))?.t()?))
+        Ok(Some(dequantize(&blocks.bytes()?, &scales.bytes()?)?.reshape((experts, outputs, inputs))?.t()?))
     }
 
     fn take_required(&mut self, name: &str, shape: &[usize]) -> Result<Tensor> {
         self.take(name, None, shape)?.with_context(|| format!("the tensor `{name}` is missing"))
     }
 
-    /// A tensor that has none of the parameters' `names` means that the config describes another model. `tied` is
-    /// the embedding, if that is also the head.
+    /// Fails if the checkpoint has a tensor that is not among the parameters' `names`, because the config then
+    /// describes another model. `tied` is the embedding, if it is also the head.
     pub fn check_all_used(
         mut self,
         params: &Params,
@@ -138,7 +151,7 @@ impl TensorReader {
         tied: Option<Id>,
     ) -> Result<()> {
         if let Some(Id(at)) = tied
-            && let Some(head) = self.take_held(LANGUAGE_HEAD, None, &params.places[at], Sharded::Parameters)?
+            && let Some(head) = self.take_local(LANGUAGE_HEAD, None, &params.places[at], Sharded::Parameters)?
         {
             let embedding = &params.all[at].value;
             let head = head.to_dtype(embedding.dtype())?;
@@ -148,14 +161,14 @@ impl TensorReader {
                  in config.json"
             );
         }
-        // What another model shares was not read.
+        // Tensors that are shared with another loaded model were never taken, but they are still expected.
         let known: BTreeSet<String> = names.map(|name| bare(&name).into()).collect();
         let buffers = [".inv_freq", ".attn.bias", ".attn.masked_bias"];
-        let is_stray = |name: &&String| {
+        let is_unexpected = |name: &&String| {
             let unpacked = ["_blocks", "_scales"].iter().find_map(|end| name.strip_suffix(end)).unwrap_or(name);
             *name != LANGUAGE_HEAD && !known.contains(unpacked) && !buffers.iter().any(|end| name.ends_with(end))
         };
-        match self.tensors.keys().find(is_stray) {
+        match self.tensors.keys().find(is_unexpected) {
             Some(name) => bail!("the tensor `{name}` has no place in the model that config.json describes"),
             None => Ok(()),
         }
@@ -165,10 +178,10 @@ impl TensorReader {
         self.take_with(name, alias, shape, Location::read)
     }
 
-    /// It reads no more than this rank holds of a tensor that is `what`, so hundreds of ranks can load at once.
-    fn take_held(&mut self, name: &str, alias: Option<&str>, place: &Place, what: Sharded) -> Result<Option<Tensor>> {
-        let runs = place.held_runs(what);
-        let shape = place.held_shape(what);
+    /// Reads only this rank's part of a tensor of this `kind`, so that hundreds of ranks can load concurrently.
+    fn take_local(&mut self, name: &str, alias: Option<&str>, place: &Place, kind: Sharded) -> Result<Option<Tensor>> {
+        let runs = place.held_runs(kind);
+        let shape = place.held_shape(kind);
         self.take_with(name, alias, &place.whole, |location| location.read_runs(&runs, &shape))
     }
 
@@ -186,20 +199,20 @@ impl TensorReader {
         read(&location).map(Some).with_context(|| format!("cannot read `{name}` from {}", location.file.display()))
     }
 
-    /// The count of those not yet taken.
+    /// The number of tensors that have not been taken yet.
+    // RENAME: remaining
     pub fn left(&self) -> usize {
         self.tensors.len()
     }
 
-    /// What this rank holds of a float32 tensor that must be there, and that is `what`. It is on the host.
-    pub fn take_part(&mut self, name: &str, place: &Place, what: Sharded) -> Result<Tensor> {
-        Ok(self
-            .take_held(name, None, place, what)?
-            .with_context(|| format!("the tensor `{name}` is missing"))?
-            .to_dtype(DType::F32)?)
+    /// Reads this rank's part of a required tensor of this `kind`, as float32 on the host.
+    pub fn take_float32(&mut self, name: &str, place: &Place, kind: Sharded) -> Result<Tensor> {
+        let tensor =
+            self.take_local(name, None, place, kind)?.with_context(|| format!("the tensor `{name}` is missing"))?;
+        Ok(tensor.to_dtype(DType::F32)?)
     }
 
-    /// All but the buffers of positions, which are not weights.
+    /// Reads every tensor except the `position_ids` buffers, which are not weights.
     pub fn take_all(self) -> Result<HashMap<String, Tensor>> {
         let read = |(name, location): (String, Location)| {
             let tensor =
@@ -215,7 +228,7 @@ impl Location {
         self.read_runs(&[Run { held: 0..self.info.shape.iter().product(), start_in_whole: 0 }], &self.info.shape)
     }
 
-    /// Into a tensor of this shape, with zeros where no run goes.
+    /// Reads these runs of elements into a tensor of this shape. Elements outside the runs are zero.
     fn read_runs(&self, runs: &[Run], shape: &[usize]) -> Result<Tensor> {
         let dtype = match self.info.dtype {
             Dtype::F32 => DType::F32,
@@ -264,19 +277,19 @@ fn files(folder: &Path) -> Result<Vec<PathBuf>> {
     read().with_context(|| format!("cannot read {}", index.display()))
 }
 
-/// A file's table of tensors, and where their data starts.
+/// Returns a file's table of tensors, and the offset at which their data starts.
 fn header(path: &Path) -> Result<(Metadata, u64)> {
-    const CUT_SHORT: &str = "it is cut short, or is not a safetensors file; download or copy it again";
+    const TRUNCATED: &str = "it is cut short, or is not a safetensors file; download or copy it again";
     let mut file = File::open(path)?;
     let mut prefix = [0; 8];
     let size = file.metadata()?.len();
-    file.read_exact(&mut prefix).context(CUT_SHORT)?;
+    file.read_exact(&mut prefix).context(TRUNCATED)?;
     ensure!(&prefix != b"version ", "it is a Git LFS pointer, not the weights; run `git lfs pull`");
     let length = u64::from_le_bytes(prefix);
-    ensure!(length <= (size - 8).min(100 << 20), CUT_SHORT);
+    ensure!(length <= (size - 8).min(100 << 20), TRUNCATED);
     let mut json = vec![0; length as usize];
     file.read_exact(&mut json)?;
     let metadata: Metadata = serde_json::from_slice(&json).context("its header is damaged")?;
-    ensure!(metadata.data_len() as u64 <= size - 8 - length, CUT_SHORT);
+    ensure!(metadata.data_len() as u64 <= size - 8 - length, TRUNCATED);
     Ok((metadata, 8 + length))
 }

@@ -1,4 +1,4 @@
-//! What training changes, kept so that it can be put back: in memory for a rollback, and on disk for a checkpoint.
+//! Saves and restores the trainable weights: in memory for a rollback, and on disk for a checkpoint.
 
 use std::path::Path;
 
@@ -12,6 +12,7 @@ use crate::model::Model;
 use crate::params::{Parameter, Params};
 
 /// A copy of a model's trainable weights.
+// RENAME: WeightSnapshot
 pub struct Snapshot(Vec<Tensor>);
 
 impl Model {
@@ -19,14 +20,14 @@ impl Model {
         matches!(self.training, Training::Lora(_))
     }
 
-    /// The name of a trainable tensor that holds a NaN or has overflowed, on any rank.
+    /// The name of a trainable tensor that holds a NaN or has overflowed on any rank. Every rank calls this together.
     pub fn first_not_finite(&self) -> Result<Option<String>> {
         let mut found = None;
         for parameter in self.params.trainable() {
-            if found.is_none()
-                && !self.kernels().sum_squares(&[&self.kernels().fetch(&parameter.value)?])?[0].is_finite()
-            {
+            let value = self.kernels().fetch(&parameter.value)?;
+            if !self.kernels().sum_squares(&[&value])?[0].is_finite() {
                 found = Some(parameter.name.clone());
+                break;
             }
         }
         Ok(self.params.ranks.world.exchange(found)?.into_iter().flatten().next())
@@ -38,18 +39,19 @@ impl Model {
 
     pub fn restore(&mut self, snapshot: Snapshot) -> Result<()> {
         self.params.outdate_copies();
-        self.params
-            .trainable()
-            .zip(snapshot.0)
-            .try_for_each(|(parameter, value)| self.kernels().assign(&parameter.value, &value))
+        for (parameter, value) in self.params.trainable().zip(snapshot.0) {
+            self.kernels().assign(&parameter.value, &value)?;
+        }
+        Ok(())
     }
 
-    /// Writes the trainable weights exactly, as transformers or peft loads them. `base` names the starting model.
+    /// Writes the trainable weights without rounding, in a form that transformers or peft can load. `base` names the
+    /// starting model.
     pub fn save_trained(&self, folder: &Path, base: &str) -> Result<()> {
         if self.has_adapters() { self.save_adapter(folder, base) } else { self.save(folder, DType::F32) }
     }
 
-    /// Reads what [`save_trained`](Self::save_trained) wrote, a tensor at a time.
+    /// Reads what [`save_trained`](Self::save_trained) wrote, one tensor at a time.
     pub fn load_trained(&mut self, folder: &Path) -> Result<()> {
         let (file, prefix) =
             if self.has_adapters() { (ADAPTER_FILE, ADAPTER_PREFIX) } else { ("model.safetensors", "") };
@@ -57,26 +59,31 @@ impl Model {
         self.params.outdate_copies();
         weights.set_aside(&self.config.carried()?);
         let Params { all, places, .. } = &self.params;
-        for (at, Parameter { name, value, trainable }) in all.iter().enumerate() {
+        for (index, Parameter { name, value, trainable }) in all.iter().enumerate() {
             let mut load = || {
                 let is_head = self.has_adapters() && !name.contains(".lora_");
                 let alias = (is_head && name.ends_with("weight")).then_some("score.weight");
-                let stored = weights.take_parameter(&format!("{prefix}{name}"), alias, &places[at], &self.forms[at])?;
-                // A language model's adapter can start a reward model, whose head is then new.
+                let stored =
+                    weights.take_parameter(&format!("{prefix}{name}"), alias, &places[index], &self.forms[index])?;
+                // A reward model can start from a language model's adapter, which has no such head.
                 if stored.is_none() && is_head {
                     return Ok(());
                 }
                 let stored = stored.with_context(|| format!("the tensor `{prefix}{name}` is missing"))?;
                 self.kernels().assign(value, &stored.to_dtype(DType::F32)?)
             };
-            // A whole model has its buffers too.
+            // The file of a fully trained model also has its buffers, which are not trainable.
             if *trainable || !self.has_adapters() {
                 load().with_context(|| format!("cannot load {}", folder.join(file).display()))?;
             }
         }
-        let left = weights.left();
+        let remaining = weights.left();
         let file = folder.join(file);
-        ensure!(left == 0, "{} has {left} tensors with no place in the model; is it this model's?", file.display());
+        ensure!(
+            remaining == 0,
+            "{} has {remaining} tensors with no place in the model; is it this model's?",
+            file.display()
+        );
         Ok(())
     }
 }

@@ -1,5 +1,5 @@
-//! Writes one safetensors file from all ranks at once, a tensor at a time. Each rank writes its own bytes of each
-//! tensor, so the file is the same for any number of ranks, and none ever holds all of it.
+//! Writes one safetensors file from all ranks concurrently, one tensor at a time. Each rank writes its own bytes of
+//! each tensor, so the file is the same for any number of ranks, and no rank ever holds all of it.
 
 use std::fs::File;
 use std::io::Write;
@@ -17,33 +17,80 @@ use crate::files::reader::Location;
 use crate::params::Place;
 use crate::params::place::Run;
 
-/// Values to write, as one tensor or as several end to end. `part` gives what this rank holds of them.
+/// The values of one parameter, which are written as one tensor or as several consecutive ones.
 pub(crate) struct TensorEntry<'a> {
-    /// The name and shape of each.
+    /// The name and the shape of each stored tensor.
     pub tensors: Vec<(String, Vec<usize>)>,
     pub dtype: DType,
+    /// Produces this rank's values. It is called only when the entry is written, which limits the memory in use.
     pub part: Box<dyn FnOnce() -> Result<Holding<'a>> + 'a>,
 }
 
+/// The values of an entry that this rank has.
 pub(crate) enum Holding<'a> {
     Whole(Tensor),
-    /// Of a tensor of that kind.
+    /// This rank's partition or shard of a tensor of the given kind.
     Part(&'a Tensor, &'a Place, Sharded),
 }
 
 impl<'a> TensorEntry<'a> {
-    /// In float32. `held` is this rank's part of a tensor that is `what`.
-    pub fn new(name: String, place: &'a Place, held: &'a Tensor, what: Sharded) -> Self {
-        let part = Box::new(move || Ok(Holding::Part(held, place, what)));
+    /// A float32 entry. `held` is this rank's part of a tensor of this `kind`.
+    pub fn new(name: String, place: &'a Place, held: &'a Tensor, kind: Sharded) -> Self {
+        let part = Box::new(move || Ok(Holding::Part(held, place, kind)));
         Self { tensors: vec![(name, place.whole.clone())], dtype: DType::F32, part }
     }
 
-    fn count(&self) -> usize {
+    fn element_count(&self) -> usize {
         self.tensors.iter().map(|(_, shape)| shape.iter().product::<usize>()).sum()
+    }
+
+    /// Writes this rank's share of the entry, which starts at `offset` in the file.
+    fn write(self, file: &File, offset: usize, world: Group) -> Result<()> {
+        let count = self.element_count();
+        let runs;
+        // The groups of ranks that hold the same values.
+        let mut replica_groups = Vec::new();
+        let local = match (self.part)()? {
+            Holding::Whole(whole) => {
+                runs = vec![Run { held: 0..count, start_in_whole: 0 }];
+                replica_groups.push(world);
+                whole
+            }
+            Holding::Part(local, place, kind) => {
+                runs = place.owned_runs(kind);
+                if !place.sharding.divides(kind) {
+                    replica_groups.push(place.sharding.shards);
+                }
+                replica_groups.push(place.sharding.replicas);
+                local.clone()
+            }
+        };
+        // Ranks that hold the same values each write a share of them.
+        let mut share = 0..local.elem_count();
+        for group in replica_groups {
+            let boundary = |rank: usize| share.start + share.len() * rank / group.size();
+            share = boundary(group.rank())..boundary(group.rank() + 1);
+        }
+        if share.is_empty() || runs.is_empty() {
+            return Ok(());
+        }
+
+        let width = self.dtype.size_in_bytes();
+        let values = local.flatten_all()?.narrow(0, share.start, share.len())?.to_dtype(self.dtype)?;
+        let bytes = values.data();
+        for Run { held, start_in_whole } in runs {
+            let start = held.start.max(share.start);
+            let end = held.end.min(share.end);
+            if start < end {
+                let position = offset + (start_in_whole + start - held.start) * width;
+                file.write_all_at(&bytes[(start - share.start) * width..(end - share.start) * width], position as u64)?;
+            }
+        }
+        Ok(())
     }
 }
 
-/// The `copied` tensors of other files follow the entries.
+/// Writes `entries`, followed by the `copied` tensors of other files. Every rank of `world` calls this together.
 pub(crate) fn write_tensors(path: &Path, entries: Vec<TensorEntry>, copied: &[Location], world: Group) -> Result<()> {
     let header = header(&entries, copied);
     let write = || {
@@ -51,50 +98,24 @@ pub(crate) fn write_tensors(path: &Path, entries: Vec<TensorEntry>, copied: &[Lo
         let file = File::options().write(true).open(path)?;
         let mut offset = header.len();
         for entry in entries {
-            let count = entry.count();
-            let width = entry.dtype.size_in_bytes();
-            let (held, runs, holders) = match (entry.part)()? {
-                Holding::Whole(whole) => (whole, vec![Run { held: 0..count, start_in_whole: 0 }], Vec::from([world])),
-                Holding::Part(held, place, what) => {
-                    let shards = Some(place.sharding.shards).filter(|_| !place.sharding.divides(what));
-                    (
-                        held.clone(),
-                        place.owned_runs(what),
-                        shards.into_iter().chain([place.sharding.replicas]).collect(),
-                    )
-                }
-            };
-            // Ranks that hold the same values divide the writing of them.
-            let [start, end] = holders.iter().fold([0, held.elem_count()], |[start, end], group| {
-                [0, 1].map(|next| start + (end - start) * (group.rank() + next) / group.size())
-            });
-            if start < end && !runs.is_empty() {
-                let values = held.flatten_all()?.narrow(0, start, end - start)?.to_dtype(entry.dtype)?;
-                let bytes = values.data();
-                for Run { held, start_in_whole } in
-                    runs.iter().filter(|run| run.held.start < end && start < run.held.end)
-                {
-                    let own = held.start.max(start)..held.end.min(end);
-                    let place = offset + (start_in_whole + own.start - held.start) * width;
-                    file.write_all_at(&bytes[(own.start - start) * width..(own.end - start) * width], place as u64)?;
-                }
-            }
-            offset += count * width;
+            let entry_bytes = entry.element_count() * entry.dtype.size_in_bytes();
+            entry.write(&file, offset, world)?;
+            offset += entry_bytes;
         }
-        for (at, tensor) in copied.iter().enumerate() {
-            if at % world.size() == world.rank() {
+        for (index, tensor) in copied.iter().enumerate() {
+            if index % world.size() == world.rank() {
                 let bytes =
                     tensor.bytes().with_context(|| format!("cannot copy `{}` from the starting model", tensor.name))?;
                 file.write_all_at(&bytes, offset as u64)?;
             }
-            offset += length(tensor);
+            offset += byte_len(tensor);
         }
         anyhow::Ok(file.sync_all()?)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
 
-fn length(Location { info, .. }: &Location) -> usize {
+fn byte_len(Location { info, .. }: &Location) -> usize {
     info.data_offsets.1 - info.data_offsets.0
 }
 
@@ -107,15 +128,13 @@ fn header(entries: &[TensorEntry], copied: &[Location]) -> Vec<u8> {
     };
     for TensorEntry { tensors, dtype, .. } in entries {
         for (name, shape) in tensors {
-            add(
-                name,
-                json!(dtype.as_str().to_uppercase()),
-                shape,
-                shape.iter().product::<usize>() * dtype.size_in_bytes(),
-            );
+            let bytes = shape.iter().product::<usize>() * dtype.size_in_bytes();
+            add(name, json!(dtype.as_str().to_uppercase()), shape, bytes);
         }
     }
-    copied.iter().for_each(|tensor| add(&tensor.name, json!(tensor.info.dtype), &tensor.info.shape, length(tensor)));
+    for tensor in copied {
+        add(&tensor.name, json!(tensor.info.dtype), &tensor.info.shape, byte_len(tensor));
+    }
     let mut table = table.to_string().into_bytes();
     table.resize(table.len().next_multiple_of(8), b' ');
     [&(table.len() as u64).to_le_bytes()[..], &table].concat()

@@ -1,5 +1,7 @@
-//! A prompt pass's dealings with the cache. It computes only the *fresh* rows, which the cache lacks. Attention sees
-//! the others too, and a recurrent layer starts from the state after them. Each layer reads before it writes.
+//! How a prefill reads and writes the KV cache.
+//!
+//! A prefill computes only the *fresh* rows, which the cache lacks. Attention also sees the cached rows, and a recurrent
+//! layer starts from the state that follows them. Each layer reads from the cache before it writes to it.
 
 use anyhow::{Context, Result};
 use candle_core::Tensor;
@@ -7,158 +9,224 @@ use rlhf_kernels::{Before, Cache, Indices, Kernels, Qkv, Scan};
 
 use crate::pass::pack::Pack;
 
-/// What the cache has of a sequence's start, which is less than all of it.
+/// Where the keys and values of one token are cached.
+#[derive(Clone, Copy, Default)]
+pub struct TokenSlots {
+    pub main: u32,
+    /// The token's slot in the sliding-window layers, unless it has been evicted.
+    pub window: Option<u32>,
+}
+
+/// The cached prefix of one sequence. It is always shorter than the sequence.
 #[derive(Default)]
-pub struct Reads {
-    /// For each token: its slot, and its slot in the layers with a window if it still has one.
-    pub slots: Vec<(u32, Option<u32>)>,
-    /// After the last of them, in the recurrent layers.
+pub struct CacheReads {
+    /// The slots of each token of the prefix.
+    pub slots: Vec<TokenSlots>,
+    /// The slot of the recurrent state after the prefix.
     pub state: Option<u32>,
 }
 
-/// Some tokens of a sequence, from a position on, go to these slots; or the state after that position goes to one.
-pub struct Write {
+/// Stores consecutive tokens of a sequence, starting at `position`, in `slots`. For a recurrent layer there is one slot,
+/// which receives the state after the token at `position`.
+pub struct CacheWrite {
     pub sequence: usize,
     pub position: usize,
     pub slots: Vec<u32>,
 }
 
+/// All the reads and writes of one prefill.
 #[derive(Default)]
-pub struct Traffic {
-    /// For each sequence.
-    pub reads: Vec<Reads>,
-    pub pages: Vec<Write>,
-    pub window_pages: Vec<Write>,
-    pub states: Vec<Write>,
+pub struct CacheAccess {
+    /// The cached prefix of each sequence.
+    pub reads: Vec<CacheReads>,
+    pub pages: Vec<CacheWrite>,
+    pub window_pages: Vec<CacheWrite>,
+    pub states: Vec<CacheWrite>,
 }
 
-/// Rows, and the slot of each.
-type Places = [Indices; 2];
+/// The transfers between a prefill's tensors and one pool of the cache.
+struct Transfers {
+    /// The slots to read.
+    read_slots: Indices,
+    /// The rows to store, and the slot for each.
+    write_rows: Indices,
+    write_slots: Indices,
+}
 
-pub(crate) struct Cached<'a> {
+/// A [`CacheAccess`] translated into indices for one packed batch.
+pub(crate) struct PrefillCache<'a> {
     kernels: &'a dyn Kernels,
+    /// The two cache tables of each layer.
     tables: &'a [[Tensor; 2]],
-    /// Rows of the pack.
-    pub fresh: Indices,
-    cached: Indices,
-    /// Each without a window, and with one.
-    reads: [Indices; 2],
-    writes: [Places; 2],
-    /// The slots of the states that the scan starts from; and those that it leaves, as rows of its table.
-    given: Indices,
-    kept: Places,
+    /// The rows of the packed batch that are computed.
+    pub fresh_rows: Indices,
+    /// The rows of the packed batch that are read from the cache.
+    cached_rows: Indices,
+    pages: Transfers,
+    window_pages: Transfers,
+    /// The rows here are those of the scan's table of states, whose first rows are the states that it starts from.
+    states: Transfers,
 }
 
-impl<'a> Cached<'a> {
-    /// Also gives the order of the fresh rows, for recurrent layers.
+impl<'a> PrefillCache<'a> {
+    /// For a model with recurrent layers, this also returns the scan over the fresh rows.
     pub fn new(
         kernels: &'a dyn Kernels,
         tables: &'a [[Tensor; 2]],
         pack: &Pack,
-        traffic: &Traffic,
-        recurs: bool,
+        access: &CacheAccess,
+        is_recurrent: bool,
     ) -> Result<(Self, Option<Scan>)> {
-        // A row is fresh if any of its sequences lacks it, since that one may lack its window or its state too.
-        let mut slots = vec![(0, None); pack.token_count()];
-        let mut is_fresh = vec![false; pack.token_count()];
-        let mut starts = vec![None; pack.token_count()];
-        for (sequence, reads) in traffic.reads.iter().enumerate() {
-            for (at, row) in pack.rows_of(sequence).map(|row| row as usize).enumerate() {
-                match reads.slots.get(at) {
-                    Some(&(slot, windowed)) => slots[row] = (slot, windowed.or(slots[row].1)),
-                    None => is_fresh[row] = true,
-                }
-                starts[row] = starts[row].or(reads.state.filter(|_| at == reads.slots.len()));
-            }
-        }
-        let (fresh, cached): (Vec<usize>, Vec<usize>) = (0..slots.len()).partition(|&row| is_fresh[row]);
-        let places = |writes: &[Write]| -> (Vec<u32>, Indices) {
-            let rows = writes.iter().flat_map(|it| pack.rows_of(it.sequence).skip(it.position).take(it.slots.len()));
-            (rows.collect(), writes.iter().flat_map(|it| &it.slots).copied().collect())
-        };
-        let mut given = Vec::new();
-        let (ends, kept) = places(&traffic.states);
-        let among_fresh = |row: usize| fresh.partition_point(|&other| other < row);
-        let ends: Vec<usize> = ends.into_iter().map(|row| among_fresh(row as usize)).collect();
+        let sources = row_sources(pack, &access.reads);
+        let (fresh_rows, cached_rows): (Vec<usize>, Vec<usize>) =
+            (0..sources.len()).partition(|&row| sources[row].is_fresh);
+        let index_among_fresh = |row: usize| fresh_rows.partition_point(|&fresh| fresh < row);
+        let saved_rows = Vec::from_iter(written_rows(pack, &access.states).map(|row| index_among_fresh(row as usize)));
+
+        let mut initial_states = Vec::new();
         let mut scan = None;
-        if recurs {
+        if is_recurrent {
             let predecessors = pack.predecessors();
-            let before = |&row: &usize| match predecessors[row] {
-                Before::Row(parent) if is_fresh[parent] => Ok(Before::Row(among_fresh(parent))),
-                Before::Row(_) => {
-                    given.push(starts[row].context("the cache has tokens, and not the state after them")?);
-                    Ok(Before::State(given.len() - 1))
-                }
-                other => Ok(other),
-            };
-            scan = Some(Scan::new(fresh.iter().map(before).collect::<Result<_>>()?, &ends));
+            let mut before = Vec::with_capacity(fresh_rows.len());
+            for &row in &fresh_rows {
+                before.push(match predecessors[row] {
+                    Before::Row(parent) if sources[parent].is_fresh => Before::Row(index_among_fresh(parent)),
+                    Before::Row(_) => {
+                        let slot = sources[row].initial_state;
+                        initial_states.push(slot.context("the cache has tokens, and not the state after them")?);
+                        Before::State(initial_states.len() - 1)
+                    }
+                    other => other,
+                });
+            }
+            scan = Some(Scan::new(before, &saved_rows));
         }
-        let states = ends.iter().map(|&row| scan.as_ref()?.state_after(row)).collect::<Option<Indices>>();
-        let this = Self {
+        let saved_states = saved_rows.iter().map(|&row| scan.as_ref()?.state_after(row)).collect::<Option<Indices>>();
+
+        let cached_slots = cached_rows.iter().map(|&row| sources[row].slots);
+        let cache = Self {
             kernels,
             tables,
-            reads: [
-                cached.iter().map(|&row| slots[row].0).collect(),
-                cached.iter().map(|&row| slots[row].1.unwrap_or(0)).collect(),
-            ],
-            writes: [&traffic.pages, &traffic.window_pages]
-                .map(|it| places(it))
-                .map(|(rows, slots)| [rows.into_iter().collect(), slots]),
-            given: given.into_iter().collect(),
-            kept: [states.context("a state that the cache wants is not computed")?, kept],
-            fresh: fresh.into_iter().collect(),
-            cached: cached.into_iter().collect(),
+            pages: Transfers {
+                read_slots: cached_slots.clone().map(|slots| slots.main).collect(),
+                write_rows: written_rows(pack, &access.pages).collect(),
+                write_slots: written_slots(&access.pages),
+            },
+            window_pages: Transfers {
+                // No fresh row attends to a token whose window slot is gone, so any slot can stand in for it.
+                read_slots: cached_slots.map(|slots| slots.window.unwrap_or(0)).collect(),
+                write_rows: written_rows(pack, &access.window_pages).collect(),
+                write_slots: written_slots(&access.window_pages),
+            },
+            states: Transfers {
+                read_slots: initial_states.into_iter().collect(),
+                write_rows: saved_states.context("a state that the cache wants is not computed")?,
+                write_slots: written_slots(&access.states),
+            },
+            fresh_rows: fresh_rows.into_iter().collect(),
+            cached_rows: cached_rows.into_iter().collect(),
         };
-        Ok((this, scan))
+        Ok((cache, scan))
     }
 
-    pub fn has_past(&self) -> bool {
-        !self.cached.is_empty()
+    pub fn has_cached_rows(&self) -> bool {
+        !self.cached_rows.is_empty()
     }
 
-    /// From `[fresh, _]` to `[tokens, _]`. The cached rows' queries are zeros, whose results are dropped.
-    pub fn exchange(&self, layer: usize, kind: Cache, Qkv { query, key, value }: Qkv) -> Result<Qkv> {
+    /// Stores a layer's new keys and values, and expands the three tensors from `[fresh rows, _]` to `[all rows, _]`.
+    /// The queries of the cached rows are zeros, and their results are dropped later.
+    pub fn update(&self, layer: usize, kind: Cache, fresh: Qkv) -> Result<Qkv> {
+        let transfers = if let Cache::Window(_) = kind { &self.window_pages } else { &self.pages };
+        let [key_table, value_table] = &self.tables[layer];
+        let query = self.expand(fresh.query)?;
+        let key = self.update_table(key_table, transfers, fresh.key)?;
+        // MLA caches one latent, which serves as both key and value.
+        let value =
+            if kind == Cache::Latent { key.clone() } else { self.update_table(value_table, transfers, fresh.value)? };
+        Ok(Qkv { query, key, value })
+    }
+
+    /// Inserts zeros for the cached rows.
+    fn expand(&self, fresh: Tensor) -> Result<Tensor> {
+        if !self.has_cached_rows() {
+            return Ok(fresh);
+        }
+        let shape = (self.cached_rows.len() + self.fresh_rows.len(), fresh.dim(1)?);
+        let all = self.kernels.zeros(&shape.into(), fresh.dtype())?;
+        self.kernels.scatter(&all, &self.fresh_rows, &fresh)?;
+        Ok(all)
+    }
+
+    /// Returns the fresh rows merged with the cached rows from `table`, and then stores rows in `table`.
+    fn update_table(&self, table: &Tensor, transfers: &Transfers, fresh: Tensor) -> Result<Tensor> {
         let kernels = self.kernels;
-        let which = usize::from(matches!(kind, Cache::Window(_)));
-        let exchange = |mut x: Tensor, table: Option<&Tensor>| {
-            if self.has_past() {
-                let whole = kernels.zeros(&(self.cached.len() + self.fresh.len(), x.dim(1)?).into(), x.dtype())?;
-                kernels.scatter(&whole, &self.fresh, &x)?;
-                if let Some(table) = table {
-                    kernels.scatter(&whole, &self.cached, &kernels.gather(table, &self.reads[which])?)?;
-                }
-                x = whole;
-            }
-            let [rows, slots] = &self.writes[which];
-            if let Some(table) = table.filter(|_| !rows.is_empty()) {
-                kernels.scatter(table, slots, &kernels.gather(&x, rows)?)?;
-            }
-            anyhow::Ok(x)
-        };
-        let [keys, values] = &self.tables[layer];
-        let query = exchange(query, None)?;
-        let key = exchange(key, Some(keys))?;
-        Ok(Qkv { query, value: if kind == Cache::Latent { key.clone() } else { exchange(value, Some(values))? }, key })
+        let all = self.expand(fresh)?;
+        if self.has_cached_rows() {
+            kernels.scatter(&all, &self.cached_rows, &kernels.gather(table, &transfers.read_slots)?)?;
+        }
+        if !transfers.write_rows.is_empty() {
+            kernels.scatter(table, &transfers.write_slots, &kernels.gather(&all, &transfers.write_rows)?)?;
+        }
+        Ok(all)
     }
 
-    /// Runs a recurrent kernel on the scan's table of `states`, which it first fills from one of a layer's two.
-    pub fn scan(
+    /// Runs a recurrent `kernel` that works on the scan's table of `states`. The initial states are loaded from one of
+    /// the layer's two cache tables first, and the final states are stored there afterwards.
+    pub fn with_states(
         &self,
-        (layer, which): (usize, usize),
+        layer: usize,
+        table_index: usize,
         states: &Tensor,
         kernel: impl FnOnce() -> Result<Tensor>,
     ) -> Result<Tensor> {
-        // The kernels' own would round to their precision.
+        // `Kernels::gather` would round the float32 states to the compute precision.
         let gather = |table: &Tensor, rows: &Indices| table.index_select(rows.tensor(table.device())?, 0);
-        let table = &self.tables[layer][which];
-        let [rows, slots] = &self.kept;
-        if !self.given.is_empty() {
-            self.kernels.copy(&states.narrow(0, 0, self.given.len())?, &gather(table, &self.given)?)?;
+        let table = &self.tables[layer][table_index];
+        let Transfers { read_slots, write_rows, write_slots } = &self.states;
+        if !read_slots.is_empty() {
+            self.kernels.copy(&states.narrow(0, 0, read_slots.len())?, &gather(table, read_slots)?)?;
         }
         let result = kernel()?;
-        if !rows.is_empty() {
-            self.kernels.scatter(table, slots, &gather(states, rows)?)?;
+        if !write_rows.is_empty() {
+            self.kernels.scatter(table, write_slots, &gather(states, write_rows)?)?;
         }
         Ok(result)
     }
+}
+
+/// Where one row of a packed batch gets its activations.
+#[derive(Clone, Default)]
+struct RowSource {
+    /// A shared row is fresh if any of its sequences lacks it, since that one may also lack its window or its state.
+    is_fresh: bool,
+    slots: TokenSlots,
+    /// The slot of the recurrent state before this row, if it is the first fresh row of a sequence.
+    initial_state: Option<u32>,
+}
+
+fn row_sources(pack: &Pack, reads: &[CacheReads]) -> Vec<RowSource> {
+    let mut sources = vec![RowSource::default(); pack.token_count()];
+    for (sequence, reads) in reads.iter().enumerate() {
+        for (position, row) in pack.rows_of(sequence).enumerate() {
+            let source = &mut sources[row as usize];
+            match reads.slots.get(position) {
+                Some(slots) => {
+                    source.slots = TokenSlots { main: slots.main, window: slots.window.or(source.slots.window) }
+                }
+                None => source.is_fresh = true,
+            }
+            if position == reads.slots.len() && source.initial_state.is_none() {
+                source.initial_state = reads.state;
+            }
+        }
+    }
+    sources
+}
+
+fn written_rows(pack: &Pack, writes: &[CacheWrite]) -> impl Iterator<Item = u32> {
+    writes.iter().flat_map(|write| pack.rows_of(write.sequence).skip(write.position).take(write.slots.len()))
+}
+
+fn written_slots(writes: &[CacheWrite]) -> Indices {
+    writes.iter().flat_map(|write| &write.slots).copied().collect()
 }

@@ -1,5 +1,7 @@
-//! Distillation's pass. A divergence over the vocabulary is no function of one token's log-probability, so the head's
-//! forward and backward pass are taken together, a chunk of logits at a time.
+//! The passes of full-vocabulary distillation.
+//!
+//! A divergence between two distributions depends on all the logits, not only on the sampled token's log-probability.
+//! The head's forward and backward passes therefore run together, one chunk of logits at a time.
 
 use anyhow::Result;
 use candle_core::Tensor;
@@ -9,86 +11,95 @@ use serde::{Deserialize, Serialize};
 use crate::model::Model;
 use crate::params::Gradients;
 use crate::pass::pack::Pack;
-use crate::pass::packed::Packed;
-use crate::pass::slice::Slice;
+use crate::pass::packed::PackedForward;
+use crate::pass::slice::PackSlice;
 use crate::pass::tape::Tape;
 
-/// A teacher's view of a pack. It is used within the teacher's [`Model::together`], which holds its head.
-pub struct Teaching<'a> {
+/// The input of a teacher's head for one packed batch. It must be used inside the teacher's [`Model::in_lockstep`], which
+/// keeps the head's weights available.
+pub struct TeacherFeatures<'a> {
     teacher: &'a Model,
-    /// `[own outputs, the teacher's hidden]`
+    /// `[local outputs, the teacher's hidden]`
     features: Tensor,
     divergence: Divergence,
     temperature: f32,
 }
 
-/// Of one output.
+/// The result of distillation at one response token.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Distilled {
+pub struct TokenDivergence {
     pub divergence: f32,
-    /// The student's.
+    /// The student's entropy.
     pub entropy: f32,
 }
 
 impl Model {
-    /// All of a teacher's pass but its head.
-    pub fn teach(&self, pack: &Pack, divergence: Divergence, temperature: f32) -> Result<Teaching<'_>> {
-        let features = Packed::new(self, pack, self.params.ranks.sequence)?.infer()?;
-        Ok(Teaching { teacher: self, features, divergence, temperature })
+    /// Runs a teacher's forward pass up to its head.
+    pub fn teacher_features(
+        &self,
+        pack: &Pack,
+        divergence: Divergence,
+        temperature: f32,
+    ) -> Result<TeacherFeatures<'_>> {
+        let features = PackedForward::new(self, pack, self.params.ranks.sequence)?.infer()?;
+        Ok(TeacherFeatures { teacher: self, features, divergence, temperature })
     }
 
-    pub fn divergences(&self, pack: &Pack, teaching: &Teaching) -> Result<Vec<Distilled>> {
-        let mut pass = Packed::new(self, pack, self.params.ranks.sequence)?;
+    /// The student's divergence from the teacher at each response token.
+    pub fn divergences(&self, pack: &Pack, teacher_features: &TeacherFeatures) -> Result<Vec<TokenDivergence>> {
+        let mut pass = PackedForward::new(self, pack, self.params.ranks.sequence)?;
         let features = pass.infer()?;
         let weights = vec![0.0; pass.slice.targets.len()];
-        self.compare(&features, &pass.slice, teaching, &weights, |_, _| Ok(()))
+        self.chunked_divergences(&features, &pass.slice, teacher_features, &weights, |_, _| Ok(()))
     }
 
-    /// Also adds to `sums` the gradient of the sum of each output's divergence times its weight.
+    /// Like [`divergences`](Self::divergences), but also adds to `sums` the gradient of their sum, weighted by
+    /// `weights`.
     pub fn distill(
         &self,
         pack: &Pack,
-        teaching: &Teaching,
+        teacher_features: &TeacherFeatures,
         weights: &[f32],
         sums: &Gradients,
-    ) -> Result<Vec<Distilled>> {
+    ) -> Result<Vec<TokenDivergence>> {
         let tape = Tape::record(self, pack)?;
         let mut d_features = Vec::new();
         let slice = &tape.pass.slice;
-        let results = self.compare(&tape.features, slice, teaching, &slice.select(weights), |features, d_logits| {
-            self.head_backward(sums, features, d_logits).map(|d| d_features.push(d))
-        })?;
-        tape.backward(Tensor::cat(&d_features, 0)?, sums).map(|()| results)
+        let weights = slice.select_outputs(weights);
+        let results =
+            self.chunked_divergences(&tape.features, slice, teacher_features, &weights, |features, d_logits| {
+                d_features.push(self.head_backward(sums, features, d_logits)?);
+                Ok(())
+            })?;
+        tape.backward(Tensor::cat(&d_features, 0)?, sums)?;
+        Ok(results)
     }
 
-    /// `visit` is given each chunk's features, and the gradient of its logits.
-    fn compare(
+    /// Computes the divergences chunk by chunk. `visit` receives each chunk's features and the gradient of its logits.
+    fn chunked_divergences(
         &self,
         features: &Tensor,
-        slice: &Slice,
-        teaching: &Teaching,
+        slice: &PackSlice,
+        teacher_features: &TeacherFeatures,
         weights: &[f32],
         mut visit: impl FnMut(&Tensor, Tensor) -> Result<()>,
-    ) -> Result<Vec<Distilled>> {
-        let &Teaching { teacher, divergence, temperature, .. } = teaching;
+    ) -> Result<Vec<TokenDivergence>> {
+        let &TeacherFeatures { teacher, divergence, temperature, .. } = teacher_features;
         let mut results = Vec::new();
         for rows in self.chunks(slice.targets.len()) {
             let features = features.narrow(0, rows.start, rows.len())?;
             let logits = self.apply_head(&features)?;
-            // A teacher's embedding may have more spare rows.
-            let taught = teacher.apply_head(&teaching.features.narrow(0, rows.start, rows.len())?)?;
-            let taught = taught.narrow(1, 0, self.config.vocabulary)?.contiguous()?;
+            // The teacher's vocabulary may be padded to a larger size than the student's.
+            let teacher_logits = teacher.apply_head(&teacher_features.features.narrow(0, rows.start, rows.len())?)?;
+            let teacher_logits = teacher_logits.narrow(1, 0, self.config.vocabulary)?.contiguous()?;
             let stats = self.kernels().token_stats(&logits, &slice.targets[rows.clone()], temperature)?;
             let (values, d_logits) =
-                self.kernels().divergence(logits, &taught, &weights[rows], divergence, temperature)?;
-            results.extend(
-                values
-                    .into_iter()
-                    .zip(stats)
-                    .map(|(divergence, stats)| Distilled { divergence, entropy: stats.entropy }),
-            );
+                self.kernels().divergence(logits, &teacher_logits, &weights[rows], divergence, temperature)?;
+            for (divergence, stats) in values.into_iter().zip(stats) {
+                results.push(TokenDivergence { divergence, entropy: stats.entropy });
+            }
             visit(&features, d_logits)?;
         }
-        slice.join(results)
+        slice.gather_outputs(results)
     }
 }

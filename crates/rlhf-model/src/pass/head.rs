@@ -1,4 +1,5 @@
-//! The head. Ranks that divide the vocabulary gather each other's logits, so all that follows is as on one rank.
+//! The model's head. Under tensor parallelism, each rank computes the logits of its part of the vocabulary and the ranks
+//! all-gather them, so everything after the head works as on one rank.
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
@@ -8,34 +9,40 @@ use crate::model::Model;
 use crate::params::{Gradients, Parts};
 
 impl Model {
-    /// In float32 at any precision: bfloat16 would round a large logit by a few hundredths of a nat.
+    /// Maps `[rows, hidden]` to `[rows, vocabulary or labels]`. The result is float32 at any precision, because bfloat16
+    /// would round a large logit by a few hundredths of a nat.
     pub(crate) fn apply_head(&self, features: &Tensor) -> Result<Tensor> {
-        let own = self.decoder.head.forward_in(self.runtime(), features, DType::F32)?;
-        let Some(vocabulary) = &self.decoder.vocabulary else { return Ok(own) };
-        let rows = own.dim(0)?;
-        let padded = own.flatten_all()?.pad_with_zeros(0, 0, rows * vocabulary.length_on(0) - own.elem_count())?;
-        let all = self.params.ranks.tensor.all_gather(&padded)?.wait()?;
-        Ok(concatenate(&logits_of_each(vocabulary, &all, rows)?)?.squeeze(1)?)
+        let local = self.decoder.head.forward_in(self.runtime(), features, DType::F32)?;
+        let Some(vocabulary) = &self.decoder.vocabulary else { return Ok(local) };
+        let rows = local.dim(0)?;
+        let padding = rows * vocabulary.length_on(0) - local.elem_count();
+        let padded = local.flatten_all()?.pad_with_zeros(0, 0, padding)?;
+        let gathered = self.params.ranks.tensor.all_gather(&padded)?.wait()?;
+        Ok(concatenate(&logits_of_each(vocabulary, &gathered, rows)?)?.squeeze(1)?)
     }
 
-    /// From the gradient of the head's result to that of the `features`.
-    pub(super) fn head_backward(&self, sums: &Gradients, features: &Tensor, d: Tensor) -> Result<Tensor> {
+    /// Backpropagates `d_output` through the head, and returns the gradient of `features`.
+    pub(super) fn head_backward(&self, sums: &Gradients, features: &Tensor, d_output: Tensor) -> Result<Tensor> {
         let rt = self.runtime();
         let head = &self.decoder.head;
-        let Some(vocabulary) = &self.decoder.vocabulary else { return head.backward(rt, sums, features, &d, None) };
-        let d_features = head.backward(rt, sums, features, &vocabulary.take(d, 1)?, None)?;
-        rt.sum_shares(&d_features).map(|()| d_features)
+        let Some(vocabulary) = &self.decoder.vocabulary else {
+            return head.backward(rt, sums, features, &d_output, None);
+        };
+        let d_features = head.backward(rt, sums, features, &vocabulary.take(d_output, 1)?, None)?;
+        rt.sum_shares(&d_features)?;
+        Ok(d_features)
     }
 }
 
-/// Views of `[rows, 1, a rank's tokens]`. In `all`, each rank's logits are padded to the length of the first's.
-pub(super) fn logits_of_each(vocabulary: &Parts, all: &Tensor, rows: usize) -> Result<Vec<Tensor>> {
-    let of_rank = |rank: usize| {
-        Ok(all.narrow(0, rank * rows * vocabulary.length_on(0), rows * vocabulary.length_on(rank))?.reshape((
-            rows,
-            1,
-            (),
-        ))?)
-    };
-    (0..vocabulary.ranks()).map(of_rank).collect()
+/// Splits all-gathered logits into a view for each rank, `[rows, 1, the rank's vocabulary]`. In `gathered`, each rank's
+/// logits are padded to the length of the first rank's.
+// RENAME: logits_by_rank
+pub(super) fn logits_of_each(vocabulary: &Parts, gathered: &Tensor, rows: usize) -> Result<Vec<Tensor>> {
+    let padded_len = rows * vocabulary.length_on(0);
+    let mut views = Vec::new();
+    for rank in 0..vocabulary.ranks() {
+        let logits = gathered.narrow(0, rank * padded_len, rows * vocabulary.length_on(rank))?;
+        views.push(logits.reshape((rows, 1, ()))?);
+    }
+    Ok(views)
 }

@@ -1,10 +1,12 @@
-//! Passes through a model: over a pack, to score or train, and over one token of each sequence, to decode.
+//! Forward and backward passes: over a packed batch for scoring, training and prefill, and over one token of each
+//! sequence for decoding.
 
 pub mod buffers;
 pub mod cached;
 pub mod decode;
 pub mod distill;
 pub mod head;
+pub mod micro_batch;
 pub mod outputs;
 pub mod pack;
 pub mod packed;

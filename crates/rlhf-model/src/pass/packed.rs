@@ -1,4 +1,4 @@
-//! The decoder's forward pass over a pack, as far as the head.
+//! The decoder's forward pass over a packed batch, up to the head.
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
@@ -10,73 +10,81 @@ use crate::layers::{
 };
 use crate::model::Model;
 use crate::params::Parts;
-use crate::pass::cached::{Cached, Traffic};
+use crate::pass::cached::{CacheAccess, PrefillCache};
 use crate::pass::pack::Pack;
-use crate::pass::routes::Prefix;
-use crate::pass::slice::Slice;
+use crate::pass::routes::{RouteRecorder, RouteReplay};
+use crate::pass::slice::PackSlice;
 
-/// Computes each part of the forward pass at once.
-pub(crate) struct Packed<'a> {
+/// The implementation of [`Forward`] that runs each operation eagerly, for scoring, training and prefill.
+pub(crate) struct PackedForward<'a> {
     model: &'a Model,
-    pub slice: Slice,
+    pub slice: PackSlice,
+    /// The rotation of each row, for each of the model's RoPE tables.
     rotations: Vec<Rotation>,
+    /// The order in which recurrent layers visit the rows, if the model has any.
     scan: Option<Scan>,
-    /// In a prompt pass, which cannot go backwards.
-    cached: Option<Cached<'a>>,
-    /// For each row that is computed, if the pass is to keep the routes or to take those that were kept.
-    prefixes: Vec<Prefix>,
+    /// The KV cache, in a prefill. A prefill has no backward pass.
+    cache: Option<PrefillCache<'a>>,
+    /// Where a prefill records the experts that it chooses.
+    recorder: Option<RouteRecorder<'a>>,
+    /// The experts to use in place of the routers' own choices.
+    replay: Option<RouteReplay>,
+    /// The index of the current block.
     layer: usize,
 }
 
-impl<'a> Packed<'a> {
-    /// The ranks of `group` divide the tokens.
+impl<'a> PackedForward<'a> {
+    /// `group` is the sequence-parallel group, whose ranks divide the rows.
     pub fn new(model: &'a Model, pack: &Pack, group: Group) -> Result<Self> {
-        let mut pass = Self::of_slice(model, Slice::new(model.config.heads, pack, group))?;
+        let mut pass = Self::for_slice(model, PackSlice::new(model.config.heads, pack, group))?;
         pass.scan = model.config.recurs().then(|| Scan::new(pack.predecessors(), &[]));
-        if model.replayed_tokens() > 0 {
-            let all = Prefix::of_rows(&pack.tokens, &pack.predecessors());
-            pass.prefixes = pass.slice.rows.clone().map_while(|row| all.get(row).copied()).collect();
-        }
+        pass.replay = pack.replay.clone().or_else(|| model.deprecated_replay(&pack.tokens, || pack.predecessors()));
         Ok(pass)
     }
 
-    /// A prompt pass, on this rank alone, with each layer's `tables`.
-    pub fn with_cache(model: &'a Model, mut pack: Pack, tables: &'a [[Tensor; 2]], traffic: &Traffic) -> Result<Self> {
-        let (cached, scan) = Cached::new(model.kernels(), tables, &pack, traffic, model.config.recurs())?;
-        let fresh = Vec::from_iter(cached.fresh.iter().map(|&row| row as usize));
-        let mut prefixes = Vec::new();
-        if model.routes().recording.is_some() {
-            let all = Prefix::of_rows(&pack.tokens, &pack.predecessors());
-            prefixes.extend(fresh.iter().map(|&row| all[row]));
+    /// A prefill, which reads and writes each layer's cache `tables`. It does not use sequence parallelism.
+    pub fn prefill(
+        model: &'a Model,
+        mut pack: Pack,
+        tables: &'a [[Tensor; 2]],
+        access: &CacheAccess,
+        mut recorder: Option<RouteRecorder<'a>>,
+    ) -> Result<Self> {
+        let (cache, scan) = PrefillCache::new(model.kernels(), tables, &pack, access, model.config.recurs())?;
+        if cache.has_cached_rows() {
+            let fresh_rows = Vec::from_iter(cache.fresh_rows.iter().map(|&row| row as usize));
+            pack.keep_rows(&fresh_rows);
+            if let Some(recorder) = &mut recorder {
+                recorder.keep_rows(&fresh_rows);
+            }
         }
-        if cached.has_past() {
-            pack.keep_rows(&fresh);
-        }
-        let pass = Self::of_slice(model, Slice::new(model.config.heads, &pack, Group::default()))?;
-        Ok(Self { scan, cached: Some(cached), prefixes, ..pass })
+        let pass = Self::for_slice(model, PackSlice::new(model.config.heads, &pack, Group::default()))?;
+        Ok(Self { scan, cache: Some(cache), recorder, ..pass })
     }
 
-    fn of_slice(model: &'a Model, slice: Slice) -> Result<Self> {
+    fn for_slice(model: &'a Model, slice: PackSlice) -> Result<Self> {
         let rotations = model.ropes.iter().map(|rope| model.kernels().rotation(rope, &slice.positions));
         let rotations = rotations.collect::<Result<_, _>>()?;
-        Ok(Self { model, slice, rotations, scan: None, cached: None, prefixes: Vec::new(), layer: 0 })
+        Ok(Self { model, slice, rotations, scan: None, cache: None, recorder: None, replay: None, layer: 0 })
     }
 
-    /// The head's input, `[outputs, hidden]`.
+    /// Runs the forward pass without saving activations, and returns the head's input, `[outputs, hidden]`.
     pub fn infer(&mut self) -> Result<Tensor> {
         self.model.params.announce_pass()?;
-        self.model.decoder.forward(&self.model.params, self, drop).map(|[_, features]| features)
+        let [_, features] = self.model.decoder.forward(&self.model.params, self, drop)?;
+        Ok(features)
     }
 
-    /// Of the block that was last entered.
+    /// The layout of the rows in the current block. The last block finishes only the rows that predict an output.
     pub fn layout(&self) -> Layout<'_> {
-        let Slice { ulysses, predictors, counted, .. } = &self.slice;
+        let PackSlice { ulysses, predictors, balanced_outputs, .. } = &self.slice;
         let wanted = (self.layer + 1 == self.model.config.layers).then_some(predictors);
-        Layout { ulysses, rotations: &self.rotations, scan: self.scan.as_ref(), outputs: counted, wanted }
+        Layout { ulysses, rotations: &self.rotations, scan: self.scan.as_ref(), outputs: balanced_outputs, wanted }
     }
 
-    /// Runs a recurrent kernel, with states of this width from one of the layer's two tables.
-    fn recur(
+    /// Runs a recurrent kernel whose states have this `width`. In a prefill, they are loaded from and stored to the
+    /// layer's cache table with the index `table`.
+    fn run_recurrent(
         &self,
         table: usize,
         width: usize,
@@ -84,35 +92,38 @@ impl<'a> Packed<'a> {
     ) -> Result<Tensor> {
         let scan = self.layout().scan()?;
         let states = self.model.kernels().zeros(&(scan.states(), width).into(), DType::F32)?;
-        match &self.cached {
-            Some(cached) => cached.scan((self.layer, table), &states, || kernel(&states, scan)),
+        match &self.cache {
+            Some(cache) => cache.with_states(self.layer, table, &states, || kernel(&states, scan)),
             None => kernel(&states, scan),
         }
     }
 
-    /// The host sorts, and so waits for a GPU. In return, each expert's product has its own size.
-    fn sort(&self, router: &Router, routes: &Routes) -> Result<Groups> {
+    /// Groups the rows by expert, and records the routes if that is wanted. The host sorts, so it waits for a GPU, but
+    /// in return each expert's GEMM has its exact size.
+    fn group_by_expert(&mut self, router: &Router, routes: &Routes) -> Result<Groups> {
         let experts = routes.experts.flatten_all()?.to_vec1::<u32>()?;
-        let chosen = router.routing.chosen;
-        if let Some(index) = router.index.filter(|_| self.cached.is_some())
-            && let Some(routes) = &mut self.model.routes().recording
+        let top_k = router.routing.chosen;
+        if let Some(index) = router.index
+            && let Some(mut recorder) = self.recorder.take()
         {
-            let prefixes = self.wanted_prefixes().into_iter().flatten();
-            prefixes.zip(experts.chunks(chosen)).for_each(|(prefix, experts)| routes.keep(*prefix, index, experts));
+            for (row, experts) in self.routed_rows().into_iter().zip(experts.chunks(top_k)) {
+                recorder.record(row, index, experts);
+            }
+            self.recorder = Some(recorder);
         }
-        Ok(Groups::new(&experts, chosen, router.experts))
+        Ok(Groups::new(&experts, top_k, router.experts))
     }
 
-    /// Of the block's wanted rows. One that only pads a slice has none.
-    fn wanted_prefixes(&self) -> Vec<Option<&Prefix>> {
+    /// The rows of the packed batch that reach the current block's router on this rank.
+    fn routed_rows(&self) -> Vec<usize> {
         match self.layout().wanted {
-            Some(rows) => rows.iter().map(|&row| self.prefixes.get(row as usize)).collect(),
-            None => (0..self.slice.tokens.len()).map(|row| self.prefixes.get(row)).collect(),
+            Some(rows) => rows.iter().map(|&row| self.slice.rows.start + row as usize).collect(),
+            None => self.slice.rows.clone().collect(),
         }
     }
 }
 
-impl Forward for Packed<'_> {
+impl Forward for PackedForward<'_> {
     type Attended = AttendSaved;
     type Sorting = Sorted;
 
@@ -135,7 +146,12 @@ impl Forward for Packed<'_> {
     fn norm(&mut self, norm: Option<&Norm>, x: &Tensor, residual: Option<&Tensor>) -> Result<Tensor> {
         match norm {
             Some(norm) => norm.forward(self.runtime(), x, residual),
-            None => residual.map_or(Ok(()), |residual| self.add(x, residual)).map(|()| x.clone()),
+            None => {
+                if let Some(residual) = residual {
+                    self.add(x, residual)?;
+                }
+                Ok(x.clone())
+            }
         }
     }
 
@@ -165,36 +181,42 @@ impl Forward for Packed<'_> {
 
     fn attend(&mut self, attend: &Attend, qkv: Qkv, biases: [Option<Tensor>; 3]) -> Result<(Tensor, AttendSaved)> {
         for (x, bias) in [&qkv.query, &qkv.key, &qkv.value].into_iter().zip(biases) {
-            bias.map_or(Ok(()), |bias| self.add(x, &bias))?;
+            if let Some(bias) = bias {
+                self.add(x, &bias)?;
+            }
         }
-        let Some(cached) = &self.cached else { return attend.forward(self.runtime(), qkv, self.layout(), Ok) };
-        let exchange = |qkv| cached.exchange(self.layer, attend.cache(), qkv);
-        let (all, saved) = attend.forward(self.runtime(), qkv, self.layout(), exchange)?;
-        Ok((if cached.has_past() { self.model.kernels().gather(&all, &cached.fresh)? } else { all }, saved))
+        let Some(cache) = &self.cache else { return attend.forward(self.runtime(), qkv, self.layout(), Ok) };
+        let update_cache = |qkv| cache.update(self.layer, attend.cache(), qkv);
+        let (mut output, saved) = attend.forward(self.runtime(), qkv, self.layout(), update_cache)?;
+        if cache.has_cached_rows() {
+            output = self.model.kernels().gather(&output, &cache.fresh_rows)?;
+        }
+        Ok((output, saved))
     }
 
     fn convolve(&mut self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
         let width = x.dim(1)? * (weight.dim(2)? - 1);
-        self.recur(0, width, |states, scan| Ok(self.model.kernels().convolve(x, weight, states, scan)?))
+        self.run_recurrent(0, width, |states, scan| Ok(self.model.kernels().convolve(x, weight, states, scan)?))
     }
 
     fn delta_rule(&mut self, input: &DeltaInput) -> Result<Tensor> {
-        self.recur(1, input.heads.state_width(), |states, scan| {
+        self.run_recurrent(1, input.heads.state_width(), |states, scan| {
             Ok(self.model.kernels().delta_rule(input, states, scan)?)
         })
     }
 
     fn route(&mut self, router: &Router, x: &Tensor) -> Result<(Tensor, Routes)> {
         let rt = self.runtime();
-        let chosen = router.routing.chosen;
-        let mut given = None;
-        if let Some(index) = router.index.filter(|_| self.cached.is_none() && !self.prefixes.is_empty()) {
-            let routes = &self.model.routes().replayed;
-            let experts = self.wanted_prefixes().into_iter().flat_map(|prefix| routes.get(prefix, index, chosen));
-            given = Some(Tensor::from_iter(experts, x.device())?.reshape(((), chosen))?);
+        let top_k = router.routing.chosen;
+        let mut replayed = None;
+        if let Some(index) = router.index
+            && let Some(replay) = &self.replay
+        {
+            let experts = self.routed_rows().into_iter().flat_map(|row| replay.experts(row, index, top_k));
+            replayed = Some(Tensor::from_iter(experts, x.device())?.reshape(((), top_k))?);
         }
         let logits = router.linear.forward_in(rt, x, DType::F32)?;
-        let routes = rt.kernels.route(&logits, &router.routing(rt), given.as_ref())?;
+        let routes = rt.kernels.route(&logits, &router.routing(rt), replayed.as_ref())?;
         Ok((logits, routes))
     }
 
@@ -205,13 +227,13 @@ impl Forward for Packed<'_> {
         x: &Tensor,
         routes: &Routes,
     ) -> Result<(Tensor, Sorted)> {
-        let groups = self.sort(router, routes)?;
+        let groups = self.group_by_expert(router, routes)?;
         Ok((self.model.kernels().gather(x, &groups.tokens)?, Sorted { groups, served: None }))
     }
 
     fn consult(&mut self, router: &Router, held: HeldExperts, x: &Tensor, routes: &Routes) -> Result<(Tensor, Sorted)> {
+        let groups = self.group_by_expert(router, routes)?;
         let rt = self.runtime();
-        let groups = self.sort(router, routes)?;
         let (results, served) = held.consult(rt.kernels, x, &groups)?;
         rt.flops.add_linear(held.flops(served.input.dim(0)?));
         Ok((results, Sorted { groups, served: Some(served) }))
@@ -224,13 +246,22 @@ impl Forward for Packed<'_> {
         bias: Option<Tensor>,
         sorting: Option<&Sorted>,
     ) -> Result<Tensor> {
-        let starts = sorting.map_or_else(|| Groups::equal(b.groups, a.dims()[0]), |it| it.groups.starts.clone());
+        let starts = match sorting {
+            Some(sorted) => sorted.groups.starts.clone(),
+            None => Groups::equal(b.groups, a.dims()[0]),
+        };
         let c = self.runtime().matmul_groups(None, a, &b, &starts)?;
-        Ok(bias.map_or(Ok(()), |bias| self.model.kernels().add_groups(&c, &bias, &starts)).map(|()| c)?)
+        if let Some(bias) = bias {
+            self.model.kernels().add_groups(&c, &bias, &starts)?;
+        }
+        Ok(c)
     }
 
     fn combine(&mut self, x: &Tensor, weights: &Tensor, sorting: Option<&Sorted>) -> Result<Tensor> {
-        let unsorted = Indices::from_iter(0..if sorting.is_some() { 0 } else { x.dim(0)? });
-        Ok(self.model.kernels().combine(x, sorting.map_or(&unsorted, |it| &it.groups.places), weights)?)
+        let places = match sorting {
+            Some(sorted) => &sorted.groups.places,
+            None => &Indices::from_iter(0..x.dim(0)?),
+        };
+        Ok(self.model.kernels().combine(x, places, weights)?)
     }
 }

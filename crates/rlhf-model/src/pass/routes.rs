@@ -1,84 +1,129 @@
-//! The experts that the sampler chose, for the trainer to take the same. Where the two round differently, a near tie
-//! can go either way, and the token's probability then differs by far more than the rounding. Under `rollout.lag`
-//! the two have different weights as well.
+//! Route replay for MoE models: the trainer uses the experts that the sampler chose.
 //!
-//! A token's routes are found by a hash of all the tokens up to it. So they need not travel with an episode, and serve
-//! shared prefixes and later turns alike.
+//! The sampler and the trainer may round differently, and under `rollout.lag` they also have different weights. A near
+//! tie in a router can then go either way, which changes the token's probability by far more than the rounding does.
+//!
+//! An engine returns its routes with its other results. They reach the trainer with the batch, and are attached to each
+//! packed batch of the policy. A token's routes are keyed by the hash of the prefix that ends with it, so one entry
+//! serves every episode and every later turn that shares that prefix.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard, PoisonError};
 
 use anyhow::Result;
+use rlhf_dist::Group;
 use rlhf_kernels::{Before, UNROUTED};
 use serde::{Deserialize, Serialize, Serializer};
 
 use crate::model::Model;
+use crate::prefix::PrefixHash;
 
-/// Stands for a sequence's start.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub(crate) struct Prefix(u64);
+/// The chosen experts of each token, `[routers, top_k]`, by the hash of its prefix. An entry may lack its last routers,
+/// and has `u16::MAX` for any other choice that was not recorded.
+pub type RouteTable = HashMap<u64, Vec<u16>>;
 
-impl Prefix {
-    /// By SplitMix64's finaliser.
-    pub fn then(self, token: u32) -> Self {
-        let mix = |x: u64, (shift, factor): (u32, u64)| (x ^ (x >> shift)).wrapping_mul(factor);
-        let start = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15_u64.wrapping_mul(u64::from(token) + 1));
-        Self([(30, 0xbf58_476d_1ce4_e5b9), (27, 0x94d0_49bb_1331_11eb), (31, 1)].into_iter().fold(start, mix))
-    }
+const NOT_RECORDED: u16 = u16::MAX;
 
-    /// Up to each row.
-    pub fn of_rows(tokens: &[u32], before: &[Before]) -> Vec<Self> {
-        let mut prefixes = Vec::<Self>::with_capacity(tokens.len());
-        for (&token, before) in tokens.iter().zip(before) {
-            prefixes.push(if let Before::Row(row) = before { prefixes[*row] } else { Self::default() }.then(token));
-        }
-        prefixes
-    }
-}
-
-/// The experts that were chosen for each token of a batch.
+/// The routes that an engine has recorded.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct SampledRoutes {
-    /// Each `[routers, chosen]`, as far as it is known. `u16::MAX` stands where it is not.
-    #[serde(serialize_with = "in_order")]
-    known: HashMap<Prefix, Vec<u16>>,
+    #[serde(rename = "known", serialize_with = "serialize_sorted")]
+    table: RouteTable,
 }
 
-/// So that a checkpoint's bytes are deterministic.
-fn in_order<S: Serializer>(known: &HashMap<Prefix, Vec<u16>>, serializer: S) -> Result<S::Ok, S::Error> {
-    BTreeMap::from_iter(known).serialize(serializer)
-}
-
-#[derive(Default)]
-pub(crate) struct RouteState {
-    /// While the model samples, if they are wanted.
-    pub recording: Option<SampledRoutes>,
-    pub replayed: SampledRoutes,
+/// Sorts the entries, so that a checkpoint's bytes are deterministic.
+fn serialize_sorted<S: Serializer>(table: &RouteTable, serializer: S) -> Result<S::Ok, S::Error> {
+    BTreeMap::from_iter(table).serialize(serializer)
 }
 
 impl SampledRoutes {
-    /// A prompt's token lacks the last block's routes, so of two entries for one token the longer is kept.
-    fn merge(&mut self, entries: impl IntoIterator<Item = (Prefix, Vec<u16>)>) {
-        for (prefix, experts) in entries {
-            let own = self.known.entry(prefix).or_default();
-            if experts.len() > own.len() {
-                *own = experts;
-            }
+    /// Combines the routes of every rank of `group`, all of which must call this together.
+    pub fn all_gather(self, group: Group) -> Result<Self> {
+        let mut table = RouteTable::new();
+        merge(&mut table, group.pool(Vec::from_iter(self.table))?);
+        Ok(Self { table })
+    }
+
+    /// Converts the routes to the form that a batch carries.
+    pub fn into_table(self) -> Arc<RouteTable> {
+        Arc::new(self.table)
+    }
+
+    /// Records the `experts` that one router chose for the token at the end of `prefix`.
+    pub(crate) fn record(&mut self, prefix: PrefixHash, router: usize, experts: &[u32]) {
+        let entry = self.table.entry(prefix.0).or_default();
+        let start = router * experts.len();
+        entry.resize(entry.len().max(start + experts.len()), NOT_RECORDED);
+        for (recorded, &expert) in entry[start..].iter_mut().zip(experts) {
+            *recorded = expert as u16;
         }
     }
+}
 
-    pub(crate) fn keep(&mut self, prefix: Prefix, router: usize, experts: &[u32]) {
-        let own = self.known.entry(prefix).or_default();
-        let end = (router + 1) * experts.len();
-        own.resize(own.len().max(end), u16::MAX);
-        own[end - experts.len()..].iter_mut().zip(experts).for_each(|(kept, &expert)| *kept = expert as u16);
+/// Adds the routes of one batch to those of another.
+pub fn merge_routes(routes: &mut Arc<RouteTable>, more: Arc<RouteTable>) {
+    merge(Arc::make_mut(routes), Arc::unwrap_or_clone(more));
+}
+
+/// Of two entries for one token, the longer is kept, because a prefill does not route prompt tokens in the last block.
+fn merge(table: &mut RouteTable, entries: impl IntoIterator<Item = (u64, Vec<u16>)>) {
+    for (prefix, experts) in entries {
+        let entry = table.entry(prefix).or_default();
+        if experts.len() > entry.len() {
+            *entry = experts;
+        }
+    }
+}
+
+/// Records the routes of a prefill.
+pub(crate) struct RouteRecorder<'a> {
+    routes: &'a mut SampledRoutes,
+    /// The prefix hash of each row.
+    prefixes: Vec<PrefixHash>,
+}
+
+impl<'a> RouteRecorder<'a> {
+    pub fn new(routes: &'a mut SampledRoutes, prefixes: Vec<PrefixHash>) -> Self {
+        Self { routes, prefixes }
     }
 
-    pub(crate) fn get(&self, prefix: Option<&Prefix>, router: usize, chosen: usize) -> impl Iterator<Item = u32> {
-        let own = prefix.and_then(|prefix| self.known.get(prefix));
-        let expert = move |at: usize| own?.get(at).filter(|&&expert| expert != u16::MAX).map(|&expert| expert.into());
-        (router * chosen..(router + 1) * chosen).map(move |at| expert(at).unwrap_or(UNROUTED))
+    /// Renumbers the rows after the packed batch has dropped all but these.
+    pub fn keep_rows(&mut self, kept: &[usize]) {
+        self.prefixes = kept.iter().map(|&row| self.prefixes[row]).collect();
     }
+
+    pub fn record(&mut self, row: usize, router: usize, experts: &[u32]) {
+        self.routes.record(self.prefixes[row], router, experts);
+    }
+}
+
+/// The routes to replay for a packed batch.
+#[derive(Clone, Debug)]
+pub(crate) struct RouteReplay {
+    pub routes: Arc<RouteTable>,
+    /// The prefix hash of each row.
+    pub prefixes: Vec<PrefixHash>,
+}
+
+impl RouteReplay {
+    /// The `top_k` experts that one router chose for a row. They are `UNROUTED`, which lets the router choose, if none
+    /// were recorded or if the row is padding past the end of the batch.
+    pub fn experts(&self, row: usize, router: usize, top_k: usize) -> impl Iterator<Item = u32> {
+        let entry = self.prefixes.get(row).and_then(|prefix| self.routes.get(&prefix.0));
+        let entry = entry.map_or(&[][..], Vec::as_slice);
+        (router * top_k..(router + 1) * top_k).map(move |index| match entry.get(index) {
+            None | Some(&NOT_RECORDED) => UNROUTED,
+            Some(&expert) => expert.into(),
+        })
+    }
+}
+
+// Everything below serves only the deprecated methods.
+
+#[derive(Default)]
+pub(crate) struct RouteState {
+    pub recording: Option<SampledRoutes>,
+    pub replayed: Arc<RouteTable>,
 }
 
 impl Model {
@@ -86,30 +131,40 @@ impl Model {
         self.routes.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Also gives the experts that were chosen while `sampling`, on any rank. Every rank calls it together.
+    pub(crate) fn deprecated_replay(&self, tokens: &[u32], before: impl Fn() -> Vec<Before>) -> Option<RouteReplay> {
+        let routes = Some(self.routes().replayed.clone()).filter(|routes| !routes.is_empty())?;
+        let mut prefixes = Vec::<PrefixHash>::new();
+        for (&token, before) in tokens.iter().zip(before()) {
+            prefixes
+                .push(if let Before::Row(row) = before { prefixes[row] } else { PrefixHash::EMPTY }.extended(token));
+        }
+        Some(RouteReplay { routes, prefixes })
+    }
+
+    #[deprecated(
+        note = "set `record_routes` in `GenerateOptions` or `DriverConfig`, and take `report.routes.all_gather(ranks.column)?`"
+    )]
     pub fn record_routes<T>(&self, sampling: impl FnOnce() -> Result<T>) -> Result<(T, SampledRoutes)> {
         self.routes().recording = (self.config.routers > 0).then(SampledRoutes::default);
         let result = sampling();
         let own = self.routes().recording.take();
-        let result = result?;
-        let mut all = SampledRoutes::default();
-        if let Some(own) = own {
-            all.merge(self.params.ranks.column.pool(Vec::from_iter(own.known))?);
-        }
-        Ok((result, all))
+        Ok((result?, own.map_or(Ok(SampledRoutes::default()), |own| own.all_gather(self.params.ranks.column))?))
     }
 
-    /// Until [`forget_routes`](Self::forget_routes), passes take these experts. They may be a replica's.
+    #[deprecated(
+        note = "set `batch.routes = routes.into_table()`; in a test, call `pack.replay_routes(&sequences, &table)`"
+    )]
     pub fn replay_routes(&self, routes: SampledRoutes) {
-        self.routes().replayed.merge(routes.known);
+        merge_routes(&mut self.routes().replayed, routes.into_table());
     }
 
-    /// How many distinct tokens have routes to replay.
+    #[deprecated(note = "use `batch.routes.len()`")]
     pub fn replayed_tokens(&self) -> usize {
-        self.routes().replayed.known.len()
+        self.routes().replayed.len()
     }
 
+    #[deprecated(note = "delete the call, once nothing calls `Model::replay_routes`")]
     pub fn forget_routes(&self) {
-        self.routes().replayed = SampledRoutes::default();
+        self.routes().replayed = Arc::default();
     }
 }

@@ -1,4 +1,5 @@
-//! One rank's slice of a pack: under sequence parallelism, an equal run of its tokens. Alone, it is the whole pack.
+//! One rank's part of a packed batch. Under sequence parallelism, each rank takes an equal range of the rows. Otherwise
+//! the slice is the whole batch.
 
 use std::ops::Range;
 
@@ -11,62 +12,78 @@ use serde::de::DeserializeOwned;
 use crate::layers::{Outputs, Ulysses};
 use crate::pass::pack::Pack;
 
-pub(crate) struct Slice {
+pub(crate) struct PackSlice {
+    /// The sequence-parallel group.
     group: Group,
-    /// Of the pack; the last rank's may go past its end.
+    /// This rank's rows of the packed batch. Any rows past the end of the batch are padding.
     pub rows: Range<usize>,
-    /// `[rows]`
+    /// The token id of each local row, `[rows]`.
     pub tokens: Indices,
-    /// `[rows]`
+    /// The position of each local row in its sequence, `[rows]`.
     pub positions: Indices,
     pub ulysses: Ulysses,
-    /// `[own outputs]`, as in the pack. There is at least one, since no kernel takes an empty tensor.
+    /// The local row that predicts each local output, `[local outputs]`. A slice without outputs gets a dummy one,
+    /// because no kernel accepts an empty tensor.
     pub predictors: Indices,
+    /// The response token of each local output, `[local outputs]`.
     pub targets: Vec<u32>,
-    /// Which of the pack's outputs they are.
-    outputs: Vec<usize>,
-    /// The same, as routers count them.
-    pub counted: Outputs,
+    /// The index of each local output among the outputs of the packed batch. The dummy is not listed.
+    output_indices: Vec<usize>,
+    /// The outputs that count towards the routers' load balancing.
+    pub balanced_outputs: Outputs,
 }
 
-impl Slice {
+impl PackSlice {
     pub fn new(heads: Heads, pack: &Pack, group: Group) -> Self {
         let length = pack.tokens.len().div_ceil(group.size());
         let rows = group.rank() * length..(group.rank() + 1) * length;
-        let own = |values: &[u32]| rows.clone().map(|row| values.get(row).copied().unwrap_or(0)).collect();
-        let padding =
-            (pack.tokens.len()..length * group.size()).map(|row| Segment { rows: row..row + 1, context: Vec::new() });
-        let outputs: Vec<usize> =
-            (0..pack.targets.len()).filter(|&at| rows.contains(&(pack.predictors[at] as usize))).collect();
-        let (predictors, targets): (Vec<u32>, _) = match &outputs[..] {
-            [] => (vec![0], vec![0]),
-            _ => outputs.iter().map(|&at| (pack.predictors[at] - rows.start as u32, pack.targets[at])).unzip(),
-        };
-        let segments = pack.segments.iter().cloned().chain(padding).collect();
-        let sequences = outputs.iter().map(|&at| pack.sequences[at]).collect();
+        let local_rows_of = |values: &[u32]| rows.clone().map(|row| values.get(row).copied().unwrap_or(0)).collect();
+        let mut segments = pack.segments.clone();
+        for padding in pack.tokens.len()..length * group.size() {
+            segments.push(Segment { rows: padding..padding + 1, context: Vec::new() });
+        }
+
+        let mut output_indices = Vec::new();
+        let mut predictors = Vec::new();
+        let mut targets = Vec::new();
+        let mut sequences = Vec::new();
+        for (output, &predictor) in pack.predictors.iter().enumerate() {
+            if rows.contains(&(predictor as usize)) {
+                output_indices.push(output);
+                predictors.push(predictor - rows.start as u32);
+                targets.push(pack.targets[output]);
+                sequences.push(pack.sequences[output]);
+            }
+        }
+        if output_indices.is_empty() {
+            predictors.push(0);
+            targets.push(0);
+        }
         Self {
             group,
-            counted: Outputs { sequences, rows: predictors.clone() },
-            tokens: own(&pack.tokens),
-            positions: own(&pack.positions),
-            ulysses: Ulysses::new(heads, segments, group, length),
+            balanced_outputs: Outputs { sequences, rows: predictors.clone() },
+            tokens: local_rows_of(&pack.tokens),
+            positions: local_rows_of(&pack.positions),
+            ulysses: Ulysses::new(heads, segments.into_iter().collect(), group, length),
             predictors: predictors.into_iter().collect(),
             targets,
-            outputs,
+            output_indices,
             rows,
         }
     }
 
-    /// From a result for each own output to one for each of the pack's.
-    pub fn join<T: Serialize + DeserializeOwned>(&self, own: Vec<T>) -> Result<Vec<T>> {
-        let own: Vec<(usize, T)> = self.outputs.iter().copied().zip(own).collect();
-        let mut all: Vec<(usize, T)> = self.group.exchange(own)?.into_iter().flatten().collect();
+    /// All-gathers a result for each local output into a result for each output of the packed batch.
+    pub fn gather_outputs<T: Serialize + DeserializeOwned>(&self, local: Vec<T>) -> Result<Vec<T>> {
+        let local: Vec<(usize, T)> = self.output_indices.iter().copied().zip(local).collect();
+        let mut all: Vec<(usize, T)> = self.group.exchange(local)?.into_iter().flatten().collect();
         all.sort_by_key(|(output, _)| *output);
         Ok(all.into_iter().map(|(_, result)| result).collect())
     }
 
-    /// From a derivative for each of the pack's outputs to one for each own.
-    pub fn select(&self, all: &[f32]) -> Vec<f32> {
-        (0..self.targets.len()).map(|own| self.outputs.get(own).map_or(0.0, |&at| all[at])).collect()
+    /// Selects the local outputs' entries from a value for each output of the packed batch. The dummy output gets 0.
+    pub fn select_outputs(&self, all: &[f32]) -> Vec<f32> {
+        let mut local: Vec<f32> = self.output_indices.iter().map(|&output| all[output]).collect();
+        local.resize(self.targets.len(), 0.0);
+        local
     }
 }

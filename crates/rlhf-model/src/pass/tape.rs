@@ -1,4 +1,4 @@
-//! A forward pass over a pack with what its backward pass needs, and that backward pass.
+//! A forward pass that saves its activations, and the backward pass that consumes them.
 
 use anyhow::{Context, Result};
 use candle_core::Tensor;
@@ -8,36 +8,44 @@ use crate::layers::{Backward, BlockSaved, Forward, Outputs};
 use crate::model::Model;
 use crate::params::Gradients;
 use crate::pass::pack::{Pack, Sequence};
-use crate::pass::packed::Packed;
+use crate::pass::packed::PackedForward;
 
+/// The result of a forward pass up to the head, with everything that the backward pass needs.
 pub(super) struct Tape<'a> {
     pub model: &'a Model,
-    pub pass: Packed<'a>,
-    blocks: Vec<Kept>,
-    /// `[outputs, hidden]`, before the final norm and after it.
+    pub pass: PackedForward<'a>,
+    blocks: Vec<SavedBlock>,
+    /// The input of the final norm, `[outputs, hidden]`.
     hidden: Tensor,
+    /// The input of the head, `[outputs, hidden]`.
     pub features: Tensor,
 }
 
-enum Kept {
-    All(Box<BlockSaved>),
-    Input(Tensor),
+enum SavedBlock {
+    Activations(Box<BlockSaved>),
+    /// Under activation checkpointing, only the block's input is saved.
+    Checkpoint(Tensor),
 }
 
 impl<'a> Tape<'a> {
+    /// Runs the forward pass over a packed batch.
     pub fn record(model: &'a Model, pack: &Pack) -> Result<Self> {
-        Self::of(model, Packed::new(model, pack, model.params.ranks.sequence)?)
+        Self::record_pass(model, PackedForward::new(model, pack, model.params.ranks.sequence)?)
     }
 
-    fn of(model: &'a Model, mut pass: Packed<'a>) -> Result<Self> {
+    fn record_pass(model: &'a Model, mut pass: PackedForward<'a>) -> Result<Self> {
         let mut blocks = Vec::new();
         let [hidden, features] = model.decoder.forward(&model.params, &mut pass, |saved| {
-            blocks.push(if model.recompute { Kept::Input(saved.input) } else { Kept::All(saved.into()) });
+            if model.recompute {
+                blocks.push(SavedBlock::Checkpoint(saved.input));
+            } else {
+                blocks.push(SavedBlock::Activations(saved.into()));
+            }
         })?;
         Ok(Self { model, pass, blocks, hidden, features })
     }
 
-    /// From `d`, the gradient of the features.
+    /// Backpropagates `d`, the gradient of the features, and adds the parameters' gradients to `sums`.
     pub fn backward(self, mut d: Tensor, sums: &Gradients) -> Result<()> {
         let Self { model, mut pass, mut blocks, hidden, .. } = self;
         let rt = model.runtime();
@@ -48,8 +56,8 @@ impl<'a> Tape<'a> {
             let block = &decoder.blocks[layer];
             pass.enter(layer);
             let saved = match blocks.pop().context("a block's activations are missing")? {
-                Kept::All(saved) => *saved,
-                Kept::Input(input) => model.flops.repeat(|| block.forward(&mut pass, layer, input))?,
+                SavedBlock::Activations(saved) => *saved,
+                SavedBlock::Checkpoint(input) => model.flops.repeat(|| block.forward(&mut pass, layer, input))?,
             };
             d = block.backward(Backward { rt, sums, layout: pass.layout() }, saved, &d)?;
             Ok(())
@@ -59,19 +67,26 @@ impl<'a> Tape<'a> {
 }
 
 impl Model {
-    /// What other ranks need of one that has no work: a pass that adds nothing to any `sums`.
+    /// Lets a rank without work take part in the collectives of other ranks' forward pass, and also of their backward
+    /// pass if `sums` is given. It adds nothing to the gradients.
     pub(crate) fn idle_pass(&self, sums: Option<&Gradients>) -> Result<()> {
         if !self.params.spreads_experts() {
             self.params.walk(None, |_| Ok(()))?;
-            return sums.map_or(Ok(()), |sums| self.params.walk(Some(sums), |_| Ok(())));
+            if sums.is_some() {
+                self.params.walk(sums, |_| Ok(()))?;
+            }
+            return Ok(());
         }
-        // Its experts serve the others as in any pass, so it makes one, over a token that counts for nothing.
-        let pack = Pack::new(&[Sequence { prompt: &[0], response: &[0] }], false)?;
-        let mut pass = Packed::new(self, &pack, Group::default())?;
-        pass.slice.counted = Outputs::default();
-        let Some(sums) = sums else { return self.decoder.forward(&self.params, &mut pass, drop).map(drop) };
-        let tape = Tape::of(self, pass)?;
-        let d = tape.features.zeros_like()?;
-        tape.backward(d, sums)
+        // This rank's experts must process the other ranks' tokens, so it runs a real pass over one dummy token.
+        let pack = Pack::new(&[Sequence::last_position(&[0])], false)?;
+        let mut pass = PackedForward::new(self, &pack, Group::default())?;
+        pass.slice.balanced_outputs = Outputs::default();
+        let Some(sums) = sums else {
+            self.decoder.forward(&self.params, &mut pass, drop)?;
+            return Ok(());
+        };
+        let tape = Tape::record_pass(self, pass)?;
+        let d_features = tape.features.zeros_like()?;
+        tape.backward(d_features, sums)
     }
 }

@@ -1,4 +1,4 @@
-//! The actor's update, and a look at what it did.
+//! The actor's update, and the health check that follows it.
 
 use std::borrow::Cow;
 
@@ -15,39 +15,43 @@ use super::Ppo;
 use super::algorithm::Algorithm;
 use super::experience::Experience;
 use super::loss_inputs::LossInputs;
-use crate::columns::Flat;
+use crate::columns::FlatBatch;
 use crate::correction::{Correction, warn_of_rejection};
-use crate::learner::{Learner, Sums, Tally, UpdateLimits, Updates};
+use crate::learner::{Accumulated, Learner, LossTotals, UpdateLimits, UpdateReport};
 use crate::loss::{Aggregator, weigh};
-use crate::objective::{Probe, divergence};
-use crate::passes::policy_stats;
+use crate::micro_batcher::policy_stats;
+use crate::objective::{PolicyProbe, k3_divergence};
 
-/// The most responses on which the actor is examined after its update.
-const PROBED: usize = 64;
-/// Sequences with no gradient whose metrics are worked out at once.
-const IDLE_AT_ONCE: usize = 64;
+/// The health check after an update scores at most this many responses.
+const MAX_PROBED: usize = 64;
+/// The metrics of skipped sequences are computed for this many at a time.
+const SKIPPED_CHUNK: usize = 64;
 
 impl Ppo<'_> {
-    /// Also gives the KL's coefficient.
+    /// Updates the actor, and also returns the coefficient of the KL term in its loss.
     pub(super) fn update_actor(
         &mut self,
         experience: &mut Experience,
         mini_batches: &[Vec<usize>],
         limits: UpdateLimits,
         step: &mut Step,
-    ) -> Result<(Updates, f64)> {
+    ) -> Result<(UpdateReport, f64)> {
         if mini_batches.is_empty() {
             return Ok(Default::default());
         }
         let Self { algorithm, settings, correction, actor, total_steps, .. } = self;
-        let control = algorithm.kl_in_loss.as_mut().map(|term| &mut term.control);
-        let planned = control.map_or(Ok(0.0), |control| control.coefficient(step.number, *total_steps))?;
-        let kl_coefficient = limits.kl_floors.map_or(planned, |floors| planned.max(floors.in_loss));
+        let mut kl_coefficient = match &mut algorithm.kl_in_loss {
+            Some(term) => term.control.coefficient(step.number, *total_steps)?,
+            None => 0.0,
+        };
+        if let Some(floors) = limits.kl_floors {
+            kl_coefficient = kl_coefficient.max(floors.in_loss);
+        }
         let key = Draws::Plugins.key(settings.seed, step.number, 0, 0);
-        let bypass = correction.as_ref().filter(|correction| settings.algorithm.bypass && correction.acts());
+        let bypass = correction.as_ref().filter(|correction| settings.algorithm.bypass && correction.changes_loss());
         let mut loss = ActorLoss { algorithm, settings, bypass, kl_coefficient, key, has_kept_any: false };
         let bar = Bar::new("actor update", mini_batches.iter().map(Vec::len).sum());
-        let updates = actor.update(mini_batches, limits, &mut step.metrics, |actor, mini_batch| {
+        let report = actor.update(mini_batches, limits, &mut step.metrics, |actor, mini_batch| {
             loss.gradients(actor, experience, mini_batch, &bar)
         })?;
 
@@ -55,204 +59,215 @@ impl Ppo<'_> {
             warn_of_rejection("the policy loss no token", step.events);
         }
         if let Some(term) = &mut algorithm.kl_in_loss {
-            term.observe(mean(&updates.reference_kls), experience.episodes.len())?;
+            term.observe(mean(&report.reference_kls), experience.episodes.len())?;
             step.metrics.set("actor/kl_coef", kl_coefficient);
         }
-        Ok((updates, kl_coefficient))
+        Ok((report, kl_coefficient))
     }
 
-    /// Looks at the actor as the update left it, so that harm is found before it is sampled from or saved.
-    pub(super) fn probe(&self, experience: &Experience) -> Result<Option<Probe>> {
-        let episodes = experience.episodes;
-        let Learner { model, splitter, .. } = &self.actor;
-        let probed: Vec<usize> = (0..episodes.len()).step_by(episodes.len().div_ceil(PROBED)).collect();
+    /// Scores some responses with the updated actor, so that damage is found before the weights are sampled or saved.
+    pub(super) fn probe(&self, experience: &Experience) -> Result<Option<PolicyProbe>> {
+        let Learner { model, batcher, .. } = &self.actor;
+        let count = experience.episodes.len();
+        let probed: Vec<usize> = (0..count).step_by(count.div_ceil(MAX_PROBED)).collect();
         let temperature = self.settings.rollout.temperature;
-        let [mut kl, mut before, mut after] = [const { Vec::new() }; 3];
-        for (at, stats) in splitter.describe(
+        let updated = batcher.token_stats(
             model,
-            (&experience.sequences, &probed),
-            (temperature, Detail::Entropy),
+            &experience.sequences,
+            &probed,
+            temperature,
+            Detail::Entropy,
             "checking health",
-        )? {
-            kl.extend(experience.trained(at, &divergence(&stats.log_probs, &experience.ref_log_probs[at])));
-            before.extend(experience.trained(at, &experience.old[at].entropy));
-            after.extend(experience.trained(at, &stats.entropy));
+        )?;
+
+        let mut kl = Vec::new();
+        let mut entropy_before = Vec::new();
+        let mut entropy_after = Vec::new();
+        for (index, stats) in updated {
+            kl.extend(experience.unmasked(index, &k3_divergence(&stats.log_probs, &experience.ref_log_probs[index])));
+            entropy_before.extend(experience.unmasked(index, &experience.old[index].entropy));
+            entropy_after.extend(experience.unmasked(index, &stats.entropy));
         }
-        Ok((!kl.is_empty()).then(|| Probe {
+        if kl.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(PolicyProbe {
             reference_kl: mean(&kl),
-            entropy: mean(&after),
-            entropy_before: mean(&before),
+            entropy: mean(&entropy_after),
+            entropy_before: mean(&entropy_before),
         }))
     }
 }
 
-/// `policy loss - entropy_coeff × entropy + kl_coefficient × KL`, and any teacher's term.
+/// The actor's loss: `policy loss - entropy_coeff × entropy + kl_coefficient × KL`, plus any distillation term.
 struct ActorLoss<'a> {
     algorithm: &'a mut Algorithm,
     settings: &'a Settings,
-    /// In bypass mode, what weighs and rejects the policy loss's tokens, by their current log-probabilities.
+    /// In bypass mode, the correction that weights and rejects the policy loss's tokens. It compares the sampler's
+    /// log-probabilities with the current ones.
     bypass: Option<&'a Correction>,
-    /// Whether that has left any token in any mini-batch.
+    /// Whether that correction has kept any token in any mini-batch.
     has_kept_any: bool,
     kl_coefficient: f64,
-    /// Seeds the keys that the policy loss gets for each sequence.
+    /// The stream from which the policy loss gets a random key for each sequence.
     key: StreamKey,
 }
 
+/// The derivatives of the loss with respect to each token's stats, each `[tokens]`.
+struct TokenDerivatives {
+    d_log_probs: Vec<f32>,
+    d_entropy: Vec<f32>,
+}
+
 impl ActorLoss<'_> {
+    /// Runs the forward and backward passes of one mini-batch.
     fn gradients(
         &mut self,
         actor: &Learner,
         experience: &mut Experience,
         mini_batch: &[usize],
         bar: &Bar,
-    ) -> Result<Sums> {
-        let episodes = experience.episodes;
+    ) -> Result<Accumulated> {
         let temperature = self.settings.rollout.temperature as f32;
-        let aggregator = actor.aggregator(&Flat::of(&experience.masks, mini_batch));
-        // Each optimizer step gets keys of its own.
+        let aggregator = actor.aggregator(&FlatBatch::new(&experience.masks, mini_batch));
+        // Each optimizer step gets its own random keys.
         self.key[3] += 1;
-        let divisor = self.prepare(actor, experience, mini_batch, aggregator)?;
+        let importance_divisor = self.prepare(actor, experience, mini_batch, aggregator)?;
 
-        let (idle, computed): (Vec<usize>, Vec<usize>) =
-            mini_batch.iter().partition(|&&at| self.is_idle(experience, at));
+        let (skipped, computed): (Vec<usize>, Vec<usize>) =
+            mini_batch.iter().partition(|&&index| self.can_skip(experience, index));
+        let micro_batches = actor.batcher.micro_batches(&experience.sequences, &computed)?;
         let mut adopted = Vec::new();
-        let mut current = Vec::new();
-        let (sums, mut tally) =
-            actor.add_up(&actor.splitter.passes(&experience.sequences, &computed)?, bar, |members, sums, tally| {
-                let pass =
-                    actor.model.policy_pass(&actor.splitter.pack(&experience.sequences, members)?, temperature)?;
-                let flat = Flat::of(&experience.masks, members);
-                let stats = policy_stats(&pass.stats, Detail::Entropy);
-                adopted.extend(experience.adopt_as_old(&flat, &pass.stats));
-                let mut inputs = LossInputs::new(experience, flat, stats, aggregator, self.key);
-                if let Some(correction) = self.bypass {
-                    inputs.correct(episodes, correction, divisor);
-                    current
-                        .extend(members.iter().copied().zip(inputs.flat.split(&inputs.log_probs).map(<[f32]>::to_vec)));
+        let mut current_log_probs = Vec::new();
+        let mut result = actor.accumulate(&micro_batches, bar, |members, gradients, totals| {
+            let pack = actor.batcher.pack_for_policy(&experience.sequences, members)?;
+            let pass = actor.model.policy_pass(&pack, temperature)?;
+            let flat = FlatBatch::new(&experience.masks, members);
+            let stats = policy_stats(&pass.stats, Detail::Entropy);
+            adopted.extend(experience.adopt_as_old(&flat, &pass.stats));
+            let mut inputs = LossInputs::new(experience, flat, stats, aggregator, self.key);
+            if let Some(correction) = self.bypass {
+                inputs.correct(experience.episodes, correction, importance_divisor);
+                for (&index, log_probs) in members.iter().zip(inputs.flat.split(&inputs.log_probs)) {
+                    current_log_probs.push((index, log_probs.to_vec()));
                 }
+            }
+            let derivatives = self.evaluate(&inputs, experience, aggregator, totals)?;
+            pass.backward(&derivatives.d_log_probs, &derivatives.d_entropy, gradients)
+        })?;
 
-                let [d_log_probs, d_entropy] = self.terms(&inputs, experience, aggregator, tally)?;
-                pass.backward(&d_log_probs, &d_entropy, sums)
-            })?;
-        let adopted =
-            adopted.into_iter().map(|at| (at, std::mem::take(&mut experience.old[at]).into_owned())).collect();
-        actor
-            .splitter
-            .cluster
-            .pool(adopted)?
-            .into_iter()
-            .for_each(|(at, stats)| experience.old[at] = Cow::Owned(stats));
-        self.count_idle(actor, experience, &idle, aggregator, &mut tally)?;
-        bar.advance(idle.len());
-        tally.metrics.set("perf/skipped_ratio", idle.len() as f64 / mini_batch.len() as f64);
+        all_gather_old_stats(actor, experience, adopted)?;
+        let totals = &mut result.totals;
+        self.add_skipped(actor, experience, &skipped, aggregator, totals)?;
+        bar.advance(skipped.len());
+        totals.metrics.set("perf/skipped_ratio", skipped.len() as f64 / mini_batch.len() as f64);
         if let Some(correction) = self.bypass {
-            let mut current = actor.splitter.cluster.pool(current)?;
+            // The correction's metrics cover the whole mini-batch.
+            let mut current = actor.batcher.cluster.pool(current_log_probs)?;
             current.sort_by_key(|(index, _)| *index);
-            let current: Vec<_> =
-                current.iter().map(|(index, log_probs)| (&episodes[*index], &log_probs[..])).collect();
-            let corrected = correction.apply_to(&current);
+            let current = current.iter().map(|(index, log_probs)| (&experience.episodes[*index], &log_probs[..]));
+            let corrected = correction.apply_to_episodes(&Vec::from_iter(current));
             self.has_kept_any |= corrected.masks.iter().any(|kept| kept.contains(&true));
-            tally.metrics.extend(corrected.metrics);
+            totals.metrics.extend(corrected.metrics);
         }
-        Ok((sums, tally))
+        Ok(result)
     }
 
-    /// Adds these tokens' loss and metrics to `tally`, and gives the derivatives by their log-probabilities and
-    /// entropies.
-    fn terms(
+    /// Adds these tokens' share of the loss and the metrics to `totals`, and returns the loss's derivatives.
+    fn evaluate(
         &mut self,
         inputs: &LossInputs,
         experience: &Experience,
         aggregator: Aggregator,
-        tally: &mut Tally,
-    ) -> Result<[Vec<f32>; 2]> {
-        let drift = divergence(&inputs.log_probs, &inputs.flat.gather(|at| &experience.old[at].log_probs));
-        tally.policy_kl += aggregator.token_mean(drift, &inputs.flat.mask);
+        totals: &mut LossTotals,
+    ) -> Result<TokenDerivatives> {
+        let old_log_probs = inputs.flat.gather(|index| &experience.old[index].log_probs);
+        totals.policy_kl += aggregator.token_mean(k3_divergence(&inputs.log_probs, &old_log_probs), &inputs.flat.mask);
 
         let policy = self.algorithm.policy_loss.loss(&inputs.as_batch())?;
-        policy.metrics.iter().for_each(|(name, share)| tally.metrics.add(name, share));
-        tally.metrics.add("actor/pg_loss", policy.loss);
+        for (name, value) in policy.metrics.iter() {
+            totals.metrics.add(name, value);
+        }
+        totals.metrics.add("actor/pg_loss", policy.loss);
         let mut loss = policy.loss;
         let mut d_log_probs = policy.gradient;
 
         let entropy_coeff = self.settings.actor.entropy_coeff;
         let entropy: f64 = weigh(&inputs.weights, &inputs.entropy).sum();
         let mut d_entropy: Vec<f32> = inputs.weights.iter().map(|weight| -entropy_coeff as f32 * weight).collect();
-        tally.metrics.add("actor/entropy_loss", entropy);
+        totals.metrics.add("actor/entropy_loss", entropy);
         loss -= entropy_coeff * entropy;
 
         if let Some(term) = &mut self.algorithm.kl_in_loss {
             let tokens = term.estimator.divergence(&inputs.log_probs, &inputs.ref_log_probs)?;
             let kl: f64 = weigh(&inputs.weights, &tokens.values).sum();
-            for (d_log_prob, slope) in d_log_probs.iter_mut().zip(weigh(&inputs.weights, &tokens.derivatives)) {
-                *d_log_prob += (self.kl_coefficient * slope) as f32;
+            for (d_log_prob, d_kl) in d_log_probs.iter_mut().zip(weigh(&inputs.weights, &tokens.derivatives)) {
+                *d_log_prob += (self.kl_coefficient * d_kl) as f32;
             }
-            tally.metrics.add("actor/kl_loss", kl);
-            tally.reference_kl += aggregator.token_mean(tokens.values, &inputs.flat.mask);
+            totals.metrics.add("actor/kl_loss", kl);
+            totals.reference_kl += aggregator.token_mean(tokens.values, &inputs.flat.mask);
             loss += self.kl_coefficient * kl;
         }
 
         if let Some(term) = &mut self.algorithm.distillation {
-            let teacher = inputs.flat.gather(|at| &experience.teacher_log_probs[at]);
-            let (value, slopes) = term.loss(inputs, &teacher, aggregator, &mut tally.metrics)?;
+            let teacher_log_probs = inputs.flat.gather(|index| &experience.teacher_log_probs[index]);
+            let (value, derivatives) = term.loss(inputs, &teacher_log_probs, aggregator, &mut totals.metrics)?;
             let mut weight = self.settings.teacher.coef;
             if !self.settings.teacher.use_task_rewards {
-                (loss, weight) = (0.0, 1.0);
-                [&mut d_log_probs, &mut d_entropy].into_iter().for_each(|all| all.fill(0.0));
+                // The distillation term is then the whole loss.
+                weight = 1.0;
+                loss = 0.0;
+                d_log_probs.fill(0.0);
+                d_entropy.fill(0.0);
             }
-            d_log_probs.iter_mut().zip(slopes).for_each(|(sum, slope)| *sum += weight as f32 * slope);
+            for (d_log_prob, derivative) in d_log_probs.iter_mut().zip(derivatives) {
+                *d_log_prob += weight as f32 * derivative;
+            }
             loss += weight * value;
         }
 
-        tally.loss += loss;
-        Ok([d_log_probs, d_entropy])
+        totals.loss += loss;
+        Ok(TokenDerivatives { d_log_probs, d_entropy })
     }
 
-    /// Whether a sequence can add nothing to the gradient.
-    fn is_idle(&self, experience: &Experience, at: usize) -> bool {
+    /// Whether a sequence contributes nothing to the gradient, so that its forward and backward passes can be skipped.
+    fn can_skip(&self, experience: &Experience, index: usize) -> bool {
         let Algorithm { policy_loss, kl_in_loss, distillation, .. } = &*self.algorithm;
         let Settings { actor, guard, .. } = self.settings;
-        let is_regularised = actor.entropy_coeff != 0.0 || actor.learning.router_loss_coef != 0.0;
-        let has_other_terms = kl_in_loss.is_some() || distillation.is_some() || is_regularised;
-        // These decide by how far every sequence has moved.
-        let is_watched = self.bypass.is_some() || guard.target_kl.is_some();
+        let is_regularized = actor.entropy_coeff != 0.0 || actor.learning.router_loss_coef != 0.0;
+        let has_other_terms = kl_in_loss.is_some() || distillation.is_some() || is_regularized;
+        // Bypass mode and the target KL depend on the current log-probabilities of every sequence.
+        let needs_every_sequence = self.bypass.is_some() || guard.target_kl.is_some();
         policy_loss.descriptor().needs(Needs::ONLY_ADVANTAGED)
             && !has_other_terms
-            && !is_watched
-            && experience.trained(at, &experience.advantages[at]).all(|advantage| advantage == 0.0)
+            && !needs_every_sequence
+            && experience.unmasked(index, &experience.advantages[index]).all(|advantage| advantage == 0.0)
     }
 
-    /// Sequences that were left out of the passes count in the metrics as they were at the step's start.
-    fn count_idle(
+    /// Adds the skipped sequences to the metrics, with their token stats from the start of the step.
+    fn add_skipped(
         &mut self,
         actor: &Learner,
         experience: &mut Experience,
-        idle: &[usize],
+        skipped: &[usize],
         aggregator: Aggregator,
-        tally: &mut Tally,
+        totals: &mut LossTotals,
     ) -> Result<()> {
-        if idle.is_empty() {
-            return Ok(());
+        let missing: Vec<usize> = skipped.iter().copied().filter(|&index| experience.lacks_old(index)).collect();
+        for (index, stats) in self.current_stats(actor, experience, &missing, "old log-probs")? {
+            experience.old[index] = Cow::Owned(stats);
         }
-        let unknown: Vec<usize> = idle.iter().copied().filter(|&at| experience.lacks_old(at)).collect();
-        let wanted = (&experience.sequences, &unknown[..]);
-        let temperature = self.settings.rollout.temperature;
-        for (at, stats) in
-            actor.splitter.describe(&actor.model, wanted, (temperature, Detail::Entropy), "old log-probs")?
-        {
-            experience.old[at] = Cow::Owned(stats);
-        }
-        for members in idle.chunks(IDLE_AT_ONCE) {
-            let flat = Flat::of(&experience.masks, members);
-            let stats = joined(members.iter().map(|&at| &*experience.old[at]));
-            self.terms(&LossInputs::new(experience, flat, stats, aggregator, self.key), experience, aggregator, tally)?;
+        for members in skipped.chunks(SKIPPED_CHUNK) {
+            let flat = FlatBatch::new(&experience.masks, members);
+            let stats = concatenate(members.iter().map(|&index| &*experience.old[index]));
+            let inputs = LossInputs::new(experience, flat, stats, aggregator, self.key);
+            self.evaluate(&inputs, experience, aggregator, totals)?;
         }
         Ok(())
     }
 
-    /// Looks at the whole mini-batch under the current weights, if the policy loss or bypass mode needs that. Gives
-    /// what the latter's importance weights are to be divided by.
+    /// Scores the whole mini-batch under the current weights, if the policy loss needs to see it first or bypass mode
+    /// normalizes its importance weights. Returns the divisor of those weights.
     fn prepare(
         &mut self,
         actor: &Learner,
@@ -260,38 +275,56 @@ impl ActorLoss<'_> {
         mini_batch: &[usize],
         aggregator: Aggregator,
     ) -> Result<Option<f64>> {
-        let is_wanted = self.algorithm.policy_loss.descriptor().needs(Needs::MINI_BATCH);
-        if !is_wanted && !self.bypass.is_some_and(Correction::normalizes) {
+        let loss_needs_mini_batch = self.algorithm.policy_loss.descriptor().needs(Needs::MINI_BATCH);
+        if !loss_needs_mini_batch && !self.bypass.is_some_and(Correction::normalizes) {
             return Ok(None);
         }
-        let episodes = experience.episodes;
-        let temperature = self.settings.rollout.temperature;
-        let mut scored = actor.splitter.describe(
-            &actor.model,
-            (&experience.sequences, mini_batch),
-            (temperature, Detail::Entropy),
-            "ranking tokens",
-        )?;
-        // The order of the passes depends on their size, and the plugin's view must not.
+        let mut scored = self.current_stats(actor, experience, mini_batch, "ranking tokens")?;
+        // The order of the results depends on the micro-batch size, and the plugin's input must not.
         scored.sort_by_key(|(index, _)| *index);
-        let flat = Flat::of(&experience.masks, &Vec::from_iter(scored.iter().map(|(at, _)| *at)));
-        let stats = joined(scored.iter().map(|(_, stats)| stats));
-        for (at, stats) in scored {
-            if experience.lacks_old(at) {
-                experience.old[at] = Cow::Owned(stats);
+        let flat = FlatBatch::new(&experience.masks, &Vec::from_iter(scored.iter().map(|(index, _)| *index)));
+        let stats = concatenate(scored.iter().map(|(_, stats)| stats));
+        for (index, stats) in scored {
+            if experience.lacks_old(index) {
+                experience.old[index] = Cow::Owned(stats);
             }
         }
         let mut inputs = LossInputs::new(experience, flat, stats, aggregator, self.key);
-        let divisor = self.bypass.map(|correction| inputs.correct(episodes, correction, None));
-        if is_wanted {
+        let divisor = self.bypass.map(|correction| inputs.correct(experience.episodes, correction, None));
+        if loss_needs_mini_batch {
             self.algorithm.policy_loss.prepare(&inputs.as_batch())?;
         }
         Ok(divisor)
     }
+
+    /// The log-probabilities and entropies of the sequences at `indices` under the current weights.
+    fn current_stats(
+        &self,
+        actor: &Learner,
+        experience: &Experience,
+        indices: &[usize],
+        label: &str,
+    ) -> Result<Vec<(usize, PolicyStats)>> {
+        let temperature = self.settings.rollout.temperature;
+        actor.batcher.token_stats(&actor.model, &experience.sequences, indices, temperature, Detail::Entropy, label)
+    }
 }
 
-/// Several responses' log-probabilities and entropies, end to end.
-fn joined<'a>(each: impl Iterator<Item = &'a PolicyStats>) -> PolicyStats {
-    let (log_probs, entropy) = each.flat_map(|it| it.log_probs.iter().copied().zip(it.entropy.iter().copied())).unzip();
-    PolicyStats { log_probs, entropy, ..PolicyStats::default() }
+/// Gives every rank the old token stats that each worker has `adopted` from its own micro-batches.
+fn all_gather_old_stats(actor: &Learner, experience: &mut Experience, adopted: Vec<usize>) -> Result<()> {
+    let local = adopted.into_iter().map(|index| (index, std::mem::take(&mut experience.old[index]).into_owned()));
+    for (index, stats) in actor.batcher.cluster.pool(local.collect())? {
+        experience.old[index] = Cow::Owned(stats);
+    }
+    Ok(())
+}
+
+/// Concatenates the log-probabilities and entropies of several sequences.
+fn concatenate<'a>(sequences: impl Iterator<Item = &'a PolicyStats>) -> PolicyStats {
+    let mut all = PolicyStats::default();
+    for stats in sequences {
+        all.log_probs.extend(&stats.log_probs);
+        all.entropy.extend(&stats.entropy);
+    }
+    all
 }

@@ -1,4 +1,4 @@
-//! From rewards to advantages: the KL penalty, rollout correction, and the estimator.
+//! The path from rewards to advantages: the KL penalty, the rollout correction and the advantage estimator.
 
 use std::collections::BTreeMap;
 
@@ -11,11 +11,11 @@ use super::Ppo;
 use super::experience::Experience;
 use crate::correction::{Corrected, Weights, warn_of_rejection};
 use crate::learner::UpdateLimits;
-use crate::loss::{count, penalise};
+use crate::loss::{apply_kl_penalty, count};
 
 impl Ppo<'_> {
-    /// Gives the coefficient.
-    pub(super) fn penalise_kl(
+    /// Subtracts the KL penalty from the rewards, if there is one, and returns its coefficient.
+    pub(super) fn apply_kl_penalty(
         &mut self,
         experience: &mut Experience,
         limits: UpdateLimits,
@@ -25,42 +25,55 @@ impl Ppo<'_> {
         let planned = term.control.coefficient(step.number, self.total_steps)?;
         let count = experience.episodes.len();
         let coefficient = limits.kl_floors.map_or(planned, |floors| planned.max(floors.in_reward));
-        // The mean over sequences of each one's mean.
+        // The reported KL is the mean over sequences of each sequence's mean.
         let mut kl = 0.0;
-        let mut all = experience.masks.with(std::mem::take(&mut experience.rewards.all));
-        for at in 0..count {
-            let log_probs = [experience.old_log_probs(at), &experience.ref_log_probs[at]];
-            let rewards = &mut all[at];
-            let mask = &experience.masks[at];
-            kl += penalise(rewards, mask, log_probs, &mut term.estimator, coefficient)? / count as f64;
+        let mut rewards = experience.masks.with_values(std::mem::take(&mut experience.rewards.all));
+        for index in 0..count {
+            let sequence_kl = apply_kl_penalty(
+                &mut rewards[index],
+                &experience.masks[index],
+                experience.old_log_probs(index),
+                &experience.ref_log_probs[index],
+                &mut term.estimator,
+                coefficient,
+            )?;
+            kl += sequence_kl / count as f64;
         }
-        experience.rewards = all;
+        experience.rewards = rewards;
         step.metrics.set("actor/reward_kl_penalty", kl);
         step.metrics.set("actor/reward_kl_penalty_coeff", coefficient);
-        term.observe(kl, count).map(|()| coefficient)
+        term.observe(kl, count)?;
+        Ok(coefficient)
     }
 
-    /// Those that let the old policy wait for the update. They are described after it.
-    pub(super) fn late_weights(&self) -> Option<Weights> {
-        self.correction.as_ref().filter(|_| !self.settings.algorithm.bypass)?.plain_weights()
+    /// The importance weights, if they can be computed during the update, so that the old policy is not needed before
+    /// it. The correction's metrics are then reported after the update.
+    pub(super) fn deferred_weights(&self) -> Option<Weights> {
+        if self.settings.algorithm.bypass {
+            return None;
+        }
+        self.correction.as_ref()?.independent_weights()
     }
 
-    /// Weighs and masks the responses whose sampling log-probabilities are known. Says whether any is left to learn
-    /// from.
-    pub(super) fn correct(&self, experience: &mut Experience, step: &mut Step) -> bool {
-        experience.weights = self.late_weights();
-        let Some(correction) = self.correction.as_ref().filter(|_| experience.weights.is_none()) else { return true };
-        let Corrected { weights, masks, metrics } = experience.under(correction);
+    /// Applies importance weights and rejection to the responses whose sampler log-probabilities are known. Returns
+    /// whether enough tokens remain to train on.
+    pub(super) fn apply_correction(&self, experience: &mut Experience, step: &mut Step) -> bool {
+        let Some(correction) = &self.correction else { return true };
+        experience.weights = self.deferred_weights();
+        if experience.weights.is_some() {
+            return true;
+        }
+        let Corrected { weights, masks, metrics } = experience.corrected(correction);
         step.metrics.extend(metrics);
         if self.settings.algorithm.bypass {
-            // Each update decides for itself, by the policy as it then is.
+            // In bypass mode, each update applies the correction itself, with the policy as it is then.
             return true;
         }
 
         experience.weights = weights;
-        // Whitening needs two tokens.
-        let is_empty =
-            !self.settings.algorithm.rejection.is_empty() && masks.iter().map(|mask| count(mask)).sum::<usize>() < 2;
+        // Whitening the advantages needs at least two tokens.
+        let kept_tokens: usize = masks.iter().map(|mask| count(mask)).sum();
+        let is_empty = !self.settings.algorithm.rejection.is_empty() && kept_tokens < 2;
         experience.reject(masks);
         if is_empty {
             warn_of_rejection("nothing to train on, so there was no update", step.events);
@@ -70,40 +83,50 @@ impl Ppo<'_> {
 
     pub(super) fn estimate_advantages(&mut self, experience: &mut Experience) -> Result<()> {
         let Experience { batch, masks, rewards, values, old, .. } = &*experience;
-        // An estimator sees an episode's sequences as one, so that it counts once in its group.
+        // The estimator sees the sequences of an episode as one, so that the episode counts once in its group.
         let offsets = Vec::from_iter([0].into_iter().chain(batch.spans().iter().map(|span| masks.offsets()[span.end])));
         let episodes = &batch.episodes;
-        let wanted = |needs| 0..if self.algorithm.advantage_needs(needs) { old.len() } else { 0 };
-        let old_log_probs =
-            Vec::from_iter(wanted(Needs::OLD_LOG_PROBS).map(|at| experience.old_log_probs(at))).concat();
-        let sum_pi_squared =
-            Vec::from_iter(wanted(Needs::SUM_PI_SQUARED).map(|at| &old[at].sum_pi_squared[..])).concat();
+        let mut old_log_probs = Vec::new();
+        if self.algorithm.advantage_needs(Needs::OLD_LOG_PROBS) {
+            old_log_probs = Vec::from_iter((0..old.len()).map(|index| experience.old_log_probs(index))).concat();
+        }
+        let mut sum_pi_squared = Vec::new();
+        if self.algorithm.advantage_needs(Needs::SUM_PI_SQUARED) {
+            sum_pi_squared = Vec::from_iter(old.iter().map(|stats| &stats.sum_pi_squared[..])).concat();
+        }
         let baselines: Vec<f32> = episodes.iter().filter_map(|episode| episode.score.baseline).collect();
         let group_ids = group_numbers(episodes);
         let components = reward_components(episodes);
         let components: Vec<(&str, &[f32])> = components.iter().map(|(name, values)| (*name, &values[..])).collect();
 
         let mut input = AdvantageBatch::default();
-        (input.offsets, input.mask, input.group_ids) = (&offsets, &masks.all, &group_ids);
-        (input.rewards, input.values, input.baselines) = (&rewards.all, &values.all, &baselines);
-        (input.old_log_probs, input.sum_pi_squared, input.components) = (&old_log_probs, &sum_pi_squared, &components);
+        input.offsets = &offsets;
+        input.mask = &masks.all;
+        input.group_ids = &group_ids;
+        input.rewards = &rewards.all;
+        input.values = &values.all;
+        input.baselines = &baselines;
+        input.old_log_probs = &old_log_probs;
+        input.sum_pi_squared = &sum_pi_squared;
+        input.components = &components;
         let estimate = self.algorithm.advantage.estimate(&input)?;
-        (experience.advantages.all, experience.returns.all) = (estimate.advantages, estimate.returns);
+        experience.advantages.all = estimate.advantages;
+        experience.returns.all = estimate.returns;
         experience.rewards.all = Vec::new();
         Ok(())
     }
 }
 
-/// The score and each named detail, for every episode. One that lacks a detail has 0 for it, or its score if its reward
-/// failed.
+/// The score and each named reward detail, with a value for every episode. An episode that lacks a detail gets 0 for
+/// it, or its score if its reward failed.
 fn reward_components(episodes: &[Episode]) -> BTreeMap<&str, Vec<f32>> {
     let mut components = BTreeMap::new();
     let scores = episodes.iter().map(|episode| &episode.score);
-    let lacking =
+    let defaults =
         || scores.clone().map(|score| if score.has_failed { score.value as f32 } else { 0.0 }).collect::<Vec<_>>();
-    for (at, score) in scores.clone().enumerate() {
+    for (index, score) in scores.clone().enumerate() {
         for (name, value) in [("score", score.value)].into_iter().chain(score.details.iter()) {
-            components.entry(name).or_insert_with(lacking)[at] = value as f32;
+            components.entry(name).or_insert_with(defaults)[index] = value as f32;
         }
     }
     components

@@ -1,4 +1,4 @@
-//! The plugins that make up PPO's formulas.
+//! The plugins that supply PPO's formulas.
 
 use anyhow::Result;
 use rlhf_core::Needs;
@@ -6,6 +6,7 @@ use rlhf_host::Instance;
 
 use super::distillation::Distillation;
 
+// RENAME: PpoAlgorithm
 pub struct Algorithm {
     pub advantage: Instance,
     pub policy_loss: Instance,
@@ -14,6 +15,7 @@ pub struct Algorithm {
     pub distillation: Option<Distillation>,
 }
 
+/// A KL penalty: the estimator of the KL, and the controller of its coefficient.
 pub struct KlTerm {
     pub estimator: Instance,
     pub control: Instance,
@@ -30,26 +32,30 @@ impl Algorithm {
             || self.policy_loss.descriptor().needs(Needs::REFERENCE)
     }
 
-    /// With the names of their slots.
+    /// All the plugins, each with the name of its slot.
     pub fn plugins(&mut self) -> Vec<(&'static str, &mut Instance)> {
         let mut all = vec![("advantage", &mut self.advantage), ("policy_loss", &mut self.policy_loss)];
-        for (term, slots) in
-            [(&mut self.kl_in_loss, ["kl", "kl_control"]), (&mut self.kl_in_reward, ["reward_kl", "reward_kl_control"])]
-        {
-            all.extend(
-                term.iter_mut().flat_map(|term| slots.into_iter().zip([&mut term.estimator, &mut term.control])),
-            );
+        if let Some(KlTerm { estimator, control }) = &mut self.kl_in_loss {
+            all.push(("kl", estimator));
+            all.push(("kl_control", control));
+        }
+        if let Some(KlTerm { estimator, control }) = &mut self.kl_in_reward {
+            all.push(("reward_kl", estimator));
+            all.push(("reward_kl_control", control));
         }
         if let Some(Distillation { estimator, policy_loss, .. }) = &mut self.distillation {
             all.push(("teacher_kl", estimator));
-            all.extend(policy_loss.as_mut().map(|loss| ("teacher_loss", loss)));
+            if let Some(policy_loss) = policy_loss {
+                all.push(("teacher_loss", policy_loss));
+            }
         }
         all
     }
 }
 
 impl KlTerm {
-    /// A controller would keep a NaN for the rest of the run, so it is not shown one.
+    /// Passes a measured KL to the controller, unless it is not finite. A NaN would stay in the controller's state for
+    /// the rest of the run.
     pub fn observe(&mut self, kl: f64, samples: usize) -> Result<()> {
         if kl.is_finite() { self.control.observe(kl, samples) } else { Ok(()) }
     }

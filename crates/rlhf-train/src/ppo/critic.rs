@@ -1,4 +1,4 @@
-//! The critic: its values, and its update towards the returns.
+//! The critic's value predictions, and its update towards the returns.
 
 use anyhow::Result;
 use rlhf_data::Batch;
@@ -8,17 +8,17 @@ use rlhf_track::console::Bar;
 
 use super::Ppo;
 use super::experience::Experience;
-use crate::columns::Flat;
-use crate::learner::{Learner, Sums, UpdateLimits, Updates};
+use crate::columns::FlatBatch;
+use crate::learner::{Accumulated, Learner, UpdateLimits, UpdateReport};
 use crate::loss::{value_loss, weigh};
-use crate::passes::in_order;
+use crate::micro_batcher::in_batch_order;
 
 impl Ppo<'_> {
     pub(super) fn predict_values(&self, experience: &mut Experience) -> Result<()> {
-        let Some(Learner { model, splitter, .. }) = &self.critic else { return Ok(()) };
+        let Some(Learner { model, batcher, .. }) = &self.critic else { return Ok(()) };
         let all = experience.sequences.indices();
-        experience.values.all =
-            in_order(splitter.evaluate(model, (&experience.sequences, &all), "values", Model::values)?).concat();
+        let values = batcher.outputs(model, &experience.sequences, &all, "values", Model::values)?;
+        experience.values.all = in_batch_order(values).concat();
         Ok(())
     }
 
@@ -29,8 +29,8 @@ impl Ppo<'_> {
         key: StreamKey,
         limits: UpdateLimits,
         metrics: &mut Metrics,
-    ) -> Result<Updates> {
-        let Some(critic) = &mut self.critic else { return Ok(Updates::default()) };
+    ) -> Result<UpdateReport> {
+        let Some(critic) = &mut self.critic else { return Ok(UpdateReport::default()) };
         let mini_batches = critic.mini_batches(batch, key);
         let range = self.settings.critic.cliprange_value as f32;
         let bar = Bar::new("critic update", mini_batches.iter().map(Vec::len).sum());
@@ -40,21 +40,31 @@ impl Ppo<'_> {
     }
 }
 
-fn gradients(critic: &Learner, experience: &Experience, mini_batch: &[usize], range: f32, bar: &Bar) -> Result<Sums> {
+fn gradients(
+    critic: &Learner,
+    experience: &Experience,
+    mini_batch: &[usize],
+    range: f32,
+    bar: &Bar,
+) -> Result<Accumulated> {
     let Experience { sequences, masks, values, returns, .. } = experience;
-    let aggregator = critic.aggregator(&Flat::of(masks, mini_batch));
-    critic.add_up(&critic.splitter.passes(sequences, mini_batch)?, bar, |members, sums, tally| {
-        let flat = Flat::of(masks, members);
-        let pass = critic.model.value_pass(&critic.splitter.pack(sequences, members)?)?;
+    let aggregator = critic.aggregator(&FlatBatch::new(masks, mini_batch));
+    let micro_batches = critic.batcher.micro_batches(sequences, mini_batch)?;
+    critic.accumulate(&micro_batches, bar, |members, gradients, totals| {
+        let flat = FlatBatch::new(masks, members);
+        let pass = critic.model.value_pass(&critic.batcher.pack(sequences, members)?)?;
 
         let weights = aggregator.weights(&flat.offsets, &flat.mask);
-        let tokens = value_loss(&pass.values, &flat.gather(|at| &values[at]), &flat.gather(|at| &returns[at]), range);
+        let old_values = flat.gather(|index| &values[index]);
+        let targets = flat.gather(|index| &returns[index]);
+        let tokens = value_loss(&pass.values, &old_values, &targets, range);
         let loss: f64 = weigh(&weights, &tokens.losses).sum();
-        tally.loss += loss;
-        tally.metrics.add("critic/vf_loss", loss);
-        tally.metrics.add("critic/vf_clipfrac", aggregator.token_mean(tokens.clipped, &flat.mask));
-        tally.metrics.add("critic/vpred_mean", aggregator.token_mean(pass.values.iter().copied(), &flat.mask));
+        totals.loss += loss;
+        totals.metrics.add("critic/vf_loss", loss);
+        totals.metrics.add("critic/vf_clipfrac", aggregator.token_mean(tokens.clipped, &flat.mask));
+        totals.metrics.add("critic/vpred_mean", aggregator.token_mean(pass.values.iter().copied(), &flat.mask));
 
-        pass.backward(&weigh(&weights, &tokens.slopes).map(|slope| slope as f32).collect::<Vec<_>>(), sums)
+        let d_values = Vec::from_iter(weigh(&weights, &tokens.slopes).map(|derivative| derivative as f32));
+        pass.backward(&d_values, gradients)
     })
 }

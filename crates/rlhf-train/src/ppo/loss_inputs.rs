@@ -1,4 +1,4 @@
-//! What the policy loss is given for some episodes of a mini-batch.
+//! The inputs of the policy loss for some episodes of a mini-batch.
 
 use rand::Rng;
 use rlhf_core::LossBatch;
@@ -6,20 +6,22 @@ use rlhf_data::{Episode, PolicyStats};
 use rlhf_model::{StreamKey, stream};
 
 use super::experience::Experience;
-use crate::columns::Flat;
-use crate::correction::{Corrected, Correction, LogProbs};
+use crate::columns::FlatBatch;
+use crate::correction::{Corrected, Correction, importance_weights};
 use crate::loss::Aggregator;
 
-/// Owns what a [`LossBatch`] borrows.
+/// Owns the arrays that a [`LossBatch`] borrows. They are `[tokens]`, except for `keys`, which has one entry for each
+/// episode.
 pub struct LossInputs {
-    pub flat: Flat,
+    pub flat: FlatBatch,
     pub log_probs: Vec<f32>,
     old_log_probs: Vec<f32>,
     advantages: Vec<f32>,
     importance: Vec<f32>,
+    /// Each token's weight in the aggregated loss.
     pub weights: Vec<f32>,
-    /// The policy loss's own mask and weights, where bypass mode has made them.
-    kept: Option<(Vec<bool>, Vec<f32>)>,
+    /// In bypass mode, what remains of `flat.mask` and `weights` after rejection. Only the policy loss uses it.
+    after_rejection: Option<AfterRejection>,
     keys: Vec<u64>,
     pub ref_log_probs: Vec<f32>,
     pub entropy: Vec<f32>,
@@ -27,11 +29,17 @@ pub struct LossInputs {
     aggregator: Aggregator,
 }
 
+struct AfterRejection {
+    mask: Vec<bool>,
+    weights: Vec<f32>,
+}
+
 impl LossInputs {
-    /// `stats` are the tokens' under the current weights. `key` seeds the loss's keys for each episode.
+    /// `stats` are the token stats under the current weights. The loss gets a random key for each episode, which is
+    /// derived from `key`.
     pub fn new(
         experience: &Experience,
-        flat: Flat,
+        flat: FlatBatch,
         stats: PolicyStats,
         aggregator: Aggregator,
         key: StreamKey,
@@ -39,49 +47,60 @@ impl LossInputs {
         let [seed, purpose, _, update] = key;
         Self {
             log_probs: stats.log_probs,
-            old_log_probs: flat.gather(|at| experience.old_log_probs(at)),
-            advantages: flat.gather(|at| &experience.advantages[at]),
-            importance: flat.members.iter().flat_map(|&at| experience.importance(at)).collect(),
+            old_log_probs: flat.gather(|index| experience.old_log_probs(index)),
+            advantages: flat.gather(|index| &experience.advantages[index]),
+            importance: flat.members.iter().flat_map(|&index| experience.importance(index)).collect(),
             weights: aggregator.weights(&flat.offsets, &flat.mask),
-            keys: flat.members.iter().map(|&at| stream([seed, purpose, at as u64, update]).random()).collect(),
-            ref_log_probs: flat.gather(|at| &experience.ref_log_probs[at]),
+            keys: flat.members.iter().map(|&index| stream([seed, purpose, index as u64, update]).random()).collect(),
+            ref_log_probs: flat.gather(|index| &experience.ref_log_probs[index]),
             entropy: stats.entropy,
-            tokens: flat.members.iter().flat_map(|&at| &experience.episodes[at].tokens).copied().collect(),
-            kept: None,
+            tokens: flat.members.iter().flat_map(|&index| &experience.episodes[index].tokens).copied().collect(),
+            after_rejection: None,
             aggregator,
             flat,
         }
     }
 
-    /// As in verl, rejected tokens still count in the mini-batch's totals, its entropy and its KL. The importance
-    /// weights are divided by `divisor`, or else by what these responses give, which is returned.
+    /// Applies a rollout correction in bypass mode, where it compares the sampler with the current policy. As in verl,
+    /// rejected tokens still count in the mini-batch's totals, its entropy and its KL.
+    ///
+    /// Normalized importance weights are divided by `divisor` if it is given, and otherwise by the divisor of these
+    /// episodes alone. The latter is returned.
     pub fn correct(&mut self, episodes: &[Episode], correction: &Correction, divisor: Option<f64>) -> f64 {
         let current: Vec<_> =
-            self.flat.members.iter().map(|&at| &episodes[at]).zip(self.flat.split(&self.log_probs)).collect();
-        let Corrected { weights, masks, .. } = correction.apply_to(&current);
-        let own = weights.map_or(1.0, |weights| weights.divisor);
-        if let Some(weights) = weights {
-            let scale = (own / divisor.unwrap_or(own)) as f32;
-            let of = |&(episode, now): &(&Episode, &[f32])| {
-                LogProbs::of(episode, now).map_or_else(|| vec![1.0; now.len()], |it| weights.of(&it))
-            };
-            self.importance = current.iter().flat_map(of).map(|weight| scale * weight).collect();
+            self.flat.members.iter().map(|&index| &episodes[index]).zip(self.flat.split(&self.log_probs)).collect();
+        let Corrected { weights, masks, .. } = correction.apply_to_episodes(&current);
+        let local_divisor = weights.map_or(1.0, |weights| weights.divisor);
+        if weights.is_some() {
+            let scale = (local_divisor / divisor.unwrap_or(local_divisor)) as f32;
+            let importance =
+                current.iter().flat_map(|&(episode, log_probs)| importance_weights(weights, episode, log_probs));
+            self.importance = importance.map(|weight| scale * weight).collect();
         }
         let mask = masks.concat();
         let weights = self.aggregator.weights(&self.flat.offsets, &mask);
-        self.kept = Some((mask, weights));
-        own
+        self.after_rejection = Some(AfterRejection { mask, weights });
+        local_divisor
     }
 
     pub fn as_batch(&self) -> LossBatch<'_> {
         let mut batch = LossBatch::default();
-        (batch.offsets, batch.mask, batch.keys) = (&self.flat.offsets, &self.flat.mask, &self.keys);
-        (batch.log_probs, batch.old_log_probs) = (&self.log_probs, &self.old_log_probs);
-        (batch.advantages, batch.importance, batch.weights) = (&self.advantages, &self.importance, &self.weights);
-        (batch.ref_log_probs, batch.entropy, batch.tokens) = (&self.ref_log_probs, &self.entropy, &self.tokens);
-        (batch.total_tokens, batch.total_sequences) = (self.aggregator.tokens, self.aggregator.sequences);
-        if let Some((mask, weights)) = &self.kept {
-            (batch.mask, batch.weights) = (mask, weights);
+        batch.offsets = &self.flat.offsets;
+        batch.mask = &self.flat.mask;
+        batch.keys = &self.keys;
+        batch.log_probs = &self.log_probs;
+        batch.old_log_probs = &self.old_log_probs;
+        batch.advantages = &self.advantages;
+        batch.importance = &self.importance;
+        batch.weights = &self.weights;
+        batch.ref_log_probs = &self.ref_log_probs;
+        batch.entropy = &self.entropy;
+        batch.tokens = &self.tokens;
+        batch.total_tokens = self.aggregator.tokens;
+        batch.total_sequences = self.aggregator.sequences;
+        if let Some(AfterRejection { mask, weights }) = &self.after_rejection {
+            batch.mask = mask;
+            batch.weights = weights;
         }
         batch
     }

@@ -1,4 +1,4 @@
-//! PPO as verl runs it. Its plugins make it GRPO, DAPO and the rest.
+//! One step of PPO, as verl runs it. Plugins turn it into GRPO, DAPO and related algorithms.
 
 mod actor;
 mod advantages;
@@ -22,10 +22,10 @@ pub use self::algorithm::{Algorithm, KlTerm};
 pub use self::distillation::Distillation;
 use self::experience::Experience;
 pub use self::old_policy::OldPolicySpec;
-use self::statistics::describe_rewards;
+use self::statistics::report_rewards;
 use crate::correction::Correction;
 use crate::learner::{KlCoefficients, Learner, UpdateLimits};
-use crate::objective::{Health, Objective};
+use crate::objective::{Objective, StepHealth};
 use crate::reference::ReferencePolicy;
 
 pub struct Ppo<'a> {
@@ -40,7 +40,7 @@ pub struct Ppo<'a> {
 }
 
 impl Objective for Ppo<'_> {
-    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut Step) -> Result<Option<Health>> {
+    fn step(&mut self, batch: &Batch, limits: UpdateLimits, step: &mut Step) -> Result<Option<StepHealth>> {
         let key = Draws::MiniBatches.key(self.settings.seed, step.number, 0, 0);
         let critic_is_warming_up = self.critic.is_some() && step.number < self.settings.critic.warmup;
         let actor_batches = if critic_is_warming_up { Vec::new() } else { self.actor.mini_batches(batch, key) };
@@ -53,28 +53,28 @@ impl Objective for Ppo<'_> {
         step.enter("ref")?;
         if let Some(reference) = &mut self.reference {
             let temperature = self.settings.rollout.temperature;
-            experience.ref_log_probs = reference.log_probs(&sequences, &self.actor.splitter, temperature)?;
+            experience.ref_log_probs = reference.log_probs(&sequences, &self.actor.batcher, temperature)?;
         }
 
         if let Some(teacher) = &mut self.teacher {
-            // As in verl, the temperature is the student's alone.
-            experience.teacher_log_probs = teacher.log_probs(&sequences, &self.actor.splitter, 1.0)?;
+            // As in verl, the sampling temperature applies only to the student.
+            experience.teacher_log_probs = teacher.log_probs(&sequences, &self.actor.batcher, 1.0)?;
         }
 
         step.enter("values")?;
         self.predict_values(&mut experience)?;
 
         step.enter("adv")?;
-        let in_reward = self.penalise_kl(&mut experience, limits, step)?;
-        let has_tokens = self.correct(&mut experience, step);
-        describe_rewards(&experience, &mut step.metrics);
+        let in_reward = self.apply_kl_penalty(&mut experience, limits, step)?;
+        let has_tokens = self.apply_correction(&mut experience, step);
+        report_rewards(&experience, &mut step.metrics);
         if !has_tokens {
-            self.describe(&experience, &mut step.metrics);
+            self.report_statistics(&experience, &mut step.metrics);
             return Ok(None);
         }
         self.estimate_advantages(&mut experience)?;
 
-        // From here on weights change, so a signal waits for the step's end.
+        // The weights change from here on, so signals are deferred until the end of the step.
         let _hold = interrupt::hold();
         step.enter("update_critic")?;
         let critic = self.update_critic(&experience, batch, key, limits, &mut step.metrics)?;
@@ -82,11 +82,15 @@ impl Objective for Ppo<'_> {
         step.enter("update_actor")?;
         let (actor, in_loss) = self.update_actor(&mut experience, &actor_batches, limits, step)?;
         step.leave()?;
-        self.describe(&experience, &mut step.metrics);
+        self.report_statistics(&experience, &mut step.metrics);
 
         step.enter("guard")?;
         let probe = if limits.wants_probe { self.probe(&experience)? } else { None };
-        Ok(Some(Health { updates: vec![critic, actor], kl_coefficients: KlCoefficients { in_loss, in_reward }, probe }))
+        Ok(Some(StepHealth {
+            updates: vec![critic, actor],
+            kl_coefficients: KlCoefficients { in_loss, in_reward },
+            probe,
+        }))
     }
 
     fn policy(&self) -> &Model {
@@ -107,9 +111,7 @@ impl Objective for Ppo<'_> {
 
     fn flops(&self) -> u64 {
         let learners = self.learners().into_iter().map(|learner| &learner.model);
-        learners
-            .chain(self.reference.iter().chain(&self.teacher).map(|each| &each.model))
-            .map(|model| model.flops.linear())
-            .sum()
+        let frozen = self.reference.iter().chain(&self.teacher).map(|policy| &policy.model);
+        learners.chain(frozen).map(|model| model.flops.linear()).sum()
     }
 }

@@ -52,7 +52,7 @@ impl OldPolicySpec {
             // Decoding may round differently, which the ratio would mistake for a change of the policy.
             Detail::Nothing
         };
-        let corrects_before_updates = correction.is_some_and(|it| bypass || it.plain_weights().is_none());
+        let corrects_before_updates = correction.is_some_and(|it| bypass || it.independent_weights().is_none());
         let is_needed_before_updates = corrects_before_updates
             || settings.algorithm.kl_in_reward
             || estimator.needs(Needs::OLD_LOG_PROBS)
@@ -99,7 +99,7 @@ impl Ppo<'_> {
             self.settings,
             self.algorithm.advantage.descriptor(),
             self.correction.as_ref(),
-            self.actor.splitter.cluster.hardware(),
+            self.actor.batcher.cluster.hardware(),
         );
         let episodes = experience.episodes;
         let mut compares_with_sampler = false;
@@ -120,9 +120,11 @@ impl Ppo<'_> {
         }
         let is_missing = |index: &usize| experience.lacks_old(*index) && !deferred.contains(index);
         let missing = Vec::from_iter((0..episodes.len()).filter(is_missing));
-        let Learner { model, splitter, .. } = &self.actor;
-        let view = (self.settings.rollout.temperature, spec.needed);
-        for (index, stats) in splitter.describe(model, (&experience.sequences, &missing), view, "old log-probs")? {
+        let Learner { model, batcher, .. } = &self.actor;
+        let temperature = self.settings.rollout.temperature;
+        let computed =
+            batcher.token_stats(model, &experience.sequences, &missing, temperature, spec.needed, "old log-probs")?;
+        for (index, stats) in computed {
             experience.old[index] = Cow::Owned(stats);
         }
         if compares_with_sampler {
@@ -141,7 +143,7 @@ fn report_sampler_mismatch(experience: &Experience, metrics: &mut Metrics) {
     let pairs = experience.episodes.iter().enumerate().flat_map(|(index, episode)| {
         let sampler = sampler_stats(episode).map_or(&[][..], |stats| &stats.log_probs);
         let trainer = &experience.old[index].log_probs;
-        experience.trained(index, sampler).zip(experience.trained(index, trainer))
+        experience.unmasked(index, sampler).zip(experience.unmasked(index, trainer))
     });
     let mut report = |name: &str, convert: fn(f64) -> f64| {
         let differences = pairs.clone().map(|(sampler, trainer)| (convert(sampler) - convert(trainer)).abs());

@@ -10,21 +10,21 @@ use rlhf_track::statistics::{mean, variance};
 
 use super::Ppo;
 use super::experience::Experience;
-use crate::advice::SIGNAL;
-use crate::columns::Flat;
+use crate::advice::SIGNAL_RATIO;
+use crate::columns::FlatBatch;
 use crate::loss::{Aggregator, weigh};
 
-pub(super) fn describe_rewards(Experience { batch, rewards, .. }: &Experience, metrics: &mut Metrics) {
-    let total = |span: Range<usize>| span.flat_map(|at| &rewards[at]).copied().map(f64::from).sum::<f64>();
+pub(super) fn report_rewards(Experience { batch, rewards, .. }: &Experience, metrics: &mut Metrics) {
+    let total = |span: Range<usize>| span.flat_map(|index| &rewards[index]).copied().map(f64::from).sum::<f64>();
     metrics.summarise("critic/rewards", batch.spans().into_iter().map(total));
 }
 
 impl Ppo<'_> {
-    pub(super) fn describe(&self, experience: &Experience, metrics: &mut Metrics) {
+    pub(super) fn report_statistics(&self, experience: &Experience, metrics: &mut Metrics) {
         let Experience { masks, advantages, returns, values, old, .. } = experience;
         let episodes = &experience.batch.episodes;
         let [advantages, returns, values] = [advantages, returns, values]
-            .map(|column| column.each().enumerate().flat_map(|(at, it)| experience.trained(at, it)));
+            .map(|column| column.episodes().enumerate().flat_map(|(index, tokens)| experience.unmasked(index, tokens)));
         metrics.summarise("critic/advantages", advantages);
         metrics.summarise("critic/returns", returns.clone());
         metrics.summarise("critic/values", values.clone());
@@ -33,26 +33,29 @@ impl Ppo<'_> {
             metrics.set("critic/vf_explained_var", 1.0 - variance(errors) / (variance(returns) + 1e-5));
         }
 
-        if let Some(correction) = self.correction.as_ref().filter(|_| self.late_weights().is_some()) {
-            metrics.extend(experience.under(correction).metrics);
+        // With deferred weights, the correction's metrics could not be computed before the update.
+        if let Some(correction) = &self.correction
+            && self.deferred_weights().is_some()
+        {
+            metrics.extend(experience.corrected(correction).metrics);
         }
 
-        // An estimator that knows no groups compares the whole batch.
-        let numbers = if self.algorithm.advantage_needs(Needs::GROUPS) {
+        // An advantage estimator that ignores groups compares responses across the whole batch.
+        let group_ids = if self.algorithm.advantage_needs(Needs::GROUPS) {
             group_numbers(episodes)
         } else {
             vec![0; episodes.len()]
         };
-        let groups = grouped(numbers, episodes.iter().map(|episode| episode.score.shaped()));
-        metrics.set(SIGNAL, mean(groups.iter().map(|rewards| f64::from(has_signal(rewards)))));
+        let groups = grouped(group_ids, episodes.iter().map(|episode| episode.score.shaped()));
+        metrics.set(SIGNAL_RATIO, mean(groups.iter().map(|rewards| f64::from(has_signal(rewards)))));
 
-        // Here verl leaves wholly masked sequences out of the count.
-        let sequences = masks.each().filter(|mask| mask.contains(&true)).count();
+        // For this metric, verl does not count fully masked sequences.
+        let sequences = masks.episodes().filter(|mask| mask.contains(&true)).count();
         let aggregator =
-            Aggregator { sequences, ..self.actor.aggregator(&Flat::of(masks, &experience.sequences.indices())) };
-        let weighed = |(mask, old): (&[bool], &Cow<PolicyStats>)| {
+            Aggregator { sequences, ..self.actor.aggregator(&FlatBatch::new(masks, &experience.sequences.indices())) };
+        let weighted_entropy = |(mask, old): (&[bool], &Cow<PolicyStats>)| {
             Vec::from_iter(weigh(&aggregator.weights(&[0, mask.len()], mask), &old.entropy))
         };
-        metrics.set("actor/entropy", masks.each().zip(old).flat_map(weighed).sum());
+        metrics.set("actor/entropy", masks.episodes().zip(old).flat_map(weighted_entropy).sum());
     }
 }

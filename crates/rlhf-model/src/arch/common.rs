@@ -1,0 +1,180 @@
+//! The layers that most families share, under Llama's module names.
+
+use anyhow::{Context, Result, ensure};
+use rlhf_kernels::{Heads, NormKind};
+
+use crate::arch::builder::Builder;
+use crate::arch::config::Config;
+use crate::layers::{
+    After, Around, Attend, Attention, Block, Decoder, FeedForward, Mixer, Mlp, Norm, Projection, RopeTable,
+};
+use crate::params::{Id, Parts};
+
+/// How a layer's attention differs from Llama's.
+#[derive(Clone, Copy, Default)]
+pub struct AttentionSpec<'a> {
+    pub rope: Option<&'a RopeTable>,
+    pub window: Option<usize>,
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    /// The modules that normalize the queries and the keys.
+    pub norms: Option<[&'a str; 2]>,
+    /// Whether those norms cover all heads together, rather than each head separately.
+    pub norms_span_heads: bool,
+    /// Whether one matrix, `qkv_proj`, computes the queries, keys and values.
+    pub is_fused: bool,
+    /// Whether the query projection also computes a gate for the attention's output.
+    pub is_gated: bool,
+    pub has_sinks: bool,
+    /// The name of the output projection, if it is not `o_proj`.
+    pub output: Option<&'a str>,
+}
+
+pub const QK_NORMS: Option<[&str; 2]> = Some(["q_norm", "k_norm"]);
+
+impl<'a> AttentionSpec<'a> {
+    pub fn new(rope: &'a RopeTable) -> Self {
+        Self { rope: Some(rope), ..Self::default() }
+    }
+
+    /// Llama's attention, with biases if the config sets `attention_bias`.
+    pub fn read(config: &Config, rope: &'a RopeTable) -> Result<Self> {
+        let bias = config.fields().is_on("attention_bias")?;
+        Ok(Self { qkv_bias: bias, output_bias: bias, ..Self::new(rope) })
+    }
+
+    pub fn build(self, b: &mut Builder) -> Mixer {
+        let &Config { context, heads, all_heads, .. } = b.config;
+        let name = |module: &str| format!("self_attn.{module}");
+        let query_heads = b.partition(all_heads.query);
+        let query = query_heads.times(heads.size);
+        let key = query_heads.keys(all_heads.key).times(heads.size);
+        let mut outputs = [query.times(if self.is_gated { 2 } else { 1 }), key.clone(), key.clone()];
+        // A norm that spans the heads needs all of them, so every rank computes all heads and then keeps its own.
+        let mut own = None;
+        if self.norms_span_heads && query.ranks() > 1 {
+            own = Some([query.clone(), key.clone()]);
+            outputs[0] = b.replicate(query.length);
+            outputs[1] = b.replicate(key.length);
+        }
+        let modules = if self.is_fused { &["qkv_proj"][..] } else { &["q_proj", "k_proj", "v_proj"] };
+        let projection = b.projection("self_attn", modules, &outputs, self.qkv_bias);
+        let norm_widths = if self.norms_span_heads { [query.length, key.length] } else { [heads.size; 2] };
+        let attend = Attend {
+            heads: Heads { window: self.window.filter(|&window| window < context), ..heads },
+            norms: self
+                .norms
+                .map(|modules| [0, 1].map(|index| b.norm(&name(modules[index]), NormKind::Rms, norm_widths[index]))),
+            own,
+            rope: self.rope.map(|rope| b.rope(rope)),
+            sinks: self.has_sinks.then(|| b.partitioned_tensor("self_attn.sinks", &query_heads, &[])),
+            is_latent: false,
+        };
+        let output = b.row_parallel(&name(self.output.unwrap_or("o_proj")), &query, self.output_bias);
+        Mixer::Attention(Attention { projection, is_gated: self.is_gated, attend, output })
+    }
+}
+
+impl Config {
+    /// The sliding window of each layer. `layer_types` says which layers slide. If the config lacks it, `slides` does.
+    pub(super) fn windows(&self, window: Option<usize>, slides: impl Fn(usize) -> bool) -> Result<Vec<Option<usize>>> {
+        let sliding = self
+            .fields()
+            .layers_of_type("sliding_attention", self.layers, |layer| window.is_some() && slides(layer))?;
+        let missing = "`layer_types` holds \"sliding_attention\", and the config turns on no `sliding_window`";
+        sliding.into_iter().map(|slides| slides.then(|| window.context(missing)).transpose()).collect()
+    }
+
+    /// Returns `window` for a family whose layers all have the same one, after checking that `layer_types` agrees.
+    pub(super) fn uniform_window(&self, window: Option<usize>) -> Result<Option<usize>> {
+        let effective = |window: Option<usize>| window.filter(|&window| window < self.context);
+        let agrees = self.windows(window, |_| true)?.into_iter().all(|own| effective(own) == effective(window));
+        ensure!(agrees, "`layer_types` is not supported in this family, whose layers all have the `sliding_window`");
+        Ok(window)
+    }
+}
+
+impl Builder<'_> {
+    /// An RMSNorm over the hidden dimension.
+    pub fn rms_norm(&mut self, module: &str) -> Norm {
+        self.norm(module, NormKind::Rms, self.config.hidden)
+    }
+
+    /// A parameter whose first axis is partitioned as `rows`, and whose other axes have this `shape`.
+    pub fn partitioned_tensor(&mut self, name: &str, rows: &Parts, shape: &[usize]) -> Id {
+        let id = self.tensor(name, &[&[rows.length], shape].concat());
+        self.split(id, 0, rows)
+    }
+
+    /// A column-parallel projection from the residual stream to results of these `widths`. `modules` names either one
+    /// fused layer, or one layer for each result.
+    pub fn projection(&mut self, parent: &str, modules: &[&str], widths: &[Parts], bias: bool) -> Projection {
+        let outputs = if modules.len() < widths.len() { &[Parts::chain(widths)] } else { widths };
+        let linear =
+            |(module, outputs)| self.column_parallel(&format!("{parent}.{module}"), self.config.hidden, outputs, bias);
+        let linears = modules.iter().zip(outputs).map(linear).collect();
+        Projection { linears, widths: widths.iter().map(Parts::own_length).collect() }
+    }
+
+    /// A gated MLP. `modules` names the gate and up projections, or one fused layer for both, and then the down
+    /// projection.
+    pub fn mlp_with_names(&mut self, parent: &str, modules: &[&str], width: usize, bias: bool) -> Mlp {
+        let up_modules = &modules[..modules.len() - 1];
+        let down = modules[modules.len() - 1];
+        let projection = self.projection(parent, up_modules, &[self.partition(width), self.partition(width)], bias);
+        let down = self.row_parallel(&format!("{parent}.{down}"), &self.partition(width), bias);
+        Mlp { activation: self.config.activation, projection, down }
+    }
+
+    pub fn mlp(&mut self, parent: &str, width: usize, bias: bool) -> Mlp {
+        self.mlp_with_names(parent, &["gate_proj", "up_proj", "down_proj"], width, bias)
+    }
+
+    /// Llama's feed-forward layer.
+    pub fn dense_mlp(&mut self, bias: bool) -> FeedForward {
+        FeedForward::Dense(self.mlp("mlp", self.config.intermediate, bias))
+    }
+
+    /// Half of a block: a layer with an optional norm `before` it and `after` it.
+    pub fn sublayer<Layer>(
+        &mut self,
+        before: Option<&str>,
+        layer: impl FnOnce(&mut Self) -> Layer,
+        after: Option<&str>,
+    ) -> Around<Layer> {
+        let before = before.map(|module| self.rms_norm(module));
+        let layer = layer(self);
+        let after = match after {
+            Some(module) => After::Norm(self.rms_norm(module)),
+            None => After::Scale(1.0),
+        };
+        Around { before, layer, after }
+    }
+
+    /// Llama's pre-norm block.
+    pub fn block(
+        &mut self,
+        mixer: impl FnOnce(&mut Self) -> Mixer,
+        feed_forward: impl FnOnce(&mut Self) -> FeedForward,
+    ) -> Result<Block> {
+        let mixer = self.sublayer(Some("input_layernorm"), mixer, None);
+        Ok(Block { mixer, feed_forward: self.sublayer(Some("post_attention_layernorm"), feed_forward, None) })
+    }
+
+    /// A whole decoder whose final norm is named `norm`. `block` builds the block with each index.
+    pub fn decoder_with_norm(
+        &mut self,
+        norm: &str,
+        block: impl Fn(&mut Self, usize) -> Result<Block>,
+    ) -> Result<Decoder> {
+        let family = self.config.family;
+        let embedding = self.embedding(&format!("{}.embed_tokens", family.module), None);
+        let blocks = self.blocks(&format!("{}.layers", family.module), block)?;
+        let norm = self.rms_norm(&format!("{}.{norm}", family.module));
+        Ok(self.assemble(embedding, blocks, norm, "score"))
+    }
+
+    pub fn decoder(&mut self, block: impl Fn(&mut Self, usize) -> Result<Block>) -> Result<Decoder> {
+        self.decoder_with_norm("norm", block)
+    }
+}

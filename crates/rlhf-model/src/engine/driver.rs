@@ -1,0 +1,192 @@
+//! Runs an [`Engine`] for a caller: it owns the engine's lifetime, applies stop conditions, and cancels responses.
+//!
+//! Batch sampling ([`Model::generate`]) and the inference server both go through [`Driver`], so a response ends for the
+//! same reasons in both.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+use rlhf_kernels::SampledToken;
+
+use crate::engine::Engine;
+use crate::engine::penalties::Penalties;
+use crate::engine::request::{Decoding, EngineConfig, Event, Occupancy, Request, RequestId, Workload};
+use crate::model::Model;
+use crate::pass::routes::SampledRoutes;
+
+pub struct DriverConfig {
+    pub engine: EngineConfig,
+    pub workload: Workload,
+    /// Whether to record the experts that an MoE model chooses, so that the trainer can replay them.
+    pub record_routes: bool,
+}
+
+/// What an engine returns besides its tokens.
+#[derive(Default)]
+pub struct EngineReport {
+    pub stats: Occupancy,
+    /// The routes of this rank's tokens. It is empty unless they were recorded.
+    pub routes: SampledRoutes,
+}
+
+/// Tells whether a response that consists of these tokens has reached a stop string.
+pub type StopCondition<'a> = Box<dyn Fn(&[SampledToken]) -> Result<bool> + 'a>;
+
+/// Why a response ended. If several reasons hold, the first in this list is reported.
+#[derive(Clone, Copy, Debug, PartialEq)]
+// RENAME: FinishReason
+pub enum Finish {
+    EndToken,
+    StopString,
+    Length,
+}
+
+/// A new token of one response.
+pub struct ResponseUpdate {
+    pub event: Event,
+    /// The whole response, if this token is its last.
+    pub finished: Option<FinishedResponse>,
+}
+
+pub struct FinishedResponse {
+    pub tokens: Vec<SampledToken>,
+    pub reason: Finish,
+}
+
+/// A request that still has unfinished responses.
+struct ActiveRequest<'a> {
+    stop: Option<StopCondition<'a>>,
+    /// The tokens so far of each response. A finished response's entry is empty.
+    responses: Vec<Vec<SampledToken>>,
+    unfinished: usize,
+}
+
+/// A running engine, with the responses that it is generating.
+pub struct Driver<'a> {
+    model: &'a Model,
+    engine: Engine,
+    requests: HashMap<RequestId, ActiveRequest<'a>>,
+}
+
+impl<'a> Driver<'a> {
+    /// Starts an engine, lets `work` submit requests and step it, and then frees its KV cache.
+    ///
+    /// Every rank calls this together. The ranks of a tensor-parallel group must make the same calls in `work`.
+    pub fn run(
+        model: &'a Model,
+        config: DriverConfig,
+        work: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<EngineReport> {
+        model.with_weights_held(|| {
+            let mut engine = Engine::new(model, config.engine, config.workload)?;
+            if config.record_routes || model.routes().recording.is_some() {
+                engine.record_routes(model);
+            }
+            let mut driver = Self { model, engine, requests: HashMap::new() };
+            work(&mut driver)?;
+            let routes = driver.engine.take_routes();
+            if let Some(recording) = &mut model.routes().recording {
+                *recording = routes.clone();
+            }
+            let stats = driver.engine.finish(model)?;
+            Ok(EngineReport { stats, routes })
+        })
+    }
+
+    /// Like [`run`](Self::run), for requests whose timing differs between ranks, such as a server's. Only the first
+    /// rank of each tensor-parallel group calls `work`, and the other ranks repeat its commands.
+    pub fn run_on_leader(
+        model: &'a Model,
+        config: DriverConfig,
+        work: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<EngineReport> {
+        Self::run(model, config, |driver| {
+            if model.ranks().tensor.is_leader() {
+                driver.engine.lead(model);
+                work(driver)
+            } else {
+                driver.engine.follow(model)
+            }
+        })
+    }
+
+    /// Queues a request. Its responses end at an end token, at `stop`, or at the length limit.
+    pub fn submit(&mut self, request: &Request, decoding: Decoding, stop: Option<StopCondition<'a>>) -> RequestId {
+        let id = self.engine.submit(request, decoding);
+        let count = request.streams.len();
+        if count > 0 {
+            self.requests.insert(id, ActiveRequest { stop, responses: vec![Vec::new(); count], unfinished: count });
+        }
+        id
+    }
+
+    /// Sets the penalties of a request that was submitted since the last step. Penalties are not sent to other ranks,
+    /// so they cannot be used with tensor parallelism.
+    pub fn set_penalties(&mut self, id: RequestId, penalties: &Arc<Penalties>) {
+        self.engine.set_penalties(id, penalties);
+    }
+
+    /// Ends the unfinished responses of a request and frees their pages. They produce no further updates.
+    pub fn cancel(&mut self, id: RequestId) {
+        if let Some(request) = self.requests.remove(&id) {
+            for index in 0..request.responses.len() {
+                self.engine.cancel((id, index));
+            }
+        }
+    }
+
+    /// Whether a request still has unfinished responses.
+    pub fn is_active(&self, id: RequestId) -> bool {
+        self.requests.contains_key(&id)
+    }
+
+    /// Whether every submitted response has ended.
+    pub fn is_idle(&self) -> bool {
+        self.engine.is_idle()
+    }
+
+    /// Takes part in the next forward pass of any rank that needs this rank's shards or experts, and returns whether
+    /// there was one. An idle driver that expects more requests must call this regularly.
+    pub fn serve_other_ranks(&mut self) -> Result<bool> {
+        self.engine.serve_other_ranks(self.model)
+    }
+
+    /// Runs one prefill or decode step, and returns the new tokens.
+    pub fn step(&mut self) -> Result<Vec<ResponseUpdate>> {
+        let events = self.engine.step(self.model)?;
+        let mut updates = Vec::with_capacity(events.len());
+        for event in events {
+            let (request_id, index) = event.id;
+            let Some(request) = self.requests.get_mut(&request_id) else { continue };
+            request.responses[index].push(event.sampled);
+            let mut finished = None;
+            if let Some(reason) = request.finish_reason(&event)? {
+                finished = Some(FinishedResponse { tokens: std::mem::take(&mut request.responses[index]), reason });
+                self.engine.cancel(event.id);
+                request.unfinished -= 1;
+                if request.unfinished == 0 {
+                    self.requests.remove(&request_id);
+                }
+            }
+            updates.push(ResponseUpdate { event, finished });
+        }
+        Ok(updates)
+    }
+}
+
+impl ActiveRequest<'_> {
+    /// Why the token of `event`, which has been appended to its response, ends that response, if it does.
+    fn finish_reason(&self, event: &Event) -> Result<Option<Finish>> {
+        let (_, index) = event.id;
+        if event.is_end_token {
+            return Ok(Some(Finish::EndToken));
+        }
+        if let Some(stop) = &self.stop
+            && stop(&self.responses[index])?
+        {
+            return Ok(Some(Finish::StopString));
+        }
+        Ok(event.is_at_limit.then_some(Finish::Length))
+    }
+}

@@ -1,0 +1,139 @@
+//! Offline batch sampling: generates every response to a fixed list of requests.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use rlhf_kernels::SampledToken;
+use serde::{Deserialize, Serialize};
+
+use crate::engine::driver::{Driver, DriverConfig, EngineReport, Finish, FinishedResponse, StopCondition};
+use crate::engine::request::{Decoding, EngineConfig, Occupancy, Request, RequestId, Workload};
+use crate::model::Model;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Completion {
+    pub tokens: Vec<SampledToken>,
+    /// Whether the length limit cut the response off.
+    pub truncated: bool,
+}
+
+/// Tells whether a response that consists of these tokens has reached a stop string.
+// RENAME: StopFn
+pub type Stop<'a> = &'a dyn Fn(&[SampledToken]) -> Result<bool>;
+
+#[derive(Clone, Copy, Default)]
+pub struct GenerateOptions<'a> {
+    /// Ends a response early, in addition to the end tokens and `max_new_tokens`.
+    pub stop: Option<Stop<'a>>,
+    /// The limit on the length of a prompt and its response together.
+    pub max_length: Option<usize>,
+    /// Whether to record the experts that an MoE model chooses, so that the trainer can replay them.
+    pub record_routes: bool,
+}
+
+/// The argument of the deprecated `sample_until`.
+#[derive(Clone, Copy, Default)]
+pub struct Ending<'a> {
+    pub stop: Option<Stop<'a>>,
+    pub max_length: Option<usize>,
+}
+
+impl Model {
+    /// Calls [`generate`](Self::generate) with the default options, and returns only the responses.
+    pub fn sample(
+        &self,
+        requests: &[Request],
+        config: &EngineConfig,
+        progress: &dyn Fn(usize) -> Result<()>,
+    ) -> Result<Vec<Completion>> {
+        let options = GenerateOptions::default();
+        let (completions, _) = self.generate(requests, config, options, progress, |_, completion| completion)?;
+        Ok(completions)
+    }
+
+    #[deprecated(note = "use `generate` with `GenerateOptions`; its second result has the `Occupancy` in `.stats`")]
+    pub fn sample_until<T>(
+        &self,
+        requests: &[Request],
+        config: &EngineConfig,
+        Ending { stop, max_length }: Ending,
+        progress: &dyn Fn(usize) -> Result<()>,
+        keep: impl Fn(RequestId, Completion) -> T,
+    ) -> Result<(Vec<T>, Occupancy)> {
+        let options = GenerateOptions { stop, max_length, record_routes: false };
+        let (results, report) = self.generate(requests, config, options, progress, keep)?;
+        Ok((results, report.stats))
+    }
+
+    /// Samples every response, and returns them in the order of the requests and their streams. Every rank calls this
+    /// together, each with its own requests or with none.
+    ///
+    /// `convert` is applied to each response as soon as it ends, so that the caller can drop what it does not need.
+    /// `progress` receives the number of tokens done, where a finished response counts as `max_new_tokens`. An error
+    /// from `progress` stops the sampling.
+    pub fn generate<T>(
+        &self,
+        requests: &[Request],
+        config: &EngineConfig,
+        options: GenerateOptions,
+        progress: &dyn Fn(usize) -> Result<()>,
+        convert: impl Fn(RequestId, Completion) -> T,
+    ) -> Result<(Vec<T>, EngineReport)> {
+        let has_streams = requests.iter().all(|request| !request.streams.is_empty());
+        ensure!(config.max_new_tokens > 0 && has_streams, "nothing to sample");
+        // A rank without requests needs an engine only if decode steps are collective.
+        if requests.is_empty() && !self.params.gathers_rows_for_experts() {
+            return self.with_weights_held(|| Ok(Default::default()));
+        }
+
+        let driver_config = DriverConfig {
+            engine: config.clone(),
+            workload: workload(requests, config, options.stop.is_some()),
+            record_routes: options.record_routes,
+        };
+        let mut results = BTreeMap::new();
+        let report = Driver::run(self, driver_config, |driver| {
+            for request in requests {
+                let remaining = options.max_length.unwrap_or(usize::MAX).saturating_sub(request.prompt.len());
+                let max_new_tokens = remaining.clamp(1, config.max_new_tokens);
+                let stop = options.stop.map(|stop| Box::new(stop) as StopCondition);
+                driver.submit(request, Decoding { max_new_tokens, ..config.decoding() }, stop);
+            }
+            let mut tokens_done = 0;
+            while !driver.is_idle() {
+                for update in driver.step()? {
+                    tokens_done += 1;
+                    if let Some(FinishedResponse { tokens, reason }) = update.finished {
+                        tokens_done += config.max_new_tokens - tokens.len();
+                        let (request_id, _) = update.event.id;
+                        let completion = Completion { tokens, truncated: reason == Finish::Length };
+                        results.insert(update.event.id, convert(request_id, completion));
+                    }
+                }
+                progress(tokens_done)?;
+            }
+            Ok(())
+        })?;
+        Ok((results.into_values().collect(), report))
+    }
+}
+
+/// The KV cache capacity that these requests can use.
+fn workload(requests: &[Request], config: &EngineConfig, may_cancel: bool) -> Workload {
+    let Some(longest_prompt) = requests.iter().map(|request| request.prompt.len()).max() else {
+        return Workload { longest: 1, responses: 1, tokens: 1, may_cancel: false, keeps_prefixes: false };
+    };
+    let group_sizes = requests.iter().map(|request| request.streams.len());
+    let largest_group = group_sizes.clone().max().unwrap_or(1);
+    // Both are upper bounds. The first allows for the limit on concurrency, and the second for shorter prompts.
+    let if_all_longest = config.most_tokens(longest_prompt, requests.len(), largest_group);
+    let if_all_concurrent =
+        requests.iter().map(|request| config.most_tokens(request.prompt.len(), 1, request.streams.len())).sum();
+    Workload {
+        longest: config.tokens_for_one(longest_prompt),
+        responses: group_sizes.sum(),
+        tokens: if_all_longest.min(if_all_concurrent),
+        may_cancel,
+        keeps_prefixes: false,
+    }
+}
