@@ -7,8 +7,9 @@ use candle_core::{DType, Device, Tensor};
 use proptest::prelude::*;
 use rlhf_kernels::{CpuBf16, Kernels, Reference};
 use rlhf_model::{
-    Config, Decoding, Ending, Engine, EngineConfig, Footprint, Gradients, Head, Limits, Lora, Model, OUTPUTS_PER_ROW,
-    Options, Pack, Request, SampledToken, Sampling, Sequence, Training, Workload, micro_batches,
+    Completion, Config, Decoding, Engine, EngineConfig, EngineReport, Footprint, GenerateOptions, Gradients, Head,
+    Limits, Lora, Model, OUTPUTS_PER_ROW, Options, Pack, Request, SampledToken, Sampling, Sequence, Training, Workload,
+    micro_batches,
 };
 
 use crate::common::{Sandbox, distance, norm, read_json, repository};
@@ -113,6 +114,16 @@ pub fn requests(rows: &Rows, n: u64) -> Vec<Request<'_>> {
         .zip(0..)
         .map(|((prompt, _), row)| Request { prompt, streams: (0..n).map(|sample| [1, 2, row, sample]).collect() })
         .collect()
+}
+
+/// Samples the responses to `requests`, and returns them with the engine's report.
+pub fn generate(
+    model: &Model,
+    requests: &[Request],
+    config: &EngineConfig,
+    options: GenerateOptions,
+) -> (Vec<Completion>, EngineReport) {
+    model.generate(requests, config, options, &|_| Ok(()), |_, completion| completion).unwrap()
 }
 
 proptest! {
@@ -335,16 +346,15 @@ fn preempted_responses_resume_with_the_same_tokens() {
     let rows = short_prompts(12);
     let large_cache =
         EngineConfig { max_new_tokens: 200, end_tokens: vec![100, 101], ..engine_config(1.0, 64, 1 << 30) };
-    let (want, occupancy) =
-        model.sample_until(&requests(&rows, 3), &large_cache, Ending::default(), &|_| Ok(()), |_, item| item).unwrap();
-    assert_eq!(occupancy.preemptions, 0);
+    let (want, EngineReport { stats, .. }) =
+        generate(&model, &requests(&rows, 3), &large_cache, GenerateOptions::default());
+    assert_eq!(stats.preemptions, 0);
     for (graphs, tokens) in [(false, 256), (true, 256), (false, 500), (true, 500)] {
         let small_cache = EngineConfig { graphs, cache_bytes: kv_cache_bytes(&model, tokens), ..large_cache.clone() };
-        let (got, occupancy) = model
-            .sample_until(&requests(&rows, 3), &small_cache, Ending::default(), &|_| Ok(()), |_, item| item)
-            .unwrap();
-        assert_eq!(got, want, "{tokens} tokens: {occupancy:?}");
-        assert!(occupancy.preemptions > 2, "{tokens} tokens: {occupancy:?}");
+        let (got, EngineReport { stats, .. }) =
+            generate(&model, &requests(&rows, 3), &small_cache, GenerateOptions::default());
+        assert_eq!(got, want, "{tokens} tokens: {stats:?}");
+        assert!(stats.preemptions > 2, "{tokens} tokens: {stats:?}");
     }
 }
 
@@ -359,20 +369,13 @@ fn the_kv_cache_holds_five_times_as_many_responses_when_they_average_a_tenth_of_
     let config = EngineConfig { limits: Limits { tokens: 1024, ..config.limits }, ..config };
     // Each token ends its response with the same probability, so a few responses are many times as long as the mean.
     let stop = |tokens: &[SampledToken]| Ok(tokens[tokens.len() - 1].stats.log_prob.to_bits().is_multiple_of(409));
-    let (completions, occupancy) = model
-        .sample_until(
-            &requests(&rows, 1),
-            &config,
-            Ending { stop: Some(&stop), max_length: None },
-            &|_| Ok(()),
-            |_, item| item,
-        )
-        .unwrap();
+    let options = GenerateOptions { stop: Some(&stop), ..GenerateOptions::default() };
+    let (completions, EngineReport { stats, .. }) = generate(&model, &requests(&rows, 1), &config, options);
     let mean = completions.iter().map(|completion| completion.tokens.len()).sum::<usize>() / completions.len();
-    println!("responses of {mean} tokens, {} at once: {occupancy:?}", occupancy.rows as f64 / occupancy.steps as f64);
-    assert!((370..450).contains(&mean), "{mean} tokens: {occupancy:?}");
-    assert!(occupancy.rows >= 5 * 4 * occupancy.steps, "{mean} tokens: {occupancy:?}");
-    assert!(occupancy.preemptions < rows.len() / 4, "{occupancy:?}");
+    println!("responses of {mean} tokens, {} in a batch: {stats:?}", stats.rows as f64 / stats.steps as f64);
+    assert!((370..450).contains(&mean), "{mean} tokens: {stats:?}");
+    assert!(stats.rows >= 5 * 4 * stats.steps, "{mean} tokens: {stats:?}");
+    assert!(stats.preemptions < rows.len() / 4, "{stats:?}");
 }
 
 #[test]
@@ -383,10 +386,9 @@ fn prefill_batches_many_prompts_and_keeps_the_decode_batch_full() {
         limits: Limits { tokens: 4096, sequences: 64, share_prefixes: true },
         ..engine_config(1.0, 64, 1 << 30)
     };
-    let (_, occupancy) =
-        model.sample_until(&requests(&rows, 1), &config, Ending::default(), &|_| Ok(()), |_, item| item).unwrap();
-    assert!(occupancy.prompt_passes <= 1000 / 8, "{occupancy:?}");
-    assert!(occupancy.rows >= 64 * (occupancy.steps - 40), "{occupancy:?}");
+    let (_, EngineReport { stats, .. }) = generate(&model, &requests(&rows, 1), &config, GenerateOptions::default());
+    assert!(stats.prompt_passes <= 1000 / 8, "{stats:?}");
+    assert!(stats.rows >= 64 * (stats.steps - 40), "{stats:?}");
 }
 
 /// In bfloat16, decoding multiplies by fused weight matrices. Trained weights are copied into those, and frozen ones

@@ -132,6 +132,18 @@ fn an_ablations_report_has_bands_over_seeds_and_its_csv_escapes_formulas() {
     assert!(page.contains("Settings that differ"));
 }
 
+/// Older releases reported rows without a data source twice: under their file's name, and pooled as `unknown`.
+#[test]
+fn the_pooled_duplicates_in_an_older_runs_metrics_are_dropped() {
+    let stored = json!({
+        "val-core/a/acc/mean@1": 0.5,
+        "val-core/unknown/acc/mean@1": 0.5,
+        "val-aux/unknown/files": 1,
+    });
+    let metrics: rlhf_track::Metrics = serde_json::from_value(stored).unwrap();
+    assert_eq!(json!(metrics), json!({"val-core/a/acc/mean@1": 0.5}));
+}
+
 #[test]
 fn a_report_of_100_000_steps_stays_small_and_keeps_its_spike() {
     let sandbox = Sandbox::new();

@@ -7,7 +7,7 @@ use rlhf_model::{AdamW, AdamWConfig, Cpu, Gradients, Kernels, Parameter};
 use rlhf_settings::{Config, Inputs, Learning, Section};
 use rlhf_train::correction::{Correction, LogProbs};
 use rlhf_train::learner::learning_rate;
-use rlhf_train::loss::{Aggregator, count, penalise, value_loss, weigh};
+use rlhf_train::loss::{Aggregator, apply_kl_penalty, count, value_loss, weigh};
 use serde_json::Value;
 
 use crate::common::plugin;
@@ -159,9 +159,15 @@ fn kl_in_the_reward() {
         let sequences = offsets.len() - 1;
         let mut kl = 0.0;
         for span in offsets.windows(2).map(|span| span[0]..span[1]) {
-            let log_probs = [&old[span.clone()], &reference[span.clone()]];
-            kl += penalise(&mut rewards[span.clone()], &mask[span], log_probs, &mut estimator, coefficient).unwrap()
-                / sequences as f64;
+            let sequence_kl = apply_kl_penalty(
+                &mut rewards[span.clone()],
+                &mask[span.clone()],
+                &old[span.clone()],
+                &reference[span],
+                &mut estimator,
+                coefficient,
+            );
+            kl += sequence_kl.unwrap() / sequences as f64;
         }
         control.observe(kl, sequences).unwrap();
         CLOSE.check(&case.name, rewards, &want["token_level_rewards"]);

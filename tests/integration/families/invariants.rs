@@ -5,12 +5,12 @@ use std::sync::Arc;
 use proptest::strategy::{Strategy, ValueTree};
 use proptest::test_runner::TestRunner;
 use rlhf_kernels::{Cpu, CpuBf16, Kernels};
-use rlhf_model::{EngineConfig, Footprint, Head, Model, Options, Pack, Sequence, Training};
+use rlhf_model::{EngineConfig, Footprint, GenerateOptions, Head, Model, Options, Pack, Sequence, Training};
 
 use crate::common::{Sandbox, distance};
 use crate::runtime::{
-    PrefixCacheCase, Rows, assert_same, check_prefix_cache, engine_config, fill_adapters, forward_backward, lora,
-    prefix_trees, requests, sequences, short_prompts,
+    PrefixCacheCase, Rows, assert_same, check_prefix_cache, engine_config, fill_adapters, forward_backward, generate,
+    lora, prefix_trees, requests, sequences, short_prompts,
 };
 use crate::seeded;
 use crate::tiny::FAMILIES;
@@ -113,10 +113,9 @@ fn a_sliding_window_frees_its_pages() {
     let rows = short_prompts(4);
     let cache_bytes = 256 * Footprint::of(model.config(), &frozen()).unwrap().cache.token() as usize;
     let config = EngineConfig { max_new_tokens: 600, end_tokens: Vec::new(), ..engine_config(1.0, 64, cache_bytes) };
-    let (generated, occupancy) =
-        model.sample_until(&requests(&rows, 1), &config, Default::default(), &|_| Ok(()), |_, item| item).unwrap();
-    assert_eq!(occupancy.steps, 599);
-    assert_eq!(occupancy.preemptions, 0);
+    let (generated, report) = generate(&model, &requests(&rows, 1), &config, GenerateOptions::default());
+    assert_eq!(report.stats.steps, 599);
+    assert_eq!(report.stats.preemptions, 0);
     let response: Vec<u32> = generated[3].tokens.iter().map(|sampled| sampled.token).collect();
     let pack = Pack::new(&[Sequence { prompt: &rows[3].0, response: &response }], false).unwrap();
     assert!(model.token_stats(&pack, 1.0).unwrap().iter().eq(generated[3].tokens.iter().map(|item| &item.stats)));
@@ -124,7 +123,7 @@ fn a_sliding_window_frees_its_pages() {
 
 /// The routers' biases affect only which experts are chosen, so changing them imitates a choice that rounding flips.
 #[test]
-fn the_trainer_replays_the_samplers_routes_until_they_are_cleared() {
+fn only_a_packed_batch_that_replays_the_samplers_routes_agrees_with_it() {
     let sandbox = Sandbox::new();
     let folder = sandbox.add_family("deepseek_v3");
     // The last layer routes only the rows that predict a token, so an earlier layer must have experts too.
@@ -132,18 +131,20 @@ fn the_trainer_replays_the_samplers_routes_until_they_are_cleared() {
     let model = Model::random(rlhf_model::Config::read(&sandbox.path(&folder)).unwrap(), frozen(), 0).unwrap();
     let rows = short_prompts(3);
     let config = EngineConfig { graphs: true, ..engine_config(1.0, 4, 1 << 30) };
-    let (generated, routes) = model.record_routes(|| model.sample(&requests(&rows, 2), &config, &|_| Ok(()))).unwrap();
-    model.replay_routes(routes);
+    let options = GenerateOptions { record_routes: true, ..GenerateOptions::default() };
+    let (generated, report) = generate(&model, &requests(&rows, 2), &config, options);
     for bias in model.parameters().iter().filter(|parameter| parameter.name.ends_with("correction_bias")) {
         bias.value.slice_set(&bias.value.neg().unwrap(), 0, 0).unwrap();
     }
     let response = |index: usize| generated[index].tokens.iter().map(|sampled| sampled.token).collect();
     let sampled: Rows = (0..generated.len()).map(|index| (rows[index / 2].0.clone(), response(index))).collect();
-    let agrees = || {
-        let scored = model.token_stats(&Pack::new(&sequences(&sampled), true).unwrap(), 1.0).unwrap();
+    let agrees = |pack: &Pack| {
+        let scored = model.token_stats(pack, 1.0).unwrap();
         scored.into_iter().eq(generated.iter().flat_map(|item| &item.tokens).map(|item| item.stats))
     };
-    assert!(agrees());
-    model.forget_routes();
-    assert!(!agrees());
+    let sequences = sequences(&sampled);
+    let mut with_routes = Pack::new(&sequences, true).unwrap();
+    with_routes.replay_routes(&sequences, &report.routes.into_table());
+    assert!(agrees(&with_routes));
+    assert!(!agrees(&Pack::new(&sequences, true).unwrap()));
 }
