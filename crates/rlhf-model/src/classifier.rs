@@ -15,10 +15,10 @@ use crate::arch::encoder::{Classify, EncoderConfig};
 use crate::arch::fields::Fields;
 use crate::arch::{DECODERS, ENCODERS, unsupported};
 use crate::files::adapter::StoredAdapter;
-use crate::files::export::REWARD_FIELDS;
 use crate::files::reader::TensorReader;
 use crate::footprint::Footprint;
 use crate::model::{Model, Options};
+use crate::names::{REWARD_FIELDS, TRAINED_ON};
 use crate::pass::micro_batch::{Limits, micro_batches};
 use crate::pass::pack::{Pack, Sequence};
 use crate::ranks::Ranks;
@@ -63,7 +63,7 @@ pub struct ClassifierInput {
 
 impl ClassifierConfig {
     /// The field of `config.json` that holds [`Self::trained_on`].
-    pub const TRAINED_ON: &str = "rlhf_trained_on";
+    pub const TRAINED_ON: &str = TRAINED_ON;
 
     /// Reads the classifier in `folder`. With an `adapter`, `folder` holds the base model, which may be a language
     /// model.
@@ -86,7 +86,7 @@ impl ClassifierConfig {
             Self::parse(json, adapter.cloned())
         };
         read().with_context(|| {
-            format!("cannot use the reward model in {}", adapter.map_or(&path, |it| &it.folder).display())
+            format!("cannot use the reward model in {}", adapter.map_or(&path, |adapter| &adapter.folder).display())
         })
     }
 
@@ -146,7 +146,8 @@ impl ClassifierConfig {
         let labels = self.labels.len();
         let backbone = match &self.backbone {
             Backbone::Decoder(_) => {
-                let training = self.adapter.as_ref().map_or(Training::Frozen, |it| Training::Lora(it.lora.clone()));
+                let training =
+                    self.adapter.as_ref().map_or(Training::Frozen, |adapter| Training::Lora(adapter.lora.clone()));
                 let mut model =
                     Model::load(folder, Options { kernels, ranks, ..Options::new(Head::Labels(labels), training) })?;
                 if let Some(adapter) = &self.adapter {

@@ -99,7 +99,8 @@ impl Messages {
 impl Costs {
     pub fn on(hardware: Hardware, config: &Config, options: &Options) -> Result<Self> {
         let (decoder, specs) = config.plan(options.head, &options.training)?;
-        let weights = |linears: Vec<&Linear>| linears.iter().map(|it| specs[it.weight.0].elements()).sum::<usize>();
+        let weights =
+            |linears: Vec<&Linear>| linears.iter().map(|linear| specs[linear.weight.0].elements()).sum::<usize>();
         let block_cost = |block: &Block| {
             let mixer = &block.mixer.layer;
             let feed_forward = &block.feed_forward.layer;

@@ -14,6 +14,7 @@ mod footprint;
 mod hardware;
 mod layers;
 mod model;
+mod names;
 mod operations;
 mod optimizer;
 mod params;

@@ -215,8 +215,8 @@ impl Model {
         self.params.together(work, &|sums| self.idle_pass(sums))
     }
 
-    /// Like [`in_lockstep`](Self::in_lockstep), but for an engine: the weights of all blocks stay gathered throughout, unless
-    /// the plan forbids that.
+    /// Like [`in_lockstep`](Self::in_lockstep), but for an engine: the weights of all blocks stay gathered throughout,
+    /// unless the plan forbids that.
     pub fn with_weights_held<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         let holds = self.params.ranks.plan.gather_for_sampling || !self.params.divides(Sharded::Parameters);
         let _held = self.params.hold_blocks(holds)?;

@@ -52,7 +52,10 @@ impl AdamW {
     /// Returns to the state before the first step.
     pub fn reset(&mut self) -> Result<()> {
         self.steps = 0;
-        Ok(self.moments.iter().flatten().try_for_each(Tensor::zero_set)?)
+        for moment in self.moments.iter().flatten() {
+            moment.zero_set()?;
+        }
+        Ok(())
     }
 
     /// Moves a moment to where it is kept between steps.
@@ -114,7 +117,8 @@ impl AdamW {
             shard.value = place.sharding.part(Sharded::Optimizer, shard.value.clone())?;
         }
         let norm = self.step(model.kernels(), &shards, gradients, learning_rate)?;
-        for ((parameter, place), shard) in params.trainable_places().zip(shards.iter().filter(|it| it.trainable)) {
+        for ((parameter, place), shard) in params.trainable_places().zip(shards.iter().filter(|shard| shard.trainable))
+        {
             if place.sharding.divides(Sharded::Optimizer) {
                 let slice = assemble(place.sharding.shards.all_gather(&shard.value)?, &place.shape)?;
                 model.kernels().assign(&parameter.value, &slice)?;

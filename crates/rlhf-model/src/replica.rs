@@ -1,6 +1,6 @@
 //! A second copy of a model for asynchronous rollouts. It samples on another thread while the original trains.
 //!
-//! On a GPU the replica has its original stream, and receives its weights by device-to-device copies. It holds them
+//! On a GPU the replica has its own stream, and receives its weights by device-to-device copies. It holds them
 //! unsharded even if the trainer's are sharded. The trainer's thread all-gathers them, so the sampler's thread never
 //! uses NCCL.
 

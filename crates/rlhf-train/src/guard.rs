@@ -150,7 +150,9 @@ fn report_skips(updates: &[UpdateReport], settings: &Settings, step: &mut Step) 
                 format!("{not_finite} of the {name}'s updates were skipped, since the loss or gradient was not finite");
             step.events.raise("not_finite", message);
         }
-        if let Some(target) = settings.guard.target_kl.filter(|_| past_target > 0) {
+        if let Some(target) = settings.guard.target_kl
+            && past_target > 0
+        {
             let message = format!(
                 "{past_target} of the {name}'s updates were skipped, since its KL from the step's starting policy \
                  reached {policy_kl:.4}, past guard.target_kl={target}"

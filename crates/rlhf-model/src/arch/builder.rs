@@ -10,8 +10,8 @@ use anyhow::{Result, ensure};
 use rlhf_kernels::NormKind;
 
 use crate::arch::config::Config;
-use crate::files::reader::bare;
 use crate::layers::{Adapter, Block, Decoder, Embedding, Linear, Norm, RopeTable};
+use crate::names::{LANGUAGE_HEAD, bare};
 use crate::params::form::Form;
 use crate::params::{Id, Init, Parts, Spec, Split};
 
@@ -46,8 +46,6 @@ pub struct Lora {
     /// The seed for initializing the adapters.
     pub seed: u64,
 }
-
-pub(crate) const LANGUAGE_HEAD: &str = "lm_head.weight";
 
 pub(crate) struct Builder<'a> {
     pub config: &'a Config,
@@ -101,7 +99,11 @@ impl<'a> Builder<'a> {
         let Config { vocabulary, context, hidden, .. } = *self.config;
         let tokens = self.weight(module, &[vocabulary, hidden]);
         let parts = self.partition(vocabulary);
-        let positions = positions.map(|module| self.weight(module, &[context, hidden])).filter(|_| self.is_leader());
+        let mut positions = positions.map(|module| self.weight(module, &[context, hidden]));
+        // Every rank holds the position embeddings, but only the first adds them.
+        if !self.is_leader() {
+            positions = None;
+        }
         Embedding { tokens: self.split(tokens, 0, &parts), first: parts.start(), positions, scale: 1.0 }
     }
 
@@ -204,7 +206,8 @@ impl<'a> Builder<'a> {
         if let Some(adapter) = linear.adapter {
             self.split(adapter.a, 1, inputs);
         }
-        Linear { bias: linear.bias.filter(|_| self.is_leader()), is_spare: inputs.is_spare(), ..linear }
+        let bias = if self.is_leader() { linear.bias } else { None };
+        Linear { bias, is_spare: inputs.is_spare(), ..linear }
     }
 
     /// A linear layer that every rank holds whole.

@@ -171,7 +171,13 @@ impl Family {
         let Sizes { vocabulary, context, hidden, intermediate, layers, heads, activation, epsilon } =
             (self.read)(fields)?;
         ensure!(layers <= MAX_LAYERS, "it has {layers} layers, and at most {MAX_LAYERS} are supported");
-        let tied = given.flag("tie_word_embeddings")?.or(fields.flag("tie_word_embeddings")?).unwrap_or(false);
+        let mut tied = given.flag("tie_word_embeddings")?.or(fields.flag("tie_word_embeddings")?).unwrap_or(false);
+        // LFM2 has its own name for this flag, which takes precedence.
+        if let Some(flag) = fields.flag("tie_embedding")?
+            && self.model_type == "lfm2"
+        {
+            tied = flag;
+        }
         let config = Config {
             vocabulary,
             context,
@@ -184,7 +190,7 @@ impl Family {
             division: Division::WHOLE,
             activation,
             epsilon,
-            tied: fields.flag("tie_embedding")?.filter(|_| self.model_type == "lfm2").unwrap_or(tied),
+            tied,
             stored_in_half: given.is_stored_in_half()? || fields.is_stored_in_half()?,
             caches: Vec::new(),
             routers: 0,

@@ -105,7 +105,8 @@ impl MoeSpec {
         let experts = local_experts.own_length();
         if role == Role::Down {
             b.split(weight, 1, intermediate);
-            return Grouped { weight, bias: bias.filter(|_| b.is_leader()), experts };
+            let bias = if b.is_leader() { bias } else { None };
+            return Grouped { weight, bias, experts };
         }
         let rows_of_all_experts = Parts::chain(&vec![intermediate.clone(); experts]);
         for id in parameters {

@@ -47,7 +47,7 @@ fn build(config: &Config, b: &mut Builder) -> Result<Decoder> {
     let bias = fields.is_on("conv_bias")?;
     let attention_layers = fields.counts("full_attn_idxs")?;
     let is_convolution = fields.layers_of_type("conv", config.layers, |layer| {
-        attention_layers.as_ref().is_some_and(|it| !it.contains(&layer))
+        attention_layers.as_ref().is_some_and(|layers| !layers.contains(&layer))
     })?;
     let attention = AttentionSpec {
         norms: Some(["q_layernorm", "k_layernorm"]),

@@ -209,8 +209,8 @@ impl<'a> RopeParams<'a> {
     /// Uses only the short factors, for the reason given in [`max_context`]. Also returns the attention factor.
     fn longrope(self, pairs: usize) -> Result<(Vec<f64>, f64)> {
         let positive = |factor: &Value| factor.as_f64().filter(|&factor| factor > 0.0).map(f64::recip);
-        let scales = self.own.typed("short_factor", "a list of factors", |it| {
-            it.as_array()?.iter().map(positive).collect::<Option<Vec<_>>>()
+        let scales = self.own.typed("short_factor", "a list of factors", |list| {
+            list.as_array()?.iter().map(positive).collect::<Option<Vec<_>>>()
         })?;
         let scales = scales.filter(|scales| scales.len() == pairs);
         let scales =

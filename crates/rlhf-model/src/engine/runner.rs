@@ -150,19 +150,19 @@ impl DecodeRunner {
         Ok(self.buffers.logits.narrow(0, 0, rows)?)
     }
 
-    /// Records the experts that a step `chose`, `[routers, max_rows, top_k]`. `prefixes` has the prefix hash of each row,
-    /// or `None` if its response has ended.
+    /// Records the experts that a step chose, which `chosen` lists as `[routers, max_rows, top_k]`. `prefixes` has the
+    /// prefix hash of each row, or `None` if its response has ended.
     pub fn record_routes(
         &self,
         routes: &mut SampledRoutes,
-        chose: &[u32],
+        chosen: &[u32],
         prefixes: impl Iterator<Item = Option<PrefixHash>>,
     ) -> Result<()> {
         let Some(buffer) = &self.buffers.routes else { return Ok(()) };
         let (_, max_rows, top_k) = buffer.dims3()?;
         for (row, prefix) in prefixes.enumerate() {
             let Some(prefix) = prefix else { continue };
-            for (router, experts) in chose.chunks(top_k).skip(row).step_by(max_rows).enumerate() {
+            for (router, experts) in chosen.chunks(top_k).skip(row).step_by(max_rows).enumerate() {
                 routes.record(prefix, router, experts);
             }
         }

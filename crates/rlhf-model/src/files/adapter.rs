@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use crate::arch::builder::Lora;
-use crate::files::export::{ADAPTER_FILE, ADAPTER_PREFIX};
+use crate::names::{ADAPTER_FILE, ADAPTER_PREFIX};
 
 const CONFIG: &str = "adapter_config.json";
 /// The peft options that change what an adapter computes, and that are not implemented here.
@@ -136,8 +136,9 @@ fn tensor_shapes(folder: &Path) -> Result<BTreeMap<String, Vec<usize>>> {
 /// pattern or a selection of layers, every module is listed by its full name.
 fn targets(config: &Value, modules: &BTreeSet<String>) -> Vec<String> {
     let covers_all_layers = ["layers_to_transform", "exclude_modules"].iter().all(|name| config[name].is_null());
-    let Some(listed) = config["target_modules"].as_array().filter(|_| covers_all_layers) else {
-        return modules.iter().cloned().collect();
+    let listed = match config["target_modules"].as_array() {
+        Some(listed) if covers_all_layers => listed,
+        _ => return modules.iter().cloned().collect(),
     };
     let is_used = |target: &&str| modules.iter().any(|module| module.ends_with(target));
     let used: BTreeSet<&str> = listed.iter().filter_map(Value::as_str).filter(is_used).collect();

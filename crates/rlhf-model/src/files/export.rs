@@ -11,27 +11,25 @@ use serde_json::{Value, json};
 
 use crate::arch::builder::{Head, Training};
 use crate::arch::config::Family;
-use crate::classifier::ClassifierConfig;
 use crate::files::writer::{Holding, TensorEntry, write_tensors};
 use crate::layers::{Adapter, Linear};
 use crate::model::Model;
+use crate::names::{ADAPTER_FILE, ADAPTER_PREFIX, REWARD_FIELDS, TRAINED_ON};
 use crate::params::form::{Form, Part, Stacked};
 use crate::params::{Id, Parameter, Params};
-
-pub(crate) const ADAPTER_FILE: &str = "adapter_model.safetensors";
-/// The file next to a reward model's adapter that holds the fields of `config.json` that training has set.
-pub(crate) const REWARD_FIELDS: &str = "reward_config.json";
-/// The prefix that peft adds to each tensor's name.
-pub(crate) const ADAPTER_PREFIX: &str = "base_model.model.";
 
 impl Model {
     /// Writes `config.json` and `model.safetensors` into `folder`, with any adapters merged into the weights.
     pub fn save(&self, folder: &Path, dtype: DType) -> Result<()> {
-        let linears = self.decoder.blocks.iter().flat_map(|block| block.linears());
-        let adapted_layers: HashMap<usize, &Linear> =
-            linears.filter(|it| it.adapter.is_some()).map(|it| (it.weight.0, it)).collect();
-        let adapters: BTreeSet<usize> =
-            adapted_layers.values().flat_map(|it| it.adapter).flat_map(|it| [it.a.0, it.b.0]).collect();
+        // The layers that have adapters, by the index of their weight, and the indices of the adapters' own parameters.
+        let mut adapted_layers: HashMap<usize, &Linear> = HashMap::new();
+        let mut adapters = BTreeSet::new();
+        for linear in self.decoder.blocks.iter().flat_map(|block| block.linears()) {
+            if let Some(adapter) = linear.adapter {
+                adapted_layers.insert(linear.weight.0, linear);
+                adapters.extend([adapter.a.0, adapter.b.0]);
+            }
+        }
         let Params { all, places, ranks, .. } = &self.params;
         let mut entries = Vec::new();
         for (index, Parameter { name, value, .. }) in
@@ -96,8 +94,10 @@ impl Model {
             );
         }
         let hub_name = base.trim_start_matches("hf://");
-        let named = hub_name.split_once('@').filter(|_| Path::new(base).is_relative());
-        let (base, revision) = named.map_or((hub_name, None), |(base, revision)| (base, Some(revision)));
+        let (base, revision) = match hub_name.split_once('@') {
+            Some((name, revision)) if Path::new(base).is_relative() => (name, Some(revision)),
+            _ => (hub_name, None),
+        };
         let task = match self.head {
             Head::Language => "CAUSAL_LM",
             Head::Score => "SEQ_CLS",
@@ -115,8 +115,8 @@ impl Model {
             "fan_in_fan_out": self.decoder.blocks[0].linears().any(|linear| linear.inputs_first),
             "bias": "none",
         });
-        if let Some(trained_on) = self.config.json.get(ClassifierConfig::TRAINED_ON) {
-            let fields = json!({ClassifierConfig::TRAINED_ON: trained_on, "pad_token_id": self.config.pad_token()});
+        if let Some(trained_on) = self.config.json.get(TRAINED_ON) {
+            let fields = json!({TRAINED_ON: trained_on, "pad_token_id": self.config.pad_token()});
             self.write_json(&folder.join(REWARD_FIELDS), &fields)?;
         }
         self.write_json(&folder.join("adapter_config.json"), &config)

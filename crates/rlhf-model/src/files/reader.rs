@@ -14,8 +14,8 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::Value;
 
-use crate::arch::builder::LANGUAGE_HEAD;
 use crate::files::mxfp4::{BLOCK, dequantize};
+use crate::names::{LANGUAGE_HEAD, bare};
 use crate::params::form::{Form, Part};
 use crate::params::place::Run;
 use crate::params::{Id, Params, Place};
@@ -34,14 +34,6 @@ pub(crate) struct Location {
     file: PathBuf,
     data_start: u64,
     pub info: TensorInfo,
-}
-
-/// Strips the wrapper modules from a tensor's name. They depend on the class that saved the model.
-pub(crate) fn bare(name: &str) -> &str {
-    ["base_model.", "model.", "transformer.", "language_model."]
-        .iter()
-        .find_map(|start| name.strip_prefix(start))
-        .map_or(name, bare)
 }
 
 impl TensorReader {

@@ -6,9 +6,9 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Tensor};
 
 use crate::arch::builder::Training;
-use crate::files::export::{ADAPTER_FILE, ADAPTER_PREFIX};
 use crate::files::reader::TensorReader;
 use crate::model::Model;
+use crate::names::{ADAPTER_FILE, ADAPTER_PREFIX};
 use crate::params::{Parameter, Params};
 
 /// A copy of a model's trainable weights.

@@ -1,7 +1,7 @@
 //! How a prefill reads and writes the KV cache.
 //!
-//! A prefill computes only the *fresh* rows, which the cache lacks. Attention also sees the cached rows, and a recurrent
-//! layer starts from the state that follows them. Each layer reads from the cache before it writes to it.
+//! A prefill computes only the *fresh* rows, which the cache lacks. Attention also sees the cached rows, and a
+//! recurrent layer starts from the state that follows them. Each layer reads from the cache before it writes to it.
 
 use anyhow::{Context, Result};
 use candle_core::Tensor;
@@ -26,8 +26,8 @@ pub struct CacheReads {
     pub state: Option<u32>,
 }
 
-/// Stores consecutive tokens of a sequence, starting at `position`, in `slots`. For a recurrent layer there is one slot,
-/// which receives the state after the token at `position`.
+/// Stores consecutive tokens of a sequence, starting at `position`, in `slots`. For a recurrent layer there is one
+/// slot, which receives the state after the token at `position`.
 pub struct CacheWrite {
     pub sequence: usize,
     pub position: usize,

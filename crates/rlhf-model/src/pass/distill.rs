@@ -15,8 +15,8 @@ use crate::pass::packed::PackedForward;
 use crate::pass::slice::PackSlice;
 use crate::pass::tape::Tape;
 
-/// The input of a teacher's head for one packed batch. It must be used inside the teacher's [`Model::in_lockstep`], which
-/// keeps the head's weights available.
+/// The input of a teacher's head for one packed batch. It must be used inside the teacher's [`Model::in_lockstep`],
+/// which keeps the head's weights available.
 pub struct TeacherFeatures<'a> {
     teacher: &'a Model,
     /// `[local outputs, the teacher's hidden]`

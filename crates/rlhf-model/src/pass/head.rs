@@ -1,5 +1,5 @@
-//! The model's head. Under tensor parallelism, each rank computes the logits of its part of the vocabulary and the ranks
-//! all-gather them, so everything after the head works as on one rank.
+//! The model's head. Under tensor parallelism, each rank computes the logits of its part of the vocabulary and the
+//! ranks all-gather them, so everything after the head works as on one rank.
 
 use anyhow::Result;
 use candle_core::{DType, Tensor};
@@ -9,8 +9,8 @@ use crate::model::Model;
 use crate::params::{Gradients, Parts};
 
 impl Model {
-    /// Maps `[rows, hidden]` to `[rows, vocabulary or labels]`. The result is float32 at any precision, because bfloat16
-    /// would round a large logit by a few hundredths of a nat.
+    /// Maps `[rows, hidden]` to `[rows, vocabulary or labels]`. The result is float32 at any precision, because
+    /// bfloat16 would round a large logit by a few hundredths of a nat.
     pub(crate) fn apply_head(&self, features: &Tensor) -> Result<Tensor> {
         let local = self.decoder.head.forward_in(self.runtime(), features, DType::F32)?;
         let Some(vocabulary) = &self.decoder.vocabulary else { return Ok(local) };

@@ -113,8 +113,8 @@ impl Correction {
         self.weighting.filter(|weighting| !weighting.normalize && self.rules.is_empty()).map(Weighting::unnormalized)
     }
 
-    /// Corrects episodes, each of which comes with the log-probabilities to compare with its sampler's. An episode whose
-    /// sampler log-probabilities are not known keeps its mask.
+    /// Corrects episodes, each of which comes with the log-probabilities to compare with its sampler's. An episode
+    /// whose sampler log-probabilities are not known keeps its mask.
     pub fn apply_to_episodes(&self, batch: &[(&Episode, &[f32])]) -> Corrected {
         let comparable = Vec::from_iter(batch.iter().filter_map(|(episode, old)| LogProbs::of(episode, old)));
         let corrected = self.apply(&comparable);

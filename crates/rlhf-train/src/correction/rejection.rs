@@ -114,7 +114,7 @@ pub(super) fn kept_tokens(
 ) -> Vec<Vec<bool>> {
     let mut kept: Vec<Vec<bool>> = log_ratios.clone().map(|tokens| vec![true; tokens.len()]).collect();
     for rule in rules {
-        let measured = log_ratios.clone().map(|it| rule.measure(it));
+        let measured = log_ratios.clone().map(|tokens| rule.measure(tokens));
         for (is_kept, value) in kept.iter_mut().flatten().zip(measured.tokens()) {
             *is_kept &= rule.accepts(value);
         }

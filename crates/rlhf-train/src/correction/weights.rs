@@ -62,8 +62,8 @@ impl Weighting {
     }
 
     pub(super) fn weigh(self, log_ratios: &impl PerToken, metrics: &mut Metrics) -> Weights {
-        let raw = log_ratios.clone().map(|it| self.ratios(it));
-        let weights = raw.clone().map(|it| self.truncated(it));
+        let raw = log_ratios.clone().map(|tokens| self.ratios(tokens));
+        let weights = raw.clone().map(|tokens| self.truncated(tokens));
         self.report(log_ratios, &raw, &weights, metrics);
         if !self.normalize {
             return self.unnormalized();
@@ -79,7 +79,8 @@ impl Weighting {
     fn report(self, log_ratios: &impl PerToken, raw: &impl PerToken, weights: &impl PerToken, metrics: &mut Metrics) {
         let low = self.band.low.unwrap_or(self.band.high.recip());
         let high = self.band.high;
-        // As in verl, the extremes are taken before truncation for sequence-level weights, and after it for token-level.
+        // As in verl, the extremes are taken before truncation for sequence-level weights, and after it for
+        // token-level.
         let sequence_ratios = self.by_sequence.then(|| Vec::from_iter(log_ratios.sums().into_iter().map(f64::exp)));
         let (min, max) = match &sequence_ratios {
             Some(ratios) => (smallest(ratios), largest(ratios)),

@@ -52,7 +52,8 @@ impl OldPolicySpec {
             // Decoding may round differently, which the ratio would mistake for a change of the policy.
             Detail::Nothing
         };
-        let corrects_before_updates = correction.is_some_and(|it| bypass || it.independent_weights().is_none());
+        let corrects_before_updates =
+            correction.is_some_and(|correction| bypass || correction.independent_weights().is_none());
         let is_needed_before_updates = corrects_before_updates
             || settings.algorithm.kl_in_reward
             || estimator.needs(Needs::OLD_LOG_PROBS)

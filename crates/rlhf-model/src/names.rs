@@ -1,0 +1,21 @@
+//! The names of files, tensors and config fields in stored models and adapters, which readers and writers share.
+
+/// The weight of the language-model head.
+pub(crate) const LANGUAGE_HEAD: &str = "lm_head.weight";
+pub(crate) const ADAPTER_FILE: &str = "adapter_model.safetensors";
+/// The prefix that peft adds to each tensor's name.
+pub(crate) const ADAPTER_PREFIX: &str = "base_model.model.";
+/// The file next to a reward model's adapter that holds the fields of `config.json` that training has set.
+pub(crate) const REWARD_FIELDS: &str = "reward_config.json";
+/// The field of a reward model's `config.json` that records the format of its training data.
+pub(crate) const TRAINED_ON: &str = "rlhf_trained_on";
+
+/// Strips the wrapper modules from a tensor's name. They depend on the class that saved the model.
+pub(crate) fn bare(name: &str) -> &str {
+    for wrapper in ["base_model.", "model.", "transformer.", "language_model."] {
+        if let Some(rest) = name.strip_prefix(wrapper) {
+            return bare(rest);
+        }
+    }
+    name
+}
