@@ -61,6 +61,6 @@ fn request_item(episode: &Episode) -> Value {
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{}, {} responses a request", self.client.url, self.batch_size)
+        write!(f, "{}, with up to {} responses in each request", self.client.url, self.batch_size)
     }
 }

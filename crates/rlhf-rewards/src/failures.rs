@@ -38,8 +38,8 @@ enum OnFailure {
     CountAsWrong,
 }
 
-/// Whether a training step would stop if `failed` of its `responses` had to be dropped. `max_failed` is the fraction that
-/// `reward.max_failed` allows.
+/// Whether a training step would stop if `failed` of its `responses` had to be dropped. `max_failed` is the fraction
+/// that `reward.max_failed` allows.
 pub fn too_many_failures(failed: usize, responses: usize, max_failed: f64) -> bool {
     let round = Round { policy_steps: 0, failed: 0, responses, max_failed, on_failure: OnFailure::Drop };
     failed > round.remaining_failures(responses)
@@ -82,7 +82,8 @@ impl Round {
         Ok(())
     }
 
-    /// Prints a few of a batch's tool errors. They are not failures: the model read the error, and the episode continued.
+    /// Prints a few of a batch's tool errors. They are not failures: the model read the error, and the episode
+    /// continued.
     pub(crate) fn warn_about_tool_errors(&self, batch: &[Episode]) {
         let mut errors = Vec::new();
         for episode in batch {
@@ -143,7 +144,7 @@ impl Round {
             console::warn(warning);
         }
         if failures.len() > MAX_PRINTED_FAILURES {
-            console::warn(format!("and likewise {} more", failures.len() - MAX_PRINTED_FAILURES));
+            console::warn(format!("and {} more responses failed", failures.len() - MAX_PRINTED_FAILURES));
         }
     }
 }

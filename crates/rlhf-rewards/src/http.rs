@@ -122,7 +122,7 @@ impl JsonClient {
         let status = response.status();
         let mut bytes = Vec::new();
         let read = response.take(MAX_REPLY_BYTES).read_to_end(&mut bytes);
-        read.context("its reply broke off").map_err(FailedAttempt::transient)?;
+        read.context("its reply is incomplete").map_err(FailedAttempt::transient)?;
         let reply = String::from_utf8_lossy(&bytes).into_owned();
 
         if !status.is_success() {

@@ -1,7 +1,8 @@
 //! Scores episodes with plugins, Python functions, reward models, HTTP endpoints and judges. Internal to rlhf: nothing
 //! here is a stable interface.
 //!
-//! Start at [`Rewards`], which adds up the scores of a run's rewards by weight, and then shapes them into token rewards.
+//! Start at [`Rewards`], which adds up the scores of a run's rewards by weight, and then shapes them into token
+//! rewards.
 
 mod arguments;
 mod endpoint;

@@ -29,8 +29,8 @@ pub struct RewardOutput {
 }
 
 impl RewardOutput {
-    /// Reads a number, or an object with a `score`. An object's numbers become details and its strings become notes. As in
-    /// verl, the details include `score` itself.
+    /// Reads a number, or an object with a `score`. An object's numbers become details and its strings become notes. As
+    /// in verl, the details include `score` itself.
     pub fn from_json(value: &Value) -> Result<Self> {
         let Some(score) = as_number(value.get("score").unwrap_or(value)) else {
             let shown = one_line(&value.to_string(), 200);
@@ -100,8 +100,8 @@ impl Outcomes {
         self.failures.load(Ordering::Relaxed) > self.max_failures
     }
 
-    /// Runs the jobs `0..job_count` concurrently, with a thread for each worker. It stops early after too many failures,
-    /// so that a reward that always hangs does not cost a timeout for every row.
+    /// Runs the jobs `0..job_count` concurrently, with a thread for each worker. It stops early after too many
+    /// failures, so that a reward that always hangs does not cost a timeout for every row.
     pub fn run_jobs<W: Send>(
         &self,
         workers: &mut [W],

@@ -83,8 +83,8 @@ impl Learned {
         })
     }
 
-    /// Returns the ranks among which the responses are divided, or `None` for all ranks. A decoder may be tensor-parallel,
-    /// and the ranks of a tensor-parallel group must score the same responses.
+    /// Returns the ranks among which the responses are divided, or `None` for all ranks. A decoder may be
+    /// tensor-parallel, and the ranks of a tensor-parallel group must score the same responses.
     pub(crate) fn data_parallel_group(&self) -> Option<Group> {
         self.config.decoder().is_some().then_some(self.cluster.ranks.column)
     }
@@ -174,12 +174,12 @@ impl Learned {
         }
         ensure!(!ids.is_empty(), "its input is empty; let it read the prompt too, with reward.model.input");
         let vocab_size = self.config.vocabulary;
-        ensure!(ids.iter().all(|&id| (id as usize) < vocab_size), "its input has a token that its embedding lacks");
+        ensure!(ids.iter().all(|&id| (id as usize) < vocab_size), "its input has a token id outside its vocabulary");
         if encoded.is_truncated {
             self.truncated_count += 1;
             if self.truncated_count.is_power_of_two() {
                 console::warn(format!(
-                    "{}: the text lost its start to fit the reward model's {} tokens, as {} have so far",
+                    "{}: the start of the text was cut to fit the reward model's {} tokens ({} texts so far)",
                     row.origin, self.config.context, self.truncated_count
                 ));
             }

@@ -153,7 +153,7 @@ impl Rewards {
         }
         let has_agent = self.terms.iter().any(|term| matches!(term.scorer, Scorer::Task) && term.name == "agent");
         if has_agent && self.terms.len() > 1 {
-            lines.push("score: the agent's, or where it gives none, the other rewards'".into());
+            lines.push("score: the agent's score, or the other rewards if the agent gives none".into());
         } else if self.terms.len() > 1 || self.terms.iter().any(|term| term.weight != 1.0) {
             let terms: Vec<String> = self.terms.iter().map(|term| format!("{} × {}", term.weight, term.name)).collect();
             lines.push(format!("score: {}", terms.join(" + ")));

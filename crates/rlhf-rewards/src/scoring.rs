@@ -20,8 +20,8 @@ const ALL_ABSTAINED: &str = "every reward function gave None for it; have one of
 type MetricValues = BTreeMap<String, Vec<f64>>;
 
 impl Rewards {
-    /// Scores one batch of `round`, which decides what happens to the episodes whose reward fails. A stored reward is used
-    /// unchanged. Returns the mean of each reward and of each of its details. Every rank must call this.
+    /// Scores one batch of `round`, which decides what happens to the episodes whose reward fails. A stored reward is
+    /// used unchanged. Returns the mean of each reward and of each of its details. Every rank must call this.
     pub fn score(&mut self, batch: &mut Vec<Episode>, tokenizer: &Tokenizer, round: &mut Round) -> Result<Metrics> {
         let mut unscored = Vec::new();
         for (index, episode) in batch.iter_mut().enumerate() {
@@ -71,8 +71,8 @@ impl Rewards {
             round.check(&failures, batch)?;
         }
 
-        // An episode that ran out of turns or tokens before its task could score it counts against the model. It gets the
-        // batch's lowest score, or 0 if that is lower.
+        // An episode that ran out of turns or tokens before its task could score it counts against the model. It gets
+        // the batch's lowest score, or 0 if that is lower.
         let succeeded = (0..batch.len()).filter(|index| !failures.contains_key(index));
         let lowest = succeeded.map(|index| batch[index].score.value).fold(0.0, f64::min);
         for index in unscored {

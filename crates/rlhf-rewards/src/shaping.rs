@@ -8,8 +8,8 @@ use crate::plugin::with_plugin_response;
 use crate::rewards::Rewards;
 
 impl Rewards {
-    /// Puts each episode's score on its last trained token, and lets the shapers change the token rewards. Each shaper's
-    /// change to the total is recorded as a detail of the score and as a metric.
+    /// Puts each episode's score on its last trained token, and lets the shapers change the token rewards. Each
+    /// shaper's change to the total is recorded as a detail of the score and as a metric.
     pub fn shape(
         &mut self,
         episodes: &mut [Episode],

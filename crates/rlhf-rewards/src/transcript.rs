@@ -2,8 +2,8 @@
 
 use serde_json::Value;
 
-/// Returns how many of an episode's messages come before the policy's first reply, or `None` if it has no reply. Assistant
-/// messages that the row's own prompt already has are part of the prompt.
+/// Returns how many of an episode's messages come before the policy's first reply, or `None` if it has no reply.
+/// Assistant messages that the row's own prompt already has are part of the prompt.
 pub fn prompt_message_count(episode_messages: &[Value], row_messages: &[Value]) -> Option<usize> {
     let is_assistant = |message: &Value| message["role"] == "assistant";
     let given_replies = row_messages.iter().filter(|message| is_assistant(message)).count();

@@ -1,7 +1,7 @@
 //! Datasets, sources of episodes, and multi-turn tasks. Internal to rlhf: nothing here is a stable interface.
 //!
-//! Start at [`sources`], which produce each training step's batch. A *row* of a dataset holds one prompt, an *example* is
-//! a tokenized row, and a *group* is the episodes of one prompt.
+//! Start at [`sources`], which produce each training step's batch. A *row* of a dataset holds one prompt, an *example*
+//! is a tokenized row, and a *group* is the episodes of one prompt.
 
 mod dataset;
 mod mixture;

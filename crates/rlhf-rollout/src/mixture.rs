@@ -1,5 +1,5 @@
-//! Builds batches in which each dataset has a share by its weight (`data.train_weights`). Each dataset is cycled through
-//! at its own rate, independently of the run's epochs.
+//! Builds batches in which each dataset has a share by its weight (`data.train_weights`). Each dataset is cycled
+//! through at its own rate, independently of the run's epochs.
 
 use std::ops::Range;
 
@@ -56,8 +56,8 @@ impl Mixture {
             let rows_per_batch = ((share * *batch_size as f64 - 1e-9).ceil() as usize).max(1);
             ensure!(
                 rows.len() >= rows_per_batch,
-                "{name} has {} usable rows, fewer than its {rows_per_batch} of a batch; lower its weight \
-                 (data.train_weights) or data.batch_size",
+                "{name} has {} usable rows, fewer than the {rows_per_batch} that it supplies to each batch; lower \
+                 its weight (data.train_weights) or data.batch_size",
                 rows.len()
             );
             components.push(Component::new(rows, share));

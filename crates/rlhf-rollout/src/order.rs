@@ -22,8 +22,8 @@ pub struct Order {
     /// Whether an epoch ends with a smaller batch of the remaining rows.
     keeps_remainder: bool,
     epochs: usize,
-    /// The planned number of steps: one for each batch, up to `trainer.steps`. With dynamic sampling a step may use several
-    /// batches, so the run may end sooner.
+    /// The planned number of steps: one for each batch, up to `trainer.steps`. With dynamic sampling a step may use
+    /// several batches, so the run may end sooner.
     pub steps: usize,
     /// The number of batches that have been taken.
     pub position: usize,
@@ -65,7 +65,7 @@ impl Order {
         );
         ensure!(
             !(is_mixed && whole_groups),
-            "data.train_weights shares out rows, and this run takes stored rows in whole groups; leave it out, and \
+            "data.train_weights mixes single rows, and this run takes stored rows in whole groups; leave it out, and \
              mix the prompts before `rlhf rollout`"
         );
 
@@ -140,7 +140,8 @@ impl Order {
         steps >= self.steps || self.batch_at(position).is_none()
     }
 
-    /// Shuffles the rows or groups for one epoch, and packs them into batches. A batch ends when the next would not fit.
+    /// Shuffles the rows or groups for one epoch, and packs them into batches. A batch ends when the next would not
+    /// fit.
     fn epoch_batches(&mut self, epoch: usize) -> Vec<Vec<u32>> {
         if let Some(mixture) = &mut self.mixture {
             let batch_count = self.row_count / self.batch_size;

@@ -1,5 +1,5 @@
-//! A sampled episode in the compact form that is sent between ranks and threads. Checkpoints of asynchronous rollouts store
-//! it too, so its serialized field names must not change.
+//! A sampled episode in the compact form that is sent between ranks and threads. Checkpoints of asynchronous rollouts
+//! store it too, so its serialized field names must not change.
 
 use std::sync::Arc;
 
@@ -15,7 +15,8 @@ pub struct SampledEpisode {
     /// The index of the episode's example in the batch.
     #[serde(rename = "example")]
     pub example_index: usize,
-    /// There is usually one sequence. An agent that rewrites its history has several, and one that fails at once has none.
+    /// There is usually one sequence. An agent that rewrites its history has several, and one that fails at once has
+    /// none.
     sequences: Vec<SampledSequence>,
     conversation: Option<Box<Conversation>>,
 }
@@ -57,7 +58,8 @@ impl SampledEpisode {
     }
 
     fn into_episode(mut self, examples: &[Arc<Example>], tokenizer: &Tokenizer) -> Result<Episode> {
-        let example = examples.get(self.example_index).context("a response is to a row that the batch lacks")?;
+        let example =
+            examples.get(self.example_index).context("a sampled episode refers to a row that is not in the batch")?;
         let last =
             self.sequences.pop().unwrap_or_else(|| SampledSequence::new(std::iter::empty(), false, Detail::Nothing));
         let earlier = self.sequences.into_iter().map(|sequence| sequence.into_episode(example, tokenizer));

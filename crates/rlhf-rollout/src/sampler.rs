@@ -1,4 +1,5 @@
-//! Samples episodes for a list of prompts. The prompts are divided among the ranks, and every rank gets all the results.
+//! Samples episodes for a list of prompts. The prompts are divided among the ranks, and every rank gets all the
+//! results.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
@@ -6,7 +7,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 use anyhow::{Result, ensure};
 use rlhf_data::{Detail, Episode, Example, Tokenizer};
 use rlhf_dist::interrupt;
-use rlhf_model::{Cluster, Ending, EngineConfig, Model, Occupancy, Request, Sampling, Stop, StreamKey};
+use rlhf_model::{
+    Cluster, EngineConfig, EngineReport, GenerateOptions, Model, Occupancy, Request, SampledRoutes, Sampling, Stop,
+    StreamKey,
+};
 use rlhf_serve::StopStrings;
 use rlhf_settings::Settings;
 use rlhf_track::Metrics;
@@ -73,8 +77,8 @@ impl Sampler {
         Self { cluster, cancel_flag: Some(cancel_flag), detail: Detail::Nothing, ..self.clone() }
     }
 
-    /// Samples `n` episodes for each example, in order. `key` maps a row's index and a sample's index to a random stream,
-    /// and `label` names the progress bar. Every rank must call this.
+    /// Samples `n` episodes for each example, in order. `key` maps a row's index and a sample's index to a random
+    /// stream, and `label` names the progress bar. Every rank must call this.
     // RENAME: sample_episodes
     pub fn respond(
         &self,
@@ -83,17 +87,20 @@ impl Sampler {
         key: impl Fn(usize, usize) -> StreamKey,
         label: &str,
     ) -> Result<Vec<Episode>> {
-        into_episodes(self.sample(model, examples, key, label)?, examples, &self.tokenizer)
+        let (episodes, _) = self.sample(model, examples, key, label, false)?;
+        into_episodes(episodes, examples, &self.tokenizer)
     }
 
-    /// Samples the same episodes, but leaves them in the form that can be serialized.
+    /// Samples the same episodes, but leaves them in the form that can be serialized. With `record_routes`, it also
+    /// returns the experts that were chosen on any rank.
     pub(crate) fn sample(
         &self,
         model: &Model,
         examples: &[Arc<Example>],
         key: impl Fn(usize, usize) -> StreamKey,
         label: &str,
-    ) -> Result<Vec<SampledEpisode>> {
+        record_routes: bool,
+    ) -> Result<(Vec<SampledEpisode>, SampledRoutes)> {
         let data_parallel = self.cluster.ranks.column;
         let work: Vec<_> = examples.iter().map(|example| (&example.prompt[..], self.max_tokens_per_prompt())).collect();
         let mut prompts = Vec::new();
@@ -102,14 +109,15 @@ impl Sampler {
             let stream_keys = (0..self.n).map(|sample| key(example.index, sample)).collect();
             prompts.push(LocalPrompt { example_index, example, stream_keys });
         }
-        let (local_episodes, stats) = match &self.task {
-            Some(task) => self.sample_multi_turn(task, model, &prompts, label)?,
-            None => self.sample_single_turn(model, &prompts, label)?,
+        let (local_episodes, report) = match &self.task {
+            Some(task) => self.sample_multi_turn(task, model, &prompts, label, record_routes)?,
+            None => self.sample_single_turn(model, &prompts, label, record_routes)?,
         };
-        self.engine_stats.lock().unwrap_or_else(PoisonError::into_inner).push(stats);
+        self.engine_stats.lock().unwrap_or_else(PoisonError::into_inner).push(report.stats);
         let mut episodes = data_parallel.pool(local_episodes)?;
         episodes.sort_by_key(|episode| episode.example_index);
-        Ok(episodes)
+        let routes = if record_routes { report.routes.all_gather(data_parallel)? } else { SampledRoutes::default() };
+        Ok((episodes, routes))
     }
 
     fn max_tokens_per_prompt(&self) -> usize {
@@ -121,14 +129,19 @@ impl Sampler {
         model: &Model,
         prompts: &[LocalPrompt],
         label: &str,
-    ) -> Result<(Vec<SampledEpisode>, Occupancy)> {
+        record_routes: bool,
+    ) -> Result<(Vec<SampledEpisode>, EngineReport)> {
         let requests: Vec<Request> = prompts
             .iter()
             .map(|prompt| Request { prompt: &prompt.example.prompt, streams: prompt.stream_keys.clone() })
             .collect();
         let stop_strings = StopStrings::new(self.stop.clone(), &self.tokenizer)?;
         let should_stop: Stop = &|tokens| stop_strings.should_stop(tokens);
-        let ending = Ending { stop: (!self.stop.is_empty()).then_some(should_stop), max_length: self.max_length };
+        let options = GenerateOptions {
+            stop: (!self.stop.is_empty()).then_some(should_stop),
+            max_length: self.max_length,
+            record_routes,
+        };
         let bar = Bar::new(label, prompts.len() * self.max_tokens_per_prompt());
         let on_progress = |tokens| {
             bar.set(tokens);
@@ -137,7 +150,7 @@ impl Sampler {
         let to_episode = |request: usize, completion| {
             SampledEpisode::single_turn(prompts[request].example_index, completion, self.detail)
         };
-        model.sample_until(&requests, &self.config, ending, &on_progress, to_episode)
+        model.generate(&requests, &self.config, options, &on_progress, to_episode)
     }
 
     fn sample_multi_turn(
@@ -146,14 +159,16 @@ impl Sampler {
         model: &Model,
         prompts: &[LocalPrompt],
         label: &str,
-    ) -> Result<(Vec<SampledEpisode>, Occupancy)> {
+        record_routes: bool,
+    ) -> Result<(Vec<SampledEpisode>, EngineReport)> {
         let mut requests = Vec::new();
         for prompt in prompts {
             for &key in &prompt.stream_keys {
                 requests.push(EpisodeRequest { example: prompt.example.clone(), key });
             }
         }
-        let (finished, stats) = task.run_episodes(model, &self.config, requests, label, &|| self.check_cancelled())?;
+        let (finished, report) =
+            task.run_episodes(model, &self.config, requests, record_routes, label, &|| self.check_cancelled())?;
         let mut episodes = Vec::new();
         for (index, episode) in finished.into_iter().enumerate() {
             let prompt = &prompts[index / self.n];
@@ -161,7 +176,7 @@ impl Sampler {
         }
         // Only the first rank of a tensor-parallel group runs the episodes, so it broadcasts them to the others.
         let episodes = self.cluster.ranks.tensor.lead(|| Ok(episodes))?;
-        Ok((episodes, stats))
+        Ok((episodes, report))
     }
 
     fn check_cancelled(&self) -> Result<()> {

@@ -1,5 +1,5 @@
-//! The JSON schemas of a task's tools, and the rules for which of them each row is offered. This is plain data, so rows can
-//! be prepared without a running task.
+//! The JSON schemas of a task's tools, and the rules for which of them each row is offered. This is plain data, so rows
+//! can be prepared without a running task.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -89,7 +89,9 @@ impl ToolCatalog {
         }
         let find_tool = |name: &Value| {
             let schema = self.tools.iter().find(|schema| name == tool_name(schema));
-            schema.cloned().with_context(|| format!("its `extra_info.tool_selection` names {name}, which is no tool"))
+            schema
+                .cloned()
+                .with_context(|| format!("its `extra_info.tool_selection` names {name}, which is not a tool"))
         };
         match row.extra_as_json()["tool_selection"].as_array() {
             Some(names) if !names.is_empty() => names.iter().map(find_tool).collect(),

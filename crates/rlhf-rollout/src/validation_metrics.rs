@@ -69,8 +69,8 @@ impl SourceScores {
         }
     }
 
-    /// Returns a variable's value for each response. A response whose reward failed gets the lowest value of any response,
-    /// or 0 if that is lower.
+    /// Returns a variable's value for each response. A response whose reward failed gets the lowest value of any
+    /// response, or 0 if that is lower.
     fn values(&self, variable: &str) -> Vec<Option<f64>> {
         let responses = 0..self.answer_ids.len();
         let lowest = responses.clone().filter_map(|response| self.value(variable, response)).fold(0.0, f64::min);
@@ -149,7 +149,8 @@ impl ValidationScores {
         (sums, prompt_count)
     }
 
-    /// Computes the statistics of one prompt's responses. Responses with the same answer have the same entry in `answer_ids`.
+    /// Computes the statistics of one prompt's responses. Responses with the same answer have the same entry in
+    /// `answer_ids`.
     fn prompt_statistics(&self, values: &[f64], answer_ids: &[usize], has_pass_at_k: bool) -> Metrics {
         let mut statistics = Metrics::default();
         let n = self.n;

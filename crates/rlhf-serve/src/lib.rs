@@ -1,5 +1,5 @@
-//! Answers completion requests as they arrive: for `rlhf serve`, for `rlhf chat`, and for episodes with tools or agents.
-//! Internal to rlhf: nothing here is a stable interface.
+//! Answers completion requests as they arrive: for `rlhf serve`, for `rlhf chat`, and for episodes with tools or
+//! agents. Internal to rlhf: nothing here is a stable interface.
 //!
 //! A request passes through these modules:
 //!

@@ -52,7 +52,8 @@ pub struct Detokenizer {
     pub parser: Option<ToolCallParser>,
     /// The text is cut before the first of these strings.
     pub stop: Vec<String>,
-    /// The prompt's last token, if the response continues the prompt's text. A decoder needs it to keep a leading space.
+    /// The prompt's last token, if the response continues the prompt's text. A decoder needs it to keep a leading
+    /// space.
     pub previous_token: Option<u32>,
     /// Seeds the tool call ids, so that they are deterministic and differ between turns.
     pub prompt_hash: u64,
@@ -69,8 +70,8 @@ impl Detokenizer {
         }
     }
 
-    /// Returns the content that an unfinished response's last token adds. Text that may still turn out to be a tool call
-    /// or a stop string is held back.
+    /// Returns the content that an unfinished response's last token adds. Text that may still turn out to be a tool
+    /// call or a stop string is held back.
     pub fn new_content(&self, response: &mut PartialReply) -> String {
         if !self.is_incremental {
             return String::new();

@@ -84,7 +84,8 @@ impl Server {
 
     /// Starts serving in the background, and returns the address.
     pub fn listen(self: &Arc<Self>, listener: TcpListener, runtime: &Runtime) -> Result<SocketAddr> {
-        let wrong_method = async || ApiError::new(405, "method_not_allowed", "this route takes another method");
+        let wrong_method =
+            async || ApiError::new(405, "method_not_allowed", "this route does not accept that HTTP method");
         let unknown_route = async || {
             ApiError::new(404, "not_found", "the routes are /v1/chat/completions, /v1/completions and /v1/models")
         };
@@ -130,7 +131,8 @@ impl Server {
         let sessions = self.sessions();
         let keyless_session = sessions.get(&None);
         if keyless_session.is_some() && !self.is_local(headers) {
-            let message = "a server with no key answers no web page and no other host name; set RLHF_API_KEY";
+            let message = "without an API key, the server rejects requests from web pages and for other host names; \
+                           set RLHF_API_KEY";
             return Err(ApiError::new(403, "forbidden", message));
         }
         let key_hash = bearer_token(headers).map(sha256);
@@ -167,9 +169,11 @@ impl Server {
         let response_count = request.stream_keys.len() as u32;
         match self.response_permits.clone().try_acquire_many_owned(response_count) {
             Ok(permit) => session.service.start(request, permit),
-            Err(_) => {
-                Err(ApiError::new(429, "queue_full", format!("{MOST_RESPONSES} responses are under way; try again")))
-            }
+            Err(_) => Err(ApiError::new(
+                429,
+                "queue_full",
+                format!("{MOST_RESPONSES} responses are already in progress; try again later"),
+            )),
         }
     }
 }
@@ -183,11 +187,17 @@ fn bearer_token(headers: &HeaderMap) -> Option<&str> {
 fn start_turn(service: &Service, recording: &Arc<Recording>, request: Ask) -> Result<ResponseStream, ApiError> {
     static SAMPLING_NOTE: Once = Once::new();
     if request.stream_keys.len() > 1 {
-        return Err(ApiError::invalid("n", "in an episode it must be 1; rollout.n sets the episodes of a row"));
+        return Err(ApiError::invalid(
+            "n",
+            "in an episode it must be 1; rollout.n sets the number of episodes for each row",
+        ));
     }
     if request.sampling != Some(service.sampling) || request.penalties.is_some() {
         SAMPLING_NOTE.call_once(|| {
-            console::note("The agent's temperature, top_k, top_p and penalties give way to the run's own");
+            console::note(
+                "The agent's temperature, top_k, top_p and penalties are ignored; episodes are sampled with the run's \
+                 settings",
+            );
         });
     }
     service.start_turn(request, recording)
@@ -215,7 +225,7 @@ async fn complete<F: WireFormat>(State(server): State<Arc<Server>>, http: Reques
     // OpenAI's client libraries count their retries in this header.
     let is_retry = http.headers().get("x-stainless-retry-count").is_some_and(|count| count != "0");
     let Ok(body) = to_bytes(http.into_body(), MAX_BODY_BYTES).await else {
-        let message = format!("the body broke off, or has over {MAX_BODY_BYTES} bytes");
+        let message = format!("the body is incomplete, or has over {MAX_BODY_BYTES} bytes");
         return Err(ApiError::new(413, "body_too_large", message));
     };
 

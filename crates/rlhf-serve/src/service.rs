@@ -54,7 +54,7 @@ impl Rules {
 
 fn named_call_format(name: &str) -> Result<&'static CallFormat> {
     let known = CALL_FORMATS.each_ref().map(|format| format.name).join(", ");
-    CallFormat::named(name).with_context(|| format!("tools.format={name} is none of {known}"))
+    CallFormat::named(name).with_context(|| format!("tools.format={name} is not one of {known}"))
 }
 
 /// Returns the format in which the chat template writes tool calls, or the reason why it does not support tools.
@@ -105,8 +105,11 @@ impl Service {
             log_prob_budget = log_prob_budget.saturating_sub(prompt_length);
         }
         if requested > log_prob_budget {
-            let advice = "ask for fewer prompts, responses, tokens or alternatives at once, or for a stream";
-            return Err(ApiError::invalid("logprobs", format!("the reply would hold too many; {advice}")));
+            let advice = "request fewer prompts, responses, tokens or top log-probabilities, or stream the response";
+            return Err(ApiError::invalid(
+                "logprobs",
+                format!("the reply would hold too many log-probabilities; {advice}"),
+            ));
         }
         let token_budget = log_prob_budget.min(max_length - prompt_length);
         self.submit(request, prompt, token_budget, Box::new(guard))
@@ -148,7 +151,7 @@ impl Service {
         let vocab_size = self.rules.vocab_size;
         let is_unknown = |&token: &u32| token as usize >= vocab_size;
         if prompt.is_empty() || prompt.iter().any(is_unknown) {
-            let message = format!("it needs at least one token, and each below {vocab_size}");
+            let message = format!("it needs at least one token, and each token id must be below {vocab_size}");
             return Err(ApiError::invalid("prompt", message));
         }
         if let Some(penalties) = &request.penalties

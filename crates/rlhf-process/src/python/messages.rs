@@ -17,7 +17,8 @@ pub fn reply_result(reply: &Value) -> Result<&Value> {
     }
 }
 
-/// Returns the traceback and the interpreter's path from a reply that reports an exception, each starting on a new line.
+/// Returns the traceback and the interpreter's path from a reply that reports an exception, each starting on a new
+/// line.
 pub fn reply_traceback(reply: &Value) -> String {
     let mut lines = String::new();
     if let Some(traceback) = reply["trace"].as_str() {
@@ -30,7 +31,7 @@ pub fn reply_traceback(reply: &Value) -> String {
 }
 
 pub fn timeout_message(timeout: Duration, setting: &str) -> String {
-    format!("it timed out after {} s ({setting}), and was ended with its children", timeout.as_secs_f64())
+    format!("it timed out after {} s ({setting}), and was killed with its child processes", timeout.as_secs_f64())
 }
 
 /// The last bytes that a process has printed.

@@ -56,8 +56,8 @@ pub(super) fn spawn(python: Option<&str>, program_bytes: usize, hidden_variables
     bail!("{} was not found", candidates.join(" or ".as_ref()).display())
 }
 
-/// Sets up the environment of a process that runs users' code. Python's hash seed is fixed, so that the order of sets is
-/// deterministic, and requests to 127.0.0.1 bypass any proxy.
+/// Sets up the environment of a process that runs users' code. Python's hash seed is fixed, so that the order of sets
+/// is deterministic, and requests to 127.0.0.1 bypass any proxy.
 pub fn set_child_environment(command: &mut Command) {
     let hash_seed = std::env::var_os("PYTHONHASHSEED").unwrap_or("0".into());
     command.env("PYTHONHASHSEED", hash_seed);

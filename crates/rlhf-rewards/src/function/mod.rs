@@ -115,8 +115,8 @@ impl Function {
             let listed = Vec::from_iter(columns().take(40)).join(", ");
             let hint = suggestion(name, columns().filter(|column| column != name));
             bail!(
-                "the reward function {info} takes `{name}`, which is no column that it can be given (the rows have \
-                 {listed}); rename one, give it a default, or set reward.function.kwargs.{name}{hint}"
+                "the reward function {info} takes `{name}`, which is not a column that can be passed to it (the rows \
+                 have {listed}); rename one, give it a default, or set reward.function.kwargs.{name}{hint}"
             );
         }
         Ok(())
@@ -142,8 +142,8 @@ impl Function {
     }
 }
 
-/// Names a reward after its function. A run's only verl function is called `function`, and one of several functions that
-/// are all called `compute_score` is named after its file.
+/// Names a reward after its function. A run's only verl function is called `function`, and one of several functions
+/// that are all called `compute_score` is named after its file.
 fn reward_name(info: &FunctionInfo, is_only_function: bool) -> String {
     if info.is_listed {
         return info.name.clone();
@@ -163,7 +163,7 @@ impl fmt::Display for Function {
         if info.is_batch {
             write!(f, "{info}, in TRL's form, with one call for a batch")
         } else if info.is_async {
-            write!(f, "{info}, with up to {} calls at once", self.concurrency)
+            write!(f, "{info}, with up to {} concurrent calls", self.concurrency)
         } else {
             write!(f, "{info}, in up to {} Python processes", self.pool.slots().len())
         }

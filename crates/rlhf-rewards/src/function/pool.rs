@@ -97,8 +97,8 @@ impl WorkerPool {
         self.slots.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Calls `exchange` with the slot's worker, and starts one first if the slot is empty. If `exchange` fails, the worker
-    /// is killed and the slot is left empty.
+    /// Calls `exchange` with the slot's worker, and starts one first if the slot is empty. If `exchange` fails, the
+    /// worker is killed and the slot is left empty.
     pub fn with_worker<T>(
         &self,
         slot: &mut Option<Interpreter>,
@@ -123,7 +123,9 @@ impl WorkerPool {
         if count.is_power_of_two() {
             let origin = &episode.example.row.origin;
             let printed = one_line(printed, 500);
-            console::note(format!("{origin}: the reward function printed (call {count} to do so): {printed}"));
+            console::note(format!(
+                "{origin}: the reward function printed (calls with output so far: {count}): {printed}"
+            ));
         }
     }
 }

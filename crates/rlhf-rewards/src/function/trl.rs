@@ -34,7 +34,7 @@ impl Function {
             && let Err(error) = reply_result(reply)
             && groups.len() > 1
         {
-            console::warn(format!("{error_context} on a batch, so it gets each group alone: {error}"));
+            console::warn(format!("{error_context} on a batch, so it is retried on each group separately: {error}"));
             for group in &groups {
                 if outcomes.has_too_many_failures() {
                     break;
@@ -70,7 +70,8 @@ impl Function {
         Ok(reply)
     }
 
-    /// Builds the keyword arguments. Each is a list with one value per episode, which is null if the row lacks the column.
+    /// Builds the keyword arguments. Each is a list with one value per episode, which is null if the row lacks the
+    /// column.
     fn batch_arguments(&self, episodes: &[&Episode], tokenizer: &Tokenizer) -> Result<Map<String, Value>> {
         let rows: Vec<_> = episodes.iter().map(|episode| episode.example.row.all_columns()).collect();
         let mut arguments = Map::new();

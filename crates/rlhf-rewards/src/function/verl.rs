@@ -87,7 +87,7 @@ impl BatchCalls<'_> {
             for _ in indices {
                 let reply = worker.receive(timeout)?.with_context(|| timeout_message(timeout, "reward.timeout"))?;
                 let entry = reply["index"].as_u64().and_then(|call| pending.get_mut(call as usize));
-                let index = entry.and_then(Option::take).context("its reply is to no call")?;
+                let index = entry.and_then(Option::take).context("its reply matches no call")?;
                 function.pool.show_printed(&reply, self.episodes[index]);
                 let outcome = reply_result(&reply).and_then(RewardOutput::from_json);
                 self.outcomes.record(index, outcome.with_context(|| function.error_context()));

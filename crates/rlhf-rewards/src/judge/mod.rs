@@ -1,5 +1,5 @@
-//! An LLM judge behind an OpenAI-compatible API. It scores responses by a rubric, either one at a time or a group side by
-//! side.
+//! An LLM judge behind an OpenAI-compatible API. It scores responses by a rubric, either one at a time or a group side
+//! by side.
 
 mod prompt;
 mod verdict;
@@ -25,8 +25,8 @@ pub struct Judge {
     client: JsonClient,
     /// The fields of every request, apart from its messages.
     request_fields: Map<String, Value>,
-    /// Whether requests ask for temperature 0. They do unless the user sets a temperature, or the judge has rejected the
-    /// parameter, as reasoning models do.
+    /// Whether requests ask for temperature 0. They do unless the user sets a temperature, or the judge has rejected
+    /// the parameter, as reasoning models do.
     is_greedy: AtomicBool,
     system_prompt: String,
     max_score: f64,
@@ -121,7 +121,8 @@ impl Judge {
             },
         };
         if verdict::is_refusal(&body) {
-            // A refusal scores 0. As a failure it would be dropped, and the policy could avoid a low score by provoking one.
+            // A refusal scores 0. As a failure it would be dropped, and the policy could avoid a low score by provoking
+            // one.
             let refused = || RewardOutput {
                 notes: vec![note("reason", "The judge refused to read it.")],
                 ..RewardOutput::default()
@@ -163,10 +164,12 @@ fn read_rubric(settings: &RewardJudge) -> Result<String> {
 
 fn request_fields(settings: &RewardJudge) -> Result<Map<String, Value>> {
     for name in RESERVED_FIELDS {
-        ensure!(!settings.options.contains_key(name), "reward.judge.options.{name} is rlhf's to set; leave it out");
+        ensure!(!settings.options.contains_key(name), "reward.judge.options.{name} is set by rlhf; leave it out");
     }
-    let model =
-        settings.model.as_deref().context("the judge has no model; set reward.judge.model to its name there")?;
+    let model = settings
+        .model
+        .as_deref()
+        .context("the judge has no model; set reward.judge.model to the model's name on that server")?;
     let mut fields = Map::from_iter([("model".into(), model.into())]);
     fields.extend(settings.options.clone());
     fields.retain(|_, value| !value.is_null());
@@ -183,6 +186,6 @@ impl fmt::Display for Judge {
         let model = &self.request_fields["model"];
         let url = &self.client.url;
         let unit = if self.compares_groups { "a group side by side" } else { "each response alone" };
-        write!(f, "{model} at {url}, on {unit}, with up to {} requests at once", self.concurrency)
+        write!(f, "{model} at {url}, on {unit}, with up to {} concurrent requests", self.concurrency)
     }
 }

@@ -1,5 +1,5 @@
-//! Builds the judge's prompt. The rubric goes in the system message. Everything that the policy or a row wrote is sent as
-//! JSON strings in the user message, so it cannot pose as an instruction.
+//! Builds the judge's prompt. The rubric goes in the system message. Everything that the policy or a row wrote is sent
+//! as JSON strings in the user message, so it cannot pose as an instruction.
 
 use std::sync::LazyLock;
 

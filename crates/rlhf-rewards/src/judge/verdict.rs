@@ -1,4 +1,5 @@
-//! Parses a judge's reply. Parsing is strict, because a judge may quote a response that was written to look like a verdict.
+//! Parses a judge's reply. Parsing is strict, because a judge may quote a response that was written to look like a
+//! verdict.
 
 use std::sync::LazyLock;
 
@@ -79,8 +80,8 @@ fn parse_verdict(object: &Value, max_score: f64) -> Result<Verdict> {
     }
 }
 
-/// Returns the JSON object that ends the reply. Reasoning or prose may come before it, and a code fence may surround it.
-/// If that object only quotes the policy, returns the last earlier one that does not.
+/// Returns the JSON object that ends the reply. Reasoning or prose may come before it, and a code fence may surround
+/// it. If that object only quotes the policy, returns the last earlier one that does not.
 fn find_verdict(reply: &str, policy_texts: &[&str]) -> Option<Value> {
     let mut policy_objects = Vec::new();
     for text in policy_texts {

@@ -90,14 +90,14 @@ impl RowChecker<'_> {
         Ok(())
     }
 
-    /// Fails if the chat template would lose a row's tools or a part of its prompt. Returns whether the template leaves out
-    /// the reasoning of earlier turns.
+    /// Fails if the chat template would lose a row's tools or a part of its prompt. Returns whether the template leaves
+    /// out the reasoning of earlier turns.
     fn check_rendering(&mut self, row: &Row) -> Result<bool> {
         let Preprocessor { tokenizer, keeps_columns, task_tools, .. } = self.preprocessor;
         // A `tools` column that holds something else may be meant for the user's own code.
         ensure!(
             row.tools.is_none() || row.tool_schemas().is_some() || *keeps_columns || task_tools.is_some(),
-            "its `tools` are not a list of JSON schemas, so the model cannot see them; mend the column, or rename it"
+            "its `tools` are not a list of JSON schemas, so the model cannot see them; fix the column, or rename it"
         );
         // Transcripts are checked when they are tokenized, and an agent builds its own prompts.
         if !row.transcripts.is_empty() || matches!(task_tools, Some(TaskTools::Agent)) {
@@ -118,7 +118,8 @@ impl RowChecker<'_> {
         tokenizer.require_whole_prompt(row, inputs)
     }
 
-    /// Returns a cheap estimate of a prompt's length if that is safely below the limit. Any other row has to be tokenized.
+    /// Returns a cheap estimate of a prompt's length if that is safely below the limit. Any other row has to be
+    /// tokenized.
     fn estimate_short_prompt(&mut self, row: &Row) -> Result<Option<usize>> {
         if self.is_offline || !row.needs_chat_template() {
             return Ok(None);

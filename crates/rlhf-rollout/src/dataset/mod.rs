@@ -1,4 +1,5 @@
-//! A dataset whose rows have all been checked. The rows stay compressed in memory, and are tokenized when a step uses them.
+//! A dataset whose rows have all been checked. The rows stay compressed in memory, and are tokenized when a step uses
+//! them.
 
 mod check;
 mod stats;
@@ -39,7 +40,8 @@ pub struct Dataset {
 }
 
 impl Dataset {
-    /// Reads and checks the files for `purpose`. `seed` picks the subset for `data.train_max_samples` or `val_max_samples`.
+    /// Reads and checks the files for `purpose`. `seed` picks the subset for `data.train_max_samples` or
+    /// `val_max_samples`.
     pub fn read(mut preprocessor: Preprocessor, purpose: Use, seed: u64) -> Result<Self> {
         let data = &preprocessor.data;
         let is_validation = purpose == Use::Validation;
@@ -98,8 +100,8 @@ impl Dataset {
         &self.store.tools_fingerprint
     }
 
-    /// Returns the longest prompt's length in tokens. Lengths far below the limit are estimates, which is enough to plan
-    /// memory.
+    /// Returns the longest prompt's length in tokens. Lengths far below the limit are estimates, which is enough to
+    /// plan memory.
     pub fn longest_prompt(&self) -> usize {
         self.stats.longest_prompt
     }
@@ -108,7 +110,8 @@ impl Dataset {
         self.stats.longest_sequence
     }
 
-    /// Returns the mean length of a prompt and its response together. A sampled response counts with its maximum length.
+    /// Returns the mean length of a prompt and its response together. A sampled response counts with its maximum
+    /// length.
     pub fn mean_sequence(&self) -> usize {
         self.stats.total_tokens.div_ceil(self.count())
     }
@@ -190,7 +193,8 @@ impl Dataset {
     }
 }
 
-/// Returns the sorted indices of up to `max_samples` rows: a random subset if there is a seed, and otherwise the first rows.
+/// Returns the sorted indices of up to `max_samples` rows: a random subset if there is a seed, and otherwise the first
+/// rows.
 fn select_rows(row_count: usize, max_samples: Option<usize>, shuffle_seed: Option<u64>) -> Vec<u32> {
     let count = max_samples.unwrap_or(row_count).min(row_count);
     match shuffle_seed {

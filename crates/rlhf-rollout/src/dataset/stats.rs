@@ -81,7 +81,7 @@ impl DatasetStats {
         let row_kind = preprocessor.objective.shape();
         if row_kind == Shape::Demonstrations && self.rows_with_rewards > 0 && preprocessor.data.min_reward.is_none() {
             console::warn(format!(
-                "{name} has rewards, and all its rows are imitated; data.min_reward picks the good ones"
+                "{name} has rewards, and all its rows are imitated; set data.min_reward to train only on the good ones"
             ));
         }
         if row_kind == Shape::Prompts && is_offline && self.rows_with_rewards == 0 {
@@ -117,11 +117,11 @@ impl RowWarning {
                 "have a dumped prompt that this model's template does not give, so it is used without special tokens"
             }
             Self::LacksSystemPrompt => {
-                "do not get data.system_prompt, since they have a system message or are past the chat template"
+                "do not get data.system_prompt, since they have a system message or their prompt is already templated"
             }
             Self::DroppedReasoning => "have reasoning in earlier turns, which the chat template leaves out",
             Self::EndsWithAssistant => {
-                "end with the assistant's message, after which the model begins another; to have it go on with that \
+                "end with the assistant's message, after which the model begins another; to have it continue that \
                  one, set data.template_args.continue_final_message=true"
             }
         };

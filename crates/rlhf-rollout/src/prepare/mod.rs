@@ -86,7 +86,9 @@ impl Preprocessor {
     pub(crate) fn prepare(&self, index: usize, mut row: Row, is_offline: bool) -> Result<PreparedRow> {
         let data = &self.data;
         if let Some(min_reward) = data.min_reward {
-            let reward = row.reward.context("data.min_reward is set, and it has no `reward`; leave that out")?;
+            let reward = row
+                .reward
+                .context("data.min_reward is set, and it has no `reward`; add that column, or leave the setting out")?;
             if reward < min_reward {
                 return Ok(PreparedRow::Dropped(DropReason::LowReward));
             }
@@ -158,8 +160,8 @@ impl Preprocessor {
         let count = if is_lower_bound { format!("more than {length}") } else { length.to_string() };
         if limit < self.data.max_prompt_length {
             format!(
-                "the prompt has {count} tokens, and the model's context of {} has room for {limit} beside the response; \
-                 lower data.max_response_length, or set data.filter_overlong_prompts=true or data.truncation",
+                "the prompt has {count} tokens, and the model's context of {} has room for {limit} beside the \
+                 response; lower data.max_response_length, or set data.filter_overlong_prompts=true or data.truncation",
                 self.context
             )
         } else {

@@ -1,4 +1,4 @@
-"""A function's JSON schema, from its type hints and Google-style docstring: the same as transformers gives."""
+"""Builds a tool's JSON schema from its type hints and Google-style docstring. The result matches transformers'."""
 
 import inspect
 import json
@@ -7,74 +7,100 @@ import types
 import typing
 from typing import Any, Callable
 
-NAMES = {int: "integer", float: "number", str: "string", bool: "boolean", type(None): "null"}
-HEADINGS = "Args:|Returns:|Raises:"
+JSON_TYPES = {int: "integer", float: "number", str: "string", bool: "boolean", type(None): "null"}
+SECTION_HEADINGS = "Args:|Returns:|Raises:"
 
 
 def schema_of_hint(hint: Any) -> "dict[str, Any]":
-    origin, members = typing.get_origin(hint), typing.get_args(hint)
+    origin = typing.get_origin(hint)
+    members = typing.get_args(hint)
     if origin is None:
-        return {} if hint is Any else {"type": NAMES.get(hint, "object")}
+        return {} if hint is Any else {"type": JSON_TYPES.get(hint, "object")}
     if origin in (typing.Union, getattr(types, "UnionType", None)):
         return schema_of_union(members)
     if origin is typing.Literal:
-        names = list(dict.fromkeys(NAMES[type(member)] for member in members))
-        return {"type": names[0] if len(names) == 1 else names, "enum": list(members)}
+        json_types = list(dict.fromkeys(JSON_TYPES[type(member)] for member in members))
+        return {"type": json_types[0] if len(json_types) == 1 else json_types, "enum": list(members)}
     if origin in (list, tuple) and not members:
         return {"type": "array"}
     if origin is list:
         return {"type": "array", "items": schema_of_hint(members[0])}
     if origin is tuple and ... not in members:
         return {"type": "array", "prefixItems": [schema_of_hint(member) for member in members]}
+    if origin is dict and not members:
+        return {"type": "object"}
     if origin is dict:
-        return {"type": "object", **({"additionalProperties": schema_of_hint(members[1])} if members else {})}
+        return {"type": "object", "additionalProperties": schema_of_hint(members[1])}
     raise TypeError(f"the hint {hint} has no JSON schema; use plain types, lists and dicts")
 
 
 def schema_of_union(members: "tuple[Any, ...]") -> "dict[str, Any]":
-    each = [schema_of_hint(member) for member in members if member is not type(None)]
-    if len(each) == 1:
-        schema = each[0]
-    elif all(isinstance(one.get("type"), str) for one in each):
-        schema = {"type": sorted(one["type"] for one in each)}
+    options = [schema_of_hint(member) for member in members if member is not type(None)]
+    if len(options) == 1:
+        schema = options[0]
+    elif all(isinstance(option.get("type"), str) for option in options):
+        schema = {"type": sorted(option["type"] for option in options)}
     else:
-        schema = {"anyOf": each}
-    return {**schema, "nullable": True} if len(each) < len(members) else schema
+        schema = {"anyOf": options}
+    if type(None) in members:
+        schema["nullable"] = True
+    return schema
 
 
-def section(docstring: str, heading: str, enders: str) -> "str | None":
+def docstring_section(docstring: str, heading: str, next_headings: str) -> "str | None":
+    """Returns the text from `heading` to the first match of the pattern `next_headings`, or None if it is missing."""
     start = re.search(rf"\n\s*{heading}\n", docstring)
-    return start and re.split(enders, docstring[start.end() :])[0].strip()
+    if start is None:
+        return None
+    return re.split(next_headings, docstring[start.end() :])[0].strip()
 
 
-def described_arguments(docstring: str) -> "dict[str, str]":
-    parts = re.split(r"(?m)^\s*(\w+):", section(docstring, "Args:", "Returns:|Raises:") or "")
+def argument_descriptions(docstring: str) -> "dict[str, str]":
+    section = docstring_section(docstring, "Args:", "Returns:|Raises:") or ""
+    # After the first item, the parts alternate between an argument's name and its description.
+    parts = re.split(r"(?m)^\s*(\w+):", section)
     return {name: re.sub(r"\s*\n\s*", " ", text.strip()) for name, text in zip(parts[1::2], parts[2::2])}
 
 
+def schema_of_argument(hint: Any, description: str) -> "dict[str, Any]":
+    """A description may end with the allowed values, as in `(choices: ["a", "b"])`."""
+    schema = schema_of_hint(hint)
+    if choices := re.search(r"(?i)\(choices:\s*(.*?)\)\s*$", description):
+        schema["enum"] = [choice.strip() for choice in json.loads(choices[1])]
+        description = description[: choices.start()].strip()
+    schema["description"] = description
+    return schema
+
+
 def schema_of(function: Callable[..., Any]) -> "dict[str, Any]":
-    name, docstring = function.__name__, (inspect.getdoc(function) or "").strip()
+    name = function.__name__
+    docstring = (inspect.getdoc(function) or "").strip()
     if not docstring:
-        raise TypeError(f"the tool `{name}` has no docstring; write one, or start its name with _ if it is no tool")
-    hints, described = typing.get_type_hints(function), described_arguments(docstring)
-    properties, required = {}, []
-    for at, (key, parameter) in enumerate(inspect.signature(function).parameters.items()):
-        if at == 0 and key in ("self", "cls") and key not in hints:
+        raise TypeError(f"the tool `{name}` has no docstring; write one, or start its name with _ if it is not a tool")
+    hints = typing.get_type_hints(function)
+    descriptions = argument_descriptions(docstring)
+
+    properties = {}
+    required = []
+    for index, (argument, parameter) in enumerate(inspect.signature(function).parameters.items()):
+        if index == 0 and argument in ("self", "cls") and argument not in hints:
             continue
-        if key not in hints or key not in described:
+        if argument not in hints or argument not in descriptions:
             raise TypeError(
-                f"`{key}` of the tool `{name}` needs a type hint, and a line under `Args:` in the docstring"
+                f"`{argument}` of the tool `{name}` needs a type hint, and a line under `Args:` in the docstring"
             )
-        schema, text = schema_of_hint(hints[key]), described[key]
-        if choices := re.search(r"(?i)\(choices:\s*(.*?)\)\s*$", text):
-            schema["enum"] = [choice.strip() for choice in json.loads(choices[1])]
-            text = text[: choices.start()].strip()
-        properties[key] = {**schema, "description": text}
+        properties[argument] = schema_of_argument(hints[argument], descriptions[argument])
         if parameter.default is parameter.empty:
-            required.append(key)
-    parameters = {"type": "object", "properties": properties, **({"required": required} if required else {})}
-    whole = {"name": name, "description": re.split(HEADINGS, docstring)[0].strip(), "parameters": parameters}
+            required.append(argument)
+    parameters: "dict[str, Any]" = {"type": "object", "properties": properties}
+    if required:
+        parameters["required"] = required
+
+    summary = re.split(SECTION_HEADINGS, docstring)[0].strip()
+    schema: "dict[str, Any]" = {"name": name, "description": summary, "parameters": parameters}
     if "return" in hints:
-        returns = section(docstring, "Returns:", "Raises:")
-        whole["return"] = {**schema_of_hint(hints["return"]), **({} if returns is None else {"description": returns})}
-    return {"type": "function", "function": whole}
+        schema["return"] = schema_of_hint(hints["return"])
+        returns = docstring_section(docstring, "Returns:", "Raises:")
+        if returns is not None:
+            schema["return"]["description"] = returns
+    return {"type": "function", "function": schema}

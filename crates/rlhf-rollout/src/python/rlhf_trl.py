@@ -1,4 +1,4 @@
-"""TRL's tools and environments, called as its GRPO trainer calls them and with the same texts for the model."""
+"""Runs TRL's tools and environments as its GRPO trainer does, and gives the model the same texts."""
 
 import asyncio
 import functools
@@ -6,37 +6,48 @@ import inspect
 from types import ModuleType
 from typing import Any, Callable
 
-from rlhf_common import as_score, describe, import_from
+from rlhf_common import as_score, describe_error, import_from
 from rlhf_schemas import schema_of
 
 
-async def awaited(value: Any) -> Any:
+async def maybe_await(value: Any) -> Any:
     return await value if inspect.isawaitable(value) else value
 
 
-def own(module: ModuleType, is_wanted: Callable[[Any], bool]) -> "dict[str, Any]":
-    """What a module defines in public, in order."""
+def public_definitions(module: ModuleType, is_wanted: Callable[[Any], bool]) -> "dict[str, Any]":
+    """Returns the wanted public functions or classes that a module defines itself, in order."""
     public = {name: value for name, value in vars(module).items() if not name.startswith("_") and is_wanted(value)}
     return {name: value for name, value in public.items() if value.__module__ == module.__name__}
 
 
-def factories_in(module: ModuleType) -> "dict[str, Any]":
-    named = getattr(module, "environment_factory", None)
-    if named is not None:
-        return named if isinstance(named, dict) else {getattr(named, "__name__", "environment"): named}
-    classes = own(module, lambda value: inspect.isclass(value) and hasattr(value, "reset"))
+def tool_functions(module: ModuleType) -> "list[Any]":
+    """Returns the module's list `tools`, or else its public functions."""
+    listed = getattr(module, "tools", None)
+    if isinstance(listed, (list, tuple)):
+        return list(listed)
+    return list(public_definitions(module, inspect.isfunction).values())
+
+
+def environment_factories(module: ModuleType) -> "dict[str, Any]":
+    """Returns the module's `environment_factory` by name, or else its classes that have a `reset` method."""
+    factory = getattr(module, "environment_factory", None)
+    if isinstance(factory, dict):
+        return factory
+    if factory is not None:
+        return {getattr(factory, "__name__", "environment"): factory}
+    classes = public_definitions(module, lambda value: inspect.isclass(value) and hasattr(value, "reset"))
     if not classes:
         raise TypeError(f"{module.__file__} has no class with a `reset` method")
     return classes
 
 
-def methods_of(kind: type) -> "list[str]":
-    names = [name for name, _ in inspect.getmembers(kind, inspect.isfunction)]
+def tool_method_names(environment_class: type) -> "list[str]":
+    names = [name for name, _ in inspect.getmembers(environment_class, inspect.isfunction)]
     return [name for name in names if not name.startswith("_") and name not in ("reset", "get_reward")]
 
 
 def as_text(result: Any) -> str:
-    """TRL takes a list for a message's parts."""
+    """Converts a tool's result to text. As in TRL, a list of dicts with a `type` holds the parts of a message."""
     if isinstance(result, list) and result and all(isinstance(part, dict) and "type" in part for part in result):
         if all(part["type"] == "text" for part in result):
             return "".join(part["text"] for part in result)
@@ -46,61 +57,87 @@ def as_text(result: Any) -> str:
 
 
 class TrlTools:
+    """`reset`, `call` and `finish` call the user's functions outside the event loop, so that those may run their own.
+
+    Each then returns a coroutine, which awaits the functions that were async.
+    """
+
     def __init__(self, setup: "dict[str, Any]") -> None:
-        paths = [setup["tools"], setup["environment"], setup["environment"] and setup["reward"]["path"]]
-        modules = {path: import_from(path, f"task_{at}") for at, path in enumerate(dict.fromkeys(paths)) if path}
-        tools, environment, reward = map(modules.get, paths)
-        self.functions = {}
-        if tools:
-            listed = getattr(tools, "tools", None)
-            found = listed if isinstance(listed, (list, tuple)) else own(tools, inspect.isfunction).values()
-            self.functions = {each.__name__: each for each in found if each.__name__ != setup["reward"]["name"]}
-        self.factories = factories_in(environment) if environment else {}
-        # A reward function that reads the instances must run where they are.
-        function, self.reward = getattr(reward, setup["reward"]["name"], None), None
+        reward = setup["reward"]
+        reward_path = reward["path"] if setup["environment"] else None
+        # One file may be named by several settings, and is imported once.
+        paths = dict.fromkeys([setup["tools"], setup["environment"], reward_path])
+        modules = {path: import_from(path, f"task_{index}") for index, path in enumerate(paths) if path}
+
+        functions = tool_functions(modules[setup["tools"]]) if setup["tools"] else []
+        self.functions = {function.__name__: function for function in functions if function.__name__ != reward["name"]}
+        self.factories = environment_factories(modules[setup["environment"]]) if setup["environment"] else {}
+
+        # A reward function that reads the environments has to run in the process that holds them.
+        self.reward_function = None
+        function = getattr(modules.get(reward_path), reward["name"], None)
         if inspect.isfunction(function) and "environments" in inspect.signature(function).parameters:
-            self.reward = functools.partial(function, **setup["reward"]["kwargs"])
-        self.instances: "dict[str, Any]" = {}
-        self.instance: Any = None
+            self.reward_function = functools.partial(function, **reward["kwargs"])
+
+        # A worker creates each environment once, and reuses it for later episodes.
+        self.environments: "dict[str, Any]" = {}
+        # These belong to the current episode.
+        self.environment: Any = None
+        self.row: "dict[str, Any]" = {}
+        self.tools: "dict[str, Any]" = {}
 
     def describe(self) -> "dict[str, Any]":
-        def environment(factory: Any) -> "dict[str, Any]":
-            kind = factory if inspect.isclass(factory) else type(factory())
-            schemas = [schema_of(getattr(kind, name)) for name in methods_of(kind)]
-            return {"tools": schemas, "gives_scores": hasattr(kind, "get_reward") or self.reward is not None}
-
-        environments = {name: environment(factory) for name, factory in self.factories.items()}
+        """Returns the fields of Rust's `TaskDescription`."""
+        runs_reward_function = self.reward_function is not None
+        environments = {}
+        for name, factory in self.factories.items():
+            environment_class = factory if inspect.isclass(factory) else type(factory())
+            environments[name] = {
+                "tools": [schema_of(getattr(environment_class, tool)) for tool in tool_method_names(environment_class)],
+                "gives_scores": hasattr(environment_class, "get_reward") or runs_reward_function,
+            }
         schemas = [schema_of(function) for function in self.functions.values()]
-        return {"tools": schemas, "environments": environments, "runs_reward_function": self.reward is not None}
+        return {"tools": schemas, "environments": environments, "runs_reward_function": runs_reward_function}
 
     def reset(self, row: "dict[str, Any]", environment: "str | None", **_: Any) -> Any:
-        self.row, self.instance, self.tools = row, None, dict(self.functions)
+        """Starts an episode. The result is the environment's first observation, if it gives one."""
+        self.row = row
+        self.environment = None
+        self.tools = dict(self.functions)
         if environment is None:
             return None
-        if environment not in self.instances:
-            self.instances[environment] = self.factories[environment]()
-        self.instance = self.instances[environment]
-        self.tools.update({name: getattr(self.instance, name) for name in methods_of(type(self.instance))})
-        given = {key: value for key, value in row.items() if key != "environment" or len(self.factories) == 1}
-        observation = self.instance.reset(**given)
-        return self.observed(observation) if inspect.isawaitable(observation) else self.as_observation(observation)
+        if environment not in self.environments:
+            self.environments[environment] = self.factories[environment]()
+        self.environment = self.environments[environment]
+        for name in tool_method_names(type(self.environment)):
+            self.tools[name] = getattr(self.environment, name)
+        columns = dict(row)
+        if len(self.factories) > 1:
+            # This column only selects the environment.
+            columns.pop("environment", None)
+        observation = self.environment.reset(**columns)
+        if inspect.isawaitable(observation):
+            return self.await_observation(observation)
+        return self.observation_text(observation)
 
-    async def observed(self, observation: Any) -> "str | None":
-        return self.as_observation(await observation)
+    async def await_observation(self, observation: Any) -> "str | None":
+        return self.observation_text(await observation)
 
-    def as_observation(self, observation: Any) -> "str | None":
+    def observation_text(self, observation: Any) -> "str | None":
         return None if observation is None else as_text(observation)
 
     def call(self, calls: "list[dict[str, Any]]", **_: Any) -> Any:
-        """Plain functions run outside the event loop, where they may start one of their own."""
-        started = [self.start(**call) for call in calls]
+        """Runs one turn's tool calls. Ordinary functions run in order, and then async ones run concurrently."""
+        started = [self.start_call(**call) for call in calls]
 
-        async def results() -> Any:
-            return await asyncio.gather(*(self.result(call["name"], each) for call, each in zip(calls, started)))
+        async def gather_results() -> Any:
+            results = (self.await_result(call["name"], result) for call, result in zip(calls, started))
+            return await asyncio.gather(*results)
 
-        return results()
+        return gather_results()
 
-    def start(self, name: str, arguments: "dict[str, Any]") -> Any:
+    def start_call(self, name: str, arguments: "dict[str, Any]") -> Any:
+        """Returns the tool's result, its awaitable, or the exception that it raised."""
         try:
             if name not in self.tools:
                 raise ValueError(f"Tool {name} not found.")
@@ -108,29 +145,33 @@ class TrlTools:
         except Exception as error:
             return error
 
-    async def result(self, name: str, started: Any) -> "dict[str, Any]":
+    async def await_result(self, name: str, started: Any) -> "dict[str, Any]":
+        """Returns the `text` for the model and, if the tool failed, an `error` for the user."""
         try:
-            result = await awaited(started)
+            result = await maybe_await(started)
         except Exception as error:
             result = error
         if isinstance(result, Exception):
-            return {"text": str({"error": str(result)}), "error": f"`{name}`: {describe(result)}"}
+            return {"text": str({"error": str(result)}), "error": f"`{name}`: {describe_error(result)}"}
         return {"text": as_text(result)}
 
     def finish(self, prompt: "list[Any]", completion: "list[Any]") -> Any:
+        """Ends the episode. Its score is the sum of the environment's `get_reward` and the reward function."""
         scores = {}
-        if hasattr(self.instance, "get_reward"):
-            scores["get_reward"] = self.instance.get_reward()
-        if self.reward:
-            columns = {key: [value] for key, value in self.row.items() if key != "prompt"}
-            given = {**columns, "prompts": [prompt], "completions": [completion], "environments": [self.instance]}
-            taken = inspect.signature(self.reward).parameters
-            takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
-            scores["function"] = self.reward(**{key: given[key] for key in given if takes_any or key in taken})
-        return self.total(scores)
+        if hasattr(self.environment, "get_reward"):
+            scores["get_reward"] = self.environment.get_reward()
+        if self.reward_function:
+            # The reward function gets a batch of one.
+            arguments = {name: [value] for name, value in self.row.items() if name != "prompt"}
+            arguments.update(prompts=[prompt], completions=[completion], environments=[self.environment])
+            parameters = inspect.signature(self.reward_function).parameters
+            if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+                arguments = {name: value for name, value in arguments.items() if name in parameters}
+            scores["function"] = self.reward_function(**arguments)
+        return self.await_total(scores)
 
-    async def total(self, started: "dict[str, Any]") -> "dict[str, Any]":
-        scores = {name: as_score(await awaited(score)) for name, score in started.items()}
-        return {
-            "score": {"score": sum(scores.values()), **scores} if len(scores) > 1 else next(iter(scores.values()), None)
-        }
+    async def await_total(self, started: "dict[str, Any]") -> "dict[str, Any]":
+        scores = {name: as_score(await maybe_await(score)) for name, score in started.items()}
+        if len(scores) > 1:
+            return {"score": {"score": sum(scores.values()), **scores}}
+        return {"score": next(iter(scores.values()), None)}

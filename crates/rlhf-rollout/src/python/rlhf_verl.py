@@ -1,4 +1,4 @@
-"""verl's tools, called as its tool agent calls them and with the same texts for the model."""
+"""Runs verl's tools as its tool agent loop does, and gives the model the same texts."""
 
 import asyncio
 import importlib
@@ -10,81 +10,109 @@ from types import SimpleNamespace
 from typing import Any
 
 import rlhf_verl_stand_in
-from rlhf_common import describe, import_from
+from rlhf_common import describe_error, import_from
+
+
+def tool_class(entry: "dict[str, Any]") -> Any:
+    """Imports the class that an entry of verl's tool config names."""
+    module, _, name = entry["class_name"].rpartition(".")
+    return getattr(importlib.import_module(module), name)
 
 
 class VerlTools:
     def __init__(self, setup: "dict[str, Any]") -> None:
         if importlib.util.find_spec("verl") is None:
             rlhf_verl_stand_in.install()
-        self.schemas = importlib.import_module("verl.tools.schemas")
-        self.functions = importlib.import_module("verl.tools.function_tool")
-        self.listed = setup["verl_tools"] or []
+        self.schemas_module = importlib.import_module("verl.tools.schemas")
+        self.function_tool_module = importlib.import_module("verl.tools.function_tool")
+        self.config_entries = setup["verl_tools"] or []
         if setup["verl_config"]:
             sys.path.append(os.path.dirname(setup["verl_config"]))
         if setup["verl_functions"]:
+            # Importing the file registers its function tools.
             import_from(setup["verl_functions"], "verl_functions")
+        # Each worker creates its own tool objects, for its first episode.
         self.tools: "dict[str, Any]" = {}
 
-    def class_of(self, entry: "dict[str, Any]") -> Any:
-        module, _, name = entry["class_name"].rpartition(".")
-        return getattr(importlib.import_module(module), name)
+    def create_tool(self, entry: "dict[str, Any]") -> Any:
+        config = entry.get("config") or {}
+        if config.get("type", "native") != "native":
+            raise ValueError(f"{entry['class_name']} has the type {config['type']}; only `native` is supported")
+        schema = entry.get("tool_schema")
+        if schema:
+            schema = self.schemas_module.OpenAIFunctionToolSchema.model_validate(schema)
+        return tool_class(entry)(config=config, tool_schema=schema)
 
-    def build(self) -> "dict[str, Any]":
-        def tool(entry: "dict[str, Any]") -> Any:
-            config, schema = entry.get("config") or {}, entry.get("tool_schema")
-            if config.get("type", "native") != "native":
-                raise ValueError(f"{entry['class_name']} has the type {config['type']}; only `native` is supported")
-            schema = schema and self.schemas.OpenAIFunctionToolSchema.model_validate(schema)
-            return self.class_of(entry)(config=config, tool_schema=schema)
-
-        registry = self.functions.FUNCTION_TOOL_REGISTRY
-        tools = [tool(entry) for entry in self.listed] + [registry[name] for name in sorted(registry)]
-        if len({tool.name for tool in tools}) < len(tools):
-            raise ValueError("two tools have one name; rename one")
-        return {tool.name: tool for tool in tools}
+    def create_tools(self) -> "dict[str, Any]":
+        registry = self.function_tool_module.FUNCTION_TOOL_REGISTRY
+        tools = [self.create_tool(entry) for entry in self.config_entries]
+        tools += [registry[name] for name in sorted(registry)]
+        by_name = {tool.name: tool for tool in tools}
+        if len(by_name) < len(tools):
+            raise ValueError("two tools have the same name; rename one")
+        return by_name
 
     def describe(self) -> "dict[str, Any]":
-        schemas = [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in self.build().values()]
-        modules = [sys.modules[self.class_of(entry).__module__] for entry in self.listed]
+        """Returns the fields of Rust's `TaskDescription`."""
+        tools = self.create_tools().values()
+        schemas = [tool.tool_schema.model_dump(exclude_unset=True, exclude_none=True) for tool in tools]
+        modules = [sys.modules[tool_class(entry).__module__] for entry in self.config_entries]
         return {"tools": schemas, "files": [module.__file__ for module in modules]}
 
-    def reset(self, row: "dict[str, Any]", extra_info: Any, tools: "list[str]", **_: Any) -> None:
-        self.tools = self.tools or self.build()
-        self.offered = tools
-        arguments = (extra_info if isinstance(extra_info, dict) else {}).get("tools_kwargs") or {}
-        self.state = SimpleNamespace(messages=[], tools_kwargs=arguments, request_id=uuid.uuid4().hex, metrics={})
-        vars(self.state).update(extra_fields={}, turn_scores=[], tool_rewards=[], user_turns=0, assistant_turns=0)
+    def reset(self, extra_info: Any, tools: "list[str]", **_: Any) -> None:
+        """Starts an episode. `tools` has the names of those that its row is offered."""
+        if not self.tools:
+            self.tools = self.create_tools()
+        self.offered_names = tools
+        tools_kwargs = extra_info.get("tools_kwargs") if isinstance(extra_info, dict) else None
+        # This stands in for verl's `AgentData`, which tools get as `agent_data`.
+        self.agent_data = SimpleNamespace(
+            messages=[],
+            tools_kwargs=tools_kwargs or {},
+            request_id=uuid.uuid4().hex,
+            metrics={},
+            extra_fields={},
+            turn_scores=[],
+            tool_rewards=[],
+            user_turns=0,
+            assistant_turns=0,
+        )
 
     async def call(self, calls: "list[dict[str, Any]]", messages: "list[Any]") -> "list[dict[str, Any]]":
-        self.state.messages = messages
-        self.state.assistant_turns += 1
-        results = await asyncio.gather(*(self.call_one(**call) for call in calls))
-        self.state.tool_rewards += [reward for _, reward in results if reward is not None]
-        self.state.user_turns += 1
-        return [result for result, _ in results]
+        """Runs one turn's tool calls concurrently."""
+        self.agent_data.messages = messages
+        self.agent_data.assistant_turns += 1
+        outcomes = await asyncio.gather(*(self.call_tool(**call) for call in calls))
+        self.agent_data.tool_rewards += [reward for _, reward in outcomes if reward is not None]
+        self.agent_data.user_turns += 1
+        return [result for result, _ in outcomes]
 
-    async def call_one(self, name: str, arguments: "dict[str, Any]") -> "tuple[dict[str, Any], Any]":
-        if name not in self.offered:
-            text = f"Unknown function '{name}'. Available tools: {self.offered}"
+    async def call_tool(self, name: str, arguments: "dict[str, Any]") -> "tuple[dict[str, Any], Any]":
+        """Returns a result, with the `text` for the model and any `error` for the user, and the tool's reward."""
+        if name not in self.offered_names:
+            text = f"Unknown function '{name}'. Available tools: {self.offered_names}"
             return {"text": text, "error": f"there is no tool `{name}`"}, 0.0
-        tool, instance = self.tools[name], None
+        tool = self.tools[name]
+        instance_id = None
         try:
-            if isinstance(tool, self.functions.FunctionTool):
-                response, reward, _ = self.functions.normalize_function_tool_return(await tool.call(arguments))
+            if isinstance(tool, self.function_tool_module.FunctionTool):
+                returned = await tool.call(arguments)
+                response, reward, _ = self.function_tool_module.normalize_function_tool_return(returned)
             else:
-                given = self.state.tools_kwargs.get(name) or {}
-                instance, _ = await tool.create(create_kwargs=given.get("create_kwargs") or {})
-                response, reward, _ = await tool.execute(instance, arguments, agent_data=self.state)
+                tool_kwargs = self.agent_data.tools_kwargs.get(name) or {}
+                instance_id, _ = await tool.create(create_kwargs=tool_kwargs.get("create_kwargs") or {})
+                response, reward, _ = await tool.execute(instance_id, arguments, agent_data=self.agent_data)
         except Exception as error:
-            return {"text": f"Error executing tool '{name}': {error}", "error": f"`{name}`: {describe(error)}"}, 0.0
+            text = f"Error executing tool '{name}': {error}"
+            return {"text": text, "error": f"`{name}`: {describe_error(error)}"}, 0.0
         finally:
-            if instance:
-                await tool.release(instance)
+            if instance_id:
+                await tool.release(instance_id)
         if response.image or response.video:
             raise ValueError(f"`{name}` gave an image or a video, and rlhf reads text only")
         return {"text": response.text or ""}, reward
 
     def finish(self, **_: Any) -> "dict[str, Any]":
-        lists = {"tool_rewards": self.state.tool_rewards, "turn_scores": self.state.turn_scores}
-        return {"extra_info": {**self.state.extra_fields, **lists}}
+        """Ends the episode. Returns the keys that verl adds to the reward function's `extra_info`."""
+        data = self.agent_data
+        return {"extra_info": {**data.extra_fields, "tool_rewards": data.tool_rewards, "turn_scores": data.turn_scores}}

@@ -1,4 +1,4 @@
-"""The parts of verl that tool files import, for where verl is not installed."""
+"""Substitutes for the parts of verl that tool files import. They are used when verl is not installed."""
 
 import asyncio
 import copy
@@ -11,25 +11,30 @@ from typing import Any, Callable
 from rlhf_common import stand_in_for_verl
 from rlhf_schemas import schema_of
 
+# This marks a field that has no default.
 REQUIRED = object()
 
 
-class Record:
-    """As much of a pydantic model as tools use. It too drops unknown fields and dumps the rest in its order."""
+class SchemaModel:
+    """The part of a pydantic model that tools use. It drops unknown fields, and dumps in the declared order."""
 
+    # The default of each field.
     FIELDS: "dict[str, Any]" = {}
 
     def __init__(self, **given: Any) -> None:
-        self._given = set(given)
+        self._fields_set = set(given)
         for name, default in self.FIELDS.items():
-            if name not in given and default is REQUIRED:
+            if name in given:
+                setattr(self, name, self._validate_field(name, given[name]))
+            elif default is REQUIRED:
                 raise ValueError(f"{type(self).__name__} needs `{name}`")
-            setattr(self, name, self._read(name, given[name]) if name in given else copy.deepcopy(default))
+            else:
+                setattr(self, name, copy.deepcopy(default))
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"{type(self).__name__} has no `{name}`")
 
-    def _read(self, name: str, value: Any) -> Any:
+    def _validate_field(self, name: str, value: Any) -> Any:
         return value
 
     @classmethod
@@ -38,45 +43,46 @@ class Record:
 
     def model_dump(self, exclude_unset: bool = False, exclude_none: bool = False) -> "dict[str, Any]":
         def dump(value: Any) -> Any:
-            if isinstance(value, Record):
+            if isinstance(value, SchemaModel):
                 return value.model_dump(exclude_unset, exclude_none)
             return {key: dump(inner) for key, inner in value.items()} if isinstance(value, dict) else value
 
-        fields = {name: getattr(self, name) for name in self.FIELDS if name in self._given or not exclude_unset}
+        fields = {name: getattr(self, name) for name in self.FIELDS if name in self._fields_set or not exclude_unset}
         return {name: dump(value) for name, value in fields.items() if value is not None or not exclude_none}
 
 
-class OpenAIFunctionPropertySchema(Record):
+class OpenAIFunctionPropertySchema(SchemaModel):
     FIELDS = {"type": REQUIRED, "description": None, "enum": None}
 
 
-class OpenAIFunctionParametersSchema(Record):
+class OpenAIFunctionParametersSchema(SchemaModel):
     FIELDS = {"type": REQUIRED, "properties": REQUIRED, "required": []}
 
-    def _read(self, name: str, value: Any) -> Any:
-        read = OpenAIFunctionPropertySchema.model_validate
-        return {key: read(inner) for key, inner in value.items()} if name == "properties" else value
+    def _validate_field(self, name: str, value: Any) -> Any:
+        if name != "properties":
+            return value
+        return {key: OpenAIFunctionPropertySchema.model_validate(schema) for key, schema in value.items()}
 
 
-class OpenAIFunctionSchema(Record):
-    NONE = OpenAIFunctionParametersSchema(type="object", properties={}, required=[])
-    FIELDS = {"name": REQUIRED, "description": REQUIRED, "parameters": NONE, "strict": False}
+class OpenAIFunctionSchema(SchemaModel):
+    NO_PARAMETERS = OpenAIFunctionParametersSchema(type="object", properties={}, required=[])
+    FIELDS = {"name": REQUIRED, "description": REQUIRED, "parameters": NO_PARAMETERS, "strict": False}
 
-    def _read(self, name: str, value: Any) -> Any:
+    def _validate_field(self, name: str, value: Any) -> Any:
         return OpenAIFunctionParametersSchema.model_validate(value) if name == "parameters" else value
 
 
-class OpenAIFunctionToolSchema(Record):
+class OpenAIFunctionToolSchema(SchemaModel):
     FIELDS = {"type": REQUIRED, "function": REQUIRED}
 
-    def _read(self, name: str, value: Any) -> Any:
+    def _validate_field(self, name: str, value: Any) -> Any:
         return OpenAIFunctionSchema.model_validate(value) if name == "function" else value
 
 
-class ToolResponse(Record):
+class ToolResponse(SchemaModel):
     FIELDS = {"text": None, "image": None, "video": None}
 
-    def _read(self, name: str, value: Any) -> Any:
+    def _validate_field(self, name: str, value: Any) -> Any:
         if name == "text" and not isinstance(value, (str, type(None))):
             raise ValueError(f"a ToolResponse's text must be a str, not {type(value).__name__}")
         return value
@@ -90,7 +96,9 @@ class ToolResponse(Record):
 
 class BaseTool:
     def __init__(self, config: "dict[str, Any]", tool_schema: Any) -> None:
-        self.config, self.tool_schema = config, tool_schema
+        self.config = config
+        # The attribute is set first, because `get_openai_tool_schema` may read it.
+        self.tool_schema = tool_schema
         self.tool_schema = tool_schema or self.get_openai_tool_schema()
         if self.tool_schema is None:
             raise ValueError(f"{type(self).__name__} has no schema; give it a `tool_schema`")
@@ -114,7 +122,9 @@ class BaseTool:
 
 class FunctionTool:
     def __init__(self, name: str, fn: Callable[..., Any], tool_schema: Any) -> None:
-        self.name, self.fn, self.tool_schema = name, fn, tool_schema
+        self.name = name
+        self.fn = fn
+        self.tool_schema = tool_schema
 
     async def call(self, parameters: "dict[str, Any]") -> Any:
         if inspect.iscoroutinefunction(self.fn):
@@ -126,19 +136,23 @@ FUNCTION_TOOL_REGISTRY: "dict[str, FunctionTool]" = {}
 
 
 def function_tool(name: Any = None, *, schema: Any = None) -> Any:
+    """A decorator that registers a function as a tool. It can be used with or without arguments."""
+
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        known_as, whole = name if isinstance(name, str) else function.__name__, schema or schema_of(function)
+        tool_name = name if isinstance(name, str) else function.__name__
+        tool_schema = schema or schema_of(function)
         if schema is None:
-            whole["function"]["name"] = known_as
-        tool = FunctionTool(known_as, function, OpenAIFunctionToolSchema.model_validate(whole))
-        if FUNCTION_TOOL_REGISTRY.setdefault(known_as, tool).fn is not function:
-            raise ValueError(f"two tools are named `{known_as}`; rename one")
+            tool_schema["function"]["name"] = tool_name
+        tool = FunctionTool(tool_name, function, OpenAIFunctionToolSchema.model_validate(tool_schema))
+        if FUNCTION_TOOL_REGISTRY.setdefault(tool_name, tool).fn is not function:
+            raise ValueError(f"two tools are named `{tool_name}`; rename one")
         return function
 
     return register(name) if callable(name) else register
 
 
 def normalize_function_tool_return(returned: Any) -> "tuple[ToolResponse, float, dict[str, Any]]":
+    """Converts what a function tool returned to a response, a reward and metrics."""
     parts = returned if isinstance(returned, tuple) else (returned,)
     if not 1 <= len(parts) <= 3:
         raise TypeError(f"a tool returned a tuple of {len(parts)}, not a response with any reward and metrics")
@@ -154,5 +168,6 @@ def rollout_trace_op(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install() -> None:
+    """Makes this module importable under the names of the verl modules that it replaces."""
     modules = ["verl.tools.base_tool", "verl.tools.schemas", "verl.tools.function_tool", "verl.utils.rollout_trace"]
     stand_in_for_verl(["verl.tools", "verl.utils"], modules, sys.modules[__name__])

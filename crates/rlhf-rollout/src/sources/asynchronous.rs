@@ -1,8 +1,8 @@
 //! Asynchronous rollouts: a background thread samples future batches while the trainer updates the policy.
 //!
-//! Whenever a step takes a batch, sampling starts for those of the next `rollout.lag` batches that are not yet queued, from
-//! the weights of that moment. Which weights sample a batch therefore depends only on the step number, and never on timing.
-//! A batch is scored when a step takes it.
+//! Whenever a step takes a batch, sampling starts for those of the next `rollout.lag` batches that are not yet queued,
+//! from the weights of that moment. Which weights sample a batch therefore depends only on the step number, and never
+//! on timing. A batch is scored when a step takes it.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -75,8 +75,8 @@ impl<'a> Overlapped<'a> {
     /// Returns how many batches to sample beyond the current one.
     fn lookahead(&self) -> usize {
         let Settings { rollout, checkpoint, algorithm, .. } = self.online.feed.settings;
-        // Batches past the last step are sampled only if they can be used: by a run that is resumed and made longer, or to
-        // replace groups that dynamic sampling filters out.
+        // Batches past the last step are sampled only if they can be used: by a run that is resumed and made longer, or
+        // to replace groups that dynamic sampling filters out.
         let may_be_resumed = checkpoint.at_end || checkpoint.every.is_some() || checkpoint.best.is_some();
         if may_be_resumed || algorithm.filter_groups.enable {
             return rollout.lag;
@@ -144,7 +144,7 @@ impl Source for Overlapped<'_> {
             Err(message) => bail!(message),
         };
         let staleness = self.step - 1 - queued.policy_steps;
-        let mut batch = self.online.score_rollout(&request, rollout, epoch, policy, rewards, step)?;
+        let mut batch = self.online.score_rollout(&request, rollout, epoch, rewards, step)?;
         batch.metrics.set("training/staleness", staleness as f64);
         Ok(batch)
     }
@@ -173,12 +173,15 @@ impl Ahead for Overlapped<'_> {
     }
 
     fn save(&mut self, checkpoint: &Path, steps: usize, batches: usize) -> Result<()> {
-        // A batch that the checkpoint's own weights sampled is not saved, because a resumed run samples it again identically.
+        // A batch that the checkpoint's own weights sampled is not saved, because a resumed run samples it again
+        // identically.
         let must_be_saved = |queued: &QueuedBatch| queued.position >= batches && queued.policy_steps < steps;
         self.wait_for(must_be_saved)?;
         let mut saved = Vec::from_iter(self.queue.iter().filter(|queued| must_be_saved(queued)));
         if let Some(failed) = saved.iter().position(|queued| matches!(queued.result, Some(Err(_)))) {
-            console::warn("sampling ahead has failed, so a run that resumes will draw that batch from newer weights");
+            console::warn(
+                "an asynchronous rollout has failed, so a resumed run will sample that batch again, from newer weights",
+            );
             saved.truncate(failed);
         }
         if self.cluster.ranks.world.is_leader() {
@@ -193,10 +196,13 @@ impl Ahead for Overlapped<'_> {
         self.queue = read_queue(&path).with_context(|| format!("cannot read {}", path.display()))?;
         // A batch with too many failed episodes would stop the run again, even if the user has fixed their cause.
         let max_failed = self.online.feed.settings.reward.max_failed;
-        let would_stop_the_run = |queued: &QueuedBatch| matches!(&queued.result, Some(Ok(rollout)) if rollout.has_too_many_failures(max_failed));
+        let would_stop_the_run = |queued: &QueuedBatch| match &queued.result {
+            Some(Ok(rollout)) => rollout.has_too_many_failures(max_failed),
+            _ => false,
+        };
         if let Some(failed) = self.queue.iter().position(would_stop_the_run) {
             console::warn(
-                "episodes that were sampled ahead had failed, so their batch is sampled again, from newer weights",
+                "episodes of an asynchronous rollout had failed, so their batch is sampled again, from newer weights",
             );
             self.queue.truncate(failed);
         }

@@ -1,9 +1,9 @@
-//! DAPO's dynamic sampling. Groups whose episodes all have the same reward give no gradient, so they are filtered out, and
-//! further batches are sampled until the remaining groups fill one.
+//! DAPO's dynamic sampling. Groups whose episodes all have the same reward give no gradient, so they are filtered out,
+//! and further batches are sampled until the remaining groups fill one.
 
 use anyhow::{Result, bail};
 use rlhf_data::{Batch, Episode, group_numbers, grouped, has_signal};
-use rlhf_model::Model;
+use rlhf_model::{Model, merge_routes};
 use rlhf_rewards::Rewards;
 use rlhf_settings::Settings;
 use rlhf_track::{Metrics, Step};
@@ -37,9 +37,9 @@ impl Source for Filtered<'_> {
         while kept.iter().map(row_count).sum::<usize>() < batch_size {
             if batch_metrics.len() == filter.max_num_gen_batches || self.order().has_run_out() {
                 let message = format!(
-                    "only {} groups of {} batches had a signal, so others fill the batch; raise rollout.n or \
-                     algorithm.filter_groups.max_num_gen_batches, or use prompts that the model solves some of the \
-                     time",
+                    "only {} groups of {} batches had a signal, so groups without one fill the batch; raise \
+                     rollout.n or algorithm.filter_groups.max_num_gen_batches, or use prompts that the model solves \
+                     some of the time",
                     kept.len(),
                     batch_metrics.len()
                 );
@@ -50,6 +50,7 @@ impl Source for Filtered<'_> {
             let further = self.source.next(policy, rewards, step)?;
             kept.extend(filter_groups(further.episodes, &filter.metric)?.with_signal);
             batch_metrics.push(further.metrics);
+            merge_routes(&mut batch.routes, further.routes);
             batch.epoch = further.epoch;
             batch.failures += further.failures;
         }

@@ -58,11 +58,12 @@ impl Feed<'_> {
             set_baselines(episodes, &greedy);
         }
         if self.needs_groups {
-            // If failures have left an episode alone in its group, its advantage would be its raw reward. It is dropped.
+            // If failures have left an episode alone in its group, its advantage would be its raw reward. It is
+            // dropped.
             let sizes = group_sizes(episodes);
             episodes.retain(|episode| sizes[&episode.group] > 1 || original_sizes[&episode.group] == 1);
         }
-        ensure!(!episodes.is_empty(), "failed rewards left no group to train on; mend the reward");
+        ensure!(!episodes.is_empty(), "failed rewards left no group to train on; fix the reward");
         episodes.iter_mut().for_each(Episode::forget_text);
         batch.is_scored = true;
         Ok(batch)

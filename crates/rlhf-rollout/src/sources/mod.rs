@@ -1,4 +1,5 @@
-//! The sources of each training step's batch: online or asynchronous rollouts, stored trajectories, and dynamic sampling.
+//! The sources of each training step's batch: online or asynchronous rollouts, stored trajectories, and dynamic
+//! sampling.
 
 mod asynchronous;
 mod dynamic_sampling;
@@ -23,8 +24,8 @@ pub use self::online::Sampled;
 use crate::order::Order;
 
 pub trait Source {
-    /// Returns the next batch, scored and shaped. A source gets the policy only here, so it never samples from weights that
-    /// were rolled back.
+    /// Returns the next batch, scored and shaped. A source gets the policy only here, so it never samples from weights
+    /// that were rolled back.
     fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut Step) -> Result<Batch>;
 
     /// Adds the source's metrics and warnings to a step that has trained on its batch.
@@ -50,8 +51,8 @@ pub trait Ahead {
     /// Discards the batches. They are sampled again, from the weights that the source is given next.
     fn discard(&mut self);
 
-    /// Saves the batches into the checkpoint of a run that has taken `steps` steps and `batches` batches. Every rank must
-    /// call this.
+    /// Saves the batches into the checkpoint of a run that has taken `steps` steps and `batches` batches. Every rank
+    /// must call this.
     fn save(&mut self, checkpoint: &Path, steps: usize, batches: usize) -> Result<()>;
 
     fn load(&mut self, checkpoint: &Path) -> Result<()>;

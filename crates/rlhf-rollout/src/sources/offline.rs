@@ -34,7 +34,7 @@ impl Source for Stored<'_> {
         {
             let message = format!(
                 "the stored data has gone stale: its effective sample size is {size:.2}, below \
-                 guard.min_sample_size={minimum}. Stop here, and sample anew from this model with `rlhf rollout`"
+                 guard.min_sample_size={minimum}. Stop here, and sample new data from this model with `rlhf rollout`"
             );
             step.events.raise("stale", message);
         }

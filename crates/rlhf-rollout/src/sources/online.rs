@@ -64,16 +64,15 @@ impl RolloutRequest {
 
     pub fn sample(&self, sampler: &Sampler, policy: &Model) -> Result<Rollout> {
         let key = |row, sample| Draws::Sampling.key(self.seed, self.batch_number, row, sample);
-        let sample = || sampler.sample(policy, &self.examples, key, "sampling");
-        // On the CPU and with the same weights, the trainer computes the same bits as the sampler, and so picks the same
-        // experts without route replay.
-        let needs_routes = self.is_asynchronous || policy.kernels().gpu().is_some();
-        let (episodes, routes) =
-            if needs_routes { policy.record_routes(sample)? } else { (sample()?, SampledRoutes::default()) };
+        // On the CPU and with the same weights, the trainer computes the same bits as the sampler, and so picks the
+        // same experts without route replay.
+        let may_route_differently = self.is_asynchronous || policy.kernels().gpu().is_some();
+        let record_routes = may_route_differently && policy.config().routers > 0;
+        let (episodes, routes) = sampler.sample(policy, &self.examples, key, "sampling", record_routes)?;
         let mut greedy = Vec::new();
         if self.needs_baselines {
             let greedy_sampler = sampler.with(Sampling::GREEDY, 1);
-            greedy = greedy_sampler.sample(policy, &self.examples, |_, _| [0; 4], "greedy baseline")?;
+            (greedy, _) = greedy_sampler.sample(policy, &self.examples, |_, _| [0; 4], "greedy baseline", false)?;
         }
         Ok(Rollout { episodes, greedy, routes })
     }
@@ -92,18 +91,17 @@ impl Sampled<'_> {
         request: &RolloutRequest,
         rollout: Rollout,
         epoch: usize,
-        policy: &Model,
         rewards: &mut Rewards,
         step: &mut Step,
     ) -> Result<Batch> {
-        policy.replay_routes(rollout.routes);
         let mut episodes = into_episodes(rollout.episodes, &request.examples, self.feed.tokenizer)?;
         let greedy = into_episodes(rollout.greedy, &request.examples, self.feed.tokenizer)?;
         // Dynamic sampling merges batches, so a group is identified by its batch as well as its row.
         for episode in &mut episodes {
             episode.group.0 = request.batch_number;
         }
-        let batch = Batch { episodes, per_row: self.sampler.n, epoch, ..Batch::default() };
+        let routes = rollout.routes.into_table();
+        let batch = Batch { episodes, per_row: self.sampler.n, epoch, routes, ..Batch::default() };
         self.feed.score(batch, greedy, rewards, step)
     }
 }
@@ -112,7 +110,7 @@ impl Source for Sampled<'_> {
     fn next(&mut self, policy: &Model, rewards: &mut Rewards, step: &mut Step) -> Result<Batch> {
         let (epoch, request) = self.next_request(step)?;
         let rollout = request.sample(&self.sampler, policy)?;
-        self.score_rollout(&request, rollout, epoch, policy, rewards, step)
+        self.score_rollout(&request, rollout, epoch, rewards, step)
     }
 
     fn report(&mut self, step: &mut Step) {

@@ -56,7 +56,8 @@ impl SamplingThread {
                 }
             }
         };
-        // Sampling has its own thread pool, so that the small tasks of a decode step never queue behind training's large ones.
+        // Sampling has its own thread pool, so that the small tasks of a decode step never queue behind training's
+        // large ones.
         let pool = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads()).build()?;
         let handle = std::thread::Builder::new().name("sampling".into()).spawn(move || pool.install(run_jobs))?;
         Ok(Self {
@@ -77,14 +78,15 @@ impl SamplingThread {
         jobs.send(SamplingJob { request, weights }).ok().context(THREAD_STOPPED)
     }
 
-    /// Waits for the result of the oldest job that has not been collected. The outer error means that the thread has stopped.
+    /// Waits for the result of the oldest job that has not been collected. The outer error means that the thread has
+    /// stopped.
     pub fn next_result(&mut self) -> Result<Result<Rollout>> {
         self.collected_jobs += 1;
         self.results.recv().context(THREAD_STOPPED)
     }
 
-    /// Waits until the oldest job that has not been collected has released its snapshot of the weights, so that training
-    /// can use that memory.
+    /// Waits until the oldest job that has not been collected has released its snapshot of the weights, so that
+    /// training can use that memory.
     pub fn wait_until_weights_are_loaded(&mut self) -> Result<()> {
         while self.loaded_jobs < self.submitted_jobs.min(self.collected_jobs + 1) {
             self.weights_loaded.recv().context(THREAD_STOPPED)?;

@@ -1,5 +1,5 @@
-//! An agent is the user's own program. It calls the model through a local OpenAI-compatible server, with an API key that
-//! identifies its episode.
+//! An agent is the user's own program. It calls the model through a local OpenAI-compatible server, with an API key
+//! that identifies its episode.
 
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::process::CommandExt;
@@ -62,7 +62,8 @@ impl Agent {
         self.server.close_episode(&api_key);
         let score = match result {
             Ok(score) => score,
-            // An agent that gives up because a limit rejected its request has not failed. Its episode counts as truncated.
+            // An agent that gives up because a limit rejected its request has not failed. Its episode counts as
+            // truncated.
             Err(error) if context.recording.limit_reached().is_some() && is_caused_by_rejection(&error) => Value::Null,
             Err(error) => return Err(error),
         };

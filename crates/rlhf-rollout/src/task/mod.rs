@@ -19,7 +19,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use rlhf_data::Example;
-use rlhf_model::{EngineConfig, Model, Occupancy, StreamKey, Workload};
+use rlhf_model::{DriverConfig, EngineConfig, EngineReport, Model, StreamKey, Workload};
 use rlhf_serve::{EpisodeLimits, Recording, Rules, Service};
 use rlhf_track::console::Bar;
 use tokio::runtime::Runtime;
@@ -80,19 +80,21 @@ impl Task {
         matches!(&self.runner.kind, TaskKind::Tools(tool_loop) if tool_loop.runs_reward_function)
     }
 
-    /// Runs the requested episodes, and returns them in order. Every rank must call this, even with no requests. It stops
-    /// when `check_cancelled` returns an error.
+    /// Runs the requested episodes, and returns them in order. Every rank must call this, even with no requests. It
+    /// stops when `check_cancelled` returns an error.
     pub(crate) fn run_episodes(
         &self,
         model: &Model,
         config: &EngineConfig,
         requests: Vec<EpisodeRequest>,
+        record_routes: bool,
         label: &str,
         check_cancelled: &dyn Fn() -> Result<()>,
-    ) -> Result<(Vec<FinishedEpisode>, Occupancy)> {
+    ) -> Result<(Vec<FinishedEpisode>, EngineReport)> {
         let (service, queue) = Service::new(self.service_config.clone(), config.sampling);
         let count = requests.len();
-        let workload = self.workload(config, count);
+        let driver_config =
+            DriverConfig { engine: config.clone(), workload: self.workload(config, count), record_routes };
         let bar = Bar::new(label, count);
         let mut waiting = requests.into_iter().enumerate();
         let mut running = JoinSet::new();
@@ -113,9 +115,9 @@ impl Task {
             check_cancelled()?;
             Ok(finished.len() < count)
         };
-        let stats = queue.run(model, &self.service_config.tokenizer, config.clone(), workload, schedule_episodes)?;
+        let report = queue.serve(model, &self.service_config.tokenizer, driver_config, schedule_episodes)?;
         finished.sort_by_key(|(index, _)| *index);
-        Ok((finished.into_iter().map(|(_, episode)| episode).collect(), stats))
+        Ok((finished.into_iter().map(|(_, episode)| episode).collect(), report))
     }
 
     /// Describes `episode_count` episodes to the engine, which sizes its KV cache for them.

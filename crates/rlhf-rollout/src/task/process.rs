@@ -56,8 +56,8 @@ impl ProcessGroup {
 impl Drop for ProcessGroup {
     fn drop(&mut self) {
         let group = Pid::from_child(&self.leader);
-        // If the member has exited, its id may now belong to another process, so its group is checked first. Killing fails
-        // only for a process that has already exited.
+        // If the member has exited, its id may now belong to another process, so its group is checked first. Killing
+        // fails only for a process that has already exited.
         if let Some(member) = self.member
             && let Some(member_pid) = Pid::from_raw(member as i32)
             && getpgid(Some(member_pid)) == Ok(group)
@@ -100,7 +100,7 @@ impl OutputReader {
     pub fn check_size(&self) -> Result<()> {
         ensure!(
             !self.captured().is_too_large(),
-            "it flooded its output with over {} MiB, and was ended",
+            "it flooded its output with over {} MiB, and was killed",
             MAX_OUTPUT_BYTES >> 20
         );
         Ok(())

@@ -33,8 +33,8 @@ impl EpisodeRunner {
     /// A fault in the user's code is not returned as an error. It is recorded as the episode's failure.
     pub async fn run(&self, mut context: EpisodeContext) -> Result<FinishedEpisode> {
         let episode = self.run_once(&context).await?;
-        // A signal to the whole job may have killed one of the episode's processes. That must not change what is trained
-        // on, so the episode is run again.
+        // A signal to the whole job may have killed one of the episode's processes. That must not change what is
+        // trained on, so the episode is run again.
         if episode.conversation.failure.is_some() && interrupt::is_signalled() {
             context.recording = context.recording.restarted();
             return self.run_once(&context).await;

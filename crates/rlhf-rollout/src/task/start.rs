@@ -119,7 +119,7 @@ fn check_one_kind_of_task(settings: &Settings) -> Result<()> {
     let kinds = [agent.path.is_some(), agent.command.is_some(), tools.are_verls(), has_trl_tools];
     ensure!(
         kinds.iter().filter(|&&is_set| is_set).count() == 1,
-        "a run has one of agent.path, agent.command, verl's tools, or tools.path and environment.path; \
+        "a run can use only one of agent.path, agent.command, verl's tools, or tools.path and environment.path; \
          leave the others out"
     );
     Ok(())
@@ -128,12 +128,12 @@ fn check_one_kind_of_task(settings: &Settings) -> Result<()> {
 fn agent_note(name: &str, config: &Rules) -> String {
     match &config.format {
         Ok(format) => format!("agent: {name}; any calls are read as {}", format.name),
-        Err(reason) => format!("agent: {name}; a request with tools will be refused, since {reason}"),
+        Err(reason) => format!("agent: {name}; a request with tools will be rejected, since {reason}"),
     }
 }
 
-/// Returns the names of the environment variables that tools and agents must not inherit, because they run what the model
-/// writes.
+/// Returns the names of the environment variables that tools and agents must not inherit, because they run what the
+/// model writes.
 fn credential_variables(settings: &Settings) -> Vec<String> {
     let mut names = Vec::from(CREDENTIAL_VARIABLES.map(String::from));
     for (name, _) in std::env::vars_os() {

@@ -1,5 +1,5 @@
-//! The tool loop, for TRL's tools and environments and for verl's tools. It samples a reply, runs the reply's tool calls,
-//! appends their results, and repeats until a reply has no calls.
+//! The tool loop, for TRL's tools and environments and for verl's tools. It samples a reply, runs the reply's tool
+//! calls, appends their results, and repeats until a reply has no calls.
 
 use std::sync::Arc;
 

@@ -1,4 +1,5 @@
-//! Detects that the user's code hangs. Time spent waiting for the model does not count, so slow hardware fails no episode.
+//! Detects that the user's code hangs. Time spent waiting for the model does not count, so slow hardware fails no
+//! episode.
 
 use std::time::{Duration, Instant};
 

@@ -1,5 +1,5 @@
-//! The Python workers that run a task. Each is forked from one process that has imported the user's code. The Python side
-//! is `rlhf_task.py`.
+//! The Python workers that run a task. Each is forked from one process that has imported the user's code. The Python
+//! side is `rlhf_task.py`.
 //!
 //! A worker runs one episode at a time. It is killed if that episode fails, so a fault affects no other episode.
 
@@ -65,8 +65,9 @@ impl WorkerPool {
         let description = parent.import_user_code(setup, import_timeout, on_slow)?;
         let socket_folder = tempfile::Builder::new().prefix("rlhf").tempdir()?;
         let socket_path = socket_folder.path().join("workers");
-        let listener = UnixListener::bind(&socket_path)
-            .with_context(|| format!("cannot make {}; set TMPDIR", socket_path.display()))?;
+        let listener = UnixListener::bind(&socket_path).with_context(|| {
+            format!("cannot create the socket {}; set TMPDIR to another folder", socket_path.display())
+        })?;
         let pool = Self {
             idle: Mutex::default(),
             parent: parent.into(),

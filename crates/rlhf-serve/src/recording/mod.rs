@@ -192,9 +192,9 @@ impl Recording {
                 "the first prompt has at least {length} tokens, more than data.max_prompt_length={max_prompt_length}"
             ))
         } else if turns.iter().filter(|turn| !turn.is_abandoned).count() >= max_turns {
-            Err(format!("the episode has had its {max_turns} turns (rollout.max_turns)"))
+            Err(format!("the episode has reached its limit of {max_turns} turns (rollout.max_turns)"))
         } else if turns.len() >= max_requests {
-            Err(format!("the episode has made {max_requests} requests; rollout.max_turns allows more"))
+            Err(format!("the episode has made {max_requests} requests; raise rollout.max_turns to allow more"))
         } else if delivered_tokens.max(response_length) >= max_response_length {
             Err(format!("the episode has used its {max_response_length} tokens (data.max_response_length)"))
         } else if length >= max_sequence_length {

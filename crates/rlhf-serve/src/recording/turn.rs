@@ -76,7 +76,8 @@ impl Turn {
                     .seam(&reply.message, ended_with_eos, new_messages, input.template_inputs(), max_tokens)
                     .ok()?
             }
-            // The client's text lacks the end token or stop string that was sampled, so the turn's tokens do not match it.
+            // The client's text lacks the end token or stop string that was sampled, so the turn's tokens do not match
+            // it.
             Input::Text(_) if reply.finish != Finish::Length => return None,
             Input::Text(text) => tokenizer.encode_start(&text[prefix_length..], max_tokens).ok()?,
             Input::Ids(ids) => ids[prefix_length..].into(),
@@ -85,8 +86,8 @@ impl Turn {
     }
 }
 
-/// Returns the parts of a message that are compared. When clients send a message back, they may add fields, renumber its
-/// tool calls and trim its text.
+/// Returns the parts of a message that are compared. When clients send a message back, they may add fields, renumber
+/// its tool calls and trim its text.
 fn essential_fields(message: &Value) -> Value {
     let calls = message["tool_calls"].as_array().into_iter().flatten();
     let calls: Vec<Value> =

@@ -105,7 +105,7 @@ fn parse_message(mut message: Value) -> Result<Value> {
     match message["role"].as_str() {
         Some("assistant") if message["content"].is_null() => message["content"] = "".into(),
         Some("system" | "developer" | "user" | "assistant" | "tool") => {}
-        _ => bail!("its `role` is none of system, developer, user, assistant and tool"),
+        _ => bail!("its `role` must be system, developer, user, assistant or tool"),
     }
     for_template(&message)
 }
@@ -113,7 +113,7 @@ fn parse_message(mut message: Value) -> Result<Value> {
 fn parse_tools(value: Value) -> Result<Option<Vec<Value>>> {
     let tools = serde_json::from_value::<Option<Vec<Value>>>(value)?.unwrap_or_default();
     let is_function = |tool: &Value| tool["type"] == "function" && tool["function"]["name"].is_string();
-    ensure!(tools.iter().all(is_function), "each needs the `type` function, and a `function` with a `name`");
+    ensure!(tools.iter().all(is_function), "each tool needs the `type` function, and a `function` with a `name`");
     Ok(if tools.is_empty() { None } else { Some(tools) })
 }
 

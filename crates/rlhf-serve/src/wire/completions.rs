@@ -70,7 +70,7 @@ fn parse_prompts(value: Value) -> Result<Vec<Input>> {
     }
     let prompts: Option<Vec<Input>> = value.as_array().and_then(|items| items.iter().map(parse_prompt).collect());
     let prompts = prompts.context("it must be text or token ids, or a list of either")?;
-    ensure!(prompts.len() <= MAX_CHOICES, "there are more than {MAX_CHOICES}");
+    ensure!(prompts.len() <= MAX_CHOICES, "there are more than {MAX_CHOICES} prompts");
     Ok(prompts)
 }
 

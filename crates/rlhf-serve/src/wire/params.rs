@@ -58,9 +58,10 @@ impl Params {
         T: DeserializeOwned + PartialOrd + Display,
     {
         match self.take(name)? {
-            Some(value) if !range.contains(&value) => {
-                Err(ApiError::invalid(name, format!("it is {value}, not from {} to {}", range.start(), range.end())))
-            }
+            Some(value) if !range.contains(&value) => Err(ApiError::invalid(
+                name,
+                format!("it is {value}, and must be from {} to {}", range.start(), range.end()),
+            )),
             value => Ok(value),
         }
     }
@@ -89,8 +90,8 @@ fn equals_json(value: &Value, json: &str) -> bool {
     if expected.is_number() { expected.as_f64() == value.as_f64() } else { expected == *value }
 }
 
-/// Estimates the memory of the parsed body, apart from the text of its strings. A body of tiny objects takes fifty times
-/// its size.
+/// Estimates the memory of the parsed body, apart from the text of its strings. A body of tiny objects takes fifty
+/// times its size.
 fn estimate_parsed_bytes(body: &[u8]) -> usize {
     let mut bytes = body.iter();
     let mut is_in_string = false;

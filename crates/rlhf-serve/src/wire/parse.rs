@@ -14,7 +14,8 @@ use crate::request::{Ask, Input};
 
 const MAX_STOP_STRINGS: usize = 16;
 const MAX_STOP_STRING_BYTES: usize = 1024;
-/// The maximum number of log-probabilities in a response that is not streamed. Each takes about 600 bytes until it is sent.
+/// The maximum number of log-probabilities in a response that is not streamed. Each takes about 600 bytes until it is
+/// sent.
 const MAX_LOG_PROBS: usize = 1 << 18;
 /// A lower temperature is treated as 0. The scaled logits could overflow, and sampling is greedy in effect anyway.
 const MIN_TEMPERATURE: f32 = 1e-4;
@@ -108,7 +109,7 @@ fn take_sampling(params: &mut Params, default: Sampling) -> Result<Sampling, Api
 fn take_penalties(params: &mut Params) -> Result<Option<Arc<Penalties>>, ApiError> {
     let logit_bias: BTreeMap<u32, f32> = params.take("logit_bias")?.unwrap_or_default();
     if logit_bias.values().any(|bias| bias.abs() > 100.0) {
-        return Err(ApiError::invalid("logit_bias", "each must be from -100 to 100"));
+        return Err(ApiError::invalid("logit_bias", "each bias must be from -100 to 100"));
     }
     let penalties = Penalties {
         presence: params.take_in_range("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
@@ -126,7 +127,7 @@ fn parse_stop_strings(value: Value) -> anyhow::Result<Vec<String>> {
     let have_valid_lengths = strings.iter().all(|string| (1..=MAX_STOP_STRING_BYTES).contains(&string.len()));
     ensure!(
         strings.len() <= MAX_STOP_STRINGS && have_valid_lengths,
-        "there may be up to {MAX_STOP_STRINGS}, each of 1 to {MAX_STOP_STRING_BYTES} bytes"
+        "there may be up to {MAX_STOP_STRINGS} stop strings, each of 1 to {MAX_STOP_STRING_BYTES} bytes"
     );
     Ok(strings)
 }

@@ -104,8 +104,8 @@ impl<F: WireFormat> ResponseWriter<F> {
         })
     }
 
-    /// Writes the choice for the tokens at `positions` of one response. They add `text`, and `reply` is given if they end
-    /// the response.
+    /// Writes the choice for the tokens at `positions` of one response. They add `text`, and `reply` is given if they
+    /// end the response.
     fn choice(
         &self,
         prompt: usize,
