@@ -79,9 +79,9 @@ pub struct Service {
 
 impl Service {
     /// Creates a service and its queue. Requests wait in the queue until the thread that owns the model runs it.
-    pub fn new(config: Rules, sampling: Sampling) -> (Arc<Self>, Queue) {
+    pub fn new(service_config: Rules, sampling: Sampling) -> (Arc<Self>, Queue) {
         let (generator, queue) = generator::channel();
-        (Arc::new(Self { rules: config, sampling, generator }), queue)
+        (Arc::new(Self { rules: service_config, sampling, generator }), queue)
     }
 
     /// Starts a request that belongs to no episode. `guard` is dropped when the engine is done with the request.
