@@ -34,7 +34,7 @@ pub use costs::{Cost, Costs, Messages, Rows};
 pub use engine::Engine;
 pub use engine::driver::{Driver, DriverConfig, EngineReport, Finish, FinishedResponse, ResponseUpdate, StopCondition};
 pub use engine::echo::PromptLogProbs;
-pub use engine::generate::{Completion, Ending, GenerateOptions, Stop};
+pub use engine::generate::{Completion, GenerateOptions, Stop};
 pub use engine::penalties::Penalties;
 pub use engine::request::{
     Alternatives, Decoding, EngineConfig, Event, Occupancy, Request, RequestId, ResponseId, Workload,

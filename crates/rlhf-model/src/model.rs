@@ -17,7 +17,6 @@ use crate::layers::{Decoder, Flops, RopeTable, Runtime};
 use crate::params::form::Form;
 use crate::params::init::uniform;
 use crate::params::{ExpertLoad, Gradients, Hold, Parameter, Params, Place, Placement, Spec};
-use crate::pass::routes::RouteState;
 use crate::random::stream;
 use crate::ranks::Ranks;
 
@@ -35,7 +34,6 @@ pub struct Model {
     pub(crate) carried: Vec<Location>,
     /// The decoder's RoPE tables, on the device.
     pub(crate) ropes: Vec<Rope>,
-    pub(crate) routes: Mutex<RouteState>,
     /// The weight of each sequence's MoE load-balancing loss. Backward passes add that loss to the caller's.
     // RENAME: router_loss_weight
     pub balancing: f64,
@@ -173,7 +171,6 @@ impl Model {
             forms: Vec::new(),
             carried: Vec::new(),
             ropes,
-            routes: Mutex::default(),
             balancing: 0.0,
             cached_runner: Mutex::default(),
             flops: Flops::default(),
@@ -242,6 +239,14 @@ impl Model {
     pub fn expert_load(&self, gradients: &Gradients) -> Result<Option<ExpertLoad>> {
         if self.config.routers > 0 { gradients.balance.borrow().total(self.params.ranks.world) } else { Ok(None) }
     }
+
+    #[deprecated(note = "this is always 0, because routes travel with the batch; use `batch.routes.len()`")]
+    pub fn replayed_tokens(&self) -> usize {
+        0
+    }
+
+    #[deprecated(note = "this does nothing, because routes travel with the batch; delete the call")]
+    pub fn forget_routes(&self) {}
 
     pub(crate) fn runtime(&self) -> Runtime<'_> {
         Runtime { params: &self.params, kernels: self.kernels(), flops: &self.flops }

@@ -84,22 +84,6 @@ impl Queue {
             .stats)
     }
 
-    #[deprecated(
-        note = "write queue.serve(model, tokenizer, DriverConfig { engine: config, workload, record_routes }, should_continue)"
-    )]
-    pub fn run(
-        self,
-        model: &Model,
-        tokenizer: &Tokenizer,
-        engine: EngineConfig,
-        workload: Workload,
-        should_continue: impl FnMut() -> Result<bool>,
-    ) -> Result<Occupancy> {
-        Ok(self
-            .serve(model, tokenizer, DriverConfig { engine, workload, record_routes: false }, should_continue)?
-            .stats)
-    }
-
     /// Runs jobs until `should_continue` returns false. Every rank must call this. In a tensor-parallel group, only the
     /// first rank takes jobs, and the others follow it.
     pub fn serve(

@@ -81,17 +81,6 @@ pub fn value_loss(predictions: &[f32], old_values: &[f32], returns: &[f32], rang
     result
 }
 
-#[deprecated(note = "use `apply_kl_penalty(rewards, mask, log_probs, ref_log_probs, estimator, coefficient)`")]
-pub fn penalise(
-    rewards: &mut [f32],
-    mask: &[bool],
-    both: [&[f32]; 2],
-    estimator: &mut Instance,
-    coefficient: f64,
-) -> Result<f64> {
-    apply_kl_penalty(rewards, mask, both[0], both[1], estimator, coefficient)
-}
-
 /// Subtracts `coefficient × KL` from the rewards of one sequence's unmasked tokens, and returns their mean KL.
 pub fn apply_kl_penalty(
     rewards: &mut [f32],

@@ -80,15 +80,12 @@ impl<'a> Driver<'a> {
     ) -> Result<EngineReport> {
         model.with_weights_held(|| {
             let mut engine = Engine::new(model, config.engine, config.workload)?;
-            if config.record_routes || model.routes().recording.is_some() {
+            if config.record_routes {
                 engine.record_routes(model);
             }
             let mut driver = Self { model, engine, requests: HashMap::new() };
             work(&mut driver)?;
             let routes = driver.engine.take_routes();
-            if let Some(recording) = &mut model.routes().recording {
-                *recording = routes.clone();
-            }
             let stats = driver.engine.finish(model)?;
             Ok(EngineReport { stats, routes })
         })

@@ -7,7 +7,7 @@ use rlhf_kernels::SampledToken;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::driver::{Driver, DriverConfig, EngineReport, Finish, FinishedResponse, StopCondition};
-use crate::engine::request::{Decoding, EngineConfig, Occupancy, Request, RequestId, Workload};
+use crate::engine::request::{Decoding, EngineConfig, Request, RequestId, Workload};
 use crate::model::Model;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -31,13 +31,6 @@ pub struct GenerateOptions<'a> {
     pub record_routes: bool,
 }
 
-/// The argument of the deprecated `sample_until`.
-#[derive(Clone, Copy, Default)]
-pub struct Ending<'a> {
-    pub stop: Option<Stop<'a>>,
-    pub max_length: Option<usize>,
-}
-
 impl Model {
     /// Calls [`generate`](Self::generate) with the default options, and returns only the responses.
     pub fn sample(
@@ -49,20 +42,6 @@ impl Model {
         let options = GenerateOptions::default();
         let (completions, _) = self.generate(requests, config, options, progress, |_, completion| completion)?;
         Ok(completions)
-    }
-
-    #[deprecated(note = "use `generate` with `GenerateOptions`; its second result has the `Occupancy` in `.stats`")]
-    pub fn sample_until<T>(
-        &self,
-        requests: &[Request],
-        config: &EngineConfig,
-        Ending { stop, max_length }: Ending,
-        progress: &dyn Fn(usize) -> Result<()>,
-        keep: impl Fn(RequestId, Completion) -> T,
-    ) -> Result<(Vec<T>, Occupancy)> {
-        let options = GenerateOptions { stop, max_length, record_routes: false };
-        let (results, report) = self.generate(requests, config, options, progress, keep)?;
-        Ok((results, report.stats))
     }
 
     /// Samples every response, and returns them in the order of the requests and their streams. Every rank calls this

@@ -38,7 +38,7 @@ impl<'a> PackedForward<'a> {
     pub fn new(model: &'a Model, pack: &Pack, group: Group) -> Result<Self> {
         let mut pass = Self::for_slice(model, PackSlice::new(model.config.heads, pack, group))?;
         pass.scan = model.config.recurs().then(|| Scan::new(pack.predecessors(), &[]));
-        pass.replay = pack.replay.clone().or_else(|| model.deprecated_replay(&pack.tokens, || pack.predecessors()));
+        pass.replay = pack.replay.clone();
         Ok(pass)
     }
 

@@ -8,14 +8,13 @@
 //! serves every episode and every later turn that shares that prefix.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use anyhow::Result;
 use rlhf_dist::Group;
-use rlhf_kernels::{Before, UNROUTED};
+use rlhf_kernels::UNROUTED;
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::model::Model;
 use crate::prefix::PrefixHash;
 
 /// The chosen experts of each token, `[routers, top_k]`, by the hash of its prefix. An entry may lack its last routers,
@@ -115,56 +114,5 @@ impl RouteReplay {
             None | Some(&NOT_RECORDED) => UNROUTED,
             Some(&expert) => expert.into(),
         })
-    }
-}
-
-// Everything below serves only the deprecated methods.
-
-#[derive(Default)]
-pub(crate) struct RouteState {
-    pub recording: Option<SampledRoutes>,
-    pub replayed: Arc<RouteTable>,
-}
-
-impl Model {
-    pub(crate) fn routes(&self) -> MutexGuard<'_, RouteState> {
-        self.routes.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(crate) fn deprecated_replay(&self, tokens: &[u32], before: impl Fn() -> Vec<Before>) -> Option<RouteReplay> {
-        let routes = Some(self.routes().replayed.clone()).filter(|routes| !routes.is_empty())?;
-        let mut prefixes = Vec::<PrefixHash>::new();
-        for (&token, before) in tokens.iter().zip(before()) {
-            prefixes
-                .push(if let Before::Row(row) = before { prefixes[row] } else { PrefixHash::EMPTY }.extended(token));
-        }
-        Some(RouteReplay { routes, prefixes })
-    }
-
-    #[deprecated(
-        note = "set `record_routes` in `GenerateOptions` or `DriverConfig`, and take `report.routes.all_gather(ranks.column)?`"
-    )]
-    pub fn record_routes<T>(&self, sampling: impl FnOnce() -> Result<T>) -> Result<(T, SampledRoutes)> {
-        self.routes().recording = (self.config.routers > 0).then(SampledRoutes::default);
-        let result = sampling();
-        let own = self.routes().recording.take();
-        Ok((result?, own.map_or(Ok(SampledRoutes::default()), |own| own.all_gather(self.params.ranks.column))?))
-    }
-
-    #[deprecated(
-        note = "set `batch.routes = routes.into_table()`; in a test, call `pack.replay_routes(&sequences, &table)`"
-    )]
-    pub fn replay_routes(&self, routes: SampledRoutes) {
-        merge_routes(&mut self.routes().replayed, routes.into_table());
-    }
-
-    #[deprecated(note = "use `batch.routes.len()`")]
-    pub fn replayed_tokens(&self) -> usize {
-        self.routes().replayed.len()
-    }
-
-    #[deprecated(note = "delete the call, once nothing calls `Model::replay_routes`")]
-    pub fn forget_routes(&self) {
-        self.routes().replayed = Arc::default();
     }
 }
