@@ -1,133 +1,231 @@
-//! The manual is true: its commands run, its links lead somewhere, and its tables are the code's.
+//! Checks the manual against the product: its commands run, its links resolve, and its tables match the binary's.
+//!
+//! The tests run the commands in `sh` blocks. A command that cannot run here belongs in a `bash` or `text` block.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::json;
 
-use crate::common::{Sandbox, repository, succeed};
+use crate::common::{OPEN_MPI_LEAVE, Output, Sandbox, number, path_with_rlhf, repository, succeed, tool};
 
+const TUTORIAL: &str = "docs/tutorial.md";
+/// The Hub model that the tutorial trains. Its test substitutes a tiny one.
+const TUTORIAL_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+/// Settings that shrink any run to one step of a tiny model.
 const TINY: &str = "model.path=models/qwen3 data.batch_size=4 actor.mini_batch_size=4 data.max_prompt_length=256 \
     data.max_response_length=4 trainer.steps=1 data.val_max_samples=2";
 
+/// Only commands that start like this are run. The others install or benchmark rlhf, or are example scripts.
+const RUNNABLE_PREFIXES: [&str; 4] = ["rlhf ", "mpirun -n", "cd ", "cargo build"];
+
 fn pages() -> Vec<PathBuf> {
-    let docs = repository("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
-    docs.filter(|path| path.extension().unwrap() == "md")
-        .chain(["README.md", "CONTRIBUTING.md"].map(repository))
-        .collect()
-}
-
-/// The lines of a page's `sh` blocks, without comments.
-fn commands(page: &str) -> Vec<String> {
-    let blocks = page.split("```sh\n").skip(1).map(|block| block.split("```").next().unwrap().replace("\\\n", ""));
-    let lines = blocks.flat_map(|block| {
-        block.lines().map(|line| line.split(" #").next().unwrap().trim().to_owned()).collect::<Vec<_>>()
-    });
-    lines.filter(|line| !line.is_empty()).collect()
-}
-
-/// The same command, on a tiny model.
-fn scaled_down(line: &str) -> String {
-    let command = line.split_once("rlhf ").filter(|(before, _)| before.is_empty() || before.starts_with("mpirun"));
-    match command.and_then(|(_, arguments)| arguments.split(' ').next()) {
-        Some("eval") => line.into(),
-        Some("train" | "rollout" | "ablate") if line.contains("examples/gsm8k") => {
-            format!("{line} {TINY} data.train_files=train.parquet data.val_files=test.parquet")
+    let mut pages = vec![repository("README.md"), repository("CONTRIBUTING.md")];
+    for entry in repository("docs").read_dir().unwrap() {
+        let path = entry.unwrap().path();
+        if path.extension().is_some_and(|extension| extension == "md") {
+            pages.push(path);
         }
-        Some("train" | "rollout" | "ablate") if line.contains("sentiment") => {
-            format!("{line} {TINY} reward.model.path=classifiers/distilbert")
-        }
-        Some("train" | "rollout" | "ablate") if line.contains("data.train_files") || line.contains(".yaml") => {
-            format!("{line} {TINY}")
-        }
-        Some("train" | "rollout" | "ablate") => {
-            format!("{line} {TINY} data.train_files=builtin:arithmetic/train data.val_files=builtin:arithmetic/test")
-        }
-        _ => line.into(),
     }
+    pages
 }
 
-/// Those that build or measure rlhf itself are CI's, or the benchmarks'.
+fn read_page(name: impl AsRef<Path>) -> String {
+    std::fs::read_to_string(repository("").join(name)).unwrap()
+}
+
+/// Returns the contents of a page's fenced code blocks in one language.
+fn code_blocks<'a>(page: &'a str, language: &str) -> Vec<&'a str> {
+    let fence = format!("```{language}\n");
+    let after_fences = page.split(fence.as_str()).skip(1);
+    after_fences.map(|rest| rest.split("```").next().unwrap()).collect()
+}
+
+/// Returns the commands in a page's `sh` blocks, with continued lines joined and trailing comments removed.
+fn commands(page: &str) -> Vec<String> {
+    let mut commands = Vec::new();
+    for block in code_blocks(page, "sh") {
+        for line in block.replace("\\\n", "").lines() {
+            let command = line.split(" #").next().unwrap().trim();
+            if !command.is_empty() {
+                commands.push(command.to_owned());
+            }
+        }
+    }
+    commands
+}
+
+/// Returns `train` for `rlhf train …` or `mpirun … rlhf train …`, and `None` for a command that does not run rlhf.
+fn subcommand(command: &str) -> Option<&str> {
+    let (launcher, arguments) = command.split_once("rlhf ")?;
+    if !launcher.is_empty() && !launcher.starts_with("mpirun") {
+        return None;
+    }
+    arguments.split(' ').next()
+}
+
+/// Adds settings that make a command use a tiny model, and data that needs no download.
+fn scaled_down(command: &str) -> String {
+    if !matches!(subcommand(command), Some("train" | "rollout" | "ablate")) {
+        return command.to_owned();
+    }
+    let inputs = if command.contains("examples/gsm8k") {
+        "data.train_files=train.parquet data.val_files=test.parquet"
+    } else if command.contains("sentiment") {
+        "reward.model.path=classifiers/distilbert"
+    } else if command.contains("data.train_files") || command.contains(".yaml") {
+        ""
+    } else {
+        // The demo's data applies only when no model is named, and `TINY` names one.
+        "data.train_files=builtin:arithmetic/train data.val_files=builtin:arithmetic/test"
+    };
+    format!("{command} {TINY} {inputs}")
+}
+
+/// Runs a shell script in the sandbox, with the binary under test first on the `PATH`.
+fn run_script(sandbox: &Sandbox, script: &str) -> Output {
+    let mut shell = Command::new("bash");
+    shell.args(["-exc", script]);
+    shell.current_dir(sandbox.path(""));
+    shell.envs(sandbox.env.clone());
+    shell.envs(OPEN_MPI_LEAVE);
+    shell.env("PATH", path_with_rlhf());
+    shell.env("RLHF_PYTHON", tool("python"));
+    // The plugin guide expects its library under `target/` in the plugin's own folder.
+    shell.env_remove("CARGO_TARGET_DIR");
+    succeed(&mut shell)
+}
+
+/// Creates a sandbox with the examples and the data files that the manual's commands name.
+fn sandbox_with_inputs() -> Sandbox {
+    let sandbox = Sandbox::new();
+    std::os::unix::fs::symlink(repository("examples"), sandbox.path("examples")).unwrap();
+    let rows = std::fs::read(sandbox.path("inputs/clean.parquet")).unwrap();
+    sandbox.write("train.parquet", &rows);
+    sandbox.write("test.parquet", &rows);
+    sandbox.write_rows("prompts.jsonl", (0..40).map(|index| json!({"prompt": format!("Review number {index}")})));
+    sandbox
+}
+
 #[test]
 #[ignore = "needs MPI and Python"]
 fn the_commands_run_at_a_tiny_size() {
-    let binaries = PathBuf::from(env!("CARGO_BIN_EXE_rlhf")).with_file_name("");
-    let mut count = 0;
+    let mut command_count = 0;
     for page in pages() {
-        let sandbox = Sandbox::new();
-        let text = std::fs::read_to_string(&page).unwrap();
-        std::os::unix::fs::symlink(repository("examples"), sandbox.path("examples")).unwrap();
-        ["train.parquet", "test.parquet"]
-            .iter()
-            .for_each(|name| sandbox.write(name, std::fs::read(sandbox.path("inputs/clean.parquet")).unwrap()));
-        sandbox.write_rows("prompts.jsonl", (0..40).map(|at| json!({"prompt": format!("Review number {at}")})));
-        let is_run =
-            |line: &String| ["rlhf ", "mpirun -n", "cd ", "cargo build"].iter().any(|start| line.starts_with(start));
-        let lines: Vec<String> =
-            commands(&text).iter().filter(|line| is_run(line)).map(|line| scaled_down(line)).collect();
-        // A page may change its folder, so the models are named from the root.
-        let script = lines.join("\n").replace("=models/", &format!("={}/", sandbox.path("models").display()));
-        let mut shell = Command::new("bash");
-        shell
-            .current_dir(sandbox.path(""))
-            .args(["-exc", &script])
-            .envs(sandbox.env.clone())
-            .env("RLHF_PYTHON", crate::common::tool("python"))
-            .env_remove("CARGO_TARGET_DIR");
-        succeed(
-            shell
-                .env("PATH", format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap()))
-                .envs(crate::common::OPEN_MPI_LEAVE),
-        );
-        count += lines.len();
+        // The tutorial's commands need the files that it has the reader write, so it has its own test.
+        if page.ends_with(TUTORIAL) {
+            continue;
+        }
+        let mut script = String::new();
+        for command in commands(&read_page(&page)) {
+            if RUNNABLE_PREFIXES.iter().any(|prefix| command.starts_with(prefix)) {
+                script += &scaled_down(&command);
+                script += "\n";
+                command_count += 1;
+            }
+        }
+        let sandbox = sandbox_with_inputs();
+        // A page may change directory, so the models get absolute paths.
+        let models = format!("={}/", sandbox.path("models").display());
+        run_script(&sandbox, &script.replace("=models/", &models));
     }
-    assert!(count > 20, "{count}");
+    assert!(command_count > 20, "only {command_count} commands were found");
+}
+
+/// Follows the tutorial as a reader would. Only the model is replaced.
+#[test]
+#[ignore = "needs Python"]
+fn the_tutorial_runs_on_a_tiny_model() {
+    let sandbox = Sandbox::new();
+    let tutorial = read_page(TUTORIAL).replace(TUTORIAL_MODEL, "models/qwen3");
+
+    // A block that the reader saves as a file has the file's name as a comment on its first line.
+    for language in ["python", "yaml"] {
+        for block in code_blocks(&tutorial, language) {
+            let first_line = block.lines().next().unwrap();
+            if let Some(file_name) = first_line.strip_prefix("# ") {
+                sandbox.write(file_name, block);
+            }
+        }
+    }
+    let output = run_script(&sandbox, &commands(&tutorial).join("\n"));
+
+    let steps = sandbox.metrics("runs/cities");
+    let last_step = steps.last().unwrap();
+    for metric in ["val-core/test/acc/mean@1", "val-aux/test/score/mean@1"] {
+        assert!(tutorial.contains(metric), "the tutorial no longer shows {metric}");
+        assert!(number(last_step, metric).is_finite());
+        assert!(output.stdout.contains(metric), "`rlhf eval` did not print {metric}");
+    }
+    assert!(sandbox.path("runs/cities/model/model.safetensors").exists());
+    assert!(sandbox.path("runs/cities/report.html").exists());
+}
+
+/// Returns the anchor that GitHub gives a heading, for the punctuation that the manual's linked headings use.
+fn anchor_of(heading: &str) -> String {
+    let title = heading.trim_start_matches(['#', ' ']).to_lowercase();
+    title.replace(['\'', '`', ',', ':'], "").replace(' ', "-")
+}
+
+fn has_anchor(page: &Path, anchor: &str) -> bool {
+    read_page(page).lines().any(|line| line.starts_with('#') && anchor_of(line) == anchor)
 }
 
 #[test]
 fn every_link_leads_to_a_file_and_a_heading() {
     for page in pages() {
-        let text = std::fs::read_to_string(&page).unwrap();
-        for link in
-            text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap()).filter(|link| !link.contains("://"))
-        {
+        for after_label in read_page(&page).split("](").skip(1) {
+            let link = after_label.split(')').next().unwrap();
+            if link.contains("://") {
+                continue;
+            }
             let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
             let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
-            let slug = |line: &str| {
-                line.trim_start_matches(['#', ' ']).to_lowercase().replace(['\'', '`', ','], "").replace(' ', "-")
-            };
-            let has_heading = || {
-                std::fs::read_to_string(&target)
-                    .unwrap()
-                    .lines()
-                    .any(|line| line.starts_with('#') && slug(line) == anchor)
-            };
-            assert!(target.exists() && (anchor.is_empty() || has_heading()), "{}: {link}", page.display());
+            assert!(target.exists(), "{}: {link} names no file", page.display());
+            if !anchor.is_empty() {
+                assert!(has_anchor(&target, anchor), "{}: {link} names no heading", page.display());
+            }
         }
     }
 }
 
 #[test]
-fn its_tables_are_what_the_commands_print() {
+fn the_index_lists_every_page() {
+    let index = read_page("docs/README.md");
+    for page in pages() {
+        let name = page.file_name().unwrap().to_str().unwrap();
+        if page.starts_with(repository("docs")) && name != "README.md" {
+            assert!(index.contains(&format!("]({name})")), "docs/README.md does not link to {name}");
+        }
+    }
+}
+
+#[test]
+fn the_settings_tables_match_what_the_binary_prints() {
     let sandbox = Sandbox::new();
-    let page = |name: &str| std::fs::read_to_string(repository(name)).unwrap();
-    for (name, command) in [("docs/settings.md", "settings"), ("docs/from-verl.md", "settings --verl")] {
-        assert!(page(name).ends_with(&sandbox.run(command).stdout), "end {name} with what `rlhf {command}` prints");
+    for (page, command) in [("docs/settings.md", "settings"), ("docs/from-verl.md", "settings --verl")] {
+        let table = sandbox.run(command).stdout;
+        assert!(read_page(page).ends_with(&table), "end {page} with what `rlhf {command}` prints");
     }
-    std::os::unix::fs::symlink(repository("examples"), sandbox.path("examples")).unwrap();
-    let distributed = page("docs/distributed.md");
-    let algorithms = page("docs/algorithms.md");
-    for command in commands(&distributed).iter().filter_map(|line| line.strip_prefix("rlhf plan ")) {
-        assert!(
-            distributed.contains(&sandbox.run(&format!("plan {command}")).stdout),
-            "docs/distributed.md lacks the output of {command}"
-        );
+}
+
+#[test]
+fn the_example_plan_matches_what_the_binary_prints() {
+    let sandbox = sandbox_with_inputs();
+    let page = read_page("docs/distributed.md");
+    for command in commands(&page) {
+        if let Some(arguments) = command.strip_prefix("rlhf plan ") {
+            let plan = sandbox.run(&format!("plan {arguments}")).stdout;
+            assert!(page.contains(&plan), "docs/distributed.md lacks the output of `{command}`:\n{plan}");
+        }
     }
+}
+
+#[test]
+fn every_built_in_plugin_is_documented() {
+    let text = read_page("docs/algorithms.md") + &read_page("docs/distributed.md");
     for plugin in rlhf_host::Registry::search(&[]).unwrap().plugins() {
-        assert!(
-            [&algorithms, &distributed].iter().any(|page| page.contains(&format!("`{}`", plugin.name))),
-            "no page has {}",
-            plugin.name
-        );
+        assert!(text.contains(&format!("`{}`", plugin.name)), "no page mentions the plugin {}", plugin.name);
     }
 }
