@@ -35,7 +35,7 @@ pub use errors::Hung;
 pub use instance::Instance;
 pub use kind::Kind;
 pub use registry::Registry;
-pub use scaffold::{Language, scaffold};
+pub use scaffold::{Language, NewPlugin, scaffold};
 pub use spec::Spec;
 
 /// Returns "; did you mean `x`?" with the known name that is closest to `typed`, or an empty string if none is close.

@@ -51,8 +51,16 @@ LIBRARY: plugin.c rlhf.h
 \t$(CC) $(CFLAGS) -shared -fPIC plugin.c -o $@ -lm
 ";
 
-/// Writes the plugin `name` into `folder`, and gives any command that builds it, and the file to load.
-pub fn scaffold(folder: &Path, name: &str, kind: Kind, language: Language) -> Result<(Option<&'static str>, String)> {
+/// What the user needs to know about a plugin that [`scaffold`] wrote.
+pub struct NewPlugin {
+    /// The command that builds it, or `None` for a Python plugin.
+    pub build_command: Option<&'static str>,
+    /// The file to pass to `--plugin`, relative to the plugin's folder.
+    pub path: String,
+}
+
+/// Writes a working plugin called `name` into `folder`, which must be empty or absent.
+pub fn scaffold(folder: &Path, name: &str, kind: Kind, language: Language) -> Result<NewPlugin> {
     let is_valid_name = name.starts_with(|c: char| c.is_ascii_alphabetic())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
     ensure!(is_valid_name, "`{name}` cannot name a plugin; use letters, digits, `_` and `-`, and begin with a letter");
@@ -78,16 +86,22 @@ pub fn scaffold(folder: &Path, name: &str, kind: Kind, language: Language) -> Re
     let makefile = MAKEFILE.replace("LIBRARY", &library);
     let c = [c, include_str!("../templates/entry.c")].concat();
     let script = format!("{name}.py");
-    let (files, build, library) = match language {
+    let (files, plugin) = match language {
         Language::Rust => {
-            let own = [("Cargo.toml", MANIFEST), ("src/lib.rs", rust), (".gitignore", "/target\n")];
-            ([&own[..], &CORE].concat(), Some("cargo build --release"), format!("target/release/{library}"))
+            let mut files = vec![("Cargo.toml", MANIFEST), ("src/lib.rs", rust), (".gitignore", "/target\n")];
+            files.extend(CORE);
+            let path = format!("target/release/{library}");
+            (files, NewPlugin { build_command: Some("cargo build --release"), path })
         }
         Language::C => {
             let header = include_str!("../../rlhf-core/include/rlhf.h");
-            (vec![("Makefile", &*makefile), ("plugin.c", &c), ("rlhf.h", header)], Some("make"), library)
+            let files = vec![("Makefile", &*makefile), ("plugin.c", &c), ("rlhf.h", header)];
+            (files, NewPlugin { build_command: Some("make"), path: library })
         }
-        Language::Python => (vec![(&*script, python_source(kind)?)], None, script.clone()),
+        Language::Python => {
+            let files = vec![(&*script, python_source(kind)?)];
+            (files, NewPlugin { build_command: None, path: script.clone() })
+        }
     };
     for (file, text) in files {
         let path = folder.join(file);
@@ -97,7 +111,7 @@ pub fn scaffold(folder: &Path, name: &str, kind: Kind, language: Language) -> Re
         };
         write().with_context(|| format!("cannot write {}", path.display()))?;
     }
-    Ok((build, library))
+    Ok(plugin)
 }
 
 fn python_source(kind: Kind) -> Result<&'static str> {

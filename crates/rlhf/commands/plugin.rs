@@ -1,17 +1,17 @@
-//! `rlhf plugin`
+//! The `rlhf plugin` command, which lists, describes, creates and tests plugins.
 
 use std::path::{Path, PathBuf};
 use std::process;
 
 use anyhow::{Result, bail, ensure};
 use clap::Subcommand;
-use rlhf_host::{Descriptor, Kind, Language, Registry, Spec};
+use rlhf_host::{Descriptor, Kind, Language, NewPlugin, Registry, Spec};
 use rlhf_track::console;
 use serde_json::{Value, json};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List the plugins that can be named without a path
+    /// List the built-in and installed plugins
     List {
         /// Print a JSON array
         #[arg(long)]
@@ -19,24 +19,25 @@ pub enum Command {
     },
     /// Describe a plugin and its parameters
     Show {
-        /// NAME, KIND/NAME or the path of a library or a Python file
+        /// NAME, KIND/NAME, or the path of a shared library or a Python file
         name: String,
     },
-    /// Write a folder with a working plugin to start from
+    /// Create a folder with a working plugin to start from
     New {
-        /// The plugin's name, which is also the new folder's
+        /// The plugin's name, which is also the name of the new folder
         name: PathBuf,
         /// reward, shaper, advantage, kl, kl-control, policy-loss, preference-loss or parallel
         #[arg(long)]
         kind: Kind,
+        /// The language to write the plugin in
         #[arg(long, default_value = "rust", value_parser = ["rust", "c", "python"])]
         lang: String,
     },
-    /// Try a plugin, or all in a library, on edge cases and random batches
+    /// Test a plugin, or every plugin in a file, on random batches and edge cases
     Check {
-        /// As for --plugin
+        /// The plugin and its parameters, written as for --plugin
         spec: String,
-        /// Do not start another process to watch for a crash
+        /// Run the checks in this process, instead of in a child process
         #[arg(long, hide = true)]
         in_process: bool,
     },
@@ -46,22 +47,30 @@ pub fn run(command: Command) -> Result<()> {
     let registry = Registry::discover()?;
     match command {
         Command::List { json: true } => {
-            console::result(format!("{:#}", sorted(&registry).map(to_json).collect::<Value>()))
+            console::result(format!("{:#}", sorted_by_kind(&registry).map(to_json).collect::<Value>()))
         }
         Command::List { json: false } => list(&registry),
-        Command::Show { name } => named(&registry, &name.parse()?)?.iter().for_each(show),
-        Command::New { name, kind, lang } => match &*lang {
-            "c" => new(&name, kind, Language::C)?,
-            "python" => new(&name, kind, Language::Python)?,
-            _ => new(&name, kind, Language::Rust)?,
-        },
+        Command::Show { name } => {
+            for plugin in selected_plugins(&registry, &name.parse()?)? {
+                show(&plugin);
+            }
+        }
+        Command::New { name, kind, lang } => {
+            let language = match &*lang {
+                "c" => Language::C,
+                "python" => Language::Python,
+                _ => Language::Rust,
+            };
+            new(&name, kind, language)?;
+        }
         Command::Check { spec, in_process: true } => check(&registry, &spec.parse()?)?,
-        Command::Check { spec, in_process: false } => check_apart(&spec)?,
+        Command::Check { spec, in_process: false } => check_in_child_process(&spec)?,
     }
     Ok(())
 }
 
-/// For a plugin that has crashed or cannot be halted. Unlike `process::exit`, it is safe in a signal's handler.
+/// Ends the process after a plugin has crashed or cannot be stopped. Unlike `process::exit`, it is safe to call in a
+/// signal handler.
 #[allow(unsafe_code)]
 pub fn end_process() -> ! {
     // SAFETY: this is POSIX's declaration, and any status is valid.
@@ -71,8 +80,8 @@ pub fn end_process() -> ! {
     _exit(1)
 }
 
-/// The plugin that a spec means, or all in a library that it names alone.
-fn named(registry: &Registry, spec: &Spec) -> Result<Vec<Descriptor>> {
+/// Returns the plugin that `spec` selects. A path without `#NAME` selects every plugin in that file.
+fn selected_plugins(registry: &Registry, spec: &Spec) -> Result<Vec<Descriptor>> {
     match (&spec.path, &spec.name) {
         (Some(path), None) => registry.library(path),
         _ => Ok(vec![registry.find(spec, None)?]),
@@ -81,11 +90,11 @@ fn named(registry: &Registry, spec: &Spec) -> Result<Vec<Descriptor>> {
 
 fn new(folder: &Path, kind: Kind, language: Language) -> Result<()> {
     let name = folder.file_name().unwrap_or_default().to_string_lossy();
-    let (build, library) = rlhf_host::scaffold(folder, &name, kind, language)?;
-    let build = build.map(|command| format!("  {command}\n")).unwrap_or_default();
+    let NewPlugin { build_command, path } = rlhf_host::scaffold(folder, &name, kind, language)?;
+    let build = build_command.map(|command| format!("  {command}\n")).unwrap_or_default();
     console::result(format!(
         "Wrote the {kind} plugin `{name}`. Next:\n  cd {}\n{build}  \
-         rlhf plugin check ./{library}\n  rlhf train --plugin ./{library}",
+         rlhf plugin check ./{path}\n  rlhf train --plugin ./{path}",
         folder.display()
     ));
     Ok(())
@@ -93,7 +102,7 @@ fn new(folder: &Path, kind: Kind, language: Language) -> Result<()> {
 
 fn check(registry: &Registry, spec: &Spec) -> Result<()> {
     let mut failed = Vec::new();
-    for plugin in named(registry, spec)? {
+    for plugin in selected_plugins(registry, spec)? {
         console::result(format!("{}/{} ({})", plugin.kind, plugin.name, plugin.origin));
         for (name, outcome) in rlhf_host::check(&plugin, &spec.params)? {
             console::result(match &outcome {
@@ -101,15 +110,17 @@ fn check(registry: &Registry, spec: &Spec) -> Result<()> {
                 Ok(remark) => format!("  ok      {name} ({remark})"),
                 Err(fault) => format!("  FAILED  {name}: {fault:#}"),
             });
-            failed.extend(outcome.is_err().then(|| format!("`{}` failed the check for {name}", plugin.name)));
+            if outcome.is_err() {
+                failed.push(format!("`{}` failed the check for {name}", plugin.name));
+            }
         }
     }
     ensure!(failed.is_empty(), "{}", failed.join("; "));
     Ok(())
 }
 
-/// A plugin that crashes takes its process with it, and that too should be reported.
-fn check_apart(spec: &str) -> Result<()> {
+/// Runs the checks in a child process, so that a plugin that crashes it can still be reported.
+fn check_in_child_process(spec: &str) -> Result<()> {
     let status = process::Command::new(std::env::current_exe()?)
         .args(["plugin", "check", "--in-process", "--", spec])
         .status()?;
@@ -119,7 +130,7 @@ fn check_apart(spec: &str) -> Result<()> {
     }
 }
 
-fn sorted(registry: &Registry) -> impl Iterator<Item = &Descriptor> {
+fn sorted_by_kind(registry: &Registry) -> impl Iterator<Item = &Descriptor> {
     let mut plugins: Vec<&Descriptor> = registry.plugins().iter().collect();
     plugins.sort_by_key(|plugin| plugin.kind);
     plugins.into_iter()
@@ -128,7 +139,7 @@ fn sorted(registry: &Registry) -> impl Iterator<Item = &Descriptor> {
 fn list(registry: &Registry) {
     let width = registry.plugins().iter().map(|plugin| plugin.name.len()).max().unwrap_or(0);
     console::result(format!("{:11}  {:width$}  {:7}  {:8}  PARAMETERS", "KIND", "NAME", "VERSION", "ORIGIN"));
-    for Descriptor { kind, name, version, origin, params, .. } in sorted(registry) {
+    for Descriptor { kind, name, version, origin, params, .. } in sorted_by_kind(registry) {
         let params: Vec<String> = params.iter().map(|param| format!("{}={}", param.name, param.default)).collect();
         console::result(format!("{kind:11}  {name:width$}  {version:7}  {origin}  {}", params.join(",")).trim_end());
     }
@@ -145,10 +156,9 @@ fn show(plugin: &Descriptor) {
         }
     }
     console::result(if plugin.params.is_empty() { "parameters: none" } else { "parameters:" });
-    plugin
-        .params
-        .iter()
-        .for_each(|param| console::result(format!("  {}={}  {}", param.name, param.default, param.about)));
+    for param in &plugin.params {
+        console::result(format!("  {}={}  {}", param.name, param.default, param.about));
+    }
 }
 
 fn to_json(plugin: &Descriptor) -> Value {
