@@ -1,4 +1,4 @@
-//! `rlhf data`
+//! `rlhf data`: shows how a dataset is parsed and tokenized, and prepares GSM8K.
 
 use std::collections::{BTreeMap, HashSet};
 use std::hash::{BuildHasher, RandomState};
@@ -17,16 +17,16 @@ use crate::plan::adapter::locate_with_adapter;
 
 const SHOWN_ROWS: usize = 3;
 const SHOWN_NAMES: usize = 10;
-const WIDTH: usize = 160;
-/// A prompt of up to so many tokens is counted exactly, and shown whole.
-const EXACT_TOKENS: usize = 1 << 15;
+const LINE_WIDTH: usize = 160;
+/// Prompts up to this length are counted exactly and shown in full. The length of longer ones is estimated.
+const MAX_EXACT_TOKENS: usize = 1 << 15;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Print how a file, folder, glob or hub data set is understood, with a summary of its lengths
+    /// Show how a file, folder, glob or hub dataset is parsed, with a summary of its lengths
     Show {
         path: String,
-        /// Print every row as one JSON object a line, in verl's schema
+        /// Print every row as one line of JSON, in verl's schema
         #[arg(long)]
         json: bool,
         #[command(flatten)]
@@ -37,7 +37,7 @@ pub enum Command {
         /// The folder to write them in
         #[arg(long, value_name = "DIR")]
         out: PathBuf,
-        /// A local copy to convert, in place of the hub's: files with `train` or `test` in their names
+        /// Convert a local copy instead of the hub's: files with `train` or `test` in their names
         #[arg(long, value_name = "PATH")]
         from: Option<String>,
     },
@@ -45,47 +45,45 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Options {
-    /// The column that holds the prompt, as data.prompt_key
+    /// The column that holds the prompt, like data.prompt_key
     #[arg(long, value_name = "COLUMN", default_value = "prompt")]
     prompt_key: String,
-    /// The column that holds the ground truth, as data.answer_key
+    /// The column that holds the ground truth, like data.answer_key
     #[arg(long, value_name = "COLUMN")]
     answer_key: Option<String>,
-    /// Take the rows as prompts, as data.ignore_responses
+    /// Read only the prompts, like data.ignore_responses
     #[arg(long)]
     ignore_responses: bool,
-    /// Put before each prompt, as data.system_prompt
+    /// A system message to put before each prompt, like data.system_prompt
     #[arg(long, value_name = "TEXT")]
     system_prompt: Option<String>,
     /// Print the first row as this model will see it, with the trained tokens marked, and count tokens
     #[arg(long, value_name = "MODEL", conflicts_with = "json")]
     model: Option<String>,
-    /// In place of the model's own, as data.chat_template
+    /// A chat template to use instead of the model's, like data.chat_template
     #[arg(long, value_name = "FILE", requires = "model")]
     chat_template: Option<String>,
-    /// Variables for the template, as data.template_args: '{"enable_thinking": false}'
-    #[arg(long, value_name = "JSON", requires = "model", value_parser = object)]
+    /// Variables for the chat template, like data.template_args: '{"enable_thinking": false}'
+    #[arg(long, value_name = "JSON", requires = "model", value_parser = parse_json_object)]
     template_args: Option<Map<String, Value>>,
 }
 
-fn object(json: &str) -> serde_json::Result<Map<String, Value>> {
+fn parse_json_object(json: &str) -> serde_json::Result<Map<String, Value>> {
     serde_json::from_str(json)
 }
 
 impl Options {
     fn columns(&self) -> Columns {
-        let prompt = self.prompt_key.clone();
-        let answer = self.answer_key.clone();
         Columns {
-            prompt,
-            answer,
+            prompt: self.prompt_key.clone(),
+            answer: self.answer_key.clone(),
             ignores_responses: self.ignore_responses,
             shape: self.ignore_responses.then_some(Shape::Prompts),
             ..Columns::default()
         }
     }
 
-    fn completed(&self, mut row: Row) -> Row {
+    fn with_system_prompt(&self, mut row: Row) -> Row {
         if let Some(text) = &self.system_prompt {
             row.add_system_prompt(text);
         }
@@ -106,10 +104,9 @@ pub fn run(command: Command) -> Result<()> {
         Command::Show { path, json: true, options } => print_rows(&path, &options),
         Command::Show { path, json: false, options } => summarise(&path, &options),
         Command::Gsm8k { out, from } => {
-            let written = gsm8k::prepare(from.as_deref(), &out)?;
-            written
-                .iter()
-                .for_each(|(path, count)| console::result(format!("{count} problems are in {}", path.display())));
+            for (path, count) in gsm8k::prepare(from.as_deref(), &out)? {
+                console::result(format!("{count} problems are in {}", path.display()));
+            }
             Ok(())
         }
     }
@@ -118,10 +115,10 @@ pub fn run(command: Command) -> Result<()> {
 fn print_rows(name: &str, options: &Options) -> Result<()> {
     let mut out = BufWriter::new(std::io::stdout());
     let printed = for_each_row(name, Split::Train, &options.columns(), &mut |row| {
-        Ok(writeln!(out, "{}", Value::Object(options.completed(row).to_json()))?)
+        Ok(writeln!(out, "{}", Value::Object(options.with_system_prompt(row).to_json()))?)
     });
     match printed.and_then(|()| Ok(out.flush()?)) {
-        // As under `head`.
+        // A closed pipe, as after `| head`, is not an error.
         Err(error)
             if error.downcast_ref().is_some_and(|error: &std::io::Error| error.kind() == ErrorKind::BrokenPipe) =>
         {
@@ -135,28 +132,34 @@ fn summarise(name: &str, options: &Options) -> Result<()> {
     let tokenizer = options.tokenizer()?;
     let mut summary = Summary::default();
     let unused = survey(name, &options.columns(), &mut |row| {
-        let row = options.completed(row);
+        let row = options.with_system_prompt(row);
         summary.add(&row, tokenizer.as_ref()).with_context(|| row.origin.to_string())
     })?;
     summary.print(unused);
     Ok(())
 }
 
+/// The statistics that `rlhf data show` collects over all rows.
 #[derive(Default)]
 struct Summary {
-    /// Each file with its form, and its count of rows.
+    /// Each file's name and format, with its number of rows.
     files: Vec<(String, usize)>,
+    /// The number of rows that have each column.
     columns: BTreeMap<String, usize>,
+    /// The number of rows of each data source.
     sources: BTreeMap<String, usize>,
+    /// Every row's length, by what was measured.
     lengths: BTreeMap<&'static str, Vec<u32>>,
+    /// A hash of each group of stored trajectories.
     groups: HashSet<u64>,
     hasher: RandomState,
     rewards: Vec<f64>,
-    first: Vec<(String, Map<String, Value>)>,
-    /// The first prompt as the model sees it.
-    seen: Option<String>,
-    /// How many rows have none, one and two.
-    transcripts: [usize; 3],
+    /// The origin and the fields of each of the first rows.
+    first_rows: Vec<(String, Map<String, Value>)>,
+    /// The first row as the model sees it.
+    model_view: Option<String>,
+    has_demonstrations: bool,
+    has_pairs: bool,
 }
 
 impl Summary {
@@ -167,88 +170,101 @@ impl Summary {
             Some((last, count)) if *last == file => *count += 1,
             _ => self.files.push((file, 1)),
         }
-        json.keys().for_each(|column| *self.columns.entry(column.clone()).or_default() += 1);
-        row.data_source.iter().for_each(|source| *self.sources.entry(source.clone()).or_default() += 1);
+        for column in json.keys() {
+            *self.columns.entry(column.clone()).or_default() += 1;
+        }
+        if let Some(source) = &row.data_source {
+            *self.sources.entry(source.clone()).or_default() += 1;
+        }
         if row.has_response() {
             let prompt = || format!("{:?}", json.get("prompt_ids").or(json.get("prompt")));
             self.groups.insert(self.hasher.hash_one(row.uid.clone().unwrap_or_else(prompt)));
             self.rewards.extend(row.reward);
         }
 
+        self.has_demonstrations |= row.transcripts.len() == 1;
+        self.has_pairs |= row.transcripts.len() == 2;
+
         let mut prompt_tokens = row.prompt_ids.as_ref().map(Vec::len);
-        self.transcripts[row.transcripts.len()] += 1;
-        if let Some(tokenizer) = tokenizer.filter(|_| !row.transcripts.is_empty()) {
-            self.add_transcripts(row, tokenizer)?;
-        } else if let Some(tokenizer) = tokenizer {
-            let Prompt { ids, is_shortened, .. } = tokenizer.encode_prompt(row, EXACT_TOKENS)?;
-            let tokens =
-                if is_shortened { count_tokens(tokenizer, &tokenizer.render_prompt(row)?)? } else { ids.len() };
-            prompt_tokens = Some(tokens);
-            if row.prompt_ids.is_none() && row.templated_prompt.is_none() {
-                tokenizer.require_whole_prompt(row, row.template_inputs())?;
-            }
-            if self.seen.is_none() {
-                let text = tokenizer.decode_all(&ids[..ids.len().min(EXACT_TOKENS)])?;
-                let about = if is_shortened { "about " } else { "" };
-                let end = if tokens > EXACT_TOKENS { "(and so on)" } else { "(the response starts here)" };
-                let response = row.response_ids.as_ref().map(|ids| {
-                    let mask = row.response_mask.clone().unwrap_or(vec![true; ids.len()]);
-                    marked(ids, &mask, tokenizer).map(|text| format!("\n{text}"))
-                });
-                let response = response
-                    .transpose()?
-                    .or(row.response.as_ref().map(|text| format!("\n⟦{text}⟧")))
-                    .unwrap_or_default();
-                self.seen = Some(format!(
-                    "{}, as the model sees it, in {about}{tokens} tokens:\n{text}◀ {end}{response}",
-                    row.origin
-                ));
+        if let Some(tokenizer) = tokenizer {
+            if row.transcripts.is_empty() {
+                prompt_tokens = Some(self.tokenize_prompt(row, tokenizer)?);
+            } else {
+                self.add_transcripts(row, tokenizer)?;
             }
         }
-        let characters = row.prompt.iter().map(|message| message.content.chars().count()).sum();
-        for (what, length) in [
-            ("prompt characters", Some(characters).filter(|_| !row.prompt.is_empty())),
-            ("prompt tokens", prompt_tokens),
-            ("response characters", row.response.as_ref().map(|text| text.chars().count())),
-            ("response tokens", row.response_ids.as_ref().map(Vec::len)),
-        ] {
-            length.into_iter().for_each(|length| self.lengths.entry(what).or_default().push(length as u32));
+        if let Some(tokens) = prompt_tokens {
+            self.add_length("prompt tokens", tokens);
         }
-        if self.first.len() < SHOWN_ROWS {
-            self.first.push((row.origin.to_string(), json));
+        if !row.prompt.is_empty() {
+            self.add_length(
+                "prompt characters",
+                row.prompt.iter().map(|message| message.content.chars().count()).sum(),
+            );
+        }
+        if let Some(text) = &row.response {
+            self.add_length("response characters", text.chars().count());
+        }
+        if let Some(ids) = &row.response_ids {
+            self.add_length("response tokens", ids.len());
+        }
+        if self.first_rows.len() < SHOWN_ROWS {
+            self.first_rows.push((row.origin.to_string(), json));
         }
         Ok(())
     }
 
+    fn add_length(&mut self, what: &'static str, length: usize) {
+        self.lengths.entry(what).or_default().push(length as u32);
+    }
+
+    /// Checks a row's prompt against the chat template, and returns its number of tokens.
+    fn tokenize_prompt(&mut self, row: &Row, tokenizer: &Tokenizer) -> Result<usize> {
+        let Prompt { ids, is_shortened, .. } = tokenizer.encode_prompt(row, MAX_EXACT_TOKENS)?;
+        let tokens = if is_shortened { count_tokens(tokenizer, &tokenizer.render_prompt(row)?)? } else { ids.len() };
+        if row.needs_chat_template() {
+            tokenizer.require_whole_prompt(row, row.template_inputs())?;
+        }
+        if self.model_view.is_none() {
+            let text = tokenizer.decode_all(&ids[..ids.len().min(MAX_EXACT_TOKENS)])?;
+            let about = if is_shortened { "about " } else { "" };
+            let end = if tokens > MAX_EXACT_TOKENS { "(and so on)" } else { "(the response starts here)" };
+            let response = stored_response_view(row, tokenizer)?;
+            let view =
+                format!("{}, as the model sees it, in {about}{tokens} tokens:\n{text}◀ {end}{response}", row.origin);
+            self.model_view = Some(view);
+        }
+        Ok(tokens)
+    }
+
     fn add_transcripts(&mut self, row: &Row, tokenizer: &Tokenizer) -> Result<()> {
-        let mut shown = format!("{}, as the model sees it, with what is trained on between ⟦ and ⟧:", row.origin);
+        let mut view = format!("{}, as the model sees it, with what is trained on between ⟦ and ⟧:", row.origin);
         for (transcript, side) in row.transcripts.iter().zip(["chosen", "rejected"]) {
             let Encoded { ids, mask, .. } =
-                tokenizer.encode_transcript(transcript, row.template_inputs(), EXACT_TOKENS)?;
-            self.lengths.entry("tokens").or_default().push(ids.len() as u32);
-            self.lengths.entry("trained tokens").or_default().push(mask.iter().filter(|&&it| it).count() as u32);
-            if self.seen.is_none() {
-                shown += &if row.transcripts.len() > 1 { format!("\n{side}:\n") } else { "\n".into() };
-                shown += &marked(&ids, &mask, tokenizer)?;
+                tokenizer.encode_transcript(transcript, row.template_inputs(), MAX_EXACT_TOKENS)?;
+            self.add_length("tokens", ids.len());
+            self.add_length("trained tokens", mask.iter().filter(|&&is_trained| is_trained).count());
+            if self.model_view.is_none() {
+                view += &if row.transcripts.len() > 1 { format!("\n{side}:\n") } else { "\n".into() };
+                view += &decode_with_mask(&ids, &mask, tokenizer)?;
             }
         }
-        self.seen.get_or_insert(shown);
+        self.model_view.get_or_insert(view);
         Ok(())
     }
 
     fn print(self, unused: Vec<String>) {
         let rows: usize = self.files.iter().map(|(_, count)| count).sum();
         console::result(match self.groups.len() {
-            0 if self.transcripts[2] > 0 => format!("{rows} rows of pairs, for `rlhf dpo` and `rlhf reward`"),
-            0 if self.transcripts[1] > 0 => format!("{rows} rows of demonstrations, for `rlhf sft`"),
+            0 if self.has_pairs => format!("{rows} rows of pairs, for `rlhf dpo` and `rlhf reward`"),
+            0 if self.has_demonstrations => format!("{rows} rows of demonstrations, for `rlhf sft`"),
             0 => format!("{rows} rows of prompts"),
             groups => format!("{rows} rows of stored trajectories, in {groups} groups"),
         });
         for (label, counts) in [("file", self.files), ("data source", self.sources.into_iter().collect())] {
-            counts
-                .iter()
-                .take(SHOWN_NAMES)
-                .for_each(|(name, count)| console::result(format!("{label}: {}, {count} rows", one_line(name, WIDTH))));
+            for (name, count) in counts.iter().take(SHOWN_NAMES) {
+                console::result(format!("{label}: {}, {count} rows", one_line(name, LINE_WIDTH)));
+            }
             if counts.len() > SHOWN_NAMES {
                 console::result(format!("and {} more", counts.len() - SHOWN_NAMES));
             }
@@ -257,7 +273,7 @@ impl Summary {
             |(name, count): (String, usize)| if count == rows { name } else { format!("{name} (in {count} rows)") };
         console::result(format!("columns: {}", self.columns.into_iter().map(column).collect::<Vec<_>>().join(", ")));
         if !unused.is_empty() {
-            console::result(format!("columns that nothing uses: {}", one_line(&unused.join(", "), 10 * WIDTH)));
+            console::result(format!("columns that nothing uses: {}", one_line(&unused.join(", "), 10 * LINE_WIDTH)));
         }
         if !self.rewards.is_empty() {
             let sum: f64 = self.rewards.iter().sum();
@@ -271,19 +287,30 @@ impl Summary {
                 .map(|percent| format!("{:>8}", lengths[((lengths.len() - 1) * percent).div_ceil(100)]));
             console::result(format!("{what:<20}{}", cells.concat()));
         }
-        for (origin, fields) in self.first {
-            console::result(format!("\n{}", one_line(&origin, WIDTH)));
-            fields.iter().for_each(|(name, value)| {
-                console::result(format!("  {name}: {}", one_line(&value.to_string(), WIDTH)))
-            });
+        for (origin, fields) in self.first_rows {
+            console::result(format!("\n{}", one_line(&origin, LINE_WIDTH)));
+            for (name, value) in fields {
+                console::result(format!("  {name}: {}", one_line(&value.to_string(), LINE_WIDTH)));
+            }
         }
-        self.seen.iter().for_each(|seen| console::result(format!("\n{seen}")));
+        if let Some(view) = self.model_view {
+            console::result(format!("\n{view}"));
+        }
     }
 }
 
-/// The text, with each run of trained tokens in brackets.
-fn marked(ids: &[u32], mask: &[bool], tokenizer: &Tokenizer) -> Result<String> {
-    let tokens: Vec<(u32, bool)> = ids.iter().copied().zip(mask.iter().copied()).take(EXACT_TOKENS).collect();
+/// Returns a row's stored response on a new line with its trained tokens marked, or nothing if it has no response.
+fn stored_response_view(row: &Row, tokenizer: &Tokenizer) -> Result<String> {
+    if let Some(ids) = &row.response_ids {
+        let mask = row.response_mask.clone().unwrap_or(vec![true; ids.len()]);
+        return Ok(format!("\n{}", decode_with_mask(ids, &mask, tokenizer)?));
+    }
+    Ok(row.response.as_ref().map(|text| format!("\n⟦{text}⟧")).unwrap_or_default())
+}
+
+/// Decodes tokens, and puts each stretch of trained tokens between `⟦` and `⟧`.
+fn decode_with_mask(ids: &[u32], mask: &[bool], tokenizer: &Tokenizer) -> Result<String> {
+    let tokens: Vec<(u32, bool)> = ids.iter().copied().zip(mask.iter().copied()).take(MAX_EXACT_TOKENS).collect();
     let show = |run: &[(u32, bool)]| {
         let text = tokenizer.decode_all(&run.iter().map(|(id, _)| *id).collect::<Vec<_>>())?;
         Ok(if run[0].1 { format!("⟦{text}⟧") } else { text })

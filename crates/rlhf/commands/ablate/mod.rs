@@ -1,4 +1,4 @@
-//! `rlhf ablate`: trains every combination of some values, over several seeds, and compares them.
+//! `rlhf ablate`: trains every combination of the given values with several seeds, and compares the results.
 
 mod summary;
 mod variants;
@@ -29,7 +29,8 @@ pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path, world: Wor
     let mut resolved = Vec::new();
     for variant in &mut variants {
         resolved.push(
-            check(variant, seeds, out, &registry, world).with_context(|| format!("the variant {}", variant.label))?,
+            check_variant(variant, seeds, out, &registry, world)
+                .with_context(|| format!("the variant {}", variant.label))?,
         );
     }
     ensure!(
@@ -38,15 +39,15 @@ pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path, world: Wor
          override"
     );
 
-    // Seeds go outermost, so that a stopped ablation has compared every variant on the same seeds.
+    // The loop over seeds is the outer one, so an interrupted ablation has compared all variants on the same seeds.
     let total = variants.len() as u64 * seeds;
     let mut failures = Vec::new();
     let runs = (0..seeds).flat_map(|offset| variants.iter().map(move |variant| (variant, offset)));
     for ((variant, offset), number) in runs.zip(1..) {
         let name = format!("{}, seed {}", variant.label, variant.seed(offset));
         console::note(format!("\nRun {number} of {total}: {name}"));
-        if let Err(error) = train(&variant.run(offset, out), false, world) {
-            // After a failure, ranks may no longer be in step.
+        if let Err(error) = train(&variant.run_inputs(offset, out), false, world) {
+            // After a failure, the ranks may no longer be at the same collective, so several ranks cannot continue.
             if error.is::<Interrupted>() || world.all.size() > 1 {
                 return Err(error);
             }
@@ -64,26 +65,28 @@ pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path, world: Wor
     Ok(())
 }
 
-/// Checks all that can be checked short of loading weights, and gives the resolved settings.
-fn check(variant: &mut Variant, seeds: u64, out: &Path, registry: &Registry, world: World) -> Result<String> {
+/// Validates a variant as far as possible without loading weights, and records its seed and dump folders. Returns its
+/// resolved settings as YAML.
+fn check_variant(variant: &mut Variant, seeds: u64, out: &Path, registry: &Registry, world: World) -> Result<String> {
     let config = resolve(&variant.inputs, registry)?;
     let settings = &config.settings;
     variant.first_seed = settings.seed;
-    variant.dumps = [("rollout.dump_dir", &settings.rollout.dump_dir), ("val.dump_dir", &settings.val.dump_dir)]
-        .into_iter()
-        .filter_map(|(key, folder)| Some((key, folder.clone()?)))
-        .collect();
+    for (key, folder) in [("rollout.dump_dir", &settings.rollout.dump_dir), ("val.dump_dir", &settings.val.dump_dir)] {
+        if let Some(folder) = folder {
+            variant.dump_dirs.push((key, folder.clone()));
+        }
+    }
     if !config.is_given("checkpoint.at_end") {
         // A checkpoint is three times the size of its models, and an ablation has many runs.
         variant.inputs.overrides.push("checkpoint.at_end=false".into());
     }
-    let mut plan = Plan::new(&variant.run(0, out), world)?;
+    let mut plan = Plan::new(&variant.run_inputs(0, out), world)?;
     plan.job.attach_adapter()?;
     plan.check_memory()?;
-    let begun =
+    let existing =
         world.all.lead(|| Ok((0..seeds).filter(|&offset| variant.folder(offset, out).exists()).collect::<Vec<_>>()))?;
-    for offset in begun {
-        let mut plan = Plan::new(&variant.run(offset, out), world)?;
+    for offset in existing {
+        let mut plan = Plan::new(&variant.run_inputs(offset, out), world)?;
         plan.job.attach_adapter()?;
         world.all.lead(|| Start::require_same_run(&variant.folder(offset, out), &plan.identity()?, plan.settings()))?;
     }
@@ -99,10 +102,11 @@ impl Variant {
         out.join(&self.folder_name).join(format!("seed-{}", self.seed(offset)))
     }
 
-    fn run(&self, offset: u64, out: &Path) -> Inputs {
+    /// Returns the settings of the variant's run with the seed `first_seed + offset`.
+    fn run_inputs(&self, offset: u64, out: &Path) -> Inputs {
         let mut inputs = Inputs { out: Some(self.folder(offset, out)), ..self.inputs.clone() };
         inputs.overrides.push(format!("seed={}", self.seed(offset)));
-        for (key, folder) in &self.dumps {
+        for (key, folder) in &self.dump_dirs {
             inputs.overrides.push(format!("{key}={}", json!(self.folder(offset, folder))));
         }
         inputs

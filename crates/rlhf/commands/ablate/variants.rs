@@ -1,4 +1,4 @@
-//! From `--vary NAME=A,B` to the settings of each combination.
+//! Expands `--vary NAME=A,B` into the settings of each combination of values.
 
 use anyhow::{Context, Result, ensure};
 use rlhf_data::stable_hash;
@@ -7,12 +7,13 @@ use rlhf_settings::{Inputs, our_key};
 use rlhf_track::secrets::Secrets;
 use serde_json::Value;
 
-/// As a value for a kind of plugin: do without one.
+/// The value that turns a kind of plugin off.
 const NONE: &str = "none";
 
+/// One `--vary` argument.
 pub struct Axis {
     pub name: String,
-    /// If the name is a kind of plugin; else it is a setting.
+    /// The kind of plugin that `name` refers to, or `None` if it names a setting.
     kind: Option<Kind>,
     values: Vec<String>,
 }
@@ -23,7 +24,7 @@ impl Axis {
         for argument in arguments {
             let (name, list) =
                 argument.split_once('=').with_context(|| format!("--vary {argument} is not of the form NAME=A,B"))?;
-            let values = split(list);
+            let values = split_values(list);
             ensure!(
                 axes.iter().all(|axis| axis.name != name),
                 "`{name}` is varied twice; list all its values in one --vary"
@@ -66,8 +67,9 @@ impl Axis {
     }
 }
 
-/// Splits at commas, except within brackets and between a plugin's parameters, as in `gae:gamma=1,lam=0.9,grpo`.
-fn split(list: &str) -> Vec<String> {
+/// Splits a list at commas, except inside brackets and between a plugin's parameters. For example,
+/// `gae:gamma=1,lam=0.9,grpo` has two values.
+fn split_values(list: &str) -> Vec<String> {
     let mut values: Vec<String> = Vec::new();
     for piece in list.split(',') {
         let is_param = piece.split_once('=').is_some_and(|(key, _)| !key.contains(':'));
@@ -80,41 +82,49 @@ fn split(list: &str) -> Vec<String> {
     values
 }
 
+/// One combination of values, which is trained once for each seed.
 #[derive(Clone, Default)]
 pub struct Variant {
-    /// One for each axis.
+    /// The value on each axis.
     pub values: Vec<String>,
-    /// As in `advantage=gae actor.lr=1e-5`.
+    /// A description such as `advantage=gae actor.lr=1e-5`.
     pub label: String,
     pub folder_name: String,
     pub inputs: Inputs,
     pub first_seed: u64,
-    /// The settings that name folders for dumps. Each run gets its own within those.
-    pub dumps: Vec<(&'static str, std::path::PathBuf)>,
+    /// Each dump folder setting and its value. Every run gets its own subfolder there.
+    pub dump_dirs: Vec<(&'static str, std::path::PathBuf)>,
 }
 
 impl Variant {
+    /// Returns every combination of the axes' values, applied to the `base` settings.
     pub fn all(base: &Inputs, axes: &[Axis], registry: &Registry) -> Result<Vec<Self>> {
         let mut variants = vec![Self { inputs: base.clone(), ..Self::default() }];
         for axis in axes {
-            let mut longer = Vec::new();
-            for (variant, value) in
-                variants.iter().flat_map(|variant| axis.values.iter().map(move |value| (variant, value)))
-            {
-                let mut variant = variant.clone();
-                let choice = format!("{}={value}", axis.name);
-                axis.apply(value, &mut variant.inputs, registry).with_context(|| format!("--vary {choice}"))?;
-                variant.values.push(value.clone());
-                variant.label = format!("{} {choice}", variant.label).trim_start().into();
-                longer.push(Self { folder_name: folder_name(&variant.label), ..variant });
+            let mut extended = Vec::new();
+            for variant in &variants {
+                for value in &axis.values {
+                    extended.push(variant.with_value(axis, value, registry)?);
+                }
             }
-            variants = longer;
+            variants = extended;
         }
         Ok(variants)
     }
+
+    fn with_value(&self, axis: &Axis, value: &str, registry: &Registry) -> Result<Self> {
+        let mut variant = self.clone();
+        let choice = format!("{}={value}", axis.name);
+        axis.apply(value, &mut variant.inputs, registry).with_context(|| format!("--vary {choice}"))?;
+        variant.values.push(value.into());
+        variant.label = format!("{} {choice}", self.label).trim_start().into();
+        variant.folder_name = folder_name(&variant.label);
+        Ok(variant)
+    }
 }
 
-/// The label itself where that is safe. Otherwise what is safe of it, and a hash to keep it distinct.
+/// Turns a label into a folder name. If the label has unsafe characters or is too long, it is sanitized and gets a hash
+/// to keep it unique.
 fn folder_name(label: &str) -> String {
     let plain = label.replace(' ', ",");
     let safe: String = plain

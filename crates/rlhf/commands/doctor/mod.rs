@@ -1,6 +1,6 @@
-//! `rlhf doctor`: what this machine offers, and whether the kernels and collectives give right answers on it.
+//! `rlhf doctor`: describes this node, and checks that the kernels and collectives give correct results on it.
 
-mod report;
+mod protocol;
 mod speed;
 mod supervisor;
 mod transfers;
@@ -18,15 +18,16 @@ use rlhf_kernels::{check, gpu};
 use rlhf_settings::Device;
 use rlhf_track::console::result;
 
-use self::report::{Assignment, Line};
+use self::protocol::{Assignment, Line};
 use crate::plan::device;
 use crate::plan::pretrained::Pretrained;
 use crate::plan::self_check::require_known;
 use crate::ranks::end_when_stuck;
 
-/// In seconds. A machine's first check also waits for the driver to compile candle's kernels.
-const GPU_TIMEOUT: u32 = 120;
-/// What `--only` and `--skip` take, besides the kernels' operations.
+/// The default timeout of a check. It is long because a node's first check waits for the driver to compile candle's
+/// kernels.
+const GPU_TIMEOUT_SECONDS: u32 = 120;
+/// The names that `--only` and `--skip` accept besides those of the kernels.
 const OTHER_CHECKS: [&str; 4] = ["offloading", "pageable_uploads", "nccl", "decode"];
 
 pub const EXAMPLES: &str = "\
@@ -40,29 +41,29 @@ pub struct Arguments {
     /// auto, cpu, cuda or cuda:N; auto checks every GPU, or the CPU if there is none
     #[arg(long, default_value = "auto")]
     device: Device,
-    /// Sets of random sizes for each kernel; 4 reach all of its paths
+    /// How many sets of random sizes to check each kernel with; 4 cover all of its code paths
     #[arg(long, value_name = "N", default_value = "8")]
     rounds: NonZeroU16,
     /// Also check the kernels at this model's shapes: a config.json, a folder or a hub name. No weights are read
     #[arg(long, value_name = "CONFIG")]
     model: Option<String>,
-    /// Time each kernel, and whole decoding steps, at the model's shapes
+    /// Time each kernel, and whole decode steps, at the model's shapes
     #[arg(long, requires = "model")]
     time: bool,
-    /// The tokens in a pass that is timed [default: 8192, or 512 on the CPU]
+    /// The number of tokens in the timed micro-batch [default: 8192, or 512 on the CPU]
     #[arg(long, value_name = "N", requires = "time")]
     tokens: Option<NonZeroU32>,
-    /// The decoding steps to time [default: 8, 256 and 1024 sequences at 512 and 8192 tokens, or 8x512 on the CPU]
+    /// The decode steps to time [default: 8, 256 and 1024 sequences at 512 and 8192 tokens, or 8x512 on the CPU]
     #[arg(long, value_name = "SEQUENCESxCONTEXT,...", requires = "time")]
-    #[arg(value_delimiter = ',', value_parser = speed::parse_step)]
-    decode: Vec<[usize; 2]>,
+    #[arg(value_delimiter = ',', value_parser = speed::parse_decode_size)]
+    decode: Vec<speed::DecodeSize>,
     /// Check and time only these: kernels as the report names them, offloading, pageable_uploads, nccl or decode
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     only: Vec<String>,
-    /// Leave these out. The reference takes their place in the decoding steps that are timed
+    /// Skip these. Timed decode steps use the reference implementation of a skipped kernel
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     skip: Vec<String>,
-    /// Report a check that takes longer as hung, and go on [default: 120 on a GPU, and no limit on the CPU]
+    /// Report a check as hung after this long, and continue [default: 120 on a GPU, and no limit on the CPU]
     #[arg(long, value_name = "SECONDS")]
     timeout: Option<NonZeroU32>,
     /// The GPU's kernels as nvcc has rebuilt them, to load in place of the embedded ones
@@ -71,7 +72,7 @@ pub struct Arguments {
     /// Run as this many processes, through the local mpirun
     #[arg(long, value_name = "N")]
     pub ranks: Option<NonZeroU16>,
-    /// An `Assignment` as JSON, for the process that does the checks
+    /// Internal: an `Assignment` as JSON, which makes this process a worker
     #[arg(long, hide = true)]
     pub worker: Option<String>,
 }
@@ -94,8 +95,11 @@ pub fn run(arguments: &Arguments, world: World) -> Result<()> {
         known.iter().any(|&name| arguments.selects(name) && (name != "decode" || arguments.time)),
         "--only and --skip leave nothing to check; `decode` is only timed, so it needs --model and --time"
     );
-    arguments.model.as_deref().map(Pretrained::locate_config).transpose()?;
-    describe_machine();
+    // A bad `--model` is reported before any check runs.
+    if let Some(model) = &arguments.model {
+        Pretrained::locate_config(model)?;
+    }
+    describe_node();
 
     let ranks = world.all;
     let gpus: Vec<usize> = match arguments.device {
@@ -104,22 +108,26 @@ pub fn run(arguments: &Arguments, world: World) -> Result<()> {
         wanted => device::ordinal(wanted, world.placement)?.into_iter().collect(),
     };
     ensure!(arguments.kernels.is_none() || !gpus.is_empty(), "--kernels are a GPU's, and none is used; leave it out");
-    let seconds = arguments.timeout.map_or(GPU_TIMEOUT, NonZeroU32::get).into();
+    let seconds = arguments.timeout.map_or(GPU_TIMEOUT_SECONDS, NonZeroU32::get).into();
     end_when_stuck(world, seconds, "--timeout sets the time limit, and NCCL_DEBUG=INFO shows what NCCL is doing")?;
     let limit = (arguments.timeout.is_some() || !gpus.is_empty()).then_some(Duration::from_secs(seconds));
 
     let mut faults = 0;
     for (at, assignment) in assignments(&gpus).into_iter().enumerate() {
         let checks_nccl = at == 0 && assignment.gpu.is_some() && ranks.size() == 1;
-        let assignment = Assignment { checks_nccl, times: arguments.time && at == 0, ..assignment };
-        faults += report(ranks, |show| supervisor::supervise(assignment, limit, show))?;
+        let assignment = Assignment { checks_nccl, runs_timings: arguments.time && at == 0, ..assignment };
+        faults += run_and_print(ranks, |show| supervisor::supervise(assignment, limit, show))?;
     }
     if ranks.size() > 1 && arguments.selects("nccl") {
         let kernels = device::open_kernels(gpus.first().copied(), DType::F32, arguments.kernels.as_deref())?;
         device::require_one_each(&*kernels, ranks)?;
         result("\nCollectives");
-        faults +=
-            report(ranks, |show| transfers::collectives(&*kernels, ranks).map(|it| it.into_iter().for_each(show)))?;
+        faults += run_and_print(ranks, |show| {
+            for line in transfers::collectives(&*kernels, ranks)? {
+                show(line);
+            }
+            Ok(())
+        })?;
     }
     ensure!(
         faults == 0,
@@ -130,7 +138,7 @@ pub fn run(arguments: &Arguments, world: World) -> Result<()> {
     Ok(())
 }
 
-/// Each device in both precisions, with its usual one first.
+/// Returns an assignment for each device in each precision, with the device's default precision first.
 fn assignments(gpus: &[usize]) -> Vec<Assignment> {
     let of = |gpu, is_bfloat16| Assignment { gpu, is_bfloat16, ..Assignment::default() };
     match gpus {
@@ -139,21 +147,26 @@ fn assignments(gpus: &[usize]) -> Vec<Assignment> {
     }
 }
 
-/// Prints the first rank's lines as they come, and then the other ranks' faults. Gives the count of all faults.
-fn report(ranks: Group, checks: impl FnOnce(&mut dyn FnMut(Line)) -> Result<()>) -> Result<usize> {
+/// Runs `checks` on every rank. Prints rank 0's lines as they arrive, and then the other ranks' failures. Returns the
+/// total number of failures.
+fn run_and_print(ranks: Group, checks: impl FnOnce(&mut dyn FnMut(Line)) -> Result<()>) -> Result<usize> {
     let mut own_faults = Vec::new();
     checks(&mut |line| {
         result(&line.text);
-        own_faults.extend(line.is_fault.then_some(line.text));
+        if line.is_fault {
+            own_faults.push(line.text);
+        }
     })?;
     let faults = ranks.exchange(own_faults)?;
     for (rank, lines) in faults.iter().enumerate().skip(1) {
-        lines.iter().for_each(|text| result(format!("{text}, on rank {rank}")));
+        for text in lines {
+            result(format!("{text}, on rank {rank}"));
+        }
     }
     Ok(faults.iter().map(Vec::len).sum())
 }
 
-fn describe_machine() {
+fn describe_node() {
     let cuda = match (gpu::HAS_CUDA, gpu::HAS_FLASH_ATTN) {
         (true, true) => "with CUDA, NCCL and flash-attn",
         (true, false) => "with CUDA and NCCL, without flash-attn",
@@ -164,11 +177,12 @@ fn describe_machine() {
     result(format!("MPI     {}", find_mpi().unwrap_or_else(|why| format!("{why:#}; only several ranks need it"))));
     result(format!(
         "Python  {}",
-        python().unwrap_or("not found; only rewards, plugins and tools in Python need it".into())
+        python_version().unwrap_or("not found; only rewards, plugins and tools in Python need it".into())
     ));
 }
 
-fn python() -> Option<String> {
+/// Returns the name and version of the first Python interpreter that runs.
+fn python_version() -> Option<String> {
     rlhf_process::python::candidates(None).into_iter().find_map(|program| {
         let output = Command::new(&program).arg("--version").output().ok().filter(|output| output.status.success())?;
         Some(format!("{} is {}", program.display(), String::from_utf8_lossy(&output.stdout).trim()))

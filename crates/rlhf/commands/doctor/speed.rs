@@ -1,4 +1,4 @@
-//! `rlhf doctor --time`: how long each kernel and a whole decoding step take, beside the least that the device allows.
+//! `rlhf doctor --time`: times each kernel and a whole decode step, and compares them with the device's roofline.
 
 use std::sync::Arc;
 
@@ -6,32 +6,43 @@ use anyhow::{Context, Result};
 use rlhf_kernels::check::{self, Guarded, Timing, Timings};
 use rlhf_model::{Config, Footprint, Hardware, Head, Model, ModelUse, Options, Training};
 
-use super::report::Line;
+use super::protocol::Line;
 use super::worker::Worker;
 use crate::plan::device;
 
-/// Of a cache on the CPU.
+/// The size of the KV cache for timing on the CPU.
 const HOST_CACHE_BYTES: u64 = 2 << 30;
 
-/// `SEQUENCESxCONTEXT`
-pub fn parse_step(text: &str) -> Result<[usize; 2]> {
-    let count = |text: &str| text.parse().ok().filter(|count| (1..=1 << 20).contains(count));
-    let sizes = text.split_once('x').and_then(|(sequences, context)| Some([count(sequences)?, count(context)?]));
-    sizes.context("it must be sequences and their context, as in 256x512")
+/// The size of a decode step to time.
+#[derive(Clone, Copy)]
+pub struct DecodeSize {
+    sequences: usize,
+    context: usize,
 }
 
-/// The most that a device allows, where that is known.
+/// Parses `SEQUENCESxCONTEXT`, such as `256x512`.
+pub fn parse_decode_size(text: &str) -> Result<DecodeSize> {
+    let count = |text: &str| text.parse().ok().filter(|count| (1..=1 << 20).contains(count));
+    let parse = || {
+        let (sequences, context) = text.split_once('x')?;
+        Some(DecodeSize { sequences: count(sequences)?, context: count(context)? })
+    };
+    parse().context("it must be sequences and their context, as in 256x512")
+}
+
+/// A device's peak FLOP/s and memory bandwidth in bytes per second, where they are known.
 #[derive(Clone, Copy)]
-struct Limits {
+struct Roofline {
     flops: Option<f64>,
     bandwidth: Option<f64>,
 }
 
-impl Limits {
+impl Roofline {
+    /// Formats a row of the table: the measured time, the roofline's minimum time, and the achieved rates.
     fn line(self, name: &str, Timing { seconds, flops, bytes }: Timing, note: &str) -> Line {
-        let least = self.bandwidth.map(|rate| (bytes / rate).max(self.flops.map_or(0.0, |peak| flops / peak)));
-        let limit = least.map_or(format!("{:>12}{:>8}", "-", "-"), |least| {
-            format!("{:>12.1}{:>7.0}%", least * 1e6, 100.0 * least / seconds)
+        let min_seconds = self.bandwidth.map(|rate| (bytes / rate).max(self.flops.map_or(0.0, |peak| flops / peak)));
+        let limit = min_seconds.map_or(format!("{:>12}{:>8}", "-", "-"), |min_seconds| {
+            format!("{:>12.1}{:>7.0}%", min_seconds * 1e6, 100.0 * min_seconds / seconds)
         });
         let tflops = flops / seconds / 1e12;
         let gb = bytes / seconds / 1e9;
@@ -41,51 +52,53 @@ impl Limits {
 
 struct Timer<'a, 'b> {
     worker: &'a mut Worker<'b>,
-    limits: Limits,
+    roofline: Roofline,
 }
 
 impl Timings for Timer<'_, '_> {
     fn offer(&mut self, operation: &str, variant: &str, measure: &dyn Fn() -> Result<Timing>) -> Result<()> {
         let name = format!("{operation} {variant}");
-        let limits = self.limits;
-        self.worker.task(operation, name.trim_end(), || Ok(vec![limits.line(&name, measure()?, "")]))
+        let roofline = self.roofline;
+        self.worker.task(operation, name.trim_end(), || Ok(vec![roofline.line(&name, measure()?, "")]))
     }
 }
 
 pub fn run(worker: &mut Worker, config: &Config) -> Result<()> {
     let kernels = worker.kernels.clone();
-    let limits = Limits {
+    let roofline = Roofline {
         flops: device::peak_flops(&*kernels, &Default::default()),
         bandwidth: kernels.gpu().and_then(|gpu| gpu.description().bandwidth),
     };
     let header = format!("  {:<26}{:>12}{:>12}{:>8}{:>10}{:>9}", "", "µs", "limit, µs", "of it", "TFLOP/s", "GB/s");
     let rate = |rate: Option<f64>, unit: f64| rate.map_or("unknown".into(), |rate| format!("{:.0}", rate / unit));
-    let rates = format!("{} TFLOP/s, {} GB/s", rate(limits.flops, 1e12), rate(limits.bandwidth, 1e9));
+    let rates = format!("{} TFLOP/s, {} GB/s", rate(roofline.flops, 1e12), rate(roofline.bandwidth, 1e9));
     worker.note(format!("\nThe device's limits: {rates}"))?;
 
-    let usual_tokens = if kernels.gpu().is_some() { 8192 } else { 512 };
-    let tokens = worker.arguments.tokens.map_or(usual_tokens, |tokens| tokens.get() as usize);
+    let default_tokens = if kernels.gpu().is_some() { 8192 } else { 512 };
+    let tokens = worker.arguments.tokens.map_or(default_tokens, |tokens| tokens.get() as usize);
     worker.note(format!("\nKernels, in a pass of {tokens} tokens\n{header}"))?;
-    check::time(&*kernels, config.shape(), tokens, &mut Timer { worker, limits })?;
+    check::time(&*kernels, config.shape(), tokens, &mut Timer { worker, roofline })?;
 
     if worker.wants("decode") {
         worker.note(format!("\nDecoding steps, as sequences x context\n{header}"))?;
-        time_decoding(worker, config, limits)?;
+        time_decoding(worker, config, roofline)?;
     }
     Ok(())
 }
 
-fn time_decoding(worker: &mut Worker, config: &Config, limits: Limits) -> Result<()> {
-    let on_gpu = [8, 256, 1024].into_iter().flat_map(|sequences| [[sequences, 512], [sequences, 8192]]).collect();
-    let steps: Vec<_> = match &worker.arguments.decode[..] {
-        [] if worker.kernels.gpu().is_some() => on_gpu,
-        [] => vec![[8, 512]],
-        given => given.into(),
-    };
+fn time_decoding(worker: &mut Worker, config: &Config, roofline: Roofline) -> Result<()> {
+    let mut sizes = worker.arguments.decode.clone();
+    if sizes.is_empty() && worker.kernels.gpu().is_some() {
+        for sequences in [8, 256, 1024] {
+            sizes.extend([512, 8192].map(|context| DecodeSize { sequences, context }));
+        }
+    } else if sizes.is_empty() {
+        sizes.push(DecodeSize { sequences: 8, context: 512 });
+    }
     let used = config.operations(ModelUse { trains: false, samples: true })?;
     let unusable = worker.assignment.broken.iter().chain(&worker.arguments.skip);
     let replaced = Vec::from_iter(unusable.filter(|name| used.contains(name.as_str())).cloned());
-    let stand_ins =
+    let replacement_note =
         if replaced.is_empty() { String::new() } else { format!("  with the reference for {}", replaced.join(", ")) };
     let mut kernels = worker.kernels.clone();
     if !replaced.is_empty() {
@@ -96,26 +109,29 @@ fn time_decoding(worker: &mut Worker, config: &Config, limits: Limits) -> Result
     let footprint = Footprint::on(Hardware::of(&*kernels), config, &options)?;
     let model = Model::random(config.clone(), options, 0)?;
     let weights = Footprint::multiplied(config)? as f64;
-    for step @ [sequences, context] in steps {
+    for DecodeSize { sequences, context } in sizes {
         let name = format!("decode {sequences}x{context}");
         if context > config.context {
             worker.note(format!("  {name} is past the model's context of {}", config.context))?;
             continue;
         }
-        // A step that fails says nothing of the other sizes, so it goes by its own name.
-        worker.run(true, &name, &name, || {
-            let free = kernels.gpu().map_or(Ok(HOST_CACHE_BYTES), |gpu| gpu.memory().map(|it| it.free / 10 * 8))?;
-            let room = (free / footprint.cache.token().max(1)) as usize;
+        // Each size is its own operation, so that a failure at one size does not skip the others.
+        worker.task_if(true, &name, &name, || {
+            let free = match kernels.gpu() {
+                Some(gpu) => gpu.memory()?.free / 10 * 8,
+                None => HOST_CACHE_BYTES,
+            };
+            let max_cache_tokens = (free / footprint.cache.token().max(1)) as usize;
             let cached = sequences * context;
             let attention = 4 * cached * config.layers * config.heads.query_width();
             let weight_bytes = weights * kernels.precision().size_in_bytes() as f64;
             let timing = Timing {
-                seconds: model.time_decoding(step, room)?,
+                seconds: model.time_decode_step(sequences, context, max_cache_tokens)?,
                 flops: 2.0 * weights * sequences as f64 + attention as f64,
                 bytes: weight_bytes + footprint.cache.bytes(cached, sequences) as f64,
             };
-            let note = if cached > room { "  with some pages shared, since not all fit" } else { "" };
-            Ok(vec![limits.line(&name, timing, &format!("{note}{stand_ins}"))])
+            let note = if cached > max_cache_tokens { "  with some pages shared, since not all fit" } else { "" };
+            Ok(vec![roofline.line(&name, timing, &format!("{note}{replacement_note}"))])
         })?;
     }
     Ok(())

@@ -1,7 +1,7 @@
-//! Runs the checks in a worker process, and starts another past any that crashes or hangs.
+//! Runs the checks in a worker process. If a check crashes or hangs, a new worker continues with the next one.
 //!
-//! An illegal address ruins a process's CUDA context, and a kernel that hangs cannot be stopped from within. In one
-//! process, either would hide every later verdict and timing.
+//! An illegal memory access ruins a process's CUDA context, and a hung kernel cannot be stopped from inside its
+//! process. Without a worker, either would hide all later results.
 
 use std::io::{BufRead, BufReader};
 use std::process::{Child, Command, Stdio};
@@ -10,31 +10,32 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::report::{Assignment, Line, Message};
+use super::protocol::{Assignment, Line, WorkerMessage};
 
-/// The task that a worker has begun and not ended.
-struct Running {
+/// The task that the worker has started but not finished.
+struct RunningTask {
     operation: String,
     label: String,
 }
 
-/// Gives each line to `show` as it comes. `limit` is for one task.
+/// Runs an assignment, and passes each line to `show` as it arrives. `limit` is the timeout of each task.
 pub fn supervise(mut assignment: Assignment, limit: Option<Duration>, mut show: impl FnMut(Line)) -> Result<()> {
     loop {
         let (mut worker, messages) = start_worker(&assignment)?;
         let mut running = None;
         let mut failure = None;
         let has_hung = loop {
-            match messages.recv_timeout(limit.filter(|_| running.is_some()).unwrap_or(Duration::MAX)) {
-                Ok(Message::Begin { number, operation, label }) => {
-                    assignment.begun = number;
-                    running = Some(Running { operation, label });
+            let timeout = if running.is_some() { limit } else { None };
+            match messages.recv_timeout(timeout.unwrap_or(Duration::MAX)) {
+                Ok(WorkerMessage::Begin { number, operation, label }) => {
+                    assignment.tasks_started = number;
+                    running = Some(RunningTask { operation, label });
                 }
-                Ok(Message::End(lines)) => {
+                Ok(WorkerMessage::End(lines)) => {
                     running = None;
                     lines.into_iter().for_each(&mut show);
                 }
-                Ok(Message::Failed(why)) => failure = Some(why),
+                Ok(WorkerMessage::Failed(why)) => failure = Some(why),
                 Err(error) => break error == RecvTimeoutError::Timeout,
             }
         };
@@ -42,7 +43,7 @@ pub fn supervise(mut assignment: Assignment, limit: Option<Duration>, mut show: 
             worker.kill()?;
         }
         let status = worker.wait()?;
-        let Some(Running { operation, label }) = running else {
+        let Some(RunningTask { operation, label }) = running else {
             if !status.success() {
                 show(Line::verdict(
                     "setup",
@@ -64,8 +65,8 @@ pub fn supervise(mut assignment: Assignment, limit: Option<Duration>, mut show: 
     }
 }
 
-/// This very command, with the assignment added.
-fn start_worker(assignment: &Assignment) -> Result<(Child, Receiver<Message>)> {
+/// Runs the current command line again with `--worker`, and returns the process and a channel of its messages.
+fn start_worker(assignment: &Assignment) -> Result<(Child, Receiver<WorkerMessage>)> {
     let mut command = Command::new(rlhf_process::own_program()?);
     command.args(std::env::args_os().skip(1)).arg("--worker").arg(serde_json::to_string(assignment)?);
     let mut worker = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start a worker")?;
@@ -75,7 +76,7 @@ fn start_worker(assignment: &Assignment) -> Result<(Child, Receiver<Message>)> {
         for line in output.split(b'\n').map_while(Result::ok) {
             match serde_json::from_slice(&line) {
                 Ok(message) => drop(sender.send(message)),
-                // Libraries print there too, as NCCL does under NCCL_DEBUG.
+                // Libraries also print to standard output, as NCCL does with NCCL_DEBUG.
                 Err(_) => rlhf_track::console::note(String::from_utf8_lossy(&line)),
             }
         }

@@ -1,31 +1,35 @@
-//! Checks of copies to and from the host, and of the collectives.
+//! Checks the copies between host and device, and the collectives.
 
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use rlhf_dist::Group;
 use rlhf_kernels::Kernels;
 
-use super::report::Line;
+use super::protocol::Line;
 
-/// To pinned memory and back. The host's copy is read, and then overwritten, as soon as that is allowed.
+/// Copies a tensor to pinned host memory and back. The host copy is read and then overwritten as early as the API
+/// allows, to expose missing synchronization.
 pub fn offloading(kernels: &dyn Kernels) -> Result<Line> {
     let want: Vec<f32> = (0..100_003).map(|at| at as f32).collect();
-    let parked = kernels.park(&Tensor::new(&want[..], kernels.device())?)?;
-    let left = parked.to_vec1::<f32>()?;
-    let returned = kernels.fetch(&parked)?;
-    kernels.assign(&parked, &parked.zeros_like()?)?;
-    let is_right = left == want && returned.to_vec1::<f32>()? == want;
+    let offloaded = kernels.park(&Tensor::new(&want[..], kernels.device())?)?;
+    let on_host = offloaded.to_vec1::<f32>()?;
+    let returned = kernels.fetch(&offloaded)?;
+    kernels.assign(&offloaded, &offloaded.zeros_like()?)?;
+    let is_right = on_host == want && returned.to_vec1::<f32>()? == want;
     Ok(Line::verdict("offloading", is_right, if is_right { "keeps every value" } else { "does not keep every value" }))
 }
 
-/// rlhf and candle reuse pageable memory as soon as the call that uploads it returns, which CUDA only says "might" be
-/// safe. Each source here is overwritten at once, while the GPU is still busy with earlier work.
+/// Checks that an upload has read its pageable source by the time the call returns. rlhf and candle rely on this, but
+/// CUDA only says that it "might" be so. Each source is overwritten immediately, while the GPU is still busy with
+/// earlier work.
 pub fn pageable_uploads(kernels: &dyn Kernels) -> Result<Line> {
     let busy = Tensor::zeros(1 << 22, DType::F32, kernels.device())?;
     let mut is_right = true;
     for count in [16, 1 << 14, 1 << 22] {
         let source = Tensor::ones(count, DType::F32, &Device::Cpu)?;
-        (0..16).try_for_each(|_| busy.zeros_like().map(drop))?;
+        for _ in 0..16 {
+            busy.zeros_like()?;
+        }
         let uploaded = [kernels.fetch(&source)?, source.to_device(kernels.device())?];
         source.zero_set()?;
         for copy in uploaded {
@@ -36,7 +40,8 @@ pub fn pageable_uploads(kernels: &dyn Kernels) -> Result<Line> {
     Ok(Line::verdict("pageable_uploads", is_right, how))
 }
 
-/// Rank `r` sends `r + 2 b` as its block `b`.
+/// Checks each collective. Every rank's input has one block of 1000 values for each rank, and block `b` of rank `r` is
+/// filled with `r + 2 b`.
 pub fn collectives(kernels: &dyn Kernels, world: Group) -> Result<Vec<Line>> {
     let group = world.connect(kernels.device())?;
     let rank = group.rank();
@@ -46,25 +51,26 @@ pub fn collectives(kernels: &dyn Kernels, world: Group) -> Result<Vec<Line>> {
     let sent = Tensor::new(blocks(&|block| rank + 2 * block, ranks), kernels.device())?;
     let sum = |block: usize| (0..ranks).map(|rank| rank + 2 * block).sum();
     let over = if ranks == 1 { "through NCCL, on one rank".into() } else { format!("over {ranks} ranks") };
-    let judge = |name: &str, got: Tensor, want: Vec<f32>| {
+    let verdict = |name: &str, got: Tensor, want: Vec<f32>| {
         let is_right = got.to_vec1::<f32>()? == want;
         anyhow::Ok(Line::verdict(name, is_right, format!("is {} {over}", if is_right { "right" } else { "wrong" })))
     };
     let mut lines = vec![
-        judge("all_reduce", group.all_reduce(&sent)?.wait()?, blocks(&sum, ranks))?,
-        judge("reduce_scatter", group.reduce_scatter(&sent)?.wait()?, blocks(&|_| sum(rank), 1))?,
-        judge("all_gather", group.all_gather(&sent.narrow(0, 0, 1000)?)?.wait()?, blocks(&|from| from, ranks))?,
-        judge("all_to_all", group.all_to_all(&sent)?.wait()?, blocks(&|from| from + 2 * rank, ranks))?,
+        verdict("all_reduce", group.all_reduce(&sent)?.wait()?, blocks(&sum, ranks))?,
+        verdict("reduce_scatter", group.reduce_scatter(&sent)?.wait()?, blocks(&|_| sum(rank), 1))?,
+        verdict("all_gather", group.all_gather(&sent.narrow(0, 0, 1000)?)?.wait()?, blocks(&|from| from, ranks))?,
+        verdict("all_to_all", group.all_to_all(&sent)?.wait()?, blocks(&|from| from + 2 * rank, ranks))?,
     ];
     if ranks > 1 {
-        // A rank sends its first blocks, one to each rank before it and none to the rest.
-        let traded = group.trade_rows(&sent.reshape((ranks, ()))?, |from, to| usize::from(to < from))?.flatten_all()?;
-        let later =
+        // Each rank sends one block to every lower rank, and none to the others.
+        let received =
+            group.trade_rows(&sent.reshape((ranks, ()))?, |from, to| usize::from(to < from))?.flatten_all()?;
+        let expected =
             blocks(&|at| if rank + 1 < ranks { rank + 1 + at + 2 * rank } else { 0 }, (ranks - rank - 1).max(1));
-        lines.push(judge("uneven all_to_all", traded, later)?);
+        lines.push(verdict("uneven all_to_all", received, expected)?);
         let ones = (sent.ones_like()? * f64::from(rank < 2))?.to_dtype(DType::BF16)?;
         group.sum_in_place(&ones)?;
-        lines.push(judge("bfloat16 sum", ones.to_dtype(DType::F32)?, blocks(&|_| 2, ranks))?);
+        lines.push(verdict("bfloat16 sum", ones.to_dtype(DType::F32)?, blocks(&|_| 2, ranks))?);
     }
     Ok(lines)
 }
