@@ -1,5 +1,5 @@
-//! A binary that links to CUDA does not start without a driver. So users run the one that does not, and where there is
-//! a GPU it becomes the `rlhf-cuda` beside it.
+//! A binary that links to CUDA cannot start without a driver. So users run the CPU build, and on a machine with a GPU
+//! that replaces itself with the `rlhf-cuda` beside it.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -8,8 +8,9 @@ use anyhow::{Context, Result, ensure};
 use rlhf_kernels::{driver, gpu};
 use rlhf_process::own_program;
 
+/// A hash of the sources that this binary was built from.
 const SOURCES: &str = env!("RLHF_SOURCES");
-/// Tells the CUDA binary the other's sources.
+/// The variable that passes that hash to the CUDA build, which refuses to run for another version.
 const HANDED_OVER: &str = "RLHF_HANDED_OVER_BY";
 
 /// It returns only if this process is to do the work.

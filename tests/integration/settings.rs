@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use proptest::prelude::*;
 use rlhf_host::Registry;
-use rlhf_settings::{Config, Inputs, syntax};
+use rlhf_settings::{DraftSettings, Inputs, ResolvedSettings, RunFacts, syntax};
 use serde_json::json;
 
 use crate::common::{Sandbox, repository};
@@ -244,8 +244,8 @@ proptest! {
     ) {
         static REGISTRY: LazyLock<Registry> = LazyLock::new(|| Registry::search(&[]).unwrap());
         let inputs = Inputs { overrides: vec![format!("{key}={value}")], ..Inputs::default() };
-        if let Ok(config) = Config::resolve(&inputs, &REGISTRY) {
-            assert!(config.to_yaml().unwrap().starts_with("version: 1"));
+        if let Ok(draft) = DraftSettings::read(&inputs, &REGISTRY) {
+            assert!(ResolvedSettings::new(draft, &RunFacts::default()).to_yaml().unwrap().starts_with("version: 1"));
         }
     }
 

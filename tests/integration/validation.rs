@@ -39,9 +39,6 @@ fn rows_with_no_source_are_named_by_their_files() {
     let last = &sandbox.metrics("run")[2];
     let scores =
         ["a/test", "b/test", "dev", "d.v2", "own"].map(|it| number(last, &format!("val-core/{it}/acc/mean@1")));
-    // The name that they had before still stands for all of them, and counts in nothing.
-    let pooled = (scores[0] + 2.0 * scores[1] + 7.0 * scores[2] + 5.0 * scores[3]) / 15.0;
-    assert!((number(last, "val-core/unknown/acc/mean@1") - pooled).abs() < 1e-12);
     assert!(printed.contains(&format!("which scored {:.3}", scores.iter().sum::<f64>() / 5.0)), "{printed}");
-    assert!(!printed.contains("unknown") && !sandbox.read("run/report.html").contains("unknown"));
+    assert!(!sandbox.read("run/metrics.jsonl").contains("unknown"));
 }

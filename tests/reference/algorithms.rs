@@ -4,7 +4,7 @@ use candle_core::{Device, Tensor};
 use rlhf_core::{AdvantageBatch, LossBatch, Needs, Response};
 use rlhf_host::{Instance, Registry};
 use rlhf_model::{AdamW, AdamWConfig, Cpu, Gradients, Kernels, Parameter};
-use rlhf_settings::{Config, Inputs, Learning, Section};
+use rlhf_settings::{DraftSettings, Inputs, Learning, Section};
 use rlhf_train::correction::{Correction, LogProbs};
 use rlhf_train::learner::learning_rate;
 use rlhf_train::loss::{Aggregator, apply_kl_penalty, count, value_loss, weigh};
@@ -239,7 +239,7 @@ fn rollout_correction() {
         let given = case.params.as_object().unwrap().iter();
         let overrides =
             given.map(|(name, value)| format!("algorithm.rollout_correction.{name}='{}'", text(value))).collect();
-        let settings = Config::resolve(&Inputs { overrides, ..Inputs::default() }, &registry).unwrap().settings;
+        let settings = DraftSettings::read(&Inputs { overrides, ..Inputs::default() }, &registry).unwrap().settings;
         let PackedMask { offsets, mask } = case.packed_mask();
         let old = case.input("old_log_prob");
         let rollout = case.input("rollout_log_prob");
@@ -330,7 +330,7 @@ fn learning_rates() {
         let overrides =
             keys.map(|(key, value)| format!("actor_rollout_ref.actor.optim.{key}={}", text(value))).collect();
         let learning =
-            Config::resolve(&Inputs { overrides, ..Inputs::default() }, &registry).unwrap().settings.actor.learning;
+            DraftSettings::read(&Inputs { overrides, ..Inputs::default() }, &registry).unwrap().settings.actor.learning;
         let total = case.params["total_training_steps"].as_u64().unwrap() as usize;
         let steps = case.inputs["steps"].as_u64().unwrap() as usize;
         let rates = (0..steps).map(|step| learning_rate(&learning, step, total));

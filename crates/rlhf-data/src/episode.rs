@@ -271,11 +271,6 @@ impl Batch {
         ranges
     }
 
-    #[deprecated(note = "write batch.add_metrics(max_prompt_length, max_response_length, metrics)")]
-    pub fn describe(&self, [prompt_limit, response_limit]: [usize; 2], metrics: &mut Metrics) {
-        self.add_metrics(prompt_limit, response_limit, metrics);
-    }
-
     /// Adds the batch's score and length metrics to `metrics`, under verl's names.
     pub fn add_metrics(&self, max_prompt_length: usize, max_response_length: usize, metrics: &mut Metrics) {
         for (name, value) in self.metrics.iter() {

@@ -8,8 +8,6 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use crate::world::World;
-
 pub(crate) const TICK: Duration = Duration::from_millis(250);
 
 type OnTimeout = Box<dyn Fn(&str) + Send + Sync>;
@@ -33,11 +31,6 @@ fn new_watches() -> MutexGuard<'static, Vec<Watch>> {
 
 pub(crate) fn timeout() -> Duration {
     Duration::from_secs(TIMEOUT_SECONDS.load(Ordering::Relaxed))
-}
-
-#[deprecated(note = "write `world.start_watchdog(seconds, report)`")]
-pub fn start(world: World, seconds: u64, report: impl Fn(&str) + Send + Sync + 'static) -> Result<()> {
-    world.start_watchdog(seconds, report)
 }
 
 /// Sets the timeout. The first call also starts the watchdog thread, and returns `true`. When an operation is stuck,

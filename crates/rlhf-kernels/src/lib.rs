@@ -77,12 +77,6 @@ pub trait Kernels: Send + Sync {
     /// The dtype of activations: float32 or bfloat16.
     fn precision(&self) -> DType;
 
-    /// Whether the sampler's log-probabilities match those of the trainer's forward pass, so that they need not be
-    /// recomputed. On the CPU they are bit-identical. On a GPU only float32 is close enough.
-    fn decoding_is_exact(&self) -> bool {
-        self.precision() == DType::F32
-    }
-
     /// Whether this [operation](check::operations) always runs on the reference implementation.
     fn uses_reference(&self, _operation: &str) -> bool {
         false

@@ -240,14 +240,6 @@ impl Model {
         if self.config.routers > 0 { gradients.balance.borrow().total(self.params.ranks.world) } else { Ok(None) }
     }
 
-    #[deprecated(note = "this is always 0, because routes travel with the batch; use `batch.routes.len()`")]
-    pub fn replayed_tokens(&self) -> usize {
-        0
-    }
-
-    #[deprecated(note = "this does nothing, because routes travel with the batch; delete the call")]
-    pub fn forget_routes(&self) {}
-
     pub(crate) fn runtime(&self) -> Runtime<'_> {
         Runtime { params: &self.params, kernels: self.kernels(), flops: &self.flops }
     }

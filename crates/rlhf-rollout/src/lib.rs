@@ -22,10 +22,3 @@ pub use sampler::Sampler;
 pub use task::Task;
 pub use tool_catalog::TaskTools;
 pub use validation_metrics::ValidationScores;
-
-// TEMPORARY re-exports
-mod temporary;
-pub use rlhf_rewards as rewards;
-pub use rlhf_serve as completion;
-pub use rlhf_serve::server;
-pub use temporary::Preparer;

@@ -9,8 +9,8 @@ use anyhow::Result;
 use rlhf_data::Tokenizer;
 pub use rlhf_model::Finish;
 use rlhf_model::{
-    Decoding, Driver, DriverConfig, EngineConfig, EngineReport, Event, Model, Occupancy, Penalties, PromptLogProbs,
-    Request, RequestId, ResponseUpdate, StreamKey, Workload,
+    Decoding, Driver, DriverConfig, EngineReport, Event, Model, Penalties, PromptLogProbs, Request, RequestId,
+    ResponseUpdate, StreamKey,
 };
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
@@ -69,21 +69,6 @@ impl Generator {
 }
 
 impl Queue {
-    #[deprecated(
-        note = "write queue.serve(model, tokenizer, DriverConfig { engine: config, workload, record_routes: false }, should_continue)"
-    )]
-    pub fn work(
-        self,
-        (model, tokenizer): (&Model, &Tokenizer),
-        engine: EngineConfig,
-        workload: Workload,
-        should_continue: impl FnMut() -> Result<bool>,
-    ) -> Result<Occupancy> {
-        Ok(self
-            .serve(model, tokenizer, DriverConfig { engine, workload, record_routes: false }, should_continue)?
-            .stats)
-    }
-
     /// Runs jobs until `should_continue` returns false. Every rank must call this. In a tensor-parallel group, only the
     /// first rank takes jobs, and the others follow it.
     pub fn serve(

@@ -5,17 +5,17 @@ use serde_json::{Map, Value};
 
 const MAX_DEPTH: usize = 32;
 
-/// Scalars other than `null` stay text, for the setting to interpret.
+/// Parses a value. Scalars other than `null` stay text, which the setting's type interprets.
 pub fn parse(text: &str) -> Result<Value> {
     parse_with(text, Value::clone)
 }
 
-/// For values that are passed on: numbers and booleans are typed unless they are quoted.
+/// Parses a value that is passed on to the user's code. Numbers and booleans get their types unless they are quoted.
 pub fn parse_typed(text: &str) -> Result<Value> {
     parse_with(text, typed)
 }
 
-/// What becomes of a scalar that is not quoted.
+/// Converts a scalar that is not quoted.
 type Bare = fn(&Value) -> Value;
 
 fn parse_with(text: &str, bare: Bare) -> Result<Value> {
@@ -25,7 +25,7 @@ fn parse_with(text: &str, bare: Bare) -> Result<Value> {
     Ok(value)
 }
 
-/// Text that spells a finite number or a boolean, as that; anything else as it is.
+/// Converts text that spells a finite number or a boolean, and returns any other value unchanged.
 pub fn typed(value: &Value) -> Value {
     let Some(text) = value.as_str().map(str::to_lowercase) else { return value.clone() };
     let digits = text.replace('_', "");
@@ -36,7 +36,7 @@ pub fn typed(value: &Value) -> Value {
         .unwrap_or_else(|| value.clone())
 }
 
-/// Takes one value from the start of `rest`. Bare text runs to any of `stops`.
+/// Consumes one value from the start of `rest`. Unquoted text ends at any of `stops`.
 fn value(rest: &mut &str, stops: &[char], depth: usize, bare: Bare) -> Result<Value> {
     ensure!(depth < MAX_DEPTH, "it is nested more than {MAX_DEPTH} deep");
     let value = if eat(rest, '[') {
@@ -70,7 +70,7 @@ fn value(rest: &mut &str, stops: &[char], depth: usize, bare: Bare) -> Result<Va
     Ok(value)
 }
 
-/// A stop within `${...}` does not count.
+/// Returns the length of the unquoted text before the first stop. A stop within `${...}` does not count.
 fn bare_length(text: &str, stops: &[char]) -> usize {
     let mut open = 0;
     let is_stop = |&(at, c): &(usize, char)| {

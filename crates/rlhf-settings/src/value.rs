@@ -1,149 +1,42 @@
-//! How a setting is declared, read from what the user gave, and written back.
+//! How the value of a setting is read from what the user gave, checked, and written back.
 //!
 //! Values from the command line arrive as text, and the setting's type decides what the text means.
 
 use std::ops::Deref;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 
 use crate::syntax::typed;
 
-/// A part of the tree.
-pub trait Section {
-    /// Sets the setting at `key`, and says whether there is one.
-    fn set(&mut self, key: &str, value: &Value) -> Result<bool>;
-
-    fn entries(&self) -> Vec<Entry>;
+/// The numbers that a setting accepts.
+#[derive(Clone, Copy)]
+pub struct Range {
+    contains: fn(f64) -> bool,
+    /// Worded to follow "it must be".
+    description: &'static str,
 }
 
-pub struct Entry {
-    pub key: String,
-    pub value: Value,
-    pub about: &'static str,
+pub const POSITIVE: Range = Range { contains: |number| number > 0.0, description: "above 0" };
+pub const AT_LEAST_1: Range = Range { contains: |number| number >= 1.0, description: "at least 1" };
+pub const NOT_NEGATIVE: Range = Range { contains: |number| number >= 0.0, description: "0 or more" };
+pub const FRACTION: Range = Range { contains: |number| (0.0..=1.0).contains(&number), description: "from 0 to 1" };
+pub const BELOW_1: Range =
+    Range { contains: |number| (0.0..1.0).contains(&number), description: "at least 0 and below 1" };
+pub const SECONDS: Range =
+    Range { contains: |number| number > 0.0 && number <= 1e6, description: "above 0 and at most a million seconds" };
+pub const FLOAT32: Range =
+    Range { contains: |number| (number as f32).is_finite(), description: "within the range of float32" };
+
+/// Checks a number, or each number in a list.
+pub fn check_range(value: &Value, range: Range) -> Result<()> {
+    let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+    ensure!(items.iter().filter_map(Value::as_f64).all(range.contains), "it must be {}", range.description);
+    Ok(())
 }
 
-/// Declares a struct of settings: `name: Type = default => rule;`, then sections, or `..` and fields to take in.
-macro_rules! section {
-    (
-        $name:ident { $($(#[doc = $about:literal])+ $field:ident: $type:ty = $default:expr $(=> $rule:ident)?;)* }
-        $(..$flat:ident: $flat_type:ty = $flat_default:expr;)?
-        $($section:ident: $section_type:ty),*
-    ) => {
-        #[derive(Clone, Debug)]
-        pub struct $name {
-            $($(#[doc = $about])+ pub $field: $type,)*
-            $(pub $flat: $flat_type,)?
-            $(pub $section: $section_type,)*
-        }
-
-        impl Default for $name {
-            fn default() -> Self {
-                Self { $($field: $default,)* $($flat: $flat_default,)? $($section: Default::default(),)* }
-            }
-        }
-
-        impl Section for $name {
-            fn set(&mut self, key: &str, given: &Value) -> anyhow::Result<bool> {
-                $(if key == stringify!($field) {
-                    self.$field = value::Setting::read(given)?;
-                    $(value::check(&value::Setting::write(&self.$field), $rule)?;)?
-                    return Ok(true);
-                })*
-                $(if self.$flat.set(key, given)? {
-                    return Ok(true);
-                })?
-                $(if let Some(rest) = key.strip_prefix(concat!(stringify!($section), ".")) {
-                    return self.$section.set(rest, given);
-                })*
-                Ok(false)
-            }
-
-            fn entries(&self) -> Vec<Entry> {
-                let own = [$(Entry {
-                    key: stringify!($field).into(),
-                    value: value::Setting::write(&self.$field),
-                    about: concat!($($about),+).trim(),
-                }),*];
-                own.into_iter()
-                    $(.chain(self.$flat.entries()))?
-                    $(.chain(self.$section.entries().into_iter().map(|entry| {
-                        Entry { key: format!("{}.{}", stringify!($section), entry.key), ..entry }
-                    })))*
-                    .collect()
-            }
-        }
-    };
-}
-pub(crate) use section;
-
-/// Declares an enum with each variant's name, and any other spellings.
-macro_rules! choices {
-    ($name:ident { $($variant:ident = $text:literal $(| $other:literal)*),+ }) => {
-        #[derive(Clone, Copy, Debug, PartialEq)]
-        pub enum $name {
-            $($variant),+
-        }
-
-        impl value::Setting for $name {
-            fn read(given: &Value) -> anyhow::Result<Self> {
-                match value::text(given).to_lowercase().as_str() {
-                    $($text $(| $other)* => Ok(Self::$variant),)+
-                    _ => anyhow::bail!("it must be one of {}", [$($text),+].join(", ")),
-                }
-            }
-
-            fn write(&self) -> Value {
-                match self {
-                    $(Self::$variant => $text.into()),+
-                }
-            }
-        }
-    };
-}
-pub(crate) use choices;
-
-/// Whether a number is allowed, and the rule in words.
-type Rule = fn(f64) -> (bool, &'static str);
-
-pub fn positive(number: f64) -> (bool, &'static str) {
-    (number > 0.0, "above 0")
-}
-
-pub fn at_least_1(number: f64) -> (bool, &'static str) {
-    (number >= 1.0, "at least 1")
-}
-
-pub fn not_negative(number: f64) -> (bool, &'static str) {
-    (number >= 0.0, "0 or more")
-}
-
-pub fn fraction(number: f64) -> (bool, &'static str) {
-    ((0.0..=1.0).contains(&number), "from 0 to 1")
-}
-
-pub fn a_duration(seconds: f64) -> (bool, &'static str) {
-    (seconds > 0.0 && seconds <= 1e6, "above 0 and at most a million seconds")
-}
-
-pub fn a_float32(number: f64) -> (bool, &'static str) {
-    ((number as f32).is_finite(), "within the range of float32")
-}
-
-pub fn below_1(number: f64) -> (bool, &'static str) {
-    ((0.0..1.0).contains(&number), "at least 0 and below 1")
-}
-
-pub fn check(value: &Value, rule: Rule) -> Result<()> {
-    let numbers = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-    match numbers.iter().filter_map(Value::as_f64).map(rule).find(|(allowed, _)| !allowed) {
-        Some((_, words)) => bail!("it must be {words}"),
-        None => Ok(()),
-    }
-}
-
-/// A value as a user would type it.
+/// Formats a value as a user would type it.
 pub fn text(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
@@ -152,6 +45,7 @@ pub fn text(value: &Value) -> String {
     }
 }
 
+/// A type that a setting can have.
 pub trait Setting: Sized {
     fn read(value: &Value) -> Result<Self>;
 
@@ -259,7 +153,7 @@ impl<T: Setting> Setting for Vec<T> {
     }
 }
 
-/// A list that is written as its item if it has only one, as it was before it could have more.
+/// A list that is written as a plain value when it has one item, which is how stored runs hold it.
 #[derive(Clone, Debug, Default)]
 pub struct OneOrMore<T>(pub Vec<T>);
 
@@ -306,8 +200,10 @@ impl std::str::FromStr for Band {
             let number = text.trim().parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0);
             number.context("it must be a number above 0, or two as in 0.5_2.0")
         };
-        let (low, high) = text.split_once('_').map_or((None, text), |(low, high)| (Some(low), high));
-        let band = Self { low: low.map(bound).transpose()?, high: bound(high)? };
+        let band = match text.split_once('_') {
+            Some((low, high)) => Self { low: Some(bound(low)?), high: bound(high)? },
+            None => Self { low: None, high: bound(text)? },
+        };
         ensure!(band.low.is_none_or(|low| low <= band.high), "its lower bound must not be above its upper one");
         Ok(band)
     }
@@ -319,7 +215,7 @@ impl Setting for Band {
     }
 
     fn write(&self) -> Value {
-        // With a point in each, since YAML would read `1_2` as twelve.
+        // Each bound gets a decimal point, since YAML would read `1_2` as twelve.
         self.low.map_or(self.high.into(), |low| format!("{low:?}_{:?}", self.high).into())
     }
 }
@@ -334,6 +230,27 @@ impl Setting for Map<String, Value> {
     }
 }
 
+/// Splits at the first `separator`, if there is one.
+pub fn split_optional(text: &str, separator: char) -> (&str, Option<&str>) {
+    match text.split_once(separator) {
+        Some((before, after)) => (before, Some(after)),
+        None => (text, None),
+    }
+}
+
+/// Sets the value at a dotted path, and replaces any scalar that is in the way.
+pub fn insert(map: &mut Map<String, Value>, path: &str, value: Value) {
+    let Some((first, rest)) = path.split_once('.') else {
+        map.insert(path.into(), value);
+        return;
+    };
+    let entry = map.entry(first).or_insert(Value::Null);
+    let mut inner = if let Value::Object(inner) = entry.take() { inner } else { Map::new() };
+    insert(&mut inner, rest, value);
+    *entry = inner.into();
+}
+
+/// Whether a dotted `key` is `section` itself or lies below it.
 pub fn is_within(key: &str, section: &str) -> bool {
     key.strip_prefix(section).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }

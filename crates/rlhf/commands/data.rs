@@ -13,7 +13,7 @@ use rlhf_data::{
 use rlhf_track::console::{self, one_line};
 use serde_json::{Map, Value};
 
-use crate::plan::adapter::locate_with_adapter;
+use rlhf_run::pretrained::locate_with_adapter;
 
 const SHOWN_ROWS: usize = 3;
 const SHOWN_NAMES: usize = 10;

@@ -1,18 +1,15 @@
 //! `rlhf rollout`: samples and scores every prompt, and stores the trajectories.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use rlhf_data::{Draws, Episode, Example, Provenance, Row, TrajectoryWriter, stable_hash};
 use rlhf_dist::World;
-use rlhf_rollout::Use;
-use rlhf_rollout::rewards::Round;
-use rlhf_settings::{Inputs, Objective};
+use rlhf_rewards::Round;
+use rlhf_run::{Job, SamplingJob, folder, resolve};
+use rlhf_settings::Inputs;
 use rlhf_track::console::{self, Bar};
-
-use super::eval::open_for_sampling;
-use crate::folder;
-use crate::plan::limits;
 
 pub fn rollout(inputs: &Inputs, out: &Path, world: World) -> Result<()> {
     ensure!(
@@ -21,24 +18,55 @@ pub fn rollout(inputs: &Inputs, out: &Path, world: World) -> Result<()> {
         out.display()
     );
     ensure!(!out.exists(), "{} already exists; remove it, or choose another --out", out.display());
-    folder::require_no_runs_own(out)?;
-    let mut job = open_for_sampling(inputs, world)?;
-    let objective = job.config.settings.objective;
-    ensure!(
-        objective == Objective::Ppo,
-        "these settings are for `rlhf {}`; to sample from that run's model, set model.path to it in their place",
-        objective.command()
-    );
-    let data = job.data(Use::Rollout)?;
-    limits::check_responses("a rollout", data.chunk_size(), job.config.settings.rollout.n, "rollout.n")?;
-    limits::check_room(&data, &job.config.settings)?;
-    let mut rewards = job.rewards(&[&data])?;
+    folder::require_outside_run_files(out)?;
+    let sampling = resolve::rollout(inputs, world)?;
+    sampling.announce();
+    let model = sampling.load_model()?;
+    let SamplingJob { job, data, mut rewards, .. } = sampling;
+    let settings = &job.settings;
     let sampler = job.sampler();
-    let model = job.load_for_sampling(Use::Rollout, &data, &rewards)?;
 
-    let settings = &job.config.settings;
-    let rollout = &job.config.settings.rollout;
-    let provenance = Provenance {
+    let mut writer = world.all.is_leader().then(|| TrajectoryWriter::create(out, &provenance(&job))).transpose()?;
+    let bar = Bar::new("prompts", data.count());
+    let mut count = 0;
+    let mut total_reward = 0.0;
+    let mut round = Round::training(&settings.reward, 0, data.count() * sampler.n);
+    let random_key = |row, sample| Draws::Sampling.key(settings.seed, 0, row, sample);
+    // Under greedy decoding a token is certain, so it has no meaningful log-probability.
+    let stores_log_probs = settings.rollout.temperature > 0.0;
+    for prompts in data.chunks() {
+        let prompts = prompts?;
+        let mut episodes = sampler.respond(&model, &prompts, random_key, "sampling")?;
+        rewards.score(&mut episodes, &job.tokenizer, &mut round)?;
+        let mut rows = Vec::new();
+        for episode in episodes.iter().filter(|episode| !episode.tokens.is_empty()) {
+            count += 1;
+            total_reward += episode.score.value;
+            rows.push(trajectory(episode, &prompts, stores_log_probs));
+        }
+        if let Some(writer) = &mut writer {
+            writer.write(&rows)?;
+        }
+        bar.advance(prompts.len());
+    }
+    if let Some(writer) = writer {
+        writer.finish()?;
+    }
+
+    console::result(format!(
+        "{count} trajectories for {} prompts, mean reward {:.4}, are in {}",
+        data.count(),
+        total_reward / f64::from(count),
+        out.display()
+    ));
+    Ok(())
+}
+
+/// Returns what the file records about how it was sampled.
+fn provenance(job: &Job) -> Provenance {
+    let settings = &job.settings;
+    let rollout = &settings.rollout;
+    Provenance {
         model: settings.model.lora_adapter.as_ref().map_or(job.actor.name().into(), |path| path.display().to_string()),
         temperature: rollout.temperature,
         top_k: rollout.top_k,
@@ -47,56 +75,33 @@ pub fn rollout(inputs: &Inputs, out: &Path, world: World) -> Result<()> {
         max_response_length: settings.data.max_response_length,
         ignore_eos: rollout.ignore_eos,
         seed: settings.seed,
-    };
-    let mut writer = world.all.is_leader().then(|| TrajectoryWriter::create(out, &provenance)).transpose()?;
-    let bar = Bar::new("prompts", data.count());
-    let mut count = 0;
-    let mut total = 0.0;
-    let mut round = Round::training(&settings.reward, 0, data.count() * sampler.n);
-    for chunk in data.chunks() {
-        let (chunk, key) = (chunk?, |row, sample| Draws::Sampling.key(settings.seed, 0, row, sample));
-        let mut batch = sampler.respond(&model, &chunk, key, "sampling")?;
-
-        rewards.score(&mut batch, &job.tokenizer, &mut round)?;
-        let mut rows = Vec::new();
-        for episode in batch.iter().filter(|episode| !episode.tokens.is_empty()) {
-            (count, total) = (count + 1, total + episode.score.value);
-            // A greedy choice had no chance to speak of.
-            let stored = |sequence: &Episode, row| as_row(sequence, row, rollout.temperature > 0.0);
-            let first = chunk.iter().find(|example| example.index == episode.example.index).unwrap_or(&episode.example);
-            rows.push(Row {
-                uid: Some(uid(first)),
-                response: Some(episode.text.clone()),
-                reward: Some(episode.score.value),
-                earlier: episode.earlier.iter().map(|sequence| stored(sequence, Row::default())).collect(),
-                ..stored(episode, episode.example.row.clone())
-            });
-        }
-        writer.iter_mut().try_for_each(|writer| writer.write(&rows))?;
-        bar.advance(chunk.len());
     }
-    writer.map(TrajectoryWriter::finish).transpose()?;
-
-    console::result(format!(
-        "{count} trajectories for {} prompts, mean reward {:.4}, are in {}",
-        data.count(),
-        total / f64::from(count),
-        out.display()
-    ));
-    Ok(())
 }
 
-fn as_row(sequence: &Episode, row: Row, has_log_probs: bool) -> Row {
-    Row {
+fn trajectory(episode: &Episode, prompts: &[Arc<Example>], stores_log_probs: bool) -> Row {
+    let with_tokens = |sequence: &Episode, row: Row| Row {
         prompt_ids: Some(sequence.example.prompt.clone()),
         response_ids: Some(sequence.tokens.clone()),
         response_mask: Some(sequence.mask.clone()),
-        rollout_log_probs: sequence.drawn.as_ref().filter(|_| has_log_probs).map(|drawn| drawn.log_probs().into()),
+        rollout_log_probs: sequence
+            .drawn
+            .as_ref()
+            .filter(|_| stores_log_probs)
+            .map(|sampling| sampling.log_probs().into()),
         ..row
+    };
+    // An agent's episode has prompts of its own, so its group is named after the dataset's prompt.
+    let original = prompts.iter().find(|example| example.index == episode.example.index).unwrap_or(&episode.example);
+    Row {
+        uid: Some(uid(original)),
+        response: Some(episode.text.clone()),
+        reward: Some(episode.score.value),
+        earlier: episode.earlier.iter().map(|sequence| with_tokens(sequence, Row::default())).collect(),
+        ..with_tokens(episode, episode.example.row.clone())
     }
 }
 
-/// The row's own, or else its number and a hash of its prompt, so that files can be trained on together without
+/// Returns the row's own uid, or else its number and a hash of its prompt, so that files can be trained on together without
 /// merging the groups of different prompts.
 fn uid(example: &Example) -> String {
     let hash = stable_hash(example.prompt.iter().copied());

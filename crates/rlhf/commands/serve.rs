@@ -5,78 +5,52 @@ use std::net::{TcpListener, ToSocketAddrs};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rlhf_dist::World;
-use rlhf_model::{Engine, EngineConfig, MicroBatch, Model, ModelUse, Workload};
-use rlhf_rollout::completion::{Ask, Finish, Input, Queue, Service, Update};
-use rlhf_rollout::server::{self, Server};
-use rlhf_settings::{Inputs, Section, is_within};
+use rlhf_model::{DriverConfig, Engine, EngineConfig, Model, Workload};
+use rlhf_run::options::engine_config;
+use rlhf_run::{Job, resolve};
+use rlhf_serve::server::{self, Server};
+use rlhf_serve::{Ask, Finish, Input, Queue, Service, Update};
+use rlhf_settings::{Command, Inputs};
 use rlhf_track::console;
 use serde_json::{Value, json};
 
-use super::eval::open_for_sampling;
-use crate::plan::device;
-use crate::plan::job::Job;
-use crate::plan::options::{engine_config, sampling_options};
-use crate::plan::sizing::{Budget, Layout};
-
-/// It is no setting, since settings are printed and stored.
+/// The API key is not a setting, since settings are printed and stored.
 const KEY: &str = "RLHF_API_KEY";
-const USED: &str = "seed device precision gpu model.path model.lora_adapter model.int8 model.max_length \
-    model.share_prefixes data.chat_template data.template_args data.template_time data.system_prompt \
-    rollout.temperature rollout.top_k rollout.top_p rollout.stop rollout.ignore_eos rollout.max_sequences \
-    rollout.cache_gb rollout.gpu_memory_utilization tools.format actor.max_tokens trainer.memory_gb \
-    trainer.hang_timeout";
 
-struct Loaded {
+/// A loaded model, with the service that accepts requests for it and the queue in which they wait.
+struct LoadedModel {
     job: Job,
     model: Model,
-    config: EngineConfig,
+    engine: EngineConfig,
     service: Arc<Service>,
     queue: Queue,
 }
 
-impl Loaded {
-    /// `also_used` is a setting that the command has a use for.
-    fn new(inputs: &Inputs, also_used: &str) -> Result<Self> {
-        let mut job = open_for_sampling(inputs, World::default())?;
-        let keys: Vec<String> = job.config.settings.entries().into_iter().map(|entry| entry.key).collect();
-        let is_unused = |key: &&str| !USED.split(' ').chain([also_used]).any(|used| is_within(key, used));
-        job.config
-            .set_aside(&Vec::from_iter(keys.iter().map(String::as_str).filter(is_unused)), "this command only answers");
-        console::note(format!("model: {}, on {}", job.actor.name(), device::describe(&*job.cluster.kernels)));
-        job.config.not_applying().for_each(console::note);
-
-        job.check_kernels(ModelUse { trains: false, samples: true }, &[])?;
+impl LoadedModel {
+    fn new(inputs: &Inputs, command: Command) -> Result<Self> {
+        let job = resolve::serving(inputs, command)?;
+        job.announce();
         let end_tokens = job.tokenizer.end_tokens().into();
-        let config = EngineConfig { end_tokens, ..engine_config(&job.config.settings, job.machines.hardware) };
-        let options = job.cluster.place(sampling_options(&job.config.settings));
-        let mut rules = job.rules()?;
-        let mut budget = Budget::new(Layout { machines: job.machines, plan: job.cluster.ranks.plan }, false);
-        let tokens = config.limits.tokens;
-        budget.add_model(
-            &job.actor.config,
-            &options,
-            false,
-            false,
-            MicroBatch { tokens, longest: rules.longest.min(tokens) },
-        )?;
-        budget.check(|_| Ok(Vec::new()))?;
-        let model = job.actor.load(options)?;
-        rules.longest = rules.longest.min(Engine::most_tokens(&model, &config)?);
+        let engine = EngineConfig { end_tokens, ..engine_config(&job.settings, job.layout.hardware()) };
+        let mut rules = job.request_rules()?;
+        let model = job.load_for_serving(rules.longest)?;
+        rules.longest = rules.longest.min(Engine::most_tokens(&model, &engine)?);
         ensure!(
             rules.longest > 1,
             "the KV cache holds no response; raise rollout.cache_gb or rollout.gpu_memory_utilization"
         );
-        let (service, queue) = Service::new(rules, config.sampling);
-        Ok(Self { job, model, config, service, queue })
+        let (service, queue) = Service::new(rules, engine.sampling);
+        Ok(Self { job, model, engine, service, queue })
     }
 
-    /// With room for so many `responses` at once.
-    fn work(self, responses: usize, goes_on: impl FnMut() -> Result<bool>) -> Result<()> {
+    /// Answers requests on this thread, with room for so many concurrent `responses`, until `should_continue` is false.
+    fn answer_requests(self, responses: usize, should_continue: impl FnMut() -> Result<bool>) -> Result<()> {
         let longest = self.service.rules.longest;
         let workload =
             Workload { longest, responses, tokens: responses * longest, may_cancel: true, keeps_prefixes: true };
-        self.queue.work((&self.model, &self.job.tokenizer), self.config, workload, goes_on).map(drop)
+        let config = DriverConfig { engine: self.engine, workload, record_routes: false };
+        self.queue.serve(&self.model, &self.job.tokenizer, config, should_continue)?;
+        Ok(())
     }
 }
 
@@ -90,9 +64,9 @@ pub fn serve(inputs: &Inputs, host: &str, port: u16) -> Result<()> {
     );
     let listener = TcpListener::bind(&addresses[..])
         .with_context(|| format!("cannot listen on {host}:{port}; choose another --port"))?;
-    let loaded = Loaded::new(inputs, "seed")?;
+    let loaded = LoadedModel::new(inputs, Command::Serve)?;
     let runtime = server::runtime()?;
-    let server = Server::new(loaded.job.actor.name(), loaded.job.config.settings.seed, host);
+    let server = Server::new(loaded.job.actor.name(), loaded.job.settings.seed, host);
     server.open(key.as_deref(), loaded.service.clone());
     let address = server.listen(listener, &runtime)?;
     let rules = &loaded.service.rules;
@@ -102,46 +76,50 @@ pub fn serve(inputs: &Inputs, host: &str, port: u16) -> Result<()> {
     });
     console::note(format!("A prompt and its response may have {} tokens together", rules.longest));
     console::result(format!("Serving at http://{address}/v1"));
-    loaded.work(server::MOST_RESPONSES, || Ok(true))
+    loaded.answer_requests(server::MOST_RESPONSES, || Ok(true))
 }
 
 /// Answers `prompt`, or else each line of standard input.
 pub fn chat(inputs: &Inputs, prompt: Option<String>) -> Result<()> {
-    let loaded = Loaded::new(inputs, "data.max_response_length")?;
+    let loaded = LoadedModel::new(inputs, Command::Chat)?;
     let service = loaded.service.clone();
-    let config = &loaded.job.config;
-    let is_limited = config.is_given("data.max_response_length");
-    let seed = config.settings.seed;
-    let max_tokens = is_limited.then_some(config.settings.data.max_response_length);
-    let talk = std::thread::spawn(move || {
-        let runtime = tokio::runtime::Builder::new_current_thread().build()?;
-        let mut messages = Vec::new();
-        let is_asking = prompt.is_none() && io::stdin().is_terminal();
-        let mut lines: Box<dyn Iterator<Item = _>> =
-            if prompt.is_some() { Box::new(prompt.into_iter().map(Ok)) } else { Box::new(io::stdin().lines()) };
-        loop {
-            if is_asking {
-                eprint!("> ");
-            }
-            let Some(line) = lines.next().transpose().context("cannot read standard input")? else {
-                return anyhow::Ok(());
-            };
-            if !line.trim().is_empty() {
-                messages.push(json!({"role": "user", "content": line}));
-                let input = Input::Chat { messages: messages.clone(), tools: None, args: None };
-                let ask =
-                    Ask { max_tokens, streams_text: true, ..Ask::new(input, [seed, 0, messages.len() as u64 / 2, 0]) };
-                messages.push(runtime.block_on(say(&service, ask))?);
-            }
-        }
-    });
-    loaded.work(1, || Ok(!talk.is_finished()))?;
-    talk.join().map_err(|_| anyhow!("the chat's thread panicked"))?
+    let settings = &loaded.job.settings;
+    let seed = settings.seed;
+    let max_tokens = settings.is_given("data.max_response_length").then_some(settings.data.max_response_length);
+    // This thread runs the model, so another reads the terminal.
+    let terminal = std::thread::spawn(move || converse(&service, prompt, seed, max_tokens));
+    loaded.answer_requests(1, || Ok(!terminal.is_finished()))?;
+    terminal.join().map_err(|_| anyhow!("the chat's thread panicked"))?
 }
 
-/// Prints the answer as it grows, with nothing that a terminal would obey, and gives its message.
-async fn say(service: &Service, ask: Ask) -> Result<Value> {
-    let mut answer = service.start(ask, ())?;
+fn converse(service: &Service, prompt: Option<String>, seed: u64, max_tokens: Option<usize>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().build()?;
+    let is_interactive = prompt.is_none() && io::stdin().is_terminal();
+    let mut lines: Box<dyn Iterator<Item = io::Result<String>>> = match prompt {
+        Some(prompt) => Box::new([Ok(prompt)].into_iter()),
+        None => Box::new(io::stdin().lines()),
+    };
+    let mut messages = Vec::new();
+    loop {
+        if is_interactive {
+            eprint!("> ");
+        }
+        let Some(line) = lines.next() else { return Ok(()) };
+        let line = line.context("cannot read standard input")?;
+        if line.trim().is_empty() {
+            continue;
+        }
+        messages.push(json!({"role": "user", "content": line}));
+        let input = Input::Chat { messages: messages.clone(), tools: None, args: None };
+        let turn = messages.len() as u64 / 2;
+        let request = Ask { max_tokens, streams_text: true, ..Ask::new(input, [seed, 0, turn, 0]) };
+        messages.push(runtime.block_on(stream_answer(service, request))?);
+    }
+}
+
+/// Prints an answer as it is generated, without the control characters that a terminal would obey. Returns its message.
+async fn stream_answer(service: &Service, request: Ask) -> Result<Value> {
+    let mut answer = service.start(request, ())?;
     loop {
         let Update { text, reply, .. } = answer.next().await?.context("the answer broke off")?;
         let text = text.replace(|c: char| c.is_control() && !"\n\t".contains(c), "\u{fffd}");

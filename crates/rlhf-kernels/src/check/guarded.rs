@@ -67,10 +67,6 @@ impl Kernels for Guarded {
         self.fast.precision()
     }
 
-    fn decoding_is_exact(&self) -> bool {
-        self.fast.decoding_is_exact()
-    }
-
     fn uses_reference(&self, operation: &str) -> bool {
         self.is_replaced(operation) || self.fast.uses_reference(operation)
     }

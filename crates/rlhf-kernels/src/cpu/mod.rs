@@ -104,10 +104,6 @@ impl<K: OnCpu> Kernels for K {
         self.backend().precision()
     }
 
-    fn decoding_is_exact(&self) -> bool {
-        true
-    }
-
     fn uses_reference(&self, operation: &str) -> bool {
         ["embed", "cache_qkv", "concatenate", "dispatch", "recording", "top_tokens"].contains(&operation)
     }

@@ -17,11 +17,6 @@ impl Cuda {
     }
 }
 
-#[deprecated(note = "write `rows::copy_rows(cuda, to, to_rows, from, from_rows)`")]
-pub fn copy(cuda: &Cuda, to: (&Tensor, Option<&Indices>), from: (&Tensor, Option<&Indices>)) -> Result<()> {
-    copy_rows(cuda, to.0, to.1, from.0, from.1)
-}
-
 /// Copies row `from_rows[i]` of `from` to row `to_rows[i]` of `to`, and converts its type. `None` selects all the rows.
 pub fn copy_rows(
     cuda: &Cuda,

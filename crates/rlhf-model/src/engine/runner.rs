@@ -216,9 +216,4 @@ impl Model {
             })
         })
     }
-
-    #[deprecated(note = "use `time_decode_step(sequences, context, max_cache_tokens)`")]
-    pub fn time_decoding(&self, [sequences, context]: [usize; 2], max_cache_tokens: usize) -> Result<f64> {
-        self.time_decode_step(sequences, context, max_cache_tokens)
-    }
 }

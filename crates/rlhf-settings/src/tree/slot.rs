@@ -4,17 +4,22 @@ use anyhow::{Context, Result};
 use rlhf_host::{Kind, Spec};
 use serde_json::Value;
 
-use crate::value::{Entry, Section, Setting, text};
+use super::Objective;
+use super::conditions::{objective_is, ppo, rewards, several_ranks, teacher};
+use super::declare::{Applies, Entry, RunView, SCORING_COMMANDS, Section, Usage, only_if, usage};
+use crate::value::{Setting, split_optional, text};
 
+/// A place in a run that plugins of one kind fill, such as `plugins.advantage`.
 #[derive(Clone, Debug)]
 pub struct Slot {
-    /// After `plugins.`
+    /// The key without the prefix `plugins.`
     pub key: &'static str,
     pub kind: Kind,
     about: &'static str,
-    /// At most one, except for rewards, shapers and strategies.
+    usage: Usage,
+    /// There is at most one, except for rewards, shapers and parallelism strategies.
     pub specs: Vec<Spec>,
-    /// Parameters that were set on their own, in order. They win over the spec's.
+    /// Parameters that were set by keys of their own, in order. They override those in the spec.
     pub params: Vec<Param>,
 }
 
@@ -22,11 +27,30 @@ pub struct Slot {
 pub struct Param {
     pub name: String,
     pub value: String,
-    /// The verl key that set it. verl has such keys whichever plugin is used, so the plugin may lack the parameter.
+    /// The verl key that set it, if any. verl accepts such a key with any estimator or loss, so the plugin may lack the
+    /// parameter.
     pub verl_key: Option<String>,
 }
 
 impl Slot {
+    fn new(key: &'static str, kind: Kind, usage: Usage) -> Self {
+        Self { key, kind, about: "", usage, specs: Vec::new(), params: Vec::new() }
+    }
+
+    fn with_default(self, plugin: &str) -> Self {
+        Self { specs: vec![Spec { name: Some(plugin.into()), ..Spec::default() }], ..self }
+    }
+
+    fn about(self, about: &'static str) -> Self {
+        Self { about, ..self }
+    }
+
+    /// Replaces the plugins and every parameter that was given for them.
+    pub fn replace(&mut self, specs: Vec<Spec>) {
+        self.specs = specs;
+        self.params.clear();
+    }
+
     /// A new spec replaces the earlier ones, but naming the same plugin again keeps its parameters.
     pub(crate) fn fill(&mut self, mut specs: Vec<Spec>) {
         if let ([old], [new]) = (self.specs.as_slice(), specs.as_mut_slice()) {
@@ -44,45 +68,60 @@ pub struct Plugins(Vec<Slot>);
 
 impl Default for Plugins {
     fn default() -> Self {
-        let slot = |key, kind, default: Option<&str>, about| {
-            let specs = default.map(|name| Spec { name: Some(name.into()), ..Spec::default() }).into_iter().collect();
-            Slot { key, kind, about, specs, params: Vec::new() }
-        };
         Self(vec![
-            slot(
-                "reward",
-                Kind::Reward,
-                None,
-                "Score every row, and are added up. If no reward is named, a row's `data_source` picks one.",
+            Slot::new("reward", Kind::Reward, usage!([SCORING_COMMANDS] [ppo, rewards] [])).about(
+                "Reward plugins, which score every row and are summed. If no reward is named, each row's `data_source` \
+                 picks one.",
             ),
-            slot("shapers", Kind::Shaper, None, "Change the rewards, one after another."),
-            slot("advantage", Kind::Advantage, Some("gae"), "The advantage estimator."),
-            slot("policy_loss", Kind::PolicyLoss, Some("vanilla"), "The actor's objective."),
-            slot(
-                "preference_loss",
-                Kind::PreferenceLoss,
-                Some("dpo"),
-                "The loss of `rlhf dpo`; for `rlhf reward` it is `bradley_terry`.",
-            ),
-            slot("kl", Kind::Kl, Some("low_var_kl"), "Estimates the KL in the loss."),
-            slot("kl_control", Kind::KlControl, Some("fixed_kl"), "Sets the coefficient of the KL in the loss."),
-            slot("reward_kl", Kind::Kl, Some("kl"), "Estimates the KL in the reward."),
-            slot(
-                "reward_kl_control",
-                Kind::KlControl,
-                Some("fixed_kl"),
-                "Sets the coefficient of the KL in the reward.",
-            ),
-            slot("teacher_kl", Kind::Kl, Some("low_var_kl"), "Estimates the KL to a teacher, in `rlhf train`."),
-            slot("teacher_loss", Kind::PolicyLoss, Some("vanilla"), "The loss of `teacher.use_policy_gradient`."),
-            slot(
-                "parallel",
-                Kind::Parallel,
-                None,
-                "Refine how several ranks share the run, one after another. `ddp` always comes first.",
-            ),
+            Slot::new("shapers", Kind::Shaper, usage!([] [ppo] []))
+                .about("Reward shapers, which are applied in order."),
+            Slot::new("advantage", Kind::Advantage, usage!([] [ppo] []))
+                .with_default("gae")
+                .about("The advantage estimator."),
+            Slot::new("policy_loss", Kind::PolicyLoss, usage!([] [ppo] []))
+                .with_default("vanilla")
+                .about("The policy loss."),
+            Slot::new("preference_loss", Kind::PreferenceLoss, usage!([] [preference_objective] []))
+                .with_default("dpo")
+                .about("The loss of `rlhf dpo`. For `rlhf reward` the default is `bradley_terry`."),
+            Slot::new("kl", Kind::Kl, usage!([] [ppo, kl_in_loss] []))
+                .with_default("low_var_kl")
+                .about("The estimator of the KL in the loss."),
+            Slot::new("kl_control", Kind::KlControl, usage!([] [ppo, kl_in_loss] []))
+                .with_default("fixed_kl")
+                .about("The controller that sets the coefficient of the KL in the loss."),
+            Slot::new("reward_kl", Kind::Kl, usage!([] [ppo, kl_in_reward] []))
+                .with_default("kl")
+                .about("The estimator of the KL in the reward."),
+            Slot::new("reward_kl_control", Kind::KlControl, usage!([] [ppo, kl_in_reward] []))
+                .with_default("fixed_kl")
+                .about("The controller that sets the coefficient of the KL in the reward."),
+            Slot::new("teacher_kl", Kind::Kl, usage!([] [ppo, teacher] []))
+                .with_default("low_var_kl")
+                .about("The estimator of the KL to the teacher, in `rlhf train`."),
+            Slot::new("teacher_loss", Kind::PolicyLoss, usage!([] [ppo, teacher, teacher_policy_gradient] []))
+                .with_default("vanilla")
+                .about("The policy loss for `teacher.use_policy_gradient`."),
+            Slot::new("parallel", Kind::Parallel, usage!([SCORING_COMMANDS][several_ranks][MayChange]))
+                .about("Parallelism strategies, such as `fsdp` and `tensor_parallel`. `ddp` is always included."),
         ])
     }
+}
+
+fn preference_objective(run: &RunView) -> Applies {
+    objective_is(run, &[Objective::Reward, Objective::Dpo])
+}
+
+fn kl_in_loss(run: &RunView) -> Applies {
+    only_if(run.settings.has_kl_in_loss(), "there is no KL in the loss (algorithm.kl_in_loss)")
+}
+
+fn kl_in_reward(run: &RunView) -> Applies {
+    only_if(run.settings.algorithm.kl_in_reward, "there is no KL in the reward (algorithm.kl_in_reward)")
+}
+
+fn teacher_policy_gradient(run: &RunView) -> Applies {
+    only_if(run.settings.teacher.use_policy_gradient, "teacher.use_policy_gradient is off")
 }
 
 impl Plugins {
@@ -108,9 +147,9 @@ impl Plugins {
         }
     }
 
-    /// As [`Section::set`], for a value that may have come from one of verl's keys.
+    /// Like [`Section::set`], but records the verl key that the value came from, if any.
     pub(crate) fn set_from(&mut self, key: &str, value: &Value, verl_key: Option<&str>) -> Result<bool> {
-        let (key, param) = key.split_once('.').map_or((key, None), |(key, param)| (key, Some(param)));
+        let (key, param) = split_optional(key, '.');
         let Ok(slot) = self.slot(key) else { return Ok(false) };
         match param {
             Some(_) if slot.kind == Kind::Shaper || slot.specs.len() > 1 => {
@@ -138,7 +177,7 @@ impl Section for Plugins {
         let entry = |slot: &Slot| {
             let mut specs = slot.specs.iter().map(Spec::to_string);
             let value = if Self::takes_several(slot.kind) { specs.collect() } else { specs.next().into() };
-            Entry { key: slot.key.into(), value, about: slot.about }
+            Entry { key: slot.key.into(), value, about: slot.about, usage: slot.usage.clone() }
         };
         self.0.iter().map(entry).collect()
     }

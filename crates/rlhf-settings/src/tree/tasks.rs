@@ -1,45 +1,51 @@
-//! The settings of multi-turn tasks.
+//! The settings of multi-turn tasks: tools, environments and agents.
 
 use std::path::PathBuf;
 
-use serde_json::Value;
-
-use crate::value::{self, Entry, Section, at_least_1, choices, section};
+use super::declare::{Applies, EVERY_COMMAND, RunView, choices, only_if, section};
+use crate::value::AT_LEAST_1;
 
 section! {
     Tools {
-        /// A Python file whose public functions are tools, as TRL takes them.
+        /// A Python file whose public functions are the tools, in TRL's form.
         path: Option<PathBuf> = None;
-        /// A YAML file that lists tool classes, as verl takes them.
+        /// A YAML file that lists tool classes, in verl's form.
         verl_config: Option<PathBuf> = None;
-        /// A Python file of functions under verl's `@function_tool`.
+        /// A Python file of functions with verl's `@function_tool` decorator.
         verl_functions: Option<PathBuf> = None;
-        /// How the model writes a call: `hermes`, `qwen3_coder`, `glm`, `mistral`, `gpt-oss`, `lfm2`, `olmo3` or
-        /// `llama3_json`. By default, as its chat template does.
+        /// The tool call parser: `hermes`, `qwen3_coder`, `glm`, `mistral`, `gpt-oss`, `lfm2`, `olmo3` or
+        /// `llama3_json`. By default it is detected from the chat template.
+        #[used_by(EVERY_COMMAND)]
         format: Option<String> = None;
-        /// Run only this many of a turn's calls. For verl's tools, 1 unless set.
-        max_parallel_calls: Option<usize> = None => at_least_1;
-        /// Cut a tool's result to this many characters. For verl's tools, 256 unless set.
-        max_result_length: Option<usize> = None => at_least_1;
+        /// Run at most this many of a turn's tool calls. For verl's tools the default is 1.
+        #[applies(built_in_loop)]
+        max_parallel_calls: Option<usize> = None => AT_LEAST_1;
+        /// Truncate a tool's result to this many characters. For verl's tools the default is 256.
+        #[applies(built_in_loop)]
+        max_result_length: Option<usize> = None => AT_LEAST_1;
         /// The part of a longer result that is cut: `left`, `right` or `middle`.
+        #[applies(built_in_loop)]
         truncation: Side = Side::Middle;
-        /// For verl's tools, the loop of a row with no `agent_name`: `tool_agent`, or `single_turn_agent` for no tools.
+        /// With verl's tools, the agent loop for a row that has no `agent_name`: `tool_agent`, or `single_turn_agent`
+        /// for no tools.
+        #[applies(verl_tools)]
         default_loop: AgentLoop = AgentLoop::Tools;
     }
 }
 
 section! {
     Environment {
-        /// A Python file with one or more environment classes, as TRL takes them.
+        /// A Python file with one or more environment classes, in TRL's form.
         path: Option<PathBuf> = None;
     }
 }
 
 section! {
     Agent {
-        /// A Python file with `run(data, base_url, api_key)`, which plays an episode through OpenAI's API.
+        /// A Python file with `run(data, base_url, api_key)`, which runs one episode against an OpenAI-compatible API.
         path: Option<PathBuf> = None;
-        /// A shell command that does so, given `OPENAI_BASE_URL`, `OPENAI_API_KEY`, and the row on standard input.
+        /// A shell command that runs one episode. It gets `OPENAI_BASE_URL`, `OPENAI_API_KEY`, and the row on standard
+        /// input.
         command: Option<String> = None;
     }
 }
@@ -48,7 +54,16 @@ choices!(Side { Left = "left", Right = "right", Middle = "middle" });
 choices!(AgentLoop { Tools = "tool_agent", SingleTurn = "single_turn_agent" });
 
 impl Tools {
+    /// Whether the tools are given in one of verl's forms.
     pub fn are_verls(&self) -> bool {
         self.verl_config.is_some() || self.verl_functions.is_some()
     }
+}
+
+fn built_in_loop(run: &RunView) -> Applies {
+    only_if(!run.settings.has_agent(), "the agent calls its own tools")
+}
+
+fn verl_tools(run: &RunView) -> Applies {
+    only_if(run.settings.tools.are_verls(), "the tools are not verl's")
 }

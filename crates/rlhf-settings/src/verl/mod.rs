@@ -1,4 +1,4 @@
-//! verl's keys. Each takes effect, or is listed as not applying, or is refused because we lack what it asks for.
+//! verl's keys. Each one sets a setting, is listed as not applying, or is refused because its feature is unsupported.
 
 mod switches;
 mod tables;
@@ -8,20 +8,18 @@ use std::sync::LazyLock;
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use self::tables::{ALIASES, LEARNING, YIELDING};
+pub(crate) use self::switches::{Engine, Resume, Switches};
+use self::tables::{ALIASES, LEARNING, LOW_PRIORITY};
+pub(crate) use self::tables::{NOT_APPLYING, UNSUPPORTED};
 use crate::syntax::typed;
 use crate::value::text;
-use crate::verl;
 
-pub(crate) use self::switches::{Engine, Resume, Switches};
-pub(crate) use self::tables::{LACKING, NOT_APPLYING};
-
-/// `A.` written out.
-fn spell(key: &str) -> String {
+/// Expands the tables' abbreviation `A.`
+fn expand(key: &str) -> String {
     key.strip_prefix("A.").map_or(key.into(), |rest| format!("actor_rollout_ref.{rest}"))
 }
 
-/// Every pair of verl's key and ours.
+/// Returns every pair of a verl key and the key of ours that it sets.
 pub fn aliases() -> impl Iterator<Item = (String, String)> {
     PAIRS.iter().cloned()
 }
@@ -31,10 +29,10 @@ static PAIRS: LazyLock<Vec<(String, String)>> = LazyLock::new(|| {
         LEARNING.iter().map(move |(their_key, our_key)| (format!("{theirs}.{their_key}"), format!("{ours}.{our_key}")))
     });
     let all = ALIASES.iter().map(|(theirs, ours)| (theirs.to_string(), ours.to_string())).chain(learning);
-    all.filter(|(theirs, ours)| theirs != ours).map(|(theirs, ours)| (spell(&theirs), ours)).collect()
+    all.filter(|(theirs, ours)| theirs != ours).map(|(theirs, ours)| (expand(&theirs), ours)).collect()
 });
 
-/// The settings that one of verl's keys sets; none if it is not one.
+/// Returns the keys of ours that a verl key sets. The list is empty for any other key.
 pub(crate) fn translate(key: &str) -> Vec<String> {
     let exact: Vec<String> = PAIRS.iter().filter(|(theirs, _)| theirs == key).map(|(_, ours)| ours.clone()).collect();
     let by_pattern =
@@ -42,17 +40,18 @@ pub(crate) fn translate(key: &str) -> Vec<String> {
     if exact.is_empty() { PAIRS.iter().filter_map(by_pattern).collect() } else { exact }
 }
 
-/// Whether a key yields to newer or more specific ones, wherever they stand.
-pub(crate) fn yields(key: &str) -> bool {
-    YIELDING.split_whitespace().any(|pattern| matches(&spell(pattern), key))
+/// Whether a newer or more specific key overrides this one, even if that key comes first.
+pub(crate) fn is_low_priority(key: &str) -> bool {
+    LOW_PRIORITY.split_whitespace().any(|pattern| matches(&expand(pattern), key))
 }
 
-/// Why a key with no setting here may be passed over; an error if it may not, and `None` if it is not one of verl's.
+/// For a key that has no setting here, returns why it can be ignored, or `None` if it is not one of verl's. Fails if
+/// its value asks for an unsupported feature.
 pub(crate) fn why_no_effect(key: &str, value: &Value) -> Result<Option<String>> {
-    for (feature, entries) in LACKING {
+    for (feature, entries) in UNSUPPORTED {
         let harmless = entries.split_whitespace().map(|entry| entry.split_once('=').unwrap_or((entry, "null")));
         let harmless: Vec<&str> =
-            harmless.filter(|(pattern, _)| matches(&spell(pattern), key)).map(|(_, value)| value).collect();
+            harmless.filter(|(pattern, _)| matches(&expand(pattern), key)).map(|(_, value)| value).collect();
         if !harmless.is_empty() {
             let is_given = |spelt: &&str| {
                 *spelt == "*"
@@ -68,16 +67,18 @@ pub(crate) fn why_no_effect(key: &str, value: &Value) -> Result<Option<String>> 
             return Ok(Some("they ask for nothing that rlhf lacks".into()));
         }
     }
-    let covers = |keys: &str| keys.split_whitespace().any(|pattern| matches(&spell(pattern), key));
+    let covers = |keys: &str| keys.split_whitespace().any(|pattern| matches(&expand(pattern), key));
     Ok(NOT_APPLYING.iter().find(|(_, keys)| covers(keys)).map(|(why, _)| why.to_string()))
 }
 
+/// `*` in the pattern stands for any text.
 fn matches(pattern: &str, key: &str) -> bool {
     let Some((start, more)) = pattern.split_once('*') else { return pattern == key };
     key.strip_prefix(start)
         .is_some_and(|rest| (0..=rest.len()).any(|skip| rest.get(skip..).is_some_and(|end| matches(more, end))))
 }
 
+/// Returns our spelling of a key, which may be ours already.
 pub fn our_key(key: &str) -> String {
-    verl::translate(key).pop().unwrap_or_else(|| key.into())
+    translate(key).pop().unwrap_or_else(|| key.into())
 }

@@ -1,6 +1,6 @@
 //! The tables of verl's keys, as of verl 0.9.1. `A.` stands for `actor_rollout_ref.`, and `*` for any text.
 
-/// verl's key, and ours or one of the `Switches`. A key that is the same in both is not listed.
+/// Pairs of a verl key and the setting or switch that it sets. A key that is the same in verl and here is not listed.
 pub const ALIASES: &[(&str, &str)] = &[
     ("data.seed", "seed"),
     ("data.train_batch_size", "data.batch_size"),
@@ -151,7 +151,7 @@ pub const ALIASES: &[(&str, &str)] = &[
     ("trainer.experiment_name", "trainer.experiment"),
 ];
 
-/// The same, for what follows `A.actor.` or `critic.` in verl, and `actor.` or `critic.` here.
+/// Such pairs for the keys under `A.actor.` and `critic.` in verl, and under `actor.` and `critic.` here.
 pub const LEARNING: &[(&str, &str)] = &[
     ("optim.lr", "lr"),
     ("optim.betas", "betas"),
@@ -176,13 +176,13 @@ pub const LEARNING: &[(&str, &str)] = &[
     ("ppo_micro_batch_size", "micro_batch_size"),
 ];
 
-/// Older spellings, and `clip_ratio`, which sets both bounds unless they are set themselves.
-pub const YIELDING: &str = "A.actor.clip_ratio *.grad_clip *.optim.warmup_style *.ppo_micro_batch_size \
+/// Keys that others override in any order: verl's deprecated ones, and `clip_ratio`, the default of both clip bounds.
+pub const LOW_PRIORITY: &str = "A.actor.clip_ratio *.grad_clip *.optim.warmup_style *.ppo_micro_batch_size \
     custom_reward_function.* reward_model.* trainer.remove_previous_ckpt_in_save";
 
-/// What rlhf lacks, and the keys that ask for it. Each is harmless when null, or at a value that follows it here;
-/// `=*` is any.
-pub const LACKING: &[(&str, &str)] = &[
+/// Features that rlhf lacks, and the keys that ask for them. A key is accepted when it is null or has the value after
+/// its `=`, and `=*` accepts any value.
+pub const UNSUPPORTED: &[(&str, &str)] = &[
     (
         "interactions or agent loops of one's own; see agent.path",
         "*.interaction_config_path A.rollout.agent.agent_loop_config_path",
@@ -238,7 +238,7 @@ pub const LACKING: &[(&str, &str)] = &[
     ("Hydra's composition of files", "defaults=[ppo_trainer,_self_] defaults=[_self_]"),
 ];
 
-/// Why keys that change nothing that is learned have no effect. [`LACKING`] is consulted first.
+/// Keys that do not change what is learned, each with the reason why it is ignored. [`UNSUPPORTED`] is checked first.
 pub const NOT_APPLYING: &[(&str, &str)] = &[
     (
         "sequences are always packed, within both the token budget and any count",
@@ -278,7 +278,7 @@ pub const NOT_APPLYING: &[(&str, &str)] = &[
     ),
     ("the weights are read from `model.path`", "*.megatron.*dist_checkpointing*"),
     (
-        "one engine runs every model, divided as --plugin says",
+        "one engine runs every model, and plugins choose the parallelism",
         "*.megatron.* *.veomni.* *.mindspeed.* *.torchtitan.* *.model_engine *.router_replay.* \
          A.rollout.enable_rollout_routing_replay",
     ),

@@ -32,6 +32,7 @@ pub struct Ppo<'a> {
     pub settings: &'a Settings,
     pub algorithm: Algorithm,
     pub correction: Option<Correction>,
+    pub old_policy: OldPolicySpec,
     pub actor: Learner,
     pub critic: Option<Learner>,
     pub reference: Option<ReferencePolicy>,

@@ -12,13 +12,13 @@ use anyhow::Result;
 use rlhf_core::Needs;
 use rlhf_data::{Detail, Episode, PolicyStats};
 use rlhf_host::Descriptor;
-use rlhf_model::{Hardware, Kernels};
+use rlhf_model::Hardware;
 use rlhf_settings::Settings;
 use rlhf_track::Metrics;
 use rlhf_track::statistics::mean;
 
+use super::Ppo;
 use super::experience::Experience;
-use super::{Algorithm, Ppo};
 use crate::correction::Correction;
 use crate::learner::Learner;
 
@@ -80,14 +80,6 @@ impl OldPolicySpec {
     }
 }
 
-impl Algorithm {
-    #[deprecated(note = "use `OldPolicySpec::new(..).sampled`")]
-    pub fn sampled_detail(&self, settings: &Settings, corrects: bool, kernels: &dyn Kernels) -> Detail {
-        let correction = Correction::new(&settings.algorithm).ok().filter(|_| corrects);
-        OldPolicySpec::new(settings, self.advantage.descriptor(), correction.as_ref(), Hardware::of(kernels)).sampled
-    }
-}
-
 impl Ppo<'_> {
     /// Fills in the old policy's token stats, except for the episodes that get them from the first mini-batch's update.
     pub(super) fn find_old_policy(
@@ -96,12 +88,7 @@ impl Ppo<'_> {
         first_mini_batch: Option<&Vec<usize>>,
         metrics: &mut Metrics,
     ) -> Result<()> {
-        let spec = OldPolicySpec::new(
-            self.settings,
-            self.algorithm.advantage.descriptor(),
-            self.correction.as_ref(),
-            self.actor.batcher.cluster.hardware(),
-        );
+        let spec = self.old_policy;
         let episodes = experience.episodes;
         let mut compares_with_sampler = false;
         for (old, episode) in experience.old.iter_mut().zip(episodes) {

@@ -9,19 +9,17 @@ use anyhow::{Context, Result, ensure};
 use rlhf_dist::World;
 use rlhf_dist::interrupt::Interrupted;
 use rlhf_host::Registry;
+use rlhf_run::checkpoint::Start;
+use rlhf_run::{estimate, folder, resolve};
 use rlhf_settings::Inputs;
 use rlhf_track::{console, report};
 use serde_json::json;
 
 use self::variants::{Axis, Variant};
 use super::train::train;
-use crate::checkpoint::Start;
-use crate::folder;
-use crate::plan::Plan;
-use crate::plan::job::resolve;
 
 pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path, world: World) -> Result<()> {
-    folder::require_no_runs_own(&out.join(report::FILE))?;
+    folder::require_outside_run_files(&out.join(report::FILE))?;
     let registry = Registry::discover()?;
     let axes = Axis::parse_all(vary)?;
     let mut variants = Variant::all(base, &axes, &registry)?;
@@ -46,7 +44,7 @@ pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path, world: Wor
     for ((variant, offset), number) in runs.zip(1..) {
         let name = format!("{}, seed {}", variant.label, variant.seed(offset));
         console::note(format!("\nRun {number} of {total}: {name}"));
-        if let Err(error) = train(&variant.run_inputs(offset, out), false, world) {
+        if let Err(error) = train(&variant.run_inputs(offset, out), world) {
             // After a failure, the ranks may no longer be at the same collective, so several ranks cannot continue.
             if error.is::<Interrupted>() || world.all.size() > 1 {
                 return Err(error);
@@ -68,29 +66,30 @@ pub fn ablate(base: &Inputs, vary: &[String], seeds: u64, out: &Path, world: Wor
 /// Validates a variant as far as possible without loading weights, and records its seed and dump folders. Returns its
 /// resolved settings as YAML.
 fn check_variant(variant: &mut Variant, seeds: u64, out: &Path, registry: &Registry, world: World) -> Result<String> {
-    let config = resolve(&variant.inputs, registry)?;
-    let settings = &config.settings;
+    let draft = resolve::read_settings(&variant.inputs, registry)?;
+    let settings = &draft.settings;
     variant.first_seed = settings.seed;
     for (key, folder) in [("rollout.dump_dir", &settings.rollout.dump_dir), ("val.dump_dir", &settings.val.dump_dir)] {
         if let Some(folder) = folder {
             variant.dump_dirs.push((key, folder.clone()));
         }
     }
-    if !config.is_given("checkpoint.at_end") {
+    if !draft.is_given("checkpoint.at_end") {
         // A checkpoint is three times the size of its models, and an ablation has many runs.
         variant.inputs.overrides.push("checkpoint.at_end=false".into());
     }
-    let mut plan = Plan::new(&variant.run_inputs(0, out), world)?;
-    plan.job.attach_adapter()?;
-    plan.check_memory()?;
+    let first_run = resolve::training(&variant.run_inputs(0, out), world)?;
+    first_run.job.require_adapter()?;
+    estimate::check_fits_here(&first_run.spec, world)?;
     let existing =
         world.all.lead(|| Ok((0..seeds).filter(|&offset| variant.folder(offset, out).exists()).collect::<Vec<_>>()))?;
     for offset in existing {
-        let mut plan = Plan::new(&variant.run_inputs(offset, out), world)?;
-        plan.job.attach_adapter()?;
-        world.all.lead(|| Start::require_same_run(&variant.folder(offset, out), &plan.identity()?, plan.settings()))?;
+        let mut run = resolve::training(&variant.run_inputs(offset, out), world)?;
+        world
+            .all
+            .lead(|| Start::require_same_run(&variant.folder(offset, out), &run.identity()?, &run.spec.settings))?;
     }
-    plan.job.config.to_yaml()
+    first_run.spec.settings.to_yaml()
 }
 
 impl Variant {

@@ -7,7 +7,7 @@ use rlhf_track::statistics::{mean, variance};
 use rlhf_track::{METRICS, Metrics, StepLog, console, report};
 
 use super::variants::{Axis, Variant};
-use crate::checkpoint::Manifest;
+use rlhf_run::checkpoint::Manifest;
 
 /// The metrics that a run without validation is compared by, in order of preference.
 const FALLBACK_METRICS: [&str; 2] = ["critic/score/mean", "actor/loss"];

@@ -19,10 +19,10 @@ use rlhf_settings::Device;
 use rlhf_track::console::result;
 
 use self::protocol::{Assignment, Line};
-use crate::plan::device;
-use crate::plan::pretrained::Pretrained;
-use crate::plan::self_check::require_known;
-use crate::ranks::end_when_stuck;
+use rlhf_run::device;
+use rlhf_run::pretrained::Pretrained;
+use rlhf_run::self_check::require_known;
+use rlhf_run::stopping::end_when_stuck;
 
 /// The default timeout of a check. It is long because a node's first check waits for the driver to compile candle's
 /// kernels.

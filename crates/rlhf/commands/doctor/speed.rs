@@ -8,7 +8,7 @@ use rlhf_model::{Config, Footprint, Hardware, Head, Model, ModelUse, Options, Tr
 
 use super::protocol::Line;
 use super::worker::Worker;
-use crate::plan::device;
+use rlhf_run::device;
 
 /// The size of the KV cache for timing on the CPU.
 const HOST_CACHE_BYTES: u64 = 2 << 30;

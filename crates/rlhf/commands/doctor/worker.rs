@@ -11,8 +11,8 @@ use rlhf_track::console;
 
 use super::protocol::{Assignment, Line, WorkerMessage};
 use super::{Arguments, speed, transfers};
-use crate::plan::device;
-use crate::plan::pretrained::Pretrained;
+use rlhf_run::device;
+use rlhf_run::pretrained::Pretrained;
 
 pub struct Worker<'a> {
     pub arguments: &'a Arguments,

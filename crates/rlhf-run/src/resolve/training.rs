@@ -1,0 +1,141 @@
+//! Resolves a training run.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use rlhf_core::Needs;
+use rlhf_dist::World;
+use rlhf_host::suggestion;
+use rlhf_model::ModelUse;
+use rlhf_rewards::Rewards;
+use rlhf_rollout::{Dataset, Order, Use};
+use rlhf_settings::{Command, DraftSettings, Inputs, Objective, RunFacts};
+use rlhf_track::Service;
+
+use super::{Resolver, checks, correction, limits, models, plugins, sizes};
+use crate::estimate::{BatchShape, SimulatedBatch};
+use crate::job::TrainingJob;
+use crate::spec::{DataSpec, ModelSpecs, PromptBatch, RunSpec};
+
+/// Checks everything that can be checked without loading weights. Every rank calls it, and all reach the same spec.
+pub fn training(inputs: &Inputs, world: World) -> Result<TrainingJob> {
+    let mut resolver = Resolver::open(inputs, world)?;
+    let trackers = trackers(&mut resolver.draft)?;
+    let mut plugins = plugins::start_objective(&mut resolver.draft, &resolver.registry)?;
+    let auxiliary = resolver.locate_auxiliary_models(&plugins)?;
+
+    let train = resolver.load_data(Use::Training)?;
+    let settings = &resolver.draft.settings;
+    let validates = settings.val.only || !settings.data.val_files.is_empty();
+    let val = if validates { Some(resolver.load_data(Use::Validation)?) } else { None };
+
+    let mut rewards = Rewards::new(world.all);
+    if resolver.draft.settings.objective == Objective::Ppo {
+        let datasets: Vec<&Dataset> = [&train].into_iter().chain(&val).collect();
+        rewards = resolver.start_rewards(&datasets)?;
+        rewards.shapers = plugins::start_all(&mut resolver.draft, &resolver.registry, "shapers")?;
+    }
+
+    let settings = &resolver.draft.settings;
+    limits::check_training(settings, &train, val.as_ref())?;
+    let uses_groups = plugins.estimator_needs(Needs::GROUPS) || settings.algorithm.filter_groups.enable;
+    let mut order = Order::new(&train, train.is_offline && uses_groups, settings)?;
+    for function in rewards.functions() {
+        function.total_steps = order.steps;
+        function.steps_per_epoch = order.steps_per_epoch();
+    }
+
+    let data = data_spec(&train, val.as_ref());
+    let reward_model = rewards.learned().map(|model| model.config.clone());
+    let models = models::model_specs(&resolver.actor, &auxiliary, reward_model);
+    let ppo = correction::resolve_ppo(&mut resolver.draft, &plugins, data, resolver.layout.hardware())?;
+    checks::check_settings(&resolver.draft.settings, &models, validates)?;
+    if let Some(algorithm) = plugins.ppo() {
+        checks::check_ppo(&resolver.draft, algorithm, &train)?;
+    }
+    resolver.check_training_kernels(&models, data)?;
+    sizes::keep_stored_sizes(&mut resolver.draft.settings, world.all)?;
+
+    let has_external_plugins = rewards.plugins().chain(plugins.instances()).any(|(_, plugin)| plugin.is_loaded());
+    let facts = RunFacts {
+        is_offline: data.is_offline,
+        samples: data.needs_sampling(),
+        validates,
+        computes_rewards: !rewards.is_empty(),
+        has_external_plugins,
+        estimator: plugins.ppo().map(|algorithm| algorithm.advantage.descriptor().name.clone()),
+        has_critic: auxiliary.critic.is_some(),
+        has_reference: auxiliary.reference.is_some(),
+        has_teacher: auxiliary.teacher.is_some(),
+        critic_is_moe: auxiliary.critic.as_ref().is_some_and(|critic| critic.config.routers > 0),
+        has_remote_tracker: trackers.iter().any(|&tracker| tracker != Service::TensorBoard),
+        ..resolver.common_facts(Command::Train)
+    };
+    let mut job = resolver.finish(&facts);
+
+    // The sizes come last, since choosing them means estimating the memory and time of the otherwise finished spec.
+    let unsized_spec = RunSpec { settings: job.settings.clone(), data, models: models.into(), ppo, layout: job.layout };
+    let batch = first_batch(&train, &mut order, &unsized_spec)?;
+    let spec = sizes::choose_on_ranks(&unsized_spec, &SimulatedBatch::new(&batch, &job.strategies), world.all)?;
+    job.settings = spec.settings.clone();
+
+    checks::check_ranks_read_same_data(&train, val.as_ref(), world.all)?;
+    Ok(TrainingJob { job, spec: Arc::new(spec), plugins, rewards, train, val, order, auxiliary, trackers })
+}
+
+impl Resolver {
+    fn check_training_kernels(&mut self, models: &ModelSpecs, data: DataSpec) -> Result<()> {
+        let mut others = Vec::new();
+        for (role, model) in models.auxiliary.iter() {
+            others.push((&model.config, ModelUse { trains: role.is_trained(), samples: false }));
+        }
+        if let Some(decoder) = models.reward.as_ref().and_then(|reward| reward.decoder()) {
+            others.push((decoder, ModelUse::default()));
+        }
+        self.check_kernels(ModelUse { trains: true, samples: data.needs_sampling() }, &others)
+    }
+}
+
+fn data_spec(train: &Dataset, val: Option<&Dataset>) -> DataSpec {
+    let sampled_val = val.filter(|val| !val.is_offline);
+    DataSpec {
+        is_offline: train.is_offline,
+        has_rollout_log_probs: train.rows_with_log_probs() > 0,
+        longest_prompt: train.longest_prompt(),
+        longest_sequence: train.longest_sequence(),
+        mean_sequence: train.mean_sequence(),
+        validation_prompts: sampled_val
+            .map(|val| PromptBatch { count: val.chunk_size(), longest: val.longest_prompt() }),
+    }
+}
+
+/// Returns the sequences of the first step, from which a step's time is predicted.
+pub(super) fn first_batch(train: &Dataset, order: &mut Order, spec: &RunSpec) -> Result<BatchShape> {
+    let examples = train.examples(&order.peek(0).1)?;
+    let examples = examples.iter().map(|example| &**example);
+    Ok(BatchShape::of(examples, spec.settings.rollout.n, spec.settings.data.max_response_length))
+}
+
+/// Returns the trackers that `trainer.logger` names.
+fn trackers(draft: &mut DraftSettings) -> Result<Vec<Service>> {
+    const SUPPORTED: [&str; 4] = ["console", "wandb", "tensorboard", "swanlab"];
+    let mut trackers = Vec::new();
+    for name in draft.settings.trainer.logger.clone() {
+        match &*name.to_lowercase() {
+            "wandb" | "tracking" => trackers.push(Service::Wandb),
+            "tensorboard" => trackers.push(Service::TensorBoard),
+            "swanlab" => trackers.push(Service::SwanLab),
+            // verl's `file` logger needs nothing, since metrics.jsonl is always written.
+            "console" | "file" => {}
+            "mlflow" | "clearml" | "trackio" | "vemlp_wandb" => {
+                draft.report_no_effect("rlhf has no such tracker", &format!("trainer.logger={name}"))
+            }
+            _ => bail!(
+                "trainer.logger names `{name}`, which is none of {}{}",
+                SUPPORTED.join(", "),
+                suggestion(&name, SUPPORTED)
+            ),
+        }
+    }
+    Ok(trackers)
+}
